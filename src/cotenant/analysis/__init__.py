@@ -1,0 +1,1 @@
+"""Internal. Pure functions from records and observations to figures and verdicts."""

@@ -1,0 +1,1 @@
+"""Internal. Kubernetes: rendering, the lease, evidence, and moving files out of pods."""

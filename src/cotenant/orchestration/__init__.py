@@ -1,0 +1,1 @@
+"""The only package that imports Airflow. `builders` is public; the rest is internal."""

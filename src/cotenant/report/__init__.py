@@ -1,0 +1,1 @@
+"""Internal. Results laid out for people."""

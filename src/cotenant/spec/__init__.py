@@ -1,0 +1,1 @@
+"""Internal. What to run: validated models and the catalogue of templates."""

@@ -1,0 +1,1 @@
+"""Internal. The embedded services: Postgres, Airflow and a one-node Kubernetes."""

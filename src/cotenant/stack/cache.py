@@ -1,0 +1,57 @@
+"""Things that are fetched or built once and kept in the user's cache folder."""
+
+import asyncio
+import hashlib
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from cotenant.errors import CotenantError
+from cotenant.paths import cache_dir
+from cotenant.stack.progress import step
+
+
+def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills, built once for each `recipe`.
+
+    It is built in place, since environments record their own path. The marker comes last, so
+    an interrupted build is redone.
+    """
+    folder = cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
+    marker = folder / ".complete"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not marker.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            with step(what):
+                build(folder)
+            marker.touch()
+    return folder
+
+
+def conda_environment(name: str, packages: Sequence[str]) -> Path:
+    """The prefix of an environment that holds `packages` from conda-forge."""
+
+    def build(prefix: Path) -> None:
+        try:
+            asyncio.run(_install(packages, prefix))
+        except Exception as error:  # rattler's errors share no base class.
+            raise CotenantError(f"Could not install {name} from conda-forge: {error}") from error
+
+    return cached_folder(name, " ".join(packages), f"Installing {name} from conda-forge", build)
+
+
+async def _install(packages: Sequence[str], prefix: Path) -> None:
+    import rattler
+
+    downloads = cache_dir() / "conda"
+    records = await rattler.solve(
+        ["conda-forge"],
+        list(packages),
+        gateway=rattler.Gateway(cache_dir=downloads / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)

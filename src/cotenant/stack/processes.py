@@ -1,0 +1,170 @@
+"""Starting, watching and stopping the stack's background processes."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from cotenant.errors import CotenantError
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """A process that outlives the command that started it. Its pid and log are in `folder`."""
+
+    name: str
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.name}.log"
+
+    @property
+    def _pid_file(self) -> Path:
+        return self.folder / f"{self.name}.pid"
+
+    def start(
+        self, command: Command, env: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()
+    ) -> None:
+        self.stop()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            child = subprocess.Popen(
+                command,
+                env=env,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+        identity = {"pid": child.pid, "boot": _boot_id(), "started": _start_ticks(child.pid)}
+        self._pid_file.write_text(json.dumps(identity))
+
+    def pid(self) -> int | None:
+        """The process id while the daemon is alive."""
+        leader = self._session_id()
+        return leader if leader is not None and _is_alive(leader) else None
+
+    def wait_until(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not is_ready():
+            if self.pid() is None:
+                raise self._failure("stopped while starting")
+            if time.monotonic() > deadline:
+                raise self._failure(f"was not ready after {timeout_s:.0f} s")
+            time.sleep(0.25)
+
+    def stop(self, first_signal: int = signal.SIGTERM, grace_s: float = 5) -> None:
+        """Ends the daemon and all that it started, even if the daemon itself has died."""
+        # Listed first: once a parent is gone, its children can no longer be traced to it.
+        family = self._family()
+        if pid := self.pid():
+            os.kill(pid, first_signal)
+            _wait_for_exit(family, grace_s)
+        family |= self._family()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        if not _wait_for_exit(family, 10):
+            raise self._failure("could not be stopped")
+        self._pid_file.unlink(missing_ok=True)
+
+    def _session_id(self) -> int | None:
+        """The recorded pid, unless a reboot or another process has since taken that number."""
+        try:
+            recorded = json.loads(self._pid_file.read_text())
+        except (FileNotFoundError, ValueError):
+            return None
+        same_process = _start_ticks(recorded["pid"]) in (recorded["started"], None)
+        return int(recorded["pid"]) if same_process and recorded["boot"] == _boot_id() else None
+
+    def _family(self) -> set[psutil.Process]:
+        session = self._session_id()
+        family: set[psutil.Process] = set()
+        for pid in psutil.pids() if session else []:
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(pid) == session:
+                    member = psutil.Process(pid)
+                    family |= {member, *member.children(recursive=True)}
+        return family
+
+    def _failure(self, what: str) -> CotenantError:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
+        return CotenantError(f"{self.name} {what}. The end of {self.log}:\n{tail}")
+
+
+def run_checked(command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> str:
+    """Runs a command to its end and returns its output; a failure carries the output's end."""
+    try:
+        done = subprocess.run(
+            command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except FileNotFoundError as error:
+        raise CotenantError(f"{command[0]} is needed, but is not installed") from error
+    if done.returncode != 0:
+        tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
+        raise CotenantError(f"{Path(command[0]).name} exited with {done.returncode}:\n{tail}")
+    return done.stdout
+
+
+def free_port(preferred: int = 0) -> int:
+    """`preferred` if it is free on loopback, else any port that is."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def write_private(path: Path, text: str) -> None:
+    """Writes a file that only its owner can read, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    partial.touch(mode=0o600)
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _stat_fields(pid: int) -> list[str]:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def _start_ticks(pid: int) -> str | None:
+    # Ticks since boot, because psutil's start time moves when the clock is set.
+    fields = _stat_fields(pid)
+    return fields[19] if fields else None
+
+
+def _is_alive(pid: int) -> bool:
+    fields = _stat_fields(pid)
+    return bool(fields) and fields[0] != "Z"
+
+
+def _wait_for_exit(processes: set[psutil.Process], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while any(process.is_running() and _is_alive(process.pid) for process in processes):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

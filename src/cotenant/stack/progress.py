@@ -1,0 +1,25 @@
+"""Progress messages, on standard error so that standard output holds results alone."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+_console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    _console.print(message)
+
+
+@contextmanager
+def step(what: str) -> Iterator[None]:
+    """Shows a step while it runs, and how long it took."""
+    started = time.monotonic()
+    if not _console.is_terminal:
+        say(f"{what} ...")
+    with _console.status(Text(what)):
+        yield
+    say(f"{what}: done in {time.monotonic() - started:.0f} s")

@@ -1,0 +1,1 @@
+"""Internal. The Postgres warehouse: tables, migrations, views and loading."""
