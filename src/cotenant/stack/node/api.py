@@ -1,0 +1,65 @@
+"""The few things that starting the node asks of its API server."""
+
+import ssl
+
+import httpx
+
+from cotenant.stack.node.layout import NODE_NAME, StateFolder
+
+_NODE = f"/api/v1/nodes/{NODE_NAME}"
+
+
+def admin_client(state: StateFolder, port: int) -> httpx.Client:
+    tls = ssl.create_default_context(cafile=state.authority)
+    tls.load_cert_chain(state.admin.certificate, state.admin.key)
+    url = f"https://127.0.0.1:{port}"
+    return httpx.Client(base_url=url, verify=tls, trust_env=False, timeout=10)
+
+
+def is_serving(client: httpx.Client) -> bool:
+    return _get(client, "/readyz") is not None
+
+
+def node_is_ready(client: httpx.Client) -> bool:
+    node = _get(client, _NODE)
+    conditions = node.json()["status"].get("conditions", []) if node else []
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+
+
+def accepts_pods(client: httpx.Client) -> bool:
+    node = _get(client, _NODE) if node_is_ready(client) else None
+    # Taints that a user has set are theirs to keep; Kubernetes lifts its own in a moment.
+    return (
+        node is not None
+        and not any(
+            taint["key"] in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+            for taint in node.json()["spec"].get("taints", [])
+        )
+        and _get(client, "/api/v1/namespaces/default/serviceaccounts/default") is not None
+    )
+
+
+def forget_last_boot(client: httpx.Client) -> None:
+    """Drops the pods and the Ready condition that etcd remembers.
+
+    Left there, old pods would start again and hold their cores, and the node would seem ready
+    before its kubelet runs.
+    """
+    pods = client.get("/api/v1/pods").raise_for_status().json()["items"]
+    for namespace in {pod["metadata"]["namespace"] for pod in pods}:
+        path = f"/api/v1/namespaces/{namespace}/pods"
+        client.request("DELETE", path, json={"gracePeriodSeconds": 0}).raise_for_status()
+    cleared = client.patch(
+        f"{_NODE}/status",
+        json={"status": {"conditions": None}},
+        headers={"Content-Type": "application/merge-patch+json"},
+    )
+    if cleared.status_code != httpx.codes.NOT_FOUND:
+        cleared.raise_for_status()
+
+
+def _get(client: httpx.Client, path: str) -> httpx.Response | None:
+    try:
+        return client.get(path).raise_for_status()
+    except httpx.HTTPError:
+        return None

@@ -1,0 +1,103 @@
+"""The node's first process: `python -m cotenant.stack.node.init STATE_FOLDER LISTENER_FD`."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from cotenant.errors import CotenantError
+from cotenant.stack.node import api, cgroups, control_plane, kubelet, layout, namespaces, runtime
+from cotenant.stack.node.image import image_archive
+from cotenant.stack.node.kubeconfig import kubeconfig_text
+from cotenant.stack.node.mounts import arrange_mounts
+from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.relay import start_relay
+from cotenant.stack.node.supervisor import Supervisor
+from cotenant.stack.node.syscalls import Namespace, unshare
+from cotenant.stack.processes import run_checked, write_private
+
+# Nothing is inherited: the caller's proxy or ETCD_* settings would misdirect the daemons.
+_ENV = {"PATH": f"{layout.BIN_DIR}:{layout.SYSTEM_PATH}", "HOME": str(layout.RUN_DIR)}
+
+
+def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
+    plan = Plan.load(state.plan)
+    if plan is None:
+        raise CotenantError(f"{state.plan} is missing or damaged: start the node again")
+    os.umask(0o022)  # The caller's would otherwise reach into containers.
+    _isolate(state, plan)
+    _install_programs(plan)
+    _write_settings(plan)
+    _create_network()
+    _run_daemons(state, plan, listener)
+
+
+def _isolate(state: layout.StateFolder, plan: Plan) -> None:
+    if plan.enforces_limits:
+        memberships = cgroups.join_new_cgroups(state, plan.in_systemd_scope)
+    else:
+        memberships = cgroups.own_memberships()
+    if plan.rootless:
+        namespaces.become_root_of_user_namespace()
+    unshare(Namespace.CGROUP)
+    if plan.enforces_limits and cgroups.cgroup_version() == 2:
+        cgroups.make_room_for_pods(memberships[0].folder)
+    namespaces.continue_as_init()
+    socket.sethostname(layout.NODE_NAME)
+    arrange_mounts(state, plan, memberships)
+
+
+def _install_programs(plan: Plan) -> None:
+    layout.BIN_DIR.mkdir()
+    for name, path in plan.programs.items():
+        (layout.BIN_DIR / name).symlink_to(path)
+    if plan.rootless:
+        runtime.ROOTLESS_RUNC.write_text(runtime.rootless_runc_text(plan))
+        runtime.ROOTLESS_RUNC.chmod(0o755)
+
+
+def _write_settings(plan: Plan) -> None:
+    write_private(control_plane.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
+    write_private(kubelet.CONFIG_FILE, kubelet.config_text(plan))
+    write_private(runtime.CONFIG_FILE, runtime.config_text(plan))
+    write_private(runtime.NETWORK_FILE, runtime.network_text())
+
+
+def _create_network() -> None:
+    prefix_length = layout.POD_SUBNET.partition("/")[2]
+    for arguments in (
+        "link set lo up",
+        # Without an address of its own, a bridge changes it as pods come and go.
+        f"link add {layout.BRIDGE} address 02:00:00:00:00:01 type bridge",
+        f"address add {layout.NODE_IP}/{prefix_length} dev {layout.BRIDGE}",
+        f"link set {layout.BRIDGE} up",
+    ):
+        run_checked(["ip", *arguments.split()], _ENV)
+
+
+def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket) -> NoReturn:
+    supervisor = Supervisor(state.logs, _ENV)
+    for command in (control_plane.ETCD, control_plane.API_SERVER, runtime.COMMAND):
+        supervisor.start(command)
+
+    archive = layout.INNER_STATE.scratch / "image.tar"
+    archive.write_bytes(image_archive())
+    supervisor.wait_until(layout.CONTAINERD_SOCKET.exists)
+    run_checked(runtime.import_command(plan, archive), _ENV)
+
+    with api.admin_client(layout.INNER_STATE, layout.API_PORT) as client:
+        supervisor.wait_until(lambda: api.is_serving(client))
+        api.forget_last_boot(client)
+    # Only now, so that no caller sees what the last boot left.
+    start_relay(listener, layout.API_PORT)
+    for command in (kubelet.COMMAND, control_plane.CONTROLLER_MANAGER, control_plane.SCHEDULER):
+        supervisor.start(command)
+    supervisor.watch()
+
+
+if __name__ == "__main__":
+    try:
+        boot(layout.StateFolder(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))
+    except (CotenantError, OSError) as error:
+        sys.exit(str(error))

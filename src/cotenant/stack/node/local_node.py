@@ -1,0 +1,135 @@
+"""Starting and stopping the node, from the host's side."""
+
+import contextlib
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from cotenant.errors import CotenantError
+from cotenant.stack.node.cgroups import remove_cgroups
+from cotenant.stack.node.containerd import obtain_containerd
+from cotenant.stack.node.host import inspect_host
+from cotenant.stack.node.image import host_program_folders
+from cotenant.stack.node.layout import IMAGE, NODE_NAME, StateFolder
+from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.privileges import choose_privileges, scope_command
+from cotenant.stack.node.programs import obtain_kubernetes
+from cotenant.stack.processes import Daemon, free_port, write_private
+from cotenant.stack.progress import step
+
+_START_TIMEOUT_S = 300
+_RECOVERY_TIMEOUT_S = 30
+
+
+class LocalNode:
+    """A one-node Kubernetes whose state is in `folder`.
+
+    The HTTP, YAML and certificate libraries are imported where they are used, so that a command
+    which only asks whether the node runs does not wait for them.
+    """
+
+    name: str = NODE_NAME
+    image: str = IMAGE
+
+    def __init__(self, folder: Path) -> None:
+        self._state = StateFolder(folder.resolve())
+        self._daemon = Daemon("node", self._state.root)
+        self.kubeconfig: Path = self._state.kubeconfig
+
+    @property
+    def limits_gap(self) -> str | None:
+        """Why the running node enforces no limits, or why the next one to start would not."""
+        plan = self._running_plan()
+        return plan.limits_gap if plan else inspect_host().limits_gap
+
+    def host_paths(self) -> list[str]:
+        """The folders that a pod mounts read-only, at the same path, to run host programs."""
+        return host_program_folders()
+
+    def start(self) -> None:
+        """Returns when pods can run. A node that already works is left as it is."""
+        self._state.root.mkdir(parents=True, exist_ok=True)
+        self._state.root.chmod(0o700)
+        with self._lock():
+            if running := self._running_plan():
+                with contextlib.suppress(CotenantError):
+                    return self._wait_for_pods(running, _RECOVERY_TIMEOUT_S)
+            self._tear_down()
+            plan = self._make_plan()
+            with step("Starting the Kubernetes node"):
+                try:
+                    self._launch(plan)
+                    self._wait_for_pods(plan, _START_TIMEOUT_S)
+                except BaseException:
+                    self._tear_down()
+                    raise
+
+    def stop(self) -> None:
+        """Leaves nothing running, and keeps etcd's data and the certificates."""
+        if self._state.root.is_dir():
+            with self._lock():
+                self._tear_down()
+
+    def is_running(self) -> bool:
+        return self._daemon.pid() is not None
+
+    def is_ready(self) -> bool:
+        plan = self._running_plan()
+        if plan is None:
+            return False
+        from cotenant.stack.node import api
+
+        with api.admin_client(self._state, plan.port) as client:
+            return api.node_is_ready(client)
+
+    def _lock(self) -> FileLock:
+        return FileLock(self._state.root / "node.lock")
+
+    def _running_plan(self) -> Plan | None:
+        return Plan.load(self._state.plan) if self.is_running() else None
+
+    def _make_plan(self) -> Plan:
+        if problems := inspect_host().problems:
+            raise CotenantError("\n".join(problems))
+        privileges = choose_privileges()
+        kubernetes, containerd = obtain_kubernetes(), obtain_containerd()
+        last_plan = Plan.load(self._state.plan)
+        return Plan(
+            port=free_port(last_plan.port if last_plan else 0),
+            rootless=privileges.rootless,
+            limits_gap=privileges.limits_gap,
+            in_systemd_scope=privileges.in_systemd_scope,
+            programs=kubernetes | containerd.programs,
+            containerd_major=containerd.version[0],
+        )
+
+    def _launch(self, plan: Plan) -> None:
+        from cotenant.stack.node.certificates import ensure_certificates
+        from cotenant.stack.node.kubeconfig import kubeconfig_text
+
+        ensure_certificates(self._state)
+        write_private(self.kubeconfig, kubeconfig_text(self._state, plan.port))
+        plan.save(self._state.plan)
+        self._daemon.log.unlink(missing_ok=True)  # A failure then shows this boot alone.
+        scope = scope_command() if plan.in_systemd_scope else []
+        init = [sys.executable, "-P", "-m", "cotenant.stack.node.init", str(self._state.root)]
+        # A socket stays in the network where it was opened: this one is the only way in.
+        with socket.create_server(("127.0.0.1", plan.port)) as listener:
+            descriptor = listener.fileno()
+            self._daemon.start([*scope, *init, str(descriptor)], pass_fds=[descriptor])
+
+    def _wait_for_pods(self, plan: Plan, timeout_s: float) -> None:
+        from cotenant.stack.node import api
+
+        with api.admin_client(self._state, plan.port) as client:
+            self._daemon.wait_until(lambda: api.accepts_pods(client), timeout_s)
+
+    def _tear_down(self) -> None:
+        # No grace is needed: etcd syncs each write, and nothing else is kept.
+        self._daemon.stop(first_signal=signal.SIGKILL)
+        remove_cgroups(self._state)
+        shutil.rmtree(self._state.scratch, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""The node's view of the file system. All of it is private to its mount namespace."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from cotenant.stack.node.cgroups import CGROUP_ROOT, Membership
+from cotenant.stack.node.layout import INNER_STATE, RUN_DIR, StateFolder
+from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.syscalls import Mount, detach, mount
+
+# The kubelet and containerd write to some of these whatever their settings say, and through
+# the others they would reach the host's own services.
+PRIVATE_FOLDERS = {
+    Path("/run"): {
+        *("cdi", "cni", "containerd", "cotenant", "crio", "dbus", "docker", "lock", "mount"),
+        *("netns", "nri", "podman", "runc", "systemd", "udev"),
+    },
+    Path("/var/lib"): {"cni", "containerd", "docker", "kubelet"},
+    Path("/var/log"): {"containers", "pods"},
+}
+
+# The kubelet sets these for the whole machine unless it finds that they have these values.
+_KUBELET_SYSCTLS = {
+    "vm/overcommit_memory": 1,
+    "vm/panic_on_oom": 0,
+    "kernel/panic": 10,
+    "kernel/panic_on_oops": 1,
+    "kernel/keys/root_maxkeys": 1_000_000,
+    "kernel/keys/root_maxbytes": 25_000_000,
+}
+
+
+def arrange_mounts(state: StateFolder, plan: Plan, cgroups: list[Membership]) -> None:
+    if state.scratch.exists():
+        shutil.rmtree(state.scratch)
+    state.scratch.mkdir()
+    with _held(state.root) as state_root:
+        for folder, hidden in PRIVATE_FOLDERS.items():
+            cover(folder, hidden)
+        _bind_folder(state_root, INNER_STATE.root)
+    _show_only_own_cgroups(cgroups, plan)
+    _fake_sysctls()
+    # Volumes that the kubelet mounts have to reach the containers.
+    mount("", "/", Mount.SHARED | Mount.RECURSIVE)
+
+
+def cover(folder: Path, hidden: set[str]) -> None:
+    """Makes `folder` private, but keeps its other subfolders: pods may mount any of them."""
+    with _held(folder) as original:
+        kept = [entry for entry in original.iterdir() if entry.name not in hidden]
+        mount("tmpfs", folder, kind="tmpfs", options="mode=755")
+        for entry in kept:
+            # What this user may not reach is of no use to its pods either.
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                if entry.is_symlink():
+                    (folder / entry.name).symlink_to(entry.readlink())
+                elif entry.is_dir():
+                    _bind_folder(entry, folder / entry.name)
+
+
+def _show_only_own_cgroups(cgroups: list[Membership], plan: Plan) -> None:
+    staged = RUN_DIR / "cgroup"
+    staged.mkdir()
+    if all(membership.controllers for membership in cgroups):
+        mount("tmpfs", staged, kind="tmpfs", options="mode=755")
+    for membership in cgroups:
+        names = [name.removeprefix("name=") for name in membership.controllers]
+        target = staged / ",".join(names)
+        _bind_folder(membership.folder, target)
+        if not plan.enforces_limits:
+            # These are the caller's cgroups, in which runc must create nothing.
+            restrictions = Mount.READ_ONLY | Mount.NO_SUID | Mount.NO_DEV | Mount.NO_EXEC
+            mount("", target, Mount.REMOUNT | Mount.BIND | restrictions)
+        for alias in names if len(names) > 1 else []:
+            (staged / alias).symlink_to(target.name)
+    if not plan.rootless:  # A user namespace may cover inherited mounts, but not remove them.
+        detach(CGROUP_ROOT)
+    mount(staged, CGROUP_ROOT, Mount.MOVE)
+
+
+def _fake_sysctls() -> None:
+    for name, value in _KUBELET_SYSCTLS.items():
+        real, fake = Path("/proc/sys", name), RUN_DIR / "sysctl" / name
+        if real.exists():
+            fake.parent.mkdir(parents=True, exist_ok=True)
+            fake.write_text(f"{value}\n")
+            mount(fake, real, Mount.BIND)
+
+
+def _bind_folder(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    mount(source, target, Mount.BIND | Mount.RECURSIVE)
+
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[Path]:
+    """A path that still leads to `folder` after something is mounted over it."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,90 @@
+"""The settings of containerd, runc and the pod network."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from cotenant.stack.node import rootless_bundle
+from cotenant.stack.node.layout import (
+    BIN_DIR,
+    BRIDGE,
+    CONFIG_DIR,
+    CONTAINERD_SOCKET,
+    IMAGE,
+    INNER_STATE,
+    NODE_IP,
+    POD_SUBNET,
+)
+from cotenant.stack.node.plan import Plan
+
+CONFIG_FILE = CONFIG_DIR / "containerd.toml"
+NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
+ROOTLESS_RUNC = BIN_DIR / "rootless-runc"
+
+COMMAND = ["containerd", f"--config={CONFIG_FILE}"]
+
+# Copying a tiny image is cheap and, unlike overlayfs, works on any file system for any user.
+_SNAPSHOTTER = "native"
+
+
+def config_text(plan: Plan) -> str:
+    """In format 2, which containerd 1.6 and 1.7 read and containerd 2 converts."""
+    return f"""\
+version = 2
+root = "{INNER_STATE.scratch}/containerd"
+state = "{CONTAINERD_SOCKET.parent}"
+# These would write to /opt, or run what the host keeps there.
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
+
+[grpc]
+address = "{CONTAINERD_SOCKET}"
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{IMAGE}"
+stream_server_address = "127.0.0.1"
+# Lowering an OOM score needs a capability that even root may lack.
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{BIN_DIR}"
+conf_dir = "{NETWORK_FILE.parent}"
+
+[plugins."io.containerd.grpc.v1.cri".containerd]
+snapshotter = "{_SNAPSHOTTER}"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+BinaryName = "{ROOTLESS_RUNC if plan.rootless else BIN_DIR / "runc"}"
+"""
+
+
+def network_text() -> str:
+    addresses = {"type": "host-local", "ranges": [[{"subnet": POD_SUBNET, "gateway": NODE_IP}]]}
+    bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": addresses}
+    return json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})
+
+
+def rootless_runc_text(plan: Plan) -> str:
+    """A script that stands in for runc, and adapts each container before it is created."""
+    limits = "keep-limits" if plan.enforces_limits else "drop-limits"
+    adapt = shlex.join([sys.executable, "-I", "-S", rootless_bundle.__file__, limits])
+    return f"""\
+#!/bin/sh
+for word; do
+    [ "$previous" = --bundle ] && {{ {adapt} "$word" || exit; }}
+    previous=$word
+done
+exec {BIN_DIR}/runc "$@"
+"""
+
+
+def import_command(plan: Plan, archive: Path) -> list[str]:
+    # From version 2, ctr hands imports to a service that unpacks only for overlayfs.
+    local = ["--local"] if plan.containerd_major >= 2 else []
+    ctr = ["ctr", f"--address={CONTAINERD_SOCKET}", "--namespace=k8s.io"]
+    return [*ctr, "images", "import", *local, f"--snapshotter={_SNAPSHOTTER}", str(archive)]
