@@ -9,7 +9,9 @@ import platformdirs
 def home_dir() -> Path:
     """State: databases, credentials, raw files and the user's own templates."""
     chosen = os.environ.get("COTENANT_HOME")
-    return (Path(chosen).expanduser() if chosen else platformdirs.user_data_path("cotenant")).resolve()
+    return (
+        Path(chosen).expanduser() if chosen else platformdirs.user_data_path("cotenant")
+    ).resolve()
 
 
 def cache_dir() -> Path:

@@ -105,7 +105,9 @@ class Daemon:
         return CotenantError(f"{self.name} {what}. The end of {self.log}:\n{tail}")
 
 
-def run_checked(command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> str:
+def run_checked(
+    command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
     """Runs a command to its end and returns its output; a failure carries the output's end."""
     try:
         done = subprocess.run(

@@ -53,9 +53,10 @@ def config_text(plan: Plan) -> str:
         # There is no DNS. A closed port fails look-ups at once, and spares each pod a warning.
         "resolvConf": "",
         "clusterDNS": ["127.0.0.1"],
-        # A nearly full disk must neither evict pods nor cost the image, which has no registry.
+        # The disk and memory are the host's, so the kubelet must not make room in them: it would
+        # evict tenants in mid-run, and delete an image that no registry has.
         "imageGCHighThresholdPercent": 100,
-        "evictionHard": {"memory.available": "100Mi"},
+        "evictionHard": {},
         "localStorageCapacityIsolation": False,
     }
     return json.dumps(config, indent=2)

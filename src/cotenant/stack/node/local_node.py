@@ -115,7 +115,7 @@ class LocalNode:
         write_private(self.kubeconfig, kubeconfig_text(self._state, plan.port))
         plan.save(self._state.plan)
         self._daemon.log.unlink(missing_ok=True)  # A failure then shows this boot alone.
-        scope = scope_command() if plan.in_systemd_scope else []
+        scope = scope_command(plan.rootless) if plan.in_systemd_scope else []
         init = [sys.executable, "-P", "-m", "cotenant.stack.node.init", str(self._state.root)]
         # A socket stays in the network where it was opened: this one is the only way in.
         with socket.create_server(("127.0.0.1", plan.port)) as listener:

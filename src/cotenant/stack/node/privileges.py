@@ -1,13 +1,14 @@
 """How much of a node this user can run on this host."""
 
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from cotenant.errors import CotenantError
 from cotenant.stack.node import cgroups
+from cotenant.stack.processes import run_checked
 
 _SYSTEMD_SCOPE = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes"]
 _NOT_ENFORCED = "CPU and memory limits are not enforced"
@@ -21,22 +22,23 @@ class Privileges:
 
 
 def choose_privileges() -> Privileges:
-    if not _is_real_root():
-        gap = f"{_NOT_ENFORCED}, because only root may create the node's cgroups: run as root."
-        return Privileges(rootless=True, limits_gap=gap)
-    if namespace_failure(rootless=False):
+    is_root = _is_real_root()
+    if is_root and namespace_failure(rootless=False):
         gap = f"{_NOT_ENFORCED}, because root lacks CAP_SYS_ADMIN: use a privileged container."
         return Privileges(rootless=True, limits_gap=gap)
-    if cgroups.cgroup_version() == 2 and _systemd_delegates():
-        return Privileges(rootless=False, limits_gap=None, in_systemd_scope=True)
+    if _systemd_delegates(rootless=not is_root):
+        return Privileges(rootless=not is_root, limits_gap=None, in_systemd_scope=True)
+    if not is_root:
+        return Privileges(rootless=True, limits_gap=_plain_user_gap())
     # runc does without cgroups only in a user namespace, so root may need one too.
-    cgroup_gap = _cgroup_gap()
-    return Privileges(rootless=cgroup_gap is not None, limits_gap=cgroup_gap)
+    root_gap = _root_gap()
+    return Privileges(rootless=root_gap is not None, limits_gap=root_gap)
 
 
-def scope_command() -> list[str]:
+def scope_command(rootless: bool) -> list[str]:
     """Runs the command that follows it in a cgroup that systemd leaves to that command."""
-    return [*_SYSTEMD_SCOPE, "--description=cotenant node", "--"]
+    manager = "--user" if rootless else "--system"
+    return [*_SYSTEMD_SCOPE, manager, "--description=cotenant node", "--"]
 
 
 def namespace_failure(rootless: bool) -> str | None:
@@ -59,14 +61,28 @@ def _is_real_root() -> bool:
     )
 
 
-def _systemd_delegates() -> bool:
-    if not (Path("/run/systemd/system").is_dir() and shutil.which("systemd-run")):
+def _systemd_delegates(rootless: bool) -> bool:
+    if cgroups.cgroup_version() == 1:
         return False
-    available = (cgroups.CGROUP_ROOT / "cgroup.controllers").read_text().split()
-    return set(available) >= cgroups.NEEDED_V2
+    own_cgroup = "$(sed -n s/^0:://p /proc/self/cgroup)"
+    list_controllers = ["sh", "-c", f'cat "{cgroups.CGROUP_ROOT}{own_cgroup}/cgroup.controllers"']
+    try:
+        controllers = run_checked([*scope_command(rootless), *list_controllers])
+    except CotenantError:
+        return False
+    return set(controllers.split()) >= cgroups.NEEDED_V2
 
 
-def _cgroup_gap() -> str | None:
+def _plain_user_gap() -> str:
+    if cgroups.cgroup_version() == 1:
+        return f"{_NOT_ENFORCED}, because cgroup v1 lets only root set them: run as root."
+    return (
+        f"{_NOT_ENFORCED}, because systemd delegates no cgroup to this user: run as root, or "
+        "from a login session whose user@.service has 'Delegate=cpu memory pids'."
+    )
+
+
+def _root_gap() -> str | None:
     memberships = cgroups.own_memberships()
     if not memberships or not all(os.access(each.folder, os.W_OK) for each in memberships):
         return f"{_NOT_ENFORCED}, because {cgroups.CGROUP_ROOT} is read-only: mount it writable."

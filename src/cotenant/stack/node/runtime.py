@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from cotenant.stack.node import rootless_bundle
+from cotenant.stack.node import rootless_runc
 from cotenant.stack.node.layout import (
     BIN_DIR,
     BRIDGE,
@@ -70,15 +70,14 @@ def network_text() -> str:
 
 
 def rootless_runc_text(plan: Plan) -> str:
-    """A script that stands in for runc, and adapts each container before it is created."""
+    """A script that stands in for runc, and calls `rootless_runc` first where needed."""
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
-    adapt = shlex.join([sys.executable, "-I", "-S", rootless_bundle.__file__, limits])
+    helper = shlex.join([sys.executable, "-I", "-S", rootless_runc.__file__, limits])
     return f"""\
 #!/bin/sh
-for word; do
-    [ "$previous" = --bundle ] && {{ {adapt} "$word" || exit; }}
-    previous=$word
-done
+case " $* " in
+    *" create --bundle "* | *" kill --all "*) {helper} "$@" || exit ;;
+esac
 exec {BIN_DIR}/runc "$@"
 """
 

@@ -1,0 +1,51 @@
+"""The load pod's program: starts batches of AIPerf when asked, and is their gate."""
+
+import json
+import os
+import sys
+import threading
+from importlib.metadata import version
+from pathlib import Path
+
+from load_batch import Batch
+from pod_server import Action, Message, Outbox, serve
+
+
+class LoadAgent:
+    def __init__(self, outbox: Outbox, port: int) -> None:
+        self._outbox, self._port = outbox, port
+        self._lock = threading.Lock()
+        self._batches: dict[str, Batch] = {}
+
+    def actions(self) -> dict[str, Action]:
+        return {
+            "describe": lambda _: {"aiperf": version("aiperf")},
+            "start": self._start,
+            "run_phase": lambda request: {"done": self._current.run_phase(**request)},
+            "finish": lambda request: {"done": self._current.finish(**request)},
+            "arrive": lambda request: self._current.arrive(**request),
+            "leave": lambda request: self._current.leave(**request),
+        }
+
+    @property
+    def _current(self) -> Batch:
+        with self._lock:
+            return next(reversed(self._batches.values()))
+
+    def _start(self, request: Message) -> None:
+        name = request["batch"]
+        with self._lock:
+            if name not in self._batches:
+                folder = self._outbox.root / name
+                self._batches[name] = Batch(request["configs"], folder, self._port)
+
+
+def main(settings: Message) -> None:
+    if settings["cores"]:
+        os.sched_setaffinity(0, settings["cores"])
+    outbox = Outbox(Path(settings["folder"]))
+    serve(settings["port"], outbox, LoadAgent(outbox, settings["port"]).actions())
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,9 @@
+description: SmolLM2-135M-Instruct, small enough to serve on one CPU core.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+engine: llamacpp
+weights_mib: 140
+context_tokens: 8192
+startup_limit_s: 120
+input_tokens: 16
+output_tokens: 16

@@ -1,0 +1,129 @@
+"""Sets runs side by side, at equal load per device."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from cotenant.analysis.figures import percentile
+
+
+@dataclass(frozen=True)
+class StoredPoint:
+    concurrency: int
+    requests: int
+    failed_requests: int
+    cached_tokens: int | None
+    tokens_per_s: float | None
+    flags: list[str]
+    verified: bool
+    ttft_ms: list[float | None]
+    itl_ms: list[float | None]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    mode: str
+    status: str
+    failure: str | None
+    origin: str
+    device_kind: str
+    tenants: int
+    load_shares_device: bool
+    # Whatever should be the same in runs that are compared.
+    setup: Mapping[str, object]
+    points: list[StoredPoint]
+
+
+@dataclass(frozen=True)
+class ComparisonRow:
+    concurrency: int
+    mode: str
+    tenants: int
+    origin: str
+    device_kind: str
+    points: int
+    tokens_per_s: float | None
+    of_baseline_pct: float | None
+    ttft_p50_ms: float | None
+    ttft_p99_ms: float | None
+    itl_p50_ms: float | None
+    itl_p99_ms: float | None
+    requests: int
+    failed_requests: int
+    # Why the row is not ranked; empty if it is.
+    unranked: list[str]
+
+
+def compare(runs: Sequence[StoredRun], baseline: str | None) -> list[ComparisonRow]:
+    """A row for each level and mode. Points that cannot be ranked get a row of their own."""
+    groups: dict[tuple[int, str, bool], list[StoredPoint]] = defaultdict(list)
+    run_of: dict[str, StoredRun] = {}
+    for run in runs:
+        run_of.setdefault(run.mode, run)
+        for point in run.points:
+            groups[point.concurrency, run.mode, bool(_reasons([point]))].append(point)
+
+    modes = list(run_of)
+    rows = []
+    for key in sorted(groups, key=lambda key: (key[0], modes.index(key[1]), key[2])):
+        concurrency, mode, is_unranked = key
+        reference = (
+            None
+            if is_unranked
+            else _mean_rate(groups.get((concurrency, baseline or "", False), []))
+        )
+        rows.append(_row(run_of[mode], groups[key], reference))
+    return rows
+
+
+def setup_differences(runs: Sequence[StoredRun]) -> list[str]:
+    """Everything, apart from the mode, in which the runs that have points are known to differ."""
+    modes_by_value: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for run in (run for run in runs if run.points):
+        cache_hits = any(point.cached_tokens for point in run.points)
+        for name, value in {**run.setup, "prefix_cache_hits": cache_hits}.items():
+            modes_by_value[name][str(value)].append(run.mode)
+    return [
+        f"{name}: "
+        + "; ".join(
+            f"{value} in {', '.join(dict.fromkeys(modes))}" for value, modes in values.items()
+        )
+        for name, values in sorted(modes_by_value.items())
+        if len(values) > 1
+    ]
+
+
+def _reasons(points: Sequence[StoredPoint]) -> list[str]:
+    reasons = {flag for point in points for flag in point.flags}
+    if not all(point.verified for point in points):
+        reasons.add("mode_not_proven")
+    return sorted(reasons)
+
+
+def _mean_rate(points: Sequence[StoredPoint]) -> float | None:
+    rates = [point.tokens_per_s for point in points if point.tokens_per_s is not None]
+    return fmean(rates) if rates else None
+
+
+def _row(run: StoredRun, points: list[StoredPoint], reference: float | None) -> ComparisonRow:
+    rate = _mean_rate(points)
+    ttft_ms = [value for point in points for value in point.ttft_ms]
+    itl_ms = [value for point in points for value in point.itl_ms]
+    return ComparisonRow(
+        concurrency=points[0].concurrency,
+        mode=run.mode,
+        tenants=run.tenants,
+        origin=run.origin,
+        device_kind=run.device_kind,
+        points=len(points),
+        tokens_per_s=rate,
+        of_baseline_pct=100 * rate / reference if rate is not None and reference else None,
+        ttft_p50_ms=percentile(ttft_ms, 50),
+        ttft_p99_ms=percentile(ttft_ms, 99),
+        itl_p50_ms=percentile(itl_ms, 50),
+        itl_p99_ms=percentile(itl_ms, 99),
+        requests=sum(point.requests for point in points),
+        failed_requests=sum(point.failed_requests for point in points),
+        unranked=_reasons(points),
+    )

@@ -1,0 +1,48 @@
+"""Parses what our own pod programs hand over: a phase's account, and telemetry samples."""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import msgspec
+
+from cotenant.analysis.aiperf_records import RECORDS_FILE, Timestamp, parse_records
+from cotenant.analysis.records import Phase, TenantLoad
+from cotenant.errors import InputError
+
+T = TypeVar("T")
+
+
+class Sample(msgspec.Struct):
+    time_ns: Timestamp
+    device: str
+    tenant: str | None
+    values: dict[str, float]
+    missing: dict[str, str]
+
+
+def parse_phase(files: Mapping[str, bytes], tenant: str) -> TenantLoad:
+    """One tenant's load, from the files of a phase by name."""
+    records_name, account_name = (
+        _find(files, tenant, name) for name in (RECORDS_FILE, "phase.json")
+    )
+    requests = parse_records(files[records_name].splitlines(), records_name)
+    return TenantLoad(tenant, _decode(files[account_name], Phase, account_name, 1), requests)
+
+
+def parse_samples(content: bytes, source: str) -> Iterator[Sample]:
+    for number, line in enumerate(content.splitlines(), start=1):
+        yield _decode(line, Sample, source, number)
+
+
+def _find(files: Mapping[str, bytes], tenant: str, name: str) -> str:
+    for path in files:
+        if path.endswith(f"/{tenant}/{name}"):
+            return path
+    raise InputError(f"the load pod handed over no {name} for {tenant}")
+
+
+def _decode(line: bytes, shape: type[T], source: str, number: int) -> T:
+    try:
+        return msgspec.json.decode(line, type=shape)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{source}, line {number}: {error}") from None

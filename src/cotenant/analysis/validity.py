@@ -1,0 +1,51 @@
+"""Judges a point by its records. A point with any flag is stored, shown and never ranked."""
+
+from collections.abc import Iterator, Sequence
+
+from cotenant.analysis.records import TenantLoad
+from cotenant.analysis.window import Window, sending_window
+
+MAX_ERROR_RATE = 0.01
+MIN_OUTPUT_FRACTION = 0.98
+MIN_OVERLAP = 0.8
+
+
+def flag_point(
+    loads: Sequence[TenantLoad], window: Window | None, output_tokens: int | None = None
+) -> dict[str, str]:
+    """Each flag with its reason. `output_tokens` is the length that was asked for, if known."""
+    reasons: dict[str, list[str]] = {}
+    for load in loads:
+        for flag, reason in (*_record_flags(load, output_tokens), *_window_flags(load, window)):
+            reasons.setdefault(flag, []).append(f"{load.tenant}: {reason}")
+    return {flag: "; ".join(found) for flag, found in sorted(reasons.items())}
+
+
+def _record_flags(load: TenantLoad, output_tokens: int | None) -> Iterator[tuple[str, str]]:
+    recorded, successes = len(load.measured), load.successes
+    if (failed := recorded - len(successes)) > MAX_ERROR_RATE * recorded:
+        first = next(request.error_type for request in load.measured if not request.succeeded)
+        yield "errors", f"{failed} of {recorded} requests failed (first: {first})"
+    if load.phase.cancelled:
+        yield "incomplete", "the load was not seen to run to its end"
+    elif load.phase.sent not in (None, recorded):
+        yield "incomplete", f"{load.phase.sent} requests were sent, but {recorded} recorded"
+    lengths = [request.output_tokens for request in successes if request.output_tokens is not None]
+    if len(lengths) < len(successes):
+        yield "incomplete", f"{len(successes) - len(lengths)} replies have no token count"
+    if output_tokens and sum(lengths) < MIN_OUTPUT_FRACTION * output_tokens * len(lengths):
+        mean = sum(lengths) / len(lengths)
+        yield "short_outputs", f"replies have {mean:.1f} tokens on average, not {output_tokens}"
+
+
+def _window_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
+    own = sending_window(load)
+    if window is None or own is None:
+        yield "short_window", "there is no time at which every tenant was sending"
+    elif (overlap := window.length_s / own.length_s) < MIN_OVERLAP:
+        yield "short_window", f"the common window covers only {overlap:.0%} of its load"
+    elif not any(window.holds(request.last_token_ns) for request in load.successes):
+        yield (
+            "short_window",
+            f"no request was completed within the window of {window.length_s:.1f} s",
+        )

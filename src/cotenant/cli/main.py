@@ -1,0 +1,38 @@
+"""The `cotenant` command."""
+
+import os
+import sys
+
+import typer
+
+from cotenant.cli import offline, running, stack
+from cotenant.errors import CotenantError, InputError
+from cotenant.report.formats import printable
+
+app = typer.Typer(
+    help="Measures how to share GPUs between model servers. Start with: demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    running.demo,
+    stack.up,
+    stack.status,
+    stack.down,
+    stack.doctor,
+    running.run,
+    running.sql,
+    offline.modes,
+    offline.render,
+    offline.analyze,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name=os.environ.get("COTENANT_COMMAND", "cotenant"))
+    except CotenantError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

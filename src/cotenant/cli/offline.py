@@ -1,0 +1,81 @@
+"""Commands that need no stack."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+from uuid import UUID
+
+import typer
+
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
+from cotenant.report.formats import Format, print_json, print_rows, print_table, printable
+
+
+def modes(form: FormatOption = Format.TABLE) -> None:
+    """List the ways of sharing a device."""
+    from cotenant.spec.catalogue import Catalogue
+    from cotenant.spec.templates import Mode
+
+    catalogue = Catalogue()
+    columns = ["name", "device_kind", "gpu_cousin", "compute_share", "memory_share", "description"]
+    found = [catalogue.get(Mode, name) for name in catalogue.names(Mode)]
+    print_rows(columns, [[getattr(mode, column) for column in columns] for mode in found], form)
+
+
+def render(
+    mode: Annotated[str, typer.Argument(metavar="MODE", help="As `modes` lists them.")],
+    conf: ConfOption = None,
+    assignments: SetOption = None,
+) -> None:
+    """Print a mode's tenant pods as YAML, for an example site unless you set one."""
+    import yaml
+
+    from cotenant.cluster.manifests import tenant_pod
+    from cotenant.cluster.naming import Attempt
+    from cotenant.spec.catalogue import Catalogue
+    from cotenant.spec.plan import plan_run
+    from cotenant.spec.site import EXAMPLE_SITE
+    from cotenant.spec.validation import canonical
+
+    given = read_params(conf, assignments)
+    if "site" not in map(canonical, given):
+        given["site"] = EXAMPLE_SITE
+    plan = plan_run(Catalogue(), mode, given)
+    pods = [tenant_pod(plan, Attempt(UUID(int=0), 1), tenant) for tenant in plan.tenants]
+    yaml.safe_dump_all(pods, sys.stdout, sort_keys=False)
+
+
+def analyze(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="One AIPerf export folder per tenant.")
+    ],
+    phase: Annotated[
+        str | None, typer.Option(help="The measured phase to use, where an export has several.")
+    ] = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Compute a device's throughput and latency from AIPerf's records."""
+    from cotenant.analysis.aiperf_export import read_exports
+    from cotenant.analysis.figures import point_figures
+    from cotenant.analysis.validity import flag_point
+
+    loads = read_exports(folders, phase)
+    figures = point_figures(loads)
+    flags = flag_point(loads, figures.window)
+    for flag, reason in flags.items():
+        print(printable(f"warning: {flag}: {reason}"), file=sys.stderr)
+
+    window = {"window_s": figures.window.length_s if figures.window else None}
+    device = asdict(figures.device) | window
+    tenants = [{"tenant": name} | asdict(own) | window for name, own in figures.tenants.items()]
+    if form is Format.JSON:
+        print_json(device | {"origin": "imported", "flags": flags, "tenants": tenants})
+    elif form is Format.CSV:
+        rows = [{"tenant": None} | device, *tenants]
+        print_rows(list(rows[0]), [list(row.values()) for row in rows], form)
+    else:
+        header = ["imported figures", "device", *figures.tenants]
+        print_table(
+            header, [[key, value, *(own[key] for own in tenants)] for key, value in device.items()]
+        )

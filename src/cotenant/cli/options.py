@@ -1,0 +1,37 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cotenant.errors import InputError
+from cotenant.report.formats import Format
+
+FormatOption = Annotated[
+    Format, typer.Option("--format", case_sensitive=False, help="How to print.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A param; the value is read as YAML. Repeatable."
+    ),
+]
+ConfOption = Annotated[
+    Path | None, typer.Option("--conf", metavar="FILE", help="A YAML or JSON file of params.")
+]
+
+
+def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, Any]:
+    """`--set` beats the file, and a later `--set` an earlier one."""
+    from cotenant.spec.validation import canonical
+    from cotenant.spec.yaml_input import parse_mapping, parse_yaml, read_limited
+
+    params = parse_mapping(read_limited(conf), str(conf)) if conf else {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set needs KEY=VALUE, such as tenants=2; got {assignment!r}")
+        params = {name: kept for name, kept in params.items() if canonical(name) != canonical(key)}
+        params[key] = parse_yaml(value, f"--set {key}")
+    return params

@@ -1,0 +1,79 @@
+"""Commands that start runs and ask for their results."""
+
+from typing import Annotated, Any
+
+import typer
+
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
+from cotenant.cli.stack import say_where_things_are
+from cotenant.errors import CotenantError
+from cotenant.report.formats import Format, print_rows
+
+
+def demo(form: FormatOption = Format.TABLE) -> None:
+    """Start everything, compare the ways of sharing this machine's cores, and print the result."""
+    from cotenant.spec.catalogue import Catalogue
+    from cotenant.spec.identity import STUDY_DAG_ID
+    from cotenant.spec.plan import site_gap
+    from cotenant.spec.site import EMBEDDED_SITE, Site
+    from cotenant.spec.templates import Mode
+    from cotenant.stack import lifecycle
+    from cotenant.stack.progress import say
+
+    lifecycle.up()
+    catalogue = Catalogue()
+    site = catalogue.get(Site, EMBEDDED_SITE)
+    for mode in catalogue.readable(Mode):
+        if mode.device_kind == site.device.kind and (gap := site_gap(site, mode)):
+            say(f"Leaving out {mode.name}: {gap}")
+    try:
+        _trigger(STUDY_DAG_ID, {}, wait=True, form=form)
+    finally:
+        say_where_things_are()
+
+
+def run(
+    dag: Annotated[str, typer.Argument(metavar="DAG", help="compare_modes, or bench_<mode>.")],
+    conf: ConfOption = None,
+    assignments: SetOption = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the run and print its result.")
+    ] = False,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Trigger a DAG through Airflow's REST API."""
+    _trigger(dag, read_params(conf, assignments), wait, form)
+
+
+def sql(
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One query on the schema results.")],
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Ask the warehouse, read-only."""
+    from cotenant.stack.services import analyst_url
+    from cotenant.warehouse.reading import ask
+
+    print_rows(*ask(analyst_url(), query), form)
+
+
+def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
+    from cotenant.report.comparison import print_comparison
+    from cotenant.stack.dag_runs import follow, start
+    from cotenant.stack.state import ANALYST_ROLE
+    from cotenant.warehouse.reading import read_outcome
+
+    started = start(dag, given)
+    if not wait:
+        print_rows(
+            ["dag_id", "dag_run_id", "url"], [[started.dag_id, started.run_id, started.page]], form
+        )
+        return
+    failed_tasks = follow(started)
+    outcome = read_outcome(started.state.database_url(ANALYST_ROLE), started.warehouse_id)
+    print_comparison(outcome.runs, outcome.baseline, form)
+    if failed_tasks is not None:
+        causes = [f"{run.mode}: {run.failure}" for run in outcome.runs if run.failure]
+        summary = (
+            f"{started.dag_id} failed in {', '.join(failed_tasks) or 'no task'}; see {started.page}"
+        )
+        raise CotenantError("\n".join(filter(None, [summary, outcome.failure, *causes])))

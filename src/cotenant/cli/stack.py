@@ -1,0 +1,79 @@
+"""Commands for the embedded stack."""
+
+from typing import Annotated
+
+import typer
+
+from cotenant.cli.options import FormatOption
+from cotenant.errors import InputError
+from cotenant.report.formats import Format, print_rows
+
+
+def up() -> None:
+    """Start Postgres, a one-node Kubernetes and Airflow, fetching what is missing."""
+    from cotenant.stack import lifecycle
+
+    lifecycle.up()
+    say_where_things_are()
+
+
+def down() -> None:
+    """Stop everything. The data stays."""
+    from cotenant.stack import lifecycle
+
+    lifecycle.down()
+
+
+def status(
+    analyst_url: Annotated[
+        bool, typer.Option("--analyst-url", help="Print only the read-only connection string.")
+    ] = False,
+    airflow_url: Annotated[
+        bool, typer.Option("--airflow-url", help="Print only Airflow's address.")
+    ] = False,
+    airflow_password: Annotated[
+        bool, typer.Option("--airflow-password", help="Print only the password of Airflow's admin.")
+    ] = False,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Show which services run, and how to reach them."""
+    from cotenant.stack.services import API_SERVER, POSTGRES, state_if_running
+    from cotenant.stack.state import ANALYST_ROLE
+
+    if analyst_url + airflow_url + airflow_password > 1:
+        raise InputError("give only one of --analyst-url, --airflow-url and --airflow-password")
+    if analyst_url:
+        print(state_if_running(POSTGRES, "The warehouse").database_url(ANALYST_ROLE))
+    elif airflow_url or airflow_password:
+        state = state_if_running(API_SERVER, "Airflow")
+        print(state.airflow_url if airflow_url else state.airflow_password)
+    else:
+        from cotenant.stack.health import ServiceStatus, service_statuses
+
+        statuses = service_statuses()
+        print_rows(ServiceStatus._fields, statuses, form)
+        if form is Format.TABLE and all(each.state == "running" for each in statuses):
+            say_where_things_are()
+
+
+def doctor(form: FormatOption = Format.TABLE) -> None:
+    """Say what this machine can run and what it lacks. Exits with 1 if nothing can run."""
+    from cotenant.stack.health import Diagnosis, diagnose
+
+    found = list(diagnose())
+    print_rows(Diagnosis._fields, found, form)
+    if any(each.result == "failed" for each in found):
+        raise typer.Exit(1)
+
+
+def say_where_things_are() -> None:
+    from cotenant.stack.progress import say
+    from cotenant.stack.services import API_SERVER, state_if_running
+    from cotenant.stack.state import AIRFLOW_USER, own_command
+
+    url, us = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
+    say(
+        f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {us} status --airflow-password)\n"
+        f"Warehouse:  {us} sql 'select * from results.points'  (or: {us} status --analyst-url)\n"
+        f"To stop:    {us} down"
+    )

@@ -1,0 +1,75 @@
+"""AIPerf's configuration for one tenant: a warm-up, then each level as a phase."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cotenant.spec.plan import Level, RunPlan
+from cotenant.spec.tenants import split_concurrency
+
+WARMUP_PHASE = "warmup"
+# Prompts are used in turn. Each is generated before the load starts, so there is a cap.
+_PROMPTS_PER_SLOT_AND_SECOND = 2
+_MAX_PROMPT_TOKENS = 20_000_000
+
+
+def aiperf_config(
+    plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
+) -> dict[str, Any]:
+    params, timeout_s = plan.params, plan.suite.request_timeout_s
+    own = [split_concurrency(level.concurrency, params.tenants)[tenant_index] for level in levels]
+    warmup = {
+        "name": WARMUP_PHASE,
+        "kind": "warmup",
+        "requests": max(own),
+        **_closed_loop(max(own)),
+    }
+    measured = [
+        {
+            "name": level.phase,
+            "kind": "profiling",
+            "duration": params.duration_s,
+            # Longer than a request may take: one still in flight at its end leaves no record.
+            "grace_period": timeout_s + 5,
+            **_closed_loop(concurrency),
+        }
+        for level, concurrency in zip(levels, own, strict=True)
+    ]
+    prompts = _PROMPTS_PER_SLOT_AND_SECOND * params.duration_s * sum(own) + max(own)
+    tokenizer = {"name": plan.files.tokenizer}
+    if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
+        tokenizer["revision"] = plan.workload.revision
+    return {
+        "random_seed": seed,
+        "benchmark": {
+            "model": plan.workload.name,
+            "tokenizer": tokenizer,
+            "endpoint": {
+                "url": url,
+                "type": "chat",
+                "streaming": True,
+                "use_server_token_count": True,
+                "timeout": timeout_s,
+                # llama.cpp closes pooled connections, which shows as a stray failure.
+                "connection_reuse": "never",
+                "extra": {"ignore_eos": True, "min_tokens": params.output_tokens},
+            },
+            "dataset": {
+                "type": "synthetic",
+                "entries": min(prompts, _MAX_PROMPT_TOKENS // params.input_tokens),
+                "sampling": "sequential",
+                "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
+            },
+            "phases": [warmup, *measured],
+            "artifacts": {"dir": "."},
+            # Left on, these two would probe other addresses.
+            "gpu_telemetry": {"enabled": False},
+            "server_metrics": {"enabled": False},
+            "runtime": {"ui": "none", "workers": 1, "record_processors": 1},
+        },
+    }
+
+
+def _closed_loop(concurrency: int) -> dict[str, Any]:
+    # AIPerf's own closed loop spins on a core. A fast tick that skips while all slots are taken
+    # keeps the loop closed at a small part of that cost.
+    return {"type": "constant", "rate": max(200, 25 * concurrency), "concurrency": concurrency}

@@ -1,0 +1,92 @@
+"""HTTP to a pod through the Kubernetes API, and whole files out of it."""
+
+import hashlib
+import http.client
+import json
+import socket
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import tenacity
+
+from cotenant.errors import CotenantError
+
+Message = dict[str, Any]
+BROKEN_CONNECTION = (OSError, http.client.HTTPException)
+
+
+class PodConnection(http.client.HTTPConnection):
+    def __init__(self, open_socket: Callable[[], socket.socket], timeout_s: float) -> None:
+        super().__init__("localhost", timeout=timeout_s)
+        self._open_socket = open_socket
+
+    def connect(self) -> None:
+        self.sock = self._open_socket()
+        self.sock.settimeout(self.timeout)
+
+    def post(self, path: str, message: Mapping[str, object]) -> tuple[int, bytes]:
+        try:
+            self.request("POST", path, json.dumps(message), {"Content-Type": "application/json"})
+            response = self.getresponse()
+            return response.status, response.read()
+        except BaseException:
+            self.close()
+            raise
+
+
+class Agent:
+    """The client of `pod_server.py`. Its actions are safe to repeat, so calls are retried."""
+
+    def __init__(
+        self,
+        name: str,
+        open_socket: Callable[[], socket.socket],
+        require_alive: Callable[[], None],
+        patience_s: float = 60,
+    ) -> None:
+        self._name = name
+        self._connection = PodConnection(open_socket, timeout_s=90)
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(BROKEN_CONNECTION),
+            wait=tenacity.wait_exponential(multiplier=0.1, max=2),
+            stop=lambda state: state.idle_for >= patience_s or state.attempt_number > 40,
+            # No use in waiting for a pod that has died.
+            before_sleep=lambda _: require_alive(),
+            reraise=True,
+        )
+
+    def call(self, action: str, **message: object) -> Any:
+        return json.loads(self._post(action, message))
+
+    def fetch(self, file: Message) -> bytes:
+        """A file of a listing, whole or not at all."""
+        content = bytearray()
+        while len(content) < file["size"]:
+            chunk = self._post("read", {"name": file["name"], "offset": len(content)})
+            if not chunk:
+                break
+            content += chunk
+        # A log may have grown since it was listed.
+        del content[file["size"] :]
+        if hashlib.sha256(content).hexdigest() != file["sha256"]:
+            raise CotenantError(
+                f"{file['name']} did not arrive whole from {self._name}: got {len(content)} of "
+                f"{file['size']} bytes, with another checksum"
+            )
+        return bytes(content)
+
+    def files(self, folder: str) -> list[Message]:
+        return list(self.call("list", folder=folder)["files"])
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _post(self, action: str, message: Mapping[str, object]) -> bytes:
+        try:
+            status, body = self._retrying(self._connection.post, f"/{action}", message)
+        except BROKEN_CONNECTION as error:
+            raise CotenantError(f"Lost contact with {self._name}: {error!r}") from error
+        if status != HTTPStatus.OK:
+            raise CotenantError(f"{self._name}: {body.decode(errors='replace')}")
+        return body

@@ -1,0 +1,61 @@
+"""Leads the load pod through a batch of levels, one phase at a time."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cotenant.cluster.aiperf_config import aiperf_config
+from cotenant.cluster.channel import Agent
+from cotenant.errors import CotenantError
+from cotenant.spec.plan import Level, RunPlan
+
+_LONG_POLL_S = 20
+# AIPerf needs this at most to start, or to write its export, apart from the load itself.
+_OVERHEAD_LIMIT_S = 600
+
+
+class PodFile(NamedTuple):
+    name: str
+    content: bytes
+
+
+class LoadBatch:
+    """A phase starts only when it is asked for, so nothing of ours runs in a measured window.
+
+    A load pod runs any number of batches, one after the other. So a resumed run asks for the
+    levels that it lacks, and a search can choose the next batch from the last one's results.
+    """
+
+    def __init__(self, agent: Agent, plan: RunPlan, name: str) -> None:
+        self._agent, self._plan, self._name = agent, plan, name
+
+    def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
+        configs = {
+            # Each tenant gets prompts of its own, and the same ones in every mode.
+            tenant: aiperf_config(self._plan, index, url, levels, self._plan.params.seed + index)
+            for index, (tenant, url) in enumerate(urls.items())
+        }
+        self._agent.call("start", batch=self._name, configs=configs)
+
+    def run_phase(self, phase: str) -> list[PodFile]:
+        """Returns when the phase has ended for every tenant, with its files."""
+        load_s = self._plan.params.duration_s + self._plan.suite.request_timeout_s
+        self._await("run_phase", load_s + _OVERHEAD_LIMIT_S, phase=phase)
+        return list(self._fetch(f"phases/{phase}"))
+
+    def finish(self) -> None:
+        self._await("finish", _OVERHEAD_LIMIT_S)
+
+    def export(self) -> Iterator[PodFile]:
+        """Whatever AIPerf itself has written so far."""
+        return self._fetch("export")
+
+    def _await(self, action: str, limit_s: float, **message: object) -> None:
+        deadline = time.monotonic() + limit_s
+        while not self._agent.call(action, wait_s=_LONG_POLL_S, **message)["done"]:
+            if time.monotonic() > deadline:
+                raise CotenantError(f"AIPerf hangs: no end to {action} {message} after {limit_s} s")
+
+    def _fetch(self, folder: str) -> Iterator[PodFile]:
+        for file in self._agent.files(f"{self._name}/{folder}"):
+            yield PodFile(file["name"], self._agent.fetch(file))

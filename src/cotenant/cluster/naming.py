@@ -1,0 +1,31 @@
+"""The names and labels of a run's objects. Every object can be found again by its labels."""
+
+from dataclasses import dataclass
+from uuid import UUID
+
+RUN_LABEL = "cotenant/run"
+ATTEMPT_LABEL = "cotenant/attempt"
+NODE_LABEL = "cotenant/node"
+ROLE_LABEL = "cotenant/role"
+CONTAINER = "main"
+COLLECTOR = "collector"
+LOAD = "load"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a run. Its number is in every name, so no pod of an earlier try is ever reused."""
+
+    run_id: UUID
+    number: int
+
+    def name(self, part: str) -> str:
+        return f"cotenant-{self.run_id.hex[:12]}-{self.number}-{part}"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {RUN_LABEL: str(self.run_id), ATTEMPT_LABEL: str(self.number)}
+
+    def marker(self, tenant: str) -> str:
+        """A mount point by which the collector knows a tenant's processes."""
+        return f"/cotenant/{self.name(tenant)}"

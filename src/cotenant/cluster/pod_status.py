@@ -1,0 +1,49 @@
+"""Reads a pod's status: is it running, and if it never will, why not?"""
+
+from datetime import datetime, timedelta
+
+from cotenant.cluster.manifests import Manifest
+
+# A pod that has just ended may hold its resources for a moment more.
+_UNSCHEDULABLE_GRACE = timedelta(seconds=20)
+_HOPELESS_WAITS = {
+    "ImagePullBackOff": "its image cannot be pulled",
+    "ErrImageNeverPull": "its image is missing",
+    "InvalidImageName": "its image's name is not valid",
+    "CrashLoopBackOff": "it keeps crashing",
+    "CreateContainerConfigError": "its container cannot be configured",
+    "RunContainerError": "its container cannot be started",
+}
+
+
+def container_status(pod: Manifest) -> Manifest:
+    statuses = pod.get("status", {}).get("containerStatuses") or [{}]
+    return dict(statuses[0])
+
+
+def container_state(pod: Manifest | None) -> str:
+    """`running`, `waiting`, `terminated` or `deleted`."""
+    if pod is None or pod["metadata"].get("deletionTimestamp"):
+        return "deleted"
+    return str(next(iter(container_status(pod).get("state") or ["waiting"])))
+
+
+def fatal_problem(pod: Manifest | None, now: datetime) -> str | None:
+    """None while the pod runs or still may. None of a run's pods is meant to end by itself."""
+    if pod is None or container_state(pod) == "deleted":
+        return "it was deleted"
+    status, state = pod.get("status", {}), container_status(pod).get("state", {})
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return f"the node ended it ({status['reason']}): {status.get('message', '')}"
+    if ended := state.get("terminated"):
+        if ended.get("reason") == "OOMKilled":
+            return "it ran out of memory"
+        return f"it exited with code {ended['exitCode']} {ended.get('message', '')}".strip()
+    if (waiting := state.get("waiting", {})).get("reason") in _HOPELESS_WAITS:
+        return f"{_HOPELESS_WAITS[waiting['reason']]}: {waiting.get('message', '')}"
+    for condition in status.get("conditions", []):
+        if condition.get("reason") == "Unschedulable":
+            since = datetime.fromisoformat(condition["lastTransitionTime"])
+            if now - since > _UNSCHEDULABLE_GRACE:
+                return f"it is unschedulable: {condition.get('message', '')}"
+    return None

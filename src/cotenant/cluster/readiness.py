@@ -1,0 +1,35 @@
+"""A server is ready when it completes a request. Health pages answer even when it cannot."""
+
+import json
+from contextlib import closing
+from http import HTTPStatus
+
+from cotenant.cluster.channel import BROKEN_CONNECTION, PodConnection
+
+_PROBE_TOKENS = 4
+
+
+def why_no_completion(connection: PodConnection, model: str) -> str | None:
+    """None if the server produced tokens within the connection's time limit."""
+    request = {
+        "model": model,
+        "messages": [{"role": "user", "content": "Count to ten."}],
+        "max_tokens": _PROBE_TOKENS,
+        "ignore_eos": True,
+    }
+    try:
+        with closing(connection):
+            status, body = connection.post("/v1/chat/completions", request)
+    except TimeoutError:
+        return f"no completion within {connection.timeout} s"
+    except BROKEN_CONNECTION:
+        return "its port does not answer"
+    text = body.decode(errors="replace")
+    if status != HTTPStatus.OK:
+        return f"it answers HTTP {status}: {text[:200]}"
+    try:
+        if json.loads(text)["usage"]["completion_tokens"] > 0:
+            return None
+    except (ValueError, KeyError, TypeError):
+        pass
+    return f"its answer holds no tokens: {text[:200]}"

@@ -1,0 +1,140 @@
+"""Public. Builds cotenant's DAGs, for the bundled DAG files or for your own."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from airflow.providers.standard.operators.python import PythonOperator
+from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+from airflow.sdk import DAG, TriggerRule, chain
+
+from cotenant.orchestration import steps, tasks
+from cotenant.orchestration.form import bench_form, study_form
+from cotenant.orchestration.operators import (
+    DeployTenantsOperator,
+    LoadOperator,
+    StartCollectorOperator,
+)
+from cotenant.orchestration.sensors import NodeLeaseSensor, TenantsReadySensor
+from cotenant.orchestration.task_context import VALIDATE_TASK
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.identity import STUDY_DAG_ID, bench_dag_id
+from cotenant.spec.templates import Mode
+
+__all__ = ["build_bench_dag", "build_bench_dags", "build_compare_dag"]
+
+# Each task has a time limit, and no DAG has: a DAG's timeout would skip the teardown. These are
+# backstops; the waits inside the tasks have tighter limits, from the run's plan.
+_DEFAULT_ARGS = {"owner": "cotenant", "retries": 0, "execution_timeout": timedelta(minutes=20)}
+_START_UP_LIMIT = timedelta(hours=36)
+_LOAD_LIMIT = timedelta(hours=36)
+
+
+def build_bench_dags() -> list[DAG]:
+    """`bench_<mode>` for every mode, bundled or the user's own."""
+    catalogue = Catalogue()
+    return [_bench_dag(catalogue, mode) for mode in catalogue.readable(Mode)]
+
+
+def build_bench_dag(mode: str) -> DAG:
+    """`bench_<mode>`: deploys one mode, proves it, loads it and stores the results."""
+    catalogue = Catalogue()
+    return _bench_dag(catalogue, catalogue.get(Mode, mode))
+
+
+def build_compare_dag() -> DAG:
+    """`compare_modes`: runs the chosen modes' DAGs one at a time, as a study."""
+    with DAG(
+        dag_id=STUDY_DAG_ID,
+        description="Measures several ways of sharing one device under the same load.",
+        doc_md=_COMPARE_DOC,
+        schedule=None,
+        params=study_form(Catalogue()),
+        default_args=_DEFAULT_ARGS,
+        tags={"cotenant", "study"},
+    ) as dag:
+        validate = PythonOperator(
+            task_id=VALIDATE_TASK, python_callable=tasks.validate_study
+        ).as_setup()
+        runs = TriggerDagRunOperator.partial(
+            task_id="run_mode",
+            logical_date=None,
+            wait_for_completion=True,
+            deferrable=True,
+            poke_interval=2,
+            # Clearing this task clears its run, which then measures what it lacks.
+            reset_dag_run=True,
+            fail_when_dag_is_paused=True,
+            openlineage_inject_parent_info=False,
+            max_active_tis_per_dagrun=1,
+            execution_timeout=timedelta(days=5),
+            map_index_template="{{ task.trigger_dag_id }} {{ task.trigger_run_id.split('_')[-1] }}",
+        ).expand_kwargs(validate.output)
+        # A teardown, so that the study's row is closed even if the DAG run is marked as failed.
+        conclude = PythonOperator(task_id="conclude", python_callable=tasks.conclude_study)
+        runs >> conclude.as_teardown(setups=validate, on_failure_fail_dagrun=True)
+    return dag
+
+
+def _bench_dag(catalogue: Catalogue, mode: Mode) -> DAG:
+    with DAG(
+        dag_id=bench_dag_id(mode.name),
+        description=mode.description,
+        doc_md=_BENCH_DOC,
+        schedule=None,
+        params=bench_form(catalogue, mode),
+        default_args=_DEFAULT_ARGS,
+        tags={"cotenant", mode.device_kind},
+    ) as dag:
+        validate = PythonOperator(
+            task_id=VALIDATE_TASK,
+            python_callable=tasks.validate_run,
+            op_args=[mode.name],
+            show_return_value_in_logs=False,
+        )
+        # As setups, these run again whenever the load is cleared: a new attempt needs new pods.
+        setups = [
+            NodeLeaseSensor(task_id="lease"),
+            _step("preflight", steps.preflight),
+            StartCollectorOperator(task_id="start_collector"),
+            DeployTenantsOperator(task_id="deploy_tenants", execution_timeout=_START_UP_LIMIT),
+            TenantsReadySensor(task_id="wait_until_ready", execution_timeout=_START_UP_LIMIT),
+            _step("evidence_before", steps.take_evidence, "before"),
+        ]
+        load = LoadOperator(task_id="load", execution_timeout=_LOAD_LIMIT)
+        # Also after a failed load, since the points that it did store still need their proof.
+        after = _step(
+            "evidence_after", steps.take_evidence, "after", trigger_rule=TriggerRule.ALL_DONE
+        )
+        teardown = _step("teardown", steps.teardown).as_teardown(setups=setups)
+        verdict = _step("verdict", steps.verdict, trigger_rule=TriggerRule.ALL_SUCCESS)
+        chain(validate, *setups, load, after, teardown, verdict)
+    return dag
+
+
+def _step(task_id: str, step: Callable[..., None], *args: object, **options: Any) -> PythonOperator:
+    return PythonOperator(
+        task_id=task_id,
+        python_callable=partial(tasks.run_step, step, *args),
+        show_return_value_in_logs=False,
+        **options,
+    )
+
+
+_BENCH_DOC = """
+Takes the node, deploys the tenants, proves that the mode is in force, drives each load level with
+AIPerf and stores each point as it ends. The node is always given back.
+
+`verdict` is green only if the warehouse holds a complete, valid and verified result; otherwise
+its log says what is wrong. Clear the DAG run to measure the missing points again.
+
+Results: `SELECT * FROM results.points JOIN results.runs USING (run_id)`.
+"""
+
+_COMPARE_DOC = """
+Runs `bench_<mode>` for each chosen mode, one at a time and in a shuffled order, with the same
+model and the same load per device. A mode that fails leaves the others running.
+
+Results: `SELECT * FROM results.points JOIN results.studies USING (study_id) WHERE rankable`.
+"""

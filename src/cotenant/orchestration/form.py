@@ -1,0 +1,76 @@
+"""The trigger form, drawn from the same models that validate the params."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import Param
+from airflow.sdk.definitions.param import ParamsDict
+
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.params import RunParams, StudyParams
+from cotenant.spec.settings import FORM_MARKER, default_params
+from cotenant.spec.site import EXAMPLE_SITE, Site
+from cotenant.spec.study import default_study_params
+from cotenant.spec.templates import Engine, Mode, Suite, Template, Workload
+
+_NAMED: dict[str, type[Template]] = {
+    "site": Site,
+    "model": Workload,
+    "engine": Engine,
+    "suite": Suite,
+}
+
+
+def bench_form(catalogue: Catalogue, mode: Mode) -> ParamsDict:
+    fields = _run_fields(catalogue, default_params(catalogue, mode))
+    if mode.single_tenant:
+        fields["tenants"] |= {"maximum": 1, "description": f"{mode.name} runs one model server."}
+    return _as_params(fields)
+
+
+def study_form(catalogue: Catalogue) -> ParamsDict:
+    fields = _fields(default_study_params(catalogue))
+    modes = catalogue.readable(Mode)
+    fields["modes"] |= {
+        "examples": [mode.name for mode in modes],
+        "description_md": _with_choices(fields["modes"].pop("description"), modes),
+    }
+    return _as_params(fields | _run_fields(catalogue, default_params(catalogue)))
+
+
+def _run_fields(catalogue: Catalogue, defaults: RunParams) -> dict[str, dict[str, Any]]:
+    fields = _fields(defaults)
+    fields["share"]["type"] = ["string", "number", "array"]
+    for name, kind in _NAMED.items():
+        choices = [
+            each for each in catalogue.readable(kind) if (kind, each.name) != (Site, EXAMPLE_SITE)
+        ]
+        # Suggestions, not an enum: a template may be newer than the last parse, and the first
+        # task can name the nearest valid choice, where Airflow would only refuse.
+        fields[name]["examples"] = [choice.name for choice in choices]
+        fields[name]["description_md"] = _with_choices(fields[name].pop("description"), choices)
+    return fields
+
+
+def _fields(defaults: RunParams | StudyParams) -> dict[str, dict[str, Any]]:
+    schemas = type(defaults).model_json_schema()["properties"]
+    return {
+        name: schemas[name] | {"default": value} for name, value in defaults.model_dump().items()
+    }
+
+
+def _with_choices(description: str, choices: Sequence[Template]) -> str:
+    return "\n".join(
+        [description, "", *(f"- `{each.name}`: {each.description}" for each in choices)]
+    )
+
+
+def _as_params(fields: Mapping[str, dict[str, Any]]) -> ParamsDict:
+    params = {name: Param(**field) for name, field in fields.items()}
+    marker = Param(
+        True,
+        type="boolean",
+        const=True,
+        description="Sent by the form: fields left at their defaults follow the suite and model.",
+    )
+    return ParamsDict(params | {FORM_MARKER: marker})

@@ -1,0 +1,82 @@
+"""The pod operators. Their pods outlive the task, and the run's teardown removes them."""
+
+from typing import Any
+
+from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+from airflow.sdk import Context
+
+from cotenant.cluster.manifests import Manifest, collector_pod, load_pod, tenant_pod
+from cotenant.cluster.naming import COLLECTOR, CONTAINER, LOAD
+from cotenant.errors import CotenantError
+from cotenant.orchestration.load import measure, missing_levels
+from cotenant.orchestration.run import LiveAttempt
+from cotenant.orchestration.task_context import failing_plainly, run_of
+
+
+class RunPodOperator(KubernetesPodOperator):
+    """Starts pods that are rendered when the task runs.
+
+    They never pass through Airflow's templating, which would evaluate users' text.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(
+            base_container_name=CONTAINER,
+            random_name_suffix=False,
+            # Never attach to a pod of an earlier try.
+            durable=False,
+            deferrable=False,
+            do_xcom_push=False,
+            **kwargs,
+        )
+
+    def execute(self, context: Context) -> None:
+        with failing_plainly(), run_of(context).step() as attempt:
+            self.kubernetes_conn_id = attempt.plan.site.kubernetes_conn_id
+            try:
+                self.work(attempt, context)
+            finally:
+                # On SIGTERM the provider deletes the pod and lets the task end as if all were well.
+                if self._killed:
+                    raise CotenantError(f"The task {self.task_id} was told to stop")
+
+    def work(self, attempt: LiveAttempt, context: Context) -> None:
+        raise NotImplementedError
+
+    def start_pod(self, attempt: LiveAttempt, part: str, pod: Manifest, context: Context) -> None:
+        if attempt.pods.pod(part) is not None:
+            raise CotenantError(f"This attempt has a {part} pod already. Clear the whole DAG run.")
+        self.pod_template_dict = pod
+        request = self.build_pod_request_obj(context)
+        sent = self.client.api_client.sanitize_for_serialization(request)
+        attempt.keep_json("manifest", f"manifests/{part}.json", sent)
+        self.pod = self.get_or_create_pod(request, context)
+
+
+class StartCollectorOperator(RunPodOperator):
+    def work(self, attempt: LiveAttempt, context: Context) -> None:
+        self.start_pod(attempt, COLLECTOR, collector_pod(attempt.plan, attempt.identity), context)
+        with attempt.pods.agent(COLLECTOR) as collector:
+            attempt.add_versions(collector.call("describe"))
+
+
+class DeployTenantsOperator(RunPodOperator):
+    """One after the other: servers that start together misjudge each other's memory."""
+
+    def work(self, attempt: LiveAttempt, context: Context) -> None:
+        previous = None
+        for tenant in attempt.plan.tenants:
+            if previous:
+                attempt.pods.await_ready(previous)
+            pod = tenant_pod(attempt.plan, attempt.identity, tenant)
+            self.start_pod(attempt, tenant.name, pod, context)
+            previous = tenant.name
+
+
+class LoadOperator(RunPodOperator):
+    def work(self, attempt: LiveAttempt, context: Context) -> None:
+        if not (levels := missing_levels(attempt)):
+            self.log.info("An earlier attempt has measured every level")
+            return
+        self.start_pod(attempt, LOAD, load_pod(attempt.plan, attempt.identity), context)
+        measure(attempt, levels)

@@ -1,0 +1,74 @@
+"""A run, as each of its tasks sees it. Tasks share only the plan, the warehouse and the cluster."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from uuid import UUID
+
+from sqlalchemy import Engine
+
+from cotenant.cluster.api import Cluster
+from cotenant.cluster.deployment import Deployment
+from cotenant.cluster.lease import NodeLease
+from cotenant.cluster.naming import Attempt
+from cotenant.errors import CotenantError
+from cotenant.spec.plan import RunPlan
+from cotenant.warehouse.artifacts import Artifacts, Kind, StorePath
+from cotenant.warehouse.measurements import Measurements
+from cotenant.warehouse.runs import RunRow
+
+
+@dataclass(frozen=True)
+class Run:
+    run_id: UUID
+    dag_id: str
+    dag_run_id: str
+    plan: RunPlan
+    cluster: Cluster
+    warehouse: Engine
+    store: StorePath
+
+    @cached_property
+    def row(self) -> RunRow:
+        return RunRow(self.warehouse, self.run_id)
+
+    @cached_property
+    def lease(self) -> NodeLease:
+        owner = f"{self.dag_id} {self.dag_run_id}"
+        return NodeLease(self.cluster, self.plan.site.node, str(self.run_id), owner)
+
+    @contextmanager
+    def step(self) -> Iterator["LiveAttempt"]:
+        """Holds the node for a step of the open attempt, and records why the step failed."""
+        number = self.row.live_attempt()
+        if number is None:
+            raise CotenantError("This run has ended. To measure again, clear the whole DAG run.")
+        try:
+            with self.lease.kept():
+                yield LiveAttempt(self, number)
+        except BaseException as error:
+            self.row.note_failure(number, describe_failure(error))
+            raise
+
+
+class LiveAttempt:
+    """An attempt's pods, and the places where its results go."""
+
+    def __init__(self, run: Run, number: int) -> None:
+        self.run, self.plan = run, run.plan
+        self.identity = Attempt(run.run_id, number)
+        self.pods = Deployment(run.cluster, run.plan, self.identity)
+        self.measurements = Measurements(run.warehouse, run.plan, run.run_id, number)
+        self.artifacts = Artifacts(run.warehouse, run.store, run.run_id, number)
+
+    def keep_json(self, kind: Kind, name: str, data: object) -> None:
+        self.artifacts.add(kind, name, json.dumps(data, indent=2).encode())
+
+    def add_versions(self, versions: dict[str, str]) -> None:
+        self.run.row.add_versions(self.identity.number, versions)
+
+
+def describe_failure(error: BaseException) -> str:
+    return str(error) if isinstance(error, CotenantError) else f"{type(error).__name__}: {error}"

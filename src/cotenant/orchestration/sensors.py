@@ -1,0 +1,52 @@
+"""The two waits of a run: for its node, and for its tenants."""
+
+from typing import Any
+
+from airflow.sdk import BaseSensorOperator, Context
+
+from cotenant.orchestration.run import LiveAttempt
+from cotenant.orchestration.steps import note_engine_version
+from cotenant.orchestration.task_context import failing_plainly, run_of
+
+
+class NodeLeaseSensor(BaseSensorOperator):
+    """Waits for the node without holding a worker."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(mode="reschedule", poke_interval=10, timeout=48 * 3600, **kwargs)
+
+    def poke(self, context: Context) -> bool:
+        run = run_of(context)
+        with failing_plainly():
+            owner = run.lease.try_acquire()
+        if owner:
+            self.log.info("Waiting for the node %s, held by %s", run.plan.site.node, owner)
+        return owner is None
+
+
+class TenantsReadySensor(BaseSensorOperator):
+    """Waits until every tenant has completed a request, and fails as soon as one never can."""
+
+    _attempt: LiveAttempt
+    _waiting: dict[str, str]
+
+    def __init__(self, **kwargs: Any) -> None:
+        # The workload's own start-up limit ends the wait long before this timeout.
+        super().__init__(mode="poke", poke_interval=0.5, timeout=2 * 3600, **kwargs)
+
+    def execute(self, context: Context) -> None:
+        with failing_plainly(), run_of(context).step() as self._attempt:
+            self._waiting = {tenant.name: "" for tenant in self._attempt.plan.tenants}
+            super().execute(context)
+            note_engine_version(self._attempt)
+
+    def poke(self, context: Context) -> bool:
+        for tenant, earlier in list(self._waiting.items()):
+            reason = self._attempt.pods.why_not_ready(tenant)
+            if reason is None:
+                self.log.info("%s has completed a request", tenant)
+                del self._waiting[tenant]
+            elif reason != earlier:
+                self.log.info("Waiting for %s: %s", tenant, reason)
+                self._waiting[tenant] = reason
+        return not self._waiting

@@ -1,0 +1,36 @@
+"""From Airflow's task context to a run, and from our errors to Airflow's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from cotenant.errors import CotenantError
+from cotenant.orchestration import services
+from cotenant.orchestration.run import Run
+from cotenant.spec.plan import RunPlan
+
+VALIDATE_TASK = "validate"
+
+
+def run_of(context: Context) -> Run:
+    plan = RunPlan.model_validate(context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
+    return Run(
+        run_id=services.dag_run_uuid(context),
+        dag_id=context["dag_run"].dag_id,
+        dag_run_id=context["dag_run"].run_id,
+        plan=plan,
+        cluster=services.connect_cluster(plan.site),
+        warehouse=services.connect_warehouse(),
+        store=services.artifact_store(),
+    )
+
+
+@contextmanager
+def failing_plainly() -> Iterator[None]:
+    """Our own errors say all there is to say, and no retry would mend them."""
+    try:
+        yield
+    except CotenantError as error:
+        raise AirflowFailException(str(error)) from None

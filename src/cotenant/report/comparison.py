@@ -1,0 +1,76 @@
+"""The result of a study or a run, with what a reader must know to trust it."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, fields
+
+from cotenant.analysis.comparison import ComparisonRow, StoredRun, compare, setup_differences
+from cotenant.report.formats import Format, print_rows, print_table, printable
+
+_REQUESTS_FOR_A_P99 = 100
+
+
+def print_comparison(runs: Sequence[StoredRun], baseline: str | None, form: Format) -> None:
+    rows = compare(runs, baseline)
+    if form is not Format.TABLE:
+        print_rows(
+            [field.name for field in fields(ComparisonRow)], [astuple(row) for row in rows], form
+        )
+        return
+    if not rows:
+        return
+    first = next(run for run in runs if run.points)
+    setup = first.setup
+    print(
+        f"{first.device_kind.upper()} results, {first.origin}: {setup['model']} on "
+        f"{setup['engine']}, {setup['input_tokens']} tokens in, {setup['output_tokens']} out, "
+        f"{setup['duration_s']} s a point\n"
+    )
+    _print_table(rows, baseline)
+    print()
+    for note in _notes(runs, rows, baseline):
+        print(textwrap.fill(printable(note), 88, initial_indent="- ", subsequent_indent="  "))
+
+
+def _print_table(rows: Sequence[ComparisonRow], baseline: str | None) -> None:
+    columns: dict[str, Callable[[ComparisonRow], object]] = {
+        "load": lambda row: row.concurrency,
+        "mode": lambda row: row.mode + ("*" if row.unranked else ""),
+        "tenants": lambda row: row.tenants,
+        "tokens/s": lambda row: row.tokens_per_s,
+        "% of\nbase": lambda row: _whole(row.of_baseline_pct),
+        "TTFT ms\np50": lambda row: _whole(row.ttft_p50_ms),
+        "\np99": lambda row: _whole(row.ttft_p99_ms),
+        "ITL ms\np50": lambda row: row.itl_p50_ms,
+        "\np99 ": lambda row: row.itl_p99_ms,
+        "requests\nok": lambda row: row.requests,
+        "\nfailed": lambda row: row.failed_requests,
+    }
+    if baseline is None:
+        del columns["% of\nbase"]
+    print_table(
+        list(columns), [[cell(row) for cell in columns.values()] for row in rows], decimals=1
+    )
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else round(value)
+
+
+def _notes(
+    runs: Sequence[StoredRun], rows: Sequence[ComparisonRow], baseline: str | None
+) -> Iterator[str]:
+    base = f" Base is {baseline}, at equal load per device." if baseline else ""
+    yield f"Load is requests in flight on the device; tokens/s counts its common window.{base}"
+    if any(run.device_kind == "cpu" for run in runs):
+        yield "These are CPU cores. Nothing here carries over to a GPU."
+    if any(run.load_shares_device for run in runs):
+        yield "The load generator ran on the cores being measured."
+    if baseline:
+        yield "No interval is computed, so a small difference may be noise."
+    if any(row.requests < _REQUESTS_FOR_A_P99 for row in rows):
+        yield f"With under {_REQUESTS_FOR_A_P99} requests, a p99 is close to the slowest one."
+    for row in (row for row in rows if row.unranked):
+        yield f"* {row.mode} at load {row.concurrency} is not ranked: {', '.join(row.unranked)}."
+    for difference in setup_differences(runs):
+        yield f"The setups differ in {difference}."

@@ -1,0 +1,112 @@
+"""Rows as a table for people, or as CSV or JSON for programs."""
+
+import csv
+import json
+import math
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from datetime import date, time
+from decimal import Decimal
+from enum import StrEnum
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Row = Sequence[object]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+
+
+def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> None:
+    if form is Format.JSON:
+        names = _distinct(columns)
+        print_json([dict(zip(names, row, strict=True)) for row in rows])
+    elif form is Format.CSV:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([_csv_cell(value) for value in row] for row in (columns, *rows))
+    else:
+        print_table(columns, rows)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(_plain(data), indent=2))
+
+
+def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    cells = [[_table_cell(value, decimals) for value in row] for row in rows]
+    narrowest = 0
+    for index, name in enumerate(columns):
+        numeric = any(_is_number(row[index]) for row in rows)
+        # Text may wrap between words, but no figure or id is ever cut to fit.
+        words = [word for text in (name, *(row[index] for row in cells)) for word in text.split()]
+        width = max(map(len, words), default=1)
+        narrowest += width + 2
+        table.add_column(Text(name), justify="right" if numeric else "left", min_width=width)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
+    Console(width=max(available, narrowest), highlight=False).print(table, crop=False)
+
+
+def printable(text: str) -> str:
+    """Stored text must not be able to steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float | Decimal):
+        if not math.isfinite(value):
+            return str(value)
+        is_whole = isinstance(value, Decimal) and value == value.to_integral_value()
+        return int(value) if is_whole else float(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return value if value is None or isinstance(value, bool | int | str) else str(value)
+
+
+def _text(value: object) -> str:
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _csv_cell(value: object) -> str:
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"  # A spreadsheet would run it.
+    return "" if value is None else _text(value)
+
+
+def _table_cell(value: object, decimals: int) -> str:
+    if isinstance(number := _plain(value), float):
+        return f"{number:.{decimals}f}" if number == 0 or abs(number) >= 0.1 else f"{number:.3g}"
+    return "-" if value is None else printable(_text(value))
+
+
+def _distinct(columns: Sequence[str]) -> list[str]:
+    """A join may yield one name twice, and an object would keep only the last."""
+    names: list[str] = []
+    for column in columns:
+        name, count = column, 1
+        while name in names:
+            count += 1
+            name = f"{column}_{count}"
+        names.append(name)
+    return names

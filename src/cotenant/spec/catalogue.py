@@ -1,0 +1,93 @@
+"""Finds templates by name, among the bundled ones and in the user's own folders."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from cotenant.errors import InputError
+from cotenant.paths import bundled_dir, home_dir
+from cotenant.spec.site import Site
+from cotenant.spec.templates import Engine, Mode, Suite, Template, Workload
+from cotenant.spec.validation import canonical, match_name
+from cotenant.spec.yaml_input import parse_mapping, read_limited
+
+T = TypeVar("T", bound=Template)
+
+logger = logging.getLogger(__name__)
+_FOLDERS: dict[type[Template], str] = {
+    Mode: "modes",
+    Engine: "engines",
+    Workload: "workloads",
+    Suite: "suites",
+    Site: "sites",
+}
+
+
+def extra_template_folders() -> list[Path]:
+    named = os.environ.get("COTENANT_TEMPLATES", "").split(os.pathsep)
+    return [Path(folder).expanduser().resolve() for folder in named if folder]
+
+
+def template_folders() -> list[Path]:
+    """In rising priority."""
+    bundled = bundled_dir() / "include" / "templates"
+    return [bundled, home_dir() / "templates", *extra_template_folders()]
+
+
+class Catalogue:
+    """A template's name is its file's name. A later folder's file replaces an earlier one's."""
+
+    def __init__(self, folders: Sequence[Path] | None = None) -> None:
+        self._folders = template_folders() if folders is None else folders
+        self._loaded: dict[Path, tuple[Template, str]] = {}
+
+    def names(self, kind: type[Template]) -> list[str]:
+        return sorted(self._files(kind))
+
+    def get(self, kind: type[T], name: object) -> T:
+        template, _ = self._load(kind, name)
+        assert isinstance(template, kind)
+        return template
+
+    def readable(self, kind: type[T]) -> list[T]:
+        """Leaves out broken files, so that one of them does not take every DAG away."""
+        templates = []
+        for name in self.names(kind):
+            try:
+                templates.append(self.get(kind, name))
+            except InputError as error:
+                logger.warning("Left out: %s", error)
+        return templates
+
+    def fingerprints(self, *templates: Template) -> dict[str, str]:
+        """The SHA-256 of the very bytes that each template was read from."""
+        return {
+            f"templates/{_FOLDERS[type(each)]}/{each.name}.yaml": self._load(type(each), each.name)[
+                1
+            ]
+            for each in templates
+        }
+
+    def _files(self, kind: type[Template]) -> dict[str, Path]:
+        return {
+            path.stem.lower(): path
+            for folder in self._folders
+            for path in sorted((folder / _FOLDERS[kind]).glob("[!.]*"))
+            if path.suffix.lower() in (".yaml", ".yml")
+        }
+
+    def _load(self, kind: type[Template], spelling: object) -> tuple[Template, str]:
+        files = self._files(kind)
+        name = match_name("model" if kind is Workload else kind.__name__.lower(), spelling, files)
+        path = files[name]
+        if path not in self._loaded:
+            content = read_limited(path)
+            data = parse_mapping(content, str(path))
+            if canonical(stated := data.pop("name", name)) != canonical(name):
+                raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
+            template = kind.parse({"name": name, **data}, str(path))
+            self._loaded[path] = (template, hashlib.sha256(content).hexdigest())
+        return self._loaded[path]

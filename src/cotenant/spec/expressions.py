@@ -1,0 +1,42 @@
+"""Fills in the `{{ ... }}` expressions of a template.
+
+A template is parsed as YAML first and filled in afterwards, value by value. What an expression
+yields is never parsed again, so users' text cannot change a manifest's structure.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateError, Undefined
+from jinja2.sandbox import SandboxedEnvironment
+
+from cotenant.errors import InputError
+
+_LONE_EXPRESSION = re.compile(r"\{\{((?:(?!\}\}).)*)\}\}", re.DOTALL)
+_jinja = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+
+
+def fill(template: Any, names: Mapping[str, object], source: str) -> Any:
+    """A value that is one expression keeps that expression's type, and `none` drops it."""
+    if isinstance(template, dict):
+        pairs = ((fill(k, names, source), fill(v, names, source)) for k, v in template.items())
+        return {key: value for key, value in pairs if value is not None}
+    if isinstance(template, list):
+        values = (fill(item, names, source) for item in template)
+        return [value for value in values if value is not None]
+    if not isinstance(template, str) or "{{" not in template:
+        return template
+    try:
+        return _evaluate(template, names)
+    except (TemplateError, ArithmeticError, TypeError, ValueError) as error:
+        raise InputError(f"{source}: cannot fill in {template!r}: {error}") from None
+
+
+def _evaluate(template: str, names: Mapping[str, object]) -> Any:
+    lone = _LONE_EXPRESSION.fullmatch(template.strip())
+    if not lone:
+        return _jinja.from_string(template).render(names)
+    value = _jinja.compile_expression(lone[1], undefined_to_none=False)(names)
+    # Turning an undefined name into text raises the error that names it.
+    return str(value) if isinstance(value, Undefined) else value

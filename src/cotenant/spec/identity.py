@@ -1,0 +1,25 @@
+"""How DAGs, DAG runs and warehouse rows are named after one another."""
+
+from datetime import datetime
+from uuid import NAMESPACE_URL, UUID, uuid5
+
+STUDY_DAG_ID = "compare_modes"
+_BENCH_PREFIX = "bench_"
+
+
+def bench_dag_id(mode_name: str) -> str:
+    return f"{_BENCH_PREFIX}{mode_name}"
+
+
+def mode_of(dag_id: str) -> str:
+    return dag_id.removeprefix(_BENCH_PREFIX)
+
+
+def warehouse_id(dag_id: str, dag_run_id: str, run_after: datetime) -> UUID:
+    """Of a run or a study. It survives clearing, yet is new if a deleted run's id is used again."""
+    return uuid5(NAMESPACE_URL, f"cotenant:{dag_id}/{dag_run_id}/{run_after.timestamp()}")
+
+
+def study_run_prefix(study_id: UUID) -> str:
+    """The ids of a study's DAG runs are this, and the round."""
+    return f"study_{study_id.hex[:12]}_"

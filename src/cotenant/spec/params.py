@@ -1,0 +1,119 @@
+"""The params of the DAGs. Their bounds, titles and descriptions also draw the trigger form."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from cotenant.spec.validation import Model
+
+EQUAL_SHARES: Literal["equal"] = "equal"
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, got {value}")
+    return value
+
+
+def _as_list(value: object) -> object:
+    """Accepts `4` and `2, 4` where a list is meant."""
+    if isinstance(value, str):
+        return [part for part in re.split(r"[,;\s]+", value) if part]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _each_once(values: list[Any]) -> list[Any]:
+    for value in values:
+        if values.count(value) > 1:
+            raise ValueError(f"{value} is listed twice")
+    return values
+
+
+def _one_share(value: Any) -> float:
+    try:
+        share = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        share = math.nan
+    if not share > 0 or math.isinf(share):
+        raise ValueError(
+            f"expected 'equal', a number above 0 such as 0.5, or a list of them; got {value!r:.80}"
+        )
+    return share
+
+
+def _shares(value: object) -> Literal["equal"] | float | list[float]:
+    if isinstance(value, str) and value.strip().lower() == EQUAL_SHARES:
+        return EQUAL_SHARES
+    parts = _as_list(value)
+    if isinstance(value, list) or (isinstance(parts, list) and len(parts) > 1):
+        return [_one_share(part) for part in (parts if isinstance(parts, list) else [])]
+    return _one_share(value)
+
+
+_WHOLE = BeforeValidator(_refuse_boolean)
+_LISTED = (BeforeValidator(_as_list), AfterValidator(_each_once))
+
+Name = Annotated[str, Field(min_length=1, max_length=50)]
+Level = Annotated[int, Field(ge=1, le=4096), _WHOLE]
+Concurrency = Annotated[list[Level], Field(min_length=1, max_length=32), *_LISTED]
+InputTokens = Annotated[int, Field(ge=1, le=1_000_000), _WHOLE]
+# With fewer tokens a reply often holds no text, which AIPerf counts as an error.
+OutputTokens = Annotated[int, Field(ge=4, le=100_000), _WHOLE]
+Trials = Annotated[int, Field(ge=1, le=20), _WHOLE]
+DurationS = Annotated[int, Field(ge=2, le=3600), _WHOLE]
+Share = Annotated[Any, PlainValidator(_shares)]
+
+
+class RunParams(Model):
+    """The params of `bench_<mode>`."""
+
+    site: Name = Field(title="Site", description="Where to run: a cluster, a node and its device.")
+    model: Name = Field(title="Model", description="The workload that every tenant serves.")
+    engine: Name = Field(title="Engine", description="The model server.")
+    tenants: Annotated[int, Field(ge=1, le=32), _WHOLE] = Field(
+        title="Tenants", description="How many model servers share the device."
+    )
+    share: Share = Field(
+        title="Share of each tenant",
+        description="Each tenant's part of the device: equal, one number such as 0.25, or a list "
+        "such as [0.75, 0.25]. Together at most 1.",
+    )
+    suite: Name = Field(
+        title="Suite",
+        description="A preset for the load. Any field below that you change overrides it.",
+    )
+    concurrency: Concurrency = Field(
+        title="Concurrency levels",
+        description="Requests in flight on the whole device, split evenly among its tenants. "
+        "Each level gives one point per trial.",
+    )
+    duration_s: DurationS = Field(
+        title="Seconds per point", description="How long requests are sent at each level."
+    )
+    trials: Trials = Field(
+        title="Trials", description="How often the levels are repeated on the same servers."
+    )
+    input_tokens: InputTokens = Field(
+        title="Input tokens", description="Prompt length, before the chat template is added."
+    )
+    output_tokens: OutputTokens = Field(
+        title="Output tokens", description="Length that every reply is forced to have."
+    )
+    seed: Annotated[int, Field(ge=0, le=2**31 - 1), _WHOLE] = Field(
+        title="Seed", description="Fixes the prompts, and the order of the modes in a study."
+    )
+
+
+class StudyParams(Model):
+    """What `compare_modes` adds."""
+
+    modes: Annotated[list[Name], Field(min_length=1, max_length=32), *_LISTED] = Field(
+        title="Modes",
+        description="The ways of sharing to compare; the first is the baseline. A mode for one "
+        "tenant runs with one, whatever Tenants says.",
+    )
+    rounds: Annotated[int, Field(ge=1, le=20), _WHOLE] = Field(
+        title="Rounds", description="How often each mode is deployed afresh and measured."
+    )

@@ -1,0 +1,71 @@
+"""Strict models, whose errors name the field and the nearest valid spelling."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from cotenant.errors import InputError
+
+
+def canonical(name: object) -> str:
+    """The form in which names are compared: case, hyphens and outer spaces do not matter."""
+    return str(name).strip().lower().replace("-", "_")
+
+
+def match_name(kind: str, name: object, valid: Collection[str]) -> str:
+    """The valid name that `name` spells, or an error that names the nearest one."""
+    by_canonical = {canonical(candidate): candidate for candidate in valid}
+    if canonical(name) in by_canonical:
+        return by_canonical[canonical(name)]
+    shown = str(name)[:80]
+    nearest = difflib.get_close_matches(canonical(shown), by_canonical, n=1, cutoff=0)
+    if not nearest:
+        raise InputError(f"unknown {kind} {shown!r}; there is none yet")
+    raise InputError(
+        f"unknown {kind} {shown!r}; the nearest is {by_canonical[nearest[0]]!r} "
+        f"(valid: {', '.join(sorted(valid))})"
+    )
+
+
+def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> dict[str, Any]:
+    matched: dict[str, Any] = {}
+    for key, value in given.items():
+        name = match_name(kind, key, valid)
+        if name in matched:
+            raise InputError(f"the {kind} {name!r} is given twice")
+        matched[name] = value
+    return matched
+
+
+class Model(BaseModel):
+    """Immutable, and closed to unknown keys, so that a typo never runs on a default."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        try:
+            return match_keys("key", data, cls.model_fields)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+
+    @classmethod
+    def parse(cls, data: object, source: str) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            problems = "; ".join(_describe(problem) for problem in error.errors()[:5])
+            raise InputError(f"{source}: {problems}") from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    where = ".".join(str(part) for part in problem["loc"])
+    what = str(problem["msg"]).removeprefix("Value error, ")
+    if problem["type"] not in ("value_error", "missing"):
+        what = f"{what[0].lower()}{what[1:]} (got {repr(problem['input'])[:80]})"
+    return f"{where}: {what}" if where else what

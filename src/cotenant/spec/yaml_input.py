@@ -1,0 +1,103 @@
+"""Reads YAML (and so JSON) as people save it, within limits."""
+
+import codecs
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cotenant.errors import InputError
+
+MAX_BYTES = 1024 * 1024
+MAX_VALUES = 20_000
+MAX_DEPTH = 40
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def decode_text(content: bytes) -> str:
+    """Text from UTF-8 or UTF-16, or else from the Windows code page."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def read_limited(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")
+    return content
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    if text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, which YAML forbids.
+        text = text.replace("\t", " ") if _is_json(text) else text
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if node is None:
+            return None
+        _check_size(node, source)
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line}: {error.problem}") from None
+    except RecursionError:
+        raise _too_large(source) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}: not YAML: {error}") from None
+
+
+def parse_mapping(content: bytes, source: str) -> dict[str, Any]:
+    data = parse_yaml(decode_text(content), source)
+    if data is None:
+        return {}
+    if not isinstance(data, dict):
+        raise InputError(f"{source}: expected lines of 'key: value', found {type(data).__name__}")
+    return data
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _check_size(root: yaml.Node, source: str) -> None:
+    """Counts values with aliases expanded, since a few lines can expand to billions."""
+    pending, count = [(root, 1)], 0
+    while pending:
+        node, depth = pending.pop()
+        count += 1
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            raise _too_large(source)
+        if isinstance(node, yaml.MappingNode):
+            pending += [(part, depth + 1) for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+
+
+def _too_large(source: str) -> InputError:
+    return InputError(f"{source}: past the limit of {MAX_VALUES} values or {MAX_DEPTH} levels")

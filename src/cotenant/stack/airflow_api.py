@@ -1,0 +1,100 @@
+"""A client of Airflow's REST API, which is all that the commands use to reach Airflow."""
+
+import time
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from cotenant.errors import CotenantError, InputError
+from cotenant.stack.services import API_SERVER
+from cotenant.stack.state import AIRFLOW_USER, StackState
+
+_PARSE_LIMIT_S = 120
+
+
+class AirflowApi:
+    def __init__(self, state: StackState) -> None:
+        self.url = state.airflow_url
+        self._login = {"username": AIRFLOW_USER, "password": state.airflow_password}
+        self._http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def is_healthy(self, service: str) -> bool:
+        """By its last heartbeat; the API server by whether it reaches the database."""
+        try:
+            report = self._http.get("/api/v2/monitor/health", timeout=10).raise_for_status().json()
+        except (httpx.HTTPError, ValueError):
+            return False
+        component = "metadatabase" if service == API_SERVER else service.replace("-", "_")
+        return bool(report[component]["status"] == "healthy")
+
+    def dags(self) -> dict[str, Any]:
+        return {dag["dag_id"]: dag for dag in self.get("/dags", limit=100)["dags"]}
+
+    def refresh_dags(self, expected: list[str]) -> None:
+        """Has the DAG files parsed again, so that the DAGs and forms follow the templates."""
+        before = self.dags()
+        for token in {dag["file_token"] for dag in before.values()}:
+            self._request("PUT", f"/parseDagFile/{token}", tolerate=HTTPStatus.CONFLICT)
+
+        def is_fresh(now: Mapping[str, Any], dag_id: str) -> bool:
+            earlier = before.get(dag_id, {}).get("last_parsed_time")
+            return dag_id in now and now[dag_id]["last_parsed_time"] != earlier
+
+        deadline = time.monotonic() + _PARSE_LIMIT_S
+        while stale := [
+            name for now in [self.dags()] for name in expected if not is_fresh(now, name)
+        ]:
+            if time.monotonic() > deadline:
+                errors = [
+                    error["stack_trace"] for error in self.get("/importErrors")["import_errors"]
+                ]
+                raise CotenantError(
+                    "\n".join([f"Airflow did not load {', '.join(stale)}", *errors])
+                )
+            time.sleep(0.5)
+
+    def trigger(self, dag_id: str, conf: Mapping[str, object]) -> dict[str, Any]:
+        body = {"logical_date": None, "conf": conf}
+        return dict(self._request("POST", f"/dags/{dag_id}/dagRuns", json=body).json())
+
+    def run_state(self, dag_id: str, run_id: str) -> str:
+        return str(self.get(run_path(dag_id, run_id))["state"])
+
+    def task_instances(self, dag_id: str, run_id: str, *states: str) -> list[dict[str, Any]]:
+        path = f"{run_path(dag_id, run_id)}/taskInstances"
+        return list(self.get(path, state=list(states), limit=100)["task_instances"])
+
+    def run_page(self, dag_id: str, run_id: str) -> str:
+        return f"{self.url}/dags/{dag_id}/runs/{quote(run_id, safe='')}"
+
+    def get(self, path: str, **query: Any) -> Any:
+        return self._request("GET", path, params=query).json()
+
+    def _request(
+        self, method: str, path: str, tolerate: int | None = None, **options: Any
+    ) -> httpx.Response:
+        try:
+            if "Authorization" not in self._http.headers:
+                self._log_in()
+            response = self._http.request(method, f"/api/v2{path}", **options)
+            if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                self._log_in()  # A long study outlives a token.
+                response = self._http.request(method, f"/api/v2{path}", **options)
+        except httpx.HTTPError as error:
+            raise CotenantError(f"Cannot reach Airflow at {self.url}: {error}") from None
+        if response.is_error and response.status_code != tolerate:
+            kind = InputError if response.status_code == HTTPStatus.BAD_REQUEST else CotenantError
+            raise kind(f"Airflow refused {method} {path} ({response.status_code}): {response.text}")
+        return response
+
+    def _log_in(self) -> None:
+        self._http.headers.pop("Authorization", None)
+        token = self._http.post("/auth/token", json=self._login).raise_for_status().json()
+        self._http.headers["Authorization"] = f"Bearer {token['access_token']}"
+
+
+def run_path(dag_id: str, run_id: str) -> str:
+    return f"/dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"

@@ -1,0 +1,116 @@
+"""The embedded Airflow: its settings, its database and its four services."""
+
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import psycopg
+from psycopg import sql
+
+from cotenant.paths import bundled_dir, home_dir
+from cotenant.spec.catalogue import extra_template_folders
+from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
+from cotenant.stack.processes import run_checked, write_private
+from cotenant.stack.services import AIRFLOW_SERVICES, daemon
+from cotenant.stack.state import AIRFLOW_ROLE, AIRFLOW_USER, WAREHOUSE_ROLE, StackState
+from cotenant.warehouse.connection import WAREHOUSE_CONN_ID
+
+# Without this flag, each would open a port for its logs.
+_ARGUMENTS = {"scheduler": ["--skip-serve-logs"], "triggerer": ["--skip-serve-logs"]}
+# The user's own Airflow and cluster settings must not leak into ours.
+_FOREIGN_PREFIXES = ("AIRFLOW", "KUBECONFIG", "PG", "PYTHONDONTWRITEBYTECODE")
+
+
+def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
+    """One environment for all services, so that they share their secrets and addresses."""
+    folder = home_dir() / "airflow"
+    database = state.database_url(AIRFLOW_ROLE).replace("postgresql:", "postgresql+psycopg:")
+    settings: dict[str, dict[str, object]] = {
+        "database": {"sql_alchemy_conn": database},
+        "core": {
+            "executor": "LocalExecutor",
+            "parallelism": 4,
+            "dags_folder": bundled_dir() / "dags",
+            "plugins_folder": bundled_dir() / "plugins",
+            "load_examples": False,
+            "dags_are_paused_at_creation": False,
+            "fernet_key": state.fernet_key,
+            "execution_api_server_url": f"{state.airflow_url}/execution/",
+            "simple_auth_manager_users": f"{AIRFLOW_USER}:admin",
+            "simple_auth_manager_passwords_file": _passwords_file(),
+        },
+        "api": {
+            "host": "127.0.0.1",
+            "port": state.airflow_port,
+            "base_url": state.airflow_url,
+            "secret_key": state.api_secret,
+            "instance_name": "cotenant",
+        },
+        "api_auth": {"jwt_secret": state.jwt_secret},
+        # Short, since the device idles between tasks; no shorter, since each loop costs CPU time.
+        "scheduler": {"scheduler_idle_sleep_time": 0.4},
+        # Parsing would disturb a measurement, so it is asked for when templates change.
+        "dag_processor": {"parsing_processes": 1, "min_file_process_interval": 86400},
+    }
+    cluster = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(kubeconfig)}}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_PREFIXES)}
+    no_proxy = ",".join(
+        filter(None, ["127.0.0.1", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")])
+    )
+    return inherited | {
+        **{
+            f"AIRFLOW__{section}__{key}".upper(): str(value)
+            for section, options in settings.items()
+            for key, value in options.items()
+        },
+        "AIRFLOW_HOME": str(folder),
+        f"AIRFLOW_CONN_{WAREHOUSE_CONN_ID.upper()}": state.database_url(WAREHOUSE_ROLE),
+        f"AIRFLOW_CONN_{KUBERNETES_CONN_ID.upper()}": json.dumps(cluster),
+        "COTENANT_HOME": str(home_dir()),
+        "COTENANT_TEMPLATES": os.pathsep.join(map(str, extra_template_folders())),
+        "no_proxy": no_proxy,
+        "NO_PROXY": no_proxy,
+    }
+
+
+def needs_migration(state: StackState) -> bool:
+    with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
+        query = (
+            "SELECT shobj_description(oid, 'pg_database') FROM pg_database "
+            "WHERE datname = current_database()"
+        )
+        return connection.execute(query).fetchone() != (_migration_note(),)
+
+
+def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
+    run_checked([sys.executable, "-m", "airflow", "db", "migrate"], env=env, cwd=Path("/"))
+    # Noted in the database itself, so that the next start can skip these ten seconds.
+    with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
+        note = sql.SQL("COMMENT ON DATABASE {} IS {}")
+        connection.execute(note.format(sql.Identifier(AIRFLOW_ROLE), _migration_note()))
+
+
+def start_airflow(state: StackState, env: dict[str, str]) -> None:
+    """Starts whichever services are not running."""
+    write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
+    for name in AIRFLOW_SERVICES:
+        if daemon(name).pid() is None:
+            daemon(name).start(
+                [sys.executable, "-m", "airflow", name, *_ARGUMENTS.get(name, [])], env
+            )
+
+
+def stop_airflow() -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: daemon(name).stop(grace_s=3), AIRFLOW_SERVICES))
+
+
+def _passwords_file() -> Path:
+    return home_dir() / "airflow" / "passwords.json"
+
+
+def _migration_note() -> str:
+    return f"Migrated by Airflow {version('apache-airflow-core')}"

@@ -1,0 +1,92 @@
+"""Starts a DAG run on the embedded Airflow, and follows it to its end."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from cotenant.errors import CotenantError
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.identity import STUDY_DAG_ID, mode_of, study_run_prefix, warehouse_id
+from cotenant.spec.plan import plan_run
+from cotenant.spec.study import dag_ids, plan_study
+from cotenant.spec.validation import match_name
+from cotenant.stack.airflow_api import AirflowApi
+from cotenant.stack.progress import say
+from cotenant.stack.services import AIRFLOW_SERVICES, state_if_running
+from cotenant.stack.state import StackState
+
+# Each look costs the API server CPU time, on cores that may be under measurement.
+_POLL_S = 3
+
+
+@dataclass(frozen=True)
+class StartedRun:
+    state: StackState
+    api: AirflowApi
+    dag_id: str
+    run_id: str
+    warehouse_id: UUID
+
+    @property
+    def page(self) -> str:
+        return self.api.run_page(self.dag_id, self.run_id)
+
+
+def start(dag: str, given: Mapping[str, Any]) -> StartedRun:
+    """Validates here first, so that a mistake is answered at once and leaves no failed run."""
+    catalogue = Catalogue()
+    dag_id = match_name("DAG", dag, dag_ids(catalogue))
+    if dag_id == STUDY_DAG_ID:
+        conf = plan_study(catalogue, given).settings
+    else:
+        conf = plan_run(catalogue, mode_of(dag_id), given).params.model_dump(mode="json")
+    state = _require_airflow()
+    api = AirflowApi(state)
+    if not api.dags().keys() >= set(expected := dag_ids(catalogue)):
+        api.refresh_dags(expected)
+    if api.dags()[dag_id]["is_paused"]:
+        raise CotenantError(f"{dag_id} is paused; unpause it at {api.url}/dags/{dag_id}")
+    created = api.trigger(dag_id, conf)
+    run_id, run_after = created["dag_run_id"], datetime.fromisoformat(created["run_after"])
+    return StartedRun(state, api, dag_id, run_id, warehouse_id(dag_id, run_id, run_after))
+
+
+def follow(run: StartedRun) -> list[str] | None:
+    """Reports progress until the run ends. Returns None on success, else the failed tasks."""
+    say(f"Following {run.page}")
+    started, shown = time.monotonic(), set[str]()
+    while (state := run.api.run_state(run.dag_id, run.run_id)) not in ("success", "failed"):
+        _require_airflow()
+        for activity in _activities(run):
+            if activity not in shown:
+                shown.add(activity)
+                minutes, seconds = divmod(round(time.monotonic() - started), 60)
+                say(f"{minutes:3}:{seconds:02}  {activity}")
+        time.sleep(_POLL_S)
+    say("")
+    if state == "success":
+        return None
+    return sorted(
+        {task["task_id"] for task in run.api.task_instances(run.dag_id, run.run_id, "failed")}
+    )
+
+
+def _activities(run: StartedRun) -> Iterator[str]:
+    """The tasks at work in this run, or in the runs that this study has started."""
+    prefix = study_run_prefix(run.warehouse_id)
+    for task in run.api.task_instances("~", "~", "running", "up_for_reschedule"):
+        what = task["task_id"] if task["state"] == "running" else "waiting for the node"
+        if (task["dag_id"], task["dag_run_id"]) == (run.dag_id, run.run_id):
+            yield what
+        elif task["dag_run_id"].startswith(prefix):
+            round_name = task["dag_run_id"].removeprefix(prefix)
+            yield f"{mode_of(task['dag_id'])}, {round_name}: {what}"
+
+
+def _require_airflow() -> StackState:
+    for name in AIRFLOW_SERVICES:
+        state = state_if_running(name, f"Airflow's {name}")
+    return state

@@ -1,0 +1,121 @@
+"""What is running (`status`), and what could run (`doctor`)."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import psutil
+
+from cotenant.cluster.preflight import site_problems
+from cotenant.errors import InputError
+from cotenant.paths import cache_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.plan import site_gap
+from cotenant.spec.site import Site
+from cotenant.spec.templates import Mode
+from cotenant.stack.airflow_api import AirflowApi
+from cotenant.stack.embedded_site import embedded_site
+from cotenant.stack.lifecycle import local_cluster, local_node
+from cotenant.stack.node import inspect_host
+from cotenant.stack.postgres import accepts_connections
+from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
+from cotenant.stack.state import StackState
+
+_NEEDED_MEMORY_GIB = 4
+_NEEDED_DISK_GIB = 6
+
+
+class ServiceStatus(NamedTuple):
+    service: str
+    state: str
+    address: str | None
+
+
+class Diagnosis(NamedTuple):
+    check: str
+    # ok, warning (less can be measured, or less well) or failed (nothing can run).
+    result: str
+    detail: str
+
+
+def service_statuses() -> list[ServiceStatus]:
+    state, node = StackState.load() or StackState(), local_node()
+    api = AirflowApi(state)
+
+    def status(
+        name: str, running: bool, is_healthy: Callable[[], bool], address: str | None
+    ) -> ServiceStatus:
+        if not running:
+            return ServiceStatus(name, "stopped", None)
+        return ServiceStatus(name, "running" if is_healthy() else "unhealthy", address)
+
+    return [
+        status(
+            POSTGRES,
+            bool(daemon(POSTGRES).pid()),
+            partial(accepts_connections, state),
+            f"127.0.0.1:{state.postgres_port}",
+        ),
+        status("kubernetes", node.is_running(), node.is_ready, str(node.kubeconfig)),
+        *(
+            status(
+                f"airflow-{name}",
+                bool(daemon(name).pid()),
+                partial(api.is_healthy, name),
+                api.url if name == API_SERVER else None,
+            )
+            for name in AIRFLOW_SERVICES
+        ),
+    ]
+
+
+def diagnose() -> Iterator[Diagnosis]:
+    """Starts nothing and downloads nothing."""
+    node = local_node()
+    site = embedded_site(node)
+    yield from _diagnose_host(site)
+    if node.is_running():
+        problems = site_problems(local_cluster(), site) if node.is_ready() else ["it is not Ready"]
+        yield Diagnosis("cluster", "failed" if problems else "ok", "; ".join(problems) or "Ready")
+    catalogue = Catalogue()
+    for name in catalogue.names(Mode):
+        yield _diagnose_mode(catalogue, name, site)
+
+
+def _diagnose_host(site: Site) -> Iterator[Diagnosis]:
+    host = inspect_host()
+    kind = f"{'rootless' if host.rootless else 'as root'}, cgroup v{host.cgroup_version}"
+    yield Diagnosis("node", "failed" if host.problems else "ok", " ".join(host.problems) or kind)
+    yield Diagnosis("containerd", "ok", host.containerd)
+    gap = site.lacks.get("limits")
+    yield Diagnosis(
+        "limits", "warning" if gap else "ok", gap or "CPU and memory limits are enforced"
+    )
+    cores = f"the device is cores {site.device.cores}"
+    if site.load_shares_device:
+        yield Diagnosis("cores", "warning", f"{cores}; the load generator has to share them")
+    else:
+        yield Diagnosis("cores", "ok", f"{cores}; the load generator gets {site.load_cores}")
+    existing = next(path for path in (cache_dir(), *cache_dir().parents) if path.exists())
+    yield _enough("memory", psutil.virtual_memory().total, _NEEDED_MEMORY_GIB, "in all")
+    yield _enough(
+        "disk", shutil.disk_usage(existing).free, _NEEDED_DISK_GIB, f"free for {cache_dir()}"
+    )
+
+
+def _enough(check: str, size_bytes: int, needed_gib: int, where: str) -> Diagnosis:
+    result = "ok" if size_bytes >= needed_gib * 2**30 else "warning"
+    return Diagnosis(
+        check, result, f"{size_bytes / 2**30:.0f} GiB {where}; about {needed_gib} are needed"
+    )
+
+
+def _diagnose_mode(catalogue: Catalogue, name: str, site: Site) -> Diagnosis:
+    try:
+        gap = site_gap(site, catalogue.get(Mode, name))
+    except InputError as error:
+        gap = str(error)
+    return Diagnosis(
+        f"mode {name}", "warning" if gap else "ok", f"left out: {gap}" if gap else "can run"
+    )

@@ -1,0 +1,120 @@
+"""Brings the whole stack up, and down. Both can be repeated, and `up` mends what has died."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from filelock import FileLock
+from kubernetes.config import new_client_from_config
+
+from cotenant.cluster.api import Cluster
+from cotenant.cluster.lease import LEASE_NAMESPACE
+from cotenant.errors import CotenantError, InputError
+from cotenant.paths import home_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.site import Site
+from cotenant.spec.study import dag_ids
+from cotenant.stack import airflow_services, postgres
+from cotenant.stack.airflow_api import AirflowApi
+from cotenant.stack.embedded_site import write_embedded_site
+from cotenant.stack.node import LocalNode, inspect_host
+from cotenant.stack.pod_software import obtain_pod_software
+from cotenant.stack.processes import free_port
+from cotenant.stack.progress import step
+from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
+from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
+from cotenant.warehouse.connection import engine_at
+from cotenant.warehouse.schema import allow_reading, migrate
+
+
+def local_node() -> LocalNode:
+    return LocalNode(home_dir() / "node")
+
+
+def local_cluster() -> Cluster:
+    return Cluster(lambda: new_client_from_config(str(local_node().kubeconfig)))
+
+
+def up() -> StackState:
+    if problems := inspect_host().problems:
+        raise CotenantError("\n".join(["This machine cannot run the local node:", *problems]))
+    with _sole_use_of_home():
+        state = StackState.load() or StackState()
+        software = obtain_pod_software()
+        start_warehouse(state)
+        node = local_node()
+        node.start()
+        _create_namespaces(write_embedded_site(node, software))
+        _start_airflow(state, node)
+    return state
+
+
+def down() -> None:
+    if not home_dir().is_dir():
+        return
+    with _sole_use_of_home(), step("Stopping the stack"), contextlib.ExitStack() as stops:
+        # Last in, first out; one that fails does not hold up the rest.
+        stops.callback(postgres.stop_postgres)
+        stops.callback(local_node().stop)
+        stops.callback(airflow_services.stop_airflow)
+
+
+def start_warehouse(state: StackState) -> None:
+    postgres.postgres_programs()
+    with step("Starting Postgres and migrating the warehouse"):
+        if daemon(POSTGRES).pid() is None:
+            daemon(POSTGRES).stop()
+            port = free_port(state.postgres_port)
+            if port != state.postgres_port:
+                airflow_services.stop_airflow()  # It would go on calling the old port.
+            state.postgres_port = port
+            state.save()
+            postgres.start_postgres(state)
+        postgres.create_databases(state)
+        warehouse = engine_at(state.database_url(WAREHOUSE_ROLE))
+        migrate(warehouse)
+        allow_reading(warehouse, ANALYST_ROLE)
+
+
+def _create_namespaces(site: Site) -> None:
+    cluster = local_cluster()
+    for name in (site.namespace, LEASE_NAMESPACE):
+        if not cluster.has_namespace(name):
+            cluster.create_namespace(name)
+    deadline = time.monotonic() + 60
+    while not cluster.has_service_account(site.namespace):
+        if time.monotonic() > deadline:
+            raise CotenantError(
+                f"Kubernetes gave the namespace {site.namespace} no service account"
+            )
+        time.sleep(0.2)
+
+
+def _start_airflow(state: StackState, node: LocalNode) -> None:
+    if daemon(API_SERVER).pid() is None:
+        airflow_services.stop_airflow()  # The others must learn its port, which may change.
+        state.airflow_port = free_port(state.airflow_port)
+        state.save()
+    env = airflow_services.airflow_environment(state, node.kubeconfig)
+    if airflow_services.needs_migration(state):
+        airflow_services.stop_airflow()
+        with step("Migrating Airflow's database"):
+            airflow_services.migrate_airflow(state, env)
+    api = AirflowApi(state)
+    with step("Starting Airflow"):
+        airflow_services.start_airflow(state, env)
+        for name in AIRFLOW_SERVICES:
+            daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
+        api.refresh_dags(dag_ids(Catalogue()))
+
+
+@contextlib.contextmanager
+def _sole_use_of_home() -> Iterator[None]:
+    try:
+        home_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home_dir() / "stack.lock").touch()
+    except OSError as error:
+        raise InputError(f"Cannot use {home_dir()} as COTENANT_HOME: {error.strerror}") from None
+    with FileLock(home_dir() / "stack.lock"):
+        yield

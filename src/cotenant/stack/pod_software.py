@@ -1,0 +1,91 @@
+"""What the embedded node's pods run. With no registry to pull from, it all lies in the cache."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import uv
+
+from cotenant.errors import CotenantError
+from cotenant.paths import bundled_dir, cache_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.settings import DEFAULT_MODEL
+from cotenant.spec.templates import Workload
+from cotenant.stack.cache import cached_folder, conda_environment
+from cotenant.stack.processes import Command, run_checked
+
+MODEL_FILE = "model.gguf"
+_TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+]
+
+
+@dataclass(frozen=True)
+class PodSoftware:
+    llama_server: Path
+    # Has AIPerf, and also runs the collector.
+    python: Path
+    model_folder: Path
+
+
+def obtain_pod_software() -> PodSoftware:
+    llama_cpp = conda_environment("llama.cpp", ["llama.cpp 9222.* cpu*"])
+    return PodSoftware(llama_cpp / "bin" / "llama-server", _aiperf_python(), _model_folder())
+
+
+def _aiperf_python() -> Path:
+    """An environment of its own, because AIPerf holds back packages that Airflow needs."""
+    base = conda_environment("python", ["python=3.12.11"]) / "bin" / "python3"
+    pins = bundled_dir() / "include" / "environments" / "aiperf.txt"
+
+    def build(folder: Path) -> None:
+        run_checked([base, "-m", "venv", "--without-pip", folder])
+        install: Command = [
+            "pip",
+            "install",
+            "--compile-bytecode",
+            "--python",
+            folder / "bin" / "python3",
+        ]
+        run_checked([uv.find_uv_bin(), *install, "-r", pins], cwd=folder)
+
+    recipe = f"{base}\n{pins.read_text()}"
+    return cached_folder("aiperf", recipe, "Installing AIPerf", build) / "bin" / "python3"
+
+
+def _model_folder() -> Path:
+    workload = Catalogue([bundled_dir() / "include" / "templates"]).get(Workload, DEFAULT_MODEL)
+
+    def build(folder: Path) -> None:
+        from cotenant.stack.gguf_conversion import convert_to_gguf
+
+        source = _download(workload)
+        for name in _TOKENIZER_FILES:
+            shutil.copyfile(source / name, folder / name)
+        convert_to_gguf(source, folder / MODEL_FILE)
+
+    recipe = f"{workload.model}@{workload.revision}"
+    return cached_folder(
+        workload.name, recipe, f"Downloading and converting {workload.model}", build
+    )
+
+
+def _download(workload: Workload) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            workload.model,
+            revision=workload.revision,
+            allow_patterns=[*_TOKENIZER_FILES, "model.safetensors"],
+            cache_dir=cache_dir() / "hub",
+        )
+    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
+        raise CotenantError(f"Could not download {workload.model}: {error}") from error
+    return Path(folder)

@@ -1,0 +1,136 @@
+"""The embedded Postgres: Airflow's database and the warehouse, on loopback."""
+
+import os
+import pwd
+import shutil
+import signal
+import stat
+from pathlib import Path
+
+import psycopg
+from psycopg import sql
+
+from cotenant.paths import home_dir
+from cotenant.stack.cache import conda_environment
+from cotenant.stack.processes import Command, run_checked, write_private
+from cotenant.stack.services import POSTGRES, daemon
+from cotenant.stack.state import AIRFLOW_ROLE, ANALYST_ROLE, SUPERUSER, WAREHOUSE_ROLE, StackState
+
+# Postgres refuses to run as root, and `nobody` cannot enter root's folders. In a private mount
+# namespace, this covers each closed folder and puts back only the two that Postgres needs.
+_AS_NOBODY = """
+    programs=$1 data=$2 closed_a=$3 closed_b=$4 uid=$5 gid=$6; shift 6
+    exec 3<"$programs" 4<"$data"
+    for closed in "$closed_a" "$closed_b"; do
+        [ -z "$closed" ] || mount -t tmpfs -o mode=755 tmpfs "$closed"
+    done
+    (umask 022; mkdir -p "$programs" "$data")
+    mount --no-canonicalize --bind /proc/self/fd/3 "$programs"
+    mount --no-canonicalize --bind /proc/self/fd/4 "$data"
+    exec setpriv --reuid="$uid" --regid="$gid" --clear-groups "$@" 3<&- 4<&-
+"""
+_ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
+
+
+def postgres_programs() -> Path:
+    return conda_environment("postgres", ["postgresql=18.6"])
+
+
+def start_postgres(state: StackState) -> None:
+    programs, folder = postgres_programs(), home_dir() / "postgres"
+    if not (folder / "data").exists():
+        _initialise(programs, folder, state.database_passwords[SUPERUSER])
+    settings = {
+        "listen_addresses": "127.0.0.1",
+        "port": state.postgres_port,
+        "unix_socket_directories": "",
+        "timezone": "UTC",
+        "jit": "off",
+    }
+    options = [f"--{name}={value}" for name, value in settings.items()]
+    command: Command = [programs / "bin" / "postgres", "-D", folder / "data", *options]
+    server = daemon(POSTGRES)
+    # No server of this home runs, so a lock file is a crash's, and its pid may be anyone's by now.
+    (folder / "data" / "postmaster.pid").unlink(missing_ok=True)
+    server.start(_unprivileged(programs, folder, command), env=_ENV)
+    server.wait_until(lambda: accepts_connections(state), timeout_s=120)
+
+
+def stop_postgres() -> None:
+    # SIGINT is the fast shutdown; SIGTERM would wait for every analyst to disconnect.
+    daemon(POSTGRES).stop(first_signal=signal.SIGINT, grace_s=60)
+
+
+def accepts_connections(state: StackState) -> bool:
+    try:
+        psycopg.connect(state.database_url(SUPERUSER), connect_timeout=3).close()
+    except psycopg.OperationalError:
+        return False
+    return True
+
+
+def create_databases(state: StackState) -> None:
+    """Each role can reach one database, and the analyst can leave nothing in it."""
+    with psycopg.connect(state.database_url(SUPERUSER), autocommit=True) as admin:
+        roles = {row[0] for row in admin.execute("SELECT rolname FROM pg_roles")}
+        databases = {row[0] for row in admin.execute("SELECT datname FROM pg_database")}
+        for role in {AIRFLOW_ROLE, WAREHOUSE_ROLE, ANALYST_ROLE} - roles:
+            create = sql.SQL("CREATE ROLE {} LOGIN PASSWORD {}")
+            admin.execute(create.format(sql.Identifier(role), state.database_passwords[role]))
+        for name in {AIRFLOW_ROLE, WAREHOUSE_ROLE} - databases:
+            admin.execute(sql.SQL("CREATE DATABASE {0} OWNER {0}").format(sql.Identifier(name)))
+        for name in (SUPERUSER, "template1", AIRFLOW_ROLE, WAREHOUSE_ROLE):
+            admin.execute(
+                sql.SQL("REVOKE ALL ON DATABASE {} FROM PUBLIC").format(sql.Identifier(name))
+            )
+        warehouse, analyst = sql.Identifier(WAREHOUSE_ROLE), sql.Identifier(ANALYST_ROLE)
+        for statement in (
+            "GRANT CONNECT ON DATABASE {warehouse} TO {analyst}",
+            "ALTER ROLE {analyst} SET default_transaction_read_only = on",
+            "ALTER ROLE {analyst} SET search_path = results",
+        ):
+            admin.execute(sql.SQL(statement).format(warehouse=warehouse, analyst=analyst))
+    with psycopg.connect(state.database_url(SUPERUSER), dbname=WAREHOUSE_ROLE) as admin:
+        # Large objects are the one thing that any role may otherwise create.
+        admin.execute("REVOKE EXECUTE ON FUNCTION lo_creat, lo_create, lo_from_bytea FROM PUBLIC")
+
+
+def _initialise(programs: Path, folder: Path, password: str) -> None:
+    # Made aside and then renamed, so that an interrupted start leaves no half-made database.
+    fresh, password_file = folder / "data.partial", folder / "password"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    shutil.rmtree(fresh, ignore_errors=True)
+    write_private(password_file, password)
+    if os.geteuid() == 0:
+        nobody = pwd.getpwnam("nobody")
+        for path in (folder, password_file):
+            os.chown(path, nobody.pw_uid, nobody.pw_gid)
+    options = ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", f"--username={SUPERUSER}"]
+    command: Command = [
+        programs / "bin" / "initdb",
+        "-D",
+        fresh,
+        f"--pwfile={password_file}",
+        *options,
+    ]
+    try:
+        run_checked(_unprivileged(programs, folder, command), env=_ENV, cwd=Path("/"))
+    finally:
+        password_file.unlink()
+    fresh.rename(folder / "data")
+
+
+def _unprivileged(programs: Path, folder: Path, command: Command) -> Command:
+    if os.geteuid() != 0:
+        return command
+    nobody = pwd.getpwnam("nobody")
+    closed = [_first_closed_parent(programs), _first_closed_parent(folder)]
+    arguments: Command = [programs, folder, *closed, str(nobody.pw_uid), str(nobody.pw_gid)]
+    return ["unshare", "--mount", "sh", "-ec", _AS_NOBODY, "sh", *arguments, *command]
+
+
+def _first_closed_parent(path: Path) -> str:
+    closed = (
+        parent for parent in reversed(path.parents) if not parent.stat().st_mode & stat.S_IXOTH
+    )
+    return str(next(closed, ""))

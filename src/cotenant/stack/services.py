@@ -1,0 +1,28 @@
+"""The stack's services by name, and how to reach those that are running."""
+
+import os
+
+from cotenant.paths import home_dir
+from cotenant.stack.processes import Daemon
+from cotenant.stack.state import ANALYST_ROLE, StackState, not_running
+
+POSTGRES = "postgres"
+API_SERVER = "api-server"
+AIRFLOW_SERVICES = (API_SERVER, "scheduler", "dag-processor", "triggerer")
+
+
+def daemon(name: str) -> Daemon:
+    return Daemon(name, home_dir() / "logs")
+
+
+def state_if_running(service: str, what: str) -> StackState:
+    state = StackState.load()
+    if state is None or daemon(service).pid() is None:
+        raise not_running(what)
+    return state
+
+
+def analyst_url() -> str:
+    """The warehouse that `COTENANT_WAREHOUSE_URL` names, or else the embedded one."""
+    named = os.environ.get("COTENANT_WAREHOUSE_URL")
+    return named or state_if_running(POSTGRES, "The warehouse").database_url(ANALYST_ROLE)

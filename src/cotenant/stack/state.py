@@ -1,0 +1,77 @@
+"""The stack's ports and generated credentials, kept in a file that only the owner can read."""
+
+import base64
+import json
+import os
+import secrets
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from cotenant.errors import CotenantError
+from cotenant.paths import home_dir
+from cotenant.stack.processes import write_private
+
+SUPERUSER = "postgres"
+AIRFLOW_ROLE = "airflow"
+WAREHOUSE_ROLE = "cotenant"
+ANALYST_ROLE = "analyst"
+AIRFLOW_USER = "admin"
+_ROLES = (SUPERUSER, AIRFLOW_ROLE, WAREHOUSE_ROLE, ANALYST_ROLE)
+
+
+def _secret() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclass
+class StackState:
+    postgres_port: int = 54329
+    airflow_port: int = 8080
+    database_passwords: dict[str, str] = field(
+        default_factory=lambda: {role: _secret() for role in _ROLES}
+    )
+    airflow_password: str = field(default_factory=_secret)
+    api_secret: str = field(default_factory=_secret)
+    jwt_secret: str = field(default_factory=lambda: secrets.token_hex(64))
+    fernet_key: str = field(
+        default_factory=lambda: base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
+    )
+
+    @classmethod
+    def load(cls) -> Self | None:
+        path = _state_file()
+        try:
+            return cls(**json.loads(path.read_text()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            raise CotenantError(f"Cannot read {path}: {error}") from None
+
+    def save(self) -> None:
+        write_private(_state_file(), json.dumps(asdict(self), indent=2))
+
+    @property
+    def airflow_url(self) -> str:
+        return f"http://127.0.0.1:{self.airflow_port}"
+
+    def database_url(self, role: str) -> str:
+        """Each role has one database of its own name, but the analyst reads the warehouse."""
+        database = WAREHOUSE_ROLE if role == ANALYST_ROLE else role
+        password = self.database_passwords[role]
+        return f"postgresql://{role}:{password}@127.0.0.1:{self.postgres_port}/{database}"
+
+
+def not_running(what: str) -> CotenantError:
+    return CotenantError(
+        f"{what} is not running in {home_dir()}. Start it with: {own_command()} up"
+    )
+
+
+def own_command() -> str:
+    """How the user called us, for the hints that we print."""
+    return os.environ.get("COTENANT_COMMAND", "cotenant")
+
+
+def _state_file() -> Path:
+    return home_dir() / "stack.json"

@@ -1,0 +1,54 @@
+"""A run's raw files: kept in a folder or an object store, and listed in the warehouse."""
+
+import hashlib
+from pathlib import PurePosixPath
+from typing import Literal, Protocol, Self
+from uuid import UUID
+
+from sqlalchemy import Engine, func, select
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.errors import CotenantError
+from cotenant.warehouse.tables import artifacts
+
+Kind = Literal["plan", "manifest", "records", "aiperf", "samples", "log"]
+
+
+class StorePath(Protocol):
+    """What `pathlib.Path` and Airflow's `ObjectStoragePath` have in common."""
+
+    @property
+    def parent(self) -> Self: ...
+    def __truediv__(self, name: str, /) -> Self: ...
+    def mkdir(self, *, parents: bool, exist_ok: bool) -> None: ...
+    def write_bytes(self, data: bytes, /) -> int: ...
+
+
+class Artifacts:
+    def __init__(self, engine: Engine, root: StorePath, run_id: UUID, attempt: int) -> None:
+        self._engine = engine
+        self._folder = root / str(run_id) / f"attempt-{attempt}"
+        self._key = {"run_id": run_id, "attempt": attempt}
+
+    def names(self) -> set[str]:
+        with self._engine.connect() as connection:
+            return set(connection.scalars(select(artifacts.c.name).filter_by(**self._key)))
+
+    def add(self, kind: Kind, name: str, content: bytes) -> None:
+        """The file comes first, so that no row ever names a file that is not there."""
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise CotenantError(f"The file name {name!r} leads out of the run's folder")
+        path = self._folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        described = {"size_bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        with self._engine.begin() as connection:
+            connection.execute(
+                insert(artifacts)
+                .values(name=name, kind=kind, uri=str(path), **described, **self._key)
+                .on_conflict_do_update(
+                    constraint=artifacts.primary_key,
+                    set_={"stored_at": func.now(), **described},
+                    where=artifacts.c.sha256 != described["sha256"],
+                )
+            )

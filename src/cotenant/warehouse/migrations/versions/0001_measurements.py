@@ -1,0 +1,268 @@
+"""Studies, runs, points, requests, samples, evidence and artifacts."""
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects import postgresql
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "device_samples",
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("sampled_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("utilization_pct", sa.Double(), nullable=True),
+        sa.Column("cpu_used_cores", sa.Double(), nullable=True),
+        sa.Column("memory_used_mib", sa.Double(), nullable=True),
+        sa.Column("missing", postgresql.JSONB(), nullable=True),
+        sa.PrimaryKeyConstraint("run_id", "device", "tenant", "sampled_at"),
+        schema="store",
+    )
+    op.create_table(
+        "requests",
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("request_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("point_id", sa.Uuid(), nullable=True),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("is_warmup", sa.Boolean(), nullable=False),
+        sa.Column("start_ns", sa.BigInteger(), nullable=False),
+        sa.Column("end_ns", sa.BigInteger(), nullable=False),
+        sa.Column("error_type", sa.Text(), nullable=True),
+        sa.Column("error_message", sa.Text(), nullable=True),
+        sa.Column("ttft_ms", sa.Double(), nullable=True),
+        sa.Column("itl_ms", sa.Double(), nullable=True),
+        sa.Column("latency_ms", sa.Double(), nullable=True),
+        sa.Column("chunk_gaps_ms", postgresql.ARRAY(sa.Double()), nullable=True),
+        sa.Column("input_tokens", sa.Integer(), nullable=True),
+        sa.Column("output_tokens", sa.Integer(), nullable=True),
+        sa.Column("cached_tokens", sa.Integer(), nullable=True),
+        sa.PrimaryKeyConstraint("run_id", "request_id"),
+        schema="store",
+    )
+    op.create_index(
+        op.f("ix_store_requests_point_id"), "requests", ["point_id"], unique=False, schema="store"
+    )
+    op.create_table(
+        "studies",
+        sa.Column("study_id", sa.Uuid(), nullable=False),
+        sa.Column("dag_run_id", sa.Text(), nullable=False),
+        sa.Column("settings", postgresql.JSONB(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("failure", sa.Text(), nullable=True),
+        sa.Column(
+            "started_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("now()"),
+            nullable=False,
+        ),
+        sa.Column("ended_at", sa.DateTime(timezone=True), nullable=True),
+        sa.CheckConstraint("status IN ('running', 'succeeded', 'failed')", name="studies_status"),
+        sa.PrimaryKeyConstraint("study_id"),
+        schema="store",
+    )
+    op.create_table(
+        "runs",
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("study_id", sa.Uuid(), nullable=True),
+        sa.Column("round", sa.Integer(), nullable=True),
+        sa.Column("arm", sa.Text(), nullable=False),
+        sa.Column("dag_id", sa.Text(), nullable=False),
+        sa.Column("dag_run_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("mode", sa.Text(), nullable=False),
+        sa.Column("origin", sa.Text(), nullable=False),
+        sa.Column("device_kind", sa.Text(), nullable=False),
+        sa.Column("site", sa.Text(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("model_revision", sa.Text(), nullable=True),
+        sa.Column("engine", sa.Text(), nullable=False),
+        sa.Column("prefix_caching", sa.Boolean(), nullable=False),
+        sa.Column("load_shares_device", sa.Boolean(), nullable=False),
+        sa.Column("tenants", sa.Integer(), nullable=False),
+        sa.Column("planned_points", sa.Integer(), nullable=False),
+        sa.Column("settings", postgresql.JSONB(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("failure", sa.Text(), nullable=True),
+        sa.Column(
+            "started_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("now()"),
+            nullable=False,
+        ),
+        sa.Column("ended_at", sa.DateTime(timezone=True), nullable=True),
+        sa.CheckConstraint("status IN ('running', 'succeeded', 'failed')", name="runs_status"),
+        sa.ForeignKeyConstraint(
+            ["study_id"],
+            ["store.studies.study_id"],
+        ),
+        sa.PrimaryKeyConstraint("run_id"),
+        schema="store",
+    )
+    op.create_index(
+        op.f("ix_store_runs_study_id"), "runs", ["study_id"], unique=False, schema="store"
+    )
+    op.create_table(
+        "study_slots",
+        sa.Column("study_id", sa.Uuid(), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("round", sa.Integer(), nullable=False),
+        sa.Column("arm", sa.Text(), nullable=False),
+        sa.Column("dag_id", sa.Text(), nullable=False),
+        sa.Column("dag_run_id", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["study_id"],
+            ["store.studies.study_id"],
+        ),
+        sa.PrimaryKeyConstraint("study_id", "position"),
+        sa.UniqueConstraint("dag_id", "dag_run_id"),
+        schema="store",
+    )
+    op.create_table(
+        "attempts",
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("verified", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("versions", postgresql.JSONB(), nullable=False),
+        sa.Column("fingerprints", postgresql.JSONB(), nullable=False),
+        sa.Column("failure", sa.Text(), nullable=True),
+        sa.Column(
+            "started_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("now()"),
+            nullable=False,
+        ),
+        sa.Column("ended_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["run_id"],
+            ["store.runs.run_id"],
+        ),
+        sa.PrimaryKeyConstraint("run_id", "attempt"),
+        schema="store",
+    )
+    op.create_table(
+        "artifacts",
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("uri", sa.Text(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column(
+            "stored_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False
+        ),
+        sa.ForeignKeyConstraint(
+            ["run_id", "attempt"],
+            ["store.attempts.run_id", "store.attempts.attempt"],
+        ),
+        sa.PrimaryKeyConstraint("run_id", "attempt", "name"),
+        schema="store",
+    )
+    op.create_table(
+        "evidence",
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("stage", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("check_name", sa.Text(), nullable=False),
+        sa.Column("verdict", sa.Text(), nullable=False),
+        sa.Column("expected", sa.Text(), nullable=False),
+        sa.Column("observed", sa.Text(), nullable=False),
+        sa.Column("raw", sa.Text(), nullable=False),
+        sa.Column(
+            "observed_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("now()"),
+            nullable=False,
+        ),
+        sa.ForeignKeyConstraint(
+            ["run_id", "attempt"],
+            ["store.attempts.run_id", "store.attempts.attempt"],
+        ),
+        sa.PrimaryKeyConstraint("run_id", "attempt", "stage", "tenant", "check_name"),
+        schema="store",
+    )
+    op.create_table(
+        "points",
+        sa.Column("point_id", sa.Uuid(), nullable=False),
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("trial", sa.Integer(), nullable=False),
+        sa.Column("concurrency", sa.Integer(), nullable=False),
+        sa.Column("superseded", sa.Boolean(), server_default=sa.text("false"), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("flags", postgresql.JSONB(), nullable=False),
+        sa.Column("window_start_ns", sa.BigInteger(), nullable=True),
+        sa.Column("window_end_ns", sa.BigInteger(), nullable=True),
+        sa.Column("start_spread_ms", sa.Double(), nullable=True),
+        sa.Column("requests", sa.Integer(), nullable=False),
+        sa.Column("failed_requests", sa.Integer(), nullable=False),
+        sa.Column("input_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("window_tokens", sa.Double(), nullable=True),
+        sa.Column("tokens_per_s", sa.Double(), nullable=True),
+        sa.Column("tokens_per_s_summed", sa.Double(), nullable=True),
+        sa.Column("tokens_per_s_span", sa.Double(), nullable=True),
+        sa.Column("ttft_p50_ms", sa.Double(), nullable=True),
+        sa.Column("ttft_p99_ms", sa.Double(), nullable=True),
+        sa.Column("itl_p50_ms", sa.Double(), nullable=True),
+        sa.Column("itl_p99_ms", sa.Double(), nullable=True),
+        sa.Column("latency_p50_ms", sa.Double(), nullable=True),
+        sa.Column("latency_p99_ms", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["run_id", "attempt"],
+            ["store.attempts.run_id", "store.attempts.attempt"],
+        ),
+        sa.PrimaryKeyConstraint("point_id"),
+        schema="store",
+    )
+    op.create_index(
+        "points_one_current_per_level",
+        "points",
+        ["run_id", "device", "trial", "concurrency"],
+        unique=True,
+        schema="store",
+        postgresql_where=sa.text("NOT superseded"),
+    )
+    op.create_table(
+        "tenant_points",
+        sa.Column("point_id", sa.Uuid(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("share", sa.Double(), nullable=False),
+        sa.Column("concurrency", sa.Integer(), nullable=False),
+        sa.Column("granted_cores", postgresql.ARRAY(sa.Integer()), nullable=True),
+        sa.Column("cpu_limit_cores", sa.Double(), nullable=True),
+        sa.Column("memory_limit_mib", sa.Integer(), nullable=True),
+        sa.Column("threads", sa.Integer(), nullable=True),
+        sa.Column("requests", sa.Integer(), nullable=False),
+        sa.Column("failed_requests", sa.Integer(), nullable=False),
+        sa.Column("input_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("window_tokens", sa.Double(), nullable=True),
+        sa.Column("tokens_per_s", sa.Double(), nullable=True),
+        sa.Column("tokens_per_s_summed", sa.Double(), nullable=True),
+        sa.Column("tokens_per_s_span", sa.Double(), nullable=True),
+        sa.Column("ttft_p50_ms", sa.Double(), nullable=True),
+        sa.Column("ttft_p99_ms", sa.Double(), nullable=True),
+        sa.Column("itl_p50_ms", sa.Double(), nullable=True),
+        sa.Column("itl_p99_ms", sa.Double(), nullable=True),
+        sa.Column("latency_p50_ms", sa.Double(), nullable=True),
+        sa.Column("latency_p99_ms", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["point_id"],
+            ["store.points.point_id"],
+        ),
+        sa.PrimaryKeyConstraint("point_id", "tenant"),
+        schema="store",
+    )

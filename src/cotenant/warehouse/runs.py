@@ -1,0 +1,158 @@
+"""The row of a run, and of each attempt at it. Its status follows from what is stored."""
+
+from collections.abc import Mapping
+from uuid import UUID
+
+from sqlalchemy import ColumnElement, Connection, Engine, and_, func, literal, select, update
+from sqlalchemy.dialects.postgresql import JSONB, insert
+
+from cotenant.errors import CotenantError
+from cotenant.spec.plan import Level, RunPlan
+from cotenant.warehouse.tables import attempts, points, runs, study_slots
+
+
+class RunRow:
+    def __init__(self, engine: Engine, run_id: UUID) -> None:
+        self._engine, self._run_id = engine, run_id
+        self._this_run = runs.c.run_id == run_id
+
+    def open_attempt(
+        self, plan: RunPlan, dag_id: str, dag_run_id: str, fingerprints: Mapping[str, str]
+    ) -> int:
+        running = {"status": "running", "failure": None, "ended_at": None}
+        described = _describe(plan)
+        with self._engine.begin() as connection:
+            self._require_same_setup(connection, described["settings"], fingerprints)
+            slot = connection.execute(
+                select(study_slots.c.study_id, study_slots.c.round, study_slots.c.arm).filter_by(
+                    dag_id=dag_id, dag_run_id=dag_run_id
+                )
+            ).first()
+            place = slot._asdict() if slot else {"arm": plan.mode.name}
+            number: int = connection.execute(
+                insert(runs)
+                .values(run_id=self._run_id, dag_id=dag_id, dag_run_id=dag_run_id, attempt=1)
+                .values(place | described | running)
+                .on_conflict_do_update(
+                    index_elements=["run_id"], set_={"attempt": runs.c.attempt + 1, **running}
+                )
+                .returning(runs.c.attempt)
+            ).scalar_one()
+            connection.execute(
+                insert(attempts).values(
+                    run_id=self._run_id, attempt=number, versions={}, fingerprints=fingerprints
+                )
+            )
+        return number
+
+    def live_attempt(self) -> int | None:
+        """The number of the attempt that has been opened and not yet closed."""
+        with self._engine.connect() as connection:
+            live = select(runs.c.attempt).where(self._this_run, runs.c.status == "running")
+            number: int | None = connection.scalar(live)
+        return number
+
+    def outcome(self) -> tuple[str, str | None] | None:
+        with self._engine.connect() as connection:
+            row = connection.execute(
+                select(runs.c.status, runs.c.failure).where(self._this_run)
+            ).first()
+        return (row.status, row.failure) if row else None
+
+    def add_versions(self, attempt: int, versions: Mapping[str, str | None]) -> None:
+        merged = attempts.c.versions.concat(literal(dict(versions), JSONB))
+        with self._engine.begin() as connection:
+            connection.execute(update(attempts).where(self._is(attempt)).values(versions=merged))
+
+    def note_failure(self, attempt: int, cause: str) -> None:
+        """Keeps the first cause: later ones tend to be its effects."""
+        first = func.coalesce(attempts.c.failure, cause.replace("\0", ""))
+        with self._engine.begin() as connection:
+            connection.execute(update(attempts).where(self._is(attempt)).values(failure=first))
+
+    def sound_levels(self) -> set[Level]:
+        """Those with a point that is valid and verified, and so need no measuring again."""
+        with self._engine.connect() as connection:
+            return {
+                level for level, problem in self._judge_points(connection).items() if not problem
+            }
+
+    def close(self, attempt: int) -> None:
+        with self._engine.begin() as connection:
+            own = connection.execute(select(attempts).where(self._is(attempt))).one()
+            planned = connection.execute(
+                select(runs.c.planned_points).where(self._this_run)
+            ).scalar_one()
+            judged = self._judge_points(connection)
+            problems = [f"{level.phase}: {problem}" for level, problem in judged.items() if problem]
+            if len(judged) < planned:
+                problems.insert(0, f"only {len(judged)} of {planned} points were measured")
+            elif not own.verified and not problems:
+                problems.append(_NOT_PROVEN)
+            failure = own.failure or "; ".join(problems) or None
+            ending = {"failure": failure, "ended_at": func.now()}
+            connection.execute(update(attempts).where(self._is(attempt)).values(ending))
+            connection.execute(
+                update(runs)
+                .where(self._this_run, runs.c.attempt == attempt)
+                .values(status="failed" if failure else "succeeded", **ending)
+            )
+
+    def _is(self, attempt: int) -> ColumnElement[bool]:
+        return and_(attempts.c.run_id == self._run_id, attempts.c.attempt == attempt)
+
+    def _judge_points(self, connection: Connection) -> dict[Level, str]:
+        """What is wrong with each level's point; empty if nothing is."""
+        rows = connection.execute(
+            select(points.c.trial, points.c.concurrency, points.c.flags, attempts.c.verified)
+            .join_from(points, attempts)
+            .where(points.c.run_id == self._run_id, ~points.c.superseded)
+            .order_by(points.c.trial, points.c.concurrency)
+        )
+        return {
+            Level(trial, concurrency): "; ".join(flags.values())
+            or ("" if verified else _NOT_PROVEN)
+            for trial, concurrency, flags, verified in rows
+        }
+
+    def _require_same_setup(
+        self, connection: Connection, settings: object, fingerprints: Mapping[str, str]
+    ) -> None:
+        earlier = connection.execute(
+            select(runs.c.settings, attempts.c.fingerprints)
+            .join_from(runs, attempts)
+            .where(self._this_run)
+            .limit(1)
+        ).first()
+        if earlier is None:
+            return
+        changed = [
+            name for name, sha in fingerprints.items() if earlier.fingerprints.get(name) != sha
+        ]
+        if changed or earlier.settings != settings:
+            raise CotenantError(
+                f"This run began with other {', '.join(changed) or 'settings'}, and its points "
+                "must all come from one setup. Trigger a new run instead of clearing this one."
+            )
+
+
+_NOT_PROVEN = "the mode was not proven to be in force"
+
+
+def _describe(plan: RunPlan) -> dict[str, object]:
+    return {
+        "mode": plan.mode.name,
+        "origin": "measured",
+        "device_kind": plan.site.device.kind,
+        "site": plan.site.name,
+        "node": plan.site.node,
+        "device": plan.site.device.name,
+        "model": plan.workload.name,
+        "model_revision": plan.workload.revision,
+        "engine": plan.engine.name,
+        "prefix_caching": plan.engine.prefix_caching,
+        "load_shares_device": plan.site.load_shares_device,
+        "tenants": len(plan.tenants),
+        "planned_points": len(plan.levels),
+        "settings": plan.params.model_dump(mode="json"),
+    }

@@ -1,0 +1,58 @@
+"""Opens and closes the row of a study."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import Engine, and_, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.warehouse.tables import runs, studies, study_slots
+
+
+def open_study(
+    engine: Engine,
+    study_id: UUID,
+    dag_run_id: str,
+    settings: Mapping[str, Any],
+    slots: Sequence[Mapping[str, Any]],
+) -> None:
+    running = {"status": "running", "failure": None, "ended_at": None}
+    with engine.begin() as connection:
+        connection.execute(
+            insert(studies)
+            .values(study_id=study_id, dag_run_id=dag_run_id, settings=settings, **running)
+            .on_conflict_do_update(index_elements=["study_id"], set_=running)
+        )
+        rows = [{"study_id": study_id, **slot} for slot in slots]
+        connection.execute(insert(study_slots).values(rows).on_conflict_do_nothing())
+
+
+def close_study(engine: Engine, study_id: UUID) -> str | None:
+    """Sets its status from its runs' rows, and returns why it failed, if it did."""
+    same_run = and_(*(runs.c[key] == study_slots.c[key] for key in ("dag_id", "dag_run_id")))
+    with engine.begin() as connection:
+        slots = connection.execute(
+            select(study_slots.c.arm, study_slots.c.round, runs.c.status)
+            .outerjoin_from(study_slots, runs, same_run)
+            .where(study_slots.c.study_id == study_id)
+            .order_by(study_slots.c.position)
+        )
+        failure = "; ".join(
+            f"{arm} in round {number} {_WORDING[status]}"
+            for arm, number, status in slots
+            if status != "succeeded"
+        )
+        connection.execute(
+            update(studies)
+            .where(studies.c.study_id == study_id)
+            .values(
+                status="failed" if failure else "succeeded",
+                failure=failure or None,
+                ended_at=func.now(),
+            )
+        )
+    return failure or None
+
+
+_WORDING = {None: "never got the node", "running": "did not end", "failed": "failed"}

@@ -1,0 +1,214 @@
+"""The private tables. They change only through a migration; analysts use the views."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    Uuid,
+    func,
+    text,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+
+SCHEMA = "store"
+metadata = MetaData(schema=SCHEMA)
+_Time = DateTime(timezone=True)
+
+
+def _required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, *constraints, nullable=False, **options)
+
+
+def _life_cycle(table: str) -> list[Any]:
+    return [
+        _required("status", Text),
+        CheckConstraint("status IN ('running', 'succeeded', 'failed')", name=f"{table}_status"),
+        Column("failure", Text),
+        _required("started_at", _Time, server_default=func.now()),
+        Column("ended_at", _Time),
+    ]
+
+
+def _of_an_attempt(*, in_key: bool = False) -> list[Any]:
+    return [
+        _required("run_id", Uuid, primary_key=in_key),
+        _required("attempt", Integer, primary_key=in_key),
+        ForeignKeyConstraint(["run_id", "attempt"], ["attempts.run_id", "attempts.attempt"]),
+    ]
+
+
+def _figures() -> list[Column[Any]]:
+    rates = ("window_tokens", "tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span")
+    latencies = (f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99))
+    return [
+        _required("requests", Integer),
+        _required("failed_requests", Integer),
+        *(Column(f"{kind}_tokens", BigInteger) for kind in ("input", "output", "cached")),
+        *(Column(name, Double) for name in (*rates, *latencies)),
+    ]
+
+
+studies = Table(
+    "studies",
+    metadata,
+    Column("study_id", Uuid, primary_key=True),
+    _required("dag_run_id", Text),
+    _required("settings", JSONB),
+    *_life_cycle("studies"),
+)
+
+# The runs that a study means to start. A run finds its study here, by its place in Airflow.
+study_slots = Table(
+    "study_slots",
+    metadata,
+    Column("study_id", Uuid, ForeignKey("studies.study_id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _required("round", Integer),
+    _required("arm", Text),
+    _required("dag_id", Text),
+    _required("dag_run_id", Text),
+    UniqueConstraint("dag_id", "dag_run_id"),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("run_id", Uuid, primary_key=True),
+    Column("study_id", Uuid, ForeignKey("studies.study_id"), index=True),
+    Column("round", Integer),
+    _required("arm", Text),
+    _required("dag_id", Text),
+    _required("dag_run_id", Text),
+    _required("attempt", Integer),
+    *(
+        _required(name, Text)
+        for name in ("mode", "origin", "device_kind", "site", "node", "device")
+    ),
+    _required("model", Text),
+    Column("model_revision", Text),
+    _required("engine", Text),
+    _required("prefix_caching", Boolean),
+    _required("load_shares_device", Boolean),
+    _required("tenants", Integer),
+    _required("planned_points", Integer),
+    _required("settings", JSONB),
+    *_life_cycle("runs"),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("run_id", Uuid, ForeignKey("runs.run_id"), primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    _required("verified", Boolean, server_default=text("false")),
+    _required("versions", JSONB),
+    _required("fingerprints", JSONB),
+    Column("failure", Text),
+    _required("started_at", _Time, server_default=func.now()),
+    Column("ended_at", _Time),
+)
+
+points = Table(
+    "points",
+    metadata,
+    Column("point_id", Uuid, primary_key=True),
+    *_of_an_attempt(),
+    _required("device", Text),
+    _required("trial", Integer),
+    _required("concurrency", Integer),
+    # A later attempt measured this level again. The row stays, but no view shows it.
+    _required("superseded", Boolean, server_default=text("false")),
+    _required("digest", Text),
+    _required("flags", JSONB),
+    Column("window_start_ns", BigInteger),
+    Column("window_end_ns", BigInteger),
+    Column("start_spread_ms", Double),
+    *_figures(),
+    Index(
+        "points_one_current_per_level",
+        *("run_id", "device", "trial", "concurrency"),
+        unique=True,
+        postgresql_where=text("NOT superseded"),
+    ),
+)
+
+tenant_points = Table(
+    "tenant_points",
+    metadata,
+    Column("point_id", Uuid, ForeignKey("points.point_id"), primary_key=True),
+    Column("tenant", Text, primary_key=True),
+    _required("share", Double),
+    _required("concurrency", Integer),
+    Column("granted_cores", ARRAY(Integer)),
+    Column("cpu_limit_cores", Double),
+    Column("memory_limit_mib", Integer),
+    Column("threads", Integer),
+    *_figures(),
+)
+
+# The two large tables have no foreign keys, whose checks would run for every copied row.
+requests = Table(
+    "requests",
+    metadata,
+    Column("run_id", Uuid, primary_key=True),
+    Column("request_id", Text, primary_key=True),
+    _required("attempt", Integer),
+    Column("point_id", Uuid, index=True),
+    _required("tenant", Text),
+    _required("is_warmup", Boolean),
+    _required("start_ns", BigInteger),
+    _required("end_ns", BigInteger),
+    Column("error_type", Text),
+    Column("error_message", Text),
+    *(Column(name, Double) for name in ("ttft_ms", "itl_ms", "latency_ms")),
+    Column("chunk_gaps_ms", ARRAY(Double)),
+    *(Column(f"{kind}_tokens", Integer) for kind in ("input", "output", "cached")),
+)
+
+SAMPLE_METRICS = ("utilization_pct", "cpu_used_cores", "memory_used_mib")
+device_samples = Table(
+    "device_samples",
+    metadata,
+    Column("run_id", Uuid, primary_key=True),
+    Column("device", Text, primary_key=True),
+    # Empty for the whole device, since a key cannot hold NULL.
+    Column("tenant", Text, primary_key=True),
+    Column("sampled_at", _Time, primary_key=True),
+    _required("attempt", Integer),
+    *(Column(name, Double) for name in SAMPLE_METRICS),
+    Column("missing", JSONB),
+)
+
+evidence = Table(
+    "evidence",
+    metadata,
+    *_of_an_attempt(in_key=True),
+    *(Column(name, Text, primary_key=True) for name in ("stage", "tenant", "check_name")),
+    *(_required(name, Text) for name in ("verdict", "expected", "observed", "raw")),
+    _required("observed_at", _Time, server_default=func.now()),
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    *_of_an_attempt(in_key=True),
+    Column("name", Text, primary_key=True),
+    _required("kind", Text),
+    _required("uri", Text),
+    _required("size_bytes", BigInteger),
+    _required("sha256", Text),
+    _required("stored_at", _Time, server_default=func.now()),
+)

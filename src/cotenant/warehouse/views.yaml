@@ -1,0 +1,245 @@
+# The views of the schema `results`. A column is `t.<name>` unless it is listed under `computed`.
+# A key in brackets stands for a group of columns that several views share.
+# They are public: a new column goes last, and none is renamed, retyped or removed.
+
+shared:
+  - &run_id The run. Joins to runs.
+  - &attempt The attempt of the run that produced this row, from 1.
+  - &labels
+    mode: How the device was shared.
+    origin: "measured, imported or simulated."
+    device_kind: "gpu or cpu. A CPU figure says nothing about a GPU."
+  - &figures
+    requests: Successful measured requests.
+    failed_requests: Measured requests that failed. They count toward no other figure.
+    input_tokens: Prompt tokens of the successful requests, as the server counted them.
+    output_tokens: Output tokens of the successful requests.
+    cached_tokens: Prompt tokens that the server read from its prefix cache.
+    window_tokens: Output tokens that arrived inside the common window.
+    tokens_per_s: Output tokens that arrived inside the common window, per second. The figure to use.
+    tokens_per_s_summed: >-
+      Each tenant's tokens over its own whole phase, added up, as AIPerf's summaries give it.
+      Never compare it with another kind.
+    tokens_per_s_span: >-
+      All tokens over the time from the first start to the last finish. Never compare it with
+      another kind.
+    ttft_p50_ms: Median time to first token, over the pooled successful requests.
+    ttft_p99_ms: 99th percentile of that. With under 100 requests it is close to the maximum.
+    itl_p50_ms: Median of the requests' mean times between tokens.
+    itl_p99_ms: 99th percentile of that. Stalls show only in requests.chunk_gaps_ms.
+    latency_p50_ms: Median time from a request's start to its last token.
+    latency_p99_ms: 99th percentile of that.
+
+views:
+  studies:
+    grain: "One row per study: one run of compare_modes. Key: study_id."
+    from: store.studies t
+    computed:
+      modes: ARRAY(SELECT jsonb_array_elements_text(t.settings -> 'modes'))
+      rounds: (t.settings ->> 'rounds')::integer
+      planned_runs: (SELECT count(*) FROM store.study_slots s WHERE s.study_id = t.study_id)
+      succeeded_runs: >-
+        (SELECT count(*) FROM store.runs r WHERE r.study_id = t.study_id AND r.status = 'succeeded')
+    columns:
+      study_id: The study.
+      dag_run_id: Its run id in Airflow.
+      status: "running, succeeded (every planned run did) or failed."
+      failure: Why it failed.
+      modes: The modes compared. The first is the baseline.
+      rounds: How often each mode is deployed.
+      planned_runs: Modes times rounds.
+      succeeded_runs: How many of them have succeeded.
+      settings: Every param, as it was really used.
+      started_at: When it was planned.
+      ended_at: When it ended.
+
+  runs:
+    grain: "One row per run: one deployment of one mode, one DAG run. Key: run_id."
+    from: store.runs t JOIN store.attempts a USING (run_id, attempt)
+    computed:
+      verified: >-
+        a.verified AND NOT EXISTS (
+          SELECT FROM store.points p JOIN store.attempts pa USING (run_id, attempt)
+          WHERE p.run_id = t.run_id AND NOT p.superseded AND NOT pa.verified)
+      stored_points: (SELECT count(*) FROM store.points p WHERE p.run_id = t.run_id AND NOT p.superseded)
+      versions: a.versions
+      fingerprints: a.fingerprints
+    columns:
+      run_id: The run.
+      study_id: Its study; NULL for a run that was triggered alone. Joins to studies.
+      arm: The name of what it measures within its study.
+      round: Its round in the study, from 1.
+      attempt: Its latest attempt, from 1. Clearing the DAG run starts another.
+      (labels): *labels
+      status: "running, succeeded (every point is stored, valid and verified) or failed."
+      failure: Why it failed.
+      verified: Whether every evidence check held, before and after the load of every point.
+      site: Where it ran.
+      node: The Kubernetes node.
+      device: The device on that node.
+      model: The workload's name.
+      model_revision: The model's revision on the hub, if the workload pins one.
+      engine: The model server.
+      prefix_caching: Whether the engine's template leaves the prefix cache on.
+      load_shares_device: Whether the load generator could use the cores being measured.
+      tenants: Model servers on the device.
+      planned_points: Levels times trials.
+      stored_points: How many of them are stored.
+      settings: Every param, as it was really used.
+      versions: Programs, images and hardware of the latest attempt, by name.
+      fingerprints: The SHA-256 of every template and pod program of the latest attempt, by file.
+      dag_id: Its DAG in Airflow.
+      dag_run_id: Its run id in Airflow.
+      started_at: When it first got the node.
+      ended_at: When its latest attempt ended.
+
+  points:
+    grain: >-
+      One row per point: one load level in one trial of a run, on one device, all tenants together.
+      Key: point_id.
+    from: >-
+      store.points t JOIN store.attempts a USING (run_id, attempt) JOIN store.runs r USING (run_id)
+      WHERE NOT t.superseded
+    computed:
+      study_id: r.study_id
+      mode: r.mode
+      origin: r.origin
+      device_kind: r.device_kind
+      tenants: r.tenants
+      verified: a.verified
+      flags: ARRAY(SELECT jsonb_object_keys(t.flags) ORDER BY 1)
+      flag_reasons: t.flags
+      rankable: a.verified AND t.flags = '{}'
+      window_start: timestamptz 'epoch' + t.window_start_ns / 1000 * interval '1 microsecond'
+      window_end: timestamptz 'epoch' + t.window_end_ns / 1000 * interval '1 microsecond'
+      window_s: (t.window_end_ns - t.window_start_ns)::float8 / 1e9::float8
+    columns:
+      point_id: The point.
+      run_id: *run_id
+      study_id: The run's study. Joins to studies.
+      attempt: *attempt
+      (labels): *labels
+      device: The device.
+      tenants: Model servers on the device.
+      trial: The trial, from 1.
+      concurrency: Requests in flight on the whole device.
+      verified: Whether the mode was proven in force before and after this point's load.
+      flags: "What is wrong with the point: errors, incomplete, short_outputs or short_window."
+      flag_reasons: Each flag's reason in words.
+      rankable: Verified and without flags. Filter on this before comparing points.
+      window_start: "Start of the common window: the last tenant's first measured request."
+      window_end: "End of the common window: when the first tenant stopped sending."
+      window_s: Length of the common window.
+      start_spread_ms: Time between the first and the last tenant's first measured request.
+      (figures): *figures
+
+  tenant_points:
+    grain: "One row per tenant of a point. Key: point_id, tenant."
+    from: >-
+      store.tenant_points t JOIN results.points p USING (point_id)
+      LEFT JOIN LATERAL (
+        SELECT avg(s.cpu_used_cores) AS cpu_used_cores, max(s.memory_used_mib) AS memory_peak_mib
+        FROM store.device_samples s
+        WHERE (s.run_id, s.device, s.tenant) = (p.run_id, p.device, t.tenant)
+          AND s.sampled_at BETWEEN p.window_start + interval '1 second' AND p.window_end
+      ) used ON true
+    computed:
+      run_id: p.run_id
+      mode: p.mode
+      origin: p.origin
+      device_kind: p.device_kind
+      cpu_used_cores: used.cpu_used_cores
+      memory_peak_mib: used.memory_peak_mib
+    columns:
+      point_id: The point. Joins to points.
+      tenant: The tenant's name within its run.
+      run_id: *run_id
+      (labels): *labels
+      share: Its part of the device, as asked for. The mode decides what that means.
+      concurrency: Its own requests in flight.
+      granted_cores: The cores that the mode lets it run on.
+      cpu_limit_cores: Its CPU quota; NULL if it has none.
+      memory_limit_mib: Its memory limit; NULL if it has none.
+      threads: Its compute threads, one per core that it may use.
+      cpu_used_cores: Mean CPU use over the samples inside the common window, less its first second.
+      memory_peak_mib: Highest resident memory among those samples.
+      (figures): *figures
+
+  requests:
+    grain: "One row per request, warm-up and failed ones too. Key: run_id, request_id."
+    from: >-
+      store.requests t
+      WHERE NOT EXISTS (SELECT FROM store.points p WHERE p.point_id = t.point_id AND p.superseded)
+    computed:
+      succeeded: t.error_type IS NULL
+      started_at: timestamptz 'epoch' + t.start_ns / 1000 * interval '1 microsecond'
+      ended_at: timestamptz 'epoch' + t.end_ns / 1000 * interval '1 microsecond'
+    columns:
+      run_id: *run_id
+      request_id: AIPerf's x_request_id.
+      attempt: *attempt
+      point_id: Its point; NULL for warm-up. Joins to points, and with tenant to tenant_points.
+      tenant: The tenant that it was sent to.
+      is_warmup: Warm-up requests count toward no figure.
+      succeeded: Failed requests count toward no latency or throughput.
+      error_type: The kind of failure.
+      error_message: The failure in words.
+      started_at: When it was sent, by the load generator's clock.
+      ended_at: When its response ended.
+      start_ns: started_at in Unix nanoseconds, with no digit lost.
+      end_ns: ended_at in Unix nanoseconds.
+      ttft_ms: Time to the first chunk with content.
+      itl_ms: "Mean time between tokens: (latency - TTFT) / (output tokens - 1)."
+      latency_ms: Time to the last chunk with content.
+      chunk_gaps_ms: The time before each chunk after the first.
+      input_tokens: Prompt tokens as the server counted them, chat template included.
+      output_tokens: Output tokens as the server counted them.
+      cached_tokens: Prompt tokens read from the prefix cache.
+
+  device_samples:
+    grain: >-
+      One row per sample of a device (tenant is NULL) or of a tenant on it.
+      Key: run_id, device, tenant, sampled_at.
+    from: store.device_samples t
+    computed:
+      tenant: NULLIF(t.tenant, '')
+    columns:
+      run_id: *run_id
+      attempt: *attempt
+      device: The device.
+      tenant: The tenant; NULL in a sample of the whole device.
+      sampled_at: When it was taken, by the node's clock.
+      utilization_pct: >-
+        Of the device: how busy its cores were since the sample before, whoever used them.
+      cpu_used_cores: "Of a tenant: CPU time per second since the sample before."
+      memory_used_mib: "Of a tenant: resident memory. Pages that tenants share count for each."
+      missing: For each reading that was tried and is NULL, the reason.
+
+  evidence:
+    grain: >-
+      One row per check of a tenant at one stage. Key: run_id, attempt, stage, tenant, check_name.
+    from: store.evidence t
+    columns:
+      run_id: *run_id
+      attempt: *attempt
+      stage: before or after the load.
+      tenant: The tenant that was observed.
+      check_name: The check, as the mode's file names it.
+      verdict: "holds, violated or inconclusive. Only holds proves anything."
+      expected: What the mode promises.
+      observed: What was found.
+      raw: The observation from which that was read.
+      observed_at: When it was stored.
+
+  artifacts:
+    grain: "One row per raw file of a run. Key: run_id, attempt, name."
+    from: store.artifacts t
+    columns:
+      run_id: *run_id
+      attempt: *attempt
+      name: Its path within the attempt's folder.
+      kind: "plan, manifest, records (of one phase), aiperf (its own export), samples or log."
+      uri: Where it is stored.
+      size_bytes: Its size.
+      sha256: Its SHA-256.
+      stored_at: When it was stored.
