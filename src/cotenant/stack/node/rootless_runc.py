@@ -32,7 +32,7 @@ def adapt(spec: dict[str, Any], keep_limits: bool) -> None:
 
 
 def kill_all_rooted_in(rootfs: Path) -> None:
-    """Ends a `hostPID` container that has no cgroup, in which runc would look for its processes.
+    """Ends a `hostPID` container's processes, which runc can find only if it has a cgroup.
 
     Survivors would hold its output open, and its pod could never be deleted.
     """
@@ -44,13 +44,12 @@ def kill_all_rooted_in(rootfs: Path) -> None:
 
 def main(limits: str, *runc_arguments: str) -> None:
     following = dict(itertools.pairwise(runc_arguments))
-    keep_limits = limits == "keep-limits"
     if "--bundle" in following:
         file = Path(following["--bundle"], "config.json")
         spec = json.loads(file.read_bytes())
-        adapt(spec, keep_limits)
+        adapt(spec, keep_limits=limits == "keep-limits")
         file.write_text(json.dumps(spec))
-    elif not keep_limits and runc_arguments[-1] == str(signal.SIGKILL.value):
+    elif runc_arguments[-1] == str(signal.SIGKILL.value):
         # containerd keeps runc's log in the bundle.
         kill_all_rooted_in(Path(following["--log"]).with_name("rootfs"))
 
