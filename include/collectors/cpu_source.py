@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from sources import Missing, Reading
+from sources import Missing, Reading, Value
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
@@ -41,12 +41,24 @@ class CpuSource:
         return {"cpu_model": found[1]} if found else {}
 
     def sample(self) -> Iterator[Reading]:
-        yield Reading(self._device, None, {"utilization_pct": self._utilization_pct()})
         self._find_owners()
-        for tenant in self._markers:
-            yield Reading(self._device, tenant, self._tenant_values(tenant))
+        busy_pct = self._utilization_pct()
+        tenants = {tenant: self._tenant_values(tenant) for tenant in self._markers}
+        whole = {"utilization_pct": busy_pct, "other_cpu_cores": self._others(busy_pct, tenants)}
+        yield Reading(self._device, None, whole)
+        for tenant, values in tenants.items():
+            yield Reading(self._device, tenant, values)
 
-    def _utilization_pct(self) -> float | Missing:
+    def _others(self, busy_pct: Value, tenants: dict[str, dict[str, Value]]) -> Value:
+        """The busy cores that the tenants do not account for."""
+        used = [values["cpu_used_cores"] for values in tenants.values()]
+        if isinstance(busy_pct, Missing) or _FIRST in used:
+            return busy_pct if isinstance(busy_pct, Missing) else _FIRST
+        by_tenants = sum(cores for cores in used if not isinstance(cores, Missing))
+        # The two counts tick apart, so that a quiet machine can come out just under zero.
+        return max(0.0, busy_pct / 100 * len(self._cores) - by_tenants)
+
+    def _utilization_pct(self) -> Value:
         wanted = {f"cpu{core}" for core in self._cores}
         rows = [line.split() for line in (self._proc / "stat").read_text().splitlines()]
         ticks = [[int(value) for value in row[1:9]] for row in rows if row[0] in wanted]
@@ -74,7 +86,7 @@ class CpuSource:
             else:
                 self._misses[pid] = self._misses.get(pid, 0) + 1
 
-    def _tenant_values(self, tenant: str) -> dict[str, float | Missing]:
+    def _tenant_values(self, tenant: str) -> dict[str, Value]:
         now, ticks, pages = self._clock(), {}, 0
         for pid in (pid for pid, owner in self._owners.items() if owner == tenant):
             # The command's name, in brackets, may hold spaces.
@@ -86,7 +98,7 @@ class CpuSource:
             gone = Missing("the tenant has no process")
             return {"cpu_used_cores": gone, "memory_used_mib": gone}
         self._tenant_ticks[tenant] = (now, ticks)
-        cores: float | Missing = _FIRST
+        cores: Value = _FIRST
         if earlier:
             then, before = earlier
             used = sum(count - before.get(pid, 0) for pid, count in ticks.items())

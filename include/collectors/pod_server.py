@@ -4,6 +4,7 @@ It listens on the pod's own loopback, so the only way in is a Kubernetes port-fo
 cluster's RBAC guards.
 """
 
+import contextlib
 import hashlib
 import json
 import signal
@@ -62,6 +63,11 @@ def make_server(port: int, outbox: Outbox, actions: Mapping[str, Action]) -> Thr
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
+
+        def handle(self) -> None:
+            # A port-forward ends with a reset, which is no fault.
+            with contextlib.suppress(ConnectionError):
+                super().handle()
 
         def do_POST(self) -> None:
             try:

@@ -12,13 +12,16 @@ class Missing:
     reason: str
 
 
+Value = float | Missing
+
+
 @dataclass(frozen=True)
 class Reading:
     """Values by warehouse column. With no tenant, they are of the whole device."""
 
     device: str
     tenant: str | None
-    values: dict[str, float | Missing]
+    values: dict[str, Value]
 
 
 class Source(Protocol):

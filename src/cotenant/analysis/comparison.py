@@ -1,7 +1,7 @@
 """Sets runs side by side, at equal load per device."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -17,6 +17,7 @@ class StoredPoint:
     tokens_per_s: float | None
     flags: list[str]
     verified: bool
+    other_cpu_cores: float | None
     ttft_ms: list[float | None]
     itl_ms: list[float | None]
 
@@ -51,6 +52,7 @@ class ComparisonRow:
     itl_p99_ms: float | None
     requests: int
     failed_requests: int
+    other_cpu_cores: float | None
     # Why the row is not ranked; empty if it is.
     unranked: list[str]
 
@@ -68,11 +70,8 @@ def compare(runs: Sequence[StoredRun], baseline: str | None) -> list[ComparisonR
     rows = []
     for key in sorted(groups, key=lambda key: (key[0], modes.index(key[1]), key[2])):
         concurrency, mode, is_unranked = key
-        reference = (
-            None
-            if is_unranked
-            else _mean_rate(groups.get((concurrency, baseline or "", False), []))
-        )
+        base_points = [] if is_unranked else groups.get((concurrency, baseline or "", False), [])
+        reference = _mean(point.tokens_per_s for point in base_points)
         rows.append(_row(run_of[mode], groups[key], reference))
     return rows
 
@@ -101,13 +100,13 @@ def _reasons(points: Sequence[StoredPoint]) -> list[str]:
     return sorted(reasons)
 
 
-def _mean_rate(points: Sequence[StoredPoint]) -> float | None:
-    rates = [point.tokens_per_s for point in points if point.tokens_per_s is not None]
-    return fmean(rates) if rates else None
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def _row(run: StoredRun, points: list[StoredPoint], reference: float | None) -> ComparisonRow:
-    rate = _mean_rate(points)
+    rate = _mean(point.tokens_per_s for point in points)
     ttft_ms = [value for point in points for value in point.ttft_ms]
     itl_ms = [value for point in points for value in point.itl_ms]
     return ComparisonRow(
@@ -125,5 +124,6 @@ def _row(run: StoredRun, points: list[StoredPoint], reference: float | None) -> 
         itl_p99_ms=percentile(itl_ms, 99),
         requests=sum(point.requests for point in points),
         failed_requests=sum(point.failed_requests for point in points),
+        other_cpu_cores=_mean(point.other_cpu_cores for point in points),
         unranked=_reasons(points),
     )

@@ -72,4 +72,5 @@ def aiperf_config(
 def _closed_loop(concurrency: int) -> dict[str, Any]:
     # AIPerf's own closed loop spins on a core. A fast tick that skips while all slots are taken
     # keeps the loop closed at a small part of that cost.
-    return {"type": "constant", "rate": max(200, 25 * concurrency), "concurrency": concurrency}
+    ticks_per_s = min(max(200, 25 * concurrency), 5000)
+    return {"type": "constant", "rate": ticks_per_s, "concurrency": concurrency}

@@ -26,13 +26,14 @@ class LoadBatch:
     levels that it lacks, and a search can choose the next batch from the last one's results.
     """
 
-    def __init__(self, agent: Agent, plan: RunPlan, name: str) -> None:
-        self._agent, self._plan, self._name = agent, plan, name
+    def __init__(self, agent: Agent, plan: RunPlan, number: int) -> None:
+        self._agent, self._plan, self._name = agent, plan, f"load-{number}"
+        self._first_seed = plan.params.seed + (number - 1) * len(plan.tenants)
 
     def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
         configs = {
-            # Each tenant gets prompts of its own, and the same ones in every mode.
-            tenant: aiperf_config(self._plan, index, url, levels, self._plan.params.seed + index)
+            # Each tenant and batch gets prompts of its own, and the same ones in every mode.
+            tenant: aiperf_config(self._plan, index, url, levels, self._first_seed + index)
             for index, (tenant, url) in enumerate(urls.items())
         }
         self._agent.call("start", batch=self._name, configs=configs)

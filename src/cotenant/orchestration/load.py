@@ -20,11 +20,11 @@ def missing_levels(attempt: LiveAttempt) -> list[Level]:
     return [level for level in attempt.plan.levels if level not in sound]
 
 
-def measure(attempt: LiveAttempt, levels: Sequence[Level], batch_name: str = "load-1") -> None:
+def measure(attempt: LiveAttempt, levels: Sequence[Level], batch_number: int = 1) -> None:
     pods = attempt.pods
     with pods.agent(LOAD) as agent, pods.agent(COLLECTOR) as collector:
         attempt.add_versions(agent.call("describe") | {"aiperf_image": image_of(attempt, LOAD)})
-        batch = LoadBatch(agent, attempt.plan, batch_name)
+        batch = LoadBatch(agent, attempt.plan, batch_number)
         batch.start({tenant.name: pods.url(tenant.name) for tenant in attempt.plan.tenants}, levels)
         try:
             attempt.measurements.add_warmup(_run_phase(attempt, batch, WARMUP_PHASE))

@@ -8,6 +8,8 @@ from cotenant.analysis.comparison import ComparisonRow, StoredRun, compare, setu
 from cotenant.report.formats import Format, print_rows, print_table, printable
 
 _REQUESTS_FOR_A_P99 = 100
+# Airflow, Kubernetes and the load generators together stay under this.
+_QUIET_CORES = 0.6
 
 
 def print_comparison(runs: Sequence[StoredRun], baseline: str | None, form: Format) -> None:
@@ -66,6 +68,10 @@ def _notes(
         yield "These are CPU cores. Nothing here carries over to a GPU."
     if any(run.load_shares_device for run in runs):
         yield "The load generator ran on the cores being measured."
+    if others := [row.other_cpu_cores for row in rows if row.other_cpu_cores is not None]:
+        yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
+        if max(others) > _QUIET_CORES:
+            yield "That is a busy machine, which harms some modes more than others. Run it again."
     if baseline:
         yield "No interval is computed, so a small difference may be noise."
     if any(row.requests < _REQUESTS_FOR_A_P99 for row in rows):

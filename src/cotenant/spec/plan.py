@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cotenant.errors import InputError
+from cotenant.errors import CotenantError, InputError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.expressions import fill
 from cotenant.spec.params import RunParams
 from cotenant.spec.settings import resolve_params
-from cotenant.spec.site import ModelFiles, RuntimeOverride, Site
+from cotenant.spec.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site
 from cotenant.spec.templates import Check, Engine, Mode, Runtime, Suite, Workload
 from cotenant.spec.tenants import Grant, Portion, divide
 from cotenant.spec.validation import Model
@@ -86,6 +86,8 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     mode = catalogue.get(Mode, mode_name)
     params = resolve_params(catalogue, mode, given)
     engine, workload = catalogue.get(Engine, params.engine), catalogue.get(Workload, params.model)
+    if params.site == EMBEDDED_SITE and EMBEDDED_SITE not in catalogue.names(Site):
+        raise CotenantError("The embedded site does not exist yet. Start it with: cotenant up")
     suite, site = catalogue.get(Suite, params.suite), catalogue.get(Site, params.site)
     plan = RunPlan(
         params=params,

@@ -15,7 +15,7 @@ from cotenant.spec.study import dag_ids, plan_study
 from cotenant.spec.validation import match_name
 from cotenant.stack.airflow_api import AirflowApi
 from cotenant.stack.progress import say
-from cotenant.stack.services import AIRFLOW_SERVICES, state_if_running
+from cotenant.stack.services import AIRFLOW_SERVICES, require_same_templates, state_if_running
 from cotenant.stack.state import StackState
 
 # Each look costs the API server CPU time, on cores that may be under measurement.
@@ -44,6 +44,7 @@ def start(dag: str, given: Mapping[str, Any]) -> StartedRun:
     else:
         conf = plan_run(catalogue, mode_of(dag_id), given).params.model_dump(mode="json")
     state = _require_airflow()
+    require_same_templates(state)
     api = AirflowApi(state)
     if not api.dags().keys() >= set(expected := dag_ids(catalogue)):
         api.refresh_dags(expected)
@@ -80,7 +81,8 @@ def _activities(run: StartedRun) -> Iterator[str]:
     for task in run.api.task_instances("~", "~", "running", "up_for_reschedule"):
         what = task["task_id"] if task["state"] == "running" else "waiting for the node"
         if (task["dag_id"], task["dag_run_id"]) == (run.dag_id, run.run_id):
-            yield what
+            if run.dag_id != STUDY_DAG_ID:
+                yield what
         elif task["dag_run_id"].startswith(prefix):
             round_name = task["dag_run_id"].removeprefix(prefix)
             yield f"{mode_of(task['dag_id'])}, {round_name}: {what}"

@@ -55,7 +55,7 @@ def interleave_halves(weights: Weights, heads: int) -> Weights:
     rows_per_head = len(weights) // heads
     within_head = np.arange(rows_per_head).reshape(2, -1).T.ravel()
     order = np.concatenate([head * rows_per_head + within_head for head in range(heads)])
-    return weights[order]
+    return np.take(weights, order, axis=0)
 
 
 def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:

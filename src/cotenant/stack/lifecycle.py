@@ -22,7 +22,14 @@ from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.processes import free_port
 from cotenant.stack.progress import step
-from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
+from cotenant.stack.services import (
+    AIRFLOW_SERVICES,
+    API_SERVER,
+    POSTGRES,
+    current_template_folders,
+    daemon,
+    require_same_templates,
+)
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import allow_reading, migrate
@@ -95,7 +102,9 @@ def _start_airflow(state: StackState, node: LocalNode) -> None:
     if daemon(API_SERVER).pid() is None:
         airflow_services.stop_airflow()  # The others must learn its port, which may change.
         state.airflow_port = free_port(state.airflow_port)
+        state.template_folders = current_template_folders()
         state.save()
+    require_same_templates(state)
     env = airflow_services.airflow_environment(state, node.kubeconfig)
     if airflow_services.needs_migration(state):
         airflow_services.stop_airflow()

@@ -2,9 +2,11 @@
 
 import os
 
+from cotenant.errors import CotenantError
 from cotenant.paths import home_dir
+from cotenant.spec.catalogue import template_folders
 from cotenant.stack.processes import Daemon
-from cotenant.stack.state import ANALYST_ROLE, StackState, not_running
+from cotenant.stack.state import ANALYST_ROLE, StackState, not_running, own_command
 
 POSTGRES = "postgres"
 API_SERVER = "api-server"
@@ -20,6 +22,20 @@ def state_if_running(service: str, what: str) -> StackState:
     if state is None or daemon(service).pid() is None:
         raise not_running(what)
     return state
+
+
+def current_template_folders() -> list[str]:
+    return [str(folder) for folder in template_folders()]
+
+
+def require_same_templates(state: StackState) -> None:
+    """Else a command would validate one file, and Airflow run another."""
+    if state.template_folders != current_template_folders():
+        raise CotenantError(
+            f"Airflow is running with the templates in {', '.join(state.template_folders)}, but "
+            f"this command would use {', '.join(current_template_folders())}. "
+            f"Restart it with: {own_command()} down && {own_command()} up"
+        )
 
 
 def analyst_url() -> str:

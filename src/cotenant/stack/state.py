@@ -28,6 +28,8 @@ def _secret() -> str:
 class StackState:
     postgres_port: int = 54329
     airflow_port: int = 8080
+    # Those that Airflow was started with.
+    template_folders: list[str] = field(default_factory=list)
     database_passwords: dict[str, str] = field(
         default_factory=lambda: {role: _secret() for role in _ROLES}
     )

@@ -77,6 +77,7 @@ _RUNS = """
 """
 _POINTS = """
     SELECT concurrency, requests, failed_requests, cached_tokens, tokens_per_s, flags, verified,
+           other_cpu_cores,
            coalesce(own.ttft_ms, '{}') AS ttft_ms, coalesce(own.itl_ms, '{}') AS itl_ms
     FROM results.points p, LATERAL (
         SELECT array_agg(ttft_ms) AS ttft_ms, array_agg(itl_ms) AS itl_ms

@@ -178,7 +178,7 @@ requests = Table(
     *(Column(f"{kind}_tokens", Integer) for kind in ("input", "output", "cached")),
 )
 
-SAMPLE_METRICS = ("utilization_pct", "cpu_used_cores", "memory_used_mib")
+SAMPLE_METRICS = ("utilization_pct", "other_cpu_cores", "cpu_used_cores", "memory_used_mib")
 device_samples = Table(
     "device_samples",
     metadata,

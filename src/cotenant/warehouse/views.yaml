@@ -113,6 +113,11 @@ views:
       window_start: timestamptz 'epoch' + t.window_start_ns / 1000 * interval '1 microsecond'
       window_end: timestamptz 'epoch' + t.window_end_ns / 1000 * interval '1 microsecond'
       window_s: (t.window_end_ns - t.window_start_ns)::float8 / 1e9::float8
+      other_cpu_cores: >-
+        (SELECT avg(s.other_cpu_cores) FROM store.device_samples s
+         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
+           AND s.sampled_at BETWEEN to_timestamp(t.window_start_ns / 1e9 + 1)
+                                AND to_timestamp(t.window_end_ns / 1e9))
     columns:
       point_id: The point.
       run_id: *run_id
@@ -131,6 +136,9 @@ views:
       window_end: "End of the common window: when the first tenant stopped sending."
       window_s: Length of the common window.
       start_spread_ms: Time between the first and the last tenant's first measured request.
+      other_cpu_cores: >-
+        Mean use of a CPU device during the window by anything but its tenants: the load
+        generator, Airflow, other programs. The tenants had that much less.
       (figures): *figures
 
   tenant_points:
@@ -211,6 +219,7 @@ views:
       sampled_at: When it was taken, by the node's clock.
       utilization_pct: >-
         Of the device: how busy its cores were since the sample before, whoever used them.
+      other_cpu_cores: "Of the device: the busy cores that its tenants do not account for."
       cpu_used_cores: "Of a tenant: CPU time per second since the sample before."
       memory_used_mib: "Of a tenant: resident memory. Pages that tenants share count for each."
       missing: For each reading that was tried and is NULL, the reason.

@@ -17,6 +17,7 @@ def upgrade() -> None:
         sa.Column("sampled_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("attempt", sa.Integer(), nullable=False),
         sa.Column("utilization_pct", sa.Double(), nullable=True),
+        sa.Column("other_cpu_cores", sa.Double(), nullable=True),
         sa.Column("cpu_used_cores", sa.Double(), nullable=True),
         sa.Column("memory_used_mib", sa.Double(), nullable=True),
         sa.Column("missing", postgresql.JSONB(), nullable=True),

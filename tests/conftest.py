@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from cotenant.spec.catalogue import Catalogue
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_the_users_own_state(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("COTENANT_", "AIRFLOW"))]:
+            patch.delenv(name)
+        patch.setenv("COTENANT_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
+        yield
+
+
+@pytest.fixture
+def catalogue():
+    return Catalogue()
+
+
+@pytest.fixture
+def own_templates(tmp_path, monkeypatch):
+    """Writes a file into a template folder of the user's own."""
+    monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "templates"))
+
+    def write(name, text):
+        path = tmp_path / "templates" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def aiperf_samples():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data" / "aiperf"
+    if not folder.is_dir():
+        pytest.skip("the reference AIPerf exports are not in ../shared/data/aiperf")
+    return folder

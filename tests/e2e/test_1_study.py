@@ -1,0 +1,207 @@
+"""A study over REST on the real stack, with its rows checked against the raw files."""
+
+import hashlib
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from cotenant.paths import bundled_dir
+from tests.support.real_stack import SHORT, DagRun
+
+RECOMPUTE = """
+    WITH firsts AS (
+        SELECT point_id, min(started_at) AS first FROM results.requests GROUP BY point_id, tenant
+    ), chunks AS (
+        SELECT point_id,
+               output_tokens::float8 / count(*) OVER (PARTITION BY request_id) AS tokens,
+               started_at + interval '1 ms'
+                   * sum(gap) OVER (PARTITION BY request_id ORDER BY place) AS arrival
+        FROM results.requests, unnest(ttft_ms || chunk_gaps_ms) WITH ORDINALITY AS c (gap, place)
+    )
+    SELECT tokens_per_s, ttft_p50_ms, window_start,
+           (SELECT max(first) FROM firsts WHERE point_id = p.point_id) AS latest,
+           (SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY ttft_ms)
+            FROM results.requests WHERE point_id = p.point_id) AS median,
+           (SELECT sum(tokens) / window_s FROM chunks
+            WHERE point_id = p.point_id AND arrival BETWEEN window_start AND window_end) AS rate
+    FROM results.points p WHERE study_id = %s
+"""
+
+
+@pytest.fixture(scope="module")
+def modes(stack):
+    lacking = {"cpu_quota"} if "limits" in stack.site["lacks"] else set()
+    return [
+        mode
+        for mode in ("cpu_exclusive", "cpu_shared", "cpu_quota", "cpu_partition")
+        if mode not in lacking
+    ]
+
+
+@pytest.fixture(scope="module")
+def runs(stack, modes):
+    study = stack.trigger("compare_modes", modes=modes, **SHORT | {"trials": 2, "duration_s": 8})
+    ending = study.ending()
+    rows = stack.rows(
+        """SELECT r.*, s.status AS study_status
+        FROM results.runs r JOIN results.studies s USING (study_id)
+        WHERE s.dag_run_id = %s ORDER BY r.started_at""",
+        study.run_id,
+    )
+    assert ending == "success", [run["failure"] for run in rows]
+    return rows
+
+
+def of_run(stack, view, run):
+    return stack.rows(f"SELECT * FROM results.{view} WHERE run_id = %s", run["run_id"])
+
+
+def raw_file(stack, run, name):
+    [uri] = [file["uri"] for file in of_run(stack, "artifacts", run) if file["name"] == name]
+    return Path(uri)
+
+
+def raw_records(stack, run, tenant):
+    lines = (
+        raw_file(stack, run, f"load-1/export/{tenant}/profile_export.jsonl")
+        .read_text()
+        .splitlines()
+    )
+    return [json.loads(line) for line in lines]
+
+
+def tenants_of(run):
+    return [f"tenant-{number + 1}" for number in range(run["tenants"])]
+
+
+def test_every_mode_ran_green_and_proven_one_at_a_time(stack, runs, modes):
+    assert sorted(run["mode"] for run in runs) == sorted(modes)
+    for run in runs:
+        labels = [
+            run[key] for key in ("status", "study_status", "verified", "origin", "device_kind")
+        ]
+        assert labels == ["succeeded", "succeeded", True, "measured", "cpu"]
+        assert set(DagRun(stack, run["dag_id"], run["dag_run_id"]).tasks().values()) == {"success"}
+        assert [point["rankable"] for point in of_run(stack, "points", run)] == [True, True]
+    assert all(earlier["ended_at"] < later["started_at"] for earlier, later in pairwise(runs))
+    assert stack.leftovers() == []
+
+
+def test_the_requests_are_exactly_those_in_aiperfs_own_export(stack, runs):
+    for run in runs:
+        exported = {
+            (tenant, record["metadata"]["x_request_id"]): (
+                record["metadata"]["benchmark_phase"] == "warmup",
+                record["metadata"]["request_start_ns"],
+                record["metrics"]["time_to_first_token"]["value"],
+                record["metrics"]["output_sequence_length"]["value"],
+            )
+            for tenant in tenants_of(run)
+            for record in raw_records(stack, run, tenant)
+        }
+        stored = {
+            (row["tenant"], row["request_id"]): (
+                row["is_warmup"],
+                row["start_ns"],
+                row["ttft_ms"],
+                row["output_tokens"],
+            )
+            for row in of_run(stack, "requests", run)
+        }
+        assert stored == exported
+        assert {values[-1] for values in stored.values()} == {SHORT["output_tokens"]}
+
+
+def test_each_tenants_figures_match_aiperfs_own_summary(stack, runs):
+    for run in runs:
+        trials = {point["point_id"]: point["trial"] for point in of_run(stack, "points", run)}
+        for row in of_run(stack, "tenant_points", run):
+            folder = (
+                f"load-1/export/{row['tenant']}/phases/trial{trials[row['point_id']]}_concurrency2"
+            )
+            summary = json.loads(
+                raw_file(stack, run, f"{folder}/profile_export_aiperf.json").read_text()
+            )
+            assert row["requests"] == summary["request_count"]["avg"]
+            assert row["ttft_p99_ms"] == pytest.approx(summary["time_to_first_token"]["p99"])
+            assert row["itl_p50_ms"] == pytest.approx(summary["inter_token_latency"]["p50"])
+            assert row["tokens_per_s_summed"] == pytest.approx(
+                summary["output_token_throughput"]["avg"]
+            )
+
+
+def test_the_common_window_follows_from_the_stored_requests_by_sql_alone(stack, runs):
+    recomputed = stack.rows(RECOMPUTE, runs[0]["study_id"])
+    assert len(recomputed) == 2 * len(runs)
+    for point in recomputed:
+        assert point["window_start"] == point["latest"]
+        assert (point["tokens_per_s"], point["ttft_p50_ms"]) == pytest.approx(
+            (point["rate"], point["median"])
+        )
+
+
+def test_evidence_and_samples_show_each_mode_at_work(stack, runs):
+    cores = stack.site["devices"][0]["cores"]
+    for run in runs:
+        observed = {
+            (row["stage"], row["tenant"], row["check_name"]): row["observed"]
+            for row in of_run(stack, "evidence", run)
+        }
+        own = cores[: len(cores) // 2] if run["mode"] == "cpu_partition" else cores
+        assert observed["after", "tenant-1", "cores"] == f"cores {','.join(map(str, own))}"
+        limit = f"{len(cores) // 2} cores" if run["mode"] == "cpu_quota" else "no limit"
+        assert observed["before", "tenant-1", "cpu_limit"] == limit
+        for row in of_run(stack, "tenant_points", run):
+            assert 0 < row["cpu_used_cores"] < row["threads"] * 1.1
+            assert row["memory_peak_mib"] > 140
+            assert row["cached_tokens"] == 0
+
+
+def test_a_run_keeps_all_that_it_used_and_no_secret(stack, runs):
+    run = runs[0]
+    state = json.loads((stack.home / "stack.json").read_text())
+    secrets = [state["airflow_password"], *state["database_passwords"].values()]
+    files = of_run(stack, "artifacts", run)
+    for file in files:
+        content = Path(file["uri"]).read_bytes()
+        assert (hashlib.sha256(content).hexdigest(), len(content)) == (
+            file["sha256"],
+            file["size_bytes"],
+        )
+        assert not any(secret.encode() in content for secret in secrets)
+    assert {"plan.json", "manifests/tenant-1.json", "manifests/load.json", "logs/tenant-1.log"} <= {
+        file["name"] for file in files
+    }
+    for name in (f"templates/modes/{run['mode']}.yaml", "collectors/collector.py"):
+        assert (
+            run["fingerprints"][name]
+            == hashlib.sha256((bundled_dir() / "include" / name).read_bytes()).hexdigest()
+        )
+    assert all(run["versions"][name] for name in ("aiperf", "engine", "kubernetes", "cotenant"))
+    assert run["settings"]["trials"] == 2
+
+
+def test_analyze_gives_the_warehouses_figures_from_the_raw_files(stack, runs):
+    run = next(run for run in runs if run["tenants"] == 2)
+    folders = [
+        raw_file(stack, run, f"load-1/export/{tenant}/config.json").parent
+        for tenant in tenants_of(run)
+    ]
+    analyzed = json.loads(
+        stack.command(
+            "analyze", *folders, "--phase", "trial2_concurrency2", "--format", "json"
+        ).stdout
+    )
+    query = f"SELECT * FROM results.points WHERE run_id = '{run['run_id']}' AND trial = 2"
+    [stored] = json.loads(stack.command("sql", query, "--format", "json").stdout)
+    for key in (
+        "requests",
+        "tokens_per_s",
+        "tokens_per_s_summed",
+        "tokens_per_s_span",
+        "window_s",
+        "ttft_p99_ms",
+    ):
+        assert analyzed[key] == pytest.approx(stored[key])

@@ -1,0 +1,94 @@
+"""The stack itself: moving large files, what it exposes, and stopping it."""
+
+import hashlib
+import json
+import random
+import stat
+from uuid import uuid4
+
+import httpx
+import psutil
+from kubernetes import client
+from kubernetes.config import new_client_from_config
+
+from cotenant.cluster.deployment import Deployment
+from cotenant.cluster.manifests import load_pod, pod_programs, programs_config_map
+from cotenant.cluster.naming import LOAD, Attempt
+from cotenant.cluster.sweep import remove_run
+from cotenant.paths import bundled_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.plan import plan_run
+
+KUBELET_LOG_LIMIT = 10 * 2**20
+
+
+def processes_of(stack):
+    pids = [json.loads(file.read_text())["pid"] for file in stack.home.glob("*/*.pid")]
+    leaders = [psutil.Process(pid) for pid in pids]
+    return [member for leader in leaders for member in (leader, *leader.children(recursive=True))]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_result_larger_than_the_kubelets_log_limit_arrives_whole(stack):
+    catalogue = Catalogue([bundled_dir() / "include/templates", stack.home / "templates"])
+    plan, attempt, size = (
+        plan_run(catalogue, "cpu_shared", {}),
+        Attempt(uuid4(), 1),
+        6 * KUBELET_LOG_LIMIT,
+    )
+    core = client.CoreV1Api(new_client_from_config(str(stack.home / "node/kubeconfig")))
+    pods = Deployment(stack.cluster, plan, attempt)
+    try:
+        stack.cluster.create_config_map(programs_config_map(plan, attempt, pod_programs()))
+        core.create_namespaced_pod(plan.site.namespace, load_pod(plan, attempt))
+        with pods.agent(LOAD) as agent:
+            assert agent.files(".") == []
+            write = f"import random; open('/var/cotenant/out/big', 'wb').write(random.Random(1).randbytes({size}))"
+            pods.execute(LOAD, [plan.site.runtimes["aiperf"].program, "-c", write])
+            [file] = agent.files(".")
+            fetched = agent.fetch(file)
+    finally:
+        remove_run(stack.cluster, str(attempt.run_id))
+    assert (
+        hashlib.sha256(fetched).digest()
+        == hashlib.sha256(random.Random(1).randbytes(size)).digest()
+    )
+
+
+def test_three_ports_listen_on_loopback_and_credentials_are_private(stack):
+    ours = {process.pid for process in processes_of(stack)}
+    listening = {
+        each.laddr
+        for each in psutil.net_connections()
+        if each.status == "LISTEN" and each.pid in ours
+    }
+    assert [address.ip for address in listening] == ["127.0.0.1"] * 3
+    assert httpx.get(f"{stack.http.base_url}dags", trust_env=False).status_code == 401
+    for name in ("stack.json", "airflow/passwords.json", "node/kubeconfig"):
+        assert stat.S_IMODE((stack.home / name).stat().st_mode) == 0o600
+
+
+def test_down_leaves_nothing_running_and_up_finds_the_data_again(stack):
+    run = stack.trigger("bench_cpu_shared", unknown=1)
+    run.ending()
+    stored = stack.rows("SELECT * FROM results.points ORDER BY point_id")
+    started = processes_of(stack)
+    stack.command("down")
+    assert len(started) > 10
+    assert [process for process in started if is_alive(process)] == []
+    assert {
+        row["state"] for row in json.loads(stack.command("status", "--format", "json").stdout)
+    } == {"stopped"}
+
+    stack.up()
+    assert {
+        row["state"] for row in json.loads(stack.command("status", "--format", "json").stdout)
+    } == {"running"}
+    assert stack.rows("SELECT * FROM results.points ORDER BY point_id") == stored
+    assert run.get()["state"] == "failed"

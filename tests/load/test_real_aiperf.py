@@ -1,0 +1,102 @@
+"""The load agent and the real AIPerf, against servers that misbehave."""
+
+import json
+import socket
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from cotenant.analysis.figures import point_figures
+from cotenant.analysis.pod_output import parse_phase
+from cotenant.analysis.validity import flag_point
+from cotenant.cluster.aiperf_config import WARMUP_PHASE
+from cotenant.cluster.channel import Agent
+from cotenant.cluster.load_batch import LoadBatch
+from cotenant.paths import bundled_dir
+from cotenant.spec.site import ModelFiles
+from cotenant.stack.pod_software import obtain_pod_software
+from cotenant.stack.processes import Daemon, free_port
+from tests.support.builders import plan
+from tests.support.stub_server import stub_server
+
+OUTPUT_TOKENS = 8
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    """The first tenant fails three requests in ten, and the second stops early."""
+    software, folder, port = obtain_pod_software(), tmp_path_factory.mktemp("agent"), free_port()
+    made = plan(duration_s=4, concurrency=[2, 4], output_tokens=OUTPUT_TOKENS)
+    made.site.models[made.workload.name] = ModelFiles(
+        model="/unused", tokenizer=str(software.model_folder)
+    )
+    settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
+    daemon = Daemon("agent", folder)
+    daemon.start(
+        [software.python, "-B", bundled_dir() / "include/collectors/load_agent.py", settings]
+    )
+    agent = Agent("the agent", lambda: socket.create_connection(("127.0.0.1", port)), lambda: None)
+    try:
+        with (
+            closing(agent),
+            stub_server(fails=lambda count: count % 10 in (3, 6, 9)) as failing,
+            stub_server(tokens=5) as terse,
+        ):
+            servers = {"tenant-1": failing, "tenant-2": terse}
+            batch = LoadBatch(agent, made, 1)
+            urls = {
+                name: f"http://127.0.0.1:{server.server_port}" for name, server in servers.items()
+            }
+            batch.start(urls, made.levels)
+            phases, sent_by_then = [], []
+            for phase in (WARMUP_PHASE, *(level.phase for level in made.levels)):
+                files = dict(batch.run_phase(phase))
+                phases.append([parse_phase(files, tenant) for tenant in servers])
+                sent_by_then.append(len(terse.bodies))
+            batch.finish()
+            yield SimpleNamespace(
+                phases=phases,
+                sent_by_then=sent_by_then,
+                bodies=failing.bodies + terse.bodies,
+                export=dict(batch.export()),
+            )
+    finally:
+        daemon.stop()
+
+
+def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measured):
+    summary = json.loads(measured.export["load-1/export/tenant-1/profile_export_aiperf.json"])
+    assert summary["is_complete"]
+    for loads in measured.phases[1:]:
+        flags = flag_point(loads, point_figures(loads).window, OUTPUT_TOKENS)
+        assert flags["errors"].startswith("tenant-1: ")
+        assert flags["short_outputs"] == "tenant-2: replies have 5.0 tokens on average, not 8"
+
+
+def test_the_output_length_is_forced(measured):
+    forced = {
+        (body["ignore_eos"], body["min_tokens"], body["max_completion_tokens"])
+        for body in measured.bodies
+    }
+    assert forced == {(True, OUTPUT_TOKENS, OUTPUT_TOKENS)}
+
+
+def test_no_prompt_recurs_across_points_or_tenants(measured):
+    prompts = [json.dumps(body["messages"]) for body in measured.bodies]
+    assert len(set(prompts)) == len(prompts) > 20
+
+
+def test_every_request_is_handed_over_with_its_own_phase(measured):
+    recorded = [len(loads[1].requests) for loads in measured.phases]
+    assert [sum(recorded[: index + 1]) for index in range(3)] == measured.sent_by_then
+    assert sum(len(load.requests) for loads in measured.phases for load in loads) == len(
+        measured.bodies
+    )
+
+
+def test_no_tenant_starts_a_phase_before_all_have_ended_the_last(measured):
+    for earlier, later in zip(measured.phases, measured.phases[1:], strict=False):
+        assert max(load.phase.end_ns for load in earlier) < min(
+            load.phase.start_ns for load in later
+        )

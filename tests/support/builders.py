@@ -1,0 +1,69 @@
+"""Small, readable inputs for tests."""
+
+import json
+from uuid import UUID, uuid4
+
+from cotenant.analysis.records import Phase, Request, TenantLoad
+from cotenant.cluster.naming import Attempt
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.plan import plan_run
+
+T0 = 1_800_000_000 * 10**9
+ATTEMPT = Attempt(UUID(int=7), 1)
+
+
+def plan(mode="cpu_quota", **params):
+    return plan_run(Catalogue(), mode, {"site": "example", **params})
+
+
+def at(seconds):
+    return T0 + round(seconds * 1e9)
+
+
+def request(start_s, ttft_ms=100.0, gap_ms=100.0, tokens=4, **changes):
+    latency_ms = ttft_ms + gap_ms * (tokens - 1)
+    return Request(
+        request_id=str(uuid4()),
+        phase="profiling",
+        is_warmup=False,
+        start_ns=at(start_s),
+        end_ns=at(start_s + latency_ms / 1000),
+        ttft_ms=ttft_ms,
+        latency_ms=latency_ms,
+        chunk_gaps_ms=[gap_ms] * (tokens - 1),
+        input_tokens=10,
+        output_tokens=tokens,
+    )._replace(**changes)
+
+
+def failed(start_s):
+    return Request(str(uuid4()), "profiling", False, at(start_s), at(start_s), "Refused", "no")
+
+
+def load(requests, tenant="tenant-1", start_s=0, duration_s=10, **phase):
+    end_ns = max([at(start_s + (duration_s or 0)), *(each.end_ns for each in requests)])
+    return TenantLoad(tenant, Phase(at(start_s), end_ns, duration_s, **phase), requests)
+
+
+def steady(tenant="tenant-1", start_s=0, tokens=16, **options):
+    """One request a second, for ten seconds."""
+    requests = [request(start_s + second, gap_ms=10, tokens=tokens) for second in range(10)]
+    return load(requests, tenant, start_s, **options)
+
+
+def record_line(request_id="a", start_s=0, phase="profiling", **parts):
+    """A line as AIPerf writes it, cut down to what is read."""
+    metadata = {
+        "x_request_id": request_id,
+        "request_start_ns": at(start_s),
+        "request_end_ns": at(start_s + 0.4),
+        "benchmark_phase": "warmup" if phase == "warmup" else "profiling",
+        "phase_name": phase,
+    }
+    metrics = {
+        "time_to_first_token": {"value": 100.0, "unit": "ms"},
+        "request_latency": {"value": 300.0, "unit": "ms"},
+        "inter_chunk_latency": {"value": [100.0, 100.0], "unit": "ms"},
+        "output_sequence_length": {"value": 3, "unit": "tokens"},
+    }
+    return json.dumps({"metadata": metadata, "metrics": metrics} | parts).encode() + b"\n"

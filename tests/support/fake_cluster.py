@@ -1,0 +1,50 @@
+"""Leases, pods and config maps in memory, with the API server's rule on versions."""
+
+import copy
+import itertools
+
+from cotenant.cluster.api import ConflictError
+
+
+class FakeCluster:
+    def __init__(self):
+        self.leases, self.pod_objects, self.config_map_objects = {}, [], []
+        self._versions = itertools.count(1)
+
+    def lease(self, namespace, name):
+        return copy.deepcopy(self.leases.get((namespace, name)))
+
+    def write_lease(self, lease):
+        key = self._unchanged(lease)
+        version = {"resourceVersion": str(next(self._versions))}
+        self.leases[key] = lease | {"metadata": lease["metadata"] | version}
+
+    def delete_lease(self, lease):
+        del self.leases[self._unchanged(lease)]
+
+    def pods(self, labels):
+        return _labelled(self.pod_objects, labels)
+
+    def config_maps(self, labels):
+        return _labelled(self.config_map_objects, labels)
+
+    def delete_pod(self, namespace, name):
+        self.pod_objects = _without(self.pod_objects, name)
+
+    def delete_config_map(self, namespace, name):
+        self.config_map_objects = _without(self.config_map_objects, name)
+
+    def _unchanged(self, lease):
+        key = lease["metadata"]["namespace"], lease["metadata"]["name"]
+        stored = self.leases.get(key, {"metadata": {}})
+        if stored["metadata"].get("resourceVersion") != lease["metadata"].get("resourceVersion"):
+            raise ConflictError("changed")
+        return key
+
+
+def _labelled(objects, labels):
+    return [each for each in objects if labels.items() <= each["metadata"]["labels"].items()]
+
+
+def _without(objects, name):
+    return [each for each in objects if each["metadata"]["name"] != name]

@@ -1,0 +1,116 @@
+"""Drives the embedded stack from outside: by its commands, over REST and by SQL."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx
+import yaml
+from kubernetes.config import new_client_from_config
+
+from cotenant.cluster.api import Cluster
+from cotenant.cluster.lease import LEASE_NAMESPACE
+from cotenant.paths import bundled_dir
+from tests.support.stored_run import rows_at
+
+# Short replies, so that even a slow, shared core completes several within a point.
+SHORT = {"concurrency": [2], "duration_s": 6, "input_tokens": 4, "output_tokens": 4}
+
+
+def eventually(condition, limit_s=600):
+    deadline = time.monotonic() + limit_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(1)
+    return found
+
+
+class RealStack:
+    def __init__(self, home):
+        self.home = home
+        # A mode that claims a partition and pins nothing.
+        self.copy_template("modes/cpu_partition", "unpinned", launcher=[])
+
+    def copy_template(self, source, name, **changes):
+        template = yaml.safe_load((bundled_dir() / f"include/templates/{source}.yaml").read_text())
+        path = self.home / "templates" / Path(source).parent / f"{name}.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(yaml.safe_dump(template | changes))
+
+    def command(self, *arguments, expect=0):
+        done = subprocess.run(
+            [Path(sys.executable).with_name("cotenant"), *map(str, arguments)],
+            env=os.environ | {"COTENANT_HOME": str(self.home)},
+            capture_output=True,
+            text=True,
+            timeout=1200,
+        )
+        assert done.returncode == expect, done.stderr
+        return done
+
+    def up(self):
+        self.command("up")
+        url, password, analyst = (
+            self.command("status", option).stdout.strip()
+            for option in ("--airflow-url", "--airflow-password", "--analyst-url")
+        )
+        login = {"username": "admin", "password": password}
+        token = httpx.post(f"{url}/auth/token", json=login, timeout=60, trust_env=False).json()
+        headers = {"Authorization": f"Bearer {token['access_token']}"}
+        self.http = httpx.Client(
+            base_url=f"{url}/api/v2", headers=headers, timeout=60, trust_env=False
+        )
+        self.rows = rows_at(analyst)
+        self.site = yaml.safe_load((self.home / "templates/sites/embedded.yaml").read_text())
+        self.cluster = Cluster(lambda: new_client_from_config(str(self.home / "node/kubeconfig")))
+
+    def trigger(self, dag_id, **conf):
+        body = {"logical_date": None, "conf": conf}
+        answer = self.http.post(f"/dags/{dag_id}/dagRuns", json=body).raise_for_status()
+        return DagRun(self, dag_id, answer.json()["dag_run_id"])
+
+    def leftovers(self):
+        ours = {"app.kubernetes.io/managed-by": "cotenant"}
+        lease = self.cluster.lease(LEASE_NAMESPACE, self.site["node"])
+        objects = [
+            *self.cluster.pods(ours),
+            *self.cluster.config_maps(ours),
+            *filter(None, [lease]),
+        ]
+        return [each["metadata"]["name"] for each in objects]
+
+
+class DagRun:
+    def __init__(self, stack, dag_id, run_id):
+        self.stack, self.dag_id, self.run_id = stack, dag_id, run_id
+        self.path = f"/dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"
+
+    def get(self, path=""):
+        return self.stack.http.get(self.path + path).raise_for_status().json()
+
+    def ending(self):
+        """Its final state, once its teardown has ended too."""
+        busy = {None, "scheduled", "queued", "running", "deferred", "up_for_reschedule"}
+        eventually(
+            lambda: (
+                self.get()["state"] in ("success", "failed")
+                and not busy & set(self.tasks().values())
+            )
+        )
+        return self.get()["state"]
+
+    def tasks(self):
+        return {
+            task["task_id"]: task["state"] for task in self.get("/taskInstances")["task_instances"]
+        }
+
+    def log(self, task_id):
+        return str(self.get(f"/taskInstances/{task_id}/logs/1")["content"])
+
+    def stored(self, view="runs"):
+        run = "SELECT run_id FROM results.runs WHERE (dag_id, dag_run_id) = (%s, %s)"
+        query = f"SELECT * FROM results.{view} WHERE run_id IN ({run})"
+        return self.stack.rows(query, self.dag_id, self.run_id)

@@ -1,0 +1,41 @@
+"""Fills a warehouse as a run's tasks would, and reads it as an analyst."""
+
+from cotenant.analysis.evidence import Finding, Outcome
+from cotenant.spec.plan import Level
+from cotenant.warehouse.measurements import Measurements
+from cotenant.warehouse.reading import ask
+from cotenant.warehouse.runs import RunRow
+from tests.support.builders import plan, steady
+
+LOW, HIGH = Level(1, 2), Level(1, 4)
+
+
+def rows_at(url):
+    def rows(query, *params):
+        columns, found = ask(url, query, params or None)
+        return [dict(zip(columns, row, strict=True)) for row in found]
+
+    return rows
+
+
+def pair():
+    return [steady("tenant-1"), steady("tenant-2", start_s=0.5)]
+
+
+class StoredAttempt:
+    def __init__(self, engine, run_id, mode="cpu_quota", dag_run_id="manual", fingerprint="1"):
+        self.run_id, self.row, made = run_id, RunRow(engine, run_id), plan(mode)
+        self.number = self.row.open_attempt(made, f"bench_{mode}", dag_run_id, {"f": fingerprint})
+        self.store = Measurements(engine, made, run_id, self.number)
+
+    def prove(self, stage, verdict="holds"):
+        finding = Finding("tenant-1", "cores", Outcome(verdict, "expected", "observed", "raw"))
+        self.store.add_evidence(stage, [finding])
+
+    def finish(self, points, after="holds"):
+        self.prove("before")
+        for level, loads in points.items():
+            self.store.add_point(level, loads)
+        if after:
+            self.prove("after", after)
+        self.row.close(self.number)

@@ -1,0 +1,63 @@
+"""A chat server that misbehaves to order, for the faults that a real one will not show."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def serving(server):
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def stub_server(fails=lambda count: False, tokens=None, hangs=False):
+    """`server.bodies` holds every request that it got."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200, "application/json", "{}")
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.bodies.append(body)
+            if hangs:
+                self.rfile.read(1)
+            elif fails(len(server.bodies)):
+                self.answer(500, "application/json", '{"error": "out of order"}')
+            else:
+                self.complete(body)
+
+        def complete(self, body):
+            asked = body.get("max_completion_tokens") or body["max_tokens"]
+            count = asked if tokens is None else tokens
+            usage = {"prompt_tokens": 9, "completion_tokens": count, "total_tokens": 9 + count}
+            if not body.get("stream"):
+                return self.answer(200, "application/json", json.dumps({"usage": usage}))
+            self.answer(200, "text/event-stream", "")
+            word = {"choices": [{"index": 0, "delta": {"content": "word "}}]}
+            for chunk in [*[word] * count, {"choices": [], "usage": usage}]:
+                time.sleep(0.6 / (count + 1))
+                event = json.dumps({"object": "chat.completion.chunk", **chunk})
+                self.wfile.write(f"data: {event}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
+            return None
+
+        def answer(self, status, content_type, text):
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.bodies = []
+    return serving(server)

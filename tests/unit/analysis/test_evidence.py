@@ -1,0 +1,80 @@
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+
+from cotenant.analysis.evidence import CHECKS, Observation, judge
+from cotenant.spec.templates import CheckName
+from tests.support.builders import plan
+
+V1_FREE = "cpu.cfs_quota_us -1\ncpu.cfs_period_us 100000\nmemory.limit_in_bytes 9223372036854771712"
+V1_LIMITED = "cpu.cfs_quota_us 400000\ncpu.cfs_period_us 100000\nmemory.limit_in_bytes 8589934592"
+V2_FREE = "cgroup.controllers cpu memory\ncpu.max max 100000\nmemory.max max"
+V2_LIMITED = "cgroup.controllers cpu memory\ncpu.max 400000 100000\nmemory.max 8589934592"
+V2_NO_CONTROLLERS = "cgroup.controllers pids"
+
+
+def seen(limits, *thread_cores):
+    threads = "".join(f"thread_cores {cores}\n" for cores in thread_cores or ["0-7"])
+    return Observation("running", 0, [], f"{threads}{limits}\nend\n")
+
+
+def doubts(mode, first, second=None):
+    findings = judge(plan(mode).tenants, {"tenant-1": first, "tenant-2": second or first})
+    assert findings
+    return {
+        (each.check, each.outcome.verdict) for each in findings if each.outcome.verdict != "holds"
+    }
+
+
+def test_every_check_that_a_mode_may_name_exists():
+    assert set(CHECKS) == set(get_args(CheckName))
+
+
+@pytest.mark.parametrize("limits", [V1_LIMITED, V2_LIMITED])
+def test_a_quota_in_force_holds_and_is_not_taken_for_sharing(limits):
+    assert doubts("cpu_quota", seen(limits)) == set()
+    assert doubts("cpu_shared", seen(limits)) == {
+        ("cpu_limit", "violated"),
+        ("memory_limit", "violated"),
+    }
+
+
+@pytest.mark.parametrize("limits", [V1_FREE, V2_FREE, V2_NO_CONTROLLERS])
+def test_a_quota_that_the_node_ignored_is_violated(limits):
+    assert doubts("cpu_shared", seen(limits)) == set()
+    assert doubts("cpu_quota", seen(limits)) == {
+        ("cpu_limit", "violated"),
+        ("memory_limit", "violated"),
+    }
+
+
+def test_one_thread_outside_its_partition_violates_it():
+    assert doubts("cpu_partition", seen(V1_FREE, "0-3"), seen(V1_FREE, "4-7")) == set()
+    leaking = seen(V1_FREE, "0-3", "0-2,5")
+    assert doubts("cpu_partition", leaking, seen(V1_FREE, "4-7")) == {
+        ("cores", "violated"),
+        ("own_cores", "violated"),
+    }
+
+
+@pytest.mark.parametrize(
+    "output", ["", "sh: not found", f"thread_cores 0-7\n{V1_FREE}", "thread_cores x\nend"]
+)
+def test_what_cannot_be_read_whole_proves_nothing(output):
+    found = doubts("cpu_partition", replace(seen(""), cpu_state=output))
+    assert found == {
+        (check, "inconclusive") for check in ("cores", "own_cores", "cpu_limit", "memory_limit")
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "check"),
+    [
+        ({"restarts": 1}, "running"),
+        ({"container_state": "deleted"}, "running"),
+        ({"strangers": ["x"]}, "alone"),
+    ],
+)
+def test_a_restart_or_a_stranger_violates_any_mode(change, check):
+    assert doubts("cpu_shared", replace(seen(V1_FREE), **change)) == {(check, "violated")}

@@ -1,0 +1,67 @@
+import socket
+from datetime import UTC, datetime
+
+import pytest
+
+from cotenant.cluster.channel import PodConnection
+from cotenant.cluster.pod_status import fatal_problem
+from cotenant.cluster.readiness import why_no_completion
+from tests.support.stub_server import stub_server
+
+NOW = datetime(2030, 1, 1, 0, 1, tzinfo=UTC)
+
+
+def pod(state=None, **status):
+    containers = [{"state": state}] if state else []
+    return {"metadata": {}, "status": {"containerStatuses": containers, **status}}
+
+
+def unschedulable(since):
+    condition = {
+        "reason": "Unschedulable",
+        "message": "Insufficient cpu",
+        "lastTransitionTime": since,
+    }
+    return pod(conditions=[condition])
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [
+        (None, "it was deleted"),
+        (pod({"terminated": {"reason": "OOMKilled", "exitCode": 137}}), "it ran out of memory"),
+        (pod({"terminated": {"reason": "Completed", "exitCode": 0}}), "it exited with code 0"),
+        (
+            pod({"waiting": {"reason": "ImagePullBackOff", "message": "m"}}),
+            "its image cannot be pulled: m",
+        ),
+        (pod({"waiting": {"reason": "CrashLoopBackOff", "message": "m"}}), "it keeps crashing: m"),
+        (pod(phase="Failed", reason="Evicted", message="m"), "the node ended it (Evicted): m"),
+        (unschedulable("2030-01-01T00:00:00Z"), "it is unschedulable: Insufficient cpu"),
+        (unschedulable("2030-01-01T00:00:55Z"), None),
+        (pod({"waiting": {"reason": "ContainerCreating"}}), None),
+        (pod({"running": {}}), None),
+        (pod(), None),
+    ],
+)
+def test_a_hopeless_pod_is_told_from_a_slow_one(status, cause):
+    assert fatal_problem(status, NOW) == cause
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "reason"),
+    [
+        ({}, None),
+        ({"hangs": True}, "no completion within"),
+        ({"fails": lambda _: True}, "it answers HTTP 500"),
+        ({"tokens": 0}, "its answer holds no tokens"),
+    ],
+)
+def test_only_a_real_completion_is_ready(behaviour, reason):
+    with stub_server(**behaviour) as server:
+        timeout_s = 0.2 if "hangs" in behaviour else 30
+        connection = PodConnection(
+            lambda: socket.create_connection(server.server_address), timeout_s
+        )
+        found = why_no_completion(connection, "m")
+    assert found is None if reason is None else found.startswith(reason)

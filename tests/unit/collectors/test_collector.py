@@ -1,0 +1,118 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from collector import Collector
+from cpu_source import CpuSource
+from pod_server import Outbox
+from sources import Missing, Reading
+
+from cotenant.analysis.cpu_state import parse_cpu_state
+from cotenant.analysis.pod_output import parse_samples
+from cotenant.cluster.manifests import pod_programs
+
+TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class FakeProc:
+    def __init__(self, root):
+        self.root, self.now = root, 0.0
+        self.source = CpuSource(
+            "cpu", [0, 1], {"a": "/m/t-1", "b": "/m/t-10"}, root, lambda: self.now
+        )
+
+    def process(self, pid, mount, cpu_s):
+        (self.root / str(pid)).mkdir(exist_ok=True)
+        fields = [
+            "S",
+            *["0"] * 10,
+            str(round(cpu_s * TICKS)),
+            *["0"] * 9,
+            str(2**20 // os.sysconf("SC_PAGE_SIZE")),
+        ]
+        (self.root / f"{pid}/stat").write_text(f"{pid} (a name) with) {' '.join(fields)}")
+        (self.root / f"{pid}/mountinfo").write_text(f"1 2 3:4 /x {mount} rw - ext4 /dev/x rw\n")
+
+    def sample(self, now, busy_s):
+        self.now = now
+        row = f"{round(busy_s * TICKS)} 0 0 {round((now - busy_s) * TICKS)} 0 0 0 0 0 0"
+        (self.root / "stat").write_text(
+            f"cpu  9 9 9 9\ncpu0 {row}\ncpu1 {row}\ncpu2 1 1 1 1 1 1 1 1\n"
+        )
+        return {reading.tenant: reading.values for reading in self.source.sample()}
+
+
+def test_use_is_charged_to_the_tenant_that_owns_the_process(tmp_path):
+    proc = FakeProc(tmp_path)
+    for seconds, busy_s in ((0, 0), (2, 1.5)):
+        proc.process(10, "/m/t-1", cpu_s=5 + seconds * 0.5)
+        proc.process(11, "/m/t-1", cpu_s=seconds * 0.25)
+        proc.process(20, "/m/t-10", cpu_s=seconds * 0.25)
+        proc.process(30, "/elsewhere", cpu_s=seconds * 0.5)
+        readings = proc.sample(seconds, busy_s)
+    assert readings == {
+        None: {"utilization_pct": 75, "other_cpu_cores": 0.5},
+        "a": {"cpu_used_cores": 0.75, "memory_used_mib": 2},
+        "b": {"cpu_used_cores": 0.25, "memory_used_mib": 1},
+    }
+
+
+def test_a_first_or_vanished_reading_is_missing_and_never_zero(tmp_path):
+    proc = FakeProc(tmp_path)
+    proc.process(10, "/m/t-1", cpu_s=5)
+    first = proc.sample(1, 0)
+    assert first["a"] == {
+        "cpu_used_cores": Missing("a rate needs an earlier reading"),
+        "memory_used_mib": 1,
+    }
+    shutil.rmtree(tmp_path / "10")
+    assert set(proc.sample(2, 0)["a"].values()) == {Missing("the tenant has no process")}
+
+
+def test_a_bad_reading_or_source_costs_neither_its_row_nor_its_batch(tmp_path):
+    class Broken:
+        def sample(self):
+            raise OSError("lost")
+
+    class Patchy:
+        def sample(self):
+            yield Reading(
+                "d", None, {"good": 1.5, "odd": float("nan"), "none": Missing("unsupported")}
+            )
+
+    collector = Collector([Broken(), Patchy()], Outbox(tmp_path))
+    collector.sample()
+    [batch] = collector.seal({})["files"]
+    [sample] = parse_samples((tmp_path / batch["name"]).read_bytes(), "f")
+    assert (sample.values, sample.missing) == (
+        {"good": 1.5},
+        {"odd": "impossible reading: nan", "none": "unsupported"},
+    )
+    collector.sample()
+    assert [each["name"] for each in collector.seal({})["files"]] == [
+        "samples-00001.jsonl",
+        "samples-00002.jsonl",
+    ]
+
+
+def test_the_state_script_reads_this_machines_kernel():
+    printed = subprocess.run(
+        ["sh", "-c", pod_programs()["cpu_state.sh"]], capture_output=True, text=True
+    )
+    assert set(parse_cpu_state(printed.stdout).cores) >= os.sched_getaffinity(0)
+
+
+@pytest.mark.parametrize("name", [name for name in pod_programs() if name.endswith(".py")])
+def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
+    nodes = list(ast.walk(ast.parse(pod_programs()[name])))
+    imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported += [
+        alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
+    ]
+    available = (
+        sys.stdlib_module_names | {"aiperf"} | {file.removesuffix(".py") for file in pod_programs()}
+    )
+    assert {module.split(".")[0] for module in imported} <= available

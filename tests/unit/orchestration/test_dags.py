@@ -1,0 +1,89 @@
+import runpy
+
+import pytest
+
+from cotenant.paths import bundled_dir
+from cotenant.spec.settings import FORM_MARKER
+
+BENCH = [f"bench_cpu_{mode}" for mode in ("exclusive", "shared", "quota", "partition")]
+COMMON = {
+    "site",
+    "suite",
+    "model",
+    "engine",
+    "tenants",
+    "share",
+    "concurrency",
+    "input_tokens",
+    "output_tokens",
+    "trials",
+    "seed",
+}
+
+
+def load_dags():
+    # Imported late, so that Airflow sets up its home in the tests' own folder.
+    from airflow.sdk import DAG
+
+    found = [
+        value
+        for file in (bundled_dir() / "dags").glob("*.py")
+        for value in runpy.run_path(file).values()
+    ]
+    return {dag.dag_id: dag for dag in found if isinstance(dag, DAG)}
+
+
+@pytest.fixture(scope="module")
+def dags():
+    return load_dags()
+
+
+def test_there_is_a_dag_for_each_mode_and_one_to_compare_them(dags):
+    assert set(dags) == {*BENCH, "compare_modes"}
+
+
+def test_a_users_mode_file_becomes_a_dag(own_templates):
+    own_templates(
+        "modes/mine.yaml", (bundled_dir() / "include/templates/modes/cpu_shared.yaml").read_text()
+    )
+    assert "bench_mine" in load_dags()
+
+
+def test_time_is_bounded_per_task_and_never_per_run(dags):
+    for dag in dags.values():
+        assert dag.dagrun_timeout is None
+        assert all(task.execution_timeout for task in dag.tasks)
+
+
+@pytest.mark.parametrize("dag_id", BENCH)
+def test_a_run_validates_first_always_tears_down_and_ends_on_its_verdict(dags, dag_id):
+    from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+
+    dag = dags[dag_id]
+    assert [task.task_id for task in (*dag.roots, *dag.leaves)] == ["validate", "verdict"]
+    teardown = dag.get_task("teardown")
+    assert teardown.is_teardown
+    assert dag.get_task("lease").is_setup
+    assert {"lease", "evidence_after"} <= teardown.upstream_task_ids
+    pod_tasks = [task for task in dag.tasks if isinstance(task, KubernetesPodOperator)]
+    assert {task.task_id for task in pod_tasks} == {"start_collector", "deploy_tenants", "load"}
+    assert not any(task.do_xcom_push or task.durable for task in pod_tasks)
+
+
+def test_every_param_draws_a_usable_field(dags):
+    for dag_id, dag in dags.items():
+        assert set(dag.params) >= COMMON | (
+            {"modes", "rounds"} if dag_id == "compare_modes" else set()
+        )
+        for name in set(dag.params) - {FORM_MARKER}:
+            param = dag.params.get_param(name)
+            schema = param.schema
+            assert param.resolve() is not None
+            assert schema["title"]
+            assert param.description or schema["description_md"]
+            # The form cannot draw an enum with null in it, nor an optional array.
+            assert "null" not in schema["type"]
+            assert None not in schema.get("enum", [])
+            bounded = schema.get("items", schema)
+            if bounded["type"] == "integer":
+                assert bounded["minimum"] <= bounded["maximum"]

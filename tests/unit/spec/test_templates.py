@@ -1,0 +1,95 @@
+import codecs
+
+import pytest
+
+from cotenant.errors import InputError
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.expressions import fill
+from cotenant.spec.templates import Mode, Suite
+from cotenant.spec.yaml_input import parse_mapping, read_limited
+
+CLEAN = "trials: 2\nconcurrency: [2, 4]\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        f"\r\n# caf\xe9\r\n{CLEAN}\r\n".encode("cp1252"),
+        b'{\n\t"trials": 2,\n\t"concurrency": [2, 4]\n}',
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(content):
+    assert parse_mapping(content, "f") == {"trials": 2, "concurrency": [2, 4]}
+
+
+def alias_bomb():
+    levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
+    return "\n".join(["l0: &l0 x", *levels])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trials: 2\ntrials: 3\n", "f, line 2: the key 'trials' is given twice"),
+        ("a: [1,\nb: 2", "f, line 2"),
+        ("- 1\n", "expected lines of 'key: value'"),
+        ("a: !!python/name:os.system", "f, line 1"),
+        ("a: 1\0", "not YAML"),
+        pytest.param(alias_bomb(), "past the limit", id="aliases"),
+        pytest.param("[" * 5000, "past the limit", id="nesting"),
+    ],
+)
+def test_a_bad_file_gets_a_message(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_mapping(text.encode(), "f")
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    (tmp_path / "big").write_bytes(b"#" * (2**20 + 1))
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        read_limited(tmp_path / "big")
+
+
+def test_a_users_file_adds_or_replaces_a_template(own_templates):
+    own_templates("suites/Mine.YML", f"description: d\nduration_s: 5\n{CLEAN}")
+    own_templates("suites/quick.yaml", f"Description: d\nduration-s: 7\n{CLEAN}")
+    catalogue = Catalogue()
+    assert (catalogue.get(Suite, "mine").duration_s, catalogue.get(Suite, "quick").duration_s) == (
+        5,
+        7,
+    )
+
+
+def test_a_broken_template_names_its_file_and_hides_no_other(own_templates):
+    own_templates("modes/mine.yaml", "description: d\nevidense: []\n")
+    catalogue = Catalogue()
+    with pytest.raises(
+        InputError, match=r"mine\.yaml: unknown key 'evidense'; the nearest is 'evidence'"
+    ):
+        catalogue.get(Mode, "mine")
+    assert {mode.name for mode in catalogue.readable(Mode)} == set(catalogue.names(Mode)) - {"mine"}
+
+
+def test_a_lone_expression_keeps_its_type_and_none_drops_it():
+    template = {
+        "a": "{{ n }}",
+        "b": "{{ n }}m",
+        "c": "{{ none }}",
+        "d": ["{{ none }}", "{{ n }}{{ n }}"],
+    }
+    assert fill(template, {"n": 2}, "t") == {"a": 2, "b": "2m", "d": ["22"]}
+
+
+def test_what_an_expression_yields_is_not_evaluated_again():
+    text = "{{ 7 * 7 }}\nprivileged: true"
+    assert fill({"a": "{{ text }}"}, {"text": text}, "t") == {"a": text}
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ nothing }}", "a {{ nothing }}", "{{ 1 / 0 }}", "{{ ''.__class__ }}"]
+)
+def test_a_bad_expression_names_its_template(template):
+    with pytest.raises(InputError, match="mode m: cannot fill in"):
+        fill(template, {}, "mode m")

@@ -1,0 +1,43 @@
+"""A real Postgres, started as `cotenant up` starts it."""
+
+from uuid import uuid4
+
+import pytest
+
+from cotenant.stack.lifecycle import start_warehouse
+from cotenant.stack.postgres import stop_postgres
+from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
+from cotenant.warehouse.connection import engine_at
+from tests.support.stored_run import StoredAttempt, rows_at
+
+
+@pytest.fixture(scope="module")
+def state(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COTENANT_HOME", str(tmp_path_factory.mktemp("a home")))
+        state = StackState(postgres_port=0)
+        try:
+            start_warehouse(state)
+            yield state
+        finally:
+            stop_postgres()
+
+
+@pytest.fixture
+def engine(state):
+    return engine_at(state.database_url(WAREHOUSE_ROLE))
+
+
+@pytest.fixture
+def analyst(state):
+    return state.database_url(ANALYST_ROLE)
+
+
+@pytest.fixture
+def rows(analyst):
+    return rows_at(analyst)
+
+
+@pytest.fixture
+def attempt(engine):
+    return StoredAttempt(engine, uuid4())
