@@ -49,7 +49,8 @@ def test_a_result_larger_than_the_kubelets_log_limit_arrives_whole(stack):
         core.create_namespaced_pod(plan.site.namespace, load_pod(plan, attempt))
         with pods.agent(LOAD) as agent:
             assert agent.files(".") == []
-            write = f"import random; open('/var/cotenant/out/big', 'wb').write(random.Random(1).randbytes({size}))"
+            content = f"__import__('random').Random(1).randbytes({size})"
+            write = f"open('/var/cotenant/out/big', 'wb').write({content})"
             pods.execute(LOAD, [plan.site.runtimes["aiperf"].program, "-c", write])
             [file] = agent.files(".")
             fetched = agent.fetch(file)

@@ -1,14 +1,15 @@
 """AIPerf's configuration for one tenant: a warm-up, then each level as a phase."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from cotenant.spec.params import RunParams
 from cotenant.spec.plan import Level, RunPlan
 from cotenant.spec.tenants import split_concurrency
 
 WARMUP_PHASE = "warmup"
-# Prompts are used in turn. Each is generated before the load starts, so there is a cap.
-_PROMPTS_PER_SLOT_AND_SECOND = 2
+_MAX_PROMPTS = 100_000
 _MAX_PROMPT_TOKENS = 20_000_000
 
 
@@ -34,7 +35,6 @@ def aiperf_config(
         }
         for level, concurrency in zip(levels, own, strict=True)
     ]
-    prompts = _PROMPTS_PER_SLOT_AND_SECOND * params.duration_s * sum(own) + max(own)
     tokenizer = {"name": plan.files.tokenizer}
     if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
         tokenizer["revision"] = plan.workload.revision
@@ -55,7 +55,7 @@ def aiperf_config(
             },
             "dataset": {
                 "type": "synthetic",
-                "entries": min(prompts, _MAX_PROMPT_TOKENS // params.input_tokens),
+                "entries": _prompt_count(params, own),
                 "sampling": "sequential",
                 "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
             },
@@ -67,6 +67,13 @@ def aiperf_config(
             "runtime": {"ui": "none", "workers": 1, "record_processors": 1},
         },
     }
+
+
+def _prompt_count(params: RunParams, concurrencies: Sequence[int]) -> int:
+    """Enough that a very fast server sees none twice, up to a cap: they are all made up front."""
+    requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
+    enough = requests_per_slot_s * params.duration_s * sum(concurrencies) + max(concurrencies)
+    return min(enough, _MAX_PROMPTS, _MAX_PROMPT_TOKENS // params.input_tokens)
 
 
 def _closed_loop(concurrency: int) -> dict[str, Any]:

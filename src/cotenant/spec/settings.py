@@ -8,7 +8,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.params import EQUAL_SHARES, RunParams
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Workload
-from cotenant.spec.validation import match_keys
+from cotenant.spec.validation import match_keys, match_name
 
 DEFAULT_MODEL = "smollm2-135m"
 DEFAULT_SUITE = "quick"
@@ -27,7 +27,10 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
     workload = catalogue.get(Workload, given.pop("model", DEFAULT_MODEL))
     suite = catalogue.get(Suite, given.pop("suite", DEFAULT_SUITE))
     engine = catalogue.get(Engine, given.pop("engine", workload.engine))
-    site = catalogue.get(Site, given.pop("site")).name if "site" in given else EMBEDDED_SITE
+    # The embedded site is a valid name even before `up` has written its file.
+    site = match_name(
+        "site", given.pop("site", EMBEDDED_SITE), {EMBEDDED_SITE, *catalogue.names(Site)}
+    )
     single = mode is not None and mode.single_tenant
     listed_shares = given["share"] if isinstance(given.get("share"), list) else []
     params = RunParams.parse(
