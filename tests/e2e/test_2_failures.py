@@ -67,7 +67,7 @@ def test_a_server_that_cannot_start_fails_its_run_with_the_cause(stack):
     stack.copy_template("workloads/smollm2-135m", "absent", model="/no/such.gguf")
     done = stack.command("run", "bench_cpu_exclusive", "--set", "model=absent", "--wait", expect=1)
     for phrase in (
-        "failed in wait_until_ready",
+        "wait_until_ready; see http",
         "tenant-1 failed: it exited with code 1",
         "/no/such.gguf",
     ):

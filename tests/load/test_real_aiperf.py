@@ -2,6 +2,7 @@
 
 import json
 import socket
+import tempfile
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -33,9 +34,10 @@ def measured(tmp_path_factory):
     )
     settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
     daemon = Daemon("agent", folder)
-    daemon.start(
-        [software.python, "-B", bundled_dir() / "include/collectors/load_agent.py", settings]
-    )
+    program = bundled_dir() / "include/collectors/load_agent.py"
+    # Not pytest's folder, whose path is too long for AIPerf's sockets.
+    scratch = tempfile.TemporaryDirectory()
+    daemon.start([software.python, "-B", program, settings], env={"TMPDIR": scratch.name})
     agent = Agent("the agent", lambda: socket.create_connection(("127.0.0.1", port)), lambda: None)
     try:
         with (
@@ -63,6 +65,7 @@ def measured(tmp_path_factory):
             )
     finally:
         daemon.stop()
+        scratch.cleanup()
 
 
 def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measured):
