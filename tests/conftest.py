@@ -28,6 +28,7 @@ def catalogue():
 @pytest.fixture
 def own_templates(tmp_path, monkeypatch):
     """Writes a file into a template folder of the user's own."""
+    (tmp_path / "templates").mkdir()
     monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "templates"))
 
     def write(name, text):

@@ -5,13 +5,24 @@ from pathlib import Path
 
 import platformdirs
 
+from cotenant.errors import InputError
+
 
 def home_dir() -> Path:
     """State: databases, credentials, raw files and the user's own templates."""
-    chosen = os.environ.get("COTENANT_HOME")
-    return (
-        Path(chosen).expanduser() if chosen else platformdirs.user_data_path("cotenant")
-    ).resolve()
+    chosen = os.environ.get("COTENANT_HOME") or platformdirs.user_data_dir("cotenant")
+    return resolve_folder("COTENANT_HOME", chosen)
+
+
+def resolve_folder(setting: str, value: str) -> Path:
+    """A folder that a setting names. It need not exist yet."""
+    try:
+        folder = Path(value).expanduser().resolve()
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError("it is not a folder")
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{setting} cannot be {value!r}: {error}") from None
+    return folder
 
 
 def cache_dir() -> Path:

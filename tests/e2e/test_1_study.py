@@ -42,7 +42,7 @@ def modes(stack):
 
 @pytest.fixture(scope="module")
 def runs(stack, modes):
-    study = stack.trigger("compare_modes", modes=modes, **SHORT | {"trials": 2, "duration_s": 8})
+    study = stack.trigger("compare_modes", modes=modes, **SHORT, trials=2)
     ending = study.ending()
     rows = stack.rows(
         """SELECT r.*, s.status AS study_status

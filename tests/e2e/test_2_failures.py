@@ -64,7 +64,7 @@ def test_a_run_waits_for_the_lease_and_a_mode_not_in_force_gets_no_load(stack):
 
 
 def test_a_server_that_cannot_start_fails_its_run_with_the_cause(stack):
-    stack.copy_template("workloads/smollm2-135m", "absent", model="/no/such.gguf")
+    stack.copy_template("workloads/smollm2-135m", "absent", model="/no/such.gguf", tokenizer="/no")
     done = stack.command("run", "bench_cpu_exclusive", "--set", "model=absent", "--wait", expect=1)
     for phrase in (
         "wait_until_ready; see http",
@@ -73,6 +73,15 @@ def test_a_server_that_cannot_start_fails_its_run_with_the_cause(stack):
     ):
         assert phrase in done.stderr
     assert done.stdout == ""
+
+
+def test_a_run_marked_as_failed_is_torn_down_and_stays_red(stack):
+    run = stack.trigger("bench_cpu_shared", **SHORT)
+    eventually(lambda: run.tasks()["load"] == "running")
+    stack.http.patch(run.path, json={"state": "failed"}).raise_for_status()
+    assert run.ending() == "failed"
+    assert [run.tasks()[name] for name in ("teardown", "verdict")] == ["success", "failed"]
+    assert [row["status"] for row in run.stored()] == ["failed"]
 
 
 def test_a_terminated_load_is_no_success_and_clearing_it_measures_only_what_is_missing(stack):

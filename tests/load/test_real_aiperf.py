@@ -29,8 +29,8 @@ def measured(tmp_path_factory):
     """The first tenant fails three requests in ten, and the second stops early."""
     software, folder, port = obtain_pod_software(), tmp_path_factory.mktemp("agent"), free_port()
     made = plan(duration_s=4, concurrency=[2, 4], output_tokens=OUTPUT_TOKENS)
-    made.site.models[made.workload.name] = ModelFiles(
-        model="/unused", tokenizer=str(software.model_folder)
+    made.site.models[made.workload.model] = ModelFiles(
+        revision=made.workload.revision, model="/unused", tokenizer=str(software.model_folder)
     )
     settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
     daemon = Daemon("agent", folder)
@@ -54,7 +54,7 @@ def measured(tmp_path_factory):
             phases, sent_by_then = [], []
             for phase in (WARMUP_PHASE, *(level.phase for level in made.levels)):
                 files = dict(batch.run_phase(phase))
-                phases.append([parse_phase(files, tenant) for tenant in servers])
+                phases.append([parse_phase(files, tenant, OUTPUT_TOKENS) for tenant in servers])
                 sent_by_then.append(len(terse.bodies))
             batch.finish()
             yield SimpleNamespace(
@@ -72,7 +72,7 @@ def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measure
     summary = json.loads(measured.export["load-1/export/tenant-1/profile_export_aiperf.json"])
     assert summary["is_complete"]
     for loads in measured.phases[1:]:
-        flags = flag_point(loads, point_figures(loads).window, OUTPUT_TOKENS)
+        flags = flag_point(loads, point_figures(loads))
         assert flags["errors"].startswith("tenant-1: ")
         assert flags["short_outputs"] == "tenant-2: replies have 5.0 tokens on average, not 8"
 

@@ -42,7 +42,7 @@ def failed(start_s):
 
 def load(requests, tenant="tenant-1", start_s=0, duration_s=10, **phase):
     end_ns = max([at(start_s + (duration_s or 0)), *(each.end_ns for each in requests)])
-    return TenantLoad(tenant, Phase(at(start_s), end_ns, duration_s, **phase), requests)
+    return TenantLoad(tenant, Phase(at(start_s), end_ns, duration_s, **phase), requests, 16)
 
 
 def steady(tenant="tenant-1", start_s=0, tokens=16, **options):

@@ -17,7 +17,7 @@ from cotenant.paths import bundled_dir
 from tests.support.stored_run import rows_at
 
 # Short replies, so that even a slow, shared core completes several within a point.
-SHORT = {"concurrency": [2], "duration_s": 6, "input_tokens": 4, "output_tokens": 4}
+SHORT = {"concurrency": [2], "duration_s": 10, "input_tokens": 4, "output_tokens": 4}
 
 
 def eventually(condition, limit_s=600):

@@ -122,7 +122,7 @@ def test_a_new_attempt_keeps_sound_points_and_replaces_the_rest(attempt, engine,
     attempt.finish({LOW: pair(), HIGH: with_errors()})
     second = StoredAttempt(engine, attempt.run_id)
     assert second.row.sound_levels() == {LOW}
-    with pytest.raises(CotenantError, match="replaced by attempt 2"):
+    with pytest.raises(CotenantError, match="Attempt 1 has ended"):
         attempt.store.add_point(HIGH, pair())
     second.finish({HIGH: pair()})
 

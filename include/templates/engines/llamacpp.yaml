@@ -11,7 +11,7 @@ requires:
   - that: "{{ model.startswith('/') }}"
     otherwise: >-
       it needs the path of a GGUF file, not {{ model }}; give one in the workload, or under the
-      site's `models`
+      site's `models` with the same revision
   - that: "{{ tenant.max_concurrency <= 256 }}"
     otherwise: "it serves at most 256 requests at once, not {{ tenant.max_concurrency }}"
 

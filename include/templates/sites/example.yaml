@@ -7,6 +7,7 @@ devices:
 load_cores: [8, 9]
 host_paths: [/srv/models]
 models:
-  smollm2-135m:
+  HuggingFaceTB/SmolLM2-135M-Instruct:
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
     model: /srv/models/smollm2-135m/model.gguf
     tokenizer: /srv/models/smollm2-135m

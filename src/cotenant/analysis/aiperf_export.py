@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -39,12 +40,26 @@ class _ConfiguredPhase(msgspec.Struct):
     duration: Annotated[float, msgspec.Meta(gt=0, le=1e7)] | None = None
 
 
+class _Length(msgspec.Struct):
+    mean: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    stddev: float = 0
+
+
+class _Prompts(msgspec.Struct):
+    osl: _Length | None = None
+
+
+class _Dataset(msgspec.Struct):
+    prompts: _Prompts | None = None
+
+
 class _Config(msgspec.Struct):
     phases: list[_ConfiguredPhase] = []
+    datasets: list[_Dataset] = []
 
 
 class _Scalar(msgspec.Struct):
-    avg: float
+    avg: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class _Summary(msgspec.Struct):
@@ -77,8 +92,8 @@ def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list
 
 def _read_export(folder: Path, tenant: str, phase_name: str | None) -> TenantLoad:
     path = folder / RECORDS_FILE
-    if not path.is_file():
-        cause = f"it has no {RECORDS_FILE}" if folder.is_dir() else "there is no such folder"
+    if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it never raises.
+        cause = f"it has no {RECORDS_FILE}" if os.path.isdir(folder) else "there is no such folder"  # noqa: PTH112
         raise InputError(f"{folder} is not an AIPerf export folder: {cause}")
     records = parse_records(_lines(path), str(path))
     summary = _read_json(folder / "profile_export_aiperf.json", _Summary)
@@ -93,7 +108,9 @@ def _read_export(folder: Path, tenant: str, phase_name: str | None) -> TenantLoa
             f"{path}, line {len(records)}: the file ends with {len(requests)} records of the phase "
             f"{name!r}, but AIPerf counted {expected}; it was cut or edited"
         )
-    return TenantLoad(tenant, _phase(name, requests, listed, summary), requests)
+    return TenantLoad(
+        tenant, _phase(name, requests, listed, summary), requests, _asked_length(summary)
+    )
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -129,7 +146,9 @@ def _read_json(path: Path, shape: type[T]) -> T | None:
 def _choose_phase(records: list[Request], wanted: str | None, path: Path) -> str:
     names = list(dict.fromkeys(request.phase for request in records if not request.is_warmup))
     if not names:
-        raise InputError(f"{path}, line {len(records)}: the file ends before any measured request")
+        raise InputError(
+            f"{path}, line {len(records) + 1}: the file ends before any measured request"
+        )
     if wanted is not None:
         return match_name("phase", wanted, names)
     if len(names) > 1:
@@ -148,6 +167,13 @@ def _expected_records(
         elsewhere = sum(not request.is_warmup and request.phase != name for request in records)
         return round(summary.completed_request_count.avg) - elsewhere
     return None
+
+
+def _asked_length(summary: _Summary | None) -> int | None:
+    """None unless one fixed length was asked of every reply."""
+    datasets = summary.input_config.datasets if summary else []
+    length = datasets[0].prompts.osl if len(datasets) == 1 and datasets[0].prompts else None
+    return round(length.mean) if length and length.mean and not length.stddev else None
 
 
 def _phase(

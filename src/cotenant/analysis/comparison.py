@@ -18,6 +18,7 @@ class StoredPoint:
     flags: list[str]
     verified: bool
     other_cpu_cores: float | None
+    edge_error_pct: float | None
     ttft_ms: list[float | None]
     itl_ms: list[float | None]
 
@@ -53,6 +54,7 @@ class ComparisonRow:
     requests: int
     failed_requests: int
     other_cpu_cores: float | None
+    edge_error_pct: float | None
     # Why the row is not ranked; empty if it is.
     unranked: list[str]
 
@@ -125,5 +127,6 @@ def _row(run: StoredRun, points: list[StoredPoint], reference: float | None) -> 
         requests=sum(point.requests for point in points),
         failed_requests=sum(point.failed_requests for point in points),
         other_cpu_cores=_mean(point.other_cpu_cores for point in points),
+        edge_error_pct=_mean(point.edge_error_pct for point in points),
         unranked=_reasons(points),
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotenant.analysis.records import NS_PER_S, Request, TenantLoad
-from cotenant.analysis.window import Window, common_window, tokens_in
+from cotenant.analysis.window import Window, common_window, edge_error_pct, tokens_in
 
 Number = int | float | None
 
@@ -39,6 +39,7 @@ class PointFigures:
     tenants: dict[str, Figures]
     # Between the first and the last tenant's first measured request.
     start_spread_ms: Number
+    edge_error_pct: Number
 
 
 def percentile(values: Iterable[float | None], rank: float) -> float | None:
@@ -59,6 +60,7 @@ def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
             for load, tokens in zip(loads, in_window, strict=True)
         },
         start_spread_ms=(max(firsts) - min(firsts)) / 1e6 if len(firsts) == len(loads) else None,
+        edge_error_pct=edge_error_pct(window, loads) if window else None,
     )
 
 

@@ -20,13 +20,15 @@ class Sample(msgspec.Struct):
     missing: dict[str, str]
 
 
-def parse_phase(files: Mapping[str, bytes], tenant: str) -> TenantLoad:
+def parse_phase(files: Mapping[str, bytes], tenant: str, asked_output_tokens: int) -> TenantLoad:
     """One tenant's load, from the files of a phase by name."""
     records_name, account_name = (
         _find(files, tenant, name) for name in (RECORDS_FILE, "phase.json")
     )
     requests = parse_records(files[records_name].splitlines(), records_name)
-    return TenantLoad(tenant, _decode(files[account_name], Phase, account_name, 1), requests)
+    return TenantLoad(
+        tenant, _decode(files[account_name], Phase, account_name, 1), requests, asked_output_tokens
+    )
 
 
 def parse_samples(content: bytes, source: str) -> Iterator[Sample]:

@@ -61,6 +61,8 @@ class TenantLoad:
     tenant: str
     phase: Phase
     requests: list[Request]
+    # The length that every reply should have, where one was asked for.
+    asked_output_tokens: int | None = None
 
     @property
     def measured(self) -> list[Request]:

@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
+from cotenant.analysis.figures import PointFigures
 from cotenant.analysis.records import TenantLoad
 from cotenant.analysis.window import Window, sending_window
 
 MAX_ERROR_RATE = 0.01
 MIN_OUTPUT_FRACTION = 0.98
 MIN_OVERLAP = 0.8
+MAX_EDGE_ERROR_PCT = 25
 
 
-def flag_point(
-    loads: Sequence[TenantLoad], window: Window | None, output_tokens: int | None = None
-) -> dict[str, str]:
-    """Each flag with its reason. `output_tokens` is the length that was asked for, if known."""
+def flag_point(loads: Sequence[TenantLoad], figures: PointFigures) -> dict[str, str]:
+    """Each flag with its reason."""
     reasons: dict[str, list[str]] = {}
     for load in loads:
-        for flag, reason in (*_record_flags(load, output_tokens), *_window_flags(load, window)):
+        for flag, reason in (*_record_flags(load), *_window_flags(load, figures.window)):
             reasons.setdefault(flag, []).append(f"{load.tenant}: {reason}")
+    if abs(error_pct := figures.edge_error_pct or 0) > MAX_EDGE_ERROR_PCT:
+        reasons.setdefault("short_window", []).append(
+            f"requests cut by the window's edges move tokens_per_s by {error_pct:+.0f}%; "
+            "measure for longer"
+        )
     return {flag: "; ".join(found) for flag, found in sorted(reasons.items())}
 
 
-def _record_flags(load: TenantLoad, output_tokens: int | None) -> Iterator[tuple[str, str]]:
+def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
     recorded, successes = len(load.measured), load.successes
     if (failed := recorded - len(successes)) > MAX_ERROR_RATE * recorded:
         first = next(request.error_type for request in load.measured if not request.succeeded)
@@ -33,6 +38,7 @@ def _record_flags(load: TenantLoad, output_tokens: int | None) -> Iterator[tuple
     lengths = [request.output_tokens for request in successes if request.output_tokens is not None]
     if len(lengths) < len(successes):
         yield "incomplete", f"{len(successes) - len(lengths)} replies have no token count"
+    output_tokens = load.asked_output_tokens
     if output_tokens and sum(lengths) < MIN_OUTPUT_FRACTION * output_tokens * len(lengths):
         mean = sum(lengths) / len(lengths)
         yield "short_outputs", f"replies have {mean:.1f} tokens on average, not {output_tokens}"

@@ -62,7 +62,7 @@ def analyze(
 
     loads = read_exports(folders, phase)
     figures = point_figures(loads)
-    flags = flag_point(loads, figures.window)
+    flags = flag_point(loads, figures)
     for flag, reason in flags.items():
         print(printable(f"warning: {flag}: {reason}"), file=sys.stderr)
 
@@ -70,7 +70,15 @@ def analyze(
     device = asdict(figures.device) | window
     tenants = [{"tenant": name} | asdict(own) | window for name, own in figures.tenants.items()]
     if form is Format.JSON:
-        print_json(device | {"origin": "imported", "flags": flags, "tenants": tenants})
+        print_json(
+            device
+            | {
+                "origin": "imported",
+                "edge_error_pct": figures.edge_error_pct,
+                "flags": flags,
+                "tenants": tenants,
+            }
+        )
     elif form is Format.CSV:
         rows = [{"tenant": None} | device, *tenants]
         print_rows(list(rows[0]), [list(row.values()) for row in rows], form)

@@ -13,7 +13,7 @@ from cotenant.cluster.manifests import Manifest
 from cotenant.cluster.naming import CONTAINER
 from cotenant.errors import CotenantError
 
-_EXEC_LIMIT_S = 30
+_CALL_LIMIT_S = 30
 
 
 class ConflictError(CotenantError):
@@ -67,7 +67,9 @@ class Cluster:
         """Empty for a container that has not started."""
         try:
             return bytes(
-                self._core.read_namespaced_pod_log(name, namespace, _preload_content=False).data
+                self._core.read_namespaced_pod_log(
+                    name, namespace, _preload_content=False, _request_timeout=_CALL_LIMIT_S
+                ).data
             )
         except client.ApiException as error:
             if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
@@ -105,7 +107,7 @@ class Cluster:
             _preload_content=False,
         )
         try:
-            session.run_forever(timeout=_EXEC_LIMIT_S)
+            session.run_forever(timeout=_CALL_LIMIT_S)
             return str(session.read_all())
         finally:
             session.close()
@@ -140,7 +142,9 @@ class Cluster:
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest:
         try:
-            found: Manifest = self._client.sanitize_for_serialization(method(*args, **kwargs))
+            found: Manifest = self._client.sanitize_for_serialization(
+                method(*args, **kwargs, _request_timeout=_CALL_LIMIT_S)
+            )
         except client.ApiException as error:
             if error.status == HTTPStatus.CONFLICT:
                 raise ConflictError(str(error.body)) from error

@@ -46,11 +46,11 @@ class Agent:
         patience_s: float = 60,
     ) -> None:
         self._name = name
-        self._connection = PodConnection(open_socket, timeout_s=90)
+        self._connection = PodConnection(open_socket, timeout_s=60)
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(BROKEN_CONNECTION),
             wait=tenacity.wait_exponential(multiplier=0.1, max=2),
-            stop=lambda state: state.idle_for >= patience_s or state.attempt_number > 40,
+            stop=tenacity.stop_after_delay(patience_s) & tenacity.stop_after_attempt(2),
             # No use in waiting for a pod that has died.
             before_sleep=lambda _: require_alive(),
             reraise=True,

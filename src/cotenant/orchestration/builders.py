@@ -108,7 +108,10 @@ def _bench_dag(catalogue: Catalogue, mode: Mode) -> DAG:
             "evidence_after", steps.take_evidence, "after", trigger_rule=TriggerRule.ALL_DONE
         )
         teardown = _step("teardown", steps.teardown).as_teardown(setups=setups)
-        verdict = _step("verdict", steps.verdict, trigger_rule=TriggerRule.ALL_SUCCESS)
+        # A teardown too: marking a run as failed skips ordinary tasks, and skipped counts as green.
+        verdict = _step("verdict", steps.verdict).as_teardown(
+            setups=validate, on_failure_fail_dagrun=True
+        )
         chain(validate, *setups, load, after, teardown, verdict)
     return dag
 

@@ -40,7 +40,9 @@ def study_form(catalogue: Catalogue) -> ParamsDict:
 
 def _run_fields(catalogue: Catalogue, defaults: RunParams) -> dict[str, dict[str, Any]]:
     fields = _fields(defaults)
+    # Several types draw a plain text box; an array alone would draw a JSON editor.
     fields["share"]["type"] = ["string", "number", "array"]
+    fields["concurrency"]["type"] = ["array", "integer", "string"]
     for name, kind in _NAMED.items():
         choices = [
             each for each in catalogue.readable(kind) if (kind, each.name) != (Site, EXAMPLE_SITE)
@@ -61,7 +63,7 @@ def _fields(defaults: RunParams | StudyParams) -> dict[str, dict[str, Any]]:
 
 def _with_choices(description: str, choices: Sequence[Template]) -> str:
     return "\n".join(
-        [description, "", *(f"- `{each.name}`: {each.description}" for each in choices)]
+        [description, "", *(f"- **{each.name}**: {each.description}" for each in choices)]
     )
 
 

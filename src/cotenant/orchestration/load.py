@@ -47,7 +47,10 @@ def _run_phase(attempt: LiveAttempt, batch: LoadBatch, phase: str) -> list[Tenan
     # Kept before they are parsed, so that an error's file and line can be looked up.
     for name, content in files.items():
         attempt.artifacts.add("records", name, content)
-    return [parse_phase(files, tenant.name) for tenant in attempt.plan.tenants]
+    return [
+        parse_phase(files, tenant.name, attempt.plan.params.output_tokens)
+        for tenant in attempt.plan.tenants
+    ]
 
 
 def _store_point(attempt: LiveAttempt, level: Level, loads: Sequence[TenantLoad]) -> None:

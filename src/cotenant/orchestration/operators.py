@@ -46,6 +46,8 @@ class RunPodOperator(KubernetesPodOperator):
     def start_pod(self, attempt: LiveAttempt, part: str, pod: Manifest, context: Context) -> None:
         if attempt.pods.pod(part) is not None:
             raise CotenantError(f"This attempt has a {part} pod already. Clear the whole DAG run.")
+        # A teardown may have run meanwhile, if the DAG run was marked as failed.
+        attempt.run.lease.renew()
         self.pod_template_dict = pod
         request = self.build_pod_request_obj(context)
         sent = self.client.api_client.sanitize_for_serialization(request)

@@ -13,7 +13,8 @@ class NodeLeaseSensor(BaseSensorOperator):
     """Waits for the node without holding a worker."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(mode="reschedule", poke_interval=10, timeout=48 * 3600, **kwargs)
+        # Seldom, since each look starts a process while another run is measuring.
+        super().__init__(mode="reschedule", poke_interval=20, timeout=48 * 3600, **kwargs)
 
     def poke(self, context: Context) -> bool:
         run = run_of(context)

@@ -84,7 +84,7 @@ def store_samples(attempt: LiveAttempt, collector: Agent) -> None:
 
 def teardown(run: Run) -> None:
     """Goes through every part, whatever fails: above all, the node must be given back."""
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
     with _carrying_on(errors):
         if number := run.row.live_attempt():
             _save_what_is_left(LiveAttempt(run, number), errors)
@@ -108,7 +108,7 @@ def verdict(run: Run) -> None:
     logger.info("See: SELECT * FROM results.points WHERE run_id = '%s'", run.run_id)
 
 
-def _save_what_is_left(attempt: LiveAttempt, errors: list[Exception]) -> None:
+def _save_what_is_left(attempt: LiveAttempt, errors: list[BaseException]) -> None:
     with _carrying_on(errors):
         if attempt.pods.is_running(COLLECTOR):
             with attempt.pods.agent(COLLECTOR) as collector:
@@ -120,9 +120,9 @@ def _save_what_is_left(attempt: LiveAttempt, errors: list[Exception]) -> None:
 
 
 @contextmanager
-def _carrying_on(errors: list[Exception]) -> Iterator[None]:
+def _carrying_on(errors: list[BaseException]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except BaseException as error:  # Airflow's timeout too. The teardown raises it at its end.
         logger.exception("A part of the teardown failed")
         errors.append(error)

@@ -1,5 +1,6 @@
 """The result of a study or a run, with what a reader must know to trust it."""
 
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, fields
@@ -18,9 +19,16 @@ def print_comparison(runs: Sequence[StoredRun], baseline: str | None, form: Form
         print_rows(
             [field.name for field in fields(ComparisonRow)], [astuple(row) for row in rows], form
         )
-        return
-    if not rows:
-        return
+    elif rows:
+        _print_title(runs)
+        _print_table(rows, baseline)
+        print()
+    for note in _notes(runs, rows, baseline) if rows else []:
+        wrapped = textwrap.fill(printable(note), 88, initial_indent="- ", subsequent_indent="  ")
+        print(wrapped, file=sys.stdout if form is Format.TABLE else sys.stderr)
+
+
+def _print_title(runs: Sequence[StoredRun]) -> None:
     first = next(run for run in runs if run.points)
     setup = first.setup
     print(
@@ -28,10 +36,6 @@ def print_comparison(runs: Sequence[StoredRun], baseline: str | None, form: Form
         f"{setup['engine']}, {setup['input_tokens']} tokens in, {setup['output_tokens']} out, "
         f"{setup['duration_s']} s a point\n"
     )
-    _print_table(rows, baseline)
-    print()
-    for note in _notes(runs, rows, baseline):
-        print(textwrap.fill(printable(note), 88, initial_indent="- ", subsequent_indent="  "))
 
 
 def _print_table(rows: Sequence[ComparisonRow], baseline: str | None) -> None:
@@ -66,12 +70,7 @@ def _notes(
     yield f"Load is requests in flight on the device; tokens/s counts its common window.{base}"
     if any(run.device_kind == "cpu" for run in runs):
         yield "These are CPU cores. Nothing here carries over to a GPU."
-    if any(run.load_shares_device for run in runs):
-        yield "The load generator ran on the cores being measured."
-    if others := [row.other_cpu_cores for row in rows if row.other_cpu_cores is not None]:
-        yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
-        if max(others) > _QUIET_CORES:
-            yield "That is a busy machine, which harms some modes more than others. Run it again."
+    yield from _disturbances(runs, rows)
     if baseline:
         yield "No interval is computed, so a small difference may be noise."
     if any(row.requests < _REQUESTS_FOR_A_P99 for row in rows):
@@ -80,3 +79,19 @@ def _notes(
         yield f"* {row.mode} at load {row.concurrency} is not ranked: {', '.join(row.unranked)}."
     for difference in setup_differences(runs):
         yield f"The setups differ in {difference}."
+
+
+def _disturbances(runs: Sequence[StoredRun], rows: Sequence[ComparisonRow]) -> Iterator[str]:
+    if any(run.load_shares_device for run in runs):
+        yield "The load generator ran on the cores being measured."
+    if others := [row.other_cpu_cores for row in rows if row.other_cpu_cores is not None]:
+        yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
+        if max(others) > _QUIET_CORES:
+            yield "That is a busy machine, which harms some modes more than others. Run it again."
+    if errors := [row.edge_error_pct for row in rows if row.edge_error_pct is not None]:
+        yield (
+            f"Requests cut by the window's edges move tokens/s by {min(errors):+.0f}% to "
+            f"{max(errors):+.0f}%."
+        )
+    if cached := {run.mode for run in runs for point in run.points if point.cached_tokens}:
+        yield f"Prompts were partly read from the prefix cache in {', '.join(sorted(cached))}."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cotenant.errors import InputError
-from cotenant.paths import bundled_dir, home_dir
+from cotenant.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.spec.site import Site
 from cotenant.spec.templates import Engine, Mode, Suite, Template, Workload
 from cotenant.spec.validation import canonical, match_name
@@ -28,7 +28,10 @@ _FOLDERS: dict[type[Template], str] = {
 
 def extra_template_folders() -> list[Path]:
     named = os.environ.get("COTENANT_TEMPLATES", "").split(os.pathsep)
-    return [Path(folder).expanduser().resolve() for folder in named if folder]
+    folders = [resolve_folder("COTENANT_TEMPLATES", folder) for folder in named if folder]
+    if absent := [str(folder) for folder in folders if not folder.is_dir()]:
+        raise InputError(f"COTENANT_TEMPLATES names {', '.join(absent)}, which does not exist")
+    return folders
 
 
 def template_folders() -> list[Path]:

@@ -4,11 +4,12 @@ A template is parsed as YAML first and filled in afterwards, value by value. Wha
 yields is never parsed again, so users' text cannot change a manifest's structure.
 """
 
+import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from jinja2 import StrictUndefined, TemplateError, Undefined
+from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
 from cotenant.errors import InputError
@@ -38,5 +39,10 @@ def _evaluate(template: str, names: Mapping[str, object]) -> Any:
     if not lone:
         return _jinja.from_string(template).render(names)
     value = _jinja.compile_expression(lone[1], undefined_to_none=False)(names)
-    # Turning an undefined name into text raises the error that names it.
-    return str(value) if isinstance(value, Undefined) else value
+    json.dumps(value, default=_refuse)
+    return value
+
+
+def _refuse(value: object) -> NoReturn:
+    # For an undefined name, `str` raises the error that names it.
+    raise TypeError(f"{str(value)[:80]} is not a number, text, list or mapping")

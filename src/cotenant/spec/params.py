@@ -20,6 +20,10 @@ def _refuse_boolean(value: object) -> object:
 def _as_list(value: object) -> object:
     """Accepts `4` and `2, 4` where a list is meant."""
     if isinstance(value, str):
+        if re.search(r"\d,(\d{3}(?![\d.])|0\d)", value):
+            raise ValueError(
+                f"{value!r:.80} may be one number or several; put a space after a list's commas"
+            )
         return [part for part in re.split(r"[,;\s]+", value) if part]
     return [value] if isinstance(value, int | float) else value
 
@@ -34,7 +38,7 @@ def _each_once(values: list[Any]) -> list[Any]:
 def _one_share(value: Any) -> float:
     try:
         share = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         share = math.nan
     if not share > 0 or math.isinf(share):
         raise ValueError(
@@ -43,7 +47,7 @@ def _one_share(value: Any) -> float:
     return share
 
 
-def _shares(value: object) -> Literal["equal"] | float | list[float]:
+def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
     if isinstance(value, str) and value.strip().lower() == EQUAL_SHARES:
         return EQUAL_SHARES
     parts = _as_list(value)
@@ -63,7 +67,7 @@ InputTokens = Annotated[int, Field(ge=1, le=1_000_000), _WHOLE]
 OutputTokens = Annotated[int, Field(ge=4, le=100_000), _WHOLE]
 Trials = Annotated[int, Field(ge=1, le=20), _WHOLE]
 DurationS = Annotated[int, Field(ge=2, le=3600), _WHOLE]
-Share = Annotated[Any, PlainValidator(_shares)]
+Share = Annotated[Any, PlainValidator(parse_shares)]
 
 
 class RunParams(Model):
@@ -82,12 +86,13 @@ class RunParams(Model):
     )
     suite: Name = Field(
         title="Suite",
-        description="A preset for the load. Any field below that you change overrides it.",
+        description="A preset for the load. The fields below show the default suite's values: "
+        "those that you leave as they are take this suite's instead.",
     )
     concurrency: Concurrency = Field(
         title="Concurrency levels",
         description="Requests in flight on the whole device, split evenly among its tenants. "
-        "Each level gives one point per trial.",
+        "Write a list, such as 2, 4, 8; each level gives one point per trial.",
     )
     duration_s: DurationS = Field(
         title="Seconds per point", description="How long requests are sent at each level."

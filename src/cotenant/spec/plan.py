@@ -9,7 +9,7 @@ from cotenant.spec.expressions import fill
 from cotenant.spec.params import RunParams
 from cotenant.spec.settings import resolve_params
 from cotenant.spec.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site
-from cotenant.spec.templates import Check, Engine, Mode, Runtime, Suite, Workload
+from cotenant.spec.templates import Check, Engine, Mode, Requirement, Runtime, Suite, Workload
 from cotenant.spec.tenants import Grant, Portion, divide
 from cotenant.spec.validation import Model
 
@@ -62,8 +62,16 @@ class RunPlan(Model):
     @property
     def files(self) -> ModelFiles:
         own = self.workload
-        on_hub = ModelFiles(model=own.model, tokenizer=own.tokenizer or own.model)
-        return self.site.models.get(own.name, on_hub)
+        copy = self.site.models.get(own.model)
+        if copy and copy.revision == own.revision:
+            return copy.model_copy(update={"tokenizer": own.tokenizer or copy.tokenizer})
+        return ModelFiles(model=own.model, tokenizer=own.tokenizer or own.model)
+
+    @property
+    def usable_cores(self) -> float:
+        grants = [tenant.grant for tenant in self.tenants]
+        reachable = len({core for grant in grants for core in grant.cores})
+        return round(min(reachable, sum(grant.usable_cores for grant in grants)), 3)
 
     @property
     def engine_runtime(self) -> Runtime:
@@ -149,12 +157,10 @@ def _tenant(plan: RunPlan, portion: Portion) -> Tenant:
         "port": engine.port,
         "request_tokens": _request_tokens(plan.params),
     }
-    for source, requirements in ((in_mode, mode.requires), (in_engine, engine.requires)):
-        for requirement in requirements:
-            if not fill(requirement.that, names, source):
-                raise InputError(f"{source}: {fill(requirement.otherwise, names, source)}")
+    _require(mode.requires, names, in_mode)
+    _require(engine.requires, names, in_engine)
     grant = names["grant"] = Grant.parse(fill(mode.grant, names, in_mode), f"{in_mode}: grant")
-    return Tenant.parse(
+    tenant = Tenant.parse(
         {
             "name": portion.name,
             "share": portion.share,
@@ -172,3 +178,25 @@ def _tenant(plan: RunPlan, portion: Portion) -> Tenant:
         },
         in_mode,
     )
+    promised = {
+        "running": True,
+        "cores": grant.cores,
+        "cpu_limit": grant.cpu_limit_cores,
+        "memory_limit": grant.memory_limit_mib,
+    }
+    checked = {check.check for check in tenant.evidence}
+    if unproven := [name for name, value in promised.items() if value and name not in checked]:
+        raise InputError(f"{in_mode}: its evidence lacks the checks {', '.join(unproven)}")
+    return tenant
+
+
+def _require(requirements: list[Requirement], names: Mapping[str, object], source: str) -> None:
+    for requirement in requirements:
+        met = fill(requirement.that, names, source)
+        if not isinstance(met, bool):
+            raise InputError(
+                f"{source}: {requirement.that!r} is neither true nor false; "
+                "put the whole condition inside {{ }}"
+            )
+        if not met:
+            raise InputError(f"{source}: {fill(requirement.otherwise, names, source)}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.params import EQUAL_SHARES, RunParams
+from cotenant.spec.params import EQUAL_SHARES, RunParams, parse_shares
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Workload
 from cotenant.spec.validation import match_keys, match_name
@@ -32,14 +32,13 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
         "site", given.pop("site", EMBEDDED_SITE), {EMBEDDED_SITE, *catalogue.names(Site)}
     )
     single = mode is not None and mode.single_tenant
-    listed_shares = given["share"] if isinstance(given.get("share"), list) else []
     params = RunParams.parse(
         {
             "site": site,
             "model": workload.name,
             "engine": engine.name,
             "suite": suite.name,
-            "tenants": 1 if single else len(listed_shares) or DEFAULT_TENANTS,
+            "tenants": 1 if single else _default_tenants(given.get("share")),
             "share": EQUAL_SHARES,
             "concurrency": suite.concurrency,
             "duration_s": suite.duration_s,
@@ -54,6 +53,14 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
     if mode and single and params.tenants != 1:
         raise InputError(f"tenants: {mode.name} runs exactly 1 tenant, not {params.tenants}")
     return params
+
+
+def _default_tenants(share: object) -> int:
+    try:
+        shares = parse_shares(share)
+    except ValueError:  # Reported with the other params.
+        return DEFAULT_TENANTS
+    return len(shares) if isinstance(shares, list) and shares else DEFAULT_TENANTS
 
 
 def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) -> dict[str, Any]:

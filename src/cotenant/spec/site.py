@@ -27,8 +27,9 @@ class RuntimeOverride(Model):
 
 
 class ModelFiles(Model):
-    """Where a workload's files lie on the node, inside one of the site's `host_paths`."""
+    """A copy of a hub's model on the node, inside one of the site's `host_paths`."""
 
+    revision: str | None = None
     model: Location
     tokenizer: Location
 
@@ -44,6 +45,7 @@ class Site(Template):
     host_paths: list[str] = Field(default_factory=list)
     # By engine name, and `aiperf` and `collector`.
     runtimes: dict[str, RuntimeOverride] = Field(default_factory=dict)
+    # By hub name. A workload uses the copy only if it names the same revision.
     models: dict[str, ModelFiles] = Field(default_factory=dict)
     # What the node cannot do, each with the reason.
     lacks: dict[Capability, str] = Field(default_factory=dict)

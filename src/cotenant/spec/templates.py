@@ -86,6 +86,12 @@ class Workload(Template):
     input_tokens: InputTokens
     output_tokens: OutputTokens
 
+    @model_validator(mode="after")
+    def _has_a_tokenizer(self) -> Self:
+        if self.model.lower().endswith(".gguf") and not self.tokenizer:
+            raise ValueError("a GGUF model needs a `tokenizer`, from which AIPerf makes prompts")
+        return self
+
 
 class Suite(Template):
     concurrency: Concurrency

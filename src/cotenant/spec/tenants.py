@@ -31,10 +31,13 @@ class Grant(Model):
     memory_limit_mib: int | None = None
 
     @property
+    def usable_cores(self) -> float:
+        return min(len(self.cores), self.cpu_limit_cores or math.inf)
+
+    @property
     def threads(self) -> int:
         """One for each core that the tenant may use."""
-        usable = min(len(self.cores), self.cpu_limit_cores or math.inf)
-        return math.ceil(usable - _ROUNDING)
+        return math.ceil(self.usable_cores - _ROUNDING)
 
 
 def split_concurrency(total: int, tenants: int) -> list[int]:
@@ -71,7 +74,7 @@ def _shares(params: RunParams) -> list[float]:
     if params.share == EQUAL_SHARES:
         return [1 / params.tenants] * params.tenants
     shares = params.share if isinstance(params.share, list) else [params.share] * params.tenants
-    if (total := math.fsum(shares)) > 1 + _ROUNDING:
+    if (total := sum(shares)) > 1 + _ROUNDING:
         terms = " + ".join(f"{share:.10g}" for share in shares[:32])
         raise InputError(f"share: {terms} adds up to {total:.10g}, more than the whole device (1)")
     if len(shares) != params.tenants:

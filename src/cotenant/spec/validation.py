@@ -19,7 +19,7 @@ def match_name(kind: str, name: object, valid: Collection[str]) -> str:
     by_canonical = {canonical(candidate): candidate for candidate in valid}
     if canonical(name) in by_canonical:
         return by_canonical[canonical(name)]
-    shown = str(name)[:80]
+    shown = "" if name is None else str(name)[:80]
     nearest = difflib.get_close_matches(canonical(shown), by_canonical, n=1, cutoff=0)
     if not nearest:
         raise InputError(f"unknown {kind} {shown!r}; there is none yet")

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,17 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _number_as_written(loader: _Loader, node: yaml.ScalarNode) -> object:
+    """YAML 1.1 reads 010 as 8 and 1:1 as 61. Such values stay text, for the models to judge."""
+    if re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
+        return node.value
+    return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _number_as_written)
 
 
 def decode_text(content: bytes) -> str:
@@ -64,14 +76,15 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}{line}: {error.problem}") from None
     except RecursionError:
         raise _too_large(source) from None
-    except (yaml.YAMLError, ValueError) as error:
+    # A wrong explicit tag, such as `!!bool x`, fails in PyYAML with any of the built-in errors.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise InputError(f"{source}: not YAML: {error}") from None
 
 
 def parse_mapping(content: bytes, source: str) -> dict[str, Any]:
     data = parse_yaml(decode_text(content), source)
     if data is None:
-        return {}
+        raise InputError(f"{source}: the file is empty")
     if not isinstance(data, dict):
         raise InputError(f"{source}: expected lines of 'key: value', found {type(data).__name__}")
     return data

@@ -93,13 +93,14 @@ def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
         connection.execute(note.format(sql.Identifier(AIRFLOW_ROLE), _migration_note()))
 
 
-def start_airflow(state: StackState, env: dict[str, str]) -> None:
-    """Starts whichever services are not running."""
+def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]) -> None:
+    """Starts whichever services are not running, off the measured cores if there are others."""
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, spare_cores))] if spare_cores else []
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
     for name in AIRFLOW_SERVICES:
         if daemon(name).pid() is None:
             daemon(name).start(
-                [sys.executable, "-m", "airflow", name, *_ARGUMENTS.get(name, [])], env
+                [*pinned, sys.executable, "-m", "airflow", name, *_ARGUMENTS.get(name, [])], env
             )
 
 

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 import yaml
 
 from cotenant.paths import cache_dir, home_dir
-from cotenant.spec.settings import DEFAULT_MODEL
 from cotenant.spec.site import EMBEDDED_SITE, Device, ModelFiles, RuntimeOverride, Site
 from cotenant.spec.templates import Capability
 from cotenant.stack.node import LocalNode
@@ -18,18 +18,31 @@ _MAX_DEVICE_CORES = 4
 _MAX_DEVICE_MEMORY_MIB = 4096
 
 
-def divide_cores(cores: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The device's cores, and those for the load generator, if any can be spared.
+def physical_cores() -> list[list[int]]:
+    """The CPUs that this process may use, grouped by the core whose hyperthreads they are."""
+    groups: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        groups.setdefault(siblings.read_text() if siblings.exists() else str(cpu), []).append(cpu)
+    return list(groups.values())
 
-    The device gets an even number, so that two tenants can halve it.
+
+def divide_cores(cores: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+    """The device's CPUs, and those for the load generator, if any core can be spared.
+
+    The device gets an even number, so that two tenants can halve it, and one hyperthread of each
+    of its cores. Only a machine with a single core has to make do with that core's two.
     """
+    if len(cores) == 1:
+        return cores[0][:2], []
     count = _MAX_DEVICE_CORES if len(cores) > _MAX_DEVICE_CORES else 2
-    return list(cores[-count:]), list(cores[:-count])
+    spare = sorted(cpu for core in cores[:-count] for cpu in core)
+    return [core[0] for core in cores[-count:]], spare
 
 
 def embedded_site(node: LocalNode) -> Site:
     """As far as it can be known before anything is downloaded."""
-    cores, load_cores = divide_cores(sorted(os.sched_getaffinity(0)))
+    cores, load_cores = divide_cores(physical_cores())
     memory_mib = min(_MAX_DEVICE_MEMORY_MIB, psutil.virtual_memory().total // 2**21)
     gaps: dict[Capability, str | None] = {
         "limits": node.limits_gap,
@@ -52,12 +65,14 @@ def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
     python = RuntimeOverride(image=node.image, program=str(software.python))
     server = RuntimeOverride(image=node.image, program=str(software.llama_server))
     files = ModelFiles(
-        model=str(software.model_folder / MODEL_FILE), tokenizer=str(software.model_folder)
+        revision=software.workload.revision,
+        model=str(software.model_folder / MODEL_FILE),
+        tokenizer=str(software.model_folder),
     )
     site = embedded_site(node).model_copy(
         update={
             "runtimes": {"llamacpp": server, "aiperf": python, "collector": python},
-            "models": {DEFAULT_MODEL: files},
+            "models": {software.workload.model: files},
         }
     )
     path = home_dir() / "templates" / "sites" / f"{EMBEDDED_SITE}.yaml"

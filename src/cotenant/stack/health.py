@@ -12,10 +12,11 @@ from cotenant.errors import InputError
 from cotenant.paths import cache_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import site_gap
+from cotenant.spec.settings import default_params
 from cotenant.spec.site import Site
 from cotenant.spec.templates import Mode
 from cotenant.stack.airflow_api import AirflowApi
-from cotenant.stack.embedded_site import embedded_site
+from cotenant.stack.embedded_site import embedded_site, physical_cores
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.node import inspect_host
 from cotenant.stack.postgres import accepts_connections
@@ -93,6 +94,8 @@ def _diagnose_host(site: Site) -> Iterator[Diagnosis]:
         "limits", "warning" if gap else "ok", gap or "CPU and memory limits are enforced"
     )
     cores = f"the device is cores {site.device.cores}"
+    if len(physical_cores()) < len(site.device.cores):
+        cores += ", which are hyperthreads of one core"
     if site.load_shares_device:
         yield Diagnosis("cores", "warning", f"{cores}; the load generator has to share them")
     else:
@@ -113,7 +116,9 @@ def _enough(check: str, size_bytes: int, needed_gib: int, where: str) -> Diagnos
 
 def _diagnose_mode(catalogue: Catalogue, name: str, site: Site) -> Diagnosis:
     try:
-        gap = site_gap(site, catalogue.get(Mode, name))
+        mode = catalogue.get(Mode, name)
+        default_params(catalogue, mode)
+        gap = site_gap(site, mode)
     except InputError as error:
         gap = str(error)
     return Diagnosis(

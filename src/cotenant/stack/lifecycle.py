@@ -52,8 +52,9 @@ def up() -> StackState:
         start_warehouse(state)
         node = local_node()
         node.start()
-        _create_namespaces(write_embedded_site(node, software))
-        _start_airflow(state, node)
+        site = write_embedded_site(node, software)
+        _create_namespaces(site)
+        _start_airflow(state, node, site)
     return state
 
 
@@ -98,7 +99,7 @@ def _create_namespaces(site: Site) -> None:
         time.sleep(0.2)
 
 
-def _start_airflow(state: StackState, node: LocalNode) -> None:
+def _start_airflow(state: StackState, node: LocalNode, site: Site) -> None:
     if daemon(API_SERVER).pid() is None:
         airflow_services.stop_airflow()  # The others must learn its port, which may change.
         state.airflow_port = free_port(state.airflow_port)
@@ -112,7 +113,7 @@ def _start_airflow(state: StackState, node: LocalNode) -> None:
             airflow_services.migrate_airflow(state, env)
     api = AirflowApi(state)
     with step("Starting Airflow"):
-        airflow_services.start_airflow(state, env)
+        airflow_services.start_airflow(state, env, site.load_cores)
         for name in AIRFLOW_SERVICES:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
         api.refresh_dags(dag_ids(Catalogue()))

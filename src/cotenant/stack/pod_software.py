@@ -29,12 +29,15 @@ class PodSoftware:
     llama_server: Path
     # Has AIPerf, and also runs the collector.
     python: Path
+    workload: Workload
     model_folder: Path
 
 
 def obtain_pod_software() -> PodSoftware:
     llama_cpp = conda_environment("llama.cpp", ["llama.cpp 9222.* cpu*"])
-    return PodSoftware(llama_cpp / "bin" / "llama-server", _aiperf_python(), _model_folder())
+    workload = Catalogue([bundled_dir() / "include" / "templates"]).get(Workload, DEFAULT_MODEL)
+    python, model_folder = _aiperf_python(), _model_folder(workload)
+    return PodSoftware(llama_cpp / "bin" / "llama-server", python, workload, model_folder)
 
 
 def _aiperf_python() -> Path:
@@ -57,9 +60,7 @@ def _aiperf_python() -> Path:
     return cached_folder("aiperf", recipe, "Installing AIPerf", build) / "bin" / "python3"
 
 
-def _model_folder() -> Path:
-    workload = Catalogue([bundled_dir() / "include" / "templates"]).get(Workload, DEFAULT_MODEL)
-
+def _model_folder(workload: Workload) -> Path:
     def build(folder: Path) -> None:
         from cotenant.stack.gguf_conversion import convert_to_gguf
 

@@ -85,7 +85,7 @@ class Daemon:
         """The recorded pid, unless a reboot or another process has since taken that number."""
         try:
             recorded = json.loads(self._pid_file.read_text())
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         same_process = _start_ticks(recorded["pid"]) in (recorded["started"], None)
         return int(recorded["pid"]) if same_process and recorded["boot"] == _boot_id() else None

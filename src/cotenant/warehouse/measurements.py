@@ -37,7 +37,7 @@ class Measurements:
     ) -> tuple[PointFigures, dict[str, str]]:
         """Returns the point's figures and its flags."""
         figures = point_figures(loads)
-        flags = flag_point(loads, figures.window, self._plan.params.output_tokens)
+        flags = flag_point(loads, figures)
         where = {"run_id": self._run_id, "device": self._plan.site.device.name, **level._asdict()}
         point_id = uuid5(self._run_id, f"{self._attempt}/{where['device']}/{level.phase}")
         digest = hashlib.sha256(msgspec.msgpack.encode(list(loads))).hexdigest()
@@ -58,6 +58,7 @@ class Measurements:
                         window_start_ns=window.start_ns if window else None,
                         window_end_ns=window.end_ns if window else None,
                         start_spread_ms=figures.start_spread_ms,
+                        edge_error_pct=figures.edge_error_pct,
                     )
                 )
                 self._add_tenant_points(connection, point_id, level, figures)
@@ -117,12 +118,9 @@ class Measurements:
 
     def _require_current(self, connection: Connection) -> None:
         """Also locks the run, so that two deliveries of one result cannot both get in."""
-        runs = tables.runs
-        current = connection.scalar(
-            select(runs.c.attempt).filter_by(run_id=self._run_id).with_for_update(key_share=True)
-        )
-        if current != self._attempt:
-            raise CotenantError(f"Attempt {self._attempt} has been replaced by attempt {current}")
+        live = select(tables.runs.c.attempt).filter_by(run_id=self._run_id, status="running")
+        if connection.scalar(live.with_for_update(key_share=True)) != self._attempt:
+            raise CotenantError(f"Attempt {self._attempt} has ended, and takes no more results")
 
     def _add_tenant_points(
         self, connection: Connection, point_id: UUID, level: Level, figures: PointFigures

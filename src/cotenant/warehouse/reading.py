@@ -69,15 +69,16 @@ def _connect(url: str) -> psycopg.Connection[Any]:
 _STUDY = "SELECT modes, failure FROM results.studies WHERE study_id = %s"
 _RUNS = """
     SELECT run_id, mode, status, failure, origin, device_kind, tenants, load_shares_device,
-           versions || (settings - 'tenants' - 'share') || jsonb_build_object(
-               'node', node, 'device', device, 'model_revision', model_revision) AS setup
+           versions || fingerprints || (settings - 'tenants' - 'share') || jsonb_build_object(
+               'node', node, 'device', device, 'model_revision', model_revision,
+               'usable_cores', usable_cores) AS setup
     FROM results.runs
     WHERE %s IN (study_id, run_id)
     ORDER BY started_at
 """
 _POINTS = """
     SELECT concurrency, requests, failed_requests, cached_tokens, tokens_per_s, flags, verified,
-           other_cpu_cores,
+           other_cpu_cores, edge_error_pct,
            coalesce(own.ttft_ms, '{}') AS ttft_ms, coalesce(own.itl_ms, '{}') AS itl_ms
     FROM results.points p, LATERAL (
         SELECT array_agg(ttft_ms) AS ttft_ms, array_agg(itl_ms) AS itl_ms

@@ -38,9 +38,14 @@ class RunRow:
                 )
                 .returning(runs.c.attempt)
             ).scalar_one()
+            # Kept, since an attempt with nothing left to measure will not observe them all.
+            known = connection.scalar(select(attempts.c.versions).where(self._is(number - 1)))
             connection.execute(
                 insert(attempts).values(
-                    run_id=self._run_id, attempt=number, versions={}, fingerprints=fingerprints
+                    run_id=self._run_id,
+                    attempt=number,
+                    versions=known or {},
+                    fingerprints=fingerprints,
                 )
             )
         return number
@@ -153,6 +158,7 @@ def _describe(plan: RunPlan) -> dict[str, object]:
         "prefix_caching": plan.engine.prefix_caching,
         "load_shares_device": plan.site.load_shares_device,
         "tenants": len(plan.tenants),
+        "usable_cores": plan.usable_cores,
         "planned_points": len(plan.levels),
         "settings": plan.params.model_dump(mode="json"),
     }

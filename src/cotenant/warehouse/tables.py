@@ -103,6 +103,7 @@ runs = Table(
     _required("prefix_caching", Boolean),
     _required("load_shares_device", Boolean),
     _required("tenants", Integer),
+    Column("usable_cores", Double),
     _required("planned_points", Integer),
     _required("settings", JSONB),
     *_life_cycle("runs"),
@@ -136,6 +137,7 @@ points = Table(
     Column("window_start_ns", BigInteger),
     Column("window_end_ns", BigInteger),
     Column("start_spread_ms", Double),
+    Column("edge_error_pct", Double),
     *_figures(),
     Index(
         "points_one_current_per_level",

@@ -83,10 +83,11 @@ views:
       prefix_caching: Whether the engine's template leaves the prefix cache on.
       load_shares_device: Whether the load generator could use the cores being measured.
       tenants: Model servers on the device.
+      usable_cores: The cores that all tenants together may use, after pinning and quotas.
       planned_points: Levels times trials.
       stored_points: How many of them are stored.
       settings: Every param, as it was really used.
-      versions: Programs, images and hardware of the latest attempt, by name.
+      versions: Programs, images and hardware by name, each as last observed.
       fingerprints: The SHA-256 of every template and pod program of the latest attempt, by file.
       dag_id: Its DAG in Airflow.
       dag_run_id: Its run id in Airflow.
@@ -136,6 +137,9 @@ views:
       window_end: "End of the common window: when the first tenant stopped sending."
       window_s: Length of the common window.
       start_spread_ms: Time between the first and the last tenant's first measured request.
+      edge_error_pct: >-
+        How far requests cut by the window's edges move tokens_per_s from the steady rate.
+        Negative means too low. It shrinks as the window grows.
       other_cpu_cores: >-
         Mean use of a CPU device during the window by anything but its tenants: the load
         generator, Airflow, other programs. The tenants had that much less.

@@ -9,7 +9,7 @@ SETUP = {"model": "m", "engine": "e", "input_tokens": 8, "output_tokens": 8, "du
 
 
 def point(rate, ttft_ms=(100,), **changes):
-    plain = StoredPoint(2, len(ttft_ms), 0, 0, rate, [], True, 0.1, list(ttft_ms), [10.0])
+    plain = StoredPoint(2, len(ttft_ms), 0, 0, rate, [], True, 0.1, -3.0, list(ttft_ms), [10.0])
     return replace(plain, **changes)
 
 
@@ -56,7 +56,10 @@ def test_every_difference_in_setup_is_named():
 
 
 def test_the_printed_result_carries_its_labels_and_caveats(capsys):
-    runs = [run("a", point(10)), run("b", point(20, flags=["errors"], other_cpu_cores=1.2))]
+    runs = [
+        run("a", point(10)),
+        run("b", point(20, flags=["errors"], other_cpu_cores=1.2, cached_tokens=9)),
+    ]
     print_comparison(runs, "a", Format.TABLE)
     text = " ".join(capsys.readouterr().out.split())
     for phrase in (
@@ -64,9 +67,11 @@ def test_the_printed_result_carries_its_labels_and_caveats(capsys):
         "equal load per device",
         "b at load 2 is not ranked: errors",
         "busy machine",
+        "move tokens/s by -3% to -3%",
+        "prefix cache in b",
     ):
         assert phrase in text
     print_comparison(runs, "a", Format.JSON)
-    assert {(row["origin"], row["device_kind"]) for row in json.loads(capsys.readouterr().out)} == {
-        ("measured", "cpu")
-    }
+    out, err = capsys.readouterr()
+    assert {(row["origin"], row["device_kind"]) for row in json.loads(out)} == {("measured", "cpu")}
+    assert "busy machine" in err

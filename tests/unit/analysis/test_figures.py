@@ -114,4 +114,16 @@ def test_the_clocks_origin_changes_no_figure(loads, shift):
     ],
 )
 def test_a_point_is_judged_by_its_records(loads, flags):
-    assert list(flag_point(loads, point_figures(loads).window, output_tokens=16)) == flags
+    assert list(flag_point(loads, point_figures(loads))) == flags
+
+
+@pytest.mark.parametrize(
+    ("ttft_ms", "error_pct", "flags"), [(4850, 0, []), (5350, -45, ["short_window"])]
+)
+def test_a_window_that_cuts_off_a_whole_wave_of_tokens_is_flagged(ttft_ms, error_pct, flags):
+    latency_s = (ttft_ms + 150) / 1000
+    waves = [request(n * latency_s, ttft_ms, gap_ms=10, tokens=16) for n in (0, 1)]
+    loads = [load(waves, duration_s=10.001)]
+    figures = point_figures(loads)
+    assert figures.edge_error_pct == pytest.approx(error_pct, abs=0.1)
+    assert list(flag_point(loads, figures)) == flags

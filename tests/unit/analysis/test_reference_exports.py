@@ -55,14 +55,14 @@ def test_the_worked_common_window(aiperf_samples):
 
 def test_failures_are_flagged_although_aiperf_called_the_run_complete(aiperf_samples):
     loads = read_exports([aiperf_samples / "errors"])
-    assert "8 of 20 requests failed" in flag_point(loads, point_figures(loads).window)["errors"]
+    assert "8 of 20 requests failed" in flag_point(loads, point_figures(loads))["errors"]
 
 
 def test_runs_that_never_overlapped_have_no_device_throughput(aiperf_samples):
     loads = read_exports([aiperf_samples / "single", aiperf_samples / "poisson"])
     figures = point_figures(loads)
     assert figures.device.tokens_per_s is None
-    assert "short_window" in flag_point(loads, figures.window)
+    assert "short_window" in flag_point(loads, figures)
 
 
 def test_without_a_manifest_the_summary_gives_the_phase(aiperf_samples, copy_of):
@@ -96,3 +96,8 @@ def test_a_cut_summary_names_its_file_and_line(copy_of):
 def test_one_tenant_cannot_be_counted_twice(aiperf_samples, copy_of):
     with pytest.raises(InputError, match="hold the same requests"):
         read_exports([aiperf_samples / "single", copy_of("single")])
+
+
+@pytest.mark.parametrize(("name", "asked"), [("single", 16), ("pair-b", 8), ("poisson", None)])
+def test_a_fixed_output_length_is_read_from_the_export(aiperf_samples, name, asked):
+    assert read_exports([aiperf_samples / name])[0].asked_output_tokens == asked

@@ -50,6 +50,7 @@ def test_a_workloads_text_reaches_the_server_as_text(own_templates):
     workload = {
         "description": "d",
         "model": "/m.gguf",
+        "tokenizer": "/t",
         "engine": "llamacpp",
         "weights_mib": 1,
         "context_tokens": 999,

@@ -63,6 +63,7 @@ def test_a_run_validates_first_always_tears_down_and_ends_on_its_verdict(dags, d
     assert [task.task_id for task in (*dag.roots, *dag.leaves)] == ["validate", "verdict"]
     teardown = dag.get_task("teardown")
     assert teardown.is_teardown
+    assert dag.get_task("verdict").on_failure_fail_dagrun
     assert dag.get_task("lease").is_setup
     assert {"lease", "evidence_after"} <= teardown.upstream_task_ids
     pod_tasks = [task for task in dag.tasks if isinstance(task, KubernetesPodOperator)]

@@ -19,6 +19,8 @@ from tests.support.builders import plan
         ({"trials": 1.5}, "trials: input should be a valid integer"),
         ({"concurrency": []}, "concurrency: .*at least 1"),
         ({"concurrency": [2, 2]}, "2 is listed twice"),
+        ({"concurrency": "1,024"}, "may be one number or several"),
+        ({"share": [1e308, 1e308]}, "adds up to inf"),
         ({"concurrency": [1]}, "the lowest valid level is 2"),
         ({"share": 0.6}, r"0.6 \+ 0.6 adds up to 1.2"),
         ({"share": [0.7, 0.4]}, "adds up to 1.1"),
@@ -55,7 +57,7 @@ def test_other_spellings_give_the_same_settings(given, clean):
 
 
 def test_a_list_of_shares_sets_the_number_of_tenants():
-    tenants = plan(share=[0.5, 0.25, 0.25], concurrency=[3]).tenants
+    tenants = plan(share="0.5,0.25,0.25", concurrency=[3]).tenants
     assert [tenant.share for tenant in tenants] == [0.5, 0.25, 0.25]
 
 

@@ -19,7 +19,9 @@ kubernetes_conn_id: k
 namespace: n
 node: n
 devices: [{name: cpu, kind: cpu, cores: [0, 1], memory_mib: 300}]
-models: {smollm2-135m: {model: /m.gguf, tokenizer: /t}}
+models:
+  HuggingFaceTB/SmolLM2-135M-Instruct:
+    {revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac, model: /m.gguf, tokenizer: /t}
 lacks: {limits: no cgroup is delegated}
 """
 
@@ -105,3 +107,36 @@ def test_a_study_gives_every_mode_the_same_load_per_device(catalogue):
 def test_a_study_is_refused_whole_if_one_arm_is_bad(catalogue):
     with pytest.raises(InputError, match="cpu_partition: each tenant needs a whole core"):
         plan_study(catalogue, {"site": "example", "share": 0.1})
+
+
+def bundled(name):
+    return (bundled_dir() / f"include/templates/{name}.yaml").read_text()
+
+
+def test_a_sites_copy_never_stands_in_for_another_model_or_revision(own_templates):
+    stock = bundled("workloads/smollm2-135m")
+    own_templates("workloads/smollm2-135m.yaml", stock.replace("HuggingFaceTB", "/mine"))
+    assert "/mine/SmolLM2-135M-Instruct" in plan().tenants[0].command
+    own_templates("workloads/smollm2-135m.yaml", stock.replace("revision: ", "revision: other"))
+    with pytest.raises(InputError, match="needs the path of a GGUF file"):
+        plan()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (">= 0.05 }}", "}} >= 0.05", "is neither true nor false"),
+        ("{check: cpu_limit,", "{check: memory_limit,", "its evidence lacks the checks cpu_limit"),
+    ],
+)
+def test_a_mode_cannot_skip_a_condition_or_a_proof(own_templates, old, new, message):
+    own_templates("modes/mine.yaml", bundled("modes/cpu_quota").replace(old, new))
+    with pytest.raises(InputError, match=message):
+        plan("mine")
+
+
+@pytest.mark.parametrize(
+    ("mode", "cores"), [("cpu_shared", 8), ("cpu_partition", 6), ("cpu_quota", 7.998)]
+)
+def test_a_plan_knows_how_much_of_the_device_its_tenants_get(mode, cores):
+    assert plan(mode, tenants=3, concurrency=[3]).usable_cores == cores

@@ -34,6 +34,8 @@ def alias_bomb():
     [
         ("trials: 2\ntrials: 3\n", "f, line 2: the key 'trials' is given twice"),
         ("a: [1,\nb: 2", "f, line 2"),
+        ("# nothing\n", "the file is empty"),
+        ("a: !!bool x", "not YAML"),
         ("- 1\n", "expected lines of 'key: value'"),
         ("a: !!python/name:os.system", "f, line 1"),
         ("a: 1\0", "not YAML"),
@@ -88,8 +90,26 @@ def test_what_an_expression_yields_is_not_evaluated_again():
 
 
 @pytest.mark.parametrize(
-    "template", ["{{ nothing }}", "a {{ nothing }}", "{{ 1 / 0 }}", "{{ ''.__class__ }}"]
+    "template",
+    [
+        "{{ nothing }}",
+        "a {{ nothing }}",
+        "{{ 1 / 0 }}",
+        "{{ [nothing] }}",
+        "{{ range }}",
+        "{{ ''.__class__ }}",
+    ],
 )
 def test_a_bad_expression_names_its_template(template):
     with pytest.raises(InputError, match="mode m: cannot fill in"):
         fill(template, {}, "mode m")
+
+
+def test_numbers_are_never_read_as_octal_or_base_60():
+    assert parse_mapping(b"a: [010, 1:1, 0, 0.5, 10]", "f") == {"a": ["010", "1:1", 0, 0.5, 10]}
+
+
+def test_a_mistyped_template_folder_is_not_passed_over(monkeypatch, tmp_path):
+    monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "absent"))
+    with pytest.raises(InputError, match="absent, which does not exist"):
+        Catalogue()

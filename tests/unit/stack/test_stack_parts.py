@@ -25,7 +25,12 @@ from cotenant.stack.state import StackState
     ],
 )
 def test_the_load_generator_gets_its_own_cores_where_there_are_enough(count, device, spare):
-    assert divide_cores(range(count)) == (device, spare)
+    assert divide_cores([[cpu] for cpu in range(count)]) == (device, spare)
+
+
+def test_no_hyperthread_of_a_measured_core_goes_to_anything_else():
+    assert divide_cores([[0, 4], [1, 5], [2, 6], [3, 7]]) == ([2, 3], [0, 1, 4, 5])
+    assert divide_cores([[0, 1]]) == ([0, 1], [])
 
 
 def test_an_interrupted_build_is_redone_and_a_finished_one_is_not(tmp_path, monkeypatch):
