@@ -1,7 +1,9 @@
 """What the benchmarks' pods need from the node."""
 
+import contextlib
 import os
 
+import psutil
 import pytest
 from kubernetes import stream
 
@@ -87,6 +89,26 @@ def test_a_host_pid_pod_sees_other_pods_and_leaves_no_child_behind(harness: Harn
 
     assert harness.output_of("watcher", ["sh", "-c", script], hostPID=True).startswith("/proc/")
     assert ["sleep", "4321"] not in [each.as_dict()["cmdline"] for each in harness.processes()]
+
+
+def test_deleting_running_pods_ends_their_children(harness: Harness) -> None:
+    def children() -> int:
+        count = 0
+        for process in harness.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                count += process.cmdline() == ["sleep", "4322"]
+        return count
+
+    pods = {"parent": False, "host-pid-parent": True}
+    for name, host_pid in pods.items():
+        harness.create_pod(name, ["sh", "-c", "sleep 4322 & wait"], hostPID=host_pid)
+    eventually(lambda: children() == len(pods), "each pod has a child")
+
+    for name in pods:
+        harness.api().delete_namespaced_pod(name, "default")
+    eventually(lambda: pods.keys().isdisjoint(harness.pod_names()), "the pods are gone")
+
+    assert children() == 0
 
 
 def test_every_core_is_allocatable(harness: Harness) -> None:

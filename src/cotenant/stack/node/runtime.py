@@ -73,10 +73,15 @@ def rootless_runc_text(plan: Plan) -> str:
     """A script that stands in for runc, and calls `rootless_runc` first where needed."""
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
     helper = shlex.join([sys.executable, "-I", "-S", rootless_runc.__file__, limits])
+    calls = '*" create --bundle "*'
+    # With a cgroup, runc finds every process itself. Starting Python would only use up the 10 s
+    # in which containerd must clear an ended container, or else back off and try again.
+    if not plan.enforces_limits:
+        calls += ' | *" kill --all "*'
     return f"""\
 #!/bin/sh
 case " $* " in
-    *" create --bundle "* | *" kill --all "*) {helper} "$@" || exit ;;
+    {calls}) {helper} "$@" || exit ;;
 esac
 exec {BIN_DIR}/runc "$@"
 """
