@@ -9,8 +9,9 @@ from cotenant.analysis.comparison import ComparisonRow, StoredRun, compare, setu
 from cotenant.report.formats import Format, print_rows, print_table, printable
 
 _REQUESTS_FOR_A_P99 = 100
-# Airflow, Kubernetes and the load generators together stay under this.
-_QUIET_CORES = 0.6
+# What cotenant itself needs at most: Airflow with Kubernetes, and each tenant's load generator.
+_OWN_CORES = 0.5
+_OWN_CORES_PER_TENANT = 0.1
 
 
 def print_comparison(runs: Sequence[StoredRun], baseline: str | None, form: Format) -> None:
@@ -86,7 +87,7 @@ def _disturbances(runs: Sequence[StoredRun], rows: Sequence[ComparisonRow]) -> I
         yield "The load generator ran on the cores being measured."
     if others := [row.other_cpu_cores for row in rows if row.other_cpu_cores is not None]:
         yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
-        if max(others) > _QUIET_CORES:
+        if max(others) > _OWN_CORES + _OWN_CORES_PER_TENANT * max(row.tenants for row in rows):
             yield "That is a busy machine, which harms some modes more than others. Run it again."
     if errors := [row.edge_error_pct for row in rows if row.edge_error_pct is not None]:
         yield (
