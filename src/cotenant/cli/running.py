@@ -1,5 +1,6 @@
 """Commands that start runs and ask for their results."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -29,7 +30,8 @@ def demo(form: FormatOption = Format.TABLE) -> None:
     try:
         _trigger(STUDY_DAG_ID, {}, wait=True, form=form)
     finally:
-        say_where_things_are()
+        with suppress(CotenantError):  # Airflow may be down, and the first error says so.
+            say_where_things_are()
 
 
 def run(

@@ -54,6 +54,14 @@ class Cluster:
         """In every namespace, since two sites may share a node."""
         return self._list(self._core.list_pod_for_all_namespaces, labels)
 
+    def events(self, pod: Manifest) -> list[Manifest]:
+        metadata = pod["metadata"]
+        about = f"involvedObject.uid={metadata['uid']}"
+        found = self._call(
+            self._core.list_namespaced_event, metadata["namespace"], field_selector=about
+        )
+        return list(found["items"])
+
     def config_maps(self, labels: Mapping[str, str]) -> list[Manifest]:
         return self._list(self._core.list_config_map_for_all_namespaces, labels)
 

@@ -12,7 +12,12 @@ from cotenant.cluster.api import Cluster
 from cotenant.cluster.channel import Agent, PodConnection
 from cotenant.cluster.manifests import AGENT_PORT, Manifest
 from cotenant.cluster.naming import NODE_LABEL, Attempt
-from cotenant.cluster.pod_status import container_state, container_status, fatal_problem
+from cotenant.cluster.pod_status import (
+    container_state,
+    container_status,
+    fatal_problem,
+    set_up_problem,
+)
 from cotenant.cluster.readiness import why_no_completion
 from cotenant.cluster.sweep import belongs_to
 from cotenant.errors import CotenantError
@@ -43,7 +48,10 @@ class Deployment:
     def live_pod(self, part: str) -> Manifest:
         """Fails, with the cause and the end of the log, if the pod cannot or can no longer run."""
         pod = self.pod(part)
-        if (problem := fatal_problem(pod, datetime.now(UTC))) or pod is None:
+        problem = fatal_problem(pod, datetime.now(UTC))
+        if pod and not problem and container_state(pod) == "waiting":
+            problem = set_up_problem(pod, self._cluster.events(pod))
+        if problem or pod is None:
             tail = "\n".join(self.log(part).decode(errors="replace").splitlines()[-10:])
             log = f"\nThe end of its log:\n{tail}" if tail else ""
             raise CotenantError(f"The pod of {part} failed: {problem}{log}")

@@ -1,11 +1,13 @@
 """Reads a pod's status: is it running, and if it never will, why not?"""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from cotenant.cluster.manifests import Manifest
 
 # A pod that has just ended may hold its resources for a moment more.
 _UNSCHEDULABLE_GRACE = timedelta(seconds=20)
+_SET_UP_GRACE = timedelta(seconds=45)
 _HOPELESS_WAITS = {
     "ImagePullBackOff": "its image cannot be pulled",
     "ErrImageNeverPull": "its image is missing",
@@ -46,4 +48,15 @@ def fatal_problem(pod: Manifest | None, now: datetime) -> str | None:
             since = datetime.fromisoformat(condition["lastTransitionTime"])
             if now - since > _UNSCHEDULABLE_GRACE:
                 return f"it is unschedulable: {condition.get('message', '')}"
+    return None
+
+
+def set_up_problem(pod: Manifest, events: Sequence[Manifest]) -> str | None:
+    """A sandbox or a volume that keeps failing shows only in the pod's events."""
+    created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
+    for event in events:
+        if event.get("reason") in ("FailedCreatePodSandBox", "FailedMount"):
+            last_seen = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
+            if datetime.fromisoformat(last_seen) - created > _SET_UP_GRACE:
+                return f"the node cannot set it up: {event.get('message', '')}"
     return None

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from cotenant.cluster.channel import PodConnection
-from cotenant.cluster.pod_status import fatal_problem
+from cotenant.cluster.pod_status import fatal_problem, set_up_problem
 from cotenant.cluster.readiness import why_no_completion
 from tests.support.stub_server import stub_server
 
@@ -65,3 +65,18 @@ def test_only_a_real_completion_is_ready(behaviour, reason):
         )
         found = why_no_completion(connection, "m")
     assert found is None if reason is None else found.startswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("reason", "second", "cause"),
+    [
+        ("FailedCreatePodSandBox", 50, "the node cannot set it up: m"),
+        ("FailedMount", 50, "the node cannot set it up: m"),
+        ("FailedMount", 2, None),
+        ("Pulling", 50, None),
+    ],
+)
+def test_a_pod_that_the_node_keeps_failing_to_set_up_is_given_up(reason, second, cause):
+    creating = {"metadata": {"creationTimestamp": "2030-01-01T00:00:00Z"}}
+    event = {"reason": reason, "message": "m", "lastTimestamp": f"2030-01-01T00:00:{second:02}Z"}
+    assert set_up_problem(creating, [event]) == cause

@@ -1,6 +1,7 @@
 """The settings of containerd, runc and the pod network."""
 
 import json
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -73,6 +74,9 @@ def rootless_runc_text(plan: Plan) -> str:
     """A script that stands in for runc, and calls `rootless_runc` first where needed."""
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
     helper = shlex.join([sys.executable, "-I", "-S", rootless_runc.__file__, limits])
+    # The daemons inherit no environment, but some Pythons cannot start without this.
+    if libraries := os.environ.get("LD_LIBRARY_PATH"):
+        helper = f"LD_LIBRARY_PATH={shlex.quote(libraries)} {helper}"
     calls = '*" create --bundle "*'
     # With a cgroup, runc finds every process itself. Starting Python would only use up the 10 s
     # in which containerd must clear an ended container, or else back off and try again.
