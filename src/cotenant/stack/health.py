@@ -87,8 +87,8 @@ def diagnose() -> Iterator[Diagnosis]:
 def _diagnose_host(site: Site) -> Iterator[Diagnosis]:
     host = inspect_host()
     kind = f"{'rootless' if host.rootless else 'as root'}, cgroup v{host.cgroup_version}"
+    kind += f"; containerd: {host.containerd}"
     yield Diagnosis("node", "failed" if host.problems else "ok", " ".join(host.problems) or kind)
-    yield Diagnosis("containerd", "ok", host.containerd)
     gap = site.lacks.get("limits")
     yield Diagnosis(
         "limits", "warning" if gap else "ok", gap or "CPU and memory limits are enforced"
