@@ -26,7 +26,6 @@ class StoredPoint:
 @dataclass(frozen=True)
 class StoredRun:
     mode: str
-    status: str
     failure: str | None
     origin: str
     device_kind: str

@@ -51,16 +51,19 @@ def percentile(values: Iterable[float | None], rank: float) -> float | None:
 def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
     window = common_window(loads)
     in_window = [tokens_in(window, load) if window else None for load in loads]
+    counted = _total(in_window)
     firsts = [min(request.start_ns for request in load.measured) for load in loads if load.measured]
     return PointFigures(
         window=window,
-        device=_figures(loads, window, _total(in_window)),
+        device=_figures(loads, window, counted),
         tenants={
             load.tenant: _figures([load], window, tokens)
             for load, tokens in zip(loads, in_window, strict=True)
         },
         start_spread_ms=(max(firsts) - min(firsts)) / 1e6 if len(firsts) == len(loads) else None,
-        edge_error_pct=edge_error_pct(window, loads) if window else None,
+        edge_error_pct=(
+            edge_error_pct(window, loads, counted) if window and counted is not None else None
+        ),
     )
 
 

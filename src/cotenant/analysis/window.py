@@ -60,17 +60,14 @@ def tokens_in(window: Window, load: TenantLoad) -> float | None:
     return total
 
 
-def edge_error_pct(window: Window, loads: Sequence[TenantLoad]) -> float | None:
-    """How far the window's edges move its count of tokens from the steady rate.
+def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) -> float | None:
+    """How far the window's edges move its `counted` tokens from the steady rate.
 
     A request yields no token while its prompt is read, so one that an edge cuts counts for too
     little or too much. The yardstick spreads each request's tokens over its whole duration.
     """
-    counted = steady = 0.0
+    steady = 0.0
     for load in loads:
-        if (tokens := tokens_in(window, load)) is None:
-            return None
-        counted += tokens
         for request in load.successes:
             start_ns, end_ns = request.start_ns, max(request.last_token_ns, request.start_ns + 1)
             inside_ns = max(0, min(end_ns, window.end_ns) - max(start_ns, window.start_ns))

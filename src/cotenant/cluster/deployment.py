@@ -100,22 +100,20 @@ class Deployment:
     def execute(self, part: str, command: list[str]) -> str:
         return self._cluster.execute(self._namespace, self._attempt.name(part), command)
 
-    def observe(self, tenant: str, cpu_state_script: str) -> Observation:
-        pod = self.pod(tenant)
-        state = container_state(pod)
+    def observe(self, cpu_state_script: str) -> dict[str, Observation]:
+        """Of every tenant, by name."""
         on_node = self._cluster.pods({NODE_LABEL: self._plan.site.node})
-        return Observation(
-            container_state=state,
-            restarts=container_status(pod).get("restartCount", 0) if pod else 0,
-            strangers=[
-                other["metadata"]["name"]
-                for other in on_node
-                if not belongs_to(other, self._attempt)
-            ],
-            cpu_state=self.execute(tenant, ["sh", "-c", cpu_state_script])
-            if state == "running"
-            else "",
-        )
+        strangers = [
+            pod["metadata"]["name"] for pod in on_node if not belongs_to(pod, self._attempt)
+        ]
+        observations = {}
+        for name in (tenant.name for tenant in self._plan.tenants):
+            pod = self.pod(name)
+            state = container_state(pod)
+            restarts = container_status(pod).get("restartCount", 0) if pod else 0
+            read = self.execute(name, ["sh", "-c", cpu_state_script]) if state == "running" else ""
+            observations[name] = Observation(state, restarts, strangers, read)
+        return observations
 
     def _dial(self, part: str, port: int) -> Callable[[], socket.socket]:
         return partial(self._cluster.connect, self._namespace, self._attempt.name(part), port)

@@ -60,9 +60,7 @@ def image_of(attempt: LiveAttempt, part: str) -> str:
 
 def take_evidence(run: Run, stage: Stage) -> None:
     with run.step() as attempt:
-        script, tenants = pod_programs()["cpu_state.sh"], run.plan.tenants
-        seen = {tenant.name: attempt.pods.observe(tenant.name, script) for tenant in tenants}
-        findings = judge(tenants, seen)
+        findings = judge(run.plan.tenants, attempt.pods.observe(pod_programs()["cpu_state.sh"]))
         attempt.measurements.add_evidence(stage, findings)
         for finding in findings:
             logger.info("%s", finding)

@@ -67,12 +67,12 @@ class Catalogue:
 
     def fingerprints(self, *templates: Template) -> dict[str, str]:
         """The SHA-256 of the very bytes that each template was read from."""
-        return {
-            f"templates/{_FOLDERS[type(each)]}/{each.name}.yaml": self._load(type(each), each.name)[
-                1
-            ]
-            for each in templates
-        }
+        digests = {}
+        for template in templates:
+            kind = type(template)
+            _, digest = self._load(kind, template.name)
+            digests[f"templates/{_FOLDERS[kind]}/{template.name}.yaml"] = digest
+        return digests
 
     def _files(self, kind: type[Template]) -> dict[str, Path]:
         return {

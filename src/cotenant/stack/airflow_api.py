@@ -39,14 +39,18 @@ class AirflowApi:
         for token in {dag["file_token"] for dag in before.values()}:
             self._request("PUT", f"/parseDagFile/{token}", tolerate=HTTPStatus.CONFLICT)
 
-        def is_fresh(now: Mapping[str, Any], dag_id: str) -> bool:
-            earlier = before.get(dag_id, {}).get("last_parsed_time")
-            return dag_id in now and now[dag_id]["last_parsed_time"] != earlier
+        parsed_before = {name: dag["last_parsed_time"] for name, dag in before.items()}
+
+        def not_yet_parsed() -> list[str]:
+            now = self.dags()
+            return [
+                name
+                for name in expected
+                if name not in now or now[name]["last_parsed_time"] == parsed_before.get(name)
+            ]
 
         deadline = time.monotonic() + _PARSE_LIMIT_S
-        while stale := [
-            name for now in [self.dags()] for name in expected if not is_fresh(now, name)
-        ]:
+        while stale := not_yet_parsed():
             if time.monotonic() > deadline:
                 errors = [
                     error["stack_trace"] for error in self.get("/importErrors")["import_errors"]

@@ -43,7 +43,7 @@ def local_cluster() -> Cluster:
     return Cluster(lambda: new_client_from_config(str(local_node().kubeconfig)))
 
 
-def up() -> StackState:
+def up() -> None:
     if problems := inspect_host().problems:
         raise CotenantError("\n".join(["This machine cannot run the local node:", *problems]))
     with _sole_use_of_home():
@@ -55,7 +55,6 @@ def up() -> StackState:
         site = write_embedded_site(node, software)
         _create_namespaces(site)
         _start_airflow(state, node, site)
-    return state
 
 
 def down() -> None:

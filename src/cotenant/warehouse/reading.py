@@ -68,7 +68,7 @@ def _connect(url: str) -> psycopg.Connection[Any]:
 
 _STUDY = "SELECT modes, failure FROM results.studies WHERE study_id = %s"
 _RUNS = """
-    SELECT run_id, mode, status, failure, origin, device_kind, tenants, load_shares_device,
+    SELECT run_id, mode, failure, origin, device_kind, tenants, load_shares_device,
            versions || fingerprints || (settings - 'tenants' - 'share') || jsonb_build_object(
                'node', node, 'device', device, 'model_revision', model_revision,
                'usable_cores', usable_cores) AS setup

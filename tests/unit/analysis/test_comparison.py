@@ -14,9 +14,7 @@ def point(rate, ttft_ms=(100,), **changes):
 
 
 def run(mode, *points, **setup):
-    return StoredRun(
-        mode, "succeeded", None, "measured", "cpu", 2, True, SETUP | setup, list(points)
-    )
+    return StoredRun(mode, None, "measured", "cpu", 2, True, SETUP | setup, list(points))
 
 
 def test_rates_are_averaged_and_latencies_pooled_over_trials_and_rounds():
