@@ -17,20 +17,8 @@ from cotenant.warehouse.tables import SCHEMA, metadata
 from tests.support.builders import at
 from tests.support.stored_run import HIGH, LOW, pair
 
-VIEWS = {
-    "studies",
-    "runs",
-    "points",
-    "tenant_points",
-    "requests",
-    "device_samples",
-    "evidence",
-    "artifacts",
-    "attempts",
-    "faults",
-    "fault_trials",
-    "fault_neighbours",
-}
+PROMISED = """studies runs points tenant_points requests device_samples evidence artifacts attempts
+faults fault_trials fault_neighbours"""
 MANUAL = (Path(__file__).parents[2] / "docs" / "warehouse.md").read_text()
 
 
@@ -49,7 +37,7 @@ def test_every_view_and_column_is_commented_and_times_have_a_zone(rows):
                col_description(view, ordinal_position) AS comment
         FROM information_schema.columns, CAST('results.' || table_name AS regclass) AS view
         WHERE table_schema = 'results'""")
-    assert {column["table_name"] for column in columns} == VIEWS
+    assert {column["table_name"] for column in columns} >= set(PROMISED.split())
     assert all(column["comment"] and "Key: " in column["grain"] for column in columns)
     times = {column["data_type"] for column in columns if column["column_name"].endswith("_at")}
     assert times == {"timestamp with time zone"}

@@ -9,10 +9,11 @@ from airflow.sdk.definitions.param import ParamsDict
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.faults import FAULTS, VICTIM_KINDS
-from cotenant.spec.params import GPU_ONLY_PARAMS, RunParams, StudyParams
+from cotenant.spec.params import GPU_ONLY_PARAMS, RunParams
 from cotenant.spec.settings import FORM_MARKER, default_params
 from cotenant.spec.site import Site
 from cotenant.spec.study import default_study_params
+from cotenant.spec.study_params import StudyParams
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 
 _NAMED: dict[str, type[Template]] = {

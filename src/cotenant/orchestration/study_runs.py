@@ -9,7 +9,7 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from cotenant.orchestration.task_context import RETRIES_KEY, VALIDATE_TASK, is_active
-from cotenant.spec.params import MAX_RETRIES
+from cotenant.spec.study_params import MAX_RETRIES
 
 # Airflow fixes a task's retries when it parses the DAG, so the study's own number is a limit
 # within them. They also cover this task's own death, which must not fail a sound run.

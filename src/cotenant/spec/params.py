@@ -10,10 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from cotenant.errors import InputError
 from cotenant.spec.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
+from cotenant.spec.goal import Goal
 from cotenant.spec.validation import Model, canonical, match_name
 
 EQUAL_SHARES: Literal["equal"] = "equal"
-MAX_RETRIES = 3
 GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
 
 
@@ -76,19 +76,19 @@ def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
     return _one_share(value)
 
 
-_WHOLE = BeforeValidator(_refuse_boolean)
-_LISTED = (BeforeValidator(_as_list), AfterValidator(_each_once))
+WHOLE = BeforeValidator(_refuse_boolean)
+LISTED = (BeforeValidator(_as_list), AfterValidator(_each_once))
 
 Name = Annotated[str, Field(min_length=1, max_length=50)]
-Level = Annotated[int, Field(ge=1, le=4096), _WHOLE]
-Concurrency = Annotated[list[Level], Field(min_length=1, max_length=32), *_LISTED]
-InputTokens = Annotated[int, Field(ge=1, le=1_000_000), _WHOLE]
+Level = Annotated[int, Field(ge=1, le=4096), WHOLE]
+Concurrency = Annotated[list[Level], Field(min_length=1, max_length=32), *LISTED]
+InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
 # With fewer tokens a reply often holds no text, which AIPerf counts as an error.
-OutputTokens = Annotated[int, Field(ge=4, le=100_000), _WHOLE]
-Trials = Annotated[int, Field(ge=1, le=20), _WHOLE]
-DurationS = Annotated[int, Field(ge=2, le=3600), _WHOLE]
+OutputTokens = Annotated[int, Field(ge=4, le=100_000), WHOLE]
+Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
+DurationS = Annotated[int, Field(ge=2, le=3600), WHOLE]
 Share = Annotated[Any, PlainValidator(parse_shares)]
-Gpus = Annotated[int, Field(ge=1, le=16), _WHOLE]
+Gpus = Annotated[int, Field(ge=1, le=16), WHOLE]
 Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
 Faults = Annotated[
     list[Fault], BeforeValidator(partial(_as_names, "fault", FAULTS)), AfterValidator(_each_once)
@@ -101,13 +101,13 @@ Victims = Annotated[
 ]
 
 
-class RunParams(Model):
-    """The params of `bench_<mode>`."""
+class _Deployment(Model):
+    """What is deployed, loaded and harmed."""
 
     site: Name = Field(title="Site", description="Where to run: a cluster, a node and its device.")
     model: Name = Field(title="Model", description="The workload that every tenant serves.")
     engine: Name = Field(title="Engine", description="The model server.")
-    tenants: Annotated[int, Field(ge=1, le=32), _WHOLE] = Field(
+    tenants: Annotated[int, Field(ge=1, le=32), WHOLE] = Field(
         title="Tenants", description="How many model servers share the device."
     )
     share: Share = Field(
@@ -137,7 +137,7 @@ class RunParams(Model):
     output_tokens: OutputTokens = Field(
         title="Output tokens", description="Length that every reply is forced to have."
     )
-    seed: Annotated[int, Field(ge=0, le=2**31 - 1), _WHOLE] = Field(
+    seed: Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE] = Field(
         title="Seed", description="Fixes the prompts, and the order of the modes in a study."
     )
     faults: Faults = Field(
@@ -175,33 +175,12 @@ class RunParams(Model):
         description="The part of a tenant's GPU memory that its engine may take.",
     )
 
+
+# The last base's fields come first, in the form too.
+class RunParams(Goal, _Deployment):
+    """The params of `bench_<mode>`."""
+
     def for_kind(self, device_kind: str) -> dict[str, Any]:
         """Those that mean something on this kind of device."""
         unused = set() if device_kind == "gpu" else set(GPU_ONLY_PARAMS)
         return self.model_dump(mode="json", exclude=unused)
-
-
-class StudyParams(Model):
-    """What `compare_modes` adds."""
-
-    modes: Annotated[list[Name], Field(min_length=1, max_length=32), *_LISTED] = Field(
-        title="Modes",
-        description="The ways of sharing to compare; the first is the baseline. A mode for one "
-        "tenant runs with one, whatever Tenants says.",
-    )
-    rounds: Annotated[int, Field(ge=1, le=20), _WHOLE] = Field(
-        title="Rounds", description="How often each mode is deployed afresh and measured."
-    )
-    retries: Annotated[int, Field(ge=0, le=MAX_RETRIES), _WHOLE] = Field(
-        default=0,
-        title="Retries",
-        description="How often a run that fails is resumed, on a new attempt that measures what "
-        "it lacks.",
-    )
-    arms: list[dict[str, Any]] = Field(
-        default=[],
-        max_length=32,
-        title="Arms",
-        description="Modes with settings or a site of their own, such as "
-        '[{"mode": "hami", "core_limit": false}]. If you leave Modes as it is, only these run.',
-    )

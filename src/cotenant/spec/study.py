@@ -10,9 +10,10 @@ from cotenant.errors import InputError
 from cotenant.spec.arms import Arm, arm_from, controls_for, suite_arms, with_names
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id
-from cotenant.spec.params import RunParams, StudyParams
+from cotenant.spec.params import RunParams
 from cotenant.spec.plan import RunPlan, plan_run, site_gap
 from cotenant.spec.settings import default_site, resolve_params, usual_sites
+from cotenant.spec.study_params import StudyParams
 from cotenant.spec.templates import Mode, Suite
 from cotenant.spec.validation import Model, match_keys
 

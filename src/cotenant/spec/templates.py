@@ -15,9 +15,9 @@ from cotenant.spec.params import (
     InputTokens,
     OutputTokens,
     RunParams,
-    StudyParams,
     Trials,
 )
+from cotenant.spec.study_params import StudyParams
 from cotenant.spec.suite_parts import Published, RequestCounts
 from cotenant.spec.validation import Model
 

@@ -22,7 +22,7 @@ from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, write_embedded_site
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
 from cotenant.stack.processes import free_port
-from cotenant.stack.progress import step
+from cotenant.stack.progress import say, step
 from cotenant.stack.services import (
     AIRFLOW_SERVICES,
     API_SERVER,
@@ -31,7 +31,7 @@ from cotenant.stack.services import (
     daemon,
     require_same_templates,
 )
-from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
+from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState, own_command
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import allow_reading, migrate
 
@@ -71,6 +71,16 @@ def down() -> None:
         stops.callback(postgres.stop_postgres)
         stops.callback(local_node().stop)
         stops.callback(airflow_services.stop_airflow)
+
+
+def running_warehouse() -> StackState:
+    """Starts Postgres alone if it is down: importing and reporting need nothing else."""
+    with _sole_use_of_home():
+        state = StackState.load() or StackState()
+        if daemon(POSTGRES).pid() is None:
+            start_warehouse(state)
+            say(f"It stays up until: {own_command()} down")
+        return state
 
 
 def start_warehouse(state: StackState) -> None:

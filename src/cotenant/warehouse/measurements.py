@@ -72,6 +72,7 @@ class Measurements:
                         **self._key,
                         **level._asdict(),
                         **asdict(figures.device),
+                        load=level.concurrency,
                         point_id=point_id,
                         device=device.name,
                         gpu_uuid=device.uuid,

@@ -95,7 +95,7 @@ _POINTS = """
 _FAULTS = """
     SELECT fault, victim, arm, origin, device_kind,
            (array_agg(verdict ORDER BY array_position(ARRAY['fatal', 'disturbed', 'slowed',
-               'isolated', 'node_fault', 'inconclusive'], verdict)))[1] AS verdict,
+               'survived', 'isolated', 'node_fault', 'inconclusive'], verdict)))[1] AS verdict,
            sum(trials) AS trials, sum(conclusive_trials) AS conclusive_trials,
            sum(survived_trials) AS survived_trials, max(worst_slowdown) AS worst_slowdown,
            max(longest_stall_ms) AS longest_stall_ms, max(longest_recovery_s) AS longest_recovery_s,

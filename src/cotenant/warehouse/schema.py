@@ -1,5 +1,6 @@
 """Brings a database up to date: migrations for the tables, then the views over them."""
 
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -42,11 +43,15 @@ def allow_reading(engine: Engine, role: str) -> None:
         driver_connection(connection).execute(sql.SQL(grants).format(sql.Identifier(role)))
 
 
+@cache
 def view_definitions() -> dict[str, Any]:
-    definitions = yaml.safe_load(files(__package__).joinpath("views.yaml").read_text())
+    folder = files(__package__) / "views"
+    shared = (folder / "shared.yaml").read_text()
+    numbered = sorted(file.name for file in folder.iterdir() if file.name[0].isdigit())
     return {
         name: view | {"columns": _flattened(view["columns"])}
-        for name, view in definitions["views"].items()
+        for file in numbered
+        for name, view in yaml.safe_load(shared + (folder / file).read_text())["views"].items()
     }
 
 

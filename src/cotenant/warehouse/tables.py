@@ -54,8 +54,8 @@ def _figures() -> list[Column[Any]]:
     rates = ("window_tokens", "tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span")
     latencies = (f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99))
     return [
-        required("requests", Integer),
-        required("failed_requests", Integer),
+        *(Column(name, Integer) for name in ("requests", "failed_requests")),
+        *(Column(name, Double) for name in ("goodput_tokens_per_s", "slo_attainment_pct")),
         *(Column(f"{kind}_tokens", BigInteger) for kind in ("input", "output", "cached")),
         *(Column(name, Double) for name in (*rates, *latencies)),
     ]
@@ -65,10 +65,13 @@ studies = Table(
     "studies",
     metadata,
     Column("study_id", Uuid, primary_key=True),
-    required("dag_run_id", Text),
+    Column("dag_run_id", Text),
     required("settings", JSONB),
     *_life_cycle("studies"),
     Column("skipped_arms", JSONB),
+    required("origin", Text, server_default="measured"),
+    *(Column(name, Text) for name in ("name", "credit")),
+    Column("estimated_device_s", Double),
 )
 
 # The runs that a study means to start. A run finds its study here, by its place in Airflow.
@@ -91,16 +94,13 @@ runs = Table(
     Column("study_id", Uuid, ForeignKey("studies.study_id"), index=True),
     Column("round", Integer),
     required("arm", Text),
-    required("dag_id", Text),
-    required("dag_run_id", Text),
     required("attempt", Integer),
-    *(required(name, Text) for name in ("mode", "origin", "device_kind", "site", "node", "device")),
-    required("model", Text),
-    Column("model_revision", Text),
-    required("engine", Text),
-    required("prefix_caching", Boolean),
-    required("load_shares_device", Boolean),
-    required("tenants", Integer),
+    *(required(name, Text) for name in ("mode", "origin", "device_kind")),
+    # An imported run may lack any of these.
+    *(Column(name, Text) for name in ("dag_id", "dag_run_id", "site", "node", "device")),
+    *(Column(name, Text) for name in ("model", "model_revision", "engine")),
+    *(Column(name, Boolean) for name in ("prefix_caching", "load_shares_device")),
+    Column("tenants", Integer),
     Column("usable_cores", Double),
     required("planned_points", Integer),
     required("settings", JSONB),
@@ -146,7 +146,10 @@ points = Table(
     *of_an_attempt(),
     required("device", Text),
     required("trial", Integer),
-    required("concurrency", Integer),
+    required("arrival", Text, server_default="closed"),
+    # Requests in flight in a closed loop, and otherwise requests per second.
+    required("load", Double),
+    Column("concurrency", Integer),
     # A later attempt measured this level again. The row stays, but no view shows it.
     required("superseded", Boolean, server_default=text("false")),
     required("digest", Text),
@@ -159,10 +162,15 @@ points = Table(
     Column("gpu_uuid", Text),
     Column("energy_method", Text),
     *(Column(name, Double) for name in ("energy_j", "energy_coverage_pct", "power_mean_w")),
-    Column("joules_per_token", Double),
+    *(Column(name, Double) for name in ("joules_per_token", "fairness", "overlap_pct")),
+    *(Column(name, Double) for name in ("generator_busy_pct", "send_lag_p99_ms")),
+    Column("slo_met", Boolean),
+    # Stated by an imported summary, which has no records to count them from.
+    Column("stated_trials", Integer),
+    Column("stated_cache_hit_pct", Double),
     Index(
         "points_one_current_per_level",
-        *("run_id", "device", "trial", "concurrency"),
+        *("run_id", "device", "trial", "load"),
         unique=True,
         postgresql_where=text("NOT superseded"),
     ),
@@ -173,8 +181,10 @@ tenant_points = Table(
     metadata,
     Column("point_id", Uuid, ForeignKey("points.point_id"), primary_key=True),
     Column("tenant", Text, primary_key=True),
-    required("share", Double),
-    required("concurrency", Integer),
+    Column("share", Double),
+    Column("concurrency", Integer),
+    Column("request_rate_per_s", Double),
+    Column("model", Text),
     Column("granted_cores", ARRAY(Integer)),
     Column("cpu_limit_cores", Double),
     Column("memory_limit_mib", Integer),

@@ -1,0 +1,1 @@
+"""Internal. Results in and out: imports, bundles and their verification."""

@@ -1,0 +1,52 @@
+"""The params that `compare_modes` adds to those of a run."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from cotenant.spec.params import LISTED, WHOLE, Name
+from cotenant.spec.validation import Model
+
+MAX_RETRIES = 3
+DEFAULT_MARGIN_PCT = 5.0
+
+ArmName = Annotated[str, Field(min_length=1, max_length=100)]
+
+
+class StudyParams(Model):
+    modes: Annotated[list[Name], Field(min_length=1, max_length=32), *LISTED] = Field(
+        title="Modes",
+        description="The ways of sharing to compare. A mode for one tenant "
+        "runs with one, whatever Tenants says.",
+    )
+    rounds: Annotated[int, Field(ge=1, le=20), WHOLE] = Field(
+        title="Rounds",
+        description="How often each mode is deployed afresh and measured. One gives no interval; "
+        "take three or more.",
+    )
+    baseline: Annotated[list[ArmName], Field(max_length=4), *LISTED] = Field(
+        default=[],
+        title="Baseline",
+        description="The arm, or arms, to which the others are compared. If empty: the first, and "
+        "native_pair too where it runs.",
+    )
+    margin_pct: float = Field(
+        default=DEFAULT_MARGIN_PCT,
+        gt=0,
+        le=50,
+        title="Margin, %",
+        description="Two arms are equivalent if they are shown to differ by less than this.",
+    )
+    retries: Annotated[int, Field(ge=0, le=MAX_RETRIES), WHOLE] = Field(
+        default=0,
+        title="Retries",
+        description="How often a run that fails is resumed, on a new attempt that measures what "
+        "it lacks.",
+    )
+    arms: list[dict[str, Any]] = Field(
+        default=[],
+        max_length=32,
+        title="Arms",
+        description="Modes with settings or a site of their own, such as "
+        '[{"mode": "hami", "core_limit": false}]. If you leave Modes as it is, only these run.',
+    )

@@ -1,0 +1,158 @@
+views:
+  points:
+    grain: >-
+      One row per point: one load level in one trial of a run, on one device, all tenants together.
+      Key: point_id.
+    from: >-
+      store.points t JOIN store.attempts a USING (run_id, attempt) JOIN store.runs r USING (run_id)
+      WHERE NOT t.superseded
+    computed:
+      study_id: r.study_id
+      mode: r.mode
+      origin: r.origin
+      device_kind: r.device_kind
+      tenants: r.tenants
+      verified: a.verified
+      flags: ARRAY(SELECT jsonb_object_keys(t.flags) ORDER BY 1)
+      flag_reasons: t.flags
+      rankable: (a.verified OR r.origin = 'imported') AND t.flags = '{}'
+      round: r.round
+      request_rate_per_s: CASE WHEN t.arrival <> 'closed' THEN t.load END
+      trials: coalesce(t.stated_trials, 1)
+      cache_hit_pct: >-
+        coalesce(t.stated_cache_hit_pct, 100.0::float8 * t.cached_tokens / nullif(t.input_tokens, 0),
+          (SELECT 100 * sum(o.prefix_cache_hit_tokens)::float8
+                  / nullif(sum(o.prefix_cache_query_tokens), 0)::float8
+           FROM store.tenant_points o WHERE o.point_id = t.point_id))
+      worst_ttft_p99_ms: (SELECT max(o.ttft_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id)
+      worst_itl_p99_ms: (SELECT max(o.itl_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id)
+      cost_per_million_tokens: >-
+        nullif((r.settings ->> 'price_per_hour')::float8, 0) * 1e6 / 3600 / nullif(t.tokens_per_s, 0)
+      window_start: timestamptz 'epoch' + t.window_start_ns / 1000 * interval '1 microsecond'
+      window_end: timestamptz 'epoch' + t.window_end_ns / 1000 * interval '1 microsecond'
+      window_s: (t.window_end_ns - t.window_start_ns)::float8 / 1e9::float8
+      other_cpu_cores: >-
+        (SELECT avg(s.other_cpu_cores) FROM store.device_samples s
+         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
+           AND s.sampled_at BETWEEN to_timestamp(t.window_start_ns / 1e9 + 1)
+                                AND to_timestamp(t.window_end_ns / 1e9))
+      arm: r.arm
+      clock_offset_ms: a.clock_offset_ms
+      throttled_pct: >-
+        (SELECT 100 * avg((s.clock_event_mask & 236 <> 0)::integer)::float8
+         FROM store.device_samples s
+         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
+           AND s.sampled_at
+               BETWEEN to_timestamp(t.window_start_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3)
+                   AND to_timestamp(t.window_end_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3))
+    columns:
+      point_id: The point.
+      run_id: *run_id
+      study_id: The run's study. Joins to studies.
+      attempt: *attempt
+      (labels): *labels
+      device: The device.
+      tenants: Model servers on the device.
+      trial: The trial, from 1.
+      concurrency: Requests in flight on the whole device; NULL in an open loop.
+      verified: Whether the mode was proven in force before and after this point's load.
+      flags: >-
+        What is wrong with the point: errors, incomplete, short_outputs, short_window or
+        unequal_kv_cache.
+      flag_reasons: Each flag's reason in words.
+      rankable: Verified and without flags. Filter on this before comparing points.
+      window_start: "Start of the common window: the last tenant's first measured request."
+      window_end: "End of the common window: when the first tenant stopped sending."
+      window_s: Length of the common window.
+      start_spread_ms: Time between the first and the last tenant's first measured request.
+      edge_error_pct: >-
+        How far requests cut by the window's edges move tokens_per_s from the steady rate.
+        Negative means too low. It shrinks as the window grows.
+      other_cpu_cores: >-
+        Mean use of a CPU device during the window by anything but its tenants: the load
+        generator, Airflow, other programs. The tenants had that much less.
+      (figures): *figures
+      arm: The run's arm. One mode may be several arms of a study.
+      gpu_uuid: The physical GPU.
+      energy_j: Energy of the whole physical GPU, in the part of the window that samples cover.
+      energy_method: "counter (the GPU's own) or power_samples (added up over time)."
+      energy_coverage_pct: How much of the window that is.
+      power_mean_w: energy_j over the time covered.
+      joules_per_token: >-
+        power_mean_w over tokens_per_s, idle power included. NULL under 80% coverage.
+      throttled_pct: Samples in the window in which power or heat held the GPU's clocks down.
+      clock_offset_ms: >-
+        Subtract it from the window to match device_samples. NULL if they have one clock.
+      round: The run's round in its study.
+      arrival: "How requests were sent: closed (a loop), poisson, bursty or trace."
+      load: concurrency in a closed loop, and otherwise request_rate_per_s.
+      request_rate_per_s: The mean rate offered to the whole device; NULL in a closed loop.
+      trials: 1, or the number of trials of which an imported row is the mean.
+      (service): *service
+      slo_met: Whether every tenant met the run's SLO; NULL if it has none.
+      worst_ttft_p99_ms: The highest of its tenants' own.
+      worst_itl_p99_ms: The highest of its tenants' own.
+      fairness: >-
+        Jain's index of each tenant's tokens/s for its part of the load: 1 if all are served alike,
+        1/tenants if one gets all. NULL for one tenant.
+      cost_per_million_tokens: The run's price_per_hour over its output tokens; NULL without a price.
+      overlap_pct: >-
+        The part of the time from the first start to the last finish in which every tenant had begun
+        and none had finished.
+      cache_hit_pct: Prompt tokens that were read from the prefix cache.
+      generator_busy_pct: The use of one core by the load generator's busiest process.
+      send_lag_p99_ms: 99th percentile of the time by which requests were sent later than due.
+
+  tenant_points:
+    grain: "One row per tenant of a point. Key: point_id, tenant."
+    from: >-
+      store.tenant_points t JOIN results.points p USING (point_id)
+      LEFT JOIN LATERAL (
+        SELECT avg(s.cpu_used_cores) AS cpu_used_cores, max(s.memory_used_mib) AS memory_peak_mib,
+               avg(s.sm_utilization_pct) AS sm_utilization_pct,
+               max(s.gpu_memory_used_mib) AS gpu_memory_peak_mib
+        FROM store.device_samples s,
+             LATERAL (SELECT coalesce(p.clock_offset_ms, 0) * interval '1 millisecond') c (ahead)
+        WHERE (s.run_id, s.tenant) = (p.run_id, t.tenant) AND s.device IN (p.device, 'host')
+          AND s.sampled_at BETWEEN p.window_start + interval '1 second' - c.ahead
+                               AND p.window_end - c.ahead
+      ) used ON true
+    computed:
+      run_id: p.run_id
+      mode: p.mode
+      origin: p.origin
+      device_kind: p.device_kind
+      cpu_used_cores: used.cpu_used_cores
+      memory_peak_mib: used.memory_peak_mib
+      sm_utilization_pct: used.sm_utilization_pct
+      gpu_memory_peak_mib: used.gpu_memory_peak_mib
+    columns:
+      point_id: The point. Joins to points.
+      tenant: The tenant's name within its run.
+      run_id: *run_id
+      (labels): *labels
+      share: Its part of the device, as asked for. The mode decides what that means.
+      concurrency: Its own requests in flight.
+      granted_cores: The cores that the mode lets it run on.
+      cpu_limit_cores: Its CPU quota; NULL if it has none.
+      memory_limit_mib: Its limit on the device's memory; NULL if it has none.
+      threads: Its compute threads, one per core that it may use.
+      cpu_used_cores: Mean CPU use over the samples inside the common window, less its first second.
+      memory_peak_mib: Highest resident memory among those samples.
+      (figures): *figures
+      compute_share: "What its share means for compute: whole, ceiling, floor or bookkeeping."
+      memory_share: The same for memory.
+      gpu_memory_mib: The GPU memory that the mode grants it, enforced or not.
+      gpu_memory_seen_mib: The total that CUDA showed inside its container.
+      sms: The SMs that CUDA showed inside its container.
+      compute_limit_pct: The limit that was asked for, on kernel time (HAMi) or on SMs (MPS).
+      sm_utilization_pct: >-
+        What it was observed to use: the mean part of the time in which its kernels ran. NULL under
+        MPS and MIG, where NVML cannot tell.
+      gpu_memory_peak_mib: The most GPU memory that its processes held together, seen from outside.
+      kv_cache_tokens: The size of its KV cache, as its engine reports it.
+      prefix_cache_hit_tokens: Prompt tokens that its engine counted as hits during this point.
+      prefix_cache_query_tokens: Prompt tokens that its engine looked up during this point.
+      model: The workload that it serves.
+      request_rate_per_s: The mean rate offered to it; NULL in a closed loop.
+      (service): *service

@@ -1,0 +1,120 @@
+views:
+  fault_trials:
+    grain: >-
+      One row per injection of a fault, and one for each fault and victim that does not apply.
+      Key: trial_id.
+    from: store.fault_trials t JOIN store.runs r USING (run_id) WHERE NOT t.superseded
+    computed:
+      study_id: r.study_id
+      arm: r.arm
+      mode: r.mode
+      origin: r.origin
+      device_kind: r.device_kind
+      injected_at: timestamptz 'epoch' + t.injected_ns / 1000 * interval '1 microsecond'
+      watched_until: timestamptz 'epoch' + t.watched_until_ns / 1000 * interval '1 microsecond'
+    columns:
+      trial_id: The trial.
+      (case): &case
+        run_id: *run_id
+        study_id: The run's study. Joins to studies.
+        arm: The run's arm. One mode may be several arms of a study.
+        <<: *labels
+        fault: What the offender did.
+        victim: "What its neighbours were: server (the model's, under load) or loop (self-checking)."
+      attempt: *attempt
+      trial: The repeat, from 1.
+      verdict: >-
+        By the victim that fared worst: isolated, slowed, disturbed or fatal; or survived, where an
+        imported trial does not tell whether it was slowed. node_fault,
+        inconclusive and not_applicable say nothing of the mode.
+      reason: Why it says nothing of the mode.
+      fired: Whether there is proof that the fault happened.
+      proof: What became of the offender.
+      device: The offender's device.
+      injected_at: When the offender was told to act, by the node's clock.
+      watched_until: When the watch ended, and a hog was stopped.
+      no_canary: Why there was no canary; NULL if there was one.
+
+  fault_neighbours:
+    grain: "One row per neighbour of the offender in a trial. Key: trial_id, neighbour."
+    from: store.fault_neighbours t JOIN results.fault_trials f USING (trial_id)
+    computed:
+      run_id: f.run_id
+      mode: f.mode
+      origin: f.origin
+      device_kind: f.device_kind
+    columns:
+      trial_id: The trial. Joins to fault_trials.
+      neighbour: The tenant whose place it had, or canary.
+      run_id: *run_id
+      (labels): *labels
+      role: victim (on the offender's device) or canary (on another).
+      device: Its device.
+      effect: "unharmed, slowed, disturbed (a failed request or a wrong output) or died."
+      survived: Whether it completed a request that was sent after the watch.
+      error: Its first error, in words.
+      error_code: Its first CUDA error (of a loop) or HTTP status (of a server).
+      exit_code: Its container's, if that ended.
+      requests: Requests, or a loop's steps, that it completed after the injection.
+      failed_requests: Those that failed. After each, the next is sent 0.1 s later.
+      wrong_outputs: >-
+        Completed ones whose output was wrong. NULL for a server whose output varied even before.
+      longest_stall_ms: >-
+        The longest time without a token or a step's result during the watch; NULL if it died.
+      baseline_stall_ms: The same before the injection.
+      slowdown: >-
+        How much longer its work took during the watch than before: 2 is half as fast. A lower bound
+        if it got next to nothing done; NULL if it died.
+      recovery_s: >-
+        Of a survivor, from the injection to its first good completion after its last bad one; 0
+        with no bad one. Of one that died, how long its replacement took to complete a request.
+      xids: The XID errors of its GPU during the trial; NULL on a CPU, or if NVML cannot tell.
+
+  faults:
+    grain: >-
+      The mode x fault matrix: one row per fault and kind of victim in a run. Counts add up over
+      runs. Key: run_id, fault, victim.
+    from: >-
+      (SELECT f.run_id, f.study_id, f.arm, f.mode, f.origin, f.device_kind, f.fault, f.victim,
+         (array_agg(f.verdict ORDER BY array_position(ARRAY['fatal', 'disturbed', 'slowed',
+           'survived', 'isolated', 'node_fault', 'inconclusive'], f.verdict)))[1] AS verdict,
+         count(*) FILTER (WHERE f.verdict <> 'not_applicable') AS trials,
+         count(*) FILTER (WHERE c.counts) AS conclusive_trials,
+         count(*) FILTER (WHERE c.counts AND f.verdict <> 'fatal') AS survived_trials,
+         count(*) FILTER (WHERE f.verdict = 'isolated') AS isolated_trials,
+         count(*) FILTER (WHERE f.verdict = 'node_fault') AS node_fault_trials,
+         sum(n.failed_requests)::bigint AS failed_requests,
+         sum(n.wrong_outputs)::bigint AS wrong_outputs,
+         max(n.longest_stall_ms) AS longest_stall_ms,
+         percentile_cont(0.5) WITHIN GROUP (ORDER BY n.slowdown) AS median_slowdown,
+         max(n.slowdown) AS worst_slowdown,
+         max(n.recovery_s) AS longest_recovery_s,
+         string_agg(DISTINCT f.reason, '; ') AS reason
+       FROM results.fault_trials f,
+         LATERAL (SELECT f.verdict IN ('isolated', 'survived', 'slowed', 'disturbed', 'fatal')) c (counts),
+         LATERAL (
+           SELECT sum(failed_requests) AS failed_requests, sum(wrong_outputs) AS wrong_outputs,
+                  max(longest_stall_ms) AS longest_stall_ms, max(slowdown) AS slowdown,
+                  max(recovery_s) AS recovery_s
+           FROM store.fault_neighbours
+           WHERE trial_id = f.trial_id AND role = 'victim' AND c.counts) n
+       GROUP BY 1, 2, 3, 4, 5, 6, 7, 8) t
+    columns:
+      (case): *case
+      verdict: >-
+        That of the worst conclusive trial: fatal, disturbed, slowed, survived or isolated. With none,
+        node_fault, inconclusive or not_applicable.
+      trials: How often it was tried.
+      conclusive_trials: >-
+        Those in which the mode was proven, the fault fired and no canary was harmed. All figures
+        below come from these alone.
+      survived_trials: Those of them that every victim survived.
+      isolated_trials: Those of them that left every victim unharmed.
+      node_fault_trials: Trials in which a canary was harmed too. They are not conclusive.
+      failed_requests: Of all victims together.
+      wrong_outputs: Of all victims together, where that can be told.
+      longest_stall_ms: The longest of any surviving victim.
+      median_slowdown: The median, over trials, of the most slowed survivor's.
+      worst_slowdown: The highest of any survivor.
+      longest_recovery_s: The longest of any victim.
+      reason: Why trials are not conclusive, or why the fault does not apply.
