@@ -53,6 +53,7 @@ def study_form(catalogue: Catalogue) -> ParamsDict:
         "examples": [mode.name for mode in modes],
         "description_md": _with_choices(fields["modes"].pop("description"), modes),
     }
+    fields["baseline"] |= {"type": ["array", "string", "null"], "items": {"type": "string"}}
     return _as_params(fields | _run_fields(catalogue, default_params(catalogue), None))
 
 

@@ -13,9 +13,9 @@ from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id
 from cotenant.spec.params import RunParams
 from cotenant.spec.plan import RunPlan, plan_run, site_gap
 from cotenant.spec.settings import default_site, resolve_params, usual_sites
-from cotenant.spec.study_params import StudyParams
+from cotenant.spec.study_params import DEFAULT_MARGIN_PCT, StudyParams
 from cotenant.spec.templates import Mode, Suite
-from cotenant.spec.validation import Model, match_keys
+from cotenant.spec.validation import Model, match_keys, match_name
 
 # Why a run cannot go ahead on its cluster; nothing if it can.
 FindGaps = Callable[[RunPlan], Sequence[str]]
@@ -102,8 +102,13 @@ def plan_study(
     kind = next(iter(plans.values())).mode.device_kind
     modes = [plan.mode.name for plan in plans.values()]
     listed = {} if list(plans) == modes else {"arms": list(plans)}
+    judged = {
+        "baseline": _baseline(own.get("baseline", []), plans, skipped),
+        "margin_pct": own.get("margin_pct", DEFAULT_MARGIN_PCT),
+    }
     return StudyPlan(
-        settings=params.for_kind(kind) | {"modes": modes, **listed, "rounds": own["rounds"]},
+        settings=params.for_kind(kind)
+        | {"modes": modes, **listed, "rounds": own["rounds"], **judged},
         slots=[
             Slot(
                 position=position,
@@ -118,6 +123,19 @@ def plan_study(
         skipped=skipped,
         conf=chosen | own,
     )
+
+
+def _baseline(
+    given: Sequence[str], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
+) -> list[str]:
+    """A mode's name stands for its first arm."""
+    arm_of = {plan.mode.name: arm for arm, plan in reversed([*plans.items()])}
+    arm_of |= {arm: arm for arm in plans}
+    names = [match_name("baseline", each, {*arm_of, *skipped}) for each in given]
+    for name in names:
+        if name not in arm_of:
+            raise InputError(f"baseline: {name} cannot run: {skipped[name]}")
+    return list(dict.fromkeys(arm_of[name] for name in names))
 
 
 def _implied_arms(catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]) -> list[Arm]:

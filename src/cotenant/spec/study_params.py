@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from cotenant.spec.params import LISTED, WHOLE, Name
 from cotenant.spec.validation import Model
@@ -11,6 +11,8 @@ MAX_RETRIES = 3
 DEFAULT_MARGIN_PCT = 5.0
 
 ArmName = Annotated[str, Field(min_length=1, max_length=100)]
+# The trigger form sends null for a field that is left empty.
+_MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
 
 
 class StudyParams(Model):
@@ -24,7 +26,7 @@ class StudyParams(Model):
         description="How often each mode is deployed afresh and measured. One gives no interval; "
         "take three or more.",
     )
-    baseline: Annotated[list[ArmName], Field(max_length=4), *LISTED] = Field(
+    baseline: Annotated[list[ArmName], Field(max_length=4), *LISTED, _MAY_BE_EMPTY] = Field(
         default=[],
         title="Baseline",
         description="The arm, or arms, to which the others are compared. If empty: the first, and "

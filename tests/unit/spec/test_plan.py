@@ -140,3 +140,16 @@ def test_a_mode_cannot_skip_a_condition_or_a_proof(own_templates, old, new, mess
 )
 def test_a_plan_knows_how_much_of_the_device_its_tenants_get(mode, cores):
     assert plan(mode, tenants=3, concurrency=[3]).usable_cores == cores
+
+
+def test_the_baseline_is_stored_by_its_arms_names(catalogue):
+    arms = [{"mode": "cpu_shared", "tenants": count, "concurrency": 4} for count in (2, 3)]
+    given = {"site": "example", "modes": ["cpu_quota"], "arms": arms}
+
+    def stored(baseline):
+        return plan_study(catalogue, given | {"baseline": baseline}).settings["baseline"]
+
+    assert stored("CPU-Shared, cpu_quota") == ["cpu_shared-tenants_2-concurrency_4", "cpu_quota"]
+    assert stored(None) == stored("") == []
+    with pytest.raises(InputError, match="unknown baseline 'cpu_qota'; the nearest is 'cpu_quota'"):
+        stored("cpu_qota")
