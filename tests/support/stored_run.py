@@ -1,7 +1,7 @@
 """Fills a warehouse as a run's tasks would, and reads it as an analyst."""
 
 from cotenant.analysis.evidence import Finding, Outcome
-from cotenant.spec.plan import Level
+from cotenant.spec.levels import Level
 from cotenant.warehouse.measurements import Measurements
 from cotenant.warehouse.reading import ask
 from cotenant.warehouse.runs import RunRow

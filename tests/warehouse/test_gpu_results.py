@@ -5,7 +5,7 @@ import pytest
 from cotenant.analysis.comparison import compare
 from cotenant.analysis.engine_metrics import CacheCounters
 from cotenant.analysis.pod_output import Sample
-from cotenant.spec.plan import Level
+from cotenant.spec.levels import Level
 from cotenant.warehouse.reading import read_outcome
 from tests.support.builders import at, gpu_plan, steady
 from tests.support.stored_run import StoredAttempt

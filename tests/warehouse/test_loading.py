@@ -38,7 +38,8 @@ def test_a_point_and_its_records_come_back_as_they_went_in(attempt, rows):
     stored = {row["request_id"]: row for row in of_run(rows, "requests", attempt)}
     assert len(stored) == 21
     for sent in (each for tenant in loads for each in tenant.requests):
-        fields = {key: value for key, value in sent._asdict().items() if key != "phase"}
+        only_raw = ("phase", "number", "issued_ns")
+        fields = {key: value for key, value in sent._asdict().items() if key not in only_raw}
         assert fields.items() <= stored[sent.request_id].items()
 
 

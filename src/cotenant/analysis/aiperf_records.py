@@ -45,6 +45,8 @@ class _Metadata(msgspec.Struct):
     benchmark_phase: Literal["warmup", "profiling"]
     phase_name: str | None = None
     was_cancelled: bool = False
+    session_num: int | None = None
+    credit_issued_ns: int | None = None
 
 
 class _Error(msgspec.Struct):
@@ -105,6 +107,8 @@ def _request(record: _Record) -> Request:
         input_tokens=_count(metrics.input_sequence_length),
         output_tokens=_count(metrics.output_sequence_length),
         cached_tokens=_count(metrics.usage_prompt_cache_read_tokens),
+        number=metadata.session_num,
+        issued_ns=metadata.credit_issued_ns,
     )
 
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotenant.analysis.records import NS_PER_S, Request, TenantLoad
-from cotenant.analysis.window import Window, common_window, edge_error_pct, tokens_in
+from cotenant.analysis.window import (
+    Window,
+    common_window,
+    edge_error_pct,
+    sending_window,
+    tokens_in,
+)
 
 Number = int | float | None
 
@@ -37,7 +43,7 @@ class PointFigures:
     window: Window | None
     device: Figures
     tenants: dict[str, Figures]
-    # Between the first and the last tenant's first measured request.
+    # Between the first and the last tenant's start.
     start_spread_ms: Number
     edge_error_pct: Number
 
@@ -52,7 +58,7 @@ def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
     window = common_window(loads)
     in_window = [tokens_in(window, load) if window else None for load in loads]
     counted = _total(in_window)
-    firsts = [min(request.start_ns for request in load.measured) for load in loads if load.measured]
+    firsts = [own.start_ns for load in loads if (own := sending_window(load))]
     return PointFigures(
         window=window,
         device=_figures(loads, window, counted),

@@ -94,7 +94,7 @@ def _same_gpu(view: TenantView) -> Judged:
     if stray:
         return "violated", expected, f"it sees {view.uuid}, but runs on {', '.join(stray)}"
 
-    def role(each: Tenant) -> tuple[float, ...]:
+    def role(each: Tenant) -> tuple[object, ...]:
         return each.share, *(plan.concurrency_of(each, level) for level in plan.levels)
 
     # Tenants of the same share and load can stand in for one another.

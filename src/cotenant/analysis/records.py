@@ -23,6 +23,9 @@ class Request(NamedTuple):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    # Its place in its phase, from 0, and when the load generator decided to send it.
+    number: int | None = None
+    issued_ns: int | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -52,6 +55,15 @@ class Phase:
     duration_s: float | None = None
     sent: int | None = None
     cancelled: bool = False
+    # Of one core, by the load generator's busiest process.
+    busy_pct: float | None = None
+    # An open loop's schedule, by each request's number: when it was due, and its reply's length.
+    due_ns: list[int] | None = None
+    asked_tokens: list[int] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.due_ns is not None
 
 
 @dataclass(frozen=True)
@@ -72,3 +84,19 @@ class TenantLoad:
     def successes(self) -> list[Request]:
         """The only requests that count toward a latency or a throughput."""
         return [request for request in self.measured if request.succeeded]
+
+    @property
+    def offered(self) -> int:
+        """How many requests it should have served, with a record or without."""
+        return max(len(self.measured), self.phase.sent or 0, len(self.phase.due_ns or []))
+
+    def due_ns(self, request: Request) -> int | None:
+        return _scheduled(self.phase.due_ns, request) or request.issued_ns
+
+    def asked_tokens(self, request: Request) -> int | None:
+        return _scheduled(self.phase.asked_tokens, request) or self.asked_output_tokens
+
+
+def _scheduled(values: list[int] | None, request: Request) -> int | None:
+    number = request.number
+    return values[number] if values and number is not None and 0 <= number < len(values) else None

@@ -11,6 +11,8 @@ MIN_OUTPUT_FRACTION = 0.98
 MIN_OVERLAP = 0.8
 MAX_EDGE_ERROR_PCT = 25
 MIN_KV_CACHE_RATIO = 0.9
+# What too high a rate brings about. In an open loop they are a result, not a failure to measure.
+OVERLOAD_FLAGS = frozenset({"errors", "short_window"})
 
 
 def flag_point(loads: Sequence[TenantLoad], figures: PointFigures) -> dict[str, str]:
@@ -20,8 +22,12 @@ def flag_point(loads: Sequence[TenantLoad], figures: PointFigures) -> dict[str, 
         for flag, reason in (*_record_flags(load), *_window_flags(load, figures.window)):
             reasons.setdefault(flag, []).append(f"{load.tenant}: {reason}")
     if abs(error_pct := figures.edge_error_pct or 0) > MAX_EDGE_ERROR_PCT:
+        is_open = loads[0].phase.is_open
         reasons.setdefault("short_window", []).append(
-            f"requests cut by the window's edges move tokens_per_s by {error_pct:+.0f}%; "
+            f"{-error_pct:.0f}% of the tokens came after the window: the device is overloaded, "
+            "or the window too short"
+            if is_open
+            else f"requests cut by the window's edges move tokens_per_s by {error_pct:+.0f}%; "
             "measure for longer"
         )
     return {flag: "; ".join(found) for flag, found in sorted(reasons.items())}
@@ -48,13 +54,17 @@ def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
         yield "incomplete", "the load was not seen to run to its end"
     elif load.phase.sent not in (None, recorded):
         yield "incomplete", f"{load.phase.sent} requests were sent, but {recorded} recorded"
+    elif load.offered > recorded:
+        yield "incomplete", f"{load.offered} requests were due, but {recorded} sent"
     lengths = [request.output_tokens for request in successes if request.output_tokens is not None]
     if len(lengths) < len(successes):
         yield "incomplete", f"{len(successes) - len(lengths)} replies have no token count"
-    output_tokens = load.asked_output_tokens
-    if output_tokens and sum(lengths) < MIN_OUTPUT_FRACTION * output_tokens * len(lengths):
-        mean = sum(lengths) / len(lengths)
-        yield "short_outputs", f"replies have {mean:.1f} tokens on average, not {output_tokens}"
+    asked = sum(
+        load.asked_tokens(each) or 0 for each in successes if each.output_tokens is not None
+    )
+    if sum(lengths) < MIN_OUTPUT_FRACTION * asked:
+        mean, wanted = sum(lengths) / len(lengths), round(asked / len(lengths), 1)
+        yield "short_outputs", f"replies have {mean:.1f} tokens on average, not {wanted:g}"
 
 
 def _window_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
@@ -63,6 +73,9 @@ def _window_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str
         yield "short_window", "there is no time at which every tenant was sending"
     elif (overlap := window.length_s / own.length_s) < MIN_OVERLAP:
         yield "short_window", f"the common window covers only {overlap:.0%} of its load"
+    elif load.phase.is_open:
+        if not load.offered:
+            yield "short_window", "no request was due to it"
     elif not any(window.holds(request.last_token_ns) for request in load.successes):
         yield (
             "short_window",

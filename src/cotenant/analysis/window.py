@@ -25,12 +25,18 @@ class Window:
 def sending_window(load: TenantLoad) -> Window | None:
     """From a tenant's first measured request until it stops sending.
 
-    It does not run to the last response, because the load thins while requests drain.
+    It does not run to the last response, because the load thins while requests drain. An open
+    loop is under way from its phase's start, however late its first request is due.
     """
+    phase = load.phase
+    if phase.is_open and phase.duration_s is not None:
+        planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
+        return Window(
+            phase.start_ns, min(planned_end_ns, phase.end_ns) if phase.cancelled else planned_end_ns
+        )
     starts = [request.start_ns for request in load.measured]
     if not starts:
         return None
-    phase = load.phase
     if phase.duration_s is not None and not phase.cancelled:
         planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
         if planned_end_ns <= phase.end_ns:
@@ -65,7 +71,11 @@ def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) 
 
     A request yields no token while its prompt is read, so one that an edge cuts counts for too
     little or too much. The yardstick spreads each request's tokens over its whole duration.
+    An open loop starts idle, so there the yardstick is all that its requests yielded in the end.
     """
+    if all(load.phase.is_open for load in loads):
+        in_all = sum(request.output_tokens or 0 for load in loads for request in load.successes)
+        return 100 * (counted / in_all - 1) if in_all else None
     steady = 0.0
     for load in loads:
         for request in load.successes:

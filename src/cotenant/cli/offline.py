@@ -1,7 +1,7 @@
 """Commands that need no stack."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID
@@ -59,29 +59,42 @@ def analyze(
     phase: Annotated[
         str | None, typer.Option(help="The measured phase to use, where an export has several.")
     ] = None,
+    slo_ttft_ms: Annotated[float, typer.Option(help="Limit on the time to first token.")] = 0,
+    slo_itl_ms: Annotated[float, typer.Option(help="Limit on the inter-token latency.")] = 0,
+    slo_percentile: Annotated[
+        float, typer.Option(help="The percent of each tenant's requests that must be within both.")
+    ] = 99,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Compute a device's throughput and latency from AIPerf's records."""
     from cotenant.analysis.aiperf_export import read_exports
-    from cotenant.analysis.figures import point_figures
-    from cotenant.analysis.validity import flag_point
+    from cotenant.analysis.figures import Figures
+    from cotenant.analysis.point_values import point_values
+    from cotenant.analysis.service_level import Service
+    from cotenant.spec.goal import Goal
 
-    loads = read_exports(folders, phase)
-    figures = point_figures(loads)
-    flags = flag_point(loads, figures)
-    for flag, reason in flags.items():
+    limits = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
+    goal = Goal.parse(limits | {"slo_percentile": slo_percentile}, "bad option")
+    point, by_tenant = point_values(read_exports(folders, phase), goal=goal)
+    for flag, reason in point["flags"].items():
         print(printable(f"warning: {flag}: {reason}"), file=sys.stderr)
 
-    window = {"window_s": figures.window.length_s if figures.window else None}
-    device = asdict(figures.device) | window
-    tenants = [{"tenant": name} | asdict(own) | window for name, own in figures.tenants.items()]
+    start_ns, end_ns = point["window_start_ns"], point["window_end_ns"]
+    window = {"window_s": (end_ns - start_ns) / 1e9 if end_ns else None}
+    shown = [*(field.name for field in fields(Figures)), *window, "fairness", "overlap_pct"]
+    shown += [*Service._fields, "slo_met"] if goal.has_slo else []
+    device = {key: (point | window)[key] for key in shown}
+    tenants = [
+        {"tenant": name} | {key: (own | window).get(key) for key in shown}
+        for name, own in by_tenant.items()
+    ]
     if form is Format.JSON:
         print_json(
             device
             | {
                 "origin": "imported",
-                "edge_error_pct": figures.edge_error_pct,
-                "flags": flags,
+                "edge_error_pct": point["edge_error_pct"],
+                "flags": point["flags"],
                 "tenants": tenants,
             }
         )
@@ -89,7 +102,7 @@ def analyze(
         rows = [{"tenant": None} | device, *tenants]
         print_rows(list(rows[0]), [list(row.values()) for row in rows], form)
     else:
-        header = ["imported figures", "device", *figures.tenants]
+        header = ["imported figures", "device", *by_tenant]
         print_table(
             header, [[key, value, *(own[key] for own in tenants)] for key, value in device.items()]
         )

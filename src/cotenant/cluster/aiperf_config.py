@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from cotenant.spec.levels import Level
 from cotenant.spec.params import RunParams
-from cotenant.spec.plan import Level, RunPlan
+from cotenant.spec.plan import RunPlan
 from cotenant.spec.tenants import split_concurrency
 
 WARMUP_PHASE = "warmup"
@@ -19,7 +20,7 @@ def aiperf_config(
 ) -> dict[str, Any]:
     params, timeout_s = plan.params, plan.suite.request_timeout_s
     place = tenant_index % params.tenants
-    own = [split_concurrency(level.concurrency, params.tenants)[place] for level in levels]
+    own = [split_concurrency(int(level.load), params.tenants)[place] for level in levels]
     counts = plan.suite.request_counts
     warmup = {
         "name": WARMUP_PHASE,

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from cotenant.cluster.aiperf_config import WARMUP_PHASE, aiperf_config
 from cotenant.cluster.channel import Agent
 from cotenant.errors import CotenantError
-from cotenant.spec.plan import PROMPT_MAKING_LIMIT_S, Level, RunPlan
+from cotenant.spec.levels import Level
+from cotenant.spec.plan import PROMPT_MAKING_LIMIT_S, RunPlan
 
 _LONG_POLL_S = 20
 # AIPerf needs this at most to start, or to write its export, apart from the load itself.

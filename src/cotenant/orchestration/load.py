@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from cotenant.analysis.engine_metrics import CacheCounters, cache_counters
-from cotenant.analysis.figures import PointFigures
 from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.records import TenantLoad
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
@@ -15,7 +15,7 @@ from cotenant.cluster.naming import COLLECTOR, LOAD
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import now_and_then, store_samples
 from cotenant.orchestration.steps import image_of
-from cotenant.spec.plan import Level
+from cotenant.spec.levels import Level
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def _run_batch(
         earlier, counters = counters, _cache_counters(attempt)
         caches = {name: now.since(earlier.get(name)) for name, now in counters.items()}
         for device, own in attempt.measurements.by_device(loads).items():
-            _log_point(level, device, *attempt.measurements.add_point(level, own, caches))
+            _log_point(level, device, attempt.measurements.add_point(level, own, caches).point)
         store_samples(attempt, collector)
         # No device time for a run that has lost its node or one of its tenants.
         attempt.require_current()
@@ -96,14 +96,13 @@ def _cache_counters(attempt: LiveAttempt) -> dict[str, CacheCounters]:
     return {name: cache_counters(page, metrics) for name, page in pages.items() if page}
 
 
-def _log_point(level: Level, device: str, figures: PointFigures, flags: Mapping[str, str]) -> None:
-    whole = figures.device
-    rate = "no" if whole.tokens_per_s is None else f"{whole.tokens_per_s:.1f}"
+def _log_point(level: Level, device: str, point: Mapping[str, Any]) -> None:
+    rate = "no" if point["tokens_per_s"] is None else f"{point['tokens_per_s']:.1f}"
     logger.info(
         "Stored %s on %s: %s tokens/s, %d requests, %d failed",
-        *(level.phase, device, rate, whole.requests, whole.failed_requests),
+        *(level.phase, device, rate, point["requests"], point["failed_requests"]),
     )
-    for flag, reason in flags.items():
+    for flag, reason in point["flags"].items():
         logger.warning("%s is flagged %s: %s", level.phase, flag, reason)
 
 

@@ -1,7 +1,7 @@
 """The plan of one run: everything resolved and checked, before anything is touched."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
@@ -10,6 +10,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.devices import Device
 from cotenant.spec.expressions import fill, merge
 from cotenant.spec.faults import VICTIM_KINDS, Fault, FaultCase, needs_consent, why_not_applicable
+from cotenant.spec.levels import Level
 from cotenant.spec.mode_parts import Installed, NodeTarget
 from cotenant.spec.params import RunParams
 from cotenant.spec.serving import CHAT_TEMPLATE_TOKENS, request_tokens, size_engine
@@ -26,17 +27,6 @@ MAX_TENANTS = 64
 # For one tenant's AIPerf, on a core that it may have to share with the others.
 PROMPT_MAKING_LIMIT_S = 300
 _OFFENDER_CAP_MIB = 1024
-
-
-class Level(NamedTuple):
-    """One load level in one trial: what a point measures."""
-
-    trial: int
-    concurrency: int
-
-    @property
-    def phase(self) -> str:
-        return f"trial{self.trial}_concurrency{self.concurrency}"
 
 
 class RunPlan(Model):
@@ -67,6 +57,11 @@ class RunPlan(Model):
     def levels(self) -> list[Level]:
         trials = range(1, self.params.trials + 1)
         return [Level(trial, level) for trial in trials for level in self.params.concurrency]
+
+    @property
+    def load_s(self) -> int:
+        """The most seconds for which requests will be sent."""
+        return len(self.levels) * self.params.duration_s
 
     @property
     def fault_cases(self) -> list[FaultCase]:
@@ -151,7 +146,9 @@ class RunPlan(Model):
         own = self.site.runtimes.get(name, RuntimeOverride())
         return Runtime(image=own.image or default.image, program=own.program or default.program)
 
-    def concurrency_of(self, tenant: Tenant, level: Level) -> int:
+    def concurrency_of(self, tenant: Tenant, level: Level) -> int | None:
+        if level.concurrency is None:
+            return None
         return split_concurrency(level.concurrency, self.params.tenants)[tenant.index]
 
     def share_meanings(self, tenant: Tenant) -> dict[str, ShareMeaning]:
@@ -235,7 +232,7 @@ def _check_fit(plan: RunPlan) -> None:
                 f"input_tokens and output_tokens, with {CHAT_TEMPLATE_TOKENS} for the chat "
                 f"template, add up to {tokens}, but {name} takes at most {limit}"
             )
-    if (load_s := len(plan.levels) * params.duration_s) > MAX_LOAD_S:
+    if (load_s := plan.load_s) > MAX_LOAD_S:
         raise InputError(
             f"concurrency x trials x duration_s is {load_s} s of load; the limit is {MAX_LOAD_S} s"
         )

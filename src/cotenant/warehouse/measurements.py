@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, Literal, get_args
 from uuid import UUID, uuid5
 
@@ -13,14 +12,13 @@ from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.analysis.engine_metrics import CacheCounters
 from cotenant.analysis.evidence import Finding
-from cotenant.analysis.figures import PointFigures, point_figures
 from cotenant.analysis.pod_output import Sample
+from cotenant.analysis.point_values import PointValues, point_values
 from cotenant.analysis.records import TenantLoad
-from cotenant.analysis.validity import flag_point, flag_unequal_caches
 from cotenant.errors import CotenantError
 from cotenant.spec.devices import Device
-from cotenant.spec.plan import Level, RunPlan
-from cotenant.spec.tenant_plan import Tenant
+from cotenant.spec.levels import Level
+from cotenant.spec.plan import RunPlan
 from cotenant.warehouse import tables
 from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.connection import through_a_cut
@@ -29,6 +27,7 @@ from cotenant.warehouse.telemetry import Telemetry, copy_samples
 from cotenant.warehouse.tenants import TenantRows
 
 Stage = Literal["before", "after"]
+_OBSERVED = ("gpu_memory_seen_mib", "sms", "kv_cache_tokens")
 
 
 class Measurements:
@@ -45,19 +44,21 @@ class Measurements:
         level: Level,
         loads: Sequence[TenantLoad],
         caches: Mapping[str, CacheCounters] | None = None,
-    ) -> tuple[PointFigures, dict[str, str]]:
-        """Of the tenants of one device. Returns the point's figures and its flags."""
+    ) -> PointValues:
+        """Of the tenants of one device."""
         seen = self.tenants.read()
         device = self._device_of(loads[0].tenant, seen)
-        figures = point_figures(loads)
-        rows = self._tenant_rows(level, figures, seen, caches or {})
-        flags = flag_point(loads, figures) | flag_unequal_caches(
-            {row["tenant"]: row["kv_cache_tokens"] for row in rows},
-            {each.name: _likeness(each) for each in self._plan.tenants},
-        )
+        sizes = {name: own.get("kv_cache_tokens") for name, own in seen.items()}
+        values = point_values(loads, level, self._plan, kv_cache_tokens=sizes)
+        rows = [
+            row
+            | {column: seen.get(name, {}).get(column) for column in _OBSERVED}
+            | (caches or {}).get(name, CacheCounters())._asdict()
+            for name, row in values.tenants.items()
+        ]
         point_id = uuid5(self._run_id, f"{self._attempt}/{device.name}/{level.phase}")
         digest = hashlib.sha256(msgspec.msgpack.encode(list(loads))).hexdigest()
-        points, window = tables.points, figures.window
+        points = tables.points
         with self._engine.begin() as connection:
             self._require_current(connection)
             stored = connection.scalar(select(points.c.digest).filter_by(point_id=point_id))
@@ -70,25 +71,18 @@ class Measurements:
                 connection.execute(
                     insert(points).values(
                         **self._key,
-                        **level._asdict(),
-                        **asdict(figures.device),
-                        load=level.concurrency,
+                        **values.point,
                         point_id=point_id,
                         device=device.name,
                         gpu_uuid=device.uuid,
                         digest=digest,
-                        flags=flags,
-                        window_start_ns=window.start_ns if window else None,
-                        window_end_ns=window.end_ns if window else None,
-                        start_spread_ms=figures.start_spread_ms,
-                        edge_error_pct=figures.edge_error_pct,
                     )
                 )
                 connection.execute(insert(tables.tenant_points).values(point_id=point_id), rows)
                 self._copy_requests(connection, point_id, loads)
             elif stored != digest:
                 raise CotenantError(f"{level.phase} is stored already, with other records")
-        return figures, flags
+        return values
 
     def by_device(self, loads: Sequence[TenantLoad]) -> dict[str, list[TenantLoad]]:
         """By where each tenant was seen to be, which not every mode lets a plan decide."""
@@ -164,34 +158,6 @@ class Measurements:
                 return device
         raise CotenantError(f"It is not known which GPU {tenant} is on")
 
-    def _tenant_rows(
-        self,
-        level: Level,
-        figures: PointFigures,
-        seen: Mapping[str, Mapping[str, Any]],
-        caches: Mapping[str, CacheCounters],
-    ) -> list[dict[str, Any]]:
-        observed = ("gpu_memory_seen_mib", "sms", "kv_cache_tokens")
-        return [
-            {
-                "tenant": tenant.name,
-                "share": tenant.share,
-                "concurrency": self._plan.concurrency_of(tenant, level),
-                "granted_cores": tenant.grant.cores or None,
-                "cpu_limit_cores": tenant.grant.cpu_limit_cores,
-                "memory_limit_mib": tenant.grant.memory_limit_mib,
-                "threads": tenant.grant.threads or None,
-                "gpu_memory_mib": tenant.grant.memory_mib,
-                "compute_limit_pct": tenant.grant.compute_limit_pct or tenant.grant.thread_pct,
-                **self._plan.share_meanings(tenant),
-                **{name: seen.get(tenant.name, {}).get(name) for name in observed},
-                **caches.get(tenant.name, CacheCounters())._asdict(),
-                **asdict(figures.tenants[tenant.name]),
-            }
-            for tenant in self._plan.tenants
-            if tenant.name in figures.tenants
-        ]
-
     def _copy_requests(
         self, connection: Connection, point_id: UUID | None, loads: Sequence[TenantLoad]
     ) -> None:
@@ -219,8 +185,3 @@ class Measurements:
             for request in load.requests
         )
         copy_rows(connection, tables.requests, rows)
-
-
-def _likeness(tenant: Tenant) -> tuple[object, ...]:
-    serving = tenant.serving
-    return tenant.share, serving and (serving.max_sequences, serving.kv_cache_tokens)

@@ -8,9 +8,11 @@ from uuid import UUID
 from sqlalchemy import ColumnElement, Connection, Engine, and_, func, literal, select, update
 from sqlalchemy.dialects.postgresql import JSONB, insert
 
+from cotenant.analysis.validity import OVERLOAD_FLAGS
 from cotenant.errors import CotenantError
 from cotenant.spec.faults import FaultCase
-from cotenant.spec.plan import Level, RunPlan
+from cotenant.spec.levels import Level
+from cotenant.spec.plan import RunPlan
 from cotenant.spec.serving import prefix_caching
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.fault_tables import fault_trials
@@ -156,14 +158,17 @@ class RunRow:
     def _judge_points(self, connection: Connection) -> list[tuple[Level, str]]:
         """What is wrong with each point; empty if nothing is."""
         rows = connection.execute(
-            select(points.c.trial, points.c.concurrency, points.c.flags, attempts.c.verified)
+            select(points, attempts.c.verified)
             .join_from(points, attempts)
             .where(points.c.run_id == self._run_id, ~points.c.superseded)
-            .order_by(points.c.trial, points.c.concurrency)
+            .order_by(points.c.trial, points.c.load)
         )
         return [
-            (Level(trial, load), "; ".join(flags.values()) or ("" if verified else _NOT_PROVEN))
-            for trial, load, flags, verified in rows
+            (
+                Level(row.trial, row.load, row.arrival),
+                _flaws(row.arrival, row.flags) or ("" if row.verified else _NOT_PROVEN),
+            )
+            for row in rows
         ]
 
     def _require_same_setup(
@@ -195,6 +200,11 @@ def require_current(connection: Connection, run_id: UUID, attempt: int) -> None:
 
 
 _NOT_PROVEN = "the mode was not proven to be in force"
+
+
+def _flaws(arrival: str, flags: Mapping[str, str]) -> str:
+    results = () if arrival == "closed" else OVERLOAD_FLAGS
+    return "; ".join(reason for flag, reason in flags.items() if flag not in results)
 
 
 def _describe(plan: RunPlan) -> dict[str, object]:

@@ -89,7 +89,9 @@ views:
       request_rate_per_s: The mean rate offered to the whole device; NULL in a closed loop.
       trials: 1, or the number of trials of which an imported row is the mean.
       (service): *service
-      slo_met: Whether every tenant met the run's SLO; NULL if it has none.
+      slo_met: >-
+        Whether every tenant met the run's SLO. NULL if it has none, or if the point proves nothing:
+        the load generator was saturated, or a tenant had no request.
       worst_ttft_p99_ms: The highest of its tenants' own.
       worst_itl_p99_ms: The highest of its tenants' own.
       fairness: >-
