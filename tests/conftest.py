@@ -46,3 +46,11 @@ def aiperf_samples():
     if not folder.is_dir():
         pytest.skip("the reference AIPerf exports are not in ../shared/data/aiperf")
     return folder
+
+
+@pytest.fixture(scope="session")
+def published_tables():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data" / "published"
+    if not folder.is_dir():
+        pytest.skip("the published tables are not in ../shared/data/published")
+    return folder

@@ -1,74 +1,25 @@
 """Reads tenants' loads from AIPerf's export folders."""
 
 import codecs
-import json
 import os
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Annotated, TypeVar
 
-import msgspec
-
-from cotenant.analysis.aiperf_records import RECORDS_FILE, Timestamp, parse_records
+from cotenant.analysis.aiperf_records import RECORDS_FILE, parse_records
+from cotenant.analysis.aiperf_summary import (
+    MANIFEST_FILE,
+    SUMMARY_FILE,
+    Manifest,
+    ManifestPhase,
+    Summary,
+    read_json,
+)
 from cotenant.analysis.records import NS_PER_S, Phase, Request, TenantLoad
 from cotenant.errors import InputError
 from cotenant.spec.validation import match_name
-from cotenant.spec.yaml_input import decode_text, read_limited
 
 MAX_RECORDS_BYTES = 8 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
-_MAX_SUMMARY_BYTES = 64 * 2**20
-
-T = TypeVar("T")
-
-
-class _ManifestPhase(msgspec.Struct):
-    phase_name: str
-    start_ns: Timestamp
-    end_ns: Timestamp
-    total_request_count: int
-    was_cancelled: bool = False
-
-
-class _Manifest(msgspec.Struct):
-    phases: list[_ManifestPhase] = []
-
-
-class _ConfiguredPhase(msgspec.Struct):
-    name: str
-    duration: Annotated[float, msgspec.Meta(gt=0, le=1e7)] | None = None
-
-
-class _Length(msgspec.Struct):
-    mean: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
-    stddev: float = 0
-
-
-class _Prompts(msgspec.Struct):
-    osl: _Length | None = None
-
-
-class _Dataset(msgspec.Struct):
-    prompts: _Prompts | None = None
-
-
-class _Config(msgspec.Struct):
-    phases: list[_ConfiguredPhase] = []
-    datasets: list[_Dataset] = []
-
-
-class _Scalar(msgspec.Struct):
-    avg: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
-
-
-class _Summary(msgspec.Struct):
-    input_config: _Config = msgspec.field(default_factory=_Config)
-    completed_request_count: _Scalar | None = None
-    start_time: datetime | None = None
-    end_time: datetime | None = None
-    is_complete: bool = True
-    was_cancelled: bool = False
 
 
 def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list[TenantLoad]:
@@ -90,27 +41,43 @@ def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list
     return loads
 
 
-def _read_export(folder: Path, tenant: str, phase_name: str | None) -> TenantLoad:
+def read_phases(folder: Path, tenant: str, only: str | None = None) -> dict[str, TenantLoad]:
+    """Each measured phase of one folder, by name."""
     path = folder / RECORDS_FILE
     if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it never raises.
         cause = f"it has no {RECORDS_FILE}" if os.path.isdir(folder) else "there is no such folder"  # noqa: PTH112
         raise InputError(f"{folder} is not an AIPerf export folder: {cause}")
     records = parse_records(_lines(path), str(path))
-    summary = _read_json(folder / "profile_export_aiperf.json", _Summary)
-    manifest = _read_json(folder / "phase_manifest.json", _Manifest) or _Manifest()
-
-    name = _choose_phase(records, phase_name, path)
-    requests = [request for request in records if request.phase == name]
-    listed = next((phase for phase in manifest.phases if phase.phase_name == name), None)
-    expected = _expected_records(listed, summary, records, name)
-    if expected is not None and len(requests) != expected:
+    summary = read_json(folder / SUMMARY_FILE, Summary)
+    manifest = read_json(folder / MANIFEST_FILE, Manifest) or Manifest()
+    names = list(dict.fromkeys(request.phase for request in records if not request.is_warmup))
+    if not names:
         raise InputError(
-            f"{path}, line {len(records)}: the file ends with {len(requests)} records of the phase "
-            f"{name!r}, but AIPerf counted {expected}; it was cut or edited"
+            f"{path}, line {len(records) + 1}: the file ends before any measured request"
         )
-    return TenantLoad(
-        tenant, _phase(name, requests, listed, summary), requests, _asked_length(summary)
-    )
+    loads = {}
+    for name in names if only is None else [match_name("phase", only, names)]:
+        requests = [request for request in records if request.phase == name]
+        listed = manifest.phase(name)
+        expected = _expected_records(listed, summary, records, name)
+        if expected is not None and len(requests) != expected:
+            raise InputError(
+                f"{path}, line {len(records)}: the file ends with {len(requests)} records of the "
+                f"phase {name!r}, but AIPerf counted {expected}; it was cut or edited"
+            )
+        phase = _phase(name, requests, listed, summary)
+        loads[name] = TenantLoad(tenant, phase, requests, summary.asked_length if summary else None)
+    return loads
+
+
+def _read_export(folder: Path, tenant: str, phase_name: str | None) -> TenantLoad:
+    loads = read_phases(folder, tenant, phase_name)
+    if len(loads) > 1:
+        raise InputError(
+            f"{folder / RECORDS_FILE} holds several phases; choose one with --phase: "
+            f"{', '.join(loads)}"
+        )
+    return next(iter(loads.values()))
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -130,36 +97,8 @@ def _lines(path: Path) -> Iterator[bytes]:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _read_json(path: Path, shape: type[T]) -> T | None:
-    if not path.exists():
-        return None
-    text = decode_text(read_limited(path, _MAX_SUMMARY_BYTES))
-    try:
-        # The standard parser names the line of a fault; msgspec then checks the shape.
-        return msgspec.convert(json.loads(text), shape)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not whole JSON: {error.msg}") from None
-    except (msgspec.ValidationError, RecursionError) as error:
-        raise InputError(f"{path}: not as AIPerf writes it: {error}") from None
-
-
-def _choose_phase(records: list[Request], wanted: str | None, path: Path) -> str:
-    names = list(dict.fromkeys(request.phase for request in records if not request.is_warmup))
-    if not names:
-        raise InputError(
-            f"{path}, line {len(records) + 1}: the file ends before any measured request"
-        )
-    if wanted is not None:
-        return match_name("phase", wanted, names)
-    if len(names) > 1:
-        raise InputError(
-            f"{path} holds several phases; choose one with --phase: {', '.join(names)}"
-        )
-    return names[0]
-
-
 def _expected_records(
-    listed: _ManifestPhase | None, summary: _Summary | None, records: list[Request], name: str
+    listed: ManifestPhase | None, summary: Summary | None, records: list[Request], name: str
 ) -> int | None:
     if listed:
         return listed.total_request_count
@@ -169,15 +108,8 @@ def _expected_records(
     return None
 
 
-def _asked_length(summary: _Summary | None) -> int | None:
-    """None unless one fixed length was asked of every reply."""
-    datasets = summary.input_config.datasets if summary else []
-    length = datasets[0].prompts.osl if len(datasets) == 1 and datasets[0].prompts else None
-    return round(length.mean) if length and length.mean and not length.stddev else None
-
-
 def _phase(
-    name: str, requests: list[Request], listed: _ManifestPhase | None, summary: _Summary | None
+    name: str, requests: list[Request], listed: ManifestPhase | None, summary: Summary | None
 ) -> Phase:
     configured = summary.input_config.phases if summary else []
     start_ns, end_ns = requests[0].start_ns, max(request.end_ns for request in requests)

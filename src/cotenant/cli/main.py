@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from cotenant.cli import offline, production, running, sites, stack
+from cotenant.cli import exchange, offline, production, running, sites, stack
 from cotenant.errors import CotenantError, InputError
 from cotenant.report.formats import printable
 
@@ -31,6 +31,7 @@ for command in (
     production.migrate,
 ):
     app.command()(command)
+app.command("import")(exchange.import_)
 
 
 def main() -> None:

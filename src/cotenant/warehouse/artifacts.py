@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Literal, Protocol, Self
 from uuid import UUID
 
-from sqlalchemy import Engine, func, select
+from sqlalchemy import Connection, Engine, func, select
 from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.errors import CotenantError
@@ -43,6 +43,14 @@ class Artifacts:
 
     @through_a_cut
     def add(self, kind: Kind, name: str, content: bytes) -> None:
+        row = self._write(kind, name, content)
+        with self._engine.begin() as connection:
+            _list(connection, row)
+
+    def add_within(self, connection: Connection, kind: Kind, name: str, content: bytes) -> None:
+        _list(connection, self._write(kind, name, content))
+
+    def _write(self, kind: Kind, name: str, content: bytes) -> dict[str, object]:
         """The file comes first, so that no row ever names a file that is not there."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CotenantError(f"The file name {name!r} leads out of the run's folder")
@@ -55,13 +63,16 @@ class Artifacts:
                 path.unlink()
             raise StoreError(f"The artifact store did not take {path}: {error}") from error
         described = {"size_bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-        with self._engine.begin() as connection:
-            connection.execute(
-                insert(artifacts)
-                .values(name=name, kind=kind, uri=str(path), **described, **self._key)
-                .on_conflict_do_update(
-                    constraint=artifacts.primary_key,
-                    set_={"stored_at": func.now(), **described},
-                    where=artifacts.c.sha256 != described["sha256"],
-                )
-            )
+        return {"name": name, "kind": kind, "uri": str(path), **described, **self._key}
+
+
+def _list(connection: Connection, row: dict[str, object]) -> None:
+    connection.execute(
+        insert(artifacts)
+        .values(row)
+        .on_conflict_do_update(
+            constraint=artifacts.primary_key,
+            set_={"stored_at": func.now()} | {key: row[key] for key in ("size_bytes", "sha256")},
+            where=artifacts.c.sha256 != row["sha256"],
+        )
+    )

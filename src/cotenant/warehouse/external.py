@@ -16,7 +16,7 @@ from cotenant.warehouse.schema import allow_reading, migrate
 
 def migrate_external(url: str, readers: Sequence[str]) -> str:
     """Returns the database's name."""
-    address = _checked_address(url)
+    address = checked_address(url)
     try:
         connection = psycopg.connect(address)
     except psycopg.Error as error:
@@ -43,7 +43,7 @@ def migrate_external(url: str, readers: Sequence[str]) -> str:
     return database
 
 
-def _checked_address(url: str) -> str:
+def checked_address(url: str) -> str:
     malformed = InputError(
         "the URL must read postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any special "
         "character in the password percent-encoded (@ as %40, / as %2F, % as %25)"

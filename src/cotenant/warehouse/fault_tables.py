@@ -26,7 +26,7 @@ fault_trials = Table(
     required("trial", Integer),
     # A later attempt tried it again. The row stays, but no view shows it.
     required("superseded", Boolean, server_default=text("false")),
-    required("fired", Boolean),
+    Column("fired", Boolean),
     *(Column(name, Text) for name in ("reason", "proof", "device", "no_canary")),
     *(Column(name, BigInteger) for name in ("injected_ns", "watched_until_ns")),
     Index(
@@ -42,7 +42,8 @@ fault_neighbours = Table(
     metadata,
     Column("trial_id", Uuid, ForeignKey("fault_trials.trial_id"), primary_key=True),
     Column("neighbour", Text, primary_key=True),
-    *(required(name, Text) for name in ("role", "device", "effect")),
+    required("role", Text),
+    *(Column(name, Text) for name in ("device", "effect")),
     required("survived", Boolean),
     Column("error", Text),
     *(Column(name, BigInteger) for name in ("error_code", "exit_code")),

@@ -20,8 +20,8 @@ from cotenant.spec.devices import Device
 from cotenant.spec.levels import Level
 from cotenant.spec.plan import RunPlan
 from cotenant.warehouse import tables
-from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.request_rows import copy_requests
 from cotenant.warehouse.runs import require_current
 from cotenant.warehouse.telemetry import Telemetry, copy_samples
 from cotenant.warehouse.tenants import TenantRows
@@ -79,7 +79,7 @@ class Measurements:
                     )
                 )
                 connection.execute(insert(tables.tenant_points).values(point_id=point_id), rows)
-                self._copy_requests(connection, point_id, loads)
+                copy_requests(connection, self._run_id, self._attempt, point_id, loads)
             elif stored != digest:
                 raise CotenantError(f"{level.phase} is stored already, with other records")
         return values
@@ -102,7 +102,7 @@ class Measurements:
                 run_id=self._run_id, request_id=first.request_id
             )
             if not connection.scalar(select(known.exists())):
-                self._copy_requests(connection, None, loads)
+                copy_requests(connection, self._run_id, self._attempt, None, loads)
 
     @through_a_cut
     def add_samples(self, samples: Sequence[Sample]) -> None:
@@ -157,31 +157,3 @@ class Measurements:
             if device.name == name:
                 return device
         raise CotenantError(f"It is not known which GPU {tenant} is on")
-
-    def _copy_requests(
-        self, connection: Connection, point_id: UUID | None, loads: Sequence[TenantLoad]
-    ) -> None:
-        rows = (
-            (
-                self._run_id,
-                request.request_id,
-                self._attempt,
-                point_id,
-                load.tenant,
-                request.is_warmup,
-                request.start_ns,
-                request.end_ns,
-                request.error_type,
-                request.error_message,
-                request.ttft_ms,
-                request.itl_ms,
-                request.latency_ms,
-                request.chunk_gaps_ms,
-                request.input_tokens,
-                request.output_tokens,
-                request.cached_tokens,
-            )
-            for load in loads
-            for request in load.requests
-        )
-        copy_rows(connection, tables.requests, rows)

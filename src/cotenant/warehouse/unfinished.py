@@ -3,8 +3,9 @@
 from typing import NamedTuple
 from uuid import UUID
 
-from sqlalchemy import Engine, Text, select
+from sqlalchemy import Engine, Text, exists, select
 
+from cotenant.warehouse.import_tables import imports
 from cotenant.warehouse.tables import runs, studies
 
 
@@ -31,8 +32,13 @@ class Unfinished:
             return [(row[0], row[1]) for row in connection.execute(query)]
 
     def sites(self) -> list[tuple[str, str]]:
-        """With their nodes. A run has its row before it makes or changes anything."""
+        """With their nodes. A run has its row before it makes or changes anything.
+
+        A run that came in a bundle was on someone else's cluster, whatever its site is called.
+        """
+        from_elsewhere = exists().where(imports.c.subject_id.in_([runs.c.run_id, runs.c.study_id]))
         query = select(runs.c.site, runs.c.node).filter_by(origin="measured").distinct()
+        query = query.where(~from_elsewhere)
         with self._engine.connect() as connection:
             return sorted((row[0], row[1]) for row in connection.execute(query))
 

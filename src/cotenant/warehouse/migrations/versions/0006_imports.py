@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.dialects import postgresql
 
 revision = "0006"
 down_revision = "0005"
@@ -12,6 +13,8 @@ _MAY_BE_UNKNOWN = {
     "tenants",
     "points": "requests failed_requests",
     "tenant_points": "requests failed_requests share",
+    "fault_trials": "fired",
+    "fault_neighbours": "device effect",
 }
 
 
@@ -27,3 +30,30 @@ def upgrade() -> None:
         ("points", sa.Column("stated_cache_hit_pct", sa.Double())),
     ):
         op.add_column(table, column, schema="store")
+    op.create_table(
+        "imports",
+        sa.Column("subject_id", sa.Uuid(), primary_key=True),
+        sa.Column("source", sa.Text(), primary_key=True),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("options", postgresql.JSONB(), nullable=False),
+        sa.Column("unused_columns", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column(
+            "imported_at", sa.DateTime(timezone=True), server_default=sa.func.now(), nullable=False
+        ),
+        schema="store",
+    )
+    op.create_table(
+        "imported_rows",
+        sa.Column("subject_id", sa.Uuid(), primary_key=True),
+        sa.Column("source", sa.Text(), primary_key=True),
+        sa.Column("line", sa.Integer(), primary_key=True),
+        sa.Column("run_id", sa.Uuid(), nullable=False),
+        sa.Column("point_id", sa.Uuid()),
+        sa.Column("trial_ids", postgresql.ARRAY(sa.Uuid())),
+        sa.Column("cells", postgresql.JSONB(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["subject_id", "source"], ["store.imports.subject_id", "store.imports.source"]
+        ),
+        schema="store",
+    )

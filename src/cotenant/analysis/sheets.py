@@ -1,0 +1,160 @@
+"""Reads a table of text as people and spreadsheets save it."""
+
+import csv
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from cotenant.errors import InputError
+
+MAX_TABLE_BYTES = 16 * 2**20
+MAX_ROWS = 20_000
+_HEADER_WITHIN_ROWS = 30
+_SEPARATORS = ",;\t|"
+_NOTHING = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "\\n"})
+_GROUPED = {mark: rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+" for mark in ".,"}
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+class Line(NamedTuple):
+    number: int
+    # By the header's own spelling.
+    cells: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    source: str
+    columns: list[str]
+    lines: list[Line]
+    separator: str = ","
+
+
+def column_key(name: str) -> str:
+    """`TTFT p50 (ms)` and `ttft_p50_ms` are one name."""
+    spelled = unicodedata.normalize("NFKC", name).lower().replace("%", " pct ")
+    return "_".join(re.findall(r"[^\W_]+", spelled.replace("/", " per ")))
+
+
+def is_blank(cell: str) -> bool:
+    return cell.lower() in _NOTHING
+
+
+def read_sheet(text: str, source: str, known: Collection[str]) -> Sheet:
+    """The header is the first row with the most `known` columns. Rows above it are a title."""
+    if "\0" in text:
+        raise InputError(f"{source} is not a text file; save it as CSV")
+    if not text.strip():
+        raise InputError(f"{source}: the file is empty")
+    spelled = {name.replace("_", "") for name in known}
+    candidates = [
+        (len({column_key(cell).replace("_", "") for cell in row} & spelled), -number, separator)
+        for separator in _SEPARATORS
+        for number, row in _first_rows(text, separator)
+    ]
+    recognised, negated, separator = max(candidates, key=lambda each: each[:2], default=(0, 0, ""))
+    if not recognised:
+        raise InputError(f"{source}: no row names a column that cotenant knows")
+    try:
+        rows = (each for each in _rows(text, separator, strict=True) if each[0] >= -negated)
+        (_, header), *body = islice(rows, MAX_ROWS + 2)
+    except csv.Error as error:
+        raise InputError(f"{source}, {error}") from None
+    if len(body) > MAX_ROWS:
+        raise InputError(f"{source}: past the limit of {MAX_ROWS} rows")
+    names = _names(header, source)
+    lines = [_line(number, row, header, names, source) for number, row in body if row != header]
+    if not lines:
+        raise InputError(f"{source}: there is no row under the header")
+    used = [
+        name
+        for name, own in zip(names, header, strict=True)
+        if own or any(line.cells[name] for line in lines)
+    ]
+    kept = [Line(line.number, {name: line.cells[name] for name in used}) for line in lines]
+    return Sheet(source, used, kept, separator)
+
+
+def _first_rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
+    try:
+        return list(islice(_rows(text, separator, strict=False), _HEADER_WITHIN_ROWS))
+    except csv.Error:
+        return []
+
+
+def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    # Strict, or a quote that is never closed would swallow the rest of the file.
+    padded = re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text)
+    file = io.StringIO(padded, newline="")
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+    try:
+        for row in reader:
+            # `sql --format csv` guards with an apostrophe what a spreadsheet would run.
+            cells = [re.sub(r"^'(?=[=+\-@])", "", cell.strip("\ufeff\x1a").strip()) for cell in row]
+            if any(cells) and not cells[0].startswith("# "):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise csv.Error(f"line {reader.line_num}: not whole CSV: {error}") from None
+
+
+def _names(header: list[str], source: str) -> list[str]:
+    names = [name or f"column {place}" for place, name in enumerate(header, start=1)]
+    if twice := [name for place, name in enumerate(names) if name in names[:place]]:
+        raise InputError(f"{source}: the column {twice[0]!r:.80} is there twice")
+    return names
+
+
+def _line(number: int, row: list[str], header: list[str], names: list[str], source: str) -> Line:
+    named = max(place for place, name in enumerate(header, start=1) if name)
+    if len(row) < named or any(row[len(header) :]):
+        raise InputError(
+            f"{source}, line {number}: {len(row)} cells, but the header has {named}. Is the file "
+            "cut short, is this a note, or does a cell hold the separator without quotes?"
+        )
+    return Line(number, dict(zip(names, [*row, *[""] * len(names)], strict=False)))
+
+
+class Numbers:
+    """Reads a table's numbers. Those that leave no doubt tell its decimal mark."""
+
+    def __init__(self, cells: Iterable[str], separator: str) -> None:
+        marks = {mark for cell in cells if (mark := _evident_mark(_bare(cell)))}
+        self._mark = marks.pop() if len(marks) == 1 else None
+        self._takes_point = separator == "," and self._mark is None
+
+    def read(self, cell: str, unit: str = "") -> float:
+        """Raises ValueError, with the cause."""
+        text = _bare(cell.removesuffix(unit))
+        known = _evident_mark(text) or self._mark
+        if not known and ("," in text or ("." in text and not self._takes_point)):
+            raise ValueError("its mark may be decimal (add a 0) or for thousands (drop it)")
+        mark = known or "."
+        whole, _, fraction = text.partition(mark)
+        if re.fullmatch(_GROUPED[_OTHER_MARK[mark]], whole):
+            whole = whole.replace(_OTHER_MARK[mark], "")
+        plain = f"{whole}.{fraction}" if mark in text else whole
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", plain):
+            raise ValueError("it is not a number")
+        if not math.isfinite(value := float(plain)):
+            raise ValueError("it is too large")
+        return value
+
+
+def _bare(cell: str) -> str:
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").strip()
+    return re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(\D|$))", "", text)
+
+
+def _evident_mark(text: str) -> str | None:
+    present = [mark for mark in ".," if mark in text]
+    if len(present) != 1:
+        return max(present, key=text.rfind, default=None)
+    [mark] = present
+    if text.count(mark) > 1:
+        return _OTHER_MARK[mark]
+    return None if re.fullmatch(_GROUPED[mark], text) else mark

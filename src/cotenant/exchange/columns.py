@@ -1,0 +1,119 @@
+"""The columns that a table may have: those of the views, and other people's names for them."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from cotenant.analysis.sheets import column_key
+from cotenant.errors import InputError
+
+
+class Amount(NamedTuple):
+    least: float = 0
+    most: float = 1e12
+    whole: bool = False
+    # A cell may end in it.
+    unit: str = ""
+
+
+_COUNT = Amount(most=2**31 - 1, whole=True)
+_ORDINAL = Amount(1, 100_000, whole=True)
+_TRIALS = Amount(0, 1000, whole=True)
+_TOKENS = Amount(whole=True)
+_PERCENT = Amount(most=100, unit="%")
+_MILLISECONDS = Amount(unit="ms")
+
+THROUGHPUTS = ("tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span")
+LATENCIES = tuple(f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99))
+# Stored under the same names.
+FIGURES = {
+    **dict.fromkeys((*THROUGHPUTS, "goodput_tokens_per_s", "window_tokens"), Amount()),
+    **dict.fromkeys((*LATENCIES, "start_spread_ms", "send_lag_p99_ms"), _MILLISECONDS),
+    **dict.fromkeys(("requests", "failed_requests"), _COUNT),
+    **dict.fromkeys(("energy_j", "power_mean_w", "joules_per_token"), Amount()),
+    **dict.fromkeys(("overlap_pct", "slo_attainment_pct", "energy_coverage_pct"), _PERCENT),
+    "cached_tokens": _TOKENS,
+    "generator_busy_pct": Amount(unit="%"),
+    "edge_error_pct": Amount(-100, unit="%"),
+    "fairness": Amount(most=1.000001),
+}
+FAULT_COUNTS = (
+    "conclusive_trials",
+    "survived_trials",
+    "isolated_trials",
+    "node_fault_trials",
+    "canary_healthy_trials",
+)
+AMOUNTS = {
+    **FIGURES,
+    **dict.fromkeys(("round", "trial", "tenants", "gpus"), _ORDINAL),
+    **dict.fromkeys(("concurrency", "concurrency_per_tenant"), _ORDINAL),
+    **dict.fromkeys(("load", "request_rate_per_s"), Amount(1e-9, 1e6)),
+    **dict.fromkeys(("input_tokens", "output_tokens", "isl", "osl"), _TOKENS),
+    **dict.fromkeys(("total_input_tokens", "total_output_tokens"), _TOKENS),
+    **dict.fromkeys(("trials", *FAULT_COUNTS), _TRIALS),
+    "cache_hit_pct": _PERCENT,
+    "overlap_fraction": Amount(most=1),
+    "longest_stall_ms": _MILLISECONDS,
+    "error_code": _COUNT,
+}
+VERSIONS = ("gpu_product", "gpu_driver", "date")
+_OF_ANY_ROW = {"arm", "mode", "round", "origin", "device_kind", "tenants", "trials", *VERSIONS}
+_OF_ANY_ROW |= {"suite", "execution", "model", "isl", "osl"}
+OF_A_FAULT = {*_OF_ANY_ROW, *FAULT_COUNTS, "fault", "victim", "verdict"}
+OF_A_FAULT |= {"longest_stall_ms", "error", "error_code"}
+OF_A_POINT = {*_OF_ANY_ROW, *(AMOUNTS.keys() - OF_A_FAULT), "arrival", "device", "percentiles"}
+OF_A_POINT |= {"flags", "flag_reasons", "verified", "slo_met", "energy_method", "gpu_uuid"}
+
+_ALIASES = {
+    "arm": "packing",
+    "tenants": "instances_per_gpu models_per_gpu tenants_per_gpu tenants_per_device",
+    "concurrency": "concurrency_per_gpu concurrency_per_device",
+    "concurrency_per_tenant": "concurrency_per_instance concurrency_per_model",
+    "request_rate_per_s": "request_rate",
+    "tokens_per_s": "window_tps_per_gpu tokens_per_second tokens_per_sec",
+    "tokens_per_s_summed": "summed_tps_per_gpu",
+    # The HAMi study's "common window" runs from the first start to the last finish.
+    "tokens_per_s_span": "common_window_tps_per_gpu",
+    "itl_p50_ms": "tpot_p50_ms",
+    "itl_p99_ms": "tpot_p99_ms",
+    "latency_p50_ms": "e2e_p50_ms",
+    "latency_p99_ms": "e2e_p99_ms",
+    "requests": "successful_requests",
+    "cache_hit_pct": "prefix_cache_read_pct",
+    "gpu_driver": "driver",
+    "date": "date_utc",
+    "survived_trials": "victim_healthy_trials",
+    "longest_stall_ms": "victim_max_gap_ms",
+    "error": "victim_error",
+    "error_code": "victim_error_code",
+}
+_OURS = {name: name for name in OF_A_POINT | OF_A_FAULT}
+_OURS |= {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
+_BY_LETTERS = {name.replace("_", ""): ours for name, ours in _OURS.items()}
+KNOWN = frozenset(_OURS)
+
+# Other people's names for arms that are plainly one of our modes.
+MODE_OF_ARM: Mapping[str, str] = {
+    "native_single": "exclusive",
+    "hami_50": "hami",
+    "hami_unlimited": "hami",
+    "mps_v2": "mps",
+    "mps_v3_shared": "mps_v3",
+    "mps_v3_static": "mps_v3",
+    "kai_gpu_fractioning": "fractions",
+}
+
+
+def letters(column: str) -> str:
+    return column_key(column).replace("_", "")
+
+
+def our_names(columns: Iterable[str], source: str) -> dict[str, str]:
+    """For each of our names, the table's column that holds it."""
+    found: dict[str, str] = {}
+    for column in columns:
+        if (ours := _BY_LETTERS.get(letters(column))) is None:
+            continue
+        if found.setdefault(ours, column) != column:
+            raise InputError(f"{source}: both {found[ours]!r} and {column!r} give {ours}; keep one")
+    return found

@@ -1,0 +1,103 @@
+"""What has been read from a source and is about to be stored, whatever its format."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+from uuid import UUID, uuid5
+
+from cotenant.analysis.records import TenantLoad
+
+Row = dict[str, Any]
+# Runs that differ in one of these did different work.
+WORKLOAD = ("suite", "execution", "model", "input_tokens", "output_tokens", "arrival")
+UNNAMED_DEVICE = "device"
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    arm: str
+    mode: str
+    round: int
+    origin: str
+    device_kind: str
+    tenants: int | None
+    settings: Row
+    versions: dict[str, str]
+
+
+class Trial(NamedTuple):
+    """Its row of `fault_trials`, and its rows of `fault_neighbours`."""
+
+    row: Row
+    neighbours: list[Row]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A point, or the trials of one fault."""
+
+    line: int
+    cells: Mapping[str, Any]
+    run: RunFacts
+    point: Row | None = None
+    trials: Sequence[Trial] = ()
+    tenant_points: Sequence[Row] = ()
+    loads: Sequence[TenantLoad] = ()
+    # Raw files to keep, by their names as artifacts.
+    files: Mapping[str, Path] = field(default_factory=dict)
+
+    def run_id(self, study_id: UUID) -> UUID:
+        work = [self.run.settings.get(key) for key in WORKLOAD]
+        return uuid5(study_id, json.dumps([self.run.arm, self.run.round, not self.point, work]))
+
+    def point_id(self, study_id: UUID) -> UUID | None:
+        if self.point is None:
+            return None
+        place = [self.point["device"], self.point["trial"], float(self.point["load"])]
+        return uuid5(self.run_id(study_id), json.dumps(place))
+
+    def trial_ids(self, study_id: UUID) -> list[UUID]:
+        cases = (f"{row['fault']}/{row['victim']}/{row['trial']}" for row, _ in self.trials)
+        return [uuid5(self.run_id(study_id), case) for case in cases]
+
+    def key(self, study_id: UUID) -> UUID:
+        """A study holds one entry for each."""
+        return self.point_id(study_id) or self.trial_ids(study_id)[0]
+
+    @property
+    def what(self) -> str:
+        if self.point is None:
+            return f"the fault {self.trials[0].row['fault']} of {self.run.arm}"
+        return (
+            f"{self.run.arm} at load {self.point['load']:g} "
+            f"(round {self.run.round}, trial {self.point['trial']})"
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    kind: Literal["table", "aiperf", "published"]
+    entries: Sequence[Entry]
+    options: Row = field(default_factory=dict)
+    unused_columns: Sequence[str] = ()
+    credit: str | None = None
+    # What the user should know of how it was read.
+    notes: Sequence[str] = ()
+
+    @property
+    def digest(self) -> str:
+        read = [
+            [
+                asdict(entry.run),
+                entry.point,
+                entry.trials,
+                [entry.cells[name] for name in self.unused_columns],
+            ]
+            for entry in self.entries
+        ]
+        lines = sorted(json.dumps(each, sort_keys=True) for each in read)
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()

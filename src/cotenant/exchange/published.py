@@ -1,0 +1,99 @@
+"""Other people's figures that come with cotenant, each study in a file of `include/published`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import yaml
+from sqlalchemy import Engine
+
+from cotenant.analysis.sheets import Line, Sheet, column_key
+from cotenant.exchange.columns import THROUGHPUTS
+from cotenant.exchange.entries import Entry, Row, Source
+from cotenant.exchange.imported_study import Destination, Imported, store_study
+from cotenant.exchange.tidy_tables import read_table
+from cotenant.paths import bundled_dir
+from cotenant.spec.validation import match_name
+
+# So many rows agree with a study's by no accident.
+_ROWS_TO_RECOGNISE = 3
+_ROUNDING = 0.006
+
+
+class PublishedStudy(NamedTuple):
+    credit: str
+    sources: list[Source]
+    # For each suite that repeats it, the study's name for each of the suite's arms.
+    repeated_by: dict[str, dict[str, str]]
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in (bundled_dir() / "include" / "published").glob("*.yaml"))
+
+
+def import_published(engine: Engine, name: str) -> UUID:
+    """Safe to repeat."""
+    return store_published(engine, Destination(name)).study_id
+
+
+def store_published(engine: Engine, to: Destination) -> Imported:
+    name = match_name("published study", to.name, names())
+    return store_study(engine, published_study(name).sources, replace(to, name=name, replace=True))
+
+
+@cache
+def published_study(name: str) -> PublishedStudy:
+    file = yaml.safe_load((bundled_dir() / "include" / "published" / f"{name}.yaml").read_bytes())
+    credit = f"{file['credit']}. {file['licence']}. Source: {file['source']}"
+    sources = [
+        replace(
+            read_table(_sheet(f"{name} {title}", table), table["setup"]),
+            kind="published",
+            credit=credit,
+        )
+        for title, table in file["tables"].items()
+    ]
+    return PublishedStudy(credit, sources, file.get("repeated_by", {}))
+
+
+def _sheet(source: str, table: dict[str, Any]) -> Sheet:
+    lines = [
+        Line(number, {name: "" if value is None else str(value) for name, value in row.items()})
+        for number, row in enumerate(_rows(table), start=1)
+    ]
+    return Sheet(source, list(lines[0].cells), lines)
+
+
+def _rows(table: dict[str, Any]) -> Iterator[Row]:
+    for run in table["runs"]:
+        shared = {name: value for name, value in run.items() if name != "rows"}
+        yield from (shared | dict(zip(table["columns"], row, strict=True)) for row in run["rows"])
+
+
+def recognise(source: Source) -> tuple[str | None, Row]:
+    """The credit of the study whose figures it holds. If it holds no others, their setup too."""
+    own = [_mark(entry) for entry in source.entries]
+    for name in names():
+        for known in published_study(name).sources:
+            marks = dict(map(_mark, known.entries))
+            same = [
+                figure
+                for place, figure in own
+                if place in marks and abs(marks[place] - figure) <= _ROUNDING
+            ]
+            # Counts of survivors alone may well be the same in someone's own trials.
+            if sum(map(bool, same)) >= _ROWS_TO_RECOGNISE:
+                return known.credit, known.options["given"] if len(same) == len(own) else {}
+    return None, {}
+
+
+def _mark(entry: Entry) -> tuple[tuple[object, ...], float]:
+    """Its place in its study, and one figure."""
+    place = (column_key(entry.run.arm), *map(entry.run.settings.get, ("suite", "execution")))
+    if point := entry.point:
+        return (*place, point["load"]), next(filter(None, map(point.get, THROUGHPUTS)), 0)
+    first = entry.trials[0]
+    stall_ms = first.neighbours[0].get("longest_stall_ms") if first.neighbours else None
+    return (*place, first.row["fault"], first.row["verdict"]), stall_ms or 0

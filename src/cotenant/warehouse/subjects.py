@@ -1,0 +1,45 @@
+"""Finds the study or the run that a user means."""
+
+import re
+from uuid import UUID
+
+from cotenant.errors import InputError
+from cotenant.spec.validation import canonical
+from cotenant.warehouse.reading import ask
+
+_SHORTEST_PREFIX = 4
+_MOST_SHOWN = 5
+_SUBJECTS = """
+    SELECT study_id, name, dag_run_id, true AS stands_alone, started_at FROM results.studies
+    UNION ALL
+    SELECT run_id, NULL, dag_run_id, study_id IS NULL, started_at FROM results.runs
+    ORDER BY started_at DESC, 1
+"""
+
+
+def find_subject(url: str, text: str | None) -> UUID:
+    """By a study's name, an Airflow run id, or an id or its first digits.
+
+    None means the latest study or lone run.
+    """
+    rows = ask(url, _SUBJECTS).rows
+    latest = [(key, name or dag_run_id) for key, name, dag_run_id, alone, _ in rows if alone]
+    if not latest:
+        raise InputError("the warehouse holds no study or run yet; run or import one first")
+    if text is None:
+        return UUID(str(latest[0][0]))
+    wanted = text.strip()
+    digits = wanted.lower().replace("-", "")
+    is_prefix = re.fullmatch(rf"[0-9a-f]{{{_SHORTEST_PREFIX},32}}", digits)
+    found: list[UUID] = (
+        [key for key, name, dag_run_id, *_ in rows if wanted in (name, dag_run_id)]
+        or [key for key, name, *_ in rows if name and canonical(name) == canonical(wanted)]
+        or [key for key, *_ in rows if is_prefix and key.hex.startswith(digits)]
+    )
+    if len(found) > 1:
+        listed = ", ".join(map(str, found[:_MOST_SHOWN]))
+        raise InputError(f"{wanted!r:.80} may mean any of {len(found)}; give its id: {listed}")
+    if not found:
+        listed = ", ".join(f"{key} ({name})" for key, name in latest[:_MOST_SHOWN])
+        raise InputError(f"there is no study or run {wanted!r:.80}; the latest are {listed}")
+    return found[0]
