@@ -2,13 +2,19 @@
 
 AIPerf has no barrier between processes. Its profiler hook could act as one, but only on the model
 server's own address, which would put a proxy in the path of every measured request. So this wraps
-the one method that runs a phase; requests, timing and exports stay AIPerf's.
+the one method that runs a phase; requests, their records and the exports stay AIPerf's.
+
+For an open loop the gate hands over a schedule, which takes the place of the phase's own pace.
+AIPerf's Poisson timer drops arrivals unseen when it falls behind, and its rates are fixed at its
+start, which a search could not wait for at each step.
 """
 
 import asyncio
 import http.client
 import json
 import os
+import time
+from functools import partial
 from typing import Any
 
 from aiperf.cli import app
@@ -17,7 +23,7 @@ from aiperf.timing.phase.runner import PhaseRunner
 _run_phase = PhaseRunner.run
 
 
-def _tell_agent(action: str, **message: object) -> None:
+def _tell_agent(action: str, **message: object) -> Any:
     connection = http.client.HTTPConnection("127.0.0.1", int(os.environ["COTENANT_GATE_PORT"]))
     try:
         body = json.dumps({"tenant": os.environ["COTENANT_TENANT"], **message})
@@ -25,13 +31,32 @@ def _tell_agent(action: str, **message: object) -> None:
         response = connection.getresponse()
         if response.status != 200:
             raise RuntimeError(f"the gate refused: {response.read().decode()}")
+        return json.loads(response.read())
     finally:
         connection.close()
 
 
+async def _send_on_schedule(runner: Any, schedule: dict[str, Any]) -> None:
+    source = runner._conversation_source
+    prompts = source.dataset_metadata.conversations
+    start_s = runner._lifecycle.started_at_perf_ns / 1e9
+    for due_s, prompt in zip(schedule["due_s"], schedule["prompts"], strict=True):
+        turn = source.session_for_conversation(prompts[prompt].conversation_id).build_first_turn()
+        await asyncio.sleep(start_s + due_s - time.perf_counter())
+        await runner._credit_issuer.issue_credit(turn)
+    await asyncio.sleep(start_s + schedule["duration_s"] - time.perf_counter())
+    runner._progress.all_credits_sent_event.set()
+
+
 async def _run_phase_gated(runner: Any, *args: Any, **kwargs: Any) -> Any:
-    name = runner._config.phase_name
-    await asyncio.to_thread(_tell_agent, "arrive", phase=name)
+    name, duration_s = runner._config.phase_name, runner._config.expected_duration_sec
+    schedule = await asyncio.to_thread(
+        _tell_agent, "arrive", phase=name, duration_s=duration_s, timer_pid=os.getpid()
+    )
+    if schedule:
+        strategy = runner._build_strategy()
+        strategy.execute_phase = partial(_send_on_schedule, runner, schedule)
+        runner._build_strategy = lambda: strategy
     stats = await _run_phase(runner, *args, **kwargs)
     account = {
         "start_ns": stats.start_ns,
@@ -40,6 +65,12 @@ async def _run_phase_gated(runner: Any, *args: Any, **kwargs: Any) -> Any:
         "sent": stats.requests_sent,
         "cancelled": stats.was_cancelled,
     }
+    if schedule:
+        account |= {
+            "duration_s": schedule["duration_s"],
+            "due_ns": [stats.start_ns + round(due_s * 1e9) for due_s in schedule["due_s"]],
+            "asked_tokens": schedule.get("asked_tokens"),
+        }
     completed = stats.requests_completed
     await asyncio.to_thread(_tell_agent, "leave", phase=name, account=account, completed=completed)
     return stats

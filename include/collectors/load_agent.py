@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ class LoadAgent:
             "describe": lambda _: {"aiperf": version("aiperf")},
             "clock": lambda _: {"time_ns": time.time_ns()},
             "start": self._start,
+            "schedule": lambda request: self._current.schedule(**request),
             "run_phase": lambda request: {"done": self._current.run_phase(**request)},
             "finish": lambda request: {"done": self._current.finish(**request)},
             "arrive": lambda request: self._current.arrive(**request),
@@ -39,12 +41,17 @@ class LoadAgent:
         with self._lock:
             if name not in self._batches:
                 folder = self._outbox.root / name
-                self._batches[name] = Batch(request["configs"], folder, self._port)
+                self._batches[name] = Batch(
+                    request["configs"], request.get("files", {}), folder, self._port
+                )
 
 
 def main(settings: Message) -> None:
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"])
+    # An open loop has a connection for each request that waits.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     outbox = Outbox(Path(settings["folder"]))
     serve(settings["port"], outbox, LoadAgent(outbox, settings["port"]).actions())
 

@@ -95,9 +95,11 @@ def _same_gpu(view: TenantView) -> Judged:
         return "violated", expected, f"it sees {view.uuid}, but runs on {', '.join(stray)}"
 
     def role(each: Tenant) -> tuple[object, ...]:
-        return each.share, *(plan.concurrency_of(each, level) for level in plan.levels)
+        loads = [plan.concurrency_of(each, level) for level in plan.levels]
+        part = plan.params.load_parts[each.index]
+        return each.share, plan.workload_of(each.name).name, part, *loads
 
-    # Tenants of the same share and load can stand in for one another.
+    # Tenants of the same share, model and load can stand in for one another.
     together = [each.tenant for each in view.scene.views if each.uuid == view.uuid]
     as_planned = Counter(map(role, together)) == Counter(
         role(each) for each in plan.tenants if each.slot == 0

@@ -73,9 +73,9 @@ def _planned(plan: RunPlan, tenant: Tenant, level: Level) -> Row:
     grant = tenant.grant
     return {
         "share": tenant.share,
-        "model": plan.workload.name,
+        "model": plan.workload_of(tenant.name).name,
         "concurrency": plan.concurrency_of(tenant, level),
-        "request_rate_per_s": None,
+        "request_rate_per_s": plan.rate_of(tenant, level),
         "granted_cores": grant.cores or None,
         "cpu_limit_cores": grant.cpu_limit_cores,
         "memory_limit_mib": grant.memory_limit_mib,
@@ -96,4 +96,4 @@ def _part_of_load(load: TenantLoad, planned: Row) -> float:
 def _likeness(plan: RunPlan, tenant: Tenant) -> tuple[object, ...]:
     serving = tenant.serving
     sized = serving and (serving.max_sequences, serving.kv_cache_tokens)
-    return tenant.share, plan.workload.name, sized
+    return tenant.share, plan.workload_of(tenant.name).name, sized

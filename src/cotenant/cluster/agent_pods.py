@@ -3,7 +3,13 @@
 import json
 from collections.abc import Sequence
 
-from cotenant.cluster.model_access import host_volumes, hub_access, lies_in, tokenizer_volumes
+from cotenant.cluster.model_access import (
+    host_volumes,
+    hub_access,
+    lies_in,
+    tokenizer_volumes,
+    tokenizers,
+)
 from cotenant.cluster.naming import COLLECTOR, HOSTNAME_LABEL, LOAD, MPS, WATCHER, Attempt
 from cotenant.cluster.pod_base import (
     Manifest,
@@ -54,7 +60,7 @@ def load_pod(plan: RunPlan, attempt: Attempt, elsewhere: bool = False) -> Manife
     with_host_paths = not elsewhere or load_needs_host_paths(plan)
     volumes = [*(host_volumes(plan) if with_host_paths else []), *tokenizer_volumes(plan)]
     pod = agent_pod(plan, attempt, LOAD, "load_agent.py", {"cores": plan.site.load_cores}, volumes)
-    pod = with_container(pod, hub_access(plan, volumes, plan.files.tokenizer))
+    pod = with_container(pod, hub_access(plan, volumes, *tokenizers(plan)))
     if elsewhere:
         ours = pod["spec"]["nodeSelector"][HOSTNAME_LABEL]
         pod["spec"] |= {"nodeSelector": plan.site.load_node_selector, "affinity": _avoiding(ours)}
@@ -62,7 +68,7 @@ def load_pod(plan: RunPlan, attempt: Attempt, elsewhere: bool = False) -> Manife
 
 
 def load_needs_host_paths(plan: RunPlan) -> bool:
-    needed = (plan.files.tokenizer, plan.runtime("aiperf", AIPERF).program)
+    needed = (*tokenizers(plan), plan.runtime("aiperf", AIPERF).program)
     return any(lies_in(path, volume) for path in needed for volume in host_volumes(plan))
 
 

@@ -7,40 +7,72 @@ from typing import Any
 from cotenant.spec.levels import Level
 from cotenant.spec.params import RunParams
 from cotenant.spec.plan import RunPlan
+from cotenant.spec.plan_checks import MAX_PROMPT_TOKENS
 from cotenant.spec.tenants import split_concurrency
+
+Config = dict[str, Any]
 
 WARMUP_PHASE = "warmup"
 _AIPERF_DEFAULT_PROMPTS = 100
 _MAX_PROMPTS = 100_000
-_MAX_PROMPT_TOKENS = 20_000_000
+# How long after its end a schedule's late requests are still sent.
+_LATE_LIMIT_S = 30
 
 
 def aiperf_config(
     plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
-) -> dict[str, Any]:
-    params, timeout_s = plan.params, plan.suite.request_timeout_s
+) -> Config:
+    """For a closed loop."""
+    params, counts = plan.params, plan.suite.request_counts
     place = tenant_index % params.tenants
-    own = [split_concurrency(int(level.load), params.tenants)[place] for level in levels]
-    counts = plan.suite.request_counts
-    warmup = {
-        "name": WARMUP_PHASE,
-        "kind": "warmup",
-        "requests": counts.warmup(max(own)) if counts else max(own),
-        **_closed_loop(max(own)),
-    }
+    own = [split_concurrency(int(level.load), params)[place] for level in levels]
     measured = [
-        {
-            "name": level.phase,
-            "kind": "profiling",
-            "duration": params.duration_s,
-            **({"requests": counts.measured(concurrency)} if counts else {}),
-            # Longer than a request may take: one still in flight at its end leaves no record.
-            "grace_period": timeout_s + 5,
-            **_closed_loop(concurrency),
-        }
+        _measured(plan, level.phase, params.duration_s)
+        | ({"requests": counts.measured(concurrency)} if counts else {})
+        | _closed_loop(concurrency)
         for level, concurrency in zip(levels, own, strict=True)
     ]
-    forced = {"ignore_eos": True, "min_tokens": params.output_tokens}
+    warmup = _warmup(counts.warmup(max(own)) if counts else max(own), max(own))
+    dataset = synthetic(params, _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, own))
+    return _config(plan.for_place(place), url, seed, dataset, [warmup, *measured])
+
+
+def scheduled_config(
+    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, warmups: int, steps: int
+) -> Config:
+    """For an open loop. Each step gets its schedule at the gate, in place of this pace."""
+    measured = [
+        _measured(plan, step_name(step), plan.params.duration_s + _LATE_LIMIT_S)
+        | {"type": "constant", "rate": 1}
+        for step in range(1, steps + 1)
+    ]
+    phases = [_warmup(warmups, warmups), *measured]
+    return _config(plan.for_place(place), url, seed, dataset, phases)
+
+
+def step_name(number: int) -> str:
+    return f"scheduled{number}"
+
+
+def most_prompts(params: RunParams) -> int:
+    """They are all made up front."""
+    return min(_MAX_PROMPTS, MAX_PROMPT_TOKENS // params.input_tokens)
+
+
+def synthetic(params: RunParams, entries: int) -> Config:
+    return {
+        "type": "synthetic",
+        "entries": entries,
+        "sampling": "sequential",
+        "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
+    }
+
+
+def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Config]) -> Config:
+    # Each of a trace's requests has a length of its own.
+    forced = {"ignore_eos": True} | (
+        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
+    )
     tokenizer = {"name": plan.files.tokenizer}
     if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
         tokenizer["revision"] = plan.workload.revision
@@ -54,18 +86,13 @@ def aiperf_config(
                 "type": "chat",
                 "streaming": True,
                 "use_server_token_count": True,
-                "timeout": timeout_s,
+                "timeout": plan.suite.request_timeout_s,
                 # llama.cpp closes pooled connections, which shows as a stray failure.
                 "connection_reuse": "never",
                 "extra": forced if plan.suite.force_output_length else {},
             },
-            "dataset": {
-                "type": "synthetic",
-                "entries": _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, own),
-                "sampling": "sequential",
-                "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
-            },
-            "phases": [warmup, *measured],
+            "dataset": dataset,
+            "phases": phases,
             "artifacts": {"dir": "."},
             # Left on, these two would probe other addresses.
             "gpu_telemetry": {"enabled": False},
@@ -75,14 +102,24 @@ def aiperf_config(
     }
 
 
+def _warmup(requests: int, slots: int) -> Config:
+    return {"name": WARMUP_PHASE, "kind": "warmup", "requests": requests, **_closed_loop(slots)}
+
+
+def _measured(plan: RunPlan, name: str, duration_s: int) -> Config:
+    # Longer than a request may take: one still in flight at its end leaves no record.
+    grace_s = plan.suite.request_timeout_s + 5
+    return {"name": name, "kind": "profiling", "duration": duration_s, "grace_period": grace_s}
+
+
 def _prompt_count(params: RunParams, concurrencies: Sequence[int]) -> int:
-    """Enough that a very fast server sees none twice, up to a cap: they are all made up front."""
+    """Enough that a very fast server sees none twice, up to a cap."""
     requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
     enough = requests_per_slot_s * params.duration_s * sum(concurrencies) + max(concurrencies)
-    return min(enough, _MAX_PROMPTS, _MAX_PROMPT_TOKENS // params.input_tokens)
+    return min(enough, most_prompts(params))
 
 
-def _closed_loop(concurrency: int) -> dict[str, Any]:
+def _closed_loop(concurrency: int) -> Config:
     # AIPerf's own closed loop spins on a core. A fast tick that skips while all slots are taken
     # keeps the loop closed at a small part of that cost.
     ticks_per_s = min(max(200, 25 * concurrency), 5000)

@@ -92,14 +92,20 @@ class Deployment:
         else:
             reason = self.why_no_completion(tenant)
         age = datetime.now(UTC) - datetime.fromisoformat(made["metadata"]["creationTimestamp"])
-        if reason and age.total_seconds() > (limit_s := self._plan.workload.startup_limit_s):
+        limit_s = self._plan.workload_of(tenant).startup_limit_s
+        if reason and age.total_seconds() > limit_s:
             raise CotenantError(f"{tenant} was not ready within {limit_s} s: {reason}")
         return reason
 
     def why_no_completion(self, tenant: str, tokens: int = PROBE_TOKENS) -> str | None:
         dial = self._dial(self._front(tenant), self._plan.engine.port)
         connection = PodConnection(dial, _COMPLETION_LIMIT_S + tokens // 4)
-        return why_no_completion(connection, self._plan.workload.name, tokens)
+        return why_no_completion(connection, self._plan.workload_of(tenant).name, tokens)
+
+    def why_not_serving(self, tenant: str, tokens: int) -> str | None:
+        """As `why_no_completion`, but fails if the tenant's pod has died."""
+        self.live_pod(tenant)
+        return self.why_no_completion(tenant, tokens)
 
     def await_ready(self, tenant: str, meanwhile: Callable[[], None] = lambda: None) -> None:
         while self.why_not_ready(tenant):

@@ -50,7 +50,9 @@ def _in_place_of(
 ) -> Manifest:
     """The tenant's own pod, with its name and its share, but running our program."""
     # A GPU engine's image has a Python, and is known to work under this mode.
-    engines_own = Runtime(image=plan.engine_runtime.image, program="python3")
+    engines_own = Runtime(
+        image=plan.for_place(tenant.index).engine_runtime.image, program="python3"
+    )
     runtime = engines_own if plan.on_gpu else plan.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, _AGENT, settings | {"device_kind": plan.mode.device_kind})
     stand_in = tenant.model_copy(update={"command": [*tenant.launcher, *command]})

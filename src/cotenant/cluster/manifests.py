@@ -46,7 +46,7 @@ def tenant_pod(
     plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None = None
 ) -> Manifest:
     """`mps` is what the run's own daemon, once started, has set up for this tenant."""
-    command = tenant.command
+    plan, command = plan.for_place(tenant.index), tenant.command
     if plan.on_gpu:
         # Before the engine, since afterwards the GPU is too full for a refusal to prove a cap.
         try_mib = tenant.grant.allocation_to_try_mib(plan.site.device)
@@ -65,6 +65,7 @@ def tenant_pod(
 
 
 def frontend_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> Manifest:
+    plan = plan.for_place(tenant.index)
     assert plan.engine.operator
     names, source = {"port": plan.engine.port}, f"engine {plan.engine.name}"
     words = fill_words(plan.engine.operator.frontend_args, names, source)

@@ -16,12 +16,19 @@ def server_volumes(plan: RunPlan) -> list[Volume]:
     return [*host_volumes(plan), *plan.workload.volumes, *filter(None, [cache])]
 
 
+def tokenizers(plan: RunPlan) -> list[str]:
+    return [each.files.tokenizer for each in plan.by_workload]
+
+
 def tokenizer_volumes(plan: RunPlan) -> list[Volume]:
     """Those that the load pod needs, apart from the site's `host_paths`."""
-    hub, tokenizer = plan.site.hub, plan.files.tokenizer
-    if _uses_hub(tokenizer):
-        return [hub.cache] if hub.cache and hub.offline else []
-    return [volume for volume in plan.workload.volumes if lies_in(tokenizer, volume)]
+    hub, needed = plan.site.hub, []
+    for each in plan.by_workload:
+        if not _uses_hub(tokenizer := each.files.tokenizer):
+            needed += [volume for volume in each.workload.volumes if lies_in(tokenizer, volume)]
+        elif hub.cache and hub.offline:
+            needed.append(hub.cache)
+    return list(dict.fromkeys(needed))
 
 
 def hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifest:

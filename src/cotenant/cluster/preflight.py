@@ -114,7 +114,8 @@ def _why_missing(cluster: Cluster, node: NodeFacts, needed: Installed) -> str | 
 
 def _missing_claims(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
     namespace = plan.site.namespace
-    for claim in dict.fromkeys(volume.claim for volume in server_volumes(plan)):
+    volumes = [volume for each in plan.by_workload for volume in server_volumes(each)]
+    for claim in dict.fromkeys(volume.claim for volume in volumes):
         if claim and cluster.volume_claim(namespace, claim) is None:
             yield f"the namespace {namespace} has no volume claim {claim}: create it"
 

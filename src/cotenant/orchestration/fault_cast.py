@@ -16,7 +16,7 @@ from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.tenant_start import Create, mps_access, start_mps, start_tenant
 from cotenant.spec.faults import Fault, VictimKind
-from cotenant.spec.plan import restarted
+from cotenant.spec.tenant_making import restarted
 from cotenant.spec.tenant_plan import Tenant
 
 logger = logging.getLogger(__name__)

@@ -51,9 +51,12 @@ class TrialWatch:
     def baseline(self) -> str | None:
         """Sets the neighbours to work. Returns why they are not healthy, if they are not."""
         plan, pods = self._attempt.plan, self._attempt.pods
-        request = {"model": plan.workload.name, "limit_s": _COMPLETION_LIMIT_S}
-        request["tokens"] = min(_REPLY_TOKENS, plan.params.output_tokens)
-        servers = {name: request | {"url": pods.url(name)} for name in self._servers}
+        tokens = min(_REPLY_TOKENS, plan.params.output_tokens)
+        request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens}
+        servers = {
+            name: request | {"model": plan.workload_of(name).name, "url": pods.url(name)}
+            for name in self._servers
+        }
         for part, agent in self._agents.items():
             agent.call("begin", trial=self._case.name, servers=servers if part == WATCHER else {})
         time.sleep(plan.suite.fault_baseline_s)

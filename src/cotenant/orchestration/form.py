@@ -1,6 +1,6 @@
 """The trigger form, drawn from the same models that validate the params."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from airflow.sdk import Param
@@ -9,6 +9,7 @@ from airflow.sdk.definitions.param import ParamsDict
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.faults import FAULTS, VICTIM_KINDS
+from cotenant.spec.goal import Goal
 from cotenant.spec.params import GPU_ONLY_PARAMS, RunParams
 from cotenant.spec.settings import FORM_MARKER, default_params
 from cotenant.spec.site import Site
@@ -21,6 +22,15 @@ _NAMED: dict[str, type[Template]] = {
     "model": Workload,
     "engine": Engine,
     "suite": Suite,
+}
+# The other fields stay on top, always in view.
+_SECTIONS: dict[str, Iterable[str]] = {
+    "Load": ["concurrency", "duration_s", "trials", "input_tokens", "output_tokens", "seed"],
+    "Faults": ["faults", "victims", "fault_trials"],
+    "GPU": GPU_ONLY_PARAMS,
+    "Request rates and traces": ["arrival", "rates", "burstiness", "trace", "search"],
+    "Unequal tenants": ["load_split", "models"],
+    "SLO, price and isolation": Goal.model_fields,
 }
 
 
@@ -69,6 +79,14 @@ def _run_fields(
         fields[name] |= {"items": {"type": "string"}, "examples": list(valid)}
     # The form takes no empty value for a field that cannot be null, and sends null for one.
     fields["faults"]["type"] = ["array", "null"]
+    fields["rates"]["type"] = ["array", "number", "string", "null"]
+    fields["load_split"]["type"] = ["string", "array"]
+    fields["trace"] |= {"type": ["string", "null"], "examples": catalogue.trace_names()}
+    # No multi-select, which could not name one model twice.
+    fields["models"]["type"] = ["array", "string", "null"]
+    for section, names in _SECTIONS.items():
+        for name in names:
+            fields[name]["section"] = section
     for name, kind in _NAMED.items():
         choices = [each for each in catalogue.readable(kind) if _suits(each, device_kind)]
         # Suggestions, not an enum: a template may be newer than the last parse, and the first

@@ -1,40 +1,67 @@
 """The load stage: measures levels, and stores each point before the next one starts."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from cotenant.analysis.engine_metrics import CacheCounters, cache_counters
+from cotenant.analysis.generator import why_saturated
 from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.records import TenantLoad
+from cotenant.analysis.search_progress import next_level
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
+from cotenant.cluster.backlog import await_no_backlog
 from cotenant.cluster.channel import Agent
 from cotenant.cluster.clock import measure_offset
-from cotenant.cluster.load_batch import LoadBatch
+from cotenant.cluster.load_batch import LoadBatch, PodFile
 from cotenant.cluster.naming import COLLECTOR, LOAD
+from cotenant.cluster.scheduled_batch import ScheduledBatch, TraceBatch
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import now_and_then, store_samples
 from cotenant.orchestration.steps import image_of
 from cotenant.spec.levels import Level
+from cotenant.spec.traces import first_seconds, parse_trace
+from cotenant.warehouse.search_rows import SearchRows
 
 logger = logging.getLogger(__name__)
 
 
-def missing_levels(attempt: LiveAttempt) -> list[Level]:
-    sound = attempt.run.row.sound_levels()
-    return [level for level in attempt.plan.levels if level not in sound]
+class Agenda:
+    """The levels that an attempt has yet to measure."""
+
+    def __init__(self, attempt: LiveAttempt) -> None:
+        run, self._plan = attempt.run, attempt.plan
+        self._search = SearchRows(run.warehouse, run.plan, run.run_id, attempt.identity.number)
+        if self._plan.is_search:
+            self._search.resume()
+        sound = run.row.sound_levels()
+        # As far as they are known: a search knows only its next.
+        self.levels = [level for level in self._plan.levels if level not in sound]
+        self._ask_search()
+
+    def tick_off(self) -> None:
+        del self.levels[0]
+        self._ask_search()
+
+    def _ask_search(self) -> None:
+        if not self._plan.is_search:
+            return
+        if level := next_level(self._plan.params, self._search.met()):
+            self.levels.append(level)
+        else:
+            self._search.conclude()
 
 
-def measure(attempt: LiveAttempt, levels: Sequence[Level], batch_number: int = 1) -> None:
-    # A published study that starts AIPerf anew for each point is repeated in the same way.
-    batches = [[level] for level in levels] if attempt.plan.suite.request_counts else [levels]
+def measure(attempt: LiveAttempt, agenda: Agenda) -> None:
     with attempt.pods.agent(LOAD) as agent, attempt.pods.agent(COLLECTOR) as collector:
         attempt.add_versions(agent.call("describe") | {"aiperf_image": image_of(attempt, LOAD)})
         note_load_node(attempt, agent, collector)
-        for number, own in enumerate(batches, start=batch_number):
-            batch = LoadBatch(agent, attempt.plan, number)
+        batches = _batches(attempt, agent)
+        while agenda.levels:
+            batch = next(batches)
             try:
-                _run_batch(attempt, batch, own, collector)
+                _run_batch(attempt, batch, agenda, collector)
             except Exception:
                 _try_to_keep_export(attempt, batch)
                 raise
@@ -51,17 +78,27 @@ def note_load_node(attempt: LiveAttempt, agent: Agent, collector: Agent) -> None
     attempt.run.row.note_load_node(attempt.identity.number, node, **clock)
 
 
-def _run_batch(
-    attempt: LiveAttempt, batch: LoadBatch, levels: Sequence[Level], collector: Agent
-) -> None:
-    pods, tenants = attempt.pods, [tenant.name for tenant in attempt.plan.tenants]
+def _batches(attempt: LiveAttempt, agent: Agent) -> Iterator[LoadBatch]:
+    plan = attempt.plan
+    if not plan.trace:
+        kind = LoadBatch if plan.params.arrival == "closed" else ScheduledBatch
+        return (kind(agent, plan, number) for number in count(1))
+    whole = parse_trace(attempt.artifacts.read(plan.trace.file_name), plan.trace.file_name)
+    trace = first_seconds(whole, plan.params.duration_s)
+    return (TraceBatch(agent, plan, number, trace) for number in count(1))
+
+
+def _run_batch(attempt: LiveAttempt, batch: LoadBatch, agenda: Agenda, collector: Agent) -> None:
+    plan, pods, tenants = attempt.plan, attempt.pods, [each.name for each in attempt.plan.tenants]
     meanwhile = now_and_then(attempt, collector)
+    # A published study that starts AIPerf anew for each point is repeated in the same way.
+    levels = agenda.levels[:1] if plan.suite.request_counts or plan.trace else agenda.levels
     batch.start({tenant: pods.url(tenant) for tenant in tenants}, levels)
-    attempt.measurements.add_warmup(_run_phase(attempt, batch, WARMUP_PHASE, meanwhile))
+    attempt.measurements.add_warmup(_kept(attempt, batch.run_phase(WARMUP_PHASE, meanwhile)))
     counters = _cache_counters(attempt)
-    for level in levels:
+    while agenda.levels and batch.can_run(level := agenda.levels[0]):
         attempt.require_store()
-        loads = _run_phase(attempt, batch, level.phase, meanwhile)
+        loads = _kept(attempt, batch.run_level(level, meanwhile))
         earlier, counters = counters, _cache_counters(attempt)
         caches = {name: now.since(earlier.get(name)) for name, now in counters.items()}
         for device, own in attempt.measurements.by_device(loads).items():
@@ -71,18 +108,20 @@ def _run_batch(
         attempt.require_current()
         for tenant in tenants:
             pods.live_pod(tenant)
+        if level.arrival != "closed" and await_no_backlog(
+            loads, lambda tenant: pods.why_not_serving(tenant, plan.params.output_tokens), meanwhile
+        ):
+            counters = _cache_counters(attempt)
+        agenda.tick_off()
     batch.finish()
 
 
-def _run_phase(
-    attempt: LiveAttempt, batch: LoadBatch, phase: str, meanwhile: Callable[[], None]
-) -> list[TenantLoad]:
-    files = dict(batch.run_phase(phase, meanwhile))
+def _kept(attempt: LiveAttempt, files: Sequence[PodFile]) -> list[TenantLoad]:
     # Kept before they are parsed, so that an error's file and line can be looked up.
-    for name, content in files.items():
+    for name, content in files:
         attempt.keep_if_possible("records", name, content)
     return [
-        parse_phase(files, tenant.name, attempt.plan.params.output_tokens)
+        parse_phase(dict(files), tenant.name, attempt.plan.params.output_tokens)
         for tenant in attempt.plan.tenants
     ]
 
@@ -102,6 +141,11 @@ def _log_point(level: Level, device: str, point: Mapping[str, Any]) -> None:
         "Stored %s on %s: %s tokens/s, %d requests, %d failed",
         *(level.phase, device, rate, point["requests"], point["failed_requests"]),
     )
+    if point["slo_met"] is not None:
+        logger.info("%s %s the SLO", level.phase, "meets" if point["slo_met"] else "misses")
+    generator = point["generator_busy_pct"], point["send_lag_p99_ms"], point["ttft_p50_ms"]
+    if saturated := why_saturated(*generator):
+        logger.warning("%s proves nothing of an SLO: %s", level.phase, saturated)
     for flag, reason in point["flags"].items():
         logger.warning("%s is flagged %s: %s", level.phase, flag, reason)
 

@@ -14,7 +14,7 @@ from cotenant.cluster.pod_base import Manifest
 from cotenant.errors import CotenantError
 from cotenant.orchestration.evidence import require_idle_gpus, take_evidence
 from cotenant.orchestration.faults import inject_faults
-from cotenant.orchestration.load import measure, missing_levels
+from cotenant.orchestration.load import Agenda, measure
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import sampling
 from cotenant.orchestration.task_context import failing_plainly, run_of
@@ -108,13 +108,13 @@ class DeployTenantsOperator(RunPodOperator):
 
 class LoadOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        if not (levels := missing_levels(attempt)):
+        if not (agenda := Agenda(attempt)).levels:
             self.log.info("An earlier attempt has measured every level")
             return
         if stays := why_load_stays(attempt.run.cluster, attempt.plan):
             self.log.info("The load pod runs on the device's node: %s", stays)
         create(LOAD, load_pod(attempt.plan, attempt.identity, not stays))
-        measure(attempt, levels)
+        measure(attempt, agenda)
 
 
 class FaultsOperator(RunPodOperator):

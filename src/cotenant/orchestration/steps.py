@@ -14,6 +14,7 @@ from cotenant.cluster.sweep import remove_leftovers
 from cotenant.cluster.trial_pods import require_own_idle_gpus
 from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt, Run
+from cotenant.spec.catalogue import Catalogue
 
 logger = logging.getLogger(__name__)
 _OUR_PACKAGES = ("cotenant", "apache-airflow-core", "apache-airflow-providers-cncf-kubernetes")
@@ -30,6 +31,7 @@ def preflight(run: Run) -> None:
     run.row.open_attempt(plan, run.dag_id, run.dag_run_id, fingerprints)
     with run.step() as attempt:
         attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json"))
+        _keep_trace(attempt)
         for name in remove_leftovers(run.fenced_cluster, plan.site.node, attempt.identity, plan):
             logger.warning("Removed %s, which a dead run had left on the node", name)
         if NodeHold(run.fenced_cluster, plan.site).restore():
@@ -41,6 +43,18 @@ def preflight(run: Run) -> None:
         config_map = programs_config_map(plan, attempt.identity, programs)
         attempt.keep_json("manifest", "manifests/programs.json", config_map)
         run.fenced_cluster.create_config_map(config_map)
+
+
+def _keep_trace(attempt: LiveAttempt) -> None:
+    """It is too large for the plan, so the load reads this copy."""
+    if not (trace := attempt.plan.trace):
+        return
+    file = Catalogue().trace(trace.name)
+    if file.sha256 != trace.sha256:
+        raise CotenantError(
+            f"{trace.file_name} has changed since this run began. Trigger a new one."
+        )
+    attempt.artifacts.add("plan", trace.file_name, file.content)
 
 
 def prepare_node(run: Run) -> None:
@@ -70,7 +84,8 @@ def _note_engine_version(attempt: LiveAttempt) -> None:
     printed = attempt.pods.execute(tenant, [plan.engine_runtime.program, *plan.engine.version_args])
     lines = [line.strip() for line in printed.splitlines() if line.strip()]
     stated = next((line for line in lines if "version" in line.lower()), lines[-1] if lines else "")
-    attempt.add_versions({"engine": stated, "engine_image": image_of(attempt, tenant)})
+    images = dict.fromkeys(image_of(attempt, each.name) for each in plan.tenants)
+    attempt.add_versions({"engine": stated, "engine_image": ",".join(images)})
 
 
 def image_of(attempt: LiveAttempt, part: str) -> str:

@@ -8,12 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cotenant.errors import InputError
 from cotenant.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Template, Workload
+from cotenant.spec.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
 from cotenant.spec.validation import canonical, match_name
 from cotenant.spec.yaml_input import parse_mapping, read_limited
 
@@ -43,6 +44,15 @@ def template_folders() -> list[Path]:
     return [bundled, home_dir() / "templates", *extra_template_folders()]
 
 
+class TraceFile(NamedTuple):
+    content: bytes
+    requests: list[TraceRequest]
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
 class Catalogue:
     """A template's name is its file's name. A later folder's file replaces an earlier one's."""
 
@@ -55,6 +65,7 @@ class Catalogue:
         self._site_elsewhere = cache(site_elsewhere)
         self._folders = template_folders() if folders is None else folders
         self._loaded: dict[Path, tuple[Template, str]] = {}
+        self._traces: dict[Path, TraceFile] = {}
 
     def names(self, kind: type[Template]) -> list[str]:
         return sorted(self._files(kind))
@@ -93,12 +104,32 @@ class Catalogue:
             digests[f"templates/{_FOLDERS[kind]}/{template.name}.yaml"] = digest
         return digests
 
+    def trace_names(self) -> list[str]:
+        return sorted(self._trace_files())
+
+    def trace_name(self, spelling: str) -> str:
+        """Only ever a name: who may trigger a DAG may not read any file that a worker can."""
+        return match_name("trace", re.sub(r"(?i)\.jsonl\s*$", "", spelling), self._trace_files())
+
+    def trace(self, name: str) -> TraceFile:
+        path = self._trace_files()[self.trace_name(name)]
+        if path not in self._traces:
+            content = read_limited(path, MAX_TRACE_BYTES)
+            self._traces[path] = TraceFile(content, parse_trace(content, str(path)))
+        return self._traces[path]
+
+    def _trace_files(self) -> dict[str, Path]:
+        return self._files_in("traces", ".jsonl")
+
     def _files(self, kind: type[Template]) -> dict[str, Path]:
+        return self._files_in(_FOLDERS[kind], ".yaml", ".yml")
+
+    def _files_in(self, subfolder: str, *suffixes: str) -> dict[str, Path]:
         return {
             path.stem.lower(): path
             for folder in self._folders
-            for path in sorted((folder / _FOLDERS[kind]).glob("[!.]*"))
-            if path.suffix.lower() in (".yaml", ".yml")
+            for path in sorted((folder / subfolder).glob("[!.]*"))
+            if path.suffix.lower() in suffixes
         }
 
     def _load_elsewhere(self, spelling: object) -> tuple[Template, str] | None:

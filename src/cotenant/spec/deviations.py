@@ -24,6 +24,8 @@ def deviations(plan: RunPlan, versions: Mapping[str, str | None]) -> list[str] |
         return None
     pairs = {name: (getattr(plan.params, name), getattr(suite, name)) for name in _FIXED_BY_A_SUITE}
     pairs["prefix caching"] = (prefix_caching(plan.engine, suite), suite.prefix_caching)
+    usual = {"arrival": "closed", "load_split": "equal", "models": []}
+    pairs |= {name: (getattr(plan.params, name), value) for name, value in usual.items()}
     found = [
         f"{name} is {used}, not {wanted}"
         for name, (used, wanted) in pairs.items()

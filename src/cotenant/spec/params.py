@@ -1,7 +1,6 @@
 """The params of the DAGs. Their bounds, titles and descriptions also draw the trigger form."""
 
 import math
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -10,40 +9,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from cotenant.errors import InputError
 from cotenant.spec.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
+from cotenant.spec.fields import LISTED, WHOLE, as_list, each_once
 from cotenant.spec.goal import Goal
+from cotenant.spec.load_params import EQUAL_SPLIT, LoadParams
 from cotenant.spec.validation import Model, canonical, match_name
 
 EQUAL_SHARES: Literal["equal"] = "equal"
+MAX_DURATION_S = 3600
 GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
-
-
-def _refuse_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a whole number, got {value}")
-    return value
-
-
-def _as_list(value: object) -> object:
-    """Accepts `4` and `2, 4` where a list is meant."""
-    if isinstance(value, str):
-        if re.search(r"\d,(\d{3}(?![\d.])|0\d)", value):
-            raise ValueError(
-                f"{value!r:.80} may be one number or several; put a space after a list's commas"
-            )
-        return [part for part in re.split(r"[,;\s]+", value) if part]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _each_once(values: list[Any]) -> list[Any]:
-    for value in values:
-        if values.count(value) > 1:
-            raise ValueError(f"{value} is listed twice")
-    return values
 
 
 def _as_names(kind: str, valid: Sequence[str], value: object) -> object:
     """Accepts `oom, trap`, `all` and `none` too."""
-    listed = [] if value is None else _as_list(value)
+    listed = [] if value is None else as_list(value)
     if not isinstance(listed, list) or len(listed) > 100:
         return listed
     words = [canonical(each) for each in listed]
@@ -70,14 +48,11 @@ def _one_share(value: Any) -> float:
 def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
     if isinstance(value, str) and value.strip().lower() == EQUAL_SHARES:
         return EQUAL_SHARES
-    parts = _as_list(value)
+    parts = as_list(value)
     if isinstance(value, list) or (isinstance(parts, list) and len(parts) > 1):
         return [_one_share(part) for part in (parts if isinstance(parts, list) else [])]
     return _one_share(value)
 
-
-WHOLE = BeforeValidator(_refuse_boolean)
-LISTED = (BeforeValidator(_as_list), AfterValidator(_each_once))
 
 Name = Annotated[str, Field(min_length=1, max_length=50)]
 Level = Annotated[int, Field(ge=1, le=4096), WHOLE]
@@ -86,18 +61,18 @@ InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
 # With fewer tokens a reply often holds no text, which AIPerf counts as an error.
 OutputTokens = Annotated[int, Field(ge=4, le=100_000), WHOLE]
 Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
-DurationS = Annotated[int, Field(ge=2, le=3600), WHOLE]
+DurationS = Annotated[int, Field(ge=2, le=MAX_DURATION_S), WHOLE]
 Share = Annotated[Any, PlainValidator(parse_shares)]
 Gpus = Annotated[int, Field(ge=1, le=16), WHOLE]
 Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
 Faults = Annotated[
-    list[Fault], BeforeValidator(partial(_as_names, "fault", FAULTS)), AfterValidator(_each_once)
+    list[Fault], BeforeValidator(partial(_as_names, "fault", FAULTS)), AfterValidator(each_once)
 ]
 Victims = Annotated[
     list[VictimKind],
     Field(min_length=1),
     BeforeValidator(partial(_as_names, "victim", VICTIM_KINDS)),
-    AfterValidator(_each_once),
+    AfterValidator(each_once),
 ]
 
 
@@ -122,8 +97,9 @@ class _Deployment(Model):
     )
     concurrency: Concurrency = Field(
         title="Concurrency levels",
-        description="Requests in flight on the whole device, split evenly among its tenants. "
-        "Write a list, such as 2, 4, 8; each level gives one point per trial.",
+        description="Requests in flight on the whole device. Write a list, such as 2, 4, 8; each "
+        "level gives one point per trial. With other arrivals than closed, the highest only sizes "
+        "the servers: they work on that many at once, and the rest wait.",
     )
     duration_s: DurationS = Field(
         title="Seconds per point", description="How long requests are sent at each level."
@@ -138,7 +114,8 @@ class _Deployment(Model):
         title="Output tokens", description="Length that every reply is forced to have."
     )
     seed: Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE] = Field(
-        title="Seed", description="Fixes the prompts, and the order of the modes in a study."
+        title="Seed",
+        description="Fixes the prompts, the arrivals, and the order of the modes in a study.",
     )
     faults: Faults = Field(
         default=[],
@@ -177,8 +154,14 @@ class _Deployment(Model):
 
 
 # The last base's fields come first, in the form too.
-class RunParams(Goal, _Deployment):
+class RunParams(Goal, LoadParams, _Deployment):
     """The params of `bench_<mode>`."""
+
+    @property
+    def load_parts(self) -> list[float]:
+        """Each tenant's part of its device's load."""
+        weights = [1] * self.tenants if self.load_split == EQUAL_SPLIT else self.load_split
+        return [weight / sum(weights) for weight in weights]
 
     def for_kind(self, device_kind: str) -> dict[str, Any]:
         """Those that mean something on this kind of device."""

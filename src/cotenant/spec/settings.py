@@ -5,6 +5,8 @@ from typing import Any
 
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.load_params import EQUAL_SPLIT, LoadParams
+from cotenant.spec.load_settings import fitted_to_trace, resolve_load
 from cotenant.spec.params import EQUAL_SHARES, GPU_ONLY_PARAMS, RunParams, parse_shares
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Workload
@@ -64,7 +66,12 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
     known = catalogue.site_if_known(site)
     kind = mode.device_kind if mode else known.device.kind if known else "cpu"
     suite = catalogue.get(Suite, given.pop("suite", _SUITES[kind]))
-    workload = catalogue.get(Workload, given.pop("model", suite.model or _MODELS[kind]))
+    load = resolve_load(catalogue, suite, given)
+    named = catalogue.get(Workload, given.pop("model", suite.model or _MODELS[kind]))
+    workload, *others = [catalogue.get(Workload, name) for name in load.models] or [named]
+    engines = sorted({each.engine for each in (workload, *others)})
+    if len(engines) > 1 and not suite.engine and "engine" not in given:
+        raise InputError(f"engine: the models name {' and '.join(engines)}; choose one for all")
     engine = catalogue.get(Engine, given.pop("engine", suite.engine or workload.engine))
     single = mode is not None and mode.single_tenant
     params = RunParams.parse(
@@ -73,7 +80,7 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
             "model": workload.name,
             "engine": engine.name,
             "suite": suite.name,
-            "tenants": 1 if single else _default_tenants(given.get("share")),
+            "tenants": 1 if single else _default_tenants(given.get("share"), load),
             "share": EQUAL_SHARES,
             "concurrency": suite.concurrency,
             "duration_s": suite.duration_s,
@@ -85,6 +92,7 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
             "fault_trials": suite.fault_trials,
             "gpus": min(suite.gpus or 1, len(known.devices) if known else 1),
             **given,
+            **load.model_dump(),
         },
         "bad param",
     )
@@ -93,15 +101,20 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
     for name in sorted(GPU_ONLY_PARAMS):
         if kind == "cpu" and getattr(params, name) != RunParams.model_fields[name].default:
             raise InputError(f"{name}: only a GPU mode can set it")
-    return params
+    for name in ("load_split", "models"):
+        listed = getattr(params, name)
+        if listed and listed != EQUAL_SPLIT and len(listed) != params.tenants:
+            raise InputError(f"{name}: {len(listed)} listed, but tenants is {params.tenants}")
+    return fitted_to_trace(catalogue, params, "duration_s" in given) if params.trace else params
 
 
-def _default_tenants(share: object) -> int:
+def _default_tenants(share: object, load: LoadParams) -> int:
     try:
         shares = parse_shares(share)
     except ValueError:  # Reported with the other params.
-        return DEFAULT_TENANTS
-    return len(shares) if isinstance(shares, list) and shares else DEFAULT_TENANTS
+        shares = EQUAL_SHARES
+    listed = (each for each in (shares, load.load_split, load.models) if isinstance(each, list))
+    return next((len(each) for each in listed if each), DEFAULT_TENANTS)
 
 
 def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,5 +130,10 @@ def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) ->
     return {
         key: value
         for key, value in conf.items()
-        if key != FORM_MARKER and (key not in untouched or value != untouched[key])
+        if key != FORM_MARKER and (key not in untouched or not _is_same(value, untouched[key]))
     }
+
+
+def _is_same(sent: object, default: object) -> bool:
+    """The form sends null for an empty field."""
+    return sent == default or (sent is None and default in ("", []))

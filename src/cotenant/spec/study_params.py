@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from cotenant.spec.params import LISTED, WHOLE, Name
+from cotenant.spec.fields import LISTED, WHOLE
+from cotenant.spec.params import Name
 from cotenant.spec.validation import Model
 
 MAX_RETRIES = 3

@@ -5,6 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from cotenant.spec.load_params import (
+    ArrivalName,
+    Burstiness,
+    LoadSplit,
+    Models,
+    Rates,
+    Search,
+    TraceName,
+)
 from cotenant.spec.mode_parts import MpsDaemon, Option, Patch, Requirement
 from cotenant.spec.params import (
     Concurrency,
@@ -179,6 +188,14 @@ class Suite(Template):
     model: str | None = None
     engine: str | None = None
     gpus: Gpus | None = None
+
+    arrival: ArrivalName | None = None
+    rates: Rates | None = None
+    burstiness: Burstiness | None = None
+    trace: TraceName | None = None
+    search: Search | None = None
+    load_split: LoadSplit | None = None
+    models: Models | None = None
 
     faults: Faults = Field(default_factory=list)
     fault_trials: Trials = 2

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 from cotenant.errors import InputError
 from cotenant.spec.devices import ROUNDING, Device, MigProfile
 from cotenant.spec.params import EQUAL_SHARES, RunParams
+from cotenant.spec.schedules import apportion
 from cotenant.spec.validation import Model
 
 PROBE_STEP_MIB = 256
@@ -84,20 +85,26 @@ class Grant(Model):
         return math.ceil(self.usable_cores - ROUNDING)
 
 
-def split_concurrency(total: int, tenants: int) -> list[int]:
-    """As even as whole numbers allow; the first tenants take the remainder."""
-    each, remainder = divmod(total, tenants)
-    return [each + (index < remainder) for index in range(tenants)]
+def split_concurrency(total: int, params: RunParams) -> list[int]:
+    """By `load_split`, as far as whole numbers allow and no tenant is left idle."""
+    counts = apportion(total, params.load_parts)
+    while 0 in counts:
+        if max(counts) > 1:
+            counts[counts.index(max(counts))] -= 1
+        counts[counts.index(0)] = 1
+    return counts
 
 
 def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
     shares = _shares(params)
-    if min(params.concurrency) < params.tenants:
+    if params.arrival == "closed" and min(params.concurrency) < params.tenants:
         raise InputError(
             f"concurrency: {min(params.concurrency)} is a total for the device, and would leave "
             f"some of the {params.tenants} tenants idle; the lowest valid level is {params.tenants}"
         )
-    busiest = split_concurrency(max(params.concurrency), params.tenants)
+    # Not only of the highest level: by weights, a higher total can give one tenant fewer.
+    splits = [split_concurrency(total, params) for total in params.concurrency]
+    busiest = [max(own) for own in zip(*splits, strict=True)]
     portions, free_cores = [], device.cores
     for index, share in enumerate(shares):
         count = math.floor(share * len(device.cores) + ROUNDING)

@@ -28,6 +28,7 @@ class StorePath(Protocol):
     def __truediv__(self, name: str, /) -> Self: ...
     def mkdir(self, *, parents: bool, exist_ok: bool) -> None: ...
     def unlink(self) -> None: ...
+    def read_bytes(self) -> bytes: ...
     def write_bytes(self, data: bytes, /) -> int: ...
 
 
@@ -40,6 +41,12 @@ class Artifacts:
     def names(self) -> set[str]:
         with self._engine.connect() as connection:
             return set(connection.scalars(select(artifacts.c.name).filter_by(**self._key)))
+
+    def read(self, name: str) -> bytes:
+        try:
+            return (self._folder / name).read_bytes()
+        except OSError as error:
+            raise StoreError(f"The artifact store did not give {name} back: {error}") from error
 
     @through_a_cut
     def add(self, kind: Kind, name: str, content: bytes) -> None:

@@ -208,6 +208,8 @@ def _flaws(arrival: str, flags: Mapping[str, str]) -> str:
 
 
 def _describe(plan: RunPlan) -> dict[str, object]:
+    workloads = [each.workload for each in plan.by_workload]
+    revisions = [each.revision for each in workloads]
     return {
         "mode": plan.mode.name,
         "origin": "measured",
@@ -217,14 +219,14 @@ def _describe(plan: RunPlan) -> dict[str, object]:
         "device": ",".join(each.name for each in plan.devices),
         "gpus": plan.params.gpus if plan.on_gpu else None,
         "execution": plan.params.execution if plan.on_gpu else None,
-        "model": plan.workload.name,
-        "model_revision": plan.workload.revision,
+        "model": ",".join(each.name for each in workloads),
+        "model_revision": ",".join(each or "" for each in revisions) if any(revisions) else None,
         "engine": plan.engine.name,
         "prefix_caching": prefix_caching(plan.engine, plan.suite),
         "load_shares_device": plan.site.load_shares_device,
         "tenants": plan.params.tenants,
         "usable_cores": plan.usable_cores,
-        "planned_points": len(plan.levels) * plan.params.gpus,
+        "planned_points": plan.most_levels * plan.params.gpus,
         "planned_fault_trials": len(plan.fault_cases),
         "settings": plan.settings,
     }

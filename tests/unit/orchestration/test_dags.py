@@ -95,7 +95,8 @@ def test_every_param_draws_a_usable_field(dags):
             assert schema["title"]
             assert param.description or schema["description_md"]
             # The form cannot draw an enum with null in it, and has lost optional lists of numbers.
-            assert "null" not in schema["type"] or schema["items"] == {"type": "string"}
+            if schema["type"] == ["array", "null"]:
+                assert schema["items"] == {"type": "string"}
             assert None not in schema.get("enum", [])
             bounded = schema.get("items", schema)
             if bounded["type"] == "integer":

@@ -8,8 +8,8 @@ from cotenant.cluster.manifests import tenant_pod
 from cotenant.errors import InputError
 from cotenant.paths import bundled_dir
 from cotenant.spec.faults import FAULTS
-from cotenant.spec.plan import restarted
 from cotenant.spec.study import plan_study
+from cotenant.spec.tenant_making import restarted
 from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants, plan
 
 

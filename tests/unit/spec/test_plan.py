@@ -8,8 +8,8 @@ from cotenant.errors import InputError
 from cotenant.paths import bundled_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import RunPlan
+from cotenant.spec.schedules import apportion
 from cotenant.spec.study import plan_study
-from cotenant.spec.tenants import split_concurrency
 from tests.support.builders import plan
 
 ALL = list(range(8))
@@ -68,7 +68,7 @@ def test_a_plan_survives_json_and_names_its_templates_by_content():
 
 @given(st.integers(1, 4096), st.integers(1, 32))
 def test_load_is_split_whole_and_evenly(total, tenants):
-    parts = split_concurrency(total, tenants)
+    parts = apportion(total, [1 / tenants] * tenants)
     assert sum(parts) == total
     assert max(parts) - min(parts) <= 1
 

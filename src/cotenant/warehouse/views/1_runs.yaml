@@ -58,7 +58,7 @@ views:
       site: Where it ran.
       node: The Kubernetes node.
       device: The device on that node; for several GPUs, their names with commas between.
-      model: The workload's name.
+      model: The workload's name; several, separated by commas, if its tenants' differ.
       model_revision: The model's revision on the hub, if the workload pins one.
       engine: The model server.
       prefix_caching: Whether the engine's prefix cache is on.

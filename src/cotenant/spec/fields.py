@@ -1,0 +1,34 @@
+"""Validators that read params as people type them."""
+
+import re
+from typing import Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, got {value}")
+    return value
+
+
+def as_list(value: object) -> object:
+    """Accepts `4` and `2, 4` where a list is meant."""
+    if isinstance(value, str):
+        if re.search(r"\d,(\d{3}(?![\d.])|0\d)", value):
+            raise ValueError(
+                f"{value!r:.80} may be one number or several; put a space after a list's commas"
+            )
+        return [part for part in re.split(r"[,;\s]+", value) if part]
+    return [value] if isinstance(value, int | float) else value
+
+
+def each_once(values: list[Any]) -> list[Any]:
+    for value in values:
+        if values.count(value) > 1:
+            raise ValueError(f"{value} is listed twice")
+    return values
+
+
+WHOLE = BeforeValidator(_refuse_boolean)
+LISTED = (BeforeValidator(as_list), AfterValidator(each_once))
