@@ -1,26 +1,20 @@
 """The load agent and the real AIPerf, against servers that misbehave."""
 
 import json
-import socket
-import tempfile
 import time
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from cotenant.analysis.figures import point_figures
+from cotenant.analysis.generator import busy_pct, send_lag_p99_ms
 from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.validity import flag_point
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
-from cotenant.cluster.channel import Agent
 from cotenant.cluster.clock import measure_offset
 from cotenant.cluster.load_batch import LoadBatch
-from cotenant.paths import bundled_dir
-from cotenant.spec.site import ModelFiles
-from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.processes import Daemon, free_port
 from tests.support.builders import plan
+from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server
 
 OUTPUT_TOKENS = 8
@@ -29,46 +23,27 @@ OUTPUT_TOKENS = 8
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     """The first tenant fails three requests in ten, and the second stops early."""
-    software, folder, port = obtain_pod_software(), tmp_path_factory.mktemp("agent"), free_port()
     made = plan(duration_s=4, concurrency=[2, 4], output_tokens=OUTPUT_TOKENS)
-    made.site.models[made.workload.model] = ModelFiles(
-        revision=made.workload.revision, model="/unused", tokenizer=str(software.model_folder)
-    )
-    settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
-    daemon = Daemon("agent", folder)
-    program = bundled_dir() / "include/collectors/load_agent.py"
-    # Not pytest's folder, whose path is too long for AIPerf's sockets.
-    scratch = tempfile.TemporaryDirectory()
-    daemon.start([software.python, "-B", program, settings], env={"TMPDIR": scratch.name})
-    agent = Agent("the agent", lambda: socket.create_connection(("127.0.0.1", port)), lambda: None)
-    try:
-        with (
-            closing(agent),
-            stub_server(fails=lambda count: count % 10 in (3, 6, 9)) as failing,
-            stub_server(tokens=5) as terse,
-        ):
-            servers = {"tenant-1": failing, "tenant-2": terse}
-            batch = LoadBatch(agent, made, 1)
-            urls = {
-                name: f"http://127.0.0.1:{server.server_port}" for name, server in servers.items()
-            }
-            batch.start(urls, made.levels)
-            phases, sent_by_then = [], []
-            for phase in (WARMUP_PHASE, *(level.phase for level in made.levels)):
-                files = dict(batch.run_phase(phase))
-                phases.append([parse_phase(files, tenant, OUTPUT_TOKENS) for tenant in servers])
-                sent_by_then.append(len(terse.bodies))
-            batch.finish()
-            yield SimpleNamespace(
-                phases=phases,
-                sent_by_then=sent_by_then,
-                bodies=failing.bodies + terse.bodies,
-                export=dict(batch.export()),
-                clock=measure_offset(lambda: agent.call("clock")["time_ns"], time.time_ns),
-            )
-    finally:
-        daemon.stop()
-        scratch.cleanup()
+    with (
+        load_agent(tmp_path_factory.mktemp("agent"), made) as agent,
+        stub_server(fails=lambda count: count % 10 in (3, 6, 9)) as failing,
+        stub_server(tokens=5) as terse,
+    ):
+        batch, urls = LoadBatch(agent, made, 1), urls_of(failing, terse)
+        batch.start(urls, made.levels)
+        phases, sent_by_then = [], []
+        for phase in (WARMUP_PHASE, *(level.phase for level in made.levels)):
+            files = dict(batch.run_phase(phase))
+            phases.append([parse_phase(files, tenant, OUTPUT_TOKENS) for tenant in urls])
+            sent_by_then.append(len(terse.bodies))
+        batch.finish()
+        yield SimpleNamespace(
+            phases=phases,
+            sent_by_then=sent_by_then,
+            bodies=failing.bodies + terse.bodies,
+            export=dict(batch.export()),
+            clock=measure_offset(lambda: agent.call("clock")["time_ns"], time.time_ns),
+        )
 
 
 def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measured):
@@ -78,6 +53,12 @@ def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measure
         flags = flag_point(loads, point_figures(loads))
         assert flags["errors"].startswith("tenant-1: ")
         assert flags["short_outputs"] == "tenant-2: replies have 5.0 tokens on average, not 8"
+
+
+def test_the_generators_own_state_is_handed_over(measured):
+    for loads in measured.phases[1:]:
+        assert 0 < busy_pct(loads) < 90
+        assert send_lag_p99_ms(loads) > 0
 
 
 def test_the_output_length_is_forced(measured):

@@ -52,6 +52,15 @@ def steady(tenant="tenant-1", start_s=0, tokens=16, **options):
     return load(requests, tenant, start_s, **options)
 
 
+def scheduled(due_s, tenant="tenant-1", ttft_ms=100.0, lag_ms=1, **phase):
+    """An open loop of ten seconds, whose requests are due at these times."""
+    requests = [
+        request(each + lag_ms / 1000, ttft_ms, gap_ms=10, tokens=16, number=number)
+        for number, each in enumerate(due_s)
+    ]
+    return load(requests, tenant, due_ns=[at(each) for each in due_s], **phase)
+
+
 def record_line(request_id="a", start_s=0, phase="profiling", **parts):
     """A line as AIPerf writes it, cut down to what is read."""
     metadata = {

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -17,8 +17,27 @@ def serving(server):
         server.server_close()
 
 
-def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6):
-    """`server.bodies` holds every request that it got. Its `hangs` and `word` can be changed."""
+class Queue:
+    """Serves one request at a time, also those whose clients have gone."""
+
+    def __init__(self, service_s):
+        self._service_s, self._free_s, self._lock = service_s, 0, threading.Lock()
+
+    @property
+    def is_empty(self):
+        return self._free_s <= time.monotonic()
+
+    def pass_through(self):
+        with self._lock:
+            done_s = self._free_s = max(self._free_s, time.monotonic()) + self._service_s
+        time.sleep(max(0, done_s - time.monotonic()))
+
+
+def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6, queue_s=0):
+    """`server.bodies` holds every request that it got. Its `hangs` and `word` can be changed.
+
+    Each request first takes `queue_s` in `server.queue`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -33,7 +52,9 @@ def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6
             elif fails(len(server.bodies)):
                 self.answer(500, "application/json", '{"error": "out of order"}')
             else:
-                self.complete(body)
+                server.queue.pass_through()
+                with suppress(ConnectionError):
+                    self.complete(body)
 
         def complete(self, body):
             asked = body.get("max_completion_tokens") or body["max_tokens"]
@@ -61,4 +82,6 @@ def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.bodies, server.hangs, server.hung, server.word = [], hangs, False, "word "
+    server.queue = Queue(queue_s)
+    server.socket.listen(1024)
     return serving(server)

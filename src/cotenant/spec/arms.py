@@ -26,7 +26,11 @@ class Arm:
     optional: bool = False
 
     def conf(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        alone = {"tenants": 1, "share": EQUAL_SHARES} if self.mode.single_tenant else {}
+        alone: dict[str, Any] = {}
+        if self.mode.single_tenant:
+            alone = {"tenants": 1, "share": EQUAL_SHARES}
+            alone |= {"load_split": "equal"} if "load_split" in shared else {}
+            alone |= {"models": shared["models"][:1]} if shared.get("models") else {}
         return {**shared, **alone, **self.own}
 
 

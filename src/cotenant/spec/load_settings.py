@@ -6,7 +6,7 @@ from typing import Any
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.levels import Arrival
-from cotenant.spec.load_params import LoadParams
+from cotenant.spec.load_params import EQUAL_SPLIT, LoadParams
 from cotenant.spec.params import MAX_DURATION_S, RunParams
 from cotenant.spec.templates import Suite, Workload
 from cotenant.spec.traces import first_seconds, length_s
@@ -22,11 +22,15 @@ _USES: dict[Arrival, set[str]] = {
 _BY_ARRIVAL = set[str]().union(*_USES.values())
 
 
-def resolve_load(catalogue: Catalogue, suite: Suite, given: Mapping[str, Any]) -> LoadParams:
+def resolve_load(
+    catalogue: Catalogue, suite: Suite, given: Mapping[str, Any], single_tenant: bool
+) -> LoadParams:
     """What is given decides the arrival; of the suite's presets, those that suit it are kept."""
     own = {key: value for key, value in given.items() if key in _DEFAULTS}
     chosen = LoadParams.parse(own, "bad param").model_dump(include=set(own))
     preset = suite.model_dump(include=set(_DEFAULTS), exclude_none=True)
+    if single_tenant:
+        preset |= {"load_split": EQUAL_SPLIT, "models": preset.get("models", [])[:1]}
     if "model" in given:
         preset.pop("models", None)
     if chosen.get("rates"):

@@ -66,14 +66,14 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
     known = catalogue.site_if_known(site)
     kind = mode.device_kind if mode else known.device.kind if known else "cpu"
     suite = catalogue.get(Suite, given.pop("suite", _SUITES[kind]))
-    load = resolve_load(catalogue, suite, given)
+    single = mode is not None and mode.single_tenant
+    load = resolve_load(catalogue, suite, given, single)
     named = catalogue.get(Workload, given.pop("model", suite.model or _MODELS[kind]))
     workload, *others = [catalogue.get(Workload, name) for name in load.models] or [named]
     engines = sorted({each.engine for each in (workload, *others)})
     if len(engines) > 1 and not suite.engine and "engine" not in given:
         raise InputError(f"engine: the models name {' and '.join(engines)}; choose one for all")
     engine = catalogue.get(Engine, given.pop("engine", suite.engine or workload.engine))
-    single = mode is not None and mode.single_tenant
     params = RunParams.parse(
         {
             "site": site,

@@ -1,0 +1,39 @@
+"""The load pod's program with the real AIPerf, as a process on this machine."""
+
+import json
+import socket
+import tempfile
+from contextlib import closing, contextmanager
+
+from cotenant.cluster.channel import Agent
+from cotenant.paths import bundled_dir
+from cotenant.spec.site import ModelFiles
+from cotenant.stack.pod_software import obtain_pod_software
+from cotenant.stack.processes import Daemon, free_port
+
+
+@contextmanager
+def load_agent(folder, made):
+    """Also points the plan `made` at this machine's tokenizer."""
+    software, port = obtain_pod_software(), free_port()
+    made.site.models[made.workload.model] = ModelFiles(
+        revision=made.workload.revision, model="/unused", tokenizer=str(software.model_folder)
+    )
+    settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
+    daemon = Daemon("agent", folder)
+    program = bundled_dir() / "include/collectors/load_agent.py"
+    agent = Agent("the agent", lambda: socket.create_connection(("127.0.0.1", port)), lambda: None)
+    # Not pytest's folder, whose path is too long for AIPerf's sockets.
+    with tempfile.TemporaryDirectory() as scratch, closing(agent):
+        daemon.start([software.python, "-B", program, settings], env={"TMPDIR": scratch})
+        try:
+            yield agent
+        finally:
+            daemon.stop()
+
+
+def urls_of(*servers):
+    return {
+        f"tenant-{number}": f"http://127.0.0.1:{server.server_port}"
+        for number, server in enumerate(servers, start=1)
+    }

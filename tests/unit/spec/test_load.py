@@ -1,0 +1,204 @@
+import hashlib
+import json
+from itertools import pairwise
+from statistics import correlation, mean, stdev
+
+import pytest
+
+from cotenant.cluster.agent_pods import load_pod
+from cotenant.cluster.aiperf_config import aiperf_config
+from cotenant.cluster.manifests import tenant_pod
+from cotenant.errors import InputError
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.levels import Level, level_of
+from cotenant.spec.plan import RunPlan, plan_run
+from cotenant.spec.schedules import due_times_s
+from cotenant.spec.settings import FORM_MARKER, chosen_by_user
+from cotenant.spec.study import plan_study
+from cotenant.spec.traces import parse_trace
+from tests.support.builders import ATTEMPT, gpu_plan, plan
+
+EXAMPLE = "made-up-example"
+SEARCH = {"search": "rate", "slo_itl_ms": 50}
+LINE = '{"timestamp": 0, "input_length": 20, "output_length": 8}\n'
+OTHER = """
+description: Another model.
+engine: vllm
+model: /other/model
+image: other:1
+volumes: [{claim: other, path: /other}]
+weights_mib: %d
+kv_bytes_per_token: 1000
+context_tokens: 4096
+startup_limit_s: 60
+input_tokens: 8
+output_tokens: 8
+"""
+
+
+@pytest.mark.parametrize(
+    ("given", "arrival", "loads", "load_s"),
+    [
+        ({}, "closed", [2, 4], 30),
+        ({"rates": "0.5, 2"}, "poisson", [0.5, 2], 30),
+        ({"rates": 2, "burstiness": 0.25}, "bursty", [2], 15),
+        ({"rates": [2], "arrival": "Bursty"}, "bursty", [2], 15),
+        ({"trace": "Made-Up-Example.jsonl"}, "trace", [0.8], 15),
+        ({"trace": EXAMPLE, "duration_s": 5}, "trace", [1], 5),
+        ({"trace": EXAMPLE, "duration_s": 500}, "trace", [0.8], 15),
+        (SEARCH, "poisson", [], 12 * 15),
+    ],
+)
+def test_the_arrival_follows_what_is_given_and_settings_can_be_run_again(
+    given, arrival, loads, load_s
+):
+    made = plan(**given)
+    assert (made.params.arrival, made.load_s) == (arrival, load_s)
+    assert [level.load for level in made.levels] == loads
+    assert [level_of(level.phase) for level in made.levels] == made.levels
+    assert plan(**made.settings) == made == RunPlan.model_validate_json(made.model_dump_json())
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"arrival": "poisson"}, "rates: poisson arrivals need some"),
+        ({"arrival": "closed", "rates": 1}, "rates: it is for the arrival poisson or bursty"),
+        ({"arrival": "trace"}, "name the one to replay"),
+        ({"trace": EXAMPLE, "rates": 1}, "not trace"),
+        ({"trace": "../suites/quick.yaml"}, "unknown trace"),
+        ({"rates": "0,5"}, "one rate or two"),
+        ({"rates": [0]}, "rates.0"),
+        ({"rates": [True]}, "expected a number"),
+        ({"rates": [0.1], "load_split": "9:1"}, "tenant-2 without a request"),
+        ({"rates": [1000], "duration_s": 3600}, "requests in one point"),
+        ({"rates": 1, "burstiness": 4}, "burstiness"),
+        ({"search": "rate"}, "needs an SLO"),
+        (SEARCH | {"rates": [1, 2]}, "only the one at which it starts"),
+        (SEARCH | {"load_split": [1e6, 1]}, "no rate gives every tenant"),
+        ({"load_split": [1, 0]}, "a weight above 0"),
+        ({"load_split": [3, 1], "tenants": 3}, "load_split: 2 listed, but tenants is 3"),
+        ({"models": ["smollm2-135m", "qwen3-4b"]}, "choose one for all"),
+        ({"models": ["smol"]}, "the nearest is 'smollm2-135m'"),
+    ],
+)
+def test_a_load_that_cannot_be_meant_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        plan(**given)
+
+
+def test_a_suites_presets_give_way_to_what_is_given(own_templates):
+    own_templates(
+        "suites/open.yaml",
+        "{description: x, concurrency: [4], trials: 1, duration_s: 20, rates: [1, 2], "
+        "burstiness: 0.1, load_split: [3, 1]}",
+    )
+    assert plan(suite="open").levels == [Level(1, 1, "bursty"), Level(1, 2, "bursty")]
+    assert plan(suite="open", rates=3).levels == [Level(1, 3, "bursty")]
+    assert plan(suite="open", arrival="closed").levels == [Level(1, 4)]
+    assert plan(suite="open", **SEARCH).params.rates == []
+    assert plan("cpu_exclusive", suite="open").params.load_split == "equal"
+    emptied = {FORM_MARKER: True, "rates": None, "trace": None}
+    assert chosen_by_user(emptied, {"rates": [], "trace": ""}) == {}
+
+
+def test_a_plan_from_before_open_loops_still_reads():
+    stored = plan().model_dump(mode="json", exclude={"workloads", "trace"})
+    for key in ("arrival", "rates", "burstiness", "trace", "search", "load_split", "models"):
+        del stored["params"][key], stored["suite"][key]
+    assert RunPlan.model_validate(stored) == plan()
+
+
+def test_weights_divide_a_closed_loop_and_size_the_servers():
+    made = plan(load_split="3:1", concurrency=[2, 8])
+    own = [[made.concurrency_of(each, level) for each in made.tenants] for level in made.levels]
+    assert own == [[1, 1], [6, 2]]
+    assert [each.serving.max_sequences for each in made.tenants] == [6, 2]
+
+
+def test_a_studys_unshared_arm_takes_the_whole_load():
+    given = {"site": "example", "modes": ["cpu_exclusive", "cpu_shared"], "rates": 2}
+    study = plan_study(Catalogue(), given | {"load_split": [3, 1], "models": ["smollm2-135m"] * 2})
+    plans = {slot.mode: plan_run(Catalogue(), slot.mode, slot.conf) for slot in study.slots}
+    assert plans["cpu_exclusive"].params.load_parts == [1]
+    assert plans["cpu_shared"].params.load_parts == [0.75, 0.25]
+
+
+def test_each_tenant_gets_its_own_model_everywhere(own_templates):
+    own_templates("workloads/other.yaml", OTHER % 900)
+    made = gpu_plan(models=["qwen3-4b", "other"], gpus=2)
+    pods = [json.dumps(tenant_pod(made, ATTEMPT, each)) for each in made.tenants]
+    for word in ("/other/model", "other:1", '"claimName": "other"'):
+        assert [word in pod for pod in pods] == [False, True, False, True]
+    assert ["Qwen/Qwen3-4B" in pod for pod in pods] == [True, False, True, False]
+    assert '"claimName": "other"' in json.dumps(load_pod(made, ATTEMPT))
+    last = aiperf_config(made, 3, "http://127.0.0.1:1", made.levels, 1)["benchmark"]
+    assert (last["model"], last["tokenizer"]) == ("other", {"name": "/other/model"})
+    assert "templates/workloads/other.yaml" in made.fingerprints
+
+    own_templates("workloads/other.yaml", OTHER % 20_000)
+    with pytest.raises(InputError, match="tenant-2 does not fit: 20000 MiB"):
+        gpu_plan(models=["qwen3-4b", "other"])
+    with pytest.raises(InputError, match="but other takes at most 4096"):
+        gpu_plan(models=["qwen3-4b", "other"], input_tokens=5000)
+
+
+def times(made, index, trial=1):
+    return due_times_s(made.params, made.levels[0]._replace(trial=trial), 0, index)
+
+
+@pytest.mark.parametrize(("given", "variation"), [({}, 1), ({"burstiness": 0.25}, 2)])
+def test_arrivals_have_their_rate_and_shape_and_are_each_tenants_own(given, variation):
+    made = plan(rates=20, duration_s=600, load_split=[3, 1], **given)
+    busy, quiet = times(made, 0), times(made, 1)
+    assert (len(busy), len(quiet)) == (9000, 3000)
+    gaps = [later - earlier for earlier, later in pairwise([0, *busy, 600])]
+    assert min(gaps) >= 0
+    assert stdev(gaps) / mean(gaps) == pytest.approx(variation, rel=0.05)
+    per_second = [[0] * 600, [0] * 600]
+    for counts, own in zip(per_second, (busy, quiet), strict=True):
+        for each in own:
+            counts[int(each)] += 1
+    assert abs(correlation(*per_second)) < 0.1
+    assert times(plan("cpu_shared", **made.settings), 0) == busy != times(made, 0, trial=2)
+
+
+def test_a_device_gets_the_same_poisson_arrivals_however_many_share_it():
+    pair = plan(rates=3)
+    assert sorted(times(pair, 0) + times(pair, 1)) == times(plan("cpu_exclusive", rates=3), 0)
+
+
+def test_a_trace_sizes_the_engine_and_is_fingerprinted(own_templates):
+    path = own_templates("traces/ours.jsonl", LINE * 3 + LINE.replace("20", "3000"))
+    made = plan(trace="ours", load_split=[3, 1])
+    assert made.tenants[0].serving.context_tokens == 3000 + 128 + 8
+    assert made.trace.requests_by_tenant == [3, 1]
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    assert made.fingerprints["templates/traces/ours.jsonl"] == digest
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (LINE[:30], r"ours.jsonl, line 2: .*truncated"),
+        ('{"input_length": 2, "output_length": 8}', "line 2: .*`timestamp`"),
+        (LINE.replace("20", "-1"), "line 2: .*input_length"),
+        (LINE.replace("}", ', "payload": {}}'), "line 2: payload cannot be replayed"),
+        (LINE.replace("}", ', "hash_ids": [1, 2]}'), "line 2: 2 hash_ids"),
+        (LINE.replace("}", ', "session_id": "a"}') * 2, "line 3: a session has a second turn"),
+        (LINE.replace("20", "9000"), "longest prompt .* takes at most 8192"),
+        (LINE.replace(": 0", ": 4000000"), "set duration_s"),
+        ("", "too few requests"),
+    ],
+)
+def test_a_bad_trace_is_refused(own_templates, second, message):
+    own_templates("traces/ours.jsonl", LINE + second)
+    with pytest.raises(InputError, match=message):
+        plan(trace="ours")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_trace_reads_however_it_was_saved(encoding):
+    later = LINE.replace(": 0", ": 1500")
+    saved = f"{later.upper()}\n{LINE}\n".replace("\n", "\r\n").encode(encoding)
+    assert parse_trace(saved, "a") == parse_trace((LINE + later).encode(), "b")

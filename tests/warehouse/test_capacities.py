@@ -1,0 +1,81 @@
+from uuid import uuid4
+
+import pytest
+
+from cotenant.analysis.search_progress import next_level
+from cotenant.spec.levels import Level
+from cotenant.warehouse.search_rows import SearchRows
+from tests.support.builders import at, failed, load, plan, scheduled
+from tests.support.stored_run import StoredAttempt
+
+SLO = {"slo_ttft_ms": 500, "price_per_hour": 3.6, "duration_s": 10}
+
+
+def loads(kind):
+    second = {
+        "met": lambda: scheduled(range(9), "tenant-2"),
+        "slow": lambda: scheduled(range(9), "tenant-2", ttft_ms=600),
+        "saturated": lambda: scheduled(range(9), "tenant-2", busy_pct=99),
+        "down": lambda: load([failed(1)], "tenant-2", due_ns=[at(1)]),
+    }
+    return [scheduled(range(9)), second[kind]()]
+
+
+def capacity(rows, run_id):
+    [row] = rows("SELECT * FROM results.capacities WHERE run_id = %s", run_id)
+    return row
+
+
+@pytest.mark.parametrize(
+    ("kinds", "outcome", "met", "missed"),
+    [
+        (["met", "met", "down"], "bracketed", 2, 3),
+        (["met", "slow", "met"], "bracketed", 1, 2),
+        (["met", "met", "met"], "met_at_highest", 3, None),
+        (["met", "saturated"], "unproven_above", 1, None),
+        (["down", "met"], "none_met", None, 1),
+        (["saturated"], "unproven", None, None),
+    ],
+)
+def test_a_runs_capacity_and_overload_as_a_result(engine, rows, kinds, outcome, met, missed):
+    made = plan(rates=list(range(1, len(kinds) + 1)), **SLO)
+    attempt = StoredAttempt(engine, uuid4(), made=made)
+    attempt.finish({level: loads(kind) for level, kind in zip(made.levels, kinds, strict=True)})
+    row = capacity(rows, attempt.run_id)
+    found = [row[key] for key in ("outcome", "highest_load_met", "lowest_load_missed", "points")]
+    assert found == [outcome, met, missed, len(kinds)]
+    assert (row["rankable"], row["searched"], row["joules_per_token"]) == (True, False, None)
+    assert row["goodput_tokens_per_s"] == (met and pytest.approx(28.8))
+    assert row["cost_per_million_tokens"] == (met and pytest.approx(1000 / 28.8))
+    assert attempt.row.sound_levels() == set(made.levels)
+
+
+def test_a_load_counts_only_if_every_trial_met_it(engine, rows):
+    attempt = StoredAttempt(engine, uuid4(), made=plan(rates=[1, 2], trials=2, **SLO))
+    attempt.finish({Level(*each, "poisson"): loads("met") for each in [(1, 1), (2, 1), (1, 2)]})
+    row = capacity(rows, attempt.run_id)
+    assert (row["highest_load_met"], row["rankable"]) == (1, False)
+
+
+def test_a_search_resumes_from_its_sound_points_alone(engine, rows):
+    made, run_id = plan(search="rate", **SLO), uuid4()
+
+    def search(limit, steps, after):
+        attempt, tried = StoredAttempt(engine, run_id, made=made), []
+        stored = SearchRows(engine, made, run_id, attempt.number)
+        stored.resume()
+        while (level := next_level(made.params, stored.met())) and len(tried) < steps:
+            attempt.store.add_point(level, loads("met" if level.load <= limit else "down"))
+            tried.append(level.load)
+        if not level:
+            stored.conclude()
+        attempt.finish({}, after)
+        return tried, attempt.row.outcome()[0]
+
+    assert search(limit=0, steps=2, after=None) == ([1, 0.595], "failed")
+    assert search(limit=5, steps=3, after="holds") == ([1, 2, 4], "failed")
+    assert search(limit=5, steps=99, after="holds") == ([8, 5.66, 4.76, 5.19], "succeeded")
+    assert search(limit=5, steps=99, after="holds") == ([], "succeeded")
+    row = capacity(rows, run_id)
+    assert (row["highest_load_met"], row["lowest_load_missed"], row["points"]) == (4.76, 5.19, 7)
+    assert (row["searched"], row["arrival"]) == (True, "poisson")
