@@ -45,10 +45,21 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow the run and print its result.")
     ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="List the runs with their device time, and start none."),
+    ] = False,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Trigger a DAG through Airflow's REST API."""
-    _trigger(dag, read_params(conf, assignments), wait, form)
+    given = read_params(conf, assignments)
+    if dry_run:
+        from cotenant.cli.dry_run import print_preview
+        from cotenant.stack.preview import preview
+
+        print_preview(preview(dag, given), form)
+    else:
+        _trigger(dag, given, wait, form)
 
 
 def sql(
@@ -63,14 +74,18 @@ def sql(
 
 
 def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
+    from cotenant.cli.dry_run import say_estimate
     from cotenant.report.comparison import print_comparison
     from cotenant.report.faults import print_faults
     from cotenant.stack.dag_runs import follow, start
+    from cotenant.stack.preview import preview
     from cotenant.stack.progress import say
     from cotenant.stack.state import ANALYST_ROLE
     from cotenant.warehouse.reading import read_faults, read_outcome
 
-    started = start(dag, given)
+    planned = preview(dag, given)
+    say_estimate(planned)
+    started = start(planned)
     if not wait:
         print_rows(
             ["dag_id", "dag_run_id", "url"], [[started.dag_id, started.run_id, started.page]], form

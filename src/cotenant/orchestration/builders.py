@@ -67,7 +67,9 @@ def build_compare_dag() -> DAG:
         tags={"cotenant", "study"},
     ) as dag:
         validate = PythonOperator(
-            task_id=VALIDATE_TASK, python_callable=tasks.validate_study
+            task_id=VALIDATE_TASK,
+            python_callable=tasks.validate_study,
+            show_return_value_in_logs=False,
         ).as_setup()
         runs = RunModeOperator.partial(
             task_id="run_mode",
@@ -180,6 +182,9 @@ Results: `SELECT * FROM results.points JOIN results.runs USING (run_id)`, and `r
 _COMPARE_DOC = """
 Runs `bench_<mode>` for each chosen mode, one at a time and in a shuffled order, with the same
 model and the same load per device. A mode that fails leaves the others running.
+
+`grid` sweeps any param, and `max_tenants` searches for the most tenants that meet the SLO. The log
+of `validate` has an estimate of the device time.
 
 Results: `SELECT * FROM results.points JOIN results.studies USING (study_id) WHERE rankable`.
 """

@@ -10,10 +10,10 @@ from cotenant.orchestration.selection import chosen_modes
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.faults import FAULTS, VICTIM_KINDS
 from cotenant.spec.goal import Goal
+from cotenant.spec.outline import default_study_params
 from cotenant.spec.params import GPU_ONLY_PARAMS, RunParams
 from cotenant.spec.settings import FORM_MARKER, default_params
 from cotenant.spec.site import Site
-from cotenant.spec.study import default_study_params
 from cotenant.spec.study_params import StudyParams
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 
@@ -64,6 +64,8 @@ def study_form(catalogue: Catalogue) -> ParamsDict:
         "description_md": _with_choices(fields["modes"].pop("description"), modes),
     }
     fields["baseline"] |= {"type": ["array", "string", "null"], "items": {"type": "string"}}
+    for name in ("include", "exclude"):
+        fields[name]["items"] = {"type": "object"}
     return _as_params(fields | _run_fields(catalogue, default_params(catalogue), None))
 
 

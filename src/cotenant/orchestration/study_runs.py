@@ -1,36 +1,48 @@
-"""The operator that starts one run of a study, waits for it, and resumes it if it fails."""
+"""The operator that takes one turn of a study: a run, or the runs of one search."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 from airflow.providers.standard.triggers.external_task import DagStateTrigger
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.sdk.exceptions import (
+    AirflowException,
+    AirflowFailException,
+    AirflowRescheduleException,
+)
 
+from cotenant.orchestration import services
 from cotenant.orchestration.task_context import RETRIES_KEY, VALIDATE_TASK, is_active
 from cotenant.spec.study_params import MAX_RETRIES
+from cotenant.warehouse.tenant_searches import StoredSearch
 
 # Airflow fixes a task's retries when it parses the DAG, so the study's own number is a limit
 # within them. They also cover this task's own death, which must not fail a sound run.
 RETRY_SETTINGS: dict[str, Any] = {"retries": MAX_RETRIES, "retry_delay": timedelta(seconds=10)}
+# An XCom of `validate`: the settings of each arm that a search may choose.
+SEARCHED_ARMS_KEY = "searched_arms"
+# An XCom of a search, which lasts for one try: the tenants of each run that it has started.
+_STARTED_KEY = "started_tenants"
+_ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
+_TURN_POLL = timedelta(seconds=15)
 
 
 class RunModeOperator(TriggerDagRunOperator):
+    def __init__(self, *, search: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.search = search
+
     def execute(self, context: Context) -> None:
-        dag_id, run_id = self.trigger_dag_id, str(self.trigger_run_id)
-        is_retry = self._retries_used(context) > 0
-        # Clearing a live run would throw its work away.
-        if is_active(context, dag_id, run_id):
-            self._await_end()
-        if is_retry and context["ti"].get_dr_count(dag_id, run_ids=[run_id], states=["success"]):
-            return
-        has_failed = context["ti"].get_dr_count(dag_id, run_ids=[run_id], states=["failed"])
-        if has_failed and self._retries_used(context) > self._retries_allowed(context):
-            raise AirflowFailException(f"The run {run_id} of {dag_id} has failed")
-        super().execute(context)
+        if self.search:
+            self._take_step(context, self.search)
+        else:
+            self._start_run(context)
 
     def execute_complete(self, context: Context, event: tuple[str, dict[str, Any]]) -> None:
+        if self.search:
+            self._take_step(context, self.search)
+            return
         try:
             super().execute_complete(context, event)
         except AirflowException as error:
@@ -38,14 +50,71 @@ class RunModeOperator(TriggerDagRunOperator):
                 raise AirflowFailException(str(error)) from None
             raise
 
-    def _await_end(self) -> None:
-        trigger = DagStateTrigger(
-            dag_id=self.trigger_dag_id,
-            states=[*self.allowed_states, *self.failed_states],
-            run_ids=[str(self.trigger_run_id)],
-            poll_interval=self.poke_interval,
+    def _start_run(self, context: Context) -> None:
+        dag_id, run_id = self.trigger_dag_id, str(self.trigger_run_id)
+        self._await_if_live(context, run_id)
+        if self._retries_used(context) > 0 and self._has_ended(context, run_id, "success"):
+            return
+        has_failed = self._has_ended(context, run_id, "failed")
+        if has_failed and self._retries_used(context) > self._retries_allowed(context):
+            raise AirflowFailException(f"The run {run_id} of {dag_id} has failed")
+        self._await_turn(context)
+        super().execute(context)
+
+    def _take_step(self, context: Context, which: dict[str, Any]) -> None:
+        """Starts the search's next run and comes back here when that ends, until none is left."""
+        ti, study_id = context["ti"], services.dag_run_uuid(context)
+        search = StoredSearch.load(
+            services.connect_warehouse(), study_id, which["arm"], which["round"]
         )
-        self.defer(trigger=trigger, method_name="execute_complete")
+        for count in search.verdicts():
+            self._await_if_live(context, search.dag_run_id(count))
+        verdicts = search.verdicts()
+        self.log.info("By tenants, so far: %s", verdicts)
+        started = ti.xcom_pull(self.task_id, key=_STARTED_KEY, map_indexes=ti.map_index) or []
+        if not started and self._retries_used(context) > 0:
+            # This task has died, which grants the runs that had failed no fresh start.
+            runs = {count: search.dag_run_id(count) for count in verdicts}
+            started = [c for c, run in runs.items() if self._has_ended(context, run, "failed")]
+        allowed = self._retries_allowed(context)
+        given_up = {count for count in started if started.count(count) > allowed}
+        if (chosen := search.plan.next_count(verdicts, given_up)) is None:
+            if undecided := search.plan.undecided(verdicts):
+                raise AirflowFailException(
+                    f"The search cannot be settled: the run {search.dag_run_id(undecided[0])} of "
+                    f"{self.trigger_dag_id} failed without showing whether it meets the SLO"
+                )
+            return
+        if not started:
+            self._await_turn(context)
+        search.choose(chosen)
+        ti.xcom_push(_STARTED_KEY, [*started, chosen])
+        settings = ti.xcom_pull(VALIDATE_TASK, key=SEARCHED_ARMS_KEY)[search.plan.arms[chosen]]
+        self.trigger_run_id, self.conf = search.dag_run_id(chosen), settings | self.conf
+        super().execute(context)
+
+    def _await_turn(self, context: Context) -> None:
+        """The scheduler goes by the study's order, but would pass a task that awaits a retry."""
+        ti = context["ti"]
+        states = ti.get_task_states(ti.dag_id, task_ids=[self.task_id], run_ids=[ti.run_id])
+        earlier = (f"{self.task_id}_{index}" for index in range(ti.map_index or 0))
+        if any(states[ti.run_id][task] not in _ENDED for task in earlier):
+            # Not deferred, which would keep the study's one place from the earlier task.
+            raise AirflowRescheduleException(datetime.now(UTC) + _TURN_POLL)
+
+    def _await_if_live(self, context: Context, run_id: str) -> None:
+        """Clearing a live run would throw its work away."""
+        if is_active(context, self.trigger_dag_id, run_id):
+            trigger = DagStateTrigger(
+                dag_id=self.trigger_dag_id,
+                states=[*self.allowed_states, *self.failed_states],
+                run_ids=[run_id],
+                poll_interval=self.poke_interval,
+            )
+            self.defer(trigger=trigger, method_name="execute_complete")
+
+    def _has_ended(self, context: Context, run_id: str, state: str) -> bool:
+        return context["ti"].get_dr_count(self.trigger_dag_id, run_ids=[run_id], states=[state]) > 0
 
     @staticmethod
     def _retries_used(context: Context) -> int:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from airflow.sdk import Context, get_current_context
 
@@ -12,11 +13,14 @@ from cotenant.errors import CotenantError
 from cotenant.orchestration import services
 from cotenant.orchestration.janitor import Janitor
 from cotenant.orchestration.selection import chosen_modes
+from cotenant.orchestration.study_runs import SEARCHED_ARMS_KEY
 from cotenant.orchestration.task_context import RETRIES_KEY, failing_plainly, is_active, run_of
+from cotenant.spec.estimate import estimate_study, in_words
 from cotenant.spec.identity import bench_dag_id, study_run_id
 from cotenant.spec.plan import RunPlan, plan_run
 from cotenant.spec.settings import chosen_by_user
-from cotenant.spec.study import plan_study
+from cotenant.spec.study import Slot, plan_study
+from cotenant.warehouse.start_ups import earlier_start_ups
 from cotenant.warehouse.studies import close_study, open_study
 
 logger = logging.getLogger(__name__)
@@ -40,24 +44,41 @@ def validate_study() -> list[dict[str, Any]]:
         plan = plan_study(services.catalogue(), _given(context), _find_gaps)
     for arm, reason in plan.skipped.items():
         logger.warning("Leaving out %s: %s", arm, reason)
-    study_id = services.dag_run_uuid(context)
+    warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
+    earlier = earlier_start_ups(warehouse, plan.plans.values())
+    estimates = [estimate for _, estimate in estimate_study(plan, earlier)]
+    logger.info(in_words(estimates))
+    turns = [_turn(study_id, slot, slot.arm in plan.searches) for slot in plan.slots]
     slots = [
-        {
-            "position": slot.position,
-            "round": slot.round,
-            "arm": slot.arm,
-            "dag_id": bench_dag_id(slot.mode),
-            "dag_run_id": study_run_id(study_id, slot.mode, slot.arm, slot.round),
-        }
-        for slot in plan.slots
+        slot.model_dump(include={"position", "round", "arm"})
+        | {"dag_id": turn["trigger_dag_id"], "dag_run_id": turn["trigger_run_id"]}
+        for slot, turn in zip(plan.slots, turns, strict=True)
+        if slot.arm not in plan.searches
     ]
-    warehouse, dag_run_id = services.connect_warehouse(), context["dag_run"].run_id
-    open_study(warehouse, study_id, dag_run_id, plan.settings, slots, plan.skipped)
+    open_study(
+        warehouse,
+        study_id,
+        context["dag_run"].run_id,
+        plan.settings,
+        slots,
+        plan.skipped,
+        plan.searches,
+        sum(each.device_s for each in estimates),
+    )
+    searched = (arm for search in plan.searches.values() for arm in search.arms.values())
+    context["ti"].xcom_push(SEARCHED_ARMS_KEY, {arm: plan.plans[arm].settings for arm in searched})
     context["ti"].xcom_push(RETRIES_KEY, plan.retries)
-    return [
-        {"trigger_dag_id": row["dag_id"], "trigger_run_id": row["dag_run_id"], "conf": slot.conf}
-        for row, slot in zip(slots, plan.slots, strict=True)
-    ]
+    return turns
+
+
+def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
+    """The arguments of its RunModeOperator."""
+    return {
+        "trigger_dag_id": bench_dag_id(slot.mode),
+        "trigger_run_id": study_run_id(study_id, slot.mode, slot.arm, slot.round),
+        "conf": slot.conf,
+        **({"search": {"arm": slot.arm, "round": slot.round}} if is_search else {}),
+    }
 
 
 def conclude_study() -> None:

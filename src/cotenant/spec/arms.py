@@ -7,13 +7,15 @@ from typing import Any
 
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.params import EQUAL_SHARES, RunParams
+from cotenant.spec.params import RunParams
 from cotenant.spec.templates import Mode, Suite
 from cotenant.spec.validation import canonical, match_keys
 
 # By UUID, since a node that is set up for another stack has no stock plugin to ask.
 _CONTROLS = {"gpu": {"mode": "exclusive", "attach": "uuid"}, "cpu": {"mode": "cpu_exclusive"}}
-_MAX_NAME_LENGTH = 100
+MAX_NAME_LENGTH = 100
+# The params that can hold a value for each tenant.
+PER_TENANT_PARAMS = ("share", "load_split", "models")
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,30 @@ class Arm:
     name: str = ""
     # Left out, with the reason, where it cannot run.
     optional: bool = False
+    # In a grid: the arm that it is a cell of, and the values that it takes from the grid.
+    swept_from: "Arm | None" = None
+    swept: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def origin(self) -> "Arm":
+        return self.swept_from or self
 
     def conf(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        alone: dict[str, Any] = {}
-        if self.mode.single_tenant:
-            alone = {"tenants": 1, "share": EQUAL_SHARES}
-            alone |= {"load_split": "equal"} if "load_split" in shared else {}
-            alone |= {"models": shared["models"][:1]} if shared.get("models") else {}
-        return {**shared, **alone, **self.own}
+        return {**{key: value for key, value in shared.items() if self.follows(key)}, **self.own}
+
+    def follows(self, key: str) -> bool:
+        """Whether its study's value for a param or option applies to it."""
+        if key in self.own:
+            return False
+        if self.mode.single_tenant and key in ("tenants", *PER_TENANT_PARAMS):
+            return False
+        if key == "tenants":
+            return not any(isinstance(self.own.get(each), list) for each in PER_TENANT_PARAMS)
+        return key in RunParams.model_fields or key in self.mode.options
+
+    def name_without(self, key: str) -> str:
+        parts = (name_part(each, value) for each, value in self.swept.items() if each != key)
+        return "-".join([self.origin.name, *parts])
 
 
 def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> Arm:
@@ -45,7 +63,7 @@ def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> Arm:
     if "site" in own:
         own["site"] = catalogue.site_name(own["site"])
     name = str(own.pop("name", ""))
-    if not re.fullmatch(rf"[\w.-]{{0,{_MAX_NAME_LENGTH}}}", name, re.ASCII):
+    if not re.fullmatch(rf"[\w.-]{{0,{MAX_NAME_LENGTH}}}", name, re.ASCII):
         raise InputError(f"arms: the name {name!r:.80} may hold only letters, digits and _ . -")
     return Arm(mode, own, name)
 
@@ -94,7 +112,23 @@ def with_names(arms: Sequence[Arm], study_site: str) -> list[Arm]:
     return named
 
 
+def in_stored_order(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As Postgres orders the keys of a DAG run's conf, so that a name is the same everywhere."""
+    return {key: values[key] for key in sorted(values, key=lambda key: (len(key), key))}
+
+
+def name_part(key: str, value: object) -> str:
+    items = value if isinstance(value, list) else [value]
+    words = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in items]
+    text = "_".join([key, *(words or ["none"])]).lower()
+    # Airflow refuses two dots in a run's id.
+    return re.sub(r"([^\w.-]|\.\.)+", "_", text, flags=re.ASCII)
+
+
 def _name(arm: Arm, study_site: str) -> str:
     own = {key: value for key, value in arm.own.items() if (key, value) != ("site", study_site)}
-    words = [arm.mode.name, *(f"{key}_{value}".lower() for key, value in own.items())]
-    return re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII).strip("_")[:_MAX_NAME_LENGTH]
+    words = [
+        arm.mode.name,
+        *(f"{key}_{value}".lower() for key, value in in_stored_order(own).items()),
+    ]
+    return re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII).strip("_")[:MAX_NAME_LENGTH]

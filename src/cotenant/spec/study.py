@@ -2,20 +2,24 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
 from cotenant.errors import InputError
-from cotenant.spec.arms import Arm, arm_from, controls_for, suite_arms, with_names
+from cotenant.spec.arms import Arm
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id
-from cotenant.spec.params import RunParams
-from cotenant.spec.plan import RunPlan, plan_run, site_gap
-from cotenant.spec.settings import default_site, resolve_params, usual_sites
-from cotenant.spec.study_params import DEFAULT_MARGIN_PCT, StudyParams
-from cotenant.spec.templates import Mode, Suite
-from cotenant.spec.validation import Model, match_keys, match_name
+from cotenant.spec.outline import Outline, outline_study
+from cotenant.spec.plan import RunPlan, plan_run
+from cotenant.spec.templates import Mode
+from cotenant.spec.tenant_search import TenantSearch
+from cotenant.spec.validation import Model, match_name
+
+# Under Airflow's default for `[core] max_map_length`, 1024.
+MAX_RUNS = 1000
+# Leaves room beneath 2**31 for what each tenant and batch adds to its run's seed.
+_ROUND_SEEDS = 2**30
 
 # Why a run cannot go ahead on its cluster; nothing if it can.
 FindGaps = Callable[[RunPlan], Sequence[str]]
@@ -27,18 +31,23 @@ def dag_ids(catalogue: Catalogue) -> list[str]:
 
 
 class Slot(Model):
-    """One run that a study will start."""
+    """One run that a study will start, or one search, which chooses its runs as it goes."""
 
     position: int
     round: int
     arm: str
     mode: str
+    # Of a search, only what it changes in its arms' settings.
     conf: dict[str, Any]
 
 
 class StudyPlan(Model):
     settings: dict[str, Any]
     slots: list[Slot]
+    # Of each arm that may run, in round 1.
+    plans: dict[str, RunPlan]
+    # By the name that their slots have as `arm`.
+    searches: dict[str, TenantSearch] = Field(default_factory=dict)
     retries: int = 0
     # Arms that nobody named and that the site cannot run, each with the reason.
     skipped: dict[str, str] = Field(default_factory=dict)
@@ -46,124 +55,157 @@ class StudyPlan(Model):
     conf: dict[str, Any] = Field(default_factory=dict)
 
 
-def default_study_params(catalogue: Catalogue, site_name: str | None = None) -> StudyParams:
-    """Every mode that the site can run, with the unshared one first, as the baseline."""
-    site_name = site_name or usual_sites(catalogue, None)[0]
-    site = catalogue.site_if_known(site_name)
-    usable = [
-        mode.name
-        for mode in sorted(catalogue.readable(Mode), key=lambda mode: not mode.single_tenant)
-        if (not site_gap(site, mode) if site else mode.device_kind == "cpu")
-    ]
-    if not usable:
-        raise InputError(f"the site {site_name} can run none of the modes")
-    return StudyParams(modes=usable, rounds=1)
-
-
-class Outline(NamedTuple):
-    """A study's arms, before it is known which of them can run."""
-
-    arms: list[Arm]
-    params: RunParams
-    # Only the params that were given: an arm with its own model or site has defaults of its own.
-    chosen: dict[str, Any]
-    own: dict[str, Any]
-
-
-def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
-    shared = match_keys("param", given, [*RunParams.model_fields, *StudyParams.model_fields])
-    own = {key: shared.pop(key) for key in StudyParams.model_fields if key in shared}
-    study = StudyParams.parse(default_study_params(catalogue).model_dump() | own, "bad param")
-    named = [*({"mode": name} for name in study.modes if "modes" in own), *study.arms]
-    arms = [arm_from(catalogue, each) for each in named]
-    if arms and "site" not in shared:
-        shared["site"] = arms[0].own.get("site") or default_site(
-            catalogue, arms[0].mode.device_kind
-        )
-    params = resolve_params(catalogue, None, shared)
-    chosen = params.model_dump(include={*shared, "site"})
-    arms = arms or _implied_arms(catalogue, params, chosen)
-    arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
-    return Outline(arms, params, chosen, study.model_dump(include={*own, "rounds"}))
-
-
 def plan_study(
     catalogue: Catalogue, given: Mapping[str, Any], find_gaps: FindGaps = lambda _: ()
 ) -> StudyPlan:
     """Plans every arm now, so that a bad one is found before the first has used the device."""
-    arms, params, chosen, own = outline_study(catalogue, given)
-    plans, skipped = _plan_arms(catalogue, arms, chosen, find_gaps)
-    # A fresh order in each round, so that drift over time favours no mode.
-    shuffler = random.Random(params.seed)
-    rounds = range(1, own["rounds"] + 1)
-    order = [
-        (number, name) for number in rounds for name in shuffler.sample(list(plans), len(plans))
-    ]
+    outline = outline_study(catalogue, given)
+    study, params = outline.study, outline.params
+    if not study.max_tenants:
+        _require_few_runs(len(outline.arms), study.rounds)
+    plans, skipped = _plan_arms(catalogue, outline, find_gaps)
+    searches = _searches(outline.arms, plans, skipped) if study.max_tenants else {}
+    slots = _slots(plans, searches, params.seed, study.rounds)
+    runs = (searches[s.arm].most_runs if s.arm in searches else 1 for s in slots if s.round == 1)
+    _require_few_runs(sum(runs), study.rounds)
+
     kind = next(iter(plans.values())).mode.device_kind
     modes = [plan.mode.name for plan in plans.values()]
     listed = {} if list(plans) == modes else {"arms": list(plans)}
-    judged = {
-        "baseline": _baseline(own.get("baseline", []), plans, skipped),
-        "margin_pct": own.get("margin_pct", DEFAULT_MARGIN_PCT),
-    }
+    always = study.model_dump(include={"rounds", "margin_pct", "load_per"})
+    used = study.model_dump(
+        include={"grid", "include", "exclude", "max_tenants"}, exclude_defaults=True
+    )
+    baseline = _baseline(study.baseline, outline.arms, plans, skipped, searches)
     return StudyPlan(
         settings=params.for_kind(kind)
-        | {"modes": modes, **listed, "rounds": own["rounds"], **judged},
-        slots=[
-            Slot(
-                position=position,
-                round=number,
-                arm=name,
-                mode=plans[name].mode.name,
-                conf=plans[name].settings,
-            )
-            for position, (number, name) in enumerate(order, start=1)
-        ],
-        retries=own.get("retries", 0),
+        | {"modes": modes, **listed, "baseline": baseline, **always, **used},
+        slots=slots,
+        plans=plans,
+        searches=searches,
+        retries=study.retries,
         skipped=skipped,
-        conf=chosen | own,
+        conf=outline.chosen | outline.own,
     )
 
 
-def _baseline(
-    given: Sequence[str], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
-) -> list[str]:
-    """A mode's name stands for its first arm."""
-    arm_of = {plan.mode.name: arm for arm, plan in reversed([*plans.items()])}
-    arm_of |= {arm: arm for arm in plans}
-    names = [match_name("baseline", each, {*arm_of, *skipped}) for each in given]
-    for name in names:
-        if name not in arm_of:
-            raise InputError(f"baseline: {name} cannot run: {skipped[name]}")
-    return list(dict.fromkeys(arm_of[name] for name in names))
+def round_seed(seed: int, number: int) -> int:
+    """With the same prompts and arrivals in every round, no interval would show their luck."""
+    return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
 
 
-def _implied_arms(catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]) -> list[Arm]:
-    if (suite := catalogue.get(Suite, params.suite)).arms:
-        return suite_arms(catalogue, suite, chosen)
-    modes = default_study_params(catalogue, params.site).modes
-    # Which GPU modes a site can run shows only on its cluster. A CPU site's file says it all.
-    found = [catalogue.get(Mode, name) for name in modes]
-    return [Arm(mode, optional=mode.device_kind == "gpu") for mode in found]
+def _require_few_runs(per_round: int, rounds: int) -> None:
+    if (runs := per_round * rounds) > MAX_RUNS:
+        raise InputError(
+            f"{rounds} rounds of {per_round} runs are {runs} runs; the limit is {MAX_RUNS}"
+        )
 
 
 def _plan_arms(
-    catalogue: Catalogue, arms: Sequence[Arm], chosen: Mapping[str, Any], find_gaps: FindGaps
+    catalogue: Catalogue, outline: Outline, find_gaps: FindGaps
 ) -> tuple[dict[str, RunPlan], dict[str, str]]:
     plans, skipped = {}, {}
-    for arm in arms:
+    for arm in outline.arms:
         try:
-            plan = plan_run(catalogue, arm.mode.name, arm.conf(chosen))
+            plan = plan_run(catalogue, arm.mode.name, outline.conf(catalogue, arm))
             if gaps := find_gaps(plan):
                 raise InputError(f"the site {plan.site.name} cannot run it: {'; '.join(gaps)}")
             plans[arm.name] = plan
         except InputError as error:
-            if not arm.optional:
+            if not arm.optional and not arm.swept:
                 raise InputError(f"{arm.name}: {error}") from None
             skipped[arm.name] = str(error)
+    # Which also catches a mistake in an arm's own settings: it is in each of its cells.
+    running = {arm.origin.name for arm in outline.arms if arm.name in plans}
+    for arm in outline.arms:
+        if not arm.optional and arm.origin.name not in running:
+            raise InputError(
+                f"{arm.origin.name} can run with none of the grid's values. "
+                f"{arm.name}: {skipped[arm.name]}"
+            )
     if not plans:
         reasons = dict.fromkeys(skipped.values())
         raise InputError(f"none of {', '.join(skipped)} can run: {' | '.join(reasons)}")
     if len({plan.mode.device_kind for plan in plans.values()}) > 1:
         raise InputError("a study cannot compare CPU modes with GPU modes")
     return plans, skipped
+
+
+def _searches(
+    arms: Sequence[Arm], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
+) -> dict[str, TenantSearch]:
+    """One for each arm of the grid without its tenants. An arm with its own tenants has none."""
+    groups: dict[str, list[Arm]] = {}
+    for arm in arms:
+        if arm.swept_from and ("tenants" in arm.swept or arm.mode.single_tenant):
+            groups.setdefault(arm.name_without("tenants"), []).append(arm)
+    searches = {}
+    for name, group in groups.items():
+        counts = {arm.swept.get("tenants", 1): arm.name for arm in group}
+        fit = {count: arm for count, arm in counts.items() if arm in plans}
+        unfit = {count: skipped[arm] for count, arm in counts.items() if arm in skipped}
+        if (mode := group[0].mode).single_tenant:
+            unfit[2] = f"{mode.name} runs exactly 1 tenant"
+        if fit:
+            _require_one_goal(name, plans[next(iter(fit.values()))])
+            searches[name] = TenantSearch(mode=mode.name, arms=fit, unfit=unfit)
+    return searches
+
+
+def _require_one_goal(name: str, plan: RunPlan) -> None:
+    if not plan.params.has_slo:
+        raise InputError(f"max_tenants: {name} has no SLO; set slo_ttft_ms, slo_itl_ms or both")
+    if plan.settings.get("search") or len(plan.levels) != plan.params.trials:
+        raise InputError(
+            f"max_tenants: {name} needs one load for each tenant, such as concurrency=2 or "
+            "rates=0.5, and no search for a rate"
+        )
+
+
+def _slots(
+    plans: Mapping[str, RunPlan], searches: Mapping[str, TenantSearch], seed: int, rounds: int
+) -> list[Slot]:
+    search_of = {arm: name for name, search in searches.items() for arm in search.arms.values()}
+    entries = {search_of.get(arm, arm): plan for arm, plan in plans.items()}
+    # A fresh order in each round, so that drift over time favours no mode.
+    shuffler = random.Random(seed)
+    order = [
+        (number, name, entries[name])
+        for number in range(1, rounds + 1)
+        for name in shuffler.sample(list(entries), len(entries))
+    ]
+    return [
+        Slot(
+            position=position,
+            round=number,
+            arm=name,
+            mode=plan.mode.name,
+            conf=({} if name in searches else plan.settings)
+            | {"seed": round_seed(plan.params.seed, number)},
+        )
+        for position, (number, name, plan) in enumerate(order, start=1)
+    ]
+
+
+def _baseline(
+    given: Sequence[str],
+    arms: Sequence[Arm],
+    plans: Mapping[str, RunPlan],
+    skipped: Mapping[str, str],
+    searches: Mapping[str, TenantSearch],
+) -> list[str]:
+    """The name of a mode, or of an arm that is swept, stands for its first arm."""
+    last_first = [arm for arm in reversed(arms) if arm.name in plans]
+    arm_of = {arm.mode.name: arm.name for arm in last_first}
+    arm_of |= {arm.origin.name: arm.name for arm in last_first}
+    arm_of |= {arm: arm for arm in plans}
+    unsure = {arm for each in searches.values() if len(each.arms) > 1 for arm in each.arms.values()}
+    names = [match_name("baseline", each, {*arm_of, *skipped}) for each in given]
+    for name in names:
+        if name not in arm_of:
+            raise InputError(f"baseline: {name} cannot run: {skipped[name]}")
+        if arm_of[name] in unsure:
+            raise InputError(
+                f"baseline: the search for the most tenants may never run {arm_of[name]}"
+            )
+    return list(dict.fromkeys(arm_of[name] for name in names))

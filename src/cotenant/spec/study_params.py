@@ -1,12 +1,12 @@
 """The params that `compare_modes` adds to those of a run."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from cotenant.spec.fields import LISTED, WHOLE
 from cotenant.spec.params import Name
-from cotenant.spec.validation import Model
+from cotenant.spec.validation import Model, canonical
 
 MAX_RETRIES = 3
 DEFAULT_MARGIN_PCT = 5.0
@@ -14,6 +14,11 @@ DEFAULT_MARGIN_PCT = 5.0
 ArmName = Annotated[str, Field(min_length=1, max_length=100)]
 # The trigger form sends null for a field that is left empty.
 _MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
+_Filters = Annotated[
+    list[dict[str, Any]],
+    Field(max_length=32),
+    BeforeValidator(lambda value: [value] if isinstance(value, dict) and value else value or []),
+]
 
 
 class StudyParams(Model):
@@ -52,4 +57,33 @@ class StudyParams(Model):
         title="Arms",
         description="Modes with settings or a site of their own, such as "
         '[{"mode": "hami", "core_limit": false}]. If you leave Modes as it is, only these run.',
+    )
+    grid: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(
+        default={},
+        title="Grid",
+        description="Params or options to sweep, each with its values, such as "
+        '{"tenants": [2, 3, 4]}. Every arm runs with every combination.',
+    )
+    include: _Filters = Field(
+        default=[],
+        title="Include",
+        description="If not empty, only the grid's cells that match one of these run, such as "
+        '[{"mode": "mig", "tenants": [2, 3]}, {"mode": "hami"}].',
+    )
+    exclude: _Filters = Field(
+        default=[],
+        title="Exclude",
+        description="The grid's cells that match one of these do not run.",
+    )
+    load_per: Annotated[Literal["device", "tenant"], BeforeValidator(canonical)] = Field(
+        default="device",
+        title="Load per",
+        description="Whose load the concurrency and the rates are. With tenant, they are "
+        "multiplied by each arm's tenants.",
+    )
+    max_tenants: Annotated[int, Field(ge=0, le=32), WHOLE] = Field(
+        default=0,
+        title="Search for the most tenants, up to",
+        description="Finds the most tenants per device at which the worst still meets the SLO. "
+        "Give an SLO and one load, which is each tenant's. 0 does not search.",
     )

@@ -1,25 +1,22 @@
 """Starts a DAG run on the embedded Airflow, and follows it to its end."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 from uuid import UUID
 
 from cotenant.errors import CotenantError
 from cotenant.spec.identity import (
-    JANITOR_DAG_ID,
     STUDY_DAG_ID,
     mode_of,
     study_run_prefix,
     warehouse_id,
 )
-from cotenant.spec.plan import plan_run
-from cotenant.spec.study import dag_ids, plan_study
-from cotenant.spec.validation import match_keys, match_name
+from cotenant.spec.study import dag_ids
 from cotenant.stack.airflow_api import AirflowApi, AirflowDownError
 from cotenant.stack.connections import catalogue_with_connections
+from cotenant.stack.preview import Preview
 from cotenant.stack.progress import say
 from cotenant.stack.services import AIRFLOW_SERVICES, require_same_templates, state_if_running
 from cotenant.stack.state import StackState
@@ -42,16 +39,8 @@ class StartedRun:
         return self.api.run_page(self.dag_id, self.run_id)
 
 
-def start(dag: str, given: Mapping[str, Any]) -> StartedRun:
-    """Validates here first, so that a mistake is answered at once and leaves no failed run."""
-    catalogue = catalogue_with_connections()
-    dag_id = match_name("DAG", dag, dag_ids(catalogue))
-    if dag_id == STUDY_DAG_ID:
-        conf = plan_study(catalogue, given).conf
-    elif dag_id == JANITOR_DAG_ID:
-        conf = match_keys("param", given, [])
-    else:
-        conf = plan_run(catalogue, mode_of(dag_id), given).settings
+def start(preview: Preview) -> StartedRun:
+    catalogue, dag_id = catalogue_with_connections(), preview.dag_id
     state = _require_airflow()
     require_same_templates(state)
     api = AirflowApi(state)
@@ -59,7 +48,7 @@ def start(dag: str, given: Mapping[str, Any]) -> StartedRun:
         api.refresh_dags(expected)
     if api.dags()[dag_id]["is_paused"]:
         raise CotenantError(f"{dag_id} is paused; unpause it at {api.url}/dags/{dag_id}")
-    created = api.trigger(dag_id, conf)
+    created = api.trigger(dag_id, preview.conf)
     run_id, run_after = created["dag_run_id"], datetime.fromisoformat(created["run_after"])
     return StartedRun(state, api, dag_id, run_id, warehouse_id(dag_id, run_id, run_after))
 

@@ -18,9 +18,9 @@ from cotenant.cluster.trial_pods import FoundGpu, gpu_problems, trial_server, tr
 from cotenant.errors import CotenantError
 from cotenant.spec.arms import Arm
 from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.outline import outline_study
 from cotenant.spec.plan import RunPlan, plan_run
 from cotenant.spec.site import Site
-from cotenant.spec.study import outline_study
 from cotenant.stack.health import Diagnosis
 
 
@@ -52,7 +52,7 @@ def diagnose_site(
 
     def try_arm(arm: Arm) -> _Tried:
         try:
-            plan = plan_run(catalogue, arm.mode.name, arm.conf(outline.chosen))
+            plan = plan_run(catalogue, arm.mode.name, outline.conf(catalogue, arm))
             return _Tried(arm.name, plan, plan_gaps(connect(plan.site), plan))
         except CotenantError as error:
             return _Tried(arm.name, None, [str(error)])

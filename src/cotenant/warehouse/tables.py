@@ -72,6 +72,8 @@ studies = Table(
     required("origin", Text, server_default="measured"),
     *(Column(name, Text) for name in ("name", "credit")),
     Column("estimated_device_s", Double),
+    # Each search for the most tenants, by name. Its slots are added as it chooses its runs.
+    Column("searches", JSONB),
 )
 
 # The runs that a study means to start. A run finds its study here, by its place in Airflow.

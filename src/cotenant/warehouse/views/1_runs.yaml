@@ -13,11 +13,11 @@ views:
     columns:
       study_id: The study.
       dag_run_id: Its run id in Airflow.
-      status: "running, succeeded (every planned run did) or failed."
+      status: "running, succeeded (every planned run did, and every search is settled) or failed."
       failure: Why it failed.
       modes: The mode of each arm.
       rounds: How often each mode is deployed.
-      planned_runs: Arms times rounds.
+      planned_runs: Arms times rounds. A search for the most tenants adds each run as it chooses it.
       succeeded_runs: How many of them have succeeded.
       settings: Every param, as it was really used.
       started_at: When it was planned.

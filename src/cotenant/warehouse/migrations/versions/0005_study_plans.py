@@ -1,7 +1,8 @@
-"""What a study expects to cost."""
+"""What a study expects to cost, and its searches for the most tenants."""
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.dialects.postgresql import JSONB
 
 revision = "0005"
 down_revision = "0004"
@@ -9,3 +10,4 @@ down_revision = "0004"
 
 def upgrade() -> None:
     op.add_column("studies", sa.Column("estimated_device_s", sa.Double()), schema="store")
+    op.add_column("studies", sa.Column("searches", JSONB()), schema="store")

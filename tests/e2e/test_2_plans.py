@@ -1,0 +1,80 @@
+"""A search for the most tenants, and a study's order under a retry, on the real stack."""
+
+import json
+
+import pytest
+
+from tests.support.real_stack import NIMBLE, DagRun, eventually
+
+pytestmark = pytest.mark.long
+OF_STUDY = "study_id = (SELECT study_id FROM results.studies WHERE dag_run_id = %s)"
+
+
+def rows(stack, study, view, order):
+    query = f"SELECT * FROM results.{view} WHERE {OF_STUDY} ORDER BY {order}"
+    return stack.rows(query, study.run_id)
+
+
+def test_a_search_takes_no_failure_for_a_miss_and_goes_on_when_it_is_cleared(stack):
+    # Limits that every request meets and that none does, so that noise cannot move the answer.
+    arms = [
+        {"mode": "cpu_shared", "name": "lax", "slo_ttft_ms": 100_000},
+        {"mode": "cpu_exclusive", "name": "strict", "slo_ttft_ms": 0.001},
+    ]
+    conf = NIMBLE | {"concurrency": [1], "max_tenants": 2, "arms": arms, "price_per_hour": 3}
+    study = stack.trigger("compare_modes", **conf)
+
+    def run_with_two():
+        return [run for run in rows(stack, study, "runs", "started_at") if run["tenants"] == 2]
+
+    [harmed] = eventually(run_with_two)
+    second_step = DagRun(stack, harmed["dag_id"], harmed["dag_run_id"])
+    eventually(lambda: stack.cluster.pods({"cotenant/part": "tenant-1"}))
+    stack.http.patch(second_step.path, json={"state": "failed"}).raise_for_status()
+    assert study.ending() == "failed"
+    lax, strict = rows(stack, study, "tenant_capacities", "searched_arm")
+    assert (lax["settled"], lax["most_tenants"], lax["fewest_missed"]) == (False, 1, None)
+    assert (strict["most_tenants"], strict["limited_by"], strict["runs"]) == (0, "slo", 1)
+    [row] = rows(stack, study, "studies", "1")
+    assert row["failure"] == "the search of lax in round 1 is not settled: no verdict on 2 tenants"
+
+    second_step.ending()
+    study.clear("run_mode")
+    eventually(lambda: run_with_two()[0]["attempt"] == 2)
+    assert study.ending() == "success"
+    lax, _ = rows(stack, study, "tenant_capacities", "searched_arm")
+    assert (lax["most_tenants"], lax["limited_by"], lax["runs"]) == (2, "max_tenants", 2)
+    assert (lax["run_id"], lax["cost_per_tenant_hour"]) == (harmed["run_id"], 1.5)
+    assert lax["goodput_tokens_per_s"] > 0
+    assert {
+        run["arm"]: (run["attempt"], run["settings"]["concurrency"])
+        for run in rows(stack, study, "runs", "started_at")
+    } == {"lax-tenants_1": (1, [1]), "lax-tenants_2": (2, [2]), "strict": (1, [1])}
+    assert stack.leftovers() == []
+
+
+def test_runs_keep_the_order_of_a_dry_run_even_if_one_is_retried(stack):
+    conf = NIMBLE | {"modes": ["cpu_exclusive"], "rounds": 3, "retries": 1}
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in conf.items()]
+    listed = stack.command("run", "compare_modes", *settings, "--dry-run", "--format", "json")
+    study = stack.trigger("compare_modes", **conf)
+    [first] = eventually(lambda: rows(stack, study, "runs", "started_at"))
+    DagRun(stack, first["dag_id"], first["dag_run_id"]).await_task("load", "running")
+    stack.delete_pod("tenant-1")
+    assert study.ending() == "success"
+
+    attempts = stack.rows(
+        f"""SELECT round, a.attempt, settings -> 'seed' AS seed
+        FROM results.runs JOIN results.attempts a USING (run_id)
+        WHERE {OF_STUDY} ORDER BY a.started_at""",
+        study.run_id,
+    )
+    planned = json.loads(listed.stdout)
+    assert [(each["round"], each["attempt"]) for each in attempts] == [
+        (1, 1),
+        (1, 2),
+        *((each["round"], 1) for each in planned[1:]),
+    ]
+    assert len({each["seed"] for each in attempts}) == 3
+    [row] = rows(stack, study, "studies", "1")
+    assert row["estimated_device_s"] == pytest.approx(sum(e["device_s"] for e in planned), abs=2)
