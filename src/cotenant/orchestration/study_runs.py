@@ -82,7 +82,7 @@ class RunModeOperator(TriggerDagRunOperator):
             if undecided := search.plan.undecided(verdicts):
                 raise AirflowFailException(
                     f"The search cannot be settled: the run {search.dag_run_id(undecided[0])} of "
-                    f"{self.trigger_dag_id} failed without showing whether it meets the SLO"
+                    f"{self.trigger_dag_id} did not show whether it meets the SLO"
                 )
             return
         if not started:

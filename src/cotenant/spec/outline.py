@@ -105,6 +105,7 @@ def _require_searchable(
         raise InputError("max_tenants searches for the number of tenants; leave `tenants` out")
     if "load_per" in own and study.load_per == "device":
         raise InputError("max_tenants gives each tenant the same load; leave `load_per` out")
-    fixing = [key for key in PER_TENANT_PARAMS if isinstance(chosen.get(key), list) and chosen[key]]
-    if fixing:
-        raise InputError(f"max_tenants: a list under `{fixing[0]}` fixes the number of tenants")
+    for key in PER_TENANT_PARAMS:
+        values = [chosen.get(key), *(as_values(key, axes[key]) if key in axes else [])]
+        if any(isinstance(value, list) and value for value in values):
+            raise InputError(f"max_tenants: a list under `{key}` fixes the number of tenants")

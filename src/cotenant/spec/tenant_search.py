@@ -7,7 +7,7 @@ from pydantic import Field
 
 from cotenant.spec.validation import Model
 
-# `unknown`: its run has failed in a way that says nothing about the SLO.
+# `unknown`: its run says nothing about the SLO, as when it has failed to start.
 Verdict = Literal["met", "missed", "unknown"]
 
 

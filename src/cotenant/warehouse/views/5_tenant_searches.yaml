@@ -48,7 +48,8 @@ views:
       run_id: Its run; NULL until that has got the node. Joins to runs.
       verdict: >-
         met (the run succeeded, and every tenant met the SLO in every point), missed (a verified
-        point shows that one did not) or unknown (it is running, or failed for another reason).
+        point shows that one did not) or unknown (it is running, it failed for another reason, or
+        points.slo_met is NULL).
       failure: Why its run failed.
       slo_attainment_pct: That of the worst tenant in its worst point.
       goodput_tokens_per_s: The mean of its points, per device.
