@@ -35,13 +35,19 @@ class Arm:
         return self.swept_from or self
 
     def conf(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        return {**{key: value for key, value in shared.items() if self.follows(key)}, **self.own}
+        return {**self.taken_from(shared), **self.own}
 
-    def follows(self, key: str) -> bool:
+    def taken_from(self, shared: Mapping[str, Any]) -> dict[str, Any]:
+        taken = {key: value for key, value in shared.items() if self._follows(key)}
+        if self.mode.single_tenant and taken.get("models"):
+            taken["models"] = taken["models"][:1]
+        return taken
+
+    def _follows(self, key: str) -> bool:
         """Whether its study's value for a param or option applies to it."""
         if key in self.own:
             return False
-        if self.mode.single_tenant and key in ("tenants", *PER_TENANT_PARAMS):
+        if self.mode.single_tenant and key in ("tenants", "share", "load_split"):
             return False
         if key == "tenants":
             return not any(isinstance(self.own.get(each), list) for each in PER_TENANT_PARAMS)

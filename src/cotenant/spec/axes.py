@@ -44,7 +44,10 @@ def plain_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, value: ob
     if key in _TEMPLATES:
         return catalogue.get(_TEMPLATES[key], value).name
     if key in RunParams.model_fields:
-        return _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
+        plain = _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
+        if key == "models":
+            return [catalogue.get(Workload, name).name for name in plain]
+        return catalogue.trace_name(plain) if key == "trace" and plain else plain
     refusals = []
     for option in (mode.options[key] for mode in modes if key in mode.options):
         try:

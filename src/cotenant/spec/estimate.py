@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from cotenant.spec.plan import RunPlan
+from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.study import Slot, StudyPlan
 
 
@@ -72,7 +72,7 @@ def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
         faults_s=len(plan.fault_cases) * (watching_s + _PER_FAULT_TRIAL_S),
         wrap_up_s=_WRAP_UP_S,
         from_earlier_runs=bool(ratios),
-        is_upper_bound=bool(plan.settings.get("search")),
+        is_upper_bound=plan.is_search,
     )
 
 
@@ -99,7 +99,7 @@ def in_words(estimates: Sequence[Estimate]) -> str:
 
 def _load_s(plan: RunPlan, costs: _Costs) -> float:
     params, counts = plan.params, plan.suite.request_counts
-    if counts is None:
+    if counts is None or params.arrival != "closed":
         return plan.load_s * (1 + _PER_POINT_S / params.duration_s)
     total_s = (len(plan.levels) - 1.0) * _LOAD_GENERATOR_START_S
     for level in plan.levels:

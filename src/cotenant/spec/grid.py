@@ -64,7 +64,7 @@ class Grid:
             raise InputError("exclude: no arm is left")
         distinct: dict[tuple[str, str], Arm] = {}
         for arm, values in (cells[index] for index in kept):
-            own = {key: values[key] for key in self.axes if arm.follows(key)}
+            own = arm.taken_from({key: values[key] for key in self.axes})
             distinct.setdefault((arm.name, json.dumps(own)), _swept_arm(arm, own))
         if len(distinct) > MAX_ARMS:
             raise InputError(f"grid: it has {len(distinct)} arms; the limit is {MAX_ARMS}")

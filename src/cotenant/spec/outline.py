@@ -40,6 +40,8 @@ class Outline(NamedTuple):
         if self.study.load_per == "device":
             return conf
         params = resolve_params(catalogue, arm.mode, split_options(arm.mode, conf)[0])
+        if params.trace:
+            raise InputError("trace: it is a whole device's load, and cannot be each tenant's")
         return conf | {
             key: [round(level * params.tenants, 9) for level in levels]
             for key, levels in params.model_dump(include=_LOADS).items()
@@ -76,7 +78,9 @@ def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
         shared["site"] = arms[0].own.get("site") or default_site(
             catalogue, arms[0].mode.device_kind
         )
-    params = resolve_params(catalogue, None, shared)
+    # An arrival is refused without these, which the grid may be what gives.
+    swept_load = {key: as_values(key, axes[key])[0] for key in ("rates", "trace") if key in axes}
+    params = resolve_params(catalogue, None, shared | swept_load)
     chosen = params.model_dump(include={*shared, "site"})
     arms = with_names(arms or _implied_arms(catalogue, params, chosen | axes), params.site)
     grid = study.grid

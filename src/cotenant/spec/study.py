@@ -11,7 +11,8 @@ from cotenant.spec.arms import Arm
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id
 from cotenant.spec.outline import Outline, outline_study
-from cotenant.spec.plan import RunPlan, plan_run
+from cotenant.spec.plan import plan_run
+from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.templates import Mode
 from cotenant.spec.tenant_search import TenantSearch
 from cotenant.spec.validation import Model, match_name
@@ -155,7 +156,7 @@ def _searches(
 def _require_one_goal(name: str, plan: RunPlan) -> None:
     if not plan.params.has_slo:
         raise InputError(f"max_tenants: {name} has no SLO; set slo_ttft_ms, slo_itl_ms or both")
-    if plan.settings.get("search") or len(plan.levels) != plan.params.trials:
+    if plan.is_search or len(plan.levels) != plan.params.trials:
         raise InputError(
             f"max_tenants: {name} needs one load for each tenant, such as concurrency=2 or "
             "rates=0.5, and no search for a rate"

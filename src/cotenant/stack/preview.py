@@ -8,7 +8,8 @@ from sqlalchemy.exc import DBAPIError
 from cotenant.errors import CotenantError
 from cotenant.spec.estimate import Estimate, StartUp, estimate_run, estimate_study
 from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, mode_of
-from cotenant.spec.plan import RunPlan, plan_run
+from cotenant.spec.plan import plan_run
+from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.study import StudyPlan, dag_ids, plan_study
 from cotenant.spec.validation import match_keys, match_name
 from cotenant.stack.connections import catalogue_with_connections

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from sqlalchemy import Engine, text
 
 from cotenant.spec.estimate import StartUp
-from cotenant.spec.plan import RunPlan
+from cotenant.spec.run_plan import RunPlan
 
 # On the views, since a command has only the analyst's rights.
 _LATEST = text("""

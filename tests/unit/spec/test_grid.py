@@ -87,6 +87,12 @@ def test_a_load_per_tenant_is_multiplied_by_each_arms_tenants():
     assert (made.settings["concurrency"], made.settings["load_per"]) == ([1, 2], "tenant")
 
 
+def test_rates_can_be_swept_and_be_each_tenants():
+    made = study(arrival="bursty", grid={"rates": [0.1, 2]}, tenants=3, load_per="tenant")
+    assert [plan.params.rates for plan in made.plans.values()] == [[0.1], [2], [0.3], [6]]
+    assert {plan.params.arrival for plan in made.plans.values()} == {"bursty"}
+
+
 def test_the_arms_of_a_round_share_a_seed_that_no_other_round_has():
     seeds = {(slot.round, slot.conf["seed"]) for slot in study(rounds=20, seed=7).slots}
     assert len(seeds) == len({seed for _, seed in seeds}) == 20
@@ -108,6 +114,7 @@ def test_fields_that_the_form_leaves_empty_change_nothing():
         ({"grid": {"model": ["smollm2-135m", "smolm"]}}, "unknown model 'smolm'"),
         ({"grid": {"tenants": [2, 33]}}, "tenants: input should be less than or equal to 32"),
         ({"grid": {"tenants": [2, "2"]}}, "2 is listed twice"),
+        ({"grid": {"models": [["smollm2-135m"], ["qwen"]]}}, "unknown model 'qwen'"),
         ({"grid": {"tenants": []}}, "no value"),
         ({"grid": {"price_per_hour": "1,5"}}, "may be one number or several"),
         ({"grid": [2, 3]}, "grid: input should be a valid dict"),

@@ -72,6 +72,7 @@ def test_each_arm_is_searched_once_a_round_among_the_counts_that_fit():
     [
         ({"slo_ttft_ms": 0}, "has no SLO"),
         ({"concurrency": [1, 2]}, "one load for each tenant"),
+        ({"search": "rate"}, "no search for a rate"),
         ({"tenants": 2}, "leave `tenants` out"),
         ({"grid": {"tenants": [2]}}, "leave `tenants` out"),
         ({"share": [0.5, 0.5]}, "a list under `share`"),
