@@ -118,7 +118,7 @@ def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
         exported = dict(batch.export())
 
     found = max(level.load for level, is_met in met.items() if is_met)
-    print("found", found, "ideal", ideal(service_s))
+
     # A real server is a little slower than its ideal, and never faster.
     assert ideal(1.1 * service_s) <= found <= ideal(service_s) < 2 / service_s
     rates = usable_rates(made.params)

@@ -26,6 +26,8 @@ _SEARCH_RESERVE = 16
 # and at least as many as take about the time of AIPerf's own start to make.
 _CHEAP_PROMPT_TOKENS = 1_000_000
 _CHEAP_PROMPTS = 2000
+# Those that it does not need still have to be passed through, empty.
+_SEARCH_STEPS = 24
 
 
 class ScheduledBatch(LoadBatch):
@@ -41,7 +43,7 @@ class ScheduledBatch(LoadBatch):
 
     def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
         plan = self._plan
-        self._steps = plan.most_levels if plan.is_search else len(levels)
+        self._steps = min(plan.most_levels, _SEARCH_STEPS) if plan.is_search else len(levels)
         self._prompts = [self._prompts_for(levels, place) for place in range(plan.params.tenants)]
         configs = {
             tenant.name: scheduled_config(

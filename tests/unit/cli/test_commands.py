@@ -106,3 +106,21 @@ def test_text_stays_text_in_every_format(capsys):
     assert json.loads(capsys.readouterr().out) == [{"a": "=1+1", "a_2": rows[0][1], "n": -1.5}]
     print_rows(columns, rows, Format.TABLE)
     assert r"[red]x\x1b[2J" in capsys.readouterr().out
+
+
+def test_analyze_finds_the_same_requests_within_an_slo_as_aiperf(cotenant, aiperf_samples):
+    folder = aiperf_samples / "poisson"
+    summary = json.loads((folder / "profile_export_aiperf.json").read_text())
+    limits = summary["input_config"]["slos"]
+    _, out, _ = cotenant(
+        *("analyze", folder, "--format", "json"),
+        *("--slo-ttft-ms", limits["time_to_first_token"]),
+        *("--slo-itl-ms", limits["inter_token_latency"]),
+    )
+    result = json.loads(out)
+    assert result["slo_attainment_pct"] == pytest.approx(
+        100 * summary["good_request_fraction"]["avg"]
+    )
+    assert 0 < result["goodput_tokens_per_s"] < result["tokens_per_s"]
+    assert (result["slo_met"], result["fairness"]) == (False, None)
+    assert cotenant("analyze", folder, "--slo-itl-ms", "-1")[0] == 2

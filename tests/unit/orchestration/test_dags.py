@@ -1,3 +1,4 @@
+import copy
 import runpy
 
 import pytest
@@ -101,3 +102,19 @@ def test_every_param_draws_a_usable_field(dags):
             bounded = schema.get("items", schema)
             if bounded["type"] == "integer":
                 assert bounded["minimum"] <= bounded["maximum"]
+
+
+@pytest.mark.parametrize("dag_id", ["compare_modes", "bench_cpu_shared"])
+def test_the_form_takes_a_load_as_it_is_typed_or_left_empty(dags, dag_id):
+    typed = {
+        "rates": [None, 2, "0.5, 1", [0.5, 1]],
+        "load_split": ["3:1", [3, 1]],
+        "models": [None, "a, a", ["a", "a"]],
+        "trace": [None, "ours"],
+        "arrival": ["bursty"],
+        "search": ["rate"],
+    }
+    for name, values in typed.items():
+        param = copy.deepcopy(dags[dag_id].params.get_param(name))
+        assert param.schema["section"]
+        assert [param.resolve(value) for value in values] == values

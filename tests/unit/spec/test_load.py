@@ -2,12 +2,14 @@ import hashlib
 import json
 from itertools import pairwise
 from statistics import correlation, mean, stdev
+from types import SimpleNamespace
 
 import pytest
 
 from cotenant.cluster.agent_pods import load_pod
 from cotenant.cluster.aiperf_config import aiperf_config
 from cotenant.cluster.manifests import tenant_pod
+from cotenant.cluster.scheduled_batch import ScheduledBatch
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.levels import Level, level_of
@@ -166,6 +168,22 @@ def test_arrivals_have_their_rate_and_shape_and_are_each_tenants_own(given, vari
 def test_a_device_gets_the_same_poisson_arrivals_however_many_share_it():
     pair = plan(rates=3)
     assert sorted(times(pair, 0) + times(pair, 1)) == times(plan("cpu_exclusive", rates=3), 0)
+
+
+def test_a_search_gets_a_new_batch_before_a_prompt_would_recur():
+    made, sent = plan(rates=2, **SEARCH), []
+
+    def call(action, **message):
+        sent.extend(message.get("schedules", {}).get("tenant-1", {}).get("prompts", []))
+        return {"done": True}
+
+    batch = ScheduledBatch(SimpleNamespace(call=call, files=lambda _: []), made, 1)
+    batch.start({each.name: "" for each in made.tenants}, [level := Level(1, 2, "poisson")])
+    while batch.can_run(level):
+        batch.run_level(level)
+        level = level._replace(load=2 * level.load)
+    assert level.load == 256
+    assert sent == list(range(2, 2 + 15 * 127))
 
 
 def test_a_trace_sizes_the_engine_and_is_fingerprinted(own_templates):

@@ -59,7 +59,7 @@ views:
       node: The Kubernetes node.
       device: The device on that node; for several GPUs, their names with commas between.
       model: The workload's name; several, separated by commas, if its tenants' differ.
-      model_revision: The model's revision on the hub, if the workload pins one.
+      model_revision: The model's revision on the hub, if the workload pins one; listed as model is.
       engine: The model server.
       prefix_caching: Whether the engine's prefix cache is on.
       load_shares_device: Whether the load generator could use the cores being measured.

@@ -61,13 +61,14 @@ views:
         unequal_kv_cache.
       flag_reasons: Each flag's reason in words.
       rankable: Verified and without flags. Filter on this before comparing points.
-      window_start: "Start of the common window: the last tenant's first measured request."
+      window_start: "Start of the common window: the last tenant's first measured request, or in an open loop its phase's start."
       window_end: "End of the common window: when the first tenant stopped sending."
       window_s: Length of the common window.
-      start_spread_ms: Time between the first and the last tenant's first measured request.
+      start_spread_ms: Time between the first and the last tenant's start, as in window_start.
       edge_error_pct: >-
         How far requests cut by the window's edges move tokens_per_s from the steady rate.
-        Negative means too low. It shrinks as the window grows.
+        Negative means too low. It shrinks as the window grows. In an open loop, the part of the
+        tokens that came after the window, as a negative number.
       other_cpu_cores: >-
         Mean use of a CPU device during the window by anything but its tenants: the load
         generator, Airflow, other programs. The tenants had that much less.
