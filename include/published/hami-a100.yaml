@@ -3,9 +3,14 @@ credit: © HAMi Authors, "Performance and fault isolation of sharing methods", N
 licence: CC BY 4.0 (creativecommons.org/licenses/by/4.0)
 source: github.com/Project-HAMi/website, static/benchmarks/2026-11-a100-sharing
 
+# How the suites standard and fixed_cache repeat each arm.
 repeated_by:
-  fixed_cache: {exclusive: native_single, native_pair: native_pair, hami: hami_50, hami_unlimited: hami_unlimited, mps: mps_v2}
-  standard: {exclusive: native_single, native_pair: native_pair, hami: hami_50, hami_unlimited: hami_unlimited, fractions: kai_gpu_fractioning}
+  native_single: {mode: exclusive}
+  native_pair: {mode: native_pair, share: equal}
+  hami_50: {mode: hami, share: equal, core_limit: true}
+  hami_unlimited: {mode: hami, share: equal, core_limit: false}
+  mps_v2: {mode: mps, share: equal, limits: false}
+  kai_gpu_fractioning: {mode: fractions, share: equal, compute_mode: sm-sharing, caps_sms: false}
 
 tables:
   throughput:

@@ -10,6 +10,7 @@ import yaml
 from sqlalchemy import Engine
 
 from cotenant.analysis.sheets import Line, Sheet, column_key
+from cotenant.exchange.beside import measured_points, pair_up
 from cotenant.exchange.columns import THROUGHPUTS
 from cotenant.exchange.entries import Entry, Row, Source
 from cotenant.exchange.imported_study import Destination, Imported, store_study
@@ -25,8 +26,8 @@ _ROUNDING = 0.006
 class PublishedStudy(NamedTuple):
     credit: str
     sources: list[Source]
-    # For each suite that repeats it, the study's name for each of the suite's arms.
-    repeated_by: dict[str, dict[str, str]]
+    # The mode and the options with which cotenant's suites repeat each arm.
+    repeated_by: dict[str, Row]
 
 
 def names() -> list[str]:
@@ -56,6 +57,18 @@ def published_study(name: str) -> PublishedStudy:
         for title, table in file["tables"].items()
     ]
     return PublishedStudy(credit, sources, file.get("repeated_by", {}))
+
+
+def beside(url: str, study_or_run: UUID) -> list[Row]:
+    """Each figure of a rerun beside the published one. Empty if its suite repeats no study."""
+    points = measured_points(url, study_or_run)
+    return [
+        row | {"study": name, "credit": study.credit}
+        for name in (names() if points else ())
+        if (study := published_study(name)).repeated_by
+        for source in study.sources
+        for row in pair_up(points, source.entries, study.repeated_by)
+    ]
 
 
 def _sheet(source: str, table: dict[str, Any]) -> Sheet:
