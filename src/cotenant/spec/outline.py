@@ -42,9 +42,11 @@ class Outline(NamedTuple):
         params = resolve_params(catalogue, arm.mode, split_options(arm.mode, conf)[0])
         if params.trace:
             raise InputError("trace: it is a whole device's load, and cannot be each tenant's")
+        # An open loop's concurrency only sizes the servers: the suite's is for the whole device.
+        loads = _LOADS if params.arrival == "closed" or "concurrency" in conf else {"rates"}
         return conf | {
             key: [round(level * params.tenants, 9) for level in levels]
-            for key, levels in params.model_dump(include=_LOADS).items()
+            for key, levels in params.model_dump(include=loads).items()
         }
 
 

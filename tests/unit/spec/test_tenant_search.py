@@ -67,6 +67,14 @@ def test_each_arm_is_searched_once_a_round_among_the_counts_that_fit():
     assert plan_study(Catalogue(), made.conf) == made
 
 
+def test_an_open_loops_tenants_divide_one_kv_cache_so_that_it_is_not_what_limits_them():
+    conf = {"site": "example-gpu", "modes": ["hami"], "rates": 0.5, "slo_ttft_ms": 500}
+    made = plan_study(Catalogue(), conf | {"max_tenants": 2})
+    alone, pair = made.plans.values()
+    assert (alone.params.rates, pair.params.rates) == ([0.5], [1])
+    assert alone.params.concurrency == pair.params.concurrency
+
+
 @pytest.mark.parametrize(
     ("conf", "message"),
     [
