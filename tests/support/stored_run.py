@@ -1,9 +1,11 @@
 """Fills a warehouse as a run's tasks would, and reads it as an analyst."""
 
+from cotenant.analysis.decision.judgement import Judgement
 from cotenant.analysis.evidence import Finding, Outcome
 from cotenant.spec.levels import Level
+from cotenant.warehouse.facts import read_study
 from cotenant.warehouse.measurements import Measurements
-from cotenant.warehouse.reading import ask
+from cotenant.warehouse.reading import ask, connect
 from cotenant.warehouse.runs import RunRow
 from tests.support.builders import plan, steady
 
@@ -16,6 +18,11 @@ def rows_at(url):
         return [dict(zip(columns, row, strict=True)) for row in found]
 
     return rows
+
+
+def judgement_at(url, subject_id):
+    with connect(url) as connection:
+        return Judgement(read_study(connection, subject_id))
 
 
 def pair():

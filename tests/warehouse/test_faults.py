@@ -9,7 +9,8 @@ from cotenant.report.faults import print_faults
 from cotenant.report.formats import Format
 from cotenant.spec.faults import FaultCase
 from cotenant.warehouse.fault_rows import FaultRows, TrialResult
-from cotenant.warehouse.reading import read_faults
+from cotenant.warehouse.reading import connect
+from cotenant.warehouse.report_queries import fault_rows
 from tests.support.builders import at, plan
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 
@@ -99,7 +100,8 @@ def test_the_printed_matrix_has_the_counts_and_says_what_does_not_apply(attempt,
     attempt.faults.add(CASES[0], result(slowdown=2.04, longest_stall_ms=588.7))
     attempt.faults.add(CASES[1], result(survived=False))
     attempt.faults.add(FaultCase("server", "trap", 1), TrialResult("not_applicable", "no GPU"))
-    print_faults(read_faults(analyst, attempt.run_id), Format.TABLE)
+    with connect(analyst) as connection:
+        print_faults(fault_rows(connection, attempt.run_id), Format.TABLE)
     printed = " ".join(capsys.readouterr().out.split())
     assert "oom server cpu_quota fatal 1/2 2.0 589 -" in printed
     assert "trap does not apply to cpu_quota: no GPU." in printed

@@ -2,13 +2,12 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.comparison import compare
 from cotenant.analysis.engine_metrics import CacheCounters
 from cotenant.analysis.pod_output import Sample
+from cotenant.report.comparison import level_rows
 from cotenant.spec.levels import Level
-from cotenant.warehouse.reading import read_outcome
 from tests.support.builders import at, gpu_plan, steady
-from tests.support.stored_run import StoredAttempt
+from tests.support.stored_run import StoredAttempt, judgement_at
 
 LEVEL = Level(1, 4)
 
@@ -139,8 +138,8 @@ def test_a_level_counts_only_when_every_gpu_has_it_and_tenants_are_grouped_as_se
         row["tenant"] for row in of("tenant_points", second) if device[row["point_id"]] == "gpu0"
     }
     assert (len(device), on_gpu0) == (2, {"tenant-2", "tenant-4"})
-    printed = compare(read_outcome(analyst, second.run_id).runs, None)
-    assert [(row.device, row.tenants, row.tokens_per_s) for row in printed] == [
+    printed = level_rows(judgement_at(analyst, second.run_id))
+    assert [(row["device"], row["tenants"], row["tokens_per_s"]) for row in printed] == [
         ("gpu0", 2, 32),
         ("gpu1", 2, 32),
     ]

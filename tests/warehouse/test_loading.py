@@ -10,10 +10,9 @@ from cotenant.analysis.figures import point_figures
 from cotenant.analysis.pod_output import Sample
 from cotenant.errors import CotenantError
 from cotenant.warehouse.artifacts import Artifacts
-from cotenant.warehouse.reading import read_outcome
 from cotenant.warehouse.studies import close_study, open_study
 from tests.support.builders import at, failed, load, request, steady
-from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
+from tests.support.stored_run import HIGH, LOW, StoredAttempt, judgement_at, pair
 
 COUNTED = ("points", "tenant_points", "requests", "device_samples", "evidence", "artifacts")
 
@@ -167,6 +166,7 @@ def test_a_study_gathers_its_runs_and_fails_if_one_is_missing(engine, analyst, r
 
     [study] = rows("SELECT * FROM results.studies WHERE study_id = %s", study_id)
     assert (study["status"], study["planned_runs"], study["succeeded_runs"]) == ("succeeded", 2, 2)
-    outcome = read_outcome(analyst, study_id)
-    assert (outcome.baseline, [run.mode for run in outcome.runs]) == ("cpu_shared", modes)
-    assert [len(point.ttft_ms) for point in outcome.runs[0].points] == [20, 20]
+    judgement = judgement_at(analyst, study_id)
+    assert (judgement.baselines, [arm.mode for arm in judgement.arms]) == (["cpu_shared"], modes)
+    [point, _] = judgement.arms[0].runs[0].points
+    assert [len(own.ttft_ms) for own in point.latencies.values()] == [10, 10]

@@ -8,7 +8,6 @@ from psycopg.conninfo import make_conninfo
 
 from cotenant.stack.state import SUPERUSER
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.reading import read_outcome
 from cotenant.warehouse.schema import migrate
 from tests.support.stored_run import rows_at
 
@@ -36,5 +35,5 @@ def test_every_view_keeps_its_rows_and_the_order_of_its_columns(state, dump):
         for old, new in zip(before[view], found, strict=True):
             assert list(new.items())[: len(old)] == list(old.items())
     assert len(rows("SELECT * FROM public.an_analysts_own")) == len(before["points"]) > 0
-    outcome = read_outcome(url, before["studies"][0]["study_id"])
-    assert (outcome.baseline, len(outcome.runs[0].points)) == ("cpu_quota", 2)
+    standings = rows("SELECT arm, load, throughput FROM results.standings")
+    assert standings == [{"arm": "cpu_quota", "load": 2, "throughput": pytest.approx(6.4)}]

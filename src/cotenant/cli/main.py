@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from cotenant.cli import exchange, offline, production, running, sites, stack
+from cotenant.cli import exchange, offline, production, reporting, running, sites, stack
 from cotenant.errors import CotenantError, InputError
 from cotenant.report.formats import printable
 
@@ -25,6 +25,8 @@ for command in (
     sites.doctor,
     running.run,
     running.sql,
+    reporting.report,
+    reporting.history,
     offline.modes,
     offline.render,
     offline.analyze,

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import Annotated, Any
+from uuid import UUID
 
 import typer
 
@@ -75,13 +76,9 @@ def sql(
 
 def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
     from cotenant.cli.dry_run import say_estimate
-    from cotenant.report.comparison import print_comparison
-    from cotenant.report.faults import print_faults
     from cotenant.stack.dag_runs import follow, start
     from cotenant.stack.preview import preview
-    from cotenant.stack.progress import say
     from cotenant.stack.state import ANALYST_ROLE
-    from cotenant.warehouse.reading import read_faults, read_outcome
 
     planned = preview(dag, given)
     say_estimate(planned)
@@ -92,15 +89,31 @@ def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
         )
         return
     failed_tasks = follow(started)
-    url = started.state.database_url(ANALYST_ROLE)
-    outcome = read_outcome(url, started.warehouse_id)
-    for arm, reason in outcome.skipped_arms.items():
-        say(printable(f"Left out {arm}: {reason}"))
-    print_comparison(outcome.runs, outcome.baseline, form)
-    print_faults(read_faults(url, started.warehouse_id), form)
+    causes = _print_result(started.state.database_url(ANALYST_ROLE), started.warehouse_id, form)
     if failed_tasks is not None:
-        causes = [f"{run.name}: {run.failure}" for run in outcome.runs if run.failure]
         summary = (
             f"{started.dag_id} failed in {', '.join(failed_tasks) or 'no task'}; see {started.page}"
         )
-        raise CotenantError("\n".join(filter(None, [summary, outcome.failure, *causes])))
+        raise CotenantError("\n".join([summary, *causes]))
+
+
+def _print_result(url: str, subject_id: UUID, form: Format) -> list[str]:
+    """Returns why it failed."""
+    from cotenant.report.report import Report
+    from cotenant.report.terminal import print_result
+    from cotenant.stack.progress import say
+    from cotenant.stack.state import own_command
+    from cotenant.warehouse.reading import connect
+    from cotenant.warehouse.report_queries import describe_subject
+
+    with connect(url) as connection:
+        if describe_subject(connection, subject_id) is None:
+            return []
+        report = Report.of(connection, subject_id, {})
+        for arm, reason in report.subject["skipped_arms"].items():
+            say(printable(f"Left out {arm}: {reason}"))
+        print_result(report, form)
+        say(f"\nThe report: {own_command()} report {subject_id.hex[:8]}, or Studies in Airflow")
+        causes = [f"{run['arm']}: {run['failure']}" for run in report.runs if run["failure"]]
+    own = report.subject["failure"] if report.subject["kind"] == "study" else None
+    return [own, *causes] if own else causes

@@ -13,6 +13,7 @@ from cotenant.orchestration.run import describe_failure
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import STUDY_DAG_ID
 from cotenant.spec.site import Site
+from cotenant.warehouse.judging import judge
 from cotenant.warehouse.runs import RunRow
 from cotenant.warehouse.studies import close_study
 from cotenant.warehouse.unfinished import OpenRun, Unfinished
@@ -79,4 +80,5 @@ class Janitor:
             if str(row.run_id) in ousted or not self.is_active(row.dag_id, row.dag_run_id):
                 cause = "it ended without its teardown, and the janitor closed it"
                 RunRow(self.warehouse, row.run_id).close(row.attempt, cause)
+                judge(self.warehouse, row.run_id)
                 logger.warning("Closed the run %s (%s)", row.run_id, row.dag_run_id)

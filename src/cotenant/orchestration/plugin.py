@@ -1,11 +1,55 @@
-"""cotenant's Airflow plugin."""
+"""cotenant's Airflow plugin: the report, under a menu entry and as a tab of each run."""
+
+from base64 import b64encode
+from typing import Any
+from urllib.parse import urlsplit
 
 from airflow.plugins_manager import AirflowPlugin
+from airflow.sdk import conf
 
 # Workers are forked from a process that has loaded the plugins. With this import done there, a
 # task starts at once instead of importing the pod operator while the device waits.
 import cotenant.orchestration.builders  # noqa: F401
 
+_PREFIX = "/cotenant"
+_ICON = (
+    b'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24"><path fill="#3f7fd9" '
+    b'd="M3 12h5v9H3zM9.5 3h5v18h-5zM16 8h5v13h-5z"/></svg>'
+)
+
+
+class _ReportApp:
+    """Every process of Airflow loads its plugins; only the API server needs these imports."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from cotenant.orchestration.web import app
+
+        await app(scope, receive, send)
+
+
+def _views() -> list[dict[str, Any]]:
+    root = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + _PREFIX
+    icon = f"data:image/svg+xml;base64,{b64encode(_ICON).decode()}"
+    return [
+        {
+            "name": "Studies",
+            "href": f"{root}/",
+            "destination": "nav",
+            "url_route": "cotenant",
+            "icon": icon,
+            "nav_top_level": True,
+        },
+        {
+            "name": "Report",
+            "href": f"{root}/dags/{{DAG_ID}}/runs/{{RUN_ID}}",
+            "destination": "dag_run",
+            "url_route": "cotenant_report",
+            "icon": icon,
+        },
+    ]
+
 
 class CotenantPlugin(AirflowPlugin):
     name = "cotenant"
+    fastapi_apps = [{"name": "cotenant", "app": _ReportApp(), "url_prefix": _PREFIX}]  # noqa: RUF012
+    external_views = _views()

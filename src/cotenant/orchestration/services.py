@@ -3,6 +3,7 @@
 from typing import Any, cast
 from uuid import UUID
 
+import psycopg
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.postgres.hooks.postgres import PostgresHook
 from airflow.sdk import Connection, Context, ObjectStoragePath, conf
@@ -40,6 +41,13 @@ def connect_cluster(site: Site, patience_s: float = OUTAGE_S) -> Cluster:
 
 def connect_warehouse() -> Engine:
     return engine_from(PostgresHook(postgres_conn_id=WAREHOUSE_CONN_ID).get_conn, OUTAGE_S)
+
+
+def open_warehouse() -> psycopg.Connection[Any]:
+    """For a page, which cannot wait out an outage."""
+    return cast(
+        psycopg.Connection[Any], PostgresHook(postgres_conn_id=WAREHOUSE_CONN_ID).get_conn()
+    )
 
 
 def artifact_store() -> StorePath:

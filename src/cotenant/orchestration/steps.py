@@ -15,6 +15,7 @@ from cotenant.cluster.trial_pods import require_own_idle_gpus
 from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt, Run
 from cotenant.spec.catalogue import Catalogue
+from cotenant.warehouse.judging import judge
 
 logger = logging.getLogger(__name__)
 _OUR_PACKAGES = ("cotenant", "apache-airflow-core", "apache-airflow-providers-cncf-kubernetes")
@@ -97,6 +98,8 @@ def image_of(attempt: LiveAttempt, part: str) -> str:
 def verdict(run: Run) -> None:
     """Green only if the warehouse holds a complete, valid and verified result."""
     status, failure = run.row.outcome() or ("not stored", None)
+    if status != "not stored":
+        judge(run.warehouse, run.run_id)
     if status != "succeeded":
         raise CotenantError(f"The run {run.run_id} is {status}: {failure}")
     logger.info("See: SELECT * FROM results.points WHERE run_id = '%s'", run.run_id)

@@ -1,15 +1,18 @@
 """Rows as a table for people, or as CSV or JSON for programs."""
 
 import csv
+import io
 import json
 import math
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
 from datetime import date, time
 from decimal import Decimal
 from enum import StrEnum
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -32,14 +35,23 @@ def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> Non
         names = _distinct(columns)
         print_json([dict(zip(names, row, strict=True)) for row in rows])
     elif form is Format.CSV:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([_csv_cell(value) for value in row] for row in (columns, *rows))
+        print(csv_text(columns, rows), end="")
     else:
         print_table(columns, rows)
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(_plain(data), indent=2))
+    print(json_text(data))
+
+
+def json_text(data: object) -> str:
+    return json.dumps(_plain(data), indent=2)
+
+
+def csv_text(columns: Sequence[str], rows: Sequence[Row]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([_csv_cell(value) for value in row] for row in (columns, *rows))
+    return text.getvalue()
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) -> None:
@@ -57,6 +69,14 @@ def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) 
         table.add_row(*map(Text, row))
     available = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
     Console(width=max(available, narrowest), highlight=False).print(table, crop=False)
+
+
+def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
+    indent = " " * len(bullet)
+    print(
+        textwrap.fill(printable(text), 88, initial_indent=bullet, subsequent_indent=indent),
+        file=file,
+    )
 
 
 def printable(text: str) -> str:

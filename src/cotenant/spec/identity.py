@@ -12,6 +12,10 @@ def bench_dag_id(mode_name: str) -> str:
     return f"{_BENCH_PREFIX}{mode_name}"
 
 
+def is_benchmark(dag_id: str) -> bool:
+    return dag_id == STUDY_DAG_ID or dag_id.startswith(_BENCH_PREFIX)
+
+
 def mode_of(dag_id: str) -> str:
     return dag_id.removeprefix(_BENCH_PREFIX)
 

@@ -12,6 +12,7 @@ from psycopg import sql
 from sqlalchemy import Connection, Engine, func, select
 
 from cotenant.warehouse.bulk import driver_connection
+from cotenant.warehouse.judging import judge_outdated
 
 _MIGRATION_LOCK = 0xC07E
 
@@ -31,6 +32,7 @@ def migrate(engine: Engine) -> None:
         command.upgrade(alembic_config(connection), "head")
         for name, view in view_definitions().items():
             _define_view(raw, name, view)
+    judge_outdated(engine)
 
 
 def allow_reading(engine: Engine, role: str) -> None:

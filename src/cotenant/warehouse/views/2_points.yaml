@@ -26,6 +26,18 @@ views:
            FROM store.tenant_points o WHERE o.point_id = t.point_id))
       worst_ttft_p99_ms: (SELECT max(o.ttft_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id)
       worst_itl_p99_ms: (SELECT max(o.itl_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id)
+      overheated_pct: >-
+        (SELECT 100 * avg((s.clock_event_mask & 232 <> 0)::integer)::float8 FROM store.device_samples s
+         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
+           AND s.sampled_at
+               BETWEEN to_timestamp(t.window_start_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3)
+                   AND to_timestamp(t.window_end_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3))
+      kv_cache_tokens: >-
+        (SELECT CASE WHEN count(*) = count(o.kv_cache_tokens) THEN sum(o.kv_cache_tokens)::bigint END
+         FROM store.tenant_points o WHERE o.point_id = t.point_id)
+      audit_flags: ARRAY(SELECT f.flag FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
+      barred: >-
+        ARRAY(SELECT DISTINCT unnest(f.bars) FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
       cost_per_million_tokens: >-
         nullif((r.settings ->> 'price_per_hour')::float8, 0) * 1e6 / 3600 / nullif(t.tokens_per_s, 0)
       window_start: timestamptz 'epoch' + t.window_start_ns / 1000 * interval '1 microsecond'
@@ -60,7 +72,7 @@ views:
         What is wrong with the point: errors, incomplete, short_outputs, short_window or
         unequal_kv_cache.
       flag_reasons: Each flag's reason in words.
-      rankable: Verified and without flags. Filter on this before comparing points.
+      rankable: Verified or imported, and without flags. Single figures may still be in barred.
       window_start: "Start of the common window: the last tenant's first measured request, or in an open loop its phase's start."
       window_end: "End of the common window: when the first tenant stopped sending."
       window_s: Length of the common window.
@@ -105,6 +117,10 @@ views:
       cache_hit_pct: Prompt tokens that were read from the prefix cache.
       generator_busy_pct: The use of one core by the load generator's busiest process.
       send_lag_p99_ms: 99th percentile of the time by which requests were sent later than due.
+      overheated_pct: Those of throttled_pct's samples whose cause was not the power cap alone.
+      kv_cache_tokens: The KV caches of all its tenants together.
+      audit_flags: Its flags in audit, once its run has ended.
+      barred: The figures that those flags keep from being ranked.
 
   tenant_points:
     grain: "One row per tenant of a point. Key: point_id, tenant."

@@ -1,0 +1,142 @@
+"""Groups a study's runs into arms, and its arms into scenarios: those that did the same work."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cotenant.analysis.decision.facts import FaultCell, Run, Study
+from cotenant.spec.goal import Goal
+
+ONLY_SCENARIO = "all"
+# Two engines with no sharing layer: against it, a ratio shows what the layer itself costs.
+_NATIVE_PAIR = "native_pair"
+_WORK = (
+    "suite",
+    "model",
+    "execution",
+    "input_tokens",
+    "output_tokens",
+    "arrival",
+    "burstiness",
+    "trace",
+)
+# One tenant cannot have these, and is still the others' baseline.
+_SHARED_WORK = ("models", "load_split")
+# These say which points are measured, or how they are judged, and not what a point is.
+INCIDENTAL = frozenset({"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields})
+INCIDENTAL |= {"faults", "victims", "fault_trials"}
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    scenario: str
+    name: str
+    # Those that have points.
+    runs: Sequence[Run]
+    faults: Sequence[FaultCell]
+    example: Run
+
+    @property
+    def mode(self) -> str:
+        return self.example.mode
+
+    @property
+    def tenants(self) -> int | None:
+        return self.example.tenants
+
+    @property
+    def is_open_loop(self) -> bool:
+        return any(p.get("concurrency") is None for run in self.runs for p in run.points)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The columns with which every derived row begins."""
+        return {
+            "scenario": self.scenario,
+            "arm": self.name,
+            "mode": self.mode,
+            "origin": self.example.origin,
+            "device_kind": self.example.device_kind,
+            "tenants": self.tenants,
+        }
+
+
+def group_arms(study: Study) -> list[Arm]:
+    """Fault trials that name no work count in every scenario, for the arm of their own name."""
+    order = study.arm_names
+    runs = sorted(study.runs, key=lambda run: (order.index(run.arm), run.round))
+    working = [run for run in runs if run.points or _work(run.settings)]
+    varying = _varying(working, _WORK)
+    varying += _varying([run for run in working if run.tenants != 1], _SHARED_WORK)
+    groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    for run in working:
+        groups[_scenario(run, varying), run.arm].append(run)
+    scenarios = list(dict.fromkeys(scenario for scenario, _ in groups)) or [ONLY_SCENARIO]
+    for run in (run for run in runs if not (run.points or _work(run.settings))):
+        for scenario in scenarios:
+            groups[scenario, run.arm].append(run)
+    return [
+        Arm(
+            scenario,
+            name,
+            [run for run in own if run.points],
+            [cell for run in own for cell in run.faults],
+            own[0],
+        )
+        for scenario in scenarios
+        for (found, name), own in groups.items()
+        if found == scenario
+    ]
+
+
+def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
+    groups = defaultdict(list)
+    for arm in arms:
+        groups[arm.scenario].append(arm)
+    return dict(groups)
+
+
+def baseline_names(study: Study) -> list[str]:
+    if chosen := study.settings.get("baseline"):
+        return list(chosen)
+    pair = [run.arm for run in study.runs if run.mode == _NATIVE_PAIR]
+    first_pair = [name for name in study.arm_names if name in pair][:1]
+    return list(dict.fromkeys([*study.arm_names[:1], *first_pair]))
+
+
+def baselines_of(
+    arm: Arm, arms: Sequence[Arm], names: Sequence[str], itself: bool = False
+) -> list[Arm]:
+    """Each baseline's twin in the arm's own scenario, or failing that the baseline itself."""
+    found = []
+    for named in filter(None, (next((a for a in arms if a.name == n), None) for n in names)):
+        alike = [
+            each
+            for each in arms
+            if each.scenario == arm.scenario and _variant(each) == _variant(named)
+        ]
+        found.append(min(alike, key=lambda each: each.name != named.name, default=named))
+    return [each for each in dict.fromkeys(found) if itself or each.name != arm.name]
+
+
+def _work(settings: Mapping[str, Any]) -> bool:
+    return any(key in settings for key in _WORK)
+
+
+def _varying(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
+
+
+def _scenario(run: Run, varying: Sequence[str]) -> str:
+    parts = [f"{key}={run.settings[key]}" for key in varying if run.settings.get(key) is not None]
+    return ", ".join(parts) or ONLY_SCENARIO
+
+
+def _variant(arm: Arm) -> object:
+    """What an arm is, apart from the work that it was given."""
+    run = arm.example
+    if run.origin == "imported":
+        return run.arm
+    apart = {*_WORK, *_SHARED_WORK, *INCIDENTAL}
+    return run.mode, {key: value for key, value in run.settings.items() if key not in apart}

@@ -1,0 +1,127 @@
+"""Flags each point. A flag is always shown, and bars from ranking only the figures it affects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median_low
+from typing import NamedTuple
+from uuid import UUID
+
+from cotenant.analysis.decision.arms import Arm, by_scenario
+from cotenant.analysis.decision.facts import Point, Run
+from cotenant.analysis.decision.figures import FIGURES, PERCENTILES, TAILS, THROUGHPUTS
+from cotenant.analysis.decision.setups import oddities
+from cotenant.analysis.generator import why_saturated
+from cotenant.analysis.validity import MIN_KV_CACHE_RATIO, MIN_OVERLAP
+
+REQUESTS_FOR_A_P99 = 100
+# A chat template's own few tokens are always shared, and make a percent or so.
+MAX_CACHE_HIT_PCT = 5
+MAX_THROTTLED_PCT = 5
+NOT_PROVEN = "mode_not_proven"
+
+_ALL = tuple(FIGURES)
+_RATES = (*THROUGHPUTS, "goodput_tokens_per_s", "joules_per_token")
+# For the flags that a point gets when it is stored.
+_BARS = {
+    # Goodput counts a failure as a miss; the rest leave it out, and so see only the lucky ones.
+    "errors": tuple(name for name in _ALL if name != "goodput_tokens_per_s"),
+    "short_outputs": _RATES,
+    "short_window": ("tokens_per_s", "goodput_tokens_per_s", "joules_per_token"),
+}
+
+
+class Flag(NamedTuple):
+    flag: str
+    reason: str
+    bars: tuple[str, ...]
+
+
+Audit = Mapping[UUID, Sequence[Flag]]
+
+
+def audit_points(arms: Sequence[Arm]) -> Audit:
+    found = {}
+    for peers in by_scenario(arms).values():
+        runs = [run for arm in peers for run in arm.runs]
+        caches = [size for run in runs for p in run.points if (size := p.get("kv_cache_tokens"))]
+        for run in runs:
+            of_run = list(_setup_flags(run, runs))
+            for point in run.points:
+                flags = [
+                    *_stored_flags(run, point),
+                    *_load_flags(point),
+                    *_tail_flags(run, point),
+                    *_throttling_flags(point),
+                    *_cache_size_flags(point, caches),
+                    *of_run,
+                ]
+                # The first of a name is the gravest.
+                found[point.point_id] = sorted({f.flag: f for f in reversed(flags)}.values())
+    return found
+
+
+def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
+    if run.origin != "imported" and not point.get("verified"):
+        yield Flag(NOT_PROVEN, "the mode was not proven in force before and after the load", _ALL)
+    for flag, reason in (point.get("flag_reasons") or {}).items():
+        yield Flag(flag, reason, _BARS.get(flag, _ALL))
+
+
+def _load_flags(point: Point) -> Iterator[Flag]:
+    overlap_pct = point.get("overlap_pct")
+    if overlap_pct is not None and overlap_pct < 100 * MIN_OVERLAP:
+        # In an open loop a tenant is often idle by design, and its neighbour is meant to gain.
+        flattered = () if point.get("concurrency") is None else tuple(PERCENTILES)
+        yield Flag(
+            "low_overlap",
+            f"all tenants were under load for only {overlap_pct:.0f}% of the time",
+            ("tokens_per_s_summed", *flattered),
+        )
+    if (hit_pct := point.get("cache_hit_pct") or 0) > MAX_CACHE_HIT_PCT:
+        yield Flag(
+            "cache_hits",
+            f"{hit_pct:.1f}% of the prompt tokens were read from the prefix cache",
+            (*_RATES, "ttft_p50_ms", "ttft_p99_ms"),
+        )
+    readings = ("generator_busy_pct", "send_lag_p99_ms", "ttft_p50_ms")
+    if reason := why_saturated(*map(point.get, readings)):
+        yield Flag("saturated_generator", reason, _ALL)
+
+
+def _tail_flags(run: Run, point: Point) -> Iterator[Flag]:
+    requests, each = point.get("requests"), ""
+    if run.settings.get("percentiles") == "mean_of_tenants":
+        yield Flag("mean_of_percentiles", "its percentiles are means of its tenants' own", TAILS)
+        parts = (point.get("trials") or 1) * (run.tenants or 1) * (run.settings.get("gpus") or 1)
+        requests, each = requests and requests // parts, " for each tenant and trial"
+    if requests is not None and requests < REQUESTS_FOR_A_P99:
+        reason = f"{requests} requests{each}; a p99 needs {REQUESTS_FOR_A_P99}"
+        yield Flag("few_requests", reason, TAILS)
+
+
+def _throttling_flags(point: Point) -> Iterator[Flag]:
+    if (pct := point.get("overheated_pct") or 0) > MAX_THROTTLED_PCT:
+        reason = f"heat or a hardware fault held the clocks down {pct:.0f}% of the time"
+        yield Flag("throttling", reason, _ALL)
+    elif (pct := point.get("throttled_pct") or 0) > MAX_THROTTLED_PCT:
+        # A busy GPU at its power cap is how it will run in service too.
+        yield Flag("throttling", f"the power cap held the clocks down {pct:.0f}% of the time", ())
+
+
+def _cache_size_flags(point: Point, sizes: Sequence[int]) -> Iterator[Flag]:
+    """Between arms. A smaller cache harms only a point whose requests do not all fit in it."""
+    if not (own := point.get("kv_cache_tokens")) or min(sizes) >= MIN_KV_CACHE_RATIO * max(sizes):
+        return
+    tokens = (point.get("input_tokens") or 0) + (point.get("output_tokens") or 0)
+    needed = (point.get("concurrency") or 0) * tokens / (point.get("requests") or 1)
+    is_cramped = own < min(needed, MIN_KV_CACHE_RATIO * max(sizes))
+    usual = max(sizes) if is_cramped else median_low(sizes)
+    if min(own, usual) < MIN_KV_CACHE_RATIO * max(own, usual):
+        reason = f"the device holds {own} tokens of KV cache, and {usual} in other runs"
+        reason += f"; this load needs {needed:.0f}" * is_cramped
+        yield Flag("unequal_kv_cache", reason, _ALL if is_cramped else ())
+
+
+def _setup_flags(run: Run, peers: Sequence[Run]) -> Iterator[Flag]:
+    if found := list(oddities(run, peers)):
+        bars = _ALL if any(each.is_material for each in found) else ()
+        yield Flag("differing_setup", "; ".join(each.text for each in found), bars)

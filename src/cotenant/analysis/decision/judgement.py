@@ -1,0 +1,58 @@
+"""Everything that follows from a study's stored results, as the rows of its views."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from cotenant.analysis.decision.arms import baseline_names, group_arms
+from cotenant.analysis.decision.audit import audit_points
+from cotenant.analysis.decision.facts import Study
+from cotenant.analysis.decision.frontier import frontier_rows
+from cotenant.analysis.decision.history import history_entries
+from cotenant.analysis.decision.readings import Readings, estimate_rows
+from cotenant.analysis.decision.standings import standing_rows
+from cotenant.analysis.decision.verdicts import comparison_rows
+from cotenant.spec.goal import Goal
+
+Rows = list[dict[str, Any]]
+
+
+class Judgement:
+    """By the study's own goal and baselines, unless others are given."""
+
+    def __init__(
+        self, study: Study, goal: Goal | None = None, baselines: Sequence[str] = ()
+    ) -> None:
+        self.study = study
+        self.goal = goal or Goal.among(study.settings)
+        self.baselines = list(baselines) or baseline_names(study)
+        self.arms = group_arms(study)
+        self.readings = Readings(audit_points(self.arms))
+
+    @cached_property
+    def audit(self) -> Rows:
+        return [
+            {"point_id": point_id, "flag": flag, "reason": reason, "bars": list(bars)}
+            for point_id, flags in self.readings.audit.items()
+            for flag, reason, bars in flags
+        ]
+
+    @cached_property
+    def estimates(self) -> Rows:
+        return estimate_rows(self.arms, self.readings)
+
+    @cached_property
+    def comparisons(self) -> Rows:
+        return comparison_rows(self.arms, self.baselines, self.readings, self.study.margin_pct)
+
+    @cached_property
+    def standings(self) -> Rows:
+        return standing_rows(self.arms, self.goal, self.readings, self.study.margin_pct)
+
+    @cached_property
+    def frontier(self) -> Rows:
+        return frontier_rows(self.arms, self.readings)
+
+    @cached_property
+    def history(self) -> Rows:
+        return history_entries(self.arms, self.readings)

@@ -1,0 +1,128 @@
+"""Commands that judge stored results."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+from uuid import UUID
+
+import typer
+
+from cotenant.cli.options import FormatOption, read_params
+from cotenant.errors import CotenantError, InputError
+from cotenant.report.formats import Format, print_rows, printable
+
+_NEWCOMERS_STUDY = "hami-a100"
+_HISTORY_COLUMNS = (
+    "site",
+    "mode",
+    "model",
+    "tenants",
+    "origin",
+    "device_kind",
+    "measured_at",
+    "load",
+    "figure",
+    "value",
+    "usual_value",
+    "change_pct",
+    "noise_pct",
+    "verdict",
+    "setup_changes",
+)
+
+
+def report(
+    subject: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ID]",
+            help="A study or a run, or a published study such as hami-a100. By default the latest.",
+        ),
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file.")] = Path("report.html"),
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Judge by another slo_ttft_ms, slo_itl_ms, slo_percentile, price_per_hour, "
+            "isolation or baseline. Repeatable.",
+        ),
+    ] = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Write a report as one offline HTML file, and print its recommendation."""
+    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.report.pages import report_page
+    from cotenant.report.report import Report, check_choices
+    from cotenant.report.terminal import print_standings
+    from cotenant.stack.progress import say
+    from cotenant.warehouse.reading import connect
+
+    choices = check_choices(read_params(None, assignments))
+    _require_writable(out)
+    url = warehouse_url()
+    subject_id = _find_or_import(url, subject)
+    with connect(url) as connection:
+        found = Report.of(connection, subject_id, choices)
+        page = report_page(found)
+        try:
+            out.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
+        print_standings(found, form)
+    say(printable(f"Wrote {out.absolute()}"))
+
+
+def history(
+    site: Annotated[str | None, typer.Option(help="Only this site.")] = None,
+    mode: Annotated[str | None, typer.Option(help="Only this mode.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this workload.")] = None,
+    since: Annotated[
+        datetime | None,
+        typer.Option(help="Leave out earlier runs, to accept a change. In UTC."),
+    ] = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Set the latest runs against earlier ones. Exits with 1 if any has regressed."""
+    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.stack.progress import say
+    from cotenant.warehouse.history import latest_history
+    from cotenant.warehouse.reading import connect
+
+    wanted = {"site": site, "mode": mode, "model": model}
+    with connect(warehouse_url()) as connection:
+        rows = latest_history(connection, wanted, since and since.replace(tzinfo=UTC))
+    print_rows(_HISTORY_COLUMNS, [[row[name] for name in _HISTORY_COLUMNS] for row in rows], form)
+    if regressed := [row for row in rows if row["verdict"] == "regressed"]:
+        where = dict.fromkeys(f"{row['mode']} on {row['site']}" for row in regressed)
+        raise CotenantError(f"regressed beyond the noise: {', '.join(where)}")
+    if all(row["verdict"] == "too_little_history" for row in rows):
+        say("Nothing could be checked: that takes two earlier runs with the same settings.")
+
+
+def _require_writable(out: Path) -> None:
+    if out.is_dir() or not out.absolute().parent.is_dir():
+        raise InputError(f"--out: {out} is a folder, or lies in one that does not exist")
+    if out.suffix.lower() not in (".html", ".htm") and out.is_file():
+        raise InputError(f"--out: {out} is not an HTML file, and would be overwritten")
+
+
+def _find_or_import(url: str, subject: str | None) -> UUID:
+    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.exchange import published
+    from cotenant.exchange.access import owners_engine
+    from cotenant.stack.progress import say
+    from cotenant.stack.state import WAREHOUSE_ROLE
+    from cotenant.warehouse.judging import judge
+    from cotenant.warehouse.reading import ask
+    from cotenant.warehouse.subjects import find_subject
+
+    if subject is None and not ask(url, "SELECT FROM results.runs LIMIT 1").rows:
+        say(f"Nothing has been measured yet, so this is the published study {_NEWCOMERS_STUDY}.")
+        subject = _NEWCOMERS_STUDY
+    if subject in published.names():
+        engine = owners_engine(warehouse_url(WAREHOUSE_ROLE))
+        judge(engine, study_id := published.import_published(engine, subject))
+        return study_id
+    return find_subject(url, subject)

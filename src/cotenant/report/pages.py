@@ -1,0 +1,146 @@
+"""The report and the list of studies as HTML. One page serves Airflow and the offline file."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from cotenant.analysis.decision.arms import ONLY_SCENARIO, by_scenario
+from cotenant.analysis.decision.capacity import common_throughput
+from cotenant.analysis.decision.figures import FIGURES
+from cotenant.analysis.decision.setups import arms_by_fact
+from cotenant.report import wording
+from cotenant.report.charts import ArmStyles, frontier_chart, tradeoff_chart
+from cotenant.report.colours import mode_colours
+from cotenant.report.report import TABLES, Report
+from cotenant.report.timeline import timeline_chart
+
+Row = Mapping[str, Any]
+REFRESH_S = 30
+# No script, and nothing from anywhere.
+CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'"
+
+
+def report_page(report: Report, base: str | None = None, query: str = "") -> str:
+    """`base` is where the plugin is mounted; without it, the page links to nothing."""
+    judgement = report.judgement
+    modes = {arm.name: arm.mode for arm in judgement.arms}
+    colours = mode_colours(modes.values())
+    styles = ArmStyles(modes, colours)
+    is_live = report.subject["status"] == "running"
+    return _render(
+        "report.html",
+        report=report,
+        subject=report.subject,
+        goal=judgement.goal,
+        base=base,
+        query=query and f"?{query}",
+        is_live=is_live,
+        refresh=bool(is_live and base is not None),
+        colour={arm: colours[mode] for arm, mode in modes.items()},
+        scenarios=[_scenario(report, name, styles) for name in by_scenario(judgement.arms)],
+        timeline=timeline_chart(
+            report.timeline, report.runs, report.points, report.injections, styles
+        ),
+        setup=arms_by_fact(judgement.study.runs),
+        tables=TABLES,
+        figure_count=len(FIGURES),
+        alone={arm.name for arm in judgement.arms if arm.tenants == 1},
+    )
+
+
+def list_page(subjects: Sequence[Row], base: str) -> str:
+    is_live = any(each["status"] == "running" for each in subjects)
+    return _render("list.html", subjects=subjects, base=base, refresh=is_live)
+
+
+def message_page(title: str, text: str, base: str, refresh: bool = False) -> str:
+    return _render("message.html", title=title, text=text, base=base, refresh=refresh)
+
+
+def _scenario(report: Report, name: str, styles: ArmStyles) -> dict[str, Any]:
+    judgement = report.judgement
+
+    def own(rows: Iterable[Row]) -> list[Row]:
+        return [row for row in rows if row["scenario"] == name]
+
+    estimates = own(judgement.estimates)
+    throughput = common_throughput(by_scenario(judgement.arms)[name])
+    charts = []
+    for kind, limit_ms in (
+        ("ttft", judgement.goal.slo_ttft_ms),
+        ("itl", judgement.goal.slo_itl_ms),
+    ):
+        for rank in (99, 50):
+            latency = f"{kind}_p{rank}_ms"
+            if chart := tradeoff_chart(estimates, throughput, latency, limit_ms, styles):
+                charts.append(chart)
+                break
+    # Where the loads are the same, the other basis is the same comparison.
+    compared = [
+        row
+        for row in own(judgement.comparisons)
+        if row["basis"] == "per_device" or row["load"] != row["baseline_load"]
+    ]
+    return {
+        "name": None if name == ONLY_SCENARIO else name,
+        "advice": next(each for each in report.advice if each.scenario == name),
+        "standings": own(judgement.standings),
+        "charts": charts,
+        "estimates": _pivot(estimates),
+        "comparisons": {
+            key: _pivot(rows) for key, rows in _grouped(compared, "baseline", "basis").items()
+        },
+        "frontier": own(judgement.frontier),
+        "frontier_chart": frontier_chart(own(judgement.frontier), styles),
+    }
+
+
+def _pivot(rows: Sequence[Row]) -> dict[str, Any]:
+    """A line for each arm and load, and a column for each figure."""
+    lines = _grouped(rows, "arm", "load").values()
+    return {
+        "figures": [name for name in FIGURES if any(row["figure"] == name for row in rows)],
+        "lines": [(own[0], {row["figure"]: row for row in own}) for own in lines],
+        "rows": rows,
+    }
+
+
+def _grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Hashable, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return dict(groups)
+
+
+def _render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values, now=datetime.now(UTC))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: wording.UNKNOWN if value is None else value,
+    )
+    filters: dict[str, Callable[..., object]] = {
+        "number": wording.number,
+        "percent": wording.percent,
+        "duration": wording.duration,
+        "words": wording.words,
+        "goal_in_words": wording.goal_in_words,
+        "grouped": _grouped,
+        "load": lambda value: None if value is None else f"{value:g}",
+        "label": lambda figure: FIGURES[figure].label if figure in FIGURES else figure,
+        "time": lambda time: time and f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
+    }
+    environment.filters.update(filters)
+    environment.globals.update(refresh_s=REFRESH_S, content_policy=CONTENT_POLICY)
+    return environment

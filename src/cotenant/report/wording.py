@@ -1,0 +1,59 @@
+"""Numbers, lists and goals as people read them."""
+
+import math
+from collections.abc import Iterable
+from decimal import Decimal
+
+from cotenant.spec.goal import Goal
+
+UNKNOWN = "\N{EN DASH}"
+_NEEDS = {
+    "crashes": "a neighbour's crash must do no harm",
+    "slowdowns": "a neighbour must neither harm nor slow it",
+}
+
+
+def number(value: float | Decimal | None) -> str:
+    """Three significant digits, but never fewer than the whole part has."""
+    if value is None:
+        return UNKNOWN
+    value = float(value)
+    if not value or not math.isfinite(value):
+        return f"{value:g}"
+    if abs(value) >= 1e9 or abs(value) < 1e-4:
+        return f"{value:.2g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def percent(ratio: float | None) -> str:
+    if ratio is None:
+        return UNKNOWN
+    return f"{100 * ratio:.1f}%" if ratio < 10 else f"{number(100 * ratio)}%"
+
+
+def duration(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").replace("slo", "SLO", name.endswith("_slo"))
+
+
+def listed(items: Iterable[str], joiner: str = "and") -> str:
+    *first, last = items
+    return f"{', '.join(first)} {joiner} {last}" if first else last
+
+
+def goal_in_words(goal: Goal) -> str:
+    limits = [
+        *([f"{goal.slo_ttft_ms:g} ms to the first token"] if goal.slo_ttft_ms else []),
+        *([f"{goal.slo_itl_ms:g} ms between tokens"] if goal.slo_itl_ms else []),
+    ]
+    slo = (
+        f"{goal.slo_percentile:g}% of every tenant's requests within {listed(limits)}"
+        if limits
+        else "no limit on latency"
+    )
+    need = _NEEDS.get(goal.isolation, "no need for isolation")
+    return f"The most tokens from one device, with {slo}; {need}."

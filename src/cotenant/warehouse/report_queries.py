@@ -1,0 +1,113 @@
+"""What a report shows besides its judgement, read from the views."""
+
+from collections.abc import Sequence
+from typing import Any
+from uuid import UUID
+
+from cotenant.warehouse.facts import Connection, Row, rows_of
+
+MAX_LISTED = 500
+_TIMELINE_STEPS = 400
+
+
+def list_subjects(connection: Connection) -> list[Row]:
+    """Studies and lone runs, the latest first."""
+    return rows_of(
+        connection, f"{_SUBJECTS} AND is_listed ORDER BY started_at DESC LIMIT %s", MAX_LISTED
+    )
+
+
+def describe_subject(connection: Connection, subject_id: UUID) -> Row | None:
+    return next(iter(rows_of(connection, f"{_SUBJECTS} AND id = %s", subject_id)), None)
+
+
+def subject_of_dag_run(connection: Connection, dag_id: str, dag_run_id: str) -> UUID | None:
+    query = f"{_SUBJECTS} AND (dag_id, dag_run_id) = (%s, %s) ORDER BY started_at DESC LIMIT 1"
+    return next((row["id"] for row in rows_of(connection, query, dag_id, dag_run_id)), None)
+
+
+def run_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+    query = "SELECT * FROM results.runs WHERE run_id = ANY (%s) ORDER BY started_at, arm"
+    return rows_of(connection, query, list(run_ids))
+
+
+def evidence_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+    return rows_of(connection, _EVIDENCE, list(run_ids))
+
+
+def fault_rows(connection: Connection, subject_id: UUID) -> list[Row]:
+    """The mode x fault matrix, added up over rounds."""
+    return rows_of(connection, _FAULTS, subject_id)
+
+
+def injection_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+    return rows_of(connection, _INJECTIONS, list(run_ids))
+
+
+def timeline_rows(connection: Connection, runs: Sequence[Row]) -> list[Row]:
+    """Means over steps so wide that all the runs together make a few hundred."""
+    span: dict[str, Any] = rows_of(connection, _SPAN, [run["run_id"] for run in runs])[0]
+    if span["seconds"] is None:
+        return []
+    step_s = max(1.0, float(span["seconds"]) / _TIMELINE_STEPS)
+    return rows_of(connection, _TIMELINE, step_s, [run["run_id"] for run in runs])
+
+
+_SUBJECTS = """
+    SELECT * FROM (
+        SELECT study_id AS id, 'study' AS kind, true AS is_listed, NULL::uuid AS study_id,
+               coalesce(name, dag_run_id) AS name, origin, credit, status, failure, arms, rounds,
+               planned_runs, succeeded_runs, skipped_arms, estimated_device_s, settings,
+               started_at, ended_at, 'compare_modes' AS dag_id, dag_run_id,
+               own.device_kind, own.dag_ids
+        FROM results.studies s, LATERAL (
+            SELECT min(device_kind) AS device_kind,
+                   array_remove(array_agg(DISTINCT dag_id), NULL) AS dag_ids
+            FROM results.runs r WHERE r.study_id = s.study_id) own
+        UNION ALL
+        SELECT run_id, 'run', study_id IS NULL, study_id,
+               coalesce(dag_run_id, arm), origin,
+               (SELECT credit FROM results.studies s WHERE s.study_id = r.study_id),
+               status, failure, ARRAY[arm], 1, 1, (status = 'succeeded')::integer, '{}', NULL,
+               settings, started_at, ended_at, coalesce(dag_id, 'compare_modes'), dag_run_id,
+               device_kind, NULL
+        FROM results.runs r) subjects
+    WHERE true
+"""
+_EVIDENCE = """
+    SELECT r.arm, r.round, e.run_id, stage, tenant, check_name, verdict, expected, observed
+    FROM results.evidence e JOIN results.runs r USING (run_id, attempt)
+    WHERE run_id = ANY (%s) ORDER BY r.started_at, stage DESC, tenant, check_name
+"""
+_FAULTS = """
+    SELECT fault, victim, arm, min(mode) AS mode, origin, device_kind,
+           (array_agg(verdict ORDER BY array_position(ARRAY['fatal', 'disturbed', 'slowed',
+               'survived', 'isolated', 'node_fault', 'inconclusive'], verdict)))[1] AS verdict,
+           sum(trials) AS trials, sum(conclusive_trials) AS conclusive_trials,
+           sum(survived_trials) AS survived_trials, max(worst_slowdown) AS worst_slowdown,
+           max(longest_stall_ms) AS longest_stall_ms, max(longest_recovery_s) AS longest_recovery_s,
+           string_agg(DISTINCT reason, '; ') AS reason
+    FROM results.faults
+    WHERE %s IN (study_id, run_id)
+    GROUP BY fault, victim, arm, origin, device_kind
+    ORDER BY fault, victim DESC, arm
+"""
+_INJECTIONS = """
+    SELECT run_id, arm, fault, victim, verdict, injected_at, watched_until
+    FROM results.fault_trials WHERE run_id = ANY (%s) AND injected_at IS NOT NULL
+    ORDER BY injected_at
+"""
+_SPAN = """
+    SELECT extract(epoch FROM max(coalesce(ended_at, now())) - min(started_at)) AS seconds
+    FROM results.runs WHERE run_id = ANY (%s)
+"""
+_TIMELINE = """
+    SELECT run_id, attempt, device,
+           min(sampled_at) AS sampled_at, avg(utilization_pct) AS utilization_pct,
+           avg(other_cpu_cores) AS other_cpu_cores, avg(power_w) AS power_w,
+           avg(gpu_memory_used_mib) AS gpu_memory_used_mib, avg(temperature_c) AS temperature_c
+    FROM (SELECT *, date_bin(%s * interval '1 second', sampled_at, 'epoch') AS step
+          FROM results.device_samples
+          WHERE run_id = ANY (%s) AND tenant IS NULL AND device <> 'host') s
+    GROUP BY run_id, attempt, device, step ORDER BY 4
+"""

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+
+from cotenant.report.advice import advise
+from tests.support.made_up_studies import CRASHES, OTHERWISE, judged, only, point, rounds, run
+
+FAST, SLOW = [100] * 100, [900] * 100
+
+
+def standings(judgement):
+    return {row["arm"]: row["standing"] for row in judgement.standings}
+
+
+def advice(judgement):
+    [found] = advise(judgement.standings, judgement.goal)
+    return found
+
+
+def test_a_clear_leader_is_recommended_with_its_interval_and_cost():
+    found = judged(*rounds("a", 100), *rounds("b", 250, OTHERWISE), price_per_hour=1.8)
+    assert standings(found) == {"b": "recommended", "a": "behind"}
+    assert found.standings[0]["cost_per_million_tokens"] == pytest.approx(2)
+    assert advice(found).headline == "Use b."
+    assert "250 tokens/s (95% interval 247 to 253, from 3 rounds)" in advice(found).sentences[0]
+
+
+def test_a_lead_within_the_noise_is_too_close_to_call():
+    found = judged(*rounds("a", 100), *rounds("b", 110, (1, 0.8, 1.2)), *rounds("c", 1, OTHERWISE))
+    assert advice(found).headline == "Too close to call between b and a."
+
+
+@pytest.mark.parametrize(("rate", "answer"), [(200, "leads"), (102, "too_close_to_call")])
+def test_one_round_never_gives_a_firm_winner(rate, answer):
+    assert advice(judged(run("a", point(100)), run("b", point(rate)))).answer == answer
+
+
+def test_the_worst_tenant_decides_and_no_mode_meeting_it_is_an_answer():
+    # Pooled, over 99% of the requests are fast.
+    lopsided = run("a", point(100, ttft_ms=[[100] * 1000, [900] * 5]))
+    found = judged(lopsided, slo_ttft_ms=500)
+    assert advice(found).headline == "No mode meets this."
+    assert "0% of the worst tenant's" in found.standings[0]["reason"]
+
+
+def test_a_failed_request_is_a_miss():
+    lossy = run("a", point(100, ttft_ms=[[100] * 97 + [np.inf] * 3]))
+    assert standings(judged(lossy, slo_itl_ms=50)) == {"a": "misses_slo"}
+    assert standings(judged(lossy, slo_itl_ms=50, slo_percentile=95)) == {"a": "recommended"}
+
+
+def test_an_arm_counts_up_to_its_first_miss():
+    levels = [point(10 * load, load, [own]) for load, own in ((2, FAST), (4, SLOW), (8, FAST))]
+    row = judged(run("a", *levels), slo_ttft_ms=500).standings[0]
+    assert (row["load"], row["throughput"], row["caveats"]) == (2, 20, [])
+
+
+def test_missing_it_in_one_round_is_missing_it():
+    runs = run("a", point(10)), run("a", point(10, ttft_ms=[SLOW]), number=2)
+    row = judged(*runs, slo_ttft_ms=500).standings[0]
+    assert (row["standing"], row["reason"][:16]) == ("misses_slo", "in 1 of 2 rounds")
+
+
+def test_a_pass_on_few_requests_or_at_the_top_load_carries_its_caveats():
+    sentences = advice(judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500)).sentences
+    assert "only 7 requests" in sentences[-2]
+    assert "highest load tried" in sentences[-1]
+
+
+def test_cache_hits_cannot_earn_a_pass_but_do_not_excuse_a_miss():
+    runs = (
+        run(arm, point(10, 2, [own], cache_hit_pct=90)) for arm, own in (("a", FAST), ("b", SLOW))
+    )
+    found = judged(*runs, slo_ttft_ms=500)
+    assert standings(found) == {"a": "not_ranked", "b": "misses_slo"}
+    assert advice(found).answer == "cannot_tell"
+
+
+@pytest.mark.parametrize(
+    ("limit", "percentile", "standing"),
+    [(500, 50, "recommended"), (500, 99, "not_ranked"), (100, 99, "misses_slo")],
+)
+def test_a_published_median_settles_only_what_it_can(limit, percentile, standing):
+    summary = run("a", point(10, ttft_ms=None, ttft_p50_ms=200), origin="imported")
+    assert standings(judged(summary, slo_ttft_ms=limit, slo_percentile=percentile)) == {
+        "a": standing
+    }
+
+
+def test_without_an_slo_an_arm_gains_nothing_from_having_been_pushed_further():
+    found = judged(run("a", point(100, 2)), run("b", point(50, 2), point(500, 64)))
+    assert standings(found) == {"a": "leads", "b": "trails"}
+
+
+@pytest.mark.parametrize(
+    ("need", "expected"),
+    [
+        ("none", "leads trails trails trails trails"),
+        ("crashes", "ruled_out untested leads trails trails"),
+        ("slowdowns", "ruled_out untested ruled_out leads trails"),
+    ],
+)
+def test_isolation_rests_on_each_arms_own_trials(need, expected):
+    calm = dict.fromkeys([*CRASHES, "compute_hog", "memory_hog"], "isolated")
+    runs = [
+        run("mps-v3", point(500), faults=calm | {"trap": "fatal"}),
+        run("mps-v2", point(400), faults={"oom": "isolated", "trap": "inconclusive"}),
+        run("hami", point(300), faults=calm | {"compute_hog": "slowed"}),
+        run("mig", point(200), faults=calm),
+        run("exclusive", point(100), tenants=1),
+    ]
+    found = standings(judged(*runs, isolation=need))
+    assert [found[each.arm] for each in runs] == expected.split()
+
+
+def test_if_one_model_a_device_wins_the_best_way_to_share_is_named_too():
+    found = judged(*rounds("one", 300, tenants=1), *rounds("two", 100, OTHERWISE))
+    assert any(
+        "must share a device, the highest is two" in each for each in advice(found).sentences
+    )
+
+
+def test_the_frontier_keeps_whatever_is_best_in_some_way():
+    safe = dict.fromkeys(CRASHES, "isolated")
+    rows = judged(
+        run("fast", point(300), tenants=1),
+        run("dense", point(100, ttft_ms=[SLOW]), tenants=4),
+        run("safe", point(90, ttft_ms=[SLOW]), faults=safe),
+        run("poor", point(80, ttft_ms=[SLOW])),
+        run("cached", point(999, cache_hit_pct=99)),
+    ).frontier
+    assert {row["arm"]: row["on_frontier"] for row in rows} == {
+        "fast": True,
+        "dense": True,
+        "safe": True,
+        "poor": False,
+    }
+    assert only(rows, arm="poor")["dominated_by"] == "dense at load 2"

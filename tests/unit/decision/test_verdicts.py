@@ -1,0 +1,134 @@
+import math
+
+import pytest
+from scipy import stats
+
+from cotenant.analysis.decision.statistics import holm
+from tests.support.made_up_studies import OTHERWISE, judged, only, point, rounds, run
+from tests.support.simulated_studies import called_different_pct, coverage_pct
+
+RATE = {"figure": "tokens_per_s", "basis": "per_device"}
+
+
+@pytest.mark.parametrize(
+    ("count", "noise"), [(2, {}), (3, {"spreads": [0.01, 0.1], "heavy_tails": True}), (5, {})]
+)
+def test_the_interval_covers_the_truth(count, noise):
+    assert 93 <= coverage_pct(1000, count, **noise) <= 97
+
+
+def test_identical_arms_are_rarely_called_different_anywhere_in_a_study():
+    assert called_different_pct(600, 3, [1, 1, 1, 1]) <= 5
+
+
+def test_a_real_difference_is_found():
+    assert called_different_pct(50, 5, [1, 1, 1, 1.3]) >= 90
+
+
+def test_the_interval_is_that_of_a_paired_t_test_on_logarithms():
+    base, own = (100, 140, 90, 120), (121, 160, 115, 139)
+    found = judged(*rounds("a", 1, base), *rounds("b", 1, own))
+    row = only(found.comparisons, **RATE)
+    test = stats.ttest_rel(*([math.log(value) for value in side] for side in (own, base)))
+    interval = [math.exp(end) for end in test.confidence_interval()]
+    assert [row["ratio_low"], row["ratio_high"]] == pytest.approx(interval)
+    # The only test with noise, although it is listed on both bases.
+    assert row["p_adjusted"] == pytest.approx(test.pvalue)
+
+
+def test_holm_steps_down_and_keeps_the_order():
+    assert holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("rate", "noise", "verdict"),
+    [
+        (200, OTHERWISE, "better"),
+        (50, OTHERWISE, "worse"),
+        (100.5, OTHERWISE, "equivalent"),
+        (110, (1, 0.8, 1.2), "too_close_to_call"),
+    ],
+)
+def test_each_verdict(rate, noise, verdict):
+    found = judged(*rounds("a", 100), *rounds("b", rate, noise))
+    assert only(found.comparisons, **RATE)["verdict"] == verdict
+
+
+def test_a_lower_latency_is_the_better_one():
+    runs = [
+        run(arm, point(10, ttft_ms=[[wait] * 100]), number=number)
+        for arm, waits in (("a", (400, 410, 390)), ("b", (100, 101, 100)))
+        for number, wait in enumerate(waits)
+    ]
+    row = only(judged(*runs).comparisons, figure="ttft_p99_ms", basis="per_device")
+    assert (row["verdict"], round(row["ratio"], 2)) == ("better", 0.25)
+
+
+def test_trials_of_one_deployment_give_no_interval_and_that_is_said():
+    found = judged(
+        run("a", point(10), point(11), point(9)), run("b", point(50), point(52), point(48))
+    )
+    row = only(found.comparisons, **RATE)
+    assert (row["ratio"], row["ratio_low"], row["rounds"]) == (pytest.approx(5), None, 1)
+    assert (row["verdict"], row["note"]) == ("no_interval", "one round gives no interval")
+
+
+@pytest.mark.parametrize(("noise", "note"), [((1, 1, 1), "same ratio"), ((1, 0, 1), "is 0")])
+def test_rounds_that_cannot_show_their_noise_give_no_interval(noise, note):
+    row = only(judged(*rounds("a", 10, (1, 1, 1)), *rounds("b", 20, noise)).comparisons, **RATE)
+    assert row["verdict"] == "no_interval"
+    assert note in row["note"]
+
+
+def test_the_two_bases_match_different_loads():
+    single = run("a", point(100, 1), point(200, 2), tenants=1)
+    rows = judged(single, run("b", point(150, 2))).comparisons
+    ratios = {row["basis"]: row["ratio"] for row in rows if row["figure"] == "tokens_per_s"}
+    assert ratios == pytest.approx({"per_device": 0.75, "per_tenant": 1.5})
+
+
+def test_one_kind_of_throughput_is_never_set_against_another():
+    summed = run("b", point(None, tokens_per_s_summed=30), origin="imported")
+    rows = judged(run("a", point(10, tokens_per_s_summed=20)), summed).comparisons
+    ratios = {row["figure"]: row["ratio"] for row in rows if "tokens" in row["figure"]}
+    assert ratios == pytest.approx({"tokens_per_s_summed": 1.5})
+
+
+def test_percentiles_are_pooled_and_never_averaged():
+    trials = point(10, ttft_ms=[[1, 2, 3, 4]]), point(10, ttft_ms=[[1000]])
+    assert only(judged(run("a", *trials)).estimates, figure="ttft_p50_ms")["value"] == 3
+
+
+def test_an_unproven_arm_is_in_no_comparison_and_a_barred_round_is_left_out():
+    spoilt = run("b", point(900, cache_hit_pct=80), number=4)
+    runs = *rounds("a", 100, (1, 1.01, 0.99, 1)), *rounds("b", 50, OTHERWISE), spoilt
+    rows = judged(*runs, run("c", point(99, verified=False))).comparisons
+    row = only(rows, **RATE)
+    assert (row["arm"], row["rounds"], round(row["ratio"], 2)) == ("b", 3, 0.5)
+    assert only(rows, figure="itl_p50_ms", basis="per_device")["rounds"] == 4
+
+
+def test_the_native_pair_is_a_baseline_too_unless_one_is_chosen():
+    runs = [run(arm, point(10)) for arm in ("exclusive", "hami", "native_pair")]
+
+    def baselines(**settings):
+        rows = judged(*runs, settings=settings).comparisons
+        return {row["baseline"] for row in rows if row["arm"] == "hami"}
+
+    assert baselines() == {"exclusive", "native_pair"}
+    assert baselines(baseline=["native_pair"]) == {"native_pair"}
+
+
+def test_in_a_sweep_each_arm_meets_the_baseline_that_did_the_same_work():
+    runs = [
+        run(f"{mode}-{execution}", point(10), settings={"execution": execution})
+        for execution in ("graph", "eager")
+        for mode in ("a", "b")
+    ]
+    pairs = {(row["scenario"], row["arm"], row["baseline"]) for row in judged(*runs).comparisons}
+    assert pairs == {
+        ("execution=graph", "b-graph", "a-graph"),
+        ("execution=eager", "b-eager", "a-eager"),
+    }
+    across = only(judged(runs[0], runs[3]).comparisons, **RATE)
+    assert across["setup_differences"] == ["execution: eager against graph"]

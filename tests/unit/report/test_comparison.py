@@ -1,0 +1,62 @@
+import json
+
+from cotenant.report.comparison import level_rows, print_comparison
+from cotenant.report.formats import Format
+from tests.support.made_up_studies import judged, point, run
+
+ERRORS = {"flag_reasons": {"errors": "some"}}
+
+
+def test_rates_are_averaged_and_latencies_pooled_over_trials_and_rounds():
+    first, second = point(20, ttft_ms=[[1, 2, 3, 4]]), point(40, ttft_ms=[[1000]])
+    _, b = level_rows(judged(run("a", point(10)), run("b", first), run("b", second, number=2)))
+    figures = [b[key] for key in ("points", "tokens_per_s", "of_baseline_pct", "ttft_p50_ms")]
+    assert figures == [2, 30, 300, 3]
+
+
+def test_flagged_and_unproven_points_are_shown_but_never_ranked():
+    found = judged(
+        run("a", point(10)),
+        run("b", point(20), point(90, **ERRORS)),
+        run("c", point(99, verified=False)),
+    )
+    keys = ("mode", "tokens_per_s", "of_baseline_pct", "unranked")
+    assert [tuple(map(row.get, keys)) for row in level_rows(found)] == [
+        ("a", 10, 100, []),
+        ("b", 20, 200, []),
+        ("b", 90, None, ["errors"]),
+        ("c", 99, None, ["mode_not_proven"]),
+    ]
+
+
+def test_nothing_is_measured_against_an_unproven_baseline_or_another_load():
+    found = judged(run("a", point(10, verified=False), point(10, 4)), run("b", point(20)))
+    assert [row["of_baseline_pct"] for row in level_rows(found) if row["mode"] == "b"] == [None]
+
+
+def test_the_printed_result_carries_its_labels_and_caveats(capsys):
+    disturbed = point(20, **ERRORS, other_cpu_cores=1.2, edge_error_pct=-3, cache_hit_pct=9)
+    found = judged(run("a", point(10), kernel="6"), run("b", disturbed, kernel="7"))
+    print_comparison(found, Format.TABLE)
+    text = " ".join(capsys.readouterr().out.split())
+    for phrase in (
+        "GPU results, measured",
+        "equal load per device",
+        "One round gives no interval",
+        "b at load 2 is not ranked: cache_hits, errors",
+        "busy machine",
+        "move tokens/s by -3% to -3%",
+        "differ in kernel: 6 in a; 7 in b",
+    ):
+        assert phrase in text
+    print_comparison(found, Format.JSON)
+    out, err = capsys.readouterr()
+    assert {(row["origin"], row["device_kind"]) for row in json.loads(out)} == {("measured", "gpu")}
+    assert "busy machine" in err
+
+
+def test_each_gpu_is_set_against_the_same_one_of_the_baseline_or_else_against_all():
+    base = run("a", point(10, device="gpu0"), point(30, device="gpu3"))
+    other = run("b", point(5, device="gpu0"), point(5, device="gpu1"))
+    rows = [(row["device"], row["of_baseline_pct"]) for row in level_rows(judged(base, other))]
+    assert rows[2:] == [("gpu0", 50), ("gpu1", 25)]
