@@ -6,6 +6,7 @@ import resource
 import sys
 import threading
 import time
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -51,7 +52,8 @@ def main(settings: Message) -> None:
         os.sched_setaffinity(0, settings["cores"])
     # An open loop has a connection for each request that waits.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     outbox = Outbox(Path(settings["folder"]))
     serve(settings["port"], outbox, LoadAgent(outbox, settings["port"]).actions())
 

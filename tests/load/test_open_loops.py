@@ -11,6 +11,7 @@ from cotenant.analysis.search_progress import next_level
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
 from cotenant.cluster.backlog import await_no_backlog
 from cotenant.cluster.channel import PodConnection
+from cotenant.cluster.load_batch import LoadBatch
 from cotenant.cluster.readiness import why_no_completion
 from cotenant.cluster.scheduled_batch import ScheduledBatch, TraceBatch
 from cotenant.spec.catalogue import Catalogue
@@ -22,6 +23,7 @@ from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server
 
 pytestmark = pytest.mark.long
+SHOWN = ("slo_met", "slo_attainment_pct", "generator_busy_pct", "send_lag_p99_ms")
 
 
 def started(batch, servers, levels):
@@ -127,9 +129,6 @@ def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
     assert json.loads(exported["load-1/export/tenant-1/profile_export_aiperf.json"])["is_complete"]
 
 
-SHOWN = ("slo_met", "slo_attainment_pct", "generator_busy_pct", "send_lag_p99_ms")
-
-
 def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_path, own_templates):
     lines = [
         {"timestamp": 5000 + 250 * at, "input_length": 600 + at, "output_length": 5 + at}
@@ -157,6 +156,16 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
     beginnings = [{prompt[:500] for prompt in prompts} for prompts in replays]
     assert [len(own) for own in beginnings] == [1] * 4
     assert len(set.union(*beginnings)) == 4
+
+
+def test_a_closed_loops_fast_timer_is_no_saturation(tmp_path):
+    made = plan(tenants=1, concurrency=[200], duration_s=5, output_tokens=4)
+    with load_agent(tmp_path, made) as agent, stub_server(reply_s=4) as server:
+        batch = started(LoadBatch(agent, made, 1), [server], made.levels)
+        point = run(batch, made, made.levels[0])[1].point
+        batch.finish()
+    print([point[key] for key in SHOWN])
+    assert point["generator_busy_pct"] < 30
 
 
 def test_a_generator_that_cannot_keep_up_proves_nothing(tmp_path):
