@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from cotenant.paths import bundled_dir
+from tests.support.bundles import edit_table, raised, text_of
 from tests.support.real_stack import SHORT, DagRun
 
 RECOMPUTE = """
@@ -208,3 +209,17 @@ def test_analyze_gives_the_warehouses_figures_from_the_raw_files(stack, runs):
         "ttft_p99_ms",
     ):
         assert analyzed[key] == pytest.approx(stored[key])
+
+
+def test_its_bundle_verifies_and_is_the_study_that_is_there(stack, runs, tmp_path):
+    arguments = ["--out", tmp_path, "--anonymise", "--format", "json"]
+    checked = json.loads(stack.command("export", runs[0]["study_id"], *arguments).stdout)
+    counts = {row["what"]: row["count"] for row in checked}
+    for view in ("points", "tenant_points", "requests", "device_samples"):
+        assert counts[view] == sum(len(of_run(stack, view, run)) for run in runs)
+    text = text_of(tmp_path)
+    assert str(stack.home) not in text
+    assert f'"{stack.site["node"]}"' not in text
+    assert "already there" in stack.command("import", tmp_path).stdout
+    edit_table(tmp_path, "points", raised("tokens_per_s"))
+    assert "points.parquet: tokens_per_s" in stack.command("verify", tmp_path, expect=1).stderr

@@ -61,7 +61,7 @@ def scheduled(due_s, tenant="tenant-1", ttft_ms=100.0, lag_ms=1, **phase):
     return load(requests, tenant, due_ns=[at(each) for each in due_s], **phase)
 
 
-def record_line(request_id="a", start_s=0, phase="profiling", **parts):
+def record_line(request_id="a", start_s=0, phase="profiling", tokens=3, **parts):
     """A line as AIPerf writes it, cut down to what is read."""
     metadata = {
         "x_request_id": request_id,
@@ -74,7 +74,7 @@ def record_line(request_id="a", start_s=0, phase="profiling", **parts):
         "time_to_first_token": {"value": 100.0, "unit": "ms"},
         "request_latency": {"value": 300.0, "unit": "ms"},
         "inter_chunk_latency": {"value": [100.0, 100.0], "unit": "ms"},
-        "output_sequence_length": {"value": 3, "unit": "tokens"},
+        "output_sequence_length": {"value": tokens, "unit": "tokens"},
     }
     return json.dumps({"metadata": metadata, "metrics": metrics} | parts).encode() + b"\n"
 

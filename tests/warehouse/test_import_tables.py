@@ -10,6 +10,14 @@ from cotenant.warehouse.subjects import find_subject
 from tests.support.stored_run import HIGH, LOW, pair
 
 OWN = "arm,tenants,concurrency,tokens_per_s,note\nmps,2,4,100.5,first\nmig,2,4,90,second\n"
+RATIO = """
+    SELECT ratio FROM results.comparisons
+    WHERE (study_id, arm, baseline, figure, load) = (%s, %s, %s, %s, %s)
+          AND basis LIKE %s AND scenario LIKE %s"""
+CACHED = """
+    SELECT r.arm, settings ->> 'suite' AS suite, count(*) AS points
+    FROM results.points p JOIN results.runs r USING (run_id)
+    WHERE r.study_id = %s AND 'cache_hits' = ANY (audit_flags) GROUP BY 1, 2"""
 
 
 @pytest.fixture
@@ -131,3 +139,49 @@ def test_points_and_faults_come_back_from_their_own_csv(imported, cotenant, tabl
     source = matrix.format(imported("hami-a100")["study_id"])
     found = imported(table("matrix.csv", cotenant("sql", source, "--format", "csv")[1]))
     assert rows(matrix.format(found["study_id"])) == rows(source)
+
+
+@pytest.mark.parametrize("source", ["files", "shipped"])
+def test_the_published_ratios_follow_from_the_figures(imported, rows, request, source):
+    hami, nvidia = "hami-a100", "nvidia-a100"
+    if source == "files":
+        folder = request.getfixturevalue("published_tables")
+        hami, nvidia = folder / "hami_throughput.csv", folder / "nvidia_a100_sweep.csv"
+    hami = imported(hami, "--baseline", "native_pair")["study_id"]
+    nvidia = imported(nvidia)["study_id"]
+
+    def percent(study_id, arm, baseline, figure, load, basis="device", scenario="%"):
+        [row] = rows(
+            RATIO, study_id, arm, baseline, f"tokens_per_s_{figure}", load, f"%{basis}%", scenario
+        )
+        return round(100 * row["ratio"], 1)
+
+    graph = "%fixed_cache%graph%"
+    assert percent(hami, "hami_50", "native_pair", "summed", 8, scenario=graph) == 100.1
+    assert percent(hami, "mps_v2", "native_pair", "summed", 8, scenario=graph) == 133.9
+    assert percent(hami, "mps_v2", "native_pair", "span", 8, scenario=graph) == 119.4
+    fractions = (nvidia, "kai_gpu_fractions_fork", "exclusive", "summed", 2)
+    assert (percent(*fractions), percent(*fractions, "tenant")) == (63.5, 129.6)
+    assert rows(CACHED, hami) == [{"arm": "native_single", "suite": "standard", "points": 8}]
+
+
+def test_folders_add_arms_and_rounds_but_never_count_twice(
+    imported, cotenant, aiperf_samples, rows
+):
+    pair, to = sorted(aiperf_samples.glob("pair-*")), ["--study", "folders", "--mode", "cpu_shared"]
+    found = imported(*pair, *to)
+    assert imported(*pair, *to)["status"] == "already there"
+    code, _, said = cotenant("import", *pair, *to, "--set", "round=2")
+    assert (code, "already holds the requests" in said) == (2, True)
+    imported(aiperf_samples / "single", "--study", "folders", "--mode", "cpu_exclusive")
+    imported(*pair, *to, "--set", "model=named", "--replace")
+    stored = rows(
+        """SELECT arm, model, (SELECT count(*) FROM results.requests WHERE run_id = r.run_id),
+                  (SELECT count(*) FROM results.artifacts WHERE run_id = r.run_id) AS files
+           FROM results.runs r WHERE study_id = %s ORDER BY 1""",
+        found["study_id"],
+    )
+    assert [tuple(row.values()) for row in stored] == [
+        ("cpu_exclusive", "smollm2-135m", 20, 3),
+        ("cpu_shared", "named", 32, 6),
+    ]

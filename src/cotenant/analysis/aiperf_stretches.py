@@ -141,7 +141,8 @@ def _seconds(time: datetime) -> float:
 def _require_distinct(stretches: Sequence[Stretch]) -> None:
     for one, other in combinations(stretches, 2):
         firsts = [each.load.requests[0].request_id for each in (one, other) if each.load]
-        if (one.summary and one.summary == other.summary) or len(set(firsts)) < len(firsts):
+        is_same = one.summary and one.summary.start_time and one.summary == other.summary
+        if is_same or len(set(firsts)) < len(firsts):
             raise InputError(
                 f"{one.tenant} and {other.tenant} hold the same requests; give each folder once"
             )

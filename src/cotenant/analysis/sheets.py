@@ -96,7 +96,7 @@ def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[s
         for row in reader:
             # `sql --format csv` guards with an apostrophe what a spreadsheet would run.
             cells = [re.sub(r"^'(?=[=+\-@])", "", cell.strip("\ufeff\x1a").strip()) for cell in row]
-            if any(cells) and not cells[0].startswith("# "):
+            if any(cells) and not cells[0].startswith(("# ", "```")):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise csv.Error(f"line {reader.line_num}: not whole CSV: {error}") from None

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, read_params
-from cotenant.errors import InputError
+from cotenant.errors import CotenantError, InputError
 from cotenant.report.formats import Format, print_rows, printable
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
+    from cotenant.exchange.bundle.verifying import Verification
     from cotenant.exchange.imported_study import Imported
 
 _Text = str | None
+_IMPORTED = ["study_id", "study", "source", "points", "fault_trials", "status"]
+_STATUS = {True: "imported", False: "already there"}
+_MOST_PROBLEMS = 100
 
 
 def import_(
@@ -51,11 +55,17 @@ def import_(
 ) -> None:
     """Store results that were measured elsewhere. Importing twice changes nothing."""
     from cotenant.exchange import importing, published
+    from cotenant.exchange.bundle.hashes import is_bundle
     from cotenant.exchange.imported_study import Destination, store_study
 
     flags = {"baseline": baseline, "arm": arm, "mode": mode, "device_kind": device_kind}
     given = read_params(None, assignments) | {k: v for k, v in flags.items() if v is not None}
     judged, described = importing.split_settings(given)
+    if any(map(is_bundle, paths)):
+        if given or study or credit or phase or replace or not all(map(is_bundle, paths)):
+            raise InputError("a bundle is imported as it is: with no options, and no other source")
+        _import_bundles(paths, form)
+        return
     if names := importing.published_names(paths):
         if described or study or credit or phase:
             raise InputError("a published study takes no options but a baseline, margin and goal")
@@ -68,6 +78,78 @@ def import_(
         to = Destination(name, study is not None, replace, credit, judged)
         done = [store_study(_warehouse(), sources, to)]
     _print_imported(done, form)
+
+
+def export(
+    subject: Annotated[
+        _Text,
+        typer.Argument(
+            metavar="[ID]", help="A study or a run, by id or name. By default the latest."
+        ),
+    ] = None,
+    *,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or an empty folder.")],
+    anonymise: Annotated[
+        bool, typer.Option("--anonymise", "--anonymize", help="Replace host names and GPU UUIDs.")
+    ] = False,
+    artifacts: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A copy of the artifact store, if that is elsewhere."),
+    ] = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Write a bundle that someone else can check, import and run again."""
+    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.exchange.bundle.writing import export_bundle, require_free
+    from cotenant.stack.progress import say
+    from cotenant.warehouse.subjects import find_subject
+
+    require_free(out)
+    engine = _warehouse()
+    checked = export_bundle(
+        engine, find_subject(warehouse_url(), subject), out, anonymise, artifacts
+    )
+    _print_verified(checked, form)
+    say(printable(f"The bundle is in {out}."))
+
+
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle that export wrote.")],
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Check a bundle's hashes, and recompute its figures from its raw records. Needs no stack."""
+    from cotenant.exchange.bundle.verifying import verify_bundle
+
+    checked = verify_bundle(folder)
+    if checked.problems:
+        more = len(checked.problems) - _MOST_PROBLEMS
+        lines = [*checked.problems[:_MOST_PROBLEMS], *[f"and {more} more"] * (more > 0)]
+        raise CotenantError("\n".join([f"{folder} does not verify:", *lines]))
+    _print_verified(checked, form)
+
+
+def _print_verified(checked: "Verification", form: Format) -> None:
+    rows = [["files", "hashes match", len(checked.provenance["files"]), None]]
+    rows += [[table, "rows recomputed", n, None] for table, n in sorted(checked.recomputed.items())]
+    rows += [[what, "not recomputed", None, why] for what, why in checked.skipped.items()]
+    print_rows(["what", "result", "count", "reason"], rows, form)
+
+
+def _import_bundles(folders: list[Path], form: Format) -> None:
+    from cotenant.exchange.bundle.loading import open_bundle, store_bundles
+
+    bundles = [open_bundle(folder) for folder in folders]
+    rows = [
+        [
+            *(provenance["subject_id"], provenance["name"], str(contents.folder)),
+            *(len(contents.rows(table, superseded=False)) for table in ("points", "fault_trials")),
+            _STATUS[is_new],
+        ]
+        for (contents, provenance), is_new in zip(
+            bundles, store_bundles(_warehouse(), bundles), strict=True
+        )
+    ]
+    print_rows(_IMPORTED, rows, form)
 
 
 def _warehouse() -> "Engine":
@@ -95,8 +177,7 @@ def _print_imported(done: list["Imported"], form: Format) -> None:
                 )
             points = sum(entry.point is not None for entry in source.entries)
             trials = sum(len(entry.trials) for entry in source.entries)
-            status = "imported" if is_new else "already there"
-            rows.append([each.study_id, each.name, source.name, points, trials, status])
+            rows.append([each.study_id, each.name, source.name, points, trials, _STATUS[is_new]])
         say(printable(f"Credit: {each.credit or 'none; if it is owed, give it with --credit'}"))
-    print_rows(["study_id", "study", "source", "points", "fault_trials", "status"], rows, form)
+    print_rows(_IMPORTED, rows, form)
     say(f"See it with: {own_command()} report {done[-1].study_id.hex[:8]} --out report.html")

@@ -30,6 +30,8 @@ for command in (
     offline.modes,
     offline.render,
     offline.analyze,
+    exchange.export,
+    exchange.verify,
     production.migrate,
 ):
     app.command()(command)

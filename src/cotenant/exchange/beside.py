@@ -62,4 +62,4 @@ def _repeats(point: Row, entry: Entry, arm: Row) -> bool:
     own = point["settings"] | {"mode": point["mode"], "execution": point["execution"]}
     work = ("suite", "execution", "model", "input_tokens", "output_tokens")
     wanted = {name: entry.run.settings[name] for name in work} | arm
-    return point["tenants"] == entry.run.tenants and wanted.items() <= own.items()
+    return bool(point["tenants"] == entry.run.tenants and wanted.items() <= own.items())

@@ -15,6 +15,7 @@ from cotenant.paths import home_dir
 from cotenant.spec.validation import canonical, match_name
 from cotenant.warehouse.artifacts import Artifacts
 from cotenant.warehouse.import_tables import imports
+from cotenant.warehouse.judging import judge
 from cotenant.warehouse.tables import runs, studies
 
 IMPORT_LOCK = 0xC080
@@ -44,7 +45,9 @@ class Imported(NamedTuple):
 def store_study(engine: Engine, sources: Sequence[Source], to: Destination) -> Imported:
     with engine.begin() as connection:
         connection.execute(select(func.pg_advisory_xact_lock(IMPORT_LOCK)))
-        return _store_where_it_fits(connection, sources, to)
+        imported = _store_where_it_fits(connection, sources, to)
+    judge(engine, imported.study_id)
+    return imported
 
 
 def _store_where_it_fits(

@@ -1,5 +1,6 @@
 """Other people's figures that come with cotenant, each study in a file of `include/published`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -90,11 +91,13 @@ def recognise(source: Source) -> tuple[str | None, Row]:
     own = [_mark(entry) for entry in source.entries]
     for name in names():
         for known in published_study(name).sources:
-            marks = dict(map(_mark, known.entries))
+            marks = defaultdict(list)
+            for place, figure in map(_mark, known.entries):
+                marks[place].append(figure)
             same = [
                 figure
                 for place, figure in own
-                if place in marks and abs(marks[place] - figure) <= _ROUNDING
+                if any(abs(each - figure) <= _ROUNDING for each in marks.get(place, []))
             ]
             # Counts of survivors alone may well be the same in someone's own trials.
             if sum(map(bool, same)) >= _ROWS_TO_RECOGNISE:
@@ -104,9 +107,9 @@ def recognise(source: Source) -> tuple[str | None, Row]:
 
 def _mark(entry: Entry) -> tuple[tuple[object, ...], float]:
     """Its place in its study, and one figure."""
-    place = (column_key(entry.run.arm), *map(entry.run.settings.get, ("suite", "execution")))
+    arm = column_key(entry.run.arm)
     if point := entry.point:
-        return (*place, point["load"]), next(filter(None, map(point.get, THROUGHPUTS)), 0)
+        return (arm, point["load"]), next(filter(None, map(point.get, THROUGHPUTS)), 0)
     first = entry.trials[0]
     stall_ms = first.neighbours[0].get("longest_stall_ms") if first.neighbours else None
-    return (*place, first.row["fault"], first.row["verdict"]), stall_ms or 0
+    return (arm, first.row["fault"], first.row["verdict"]), stall_ms or 0

@@ -67,7 +67,7 @@ def read_value(name: str, cell: str, numbers: Numbers) -> Any:
         return _flags(cell)
     if len(cell) > _MAX_TEXT_LENGTH:
         raise ValueError(f"it is longer than {_MAX_TEXT_LENGTH} characters")
-    return " ".join(cell.split())
+    return " ".join(re.sub(r"\x1b\[[\d;]*m", "", cell).split())
 
 
 def _within(value: float, amount: Amount) -> float:

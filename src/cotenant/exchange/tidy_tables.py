@@ -1,8 +1,10 @@
 """Turns a tidy table into entries: one row a point, or one row a fault of an arm."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+from unicodedata import normalize
 from uuid import UUID
 
 from cotenant.analysis.sheets import Sheet, column_key
@@ -13,6 +15,7 @@ from cotenant.exchange.labels import ASSUMED_GPU, device_kind_among, mode_of
 from cotenant.exchange.table_cells import Cells, read_cells
 from cotenant.exchange.table_faults import stated_trials
 from cotenant.exchange.table_points import LOADS, MAIN_FIGURES, stated_point
+from cotenant.spec.validation import canonical
 
 # In `results.points`, input_tokens and output_tokens are totals. As params they are lengths.
 _SIGNS_OF_TOTALS = {"pointid", "windowtokens", "cachedtokens", "isl", "osl"}
@@ -31,7 +34,7 @@ def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:
     assumed = {_LENGTHS.get(name, name): value for name, value in given.items()}
     if _SIGN_OF_MEANS in map(letters, sheet.columns):
         assumed = {"percentiles": "mean_of_tenants"} | assumed
-    rows = list(read_cells(sheet, names, assumed))
+    rows = list(_in_one_spelling(read_cells(sheet, names, assumed)))
 
     has_gpu_column = any("gpu" in letters(column) for column in sheet.columns)
     kind = device_kind_among(map(_mode, rows)) or ("gpu" if has_gpu_column else None)
@@ -52,6 +55,18 @@ def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:
         unused_columns=unused,
         notes=[ASSUMED_GPU] * is_assumed,
     )
+
+
+def _in_one_spelling(rows: Iterable[Cells]) -> Iterator[Cells]:
+    """`MPS` and `mps` are one arm, spelled as it is at first."""
+    first: dict[tuple[str, str], str] = {}
+    for row in rows:
+        spelled = {
+            name: first.setdefault((name, canonical(normalize("NFKC", text)).rstrip(".")), text)
+            for name in ("arm", "mode", "model", "device")
+            if (text := row.get(name))
+        }
+        yield replace(row, values={**row.values, **spelled})
 
 
 def _with_plain_tokens(names: dict[str, str], sheet: Sheet) -> dict[str, str]:
@@ -119,7 +134,6 @@ def run_facts(row: Cells, device_kind: str | None, more_settings: Row) -> RunFac
 
 def _require_distinct(entries: Sequence[Entry], source: str, unused: Sequence[str]) -> None:
     first_of: dict[UUID, Entry] = {}
-    spelling_of: dict[str, Entry] = {}
     for entry in entries:
         if (first := first_of.setdefault(entry.key(UUID(int=0)), entry)) is not entry:
             apart = [name for name in unused if first.cells[name] != entry.cells[name]]
@@ -128,10 +142,4 @@ def _require_distinct(entries: Sequence[Entry], source: str, unused: Sequence[st
                 f"{source}: lines {first.line} and {entry.line} are both {entry.what}."
                 f"{hint * bool(apart)} Tell them apart with a column arm, round, trial, device, "
                 "suite, execution or model"
-            )
-        first = spelling_of.setdefault(column_key(entry.run.arm) or entry.run.arm, entry)
-        if first.run.arm != entry.run.arm:
-            raise InputError(
-                f"{source}: line {first.line} has the arm {first.run.arm!r}, and line {entry.line} "
-                f"{entry.run.arm!r}; spell one arm in one way"
             )

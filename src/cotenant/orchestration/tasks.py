@@ -64,6 +64,7 @@ def validate_study() -> list[dict[str, Any]]:
         plan.skipped,
         plan.searches,
         sum(each.device_s for each in estimates),
+        plan.conf,
     )
     searched = (arm for search in plan.searches.values() for arm in search.arms.values())
     context["ti"].xcom_push(SEARCHED_ARMS_KEY, {arm: plan.plans[arm].settings for arm in searched})

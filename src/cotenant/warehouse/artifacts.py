@@ -1,15 +1,16 @@
 """A run's raw files: kept in a folder or an object store, and listed in the warehouse."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import PurePosixPath
-from typing import Literal, Protocol, Self
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, Protocol, Self
 from uuid import UUID
 
 from sqlalchemy import Connection, Engine, func, select
 from sqlalchemy.dialects.postgresql import insert
 
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, InputError
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.tables import artifacts
 
@@ -50,14 +51,14 @@ class Artifacts:
 
     @through_a_cut
     def add(self, kind: Kind, name: str, content: bytes) -> None:
-        row = self._write(kind, name, content)
+        row = self.write(kind, name, content)
         with self._engine.begin() as connection:
             _list(connection, row)
 
     def add_within(self, connection: Connection, kind: Kind, name: str, content: bytes) -> None:
-        _list(connection, self._write(kind, name, content))
+        _list(connection, self.write(kind, name, content))
 
-    def _write(self, kind: Kind, name: str, content: bytes) -> dict[str, object]:
+    def write(self, kind: Kind, name: str, content: bytes) -> dict[str, object]:
         """The file comes first, so that no row ever names a file that is not there."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CotenantError(f"The file name {name!r} leads out of the run's folder")
@@ -71,6 +72,22 @@ class Artifacts:
             raise StoreError(f"The artifact store did not take {path}: {error}") from error
         described = {"size_bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
         return {"name": name, "kind": kind, "uri": str(path), **described, **self._key}
+
+
+def read_artifact(row: Mapping[str, Any], store: Path | None = None) -> bytes:
+    """From where it was written, or else from the folder `store`."""
+    within = Path(str(row["run_id"]), f"attempt-{row['attempt']}", row["name"])
+    path = store / within if store else Path(row["uri"].removeprefix("file://"))
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"the raw file {within} cannot be read: {error.strerror}. If the artifact store is "
+            "not a folder of this machine, copy it here and name the copy with --artifacts"
+        ) from None
+    if hashlib.sha256(content).hexdigest() != row["sha256"]:
+        raise StoreError(f"{path} has changed since it was stored")
+    return content
 
 
 def _list(connection: Connection, row: dict[str, object]) -> None:

@@ -27,7 +27,7 @@ from cotenant.warehouse.telemetry import Telemetry, copy_samples
 from cotenant.warehouse.tenants import TenantRows
 
 Stage = Literal["before", "after"]
-_OBSERVED = ("gpu_memory_seen_mib", "sms", "kv_cache_tokens")
+OBSERVED = ("gpu_memory_seen_mib", "sms", "kv_cache_tokens")
 
 
 class Measurements:
@@ -52,7 +52,7 @@ class Measurements:
         values = point_values(loads, level, self._plan, kv_cache_tokens=sizes)
         rows = [
             row
-            | {column: seen.get(name, {}).get(column) for column in _OBSERVED}
+            | {column: seen.get(name, {}).get(column) for column in OBSERVED}
             | (caches or {}).get(name, CacheCounters())._asdict()
             for name, row in values.tenants.items()
         ]

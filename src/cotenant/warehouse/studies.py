@@ -20,6 +20,7 @@ def open_study(
     skipped_arms: Mapping[str, str] | None = None,
     searches: Mapping[str, TenantSearch] | None = None,
     estimated_device_s: float | None = None,
+    conf: Mapping[str, Any] | None = None,
 ) -> None:
     searched = {name: each.model_dump(mode="json") for name, each in (searches or {}).items()}
     running = {"status": "running", "failure": None, "ended_at": None}
@@ -28,7 +29,7 @@ def open_study(
             insert(studies)
             .values(study_id=study_id, dag_run_id=dag_run_id, settings=settings, **running)
             .values(skipped_arms=skipped_arms or {}, searches=searched)
-            .values(estimated_device_s=estimated_device_s)
+            .values(estimated_device_s=estimated_device_s, conf=conf or {})
             .on_conflict_do_update(index_elements=["study_id"], set_=running)
         )
         if rows := [{"study_id": study_id, **slot} for slot in slots]:

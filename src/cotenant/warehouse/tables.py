@@ -72,6 +72,8 @@ studies = Table(
     required("origin", Text, server_default="measured"),
     *(Column(name, Text) for name in ("name", "credit")),
     Column("estimated_device_s", Double),
+    # The params that were given. A grid or a search cannot be told from the runs that it made.
+    Column("conf", JSONB),
     # Each search for the most tenants, by name. Its slots are added as it chooses its runs.
     Column("searches", JSONB),
 )

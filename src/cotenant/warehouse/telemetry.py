@@ -1,7 +1,7 @@
 """Stores the collector's samples, and reads back those of a point's window."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
@@ -21,7 +21,7 @@ from cotenant.warehouse.tables import (
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # Readings just outside a window place its edges.
-_MARGIN = timedelta(seconds=3)
+ENERGY_MARGIN = timedelta(seconds=3)
 # A process's use looks back this far, to before the window began.
 _LOOK_BACK = timedelta(seconds=2)
 
@@ -30,7 +30,7 @@ def copy_samples(
     connection: Connection, run_id: UUID, attempt: int, samples: Iterable[Sample]
 ) -> None:
     """One of the collector's batches. A batch that is there already is left alone."""
-    rows = [_row(run_id, attempt, sample) for sample in samples]
+    rows = [sample_row(run_id, attempt, sample) for sample in samples]
     if rows:
         first_key = dict(zip(device_samples.primary_key.columns.keys(), rows[0], strict=False))
         if not connection.scalar(select(select(device_samples).filter_by(**first_key).exists())):
@@ -53,15 +53,12 @@ class Telemetry:
                 rows = connection.execute(
                     select(sample.sampled_at, sample.energy_j, sample.power_w)
                     .filter_by(**self._key, device=point.device, tenant="")
-                    .where(sample.sampled_at.between(start - _MARGIN, end + _MARGIN))
+                    .where(sample.sampled_at.between(start - ENERGY_MARGIN, end + ENERGY_MARGIN))
                 )
                 samples = [PowerSample(at.timestamp(), joules, watts) for at, joules, watts in rows]
-                if energy := window_energy(samples, start.timestamp(), end.timestamp()):
-                    per_token = joules_per_token(energy, point.tokens_per_s)
+                if values := energy_values(samples, start, end, point.tokens_per_s):
                     connection.execute(
-                        update(points)
-                        .filter_by(point_id=point.point_id)
-                        .values(**energy._asdict(), joules_per_token=per_token)
+                        update(points).filter_by(point_id=point.point_id).values(values)
                     )
 
     def sm_use_pct(self) -> dict[str, list[float]] | None:
@@ -77,7 +74,7 @@ class Telemetry:
     def sm_use_between(self, tenant: str, start_ns: int, end_ns: int) -> list[float]:
         """Its mean, or nothing if there is no reading. The times are the collector's."""
         with self._engine.connect() as connection:
-            means = self._sm_use(connection, _time(start_ns), _time(end_ns))
+            means = self._sm_use(connection, time_of(start_ns), time_of(end_ns))
         return [means[tenant]] if tenant in means else []
 
     def _sm_use(self, connection: Connection, start: datetime, end: datetime) -> dict[str, float]:
@@ -97,23 +94,32 @@ class Telemetry:
         offset = timedelta(milliseconds=offset_ms or 0)
         own = select(points).filter_by(**self._key).where(points.c.window_start_ns.is_not(None))
         return [
-            (point, _time(point.window_start_ns) - offset, _time(point.window_end_ns) - offset)
+            (point, time_of(point.window_start_ns) - offset, time_of(point.window_end_ns) - offset)
             for point in connection.execute(own)
         ]
 
 
-def _time(time_ns: int) -> datetime:
+def energy_values(
+    samples: Sequence[PowerSample], start: datetime, end: datetime, tokens_per_s: float | None
+) -> dict[str, Any]:
+    """By the columns of `points`. Empty if the samples tell nothing of the window."""
+    if not (energy := window_energy(samples, start.timestamp(), end.timestamp())):
+        return {}
+    return energy._asdict() | {"joules_per_token": joules_per_token(energy, tokens_per_s)}
+
+
+def time_of(time_ns: int) -> datetime:
     return _EPOCH + timedelta(microseconds=time_ns // 1000)
 
 
-def _row(run_id: UUID, attempt: int, sample: Sample) -> tuple[object, ...]:
+def sample_row(run_id: UUID, attempt: int, sample: Sample) -> tuple[object, ...]:
     mask, details = sample.values.get("clock_event_mask"), dict(sample.details or {})
     missing = sample.missing | details.pop("missing", {})
     return (
         run_id,
         sample.device,
         sample.tenant or "",
-        _time(sample.time_ns),
+        time_of(sample.time_ns),
         attempt,
         *(sample.values.get(name) for name in SAMPLE_METRICS),
         missing or None,

@@ -26,6 +26,7 @@ def upgrade() -> None:
         ("studies", sa.Column("origin", sa.Text(), nullable=False, server_default="measured")),
         ("studies", sa.Column("name", sa.Text())),
         ("studies", sa.Column("credit", sa.Text())),
+        ("studies", sa.Column("conf", postgresql.JSONB())),
         ("points", sa.Column("stated_trials", sa.Integer())),
         ("points", sa.Column("stated_cache_hit_pct", sa.Double())),
     ):

@@ -1,0 +1,102 @@
+"""Stores a verified bundle, as the rows that it was made from."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import psycopg
+from sqlalchemy import Connection, Engine, func, insert, or_, select
+
+from cotenant.errors import InputError
+from cotenant.exchange.bundle.contents import PROVENANCE, STORED, Contents
+from cotenant.exchange.bundle.verifying import verify_bundle
+from cotenant.exchange.entries import Row
+from cotenant.exchange.imported_study import IMPORT_LOCK
+from cotenant.paths import home_dir
+from cotenant.warehouse.artifacts import Artifacts
+from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.fault_tables import fault_trials
+from cotenant.warehouse.import_tables import imports
+from cotenant.warehouse.judging import judge
+from cotenant.warehouse.tables import attempts, points, runs, studies
+
+
+class Verified(NamedTuple):
+    contents: Contents
+    provenance: Row
+
+
+def open_bundle(folder: Path) -> Verified:
+    found = verify_bundle(folder)
+    if found.problems or not found.contents:
+        listed = "\n".join(found.problems[:10])
+        raise InputError(f"{folder} does not verify, so nothing was imported:\n{listed}")
+    return Verified(found.contents, found.provenance)
+
+
+def store_bundles(engine: Engine, bundles: list[Verified]) -> list[bool]:
+    """For each, whether it was not there before."""
+    try:
+        with engine.begin() as connection:
+            connection.execute(select(func.pg_advisory_xact_lock(IMPORT_LOCK)))
+            added = [_store(connection, *bundle) for bundle in bundles]
+    except (psycopg.IntegrityError, psycopg.DataError) as error:
+        raise InputError(f"the bundle's rows do not fit into this warehouse: {error}") from None
+    for bundle in bundles:
+        judge(engine, bundle.contents.subject_id)
+    return added
+
+
+def _store(connection: Connection, contents: Contents, provenance: Row) -> bool:
+    if _is_there(connection, contents):
+        return False
+    store = home_dir() / "artifacts"
+    for name, table in STORED.items():
+        if name not in contents.tables:
+            continue
+        columns = [each for each in table.columns if each.name in contents.tables[name].columns]
+        rows = contents.rows(name)
+        if name == "artifacts":
+            rows = [row | {"uri": _keep(connection, store, contents, row)} for row in rows]
+        values = ([row[each.name] for each in columns] for row in rows)
+        copy_rows(connection, table, values, columns)
+    digest = hashlib.sha256((contents.folder / PROVENANCE).read_bytes()).hexdigest()
+    connection.execute(
+        insert(imports).values(
+            subject_id=contents.subject_id,
+            source=f"bundle {digest[:12]}",
+            kind="bundle",
+            digest=digest,
+            options={key: provenance.get(key) for key in ("cotenant", "exported_at", "anonymised")},
+            unused_columns=[],
+        )
+    )
+    return True
+
+
+def _keep(connection: Connection, store: Path, contents: Contents, artifact: Row) -> str:
+    files = Artifacts(connection.engine, store, artifact["run_id"], artifact["attempt"])
+    return str(files.write(artifact["kind"], artifact["name"], contents.raw(artifact))["uri"])
+
+
+def _is_there(connection: Connection, contents: Contents) -> bool:
+    """It may have been measured here. Rows of another state of it are never mixed in."""
+    subject, run_ids = contents.subject_id, [run["run_id"] for run in contents.rows("runs")]
+    own = select(runs.c.run_id).where(or_(runs.c.run_id.in_(run_ids), runs.c.study_id == subject))
+    has_study = bool(connection.scalar(select(studies.c.study_id).filter_by(study_id=subject)))
+    if not (has_study or connection.scalar(select(own.exists()))):
+        return False
+    identifying = {
+        attempts: ("run_id", "attempt"),
+        points: ("point_id", "digest"),
+        fault_trials: ("trial_id", "verdict"),
+    }
+    for table, names in identifying.items():
+        stored = connection.execute(select(*table.c[names]).where(table.c.run_id.in_(own)))
+        bundled = {tuple(row[name] for name in names) for row in contents.rows(table.name)}
+        if set(map(tuple, stored)) != bundled or has_study != bool(contents.rows("studies")):
+            raise InputError(
+                f"the warehouse holds a part or another state of {subject}, which is never "
+                "overwritten; import the bundle into another COTENANT_HOME"
+            )
+    return True

@@ -1,0 +1,72 @@
+"""The settings and the templates with which a study or a run can be run again."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import yaml
+
+from cotenant.exchange.bundle.contents import Contents
+from cotenant.exchange.entries import Row
+from cotenant.paths import bundled_dir
+from cotenant.spec.identity import STUDY_DAG_ID, bench_dag_id
+from cotenant.spec.params import RunParams
+
+
+class Rerun(NamedTuple):
+    dag_id: str
+    conf: Row
+
+
+def rerun_of(contents: Contents) -> Rerun | None:
+    """None for imported results, of which it is not known how they were run."""
+    runs = contents.rows("runs", origin="measured")
+    if not runs:
+        return None
+    if not contents.rows("studies"):
+        return Rerun(bench_dag_id(runs[0]["mode"]), runs[0]["settings"])
+    [study] = contents.rows("studies")
+    settings = study["settings"]
+    firsts = {run["arm"]: run for run in sorted(runs, key=lambda run: -run["round"])}
+    if study.get("conf") and (settings.get("grid") or settings.get("max_tenants")):
+        # Which arms there are then follows from the grid, or from the search.
+        return Rerun(STUDY_DAG_ID, study["conf"])
+    names = [name for name in settings.get("arms") or settings["modes"] if name in firsts]
+    # Later rounds have seeds of their own.
+    own = [
+        firsts[name]["settings"] | ({"seed": settings["seed"]} if firsts[name]["round"] > 1 else {})
+        for name in names
+    ]
+    shared = {
+        key: value
+        for key, value in own[0].items()
+        if key in RunParams.model_fields and all(each.get(key) == value for each in own)
+    }
+    arms = [
+        {"mode": firsts[name]["mode"], "name": name}
+        | {key: value for key, value in each.items() if key not in shared}
+        for name, each in zip(names, own, strict=True)
+    ]
+    judged = {key: settings[key] for key in ("rounds", "margin_pct") if key in settings}
+    baseline = [name for name in settings.get("baseline", []) if name in names]
+    return Rerun(STUDY_DAG_ID, shared | judged | {"arms": arms, "baseline": baseline})
+
+
+def own_templates(contents: Contents) -> Iterator[tuple[str, bytes]]:
+    """Those that do not come with this cotenant, as the plans hold them. Never a site."""
+    for artifact in contents.rows("artifacts", kind="plan"):
+        plan = json.loads(contents.raw(artifact))
+        for path, template in _templates(plan):
+            shipped = bundled_dir() / "include" / path
+            sha256 = hashlib.sha256(shipped.read_bytes()).hexdigest() if shipped.is_file() else None
+            if sha256 is None or sha256 != plan["fingerprints"].get(path):
+                fields = {key: value for key, value in template.items() if key != "name"}
+                yield path, yaml.safe_dump(fields, sort_keys=False).encode()
+
+
+def _templates(plan: Mapping[str, Any]) -> Iterator[tuple[str, Row]]:
+    for kind in ("mode", "engine", "workload", "suite"):
+        yield f"templates/{kind}s/{plan[kind]['name']}.yaml", plan[kind]
+    for workload in plan.get("workloads", []):
+        yield f"templates/workloads/{workload['name']}.yaml", workload

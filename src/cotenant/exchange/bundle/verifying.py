@@ -1,0 +1,120 @@
+"""Verifies a bundle: first its hashes, then its tables, then every figure in them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from uuid import UUID
+
+from cotenant.errors import CotenantError
+from cotenant.exchange.bundle import contents as layout
+from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
+from cotenant.exchange.bundle.hashes import check_hashes
+from cotenant.exchange.bundle.rerun import rerun_of
+from cotenant.exchange.bundle.table_files import csv_bytes, read_parquet
+from cotenant.exchange.checks.findings import Findings
+from cotenant.exchange.checks.imported import check_imported
+from cotenant.exchange.checks.judged import check_judged
+from cotenant.exchange.checks.measured import check_attempt
+from cotenant.exchange.entries import Row
+from cotenant.warehouse.judging import RULES
+
+
+@dataclass
+class Verification(Findings):
+    provenance: Row = field(default_factory=dict)
+    contents: Contents | None = None
+
+
+def verify_bundle(folder: Path) -> Verification:
+    provenance, problems = check_hashes(folder)
+    found = Verification(problems, provenance=provenance)
+    if not found.problems:
+        with _as_problem(found, "the tables do not fit together"):
+            found.contents = _read_tables(folder, found)
+            _check_files(found.contents, found)
+            _check_ownership(found.contents, found)
+    if found.problems or not (contents := found.contents):
+        return found
+    for attempt in contents.rows("attempts"):
+        if contents.labels_of(attempt)["origin"] == "measured":
+            with _as_problem(found, raw_file(attempt | {"name": ""})):
+                check_attempt(contents, attempt, found)
+    with _as_problem(found, table_file("imported_rows")):
+        check_imported(contents, found)
+    if provenance["rules"] == RULES:
+        with _as_problem(found, "the results cannot be judged"):
+            check_judged(contents, found)
+    else:
+        found.skip(", ".join(layout.JUDGED), "another version's rules judged them")
+    return found
+
+
+@contextmanager
+def _as_problem(found: Findings, where: str) -> Iterator[None]:
+    """Rows that were edited may be of any shape."""
+    try:
+        yield
+    except (CotenantError, LookupError, ValueError, TypeError, AttributeError, OSError) as error:
+        found.problems.append(f"{where}: {error}")
+
+
+def _read_tables(folder: Path, found: Verification) -> Contents:
+    tables = {}
+    for name, table in (layout.STORED | layout.JUDGED).items():
+        if table_file(name) not in found.provenance["files"]:
+            continue
+        with _as_problem(found, table_file(name)):
+            tables[name] = data = read_parquet(table, folder / table_file(name))
+            if csv_bytes(data) != (folder / table_file(name, "csv")).read_bytes():
+                found.problems.append(f"{table_file(name, 'csv')}: differs from {table_file(name)}")
+            keys = {tuple(row[each.name] for each in table.primary_key) for row in data.rows}
+            if len(keys) < len(data.rows):
+                found.problems.append(f"{table_file(name)}: a row is there twice")
+            if unknown := sorted(set(data.columns) - {*table.c.keys(), *layout.LABELS}):
+                raise ValueError(f"this cotenant has no column {unknown[0]}; upgrade it")
+    return Contents(folder, UUID(found.provenance["subject_id"]), tables)
+
+
+def _check_files(contents: Contents, found: Verification) -> None:
+    files = found.provenance["files"]
+    known = {table_file(name, suffix) for name in contents.tables for suffix in ("csv", "parquet")}
+    for artifact in contents.rows("artifacts"):
+        known.add(name := raw_file(artifact))
+        if files.get(name) != artifact["sha256"]:
+            found.problems.append(f"{name}: not the file that {table_file('artifacts')} lists")
+    for name in sorted(files.keys() - known):
+        if name.startswith(("tables/", "runs/")):
+            found.problems.append(f"{name}: this cotenant knows no such table or raw file")
+    for name, value in layout.described(contents).items():
+        if found.provenance.get(name) != value:
+            found.problems.append(f"{layout.PROVENANCE}: {name} is not as in the tables")
+    rerun = rerun_of(contents)
+    if rerun and json.loads((contents.folder / layout.SETTINGS).read_bytes()) != rerun.conf:
+        found.problems.append(f"{layout.SETTINGS}: not the settings of these runs")
+
+
+def _check_ownership(contents: Contents, found: Findings) -> None:
+    """An import must add nothing to any other study, and no row may escape its run's check."""
+    subject = contents.subject_id
+    is_study = bool(contents.rows("studies"))
+    valid: dict[str, set[object]] = {
+        "subject_id": {subject},
+        "study_id": {subject if is_study else None},
+        "run_id": {run["run_id"] for run in contents.rows("attempts")} if is_study else {subject},
+        "point_id": {None, *(point["point_id"] for point in contents.rows("points"))},
+        "trial_id": {trial["trial_id"] for trial in contents.rows("fault_trials")},
+    }
+    contents.row("studies", study_id=subject) if is_study else contents.row("runs", run_id=subject)
+    attempts = {(row["run_id"], row["attempt"]) for row in contents.rows("attempts")}
+    for name, (columns, rows) in contents.tables.items():
+        if any(row[key] not in valid[key] for key in valid if key in columns for row in rows) or (
+            "attempt" in columns and any((r["run_id"], r["attempt"]) not in attempts for r in rows)
+        ):
+            found.problems.append(f"{table_file(name)}: a row belongs to no run of this bundle")
+        if any(row.get("status") == "running" for row in rows):
+            found.problems.append(f"{table_file(name)}: it has not ended")
+        for row in rows if name in layout.LABELLED else ():
+            if not contents.labels_of(row).items() <= row.items():
+                found.problems.append(f"{table_file(name)}: a row's labels are not its run's")

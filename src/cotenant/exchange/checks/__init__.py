@@ -1,0 +1,1 @@
+"""Recomputes the figures of a bundle from its raw files."""

@@ -1,0 +1,79 @@
+"""An imported study's rows, from reading its sources again."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from cotenant.analysis.sheets import Line, Sheet
+from cotenant.exchange.aiperf_folders import read_folders
+from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
+from cotenant.exchange.checks.findings import Findings
+from cotenant.exchange.entries import Entry, Row, Source
+from cotenant.exchange.tidy_tables import read_table
+from cotenant.warehouse import tables
+from cotenant.warehouse.request_rows import request_rows
+
+_FILLED = ("points", "tenant_points", "requests", "fault_trials", "fault_neighbours")
+
+
+def check_imported(contents: Contents, found: Findings) -> None:
+    expected = defaultdict(list)
+    for imported in contents.rows("imports"):
+        for entry in _read_again(contents, imported, found).entries:
+            origin = contents.row("imported_rows", source=imported["source"], line=entry.line)
+            for table, row in _rows(entry, origin):
+                expected[table].append(row)
+            facts = {name: getattr(entry.run, name) for name in ("arm", "round", "tenants")}
+            run = contents.row("runs", run_id=origin["run_id"])
+            found.compare("runs", run, facts, imported["source"])
+    run_ids = {run["run_id"] for run in contents.rows("runs") if run["origin"] != "measured"}
+    owners = run_ids | {
+        row[key]
+        for table, key in (("points", "point_id"), ("fault_trials", "trial_id"))
+        for row in contents.rows(table)
+        if row["run_id"] in run_ids
+    }
+    for table in (*_FILLED, "device_samples") if run_ids else ():
+        stored = [
+            row
+            for row in contents.rows(table)
+            if (row.get("run_id") or row.get("point_id") or row["trial_id"]) in owners
+        ]
+        source = f"the sources in {table_file('imports')}"
+        found.compare_all(table, stored, expected[table], source, apart_from=["digest"])
+
+
+def _read_again(contents: Contents, imported: Row, found: Findings) -> Source:
+    options, name = imported["options"], imported["source"]
+    if imported["kind"] == "aiperf":
+        exports = {tenant: _folder(contents, home) for tenant, home in options["folders"].items()}
+        source = read_folders(exports, options["given"], options["slo"], options["phase"])
+    else:
+        lines = [
+            Line(row["line"], row["cells"]) for row in contents.rows("imported_rows", source=name)
+        ]
+        sheet = Sheet(name, list(lines[0].cells), lines, options["separator"])
+        source = read_table(sheet, options["given"])
+    if not all(entry.loads for entry in source.entries):
+        found.skip(name, "it has no records; the figures were only compared with those it states")
+    return source
+
+
+def _folder(contents: Contents, home: str) -> Path:
+    for artifact in contents.rows("artifacts"):
+        if artifact["name"].startswith(f"{home}/"):
+            return contents.folder / raw_file(artifact | {"name": home})
+    raise LookupError(f"no run has the files of {home}")
+
+
+def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
+    of_run = {"run_id": origin["run_id"], "attempt": 1, "superseded": False}
+    key = {"point_id": origin["point_id"]}
+    if entry.point:
+        yield "points", entry.point | of_run | key
+    yield from (("tenant_points", row | key) for row in entry.tenant_points)
+    for values in request_rows(origin["run_id"], 1, origin["point_id"], entry.loads):
+        yield "requests", dict(zip(tables.requests.c.keys(), values, strict=True))
+    for trial_id, trial in zip(origin["trial_ids"] or [], entry.trials, strict=True):
+        yield "fault_trials", trial.row | of_run | {"trial_id": trial_id}
+        yield from (("fault_neighbours", row | {"trial_id": trial_id}) for row in trial.neighbours)

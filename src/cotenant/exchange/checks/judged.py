@@ -1,0 +1,133 @@
+"""The audit, the comparisons and the recommendation, from a bundle's tables and no warehouse.
+
+What the views compute in SQL for a judgement is computed here a second time.
+"""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from statistics import fmean
+
+import numpy as np
+
+from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Study
+from cotenant.analysis.decision.judgement import Judgement
+from cotenant.exchange.bundle.contents import JUDGED, Contents, table_file
+from cotenant.exchange.bundle.table_files import TableData
+from cotenant.exchange.checks.findings import Findings
+from cotenant.exchange.entries import Row
+from cotenant.warehouse.facts import run_from
+from cotenant.warehouse.telemetry import time_of
+
+# Of NVML's reasons for holding the clocks down.
+_THROTTLED = {"throttled_pct": 236, "overheated_pct": 232}
+_WORST_FIRST = ["fatal", "disturbed", "slowed", "survived", "isolated", "node_fault"]
+_WORST_FIRST += ["inconclusive", "not_applicable"]
+
+
+def judged_tables(contents: Contents) -> dict[str, TableData]:
+    judgement = Judgement(_study(contents))
+    key = dict.fromkeys(("study_id", "subject_id"), contents.subject_id)
+    return {
+        name: TableData(
+            table.c.keys(),
+            [
+                {name: _plain((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
+                for row in getattr(judgement, name)
+            ],
+        )
+        for name, table in JUDGED.items()
+        if name == "audit" or contents.rows("studies")
+    }
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def check_judged(contents: Contents, found: Findings) -> None:
+    for name, data in judged_tables(contents).items():
+        found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
+
+
+def _study(contents: Contents) -> Study:
+    runs = sorted(contents.rows("runs"), key=lambda run: (run["started_at"], run["run_id"]))
+    judged = []
+    for run in runs:
+        own = {"run_id": run["run_id"], "superseded": False}
+        latest = contents.row("attempts", run_id=run["run_id"], attempt=run["attempt"])
+        rows = sorted(
+            contents.rows("points", **own), key=lambda p: (p["load"], p["trial"], p["device"])
+        )
+        points = [_point(contents, run, row) for row in rows]
+        judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **own))))
+    return Study((contents.rows("studies") or runs)[0]["settings"], judged)
+
+
+def _faults(trials: Sequence[Row]) -> list[FaultCell]:
+    worst = {}
+    for trial in sorted(trials, key=lambda trial: -_WORST_FIRST.index(trial["verdict"])):
+        worst[trial["fault"], trial["victim"]] = FaultCell(trial["fault"], trial["verdict"])
+    return list(worst.values())
+
+
+def _point(contents: Contents, run: Row, row: Row) -> Point:
+    attempt = contents.row("attempts", run_id=row["run_id"], attempt=row["attempt"])
+    tenants = contents.rows("tenant_points", point_id=row["point_id"])
+    sizes = [each["kv_cache_tokens"] for each in tenants]
+    viewed = {
+        "verified": attempt["verified"],
+        "tenants": run["tenants"],
+        "flag_reasons": row["flags"],
+        "trials": row["stated_trials"] or 1,
+        "cache_hit_pct": _cache_hit_pct(row, tenants),
+        "kv_cache_tokens": sum(sizes) if sizes and None not in sizes else None,
+        **{
+            f"worst_{name}": max(
+                (each[name] for each in tenants if each[name] is not None), default=None
+            )
+            for name in ("ttft_p99_ms", "itl_p99_ms")
+        },
+        **_throttling(contents, row, attempt),
+    }
+    requests = contents.rows("requests", point_id=row["point_id"], is_warmup=False)
+    names = sorted(each["tenant"] for each in tenants) if requests else []
+    latencies = {name: _latencies([r for r in requests if r["tenant"] == name]) for name in names}
+    return Point(row["point_id"], row["load"], row | viewed, latencies)
+
+
+def _latencies(requests: Sequence[Row]) -> Latencies:
+    columns = (
+        [math.inf if request["error_type"] else request[name] for request in requests]
+        for name in Latencies._fields
+    )
+    return Latencies(*(np.array(column, dtype=float) for column in columns))
+
+
+def _cache_hit_pct(point: Row, tenants: Sequence[Row]) -> float | None:
+    if (stated := point["stated_cache_hit_pct"]) is not None:
+        return float(stated)
+    if point["cached_tokens"] is not None and point["input_tokens"]:
+        return float(100 * point["cached_tokens"] / point["input_tokens"])
+    hits, queries = (
+        [count for each in tenants if (count := each[f"prefix_cache_{kind}_tokens"]) is not None]
+        for kind in ("hit", "query")
+    )
+    return 100 * sum(hits) / sum(queries) if hits and sum(queries) else None
+
+
+def _throttling(contents: Contents, point: Row, attempt: Row) -> Row:
+    if point["window_start_ns"] is None:
+        return {}
+    offset = timedelta(milliseconds=attempt["clock_offset_ms"] or 0)
+    start, end = (time_of(point[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
+    own = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
+    masks = [
+        row["clock_event_mask"]
+        for row in contents.rows("device_samples", **own)
+        if row["clock_event_mask"] is not None and start <= row["sampled_at"] <= end
+    ]
+    return {
+        name: 100 * fmean(bool(mask & bits) for mask in masks) if masks else None
+        for name, bits in _THROTTLED.items()
+    }

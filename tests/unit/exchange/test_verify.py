@@ -1,0 +1,109 @@
+"""`verify`, on the bundle of a real CPU study in format 1, which every later version must open.
+
+Its logs, manifests and AIPerf's own exports were left out, and its rules are marked as earlier.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from cotenant.errors import InputError
+from cotenant.exchange.bundle.verifying import verify_bundle
+from tests.support.bundles import edit_table, raised, reseal, sha256
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as packed:
+        packed.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def problems(bundle):
+    return "\n".join(verify_bundle(bundle).problems)
+
+
+def records(bundle):
+    return min(bundle.glob("runs/*/*/*/phases/trial*/*/profile_export.jsonl"))
+
+
+def test_it_verifies_and_says_what_it_did_not_recompute(bundle):
+    found = verify_bundle(bundle)
+    assert found.problems == []
+    assert [found.recomputed[name] for name in ("points", "requests", "fault_trials")] == [2, 33, 1]
+    assert "evidence" in found.skipped
+
+
+@pytest.mark.parametrize(
+    "name", ["provenance.json", "provenance.sha256", "tables/points.csv", None]
+)
+def test_a_changed_byte_fails_and_names_its_file(bundle, name):
+    path = bundle / name if name else records(bundle)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert path.relative_to(bundle).as_posix() in problems(bundle)
+
+
+def test_missing_extra_and_linked_files_are_each_named(bundle):
+    (bundle / "tables/runs.csv").unlink()
+    (bundle / "notes.txt").write_text("mine")
+    (bundle / "link").symlink_to("settings.json")
+    assert verify_bundle(bundle).problems == [
+        "link: not a plain file",
+        "notes.txt: not listed in provenance.json",
+        "tables/runs.csv: missing",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "change", "cause"),
+    [
+        ("points", raised("tokens_per_s"), "tokens_per_s of"),
+        ("points", lambda rows: rows[0].update(ttft_p99_ms=None), "ttft_p99_ms of"),
+        ("points", lambda rows: rows[0].update(energy_j=5.0), "energy_j of"),
+        ("points", lambda rows: rows[0].update(device_kind="gpu"), "labels"),
+        ("tenant_points", raised("goodput_tokens_per_s"), "goodput_tokens_per_s of"),
+        ("requests", raised("ttft_ms"), "ttft_ms of"),
+        ("requests", list.pop, "it lacks"),
+        ("fault_neighbours", raised("longest_stall_ms"), "longest_stall_ms of"),
+        ("fault_trials", lambda rows: rows[0].update(verdict="fatal"), "verdict of"),
+        ("runs", lambda rows: rows[0].update(status="running"), "it has not ended"),
+        ("evidence", lambda rows: rows[0].update(attempt=9), "belongs to no run"),
+    ],
+)
+def test_an_edited_row_fails_though_its_hash_fits(bundle, table, change, cause):
+    edit_table(bundle, table, change)
+    assert f"tables/{table}.parquet" in (found := problems(bundle))
+    assert cause in found
+
+
+def test_so_do_an_edited_csv_settings_and_records(bundle):
+    for name in ("tables/points.csv", "settings.json"):
+        before = (bundle / name).read_text()
+        (bundle / name).write_text(before.replace("cpu_shared", "cpu_quota"))
+        reseal(bundle)
+        assert problems(bundle).startswith(name)
+        (bundle / name).write_text(before)
+    path, was = records(bundle), sha256(records(bundle))
+    path.write_text(path.read_text().partition("\n")[2])
+    edit_table(
+        bundle,
+        "artifacts",
+        lambda rows: [row.update(sha256=sha256(path)) for row in rows if row["sha256"] == was],
+    )
+    assert "points.parquet: requests of" in problems(bundle)
+
+
+def test_a_name_that_leads_out_of_the_folder_is_never_followed(bundle):
+    edit_table(bundle, "artifacts", lambda rows: rows[0].update(name="../../../settings.json"))
+    assert "not the file that tables/artifacts.parquet lists" in problems(bundle)
+
+
+def test_a_later_format_or_no_bundle_is_refused(bundle):
+    reseal(bundle, format=json.loads((bundle / "provenance.json").read_text())["format"] + 99)
+    for folder, cause in ((bundle, "upgrade cotenant"), (bundle / "tables", "not a bundle")):
+        with pytest.raises(InputError, match=cause):
+            verify_bundle(folder)
