@@ -184,3 +184,11 @@ def test_imported_results_travel_with_their_sources(
     edit_table(bundle, "points", lambda found: [row.update(tokens_per_s=99.0) for row in found])
     code, _, said = cotenant("import", bundle)
     assert (code, said.count("tokens_per_s of")) == (2, 2)
+
+
+def test_a_grid_is_run_again_as_a_grid(engine, cotenant, tmp_path):
+    conf = {key: CONF[key] for key in ("site", "trials", "concurrency", "output_tokens")}
+    conf |= {"modes": ["hami"], "grid": {"execution": ["graph", "eager"]}}
+    assert cotenant("export", record_study(engine, Catalogue(), conf), "--out", tmp_path)[0] == 0
+    again = plan_study(Catalogue(), json.loads((tmp_path / "settings.json").read_text()))
+    assert again == plan_study(Catalogue(), conf)
