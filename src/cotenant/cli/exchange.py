@@ -109,8 +109,8 @@ def export(
     checked = export_bundle(
         engine, find_subject(warehouse_url(), subject), out, anonymise, artifacts
     )
-    _print_verified(checked, form)
     say(printable(f"The bundle is in {out}."))
+    _print_verified(checked, out, form)
 
 
 def verify(
@@ -120,15 +120,14 @@ def verify(
     """Check a bundle's hashes, and recompute its figures from its raw records. Needs no stack."""
     from cotenant.exchange.bundle.verifying import verify_bundle
 
-    checked = verify_bundle(folder)
+    _print_verified(verify_bundle(folder), folder, form)
+
+
+def _print_verified(checked: "Verification", folder: Path, form: Format) -> None:
     if checked.problems:
         more = len(checked.problems) - _MOST_PROBLEMS
         lines = [*checked.problems[:_MOST_PROBLEMS], *[f"and {more} more"] * (more > 0)]
         raise CotenantError("\n".join([f"{folder} does not verify:", *lines]))
-    _print_verified(checked, form)
-
-
-def _print_verified(checked: "Verification", form: Format) -> None:
     rows = [["files", "hashes match", len(checked.provenance["files"]), None]]
     rows += [[table, "rows recomputed", n, None] for table, n in sorted(checked.recomputed.items())]
     rows += [[what, "not recomputed", None, why] for what, why in checked.skipped.items()]

@@ -1,5 +1,6 @@
 """Replaces private texts, in the same way in every file and table."""
 
+import codecs
 import json
 import re
 from functools import lru_cache
@@ -10,6 +11,7 @@ from uuid import UUID
 
 from cotenant.exchange.bundle.private_texts import SECRET_WORDS, PrivateTexts
 from cotenant.paths import bundled_dir, cache_dir, home_dir
+from cotenant.spec.yaml_input import decode_text
 
 REMOVED = "REMOVED"
 # A shorter one turns up by chance, so it is removed only where it is a whole value.
@@ -59,19 +61,23 @@ class Scrubber:
         return data
 
     def file(self, name: str, content: bytes) -> bytes:
-        """In JSON only strings change, so that no figure can."""
-        text = content.decode(errors="surrogateescape")
-        if PurePosixPath(name).suffix in (".json", ".jsonl"):
-            text = _JSON_STRING.sub(lambda found: self._literal(*found.groups("")), text)
+        text, suffix = as_text(content), PurePosixPath(name).suffix
+        if suffix == ".jsonl":
+            text = "\n".join(map(self._json, text.split("\n")))
         else:
-            text = self._text(text)
+            text = self._json(text) if suffix == ".json" else self._text(text)
         return text.encode(errors="surrogateescape")
 
-    def _json_literal(self, literal: str, colon: str) -> str:
+    def _json(self, text: str) -> str:
+        """Only its strings change, so that no figure can. A failed run may leave half a file."""
         try:
-            before = json.loads(literal)
-        except ValueError:
-            return self._text(literal) + colon
+            json.loads(text.removeprefix("\ufeff"))
+        except (ValueError, RecursionError):
+            return self._text(text)
+        return _JSON_STRING.sub(lambda found: self._literal(*found.groups("")), text)
+
+    def _json_literal(self, literal: str, colon: str) -> str:
+        before = json.loads(literal)
         after = self._key(before) if colon else self._string(before)
         return (literal if after == before else json.dumps(after)) + colon
 
@@ -85,6 +91,12 @@ class Scrubber:
     def _text(self, text: str) -> str:
         text = _ASSIGNED_SECRET.sub(rf"\1{REMOVED}", _ALWAYS_SECRET.sub(REMOVED, text))
         return self._known.sub(lambda found: self._stand_ins.get(found[0].lower(), REMOVED), text)
+
+
+def as_text(content: bytes) -> str:
+    """No byte is lost, unless it was saved as UTF-16, in which no pattern would match."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return decode_text(content) if is_utf16 else content.decode(errors="surrogateescape")
 
 
 def _places(anonymise: bool) -> dict[str, str]:

@@ -13,19 +13,21 @@ from cotenant.exchange.tidy_tables import read_table
 from cotenant.warehouse import tables
 from cotenant.warehouse.request_rows import request_rows
 
+_SOURCES = f"the sources in {table_file('imports')}"
 _FILLED = ("points", "tenant_points", "requests", "fault_trials", "fault_neighbours")
 
 
 def check_imported(contents: Contents, found: Findings) -> None:
-    expected = defaultdict(list)
+    expected, facts = defaultdict(list), set()
     for imported in contents.rows("imports"):
         for entry in _read_again(contents, imported, found).entries:
             origin = contents.row("imported_rows", source=imported["source"], line=entry.line)
             for table, row in _rows(entry, origin):
                 expected[table].append(row)
-            facts = {name: getattr(entry.run, name) for name in ("arm", "round", "tenants")}
-            run = contents.row("runs", run_id=origin["run_id"])
-            found.compare("runs", run, facts, imported["source"])
+            facts.add((origin["run_id"], entry.run.arm, entry.run.round, entry.run.tenants))
+    for run_id, *stated in facts:
+        named = dict(zip(("arm", "round", "tenants"), stated, strict=True))
+        found.compare("runs", contents.row("runs", run_id=run_id), named, _SOURCES)
     run_ids = {run["run_id"] for run in contents.rows("runs") if run["origin"] != "measured"}
     owners = run_ids | {
         row[key]
@@ -39,8 +41,7 @@ def check_imported(contents: Contents, found: Findings) -> None:
             for row in contents.rows(table)
             if (row.get("run_id") or row.get("point_id") or row["trial_id"]) in owners
         ]
-        source = f"the sources in {table_file('imports')}"
-        found.compare_all(table, stored, expected[table], source, apart_from=["digest"])
+        found.compare_all(table, stored, expected[table], _SOURCES, apart_from=["digest"])
 
 
 def _read_again(contents: Contents, imported: Row, found: Findings) -> Source:

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from cotenant.exchange.bundle.private_texts import PrivateTexts
+from cotenant.exchange.bundle.scrubbing import Scrubber
+
+SECRET = 'pa"ss/word'
+POD = {
+    "nodeName": "gpu7.lab.example",
+    "env": [{"name": "HF_TOKEN", "value": SECRET}, {"name": "MAX_TOKENS", "value": "123456"}],
+    "cli_command": "aiperf profile --api-key 'from the flag' --tokenizer qwen-tokens",
+    "urls": ["http://10.1.2.3:8000", "http://127.0.0.1:1"],
+}
+
+
+@pytest.fixture
+def scrubber():
+    found = PrivateTexts()
+    found.search(POD)
+    return Scrubber(found, anonymise=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("whole.json", json.dumps(POD).encode()),
+        ("cut.json", json.dumps(POD | {"z": SECRET}).encode()[:-2]),
+        ("saved.json", json.dumps(POD).encode("utf-16")),
+        ("lines.jsonl", b'{"cut": "short\n' + json.dumps(POD).encode()),
+        ("nested.json", json.dumps({"raw": json.dumps(POD)}).encode()),
+        ("a.log", b"\xff \x1b[32mGPU7 " + json.dumps(POD).encode()),
+    ],
+)
+def test_a_private_text_goes_from_any_kind_of_file_and_settings_stay(scrubber, name, content):
+    text = scrubber.file(name, content).decode(errors="replace").lower()
+    assert [each for each in ("ss/word", "from the flag", "gpu7", "10.1.2.3") if each in text] == []
+    assert all(each in text for each in ("123456", "qwen-tokens", "127.0.0.1", "host-2"))
+
+
+def test_a_host_or_a_secret_that_looks_like_a_key_or_a_figure_changes_neither():
+    scrubber = Scrubber(PrivateTexts(secrets={"123456"}, hosts={"node"}), anonymise=True)
+    content = b'{"node": "node", "ms": 0.123456, "pin": "123456", "other": "nodes"}'
+    expected = b'{"node": "host-1", "ms": 0.123456, "pin": "REMOVED", "other": "nodes"}'
+    assert scrubber.file("a.json", content) == expected
