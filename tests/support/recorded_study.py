@@ -30,6 +30,8 @@ def record_study(engine, catalogue, conf, log=""):
         attempt = StoredAttempt(engine, uuid4(), slot.mode, row["dag_run_id"], made=plan)
         files = Artifacts(engine, home_dir() / "artifacts", attempt.run_id, 1)
         files.add("plan", "plan.json", plan.model_dump_json().encode())
+        if plan.trace:
+            files.add("plan", plan.trace.file_name, catalogue.trace(plan.trace.name).content)
         files.add("log", "logs/tenant-1.log", log.encode())
         _record_samples(attempt, files, plan)
         attempt.prove("before")

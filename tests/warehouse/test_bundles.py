@@ -186,9 +186,14 @@ def test_imported_results_travel_with_their_sources(
     assert (code, said.count("tokens_per_s of")) == (2, 2)
 
 
-def test_a_grid_is_run_again_as_a_grid(engine, cotenant, tmp_path):
-    conf = {key: CONF[key] for key in ("site", "trials", "concurrency", "output_tokens")}
-    conf |= {"modes": ["hami"], "grid": {"execution": ["graph", "eager"]}}
+def test_a_grid_over_a_trace_is_run_again_as_such(engine, cotenant, tmp_path, monkeypatch):
+    lines = ({"timestamp": 1100 * n, "input_length": 8, "output_length": 4} for n in range(9))
+    (trace := home_dir() / "templates/traces/mine.jsonl").parent.mkdir(parents=True)
+    trace.write_text("\n".join(map(json.dumps, lines)))
+    conf = {"site": "example-gpu", "modes": ["exclusive"], "trace": "mine", "trials": 1}
+    conf["grid"] = {"execution": ["graph", "eager"]}
+    wanted = plan_study(Catalogue(), conf)
     assert cotenant("export", record_study(engine, Catalogue(), conf), "--out", tmp_path)[0] == 0
-    again = plan_study(Catalogue(), json.loads((tmp_path / "settings.json").read_text()))
-    assert again == plan_study(Catalogue(), conf)
+    trace.unlink()
+    monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "templates"))
+    assert plan_study(Catalogue(), json.loads((tmp_path / "settings.json").read_text())) == wanted

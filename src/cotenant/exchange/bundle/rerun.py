@@ -56,6 +56,9 @@ def rerun_of(contents: Contents) -> Rerun | None:
 def own_templates(contents: Contents) -> Iterator[tuple[str, bytes]]:
     """Those that do not come with this cotenant, as the plans hold them. Never a site."""
     for artifact in contents.rows("artifacts", kind="plan"):
+        if artifact["name"] != "plan.json":  # The trace that it replayed.
+            yield f"templates/{artifact['name']}", contents.raw(artifact)
+            continue
         plan = json.loads(contents.raw(artifact))
         for path, template in _templates(plan):
             shipped = bundled_dir() / "include" / path

@@ -60,18 +60,16 @@ class _Attempt:
         points = {point["point_id"]: point for point in self._contents.rows("points", **self._key)}
         warmups: list[TenantLoad] = []
         for folder, artifacts in phases.items():
-            level = level_of(name := folder.rpartition("/")[2])
-            own = [
-                p for p in points.values() if Level(p["trial"], p["load"], p["arrival"]) == level
-            ]
+            name = folder.rpartition("/")[2]
+            own = [point for point in points.values() if _level(point).phase == name]
             if not own and self._row["failure"]:
                 continue
             files = {name: self._contents.raw(artifact) for name, artifact in artifacts.items()}
             loads = self._loads(files)
             warmups += loads if name == WARMUP_PHASE else []
-            for point in own if level else ():
+            for point in own:
                 self._check_point(points.pop(point["point_id"]), loads, samples, folder)
-            if level and not self._row["failure"]:
+            if level_of(name) and not self._row["failure"]:
                 self._require_every_tenant(own, folder)
         for point_id in points:
             self._lacks("points", f"the records of {point_id}")
@@ -112,8 +110,7 @@ class _Attempt:
         loads = [load for load in loads if any(row["tenant"] == load.tenant for row in stored)]
         seen = {row["tenant"]: row for row in self._contents.rows("tenants", **self._key)}
         sizes = {name: row["kv_cache_tokens"] for name, row in seen.items()}
-        level = Level(point["trial"], point["load"], point["arrival"])
-        values = point_values(loads, level, self._plan, kv_cache_tokens=sizes)
+        values = point_values(loads, _level(point), self._plan, kv_cache_tokens=sizes)
         expected = values.point | key | self._energy(values.point, point["device"], samples)
         apart = [*_IDENTITY, *self._empty_in([point])]
         if self._row["failure"] and any(point[name] != expected.get(name) for name in _ENERGY):
@@ -167,3 +164,7 @@ class _Attempt:
             and start - ENERGY_MARGIN <= row["sampled_at"] <= end + ENERGY_MARGIN
         ]
         return energy_values(readings, start, end, point["tokens_per_s"])
+
+
+def _level(point: Row) -> Level:
+    return Level(point["trial"], point["load"], point["arrival"])
