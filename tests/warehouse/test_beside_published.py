@@ -7,8 +7,14 @@ import pytest
 from cotenant.exchange.published import beside
 from cotenant.spec.levels import Level
 from cotenant.warehouse.measurements import Measurements
+from cotenant.warehouse.reading import connect
 from tests.support.builders import gpu_plan, load, request
 from tests.support.stored_run import StoredAttempt
+
+
+def beside_at(url, run_id):
+    with connect(url) as connection:
+        return beside(connection, run_id)
 
 
 def rerun(engine, after="holds", suite="fixed_cache", **params):
@@ -36,7 +42,7 @@ def test_each_figure_meets_its_own_kind_of_its_own_arm(
     engine, analyst, rows, params, arm, summed, span
 ):
     run_id = rerun(engine, **params)
-    found = {row["figure"]: row for row in beside(analyst, run_id)}
+    found = {row["figure"]: row for row in beside_at(analyst, run_id)}
     [point] = rows("SELECT * FROM results.points WHERE run_id = %s", run_id)
     assert "tokens_per_s" not in found
     for figure, stated in (("tokens_per_s_summed", summed), ("tokens_per_s_span", span)):
@@ -51,4 +57,4 @@ def test_each_figure_meets_its_own_kind_of_its_own_arm(
     "other", [{"suite": "quick"}, {"output_tokens": 16}, {"share": 0.48}, {"after": "violated"}]
 )
 def test_other_work_or_an_unproven_run_has_no_counterpart(engine, analyst, other):
-    assert beside(analyst, rerun(engine, **other)) == []
+    assert beside_at(analyst, rerun(engine, **other)) == []

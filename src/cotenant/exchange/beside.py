@@ -6,7 +6,7 @@ from uuid import UUID
 
 from cotenant.exchange.columns import LATENCIES, THROUGHPUTS
 from cotenant.exchange.entries import Entry, Row
-from cotenant.warehouse.reading import ask
+from cotenant.warehouse.facts import Connection, rows_of
 
 _MEANS = "a mean of each tenant's own percentile in each trial, on both sides"
 _POINTS = f"""
@@ -22,10 +22,9 @@ _POINTS = f"""
 """
 
 
-def measured_points(url: str, study_or_run: UUID) -> list[Row]:
+def measured_points(connection: Connection, study_or_run: UUID) -> list[Row]:
     """The sound ones, with their tenants' percentiles averaged as the published ones are."""
-    columns, rows = ask(url, _POINTS, [study_or_run])
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+    return rows_of(connection, _POINTS, study_or_run)
 
 
 def pair_up(

@@ -9,6 +9,7 @@ from uuid import UUID
 from cotenant.analysis.decision.arms import baseline_names
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.errors import InputError
+from cotenant.exchange.published import beside
 from cotenant.report.advice import Advice, advise
 from cotenant.spec.goal import Goal
 from cotenant.spec.validation import match_keys, match_name
@@ -19,6 +20,8 @@ TABLES = (
     "standings",
     "comparisons",
     "estimates",
+    "capacities",
+    "tenant_capacities",
     "frontier",
     "faults",
     "audit",
@@ -121,7 +124,15 @@ class Report:
 
     @cached_property
     def published(self) -> list[Row]:
-        return []
+        return beside(self.connection, self.subject["id"])
+
+    @cached_property
+    def capacities(self) -> list[Row]:
+        return queries.capacity_rows(self.connection, self._run_ids)
+
+    @cached_property
+    def tenant_capacities(self) -> list[Row]:
+        return queries.tenant_capacity_rows(self.connection, self.subject["id"])
 
     @property
     def _run_ids(self) -> list[UUID]:

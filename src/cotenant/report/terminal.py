@@ -16,6 +16,7 @@ def print_result(report: Report, form: Format) -> None:
     print_comparison(report.judgement, form)
     if form is Format.TABLE:
         _print_verdicts(report)
+        _print_published(report)
     print_faults(report.faults, form)
     if form is Format.TABLE and (len(report.judgement.arms) > 1 or report.judgement.goal.has_slo):
         print()
@@ -46,6 +47,14 @@ def _print_advice(report: Report) -> None:
     if subject["credit"]:
         print(file=file)
         print_note(f"Credit: {subject['credit']}", file, "")
+
+
+def _print_published(report: Report) -> None:
+    columns = ["arm", "load", "figure", "measured", "published", "ratio"]
+    if rows := [row for row in report.published if row["figure"] in THROUGHPUTS]:
+        print("\nBeside the published study, whose figures are imported\n")
+        print_table(columns, [[row[name] for name in columns] for row in rows])
+        print_note(f"Credit: {rows[0]['credit']}", sys.stdout)
 
 
 def _print_verdicts(report: Report) -> None:

@@ -31,6 +31,16 @@ def run_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
     return rows_of(connection, query, list(run_ids))
 
 
+def capacity_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+    query = "SELECT * FROM results.capacities WHERE run_id = ANY (%s) AND outcome <> 'no_slo'"
+    return rows_of(connection, f"{query} ORDER BY arm, round", list(run_ids))
+
+
+def tenant_capacity_rows(connection: Connection, study_id: UUID) -> list[Row]:
+    query = "SELECT * FROM results.tenant_capacities WHERE study_id = %s"
+    return rows_of(connection, f"{query} ORDER BY searched_arm, round", study_id)
+
+
 def evidence_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
     return rows_of(connection, _EVIDENCE, list(run_ids))
 
