@@ -10,6 +10,10 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rewrite-manual", action="store_true", help="Regenerate docs/warehouse.md.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _apart_from_the_users_own_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

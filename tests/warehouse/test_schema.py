@@ -1,25 +1,17 @@
-import re
-from pathlib import Path
-
 import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from cotenant import results
-from cotenant.analysis.pod_output import Sample
 from cotenant.errors import InputError
-from cotenant.spec.faults import FaultCase
-from cotenant.warehouse.fault_rows import FaultRows, TrialResult
 from cotenant.warehouse.reading import ask
-from cotenant.warehouse.schema import migrate, view_definitions
+from cotenant.warehouse.schema import migrate
 from cotenant.warehouse.tables import SCHEMA, metadata
-from tests.support.builders import at
 from tests.support.stored_run import HIGH, LOW, pair
 
 PROMISED = """studies runs points tenant_points requests device_samples evidence artifacts attempts
-faults fault_trials fault_neighbours"""
-MANUAL = (Path(__file__).parents[2] / "docs" / "warehouse.md").read_text()
+comparisons faults fault_trials fault_neighbours"""
 
 
 def test_the_migrations_build_exactly_the_tables_and_can_be_repeated(engine):
@@ -41,20 +33,6 @@ def test_every_view_and_column_is_commented_and_times_have_a_zone(rows):
     assert all(column["comment"] and "Key: " in column["grain"] for column in columns)
     times = {column["data_type"] for column in columns if column["column_name"].endswith("_at")}
     assert times == {"timestamp with time zone"}
-
-
-def test_each_views_stated_key_is_unique_and_the_manuals_queries_run(attempt, engine, rows):
-    attempt.store.add_samples(Sample(at(2), "cpu", tenant, {}, {}) for tenant in (None, "tenant-1"))
-    untried = TrialResult("not_applicable", "it has no neighbour")
-    FaultRows(engine, attempt.run_id, 1).add(FaultCase("server", "oom", 1), untried)
-    attempt.finish({LOW: pair(), HIGH: pair()})
-    for name, view in view_definitions().items():
-        key = view["grain"].partition("Key: ")[2].rstrip(".")
-        assert rows(f"SELECT {key} FROM results.{name} GROUP BY {key} HAVING count(*) > 1") == []
-        assert f"`{name}`" in MANUAL
-    queries = re.findall(r"```sql\n(.*?)```", MANUAL, re.DOTALL)
-    assert queries
-    assert all(rows(query) for query in queries)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from cotenant.spec.identity import bench_dag_id, study_run_id
 from cotenant.spec.plan import RunPlan, plan_run
 from cotenant.spec.settings import chosen_by_user
 from cotenant.spec.study import Slot, plan_study
+from cotenant.warehouse.judging import judge
 from cotenant.warehouse.start_ups import earlier_start_ups
 from cotenant.warehouse.studies import close_study, open_study
 
@@ -85,7 +86,9 @@ def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
 def conclude_study() -> None:
     study_id = services.dag_run_uuid(get_current_context())
     with failing_plainly():
-        if failure := close_study(services.connect_warehouse(), study_id):
+        failure = close_study(warehouse := services.connect_warehouse(), study_id)
+        judge(warehouse, study_id)
+        if failure:
             raise CotenantError(f"The study {study_id} failed: {failure}")
 
 

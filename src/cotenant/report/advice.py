@@ -17,11 +17,11 @@ _OUT = {
     "misses_slo": "Misses the SLO",
     "not_ranked": "Cannot be ranked",
 }
-_KEEPS = {
-    "slowdowns": "When a neighbour crashes or hogs the device, it is unharmed",
-    "crashes": "It survives a neighbour's crash",
-    "none": "A neighbour's fault can harm it",
-    "untested": "What a neighbour's crash does to it is not known",
+_BESIDE_A_FAULT = {
+    "isolated": "Its tenants are isolated",
+    "survives_crashes": "Its tenants survive each other's crashes",
+    "exposed": "Its tenants can harm each other",
+    "untested": "What a crash does to its other tenants is not known",
 }
 
 
@@ -51,7 +51,7 @@ def _advice(scenario: str, rows: Sequence[Standing], goal: Goal) -> Advice:
     elif len(names) > 1:
         answer, headline = "too_close_to_call", f"Too close to call between {listed(names)}."
     elif racing[0]["standing"] == "leads":
-        answer, headline = "leads", f"{names[0]} leads, but one round cannot say how surely."
+        answer, headline = "leads", f"{names[0]} leads, but with no interval to say how surely."
     elif len(rows) == 1:
         answer = "use"
         headline = f"{names[0]} {'meets this' if goal.has_slo else 'has no rival here'}."
@@ -63,20 +63,26 @@ def _advice(scenario: str, rows: Sequence[Standing], goal: Goal) -> Advice:
 
 def _of_the_race(racing: Sequence[Standing]) -> Iterator[str]:
     first, *others = racing
-    yield _delivers(first)
+    shares = (first["tenants"] or 0) > 1
+    yield f"{_delivers(first)} {_beside_a_fault(first)}" if shares else _delivers(first)
+    if first["caveats"]:
+        yield f"Note that {'; and that '.join(first['caveats'])}."
     if others:
-        yield f"Next is {others[0]['arm']}, {others[0]['reason']}."
-        if others[0]["standing"] != "behind":
-            yield "More rounds would narrow this; three or more are needed as a rule."
+        is_open = others[0]["standing"] != "behind" and first["origin"] == "measured"
+        yield (
+            f"Next is {others[0]['arm']}, {others[0]['reason']}."
+            + " More rounds would tell." * is_open
+        )
     sharing = next((row for row in racing if (row["tenants"] or 0) > 1), None)
-    if first["tenants"] == 1:
-        yield "It serves one model on a device, so it has no neighbour to fear."
-        if sharing:
-            yield f"If models must share a device, the highest is {_delivers(sharing, ', which')}"
-    if sharing and (sharing is first or first["tenants"] == 1):
-        yield f"{_KEEPS[sharing['isolation']]}: {sharing['isolation_reason']}."
-    for caveat in first["caveats"]:
-        yield f"Of {first['arm']}, note that {caveat}."
+    if sharing and first["tenants"] == 1:
+        yield (
+            f"{first['arm']} serves one model on a device. If models must share one, the highest "
+            f"is {_delivers(sharing, ', which')} {_beside_a_fault(sharing)}"
+        )
+
+
+def _beside_a_fault(row: Standing) -> str:
+    return f"{_BESIDE_A_FAULT[row['isolation']]} ({row['isolation_reason']})."
 
 
 def _delivers(row: Standing, joiner: str = "") -> str:
@@ -89,7 +95,7 @@ def _delivers(row: Standing, joiner: str = "") -> str:
             f" from {row['rounds']} rounds)"
         )
     else:
-        text += " (no interval)"
+        text += " (one round, so no interval)" if row["rounds"] == 1 else " (no interval)"
     text += f" at load {row['load']:g}"
     if (row["tenants"] or 0) > 1:
         text += f" with {row['tenants']} tenants"

@@ -20,13 +20,15 @@ _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down
 _DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])
 # A wider interval is cut at the chart's edge, or one noisy arm would flatten all the others.
 _WIDEST_REACH = 2
+_SIZE = {"width": 490, "height": 250}
 # The style sheet sets the colours of text and lines, for light and for dark.
 _CONFIG = {
     "background": None,
     "font": "Liberation Sans, Arial, Helvetica, sans-serif",
     "view": {"stroke": None},
     "axis": {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": "normal", "tickCount": 6},
-    "legend": {"labelFontSize": 12, "titleFontSize": 12, "labelLimit": 260, "symbolOpacity": 1},
+    "legend": {"labelFontSize": 12, "titleFontSize": 12, "labelLimit": 260, "symbolOpacity": 1}
+    | {"orient": "bottom", "direction": "horizontal", "columns": 3},
 }
 
 
@@ -121,7 +123,7 @@ def tradeoff_chart(
         limit = {"data": {"values": [{"y": limit_ms}]}, "encoding": {"y": y}}
         layers.append(limit | {"mark": {"type": "rule", "strokeDash": [4, 4], "color": "#888"}})
         layers.append(limit | {"mark": {"type": "text", "text": "SLO", "x": 18, "dy": -7}})
-    return draw({"width": 380, "height": 290, "data": {"values": rows}, "layer": layers})
+    return draw(_SIZE | {"data": {"values": rows}, "layer": layers})
 
 
 def frontier_chart(frontier: Sequence[Row], styles: ArmStyles) -> Markup | None:
@@ -143,18 +145,18 @@ def frontier_chart(frontier: Sequence[Row], styles: ArmStyles) -> Markup | None:
             "field": "tenants",
             "type": "ordinal",
             "scale": {"range": [70, min(400, 70 + 120 * (len(counts) - 1))]},
-            "legend": grey | {"title": "Tenants", "direction": "horizontal", "columns": 3},
+            "legend": grey | {"title": "Tenants", "orient": "right", "columns": 1},
         },
         "shape": {
             "field": "isolation",
             "type": "nominal",
             "scale": {"domain": LEVELS, "range": ["cross", "circle", "diamond", "square"]},
-            "legend": grey | {"title": "Isolation", "columns": 2},
+            "legend": grey | {"title": "Isolation", "orient": "right", "columns": 1},
         },
         "opacity": {"condition": {"test": "datum.on_frontier", "value": 1}, "value": 0.22},
     }
     mark = {"type": "point", "filled": True}
-    return draw({"width": 380, "height": 290, "data": {"values": rows}} | _layer(mark, encoding))
+    return draw(_SIZE | {"width": 380, "data": {"values": rows}} | _layer(mark, encoding))
 
 
 def _log_axis(field: str, title: str) -> Spec:

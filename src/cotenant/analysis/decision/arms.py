@@ -65,7 +65,9 @@ class Arm:
 def group_arms(study: Study) -> list[Arm]:
     """Fault trials that name no work count in every scenario, for the arm of their own name."""
     order = study.arm_names
-    runs = sorted(study.runs, key=lambda run: (order.index(run.arm), run.round))
+    runs = sorted(
+        study.runs, key=lambda run: (order.index(run.arm), _scenario(run, _WORK), run.round)
+    )
     working = [run for run in runs if run.points or _work(run.settings)]
     varying = _varying(working, _WORK)
     varying += _varying([run for run in working if run.tenants != 1], _SHARED_WORK)
@@ -100,9 +102,10 @@ def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
 def baseline_names(study: Study) -> list[str]:
     if chosen := study.settings.get("baseline"):
         return list(chosen)
-    pair = [run.arm for run in study.runs if run.mode == _NATIVE_PAIR]
-    first_pair = [name for name in study.arm_names if name in pair][:1]
-    return list(dict.fromkeys([*study.arm_names[:1], *first_pair]))
+    # A search for the most tenants lists arms that it never runs.
+    modes = {run.arm: run.mode for run in study.runs if run.points}
+    ran = [name for name in study.arm_names if name in modes]
+    return list(dict.fromkeys([*ran[:1], *[n for n in ran if modes[n] == _NATIVE_PAIR][:1]]))
 
 
 def baselines_of(

@@ -13,7 +13,7 @@ _CRASHES = {
 _HARMED = ("fatal", "disturbed")
 _UNHARMED = ("slowed", "survived", "isolated")
 # For the frontier, the weakest first.
-LEVELS = ("none", "untested", "crashes", "slowdowns")
+LEVELS = ("exposed", "untested", "survives_crashes", "isolated")
 
 
 class Finding(NamedTuple):
@@ -30,8 +30,14 @@ class Isolation(NamedTuple):
     @property
     def level(self) -> str:
         if self.slowdowns.holds:
-            return "slowdowns"
-        return {True: "crashes", None: "untested", False: "none"}[self.crashes.holds]
+            return "isolated"
+        return {True: "survives_crashes", None: "untested", False: "exposed"}[self.crashes.holds]
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(
+            dict.fromkeys(each.reason for each in self[: 2 if self.crashes.holds else 1])
+        )
 
 
 def isolation_of(arm: Arm) -> Isolation:
@@ -53,5 +59,5 @@ def _finding(
         return Finding(False, f"a neighbour was {harm} by {', '.join(failed)}")
     passed = {cell.fault for cell in arm.faults if cell.verdict in good}
     if untried := [fault for fault in needed if fault not in passed]:
-        return Finding(None, f"it has no conclusive trial of {', '.join(untried)}")
+        return Finding(None, f"no conclusive trial of {', '.join(untried)}")
     return Finding(True, f"no neighbour was {harm} by {', '.join(sorted(passed))}")

@@ -118,7 +118,5 @@ def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, An
             goal.price_per_hour * 1e6 / 3600 / found.value if found and is_priced else None
         ),
         "isolation": isolation.level,
-        "isolation_reason": (
-            isolation.slowdowns if isolation.crashes.holds else isolation.crashes
-        ).reason,
+        "isolation_reason": isolation.reason,
     }

@@ -10,6 +10,8 @@ from scipy.special import stdtr, stdtrit
 ALPHA = 0.05
 # Less than this is rounding, not noise.
 _LEAST_SPREAD = 1e-12
+# An open loop that keeps up can repeat exactly, and a later change must still be found.
+_LEAST_NOISE = 1e-3
 
 
 class LogMean(NamedTuple):
@@ -58,8 +60,7 @@ def log_change(earlier: Sequence[float], later: Sequence[float]) -> LogMean | No
         return None
     means, freedom = [fmean(group) for group in groups], len(earlier) + len(later) - 2
     squares = sum((x - mean) ** 2 for group, mean in zip(groups, means, strict=True) for x in group)
-    if (spread := math.sqrt(squares / freedom)) < _LEAST_SPREAD:
-        return None
+    spread = max(math.sqrt(squares / freedom), _LEAST_NOISE)
     error = spread * math.sqrt(1 / len(earlier) + 1 / len(later))
     return LogMean(means[1] - means[0], error, freedom)
 

@@ -100,8 +100,8 @@ views:
       joules_per_token: As in points, at that load.
       cost_per_million_tokens: The study's price_per_hour over that throughput.
       isolation: &isolation >-
-        What its own fault trials show it to keep from a neighbour: slowdowns (and crashes), crashes,
-        none, or untested.
+        What its own fault trials show: isolated (from crashes and slowdowns, or it has no
+        neighbour), survives_crashes, exposed or untested.
       isolation_reason: That in words.
 
   frontier:

@@ -1,0 +1,59 @@
+"""A real Firefox, from conda-forge, that can reach nothing but loopback."""
+
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from selenium.webdriver import Firefox, FirefoxOptions, FirefoxService
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
+
+from cotenant.stack.cache import conda_environment
+
+_PACKAGES = ["firefox", "geckodriver", "gtk3", "alsa-lib"]
+# All else goes to a proxy that is not there. Firefox leaves loopback out by itself.
+_NO_NETWORK = {"type": 1, "failover_direct": False, "allow_bypass": False} | {
+    key: value
+    for scheme in ("http", "ssl")
+    for key, value in ((scheme, "127.0.0.1"), (f"{scheme}_port", 1))
+}
+
+
+class Browser(Firefox):
+    def all(self, selector):
+        return self.find_elements(By.CSS_SELECTOR, selector)
+
+    def one(self, selector):
+        """Waits for it. A selector that begins with a slash is an XPath."""
+        kind = By.XPATH if selector.startswith("/") else By.CSS_SELECTOR
+        return self.until(lambda: self.find_element(kind, selector))
+
+    def until(self, condition):
+        return WebDriverWait(self, 90, 0.2).until(lambda _: condition())
+
+    def use_scheme(self, scheme):
+        with self.context(self.CONTEXT_CHROME):
+            setting = "layout.css.prefers-color-scheme.content-override"
+            self.execute_script(f"Services.prefs.setIntPref('{setting}', {int(scheme == 'light')})")
+
+
+@contextmanager
+def open_browser():
+    prefix = conda_environment("firefox", _PACKAGES)
+    options = FirefoxOptions()
+    options.binary_location = str(prefix / "bin/FirefoxApp/firefox")
+    for argument in ("-headless", "--width=1366", "--height=768"):
+        options.add_argument(argument)
+    for key, value in _NO_NETWORK.items():
+        options.set_preference(f"network.proxy.{key}", value)
+    options.set_preference("network.dns.disabled", True)
+    env = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib")}
+    service = FirefoxService(
+        str(prefix / "bin/geckodriver"), service_args=["--allow-system-access"], env=env
+    )
+    with patch.dict(os.environ, no_proxy="localhost,127.0.0.1"):
+        browser = Browser(options, service)
+    try:
+        yield browser
+    finally:
+        browser.quit()

@@ -1,0 +1,14 @@
+"""Airflow's simple auth manager knows no rights per DAG. In this one, a token lists them."""
+
+from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
+from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
+
+
+class PerDagAuthManager(SimpleAuthManager):
+    async def get_user_from_token(self, token):
+        return SimpleAuthManagerUser(username=token, role=None)
+
+    def is_authorized_dag(self, *, method, user, access_entity=None, details=None):
+        if user.username == "broken":
+            raise RuntimeError("the rights cannot be read")
+        return method == "GET" and details.id in user.username.split(",")

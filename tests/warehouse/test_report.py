@@ -1,0 +1,218 @@
+"""The report on stored results: its views, commands and routes, and its page in a real browser."""
+
+import csv
+import json
+import re
+from urllib.parse import quote
+from uuid import uuid4
+
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from cotenant.report.pages import report_page
+from cotenant.report.report import TABLES, Report
+from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.warehouse.connection import engine_at
+from cotenant.warehouse.judging import judge
+from cotenant.warehouse.reading import connect
+from tests.support.browser import open_browser
+from tests.support.stored_study import SPEEDS, store_study
+
+NAME = '=1+1 <script>document.title = "owned"</script> {{ 7 * 7 }} a/b'
+EVERY_DAG = ",".join(["compare_modes", *(f"bench_{mode}" for mode in SPEEDS)])
+CONTRAST = """
+    const luminance = colour => colour.match(/[\\d.]+/g).slice(0, 3)
+        .map(part => (part / 255) ** 2.2).reduce((sum, x, i) => sum + x * [.21, .72, .07][i], .05);
+    const page = luminance(getComputedStyle(document.body).backgroundColor);
+    const inks = [...document.querySelectorAll('svg text, td, small, .tag')].map(
+        each => luminance(getComputedStyle(each)[each.tagName == 'text' ? 'fill' : 'color']));
+    return [page > 0.5, Math.min(...inks.map(ink => Math.max(ink / page, page / ink)))];
+"""
+
+
+@pytest.fixture(scope="module")
+def study_id(state):
+    return store_study(engine_at(state.database_url(WAREHOUSE_ROLE)), NAME)
+
+
+@pytest.fixture(scope="module")
+def get(state):
+    from airflow.api_fastapi.app import create_auth_manager, purge_cached_app
+
+    from cotenant.orchestration.plugin import CotenantPlugin
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIRFLOW__CORE__AUTH_MANAGER", "tests.support.per_dag_auth.PerDagAuthManager")
+        patch.setenv("AIRFLOW_CONN_COTENANT_WAREHOUSE", state.database_url(WAREHOUSE_ROLE))
+        patch.setattr("airflow.models.DagModel.get_team_name", lambda _: None)
+        purge_cached_app()
+        create_auth_manager()
+        [mounted], server = CotenantPlugin.fastapi_apps, FastAPI()
+        server.mount(mounted["url_prefix"], mounted["app"])
+        client = TestClient(server, raise_server_exceptions=False)
+        yield lambda path, may=EVERY_DAG: client.get(
+            f"/cotenant{path}", headers={"Authorization": f"Bearer {may}"} if may else {}
+        )
+        purge_cached_app()
+
+
+def paths(study_id):
+    from cotenant.orchestration.web import app
+
+    names = {"subject_id": study_id, "table": "standings", "form": "csv"}
+    names |= {"dag_id": "compare_modes", "dag_run_id": quote(NAME, safe="")}
+    return [route.path_format.format(**names) for route in app.routes]
+
+
+def test_every_route_needs_a_login_and_fails_shut(study_id, get):
+    assert len(paths(study_id)) >= 7
+    for path in paths(study_id):
+        statuses = [get(path, may).status_code for may in (None, "broken", EVERY_DAG)]
+        assert statuses == [401, 500, 200], path
+
+
+@pytest.mark.parametrize("may", ["janitor", "compare_modes", EVERY_DAG.partition(",")[2]])
+def test_a_study_needs_the_right_to_read_each_of_its_dags(study_id, get, may):
+    for path in paths(study_id):
+        answer = get(path, may)
+        assert answer.status_code == (200 if path in ("/", "/studies.csv") else 403), path
+        assert str(study_id) not in answer.text
+
+
+def test_a_run_needs_only_its_own_dag(study_id, get, rows):
+    [run] = rows(
+        "SELECT * FROM results.runs WHERE (study_id, arm, round) = (%s, 'mps', 1)", study_id
+    )
+    page = get(f"/dags/bench_mps/runs/{run['dag_run_id']}", "bench_mps")
+    assert "mps meets this" in page.text
+    assert get(f"/reports/{run['run_id']}", "bench_hami").status_code == 403
+    assert "No results yet" in get("/dags/bench_mps/runs/queued", "bench_mps").text
+
+
+@pytest.mark.parametrize(
+    "table", ["standings", "comparisons", "estimates", "frontier", "audit", "capacities", "points"]
+)
+def test_one_query_gives_what_the_report_shows(study_id, get, rows, table):
+    shown = get(f"/reports/{study_id}/{table}.json").json()
+    query = f"SELECT to_jsonb(t) AS row FROM results.{table} t WHERE study_id = %s"
+    stored = [each["row"] for each in rows(query, study_id)]
+    keys = [key for key in shown[0] if key in stored[0] and not key.startswith("window_")]
+    assert len(keys) >= 10
+
+    def comparable(found):
+        plain = (
+            [json.loads(json.dumps(row[key]), parse_int=float) for key in keys] for row in found
+        )
+        return sorted(map(json.dumps, plain))
+
+    assert comparable(shown) == comparable(stored)
+
+
+def test_the_goal_changes_the_answer(study_id, get):
+    def headline(query):
+        return get(f"/reports/{study_id}/report.json?{query}").json()["recommendations"][0][
+            "headline"
+        ]
+
+    assert headline("") == "Use mps."
+    assert headline("isolation=required") == "Use hami."
+    assert headline("isolation=required&slo_ttft_ms=") == "Use exclusive."
+    assert headline("slo_ttft_ms=10") == "No mode meets this."
+    against = get(f"/reports/{study_id}/comparisons.json?baseline=HAMI").json()
+    assert {row["baseline"] for row in against} == {"hami"}
+
+
+def test_judged_again_at_its_own_slo_a_run_has_its_stored_capacity(study_id, rows):
+    query = """
+        SELECT s.load, c.highest_load_met FROM results.standings s
+        JOIN results.capacities c USING (study_id, arm) WHERE study_id = %s"""
+    assert {tuple(row.values()) for row in rows(query, study_id)} == {(2, 2), (4, 4)}
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("?slo_ttft_ms=-1", "slo_ttft_ms"),
+        ("?price_per_hour=nan", "price_per_hour"),
+        ("?slo_tft_ms=1", "the nearest is 'slo_ttft_ms'"),
+        ("?baseline=hammi", "the nearest is 'hami'"),
+        ("/connection.csv", "unknown table"),
+    ],
+)
+def test_a_bad_choice_is_named(study_id, get, path, message):
+    answer = get(f"/reports/{study_id}{path}")
+    assert (answer.status_code, message in answer.json()["detail"]) == (400, True)
+
+
+def test_every_table_comes_as_csv_and_text_stays_text(study_id, get):
+    assert {get(f"/reports/{study_id}/{name}.csv").status_code for name in TABLES} == {200}
+    assert get(f"/reports/{uuid4()}").status_code == 404
+    listed = {row["id"]: row for row in csv.DictReader(get("/studies.csv").text.splitlines())}
+    assert listed[str(study_id)]["name"] == f"'{NAME}"
+    assert "<script" not in get("/").text
+
+
+def test_judging_again_changes_nothing(study_id, engine, rows):
+    def derived():
+        views = ("audit", "comparisons", "standings", "history")
+        return [rows(f"SELECT * FROM results.{view} t ORDER BY t::text") for view in views]
+
+    before = derived()
+    judge(engine, study_id)
+    assert all(before)
+    assert derived() == before
+
+
+def test_the_offline_file_in_a_real_browser(study_id, tmp_path, cotenant):
+    _, printed, _ = cotenant(
+        "report", study_id.hex[:8], "--out", tmp_path / "r.html", "--set", "isolation=yes"
+    )
+    assert "Use hami." in printed
+    assert not re.search(
+        r"<script|url\((?!#)|(src|href)=\"(?!#|data:)", (tmp_path / "r.html").read_text()
+    )
+    with open_browser() as browser:
+        browser.get((tmp_path / "r.html").as_uri())
+        assert browser.title.startswith(NAME)
+        headline = browser.one(".headline")
+        assert (headline.text, headline.location["y"] < 300) == ("Use hami.", True)
+        assert "fatal" in browser.one("table.faults").text
+        for section in ("performance", "frontier", "timeline"):
+            assert browser.one(f"#{section} svg").size["width"] > 400
+            assert browser.all(
+                f"#{section} svg [fill='#2fa463'], #{section} svg [stroke='#2fa463']"
+            )
+        overflow = "return document.documentElement.scrollWidth - innerWidth"
+        assert browser.execute_script(overflow) <= 0
+        assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+        for scheme in ("light", "dark"):
+            browser.use_scheme(scheme)
+            browser.until(lambda: browser.execute_script(CONTRAST)[0] == (scheme == "light"))  # noqa: B023
+            assert browser.execute_script(CONTRAST)[1] >= 4.5
+
+
+def test_history_exits_with_1_after_a_regression_until_it_is_accepted(
+    study_id, engine, rows, cotenant
+):
+    assert "Nothing could be checked" in cotenant("history")[2]
+    slower = store_study(engine, rounds=1, speed=0.6, driver="2")
+    code, printed, message = cotenant("history", "--mode", "hami", "--format", "json")
+    assert (code, "hami on example-gpu" in message) == (1, True)
+    rate = next(row for row in json.loads(printed) if row["figure"] == "tokens_per_s")
+    assert (rate["verdict"], rate["setup_changes"]) == ("regressed", ["gpu_driver: 1 to 2"])
+    assert rate["change_pct"] == pytest.approx(-40, abs=3)
+    [study] = rows(
+        "SELECT started_at + '1 s' AS at FROM results.studies WHERE study_id = %s", slower
+    )
+    assert cotenant("history", "--since", f"{study['at']:%Y-%m-%dT%H:%M:%S}")[0] == 0
+    assert "the nearest is 'hami'" in cotenant("history", "--mode", "hammi")[2]
+
+
+def test_a_running_study_shows_its_progress_and_reloads(engine, analyst):
+    live = store_study(engine, rounds=1, running=True)
+    with connect(analyst) as connection:
+        page = " ".join(report_page(Report.of(connection, live, {}), "/cotenant").split())
+    for phrase in ('http-equiv="refresh"', "2 of 3 runs have succeeded", "2 of 2 points stored"):
+        assert phrase in page
+    assert "Cannot be ranked: mps (its mode was not proven)" in page
