@@ -30,7 +30,7 @@ class StudyParams(Model):
     rounds: Annotated[int, Field(ge=1, le=20), WHOLE] = Field(
         title="Rounds",
         description="How often each mode is deployed afresh and measured. One gives no interval; "
-        "take three or more.",
+        "take five for a decision.",
     )
     baseline: Annotated[list[ArmName], Field(max_length=4), *LISTED, _MAY_BE_EMPTY] = Field(
         default=[],

@@ -29,6 +29,11 @@ def test_a_lead_within_the_noise_is_too_close_to_call():
     assert advice(found).headline == "Too close to call between b and a."
 
 
+def test_so_is_a_certain_one_within_the_margin():
+    found = judged(*rounds("a", 100), *rounds("b", 103, (1, 1.0101, 0.9901)))
+    assert only(found.standings, arm="a")["reason"] == "2.9% below b, within the margin of 5%"
+
+
 @pytest.mark.parametrize(("rate", "answer"), [(200, "leads"), (102, "too_close_to_call")])
 def test_one_round_never_gives_a_firm_winner(rate, answer):
     assert advice(judged(run("a", point(100)), run("b", point(rate)))).answer == answer

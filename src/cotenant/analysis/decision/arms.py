@@ -24,8 +24,8 @@ _WORK = (
 # One tenant cannot have these, and is still the others' baseline.
 _SHARED_WORK = ("models", "load_split")
 # These say which points are measured, or how they are judged, and not what a point is.
-INCIDENTAL = frozenset({"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields})
-INCIDENTAL |= {"faults", "victims", "fault_trials"}
+_INCIDENTAL = frozenset({"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields})
+_INCIDENTAL |= {"faults", "victims", "fault_trials"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +92,13 @@ def group_arms(study: Study) -> list[Arm]:
     ]
 
 
+def essential_settings(run: Run) -> dict[str, Any]:
+    """In an open loop, `concurrency` is no level but the size of the servers."""
+    is_open = run.settings.get("arrival", "closed") != "closed"
+    apart = _INCIDENTAL - {"concurrency"} if is_open else _INCIDENTAL
+    return {key: value for key, value in run.settings.items() if key not in apart}
+
+
 def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
     groups = defaultdict(list)
     for arm in arms:
@@ -141,5 +148,5 @@ def _variant(arm: Arm) -> object:
     run = arm.example
     if run.origin == "imported":
         return run.arm
-    apart = {*_WORK, *_SHARED_WORK, *INCIDENTAL}
+    apart = {*_WORK, *_SHARED_WORK, *_INCIDENTAL}
     return run.mode, {key: value for key, value in run.settings.items() if key not in apart}

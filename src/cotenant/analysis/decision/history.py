@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from cotenant.analysis.decision.arms import INCIDENTAL, Arm
+from cotenant.analysis.decision.arms import Arm, essential_settings
 from cotenant.analysis.decision.facts import Run
 from cotenant.analysis.decision.figures import FIGURES, PERCENTILES
 from cotenant.analysis.decision.readings import Readings
@@ -49,8 +49,8 @@ def series_of(run: Run) -> str:
     fields = RunParams.model_fields
     kept = {
         key: value
-        for key, value in run.settings.items()
-        if key not in INCIDENTAL and (key not in fields or value != fields[key].default)
+        for key, value in essential_settings(run).items()
+        if key not in fields or value != fields[key].default
     }
     identity = json.dumps([run.mode, run.setup.get("node"), kept], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:12]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cotenant.analysis.decision.arms import INCIDENTAL
+from cotenant.analysis.decision.arms import essential_settings
 from cotenant.analysis.decision.facts import Run
 
 # Each of these can move a figure by more than a mode does.
@@ -60,6 +60,5 @@ def arms_by_fact(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
 
 
 def _described(run: Run) -> Mapping[str, Any]:
-    apart = INCIDENTAL | _OF_THE_MODE
-    known = {**run.settings, **run.setup}
-    return {key: value for key, value in known.items() if key not in apart and value is not None}
+    known = {**essential_settings(run), **run.setup}
+    return {k: value for k, value in known.items() if k not in _OF_THE_MODE and value is not None}

@@ -74,14 +74,14 @@ def _race(entrants: Mapping[Arm, Capacity], margin_pct: float) -> dict[Arm, Plac
         pair = leader, arm
         gap_pct = 100 * (1 - values[arm] / values[leader]) if values[leader] else 0
         gap = f"{gap_pct:.1f}% below {leader.name}"
-        if pair in tests and adjusted[pair] <= ALPHA and tests[pair].mean > 0:
-            places[arm] = "behind", gap
-        elif pair in tests:
-            places[arm] = "too_close_to_call", f"{gap}, which is within the noise"
-        elif gap_pct < margin_pct:
-            places[arm] = "too_close_to_call", f"{gap}, with no interval"
-        else:
+        if gap_pct < margin_pct:
+            places[arm] = "too_close_to_call", f"{gap}, within the margin of {margin_pct:g}%"
+        elif pair not in tests:
             places[arm] = "trails", f"{gap}, with no interval"
+        elif adjusted[pair] <= ALPHA and tests[pair].mean > 0:
+            places[arm] = "behind", gap
+        else:
+            places[arm] = "too_close_to_call", f"{gap}, which may be noise"
     return places | {leader: _leaders_place({standing for standing, _ in places.values()})}
 
 
