@@ -65,6 +65,7 @@ class RealStack:
             self.command("status", option).stdout.strip()
             for option in ("--airflow-url", "--airflow-password", "--analyst-url")
         )
+        self.url, self.password = url, password
         login = {"username": "admin", "password": password}
         token = httpx.post(f"{url}/auth/token", json=login, timeout=60, trust_env=False).json()
         headers = {"Authorization": f"Bearer {token['access_token']}"}

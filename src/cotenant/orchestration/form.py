@@ -25,12 +25,14 @@ _NAMED: dict[str, type[Template]] = {
 }
 # The other fields stay on top, always in view.
 _SECTIONS: dict[str, Iterable[str]] = {
+    "SLO, price and isolation": Goal.model_fields,
     "Load": ["concurrency", "duration_s", "trials", "input_tokens", "output_tokens", "seed"],
     "Faults": ["faults", "victims", "fault_trials"],
-    "GPU": GPU_ONLY_PARAMS,
+    "GPU": sorted(GPU_ONLY_PARAMS),
     "Request rates and traces": ["arrival", "rates", "burstiness", "trace", "search"],
     "Unequal tenants": ["load_split", "models"],
-    "SLO, price and isolation": Goal.model_fields,
+    "Arms and grids": ["arms", "grid", "include", "exclude", "load_per", "max_tenants"],
+    "Verdicts and retries": ["baseline", "margin_pct", "retries"],
 }
 
 
@@ -86,9 +88,6 @@ def _run_fields(
     fields["trace"] |= {"type": ["string", "null"], "examples": catalogue.trace_names()}
     # No multi-select, which could not name one model twice.
     fields["models"]["type"] = ["array", "string", "null"]
-    for section, names in _SECTIONS.items():
-        for name in names:
-            fields[name]["section"] = section
     for name, kind in _NAMED.items():
         choices = [each for each in catalogue.readable(kind) if _suits(each, device_kind)]
         # Suggestions, not an enum: a template may be newer than the last parse, and the first
@@ -118,7 +117,11 @@ def _with_choices(description: str, choices: Sequence[Template]) -> str:
 
 
 def _as_params(fields: Mapping[str, dict[str, Any]]) -> ParamsDict:
-    params = {name: Param(**field) for name, field in fields.items()}
+    sections = {name: section for section, names in _SECTIONS.items() for name in names}
+    params = {name: Param(**field) for name, field in fields.items() if name not in sections}
+    for name, section in sections.items():
+        if name in fields:
+            params[name] = Param(**fields[name], section=section)
     marker = Param(
         True,
         type="boolean",

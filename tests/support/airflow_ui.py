@@ -1,0 +1,42 @@
+"""Airflow's own pages, used as a person would."""
+
+from contextlib import contextmanager
+
+from selenium.webdriver import Keys
+
+from tests.support.browser import open_browser
+
+
+@contextmanager
+def logged_in(stack):
+    with open_browser() as browser:
+        browser.get(stack.url)
+        browser.one("input[name=username]").send_keys("admin")
+        browser.one("input[name=password]").send_keys(stack.password, Keys.ENTER)
+        browser.one("a[aria-label=Studies]")
+        yield browser
+
+
+def trigger_by_form(browser, stack, dag_id, dropping=(), **fields):
+    """Returns the new run's id. `dropping` takes choices out of a multi-select."""
+    browser.get(f"{stack.url}/dags/{dag_id}")
+    browser.one("[data-testid=trigger-dag-button]").click()
+    for choice in dropping:
+        browser.one(f"[aria-label='Remove {choice}']").click()
+    for name, value in fields.items():
+        field = browser.one(f"[name=element_{name}]")
+        if not field.is_displayed():
+            section = "ancestor::*[@data-part='item'][1]//button[@data-part='item-trigger']"
+            browser.one(f"//*[@name='element_{name}']/{section}").click()
+            browser.until(field.is_displayed)
+        field.send_keys(Keys.CONTROL, "a")
+        field.send_keys(str(value), Keys.TAB)
+    browser.one("[data-testid=trigger-dag-submit]").click()
+    runs = f"/dags/{dag_id}/dagRuns?state=queued&state=running"
+    [run] = browser.until(lambda: stack.http.get(runs).json()["dag_runs"])
+    return run["dag_run_id"]
+
+
+def enter_report(browser):
+    browser.switch_to.default_content()
+    browser.switch_to.frame(browser.one("iframe[src*='/cotenant/']"))
