@@ -1,16 +1,21 @@
-"""A study over REST on the real stack, with its rows checked against the raw files."""
+"""A study from the trigger form to its report, with its rows checked against the raw files."""
 
 import hashlib
 import json
 from itertools import pairwise
 from pathlib import Path
 
+import httpx
 import pytest
 
 from cotenant.paths import bundled_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.study import plan_study
+from tests.support.airflow_ui import enter_report, logged_in, trigger_by_form
 from tests.support.bundles import edit_table, raised, text_of
 from tests.support.real_stack import SHORT, DagRun
 
+TYPED = SHORT | {"concurrency": 2, "trials": 2, "slo_ttft_ms": 60000, "price_per_hour": 0.5}
 RECOMPUTE = """
     WITH firsts AS (
         SELECT point_id, min(started_at) AS first FROM results.requests GROUP BY point_id, tenant
@@ -46,7 +51,11 @@ def modes(stack, request):
 
 @pytest.fixture(scope="module")
 def runs(stack, modes):
-    study = stack.trigger("compare_modes", modes=modes, **SHORT, trials=2)
+    offered = stack.http.get("/dags/compare_modes/details").json()["params"]["modes"]["value"]
+    with logged_in(stack) as browser:
+        others = [mode for mode in offered if mode not in modes]
+        run_id = trigger_by_form(browser, stack, "compare_modes", others, **TYPED)
+    study = DagRun(stack, "compare_modes", run_id)
     ending = study.ending()
     rows = stack.rows(
         """SELECT r.*, s.status AS study_status
@@ -223,3 +232,53 @@ def test_its_bundle_verifies_and_is_the_study_that_is_there(stack, runs, tmp_pat
     assert "already there" in stack.command("import", tmp_path).stdout
     edit_table(tmp_path, "points", raised("tokens_per_s"))
     assert "points.parquet: tokens_per_s" in stack.command("verify", tmp_path, expect=1).stderr
+
+
+def test_the_form_gave_the_settings_that_the_same_values_give_without_it(stack, runs, modes):
+    [stored] = stack.rows("SELECT * FROM results.studies WHERE study_id = %s", runs[0]["study_id"])
+    catalogue = Catalogue([bundled_dir() / "include/templates", stack.home / "templates"])
+    given = TYPED | {"modes": sorted(modes, key=stored["modes"].index)}
+    assert stored["settings"] == plan_study(catalogue, given).settings
+
+
+def test_one_round_is_compared_and_says_that_it_has_no_interval(stack, runs):
+    [row] = stack.rows(
+        """SELECT * FROM results.comparisons
+        WHERE (study_id, figure, basis) = (%s, 'itl_p50_ms', 'per_device')""",
+        runs[0]["study_id"],
+    )
+    assert row["ratio"] == pytest.approx(row["value"] / row["baseline_value"])
+    assert (row["rounds"], row["ratio_low"]) == (1, None)
+    # On a busy machine, the load generator may have been late.
+    assert row["verdict"] == (
+        "not_ranked" if "saturated_generator" in row["flags"] else "no_interval"
+    )
+
+
+def test_the_report_is_in_airflows_menu_and_on_each_run(stack, runs):
+    run = runs[0]
+    with logged_in(stack) as browser:
+        browser.one("a[aria-label=Studies]").click()
+        enter_report(browser)
+        browser.one(f"#studies a[href$='{run['study_id']}']").click()
+        assert "60000 ms to the first token" in browser.one("#recommendation").text
+        assert "CPU cores" in browser.one("header").text
+        assert all(each["mode"] in browser.one("#timeline svg").text for each in runs)
+        limit = browser.one("input[name=slo_ttft_ms]")
+        limit.clear()
+        limit.send_keys("0.5")
+        browser.one("form button").click()
+        browser.one("//p[@class='headline'][starts-with(., 'No mode')]")
+
+        browser.switch_to.default_content()
+        browser.get(f"{stack.url}/dags/{run['dag_id']}/runs/{run['dag_run_id']}")
+        browser.one("//a[normalize-space()='Report']").click()
+        enter_report(browser)
+        assert "Proven" in browser.one("table.runs").text
+
+
+def test_scripts_get_the_report_with_a_token_and_nothing_without(stack, runs):
+    route = f"{stack.url}/cotenant/reports/{runs[0]['study_id']}/points.json"
+    assert len(stack.http.get(route).raise_for_status().json()) == 2 * len(runs)
+    for headers, status in (({}, 401), ({"Authorization": "Bearer stale"}, 403)):
+        assert httpx.get(route, headers=headers, trust_env=False).status_code == status

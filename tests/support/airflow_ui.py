@@ -1,6 +1,8 @@
 """Airflow's own pages, used as a person would."""
 
+import time
 from contextlib import contextmanager
+from functools import partial
 
 from selenium.webdriver import Keys
 
@@ -12,7 +14,8 @@ def logged_in(stack):
     with open_browser() as browser:
         browser.get(stack.url)
         browser.one("input[name=username]").send_keys("admin")
-        browser.one("input[name=password]").send_keys(stack.password, Keys.ENTER)
+        browser.one("input[name=password]").send_keys(stack.password)
+        browser.one("button[type=submit]:enabled").click()
         browser.one("a[aria-label=Studies]")
         yield browser
 
@@ -29,12 +32,21 @@ def trigger_by_form(browser, stack, dag_id, dropping=(), **fields):
             section = "ancestor::*[@data-part='item'][1]//button[@data-part='item-trigger']"
             browser.one(f"//*[@name='element_{name}']/{section}").click()
             browser.until(field.is_displayed)
-        field.send_keys(Keys.CONTROL, "a")
-        field.send_keys(str(value), Keys.TAB)
+        browser.until(partial(_typed, field, str(value)))
     browser.one("[data-testid=trigger-dag-submit]").click()
     runs = f"/dags/{dag_id}/dagRuns?state=queued&state=running"
     [run] = browser.until(lambda: stack.http.get(runs).json()["dag_runs"])
     return run["dag_run_id"]
+
+
+def _typed(field, text):
+    """A number's field drops keys that come faster than it is drawn."""
+    field.click()
+    field.send_keys(Keys.CONTROL, "a")
+    for key in (*text, Keys.TAB):
+        field.send_keys(key)
+        time.sleep(0.15)
+    return field.get_attribute("value") == text
 
 
 def enter_report(browser):

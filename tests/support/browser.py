@@ -29,7 +29,7 @@ class Browser(Firefox):
         return self.until(lambda: self.find_element(kind, selector))
 
     def until(self, condition):
-        return WebDriverWait(self, 90, 0.2).until(lambda _: condition())
+        return WebDriverWait(self, 45, 0.2).until(lambda _: condition())
 
     def use_scheme(self, scheme):
         with self.context(self.CONTEXT_CHROME):
