@@ -138,6 +138,7 @@ def test_postgres_stops_for_20_s(stack):
     the_next_run_succeeds(stack)
 
 
+@long
 def test_the_kubernetes_api_is_unreachable_for_20_s(stack):
     with ApiDetour(stack.home / "node/runs.kubeconfig") as api:
         run = stack.trigger("bench_cpu_exclusive", **ONE, trials=2)
@@ -173,6 +174,7 @@ def test_the_collector_pod_is_deleted(stack):
     the_next_run_succeeds(stack)
 
 
+@long
 def test_the_run_is_marked_as_failed(stack):
     run = stack.trigger("bench_cpu_exclusive", **ONE, trials=10)
     finished = in_mid_run(run)
@@ -196,6 +198,7 @@ def test_the_artifact_store_fills_up(stack):
     clearing_it_measures_only_what_is_missing(run)
 
 
+@long
 def test_two_runs_want_one_node(stack):
     first = stack.trigger("bench_cpu_exclusive", **ONE)
     first.await_task("lease", "success")
