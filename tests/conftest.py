@@ -1,9 +1,11 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from cotenant.cli.main import main
 from cotenant.spec.catalogue import Catalogue
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -58,3 +60,16 @@ def published_tables():
     if not folder.is_dir():
         pytest.skip("the published tables are not in ../shared/data/published")
     return folder
+
+
+@pytest.fixture
+def cotenant(monkeypatch, capsys):
+    """The command. Gives its exit code, output and messages."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["cotenant", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code, *capsys.readouterr())
+
+    return call

@@ -1,11 +1,9 @@
 """A real Postgres, started as `cotenant up` starts it."""
 
-import sys
 from uuid import uuid4
 
 import pytest
 
-from cotenant.cli.main import main
 from cotenant.stack.lifecycle import start_warehouse
 from cotenant.stack.postgres import stop_postgres
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
@@ -46,13 +44,6 @@ def attempt(engine):
 
 
 @pytest.fixture
-def cotenant(monkeypatch, capsys, state):
-    """The command, on this module's warehouse. Gives its exit code, output and messages."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["cotenant", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return (ended.value.code, *capsys.readouterr())
-
-    return call
+def cotenant(cotenant, state):
+    """The command, on this module's warehouse."""
+    return cotenant

@@ -165,7 +165,7 @@ def _log_axis(field: str, title: str) -> Spec:
         "type": "quantitative",
         "title": f"{title} (log scale)",
         "scale": {"type": "log", "nice": False, "padding": 18},
-        "axis": {"format": ",~r"},
+        "axis": {"format": ",.4~r"},
     }
 
 
