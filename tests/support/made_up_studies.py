@@ -6,7 +6,6 @@ import numpy as np
 
 from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Run, Study
 from cotenant.analysis.decision.judgement import Judgement
-from cotenant.spec.goal import Goal
 
 SETTINGS = {"model": "m", "engine": "e", "input_tokens": 8, "output_tokens": 8, "duration_s": 5}
 CRASHES = ("oom", "illegal_address", "trap", "kill_busy")
@@ -43,7 +42,7 @@ def rounds(arm, rate, noise=STEADY, **options):
 
 
 def judged(*runs, settings=(), **goal):
-    return Judgement(Study(dict(settings), runs), Goal(**goal))
+    return Judgement(Study(dict(settings), runs), goal)
 
 
 def only(rows, **equal_to):

@@ -17,6 +17,7 @@ from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.reading import connect
 from tests.support.browser import open_browser
+from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 from tests.support.stored_study import SPEEDS, store_study
 
 NAME = '=1+1 <script>document.title = "owned"</script> {{ 7 * 7 }} a/b'
@@ -209,10 +210,22 @@ def test_history_exits_with_1_after_a_regression_until_it_is_accepted(
     assert "the nearest is 'hami'" in cotenant("history", "--mode", "hammi")[2]
 
 
+def test_history_exits_with_1_if_a_series_has_stopped_giving_figures(engine, cotenant):
+    def measure(after):
+        attempt = StoredAttempt(engine, uuid4())
+        attempt.finish({LOW: pair(), HIGH: pair()}, after)
+        judge(engine, attempt.run_id)
+        return cotenant("history", "--mode", "cpu_quota")
+
+    assert measure("holds")[0] == 0
+    code, _, message = measure("violated")
+    assert (code, "no longer gives a figure" in message) == (1, True)
+
+
 def test_a_running_study_shows_its_progress_and_reloads(engine, analyst):
     live = store_study(engine, rounds=1, running=True)
     with connect(analyst) as connection:
         page = " ".join(report_page(Report.of(connection, live, {}), "/cotenant").split())
     for phrase in ('http-equiv="refresh"', "2 of 3 runs have succeeded", "2 of 2 points stored"):
         assert phrase in page
-    assert "Cannot be ranked: mps (its mode was not proven)" in page
+    assert "hami leads, but mps cannot be ranked" in page

@@ -87,16 +87,20 @@ def history(
     """Set the latest runs against earlier ones. Exits with 1 if any has regressed."""
     from cotenant.cli.warehouse_access import warehouse_url
     from cotenant.stack.progress import say
-    from cotenant.warehouse.history import latest_history
+    from cotenant.warehouse.history import NO_FIGURE, latest_history
     from cotenant.warehouse.reading import connect
 
     wanted = {"site": site, "mode": mode, "model": model}
     with connect(warehouse_url()) as connection:
         rows = latest_history(connection, wanted, since and since.replace(tzinfo=UTC))
     print_rows(_HISTORY_COLUMNS, [[row[name] for name in _HISTORY_COLUMNS] for row in rows], form)
-    if regressed := [row for row in rows if row["verdict"] == "regressed"]:
-        where = dict.fromkeys(f"{row['mode']} on {row['site']}" for row in regressed)
-        raise CotenantError(f"regressed beyond the noise: {', '.join(where)}")
+    problems = {"regressed": "regressed beyond the noise", NO_FIGURE: "no longer gives a figure"}
+    if found := dict.fromkeys(
+        f"{row['mode']} on {row['site']} {problems[row['verdict']]}"
+        for row in rows
+        if row["verdict"] in problems
+    ):
+        raise CotenantError("; ".join(found))
     if all(row["verdict"] == "too_little_history" for row in rows):
         say("Nothing could be checked: that takes two earlier runs with the same settings.")
 

@@ -5,12 +5,13 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from cotenant.analysis.decision.figures import FIGURES
+from cotenant.analysis.decision.standings import THE_HIGHEST
 from cotenant.report.wording import listed, number
 from cotenant.spec.goal import Goal
 
 Standing = Mapping[str, Any]
 _ON_TOP = ("recommended", "leads", "too_close_to_call")
-_IN_THE_RACE = (*_ON_TOP, "trails", "behind")
+_IN_THE_RACE = (*_ON_TOP, "at_least", "trails", "behind")
 _OUT = {
     "ruled_out": "Ruled out",
     "untested": "Isolation untested",
@@ -51,7 +52,10 @@ def _advice(scenario: str, rows: Sequence[Standing], goal: Goal) -> Advice:
     elif len(names) > 1:
         answer, headline = "too_close_to_call", f"Too close to call between {listed(names)}."
     elif racing[0]["standing"] == "leads":
-        answer, headline = "leads", f"{names[0]} leads, but with no interval to say how surely."
+        answer, headline = (
+            "leads",
+            f"{names[0]} leads{racing[0]['reason'].removeprefix(THE_HIGHEST)}.",
+        )
     elif len(rows) == 1:
         answer = "use"
         headline = f"{names[0]} {'meets this' if goal.has_slo else 'has no rival here'}."
@@ -68,11 +72,7 @@ def _of_the_race(racing: Sequence[Standing]) -> Iterator[str]:
     if first["caveats"]:
         yield f"Note that {'; and that '.join(first['caveats'])}."
     if others:
-        is_open = others[0]["standing"] != "behind" and first["origin"] == "measured"
-        yield (
-            f"Next is {others[0]['arm']}, {others[0]['reason']}."
-            + " More rounds would tell." * is_open
-        )
+        yield f"Next is {others[0]['arm']}, {others[0]['reason']}."
     sharing = next((row for row in racing if (row["tenants"] or 0) > 1), None)
     if sharing and first["tenants"] == 1:
         yield (

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cotenant.analysis.decision.arms import Arm, baselines_of, by_scenario
+from cotenant.analysis.decision.arms import Arm, by_scenario
+from cotenant.analysis.decision.baselines import baselines_of
 from cotenant.analysis.decision.facts import Point, Run
 from cotenant.analysis.decision.figures import PERCENTILES
 from cotenant.analysis.decision.judgement import Judgement
@@ -62,10 +63,12 @@ def level_rows(judgement: Judgement) -> list[Row]:
     arms, runs = judgement.arms, judgement.study.runs
     per_device = any(len({point.get("device") for point in run.points}) > 1 for run in runs)
     groups = {arm: _groups(judgement, arm, per_device) for arm in arms}
+    # One that is in several scenarios is shown once.
+    shown = {arm.name: arm for arm in arms}.values()
     rows = []
-    for arm, own in groups.items():
-        base = next(iter(baselines_of(arm, arms, judgement.baselines[:1], itself=True)), None)
-        for (load, device, is_unranked), points in sorted(own.items()):
+    for arm in shown:
+        base = next(iter(baselines_of(arm, arms, judgement.baselines[:1])), None)
+        for (load, device, is_unranked), points in sorted(groups[arm].items()):
             row: Row = arm.labels | {"load": load, "device": device} | _figures(points)
             reference = None if is_unranked or not base else _rate(groups[base], load, device)
             rate = row["tokens_per_s"]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
-from cotenant.analysis.decision.arms import baseline_names
+from cotenant.analysis.decision.baselines import baseline_names
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.errors import InputError
 from cotenant.exchange.published import beside
@@ -58,8 +58,7 @@ class Report:
         chosen = check_choices(choices)
         named = chosen.pop("baseline", None)
         baselines = [match_name("arm", named, study.arm_names)] if named else []
-        goal = Goal.among({**study.settings, **chosen})
-        return cls(connection, subject, Judgement(study, goal, baselines))
+        return cls(connection, subject, Judgement(study, chosen, baselines))
 
     def table(self, name: str) -> list[Row]:
         name = match_name("table", name, TABLES)

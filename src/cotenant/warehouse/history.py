@@ -1,13 +1,15 @@
 """Reads the history of each series, and judges it afresh."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
 from statistics import median
 
-from cotenant.analysis.decision.history import judge_series
+from cotenant.analysis.decision.history import judge_series, series_of, setup_changes
 from cotenant.spec.validation import match_name
-from cotenant.warehouse.facts import Connection, Row, rows_of
+from cotenant.warehouse.facts import Connection, Row, rows_of, run_from
+
+NO_FIGURE = "no_figure"
 
 
 def judged_history(
@@ -21,22 +23,37 @@ def judged_history(
 def latest_history(
     connection: Connection, wanted: Mapping[str, str | None], since: datetime | None
 ) -> list[Row]:
-    """A row for each series, load and figure, from the last study or lone run that measured it."""
-    known = rows_of(connection, "SELECT DISTINCT series, site, mode, model FROM results.history")
+    """For each series, the loads and figures of the last study or lone run that has ended."""
+    runs = rows_of(connection, _RUNS)
     for key, spelling in wanted.items():
         if spelling is not None:
             # A typo must not pass for a clean history.
-            name = match_name(f"measured {key}", spelling, {row[key] for row in known})
-            known = [row for row in known if row[key] == name]
-    rows = judged_history(connection, {row["series"] for row in known}, since)
-    latest = []
-    for _, group in groupby(rows, key=lambda row: (row["series"], row["load"], row["figure"])):
-        own = list(group)
-        values = [row["value"] for row in own if row["occasion"] == own[-1]["occasion"]]
-        latest.append(own[-1] | {"value": median(values)})
-    return sorted(latest, key=lambda row: (row["site"], row["mode"], row["series"], row["load"]))
+            name = match_name(f"measured {key}", spelling, {run[key] for run in runs})
+            runs = [run for run in runs if run[key] == name]
+    runs = [run for run in runs if since is None or run["started_at"] >= since]
+    last = {series_of(run_from(run, [], [])): run for run in runs}
+    judged = judged_history(connection, last, since)
+    by_series = {series: list(own) for series, own in groupby(judged, lambda row: row["series"])}
+    latest = [row for series, rows in by_series.items() for row in _latest(rows, last[series])]
+    return sorted(latest, key=lambda row: (row["site"], row["mode"], row["series"]))
 
 
+def _latest(rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
+    own = [row for row in rows if row["occasion"] == (last_run["study_id"] or last_run["run_id"])]
+    for _, group in groupby(own, key=lambda row: (row["load"], row["figure"])):
+        same = list(group)
+        yield same[-1] | {"value": median(row["value"] for row in same)}
+    if not own:
+        # It has failed, or every figure is barred: the worst of regressions may look like this.
+        unknown = ("load", "figure", "value", "usual_value", "change_pct", "noise_pct")
+        versions = {"setup_changes": setup_changes(rows[-1], last_run)}
+        found = {"verdict": NO_FIGURE, "measured_at": last_run["started_at"]}
+        yield rows[-1] | dict.fromkeys(unknown) | found | versions
+
+
+_RUNS = """
+    SELECT * FROM results.runs WHERE origin = 'measured' AND status <> 'running' ORDER BY started_at
+"""
 _HISTORY = """
     SELECT h.*, coalesce(h.study_id, h.run_id) AS occasion, r.versions
     FROM results.history h JOIN results.runs r USING (run_id)

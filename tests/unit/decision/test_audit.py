@@ -29,6 +29,7 @@ def bars(*runs):
         ({"throttled_pct": 90, "overheated_pct": 0}, {"throttling": set()}),
         ({"throttled_pct": 90, "overheated_pct": 20}, {"throttling": ALL}),
         ({"generator_busy_pct": 99}, {"saturated_generator": ALL}),
+        ({"cache_hit_pct": 40, "arrival": "trace"}, {"cache_hits": set()}),
         ({"requests": 99}, {"few_requests": TAILS}),
     ],
 )
@@ -60,14 +61,20 @@ def test_a_published_total_of_requests_is_divided_among_those_who_made_the_perce
         ({"device": "gpu1"}, {"differing_setup": set()}),
         ({"engine_version": "2", "settings": {"engine": "other"}}, {}),
         ({"gpu_driver": "595", "settings": {"model": "another"}}, {}),
+        ({"model_revision": "a,b", "tenants": 1, "settings": {"models": ["a"]}}, {}),
     ],
 )
 def test_the_run_whose_setup_differs_from_its_peers_is_flagged(odd, expected):
-    usual = {"gpu_driver": "615", "engine_version": "1", "device": "gpu0"}
+    usual = {"gpu_driver": "615", "engine_version": "1", "device": "gpu0", "model_revision": "a"}
     peers = [run(arm, point(10), **usual) for arm in "ab"]
     stranger = run("c", point(10), **usual | odd)
     assert bars(*peers, stranger) == expected
     assert bars(stranger, *peers) == {}
+
+
+def test_of_two_setups_that_are_equally_common_neither_is_trusted():
+    runs = [run(arm, point(10), gpu_driver=arm) for arm in "ab"]
+    assert bars(*runs) == bars(*reversed(runs)) == {"differing_setup": ALL}
 
 
 @pytest.mark.parametrize(("size", "expected"), [(4000, set()), (1000, ALL)])

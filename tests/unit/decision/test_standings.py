@@ -67,7 +67,7 @@ def test_missing_it_in_one_round_is_missing_it():
 
 def test_a_pass_on_few_requests_or_at_the_top_load_carries_its_caveats():
     sentences = advice(judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500)).sentences
-    assert "only 7 requests" in sentences[-2]
+    assert "only 7 requests" in sentences[-1]
     assert "highest load tried" in sentences[-1]
 
 
@@ -94,6 +94,66 @@ def test_a_published_median_settles_only_what_it_can(limit, percentile, standing
 def test_without_an_slo_an_arm_gains_nothing_from_having_been_pushed_further():
     found = judged(run("a", point(100, 2)), run("b", point(50, 2), point(500, 64)))
     assert standings(found) == {"a": "leads", "b": "trails"}
+    apart = judged(run("a", point(100, 2)), run("b", point(500, 64)))
+    assert standings(apart) == {"b": "leads", "a": "at_least"}
+
+
+def test_an_arm_whose_higher_loads_are_barred_is_never_behind():
+    def ladder(arm, number, rate, **at_the_top):
+        return run(arm, point(rate, 2), point(2 * rate, 4, **at_the_top), number=number)
+
+    runs = [ladder("slow", number, 100 + number) for number in range(3)]
+    runs += [ladder("fast", number, 120 - number, generator_busy_pct=99) for number in range(3)]
+    found = judged(*runs, slo_ttft_ms=500)
+    assert standings(found) == {"slow": "leads", "fast": "at_least"}
+    assert "saturated_generator" in only(found.standings, arm="fast")["caveats"][0]
+    assert judged(*runs).standings[0]["arm"] == "fast"
+
+
+@pytest.mark.parametrize("points", [(), (point(5, flag_reasons={"errors": "many"}),)])
+def test_an_arm_that_lost_a_round_is_not_recommended_on_the_others(points):
+    found = judged(*rounds("a", 100), *rounds("b", 200, OTHERWISE), run("b", *points, number=4))
+    assert advice(found).headline == "b leads, but not in all of its rounds."
+    assert "1 of its 4 rounds gave no figure" in advice(found).sentences[1]
+
+
+def test_nor_is_one_whose_rival_failed_or_never_ran():
+    failed = judged(*rounds("a", 100), run("b"))
+    absent = judged(*rounds("a", 100), settings={"modes": ["a", "b"]})
+    assert {advice(each).headline for each in (failed, absent)} == {
+        "a leads, but b cannot be ranked."
+    }
+
+
+def test_in_a_search_a_miss_with_fewer_tenants_counts_against_more():
+    def step(count, number, latencies):
+        own = point(10 * count + number / 10, count, [latencies])
+        return run(f"a-{count}", own, number=number, tenants=count, settings={"tenants": count})
+
+    runs = [step(2, number, FAST) for number in (1, 2, 3)] + [step(1, n, FAST) for n in (1, 2, 3)]
+    runs += [step(4, 1, FAST), step(5, 1, FAST), step(4, 2, SLOW), step(4, 3, SLOW)]
+    found = judged(*runs, settings={"load_per": "tenant", "max_tenants": 7}, slo_ttft_ms=500)
+    assert standings(found) == {
+        "a-2": "recommended",
+        "a-1": "behind",
+        "a-4": "misses_slo",
+        "a-5": "misses_slo",
+    }
+
+
+def test_an_arm_is_judged_by_its_own_slo_and_price():
+    def arm(limit, price):
+        own = {"slo_ttft_ms": limit, "price_per_hour": price}
+        return run(f"a-{limit}", point(1000), settings=own)
+
+    rows = judged(arm(50, 1), arm(500, 3.6)).standings
+    found = [(row["standing"], row["cost_per_million_tokens"]) for row in rows]
+    assert found == [("misses_slo", None), ("recommended", pytest.approx(1))]
+
+
+def test_every_trial_must_meet_the_slo():
+    trials = point(10, ttft_ms=[[100] * 98 + [900] * 2]), point(10), point(10)
+    assert standings(judged(run("a", *trials), slo_ttft_ms=500)) == {"a": "misses_slo"}
 
 
 @pytest.mark.parametrize(
@@ -119,9 +179,7 @@ def test_isolation_rests_on_each_arms_own_trials(need, expected):
 
 def test_if_one_model_a_device_wins_the_best_way_to_share_is_named_too():
     found = judged(*rounds("one", 300, tenants=1), *rounds("two", 100, OTHERWISE))
-    assert any(
-        "must share a device, the highest is two" in each for each in advice(found).sentences
-    )
+    assert any("must share one, the highest is two" in each for each in advice(found).sentences)
 
 
 def test_the_frontier_keeps_whatever_is_best_in_some_way():

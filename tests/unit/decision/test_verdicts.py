@@ -105,6 +105,7 @@ def test_an_unproven_arm_is_in_no_comparison_and_a_barred_round_is_left_out():
     rows = judged(*runs, run("c", point(99, verified=False))).comparisons
     row = only(rows, **RATE)
     assert (row["arm"], row["rounds"], round(row["ratio"], 2)) == ("b", 3, 0.5)
+    assert row["note"] == "1 of 4 rounds are barred and left out"
     assert only(rows, figure="itl_p50_ms", basis="per_device")["rounds"] == 4
 
 
@@ -132,3 +133,27 @@ def test_in_a_sweep_each_arm_meets_the_baseline_that_did_the_same_work():
     }
     across = only(judged(runs[0], runs[3]).comparisons, **RATE)
     assert across["setup_differences"] == ["execution: eager against graph"]
+
+
+def pairs(*runs):
+    return {(row["arm"], row["baseline"]) for row in judged(*runs).comparisons}
+
+
+def test_on_another_site_an_arm_meets_that_sites_control():
+    assert pairs(
+        run("exclusive", point(100), tenants=1, settings={"site": "a"}),
+        run("mig", point(117), settings={"site": "b"}),
+        run("exclusive-control", point(130), tenants=1, settings={"site": "b", "attach": "uuid"}),
+    ) == {("mig", "exclusive-control"), ("exclusive-control", "exclusive")}
+
+
+def test_in_a_sweep_of_loads_an_arm_meets_the_baseline_with_its_load():
+    runs = [run(f"{mode}-{load}", point(10, load)) for mode in "ab" for load in (2, 8)]
+    assert pairs(*runs) == {("b-2", "a-2"), ("b-8", "a-8")}
+
+
+def test_one_tenant_races_in_each_split_of_the_load():
+    shared = [run(f"b-{n}", point(10), settings={"load_split": [n, 1]}) for n in (2, 3)]
+    found = judged(run("a", point(20), tenants=1, settings={"load_split": "equal"}), *shared)
+    assert [row["arm"] for row in found.standings] == ["a", "b-2", "a", "b-3"]
+    assert len({(row["run_id"], row["figure"]) for row in found.history}) == len(found.history)

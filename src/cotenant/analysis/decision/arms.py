@@ -9,18 +9,9 @@ from cotenant.analysis.decision.facts import FaultCell, Run, Study
 from cotenant.spec.goal import Goal
 
 ONLY_SCENARIO = "all"
-# Two engines with no sharing layer: against it, a ratio shows what the layer itself costs.
-_NATIVE_PAIR = "native_pair"
-_WORK = (
-    "suite",
-    "model",
-    "execution",
-    "input_tokens",
-    "output_tokens",
-    "arrival",
-    "burstiness",
-    "trace",
-)
+_WORK = ("suite", "model", "execution", "input_tokens", "output_tokens", "arrival", "burstiness")
+# Arms on other nodes, or with goals of their own, are not in one race either.
+_APART = (*_WORK, "trace", "site", *Goal.model_fields)
 # One tenant cannot have these, and is still the others' baseline.
 _SHARED_WORK = ("models", "load_split")
 # These say which points are measured, or how they are judged, and not what a point is.
@@ -36,6 +27,8 @@ class Arm:
     runs: Sequence[Run]
     faults: Sequence[FaultCell]
     example: Run
+    # With the runs that stored no point.
+    deployments: int
 
     @property
     def mode(self) -> str:
@@ -44,6 +37,19 @@ class Arm:
     @property
     def tenants(self) -> int | None:
         return self.example.tenants
+
+    @property
+    def loads(self) -> set[float]:
+        return {point.load for run in self.runs for point in run.points}
+
+    @property
+    def variant(self) -> dict[str, Any]:
+        """What it is, apart from the work that it was given."""
+        run = self.example
+        if run.origin == "imported":
+            return {"arm": run.arm}
+        apart = {*_APART, *_SHARED_WORK, *_INCIDENTAL}
+        return {"mode": run.mode} | {k: v for k, v in run.settings.items() if k not in apart}
 
     @property
     def is_open_loop(self) -> bool:
@@ -69,11 +75,18 @@ def group_arms(study: Study) -> list[Arm]:
         study.runs, key=lambda run: (order.index(run.arm), _scenario(run, _WORK), run.round)
     )
     working = [run for run in runs if run.points or _work(run.settings)]
-    varying = _varying(working, _WORK)
-    varying += _varying([run for run in working if run.tenants != 1], _SHARED_WORK)
+    sharing = [run for run in working if run.tenants != 1]
+    apart = _varying(working, _APART)
+    varying = apart + _varying(sharing, _SHARED_WORK)
     groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in working:
-        groups[_scenario(run, varying), run.arm].append(run)
+        alike = (
+            [each for each in sharing if _scenario(each, apart) == _scenario(run, apart)]
+            if run.tenants == 1
+            else []
+        )
+        for scenario in dict.fromkeys(_scenario(each, varying) for each in alike or [run]):
+            groups[scenario, run.arm].append(run)
     scenarios = list(dict.fromkeys(scenario for scenario, _ in groups)) or [ONLY_SCENARIO]
     for run in (run for run in runs if not (run.points or _work(run.settings))):
         for scenario in scenarios:
@@ -85,6 +98,7 @@ def group_arms(study: Study) -> list[Arm]:
             [run for run in own if run.points],
             [cell for run in own for cell in run.faults],
             own[0],
+            len({run.round for run in own}),
         )
         for scenario in scenarios
         for (found, name), own in groups.items()
@@ -106,30 +120,6 @@ def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
     return dict(groups)
 
 
-def baseline_names(study: Study) -> list[str]:
-    if chosen := study.settings.get("baseline"):
-        return list(chosen)
-    # A search for the most tenants lists arms that it never runs.
-    modes = {run.arm: run.mode for run in study.runs if run.points}
-    ran = [name for name in study.arm_names if name in modes]
-    return list(dict.fromkeys([*ran[:1], *[n for n in ran if modes[n] == _NATIVE_PAIR][:1]]))
-
-
-def baselines_of(
-    arm: Arm, arms: Sequence[Arm], names: Sequence[str], itself: bool = False
-) -> list[Arm]:
-    """Each baseline's twin in the arm's own scenario, or failing that the baseline itself."""
-    found = []
-    for named in filter(None, (next((a for a in arms if a.name == n), None) for n in names)):
-        alike = [
-            each
-            for each in arms
-            if each.scenario == arm.scenario and _variant(each) == _variant(named)
-        ]
-        found.append(min(alike, key=lambda each: each.name != named.name, default=named))
-    return [each for each in dict.fromkeys(found) if itself or each.name != arm.name]
-
-
 def _work(settings: Mapping[str, Any]) -> bool:
     return any(key in settings for key in _WORK)
 
@@ -141,12 +131,3 @@ def _varying(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
 def _scenario(run: Run, varying: Sequence[str]) -> str:
     parts = [f"{key}={run.settings[key]}" for key in varying if run.settings.get(key) is not None]
     return ", ".join(parts) or ONLY_SCENARIO
-
-
-def _variant(arm: Arm) -> object:
-    """What an arm is, apart from the work that it was given."""
-    run = arm.example
-    if run.origin == "imported":
-        return run.arm
-    apart = {*_WORK, *_SHARED_WORK, *_INCIDENTAL}
-    return run.mode, {key: value for key, value in run.settings.items() if key not in apart}

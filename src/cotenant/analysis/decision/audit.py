@@ -77,10 +77,12 @@ def _load_flags(point: Point) -> Iterator[Flag]:
             ("tokens_per_s_summed", *flattered),
         )
     if (hit_pct := point.get("cache_hit_pct") or 0) > MAX_CACHE_HIT_PCT:
+        # A trace's shared prefixes are the user's own traffic, and no accident.
+        bars = () if point.get("arrival") == "trace" else (*_RATES, "ttft_p50_ms", "ttft_p99_ms")
         yield Flag(
             "cache_hits",
             f"{hit_pct:.1f}% of the prompt tokens were read from the prefix cache",
-            (*_RATES, "ttft_p50_ms", "ttft_p99_ms"),
+            bars,
         )
     readings = ("generator_busy_pct", "send_lag_p99_ms", "ttft_p50_ms")
     if reason := why_saturated(*map(point.get, readings)):

@@ -1,8 +1,9 @@
 """The most that an arm delivers within an SLO, in each of its deployments."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median_low
 
 from cotenant.analysis.decision.arms import Arm
 from cotenant.analysis.decision.facts import Run
@@ -16,11 +17,21 @@ from cotenant.spec.goal import Goal
 class Capacity:
     # By round, the best level that met the SLO.
     best: dict[int, Reading] = field(default_factory=dict)
-    # Why, for each round in which none did.
-    misses: list[str] = field(default_factory=list)
+    # By round, why none did.
+    misses: dict[int, str] = field(default_factory=dict)
     # Why, for each round that does not tell.
     doubts: list[str] = field(default_factory=list)
     caveats: set[str] = field(default_factory=set)
+    # For each round with a pass: the highest load that passed, and the lowest that missed.
+    brackets: list[tuple[float, float]] = field(default_factory=list)
+
+    @property
+    def load(self) -> float | None:
+        return median_low(each.points[0].load for each in self.best.values()) if self.best else None
+
+    def is_unknown_at(self, load: float) -> bool:
+        """Whether it might have done as well at this higher load."""
+        return any(passed < load * (1 - 1e-3) and load < missed for passed, missed in self.brackets)
 
     def mean(self, column: str) -> float | None:
         """Of another figure at those levels."""
@@ -43,10 +54,14 @@ def common_throughput(arms: Sequence[Arm]) -> str:
 def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm, Capacity]:
     """Of the arms of one scenario."""
     figure, found = common_throughput(arms), {arm: Capacity() for arm in arms}
-    ceiling = None if goal.has_slo else _highest_common_load(arms, readings)
+    ceiling = math.inf if goal.has_slo else _highest_common_load(arms, figure, readings)
     for arm in arms:
         for run in arm.runs:
             _add_round(found[arm], run, figure, goal, readings, ceiling)
+        own = found[arm]
+        if own.best and (lost := arm.deployments - len(own.best) - len(own.misses)):
+            why = next(iter(own.doubts), "they stored no point")
+            own.caveats.add(f"{lost} of its {arm.deployments} rounds gave no figure ({why})")
     return found
 
 
@@ -54,28 +69,35 @@ def _all_measured(arms: Sequence[Arm]) -> bool:
     return all(arm.example.origin == "measured" for arm in arms)
 
 
-def _highest_common_load(arms: Sequence[Arm], readings: Readings) -> float | None:
+def _highest_common_load(arms: Sequence[Arm], figure: str, readings: Readings) -> float:
     """With no SLO, more load gives more tokens, so an arm that was pushed further would win."""
-    loads = [{load for run in arm.runs for load in readings.levels(run)} for arm in arms]
-    return max(set.intersection(*filter(None, loads)), default=None) if any(loads) else None
+    sound = (
+        {
+            load
+            for (load, name), series in readings.of(arm).items()
+            if name == figure and not all(each.barred_by for each in series.values())
+        }
+        for arm in arms
+    )
+    loads = [own for own in sound if own]
+    return max(set.intersection(*loads), default=math.inf) if loads else math.inf
 
 
 def _add_round(
-    capacity: Capacity, run: Run, figure: str, goal: Goal, readings: Readings, ceiling: float | None
+    capacity: Capacity, run: Run, figure: str, goal: Goal, readings: Readings, ceiling: float
 ) -> None:
     passed: list[tuple[Reading, Attainment]] = []
-    miss, doubt = None, "its mode was not proven"
-    levels = readings.levels(run)
+    missed, doubt = math.inf, "its mode was not proven"
+    levels = {load: own for load, own in readings.levels(run).items() if load <= ceiling}
     for load, points in levels.items():
-        if ceiling is not None and load > ceiling:
-            break
         judged = attainment(points, goal, readings) if goal.has_slo else Attainment(True, "")
         reading = readings.read(points, figure)
         if judged.met is False:
-            # A pass above a miss may be luck.
-            miss = f"at load {load:g}, {judged.reason}" if load == min(levels) else None
-            doubt += f"; it missed the SLO at load {load:g}"
-            break
+            if load == min(levels):
+                capacity.misses[run.round] = f"at load {load:g}, {judged.reason}"
+                return
+            missed = load
+            break  # A pass above a miss may be luck.
         if judged.met is None:
             doubt = judged.reason
         elif reading is None:
@@ -84,13 +106,14 @@ def _add_round(
             doubt = f"its throughput is barred by {', '.join(sorted(reading.barred_by))}"
         else:
             passed.append((reading, judged))
-    if passed:
-        best, judged = max(passed, key=lambda each: each[0].value)
-        capacity.best[run.round] = best
-        capacity.caveats.update(filter(None, [judged.caveat]))
-        if goal.has_slo and best.points[0].load == max(levels):
-            capacity.caveats.add("it met the SLO at the highest load tried, and may take more")
-    elif miss:
-        capacity.misses.append(miss)
-    else:
+    if not passed:
         capacity.doubts.append(doubt)
+        return
+    best, judged = max(passed, key=lambda each: each[0].value)
+    capacity.best[run.round], highest = best, passed[-1][0].points[0].load
+    capacity.brackets.append((highest, missed))
+    capacity.caveats.update(filter(None, [judged.caveat]))
+    if any(highest < load < missed for load in levels):
+        capacity.caveats.add(f"its higher loads prove nothing, as {doubt}")
+    elif goal.has_slo and missed == math.inf:
+        capacity.caveats.add("it met the SLO at the highest load tried, and may take more")

@@ -69,3 +69,10 @@ class Study:
         """In the order in which they were listed, and then in that of their runs."""
         listed = self.settings.get("arms") or self.settings.get("modes") or []
         return list(dict.fromkeys([*listed, *(run.arm for run in self.runs)]))
+
+    @property
+    def absent_arms(self) -> list[str]:
+        """Those that were to run and have not. A search lists counts that it need not run."""
+        ran = {run.arm for run in self.runs}
+        listed = [] if self.settings.get("max_tenants") else self.arm_names
+        return [name for name in listed if name not in ran]

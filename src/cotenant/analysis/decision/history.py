@@ -27,6 +27,7 @@ _Level = tuple[float, str]
 
 def history_entries(arms: Sequence[Arm], readings: Readings) -> list[Row]:
     """One for each measured run, load and figure that can be ranked."""
+    runs = {run.run_id: run for arm in arms for run in arm.runs}
     return [
         {
             "run_id": run.run_id,
@@ -35,8 +36,7 @@ def history_entries(arms: Sequence[Arm], readings: Readings) -> list[Row]:
             "figure": figure,
             "value": reading.value,
         }
-        for arm in arms
-        for run in arm.runs
+        for run in runs.values()
         if run.origin == "measured"
         for load, points in readings.levels(run).items()
         for figure in _FOLLOWED
@@ -83,7 +83,11 @@ def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[Row]:
         for level, own in levels.items():
             judged = _judged(level[1], references[level], changes.get(level), adjusted.get(level))
             past[level] += [
-                {**entry, **judged, "setup_changes": _setup_changes(references[level], entry)}
+                {
+                    **entry,
+                    **judged,
+                    "setup_changes": setup_changes([entry, *references[level]][-1], entry),
+                }
                 for entry in own
             ]
     return [row for rows in past.values() for row in rows]
@@ -112,10 +116,10 @@ def _judged(
     }
 
 
-def _setup_changes(reference: Sequence[Row], entry: Mapping[str, Any]) -> list[str]:
-    then, now = reference[-1]["versions"] if reference else {}, entry["versions"]
+def setup_changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> list[str]:
+    then, now = earlier["versions"], later["versions"]
     return [
         f"{key}: {then[key]} to {now[key]}"
-        for key in sorted(then)
-        if then[key] != now.get(key, then[key])
+        for key in sorted(then.keys() & now.keys())
+        if then[key] != now[key]
     ]

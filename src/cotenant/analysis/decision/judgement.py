@@ -1,11 +1,12 @@
 """Everything that follows from a study's stored results, as the rows of its views."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from cotenant.analysis.decision.arms import baseline_names, group_arms
+from cotenant.analysis.decision.arms import Arm, group_arms
 from cotenant.analysis.decision.audit import audit_points
+from cotenant.analysis.decision.baselines import baseline_names
 from cotenant.analysis.decision.facts import Study
 from cotenant.analysis.decision.frontier import frontier_rows
 from cotenant.analysis.decision.history import history_entries
@@ -18,13 +19,14 @@ Rows = list[dict[str, Any]]
 
 
 class Judgement:
-    """By the study's own goal and baselines, unless others are given."""
+    """By the study's own goal and baselines, unless others, or parts of a goal, are given."""
 
     def __init__(
-        self, study: Study, goal: Goal | None = None, baselines: Sequence[str] = ()
+        self, study: Study, goal: Mapping[str, Any] | None = None, baselines: Sequence[str] = ()
     ) -> None:
         self.study = study
-        self.goal = goal or Goal.among(study.settings)
+        self._chosen = dict(goal or {})
+        self.goal = Goal.among({**study.settings, **self._chosen})
         self.baselines = list(baselines) or baseline_names(study)
         self.arms = group_arms(study)
         self.readings = Readings(audit_points(self.arms))
@@ -47,7 +49,7 @@ class Judgement:
 
     @cached_property
     def standings(self) -> Rows:
-        return standing_rows(self.arms, self.goal, self.readings, self.study.margin_pct)
+        return standing_rows(self.study, self.arms, self._goal_of, self.readings)
 
     @cached_property
     def frontier(self) -> Rows:
@@ -56,3 +58,7 @@ class Judgement:
     @cached_property
     def history(self) -> Rows:
         return history_entries(self.arms, self.readings)
+
+    def _goal_of(self, arm: Arm) -> Goal:
+        own = arm.example.settings if arm.example.origin == "measured" else {}
+        return Goal.among({**self.study.settings, **own, **self._chosen})

@@ -8,8 +8,8 @@ from cotenant.analysis.decision.arms import essential_settings
 from cotenant.analysis.decision.facts import Run
 
 # Each of these can move a figure by more than a mode does.
-_HARDWARE = ("gpu_product", "gpu_driver", "cpu_model", "model_revision")
-_ENGINE = ("engine_version", "engine_image", "prefix_caching")
+_HARDWARE = ("gpu_product", "gpu_driver", "cpu_model")
+_SOFTWARE = ("engine_version", "engine_image", "model_revision", "prefix_caching")
 _CIRCUMSTANCES = ("node", "device", "load_node", "date", "kernel", "aiperf")
 _OF_THE_MODE = frozenset({"tenants", "share", "percentiles"})
 
@@ -20,18 +20,21 @@ class Oddity(NamedTuple):
 
 
 def oddities(run: Run, peers: Sequence[Run]) -> Iterator[Oddity]:
-    """Where it departs from the most common setup among its peers, itself included."""
-    # An arm with an engine of its own is meant to differ in that.
-    same_engine = [p for p in peers if p.settings.get("engine") == run.settings.get("engine")]
-    for key in (*_HARDWARE, *_ENGINE, *_CIRCUMSTANCES):
-        if (own := run.setup.get(key)) is None:
-            continue
-        values = (peer.setup.get(key) for peer in (same_engine if key in _ENGINE else peers))
-        [(usual, _)] = Counter(value for value in values if value is not None).most_common(1)
-        if own != usual:
+    """Where its setup is not the most common among its peers. In a tie, none is."""
+    # An arm with an engine or models of its own is meant to differ in those.
+    alike = [peer for peer in peers if _served(peer) == _served(run)]
+    for key in (*_HARDWARE, *_SOFTWARE, *_CIRCUMSTANCES):
+        counts = Counter(peer.setup.get(key) for peer in (alike if key in _SOFTWARE else peers))
+        own = run.setup.get(key)
+        rivals = [value for value, _ in counts.most_common() if value not in (own, None)]
+        if own is not None and rivals and counts[rivals[0]] >= counts[own]:
             only_hosts = key == "cpu_model" and run.device_kind == "gpu"
             is_material = key not in _CIRCUMSTANCES and not only_hosts
-            yield Oddity(f"{key} is {own}, and {usual} in other runs", is_material)
+            yield Oddity(f"{key} is {own}, and {rivals[0]} in other runs", is_material)
+
+
+def _served(run: Run) -> object:
+    return run.settings.get("engine"), run.settings.get("models")
 
 
 def differences(runs: Sequence[Run], others: Sequence[Run]) -> list[str]:

@@ -1,6 +1,5 @@
 """Whether a deployment met an SLO at one load. The SLO need not be the one that it ran with."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,16 +39,14 @@ def attainment(points: Sequence[Point], goal: Goal, readings: Readings) -> Attai
 
 
 def _from_records(points: Sequence[Point], goal: Goal) -> Attainment:
-    by_tenant = defaultdict(list)
-    for point in points:
-        for tenant, latencies in point.latencies.items():
-            by_tenant[tenant].append(_within(latencies, goal))
-    counts = [np.concatenate(own) for own in by_tenant.values()]
-    if not (fewest := min(map(len, counts))):
+    """Each trial and GPU must meet it, as in `results.capacities`."""
+    counts = [_within(own, goal) for point in points for own in point.latencies.values()]
+    worst_pct = min(100 * int(own.sum()) / len(own) for own in counts if len(own))
+    if not (fewest := min(map(len, counts))) and worst_pct >= goal.slo_percentile:
         return Attainment(None, "a tenant had no request")
-    worst_pct = min(100 * int(own.sum()) / len(own) for own in counts)
     reason = f"{worst_pct:.4g}% of the worst tenant's requests were within the limits"
-    caveat = None
+    # The trials together are what a pass rests on.
+    caveat, fewest = None, fewest * len({point.get("trial") for point in points})
     if fewest * (100 - goal.slo_percentile) < 100 - 1e-9 and goal.slo_percentile < 100:
         caveat = f"a tenant had only {fewest} requests, too few to show a p{goal.slo_percentile:g}"
     return Attainment(worst_pct >= goal.slo_percentile, reason, caveat)

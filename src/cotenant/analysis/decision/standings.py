@@ -1,12 +1,12 @@
 """Where each arm stands, given the user's goal: the data behind the recommendation."""
 
-from collections.abc import Mapping, Sequence
-from itertools import combinations
-from statistics import median_low
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations, permutations
 from typing import Any
 
 from cotenant.analysis.decision.arms import Arm, by_scenario
 from cotenant.analysis.decision.capacity import Capacity, capacities
+from cotenant.analysis.decision.facts import Study
 from cotenant.analysis.decision.isolation import Finding, isolation_of
 from cotenant.analysis.decision.readings import Readings, estimate
 from cotenant.analysis.decision.statistics import ALPHA, holm
@@ -18,6 +18,7 @@ STANDINGS = (
     "recommended",
     "leads",
     "too_close_to_call",
+    "at_least",
     "trails",
     "behind",
     "untested",
@@ -25,28 +26,45 @@ STANDINGS = (
     "ruled_out",
     "not_ranked",
 )
+THE_HIGHEST = "the highest"
 # A standing, and the reason for it.
 Place = tuple[str, str]
 
 
 def standing_rows(
-    arms: Sequence[Arm], goal: Goal, readings: Readings, margin_pct: float
+    study: Study, arms: Sequence[Arm], goal_of: Callable[[Arm], Goal], readings: Readings
 ) -> list[dict[str, Any]]:
     rows = []
     for peers in by_scenario(arms).values():
+        goal = goal_of(peers[0])
         found = capacities(peers, goal, readings)
+        # Then more tenants within the SLO is the very thing that is asked for.
+        per_tenant = goal.has_slo and study.settings.get("load_per") == "tenant"
+        if per_tenant:
+            _carry_misses_up(found)
         places = {arm: place for arm in peers if (place := _why_out(arm, found[arm], goal))}
-        places |= _race({arm: found[arm] for arm in peers if arm not in places}, margin_pct)
+        entrants = {arm: found[arm] for arm in peers if arm not in places}
+        unknown = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
+        places |= _race(entrants, study.margin_pct, per_tenant, unknown + study.absent_arms)
         own = [_row(arm, found[arm], places[arm], goal) for arm in peers]
         rows += sorted(own, key=lambda r: (STANDINGS.index(r["standing"]), -(r["throughput"] or 0)))
     return rows
+
+
+def _carry_misses_up(found: Mapping[Arm, Capacity]) -> None:
+    """A search that misses with some count never tries a higher one in that round."""
+    for fewer, more in permutations(found, 2):
+        is_same = fewer.variant | {"tenants": None} == more.variant | {"tenants": None}
+        if is_same and (fewer.tenants or 0) < (more.tenants or 0):
+            for number in found[fewer].misses.keys() - found[more].best.keys():
+                found[more].misses.setdefault(number, f"{fewer.tenants} tenants already missed it")
 
 
 def _why_out(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
     needed: Finding | None = getattr(isolation_of(arm), goal.isolation, None)
     if needed and needed.holds is False:
         return "ruled_out", needed.reason
-    if misses := capacity.misses:
+    if misses := list(capacity.misses.values()):
         rounds = len(misses) + len(capacity.best)
         return "misses_slo", f"in {len(misses)} of {rounds} rounds: " * (rounds > 1) + misses[0]
     if needed and needed.holds is None:
@@ -56,7 +74,9 @@ def _why_out(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
     return None
 
 
-def _race(entrants: Mapping[Arm, Capacity], margin_pct: float) -> dict[Arm, Place]:
+def _race(
+    entrants: Mapping[Arm, Capacity], margin_pct: float, per_tenant: bool, unknown: Sequence[str]
+) -> dict[Arm, Place]:
     """The leader is picked after the fact, so the tests of all pairs are adjusted together."""
     if not entrants:
         return {}
@@ -71,28 +91,41 @@ def _race(entrants: Mapping[Arm, Capacity], margin_pct: float) -> dict[Arm, Plac
 
     places = {}
     for arm in others:
-        pair = leader, arm
+        pair, load = (leader, arm), entrants[leader].load or 0
+        load *= (arm.tenants or 1) / (leader.tenants or 1) if per_tenant else 1
         gap_pct = 100 * (1 - values[arm] / values[leader]) if values[leader] else 0
         gap = f"{gap_pct:.1f}% below {leader.name}"
         if gap_pct < margin_pct:
             places[arm] = "too_close_to_call", f"{gap}, within the margin of {margin_pct:g}%"
+        elif entrants[arm].is_unknown_at(load):
+            places[arm] = "at_least", f"{gap}, but it has no sound figure at load {load:g}"
         elif pair not in tests:
             places[arm] = "trails", f"{gap}, with no interval"
         elif adjusted[pair] <= ALPHA and tests[pair].mean > 0:
             places[arm] = "behind", gap
         else:
-            places[arm] = "too_close_to_call", f"{gap}, which may be noise"
-    return places | {leader: _leaders_place({standing for standing, _ in places.values()})}
+            places[arm] = "too_close_to_call", f"{gap}, which may be noise; more rounds would tell"
+    has_lost_rounds = len(entrants[leader].best) < leader.deployments
+    return places | {leader: _leaders_place(places, unknown, has_lost_rounds)}
 
 
-def _leaders_place(others: set[str]) -> Place:
-    if "too_close_to_call" in others:
+def _leaders_place(
+    others: Mapping[Arm, Place], unknown: Sequence[str], has_lost_rounds: bool
+) -> Place:
+    standings = {standing for standing, _ in others.values()}
+    if "too_close_to_call" in standings:
         return "too_close_to_call", "the highest, but not clearly so"
-    if "trails" in others:
-        return "leads", "the highest, with no interval to confirm it"
-    if others:
-        return "recommended", "clearly the highest"
-    return "recommended", "the only one that qualifies"
+    if has_lost_rounds:
+        doubt = "not in all of its rounds"
+    elif unknown:
+        doubt = f"{unknown[0]}{' and others' * (len(unknown) > 1)} cannot be ranked"
+    elif "at_least" in standings:
+        doubt = "others were not measured at as high a load"
+    elif "trails" in standings:
+        doubt = "with no interval to say how surely"
+    else:
+        return "recommended", "clearly the highest" if others else "the only one that qualifies"
+    return "leads", f"{THE_HIGHEST}, but {doubt}"
 
 
 def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, Any]:
@@ -105,7 +138,7 @@ def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, An
         "standing": place[0],
         "reason": place[1],
         "caveats": sorted(capacity.caveats),
-        "load": median_low(each.points[0].load for each in best) if best else None,
+        "load": capacity.load,
         "figure": best[0].figure if best else None,
         "throughput": found and found.value,
         "throughput_low": found and found.low,

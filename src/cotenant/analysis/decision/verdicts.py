@@ -7,7 +7,8 @@ from functools import cached_property
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from cotenant.analysis.decision.arms import Arm, baselines_of
+from cotenant.analysis.decision.arms import Arm
+from cotenant.analysis.decision.baselines import baselines_of
 from cotenant.analysis.decision.figures import FIGURES, THROUGHPUTS
 from cotenant.analysis.decision.readings import Reading, Readings, Series, overall
 from cotenant.analysis.decision.setups import differences
@@ -20,12 +21,15 @@ class Pairing:
 
     own: Sequence[Reading]
     base: Sequence[Reading]
+    # The rounds in which either was barred.
+    left_out: int
 
     @classmethod
     def of(cls, own: Series, base: Series) -> "Pairing | None":
         pairs = [(own[number], base[number]) for number in own if number in base]
-        pairs = [pair for pair in pairs if not (pair[0].barred_by or pair[1].barred_by)] or pairs
-        return cls(*zip(*pairs, strict=True)) if pairs else None
+        used = [pair for pair in pairs if not (pair[0].barred_by or pair[1].barred_by)] or pairs
+        sides = [pair[0] for pair in used], [pair[1] for pair in used]
+        return cls(*sides, len(pairs) - len(used)) if used else None
 
     @cached_property
     def barred_by(self) -> list[str]:
@@ -64,7 +68,7 @@ def comparison_rows(
         each
         for arm in arms
         for base in baselines_of(arm, arms, baselines)
-        if arm.is_open_loop == base.is_open_loop
+        if base.name != arm.name and arm.is_open_loop == base.is_open_loop
         for each in _pairings(arm, base, readings)
     ]
     # Each test once: between arms of equally many tenants, both bases are the same test.
@@ -133,4 +137,7 @@ def _verdict(pairing: Pairing, adjusted: tuple[float, float] | None) -> dict[str
         verdict = "better" if (pairing.spread.mean > 0) == more_is_better else "worse"
     else:
         verdict = "too_close_to_call"
+    if pairing.left_out:
+        rounds = f"{pairing.left_out} of {pairing.left_out + len(pairing.own)} rounds"
+        note = "; ".join(filter(None, [note, f"{rounds} are barred and left out"]))
     return {"verdict": verdict, "note": note, "p_adjusted": adjusted[0] if adjusted else None}

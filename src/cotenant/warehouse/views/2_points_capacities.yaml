@@ -31,10 +31,16 @@ views:
                     WHERE o.point_id = p.point_id)) AS fewest_requests
         FROM store.points p WHERE p.run_id = t.run_id AND NOT p.superseded AND p.load = found.met
       ) there
+      CROSS JOIN LATERAL (SELECT
+        ARRAY(SELECT DISTINCT f.flag FROM store.audit f JOIN store.points p USING (point_id)
+              WHERE p.run_id = t.run_id AND NOT p.superseded AND p.load = found.met
+                AND 'tokens_per_s' = ANY (f.bars) ORDER BY 1)
+      ) barred (flags)
     computed:
       arrival: coalesce(found.arrival, t.settings ->> 'arrival')
       searched: coalesce(t.settings ->> 'search' = 'rate', false)
-      rankable: t.status = 'succeeded' AND found.verified IS TRUE
+      rankable: t.status = 'succeeded' AND found.verified IS TRUE AND barred.flags = '{}'
+      barred_by: barred.flags
       outcome: >-
         CASE WHEN coalesce((t.settings ->> 'slo_ttft_ms')::float8, 0)
                 + coalesce((t.settings ->> 'slo_itl_ms')::float8, 0) = 0 THEN 'no_slo'
@@ -65,7 +71,7 @@ views:
         How requests were sent. Loads are requests in flight if it is closed, and otherwise requests
         per second, both per device.
       searched: Whether a search chose the loads.
-      rankable: The run succeeded, and its mode was proven. Filter on this before comparing runs.
+      rankable: The run succeeded, its mode was proven and barred_by is empty. Filter on this before comparing runs.
       outcome: >-
         bracketed (the capacity lies between the next two columns), met_at_highest (it is at least
         the highest load tried), unproven_above (at least highest_load_met: higher loads prove
@@ -84,3 +90,4 @@ views:
       fairness: Jain's index at highest_load_met, as in points.
       joules_per_token: At highest_load_met, idle power included; NULL unless every point has it.
       cost_per_million_tokens: The run's price_per_hour over tokens_per_s; NULL without a price.
+      barred_by: The audit flags that bar the throughput at highest_load_met.

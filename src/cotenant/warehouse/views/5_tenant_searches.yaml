@@ -98,6 +98,9 @@ views:
       mode: search.plan ->> 'mode'
       device_kind: (SELECT min(r.device_kind) FROM store.runs r WHERE r.study_id = t.study_id)
       settled: state.settled
+      barred_by: >-
+        ARRAY(SELECT DISTINCT f.flag FROM store.audit f JOIN store.points p USING (point_id)
+              WHERE p.run_id = found.run_id AND NOT p.superseded AND 'tokens_per_s' = ANY (f.bars) ORDER BY 1)
       most_tenants: >-
         coalesce(found.most, CASE WHEN found.missed = 1 THEN 0 END)
       fewest_missed: coalesce(unfit.tenants, found.missed)
@@ -139,3 +142,4 @@ views:
       goodput_tokens_per_s: The mean of its points, per device.
       cost_per_million_good_tokens: The device's price over that goodput; NULL without a price.
       cost_per_tenant_hour: The device's price per hour over most_tenants.
+      barred_by: The audit flags that bar that run's throughput. If there is one, do not rely on it.

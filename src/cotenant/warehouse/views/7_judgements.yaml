@@ -35,7 +35,7 @@ views:
       (arm): &arm
         study_id: The study. Joins to studies.
         scenario: >-
-          The work that the arm was given, where a study varies that (execution=eager, say);
+          The work, site or goal that the arm was given, where a study varies that (execution=eager, say);
           otherwise all.
         arm: The arm.
         <<: *labels
@@ -71,7 +71,7 @@ views:
       verdict: >-
         better, worse, equivalent (within margin_pct) or too_close_to_call, Holm-adjusted over the
         study. Or no_interval, or not_ranked, whose ratio must not be relied on.
-      note: Why it has no interval, or is not ranked.
+      note: Why it has no interval or is not ranked, and how many barred rounds were left out.
       p_adjusted: The Holm-adjusted p-value of there being no difference.
       margin_pct: The study's margin of equivalence.
       flags: Every audit flag of the points on either side.
@@ -85,8 +85,8 @@ views:
     columns:
       (arm): *arm
       standing: >-
-        recommended, too_close_to_call or behind; leads or trails where there is no interval; or out
-        of the race as ruled_out, untested (both for isolation), misses_slo or not_ranked.
+        recommended, too_close_to_call or behind; leads, trails or at_least where that is not
+        confirmed; or out of the race as ruled_out, untested (both for isolation), misses_slo or not_ranked.
       reason: The standing in words.
       caveats: Why its figures are weaker than they look.
       load: The load at which it delivers most within the SLO; the median over rounds.
