@@ -124,8 +124,8 @@ class Numbers:
 
     def __init__(self, cells: Iterable[str], separator: str) -> None:
         marks = {mark for cell in cells if (mark := _evident_mark(_bare(cell)))}
+        self._takes_point = separator == "," and not marks
         self._mark = marks.pop() if len(marks) == 1 else None
-        self._takes_point = separator == "," and self._mark is None
 
     def read(self, cell: str, unit: str = "") -> float:
         """Raises ValueError, with the cause."""

@@ -81,7 +81,7 @@ def analyze(
 
     start_ns, end_ns = point["window_start_ns"], point["window_end_ns"]
     window = {"window_s": (end_ns - start_ns) / 1e9 if end_ns else None}
-    shown = [*(field.name for field in fields(Figures)), *window, "fairness", "overlap_pct"]
+    shown = [*(field.name for field in fields(Figures)), *window, "overlap_pct"]
     shown += [*Service._fields, "slo_met"] if goal.has_slo else []
     device = {key: (point | window)[key] for key in shown}
     tenants = [

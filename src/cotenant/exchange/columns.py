@@ -24,6 +24,7 @@ _MILLISECONDS = Amount(unit="ms")
 
 THROUGHPUTS = ("tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span")
 LATENCIES = tuple(f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99))
+WORST_TAILS = ("worst_ttft_p99_ms", "worst_itl_p99_ms")
 # Stored under the same names.
 FIGURES = {
     **dict.fromkeys((*THROUGHPUTS, "goodput_tokens_per_s", "window_tokens"), Amount()),
@@ -53,7 +54,7 @@ AMOUNTS = {
     **dict.fromkeys(("trials", *FAULT_COUNTS), _TRIALS),
     "cache_hit_pct": _PERCENT,
     "overlap_fraction": Amount(most=1),
-    "longest_stall_ms": _MILLISECONDS,
+    **dict.fromkeys(("longest_stall_ms", *WORST_TAILS), _MILLISECONDS),
     "error_code": _COUNT,
 }
 VERSIONS = ("gpu_product", "gpu_driver", "date")
@@ -63,6 +64,7 @@ OF_A_FAULT = {*_OF_ANY_ROW, *FAULT_COUNTS, "fault", "victim", "verdict"}
 OF_A_FAULT |= {"longest_stall_ms", "error", "error_code"}
 OF_A_POINT = {*_OF_ANY_ROW, *(AMOUNTS.keys() - OF_A_FAULT), "arrival", "device", "percentiles"}
 OF_A_POINT |= {"flags", "flag_reasons", "verified", "slo_met", "energy_method", "gpu_uuid"}
+OF_A_POINT |= {"rankable", "audit_flags", "barred"}
 
 _ALIASES = {
     "arm": "packing",

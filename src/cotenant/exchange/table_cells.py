@@ -59,11 +59,11 @@ def read_value(name: str, cell: str, numbers: Numbers) -> Any:
     """Raises ValueError, with the cause."""
     if amount := AMOUNTS.get(name):
         return _within(numbers.read(cell, amount.unit), amount)
-    if name in ("verified", "slo_met"):
+    if name in ("verified", "slo_met", "rankable"):
         if cell.lower() not in _TRUTHS:
             raise ValueError("it must be true or false")
         return _TRUTHS[cell.lower()]
-    if name in ("flags", "flag_reasons"):
+    if name in ("flags", "flag_reasons", "audit_flags", "barred"):
         return _flags(cell)
     if len(cell) > _MAX_TEXT_LENGTH:
         raise ValueError(f"it is longer than {_MAX_TEXT_LENGTH} characters")

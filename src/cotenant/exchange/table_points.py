@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from cotenant.exchange.columns import FIGURES, LATENCIES, THROUGHPUTS
+from cotenant.exchange.columns import FIGURES, LATENCIES, THROUGHPUTS, WORST_TAILS
 from cotenant.exchange.entries import UNNAMED_DEVICE, Row
 from cotenant.exchange.table_cells import Cells
 from cotenant.spec.levels import Arrival
@@ -10,6 +10,8 @@ from cotenant.spec.levels import Arrival
 LOADS = ("load", "concurrency", "concurrency_per_tenant", "request_rate_per_s")
 # Ours, and those that only AIPerf has.
 _ARRIVALS = (*get_args(Arrival), "constant", "gamma", "user_centric")
+# The audit finds these by itself, in a table's other columns.
+_FOUND_AGAIN = ("cache_hits", "low_overlap", "few_requests", "mean_of_percentiles")
 MAIN_FIGURES = (*THROUGHPUTS, *LATENCIES)
 
 
@@ -29,6 +31,7 @@ def stated_point(cells: Cells) -> Row:
         "overlap_pct": overlap_pct,
         "stated_trials": cells.get("trials"),
         "stated_cache_hit_pct": cells.get("cache_hit_pct"),
+        **{f"stated_{name}": cells.get(name) for name in WORST_TAILS},
         "flags": _flags(cells),
     }
 
@@ -68,4 +71,9 @@ def _flags(cells: Cells) -> dict[str, str]:
     flags: dict[str, str] = (cells.get("flags") or {}) | (cells.get("flag_reasons") or {})
     if cells.get("verified") is False and cells.get("origin") in (None, "measured"):
         flags["mode_not_proven"] = "the mode was not proven in force where it was measured"
+    if "tokens_per_s" in (cells.get("barred") or ()):
+        audited = cells.get("audit_flags") or {"barred": "so the imported table says"}
+        flags |= {name: why for name, why in audited.items() if name not in (*flags, *_FOUND_AGAIN)}
+    if cells.get("rankable") is False and not flags:
+        flags["not_rankable"] = "so the imported table says"
     return flags

@@ -186,7 +186,7 @@ model and the same load per device. A mode that fails leaves the others running.
 `grid` sweeps any param, and `max_tenants` searches for the most tenants that meet the SLO. The log
 of `validate` has an estimate of the device time.
 
-Results: `SELECT * FROM results.points JOIN results.studies USING (study_id) WHERE rankable`.
+Results: the run's **Report** tab, or `results.standings` and `results.comparisons`.
 """
 
 _JANITOR_DOC = """

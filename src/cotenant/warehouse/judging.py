@@ -12,7 +12,7 @@ from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.tables import runs
 
 # Raise it when a rule changes: the next migration then judges every stored result again.
-RULES = 2
+RULES = 1
 _JUDGING_LOCK = 0xC07F
 _OF_A_STUDY = (derived.estimates, derived.comparisons, derived.standings, derived.frontier)
 _SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)

@@ -28,7 +28,7 @@ class RunRow:
         self, plan: RunPlan, dag_id: str, dag_run_id: str, fingerprints: Mapping[str, str]
     ) -> int:
         running = {"status": "running", "failure": None, "ended_at": None}
-        described = _describe(plan)
+        described = describe_run(plan)
         with self._engine.begin() as connection:
             self._require_same_setup(connection, described["settings"], fingerprints)
             slot = connection.execute(
@@ -207,7 +207,7 @@ def _flaws(arrival: str, flags: Mapping[str, str]) -> str:
     return "; ".join(reason for flag, reason in flags.items() if flag not in results)
 
 
-def _describe(plan: RunPlan) -> dict[str, object]:
+def describe_run(plan: RunPlan) -> dict[str, object]:
     workloads = [each.workload for each in plan.by_workload]
     revisions = [each.revision for each in workloads]
     return {

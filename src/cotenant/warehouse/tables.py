@@ -172,6 +172,7 @@ points = Table(
     # Stated by an imported summary, which has no records to count them from.
     Column("stated_trials", Integer),
     Column("stated_cache_hit_pct", Double),
+    *(Column(f"stated_worst_{name}_p99_ms", Double) for name in ("ttft", "itl")),
     Index(
         "points_one_current_per_level",
         *("run_id", "device", "trial", "load"),

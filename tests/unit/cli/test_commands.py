@@ -122,5 +122,5 @@ def test_analyze_finds_the_same_requests_within_an_slo_as_aiperf(cotenant, aiper
         100 * summary["good_request_fraction"]["avg"]
     )
     assert 0 < result["goodput_tokens_per_s"] < result["tokens_per_s"]
-    assert (result["slo_met"], result["fairness"]) == (False, None)
+    assert result["slo_met"] is False
     assert cotenant("analyze", folder, "--slo-itl-ms", "-1")[0] == 2

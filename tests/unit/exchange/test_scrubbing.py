@@ -43,3 +43,26 @@ def test_a_host_or_a_secret_that_looks_like_a_key_or_a_figure_changes_neither():
     content = b'{"node": "node", "ms": 0.123456, "pin": "123456", "other": "nodes"}'
     expected = b'{"node": "host-1", "ms": 0.123456, "pin": "REMOVED", "other": "nodes"}'
     assert scrubber.file("a.json", content) == expected
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"headers": {"X-Auth-Token": "open-sesame"}},
+        {"headers": [["Cookie", "open-sesame"]]},
+        {"cli_command": "aiperf profile --header 'X-Auth-Token: open-sesame'"},
+        {"cells": {"API token": "open-sesame", "joules_per_token": "0.123456789"}},
+        {"cells": {"Host": "open-sesame"}},
+        {"cells": {"node_name": "open-sesame"}},
+    ],
+)
+def test_headers_and_a_tables_own_columns_are_searched_too(data):
+    found = PrivateTexts()
+    found.search(data)
+    assert found.secrets | found.hosts == {"open-sesame"}
+
+
+def test_a_host_that_is_named_after_what_it_serves_changes_no_label():
+    found = PrivateTexts(hosts={"gpu.lab.example", "a100"}, labels={"gpu", "NVIDIA A100-SXM4"})
+    row = {"device_kind": "gpu", "product": "NVIDIA A100-SXM4", "url": "gpu.lab.example:80"}
+    assert Scrubber(found, anonymise=True).value(row) == row | {"url": "host-2:80"}

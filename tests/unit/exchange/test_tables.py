@@ -128,3 +128,17 @@ def test_credit_follows_the_figures_and_not_the_columns(read, published_tables):
 def test_another_kind_of_table_is_told_what_it_lacks(read, published_tables, file):
     with pytest.raises(InputError, match=r"is not a table of .* It has no column"):
         read((published_tables / f"{file}.csv").read_bytes())
+
+
+def test_what_the_audit_had_found_and_the_worst_tenant_come_along(read):
+    table = "arm,concurrency,tokens_per_s,worst_ttft_p99_ms,rankable,audit_flags,barred\n"
+    table += 'a,2,9,3000,true,"[""few_requests"", ""throttling""]","[""tokens_per_s""]"\n'
+    table += 'a,4,9,,true,"[""throttling""]",[]\nb,2,9,,false,,\n'
+    points = [entry.point for entry in read(table).entries]
+    assert [list(point["flags"]) for point in points] == [["throttling"], [], ["not_rankable"]]
+    assert points[0]["stated_worst_ttft_p99_ms"] == 3000
+
+
+def test_among_both_decimal_marks_a_doubtful_number_is_refused(read):
+    with pytest.raises(InputError, match="decimal"):
+        read('arm,concurrency,tokens_per_s\na,1,"1.200"\na,2,"950,5"\na,3,0.95\n')

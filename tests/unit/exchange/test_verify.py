@@ -71,6 +71,8 @@ def test_missing_extra_and_linked_files_are_each_named(bundle):
         ("fault_neighbours", raised("longest_stall_ms"), "longest_stall_ms of"),
         ("fault_trials", lambda rows: rows[0].update(verdict="fatal"), "verdict of"),
         ("runs", lambda rows: rows[0].update(status="running"), "it has not ended"),
+        ("runs", lambda rows: rows[0].update(model="a-larger-one"), "model of"),
+        ("runs", lambda rows: rows[0].update(device="H100"), "device of"),
         ("evidence", lambda rows: rows[0].update(attempt=9), "belongs to no run"),
     ],
 )
@@ -107,3 +109,28 @@ def test_a_later_format_or_no_bundle_is_refused(bundle):
     for folder, cause in ((bundle, "upgrade cotenant"), (bundle / "tables", "not a bundle")):
         with pytest.raises(InputError, match=cause):
             verify_bundle(folder)
+
+
+def test_a_failed_attempt_is_no_excuse_for_a_ranked_point_without_records(bundle):
+    def drop_records(rows):
+        rows[:] = [row for row in rows if "/phases/trial" not in row["name"]]
+
+    edit_table(bundle, "attempts", lambda rows: [row.update(failure="x") for row in rows])
+    edit_table(bundle, "artifacts", drop_records)
+    files = json.loads((bundle / "provenance.json").read_text())["files"]
+    for name in [name for name in files if "/phases/trial" in name]:
+        (bundle / name).unlink()
+        del files[name]
+    (bundle / "provenance.json").write_text(
+        json.dumps(json.loads((bundle / "provenance.json").read_text()) | {"files": files})
+    )
+    reseal(bundle)
+    assert "lacks the records of" in problems(bundle)
+
+
+def test_what_a_reader_is_told_to_run_is_checked_too(bundle):
+    template = min(bundle.glob("templates/*/*.yaml"))
+    template.write_text(template.read_text() + "image: another\n")
+    reseal(bundle, run_again="something else")
+    assert f"{template.relative_to(bundle)}: not as in any run's plan" in problems(bundle)
+    assert "run_again" in problems(bundle)

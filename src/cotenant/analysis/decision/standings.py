@@ -144,7 +144,9 @@ def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, An
         "throughput_low": found and found.low,
         "throughput_high": found and found.high,
         "rounds": len(best),
-        "goodput_tokens_per_s": capacity.mean("goodput_tokens_per_s") if same_limits else None,
+        "goodput_tokens_per_s": capacity.mean("goodput_tokens_per_s")
+        if same_limits and goal.has_slo
+        else None,
         "fairness": capacity.mean("fairness"),
         "joules_per_token": capacity.mean("joules_per_token"),
         "cost_per_million_tokens": (

@@ -13,9 +13,13 @@ GPU_UUID = re.compile(r"(?:GPU|MIG)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}
 _SECRET_NAME = re.compile(rf"(?i)(^|[-_])({SECRET_WORDS})([-_]|$)|password|secret")
 _SECRET_FLAG = re.compile(r"(?i)--?([\w-]+[-_])?(token|secret|password|api[-_]?key|key)")
 _SECRET_KEY = re.compile(r"(?i)([\w-]*[-_])?(api[-_]?key|password|authorization|access_token)")
-_HOST_KEYS = frozenset({"node", "load_node", "nodeName", "hostname", "hostIP", "podIP"})
+# Also the ends of figures' names, such as joules_per_token.
+_DOUBTFUL_KEY = re.compile(r"(?i)([\w -]*[-_ ])?(token|cookie|client[-_ ]secret)|secret")
+_HEADER = re.compile(r"([\w-]+):\s*(.+)")
+_HOST_KEY = re.compile(r"(?i)((load|gpu)[-_ ])?(node|host|pod(?=ip))[-_ ]?(name|ip)?")
 _URL_KEYS = frozenset({"url", "urls", "dcgm_url"})
 _SWITCHES = frozenset({"", "0", "1", "true", "false", "yes", "no", "on", "off", "none"})
+_SHORTEST_DOUBTFUL = 8
 _SHORTEST_RANDOM_TEXT = 16
 # From a letter to a digit, or from a small letter to a capital.
 _CHANGES_IN_RANDOM_TEXT = 3
@@ -27,6 +31,13 @@ class PrivateTexts:
     hosts: set[str] = field(default_factory=set)
     # Without their prefix.
     gpu_uuids: set[str] = field(default_factory=set)
+    # What was measured: modes, models, engines and hardware.
+    labels: set[str] = field(default_factory=set)
+
+    def is_in_a_label(self, name: str) -> bool:
+        """A host named after its model or its GPU: to replace that would falsify the results."""
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", re.IGNORECASE)
+        return any(map(word.search, self.labels))
 
     def search_text(self, text: str) -> None:
         self.gpu_uuids.update(found.lower() for found in GPU_UUID.findall(text))
@@ -46,7 +57,8 @@ class PrivateTexts:
 
     def _search_value(self, key: str, text: str) -> None:
         self.search_text(text)
-        if _SECRET_KEY.fullmatch(key):
+        is_word = re.search(r"[A-Za-z]", text) and len(text) >= _SHORTEST_DOUBTFUL
+        if _SECRET_KEY.fullmatch(key) or (is_word and _DOUBTFUL_KEY.fullmatch(key)):
             self._add_secrets(iter([text]))
         if key == "cli_command":
             with suppress(ValueError):
@@ -54,7 +66,7 @@ class PrivateTexts:
         if key in _URL_KEYS:
             with suppress(ValueError):
                 self._add_host(urlsplit(text if "//" in text else f"//{text}").hostname or "")
-        if key in _HOST_KEYS:
+        if _HOST_KEY.fullmatch(key):
             self._add_host(text)
 
     def _add_secrets(self, values: Iterator[str]) -> None:
@@ -92,3 +104,10 @@ def _after_flags(words: list[str]) -> Iterator[str]:
         flag, equals, value = word.partition("=")
         if _SECRET_FLAG.fullmatch(flag) and (equals or not following.startswith("--")):
             yield value if equals else following
+        header = _HEADER.fullmatch(word) or _HEADER.fullmatch(f"{word}: {following}")
+        if (
+            header
+            and (_SECRET_KEY.fullmatch(header[1]) or _DOUBTFUL_KEY.fullmatch(header[1]))
+            and (header[0] == word or len(words) == 2)
+        ):
+            yield header[2]

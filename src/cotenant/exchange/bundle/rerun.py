@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from cotenant.exchange.bundle.contents import Contents
+from cotenant.exchange.bundle.contents import SETTINGS, Contents
 from cotenant.exchange.entries import Row
 from cotenant.paths import bundled_dir
 from cotenant.spec.identity import STUDY_DAG_ID, bench_dag_id
@@ -17,6 +17,10 @@ from cotenant.spec.params import RunParams
 class Rerun(NamedTuple):
     dag_id: str
     conf: Row
+
+    @property
+    def command(self) -> str:
+        return f"cotenant run {self.dag_id} --conf {SETTINGS}"
 
 
 def rerun_of(contents: Contents) -> Rerun | None:
@@ -53,7 +57,7 @@ def rerun_of(contents: Contents) -> Rerun | None:
     return Rerun(STUDY_DAG_ID, shared | judged | {"arms": arms, "baseline": baseline})
 
 
-def own_templates(contents: Contents) -> Iterator[tuple[str, bytes]]:
+def own_templates(contents: Contents, shipped_too: bool = False) -> Iterator[tuple[str, bytes]]:
     """Those that do not come with this cotenant, as the plans hold them. Never a site."""
     for artifact in contents.rows("artifacts", kind="plan"):
         if artifact["name"] != "plan.json":  # The trace that it replayed.
@@ -63,7 +67,7 @@ def own_templates(contents: Contents) -> Iterator[tuple[str, bytes]]:
         for path, template in _templates(plan):
             shipped = bundled_dir() / "include" / path
             sha256 = hashlib.sha256(shipped.read_bytes()).hexdigest() if shipped.is_file() else None
-            if sha256 is None or sha256 != plan["fingerprints"].get(path):
+            if shipped_too or sha256 is None or sha256 != plan["fingerprints"].get(path):
                 fields = {key: value for key, value in template.items() if key != "name"}
                 yield path, yaml.safe_dump(fields, sort_keys=False).encode()
 

@@ -110,7 +110,8 @@ def _machines(found: PrivateTexts) -> dict[str, str]:
     stand_ins: dict[str, str] = {}
     for number, host in enumerate(sorted(found.hosts), start=1):
         short = host.partition(".")[0]
-        stand_ins |= dict.fromkeys([host, *[short] * (not short.isdecimal())], f"host-{number}")
+        names = [host, *[short] * (not short.isdecimal())]
+        stand_ins |= {name: f"host-{number}" for name in names if not found.is_in_a_label(name)}
     for number, uuid in enumerate(sorted(found.gpu_uuids), start=1):
         stand_ins |= {uuid: str(UUID(int=number)), UUID(uuid).hex: UUID(int=number).hex}
     return stand_ins

@@ -11,7 +11,7 @@ from cotenant.errors import CotenantError
 from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.bundle.hashes import check_hashes
-from cotenant.exchange.bundle.rerun import rerun_of
+from cotenant.exchange.bundle.rerun import own_templates, rerun_of
 from cotenant.exchange.bundle.table_files import csv_bytes, read_parquet
 from cotenant.exchange.checks.findings import Findings
 from cotenant.exchange.checks.imported import check_imported
@@ -34,6 +34,7 @@ def verify_bundle(folder: Path) -> Verification:
         with _as_problem(found, "the tables do not fit together"):
             found.contents = _read_tables(folder, found)
             _check_files(found.contents, found)
+            _check_rerun(found.contents, found)
             _check_ownership(found.contents, found)
     if found.problems or not (contents := found.contents):
         return found
@@ -90,7 +91,16 @@ def _check_files(contents: Contents, found: Verification) -> None:
     for name, value in layout.described(contents).items():
         if found.provenance.get(name) != value:
             found.problems.append(f"{layout.PROVENANCE}: {name} is not as in the tables")
+
+
+def _check_rerun(contents: Contents, found: Verification) -> None:
+    planned = set(own_templates(contents, shipped_too=True))
+    for name in (name for name in found.provenance["files"] if name.startswith("templates/")):
+        if (name, (contents.folder / name).read_bytes()) not in planned:
+            found.problems.append(f"{name}: not as in any run's plan")
     rerun = rerun_of(contents)
+    if found.provenance["run_again"] != (rerun and rerun.command):
+        found.problems.append(f"{layout.PROVENANCE}: run_again is not the command for these runs")
     if rerun and json.loads((contents.folder / layout.SETTINGS).read_bytes()) != rerun.conf:
         found.problems.append(f"{layout.SETTINGS}: not the settings of these runs")
 

@@ -89,7 +89,7 @@ def _write(contents: Contents, anonymise: bool, store: Path | None) -> None:
         "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "anonymised": anonymise,
         **layout.described(contents),
-        "run_again": rerun and f"cotenant run {rerun.dag_id} --conf {layout.SETTINGS}",
+        "run_again": rerun and rerun.command,
         "files": dict(sorted(files.items())),
     }
     sha256 = write(layout.PROVENANCE, _json(provenance))
@@ -100,6 +100,13 @@ def _private_texts(contents: Contents, store: Path | None) -> PrivateTexts:
     found = PrivateTexts()
     for name in contents.tables.keys() - {"requests"}:
         found.search(contents.rows(name))
+    for run in contents.rows("runs"):
+        found.labels.update(
+            filter(None, map(run.get, ("arm", "mode", "model", "engine", "device_kind")))
+        )
+    found.labels.update(
+        each["versions"].get("gpu_product") or "" for each in contents.rows("attempts")
+    )
     for artifact in contents.rows("artifacts"):
         content = read_artifact(artifact, store)
         found.search_text(as_text(content))

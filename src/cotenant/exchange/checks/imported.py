@@ -18,16 +18,19 @@ _FILLED = ("points", "tenant_points", "requests", "fault_trials", "fault_neighbo
 
 
 def check_imported(contents: Contents, found: Findings) -> None:
-    expected, facts = defaultdict(list), set()
+    expected, facts = defaultdict(list), {}
     for imported in contents.rows("imports"):
         for entry in _read_again(contents, imported, found).entries:
             origin = contents.row("imported_rows", source=imported["source"], line=entry.line)
             for table, row in _rows(entry, origin):
                 expected[table].append(row)
-            facts.add((origin["run_id"], entry.run.arm, entry.run.round, entry.run.tenants))
-    for run_id, *stated in facts:
-        named = dict(zip(("arm", "round", "tenants"), stated, strict=True))
-        found.compare("runs", contents.row("runs", run_id=run_id), named, _SOURCES)
+            facts[origin["run_id"]] = entry.run
+    for run_id, run in facts.items():
+        stored_run = contents.row("runs", run_id=run_id)
+        named = {name: getattr(run, name) for name in ("arm", "round", "tenants")}
+        named |= {name: run.settings.get(name) for name in ("model", "execution", "gpus")}
+        named["settings"] = stored_run["settings"] | run.settings
+        found.compare("runs", stored_run, named, _SOURCES)
     run_ids = {run["run_id"] for run in contents.rows("runs") if run["origin"] != "measured"}
     owners = run_ids | {
         row[key]

@@ -84,7 +84,8 @@ def _point(contents: Contents, run: Row, row: Row) -> Point:
         "kv_cache_tokens": sum(sizes) if sizes and None not in sizes else None,
         **{
             f"worst_{name}": max(
-                (each[name] for each in tenants if each[name] is not None), default=None
+                (each[name] for each in tenants if each[name] is not None),
+                default=row.get(f"stated_worst_{name}"),
             )
             for name in ("ttft_p99_ms", "itl_p99_ms")
         },

@@ -19,6 +19,7 @@ from cotenant.spec.plan import RunPlan
 from cotenant.warehouse import tables
 from cotenant.warehouse.measurements import OBSERVED, Stage
 from cotenant.warehouse.request_rows import request_rows
+from cotenant.warehouse.runs import describe_run
 from cotenant.warehouse.telemetry import ENERGY_MARGIN, energy_values, sample_row, time_of
 
 _IDENTITY = ("run_id", "attempt", "device", "gpu_uuid", "digest", "superseded")
@@ -71,8 +72,9 @@ class _Attempt:
                 self._check_point(points.pop(point["point_id"]), loads, samples, folder)
             if level_of(name) and not self._row["failure"]:
                 self._require_every_tenant(own, folder)
-        for point_id in points:
-            self._lacks("points", f"the records of {point_id}")
+        for point_id, point in points.items():
+            is_ranked = self._row["verified"] and not (point["flags"] or point["superseded"])
+            self._lacks("points", f"the records of {point_id}", is_excusable=not is_ranked)
         if not self._row["failure"]:
             self._check_requests(None, warmups, f"{self._folder}*/phases/{WARMUP_PHASE}")
         check_trials(self._contents, self._key, self._plan, self._found)
@@ -84,13 +86,17 @@ class _Attempt:
     def _check_run(self) -> None:
         plan, run = self._plan, self._contents.row("runs", run_id=self._key["run_id"])
         settings = {name: plan.settings.get(name) for name in run["settings"]}
-        planned = {"mode": plan.mode.name, "device_kind": plan.site.device.kind}
-        planned_too = {"tenants": plan.params.tenants, "settings": settings}
-        self._found.compare("runs", run, {**planned, **planned_too}, f"{self._folder}plan.json")
+        planned = describe_run(plan) | {"settings": settings}
+        # Not every mode lets a plan choose its GPUs.
+        if set(run["device"].split(",")) <= {device.name for device in plan.site.devices}:
+            del planned["device"]
+        # A search finds out how many it needs.
+        del planned["planned_points"]
+        self._found.compare("runs", run, planned, f"{self._folder}plan.json")
 
-    def _lacks(self, table: str, what: str) -> None:
+    def _lacks(self, table: str, what: str, is_excusable: bool = True) -> None:
         """An attempt whose artifact store failed has rows without their files."""
-        if self._row["failure"]:
+        if self._row["failure"] and is_excusable:
             self._found.skip(f"some {table} of {self._folder}", "it failed, and lacks raw files")
         else:
             self._found.problems.append(f"{table_file(table)}: {self._folder} lacks {what}")

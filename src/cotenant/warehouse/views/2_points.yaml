@@ -24,8 +24,12 @@ views:
           (SELECT 100 * sum(o.prefix_cache_hit_tokens)::float8
                   / nullif(sum(o.prefix_cache_query_tokens), 0)::float8
            FROM store.tenant_points o WHERE o.point_id = t.point_id))
-      worst_ttft_p99_ms: (SELECT max(o.ttft_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id)
-      worst_itl_p99_ms: (SELECT max(o.itl_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id)
+      worst_ttft_p99_ms: >-
+        coalesce(t.stated_worst_ttft_p99_ms,
+          (SELECT max(o.ttft_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id))
+      worst_itl_p99_ms: >-
+        coalesce(t.stated_worst_itl_p99_ms,
+          (SELECT max(o.itl_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id))
       overheated_pct: >-
         (SELECT 100 * avg((s.clock_event_mask & 232 <> 0)::integer)::float8 FROM store.device_samples s
          WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')

@@ -1,7 +1,7 @@
 views:
   capacities:
     grain: >-
-      One row per run, searched or not: the highest load at which its worst tenant met the SLO, and
+      One row per measured run, searched or not: the highest load at which its worst tenant met the SLO, and
       the figures at that load, as means over its trials and devices. Key: run_id.
     from: >-
       store.runs t
@@ -11,7 +11,7 @@ views:
                  bool_or(NOT p.slo_met) AS missed,
                  bool_and(p.slo_met IS TRUE AND NOT p.flags ? 'short_outputs')
                    AND count(*) >= coalesce((t.settings ->> 'trials')::integer, 1) * coalesce(t.gpus, 1) AS met,
-                 bool_and(a.verified OR t.origin = 'imported') AS verified
+                 bool_and(a.verified) AS verified
           FROM store.points p JOIN store.attempts a USING (run_id, attempt)
           WHERE p.run_id = t.run_id AND NOT p.superseded GROUP BY p.load
         ), miss AS (SELECT min(load) AS load FROM loads WHERE missed)
@@ -36,6 +36,7 @@ views:
               WHERE p.run_id = t.run_id AND NOT p.superseded AND p.load = found.met
                 AND 'tokens_per_s' = ANY (f.bars) ORDER BY 1)
       ) barred (flags)
+      WHERE t.origin = 'measured'
     computed:
       arrival: coalesce(found.arrival, t.settings ->> 'arrival')
       searched: coalesce(t.settings ->> 'search' = 'rate', false)

@@ -29,6 +29,8 @@ def upgrade() -> None:
         ("studies", sa.Column("conf", postgresql.JSONB())),
         ("points", sa.Column("stated_trials", sa.Integer())),
         ("points", sa.Column("stated_cache_hit_pct", sa.Double())),
+        ("points", sa.Column("stated_worst_ttft_p99_ms", sa.Double())),
+        ("points", sa.Column("stated_worst_itl_p99_ms", sa.Double())),
     ):
         op.add_column(table, column, schema="store")
     op.create_table(
