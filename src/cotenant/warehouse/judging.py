@@ -1,5 +1,6 @@
 """Keeps the derived tables in step with the stored points."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from uuid import UUID
@@ -11,6 +12,7 @@ from cotenant.warehouse.bulk import copy_rows, driver_connection
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.tables import runs
 
+logger = logging.getLogger(__name__)
 # Raise it when a rule changes: the next migration then judges every stored result again.
 RULES = 1
 _JUDGING_LOCK = 0xC07F
@@ -50,7 +52,10 @@ def judge_outdated(engine: Engine) -> None:
     with engine.connect() as connection:
         subjects = connection.scalars(query.order_by(func.min(runs.c.started_at))).all()
     for subject in subjects:
-        judge(engine, subject)
+        try:
+            judge(engine, subject)
+        except Exception:  # One odd result must not keep the warehouse from opening.
+            logger.exception("%s could not be judged, and lacks its comparisons", subject)
 
 
 def _judge_history(connection: Connection, series: Collection[str]) -> None:

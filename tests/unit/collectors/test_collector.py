@@ -142,6 +142,8 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
     available = (
         sys.stdlib_module_names
         | {"aiperf", "pynvml"}
+        # AIPerf needs it, so the load pod has it.
+        | ({"psutil"} if name == "busy_meter.py" else set())
         | {file.removesuffix(".py") for file in pod_programs()}
     )
     assert {module.split(".")[0] for module in imported} <= available
