@@ -64,7 +64,7 @@ def timeline_chart(
             | {"y": {"field": name, "type": "quantitative", "title": _READINGS[name]}},
         }
         marks = _marks(x, phases, faults, with_labels=name == readings[0])
-        panels.append({"width": 860, "height": 95, "layer": [*marks, line]})
+        panels.append({"width": 1020, "height": 95, "layer": [*marks, line]})
     return draw({"data": {"values": lines}, "vconcat": panels, "spacing": 10})
 
 

@@ -59,6 +59,23 @@ def test_an_arm_counts_up_to_its_first_miss():
     assert (row["load"], row["throughput"], row["caveats"]) == (2, 20, [])
 
 
+def test_an_arm_counts_at_one_load_and_not_at_whichever_was_lucky_in_each_round():
+    rates = ((10, 12), (13, 12), (10, 12))
+    runs = [
+        run("a", point(low, 2), point(high, 4), number=n) for n, (low, high) in enumerate(rates)
+    ]
+    row = judged(*runs).standings[0]
+    assert (row["load"], row["throughput"]) == (4, 12)
+
+
+def test_in_an_open_loop_each_round_has_a_highest_rate_of_its_own():
+    def search(number, *rates):
+        return run("a", *(point(10 * r, r, concurrency=None) for r in rates), number=number)
+
+    row = judged(search(1, 1, 2), search(2, 1, 3), slo_ttft_ms=500).standings[0]
+    assert row["throughput"] == 25
+
+
 def test_missing_it_in_one_round_is_missing_it():
     runs = run("a", point(10)), run("a", point(10, ttft_ms=[SLOW]), number=2)
     row = judged(*runs, slo_ttft_ms=500).standings[0]
@@ -67,7 +84,7 @@ def test_missing_it_in_one_round_is_missing_it():
 
 def test_a_pass_on_few_requests_or_at_the_top_load_carries_its_caveats():
     sentences = advice(judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500)).sentences
-    assert "only 7 requests" in sentences[-1]
+    assert "under 100 requests" in sentences[-1]
     assert "highest load tried" in sentences[-1]
 
 

@@ -15,7 +15,9 @@ from cotenant.spec.goal import Goal
 
 @dataclass
 class Capacity:
-    # By round, the best level that met the SLO.
+    # By round and load, the levels that met the SLO.
+    passed: dict[int, dict[float, tuple[Reading, Attainment]]] = field(default_factory=dict)
+    # By round, the one of them that counts.
     best: dict[int, Reading] = field(default_factory=dict)
     # By round, why none did.
     misses: dict[int, str] = field(default_factory=dict)
@@ -58,11 +60,26 @@ def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm,
     for arm in arms:
         for run in arm.runs:
             _add_round(found[arm], run, figure, goal, readings, ceiling)
-        own = found[arm]
+        _choose_levels(own := found[arm], arm.is_open_loop)
         if own.best and (lost := arm.deployments - len(own.best) - len(own.misses)):
             why = next(iter(own.doubts), "they stored no point")
             own.caveats.add(f"{lost} of its {arm.deployments} rounds gave no figure ({why})")
     return found
+
+
+def _choose_levels(capacity: Capacity, is_open_loop: bool) -> None:
+    """One load for all rounds: the best of each round would add up their luck.
+
+    But an open loop's throughput rises with its rate, and each round may search other rates.
+    """
+    rounds = list(capacity.passed.values())
+    common = (
+        [] if is_open_loop or not rounds else [x for x in rounds[0] if all(x in r for r in rounds)]
+    )
+    chosen = max(common, key=lambda load: sum(own[load][0].value for own in rounds), default=None)
+    for number, own in capacity.passed.items():
+        capacity.best[number], judged = own[chosen or max(own)]
+        capacity.caveats.update(filter(None, [judged.caveat]))
 
 
 def _all_measured(arms: Sequence[Arm]) -> bool:
@@ -86,7 +103,7 @@ def _highest_common_load(arms: Sequence[Arm], figure: str, readings: Readings) -
 def _add_round(
     capacity: Capacity, run: Run, figure: str, goal: Goal, readings: Readings, ceiling: float
 ) -> None:
-    passed: list[tuple[Reading, Attainment]] = []
+    passed: dict[float, tuple[Reading, Attainment]] = {}
     missed, doubt = math.inf, "its mode was not proven"
     levels = {load: own for load, own in readings.levels(run).items() if load <= ceiling}
     for load, points in levels.items():
@@ -105,14 +122,12 @@ def _add_round(
         elif reading.barred_by:
             doubt = f"its throughput is barred by {', '.join(sorted(reading.barred_by))}"
         else:
-            passed.append((reading, judged))
+            passed[load] = reading, judged
     if not passed:
         capacity.doubts.append(doubt)
         return
-    best, judged = max(passed, key=lambda each: each[0].value)
-    capacity.best[run.round], highest = best, passed[-1][0].points[0].load
+    capacity.passed[run.round], highest = passed, max(passed)
     capacity.brackets.append((highest, missed))
-    capacity.caveats.update(filter(None, [judged.caveat]))
     if any(highest < load < missed for load in levels):
         capacity.caveats.add(f"its higher loads prove nothing, as {doubt}")
     elif goal.has_slo and missed == math.inf:

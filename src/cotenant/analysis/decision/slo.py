@@ -46,10 +46,12 @@ def _from_records(points: Sequence[Point], goal: Goal) -> Attainment:
         return Attainment(None, "a tenant had no request")
     reason = f"{worst_pct:.4g}% of the worst tenant's requests were within the limits"
     # The trials together are what a pass rests on.
-    caveat, fewest = None, fewest * len({point.get("trial") for point in points})
-    if fewest * (100 - goal.slo_percentile) < 100 - 1e-9 and goal.slo_percentile < 100:
-        caveat = f"a tenant had only {fewest} requests, too few to show a p{goal.slo_percentile:g}"
-    return Attainment(worst_pct >= goal.slo_percentile, reason, caveat)
+    fewest *= len({point.get("trial") for point in points})
+    needed = round(100 / (100 - goal.slo_percentile)) if goal.slo_percentile < 100 else 0
+    too_few = f"a tenant had under {needed} requests, too few to show a p{goal.slo_percentile:g}"
+    return Attainment(
+        worst_pct >= goal.slo_percentile, reason, too_few if fewest < needed else None
+    )
 
 
 def _within(own: Latencies, goal: Goal) -> NDArray[np.bool_]:
