@@ -13,6 +13,7 @@ from cotenant.report.formats import Format, print_rows, printable
 
 _NEWCOMERS_STUDY = "hami-a100"
 _HISTORY_COLUMNS = (
+    "series",
     "site",
     "mode",
     "model",
