@@ -17,7 +17,7 @@ from tests.support.stored_run import StoredAttempt
 
 GOAL = {"slo_ttft_ms": 500, "slo_percentile": 90, "price_per_hour": 2}
 # Requests a second for each one in flight, and the wait for a first token that each adds.
-SPEEDS = {"exclusive": (2.0, 150), "hami": (1.5, 60), "mps": (2.6, 40)}
+SPEEDS = {"exclusive": (2.0, 150), "hami": (2.4, 135), "mps": (2.6, 40)}
 _WORK = {"model": "smollm2-135m", "engine": "vllm", "concurrency": [2, 4], "trials": 1}
 
 

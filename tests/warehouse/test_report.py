@@ -118,7 +118,7 @@ def test_the_goal_changes_the_answer(study_id, get):
 
     assert headline("") == "Use mps."
     assert headline("isolation=required") == "Use hami."
-    assert headline("isolation=required&slo_ttft_ms=") == "Use exclusive."
+    assert headline("slo_ttft_ms=900") == "mps leads, but another may do better at a higher load."
     assert headline("slo_ttft_ms=10") == "No mode meets this."
     against = get(f"/reports/{study_id}/comparisons.json?baseline=HAMI").json()
     assert {row["baseline"] for row in against} == {"hami"}

@@ -31,6 +31,10 @@ class Capacity:
     def load(self) -> float | None:
         return median_low(each.points[0].load for each in self.best.values()) if self.best else None
 
+    @property
+    def has_no_miss(self) -> bool:
+        return all(missed == math.inf for _, missed in self.brackets)
+
     def is_unknown_at(self, load: float) -> bool:
         """Whether it might have done as well at this higher load."""
         return any(passed < load * (1 - 1e-3) and load < missed for passed, missed in self.brackets)

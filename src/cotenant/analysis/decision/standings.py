@@ -45,7 +45,9 @@ def standing_rows(
         places = {arm: place for arm in peers if (place := _why_out(arm, found[arm], goal))}
         entrants = {arm: found[arm] for arm in peers if arm not in places}
         unknown = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
-        places |= _race(entrants, study.margin_pct, per_tenant, unknown + study.absent_arms)
+        places |= _race(
+            entrants, study.margin_pct, goal.has_slo, per_tenant, unknown + study.absent_arms
+        )
         own = [_row(arm, found[arm], places[arm], goal) for arm in peers]
         rows += sorted(own, key=lambda r: (STANDINGS.index(r["standing"]), -(r["throughput"] or 0)))
     return rows
@@ -75,7 +77,11 @@ def _why_out(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
 
 
 def _race(
-    entrants: Mapping[Arm, Capacity], margin_pct: float, per_tenant: bool, unknown: Sequence[str]
+    entrants: Mapping[Arm, Capacity],
+    margin_pct: float,
+    has_slo: bool,
+    per_tenant: bool,
+    unknown: Sequence[str],
 ) -> dict[Arm, Place]:
     """The leader is picked after the fact, so the tests of all pairs are adjusted together."""
     if not entrants:
@@ -89,7 +95,7 @@ def _race(
     tests = {pair: each.spread for pair, each in pairings.items() if each and each.spread}
     adjusted = dict(zip(tests, holm([each.p_different() for each in tests.values()]), strict=True))
 
-    places = {}
+    places, limit_is_sought = {}, has_slo and not per_tenant
     for arm in others:
         pair, load = (leader, arm), entrants[leader].load or 0
         load *= (arm.tenants or 1) / (leader.tenants or 1) if per_tenant else 1
@@ -99,6 +105,8 @@ def _race(
             places[arm] = "too_close_to_call", f"{gap}, within the margin of {margin_pct:g}%"
         elif entrants[arm].is_unknown_at(load):
             places[arm] = "at_least", f"{gap}, but it has no sound figure at load {load:g}"
+        elif limit_is_sought and entrants[arm].has_no_miss:
+            places[arm] = "at_least", f"{gap}, but its limit was not reached"
         elif pair not in tests:
             places[arm] = "trails", f"{gap}, with no interval"
         elif adjusted[pair] <= ALPHA and tests[pair].mean > 0:
@@ -120,7 +128,7 @@ def _leaders_place(
     elif unknown:
         doubt = f"{unknown[0]}{' and others' * (len(unknown) > 1)} cannot be ranked"
     elif "at_least" in standings:
-        doubt = "others were not measured at as high a load"
+        doubt = "another may do better at a higher load"
     elif "trails" in standings:
         doubt = "with no interval to say how surely"
     else:
