@@ -22,6 +22,7 @@ _SIGNS_OF_TOTALS = {"pointid", "windowtokens", "cachedtokens", "isl", "osl"}
 _LENGTHS = {"input_tokens": "isl", "output_tokens": "osl"}
 # The scripts that write this column average their tenants' percentiles.
 _SIGN_OF_MEANS = "summedtpspergpu"
+_SUMMARY_ROWS = {"total", "totals", "grand_total", "subtotal", "sum", "average", "avg", "mean"}
 
 
 def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:
@@ -98,6 +99,8 @@ def _require_columns(sheet: Sheet, present: set[str], is_of_faults: bool) -> Non
 def _mode(row: Cells) -> str:
     if not (name := row.get("mode") or row.get("arm")):
         raise row.error("it names no arm")
+    if column_key(row.get("arm") or name) in _SUMMARY_ROWS:
+        raise row.error("it sums up other rows, and would be ranked as an arm; delete it")
     return mode_of(name)
 
 

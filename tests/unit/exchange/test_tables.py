@@ -48,6 +48,7 @@ def test_another_spelling_gives_the_same_points(read, saved):
         ("a,b\n1,2\n", "no row names a column"),
         ("arm,concurrency,total_tps\na,1,2\n", "no column tokens_per_s"),
         ("arm;load;tokens_per_s\na;1;1.200\n", "line 2: .* decimal"),
+        (CLEAN + "Grand Total,4,12,2500.5,\n", "line 4: it sums up other rows"),
         (CLEAN[:-3], "line 3: 4 cells"),
         (CLEAN + 'mps,"2,9,1,1\n', "not whole CSV"),
         (CLEAN.replace("1300", "-1"), "line 3: tokens_per_s cannot be '-1'"),
