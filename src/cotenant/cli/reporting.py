@@ -119,7 +119,6 @@ def _find_or_import(url: str, subject: str | None) -> UUID:
     from cotenant.exchange.access import owners_engine
     from cotenant.stack.progress import say
     from cotenant.stack.state import WAREHOUSE_ROLE
-    from cotenant.warehouse.judging import judge
     from cotenant.warehouse.reading import ask
     from cotenant.warehouse.subjects import find_subject
 
@@ -127,7 +126,5 @@ def _find_or_import(url: str, subject: str | None) -> UUID:
         say(f"Nothing has been measured yet, so this is the published study {_NEWCOMERS_STUDY}.")
         subject = _NEWCOMERS_STUDY
     if subject in published.names():
-        engine = owners_engine(warehouse_url(WAREHOUSE_ROLE))
-        judge(engine, study_id := published.import_published(engine, subject))
-        return study_id
+        return published.import_published(owners_engine(warehouse_url(WAREHOUSE_ROLE)), subject)
     return find_subject(url, subject)
