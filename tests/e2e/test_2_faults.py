@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.real_stack import NIMBLE, SHORT, eventually
+from tests.support.real_stack import NIMBLE, PLANTED_ENV, SHORT, eventually
 
 CPU_FAULTS = ["oom", "illegal_address", "kill_busy", "compute_hog", "memory_hog"]
 
@@ -28,6 +28,8 @@ def start(stack, mode, **conf):
 )
 def test_each_fault_is_proven_after_the_load_and_each_neighbour_is_measured(stack, mode, faults):
     run = start(stack, mode, faults=[*faults, "trap"])
+    [server, *_] = eventually(lambda: stack.processes("llama-server"))
+    assert PLANTED_ENV.items() <= server.environ().items()
     assert run.ending() == "success", run.stored()
     matrix = {
         (row["fault"], row["victim"]): (row["trials"], row["survived_trials"])

@@ -13,7 +13,7 @@ from kubernetes.config import new_client_from_config
 from cotenant.cluster.lease import LEASE_NAMESPACE, NodeLease
 from tests.support.airflow_ui import logged_in, trigger_by_form
 from tests.support.probe_jobs import by_probe, stored, values
-from tests.support.real_stack import NIMBLE, DagRun, eventually
+from tests.support.real_stack import NIMBLE, PLANTED_ENV, DagRun, eventually
 
 ONCE = {"samples": 1, "interval_s": 1}
 BRIEF = {
@@ -38,7 +38,7 @@ def _leaves_the_node_free(stack):
 
 
 def allow(stack, name, runtimes=(), **probes):
-    site = stack.site | {"probes": stack.site["probes"] | probes}
+    site = stack.site | {"probes": stack.site["probes"] | probes, "env": PLANTED_ENV}
     site["runtimes"] = site["runtimes"] | dict(runtimes)
     (stack.home / f"templates/sites/{name}.yaml").write_text(yaml.safe_dump(site))
     return name

@@ -22,6 +22,8 @@ from tests.support.stored_run import rows_at
 # Short replies, so that even a slow, shared core completes several within a point.
 SHORT = {"concurrency": [2], "duration_s": 10, "input_tokens": 4, "output_tokens": 4}
 NIMBLE = SHORT | {"model": "nimble", "duration_s": 4}
+PLANTED = "planted-by-the-tests"
+PLANTED_ENV = {"HF_TOKEN": f"{PLANTED}$(HOME)", "MIRROR": f"http://me:{PLANTED}@127.0.0.1:1"}
 
 
 def eventually(condition, limit_s=600, pause_s=1):
@@ -40,7 +42,7 @@ class RealStack:
         self.copy_template("modes/cpu_partition", "unpinned", launcher=[])
         # One thread and no system prompt: a few seconds make a valid point on a busy machine.
         args, env = ["--threads", "1", "--chat-template", "chatml"], {"OMP_NUM_THREADS": "1"}
-        self.copy_template("workloads/smollm2-135m", "nimble", args=args, env=env)
+        self.copy_template("workloads/smollm2-135m", "nimble", args=args, env=env | PLANTED_ENV)
 
     def copy_template(self, source, name, **changes):
         template = yaml.safe_load((bundled_dir() / f"include/templates/{source}.yaml").read_text())

@@ -14,6 +14,7 @@ from urllib3.exceptions import HTTPError
 
 from cotenant.cluster.naming import CONTAINER
 from cotenant.cluster.pod_base import Manifest
+from cotenant.cluster.private_values import PrivateValues
 from cotenant.errors import CotenantError
 from cotenant.patience import patiently
 
@@ -48,9 +49,14 @@ class RefusedError(CotenantError):
 
 
 class Cluster:
-    def __init__(self, connect: Callable[[], Any], patience_s: float = 0) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Any],
+        patience_s: float = 0,
+        private: PrivateValues | None = None,
+    ) -> None:
         """`connect` makes a new `ApiClient`. Calls outlast an outage of up to `patience_s`."""
-        self._connect = connect
+        self._connect, self.private = connect, private or PrivateValues()
         self._send = patiently(_send_once, UnreachableError, patience_s)
 
     def versions(self) -> dict[str, str]:
@@ -115,6 +121,7 @@ class Cluster:
     def create(self, manifest: Manifest, **options: str) -> None:
         """A pod, a ConfigMap, or an object of any API group."""
         namespace, kind = manifest["metadata"]["namespace"], manifest["kind"]
+        manifest = self.private.reveal(manifest)
         options |= {"field_validation": "Strict"}
         if kind == "Pod":
             self._call(self._core.create_namespaced_pod, namespace, manifest, **options)
@@ -200,7 +207,7 @@ class Cluster:
     def log(self, namespace: str, name: str) -> bytes:
         """Empty for a container that has not started."""
         try:
-            return bytes(
+            return self.private.conceal(
                 self._send(
                     self._core.read_namespaced_pod_log,
                     name,
@@ -233,7 +240,7 @@ class Cluster:
                 return
             raise
         try:
-            yield from response.stream(2**16)
+            yield from self.private.conceal_stream(response.stream(2**16))
         finally:
             response.close()
 
@@ -315,7 +322,7 @@ class Cluster:
             if error.status == HTTPStatus.CONFLICT:
                 raise ConflictError(str(error.body)) from error
             if error.status in _REFUSALS:
-                raise RefusedError(_message(error)) from error
+                raise RefusedError(self.private.conceal_text(_message(error))) from None
             raise
         except ValidationError as error:  # The client checks types before it sends.
             problem = error.errors()[0]

@@ -19,6 +19,7 @@ from cotenant.cluster.pod_base import (
     with_volume,
 )
 from cotenant.cluster.pod_status import ending_of, why_hopeless
+from cotenant.cluster.private_values import ValueGoneError
 from cotenant.cluster.programs import pod_programs, programs_config_map, with_programs
 from cotenant.cluster.sweep import remove_run
 from cotenant.errors import CotenantError
@@ -72,7 +73,7 @@ def restore_clocks(cluster: Cluster, site: Site, node: NodeFacts) -> bool:
             del each["metadata"]["labels"][ATTEMPT_LABEL]
             cluster.create(each)
         problem = _why_it_failed(cluster, site.namespace, pod["metadata"]["name"])
-    except RefusedError as error:
+    except (RefusedError, ValueGoneError) as error:
         problem = str(error)
     finally:
         with suppress(CotenantError):

@@ -8,7 +8,7 @@ from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import Context, get_current_context
 
 from cotenant.cluster.lease import NodeLease
-from cotenant.cluster.pod_base import Manifest, without_site_env
+from cotenant.cluster.pod_base import Manifest
 from cotenant.errors import CotenantError
 from cotenant.orchestration import services
 from cotenant.orchestration.node_job import Job, JobAttempt, P
@@ -18,6 +18,7 @@ from cotenant.orchestration.task_context import VALIDATE_TASK, failing_plainly, 
 from cotenant.orchestration.tenant_start import Create
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.node_jobs import JobPlan
+from cotenant.spec.withholding import withheld
 
 MakePlan = Callable[[Catalogue, Mapping[str, Any]], JobPlan]
 
@@ -29,7 +30,7 @@ def job_of(context: Context, plan_type: type[P]) -> Job[P]:
         dag_id=context["dag_run"].dag_id,
         dag_run_id=context["dag_run"].run_id,
         plan=plan,
-        connect=partial(services.connect_cluster, plan.site),
+        connect=partial(services.connect_cluster, plan.site, plan=plan),
         warehouse=services.connect_warehouse(),
     )
 
@@ -38,7 +39,7 @@ def validation_task(make_plan: MakePlan) -> PythonOperator:
     def validate() -> dict[str, Any]:
         with failing_plainly():
             plan = make_plan(services.catalogue(), given_params(get_current_context()))
-        return plan.model_dump(mode="json")
+            return withheld(plan).model_dump(mode="json")
 
     return PythonOperator(
         task_id=VALIDATE_TASK, python_callable=validate, show_return_value_in_logs=False
@@ -93,8 +94,7 @@ class JobPodOperator(OutlivingPodOperator):
         suffix = "" if made["kind"] == "Pod" else f"-{made['kind'].lower()}"
         keep = partial(attempt.keep_json, "manifest", f"manifests/{part}{suffix}.json")
         if made["kind"] == "Pod":
-            site = attempt.plan.site
-            self.start_pod(made, context, lambda sent: keep(without_site_env(sent, site)))
+            self.start_pod(made, context, cluster.private, keep)
             return
         keep(made)
         cluster.create(made)

@@ -6,13 +6,16 @@ from functools import partial
 from typing import Any
 
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow.sdk import Context
+from kubernetes.client import ApiException
 
 from cotenant.cluster.agent_pods import collector_pod, load_pod
 from cotenant.cluster.manifests import tenant_objects
 from cotenant.cluster.naming import COLLECTOR, CONTAINER, LOAD
 from cotenant.cluster.placement import why_load_stays, why_no_host_pid
 from cotenant.cluster.pod_base import Manifest
+from cotenant.cluster.private_values import PrivateValues
 from cotenant.errors import CotenantError
 from cotenant.orchestration.evidence import require_idle_gpus, take_evidence
 from cotenant.orchestration.faults import inject_faults
@@ -50,12 +53,26 @@ class OutlivingPodOperator(KubernetesPodOperator):
             # On SIGTERM the provider deletes the pod and lets the task end as if all were well.
             self.require_not_killed()
 
-    def start_pod(self, pod: Manifest, context: Context, keep: Callable[[Manifest], None]) -> None:
-        """`keep` gets the manifest as it is sent."""
+    def start_pod(
+        self,
+        pod: Manifest,
+        context: Context,
+        private: PrivateValues,
+        keep: Callable[[Manifest], None],
+    ) -> None:
+        """`keep` gets the manifest as it is sent, but with marks for its private values."""
         self.pod_template_dict = pod
         request = self.build_pod_request_obj(context)
-        keep(self.client.api_client.sanitize_for_serialization(request))
-        self.pod = self.get_or_create_pod(request, context)
+        keep(marked := self.client.api_client.sanitize_for_serialization(request))
+        if (revealed := private.reveal(marked)) != marked:
+            request = PodGenerator.deserialize_model_dict(revealed)
+        try:
+            self.pod = self.get_or_create_pod(request, context)
+        except ApiException as error:
+            # An admission policy may quote what it refuses, and a run's failure is stored.
+            if (told := private.conceal_text(str(error))) != str(error):
+                raise CotenantError(told) from None
+            raise
 
     def require_not_killed(self) -> None:
         if self._killed:
@@ -79,7 +96,9 @@ class RunPodOperator(OutlivingPodOperator):
             return
         if attempt.pods.pod(part) is not None:
             raise CotenantError(f"This attempt has a {part} pod already. Clear the whole DAG run.")
-        self.start_pod(made, context, partial(self._keep, attempt, part))
+        self.start_pod(
+            made, context, attempt.run.cluster.private, partial(self._keep, attempt, part)
+        )
 
     @staticmethod
     def _keep(attempt: LiveAttempt, name: str, made: Manifest) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 from cotenant.analysis.gpu_evidence import inventory_problems
 from cotenant.analysis.gpu_state import parse_outside
@@ -35,13 +34,11 @@ from cotenant.spec.site import Site
 logger = logging.getLogger(__name__)
 # For a few of NVML's readings.
 _LOOK_S = 1.5
-# Analysts can read the plan, and a site's variables may hold a credential.
-_SITE_ENV: dict[str, Any] = {"site": {"env"}, "serving": {"site": {"env"}}}
 
 
 def preflight(attempt: PowerAttempt, create: Create) -> None:
     plan, cluster = attempt.plan, attempt.job.cluster
-    attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json", exclude=_SITE_ENV))
+    attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json"))
     if gaps := plan_gaps(cluster, plan.run):
         raise CotenantError(f"The site {plan.site.name} is not ready: {'; '.join(gaps)}")
     if plan.params.clock_steps and (refusal := cluster.refusal(keeper_pod(plan, attempt.identity))):

@@ -10,7 +10,6 @@ from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.naming import Attempt
-from cotenant.cluster.pod_base import without_site_env
 from cotenant.cluster.probe_pods import Place, part_of, probe_pod
 from cotenant.errors import CotenantError
 from cotenant.orchestration.probe_pod import FollowedPod
@@ -78,7 +77,7 @@ class Execution:
     def start(self, pod: ProbePod, place: Place, create: Create, **setting: Any) -> FollowedPod:
         stage, runner = self._stage, self._runner(pod, program_folder=self._tools, **setting)
         made = probe_pod(stage.plan, stage.identity, self.planned, pod, runner, place)
-        self.row.add_manifest(without_site_env(made, stage.plan.site))
+        self.row.add_manifest(made)
         if refusal := stage.cluster.refusal(made):
             raise CotenantError(f"the cluster refuses its pod {pod.name}: {refusal}")
         self.row.pod(pod.name).open(pod.role)

@@ -8,13 +8,16 @@ from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.postgres.hooks.postgres import PostgresHook
 from airflow.sdk import Connection, Context, ObjectStoragePath, conf
 from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
 from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster
+from cotenant.cluster.private_values import PrivateValues
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import warehouse_id
 from cotenant.spec.site import SITE_CONN_PREFIX, Site, site_in_connection
+from cotenant.spec.validation import Model
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
 
@@ -35,8 +38,10 @@ def _connection_site(name: str) -> dict[str, Any] | None:
     return site_in_connection(name, connection.extra_dejson)
 
 
-def connect_cluster(site: Site, patience_s: float = OUTAGE_S) -> Cluster:
-    return Cluster(KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn, patience_s)
+def connect_cluster(site: Site, patience_s: float = OUTAGE_S, plan: Model | None = None) -> Cluster:
+    """With a `plan`, it sends that plan's private values in place of their marks."""
+    connect = KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn
+    return Cluster(connect, patience_s, PrivateValues(plan, catalogue, mask_secret))
 
 
 def connect_warehouse() -> Engine:

@@ -29,6 +29,9 @@ _TURN_POLL = timedelta(seconds=15)
 
 
 class RunModeOperator(TriggerDagRunOperator):
+    # Not `conf`: it holds users' text, in which Airflow would fill in a connection's password.
+    template_fields = ("trigger_dag_id", "trigger_run_id")
+
     def __init__(self, *, search: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.search = search

@@ -25,7 +25,7 @@ def run_of(context: Context) -> Run:
         dag_id=context["dag_run"].dag_id,
         dag_run_id=context["dag_run"].run_id,
         plan=plan,
-        cluster=services.connect_cluster(plan.site),
+        cluster=services.connect_cluster(plan.site, plan=plan),
         warehouse=services.connect_warehouse(),
         store=services.artifact_store(),
     )

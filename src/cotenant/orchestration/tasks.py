@@ -25,6 +25,7 @@ from cotenant.spec.estimate import estimate_study, in_words
 from cotenant.spec.identity import bench_dag_id, study_run_id
 from cotenant.spec.plan import RunPlan, plan_run
 from cotenant.spec.study import Slot, plan_study
+from cotenant.spec.withholding import withheld
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.start_ups import earlier_start_ups
 from cotenant.warehouse.studies import close_study, open_study
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 def validate_run(mode_name: str) -> dict[str, Any]:
     with failing_plainly():
         plan = plan_run(services.catalogue(), mode_name, given_params(get_current_context()))
-    return plan.model_dump(mode="json")
+        return withheld(plan).model_dump(mode="json")
 
 
 def run_step(step: Callable[..., None], *args: object) -> None:
@@ -112,4 +113,5 @@ def clear_up() -> None:
 def _find_gaps(plan: RunPlan) -> list[str]:
     if plan.mode.name not in {mode.name for mode in chosen_modes(services.catalogue())}:
         return ["Airflow's setting [cotenant] modes leaves out its DAG"]
-    return plan_gaps(services.connect_cluster(plan.site, patience_s=0), plan)
+    plan = withheld(plan)
+    return plan_gaps(services.connect_cluster(plan.site, patience_s=0, plan=plan), plan)

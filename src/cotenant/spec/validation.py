@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from cotenant.errors import InputError
 
+# An error does not quote their values, since it may be logged.
+_MAY_BE_PRIVATE = frozenset({"env", "args", "dcgm_url"})
+
 
 def canonical(name: object) -> str:
     """The form in which names are compared: case, hyphens and outer spaces do not matter."""
@@ -67,5 +70,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
     where = ".".join(str(part) for part in problem["loc"])
     what = str(problem["msg"]).removeprefix("Value error, ")
     if problem["type"] not in ("value_error", "missing"):
-        what = f"{what[0].lower()}{what[1:]} (got {repr(problem['input'])[:80]})"
+        is_private = not _MAY_BE_PRIVATE.isdisjoint(problem["loc"])
+        got = "" if is_private else f" (got {repr(problem['input'])[:80]})"
+        what = f"{what[0].lower()}{what[1:]}{got}"
     return f"{where}: {what}" if where else what

@@ -9,26 +9,13 @@ from typing import Any
 from urllib.parse import quote
 from uuid import UUID
 
-from cotenant.exchange.bundle.private_texts import SECRET_WORDS, PrivateTexts
+from cotenant.exchange.bundle.private_texts import PrivateTexts
 from cotenant.paths import bundled_dir, cache_dir, home_dir
+from cotenant.spec.credentials import ALWAYS_SECRET, SECRET_WORDS, SHORTEST_SECRET
 from cotenant.spec.yaml_input import decode_text
 
 REMOVED = "REMOVED"
-# A shorter one turns up by chance, so it is removed only where it is a whole value.
-_SHORTEST_SECRET = 6
 _VALUE = r"""[^\s"'\\&,;]+"""
-_ALWAYS_SECRET = re.compile(
-    "|".join(
-        [
-            r"""(?<=://)[^\s/"'\\]+(?=@)""",
-            r"\b(?:hf_|ghp_|gho_|github_pat_|nvapi-|glpat-|sk-)[\w-]{16,}",
-            r"\b(?:AKIA|ASIA)[0-9A-Z]{16}\b",
-            r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+",
-            r"(?<=Bearer )[\w.+/=-]{8,}",
-            r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?-----END [A-Z ]*PRIVATE KEY-----",
-        ]
-    )
-)
 _ASSIGNED_SECRET = re.compile(
     rf"((?<![A-Za-z0-9])(?:{SECRET_WORDS.upper()})=|(?i:(?:password|api[-_]?key)=)"
     rf"|[?&](?i:[\w-]*(?:token|key|sig|signature|secret|credential))=)(?![01]\b){_VALUE}"
@@ -40,7 +27,7 @@ class Scrubber:
     def __init__(self, found: PrivateTexts, anonymise: bool) -> None:
         self._secrets = found.secrets
         stand_ins = _places(anonymise) | (_machines(found) if anonymise else {})
-        for secret in (each for each in found.secrets if len(each) >= _SHORTEST_SECRET):
+        for secret in (each for each in found.secrets if len(each) >= SHORTEST_SECRET):
             spellings = (secret, json.dumps(secret)[1:-1], quote(secret, safe=""))
             stand_ins |= dict.fromkeys(map(str.lower, spellings), REMOVED)
         self._stand_ins = stand_ins
@@ -89,7 +76,7 @@ class Scrubber:
         return REMOVED if text in self._secrets else self._text(text)
 
     def _text(self, text: str) -> str:
-        text = _ASSIGNED_SECRET.sub(rf"\1{REMOVED}", _ALWAYS_SECRET.sub(REMOVED, text))
+        text = _ASSIGNED_SECRET.sub(rf"\1{REMOVED}", ALWAYS_SECRET.sub(REMOVED, text))
         return self._known.sub(lambda found: self._stand_ins.get(found[0].lower(), REMOVED), text)
 
 
