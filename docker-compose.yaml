@@ -16,7 +16,7 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__API_AUTH__JWT_SECRET: ${COTENANT_JWT_SECRET:?run deploy/configure.sh}
   AIRFLOW__CELERY__BROKER_URL: redis://:${COTENANT_BROKER_PASSWORD:?run deploy/configure.sh}@broker:6379/0
   # Imported before a worker forks. Otherwise each task would import it while the device waits.
-  AIRFLOW__CELERY__EXTRA_CELERY_CONFIG: '{"imports": ["cotenant.orchestration.builders"]}'
+  AIRFLOW__CELERY__EXTRA_CELERY_CONFIG: '{"imports": ["cotenant.orchestration.preload"]}'
   AIRFLOW__CELERY__SYNC_PARALLELISM: "1"
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "4"
   # The broker hands a task out again after this long, and a load may take 36 hours.

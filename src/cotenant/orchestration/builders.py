@@ -1,34 +1,37 @@
 """Public. Builds cotenant's DAGs, for the bundled DAG files or for your own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from airflow.providers.standard.operators.python import PythonOperator
-from airflow.sdk import DAG, TriggerRule, chain, conf, get_parsing_context
+from airflow.sdk import DAG, BaseOperator, TriggerRule, chain, conf, get_parsing_context
 
-from cotenant.orchestration import steps, tasks
-from cotenant.orchestration.evidence import take_evidence
+from cotenant.orchestration import task_code
+from cotenant.orchestration.dag_parts import LOAD_LIMIT, SWITCH_LIMIT, new_dag, python_task
 from cotenant.orchestration.form import bench_form, study_form, with_form
 from cotenant.orchestration.operators import (
     DeployTenantsOperator,
     FaultsOperator,
     LoadOperator,
+    StartCollectorOperator,
     StartMpsOperator,
 )
 from cotenant.orchestration.power_builders import build_power_dag
 from cotenant.orchestration.probe_builders import build_probe_dag
-from cotenant.orchestration.probe_operators import StartObserversOperator
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.orchestration.sensors import NodeLeaseSensor, TenantsReadySensor
 from cotenant.orchestration.study_runs import RETRY_SETTINGS, RunModeOperator
 from cotenant.orchestration.sweep_builders import build_burst_dag, build_placement_dag
 from cotenant.orchestration.task_context import VALIDATE_TASK
-from cotenant.orchestration.teardown import tear_down
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id, mode_of
 from cotenant.spec.templates import Mode
+
+if TYPE_CHECKING:
+    from cotenant.orchestration.run import Run
+    from cotenant.warehouse.measurements import Stage
 
 __all__ = [
     "build_bench_dag",
@@ -41,14 +44,7 @@ __all__ = [
     "build_probe_dag",
 ]
 
-# Each task has a time limit, and no DAG has: a DAG's timeout would skip the teardown. These are
-# backstops; the waits inside the tasks have tighter limits, from the run's plan.
-_DEFAULT_ARGS = {"owner": "cotenant", "retries": 0, "execution_timeout": timedelta(minutes=20)}
-_START_UP_LIMIT = timedelta(hours=36)
 _RUN_LABEL = "{{ task.trigger_dag_id }} {{ task.trigger_run_id.split('_', 2)[2] }}"
-_SWITCH_LIMIT = timedelta(hours=2)
-_LOAD_LIMIT = timedelta(hours=36)
-_FAULTS_LIMIT = timedelta(hours=36)
 
 
 def build_bench_dags() -> list[DAG]:
@@ -69,19 +65,9 @@ def build_bench_dag(mode: str) -> DAG:
 
 def build_compare_dag() -> DAG:
     """`compare_modes`: runs the chosen modes' DAGs one at a time, as a study."""
-    with DAG(
-        dag_id=STUDY_DAG_ID,
-        description="Measures several ways of sharing one device under the same load.",
-        doc_md=_COMPARE_DOC,
-        schedule=None,
-        default_args=_DEFAULT_ARGS,
-        tags={"cotenant", "study"},
-    ) as dag:
-        validate = PythonOperator(
-            task_id=VALIDATE_TASK,
-            python_callable=tasks.validate_study,
-            show_return_value_in_logs=False,
-        ).as_setup()
+    description = "Measures several ways of sharing one device under the same load."
+    with new_dag(STUDY_DAG_ID, description, _COMPARE_DOC, "study") as dag:
+        validate = python_task(VALIDATE_TASK, lambda: task_code.tasks.validate_study()).as_setup()
         runs = RunModeOperator.partial(
             task_id="run_mode",
             logical_date=None,
@@ -98,7 +84,7 @@ def build_compare_dag() -> DAG:
             **RETRY_SETTINGS,
         ).expand_kwargs(validate.output)
         # A teardown, so that the study's row is closed even if the DAG run is marked as failed.
-        conclude = PythonOperator(task_id="conclude", python_callable=tasks.conclude_study)
+        conclude = python_task("conclude", lambda: task_code.tasks.conclude_study())
         runs >> conclude.as_teardown(setups=validate, on_failure_fail_dagrun=True)
     return with_form(dag, study_form(Catalogue()))
 
@@ -106,62 +92,46 @@ def build_compare_dag() -> DAG:
 def build_janitor_dag() -> DAG:
     """`janitor`: runs every `[cotenant] janitor_minutes`, or with 0 only when it is triggered."""
     minutes = conf.getint("cotenant", "janitor_minutes", fallback=15)
-    with DAG(
-        dag_id=JANITOR_DAG_ID,
-        description="Clears away what dead runs have left, and closes their rows.",
-        doc_md=_JANITOR_DOC,
+    with new_dag(
+        JANITOR_DAG_ID,
+        "Clears away what dead runs have left, and closes their rows.",
+        _JANITOR_DOC,
         schedule=timedelta(minutes=minutes) if minutes else None,
         catchup=False,
         max_active_runs=1,
         is_paused_upon_creation=False,
-        default_args=_DEFAULT_ARGS,
-        tags={"cotenant"},
     ) as dag:
-        PythonOperator(
-            task_id="clear_up", python_callable=tasks.clear_up, execution_timeout=_SWITCH_LIMIT
-        )
+        python_task("clear_up", lambda: task_code.tasks.clear_up(), execution_timeout=SWITCH_LIMIT)
     return dag
 
 
 def _bench_dag(catalogue: Catalogue, mode: Mode) -> DAG:
-    with DAG(
-        dag_id=bench_dag_id(mode.name),
-        description=mode.description,
-        doc_md=_BENCH_DOC,
-        schedule=None,
-        default_args=_DEFAULT_ARGS,
-        tags={"cotenant", mode.device_kind},
-    ) as dag:
-        validate = PythonOperator(
-            task_id=VALIDATE_TASK,
-            python_callable=tasks.validate_run,
-            op_args=[mode.name],
-            show_return_value_in_logs=False,
-        )
+    with new_dag(bench_dag_id(mode.name), mode.description, _BENCH_DOC, mode.device_kind) as dag:
+        validate = python_task(VALIDATE_TASK, lambda: task_code.tasks.validate_run(mode.name))
         # As setups, these run again whenever the load is cleared: a new attempt needs new pods.
         setups = [
             NodeLeaseSensor(task_id="lease"),
-            _step("preflight", steps.preflight, execution_timeout=_SWITCH_LIMIT),
+            _switch("preflight", lambda run: task_code.steps.preflight(run)),
             *(
-                [_step("prepare_node", steps.prepare_node, execution_timeout=_SWITCH_LIMIT)]
+                [_switch("prepare_node", lambda run: task_code.steps.prepare_node(run))]
                 if mode.device_kind == "gpu"
                 else []
             ),
-            StartObserversOperator(task_id="start_collector"),
+            StartCollectorOperator(task_id="start_collector"),
             *([StartMpsOperator(task_id="start_mps")] if mode.mps_daemon else []),
-            DeployTenantsOperator(task_id="deploy_tenants", execution_timeout=_START_UP_LIMIT),
-            TenantsReadySensor(task_id="wait_until_ready", execution_timeout=_START_UP_LIMIT),
-            _step("evidence_before", take_evidence, "before"),
+            DeployTenantsOperator(task_id="deploy_tenants", execution_timeout=LOAD_LIMIT),
+            TenantsReadySensor(task_id="wait_until_ready", execution_timeout=LOAD_LIMIT),
+            _evidence("before"),
         ]
-        load = LoadOperator(task_id="load", execution_timeout=_LOAD_LIMIT)
+        load = LoadOperator(task_id="load", execution_timeout=LOAD_LIMIT)
         # Also after a failed load, since the points that it did store still need their proof.
-        after = _step("evidence_after", take_evidence, "after", trigger_rule=TriggerRule.ALL_DONE)
-        faults = FaultsOperator(task_id="faults", execution_timeout=_FAULTS_LIMIT)
+        after = _evidence("after", trigger_rule=TriggerRule.ALL_DONE)
+        faults = FaultsOperator(task_id="faults", execution_timeout=LOAD_LIMIT)
         load >> faults
-        teardown = _step("teardown", tear_down, execution_timeout=_SWITCH_LIMIT)
+        teardown = _switch("teardown", lambda run: task_code.teardown.tear_down(run))
         teardown.as_teardown(setups=setups)
         # A teardown too: marking a run as failed skips ordinary tasks, and skipped counts as green.
-        verdict = _step("verdict", steps.verdict).as_teardown(
+        verdict = _step("verdict", lambda run: task_code.steps.verdict(run)).as_teardown(
             setups=validate, on_failure_fail_dagrun=True
         )
         chain(validate, *setups, load, after, faults, teardown, verdict)
@@ -169,12 +139,18 @@ def _bench_dag(catalogue: Catalogue, mode: Mode) -> DAG:
     return with_form(dag, bench_form(catalogue, mode))
 
 
-def _step(task_id: str, step: Callable[..., None], *args: object, **options: Any) -> PythonOperator:
-    return PythonOperator(
-        task_id=task_id,
-        python_callable=partial(tasks.run_step, step, *args),
-        show_return_value_in_logs=False,
-        **options,
+def _step(task_id: str, step: Callable[[Run], None], **options: Any) -> BaseOperator:
+    return python_task(task_id, lambda: task_code.tasks.run_step(step), **options)
+
+
+def _switch(task_id: str, step: Callable[[Run], None]) -> BaseOperator:
+    """A step that may have to change the node's settings."""
+    return _step(task_id, step, execution_timeout=SWITCH_LIMIT)
+
+
+def _evidence(stage: Stage, **options: Any) -> BaseOperator:
+    return _step(
+        f"evidence_{stage}", lambda run: task_code.evidence.take_evidence(run, stage), **options
     )
 
 

@@ -1,31 +1,37 @@
 """Airflow's side of a node job: the tasks from which its DAG is built."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import Context, get_current_context
 
-from cotenant.cluster.lease import NodeLease
-from cotenant.cluster.pod_base import Manifest
 from cotenant.errors import CotenantError
-from cotenant.orchestration import services
-from cotenant.orchestration.node_job import Job, JobAttempt, P
+from cotenant.orchestration import task_code
+from cotenant.orchestration.dag_parts import python_task
 from cotenant.orchestration.operators import OutlivingPodOperator
 from cotenant.orchestration.sensors import NodeLeaseSensor
 from cotenant.orchestration.task_context import VALIDATE_TASK, failing_plainly, given_params
-from cotenant.orchestration.tenant_start import Create
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.node_jobs import JobPlan
 from cotenant.spec.withholding import withheld
+
+if TYPE_CHECKING:
+    from cotenant.cluster.lease import NodeLease
+    from cotenant.cluster.pod_base import Manifest
+    from cotenant.orchestration.node_job import Job, JobAttempt, P
+    from cotenant.orchestration.tenant_start import Create
 
 MakePlan = Callable[[Catalogue, Mapping[str, Any]], JobPlan]
 
 
 def job_of(context: Context, plan_type: type[P]) -> Job[P]:
     plan = plan_type.model_validate(context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
-    return Job(
+    services = task_code.services
+    return task_code.node_job.Job(
         job_id=services.dag_run_uuid(context),
         dag_id=context["dag_run"].dag_id,
         dag_run_id=context["dag_run"].run_id,
@@ -38,12 +44,10 @@ def job_of(context: Context, plan_type: type[P]) -> Job[P]:
 def validation_task(make_plan: MakePlan) -> PythonOperator:
     def validate() -> dict[str, Any]:
         with failing_plainly():
-            plan = make_plan(services.catalogue(), given_params(get_current_context()))
+            plan = make_plan(task_code.services.catalogue(), given_params(get_current_context()))
             return withheld(plan).model_dump(mode="json")
 
-    return PythonOperator(
-        task_id=VALIDATE_TASK, python_callable=validate, show_return_value_in_logs=False
-    )
+    return python_task(VALIDATE_TASK, validate)
 
 
 def job_task(
@@ -53,9 +57,7 @@ def job_task(
         with failing_plainly():
             step(job_of(get_current_context(), plan_type))
 
-    return PythonOperator(
-        task_id=task_id, python_callable=run, show_return_value_in_logs=False, **options
-    )
+    return python_task(task_id, run, **options)
 
 
 class JobLeaseSensor(NodeLeaseSensor):

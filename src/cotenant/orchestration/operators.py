@@ -1,30 +1,28 @@
 """The pod operators. Their pods outlive the task, and the run's teardown removes them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow.sdk import Context
 from kubernetes.client import ApiException
 
-from cotenant.cluster.agent_pods import collector_pod, load_pod
-from cotenant.cluster.manifests import tenant_objects
-from cotenant.cluster.naming import COLLECTOR, CONTAINER, LOAD
-from cotenant.cluster.placement import why_load_stays, why_no_host_pid
-from cotenant.cluster.pod_base import Manifest
-from cotenant.cluster.private_values import PrivateValues
+from cotenant.cluster.naming import CONTAINER
 from cotenant.errors import CotenantError
-from cotenant.orchestration.evidence import require_idle_gpus, take_evidence
-from cotenant.orchestration.faults import inject_faults
-from cotenant.orchestration.load import Agenda, measure
-from cotenant.orchestration.run import LiveAttempt
-from cotenant.orchestration.samples import sampling
+from cotenant.orchestration import task_code
 from cotenant.orchestration.task_context import failing_plainly, run_of
-from cotenant.orchestration.tenant_start import Create, mps_access, start_mps, start_tenant
-from cotenant.spec.site import Site
+
+if TYPE_CHECKING:
+    from cotenant.cluster.pod_base import Manifest
+    from cotenant.cluster.private_values import PrivateValues
+    from cotenant.orchestration.run import LiveAttempt
+    from cotenant.orchestration.tenant_start import Create
+    from cotenant.spec.site import Site
 
 
 class OutlivingPodOperator(KubernetesPodOperator):
@@ -107,54 +105,24 @@ class RunPodOperator(OutlivingPodOperator):
 
 class StartCollectorOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        plan = attempt.plan
-        if barred := why_no_host_pid(attempt.run.cluster, plan, attempt.identity):
-            self.log.warning("The collector keeps to device-level metrics: %s", barred)
-        create(COLLECTOR, collector_pod(plan, attempt.identity, not barred))
-        with attempt.pods.agent(COLLECTOR) as collector:
-            attempt.add_versions(collector.call("describe"))
-            if plan.on_gpu:
-                require_idle_gpus(attempt, collector)
+        task_code.pod_steps.start_observers(attempt, create)
 
 
 class StartMpsOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        attempt.keep_json("observation", "mps.json", start_mps(attempt, create))
+        task_code.pod_steps.start_mps_daemon(attempt, create)
 
 
 class DeployTenantsOperator(RunPodOperator):
-    """One after the other: servers that start together misjudge each other's memory."""
-
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        plan, previous = attempt.plan, None
-        with sampling(attempt) as store_samples:
-            for tenant in plan.start_order:
-                if previous:
-                    attempt.pods.await_ready(previous, store_samples)
-                objects = tenant_objects(
-                    plan, attempt.identity, tenant, mps_access(attempt, tenant)
-                )
-                start_tenant(attempt, tenant, objects, create)
-                previous = tenant.name
+        task_code.pod_steps.deploy_tenants(attempt, create)
 
 
 class LoadOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        if not (agenda := Agenda(attempt)).levels:
-            self.log.info("An earlier attempt has measured every level")
-            return
-        if stays := why_load_stays(attempt.run.cluster, attempt.plan):
-            self.log.info("The load pod runs on the device's node: %s", stays)
-        create(LOAD, load_pod(attempt.plan, attempt.identity, not stays))
-        measure(attempt, agenda)
+        task_code.pod_steps.drive_load(attempt, create)
 
 
 class FaultsOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        # Clearing this task starts a new attempt, but runs neither the load nor its evidence.
-        if not attempt.measurements.has_evidence("after"):
-            take_evidence(attempt.run, "after")
-        if attempt.plan.params.faults:
-            inject_faults(attempt, create)
-        else:
-            self.log.info("No fault was asked for")
+        task_code.pod_steps.try_faults(attempt, create)

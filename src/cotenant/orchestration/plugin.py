@@ -1,5 +1,6 @@
 """cotenant's Airflow plugin: the report, under a menu entry and as a tab of each run."""
 
+import sys
 from base64 import b64encode
 from typing import Any
 from urllib.parse import urlsplit
@@ -7,9 +8,12 @@ from urllib.parse import urlsplit
 from airflow.plugins_manager import AirflowPlugin
 from airflow.sdk import conf
 
-# Workers are forked from a process that has loaded the plugins. With this import done there, a
-# task starts at once instead of importing the pod operator while the device waits.
-import cotenant.orchestration.builders  # noqa: F401
+# The DAG processor forks a process for each file, which then finds the builders imported.
+import cotenant.orchestration.builders
+
+# These commands of Airflow fork the processes that run tasks. No other needs their code.
+if {"scheduler", "worker"} & set(sys.argv[1:3]):
+    import cotenant.orchestration.preload  # noqa: F401
 
 _PREFIX = "/cotenant"
 _ICON = (

@@ -1,15 +1,16 @@
 """The DAG that records a device under stress, and trains power models on that."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import DAG, BaseOperator, Context, chain
 
-from cotenant.orchestration import power_stages, power_steps
+from cotenant.orchestration import task_code
+from cotenant.orchestration.dag_parts import LOAD_LIMIT, SWITCH_LIMIT, new_dag
 from cotenant.orchestration.form import with_form
-from cotenant.orchestration.node_job import conclude_job, open_job, tear_down_job
 from cotenant.orchestration.node_job_tasks import (
     JobLeaseSensor,
     JobPodOperator,
@@ -18,18 +19,17 @@ from cotenant.orchestration.node_job_tasks import (
     validation_task,
 )
 from cotenant.orchestration.power_form import power_form
-from cotenant.orchestration.power_preflight import preflight
-from cotenant.orchestration.power_recorder import PowerAttempt
-from cotenant.orchestration.power_stages import PowerJob
 from cotenant.orchestration.task_context import failing_plainly
-from cotenant.orchestration.tenant_start import Create
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import POWER_DAG_ID
 from cotenant.spec.power_plan import PowerPlan
 
-# Backstops, as in a benchmark.
-_DEFAULT_ARGS = {"owner": "cotenant", "retries": 0, "execution_timeout": timedelta(hours=2)}
-_LOADS_LIMIT = timedelta(hours=36)
+if TYPE_CHECKING:
+    from cotenant.orchestration.power_recorder import PowerAttempt
+    from cotenant.orchestration.power_stages import PowerJob
+    from cotenant.orchestration.tenant_start import Create
+
+_STAGES = ("extract", "isolate", "train", "publish")
 
 
 class PowerPodOperator(JobPodOperator):
@@ -39,49 +39,45 @@ class PowerPodOperator(JobPodOperator):
 class PowerPreflightOperator(PowerPodOperator):
     def execute(self, context: Context) -> None:
         with failing_plainly():
-            open_job(job_of(context, PowerPlan))
+            task_code.node_job.open_job(job_of(context, PowerPlan))
         super().execute(context)
 
     def work(self, attempt: PowerAttempt, create: Create) -> None:
-        preflight(attempt, create)
+        task_code.power_preflight.preflight(attempt, create)
 
 
 class TryLoadsOperator(PowerPodOperator):
     def work(self, attempt: PowerAttempt, create: Create) -> None:
-        power_steps.try_loads(attempt, create)
+        task_code.power_steps.try_loads(attempt, create)
 
 
 class ServeOperator(PowerPodOperator):
     def work(self, attempt: PowerAttempt, create: Create) -> None:
-        power_steps.serve(attempt, create)
+        task_code.power_steps.serve(attempt, create)
 
 
 def build_power_dag() -> DAG:
     """`power_model`: records a device at idle and under stress, and trains models of its power."""
-    with DAG(
-        dag_id=POWER_DAG_ID,
-        description="Records a device under stress, and trains models of the power that it draws.",
-        doc_md=_DOC,
-        schedule=None,
-        default_args=_DEFAULT_ARGS,
-        tags={"cotenant", "power"},
-    ) as dag:
-        validate = validation_task(power_stages.make_plan)
+    description = "Records a device under stress, and trains models of the power that it draws."
+    limit = {"execution_timeout": SWITCH_LIMIT}
+    with new_dag(POWER_DAG_ID, description, _DOC, "power", task_defaults=limit) as dag:
+        validate = validation_task(lambda *given: task_code.power_stages.make_plan(*given))
         # As setups, these run again whenever a later one is cleared: a recording is of one piece.
         setups = [
             JobLeaseSensor(task_id="lease", plan_type=PowerPlan),
             PowerPreflightOperator(task_id="preflight"),
             TryLoadsOperator(task_id="try_loads"),
-            _on_node("collect_idle", power_steps.collect_idle),
-            _on_node("stress", power_steps.run_stresses, execution_timeout=_LOADS_LIMIT),
-            ServeOperator(task_id="serve", execution_timeout=_LOADS_LIMIT),
+            _on_node("collect_idle", lambda attempt: task_code.power_steps.collect_idle(attempt)),
+            _on_node(
+                "stress",
+                lambda attempt: task_code.power_steps.run_stresses(attempt),
+                execution_timeout=LOAD_LIMIT,
+            ),
+            ServeOperator(task_id="serve", execution_timeout=LOAD_LIMIT),
         ]
-        collect = _on_node("collect", power_steps.collect)
+        collect = _on_node("collect", lambda attempt: task_code.power_steps.collect(attempt))
         teardown = job_task("teardown", PowerPlan, _tear_down).as_teardown(setups=setups)
-        stages = [
-            job_task(name, PowerPlan, partial(power_stages.run_stage, name))
-            for name in power_stages.STAGES
-        ]
+        stages = [job_task(name, PowerPlan, partial(_run_stage, name)) for name in _STAGES]
         verdict = job_task("verdict", PowerPlan, _conclude).as_teardown(
             setups=validate, on_failure_fail_dagrun=True
         )
@@ -100,12 +96,17 @@ def _on_node(task_id: str, step: Callable[[PowerAttempt], None], **options: Any)
     return job_task(task_id, PowerPlan, run, **options)
 
 
+def _run_stage(name: str, job: PowerJob) -> None:
+    task_code.power_stages.run_stage(name, job)
+
+
 def _tear_down(job: PowerJob) -> None:
-    tear_down_job(job, power_steps.save_samples, power_steps.save_logs)
+    steps = task_code.power_steps
+    task_code.node_job.tear_down_job(job, steps.save_samples, steps.save_logs)
 
 
 def _conclude(job: PowerJob) -> None:
-    conclude_job(job, power_stages.find_problems)
+    task_code.node_job.conclude_job(job, task_code.power_stages.find_problems)
 
 
 _DOC = """

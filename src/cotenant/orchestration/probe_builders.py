@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from airflow.sdk import DAG, chain
 from airflow.sdk.definitions.param import ParamsDict
 
-from cotenant.orchestration import probe_job, services
+from cotenant.orchestration import task_code
+from cotenant.orchestration.dag_parts import SWITCH_LIMIT, new_dag
 from cotenant.orchestration.form import as_params, fields_of, probe_fields, site_field, with_form
-from cotenant.orchestration.node_job import conclude_job
 from cotenant.orchestration.node_job_tasks import job_task, validation_task
 from cotenant.orchestration.probe_operators import ProbeNodesSensor, RunProbesOperator
 from cotenant.spec.catalogue import Catalogue
@@ -19,34 +18,36 @@ from cotenant.spec.probe_params import ProbeParams
 from cotenant.spec.probe_plan import ProbePlan, plan_probes
 from cotenant.spec.settings import usual_sites
 
-_DEFAULT_ARGS = {"owner": "cotenant", "retries": 0, "execution_timeout": timedelta(minutes=20)}
 # A backstop: each probe has a time limit of its own.
 _PROBES_LIMIT = timedelta(days=9)
-_SWITCH_LIMIT = timedelta(hours=2)
 _SECTIONS = {"Pods and nodes": ["pods", "one_per_node", "node_selector"], "Add-ons": ["addons"]}
 
 
 def build_probe_dag() -> DAG:
     """`node_probe`: holds a node, and runs the chosen probes on it one after the other."""
-    with DAG(
-        dag_id=PROBE_DAG_ID,
-        description="Tests whether a node is fit to measure on: disk, network, topology and load.",
-        doc_md=_DOC,
-        schedule=None,
-        default_args=_DEFAULT_ARGS,
-        tags={"cotenant", "probe"},
-    ) as dag:
+    description = "Tests whether a node is fit to measure on: disk, network, topology and load."
+    with new_dag(PROBE_DAG_ID, description, _DOC, "probe") as dag:
         validate = validation_task(_plan)
         setups = [
             ProbeNodesSensor(plan_type=ProbePlan, task_id="lease"),
-            job_task("preflight", ProbePlan, probe_job.preflight, execution_timeout=_SWITCH_LIMIT),
+            job_task(
+                "preflight",
+                ProbePlan,
+                lambda job: task_code.probe_job.preflight(job),
+                execution_timeout=SWITCH_LIMIT,
+            ),
         ]
         probes = RunProbesOperator(task_id="probes", execution_timeout=_PROBES_LIMIT)
         teardown = job_task(
-            "teardown", ProbePlan, probe_job.tear_down, execution_timeout=_SWITCH_LIMIT
+            "teardown",
+            ProbePlan,
+            lambda job: task_code.probe_job.tear_down(job),
+            execution_timeout=SWITCH_LIMIT,
         ).as_teardown(setups=setups)
         verdict = job_task(
-            "verdict", ProbePlan, partial(conclude_job, find_problems=probe_job.failed_probes)
+            "verdict",
+            ProbePlan,
+            lambda job: task_code.node_job.conclude_job(job, task_code.probe_job.failed_probes),
         ).as_teardown(setups=validate, on_failure_fail_dagrun=True)
         chain(validate, *setups, probes, teardown, verdict)
     return with_form(dag, _form(Catalogue()))
@@ -54,7 +55,7 @@ def build_probe_dag() -> DAG:
 
 def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
     plan = plan_probes(catalogue, given)
-    return probe_job.with_fit_nodes(plan, services.connect_cluster(plan.site))
+    return task_code.probe_job.with_fit_nodes(plan, task_code.services.connect_cluster(plan.site))
 
 
 def _form(catalogue: Catalogue) -> ParamsDict:

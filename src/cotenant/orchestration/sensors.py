@@ -1,15 +1,18 @@
 """The two waits of a run: for its node, and for its tenants."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator, Context
 
-from cotenant.cluster.lease import NodeLease
-from cotenant.orchestration.run import LiveAttempt
-from cotenant.orchestration.samples import sampling
-from cotenant.orchestration.steps import note_tenants
+from cotenant.orchestration import task_code
 from cotenant.orchestration.task_context import failing_plainly, run_of
+
+if TYPE_CHECKING:
+    from cotenant.cluster.lease import NodeLease
+    from cotenant.orchestration.run import LiveAttempt
 
 
 class NodeLeaseSensor(BaseSensorOperator):
@@ -46,9 +49,9 @@ class TenantsReadySensor(BaseSensorOperator):
     def execute(self, context: Context) -> None:
         with failing_plainly(), run_of(context).step() as self._attempt:
             self._waiting = {tenant.name: "" for tenant in self._attempt.plan.tenants}
-            with sampling(self._attempt) as self._store_samples:
+            with task_code.samples.sampling(self._attempt) as self._store_samples:
                 super().execute(context)
-            note_tenants(self._attempt)
+            task_code.steps.note_tenants(self._attempt)
 
     def poke(self, context: Context) -> bool:
         self._store_samples()

@@ -12,10 +12,9 @@ from airflow.sdk.exceptions import (
     AirflowRescheduleException,
 )
 
-from cotenant.orchestration import services
+from cotenant.orchestration import task_code
 from cotenant.orchestration.task_context import RETRIES_KEY, VALIDATE_TASK, is_active
 from cotenant.spec.study_params import MAX_RETRIES
-from cotenant.warehouse.tenant_searches import StoredSearch
 
 # Airflow fixes a task's retries when it parses the DAG, so the study's own number is a limit
 # within them. They also cover this task's own death, which must not fail a sound run.
@@ -66,10 +65,8 @@ class RunModeOperator(TriggerDagRunOperator):
 
     def _take_step(self, context: Context, which: dict[str, Any]) -> None:
         """Starts the search's next run and comes back here when that ends, until none is left."""
-        ti, study_id = context["ti"], services.dag_run_uuid(context)
-        search = StoredSearch.load(
-            services.connect_warehouse(), study_id, which["arm"], which["round"]
-        )
+        ti = context["ti"]
+        search = task_code.tasks.stored_search(context, which["arm"], which["round"])
         for count in search.verdicts():
             self._await_if_live(context, search.dag_run_id(count))
         verdicts = search.verdicts()

@@ -5,19 +5,15 @@ from datetime import timedelta
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG, conf
 
-from cotenant.orchestration import sweep_tasks
+from cotenant.orchestration import task_code
+from cotenant.orchestration.dag_parts import new_dag, python_task
 from cotenant.orchestration.form import with_form
 from cotenant.orchestration.sweep_form import sweep_form
 from cotenant.orchestration.task_context import VALIDATE_TASK
 from cotenant.spec.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
 
 # Every task can be repeated without harm.
-_DEFAULT_ARGS = {
-    "owner": "cotenant",
-    "retries": 2,
-    "retry_delay": timedelta(seconds=10),
-    "execution_timeout": timedelta(minutes=20),
-}
+_RETRIES = {"retries": 2, "retry_delay": timedelta(seconds=10)}
 _BATCH_LIMIT = timedelta(hours=24)
 
 
@@ -34,31 +30,26 @@ def build_burst_dag() -> DAG:
 
 
 def _sweep_dag(dag_id: str, description: str, view: str) -> DAG:
-    with DAG(
-        dag_id=dag_id,
-        description=description,
-        doc_md=_DOC.format(view=view),
-        schedule=None,
-        default_args=_DEFAULT_ARGS,
-        tags={"cotenant", "simulated"},
-    ) as dag:
-        validate = PythonOperator(
-            task_id=VALIDATE_TASK,
-            python_callable=sweep_tasks.validate_sweep,
-            show_return_value_in_logs=False,
-        ).as_setup()
+    doc = _DOC.format(view=view)
+    with new_dag(dag_id, description, doc, "simulated", task_defaults=_RETRIES) as dag:
+        validate = python_task(VALIDATE_TASK, lambda: task_code.sweep_tasks.validate_sweep())
+        validate.as_setup()
         batches = PythonOperator.partial(
             task_id="simulate",
-            python_callable=sweep_tasks.simulate,
+            python_callable=_simulate,
             execution_timeout=_BATCH_LIMIT,
             # So that a benchmark, whose device would wait, still finds a free worker.
             max_active_tis_per_dag=conf.getint("cotenant", "sweep_tasks", fallback=0) or None,
             do_xcom_push=False,
         ).expand(op_args=validate.output)
         # A teardown, so that the row is closed even if the DAG run is marked as failed.
-        conclude = PythonOperator(task_id="conclude", python_callable=sweep_tasks.conclude_sweep)
+        conclude = python_task("conclude", lambda: task_code.sweep_tasks.conclude_sweep())
         batches >> conclude.as_teardown(setups=validate, on_failure_fail_dagrun=True)
     return with_form(dag, sweep_form(dag_id))
+
+
+def _simulate(*batch: int) -> None:
+    task_code.sweep_tasks.simulate(*batch)
 
 
 _DOC = """

@@ -1,17 +1,21 @@
-"""From Airflow's task context to a run, and from our errors to Airflow's."""
+"""What a task reads from Airflow's context, and how our errors become Airflow's."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
 from cotenant.errors import CotenantError
-from cotenant.orchestration import services
-from cotenant.orchestration.run import Run
+from cotenant.orchestration import task_code
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.settings import chosen_by_user
+
+if TYPE_CHECKING:
+    from cotenant.orchestration.run import Run
 
 VALIDATE_TASK = "validate"
 FORM_DEFAULTS = "form_defaults"
@@ -20,7 +24,8 @@ RETRIES_KEY = "retries"
 
 def run_of(context: Context) -> Run:
     plan = RunPlan.model_validate(context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
-    return Run(
+    services = task_code.services
+    return task_code.run.Run(
         run_id=services.dag_run_uuid(context),
         dag_id=context["dag_run"].dag_id,
         dag_run_id=context["dag_run"].run_id,

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from airflow.sdk import get_current_context
+from airflow.sdk import Context, get_current_context
 
 from cotenant.cluster.preflight import plan_gaps
 from cotenant.errors import CotenantError
@@ -29,6 +29,7 @@ from cotenant.spec.withholding import withheld
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.start_ups import earlier_start_ups
 from cotenant.warehouse.studies import close_study, open_study
+from cotenant.warehouse.tenant_searches import StoredSearch
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +88,11 @@ def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
         "conf": slot.conf,
         **({"search": {"arm": slot.arm, "round": slot.round}} if is_search else {}),
     }
+
+
+def stored_search(context: Context, arm: str, round_: int) -> StoredSearch:
+    study_id = services.dag_run_uuid(context)
+    return StoredSearch.load(services.connect_warehouse(), study_id, arm, round_)
 
 
 def conclude_study() -> None:

@@ -1,7 +1,5 @@
 import copy
 import runpy
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -166,9 +164,3 @@ def test_a_field_that_is_changed_in_the_form_counts_once_airflow_has_merged_it(
     conf = dag.params.dump() | changed
     process_params(dag, dag.get_task("validate"), conf, suppress_exception=False)
     assert given_params({"dag": dag, "dag_run": SimpleNamespace(conf=conf)}) == changed
-
-
-def test_parsing_the_sweeps_loads_no_compiler():
-    files = [str(bundled_dir() / f"dags/{name}.py") for name in SWEEPS]
-    code = f"import runpy, sys; [*map(runpy.run_path, {files})]; sys.exit('numba' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

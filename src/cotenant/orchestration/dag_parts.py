@@ -1,0 +1,41 @@
+"""What every builder makes its DAG from."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from airflow.providers.standard.operators.python import PythonOperator
+from airflow.sdk import DAG
+
+# Each task has a time limit, and no DAG has: a DAG's timeout would skip the teardown. These are
+# backstops; the waits inside the tasks have tighter limits, from the plan.
+TASK_LIMIT = timedelta(minutes=20)
+SWITCH_LIMIT = timedelta(hours=2)
+LOAD_LIMIT = timedelta(hours=36)
+
+
+def new_dag(
+    dag_id: str,
+    description: str,
+    doc: str,
+    *tags: str,
+    schedule: timedelta | None = None,
+    task_defaults: dict[str, Any] | None = None,
+    **options: Any,
+) -> DAG:
+    usual = {"owner": "cotenant", "retries": 0, "execution_timeout": TASK_LIMIT}
+    return DAG(
+        dag_id=dag_id,
+        description=description,
+        doc_md=doc,
+        default_args=usual | (task_defaults or {}),
+        tags={"cotenant", *tags},
+        schedule=schedule,
+        **options,
+    )
+
+
+def python_task(task_id: str, work: Callable[[], object], **options: Any) -> PythonOperator:
+    return PythonOperator(
+        task_id=task_id, python_callable=work, show_return_value_in_logs=False, **options
+    )

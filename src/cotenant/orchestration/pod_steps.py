@@ -1,0 +1,66 @@
+"""The steps of a run that start pods, as plain functions. Each has an operator."""
+
+import logging
+
+from cotenant.cluster.agent_pods import collector_pod, load_pod
+from cotenant.cluster.manifests import tenant_objects
+from cotenant.cluster.naming import COLLECTOR, LOAD
+from cotenant.cluster.placement import why_load_stays, why_no_host_pid
+from cotenant.orchestration.evidence import require_idle_gpus, take_evidence
+from cotenant.orchestration.faults import inject_faults
+from cotenant.orchestration.load import Agenda, measure
+from cotenant.orchestration.probe_watchers import Watchers
+from cotenant.orchestration.run import LiveAttempt
+from cotenant.orchestration.samples import sampling
+from cotenant.orchestration.tenant_start import Create, mps_access, start_mps, start_tenant
+
+logger = logging.getLogger(__name__)
+
+
+def start_observers(attempt: LiveAttempt, create: Create) -> None:
+    """The collector and any probes, so that a run without probes pays for no task of theirs."""
+    plan = attempt.plan
+    if barred := why_no_host_pid(attempt.run.cluster, plan, attempt.identity):
+        logger.warning("The collector keeps to device-level metrics: %s", barred)
+    create(COLLECTOR, collector_pod(plan, attempt.identity, not barred))
+    with attempt.pods.agent(COLLECTOR) as collector:
+        attempt.add_versions(collector.call("describe"))
+        if plan.on_gpu:
+            require_idle_gpus(attempt, collector)
+    Watchers(attempt).start(create)
+
+
+def start_mps_daemon(attempt: LiveAttempt, create: Create) -> None:
+    attempt.keep_json("observation", "mps.json", start_mps(attempt, create))
+
+
+def deploy_tenants(attempt: LiveAttempt, create: Create) -> None:
+    """One after the other: servers that start together misjudge each other's memory."""
+    plan, previous = attempt.plan, None
+    with sampling(attempt) as store_samples:
+        for tenant in plan.start_order:
+            if previous:
+                attempt.pods.await_ready(previous, store_samples)
+            objects = tenant_objects(plan, attempt.identity, tenant, mps_access(attempt, tenant))
+            start_tenant(attempt, tenant, objects, create)
+            previous = tenant.name
+
+
+def drive_load(attempt: LiveAttempt, create: Create) -> None:
+    if not (agenda := Agenda(attempt)).levels:
+        logger.info("An earlier attempt has measured every level")
+        return
+    if stays := why_load_stays(attempt.run.cluster, attempt.plan):
+        logger.info("The load pod runs on the device's node: %s", stays)
+    create(LOAD, load_pod(attempt.plan, attempt.identity, not stays))
+    measure(attempt, agenda)
+
+
+def try_faults(attempt: LiveAttempt, create: Create) -> None:
+    # Clearing this task starts a new attempt, but runs neither the load nor its evidence.
+    if not attempt.measurements.has_evidence("after"):
+        take_evidence(attempt.run, "after")
+    if attempt.plan.params.faults:
+        inject_faults(attempt, create)
+    else:
+        logger.info("No fault was asked for")

@@ -1,0 +1,49 @@
+"""The code that tasks run, imported on first use, so that parsing a DAG pays for none of it.
+
+Builders, operators and sensors reach it only as `task_code.steps.preflight(run)`.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "evidence",
+    "node_job",
+    "pod_steps",
+    "power_preflight",
+    "power_stages",
+    "power_steps",
+    "probe_job",
+    "run",
+    "samples",
+    "services",
+    "steps",
+    "sweep_tasks",
+    "tasks",
+    "teardown",
+]
+
+if TYPE_CHECKING:
+    from cotenant.orchestration import (
+        evidence,
+        node_job,
+        pod_steps,
+        power_preflight,
+        power_stages,
+        power_steps,
+        probe_job,
+        run,
+        samples,
+        services,
+        steps,
+        sweep_tasks,
+        tasks,
+        teardown,
+    )
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(f"{__package__}.{name}")
