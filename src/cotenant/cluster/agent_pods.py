@@ -129,7 +129,7 @@ def agent_pod(
     is_load = part == LOAD
     runtime = plan.runtime("aiperf", AIPERF) if is_load else plan.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, script, settings)
-    env = {"HOME": WORK_DIR, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env = {"HOME": WORK_DIR, "PYTHONUNBUFFERED": "1"}
     container = base_container(
         plan, "load" if part in (LOAD, WATCHER) else "collector", runtime.image, command, env
     )

@@ -7,6 +7,9 @@ from cotenant.spec.node_jobs import PodPlan
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.templates import Volume
 
+# Else the hub's client, in every engine and in AIPerf, reports on its downloads.
+_NO_REPORTS = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+
 
 def host_volumes(plan: PodPlan) -> list[Volume]:
     return [Volume.model_construct(path=path, host_path=path) for path in plan.site.host_paths]
@@ -37,9 +40,10 @@ def hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifes
     hub = plan.site.hub
     if not _uses_hub(*locations):
         # Not even HF_HUB_OFFLINE, under which AIPerf takes a tokenizer's path for a hub name.
-        return {}
+        return env_patch(**_NO_REPORTS)
     cache = {"HF_HOME": hub.cache.path} if hub.cache and hub.cache in volumes else {}
-    patch = env_patch(**cache, **({"HF_HUB_OFFLINE": "1"} if hub.offline else {}))
+    offline = {"HF_HUB_OFFLINE": "1"} if hub.offline else {}
+    patch = env_patch(**_NO_REPORTS, **cache, **offline)
     if hub.token_secret and not hub.offline:
         secret = {"name": hub.token_secret, "key": hub.token_key}
         patch["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret}})

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, InputError
 from cotenant.paths import cache_dir
+from cotenant.stack.processes import run_checked
 from cotenant.stack.progress import step
 
 
@@ -17,17 +18,29 @@ def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], Non
     """The folder that `build` fills, built once for each `recipe`.
 
     It is built in place, since environments record their own path. The marker comes last, so
-    an interrupted build is redone.
+    an interrupted build is redone, from whatever downloads it had finished.
     """
     folder = cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
     marker = folder / ".complete"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    if marker.exists():
+        return folder
+    lock = folder.with_name(f"{folder.name}.lock")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock.touch()
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep downloads in {folder.parent}: {error.strerror}. "
+            "XDG_CACHE_HOME names another place."
+        ) from None
+    with FileLock(lock):
         if not marker.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
             with step(what):
                 build(folder)
+            # Else a power cut could keep the marker and lose the files.
+            run_checked(["sync", "--file-system", folder])
             marker.touch()
     return folder
 

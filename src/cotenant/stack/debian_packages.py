@@ -36,7 +36,8 @@ def distribution() -> str:
 
 
 def unpack_packages(names: Sequence[str], folder: Path, with_dependencies: bool = False) -> None:
-    with tempfile.TemporaryDirectory() as downloads:
+    # Inside the folder, so that what a killed download leaves goes when the folder is redone.
+    with tempfile.TemporaryDirectory(prefix="apt-", dir=folder) as downloads:
         action = _WITH_DEPENDENCIES if with_dependencies else ("download",)
         for package in _download([*action, *names], Path(downloads)):
             run_checked(["dpkg-deb", "--extract", package, folder])

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 from kubernetes.config import new_client_from_config
 
 from cotenant.cluster.api import Cluster
 from cotenant.errors import CotenantError, InputError
-from cotenant.paths import cache_dir, home_dir
+from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.site import Site
 from cotenant.spec.study import dag_ids
@@ -21,7 +21,7 @@ from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, write_embedded_site
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
-from cotenant.stack.processes import free_port
+from cotenant.stack.ports import reserved_port
 from cotenant.stack.progress import say, step
 from cotenant.stack.services import (
     AIRFLOW_SERVICES,
@@ -61,7 +61,7 @@ def up(kubeconfig: Path | None = None, local: bool = False) -> None:
         start_warehouse(state)
         state.save()
         spare_cores = _start_local_node(software) if software else []
-        with _sole_choice_of_port():
+        with _airflow_address(state):
             _start_airflow(state, spare_cores)
 
 
@@ -90,12 +90,12 @@ def start_warehouse(state: StackState) -> None:
     with step("Starting Postgres and migrating the warehouse"):
         if daemon(POSTGRES).pid() is None:
             daemon(POSTGRES).stop()
-            port = free_port(state.postgres_port)
-            if port != state.postgres_port:
-                airflow_services.stop_airflow()  # It would go on calling the old port.
-            state.postgres_port = port
-            state.save()
-            postgres.start_postgres(state)
+            with reserved_port(state.postgres_port) as port:
+                if port != state.postgres_port:
+                    airflow_services.stop_airflow()  # It would go on calling the old port.
+                state.postgres_port = port
+                state.save()
+                postgres.start_postgres(state)
         postgres.create_databases(state)
         warehouse = engine_at(state.database_url(WAREHOUSE_ROLE))
         migrate(warehouse)
@@ -114,12 +114,19 @@ def _start_local_node(software: PodSoftware) -> list[int]:
     return embedded.load_cores
 
 
+@contextlib.contextmanager
+def _airflow_address(state: StackState) -> Iterator[None]:
+    """Unless the API server runs already, chooses its port and keeps other homes off it."""
+    with contextlib.ExitStack() as reservation:
+        if daemon(API_SERVER).pid() is None:
+            airflow_services.stop_airflow()  # The others must learn its port, which may change.
+            state.airflow_port = reservation.enter_context(reserved_port(state.airflow_port))
+            state.template_folders = current_template_folders()
+            state.save()
+        yield
+
+
 def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
-    if daemon(API_SERVER).pid() is None:
-        airflow_services.stop_airflow()  # The others must learn its port, which may change.
-        state.airflow_port = free_port(state.airflow_port)
-        state.template_folders = current_template_folders()
-        state.save()
     require_same_templates(state)
     env = airflow_services.airflow_environment(state, runs_kubeconfig())
     if airflow_services.needs_migration(state):
@@ -132,12 +139,6 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
         for name in AIRFLOW_SERVICES:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
         api.refresh_dags(dag_ids(Catalogue()))
-
-
-def _sole_choice_of_port() -> BaseFileLock:
-    """Airflow binds its port many seconds after we chose it, and another home may be starting."""
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    return FileLock(cache_dir() / "airflow-port.lock")
 
 
 @contextlib.contextmanager

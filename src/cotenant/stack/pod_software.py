@@ -13,7 +13,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.settings import DEFAULT_MODEL
 from cotenant.spec.templates import Workload
 from cotenant.stack.cache import cached_folder, conda_environment
-from cotenant.stack.processes import Command, run_checked
+from cotenant.stack.processes import run_checked
 
 MODEL_FILE = "model.gguf"
 _TOKENIZER_FILES = [
@@ -47,14 +47,9 @@ def _aiperf_python() -> Path:
 
     def build(folder: Path) -> None:
         run_checked([base, "-m", "venv", "--without-pip", folder])
-        install: Command = [
-            "pip",
-            "install",
-            "--compile-bytecode",
-            "--python",
-            folder / "bin" / "python3",
-        ]
-        run_checked([uv.find_uv_bin(), *install, "-r", pins], cwd=folder)
+        # Reinstalled, since the uv of a killed try may have written on into the emptied folder.
+        install = [uv.find_uv_bin(), "pip", "install", "--reinstall", "--compile-bytecode"]
+        run_checked([*install, "--python", folder / "bin" / "python3", "-r", pins], cwd=folder)
 
     recipe = f"{base}\n{pins.read_text()}"
     return cached_folder("aiperf", recipe, "Installing AIPerf", build) / "bin" / "python3"
@@ -76,10 +71,13 @@ def _model_folder(workload: Workload) -> Path:
 
 
 def _download(workload: Workload) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from huggingface_hub import snapshot_download
 
+    # The hub's client never returns to the part of a file that a killed download has left.
+    for part in (cache_dir() / "hub").glob("*/blobs/*.incomplete"):
+        part.unlink()
     try:
         folder = snapshot_download(
             workload.model,

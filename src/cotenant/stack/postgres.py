@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import secrets
 import shutil
 import signal
 import stat
@@ -97,9 +98,11 @@ def create_databases(state: StackState) -> None:
 
 def _initialise(programs: Path, folder: Path, password: str) -> None:
     # Made aside and then renamed, so that an interrupted start leaves no half-made database.
-    fresh, password_file = folder / "data.partial", folder / "password"
+    # Each try has its own folder, since the initdb of a killed one may still be at work.
+    fresh, password_file = folder / f"data.partial-{secrets.token_hex(4)}", folder / "password"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    shutil.rmtree(fresh, ignore_errors=True)
+    for abandoned in folder.glob("data.partial*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
     write_private(password_file, password)
     if os.geteuid() == 0:
         nobody = pwd.getpwnam("nobody")

@@ -90,6 +90,13 @@ def test_a_hub_model_is_pinned_and_cached_and_its_token_stays_in_its_secret():
     assert claim in pod["spec"]["volumes"]
 
 
+def test_pods_that_download_from_the_hub_report_nothing_to_it():
+    plan = gpu_plan("exclusive")
+    for pod in (first_pod(plan), load_pod(plan, ATTEMPT)):
+        variables = [tuple(each.values()) for each in container(pod)["env"]]
+        assert variables.count(("HF_HUB_DISABLE_TELEMETRY", "1")) == 1
+
+
 def test_ones_own_model_on_a_volume_needs_one_file_and_no_hub(own_templates):
     own_templates(
         "workloads/awq.yaml",
