@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from cotenant.analysis.aiperf_records import RECORDS_FILE, parse_records
+from cotenant.analysis.aiperf_records import RECORDS_FILE, read_records
 from cotenant.analysis.aiperf_summary import (
     MANIFEST_FILE,
     SUMMARY_FILE,
@@ -14,7 +14,9 @@ from cotenant.analysis.aiperf_summary import (
     Summary,
     read_json,
 )
-from cotenant.analysis.records import NS_PER_S, Phase, Request, TenantLoad
+from cotenant.analysis.records import NS_PER_S, Phase, TenantLoad
+from cotenant.analysis.request_spool import Spool
+from cotenant.analysis.request_table import RequestTable
 from cotenant.errors import InputError
 from cotenant.spec.validation import match_name
 
@@ -41,25 +43,27 @@ def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list
     return loads
 
 
-def read_phases(folder: Path, tenant: str, only: str | None = None) -> dict[str, TenantLoad]:
+def read_phases(
+    folder: Path, tenant: str, only: str | None = None, spool: Spool | None = None
+) -> dict[str, TenantLoad]:
     """Each measured phase of one folder, by name."""
     path = folder / RECORDS_FILE
     if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it never raises.
         cause = f"it has no {RECORDS_FILE}" if os.path.isdir(folder) else "there is no such folder"  # noqa: PTH112
         raise InputError(f"{folder} is not an AIPerf export folder: {cause}")
-    records = parse_records(_lines(path), str(path))
+    records = read_records(_lines(path), str(path), Spool() if spool is None else spool)
     summary = read_json(folder / SUMMARY_FILE, Summary)
     manifest = read_json(folder / MANIFEST_FILE, Manifest) or Manifest()
-    names = list(dict.fromkeys(request.phase for request in records if not request.is_warmup))
-    if not names:
+    measured = records.take(~records.is_warmup)
+    if not (names := measured.phases):
         raise InputError(
             f"{path}, line {len(records) + 1}: the file ends before any measured request"
         )
     loads = {}
     for name in names if only is None else [match_name("phase", only, names)]:
-        requests = [request for request in records if request.phase == name]
+        requests = records.in_phase(name)
         listed = manifest.phase(name)
-        expected = _expected_records(listed, summary, records, name)
+        expected = _expected_records(listed, summary, measured, name)
         if expected is not None and len(requests) != expected:
             raise InputError(
                 f"{path}, line {len(records)}: the file ends with {len(requests)} records of the "
@@ -98,21 +102,21 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _expected_records(
-    listed: ManifestPhase | None, summary: Summary | None, records: list[Request], name: str
+    listed: ManifestPhase | None, summary: Summary | None, measured: RequestTable, name: str
 ) -> int | None:
     if listed:
         return listed.total_request_count
     if summary and summary.completed_request_count:
-        elsewhere = sum(not request.is_warmup and request.phase != name for request in records)
+        elsewhere = len(measured) - len(measured.in_phase(name))
         return round(summary.completed_request_count.avg) - elsewhere
     return None
 
 
 def _phase(
-    name: str, requests: list[Request], listed: ManifestPhase | None, summary: Summary | None
+    name: str, requests: RequestTable, listed: ManifestPhase | None, summary: Summary | None
 ) -> Phase:
     configured = summary.input_config.phases if summary else []
-    start_ns, end_ns = requests[0].start_ns, max(request.end_ns for request in requests)
+    start_ns, end_ns = requests[0].start_ns, int(requests.end_ns.max())
     if listed:
         start_ns, end_ns = listed.start_ns, listed.end_ns
     elif summary and summary.start_time and summary.end_time and len(configured) <= 1:

@@ -18,6 +18,7 @@ from cotenant.analysis.aiperf_summary import (
     read_json,
 )
 from cotenant.analysis.records import NS_PER_S, TenantLoad
+from cotenant.analysis.request_spool import Spool
 from cotenant.errors import InputError
 from cotenant.spec.validation import match_name
 
@@ -85,7 +86,10 @@ def files_of(folder: Path) -> list[Path]:
 
 def points_among(exports: Mapping[str, Path], phase: str | None = None) -> list[list[Stretch]]:
     """Stretches that ran at the same time are the tenants of one point. The earliest is first."""
-    stretches = [each for name, path in exports.items() for each in _stretches(name, path, phase)]
+    spool = Spool()
+    stretches = [
+        each for name, path in exports.items() for each in _stretches(name, path, phase, spool)
+    ]
     _require_distinct(stretches)
     if len(exports) > 1 and not all(each.times for each in stretches):
         stretches = [replace(each, times=_wall_times(each)) for each in stretches]
@@ -110,10 +114,10 @@ def _ran_together(one: Stretch, other: Stretch) -> bool:
     return one.tenant != other.tenant and one.seconds_with(other) > enough_s
 
 
-def _stretches(tenant: str, folder: Path, wanted: str | None) -> Iterator[Stretch]:
+def _stretches(tenant: str, folder: Path, wanted: str | None, spool: Spool) -> Iterator[Stretch]:
     export = read_json(folder / SUMMARY_FILE, Summary)
     manifest = read_json(folder / MANIFEST_FILE, Manifest) or Manifest()
-    loads = read_phases(folder, tenant) if (folder / RECORDS_FILE).exists() else {}
+    loads = read_phases(folder, tenant, spool=spool) if (folder / RECORDS_FILE).exists() else {}
     configured = export.input_config.phases if export else []
     names = [*loads] or [each.name for each in configured if each.is_measured] or ["profiling"]
     for name in [match_name("phase", wanted, names)] if wanted else names:

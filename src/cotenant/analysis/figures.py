@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cotenant.analysis.records import NS_PER_S, Request, TenantLoad
+from cotenant.analysis.records import NS_PER_S, TenantLoad
+from cotenant.analysis.request_table import Column, RequestTable
 from cotenant.analysis.window import (
     Window,
     common_window,
@@ -50,8 +51,9 @@ class PointFigures:
 
 def percentile(values: Iterable[float | None], rank: float) -> float | None:
     """Interpolates linearly, as AIPerf and Postgres's `percentile_cont` do."""
-    known = [value for value in values if value is not None]
-    return float(np.percentile(known, rank)) if known else None
+    column = np.asarray(values if isinstance(values, np.ndarray) else list(values), float)
+    known = column[~np.isnan(column)]
+    return float(np.percentile(known, rank)) if len(known) else None
 
 
 def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
@@ -74,48 +76,47 @@ def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
 
 
 def _figures(loads: Sequence[TenantLoad], window: Window | None, window_tokens: Number) -> Figures:
-    pooled = [request for load in loads for request in load.successes]
-    ttft_ms = [request.ttft_ms for request in pooled]
-    itl_ms = [request.itl_ms for request in pooled]
-    latency_ms = [request.latency_ms for request in pooled]
+    tables = [load.successes for load in loads]
+    requests = sum(map(len, tables))
     # With no success at all there is no rate to speak of, only failures to show.
-    rated = window is not None and bool(pooled)
+    rated = window is not None and bool(requests)
+    percentiles = {}
+    for name in ("ttft", "itl", "latency"):
+        values = _pooled(tables, f"{name}_ms")
+        percentiles |= {f"{name}_p{rank}_ms": percentile(values, rank) for rank in (50, 99)}
     return Figures(
-        requests=len(pooled),
-        failed_requests=sum(len(load.measured) for load in loads) - len(pooled),
-        input_tokens=_total([request.input_tokens for request in pooled]),
-        output_tokens=_output_tokens(pooled),
-        cached_tokens=_total([request.cached_tokens for request in pooled]),
+        requests=requests,
+        failed_requests=sum(len(load.measured) for load in loads) - requests,
+        input_tokens=_tokens(_pooled(tables, "input_tokens")),
+        output_tokens=_tokens(_pooled(tables, "output_tokens")),
+        cached_tokens=_tokens(_pooled(tables, "cached_tokens")),
         window_tokens=window_tokens if rated else None,
         tokens_per_s=_rate(window_tokens, window.start_ns, window.end_ns)
         if window and rated
         else None,
         tokens_per_s_summed=_total([_own_rate(load) for load in loads if load.successes]),
-        tokens_per_s_span=_span_rate(pooled),
-        ttft_p50_ms=percentile(ttft_ms, 50),
-        ttft_p99_ms=percentile(ttft_ms, 99),
-        itl_p50_ms=percentile(itl_ms, 50),
-        itl_p99_ms=percentile(itl_ms, 99),
-        latency_p50_ms=percentile(latency_ms, 50),
-        latency_p99_ms=percentile(latency_ms, 99),
+        tokens_per_s_span=_span_rate(tables) if requests else None,
+        **percentiles,
     )
 
 
 def _own_rate(load: TenantLoad) -> Number:
     """The rate in AIPerf's summary: all of a tenant's tokens over its whole phase."""
-    return _rate(_output_tokens(load.successes), load.phase.start_ns, load.phase.end_ns)
+    return _rate(_tokens(load.successes.output_tokens), load.phase.start_ns, load.phase.end_ns)
 
 
-def _span_rate(requests: Sequence[Request]) -> Number:
-    if not requests:
-        return None
-    first_start_ns = min(request.start_ns for request in requests)
-    last_finish_ns = max(request.last_token_ns for request in requests)
-    return _rate(_output_tokens(requests), first_start_ns, last_finish_ns)
+def _span_rate(tables: Sequence[RequestTable]) -> Number:
+    first_start_ns = int(_pooled(tables, "start_ns").min())
+    last_finish_ns = int(_pooled(tables, "last_token_ns").max())
+    return _rate(_tokens(_pooled(tables, "output_tokens")), first_start_ns, last_finish_ns)
 
 
-def _output_tokens(requests: Sequence[Request]) -> Number:
-    return _total([request.output_tokens for request in requests])
+def _pooled(tables: Sequence[RequestTable], column: str) -> Column:
+    return np.concatenate([getattr(table, column) for table in tables] or [[]])
+
+
+def _tokens(counts: Column) -> int | None:
+    return None if not len(counts) or np.isnan(total := counts.sum()) else int(total)
 
 
 def _rate(tokens: Number, start_ns: int, end_ns: int) -> Number:

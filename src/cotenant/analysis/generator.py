@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from cotenant.analysis.figures import percentile
 from cotenant.analysis.records import NS_PER_MS, TenantLoad
+from cotenant.analysis.request_table import NO_TIME
 
 MAX_BUSY_PCT = 90
 MAX_LAG_MS = 100
@@ -16,13 +19,13 @@ def busy_pct(loads: Sequence[TenantLoad]) -> float | None:
 
 
 def send_lag_p99_ms(loads: Sequence[TenantLoad]) -> float | None:
-    lags_ms = (
-        max(0, request.start_ns - due_ns) / NS_PER_MS
-        for load in loads
-        for request in load.measured
-        if (due_ns := load.due_ns(request)) is not None
-    )
-    return percentile(lags_ms, 99)
+    lags_ms = [np.empty(0)]
+    for load in loads:
+        due_ns = load.measured.scheduled(load.phase.due_ns)
+        due_ns = np.where(due_ns, due_ns, load.measured.issued_ns)
+        lags_ns = (load.measured.start_ns - due_ns)[due_ns != NO_TIME]
+        lags_ms.append(lags_ns.clip(0) / NS_PER_MS)
+    return percentile(np.concatenate(lags_ms), 99)
 
 
 def why_saturated(

@@ -1,7 +1,12 @@
 """What a load generator observed: the input of every figure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from cotenant.analysis.request_table import RequestTable
 
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
@@ -72,18 +77,22 @@ class TenantLoad:
 
     tenant: str
     phase: Phase
-    requests: list[Request]
+    requests: Sequence[Request]
     # The length that every reply should have, where one was asked for.
     asked_output_tokens: int | None = None
 
-    @property
-    def measured(self) -> list[Request]:
-        return [request for request in self.requests if not request.is_warmup]
+    @cached_property
+    def measured(self) -> "RequestTable":
+        from cotenant.analysis.request_table import RequestTable
 
-    @property
-    def successes(self) -> list[Request]:
+        requests = self.requests
+        table = requests if isinstance(requests, RequestTable) else RequestTable.of(requests)
+        return table.take(~table.is_warmup)
+
+    @cached_property
+    def successes(self) -> "RequestTable":
         """The only requests that count toward a latency or a throughput."""
-        return [request for request in self.measured if request.succeeded]
+        return self.measured.take(self.measured.succeeded)
 
     @property
     def offered(self) -> int:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cotenant.analysis.records import Request, TenantLoad
+import numpy as np
+
+from cotenant.analysis.records import TenantLoad
+from cotenant.analysis.request_table import Column, RequestTable
 from cotenant.analysis.window import Window, sending_window, tokens_in
 from cotenant.spec.goal import Goal
 
@@ -18,10 +21,9 @@ class Service(NamedTuple):
 
 def tenant_service(load: TenantLoad, window: Window | None, goal: Goal) -> Service:
     """A request that failed, left no record or was never sent is a miss."""
-    verdicts = [_is_within(request, goal) for request in load.successes]
-    if not goal.has_slo or None in verdicts:
+    if not goal.has_slo or (is_within := _are_within(load.successes, goal)) is None:
         return Service()
-    good = [request for request, within in zip(load.successes, verdicts, strict=True) if within]
+    good = load.successes.take(is_within)
     return Service(
         _tokens_per_s(replace(load, requests=good), window),
         100 * len(good) / load.offered if load.offered else None,
@@ -63,18 +65,22 @@ def overlap_pct(loads: Sequence[TenantLoad]) -> float | None:
         # A tenant of an open loop is under load also while it waits for its next request.
         idle_until = [sending.end_ns] if load.phase.is_open else []
         starts.append(sending.start_ns)
-        finishes.append(max([*idle_until, *(each.last_token_ns for each in load.measured)]))
+        finishes.append(max([*idle_until, int(load.measured.last_token_ns.max(initial=0))]))
     span_ns = max(finishes) - min(starts)
     return 100 * max(0, min(finishes) - max(starts)) / span_ns if span_ns else None
 
 
-def _is_within(request: Request, goal: Goal) -> bool | None:
-    limits = [(request.ttft_ms, goal.slo_ttft_ms)]
-    if request.output_tokens is None or request.output_tokens > 1:
-        limits.append((request.itl_ms, goal.slo_itl_ms))
-    if any(limit and value is None for value, limit in limits):
-        return None
-    return all(value <= limit for value, limit in limits if limit and value is not None)
+def _are_within(requests: RequestTable, goal: Goal) -> Column | None:
+    """None if any of them cannot be judged."""
+    # A reply of one token has no gap that could be too long.
+    itl_ms = np.where(requests.output_tokens <= 1, 0, requests.itl_ms)
+    is_within = np.ones(len(requests), bool)
+    for values, limit in ((requests.ttft_ms, goal.slo_ttft_ms), (itl_ms, goal.slo_itl_ms)):
+        if limit:
+            if np.isnan(values).any():
+                return None
+            is_within &= values <= limit
+    return is_within
 
 
 def _tokens_per_s(load: TenantLoad, window: Window | None) -> float | None:

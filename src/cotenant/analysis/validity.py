@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from cotenant.analysis.figures import PointFigures
 from cotenant.analysis.records import TenantLoad
 from cotenant.analysis.window import Window, sending_window
@@ -48,7 +50,7 @@ def flag_unequal_caches(
 def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
     recorded, successes = len(load.measured), load.successes
     if (failed := recorded - len(successes)) > MAX_ERROR_RATE * recorded:
-        first = next(request.error_type for request in load.measured if not request.succeeded)
+        first = load.measured.take(~load.measured.succeeded)[0].error_type
         yield "errors", f"{failed} of {recorded} requests failed (first: {first})"
     if load.phase.cancelled:
         yield "incomplete", "the load was not seen to run to its end"
@@ -56,14 +58,13 @@ def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
         yield "incomplete", f"{load.phase.sent} requests were sent, but {recorded} recorded"
     elif load.offered > recorded:
         yield "incomplete", f"{load.offered} requests were due, but {recorded} sent"
-    lengths = [request.output_tokens for request in successes if request.output_tokens is not None]
-    if len(lengths) < len(successes):
-        yield "incomplete", f"{len(successes) - len(lengths)} replies have no token count"
-    asked = sum(
-        load.asked_tokens(each) or 0 for each in successes if each.output_tokens is not None
-    )
-    if sum(lengths) < MIN_OUTPUT_FRACTION * asked:
-        mean, wanted = sum(lengths) / len(lengths), round(asked / len(lengths), 1)
+    counted = successes.take(~np.isnan(successes.output_tokens))
+    if len(counted) < len(successes):
+        yield "incomplete", f"{len(successes) - len(counted)} replies have no token count"
+    scheduled = counted.scheduled(load.phase.asked_tokens)
+    asked = int(np.where(scheduled, scheduled, load.asked_output_tokens or 0).sum())
+    if (given := int(counted.output_tokens.sum())) < MIN_OUTPUT_FRACTION * asked:
+        mean, wanted = given / len(counted), round(asked / len(counted), 1)
         yield "short_outputs", f"replies have {mean:.1f} tokens on average, not {wanted:g}"
 
 
@@ -76,7 +77,7 @@ def _window_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str
     elif load.phase.is_open:
         if not load.offered:
             yield "short_window", "no request was due to it"
-    elif not any(window.holds(request.last_token_ns) for request in load.successes):
+    elif not window.holds_each(load.successes.last_token_ns).any():
         yield (
             "short_window",
             f"no request was completed within the window of {window.length_s:.1f} s",

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
 from cotenant.analysis.records import NS_PER_MS, NS_PER_S, Request, TenantLoad
+from cotenant.analysis.request_table import Column, sum_in_order, whole_ns
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Window:
     def holds(self, time_ns: int) -> bool:
         return self.start_ns <= time_ns < self.end_ns
 
+    def holds_each(self, times_ns: Column) -> Column:
+        return (times_ns >= self.start_ns) & (times_ns < self.end_ns)
+
 
 def sending_window(load: TenantLoad) -> Window | None:
     """From a tenant's first measured request until it stops sending.
@@ -34,14 +40,13 @@ def sending_window(load: TenantLoad) -> Window | None:
         return Window(
             phase.start_ns, min(planned_end_ns, phase.end_ns) if phase.cancelled else planned_end_ns
         )
-    starts = [request.start_ns for request in load.measured]
-    if not starts:
+    if not len(starts := load.measured.start_ns):
         return None
     if phase.duration_s is not None and not phase.cancelled:
         planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
         if planned_end_ns <= phase.end_ns:
-            return Window(min(starts), planned_end_ns)
-    return Window(min(starts), max(starts))
+            return Window(int(starts.min()), planned_end_ns)
+    return Window(int(starts.min()), int(starts.max()))
 
 
 def common_window(loads: Sequence[TenantLoad]) -> Window | None:
@@ -56,14 +61,24 @@ def common_window(loads: Sequence[TenantLoad]) -> Window | None:
 
 def tokens_in(window: Window, load: TenantLoad) -> float | None:
     """Tokens by their time of arrival. None if a successful request has no token count."""
-    total = 0.0
-    for request in load.successes:
-        if request.output_tokens is None:
-            return None
-        arrivals = _chunk_arrivals_ns(request)
+    requests = load.successes
+    tokens = requests.output_tokens
+    if np.isnan(tokens).any():
+        return None
+    ttft_ms, last_ns = requests.ttft_ms, requests.last_token_ns
+    until_ms = ttft_ms + requests.streaming_ms
+    is_one_chunk = np.isnan(until_ms)
+    first_ns = np.where(is_one_chunk, last_ns, requests.start_ns + whole_ns(ttft_ms))
+    # A millisecond late, which is far more than another order of adding the gaps can change.
+    last_ns = np.where(is_one_chunk, last_ns, requests.start_ns + whole_ns(until_ms + 1))
+    is_inside = window.holds_each(first_ns) & window.holds_each(last_ns)
+    counted = np.where(is_inside, tokens, 0)
+    is_cut = ~is_inside & (first_ns < window.end_ns) & (last_ns >= window.start_ns)
+    for row in np.flatnonzero(is_cut).tolist():
+        arrivals = _chunk_arrivals_ns(requests[row])
         # A chunk may carry several tokens; the record says only how many there were in all.
-        total += request.output_tokens * sum(map(window.holds, arrivals)) / len(arrivals)
-    return total
+        counted[row] = tokens[row] * sum(map(window.holds, arrivals)) / len(arrivals)
+    return sum_in_order(counted)
 
 
 def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) -> float | None:
@@ -74,14 +89,16 @@ def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) 
     An open loop starts idle, so there the yardstick is all that its requests yielded in the end.
     """
     if all(load.phase.is_open for load in loads):
-        in_all = sum(request.output_tokens or 0 for load in loads for request in load.successes)
+        in_all = sum(float(np.nansum(load.successes.output_tokens)) for load in loads)
         return 100 * (counted / in_all - 1) if in_all else None
-    steady = 0.0
-    for load in loads:
-        for request in load.successes:
-            start_ns, end_ns = request.start_ns, max(request.last_token_ns, request.start_ns + 1)
-            inside_ns = max(0, min(end_ns, window.end_ns) - max(start_ns, window.start_ns))
-            steady += (request.output_tokens or 0) * inside_ns / (end_ns - start_ns)
+    parts = []
+    for requests in (load.successes for load in loads):
+        start_ns = requests.start_ns
+        end_ns = np.maximum(requests.last_token_ns, start_ns + 1)
+        edges = window.start_ns, window.end_ns
+        inside_ns = end_ns.clip(*edges) - start_ns.clip(*edges)
+        parts.append(np.nan_to_num(requests.output_tokens) * inside_ns / (end_ns - start_ns))
+    steady = sum_in_order(np.concatenate(parts))
     return 100 * (counted / steady - 1) if steady else None
 
 

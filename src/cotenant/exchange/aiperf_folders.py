@@ -39,7 +39,9 @@ def read_folders(
     for number, group in enumerate(groups, start=1):
         files = {name: path for each in group for name, path in kept[each.tenant].items()}
         entry = _entry(number, group, given, slo)
-        flags = _stray_flags(group, [each for other in groups if other != group for each in other])
+        flags = _stray_flags(
+            group, [each for other in groups if other is not group for each in other]
+        )
         point: Row = entry.point or {}
         place = entry.key(UUID(int=0))
         point |= {"trial": point["trial"] + trials[place], "flags": point["flags"] | flags}
@@ -119,8 +121,8 @@ def _offered(stretch: Stretch) -> Row:
         arrival = "poisson" if (phase.smoothness or 1) == 1 else "gamma"
     rate = phase.rate
     if arrival == "trace" and stretch.load:
-        starts = [request.start_ns / 1e9 for request in stretch.load.measured]
-        sending_s = max(starts) - min(starts)
+        starts = stretch.load.measured.start_ns / 1e9
+        sending_s = float(starts.max() - starts.min())
         rate = float(f"{(len(starts) - 1) / sending_s:.3g}") if sending_s else None
     return {"arrival": arrival, "request_rate_per_s": rate} if arrival and rate else {}
 

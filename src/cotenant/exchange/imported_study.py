@@ -129,4 +129,4 @@ def _keep_files(connection: Connection, study_id: UUID, source: Source) -> None:
     }
     for (run_id, name), path in files.items():
         store = Artifacts(connection.engine, home_dir() / "artifacts", run_id, 1)
-        store.add_within(connection, "aiperf", name, path.read_bytes())
+        store.add_within(connection, "aiperf", name, path)

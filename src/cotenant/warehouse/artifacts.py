@@ -1,8 +1,10 @@
 """A run's raw files: kept in a folder or an object store, and listed in the warehouse."""
 
 import hashlib
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Protocol, Self
 from uuid import UUID
@@ -15,6 +17,7 @@ from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.tables import artifacts
 
 Kind = Literal["plan", "manifest", "records", "aiperf", "samples", "observation", "log"]
+_CHUNK_BYTES = 2**20
 
 
 class StoreError(CotenantError):
@@ -30,7 +33,7 @@ class StorePath(Protocol):
     def mkdir(self, *, parents: bool, exist_ok: bool) -> None: ...
     def unlink(self) -> None: ...
     def read_bytes(self) -> bytes: ...
-    def write_bytes(self, data: bytes, /) -> int: ...
+    def open(self, mode: Literal["wb"], /) -> Any: ...
 
 
 class Artifacts:
@@ -55,22 +58,33 @@ class Artifacts:
         with self._engine.begin() as connection:
             _list(connection, row)
 
-    def add_within(self, connection: Connection, kind: Kind, name: str, content: bytes) -> None:
-        _list(connection, self.write(kind, name, content))
+    def add_within(
+        self, connection: Connection, kind: Kind, name: str, content: bytes | Path
+    ) -> None:
+        """A file is copied in pieces, since it may be larger than the memory."""
+        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+            _list(connection, self._write(kind, name, iter(partial(file.read, _CHUNK_BYTES), b"")))
 
     def write(self, kind: Kind, name: str, content: bytes) -> dict[str, object]:
+        return self._write(kind, name, [content])
+
+    def _write(self, kind: Kind, name: str, pieces: Iterable[bytes]) -> dict[str, object]:
         """The file comes first, so that no row ever names a file that is not there."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CotenantError(f"The file name {name!r} leads out of the run's folder")
-        path = self._folder / name
+        path, digest, size = self._folder / name, hashlib.sha256(), 0
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            with path.open("wb") as file:
+                for piece in pieces:
+                    file.write(piece)
+                    digest.update(piece)
+                    size += len(piece)
         except OSError as error:
             with suppress(OSError):  # What was written of it would pass for the whole.
                 path.unlink()
             raise StoreError(f"The artifact store did not take {path}: {error}") from error
-        described = {"size_bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        described = {"size_bytes": size, "sha256": digest.hexdigest()}
         return {"name": name, "kind": kind, "uri": str(path), **described, **self._key}
 
 

@@ -1,11 +1,17 @@
 """Binary COPY into the large tables."""
 
+import struct
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import psycopg
 from psycopg import sql
+from psycopg.adapt import Dumper
+from psycopg.pq import Format
 from sqlalchemy import Column, Connection, Table
+
+_FLOAT = psycopg.adapters.types["float8"]
 
 
 def driver_connection(connection: Connection) -> psycopg.Connection[Any]:
@@ -28,7 +34,27 @@ def copy_rows(
         sql.SQL(", ").join(sql.Identifier(column.name) for column in columns),
     )
     types = [column.type.compile(connection.dialect).lower() for column in columns]
-    with driver_connection(connection).cursor() as cursor, cursor.copy(statement) as copy:
-        copy.set_types(types)
-        for row in rows:
-            copy.write_row(row)
+    with driver_connection(connection).cursor() as cursor:
+        cursor.adapters.register_dumper(None, _FloatArray)
+        with cursor.copy(statement) as copy:
+            copy.set_types(types)
+            for row in rows:
+                copy.write_row(row)
+
+
+class _FloatArray(Dumper):
+    """A flat float8[] without NULLs. psycopg's own dumper makes several calls for each element."""
+
+    format = Format.BINARY
+    oid = _FLOAT.array_oid
+
+    def dump(self, obj: Sequence[float]) -> bytes:
+        sizes_and_values: list[float] = [8, 0] * len(obj)
+        sizes_and_values[1::2] = obj
+        # One dimension, no NULL, the elements' type, their count, and the first index.
+        return _layout(len(obj)).pack(1, 0, _FLOAT.oid, len(obj), 1, *sizes_and_values)
+
+
+@lru_cache(maxsize=1024)
+def _layout(length: int) -> struct.Struct:
+    return struct.Struct(">5i" + "id" * length)
