@@ -6,6 +6,7 @@ import sys
 import typer
 
 from cotenant.cli import (
+    backup,
     exchange,
     offline,
     plan,
@@ -44,6 +45,8 @@ for command in (
     offline.analyze,
     exchange.export,
     exchange.verify,
+    backup.backup,
+    backup.restore,
     production.migrate,
 ):
     app.command()(command)

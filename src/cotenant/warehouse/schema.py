@@ -23,6 +23,11 @@ def alembic_config(connection: Connection) -> Config:
     return config
 
 
+def is_known_revision(revision: str) -> bool:
+    versions = files(__package__) / "migrations" / "versions"
+    return any(file.name.startswith(f"{revision}_") for file in versions.iterdir())
+
+
 def migrate(engine: Engine) -> None:
     """All or nothing, and safe to repeat or to run twice at once."""
     with engine.begin() as connection:

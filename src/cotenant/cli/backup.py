@@ -1,0 +1,67 @@
+"""Commands that save a warehouse and bring it back."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cotenant.cli.options import FormatOption
+from cotenant.report.formats import Format, print_rows
+
+if TYPE_CHECKING:
+    from cotenant.warehouse.backup import Copied
+
+
+def backup(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or an empty folder.")],
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Copy the warehouse, its raw files and your templates into a folder."""
+    from cotenant.paths import home_dir
+    from cotenant.warehouse.backup import back_up
+
+    _print(back_up(_owners_url(), out, home_dir() / "templates", _program), form)
+
+
+def restore(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that backup wrote.")],
+    artifacts: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the raw files go, if not into the home."),
+    ] = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Fill a new warehouse from a backup of this version or an earlier one."""
+    from cotenant.paths import home_dir
+    from cotenant.warehouse import backup
+
+    raw_files, templates = artifacts or home_dir() / "artifacts", home_dir() / "templates"
+    _print(backup.restore(_owners_url(), folder, raw_files.resolve(), templates, _program), form)
+
+
+def _owners_url() -> str:
+    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.stack.state import WAREHOUSE_ROLE
+
+    return warehouse_url(WAREHOUSE_ROLE)
+
+
+def _program(name: str) -> Path:
+    """For a server of the user's own, theirs if they have it, since its version will fit."""
+    from cotenant.stack.postgres import postgres_programs
+
+    theirs = os.environ.get("COTENANT_WAREHOUSE_URL") and shutil.which(name)
+    return Path(theirs) if theirs else postgres_programs() / "bin" / name
+
+
+def _print(copied: "Copied", form: Format) -> None:
+    from cotenant.stack.progress import say
+
+    print_rows(copied._fields, [copied], form)
+    if copied.raw_files_left_out:
+        say(
+            "Some raw files are not in the backup: they were in an object store or on another "
+            "machine, or had been removed or changed. results.artifacts says where they were."
+        )

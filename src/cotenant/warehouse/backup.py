@@ -1,0 +1,169 @@
+"""Copies a warehouse, with its raw files and the user's templates, into a folder and back."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import sql
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from cotenant.errors import CotenantError, InputError
+from cotenant.warehouse.external import checked_address, migrate_external
+from cotenant.warehouse.schema import is_known_revision
+
+DUMP, REVISION = "warehouse.dump", "revision"
+Connection = psycopg.Connection[Any]
+# Gives the path of pg_dump or pg_restore.
+Programs = Callable[[str], Path]
+
+_FILES = "SELECT run_id, attempt, name, uri, size_bytes FROM store.artifacts"
+_TABLES = (
+    "SELECT tablename FROM pg_tables WHERE schemaname = 'store' AND tablename <> 'alembic_version'"
+)
+_READERS = """
+    SELECT rolname FROM pg_namespace, aclexplode(nspacl) granted JOIN pg_roles r ON r.oid = grantee
+    WHERE nspname = 'results' AND grantee <> nspowner AND privilege_type = 'USAGE'
+"""
+_OTHERS_VIEWS = """
+    SELECT DISTINCT view_schema || '.' || view_name FROM information_schema.view_table_usage
+    WHERE table_schema IN ('store', 'results') AND view_schema <> 'results'
+"""
+
+
+class Copied(NamedTuple):
+    runs: int
+    raw_files: int
+    # Listed in the warehouse, but in an object store, or gone, or of another size.
+    raw_files_left_out: int
+
+
+def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
+    """Of one moment, even while runs store results. `out` is a backup only once it is whole."""
+    address = checked_address(url)
+    try:
+        if out.exists() and any(out.iterdir()):
+            raise InputError(f"{out} is not empty; name a new folder")
+        out.mkdir(parents=True, exist_ok=True)
+        out.chmod(0o700)
+        with psycopg.connect(address) as connection:
+            connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+            snapshot = _value(connection, "SELECT pg_export_snapshot()")
+            options = ["--format=custom", "--schema=store", "--schema=results"]
+            _run(programs("pg_dump"), address, *options, f"--snapshot={snapshot}", "-f", out / DUMP)
+            kept = sum(
+                _copy(Path(uri.removeprefix("file://")), out / "artifacts" / place, size)
+                for place, uri, size in _raw_files(connection)
+            )
+            _copy_new_files(templates, out / "templates")
+            revision = _value(connection, "SELECT version_num FROM store.alembic_version")
+            (out / REVISION).write_text(f"{revision}\n")
+            return _counted(connection, kept)
+    except (OSError, psycopg.Error) as error:
+        raise CotenantError(f"The backup in {out} is not whole: {error}") from None
+
+
+def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: Programs) -> Copied:
+    """Into a database without results, which it then upgrades."""
+    try:
+        revision = (backup / REVISION).read_text(errors="replace").strip()
+    except OSError as error:
+        raise InputError(f"{backup} is no whole backup: {REVISION}: {error.strerror}") from None
+    if not is_known_revision(revision):
+        raise InputError(f"{backup} was made by a newer cotenant; upgrade this one first")
+    address, pg_restore = checked_address(url), programs("pg_restore")
+    migrate_external(url, [])
+    try:
+        with psycopg.connect(address) as connection:
+            _require_no_results(connection)
+            # Before the rows that name them.
+            _copy_new_files(backup / "artifacts", artifacts)
+            _copy_new_files(backup / "templates", templates)
+            readers = [name for (name,) in connection.execute(_READERS)]
+            connection.execute("DROP SCHEMA store, results CASCADE")
+        try:
+            options = ["--single-transaction", "--no-owner", "--no-privileges"]
+            _run(pg_restore, address, *options, backup.absolute() / DUMP)
+        finally:
+            migrate_external(url, readers)
+        with psycopg.connect(address) as connection:
+            kept = _point_to(connection, backup / "artifacts", artifacts)
+            connection.execute("ANALYZE")
+            return _counted(connection, kept)
+    except (OSError, psycopg.Error) as error:
+        raise CotenantError(f"Could not restore {backup}: {error}") from None
+
+
+def _require_no_results(connection: Connection) -> None:
+    for (name,) in connection.execute(_TABLES).fetchall():
+        table = sql.Identifier("store", name)
+        connection.execute(sql.SQL("LOCK {}").format(table))
+        if connection.execute(sql.SQL("SELECT FROM {} LIMIT 1").format(table)).rowcount:
+            raise InputError(
+                "this warehouse holds results, and a restore replaces none. Restore into a new "
+                "COTENANT_HOME or database; to add a study to this one, use export and import"
+            )
+    if views := [name for (name,) in connection.execute(_OTHERS_VIEWS)]:
+        raise InputError(f"a restore would drop {', '.join(views)}; use a new database")
+
+
+def _point_to(connection: Connection, backed_up: Path, artifacts: Path) -> int:
+    moved = [
+        (str(artifacts / place), uri)
+        for place, uri, _ in _raw_files(connection)
+        if (backed_up / place).is_file()
+    ]
+    connection.execute(
+        "UPDATE store.artifacts SET uri = new FROM unnest(%s::text[], %s::text[]) m (new, old) "
+        "WHERE uri = old",
+        [[new for new, _ in moved], [old for _, old in moved]],
+    )
+    return len(moved)
+
+
+def _raw_files(connection: Connection) -> Iterator[tuple[Path, str, int]]:
+    for run_id, attempt, name, uri, size in connection.execute(_FILES):
+        yield Path(str(run_id), f"attempt-{attempt}", name), uri, size
+
+
+def _copy(source: Path, target: Path, size: int) -> bool:
+    if not (source.is_absolute() and source.is_file() and source.stat().st_size == size):
+        return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    return True
+
+
+def _copy_new_files(source: Path, target: Path) -> None:
+    """Each under another name first, so that no cut copy is later taken for a whole one."""
+
+    def copy(one: str, other: str) -> None:
+        if not Path(other).exists():
+            Path(shutil.copyfile(one, f"{other}.partial")).replace(other)
+
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
+
+
+def _counted(connection: Connection, kept: int) -> Copied:
+    listed = _value(connection, "SELECT count(*) FROM store.artifacts")
+    return Copied(_value(connection, "SELECT count(*) FROM store.runs"), kept, listed - kept)
+
+
+def _value(connection: Connection, query: str) -> Any:
+    return connection.execute(query.encode()).fetchall()[0][0]
+
+
+def _run(program: Path, address: str, *arguments: str | Path) -> None:
+    # Any user of the machine can read a command line.
+    parts = {key: str(value) for key, value in conninfo_to_dict(address).items()}
+    secret = {"PGPASSWORD": parts.pop("password")} if "password" in parts else {}
+    command = [program, "--no-password", f"--dbname={make_conninfo(**parts)}", *arguments]
+    done = subprocess.run(command, env=os.environ | secret, capture_output=True, check=False)
+    if done.returncode:
+        raise CotenantError(
+            f"{program.name} failed: {done.stderr.decode(errors='replace').strip()}"
+        )

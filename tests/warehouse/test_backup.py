@@ -1,0 +1,80 @@
+"""`backup` and `restore`, with the real pg_dump and pg_restore."""
+
+import json
+import shutil
+
+import psycopg
+import pytest
+
+from cotenant.paths import home_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.stack.postgres import postgres_programs
+from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE
+from cotenant.warehouse.artifacts import read_artifact
+from cotenant.warehouse.backup import back_up
+from cotenant.warehouse.connection import engine_at
+from cotenant.warehouse.external import migrate_external
+from tests.support.bundles import rows_in_views
+from tests.support.databases import new_database
+from tests.support.recorded_study import record_study
+from tests.support.stored_run import rows_at
+
+CONF = {"site": "example-gpu", "modes": ["hami"], "rounds": 1, "trials": 1, "concurrency": [2]}
+CONF |= {"output_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def saved(state, tmp_path_factory):
+    """The study and its backup. Its log is gone before that is made."""
+    url, out = state.database_url(WAREHOUSE_ROLE), tmp_path_factory.mktemp("a backup")
+    study_id = record_study(engine_at(url), Catalogue(), CONF)
+    next(home_dir().glob("artifacts/**/tenant-1.log")).unlink()
+    (home_dir() / "templates").mkdir()
+    (home_dir() / "templates/notes.txt").write_text("mine")
+    copied = back_up(url, out, home_dir() / "templates", lambda n: postgres_programs() / "bin" / n)
+    assert copied == (1, 6, 1)
+    return study_id, out
+
+
+@pytest.fixture
+def elsewhere(state, saved, monkeypatch, tmp_path):
+    monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url := new_database(state))
+    monkeypatch.setenv("COTENANT_HOME", str(tmp_path / "a new home"))
+    monkeypatch.setenv("PATH", str(postgres_programs() / "bin"), prepend=":")
+    return url
+
+
+def test_a_restore_survives_a_damaged_dump_and_gives_every_row_and_file(
+    state, saved, elsewhere, cotenant, rows, tmp_path
+):
+    study_id, backup = saved
+    migrate_external(elsewhere, [ANALYST_ROLE])
+    damaged = shutil.copytree(backup, tmp_path / "damaged")
+    (damaged / "warehouse.dump").write_bytes((backup / "warehouse.dump").read_bytes()[:-2000])
+    code, _, messages = cotenant("restore", damaged)
+    assert (code, "pg_restore failed" in messages) == (1, True)
+
+    code, out, messages = cotenant("restore", backup, "--format", "json")
+    assert json.loads(out) == [{"runs": 1, "raw_files": 6, "raw_files_left_out": 1}], messages
+    analyst = state.database_url(ANALYST_ROLE).rpartition("/")[0]
+    restored = rows_at(f"{analyst}/{psycopg.conninfo.conninfo_to_dict(elsewhere)['dbname']}")
+    assert rows_in_views(restored, study_id) == rows_in_views(rows, study_id)
+    for file in restored("SELECT * FROM results.artifacts WHERE kind <> 'log'"):
+        assert file["uri"].startswith(str(home_dir()))
+        assert read_artifact(file)
+    assert (home_dir() / "templates/notes.txt").read_text() == "mine"
+
+
+def test_nothing_is_ever_replaced(saved, cotenant, rows, tmp_path):
+    _, backup = saved
+    newer = shutil.copytree(backup, tmp_path / "newer")
+    (newer / "revision").write_text("9999\n")
+    for arguments, cause in [
+        (("backup", "--out", backup), "is not empty"),
+        (("restore", backup), "holds results"),
+        (("restore", tmp_path), "is no whole backup"),
+        (("restore", newer), "a newer cotenant"),
+    ]:
+        code, _, messages = cotenant(*arguments)
+        assert (code, cause in messages) == (2, True), messages
+    assert len(rows("SELECT * FROM results.runs")) == 1
