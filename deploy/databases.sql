@@ -19,10 +19,13 @@ WHERE name NOT IN (SELECT datname FROM pg_database) \gexec
 
 REVOKE ALL ON DATABASE postgres, template1, airflow, cotenant FROM PUBLIC;
 GRANT CONNECT ON DATABASE cotenant TO analyst;
+ALTER ROLE analyst RESET ALL;
+ALTER ROLE analyst IN DATABASE cotenant RESET ALL;
 ALTER ROLE analyst SET default_transaction_read_only = on;
 ALTER ROLE analyst SET search_path = results;
 ALTER DATABASE cotenant SET jit = off;
 
 \connect cotenant
--- Large objects are the one thing that any role may otherwise create.
-REVOKE EXECUTE ON FUNCTION lo_creat, lo_create, lo_from_bytea FROM PUBLIC;
+-- Any role may otherwise make large objects, and fill the disk with messages in the write-ahead log.
+SELECT format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', oid::regprocedure) FROM pg_proc
+WHERE proname IN ('lo_creat', 'lo_create', 'lo_from_bytea', 'pg_logical_emit_message') \gexec

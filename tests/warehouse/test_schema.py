@@ -8,6 +8,7 @@ from alembic.migration import MigrationContext
 
 from cotenant import results, warehouse
 from cotenant.errors import InputError
+from cotenant.stack.postgres import create_databases
 from cotenant.warehouse.reading import ask
 from cotenant.warehouse.schema import migrate
 from cotenant.warehouse.tables import SCHEMA, metadata
@@ -40,22 +41,72 @@ def test_every_view_and_column_is_commented_and_times_have_a_zone(rows):
     assert times == {"timestamp with time zone"}
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "DELETE FROM results.evidence",
-        "SELECT * FROM store.runs",
-        "CREATE TABLE public.mine (a int)",
-        "CREATE TEMP TABLE mine (a int)",
-        "CREATE VIEW results.mine AS SELECT 1",
-        "SELECT lo_create(0)",
-    ],
-)
+WRITES = """
+    DELETE FROM results.evidence
+    INSERT INTO results.attempts DEFAULT VALUES
+    UPDATE results.evidence SET verdict = 'holds'
+    SELECT FROM results.evidence FOR UPDATE
+    SELECT * FROM store.runs
+    TRUNCATE store.requests
+    BEGIN; LOCK results.runs
+    DROP VIEW results.runs
+    COMMENT ON VIEW results.runs IS 'mine'
+    CREATE TABLE public.mine (a int)
+    CREATE TEMP TABLE mine (a int)
+    SELECT 1 INTO TEMP mine
+    CREATE VIEW results.mine AS SELECT 1
+    CREATE TEMP VIEW mine AS SELECT 1
+    CREATE MATERIALIZED VIEW public.mine AS SELECT 1
+    CREATE SCHEMA mine
+    CREATE DATABASE mine
+    CREATE ROLE mine
+    SET ROLE cotenant
+    CREATE SEQUENCE public.mine
+    CREATE TEMP SEQUENCE mine
+    CREATE TYPE public.mine AS (a int)
+    CREATE FUNCTION public.mine() RETURNS int RETURN 1
+    CREATE FUNCTION pg_temp.mine() RETURNS int RETURN 1
+    CREATE EXTENSION citext
+    CREATE PUBLICATION mine
+    DO $$ BEGIN DELETE FROM store.runs; END $$
+    SELECT lo_create(0)
+    SELECT lo_creat(-1)
+    SELECT lo_from_bytea(0, 'mine')
+    SELECT pg_logical_emit_message(false, 'mine', 'mine'::text)
+    SELECT pg_logical_emit_message(false, 'mine', 'mine'::bytea)
+"""
+RIGHTS_TO_WRITE = """
+    SELECT oid::regclass::text AS name FROM pg_class WHERE CASE relkind
+        WHEN 'S' THEN has_sequence_privilege(oid, 'USAGE, UPDATE')
+        ELSE has_table_privilege(oid, 'INSERT, UPDATE, DELETE, TRUNCATE, REFERENCES, TRIGGER') END
+    UNION ALL SELECT nspname FROM pg_namespace WHERE has_schema_privilege(oid, 'CREATE')
+    UNION ALL SELECT datname FROM pg_database WHERE has_database_privilege(oid, 'CREATE, TEMP')
+        AND datallowconn
+    UNION ALL SELECT proname FROM pg_proc WHERE prosecdef AND has_function_privilege(oid, 'EXECUTE')
+"""
+
+
+@pytest.mark.parametrize("statement", [line.strip() for line in WRITES.strip().splitlines()])
 def test_the_analyst_can_write_nothing_even_outside_a_read_only_transaction(analyst, statement):
     with psycopg.connect(analyst, autocommit=True) as connection:
         connection.execute("SET default_transaction_read_only = off")
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             connection.execute(statement)
+
+
+def test_the_analyst_has_no_right_to_write_to_anything_but_its_sessions_settings(rows):
+    assert rows(RIGHTS_TO_WRITE) == [{"name": "pg_settings"}]
+
+
+def test_what_the_analyst_changes_of_its_own_role_is_undone_at_the_next_start(state, analyst, rows):
+    with psycopg.connect(analyst, autocommit=True) as connection:
+        connection.execute("SET default_transaction_read_only = off")
+        connection.execute("ALTER ROLE analyst PASSWORD 'mine'")
+        connection.execute("ALTER ROLE analyst SET statement_timeout = 1")
+        connection.execute("ALTER ROLE analyst IN DATABASE cotenant SET search_path = mine")
+    create_databases(state)
+    query = "SELECT current_setting('statement_timeout') AS limit, current_schema"
+    assert rows(query) == [{"limit": "0", "current_schema": "results"}]
 
 
 @pytest.mark.parametrize(

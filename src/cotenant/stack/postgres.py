@@ -30,6 +30,14 @@ _AS_NOBODY = """
     mount --no-canonicalize --bind /proc/self/fd/4 "$data"
     exec setpriv --reuid="$uid" --regid="$gid" --clear-groups "$@" 3<&- 4<&-
 """
+# Any role may otherwise make large objects, and fill the disk with messages in the write-ahead log.
+_CLOSE_FUNCTIONS_THAT_WRITE = """
+    DO $$ DECLARE signature regprocedure; BEGIN
+        FOR signature IN SELECT oid FROM pg_proc
+            WHERE proname IN ('lo_creat', 'lo_create', 'lo_from_bytea', 'pg_logical_emit_message')
+        LOOP EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', signature); END LOOP;
+    END $$
+"""
 _ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 
 
@@ -84,16 +92,23 @@ def create_databases(state: StackState) -> None:
             admin.execute(
                 sql.SQL("REVOKE ALL ON DATABASE {} FROM PUBLIC").format(sql.Identifier(name))
             )
-        warehouse, analyst = sql.Identifier(WAREHOUSE_ROLE), sql.Identifier(ANALYST_ROLE)
+        names = {
+            "warehouse": sql.Identifier(WAREHOUSE_ROLE),
+            "analyst": sql.Identifier(ANALYST_ROLE),
+            "password": state.database_passwords[ANALYST_ROLE],
+        }
         for statement in (
             "GRANT CONNECT ON DATABASE {warehouse} TO {analyst}",
+            # Postgres lets every role change its own password and settings.
+            "ALTER ROLE {analyst} PASSWORD {password}",
+            "ALTER ROLE {analyst} RESET ALL",
+            "ALTER ROLE {analyst} IN DATABASE {warehouse} RESET ALL",
             "ALTER ROLE {analyst} SET default_transaction_read_only = on",
             "ALTER ROLE {analyst} SET search_path = results",
         ):
-            admin.execute(sql.SQL(statement).format(warehouse=warehouse, analyst=analyst))
+            admin.execute(sql.SQL(statement).format(**names))
     with psycopg.connect(state.database_url(SUPERUSER), dbname=WAREHOUSE_ROLE) as admin:
-        # Large objects are the one thing that any role may otherwise create.
-        admin.execute("REVOKE EXECUTE ON FUNCTION lo_creat, lo_create, lo_from_bytea FROM PUBLIC")
+        admin.execute(_CLOSE_FUNCTIONS_THAT_WRITE)
 
 
 def _initialise(programs: Path, folder: Path, password: str) -> None:
