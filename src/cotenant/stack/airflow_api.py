@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -44,18 +45,18 @@ class AirflowApi:
 
     def refresh_dags(self, expected: list[str]) -> None:
         """Has the DAG files parsed again, so that the DAGs and forms follow the templates."""
-        before = self.dags()
-        for token in {dag["file_token"] for dag in before.values()}:
+        asked = datetime.now(UTC)
+        for token in {dag["file_token"] for dag in self.dags().values()}:
             self._request("PUT", f"/parseDagFile/{token}", tolerate=HTTPStatus.CONFLICT)
+        self.await_dags(expected, parsed_since=asked)
 
-        parsed_before = {name: dag["last_parsed_time"] for name, dag in before.items()}
-
+    def await_dags(self, expected: list[str], parsed_since: datetime) -> None:
         def not_yet_parsed() -> list[str]:
-            now = self.dags()
+            times = {name: dag["last_parsed_time"] for name, dag in self.dags().items()}
             return [
                 name
                 for name in expected
-                if name not in now or now[name]["last_parsed_time"] == parsed_before.get(name)
+                if not times.get(name) or datetime.fromisoformat(times[name]) < parsed_since
             ]
 
         deadline = time.monotonic() + _PARSE_LIMIT_S

@@ -13,13 +13,14 @@ from psycopg import sql
 from cotenant.paths import bundled_dir, home_dir
 from cotenant.spec.catalogue import extra_template_folders
 from cotenant.spec.site import CLUSTER_CONN_ID
-from cotenant.stack import keeper
+from cotenant.stack import airflow_main, keeper
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.processes import run_checked, write_private
 from cotenant.stack.services import AIRFLOW_SERVICES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, AIRFLOW_USER, WAREHOUSE_ROLE, StackState
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID
 
+_AIRFLOW = [sys.executable, "-m", airflow_main.__name__]
 # Without this flag, each would open a port for its logs.
 _ARGUMENTS = {"scheduler": ["--skip-serve-logs"], "triggerer": ["--skip-serve-logs"]}
 # The user's own Airflow and cluster settings must not leak into ours.
@@ -31,7 +32,8 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
     folder = home_dir() / "airflow"
     database = state.database_url(AIRFLOW_ROLE).replace("postgresql:", "postgresql+psycopg:")
     settings: dict[str, dict[str, object]] = {
-        "database": {"sql_alchemy_conn": database},
+        # `up` has migrated it, so no service need load every migration to check.
+        "database": {"sql_alchemy_conn": database, "check_migrations": False},
         "core": {
             "executor": "LocalExecutor",
             "parallelism": 4,
@@ -105,7 +107,7 @@ def needs_migration(state: StackState) -> bool:
 
 
 def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
-    run_checked([sys.executable, "-m", "airflow", "db", "migrate"], env=env, cwd=Path("/"))
+    run_checked([*_AIRFLOW, "db", "migrate"], env=env, cwd=Path("/"))
     # Noted in the database itself, so that the next start can skip these ten seconds.
     with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
         note = sql.SQL("COMMENT ON DATABASE {} IS {}")
@@ -118,7 +120,7 @@ def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
     for name in AIRFLOW_SERVICES:
         if daemon(name).pid() is None:
-            service = [sys.executable, "-m", "airflow", name, *_ARGUMENTS.get(name, [])]
+            service = [*_AIRFLOW, name, *_ARGUMENTS.get(name, [])]
             daemon(name).start([*pinned, sys.executable, "-m", keeper.__name__, *service], env)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from cotenant.stack.progress import say, step
 from cotenant.stack.services import (
     AIRFLOW_SERVICES,
     API_SERVER,
+    DAG_PROCESSOR,
     POSTGRES,
     current_template_folders,
     daemon,
@@ -58,9 +60,11 @@ def up(kubeconfig: Path | None = None, local: bool = False) -> None:
             airflow_services.stop_airflow()  # It learns its connections when it starts.
             state.kubeconfig = str(kubeconfig)
         software = obtain_pod_software() if state.local_node else None
-        start_warehouse(state)
-        state.save()
-        spare_cores = _start_local_node(software) if software else []
+        with local_node().starting() if software else contextlib.nullcontext():
+            start_warehouse(state)
+            state.save()
+            _migrate_airflow(state)
+        spare_cores = _admit_runs(software) if software else []
         with _airflow_address(state):
             _start_airflow(state, spare_cores)
 
@@ -102,10 +106,17 @@ def start_warehouse(state: StackState) -> None:
         allow_reading(warehouse, ANALYST_ROLE)
 
 
-def _start_local_node(software: PodSoftware) -> list[int]:
-    """Returns the cores that its device leaves free."""
+def _migrate_airflow(state: StackState) -> None:
+    if airflow_services.needs_migration(state):
+        airflow_services.stop_airflow()
+        with step("Migrating Airflow's database"):
+            env = airflow_services.airflow_environment(state, runs_kubeconfig())
+            airflow_services.migrate_airflow(state, env)
+
+
+def _admit_runs(software: PodSoftware) -> list[int]:
+    """Gives the local node its site and its RBAC. Returns the cores that its device leaves free."""
     node = local_node()
-    node.start()
     embedded = write_embedded_site(node, software)
     here = [
         each for each in Catalogue().readable(Site) if each.kubernetes_conn_id == KUBERNETES_CONN_ID
@@ -129,16 +140,16 @@ def _airflow_address(state: StackState) -> Iterator[None]:
 def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
     require_same_templates(state)
     env = airflow_services.airflow_environment(state, runs_kubeconfig())
-    if airflow_services.needs_migration(state):
-        airflow_services.stop_airflow()
-        with step("Migrating Airflow's database"):
-            airflow_services.migrate_airflow(state, env)
-    api = AirflowApi(state)
+    api, began = AirflowApi(state), datetime.now(UTC)
+    parses_unasked = daemon(DAG_PROCESSOR).pid() is None
     with step("Starting Airflow"):
         airflow_services.start_airflow(state, env, spare_cores)
         for name in AIRFLOW_SERVICES:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
-        api.refresh_dags(dag_ids(Catalogue()))
+        if parses_unasked:
+            api.await_dags(dag_ids(Catalogue()), parsed_since=began)
+        else:
+            api.refresh_dags(dag_ids(Catalogue()))
 
 
 @contextlib.contextmanager

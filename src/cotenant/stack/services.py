@@ -10,7 +10,8 @@ from cotenant.stack.state import ANALYST_ROLE, StackState, not_running, own_comm
 
 POSTGRES = "postgres"
 API_SERVER = "api-server"
-AIRFLOW_SERVICES = (API_SERVER, "scheduler", "dag-processor", "triggerer")
+DAG_PROCESSOR = "dag-processor"
+AIRFLOW_SERVICES = (API_SERVER, "scheduler", DAG_PROCESSOR, "triggerer")
 
 
 def daemon(name: str) -> Daemon:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -52,21 +53,28 @@ class LocalNode:
 
     def start(self) -> None:
         """Returns when pods can run. A node that already works is left as it is."""
+        with self.starting():
+            pass
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """As `start`, but the block runs while the node boots."""
         self._state.root.mkdir(parents=True, exist_ok=True)
         self._state.root.chmod(0o700)
         with self._lock():
-            if running := self._running_plan():
-                with contextlib.suppress(CotenantError):
-                    return self._wait_for_pods(running, _RECOVERY_TIMEOUT_S)
+            if self._works():
+                yield
+                return
             self._tear_down()
             plan = self._make_plan()
-            with step("Starting the Kubernetes node"):
-                try:
-                    self._launch(plan)
+            try:
+                self._launch(plan)
+                yield
+                with step("Starting the Kubernetes node"):
                     self._wait_for_pods(plan, _START_TIMEOUT_S)
-                except BaseException:
-                    self._tear_down()
-                    raise
+            except BaseException:
+                self._tear_down()
+                raise
 
     def stop(self) -> None:
         """Leaves nothing running, and keeps etcd's data and the certificates."""
@@ -91,6 +99,13 @@ class LocalNode:
 
     def _running_plan(self) -> Plan | None:
         return Plan.load(self._state.plan) if self.is_running() else None
+
+    def _works(self) -> bool:
+        if plan := self._running_plan():
+            with contextlib.suppress(CotenantError):
+                self._wait_for_pods(plan, _RECOVERY_TIMEOUT_S)
+                return True
+        return False
 
     def _make_plan(self) -> Plan:
         if problems := inspect_host().problems:
