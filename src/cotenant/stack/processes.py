@@ -46,7 +46,8 @@ class Daemon:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=pass_fds,
+                # The log marks the daemon's forks as its own, even if they redirect their output.
+                pass_fds=[*pass_fds, log.fileno()],
                 start_new_session=True,
             )
         identity = {"pid": child.pid, "boot": _boot_id(), "started": _start_ticks(child.pid)}
@@ -85,19 +86,26 @@ class Daemon:
         """The recorded pid, unless a reboot or another process has since taken that number."""
         try:
             recorded = json.loads(self._pid_file.read_text())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+            pid, boot, started = int(recorded["pid"]), recorded["boot"], recorded["started"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
             return None
-        same_process = _start_ticks(recorded["pid"]) in (recorded["started"], None)
-        return int(recorded["pid"]) if same_process and recorded["boot"] == _boot_id() else None
+        return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
 
     def _family(self) -> set[psutil.Process]:
-        session = self._session_id()
+        """Those that write to its log, those in its session, and the descendants of both."""
+        log, session = str(self.log.resolve()), self._session_id()
+        pids = psutil.pids()
+        # Postgres gives each connection a session of its own.
+        members = {pid for pid in pids if _open_file(Path(f"/proc/{pid}/fd/2")) == log}
+        in_session = {pid for pid in pids if session and _session_of(pid) == session}
+        # The number of a session that has ended may since have gone to somebody else's.
+        if session in in_session or any(log in _open_files(pid) for pid in in_session):
+            members |= in_session
         family: set[psutil.Process] = set()
-        for pid in psutil.pids() if session else []:
-            with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(pid) == session:
-                    member = psutil.Process(pid)
-                    family |= {member, *member.children(recursive=True)}
+        for pid in members:
+            with contextlib.suppress(psutil.Error):
+                member = psutil.Process(pid)
+                family |= {member, *member.children(recursive=True)}
         return family
 
     def _failure(self, what: str) -> CotenantError:
@@ -147,6 +155,27 @@ def write_private(path: Path, text: str) -> None:
 
 def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def _open_file(descriptor: Path) -> str | None:
+    try:
+        return str(descriptor.readlink())
+    except OSError:
+        return None
+
+
+def _open_files(pid: int) -> set[str | None]:
+    try:
+        return {_open_file(descriptor) for descriptor in Path(f"/proc/{pid}/fd").iterdir()}
+    except OSError:
+        return set()
 
 
 def _stat_fields(pid: int) -> list[str]:

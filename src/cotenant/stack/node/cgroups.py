@@ -76,11 +76,14 @@ def delegating_ancestor(folder: Path) -> Path | None:
     return None
 
 
+def cgroup_name(state: StateFolder) -> str:
+    return f"cotenant-{hashlib.sha256(bytes(state.root)).hexdigest()[:10]}"
+
+
 def join_new_cgroups(state: StateFolder, in_systemd_scope: bool) -> list[Membership]:
     """Moves this process into a new cgroup in each hierarchy."""
-    name = f"cotenant-{hashlib.sha256(bytes(state.root)).hexdigest()[:10]}"
     joined = [
-        Membership(own.controllers, _parent_for(own, in_systemd_scope) / name)
+        Membership(own.controllers, _parent_for(own, in_systemd_scope) / cgroup_name(state))
         for own in own_memberships()
     ]
     # Recorded first, so that a crash cannot leave a cgroup that `stop` does not know.
