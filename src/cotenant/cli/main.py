@@ -1,5 +1,7 @@
 """The `cotenant` command."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -53,6 +55,8 @@ app.add_typer(power.app, name="power")
 
 
 def main() -> None:
+    # Python's collections on the way out would take a fifth of a short command's time.
+    atexit.register(gc.freeze)
     try:
         app(prog_name=os.environ.get("COTENANT_COMMAND", "cotenant"))
     except CotenantError as error:

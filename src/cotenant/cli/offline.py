@@ -39,14 +39,19 @@ def render(
     """Print a mode's tenant pods as YAML, for an example site unless you set one."""
     from cotenant.cluster.manifests import tenant_objects
     from cotenant.cluster.naming import Attempt
+    from cotenant.spec.catalogue import Catalogue
     from cotenant.spec.plan import plan_run
     from cotenant.spec.site import EXAMPLE_SITES
     from cotenant.spec.templates import Mode
     from cotenant.spec.validation import canonical
-    from cotenant.stack.connections import catalogue_with_connections
 
-    given, catalogue = read_params(conf, assignments), catalogue_with_connections()
-    if "site" not in map(canonical, given):
+    given = read_params(conf, assignments)
+    if "site" in map(canonical, given):
+        from cotenant.stack.connections import catalogue_with_connections
+
+        catalogue = catalogue_with_connections()
+    else:
+        catalogue = Catalogue()
         given["site"] = EXAMPLE_SITES[catalogue.get(Mode, mode).device_kind]
     plan, attempt = plan_run(catalogue, mode, given), Attempt(UUID(int=0), 1)
     print_yaml([each for tenant in plan.tenants for each in tenant_objects(plan, attempt, tenant)])

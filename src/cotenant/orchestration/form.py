@@ -1,6 +1,7 @@
 """The trigger form, drawn from the same models that validate the params."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from airflow.sdk import DAG, Param
@@ -43,7 +44,8 @@ def with_form(dag: DAG, form: ParamsDict) -> DAG:
     """After its tasks are made, or Airflow would copy and store the whole form with each."""
     dag.params = form
     # Before a task runs, Airflow writes the run's conf into these very params.
-    dag.user_defined_macros = {FORM_DEFAULTS: form.dump()}
+    # Not by `dump`, which would check each field's schema against JSON Schema's own.
+    dag.user_defined_macros = {FORM_DEFAULTS: {name: form.get_param(name).value for name in form}}
     return dag
 
 
@@ -138,10 +140,15 @@ def _suits(choice: Template, device_kind: DeviceKind | None) -> bool:
 
 
 def fields_of(defaults: Model) -> dict[str, dict[str, Any]]:
-    schemas = type(defaults).model_json_schema()["properties"]
+    schemas = _schemas(type(defaults))
     return {
         name: schemas[name] | {"default": value} for name, value in defaults.model_dump().items()
     }
+
+
+@cache
+def _schemas(model: type[Model]) -> dict[str, dict[str, Any]]:
+    return dict(model.model_json_schema()["properties"])
 
 
 def _with_choices(description: str, choices: Sequence[Template]) -> str:

@@ -1,4 +1,23 @@
-"""Imported by a process that forks workers, so that no task imports while the device waits."""
+"""Imported by a process that forks workers, so that no task warms up while the device waits."""
 
+from contextlib import suppress
+
+from cotenant.errors import InputError
 from cotenant.orchestration import builders  # noqa: F401
+from cotenant.orchestration.form import study_form
 from cotenant.orchestration.task_code import *  # noqa: F403
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.validation import Model
+
+
+def _build(model: type[Model]) -> None:
+    model.model_rebuild()
+    for derived in model.__subclasses__():
+        _build(derived)
+
+
+_build(Model)
+# Airflow parses a DAG again before each task. This fills the caches of templates and fields, and
+# a bad setting is left for that parse to report.
+with suppress(InputError):
+    study_form(Catalogue())

@@ -14,11 +14,6 @@ from decimal import Decimal
 from enum import StrEnum
 from typing import TextIO
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 Row = Sequence[object]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -55,6 +50,11 @@ def csv_text(columns: Sequence[str], rows: Sequence[Row]) -> str:
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     cells = [[_table_cell(value, decimals) for value in row] for row in rows]
     narrowest = 0

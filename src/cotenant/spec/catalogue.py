@@ -6,9 +6,9 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from cotenant.errors import InputError
 from cotenant.paths import bundled_dir, home_dir, resolve_folder
@@ -42,8 +42,20 @@ def extra_template_folders() -> list[Path]:
 
 def template_folders() -> list[Path]:
     """In rising priority."""
-    bundled = bundled_dir() / "include" / "templates"
-    return [bundled, home_dir() / "templates", *extra_template_folders()]
+    return [_bundled_folder(), home_dir() / "templates", *extra_template_folders()]
+
+
+def _bundled_folder() -> Path:
+    return bundled_dir() / "include" / "templates"
+
+
+@lru_cache(maxsize=256)
+def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tuple[Template, str]:
+    """With its SHA-256. Every DAG's form lists the same templates."""
+    data = parse_mapping(content, str(path), is_bundled=path.parent.parent == _bundled_folder())
+    if canonical(stated := data.pop("name", name)) != canonical(name):
+        raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
+    return kind.parse({"name": name, **data}, str(path)), hashlib.sha256(content).hexdigest()
 
 
 class TraceFile(NamedTuple):
@@ -90,9 +102,9 @@ class Catalogue:
     def readable(self, kind: type[T]) -> list[T]:
         """Leaves out broken files, so that one of them does not take every DAG away."""
         templates = []
-        for name in self.names(kind):
+        for name, path in sorted(self._files(kind).items()):
             try:
-                templates.append(self.get(kind, name))
+                templates.append(cast(T, self._read(kind, name, path)[0]))
             except InputError as error:
                 logger.warning("Left out: %s", error)
         return templates
@@ -149,12 +161,9 @@ class Catalogue:
             return found
         files = self._files(kind)
         name = match_name("model" if kind is Workload else kind.__name__.lower(), spelling, files)
-        path = files[name]
+        return self._read(kind, name, files[name])
+
+    def _read(self, kind: type[Template], name: str, path: Path) -> tuple[Template, str]:
         if path not in self._loaded:
-            content = read_limited(path)
-            data = parse_mapping(content, str(path))
-            if canonical(stated := data.pop("name", name)) != canonical(name):
-                raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
-            template = kind.parse({"name": name, **data}, str(path))
-            self._loaded[path] = (template, hashlib.sha256(content).hexdigest())
+            self._loaded[path] = _parsed(kind, name, path, read_limited(path))
         return self._loaded[path]

@@ -93,4 +93,4 @@ class Device(Model):
 @cache
 def known_cards() -> dict[str, Any]:
     path = bundled_dir() / "include" / "templates" / "cards.yaml"
-    return parse_mapping(path.read_bytes(), str(path))
+    return parse_mapping(path.read_bytes(), str(path), is_bundled=True)

@@ -35,7 +35,7 @@ def match_name(kind: str, name: object, valid: Collection[str]) -> str:
 def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> dict[str, Any]:
     matched: dict[str, Any] = {}
     for key, value in given.items():
-        name = match_name(kind, key, valid)
+        name = key if key in valid else match_name(kind, key, valid)
         if name in matched:
             raise InputError(f"the {kind} {name!r} is given twice")
         matched[name] = value
@@ -45,7 +45,10 @@ def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> d
 class Model(BaseModel):
     """Immutable, and closed to unknown keys, so that a typo never runs on a default."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    # Built on first use, since a command or a DAG file needs few of the models that it imports.
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -16,13 +16,7 @@ MAX_VALUES = 20_000
 MAX_DEPTH = 40
 
 
-class _Loader(yaml.SafeLoader):
-    def fetch_flow_collection_start(self, TokenClass: type) -> None:  # noqa: N803 - PyYAML's name.
-        # Its scanner takes time by the square of the open brackets.
-        if self.flow_level > MAX_DEPTH:
-            raise RecursionError
-        super().fetch_flow_collection_start(TokenClass)
-
+class _Constructor(yaml.constructor.SafeConstructor):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -34,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _number_as_written(loader: _Loader, node: yaml.ScalarNode) -> object:
+def _number_as_written(loader: _Constructor, node: yaml.ScalarNode) -> object:
     """YAML 1.1 reads 010 as 8 and 1:1 as 61. Such values stay text, for the models to judge."""
     if re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
         return node.value
@@ -42,7 +36,19 @@ def _number_as_written(loader: _Loader, node: yaml.ScalarNode) -> object:
 
 
 for _kind in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _number_as_written)
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_kind}", _number_as_written)
+
+
+class _Loader(_Constructor, yaml.SafeLoader):
+    def fetch_flow_collection_start(self, TokenClass: type) -> None:  # noqa: N803 - PyYAML's name.
+        # Its scanner takes time by the square of the open brackets.
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass)
+
+
+class _BundledLoader(_Constructor, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """libyaml is several times as fast, but nesting can overflow its stack: for our own files."""
 
 
 def decode_text(content: bytes) -> str:
@@ -66,12 +72,12 @@ def read_limited(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     return content
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, is_bundled: bool = False) -> Any:
     if text.lstrip().startswith("{"):
         # JSON may be indented with tabs, which YAML forbids.
         text = text.replace("\t", " ") if _is_json(text) else text
     try:
-        loader = _Loader(text)
+        loader = _BundledLoader(text) if is_bundled else _Loader(text)
         node = loader.get_single_node()
         if node is None:
             return None
@@ -87,8 +93,8 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}: not YAML: {error}") from None
 
 
-def parse_mapping(content: bytes, source: str) -> dict[str, Any]:
-    data = parse_yaml(decode_text(content), source)
+def parse_mapping(content: bytes, source: str, is_bundled: bool = False) -> dict[str, Any]:
+    data = parse_yaml(decode_text(content), source, is_bundled)
     if data is None:
         raise InputError(f"{source}: the file is empty")
     if not isinstance(data, dict):

@@ -80,18 +80,30 @@ def test_status_doctor_and_down_work_on_an_empty_home(cotenant):
     assert cotenant("down")[0] == 0
 
 
-def test_quick_commands_import_nothing_heavy():
+@pytest.mark.parametrize(
+    ("command", "its_own"),
+    [
+        ("--help", {"rich", "markdown_it", "mdurl", "linkify_it", "uc_micro", "pygments", "attr"}),
+        ("modes", {"rich", "yaml", "msgspec", "platformdirs"}),
+        ("render hami", {"jinja2", "markupsafe", "yaml", "msgspec", "platformdirs"}),
+    ],
+)
+def test_a_quick_command_imports_only_the_libraries_that_it_needs(command, its_own):
     program = """if True:
         import sys
+        before = set(sys.modules)
         from cotenant.cli.main import app
-        app(["render", "cpu_quota"], standalone_mode=False)
-        print(*sys.modules, file=sys.stderr)
+        app(standalone_mode=False)
+        new = [sys.modules[name] for name in set(sys.modules) - before]
+        installed = [each for each in new if "site-packages" in getattr(each, "__file__", "")]
+        print(*{each.__name__.split(".")[0] for each in installed}, file=sys.stderr)
     """
-    modules = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    ).stderr.split()
-    assert "cotenant.spec.plan" in modules
-    assert not {"airflow", "kubernetes", "numpy", "pandas", "sqlalchemy"} & set(modules)
+    words = [sys.executable, "-c", program, *command.split()]
+    imported = set(subprocess.run(words, capture_output=True, text=True, check=True).stderr.split())
+    shared = {"typer", "shellingham", "annotated_doc", "cotenant", "pydantic", "pydantic_core"}
+    shared |= {"annotated_types", "typing_extensions", "typing_inspection"}
+    assert "typer" in imported
+    assert imported <= shared | its_own
 
 
 def test_text_stays_text_in_every_format(capsys):

@@ -22,6 +22,16 @@ def cleared_with(dag, task_id):
     )
 
 
+def test_each_stage_of_the_training_is_a_task(dag):
+    from cotenant.orchestration.power_stages import STAGES
+
+    after = dag.get_task("teardown").get_flat_relative_ids(upstream=False)
+    assert [each.task_id for each in dag.topological_sort() if each.task_id in after] == [
+        *STAGES,
+        "verdict",
+    ]
+
+
 def test_the_node_is_given_back_before_the_training_whatever_has_failed(dag):
     assert [task.task_id for task in (*dag.roots, *dag.leaves)] == ["validate", "verdict"]
     assert dag.get_task("teardown").is_teardown

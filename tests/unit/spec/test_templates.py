@@ -3,6 +3,7 @@ import codecs
 import pytest
 
 from cotenant.errors import InputError
+from cotenant.paths import bundled_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.expressions import fill
 from cotenant.spec.templates import Mode, Suite
@@ -113,3 +114,19 @@ def test_a_mistyped_template_folder_is_not_passed_over(monkeypatch, tmp_path):
     monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "absent"))
     with pytest.raises(InputError, match="absent, which does not exist"):
         Catalogue()
+
+
+def test_the_fast_reader_of_bundled_files_agrees_with_the_usual_one():
+    files = [path.read_bytes() for path in (bundled_dir() / "include/templates").rglob("*.yaml")]
+    assert len(files) > 30
+    for content in [*files, b"split: 3:1\nid: 010"]:
+        assert parse_mapping(content, "", is_bundled=True) == parse_mapping(content, "")
+    with pytest.raises(InputError, match="line 2: the key 'a' is given twice"):
+        parse_mapping(b"a: 1\na: 2", "", is_bundled=True)
+
+
+def test_a_template_that_is_edited_is_read_again(own_templates):
+    for trials in (2, 3):
+        text = f"description: Mine.\nconcurrency: [1]\ntrials: {trials}\nduration_s: 5"
+        own_templates("suites/mine.yaml", text)
+        assert Catalogue().get(Suite, "mine").trials == trials

@@ -1,0 +1,44 @@
+"""Parses the DAGs as Airflow's DAG processor does, and prints what that touched and imported.
+
+A program, since the tests' own process has imported everything.
+"""
+
+import importlib
+import json
+import socket
+import sys
+
+# The pod operator imports it, and it then binds a socket to see whether there is IPv6.
+import urllib3  # noqa: F401
+from airflow.dag_processing.dagbag import DagBag
+from airflow.listeners.listener import get_listener_manager
+from airflow.models import Variable
+
+WATCHED = ("socket.", "sqlite3.connect", "subprocess.Popen", "os.system", "os.posix_spawn")
+events = []
+
+
+def watch(event, _arguments):
+    if event.startswith(WATCHED):
+        events.append(event)
+
+
+def note(**more):
+    seen = {"events": sorted(set(events)), "modules": sorted(sys.modules), **more}
+    events.clear()
+    return seen
+
+
+sys.addaudithook(watch)
+get_listener_manager()
+bag = DagBag(load_op_links=False)
+parsing = note(dags=bag.dag_ids, errors=bag.import_errors)
+
+Variable.get("unset", None)  # noqa: AIR311 - the SDK's asks a supervisor, and there is none.
+with socket.create_server(("127.0.0.1", 0)) as own:
+    socket.create_connection(own.getsockname()).close()
+on_purpose = note()
+
+sys.argv[1:] = ["scheduler"]
+importlib.reload(sys.modules["cotenant.orchestration.plugin"])
+print(json.dumps({"parsing": parsing, "on_purpose": on_purpose, "scheduler": note()}))

@@ -1,0 +1,49 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cotenant.orchestration import task_code
+from cotenant.paths import bundled_dir
+
+TASK_CODE = {f"cotenant.orchestration.{name}" for name in task_code.__all__}
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    settings = {
+        # Its own database is then a SQLite file there, which nothing has opened yet.
+        "AIRFLOW_HOME": str(tmp_path_factory.mktemp("airflow")),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(bundled_dir() / "dags"),
+        "AIRFLOW__CORE__PLUGINS_FOLDER": str(bundled_dir() / "plugins"),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+    }
+    program = [sys.executable, Path(__file__).with_name("parse_watched.py")]
+    done = subprocess.run(program, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_parsing_opens_no_socket_no_database_and_no_process(seen):
+    parsing = seen["parsing"]
+    assert {"bench_hami", "compare_modes", "node_probe", "power_model"} < set(parsing["dags"])
+    assert "cotenant.orchestration.plugin" in parsing["modules"]
+    assert (parsing["errors"], parsing["events"]) == ({}, [])
+    # libpq opens its sockets unseen by Python.
+    assert not {"psycopg", "psycopg2"} & set(parsing["modules"])
+
+
+def test_the_watch_sees_a_variable_that_is_read_and_a_connection(seen):
+    assert {"sqlite3.connect", "socket.connect"} <= set(seen["on_purpose"]["events"])
+
+
+def test_parsing_imports_nothing_that_only_tasks_need(seen):
+    unneeded = {*TASK_CODE, "cotenant.warehouse", "cotenant.analysis", "numba", "pandas"}
+    assert not unneeded & set(seen["parsing"]["modules"])
+
+
+def test_the_scheduler_imports_the_tasks_code_before_it_forks_its_workers(seen):
+    assert set(seen["scheduler"]["modules"]) >= TASK_CODE
