@@ -51,7 +51,7 @@ def rows_in_views(rows, study_id):
     found = {}
     for name, view in view_definitions().items():
         keys = [key for key in ("study_id", "run_id", "subject_id") if key in view["columns"]]
-        if "simulation_id" in view["columns"] or not keys:
+        if "simulation_id" in view["columns"] or name == "latest_study" or not keys:
             continue
         key = keys[0]
         ids = run_ids if key == "run_id" else [study_id]

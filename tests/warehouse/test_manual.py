@@ -1,9 +1,7 @@
 """The manual's reference and questions, and the Grafana dashboard, against a filled warehouse."""
 
-import json
 import re
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 
@@ -12,13 +10,10 @@ from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import view_definitions
 from cotenant.warehouse.simulations import save_simulation
+from tests.support.documented_queries import MANUAL, dashboard_targets, manual_questions
 from tests.support.made_up_simulations import BURST, PLACE, simulated
 from tests.support.stored_study import store_study
 
-ROOT = Path(__file__).parents[2]
-MANUAL = ROOT / "docs/warehouse.md"
-QUESTIONS = re.findall(r"```sql\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-DASHBOARD = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())
 COMMENTS = """
     SELECT table_name AS view, obj_description(view) AS grain, attname AS name,
            format_type(atttypid, NULL) AS type, col_description(view, attnum) AS comment
@@ -68,25 +63,15 @@ def test_each_views_stated_key_is_unique(study_id, rows):
 
 
 def test_each_of_a_dozen_questions_has_an_answer_and_the_same_as_a_frame(study_id, rows):
-    assert len(QUESTIONS) >= 12
-    for question in QUESTIONS:
+    questions = manual_questions().values()
+    assert len(questions) == MANUAL.read_text().count("```sql") >= 12
+    for question in questions:
         answer, frame = rows(question), results.query(question)
         assert answer, question
         assert (list(frame.columns), len(frame)) == (list(answer[0]), len(answer))
 
 
 def test_every_query_of_the_dashboard_has_rows(study_id, rows):
-    macros = {
-        r"\$\{study:sqlstring\}": f"'{study_id}'",
-        r"\$\{figure:sqlstring\}": "'tokens_per_s'",
-        r"\$__timeFilter\(([\w.]+)\)": r"\1 BETWEEN '2020-01-01' AND '2100-01-01'",
-        r"\$__timeGroupAlias\(([\w.]+), \$__interval\)": r"floor(extract(epoch FROM \1)) AS time",
-    }
-    variables = [each for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
-    targets = [{"rawSql": each["query"], "format": "table"} for each in variables]
-    for target in (*targets, *(each for panel in DASHBOARD["panels"] for each in panel["targets"])):
-        query = target["rawSql"]
-        for macro, expansion in macros.items():
-            query = re.sub(macro, expansion, query)
-        assert (found := rows(query)), query
+    for name, target in dashboard_targets(study_id).items():
+        assert (found := rows(target["rawSql"])), name
         assert target["format"] == "table" or list(found[0]) == ["time", "metric", "value"]

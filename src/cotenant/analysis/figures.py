@@ -80,7 +80,7 @@ def _figures(loads: Sequence[TenantLoad], window: Window | None, window_tokens: 
     requests = sum(map(len, tables))
     # With no success at all there is no rate to speak of, only failures to show.
     rated = window is not None and bool(requests)
-    percentiles = {}
+    percentiles: dict[str, Number] = {}
     for name in ("ttft", "itl", "latency"):
         values = _pooled(tables, f"{name}_ms")
         percentiles |= {f"{name}_p{rank}_ms": percentile(values, rank) for rank in (50, 99)}

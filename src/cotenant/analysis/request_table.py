@@ -74,7 +74,8 @@ class RequestTable(Sequence[Request]):
     @property
     def itl_ms(self) -> Column:
         tokens = self.output_tokens
-        return (self.latency_ms - self.ttft_ms) / np.where(tokens >= 2, tokens - 1, np.nan)
+        itl_ms: Column = (self.latency_ms - self.ttft_ms) / np.where(tokens > 1, tokens - 1, np.nan)
+        return itl_ms
 
     @property
     def last_token_ns(self) -> Column:
@@ -85,7 +86,7 @@ class RequestTable(Sequence[Request]):
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Request]:
-        return map(self._records.__getitem__, memoryview(np.ascontiguousarray(self._rows)))
+        return map(self._records.__getitem__, np.ascontiguousarray(self._rows).data)
 
     @overload
     def __getitem__(self, place: int) -> Request: ...
@@ -102,7 +103,7 @@ class RequestTable(Sequence[Request]):
 
 def whole_ns(milliseconds: Column) -> Column:
     """0 for NaN."""
-    return np.rint(np.nan_to_num(milliseconds) * NS_PER_MS).astype(np.int64)
+    return np.asarray(np.rint(np.nan_to_num(milliseconds) * NS_PER_MS), np.int64)
 
 
 def sum_in_order(values: Column) -> float:

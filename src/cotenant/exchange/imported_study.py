@@ -16,9 +16,8 @@ from cotenant.spec.validation import canonical, match_name
 from cotenant.warehouse.artifacts import Artifacts
 from cotenant.warehouse.import_tables import imports
 from cotenant.warehouse.judging import judge
+from cotenant.warehouse.locks import Lock
 from cotenant.warehouse.tables import runs, studies
-
-IMPORT_LOCK = 0xC080
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Imported(NamedTuple):
 
 def store_study(engine: Engine, sources: Sequence[Source], to: Destination) -> Imported:
     with engine.begin() as connection:
-        connection.execute(select(func.pg_advisory_xact_lock(IMPORT_LOCK)))
+        Lock.IMPORT.hold(connection)
         imported = _store_where_it_fits(connection, sources, to)
     judge(engine, imported.study_id)
     return imported

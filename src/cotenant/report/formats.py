@@ -1,7 +1,6 @@
 """Rows as a table for people, or as CSV or JSON for programs."""
 
 import csv
-import io
 import json
 import math
 import re
@@ -12,10 +11,11 @@ from collections.abc import Sequence
 from datetime import date, time
 from decimal import Decimal
 from enum import StrEnum
+from types import SimpleNamespace
 from typing import TextIO
 
 Row = Sequence[object]
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -44,9 +44,11 @@ def json_text(data: object) -> str:
 
 
 def csv_text(columns: Sequence[str], rows: Sequence[Row]) -> str:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    lines: list[str] = []
+    # Older Pythons quote a carriage return only if it is among the characters that end a line.
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
     writer.writerows([_csv_cell(value) for value in row] for row in (columns, *rows))
-    return text.getvalue()
+    return "".join(f"{line[:-2]}\n" for line in lines)
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) -> None:
@@ -109,7 +111,7 @@ def _text(value: object) -> str:
 
 
 def _csv_cell(value: object) -> str:
-    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+    if isinstance(value, str) and _FORMULA_START.match(value):
         return f"'{value}"  # A spreadsheet would run it.
     return "" if value is None else _text(value)
 

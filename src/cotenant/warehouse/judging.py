@@ -10,12 +10,12 @@ from sqlalchemy import Connection, Engine, Table, delete, func, insert, select
 from cotenant.warehouse import judgement_tables as derived
 from cotenant.warehouse.bulk import copy_rows, driver_connection
 from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.locks import Lock
 from cotenant.warehouse.tables import runs
 
 logger = logging.getLogger(__name__)
 # Raise it when a rule changes: the next migration then judges every stored result again.
 RULES = 1
-_JUDGING_LOCK = 0xC07F
 _OF_A_STUDY = (derived.estimates, derived.comparisons, derived.standings, derived.frontier)
 _SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 
@@ -30,7 +30,7 @@ def judge(engine: Engine, study_or_run: UUID) -> None:
 
     with engine.begin() as connection:
         # One for all, since the history of a series runs through many studies.
-        connection.execute(select(func.pg_advisory_xact_lock(_JUDGING_LOCK)))
+        Lock.JUDGING.hold(connection)
         own = connection.scalar(select(_SUBJECT).where(runs.c.run_id == study_or_run))
         subject = own or study_or_run
         found = Judgement(read_study(driver_connection(connection), subject))

@@ -9,12 +9,11 @@ import yaml
 from alembic import command
 from alembic.config import Config
 from psycopg import sql
-from sqlalchemy import Connection, Engine, func, select
+from sqlalchemy import Connection, Engine
 
 from cotenant.warehouse.bulk import driver_connection
 from cotenant.warehouse.judging import judge_outdated
-
-_MIGRATION_LOCK = 0xC07E
+from cotenant.warehouse.locks import Lock
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -31,7 +30,7 @@ def is_known_revision(revision: str) -> bool:
 def migrate(engine: Engine) -> None:
     """All or nothing, and safe to repeat or to run twice at once."""
     with engine.begin() as connection:
-        connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        Lock.MIGRATION.hold(connection)
         raw = driver_connection(connection)
         raw.execute("CREATE SCHEMA IF NOT EXISTS store; CREATE SCHEMA IF NOT EXISTS results")
         command.upgrade(alembic_config(connection), "head")

@@ -8,12 +8,13 @@ from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, Connection, Engine, Row, delete, func, insert, or_, select
+from sqlalchemy import ColumnElement, Connection, Engine, Row, delete, insert, or_, select
 
 from cotenant.analysis.energy import Energy
 from cotenant.errors import CotenantError
 from cotenant.power.attribution import Split, split
 from cotenant.power.slices import DEVICE_FEATURES, GpuSample, slices_of
+from cotenant.warehouse.locks import Lock
 from cotenant.warehouse.power_model_tables import power_trainings
 from cotenant.warehouse.power_recording_tables import power_recordings
 from cotenant.warehouse.tables import attempts, device_samples, points, runs, tenant_points
@@ -22,7 +23,6 @@ from cotenant.warehouse.tenant_energy_models import Basis, basis_for
 from cotenant.warehouse.tenant_energy_tables import energy_splits
 
 logger = logging.getLogger(__name__)
-_SPLITTING_LOCK = 0xC080
 _PRODUCT = attempts.c.versions["gpu_product"].astext
 _SAMPLED = (*DEVICE_FEATURES, "sm_utilization_pct", "energy_j", "power_w", "missing", "details")
 
@@ -52,7 +52,7 @@ def _split_runs(engine: Engine, test: ColumnElement[bool]) -> None:
 
 
 def _split_run(connection: Connection, run_id: UUID) -> None:
-    connection.execute(select(func.pg_advisory_xact_lock(_SPLITTING_LOCK)))
+    Lock.SPLITTING.hold(connection)
     basis = cache(partial(basis_for, connection.engine))
     own = select(points.c.point_id).filter_by(run_id=run_id)
     connection.execute(delete(energy_splits).where(energy_splits.c.point_id.in_(own)))

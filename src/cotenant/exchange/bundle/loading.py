@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psycopg
-from sqlalchemy import Connection, Engine, func, insert, or_, select
+from sqlalchemy import Connection, Engine, insert, or_, select
 
 from cotenant.errors import InputError
 from cotenant.exchange.bundle.contents import PROVENANCE, STORED, Contents
 from cotenant.exchange.bundle.verifying import verify_bundle
 from cotenant.exchange.entries import Row
-from cotenant.exchange.imported_study import IMPORT_LOCK
 from cotenant.paths import home_dir
 from cotenant.warehouse.artifacts import Artifacts
 from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.fault_tables import fault_trials
 from cotenant.warehouse.import_tables import imports
 from cotenant.warehouse.judging import judge
+from cotenant.warehouse.locks import Lock
 from cotenant.warehouse.tables import attempts, points, runs, studies
 
 
@@ -38,7 +38,7 @@ def store_bundles(engine: Engine, bundles: list[Verified]) -> list[bool]:
     """For each, whether it was not there before."""
     try:
         with engine.begin() as connection:
-            connection.execute(select(func.pg_advisory_xact_lock(IMPORT_LOCK)))
+            Lock.IMPORT.hold(connection)
             added = [_store(connection, *bundle) for bundle in bundles]
     except (psycopg.IntegrityError, psycopg.DataError) as error:
         raise InputError(f"the bundle's rows do not fit into this warehouse: {error}") from None

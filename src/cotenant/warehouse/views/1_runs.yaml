@@ -29,6 +29,12 @@ views:
       credit: Whose figures an imported study holds. Keep it with any copy or chart.
       estimated_device_s: How long it was expected to hold its devices, before it started.
 
+  latest_study:
+    grain: "One row, for the study that was planned or imported last. Key: study_id."
+    from: (SELECT study_id FROM store.studies ORDER BY started_at DESC, study_id LIMIT 1) t
+    columns:
+      study_id: The study. Joins to studies.
+
   runs:
     grain: "One row per run: one deployment of one mode, one DAG run. Key: run_id."
     from: store.runs t JOIN store.attempts a USING (run_id, attempt)
