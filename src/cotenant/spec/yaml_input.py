@@ -28,15 +28,11 @@ class _Constructor(yaml.constructor.SafeConstructor):
         return super().construct_mapping(node, deep)
 
 
-def _number_as_written(loader: _Constructor, node: yaml.ScalarNode) -> object:
+def _number_as_written(loader: "_Loader", node: yaml.ScalarNode) -> object:
     """YAML 1.1 reads 010 as 8 and 1:1 as 61. Such values stay text, for the models to judge."""
     if re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
         return node.value
     return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
-
-
-for _kind in ("int", "float"):
-    _Constructor.add_constructor(f"tag:yaml.org,2002:{_kind}", _number_as_written)
 
 
 class _Loader(_Constructor, yaml.SafeLoader):
@@ -47,8 +43,15 @@ class _Loader(_Constructor, yaml.SafeLoader):
         super().fetch_flow_collection_start(TokenClass)
 
 
-class _BundledLoader(_Constructor, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """libyaml is several times as fast, but nesting can overflow its stack: for our own files."""
+# libyaml is several times as fast, but nesting can overflow its stack: it is for our own files.
+_BundledLoader: type[_Loader] = (
+    type("_BundledLoader", (_Constructor, yaml.CSafeLoader), {})
+    if yaml.__with_libyaml__
+    else _Loader
+)
+for _loader in (_Loader, _BundledLoader):
+    for _kind in ("int", "float"):
+        _loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _number_as_written)
 
 
 def decode_text(content: bytes) -> str:
