@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Boolean, Column, Double, Integer, Table, Text, Uuid
+from sqlalchemy import Boolean, Column, Double, Index, Integer, Table, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from cotenant.warehouse.tables import metadata, required
@@ -88,4 +88,5 @@ history = Table(
     Column("reference_runs", Integer),
     Column("verdict", Text),
     Column("setup_changes", ARRAY(Text)),
+    Index("history_regressed", "run_id", postgresql_where=text("verdict = 'regressed'")),
 )

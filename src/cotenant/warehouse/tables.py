@@ -179,6 +179,7 @@ points = Table(
         unique=True,
         postgresql_where=text("NOT superseded"),
     ),
+    Index("points_superseded", "point_id", postgresql_where=text("superseded")),
 )
 
 tenant_points = Table(
