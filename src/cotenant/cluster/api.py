@@ -1,64 +1,31 @@
 """The few Kubernetes calls that a run makes, with objects as plain data."""
 
 import json
-import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any
 
 from kubernetes import client
-from kubernetes.stream import portforward, stream
-from pydantic import ValidationError
-from urllib3.exceptions import HTTPError
 
-from cotenant.cluster.naming import CONTAINER
+from cotenant.cluster.api_calls import (
+    CALL_LIMIT_S,
+    REFUSALS,
+    ConflictError,
+    RefusedError,
+    UnreachableError,
+    message_of,
+)
+from cotenant.cluster.api_streams import PodStreams
 from cotenant.cluster.pod_base import Manifest
-from cotenant.cluster.private_values import PrivateValues
 from cotenant.errors import CotenantError
-from cotenant.patience import patiently
 
-_CALL_LIMIT_S = 30
-_SILENCE_LIMIT_S = 600
+__all__ = ["Cluster", "ConflictError", "RefusedError", "UnreachableError"]
+
 _PAGE_SIZE = 500
-_REFUSALS = (
-    HTTPStatus.BAD_REQUEST,
-    HTTPStatus.UNAUTHORIZED,
-    HTTPStatus.FORBIDDEN,
-    HTTPStatus.UNPROCESSABLE_ENTITY,
-)
-_OUTAGES = (
-    HTTPStatus.TOO_MANY_REQUESTS,
-    HTTPStatus.INTERNAL_SERVER_ERROR,
-    HTTPStatus.BAD_GATEWAY,
-    HTTPStatus.SERVICE_UNAVAILABLE,
-    HTTPStatus.GATEWAY_TIMEOUT,
-)
 
 
-class ConflictError(CotenantError):
-    """Someone else created or changed the object first."""
-
-
-class UnreachableError(CotenantError):
-    """The API server does not answer."""
-
-
-class RefusedError(CotenantError):
-    """RBAC, an admission policy or the object's schema stands in the way."""
-
-
-class Cluster:
-    def __init__(
-        self,
-        connect: Callable[[], Any],
-        patience_s: float = 0,
-        private: PrivateValues | None = None,
-    ) -> None:
-        """`connect` makes a new `ApiClient`. Calls outlast an outage of up to `patience_s`."""
-        self._connect, self.private = connect, private or PrivateValues()
-        self._send = patiently(_send_once, UnreachableError, patience_s)
-
+class Cluster(PodStreams):
     def versions(self) -> dict[str, str]:
         return {"kubernetes": self._call(client.VersionApi(self._client).get_code)["gitVersion"]}
 
@@ -81,8 +48,8 @@ class Cluster:
             except client.ApiException as error:
                 if error.status == HTTPStatus.NOT_FOUND:
                     return
-                refused = error.status in _REFUSALS
-                raise (RefusedError if refused else CotenantError)(_message(error)) from error
+                refused = error.status in REFUSALS
+                raise (RefusedError if refused else CotenantError)(message_of(error)) from error
             yield response
             if not (token := response["metadata"].get("continue")):
                 return
@@ -204,46 +171,6 @@ class Cluster:
     def delete_config_map(self, namespace: str, name: str) -> None:
         self._find(self._core.delete_namespaced_config_map, name, namespace)
 
-    def log(self, namespace: str, name: str) -> bytes:
-        """Empty for a container that has not started."""
-        try:
-            return self.private.conceal(
-                self._send(
-                    self._core.read_namespaced_pod_log,
-                    name,
-                    namespace,
-                    container=CONTAINER,
-                    _preload_content=False,
-                    _request_timeout=_CALL_LIMIT_S,
-                ).data
-            )
-        except client.ApiException as error:
-            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
-                return b""
-            raise
-
-    def follow_log(self, namespace: str, name: str) -> Iterator[bytes]:
-        """With a time on each line, until the container ends. Empty if it has not started."""
-        try:
-            response = _send_once(
-                self._core.read_namespaced_pod_log,
-                name,
-                namespace,
-                container=CONTAINER,
-                follow=True,
-                timestamps=True,
-                _preload_content=False,
-                _request_timeout=(_CALL_LIMIT_S, _SILENCE_LIMIT_S),
-            )
-        except client.ApiException as error:
-            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
-                return
-            raise
-        try:
-            yield from self.private.conceal_stream(response.stream(2**16))
-        finally:
-            response.close()
-
     def lease(self, namespace: str, name: str) -> Manifest | None:
         return self._find(self._coordination.read_namespaced_lease, name, namespace)
 
@@ -262,44 +189,6 @@ class Cluster:
         delete = self._coordination.delete_namespaced_lease
         self._find(delete, metadata["name"], metadata["namespace"], body=unchanged)
 
-    def execute(self, namespace: str, name: str, command: Sequence[str]) -> str:
-        """What a command prints in a pod, its errors included."""
-        session = self._send(
-            stream,
-            self._streaming.connect_get_namespaced_pod_exec,
-            name,
-            namespace,
-            container=CONTAINER,
-            command=list(command),
-            stdout=True,
-            stderr=True,
-            _preload_content=False,
-        )
-        try:
-            session.run_forever(timeout=_CALL_LIMIT_S)
-            return str(session.read_all())
-        finally:
-            session.close()
-
-    def connect(self, namespace: str, name: str, port: int) -> socket.socket:
-        """A connection to a port on a pod's own loopback, through the API server."""
-        forward = self._streaming.connect_get_namespaced_pod_portforward
-        try:
-            connection: socket.socket = portforward(
-                forward, name, namespace, ports=str(port)
-            ).socket(port)
-        except client.ApiException as error:
-            raise ConnectionError(f"cannot reach {name}: {str(error.reason)[:300]}") from error
-        return connection
-
-    @cached_property
-    def _client(self) -> Any:
-        return self._connect()
-
-    @cached_property
-    def _core(self) -> Any:
-        return client.CoreV1Api(self._client)
-
     @cached_property
     def _custom(self) -> Any:
         return client.CustomObjectsApi(self._client)
@@ -308,58 +197,13 @@ class Cluster:
     def _coordination(self) -> Any:
         return client.CoordinationV1Api(self._client)
 
-    @cached_property
-    def _streaming(self) -> Any:
-        # A client of its own: streaming swaps out its transport, under the feet of other threads.
-        return client.CoreV1Api(self._connect())
-
-    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest:
-        try:
-            found: Manifest = self._client.sanitize_for_serialization(
-                self._send(method, *args, **kwargs, _request_timeout=_CALL_LIMIT_S)
-            )
-        except client.ApiException as error:
-            if error.status == HTTPStatus.CONFLICT:
-                raise ConflictError(str(error.body)) from error
-            if error.status in _REFUSALS:
-                raise RefusedError(self.private.conceal_text(_message(error))) from None
-            raise
-        except ValidationError as error:  # The client checks types before it sends.
-            problem = error.errors()[0]
-            raise RefusedError(
-                f"{'.'.join(map(str, problem['loc'][1:]))}: {problem['msg']}"
-            ) from None
-        return found
-
-    def _find(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest | None:
-        try:
-            return self._call(method, *args, **kwargs)
-        except client.ApiException as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
-
     def _list(self, method: Callable[..., Any], labels: Mapping[str, str]) -> list[Manifest]:
         return list(self._call(method, label_selector=_selector(labels))["items"])
 
 
-def _send_once(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return method(*args, **kwargs)
-    except HTTPError as error:
-        cause = getattr(error, "reason", error)
-        raise UnreachableError(f"Cannot reach the Kubernetes API: {cause}") from error
-    except client.ApiException as error:
-        # A websocket that could not be opened has the status 0, and so has one that was refused.
-        unopened = error.status == 0 and "Handshake status" not in str(error.reason)
-        if unopened or error.status in _OUTAGES:
-            raise UnreachableError(f"The Kubernetes API fails: {_message(error)}") from error
-        raise
-
-
 def _read_whole(method: Callable[..., Any], **options: Any) -> Manifest:
     """Without the client's models, which take many times longer to build than JSON to read."""
-    response = method(**options, _preload_content=False, _request_timeout=_CALL_LIMIT_S)
+    response = method(**options, _preload_content=False, _request_timeout=CALL_LIMIT_S)
     return dict(json.loads(response.data))
 
 
@@ -370,16 +214,3 @@ def _selector(labels: Mapping[str, str]) -> str:
 def _address(api_version: str, kind: str, namespace: str) -> tuple[str, str, str, str]:
     group, _, version = api_version.rpartition("/")
     return group, version, namespace, f"{kind.lower()}s"
-
-
-def _message(error: Any) -> str:
-    try:
-        message = str(json.loads(error.body)["message"])
-    except (ValueError, KeyError, TypeError):
-        message = f"{error.status} {error.reason}"
-    lacks_right = " cannot " in message and error.status == HTTPStatus.FORBIDDEN
-    return (
-        f"{message} (`cotenant rbac` prints the rights that a run needs)"
-        if lacks_right
-        else message
-    )

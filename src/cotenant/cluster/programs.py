@@ -7,11 +7,15 @@ from cotenant.cluster.naming import Attempt
 from cotenant.cluster.pod_base import Manifest, metadata, with_volume
 from cotenant.paths import bundled_dir
 from cotenant.spec.node_jobs import PodPlan
+from cotenant.spec.run_plan import RunPlan
 
 PROGRAMS_DIR = "/opt/cotenant"
 WORK_DIR = "/var/cotenant"
 PROBE = f"{PROGRAMS_DIR}/gpu_probe.py"
 PROBE_REPORT = f"{WORK_DIR}/start.json"
+# How their files' names start.
+_OF_POWER_RUNS = ("power_", "clock_keeper", "cpu_activity", "gpu_activity", "gpu_stress", "stress")
+_OF_PROBES = "probe_"
 
 
 def pod_programs(with_nvml: bool = False) -> dict[str, str]:
@@ -21,6 +25,13 @@ def pod_programs(with_nvml: bool = False) -> dict[str, str]:
     if with_nvml:
         programs["pynvml.py"] = distribution("nvidia-ml-py").locate_file("pynvml.py").read_text()
     return programs
+
+
+def programs_of_run(plan: RunPlan) -> dict[str, str]:
+    """Only those that it may run, since their hashes say whether two runs were set up alike."""
+    unused = _OF_POWER_RUNS if plan.watchers else (*_OF_POWER_RUNS, _OF_PROBES)
+    programs = pod_programs(with_nvml=plan.on_gpu)
+    return {name: text for name, text in programs.items() if not name.startswith(unused)}
 
 
 def programs_config_map(plan: PodPlan, attempt: Attempt, programs: Mapping[str, str]) -> Manifest:

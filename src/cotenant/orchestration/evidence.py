@@ -1,8 +1,9 @@
 """The evidence stages: observe, judge, store, and stop the run unless the mode is proven."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from cotenant.analysis.evidence import Finding, Observation, judge
@@ -32,12 +33,17 @@ class CastEvidence(NamedTuple):
 
 def require_idle_gpus(attempt: LiveAttempt, collector: Agent) -> None:
     collector.call("mark", name=IDLE_MARK)
+    require_fit_gpus(attempt.plan, collector, partial(attempt.keep_json, "observation"))
+
+
+def require_fit_gpus(
+    plan: RunPlan, collector: Agent, keep: Callable[[str, object], object]
+) -> None:
+    """They must be the site's, and in no one's use."""
     answer = collector.call("inspect")
-    attempt.keep_json("observation", "gpus.json", answer["now"])
-    if problems := inventory_problems(attempt.plan, parse_outside(answer).marks[IDLE_MARK]):
-        raise CotenantError(
-            f"The GPUs of {attempt.plan.site.node} will not do: {'; '.join(problems)}"
-        )
+    keep("gpus.json", answer["now"])
+    if problems := inventory_problems(plan, parse_outside(answer).now):
+        raise CotenantError(f"The GPUs of {plan.site.node} will not do: {'; '.join(problems)}")
 
 
 def take_evidence(run: Run, stage: Stage) -> None:

@@ -1,8 +1,9 @@
 """What runs and node jobs have in common: a node's lease, and giving the node back."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Protocol
 
 import tenacity
 from kubernetes.client import ApiException
@@ -14,9 +15,16 @@ from cotenant.cluster.naming import Attempt
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.node_switch import SwitchError
 from cotenant.cluster.sweep import remove_leftovers, remove_run
+from cotenant.orchestration.run import describe_failure
 from cotenant.spec.node_jobs import JobPlan, PodPlan
 
 logger = logging.getLogger(__name__)
+
+
+class AttemptRow(Protocol):
+    def live_attempt(self) -> int | None: ...
+
+    def note_failure(self, number: int, failure: str, /) -> None: ...
 
 
 def clear_node(ours: Cluster, plan: PodPlan, attempt: Attempt) -> None:
@@ -49,6 +57,38 @@ def give_node_back(cluster: Cluster, lease: NodeLease, plan: PodPlan, holder: st
         lease.release()  # The next run tries again.
         raise
     lease.release()
+
+
+def end_attempt(
+    row: AttemptRow,
+    last_steps: Callable[[int], Iterable[Callable[[], object]]],
+    give_back: Callable[[], None],
+    close: Callable[[int], None],
+) -> None:
+    """Goes through every part, whatever fails: above all, the node must be given back.
+
+    `last_steps`, of the attempt with this number, run while its pods are still there.
+    """
+    errors: list[BaseException] = []
+    number = None
+    with carrying_on(errors):
+        if number := row.live_attempt():
+            for step in last_steps(number):
+                with carrying_on(errors):
+                    step()
+    with carrying_on(errors):
+        if number and row.live_attempt() not in (None, number):
+            logger.warning("It has been cleared meanwhile, and its new attempt has the node")
+            return
+    with carrying_on(errors):
+        give_back()
+    with carrying_on(errors):
+        if number := number or row.live_attempt():
+            if errors:
+                row.note_failure(number, f"teardown: {describe_failure(errors[0])}")
+            close(number)
+    if errors:
+        raise errors[0]
 
 
 @contextmanager

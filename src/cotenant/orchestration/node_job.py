@@ -1,11 +1,10 @@
 """A node job, as each of its tasks sees it, and the steps that every such job has."""
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, TypeVar
 from uuid import UUID
 
@@ -17,14 +16,12 @@ from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.naming import Attempt
 from cotenant.cluster.preflight import site_problems
 from cotenant.errors import CotenantError
-from cotenant.orchestration.leaseholder import carrying_on, clear_node, give_node_back
+from cotenant.orchestration.leaseholder import clear_node, end_attempt, give_node_back
 from cotenant.orchestration.run import describe_failure
 from cotenant.spec.node_jobs import JobPlan
 from cotenant.warehouse.node_jobs import FileKind, JobRow
 
 P = TypeVar("P", bound=JobPlan)
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -101,27 +98,13 @@ def open_job(job: Job[P]) -> None:
 
 def tear_down_job(job: Job[P], *last_steps: Callable[[JobAttempt[P]], None]) -> None:
     """`last_steps` run while the pods are still there. None can keep the node from coming back."""
-    if not job.plan.needs_node:
-        return
-    errors: list[BaseException] = []
-    number = None
-    with carrying_on(errors):
-        if number := job.row.live_attempt():
-            for step in last_steps:
-                with carrying_on(errors):
-                    step(JobAttempt(job, number))
-            if job.row.live_attempt() not in (None, number):
-                logger.warning("The job has been cleared, and its new attempt has the node")
-                return
-    with carrying_on(errors):
-        give_node_back(job.cluster, job.lease, job.plan, str(job.job_id))
-    with carrying_on(errors):
-        if number := number or job.row.live_attempt():
-            if errors:
-                job.row.note_failure(number, f"teardown: {describe_failure(errors[0])}")
-            job.row.release(number)
-    if errors:
-        raise errors[0]
+    if job.plan.needs_node:
+        end_attempt(
+            job.row,
+            lambda number: [partial(step, JobAttempt(job, number)) for step in last_steps],
+            lambda: give_node_back(job.cluster, job.lease, job.plan, str(job.job_id)),
+            job.row.release,
+        )
 
 
 def conclude_job(job: Job[P], find_problems: Callable[[Job[P]], Sequence[str]]) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from cotenant.analysis.gpu_evidence import inventory_problems
-from cotenant.analysis.gpu_state import parse_outside
 from cotenant.analysis.pod_output import Sample
 from cotenant.cluster.channel import Agent
 from cotenant.cluster.naming import COLLECTOR
@@ -18,6 +16,7 @@ from cotenant.cluster.preflight import node_versions, plan_gaps
 from cotenant.cluster.programs import pod_programs, programs_config_map
 from cotenant.cluster.trial_pods import require_own_idle_gpus
 from cotenant.errors import CotenantError
+from cotenant.orchestration.evidence import require_fit_gpus
 from cotenant.orchestration.power_recorder import (
     PowerAttempt,
     fetch_samples,
@@ -51,7 +50,7 @@ def preflight(attempt: PowerAttempt, create: Create) -> None:
     with pods_of(attempt).agent(COLLECTOR) as collector:
         facts = collector.call("describe")
         if plan.on_gpu:
-            _require_idle_gpu(attempt, collector)
+            require_fit_gpus(plan.run, collector, partial(attempt.keep_json, "observation"))
         facts |= _find_meters(plan, collector, facts)
     versions = {"cotenant": version("cotenant")} | node_versions(cluster, plan.site)
     rows_of(attempt).begin(_machine(plan.site, facts | versions))
@@ -67,14 +66,6 @@ def _start_collector(attempt: PowerAttempt, create: Create) -> None:
             rapl = ". Where it is RAPL's host path, set power.rapl to false" * reads_rapl(plan)
             raise CotenantError(f"The cluster refuses the collector: {refusal}{rapl}")
     create(COLLECTOR, pod(host_pid))
-
-
-def _require_idle_gpu(attempt: PowerAttempt, collector: Agent) -> None:
-    answer = collector.call("inspect")
-    attempt.keep_json("observation", "gpus.json", answer["now"])
-    if problems := inventory_problems(attempt.plan.run, parse_outside(answer).now):
-        node = attempt.plan.site.node
-        raise CotenantError(f"The GPUs of {node} will not do: {'; '.join(problems)}")
 
 
 def _find_meters(plan: PowerPlan, collector: Agent, facts: dict[str, str]) -> dict[str, str]:

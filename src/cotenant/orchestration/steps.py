@@ -9,7 +9,7 @@ from cotenant.analysis.engine_metrics import kv_cache_tokens
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.pod_status import container_status
 from cotenant.cluster.preflight import node_versions, plan_gaps, site_problems
-from cotenant.cluster.programs import pod_programs, programs_config_map
+from cotenant.cluster.programs import programs_config_map, programs_of_run
 from cotenant.cluster.trial_pods import require_own_idle_gpus
 from cotenant.errors import CotenantError
 from cotenant.orchestration.leaseholder import clear_node
@@ -24,9 +24,7 @@ _OUR_PACKAGES = ("cotenant", "apache-airflow-core", "apache-airflow-providers-cn
 
 def preflight(run: Run) -> None:
     """Opens an attempt, checks the site, and clears away what dead runs left on the node."""
-    plan, programs = run.plan, pod_programs(with_nvml=run.plan.on_gpu)
-    if not plan.watchers:
-        programs = {name: text for name, text in programs.items() if not name.startswith("probe_")}
+    plan, programs = run.plan, programs_of_run(run.plan)
     fingerprints = plan.fingerprints | {
         f"collectors/{name}": hashlib.sha256(source.encode()).hexdigest()
         for name, source in programs.items()

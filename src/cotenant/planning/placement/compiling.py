@@ -1,11 +1,11 @@
 """How the placement kernels are compiled."""
 
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numba import njit
+
+from cotenant.planning.kernel_sources import checksum_beside
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The kernels allocate nothing. Without Numba's runtime they count no references to the arrays
@@ -13,9 +13,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LEAN: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _INNER: dict[str, Any] = _LEAN | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-# Numba's cache notices a change only in the entry's own file. As an argument's default, this is
-# part of the cache's key.
-SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+# As an argument's default, this is part of the cache's key.
+SOURCES = checksum_beside(__file__)
 
 
 def entry(function: _Function) -> _Function:

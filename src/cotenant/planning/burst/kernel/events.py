@@ -1,9 +1,7 @@
 """The event loop: time jumps to the next arrival, finish, reservation or timeout."""
 
-import hashlib
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 from numba import njit
 
@@ -33,6 +31,7 @@ from cotenant.planning.burst.kernel.state import (
     compiled,
     record,
 )
+from cotenant.planning.kernel_sources import checksum_beside
 
 
 @compiled
@@ -124,10 +123,10 @@ def _to_cloud(state: State, job: int, event: int) -> None:
     record(state, job, event)
 
 
-def _compile(sources: str) -> Callable[[State, int], bool]:
+def _compile(sources: int) -> Callable[[State, int], bool]:
     def advance(state: State, steps: int) -> bool:
         """Whether anything is left to happen after so many steps."""
-        # Numba's cache notices changes to this file and to closed-over values, not to callees.
+        # A value that is closed over is part of the cache's key.
         _ = sources
         for _step in range(steps):
             state.tally.now = _next_time(state)
@@ -143,5 +142,4 @@ def _compile(sources: str) -> Callable[[State, int], bool]:
     return njit(cache=True, nogil=True)(advance)
 
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-advance = _compile(hashlib.sha256(_SOURCES).hexdigest())
+advance = _compile(checksum_beside(__file__))
