@@ -23,6 +23,10 @@ CONF = {"site": "example-gpu", "modes": ["hami"], "rounds": 1, "trials": 1, "con
 CONF |= {"output_tokens": 4}
 
 
+def bundled_program(name, _):
+    return postgres_programs() / "bin" / name
+
+
 @pytest.fixture(scope="module")
 def saved(state, tmp_path_factory):
     """The study and its backup. Its log is gone before that is made."""
@@ -31,7 +35,7 @@ def saved(state, tmp_path_factory):
     next(home_dir().glob("artifacts/**/tenant-1.log")).unlink()
     (home_dir() / "templates").mkdir()
     (home_dir() / "templates/notes.txt").write_text("mine")
-    copied = back_up(url, out, home_dir() / "templates", lambda n: postgres_programs() / "bin" / n)
+    copied = back_up(url, out, home_dir() / "templates", bundled_program)
     assert copied == (1, 6, 1)
     return study_id, out
 
@@ -40,7 +44,9 @@ def saved(state, tmp_path_factory):
 def elsewhere(state, saved, monkeypatch, tmp_path):
     monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url := new_database(state))
     monkeypatch.setenv("COTENANT_HOME", str(tmp_path / "a new home"))
-    monkeypatch.setenv("PATH", str(postgres_programs() / "bin"), prepend=":")
+    (old := tmp_path / "pg_restore").write_text("#!/bin/sh\necho '(PostgreSQL) 9.6'; exit 1\n")
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     return url
 
 

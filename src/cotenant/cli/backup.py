@@ -1,7 +1,8 @@
 """Commands that save a warehouse and bring it back."""
 
-import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,12 +49,15 @@ def _owners_url() -> str:
     return warehouse_url(WAREHOUSE_ROLE)
 
 
-def _program(name: str) -> Path:
-    """For a server of the user's own, theirs if they have it, since its version will fit."""
+def _program(name: str, server_version: int) -> Path:
+    """The user's own, if it is of the server's major version: an older pg_dump refuses to work."""
     from cotenant.stack.postgres import postgres_programs
 
-    theirs = os.environ.get("COTENANT_WAREHOUSE_URL") and shutil.which(name)
-    return Path(theirs) if theirs else postgres_programs() / "bin" / name
+    if theirs := shutil.which(name):
+        said = subprocess.run([theirs, "--version"], capture_output=True, check=False).stdout
+        if re.search(rb"\(PostgreSQL\) %d\b" % server_version, said):
+            return Path(theirs)
+    return postgres_programs() / "bin" / name
 
 
 def _print(copied: "Copied", form: Format) -> None:

@@ -1,10 +1,8 @@
 """A run's raw files: kept in a folder or an object store, and listed in the warehouse."""
 
 import hashlib
-import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Protocol, Self
 from uuid import UUID
@@ -33,6 +31,7 @@ class StorePath(Protocol):
     def mkdir(self, *, parents: bool, exist_ok: bool) -> None: ...
     def unlink(self) -> None: ...
     def read_bytes(self) -> bytes: ...
+    def write_bytes(self, data: bytes, /) -> int: ...
     def open(self, mode: Literal["wb"], /) -> Any: ...
 
 
@@ -61,31 +60,35 @@ class Artifacts:
     def add_within(
         self, connection: Connection, kind: Kind, name: str, content: bytes | Path
     ) -> None:
-        """A file is copied in pieces, since it may be larger than the memory."""
-        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
-            _list(connection, self._write(kind, name, iter(partial(file.read, _CHUNK_BYTES), b"")))
+        _list(connection, self.write(kind, name, content))
 
-    def write(self, kind: Kind, name: str, content: bytes) -> dict[str, object]:
-        return self._write(kind, name, [content])
-
-    def _write(self, kind: Kind, name: str, pieces: Iterable[bytes]) -> dict[str, object]:
+    def write(self, kind: Kind, name: str, content: bytes | Path) -> dict[str, object]:
         """The file comes first, so that no row ever names a file that is not there."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CotenantError(f"The file name {name!r} leads out of the run's folder")
-        path, digest, size = self._folder / name, hashlib.sha256(), 0
+        path = self._folder / name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                for piece in pieces:
-                    file.write(piece)
-                    digest.update(piece)
-                    size += len(piece)
+            size, sha256 = _put(content, path)
         except OSError as error:
             with suppress(OSError):  # What was written of it would pass for the whole.
                 path.unlink()
             raise StoreError(f"The artifact store did not take {path}: {error}") from error
-        described = {"size_bytes": size, "sha256": digest.hexdigest()}
+        described = {"size_bytes": size, "sha256": sha256}
         return {"name": name, "kind": kind, "uri": str(path), **described, **self._key}
+
+
+def _put(content: bytes | Path, path: StorePath) -> tuple[int, str]:
+    """A file goes in pieces, since it may be larger than the memory."""
+    if not isinstance(content, Path):
+        path.write_bytes(content)
+        return len(content), hashlib.sha256(content).hexdigest()
+    digest = hashlib.sha256()
+    with content.open("rb") as source, path.open("wb") as target:
+        while piece := source.read(_CHUNK_BYTES):
+            target.write(piece)
+            digest.update(piece)
+        return source.tell(), digest.hexdigest()
 
 
 def read_artifact(row: Mapping[str, Any], store: Path | None = None) -> bytes:

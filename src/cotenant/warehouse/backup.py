@@ -17,8 +17,8 @@ from cotenant.warehouse.schema import is_known_revision
 
 DUMP, REVISION = "warehouse.dump", "revision"
 Connection = psycopg.Connection[Any]
-# Gives the path of pg_dump or pg_restore.
-Programs = Callable[[str], Path]
+# Gives the path of pg_dump or pg_restore, for a server of this major version.
+Programs = Callable[[str, int], Path]
 
 _FILES = "SELECT run_id, attempt, name, uri, size_bytes FROM store.artifacts"
 _TABLES = (
@@ -51,9 +51,10 @@ def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
         out.chmod(0o700)
         with psycopg.connect(address) as connection:
             connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+            pg_dump = programs("pg_dump", connection.info.server_version // 10_000)
             snapshot = _value(connection, "SELECT pg_export_snapshot()")
             options = ["--format=custom", "--schema=store", "--schema=results"]
-            _run(programs("pg_dump"), address, *options, f"--snapshot={snapshot}", "-f", out / DUMP)
+            _run(pg_dump, address, *options, f"--snapshot={snapshot}", "-f", out / DUMP)
             kept = sum(
                 _copy(Path(uri.removeprefix("file://")), out / "artifacts" / place, size)
                 for place, uri, size in _raw_files(connection)
@@ -74,10 +75,11 @@ def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: 
         raise InputError(f"{backup} is no whole backup: {REVISION}: {error.strerror}") from None
     if not is_known_revision(revision):
         raise InputError(f"{backup} was made by a newer cotenant; upgrade this one first")
-    address, pg_restore = checked_address(url), programs("pg_restore")
+    address = checked_address(url)
     migrate_external(url, [])
     try:
         with psycopg.connect(address) as connection:
+            pg_restore = programs("pg_restore", connection.info.server_version // 10_000)
             _require_no_results(connection)
             # Before the rows that name them.
             _copy_new_files(backup / "artifacts", artifacts)

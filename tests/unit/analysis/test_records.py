@@ -1,10 +1,13 @@
+import tempfile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cotenant.analysis import request_spool
 from cotenant.analysis.aiperf_export import read_exports
-from cotenant.analysis.aiperf_records import parse_records
-from cotenant.errors import InputError
+from cotenant.analysis.aiperf_records import parse_records, read_records
+from cotenant.errors import CotenantError, InputError
 from tests.support.builders import record_line
 
 LINES = [record_line("a", 0), record_line("b", 1)]
@@ -61,3 +64,21 @@ def test_phases_are_never_blended(tmp_path):
     with pytest.raises(InputError, match="choose one with --phase: low, high"):
         read_exports([tmp_path])
     assert [each.request_id for each in read_exports([tmp_path], "high")[0].requests] == ["b"]
+
+
+def test_records_that_wait_on_disk_come_back_whole_by_start_and_then_by_id(monkeypatch):
+    names = [f"{number:02}" for number in range(40)]
+    lines = [record_line(name, int(name) // 3) for name in reversed(names)]
+    in_memory = parse_records(lines, "f")
+    monkeypatch.setattr(request_spool, "_IN_MEMORY_BYTES", 500)
+    spool = request_spool.Spool()
+    first, second = (read_records(own, "f", spool) for own in (lines + lines[:5], LINES))
+    assert [each.request_id for each in first] == names
+    assert (first, second) == (in_memory, parse_records(LINES, "f"))
+
+
+def test_a_temporary_folder_that_takes_nothing_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(request_spool, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(CotenantError, match=r"gone while they are read.*TMPDIR"):
+        parse_records(LINES, "f")
