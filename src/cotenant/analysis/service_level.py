@@ -19,6 +19,16 @@ class Service(NamedTuple):
     slo_attainment_pct: float | None = None
 
 
+def within_limits(ttft_ms: Column, itl_ms: Column, goal: Goal) -> Column:
+    """Of each request. One that failed is infinite, and one without a gap has an ITL of NaN."""
+    good: Column = ~np.isinf(ttft_ms)
+    if goal.slo_ttft_ms:
+        good &= ttft_ms <= goal.slo_ttft_ms
+    if goal.slo_itl_ms:
+        good &= ~(itl_ms > goal.slo_itl_ms)
+    return good
+
+
 def tenant_service(load: TenantLoad, window: Window | None, goal: Goal) -> Service:
     """A request that failed, left no record or was never sent is a miss."""
     if not goal.has_slo or (is_within := _are_within(load.successes, goal)) is None:
@@ -74,13 +84,10 @@ def _are_within(requests: RequestTable, goal: Goal) -> Column | None:
     """None if any of them cannot be judged."""
     # A reply of one token has no gap that could be too long.
     itl_ms = np.where(requests.output_tokens <= 1, 0, requests.itl_ms)
-    is_within = np.ones(len(requests), bool)
     for values, limit in ((requests.ttft_ms, goal.slo_ttft_ms), (itl_ms, goal.slo_itl_ms)):
-        if limit:
-            if np.isnan(values).any():
-                return None
-            is_within &= values <= limit
-    return is_within
+        if limit and np.isnan(values).any():
+            return None
+    return within_limits(requests.ttft_ms, itl_ms, goal)
 
 
 def _tokens_per_s(load: TenantLoad, window: Window | None) -> float | None:

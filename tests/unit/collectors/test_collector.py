@@ -1,6 +1,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from sources import Missing, Reading
 
 from cotenant.analysis.cpu_state import parse_cpu_state
 from cotenant.analysis.pod_output import parse_samples
-from cotenant.cluster.programs import pod_programs
+from cotenant.cluster.programs import pod_programs, programs_of_run
+from cotenant.spec.plan import plan_run
 
 TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -149,3 +151,15 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
         | {file.removesuffix(".py") for file in pod_programs()}
     )
     assert {module.split(".")[0] for module in imported} <= available
+
+
+@pytest.mark.parametrize("probes", [[], ["vmstat"]])
+def test_a_run_ships_no_program_of_a_power_run_but_all_that_its_own_need(catalogue, probes):
+    plan = plan_run(catalogue, "cpu_shared", {"site": "example", "probes": probes})
+    shipped = programs_of_run(plan)
+    left_out = pod_programs().keys() - shipped.keys()
+    assert {"power_collector.py", "clock_keeper.py", "stress.sh", "stress_tensor.ptx"} <= left_out
+    assert ("probe_runner.sh" in shipped) == bool(probes)
+    for name in left_out:
+        needs_it = re.compile(rf"(from|import) {name.removesuffix('.py')}\b|{re.escape(name)}")
+        assert not [other for other, source in shipped.items() if needs_it.search(source)], name

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cotenant.analysis.decision.facts import Latencies, Point
+from cotenant.analysis.decision.facts import Point
 from cotenant.analysis.decision.readings import Readings
+from cotenant.analysis.service_level import within_limits
 from cotenant.spec.goal import Goal
 
 # Each can only flatter a latency, so a miss stands despite it.
@@ -40,7 +38,7 @@ def attainment(points: Sequence[Point], goal: Goal, readings: Readings) -> Attai
 
 def _from_records(points: Sequence[Point], goal: Goal) -> Attainment:
     """Each trial and GPU must meet it, as in `results.capacities`."""
-    counts = [_within(own, goal) for point in points for own in point.latencies.values()]
+    counts = [within_limits(*own, goal) for point in points for own in point.latencies.values()]
     worst_pct = min(100 * int(own.sum()) / len(own) for own in counts if len(own))
     if not (fewest := min(map(len, counts))) and worst_pct >= goal.slo_percentile:
         return Attainment(None, "a tenant had no request")
@@ -52,16 +50,6 @@ def _from_records(points: Sequence[Point], goal: Goal) -> Attainment:
     return Attainment(
         worst_pct >= goal.slo_percentile, reason, too_few if fewest < needed else None
     )
-
-
-def _within(own: Latencies, goal: Goal) -> NDArray[np.bool_]:
-    good = ~np.isinf(own.ttft_ms)
-    if goal.slo_ttft_ms:
-        good &= own.ttft_ms <= goal.slo_ttft_ms
-    if goal.slo_itl_ms:
-        # A reply of one token has no gap that could be too long.
-        good &= ~(own.itl_ms > goal.slo_itl_ms)
-    return good
 
 
 def _from_summaries(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, permutations
 from typing import Any
 
+from cotenant.analysis.cost import cost_per_million_tokens
 from cotenant.analysis.decision.arms import Arm, by_scenario
 from cotenant.analysis.decision.capacity import Capacity, capacities
 from cotenant.analysis.decision.facts import Study
@@ -141,7 +142,6 @@ def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, An
     found = estimate(capacity.best) if best else None
     isolation, ran_with = isolation_of(arm), Goal.among(arm.example.settings)
     same_limits = (goal.slo_ttft_ms, goal.slo_itl_ms) == (ran_with.slo_ttft_ms, ran_with.slo_itl_ms)
-    is_priced = found and found.value and goal.price_per_hour
     return arm.labels | {
         "standing": place[0],
         "reason": place[1],
@@ -157,8 +157,8 @@ def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, An
         else None,
         "fairness": capacity.mean("fairness"),
         "joules_per_token": capacity.mean("joules_per_token"),
-        "cost_per_million_tokens": (
-            goal.price_per_hour * 1e6 / 3600 / found.value if found and is_priced else None
+        "cost_per_million_tokens": cost_per_million_tokens(
+            goal.price_per_hour, found.value if found else None
         ),
         "isolation": isolation.level,
         "isolation_reason": isolation.reason,

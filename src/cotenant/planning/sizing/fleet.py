@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, get_args
 
+from cotenant.analysis.cost import cost_per_million_tokens
 from cotenant.errors import InputError
 from cotenant.planning.sizing.choice import with_choices
 from cotenant.planning.sizing.demand import Demand
@@ -147,7 +148,7 @@ def _amounts(parts: Sequence[Part], price: float | None) -> dict[str, Any]:
         "gpus_at_most": None if devices.value else enough,
         "replicas": total([Range(part.replicas) for part in parts]).value,
         **cost.named("cost_per_hour"),
-        "cost_per_million_tokens": cost.times(tokens_per_s and 1e6 / 3600 / tokens_per_s).value,
+        "cost_per_million_tokens": cost_per_million_tokens(cost.value, tokens_per_s),
         **total([part.power_w for part in parts]).times(24 / 1000).named("energy_kwh_per_day"),
         **headroom.named("headroom_pct"),
         "headroom_is_lower_bound": None if headroom.value is None else not tightest.has_limit,
