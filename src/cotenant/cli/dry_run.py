@@ -1,6 +1,6 @@
 """Lists what `run` would start."""
 
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 from cotenant.spec.estimate import in_words
 from cotenant.stack.preview import Preview
 from cotenant.stack.progress import say
@@ -27,5 +27,5 @@ def print_preview(preview: Preview, form: Format) -> None:
     ]
     print_rows(["position", *_PLACE, "runs", *_SECONDS, "start_up_from"], rows, form)
     for arm, reason in preview.skipped.items():
-        say(printable(f"Leaving out {arm}: {reason}"))
+        say(f"Leaving out {arm}: {reason}")
     say_estimate(preview)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cotenant.cli.options import FormatOption, read_params
+from cotenant.cli.options import FormatOption, read_params, warn
 from cotenant.errors import CotenantError, InputError
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -69,6 +69,8 @@ def import_(
     if names := importing.published_names(paths):
         if described or study or credit or phase:
             raise InputError("a published study takes no options but a baseline, margin and goal")
+        if replace:
+            warn("--replace has no effect on a published study")
         engine = _warehouse()
         done = [published.store_published(engine, Destination(n, settings=judged)) for n in names]
     else:
@@ -109,7 +111,7 @@ def export(
     checked = export_bundle(
         engine, find_subject(warehouse_url(), subject), out, anonymise, artifacts
     )
-    say(printable(f"The bundle is in {out}."))
+    say(f"The bundle is in {out}.")
     _print_verified(checked, out, form)
 
 
@@ -166,17 +168,15 @@ def _print_imported(done: list["Imported"], form: Format) -> None:
     rows = []
     for each in done:
         if each.clash:
-            say(printable(f"Since {each.clash}, this is the study {each.name}; see --replace."))
+            say(f"Since {each.clash}, this is the study {each.name}; see --replace.")
         for source, is_new in each.sources:
             for note in source.notes:
-                say(printable(f"{source.name}: {note}"))
+                say(f"{source.name}: {note}")
             if unused := ", ".join(source.unused_columns):
-                say(
-                    printable(f"{source.name}: unused, but kept in results.imported_rows: {unused}")
-                )
+                say(f"{source.name}: unused, but kept in results.imported_rows: {unused}")
             points = sum(entry.point is not None for entry in source.entries)
             trials = sum(len(entry.trials) for entry in source.entries)
             rows.append([each.study_id, each.name, source.name, points, trials, _STATUS[is_new]])
-        say(printable(f"Credit: {each.credit or 'none; if it is owed, give it with --credit'}"))
+        say(f"Credit: {each.credit or 'none; if it is owed, give it with --credit'}")
     print_rows(_IMPORTED, rows, form)
     say(f"See it with: {own_command()} report {done[-1].study_id.hex[:8]} --out report.html")

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from cotenant.errors import InputError
-from cotenant.report.formats import printable
 
 
 def require_writable(option: str, out: Path) -> None:
@@ -21,4 +20,4 @@ def write_page(option: str, out: Path, page: str) -> None:
         out.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"{option}: cannot write {out}: {error.strerror}") from None
-    say(printable(f"Wrote {out.absolute()}"))
+    say(f"Wrote {out.absolute()}")

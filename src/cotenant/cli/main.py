@@ -21,7 +21,7 @@ from cotenant.cli import (
     stack,
 )
 from cotenant.errors import CotenantError, InputError
-from cotenant.report.formats import printable
+from cotenant.plain_text import printable
 
 app = typer.Typer(
     help="Measures how to share GPUs between model servers. Start with: demo",

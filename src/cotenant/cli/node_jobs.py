@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cotenant.errors import CotenantError
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 from cotenant.report.node_jobs import job_report
 from cotenant.spec.identity import POWER_DAG_ID
 from cotenant.spec.node_jobs import JobPlan
@@ -23,7 +23,7 @@ from cotenant.warehouse.reading import connect
 def run_job(dag_id: str, given: dict[str, Any], wait: bool, dry_run: bool, form: Format) -> None:
     plan = _plan(dag_id, given)
     for note in plan.notes():
-        say(printable(note))
+        say(note)
     if dry_run:
         rows = plan.preview()
         print_rows(list(rows[0]) if rows else [], [list(row.values()) for row in rows], form)

@@ -1,6 +1,5 @@
 """Commands that need no stack."""
 
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
@@ -8,15 +7,8 @@ from uuid import UUID
 
 import typer
 
-from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
-from cotenant.report.formats import (
-    Format,
-    print_json,
-    print_rows,
-    print_table,
-    print_yaml,
-    printable,
-)
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
+from cotenant.report.formats import Format, print_json, print_rows, print_table, print_yaml
 
 
 def modes(form: FormatOption = Format.TABLE) -> None:
@@ -80,9 +72,11 @@ def analyze(
 
     limits = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
     goal = Goal.parse(limits | {"slo_percentile": slo_percentile}, "bad option")
+    if not goal.has_slo and slo_percentile != Goal().slo_percentile:
+        warn("--slo-percentile has no effect without --slo-ttft-ms or --slo-itl-ms")
     point, by_tenant = point_values(read_exports(folders, phase), goal=goal)
     for flag, reason in point["flags"].items():
-        print(printable(f"warning: {flag}: {reason}"), file=sys.stderr)
+        warn(f"{flag}: {reason}")
 
     start_ns, end_ns = point["window_start_ns"], point["window_end_ns"]
     window = {"window_s": (end_ns - start_ns) / 1e9 if end_ns else None}

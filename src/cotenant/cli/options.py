@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cotenant.errors import InputError
+from cotenant.plain_text import printable
 from cotenant.report.formats import Format
 
 FormatOption = Annotated[
@@ -24,6 +26,10 @@ KubeconfigOption = Annotated[
     Path | None,
     typer.Option("--kubeconfig", metavar="FILE", help="Your cluster, by its current context."),
 ]
+
+
+def warn(text: str) -> None:
+    print(printable(f"warning: {text}"), file=sys.stderr)
 
 
 def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, Any]:

@@ -1,15 +1,14 @@
 """The `power` commands."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cotenant.cli.html_files import require_writable, write_page
-from cotenant.cli.options import FormatOption
+from cotenant.cli.options import FormatOption, warn
 from cotenant.errors import InputError
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 
 if TYPE_CHECKING:
     from cotenant.power.model import PowerModel
@@ -93,13 +92,14 @@ def predict(
     from cotenant.power.predicting import predict_table
     from cotenant.power.tables import PowerTable
     from cotenant.spec.yaml_input import read_limited
+    from cotenant.stack.progress import say_each
 
     loaded = PowerModel.from_bytes(read_limited(model, MAX_MODEL_BYTES), str(model))
     columns, notes = predict_table(
         loaded, PowerTable.read(data, loaded.feature_names), power_column
     )
     print_rows(list(columns), list(zip(*columns.values(), strict=True)), form)
-    _say([*notes, *_warnings(loaded)])
+    say_each([*notes, *_warnings(loaded)])
 
 
 @app.command()
@@ -139,6 +139,8 @@ def export(
     _require_model_path(out)
     with connect(warehouse_url()) as connection:
         row = find_model(connection, subject, "DynPower" if dynamic else "AbsPower")
+        if dynamic and row["output"] != "DynPower":
+            warn(f"--dynamic has no effect: that id names a model of {row['output']}")
         _write_model(out, PowerModel.from_bytes(model_content(connection, row)))
 
 
@@ -165,20 +167,15 @@ def _require_model_path(out: Path) -> None:
 
 
 def _write_model(out: Path, model: "PowerModel") -> None:
+    from cotenant.stack.progress import say_each
+
     try:
         out.write_bytes(model.to_bytes())
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
-    _say([f"Wrote {model.trainer} for {model.output} to {out.absolute()}", *_warnings(model)])
+    say_each([f"Wrote {model.trainer} for {model.output} to {out.absolute()}", *_warnings(model)])
 
 
 def _warnings(model: "PowerModel") -> list[str]:
     reason = model.assessment.reason
     return [] if model.assessment.gate == "passed" else [f"It has not passed the gate: {reason}."]
-
-
-def _say(notes: Sequence[str]) -> None:
-    from cotenant.stack.progress import say
-
-    for note in notes:
-        say(printable(note))

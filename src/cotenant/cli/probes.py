@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cotenant.cli.options import FormatOption, SetOption, read_params
+from cotenant.cli.options import FormatOption, SetOption, read_params, warn
 from cotenant.errors import InputError
-from cotenant.report.formats import (
-    Format,
-    print_json,
-    print_note,
-    print_rows,
-    print_table,
-    printable,
-)
+from cotenant.plain_text import printable
+from cotenant.report.formats import Format, print_json, print_note, print_rows, print_table
 
 if TYPE_CHECKING:
     from cotenant.spec.probe_templates import Probe
@@ -60,6 +54,8 @@ def probes(
 
         if read:
             return read_log(catalogue, name, read, out, form)
+        if form is not Format.TABLE:
+            warn("--format has no effect on a log; --read gives its figures")
         return run_here(catalogue.get(Probe, name), read_params(None, assignments))
     if name:
         return _describe(catalogue.get(Probe, name), form)

@@ -6,10 +6,10 @@ from uuid import UUID
 
 import typer
 
-from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
 from cotenant.cli.stack import say_where_things_are
 from cotenant.errors import CotenantError
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 
 _DEMO_FAULT = {"faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
 
@@ -66,6 +66,8 @@ def run(
     from cotenant.spec.validation import canonical
 
     given = read_params(conf, assignments)
+    if wait and dry_run:
+        warn("--wait has no effect with --dry-run")
     if canonical(dag) in SWEEP_DAG_IDS:
         from cotenant.cli.sweeps import run_sweep
 
@@ -128,7 +130,7 @@ def _print_result(url: str, subject_id: UUID, form: Format) -> list[str]:
             return []
         report = Report.of(connection, subject_id, {})
         for arm, reason in report.subject["skipped_arms"].items():
-            say(printable(f"Left out {arm}: {reason}"))
+            say(f"Left out {arm}: {reason}")
         print_result(report, form)
         say(f"\nThe report: {own_command()} report {subject_id.hex[:8]}, or Studies in Airflow")
         causes = [f"{run['arm']}: {run['failure']}" for run in report.runs if run["failure"]]

@@ -6,7 +6,14 @@ from typing import Annotated
 
 import typer
 
-from cotenant.cli.options import ConfOption, FormatOption, KubeconfigOption, SetOption, read_params
+from cotenant.cli.options import (
+    ConfOption,
+    FormatOption,
+    KubeconfigOption,
+    SetOption,
+    read_params,
+    warn,
+)
 from cotenant.report.formats import Format, print_rows, print_yaml
 
 
@@ -59,6 +66,8 @@ def doctor(
     if site is None and (given or kubeconfig):
         raise InputError("--kubeconfig, --conf and --set need --site")
     if name == EMBEDDED_SITE and not given:
+        if kubeconfig:
+            warn(f"--kubeconfig has no effect on the site {EMBEDDED_SITE}")
         found = list(diagnose())
     else:
         connect = partial(cluster_of, kubeconfig=kubeconfig)

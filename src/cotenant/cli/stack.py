@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cotenant.cli.options import FormatOption, KubeconfigOption
+from cotenant.cli.options import FormatOption, KubeconfigOption, warn
 from cotenant.errors import InputError
 from cotenant.report.formats import Format, print_rows
 
@@ -47,6 +47,8 @@ def status(
 
     if analyst_url + airflow_url + airflow_password > 1:
         raise InputError("give only one of --analyst-url, --airflow-url and --airflow-password")
+    if (analyst_url or airflow_url or airflow_password) and form is not Format.TABLE:
+        warn("--format has no effect on a single value")
     if analyst_url:
         print(state_if_running(POSTGRES, "The warehouse").database_url(ANALYST_ROLE))
     elif airflow_url or airflow_password:

@@ -4,7 +4,7 @@ from typing import Any
 
 from cotenant.errors import CotenantError
 from cotenant.planning.behaviour_notes import notes
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 from cotenant.report.simulated.report import SimulationReport
 from cotenant.report.simulated.terminal import print_simulation
 from cotenant.stack.dag_runs import StartedRun, follow, start
@@ -20,7 +20,7 @@ def run_sweep(dag_id: str, given: dict[str, Any], wait: bool, dry_run: bool, for
     preview = preview_sweep(dag_id, given)
     planned = preview.planned
     for note in (*(note for each in planned.behaviours for note in notes(each)), *planned.notes):
-        say(printable(note))
+        say(note)
     if dry_run:
         print_rows(["dag_id", "cases", "batches"], [[dag_id, preview.cases, preview.batches]], form)
         return

@@ -12,6 +12,7 @@ from cotenant.analysis.decision.figures import PERCENTILES
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.analysis.decision.readings import combined
 from cotenant.analysis.decision.setups import arms_by_fact
+from cotenant.plain_text import printable
 from cotenant.report.formats import Format, print_note, print_rows, print_table
 from cotenant.report.wording import words
 
@@ -50,7 +51,7 @@ def print_comparison(judgement: Judgement, form: Format) -> None:
     if form is not Format.TABLE:
         print_rows(_COLUMNS, [[row[name] for name in _COLUMNS] for row in rows], form)
     elif rows:
-        print(_title([run for run in judgement.study.runs if run.points]), end="\n\n")
+        print(printable(_title([run for run in judgement.study.runs if run.points])), end="\n\n")
         # Where there are intervals, a table of their own gives the ratios.
         _print_table(rows, not any(row["ratio_low"] for row in judgement.comparisons))
         print()

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cotenant.report.formats import Format, print_table, printable
+from cotenant.plain_text import printable
+from cotenant.report.formats import Format, print_table
 
 # A row of the view `faults`, added up over a study's rounds.
 Cell = Mapping[str, Any]

@@ -4,15 +4,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from cotenant.plain_text import printable
 from cotenant.planning.sweep import Outcome, Row
-from cotenant.report.formats import (
-    Format,
-    print_json,
-    print_note,
-    print_rows,
-    print_table,
-    printable,
-)
+from cotenant.report.formats import Format, print_json, print_note, print_rows, print_table
 
 _MOST_GROUPS_SHOWN = 10
 _AMOUNTS = {

@@ -14,9 +14,10 @@ from enum import StrEnum
 from types import SimpleNamespace
 from typing import TextIO
 
+from cotenant.plain_text import printable
+
 Row = Sequence[object]
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class Format(StrEnum):
@@ -30,7 +31,8 @@ def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> Non
         names = _distinct(columns)
         print_json([dict(zip(names, row, strict=True)) for row in rows])
     elif form is Format.CSV:
-        print(csv_text(columns, rows), end="")
+        text = csv_text(columns, rows)
+        print(printable(text) if sys.stdout.isatty() else text, end="")
     else:
         print_table(columns, rows)
 
@@ -60,7 +62,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     cells = [[_table_cell(value, decimals) for value in row] for row in rows]
     narrowest = 0
-    for index, name in enumerate(columns):
+    for index, name in enumerate(map(printable, columns)):
         numeric = any(_is_number(row[index]) for row in rows)
         # Text may wrap between words, but no figure or id is ever cut to fit.
         words = [word for text in (name, *(row[index] for row in cells)) for word in text.split()]
@@ -79,11 +81,6 @@ def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
         textwrap.fill(printable(text), 88, initial_indent=bullet, subsequent_indent=indent),
         file=file,
     )
-
-
-def printable(text: str) -> str:
-    """Stored text must not be able to steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def _is_number(value: object) -> bool:

@@ -10,14 +10,19 @@ from urllib.parse import quote
 import httpx
 
 from cotenant.errors import CotenantError, InputError
+from cotenant.paths import bundled_dir
 from cotenant.stack.services import API_SERVER
-from cotenant.stack.state import AIRFLOW_USER, StackState
+from cotenant.stack.state import AIRFLOW_USER, StackState, own_command
 
 _PARSE_LIMIT_S = 120
 
 
 class AirflowDownError(CotenantError):
     """Its API server does not answer, or cannot reach its database."""
+
+
+class LostDagsError(CotenantError):
+    """The REST API has only files parsed of which Airflow knows a DAG."""
 
 
 class AirflowApi:
@@ -46,7 +51,15 @@ class AirflowApi:
     def refresh_dags(self, expected: list[str]) -> None:
         """Has the DAG files parsed again, so that the DAGs and forms follow the templates."""
         asked = datetime.now(UTC)
-        for token in {dag["file_token"] for dag in self.dags().values()}:
+        # A stale DAG still names its file. One that was deleted does not.
+        known = self.get("/dags", limit=100, exclude_stale=False)["dags"]
+        tokens = {dag["relative_fileloc"]: dag["file_token"] for dag in known}
+        files = sorted(path.name for path in (bundled_dir() / "dags").glob("*.py"))
+        if lost := [name for name in files if name not in tokens]:
+            raise LostDagsError(
+                f"Airflow has no DAG of {', '.join(lost)}; `{own_command()} up` brings them back"
+            )
+        for token in map(tokens.get, files):
             self._request("PUT", f"/parseDagFile/{token}", tolerate=HTTPStatus.CONFLICT)
         self.await_dags(expected, parsed_since=asked)
 

@@ -13,6 +13,7 @@ from cotenant.errors import CotenantError
 from cotenant.spec.identity import (
     STUDY_DAG_ID,
     SWEEP_DAG_IDS,
+    is_benchmark,
     mode_of,
     study_run_prefix,
     warehouse_id,
@@ -53,7 +54,9 @@ def start(preview: Preview) -> StartedRun:
     state = _require_airflow()
     require_same_templates(state)
     api = AirflowApi(state)
-    if not api.dags().keys() >= set(expected := dag_ids(catalogue)):
+    expected = dag_ids(catalogue)
+    triggered = filter(is_benchmark, expected) if dag_id == STUDY_DAG_ID else [dag_id]
+    if not api.dags().keys() >= set(triggered):
         api.refresh_dags(expected)
     if api.dags()[dag_id]["is_paused"]:
         raise CotenantError(f"{dag_id} is paused; unpause it at {api.url}/dags/{dag_id}")

@@ -8,14 +8,16 @@ import psutil
 import yaml
 
 from cotenant.paths import cache_dir, home_dir
+from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.devices import Device
 from cotenant.spec.probe_site import SiteProbes
 from cotenant.spec.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site
-from cotenant.spec.templates import Capability, Volume
+from cotenant.spec.templates import Capability, Engine, Volume
 from cotenant.stack.node import LocalNode
 from cotenant.stack.pod_software import MODEL_FILE, PodSoftware
 
 KUBERNETES_CONN_ID = "cotenant_embedded"
+_LLAMACPP_IMAGES = "ghcr.io/ggml-org/llama.cpp:"
 _MAX_DEVICE_CORES = 4
 _MAX_DEVICE_MEMORY_MIB = 4096
 
@@ -75,6 +77,15 @@ def probe_scratch_dir() -> Path:
     return cache_dir() / "probe-scratch"
 
 
+def _llamacpp_engines() -> list[str]:
+    """The node pulls no image, but its own build can stand in for a user's copy of that engine."""
+    engines = Catalogue().readable(Engine)
+    return [
+        "llamacpp",
+        *(each.name for each in engines if each.runtime.image.startswith(_LLAMACPP_IMAGES)),
+    ]
+
+
 def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
     python = RuntimeOverride(image=node.image, program=str(software.python))
     server = RuntimeOverride(image=node.image, program=str(software.llama_server))
@@ -85,7 +96,8 @@ def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
     )
     site = embedded_site(node).model_copy(
         update={
-            "runtimes": {"llamacpp": server, "aiperf": python, "collector": python},
+            "runtimes": dict.fromkeys(_llamacpp_engines(), server)
+            | {"aiperf": python, "collector": python},
             "models": {software.workload.model: files},
         }
     )

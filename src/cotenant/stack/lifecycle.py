@@ -16,7 +16,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.site import Site
 from cotenant.spec.study import dag_ids
 from cotenant.stack import airflow_services, postgres
-from cotenant.stack.airflow_api import AirflowApi
+from cotenant.stack.airflow_api import AirflowApi, LostDagsError
 from cotenant.stack.clusters import cluster_at
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, write_embedded_site
@@ -146,10 +146,13 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
         airflow_services.start_airflow(state, env, spare_cores)
         for name in AIRFLOW_SERVICES:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
-        if parses_unasked:
-            api.await_dags(dag_ids(Catalogue()), parsed_since=began)
-        else:
-            api.refresh_dags(dag_ids(Catalogue()))
+        if not parses_unasked:
+            with contextlib.suppress(LostDagsError):
+                return api.refresh_dags(dag_ids(Catalogue()))
+            # A new processor parses every file.
+            daemon(DAG_PROCESSOR).stop(grace_s=3)
+            airflow_services.start_airflow(state, env, spare_cores)
+        return api.await_dags(dag_ids(Catalogue()), parsed_since=began)
 
 
 @contextlib.contextmanager

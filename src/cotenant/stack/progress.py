@@ -1,17 +1,24 @@
 """Progress messages, on standard error so that standard output holds results alone."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.text import Text
 
-_console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+from cotenant.plain_text import printable
+
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def say(message: str) -> None:
-    _console.print(message)
+    _console.print(printable(message))
+
+
+def say_each(messages: Iterable[str]) -> None:
+    for message in messages:
+        say(message)
 
 
 @contextmanager
@@ -20,6 +27,6 @@ def step(what: str) -> Iterator[None]:
     started = time.monotonic()
     if not _console.is_terminal:
         say(f"{what} ...")
-    with _console.status(Text(what)):
+    with _console.status(Text(printable(what))):
         yield
     say(f"{what}: done in {time.monotonic() - started:.0f} s")

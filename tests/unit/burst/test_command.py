@@ -130,6 +130,21 @@ def test_bad_options_are_refused(burst, words, message):
     assert message in err
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--waiting-factor 1,25", "1,25 is read as two values; for one, write 1.25"),
+        ("--fractions 0.1", "fractions has no effect without fractional_pct"),
+        ("--waiting-policy zero --waiting-factor 2", "waiting_factor has no effect"),
+        ("--cluster-size 1,25 --waiting-factor 1 25 --fractions 0.1 --fractional-pct 5", None),
+    ],
+)
+def test_what_may_not_do_what_was_meant_is_said(burst, words, message):
+    code, _, err = burst(f"{SMALL} {words}")
+    assert code == 0
+    assert message in err if message else "two values" not in err and "no effect" not in err
+
+
 def test_the_table_shows_only_what_varies(burst):
     _, out, _ = burst(f"{SMALL} --cluster-size 2 3")
     header = out.splitlines()[0]

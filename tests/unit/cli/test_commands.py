@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from cotenant.report.formats import Format, print_rows
+from cotenant.stack.progress import say
 
 
 def test_modes_lists_every_mode(cotenant):
@@ -118,6 +119,15 @@ def test_text_stays_text_in_every_format(capsys):
     assert json.loads(capsys.readouterr().out) == [{"a": "=1+1", "a_2": rows[0][1], "n": -1.5}]
     print_rows(columns, rows, Format.TABLE)
     assert r"[red]x\x1b[2J" in capsys.readouterr().out
+
+
+def test_text_cannot_steer_the_terminal_from_a_heading_a_message_or_csv(capsys, monkeypatch):
+    text = "[red]:smile:\x1b]0;x\x07\u202e\udcff"
+    print_rows([text], [[text]], Format.TABLE)
+    say(text)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    print_rows(["a"], [[text]], Format.CSV)
+    assert "".join(capsys.readouterr()).count(r"[red]:smile:\x1b]0;x\x07\u202e\udcff") == 4
 
 
 def test_analyze_finds_the_same_requests_within_an_slo_as_aiperf(cotenant, aiperf_samples):

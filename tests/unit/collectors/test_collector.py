@@ -153,13 +153,14 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
     assert {module.split(".")[0] for module in imported} <= available
 
 
-@pytest.mark.parametrize("probes", [[], ["vmstat"]])
-def test_a_run_ships_no_program_of_a_power_run_but_all_that_its_own_need(catalogue, probes):
-    plan = plan_run(catalogue, "cpu_shared", {"site": "example", "probes": probes})
+@pytest.mark.parametrize("watchers", [[], ["a probe"]])
+def test_a_run_ships_no_program_of_a_power_run_but_all_that_its_own_need(catalogue, watchers):
+    plan = plan_run(catalogue, "cpu_shared", {"site": "example"})
+    plan = plan.model_copy(update={"watchers": watchers})
     shipped = programs_of_run(plan)
     left_out = pod_programs().keys() - shipped.keys()
     assert {"power_collector.py", "clock_keeper.py", "stress.sh", "stress_tensor.ptx"} <= left_out
-    assert ("probe_runner.sh" in shipped) == bool(probes)
+    assert ("probe_runner.sh" in shipped) == bool(watchers)
     for name in left_out:
         needs_it = re.compile(rf"(from|import) {name.removesuffix('.py')}\b|{re.escape(name)}")
         assert not [other for other, source in shipped.items() if needs_it.search(source)], name

@@ -3,15 +3,17 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
 from cotenant.cli.options import FormatOption
 from cotenant.cli.plan.keeping import ReportOption, SaveOption, check_report_path, keep
+from cotenant.cli.plan.lists import DECIMALS
 from cotenant.cli.plan.measured import StudyOption, measured_behaviours
 from cotenant.cli.plan.running import WorkersOption, run_with_progress
-from cotenant.report.formats import Format, print_rows, print_table, printable
+from cotenant.plain_text import printable
+from cotenant.report.formats import Format, print_rows, print_table
 from cotenant.spec.burst_options import BurstOptions
 from cotenant.spec.identity import IDEAL_MODE
 
@@ -43,7 +45,7 @@ def _with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
         defaults = field.default if is_list else [field.default]
         option = typer.Option(
             help=field.description,
-            metavar="LIST" if is_list else "VALUE",
+            metavar=_metavar(field.annotation),
             rich_help_panel=panel,
             show_default=" ".join(str(each).removesuffix(".0") for each in defaults) or False,
         )
@@ -54,6 +56,13 @@ def _with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
         own.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
     command.__dict__["__signature__"] = inspect.Signature(own)
     return command
+
+
+def _metavar(annotation: object) -> str:
+    if get_origin(annotation) is not list:
+        return "VALUE"
+    [item] = get_args(annotation)
+    return DECIMALS if float in get_args(item) else "LIST"
 
 
 def _detail(name: str, text: str, metavar: str | None = None) -> Any:
@@ -86,12 +95,13 @@ def burst(
 ) -> None:
     """Simulate a job queue that overflows to the cloud: cost against waiting, for each policy.
 
-    Times are in hours. Each LIST is an axis of the grid: --cluster-size 8 16.
+    Times are in hours. Each list is an axis of the grid: --cluster-size 8 16.
     """
     from cotenant.cli.plan.burst_detail import Detail
     from cotenant.planning.burst.sweep import BurstSweep
     from cotenant.planning.sweep import Simulation
     from cotenant.planning.table import InputFile
+    from cotenant.stack.progress import say_each
 
     set_options = {name: value for name, value in given.items() if value is not None}
     options = BurstOptions.parse(set_options, "the options")
@@ -100,9 +110,9 @@ def burst(
     file = InputFile.read(jobs) if jobs else None
     behaviours = measured_behaviours(options.mode, study)
     sweep = BurstSweep(options, file, behaviours, detail.observe if detail.is_wanted else None)
-    _say(sweep.notes)
+    say_each(sweep.notes)
     detail.prepare(len(sweep.cases))
-    sweep.load_kernel(lambda: _say(["Compiling the simulator. This happens only once."]))
+    sweep.load_kernel(lambda: say_each(["Compiling the simulator. This happens only once."]))
     if detail.verbose:
         outcomes = [sweep.run(case) for case in range(len(sweep.cases))]
     else:
@@ -122,13 +132,6 @@ def burst(
     used = list(behaviours.values())
     settings = options.model_dump()
     keep(Simulation("burst", settings, inputs, used, outcomes, sweep.notes), save, report)
-
-
-def _say(notes: Sequence[str]) -> None:
-    from cotenant.stack.progress import say
-
-    for note in notes:
-        say(printable(note))
 
 
 def _print_summary(outcomes: "Sequence[Outcome]", cpu_modes: Sequence[str]) -> None:

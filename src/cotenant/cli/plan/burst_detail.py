@@ -15,7 +15,7 @@ from cotenant.errors import InputError
 from cotenant.planning.burst import history
 from cotenant.planning.burst.simulation import Run
 from cotenant.planning.sweep import stop_if_abandoned
-from cotenant.report.formats import csv_text, printable
+from cotenant.report.formats import csv_text
 from cotenant.stack.progress import say
 
 # A queue that grows without end has snapshots that grow with the square of the jobs.
@@ -73,7 +73,7 @@ class Detail:
             text = csv_text(["case", *rows[0]], numbered)
             with self._writing():
                 (self.folder / "results.csv").write_text(text, "utf-8", errors="replace")
-            say(printable(f"Wrote {self.folder.absolute()}"))
+            say(f"Wrote {self.folder.absolute()}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -113,10 +113,6 @@ def _write_queues(path: Path, run: Run) -> None:
         for time, queue in history.queues(run):
             stop_if_abandoned()
             if (written := written + len(queue)) > MAX_SNAPSHOT_JOBS:
-                say(
-                    printable(
-                        f"{path} ends at {time:g} h, at its limit of {MAX_SNAPSHOT_JOBS} jobs."
-                    )
-                )
+                say(f"{path} ends at {time:g} h, at its limit of {MAX_SNAPSHOT_JOBS} jobs.")
                 return
             file.write(f"{time},{len(queue)},{' '.join(map(str, queue))}\n")

@@ -5,23 +5,26 @@ Register with `app.command(cls=ListCommand)`, and type such options as lists.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
+from cotenant.cli.options import warn
 from cotenant.errors import InputError
 from cotenant.spec.fields import may_be_one_number
 
 _OPTION = re.compile(r"--|-[A-Za-z]")
 # 0,25, but not the two states of a switch.
 _DECIMAL_COMMA = re.compile(r"0,(?!1$)\d+")
+# The metavar of a list of decimal numbers, in which 1,25 may be meant as 1.25.
+DECIMALS = "NUMBERS"
 
 
 class ListCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = {
-            name
+            name: param.metavar == DECIMALS
             for param in self.get_params(ctx)
             if isinstance(param, TyperOption) and param.multiple
             for name in param.opts
@@ -29,7 +32,8 @@ class ListCommand(TyperCommand):
         return super().parse_args(ctx, list(_repeated(args, options)))
 
 
-def _repeated(words: list[str], options: set[str]) -> Iterator[str]:
+def _repeated(words: list[str], options: Mapping[str, bool]) -> Iterator[str]:
+    """`options` are those that take a list, each with whether that is of decimals."""
     name = ""
     for place, word in enumerate(words):
         values = [word]
@@ -42,6 +46,8 @@ def _repeated(words: list[str], options: set[str]) -> Iterator[str]:
             raise InputError(f"{name} needs a value")
         for value in values:
             yield from (f"{name}={part}" for part in _parts(value, name))
+            if options[name] and (both := re.fullmatch(r"(\d+),(\d+)", value)):
+                warn(f"{name} {value} is read as two values; for one, write {both[1]}.{both[2]}")
 
 
 def _parts(value: str, name: str) -> list[str]:

@@ -1,19 +1,18 @@
 """The `plan place` command."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cotenant.cli.options import FormatOption, KubeconfigOption
+from cotenant.cli.options import FormatOption, KubeconfigOption, warn
 from cotenant.cli.plan.keeping import ReportOption, SaveOption, check_report_path, keep
 from cotenant.cli.plan.measured import ModeOption, StudyOption, measured_behaviours
 from cotenant.cli.plan.own_cluster import ClusterOption, SiteOption
 from cotenant.cli.plan.running import WorkersOption, run_with_progress
 from cotenant.errors import InputError
-from cotenant.report.formats import Format, csv_text, print_json, print_rows, print_table, printable
+from cotenant.report.formats import Format, csv_text, print_json, print_rows, print_table
 
 if TYPE_CHECKING:
     from cotenant.planning.behaviour import Behaviour
@@ -82,7 +81,7 @@ def place(
     behaviours = measured_behaviours(options.mode, study)
     sweep = PlaceSweep(options, read.nodes, read.pods, behaviours)
     for note in sweep.notes:
-        print(printable(f"warning: {note}"), file=sys.stderr)
+        warn(note)
     if answer := read.stranded():
         print_before_results(answer, form)
 

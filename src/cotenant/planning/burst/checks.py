@@ -10,7 +10,7 @@ from cotenant.planning.burst.jobs import Flags, Jobs
 from cotenant.planning.burst.point import Point
 from cotenant.planning.burst.waiting import FILTER_CPU, UNLIMITED_HOURS
 from cotenant.planning.burst.workloads import Workloads
-from cotenant.spec.burst_options import OFF
+from cotenant.spec.burst_options import OFF, BurstOptions
 from cotenant.spec.identity import IDEAL_MODE
 
 MAX_PIECES = 50_000_000
@@ -46,6 +46,19 @@ def check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
             f"is counted but not held. See {workloads.where(int(uneven.argmax()), 'gpus')}."
         )
     return notes
+
+
+def idle_options(options: BurstOptions, points: Sequence[Point]) -> Iterator[str]:
+    """Notes on options that are set, but that no point reads."""
+    has_factor = any(point.waiting_policy not in ("zero", "infinite") for point in points)
+    is_read = {
+        "fractions": (any(options.fractional_pct), "fractional_pct"),
+        "waiting_factor": (has_factor, "a policy other than zero and infinite"),
+        "waiting_budget": (has_factor, "a policy other than zero and infinite"),
+    }
+    for name, (read, needed) in is_read.items():
+        if not read and getattr(options, name) != BurstOptions.model_fields[name].default:
+            yield f"{name} has no effect without {needed}."
 
 
 def _check_warmup(count: int, warmup: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from cotenant.errors import InputError
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.burst import metrics
-from cotenant.planning.burst.checks import check_jobs
+from cotenant.planning.burst.checks import check_jobs, idle_options
 from cotenant.planning.burst.grid import make_grid
 from cotenant.planning.burst.point import Point
 from cotenant.planning.burst.simulation import Run, load_kernel, simulate
@@ -39,7 +39,12 @@ class BurstSweep:
         )
         of_file = workloads.file.notes if workloads.file else ()
         # Sentences for the user.
-        self.notes = [*of_file, *left_out, *check_jobs(workloads, self._points)]
+        self.notes = [
+            *of_file,
+            *left_out,
+            *idle_options(options, self._points),
+            *check_jobs(workloads, self._points),
+        ]
         self.cases: Sequence[Row] = [point._asdict() for point in self._points]
         self._jobs = lru_cache(maxsize=2)(workloads.make)
         self._cost = lru_cache(maxsize=None)(self._cloud_cost)
