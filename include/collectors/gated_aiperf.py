@@ -1,4 +1,4 @@
-"""AIPerf's own command line, made to stop at the load agent's gate around each phase.
+"""Makes AIPerf stop at the load agent's gate around each phase.
 
 AIPerf has no barrier between processes. Its profiler hook could act as one, but only on the model
 server's own address, which would put a proxy in the path of every measured request. So this wraps
@@ -14,19 +14,25 @@ import http.client
 import json
 import os
 import time
-from functools import partial
+from collections.abc import Callable
+from functools import partial, partialmethod
 from typing import Any
 
-from aiperf.cli import app
 from aiperf.timing.phase.runner import PhaseRunner
 
 _run_phase = PhaseRunner.run
 
 
-def _tell_agent(action: str, **message: object) -> Any:
-    connection = http.client.HTTPConnection("127.0.0.1", int(os.environ["COTENANT_GATE_PORT"]))
+def install_gate(port: int, tenant: str) -> None:
+    """Before AIPerf forks its services."""
+    tell_agent = partial(_tell_agent, port, tenant)
+    PhaseRunner.run = partialmethod(_run_phase_gated, tell_agent, os.getpid())
+
+
+def _tell_agent(port: int, tenant: str, action: str, **message: object) -> Any:
+    connection = http.client.HTTPConnection("127.0.0.1", port)
     try:
-        body = json.dumps({"tenant": os.environ["COTENANT_TENANT"], **message})
+        body = json.dumps({"tenant": tenant, **message})
         connection.request("POST", f"/{action}", body)
         response = connection.getresponse()
         if response.status != 200:
@@ -48,10 +54,13 @@ async def _send_on_schedule(runner: Any, schedule: dict[str, Any]) -> None:
     runner._progress.all_credits_sent_event.set()
 
 
-async def _run_phase_gated(runner: Any, *args: Any, **kwargs: Any) -> Any:
+async def _run_phase_gated(
+    runner: Any, tell_agent: Callable[..., Any], root_pid: int, *args: Any, **kwargs: Any
+) -> Any:
     name, duration_s = runner._config.phase_name, runner._config.expected_duration_sec
+    pids = {"root_pid": root_pid, "timer_pid": os.getpid()}
     schedule = await asyncio.to_thread(
-        _tell_agent, "arrive", phase=name, duration_s=duration_s, timer_pid=os.getpid()
+        tell_agent, "arrive", phase=name, duration_s=duration_s, **pids
     )
     if schedule:
         strategy = runner._build_strategy()
@@ -72,12 +81,5 @@ async def _run_phase_gated(runner: Any, *args: Any, **kwargs: Any) -> Any:
             "asked_tokens": schedule.get("asked_tokens"),
         }
     completed = stats.requests_completed
-    await asyncio.to_thread(_tell_agent, "leave", phase=name, account=account, completed=completed)
+    await asyncio.to_thread(tell_agent, "leave", phase=name, account=account, completed=completed)
     return stats
-
-
-# At import, so that AIPerf's child processes get it however they are started.
-PhaseRunner.run = _run_phase_gated
-
-if __name__ == "__main__":
-    app()

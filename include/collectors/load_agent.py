@@ -11,12 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from load_batch import Batch
+from load_generator import Starter
 from pod_server import Action, Message, Outbox, serve
 
 
 class LoadAgent:
-    def __init__(self, outbox: Outbox, port: int) -> None:
-        self._outbox, self._port = outbox, port
+    def __init__(self, outbox: Outbox, starter: Starter) -> None:
+        self._outbox, self._starter = outbox, starter
         self._lock = threading.Lock()
         self._batches: dict[str, Batch] = {}
 
@@ -24,6 +25,7 @@ class LoadAgent:
         return {
             "describe": lambda _: {"aiperf": version("aiperf")},
             "clock": lambda _: {"time_ns": time.time_ns()},
+            "batches": lambda _: {"names": list(self._batches)},
             "start": self._start,
             "schedule": lambda request: self._current.schedule(**request),
             "run_phase": lambda request: {"done": self._current.run_phase(**request)},
@@ -43,7 +45,7 @@ class LoadAgent:
             if name not in self._batches:
                 folder = self._outbox.root / name
                 self._batches[name] = Batch(
-                    request["configs"], request.get("files", {}), folder, self._port
+                    request["configs"], request.get("files", {}), folder, self._starter
                 )
 
 
@@ -55,7 +57,8 @@ def main(settings: Message) -> None:
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     outbox = Outbox(Path(settings["folder"]))
-    serve(settings["port"], outbox, LoadAgent(outbox, settings["port"]).actions())
+    starter = Starter(settings.get("tokenizers", []), settings["port"])
+    serve(settings["port"], outbox, LoadAgent(outbox, starter).actions())
 
 
 if __name__ == "__main__":

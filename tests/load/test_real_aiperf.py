@@ -1,6 +1,8 @@
 """The load agent and the real AIPerf, against servers that misbehave."""
 
 import json
+import subprocess
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ from cotenant.analysis.validity import flag_point
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
 from cotenant.cluster.clock import measure_offset
 from cotenant.cluster.load_batch import LoadBatch
+from cotenant.stack.pod_software import obtain_pod_software
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server
@@ -91,3 +94,23 @@ def test_no_tenant_starts_a_phase_before_all_have_ended_the_last(measured):
 
 def test_the_agents_clock_is_found_to_be_this_machines(measured):
     assert abs(measured.clock.offset_ms) <= measured.clock.uncertainty_ms
+
+
+@pytest.mark.long
+def test_a_forked_aiperf_makes_the_prompts_that_a_plain_one_makes(measured, tmp_path):
+    config = json.loads(measured.export["load-1/export/tenant-2/config.json"])
+    with stub_server() as server, tempfile.TemporaryDirectory() as scratch:
+        [config["benchmark"]["endpoint"]["url"]] = urls_of(server).values()
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        aiperf = obtain_pod_software().python.with_name("aiperf")
+        command = [aiperf, "profile", "--config", "config.json"]
+        subprocess.run(command, cwd=tmp_path, env={"TMPDIR": scratch}, check=True)
+    forked, plain = (
+        [each["payloads"] for each in json.loads(inputs)["data"]]
+        for inputs in (
+            measured.export["load-1/export/tenant-2/inputs.json"],
+            (tmp_path / "inputs.json").read_bytes(),
+        )
+    )
+    assert forked == plain
+    assert len(plain) > 100

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from cotenant.cluster.aiperf_config import tokenizer_configs
 from cotenant.cluster.model_access import (
     host_volumes,
     hub_access,
@@ -60,7 +61,8 @@ def load_pod(plan: RunPlan, attempt: Attempt, elsewhere: bool = False) -> Manife
     """One pod for all tenants' AIPerf processes, so that they share a clock and a gate."""
     with_host_paths = not elsewhere or load_needs_host_paths(plan)
     volumes = [*(host_volumes(plan) if with_host_paths else []), *tokenizer_volumes(plan)]
-    pod = agent_pod(plan, attempt, LOAD, "load_agent.py", {"cores": plan.site.load_cores}, volumes)
+    settings = {"cores": plan.site.load_cores, "tokenizers": tokenizer_configs(plan)}
+    pod = agent_pod(plan, attempt, LOAD, "load_agent.py", settings, volumes)
     pod = with_container(pod, hub_access(plan, volumes, *tokenizers(plan)))
     if elsewhere:
         ours = pod["spec"]["nodeSelector"][HOSTNAME_LABEL]

@@ -68,19 +68,28 @@ def synthetic(params: RunParams, entries: int) -> Config:
     }
 
 
+def tokenizer_configs(plan: RunPlan) -> list[Config]:
+    each = [_tokenizer(plan.for_place(place)) for place in range(plan.params.tenants)]
+    return [config for index, config in enumerate(each) if config not in each[:index]]
+
+
+def _tokenizer(plan: RunPlan) -> Config:
+    tokenizer = {"name": plan.files.tokenizer}
+    if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
+        tokenizer["revision"] = plan.workload.revision
+    return tokenizer
+
+
 def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Config]) -> Config:
     # Each of a trace's requests has a length of its own.
     forced = {"ignore_eos": True} | (
         {} if plan.trace else {"min_tokens": plan.params.output_tokens}
     )
-    tokenizer = {"name": plan.files.tokenizer}
-    if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
-        tokenizer["revision"] = plan.workload.revision
     return {
         "random_seed": seed,
         "benchmark": {
             "model": plan.workload.name,
-            "tokenizer": tokenizer,
+            "tokenizer": _tokenizer(plan),
             "endpoint": {
                 "url": url,
                 "type": "chat",

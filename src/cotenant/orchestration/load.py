@@ -17,6 +17,7 @@ from cotenant.cluster.clock import measure_offset
 from cotenant.cluster.load_batch import LoadBatch, PodFile
 from cotenant.cluster.naming import COLLECTOR, LOAD
 from cotenant.cluster.scheduled_batch import ScheduledBatch, TraceBatch
+from cotenant.errors import CotenantError
 from cotenant.orchestration.probe_watchers import Watchers
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import now_and_then, store_samples
@@ -57,6 +58,8 @@ class Agenda:
 def measure(attempt: LiveAttempt, agenda: Agenda) -> None:
     (watchers := Watchers(attempt)).await_start()
     with attempt.pods.agent(LOAD) as agent, attempt.pods.agent(COLLECTOR) as collector:
+        if agent.call("batches")["names"]:
+            raise CotenantError("This attempt has had its load already. Clear the whole DAG run.")
         attempt.add_versions(agent.call("describe") | {"aiperf_image": image_of(attempt, LOAD)})
         note_load_node(attempt, agent, collector)
         batches = _batches(attempt, agent)

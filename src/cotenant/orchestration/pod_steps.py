@@ -18,11 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 def start_observers(attempt: LiveAttempt, create: Create) -> None:
-    """The collector and any probes, so that a run without probes pays for no task of theirs."""
+    """Also any probes and the load pod, since a task of their own would keep the device waiting."""
     plan = attempt.plan
     if barred := why_no_host_pid(attempt.run.cluster, plan, attempt.identity):
         logger.warning("The collector keeps to device-level metrics: %s", barred)
     create(COLLECTOR, collector_pod(plan, attempt.identity, not barred))
+    # Now, so that AIPerf gets ready while the tenants load their model.
+    if plan.is_search or not set(plan.levels) <= set(attempt.run.row.sound_levels()):
+        _start_load_pod(attempt, create)
     with attempt.pods.agent(COLLECTOR) as collector:
         attempt.add_versions(collector.call("describe"))
         if plan.on_gpu:
@@ -50,10 +53,15 @@ def drive_load(attempt: LiveAttempt, create: Create) -> None:
     if not (agenda := Agenda(attempt)).levels:
         logger.info("An earlier attempt has measured every level")
         return
+    if attempt.pods.pod(LOAD) is None:
+        _start_load_pod(attempt, create)
+    measure(attempt, agenda)
+
+
+def _start_load_pod(attempt: LiveAttempt, create: Create) -> None:
     if stays := why_load_stays(attempt.run.cluster, attempt.plan):
         logger.info("The load pod runs on the device's node: %s", stays)
     create(LOAD, load_pod(attempt.plan, attempt.identity, not stays))
-    measure(attempt, agenda)
 
 
 def try_faults(attempt: LiveAttempt, create: Create) -> None:

@@ -1,0 +1,118 @@
+"""Does the slow part of AIPerf's start once, and then forks an AIPerf for each line of its input.
+
+Alone, each AIPerf imports `transformers` twice and tokenizes a corpus of 5 MB before its first
+request. Here that is done for all of them, and while the tenants still load their model.
+"""
+
+import gc
+import importlib
+import json
+import os
+import sys
+import traceback
+from array import array
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partialmethod
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from aiperf.cli import app
+from aiperf.common.enums import PromptCorpus
+from aiperf.common.tokenizer import Tokenizer
+from aiperf.dataset.generator.prompt import PromptGenerator
+from gated_aiperf import install_gate
+from pod_server import Message
+
+# What each of AIPerf's processes would import for itself.
+_SERVICE_MODULES = (
+    "aiperf.cli_commands.profile",
+    "aiperf.cli_runner",
+    "aiperf.controller.system_controller",
+    "aiperf.dataset.dataset_manager",
+    "aiperf.records.record_processor_service",
+    "aiperf.records.records_manager",
+    "aiperf.timing.manager",
+    "aiperf.workers.worker",
+    "transformers.models.auto.tokenization_auto",
+)
+
+
+def _tokenize_corpus(tokenizer: Message) -> "array[int]":
+    loaded = Tokenizer.from_pretrained(
+        tokenizer["name"], revision=tokenizer.get("revision", "main")
+    )
+    generator = SimpleNamespace(_corpus=PromptCorpus.SONNET, tokenizer=loaded, debug=lambda _: None)
+    PromptGenerator._initialize_corpus(generator)
+    return array("I", generator._tokenized_corpus)
+
+
+class Corpora:
+    """AIPerf's corpus, as each tokenizer cuts it."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[str, array[int] | None] = {}
+
+    def of(self, tokenizer: Message) -> "array[int] | None":
+        key = json.dumps(tokenizer, sort_keys=True)
+        if key not in self._tokens:
+            try:
+                # Elsewhere, since a tokenizer's threads and connections must not be forked.
+                with ProcessPoolExecutor(1) as pool:
+                    self._tokens[key] = pool.submit(_tokenize_corpus, tokenizer).result()
+            except Exception:  # noqa: BLE001 - AIPerf then tries for itself, and says what is wrong.
+                traceback.print_exc()
+                self._tokens[key] = None
+        return self._tokens[key]
+
+
+def _take_corpus(generator: Any, tokens: "array[int]") -> None:
+    generator._tokenized_corpus, generator._corpus_size = tokens.tolist(), len(tokens)
+
+
+def _become_aiperf(order: Message, corpus: "array[int] | None") -> NoReturn:
+    os.chdir(order["folder"])
+    with Path(os.devnull).open() as nothing, Path("console.log").open("ab") as console:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(console.fileno(), 1)
+        os.dup2(console.fileno(), 2)
+    install_gate(order["gate_port"], order["tenant"])
+    if corpus:
+        PromptGenerator._initialize_corpus = partialmethod(_take_corpus, corpus)
+    # AIPerf notes its command line in its export.
+    sys.argv = ["aiperf", "profile", "--config", "config.json"]
+    sys.exit(app())
+
+
+def _run_and_note_exit(order: Message, corpus: "array[int] | None") -> NoReturn:
+    if not (pid := os.fork()):
+        _become_aiperf(order, corpus)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    Path(order["exit_file"]).write_text(f"{code}\n")
+    os._exit(0)
+
+
+def _bury_the_ended() -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def main(tokenizers: list[Message]) -> None:
+    for name in _SERVICE_MODULES:
+        importlib.import_module(name)
+    corpora = Corpora()
+    for tokenizer in tokenizers:
+        corpora.of(tokenizer)
+    # Or a collection in any of the processes would copy all that they share.
+    gc.freeze()
+    for order in map(json.loads, sys.stdin):
+        _bury_the_ended()
+        corpus = corpora.of(order["tokenizer"])
+        if not os.fork():
+            _run_and_note_exit(order, corpus)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
