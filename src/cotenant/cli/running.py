@@ -11,7 +11,8 @@ from cotenant.cli.stack import say_where_things_are
 from cotenant.errors import CotenantError
 from cotenant.report.formats import Format, print_rows
 
-_DEMO_FAULT = {"faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
+# One load level, since a shorter point would hold too few requests on a slow machine.
+_DEMO = {"concurrency": [2], "faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
 
 
 def demo(form: FormatOption = Format.TABLE) -> None:
@@ -31,7 +32,7 @@ def demo(form: FormatOption = Format.TABLE) -> None:
         if mode.device_kind == site.device.kind and (gap := site_gap(site, mode)):
             say(f"Leaving out {mode.name}: {gap}")
     try:
-        _trigger(STUDY_DAG_ID, _DEMO_FAULT, wait=True, form=form)
+        _trigger(STUDY_DAG_ID, _DEMO, wait=True, form=form)
     finally:
         with suppress(CotenantError):  # Airflow may be down, and the first error says so.
             say_where_things_are()

@@ -33,7 +33,8 @@ def inject_faults(attempt: LiveAttempt, create: Create) -> None:
             for case in {FaultCase(victim, fault, 1) for victim in plan.params.victims} - settled:
                 rows.add(case, TrialResult("not_applicable", reason))
     cast, doubts = Cast(attempt, create), []
-    for case in (case for case in plan.fault_cases if case not in settled):
+    cases = [case for case in plan.fault_cases if case not in settled]
+    for case in cases:
         attempt.require_store()
         cast.restore(case.victim)
         result = _try(attempt, cast, case)
@@ -41,7 +42,9 @@ def inject_faults(attempt: LiveAttempt, create: Create) -> None:
         _log(case, result)
         with attempt.pods.agent(COLLECTOR) as collector:
             store_samples(attempt, collector)
-        _clear_up(attempt, cast, case, result)
+        # After the last trial the teardown clears up, unless there is a replacement to time.
+        if case != cases[-1] or not all(each.harm.survived for each in result.neighbours):
+            _clear_up(attempt, cast, case, result)
         doubts += [f"{case.name}: {result.reason}"] * (result.verdict == "inconclusive")
     if doubts:
         raise CotenantError(f"These fault trials are inconclusive: {'; '.join(doubts)}")
