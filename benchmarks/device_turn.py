@@ -1,0 +1,42 @@
+"""One turn on the device: a mode, five levels and two tenants, and what it cost."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+LEVELS = (2, 4, 6, 8, 10)
+DURATION_S = 20
+TENANTS = 2
+TOKENS_IN = TOKENS_OUT = 16
+
+
+class Request(NamedTuple):
+    level: int
+    tenant: str
+    start_ns: int
+    end_ns: int
+
+
+class Turn(NamedTuple):
+    held_s: float
+    # From a point's last response to the next one's first request.
+    gaps_s: list[float]
+    # At each point, between the tenants' first requests.
+    spreads_ms: list[float]
+
+
+def turn_of(held_s: float, succeeded: Iterable[Request]) -> Turn:
+    firsts: dict[int, dict[str, int]] = defaultdict(dict)
+    ends: dict[int, int] = defaultdict(int)
+    for level, tenant, start_ns, end_ns in succeeded:
+        firsts[level][tenant] = min(firsts[level].get(tenant, start_ns), start_ns)
+        ends[level] = max(ends[level], end_ns)
+    if {level: len(own) for level, own in firsts.items()} != dict.fromkeys(LEVELS, TENANTS):
+        raise SystemExit("Not every tenant answered at every level, so the turn gives no figure.")
+    in_order = sorted(ends, key=ends.__getitem__)
+    return Turn(
+        held_s,
+        [(min(firsts[later].values()) - ends[one]) / 1e9 for one, later in pairwise(in_order)],
+        [(max(own.values()) - min(own.values())) / 1e6 for own in firsts.values()],
+    )

@@ -1,0 +1,25 @@
+"""A stack in a home of its own, so that a benchmark leaves nothing in the user's warehouse."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.real_stack import DagRun, RealStack
+
+
+@contextmanager
+def new_home() -> Iterator[RealStack]:
+    with tempfile.TemporaryDirectory(prefix="cotenant-bench-") as folder:
+        os.environ["COTENANT_HOME"] = folder
+        stack = RealStack(Path(folder))
+        try:
+            yield stack
+        finally:
+            stack.command("down")
+
+
+def await_success(run: DagRun) -> None:
+    if run.ending() != "success":
+        raise SystemExit(f"The run failed, so it gives no figure: {run.stored()}")
