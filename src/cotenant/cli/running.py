@@ -6,12 +6,13 @@ from uuid import UUID
 
 import typer
 
-from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
 from cotenant.cli.stack import say_where_things_are
 from cotenant.errors import CotenantError
-from cotenant.report.formats import Format, print_rows, printable
+from cotenant.report.formats import Format, print_rows
 
-_DEMO_FAULT = {"faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
+# One load level, since a shorter point would hold too few requests on a slow machine.
+_DEMO = {"concurrency": [2], "faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
 
 
 def demo(form: FormatOption = Format.TABLE) -> None:
@@ -31,7 +32,7 @@ def demo(form: FormatOption = Format.TABLE) -> None:
         if mode.device_kind == site.device.kind and (gap := site_gap(site, mode)):
             say(f"Leaving out {mode.name}: {gap}")
     try:
-        _trigger(STUDY_DAG_ID, _DEMO_FAULT, wait=True, form=form)
+        _trigger(STUDY_DAG_ID, _DEMO, wait=True, form=form)
     finally:
         with suppress(CotenantError):  # Airflow may be down, and the first error says so.
             say_where_things_are()
@@ -66,6 +67,8 @@ def run(
     from cotenant.spec.validation import canonical
 
     given = read_params(conf, assignments)
+    if wait and dry_run:
+        warn("--wait has no effect with --dry-run")
     if canonical(dag) in SWEEP_DAG_IDS:
         from cotenant.cli.sweeps import run_sweep
 
@@ -128,7 +131,7 @@ def _print_result(url: str, subject_id: UUID, form: Format) -> list[str]:
             return []
         report = Report.of(connection, subject_id, {})
         for arm, reason in report.subject["skipped_arms"].items():
-            say(printable(f"Left out {arm}: {reason}"))
+            say(f"Left out {arm}: {reason}")
         print_result(report, form)
         say(f"\nThe report: {own_command()} report {subject_id.hex[:8]}, or Studies in Airflow")
         causes = [f"{run['arm']}: {run['failure']}" for run in report.runs if run["failure"]]
