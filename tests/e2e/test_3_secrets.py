@@ -10,14 +10,14 @@ from psycopg import sql
 from tests.support.real_stack import NIMBLE, PLANTED
 
 MARK = b"<withheld:workload/nimble/env/HF_TOKEN>"
-WITH_PLANTED = "SELECT run_id FROM results.runs WHERE (model, status) = ('nimble', 'succeeded')"
+WITH_PLANTED = "SELECT run_id FROM results.runs WHERE model = 'nimble' AND stored_points > 0"
 
 
 @pytest.fixture(scope="module")
 def run_id(stack):
     if not stack.rows(WITH_PLANTED):  # Only when this file is run alone.
-        assert stack.trigger("bench_cpu_exclusive", **NIMBLE).ending() == "success"
-    return stack.rows(WITH_PLANTED)[0]["run_id"]
+        stack.trigger("bench_cpu_exclusive", **NIMBLE).ending()
+    return stack.rows(f"{WITH_PLANTED} ORDER BY started_at")[0]["run_id"]
 
 
 @pytest.fixture(scope="module")

@@ -123,7 +123,9 @@ def _phase(
         # AIPerf writes no manifest for a lone phase. The summary's times have no zone, so
         # they give only the length, which is counted back from the last response.
         length = summary.end_time.replace(tzinfo=None) - summary.start_time.replace(tzinfo=None)
-        start_ns = min(start_ns, end_ns - round(length.total_seconds() * NS_PER_S))
+        if (begun_ns := end_ns - round(length.total_seconds() * NS_PER_S)) <= 0:
+            raise InputError(f"{SUMMARY_FILE}: its start_time and end_time cannot both be right")
+        start_ns = min(start_ns, begun_ns)
     unfinished = summary is None or summary.was_cancelled or not summary.is_complete
     return Phase(
         start_ns=start_ns,

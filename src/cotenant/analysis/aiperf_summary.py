@@ -13,14 +13,15 @@ from cotenant.spec.yaml_input import decode_text, read_limited
 
 SUMMARY_FILE = "profile_export_aiperf.json"
 MANIFEST_FILE = "phase_manifest.json"
-_MAX_BYTES = 64 * 2**20
+MAX_JSON_BYTES = 64 * 2**20
 
 T = TypeVar("T")
+_Name = Annotated[str, msgspec.Meta(max_length=500, pattern="^[^\0\ud800-\udfff]*$")]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class ManifestPhase(msgspec.Struct):
-    phase_name: str
+    phase_name: _Name
     start_ns: Timestamp
     end_ns: Timestamp
     total_request_count: int
@@ -35,10 +36,10 @@ class Manifest(msgspec.Struct):
 
 
 class ConfiguredPhase(msgspec.Struct):
-    name: str
+    name: _Name
     duration: Annotated[float, msgspec.Meta(gt=0, le=1e7)] | None = None
-    kind: str | None = None
-    type: str | None = None
+    kind: _Name | None = None
+    type: _Name | None = None
     concurrency: Annotated[int, msgspec.Meta(ge=1, le=10**6)] | None = None
     rate: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     smoothness: float | None = None
@@ -64,7 +65,7 @@ class _Dataset(msgspec.Struct):
 
 
 class _Model(msgspec.Struct):
-    name: str
+    name: _Name
 
 
 class _Models(msgspec.Struct):
@@ -86,14 +87,14 @@ class Scalar(msgspec.Struct):
 
 
 class Latency(msgspec.Struct):
-    unit: str = "ms"
+    unit: _Name = "ms"
     p50: _Amount | None = None
     p99: _Amount | None = None
 
 
 class Summary(msgspec.Struct):
     input_config: _Config = msgspec.field(default_factory=_Config)
-    aiperf_version: str | None = None
+    aiperf_version: _Name | None = None
     start_time: datetime | None = None
     end_time: datetime | None = None
     is_complete: bool = True
@@ -119,11 +120,11 @@ class Summary(msgspec.Struct):
 def read_json(path: Path, shape: type[T]) -> T | None:
     if not path.exists():
         return None
-    text = decode_text(read_limited(path, _MAX_BYTES))
+    text = decode_text(read_limited(path, MAX_JSON_BYTES))
     try:
         # The standard parser names the line of a fault; msgspec then checks the shape.
         return msgspec.convert(json.loads(text), shape)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not whole JSON: {error.msg}") from None
-    except (msgspec.ValidationError, RecursionError) as error:
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not as AIPerf writes it: {error}") from None

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 UNLIMITED = math.inf
 # cgroup v1 has no word for "no limit", only a number near the top of 63 bits.
 _V1_UNLIMITED_BYTES = 2**62
+# Linux can be built for no more.
+_MOST_CORES = 8192
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ def parse_core_list(text: str) -> list[int]:
     cores: list[int] = []
     for part in text.split(","):
         first, _, last = part.partition("-")
+        if not int(first) <= int(last or first) < _MOST_CORES or len(cores) > _MOST_CORES:
+            raise ValueError(f"{text!r:.80} is no list of cores")
         cores += range(int(first), int(last or first) + 1)
     return cores
 
@@ -38,7 +42,7 @@ def parse_cpu_state(output: str) -> CpuState:
             first = {key: values[0] for key, values in lines.items()}
             cores = {core for each in lines["thread_cores"] for core in parse_core_list(each)}
             return CpuState(sorted(cores) or None, _cpu_limit(first), _memory_limit(first))
-    except (ValueError, KeyError, ZeroDivisionError):
+    except (ValueError, KeyError, ArithmeticError):
         pass
     return CpuState(None, None, None)
 
@@ -50,14 +54,21 @@ def _cpu_limit(files: dict[str, str]) -> float | None:
         quota, period = files["cpu.cfs_quota_us"], files["cpu.cfs_period_us"]
     else:
         return _without_controller(files, "cpu")
-    return UNLIMITED if quota in ("max", "-1") else int(quota) / int(period)
+    return UNLIMITED if quota in ("max", "-1") else _amount(quota) / _amount(period)
 
 
 def _memory_limit(files: dict[str, str]) -> float | None:
     limit = files.get("memory.max", files.get("memory.limit_in_bytes"))
     if limit is None:
         return _without_controller(files, "memory")
-    return UNLIMITED if limit == "max" or int(limit) > _V1_UNLIMITED_BYTES else int(limit) / 2**20
+    is_unlimited = limit == "max" or _amount(limit) > _V1_UNLIMITED_BYTES
+    return UNLIMITED if is_unlimited else _amount(limit) / 2**20
+
+
+def _amount(text: str) -> int:
+    if not 0 <= (amount := int(text)) < 2**64:
+        raise ValueError(f"{text!r:.80} is no amount")
+    return amount
 
 
 def _without_controller(files: dict[str, str], controller: str) -> float | None:

@@ -10,6 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cotenant.spec.templates import EngineMetrics
 
+# Past it, a page's numbers are no longer whole.
+_MOST_TOKENS = 2**53
+
 
 class CacheCounters(NamedTuple):
     """In prompt tokens."""
@@ -37,11 +40,19 @@ def kv_cache_tokens(page: str, metrics: EngineMetrics) -> int | None:
     for product in metrics.kv_cache_tokens:
         factors = [_read(page, term.strip()) for term in product.split("*")]
         if all(factors):
-            return math.prod(filter(None, factors))
+            return _if_sound(math.prod(filter(None, factors)))
     return None
 
 
+def _if_sound(tokens: int | None) -> int | None:
+    return tokens if tokens is not None and 0 <= tokens <= _MOST_TOKENS else None
+
+
 def _read(page: str, term: str) -> int | None:
+    return _if_sound(_stated(page, term))
+
+
+def _stated(page: str, term: str) -> int | None:
     try:
         if page.lstrip().startswith("{"):
             return int(reduce(getitem, term.split("."), json.loads(page)))
@@ -55,5 +66,5 @@ def _read(page: str, term: str) -> int | None:
         return (
             int(samples[0].labels[label]) if label else round(sum(each.value for each in samples))
         )
-    except (ValueError, KeyError, TypeError, OverflowError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None

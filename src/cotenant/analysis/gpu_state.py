@@ -1,14 +1,18 @@
 """Parses what the probe sees inside a GPU tenant, and what the collector sees from outside."""
 
 import re
+from typing import Annotated
 
 import msgspec
 
+from cotenant.analysis.strict_json import decode_json
 from cotenant.errors import CotenantError
 
 _PROBE_PREFIX = "cotenant-probe "
 # It is the GPU's process on behalf of its clients. The kernel keeps 15 characters of a name.
 _MPS_SERVER = "nvidia-cuda-mps"
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Mib = Annotated[float, msgspec.Meta(ge=0, le=2**30)]
 
 
 class StartReport(msgspec.Struct):
@@ -31,10 +35,10 @@ class Inside(msgspec.Struct):
     """None means that the value could not be read, which proves nothing either way."""
 
     nvidia_smi: str | None = None
-    devices: int | None = None
+    devices: _Count | None = None
     uuid: str | None = None
-    total_mib: float | None = None
-    sms: int | None = None
+    total_mib: _Mib | None = None
+    sms: _Count | None = None
     mps: bool | None = None
     error: str | None = None
     start: StartReport | None = None
@@ -124,10 +128,10 @@ def parse_inside(printed: str) -> Inside:
     for line in printed.splitlines():
         if (start := line.find(_PROBE_PREFIX)) >= 0:
             try:
-                return msgspec.json.decode(line[start + len(_PROBE_PREFIX) :], type=Inside)
-            except msgspec.DecodeError as error:
+                return decode_json(line[start + len(_PROBE_PREFIX) :].encode(), Inside)
+            except ValueError as error:
                 return Inside(error=str(error))
-    return Inside(error=printed.strip()[-200:] or None)
+    return Inside(error=printed.replace("\0", "").strip()[-200:] or None)
 
 
 def parse_outside(answer: object) -> Outside:

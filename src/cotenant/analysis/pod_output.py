@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cotenant.analysis.aiperf_records import RECORDS_FILE, Timestamp, parse_records
+from cotenant.analysis.aiperf_records import LAST_NS, RECORDS_FILE, Timestamp, parse_records
 from cotenant.analysis.records import Phase, TenantLoad
+from cotenant.analysis.strict_json import decode_json
 from cotenant.errors import InputError
 
 T = TypeVar("T")
+_LONGEST_PHASE_S = 1e7
 
 
 class Sample(msgspec.Struct):
@@ -27,9 +29,13 @@ def parse_phase(files: Mapping[str, bytes], tenant: str, asked_output_tokens: in
         _find(files, tenant, name) for name in (RECORDS_FILE, "phase.json")
     )
     requests = parse_records(files[records_name].splitlines(), records_name)
-    return TenantLoad(
-        tenant, _decode(files[account_name], Phase, account_name, 1), requests, asked_output_tokens
-    )
+    phase = _decode(files[account_name], Phase, account_name, 1)
+    times_ns = (phase.start_ns, phase.end_ns, *(phase.due_ns or ()))
+    if not all(0 < each <= LAST_NS for each in times_ns) or not (
+        0 <= (phase.duration_s or 0) <= _LONGEST_PHASE_S and 0 <= (phase.sent or 0) < 2**31
+    ):
+        raise InputError(f"{account_name}: its times or its count cannot be right")
+    return TenantLoad(tenant, phase, requests, asked_output_tokens)
 
 
 def parse_samples(content: bytes, source: str) -> Iterator[Sample]:
@@ -46,6 +52,6 @@ def _find(files: Mapping[str, bytes], tenant: str, name: str) -> str:
 
 def _decode(line: bytes, shape: type[T], source: str, number: int) -> T:
     try:
-        return msgspec.json.decode(line, type=shape)
-    except msgspec.DecodeError as error:
+        return decode_json(line, shape)
+    except ValueError as error:
         raise InputError(f"{source}, line {number}: {error}") from None

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from cotenant.analysis.strict_json import decode_json
+
 # The runner prints no more of a step's standard output, nor of its standard error.
 MAX_OUTPUT_BYTES = 4 * 2**20
 
@@ -91,7 +93,7 @@ class SectionSplitter:
         if kind == "SETTINGS":
             if self.settings is not None:
                 raise ValueError(line)
-            self.settings, self.started_at = _mapping(rest), time
+            self.settings, self.started_at = decode_json(rest.encode(), dict), time
         elif kind == "SECTION":
             self.damaged += self.unfinished is not None
             self.unfinished = _opened(_mapping(rest), time)

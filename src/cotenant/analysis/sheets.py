@@ -14,6 +14,10 @@ from cotenant.errors import InputError
 
 MAX_TABLE_BYTES = 16 * 2**20
 MAX_ROWS = 20_000
+MAX_COLUMNS = 1000
+# Blank ones too, of which a spreadsheet may save a million.
+MAX_LINES = 5_000_000
+MAX_LINE_CHARS = 2**20
 STRAY_MARKS = "\ufeff\x1a"
 # `sql --format csv` guards with an apostrophe what a spreadsheet would run.
 FORMULA_GUARD = r"^'([=+\-@])"
@@ -23,6 +27,10 @@ NOTHING = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "na
 _SUMMARIES = {"total", "totals", "grand_total", "subtotal", "sum", "average", "avg", "mean"}
 _GROUPED = {mark: rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+" for mark in ".,"}
 _OTHER_MARK = {".": ",", ",": "."}
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 class Line(NamedTuple):
@@ -63,16 +71,21 @@ def read_sheet(text: str, source: str, known: Collection[str], max_rows: int = M
     if len(body) > max_rows:
         raise InputError(f"{source}: past the limit of {max_rows} rows")
     names = column_names(header, source)
-    lines = [_line(number, row, header, names, source) for number, row in body if row != header]
-    if not lines:
+    fitted = {
+        number: fit_to_header(number, row, header, source) for number, row in body if row != header
+    }
+    if not fitted:
         raise InputError(f"{source}: there is no row under the header")
-    used = [
-        name
-        for name, own in zip(names, header, strict=True)
-        if own or any(line.cells[name] for line in lines)
+    used = {
+        name: place
+        for place, name in enumerate(names)
+        if header[place] or any(row[place] for row in fitted.values())
+    }
+    lines = [
+        Line(number, {name: row[place] for name, place in used.items()})
+        for number, row in fitted.items()
     ]
-    kept = [Line(line.number, {name: line.cells[name] for name in used}) for line in lines]
-    return Sheet(source, used, kept, separator)
+    return Sheet(source, list(used), lines, separator)
 
 
 def find_header(text: str, source: str, known: Collection[str]) -> tuple[int, str]:
@@ -81,11 +94,13 @@ def find_header(text: str, source: str, known: Collection[str]) -> tuple[int, st
         raise InputError(f"{source} is not a text file; save it as CSV")
     if not text.strip():
         raise InputError(f"{source}: the file is empty")
+    if max(map(text.count, "\r\n")) > MAX_LINES:
+        raise InputError(f"{source}: past the limit of {MAX_LINES} lines")
     spelled = {name.replace("_", "") for name in known}
     candidates = [
         (len({column_key(cell).replace("_", "") for cell in row} & spelled), -number, separator)
         for separator in _SEPARATORS
-        for number, row in _first_rows(text, separator)
+        for number, row in _first_rows(text[: MAX_LINE_CHARS - 1], separator)
     ]
     recognised, negated, separator = max(candidates, key=lambda each: each[:2], default=(0, 0, ""))
     if not recognised:
@@ -100,12 +115,28 @@ def raw_rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, lis
     # A StringIO would take four bytes a letter.
     content = io.BytesIO(padded.encode(errors="surrogatepass"))
     file = io.TextIOWrapper(content, "utf-8", "surrogatepass", newline="")
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(
+        _short_lines(file), delimiter=separator, skipinitialspace=True, strict=strict
+    )
     try:
         for row in reader:
+            if len(row) > MAX_COLUMNS:
+                if strict and any(row[MAX_COLUMNS:]):
+                    raise _TooLargeError(f"past the limit of {MAX_COLUMNS} columns")
+                del row[MAX_COLUMNS:]
             yield reader.line_num, row
+    except _TooLargeError as error:
+        raise csv.Error(f"line {reader.line_num}: {error}") from None
     except csv.Error as error:
         raise csv.Error(f"line {reader.line_num}: not whole CSV: {error}") from None
+
+
+def _short_lines(file: io.TextIOWrapper) -> Iterator[str]:
+    while line := file.readline(MAX_LINE_CHARS):
+        if len(line) == MAX_LINE_CHARS:
+            yield ""  # So that the reader has counted it.
+            raise _TooLargeError(f"past the limit of {MAX_LINE_CHARS} characters in a line")
+        yield line
 
 
 def clean_row(row: list[str]) -> list[str]:
@@ -142,10 +173,6 @@ def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[s
     for number, row in raw_rows(text, separator, strict):
         if cells := clean_row(row):
             yield number, cells
-
-
-def _line(number: int, row: list[str], header: list[str], names: list[str], source: str) -> Line:
-    return Line(number, dict(zip(names, fit_to_header(number, row, header, source), strict=True)))
 
 
 class Numbers:

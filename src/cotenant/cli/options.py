@@ -35,7 +35,7 @@ def warn(text: str) -> None:
 def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, Any]:
     """`--set` beats the file, and a later `--set` an earlier one."""
     from cotenant.spec.validation import canonical
-    from cotenant.spec.yaml_input import parse_mapping, parse_yaml, read_limited
+    from cotenant.spec.yaml_input import parse_mapping, parse_yaml, read_limited, within_limits
 
     params = parse_mapping(read_limited(conf), str(conf)) if conf else {}
     for assignment in assignments or []:
@@ -44,4 +44,4 @@ def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, A
             raise InputError(f"--set needs KEY=VALUE, such as tenants=2; got {assignment!r}")
         params = {name: kept for name, kept in params.items() if canonical(name) != canonical(key)}
         params[key] = parse_yaml(value, f"--set {key}")
-    return params
+    return within_limits(params, "the params")

@@ -228,7 +228,7 @@ def _read_sheet(text: str, source: str, known: Sequence[str]) -> sheets.Sheet:
         header_line, separator = sheets.find_header(text, source, keys)
     except InputError as error:
         raise InputError(f"{error}; it needs a header with {known[0]}") from None
-    rows = sheets.raw_rows(text, separator, strict=False)
+    rows = sheets.raw_rows(text[: sheets.MAX_LINE_CHARS - 1], separator, strict=False)
     if len(next(row for number, row in rows if number >= header_line)) > _MAX_COLUMNS:
         raise InputError(f"{source}: past the limit of {_MAX_COLUMNS} columns")
     return sheets.read_sheet(text, source, keys, MAX_ROWS)

@@ -11,6 +11,7 @@ from cotenant.spec.params import EQUAL_SHARES, GPU_ONLY_PARAMS, RunParams, parse
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Workload
 from cotenant.spec.validation import match_keys
+from cotenant.spec.yaml_input import within_limits
 
 DEFAULT_MODEL = "smollm2-135m"
 DEFAULT_SUITE = "quick"
@@ -129,7 +130,7 @@ def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) ->
         untouched.pop("site", None)
     return {
         key: value
-        for key, value in conf.items()
+        for key, value in within_limits(dict(conf), "the params").items()
         if key != FORM_MARKER and (key not in untouched or not _is_same(value, untouched[key]))
     }
 

@@ -14,6 +14,8 @@ from cotenant.errors import InputError
 MAX_BYTES = 1024 * 1024
 MAX_VALUES = 20_000
 MAX_DEPTH = 40
+# Postgres stores neither.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class _Constructor(yaml.constructor.SafeConstructor):
@@ -36,6 +38,15 @@ def _number_as_written(loader: "_Loader", node: yaml.ScalarNode) -> object:
 
 
 class _Loader(_Constructor, yaml.SafeLoader):
+    _values = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        # Reading all of a file that is past the limit would take half a minute.
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise RecursionError
+        return super().compose_node(parent, index)
+
     def fetch_flow_collection_start(self, TokenClass: type) -> None:  # noqa: N803 - PyYAML's name.
         # Its scanner takes time by the square of the open brackets.
         if self.flow_level > MAX_DEPTH:
@@ -102,6 +113,27 @@ def parse_mapping(content: bytes, source: str, is_bundled: bool = False) -> dict
         raise InputError(f"{source}: the file is empty")
     if not isinstance(data, dict):
         raise InputError(f"{source}: expected lines of 'key: value', found {type(data).__name__}")
+    return data if is_bundled else within_limits(data, source)
+
+
+def within_limits(data: dict[str, Any], source: str) -> dict[str, Any]:
+    """Holds what was parsed elsewhere, such as a DAG run's conf, to the limits of a file."""
+    pending: list[tuple[object, int]] = [(data, 1)]
+    count, letters = 1, 0
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, str):
+            letters += len(value)
+            if _NOT_TEXT.search(value):
+                raise InputError(f"{source}: a value holds a NUL, or half a surrogate pair")
+        elif isinstance(value, dict | list):
+            count += len(value) * (2 if isinstance(value, dict) else 1)
+            if count > MAX_VALUES or (value and depth >= MAX_DEPTH):
+                raise _too_large(source)
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            pending += [(part, depth + 1) for part in parts]
+        if letters > MAX_BYTES:
+            raise InputError(f"{source}: larger than the limit of {MAX_BYTES // 2**20} MiB")
     return data
 
 

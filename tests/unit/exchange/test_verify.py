@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from cotenant.errors import InputError
+from cotenant.exchange.bundle.table_files import TableData, csv_bytes, is_csv_of
 from cotenant.exchange.bundle.verifying import verify_bundle
 from tests.support.bundles import edit_table, raised, reseal, sha256
 
@@ -134,3 +135,10 @@ def test_what_a_reader_is_told_to_run_is_checked_too(bundle):
     reseal(bundle, run_again="something else")
     assert f"{template.relative_to(bundle)}: not as in any run's plan" in problems(bundle)
     assert "run_again" in problems(bundle)
+
+
+def test_a_cell_stays_one_cell_and_no_formula_in_a_bundles_csv():
+    data = TableData(["failure"], [{"failure": "a\r=cmd()"}, {"failure": "=cmd()"}])
+    assert csv_bytes(data) == b'failure\n"a\r=cmd()"\n\'=cmd()\n'
+    assert is_csv_of(data, b"failure\na\r=cmd()\n'=cmd()\n")
+    assert not is_csv_of(data, b"failure\nb\r=cmd()\n'=cmd()\n")

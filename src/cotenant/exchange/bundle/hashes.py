@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,9 @@ from cotenant.exchange.entries import Row
 from cotenant.spec.yaml_input import read_limited
 
 _MAX_PROVENANCE_BYTES = 256 * 2**20
+MAX_FILE_BYTES = 8 * 2**30
+MAX_FILES = 1_000_000
+MAX_DEPTH = 40
 
 
 class _Listed(msgspec.Struct):
@@ -52,14 +56,26 @@ def check_hashes(folder: Path) -> tuple[Row, list[str]]:
 
 def _hashes(folder: Path) -> tuple[dict[str, str], list[str]]:
     found, problems = {}, []
-    for path in sorted(folder.rglob("*")):
+    for path in sorted(_paths(folder)):
         name = path.relative_to(folder).as_posix()
         try:
             if path.is_symlink() or not (path.is_file() or path.is_dir()):
                 problems.append(f"{name}: not a plain file")
+            elif path.stat().st_size > MAX_FILE_BYTES:
+                problems.append(f"{name}: larger than the limit of {MAX_FILE_BYTES // 2**30} GiB")
             elif path.is_file():
                 with path.open("rb") as file:
                     found[name] = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             problems.append(f"{name}: {error.strerror}")
     return found, problems
+
+
+def _paths(folder: Path) -> Iterator[Path]:
+    """No link is followed."""
+    count = 0
+    for parent, folders, files in os.walk(folder):
+        count += len(files) + len(folders)
+        if count > MAX_FILES or len(Path(parent).relative_to(folder).parts) > MAX_DEPTH:
+            raise InputError(f"{folder}: past the limit of {MAX_FILES} files or {MAX_DEPTH} levels")
+        yield from (Path(parent, name) for name in (*folders, *files))

@@ -12,7 +12,7 @@ from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.bundle.hashes import check_hashes
 from cotenant.exchange.bundle.rerun import own_templates, rerun_of
-from cotenant.exchange.bundle.table_files import csv_bytes, read_parquet
+from cotenant.exchange.bundle.table_files import is_csv_of, read_parquet
 from cotenant.exchange.checks.findings import Findings
 from cotenant.exchange.checks.imported import check_imported
 from cotenant.exchange.checks.judged import check_judged
@@ -57,7 +57,16 @@ def _as_problem(found: Findings, where: str) -> Iterator[None]:
     """Rows that were edited may be of any shape."""
     try:
         yield
-    except (CotenantError, LookupError, ValueError, TypeError, AttributeError, OSError) as error:
+    except (
+        CotenantError,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        OSError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         found.problems.append(f"{where}: {error}")
 
 
@@ -68,7 +77,7 @@ def _read_tables(folder: Path, found: Verification) -> Contents:
             continue
         with _as_problem(found, table_file(name)):
             tables[name] = data = read_parquet(table, folder / table_file(name))
-            if csv_bytes(data) != (folder / table_file(name, "csv")).read_bytes():
+            if not is_csv_of(data, (folder / table_file(name, "csv")).read_bytes()):
                 found.problems.append(f"{table_file(name, 'csv')}: differs from {table_file(name)}")
             keys = {tuple(row[each.name] for each in table.primary_key) for row in data.rows}
             if len(keys) < len(data.rows):

@@ -1,0 +1,222 @@
+"""docs/limits.md is true, and input past a limit is refused without the memory to hold it."""
+
+import re
+import resource
+import tarfile
+from contextlib import contextmanager
+from pathlib import Path
+from pkgutil import resolve_name
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from cotenant.analysis.aiperf_export import read_exports
+from cotenant.analysis.cpu_state import parse_cpu_state
+from cotenant.errors import InputError
+from cotenant.exchange.bundle.loading import open_bundle
+from cotenant.exchange.importing import read_sources
+from cotenant.planning.burst.sweep import BurstSweep
+from cotenant.planning.placement.inputs import read_nodes
+from cotenant.planning.snapshot.files import read_objects
+from cotenant.planning.table import InputFile
+from cotenant.power.tables import PowerTable
+from cotenant.spec.burst_options import BurstOptions
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.params import RunParams
+from cotenant.spec.settings import chosen_by_user
+from cotenant.spec.study import plan_study
+from cotenant.spec.yaml_input import parse_mapping, read_limited
+from tests.support.bundles import reseal
+
+TESTS = Path(__file__).parents[2]
+HEADROOM_BYTES = 400 * 2**20
+UNITS = {"MiB": 2**20, "GiB": 2**30, "hours": 3600}
+# In the order of the page. A name without a module is of the module before it.
+STATED = """
+spec.yaml_input:MAX_BYTES MAX_VALUES MAX_DEPTH tenants spec.plan_checks:MAX_TENANTS MAX_LOAD_S
+spec.params:MAX_DURATION_S spec.schedules:MAX_POINT_REQUESTS spec.traces:MAX_TRACE_BYTES
+MAX_TRACE_REQUESTS spec.plan_checks:MAX_PROMPT_TOKENS spec.grid:MAX_VALUES MAX_CELLS MAX_ARMS
+spec.study:MAX_RUNS
+
+analysis.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES analysis.aiperf_summary:MAX_JSON_BYTES
+analysis.aiperf_stretches:MAX_FOLDERS MAX_DEPTH analysis.sheets:MAX_COLUMNS MAX_LINES MAX_LINE_CHARS
+MAX_TABLE_BYTES MAX_ROWS MAX_TABLE_BYTES power.samples:MAX_ROWS power.tables:_MAX_COLUMNS
+power.features:MAX_FEATURES power.model:MAX_MODEL_BYTES exchange.bundle.hashes:MAX_FILES
+MAX_FILE_BYTES MAX_DEPTH exchange.bundle.table_files:_MOST_GROWTH
+
+planning.table:MAX_FILE_BYTES planning.snapshot.documents:MAX_YAML_BYTES
+planning.placement.model:MAX_NODES planning.placement.checks:MAX_MODELS
+planning.placement.model:MAX_PODS planning.placement.checks:MAX_CLASSES MAX_ARRIVALS MAX_CASES
+MAX_RUN_EFFORT MAX_SWEEP_EFFORT spec.burst_options:MAX_JOBS planning.burst.grid:MAX_COMBINATIONS
+MAX_POINTS MAX_SIMULATED_JOBS planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS
+planning.sizing.summary_table:MAX_ROWS
+
+spec.params:MAX_PROBES spec.probe_params:MAX_PODS spec.probe_templates_runner:MAX_STEPS
+analysis.probe_sections:MAX_OUTPUT_BYTES analysis.probe_values:MAX_VALUES_A_SECTION
+cluster.probe_stream:MAX_LOG_BYTES analysis.probe_log:MAX_READINGS cli.probe_trials:MAX_LOG_BYTES
+"""
+
+
+def in_the_code():
+    module = None
+    for word in STATED.split():
+        if word == "tenants":
+            yield RunParams.model_json_schema()["properties"][word]["maximum"]
+            continue
+        named, _, name = word.rpartition(":")
+        module = named or module
+        yield resolve_name(f"cotenant.{module}:{name}")
+
+
+def test_the_page_states_each_limit_as_the_code_has_it():
+    cells = re.findall(r"(?m)^\|.*\|(.*)\|$", (TESTS.parent / "docs/limits.md").read_text())
+    stated = re.findall(r"(\d[\d,]*) ?(\w*)", " | ".join(cells))
+    figures = [int(number.replace(",", "")) * UNITS.get(unit, 1) for number, unit in stated]
+    assert figures == list(in_the_code())
+
+
+@contextmanager
+def capped():
+    earlier = resource.getrlimit(resource.RLIMIT_AS)
+    cap = psutil.Process().memory_info().vms + HEADROOM_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (cap, earlier[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, earlier)
+
+
+def nested(levels):
+    return [nested(levels - 1)] if levels else 1
+
+
+@pytest.mark.parametrize(
+    ("conf", "cause"),
+    [
+        ({"tenants": 10**9}, "less than or equal to 32"),
+        ({"share": [1e-9] * 1000}, "less than or equal to 32"),
+        ({"rates": 1000, "duration_s": 3600}, "in one point; the limit is 200000"),
+        ({"concurrency": list(range(2, 30)), "duration_s": 3600}, "the limit is 43200 s"),
+        ({"grid": {key: [*range(5000)] for key in ("seed", "trials")}}, "limit is 10000"),
+        ({"grid": {"seed": [*range(100)]}, "rounds": 20}, "runs; the limit is 1000"),
+        ({"faults": ["oom"] * 10**6}, "20000 values"),
+        ({"grid": {"seed": nested(500)}}, "40 levels"),
+        ({"model": "x" * 10**7}, "1 MiB"),
+        ({"model": "a\0"}, "NUL"),
+    ],
+)
+def test_params_past_a_limit(conf, cause):
+    conf = {"site": "example", "modes": ["cpu_shared"], **conf}
+    with capped(), pytest.raises(InputError, match=cause):
+        plan_study(Catalogue(), chosen_by_user(conf, {}))
+
+
+def test_a_sweep_past_a_limit():
+    axes = dict.fromkeys(["cluster_size", "arrival_rate", "cv_factor", "clip_time"], "1 2 3 4 5")
+    axes |= dict.fromkeys(["waiting_factor", "fractional_pct", "data_gravity"], "1 2 3 4 5 6 7 8")
+    with capped(), pytest.raises(InputError, match=r"limit.* 100,?000"):
+        BurstSweep(BurstOptions.parse(axes, "options"), None, {})
+
+
+def a_template(path):
+    parse_mapping(read_limited(path), "file")
+
+
+def a_table(path):
+    read_sources([path], {}, {})
+
+
+def a_cluster(path):
+    read_objects([InputFile.read(path)])
+
+
+def nodes(path):
+    read_nodes(InputFile.read(path))
+
+
+def an_export(path):
+    read_exports([path.rename(path.with_name("profile_export.jsonl")).parent])
+
+
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(38))
+POINTS, NODES = "arm,tenants,concurrency,tokens_per_s", "cpu_milli,memory_mib,gpu"
+# A number is the size of a file of zeros, which takes no room on the disk.
+FILES = [
+    (a_template, 2**40, "1 MiB"),
+    (a_template, ALIASES, "20000 values"),
+    (a_template, "a: " + "[" * 10**5, "40 levels"),
+    (a_table, 2**40, "16 MiB"),
+    (a_table, f"{POINTS}\n" + "mps,2,4,1\n" * 20_001, "20000 rows"),
+    (a_table, POINTS + ",x" * 10**4 + "\nmps,2,4,1\n", "line 1: past the limit of 1000 columns"),
+    (a_table, f"{POINTS}\n" + "," * 10**7, "line 2: past the limit of 1048576 characters"),
+    (PowerTable.read, "power_w" + ",x" * 10**4 + "\n1\n", "200 columns"),
+    (nodes, 2**40, "256 MiB"),
+    (nodes, NODES + "\n" * 10**7, "5000000 lines"),
+    (nodes, f"{NODES}\n" + "1,1,1\n" * 100_001, "100000 rows"),
+    (a_cluster, '{"items": ' + "[" * 10**6, "nested too deeply"),
+    (a_cluster, f"kind: List\n{ALIASES}", "aliases"),
+    (an_export, 2**40, "8 GiB"),
+    (an_export, 2**32, "line 1: longer than the limit of 16 MiB"),
+]
+
+
+@pytest.mark.parametrize(("read", "content", "cause"), FILES, ids=[each[2] for each in FILES])
+def test_a_file_past_a_limit(tmp_path, read, content, cause):
+    with (path := tmp_path / "file.csv").open("w") as file:
+        file.truncate(content) if isinstance(content, int) else file.write(content)
+    with capped(), pytest.raises(InputError, match=cause):
+        read(path)
+
+
+def test_a_spreadsheets_empty_columns_do_not_count(tmp_path):
+    (path := tmp_path / "file.csv").write_text(f"{POINTS}{',' * 16000}\nmps,2,4,7{',' * 16000}\n")
+    [source] = read_sources([path], {}, {})
+    assert [entry.point["tokens_per_s"] for entry in source.entries] == [7]
+
+
+def test_a_range_of_cores_is_not_spelled_out_without_end():
+    with capped():
+        assert parse_cpu_state("thread_cores 0-99999999999\nend\n").cores is None
+
+
+def write_many_rows(path):
+    with pq.ParquetWriter(path, pa.schema({"trial": pa.int64()})) as writer:
+        for _ in range(10):
+            writer.write_table(pa.table({"trial": pa.nulls(10**6, pa.int64())}))
+
+
+def write_one_text_many_times(path):
+    column = pa.DictionaryArray.from_arrays(np.zeros(10**5, np.int32), ["x" * 10**5])
+    pq.write_table(pa.table({"device": column}), path, store_schema=False)
+
+
+def write_a_huge_file(path):
+    with path.with_name("huge").open("w") as file:
+        file.truncate(2**40)
+
+
+def write_deep_folders(path):
+    path.parent.joinpath(*"a" * 50).mkdir(parents=True)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (write_many_rows, "points.parquet: it unpacks to far more"),
+        (write_one_text_many_times, "points.parquet: it unpacks to far more"),
+        (write_a_huge_file, "huge: larger than the limit of 8 GiB"),
+        (write_deep_folders, "40 levels"),
+    ],
+)
+def test_a_bundle_past_a_limit(tmp_path, write, cause):
+    with tarfile.open(TESTS / "unit/exchange/format_1.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    # Before the cap, since Arrow reserves addresses for its threads on its first reading.
+    pq.read_table(tmp_path / "tables/points.parquet")
+    write(tmp_path / "tables/points.parquet")
+    reseal(tmp_path)
+    with capped(), pytest.raises(InputError, match=cause):
+        open_bundle(tmp_path)
