@@ -14,7 +14,7 @@ from cotenant.cluster.naming import (
 )
 from cotenant.spec.expressions import merge
 from cotenant.spec.node_jobs import PodPlan
-from cotenant.spec.site import Role
+from cotenant.spec.site import Role, Site
 from cotenant.spec.templates import Volume
 
 Manifest = dict[str, Any]
@@ -110,6 +110,16 @@ def with_container(pod: Manifest, *patches: Mapping[str, Any]) -> Manifest:
 def with_volume(pod: Manifest, name: str, path: str, source: Manifest) -> Manifest:
     mounted = with_container(pod, {"volumeMounts": [{"name": name, "mountPath": path}]})
     return merge(mounted, {"spec": {"volumes": [{"name": name, **source}]}})
+
+
+def without_site_env(pod: Manifest, site: Site) -> Manifest:
+    """For callers that store a pod of a plan which has not been `withheld`."""
+    [container] = pod["spec"]["containers"]
+    withheld = {"value": "(the site's)"}
+    env = [
+        each | withheld if each["name"] in site.env else each for each in container.get("env", [])
+    ]
+    return pod | {"spec": pod["spec"] | {"containers": [container | {"env": env}]}}
 
 
 def env_patch(**variables: str) -> Manifest:

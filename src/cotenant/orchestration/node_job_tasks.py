@@ -96,7 +96,7 @@ class JobPodOperator(OutlivingPodOperator):
         suffix = "" if made["kind"] == "Pod" else f"-{made['kind'].lower()}"
         keep = partial(attempt.keep_json, "manifest", f"manifests/{part}{suffix}.json")
         if made["kind"] == "Pod":
-            self.start_pod(made, context, cluster.private, keep)
+            self.start_pod(made, context, keep, cluster.private)
             return
         keep(made)
         cluster.create(made)

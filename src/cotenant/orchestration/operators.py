@@ -55,11 +55,11 @@ class OutlivingPodOperator(KubernetesPodOperator):
         self,
         pod: Manifest,
         context: Context,
-        private: PrivateValues,
         keep: Callable[[Manifest], None],
+        private: PrivateValues | None = None,
     ) -> None:
         """`keep` gets the manifest as it is sent, but with marks for its private values."""
-        self.pod_template_dict = pod
+        self.pod_template_dict, private = pod, private or PrivateValues()
         request = self.build_pod_request_obj(context)
         keep(marked := self.client.api_client.sanitize_for_serialization(request))
         if (revealed := private.reveal(marked)) != marked:
@@ -95,7 +95,7 @@ class RunPodOperator(OutlivingPodOperator):
         if attempt.pods.pod(part) is not None:
             raise CotenantError(f"This attempt has a {part} pod already. Clear the whole DAG run.")
         self.start_pod(
-            made, context, attempt.run.cluster.private, partial(self._keep, attempt, part)
+            made, context, partial(self._keep, attempt, part), attempt.run.cluster.private
         )
 
     @staticmethod

@@ -40,7 +40,7 @@ def _number_as_written(loader: "_Loader", node: yaml.ScalarNode) -> object:
 class _Loader(_Constructor, yaml.SafeLoader):
     _values = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         # Reading all of a file that is past the limit would take half a minute.
         self._values += 1
         if self._values > MAX_VALUES:

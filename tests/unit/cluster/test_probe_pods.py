@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from cotenant.cluster.pod_base import without_site_env
 from cotenant.cluster.probe_nodes import guest_on, unfit_nodes
 from cotenant.cluster.probe_pods import Place, part_of, probe_pod
 from cotenant.cluster.rbac import rights_for
@@ -101,7 +102,7 @@ def test_the_sites_variables_reach_neither_the_warehouse_nor_a_users_command(pla
     site = {"env": {"HTTPS_PROXY": "http://me:hunter2@proxy"}}
     [pod] = pods(made := plan(site=site, probes="vmstat"))
     assert "hunter2" in env(pod)["HTTPS_PROXY"]
-    assert "hunter2" not in str(pods(withheld(made)))
+    assert "hunter2" not in str([pods(withheld(made)), without_site_env(pod, made.site)])
     options = {"custom": {"command": ["echo", "$(HOME)"]}}
     [own] = pods(plan({"commands": True}, site, probes="custom", probe_options=options))
     assert "hunter2" not in str(own)
