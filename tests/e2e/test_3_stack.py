@@ -3,10 +3,8 @@
 import hashlib
 import json
 import random
-import stat
 from uuid import uuid4
 
-import httpx
 import psutil
 import pytest
 from kubernetes import client
@@ -21,15 +19,10 @@ from cotenant.cluster.sweep import remove_run
 from cotenant.paths import bundled_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import plan_run
+from tests.support.exposure import assert_closed_to_others, processes_of
 from tests.support.real_stack import DagRun
 
 KUBELET_LOG_LIMIT = 10 * 2**20
-
-
-def processes_of(stack):
-    pids = [json.loads(file.read_text())["pid"] for file in stack.home.glob("*/*.pid")]
-    leaders = [psutil.Process(pid) for pid in pids]
-    return [member for leader in leaders for member in (leader, *leader.children(recursive=True))]
 
 
 def is_alive(process):
@@ -70,16 +63,7 @@ def test_a_result_larger_than_the_kubelets_log_limit_arrives_whole(stack):
 
 
 def test_three_ports_listen_on_loopback_and_credentials_are_private(stack):
-    ours = {process.pid for process in processes_of(stack)}
-    listening = {
-        each.laddr
-        for each in psutil.net_connections()
-        if each.status == "LISTEN" and each.pid in ours
-    }
-    assert [address.ip for address in listening] == ["127.0.0.1"] * 3
-    assert httpx.get(f"{stack.http.base_url}dags", trust_env=False).status_code == 401
-    for name in ("stack.json", "airflow/passwords.json", "node/kubeconfig", "node/runs.kubeconfig"):
-        assert stat.S_IMODE((stack.home / name).stat().st_mode) == 0o600
+    assert_closed_to_others(stack.home)
 
 
 def test_the_janitor_runs_by_itself_from_the_moment_of_the_start(stack):
@@ -93,7 +77,7 @@ def test_down_leaves_nothing_running_and_up_finds_the_data_again(stack):
     run = stack.trigger("bench_cpu_shared", unknown=1)
     run.ending()
     stored = stack.rows("SELECT * FROM results.points ORDER BY point_id")
-    started = processes_of(stack)
+    started = processes_of(stack.home)
     stack.command("down")
     assert len(started) > 10
     assert [process for process in started if is_alive(process)] == []
