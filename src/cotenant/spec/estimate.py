@@ -16,13 +16,14 @@ class _Costs(NamedTuple):
     start_up_per_server: float
     # Only for points that a count of requests ends.
     per_token: float
+    # Beyond the trial's two watches.
+    per_fault_trial: float
+    wrap_up: float
 
 
-_COSTS = {"cpu": _Costs(25, 15, 0.05), "gpu": _Costs(60, 90, 0.025)}
+_COSTS = {"cpu": _Costs(12, 3, 0.05, 8, 7), "gpu": _Costs(60, 90, 0.025, 30, 15)}
 _PER_POINT_S = 3
-_LOAD_GENERATOR_START_S = 15
-_PER_FAULT_TRIAL_S = 30
-_WRAP_UP_S = 15
+_LOAD_GENERATOR_START_S = 5
 _LATEST_STARTS = 5
 
 
@@ -69,8 +70,8 @@ def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
         runs=1,
         start_up_s=assumed_s(servers) * median(ratios or [1]),
         load_s=_load_s(plan, costs),
-        faults_s=len(plan.fault_cases) * (watching_s + _PER_FAULT_TRIAL_S),
-        wrap_up_s=_WRAP_UP_S,
+        faults_s=len(plan.fault_cases) * (watching_s + costs.per_fault_trial),
+        wrap_up_s=costs.wrap_up,
         from_earlier_runs=bool(ratios),
         is_upper_bound=plan.is_search,
     )
