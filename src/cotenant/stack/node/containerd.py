@@ -48,15 +48,17 @@ def install_advice() -> str:
 
 
 def obtain_containerd() -> Containerd:
-    if installed := find_containerd():
-        return installed
+    return find_containerd() or unpacked_containerd()
+
+
+def unpacked_containerd() -> Containerd:
     if not can_unpack_package():
         raise CotenantError(f"The node needs containerd. {install_advice()}")
     what = "Unpacking the distribution's containerd package"
-    return _unpacked(cached_folder("containerd", distribution(), what, _unpack_package))
+    return _found_in(cached_folder("containerd", distribution(), what, _unpack_package))
 
 
-def _unpacked(folder: Path) -> Containerd:
+def _found_in(folder: Path) -> Containerd:
     if found := find_containerd(str(folder / "usr" / "bin")):
         return found
     raise CotenantError(f"The distribution's containerd is too old or broken. {install_advice()}")
@@ -67,4 +69,4 @@ def _unpack_package(folder: Path) -> None:
         unpack_packages(["containerd"], folder)
     except CotenantError as error:
         raise CotenantError(f"Could not fetch containerd: {error}\n{install_advice()}") from error
-    _unpacked(folder)  # Fails here, so that an unusable package is not kept.
+    _found_in(folder)  # Fails here, so that an unusable package is not kept.

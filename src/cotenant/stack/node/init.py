@@ -11,6 +11,7 @@ from cotenant.stack.node import api, cgroups, control_plane, kubelet, layout, na
 from cotenant.stack.node.image import image_archive
 from cotenant.stack.node.kubeconfig import kubeconfig_text
 from cotenant.stack.node.mounts import arrange_mounts
+from cotenant.stack.node.network import create_network
 from cotenant.stack.node.plan import Plan
 from cotenant.stack.node.relay import start_relay
 from cotenant.stack.node.supervisor import Supervisor
@@ -29,7 +30,7 @@ def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
     _isolate(state, plan)
     _install_programs(plan)
     _write_settings(plan)
-    _create_network()
+    create_network(_ENV)
     _run_daemons(state, plan, listener)
 
 
@@ -61,19 +62,6 @@ def _write_settings(plan: Plan) -> None:
     write_private(control_plane.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
     write_private(kubelet.CONFIG_FILE, kubelet.config_text(plan))
     write_private(runtime.CONFIG_FILE, runtime.config_text(plan))
-    write_private(runtime.NETWORK_FILE, runtime.network_text())
-
-
-def _create_network() -> None:
-    prefix_length = layout.POD_SUBNET.partition("/")[2]
-    for arguments in (
-        "link set lo up",
-        # Without an address of its own, a bridge changes it as pods come and go.
-        f"link add {layout.BRIDGE} address 02:00:00:00:00:01 type bridge",
-        f"address add {layout.NODE_IP}/{prefix_length} dev {layout.BRIDGE}",
-        f"link set {layout.BRIDGE} up",
-    ):
-        run_checked(["ip", *arguments.split()], _ENV)
 
 
 def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket) -> NoReturn:

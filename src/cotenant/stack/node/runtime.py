@@ -1,26 +1,16 @@
-"""The settings of containerd, runc and the pod network."""
+"""The settings of containerd and runc."""
 
-import json
 import os
 import shlex
 import sys
 from pathlib import Path
 
 from cotenant.stack.node import rootless_runc
-from cotenant.stack.node.layout import (
-    BIN_DIR,
-    BRIDGE,
-    CONFIG_DIR,
-    CONTAINERD_SOCKET,
-    IMAGE,
-    INNER_STATE,
-    NODE_IP,
-    POD_SUBNET,
-)
+from cotenant.stack.node.layout import BIN_DIR, CONFIG_DIR, CONTAINERD_SOCKET, IMAGE, INNER_STATE
+from cotenant.stack.node.network import CNI_FOLDER
 from cotenant.stack.node.plan import Plan
 
 CONFIG_FILE = CONFIG_DIR / "containerd.toml"
-NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
 ROOTLESS_RUNC = BIN_DIR / "rootless-runc"
 
 COMMAND = ["containerd", f"--config={CONFIG_FILE}"]
@@ -51,7 +41,7 @@ disable_hugetlb_controller = true
 
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{BIN_DIR}"
-conf_dir = "{NETWORK_FILE.parent}"
+conf_dir = "{CNI_FOLDER}"
 
 [plugins."io.containerd.grpc.v1.cri".containerd]
 snapshotter = "{_SNAPSHOTTER}"
@@ -62,12 +52,6 @@ runtime_type = "io.containerd.runc.v2"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
 BinaryName = "{ROOTLESS_RUNC if plan.rootless else BIN_DIR / "runc"}"
 """
-
-
-def network_text() -> str:
-    addresses = {"type": "host-local", "ranges": [[{"subnet": POD_SUBNET, "gateway": NODE_IP}]]}
-    bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": addresses}
-    return json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})
 
 
 def rootless_runc_text(plan: Plan) -> str:
