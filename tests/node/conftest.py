@@ -13,6 +13,11 @@ from tests.node.harness import Harness
 
 @pytest.fixture(scope="package", params=["this-user", "plain-user"])
 def harness(request: pytest.FixtureRequest) -> Iterator[Harness]:
+    if kept := os.environ.get("KEPT_NODE_FOLDER"):  # tests/vm cuts the power under this node.
+        harness = Harness(Path(kept), as_user=[])
+        harness.node.start()
+        yield harness
+        return
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
         as_user = _become_nobody(Path(temporary)) if request.param == "plain-user" else []
         # Longer than a socket's path may be, and awkward to quote.

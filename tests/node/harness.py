@@ -23,12 +23,12 @@ print(json.dumps(eval(sys.argv[2])))
 """
 
 
-def eventually(find: Callable[[], Any], what: str) -> Any:
+def eventually(find: Callable[[], Any], what: str, pause_s: float = 0.1) -> Any:
     deadline = time.monotonic() + 120
     while not (found := find()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Gave up waiting until {what}")
-        time.sleep(0.1)
+        time.sleep(pause_s)
     return found
 
 

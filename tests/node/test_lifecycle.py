@@ -1,20 +1,10 @@
 """Starting, stopping and recovering. Each test leaves the node running."""
 
-import json
-from pathlib import Path
-
-import psutil
+import pytest
 
 from cotenant.stack.node.layout import StateFolder
 from tests.node.harness import Harness, eventually
-
-
-def survivors(processes: list[psutil.Process]) -> list[psutil.Process]:
-    return [
-        process
-        for process in processes
-        if process.is_running() and process.as_dict(["status"])["status"] != psutil.STATUS_ZOMBIE
-    ]
+from tests.support.traces import kill_at_once, survivors, traces
 
 
 def test_starting_a_running_node_changes_nothing(harness: Harness) -> None:
@@ -32,15 +22,15 @@ def test_stop_leaves_only_the_data(harness: Harness) -> None:
     harness.create_pod("left-over", ["sleep", "1000"])
     harness.wait_for("left-over", "Running")
     processes, kubeconfig = harness.processes(), state.kubeconfig.read_text()
-    cgroups = [] if harness.node.limits_gap else json.loads(state.cgroup_record.read_text())
+    kinds = traces(harness.folder, harness.folder).keys()
+    assert kinds == ({"processes"} if harness.node.limits_gap else {"processes", "cgroups"})
 
     harness.call("[node.stop(), node.stop()]")
 
     assert not survivors(processes)
     assert not harness.node.is_running()
     assert not harness.node.is_ready()
-    assert not [folder for folder in cgroups if Path(folder).exists()]
-    assert "x" * 110 not in Path("/proc/self/mountinfo").read_text()
+    assert traces(harness.folder, harness.folder) == {}
     assert not state.scratch.exists()
 
     harness.call("node.start()")
@@ -61,3 +51,21 @@ def test_start_recovers_after_sigkill(harness: Harness) -> None:
     harness.call("node.start()")
 
     assert harness.output_of("victim", ["echo", "back"]) == "back\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victims", ["containerd", "everything"])
+def test_stop_clears_what_a_crash_has_left(harness: Harness, victims: str) -> None:
+    harness.api().create_namespaced_config_map("default", {"metadata": {"name": victims}})
+    harness.create_pod(victims, ["sleep", "1000"])
+    harness.wait_for(victims, "Running")
+    processes = harness.processes()
+
+    kill_at_once([each for each in survivors(processes) if victims in ("everything", each.name())])
+    eventually(lambda: not harness.node.is_running(), "the node has ended")
+    harness.call("node.stop()")
+
+    assert not survivors(processes)
+    assert traces(harness.folder, harness.folder) == {}
+    harness.call("node.start()")
+    assert harness.api().read_namespaced_config_map(victims, "default").metadata.name == victims
