@@ -1,18 +1,18 @@
 """The queue simulator's speed on one core, beside the same rules in plain Python.
 
-Run it with: ./run bench burst_speed
+Run it with: ./run bench burst-speed
 Times are CPU time, and take in the set-up and the metrics but not the compilation.
+The ratio is of the time for the same 1,000 jobs under Starburst.
 """
 
 import argparse
 import io
-import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from benchmarks.comparison import alternate, cpu_seconds, print_figures, print_machine, print_ratio
 from cotenant.analysis.sheets import Numbers, read_sheet
 from cotenant.planning.burst.job_files import read_jobs
 from cotenant.planning.burst.jobs import Jobs
@@ -36,12 +36,6 @@ CASES: dict[str, dict[str, Any]] = {
 PLAIN_JOBS = 1000
 
 
-def seconds(work: Callable[[], object]) -> float:
-    began = time.process_time()
-    work()
-    return time.process_time() - began
-
-
 def kernel_speed(options: dict[str, Any], count: int) -> int:
     sweep = sweep_of(None, **{"total_jobs": count, "warmup_jobs": 0, "arrival_rate": 70} | options)
     return int(sweep.run(0).figures["jobs_per_s"])
@@ -57,7 +51,7 @@ def observed(options: dict[str, Any], count: int) -> Run:
 def plain_speed(options: dict[str, Any]) -> int:
     run = observed(options, PLAIN_JOBS)
     oracle = Oracle(run.jobs, run.point, BEHAVIOURS.get(run.point.mode))
-    return round(PLAIN_JOBS / seconds(oracle.run))
+    return round(PLAIN_JOBS / cpu_seconds(oracle.run))
 
 
 def as_file(jobs: Jobs) -> InputFile:
@@ -81,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
     counts = parser.parse_args().jobs
+    print_machine()
     print("Jobs a second on 64 nodes of 8 GPUs, loaded to 98% (overloaded: 141%)")
     rows = [
         [name, plain_speed(options), *(kernel_speed(options, count) for count in counts)]
@@ -89,12 +84,19 @@ def main() -> None:
     print_table(["case", f"plain Python, {PLAIN_JOBS} jobs", *map("{} jobs".format, counts)], rows)
     jobs = observed(STARBURST, max(counts)).jobs
     sample = jobs.take(np.arange(min(len(jobs), 20_000)))
-    whole = seconds(partial(read_jobs, as_file(jobs)))
-    slow = seconds(partial(read_cell_by_cell, as_file(sample)))
+    whole = cpu_seconds(partial(read_jobs, as_file(jobs)))
+    slow = cpu_seconds(partial(read_cell_by_cell, as_file(sample)))
     print(
         f"\nReading {len(jobs)} jobs takes {whole:.1f} s: {len(jobs) / whole:.0f} rows a second, "
-        f"against {len(sample) / slow:.0f} cell by cell."
+        f"against {len(sample) / slow:.0f} cell by cell.\n"
     )
+    sides = {
+        "compiled": lambda: 1e6 / kernel_speed(STARBURST, PLAIN_JOBS),
+        "plain Python": lambda: 1e6 / plain_speed(STARBURST),
+    }
+    per_job = alternate(sides, rounds=5)
+    print_figures(per_job, "µs a job")
+    print_ratio(per_job["compiled"], per_job["plain Python"])
 
 
 if __name__ == "__main__":

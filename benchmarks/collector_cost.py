@@ -1,7 +1,8 @@
 """The collector's CPU use while it samples GPUs at 10 Hz, on the stand-in NVML library.
 
-Run it with: ./run bench collector_cost
+Run it with: ./run bench collector-cost
 It needs gcc, and user namespaces to give each tenant its marker mount.
+The ratio is of 8 GPUs to the CPU's readings alone.
 """
 
 import argparse
@@ -14,20 +15,24 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
 
+from benchmarks.comparison import alternate, print_figures, print_machine, print_ratio
 from cotenant.paths import bundled_dir
+from cotenant.patience import patiently
 from tests.gpu.nvml_stub import Gpu, NvmlStub, Process
 
 TENANTS = ("a", "b")
 GPU_COUNTS = (2, 8)
 GPU_PERIOD_S = 0.1
 SEAL_PERIOD_S = 10
-# Long enough for the collector to start and to give up on the node's other processes.
+START_LIMIT_S = 60
+# Long enough for the collector to give up on the node's other processes.
 SETTLE_S = 7
 
 
@@ -55,8 +60,8 @@ def store_new_samples(client: httpx.Client, stored: dict[str, bytes]) -> None:
 
 def measure(
     settings: dict[str, Any], env: dict[str, str], seals: int
-) -> tuple[float, float, list[dict[str, Any]]]:
-    """The share of a core in percent, the seconds measured, and the samples taken in them."""
+) -> tuple[float, list[dict[str, Any]]]:
+    """The share of a core in percent, and the samples taken meanwhile."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     program = bundled_dir() / "include/collectors/collector.py"
@@ -68,6 +73,7 @@ def measure(
         ) as pid,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
     ):
+        patiently(client.post, httpx.ConnectError, START_LIMIT_S)("describe", json={})
         time.sleep(SETTLE_S)
         store_new_samples(client, stored)
         settled, collector = len(stored), psutil.Process(pid)
@@ -78,7 +84,7 @@ def measure(
         seconds, after = time.monotonic() - started_s, collector.cpu_times()
     cpu_s = after.user + after.system - before.user - before.system
     lines = b"".join(list(stored.values())[settled:]).splitlines()
-    return 100 * cpu_s / seconds, seconds, [json.loads(line) for line in lines]
+    return 100 * cpu_s / seconds, [json.loads(line) for line in lines]
 
 
 def collector_settings(gpus: Sequence[Gpu], markers: dict[str, str]) -> dict[str, Any]:
@@ -93,7 +99,8 @@ def collector_settings(gpus: Sequence[Gpu], markers: dict[str, str]) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seals", type=int, default=3, help=f"each is {SEAL_PERIOD_S} s a case")
-    seals = parser.parse_args().seals
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stub = NvmlStub(folder / "nvml")
@@ -102,17 +109,26 @@ def main() -> None:
             Process(stack.enter_context(running(tenant_command(Path(marker)), {})), 8000, 40)
             for marker in markers.values()
         ]
-        print(f"{'sources':<32}{'% of a core':>12}{'rows/s':>9}")
-        for count in (0, *GPU_COUNTS):
+
+        def cpu_pct(count: int) -> float:
             gpus = [Gpu(f"GPU-{index}", processes=processes) for index in range(count)]
             stub.write(gpus)
-            cpu_pct, seconds, samples = measure(collector_settings(gpus, markers), stub.env, seals)
+            used_pct, samples = measure(collector_settings(gpus, markers), stub.env, options.seals)
             complete = {(each["device"], each["tenant"]) for each in samples if not each["missing"]}
             if len(complete) != (count + 1) * (len(TENANTS) + 1):
                 sys.exit("Some device or tenant was not read, so the cost would be understated.")
-            case = f"cpu at 1 Hz, {count} GPUs at 10 Hz" if count else "cpu at 1 Hz (baseline)"
-            print(f"{case:<32}{cpu_pct:>12.2f}{len(samples) / seconds:>9.1f}", flush=True)
+            if not used_pct:
+                sys.exit("The collector used less than one tick of the clock; raise --seals.")
+            return used_pct
+
+        cases = {"cpu at 1 Hz": 0} | {f"and {count} GPUs at 10 Hz": count for count in GPU_COUNTS}
+        print_machine()
+        sides = {name: partial(cpu_pct, count) for name, count in cases.items()}
+        costs = alternate(sides, options.rounds)
     print("NVML is a stand-in here: what a real driver's calls cost is not included.")
+    print_figures(costs, "% of a core")
+    baseline, *_, most = costs.values()
+    print_ratio(most, baseline)
 
 
 if __name__ == "__main__":

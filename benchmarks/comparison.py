@@ -30,6 +30,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
 def command_seconds(command: Sequence[str | Path], **options: Any) -> float:
     return seconds(
         lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **options)

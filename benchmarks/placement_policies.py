@@ -1,7 +1,8 @@
 """Where FGD's lead comes from, and whether leastwaste beats it.
 
-Run it with: ./run bench placement_policies [FOLDER]
-leastwaste was tuned on the list `default` alone, with seeds below 1000.
+Run it with: ./run bench placement-policies [FOLDER]
+leastwaste was tuned on the list `default` alone, with seeds below 1000. The ratio is of its
+mean allocation at 100% to FGD's, over the other lists.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from scipy import stats
 
+from benchmarks.comparison import print_ratio
 from benchmarks.placement_trace import trace_folder, trace_scenario
 from cotenant.planning.placement.curves import QUOTED_PCTS, curve_of
 from cotenant.planning.placement.leastwaste import Weights
@@ -58,6 +60,11 @@ def main() -> None:
     print(f"Simulated allocation in %, and its 95% interval against fgd; {len(SEEDS)} paired seeds")
     columns = [f"{what} at {pct}%" for what in ("mean", "gain") for pct in QUOTED_PCTS]
     print_table(["pod list", "policy", *columns], rows, 2)
+    ours, theirs = (
+        np.mean([row[2] for row in rows if row[1] == policy and row[0] != "default"])
+        for policy in ("leastwaste", "fgd")
+    )
+    print_ratio([ours], [theirs])
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """The CPU time of one FGD run, at the trace's size and at ten times that.
 
-Run it with: ./run bench placement_speed [FOLDER]
+Run it with: ./run bench placement-speed [FOLDER]
 The baseline is the same kernel with no scores kept, so that each pod scores every node.
+The ratio is to that, on the list `default` at ten times its size.
 """
 
-import time
 from dataclasses import replace
+from functools import partial
+from statistics import median
 from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.comparison import alternate, cpu_seconds, print_machine, print_ratio
 from benchmarks.placement_trace import trace_folder, trace_scenario
 from cotenant.planning.placement import ranking
 from cotenant.planning.placement.curves import curve_of
@@ -17,22 +20,24 @@ from cotenant.planning.placement.model import Nodes, Pods
 from cotenant.planning.placement.scenario import Policy, Scenario
 from cotenant.report.formats import print_table
 
+BASELINE = "default, baseline"
 
-def cpu_seconds(nodes: Nodes, pods: Pods, times: int, tries: int) -> float:
-    """From the parsed lists to the curve; the least of the tries."""
+
+def run_seconds(nodes: Nodes, pods: Pods, times: int, max_scores: int) -> float:
+    """From the parsed lists, repeated so many times, to the curve."""
     nodes = Nodes(
         [*nodes.names] * times,
         *(np.tile(column, times) for column in (nodes.cpu_milli, nodes.memory_mib, nodes.gpus)),
         [*nodes.models] * times,
     )
     pods = pods.take(np.tile(np.arange(len(pods)), times))
-    taken = []
-    for _ in range(tries):
-        start = time.process_time()
+
+    def run() -> None:
         scenario = Scenario(nodes, pods)
         curve_of(scenario, scenario.run(Policy("fgd"), 42))
-        taken.append(time.process_time() - start)
-    return min(taken)
+
+    with patch.object(ranking, "MAX_SCORES", max_scores):
+        return cpu_seconds(run)
 
 
 def varied(pods: Pods, steps: int) -> Pods:
@@ -53,17 +58,25 @@ def main() -> None:
         "gpuspec33": typed.pods,
         "default, varied": varied(default.pods, 100),
         "default, more varied": varied(default.pods, 1000),
+        BASELINE: default.pods,
     }
-    nodes, rows = default.nodes, []
-    cpu_seconds(nodes, default.pods, 1, tries=1)
+    nodes = default.nodes
+    kept = dict.fromkeys(lists, ranking.MAX_SCORES) | {BASELINE: 0}
+    run_seconds(nodes, default.pods, 1, ranking.MAX_SCORES)  # Loads the kernel.
+    print_machine()
+    small, large = (
+        alternate(
+            {name: partial(run_seconds, nodes, lists[name], times, kept[name]) for name in lists},
+            rounds=3,
+        )
+        for times in (1, 10)
+    )
+    rows = []
     for name, pods in lists.items():
-        small, large = cpu_seconds(nodes, pods, 1, tries=3), cpu_seconds(nodes, pods, 10, tries=2)
-        rows.append([name, int(Scenario(nodes, pods).shape_of.max()) + 1, small, large])
-    with patch.object(ranking, "MAX_SCORES", 0):
-        scans = [cpu_seconds(nodes, default.pods, times, tries=1) for times in (1, 10)]
-    rows.append(["default, baseline", rows[0][1], *scans])
-    columns = ["pod list", "shapes", "1,213 nodes, s", "12,130 nodes, s", "ratio"]
-    print_table(columns, [[*row, row[3] / row[2]] for row in rows], 2)
+        one, ten = median(small[name]), median(large[name])
+        rows.append([name, int(Scenario(nodes, pods).shape_of.max()) + 1, one, ten, ten / one])
+    print_table(["pod list", "shapes", "1,213 nodes, s", "12,130 nodes, s", "growth"], rows, 2)
+    print_ratio(large["default"], large[BASELINE])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """How far `plan size` errs on loads that were not measured. Needs `up` and an idle machine.
 
-./run bench sizing_error [STUDY]
+./run bench sizing-error [STUDY]
 
 It measures three rates, or takes them from STUDY. Then it predicts two others for each mode, one of
 them the very capacity that it would plan with, prints the predictions, and only then runs them.
+The ratio is of the predicted to the measured TTFT at the SLO's percentile, as medians of all four.
 """
 
 import json
@@ -11,6 +12,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+from benchmarks.comparison import print_ratio
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.planning.sizing.ladder import ladder_of
@@ -72,6 +74,10 @@ def compare(study, predictions):
                 rows.append([arm.mode, f"{rate:g}", met, name, *foreseen, *seen, error_pct])
     header = ["mode", "requests/s", "SLO met", "figure", "predicted", "low", "high"]
     print_table([*header, "measured", "low", "high", "error %"], rows, decimals=1)
+    tails = [(row[4], row[7]) for row in rows if row[3] == "ttft_tail_ms" and row[7]]
+    if not tails:
+        sys.exit("No tail was measured, so there is no ratio.")
+    print_ratio(*zip(*tails, strict=True))
 
 
 def main():

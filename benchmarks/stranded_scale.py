@@ -1,11 +1,14 @@
-"""What reading a large made-up cluster costs, beside parsing its JSON alone."""
+"""What reading a large made-up cluster costs, beside parsing its JSON alone.
+
+Times are CPU time. The ratio is that of the larger cluster.
+"""
 
 import json
 import random
-import time
+from functools import partial
 
+from benchmarks.comparison import alternate, cpu_seconds, print_figures, print_machine, print_ratio
 from cotenant.planning.snapshot.stranded import stranded
-from cotenant.report.formats import print_table
 from tests.support import kube_objects as k
 
 
@@ -22,19 +25,18 @@ def made_up(nodes):
     return k.saved(*objects)
 
 
-def cpu_seconds(work, *arguments):
-    start = time.process_time()
-    work(*arguments)
-    return time.process_time() - start
-
-
 def main() -> None:
-    rows = []
+    print_machine()
     for nodes in (200, 2000):
         file = made_up(nodes)
-        times = cpu_seconds(json.loads, file.content), cpu_seconds(stranded, [file])
-        rows.append([nodes, 20 * nodes, len(file.content) >> 20, *times])
-    print_table(["nodes", "pods", "MiB", "json.loads, CPU s", "stranded, CPU s"], rows, 2)
+        sides = {
+            "stranded": partial(cpu_seconds, partial(stranded, [file])),
+            "json.loads": partial(cpu_seconds, partial(json.loads, file.content)),
+        }
+        times = alternate(sides, rounds=3)
+        print(f"{nodes} nodes, {20 * nodes} pods, {len(file.content) >> 20} MiB")
+        print_figures(times, "s")
+    print_ratio(times["stranded"], times["json.loads"])
 
 
 if __name__ == "__main__":
