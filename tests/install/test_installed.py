@@ -1,5 +1,6 @@
 """docs/install.md's commands, run by users who have nothing of the checkout's environment."""
 
+import json
 import os
 import shlex
 import socket
@@ -23,6 +24,11 @@ from tests.support.installations import (
 pytestmark = pytest.mark.long
 
 DEFAULT_PORTS = (StackState.airflow_port, StackState.postgres_port)
+SAVE_RESULTS = """
+    cotenant report
+    cotenant sql 'SELECT status, verified FROM results.runs' --format json > runs
+    cotenant sql 'SELECT tokens_per_s FROM results.points' --format json > points
+"""
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +81,9 @@ def stopped_afterwards(*users):
 
 
 def assert_measured(user):
-    runs = user.rows("SELECT status, verified FROM results.runs")
+    runs, points = (json.loads((user.folder / name).read_text()) for name in ("runs", "points"))
     assert {(run["status"], run["verified"]) for run in runs} == {("succeeded", True)}
-    assert all(row["tokens_per_s"] > 0 for row in user.rows("SELECT * FROM results.points"))
-    user.run("cotenant", "report")
+    assert min(point["tokens_per_s"] for point in points) > 0
     assert "cpu_shared" in (user.folder / "report.html").read_text()
 
 
@@ -87,7 +92,7 @@ def test_the_demo_from_a_wheel_with_the_default_ports_taken(with_wheel, demo):
         for port in DEFAULT_PORTS:
             with suppress(OSError):  # Then something else has taken it.
                 taken.enter_context(socket.create_server(("127.0.0.1", port)))
-        assert "cpu_shared" in with_wheel.shell(demo)
+        assert "cpu_shared" in with_wheel.shell(demo + SAVE_RESULTS)
         assert_measured(with_wheel)
         assert_closed_to_others(with_wheel.cotenant_home)
 
@@ -99,7 +104,7 @@ def test_the_demo_from_git_sends_nothing_beyond_loopback(from_git, demo):
     unroutable = "nstat --noupdate --zeros --ignore IpOutNoRoutes Ip6OutNoRoutes UdpNoPorts"
     script = f"PATH=$PATH:/usr/sbin; ip link set lo up; trap '{unroutable}' EXIT; {demo}"
     with stopped_afterwards(from_git):
-        output = from_git.run("unshare", "--net", "sh", "-ec", script)
+        output = from_git.run("unshare", "--net", "sh", "-ec", script + SAVE_RESULTS)
         assert_measured(from_git)
     counters = [line.split() for line in output.splitlines()[-3:]]
     assert [count for _, count, _ in counters] == ["0"] * 3, counters

@@ -96,7 +96,7 @@ def test_a_dag_runs_in_an_airflow_that_only_had_the_package_added(admin, databas
     blanks = {
         "'...'": "'a-password'",
         "PASSWORD@HOST": f"a-password@127.0.0.1:{database.postgres_port}",
-        '"site": "lab"': '"site": "lab", "model": "nimble", "duration_s": 30',
+        '"site": "lab"': '"site": "lab", "model": "nimble", "duration_s": 60',
         "/path/to/cotenant": str(CHECKOUT),
         "/path/to/kubeconfig": str(admin.folder / "kubeconfig"),
     }
