@@ -17,7 +17,7 @@ from tests.support.builders import at, record_line
 from tests.support.stored_run import StoredAttempt
 
 
-def record_study(engine, catalogue, conf, log=""):
+def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan):
     study_id, study = uuid4(), plan_study(catalogue, conf)
     slots = [
         slot.model_dump(include={"position", "round", "arm"})
@@ -29,7 +29,7 @@ def record_study(engine, catalogue, conf, log=""):
         plan = plan_run(catalogue, slot.mode, slot.conf)
         attempt = StoredAttempt(engine, uuid4(), slot.mode, row["dag_run_id"], made=plan)
         files = Artifacts(engine, home_dir() / "artifacts", attempt.run_id, 1)
-        files.add("plan", "plan.json", plan.model_dump_json().encode())
+        files.add("plan", "plan.json", keep_plan(plan).model_dump_json().encode())
         if plan.trace:
             files.add("plan", plan.trace.file_name, catalogue.trace(plan.trace.name).content)
         files.add("log", "logs/tenant-1.log", log.encode())

@@ -15,6 +15,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import plan_run
 from cotenant.spec.site import Site
 from cotenant.spec.study import plan_study
+from cotenant.spec.withholding import withheld
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import migrate
@@ -114,6 +115,16 @@ def test_no_secret_enters_it_and_hosts_and_gpus_can_be_replaced(
     assert [e for e in (site.node, *(gpu.uuid[4:] for gpu in site.devices)) if e in text] == []
     assert "on host-1, gpu-00000000-0000-0000-0000-00000000000" in text
     assert cotenant("verify", tmp_path)[0] == 0
+
+
+def test_a_secret_that_the_plan_withheld_does_not_enter_by_a_servers_answer(
+    engine, study_id, tmp_path
+):
+    conf = CONF | {"arms": [{"mode": "exclusive"}], "rounds": 1, "baseline": []}
+    echoed = record_study(engine, Catalogue(), conf, f"refused {SECRETS[0]}", withheld)
+    export_bundle(engine, echoed, tmp_path)
+    assert "refused " in text_of(tmp_path)
+    assert SECRETS[0] not in text_of(tmp_path)
 
 
 def test_its_settings_and_templates_plan_the_same_runs_in_another_home(

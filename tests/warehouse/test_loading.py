@@ -72,6 +72,13 @@ def test_a_refused_or_broken_load_loses_nothing_and_leaves_nothing(attempt, rows
     assert {view: of_run(rows, view, attempt) for view in COUNTED} == before
 
 
+def test_a_kept_file_that_is_kept_again_stays_whole(attempt, engine, tmp_path):
+    files = Artifacts(engine, tmp_path, attempt.run_id, 1)
+    first = files.write("aiperf", "a.jsonl", b"text")
+    assert files.write("aiperf", "a.jsonl", Path(first["uri"])) == first
+    assert Path(first["uri"]).read_bytes() == b"text"
+
+
 def test_a_file_cannot_be_written_outside_its_run(attempt, engine, tmp_path):
     with pytest.raises(CotenantError, match="leads out"):
         Artifacts(engine, tmp_path, attempt.run_id, 1).add("log", "../../x", b"")

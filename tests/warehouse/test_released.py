@@ -83,8 +83,10 @@ def test_the_bundle_verifies_and_gives_the_rows_of_the_dump(state, upgraded, cot
     code, out, messages = cotenant("verify", tmp_path / "bundle", "--format", "csv")
     assert code == 0, messages
     assert "points,rows recomputed,4," in out
+    assert cotenant("import", "hami-a100")[0] == 0
     assert cotenant("import", tmp_path / "bundle")[0] == 0
     imported, dumped = rows_at(state.database_url(WAREHOUSE_ROLE)), rows_at(upgraded[0])
+    assert imported("SELECT * FROM results.latest_study") == [{"study_id": BUNDLED_STUDY}]
     own = "SELECT run_id FROM results.runs WHERE study_id = %s"
     for view in ("points", "tenant_points", "requests", "device_samples", "evidence"):
         query = f"SELECT * FROM results.{view} t WHERE run_id IN ({own}) ORDER BY t::text"

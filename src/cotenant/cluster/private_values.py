@@ -13,7 +13,7 @@ from cotenant.errors import CotenantError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.credentials import ALWAYS_SECRET, SHORTEST_SECRET
 from cotenant.spec.templates import Template
-from cotenant.spec.withholding import KINDS, MARK, credentials, each_text, private_values
+from cotenant.spec.withholding import KINDS, MARK, credentials_behind, each_text, private_values
 
 # Kubernetes expands `$(NAME)` in these.
 _EXPANDED = ("command", "args", "value")
@@ -92,11 +92,7 @@ class PrivateValues:
     @cached_property
     def _printable(self) -> dict[bytes, bytes]:
         """The longest first, since one may hold another."""
-        values: dict[str, str] = {}
-        for found in self._marks.values():
-            # A teardown keeps the logs, and must not fail for a file that has gone.
-            with suppress(CotenantError):
-                values |= credentials(self._template(found))
+        values = credentials_behind(self._marks.values(), self._catalogue()) if self._marks else {}
         marks = {
             spelling.encode(errors="replace"): mark.encode()
             for mark, value in values.items()

@@ -59,7 +59,8 @@ class OutlivingPodOperator(KubernetesPodOperator):
         private: PrivateValues | None = None,
     ) -> None:
         """`keep` gets the manifest as it is sent, but with marks for its private values."""
-        self.pod_template_dict, private = pod, private or PrivateValues()
+        self.pod_template_dict = pod
+        private = private or task_code.services.private_values_of(context)
         request = self.build_pod_request_obj(context)
         keep(marked := self.client.api_client.sanitize_for_serialization(request))
         if (revealed := private.reveal(marked)) != marked:

@@ -18,14 +18,11 @@ logger = logging.getLogger(__name__)
 
 
 def start_observers(attempt: LiveAttempt, create: Create) -> None:
-    """Also any probes and the load pod, since a task of their own would keep the device waiting."""
+    """The collector and any probes, so that a run without probes pays for no task of theirs."""
     plan = attempt.plan
     if barred := why_no_host_pid(attempt.run.cluster, plan, attempt.identity):
         logger.warning("The collector keeps to device-level metrics: %s", barred)
     create(COLLECTOR, collector_pod(plan, attempt.identity, not barred))
-    # Now, so that AIPerf gets ready while the tenants load their model.
-    if plan.is_search or not set(plan.levels) <= set(attempt.run.row.sound_levels()):
-        _start_load_pod(attempt, create)
     with attempt.pods.agent(COLLECTOR) as collector:
         attempt.add_versions(collector.call("describe"))
         if plan.on_gpu:
@@ -46,6 +43,9 @@ def deploy_tenants(attempt: LiveAttempt, create: Create) -> None:
                 attempt.pods.await_ready(previous, store_samples)
             objects = tenant_objects(plan, attempt.identity, tenant, mps_access(attempt, tenant))
             start_tenant(attempt, tenant, objects, create)
+            # AIPerf gets ready meanwhile. No sooner, or a tenant's image would queue behind its.
+            if not previous and _may_need_load(attempt):
+                _start_load_pod(attempt, create)
             previous = tenant.name
 
 
@@ -56,6 +56,10 @@ def drive_load(attempt: LiveAttempt, create: Create) -> None:
     if attempt.pods.pod(LOAD) is None:
         _start_load_pod(attempt, create)
     measure(attempt, agenda)
+
+
+def _may_need_load(attempt: LiveAttempt) -> bool:
+    return attempt.plan.is_search or not set(attempt.plan.levels) <= attempt.run.row.sound_levels()
 
 
 def _start_load_pod(attempt: LiveAttempt, create: Create) -> None:

@@ -9,10 +9,12 @@ from airflow.providers.postgres.hooks.postgres import PostgresHook
 from airflow.sdk import Connection, Context, ObjectStoragePath, conf
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
+from pydantic import RootModel
 from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.private_values import PrivateValues
+from cotenant.orchestration.task_context import VALIDATE_TASK
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import warehouse_id
@@ -42,6 +44,12 @@ def connect_cluster(site: Site, patience_s: float = OUTAGE_S, plan: Model | None
     """With a `plan`, it sends that plan's private values in place of their marks."""
     connect = KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn
     return Cluster(connect, patience_s, PrivateValues(plan, catalogue, mask_secret))
+
+
+def private_values_of(context: Context) -> PrivateValues:
+    """Of the DAG run's plan, whatever its kind."""
+    plan = RootModel[Any](context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
+    return PrivateValues(plan, catalogue, mask_secret)
 
 
 def connect_warehouse() -> Engine:

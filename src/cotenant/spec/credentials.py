@@ -26,7 +26,9 @@ SHORTEST_SECRET = 6
 _SECRET_NAME = re.compile(rf"(?i)(^|[-_])({SECRET_WORDS})([-_]|$)|password|secret")
 _SECRET_FLAG = re.compile(r"(?i)--?([\w-]+[-_])?(token|secret|password|api[-_]?key|key)")
 _HEADER = re.compile(r"([\w-]+):\s*(.+)")
-_SWITCHES = frozenset({"", "0", "1", "true", "false", "yes", "no", "on", "off", "none"})
+_SWITCHES = frozenset(
+    {"", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "enabled", "disabled"}
+)
 _SHORTEST_RANDOM_TEXT = 16
 # From a letter to a digit, or from a small letter to a capital.
 _CHANGES_IN_RANDOM_TEXT = 3

@@ -6,13 +6,15 @@ to the cluster reads it there again.
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from cotenant.errors import InputError
+from cotenant.errors import CotenantError, InputError
+from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.credentials import (
     ALWAYS_SECRET,
     SHORTEST_SECRET,
@@ -79,6 +81,15 @@ def credentials(model: BaseModel) -> dict[str, str]:
         for place, value in found.items()
         if not is_switch(value) and not (has_expressions and "{{" in value)
     }
+
+
+def credentials_behind(marks: Iterable[re.Match[str]], catalogue: Catalogue) -> dict[str, str]:
+    """Of the marks' templates, as far as those can still be read."""
+    found: dict[str, str] = {}
+    for kind, name in {(mark["kind"], mark["name"]) for mark in marks}:
+        with suppress(CotenantError):
+            found |= credentials(catalogue.get(KINDS[kind], name))
+    return found
 
 
 def private_values(template: Template) -> dict[str, str]:

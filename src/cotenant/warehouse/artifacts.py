@@ -67,15 +67,30 @@ class Artifacts:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CotenantError(f"The file name {name!r} leads out of the run's folder")
         path = self._folder / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            size, sha256 = _put(content, path)
-        except OSError as error:
-            with suppress(OSError):  # What was written of it would pass for the whole.
-                path.unlink()
-            raise StoreError(f"The artifact store did not take {path}: {error}") from error
+        if isinstance(content, Path) and _is_same_file(content, path):
+            # A kept copy that is imported again. To open it for writing would empty it.
+            with content.open("rb") as kept:
+                sha256, size = hashlib.file_digest(kept, "sha256").hexdigest(), kept.tell()
+        else:
+            size, sha256 = _put_whole(content, path)
         described = {"size_bytes": size, "sha256": sha256}
         return {"name": name, "kind": kind, "uri": str(path), **described, **self._key}
+
+
+def _is_same_file(source: Path, target: StorePath) -> bool:
+    with suppress(OSError):
+        return source.samefile(str(target).removeprefix("file://"))
+    return False
+
+
+def _put_whole(content: bytes | Path, path: StorePath) -> tuple[int, str]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return _put(content, path)
+    except OSError as error:
+        with suppress(OSError):  # What was written of it would pass for the whole.
+            path.unlink()
+        raise StoreError(f"The artifact store did not take {path}: {error}") from error
 
 
 def _put(content: bytes | Path, path: StorePath) -> tuple[int, str]:

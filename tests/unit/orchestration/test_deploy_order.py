@@ -1,10 +1,13 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import pytest
+
 from tests.support.builders import ATTEMPT, gpu_plan
 
 
-def test_a_tenant_is_created_only_once_the_one_before_is_ready_and_the_gpu_has_been_looked_at():
+@pytest.mark.parametrize("is_measured", [False, True])
+def test_a_tenant_waits_for_the_one_before_and_the_load_pod_starts_meanwhile(is_measured):
     from cotenant.orchestration.operators import DeployTenantsOperator
 
     events = []
@@ -14,13 +17,19 @@ def test_a_tenant_is_created_only_once_the_one_before_is_ready_and_the_gpu_has_b
         agent=lambda part: nullcontext(collector),
         await_ready=lambda tenant, meanwhile: events.append(f"ready {tenant}"),
     )
-    attempt = SimpleNamespace(plan=gpu_plan(share=[0.45, 0.55]), identity=ATTEMPT, pods=pods)
+    plan = gpu_plan(share=[0.45, 0.55])
+    row = SimpleNamespace(sound_levels=lambda: set(plan.levels if is_measured else []))
+    run = SimpleNamespace(
+        row=row, cluster=SimpleNamespace(nodes=list, volume_claim=lambda *_: None)
+    )
+    attempt = SimpleNamespace(plan=plan, identity=ATTEMPT, pods=pods, run=run)
     DeployTenantsOperator(task_id="deploy").work(
         attempt, lambda part, _: events.append(f"create {part}")
     )
     assert events == [
         "mark tenant-2",
         "create tenant-2",
+        *([] if is_measured else ["create load"]),
         "ready tenant-2",
         "mark tenant-1",
         "create tenant-1",

@@ -22,6 +22,8 @@ from cotenant.exchange.bundle.table_files import TableData, csv_bytes, parquet_b
 from cotenant.exchange.bundle.verifying import Verification, verify_bundle
 from cotenant.exchange.checks.judged import judged_tables
 from cotenant.exchange.entries import Row
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.withholding import MARK, credentials_behind
 from cotenant.warehouse.artifacts import read_artifact
 from cotenant.warehouse.judging import RULES
 
@@ -109,7 +111,10 @@ def _private_texts(contents: Contents, store: Path | None) -> PrivateTexts:
     )
     for artifact in contents.rows("artifacts"):
         content = read_artifact(artifact, store)
-        found.search_text(as_text(content))
+        found.search_text(text := as_text(content))
+        if artifact["kind"] == "plan":
+            # A server may have echoed one into a record or an answer.
+            found.secrets.update(credentials_behind(MARK.finditer(text), Catalogue()).values())
         if artifact["name"].endswith(".json"):
             with suppress(ValueError):  # A failed run may have left half a file.
                 found.search(json.loads(content))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from cotenant.stack.node.layout import BRIDGE, CONFIG_DIR, NODE_IP, POD_SUBNET
 from cotenant.stack.processes import run_checked, write_private
 
-CNI_FOLDER = CONFIG_DIR / "cni"
+NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
 
 
 def create_network(env: Mapping[str, str]) -> None:
@@ -19,7 +19,10 @@ def create_network(env: Mapping[str, str]) -> None:
         f"link set {BRIDGE} up",
     ):
         run_checked(["ip", *arguments.split()], env)
+    write_private(NETWORK_FILE, network_text())
+
+
+def network_text() -> str:
     addresses = {"type": "host-local", "ranges": [[{"subnet": POD_SUBNET, "gateway": NODE_IP}]]}
     bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": addresses}
-    settings = {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]}
-    write_private(CNI_FOLDER / "pods.conflist", json.dumps(settings))
+    return json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from cotenant.stack.node import rootless_runc
 from cotenant.stack.node.layout import BIN_DIR, CONFIG_DIR, CONTAINERD_SOCKET, IMAGE, INNER_STATE
-from cotenant.stack.node.network import CNI_FOLDER
+from cotenant.stack.node.network import NETWORK_FILE
+from cotenant.stack.node.network import network_text as network_text  # Released under this name.
 from cotenant.stack.node.plan import Plan
 
 CONFIG_FILE = CONFIG_DIR / "containerd.toml"
@@ -41,7 +42,7 @@ disable_hugetlb_controller = true
 
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{BIN_DIR}"
-conf_dir = "{CNI_FOLDER}"
+conf_dir = "{NETWORK_FILE.parent}"
 
 [plugins."io.containerd.grpc.v1.cri".containerd]
 snapshotter = "{_SNAPSHOTTER}"

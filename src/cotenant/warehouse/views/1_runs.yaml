@@ -31,7 +31,9 @@ views:
 
   latest_study:
     grain: "One row, for the study that was planned or imported last. Key: study_id."
-    from: (SELECT study_id FROM store.studies ORDER BY started_at DESC, study_id LIMIT 1) t
+    from: >-
+      (SELECT s.study_id FROM store.studies s LEFT JOIN store.imports i ON i.subject_id = s.study_id
+        ORDER BY greatest(s.started_at, i.imported_at) DESC, s.study_id LIMIT 1) t
     columns:
       study_id: The study. Joins to studies.
 
