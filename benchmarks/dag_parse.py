@@ -33,18 +33,14 @@ assert "cotenant.orchestration.plugin" in sys.modules
 bag = DagBag(load_op_links=False)
 assert "compare_modes" in bag.dags and not bag.import_errors, bag.import_errors
 """
-SERIALISE = """
-from airflow.serialization.serialized_objects import DagSerialization
-
-for dag in bag.dags.values():
-    DagSerialization.to_dict(dag)
-"""
-SIDES = {"import alone": IMPORT, "parse": PARSE, "parse and serialise": PARSE + SERIALISE}
+# What parsing costs Airflow before it has read a file.
+FLOOR = IMPORT + "import airflow.dag_processing.dagbag"
+SIDES = {"import alone": IMPORT, "and Airflow's parser": FLOOR, "parse": PARSE}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as home:
         env = {key: text for key, text in os.environ.items() if not key.startswith("AIRFLOW")} | {
@@ -60,7 +56,7 @@ def main() -> None:
             for name, code in SIDES.items()
         }
         # Untimed: Airflow writes its settings, and Python its bytecode.
-        sides["parse and serialise"]()
+        sides["parse"]()
         print_machine()
         times = alternate(sides, rounds)
     print_figures(times, "s")
