@@ -1,6 +1,7 @@
 """A stack in a home of its own, so that a benchmark leaves nothing in the user's warehouse."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ def new_home() -> Iterator[RealStack]:
     with tempfile.TemporaryDirectory(prefix="cotenant-bench-") as folder:
         os.environ["COTENANT_HOME"] = folder
         stack = RealStack(Path(folder))
+        shutil.rmtree(stack.home / "templates")  # The tests' own, which the demo would run too.
         try:
             yield stack
         finally:

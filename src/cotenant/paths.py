@@ -30,6 +30,11 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("cotenant").resolve()
 
 
+def own_command() -> str:
+    """How the user called us, for the hints that we print."""
+    return os.environ.get("COTENANT_COMMAND", "cotenant")
+
+
 def bundled_dir() -> Path:
     """The folder that holds `dags/`, `plugins/` and `include/`, in a wheel or in a checkout."""
     package = Path(__file__).resolve().parent

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cotenant.errors import CotenantError, InputError
+from cotenant.paths import own_command
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.params import RunParams
 from cotenant.spec.plan_checks import MAX_PROMPT_TOKENS, check_consent, check_fit, check_load
@@ -29,7 +30,9 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
             "Describe your node with: cotenant discover NODE"
         )
     if params.site == EMBEDDED_SITE and EMBEDDED_SITE not in catalogue.names(Site):
-        raise CotenantError("The embedded site does not exist yet. Start it with: cotenant up")
+        raise CotenantError(
+            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+        )
     suite, site = catalogue.get(Suite, params.suite), catalogue.get(Site, params.site)
     workloads = [catalogue.get(Workload, name) for name in params.models]
     watchers = plan_watchers(catalogue, site, params)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from cotenant.errors import CotenantError, InputError
+from cotenant.paths import own_command
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.node_jobs import JobPlan
 from cotenant.spec.probe_addons import Addon
@@ -109,7 +110,9 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
     name = catalogue.site_name(given["site"] if "site" in given else default_site(catalogue, None))
     params = ProbeParams.parse(given | {"site": name}, "bad param")
     if (site := catalogue.site_if_known(name)) is None:
-        raise CotenantError("The embedded site does not exist yet. Start it with: cotenant up")
+        raise CotenantError(
+            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+        )
     if not (chosen := chosen_probes(catalogue, params.probes, params.probe_options)):
         raise InputError("probes: choose at least one; `cotenant probes` lists them")
     names = [probe.name for probe, _ in chosen]

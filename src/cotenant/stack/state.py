@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import secrets
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Self
 
 from cotenant.errors import CotenantError
 from cotenant.paths import home_dir
+from cotenant.paths import own_command as own_command
 from cotenant.stack.processes import write_private
 
 SUPERUSER = "postgres"
@@ -71,11 +71,6 @@ def not_running(what: str) -> CotenantError:
     return CotenantError(
         f"{what} is not running in {home_dir()}. Start it with: {own_command()} up"
     )
-
-
-def own_command() -> str:
-    """How the user called us, for the hints that we print."""
-    return os.environ.get("COTENANT_COMMAND", "cotenant")
 
 
 def _state_file() -> Path:
