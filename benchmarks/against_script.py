@@ -59,7 +59,7 @@ def _script_turn_without_airflow(stack: RealStack) -> Turn:
 def compare(figure: str, description: str | None) -> None:
     """Prints all three figures, since they come from the same turns, and then this one's ratio."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=2, help="each takes about 7 minutes")
+    parser.add_argument("--rounds", type=int, default=2, help="each takes about 6 minutes")
     rounds = parser.parse_args().rounds
     print_machine()
     with new_home() as stack:

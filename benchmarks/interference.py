@@ -94,7 +94,7 @@ def add_site(stack: RealStack, tenant_core: int, other_core: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=30, help=f"of windows of {WINDOW_S} s")
+    parser.add_argument("--pairs", type=int, default=100, help=f"of windows of {WINDOW_S} s")
     pairs = parser.parse_args().pairs
     if len(cores := physical_cores()) < 2:
         raise SystemExit("This needs two cores.")
