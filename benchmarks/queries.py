@@ -22,9 +22,8 @@ from cotenant.report.report import Report
 from cotenant.stack.postgres import start_postgres, stop_postgres
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.facts import Connection
 from cotenant.warehouse.judging import judge
-from cotenant.warehouse.reading import connect
+from cotenant.warehouse.reading import Connection, connect
 from cotenant.warehouse.report_queries import list_subjects
 from tests.support.documented_queries import dashboard_targets, manual_questions
 

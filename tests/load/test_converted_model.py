@@ -1,7 +1,8 @@
 import httpx
 
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
-from cotenant.stack.processes import Daemon, free_port
+from cotenant.stack.ports import free_port
+from cotenant.stack.processes import Daemon
 
 
 def test_the_converted_model_still_makes_sense(tmp_path):

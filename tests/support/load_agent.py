@@ -9,7 +9,8 @@ from cotenant.cluster.channel import Agent
 from cotenant.paths import bundled_dir
 from cotenant.spec.site import ModelFiles
 from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.processes import Daemon, free_port
+from cotenant.stack.ports import free_port
+from cotenant.stack.processes import Daemon
 
 
 @contextmanager

@@ -15,7 +15,8 @@ import psutil
 import pyarrow
 
 from cotenant.stack.cache import conda_environment
-from cotenant.stack.processes import Daemon, free_port
+from cotenant.stack.ports import free_port
+from cotenant.stack.processes import Daemon
 
 IDLE_W, W_PER_CORE = 40, 25
 CONN_ID = "stand_in_prometheus"

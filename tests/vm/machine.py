@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from cotenant.paths import bundled_dir, cache_dir
-from cotenant.stack.processes import free_port
+from cotenant.stack.ports import free_port
 from tests.vm.tools import run_tool, tools_environment, tools_folder
 
 _QEMU = ["qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none"]

@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 from cotenant.errors import CotenantError, InputError
 from cotenant.power.model import PowerModel
 from cotenant.spec.power_meters import ModelStore
-from cotenant.stack.processes import free_port
+from cotenant.stack.ports import free_port
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.object_store import Bucket, StoreAccess

@@ -57,7 +57,7 @@ def doctor(
     from cotenant.spec.site import EMBEDDED_SITE
     from cotenant.stack.clusters import cluster_of
     from cotenant.stack.connections import catalogue_with_connections
-    from cotenant.stack.health import Diagnosis, diagnose
+    from cotenant.stack.local_doctor import Diagnosis, diagnose
     from cotenant.stack.site_doctor import diagnose_site
 
     given = read_params(conf, assignments)

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from cotenant.exchange.columns import LATENCIES, THROUGHPUTS
 from cotenant.exchange.entries import Entry, Row
-from cotenant.warehouse.facts import Connection, rows_of
+from cotenant.warehouse.reading import Connection, rows_of
 
 _MEANS = "a mean of each tenant's own percentile in each trial, on both sides"
 _POINTS = f"""

@@ -19,7 +19,7 @@ from cotenant.exchange.imported_study import Destination, Imported, store_study
 from cotenant.exchange.tidy_tables import read_table
 from cotenant.paths import bundled_dir
 from cotenant.spec.validation import match_name
-from cotenant.warehouse.facts import Connection
+from cotenant.warehouse.reading import Connection
 
 # So many rows agree with a study's by no accident.
 _ROWS_TO_RECOGNISE = 3

@@ -25,7 +25,7 @@ from cotenant.spec.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, is_benchmark
 from cotenant.spec.node_jobs import JOB_KINDS
 from cotenant.warehouse import node_job_queries, simulation_queries
 from cotenant.warehouse import report_queries as queries
-from cotenant.warehouse.facts import Connection
+from cotenant.warehouse.reading import Connection
 
 Row = Mapping[str, Any]
 AnyReport = Report | SimulationReport | JobReport

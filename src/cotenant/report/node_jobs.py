@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from cotenant.report.formats import Format
-from cotenant.warehouse.facts import Connection, Row
+from cotenant.warehouse.reading import Connection, Row
 
 
 class JobReport(Protocol):

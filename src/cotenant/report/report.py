@@ -15,8 +15,9 @@ from cotenant.report.probes.stored import without_bulk
 from cotenant.spec.goal import Goal
 from cotenant.spec.validation import match_keys, match_name
 from cotenant.warehouse import report_queries as queries
-from cotenant.warehouse.facts import Connection, Row, read_study
+from cotenant.warehouse.facts import read_study
 from cotenant.warehouse.probe_report_queries import nearest_probes, probes_beside
+from cotenant.warehouse.reading import Connection, Row
 from cotenant.warehouse.simulation_queries import simulations_resting_on
 from cotenant.warehouse.tenant_energy_queries import tenant_energy_rows
 

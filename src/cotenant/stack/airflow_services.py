@@ -15,7 +15,8 @@ from cotenant.spec.catalogue import extra_template_folders
 from cotenant.spec.site import CLUSTER_CONN_ID
 from cotenant.stack import airflow_main, keeper
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
-from cotenant.stack.processes import run_checked, write_private
+from cotenant.stack.private_files import write_private
+from cotenant.stack.processes import run_checked
 from cotenant.stack.services import AIRFLOW_SERVICES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, AIRFLOW_USER, WAREHOUSE_ROLE, StackState
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID

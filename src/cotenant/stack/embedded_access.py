@@ -15,7 +15,7 @@ from cotenant.cluster.rbac import SERVICE_ACCOUNT, rbac_objects
 from cotenant.errors import CotenantError
 from cotenant.paths import home_dir
 from cotenant.spec.site import Site
-from cotenant.stack.processes import write_private
+from cotenant.stack.private_files import write_private
 
 _TOKEN_LIFE_S = 10 * 365 * 24 * 3600
 

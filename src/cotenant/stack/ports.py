@@ -1,11 +1,20 @@
-"""Choosing a port for a service that will open it only many seconds later."""
+"""Choosing a port on loopback, also for a service that will open it only many seconds later."""
 
 import errno
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cotenant.stack.processes import free_port
+
+def free_port(preferred: int = 0) -> int:
+    """`preferred` if it is free on loopback, else any port that is."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from psycopg import sql
 
 from cotenant.paths import home_dir
 from cotenant.stack.cache import conda_environment
-from cotenant.stack.processes import Command, run_checked, write_private
+from cotenant.stack.private_files import write_private
+from cotenant.stack.processes import Command, run_checked
 from cotenant.stack.services import POSTGRES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, ANALYST_ROLE, SUPERUSER, WAREHOUSE_ROLE, StackState
 

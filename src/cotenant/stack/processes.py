@@ -1,10 +1,9 @@
-"""Starting, watching and stopping the stack's background processes."""
+"""Starting, watching and stopping the stack's processes."""
 
 import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,8 @@ from pathlib import Path
 import psutil
 
 from cotenant.errors import CotenantError
+from cotenant.stack.ports import free_port as free_port  # Released from here.
+from cotenant.stack.private_files import write_private as write_private  # Released from here.
 
 Command = Sequence[str | Path]
 
@@ -127,30 +128,6 @@ def run_checked(
         tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
         raise CotenantError(f"{Path(command[0]).name} exited with {done.returncode}:\n{tail}")
     return done.stdout
-
-
-def free_port(preferred: int = 0) -> int:
-    """`preferred` if it is free on loopback, else any port that is."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def write_private(path: Path, text: str) -> None:
-    """Writes a file that only its owner can read, whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    partial.touch(mode=0o600)
-    with partial.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())  # Else a power cut could leave it empty, and the passwords lost.
-    partial.replace(path)
 
 
 def _boot_id() -> str:

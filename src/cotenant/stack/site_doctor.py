@@ -21,7 +21,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.outline import outline_study
 from cotenant.spec.plan import RunPlan, plan_run
 from cotenant.spec.site import Site
-from cotenant.stack.health import Diagnosis
+from cotenant.stack.local_doctor import Diagnosis
 from cotenant.stack.power_doctor import site_meters
 
 

@@ -10,7 +10,7 @@ from typing import Self
 from cotenant.errors import CotenantError
 from cotenant.paths import home_dir
 from cotenant.paths import own_command as own_command
-from cotenant.stack.processes import write_private
+from cotenant.stack.private_files import write_private
 
 SUPERUSER = "postgres"
 AIRFLOW_ROLE = "airflow"

@@ -13,7 +13,8 @@ from cotenant.spec.settings import usual_sites
 from cotenant.spec.site import EMBEDDED_SITE
 from cotenant.spec.templates import Mode
 from cotenant.spec.validation import canonical, match_name
-from cotenant.warehouse.facts import Connection, credit_of, read_study, rows_of
+from cotenant.warehouse.facts import credit_of, read_study
+from cotenant.warehouse.reading import Connection, rows_of
 from cotenant.warehouse.subjects import subject_in
 
 _MOST_TRIED = 5

@@ -1,17 +1,14 @@
 """Reads a study, or a lone run, from the views."""
 
 from collections import defaultdict
-from typing import Any
 from uuid import UUID
 
 import numpy as np
-import psycopg
-from psycopg.rows import dict_row
 
 from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Run, Study
+from cotenant.warehouse.reading import Connection, Row, rows_of
+from cotenant.warehouse.reading import can_read as can_read  # Released from here.
 
-Connection = psycopg.Connection[Any]
-Row = dict[str, Any]
 _PLACE = (
     "node",
     "device",
@@ -21,16 +18,6 @@ _PLACE = (
     "usable_cores",
     "load_shares_device",
 )
-
-
-def rows_of(connection: Connection, query: str, *params: object) -> list[Row]:
-    return connection.cursor(row_factory=dict_row).execute(query, params, binary=True).fetchall()
-
-
-def can_read(connection: Connection, view: str) -> bool:
-    """A warehouse that awaits its upgrade still gives the reports of its studies."""
-    query = "SELECT has_table_privilege(to_regclass(%s::text), 'SELECT') AS can"
-    return bool(rows_of(connection, query, f"results.{view}")[0]["can"])
 
 
 def read_study(connection: Connection, subject_id: UUID) -> Study:

@@ -7,7 +7,8 @@ from statistics import median
 
 from cotenant.analysis.decision.history import judge_series, series_of, setup_changes
 from cotenant.spec.validation import match_name
-from cotenant.warehouse.facts import Connection, Row, rows_of, run_from
+from cotenant.warehouse.facts import run_from
+from cotenant.warehouse.reading import Connection, Row, rows_of
 
 NO_FIGURE = "no_figure"
 

@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-from cotenant.warehouse.facts import Connection, Row, can_read, rows_of
+from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
 from cotenant.warehouse.report_queries import MAX_LISTED
 
 

@@ -5,7 +5,7 @@ from uuid import UUID
 
 from cotenant.errors import InputError
 from cotenant.spec.power_training import FEATURE_GROUPS, TRAINERS, Output
-from cotenant.warehouse.facts import Connection, Row, rows_of
+from cotenant.warehouse.reading import Connection, Row, rows_of
 from cotenant.warehouse.subjects import job_in
 
 _METER = "energy_source, component"

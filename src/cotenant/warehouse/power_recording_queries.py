@@ -2,7 +2,7 @@
 
 from cotenant.errors import InputError
 from cotenant.spec.power_plan import EarlierRun
-from cotenant.warehouse.facts import Connection, rows_of
+from cotenant.warehouse.reading import Connection, rows_of
 from cotenant.warehouse.subjects import job_in
 
 _RUNS = """

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from uuid import UUID
 
-from cotenant.warehouse.facts import Connection, Row, can_read, rows_of
+from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
 
 # A cleared job runs only its failed probes again.
 _OF_JOB = """

@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import psycopg
+from psycopg.rows import dict_row
 
 from cotenant.errors import CotenantError, InputError
+
+Connection = psycopg.Connection[Any]
+Row = dict[str, Any]
 
 
 class Answer(NamedTuple):
@@ -30,10 +34,20 @@ def ask(
         return Answer([column.name for column in cursor.description], cursor.fetchall())
 
 
-def connect(url: str) -> psycopg.Connection[Any]:
+def connect(url: str) -> Connection:
     try:
         connection = psycopg.connect(url, connect_timeout=10)
     except psycopg.Error as error:
         raise CotenantError(f"Cannot reach the warehouse: {error}") from None
     connection.read_only = True
     return connection
+
+
+def rows_of(connection: Connection, query: str, *params: object) -> list[Row]:
+    return connection.cursor(row_factory=dict_row).execute(query, params, binary=True).fetchall()
+
+
+def can_read(connection: Connection, view: str) -> bool:
+    """A warehouse that awaits its upgrade still gives the reports of its studies."""
+    query = "SELECT has_table_privilege(to_regclass(%s::text), 'SELECT') AS can"
+    return bool(rows_of(connection, query, f"results.{view}")[0]["can"])

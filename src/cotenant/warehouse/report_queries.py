@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-from cotenant.warehouse.facts import Connection, Row, rows_of
+from cotenant.warehouse.reading import Connection, Row, rows_of
 
 MAX_LISTED = 500
 _TIMELINE_STEPS = 400

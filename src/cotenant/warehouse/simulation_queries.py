@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from cotenant.spec.identity import BURST_DAG_ID, PLACEMENT_DAG_ID, STUDY_DAG_ID
-from cotenant.warehouse.facts import Connection, Row, can_read, rows_of
+from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
 from cotenant.warehouse.report_queries import MAX_LISTED
 
 

@@ -7,7 +7,8 @@ from cotenant.analysis.decision.facts import Study
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.planning.sizing.ways import Source
 from cotenant.spec.validation import canonical
-from cotenant.warehouse.facts import Connection, credit_of, read_study, rows_of
+from cotenant.warehouse.facts import credit_of, read_study
+from cotenant.warehouse.reading import Connection, rows_of
 
 LATEST_PER_MODEL = 10
 _LATEST = """

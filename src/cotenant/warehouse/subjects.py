@@ -9,8 +9,7 @@ import psycopg
 
 from cotenant.errors import InputError
 from cotenant.spec.validation import canonical
-from cotenant.warehouse.facts import can_read
-from cotenant.warehouse.reading import connect
+from cotenant.warehouse.reading import can_read, connect
 
 _SHORTEST_PREFIX = 4
 _MOST_SHOWN = 5

@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-from cotenant.warehouse.facts import Connection, Row, rows_of
+from cotenant.warehouse.reading import Connection, Row, rows_of
 
 
 def tenant_energy_rows(connection: Connection, subject_id: UUID) -> list[Row]:

@@ -11,7 +11,7 @@ from cotenant.report.power.caveats import caveats
 from cotenant.spec.validation import match_name
 
 if TYPE_CHECKING:
-    from cotenant.warehouse.facts import Connection
+    from cotenant.warehouse.reading import Connection
 
 Row = dict[str, Any]
 TABLES = ("models", "meters", "workloads", "predictions", "training_rows")

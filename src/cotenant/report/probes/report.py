@@ -12,7 +12,7 @@ from cotenant.report.probes.stored import read_findings, without_bulk
 from cotenant.report.probes.terminal import figure_rows, print_findings
 from cotenant.spec.validation import match_name
 from cotenant.warehouse import probe_report_queries as queries
-from cotenant.warehouse.facts import Connection, Row
+from cotenant.warehouse.reading import Connection, Row
 
 TABLES = ("probes", "pods", "figures", "sections", "values")
 

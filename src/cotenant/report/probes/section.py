@@ -9,7 +9,7 @@ from cotenant.report.probes.findings import Findings
 from cotenant.report.probes.stored import read_findings
 from cotenant.spec.estimate import duration
 from cotenant.warehouse import probe_report_queries as queries
-from cotenant.warehouse.facts import Connection, Row
+from cotenant.warehouse.reading import Connection, Row
 
 # A study can have hundreds of watchers. Each run's own report draws its own.
 MOST_DRAWN = 8

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cotenant.report.grouping import grouped
 from cotenant.report.probes.findings import Findings
 from cotenant.warehouse import probe_report_queries as queries
-from cotenant.warehouse.facts import Connection, Row
+from cotenant.warehouse.reading import Connection, Row
 
 POINTS_A_LINE = 240
 _BULKY = ("template", "manifests")

@@ -11,7 +11,7 @@ from cotenant.planning.sweep import Simulation
 from cotenant.report.simulated.placement import mean_rows
 from cotenant.spec.validation import match_name
 from cotenant.warehouse import simulation_queries as queries
-from cotenant.warehouse.facts import Connection, Row
+from cotenant.warehouse.reading import Connection, Row
 from cotenant.warehouse.report_queries import run_rows
 
 TABLES = ("results", "cases", "curves", "stranded_nodes", "inputs", "runs")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cotenant.errors import CotenantError
 from cotenant.stack.node.layout import StateFolder
-from cotenant.stack.processes import write_private
+from cotenant.stack.private_files import write_private
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 NEEDED_V1 = {"cpu", "cpuacct", "cpuset", "memory", "devices", "pids"}

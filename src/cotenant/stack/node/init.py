@@ -16,7 +16,8 @@ from cotenant.stack.node.plan import Plan
 from cotenant.stack.node.relay import start_relay
 from cotenant.stack.node.supervisor import Supervisor
 from cotenant.stack.node.syscalls import Namespace, unshare
-from cotenant.stack.processes import run_checked, write_private
+from cotenant.stack.private_files import write_private
+from cotenant.stack.processes import run_checked
 
 # Nothing is inherited: the caller's proxy or ETCD_* settings would misdirect the daemons.
 _ENV = {"PATH": f"{layout.BIN_DIR}:{layout.SYSTEM_PATH}", "HOME": str(layout.RUN_DIR)}

@@ -19,7 +19,9 @@ from cotenant.stack.node.layout import IMAGE, NODE_NAME, StateFolder
 from cotenant.stack.node.plan import Plan
 from cotenant.stack.node.privileges import choose_privileges, scope_command
 from cotenant.stack.node.programs import obtain_kubernetes
-from cotenant.stack.processes import Daemon, free_port, write_private
+from cotenant.stack.ports import free_port
+from cotenant.stack.private_files import write_private
+from cotenant.stack.processes import Daemon
 from cotenant.stack.progress import step
 
 _START_TIMEOUT_S = 300

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 
 from cotenant.stack.node.layout import BRIDGE, CONFIG_DIR, NODE_IP, POD_SUBNET
-from cotenant.stack.processes import run_checked, write_private
+from cotenant.stack.private_files import write_private
+from cotenant.stack.processes import run_checked
 
 NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from cotenant.stack.processes import write_private
+from cotenant.stack.private_files import write_private
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""What this machine could run, for `doctor`."""
+
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+
+from cotenant.cluster.preflight import site_problems
+from cotenant.errors import InputError
+from cotenant.paths import cache_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.plan import site_gap
+from cotenant.spec.settings import default_params
+from cotenant.spec.site import Site
+from cotenant.spec.templates import Mode
+from cotenant.stack.embedded_site import embedded_site, physical_cores
+from cotenant.stack.lifecycle import local_cluster, local_node
+from cotenant.stack.node import inspect_host
+from cotenant.stack.power_doctor import local_meters
+
+_NEEDED_MEMORY_GIB = 4
+_NEEDED_DISK_GIB = 6
+
+
+class Diagnosis(NamedTuple):
+    check: str
+    # ok, info, warning (less can be measured, or less well) or failed (nothing can run).
+    result: str
+    detail: str
+
+
+def diagnose() -> Iterator[Diagnosis]:
+    """Starts nothing and downloads nothing."""
+    node = local_node()
+    site = embedded_site(node)
+    yield from _diagnose_host(site)
+    if node.is_running():
+        problems = site_problems(local_cluster(), site) if node.is_ready() else ["it is not Ready"]
+        yield Diagnosis("cluster", "failed" if problems else "ok", "; ".join(problems) or "Ready")
+    catalogue = Catalogue()
+    on_gpu = [mode.name for mode in catalogue.readable(Mode) if mode.device_kind == "gpu"]
+    for name in catalogue.names(Mode):
+        if name not in on_gpu:
+            yield _diagnose_mode(catalogue, name, site)
+    yield Diagnosis(
+        "GPU modes", "info", f"{len(on_gpu)} need a cluster of yours: doctor --site NAME"
+    )
+
+
+def _diagnose_host(site: Site) -> Iterator[Diagnosis]:
+    host = inspect_host()
+    kind = f"{'rootless' if host.rootless else 'as root'}, cgroup v{host.cgroup_version}"
+    kind += f"; containerd: {host.containerd}"
+    yield Diagnosis("node", "failed" if host.problems else "ok", " ".join(host.problems) or kind)
+    gap = site.lacks.get("limits")
+    yield Diagnosis(
+        "limits", "warning" if gap else "ok", gap or "CPU and memory limits are enforced"
+    )
+    cores = f"the device is cores {site.device.cores}"
+    if len(physical_cores()) < len(site.device.cores):
+        cores += ", which are hyperthreads of one core"
+    if site.load_shares_device:
+        yield Diagnosis("cores", "warning", f"{cores}; the load generator has to share them")
+    else:
+        yield Diagnosis("cores", "ok", f"{cores}; the load generator gets {site.load_cores}")
+    yield Diagnosis("meters", "info", local_meters(site))
+    existing = next(path for path in (cache_dir(), *cache_dir().parents) if path.exists())
+    yield _enough("memory", psutil.virtual_memory().total, _NEEDED_MEMORY_GIB, "in all")
+    yield _enough(
+        "disk", shutil.disk_usage(existing).free, _NEEDED_DISK_GIB, f"free for {cache_dir()}"
+    )
+
+
+def _enough(check: str, size_bytes: int, needed_gib: int, where: str) -> Diagnosis:
+    result = "ok" if size_bytes >= needed_gib * 2**30 else "warning"
+    return Diagnosis(
+        check, result, f"{size_bytes / 2**30:.0f} GiB {where}; about {needed_gib} are needed"
+    )
+
+
+def _diagnose_mode(catalogue: Catalogue, name: str, site: Site) -> Diagnosis:
+    try:
+        mode = catalogue.get(Mode, name)
+        default_params(catalogue, mode)
+        gap = site_gap(site, mode)
+    except InputError as error:
+        gap = str(error)
+    return Diagnosis(
+        f"mode {name}", "warning" if gap else "ok", f"left out: {gap}" if gap else "can run"
+    )
