@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow.sdk import Context
-from kubernetes.client import ApiException
+from kubernetes.client import ApiException, V1ObjectMeta, V1Pod
 
-from cotenant.cluster.naming import CONTAINER
+from cotenant.cluster.naming import CONTAINER, LOAD
 from cotenant.errors import CotenantError
 from cotenant.orchestration import task_code
 from cotenant.orchestration.task_context import failing_plainly, run_of
@@ -116,12 +116,29 @@ class StartMpsOperator(RunPodOperator):
 
 class DeployTenantsOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
-        task_code.pod_steps.deploy_tenants(attempt, create)
+        def create_and_mind_the_tenant(part: str, made: Manifest) -> None:
+            awaited = self.pod
+            create(part, made)
+            if part == LOAD:
+                # SIGTERM deletes this pod, and only the tenant's end would end the wait for it.
+                self.pod = awaited
+
+        task_code.pod_steps.deploy_tenants(attempt, create_and_mind_the_tenant)
 
 
 class LoadOperator(RunPodOperator):
     def work(self, attempt: LiveAttempt, create: Create) -> None:
+        if started := attempt.pods.pod(LOAD):
+            self._delete_on_kill(started["metadata"])
         task_code.pod_steps.drive_load(attempt, create)
+
+    def _delete_on_kill(self, metadata: Manifest) -> None:
+        """An earlier task has started the pod, but its end is what stops this one's load."""
+        self.client  # noqa: B018 - made now, since a signal handler must not wait for Airflow.
+        self.pod = V1Pod(
+            metadata=V1ObjectMeta(name=metadata["name"], namespace=metadata["namespace"])
+        )
+        self.require_not_killed()
 
 
 class FaultsOperator(RunPodOperator):
