@@ -10,6 +10,7 @@ BURST_DAG_ID = "burst_sweep"
 POWER_DAG_ID = "power_model"
 PROBE_DAG_ID = "node_probe"
 SWEEP_DAG_IDS = (PLACEMENT_DAG_ID, BURST_DAG_ID)
+OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
 # In a simulation: any share can be had, and sharing costs nothing.
 IDEAL_MODE = "ideal"
 _BENCH_PREFIX = "bench_"

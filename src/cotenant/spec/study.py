@@ -9,14 +9,7 @@ from pydantic import Field
 from cotenant.errors import InputError
 from cotenant.spec.arms import Arm
 from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import (
-    JANITOR_DAG_ID,
-    POWER_DAG_ID,
-    PROBE_DAG_ID,
-    STUDY_DAG_ID,
-    SWEEP_DAG_IDS,
-    bench_dag_id,
-)
+from cotenant.spec.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 from cotenant.spec.outline import Outline, outline_study
 from cotenant.spec.plan import plan_run
 from cotenant.spec.run_plan import RunPlan
@@ -35,7 +28,7 @@ FindGaps = Callable[[RunPlan], Sequence[str]]
 
 def dag_ids(catalogue: Catalogue) -> list[str]:
     benchmarks = [bench_dag_id(mode.name) for mode in catalogue.readable(Mode)]
-    return [STUDY_DAG_ID, *benchmarks, POWER_DAG_ID, PROBE_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID]
+    return [STUDY_DAG_ID, *benchmarks, *OTHER_DAG_IDS]
 
 
 class Slot(Model):

@@ -37,7 +37,7 @@ def workers(*names: str) -> None:
 
 def dags() -> None:
     """Waits, since the DAG processor is healthy before it has read a file."""
-    from cotenant.spec.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, bench_dag_id
+    from cotenant.spec.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 
     login = {"username": "admin", "password": os.environ["COTENANT_ADMIN_PASSWORD"]}
     deadline = time.monotonic() + _PARSE_LIMIT_S
@@ -49,7 +49,7 @@ def dags() -> None:
                 raise CotenantError("\n".join(error["stack_trace"] for error in errors))
             found = [dag["dag_id"] for dag in _get(api, "dags?limit=100")["dags"]]
             has_a_mode = any(name.startswith(bench_dag_id("")) for name in found)
-            if has_a_mode and {STUDY_DAG_ID, *SWEEP_DAG_IDS} <= set(found):
+            if has_a_mode and {STUDY_DAG_ID, *OTHER_DAG_IDS} <= set(found):
                 print(*sorted(found))
                 return
             time.sleep(1)

@@ -5,6 +5,8 @@ import json
 import httpx
 import pytest
 
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.study import dag_ids
 from cotenant.stack import compose_checks
 from cotenant.stack.compose_checks import main
 
@@ -30,6 +32,15 @@ def test_a_component_without_a_heartbeat_is_not_healthy(airflow_answers):
 def test_an_import_error_is_shown(airflow_answers):
     airflow_answers["importErrors"] = {"import_errors": [{"stack_trace": "unknown mode 'x'"}]}
     with pytest.raises(SystemExit, match="unknown mode 'x'"):
+        main("dags")
+
+
+@pytest.mark.parametrize("absent", ["janitor", "node_probe", "power_model"])
+def test_every_dag_is_awaited(airflow_answers, monkeypatch, absent):
+    monkeypatch.setattr(compose_checks, "_PARSE_LIMIT_S", 0.5)
+    loaded = set(dag_ids(Catalogue())) - {absent}
+    airflow_answers["dags"] = {"dags": [{"dag_id": name} for name in loaded]}
+    with pytest.raises(SystemExit, match="had not loaded the DAGs"):
         main("dags")
 
 
