@@ -8,6 +8,7 @@ from uuid import uuid4
 
 import pytest
 
+from cotenant.analysis.pod_output import Sample
 from cotenant.planning.sweep import Simulation
 from cotenant.report.pages import report_page
 from cotenant.report.report import TABLES, Report
@@ -17,6 +18,7 @@ from cotenant.warehouse.judging import judge
 from cotenant.warehouse.reading import connect
 from cotenant.warehouse.simulations import save_simulation
 from tests.support.browser import open_browser
+from tests.support.builders import at
 from tests.support.report_routes import routes
 from tests.support.stored_probes import open_probe_job
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
@@ -198,6 +200,19 @@ def test_history_exits_with_1_if_a_series_has_stopped_giving_figures(engine, cot
     assert measure("holds")[0] == 0
     code, _, message = measure("violated")
     assert (code, "no longer gives a figure" in message) == (1, True)
+
+
+@pytest.mark.parametrize(("cores", "is_busy"), [(0.6, False), (1.25, True)])
+def test_the_page_warns_of_a_busy_machine(engine, analyst, cores, is_busy):
+    attempt = StoredAttempt(engine, uuid4())
+    attempt.store.add_samples(
+        Sample(at(second), "cpu", None, {"other_cpu_cores": cores}, {}) for second in range(10)
+    )
+    attempt.finish({LOW: pair()})
+    with connect(analyst) as connection:
+        page = " ".join(report_page(Report.of(connection, attempt.run_id, {})).split())
+    assert (f"took up to {cores:.2f} cores" in page) == is_busy
+    assert "cpu_quota is the only arm here." in page
 
 
 def test_a_running_study_shows_its_progress_and_reloads(engine, analyst):

@@ -58,7 +58,7 @@ def _advice(scenario: str, rows: Sequence[Standing], goal: Goal) -> Advice:
         )
     elif len(rows) == 1:
         answer = "use"
-        headline = f"{names[0]} {'meets this' if goal.has_slo else 'has no rival here'}."
+        headline = f"{names[0]} {'meets this' if goal.has_slo else 'is the only arm here'}."
     else:
         answer, headline = "use", f"Use {names[0]}."
     sentences = [*(_of_the_race(racing) if racing else []), *_of_the_rest(rows)]

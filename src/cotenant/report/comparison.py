@@ -81,6 +81,13 @@ def level_rows(judgement: Judgement) -> list[Row]:
     return sorted(rows, key=lambda row: row["load"])
 
 
+def busy_machine_cores(rows: Sequence[Row]) -> float | None:
+    """The most that other work took at any level, if cotenant's own cannot explain it."""
+    most: float = max((row["other_cpu_cores"] or 0 for row in rows), default=0)
+    tenants = max((row["tenants"] or 0 for row in rows), default=0)
+    return most if most > _OWN_CORES + _OWN_CORES_PER_TENANT * tenants else None
+
+
 def _groups(judgement: Judgement, arm: Arm, per_device: bool) -> _Groups:
     groups = defaultdict(list)
     for point in (point for run in arm.runs for point in run.points):
@@ -187,7 +194,7 @@ def _disturbances(runs: Sequence[Run], rows: Sequence[Row]) -> Iterator[str]:
         yield "The load generator ran on the cores being measured."
     if others := [row["other_cpu_cores"] for row in rows if row["other_cpu_cores"] is not None]:
         yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
-        if max(others) > _OWN_CORES + _OWN_CORES_PER_TENANT * max(row["tenants"] for row in rows):
+        if busy_machine_cores(rows):
             yield "That is a busy machine, which harms some modes more than others. Run it again."
     if errors := [row["edge_error_pct"] for row in rows if row["edge_error_pct"] is not None]:
         yield (

@@ -11,6 +11,7 @@ from cotenant.analysis.decision.judgement import Judgement
 from cotenant.errors import InputError
 from cotenant.exchange.published import beside
 from cotenant.report.advice import Advice, advise
+from cotenant.report.comparison import busy_machine_cores, level_rows
 from cotenant.report.probes.stored import without_bulk
 from cotenant.spec.goal import Goal
 from cotenant.spec.validation import match_keys, match_name
@@ -89,6 +90,10 @@ class Report:
     @cached_property
     def advice(self) -> list[Advice]:
         return advise(self.judgement.standings, self.judgement.goal)
+
+    @cached_property
+    def busy_machine_cores(self) -> float | None:
+        return busy_machine_cores(level_rows(self.judgement))
 
     @cached_property
     def runs(self) -> list[Row]:
