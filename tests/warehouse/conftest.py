@@ -1,5 +1,7 @@
 """A real Postgres, started as `cotenant up` starts it."""
 
+import subprocess
+from contextlib import contextmanager
 from uuid import uuid4
 
 import pytest
@@ -11,16 +13,34 @@ from cotenant.warehouse.connection import engine_at
 from tests.support.stored_run import StoredAttempt, rows_at
 
 
-@pytest.fixture(scope="module")
-def state(tmp_path_factory):
+@contextmanager
+def warehouse_in(home):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COTENANT_HOME", str(tmp_path_factory.mktemp("a home")))
-        state = StackState(postgres_port=0)
+        patch.setenv("COTENANT_HOME", str(home))
+        state = StackState.load() or StackState()
+        state.postgres_port = 0
         try:
             start_warehouse(state)
             yield state
         finally:
             stop_postgres()
+
+
+@pytest.fixture(scope="session")
+def unused_home(tmp_path_factory):
+    """Copying it is quicker than making and migrating a database for each module."""
+    with warehouse_in(home := tmp_path_factory.mktemp("unused")):
+        pass
+    return home
+
+
+@pytest.fixture(scope="module")
+def state(unused_home, tmp_path_factory):
+    home = tmp_path_factory.mktemp("a home")
+    # Unlike shutil, cp keeps the owner: under root, the data is nobody's.
+    subprocess.run(["cp", "-a", f"{unused_home}/.", home], check=True)
+    with warehouse_in(home) as state:
+        yield state
 
 
 @pytest.fixture
