@@ -50,6 +50,7 @@ def test_a_mode_that_is_not_in_force_gets_no_load(stack):
     assert violated == {"cores", "own_cores"}
 
 
+@pytest.mark.long
 def test_a_server_that_cannot_start_fails_its_run_with_the_cause(stack):
     stack.copy_template("workloads/smollm2-135m", "absent", model="/no/such.gguf", tokenizer="/no")
     done = stack.command("run", "bench_cpu_exclusive", "--set", "model=absent", "--wait", expect=1)

@@ -61,6 +61,19 @@ def require_cut(run, *phrases):
     assert all(row["cut"] for row in ticks), pod
 
 
+def test_a_probe_of_one_pod_and_one_of_two_store_their_values(stack):
+    options = {name: BRIEF[name] for name in ("custom", "iperf3")}
+    run = stack.trigger("node_probe", probes=list(options), probe_options=options)
+    assert run.ending() == "success", stored(run, "node_jobs")
+    assert [(row["value"], row["unit"]) for row in values(run, "custom", "answer")] == [
+        (42, "{{7*7}}$(HOME)")
+    ]
+    [sent] = values(run, "iperf3", "throughput_gbit_per_s")
+    assert (sent["pod"], sent["labels"]["worker"]) == ("launcher-1", "worker-1")
+    assert sent["value"] > 0
+
+
+@pytest.mark.long
 def test_all_nine_probes_that_need_no_gpu_run_in_one_job(stack):
     run = stack.trigger("node_probe", probes=list(BRIEF), probe_options=BRIEF)
     assert run.ending() == "success", stored(run, "node_jobs")
@@ -68,12 +81,6 @@ def test_all_nine_probes_that_need_no_gpu_run_in_one_job(stack):
     assert {row["probe"] for row in found} == set(probes) == set(BRIEF)
     assert {(row["status"], row["cut"]) for row in probes.values()} == {("succeeded", False)}
     assert {(row["node"], row["device_kind"]) for row in found} == {(stack.site["node"], "cpu")}
-    assert [(row["value"], row["unit"]) for row in values(run, "custom", "answer")] == [
-        (42, "{{7*7}}$(HOME)")
-    ]
-    [sent] = values(run, "iperf3", "throughput_gbit_per_s")
-    assert (sent["pod"], sent["labels"]["worker"]) == ("launcher-1", "worker-1")
-    assert sent["value"] > 0
     pods = stored(run, "probe_pods")
     assert len(pods) == len(stored(run, "probe_logs")) == 11
     assert all(pod["started_at"] < pod["ended_at"] and pod["image"] for pod in pods)

@@ -11,7 +11,9 @@ from tests.node import as_plain_user
 from tests.node.harness import Harness
 
 
-@pytest.fixture(scope="package", params=["this-user", "plain-user"])
+@pytest.fixture(
+    scope="package", params=["this-user", pytest.param("plain-user", marks=pytest.mark.long)]
+)
 def harness(request: pytest.FixtureRequest) -> Iterator[Harness]:
     if kept := os.environ.get("KEPT_NODE_FOLDER"):  # tests/vm cuts the power under this node.
         harness = Harness(Path(kept), as_user=[])
