@@ -21,7 +21,7 @@ from tests.support.stored_run import rows_at
 
 # Short replies, so that even a slow, shared core completes several within a point.
 SHORT = {"concurrency": [2], "duration_s": 10, "input_tokens": 4, "output_tokens": 4}
-NIMBLE = SHORT | {"model": "nimble", "duration_s": 4}
+NIMBLE = SHORT | {"model": "nimble", "duration_s": 8}
 PLANTED = "planted-by-the-tests"
 PLANTED_ENV = {"HF_TOKEN": f"{PLANTED}$(HOME)", "MIRROR": f"http://me:{PLANTED}@127.0.0.1:1"}
 
