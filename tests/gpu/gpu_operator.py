@@ -49,8 +49,9 @@ class Sharing(NamedTuple):
 
 
 class GpuOperator:
-    def __init__(self, cluster, driver, dra):
+    def __init__(self, cluster, driver, dra, profile):
         self._cluster, self._driver, self._dra = cluster, driver, dra
+        self._profile = profile
         self.history = []
         # The plugins that are up. Only the stock plugin's Sharing says anything.
         self.running = {"nvidia": Sharing()}

@@ -19,6 +19,7 @@ from tests.gpu.installed import install
 from tests.gpu.nvml_stub import NvmlStub
 from tests.gpu.nvml_view import nvml_gpus
 from tests.gpu.placement import Placement
+from tests.gpu.profiles import EVERY_STACK
 from tests.gpu.schedulers import schedule
 from tests.gpu.stacks import Stacks
 from tests.gpu.stubs import write_engine_wrapper
@@ -44,7 +45,7 @@ _RACES = (404, 409)
 class GpuNode:
     """Every pod needs `env`, and `host_paths` mounted read-only at the same paths."""
 
-    def __init__(self, node, folder, gpus=2):
+    def __init__(self, node, folder, gpus=2, profile=EVERY_STACK):
         self._folder = Path(folder).resolve()
         self._cluster = Cluster(node)
         self._driver = Driver(
@@ -56,12 +57,13 @@ class GpuNode:
         )
         self.uuids = self._driver.uuids
         dra = DraPlugin(self._cluster, self.uuids)
-        self._operator = GpuOperator(self._cluster, self._driver, dra)
+        self._operator = GpuOperator(self._cluster, self._driver, dra, profile)
         self._stacks = Stacks(self._cluster, self._operator, self.uuids)
         self._placement = Placement(self._cluster, self._stacks, self._driver)
         self._nvml, self._in_nvml = NvmlStub(self._folder / "nvml"), None
         self._stopping, self._error = threading.Event(), None
 
+        self.profile, self.operator, self.driver = profile, self._operator, self._driver
         self.plugins, self.history = PLUGINS, self._operator.history
         self.host_paths = [str(self._driver.folder), str(self._nvml.folder)]
         self.env = self._nvml.env | {
