@@ -14,11 +14,15 @@ def up(
     local: Annotated[
         bool, typer.Option("--local", help="Start the local node too, after a --kubeconfig.")
     ] = False,
+    context: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The kubeconfig's context, if not the current one."),
+    ] = None,
 ) -> None:
     """Start Postgres, Airflow and, unless you name a cluster, a one-node Kubernetes."""
     from cotenant.stack import lifecycle
 
-    lifecycle.up(kubeconfig, local)
+    lifecycle.up(kubeconfig, local, context)
     say_where_things_are()
 
 
