@@ -71,7 +71,10 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
             "min_file_process_interval": 86400,
         },
     }
-    clusters = {KUBERNETES_CONN_ID: str(kubeconfig), CLUSTER_CONN_ID: state.kubeconfig}
+    clusters = {
+        KUBERNETES_CONN_ID: {"kube_config_path": str(kubeconfig)},
+        CLUSTER_CONN_ID: state.cluster_extra,
+    }
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_PREFIXES)}
     no_proxy = ",".join(
         filter(None, ["127.0.0.1", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")])
@@ -86,10 +89,10 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
         f"AIRFLOW_CONN_{WAREHOUSE_CONN_ID.upper()}": state.database_url(WAREHOUSE_ROLE),
         **{
             f"AIRFLOW_CONN_{conn_id.upper()}": json.dumps(
-                {"conn_type": "kubernetes", "extra": {"kube_config_path": path}}
+                {"conn_type": "kubernetes", "extra": extra}
             )
-            for conn_id, path in clusters.items()
-            if path
+            for conn_id, extra in clusters.items()
+            if extra
         },
         "COTENANT_HOME": str(home_dir()),
         "COTENANT_TEMPLATES": os.pathsep.join(map(str, extra_template_folders())),

@@ -1,9 +1,11 @@
 """How a command reaches a site's cluster."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
-from kubernetes.config import new_client_from_config
+from kubernetes.config import list_kube_config_contexts, new_client_from_config
 
 from cotenant.cluster.api import Cluster
 from cotenant.errors import CotenantError, InputError
@@ -33,15 +35,28 @@ def cluster_of(site: Site, kubeconfig: Path | None = None) -> Cluster:
     )
 
 
+def current_context(kubeconfig: Path) -> str:
+    """Return the name of the context that kubectl would use now."""
+    with _reading(kubeconfig):
+        return str(list_kube_config_contexts(str(kubeconfig))[1]["name"])
+
+
 @cache
 def cluster_at(kubeconfig: Path, context: str | None = None) -> Cluster:
     """Fails at once on a file that is no kubeconfig, or a cluster that does not answer."""
-    parse_mapping(read_limited(kubeconfig), str(kubeconfig))
+    context = context or current_context(kubeconfig)
     connect = partial(new_client_from_config, str(kubeconfig), context, persist_config=False)
-    try:
+    with _reading(kubeconfig):
         connect()
-    except Exception as error:  # noqa: BLE001 - the client raises all kinds on a malformed file.
-        raise InputError(f"{kubeconfig} is not a usable kubeconfig: {error}") from None
     cluster = Cluster(connect)
     cluster.versions()
     return cluster
+
+
+@contextmanager
+def _reading(kubeconfig: Path) -> Iterator[None]:
+    parse_mapping(read_limited(kubeconfig), str(kubeconfig))
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - the client raises all kinds on a malformed file.
+        raise InputError(f"{kubeconfig} is not a usable kubeconfig: {error}") from None

@@ -29,7 +29,7 @@ def connection_extra(conn_id: str) -> dict[str, Any] | None:
         if text := os.environ.get(f"AIRFLOW_CONN_{conn_id.upper()}"):
             extra = json.loads(text).get("extra")
         elif conn_id == CLUSTER_CONN_ID and state and state.kubeconfig:
-            extra = {"kube_config_path": state.kubeconfig}
+            extra = state.cluster_extra
         elif state and daemon(API_SERVER).pid():
             from cotenant.stack.airflow_api import AirflowApi
 

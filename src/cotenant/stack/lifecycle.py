@@ -17,7 +17,7 @@ from cotenant.spec.site import Site
 from cotenant.spec.study import dag_ids
 from cotenant.stack import airflow_services, postgres
 from cotenant.stack.airflow_api import AirflowApi, LostDagsError
-from cotenant.stack.clusters import cluster_at
+from cotenant.stack.clusters import cluster_at, current_context
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, write_embedded_site
 from cotenant.stack.node import LocalNode, inspect_host
@@ -46,19 +46,20 @@ def local_cluster() -> Cluster:
     return Cluster(lambda: new_client_from_config(str(local_node().kubeconfig)))
 
 
-def up(kubeconfig: Path | None = None, local: bool = False) -> None:
+def up(kubeconfig: Path | None = None, local: bool = False, context: str | None = None) -> None:
     """With neither a kubeconfig nor `local`, it starts what it started the last time."""
+    if context and not kubeconfig:
+        raise InputError("--context needs --kubeconfig")
     if kubeconfig:
         kubeconfig = kubeconfig.expanduser().absolute()
-        cluster_at(kubeconfig)
+        context = context or context_to_pin(StackState.load(), kubeconfig)
+        cluster_at(kubeconfig, context)
     with _sole_use_of_home():
         state = StackState.load() or StackState()
         state.local_node = local or (state.local_node and not kubeconfig)
         if state.local_node and (problems := inspect_host().problems):
             raise CotenantError("\n".join(["This machine cannot run the local node:", *problems]))
-        if kubeconfig and str(kubeconfig) != state.kubeconfig:
-            airflow_services.stop_airflow()  # It learns its connections when it starts.
-            state.kubeconfig = str(kubeconfig)
+        pin_cluster(state, kubeconfig, context)
         software = obtain_pod_software() if state.local_node else None
         with local_node().starting() if software else contextlib.nullcontext():
             start_warehouse(state)
@@ -67,6 +68,33 @@ def up(kubeconfig: Path | None = None, local: bool = False) -> None:
         spare_cores = _admit_runs(software) if software else []
         with _airflow_address(state):
             _start_airflow(state, spare_cores)
+
+
+def context_to_pin(state: StackState | None, kubeconfig: Path) -> str:
+    """Return the kubeconfig's current context, unless that would leave the pinned one unasked.
+
+    Repeating `up` after working on another cluster must not move a running study there.
+    """
+    current = current_context(kubeconfig)
+    pinned = state.kube_context if state and state.kubeconfig == str(kubeconfig) else None
+    if pinned not in (None, current):
+        raise InputError(
+            f"cotenant uses the context {pinned} of {kubeconfig}, whose current context is now "
+            f"{current}. Say which to use, with --context {pinned} or --context {current}"
+        )
+    return current
+
+
+def pin_cluster(state: StackState, kubeconfig: Path | None, context: str | None) -> None:
+    """Keep the context's name, since kubectl and the clouds' tools rewrite the current one."""
+    before = state.cluster_extra
+    if kubeconfig:
+        state.kubeconfig, state.kube_context = str(kubeconfig), context
+    elif state.kubeconfig and not state.kube_context and Path(state.kubeconfig).exists():
+        state.kube_context = current_context(Path(state.kubeconfig))
+    if state.cluster_extra != before:
+        airflow_services.stop_airflow()  # It learns its connections when it starts.
+        say(f"Runs will use the context {state.kube_context} of {state.kubeconfig}")
 
 
 def down() -> None:

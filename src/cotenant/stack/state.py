@@ -32,6 +32,7 @@ class StackState:
     template_folders: list[str] = field(default_factory=list)
     # The user's cluster, and whether `up` also starts the local node.
     kubeconfig: str | None = None
+    kube_context: str | None = None
     local_node: bool = True
     database_passwords: dict[str, str] = field(
         default_factory=lambda: {role: _secret() for role in _ROLES}
@@ -55,6 +56,14 @@ class StackState:
 
     def save(self) -> None:
         write_private(_state_file(), json.dumps(asdict(self), indent=2))
+
+    @property
+    def cluster_extra(self) -> dict[str, str] | None:
+        """Return the extra of the Airflow connection to the user's cluster, if there is one."""
+        if not self.kubeconfig:
+            return None
+        context = {"cluster_context": self.kube_context} if self.kube_context else {}
+        return {"kube_config_path": self.kubeconfig, **context}
 
     @property
     def airflow_url(self) -> str:
