@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from cotenant.errors import InputError
 from cotenant.spec.devices import Device
 from cotenant.spec.params import Faults
+from cotenant.spec.platforms import GpuAccess, Platform
 from cotenant.spec.power_site import SitePower
 from cotenant.spec.probe_site import SiteProbes
 from cotenant.spec.templates import Capability, Location, ObjectName, Runtime, Template, Volume
@@ -112,6 +113,11 @@ class Site(Template):
     # What the node cannot do, each with the reason.
     lacks: dict[Capability, str] = Field(default_factory=dict)
 
+    platform: Platform = "kubernetes"
+    # How our own pods, and tenants that name their GPU, reach it without a device plugin.
+    gpu_access: GpuAccess = "variable"
+    # Under `privileged`: the node's folder with the driver's `lib64` and `bin`, and its mount.
+    driver_folder: Volume | None = None
     runtime_class: ObjectName | None = "nvidia"
     image_pull_secrets: list[ObjectName] = Field(default_factory=list)
     tolerations: list[Toleration] = Field(default_factory=list)
@@ -147,6 +153,13 @@ class Site(Template):
             values = [getattr(device, field) for device in self.devices]
             if twice := next((value for value in values if values.count(value) > 1), None):
                 raise ValueError(f"devices: {twice} is listed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _privileged_pods_find_the_driver(self) -> Self:
+        folder = self.driver_folder
+        if self.gpu_access == "privileged" and not (folder and folder.host_path):
+            raise ValueError("gpu_access: privileged needs a `driver_folder` with a `host_path`")
         return self
 
     @property
