@@ -1,6 +1,8 @@
 """Sizes an engine for what its tenant is granted and can see, and refuses what cannot fit."""
 
 import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from cotenant.errors import InputError
 from cotenant.spec.params import RunParams
@@ -14,6 +16,10 @@ CHAT_TEMPLATE_TOKENS = 128
 _WORKING_MIB = 512
 _BLOCK_TOKENS = 16
 _MIB = 2**20
+# The range of vLLM's and SGLang's own defaults on cards of less than 160 GiB.
+_FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 2048, 8192
+# SGLang's defaults on its larger cards. It captures no graph for more requests than it may run.
+_SMALLER_GRAPH_BATCH, _LARGER_GRAPH_BATCH = 256, 512
 
 
 class Serving(Model):
@@ -22,6 +28,10 @@ class Serving(Model):
     context_tokens: int
     max_sequences: int
     prefix_caching: bool
+    # The most tokens in one step, and the most requests in one decoding CUDA graph. Neither depends
+    # on the mode, the share or the number of tenants. None in plans that were stored without them.
+    batch_tokens: int | None = None
+    graph_batch_size: int | None = None
     # None leaves the KV cache's size to the engine.
     kv_cache_tokens: int | None = None
     kv_cache_bytes: int | None = None
@@ -39,6 +49,25 @@ def prefix_caching(engine: Engine, suite: Suite) -> bool:
     return suite.prefix_caching if engine.prefix_caching == "as_suite" else engine.prefix_caching
 
 
+def is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf")
+
+
+def pinned_flags(
+    flags: Mapping[str, object], workload_args: Sequence[str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the value that each flag will have, and the words that the command still needs.
+
+    A flag that the workload sets itself keeps the workload's value, in any of the spellings
+    `--a-b 1`, `--a-b=1` and `--a_b 1`.
+    """
+    words = [word for argument in workload_args for word in argument.split("=", 1)]
+    own = {flag.replace("_", "-"): value for flag, value in pairwise(words)}
+    values = {flag: own.get(flag.replace("_", "-"), str(value)) for flag, value in flags.items()}
+    missing = [flag for flag in values if flag.replace("_", "-") not in own]
+    return values, [word for flag in missing for word in (flag, values[flag])]
+
+
 def size_engine(
     params: RunParams,
     workload: Workload,
@@ -47,8 +76,15 @@ def size_engine(
     portion: Portion,
     grant: Grant,
 ) -> Serving:
+    context_tokens = suite.context_tokens or request_tokens(params)
+    # The device's total, since a tenant's own number depends on how many tenants there are.
+    sequences = suite.max_sequences or max(params.concurrency)
     common = Serving(
-        context_tokens=suite.context_tokens or request_tokens(params),
+        context_tokens=context_tokens,
+        batch_tokens=_batch_tokens(context_tokens, sequences),
+        graph_batch_size=(
+            _SMALLER_GRAPH_BATCH if sequences <= _SMALLER_GRAPH_BATCH else _LARGER_GRAPH_BATCH
+        ),
         max_sequences=suite.max_sequences or portion.max_concurrency,
         prefix_caching=prefix_caching(engine, suite),
     )
@@ -77,6 +113,15 @@ def size_engine(
             "fraction_of_free": round(budget_mib / free_mib, 3),
         }
     )
+
+
+def _batch_tokens(context_tokens: int, sequences: int) -> int:
+    """Return the smallest power of two that holds a whole request, within the engines' own range.
+
+    A step must also hold one token of every running request, or vLLM refuses to start.
+    """
+    needed = max(_FEWEST_BATCH_TOKENS, min(context_tokens, _MOST_BATCH_TOKENS), sequences)
+    return 1 << (needed - 1).bit_length()
 
 
 def _kv_cache(

@@ -41,6 +41,8 @@ class Tenant(Model):
     share: float
     grant: Grant
     serving: Serving | None = None
+    # The value that `command` gives to each of the engine's `pinned` flags.
+    pinned: dict[str, str] = Field(default_factory=dict)
     # The mode's words before the program, with which `command` begins.
     launcher: list[str] = Field(default_factory=list)
     command: list[str]
