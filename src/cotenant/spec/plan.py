@@ -10,6 +10,7 @@ from cotenant.spec.params import RunParams
 from cotenant.spec.plan_checks import MAX_PROMPT_TOKENS, check_consent, check_fit, check_load
 from cotenant.spec.probe_choice import plan_watchers, with_plain_probes
 from cotenant.spec.run_plan import RunPlan
+from cotenant.spec.serving import is_gguf
 from cotenant.spec.settings import resolve_params, split_options
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Workload
@@ -56,6 +57,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     )
     if gap := site_gap(site, mode):
         raise InputError(f"the site {site.name} cannot run {mode.name}: {gap}")
+    plan = _with_loaded_weights(plan)
     check_fit(plan)
     check_load(plan)
     check_consent(plan)
@@ -67,6 +69,19 @@ def site_gap(site: Site, mode: Mode) -> str | None:
     if mode.device_kind != site.device.kind:
         return f"it has no {mode.device_kind.upper()} device"
     return next((site.lacks[need] for need in mode.needs if need in site.lacks), None)
+
+
+def _with_loaded_weights(plan: RunPlan) -> RunPlan:
+    """Set each workload's `weights_mib` to the size of the files that the engine will load."""
+
+    def loaded(workload: Workload) -> Workload:
+        files = plan.model_copy(update={"workload": workload}).files
+        if workload.gguf_weights_mib and is_gguf(files.model):
+            return workload.model_copy(update={"weights_mib": workload.gguf_weights_mib})
+        return workload
+
+    workloads = [loaded(each) for each in plan.workloads]
+    return plan.model_copy(update={"workload": loaded(plan.workload), "workloads": workloads})
 
 
 def _trace_facts(catalogue: Catalogue, params: RunParams) -> TraceFacts | None:

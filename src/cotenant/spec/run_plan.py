@@ -12,6 +12,7 @@ from cotenant.spec.mode_parts import Installed, NodeTarget
 from cotenant.spec.params import RunParams
 from cotenant.spec.probe_plan_parts import PlannedProbe
 from cotenant.spec.rate_search import MAX_SEARCH_RATES
+from cotenant.spec.serving import is_gguf
 from cotenant.spec.site import ModelFiles, Site
 from cotenant.spec.templates import Engine, Mode, Runtime, ShareMeaning, Suite, Workload
 from cotenant.spec.tenant_plan import Tenant
@@ -142,6 +143,11 @@ class RunPlan(Model):
     def files(self) -> ModelFiles:
         own = self.workload
         copy = self.site.models.get(own.model)
+        if copy and is_gguf(copy.model) and not self.engine.reads_gguf:
+            folder = copy.safetensors
+            copy = (
+                copy.model_copy(update={"model": folder, "tokenizer": folder}) if folder else None
+            )
         if copy and copy.revision == own.revision:
             return copy.model_copy(update={"tokenizer": own.tokenizer or copy.tokenizer})
         return ModelFiles(model=own.model, tokenizer=own.tokenizer or own.model)
@@ -163,9 +169,14 @@ class RunPlan(Model):
         return Runtime(image=self.workload.image or runtime.image, program=runtime.program)
 
     @property
+    def startup_limit_s(self) -> int:
+        """How long the server may take from its container's start to its first completion."""
+        return max(self.workload.startup_limit_s, self.engine.min_startup_limit_s)
+
+    @property
     def time_limit_s(self) -> int:
         """The longest that the run's pods may live, were every step to take all its time."""
-        startup_s = max(each.workload.startup_limit_s for each in self.by_workload)
+        startup_s = max(each.startup_limit_s for each in self.by_workload)
         starting = len(self.tenants) * (startup_s + PROMPT_MAKING_LIMIT_S)
         per_phase = self.params.duration_s + self.suite.request_timeout_s + 60
         warmups = len(self.levels) if self.suite.request_counts else 1
@@ -175,7 +186,8 @@ class RunPlan(Model):
         # After any fault trial, all tenants may have to be started again.
         per_trial = starting + self.suite.fault_baseline_s + self.suite.fault_watch_s + 600
         faults_s = len(self.fault_cases) * per_trial
-        return starting + (self.most_levels + warmups) * per_phase + faults_s + 1800
+        pulls_s = len(self.by_workload) * self.site.image_pull_limit_s
+        return pulls_s + starting + (self.most_levels + warmups) * per_phase + faults_s + 1800
 
     def runtime(self, name: str, default: Runtime) -> Runtime:
         return self.site.runtime(name, default)

@@ -40,6 +40,8 @@ Labels = dict[Annotated[str, Field(pattern=r"^([a-z0-9.-]+/)?\w([\w.-]*\w)?$")],
 class RuntimeOverride(Model):
     image: str | None = None
     program: str | None = None
+    # For an engine: the oldest release of NVIDIA's driver on which this image runs.
+    min_driver: NonNegativeInt | None = None
 
 
 class ModelFiles(Model):
@@ -48,6 +50,8 @@ class ModelFiles(Model):
     revision: str | None = None
     model: Location
     tokenizer: Location
+    # Where `model` is a GGUF file: a folder with the hub's own files, for the other engines.
+    safetensors: Location | None = None
 
 
 class Toleration(Model):
@@ -120,6 +124,8 @@ class Site(Template):
     driver_folder: Volume | None = None
     runtime_class: ObjectName | None = "nvidia"
     image_pull_secrets: list[ObjectName] = Field(default_factory=list)
+    # How long a pod may take until its container runs, most of which goes on pulling its image.
+    image_pull_limit_s: int = Field(default=1800, ge=5, le=3600)
     tolerations: list[Toleration] = Field(default_factory=list)
     node_selector: Labels = Field(default_factory=dict)
     load_node_selector: Labels = Field(default_factory=dict)

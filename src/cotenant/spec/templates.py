@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from cotenant.spec.load_params import (
     ArrivalName,
@@ -125,10 +125,32 @@ class Engine(Template):
     requires: list[Requirement] = Field(default_factory=list)
     args: list[str]
     env: dict[str, str] = Field(default_factory=dict)
-    version_args: list[str]
+    # Flags for what the engine would otherwise choose by the memory that it sees, with values.
+    pinned: dict[str, str] = Field(default_factory=dict)
+    # The version is read from this page of the server, or else printed by `program version_args`.
+    version_page: AbsolutePath | None = None
+    version_args: list[str] = Field(default_factory=list)
+    # Matches the line that states the version. Its first group, if it has one, is what is stored.
+    version_pattern: str | None = None
+    # The oldest release of NVIDIA's driver on which the default GPU image runs.
+    min_driver: PositiveInt | None = None
+    # Raises a workload's `startup_limit_s`, for an engine that is slow to start with any model.
+    min_startup_limit_s: int = Field(default=0, ge=0, le=3600)
+    # The user id under which the image runs.
+    user: NonNegativeInt = 0
+    reads_gguf: bool = True
     prefix_caching: bool | Literal["as_suite"]
     metrics: EngineMetrics | None = None
     operator: Operator | None = None
+
+    @field_validator("version_pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression: {error}") from None
+        return pattern
 
 
 class Volume(Model):
@@ -156,6 +178,8 @@ class Workload(Template):
     env: dict[str, str] = Field(default_factory=dict)
     volumes: list[Volume] = Field(default_factory=list)
     weights_mib: int = Field(gt=0)
+    # Takes the place of `weights_mib` where the engine loads a GGUF file.
+    gguf_weights_mib: PositiveInt | None = None
     kv_bytes_per_token: PositiveInt | None = None
     context_tokens: int = Field(gt=0)
     startup_limit_s: int = Field(ge=5, le=3600)
@@ -211,6 +235,8 @@ class Suite(Template):
     prefix_caching: bool = False
     context_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
+    # `automatic` leaves out the engine's `pinned` flags, as a published study may have done.
+    engine_tuning: Literal["pinned", "automatic"] = "pinned"
     force_output_length: bool = True
     # With counts, each point has an AIPerf and a warm-up of its own, and the same prompts.
     request_counts: RequestCounts | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from cotenant.spec.expressions import fill, merge
 from cotenant.spec.mode_parts import Installed, NodeTarget
 from cotenant.spec.run_plan import RunPlan
-from cotenant.spec.serving import request_tokens, size_engine
+from cotenant.spec.serving import pinned_flags, request_tokens, size_engine
 from cotenant.spec.tenant_plan import Tenant, evidence_for, fill_entries, fill_words, require
 from cotenant.spec.tenants import Grant, Portion, divide
 
@@ -73,6 +73,8 @@ def _tenant(plan: RunPlan, portion: Portion, names: Mapping[str, object]) -> Ten
     names = {**names, "grant": grant, "serving": serving}
     require(engine.requires, names, in_engine)
     launcher = fill(mode.launcher, names, in_mode)
+    flags = fill(engine.pinned, names, in_engine) if plan.suite.engine_tuning == "pinned" else {}
+    pinned, pinning_words = pinned_flags(flags, plan.workload.args)
     return Tenant.parse(
         {
             "name": portion.name,
@@ -81,11 +83,13 @@ def _tenant(plan: RunPlan, portion: Portion, names: Mapping[str, object]) -> Ten
             "share": portion.share,
             "grant": grant,
             "serving": serving,
+            "pinned": pinned,
             "launcher": launcher,
             "command": [
                 *launcher,
                 plan.engine_runtime.program,
                 *fill_words(engine.args, names, in_engine),
+                *pinning_words,
                 *plan.workload.args,
             ],
             "env": fill(engine.env, names, in_engine) | plan.workload.env,
