@@ -17,6 +17,14 @@ class Profile:
     mig_strategy: Literal["none", "single", "mixed"] = "mixed"
     # The other stacks whose DaemonSets are installed, each waiting for its own node label.
     stacks: tuple[str, ...] = ("hami", "gpushare", "volcano", "dra")
+    # Whether NVIDIA's plugin was given a ConfigMap, which it lacks by default.
+    has_plugin_configs: bool = True
+    # False in a pass-through virtual machine, where a change of MIG mode needs a reboot.
+    can_reset_gpus: bool = True
+    # The MIG manager's WITH_REBOOT.
+    mig_manager_reboots: bool = False
+    dra_feature_gates: tuple[str, ...] = ("MPSSupport", "TimeSlicingSettings")
+    volcano_memory_factor: int = 2
     # Labels that the node has from the start.
     labels: dict[str, str] = field(default_factory=dict)
     # Its NoSchedule taints, as keys with their values.
@@ -48,6 +56,7 @@ OPERATOR = Profile(
     "operator",
     mig_strategy="single",
     stacks=("hami",),
+    has_plugin_configs=False,
     has_kai=False,
     toolkit="cdi",
     hami_device_list="cdi-annotations",
@@ -93,6 +102,7 @@ HELM = Profile(
     has_mig_manager=False,
     mig_strategy="none",
     stacks=(),
+    has_plugin_configs=False,
     has_kai=False,
     runtime="default",
 )
