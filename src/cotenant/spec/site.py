@@ -138,6 +138,8 @@ class Site(Template):
     power: SitePower = SitePower()
     probes: SiteProbes = SiteProbes()
     stack: dict[str, str] = Field(default_factory=dict)
+    # By mode, the defaults of its options on this site. A value that a run is given wins.
+    mode_options: dict[str, dict[str, bool | str]] = Field(default_factory=dict)
 
     # The faults that may be injected on its GPUs, although they can reach other work there.
     may_inject: Faults = Field(default_factory=list)
