@@ -49,13 +49,26 @@ def default_site(catalogue: Catalogue, kind: DeviceKind | None) -> str:
 def split_options(
     mode: Mode, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, bool | str]]:
-    """The params that all modes have, and the value of each of this mode's own."""
+    """Split what was given into the params that all modes have and this mode's own options."""
     common = match_keys("param", given, [*RunParams.model_fields, *mode.options])
     options = {
         name: option.chosen(name, common.pop(name, option.default))
         for name, option in mode.options.items()
     }
     return common, options
+
+
+def default_options(catalogue: Catalogue, mode: Mode, site: Site | None) -> dict[str, bool | str]:
+    """Return the default of each of the mode's options: the site's, or else the mode's own."""
+    defaults = {name: option.default for name, option in mode.options.items()}
+    if site is None:
+        return defaults
+    try:
+        by_mode = match_keys("mode", site.mode_options, {mode.name, *catalogue.names(Mode)})
+        given = match_keys(f"option of {mode.name}", by_mode.get(mode.name, {}), mode.options)
+        return defaults | {name: mode.options[name].chosen(name, given[name]) for name in given}
+    except InputError as error:
+        raise InputError(f"the site {site.name}: mode_options: {error}") from None
 
 
 def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, Any]) -> RunParams:
