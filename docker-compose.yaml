@@ -44,7 +44,9 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__WORKERS__EXECUTION_API_RETRIES: "20"
   AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MAX: "8"
   AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT: "30"
-  AIRFLOW_CONN_COTENANT_CLUSTER: '{"conn_type": "kubernetes", "extra": {"kube_config_path": "/etc/cotenant/kubeconfig"}}'
+  AIRFLOW_CONN_COTENANT_CLUSTER: >-
+    {"conn_type": "kubernetes", "extra": {"kube_config_path": "/etc/cotenant/kubeconfig",
+    "cluster_context": "${COTENANT_KUBE_CONTEXT:?run deploy/configure.sh}"}}
   AIRFLOW_CONN_COTENANT_WAREHOUSE: &warehouse-owner postgresql://cotenant:${COTENANT_WAREHOUSE_PASSWORD:?run deploy/configure.sh}@postgres:5432/cotenant
   COTENANT_HOME: /opt/airflow/cotenant
   COTENANT_TEMPLATES: /etc/cotenant/templates

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Writes the .env that docker-compose.yaml reads. Run again, it keeps every secret and every line
-# of your own, and changes only the two paths.
+# of your own, and changes only the two paths and the context.
 set -eu
 env_file=$(cd "$(dirname "$0")/.." && pwd)/.env
 
@@ -30,13 +30,38 @@ add_if_missing() {
     grep -Eq "^(export +)?$1 *=." "$draft" || printf '%s=%s\n' "$1" "$2" >> "$draft"
 }
 
-[ $# -eq 2 ] || refuse "usage: $0 KUBECONFIG TEMPLATES_FOLDER"
+# Prints the value that an earlier run wrote for a name.
+earlier() {
+    [ ! -e "$env_file" ] || sed -n "s/^$1='\(.*\)'\$/\1/p" "$env_file"
+}
+
+# Prints the kubeconfig's current context, whether the file is YAML or JSON.
+current_context() {
+    tr -d '\r' < "$kubeconfig" | sed -nE \
+        -e 's/^(.*[{,])? *"current-context" *: *"([^"]*)".*/\2/p' \
+        -e "s/^current-context: *[\"']([^\"']*)[\"'] *(#.*)?\$/\1/p" \
+        -e "s/^current-context: *([^\"'# ]( *[^# ]|#)*)( +(#.*)?)?\$/\1/p"
+}
+
+[ $# -eq 2 ] || [ $# -eq 3 ] || refuse "usage: $0 KUBECONFIG TEMPLATES_FOLDER [CONTEXT]"
 kubeconfig=$(absolute "$1")
 templates=$(absolute "$2")
 { [ -f "$kubeconfig" ] && [ -r "$kubeconfig" ]; } || refuse "cannot read the kubeconfig $1"
 { [ -n "$2" ] && [ -d "$templates" ]; } || refuse "the templates folder $2 does not exist"
 case $kubeconfig$templates in
     *[\'\\[:cntrl:]]*) refuse "a path in .env can hold no quote, backslash or line break" ;;
+esac
+
+# The workers stay with one context, since kubectl may change the current one during a study.
+# For the same reason, running this again for the same file keeps the context that it chose.
+context=${3-}
+if [ -z "$context" ] && [ "$(earlier COTENANT_KUBECONFIG)" = "$kubeconfig" ]; then
+    context=$(earlier COTENANT_KUBE_CONTEXT)
+fi
+[ -n "$context" ] || context=$(current_context)
+case $context in
+    '') refuse "the kubeconfig $1 has no current context; name one as the third argument" ;;
+    *[\'\"\\[:cntrl:]]*) refuse "a context's name can hold no quote, backslash or line break" ;;
 esac
 
 warn_if_kubeconfig_has '(client-certificate|client-key|certificate-authority|tokenFile)"?:' \
@@ -51,7 +76,7 @@ umask 077
 draft=$(mktemp "$env_file.XXXXXX")
 trap 'rm -f "$draft"' EXIT
 if [ -e "$env_file" ]; then
-    awk '!/^COTENANT_(KUBECONFIG|TEMPLATES_FOLDER)=/' "$env_file" > "$draft"
+    awk '!/^COTENANT_(KUBECONFIG|KUBE_CONTEXT|TEMPLATES_FOLDER)=/' "$env_file" > "$draft"
 fi
 for name in ADMIN POSTGRES AIRFLOW_DB WAREHOUSE ANALYST BROKER; do
     add_if_missing "COTENANT_${name}_PASSWORD" "$(hex 16)"
@@ -60,7 +85,7 @@ add_if_missing COTENANT_API_SECRET "$(hex 32)"
 add_if_missing COTENANT_JWT_SECRET "$(hex 64)"
 add_if_missing COTENANT_FERNET_KEY "$(head -c 32 /dev/urandom | base64 | tr '+/' '-_')"
 add_if_missing COTENANT_UID "$(id -u)"
-printf "COTENANT_KUBECONFIG='%s'\nCOTENANT_TEMPLATES_FOLDER='%s'\n" \
-    "$kubeconfig" "$templates" >> "$draft"
+printf "COTENANT_%s='%s'\n" \
+    KUBECONFIG "$kubeconfig" KUBE_CONTEXT "$context" TEMPLATES_FOLDER "$templates" >> "$draft"
 mv "$draft" "$env_file"
-printf 'Wrote %s. Next: deploy/smoke.sh\n' "$env_file" >&2
+printf 'Wrote %s, for the context %s. Next: deploy/smoke.sh\n' "$env_file" "$context" >&2

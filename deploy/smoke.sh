@@ -32,6 +32,7 @@ check_inside "the analyst can read every view" api-server views
 check_inside "both workers answer" scheduler workers worker-1 worker-2
 for worker in worker-1 worker-2; do
     check_inside "$worker can use its mounts" "$worker" mounts
+    check_inside "$worker finds its context in the kubeconfig" "$worker" context
 done
 printf 'Airflow is at http://%s (user admin; COTENANT_ADMIN_PASSWORD in .env)\n' \
     "$(docker compose port api-server 8080)"

@@ -7,7 +7,8 @@ from tests.support.compose_project import ComposeProject
 def project(tmp_path):
     """Not yet configured, with a kubeconfig and a templates folder at hand."""
     project = ComposeProject(tmp_path / "a checkout")
-    (project.folder / "my $kube #config").write_text("server: https://cluster.example:6443\n")
+    kubeconfig = "current-context: lab\nserver: https://cluster.example:6443\n"
+    (project.folder / "my $kube #config").write_text(kubeconfig)
     (project.folder / "templates").mkdir()
     return project
 

@@ -1,7 +1,9 @@
+import json
 import os
 import stat
 
 import pytest
+import yaml
 from cryptography.fernet import Fernet
 
 from tests.support.compose_project import deployment_tools
@@ -17,7 +19,8 @@ def test_secrets_are_private_unprinted_and_new_each_time(project, kubeconfig):
     for _ in range(2):
         project.env_file.unlink(missing_ok=True)
         done = project.configure(kubeconfig, "templates")
-        assert done.stdout + done.stderr == f"Wrote {project.env_file}. Next: deploy/smoke.sh\n"
+        said = f"Wrote {project.env_file}, for the context lab. Next: deploy/smoke.sh\n"
+        assert done.stdout + done.stderr == said
         generated += list(project.settings().values())[:9]
     assert len(set(generated)) == 18
     assert min(map(len, generated)) >= 32
@@ -43,6 +46,8 @@ def test_configuring_again_keeps_all_but_the_paths(configured, kubeconfig):
         (["templates", "templates"], "cannot read the kubeconfig templates"),
         (["docker-compose.yaml", "absent"], "absent does not exist"),
         (["docker-compose.yaml", "it's"], "no quote"),
+        (["docker-compose.yaml", "templates"], "has no current context"),
+        (["docker-compose.yaml", "templates", 'a", "in_cluster": "1'], "no quote"),
     ],
 )
 def test_bad_paths_are_refused_and_nothing_is_written(project, arguments, complaint):
@@ -62,9 +67,42 @@ def test_bad_paths_are_refused_and_nothing_is_written(project, arguments, compla
 def test_a_kubeconfig_that_cannot_work_in_a_container_draws_a_warning(
     project, kubeconfig, line, warning
 ):
-    kubeconfig.write_text(f"    client-certificate-data: AAAA\n{line}\n")
+    kubeconfig.write_text(f"current-context: lab\n    client-certificate-data: AAAA\n{line}\n")
     said, _ = project.configure(kubeconfig, "templates").stderr.splitlines()
     assert warning in said
+
+
+def pinned_context(project):
+    connection = project.services()["worker-1"]["environment"]["AIRFLOW_CONN_COTENANT_CLUSTER"]
+    return json.loads(connection)["extra"]["cluster_context"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "current-context: arn:aws:eks:eu-west-1:123456789012:cluster/gpus\n",
+        "current-context: default/api-lab:6443/kube:admin  # OpenShift\r\nkind: Config\r\n",
+        "# current-context: old\ncurrent-context: my $HOME lab#2\n",
+        'current-context: "123"\n',
+        "current-context: 'admin@lab'\n",
+        '{"kind":"Config","current-context":"lab","users":[]}',
+        '{\n    "current-context": "lab"\n}\n',
+    ],
+)
+def test_the_connection_is_pinned_to_the_current_context(project, kubeconfig, text):
+    kubeconfig.write_text(text)
+    project.configure(kubeconfig, "templates")
+    assert pinned_context(project) == yaml.safe_load(text)["current-context"]
+
+
+def test_the_context_changes_only_when_it_is_named_or_the_file_is_another(configured, kubeconfig):
+    kubeconfig.write_text("current-context: production\n")
+    configured.configure(kubeconfig, "templates")
+    assert pinned_context(configured) == "lab"
+    configured.configure(kubeconfig, "templates", "staging")
+    assert pinned_context(configured) == "staging"
+    configured.configure(kubeconfig.rename(kubeconfig.with_name("another")), "templates")
+    assert pinned_context(configured) == "production"
 
 
 def docker_that_fails_on(word, folder):
@@ -82,6 +120,7 @@ def docker_that_fails_on(word, folder):
         ("views", "the analyst can read every view"),
         ("workers", "both workers answer"),
         ("mounts", "worker-1 can use its mounts"),
+        ("context", "worker-1 finds its context"),
     ],
 )
 def test_the_smoke_script_stops_at_the_check_that_fails(configured, tmp_path, word, failure):

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -76,6 +77,20 @@ def mounts() -> None:
             raise CotenantError(f"User {os.getuid()} (COTENANT_UID in .env) cannot {verb} {path}")
 
 
+def context() -> None:
+    """Fail unless the kubeconfig has the pinned context. The cluster is not contacted."""
+    from cotenant.spec.yaml_input import parse_mapping, read_limited
+
+    cluster = json.loads(os.environ["AIRFLOW_CONN_COTENANT_CLUSTER"])["extra"]
+    kubeconfig = parse_mapping(read_limited(Path(cluster["kube_config_path"])), "the kubeconfig")
+    names = [str(each.get("name")) for each in kubeconfig.get("contexts") or []]
+    if cluster["cluster_context"] not in names:
+        raise CotenantError(
+            f"The kubeconfig has no context {cluster['cluster_context']!r}. It has: "
+            f"{', '.join(names) or 'none'}. Give one to deploy/configure.sh as its third argument."
+        )
+
+
 def _api() -> httpx.Client:
     # The address that the workers call, so that a wrong one shows here.
     server = httpx.URL(os.environ["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]).join("/")
@@ -87,7 +102,7 @@ def _get(api: httpx.Client, path: str) -> Any:
 
 
 def main(name: str, *arguments: str) -> None:
-    checks: list[Callable[..., None]] = [healthy, workers, dags, views, mounts]
+    checks: list[Callable[..., None]] = [healthy, workers, dags, views, mounts, context]
     try:
         {check.__name__: check for check in checks}[name](*arguments)
     except (CotenantError, httpx.HTTPError) as error:

@@ -1,4 +1,4 @@
-"""That the checks can fail. tests/e2e/test_4_celery.py has them pass."""
+"""That the checks can fail. tests/deploy/test_on_docker.py has them pass."""
 
 import json
 
@@ -59,3 +59,11 @@ def test_a_missing_mount_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("AIRFLOW__COTENANT__ARTIFACTS", str(tmp_path / "absent"))
     with pytest.raises(SystemExit, match=r"cannot write .*absent"):
         main("mounts")
+
+
+def test_a_context_that_the_kubeconfig_lacks_is_named(monkeypatch, tmp_path):
+    (tmp_path / "config").write_text("contexts: [{name: lab}, {name: production}]")
+    extra = {"kube_config_path": str(tmp_path / "config"), "cluster_context": "labs"}
+    monkeypatch.setenv("AIRFLOW_CONN_COTENANT_CLUSTER", json.dumps({"extra": extra}))
+    with pytest.raises(SystemExit, match=r"no context 'labs'\. It has: lab, production"):
+        main("context")
