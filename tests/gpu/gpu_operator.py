@@ -1,45 +1,38 @@
-"""Follows the node's labels, as the GPU Operator and the other plugins' DaemonSets would."""
+"""Acts for the GPU Operator, and for each device plugin while that plugin's pod runs.
+
+Kubernetes itself starts and stops the pods, from the DaemonSets of daemon_sets.py.
+"""
 
 import json
 import re
 import time
 from typing import NamedTuple
 
+from cotenant.stack.node.layout import IMAGE
+from tests.gpu.daemon_sets import (
+    DEPLOY,
+    DEPLOY_DISCOVERY,
+    DEPLOY_MIG_MANAGER,
+    GKE_ACCELERATOR,
+    HAS_NVIDIA_CARD,
+    SHARING_CONFIG,
+    STACK_LABELS,
+    daemon_sets,
+)
 from tests.gpu.hardware import DRIVER_VERSION, MEMORY_MIB, MIG_PROFILES, PRODUCT
+from tests.gpu.mig_manager import MIG_CONFIG, MIG_OFF, MigManager
 
-DEPLOY = "nvidia.com/gpu.deploy.device-plugin"
-MIG_CONFIG = "nvidia.com/mig.config"
 HAMI_SPLITS = VOLCANO_SPLITS = 10
-
-_SWITCHES = {
-    "hami": ("gpu", "on"),
-    "gpushare": ("gpushare", "true"),
-    "volcano": ("volcano-vgpu", "on"),
-    "dra": ("nvidia.com/dra-kubelet-plugin", "true"),
-}
 PLUGINS = {"nvidia": {DEPLOY: "true"}} | {
-    name: {DEPLOY: "false", label: value} for name, (label, value) in _SWITCHES.items()
+    name: {DEPLOY: "false", label: value} for name, (label, value) in STACK_LABELS.items()
 }
 
-_SHARING_CONFIG = "nvidia.com/device-plugin.config"
-_MIG_STATE = "nvidia.com/mig.config.state"
+_GPU = "nvidia.com/gpu"
 _CONDITION = "gpu-fractioning.nvidia.com/Ready"
-_TOLERATED = {"node.kubernetes.io/unschedulable", "nvidia.com/gpu"}
-_CHANGE_S = 1.0
-_RESOURCES_PER_GPU = {
-    "hami": {
-        "nvidia.com/gpu": HAMI_SPLITS,
-        "nvidia.com/gpumem": MEMORY_MIB,
-        "nvidia.com/gpumem-percentage": 100,
-        "nvidia.com/gpucores": 100,
-    },
-    "gpushare": {"aliyun.com/gpu-mem": MEMORY_MIB // 1024},
-    "volcano": {
-        "volcano.sh/vgpu-number": VOLCANO_SPLITS,
-        "volcano.sh/vgpu-memory": MEMORY_MIB,
-        "volcano.sh/vgpu-cores": 100,
-    },
-}
+_HAMI_REGISTER = "hami.io/node-nvidia-register"
+# These two listen on one socket file, which each deletes when it starts and when it stops.
+_SHARE_A_SOCKET = {"nvidia", "hami"}
+_INSTALL_LIMIT_S = 180
 
 
 class Sharing(NamedTuple):
@@ -49,43 +42,49 @@ class Sharing(NamedTuple):
 
 
 class GpuOperator:
-    def __init__(self, cluster, driver, dra, profile):
-        self._cluster, self._driver, self._dra = cluster, driver, dra
-        self._profile = profile
+    def __init__(self, cluster, driver, dra, profile, image=IMAGE, clock=time):
+        self._cluster, self._driver, self._dra, self._clock = cluster, driver, dra, clock
+        self.profile = profile
+        self._daemon_sets = daemon_sets(profile, image)
+        # The labels that others have changed, one dict for each change.
         self.history = []
-        # The plugins that are up. Only the stock plugin's Sharing says anything.
-        self.running = {"nvidia": Sharing()}
-        self._due = {}
-        self._mig_config, self._mig_state, self._mig_due = "all-disabled", "success", None
-        self._published, self._advertised = {}, set()
+        # The plugins that the kubelet has registered. Only NVIDIA's has settings.
+        self.running = {}
+        self.mig_manager = MigManager(driver, profile, self._set_labels, clock.monotonic)
+        self._started, self._advertised, self._seen = {}, {}, {}
+        self._is_settled = False
 
     def install(self):
-        node = self._cluster.get(self._cluster.node_path)
-        self._original_labels = node["metadata"]["labels"]
-        fixed = {
-            "nvidia.com/gpu.count": str(len(self._driver.uuids)),
-            "nvidia.com/gpu.memory": str(MEMORY_MIB),
-            "nvidia.com/cuda.driver-version.full": DRIVER_VERSION,
-            "nvidia.com/cuda.driver-version.major": DRIVER_VERSION.partition(".")[0],
-            "nvidia.com/mig.capable": "true",
-            "nvidia.com/mps.capable": "true",
-            "nvidia.com/mig.strategy": "mixed",
-            MIG_CONFIG: "all-disabled",
-            DEPLOY: "true",
-        }
-        self._seen = self._original_labels | fixed
-        self._fixed = list(fixed)
-        self._cluster.patch(self._cluster.node_path, {"metadata": {"labels": fixed}})
-        self._patch_status(conditions=[{"type": _CONDITION, "status": "True"}])
-        self._publish(node)
+        """Install the profile's DaemonSets, and return once their pods on the node are ready."""
+        self._original_labels = self._cluster.get(self._cluster.node_path)["metadata"]["labels"]
+        self._seen, self._written = dict(self._original_labels), set()
+        self._set_labels(self._first_labels())
+        if self.profile.has_kai:
+            self._patch_status(conditions=[{"type": _CONDITION, "status": "True"}])
+        for each in self._daemon_sets.values():
+            namespace = {"name": each["metadata"]["namespace"]}
+            self._cluster.apply(
+                "/api/v1/namespaces",
+                {"apiVersion": "v1", "kind": "Namespace", "metadata": namespace},
+            )
+            self._cluster.apply(_collection(each), each)
+        deadline = self._clock.monotonic() + _INSTALL_LIMIT_S
+        while not self._is_settled:
+            assert self._clock.monotonic() < deadline, f"The pods did not start: {self._pods()}"
+            self._clock.sleep(0.2)
+            self.step(self._cluster.get(self._cluster.node_path))
 
     def uninstall(self):
         self._dra.stop()
-        switches = [label for label, _ in _SWITCHES.values()]
-        labels = [*self._fixed, *self._published["labels"], *switches, _SHARING_CONFIG]
+        for each in self._daemon_sets.values():
+            self._cluster.delete(f"{_collection(each)}/{each['metadata']['name']}")
+        for pod in self._pods().values():
+            path = "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"])
+            self._cluster.delete(f"{path}?gracePeriodSeconds=0")
+        labels = [*self._written, *(label for label, _ in STACK_LABELS.values()), SHARING_CONFIG]
         metadata = {
             "labels": {name: self._original_labels.get(name) for name in labels},
-            "annotations": dict.fromkeys(self._published["annotations"]),
+            "annotations": {_HAMI_REGISTER: None},
         }
         self._cluster.patch(self._cluster.node_path, {"metadata": metadata})
         gone = dict.fromkeys(self._advertised)
@@ -95,98 +94,175 @@ class GpuOperator:
     def step(self, node):
         labels = node["metadata"]["labels"]
         self._record(labels)
-        self._follow_mig(labels.get(MIG_CONFIG, "all-disabled"))
-        self._follow_plugins(self._wanted(labels), node["spec"].get("taints", []))
+        self._set_labels({k: v for k, v in self._operator_labels().items() if not labels.get(k)})
+        pods = self._pods()
+        ready = {role for role, pod in pods.items() if _is_ready(pod)}
+        if "mig-manager" in ready:
+            self.mig_manager.step(labels, set(pods))
+        sharing = self._sharing(labels)
+        self._follow_plugins(pods, ready, sharing)
         if "dra" in self.running:
             self._dra.keep_running()
         else:
             self._dra.stop()
-        self._publish(node)
+        discovers = "discovery" in ready or "discovery" not in self._daemon_sets
+        if self.profile.has_feature_discovery and discovers and sharing:
+            self._set_labels(self._discovered_labels(sharing))
+        self._register_with_hami(node)
+        self._advertise(node)
+        selected = {
+            role
+            for role, each in self._daemon_sets.items()
+            if each["spec"]["template"]["spec"].get("nodeSelector", {}).items() <= labels.items()
+        }
+        self._is_settled = selected <= ready and self.mig_manager.is_idle
+
+    def _first_labels(self):
+        labels = self._operator_labels()
+        if self.profile.has_operator or self.profile.plugin == "helm":
+            labels[HAS_NVIDIA_CARD] = "true"
+        if self.profile.plugin == "gke":
+            labels[GKE_ACCELERATOR] = "nvidia-tesla-a100"
+        return labels | self.profile.labels
+
+    def _operator_labels(self):
+        """Return what the Operator puts on a node that lacks it, whichever operands are enabled."""
+        labels = {}
+        if f"{_GPU}.deploy.dra-driver" in self.profile.labels:
+            operands = ("present", "deploy.driver", "deploy.dra-validator")
+            return {f"{_GPU}.{name}": "true" for name in operands}
+        if self.profile.has_operator:
+            labels |= dict.fromkeys((f"{_GPU}.present", DEPLOY, DEPLOY_DISCOVERY), "true")
+        if self.profile.has_operator or self.profile.has_mig_manager:
+            labels[DEPLOY_MIG_MANAGER] = "true"
+        return labels | ({MIG_CONFIG: MIG_OFF} if self.profile.has_mig_manager else {})
 
     def _record(self, labels):
-        names = sorted({*labels, *self._seen} - set(self._published["labels"]))
+        names = sorted({*labels, *self._seen})
         if changes := {n: labels.get(n) for n in names if labels.get(n) != self._seen.get(n)}:
             self.history.append(changes)
-        self._seen = labels
+        self._seen = dict(labels)
 
-    def _follow_mig(self, config):
-        if config != self._mig_config:
-            was_stuck = self._mig_state == "pending" and self._mig_due is None
-            sticks = "mig_stuck" in self._driver.faults and not was_stuck
-            self._mig_config, self._mig_state = config, "pending"
-            self._mig_due = None if sticks else time.monotonic() + _CHANGE_S
-        elif self._mig_due and time.monotonic() > self._mig_due:
-            layouts = {"all-disabled": None} | {f"all-{name}": name for name in MIG_PROFILES}
-            self._mig_state, self._mig_due = "success" if config in layouts else "failed", None
-            self._driver.mig_profile = layouts.get(config, self._driver.mig_profile)
+    def _set_labels(self, labels):
+        if changes := {key: value for key, value in labels.items() if self._seen.get(key) != value}:
+            self._cluster.patch(self._cluster.node_path, {"metadata": {"labels": changes}})
+            self._seen |= changes
+            self._written |= set(changes)
 
-    def _wanted(self, labels):
-        wanted = {
-            name: Sharing()
-            for name, (label, value) in _SWITCHES.items()
-            if labels.get(label) == value
+    def _pods(self):
+        """Return the node's pod of each DaemonSet, by role, those that are ending included."""
+        roles = {each["metadata"]["name"]: role for role, each in self._daemon_sets.items()}
+        here = f"/api/v1/pods?fieldSelector=spec.nodeName={self._cluster.node_name}"
+        return {
+            roles[owner["name"]]: pod
+            for pod in self._cluster.get(here)["items"]
+            for owner in pod["metadata"].get("ownerReferences", [])
+            if owner["name"] in roles
         }
-        config = labels.get(_SHARING_CONFIG)
+
+    def _sharing(self, labels):
+        """Return the stock plugin's settings, or None if the node names a config that it lacks."""
+        follows = self.profile.has_plugin_configs and self.profile.plugin in ("operator", "helm")
+        config = labels.get(SHARING_CONFIG) if follows else None
         shared = re.fullmatch(r"(time-slicing|mps)-([2-9]|[1-9]\d)", config or "")
-        # The stock plugin fails on a configuration that does not exist.
-        if (
-            labels.get(DEPLOY) != "false"
-            and self._mig_state != "pending"
-            and (shared or not config)
+        if config and not shared:
+            return None
+        sharing = Sharing(shared[1], int(shared[2])) if shared else Sharing()
+        return sharing._replace(mig_profile=self._driver.mig_profile)
+
+    def _follow_plugins(self, pods, ready, sharing):
+        up = {name: (pods[name]["metadata"]["uid"], Sharing()) for name in ready & set(PLUGINS)}
+        if self.profile.plugin == "host":
+            up["nvidia"] = ("host", Sharing())
+        # Under the Operator's CDI, only NVIDIA's runtime gives HAMi's plugin the driver.
+        if self.profile.toolkit == "cdi" and not self.profile.hami_runtime_class:
+            up.pop("hami", None)
+        if "nvidia" in up:
+            # The plugin's MPS daemon runs only where feature discovery has set mps.capable.
+            if not sharing or (
+                sharing.strategy == "mps" and not self.profile.has_feature_discovery
+            ):
+                del up["nvidia"]
+            else:
+                up["nvidia"] = (up["nvidia"][0], sharing)
+        stopped = {name for name in self._started if up.get(name) != self._started[name]}
+        started = sorted(name for name in up if up[name] != self._started.get(name))
+        # A plugin registers only when it starts, so one that has lost the socket stays unheard.
+        lost = stopped | (_SHARE_A_SOCKET if _SHARE_A_SOCKET & {*stopped, *started} else set())
+        running = {name: each for name, each in self.running.items() if name not in lost}
+        if set(started) >= _SHARE_A_SOCKET:
+            started.remove("hami")
+        self.running, self._started = running | {name: up[name][1] for name in started}, up
+
+    def _discovered_labels(self, sharing):
+        is_single = sharing.mig_profile and self.profile.mig_strategy == "single"
+        product = PRODUCT.replace(" ", "-") + (f"-MIG-{sharing.mig_profile}" if is_single else "")
+        mig = MIG_PROFILES[sharing.mig_profile] if is_single else None
+        return {
+            f"{_GPU}.product": product + ("-SHARED" if sharing.replicas > 1 else ""),
+            f"{_GPU}.count": str(len(self._driver.uuids) * (mig.per_gpu if mig else 1)),
+            f"{_GPU}.memory": str(mig.memory_mib if mig else MEMORY_MIB),
+            f"{_GPU}.sharing-strategy": sharing.strategy,
+            f"{_GPU}.replicas": str(sharing.replicas),
+            "nvidia.com/cuda.driver-version.full": DRIVER_VERSION,
+            "nvidia.com/cuda.driver-version.major": DRIVER_VERSION.partition(".")[0],
+            "nvidia.com/mig.capable": "true",
+            "nvidia.com/mig.strategy": self.profile.mig_strategy,
+            "nvidia.com/mps.capable": str(sharing.strategy == "mps").lower(),
+        }
+
+    def _register_with_hami(self, node):
+        """Write HAMi's annotation, which stays on the node after its plugin has gone."""
+        if "hami" in self._started and _HAMI_REGISTER not in node["metadata"].get(
+            "annotations", {}
         ):
-            sharing = Sharing(shared[1], int(shared[2])) if shared else Sharing()
-            wanted["nvidia"] = sharing._replace(mig_profile=self._driver.mig_profile)
-        return wanted
-
-    def _follow_plugins(self, wanted, taints):
-        running = {name: each for name, each in self.running.items() if wanted.get(name) == each}
-        is_blocked = any(t["effect"] == "NoSchedule" and t["key"] not in _TOLERATED for t in taints)
-        now = time.monotonic()
-        starting = set() if is_blocked else set(wanted) - set(running)
-        self._due = {name: self._due.get(name, now + _CHANGE_S) for name in starting}
-        self.running = running | {name: wanted[name] for name in starting if now > self._due[name]}
-
-    def _publish(self, node):
-        metadata = self._metadata()
-        if metadata != self._published:
+            card = {"count": HAMI_SPLITS, "devmem": MEMORY_MIB, "devcore": 100, "type": PRODUCT}
+            cards = [{"id": uuid, **card, "numa": 0, "health": True} for uuid in self._driver.uuids]
+            metadata = {"annotations": {_HAMI_REGISTER: json.dumps(cards)}}
             self._cluster.patch(self._cluster.node_path, {"metadata": metadata})
-            self._published = metadata
+
+    def _advertise(self, node):
         # The kubelet keeps a resource, at zero, after its plugin has gone.
-        counts = dict.fromkeys(self._advertised, 0) | self._resources()
-        self._advertised = set(counts)
-        resources = {name: str(count) for name, count in counts.items()}
+        self._advertised = dict.fromkeys(self._advertised, 0) | self._resources()
+        resources = {name: str(count) for name, count in self._advertised.items()}
         if not resources.items() <= node["status"]["allocatable"].items():
             self._patch_status(capacity=resources, allocatable=resources)
 
     def _resources(self):
         per_gpu = {}
-        for name in self.running:
-            per_gpu |= _RESOURCES_PER_GPU.get(name, {})
-        # Beside HAMi's plugin the stock one wins, so that forgetting to stop it is noticed.
+        if "hami" in self.running:
+            per_gpu |= {
+                _GPU: HAMI_SPLITS,
+                # HAMi's scheduler counts these itself. Here the default scheduler stands in for it.
+                f"{_GPU}mem": MEMORY_MIB,
+                f"{_GPU}mem-percentage": 100,
+                f"{_GPU}cores": 100,
+            }
+        if "gpushare" in self.running:
+            per_gpu["aliyun.com/gpu-mem"] = MEMORY_MIB // 1024
+        if "volcano" in self.running:
+            per_gpu |= {
+                "volcano.sh/vgpu-number": VOLCANO_SPLITS,
+                "volcano.sh/vgpu-memory": MEMORY_MIB,
+                "volcano.sh/vgpu-cores": 100,
+            }
         if stock := self.running.get("nvidia"):
-            per_gpu["nvidia.com/gpu"] = 0 if stock.mig_profile else stock.replicas
-            if profile := stock.mig_profile:
-                per_gpu[f"nvidia.com/mig-{profile}"] = MIG_PROFILES[profile].per_gpu
+            per_gpu[_GPU] = stock.replicas
+            if (profile := stock.mig_profile) and self.profile.mig_strategy != "none":
+                name = (
+                    _GPU if self.profile.mig_strategy == "single" else f"nvidia.com/mig-{profile}"
+                )
+                per_gpu |= {_GPU: 0} | {name: MIG_PROFILES[profile].per_gpu}
         return {name: count * len(self._driver.uuids) for name, count in per_gpu.items()}
-
-    def _metadata(self):
-        stock = self.running.get("nvidia", Sharing())
-        suffix = "-SHARED" if stock.replicas > 1 else ""
-        card = {"count": HAMI_SPLITS, "devmem": MEMORY_MIB, "devcore": 100, "type": PRODUCT}
-        cards = [{"id": uuid, **card, "numa": 0, "health": True} for uuid in self._driver.uuids]
-        return {
-            "labels": {
-                "nvidia.com/gpu.product": PRODUCT.replace(" ", "-") + suffix,
-                "nvidia.com/gpu.sharing-strategy": stock.strategy,
-                "nvidia.com/gpu.replicas": str(stock.replicas),
-                _MIG_STATE: self._mig_state,
-            },
-            "annotations": {
-                "hami.io/node-nvidia-register": json.dumps(cards)
-                if "hami" in self.running
-                else None
-            },
-        }
 
     def _patch_status(self, **status):
         self._cluster.patch(f"{self._cluster.node_path}/status", {"status": status})
+
+
+def _collection(daemon_set):
+    return f"/apis/apps/v1/namespaces/{daemon_set['metadata']['namespace']}/daemonsets"
+
+
+def _is_ready(pod):
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]

@@ -67,7 +67,13 @@ def labelled(stack, labels, mode):
         switch(labels, mode)
         yield
     finally:
-        switch({key: before.get(key) for key in labels}, "whole")
+        back = {key: before.get(key) for key in labels}
+        stack.cluster.patch_node(stack.node.name, {"metadata": {"labels": back}})
+        eventually(lambda: set(stack.gpu.operator.running) == {"nvidia"}, 60)
+        # HAMi's plugin leaves this behind.
+        stale = {"annotations": {"hami.io/node-nvidia-register": None}}
+        stack.cluster.patch_node(stack.node.name, {"metadata": stale})
+        switch(back, "whole")
 
 
 def test_a_sites_own_rights_are_enough_to_explain_what_the_scheduler_refuses(stack):

@@ -1,0 +1,154 @@
+"""The DaemonSets that the makers' charts install, cut down to what tells them apart.
+
+Their names, labels, selectors, tolerations and variables are the makers'. The pods only sleep:
+gpu_operator.py acts for each of them while it runs.
+"""
+
+DEPLOY = "nvidia.com/gpu.deploy.device-plugin"
+DEPLOY_DISCOVERY = "nvidia.com/gpu.deploy.gpu-feature-discovery"
+DEPLOY_MIG_MANAGER = "nvidia.com/gpu.deploy.mig-manager"
+SHARING_CONFIG = "nvidia.com/device-plugin.config"
+HAS_NVIDIA_CARD = "feature.node.kubernetes.io/pci-10de.present"
+GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
+# Volcano's plugin and the DRA driver select no label by default. These are a lab's own choice.
+STACK_LABELS = {
+    "hami": ("gpu", "on"),
+    "gpushare": ("gpushare", "true"),
+    "volcano": ("volcano-vgpu", "on"),
+    "dra": ("nvidia.com/dra-kubelet-plugin", "true"),
+}
+
+_TOLERATES_GPU = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+_NVIDIA_IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.20.0"
+
+
+def daemon_sets(profile, image=None):
+    """Return the profile's DaemonSets by role. `image` replaces the makers' images."""
+    found = {name: _stack(name, profile) for name in profile.stacks}
+    if profile.plugin not in (None, "host"):
+        found["nvidia"] = _nvidia_plugin(profile)
+    if profile.has_operator and profile.has_feature_discovery:
+        name = "gpu-feature-discovery"
+        found["discovery"] = _operand(name, DEPLOY_DISCOVERY, _container(name, _NVIDIA_IMAGE))
+    if profile.has_mig_manager:
+        name = "nvidia-mig-manager"
+        manager = _container(
+            name,
+            "nvcr.io/nvidia/cloud-native/k8s-mig-manager:v0.15.0",
+            WITH_REBOOT=str(profile.mig_manager_reboots).lower(),
+        )
+        found["mig-manager"] = _operand(name, DEPLOY_MIG_MANAGER, manager)
+    if "hami" in found and profile.hami_runtime_class:
+        found["hami"]["spec"]["template"]["spec"]["runtimeClassName"] = profile.hami_runtime_class
+    for each in found.values():
+        pod = each["spec"]["template"]["spec"]
+        # Whoever installs a chart on tainted nodes gives it their tolerations.
+        own = [{"key": key, "operator": "Exists"} for key in profile.taints]
+        pod["tolerations"] = [*pod.get("tolerations", []), *own]
+        for container in pod["containers"]:
+            container["image"] = image or container["image"]
+    return found
+
+
+def _nvidia_plugin(profile):
+    def with_sidecar(name, sidecar):
+        plugin = _container(name, _NVIDIA_IMAGE, MIG_STRATEGY=profile.mig_strategy)
+        follower = _container(sidecar, _NVIDIA_IMAGE, NODE_LABEL=SHARING_CONFIG)
+        return [plugin, follower] if profile.has_plugin_configs else [plugin]
+
+    if profile.plugin == "operator":
+        containers = with_sidecar("nvidia-device-plugin", "config-manager")
+        return _operand("nvidia-device-plugin-daemonset", DEPLOY, *containers)
+    if profile.plugin == "helm":
+        return _daemon_set(
+            "nvidia-device-plugin/nvdp-nvidia-device-plugin",
+            {"app.kubernetes.io/name": "nvidia-device-plugin"},
+            with_sidecar("nvidia-device-plugin-ctr", "nvidia-device-plugin-sidecar"),
+            affinity=_any_of(
+                {"key": HAS_NVIDIA_CARD, "operator": "In", "values": ["true"]},
+                {"key": "nvidia.com/gpu.present", "operator": "In", "values": ["true"]},
+            ),
+            tolerations=[_TOLERATES_GPU],
+        )
+    name = "nvidia-gpu-device-plugin"
+    return _daemon_set(
+        f"kube-system/{name}",
+        {"k8s-app": name},
+        [_container(name, f"gke.gcr.io/{name}")],
+        affinity=_any_of({"key": GKE_ACCELERATOR, "operator": "Exists"}),
+        tolerations=[{"operator": "Exists"}],
+    )
+
+
+def _stack(name, profile):
+    gates = "".join(f"{gate}=true," for gate in profile.dra_feature_gates)
+    dra_image = "registry.k8s.io/dra-driver-nvidia/dra-driver-nvidia-gpu:v0.4.1"
+    path, labels, container = {
+        "hami": (
+            "kube-system/hami-device-plugin",
+            {"app.kubernetes.io/component": "hami-device-plugin", "hami.io/webhook": "ignore"},
+            _container(
+                "device-plugin",
+                "docker.io/projecthami/hami:v2.10.0",
+                DEVICE_LIST_STRATEGY=profile.hami_device_list,
+            ),
+        ),
+        "gpushare": (
+            "kube-system/gpushare-device-plugin-ds",
+            {"app": "gpushare", "component": "gpushare-device-plugin"},
+            _container("gpushare", "registry.cn-hangzhou.aliyuncs.com/acs/k8s-gpushare-plugin"),
+        ),
+        "volcano": (
+            "kube-system/volcano-device-plugin",
+            {"name": "volcano-device-plugin"},
+            _container("volcano-device-plugin", "docker.io/projecthami/volcano-vgpu-device-plugin"),
+        ),
+        "dra": (
+            "dra-driver-nvidia-gpu/dra-driver-nvidia-gpu-kubelet-plugin",
+            {"dra-driver-nvidia-gpu-component": "kubelet-plugin"},
+            _container("gpus", dra_image, FEATURE_GATES=gates),
+        ),
+    }[name]
+    return _daemon_set(path, labels, [container], nodeSelector=dict([STACK_LABELS[name]]))
+
+
+def _operand(name, deploy_label, *containers):
+    return _daemon_set(
+        f"gpu-operator/{name}",
+        {"app": name},
+        list(containers),
+        nodeSelector={deploy_label: "true"},
+        tolerations=[_TOLERATES_GPU],
+    )
+
+
+def _container(name, image, **env):
+    variables = [{"name": key, "value": value} for key, value in env.items()]
+    return {"name": name, "image": image, "imagePullPolicy": "IfNotPresent", "env": variables}
+
+
+def _any_of(*expressions):
+    terms = {"nodeSelectorTerms": [{"matchExpressions": [each]} for each in expressions]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+
+
+def _daemon_set(path, labels, containers, **placement):
+    namespace, name = path.split("/")
+    # These make a pod cheap to start and quick to stop.
+    cheap = {
+        "hostNetwork": True,
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": 1,
+    }
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": {"name": name, "namespace": namespace, "labels": labels},
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "template": {
+                "metadata": {"labels": labels},
+                "spec": {"containers": containers, **placement, **cheap},
+            },
+        },
+    }
