@@ -11,7 +11,7 @@ from cotenant.spec.plan_checks import MAX_PROMPT_TOKENS, check_consent, check_fi
 from cotenant.spec.probe_choice import plan_watchers, with_plain_probes
 from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.serving import is_gguf
-from cotenant.spec.settings import resolve_params, split_options
+from cotenant.spec.settings import default_options, resolve_params, split_options
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Workload
 from cotenant.spec.tenant_making import with_tenants
@@ -43,7 +43,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
         fingerprints[f"templates/{trace.file_name}"] = trace.sha256
     plan = RunPlan(
         params=params,
-        options=options,
+        options=default_options(catalogue, mode, site) | options,
         mode=mode,
         engine=engine,
         workload=workload,
