@@ -1,6 +1,6 @@
 """Renders a run's pods as plain data. It needs no cluster and imports no Kubernetes client."""
 
-from cotenant.cluster.agent_pods import MPS_PIPE_DIR, PAST_HAMI
+from cotenant.cluster.agent_pods import MPS_PIPE_DIR, PAST_HAMI, VISIBLE_DEVICES, with_gpus
 from cotenant.cluster.model_access import hub_access, server_volumes
 from cotenant.cluster.naming import Attempt, frontend_of
 from cotenant.cluster.pod_base import (
@@ -61,7 +61,20 @@ def tenant_pod(
             pod = merge(pod, PAST_HAMI)
     if plan.mode.mps_daemon:
         pod = _as_mps_client(pod, mps or {"pipe_dir": MPS_PIPE_DIR})
-    return merge(with_container(pod, _with_amounts_as_text(tenant.container)), tenant.pod)
+    pod = with_container(pod, _with_amounts_as_text(tenant.container))
+    if visible := named_gpus(plan, tenant):
+        pod = with_gpus(plan, pod, visible, None)
+    return merge(pod, tenant.pod)
+
+
+def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
+    """Return the UUIDs by which a mode attaches a tenant's GPU itself, without a device plugin.
+
+    A mode names them in NVIDIA_VISIBLE_DEVICES, and `with_gpus` turns that into the site's way.
+    """
+    values = {each["name"]: each.get("value") for each in tenant.container.get("env", [])}
+    visible = str(values.get(VISIBLE_DEVICES))
+    return visible if visible.startswith(("GPU-", "MIG-")) and plan.node.plugin != "hami" else None
 
 
 def frontend_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> Manifest:
@@ -71,7 +84,7 @@ def frontend_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> Manifest:
     words = fill_words(plan.engine.operator.frontend_args, names, source)
     command = [plan.engine_runtime.program, *map(str, words)]
     # Its image would otherwise be given every GPU, where NVIDIA's runtime is the default.
-    env = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    env = {VISIBLE_DEVICES: "void"}
     return _server_pod(plan, attempt, frontend_of(tenant.name), command, env)
 
 
