@@ -4,6 +4,7 @@
 
 a100-40gb:
   products: [NVIDIA A100-SXM4-40GB, NVIDIA A100-PCIE-40GB]
+  compute_capability: "8.0"
   memory_mib: 40960
   sms: 108
   sms_per_chunk: 2
@@ -17,6 +18,7 @@ a100-40gb:
 
 a100-80gb:
   products: [NVIDIA A100-SXM4-80GB, NVIDIA A100 80GB PCIe]
+  compute_capability: "8.0"
   memory_mib: 81920
   sms: 108
   sms_per_chunk: 2
@@ -30,6 +32,7 @@ a100-80gb:
 
 a30:
   products: [NVIDIA A30]
+  compute_capability: "8.0"
   memory_mib: 24576
   sms: 56
   mig_profiles:
@@ -39,6 +42,7 @@ a30:
 
 h100-sxm:
   products: [NVIDIA H100 80GB HBM3]
+  compute_capability: "9.0"
   memory_mib: 81559
   sms: 132
   sms_per_chunk: 8
@@ -52,6 +56,7 @@ h100-sxm:
 
 h100-pcie:
   products: [NVIDIA H100 PCIe]
+  compute_capability: "9.0"
   memory_mib: 81559
   sms: 114
   sms_per_chunk: 8
@@ -65,6 +70,7 @@ h100-pcie:
 
 h200:
   products: [NVIDIA H200]
+  compute_capability: "9.0"
   memory_mib: 143771
   sms: 132
   sms_per_chunk: 8
@@ -76,6 +82,6 @@ h200:
     - {name: 4g.71gb, sms: 64, memory_mib: 71168, per_gpu: 1}
     - {name: 7g.141gb, sms: 132, memory_mib: 143104, per_gpu: 1}
 
-l4: {products: [NVIDIA L4], memory_mib: 23034, sms: 58}
-l40s: {products: [NVIDIA L40S], memory_mib: 46068, sms: 142}
-a10: {products: [NVIDIA A10], memory_mib: 23028, sms: 72}
+l4: {products: [NVIDIA L4], compute_capability: "8.9", memory_mib: 23034, sms: 58}
+l40s: {products: [NVIDIA L40S], compute_capability: "8.9", memory_mib: 46068, sms: 142}
+a10: {products: [NVIDIA A10], compute_capability: "8.6", memory_mib: 23028, sms: 72}

@@ -1,18 +1,21 @@
-"""The A100-SXM4-40GB, and what a stack can grant of it."""
+"""The stand-in's cards, by default the A100-SXM4-40GB, and what a stack can grant of one."""
 
 import re
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 PRODUCT = "NVIDIA A100-SXM4-40GB"
 DRIVER_VERSION = "615.71.09"
+CUDA_VERSION = "13.4"
 MEMORY_MIB = 40960
 USABLE_MIB = 40442
 CONTEXT_MIB = 416
 SMS = 108
 SMS_PER_CHUNK = 2
 POWER_W = 300
+
+DEFAULT_COMPUTE_MODE, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEVICE_UNAVAILABLE = 1, 2, 3, 46
 NO_DEVICE, INVALID_CONTEXT, NOT_PERMITTED = 100, 201, 800
@@ -34,6 +37,22 @@ MIG_PROFILES = {
     "4g.20gb": MigProfile(1, 56, 20096),
     "7g.40gb": MigProfile(1, 98, 40192),
 }
+
+
+@dataclass(frozen=True)
+class Card:
+    product: str
+    compute_capability: str
+    sms: int
+    memory_mib: int
+    usable_mib: int  # What is left after the driver's own reserve.
+    mig_profiles: dict[str, MigProfile] = field(default_factory=dict)
+
+
+A100 = Card(PRODUCT, "8.0", SMS, MEMORY_MIB, USABLE_MIB, MIG_PROFILES)
+# Made-up cards, which cards.yaml will never list. The second is an A100 under another name.
+UNLISTED_CARD = Card("NVIDIA RTX Stand-in", "8.9", 76, 16376, 15944)
+UNLISTED_MIG_CARD = Card("NVIDIA Stand-in 40GB", "8.0", SMS, MEMORY_MIB, USABLE_MIB, MIG_PROFILES)
 
 
 class RefusedError(Exception):

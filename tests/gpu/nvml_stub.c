@@ -15,7 +15,7 @@ typedef unsigned long long u64;
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
        INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, VERSION_MISMATCH = 25 };
-enum { MAX_GPUS = 16, MAX_INSTANCES = 7, MAX_ITEMS = 64, XID_EVENT = 8 };
+enum { MAX_GPUS = 16, MAX_INSTANCES = 7, MAX_ITEMS = 64, XID_EVENT = 8, PROFILE_COUNT = 18 };
 enum { COMPUTE = 'C', GRAPHICS = 'G', MPS = 'M' };
 #define MIB (1ULL << 20)
 #define NOT_AVAILABLE (~0ULL)
@@ -23,11 +23,13 @@ enum { COMPUTE = 'C', GRAPHICS = 'G', MPS = 'M' };
 typedef struct { u32 pid, sm_pct; long long memory_mib; char list; } Process;
 
 typedef struct {
-    char uuid[96];
+    char uuid[96], profile[32];
     u32 sms, process_count;
     u64 memory_mib, used_mib;
     Process processes[MAX_ITEMS];
 } Device;
+
+typedef struct { char name[32]; u32 number, per_gpu, sms; u64 memory_mib; } Profile;
 
 typedef struct {
     Device devices[1 + MAX_INSTANCES]; /* The card itself, then its MIG instances. */
@@ -36,6 +38,10 @@ typedef struct {
     u64 reserved_mib, energy_mj, since_ns, clock_event_mask;
     u32 power_mw, limit_mw, utilization, memory_utilization, sm_mhz, memory_mhz, temperature;
     u32 compute_mode, mig_monitor, gpm;
+    char driver_version[32];
+    u32 cuda_version, minor_number, major, minor, cores, display_active;
+    u32 has_mig, mig_enabled, mig_pending, profile_count;
+    Profile profiles[MAX_ITEMS];
     struct { char prefix[96]; int code; } failures[MAX_ITEMS];
     u32 xids[MAX_ITEMS];
 } Gpu;
@@ -47,6 +53,11 @@ typedef struct { u64 total, free, used; } Memory;
 typedef struct { u32 version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { u32 version, sensor; int celsius; } Temperature;
 typedef struct { u32 sms, other_counts[7]; u64 memory_mib; } Attributes;
+typedef struct {
+    u32 version, id, p2p, slices, per_gpu, sms, other_counts[5];
+    u64 memory_mib;
+    char name[96];
+} ProfileInfo;
 typedef struct { u32 pid; u64 memory; u32 gpu_instance, compute_instance; } ProcessInfo;
 typedef struct { u32 pid; u64 time_us; u32 sm, memory, encoder, decoder; } ProcessSample;
 typedef struct { uintptr_t device; u64 type, data; u32 gpu_instance, compute_instance; } Event;
@@ -75,7 +86,16 @@ static void parse_line(const char *line) {
     Device *d = &g->devices[g->instance_count];
     if (!strncmp(line, "mig ", 4) && g->instance_count < MAX_INSTANCES) {
         d = &g->devices[++g->instance_count];
-        sscanf(line, "mig %95s %u %llu %llu", d->uuid, &d->sms, &d->memory_mib, &d->used_mib);
+        sscanf(line, "mig %95s %u %llu %llu %31s", d->uuid, &d->sms, &d->memory_mib, &d->used_mib,
+               d->profile);
+    } else if (!strncmp(line, "facts ", 6)) {
+        sscanf(line, "facts %31s %u %u %u.%u %u %u %u %u %u", g->driver_version, &g->cuda_version,
+               &g->minor_number, &g->major, &g->minor, &g->cores, &g->has_mig, &g->mig_enabled,
+               &g->mig_pending, &g->display_active);
+    } else if (!strncmp(line, "profile ", 8) && g->profile_count < MAX_ITEMS) {
+        Profile *p = &g->profiles[g->profile_count++];
+        sscanf(line, "profile %u %31s %u %u %llu", &p->number, p->name, &p->per_gpu, &p->sms,
+               &p->memory_mib);
     } else if (!strncmp(line, "process ", 8) && d->process_count < MAX_ITEMS) {
         Process *p = &d->processes[d->process_count++];
         sscanf(line, "process %u %lld %u %c", &p->pid, &p->memory_mib, &p->sm_pct, &p->list);
@@ -141,7 +161,7 @@ static void unlock(int *unused) { (void)unused; pthread_mutex_unlock(&mutex); }
 /* Under MIG, the card as a whole answers only a privileged caller. */
 #define ENTER_PARTITIONED \
     ENTER_DEVICE; \
-    if (!slot && gpu->instance_count && !gpu->mig_monitor) return NO_PERMISSION
+    if (!slot && gpu->mig_enabled && !gpu->mig_monitor) return NO_PERMISSION
 
 #define CARD_READING(name, type, field) \
     int name(uintptr_t handle, type *out) { ENTER_CARD; *out = gpu->field; return SUCCESS; }
@@ -157,9 +177,18 @@ int nvmlInitWithFlags(u32 flags) {
 }
 
 int nvmlShutdown(void) { return SUCCESS; }
-int nvmlSystemGetDriverVersion(char *out, u32 size) { return text(out, size, "580.65.06"); }
-int nvmlSystemGetNVMLVersion(char *out, u32 size) { return text(out, size, "13.580.65.06"); }
-int nvmlSystemGetCudaDriverVersion(int *out) { *out = 13000; return SUCCESS; }
+
+/* The first GPU's record holds the driver's versions. */
+int nvmlSystemGetDriverVersion(char *out, u32 size) { ENTER; return text(out, size, gpus->driver_version); }
+int nvmlSystemGetCudaDriverVersion(int *out) { ENTER; *out = gpus->cuda_version; return SUCCESS; }
+
+int nvmlSystemGetNVMLVersion(char *out, u32 size) {
+    ENTER;
+    char version[48];
+    snprintf(version, sizeof version, "%u.%s", gpus->cuda_version / 1000, gpus->driver_version);
+    return text(out, size, version);
+}
+
 int nvmlDeviceGetCount_v2(u32 *out) { ENTER; *out = gpu_count; return SUCCESS; }
 
 int nvmlDeviceGetHandleByIndex_v2(u32 index, uintptr_t *out) {
@@ -187,9 +216,27 @@ int nvmlDeviceGetUUID(uintptr_t handle, char *out, u32 size) {
 
 int nvmlDeviceGetName(uintptr_t handle, char *out, u32 size) {
     ENTER_DEVICE;
-    return text(out, size, gpu->product);
+    char name[160];
+    snprintf(name, sizeof name, slot ? "%s MIG %s" : "%s", gpu->product, device->profile);
+    return text(out, size, name);
 }
 
+int nvmlDeviceGetCudaComputeCapability(uintptr_t handle, int *major, int *minor) {
+    ENTER_CARD;
+    *major = gpu->major;
+    *minor = gpu->minor;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNumGpuCores(uintptr_t handle, u32 *out) {
+    ENTER_CARD;
+    if (gpu->mig_enabled) return NOT_SUPPORTED;
+    *out = gpu->cores;
+    return SUCCESS;
+}
+
+CARD_READING(nvmlDeviceGetMinorNumber, u32, minor_number)
+CARD_READING(nvmlDeviceGetDisplayActive, u32, display_active)
 CARD_READING(nvmlDeviceGetPowerUsage, u32, power_mw)
 CARD_READING(nvmlDeviceGetEnforcedPowerLimit, u32, limit_mw)
 CARD_READING(nvmlDeviceGetComputeMode, u32, compute_mode)
@@ -207,7 +254,7 @@ int nvmlDeviceGetTotalEnergyConsumption(uintptr_t handle, u64 *out) {
 
 int nvmlDeviceGetUtilizationRates(uintptr_t handle, u32 *out) {
     ENTER_DEVICE;
-    if (gpu->instance_count) return NOT_SUPPORTED;
+    if (gpu->mig_enabled) return NOT_SUPPORTED;
     out[0] = gpu->utilization;
     out[1] = gpu->memory_utilization;
     return SUCCESS;
@@ -256,13 +303,28 @@ int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, MemoryV2 *out) {
 
 int nvmlDeviceGetMigMode(uintptr_t handle, u32 *current, u32 *pending) {
     ENTER_CARD;
-    *current = *pending = gpu->instance_count > 0;
+    if (!gpu->has_mig) return NOT_SUPPORTED;
+    *current = gpu->mig_enabled;
+    *pending = gpu->mig_pending;
     return SUCCESS;
+}
+
+int nvmlDeviceGetGpuInstanceProfileInfoV(uintptr_t handle, u32 number, ProfileInfo *out) {
+    ENTER_CARD;
+    if (number >= PROFILE_COUNT || out->version != (2 << 24 | sizeof *out)) return INVALID_ARGUMENT;
+    for (const Profile *p = gpu->profiles; p < gpu->profiles + gpu->profile_count; p++) {
+        if (p->number != number || !gpu->mig_enabled) continue;
+        *out = (ProfileInfo){out->version, number, 0, atoi(p->name), p->per_gpu, p->sms};
+        out->memory_mib = p->memory_mib;
+        snprintf(out->name, sizeof out->name, "MIG %s", p->name);
+        return SUCCESS;
+    }
+    return NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetMaxMigDeviceCount(uintptr_t handle, u32 *out) {
     ENTER_CARD;
-    *out = gpu->instance_count ? MAX_INSTANCES : 0;
+    *out = gpu->mig_enabled ? MAX_INSTANCES : 0;
     return SUCCESS;
 }
 
@@ -309,7 +371,7 @@ PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS)
 
 int nvmlDeviceGetProcessUtilization(uintptr_t handle, ProcessSample *out, u32 *count, u64 since) {
     ENTER_DEVICE;
-    if (gpu->instance_count) return NOT_SUPPORTED;
+    if (gpu->mig_enabled) return NOT_SUPPORTED;
     if (!out) {
         *count = 100; /* The driver asks for this much room, whatever is running. */
         return INSUFFICIENT_SIZE;

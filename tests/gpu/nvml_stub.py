@@ -10,9 +10,12 @@ import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.gpu import hardware
+
 STATE_VARIABLE = "NVML_STUB_STATE"
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED = 3, 4, 6, 9
 FUNCTION_NOT_FOUND, GPU_IS_LOST, UNKNOWN = 13, 15, 999
+_PROFILE_NUMBERS = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4}
 
 
 @dataclass
@@ -30,6 +33,7 @@ class MigInstance:
     sms: int
     memory_mib: int
     processes: list[Process] = field(default_factory=list)
+    profile: str | None = None  # By default, the GPU's profile that has these SMs and memory.
 
 
 @dataclass
@@ -58,6 +62,23 @@ class Gpu:
     mig_monitor: bool = False
     # The performance monitor of Hopper and later, which here repeats the two utilisations.
     gpm: bool = False
+    # NVML reports the first GPU's two versions as the driver's.
+    driver_version: str = "580.65.06"
+    cuda_version: str = "13.0"
+    minor: int | None = None  # By default, its index.
+    display_active: bool = False
+    compute_capability: str = "8.0"
+    # A card without profiles has no MIG. NVML lists them only while MIG is on.
+    mig_profiles: dict = field(default_factory=lambda: hardware.MIG_PROFILES)
+    mig_enabled: bool | None = None  # By default, whether it has instances.
+    mig_pending: bool | None = None  # By default, the current mode.
+
+    @classmethod
+    def of_card(cls, uuid, card, **state):
+        facts = ("product", "memory_mib", "sms", "compute_capability", "mig_profiles")
+        reserved_mib = card.memory_mib - card.usable_mib
+        given = {name: getattr(card, name) for name in facts} | {"reserved_mib": reserved_mib}
+        return cls(uuid, **given | state)
 
 
 @dataclass
@@ -113,16 +134,16 @@ class NvmlStub:
     def write(self, gpus):
         with self._lock:
             with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as draft:
-                for gpu in gpus:
+                for index, gpu in enumerate(gpus):
                     history = self._histories.setdefault(gpu.uuid, _History())
                     history.advance(gpu)
-                    for words in _lines(gpu, history):
+                    for words in _lines(index, gpu, history):
                         print(*words, file=draft)
             Path(draft.name).chmod(0o644)
             Path(draft.name).replace(self._state)
 
 
-def _lines(gpu, history):
+def _lines(index, gpu, history):
     numbers = [
         gpu.memory_mib,
         sum(_used_mib(device) for device in (gpu, *gpu.mig_instances)),
@@ -141,13 +162,39 @@ def _lines(gpu, history):
         gpu.mig_monitor,
     ]
     yield "gpu", gpu.uuid, *map(round, numbers), gpu.product
+    yield from _fact_lines(index, gpu)
     yield from [("gpm",)] * gpu.gpm
     yield from (("fail", name, code) for name, code in gpu.failing.items())
     yield from (("xid", xid) for xid in history.raised_xids)
     yield from map(_process_line, gpu.processes)
     for instance in gpu.mig_instances:
-        yield "mig", instance.uuid, instance.sms, round(instance.memory_mib), _used_mib(instance)
+        sizes = instance.sms, round(instance.memory_mib)
+        named = (name for name, each in gpu.mig_profiles.items() if each[1:] == sizes)
+        profile = instance.profile or next(named, "")
+        yield "mig", instance.uuid, *sizes, _used_mib(instance), profile
         yield from map(_process_line, instance.processes)
+
+
+def _fact_lines(index, gpu):
+    enabled = bool(gpu.mig_instances) if gpu.mig_enabled is None else gpu.mig_enabled
+    pending = enabled if gpu.mig_pending is None else gpu.mig_pending
+    cuda_major, cuda_minor = map(int, gpu.cuda_version.split("."))
+    yield (
+        "facts",
+        gpu.driver_version,
+        1000 * cuda_major + 10 * cuda_minor,
+        index if gpu.minor is None else gpu.minor,
+        gpu.compute_capability,
+        gpu.sms * (64 if gpu.compute_capability in ("6.0", "7.0", "7.5", "8.0") else 128),
+        *map(int, (bool(gpu.mig_profiles), enabled, pending, gpu.display_active)),
+    )
+    seen = set()
+    for name, profile in gpu.mig_profiles.items():
+        slices = int(name.partition("g")[0])
+        # nvml.h's numbers. A second profile of one slice has media engines or twice the memory.
+        number = 7 if "+me" in name else 9 if slices in seen else _PROFILE_NUMBERS[slices]
+        seen.add(slices)
+        yield "profile", number, name, *profile
 
 
 def _process_line(process):

@@ -53,7 +53,7 @@ class Device(Model):
             card = match_name("card", given["card"], known_cards())
         except InputError as error:
             raise ValueError(str(error)) from None
-        facts = {key: value for key, value in known_cards()[card].items() if key != "products"}
+        facts = {key: fact for key, fact in known_cards()[card].items() if key in cls.model_fields}
         return {"kind": "gpu"} | facts | given | {"card": card}
 
     @field_validator("uuid", mode="before")
@@ -94,3 +94,8 @@ class Device(Model):
 def known_cards() -> dict[str, Any]:
     path = bundled_dir() / "include" / "templates" / "cards.yaml"
     return parse_mapping(path.read_bytes(), str(path), is_bundled=True)
+
+
+def card_of(product: str | None) -> str | None:
+    """Return the name in `cards.yaml` of the card that NVML calls `product`, if it is listed."""
+    return next((name for name, card in known_cards().items() if product in card["products"]), None)
