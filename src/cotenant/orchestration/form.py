@@ -7,6 +7,7 @@ from typing import Any
 from airflow.sdk import DAG, Param
 from airflow.sdk.definitions.param import ParamsDict
 
+from cotenant.errors import InputError
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.orchestration.task_context import FORM_DEFAULTS
 from cotenant.spec.catalogue import Catalogue
@@ -15,7 +16,7 @@ from cotenant.spec.goal import Goal
 from cotenant.spec.outline import default_study_params
 from cotenant.spec.params import GPU_ONLY_PARAMS, RunParams
 from cotenant.spec.probe_templates import Probe, Shape
-from cotenant.spec.settings import FORM_MARKER, default_params
+from cotenant.spec.settings import FORM_MARKER, default_options, default_params
 from cotenant.spec.site import Site
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 from cotenant.spec.validation import Model
@@ -50,7 +51,13 @@ def with_form(dag: DAG, form: ParamsDict) -> DAG:
 
 
 def bench_form(catalogue: Catalogue, mode: Mode) -> ParamsDict:
-    fields = _run_fields(catalogue, default_params(catalogue, mode), mode.device_kind)
+    params = default_params(catalogue, mode)
+    fields = _run_fields(catalogue, params, mode.device_kind)
+    try:
+        defaults = default_options(catalogue, mode, catalogue.site_if_known(params.site))
+    except InputError:
+        # A run on that site reports the mistake. It must not take the DAG away.
+        defaults = default_options(catalogue, mode, None)
     if mode.single_tenant:
         fields["tenants"] |= {"maximum": 1, "description": f"{mode.name} runs one model server."}
     if mode.device_kind == "cpu":
@@ -58,8 +65,8 @@ def bench_form(catalogue: Catalogue, mode: Mode) -> ParamsDict:
     options = {
         name: {
             "title": name.replace("_", " ").capitalize(),
-            "description": option.description,
-            "default": option.default,
+            "description": f"{option.description} Left as it is, it follows the chosen site.",
+            "default": defaults[name],
             **(
                 {"type": "string", "enum": option.choices}
                 if option.choices

@@ -52,8 +52,9 @@ def split_options(
     """Split what was given into the params that all modes have and this mode's own options."""
     common = match_keys("param", given, [*RunParams.model_fields, *mode.options])
     options = {
-        name: option.chosen(name, common.pop(name, option.default))
+        name: option.chosen(name, common.pop(name))
         for name, option in mode.options.items()
+        if name in common
     }
     return common, options
 
