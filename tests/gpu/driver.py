@@ -123,6 +123,9 @@ class Driver:
         try:
             if verb == "run":
                 return self._run(caller, argument)
+            if verb == "visible":
+                seen = self._grant(caller, "utility").uuids
+                return 0, (sum(1 << self.uuids.index(each) for each in seen),), ""
             process = self._process_of(caller)
             with self.lock:
                 numbers = getattr(process, f"cu_{verb}")(*map(int, argument.split())) or ()
@@ -180,8 +183,10 @@ class Driver:
         indexes = range(MIG_PROFILES[profile].per_gpu if profile else 0)
         for ordinal, gpu in enumerate(grant.uuids):
             lines.append(f"GPU {ordinal}: {PRODUCT} (UUID: {gpu})\n")
+            # A container with every GPU has every instance too.
+            own = grant.mig_index if len(grant.uuids) == 1 else None
             lines += [
                 f"  MIG {profile:<11} Device {shown:2}: (UUID: {mig_uuid(gpu, profile, index)})\n"
-                for shown, index in enumerate(i for i in indexes if grant.mig_index in (None, i))
+                for shown, index in enumerate(i for i in indexes if own in (None, i))
             ]
         return "".join(lines)
