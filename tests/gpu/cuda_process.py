@@ -7,9 +7,6 @@ from dataclasses import replace
 from tests.gpu import hardware
 from tests.gpu.hardware import (
     CONTEXT_MIB,
-    MIG_PROFILES,
-    SMS,
-    USABLE_MIB,
     MpsLimits,
     RefusedError,
     mebibytes,
@@ -56,9 +53,14 @@ class CudaProcess(KernelQueue):
     @property
     def sms(self):
         if self.grant.mig_profile:
-            return MIG_PROFILES[self.grant.mig_profile].sms
+            return self._driver.card.mig_profiles[self.grant.mig_profile].sms
         enforced = "core_limit_not_enforced" not in self._driver.faults
-        return self.mps.sms if self.mps and enforced else SMS
+        return self.mps_sms if self.mps and enforced else self._driver.card.sms
+
+    @property
+    def mps_sms(self):
+        partition_sms = min(self.mps.partition_sms, self._driver.card.sms)
+        return replace(self.mps, partition_sms=partition_sms).sms
 
     def cu_wants_hami(self, _):
         return (self.grant.hami,)
@@ -91,9 +93,15 @@ class CudaProcess(KernelQueue):
         return divmod(uuid.UUID(name[4:]).int, 2**64)
 
     def cu_total_memory(self, _):
-        return ((self.grant.cap_mib or USABLE_MIB) * _MIB,)
+        return ((self.grant.cap_mib or self._driver.card.usable_mib) * _MIB,)
 
     def cu_create_context(self, _):
+        # MPS clients share their server's context, which is the one process that the mode allows.
+        mode = self._driver.compute_modes[self.gpu]
+        others = [each for each in self._driver.processes_on(self.gpu) if each is not self]
+        is_taken = any(not (each.mps and self.mps) for each in others)
+        if mode == hardware.PROHIBITED or (mode == hardware.EXCLUSIVE_PROCESS and is_taken):
+            raise RefusedError(code=hardware.DEVICE_UNAVAILABLE)
         self._hold(_CONTEXT, CONTEXT_MIB)
         self._driver.contexts_created += 1
 
@@ -134,7 +142,7 @@ class CudaProcess(KernelQueue):
 
     def _room_mib(self, capped):
         on_gpu = self._driver.processes_on(self.gpu)
-        room = [USABLE_MIB - sum(each.held_mib for each in on_gpu)]
+        room = [self._driver.card.usable_mib - sum(each.held_mib for each in on_gpu)]
         if capped and self.grant.cap_mib:
             in_pod = [each for each in on_gpu if each.caller.pod_uid == self.caller.pod_uid]
             room.append(self.grant.cap_mib - sum(each.held_mib for each in in_pod))

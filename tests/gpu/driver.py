@@ -10,9 +10,10 @@ import struct
 import subprocess
 import threading
 
+from tests.gpu import hardware
 from tests.gpu.caller import Caller
 from tests.gpu.cuda_process import CudaProcess
-from tests.gpu.hardware import MIG_PROFILES, PRODUCT, RefusedError, gpu_uuid, mig_uuid
+from tests.gpu.hardware import RefusedError, gpu_uuid, mig_uuid
 from tests.gpu.mps_control import CommandError, MpsControl
 from tests.gpu.stubs import FOREIGN_PROGRAM, MPS_SERVER, build_stubs
 
@@ -27,6 +28,10 @@ class Driver:
     def __init__(self, folder, grant_for, gpus=2, enter_node=(), on_change=lambda: None):
         self.folder = folder
         self.uuids = [gpu_uuid(index) for index in range(gpus)]
+        self.card = hardware.A100
+        self.version, self.cuda_version = hardware.DRIVER_VERSION, hardware.CUDA_VERSION
+        self.compute_modes = dict.fromkeys(self.uuids, hardware.DEFAULT_COMPUTE_MODE)
+        self.pending_mig = None  # True or False while a change of MIG mode waits for a reset.
         self.faults = set()
         self.power_follows_load = False
         self.engine_mib = self.mig_profile = None
@@ -176,13 +181,14 @@ class Driver:
         query = ["--query-gpu=uuid,name,memory.total,memory.used", "--format=csv,noheader,nounits"]
         if caller.words[1:] == query:
             used_mib = 2048 if "foreign_process" in self.faults else 0
-            return "".join(f"{gpu}, {PRODUCT}, 40960, {used_mib}\n" for gpu in grant.uuids)
+            row = f"{self.card.product}, {self.card.memory_mib}, {used_mib}"
+            return "".join(f"{gpu}, {row}\n" for gpu in grant.uuids)
         if caller.words[1:] != ["-L"]:
             raise CommandError("The stand-in's nvidia-smi knows only -L and one query")
         profile, lines = self.mig_profile, []
-        indexes = range(MIG_PROFILES[profile].per_gpu if profile else 0)
+        indexes = range(self.card.mig_profiles[profile].per_gpu if profile else 0)
         for ordinal, gpu in enumerate(grant.uuids):
-            lines.append(f"GPU {ordinal}: {PRODUCT} (UUID: {gpu})\n")
+            lines.append(f"GPU {ordinal}: {self.card.product} (UUID: {gpu})\n")
             # A container with every GPU has every instance too.
             own = grant.mig_index if len(grant.uuids) == 1 else None
             lines += [

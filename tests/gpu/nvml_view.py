@@ -36,12 +36,12 @@ def _gpu(driver, uuid):
     engines = sum(each.is_engine for each in on_gpu)
     by_instance = {}
     for each in on_gpu:
-        use_pct = _sm_use_pct(each, engines, driver.faults) if each.is_engine else 0
+        use_pct = _sm_use_pct(each, engines, driver) if each.is_engine else 0
         process = Process(driver.node_pid(each.caller), each.held_mib, use_pct, bool(each.mps))
         by_instance.setdefault(each.grant.mig_index, []).append(process)
     instances = []
     if name := driver.mig_profile:
-        count, sms, memory_mib = hardware.MIG_PROFILES[name]
+        count, sms, memory_mib = driver.card.mig_profiles[name]
         instances = [
             MigInstance(hardware.mig_uuid(uuid, name, i), sms, memory_mib, by_instance.get(i, []))
             for i in range(count)
@@ -52,9 +52,13 @@ def _gpu(driver, uuid):
         processes.append(Process(driver.mps_server_pid, _MPS_SERVER_MIB))
     if "foreign_process" in driver.faults:
         processes.append(Process(driver.foreign_pid, _FOREIGN_MIB, sm_pct=30))
-    return Gpu(
+    return Gpu.of_card(
         uuid,
-        hardware.PRODUCT,
+        driver.card,
+        driver_version=driver.version,
+        cuda_version=driver.cuda_version,
+        compute_mode=driver.compute_modes[uuid],
+        mig_pending=driver.pending_mig,
         power_w=hardware.POWER_W,
         utilization_pct=min(100, sum(each.sm_pct for each in processes)),
         processes=by_instance.get(None, []),
@@ -63,12 +67,12 @@ def _gpu(driver, uuid):
     )
 
 
-def _sm_use_pct(process, engines, faults):
-    limit_pct = 100 * process.mps.sms / hardware.SMS if process.mps else 100
+def _sm_use_pct(process, engines, driver):
+    limit_pct = 100 * process.mps_sms / driver.card.sms if process.mps else 100
     # By default, HAMi throttles a tenant only while another competes with it.
     policy = process.caller.env.get("GPU_CORE_UTILIZATION_POLICY", "default").lower()
     if policy == "force" or (policy == "default" and engines > 1):
         limit_pct = process.grant.core_limit_pct or limit_pct
-    if limit_pct < 100 and "core_limit_not_enforced" in faults:
+    if limit_pct < 100 and "core_limit_not_enforced" in driver.faults:
         return _BUSY_PCT
     return int(min(_LIMIT_REACHED * limit_pct, _BUSY_PCT / engines))
