@@ -14,13 +14,18 @@ from cotenant.stack.processes import run_checked
 from cotenant.stack.progress import step
 
 
+def folder_for(name: str, recipe: str) -> Path:
+    """Return the path of a `cached_folder`, whether or not it has been built."""
+    return cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
+
+
 def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills, built once for each `recipe`.
 
     It is built in place, since environments record their own path. The marker comes last, so
     an interrupted build is redone, from whatever downloads it had finished.
     """
-    folder = cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
+    folder = folder_for(name, recipe)
     marker = folder / ".complete"
     if marker.exists():
         return folder
@@ -45,26 +50,37 @@ def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], Non
     return folder
 
 
-def conda_environment(name: str, packages: Sequence[str]) -> Path:
-    """The prefix of an environment that holds `packages` from conda-forge."""
+def conda_prefix(name: str, packages: Sequence[str]) -> Path:
+    """Return the prefix of a `conda_environment`, whether or not it has been installed."""
+    return folder_for(name, " ".join(packages))
+
+
+def conda_environment(name: str, packages: Sequence[str], cuda: str | None = None) -> Path:
+    """Return the prefix of an environment that holds `packages` from conda-forge.
+
+    `cuda` is the CUDA version of the driver, which the packages for a GPU depend on.
+    """
 
     def build(prefix: Path) -> None:
         try:
-            asyncio.run(_install(packages, prefix))
+            asyncio.run(_install(packages, prefix, cuda))
         except Exception as error:  # rattler's errors share no base class.
             raise CotenantError(f"Could not install {name} from conda-forge: {error}") from error
 
     return cached_folder(name, " ".join(packages), f"Installing {name} from conda-forge", build)
 
 
-async def _install(packages: Sequence[str], prefix: Path) -> None:
+async def _install(packages: Sequence[str], prefix: Path, cuda: str | None) -> None:
     import rattler
 
+    stated = rattler.VirtualPackageOverrides()
+    if cuda:
+        stated.cuda = rattler.Override.string(cuda)
     downloads = cache_dir() / "conda"
     records = await rattler.solve(
         ["conda-forge"],
         list(packages),
         gateway=rattler.Gateway(cache_dir=downloads / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
+        virtual_packages=rattler.VirtualPackage.detect(stated),
     )
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)

@@ -1,6 +1,7 @@
 """The few things that starting the node asks of its API server."""
 
 import ssl
+from collections.abc import Mapping
 
 import httpx
 
@@ -56,6 +57,19 @@ def forget_last_boot(client: httpx.Client) -> None:
     )
     if cleared.status_code != httpx.codes.NOT_FOUND:
         cleared.raise_for_status()
+
+
+def add_runtime_class(client: httpx.Client, name: str) -> None:
+    """Create the RuntimeClass for containerd's handler of that name, unless it exists."""
+    body = {"metadata": {"name": name}, "handler": name}
+    created = client.post("/apis/node.k8s.io/v1/runtimeclasses", json=body)
+    if created.status_code != httpx.codes.CONFLICT:
+        created.raise_for_status()
+
+
+def label_node(client: httpx.Client, labels: Mapping[str, str]) -> None:
+    merge = {"Content-Type": "application/merge-patch+json"}
+    client.patch(_NODE, json={"metadata": {"labels": labels}}, headers=merge).raise_for_status()
 
 
 def _get(client: httpx.Client, path: str) -> httpx.Response | None:

@@ -54,6 +54,8 @@ def _install_programs(plan: Plan) -> None:
     layout.BIN_DIR.mkdir()
     for name, path in plan.programs.items():
         (layout.BIN_DIR / name).symlink_to(path)
+    runtime.GPU_RUNC.write_text(runtime.gpu_runc_text(plan))
+    runtime.GPU_RUNC.chmod(0o755)
     if plan.rootless:
         runtime.ROOTLESS_RUNC.write_text(runtime.rootless_runc_text(plan))
         runtime.ROOTLESS_RUNC.chmod(0o755)
@@ -67,7 +69,8 @@ def _write_settings(plan: Plan) -> None:
 
 def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket) -> NoReturn:
     supervisor = Supervisor(state.logs, _ENV)
-    for command in (control_plane.ETCD, control_plane.API_SERVER, runtime.COMMAND):
+    api_server = [*control_plane.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
+    for command in (control_plane.ETCD, api_server, runtime.COMMAND):
         supervisor.start(command)
 
     archive = layout.INNER_STATE.scratch / "image.tar"

@@ -47,6 +47,14 @@ class StateFolder:
         return self.root / "cgroups.json"
 
     @property
+    def gpu_offer(self) -> Path:
+        return self.root / "gpus.json"
+
+    @property
+    def gpu_process_socket(self) -> Path:
+        return self.root / "gpu-processes" / "socket"
+
+    @property
     def etcd(self) -> Path:
         return self.root / "etcd"
 

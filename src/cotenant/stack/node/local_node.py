@@ -5,7 +5,7 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,6 +13,7 @@ from filelock import FileLock
 from cotenant.errors import CotenantError
 from cotenant.stack.node.cgroups import remove_cgroups
 from cotenant.stack.node.containerd import obtain_containerd
+from cotenant.stack.node.gpu_offer import RUNTIME_CLASS, GpuOffer
 from cotenant.stack.node.host import inspect_host
 from cotenant.stack.node.image import host_program_folders
 from cotenant.stack.node.layout import IMAGE, NODE_NAME, StateFolder
@@ -38,9 +39,11 @@ class LocalNode:
     name: str = NODE_NAME
     image: str = IMAGE
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, allows_privileged: bool = False) -> None:
+        self._allows_privileged = allows_privileged
         self._state = StateFolder(folder.resolve())
         self._daemon = Daemon("node", self._state.root)
+        self._gpu_processes = Daemon("gpu-processes", self._state.root)
         self.kubeconfig: Path = self._state.kubeconfig
 
     @property
@@ -77,6 +80,37 @@ class LocalNode:
             except BaseException:
                 self._tear_down()
                 raise
+
+    def offer_gpus(self, offer: GpuOffer, labels: Mapping[str, str]) -> None:
+        """Hand these GPUs to the pods of the RuntimeClass `nvidia`, until the node stops."""
+        from cotenant.stack.node import api
+
+        plan = self._running_plan()
+        if plan is None:
+            raise CotenantError("The node is not running, so it cannot be given GPUs")
+        offer.save(self._state.gpu_offer)
+        self.resume_gpu_processes()
+        with api.admin_client(self._state, plan.port) as client:
+            api.add_runtime_class(client, RUNTIME_CLASS)
+            api.label_node(client, labels)
+
+    def withdraw_gpus(self) -> None:
+        """Give no further pod a GPU."""
+        if self._state.gpu_offer.exists():
+            self._gpu_processes.stop(first_signal=signal.SIGKILL)
+            self._state.gpu_offer.unlink()
+
+    def resume_gpu_processes(self) -> None:
+        """Start the service that lists the offered GPUs' processes, unless it is running."""
+        if self._gpu_processes.pid() or not self._state.gpu_offer.exists():
+            return
+        path = self._state.gpu_process_socket
+        path.parent.mkdir(exist_ok=True)
+        path.parent.chmod(0o755)
+        path.unlink(missing_ok=True)
+        module = "cotenant.stack.node.gpu_processes"
+        self._gpu_processes.start([sys.executable, "-P", "-m", module, str(path)])
+        self._gpu_processes.wait_until(path.exists, _RECOVERY_TIMEOUT_S)
 
     def stop(self) -> None:
         """Leaves nothing running, and keeps etcd's data and the certificates."""
@@ -122,6 +156,7 @@ class LocalNode:
             in_systemd_scope=privileges.in_systemd_scope,
             programs=kubernetes | containerd.programs,
             containerd_major=containerd.version[0],
+            allows_privileged=self._allows_privileged,
         )
 
     def _launch(self, plan: Plan) -> None:
@@ -148,5 +183,6 @@ class LocalNode:
     def _tear_down(self) -> None:
         # No grace is needed: etcd syncs each write, and nothing else is kept.
         self._daemon.stop(first_signal=signal.SIGKILL)
+        self.withdraw_gpus()
         remove_cgroups(self._state)
         shutil.rmtree(self._state.scratch, ignore_errors=True)

@@ -15,6 +15,7 @@ class Plan:
     in_systemd_scope: bool
     programs: dict[str, str]
     containerd_major: int
+    allows_privileged: bool = False
 
     @property
     def enforces_limits(self) -> bool:

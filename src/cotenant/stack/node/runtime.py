@@ -5,7 +5,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from cotenant.stack.node import rootless_runc
+from cotenant.stack.node import gpu_runc, rootless_runc
+from cotenant.stack.node.gpu_offer import RUNTIME_CLASS
 from cotenant.stack.node.layout import BIN_DIR, CONFIG_DIR, CONTAINERD_SOCKET, IMAGE, INNER_STATE
 from cotenant.stack.node.network import NETWORK_FILE
 from cotenant.stack.node.network import network_text as network_text  # Released under this name.
@@ -13,11 +14,13 @@ from cotenant.stack.node.plan import Plan
 
 CONFIG_FILE = CONFIG_DIR / "containerd.toml"
 ROOTLESS_RUNC = BIN_DIR / "rootless-runc"
+GPU_RUNC = BIN_DIR / "gpu-runc"
 
 COMMAND = ["containerd", f"--config={CONFIG_FILE}"]
 
 # Copying a tiny image is cheap and, unlike overlayfs, works on any file system for any user.
 _SNAPSHOTTER = "native"
+_CREATE = '*" create --bundle "*'
 
 
 def config_text(plan: Plan) -> str:
@@ -51,28 +54,51 @@ snapshotter = "{_SNAPSHOTTER}"
 runtime_type = "io.containerd.runc.v2"
 
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
-BinaryName = "{ROOTLESS_RUNC if plan.rootless else BIN_DIR / "runc"}"
+BinaryName = "{_runc(plan)}"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{RUNTIME_CLASS}]
+runtime_type = "io.containerd.runc.v2"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{RUNTIME_CLASS}.options]
+BinaryName = "{GPU_RUNC}"
 """
+
+
+def gpu_runc_text(plan: Plan) -> str:
+    """Return a script that stands in for runc, and adds the GPUs to each new container."""
+    helper = _python_command(gpu_runc.__file__, str(INNER_STATE.gpu_offer))
+    return _wrapper(_CREATE, helper, _runc(plan))
 
 
 def rootless_runc_text(plan: Plan) -> str:
     """A script that stands in for runc, and calls `rootless_runc` first where needed."""
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
-    helper = shlex.join([sys.executable, "-I", "-S", rootless_runc.__file__, limits])
-    # The daemons inherit no environment, but some Pythons cannot start without this.
-    if libraries := os.environ.get("LD_LIBRARY_PATH"):
-        helper = f"LD_LIBRARY_PATH={shlex.quote(libraries)} {helper}"
-    calls = '*" create --bundle "*'
+    calls = _CREATE
     # With a cgroup, runc finds every process itself. Starting Python would only use up the 10 s
     # in which containerd must clear an ended container, or else back off and try again.
     if not plan.enforces_limits:
         calls += ' | *" kill --all "*'
+    return _wrapper(calls, _python_command(rootless_runc.__file__, limits), BIN_DIR / "runc")
+
+
+def _runc(plan: Plan) -> Path:
+    return ROOTLESS_RUNC if plan.rootless else BIN_DIR / "runc"
+
+
+def _python_command(*words: str) -> str:
+    command = shlex.join([sys.executable, "-I", "-S", *words])
+    # The daemons inherit no environment, but some Pythons cannot start without this.
+    libraries = os.environ.get("LD_LIBRARY_PATH")
+    return f"LD_LIBRARY_PATH={shlex.quote(libraries)} {command}" if libraries else command
+
+
+def _wrapper(calls: str, helper: str, runc: Path) -> str:
     return f"""\
 #!/bin/sh
 case " $* " in
     {calls}) {helper} "$@" || exit ;;
 esac
-exec {BIN_DIR}/runc "$@"
+exec {runc} "$@"
 """
 
 
