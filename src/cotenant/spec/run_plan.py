@@ -169,6 +169,17 @@ class RunPlan(Model):
         return Runtime(image=self.workload.image or runtime.image, program=runtime.program)
 
     @property
+    def engine_tuning(self) -> str | None:
+        """The engine's `pinned` flags as the tenants get them, or None if it has no such flags."""
+        if self.engine.pinned and self.suite.engine_tuning == "automatic":
+            return "automatic: the engine chooses by the memory that it sees"
+        texts = (
+            " ".join(f"{flag} {value}" for flag, value in tenant.pinned.items())
+            for tenant in self.tenants
+        )
+        return "; ".join(sorted(set(filter(None, texts)))) or None
+
+    @property
     def startup_limit_s(self) -> int:
         """How long the server may take from its container's start to its first completion."""
         return max(self.workload.startup_limit_s, self.engine.min_startup_limit_s)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from cotenant.spec.load_params import (
     ArrivalName,
@@ -125,6 +125,8 @@ class Engine(Template):
     requires: list[Requirement] = Field(default_factory=list)
     args: list[str]
     env: dict[str, str] = Field(default_factory=dict)
+    # Fields for the body of every request of the load and of a fault trial.
+    request: dict[str, JsonValue] = Field(default_factory=dict)
     # Flags for what the engine would otherwise choose by the memory that it sees, with values.
     pinned: dict[str, str] = Field(default_factory=dict)
     # The version is read from this page of the server, or else printed by `program version_args`.
