@@ -12,7 +12,7 @@ _DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
 def take_snapshot(cluster: Cluster, name: str) -> InputFile:
     """Reduced to the fields that are read, so that it may be stored. `name` is what to call it."""
     objects = [*_required(cluster, name, "nodes"), *_required(cluster, name, "pods", _UNFINISHED)]
-    for plural in ("resourceslices", "resourceclaims"):
+    for plural in ("resourceslices", "resourceclaims", "deviceclasses"):
         objects += _of_dra(cluster, name, plural)
     return snapshot_file(name, objects)
 

@@ -53,6 +53,7 @@ def api(tmp_path):
                 k.claiming_pod("q", "c", "b"),
             ],
             f"{DRA}/resourceslices": [k.dra_slice("b")],
+            f"{DRA}/deviceclasses": [{"kind": "DeviceClass", "metadata": {"name": k.DRIVER}}],
             f"{DRA}/resourceclaims": [k.claim("c", k.allocation("gpu-0", on="b"))],
         }
         config = {

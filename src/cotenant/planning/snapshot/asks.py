@@ -13,6 +13,7 @@ from cotenant.planning.snapshot.devices import (
     NotUnderstoodError,
     is_gpu_resource,
 )
+from cotenant.planning.snapshot.dra import IMPLICIT_RESOURCES
 from cotenant.planning.snapshot.objects import GPU_GROUP_LABEL, Pod
 from cotenant.planning.snapshot.offers import (
     GPUSHARE_COUNT,
@@ -43,9 +44,10 @@ def read_asks(pod: Pod, requests: Amounts) -> tuple[Ask, ...]:
         return tuple(_of_kai(pod))
     by_hami = _is_hamis(pod, requests)
     asks = [
-        Ask(name, math.ceil(requests[name] / ONE))
+        Ask(IMPLICIT_RESOURCES.get(name, name), math.ceil(requests[name] / ONE))
         for name in gpu_like
-        if PLUGIN_RESOURCE.fullmatch(name) and not (name == GPU and by_hami)
+        if (PLUGIN_RESOURCE.fullmatch(name) or name in IMPLICIT_RESOURCES)
+        and not (name == GPU and by_hami)
     ]
     if GPUSHARE_MEMORY in requests:
         asks.append(Ask(GPUSHARE, memory=requests[GPUSHARE_MEMORY] / ONE))

@@ -5,10 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cotenant.planning.snapshot.devices import DRA, Ask, Device, NotUnderstoodError
+from cotenant.planning.snapshot.devices import DRA, GPU, Ask, Device, NotUnderstoodError
 from cotenant.planning.snapshot.mig import PROFILE, instance_size
 from cotenant.planning.snapshot.objects import (
+    DeviceClass,
+    DeviceSelector,
     ExactRequest,
+    Node,
+    Object,
     Pod,
     ResourceClaim,
     ResourceSlice,
@@ -22,11 +26,20 @@ HOW_TO_ADD = (
 )
 _ANY_MIG = f"{DRA} MIG"
 _CLASSES = {DRIVER: DRA, "mig.nvidia.com": _ANY_MIG}
+# Every class can also be asked for as a resource of this name.
+IMPLICIT_RESOURCES = {
+    f"deviceclass.resource.kubernetes.io/{name}": way for name, way in _CLASSES.items()
+}
+# The first Kubernetes in which DRA serves extended resources by default.
+_SERVES_BY_DEFAULT = (1, 36)
 _PROFILE_SELECTOR = re.compile(rf"""\.profile\s*==\s*['"]({PROFILE})['"]""")
 
 
 class Dra:
-    def __init__(self, slices: Sequence[ResourceSlice], claims: Sequence[ResourceClaim]) -> None:
+    def __init__(self, objects: Sequence[Object]) -> None:
+        slices = [each for each in objects if isinstance(each, ResourceSlice)]
+        claims = [each for each in objects if isinstance(each, ResourceClaim)]
+        self._served = _served_resources(objects)
         self.has_slices = bool(slices)
         self._claims = {claim.metadata.full_name: claim for claim in claims}
         ours = [each.spec for each in slices if each.spec.driver == DRIVER]
@@ -42,16 +55,44 @@ class Dra:
                     self._node_of[f"{each.pool.name}/{device.name}"] = each.node_name
         self._held = {name for claim in claims for name in _held_by(claim)}
 
-    def devices(self, node: str) -> list[Device]:
-        """With those that claims hold taken, since a claim holds them with or without a pod."""
-        return [
-            _device(each).with_tenant(Ask(DRA)) if name in self._held else _device(each)
-            for name, each in self._offered.get(node, {}).items()
-        ]
+    def devices(self, node: Node) -> list[Device]:
+        """Return the node's devices. A claim holds its devices with or without a pod."""
+        served = self._served
+        if served is None:
+            served = {GPU: DRA} if _serves_by_default(node) else {}
+        offered = self._offered.get(node.metadata.name, {})
+        # Some versions of the driver list a GPU in MIG mode beside its instances.
+        parents = {_text(each, "parentUUID") for each in offered.values()} - {""}
+        devices = []
+        for name, each in offered.items():
+            device = _device(each)
+            resources = (resource for resource, way in served.items() if way in device.ways)
+            device = replace(device, ways=(*device.ways, *resources))
+            if device.id not in parents:
+                devices.append(device.with_tenant(Ask(DRA)) if name in self._held else device)
+        return devices
+
+    def assumption(self, node: Node) -> str:
+        """Return what is assumed about whether the node serves `nvidia.com/gpu`, if anything."""
+        if self._served is not None:
+            return ""
+        verb = "serves" if _serves_by_default(node) else "does not serve"
+        return (
+            f"DRA {verb} pods that ask for {GPU}, going by the node's version of Kubernetes; "
+            "add the DeviceClasses (`kubectl get deviceclasses -o json`) to be sure"
+        )
+
+    def resources_held_by_claim(self, pod: Pod) -> set[str]:
+        """Return the pod's resources whose devices are counted already, as those of a claim."""
+        made = pod.status.extended_resource_claim_status
+        claim = made and self._claims.get(f"{pod.metadata.namespace}/{made.resource_claim_name}")
+        if not (made and claim and _held_by(claim)):
+            return set()
+        return {each.resource_name for each in made.request_mappings}
 
     def gpus(self, node: str) -> int:
         offered = self._offered.get(node, {}).values()
-        return len({_text(each, "parentUUID") or each.name for each in offered})
+        return len({_text(e, "parentUUID") or _text(e, "uuid") or e.name for e in offered})
 
     def claims_of(self, pod: Pod) -> list[ResourceClaim]:
         made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
@@ -90,6 +131,37 @@ def has_unread_selectors(claim: ResourceClaim) -> bool:
     )
 
 
+def _served_resources(objects: Sequence[Object]) -> dict[str, str] | None:
+    """Return the kind of DRA device behind each extended resource, or None if nothing shows it."""
+    classes = [each for each in objects if isinstance(each, DeviceClass)]
+    if classes:
+        ways = {
+            each.spec.extended_resource_name: _way(each.metadata.name, each.spec.selectors)
+            for each in classes
+        }
+        return {resource: way for resource, way in ways.items() if resource and way}
+    made = (each.status.extended_resource_claim_status for each in objects if isinstance(each, Pod))
+    seen = {each.resource_name for claim in made if claim for each in claim.request_mappings}
+    profiles = {name: name.removeprefix("nvidia.com/mig-") for name in seen}
+    ways = {name: f"{_ANY_MIG} {profile}" for name, profile in profiles.items() if name != profile}
+    return ways | ({GPU: DRA} if GPU in seen else {}) or None
+
+
+def _serves_by_default(node: Node) -> bool:
+    info = node.status.node_info
+    version = re.match(r"v(\d{1,3})\.(\d{1,3})", info.kubelet_version if info else "")
+    return bool(version and (int(version[1]), int(version[2])) >= _SERVES_BY_DEFAULT)
+
+
+def _way(class_name: str, selectors: Sequence[DeviceSelector]) -> str:
+    """Return the kind of device that a class or a request selects. Empty if it is not NVIDIA's."""
+    expression = " ".join(each.cel.expression for each in selectors)
+    if profile := _PROFILE_SELECTOR.search(expression):
+        return f"{_ANY_MIG} {profile[1]}"
+    is_whole = DRIVER in expression and re.search(r"""\.type\s*==\s*['"]gpu['"]""", expression)
+    return _CLASSES.get(class_name, DRA if is_whole else "")
+
+
 def _held_by(claim: ResourceClaim) -> list[str]:
     results = claim.status.allocation.devices.results if claim.status.allocation else []
     return [
@@ -109,8 +181,7 @@ def _asked(request: ExactRequest) -> Iterator[Ask]:
         )
     if request.allocation_mode != "ExactCount" or request.count < 1:
         raise NotUnderstoodError("a claim for no fixed number of GPUs")
-    profile = _PROFILE_SELECTOR.search(" ".join(each.cel.expression for each in request.selectors))
-    yield Ask(f"{_ANY_MIG} {profile[1]}" if profile else _CLASSES[name], request.count)
+    yield Ask(_way(name, request.selectors), request.count)
 
 
 def _device(offered: SliceDevice) -> Device:

@@ -22,7 +22,7 @@ from cotenant.planning.snapshot.tenants import Tenant
 from cotenant.planning.snapshot.vgpu import STACKS, recorded
 from cotenant.spec.devices import ROUNDING
 
-_DRA_LABEL = "nvidia.com/dra-kubelet-plugin"
+_DRA_LABELS = ("nvidia.com/dra-kubelet-plugin", "cloud.google.com/gke-nvidia-gpu-dra-driver")
 
 
 @dataclass
@@ -97,7 +97,10 @@ class Host:
             raise NotUnderstoodError(f"the resource {reader.foreign_resources[0]}")
         for name in reader.foreign_resources:
             notes.add("not_understood", f"the resource {name}, which is left out", self.name)
-        runs_driver = self.node.metadata.labels.get(_DRA_LABEL) == "true" or any(
+        if len({each.product for each in self.devices} - {""}) > 1:
+            text = "a node has GPUs of several models, and all are listed under the first"
+            notes.add("warning", text, self.name)
+        runs_driver = "true" in map(self.node.metadata.labels.get, _DRA_LABELS) or any(
             "dra-driver" in each.name and "kubelet-plugin" in each.name for each in self.tenants
         )
         if runs_driver and not self.devices and not dra.has_slices:
@@ -110,7 +113,7 @@ class Host:
             try:
                 if tenant.trouble:
                     raise NotUnderstoodError(tenant.trouble)
-                if tenant.own_asks and not self._book_as_recorded(tenant):
+                if tenant.asks_to_book and not self._book_as_recorded(tenant):
                     unrecorded.append(tenant)
             except NotUnderstoodError as error:
                 self._doubt(notes, str(error), tenant.name)
@@ -121,7 +124,7 @@ class Host:
         self._set_attached_aside(notes)
 
     def _book_as_recorded(self, tenant: Tenant) -> bool:
-        pod, asks = tenant.pod, tenant.own_asks
+        pod, asks = tenant.pod, tenant.asks_to_book
         grants = [grant for stack in STACKS for grant in recorded(pod, stack)]
         index = pod.metadata.annotations.get("ALIYUN_COM_GPU_MEM_IDX", "")
         if asks[0].way == GPUSHARE and index.isdigit():
@@ -150,12 +153,12 @@ class Host:
         return name
 
     def _book_by_fit(self, tenant: Tenant, notes: Notes) -> None:
-        if (after := placed(self.devices, tenant.own_asks)) is None:
-            ways = " and ".join(sorted({ask.way for ask in tenant.own_asks}))
+        if (after := placed(self.devices, tenant.asks_to_book)) is None:
+            ways = " and ".join(sorted({ask.way for ask in tenant.asks_to_book}))
             self._doubt(notes, f"more of {ways} is held than its node offers", tenant.name)
             return
         self.devices = after
-        if any(ask.fraction < 1 or ask.memory for ask in tenant.own_asks):
+        if any(ask.fraction < 1 or ask.memory for ask in tenant.asks_to_book):
             text = "a share lies on the fullest GPU with room for it, as its pod records none"
             notes.add("assumed", text, tenant.name)
 
@@ -178,7 +181,7 @@ class Host:
 
 
 def _largest_first(tenant: Tenant) -> tuple[bool, float, float]:
-    ask = tenant.own_asks[0]
+    ask = tenant.asks_to_book[0]
     return bool(ask.memory), -ask.memory, -ask.fraction
 
 

@@ -11,6 +11,7 @@ _TYPE_LABELS = {
     *PRODUCT_LABELS,
     *(f"nvidia.com/gpu.{name}" for name in ("family", "memory", "compute.major", "compute.minor")),
     "karpenter.k8s.aws/instance-gpu-memory",
+    "eks.amazonaws.com/instance-gpu-memory",
 }
 _ANY_NODE = (Term(),)
 

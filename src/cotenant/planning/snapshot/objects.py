@@ -72,7 +72,12 @@ class NodeSpec(_Part):
     taints: tuple[Taint, ...] = ()
 
 
+class NodeInfo(_Part):
+    kubelet_version: str = ""
+
+
 class NodeStatus(_Part):
+    node_info: NodeInfo | None = None
     allocatable: Quantities = field(default_factory=dict)
     capacity: Quantities = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)
@@ -174,10 +179,22 @@ class PodSpec(_Part):
     resource_claims: list[PodClaim] = field(default_factory=list)
 
 
+class ServedResource(_Part):
+    resource_name: str = ""
+
+
+class ExtendedResourceClaim(_Part):
+    """The claim that the scheduler made to serve a pod's resources with DRA devices."""
+
+    resource_claim_name: str = ""
+    request_mappings: list[ServedResource] = field(default_factory=list)
+
+
 class PodStatus(_Part):
     phase: str = ""
     conditions: list[Condition] = field(default_factory=list)
     resource_claim_statuses: list[PodClaim] = field(default_factory=list)
+    extended_resource_claim_status: ExtendedResourceClaim | None = None
 
     def __post_init__(self) -> None:
         self.conditions = [
@@ -298,7 +315,21 @@ class ResourceClaim(_Part, tag_field="kind", tag="ResourceClaim"):
         self.metadata.labels = {}
 
 
-Object = Node | Pod | ResourceSlice | ResourceClaim
+class ClassSpec(_Part):
+    selectors: list[DeviceSelector] = field(default_factory=list)
+    # The API server drops this where the feature DRAExtendedResource is off.
+    extended_resource_name: str = ""
+
+
+class DeviceClass(_Part, tag_field="kind", tag="DeviceClass"):
+    metadata: Metadata
+    spec: ClassSpec = field(default_factory=ClassSpec)
+
+    def __post_init__(self) -> None:
+        self.metadata.labels = {}
+
+
+Object = Node | Pod | ResourceSlice | ResourceClaim | DeviceClass
 KINDS: dict[str, type[Object]] = {
-    each.__name__: each for each in (Node, Pod, ResourceSlice, ResourceClaim)
+    each.__name__: each for each in (Node, Pod, ResourceSlice, ResourceClaim, DeviceClass)
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cotenant.planning.snapshot import mig
 from cotenant.planning.snapshot.devices import (
+    DRA,
     GPU,
     GPUSHARE,
     KAI,
@@ -15,7 +16,7 @@ from cotenant.planning.snapshot.devices import (
     is_gpu_resource,
     whole_gpus,
 )
-from cotenant.planning.snapshot.dra import Dra
+from cotenant.planning.snapshot.dra import IMPLICIT_RESOURCES, Dra
 from cotenant.planning.snapshot.notes import Notes
 from cotenant.planning.snapshot.objects import Node
 from cotenant.planning.snapshot.quantities import ONE, amounts
@@ -27,9 +28,19 @@ PRODUCT_LABELS = (
     f"{GPU}.product",
     "cloud.google.com/gke-accelerator",
     "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",
+    "karpenter.azure.com/sku-gpu-name",
     "k8s.amazonaws.com/accelerator",
     "aliyun.accelerator/nvidia_name",
 )
+# The clouds' labels for a machine's physical GPUs, each with its label for their maker.
+_CLOUD_COUNTS = {
+    "karpenter.k8s.aws/instance-gpu-count": "karpenter.k8s.aws/instance-gpu-manufacturer",
+    "eks.amazonaws.com/instance-gpu-count": "eks.amazonaws.com/instance-gpu-manufacturer",
+    "karpenter.azure.com/sku-gpu-count": "karpenter.azure.com/sku-gpu-manufacturer",
+    "aliyun.accelerator/nvidia_count": "aliyun.accelerator/xpu_type",
+}
+_GKE_COUNT = "cloud.google.com/gke-accelerator-count"
 _GKE_REPLICAS = "cloud.google.com/gke-max-shared-clients-per-gpu"
 _GKE_PROFILE = "cloud.google.com/gke-gpu-partition-size"
 _PRODUCT = re.compile(rf"(.*?)(?:-MIG-({mig.PROFILE}|INVALID))?(-SHARED)?", re.DOTALL)
@@ -44,7 +55,8 @@ class Offer(NamedTuple):
 
 
 def is_understood(resource: str) -> bool:
-    return resource in _OTHERS or bool(PLUGIN_RESOURCE.fullmatch(resource))
+    is_named = resource in _OTHERS or resource in IMPLICIT_RESOURCES
+    return is_named or bool(PLUGIN_RESOURCE.fullmatch(resource))
 
 
 class NodeReader:
@@ -62,8 +74,17 @@ class NodeReader:
 
     @property
     def labelled_gpus(self) -> int:
-        """0 if the labels do not say."""
-        return 0 if self._profile else self._label(f"{GPU}.count")
+        """The number of physical GPUs, or 0 if the labels do not say."""
+        return (0 if self._profile else self._label(f"{GPU}.count")) or self._gpus_by_cloud()
+
+    def _gpus_by_cloud(self) -> int:
+        # GKE counts TPUs with the same label.
+        if self._label(_GKE_COUNT) and "cloud.google.com/gke-accelerator" in self._labels:
+            return self._label(_GKE_COUNT)
+        return max(
+            self._label(count) if self._labels.get(maker, "nvidia").lower() == "nvidia" else 0
+            for count, maker in _CLOUD_COUNTS.items()
+        )
 
     @property
     def foreign_resources(self) -> list[str]:
@@ -75,7 +96,7 @@ class NodeReader:
         vgpus = {stack: self._vgpus(stack) for stack in STACKS}
         offers = [
             *(Offer(len(devices), devices, stack.way) for stack, devices in vgpus.items()),
-            Offer(dra.gpus(name), dra.devices(name), "DRA"),
+            Offer(dra.gpus(name), dra.devices(self._node), DRA),
             self._gpushare(),
             *([] if vgpus[HAMI_STACK] else [self._of_plugin()]),
         ]
@@ -128,7 +149,7 @@ class NodeReader:
             # What the plugin offered under its last configuration lingers in the capacity.
             offer = self._counted({key: n for key, n in counts.items() if key in self._allocatable})
         if offer.gpus > self.labelled_gpus > 0 and "MIG" not in offer.mode:
-            raise NotUnderstoodError(f"more GPUs offered than the label {GPU}.count has")
+            raise NotUnderstoodError("more GPUs offered than the node's labels count")
         if offer.devices and not self.labelled_gpus:
             self._assume(
                 "the node has the fewest GPUs that can hold its MIG instances"
@@ -169,9 +190,26 @@ class NodeReader:
         if resource == base and f"{base}.shared" in self._allocatable:
             return 1
         labelled = self._label(f"{base}.replicas") or self._label(_GKE_REPLICAS)
+        labelled = labelled or self._replicas_by_count(resource)
         if not labelled and resource != base:
             raise NotUnderstoodError(f"{resource} without the label {base}.replicas")
         return labelled or 1
+
+    def _replicas_by_count(self, resource: str) -> int:
+        """Return the replicas of each GPU on a node without feature discovery, or 0 if unclear."""
+        gpus, offered = self._gpus_by_cloud(), self._allocatable or self._capacity
+        is_alone = [name for name in offered if PLUGIN_RESOURCE.fullmatch(name)] == [resource]
+        is_whole = resource.removesuffix(".shared") == GPU and not self._profile
+        if not (gpus and is_alone and is_whole) or f"{GPU}.count" in self._labels:
+            return 0
+        replicas, rest = divmod(self._capacity[resource], gpus)
+        if rest or replicas < 2:
+            return 0
+        self._assume(
+            "a node that offers a multiple of the GPUs that its cloud's label counts "
+            "time-slices each into equal replicas"
+        )
+        return replicas
 
     def _mode(self, profile: str, replicas: int) -> str:
         strategies = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")

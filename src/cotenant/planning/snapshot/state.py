@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from cotenant.errors import InputError
+from cotenant.planning.snapshot.devices import DRA, GPU
 from cotenant.planning.snapshot.documents import SAVE_COMMAND
 from cotenant.planning.snapshot.dra import Dra
 from cotenant.planning.snapshot.hosts import Host
 from cotenant.planning.snapshot.notes import Notes
-from cotenant.planning.snapshot.objects import Node, Object, Pod, ResourceClaim, ResourceSlice
+from cotenant.planning.snapshot.objects import Node, Object, Pod
 from cotenant.planning.snapshot.quantities import QuantityError
 from cotenant.planning.snapshot.tenants import Tenant
 
@@ -30,10 +31,7 @@ class Snapshot(NamedTuple):
             lacking = "pods" if nodes else "nodes"
             raise InputError(f"{source} has no {lacking}. Both come from: {SAVE_COMMAND}")
         notes = Notes()
-        dra = Dra(
-            [each for each in objects if isinstance(each, ResourceSlice)],
-            [each for each in objects if isinstance(each, ResourceClaim)],
-        )
+        dra = Dra(objects)
         _warn_of_one_namespace(pods, notes)
         tenants = list(_tenants(pods, dra, notes, source))
         by_node = defaultdict(list)
@@ -43,6 +41,10 @@ class Snapshot(NamedTuple):
         for node in nodes:
             with _naming(source, node):
                 hosts.append(Host.of(node, by_node.pop(node.metadata.name, []), dra, notes))
+        if any(ask.way == GPU for tenant in tenants for ask in tenant.own_asks):
+            for host in (each for each in hosts if each.mode == DRA):
+                if text := dra.assumption(host.node):
+                    notes.add("assumed", text, host.name)
         _note_the_homeless([each for homeless in by_node.values() for each in homeless], notes)
         if uncounted := [host.name for host in hosts if host.is_in_doubt and not host.gpus]:
             notes.add("warning", "no figure has these nodes, whose GPUs are not known", *uncounted)

@@ -5,7 +5,7 @@ from typing import Self
 
 from cotenant.planning.snapshot.asks import attached_devices, is_reservation, read_asks
 from cotenant.planning.snapshot.devices import Ask, NotUnderstoodError, is_gpu_resource
-from cotenant.planning.snapshot.dra import Dra, has_unread_selectors
+from cotenant.planning.snapshot.dra import IMPLICIT_RESOURCES, Dra, has_unread_selectors
 from cotenant.planning.snapshot.notes import Notes
 from cotenant.planning.snapshot.objects import Pod
 from cotenant.planning.snapshot.quantities import Amounts, pod_requests
@@ -18,6 +18,8 @@ class Tenant:
     requests: Amounts
     is_reservation: bool = False
     own_asks: tuple[Ask, ...] = ()
+    # Those of `own_asks` that no DRA claim accounts for.
+    asks_to_book: tuple[Ask, ...] = ()
     # By the claim's name, since pods can share one.
     claims: dict[str, list[Ask]] = field(default_factory=dict)
     # Where those claims already hold GPUs.
@@ -33,6 +35,8 @@ class Tenant:
         tenant = cls(pod, others, is_reservation(pod, requests))
         try:
             tenant.own_asks = read_asks(pod, requests)
+            held = {IMPLICIT_RESOURCES.get(each, each) for each in dra.resources_held_by_claim(pod)}
+            tenant.asks_to_book = tuple(ask for ask in tenant.own_asks if ask.way not in held)
             tenant._read_claims(dra, notes)
         except NotUnderstoodError as error:
             tenant.trouble = str(error)
