@@ -37,6 +37,7 @@ class Account:
             if name.startswith(_KEPT) or name.lower().endswith("_proxy")
         } | {
             "HOME": str(folder),
+            "COTENANT_GPUS": "none",
             "PATH": f"{self.programs}:/usr/local/bin:/usr/bin:/bin",
             # No bytecode, as uv leaves an environment. It also halves the time of these tests.
             "PIP_COMPILE": "0",

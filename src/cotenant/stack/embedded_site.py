@@ -18,6 +18,7 @@ from cotenant.stack.pod_software import MODEL_FILE, PodSoftware
 
 KUBERNETES_CONN_ID = "cotenant_embedded"
 _LLAMACPP_IMAGES = "ghcr.io/ggml-org/llama.cpp:"
+_HEADER = "# Written anew by each `cotenant up`. To change it, copy it under another name.\n"
 _MAX_DEVICE_CORES = 4
 _MAX_DEVICE_MEMORY_MIB = 4096
 
@@ -77,7 +78,7 @@ def probe_scratch_dir() -> Path:
     return cache_dir() / "probe-scratch"
 
 
-def _llamacpp_engines() -> list[str]:
+def llamacpp_engines() -> list[str]:
     """The node pulls no image, but its own build can stand in for a user's copy of that engine."""
     engines = Catalogue().readable(Engine)
     return [
@@ -96,17 +97,29 @@ def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
     )
     site = embedded_site(node).model_copy(
         update={
-            "runtimes": dict.fromkeys(_llamacpp_engines(), server)
+            "runtimes": dict.fromkeys(llamacpp_engines(), server)
             | {"aiperf": python, "collector": python},
             "models": {software.workload.model: files},
         }
     )
     probe_scratch_dir().mkdir(exist_ok=True)
-    path = home_dir() / "templates" / "sites" / f"{EMBEDDED_SITE}.yaml"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    header = "# Written anew by each `cotenant up`. To change it, copy it under another name.\n"
-    path.write_text(
-        header
-        + yaml.safe_dump(site.model_dump(exclude={"name"}, exclude_unset=True), sort_keys=False)
-    )
+    write_site(site)
     return site
+
+
+def write_site(site: Site) -> None:
+    content = site.model_dump(exclude={"name"}, exclude_unset=True)
+    path = _site_file(site.name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(_HEADER + yaml.safe_dump(content, sort_keys=False))
+
+
+def remove_site(name: str) -> None:
+    """Delete the site's file, if `write_site` wrote it."""
+    path = _site_file(name)
+    if path.exists() and path.read_text(errors="replace").startswith(_HEADER):
+        path.unlink()
+
+
+def _site_file(name: str) -> Path:
+    return home_dir() / "templates" / "sites" / f"{name}.yaml"

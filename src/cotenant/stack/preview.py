@@ -1,6 +1,6 @@
 """What triggering a DAG would do, worked out without Airflow."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy.exc import DBAPIError
@@ -33,6 +33,7 @@ class Preview(NamedTuple):
     conf: dict[str, Any]
     turns: list[Turn]
     skipped: Mapping[str, str] = {}
+    plans: Sequence[RunPlan] = ()
 
 
 def preview(dag: str, given: Mapping[str, Any]) -> Preview:
@@ -43,11 +44,11 @@ def preview(dag: str, given: Mapping[str, Any]) -> Preview:
         return Preview(dag_id, match_keys("param", given, []), [])
     if dag_id == STUDY_DAG_ID:
         study = plan_study(catalogue, given)
-        return Preview(dag_id, study.conf, _turns(study), study.skipped)
+        return Preview(dag_id, study.conf, _turns(study), study.skipped, [*study.plans.values()])
     plan = plan_run(catalogue, mode_of(dag_id), given)
     estimate = estimate_run(plan, _earlier([plan]))
     turn = Turn(None, plan.mode.name, plan.mode.name, plan.params.tenants, estimate)
-    return Preview(dag_id, plan.settings, [turn])
+    return Preview(dag_id, plan.settings, [turn], plans=[plan])
 
 
 def _turns(study: StudyPlan) -> list[Turn]:
