@@ -24,6 +24,7 @@ def _apart_from_the_users_own_state(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("COTENANT_", "AIRFLOW"))]:
             patch.delenv(name)
         patch.setenv("COTENANT_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("COTENANT_GPUS", "none")  # No test may take a GPU of this machine.
         patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
         yield
 

@@ -14,6 +14,7 @@ from cotenant.spec.templates import Capability, Location, ObjectName, Runtime, T
 from cotenant.spec.validation import Model, canonical
 
 EMBEDDED_SITE = "embedded"
+EMBEDDED_GPU_SITE = "embedded-gpu"
 EXAMPLE_SITE = "example"
 EXAMPLE_SITES = {"cpu": EXAMPLE_SITE, "gpu": "example-gpu"}
 # The connection that `up --kubeconfig` and Compose make.

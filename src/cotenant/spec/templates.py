@@ -33,7 +33,7 @@ from cotenant.spec.validation import Model
 
 DeviceKind = Literal["cpu", "gpu"]
 ShareMeaning = Literal["whole", "ceiling", "floor", "bookkeeping"]
-Capability = Literal["limits", "several_cores"]
+Capability = Literal["limits", "several_cores", "mps"]
 
 # AIPerf expands braces in its configuration, and offers no way to escape them.
 Location = Annotated[str, Field(pattern=r"^[^{}\n]+$", max_length=1024)]

@@ -10,6 +10,7 @@ from filelock import FileLock
 from kubernetes.config import new_client_from_config
 
 from cotenant.cluster.api import Cluster
+from cotenant.cluster.lease import NodeLease
 from cotenant.errors import CotenantError, InputError
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
@@ -20,6 +21,7 @@ from cotenant.stack.airflow_api import AirflowApi, LostDagsError
 from cotenant.stack.clusters import cluster_at, current_context
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, write_embedded_site
+from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
 from cotenant.stack.ports import reserved_port
@@ -143,9 +145,13 @@ def _migrate_airflow(state: StackState) -> None:
 
 
 def _admit_runs(software: PodSoftware) -> list[int]:
-    """Gives the local node its site and its RBAC. Returns the cores that its device leaves free."""
+    """Gives the local node its sites and RBAC. Returns the cores that the CPU site leaves free."""
     node = local_node()
     embedded = write_embedded_site(node, software)
+    if NodeLease(local_cluster(), node.name, "", "").owner():
+        node.resume_gpu_processes()  # A run's own tenants must not move its site to other GPUs.
+    else:
+        set_up_gpus(node, embedded)
     here = [
         each for each in Catalogue().readable(Site) if each.kubernetes_conn_id == KUBERNETES_CONN_ID
     ]
