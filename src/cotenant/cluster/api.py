@@ -85,6 +85,13 @@ class Cluster(PodStreams):
     def volume_claim(self, namespace: str, name: str) -> Manifest | None:
         return self._find(self._core.read_namespaced_persistent_volume_claim, name, namespace)
 
+    def resource_claim(self, namespace: str, name: str) -> Manifest | None:
+        where = _address("resource.k8s.io/v1", "ResourceClaim", namespace)
+        return self._find(self._custom.get_namespaced_custom_object, *where, name)
+
+    def config_map(self, namespace: str, name: str) -> Manifest | None:
+        return self._find(self._core.read_namespaced_config_map, name, namespace)
+
     def create(self, manifest: Manifest, **options: str) -> None:
         """A pod, a ConfigMap, or an object of any API group."""
         namespace, kind = manifest["metadata"]["namespace"], manifest["kind"]

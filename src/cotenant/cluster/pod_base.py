@@ -27,6 +27,11 @@ _CPU_REQUESTS: dict[str, dict[Role, str]] = {
 }
 # On a GPU, a server that is killed in the middle of a kernel can take its MPS neighbours along.
 _GRACE_S = {"cpu": 5, "gpu": 30}
+# These keep Karpenter and the cluster autoscaler from removing a node while the pod runs there.
+_NOT_EVICTABLE = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 
 
 def base_container(
@@ -67,10 +72,12 @@ def base_pod(
         ],
         "imagePullSecrets": [{"name": name} for name in site.image_pull_secrets],
     }
+    # A tenant stays as its mode's template has it. The collector beside it keeps its node.
+    marks = {} if role == "tenant" else {"annotations": dict(_NOT_EVICTABLE)}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": metadata(plan, attempt, part, role),
+        "metadata": metadata(plan, attempt, part, role) | marks,
         "spec": {
             # Not `nodeName`, which would bypass the schedulers that some modes rely on.
             "nodeSelector": {HOSTNAME_LABEL: site.node, **site.node_selector},

@@ -60,6 +60,10 @@ def rights_for(site: Site) -> list[Right]:
         Right(None, "scheduling.volcano.sh", "queues", ("get",)),
         Right(None, "resource.k8s.io", "deviceclasses", ("get",)),
         Right(None, "resource.k8s.io", "resourceslices", ("list",)),
+        Right(None, "apps", "daemonsets", ("list",)),
+        Right(None, "", "configmaps", ("get",), ("volcano-vgpu-device-config",)),
+        # To tell whether another pod's claim reserves a GPU.
+        Right(None, "resource.k8s.io", "resourceclaims", ("get",)),
     ]
 
 

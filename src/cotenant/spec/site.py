@@ -22,7 +22,7 @@ CLUSTER_CONN_ID = "cotenant_cluster"
 SITE_CONN_PREFIX = "cotenant_site_"
 NVIDIA_PLUGIN = "nvidia"
 
-NodeSetting = Literal["plugin", "plugin_config", "mig_layout"]
+NodeSetting = Literal["plugin", "plugin_config", "mig_layout", "reboot"]
 Role = Literal["tenant", "load", "collector"]
 
 
