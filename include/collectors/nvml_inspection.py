@@ -89,8 +89,8 @@ class Inspector:
             return None
         return [
             {
-                "pid": process.pid,
-                "name": self._owners.program_name(process.pid),
+                "pid": abs(process.pid),
+                "name": self._owners.program_name(process.pid) or process.name,
                 "tenant": self._owners.owner(process.pid),
                 "memory_mib": or_none(process.memory_mib),
                 "mps": process.mps,

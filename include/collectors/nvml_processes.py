@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pynvml
-from nvml_library import MIB, NOT_AVAILABLE, Handle, ask, failed_with, is_unsupported, number
+from host_processes import ask_about_processes
+from nvml_library import MIB, NOT_AVAILABLE, Handle, failed_with, is_unsupported, number
 from nvml_mig import MigInstance
 from sources import GPU_CEILINGS, Missing, Value, at_most
 
@@ -15,10 +16,12 @@ _UTILIZATION_WINDOW_US = 2_000_000
 
 @dataclass
 class GpuProcess:
+    # Negative for a process outside the node's PID namespace: see `host_processes`.
     pid: int
     memory_mib: Value
     mig_uuid: str | None
     mps: bool = False
+    name: str | None = None
 
 
 def list_processes(
@@ -30,9 +33,9 @@ def list_processes(
     places: list[tuple[Handle, str | None]] = [(each.handle, each.uuid) for each in instances]
     found: dict[int, GpuProcess] = {}
     for handle, mig_uuid in places or [(gpu, None)]:
-        compute = ask(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
-        graphics = ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)
-        mps = ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle)
+        compute = ask_about_processes(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
+        graphics = ask_about_processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)
+        mps = ask_about_processes(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle)
         for listed in (compute, graphics, mps):
             if listed is not compute and is_unsupported(listed):
                 continue
@@ -42,6 +45,7 @@ def list_processes(
                 process = found.setdefault(
                     entry.pid, GpuProcess(entry.pid, NOT_AVAILABLE, mig_uuid)
                 )
+                process.name = getattr(entry, "name", None)
                 process.mps |= listed is mps
                 if entry.usedGpuMemory is not None:
                     used_mib = entry.usedGpuMemory // MIB
@@ -52,7 +56,9 @@ def list_processes(
 def sm_utilization(gpu: Handle, pids: Sequence[int]) -> dict[int, Value]:
     """NVML has no sample of an idle process."""
     since_us = time.time_ns() // 1000 - _UTILIZATION_WINDOW_US
-    samples = ask(pynvml.nvmlDeviceGetProcessUtilization, gpu, since_us) if pids else []
+    samples = (
+        ask_about_processes(pynvml.nvmlDeviceGetProcessUtilization, gpu, since_us) if pids else []
+    )
     # The binding raises SUCCESS when the driver needs no room for its samples.
     if failed_with(samples, pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
         samples = []

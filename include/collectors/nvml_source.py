@@ -146,7 +146,7 @@ class _Card:
                 parts.setdefault(tenant, []).append((process.memory_mib, sm_pct[process.pid]))
             listed.append(
                 {
-                    "pid": process.pid,
+                    "pid": abs(process.pid),
                     "tenant": tenant,
                     "memory_mib": or_none(process.memory_mib),
                     "sm_pct": or_none(sm_pct[process.pid]),

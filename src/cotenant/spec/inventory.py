@@ -89,7 +89,7 @@ def device_entry(gpu: Gpu) -> dict[str, Any]:
     entry already gives is left out, to keep the site file short.
     """
     cards, name = known_cards(), card_of(gpu.product)
-    profiles = gpu.mig_profiles and [each.model_dump() for each in gpu.mig_profiles]
+    profiles = gpu.model_dump()["mig_profiles"]
     read = {"memory_mib": gpu.memory_mib, "sms": gpu.sms, "mig_profiles": profiles}
     read = {key: value for key, value in read.items() if value is not None}
     entry = {"name": f"gpu{gpu.index}", "uuid": gpu.uuid}
