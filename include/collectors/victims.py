@@ -115,14 +115,19 @@ def checked(step: Callable[[], bool]) -> Exchange:
     return exchange
 
 
-def completion(url: str, model: str, tokens: int, limit_s: float) -> Exchange:
+def completion(
+    url: str, model: str, tokens: int, limit_s: float, extra: Message | None = None
+) -> Exchange:
     """Always the same greedy request, so that a sound server always gives the same text."""
     request = {
+        **(extra or {}),
         "model": model,
         "messages": [{"role": "user", "content": _PROMPT}],
         "max_tokens": tokens,
         "temperature": 0,
         "ignore_eos": True,
+        # Without it, vLLM streams end-of-turn tokens as chunks without text.
+        "min_tokens": tokens,
         "stream": True,
     }
 

@@ -8,16 +8,27 @@ prefix_caching: as_suite
 version_args:
   - -c
   - "from importlib.metadata import version as v; print('version', v('ai-dynamo'), 'vllm', v('vllm'))"
+version_pattern: '^version \S+ vllm \S+$'
+# The image is a CUDA 13 build.
+min_driver: 580
+# Even for a small model, it compiles kernels and captures CUDA graphs as it starts.
+min_startup_limit_s: 900
+reads_gguf: false
+user: 1000
 
 installed:
   - object: nvidia.com/v1beta1/dynamographdeployments
-    fix: install the Dynamo platform, with etcd and NATS, or choose another engine
+    fix: install the Dynamo platform, or choose another engine
 
 requires:
   - that: "{{ serving.kv_cache_tokens is none or serving.kv_cache_bytes is not none }}"
     otherwise: >-
       it sizes the KV cache in bytes, so {{ workload.name }} needs `kv_bytes_per_token`:
       2 x layers x KV heads x head size x bytes per number
+  - that: "{{ not model.lower().endswith('.gguf') or workload.image is not none or 'dynamo' in site.runtimes }}"
+    otherwise: >-
+      its image cannot load the GGUF file {{ model }}; choose the engine llamacpp, or give the
+      workload an `image` that has vllm-gguf-plugin
 
 args:
   - -m
@@ -39,6 +50,13 @@ args:
   - "{{ serving.max_sequences }}"
   - "{{ '--enable-prefix-caching' if serving.prefix_caching else '--no-enable-prefix-caching' }}"
   - "{{ '--enforce-eager' if params.execution == 'eager' else none }}"
+
+pinned:
+  # vLLM chooses it by the memory that NVML shows, which HAMi and MIG change. Without chunked
+  # prefill, it refuses a step that is shorter than the context.
+  --max-num-batched-tokens: >-
+    {{ [serving.batch_tokens, serving.context_tokens] | max
+       if '--no-enable-chunked-prefill' in workload.args else serving.batch_tokens }}
 
 env:
   VLLM_NO_USAGE_STATS: "1"

@@ -8,6 +8,9 @@ device_kinds: [cpu, gpu]
 port: 8000
 prefix_caching: false
 version_args: [--version]
+version_pattern: '^version: \S.*$'
+# The GPU image is a CUDA 12 build.
+min_driver: 525
 
 requires:
   - that: "{{ model.startswith('/') }}"
@@ -36,13 +39,20 @@ args:
   - --cache-ram
   - "0"
   - --metrics
-  - --no-ui
+  - --no-webui
   - --offline
+
+pinned:
+  # Left on, it changes whatever the command leaves unset until the model fits the free memory.
+  --fit: "off"
 
 env:
   # The BLAS library keeps a thread pool of its own.
   OMP_NUM_THREADS: "{{ grant.threads or none }}"
   GGML_CUDA_DISABLE_GRAPHS: "{{ 1 if params.execution == 'eager' else none }}"
+
+# For builds that are older than --no-cache-prompt.
+request: {cache_prompt: false}
 
 metrics:
   path: /props

@@ -6,6 +6,12 @@ device_kinds: [gpu]
 port: 30000
 prefix_caching: as_suite
 version_args: [-c, "import importlib.metadata as m; print('sglang version', m.version('sglang'))"]
+version_pattern: '^sglang version \S+$'
+# The image is a CUDA 13 build.
+min_driver: 580
+# Even for a small model, it compiles kernels and captures CUDA graphs as it starts.
+min_startup_limit_s: 900
+reads_gguf: false
 
 requires:
   - that: "{{ serving.kv_cache_bytes is none or serving.kv_cache_tokens is not none }}"
@@ -39,6 +45,11 @@ args:
   - --enable-metrics
   - "{{ '--disable-decode-cuda-graph' if params.execution == 'eager' else none }}"
   - "{{ '--disable-prefill-cuda-graph' if params.execution == 'eager' else none }}"
+
+# SGLang chooses both by the memory that nvidia-smi shows, which HAMi and MIG change.
+pinned:
+  --chunked-prefill-size: "{{ serving.batch_tokens }}"
+  --cuda-graph-max-bs-decode: "{{ serving.graph_batch_size }}"
 
 metrics:
   cache_hit_tokens: sglang:cached_tokens_total

@@ -5,13 +5,24 @@ runtime:
 device_kinds: [gpu]
 port: 8000
 prefix_caching: as_suite
-version_args: [--version]
+# Not `vllm --version`, which takes long and opens NVML, so that HAMi's library prints lines too.
+version_page: /version
+version_pattern: '^\{"version": ?"([^"]+)"'
+# The image is a CUDA 13 build.
+min_driver: 580
+# Even for a small model, it compiles kernels and captures CUDA graphs as it starts.
+min_startup_limit_s: 900
+reads_gguf: false
 
 requires:
   - that: "{{ serving.kv_cache_tokens is none or serving.kv_cache_bytes is not none }}"
     otherwise: >-
       it sizes the KV cache in bytes, so {{ workload.name }} needs `kv_bytes_per_token`:
       2 x layers x KV heads x head size x bytes per number
+  - that: "{{ not model.lower().endswith('.gguf') or workload.image is not none or 'vllm' in site.runtimes }}"
+    otherwise: >-
+      its image cannot load the GGUF file {{ model }}; choose the engine llamacpp, or give the
+      workload an `image` that has vllm-gguf-plugin
 
 args:
   - serve
@@ -35,6 +46,13 @@ args:
   - "{{ '--enable-prefix-caching' if serving.prefix_caching else '--no-enable-prefix-caching' }}"
   - --enable-prompt-tokens-details
   - "{{ '--enforce-eager' if params.execution == 'eager' else none }}"
+
+pinned:
+  # vLLM chooses it by the memory that NVML shows, which HAMi and MIG change. Without chunked
+  # prefill, it refuses a step that is shorter than the context.
+  --max-num-batched-tokens: >-
+    {{ [serving.batch_tokens, serving.context_tokens] | max
+       if '--no-enable-chunked-prefill' in workload.args else serving.batch_tokens }}
 
 env:
   VLLM_NO_USAGE_STATS: "1"

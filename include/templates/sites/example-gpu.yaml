@@ -14,7 +14,8 @@ hub:
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists}
 
-# llama.cpp reads a GGUF file, which it cannot make from the hub's copy.
+# llama.cpp reads a GGUF file, which it cannot make from the hub's copy. The other engines
+# ignore this entry, and get the model from the hub.
 host_paths: [/srv/models]
 models:
   HuggingFaceTB/SmolLM2-135M-Instruct:

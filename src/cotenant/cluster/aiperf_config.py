@@ -81,8 +81,8 @@ def _tokenizer(plan: RunPlan) -> Config:
 
 
 def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Config]) -> Config:
-    # Each of a trace's requests has a length of its own.
-    forced = {"ignore_eos": True} | (
+    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
+    forced: Config = {"ignore_eos": True} | (
         {} if plan.trace else {"min_tokens": plan.params.output_tokens}
     )
     return {
@@ -98,7 +98,7 @@ def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Co
                 "timeout": plan.suite.request_timeout_s,
                 # llama.cpp closes pooled connections, which shows as a stray failure.
                 "connection_reuse": "never",
-                "extra": forced if plan.suite.force_output_length else {},
+                "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
             },
             "dataset": dataset,
             "phases": phases,

@@ -3,14 +3,16 @@
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from datetime import UTC, datetime
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from http import HTTPStatus
 
+from cotenant.analysis.engine_output import log_excerpt, stated_version
 from cotenant.analysis.evidence import Observation
 from cotenant.cluster.agent_pods import AGENT_PORT
 from cotenant.cluster.api import Cluster
+from cotenant.cluster.api_streams import CommandTimeoutError
 from cotenant.cluster.channel import BROKEN_CONNECTION, Agent, PodConnection
 from cotenant.cluster.gpu_pods import foreign_gpu_pods
 from cotenant.cluster.naming import (
@@ -29,6 +31,7 @@ from cotenant.cluster.pod_status import (
     GPU_UNSCHEDULABLE_GRACE,
     container_state,
     container_status,
+    running_since,
     why_hopeless,
 )
 from cotenant.cluster.programs import PROBE, PROBE_REPORT
@@ -37,8 +40,6 @@ from cotenant.cluster.sweep import belongs_to
 from cotenant.errors import CotenantError
 from cotenant.spec.plan import RunPlan
 
-# Long enough to pull an image.
-_AGENT_START_LIMIT_S = 900
 _COMPLETION_LIMIT_S = 30
 _POLL_S = 0.25
 
@@ -46,7 +47,15 @@ _POLL_S = 0.25
 class Deployment:
     """A pod is known by its part in the run: a tenant's name, `collector`, `load` and so on."""
 
-    def __init__(self, cluster: Cluster, plan: RunPlan, attempt: Attempt) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        plan: RunPlan,
+        attempt: Attempt,
+        log_file: Callable[[str], str] | None = None,
+    ) -> None:
+        """`log_file` gives the name under which a part's whole log will be kept."""
+        self._log_file = log_file
         self._cluster, self._plan, self._attempt = cluster, plan, attempt
         self._namespace = plan.site.namespace
 
@@ -76,25 +85,31 @@ class Deployment:
         patience = {"grace": GPU_UNSCHEDULABLE_GRACE} if self._plan.on_gpu else {}
         problem = why_hopeless(pod, self._cluster.events, **patience)
         if problem or pod is None:
-            tail = "\n".join(self.log(part).decode(errors="replace").splitlines()[-10:])
-            log = f"\nThe end of its log:\n{tail}" if tail else ""
-            raise CotenantError(f"The pod of {part} failed: {problem}{log}")
+            raise self._failure(part, f"The pod of {part} failed: {problem}")
         return pod
 
     def why_not_ready(self, tenant: str) -> str | None:
         """None once a tenant completes a request. Fails if waiting longer is of no use."""
         parts = dict.fromkeys([tenant, self._front(tenant)])
         made = self._operated_object(tenant) if self._is_operated(tenant) else self.live_pod(tenant)
+        since = datetime.fromisoformat(made["metadata"]["creationTimestamp"])
+        place = next(each.index for each in self._plan.tenants if each.name == tenant)
+        limit_s = self._plan.for_place(place).startup_limit_s
+        pull_limit_s = self._plan.site.image_pull_limit_s
+        reason: str | None
+        advice = ""
         if not all(map(self.pod, parts)):
-            reason: str | None = "its operator has not made its pods"
-        elif any(container_state(pod) != "running" for pod in [*map(self.live_pod, parts)]):
-            reason = "its container has not started"
+            reason = "its operator has not made its pods"
+        elif not all(starts := [running_since(self.live_pod(part)) for part in parts]):
+            reason, limit_s = "its container has not started", pull_limit_s
+            advice = ". If its image takes longer to pull, raise the site's `image_pull_limit_s`"
         else:
             reason = self.why_no_completion(tenant)
-        age = datetime.now(UTC) - datetime.fromisoformat(made["metadata"]["creationTimestamp"])
-        limit_s = self._plan.workload_of(tenant).startup_limit_s
-        if reason and age.total_seconds() > limit_s:
-            raise CotenantError(f"{tenant} was not ready within {limit_s} s: {reason}")
+            # An operator's pods start anew when they crash, which must not prolong this for ever.
+            since = min(max(filter(None, starts)), since + timedelta(seconds=pull_limit_s))
+        if reason and (datetime.now(UTC) - since).total_seconds() > limit_s:
+            message = f"{tenant} was not ready within {limit_s} s: {reason}{advice}"
+            raise self._failure(tenant, message)
         return reason
 
     def why_no_completion(self, tenant: str, tokens: int = PROBE_TOKENS) -> str | None:
@@ -117,13 +132,18 @@ class Deployment:
         """None if the engine has none, or does not answer."""
         if not (metrics := self._plan.engine.metrics):
             return None
-        dial = self._dial(tenant, metrics.port or self._plan.engine.port)
-        try:
-            with closing(PodConnection(dial, _COMPLETION_LIMIT_S)) as connection:
-                status, body = connection.get(metrics.path)
-        except BROKEN_CONNECTION:
-            return None
-        return body.decode(errors="replace") if status == HTTPStatus.OK else None
+        return self._page(tenant, metrics.port or self._plan.engine.port, metrics.path)
+
+    def engine_version(self, tenant: str) -> str | None:
+        """Return the version that the tenant's engine states, or None if it states none in time."""
+        engine, text = self._plan.engine, None
+        if engine.version_page:
+            text = self._page(self._front(tenant), engine.port, engine.version_page)
+        elif engine.version_args:
+            command = [self._plan.engine_runtime.program, *engine.version_args]
+            with suppress(CommandTimeoutError):
+                text = self.execute(tenant, command)
+        return stated_version(text or "", engine.version_pattern)
 
     def url(self, tenant: str) -> str:
         address = self.live_pod(self._front(tenant))["status"]["podIP"]
@@ -131,10 +151,11 @@ class Deployment:
         return f"http://{host}:{self._plan.engine.port}"
 
     def await_running(self, part: str) -> None:
-        deadline = time.monotonic() + _AGENT_START_LIMIT_S
+        limit_s = self._plan.site.image_pull_limit_s
+        deadline = time.monotonic() + limit_s
         while container_state(self.live_pod(part)) != "running":
             if time.monotonic() > deadline:
-                raise CotenantError(f"The pod of {part} did not start in {_AGENT_START_LIMIT_S} s")
+                raise CotenantError(f"The pod of {part} did not start in {limit_s} s")
             time.sleep(_POLL_S)
 
     @contextmanager
@@ -173,9 +194,29 @@ class Deployment:
                 # An operator replaces a pod that dies, and the new one counts from 0.
                 replaced = (pod_uids or {}).get(name) not in (None, pod["metadata"]["uid"])
                 restarts = container_status(pod).get("restartCount", 0) + replaced
-            printed = self.execute(name, look) if state == "running" else ""
+            try:
+                printed = self.execute(name, look) if state == "running" else ""
+            except CommandTimeoutError as error:
+                # The checks that need its output are then inconclusive, and are stored as such.
+                printed = str(error)
             observations[name] = Observation(state, restarts, strangers, printed)
         return observations
+
+    def _failure(self, part: str, message: str) -> CotenantError:
+        """Return an error that adds the telling lines of the part's log to `message`."""
+        if excerpt := log_excerpt(self.log(part).decode(errors="replace")):
+            message += f"\n{excerpt}"
+            if self._log_file:
+                message += f"\nThe teardown keeps the whole log as {self._log_file(part)}"
+        return CotenantError(message)
+
+    def _page(self, part: str, port: int, path: str) -> str | None:
+        try:
+            with closing(PodConnection(self._dial(part, port), _COMPLETION_LIMIT_S)) as connection:
+                status, body = connection.get(path)
+        except BROKEN_CONNECTION:
+            return None
+        return body.decode(errors="replace") if status == HTTPStatus.OK else None
 
     def _is_operated(self, part: str) -> bool:
         ours = (COLLECTOR, LOAD, MPS, WATCHER, CANARY)

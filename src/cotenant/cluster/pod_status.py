@@ -1,5 +1,6 @@
 """Reads a pod's status: is it running, and if it never will, why not?"""
 
+import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -12,6 +13,8 @@ _UNSCHEDULABLE_GRACE = timedelta(seconds=20)
 GPU_UNSCHEDULABLE_GRACE = timedelta(seconds=120)
 _SET_UP_GRACE = timedelta(seconds=45)
 _SET_UP_FAILURES = ("FailedCreatePodSandBox", "FailedMount", "FailedPrepareDynamicResources")
+# The kubelet reports a failed pull under the same reason as a failure to create a container.
+_PULL_FAILURE = re.compile("Failed to pull image|Error: (ErrImagePull|ImagePullBackOff)")
 _HOPELESS_WAITS = {
     "ImagePullBackOff": "its image cannot be pulled",
     "ErrImageNeverPull": "its image is missing",
@@ -33,6 +36,12 @@ def container_state(pod: Manifest | None) -> str:
     if pod is None or pod["metadata"].get("deletionTimestamp"):
         return "deleted"
     return str(next(iter(container_status(pod).get("state") or ["waiting"])))
+
+
+def running_since(pod: Manifest) -> datetime | None:
+    """Return when the pod's container started, or None if it is not running."""
+    started = container_status(pod).get("state", {}).get("running", {}).get("startedAt")
+    return datetime.fromisoformat(started) if started else None
 
 
 def ending_of(pod: Manifest | None) -> Manifest | None:
@@ -70,10 +79,32 @@ def why_hopeless(
     grace: timedelta = _UNSCHEDULABLE_GRACE,
 ) -> str | None:
     """By its status or, while it waits, by its events."""
-    problem = fatal_problem(pod, datetime.now(UTC), grace)
+    now = datetime.now(UTC)
+    problem = fatal_problem(pod, now, grace)
     if pod and not problem and container_state(pod) == "waiting":
-        return set_up_problem(pod, events_of(pod))
+        events = events_of(pod)
+        return set_up_problem(pod, events) or creation_problem(pod, events, now)
     return problem
+
+
+def creation_problem(pod: Manifest, events: Sequence[Manifest], now: datetime) -> str | None:
+    """Return the runtime's message if it has kept failing to create the pod's container.
+
+    The kubelet retries for ever, for example when a CDI device is unknown. A single failure is
+    common after a long pull, so the grace counts from the first failure, where an event tells it.
+    """
+    waiting = container_status(pod).get("state", {}).get("waiting", {})
+    if waiting.get("reason") != "CreateContainerError":
+        return None
+    failures = [
+        event.get("firstTimestamp") or event["metadata"]["creationTimestamp"]
+        for event in events
+        if event.get("reason") == "Failed" and not _PULL_FAILURE.match(event.get("message", ""))
+    ]
+    times = map(datetime.fromisoformat, failures or [pod["metadata"]["creationTimestamp"]])
+    if now - min(times) > _SET_UP_GRACE:
+        return f"its container cannot be created: {waiting.get('message', '')}"
+    return None
 
 
 def set_up_problem(pod: Manifest, events: Sequence[Manifest]) -> str | None:

@@ -52,7 +52,7 @@ class TrialWatch:
         """Sets the neighbours to work. Returns why they are not healthy, if they are not."""
         plan, pods = self._attempt.plan, self._attempt.pods
         tokens = min(_REPLY_TOKENS, plan.params.output_tokens)
-        request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens}
+        request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens, "extra": plan.engine.request}
         servers = {
             name: request | {"model": plan.workload_of(name).name, "url": pods.url(name)}
             for name in self._servers

@@ -68,7 +68,7 @@ class LiveAttempt:
     def __init__(self, run: Run, number: int) -> None:
         self.run, self.plan = run, run.plan
         self.identity = Attempt(run.run_id, number)
-        self.pods = Deployment(run.cluster, run.plan, self.identity)
+        self.pods = Deployment(run.cluster, run.plan, self.identity, self._log_file)
         self.measurements = Measurements(run.warehouse, run.plan, run.run_id, number)
         self.artifacts = Artifacts(run.warehouse, run.store, run.run_id, number)
         self.faults = FaultRows(run.warehouse, run.run_id, number)
@@ -97,6 +97,10 @@ class LiveAttempt:
         taken = self.artifacts.names()
         names = chain([f"{stem}.{suffix}"], (f"{stem}.{number}.{suffix}" for number in count(2)))
         return next(name for name in names if name not in taken)
+
+    def _log_file(self, part: str) -> str:
+        name = self.unused_name(f"logs/{part}", "log")
+        return f"{self.run.run_id}/attempt-{self.identity.number}/{name}, among the raw files"
 
     def require_store(self) -> None:
         if self._store_error:

@@ -43,8 +43,8 @@ class TenantsReadySensor(BaseSensorOperator):
     _store_samples: Callable[[], None]
 
     def __init__(self, **kwargs: Any) -> None:
-        # The workload's own start-up limit ends the wait long before this timeout.
-        super().__init__(mode="poke", poke_interval=0.5, timeout=2 * 3600, **kwargs)
+        # The limits on the image's pull and on the server's start end the wait before this one.
+        super().__init__(mode="poke", poke_interval=0.5, timeout=3 * 3600, **kwargs)
 
     def execute(self, context: Context) -> None:
         with failing_plainly(), run_of(context).step() as self._attempt:

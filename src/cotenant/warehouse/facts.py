@@ -6,6 +6,7 @@ from uuid import UUID
 import numpy as np
 
 from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Run, Study
+from cotenant.analysis.engine_output import known_versions
 from cotenant.warehouse.reading import Connection, Row, rows_of
 from cotenant.warehouse.reading import can_read as can_read  # Released from here.
 
@@ -42,7 +43,7 @@ def credit_of(connection: Connection, subject_id: UUID) -> str | None:
 
 def run_from(row: Row, points: list[Point], faults: list[FaultCell]) -> Run:
     """From its row of `results.runs`."""
-    versions = dict(row["versions"])
+    versions = known_versions(row["versions"])
     versions["engine_version"] = versions.pop("engine", None)
     return Run(
         **{key: row[key] for key in ("run_id", "arm", "mode", "origin", "device_kind", "tenants")},

@@ -1,6 +1,10 @@
+from collections import defaultdict
+
 import pytest
 
 from cotenant.analysis.decision.figures import FIGURES
+from cotenant.analysis.decision.history import setup_changes
+from cotenant.warehouse.facts import run_from
 from tests.support.made_up_studies import judged, only, point, run
 
 ALL = set(FIGURES)
@@ -99,3 +103,30 @@ def test_a_barred_comparison_keeps_its_ratio_and_gets_no_verdict():
     )
     pace = only(rows, figure="itl_p50_ms", basis="per_device")
     assert (pace["verdict"], pace["flags"]) == ("no_interval", ["cache_hits"])
+
+
+def stored(arm, **versions):
+    """A run as it is read from its row of `results.runs`."""
+    row = vars(run(arm)) | {"versions": versions, "fingerprints": {}, "deviations": None}
+    return run_from(defaultdict(lambda: None, row), [point(10)], [])
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        ("unknown", {}),
+        ("", {}),
+        ("[HAMI-core Msg(71:140:multiprocess_memory_limit.c:700)]: Calling exit handler 71", {}),
+        ("0.30.0", {"differing_setup": ALL}),
+    ],
+)
+def test_an_engine_version_that_could_not_be_read_bars_nothing(engine, expected):
+    runs = [stored("exclusive", engine="0.31.0"), stored("hami", engine=engine)]
+    assert bars(*runs) == bars(*reversed(runs)) == expected
+    changes = setup_changes(*({"versions": {"engine": each}} for each in ("0.31.0", engine)))
+    assert bool(changes) == bool(expected)
+
+
+def test_runs_whose_engines_were_tuned_differently_are_not_compared():
+    runs = [stored(arm, engine_tuning=f"--step {size}") for arm, size in [("a", 1), ("b", 2)]]
+    assert bars(*runs) == {"differing_setup": ALL}

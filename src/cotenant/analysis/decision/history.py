@@ -13,6 +13,7 @@ from cotenant.analysis.decision.facts import Run
 from cotenant.analysis.decision.figures import FIGURES, PERCENTILES
 from cotenant.analysis.decision.readings import Readings
 from cotenant.analysis.decision.statistics import LogMean, holm, log_change
+from cotenant.analysis.engine_output import known_versions
 from cotenant.spec.params import RunParams
 from cotenant.spec.study_params import DEFAULT_MARGIN_PCT
 
@@ -117,7 +118,7 @@ def _judged(
 
 
 def setup_changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> list[str]:
-    then, now = earlier["versions"], later["versions"]
+    then, now = known_versions(earlier["versions"]), known_versions(later["versions"])
     return [
         f"{key}: {then[key]} to {now[key]}"
         for key in sorted(then.keys() & now.keys())

@@ -9,7 +9,7 @@ from cotenant.analysis.decision.facts import Run
 
 # Each of these can move a figure by more than a mode does.
 _HARDWARE = ("gpu_product", "gpu_driver", "cpu_model")
-_SOFTWARE = ("engine_version", "engine_image", "model_revision", "prefix_caching")
+_SOFTWARE = ("engine_version", "engine_image", "engine_tuning", "model_revision", "prefix_caching")
 _CIRCUMSTANCES = ("node", "device", "load_node", "date", "kernel", "aiperf")
 _OF_THE_MODE = frozenset({"tenants", "share", "percentiles"})
 

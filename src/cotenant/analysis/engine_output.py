@@ -1,0 +1,59 @@
+"""Reads what an engine prints: its version, and the errors in its log."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+UNKNOWN_VERSION = "unknown"
+
+# For an engine without a `version_pattern`: a line such as "version: 9222 (3c585b3)" or
+# "sglang version 0.5.21", or else one that is nothing but a version, as in "Python 3.12.1".
+_VERSION_LINES = (r"(?i)^([\w.-]+ )?version( is)?:? v?\d.*$", r"^([\w.-]+ )?v?\d+\.\d+\S*$")
+# Runs under HAMi used to store its library's last log line as their engine's version.
+_HAMI_LOG_LINE = "[HAMI-core"
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# A Python exception, or the "error: ..." of an argument parser, of CUDA or of llama.cpp.
+_ERROR = re.compile(r"\b([\w.]*(Error|Exception)|(CUDA )?error( [\w ]{1,40})?): \S.*")
+_LESSER_LEVEL = re.compile(r"\b(DEBUG|INFO|WARN|WARNING)\b")
+_LAST_LINES = 10
+_FIRST_ERRORS = 3
+_LONGEST_LINE = 1000
+
+
+def stated_version(text: str, pattern: str | None) -> str | None:
+    """Return the version from the first line that matches, or None if no line does.
+
+    Other lines are never taken, since a preloaded library may print its own around the engine's.
+    """
+    lines = [line.strip() for line in _COLOUR.sub("", text).replace("\0", "").splitlines()]
+    for each in [pattern] if pattern else _VERSION_LINES:
+        for line in lines:
+            if found := re.search(each, line):
+                return (found[1] if pattern and found.re.groups else found[0]) or None
+    return None
+
+
+def known_versions(versions: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's stored versions without an engine version that could not be read."""
+    engine = str(versions.get("engine") or UNKNOWN_VERSION)
+    is_known = engine != UNKNOWN_VERSION and _HAMI_LOG_LINE not in engine
+    return {name: value for name, value in versions.items() if name != "engine" or is_known}
+
+
+def log_excerpt(log: str) -> str:
+    """Return the first errors in a log and its last lines, each under a heading.
+
+    The end alone is not enough: vLLM's engine core dies first, and its API server then prints a
+    long traceback that only says "See root cause above".
+    """
+    lines = [line[:_LONGEST_LINE] for line in _COLOUR.sub("", log).splitlines()]
+    end = "\n".join(lines[-_LAST_LINES:])
+    errors = dict.fromkeys(
+        found[0]
+        for line in lines[:-_LAST_LINES]
+        if (found := _ERROR.search(line)) and not _LESSER_LEVEL.search(line, 0, found.start())
+    )
+    first = "\n".join([error for error in errors if error not in end][:_FIRST_ERRORS])
+    sections = {"The first errors in its log": first, "The end of its log": end}
+    return "\n".join(f"{heading}:\n{text}" for heading, text in sections.items() if text)
