@@ -62,6 +62,8 @@ class Gpu:
     mig_monitor: bool = False
     # The performance monitor of Hopper and later, which here repeats the two utilisations.
     gpm: bool = False
+    # Held by processes outside the caller's PID namespace, which the driver does not list.
+    unlisted_mib: int = 0
     # NVML reports the first GPU's two versions as the driver's.
     driver_version: str = "580.65.06"
     cuda_version: str = "13.0"
@@ -146,7 +148,7 @@ class NvmlStub:
 def _lines(index, gpu, history):
     numbers = [
         gpu.memory_mib,
-        sum(_used_mib(device) for device in (gpu, *gpu.mig_instances)),
+        sum(_used_mib(device) for device in (gpu, *gpu.mig_instances)) + gpu.unlisted_mib,
         gpu.reserved_mib,
         history.energy_mj,
         history.since_ns,
