@@ -1,6 +1,7 @@
 """Sizes an engine for what its tenant is granted and can see, and refuses what cannot fit."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -16,6 +17,9 @@ CHAT_TEMPLATE_TOKENS = 128
 _WORKING_MIB = 512
 _BLOCK_TOKENS = 16
 _MIB = 2**20
+_NUMBER = "(?:0|[1-9][0-9]*)"
+_LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+_VERSION_TAG = re.compile(rf":[vV]?({_NUMBER}(?:\.{_NUMBER}){{2}})(?:-{_LABEL}(?:\.{_LABEL})*)?$")
 # The range of vLLM's and SGLang's own defaults on cards of less than 160 GiB.
 _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 2048, 8192
 # SGLang's defaults on its larger cards. It captures no graph for more requests than it may run.
@@ -51,6 +55,12 @@ def prefix_caching(engine: Engine, suite: Suite) -> bool:
 
 def is_gguf(model: str) -> bool:
     return model.lower().endswith(".gguf")
+
+
+def version_in_tag(image: str) -> str | None:
+    """Return the version of an image whose tag is a semantic version, such as `v1.6.1-cuda13`."""
+    found = _VERSION_TAG.search(image.partition("@")[0])
+    return found[1] if found else None
 
 
 def pinned_flags(
