@@ -7,6 +7,7 @@ from kubernetes.utils import parse_quantity
 
 from cotenant.cluster.agent_pods import collector_pod, load_pod, mps_pod
 from cotenant.cluster.api import Cluster
+from cotenant.cluster.engine_checks import DRIVER_LABEL, driver_gap
 from cotenant.cluster.lease import LEASE_NAMESPACE
 from cotenant.cluster.manifests import frontend_pod, tenant_objects, tenant_pod
 from cotenant.cluster.model_access import server_volumes
@@ -63,6 +64,7 @@ def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
     # Without the stack itself, the later findings would only be its effects.
     return lacking or [
         *planned_switch(cluster, plan).gaps,
+        *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
         *_missing_claims(cluster, plan),
         *_untolerated(cluster, plan.site),
         *_refusals(cluster, plan),

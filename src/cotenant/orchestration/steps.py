@@ -6,6 +6,7 @@ from functools import partial
 from importlib.metadata import version
 
 from cotenant.analysis.engine_metrics import kv_cache_tokens
+from cotenant.analysis.engine_output import UNKNOWN_VERSION
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.pod_status import container_status
 from cotenant.cluster.preflight import node_versions, plan_gaps, site_problems
@@ -75,16 +76,15 @@ def note_tenants(attempt: LiveAttempt) -> None:
             size = kv_cache_tokens(page, metrics)
         uid = attempt.pods.live_pod(name)["metadata"]["uid"]
         attempt.measurements.tenants.note(name, pod_uid=uid, kv_cache_tokens=size)
-    _note_engine_version(attempt)
+    _note_engine(attempt)
 
 
-def _note_engine_version(attempt: LiveAttempt) -> None:
-    plan, tenant = attempt.plan, attempt.plan.tenants[0].name
-    printed = attempt.pods.execute(tenant, [plan.engine_runtime.program, *plan.engine.version_args])
-    lines = [line.strip() for line in printed.splitlines() if line.strip()]
-    stated = next((line for line in lines if "version" in line.lower()), lines[-1] if lines else "")
+def _note_engine(attempt: LiveAttempt) -> None:
+    plan = attempt.plan
+    stated = attempt.pods.engine_version(plan.tenants[0].name) or UNKNOWN_VERSION
     images = dict.fromkeys(image_of(attempt, each.name) for each in plan.tenants)
-    attempt.add_versions({"engine": stated, "engine_image": ",".join(images)})
+    tuning = {"engine_tuning": plan.engine_tuning} if plan.engine_tuning else {}
+    attempt.add_versions({"engine": stated, "engine_image": ",".join(images), **tuning})
 
 
 def image_of(attempt: LiveAttempt, part: str) -> str:
