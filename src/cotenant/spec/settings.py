@@ -8,7 +8,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.load_params import EQUAL_SPLIT, LoadParams
 from cotenant.spec.load_settings import fitted_to_trace, resolve_load
 from cotenant.spec.params import EQUAL_SHARES, GPU_ONLY_PARAMS, RunParams, parse_shares
-from cotenant.spec.site import EMBEDDED_SITE, Site
+from cotenant.spec.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Workload
 from cotenant.spec.validation import match_keys
 from cotenant.spec.yaml_input import within_limits
@@ -35,6 +35,8 @@ def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
         for site in catalogue.readable(Site)
         if not site.is_example and kind in (None, site.device.kind)
     ]
+    # This machine's GPUs are the default only for somebody who has described no others.
+    sites = [name for name in sites if name != EMBEDDED_GPU_SITE] or sites
     return sites if sites and EMBEDDED_SITE not in sites else [EMBEDDED_SITE]
 
 
