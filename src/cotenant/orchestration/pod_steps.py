@@ -3,6 +3,7 @@
 import logging
 
 from cotenant.cluster.agent_pods import collector_pod, load_pod
+from cotenant.cluster.engine_checks import require_driver
 from cotenant.cluster.manifests import tenant_objects
 from cotenant.cluster.naming import COLLECTOR, LOAD
 from cotenant.cluster.placement import why_load_stays, why_no_host_pid
@@ -24,8 +25,10 @@ def start_observers(attempt: LiveAttempt, create: Create) -> None:
         logger.warning("The collector keeps to device-level metrics: %s", barred)
     create(COLLECTOR, collector_pod(plan, attempt.identity, not barred))
     with attempt.pods.agent(COLLECTOR) as collector:
-        attempt.add_versions(collector.call("describe"))
+        described = collector.call("describe")
+        attempt.add_versions(described)
         if plan.on_gpu:
+            require_driver(plan, described.get("gpu_driver"))
             require_idle_gpus(attempt, collector)
     Watchers(attempt).start(create)
 
