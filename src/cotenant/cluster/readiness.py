@@ -7,15 +7,16 @@ from http import HTTPStatus
 from cotenant.cluster.channel import BROKEN_CONNECTION, PodConnection
 
 PROBE_TOKENS = 4
+PROBE_PROMPT = "Count to ten."
 
 
 def why_no_completion(
-    connection: PodConnection, model: str, tokens: int = PROBE_TOKENS
+    connection: PodConnection, model: str, tokens: int = PROBE_TOKENS, prompt: str = PROBE_PROMPT
 ) -> str | None:
     """None if the server produced tokens within the connection's time limit."""
     request = {
         "model": model,
-        "messages": [{"role": "user", "content": "Count to ten."}],
+        "messages": [{"role": "user", "content": prompt}],
         "max_tokens": tokens,
         "ignore_eos": True,
     }
