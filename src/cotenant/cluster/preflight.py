@@ -20,7 +20,12 @@ from cotenant.spec.mode_parts import CheckName, Installed
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.site import Site
 
-_NEED_HOST_PID: tuple[CheckName, ...] = ("mps_client", "compute_cap", "mig_instance")
+_NEED_HOST_PID: tuple[CheckName, ...] = (
+    "mps_client",
+    "no_mps_in_nvml",
+    "compute_cap",
+    "mig_instance",
+)
 
 
 def site_problems(cluster: Cluster, site: Site) -> list[str]:

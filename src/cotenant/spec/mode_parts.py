@@ -19,6 +19,7 @@ GpuCheck = Literal[
     "no_hami_library",
     "mps_client",
     "no_mps",
+    "no_mps_in_nvml",
     "own_partition",
     "mig_instance",
 ]
@@ -32,6 +33,8 @@ class Option(Model):
     description: str
     default: bool | str
     choices: list[str] = Field(default_factory=list)
+    # A switch that decides whether the compute share is a ceiling, for the simulators.
+    caps_compute: bool = False
 
     @model_validator(mode="after")
     def _default_is_valid(self) -> Self:
