@@ -5,7 +5,7 @@ import socket
 import struct
 from pathlib import Path
 
-from tests.gpu.hardware import select_devices
+from tests.gpu.hardware import MIG_PROFILES, mig_uuid, select_devices
 
 
 class Caller:
@@ -27,7 +27,12 @@ class Caller:
         return self._proc / ("root" if Path(path).is_absolute() else "cwd") / str(path).lstrip("/")
 
     def cuda_devices(self, uuids):
-        return select_devices(self.env.get("CUDA_VISIBLE_DEVICES", ",".join(uuids)), uuids)
+        """Return the GPUs that CUDA shows it. A MIG instance's UUID stands for its GPU."""
+        listing = self.env.get("CUDA_VISIBLE_DEVICES", ",".join(uuids))
+        if not listing.startswith("MIG-"):
+            return select_devices(listing, uuids)
+        places = [(name, i) for name, each in MIG_PROFILES.items() for i in range(each.per_gpu)]
+        return tuple(gpu for gpu in uuids if any(mig_uuid(gpu, *at) == listing for at in places))
 
     def hang_up(self):
         try:

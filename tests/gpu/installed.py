@@ -1,5 +1,6 @@
 """The API objects that the stacks' charts would install."""
 
+import re
 import time
 
 from tests.gpu.cluster import ApiError
@@ -22,6 +23,7 @@ _COMPONENT = _object(
     name=_TEXT,
     type=_TEXT | {"enum": ["frontend", "worker", "prefill", "decode", "planner"]},
     sharedMemorySize=_TEXT,
+    runtimeVersionOverride=_TEXT,
     replicas={"type": "integer", "minimum": 0},
     podTemplate=_object(
         metadata=_object(labels=_TEXT_MAP, annotations=_TEXT_MAP),
@@ -48,11 +50,44 @@ _WEBHOOK = {
 }
 
 
-def install(cluster):
+# OpenShift admits a pod that the restricted SCC does not cover only for one who may use another.
+_MAY_USE_PRIVILEGED = (
+    "authorizer.group('security.openshift.io').resource('securitycontextconstraints')"
+    ".namespace(request.namespace).name('privileged').check('use').allowed()"
+)
+_IS_RESTRICTED = (
+    "!has(object.spec.hostPID) && !has(object.spec.hostIPC)"
+    " && (!has(object.spec.volumes) || object.spec.volumes.all(v, !has(v.hostPath)))"
+    " && object.spec.containers.all(c, !has(c.securityContext))"
+)
+_POD_CREATION = {
+    "apiGroups": [""],
+    "apiVersions": ["v1"],
+    "operations": ["CREATE"],
+    "resources": ["pods"],
+}
+_SCC_POLICY = {
+    "matchConstraints": {"resourceRules": [_POD_CREATION]},
+    "matchConditions": [{"name": "ours", "expression": "request.namespace == 'cotenant'"}],
+    "validations": [
+        {
+            "expression": f"({_IS_RESTRICTED}) || {_MAY_USE_PRIVILEGED}",
+            "message": "unable to validate against any security context constraint",
+            "reason": "Forbidden",
+        }
+    ],
+}
+
+
+def install(cluster, profile):
+    """Return the paths of the objects that another profile may lack."""
+    paths = []
+
     def add(api_version, kind, name, **fields):
-        plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+        plural = re.sub("ys$", "ies", kind.lower() + ("es" if kind.endswith("s") else "s"))
         body = {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
         _once_served(lambda: cluster.apply(f"/apis/{api_version}/{plural}", body))
+        paths.append(f"/apis/{api_version}/{plural}/{name}")
 
     def define(api_version, kind, scope, spec):
         (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
@@ -67,17 +102,29 @@ def install(cluster):
         add("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, spec=definition)
 
     define("nvidia.com/v1beta1", "DynamoGraphDeployment", "Namespaced", _GRAPH)
-    queues = {"scheduling.run.ai/v2": "default-queue", "scheduling.volcano.sh/v1beta1": "default"}
-    for api_version in queues:
+    kai, volcano = "scheduling.run.ai/v2", "scheduling.volcano.sh/v1beta1"
+    for api_version in (kai, volcano):
         define(api_version, "Queue", "Cluster", _ANY_OBJECT)
-    for api_version, name in queues.items():
-        add(api_version, "Queue", name, spec={})
-    add("node.k8s.io/v1", "RuntimeClass", "nvidia", handler="runc")
+    paths.clear()  # The kinds stay, since removing one takes seconds.
+    if profile.has_kai:
+        add(kai, "Queue", "default-queue", spec={})
+    if "volcano" in profile.stacks:
+        add(volcano, "Queue", "default", spec={})
+    if profile.runtime == "class":
+        add("node.k8s.io/v1", "RuntimeClass", "nvidia", handler="runc")
     admission = "admissionregistration.k8s.io/v1"
-    add(admission, "MutatingWebhookConfiguration", "hami-webhook", webhooks=[_WEBHOOK])
-    is_gpu = f"device.driver == '{DRA_DRIVER}' && device.attributes['{DRA_DRIVER}'].type == 'gpu'"
-    selectors = [{"cel": {"expression": is_gpu}}]
-    add("resource.k8s.io/v1", "DeviceClass", DRA_DRIVER, spec={"selectors": selectors})
+    if "hami" in profile.stacks:
+        add(admission, "MutatingWebhookConfiguration", "hami-webhook", webhooks=[_WEBHOOK])
+    if "dra" in profile.stacks:
+        attributes = f"device.attributes['{DRA_DRIVER}']"
+        is_gpu = f"device.driver == '{DRA_DRIVER}' && {attributes}.type == 'gpu'"
+        selectors = [{"cel": {"expression": is_gpu}}]
+        add("resource.k8s.io/v1", "DeviceClass", DRA_DRIVER, spec={"selectors": selectors})
+    if profile.has_scc:
+        add(admission, "ValidatingAdmissionPolicy", "scc", spec=_SCC_POLICY)
+        binding = {"policyName": "scc", "validationActions": ["Deny"]}
+        add(admission, "ValidatingAdmissionPolicyBinding", "scc", spec=binding)
+    return paths
 
 
 def _once_served(request):

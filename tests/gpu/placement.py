@@ -54,10 +54,14 @@ class Placement:
         wanted = [each for each in uuids if demand.pins is None or each in demand.pins]
         if is_tenant and "spread" in self._driver.faults:
             wanted = sorted(uuids, key=lambda gpu: (len(self._tenants_on(gpu)), gpu not in wanted))
+        from_plugin = demand.grant.mig_profile and demand.grant.mig_index is None
+        if from_plugin:
+            # NVIDIA's plugin never looks at an instance's GPU, so tenants meet only by luck.
+            wanted.sort(key=lambda gpu: len(self._tenants_on(gpu)))
         if len(wanted) < demand.count:
             raise RefusedError(f"No GPU among {demand.pins or 'all'} has room for {demand.books}")
         grant = replace(demand.grant, uuids=tuple(wanted[: demand.count]))
-        if grant.mig_profile:
+        if from_plugin:
             taken = {each.grant.mig_index for each in self._tenants_on(wanted[0])}
             grant = replace(grant, mig_index=next(i for i in itertools.count() if i not in taken))
         self._placed[pod.uid] = Placed(grant, demand.books, is_tenant)

@@ -39,7 +39,16 @@ class Pod:
         self.conditions = manifest["status"].get("conditions", [])
         self.uid = self.metadata["uid"]
         self.scheduler = self.spec["schedulerName"]
-        self.has_nvidia_runtime = self.spec.get("runtimeClassName") == "nvidia"
+        security = self.container.get("securityContext", {})
+        self.is_privileged = bool(security.get("privileged"))
+        added = security.get("capabilities", {}).get("add", [])
+        self.has_sys_admin = self.is_privileged or "SYS_ADMIN" in added
+        mounted = {each["name"] for each in self.container.get("volumeMounts", [])}
+        self.host_paths = [
+            each["hostPath"]["path"]
+            for each in self.spec.get("volumes", [])
+            if "hostPath" in each and each["name"] in mounted
+        ]
 
     def pins(self, annotation):
         listing = self.annotations.get(annotation)
@@ -47,27 +56,46 @@ class Pod:
 
 
 class Stacks:
-    def __init__(self, cluster, operator, uuids):
-        self._cluster, self._operator, self._uuids = cluster, operator, uuids
+    def __init__(self, cluster, operator, driver, runtime, profile):
+        self._cluster, self._operator, self._driver = cluster, operator, driver
+        self._runtime, self._profile, self._uuids = runtime, profile, driver.uuids
         self.kai_hami_core = False
 
     def demand_of(self, pod):
         rules = [self._dra, self._kai, self._volcano, self._gpushare, self._hami, self._stock]
         demand = next(filter(None, (rule(pod) for rule in rules)), None)
-        listing = pod.env.get("NVIDIA_VISIBLE_DEVICES")
-        if listing and pod.has_nvidia_runtime:
-            # The pod's own variable replaces the one that a plugin injects.
-            pins = hardware.select_devices(listing, self._uuids)
-            pins = tuple(self._uuids) if listing == "all" else pins
-            if not pins:
-                raise RefusedError(f"NVIDIA_VISIBLE_DEVICES={listing} names no GPU of this node")
-            return replace(demand or Demand(), count=len(pins), pins=pins)
+        # The pod's own variable replaces the one that a plugin injects.
+        if names := self._runtime.attached(pod):
+            demand = self._named(demand or Demand(), names)
         if demand is None:
             raise RefusedError(
-                "The pod has no GPU resource, claim or fraction, nor NVIDIA_VISIBLE_DEVICES "
-                "together with the runtime class nvidia"
+                "The pod has no GPU resource, claim or fraction, and asks for none in a way that "
+                f"the runtime of the platform {self._profile.name} obeys"
             )
-        return demand
+        chosen = self._instances().get(pod.env.get("CUDA_VISIBLE_DEVICES"))
+        return replace(demand, grant=chosen[1]) if chosen and demand.count > 1 else demand
+
+    def _named(self, demand, names):
+        if len(names) == 1 and (instance := self._instances().get(names[0])):
+            return Demand(instance[1], pins=(instance[0],))
+        listing = ",".join(self._uuids if names == ["all"] else names)
+        if not (pins := hardware.select_devices(listing, self._uuids)):
+            raise RefusedError(f"{listing} names no device of this node")
+        return replace(demand, count=len(pins), pins=pins)
+
+    def _instances(self):
+        """Return each MIG instance's GPU and grant, by its UUID."""
+        if not (profile := self._driver.mig_profile):
+            return {}
+        grant = _instance_demand(profile).grant
+        return {
+            hardware.mig_uuid(gpu, profile, index): (gpu, replace(grant, mig_index=index))
+            for gpu in self._uuids
+            for index in range(hardware.MIG_PROFILES[profile].per_gpu)
+        }
+
+    def _passes_bare_names(self, pod, plugin):
+        self._runtime.require_bare_names(pod, plugin, self._uuids[0])
 
     def _plugin(self, name):
         if name not in self._operator.running:
@@ -75,13 +103,16 @@ class Stacks:
         return self._operator.running[name]
 
     def _stock(self, pod):
-        for profile, (per_gpu, _, memory_mib) in hardware.MIG_PROFILES.items():
+        for profile in hardware.MIG_PROFILES:
             if pod.limits.get(f"nvidia.com/mig-{profile}"):
-                grant = Grant(cap_mib=memory_mib, mig_profile=profile)
-                return Demand(grant, {"device": 1 / per_gpu})
+                return _instance_demand(profile)
         if not (count := pod.limits.get(_GPU)):
             return None
-        strategy, replicas, _ = self._plugin("nvidia")
+        strategy, replicas, mig_profile = self._plugin("nvidia")
+        if self._profile.plugin == "helm":
+            self._passes_bare_names(pod, "NVIDIA's plugin")
+        if mig_profile and self._profile.mig_strategy == "single":
+            return _instance_demand(mig_profile)
         if strategy == "none":
             return Demand(books={"device": 1}, count=count)
         grant = Grant(booked_mib=hardware.USABLE_MIB // replicas)
@@ -98,10 +129,12 @@ class Stacks:
         running = self._operator.running
         if not pod.limits.get(_GPU) or "hami" not in running or "nvidia" in running:
             return None
-        if pod.container.get("securityContext", {}).get("privileged"):
+        if pod.is_privileged:
             raise RefusedError("HAMi does not serve privileged containers")
         if pod.metadata.get("labels", {}).get("hami.io/webhook") == "ignore":
             raise RefusedError("The pod has opted out of HAMi's scheduler")
+        if self._profile.hami_device_list == "envvar":
+            self._passes_bare_names(pod, "HAMi's plugin")
         by_percentage = MEMORY_MIB * pod.limits.get("nvidia.com/gpumem-percentage", 100) // 100
         return _hami_core(
             pod.limits.get("nvidia.com/gpumem", by_percentage),
@@ -115,6 +148,7 @@ class Stacks:
         if not (count := pod.limits.get("volcano.sh/vgpu-number")):
             return None
         self._plugin("volcano")
+        self._passes_bare_names(pod, "Volcano's plugin")
         if pod.scheduler != VOLCANO:
             raise RefusedError("Only Volcano's scheduler assigns a vGPU")
         if pod.annotations.get("volcano.sh/vgpu-mode", "hami-core") != "hami-core":
@@ -131,6 +165,7 @@ class Stacks:
         if not (memory_mib := pod.limits.get("aliyun.com/gpu-mem", 0) * 1024):
             return None
         self._plugin("gpushare")
+        self._passes_bare_names(pod, "gpushare's plugin")
         return Demand(Grant(booked_mib=memory_mib), {"memory": memory_mib / MEMORY_MIB})
 
     def _kai(self, pod):
@@ -144,11 +179,13 @@ class Stacks:
         grant = Grant(booked_mib=int(MEMORY_MIB * fraction))
         mode = pod.annotations.get(f"nvidia.com/container.{pod.container['name']}.gpu-compute.mode")
         if mode:
-            if mode not in ("sm-sharing", "time-slicing") or not pod.has_nvidia_runtime:
+            if mode not in ("sm-sharing", "time-slicing") or not self._runtime.is_nvidias(pod):
                 raise RefusedError(
                     "GPU Fractioning needs a known mode and the runtime class nvidia"
                 )
-            grant = replace(grant, cap_mib=grant.booked_mib, mps=MpsLimits())
+            # Under time-slicing its MPS daemon only counts memory, and contexts are ordinary.
+            mps = MpsLimits() if mode == "sm-sharing" else None
+            grant = replace(grant, cap_mib=grant.booked_mib, mps=mps)
         elif self.kai_hami_core:
             grant = replace(grant, cap_mib=int(_KAI_HAMI_MIB * fraction), hami=True)
         return Demand(grant, {"device": fraction})
@@ -171,6 +208,12 @@ class Stacks:
         configs = [each["opaque"] for each in devices.get("config", [])]
         ours = [each["parameters"] for each in configs if each["driver"] == DRA_DRIVER]
         return Demand(Grant(mps=_dra_mps(ours[-1]) if ours else None), count=len(pins), pins=pins)
+
+
+def _instance_demand(profile):
+    layout = hardware.MIG_PROFILES[profile]
+    grant = Grant(cap_mib=layout.memory_mib, mig_profile=profile)
+    return Demand(grant, {"device": 1 / layout.per_gpu})
 
 
 def _hami_core(memory_mib, cores_pct, splits, **placement):

@@ -16,10 +16,12 @@ from tests.gpu.dra_plugin import DraPlugin
 from tests.gpu.driver import Driver
 from tests.gpu.gpu_operator import PLUGINS, GpuOperator
 from tests.gpu.installed import install
+from tests.gpu.nvml_gate import build_nvml_gate
 from tests.gpu.nvml_stub import NvmlStub
 from tests.gpu.nvml_view import nvml_gpus
 from tests.gpu.placement import Placement
 from tests.gpu.profiles import EVERY_STACK
+from tests.gpu.runtime import Runtime
 from tests.gpu.schedulers import schedule
 from tests.gpu.stacks import Stacks
 from tests.gpu.stubs import write_engine_wrapper
@@ -58,7 +60,10 @@ class GpuNode:
         self.uuids = self._driver.uuids
         dra = DraPlugin(self._cluster, self.uuids)
         self._operator = GpuOperator(self._cluster, self._driver, dra, profile)
-        self._stacks = Stacks(self._cluster, self._operator, self.uuids)
+        # Where a node without NVIDIA's runtime keeps the files that its pods must mount.
+        self.driver_folder = self._folder / "host-driver"
+        runtime = Runtime(profile, self.driver_folder)
+        self._stacks = Stacks(self._cluster, self._operator, self._driver, runtime, profile)
         self._placement = Placement(self._cluster, self._stacks, self._driver)
         self._nvml, self._in_nvml = NvmlStub(self._folder / "nvml"), None
         self._stopping, self._error = threading.Event(), None
@@ -121,7 +126,12 @@ class GpuNode:
             stack.callback(self._cluster.close)
             stack.enter_context(self._driver)
             self._update_nvml()
-            install(self._cluster)
+            build_nvml_gate(self._driver.folder, self._nvml.folder)
+            self.driver_folder.mkdir(exist_ok=True)
+            for path in install(self._cluster, self.profile):
+                stack.callback(self._cluster.delete, path)
+            self._set_own_taints(self.profile.taints)
+            stack.callback(self._set_own_taints, {})
             self._operator.install()
             stack.callback(self._operator.uninstall)
             controller = threading.Thread(target=self._control, daemon=True)
@@ -137,6 +147,14 @@ class GpuNode:
             self._stack.close()
         if self._error:
             raise self._error
+
+    def _set_own_taints(self, wanted):
+        if not self.profile.taints:
+            return
+        found = self._cluster.get(self._cluster.node_path)["spec"].get("taints", [])
+        taints = [each for each in found if each["key"] not in self.profile.taints]
+        taints += [{"key": k, "value": v, "effect": "NoSchedule"} for k, v in wanted.items()]
+        self._cluster.patch(self._cluster.node_path, {"spec": {"taints": taints}})
 
     def _control(self):
         while not self._stopping.wait(_POLL_S):
