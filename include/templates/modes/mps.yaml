@@ -2,6 +2,7 @@ description: Legacy MPS, under a control daemon that the run starts and stops.
 device_kind: gpu
 compute_share: ceiling
 memory_share: ceiling
+needs: [mps]
 
 options:
   limits:

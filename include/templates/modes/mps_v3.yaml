@@ -2,6 +2,7 @@ description: MPS v3, with a namespace for each tenant, under a daemon that the r
 device_kind: gpu
 compute_share: ceiling
 memory_share: ceiling
+needs: [mps]
 
 options:
   partition:
