@@ -15,6 +15,7 @@ from tests.support.builders import gpu_variants
 from tests.support.real_stack import eventually
 
 ENGINES = {"vllm": "qwen3-4b", "sglang": "qwen3-4b", "dynamo": "qwen3-4b", "llamacpp": "tiny"}
+NO_POD = "info: not tried: no pod was started"
 GPU_MODES = {name for name, _ in gpu_variants()}
 
 
@@ -70,9 +71,12 @@ def test_the_api_server_accepts_every_mode_with_every_engine(stack, engine):
     assert "no_such_field" in cluster.refusal(each)
 
 
-def test_doctor_finds_every_mode_ready_and_lists_what_a_study_would_change(stack):
+def test_doctor_tries_the_modes_that_need_no_change_and_lists_what_a_study_would_change(stack):
     found = doctor(stack, "--site", "lab", "--set", "model=tiny")
-    assert {found[f"mode {name}"] for name in GPU_MODES} == {"ok: ready"}
+    ready = {name for name in GPU_MODES if found[f"mode {name}"] == "ok: ready"}
+    assert ready == {"exclusive", "native_pair", "mps", "mps_v3", "kai", "fractions"}
+    for name in GPU_MODES - ready:
+        assert found[f"mode {name}"].startswith("info: not tried: it needs a change to the node's")
     assert found["GPUs"].startswith("ok: 2 x NVIDIA A100")
     assert found["load"].startswith("ok: AIPerf 0.13.0 on ")
     for change in (
@@ -90,7 +94,7 @@ def test_doctor_finds_every_mode_ready_and_lists_what_a_study_would_change(stack
 def test_doctor_names_what_each_mode_lacks_and_how_to_get_it(stack):
     stack.copy_site("strict", may_change=[], plugin_configs={}, stack={"kai_queue": "absent"})
     found = doctor(stack, "--site", "strict", "--no-pods")
-    assert {name for name in GPU_MODES if found[f"mode {name}"] == "ok: ready"} == {
+    assert {name for name in GPU_MODES if found[f"mode {name}"] == NO_POD} == {
         "exclusive",
         "native_pair",
         "mps",
@@ -102,7 +106,7 @@ def test_doctor_names_what_each_mode_lacks_and_how_to_get_it(stack):
     assert "vllm/vllm-openai" in found["image"]
 
 
-def test_where_host_pid_is_forbidden_only_modes_that_can_be_proven_without_it_are_ready(stack):
+def test_where_host_pid_is_forbidden_the_modes_that_need_it_are_not_ready(stack):
     def enforce(level):
         labels = {"pod-security.kubernetes.io/enforce": level}
         stack.core.patch_namespace("cotenant", {"metadata": {"labels": labels}})
@@ -115,7 +119,7 @@ def test_where_host_pid_is_forbidden_only_modes_that_can_be_proven_without_it_ar
         enforce("privileged")
     assert "device-level metrics only" in found["collector"]
     assert "violates PodSecurity" in found["collector"]
-    assert found["mode time_slicing"] == "ok: ready"
+    assert found["mode time_slicing"].startswith("info: not tried")
     assert "(mps_client) needs a collector with hostPID" in found["mode mps"]
 
 

@@ -14,7 +14,12 @@ from cotenant.cli.options import (
     read_params,
     warn,
 )
+from cotenant.plain_text import printable
 from cotenant.report.formats import Format, print_rows, print_yaml
+
+
+def _tell(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def discover(
@@ -29,8 +34,8 @@ def discover(
     from cotenant.stack.discovery import discover_site
 
     connect = partial(cluster_of, kubeconfig=kubeconfig)
-    print_yaml([discover_site(node, read_params(conf, assignments), connect)])
-    print(f"Save it as {home_dir() / 'templates' / 'sites'}/NAME.yaml", file=sys.stderr)
+    print_yaml([discover_site(node, read_params(conf, assignments), connect, _tell)])
+    _tell(f"Save it as {home_dir() / 'templates' / 'sites'}/NAME.yaml")
 
 
 def rbac(site: Annotated[str, typer.Option(help="The site's name.")]) -> None:
@@ -48,7 +53,7 @@ def doctor(
     conf: ConfOption = None,
     assignments: SetOption = None,
     pods: Annotated[
-        bool, typer.Option(help="Start two small pods, to see the GPUs and try the network.")
+        bool, typer.Option(help="Start pods that try the GPUs, the network and each mode.")
     ] = True,
     form: FormatOption = Format.TABLE,
 ) -> None:
@@ -71,7 +76,7 @@ def doctor(
         found = list(diagnose())
     else:
         connect = partial(cluster_of, kubeconfig=kubeconfig)
-        found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods))
+        found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods, _tell))
     print_rows(Diagnosis._fields, found, form)
     if any(each.result == "failed" for each in found):
         raise typer.Exit(1)

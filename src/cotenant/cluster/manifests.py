@@ -19,10 +19,12 @@ from cotenant.cluster.programs import (
 )
 from cotenant.spec.expressions import fill, merge
 from cotenant.spec.plan import RunPlan
+from cotenant.spec.serving import version_in_tag
 from cotenant.spec.tenant_plan import Tenant, fill_words
 
-# A Deployment's pods may have neither.
-_NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds")
+# A Deployment's pods may have neither of the first two. Dynamo's find each other through the
+# Kubernetes API, with the token of a service account that its operator makes for them.
+_NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken")
 
 
 def tenant_objects(
@@ -30,7 +32,7 @@ def tenant_objects(
 ) -> list[Manifest]:
     """All that is made for a tenant, in order. The last is its pod, or what yields its pods."""
     own = metadata(plan, attempt, tenant.name, "tenant")
-    shared = [merge({"metadata": own}, each) for each in tenant.objects]
+    shared = shared_objects(plan, attempt, tenant)
     pod = tenant_pod(plan, attempt, tenant, mps)
     if not (operator := plan.engine.operator):
         return [*shared, pod]
@@ -38,8 +40,16 @@ def tenant_objects(
         "worker": _template(pod),
         "frontend": _template(frontend_pod(plan, attempt, tenant)),
         "uses_mps": tenant.checks("mps_client"),
+        "image_version": version_in_tag(pod["spec"]["containers"][0]["image"]),
+        "default_image_version": version_in_tag(plan.engine.runtime.image),
     }
     return [*shared, fill(operator.object, names, f"engine {plan.engine.name}") | {"metadata": own}]
+
+
+def shared_objects(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> list[Manifest]:
+    """Return what a device's first tenant makes for all of them, such as a claim."""
+    own = metadata(plan, attempt, tenant.name, "tenant")
+    return [merge({"metadata": own}, each) for each in tenant.objects]
 
 
 def tenant_pod(

@@ -8,13 +8,12 @@ from uuid import uuid4
 from cotenant.cluster.agent_pods import MPS_PIPE_DIR
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.gpu_pods import foreign_gpu_pods
-from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.naming import HELD_TAINT, Attempt
-from cotenant.cluster.node_facts import RESTORE_ANNOTATION
-from cotenant.cluster.placement import why_load_stays, why_no_host_pid
+from cotenant.cluster.node_facts import RESTORE_ANNOTATION, existing_node
+from cotenant.cluster.placement import why_no_host_pid
+from cotenant.cluster.platform_signs import recognise
 from cotenant.cluster.preflight import all_objects, plan_gaps, planned_switch, site_problems
 from cotenant.cluster.rbac import missing_rights
-from cotenant.cluster.trial_pods import FoundGpu, gpu_problems, trial_server, try_load_pod
 from cotenant.errors import CotenantError
 from cotenant.spec.arms import Arm
 from cotenant.spec.catalogue import Catalogue
@@ -23,9 +22,10 @@ from cotenant.spec.plan import RunPlan, plan_run
 from cotenant.spec.site import Site
 from cotenant.stack.local_doctor import Diagnosis
 from cotenant.stack.power_doctor import site_meters
+from cotenant.stack.site_trials import SiteTrials, Verdict
 
 
-class _Tried(NamedTuple):
+class _Checked(NamedTuple):
     name: str
     plan: RunPlan | None
     gaps: Sequence[str]
@@ -36,8 +36,12 @@ def diagnose_site(
     given: Mapping[str, Any],
     connect: Callable[[Site], Cluster],
     start_pods: bool,
+    tell: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Diagnosis]:
-    """For the study that `given` describes. It changes nothing but its two trial pods."""
+    """Check a site for the study that `given` describes, and `tell` which pods are started.
+
+    It changes nothing on the node. A mode is ready only if a trial tenant has shown that.
+    """
     outline = outline_study(catalogue, given)
     site = catalogue.get(Site, outline.params.site)
     cluster = connect(site)
@@ -50,30 +54,42 @@ def diagnose_site(
         yield Diagnosis("cluster", "failed", "; ".join(problems))
         return
     yield Diagnosis("cluster", "ok", f"Kubernetes {cluster.versions()['kubernetes']}, node Ready")
+    if site.device.kind == "gpu":
+        yield _platform(cluster, site)
 
-    def try_arm(arm: Arm) -> _Tried:
+    def check_arm(arm: Arm) -> _Checked:
         try:
             plan = plan_run(catalogue, arm.mode.name, outline.conf(catalogue, arm))
-            return _Tried(arm.name, plan, plan_gaps(connect(plan.site), plan))
+            return _Checked(arm.name, plan, plan_gaps(connect(plan.site), plan))
         except CotenantError as error:
-            return _Tried(arm.name, None, [str(error)])
+            return _Checked(arm.name, None, [str(error)])
 
     with ThreadPoolExecutor(4) as pool:
-        tried = list(pool.map(try_arm, outline.arms))
-    ready = {each.name: each.plan for each in tried if each.plan and not each.gaps}
-    plans = [each.plan for each in tried if each.plan]
+        checked = list(pool.map(check_arm, outline.arms))
+    plans = [each.plan for each in checked if each.plan]
+    candidates = {each.name: each.plan for each in checked if each.plan and not each.gaps}
+    verdicts = {each.name: Verdict("not ready", "; ".join(each.gaps)) for each in checked}
     yield from _neighbours(cluster, site)
-    if here := next((plan for plan in plans if plan.site.name == site.name), None):
-        yield from _own_pods(cluster, here, start_pods)
-    for name, _, gaps in tried:
-        result = "ok" if not gaps else "warning" if ready else "failed"
-        yield Diagnosis(
-            f"mode {name}", result, f"not ready: {'; '.join(gaps)}" if gaps else "ready"
-        )
+    for name, first in {plan.site.name: plan for plan in reversed(plans)}.items():
+        here = {arm: plan for arm, plan in candidates.items() if plan.site.name == name}
+        with SiteTrials.on(connect(first.site), first.site, start_pods, tell) as trials:
+            rows = [_collector(connect(first.site), first), *trials.own_pods(first, here.values())]
+            verdicts |= {arm: trials.mode(arm, plan) for arm, plan in here.items()}
+        yield from rows if name == site.name else ()
+    yield from _modes(verdicts)
     yield Diagnosis("meters", "info", site_meters(site))
-    yield from _changes(ready, connect)
+    possible = {arm: plan for arm, plan in candidates.items() if verdicts[arm].state != "not ready"}
+    yield from _changes(possible, connect)
     for image in _images(plans):
         yield Diagnosis("image", "info", image)
+
+
+def _platform(cluster: Cluster, site: Site) -> Diagnosis:
+    found = recognise(existing_node(cluster, site.node), cluster.pods_on(site.node))
+    if found.platform == "openshift" and site.platform != "openshift":
+        fix = "set `platform: openshift` in the site, so that its rights include an SCC"
+        return Diagnosis("platform", "warning", f"{found}; {fix}")
+    return Diagnosis("platform", "info", f"{found}; the site has gpu_access: {site.gpu_access}")
 
 
 def _neighbours(cluster: Cluster, site: Site) -> Iterator[Diagnosis]:
@@ -84,33 +100,23 @@ def _neighbours(cluster: Cluster, site: Site) -> Iterator[Diagnosis]:
             yield Diagnosis("in use", "ok", "no other pod uses the node's GPUs")
 
 
-def _own_pods(cluster: Cluster, plan: RunPlan, start_pods: bool) -> Iterator[Diagnosis]:
+def _collector(cluster: Cluster, plan: RunPlan) -> Diagnosis:
     if barred := why_no_host_pid(cluster, plan, Attempt(uuid4(), 1)):
-        yield Diagnosis("collector", "warning", f"device-level metrics only: {barred}")
-    else:
-        yield Diagnosis("collector", "ok", "hostPID is allowed, so use is mapped to tenants")
-    owner = NodeLease(cluster, plan.site.node, "", "").owner()
-    if owner or not start_pods:
-        why = f"{owner} is measuring on the node" if owner else "no pod was started"
-        yield Diagnosis("load", "warning", f"not tried: {why}")
-        return
-    stays = why_load_stays(cluster, plan)
-    try:
-        with trial_server(cluster, plan) as server:
-            if plan.on_gpu:
-                yield _compare_gpus(plan.site, server.gpus)
-            reached = try_load_pod(cluster, plan, not stays, server.address)
-    except CotenantError as error:
-        yield Diagnosis("load", "failed", f"a load pod cannot reach a server: {error}")
-        return
-    where = f"; it stays on the device's node, since {stays}" if stays else ""
-    yield Diagnosis("load", "ok", f"{reached} reaches port {plan.engine.port} of a server{where}")
+        return Diagnosis("collector", "warning", f"device-level metrics only: {barred}")
+    return Diagnosis("collector", "ok", "hostPID is allowed, so use is mapped to tenants")
 
 
-def _compare_gpus(site: Site, found: Sequence[FoundGpu]) -> Diagnosis:
-    if problems := gpu_problems(site, found):
-        return Diagnosis("GPUs", "failed", "; ".join(problems))
-    return Diagnosis("GPUs", "ok", f"{len(found)} x {found[0].product}, idle, as the site lists")
+def _modes(verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
+    any_may_run = any(each.state != "not ready" for each in verdicts.values())
+    results = {"not tried": "info", "not ready": "warning" if any_may_run else "failed"}
+    for name, (state, reason) in verdicts.items():
+        if state == "ready":
+            yield Diagnosis(f"mode {name}", "ok", state)
+        else:
+            yield Diagnosis(f"mode {name}", results[state], f"{state}: {reason}")
+    for name, (state, reason) in verdicts.items():
+        if state == "ready":
+            yield Diagnosis("trial", "info", f"{name}: {reason}")
 
 
 def _changes(

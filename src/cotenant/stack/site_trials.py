@@ -1,0 +1,171 @@
+"""The part of `doctor --site` that starts pods: for the GPUs, for the load, and for each mode."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from typing import Literal, NamedTuple, Self
+from uuid import UUID, uuid4
+
+from cotenant.cluster.api import Cluster
+from cotenant.cluster.engine_checks import driver_gap
+from cotenant.cluster.gpu_pods import foreign_gpu_pods
+from cotenant.cluster.lease import NodeLease
+from cotenant.cluster.manifests import named_gpus
+from cotenant.cluster.mode_trial import try_mode
+from cotenant.cluster.naming import Attempt
+from cotenant.cluster.node_facts import NodeFacts
+from cotenant.cluster.placement import why_load_stays
+from cotenant.cluster.platform_gaps import PLUGINS_WITH_BARE_UUIDS
+from cotenant.cluster.preflight import planned_switch
+from cotenant.cluster.sweep import remove_run
+from cotenant.cluster.trial_pods import (
+    TrialTimeoutError,
+    gpu_problems,
+    output_of_trial,
+    read_gpus,
+    require_gpu_by_uuid,
+    try_load_pod,
+)
+from cotenant.errors import CotenantError
+from cotenant.spec.inventory import Inventory
+from cotenant.spec.plan import RunPlan
+from cotenant.spec.site import Site
+from cotenant.stack.engine_doctor import diagnose_model_cache
+from cotenant.stack.local_doctor import Diagnosis
+
+_OWNER = "cotenant doctor"
+
+
+class Verdict(NamedTuple):
+    state: Literal["ready", "not tried", "not ready"]
+    # What the trial showed, why there was none, or what is lacking.
+    reason: str
+
+
+class SiteTrials:
+    """Starts trial pods on a site's node. Call `own_pods` first, which reads the GPUs."""
+
+    def __init__(
+        self, cluster: Cluster, site: Site, run_id: UUID, tell: Callable[[str], None]
+    ) -> None:
+        self._cluster, self._site, self._tell = cluster, site, tell
+        self._attempts = (Attempt(run_id, number) for number in count(1))
+        self._inventory: Inventory | None = None
+        # Why no pod may start, and why no tenant may.
+        self._no_pods: str | None = None
+        self._no_tenants: str | None = None
+        # Why a pod gets no GPU at all, and why it gets none by its UUID.
+        self._no_gpus: str | None = None
+        self._no_uuids: str | None = None
+
+    @classmethod
+    @contextmanager
+    def on(
+        cls, cluster: Cluster, site: Site, start_pods: bool, tell: Callable[[str], None]
+    ) -> Iterator[Self]:
+        """Hold the node's lease for the trials, so that they and a run never meet."""
+        run_id = uuid4()
+        trials = cls(cluster, site, run_id, tell)
+        lease = NodeLease(cluster, site.node, str(run_id), _OWNER)
+        trials._no_pods = (
+            _why_not_acquired(cluster, site, lease) if start_pods else "no pod was started"
+        )
+        if trials._no_pods:
+            yield trials
+            return
+        try:
+            with lease.kept():
+                yield trials
+        finally:
+            lease.release()
+
+    def own_pods(self, plan: RunPlan, candidates: Iterable[RunPlan]) -> list[Diagnosis]:
+        """Try the GPUs and the load for a plan, and the model cache for those that may run."""
+        if self._no_pods:
+            return [Diagnosis("load", "warning", f"not tried: {self._no_pods}")]
+        self._tell(f"Starting trial pods on {self._site.node}. Their images may take minutes.")
+        return [
+            *([self._gpus()] if plan.on_gpu else []),
+            self._load(plan),
+            *diagnose_model_cache(candidates, partial(output_of_trial, self._cluster)),
+        ]
+
+    def mode(self, name: str, plan: RunPlan) -> Verdict:
+        """Return the verdict on a configuration in which preflight has found nothing lacking."""
+        needs_uuids = (
+            named_gpus(plan, plan.tenants[0]) or plan.node.plugin in PLUGINS_WITH_BARE_UUIDS
+        )
+        if gap := self._no_gpus or (self._no_uuids if needs_uuids else None):
+            return Verdict("not ready", gap)
+        if gap := self._inventory and driver_gap(plan, self._inventory.driver):
+            return Verdict("not ready", gap)
+        if why := self._why_it_needs_a_change(plan) or self._no_pods or self._no_tenants:
+            return Verdict("not tried", why)
+        self._tell(f"Starting a trial tenant for {name}.")
+        try:
+            return Verdict(
+                "ready", try_mode(self._cluster, plan, next(self._attempts), self._inventory)
+            )
+        except TrialTimeoutError as error:
+            return Verdict("not tried", str(error))
+        except CotenantError as error:
+            return Verdict("not ready", str(error))
+
+    def _gpus(self) -> Diagnosis:
+        site = self._site
+        fix = (
+            f"the site has gpu_access: {site.gpu_access}; find a way that works with: "
+            f"cotenant discover {site.node}"
+        )
+        try:
+            self._inventory = inventory = read_gpus(self._cluster, site)
+        except CotenantError as error:
+            self._no_gpus = "the collector would get no GPU; see the row GPUs"
+            return Diagnosis("GPUs", "failed", f"{error}; {fix}")
+        if problems := gpu_problems(site, inventory.gpus):
+            self._no_tenants = "; ".join(problems)
+            return Diagnosis("GPUs", "failed", self._no_tenants)
+        if foreign_gpu_pods(self._cluster, site.node):
+            self._no_tenants = "other pods use the node's GPUs"
+        try:
+            require_gpu_by_uuid(self._cluster, site, inventory)
+        except CotenantError as error:
+            self._no_uuids = f"no pod gets a GPU by its UUID; {fix}"
+            return Diagnosis("GPUs", "warning", f"no pod gets a GPU by its UUID: {error}")
+        found = f"{len(inventory.gpus)} x {inventory.gpus[0].product}"
+        return Diagnosis("GPUs", "ok", f"{found}, idle, as the site lists")
+
+    def _load(self, plan: RunPlan) -> Diagnosis:
+        stays = why_load_stays(self._cluster, plan)
+        try:
+            reached = try_load_pod(self._cluster, plan, not stays)
+        except CotenantError as error:
+            return Diagnosis("load", "failed", f"a load pod cannot reach a server: {error}")
+        where = f"; it stays on the device's node, since {stays}" if stays else ""
+        port = plan.engine.port
+        return Diagnosis("load", "ok", f"{reached} reaches port {port} of a server{where}")
+
+    def _why_it_needs_a_change(self, plan: RunPlan) -> str | None:
+        if not plan.on_gpu:
+            return None
+        if changes := planned_switch(self._cluster, plan).changes:
+            settings = " and ".join(dict.fromkeys(change.setting for change in changes))
+            return f"it needs a change to the node's {settings}, which only a run makes"
+        if plan.node.dra_driver and plan.tenants[0].checks("mps_client"):
+            return "the DRA driver would change the GPU's compute mode, which only a run allows"
+        return None
+
+
+def _why_not_acquired(cluster: Cluster, site: Site, lease: NodeLease) -> str | None:
+    """Take the lease if the node is at rest. A run whose lease has lapsed may still be alive."""
+    holding = lease.holding()
+    if holding and holding.owner != _OWNER:
+        return f"{holding.owner} has the node"
+    if NodeFacts.read(cluster, site.node).saved:
+        return "a run has not yet restored the node"
+    if owner := lease.try_acquire():
+        return f"{owner} has the node"
+    if holding:
+        remove_run(cluster, holding.holder)
+    return None
