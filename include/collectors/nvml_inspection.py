@@ -3,7 +3,7 @@
 import threading
 
 import pynvml
-from nvml_library import Handle, ask, find_gpu, or_none
+from nvml_library import Handle, ask, find_gpu, or_none, read_memory
 from nvml_mig import MigInstance, card_memory, list_instances, mig_enabled
 from nvml_processes import list_processes
 from nvml_xids import XidWatch
@@ -73,7 +73,9 @@ class Inspector:
         for answer in identity.values():
             if isinstance(answer, Missing):
                 return answer
-        total_mib, used_mib, free_mib = or_none(card_memory(handle, instances)) or [None] * 3
+        _, used_mib, free_mib = or_none(card_memory(handle, instances)) or [None] * 3
+        # MIG instances need not cover the GPU, so only its own answer gives the total.
+        total_mib, _, _ = or_none(read_memory(handle)) or [None] * 3
         return identity | {
             "memory_mib": total_mib,
             "memory_used_mib": used_mib,

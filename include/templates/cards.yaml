@@ -1,6 +1,8 @@
 # What a site's `card` stands for. `products` are the names that NVML gives the card.
-# From public `nvidia-smi` listings; where they differ, the smaller memory. A run reads the real
-# figures back, and stops if they are not these.
+# No card needs an entry: `discover` reads its facts from the driver. These serve for planning
+# without a GPU, and for MIG profiles where the driver does not list them.
+# The figures are from public listings of `nvidia-smi` and of CUDA's device properties; where they
+# differ, the smaller memory. A run reads the real figures back, and stops if they are not these.
 
 a100-40gb:
   products: [NVIDIA A100-SXM4-40GB, NVIDIA A100-PCIE-40GB]
@@ -68,6 +70,20 @@ h100-pcie:
     - {name: 4g.40gb, sms: 62, memory_mib: 40448, per_gpu: 1}
     - {name: 7g.80gb, sms: 114, memory_mib: 81152, per_gpu: 1}
 
+h100-nvl:
+  products: [NVIDIA H100 NVL]
+  compute_capability: "9.0"
+  memory_mib: 95830
+  sms: 132
+  sms_per_chunk: 8
+  mig_profiles:
+    - {name: 1g.12gb, sms: 16, memory_mib: 10880, per_gpu: 7}
+    - {name: 1g.24gb, sms: 26, memory_mib: 22016, per_gpu: 4}
+    - {name: 2g.24gb, sms: 32, memory_mib: 22016, per_gpu: 3}
+    - {name: 3g.47gb, sms: 60, memory_mib: 47232, per_gpu: 2}
+    - {name: 4g.47gb, sms: 64, memory_mib: 47232, per_gpu: 1}
+    - {name: 7g.94gb, sms: 132, memory_mib: 94848, per_gpu: 1}
+
 h200:
   products: [NVIDIA H200]
   compute_capability: "9.0"
@@ -82,6 +98,22 @@ h200:
     - {name: 4g.71gb, sms: 64, memory_mib: 71168, per_gpu: 1}
     - {name: 7g.141gb, sms: 132, memory_mib: 143104, per_gpu: 1}
 
+# It has MIG, whose profiles come from the driver: their sizes differ by 7% between listings.
+b200: {products: [NVIDIA B200], compute_capability: "10.0", memory_mib: 183359, sms: 148}
+
+rtx-pro-6000:
+  products: [NVIDIA RTX PRO 6000 Blackwell Server Edition]
+  compute_capability: "12.0"
+  memory_mib: 97887
+  sms: 188
+  mig_profiles:
+    - {name: 1g.24gb, sms: 46, memory_mib: 23680, per_gpu: 4}
+    - {name: 2g.48gb, sms: 94, memory_mib: 47616, per_gpu: 2}
+    - {name: 4g.96gb, sms: 188, memory_mib: 97280, per_gpu: 1}
+
 l4: {products: [NVIDIA L4], compute_capability: "8.9", memory_mib: 23034, sms: 58}
 l40s: {products: [NVIDIA L40S], compute_capability: "8.9", memory_mib: 46068, sms: 142}
 a10: {products: [NVIDIA A10], compute_capability: "8.6", memory_mib: 23028, sms: 72}
+a10g: {products: [NVIDIA A10G], compute_capability: "8.6", memory_mib: 23028, sms: 80}
+t4: {products: [Tesla T4], compute_capability: "7.5", memory_mib: 15360, sms: 40}
+v100-16gb: {products: [Tesla V100-SXM2-16GB], compute_capability: "7.0", memory_mib: 16384, sms: 80}

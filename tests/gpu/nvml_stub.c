@@ -24,7 +24,7 @@ typedef struct { u32 pid, sm_pct; long long memory_mib; char list; } Process;
 
 typedef struct {
     char uuid[96], profile[32];
-    u32 sms, process_count;
+    u32 sms, process_count, gpu_instance;
     u64 memory_mib, used_mib;
     Process processes[MAX_ITEMS];
 } Device;
@@ -86,8 +86,8 @@ static void parse_line(const char *line) {
     Device *d = &g->devices[g->instance_count];
     if (!strncmp(line, "mig ", 4) && g->instance_count < MAX_INSTANCES) {
         d = &g->devices[++g->instance_count];
-        sscanf(line, "mig %95s %u %llu %llu %31s", d->uuid, &d->sms, &d->memory_mib, &d->used_mib,
-               d->profile);
+        sscanf(line, "mig %95s %u %u %llu %llu %31s", d->uuid, &d->gpu_instance, &d->sms,
+               &d->memory_mib, &d->used_mib, d->profile);
     } else if (!strncmp(line, "facts ", 6)) {
         sscanf(line, "facts %31s %u %u %u.%u %u %u %u %u %u", g->driver_version, &g->cuda_version,
                &g->minor_number, &g->major, &g->minor, &g->cores, &g->has_mig, &g->mig_enabled,
@@ -313,7 +313,7 @@ int nvmlDeviceGetGpuInstanceProfileInfoV(uintptr_t handle, u32 number, ProfileIn
     ENTER_CARD;
     if (number >= PROFILE_COUNT || out->version != (2 << 24 | sizeof *out)) return INVALID_ARGUMENT;
     for (const Profile *p = gpu->profiles; p < gpu->profiles + gpu->profile_count; p++) {
-        if (p->number != number || !gpu->mig_enabled) continue;
+        if (p->number != number) continue;
         *out = (ProfileInfo){out->version, number, 0, atoi(p->name), p->per_gpu, p->sms};
         out->memory_mib = p->memory_mib;
         snprintf(out->name, sizeof out->name, "MIG %s", p->name);
@@ -337,7 +337,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(uintptr_t handle, u32 position, uintptr_
 
 int nvmlDeviceGetGpuInstanceId(uintptr_t handle, u32 *out) {
     ENTER_DEVICE;
-    *out = slot;
+    *out = device->gpu_instance;
     return slot ? SUCCESS : NOT_SUPPORTED;
 }
 
@@ -354,7 +354,8 @@ static int list_processes(const Gpu *gpu, u32 slot, char list, u32 *count, Proce
             const Process *p = &gpu->devices[slot].processes[i];
             if (p->list != list || ++*count > room) continue;
             u64 memory = p->memory_mib < 0 ? NOT_AVAILABLE : p->memory_mib * MIB;
-            out[*count - 1] = (ProcessInfo){p->pid, memory, slot ? slot : ~0U, slot ? 0 : ~0U};
+            u32 instance = slot ? gpu->devices[slot].gpu_instance : ~0U;
+            out[*count - 1] = (ProcessInfo){p->pid, memory, instance, slot ? 0 : ~0U};
         }
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }

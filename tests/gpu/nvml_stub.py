@@ -1,7 +1,9 @@
 """GPUs made to order, behind a stand-in for NVML's library that the real binding loads."""
 
 import contextlib
+import math
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -34,6 +36,8 @@ class MigInstance:
     memory_mib: int
     processes: list[Process] = field(default_factory=list)
     profile: str | None = None  # By default, the GPU's profile that has these SMs and memory.
+    # Compute instances with the same id share one GPU instance and its memory.
+    gpu_instance_id: int | None = None
 
 
 @dataclass
@@ -70,8 +74,9 @@ class Gpu:
     minor: int | None = None  # By default, its index.
     display_active: bool = False
     compute_capability: str = "8.0"
-    # A card without profiles has no MIG. NVML lists them only while MIG is on.
+    # A card without profiles has no MIG.
     mig_profiles: dict = field(default_factory=lambda: hardware.MIG_PROFILES)
+    lists_profiles_with_mig_off: bool = False  # Driver 535 does not, and later ones do.
     mig_enabled: bool | None = None  # By default, whether it has instances.
     mig_pending: bool | None = None  # By default, the current mode.
 
@@ -146,9 +151,14 @@ class NvmlStub:
 
 
 def _lines(index, gpu, history):
+    ids = [each.gpu_instance_id or slot for slot, each in enumerate(gpu.mig_instances, 1)]
+    in_instances = {}
+    for number, instance in zip(ids, gpu.mig_instances, strict=True):
+        in_instances.setdefault(number, _idle_mib(gpu, instance))
+        in_instances[number] += _used_mib(instance)
     numbers = [
         gpu.memory_mib,
-        sum(_used_mib(device) for device in (gpu, *gpu.mig_instances)) + gpu.unlisted_mib,
+        _used_mib(gpu) + sum(in_instances.values()) + gpu.unlisted_mib,
         gpu.reserved_mib,
         history.energy_mj,
         history.since_ns,
@@ -169,11 +179,11 @@ def _lines(index, gpu, history):
     yield from (("fail", name, code) for name, code in gpu.failing.items())
     yield from (("xid", xid) for xid in history.raised_xids)
     yield from map(_process_line, gpu.processes)
-    for instance in gpu.mig_instances:
+    for number, instance in zip(ids, gpu.mig_instances, strict=True):
         sizes = instance.sms, round(instance.memory_mib)
         named = (name for name, each in gpu.mig_profiles.items() if each[1:] == sizes)
         profile = instance.profile or next(named, "")
-        yield "mig", instance.uuid, *sizes, _used_mib(instance), profile
+        yield "mig", instance.uuid, number, *sizes, in_instances[number], profile
         yield from map(_process_line, instance.processes)
 
 
@@ -190,13 +200,19 @@ def _fact_lines(index, gpu):
         gpu.sms * (64 if gpu.compute_capability in ("6.0", "7.0", "7.5", "8.0") else 128),
         *map(int, (bool(gpu.mig_profiles), enabled, pending, gpu.display_active)),
     )
-    seen = set()
-    for name, profile in gpu.mig_profiles.items():
+    seen, is_listing = set(), enabled or gpu.lists_profiles_with_mig_off
+    for name, profile in gpu.mig_profiles.items() if is_listing else ():
         slices = int(name.partition("g")[0])
         # nvml.h's numbers. A second profile of one slice has media engines or twice the memory.
         number = 7 if "+me" in name else 9 if slices in seen else _PROFILE_NUMBERS[slices]
         seen.add(slices)
         yield "profile", number, name, *profile
+
+
+def _idle_mib(gpu, instance):
+    """Return what an idle instance uses: 8.4 MiB a slice on an H100 or H200 under driver 590."""
+    slices = re.search(r"(\d)g\.", instance.profile or "")
+    return math.ceil(8.4 * int(slices[1])) if slices and gpu.compute_capability == "9.0" else 0
 
 
 def _process_line(process):

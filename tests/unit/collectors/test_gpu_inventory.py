@@ -150,6 +150,14 @@ def test_an_unlisted_card_in_mig_mode_gets_the_profiles_that_were_read(read):
     assert (device.sms, [each.name for each in device.mig_profiles]) == (78, ["1g.12gb", "7g.96gb"])
 
 
+def test_a_driver_that_lists_profiles_with_mig_off_needs_no_entry_for_them(read):
+    profiles = {"1g.16gb": hardware.MigProfile(2, 38, 7936)}
+    gpu = Gpu.of_card(UUID, UNLISTED_CARD, mig_profiles=profiles, lists_profiles_with_mig_off=True)
+    device = device_of(read(gpu))
+    assert device.sms == 76
+    assert [(each.name, each.per_gpu) for each in device.mig_profiles] == [("1g.16gb", 2)]
+
+
 def test_with_mig_off_only_the_same_chip_and_memory_lend_their_profiles(read):
     same = device_of(read(Gpu.of_card(UUID, UNLISTED_MIG_CARD)))
     listed = known_cards()["a100-40gb"]["mig_profiles"]
