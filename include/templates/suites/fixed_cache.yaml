@@ -23,7 +23,7 @@ executions: [graph, eager]
 arms:
   - {mode: exclusive}
   - {mode: native_pair, memory_use: 0.9}
-  - {mode: hami}
+  - {mode: hami, name: hami, core_limit: true}
   - {mode: hami, name: hami_unlimited, core_limit: false}
   - {mode: mps, limits: false, memory_use: 0.9}
 

@@ -21,6 +21,8 @@ _SILENCE_LIMIT_S = 600
 _HANDSHAKE_LIMIT_S = CALL_LIMIT_S
 # Longer than the two steps of `gpu_probe.py look`, each of which gives up after 20 s.
 _COMMAND_LIMIT_S = 60
+# A handshake swaps out its client's transport, so threads take turns.
+_ONE_HANDSHAKE = threading.Lock()
 
 
 class CommandTimeoutError(CotenantError):
@@ -114,23 +116,23 @@ class PodStreams(ApiCalls):
         The Kubernetes client takes no time limit for a handshake, so it runs in a thread that
         can be left behind. Whatever that thread opens too late is closed.
         """
-        api = self._streaming
         opened: Future[Any] = Future()
 
-        def handshake() -> None:
+        def handshake(api: Any) -> None:
             try:
                 opened.set_result(open_with(api))
             except Exception as error:  # noqa: BLE001 - The waiting thread raises it.
                 opened.set_exception(error)
 
-        thread = threading.Thread(target=handshake, daemon=True)
-        thread.start()
-        thread.join(_HANDSHAKE_LIMIT_S)
-        if opened.done():
-            return opened.result()
+        with _ONE_HANDSHAKE:
+            thread = threading.Thread(target=handshake, args=[self._streaming], daemon=True)
+            thread.start()
+            thread.join(_HANDSHAKE_LIMIT_S)
+            if opened.done():
+                return opened.result()
+            # The stalled thread still has the client's transport swapped out.
+            del self._streaming
         opened.add_done_callback(lambda late: late.exception() or late.result().close())
-        # The stalled thread still has the client's transport swapped out.
-        vars(self).pop("_streaming", None)
         raise client.ApiException(status=0, reason=f"no handshake within {_HANDSHAKE_LIMIT_S} s")
 
     @cached_property

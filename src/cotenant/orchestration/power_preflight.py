@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from cotenant.analysis.pod_output import Sample
 from cotenant.cluster.channel import Agent
+from cotenant.cluster.engine_checks import require_driver
 from cotenant.cluster.naming import COLLECTOR
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.power_pods import keeper_pod, power_collector_pod, reads_rapl
@@ -49,6 +50,8 @@ def preflight(attempt: PowerAttempt, create: Create) -> None:
     _start_collector(attempt, create)
     with pods_of(attempt).agent(COLLECTOR) as collector:
         facts = collector.call("describe")
+        if plan.serves:
+            require_driver(plan.run, facts.get("gpu_driver"))
         if plan.on_gpu:
             require_fit_gpus(plan.run, collector, partial(attempt.keep_json, "observation"))
         facts |= _find_meters(plan, collector, facts)

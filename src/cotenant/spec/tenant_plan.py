@@ -91,6 +91,8 @@ def evidence_for(mode: Mode, grant: Grant, names: Mapping[str, object]) -> list[
     promised: dict[CheckName, object]
     if mode.device_kind == "gpu":
         absences = [absent for layer, absent in _UNLESS_CLAIMED.items() if layer not in listed]
+        if "no_mps_in_nvml" in listed:
+            absences = [name for name in absences if name != "no_mps"]
         implied = [name for name in (*_EVERY_GPU_MODE, *absences) if name not in listed]
         checks = [*(Check(check=name) for name in implied), *checks]
         promised = {
