@@ -15,6 +15,7 @@ from cotenant.cluster.naming import HOSTNAME_LABEL, ROLE_LABEL, Attempt
 from cotenant.cluster.node_facts import NodeFacts, is_ready
 from cotenant.cluster.node_settings import Switch, plan_switch
 from cotenant.cluster.placement import why_load_stays, why_no_host_pid
+from cotenant.cluster.platform_gaps import platform_gaps
 from cotenant.cluster.pod_base import Manifest
 from cotenant.spec.mode_parts import CheckName, Installed
 from cotenant.spec.plan import RunPlan
@@ -63,13 +64,14 @@ def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
     runtime = plan.site.runtime_class
     if runtime and not cluster.exists(f"node.k8s.io/v1/runtimeclasses/{runtime}"):
         lacking.append(
-            f"there is no RuntimeClass {runtime}: install NVIDIA's container toolkit, or set the "
-            "site's `runtime_class`"
+            f"there is no RuntimeClass {runtime}: find the site's `runtime_class` and `gpu_access` "
+            f"with: cotenant discover {plan.site.node}"
         )
     # Without the stack itself, the later findings would only be its effects.
     return lacking or [
         *planned_switch(cluster, plan).gaps,
         *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
+        *platform_gaps(cluster, plan),
         *_missing_claims(cluster, plan),
         *_untolerated(cluster, plan.site),
         *_refusals(cluster, plan),

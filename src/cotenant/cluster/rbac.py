@@ -45,6 +45,12 @@ def rights_for(site: Site) -> list[Right]:
         Right(None, "", "nodes", ("get", "list")),
         Right(None, "", "namespaces", ("get",), (own, LEASE_NAMESPACE)),
     ]
+    if site.platform == "openshift":
+        # No other default SCC admits hostPID together with SYS_ADMIN.
+        scc = "security.openshift.io", "securitycontextconstraints"
+        common.append(Right(own, *scc, ("use",), ("privileged",)))
+    if site.gpu_access == "dra":
+        common.append(Right(own, "resource.k8s.io", "resourceclaimtemplates", ("list",)))
     change_node = Right(None, "", "nodes", ("patch",), (site.node,))
     if site.device.kind == "cpu":
         return [*common, change_node] if site.power.may_lock_clocks else common
