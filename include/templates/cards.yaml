@@ -117,3 +117,8 @@ a10: {products: [NVIDIA A10], compute_capability: "8.6", memory_mib: 23028, sms:
 a10g: {products: [NVIDIA A10G], compute_capability: "8.6", memory_mib: 23028, sms: 80}
 t4: {products: [Tesla T4], compute_capability: "7.5", memory_mib: 15360, sms: 40}
 v100-16gb: {products: [Tesla V100-SXM2-16GB], compute_capability: "7.0", memory_mib: 16384, sms: 80}
+v100-32gb:
+  products: [Tesla V100-SXM2-32GB, Tesla V100-PCIE-32GB]
+  compute_capability: "7.0"
+  memory_mib: 32768
+  sms: 80

@@ -1,11 +1,18 @@
 """Where a run's own pods go, and what the cluster lets them do."""
 
-from cotenant.cluster.agent_pods import collector_pod, load_needs_host_paths
+from uuid import uuid4
+
+import msgspec
+
+from cotenant.cluster.agent_pods import collector_pod, load_needs_host_paths, load_pod
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.model_access import tokenizer_volumes
-from cotenant.cluster.naming import Attempt
+from cotenant.cluster.naming import NODE_LABEL, Attempt
 from cotenant.cluster.node_facts import is_ready
 from cotenant.cluster.pod_base import Manifest
+from cotenant.errors import InputError
+from cotenant.planning.snapshot.objects import PodSpec
+from cotenant.planning.snapshot.quantities import Amounts, QuantityError, amounts, pod_requests
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.site import Site
 from cotenant.spec.templates import Volume
@@ -29,9 +36,33 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
     # A selector is the user's word that the files are on those nodes too.
     if on_this_node and not site.load_node_selector:
         return "it needs files that only this node is known to have"
-    if not any(_takes_load(node, site) for node in cluster.nodes()):
+    others = [node for node in cluster.nodes() if _takes_load(node, site)]
+    if not others:
         return "no other node can take it"
+    pod = load_pod(plan, Attempt(uuid4(), 1), elsewhere=True)
+    try:
+        needed = _requests(pod)
+    except QuantityError as error:
+        raise InputError(f"the site's resources.load: {error}") from None
+    if not any(needed <= _room(cluster, node, site) for node in others):
+        requests = pod["spec"]["containers"][0]["resources"]["requests"]
+        listed = ", ".join(f"{name}: {amount}" for name, amount in requests.items())
+        return f"no other node has room for it ({listed})"
     return None
+
+
+def _requests(pod: Manifest) -> Amounts:
+    return pod_requests(msgspec.convert(pod["spec"], PodSpec))
+
+
+def _room(cluster: Cluster, node: Manifest, site: Site) -> Amounts:
+    """Return what the node's pods leave of it. This site's own are left out, for a retry's sake."""
+    room = amounts(node["status"].get("allocatable", {}))
+    for pod in cluster.pods_on(node["metadata"]["name"]):
+        is_own = pod["metadata"].get("labels", {}).get(NODE_LABEL) == site.node
+        if not is_own and pod["status"].get("phase") not in ("Succeeded", "Failed"):
+            room -= _requests(pod)
+    return room
 
 
 def _reaches_other_nodes(cluster: Cluster, site: Site, volume: Volume) -> bool:
@@ -40,12 +71,13 @@ def _reaches_other_nodes(cluster: Cluster, site: Site, volume: Volume) -> bool:
 
 
 def _takes_load(node: Manifest, site: Site) -> bool:
-    spec = node.get("spec", {})
+    spec, labels = node.get("spec", {}), node["metadata"].get("labels", {})
     barring = [taint for taint in spec.get("taints", []) if taint["effect"] != "PreferNoSchedule"]
     return (
         node["metadata"]["name"] != site.node
         and is_ready(node)
         and not spec.get("unschedulable")
-        and site.load_node_selector.items() <= node["metadata"].get("labels", {}).items()
+        and labels.get("kubernetes.io/os") != "windows"
+        and site.load_node_selector.items() <= labels.items()
         and all(any(each.tolerates(taint) for each in site.tolerations) for taint in barring)
     )
