@@ -39,6 +39,15 @@ class Cuda:
         self.call("cuDeviceGetUuid", octets, self._device)
         return f"GPU-{uuid.UUID(bytes=octets.raw)}"
 
+    def mig_uuid(self) -> str | None:
+        """Return the UUID of its MIG instance, or None on a whole GPU."""
+        if not hasattr(self._library, "cuDeviceGetUuid_v2"):  # Before CUDA 11.4.
+            return None
+        octets = ctypes.create_string_buffer(16)
+        self.call("cuDeviceGetUuid_v2", octets, self._device)
+        own = uuid.UUID(bytes=octets.raw)
+        return None if f"GPU-{own}" == self.physical_uuid() else f"MIG-{own}"
+
     def total_mib(self) -> int:
         total = ctypes.c_size_t()
         self.call("cuDeviceTotalMem_v2", ctypes.byref(total), self._device)

@@ -3,7 +3,9 @@
     gpu_probe.py start REPORT_FILE TRY_MIB -- ENGINE...   tests the memory cap, then runs the engine
     gpu_probe.py look REPORT_FILE                         reports, beside the running engine
 
-Only `start` creates a context. Beside the engine, one would take from the engine's share.
+Only `start` creates a context. Beside the engine, one would take from the engine's share. HAMi's
+library creates one inside cuInit, so under it `look` leaves CUDA alone and repeats what `start`
+saw of the device in the same container.
 """
 
 import hashlib
@@ -55,11 +57,13 @@ def start(report_file: Path, try_mib: int, engine: list[str]) -> NoReturn:
 def look(report_file: Path, proc: Path = Path("/proc")) -> Facts:
     processes = _container_processes(proc)
     hami = next((process["hami"] for process in processes or [] if process["hami"]), None)
+    report = _start_report(report_file)
+    at_start = report.pop("device", None) if isinstance(report, dict) else None
     return {
         "nvidia_smi": _listed_gpus(),
-        **dict.fromkeys(["devices", "uuid", "total_mib", "sms", "mps", "error"]),
-        **_in_child(_describe_device, _LOOK_LIMIT_S),
-        "start": _start_report(report_file),
+        **dict.fromkeys(["devices", "uuid", "mig_uuid", "total_mib", "sms", "mps", "error"]),
+        **(at_start if hami and at_start else _in_child(_describe_device, _LOOK_LIMIT_S)),
+        "start": report,
         "processes": processes,
         "hami_sha256": _sha256(Path(hami)) if hami else None,
         "env": {
@@ -78,6 +82,7 @@ def _try_allocating(try_mib: int) -> Iterator[Facts]:
             has_context = True
             free_mib, total_mib = cuda.free_and_total_mib()
             yield {"free_mib": free_mib, "total_mib": total_mib}
+            yield {"device": dict(item for facts in _device_facts(cuda) for item in facts.items())}
             yield from _fill_and_free(cuda, try_mib)
     except (CudaError, OSError) as error:
         if has_context:
@@ -104,9 +109,13 @@ def _fill_and_free(cuda: Cuda, try_mib: int) -> Iterator[Facts]:
 
 
 def _describe_device() -> Iterator[Facts]:
-    cuda = Cuda()
+    yield from _device_facts(Cuda())
+
+
+def _device_facts(cuda: Cuda) -> Iterator[Facts]:
     yield {"devices": cuda.device_count()}
     yield {"uuid": cuda.physical_uuid()}
+    yield {"mig_uuid": cuda.mig_uuid()}
     yield {"total_mib": cuda.total_mib()}
     yield {"sms": cuda.sm_count()}
     yield {"mps": cuda.uses_mps()}

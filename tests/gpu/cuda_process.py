@@ -1,10 +1,13 @@
 """What CUDA shows to one process, and the memory that it holds."""
 
 import itertools
+import time
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 from tests.gpu import hardware
+from tests.gpu.hami_limiter import CoreLimiter
 from tests.gpu.hardware import (
     CONTEXT_MIB,
     MpsLimits,
@@ -16,6 +19,7 @@ from tests.gpu.kernels import KernelQueue
 
 _MIB = 2**20
 _CONTEXT = "context"
+_LOOK_EVERY_S = 0.25
 _ENGINE_SHARE = 0.8
 _UNSIZED_ENGINE_MIB = 4096
 
@@ -33,6 +37,7 @@ class CudaProcess(KernelQueue):
         self.devices = ()
         self.mps = self.mps_namespace = None
         self.is_engine = False
+        self._limiter, self._looked_at, self._cpu_ticks = None, None, 0
         self._held_mib = {}
         self._addresses = itertools.count(2**40, 2**32)
 
@@ -62,6 +67,30 @@ class CudaProcess(KernelQueue):
         partition_sms = min(self.mps.partition_sms, self._driver.card.sms)
         return replace(self.mps, partition_sms=partition_sms).sms
 
+    def limited_use_pct(self):
+        """Return the engine's SM use under HAMi's limiter. It wants the GPU while it serves."""
+        now = time.monotonic()
+        if self._limiter is None:
+            self._limiter = CoreLimiter(self.grant.core_limit_pct, self._driver.card.sms)
+            self._looked_at = now
+        if now - self._looked_at >= _LOOK_EVERY_S:
+            demand_pct = self._driver.engine_demand_pct if self._is_serving() else 0
+            uses_graphs = "GGML_CUDA_DISABLE_GRAPHS" not in self.caller.env
+            self._limiter.advance(now - self._looked_at, demand_pct, uses_graphs)
+            self._looked_at = now
+        return self._limiter.use_pct
+
+    def _is_serving(self):
+        """Return whether the real server, which computes on the CPU, worked since the last look."""
+        try:
+            fields = (
+                Path(f"/proc/{self.caller.pids[0]}/stat").read_text().rpartition(")")[2].split()
+            )
+        except OSError:
+            return False
+        before, self._cpu_ticks = self._cpu_ticks, int(fields[11]) + int(fields[12])
+        return self._cpu_ticks > before or fields[0] == "R"
+
     def cu_wants_hami(self, _):
         return (self.grant.hami,)
 
@@ -72,6 +101,8 @@ class CudaProcess(KernelQueue):
         if self._driver.mig_profile and not self.grant.mig_profile:
             raise RefusedError("The GPUs are in MIG mode, and the container has no instance")
         self._join_mps(devices)
+        # HAMi's library finds its PID on the host by creating a context for a moment.
+        self._driver.contexts_created += self.grant.hami
         self.devices = devices
 
     def cu_device(self, ordinal):

@@ -35,6 +35,8 @@ class Driver:
         self.faults = set()
         self.power_follows_load = False
         self.engine_mib = self.mig_profile = None
+        # How much of the time a serving engine keeps a GPU busy, if nothing holds it back.
+        self.engine_demand_pct = 95
         self.processes = []
         self.contexts_created = 0
         self.xids = {uuid: [] for uuid in self.uuids}

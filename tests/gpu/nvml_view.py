@@ -1,4 +1,4 @@
-"""The driver's state, as NVML would report it. An engine is always busy."""
+"""The driver's state, as NVML would report it. Only an engine under a core limit ever idles."""
 
 from tests.gpu import hardware
 from tests.gpu.nvml_stub import Gpu, MigInstance, Process
@@ -71,8 +71,10 @@ def _sm_use_pct(process, engines, driver):
     limit_pct = 100 * process.mps_sms / driver.card.sms if process.mps else 100
     # By default, HAMi throttles a tenant only while another competes with it.
     policy = process.caller.env.get("GPU_CORE_UTILIZATION_POLICY", "default").lower()
-    if policy == "force" or (policy == "default" and engines > 1):
-        limit_pct = process.grant.core_limit_pct or limit_pct
-    if limit_pct < 100 and "core_limit_not_enforced" in driver.faults:
+    is_switched_on = policy == "force" or (policy == "default" and engines > 1)
+    has_core_limit = is_switched_on and 0 < process.grant.core_limit_pct < 100
+    if (has_core_limit or limit_pct < 100) and "core_limit_not_enforced" in driver.faults:
         return _BUSY_PCT
+    if has_core_limit:
+        return process.limited_use_pct()
     return int(min(_LIMIT_REACHED * limit_pct, _BUSY_PCT / engines))

@@ -74,7 +74,6 @@ def test_a_cap_that_is_only_advertised_stops_the_run_and_new_pods_wait_meanwhile
         ("volcano", "no_hami_library", "hami_library violated"),
         ("native_pair", "foreign_process", "in use by stray-trainer"),
         ("mig", "foreign_process", "2048 MiB of GPU-"),
-        ("hami", "core_limit_not_enforced", "alone, observed not enforced"),
         ("mig", "mig_stuck", "mig.config.state is pending"),
     ],
 )
@@ -84,5 +83,23 @@ def test_a_mode_that_is_not_in_force_gets_no_load(stack, mode, fault, cause):
     if fault == "mig_stuck":
         run.await_task("prepare_node", "failed")
         stack.gpu.faults = set()
+    assert cause in failure_of(run)
+    assert run.tasks()["load"] == "upstream_failed"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("execution", "demand_pct", "cause"),
+    [
+        ("graph", 95, "not enforced: 95%; HAMi lets CUDA graphs past its limiter"),
+        ("eager", 40, "does not show that it wanted more than its limit"),
+    ],
+)
+def test_a_core_limit_that_is_not_shown_to_hold_gets_no_load(
+    stack, monkeypatch, execution, demand_pct, cause
+):
+    monkeypatch.setattr(stack.gpu.driver, "engine_demand_pct", demand_pct)
+    conf = TINY | {"core_limit": True, "execution": execution, "tenants": 1, "share": 0.5}
+    run = stack.trigger("bench_hami", **conf)
     assert cause in failure_of(run)
     assert run.tasks()["load"] == "upstream_failed"

@@ -89,7 +89,9 @@ def test_samples_are_matched_to_a_window_across_the_offset_between_two_clocks(en
     [point] = of("points", attempt)
     assert (point["power_mean_w"], point["throttled_pct"]) == (300, 100)
     assert {row["sm_utilization_pct"] for row in of("tenant_points", attempt)} == {40, None}
-    assert attempt.store.telemetry.sm_use_pct() == {"tenant-1": [40]}
+    assert attempt.store.telemetry.sm_use() == {
+        "tenant-1": [[(second, 40) for second in range(11)]]
+    }
 
 
 def test_a_missing_reading_keeps_its_row_and_stays_out_of_averages(engine, rows, of):

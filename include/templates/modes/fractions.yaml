@@ -1,4 +1,4 @@
-description: KAI Scheduler with GPU Fractioning, which caps memory and runs tenants under MPS.
+description: KAI Scheduler with GPU Fractioning, which caps memory and can run tenants under MPS.
 device_kind: gpu
 compute_share: bookkeeping
 memory_share: ceiling
@@ -11,6 +11,7 @@ options:
   caps_sms:
     description: The cluster has NVIDIA's forks, which also cap SMs. The release does not.
     default: false
+    caps_compute: true
 
 stack:
   kai_queue: default-queue
@@ -60,5 +61,6 @@ container:
     - {name: USER, value: tenant}
 
 evidence:
-  # Under time-slicing too, with a server that is not shared.
-  - check: mps_client
+  - {check: mps_client, when: "{{ options.compute_mode == 'sm-sharing' }}"}
+  # Under time-slicing, MPS only accounts for memory, and each tenant has an ordinary context.
+  - {check: no_mps_in_nvml, when: "{{ options.compute_mode == 'time-slicing' }}"}

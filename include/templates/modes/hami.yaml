@@ -1,12 +1,15 @@
-description: HAMi's library caps each tenant's memory and, unless told not to, its kernel time.
+description: HAMi's library caps each tenant's memory and, with core_limit, its kernel time.
 device_kind: gpu
-compute_share: ceiling
+compute_share: bookkeeping
 memory_share: ceiling
 
 options:
   core_limit:
-    description: Limit each tenant's kernel time to its share.
-    default: true
+    description: >-
+      Limit each tenant's kernel time to its share. HAMi's library lets CUDA graphs past that limit,
+      so it needs eager execution.
+    default: false
+    caps_compute: true
 
 stack:
   hami_webhook: hami-webhook

@@ -8,12 +8,16 @@ from cotenant.analysis.evidence import CHECKS, Finding, Outcome, verdict_of
 from cotenant.analysis.gpu_limits import TOTAL_TOLERANCE, Judged, compute_cap, memory_cap
 from cotenant.analysis.gpu_scene import GpuScene, TenantView
 from cotenant.analysis.gpu_state import IDLE_MARK, Inspection
+from cotenant.spec.mig_instances import needs_instance
 from cotenant.spec.mode_parts import CheckName
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.tenant_plan import Tenant
 
-# Less than any CUDA context, and more than MIG instances or an MPS server take.
+# Less than a CUDA context on a whole GPU, and more than an MPS server takes.
 IDLE_MIB = 256
+# Idle instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
+# test there, and a MIG run always has it.
+MIG_IDLE_MIB = 512
 # MPS rounds a percentage to pairs of SMs, in a way that may differ between cards.
 _SM_TOLERANCE = 2
 
@@ -29,7 +33,8 @@ def judge_gpus(scene: GpuScene) -> list[Finding]:
                 )
             elif judged := GPU_CHECKS[check](view):
                 mark = {"idle_at_start": IDLE_MARK, "memory_cap": name}.get(check)
-                findings.append(Finding(name, check, Outcome(*judged, view.raw(mark))))
+                raw = view.raw(mark, with_sm_use=check == "compute_cap")
+                findings.append(Finding(name, check, Outcome(*judged, raw)))
     return findings
 
 
@@ -47,9 +52,14 @@ def inventory_problems(plan: RunPlan, inspection: Inspection) -> list[str]:
             problems.append(f"{device.name} has {gpu.memory_mib:.0f} MiB, not {device.memory_mib}")
         elif gpu.foreign:
             problems.append(f"{device.name} is in use by {', '.join(map(str, gpu.foreign))}")
-        elif (gpu.memory_used_mib or 0) > IDLE_MIB:
+        elif (gpu.memory_used_mib or 0) > idle_limit_mib(bool(gpu.mig_instances)):
             problems.append(f"{gpu.memory_used_mib:.0f} MiB of {device.name} are in use")
     return problems
+
+
+def idle_limit_mib(has_mig_instances: bool) -> int:
+    """Return the most memory that may be in use on a GPU that counts as idle."""
+    return MIG_IDLE_MIB if has_mig_instances else IDLE_MIB
 
 
 def _is_about(found_mib: float, wanted_mib: float) -> bool:
@@ -62,10 +72,12 @@ def _unreadable(expected: str, view: TenantView) -> Judged:
 
 
 def _idle_at_start(view: TenantView) -> Judged:
-    expected, gpu = f"at most {IDLE_MIB} MiB in use before the first tenant", view.gpu_at(IDLE_MARK)
+    gpu = view.gpu_at(IDLE_MARK)
+    limit_mib = idle_limit_mib(bool(gpu and gpu.mig_instances))
+    expected = f"at most {limit_mib} MiB in use before the first tenant"
     if gpu is None or gpu.memory_used_mib is None:
         return _unreadable(expected, view)
-    return verdict_of(gpu.memory_used_mib <= IDLE_MIB), expected, f"{gpu.memory_used_mib:.0f} MiB"
+    return verdict_of(gpu.memory_used_mib <= limit_mib), expected, f"{gpu.memory_used_mib:.0f} MiB"
 
 
 def _no_foreign_process(view: TenantView) -> Judged | None:
@@ -93,6 +105,9 @@ def _same_gpu(view: TenantView) -> Judged:
     ]
     if stray:
         return "violated", expected, f"it sees {view.uuid}, but runs on {', '.join(stray)}"
+    # An engine whose CUDA failed to start may serve from the CPU, and still see the GPU.
+    if view.gpu and view.gpu.processes is not None and not view.processes:
+        return "inconclusive", expected, f"it sees {view.uuid}, but NVML shows no process of it"
 
     def role(each: Tenant) -> tuple[object, ...]:
         loads = [plan.concurrency_of(each, level) for level in plan.levels]
@@ -107,7 +122,10 @@ def _same_gpu(view: TenantView) -> Judged:
     observed = f"{', '.join(each.name for each in together)} on {view.uuid}"
     if not as_planned and not all(each.inside.gpu_uuids for each in view.others):
         return "inconclusive", expected, observed
-    if not as_planned and not pin:
+    if not as_planned and plan.node.mig_profiles:
+        if not needs_instance(tenant):
+            observed += "; the device plugin cannot pack MIG instances, so use attach=uuid"
+    elif not as_planned and not pin:
         observed += "; this mode cannot name a GPU, so its stack must be set to pack"
     return verdict_of(as_planned and pin in (None, view.uuid)), expected, observed
 
@@ -162,6 +180,19 @@ def _no_mps(view: TenantView) -> Judged:
     return "holds", expected, expected
 
 
+def _no_mps_in_nvml(view: TenantView) -> Judged:
+    """Judge by NVML's list alone, for a stack that uses MPS only to account for memory.
+
+    What CUDA's own MPS attribute says in such a container is not known.
+    """
+    expected = "none of its GPU processes among NVML's MPS clients"
+    if not view.processes:
+        return "inconclusive", expected, "NVML shows no process of it"
+    if clients := [each for each in view.processes if each.mps]:
+        return "violated", expected, f"NVML lists {', '.join(map(str, clients))} as MPS clients"
+    return "holds", expected, expected
+
+
 def _own_partition(view: TenantView) -> Judged:
     def partition_of(each: TenantView) -> str | None:
         return each.inside.env.get("CUDA_MPS_SM_PARTITION")
@@ -207,6 +238,7 @@ GPU_CHECKS: dict[CheckName, Callable[[TenantView], Judged | None]] = {
     "no_hami_library": lambda view: _hami_library(view, wanted=False),
     "mps_client": _mps_client,
     "no_mps": _no_mps,
+    "no_mps_in_nvml": _no_mps_in_nvml,
     "own_partition": _own_partition,
     "mig_instance": _mig_instance,
 }

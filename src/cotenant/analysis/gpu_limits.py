@@ -1,16 +1,25 @@
 """Whether a GPU tenant's limits are enforced. What a stack advertises proves nothing."""
 
+from heapq import nlargest
+from statistics import fmean
+
 from cotenant.analysis.evidence import Verdict
-from cotenant.analysis.gpu_scene import TenantView
+from cotenant.analysis.gpu_scene import SmUse, TenantView
 from cotenant.spec.tenants import PROBE_STEP_MIB
 
 # CUDA shows less than the card has, and some stacks take their shares of what is left.
 TOTAL_TOLERANCE = 0.05
 # The most that the probe's own CUDA context is taken to need.
-_CONTEXT_MIB = 768
+CONTEXT_MIB = 768
 # HAMi's limiter works in bursts, and overshoots.
 _SM_USE_TOLERANCE_PCT = 15
-_IDLE_SM_USE_PCT = 1
+IDLE_SM_USE_PCT = 1
+# An idle tenant's bucket is full, and HAMi delays nothing until the load has emptied it.
+_SETTLING_S = 10
+# Readings come once a second, and a burst with its pause can take several seconds.
+_FEWEST_READINGS = 18
+# At first and in each burst the tenant runs freely, so its highest readings show its demand.
+_DEMAND_READINGS = 3
 
 # With what was expected, and what was observed.
 Judged = tuple[Verdict, str, str]
@@ -43,7 +52,7 @@ def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: s
     cap_mib = grant.memory_limit_mib
     free_mib = gpu.memory_free_mib if gpu else None
     had_room = grant.memory_limit_covers == "instance" or (
-        free_mib is not None and free_mib > allocated_mib + PROBE_STEP_MIB + _CONTEXT_MIB
+        free_mib is not None and free_mib > allocated_mib + PROBE_STEP_MIB + CONTEXT_MIB
     )
     if not had_room and free_mib is None:
         return "inconclusive", expected, f"refused after {got}, with the GPU's free memory unknown"
@@ -53,7 +62,7 @@ def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: s
         return "holds", expected, f"no memory limit: refused after {got}, once the GPU was full"
     if not had_room:
         return "inconclusive", expected, f"the GPU was full after {got}; lower memory_use"
-    if allocated_mib < (1 - TOTAL_TOLERANCE) * cap_mib - PROBE_STEP_MIB - _CONTEXT_MIB:
+    if allocated_mib < (1 - TOTAL_TOLERANCE) * cap_mib - PROBE_STEP_MIB - CONTEXT_MIB:
         return "violated", expected, f"a lower cap: refused after {got}"
     return _held_within(view, cap_mib, expected, got)
 
@@ -65,23 +74,50 @@ def _held_within(view: TenantView, cap_mib: int, expected: str, got: str) -> Jud
     sizes = [each.memory_mib for each in view.processes if each.memory_mib is not None]
     if sizes:
         observed += f"; its {len(sizes)} GPU process(es) hold {sum(sizes):.0f} MiB in all"
-    if sum(sizes) > cap_mib + _CONTEXT_MIB:
+    if sum(sizes) > cap_mib + CONTEXT_MIB:
         return "violated", expected, f"not enforced on the server: {observed}"
     return "holds", expected, observed
 
 
 def compute_cap(view: TenantView) -> Judged | None:
-    """By the busiest stretch of serving: a probe that waits for each kernel is never held."""
-    if view.scene.sm_use_pct is None:
+    """Judge HAMi's core limit by the later part of the tenant's busiest stretch of load.
+
+    Loaded alone, the tenant must also show that it wanted more, or it would pass with no limiter.
+    Under the real load it need only stay within the limit, in the windows that are long enough.
+    """
+    if view.scene.sm_use is None:
         return None
     limit_pct = view.tenant.grant.compute_limit_pct or 100
-    when = "when loaded alone" if view.scene.loaded_alone else "under the load"
+    # A high limit gets less tolerance, so that a GPU that is always busy still exceeds it.
+    tolerance_pct = min(_SM_USE_TOLERANCE_PCT, (100 - limit_pct) / 2)
+    is_alone = view.scene.loaded_alone
+    when = "when loaded alone" if is_alone else "under the load"
     expected = f"at most {limit_pct}% of the time {when}"
-    used_pct = max(view.scene.sm_use_pct.get(view.tenant.name, []), default=None)
-    if used_pct is None:
+    if not view.sm_use:
         return "inconclusive", expected, "NVML gave no use for its processes"
-    if used_pct < _IDLE_SM_USE_PCT:
+    means_pct = [pct for pct in map(_settled_mean_pct, view.sm_use) if pct is not None]
+    if not means_pct:
+        return ("inconclusive", expected, "NVML gave too few readings") if is_alone else None
+    used_pct = max(means_pct)
+    if used_pct < IDLE_SM_USE_PCT:
         return "inconclusive", expected, "it left the GPU idle"
-    if used_pct > limit_pct + _SM_USE_TOLERANCE_PCT:
-        return "violated", expected, f"not enforced: {used_pct:.0f}%"
-    return "holds", expected, f"{used_pct:.0f}%"
+    if used_pct > limit_pct + tolerance_pct:
+        observed = f"not enforced: {used_pct:.0f}%"
+        if view.scene.plan.params.execution == "graph":
+            observed += "; HAMi lets CUDA graphs past its limiter, so try execution=eager"
+        return "violated", expected, observed
+    if not is_alone:
+        return "holds", expected, f"{used_pct:.0f}%"
+    readings_pct = [reading.pct for stretch in view.sm_use for reading in stretch]
+    demand_pct = fmean(nlargest(_DEMAND_READINGS, readings_pct))
+    observed = f"{used_pct:.0f}%, with peaks of {demand_pct:.0f}%"
+    if demand_pct <= max(limit_pct, used_pct) + tolerance_pct:
+        observed += ", which does not show that it wanted more than its limit"
+        return "inconclusive", expected, observed
+    return "holds", expected, observed
+
+
+def _settled_mean_pct(stretch: SmUse) -> float | None:
+    """Return the mean once the limiter has had time to act, or None if too little is left."""
+    later_pct = [reading.pct for reading in stretch if reading.at_s >= _SETTLING_S]
+    return fmean(later_pct) if len(later_pct) >= _FEWEST_READINGS else None

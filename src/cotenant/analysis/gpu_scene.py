@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -23,6 +23,16 @@ from cotenant.spec.plan import RunPlan
 from cotenant.spec.tenant_plan import Tenant
 
 
+class SmReading(NamedTuple):
+    # Since the stretch of load began.
+    at_s: float
+    pct: float
+
+
+# One tenant's readings during one stretch of load, in order.
+SmUse = list[SmReading]
+
+
 @dataclass(frozen=True)
 class GpuScene:
     plan: RunPlan
@@ -30,8 +40,8 @@ class GpuScene:
     # The answers of the collector and of the run's own MPS daemon, as they came.
     inspection: Mapping[str, Any]
     mps_answer: Mapping[str, Any] | None = None
-    # Each tenant's mean SM use in each stretch of load, alone or with all the others.
-    sm_use_pct: Mapping[str, list[float]] | None = None
+    # Each tenant's SM use in each stretch of load, alone or with all the others.
+    sm_use: Mapping[str, list[SmUse]] | None = None
     loaded_alone: bool = False
 
     @cached_property
@@ -87,7 +97,11 @@ class TenantView:
         inspection = self.scene.outside.marks.get(mark)
         return inspection.gpu(self.uuid) if inspection else None
 
-    def raw(self, mark: str | None = None) -> str:
+    @property
+    def sm_use(self) -> list[SmUse]:
+        return (self.scene.sm_use or {}).get(self.tenant.name, [])
+
+    def raw(self, mark: str | None = None, with_sm_use: bool = False) -> str:
         """All that a verdict on this tenant can rest on."""
         inspection = self.scene.inspection
         parts = {
@@ -95,5 +109,6 @@ class TenantView:
             "outside": inspection["now"],
             f"outside at {mark}": inspection["marks"].get(mark),
             "mps": self.scene.mps_answer,
+            "sm use": self.sm_use if with_sm_use else None,
         }
         return json.dumps({name: part for name, part in parts.items() if part is not None})

@@ -11,6 +11,8 @@ from cotenant.errors import CotenantError
 _PROBE_PREFIX = "cotenant-probe "
 # It is the GPU's process on behalf of its clients. The kernel keeps 15 characters of a name.
 _MPS_SERVER = "nvidia-cuda-mps"
+_GPU_LINE = re.compile(r"^GPU \d+: .*\(UUID: (GPU-[\w-]+)\)", re.M)
+_INSTANCE_LINE = re.compile(r"^\s+MIG (\S+)\s.*\(UUID: (MIG-[\w/-]+)\)", re.M)
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Mib = Annotated[float, msgspec.Meta(ge=0, le=2**30)]
 
@@ -37,6 +39,8 @@ class Inside(msgspec.Struct):
     nvidia_smi: str | None = None
     devices: _Count | None = None
     uuid: str | None = None
+    # Under MIG, that of the instance that CUDA gives it.
+    mig_uuid: str | None = None
     total_mib: _Mib | None = None
     sms: _Count | None = None
     mps: bool | None = None
@@ -49,15 +53,31 @@ class Inside(msgspec.Struct):
     @property
     def gpu_uuids(self) -> list[str]:
         """The physical GPUs that its engine can reach."""
-        listed = re.findall(r"^GPU \d+: .*\(UUID: (GPU-[\w-]+)\)", self.nvidia_smi or "", re.M)
+        listed = _GPU_LINE.findall(self.nvidia_smi or "")
         if len(listed) != 1 and self.devices == 1 and self.uuid:
-            return [self.uuid]
+            parents = [gpu for gpu, _, uuid in self._listed_instances if uuid == self.mig_uuid]
+            return parents or [self.uuid]
         return listed
 
     @property
     def mig_instances(self) -> list[tuple[str, str]]:
-        """Each as its profile and its UUID."""
-        return re.findall(r"^\s+MIG (\S+)\s.*\(UUID: (MIG-[\w/-]+)\)", self.nvidia_smi or "", re.M)
+        """The instances that its engine can reach, each as its profile and its UUID.
+
+        A container that has every GPU lists every instance, and CUDA_VISIBLE_DEVICES picks one.
+        """
+        listed = [(profile, uuid) for _, profile, uuid in self._listed_instances]
+        own = [each for each in listed if each[1] == self.mig_uuid]
+        return own if own and self.devices == 1 else listed
+
+    @property
+    def _listed_instances(self) -> list[tuple[str, str, str]]:
+        """Each instance in `nvidia-smi -L`, as its GPU's UUID, its profile and its own UUID."""
+        parts = _GPU_LINE.split(self.nvidia_smi or "")
+        return [
+            (gpu, profile, uuid)
+            for gpu, lines in zip(parts[1::2], parts[2::2], strict=True)
+            for profile, uuid in _INSTANCE_LINE.findall(lines)
+        ]
 
 
 class GpuProcess(msgspec.Struct):
@@ -77,6 +97,8 @@ class GpuProcess(msgspec.Struct):
 
 class MigInstance(msgspec.Struct):
     uuid: str
+    sms: int | None = None
+    memory_mib: float | None = None
 
 
 class Gpu(msgspec.Struct):

@@ -16,15 +16,17 @@ _AGENT = "fault_agent.py"
 _HOG_THREADS_PER_CORE = 2
 
 
-def offender_pod(plan: RunPlan, attempt: Attempt, fault: Fault, mps: Manifest | None) -> Manifest:
+def offender_pod(
+    plan: RunPlan, attempt: Attempt, tenant: Tenant, fault: Fault, mps: Manifest | None
+) -> Manifest:
     settings = {"role": "offender", "fault": fault}
     if plan.on_gpu:
-        return _in_place_of(plan, attempt, plan.offender, settings, mps)
+        return _in_place_of(plan, attempt, tenant, settings, mps)
     cap_mib = plan.offender_cap_mib
     threads = _HOG_THREADS_PER_CORE * len(plan.site.device.cores)
     own = {**settings, "cap_mib": cap_mib, "hog_threads": threads}
     capped = {"resources": {kind: {"memory": f"{cap_mib}Mi"} for kind in ("requests", "limits")}}
-    return with_container(_in_place_of(plan, attempt, plan.offender, own, mps), capped)
+    return with_container(_in_place_of(plan, attempt, tenant, own, mps), capped)
 
 
 def loop_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None) -> Manifest:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cotenant.analysis.evidence import Finding, Observation, judge
 from cotenant.analysis.gpu_evidence import inventory_problems, judge_gpus
-from cotenant.analysis.gpu_scene import GpuScene
+from cotenant.analysis.gpu_scene import GpuScene, SmUse
 from cotenant.analysis.gpu_state import IDLE_MARK, parse_outside
 from cotenant.cluster.channel import Agent
 from cotenant.cluster.naming import COLLECTOR, MPS
@@ -16,7 +16,7 @@ from cotenant.cluster.programs import pod_programs
 from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt, Run
 from cotenant.orchestration.samples import store_samples
-from cotenant.orchestration.solo_load import sm_use_alone_pct
+from cotenant.orchestration.solo_load import sm_use_alone
 from cotenant.spec.mode_parts import Check
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.tenant_plan import Tenant
@@ -98,13 +98,13 @@ def _judge_gpus(
 ) -> list[Finding]:
     with attempt.pods.agent(COLLECTOR) as collector:
         store_samples(attempt, collector)
-        sm_use_pct: Mapping[str, list[float]] | None
+        sm_use: Mapping[str, list[SmUse]] | None
         if stage == "before":
-            sm_use_pct = sm_use_alone_pct(attempt, collector)
+            sm_use = sm_use_alone(attempt, collector)
         else:
-            sm_use_pct = attempt.measurements.telemetry.sm_use_pct()
+            sm_use = attempt.measurements.telemetry.sm_use()
     scene = replace(
-        _gpu_scene(attempt, observations), sm_use_pct=sm_use_pct, loaded_alone=stage == "before"
+        _gpu_scene(attempt, observations), sm_use=sm_use, loaded_alone=stage == "before"
     )
     if stage == "before":
         for view in scene.views:

@@ -14,8 +14,15 @@ from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.sweep import remove_parts
 from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt
-from cotenant.orchestration.tenant_start import Create, mps_access, start_mps, start_tenant
+from cotenant.orchestration.tenant_start import (
+    Create,
+    mps_access,
+    start_mps,
+    start_tenant,
+    with_mig_instance,
+)
 from cotenant.spec.faults import Fault, VictimKind
+from cotenant.spec.mig_instances import needs_instance
 from cotenant.spec.tenant_making import restarted
 from cotenant.spec.tenant_plan import Tenant
 
@@ -63,7 +70,8 @@ class Cast:
             or not self._attempt.pods.is_running(each.name)
         ]
         # Where no plan can choose the GPU, a fresh pod may land on the canary's.
-        in_the_way = [] if self._plan.offender.grant.pinned else [CANARY]
+        is_placed = self._plan.offender.grant.pinned or needs_instance(self._plan.offender)
+        in_the_way = [] if is_placed else [CANARY]
         self.remove([LOAD, self._plan.offender.name, *unfit, *in_the_way])
         if self._mps_is_spoiled:
             self._delete([MPS])
@@ -79,8 +87,9 @@ class Cast:
         }
 
     def start_offender(self, fault: Fault) -> None:
-        tenant, attempt = self._plan.offender, self._attempt
-        pod = offender_pod(self._plan, attempt.identity, fault, mps_access(attempt, tenant))
+        attempt = self._attempt
+        tenant = with_mig_instance(attempt, self._plan.offender)
+        pod = offender_pod(self._plan, attempt.identity, tenant, fault, mps_access(attempt, tenant))
         self._present[tenant.name] = "other"
         start_tenant(attempt, tenant, [pod], self._create)
 
@@ -123,13 +132,13 @@ class Cast:
         running = [each for each in self.neighbours if each.name in self._present]
         self._present[tenant.name], started = kind, time.monotonic()
         if kind == "server":
-            sized = restarted(self._plan, tenant, running)
+            sized = with_mig_instance(attempt, restarted(self._plan, tenant, running))
             # The objects before the last are the device's, and are still there.
             *_, own = tenant_objects(self._plan, attempt.identity, sized, mps)
             start_tenant(attempt, tenant, [own], self._create)
             attempt.pods.await_ready(tenant.name)
         else:
-            own = loop_pod(self._plan, attempt.identity, tenant, mps)
+            own = loop_pod(self._plan, attempt.identity, with_mig_instance(attempt, tenant), mps)
             start_tenant(attempt, tenant, [own], self._create)
             self._await_loop(tenant.name)
         return time.monotonic() - started

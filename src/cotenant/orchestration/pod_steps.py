@@ -13,7 +13,13 @@ from cotenant.orchestration.load import Agenda, measure
 from cotenant.orchestration.probe_watchers import Watchers
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import sampling
-from cotenant.orchestration.tenant_start import Create, mps_access, start_mps, start_tenant
+from cotenant.orchestration.tenant_start import (
+    Create,
+    mps_access,
+    start_mps,
+    start_tenant,
+    with_mig_instance,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +50,8 @@ def deploy_tenants(attempt: LiveAttempt, create: Create) -> None:
         for tenant in plan.start_order:
             if previous:
                 attempt.pods.await_ready(previous, store_samples)
-            objects = tenant_objects(plan, attempt.identity, tenant, mps_access(attempt, tenant))
+            attached = with_mig_instance(attempt, tenant)
+            objects = tenant_objects(plan, attempt.identity, attached, mps_access(attempt, tenant))
             start_tenant(attempt, tenant, objects, create)
             # AIPerf gets ready meanwhile. No sooner, or a tenant's image would queue behind its.
             if not previous and _may_need_load(attempt):

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from cotenant.analysis.gpu_instances import assign_instances
+from cotenant.analysis.gpu_state import IDLE_MARK, parse_outside
 from cotenant.cluster.agent_pods import mps_pod
 from cotenant.cluster.naming import COLLECTOR, MPS
 from cotenant.cluster.pod_base import Manifest
 from cotenant.orchestration.run import LiveAttempt
+from cotenant.spec.mig_instances import needs_instance, on_instance
 from cotenant.spec.tenant_plan import Tenant
 
 # Makes an object on the cluster, as that part of the run.
@@ -24,6 +27,18 @@ def mps_access(attempt: LiveAttempt, tenant: Tenant) -> Manifest | None:
         return None
     with attempt.pods.agent(MPS) as daemon:
         return dict(daemon.call("start")["tenants"][tenant.name])
+
+
+def with_mig_instance(attempt: LiveAttempt, tenant: Tenant) -> Tenant:
+    """Return the tenant attached to its MIG instance, if its mode names one by UUID.
+
+    The instances are those seen before the first tenant, so a restart gets the same one again.
+    """
+    if not needs_instance(tenant):
+        return tenant
+    with attempt.pods.agent(COLLECTOR) as collector:
+        inspection = parse_outside(collector.call("inspect")).marks[IDLE_MARK]
+    return on_instance(tenant, assign_instances(attempt.plan, inspection)[tenant.name])
 
 
 def start_tenant(

@@ -79,12 +79,20 @@ def behaviour_in(
         **labels,
         run_ids=_run_ids([arm for each in worst for arm in (each.arm, each.alone)]),
         sharings=sharings,
-        is_capped=mode is None or mode.compute_share == "ceiling",
+        is_capped=mode is None or _caps_compute(mode, example.settings),
         fixed_shares=fixed,
         # A fixed share's memory is its own.
         overhead_milli=None if fixed else _overhead_milli(worst, memory),
         caveats=_caveats(name, choices, worst, mode),
     )
+
+
+def _caps_compute(mode: Mode, settings: Mapping[str, object]) -> bool:
+    """Return whether a tenant's compute was capped in a run with these settings."""
+    for name, option in mode.options.items():
+        if option.caps_compute:
+            return bool(settings.get(name, option.default))
+    return mode.compute_share == "ceiling"
 
 
 def _run_ids(arms: Sequence[Arm]) -> list[str]:

@@ -22,6 +22,8 @@ class _Costs(NamedTuple):
 
 
 _COSTS = {"cpu": _Costs(12, 3, 0.05, 8, 7), "gpu": _Costs(60, 90, 0.025, 30, 15)}
+# How long each tenant with a core limit is saturated alone, before the load.
+SOLO_LOAD_S = 40
 _PER_POINT_S = 3
 _LOAD_GENERATOR_START_S = 5
 _LATEST_STARTS = 5
@@ -57,8 +59,10 @@ def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
     """`earlier` has the latest first."""
     costs, servers = _COSTS[plan.mode.device_kind], len(plan.tenants)
 
+    solo_s = SOLO_LOAD_S if plan.tenants[0].checks("compute_cap") else 0
+
     def assumed_s(count: int) -> float:
-        return costs.start_up + costs.start_up_per_server * count
+        return costs.start_up + (costs.start_up_per_server + solo_s) * count
 
     setup = (plan.site.name, plan.mode.name, plan.workload.name)
     alike = [each for each in earlier if (each.site, each.mode, each.model) == setup]

@@ -56,7 +56,7 @@ class StudyParams(Model):
         max_length=32,
         title="Arms",
         description="Modes with settings or a site of their own, such as "
-        '[{"mode": "hami", "core_limit": false}]. If you leave Modes as it is, only these run.',
+        '[{"mode": "mps", "limits": false}]. If you leave Modes as it is, only these run.',
     )
     grid: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(
         default={},

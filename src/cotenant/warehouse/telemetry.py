@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Connection, Engine, Row, func, select, update
+from sqlalchemy import Connection, Engine, Row, select, update
 
 from cotenant.analysis.energy import PowerSample, joules_per_token, window_energy
+from cotenant.analysis.gpu_scene import SmReading, SmUse
 from cotenant.analysis.pod_output import Sample
 from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.tables import (
@@ -22,8 +23,6 @@ from cotenant.warehouse.tables import (
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # Readings just outside a window place its edges.
 ENERGY_MARGIN = timedelta(seconds=3)
-# A process's use looks back this far, to before the window began.
-_LOOK_BACK = timedelta(seconds=2)
 
 
 def copy_samples(
@@ -61,32 +60,35 @@ class Telemetry:
                         update(points).filter_by(point_id=point.point_id).values(values)
                     )
 
-    def sm_use_pct(self) -> dict[str, list[float]] | None:
-        """Each tenant's mean in each window. None if the attempt has measured nothing."""
+    def sm_use(self) -> dict[str, list[SmUse]] | None:
+        """Return each tenant's readings in each window, or None if nothing has been measured."""
         found = defaultdict(list)
         with self._engine.connect() as connection:
             windows = self._windows(connection)
             for _, start, end in windows:
-                for tenant, mean in self._sm_use(connection, start, end).items():
-                    found[tenant].append(mean)
+                for tenant, readings in self._sm_use(connection, start, end).items():
+                    found[tenant].append(readings)
         return dict(found) if windows else None
 
-    def sm_use_between(self, tenant: str, start_ns: int, end_ns: int) -> list[float]:
-        """Its mean, or nothing if there is no reading. The times are the collector's."""
+    def sm_use_between(self, tenant: str, start_ns: int, end_ns: int) -> list[SmUse]:
+        """Return its readings as one stretch, or none. The times are the collector's."""
         with self._engine.connect() as connection:
-            means = self._sm_use(connection, time_of(start_ns), time_of(end_ns))
-        return [means[tenant]] if tenant in means else []
+            found = self._sm_use(connection, time_of(start_ns), time_of(end_ns))
+        return [found[tenant]] if tenant in found else []
 
-    def _sm_use(self, connection: Connection, start: datetime, end: datetime) -> dict[str, float]:
+    def _sm_use(self, connection: Connection, start: datetime, end: datetime) -> dict[str, SmUse]:
         sample = device_samples.c
         rows = connection.execute(
-            select(sample.tenant, func.avg(sample.sm_utilization_pct))
+            select(sample.tenant, sample.sampled_at, sample.sm_utilization_pct)
             .filter_by(**self._key)
-            .where(sample.sampled_at.between(start + _LOOK_BACK, end))
+            .where(sample.sampled_at.between(start, end))
             .where(sample.sm_utilization_pct.is_not(None))
-            .group_by(sample.tenant)
+            .order_by(sample.sampled_at)
         )
-        return {row[0]: row[1] for row in rows}
+        found: dict[str, SmUse] = defaultdict(list)
+        for tenant, at, pct in rows:
+            found[tenant].append(SmReading((at - start).total_seconds(), pct))
+        return found
 
     def _windows(self, connection: Connection) -> list[tuple[Row[Any], datetime, datetime]]:
         """By the collector's clock."""

@@ -5,7 +5,7 @@ import pytest
 
 from cotenant.analysis.evidence import Observation
 from cotenant.analysis.gpu_evidence import GPU_CHECKS, inventory_problems, judge_gpus
-from cotenant.analysis.gpu_scene import GpuScene
+from cotenant.analysis.gpu_scene import GpuScene, SmReading
 from cotenant.analysis.gpu_state import parse_outside
 from cotenant.spec.mode_parts import GpuCheck
 from tests.support.builders import gpu_plan, gpu_variants
@@ -22,6 +22,11 @@ def smi(uuid, *instances):
 def card(uuid, used_mib=0, processes=()):
     memory = {"memory_mib": 40960, "memory_used_mib": used_mib, "memory_free_mib": 40400 - used_mib}
     return {"uuid": uuid, **memory, "processes": list(processes)}
+
+
+def readings(*pcts, seconds=40):
+    """One a second, repeating `pcts`."""
+    return [SmReading(second, pcts[second % len(pcts)]) for second in range(seconds)]
 
 
 class World:
@@ -41,7 +46,8 @@ class World:
             for number, each in enumerate(self.plan.tenants)
         ]
         self.marks = {name: [card(GPU0), card(GPU1)] for name in ("idle", *self.names)}
-        self.host_pid, self.sm_use_pct = True, {name: [20, 48] for name in self.names}
+        self.host_pid, self.loaded_alone = True, False
+        self.sm_use = {name: [readings(20), readings(48)] for name in self.names}
         partitions = [{"id": name, "sms": 54} for name in self.names]
         listed = {"pids": [each["pid"] for each in self.processes], "partitions": partitions}
         self.mps = listed if self.plan.mode.mps_daemon else None
@@ -72,7 +78,7 @@ class World:
             here = [
                 name
                 for name, each in zip(self.names, self.inside, strict=True)
-                if uuid in each.get("nvidia_smi", GPU0)
+                if uuid in each.get("uuid", each.get("nvidia_smi", GPU0))
             ]
             found = [each for each in self.processes if each.get("tenant") in (None, *here)]
             return card(uuid, 18000, found) | ({} if self.host_pid else {"processes": None})
@@ -88,7 +94,9 @@ class World:
             name: Observation("running", 0, [], text)
             for name, text in zip(self.names, printed, strict=True)
         }
-        return judge_gpus(GpuScene(self.plan, seen, self.inspection(), self.mps, self.sm_use_pct))
+        return judge_gpus(
+            GpuScene(self.plan, seen, self.inspection(), self.mps, self.sm_use, self.loaded_alone)
+        )
 
     def doubts(self):
         found = {(each.check, each.outcome.verdict) for each in self.findings()}
@@ -104,6 +112,8 @@ def test_a_mode_in_force_holds(mode, options):
 
 
 SERVER = {"pid": 7, "name": "nvidia-cuda-mps-server"}
+LIMITED = {"mode": "hami", "core_limit": True, "execution": "eager"}
+TAKING_TURNS = {"mode": "fractions", "compute_mode": "time-slicing"}
 STATIC = {"mode": "mps_v3", "partition": "static"}
 VIOLATIONS = [
     ("idle_at_start", {"mode": "kai"}, lambda w: w.marks.update(idle=[card(GPU0, 900)])),
@@ -120,7 +130,9 @@ VIOLATIONS = [
     ("memory_cap", {"mode": "hami"}, lambda w: w.first["start"].update(allocated_mib=4096)),
     ("memory_cap", {"mode": "hami"}, lambda w: w.processes[0].update(memory_mib=30000)),
     ("memory_cap", {"mode": "kai"}, lambda w: w.first["start"].update(refusal=OOM)),
-    ("compute_cap", {"mode": "hami"}, lambda w: w.sm_use_pct.update({"tenant-1": [30, 97]})),
+    ("compute_cap", LIMITED, lambda w: w.sm_use["tenant-1"].append(readings(97))),
+    ("no_mps_in_nvml", TAKING_TURNS, lambda w: w.processes[0].update(mps=True)),
+    ("mps_client", {"mode": "fractions"}, lambda w: w.processes[0].update(mps=False)),
     ("hami_library", {"mode": "volcano"}, lambda w: w.first["processes"][1].update(cuda=True)),
     ("no_hami_library", {"mode": "exclusive"}, lambda w: w.first["processes"][0].update(hami="/l")),
     ("mps_client", {"mode": "mps"}, lambda w: w.mps["pids"].pop()),
@@ -152,13 +164,12 @@ def test_every_check_has_a_case_in_which_it_fails():
 @pytest.mark.parametrize(
     ("check", "mode", "spoil"),
     [
-        ("compute_cap", "hami", lambda w: w.sm_use_pct.update({"tenant-1": [0, 0.2]})),
-        ("compute_cap", "hami", lambda w: w.sm_use_pct.clear()),
+        # An engine that has fallen back to the CPU.
+        ("same_gpu", "exclusive", lambda w: w.processes.clear()),
         # Any allocation fails on a full GPU, cap or no cap.
         ("memory_cap", "mps", lambda w: w.marks.update({"tenant-2": [card(GPU0, 20000)]})),
         ("memory_cap", "hami", lambda w: w.first["start"].update(refusal="CUDA_ERROR_UNKNOWN")),
         ("memory_cap", "hami", lambda w: w.first.update(start=None)),
-        ("mps_client", "mps", lambda w: w.processes.clear()),
         ("hami_library", "hami", lambda w: w.first.update(processes=[])),
     ],
 )
@@ -168,8 +179,47 @@ def test_what_could_not_have_failed_proves_nothing(check, mode, spoil):
     assert world.doubts() == {(check, "inconclusive")}
 
 
+@pytest.mark.parametrize(
+    ("check", "conf"), [("mps_client", {"mode": "mps"}), ("no_mps_in_nvml", TAKING_TURNS)]
+)
+def test_a_tenant_without_a_gpu_process_is_neither_in_nor_outside_mps(check, conf):
+    world = World(**conf)
+    world.processes.clear()
+    assert world.doubts() == {(check, "inconclusive"), ("same_gpu", "inconclusive")}
+
+
+@pytest.mark.parametrize("attribute", [True, False, None])
+def test_fractions_that_take_turns_need_no_mps_client_whatever_cuda_says(attribute):
+    world = World(**TAKING_TURNS)
+    for inside, process in zip(world.inside, world.processes, strict=True):
+        inside["mps"], process["mps"] = attribute, False
+    assert world.doubts() == set()
+
+
+def test_a_container_with_every_gpu_is_on_the_instance_that_cuda_names():
+    world = World("mig")
+    gpus = [smi(GPU1, ("3g.20gb", 2), ("3g.20gb", 3)), smi(GPU0, ("3g.20gb", 0), ("3g.20gb", 1))]
+    for number, inside in enumerate(world.inside):
+        inside |= {"nvidia_smi": "\n".join(gpus), "devices": 1, "uuid": GPU0}
+        inside["mig_uuid"] = f"MIG-{number}"
+    assert world.doubts() == set()
+    world.last["mig_uuid"] = "MIG-0"
+    assert world.doubts() == {("mig_instance", "violated")}
+
+
+@pytest.mark.parametrize(
+    ("used_mib", "instances", "is_idle"), [(300, 7, True), (300, 0, False), (900, 7, False)]
+)
+def test_idle_mig_instances_may_hold_more_memory_than_a_whole_gpu(used_mib, instances, is_idle):
+    world = World("mig")
+    gpu = card(GPU0, used_mib) | {"mig_instances": [{"uuid": f"MIG-{n}"} for n in range(instances)]}
+    world.marks["idle"] = [gpu, card(GPU1)]
+    at_start = parse_outside(world.inspection()).marks["idle"]
+    assert (not world.doubts(), not inventory_problems(world.plan, at_start)) == (is_idle, is_idle)
+
+
 def test_a_probe_that_prints_nothing_of_use_leaves_no_check_of_the_tenant_standing():
-    world = World("hami")
+    world = World(**LIMITED)
     world.first.clear()
     own = [each for each in world.findings() if each.tenant == "tenant-1"]
     assert {each.check for each in own if each.outcome.verdict == "holds"} == {

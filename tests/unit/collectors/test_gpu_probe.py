@@ -11,12 +11,28 @@ import gpu_probe
 import pytest
 
 from tests.gpu.driver import Driver
-from tests.gpu.hardware import CONTEXT_MIB, USABLE_MIB, Grant, MpsLimits, RefusedError, gpu_uuid
+from tests.gpu.hardware import (
+    CONTEXT_MIB,
+    USABLE_MIB,
+    Grant,
+    MpsLimits,
+    RefusedError,
+    gpu_uuid,
+    mig_uuid,
+)
 from tests.gpu.stubs import write_engine_wrapper
 from tests.node.harness import eventually
 
 WHOLE = Grant(uuids=(gpu_uuid(1),))
 HALF_BY_HAMI = replace(WHOLE, cap_mib=20480, hami=True)
+HAMI_DEVICE = {
+    "devices": 1,
+    "uuid": gpu_uuid(1),
+    "mig_uuid": None,
+    "total_mib": 20480,
+    "sms": 108,
+    "mps": False,
+}
 
 
 class Container:
@@ -71,6 +87,7 @@ def test_a_cap_refuses_the_allocation_that_would_pass_it(container):
         "refusal": "CUDA_ERROR_OUT_OF_MEMORY",
         "total_mib": 20480,
         "free_mib": 20480 - CONTEXT_MIB,
+        "device": HAMI_DEVICE,
         "error": None,
     }
 
@@ -179,15 +196,13 @@ def test_a_look_describes_the_running_engine_and_creates_no_context(container):
     assert [each for each in found.pop("processes") if each["hami"] == str(library)] == [
         {"pid": process.pid, "name": "cat", "cuda": True, "hami": str(library)}
     ]
+    report = json.loads(container.report.read_text())
+    assert report.pop("device") == HAMI_DEVICE
     assert found == {
         "nvidia_smi": f"GPU 0: NVIDIA A100-SXM4-40GB (UUID: {gpu_uuid(1)})\n",
-        "devices": 1,
-        "uuid": gpu_uuid(1),
-        "total_mib": 20480,
-        "sms": 108,
-        "mps": False,
+        **HAMI_DEVICE,
         "error": None,
-        "start": json.loads(container.report.read_text()),
+        "start": report,
         "hami_sha256": hashlib.sha256(library.read_bytes()).hexdigest(),
         "env": {"GPU_CORE_UTILIZATION_POLICY": "force"},
     }
@@ -204,6 +219,7 @@ def test_a_look_under_mig_names_the_physical_gpu(container):
     container.grant = replace(WHOLE, cap_mib=20096, mig_profile="3g.20gb", mig_index=1)
     found = container.look()
     assert (found["uuid"], found["sms"]) == (gpu_uuid(1), 42)
+    assert found["mig_uuid"] == mig_uuid(gpu_uuid(1), "3g.20gb", 1)
     assert found["nvidia_smi"].count("MIG 3g.20gb") == 1
 
 

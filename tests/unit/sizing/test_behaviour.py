@@ -37,6 +37,12 @@ def test_an_uncapped_mode_slows_a_job_by_its_neighbours(behaviour):
     assert set(found.run_ids) == {str(each.run_id) for each in runs}
 
 
+@pytest.mark.parametrize("core_limit", [True, False])
+def test_hami_caps_compute_only_if_it_was_measured_with_a_core_limit(behaviour, core_limit):
+    pair = run("hami", point(90, 8), tenants=2, settings={"core_limit": core_limit}, **A100)
+    assert behaviour("hami", ALONE, pair).is_capped is core_limit
+
+
 def test_mig_rounds_up_to_a_profile_whose_speed_is_known(behaviour):
     found = behaviour("mig", ALONE, shared("mig", 2, 100), shared("mig", 3, 75))
     assert granted(found, 50, 250, 251, 500, 501) == [285, 285, 500, 500, 1000]

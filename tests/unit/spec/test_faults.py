@@ -90,7 +90,7 @@ def test_an_offender_and_a_loop_get_exactly_a_tenants_place_and_share(mode, opti
 
     own = tenant_pod(made, ATTEMPT, made.tenants[-1])
     for pod in (
-        offender_pod(made, ATTEMPT, "oom", None),
+        offender_pod(made, ATTEMPT, made.offender, "oom", None),
         loop_pod(made, ATTEMPT, made.offender, None),
     ):
         assert without_program(pod) == without_program(own)
@@ -107,7 +107,8 @@ def test_an_offender_and_a_loop_get_exactly_a_tenants_place_and_share(mode, opti
     ],
 )
 def test_a_cpu_offender_always_has_a_memory_cap(mode, cap_mib, cores):
-    own = container(offender_pod(plan(mode), ATTEMPT, "oom", None))
+    made = plan(mode)
+    own = container(offender_pod(made, ATTEMPT, made.offender, "oom", None))
     assert own["resources"]["limits"]["memory"] == f"{cap_mib}Mi"
     assert json.loads(own["command"][-1])["cap_mib"] == cap_mib
     assert own["command"][:3] == ["taskset", "--cpu-list", cores]
