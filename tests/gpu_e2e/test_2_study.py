@@ -48,7 +48,7 @@ def test_each_mode_has_its_own_proof_and_shows_the_other_layers_absent(study):
     common = set.intersection(*checks.values())
     assert common >= {"same_gpu", "memory_cap", "memory_seen", "sms_seen", "no_foreign_process"}
     assert {mode: own - common for mode, own in checks.items()} == {
-        "hami": {"hami_library", "compute_cap", "no_mps"},
+        "hami": {"hami_library", "no_mps"},
         "mps": {"mps_client", "no_hami_library"},
         "mig": {"mig_instance", "no_hami_library", "no_mps"},
     }

@@ -28,6 +28,8 @@ def succeeded(run):
 @pytest.mark.parametrize(("mode", "options"), VARIANTS, ids=str)
 def test_the_mode_is_proven_and_measured(stack, mode, options):
     stack.gpu.kai_hami_core = options.get("enforcement") == "hami_core"
+    if options.get("core_limit"):  # HAMi lets CUDA graphs past its limiter.
+        options = options | {"execution": "eager"}
     run = succeeded(stack.trigger(f"bench_{mode}", **TINY, **options))
     [row], [point] = run.stored(), run.stored("points")
     assert (row["verified"], row["device_kind"], row["device"]) == (True, "gpu", "gpu0")

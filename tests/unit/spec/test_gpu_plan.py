@@ -27,7 +27,7 @@ def flag(tenant, name):
         ("native_pair", "0.425", 108, "bookkeeping", "bookkeeping"),
         ("kai", "0.425", 108, "bookkeeping", "bookkeeping"),
         ("mps", "0.425", 54, "ceiling", "ceiling"),
-        ("hami", "0.85", 108, "ceiling", "ceiling"),
+        ("hami", "0.85", 108, "bookkeeping", "ceiling"),
         ("fractions", "0.85", 108, "bookkeeping", "ceiling"),
         ("mig", "0.85", 42, "ceiling", "ceiling"),
     ],
@@ -40,9 +40,9 @@ def test_the_engines_memory_follows_what_the_tenant_sees(mode, fraction, sms, co
 
 
 def test_an_option_changes_what_a_share_means():
-    made = gpu_plan("hami", **{"Core-Limit": "False"})
-    assert made.share_meanings(made.tenants[0])["compute_share"] == "bookkeeping"
-    assert made.settings["core_limit"] is False
+    made = gpu_plan("hami", **{"Core-Limit": "True"})
+    assert made.share_meanings(made.tenants[0])["compute_share"] == "ceiling"
+    assert made.settings["core_limit"] is True
 
 
 def test_sglang_asks_a_later_tenant_for_more_of_what_is_left_unless_each_has_a_cap():
@@ -148,7 +148,7 @@ def test_a_mode_cannot_grant_a_compute_limit_that_it_does_not_check(own_template
     mode = bundled("modes/hami") | {"evidence": [{"check": "hami_library"}]}
     own_templates("modes/lax.yaml", yaml.safe_dump(mode))
     with pytest.raises(InputError, match="lacks the checks compute_cap"):
-        gpu_plan("lax")
+        gpu_plan("lax", core_limit=True)
 
 
 def test_a_cpu_run_stores_the_settings_that_it_always_has():
