@@ -30,6 +30,7 @@ def doctor(stack, *options, expect=0):
 @contextmanager
 def other_node(stack):
     status = {"conditions": [{"type": "Ready", "status": "True"}]}
+    status["capacity"] = {"cpu": "4", "pods": "110"}
     stack.core.create_node({"metadata": {"name": "other"}, "status": status})
     try:
         eventually(lambda: not stack.cluster.node("other")["spec"].get("taints"))

@@ -227,11 +227,12 @@ def agent_command(runtime: Runtime, script: str, settings: Manifest) -> list[str
 
 def _avoiding(hostname: str) -> Manifest:
     other = {"key": HOSTNAME_LABEL, "operator": "NotIn", "values": [hostname]}
+    no_windows = {"key": "kubernetes.io/os", "operator": "NotIn", "values": ["windows"]}
     no_gpu = {"key": "nvidia.com/gpu.count", "operator": "DoesNotExist"}
     return {
         "nodeAffinity": {
             "requiredDuringSchedulingIgnoredDuringExecution": {
-                "nodeSelectorTerms": [{"matchExpressions": [other]}]
+                "nodeSelectorTerms": [{"matchExpressions": [other, no_windows]}]
             },
             "preferredDuringSchedulingIgnoredDuringExecution": [
                 {"weight": 100, "preference": {"matchExpressions": [no_gpu]}}
