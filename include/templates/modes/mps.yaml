@@ -8,6 +8,7 @@ options:
   limits:
     description: Limit each client's SMs and memory to its share.
     default: true
+    caps_compute: true
 
 node:
   plugin_config: whole

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 from cotenant.analysis.evidence import Observation
 from cotenant.analysis.gpu_evidence import GPU_CHECKS
+from cotenant.analysis.gpu_instances import assign_instances
 from cotenant.analysis.gpu_scene import GpuScene, TenantView
+from cotenant.analysis.gpu_state import Gpu, Inspection, MigInstance
 from cotenant.cluster.agent_pods import mps_pod
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.deployment import Deployment
@@ -21,8 +23,10 @@ from cotenant.cluster.sweep import remove_run
 from cotenant.cluster.trial_pods import END_OF_TRIAL, await_end
 from cotenant.errors import CotenantError
 from cotenant.spec.inventory import Inventory
+from cotenant.spec.mig_instances import needs_instance, on_instance
 from cotenant.spec.mode_parts import CheckName
 from cotenant.spec.plan import RunPlan
+from cotenant.spec.tenant_plan import Tenant
 
 # Those of a run's checks that need neither an engine nor the collector.
 _CHECKS: tuple[CheckName, ...] = ("memory_seen", "sms_seen", "memory_cap")
@@ -34,7 +38,7 @@ def try_mode(cluster: Cluster, plan: RunPlan, attempt: Attempt, idle: Inventory 
     `idle` is what the driver said of the GPUs before the trial, and None on a site without any.
     """
     try:
-        output = _run_first_tenant(cluster, plan, attempt)
+        output = _run_first_tenant(cluster, plan, attempt, _first_tenant(plan, idle))
     finally:
         remove_run(cluster, str(attempt.run_id), plan)
     if idle is None:
@@ -50,8 +54,28 @@ def try_mode(cluster: Cluster, plan: RunPlan, attempt: Attempt, idle: Inventory 
     return f"a trial tenant got {view.inside.sms} SMs of {view.device.name}{capped}"
 
 
-def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: Attempt) -> str:
-    tenant, mps = plan.tenants[0], None
+def _first_tenant(plan: RunPlan, idle: Inventory | None) -> Tenant:
+    """Return the first tenant, on the MIG instance that a run would give it if it needs one."""
+    tenant = plan.tenants[0]
+    if idle is None or not needs_instance(tenant):
+        return tenant
+    gpus = [
+        Gpu(
+            gpu.uuid,
+            mig_instances=[
+                MigInstance(each.uuid, each.sms, each.memory_mib)
+                for each in gpu.mig_instances or []
+                if each.uuid
+            ],
+        )
+        for gpu in idle.gpus
+        if gpu.uuid
+    ]
+    return on_instance(tenant, assign_instances(plan, Inspection(gpus=gpus))[tenant.name])
+
+
+def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: Attempt, tenant: Tenant) -> str:
+    mps = None
     steps = [["echo", END_OF_TRIAL]]
     if plan.on_gpu:
         steps.insert(0, ["python3", PROBE, "look", PROBE_REPORT])

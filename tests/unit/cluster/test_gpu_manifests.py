@@ -29,7 +29,7 @@ def env(pod):
 
 
 def test_hami_gets_its_limits_its_gpu_and_a_policy_that_binds_a_lone_tenant_too():
-    pod = first_pod(gpu_plan("hami"))
+    pod = first_pod(gpu_plan("hami", core_limit=True))
     limits = {"nvidia.com/gpu": "1", "nvidia.com/gpumem": "20480"}
     assert container(pod)["resources"]["limits"] == limits | {"nvidia.com/gpucores": "50"}
     assert pod["metadata"]["annotations"] == {
