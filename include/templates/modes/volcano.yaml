@@ -1,12 +1,15 @@
-description: Volcano's vGPU, in which HAMi's library caps memory and kernel time.
+description: Volcano's vGPU, in which HAMi's library caps memory and, with core_limit, kernel time.
 device_kind: gpu
-compute_share: ceiling
+compute_share: bookkeeping
 memory_share: ceiling
 
 options:
   core_limit:
-    description: Limit each tenant's kernel time to its share.
-    default: true
+    description: >-
+      Limit each tenant's kernel time to its share. HAMi's library lets CUDA graphs past that limit,
+      so it needs eager execution.
+    default: false
+    caps_compute: true
 
 stack:
   volcano_queue: default
