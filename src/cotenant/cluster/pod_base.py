@@ -27,6 +27,9 @@ _CPU_REQUESTS: dict[str, dict[Role, str]] = {
 }
 # On a GPU, a server that is killed in the middle of a kernel can take its MPS neighbours along.
 _GRACE_S = {"cpu": 5, "gpu": 30}
+# OpenShift would give each pod the strictest SCC that admits it, so that an engine would run as
+# root in one mode and under a random user id in another.
+_ONE_SCC = {"openshift.io/required-scc": "privileged"}
 # These keep Karpenter and the cluster autoscaler from removing a node while the pod runs there.
 _NOT_EVICTABLE = {
     "karpenter.sh/do-not-disrupt": "true",
@@ -74,6 +77,8 @@ def base_pod(
     }
     # A tenant stays as its mode's template has it. The collector beside it keeps its node.
     marks = {} if role == "tenant" else {"annotations": dict(_NOT_EVICTABLE)}
+    if site.platform == "openshift":
+        marks = merge(marks, {"annotations": dict(_ONE_SCC)})
     return {
         "apiVersion": "v1",
         "kind": "Pod",

@@ -115,6 +115,8 @@ def _why_missing(cluster: Cluster, node: NodeFacts, needed: Installed) -> str | 
         met = needed.condition in node.true_conditions
         return None if met else f"the node's {needed.condition} is not True: {needed.fix}"
     value = node.labels.get(needed.label or "")
+    if value is None and needed.may_be_unset:
+        return None
     number = int(value) if value and value.isdecimal() else 0
     if value is None or needed.equals not in (None, value) or number < (needed.at_least or 0):
         return f"the node's label {needed.label} is {value or 'unset'}: {needed.fix}"

@@ -77,6 +77,8 @@ class Installed(Model):
     label: str | None = None
     equals: str | None = None
     at_least: int | None = None
+    # For a label that only some clusters have, where the mode's evidence would show the lack.
+    may_be_unset: bool = False
     # A condition of the node that is True.
     condition: str | None = None
     fix: str
