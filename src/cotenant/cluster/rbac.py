@@ -23,6 +23,8 @@ class Right(NamedTuple):
 
 def rights_for(site: Site) -> list[Right]:
     own, make = site.namespace, ("create", "list", "delete")
+    # A node that is chosen by labels has no name yet, so its rights cover every node.
+    node = () if site.awaits_node else (site.node,)
     common = [
         Right(own, "", "pods", ("create", "get", "delete")),
         Right(own, "", "pods/log", ("get",)),
@@ -38,7 +40,7 @@ def rights_for(site: Site) -> list[Right]:
             "coordination.k8s.io",
             "leases",
             ("get", "update", "delete"),
-            (site.node, *site.probes.nodes),
+            (*node, *site.probes.nodes) if node else (),
         ),
         # To see whether anyone else uses the node, and where the load can run.
         Right(None, "", "pods", ("list",)),
@@ -51,7 +53,7 @@ def rights_for(site: Site) -> list[Right]:
         common.append(Right(own, *scc, ("use",), ("privileged",)))
     if site.gpu_access == "dra":
         common.append(Right(own, "resource.k8s.io", "resourceclaimtemplates", ("list",)))
-    change_node = Right(None, "", "nodes", ("patch",), (site.node,))
+    change_node = Right(None, "", "nodes", ("patch",), node)
     if site.device.kind == "cpu":
         return [*common, change_node] if site.power.may_lock_clocks else common
     return [

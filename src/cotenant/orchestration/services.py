@@ -1,5 +1,7 @@
 """Where a task finds the cluster, the warehouse and the artifact store: in Airflow's settings."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, cast
 from uuid import UUID
 
@@ -9,16 +11,19 @@ from airflow.providers.postgres.hooks.postgres import PostgresHook
 from airflow.sdk import Connection, Context, ObjectStoragePath, conf
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
+from kubernetes.config import ConfigException, list_kube_config_contexts
 from pydantic import RootModel
 from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster
+from cotenant.cluster.node_choice import located
 from cotenant.cluster.private_values import PrivateValues
+from cotenant.errors import InputError
 from cotenant.orchestration.task_context import VALIDATE_TASK
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import warehouse_id
-from cotenant.spec.site import SITE_CONN_PREFIX, Site, site_in_connection
+from cotenant.spec.site import SITE_CONN_PREFIX, ChosenNode, Site, site_in_connection
 from cotenant.spec.validation import Model
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
@@ -27,9 +32,39 @@ from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
 OUTAGE_S = 120
 
 
-def catalogue() -> Catalogue:
-    """For tasks alone, since it may look up a connection, which parsing a DAG must not."""
-    return Catalogue(site_elsewhere=_connection_site)
+def catalogue(chosen: Mapping[str, ChosenNode] | None = None) -> Catalogue:
+    """For tasks alone, since it may look up a connection, which parsing a DAG must not.
+
+    `chosen` has the nodes that a study has chosen already, by the names of their sites.
+    """
+
+    def locate(site: Site) -> Site:
+        _require_one_context(site.kubernetes_conn_id)
+        if not site.awaits_node:
+            return site
+        return located(connect_cluster(site), site, (chosen or {}).get(site.name))
+
+    return Catalogue(site_elsewhere=_connection_site, locate=locate)
+
+
+def _require_one_context(conn_id: str) -> None:
+    """Refuse a connection that follows the current context of a kubeconfig with several.
+
+    Each task reads the file anew, so `kubectl config use-context` would send the rest of a run,
+    and its teardown, to another cluster.
+    """
+    # The first call to the cluster says what is wrong with a connection that cannot be used.
+    with suppress(AirflowNotFoundException, ConfigException):
+        extra = KubernetesHook(conn_id=conn_id).conn_extras
+        if not (path := extra.get("kube_config_path")) or extra.get("cluster_context"):
+            return
+        names = [each["name"] for each in list_kube_config_contexts(path)[0]]
+        if len(names) > 1:
+            raise InputError(
+                f"the kubeconfig of the connection {conn_id} has {len(names)} contexts. Name one "
+                "as `cluster_context` in the connection's extra, so that a change of the "
+                "current context cannot move a run to another cluster"
+            )
 
 
 def _connection_site(name: str) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from cotenant.errors import InputError
 from cotenant.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.spec.probe_templates import Probe
-from cotenant.spec.site import EMBEDDED_SITE, Site
+from cotenant.spec.site import EMBEDDED_SITE, ChosenNodes, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Template, Workload
 from cotenant.spec.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
 from cotenant.spec.validation import canonical, match_name
@@ -74,8 +74,14 @@ class Catalogue:
         self,
         folders: Sequence[Path] | None = None,
         site_elsewhere: Callable[[str], dict[str, Any] | None] = lambda _: None,
+        locate: Callable[[Site], Site] = lambda site: site,
     ) -> None:
-        """`site_elsewhere` gives the content of a site that has no file, if there is one."""
+        """`site_elsewhere` gives the content of a site that has no file, if there is one.
+
+        `locate` completes a site from its cluster. Previews, which need no cluster, leave it out.
+        """
+        self._locate = locate
+        self._located: dict[str, Site] = {}
         self._site_elsewhere = cache(site_elsewhere)
         self._folders = template_folders() if folders is None else folders
         self._loaded: dict[Path, tuple[Template, str]] = {}
@@ -88,6 +94,18 @@ class Catalogue:
         template, _ = self._load(kind, name)
         assert isinstance(template, kind)
         return template
+
+    def located_site(self, name: object) -> Site:
+        """Return the site with its node chosen. All plans from one catalogue get the same node."""
+        site = self.get(Site, name)
+        if site.name not in self._located:
+            self._located[site.name] = self._locate(site)
+        return self._located[site.name]
+
+    def chosen_nodes(self) -> ChosenNodes:
+        """Return the nodes that `located_site` has chosen by labels so far."""
+        by_labels = [name for name in self._located if self.get(Site, name).awaits_node]
+        return ChosenNodes(nodes={name: self._located[name].chosen_node for name in by_labels})
 
     def site_name(self, spelling: object) -> str:
         """The embedded site is a valid name even before `up` has written its file."""

@@ -34,7 +34,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
         raise CotenantError(
             f"The embedded site does not exist yet. Start it with: {own_command()} up"
         )
-    suite, site = catalogue.get(Suite, params.suite), catalogue.get(Site, params.site)
+    suite, site = catalogue.get(Suite, params.suite), catalogue.located_site(params.site)
     workloads = [catalogue.get(Workload, name) for name in params.models]
     watchers = plan_watchers(catalogue, site, params)
     probes = (each.probe for each in watchers)

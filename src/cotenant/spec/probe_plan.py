@@ -109,10 +109,11 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
     given = match_keys("param", given, ProbeParams.model_fields)
     name = catalogue.site_name(given["site"] if "site" in given else default_site(catalogue, None))
     params = ProbeParams.parse(given | {"site": name}, "bad param")
-    if (site := catalogue.site_if_known(name)) is None:
+    if catalogue.site_if_known(name) is None:
         raise CotenantError(
             f"The embedded site does not exist yet. Start it with: {own_command()} up"
         )
+    site = catalogue.located_site(name)
     if not (chosen := chosen_probes(catalogue, params.probes, params.probe_options)):
         raise InputError("probes: choose at least one; `cotenant probes` lists them")
     names = [probe.name for probe, _ in chosen]

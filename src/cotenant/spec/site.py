@@ -21,6 +21,10 @@ EXAMPLE_SITES = {"cpu": EXAMPLE_SITE, "gpu": "example-gpu"}
 CLUSTER_CONN_ID = "cotenant_cluster"
 SITE_CONN_PREFIX = "cotenant_site_"
 NVIDIA_PLUGIN = "nvidia"
+# What a site that chooses its node by labels has in place of a name, until a run starts.
+UNCHOSEN_NODE = "not-yet-chosen"
+# The key of a run's conf under which its study passes on the nodes that it has chosen.
+CHOSEN_NODES_KEY = "chosen_nodes"
 
 NodeSetting = Literal["plugin", "plugin_config", "mig_layout", "reboot"]
 Role = Literal["tenant", "load", "collector"]
@@ -100,11 +104,28 @@ def _default_plugins() -> dict[str, dict[str, str]]:
     return {NVIDIA_PLUGIN: {stock: "true", "gpu": "off"}, "hami": {stock: "false", "gpu": "on"}}
 
 
+NodeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=63)]
+
+
+class ChosenNode(Model):
+    """The node that a site's labels selected, with its GPUs' UUIDs in the order of `devices`."""
+
+    name: NodeName
+    uuids: list[str] = Field(default_factory=list)
+
+
+class ChosenNodes(Model):
+    """The nodes that a study has chosen, by the names of their sites."""
+
+    nodes: dict[str, ChosenNode]
+
+
 class Site(Template):
     description: str = ""
     kubernetes_conn_id: str = CLUSTER_CONN_ID
     namespace: str = Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=63)
-    node: str = Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=63)
+    # If it is left out, `node_selector` chooses the node whenever a study or a lone run starts.
+    node: NodeName = UNCHOSEN_NODE
     # One set of cores, or every GPU of the node.
     devices: list[Device] = Field(min_length=1, max_length=16)
     # Cores for the load generator. With none, it runs wherever the kernel puts it.
@@ -152,6 +173,20 @@ class Site(Template):
     mig_layouts: dict[str, LabelValue] = Field(default_factory=dict)
     switch_limit_s: int = Field(default=600, ge=5, le=1800)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _uuids_await_the_node(cls, data: Any) -> Any:
+        """Give the GPUs of an unchosen node placeholder UUIDs, so that runs can be previewed."""
+        if not isinstance(data, dict) or "node" in map(canonical, data):
+            return data
+        given = {canonical(key): value for key, value in data.items()}
+        if not given.get("node_selector"):
+            raise ValueError("give `node`, or the labels that choose it as `node_selector`")
+        if not isinstance(devices := given.get("devices"), list):
+            return data
+        others = {key: value for key, value in data.items() if canonical(key) != "devices"}
+        return others | {"devices": [_with_placeholder(*each) for each in enumerate(devices)]}
+
     @model_validator(mode="after")
     def _devices_are_alike(self) -> Self:
         if len(self.devices) > 1 and any(device.kind == "cpu" for device in self.devices):
@@ -176,6 +211,26 @@ class Site(Template):
         """The first. All are of one kind and size."""
         return self.devices[0]
 
+    @property
+    def awaits_node(self) -> bool:
+        return self.node == UNCHOSEN_NODE
+
+    @property
+    def chosen_node(self) -> ChosenNode:
+        return ChosenNode(name=self.node, uuids=[each.uuid for each in self.devices if each.uuid])
+
+    def with_uuids(self, uuids: list[str]) -> Self:
+        """Return the site with these UUIDs for its GPUs, in the order of `devices`."""
+        if self.device.kind == "cpu":
+            return self
+        if len(uuids) != len(self.devices):
+            raise InputError(f"the site {self.name} has {len(self.devices)} GPUs, not {len(uuids)}")
+        devices = [
+            Device.parse(device.model_dump() | {"uuid": uuid}, f"the site {self.name}")
+            for device, uuid in zip(self.devices, uuids, strict=True)
+        ]
+        return self.model_copy(update={"devices": devices})
+
     def runtime(self, name: str, default: Runtime) -> Runtime:
         own = self.runtimes.get(name, RuntimeOverride())
         return Runtime(image=own.image or default.image, program=own.program or default.program)
@@ -189,6 +244,20 @@ class Site(Template):
         if self.device.kind == "gpu":
             return False
         return not self.load_cores or not set(self.load_cores).isdisjoint(self.device.cores)
+
+
+def _with_placeholder(index: int, device: object) -> object:
+    if not isinstance(device, dict):
+        return device
+    given = {canonical(key): value for key, value in device.items()}
+    if given.get("kind") == "cpu":
+        return device
+    if "uuid" in given:
+        raise ValueError(
+            "devices: a site with no `node` reads its GPUs' UUIDs from the node that it chooses; "
+            "leave `uuid` out, or give `node`"
+        )
+    return device | {"uuid": f"GPU-00000000-0000-0000-0000-{index:012}"}
 
 
 def site_in_connection(name: str, extra: object) -> dict[str, Any]:

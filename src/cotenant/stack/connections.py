@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.site import CLUSTER_CONN_ID, SITE_CONN_PREFIX, site_in_connection
+from cotenant.spec.site import CLUSTER_CONN_ID, SITE_CONN_PREFIX, Site, site_in_connection
 from cotenant.stack.services import API_SERVER, daemon
 from cotenant.stack.state import StackState
 
@@ -14,12 +15,12 @@ from cotenant.stack.state import StackState
 _MASKED = "***"
 
 
-def catalogue_with_connections() -> Catalogue:
+def catalogue_with_connections(locate: Callable[[Site], Site] = lambda site: site) -> Catalogue:
     def site_elsewhere(name: str) -> dict[str, Any] | None:
         extra = connection_extra(f"{SITE_CONN_PREFIX}{name}")
         return None if extra is None else site_in_connection(name, extra)
 
-    return Catalogue(site_elsewhere=site_elsewhere)
+    return Catalogue(site_elsewhere=site_elsewhere, locate=locate)
 
 
 def connection_extra(conn_id: str) -> dict[str, Any] | None:

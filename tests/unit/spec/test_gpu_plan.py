@@ -165,7 +165,7 @@ def test_a_cpu_run_stores_the_settings_that_it_always_has():
         ({"devices": [{"name": "g", "card": "l4"}]}, "needs its `uuid`"),
         ({"devices": bundled("sites/example-gpu")["devices"][:1] * 2}, "gpu0 is listed twice"),
         ({"plugins": {"hami": {"gpu": True}}}, "put it in quotes"),
-        ({"may_change": ["everything"]}, "'plugin', 'plugin_config' or 'mig_layout'"),
+        ({"may_change": ["everything"]}, "'mig_layout' or 'reboot'"),
         ({"hub": {"cache": {}}}, "either `claim` or `host_path`"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
 from cotenant.errors import InputError
+from cotenant.orchestration import services
 from cotenant.stack import lifecycle
 from cotenant.stack.airflow_services import airflow_environment
 from cotenant.stack.connections import connection_extra
@@ -65,3 +66,15 @@ def test_repeating_up_after_a_change_of_context_asks_which_is_meant(kubeconfig):
 def test_a_context_that_the_file_lacks_is_named(kubeconfig):
     with pytest.raises(InputError, match="staging"):
         lifecycle.up(kubeconfig, context="staging")
+
+
+@pytest.mark.parametrize("context", [{}, {"cluster_context": "lab"}])
+def test_a_users_own_connection_must_name_one_of_several_contexts(kubeconfig, monkeypatch, context):
+    extra = {"kube_config_path": str(kubeconfig), **context}
+    connection = json.dumps({"conn_type": "kubernetes", "extra": extra})
+    monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_EXAMPLE", connection)
+    if context:
+        assert services.catalogue().located_site("example").name == "example"
+    else:
+        with pytest.raises(InputError, match="has 2 contexts"):
+            services.catalogue().located_site("example")

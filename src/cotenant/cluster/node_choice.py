@@ -1,0 +1,122 @@
+"""Chooses the node of a site that selects it by labels, and reads the UUIDs of its GPUs."""
+
+import math
+import time
+
+from cotenant.cluster.api import Cluster
+from cotenant.cluster.gpu_pods import foreign_gpu_pods
+from cotenant.cluster.naming import HOSTNAME_LABEL
+from cotenant.cluster.node_facts import NodeFacts, existing_node, is_ready
+from cotenant.cluster.pod_base import Manifest
+from cotenant.cluster.trial_pods import read_gpus
+from cotenant.errors import CotenantError
+from cotenant.spec.devices import card_of
+from cotenant.spec.inventory import Gpu
+from cotenant.spec.site import ChosenNode, Site
+
+# One card's memory differs a little between drivers.
+_MEMORY_TOLERANCE = 0.02
+
+
+def located(cluster: Cluster, site: Site, chosen: ChosenNode | None = None) -> Site:
+    """Return the site with a node and its UUIDs: those of `chosen`, or else of a new choice.
+
+    A study passes its own choice to each of its runs, so that all measure the same GPUs.
+    """
+    if not site.awaits_node:
+        return site
+    if chosen:
+        node = cluster.node(chosen.name)
+        if node is None or not _matches(site, node):
+            raise CotenantError(
+                f"This study began on the node {chosen.name}, which has gone or no longer has "
+                f"the labels {_selector(site)}. Trigger a new study, which chooses a node anew."
+            )
+        return _placed(site, node).with_uuids(chosen.uuids)
+    site = with_chosen_node(cluster, site)
+    if site.device.kind == "cpu":
+        return site
+    _await_end_of_switch(cluster, site)
+    gpus = read_gpus(cluster, site).gpus
+    _require_as_described(site, gpus)
+    return site.with_uuids([gpu.uuid for gpu in gpus])
+
+
+def with_chosen_node(cluster: Cluster, site: Site) -> Site:
+    """Return the site on the first node, by name, that has its labels and can take a run.
+
+    A node on which others use the GPUs comes last. The UUIDs are still placeholders.
+    """
+    if not site.awaits_node:
+        return site
+    matching = sorted((node for node in cluster.nodes() if _matches(site, node)), key=_name)
+    if not matching:
+        raise CotenantError(
+            f"No node has the labels {_selector(site)}. If its pool has been scaled to zero, "
+            "scale it up first."
+        )
+    usable = [node for node in matching if is_ready(node) and not _is_cordoned_by_others(node)]
+    if not usable:
+        raise CotenantError(
+            f"Every node with the labels {_selector(site)} is cordoned or not Ready: "
+            f"{', '.join(map(_name, matching[:10]))}"
+        )
+    free = (node for node in usable if not foreign_gpu_pods(cluster, _name(node)))
+    return _placed(site, next(free, usable[0]))
+
+
+def _await_end_of_switch(cluster: Cluster, site: Site) -> None:
+    """Wait while another run changes the node, since MIG cannot change while a pod uses NVML."""
+    deadline = time.monotonic() + site.switch_limit_s
+    while time.monotonic() < deadline and _is_switching(existing_node(cluster, site.node)):
+        time.sleep(1)
+
+
+def _placed(site: Site, node: Manifest) -> Site:
+    # Pods are sent to the node by its hostname label, which need not be its name.
+    hostname = node["metadata"]["labels"].get(HOSTNAME_LABEL, _name(node))
+    selector = site.node_selector | {HOSTNAME_LABEL: hostname}
+    return site.model_copy(update={"node": _name(node), "node_selector": selector})
+
+
+def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
+    """Refuse other cards than the site's, since shares and memory are planned from its file."""
+    device = site.device
+
+    def is_alike(gpu: Gpu) -> bool:
+        memory_mib = gpu.memory_mib or device.memory_mib  # Under MIG, it cannot be read.
+        return (
+            gpu.sms in (None, device.sms)
+            and math.isclose(memory_mib, device.memory_mib, rel_tol=_MEMORY_TOLERANCE)
+            and (not device.card or card_of(gpu.product) in (None, device.card))
+        )
+
+    if len(gpus) != len(site.devices) or not all(map(is_alike, gpus)):
+        described = device.card or f"a GPU of {device.memory_mib} MiB and {device.sms} SMs"
+        products = " and ".join(dict.fromkeys(gpu.product for gpu in gpus))
+        raise CotenantError(
+            f"The site {site.name} describes {len(site.devices)} x {described}, but its labels "
+            f"chose {site.node}, which has {len(gpus)} x {products}. Narrow its `node_selector` "
+            "to one kind of node, or run `discover` again."
+        )
+
+
+def _matches(site: Site, node: Manifest) -> bool:
+    return site.node_selector.items() <= node["metadata"].get("labels", {}).items()
+
+
+def _is_cordoned_by_others(node: Manifest) -> bool:
+    is_cordoned = node.get("spec", {}).get("unschedulable")
+    return bool(is_cordoned) and not _is_switching(node)
+
+
+def _is_switching(node: Manifest) -> bool:
+    return bool((NodeFacts.of(node).saved or {}).get("cordoned"))
+
+
+def _name(node: Manifest) -> str:
+    return str(node["metadata"]["name"])
+
+
+def _selector(site: Site) -> str:
+    return ",".join(f"{key}={value}" for key, value in site.node_selector.items())

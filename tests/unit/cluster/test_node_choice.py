@@ -1,0 +1,130 @@
+"""A site that leaves out `node` gets one by its labels, with the UUIDs that a pod reads there."""
+
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from cotenant.cluster import node_choice
+from cotenant.cluster.node_choice import located
+from cotenant.cluster.rbac import rights_for
+from cotenant.errors import CotenantError, InputError
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.probe_plan import plan_probes
+from cotenant.spec.site import ChosenNode, Site
+from cotenant.spec.study import plan_study
+
+POOL = {
+    "namespace": "cotenant",
+    "node_selector": {"pool": "gpus"},
+    "devices": [{"name": "gpu0", "card": "l40s"}],
+}
+SITE = Site.parse(POOL | {"name": "pool"}, "the site")
+
+
+def uuid_on(name):
+    return f"GPU-{name * 8}-0000-0000-0000-000000000000"
+
+
+def node(name, pool="gpus", ready="True", **spec):
+    labels = {"pool": pool, "kubernetes.io/hostname": f"host-{name}"}
+    status = {"conditions": [{"type": "Ready", "status": ready}]}
+    return {"metadata": {"name": name, "labels": labels}, "spec": spec, "status": status}
+
+
+class Nodes:
+    def __init__(self, *nodes, busy=()):
+        self.all, self.busy, self.reads = list(nodes), busy, 0
+        self.gpus = [{"product": "NVIDIA L40S", "sms": 142, "memory_mib": SITE.device.memory_mib}]
+
+    def nodes(self):
+        return self.all
+
+    def node(self, name):
+        return next((each for each in self.all if each["metadata"]["name"] == name), None)
+
+    def pods_on(self, name):
+        container = {"name": "main", "resources": {"limits": {"nvidia.com/gpu": "1"}}}
+        pod = {
+            "metadata": {"namespace": "team", "name": "job"},
+            "spec": {"containers": [container]},
+        }
+        return [pod] if name in self.busy else []
+
+
+@pytest.fixture(autouse=True)
+def _pods_see_their_nodes_gpus(monkeypatch):
+    def read_gpus(cluster, site):
+        cluster.reads += 1
+        gpus = [SimpleNamespace(uuid=uuid_on(site.node), **each) for each in cluster.gpus]
+        return SimpleNamespace(gpus=gpus)
+
+    monkeypatch.setattr(node_choice, "read_gpus", read_gpus)
+
+
+def test_the_first_node_that_can_take_a_run_is_chosen():
+    passed_over = [node("a", "cpus"), node("b", ready="False"), node("c", unschedulable=True)]
+    site = located(Nodes(node("f"), node("e"), node("d"), *passed_over, busy=["d"]), SITE)
+    assert (site.node, site.device.uuid, site.device.sms) == ("e", uuid_on("e"), 142)
+    assert site.node_selector == {"pool": "gpus", "kubernetes.io/hostname": "host-e"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([node("a", "cpus")], "No node has the labels pool=gpus"),
+        ([node("a", ready="")], "Ready: a"),
+    ],
+)
+def test_labels_that_choose_no_usable_node_are_named(nodes, message):
+    with pytest.raises(CotenantError, match=message):
+        located(Nodes(*nodes), SITE)
+
+
+@pytest.mark.parametrize(
+    ("count", "change"),
+    [(2, {}), (1, {"sms": 58}), (1, {"memory_mib": 23034}), (1, {"product": "NVIDIA L4"})],
+)
+def test_a_node_with_other_cards_than_the_sites_is_refused(count, change):
+    cluster = Nodes(node("a"))
+    cluster.gpus = [cluster.gpus[0] | change] * count
+    with pytest.raises(CotenantError, match=f"describes 1 x l40s.* has {count} x NVIDIA"):
+        located(cluster, SITE)
+
+
+def test_a_study_chooses_once_and_its_runs_stay_on_that_node(own_templates):
+    own_templates("sites/pool.yaml", yaml.safe_dump(POOL))
+    cluster = Nodes(node("b"))
+    catalogue = Catalogue(locate=lambda site: located(cluster, site))
+    study = plan_study(catalogue, {"site": "pool", "modes": ["native_pair", "mps"]})
+    assert {plan.site.device.uuid for plan in study.plans.values()} == {uuid_on("b")}
+    assert plan_probes(catalogue, {"site": "pool", "probes": "gpu-bandwidth"}).nodes == ["b"]
+
+    cluster.all.append(node("a"))
+    chosen = catalogue.chosen_nodes().nodes["pool"]
+    assert located(cluster, SITE, chosen) == study.plans["mps"].site
+    assert cluster.reads == 1
+
+
+@pytest.mark.parametrize("name", ["gone", "a"])
+def test_a_run_is_refused_a_node_that_the_sites_labels_do_not_select(name):
+    chosen = ChosenNode(name=name, uuids=[uuid_on("a")])
+    with pytest.raises(CotenantError, match="Trigger a new study"):
+        located(Nodes(node("a", "cpus"), node("b")), SITE, chosen)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"node_selector": {}}, "give `node`, or the labels"),
+        ({"devices": [{"name": "g", "card": "l40s", "UUID": uuid_on("a")}]}, "leave `uuid` out"),
+    ],
+)
+def test_a_site_names_its_node_and_uuids_or_neither(change, message):
+    with pytest.raises(InputError, match=message):
+        Site.parse(POOL | change | {"name": "pool"}, "the site")
+
+
+def test_its_rights_cover_whichever_node_is_chosen():
+    changing = [each for each in rights_for(SITE) if {"patch", "update"} & set(each.verbs)]
+    assert {(each.resource, each.names) for each in changing} == {("nodes", ()), ("leases", ())}
