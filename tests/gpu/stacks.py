@@ -9,7 +9,7 @@ from kubernetes.utils import parse_quantity
 
 from tests.gpu import hardware
 from tests.gpu.gpu_operator import HAMI_SPLITS, VOLCANO_SPLITS
-from tests.gpu.hardware import MEMORY_MIB, Grant, MpsLimits, RefusedError, mebibytes
+from tests.gpu.hardware import Grant, MpsLimits, RefusedError, mebibytes
 from tests.gpu.installed import DRA_DRIVER
 
 KAI, VOLCANO, HAMI = "kai-scheduler", "volcano", "hami-scheduler"
@@ -61,6 +61,10 @@ class Stacks:
         self._runtime, self._profile, self._uuids = runtime, profile, driver.uuids
         self.kai_hami_core = False
 
+    @property
+    def _card(self):
+        return self._driver.card
+
     def demand_of(self, pod):
         rules = [self._dra, self._kai, self._volcano, self._gpushare, self._hami, self._stock]
         demand = next(filter(None, (rule(pod) for rule in rules)), None)
@@ -87,11 +91,11 @@ class Stacks:
         """Return each MIG instance's GPU and grant, by its UUID."""
         if not (profile := self._driver.mig_profile):
             return {}
-        grant = _instance_demand(profile).grant
+        grant = _instance_demand(self._card, profile).grant
         return {
             hardware.mig_uuid(gpu, profile, index): (gpu, replace(grant, mig_index=index))
             for gpu in self._uuids
-            for index in range(hardware.MIG_PROFILES[profile].per_gpu)
+            for index in range(self._card.mig_profiles[profile].per_gpu)
         }
 
     def _passes_bare_names(self, pod, plugin):
@@ -103,26 +107,28 @@ class Stacks:
         return self._operator.running[name]
 
     def _stock(self, pod):
-        for profile in hardware.MIG_PROFILES:
+        for profile in self._card.mig_profiles:
             if pod.limits.get(f"nvidia.com/mig-{profile}"):
-                return _instance_demand(profile)
+                return _instance_demand(self._card, profile)
         if not (count := pod.limits.get(_GPU)):
             return None
         strategy, replicas, mig_profile = self._plugin("nvidia")
         if self._profile.plugin == "helm":
             self._passes_bare_names(pod, "NVIDIA's plugin")
         if mig_profile and self._profile.mig_strategy == "single":
-            return _instance_demand(mig_profile)
+            return _instance_demand(self._card, mig_profile)
         if strategy == "none":
             return Demand(books={"device": 1}, count=count)
-        grant = Grant(booked_mib=hardware.USABLE_MIB // replicas)
+        grant = Grant(booked_mib=self._card.usable_mib // replicas)
         if strategy == "mps":
             if count > 1:
                 raise RefusedError("Under MPS, the plugin gives at most one nvidia.com/gpu")
             if any(m["mountPath"] == "/dev/shm" for m in pod.container.get("volumeMounts", [])):
                 reason = "The pod's /dev/shm hides that of the plugin's MPS daemon"
                 raise RefusedError(reason, hardware.MPS_CONNECTION_FAILED)
-            grant = replace(grant, mps=MpsLimits(100 // replicas, MEMORY_MIB // replicas))
+            grant = replace(
+                grant, mps=MpsLimits(100 // replicas, self._card.memory_mib // replicas)
+            )
         return Demand(grant, {"device": count / replicas})
 
     def _hami(self, pod):
@@ -135,8 +141,11 @@ class Stacks:
             raise RefusedError("The pod has opted out of HAMi's scheduler")
         if self._profile.hami_device_list == "envvar":
             self._passes_bare_names(pod, "HAMi's plugin")
-        by_percentage = MEMORY_MIB * pod.limits.get("nvidia.com/gpumem-percentage", 100) // 100
+        by_percentage = (
+            self._card.memory_mib * pod.limits.get("nvidia.com/gpumem-percentage", 100) // 100
+        )
         return _hami_core(
+            self._card,
             pod.limits.get("nvidia.com/gpumem", by_percentage),
             pod.limits.get("nvidia.com/gpucores", 0),
             HAMI_SPLITS,
@@ -154,7 +163,8 @@ class Stacks:
         if pod.annotations.get("volcano.sh/vgpu-mode", "hami-core") != "hami-core":
             raise RefusedError("The node's vGPU mode is hami-core")
         return _hami_core(
-            pod.limits.get("volcano.sh/vgpu-memory", MEMORY_MIB),
+            self._card,
+            pod.limits.get("volcano.sh/vgpu-memory", self._card.memory_mib),
             pod.limits.get("volcano.sh/vgpu-cores", 0),
             VOLCANO_SPLITS,
             count=count,
@@ -166,17 +176,17 @@ class Stacks:
             return None
         self._plugin("gpushare")
         self._passes_bare_names(pod, "gpushare's plugin")
-        return Demand(Grant(booked_mib=memory_mib), {"memory": memory_mib / MEMORY_MIB})
+        return Demand(Grant(booked_mib=memory_mib), {"memory": memory_mib / self._card.memory_mib})
 
     def _kai(self, pod):
-        if pod.scheduler != KAI or (fraction := _kai_fraction(pod)) is None:
+        if pod.scheduler != KAI or (fraction := _kai_fraction(self._card, pod)) is None:
             return None
         if _GPU in pod.limits:
             raise RefusedError("KAI refuses a fraction together with nvidia.com/gpu")
         if not 0 < fraction < 1:
             raise RefusedError("A KAI fraction must be strictly between 0 and 1")
         self._plugin("nvidia")  # KAI's reservation pod asks it for the whole GPU.
-        grant = Grant(booked_mib=int(MEMORY_MIB * fraction))
+        grant = Grant(booked_mib=int(self._card.memory_mib * fraction))
         mode = pod.annotations.get(f"nvidia.com/container.{pod.container['name']}.gpu-compute.mode")
         if mode:
             if mode not in ("sm-sharing", "time-slicing") or not self._runtime.is_nvidias(pod):
@@ -210,24 +220,24 @@ class Stacks:
         return Demand(Grant(mps=_dra_mps(ours[-1]) if ours else None), count=len(pins), pins=pins)
 
 
-def _instance_demand(profile):
-    layout = hardware.MIG_PROFILES[profile]
+def _instance_demand(card, profile):
+    layout = card.mig_profiles[profile]
     grant = Grant(cap_mib=layout.memory_mib, mig_profile=profile)
     return Demand(grant, {"device": 1 / layout.per_gpu})
 
 
-def _hami_core(memory_mib, cores_pct, splits, **placement):
+def _hami_core(card, memory_mib, cores_pct, splits, **placement):
     grant = Grant(cap_mib=memory_mib, booked_mib=memory_mib, hami=True, core_limit_pct=cores_pct)
-    books = {"splits": 1 / splits, "memory": memory_mib / MEMORY_MIB, "cores": cores_pct / 100}
+    books = {"splits": 1 / splits, "memory": memory_mib / card.memory_mib, "cores": cores_pct / 100}
     return Demand(grant, books, **placement)
 
 
-def _kai_fraction(pod):
+def _kai_fraction(card, pod):
     request = f"nvidia.com/container.{pod.container['name']}.gpu-memory.request"
     readers = {
         "gpu-fraction": float,
-        "gpu-memory": lambda text: int(text) / MEMORY_MIB,
-        request: lambda text: mebibytes(text) / MEMORY_MIB,
+        "gpu-memory": lambda text: int(text) / card.memory_mib,
+        request: lambda text: mebibytes(text) / card.memory_mib,
     }
     try:
         given = [name for name in readers if name in pod.annotations]

@@ -1,7 +1,7 @@
 """The part of `doctor --site` that starts pods: for the GPUs, for the load, and for each mode."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple, Self
@@ -123,6 +123,10 @@ class SiteTrials:
         except CotenantError as error:
             self._no_gpus = "the collector would get no GPU; see the row GPUs"
             return Diagnosis("GPUs", "failed", f"{error}; {fix}")
+        if any(gpu.mig_mode == "enabled" for gpu in inventory.gpus):
+            # Where SYS_ADMIN is forbidden, preflight has refused the mode that needs the instances.
+            with suppress(CotenantError):
+                self._inventory = inventory = read_gpus(self._cluster, site, monitors_mig=True)
         if problems := gpu_problems(site, inventory.gpus):
             self._no_tenants = "; ".join(problems)
             return Diagnosis("GPUs", "failed", self._no_tenants)
