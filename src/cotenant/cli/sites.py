@@ -23,19 +23,36 @@ def _tell(text: str) -> None:
 
 
 def discover(
-    node: Annotated[str, typer.Argument(metavar="NODE", help="A node with GPUs.")],
+    node: Annotated[
+        str,
+        typer.Argument(
+            metavar="NODE", help="A node with GPUs, or the labels that choose it: KEY=VALUE,..."
+        ),
+    ],
     kubeconfig: KubeconfigOption = None,
     conf: ConfOption = None,
     assignments: SetOption = None,
+    save: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also save it, as the site of this name.")
+    ] = None,
 ) -> None:
     """Print the site file of a GPU node. --set and --conf give its other keys."""
+    import yaml
+
     from cotenant.paths import home_dir
     from cotenant.stack.clusters import cluster_of
-    from cotenant.stack.discovery import discover_site
+    from cotenant.stack.discovery import discover_by_labels, discover_site, new_site_file
+    from cotenant.stack.private_files import write_private
 
     connect = partial(cluster_of, kubeconfig=kubeconfig)
-    print_yaml([discover_site(node, read_params(conf, assignments), connect, _tell)])
-    _tell(f"Save it as {home_dir() / 'templates' / 'sites'}/NAME.yaml")
+    describe = discover_by_labels if "=" in node else discover_site
+    path = None if save is None else new_site_file(save)
+    print_yaml([site := describe(node, read_params(conf, assignments), connect, _tell)])
+    if path:
+        write_private(path, yaml.safe_dump(site, sort_keys=False))
+        _tell(f"Saved as {path}")
+    else:
+        _tell(f"Save it as {home_dir() / 'templates/sites/NAME.yaml'}, or add --save NAME")
 
 
 def rbac(site: Annotated[str, typer.Option(help="The site's name.")]) -> None:
@@ -58,6 +75,7 @@ def doctor(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Say what this machine or a site can run, and what it lacks. Exits with 1 if nothing can."""
+    from cotenant.cluster.node_choice import located, with_chosen_node
     from cotenant.errors import InputError
     from cotenant.spec.site import EMBEDDED_SITE
     from cotenant.stack.clusters import cluster_of
@@ -66,7 +84,10 @@ def doctor(
     from cotenant.stack.site_doctor import diagnose_site
 
     given = read_params(conf, assignments)
-    catalogue = catalogue_with_connections()
+    connect = partial(cluster_of, kubeconfig=kubeconfig)
+    # Reading a chosen node's UUIDs takes a pod.
+    locate = located if pods else with_chosen_node
+    catalogue = catalogue_with_connections(lambda each: locate(connect(each), each))
     name = catalogue.site_name(site or EMBEDDED_SITE)
     if site is None and (given or kubeconfig):
         raise InputError("--kubeconfig, --conf and --set need --site")
@@ -75,7 +96,6 @@ def doctor(
             warn(f"--kubeconfig has no effect on the site {EMBEDDED_SITE}")
         found = list(diagnose())
     else:
-        connect = partial(cluster_of, kubeconfig=kubeconfig)
         found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods, _tell))
     print_rows(Diagnosis._fields, found, form)
     if any(each.result == "failed" for each in found):

@@ -3,25 +3,29 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, get_args
 
 from cotenant.cluster.agent_pods import DRA_CLASS, admin_claim_template
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.naming import HOSTNAME_LABEL
+from cotenant.cluster.node_choice import with_chosen_node
 from cotenant.cluster.node_facts import NodeFacts, existing_node
 from cotenant.cluster.platform_gaps import ADMIN_ACCESS_LABEL, has_admin_claim_template
 from cotenant.cluster.platform_signs import Recognised, recognise
 from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.preflight import planned_switch, site_problems
 from cotenant.cluster.trial_pods import read_gpus, require_gpu_by_uuid, require_plain_pod
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, InputError
+from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.inventory import Inventory, device_entry
 from cotenant.spec.plan import plan_run
 from cotenant.spec.platforms import GpuAccess
-from cotenant.spec.site import EXAMPLE_SITES, Site
-from cotenant.spec.validation import match_keys
+from cotenant.spec.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, EXAMPLE_SITES, UNCHOSEN_NODE, Site
+from cotenant.spec.templates import Template
+from cotenant.spec.validation import canonical, match_keys
 
 _PROVISIONAL = "being_discovered"
 _RUNTIME_CLASS = "nvidia"
@@ -70,6 +74,45 @@ def discover_site(
     for mode, chosen in _provisional(keys).mode_options.items():
         options[mode] = options.get(mode, {}) | chosen
     return keys | ({"mode_options": options} if options else {})
+
+
+def discover_by_labels(
+    selector: str,
+    given: Mapping[str, Any],
+    connect: Callable[[Site], Cluster],
+    tell: Callable[[str], None] = lambda _: None,
+) -> Keys:
+    """Return the content of a site file that names no node or UUID, and chooses by labels."""
+    pairs = [each.partition("=") for each in selector.split(",")]
+    if not all(key.strip() and equals for key, equals, _ in pairs):
+        raise InputError(f"labels are written KEY=VALUE,KEY=VALUE; got {selector!r}")
+    own = match_keys("key", given, set(Site.model_fields) - {"name", "node", "devices"})
+    labels = {key.strip(): value.strip() for key, _, value in pairs}
+    base = {"namespace": "cotenant", "node": UNCHOSEN_NODE, "gpu_access": "variable"}
+    labels |= _provisional(own | base).node_selector
+    own.pop("node_selector", None)
+    unplaced = _provisional(own | base | {"node_selector": labels})
+    node = with_chosen_node(connect(unplaced), unplaced).node
+    keys = discover_site(node, own, connect, tell)
+    del keys["node"]
+    return keys | {
+        "description": own.get("description", f"The GPUs of a node with the labels {selector}."),
+        "node_selector": labels,
+        "devices": [{k: v for k, v in each.items() if k != "uuid"} for each in keys["devices"]],
+    }
+
+
+def new_site_file(name: str) -> Path:
+    """Return the file in which to save a new site. It refuses a name that is taken or invalid."""
+    Template.parse({"name": name, "description": ""}, "--save")
+    taken = {EMBEDDED_SITE, EMBEDDED_GPU_SITE, *Catalogue().names(Site)}
+    folder = home_dir() / "templates" / "sites"
+    if canonical(name) in map(canonical, taken):
+        raise InputError(
+            f"--save: there is a site {name} already. Choose another name, or first remove its "
+            f"file, which is usually in {folder}"
+        )
+    return folder / f"{name}.yaml"
 
 
 def _provisional(keys: Keys) -> Site:

@@ -50,6 +50,13 @@ def diagnose_site(
         yield Diagnosis("rights", "failed", f"it may not {', '.join(lacking)}; {fix}")
         return
     yield Diagnosis("rights", "ok", "all that a run needs")
+    if site.awaits_node:
+        try:
+            site = catalogue.located_site(site.name)
+        except CotenantError as error:
+            yield Diagnosis("node", "failed", str(error))
+            return
+        yield Diagnosis("node", "ok", f"the site's labels choose {site.node} now")
     if problems := site_problems(cluster, site):
         yield Diagnosis("cluster", "failed", "; ".join(problems))
         return
