@@ -42,7 +42,8 @@ def _check_node(node, pod):
         tolerated = any(_tolerates(each, taint) for each in pod.spec.get("tolerations", []))
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             raise RefusedError(f"The node has the untolerated taint {taint['key']}")
-    for name in pod.limits:
+    # No node advertises this one, and Volcano's scheduler leaves it out of its count.
+    for name in pod.limits.keys() - {"volcano.sh/vgpu-memory-percentage"}:
         if "/" in name and node["status"]["allocatable"].get(name, "0") == "0":
             raise RefusedError(f"Insufficient {name}")
 

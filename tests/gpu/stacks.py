@@ -162,9 +162,14 @@ class Stacks:
             raise RefusedError("Only Volcano's scheduler assigns a vGPU")
         if pod.annotations.get("volcano.sh/vgpu-mode", "hami-core") != "hami-core":
             raise RefusedError("The node's vGPU mode is hami-core")
+        factor = self._profile.volcano_memory_factor
+        percent = pod.limits.get("volcano.sh/vgpu-memory-percentage", 100)
+        units = pod.limits.get(
+            "volcano.sh/vgpu-memory", self._card.memory_mib // factor * percent // 100
+        )
         return _hami_core(
             self._card,
-            pod.limits.get("volcano.sh/vgpu-memory", self._card.memory_mib),
+            units * factor,
             pod.limits.get("volcano.sh/vgpu-cores", 0),
             VOLCANO_SPLITS,
             count=count,
