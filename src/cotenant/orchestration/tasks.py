@@ -24,6 +24,7 @@ from cotenant.orchestration.task_context import (
 from cotenant.spec.estimate import estimate_study, in_words
 from cotenant.spec.identity import bench_dag_id, study_run_id
 from cotenant.spec.plan import RunPlan, plan_run
+from cotenant.spec.site import CHOSEN_NODES_KEY, ChosenNodes
 from cotenant.spec.study import Slot, plan_study
 from cotenant.spec.withholding import withheld
 from cotenant.warehouse.judging import judge
@@ -36,7 +37,9 @@ logger = logging.getLogger(__name__)
 
 def validate_run(mode_name: str) -> dict[str, Any]:
     with failing_plainly():
-        plan = plan_run(services.catalogue(), mode_name, given_params(get_current_context()))
+        given = given_params(get_current_context())
+        chosen = ChosenNodes.parse({"nodes": given.pop(CHOSEN_NODES_KEY, {})}, CHOSEN_NODES_KEY)
+        plan = plan_run(services.catalogue(chosen.nodes), mode_name, given)
         return withheld(plan).model_dump(mode="json")
 
 
@@ -47,9 +50,9 @@ def run_step(step: Callable[..., None], *args: object) -> None:
 
 def validate_study() -> list[dict[str, Any]]:
     """Records the study, and returns what starts each of its runs."""
-    context = get_current_context()
+    context, catalogue = get_current_context(), services.catalogue()
     with failing_plainly():
-        plan = plan_study(services.catalogue(), given_params(context), _find_gaps)
+        plan = plan_study(catalogue, given_params(context), _find_gaps)
     for arm, reason in plan.skipped.items():
         logger.warning("Leaving out %s: %s", arm, reason)
     warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
@@ -57,6 +60,8 @@ def validate_study() -> list[dict[str, Any]]:
     estimates = [estimate for _, estimate in estimate_study(plan, earlier)]
     logger.info(in_words(estimates))
     turns = [_turn(study_id, slot, slot.arm in plan.searches) for slot in plan.slots]
+    if chosen := catalogue.chosen_nodes().model_dump()["nodes"]:
+        turns = [turn | {"conf": turn["conf"] | {CHOSEN_NODES_KEY: chosen}} for turn in turns]
     slots = [
         slot.model_dump(include={"position", "round", "arm"})
         | {"dag_id": turn["trigger_dag_id"], "dag_run_id": turn["trigger_run_id"]}
