@@ -11,8 +11,10 @@ from cotenant.cluster.node_facts import NodeFacts
 from cotenant.paths import bundled_dir, cache_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.site import Site
+from cotenant.stack.clusters import cluster_at
 from cotenant.stack.embedded_access import grant_access
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
+from tests.support.platform_site import prepare_as_the_docs_say
 from tests.support.real_stack import SHORT, RealStack, eventually
 
 # The real llama.cpp serves it, on the CPU.
@@ -25,21 +27,29 @@ class GpuStack(RealStack):
         self.site_name, self.admin_kubeconfig = "lab", node.kubeconfig
         self.kubeconfig = home.parent / "least rights.kubeconfig"
         self.core = client.CoreV1Api(new_client_from_config(str(node.kubeconfig)))
+        self._software = software = obtain_pod_software()
+        self.real_server, self.model_folder = str(software.llama_server), software.model_folder
+
+    @property
+    def node_name(self):
+        return self.node.name
 
     @property
     def catalogue(self):
         return Catalogue([bundled_dir() / "include/templates", self.home / "templates"])
 
     def set_up_as_a_user_would(self):
-        software = obtain_pod_software()
-        self.real_server, self.model_folder = str(software.llama_server), software.model_folder
-        self._write_workload(software.model_folder)
-        known = self.home.parent / "known.json"
-        known.write_text(json.dumps(self._known_keys(software)))
+        self.write_workload("tiny")
+        consent = {
+            "may_change": ["plugin", "plugin_config", "mig_layout"],
+            "plugins": self.gpu.plugins,
+            "plugin_configs": {name: name for name in ("time-slicing-2", "mps-2")},
+        }
         for name in ("cotenant", "cotenant-system"):
             self.core.create_namespace({"metadata": {"name": name}})
-        options = ["--kubeconfig", self.admin_kubeconfig, "--conf", known]
-        self._write("sites/lab.yaml", self.command("discover", self.node.name, *options).stdout)
+        known = self.write_test_node_keys(**consent, **prepare_as_the_docs_say(self.core, self.gpu))
+        options = ["--kubeconfig", self.admin_kubeconfig, "--conf", known, "--save", "lab"]
+        self.command("discover", self.node.name, *options)
         grant_access(self.admin_kubeconfig, [self.catalogue.get(Site, "lab")], self.kubeconfig)
         self.up("--kubeconfig", self.kubeconfig)
 
@@ -74,7 +84,7 @@ class GpuStack(RealStack):
             self.cluster.delete_pod("default", name)
 
     def node_state(self):
-        node = self.cluster.node(self.node.name)
+        node = cluster_at(self.admin_kubeconfig).node(self.node.name)
         facts, spec = NodeFacts.of(node), node.get("spec", {})
         # The stand-in's MIG manager, like the real one, leaves its last state behind.
         labels = {k: v for k, v in facts.labels.items() if k != "nvidia.com/mig.config.state"}
@@ -85,27 +95,29 @@ class GpuStack(RealStack):
         )
         return labels, facts.resources, held
 
-    def _known_keys(self, software):
+    def write_test_node_keys(self, **more):
+        """Write the site keys without which no pod runs on a node that can pull no image."""
+        software = self._software
         python = {"image": self.node.image, "program": str(software.python)}
         server = python | {"program": str(self.gpu.engine_wrapper(software.llama_server))}
         small = {"requests": {"cpu": "50m"}}
-        return {
+        keys = {
             "host_paths": [*self.node.host_paths(), str(cache_dir()), *self.gpu.host_paths],
             "runtimes": {"llamacpp": server, "aiperf": python, "collector": python},
             "env": self.gpu.env,
             "resources": {"tenant": small, "load": small},
-            "may_change": ["plugin", "plugin_config", "mig_layout"],
-            "plugins": self.gpu.plugins,
-            "plugin_configs": {name: name for name in ("time-slicing-2", "mps-2")},
-            "switch_limit_s": 15,
+            "switch_limit_s": 60,
         }
+        path = self.home.parent / "known.json"
+        path.write_text(json.dumps(keys | more))
+        return path
 
-    def _write_workload(self, model_folder):
+    def write_workload(self, name):
         workload = {
             "description": "A quantised model of one's own, on a volume, with no hub.",
             "model": f"/models/{MODEL_FILE}",
             "tokenizer": "/models",
-            "volumes": [{"host_path": str(model_folder), "path": "/models"}],
+            "volumes": [{"host_path": str(self.model_folder), "path": "/models"}],
             "engine": "llamacpp",
             "args": ["--threads", "1"],
             "env": {"OMP_NUM_THREADS": "1"},
@@ -116,7 +128,7 @@ class GpuStack(RealStack):
             "input_tokens": 16,
             "output_tokens": 16,
         }
-        self._write("workloads/tiny.yaml", yaml.safe_dump(workload))
+        self._write(f"workloads/{name}.yaml", yaml.safe_dump(workload))
 
     def _write(self, name, text):
         path = self.home / "templates" / name

@@ -63,6 +63,9 @@ class RealStack:
 
     def up(self, *options):
         self.command("up", *options)
+        self.log_in()
+
+    def log_in(self):
         url, password, analyst = (
             self.command("status", option).stdout.strip()
             for option in ("--airflow-url", "--airflow-password", "--analyst-url")
@@ -104,9 +107,13 @@ class RealStack:
         [pod] = self.cluster.pods({"cotenant/part": part})
         self.cluster.delete_pod(pod["metadata"]["namespace"], pod["metadata"]["name"])
 
+    @property
+    def node_name(self):
+        return self.site["node"]
+
     def leftovers(self):
         ours = {"app.kubernetes.io/managed-by": "cotenant"}
-        lease = self.cluster.lease(LEASE_NAMESPACE, self.site["node"])
+        lease = self.cluster.lease(LEASE_NAMESPACE, self.node_name)
         objects = [
             *self.cluster.pods(ours),
             *self.cluster.config_maps(ours),
