@@ -69,10 +69,17 @@ operator:
     spec:
       backendFramework: vllm
       components:
-        - {name: Frontend, type: frontend, replicas: 1, podTemplate: "{{ frontend }}"}
+        - name: Frontend
+          type: frontend
+          replicas: 1
+          # The operator reads Dynamo's version from the image's tag, and needs this where it
+          # cannot. Such an image is taken for a copy of the default one.
+          runtimeVersionOverride: "{{ none if image_version else default_image_version }}"
+          podTemplate: "{{ frontend }}"
         - name: worker
           type: worker
           replicas: 1
+          runtimeVersionOverride: "{{ none if image_version else default_image_version }}"
           # The operator's own /dev/shm would hide the one that MPS clients share with their server.
           sharedMemorySize: "{{ '0' if uses_mps else none }}"
           podTemplate: "{{ worker }}"

@@ -1,0 +1,91 @@
+"""What an engine needs of a site: a new enough driver, its model cache, and Dynamo's objects."""
+
+import pytest
+import yaml
+
+from cotenant.cluster.engine_checks import cache_access, driver_gap, require_driver
+from cotenant.cluster.manifests import tenant_objects
+from cotenant.errors import CotenantError
+from cotenant.paths import bundled_dir
+from cotenant.stack.engine_doctor import diagnose_model_cache
+from tests.support.builders import ATTEMPT, gpu_plan
+
+EXAMPLE = yaml.safe_load((bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text())
+
+
+@pytest.fixture
+def site(own_templates):
+    def write(**changes):
+        own_templates("sites/own.yaml", yaml.safe_dump(EXAMPLE | changes))
+        return "own"
+
+    return write
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "dynamo"])
+def test_a_cuda_13_image_needs_driver_580(engine):
+    plan = gpu_plan(engine=engine)
+    assert [driver_gap(plan, each) for each in ("580.65.06", "615", None, "N/A")] == [None] * 4
+    with pytest.raises(CotenantError, match=rf"580 or later, .* has 570\.86.*runtimes\.{engine}"):
+        require_driver(plan, "570.86.15")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "is_refused"),
+    [
+        ({"image": "mirror.example:5000/hub/vllm-openai:v0.31.0"}, True),
+        ({"image": "vllm/vllm-openai:v0.31.0@sha256:00"}, True),
+        ({"image": "vllm/vllm-openai:v0.31.0-cu129"}, False),
+        ({"image": "own/vllm:1", "min_driver": 575}, True),
+        ({"min_driver": 535}, False),
+    ],
+)
+def test_only_the_default_image_is_known_to_need_that_driver(site, runtime, is_refused):
+    plan = gpu_plan(site=site(runtimes={"vllm": runtime}))
+    assert bool(driver_gap(plan, "570.86.15")) == is_refused
+
+
+def test_the_cache_is_tried_as_the_user_that_the_engine_or_the_mode_runs_as(site):
+    plans = [gpu_plan("hami"), gpu_plan("hami", engine="dynamo"), gpu_plan("fractions")]
+    assert [cache_access(plan)[1:4] for plan in plans] == [
+        (0, 0, "write"),
+        (1000, 0, "write"),
+        (1000, 1000, "write"),
+    ]
+    offline = site(hub=EXAMPLE["hub"] | {"offline": True})
+    assert cache_access(gpu_plan(site=offline)).action == "read"
+    assert cache_access(gpu_plan(model="smollm2-135m")) is None
+
+
+def test_a_refusal_on_a_claim_is_only_a_warning_where_an_operator_may_mend_it():
+    plans = [gpu_plan("hami", engine="dynamo"), gpu_plan("mps", engine="dynamo")]
+    plans.append(gpu_plan("fractions"))
+    found = diagnose_model_cache(plans, lambda *_: ["refused: /var/cache/hub: Permission denied"])
+    assert [each.result for each in found] == ["warning", "failed"]
+
+
+def components(**params):
+    plan = gpu_plan(engine="dynamo", **params)
+    return tenant_objects(plan, ATTEMPT, plan.tenants[0])[-1]["spec"]["components"]
+
+
+def test_dynamos_pods_keep_the_token_with_which_they_find_each_other():
+    specs = [each["podTemplate"]["spec"] for each in components()]
+    assert [spec.get("automountServiceAccountToken", True) for spec in specs] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("image", "override"),
+    [
+        (None, None),
+        ("mirror:5000/vllm-runtime:v1.5.0-cuda13", None),
+        ("mirror/vllm-runtime:1.6.1@sha256:00", None),
+        ("mirror/vllm-runtime:approved", "1.6.1"),
+        ("mirror/vllm-runtime:1.6", "1.6.1"),
+        ("mirror/vllm-runtime:2030.01.01", "1.6.1"),
+        ("mirror:5000/vllm-runtime@sha256:00", "1.6.1"),
+    ],
+)
+def test_dynamos_operator_is_told_the_version_that_an_images_tag_lacks(site, image, override):
+    found = components(site=site(runtimes={"dynamo": {"image": image}}))
+    assert [each.get("runtimeVersionOverride") for each in found] == [override] * 2
