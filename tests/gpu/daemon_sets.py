@@ -6,6 +6,7 @@ gpu_operator.py acts for each of them while it runs.
 
 DEPLOY = "nvidia.com/gpu.deploy.device-plugin"
 DEPLOY_DISCOVERY = "nvidia.com/gpu.deploy.gpu-feature-discovery"
+DEPLOY_DRA = "nvidia.com/gpu.deploy.dra-driver"
 DEPLOY_MIG_MANAGER = "nvidia.com/gpu.deploy.mig-manager"
 SHARING_CONFIG = "nvidia.com/device-plugin.config"
 HAS_NVIDIA_CARD = "feature.node.kubernetes.io/pci-10de.present"
@@ -19,6 +20,7 @@ STACK_LABELS = {
 }
 
 _TOLERATES_GPU = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+_VALIDATOR_CLAIM = "nvidia-dra-validator-gpu"
 _NVIDIA_IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.20.0"
 
 
@@ -38,6 +40,8 @@ def daemon_sets(profile, image=None):
             WITH_REBOOT=str(profile.mig_manager_reboots).lower(),
         )
         found["mig-manager"] = _operand(name, DEPLOY_MIG_MANAGER, manager)
+    if DEPLOY_DRA in profile.labels:
+        found["dra-validator"] = _dra_validator()
     if "hami" in found and profile.hami_runtime_class:
         found["hami"]["spec"]["template"]["spec"]["runtimeClassName"] = profile.hami_runtime_class
     for each in found.values():
@@ -48,6 +52,37 @@ def daemon_sets(profile, image=None):
         for container in pod["containers"]:
             container["image"] = image or container["image"]
     return found
+
+
+def other_objects(profile):
+    """Return the ConfigMaps and claim templates that the profile's DaemonSets come with."""
+    found = []
+    if "volcano" in profile.stacks:
+        config = f"nvidia:\n  gpuMemoryFactor: {profile.volcano_memory_factor}\n"
+        metadata = {"namespace": "kube-system", "name": "volcano-vgpu-device-config"}
+        data = {"device-config.yaml": config}
+        found.append({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+    if DEPLOY_DRA in profile.labels:
+        request = {"deviceClassName": "gpu.nvidia.com", "adminAccess": True}
+        found.append(
+            {
+                "apiVersion": "resource.k8s.io/v1",
+                "kind": "ResourceClaimTemplate",
+                "metadata": {"namespace": "gpu-operator", "name": _VALIDATOR_CLAIM},
+                "spec": {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": request}]}}},
+            }
+        )
+    return found
+
+
+def _dra_validator():
+    """Return the Operator's validator, which holds a claim with admin access on every GPU node."""
+    container = _container("validator", "nvcr.io/nvidia/gpu-operator:v26.7.0")
+    container["resources"] = {"claims": [{"name": "gpu"}]}
+    made = _operand("nvidia-dra-validator", "nvidia.com/gpu.deploy.dra-validator", container)
+    claims = [{"name": "gpu", "resourceClaimTemplateName": _VALIDATOR_CLAIM}]
+    made["spec"]["template"]["spec"]["resourceClaims"] = claims
+    return made
 
 
 def _nvidia_plugin(profile):

@@ -1,11 +1,11 @@
-"""The least that a DRA driver is: a ResourceSlice, and a kubelet plugin that prepares nothing."""
+"""NVIDIA's DRA driver 0.4.1: a ResourceSlice, and a kubelet plugin that sets the compute mode."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from tests.gpu.hardware import MEMORY_MIB, PRODUCT
+from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
 from tests.gpu.installed import DRA_DRIVER
 
 _SLICES = "/apis/resource.k8s.io/v1/resourceslices"
@@ -15,10 +15,11 @@ class DraPlugin:
     def __init__(self, cluster, uuids):
         self._cluster, self._uuids = cluster, uuids
         self._slice = f"{cluster.node_name}-{DRA_DRIVER}"
-        self._server = None
+        self._server, self._prepared = None, {}
         self._is_registered = self._is_published = False
 
-    def keep_running(self):
+    def keep_running(self, driver, feature_gates):
+        self._driver, self._feature_gates = driver, feature_gates
         if self._server is None:
             self._serve()
         # Not sooner, or a pod could be scheduled that the kubelet cannot yet prepare.
@@ -40,8 +41,8 @@ class DraPlugin:
                 "NotifyRegistrationStatus": self._note_registration,
             },
             "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": {
-                "NodePrepareResources": _accept_claims,
-                "NodeUnprepareResources": _accept_claims,
+                "NodePrepareResources": self._prepare,
+                "NodeUnprepareResources": self._unprepare,
             },
         }
         handlers = [
@@ -56,19 +57,43 @@ class DraPlugin:
         self._server.add_insecure_port(f"unix:/proc/self/fd/{self._registry}/{DRA_DRIVER}.sock")
         self._server.start()
 
+    def _prepare(self, request, _):
+        for namespace, uid, name in _claims(request):
+            claims = f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims"
+            devices = self._cluster.get(f"{claims}/{name}")["status"]["allocation"]["devices"]
+            settings = [each["opaque"]["parameters"] for each in devices.get("config", [])]
+            if any(each.get("sharing", {}).get("strategy") == "MPS" for each in settings):
+                gpus = [self._uuids[int(each["device"][4:])] for each in devices["results"]]
+                self._prepared[uid] = gpus
+                self._driver.compute_modes.update(dict.fromkeys(gpus, EXCLUSIVE_PROCESS))
+        return _accept_claims(request)
+
+    def _unprepare(self, request, _):
+        for _, uid, _ in _claims(request):
+            gpus = self._prepared.pop(uid, [])
+            # Only its reset of time-slicing puts the compute mode back.
+            if "TimeSlicingSettings" in self._feature_gates:
+                self._driver.compute_modes.update(dict.fromkeys(gpus, DEFAULT_COMPUTE_MODE))
+        return _accept_claims(request)
+
     def _note_registration(self, request, _):
         self._is_registered = request.startswith(b"\x08\x01")  # Field 1 is true.
         return b""
 
     def _resource_slice(self):
+        card = self._driver.card
         devices = [
             {
                 "name": f"gpu-{index}",
                 "attributes": {
                     name: {"string": text}
-                    for name, text in {"type": "gpu", "uuid": uuid, "productName": PRODUCT}.items()
+                    for name, text in {
+                        "type": "gpu",
+                        "uuid": uuid,
+                        "productName": card.product,
+                    }.items()
                 },
-                "capacity": {"memory": {"value": f"{MEMORY_MIB}Mi"}},
+                "capacity": {"memory": {"value": f"{card.memory_mib}Mi"}},
             }
             for index, uuid in enumerate(self._uuids)
         ]
@@ -87,7 +112,12 @@ def _plugin_info(*_):
     return _field(1, b"DRAPlugin") + _field(2, DRA_DRIVER.encode()) + _field(4, b"v1.DRAPlugin")
 
 
-def _accept_claims(request, _):
+def _claims(request):
+    """Return each claim's namespace, UID and name."""
+    return [[text.decode() for _, text in sorted(_fields(claim))] for _, claim in _fields(request)]
+
+
+def _accept_claims(request):
     """An empty result, which is a success, under each claim's UID."""
     uids = [dict(_fields(claim))[2] for _, claim in _fields(request)]
     return b"".join(_field(1, _field(1, uid) + _field(2, b"")) for uid in uids)

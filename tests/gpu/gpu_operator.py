@@ -12,14 +12,16 @@ from cotenant.stack.node.layout import IMAGE
 from tests.gpu.daemon_sets import (
     DEPLOY,
     DEPLOY_DISCOVERY,
+    DEPLOY_DRA,
     DEPLOY_MIG_MANAGER,
     GKE_ACCELERATOR,
     HAS_NVIDIA_CARD,
     SHARING_CONFIG,
     STACK_LABELS,
     daemon_sets,
+    other_objects,
 )
-from tests.gpu.hardware import DRIVER_VERSION, MEMORY_MIB, MIG_PROFILES, PRODUCT
+from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
 from tests.gpu.mig_manager import MIG_CONFIG, MIG_OFF, MigManager
 
 HAMI_SPLITS = VOLCANO_SPLITS = 10
@@ -32,6 +34,7 @@ _CONDITION = "gpu-fractioning.nvidia.com/Ready"
 _HAMI_REGISTER = "hami.io/node-nvidia-register"
 # These two listen on one socket file, which each deletes when it starts and when it stops.
 _SHARE_A_SOCKET = {"nvidia", "hami"}
+_VOLCANO_MOST_UNITS = 60_000
 _INSTALL_LIMIT_S = 180
 
 
@@ -46,6 +49,7 @@ class GpuOperator:
         self._cluster, self._driver, self._dra, self._clock = cluster, driver, dra, clock
         self.profile = profile
         self._daemon_sets = daemon_sets(profile, image)
+        self._objects = [*other_objects(profile), *self._daemon_sets.values()]
         # The labels that others have changed, one dict for each change.
         self.history = []
         # The plugins that the kubelet has registered. Only NVIDIA's has settings.
@@ -53,6 +57,10 @@ class GpuOperator:
         self.mig_manager = MigManager(driver, profile, self._set_labels, clock.monotonic)
         self._started, self._advertised, self._seen = {}, {}, {}
         self._is_settled = False
+
+    @property
+    def _card(self):
+        return self._driver.card
 
     def install(self):
         """Install the profile's DaemonSets, and return once their pods on the node are ready."""
@@ -62,11 +70,14 @@ class GpuOperator:
         if self.profile.has_kai:
             self._patch_status(conditions=[{"type": _CONDITION, "status": "True"}])
         for each in self._daemon_sets.values():
-            namespace = {"name": each["metadata"]["namespace"]}
+            admin = {"resource.kubernetes.io/admin-access": "true"}
+            name = each["metadata"]["namespace"]
+            namespace = {"name": name, "labels": admin if name == "gpu-operator" else {}}
             self._cluster.apply(
                 "/api/v1/namespaces",
                 {"apiVersion": "v1", "kind": "Namespace", "metadata": namespace},
             )
+        for each in self._objects:
             self._cluster.apply(_collection(each), each)
         deadline = self._clock.monotonic() + _INSTALL_LIMIT_S
         while not self._is_settled:
@@ -75,9 +86,13 @@ class GpuOperator:
             self.step(self._cluster.get(self._cluster.node_path))
 
     def uninstall(self):
-        self._dra.stop()
-        for each in self._daemon_sets.values():
+        for each in self._objects:
             self._cluster.delete(f"{_collection(each)}/{each['metadata']['name']}")
+        # The kubelet needs the DRA driver to take a claim's devices back.
+        deadline = self._clock.monotonic() + _INSTALL_LIMIT_S
+        while "dra-validator" in self._pods() and self._clock.monotonic() < deadline:
+            self._clock.sleep(0.2)
+        self._dra.stop()
         for pod in self._pods().values():
             path = "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"])
             self._cluster.delete(f"{path}?gracePeriodSeconds=0")
@@ -102,7 +117,7 @@ class GpuOperator:
         sharing = self._sharing(labels)
         self._follow_plugins(pods, ready, sharing)
         if "dra" in self.running:
-            self._dra.keep_running()
+            self._dra.keep_running(self._driver, self.profile.dra_feature_gates)
         else:
             self._dra.stop()
         discovers = "discovery" in ready or "discovery" not in self._daemon_sets
@@ -128,7 +143,7 @@ class GpuOperator:
     def _operator_labels(self):
         """Return what the Operator puts on a node that lacks it, whichever operands are enabled."""
         labels = {}
-        if f"{_GPU}.deploy.dra-driver" in self.profile.labels:
+        if DEPLOY_DRA in self.profile.labels:
             operands = ("present", "deploy.driver", "deploy.dra-validator")
             return {f"{_GPU}.{name}": "true" for name in operands}
         if self.profile.has_operator:
@@ -192,20 +207,31 @@ class GpuOperator:
         running = {name: each for name, each in self.running.items() if name not in lost}
         if set(started) >= _SHARE_A_SOCKET:
             started.remove("hami")
+        was_mps = self._runs_mps
         self.running, self._started = running | {name: up[name][1] for name in started}, up
+
+        if self._runs_mps != was_mps:
+            mode = EXCLUSIVE_PROCESS if self._runs_mps else DEFAULT_COMPUTE_MODE
+            self._driver.compute_modes.update(dict.fromkeys(self._driver.uuids, mode))
+
+    @property
+    def _runs_mps(self):
+        return self.running.get("nvidia", Sharing()).strategy == "mps"
 
     def _discovered_labels(self, sharing):
         is_single = sharing.mig_profile and self.profile.mig_strategy == "single"
-        product = PRODUCT.replace(" ", "-") + (f"-MIG-{sharing.mig_profile}" if is_single else "")
-        mig = MIG_PROFILES[sharing.mig_profile] if is_single else None
+        product = self._card.product.replace(" ", "-") + (
+            f"-MIG-{sharing.mig_profile}" if is_single else ""
+        )
+        mig = self._card.mig_profiles[sharing.mig_profile] if is_single else None
         return {
             f"{_GPU}.product": product + ("-SHARED" if sharing.replicas > 1 else ""),
             f"{_GPU}.count": str(len(self._driver.uuids) * (mig.per_gpu if mig else 1)),
-            f"{_GPU}.memory": str(mig.memory_mib if mig else MEMORY_MIB),
+            f"{_GPU}.memory": str(mig.memory_mib if mig else self._card.memory_mib),
             f"{_GPU}.sharing-strategy": sharing.strategy,
             f"{_GPU}.replicas": str(sharing.replicas),
-            "nvidia.com/cuda.driver-version.full": DRIVER_VERSION,
-            "nvidia.com/cuda.driver-version.major": DRIVER_VERSION.partition(".")[0],
+            "nvidia.com/cuda.driver-version.full": self._driver.version,
+            "nvidia.com/cuda.driver-version.major": self._driver.version.partition(".")[0],
             "nvidia.com/mig.capable": "true",
             "nvidia.com/mig.strategy": self.profile.mig_strategy,
             "nvidia.com/mps.capable": str(sharing.strategy == "mps").lower(),
@@ -216,7 +242,12 @@ class GpuOperator:
         if "hami" in self._started and _HAMI_REGISTER not in node["metadata"].get(
             "annotations", {}
         ):
-            card = {"count": HAMI_SPLITS, "devmem": MEMORY_MIB, "devcore": 100, "type": PRODUCT}
+            card = {
+                "count": HAMI_SPLITS,
+                "devmem": self._card.memory_mib,
+                "devcore": 100,
+                "type": self._card.product,
+            }
             cards = [{"id": uuid, **card, "numa": 0, "health": True} for uuid in self._driver.uuids]
             metadata = {"annotations": {_HAMI_REGISTER: json.dumps(cards)}}
             self._cluster.patch(self._cluster.node_path, {"metadata": metadata})
@@ -224,6 +255,9 @@ class GpuOperator:
     def _advertise(self, node):
         # The kubelet keeps a resource, at zero, after its plugin has gone.
         self._advertised = dict.fromkeys(self._advertised, 0) | self._resources()
+        # gpushare's plugin writes this into the status itself, and nothing ever takes it out.
+        if "aliyun.com/gpu-mem" in self._advertised:
+            self._advertised["aliyun.com/gpu-count"] = len(self._driver.uuids)
         resources = {name: str(count) for name, count in self._advertised.items()}
         if not resources.items() <= node["status"]["allocatable"].items():
             self._patch_status(capacity=resources, allocatable=resources)
@@ -234,16 +268,19 @@ class GpuOperator:
             per_gpu |= {
                 _GPU: HAMI_SPLITS,
                 # HAMi's scheduler counts these itself. Here the default scheduler stands in for it.
-                f"{_GPU}mem": MEMORY_MIB,
+                f"{_GPU}mem": self._card.memory_mib,
                 f"{_GPU}mem-percentage": 100,
                 f"{_GPU}cores": 100,
             }
         if "gpushare" in self.running:
-            per_gpu["aliyun.com/gpu-mem"] = MEMORY_MIB // 1024
+            per_gpu["aliyun.com/gpu-mem"] = self._card.memory_mib // 1024
         if "volcano" in self.running:
+            # Each unit is a device, and the kubelet drops a list that is too long.
+            units = self._card.memory_mib // self.profile.volcano_memory_factor
+            fits = units * len(self._driver.uuids) <= _VOLCANO_MOST_UNITS
             per_gpu |= {
                 "volcano.sh/vgpu-number": VOLCANO_SPLITS,
-                "volcano.sh/vgpu-memory": MEMORY_MIB,
+                "volcano.sh/vgpu-memory": units if fits else 0,
                 "volcano.sh/vgpu-cores": 100,
             }
         if stock := self.running.get("nvidia"):
@@ -252,15 +289,16 @@ class GpuOperator:
                 name = (
                     _GPU if self.profile.mig_strategy == "single" else f"nvidia.com/mig-{profile}"
                 )
-                per_gpu |= {_GPU: 0} | {name: MIG_PROFILES[profile].per_gpu}
+                per_gpu |= {_GPU: 0} | {name: self._card.mig_profiles[profile].per_gpu}
         return {name: count * len(self._driver.uuids) for name, count in per_gpu.items()}
 
     def _patch_status(self, **status):
         self._cluster.patch(f"{self._cluster.node_path}/status", {"status": status})
 
 
-def _collection(daemon_set):
-    return f"/apis/apps/v1/namespaces/{daemon_set['metadata']['namespace']}/daemonsets"
+def _collection(made):
+    root = "/api/v1" if made["apiVersion"] == "v1" else f"/apis/{made['apiVersion']}"
+    return f"{root}/namespaces/{made['metadata']['namespace']}/{made['kind'].lower()}s"
 
 
 def _is_ready(pod):

@@ -1,13 +1,11 @@
 """NVIDIA's MIG manager, step by step as in pkg/mig/reconfigure of NVIDIA/mig-parted."""
 
 from tests.gpu.daemon_sets import DEPLOY, DEPLOY_DISCOVERY
-from tests.gpu.hardware import MIG_PROFILES
 
 MIG_CONFIG = "nvidia.com/mig.config"
 MIG_STATE = "nvidia.com/mig.config.state"
 MIG_OFF = "all-disabled"
 
-_LAYOUTS = {MIG_OFF: None} | {f"all-{name}": name for name in MIG_PROFILES}
 # The manager stops only the Operator's own pods. These hold the GPUs open as well.
 _OTHER_GPU_CLIENTS = {"hami", "volcano", "gpushare", "dra"}
 _STEP_S = 0.7
@@ -44,9 +42,10 @@ class MigManager:
 
         # During its checks, the state is still that of the layout before.
         yield from self._pause()
-        if config not in _LAYOUTS:
+        layouts = {MIG_OFF: None} | {f"all-{name}": name for name in self._driver.card.mig_profiles}
+        if config not in layouts:
             return set_state("failed", "true")
-        wanted = _LAYOUTS[config]
+        wanted = layouts[config]
         # Only the current mode is compared, so a request that is pending stays so.
         if wanted == self._driver.mig_profile:
             return set_state("success", "true")
@@ -61,14 +60,14 @@ class MigManager:
             return set_state("failed", "true")
         is_in_use = bool(self._pods & (_OTHER_GPU_CLIENTS | {"nvidia"}))
         if bool(wanted) != bool(self._driver.mig_profile):
-            self._driver.mig_pending = bool(wanted)
+            self._driver.pending_mig = bool(wanted)
             if is_in_use or not self._profile.can_reset_gpus:
                 if not self._profile.mig_manager_reboots:
                     return set_state("failed", "true")
                 self._set_labels({MIG_STATE: "rebooting"})
                 self.reboots += 1
                 yield from self._pause()
-            self._driver.mig_pending = None
+            self._driver.pending_mig = None
         self._driver.mig_profile = wanted
         return set_state("success", "true")
 

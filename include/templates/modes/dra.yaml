@@ -5,7 +5,9 @@ memory_share: bookkeeping
 
 options:
   sharing:
-    description: The claim's strategy. MPS caps SMs and memory, and needs the driver's MPSSupport.
+    description: >-
+      The claim's strategy. MPS caps SMs and memory. It needs the driver's feature gate MPSSupport,
+      and before release 0.5 also TimeSlicingSettings.
     choices: [time-slicing, mps]
     default: time-slicing
 

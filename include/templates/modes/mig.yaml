@@ -5,6 +5,12 @@ memory_share: ceiling
 shares: mig_profiles
 
 options:
+  attach:
+    description: >-
+      Name each tenant's instance by UUID, which keeps them on one GPU and needs no plugin, or ask
+      NVIDIA's device plugin for one.
+    choices: [uuid, plugin]
+    default: uuid
   strategy:
     description: The MIG strategy that the cluster's device plugin runs with.
     choices: [mixed, single]
@@ -15,7 +21,8 @@ stack:
   mig_gpus: all
 
 installed:
-  - label: nvidia.com/mig.strategy
+  - when: "{{ options.attach == 'plugin' }}"
+    label: nvidia.com/mig.strategy
     equals: "{{ options.strategy }}"
     fix: "set the GPU Operator's mig.strategy to {{ options.strategy }}, or set the param strategy"
 
@@ -30,19 +37,21 @@ requires:
     otherwise: under the single strategy, all tenants need the same profile
 
 node:
-  plugin: nvidia
+  plugin: "{{ 'nvidia' if options.attach == 'plugin' else none }}"
   plugin_config: whole
   mig_profiles: "{{ tenants | map(attribute='mig.name') | list }}"
   labels:
-    nvidia.com/gpu.sharing-strategy: ["", none]
+    nvidia.com/gpu.sharing-strategy:
+      ["", none, "{{ 'time-slicing' if options.attach == 'uuid' else none }}"]
   advertises:
     nvidia.com/gpu: >-
-      {{ site.devices | length * tenant.mig.per_gpu if options.strategy == 'single' else none }}
+      {{ site.devices | length * tenant.mig.per_gpu
+      if options.attach == 'plugin' and options.strategy == 'single' else none }}
   advertises_at_least:
     "nvidia.com/mig-{{ tenant.mig.name }}": >-
       {{ (stack.mig_gpus | int or site.devices | length)
       * tenants | selectattr('mig', 'equalto', tenant.mig) | list | length
-      if options.strategy == 'mixed' else none }}
+      if options.attach == 'plugin' and options.strategy == 'mixed' else none }}
 
 grant:
   memory_limit_mib: "{{ tenant.mig.memory_mib }}"
@@ -54,7 +63,13 @@ pod:
 container:
   resources:
     limits:
-      "nvidia.com/{{ 'mig-' + tenant.mig.name if options.strategy == 'mixed' else 'gpu' }}": 1
+      "nvidia.com/{{ 'mig-' + tenant.mig.name if options.strategy == 'mixed' else 'gpu' }}": >-
+        {{ 1 if options.attach == 'plugin' else none }}
+  env:
+    # The run puts in the instance's UUID once the layout is in place.
+    - >-
+      {{ {'name': 'NVIDIA_VISIBLE_DEVICES', 'value': 'MIG-of-this-tenant'}
+      if options.attach == 'uuid' else none }}
 
 # Without these, NVML hides the instances and their parent's memory.
 collector:

@@ -8,6 +8,12 @@ stack:
   # nvidia.com/gpu.shared where the plugin has `renameByDefault`.
   shared_resource: nvidia.com/gpu
 
+installed:
+  - label: nvidia.com/gpu.sharing-strategy
+    fix: >-
+      the plugin's MPS daemon starts only where GPU feature discovery runs, so set gfd.enabled=true
+      in the chart of NVIDIA's device plugin or GPU Operator
+
 requires:
   - that: >-
       {{ tenant.share == tenants[0].share and tenant.share <= 0.5

@@ -11,7 +11,10 @@ node:
   plugin: nvidia
   plugin_config: "time-slicing-{{ [params.tenants, 2] | max }}"
   labels:
-    nvidia.com/gpu.sharing-strategy: [time-slicing]
+    # Only GPU feature discovery writes this. Without it the count decides, since the plugin's
+    # other way of sharing, MPS, cannot run there.
+    nvidia.com/gpu.sharing-strategy: ["", time-slicing]
+    cloud.google.com/gke-gpu-sharing-strategy: ["", time-sharing]
   advertises_at_least:
     "{{ stack.shared_resource }}": "{{ site.devices | length * [params.tenants, 2] | max }}"
 

@@ -13,8 +13,6 @@ options:
 
 stack:
   volcano_queue: default
-  # The plugin's gpuMemoryFactor: MiB in a unit of vgpu-memory.
-  volcano_memory_factor: "1"
 
 installed:
   - object: "scheduling.volcano.sh/v1beta1/queues/{{ stack.volcano_queue }}"
@@ -24,11 +22,12 @@ node:
   plugin: volcano
   advertises_at_least:
     volcano.sh/vgpu-number: "{{ site.devices | length * params.tenants }}"
+    # It stays at 0 where the plugin's unit of memory is too small for the node.
+    volcano.sh/vgpu-memory: 1
 
 grant:
   pinned: true
-  memory_limit_mib: &memory >-
-    {{ tenant.memory_mib - tenant.memory_mib % stack.volcano_memory_factor | int }}
+  memory_limit_mib: &memory "{{ device.memory_mib * tenant.percent // 100 }}"
   memory_seen_mib: *memory
   compute_limit_pct: "{{ tenant.percent if options.core_limit and tenant.percent < 100 else none }}"
 pod:
@@ -42,7 +41,8 @@ container:
   resources:
     limits:
       volcano.sh/vgpu-number: 1
-      volcano.sh/vgpu-memory: "{{ grant.memory_limit_mib // stack.volcano_memory_factor | int }}"
+      # Unlike vgpu-memory, this means the same under every gpuMemoryFactor of the plugin.
+      volcano.sh/vgpu-memory-percentage: "{{ tenant.percent }}"
       volcano.sh/vgpu-cores: "{{ grant.compute_limit_pct }}"
   env:
     - name: GPU_CORE_UTILIZATION_POLICY

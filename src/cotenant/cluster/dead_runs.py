@@ -8,6 +8,7 @@ from uuid import uuid4
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import Holding, NodeLease
+from cotenant.cluster.node_autoscalers import may_patch_node
 from cotenant.cluster.node_facts import NodeFacts
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.power_clocks import CLOCKS_ANNOTATION
@@ -45,7 +46,7 @@ def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> T
         with lease.kept():
             ours = fenced(cluster, lease)
             removed = remove_attempts(ours, site, found)
-            restored = _may_change(site) and NodeHold(ours, site).restore()
+            restored = may_patch_node(site) and NodeHold(ours, site).restore()
     finally:
         lease.release()
     return Tidied(ousted=holding.holder if holding else None, removed=removed, restored=restored)
@@ -58,11 +59,7 @@ def _is_live(holding: Holding, is_over: Callable[[str], bool]) -> bool:
     return holding.lapsed < LAPSE_ALLOWED and not (is_janitor or is_over(holding.holder))
 
 
-def _may_change(site: Site) -> bool:
-    return site.device.kind == "gpu" or site.power.may_lock_clocks
-
-
 def _is_changed(cluster: Cluster, site: Site) -> bool:
-    node = cluster.node(site.node) if _may_change(site) else None
+    node = cluster.node(site.node) if may_patch_node(site) else None
     facts = NodeFacts.of(node) if node else None
     return bool(facts and (facts.saved or CLOCKS_ANNOTATION in facts.annotations))

@@ -1,22 +1,38 @@
-"""What a node's object says about its GPUs."""
+"""What a node's object, and the daemons that run there, say about its GPUs."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from kubernetes.utils import parse_quantity
 
 from cotenant.cluster.api import Cluster
+from cotenant.cluster.node_plugins import (
+    DEPLOY_PREFIX,
+    GPU_PLUGINS,
+    Daemon,
+    daemon_pods,
+    daemon_sets,
+    of_plugin,
+)
 from cotenant.cluster.pod_base import Manifest
 from cotenant.errors import CotenantError
 
 GPU_RESOURCES = ("nvidia.com/", "aliyun.com/gpu-", "volcano.sh/vgpu-", "volcano.sh/gpu-")
 SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
 PLUGIN_CONFIG_LABEL = "nvidia.com/device-plugin.config"
+PRODUCT_LABEL = "nvidia.com/gpu.product"
 MIG_LABEL = "nvidia.com/mig.config"
 MIG_STATE_LABEL = "nvidia.com/mig.config.state"
+MIG_OFF = "all-disabled"
 # What the node was like before a run took it. On the node itself, so that it outlives the run.
 RESTORE_ANNOTATION = "cotenant/restore"
+
+# gpushare's plugin writes this into the node's status itself, and never removes it.
+_LEFT_FOR_GOOD = "aliyun.com/gpu-count"
+# DaemonSets ignore Kubernetes' own taints, and a run lifts its own for a switch.
+_PASSING_TAINTS = ("node.kubernetes.io/", "cotenant/")
 
 
 @dataclass(frozen=True)
@@ -27,14 +43,20 @@ class NodeFacts:
     resources: dict[str, int]
     true_conditions: frozenset[str] = frozenset()
     dra_drivers: frozenset[str] = frozenset()
+    # The taints that a new pod of a DaemonSet must tolerate.
+    taints: Sequence[Manifest] = ()
+    daemons: Sequence[Daemon] = ()
+    # Those of the whole cluster. None if they have not been listed.
+    daemon_sets: Sequence[Daemon] | None = None
 
     @classmethod
     def of(cls, node: Manifest) -> Self:
+        """Return what the node's object alone says."""
         status = node.get("status", {})
         counts = {
             name: int(parse_quantity(amount))
             for name, amount in status.get("allocatable", {}).items()
-            if name.startswith(GPU_RESOURCES)
+            if name.startswith(GPU_RESOURCES) and name != _LEFT_FOR_GOOD
         }
         return cls(
             labels=node["metadata"].get("labels", {}),
@@ -43,31 +65,80 @@ class NodeFacts:
             true_conditions=frozenset(
                 each["type"] for each in status.get("conditions", []) if each["status"] == "True"
             ),
+            taints=[
+                each
+                for each in node.get("spec", {}).get("taints", [])
+                if each["effect"] != "PreferNoSchedule"
+                and not each["key"].startswith(_PASSING_TAINTS)
+            ],
         )
 
     @classmethod
     def read(cls, cluster: Cluster, name: str, with_dra: bool = False) -> Self:
-        facts = cls.of(existing_node(cluster, name))
-        return replace(facts, dra_drivers=cluster.dra_drivers(name)) if with_dra else facts
+        return cls({}, {}, {}, daemon_sets=daemon_sets(cluster, name)).reread(
+            cluster, name, with_dra
+        )
+
+    def reread(self, cluster: Cluster, name: str, with_dra: bool = False) -> Self:
+        """Return the node and its pods as they are now, without listing the DaemonSets again."""
+        return replace(
+            self.of(existing_node(cluster, name)),
+            dra_drivers=cluster.dra_drivers(name) if with_dra else frozenset(),
+            daemons=daemon_pods(cluster, name),
+            daemon_sets=self.daemon_sets,
+        )
+
+    @property
+    def plugins(self) -> dict[str, bool]:
+        """Return the GPU plugins that have a pod on the node, each with whether it is ready."""
+        pods = of_plugin(self.daemons, *GPU_PLUGINS)
+        return {
+            name: any(each.is_ready for each in of_plugin(pods, name))
+            for name in sorted({each.plugin for each in pods})
+        }
+
+    def daemon_set_of(self, daemon: Daemon) -> Daemon | None:
+        return next((each for each in self.daemon_sets or [] if str(each) == str(daemon)), None)
+
+    def placement_of(self, daemon: Daemon) -> Daemon:
+        """Return a pod's DaemonSet if it is known, since the pod lacks the DaemonSet's affinity."""
+        return self.daemon_set_of(daemon) or daemon
+
+    @property
+    def departing(self) -> list[Daemon]:
+        """Return the daemons that still have a pod there, although no label selects them now."""
+        return [each for each in self.daemons if not self.placement_of(each).selects(self.labels)]
 
     @property
     def saved(self) -> Manifest | None:
-        text = self.annotations.get(RESTORE_ANNOTATION)
-        return dict(json.loads(text)) if text else None
+        if not (text := self.annotations.get(RESTORE_ANNOTATION)):
+            return None
+        saved = dict(json.loads(text))
+        saved.get("resources", {}).pop(_LEFT_FOR_GOOD, None)
+        return saved
 
     def at_rest(self) -> Self:
-        """As it will be once the run that has it now has given it back."""
-        if not (saved := self.saved):
+        """Return the node as it will be once the run that has it now has given it back."""
+        if not ((saved := self.saved) and saved["labels"]):
             return self
-        labels = self.labels | saved["labels"] | saved["signs"]
+        resumed = {
+            key: "true"
+            for key, value in self.labels.items()
+            if key.startswith(DEPLOY_PREFIX) and value == "paused-for-mig-change"
+        }
+        labels = self.labels | resumed | saved["labels"] | saved["signs"]
         present = {key: value for key, value in labels.items() if value is not None}
-        return replace(self, labels=present, resources=saved["resources"])
+        known = self.daemons if self.daemon_sets is None else self.daemon_sets
+        daemons = [each for each in known if each.selects(present)]
+        return replace(self, labels=present, resources=saved["resources"], daemons=daemons)
 
     def __str__(self) -> str:
         shown = (SHARING_LABEL, PLUGIN_CONFIG_LABEL, MIG_LABEL, MIG_STATE_LABEL)
         labels = [f"{key}={self.labels[key]}" for key in shown if key in self.labels]
         resources = [f"{count} {name}" for name, count in sorted(self.resources.items())]
-        return ", ".join([f"advertises {' and '.join(resources) or 'no GPU resource'}", *labels])
+        pods = [f"{each} is {each.state}" for each in of_plugin(self.daemons, *GPU_PLUGINS)]
+        advertised = f"advertises {' and '.join(resources) or 'no GPU resource'}"
+        return ", ".join([advertised, *labels, *pods])
 
 
 def existing_node(cluster: Cluster, name: str) -> Manifest:

@@ -1,19 +1,29 @@
 """Whether a node is set up for a mode, and which of its labels would set it up."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cotenant.cluster.node_facts import (
     MIG_LABEL,
+    MIG_OFF,
     MIG_STATE_LABEL,
     PLUGIN_CONFIG_LABEL,
+    PRODUCT_LABEL,
     SHARING_LABEL,
     NodeFacts,
 )
+from cotenant.cluster.node_plugin_labels import PluginSwitch, plan_plugins, rivals_of
+from cotenant.cluster.node_plugins import GPU_PLUGINS, MIG_MANAGER, of_plugin
 from cotenant.spec.mode_parts import WHOLE_GPUS, NodeTarget
 from cotenant.spec.site import NVIDIA_PLUGIN, NodeSetting, Site
 
-MIG_OFF = "all-disabled"
+REBOOT_WARNING = (
+    "the node's MIG manager runs with WITH_REBOOT, so a change of layout may reboot the node, "
+    "which ends all its pods without a drain"
+)
+# The values that the MIG manager's flag parser reads as false.
+_FALSE = ("", "0", "f", "false")
 
 
 class Change(NamedTuple):
@@ -27,13 +37,16 @@ class Change(NamedTuple):
 
 
 class Switch(NamedTuple):
-    changes: list[Change]
+    changes: Sequence[Change] = ()
     # Why it cannot be made, each with the remedy.
-    gaps: list[str]
+    gaps: Sequence[str] = ()
+    # Changes that last only while the node is switched, and while it is switched back.
+    pause: Sequence[Change] = ()
+    pause_back: Sequence[Change] = ()
 
 
 def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
-    """The signs that are still missing. A label that we set is only a request, and none of them."""
+    """Return the signs that the node is not set up for the target."""
     return [
         *_unmet_resources(target, node),
         *(
@@ -46,44 +59,88 @@ def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
             for key in target.annotations
             if key not in node.annotations
         ),
+        *(f"{each} runs there" for each in rivals_of(target.plugin, node)),
         *(
-            f"{key}={node.labels[key]} selects another plugin"
-            for key in _rivals(target, node, site)
+            f"{each} is not ready"
+            for each in of_plugin(node.daemons, target.plugin)
+            if each.pod and not each.is_ready
         ),
-        *_unmet_mig(target, node),
+        *_unmet_mig(target, node, site),
     ]
 
 
 def plan_switch(target: NodeTarget, node: NodeFacts, site: Site) -> Switch:
-    """Nothing is changed on a node that is set up already, by whatever means."""
-    if not (missing := unmet(target, node, site)):
-        return Switch([], [])
+    """Return the changes that set the node up: none if it is set up, by whatever means."""
+    if not (missing := unmet(target, node, site) or _selected_otherwise(target, node, site)):
+        return Switch()
     gaps: list[str] = []
-    wanted: list[tuple[NodeSetting, str, str | None]] = [
-        *(("plugin", key, value) for key, value in _plugin_labels(target, node, site, gaps)),
-        *(
-            ("plugin_config", PLUGIN_CONFIG_LABEL, each)
-            for each in _config(target, node, site, gaps)
-        ),
-        *(("mig_layout", MIG_LABEL, each) for each in _mig_layout(target, node, site, gaps)),
-    ]
-    changes = [
-        Change(setting, label, node.labels.get(label), value)
-        for setting, label, value in wanted
-        if node.labels.get(label) != value
-    ]
-    for setting in dict.fromkeys(change.setting for change in changes):
-        if setting not in site.may_change:
-            which = " and ".join(str(change) for change in changes if change.setting == setting)
-            gaps.append(
-                f"it would have to change {which}: add {setting} to the site's `may_change`"
-            )
+
+    def changes_of(setting: NodeSetting, labels: dict[str, str | None]) -> list[Change]:
+        every = (Change(setting, key, node.labels.get(key), to) for key, to in labels.items())
+        return [each for each in every if each.before != each.after]
+
+    layout = changes_of("mig_layout", _mig_layout(target, node, site, gaps))
+    if layout:
+        gaps += _mig_gaps(node, site)
+    plugins = plan_plugins(target.plugin, node, site, bool(layout) and not gaps)
+    gaps += plugins.gaps
+    config = {} if plugins.gaps else _config(target, node, site, plugins, gaps)
+    changes = [*changes_of("plugin", plugins.labels), *changes_of("plugin_config", config), *layout]
+    pause, pause_back = (
+        changes_of("plugin", plugins.pause),
+        changes_of("plugin", plugins.pause_back),
+    )
+    # Consent would not help where something else is lacking.
+    gaps = gaps or list(_lacking_consent([*changes, *pause, *pause_back], node, site))
     if not changes and not gaps:
         gaps.append(
             f"{'; '.join(missing)}, and no label would mend that: check the device plugin, and "
             "that the site lists every GPU of the node"
         )
-    return Switch(changes, gaps)
+    return Switch(changes, gaps, pause, pause_back)
+
+
+def may_reboot(node: NodeFacts) -> bool:
+    """Return whether the node's MIG manager may reboot it. A setting that cannot be read counts."""
+    for manager in of_plugin(node.daemons, MIG_MANAGER):
+        setting = manager.env.get("WITH_REBOOT", "")
+        flags = (word.lower().partition("=") for word in manager.words)
+        if (
+            setting is None
+            or setting.lower() not in _FALSE
+            or any(each.get("envFrom") for each in manager.pod_spec["containers"])
+            or any(
+                name.lstrip("-") in ("with-reboot", "r") and (value or "true") not in _FALSE
+                for name, _, value in flags
+            )
+        ):
+            return True
+    return False
+
+
+def _lacking_consent(changes: Sequence[Change], node: NodeFacts, site: Site) -> Iterator[str]:
+    settings = dict.fromkeys(change.setting for change in changes)
+    for setting in settings:
+        if setting not in site.may_change:
+            which = dict.fromkeys(str(change) for change in changes if change.setting == setting)
+            yield (
+                f"it would have to change {' and '.join(which)}: add {setting} to the site's "
+                "`may_change`"
+            )
+    if "mig_layout" in settings and may_reboot(node) and "reboot" not in site.may_change:
+        yield f"{REBOOT_WARNING}: add reboot to the site's `may_change`, or set the layout yourself"
+
+
+def _selected_otherwise(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
+    """Return the labels that choose another plugin, for a plugin whose pod is not recognised."""
+    if target.plugin in GPU_PLUGINS:
+        return []
+    return [
+        f"{key}={node.labels[key]} selects another plugin"
+        for key, value in site.plugins.get(target.plugin or "", {}).items()
+        if node.labels.get(key, value) != value
+        and any(other.get(key) == node.labels[key] for other in site.plugins.values())
+    ]
 
 
 def _unmet_resources(target: NodeTarget, node: NodeFacts) -> Iterator[str]:
@@ -97,9 +154,12 @@ def _unmet_resources(target: NodeTarget, node: NodeFacts) -> Iterator[str]:
         yield f"it has no ResourceSlice of {target.dra_driver}"
 
 
-def _unmet_mig(target: NodeTarget, node: NodeFacts) -> Iterator[str]:
-    if bool(target.mig_profiles) != _has_mig(node):
-        yield f"MIG is {'off' if target.mig_profiles else 'on'}"
+def _unmet_mig(target: NodeTarget, node: NodeFacts, site: Site) -> Iterator[str]:
+    if not target.mig_profiles:
+        if _has_mig(node):
+            yield "MIG is on"
+    elif not _has_layout(target, node, site):
+        yield f"its GPUs lack the MIG instances {_layout_key(target)}"
     if (state := node.labels.get(MIG_STATE_LABEL, "success")) != "success":
         yield f"{MIG_STATE_LABEL} is {state}"
 
@@ -107,74 +167,111 @@ def _unmet_mig(target: NodeTarget, node: NodeFacts) -> Iterator[str]:
 def _has_mig(node: NodeFacts) -> bool:
     return (
         node.labels.get(MIG_LABEL, MIG_OFF) != MIG_OFF
-        or "-MIG-" in node.labels.get("nvidia.com/gpu.product", "")
+        or "-MIG-" in node.labels.get(PRODUCT_LABEL, "")
         or any(name.startswith("nvidia.com/mig-") for name in node.resources)
     )
 
 
-def _rivals(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
-    """The labels that have another plugin's value, where the mode's plugin needs its own."""
-    return [
-        key
-        for key, value in site.plugins.get(target.plugin or "", {}).items()
-        if key in node.labels
-        and node.labels[key] != value
-        and any(other.get(key) == node.labels[key] for other in site.plugins.values())
-    ]
+def _has_layout(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
+    """Return whether the node has the instances, by its manager's word or by what it offers."""
+    if (name := _layout_name(target, site)) and node.labels.get(MIG_LABEL) == name:
+        return True
+    given = site.stack.get("mig_gpus", "")
+    gpus = int(given) if given.isdecimal() else len(site.devices)
+    product = node.labels.get(PRODUCT_LABEL, "").removesuffix("-SHARED")
+    return all(
+        product.endswith(f"-MIG-{profile}")
+        or node.resources.get(f"nvidia.com/mig-{profile}", 0) >= count * gpus
+        for profile, count in Counter(target.mig_profiles).items()
+    )
 
 
-def _plugin_labels(
+def _layout_key(target: NodeTarget) -> str:
+    return "+".join(sorted(target.mig_profiles, reverse=True))
+
+
+def _layout_name(target: NodeTarget, site: Site) -> str | None:
+    built_in = f"all-{target.mig_profiles[0]}" if len(set(target.mig_profiles)) == 1 else None
+    return site.mig_layouts.get(_layout_key(target), built_in)
+
+
+def _mig_layout(
     target: NodeTarget, node: NodeFacts, site: Site, gaps: list[str]
-) -> Iterator[tuple[str, str]]:
-    if target.plugin is None:
-        return
-    if target.plugin not in site.plugins:
-        if any(_unmet_resources(target, node)) and target.plugin != NVIDIA_PLUGIN:
-            gaps.append(
-                f"{'; '.join(_unmet_resources(target, node))}: run the {target.plugin} plugin on "
-                f"the node, or give the labels that do as plugins.{target.plugin} in the site"
-            )
-        return
-    if target.plugin == NVIDIA_PLUGIN:
-        # The stock plugin runs unless a label says otherwise.
-        yield from ((key, site.plugins[NVIDIA_PLUGIN][key]) for key in _rivals(target, node, site))
-        return
-    stock = site.plugins.get(NVIDIA_PLUGIN, {})
-    for key, value in site.plugins[target.plugin].items():
-        if node.labels.get(key, stock.get(key)) != value:
-            yield key, value
+) -> dict[str, str | None]:
+    if not target.mig_profiles:
+        return {MIG_LABEL: MIG_OFF} if _has_mig(node) else {}
+    if _has_layout(target, node, site):
+        return {}
+    if name := _layout_name(target, site):
+        return {MIG_LABEL: name}
+    layout = _layout_key(target)
+    gaps.append(
+        f"it needs the MIG layout {layout} on each GPU: add one to the MIG manager's "
+        f"ConfigMap, and give its name under `mig_layouts` in the site, as {layout}"
+    )
+    return {}
+
+
+def _mig_gaps(node: NodeFacts, site: Site) -> Iterator[str]:
+    """Yield why the MIG layout cannot be changed, or could not be changed back."""
+    managers = of_plugin(node.daemons, MIG_MANAGER)
+    state = node.labels.get(MIG_STATE_LABEL, "success")
+    if not any(each.is_ready or each.pod is None for each in managers):
+        yield (
+            "its MIG layout would have to change, but no MIG manager is ready on the node: enable "
+            "the GPU Operator's migManager, or set the layout yourself"
+        )
+    elif state != "success":
+        yield (
+            f"{MIG_STATE_LABEL} is {state}, so there is no working MIG layout to return to: see "
+            f"kubectl -n {managers[0].namespace} logs daemonset/{managers[0].name}"
+        )
+    elif _has_mig(node) and node.labels.get(MIG_LABEL, MIG_OFF) == MIG_OFF:
+        yield (
+            "its MIG instances were not made by the MIG manager, which could not bring them back: "
+            f"name their layout with kubectl label node {site.node} {MIG_LABEL}=NAME --overwrite"
+        )
 
 
 def _config(
-    target: NodeTarget, node: NodeFacts, site: Site, gaps: list[str]
-) -> Iterator[str | None]:
-    name, strategy = target.plugin_config, node.labels.get(SHARING_LABEL, "")
-    if name == WHOLE_GPUS and strategy in target.labels.get(SHARING_LABEL, ["", "none"]):
-        return
-    if name in site.plugin_configs:
-        yield site.plugin_configs[name]
-    elif name == WHOLE_GPUS and PLUGIN_CONFIG_LABEL in node.labels:
-        yield None
-    elif name:
-        strategy, _, replicas = name.rpartition("-")
-        what = f"{strategy} with {replicas} replicas" if strategy else "no sharing"
+    target: NodeTarget, node: NodeFacts, site: Site, plugins: PluginSwitch, gaps: list[str]
+) -> dict[str, str | None]:
+    """Return the label that gives NVIDIA's plugin the config which the target needs."""
+    if not (name := target.plugin_config) or (name == WHOLE_GPUS and _is_whole(target, node, site)):
+        return {}
+    strategy, _, replicas = name.rpartition("-")
+    what = f"{strategy} with {replicas} replicas" if strategy else "no sharing"
+    after = node.labels | plugins.labels
+    known = [*node.daemons, *(each for each in node.daemon_sets or [] if each.selects(after))]
+    # The plugin has a sidecar that follows the label, but only if it was given a ConfigMap.
+    follows = any(each.env.get("NODE_LABEL") for each in of_plugin(known, NVIDIA_PLUGIN))
+    if follows and name in site.plugin_configs:
+        return {PLUGIN_CONFIG_LABEL: site.plugin_configs[name]}
+    if follows and name == WHOLE_GPUS and PLUGIN_CONFIG_LABEL in node.labels:
+        return {PLUGIN_CONFIG_LABEL: None}
+    if not follows and not of_plugin(known, NVIDIA_PLUGIN):
         gaps.append(
-            f"it needs a config of NVIDIA's device plugin for {what}: add one to the plugin's "
-            f"ConfigMap, and give its name as plugin_configs.{name} in the site"
+            f"it needs {what}, and no pod of NVIDIA's device plugin runs there to take a config: "
+            "set that up as the node's platform describes"
         )
+        return {}
+    first = (
+        "add one to the plugin's ConfigMap" if follows else "give the plugin a ConfigMap with one"
+    )
+    gaps.append(
+        f"it needs a config of NVIDIA's device plugin for {what}: {first}, and give its name as "
+        f"plugin_configs.{name} in the site. Keep a config named `default` beside it, or the "
+        "plugin's Helm chart applies the only one to every node"
+    )
+    return {}
 
 
-def _mig_layout(target: NodeTarget, node: NodeFacts, site: Site, gaps: list[str]) -> Iterator[str]:
-    profiles = sorted(target.mig_profiles, reverse=True)
-    if not profiles:
-        if _has_mig(node):
-            yield MIG_OFF
-    elif (layout := "+".join(profiles)) in site.mig_layouts:
-        yield site.mig_layouts[layout]
-    elif len(set(profiles)) == 1:
-        yield f"all-{profiles[0]}"
-    else:
-        gaps.append(
-            f"it needs the MIG layout {layout} on each GPU: add one to the MIG manager's "
-            f"ConfigMap, and give its name under `mig_layouts` in the site, as {layout}"
-        )
+def _is_whole(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
+    """Return whether NVIDIA's plugin shares the GPUs in no way that the target minds."""
+    allowed = target.labels.get(SHARING_LABEL, ["", "none"])
+    strategy = node.labels.get(SHARING_LABEL)
+    # Without feature discovery, only the count shows that the plugin time-slices.
+    if strategy is None and not _has_mig(node) and not rivals_of(NVIDIA_PLUGIN, node):
+        is_split = node.resources.get("nvidia.com/gpu", 0) > len(site.devices)
+        strategy = "time-slicing" if is_split else None
+    return (strategy or "") in allowed

@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster, UnreachableError
 from cotenant.cluster.dead_runs import Tidied, tidy_node
+from cotenant.cluster.node_autoscalers import kept_nodes, may_patch_node, release_node
 from cotenant.errors import CotenantError, InputError
 from cotenant.orchestration.run import describe_failure
 from cotenant.spec.catalogue import Catalogue
@@ -22,6 +25,8 @@ from cotenant.warehouse.unfinished import OpenRun, Unfinished
 
 logger = logging.getLogger(__name__)
 _NO_TEARDOWN = "it ended without its teardown, and the janitor closed it"
+# For the marks against autoscalers that were set by another installation, which may be gone.
+_UNKNOWN_HOLDER_LIMIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -59,12 +64,32 @@ class Janitor:
     def _close_studies_and_sweeps(self, unfinished: Unfinished) -> None:
         for study_id, dag_run_id in unfinished.studies():
             if not self.is_active(STUDY_DAG_ID, dag_run_id):
+                self._release_nodes_of(unfinished.site_of_study(study_id), unfinished)
                 close_study(self.warehouse, study_id)
                 logger.warning("Closed the study %s, whose DAG run has ended", study_id)
         for simulation_id, dag_id, dag_run_id in unfinished.simulations():
             if not self.is_active(dag_id, dag_run_id):
                 SimulationRow(self.warehouse, simulation_id).close()
                 logger.warning("Closed the simulation %s, whose DAG run has ended", simulation_id)
+
+    def _release_nodes_of(self, name: str | None, unfinished: Unfinished) -> None:
+        """Lift a dead study's marks against autoscalers. It may have died before its first run."""
+        try:
+            if name and may_patch_node(site := self.catalogue.get(Site, name)):
+                cluster = self.connect(site)
+                for node in kept_nodes(cluster):
+                    self._release(cluster, node, unfinished)
+        except CotenantError as error:
+            logger.warning("Could not lift the marks against autoscalers on %s: %s", name, error)
+
+    def _release(self, cluster: Cluster, node: str, unfinished: Unfinished) -> None:
+        if release_node(cluster, node, partial(self._is_done, unfinished)):
+            logger.warning("%s is no longer kept from autoscalers for work that has died", node)
+
+    def _is_done(self, unfinished: Unfinished, holder: str, since: datetime) -> bool:
+        if place := unfinished.dag_run_of(holder):
+            return not self.is_active(*place)
+        return datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
 
     def _sites(self, used: Sequence[tuple[str, str]]) -> list[Site]:
         """Those that runs have used, each with the node that it had then."""
@@ -81,7 +106,12 @@ class Janitor:
             place = unfinished.dag_run_of(holder)
             return place is not None and not self.is_active(*place)
 
-        result = tidy_node(self.connect(site), site, is_over)
+        cluster = self.connect(site)
+        try:
+            result = tidy_node(cluster, site, is_over)
+        finally:
+            if may_patch_node(site):
+                self._release(cluster, site.node, unfinished)
         if result.live:
             logger.info("%s is held by the live run %s", site.node, result.live)
         for name in result.removed:

@@ -12,6 +12,7 @@ from cotenant.cluster.api import Cluster, UnreachableError
 from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.naming import Attempt
+from cotenant.cluster.node_autoscalers import keep_node, may_patch_node, release_holder
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.node_switch import SwitchError
 from cotenant.cluster.sweep import remove_leftovers, remove_run
@@ -28,7 +29,9 @@ class AttemptRow(Protocol):
 
 
 def clear_node(ours: Cluster, plan: PodPlan, attempt: Attempt) -> None:
-    """Of what dead runs have left. `ours` is fenced by the lease."""
+    """Keep autoscalers off the node, and undo what dead runs left there. Needs the lease."""
+    if may_patch_node(plan.site):
+        keep_node(ours, plan.site.node, str(attempt.run_id))
     for name in remove_leftovers(ours, plan.site.node, attempt, plan):
         logger.warning("Removed %s, which a dead run had left on the node", name)
     if NodeHold(ours, plan.site).restore():
@@ -56,7 +59,11 @@ def give_node_back(cluster: Cluster, lease: NodeLease, plan: PodPlan, holder: st
     except SwitchError:
         lease.release()  # The next run tries again.
         raise
-    lease.release()
+    else:
+        lease.release()
+    finally:
+        if may_patch_node(plan.site):
+            release_holder(cluster, plan.site.node, holder)
 
 
 def end_attempt(

@@ -1,13 +1,14 @@
 """The Python tasks of the DAGs: each hands over to a plain function."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from uuid import UUID
 
 from airflow.sdk import Context, get_current_context
 
+from cotenant.cluster.node_autoscalers import keep_node, may_patch_node, release_holder
 from cotenant.cluster.preflight import plan_gaps
 from cotenant.errors import CotenantError
 from cotenant.orchestration import services
@@ -16,6 +17,7 @@ from cotenant.orchestration.selection import chosen_modes
 from cotenant.orchestration.study_runs import SEARCHED_ARMS_KEY
 from cotenant.orchestration.task_context import (
     RETRIES_KEY,
+    VALIDATE_TASK,
     failing_plainly,
     given_params,
     is_active,
@@ -24,7 +26,7 @@ from cotenant.orchestration.task_context import (
 from cotenant.spec.estimate import estimate_study, in_words
 from cotenant.spec.identity import bench_dag_id, study_run_id
 from cotenant.spec.plan import RunPlan, plan_run
-from cotenant.spec.site import CHOSEN_NODES_KEY, ChosenNodes
+from cotenant.spec.site import CHOSEN_NODES_KEY, ChosenNodes, Site
 from cotenant.spec.study import Slot, plan_study
 from cotenant.spec.withholding import withheld
 from cotenant.warehouse.judging import judge
@@ -33,6 +35,8 @@ from cotenant.warehouse.studies import close_study, open_study
 from cotenant.warehouse.tenant_searches import StoredSearch
 
 logger = logging.getLogger(__name__)
+# An XCom of a study's `validate`: by site, the node that it keeps from autoscalers.
+_KEPT_NODES_KEY = "kept_nodes"
 
 
 def validate_run(mode_name: str) -> dict[str, Any]:
@@ -79,10 +83,30 @@ def validate_study() -> list[dict[str, Any]]:
         sum(each.device_s for each in estimates),
         plan.conf,
     )
+    with failing_plainly():
+        _keep_nodes(context, study_id, plan.plans.values())
     searched = (arm for search in plan.searches.values() for arm in search.arms.values())
     context["ti"].xcom_push(SEARCHED_ARMS_KEY, {arm: plan.plans[arm].settings for arm in searched})
     context["ti"].xcom_push(RETRIES_KEY, plan.retries)
     return turns
+
+
+def _keep_nodes(context: Context, study_id: UUID, plans: Iterable[RunPlan]) -> None:
+    """Keep autoscalers off the study's nodes, which are empty before and between its runs."""
+    sites = {plan.site.name: plan.site for plan in plans if may_patch_node(plan.site)}
+    context["ti"].xcom_push(_KEPT_NODES_KEY, {name: site.node for name, site in sites.items()})
+    for site in sites.values():
+        keep_node(services.connect_cluster(site), site.node, str(study_id))
+
+
+def _release_nodes(context: Context, study_id: UUID) -> None:
+    kept = context["ti"].xcom_pull(VALIDATE_TASK, key=_KEPT_NODES_KEY) or {}
+    for name, node in kept.items():
+        try:
+            cluster = services.connect_cluster(services.catalogue().get(Site, name))
+            release_holder(cluster, node, str(study_id))
+        except CotenantError as error:
+            logger.warning("The janitor will lift the marks against autoscalers: %s", error)
 
 
 def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
@@ -101,8 +125,10 @@ def stored_search(context: Context, arm: str, round_: int) -> StoredSearch:
 
 
 def conclude_study() -> None:
-    study_id = services.dag_run_uuid(get_current_context())
+    context = get_current_context()
+    study_id = services.dag_run_uuid(context)
     with failing_plainly():
+        _release_nodes(context, study_id)
         failure = close_study(warehouse := services.connect_warehouse(), study_id)
         judge(warehouse, study_id)
         if failure:

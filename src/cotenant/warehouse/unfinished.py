@@ -3,8 +3,9 @@
 from typing import NamedTuple
 from uuid import UUID
 
-from sqlalchemy import Engine, Text, exists, select
+from sqlalchemy import Engine, Text, exists, literal, select
 
+from cotenant.spec.identity import STUDY_DAG_ID
 from cotenant.warehouse.import_tables import imports
 from cotenant.warehouse.node_job_tables import node_jobs
 from cotenant.warehouse.probe_tables import probe_pods, probes
@@ -40,6 +41,12 @@ class Unfinished:
         with self._engine.connect() as connection:
             return [(row[0], row[1]) for row in connection.execute(query)]
 
+    def site_of_study(self, study_id: UUID) -> str | None:
+        query = select(studies.c.settings["site"].astext).filter_by(study_id=study_id)
+        with self._engine.connect() as connection:
+            name: str | None = connection.scalar(query)
+        return name
+
     def simulations(self) -> list[tuple[UUID, str, str]]:
         query = select(simulations.c.simulation_id, simulations.c.dag_id, simulations.c.dag_run_id)
         with self._engine.connect() as connection:
@@ -65,9 +72,14 @@ class Unfinished:
             return sorted((row[0], row[1]) for row in connection.execute(every))
 
     def dag_run_of(self, run_id: str) -> tuple[str, str] | None:
+        """Return the DAG and the DAG run of a run, a node job or a study, if it is ours."""
         query = select(runs.c.dag_id, runs.c.dag_run_id).where(runs.c.run_id.cast(Text) == run_id)
         of_jobs = select(node_jobs.c.dag_id, node_jobs.c.dag_run_id)
-        both = query.union(of_jobs.where(node_jobs.c.job_id.cast(Text) == run_id))
+        of_studies = select(literal(STUDY_DAG_ID), studies.c.dag_run_id)
+        every = query.union(
+            of_jobs.where(node_jobs.c.job_id.cast(Text) == run_id),
+            of_studies.where(studies.c.study_id.cast(Text) == run_id),
+        )
         with self._engine.connect() as connection:
-            row = connection.execute(both).first()
+            row = connection.execute(every).first()
         return (row[0], row[1]) if row else None

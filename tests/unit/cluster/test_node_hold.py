@@ -1,291 +1,436 @@
-import copy
+"""Taking a node for a run and giving it back, against the stand-in GPU Operator."""
+
+import json
+import re
+from dataclasses import replace
 
 import pytest
 
-from cotenant.cluster.api import UnreachableError
-from cotenant.cluster.gpu_pods import foreign_gpu_pods
-from cotenant.cluster.node_facts import MIG_LABEL, MIG_STATE_LABEL, SHARING_LABEL, NodeFacts
-from cotenant.cluster.node_hold import NodeHold
-from cotenant.cluster.node_settings import plan_switch
+from cotenant.cluster.node_facts import (
+    MIG_LABEL,
+    MIG_STATE_LABEL,
+    PLUGIN_CONFIG_LABEL,
+    RESTORE_ANNOTATION,
+    SHARING_LABEL,
+    NodeFacts,
+)
+from cotenant.cluster.node_switch import SwitchError
 from cotenant.errors import CotenantError
-from tests.support.builders import gpu_plan
+from tests.gpu.daemon_sets import DEPLOY
+from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
+from tests.gpu.profiles import EVERY_STACK, HELM, OPERATOR, OPERATOR_HAMI
+from tests.support.simulated_node import SimulatedNode
 
-GPU, SLICE = "nvidia.com/gpu", "nvidia.com/mig-3g.20gb"
-DEPLOY = "nvidia.com/gpu.deploy.device-plugin"
-RESTING = {DEPLOY: "true", SHARING_LABEL: "none", MIG_STATE_LABEL: "success"}
-
-
-def patched(target, patch):
-    for key, value in patch.items():
-        if isinstance(value, dict):
-            patched(target.setdefault(key, {}), value)
-        elif value in (None, False, []):
-            target.pop(key, None)
-        else:
-            target[key] = value
+GPU = "nvidia.com/gpu"
+NVIDIA_POD, HAMI_POD = "nvidia-device-plugin-daemonset", "hami-device-plugin"
+HALVES = "all-3g.20gb"
+BY_PLUGIN = {"attach": "plugin"}
+WITH_CONFIGS = replace(OPERATOR, has_plugin_configs=True)
+MIG_CONSENT = ["plugin", "mig_layout"]
 
 
-class ScriptedNode:
-    """Each time that the hold sleeps, the node takes the next of `script`: resources and labels."""
-
-    silent_until = 0
-
-    def __init__(self, mode, **params):
-        self.plan, self.now, self.script, self.pods, self.patches = (
-            gpu_plan(mode, **params),
-            0,
-            [],
-            [],
-            [],
-        )
-        metadata = {"resourceVersion": "1", "labels": dict(RESTING), "annotations": {}}
-        self.object = {"metadata": metadata, "spec": {}, "status": {"allocatable": {GPU: "2"}}}
-        self.at_first = copy.deepcopy(self.object)
-        self.hold = NodeHold(self, self.plan.site, lambda: self.now, self.sleep)
-
-    def sleep(self, seconds):
-        self.now += seconds
-        if self.script:
-            resources, labels = self.script.pop(0)
-            self.object["status"]["allocatable"] = resources
-            self.object["metadata"]["labels"] |= labels
-
-    def node(self, name):
-        if 0 < self.now <= self.silent_until:
-            raise UnreachableError("timed out")
-        return copy.deepcopy(self.object)
-
-    def patch_node(self, name, patch):
-        self.patches.append((patch, copy.deepcopy(self.object["spec"])))
-        patched(self.object, patch)
-
-    def pods_on(self, name):
-        return self.pods
-
-    def take(self, *script):
-        self.script = list(script)
-        return self.hold.take(self.plan.node)
-
-    def recover(self):
-        self.script = [({}, {}), ({GPU: "2"}, RESTING)]
-        return self.hold.restore()
+def give_back(node):
+    assert node.hold.restore()
+    assert node.state() == node.at_rest
+    assert not node.hold.restore()
 
 
-def pod(namespace="prod", phase="Running", container=None, spec=None, **metadata):
-    return {
-        "metadata": {"name": "p", "namespace": namespace, **metadata},
-        "spec": {"containers": [container or {}], **(spec or {})},
-        "status": {"phase": phase},
-    }
+def rivals_met(node):
+    return any(
+        {HAMI_POD} < {name for name in pods if "device-plugin" in name}
+        for pods in node.ran_together
+    )
 
 
-def asking(resource, amount="1"):
-    return {"resources": {"limits": {resource: amount}}}
+def annotations(node):
+    return node.object["metadata"]["annotations"]
 
 
-def test_a_label_is_only_a_request_and_the_node_is_ready_at_the_expected_count_alone():
-    node, sliced = ScriptedNode("time_slicing"), {SHARING_LABEL: "time-slicing"}
-    node.take(({GPU: "1"}, sliced), ({GPU: "0"}, {}), ({GPU: "4"}, {}), ({GPU: "0"}, {}))
-    assert len(node.script) == 1
-    assert [taint["key"] for taint in node.object["spec"].pop("taints")] == ["cotenant/held"]
-    assert node.recover()
-    assert node.object == node.at_first
-    assert not node.recover()
-
-
-def test_labels_change_only_while_the_node_is_cordoned_and_free_of_our_taint():
-    node = ScriptedNode("mps_plugin")
-    node.take(({GPU: "4"}, {SHARING_LABEL: "mps"}))
-    node.recover()
-    specs = [spec for patch, spec in node.patches if "labels" in patch["metadata"]]
-    assert len(specs) >= 2
-    assert all(spec == {"unschedulable": True} for spec in specs)
+def gpu_pod():
+    container = {"name": "c", "resources": {"limits": {GPU: "1"}}}
+    metadata = {"name": "p", "namespace": "prod"}
+    return {"metadata": metadata, "spec": {"containers": [container]}, "status": {}}
 
 
 @pytest.mark.parametrize(
-    ("script", "message", "waits_out"),
+    ("profile", "mode", "params", "labels", "running"),
     [
-        ([({}, {MIG_STATE_LABEL: "pending"})], "mig.config.state is pending", True),
+        (OPERATOR, "exclusive", {}, {}, {"nvidia"}),
+        (OPERATOR, "hami", {}, {DEPLOY: "false", "gpu": "on"}, {"hami"}),
+        (OPERATOR, "mps", {}, {}, {"nvidia"}),
+        (OPERATOR, "mig", {}, {MIG_LABEL: HALVES}, None),
+        (OPERATOR_HAMI, "exclusive", {"attach": "uuid"}, {}, {"hami"}),
+        (OPERATOR_HAMI, "hami", {}, {}, {"hami"}),
+        (OPERATOR_HAMI, "mps", {}, {}, {"hami"}),
+        (OPERATOR_HAMI, "mig", {}, {"gpu": "off", MIG_LABEL: HALVES}, set()),
+        (EVERY_STACK, "mig", BY_PLUGIN, {MIG_LABEL: HALVES}, {"nvidia"}),
+        (EVERY_STACK, "time_slicing", {}, {PLUGIN_CONFIG_LABEL: "time-slicing-2"}, {"nvidia"}),
+        (EVERY_STACK, "mps_plugin", {}, {PLUGIN_CONFIG_LABEL: "mps-2"}, {"nvidia"}),
+        (EVERY_STACK, "gpushare", {}, {DEPLOY: "false", "gpushare": "true"}, {"gpushare"}),
+        (EVERY_STACK, "volcano", {}, {DEPLOY: "false", "volcano-vgpu": "on"}, {"volcano"}),
         (
-            [({}, {MIG_STATE_LABEL: "pending"}), ({}, {MIG_STATE_LABEL: "failed"})],
-            "is failed",
-            False,
+            EVERY_STACK,
+            "dra",
+            {},
+            {DEPLOY: "false", "nvidia.com/dra-kubelet-plugin": "true"},
+            {"dra"},
         ),
-        ([], f"it advertises 0 {SLICE}", True),
-        ([({SLICE: "4"}, {MIG_STATE_LABEL: "rebooting"})], "is rebooting", True),
     ],
-    ids=["pending", "failed", "success of the layout before", "resources alone"],
+    ids=lambda value: getattr(value, "name", value if isinstance(value, str) else ""),
 )
-def test_a_mig_change_that_does_not_finish_fails_with_the_nodes_state(script, message, waits_out):
-    node = ScriptedNode("mig")
-    with pytest.raises(CotenantError, match=f"{message}.*It advertises.*mig.config=all-3g.20gb"):
-        node.take(*script)
-    assert (node.now >= node.plan.site.switch_limit_s) == waits_out
-    node.recover()
-    assert node.object == node.at_first
-    assert {"metadata": {"labels": {MIG_LABEL: "all-disabled"}}} in [
-        each for each, _ in node.patches
-    ]
+def test_a_run_changes_only_what_it_needs_and_leaves_the_node_as_it_was(
+    profile, mode, params, labels, running
+):
+    node = SimulatedNode(profile)
+    assert node.take(mode, **params) == labels
+    assert node.object["spec"] == {
+        "taints": [{"key": "cotenant/held", "value": node.site.node, "effect": "NoSchedule"}]
+    }
+    assert running in (None, set(node.operator.running))
+    assert node.driver.mig_profile == ("3g.20gb" if mode == "mig" else None)
+    # The taint would keep away whatever had not come back by now.
+    assert {"gpu-feature-discovery", "nvidia-mig-manager"} <= set(node.daemon_pods)
+    assert (NVIDIA_POD in node.daemon_pods) == (running in (None, {"nvidia"}))
+    give_back(node)
+    assert not rivals_met(node)
+
+
+def test_hami_installed_as_its_docs_say_needs_no_consent():
+    node = SimulatedNode(OPERATOR_HAMI, may_change=[])
+    assert node.object["metadata"]["labels"][DEPLOY] == "true"
+    assert node.take("hami") == {}
+
+
+def test_the_old_plugins_count_does_not_pass_for_the_new_ones():
+    node = SimulatedNode(WITH_CONFIGS)
+    node.settle({PLUGIN_CONFIG_LABEL: "time-slicing-4"})
+    assert NodeFacts.of(node.object).resources[GPU] == 8
+    node.take("hami")
+    assert NodeFacts.of(node.object).resources[GPU] == 20
+    give_back(node)
+
+
+def one_label_for_both(made):
+    pod = made["spec"]["template"]["spec"]
+    if "nvdp" in made["metadata"]["name"]:
+        terms = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        for term in terms["nodeSelectorTerms"]:
+            term["matchExpressions"].append({"key": "gpu", "operator": "NotIn", "values": ["on"]})
+
+
+def test_where_one_label_swaps_two_plugins_the_taint_holds_the_new_one_back():
+    node = SimulatedNode(replace(HELM, stacks=("hami",)), one_label_for_both)
+    assert node.take("hami") == {"gpu": "on"}
+    assert set(node.operator.running) == {"hami"}
+    give_back(node)
+    assert not rivals_met(node)
+
+
+def test_plugins_that_tolerate_every_taint_are_kept_apart_by_their_labels():
+    def tolerate_all(made):
+        made["spec"]["template"]["spec"]["tolerations"] = [{"operator": "Exists"}]
+
+    node = SimulatedNode(OPERATOR, tolerate_all)
+    node.take("hami")
+    give_back(node)
+    assert not rivals_met(node)
+
+
+@pytest.mark.parametrize("later", ["hami", "nvidia"])
+@pytest.mark.parametrize(
+    ("mode", "plugin"), [("hami", "hami"), ("kai", "nvidia"), ("mig", "nvidia")]
+)
+def test_where_both_plugins_run_the_one_that_had_the_socket_gets_it_back(later, mode, plugin):
+    node = SimulatedNode(OPERATOR)
+    node.settle({"gpu": "on"})
+    if later == "nvidia":
+        node.settle({DEPLOY: "false"})
+        node.settle({DEPLOY: "true"})
+    assert set(node.operator.running) == {later}
+    node.take(mode)
+    assert HAMI_POD not in node.daemon_pods or NVIDIA_POD not in node.daemon_pods
+    assert mode == "mig" or set(node.operator.running) == {plugin}
+    give_back(node)
+
+
+@pytest.mark.parametrize("profile", [OPERATOR, OPERATOR_HAMI], ids=lambda each: each.name)
+def test_a_node_that_rests_with_mig_on_serves_hami_and_gets_its_instances_back(profile):
+    node = SimulatedNode(profile)
+    node.settle({"gpu": None})
+    node.settle({MIG_LABEL: "all-1g.5gb"})
+    node.settle(profile.labels)
+    node.take("hami")
+    assert (node.driver.mig_profile, set(node.operator.running)) == (None, {"hami"})
+    give_back(node)
+    assert node.driver.mig_profile == "1g.5gb"
+
+
+def test_under_the_single_strategy_an_unchanged_count_does_not_end_the_wait_for_the_manager():
+    node = SimulatedNode(OPERATOR)
+    node.take("mig", **BY_PLUGIN, strategy="single", tenants=1)
+    assert NodeFacts.of(node.object).resources == {GPU: 2}
+    assert node.operator.running["nvidia"].mig_profile == "7g.40gb"
+    give_back(node)
+
+
+def test_another_mig_profile_is_not_taken_for_the_one_that_the_run_needs():
+    node = SimulatedNode(OPERATOR)
+    node.settle({MIG_LABEL: "all-1g.5gb"})
+    assert node.take("mig") == {MIG_LABEL: HALVES}
+    give_back(node)
+
+
+def test_a_layout_that_the_manager_lacks_fails_at_once_with_its_log():
+    node = SimulatedNode(OPERATOR, mig_layouts={"3g.20gb+3g.20gb": "misspelt"})
+    began = node.now
+    with pytest.raises(SwitchError, match=r"state is failed.*logs nvidia-mig-manager-\d"):
+        node.take("mig")
+    assert node.now - began < 10
+    give_back(node)
+
+
+def test_a_mig_change_that_never_ends_fails_with_the_nodes_state_and_is_undone():
+    node = SimulatedNode(OPERATOR)
+    node.driver.faults = {"mig_stuck"}
+    with pytest.raises(SwitchError, match=f"in 120 s: {MIG_STATE_LABEL} is pending.*={HALVES}"):
+        node.take("mig")
+    give_back(node)
+
+
+class KilledError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("profile", "mode"), [(OPERATOR, "hami"), (OPERATOR_HAMI, "mig"), (OPERATOR, "mig")]
+)
+@pytest.mark.parametrize("after_s", [0.5, 1, 2, 4, 8, 11, 13, 16, 19, 22, 26, 31, 36, 42])
+def test_a_run_that_dies_at_any_moment_of_a_switch_or_its_undoing_is_restored(
+    profile, mode, after_s
+):
+    node = SimulatedNode(profile)
+    deadline = node.now + after_s
+
+    def kill():
+        if node.now >= deadline:
+            raise KilledError
+
+    def run():
+        node.take(mode)
+        node.hold.restore()
+        while True:
+            node.sleep(0.5)
+
+    node.on_step = kill
+    with pytest.raises(KilledError):
+        run()
+    node.on_step = lambda: None
+    node.hold.restore()
+    assert node.state() == node.at_rest
+    assert not rivals_met(node)
+
+
+VIRTUAL_MACHINE = replace(OPERATOR, can_reset_gpus=False)
+REBOOTING = replace(VIRTUAL_MACHINE, mig_manager_reboots=True)
+
+
+def test_a_manager_that_reboots_needs_the_sites_separate_consent():
+    node = SimulatedNode(REBOOTING)
+    with pytest.raises(CotenantError, match=r"WITH_REBOOT.*add reboot to the site's `may_change`"):
+        node.take("mig")
+    assert (node.patches, node.gaps("hami")) == ([], "")
+    node = SimulatedNode(REBOOTING, may_change=[*MIG_CONSENT, "reboot"])
+    node.take("mig")
+    give_back(node)
+    assert node.operator.mig_manager.reboots == 2
+
+
+def test_a_mig_mode_that_is_left_pending_fails_every_restore_until_it_is_mended():
+    node = SimulatedNode(VIRTUAL_MACHINE)
+    with pytest.raises(SwitchError, match="state is failed"):
+        node.take("mig")
+    for _ in range(2):
+        with pytest.raises(SwitchError, match=f"reboot: .*-i {node.driver.uuids[1]} -mig 0`"):
+            node.hold.restore()
+        assert node.object["spec"] == {}
+    node.driver.pending_mig = None
+    give_back(node)
+
+
+def test_a_compute_mode_that_a_run_leaves_behind_fails_its_teardown_with_the_command():
+    node = SimulatedNode()
+    node.take("dra", sharing="mps")
+    first = node.driver.uuids[0]
+    node.driver.compute_modes[first] = EXCLUSIVE_PROCESS
+    with pytest.raises(
+        SwitchError, match=f"exclusive_process, and was default.*-i {first} -c DEFAULT"
+    ):
+        node.hold.restore()
+    # The record that stays must not undo what an administrator does in the meantime.
+    labels = node.object["metadata"]["labels"]
+    labels["nvidia.com/dra-kubelet-plugin"] = "later"
+    node.driver.compute_modes[first] = DEFAULT_COMPUTE_MODE
+    assert node.hold.restore()
+    assert labels.pop("nvidia.com/dra-kubelet-plugin") == "later"
+    assert node.state() == node.at_rest
+
+
+@pytest.mark.parametrize(
+    ("mode", "is_refused"),
+    [("native_pair", True), ("hami", True), ("mps", False), ("exclusive", False)],
+)
+def test_exclusive_process_mode_is_refused_where_it_would_shut_a_tenant_out(mode, is_refused):
+    node = SimulatedNode(OPERATOR)
+    node.driver.compute_modes[node.driver.uuids[0]] = EXCLUSIVE_PROCESS
+    node.settle()
+    if is_refused:
+        with pytest.raises(CotenantError, match=r"exclusive_process.*-c DEFAULT"):
+            node.take(mode)
+        assert node.operator.history == []
+    else:
+        node.take(mode)
+    give_back(node)
+
+
+def test_the_compute_mode_of_the_plugins_own_mps_goes_with_its_config():
+    node = SimulatedNode(WITH_CONFIGS)
+    node.settle({PLUGIN_CONFIG_LABEL: "mps-2"})
+    assert set(node.driver.compute_modes.values()) == {EXCLUSIVE_PROCESS}
+    assert node.take("native_pair") == {PLUGIN_CONFIG_LABEL: None}
+    give_back(node)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pending_mig": True}, "enabled after its next reset"),
+        ({"faults": {"foreign_process"}}, "in use"),
+    ],
+)
+def test_no_label_changes_under_a_pending_mig_mode_or_a_foreign_process(change, message):
+    node = SimulatedNode(OPERATOR)
+    vars(node.driver).update(change)
+    node.settle()
+    with pytest.raises(CotenantError, match=message):
+        node.take("mig")
+    give_back(node)
+    assert node.operator.history == []
+
+
+@pytest.mark.parametrize("mode", ["exclusive", "mig"])
+@pytest.mark.parametrize("label", [{"team": "vision"}, {PLUGIN_CONFIG_LABEL: "time-slicing-4"}])
+def test_labels_that_others_set_during_a_run_stay_and_fail_nothing(mode, label):
+    node = SimulatedNode(WITH_CONFIGS)
+    node.take(mode)
+    node.settle(label)
+    assert node.hold.restore()
+    assert label.items() <= node.object["metadata"]["labels"].items()
+    assert (node.object["spec"], annotations(node)) == ({}, {})
+
+
+def test_gpus_that_the_plugin_has_stopped_offering_fail_a_run_that_switched_nothing():
+    node = SimulatedNode(OPERATOR)
+    node.take("exclusive")
+    node.operator.running.clear()
+    node.settle()
+    with pytest.raises(
+        SwitchError, match=f"0 {GPU}, not 2.*-n gpu-operator delete pod {NVIDIA_POD}"
+    ):
+        node.hold.restore()
+    assert (node.object["spec"], annotations(node)) == ({}, {})
 
 
 def test_a_node_that_does_not_come_back_stays_cordoned_and_a_later_run_finishes_the_job():
-    node = ScriptedNode("mig")
-    node.take(({SLICE: "4"}, {}))
-    with pytest.raises(CotenantError, match=r"did not recover in 600 s.*kubectl uncordon"):
+    node = SimulatedNode(OPERATOR)
+    node.take("hami")
+    removed = node.installed.pop(NVIDIA_POD)
+    with pytest.raises(SwitchError, match=r"did not recover in 120 s.*kubectl uncordon"):
         node.hold.restore()
     assert node.object["spec"] == {"unschedulable": True}
-    assert NodeFacts.of(node.object).at_rest().resources == {GPU: 2}
-    node.recover()
-    assert node.object == node.at_first
+    node.installed[NVIDIA_POD] = removed
+    give_back(node)
 
 
-def test_hami_is_awaited_past_the_old_plugins_equal_count_and_forgets_the_node_afterwards():
-    node, register = ScriptedNode("hami"), "hami.io/node-nvidia-register"
-    node.object["status"]["allocatable"] = {GPU: "4"}
-    node.script = [({GPU: "4"}, {}), ({}, {}), ({GPU: "20"}, {})]
-    node.hold.take(
-        node.plan.node, lambda: node.object["metadata"]["annotations"].update({register: "[]"})
-    )
-    assert node.script == []
-    node.script = [({GPU: "4"}, {})]
-    node.hold.restore()
-    assert node.object["metadata"]["annotations"] == {}
+def test_while_a_run_has_the_node_preflight_judges_it_as_it_will_be_afterwards():
+    node = SimulatedNode(OPERATOR, may_change=["plugin"])
+    node.take("hami")
+    node.site = node.site.model_copy(update={"may_change": []})
+    assert node.gaps("kai") == ""
+    assert "add plugin to" in node.gaps("hami")
 
 
-def test_mig_changes_only_while_nvidias_plugin_has_the_node():
-    node = ScriptedNode("mig")
-    node.object["metadata"]["labels"] |= {DEPLOY: "false", "gpu": "on"}
-    node.object["status"]["allocatable"] = {GPU: "20"}
-    seen, patch_node = [], node.patch_node
+def leave_as_released(node, labels, resources=None):
+    """Switch the node, and write the annotation as the first release did."""
+    facts = NodeFacts.of(node.object)
+    note = {
+        "labels": {key: facts.labels.get(key) for key in labels},
+        "signs": {key: facts.labels.get(key) for key in (SHARING_LABEL, MIG_STATE_LABEL)},
+        "resources": facts.resources | (resources or {}),
+        "registrations": [],
+        "cordoned": False,
+    }
+    before = node.at_rest
+    node.settle(labels)
+    node.at_rest = before
+    annotations(node)[RESTORE_ANNOTATION] = json.dumps(note)
+    node.object["spec"]["taints"] = [{"key": "cotenant/held", "effect": "NoSchedule"}]
 
-    def record(name, patch):
-        if labels := patch["metadata"].get("labels"):
-            seen.append((MIG_LABEL in labels, node.object["status"]["allocatable"]))
-        patch_node(name, patch)
 
-    node.patch_node = record
-    node.take(({}, {}), ({GPU: "2"}, {}), ({SLICE: "4"}, {}))
-    node.script = [({}, {}), ({GPU: "2"}, {}), ({GPU: "20"}, {})]
-    node.hold.restore()
-    assert seen[:4] == [
-        (False, {GPU: "20"}),
-        (True, {GPU: "2"}),
-        (True, {SLICE: "4"}),
-        (False, {GPU: "2"}),
-    ]
+@pytest.mark.parametrize("may_list", [True, False])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {},
+        {DEPLOY: "false", "gpu": "on"},
+        {DEPLOY: "false", "gpushare": "true"},
+        {MIG_LABEL: HALVES},
+    ],
+)
+def test_what_the_first_release_left_on_a_node_is_restored_even_with_its_rights(labels, may_list):
+    node = SimulatedNode()
+    leave_as_released(node, labels, {"aliyun.com/gpu-count": 2})
+    node.may_list_daemon_sets = may_list
+    give_back(node)
+    assert not rivals_met(node)
+
+
+def test_no_old_annotation_reboots_a_node_without_consent():
+    node = SimulatedNode(REBOOTING)
+    leave_as_released(node, {MIG_LABEL: HALVES})
+    command = re.escape(f"--overwrite {MIG_LABEL}=all-disabled; kubectl taint node")
+    with pytest.raises(SwitchError, match=f"Add reboot.*{command}"):
+        node.hold.restore()
+    node.settle()
+    assert node.operator.mig_manager.reboots == 1
 
 
 def test_an_api_server_that_is_silent_for_a_while_does_not_strand_the_node():
-    node = ScriptedNode("mig")
-    node.silent_until = 20
-    node.take(({SLICE: "4"}, {}))
-    assert node.now > 20
-    assert "unschedulable" not in node.object["spec"]
-
-
-def test_no_label_changes_if_the_last_look_at_the_gpus_finds_them_in_use():
-    def in_use():
-        raise CotenantError("in use")
-
-    node = ScriptedNode("mig")
-    with pytest.raises(CotenantError, match="in use"):
-        node.hold.take(node.plan.node, before_changing=in_use)
-    assert node.object["metadata"]["labels"] == RESTING
-    node.recover()
-    assert node.object == node.at_first
+    node = SimulatedNode(OPERATOR)
+    until = node.now + 40
+    node.on_step = lambda: setattr(node, "silent_until", until)
+    node.take("mig")
+    assert node.now > until
+    give_back(node)
 
 
 def test_an_administrators_cordon_and_taint_outlast_the_run():
-    node = ScriptedNode("time_slicing")
-    node.object["spec"]["taints"] = [{"key": "theirs", "effect": "NoSchedule"}]
-    node.take(({GPU: "4"}, {SHARING_LABEL: "time-slicing"}))
+    node, theirs = SimulatedNode(), [{"key": GPU, "effect": "NoSchedule"}]
+    node.object["spec"]["taints"] = theirs
+    node.take("time_slicing")
     node.object["spec"]["unschedulable"] = True
-    node.recover()
-    assert node.object["spec"] == {
-        "taints": [{"key": "theirs", "effect": "NoSchedule"}],
-        "unschedulable": True,
-    }
+    node.hold.restore()
+    assert node.object["spec"] == {"taints": theirs, "unschedulable": True}
 
 
 def test_nothing_is_touched_under_anothers_gpu_pod_not_even_to_restore():
-    node = ScriptedNode("mig")
-    node.pods = [pod(container=asking(GPU))]
+    node = SimulatedNode(OPERATOR)
+    node.other_pods = [gpu_pod()]
     with pytest.raises(CotenantError, match="prod/p"):
-        node.take()
+        node.take("mig")
     assert node.patches == []
-    node.pods = []
-    node.take(({SLICE: "4"}, {}))
-    node.pods = [pod(container=asking(SLICE))]
+    node.other_pods = []
+    node.take("mig")
+    node.other_pods = [gpu_pod()]
     with pytest.raises(CotenantError, match="prod/p"):
-        node.recover()
-    assert node.object["metadata"]["labels"][MIG_LABEL] == "all-3g.20gb"
-
-
-ATTACHED = {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}
-
-
-@pytest.mark.parametrize(
-    ("found", "counts"),
-    [
-        (pod(container=asking("aliyun.com/gpu-mem")), True),
-        (pod(container=asking("volcano.sh/vgpu-number")), True),
-        (pod(annotations={"gpu-fraction": "0.5"}), True),
-        (pod(spec={"resourceClaims": [{"name": "g"}]}), True),
-        (pod(container=ATTACHED), True),
-        (pod(container=ATTACHED, ownerReferences=[{"kind": "DaemonSet"}]), False),
-        (pod(container=asking(GPU), ownerReferences=[{"kind": "DaemonSet"}]), True),
-        (pod(container=asking(GPU), phase="Succeeded"), False),
-        (pod(container=asking(GPU, "0")), False),
-        (pod("kai-resource-reservation", container=asking(GPU)), False),
-        (pod(container=asking("cpu")), False),
-        (pod(container={"env": [{"name": "NVIDIA_VISIBLE_DEVICES"}]}), False),
-    ],
-)
-def test_a_gpu_pod_is_known_under_every_stack(found, counts):
-    node = ScriptedNode("exclusive")
-    node.pods = [found]
-    assert bool(foreign_gpu_pods(node, "n")) == counts
-
-
-HAMI_NODE = NodeFacts(
-    {DEPLOY: "false", "gpu": "on"}, {"hami.io/node-nvidia-register": "[]"}, {GPU: 20}
-)
-MIG_NODE = NodeFacts(RESTING | {MIG_LABEL: "all-3g.20gb"}, {}, {SLICE: 4})
-PLAIN_NODE = NodeFacts({"gpu": "true"}, {}, {GPU: 2})
-
-
-@pytest.mark.parametrize(
-    ("mode", "node", "labels"),
-    [
-        ("hami", HAMI_NODE, {}),
-        ("native_pair", HAMI_NODE, {}),
-        ("exclusive", HAMI_NODE, {DEPLOY: "true", "gpu": "off"}),
-        ("exclusive", PLAIN_NODE, {}),
-        ("mig", MIG_NODE, {}),
-        ("mps", MIG_NODE, {MIG_LABEL: "all-disabled"}),
-        ("hami", MIG_NODE, {DEPLOY: "false", "gpu": "on", MIG_LABEL: "all-disabled"}),
-    ],
-)
-def test_only_what_differs_is_changed_and_only_with_consent(mode, node, labels):
-    plan = gpu_plan(mode)
-    changes, gaps = plan_switch(plan.node, node, plan.site)
-    assert ({change.label: change.after for change in changes}, gaps) == (labels, [])
-    strict = plan.site.model_copy(update={"may_change": []})
-    assert bool(plan_switch(plan.node, node, strict).gaps) == bool(labels)
-
-
-@pytest.mark.parametrize(
-    ("conf", "gap"),
-    [
-        ({"mode": "mig", "share": [0.5, 0.34]}, "the MIG layout 3g.20gb+2g.10gb"),
-        ({"mode": "gpushare"}, "plugins.gpushare"),
-        (
-            {"mode": "time_slicing", "tenants": 3},
-            "plugin_configs.time-slicing-3",
-        ),
-    ],
-)
-def test_a_setting_that_the_site_has_no_name_for_is_a_gap(conf, gap):
-    plan = gpu_plan(**conf, model="smollm2-135m", engine="vllm", concurrency=[3])
-    [found] = plan_switch(plan.node, PLAIN_NODE, plan.site).gaps
-    assert gap in found
+        node.hold.restore()
+    assert node.object["metadata"]["labels"][MIG_LABEL] == HALVES

@@ -8,25 +8,21 @@ from cotenant.cluster.api import RefusedError
 from cotenant.cluster.node_switch import SwitchError
 from cotenant.cluster.power_clocks import CLOCKS_ANNOTATION, note_clocks
 from tests.support.fake_cluster import FakeCluster
-from tests.unit.cluster.test_node_hold import ScriptedNode
+from tests.support.simulated_node import SimulatedNode
 
 
-class LockedNode(ScriptedNode):
+class LockedNode(SimulatedNode):
     """Its pods end at once with `exit_code`, or with None are refused."""
 
     def __init__(self, exit_code):
-        super().__init__("exclusive", attach="uuid")
         self.exit_code, self.made, self.store = exit_code, [], FakeCluster()
-        self.hold.take(self.plan.node)
-        note_clocks(self, self.plan.site, {})
-        del self.pods
+        super().__init__()
+        self.take("exclusive", attach="uuid")
+        note_clocks(self, self.site, {})
         self.objects = self.events = lambda *_: []
 
     def __getattr__(self, name):
         return getattr(self.store, name)
-
-    def pods_on(self, node):
-        return []
 
     def create(self, made):
         if made["kind"] == "Pod" and self.exit_code is None:
@@ -46,8 +42,8 @@ def test_the_clock_is_restored_by_a_pod_and_then_the_node_is_as_before():
     node = LockedNode(0)
     assert node.hold.restore()
     settings = json.loads(node.made[-1]["spec"]["containers"][0]["command"][-1])
-    assert (settings["device"], settings["saved"]) == ({"uuid": node.plan.site.device.uuid}, {})
-    assert node.object == node.at_first
+    assert (settings["device"], settings["saved"]) == ({"uuid": node.site.device.uuid}, {})
+    assert node.state() == node.at_rest
     assert node.pod_objects == node.config_map_objects == []
     assert not node.hold.restore()
 

@@ -1,0 +1,79 @@
+"""The settings of a node's GPUs that outlast a run: the compute mode and the MIG mode."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from cotenant.spec.inventory import Gpu
+from cotenant.spec.plan import RunPlan
+
+_SETTINGS = ("compute_mode", "mig_mode", "pending_mig_mode")
+
+# By UUID. A setting that could not be read is None.
+GpuSettings = Mapping[str, Mapping[str, str | None]]
+
+
+def settings_of(gpus: Sequence[Gpu]) -> GpuSettings:
+    return {gpu.uuid: {name: getattr(gpu, name) for name in _SETTINGS} for gpu in gpus}
+
+
+def pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
+    """Return the GPUs whose MIG mode would change at their next reset, each with the remedy."""
+    return [
+        f"MIG is {gpu.mig_mode} on {gpu.uuid}, but would be {gpu.pending_mig_mode} after its next "
+        f"reset: reset the GPU, or on the node run {_mig_command(gpu.uuid, gpu.mig_mode)}"
+        for gpu in gpus
+        if gpu.mig_mode and gpu.pending_mig_mode and gpu.mig_mode != gpu.pending_mig_mode
+    ]
+
+
+def wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+    """Return the GPUs whose compute mode would shut a tenant out, each with the remedy."""
+    allowed = {None, "default"}
+    # That mode admits one process, which may be an MPS server with all its clients.
+    if plan.params.tenants == 1 or plan.tenants[0].checks("mps_client"):
+        allowed.add("exclusive_process")
+    used = {device.uuid for device in plan.possible_devices}
+    return [
+        f"the compute mode of {gpu.uuid} is {gpu.compute_mode}, which would shut tenants out: on "
+        f"the node run {_compute_command(gpu.uuid, 'default')}"
+        for gpu in gpus
+        if gpu.uuid in used and gpu.compute_mode not in allowed
+    ]
+
+
+def unfit_gpus(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+    return [*pending_mig_changes(gpus), *wrong_compute_modes(plan, gpus)]
+
+
+def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Yield how the GPUs differ from before, each with the command that mends it."""
+    after = settings_of(gpus)
+    for uuid, old in before.items():
+        if uuid not in after:
+            yield f"{uuid} is no longer listed by the driver: reset it, or reboot the node"
+            continue
+        new = after[uuid]
+        moved = {name for name in _SETTINGS if old[name] and new[name] and old[name] != new[name]}
+        if "compute_mode" in moved:
+            mode = old["compute_mode"]
+            yield (
+                f"the compute mode of {uuid} is {new['compute_mode']}, and was {mode}: on the node "
+                f"run {_compute_command(uuid, mode)}"
+            )
+        if "mig_mode" in moved:
+            yield (
+                f"MIG is {new['mig_mode']} on {uuid}, and was {old['mig_mode']}: on the node run "
+                f"{_mig_command(uuid, old['mig_mode'])}"
+            )
+        elif "pending_mig_mode" in moved:
+            yield (
+                f"MIG would be {new['pending_mig_mode']} on {uuid} after the next reboot: on the "
+                f"node run {_mig_command(uuid, old['pending_mig_mode'])}"
+            )
+
+
+def _compute_command(uuid: str, mode: str | None) -> str:
+    return f"`nvidia-smi -i {uuid} -c {str(mode).upper()}`"
+
+
+def _mig_command(uuid: str, mode: str | None) -> str:
+    return f"`nvidia-smi -i {uuid} -mig {int(mode == 'enabled')}`"
