@@ -15,8 +15,8 @@ from tests.support.gpu_stack import TINY
 
 pytestmark = pytest.mark.long
 
-# The stand-in has neither NVIDIA's forks of GPU Fractioning nor MIG's single strategy.
-UNPLAYED = [{"caps_sms": True}, {"strategy": "single"}]
+# The stand-in lacks NVIDIA's forks of GPU Fractioning. test_4_mig.py asks the plugin for instances.
+UNPLAYED = [{"caps_sms": True}, {"attach": "plugin"}]
 VARIANTS = [(mode, options) for mode, options in gpu_variants() if options not in UNPLAYED]
 
 

@@ -17,6 +17,7 @@ from cotenant.cluster.node_settings import Switch, plan_switch
 from cotenant.cluster.placement import why_load_stays, why_no_host_pid
 from cotenant.cluster.platform_gaps import platform_gaps
 from cotenant.cluster.pod_base import Manifest
+from cotenant.spec.mig_instances import instance_spread_gaps
 from cotenant.spec.mode_parts import CheckName, Installed
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.site import Site
@@ -72,6 +73,7 @@ def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
         *planned_switch(cluster, plan).gaps,
         *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
         *platform_gaps(cluster, plan),
+        *instance_spread_gaps(plan),
         *_missing_claims(cluster, plan),
         *_untolerated(cluster, plan.site),
         *_refusals(cluster, plan),

@@ -207,6 +207,13 @@ def test_a_container_with_every_gpu_is_on_the_instance_that_cuda_names():
     assert world.doubts() == {("mig_instance", "violated")}
 
 
+def test_instances_that_the_plugin_has_spread_are_not_blamed_on_its_policy():
+    world = World("mig", attach="plugin")
+    world.last["nvidia_smi"] = smi(GPU1, ("3g.20gb", 5))
+    assert world.doubts() == {("same_gpu", "violated")}
+    assert world.observed("same_gpu").endswith("cannot pack MIG instances, so use attach=uuid")
+
+
 @pytest.mark.parametrize(
     ("used_mib", "instances", "is_idle"), [(300, 7, True), (300, 0, False), (900, 7, False)]
 )

@@ -19,11 +19,12 @@ NODES = {
     "kai": ([node()], 1 / 2),
     "fractions": ([node()], 1 / 2),
     "gpushare": ([k.gpushare_node()], 19 / 39),
-    "mig": ([node(offers={MIG_3G: 4})], 3 / 7),
-    "mig single": ([k.single_mig_node()], 3 / 7),
+    "mig plugin": ([node(offers={MIG_3G: 4})], 3 / 7),
+    "mig plugin single": ([k.single_mig_node()], 3 / 7),
     "dra": ([node(offers={}), k.dra_slice()], 1 / 2),
 }
-BYPASSING = ("native_pair", "mps", "mps_v3", "exclusive uuid")
+BYPASSING = ("native_pair", "mps", "mps_v3", "exclusive uuid", "mig")
+VARIANTS = [*gpu_variants(), ("mig", {"attach": "plugin", "strategy": "single"})]
 
 
 def rendered_and_bound(cotenant, mode, options):
@@ -39,11 +40,11 @@ def rendered_and_bound(cotenant, mode, options):
     return objects, [each for each in objects if each["kind"] == "Pod"]
 
 
-@pytest.mark.parametrize(("mode", "options"), gpu_variants(), ids=str)
+@pytest.mark.parametrize(("mode", "options"), VARIANTS, ids=str)
 def test_the_share_of_every_modes_own_tenants_is_read_back(cotenant, mode, options):
     objects, pods = rendered_and_bound(cotenant, mode, options)
     variant = " ".join([mode, *map(str, options.values())])
-    if mode in BYPASSING or variant in BYPASSING:
+    if variant not in NODES and (mode in BYPASSING or variant in BYPASSING):
         found = answer(node(), *objects)
         assert len(noted(found, "the scheduler knows nothing")) == len(pods)
         assert held(found) == (2, 0, 1, 1)

@@ -92,7 +92,12 @@ def test_mig_takes_the_largest_profile_of_which_all_tenants_fit(tenants, profile
 
 def test_unequal_mig_shares_wait_for_each_of_their_resources():
     made = gpu_plan(
-        "mig", model="smollm2-135m", engine="vllm", share=[0.5, 0.15, 0.15], concurrency=[3]
+        "mig",
+        model="smollm2-135m",
+        engine="vllm",
+        share=[0.5, 0.15, 0.15],
+        concurrency=[3],
+        attach="plugin",
     )
     assert made.node.advertises_at_least == {
         "nvidia.com/mig-3g.20gb": 2,
