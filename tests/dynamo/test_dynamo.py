@@ -1,0 +1,96 @@
+"""Dynamo's real frontend and its mocker as tenants: our manifests, as pods on the real node.
+
+The pods find each other through the Kubernetes API, with no etcd and no NATS.
+"""
+
+from uuid import uuid4
+
+import pytest
+import yaml
+
+from cotenant.cluster.deployment import Deployment
+from cotenant.cluster.manifests import tenant_objects
+from cotenant.cluster.naming import Attempt
+from cotenant.cluster.programs import programs_config_map, programs_of_run
+from cotenant.cluster.sweep import remove_run
+from cotenant.errors import CotenantError
+from cotenant.spec.plan import plan_run
+from cotenant.stack.node import LocalNode
+from tests.dynamo.software import write_image_python
+from tests.dynamo.stand_in_operator import dynamo_operator
+from tests.gpu.stand_in import GpuNode
+from tests.support.gpu_stack import TINY, GpuStack
+
+pytestmark = pytest.mark.long
+MOCKED = TINY | {"site": "dynamo", "model": "mocked", "engine": "dynamo"}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dynamo")
+    node = LocalNode(folder / "node")
+    try:
+        node.start()
+        with GpuNode(node, folder / "stand-in") as gpu:
+            stack = GpuStack(folder / "home", node, gpu)
+            try:
+                stack.set_up_as_a_user_would()
+                program = write_image_python(gpu.driver.folder, gpu.engine_wrapper)
+                runtimes = stack.site["runtimes"]
+                runtimes |= {"dynamo": {"image": node.image, "program": str(program)}}
+                stack.copy_site("dynamo", runtimes=runtimes)
+                stack.copy_template("suites/quick", "brief", fault_baseline_s=1, fault_watch_s=2)
+                _write_workload(stack)
+                python = runtimes["collector"]["program"]
+                with dynamo_operator(node, python, stack.site["host_paths"]):
+                    yield stack
+            finally:
+                stack.command("down")
+    finally:
+        node.stop()
+
+
+def _write_workload(stack):
+    """The mocker needs only the model's configuration and tokenizer."""
+    workloads = stack.home / "templates/workloads"
+    tiny = yaml.safe_load((workloads / "tiny.yaml").read_text())
+    own = {"model": "/models", "engine": "dynamo", "args": [], "env": {}}
+    (workloads / "mocked.yaml").write_text(yaml.safe_dump(tiny | own))
+
+
+def test_without_its_token_dynamo_cannot_start(stack):
+    """Which shows that the run below does depend on the token that our manifests let it have."""
+    plan, attempt = plan_run(stack.catalogue, "exclusive", MOCKED), Attempt(uuid4(), 1)
+    [graph] = tenant_objects(plan, attempt, plan.tenants[0])
+    for component in graph["spec"]["components"]:
+        component["podTemplate"]["spec"]["automountServiceAccountToken"] = False
+    try:
+        stack.cluster.create(programs_config_map(plan, attempt, programs_of_run(plan)))
+        stack.cluster.create(graph)
+        with pytest.raises(CotenantError, match=r"(?s)tenant-1.* failed: .*Kubernetes client"):
+            Deployment(stack.cluster, plan, attempt).await_ready("tenant-1")
+    finally:
+        remove_run(stack.cluster, str(attempt.run_id), plan)
+
+
+def test_a_run_measures_two_tenants_and_watches_one_through_a_fault(stack):
+    faults = {"faults": ["oom"], "victims": ["server"], "fault_trials": 1}
+    conf = MOCKED | {"suite": "brief", "output_tokens": 16, "duration_s": 5} | faults
+    run = stack.trigger("bench_native_pair", **conf)
+    assert run.ending() == "success", run.stored()[0]["failure"]
+
+    [point] = run.stored("points")
+    assert (point["verified"], point["failed_requests"]) == (True, 0)
+    requests = run.stored("requests")
+    assert {row["tenant"] for row in requests} == {"tenant-1", "tenant-2"}
+    assert {row["output_tokens"] for row in requests} == {16}
+    [neighbour] = [row for row in run.stored("fault_neighbours") if row["role"] != "canary"]
+    assert (neighbour["neighbour"], neighbour["survived"]) == ("tenant-1", True)
+
+    versions = run.stored()[0]["versions"]
+    # The mocker's environment has no vLLM, so the version program ends in a traceback.
+    assert versions["engine"] == "unknown"
+    assert versions["engine_tuning"] == "--max-num-batched-tokens 2048"
+    logs = {row["name"] for row in run.stored("artifacts")}
+    assert {"logs/tenant-1.log", "logs/tenant-1-frontend.log"} <= logs
+    assert stack.leftovers() == []
