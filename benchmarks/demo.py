@@ -13,7 +13,7 @@ LIMIT_S = 300
 
 def demo_seconds() -> float:
     with new_home() as stack:
-        return seconds(lambda: say(stack.command("demo").stdout))
+        return seconds(lambda: say(stack.command("demo", "--cpu").stdout))
 
 
 def main() -> None:

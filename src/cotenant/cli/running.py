@@ -8,34 +8,86 @@ import typer
 
 from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
 from cotenant.cli.stack import say_where_things_are
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, InputError
 from cotenant.report.formats import Format, print_rows
 
 # One load level, since a shorter point would hold too few requests on a slow machine.
 _DEMO = {"concurrency": [2], "faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
 
 
-def demo(form: FormatOption = Format.TABLE) -> None:
-    """Start everything, compare the ways of sharing this machine's cores, and print the result."""
-    from cotenant.spec.catalogue import Catalogue
+def demo(
+    cpu: Annotated[
+        bool, typer.Option("--cpu", help="Share CPU cores, even if this machine has a GPU.")
+    ] = False,
+    assignments: SetOption = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Start everything, compare ways to share this machine's GPU or cores, and print the result."""
     from cotenant.spec.identity import STUDY_DAG_ID
-    from cotenant.spec.plan import site_gap
-    from cotenant.spec.site import EMBEDDED_SITE, Site
-    from cotenant.spec.templates import Mode
+    from cotenant.spec.params import RunParams
+    from cotenant.spec.study_params import StudyParams
+    from cotenant.spec.validation import match_keys
     from cotenant.stack import lifecycle
     from cotenant.stack.progress import say
 
+    valid = [*RunParams.model_fields, *StudyParams.model_fields]
+    given = match_keys("param", read_params(None, assignments), valid)
+    if "site" in given:
+        raise InputError("site: the demo runs on this machine; for another, use: run compare_modes")
     lifecycle.up(local=True)
+    if cpu:
+        say("The demo runs on the CPU, as --cpu asks.")
+    params = (None if cpu else _gpu_demo(given.get("engine"))) or _cpu_demo()
+    try:
+        _trigger(STUDY_DAG_ID, params | given, wait=True, form=form)
+    finally:
+        with suppress(CotenantError):  # Airflow may be down, and the first error says so.
+            say_where_things_are()
+
+
+def _cpu_demo() -> dict[str, Any]:
+    from cotenant.spec.catalogue import Catalogue
+    from cotenant.spec.plan import site_gap
+    from cotenant.spec.site import EMBEDDED_SITE, Site
+    from cotenant.spec.templates import Mode
+    from cotenant.stack.progress import say
+
     catalogue = Catalogue()
     site = catalogue.get(Site, EMBEDDED_SITE)
     for mode in catalogue.readable(Mode):
         if mode.device_kind == site.device.kind and (gap := site_gap(site, mode)):
             say(f"Leaving out {mode.name}: {gap}")
-    try:
-        _trigger(STUDY_DAG_ID, _DEMO, wait=True, form=form)
-    finally:
-        with suppress(CotenantError):  # Airflow may be down, and the first error says so.
-            say_where_things_are()
+    return _DEMO
+
+
+def _gpu_demo(engine: object) -> dict[str, Any] | None:
+    """Return the params of the demo on a GPU. If it cannot run there, say why and return None."""
+    from cotenant.spec.catalogue import Catalogue
+    from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
+    from cotenant.spec.templates import Engine
+    from cotenant.stack.gpus.demo import MODES, PARAMS, why_not_on_gpu
+    from cotenant.stack.gpus.engines import LLAMACPP
+    from cotenant.stack.gpus.survey import label, survey_gpus
+    from cotenant.stack.progress import say
+
+    if not (survey := survey_gpus()).has_driver:
+        return None
+    catalogue = Catalogue()
+    reason = why_not_on_gpu(survey, catalogue.get(Engine, engine or LLAMACPP).name)
+    site = (
+        catalogue.get(Site, EMBEDDED_GPU_SITE)
+        if EMBEDDED_GPU_SITE in catalogue.names(Site)
+        else None
+    )
+    if not reason and not (site and site.device.uuid == survey.gpus[0].uuid):
+        reason = "Another run has the node, so its GPUs cannot be chosen anew."
+    if reason:
+        say(f"The demo runs on the CPU. {reason}")
+        return None
+    say(f"The demo runs on {label(survey.gpus[0])}.")
+    if no_mps := survey.why_no_mps():
+        say(f"Leaving out mps: {no_mps}")
+    return PARAMS | {"modes": [mode for mode in MODES if not (no_mps and mode == "mps")]}
 
 
 def run(
@@ -100,10 +152,13 @@ def sql(
 def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
     from cotenant.cli.dry_run import say_estimate
     from cotenant.stack.dag_runs import follow, start
+    from cotenant.stack.gpus.first_use import obtain_for
     from cotenant.stack.preview import preview
     from cotenant.stack.state import ANALYST_ROLE
 
     planned = preview(dag, given)
+    for plan in planned.plans:
+        obtain_for(plan)  # Its task would too, but unseen and within a time limit.
     say_estimate(planned)
     started = start(planned)
     if not wait:

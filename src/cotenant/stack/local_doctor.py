@@ -12,9 +12,12 @@ from cotenant.paths import cache_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import site_gap
 from cotenant.spec.settings import default_params
-from cotenant.spec.site import Site
+from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
 from cotenant.spec.templates import Mode
 from cotenant.stack.embedded_site import embedded_site, physical_cores
+from cotenant.stack.gpus.demo import MODES, why_no_engine, why_not_on_gpu
+from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build
+from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.node import inspect_host
 from cotenant.stack.power_doctor import local_meters
@@ -31,7 +34,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose() -> Iterator[Diagnosis]:
-    """Starts nothing and downloads nothing."""
+    """Starts no service and downloads nothing."""
     node = local_node()
     site = embedded_site(node)
     yield from _diagnose_host(site)
@@ -43,9 +46,38 @@ def diagnose() -> Iterator[Diagnosis]:
     for name in catalogue.names(Mode):
         if name not in on_gpu:
             yield _diagnose_mode(catalogue, name, site)
+    survey = survey_gpus()
+    yield from diagnose_gpus(survey)
+    others = [name for name in on_gpu if not (survey.gpus and name in MODES)]
     yield Diagnosis(
-        "GPU modes", "info", f"{len(on_gpu)} need a cluster of yours: doctor --site NAME"
+        "GPU modes", "info", f"{len(others)} need a cluster of yours: doctor --site NAME"
     )
+
+
+def diagnose_gpus(survey: Survey) -> Iterator[Diagnosis]:
+    if not survey.has_driver:
+        yield Diagnosis("GPU", "info", f"The demo runs on the CPU. {survey.why_not_now()}")
+        return
+    if reason := why_not_on_gpu(survey):
+        yield Diagnosis("GPU", "warning", f"The demo runs on the CPU. {reason}")
+    else:
+        chosen = f"The demo runs on {label(survey.gpus[0])}, with driver {survey.driver}."
+        yield Diagnosis("GPU", "ok", " ".join([chosen, *survey.left_out]))
+    if not survey.gpus:
+        return
+    for engine in (LLAMACPP, VLLM):
+        if gap := why_no_engine(survey, engine):
+            yield Diagnosis(f"engine {engine}", "warning", gap)
+        else:
+            build = choose_build(engine, survey.gpus[0], survey.driver_release)
+            state = "is installed" if build.program.exists() else "is installed on first use"
+            yield Diagnosis(f"engine {engine}", "ok", f"{build.title} {state}")
+    for name in MODES:
+        if name == "mps" and (gap := survey.why_no_mps()):
+            yield Diagnosis(f"mode {name}", "warning", f"left out: {gap}")
+        else:
+            how = f"after `up`, doctor --site {EMBEDDED_GPU_SITE} starts a pod for it"
+            yield Diagnosis(f"mode {name}", "info", f"not tried: {how}")
 
 
 def _diagnose_host(site: Site) -> Iterator[Diagnosis]:

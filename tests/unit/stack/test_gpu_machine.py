@@ -1,0 +1,279 @@
+"""Which of a machine's GPUs the embedded node takes, what it runs there, and why not."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from cotenant.cli import running
+from cotenant.errors import InputError
+from cotenant.paths import home_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.plan import plan_run
+from cotenant.spec.settings import DEFAULT_MODEL
+from cotenant.spec.site import Site
+from cotenant.spec.study import plan_study
+from cotenant.spec.templates import Workload
+from cotenant.stack import lifecycle
+from cotenant.stack.embedded_site import write_embedded_site
+from cotenant.stack.gpus import engines, first_use, survey
+from cotenant.stack.gpus.demo import why_not_on_gpu
+from cotenant.stack.gpus.site import set_up_gpus
+from cotenant.stack.gpus.survey import survey_gpus
+from cotenant.stack.local_doctor import diagnose_gpus
+from cotenant.stack.pod_software import PodSoftware, weights_folder
+from tests.gpu import hardware
+from tests.gpu.machine import GpuMachine
+from tests.gpu.nvml_stub import Process
+
+US = os.getpid()
+T4 = {"product": "Tesla T4", "memory_mib": 15360, "sms": 40, "compute_capability": "7.5"}
+T4 |= {"mig_profiles": {}}
+
+
+class Node(SimpleNamespace):
+    name, image, limits_gap, offer = "cotenant-local", "localhost/host:1", None, None
+
+    def host_paths(self):
+        return ["/usr"]
+
+    def offer_gpus(self, offer, labels):
+        self.offer, self.labels = offer, labels
+
+    def withdraw_gpus(self):
+        self.offer = None
+
+
+@pytest.fixture(scope="module")
+def _machine(tmp_path_factory):
+    with GpuMachine(cache=tmp_path_factory.mktemp("machine")) as machine:
+        yield machine
+
+
+@pytest.fixture
+def machine(_machine, monkeypatch, tmp_path):
+    own_folders = {"COTENANT_HOME": tmp_path / "home", "XDG_CACHE_HOME": tmp_path / "cache"}
+    for name, value in (_machine.env | own_folders).items():
+        monkeypatch.setenv(name, str(value))
+    (tmp_path / "cache" / "cotenant").mkdir(parents=True)
+    yield _machine
+    _machine.reset()
+
+
+def up():
+    """Do what `up` does about sites, and return the node."""
+    node, workload = Node(), Catalogue().get(Workload, DEFAULT_MODEL)
+    software = PodSoftware(Path("/c/llama-server"), Path("/c/bin/python3"), workload, Path("/c/m"))
+    set_up_gpus(node, write_embedded_site(node, software))
+    return node
+
+
+@pytest.fixture
+def demo(cotenant, monkeypatch):
+    """The command, up to its trigger. Gives the plan of its study, and its messages."""
+
+    def call(*options):
+        given = []
+        monkeypatch.setattr(lifecycle, "up", lambda local: up())
+        monkeypatch.setattr(running, "say_where_things_are", lambda: None)
+        monkeypatch.setattr(running, "_trigger", lambda _, params, **__: given.append(params))
+        code, _, messages = cotenant("demo", *options)
+        assert code == 0, messages
+        return plan_study(Catalogue(), given[0]), messages
+
+    return call
+
+
+def test_the_demo_compares_three_modes_on_the_gpu(machine, demo):
+    study, messages = demo()
+    assert list(study.plans) == ["exclusive", "native_pair", "mps"]
+    for plan in study.plans.values():
+        assert [device.uuid for device in plan.devices] == machine.uuids[:1]
+        assert all(tenant.grant.pinned for tenant in plan.tenants)
+        assert (plan.site.may_change, plan.fault_cases) == ([], [])
+    assert "The demo runs on GPU 0 (NVIDIA A100-SXM4-40GB)" in messages
+    assert machine.driver.contexts_created == 0
+
+
+def test_a_driver_without_mps_leaves_that_mode_out(machine, demo, monkeypatch):
+    find = survey.find_program
+    monkeypatch.setattr(survey, "find_program", lambda name: None if "mps" in name else find(name))
+    study, messages = demo()
+    assert list(study.plans) == ["exclusive", "native_pair"]
+    assert "Leaving out mps: The driver was installed without nvidia-cuda-mps-control" in messages
+    with pytest.raises(InputError, match="installed without nvidia-cuda-mps-control"):
+        plan_run(Catalogue(), "mps", {})
+
+
+def test_with_cpu_the_demo_stays_off_the_gpu(machine, demo):
+    study, messages = demo("--cpu")
+    assert study.settings["site"] == "embedded"
+    assert "as --cpu asks" in messages
+
+
+def test_without_a_driver_the_demo_asks_and_says_nothing_of_gpus(machine, demo, monkeypatch):
+    monkeypatch.setattr(survey, "find_library", lambda _: None)
+    monkeypatch.setattr(survey, "_run_python", lambda *_, **__: pytest.fail("it asked the driver"))
+    study, messages = demo()
+    assert (study.settings["site"], messages) == ("embedded", "")
+    assert "embedded-gpu" not in Catalogue().names(Site)
+
+
+def test_a_busy_gpu_keeps_its_site_and_demo_and_doctor_give_the_same_reason(machine, demo):
+    for index in (0, 1):
+        machine.set(index, [Process(US, 9000)])
+    study, messages = demo()
+    assert study.settings["site"] == "embedded"
+    assert "GPU 0 (NVIDIA A100-SXM4-40GB) is in use by " in messages
+    assert f"(PID {US})" in messages
+    assert next(diagnose_gpus(survey_gpus())) == ("GPU", "warning", messages.strip())
+    assert "embedded-gpu" in Catalogue().names(Site)
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        ({"unlisted_mib": 2000}, "2000 MiB of its memory are taken"),
+        ({"utilization_pct": 60}, "it is 60% busy"),
+        ({"processes": [Process(US, 200, graphics=True)], "display_active": True}, "a display"),
+        ({"mig_enabled": True}, "is in MIG mode"),
+        ({"compute_mode": hardware.EXCLUSIVE_PROCESS}, "compute mode exclusive_process"),
+        ({"driver_version": "470.256.02"}, "The driver is 470.256.02"),
+        ({"failing": {"nvmlInit": 18}}, "a reboot usually mends this"),
+        ({"minor": 7}, "nvidia7 is missing"),
+        ({"compute_capability": "10.0"}, "With `--set engine=vllm`, it runs on the GPU"),
+    ],
+)
+def test_why_the_demo_cannot_use_a_gpu(machine, state, reason):
+    for index in (0, 1):
+        machine.set(index, **state)
+    assert reason in why_not_on_gpu(survey_gpus())
+
+
+def test_a_missing_uvm_module_is_named_with_its_remedy(machine):
+    node = machine.folder / "dev" / "nvidia-uvm"
+    hidden = node.rename(node.with_name("hidden"))
+    try:
+        assert "sudo nvidia-modprobe -u" in why_not_on_gpu(survey_gpus())
+    finally:
+        hidden.rename(node)
+
+
+def test_a_workstation_measures_on_the_gpu_that_has_no_display(machine):
+    machine.set(0, [Process(US, 300, graphics=True)], display_active=True)
+    machine.set(1, [Process(US, 4, graphics=True)], **T4)
+    assert list(up().offer.gpus) == machine.uuids[1:]
+    [device] = Catalogue().get(Site, "embedded-gpu").devices
+    assert (device.uuid, device.sms) == (machine.uuids[1], 40)
+
+
+def test_of_unlike_gpus_the_largest_are_taken_unless_others_are_named(machine, monkeypatch):
+    def chosen():
+        return [gpu.index for gpu in survey_gpus().gpus]
+
+    machine.set(0, **T4)
+    assert chosen() == [1]
+    assert "GPU 0 (Tesla T4) differs from the chosen GPUs" in survey_gpus().left_out[0]
+    monkeypatch.setenv("COTENANT_GPUS", machine.uuids[0][:12])
+    assert chosen() == [0]
+    monkeypatch.setenv("COTENANT_GPUS", "5")
+    with pytest.raises(InputError, match="COTENANT_GPUS: '5' is not one GPU"):
+        chosen()
+    monkeypatch.delenv("COTENANT_GPUS")
+    for visible, indexes in (("0", [0]), ("-1", []), ("", [])):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert chosen() == indexes
+
+
+def test_the_site_goes_when_the_gpus_do(machine, monkeypatch):
+    assert up().labels == {"nvidia.com/cuda.driver-version.major": "615"}
+    monkeypatch.setenv("COTENANT_GPUS", "none")
+    assert up().offer is None
+    assert "embedded-gpu" not in Catalogue().names(Site)
+
+
+def test_this_machines_gpus_are_the_default_only_without_a_site_of_the_users(machine):
+    up()
+    assert plan_study(Catalogue(), {}).settings["site"] == "embedded"
+    assert plan_run(Catalogue(), "native_pair", {}).site.name == "embedded-gpu"
+    lab = Catalogue().get(Site, "example-gpu").model_dump(exclude={"name"}, exclude_unset=True)
+    (home_dir() / "templates/sites/lab.yaml").write_text(json.dumps(lab))
+    assert plan_run(Catalogue(), "native_pair", {}).site.name == "lab"
+
+
+@pytest.mark.parametrize(
+    ("engine", "capability", "driver", "outcome"),
+    [
+        ("llamacpp", "7.5", 580, "6800"),
+        # Build 7880 has only PTX for the A100 and the H100.
+        ("llamacpp", "8.0", 580, "6800"),
+        ("llamacpp", "9.0", 580, "6800"),
+        ("llamacpp", "8.9", 580, "7880"),
+        ("llamacpp", "8.9", 535, "6800"),
+        ("llamacpp", "12.0", 570, "7880"),
+        ("llamacpp", "3.7", 580, "No build"),
+        ("vllm", "9.0", 580, "vLLM for CUDA 13"),
+        ("vllm", "9.0", 570, "needs release 580"),
+        ("vllm", "7.0", 580, "No build"),
+        ("sglang", "9.0", 580, "pulls no image"),
+    ],
+)
+def test_a_build_is_chosen_by_the_card_and_the_driver(engine, capability, driver, outcome):
+    gpu = SimpleNamespace(index=0, product="a card", compute_capability=capability)
+    try:
+        found = engines.choose_build(engine, gpu, driver).title
+    except InputError as error:
+        found = str(error)
+    assert outcome in found
+
+
+def test_the_old_builds_launcher_drops_only_the_flags_that_it_lacks(machine, monkeypatch):
+    def install(name, packages, cuda):
+        server = engines.conda_prefix(name, packages) / "bin" / "llama-server"
+        server.parent.mkdir(parents=True)
+        server.write_text('#!/bin/sh\nprintf "%s\\n" "$LLAMA_ARG_DEVICE" "$@"\n')
+        server.chmod(0o755)
+
+    monkeypatch.setattr(engines, "conda_environment", install)
+    build = engines.choose_build("llamacpp", survey_gpus().gpus[0], 580)
+    build.install()
+    words = ["--model", "it's a *", "--fit", "off", "--no-cache-prompt", "--alias", "off", ""]
+    passed = subprocess.check_output([build.program, *words], text=True).splitlines()
+    assert passed == ["CUDA0", "--model", "it's a *", "--alias", "off", ""]
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    things = []
+    monkeypatch.setattr(engines.EngineBuild, "install", lambda build: things.append(build.engine))
+    monkeypatch.setattr(first_use, "obtain_weights", lambda model, _: things.append(model))
+    return things
+
+
+def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetched):
+    up()
+    plan = plan_run(Catalogue(), "exclusive", {"model": DEFAULT_MODEL, "engine": "vllm"})
+    assert fetched == []
+    first_use.obtain_for(plan)
+    assert fetched == ["vllm", plan.workload.model]
+    folder = weights_folder(plan.workload.model, plan.workload.revision)
+    assert plan.tenants[0].command[1:3] == ["serve", str(folder)]
+
+
+@pytest.mark.parametrize(
+    ("params", "reason"),
+    [
+        ({"engine": "vllm"}, "needs release 580 of the driver or later, and this is 570"),
+        ({"engine": "sglang"}, "can install only llamacpp and vllm"),
+        ({"engine": "llamacpp", "model": "qwen3-4b"}, "needs a GGUF file"),
+    ],
+)
+def test_what_cannot_run_here_is_refused_before_any_download(machine, fetched, params, reason):
+    machine.set(0, driver_version="570.86.15")
+    up()
+    with pytest.raises(InputError, match=reason):
+        first_use.obtain_for(plan_run(Catalogue(), "exclusive", params))
+    assert fetched == []
