@@ -2,9 +2,10 @@
 # the secrets and paths to .env. The manual is docs/production.md.
 name: cotenant
 
-x-build: &build
-  context: .
-  dockerfile: deploy/Dockerfile
+# One image for all of Airflow. The service warehouse-migrate builds it, and no registry has it.
+x-image: &image
+  image: ${COMPOSE_PROJECT_NAME}-airflow
+  pull_policy: never
 
 # One environment for all of Airflow: tasks die if two services differ in the JWT secret or in the
 # execution API's address.
@@ -77,7 +78,7 @@ x-health: &health
   start_period: 3m
 
 x-airflow: &airflow
-  build: *build
+  <<: *image
   # Your own user, who can read your kubeconfig. The image takes any user of group 0.
   user: ${COTENANT_UID:?run deploy/configure.sh}:0
   environment: *airflow-environment
@@ -153,7 +154,8 @@ services:
       create-databases: {condition: service_completed_successfully}
 
   warehouse-migrate:
-    build: *build
+    <<: *image
+    build: {context: ., dockerfile: deploy/Dockerfile}
     entrypoint: [cotenant]
     command: [migrate, --reader, analyst]
     environment:

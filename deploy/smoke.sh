@@ -26,7 +26,8 @@ check_inside() {
 docker compose version > /dev/null || fail "this needs Docker, with its Compose plugin"
 
 check "the Compose file is valid" config --quiet
-check "every service is healthy" up --build --detach --wait --wait-timeout 600
+check "the image is built" build
+check "every service is healthy" up --detach --wait --wait-timeout 600
 check_inside "the DAGs are present" api-server dags
 check_inside "the analyst can read every view" api-server views
 check_inside "both workers answer" scheduler workers worker-1 worker-2

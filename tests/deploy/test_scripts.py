@@ -115,6 +115,7 @@ def docker_that_fails_on(word, folder):
     ("word", "failure"),
     [
         ("version", "this needs Docker"),
+        ("build", "the image is built"),
         ("up", "every service is healthy"),
         ("dags", "the DAGs are present"),
         ("views", "the analyst can read every view"),
