@@ -13,6 +13,8 @@ options:
 installed:
   - label: nvidia.com/cuda.driver-version.major
     at_least: 615
+    # Only GPU feature discovery writes it. Under an older driver, the daemon does not start.
+    may_be_unset: true
     fix: MPS v3 needs a driver of release 615 or later
 
 requires:
