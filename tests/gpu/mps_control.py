@@ -5,6 +5,7 @@ A daemon lives as long as its process does. In place of its sockets it leaves fi
 """
 
 import argparse
+import contextlib
 import re
 import tomllib
 import uuid
@@ -82,7 +83,7 @@ class MpsControl:
 
     def admit(self, caller, namespace, gpu):
         daemon, server = namespace.daemon, namespace.server
-        if not self._driver.shares_node_pids(daemon.caller):
+        if self._pid_seen_by(daemon, caller) is None:
             reason = "The MPS server cannot start, since its daemon's pod lacks hostPID"
             raise RefusedError(reason, hardware.MPS_CONNECTION_FAILED)
         if gpu not in server.devices:
@@ -101,6 +102,15 @@ class MpsControl:
             reason = "CUDA_MPS_SM_PARTITION names none of the server's partitions"
             raise RefusedError(reason, hardware.DEVICE_UNAVAILABLE)
         return replace(namespace.limits, partition_sms=partition[1] * SMS_PER_CHUNK)
+
+    def _pid_seen_by(self, daemon, caller):
+        """The daemon knows a client by its PID in the daemon's namespace, if it has one there."""
+        if self._driver.shares_node_pids(daemon.caller):
+            return self._driver.node_pid(caller)
+        with contextlib.suppress(OSError):  # One of them has ended.
+            if caller.path("/proc/1/ns/pid").samefile(daemon.caller.path("/proc/1/ns/pid")):
+                return caller.pids[-1]
+        return None
 
     def _daemon_of(self, caller):
         token = _token(caller)
@@ -138,7 +148,7 @@ class MpsControl:
             case ["get_server_list"]:
                 pids = running
             case ["get_client_list", server] if [server] == list(map(str, running)):
-                pids = [self._driver.node_pid(each.caller) for each in self._clients(daemon)]
+                pids = [self._pid_seen_by(daemon, each.caller) for each in self._clients(daemon)]
             case ["terminate_client", server, pid] if [server] == list(map(str, running)):
                 return f"{self._terminate(daemon, pid)}\n"
             case _:
@@ -147,7 +157,7 @@ class MpsControl:
 
     def _terminate(self, daemon, pid):
         for each in self._clients(daemon):
-            if str(self._driver.node_pid(each.caller)) == pid:
+            if str(self._pid_seen_by(daemon, each.caller)) == pid:
                 each.error = hardware.MPS_CLIENT_TERMINATED
                 return 0
         return hardware.INVALID_VALUE
@@ -177,7 +187,7 @@ class MpsControl:
     def _client_rows(self, daemon):
         yield "PID", "SERVER", "DEVICE", "NAMESPACE", "COMMAND"
         for each in self._clients(daemon):
-            namespace, pid = each.mps_namespace, self._driver.node_pid(each.caller)
+            namespace, pid = each.mps_namespace, self._pid_seen_by(daemon, each.caller)
             yield pid, namespace.server.name, 0, namespace.name, " ".join(each.caller.words)
 
 

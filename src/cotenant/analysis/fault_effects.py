@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from cotenant.analysis.fault_proof import Proof
+from cotenant.analysis.fault_proof import OffenderFacts, Proof
 from cotenant.errors import CotenantError
+from cotenant.spec.faults import HOGS, Fault
 
 # Below these, a difference between two short windows may well be noise.
 SLOWED_FROM = 1.25
@@ -97,6 +98,14 @@ def parse_watch(content: bytes, source: str) -> Watch:
         return msgspec.json.decode(content, type=Watch)
     except msgspec.DecodeError as error:
         raise CotenantError(f"{source} cannot be read: {error}") from None
+
+
+def span_of(fault: Fault, facts: OffenderFacts, asked_ns: int, now_ns: int) -> Span:
+    """Return a trial's times. `asked_ns` and `now_ns` replace those that the offender left out."""
+    injected_ns = facts.injected_ns or asked_ns
+    at_work_ns = facts.busy_ns if fault in HOGS and facts.busy_ns else injected_ns
+    # A hog goes on to the end of the work that it has queued.
+    return Span(injected_ns, at_work_ns, max(facts.stopped_ns or now_ns, facts.ended_ns or 0))
 
 
 def harm_to(exchanges: Sequence[Exchange], span: Span, expected: str | None = None) -> Harm:

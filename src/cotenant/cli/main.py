@@ -17,6 +17,7 @@ from cotenant.cli import (
     production,
     reporting,
     running,
+    selftest,
     sites,
     stack,
 )
@@ -37,6 +38,7 @@ for command in (
     sites.discover,
     sites.rbac,
     sites.doctor,
+    selftest.selftest,
     running.run,
     running.sql,
     reporting.report,

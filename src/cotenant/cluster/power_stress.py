@@ -34,6 +34,16 @@ def stress_command(plan: PowerPlan, stress: Stress) -> list[str]:
     return [program, *options, f"--{stress.load}", level, "--metrics-brief"]
 
 
+def gpu_rounds(output: str) -> int:
+    """Return the rounds of work that gpu_stress.py has reported, or 0."""
+    return _count(r"^(\d+) rounds$", output)
+
+
+def _count(pattern: str, output: str) -> int:
+    found = re.search(pattern, output, re.M)
+    return int(found[1]) if found else 0
+
+
 class StressRun:
     def __init__(
         self, plan: PowerPlan, stress: Stress, execute: Callable[[list[str]], str]
@@ -65,11 +75,13 @@ class StressRun:
             )
 
     def work(self) -> float:
-        name = re.escape(self._stress.load)
-        pattern = r"^(\d+) rounds$" if self._plan.on_gpu else rf"\] {name} +(\d+) +[\d.]+ "
-        if not (found := re.search(pattern, self.output, re.M)) or not int(found[1]):
+        if self._plan.on_gpu:
+            work = gpu_rounds(self.output)
+        else:
+            work = _count(rf"\] {re.escape(self._stress.load)} +(\d+) +[\d.]+ ", self.output)
+        if not work:
             raise self._failure("did no work")
-        return float(found[1])
+        return float(work)
 
     def _script(self, action: str, *words: str) -> list[str]:
         return ["sh", STRESS_SCRIPT, action, self._folder, *words]

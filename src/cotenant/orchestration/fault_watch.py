@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from cotenant.analysis.fault_effects import LOOP_OUTPUT, Harm, Span, harm_to, parse_watch
+from cotenant.analysis.fault_effects import LOOP_OUTPUT, Harm, Span, harm_to, parse_watch, span_of
 from cotenant.analysis.fault_proof import OffenderFacts
 from cotenant.analysis.gpu_state import parse_outside
 from cotenant.cluster.channel import Agent
@@ -15,7 +15,7 @@ from cotenant.cluster.naming import COLLECTOR, MPS, WATCHER
 from cotenant.cluster.pod_status import ending_of
 from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt
-from cotenant.spec.faults import HOGS, FaultCase
+from cotenant.spec.faults import FaultCase
 
 _REPLY_TOKENS = 16
 _COMPLETION_LIMIT_S = 30
@@ -87,13 +87,8 @@ class TrialWatch:
             self._ask_offender("state")
         time.sleep(self._attempt.plan.suite.fault_watch_s)
         self._ask_offender("stop")
-        facts = self.facts
-        injected_ns = facts.injected_ns or asked_ns
-        at_work_ns = facts.busy_ns if fault in HOGS and facts.busy_ns else injected_ns
         self._keep(self._offender_name, msgspec.json.encode(self._facts))
-        # A hog goes on to the end of the work that it has queued.
-        until_ns = max(facts.stopped_ns or self._now_ns(), facts.ended_ns or 0)
-        return Span(injected_ns, at_work_ns, until_ns)
+        return span_of(fault, self.facts, asked_ns, self.facts.stopped_ns or self._now_ns())
 
     def harms(self, span: Span) -> dict[str, Harm]:
         harms: dict[str, Harm] = {}

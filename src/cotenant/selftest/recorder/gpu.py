@@ -1,0 +1,184 @@
+"""Chooses an idle GPU, watches it through the collector, and notices when others use it."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from .processes import Processes, Program, ProgramError, wait_until
+from .result_file import Message, ResultFile
+
+TENANTS = ("tenant-1", "tenant-2")
+_PROBE_MARK = "cotenant-probe "
+# The driver takes a moment to free an ended process's memory, and to scrub it.
+_SETTLE_LIMIT_S = 5
+_SEAL_LIMIT_S = 2
+_IDLE_UTILIZATION_PCT = 5
+
+
+class NotTriedError(Exception):
+    """A stage does not apply to this machine."""
+
+
+class KeepOffError(Exception):
+    """The GPU must be left alone from now on."""
+
+
+class Gpu:
+    """The GPU under test. `choose` comes first."""
+
+    def __init__(self, processes: Processes, result: ResultFile, settings: Message) -> None:
+        self.processes, self.result, self.settings = processes, result, settings
+        self.markers = {name: processes.work / name for name in TENANTS}
+        for folder in self.markers.values():
+            folder.mkdir()
+        self.collector: Program | None = None
+        self.uuid = ""
+        # What NVML and the probe said of it while it was idle.
+        self.outside: Message = {}
+        self.inside: Message = {}
+        self.driver = ""
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": self.uuid}
+
+    def call(self, action: str, **request: object) -> Message:
+        assert self.collector
+        answer: Message = self.collector.call(action, **request)
+        return answer
+
+    def choose(self, stage: Message) -> None:
+        """Record what NVML says of every GPU, and start sampling the first idle one."""
+        inspector = self._start_collector({})
+        described, inspection = inspector.call("describe"), inspector.call("inspect")
+        self.result.record(stage, described=described, inspection=inspection)
+        self.driver, gpus = described.get("gpu_driver", ""), inspection["now"]["gpus"]
+        if not gpus:
+            raise ProgramError(inspection["now"]["error"] or "NVML lists no GPU")
+        gpus = self._allowed(gpus)
+        self.outside = next((each for each in gpus if not self._why_unfit(each)), gpus[0])
+        self.uuid = self.outside["uuid"]
+        self.result.record(self.result.content, uuid=self.uuid)
+        if reason := self._why_unfit(self.outside):
+            raise KeepOffError(reason)
+        markers = {name: str(folder) for name, folder in self.markers.items()}
+        nvml = {"devices": {self.uuid: "gpu0"}, "markers": markers}
+        self.collector = self._start_collector(
+            {
+                "nvml": nvml | {"period_s": self.settings["sample_period_s"]},
+                "gpu_activity": {"device": "gpu0", "uuid": self.uuid},
+            }
+        )
+        self.result.record(stage, described=self.call("describe"))
+        if not wait_until(self._is_at_rest, _SETTLE_LIMIT_S):
+            raise KeepOffError("the GPU is in use: NVML shows that it is busy")
+        self.require_no_xids()  # The first call starts the watch for them.
+        self.inside = self.look(self.env)
+        self.result.record(stage, inside=as_printed(self.inside))
+
+    def require_idle(self) -> None:
+        """Wait for our own ended processes to leave the GPU, and refuse to share it with others."""
+        self.require_no_xids()
+        if not wait_until(lambda: not self._why_unfit(self.now()), _SETTLE_LIMIT_S):
+            raise KeepOffError(self._why_unfit(self.now()) or "the GPU was in use")
+
+    def require_only_ours(self, count: int, used_mib: float | None) -> float:
+        """Refuse to go on if more than `count` processes or `used_mib` are on the GPU.
+
+        Inside a container, older drivers list the host's PIDs and newer ones hide the processes
+        outside it. So this counts processes and memory, and goes by no PID. Return the MiB in use.
+        """
+
+        def is_ours() -> bool:
+            gpu = self.now()
+            added_mib = (gpu["memory_used_mib"] or 0) - used_mib if used_mib else 0
+            return len(gpu["processes"] or []) <= count and added_mib <= self.settings["idle_mib"]
+
+        if not wait_until(is_ours, _SETTLE_LIMIT_S):
+            raise KeepOffError("another process has started to use the GPU")
+        return float(self.now()["memory_used_mib"] or 0)
+
+    def now(self) -> Message:
+        """Return what NVML says of the GPU."""
+        inspection = self.call("inspect")["now"]
+        for gpu in inspection["gpus"]:
+            if gpu["uuid"] == self.uuid:
+                return dict(gpu)
+        raise ProgramError(f"NVML no longer lists the GPU: {inspection['error']}")
+
+    def xids(self) -> list[int] | None:
+        """Return the driver's reports of faults since the start, or None if they are unknown."""
+        found: list[int] | None = self.call("xids", uuids=[self.uuid])[self.uuid]
+        return found
+
+    def require_no_xids(self) -> None:
+        if xids := self.xids():
+            raise KeepOffError(f"the driver reported a fault of the GPU (XID {xids[0]})")
+
+    def look(
+        self, env: Mapping[str, str], report: Path | None = None, pids: Collection[int] = ()
+    ) -> Message:
+        """Return what the probe sees under `env`, but of no other variable or process."""
+        probe = self.processes.run("gpu_probe.py", "look", report or os.devnull, env=env)
+        output = probe.finish()
+        _, found, rest = output["stdout"].partition(_PROBE_MARK)
+        if not found:
+            raise ProgramError(f"the probe failed: {output['stderr']}")
+        facts = json.loads(rest.splitlines()[0])
+        facts["env"] = {name: text for name, text in facts["env"].items() if name in env}
+        facts["processes"] = [each for each in facts["processes"] or [] if each["pid"] in pids]
+        return dict(self.result.scrubbed(facts))
+
+    def store_samples(self) -> str:
+        """Record the collector's samples so far, and return them."""
+        assert self.collector
+        files = self.collector.call("seal", _SEAL_LIMIT_S)["files"]
+        samples = "".join(self.collector.read(each["name"]) for each in files)
+        self.result.record(self.result.content, samples=samples)
+        return samples
+
+    def _start_collector(self, sources: Message) -> Program:
+        markers = {name: str(folder) for name, folder in self.markers.items()}
+        settings = {
+            "name": "the collector",
+            "period_s": 0.5,
+            "sources": sources,
+            "gpus": {"markers": markers, "host_pid": True},
+        }
+        return self.processes.serve("power_collector.py", settings)
+
+    def _allowed(self, gpus: list[Message]) -> list[Message]:
+        """Return those that we may use. A batch scheduler names its grant in this variable."""
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return gpus
+        names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+        first = self.look({name: os.environ[name] for name in names if name in os.environ})
+        if allowed := [each for each in gpus if each["uuid"] == first["uuid"]]:
+            return allowed
+        raise KeepOffError(f"CUDA_VISIBLE_DEVICES leaves no GPU ({first['error']})")
+
+    def _why_unfit(self, gpu: Message) -> str | None:
+        if gpu["mig_enabled"]:
+            return "the GPU is in MIG mode, which the self-check does not change"
+        if gpu["memory_used_mib"] is None:
+            return "NVML does not tell the GPU's memory, so it cannot be shown to be idle"
+        if gpu["processes"]:
+            return f"the GPU is in use: NVML lists {len(gpu['processes'])} process(es) on it"
+        if gpu["memory_used_mib"] > self.settings["idle_mib"]:
+            return f"the GPU is in use: {gpu['memory_used_mib']} MiB of its memory are taken"
+        return None
+
+    def _is_at_rest(self) -> bool:
+        samples = [json.loads(line) for line in self.store_samples().splitlines()]
+        rates = [
+            each["values"].get("utilization_pct", 0)
+            for each in samples
+            if "utilization_pct" in (*each["values"], *each["missing"])
+        ]
+        return bool(rates) and rates[-1] <= _IDLE_UTILIZATION_PCT
+
+
+def as_printed(facts: Message) -> str:
+    """Return the probe's facts as the line that it prints."""
+    return _PROBE_MARK + json.dumps(facts)

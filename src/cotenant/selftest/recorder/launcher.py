@@ -1,0 +1,53 @@
+"""Runs a pod program outside a pod: `launcher.py SCRIPT SETTINGS`.
+
+It replaces the two things that need a pod. Requests arrive on an inherited socket, since every
+user of the machine could reach a port. A tenant's processes are known by their working folder,
+since a mount point of their own would take root.
+"""
+
+import contextlib
+import runpy
+import signal
+import sys
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+
+import pod_server
+import process_owners
+
+_MPS_PROGRAMS = "nvidia-cuda-mps"
+
+
+class OwnersByFolder(process_owners.ProcessOwners):
+    def owner(self, pid: int | str) -> str | None:
+        """Return the tenant whose marker is the process's working folder."""
+        try:
+            folder = str((self._proc / f"{pid}/cwd").readlink())
+        except OSError:  # It has ended, or is another user's.
+            return None
+        return next((name for name, marker in self._markers.items() if marker == folder), None)
+
+    def program_name(self, pid: int) -> str | None:
+        """Return the name of a tenant's process or an MPS server. Others' names stay private."""
+        name = super().program_name(pid)
+        return name if self.owner(pid) or (name or "").startswith(_MPS_PROGRAMS) else None
+
+
+def serve(port: int, outbox: pod_server.Outbox, actions: Mapping[str, pod_server.Action]) -> None:
+    """Answer requests on the file descriptor `port`, until its other end is closed."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    with Connection(port) as connection, contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            number, action, request = connection.recv()
+            try:
+                answer, error = actions[action](request), None
+            except Exception as cause:  # noqa: BLE001 - the recorder stores it.
+                answer, error = None, f"{type(cause).__name__}: {cause}"
+            connection.send((number, answer, error))
+
+
+if __name__ == "__main__":
+    vars(pod_server)["serve"] = serve
+    vars(process_owners)["ProcessOwners"] = OwnersByFolder
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,201 @@
+"""Records what this machine's NVIDIA GPU says to cotenant's programs, in under three minutes.
+
+It uses the first idle GPU, or the first one in CUDA_VISIBLE_DEVICES. It changes no setting of the
+GPU, and needs neither root nor a network. Judge the result with: cotenant selftest RESULT
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+import traceback
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from .gpu import Gpu, KeepOffError, NotTriedError
+from .loads import record_copies, record_stress
+from .processes import Processes, ProgramError, Stopped, Timer
+from .result_file import Message, ResultFile
+from .sharing import CONFIGURATIONS, Pair
+
+Stage = Callable[[Gpu, Message], None]
+
+# Linux gives the host's PID namespace this number.
+_HOST_PID_NAMESPACE = 0xEFFFFFFC
+# MPS makes sockets in the work folder, and a socket's path may have only 107 bytes.
+_LONGEST_TEMPORARY_FOLDER = 32
+
+
+def _sharing(name: str) -> Stage:
+    return lambda gpu, stage: Pair(gpu, stage, CONFIGURATIONS[name]).record()
+
+
+def _record_inventory(gpu: Gpu, stage: Message) -> None:
+    gpu.result.record(stage, output=gpu.processes.run("gpu_inventory.py").finish())
+
+
+def _record_afterwards(gpu: Gpu, stage: Message) -> None:
+    with contextlib.suppress(KeepOffError):
+        gpu.require_idle()
+    gpu.result.record(stage, inspection=gpu.call("inspect"), xids=gpu.xids())
+
+
+# In order of their worth, since a slow machine may not reach the last.
+_OPTIONAL_STAGES: dict[str, Stage] = {
+    "native_pair": _sharing("native_pair"),
+    "mps": _sharing("mps"),
+    "stress": record_stress,
+    "copies": record_copies,
+    "mps_v3": _sharing("mps_v3"),
+    "mps_v3_static": _sharing("mps_v3_static"),
+}
+STAGES: dict[str, Stage] = {
+    "inventory": _record_inventory,
+    "collector": Gpu.choose,
+    **_OPTIONAL_STAGES,
+    "afterwards": _record_afterwards,
+}
+
+
+class Recorder:
+    """Runs the stages, each within its own time limit and what is left of the whole."""
+
+    def __init__(self, gpu: Gpu, timer: Timer, deadline: float) -> None:
+        self._gpu, self._result, self._timer, self._deadline = gpu, gpu.result, timer, deadline
+        # Why no further stage may use the GPU.
+        self._keep_off: str | None = None
+
+    def run(self, chosen: list[str]) -> bool:
+        """Return whether every chosen stage that applies to this machine ran to its end."""
+        stages = self._result.section(self._result.content, "stages")
+        try:
+            for name in STAGES:
+                stage = self._result.section(stages, name)
+                if name in _OPTIONAL_STAGES and name not in chosen:
+                    self._result.record(stage, status="skipped", error="it was not asked for")
+                else:
+                    self._run_stage(name, stage)
+                    _say(f"{name}: {stage['status']}" + _in_brackets(stage["error"]))
+        finally:
+            if left := self._gpu.processes.clear():
+                _say(f"warning: {left} process(es) are stuck in the driver, and ignore SIGKILL")
+        self._result.record(self._result.content, finished=True, stuck_processes=left)
+        return all(each["status"] in ("done", "skipped") for each in stages.values())
+
+    def _run_stage(self, name: str, stage: Message) -> None:
+        gpu, started = self._gpu, time.monotonic()
+        if self._keep_off and not (name == "afterwards" and gpu.inside):
+            self._result.record(stage, status="stopped", error=self._keep_off)
+            return
+        self._result.record(stage, status="stopped", error="the self-check was cut off")
+        cpu_s = self._collector_cpu_s()
+        status, error = self._outcome(name, stage)
+        gpu.processes.clear(keep=gpu.collector)
+        if name == "collector" and status != "done":
+            self._keep_off = self._keep_off or error
+        if gpu.collector and not self._keep_off:
+            with contextlib.suppress(ProgramError):
+                gpu.store_samples()
+        self._result.record(
+            stage,
+            status=status,
+            error=error,
+            seconds=round(time.monotonic() - started, 3),
+            collector_cpu_s=round(max(0.0, self._collector_cpu_s() - cpu_s), 3),
+        )
+
+    def _outcome(self, name: str, stage: Message) -> tuple[str, str | None]:
+        """Run a stage, and return its status with the reason."""
+        limit_s, left_s = self._gpu.settings["stage_limit_s"], self._deadline - time.monotonic()
+        try:
+            with self._timer.limit(min(limit_s, left_s)):
+                STAGES[name](self._gpu, stage)
+        except NotTriedError as error:
+            return "skipped", str(error)
+        except KeepOffError as error:
+            self._keep_off = str(error)
+        except Stopped:
+            if not self._timer.interruption and limit_s <= left_s:
+                return "failed", f"it did not finish within {limit_s} s"
+            was_interrupted = self._timer.interruption
+            self._keep_off = "it was interrupted" if was_interrupted else "the time was used up"
+        except ProgramError as error:
+            return "failed", str(error)
+        except Exception:  # noqa: BLE001 - the other stages are still worth recording.
+            return "failed", traceback.format_exc()
+        else:
+            return "done", None
+        return "stopped", self._keep_off
+
+    def _collector_cpu_s(self) -> float:
+        with contextlib.suppress(OSError):
+            return self._gpu.collector.cpu_s() if self._gpu.collector else 0
+        return 0
+
+
+def _in_brackets(error: str | None) -> str:
+    return f" ({error.strip().splitlines()[0][:300]})" if error else ""
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # A closed terminal must not stop the clearing up.
+        print(text, file=sys.stderr, flush=True)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = time.strftime("cotenant-selftest-%Y%m%d-%H%M%S.json")
+    parser.add_argument(
+        "result",
+        nargs="?",
+        type=Path,
+        default=Path(default),
+        metavar="RESULT",
+        help="the file to write; by default, a new one in the current folder",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=list(_OPTIONAL_STAGES),
+        help="run only this stage; repeatable",
+    )
+    arguments = parser.parse_args()
+    if os.path.lexists(arguments.result):
+        parser.error(f"{arguments.result} exists already; name a new file")
+    if sys.platform != "linux" or Path("/proc/self").resolve().name != str(os.getpid()):
+        parser.error("the self-check needs Linux, with the /proc of its own PID namespace")
+    return arguments
+
+
+def main() -> int:
+    started, arguments, timer = time.monotonic(), _arguments(), Timer()
+    try:
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+        with tempfile.TemporaryDirectory(
+            prefix="cotenant-", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
+        ) as folder:
+            work = Path(folder).resolve()
+            with zipfile.ZipFile(Path(__file__).parents[1]) as archive:
+                archive.extractall(work)
+            settings = json.loads((work / "settings.json").read_text())
+            heading = {
+                "cotenant": settings["cotenant"],
+                "python": platform.python_version(),
+                "in_container": Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE,
+                "sample_period_s": settings["sample_period_s"],
+            }
+            result = ResultFile(arguments.result.absolute(), work, heading)
+            _say(f"Recording to {arguments.result}. This takes less than three minutes.")
+            gpu = Gpu(Processes(work), result, settings)
+            recorder = Recorder(gpu, timer, started + settings["limit_s"])
+            is_whole = recorder.run(arguments.only or list(_OPTIONAL_STAGES))
+    except OSError as error:
+        _say(f"error: cannot write {arguments.result} or a temporary folder: {error}")
+        return 2
+    _say(f"Wrote {arguments.result}. Judge it with: cotenant selftest {arguments.result}")
+    return 128 + timer.interruption if timer.interruption else int(not is_whole)

@@ -1,0 +1,169 @@
+"""Reads the file that the recorder writes."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from cotenant.analysis.fault_effects import Watch
+from cotenant.analysis.fault_proof import OffenderFacts
+from cotenant.analysis.gpu_state import Gpu, Inside, Outside, parse_inside, parse_outside
+from cotenant.analysis.pod_output import Sample, parse_samples
+from cotenant.analysis.strict_json import decode_json
+from cotenant.errors import InputError
+from cotenant.selftest.assumptions import NotTriedError
+from cotenant.selftest.recorder.result_file import FORMAT, FORMAT_VERSION
+from cotenant.spec.yaml_input import decode_text, read_limited
+
+MAX_RESULT_BYTES = 32 * 2**20
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+
+
+class Output(msgspec.Struct):
+    exit_code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def failure(self) -> str | None:
+        return f"it exited with status {self.exit_code}: {self.stderr}" if self.exit_code else None
+
+
+class Scene(msgspec.Struct):
+    """What the probe, the collector and the MPS daemon said of both tenants at one moment."""
+
+    inside: dict[str, str]
+    outside: dict[str, Any]
+    mps: dict[str, Any] | None
+    # Each tenant's processes, by the PIDs that the recorder saw.
+    pids: dict[str, list[int]]
+
+
+class Trial(msgspec.Struct):
+    scene: Scene | None = None
+    offender: OffenderFacts | None = None
+    watch: Watch | None = None
+    xids: list[int] | None = None
+
+
+class StressStep(msgspec.Struct):
+    """The times are missing if the stress never began, and the idle step has no output."""
+
+    start_ns: int | None = None
+    end_ns: int | None = None
+    output: Output | None = None
+
+
+class Stage(msgspec.Struct):
+    """A stage fills in only its own fields, and only as far as it got."""
+
+    status: Literal["done", "failed", "skipped", "stopped"] = "stopped"
+    error: str | None = None
+    seconds: _Seconds = 0
+    collector_cpu_s: _Seconds = 0
+    output: Output | None = None
+    described: dict[str, str] = {}
+    inspection: dict[str, Any] | None = None
+    inside: str | None = None
+    xids: list[int] | None = None
+    trials: dict[str, Trial] = {}
+    sms_per_chunk: int | None = None
+    chunks: int | None = None
+    steps: dict[str, StressStep] = {}
+    sizes_mib: list[int] = []
+
+    @property
+    def scenes(self) -> list[Scene]:
+        return [each.scene for each in self.trials.values() if each.scene]
+
+    def not_reached(self) -> NotTriedError:
+        """Return the error that says why something is missing from this stage."""
+        if self.status == "failed":
+            return NotTriedError("its stage failed before it")
+        return NotTriedError(self.error or "it was not recorded")
+
+
+class _Heading(msgspec.Struct):
+    format: object = None
+    format_version: object = None
+
+
+class Result(msgspec.Struct, dict=True):
+    cotenant: str
+    python: str
+    in_container: bool
+    sample_period_s: _Seconds
+    finished: bool = False
+    stuck_processes: int = 0
+    uuid: str | None = None
+    stages: dict[str, Stage] = {}
+    samples: str = ""
+
+    def stage(self, name: str) -> Stage:
+        return self.stages.get(name) or Stage(error="the self-check was cut off")
+
+    @cached_property
+    def readings(self) -> list[Sample]:
+        return list(parse_samples(self.samples.encode(), "its samples"))
+
+    @property
+    def first_inspection(self) -> Outside:
+        stage = self.stage("collector")
+        if stage.inspection is None:
+            raise stage.not_reached()
+        return parse_outside(stage.inspection)
+
+    @property
+    def gpu(self) -> Gpu:
+        """The GPU under test, as NVML showed it before anything ran."""
+        if not (gpu := self.first_inspection.now.gpu(self.uuid)):
+            raise self.stage("collector").not_reached()
+        return gpu
+
+    @property
+    def inside(self) -> Inside:
+        """What CUDA showed of the whole GPU."""
+        stage = self.stage("collector")
+        if stage.inside is None:
+            raise stage.not_reached()
+        return parse_inside(stage.inside)
+
+    @cached_property
+    def scenes(self) -> list[Scene]:
+        return [scene for stage in self.stages.values() for scene in stage.scenes]
+
+    @cached_property
+    def has_foreign_pids(self) -> bool:
+        """Whether it ran in a container in which NVML named no process by its PID there."""
+        gpus = [gpu for scene in self.scenes for gpu in parse_outside(scene.outside).now.gpus]
+        owners = [process.tenant for gpu in gpus for process in gpu.processes or []]
+        return self.in_container and not any([*owners, *(each.tenant for each in self.readings)])
+
+    def require_own_pids(self) -> None:
+        if self.has_foreign_pids:
+            raise NotTriedError("inside this container, NVML does not give our processes' PIDs")
+
+
+def read_result(path: Path) -> Result:
+    content = read_limited(path, MAX_RESULT_BYTES)
+    if b"PK\x03\x04" in content[:200]:
+        raise InputError(
+            f"{path} is a zip archive. If it is the self-check, run it on the GPU machine with "
+            "python3, and name the JSON file that it writes there"
+        )
+    text = decode_text(content)
+    try:
+        heading = decode_json(text.encode(), _Heading)
+        if heading.format != FORMAT:
+            raise InputError(f"{path} is not a result of the self-check")
+        if heading.format_version != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {heading.format_version!r:.20}, and this version of cotenant "
+                f"reads format {FORMAT_VERSION}"
+            )
+        return decode_json(text.encode(), Result)
+    except ValueError as error:
+        what = "is cut off or damaged" if FORMAT in text else "is not a result of the self-check"
+        raise InputError(f"{path} {what}: {error}") from None

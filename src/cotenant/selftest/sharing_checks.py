@@ -1,0 +1,178 @@
+"""Judges the recorded tenants with a run's own evidence checks, fault proofs and verdicts."""
+
+from functools import cached_property, partial
+from typing import cast
+
+import msgspec
+
+from cotenant.analysis.evidence import CHECKS, Finding, Observation
+from cotenant.analysis.fault_effects import LOOP_OUTPUT, Neighbour, harm_to, judge_trial, span_of
+from cotenant.analysis.fault_proof import prove
+from cotenant.analysis.gpu_evidence import IDLE_MIB, judge_gpus
+from cotenant.analysis.gpu_limits import CONTEXT_MIB
+from cotenant.analysis.gpu_scene import GpuScene
+from cotenant.analysis.gpu_state import (
+    IDLE_MARK,
+    GpuProcess,
+    MpsClients,
+    parse_inside,
+    parse_outside,
+)
+from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, worst
+from cotenant.selftest.plans import plan_pair
+from cotenant.selftest.recorder.gpu import TENANTS
+from cotenant.selftest.recorder.sharing import CONFIGURATIONS, OFFENDER, VICTIM
+from cotenant.selftest.result import Result, Scene
+from cotenant.spec.faults import Fault
+
+# These go by NVML's list of each tenant's processes.
+_NEED_OWN_PIDS = ("no_foreign_process", "mps_client", "no_mps")
+# The checks of a pod say nothing of the hardware, and the recorder starts only on an idle GPU.
+_LEFT_OUT = (*CHECKS, "idle_at_start")
+
+
+def of_the_tenants(result: Result) -> list[Assumption]:
+    checks = {
+        "tenants.process_ids": ("NVML lists each tenant's process by its PID", _process_ids),
+        "tenants.process_memory": ("NVML tells each process's memory", _process_memory),
+        "tenants.context_memory": (
+            f"a CUDA context takes more than {IDLE_MIB} MiB, and at most {CONTEXT_MIB}",
+            _context_memory,
+        ),
+    }
+    return [assume(name, text, partial(check, result)) for name, (text, check) in checks.items()]
+
+
+def of_a_configuration(result: Result, name: str) -> list[Assumption]:
+    recorded, configuration = _Recorded(result, name), CONFIGURATIONS[name]
+    checks = [each.check for each in plan_pair(name).tenants[0].evidence]
+    listed = [
+        assume(f"{name}.{check}", "this check of a run holds", partial(recorded.evidence, check))
+        for check in checks
+        if check not in _LEFT_OUT
+    ]
+    if configuration.mps_version:
+        expected = "the daemon lists both tenants, and CUDA tells neither that it is outside MPS"
+        listed.append(assume(f"{name}.clients", expected, recorded.clients))
+    expected = "the fault fires, and the neighbour goes on with right results"
+    return listed + [
+        assume(f"{name}.{fault}", expected, partial(recorded.fault, cast(Fault, fault)))
+        for fault in configuration.faults
+    ]
+
+
+class _Recorded:
+    """One configuration's stage."""
+
+    def __init__(self, result: Result, name: str) -> None:
+        self._result, self._name, self._stage = result, name, result.stage(name)
+
+    @property
+    def _scenes(self) -> list[Scene]:
+        if not self._stage.scenes:
+            raise self._stage.not_reached()
+        return self._stage.scenes
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        """The device is as it was measured, so that an error in cards.yaml shows only once."""
+        scenes, result = self._scenes, self._result
+        if not (result.inside.sms and result.gpu.memory_mib):
+            raise NotTriedError(f"CUDA gave no SM count ({result.inside.error})")
+        device = {
+            "uuid": result.uuid,
+            "memory_mib": round(result.gpu.memory_mib),
+            "sms": result.inside.sms,
+            "sms_per_chunk": self._stage.sms_per_chunk,
+        }
+        plan, findings = plan_pair(self._name, device), []
+        for scene in scenes:
+            seen = {name: Observation("running", 0, [], scene.inside[name]) for name in TENANTS}
+            outside = scene.outside | {"host_pid": not result.has_foreign_pids}
+            findings += judge_gpus(GpuScene(plan, seen, outside, scene.mps))
+        return findings
+
+    def evidence(self, check: str) -> Seen:
+        """An inconclusive check counts as broken, since it stops a run just as a violated one."""
+        outcomes = [each.outcome for each in self._findings if each.check == check]
+        verdicts = {each.verdict for each in outcomes}
+        if check in _NEED_OWN_PIDS and verdicts <= {"inconclusive"}:
+            self._result.require_own_pids()
+        if not outcomes:
+            raise NotTriedError("a run would leave this check out here")
+        return worst(
+            [Seen(each.verdict == "holds", each.observed, each.expected) for each in outcomes]
+        )
+
+    def clients(self) -> Seen:
+        """This needs no PID from NVML, so it tells of MPS inside any container."""
+        return worst([_is_client(scene, name) for scene in self._scenes for name in TENANTS])
+
+    def fault(self, fault: Fault) -> Seen:
+        trial = self._stage.trials.get(fault)
+        if not (trial and trial.offender and trial.watch):
+            raise self._stage.not_reached()
+        facts, span = trial.offender, span_of(fault, trial.offender, 0, 0)
+        if fault == "terminate_busy":
+            # The recorder terminates an idle client. The proof is then its error alone.
+            facts = msgspec.structs.replace(facts, busy_ns=facts.injected_ns)
+        proof = prove(fault, facts, None)
+        harm = harm_to(trial.watch.exchanges[VICTIM], span, LOOP_OUTPUT)
+        verdict, reason = judge_trial(proof, [Neighbour(VICTIM, "victim", "gpu0", harm)])
+        seen = reason or f"{OFFENDER}: {proof.observed}; {VICTIM}: {harm.effect}"
+        if not reason and harm.error:
+            seen += f" ({harm.error})"
+        elif not reason and harm.slowdown:
+            seen += f" (slowdown {harm.slowdown:.2f})"
+        return Seen(verdict in ("isolated", "slowed"), seen)
+
+
+def _is_client(scene: Scene, name: str) -> Seen:
+    listed = msgspec.convert(scene.mps or {}, MpsClients).pids
+    if listed is None:
+        return Seen(False, f"the daemon's list cannot be read: {(scene.mps or {}).get('raw')}")
+    if not {*listed} & {*scene.pids[name]}:
+        return Seen(False, f"the daemon does not list {name}")
+    if parse_inside(scene.inside[name]).mps is False:
+        return Seen(False, f"CUDA tells {name} that it is outside MPS")
+    return Seen(True, f"the daemon lists {len(listed)} clients")
+
+
+def _tenants_processes(result: Result) -> list[tuple[str, list[GpuProcess]]]:
+    """Return each tenant with the processes that NVML gives it, for every scene."""
+    if not result.scenes:
+        raise result.stage("native_pair").not_reached()
+    result.require_own_pids()
+    gpus = [parse_outside(scene.outside).now.gpu(result.uuid) for scene in result.scenes]
+    return [
+        (name, [each for each in (gpu and gpu.processes) or [] if each.tenant == name])
+        for gpu in gpus
+        for name in TENANTS
+    ]
+
+
+def _process_ids(result: Result) -> Seen:
+    unlisted = sorted({name for name, own in _tenants_processes(result) if not own})
+    return Seen(not unlisted, f"no process of {' or '.join(unlisted)}" if unlisted else "it does")
+
+
+def _process_memory(result: Result) -> Seen:
+    if not (sizes := [each.memory_mib for _, own in _tenants_processes(result) for each in own]):
+        raise NotTriedError("NVML lists no tenant's process")
+    known = [each for each in sizes if each]
+    if len(known) < len(sizes):
+        return Seen(False, f"it does not in {len(sizes) - len(known)} of {len(sizes)} readings")
+    return Seen(True, f"{min(known):.0f} to {max(known):.0f} MiB")
+
+
+def _context_memory(result: Result) -> Seen:
+    """By the GPU's own total, which needs no PID. The two tenants hold 1 MiB each besides."""
+    stage = result.stage("native_pair")
+    if not stage.scenes:
+        raise stage.not_reached()
+    outside = parse_outside(stage.scenes[0].outside)
+    idle, now = outside.marks[IDLE_MARK].gpu(result.uuid), outside.now.gpu(result.uuid)
+    if not (idle and now) or idle.memory_used_mib is None or now.memory_used_mib is None:
+        raise NotTriedError("NVML does not tell the GPU's memory")
+    each_mib = (now.memory_used_mib - idle.memory_used_mib) / len(TENANTS)
+    return Seen(IDLE_MIB < each_mib <= CONTEXT_MIB, f"{each_mib:.0f} MiB")
