@@ -66,7 +66,9 @@ class ComposeStack(RealStack):
 
     def configure(self):
         script = ["deploy/configure.sh", self.kubeconfig, self.templates]
-        self.project.call("setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", *script)
+        self.project.call(
+            "setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", *script
+        )
 
     def call(self, *command, expect=0):
         """Run a command in the checkout, with Docker's client on PATH."""

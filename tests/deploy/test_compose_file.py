@@ -121,7 +121,10 @@ def test_airflow_starts_after_both_migrations_and_comes_back(services):
 def test_the_image_has_the_tested_airflow_and_a_folder_under_each_volume(services):
     [builder] = [service for service in services.values() if "build" in service]
     for name in (*AIRFLOW, "airflow-migrate"):
-        assert (services[name]["image"], services[name]["pull_policy"]) == (builder["image"], "never")
+        assert (services[name]["image"], services[name]["pull_policy"]) == (
+            builder["image"],
+            "never",
+        )
     dockerfile = (bundled_dir() / builder["build"]["dockerfile"]).read_text()
     assert f"FROM apache/airflow:slim-{version('apache-airflow')}-" in dockerfile
     for target, mount in mounts(services["worker-1"]).items():

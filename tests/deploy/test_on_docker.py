@@ -144,7 +144,9 @@ def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_pat
     assert stack.leftovers() == []
     assert node_settings(stack) == found
     assert stack.engine.docker("inspect", "--format", "{{.RestartCount}}", container) == "1\n"
-    stack.compose("exec", worker, "python", "-m", "cotenant.stack.compose_checks", "workers", worker)
+    stack.compose(
+        "exec", worker, "python", "-m", "cotenant.stack.compose_checks", "workers", worker
+    )
 
     runs = runs_of(study)
     assert [[row["attempt"] for row in run.stored()] for run in runs] == [[2], [1]]
