@@ -171,6 +171,6 @@ def test_dcgm_exporter_can_be_the_source_and_its_repeated_series_count_once(stac
 
 def test_the_next_run_restores_a_node_that_a_dead_run_left_switched_and_tainted(stack):
     dead = plan_run(stack.catalogue, "mig", TINY)
-    assert NodeHold(stack.cluster, dead.site).take(dead.node)
+    assert NodeHold(stack.cluster, dead.site).take(dead)
     run = succeeded(stack.trigger("bench_exclusive", **TINY))
     assert "a dead run had left changed" in run.log("preflight")

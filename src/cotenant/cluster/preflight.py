@@ -13,6 +13,7 @@ from cotenant.cluster.manifests import frontend_pod, tenant_objects, tenant_pod
 from cotenant.cluster.model_access import server_volumes
 from cotenant.cluster.naming import HOSTNAME_LABEL, ROLE_LABEL, Attempt
 from cotenant.cluster.node_facts import NodeFacts, is_ready
+from cotenant.cluster.node_plugin_gaps import plugin_setting_gaps
 from cotenant.cluster.node_settings import Switch, plan_switch
 from cotenant.cluster.placement import why_load_stays, why_no_host_pid
 from cotenant.cluster.platform_gaps import platform_gaps
@@ -70,6 +71,7 @@ def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
         )
     # Without the stack itself, the later findings would only be its effects.
     return lacking or [
+        *plugin_setting_gaps(cluster, plan, node),
         *planned_switch(cluster, plan).gaps,
         *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
         *platform_gaps(cluster, plan),

@@ -121,12 +121,6 @@ def gpu_problems(site: Site, found: Sequence[Gpu]) -> list[str]:
     return [f"{part.memory_used_mib} MiB of {part.uuid} are in use" for part in busy]
 
 
-def require_own_idle_gpus(cluster: Cluster, plan: RunPlan, attempt: Attempt) -> None:
-    """Raise unless all the node's GPUs are idle, since a change to the node reaches them all."""
-    if problems := gpu_problems(plan.site, read_gpus(cluster, plan.site, attempt).gpus):
-        raise CotenantError(f"The GPUs of {plan.site.node} will not do: {'; '.join(problems)}")
-
-
 def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
     """Connect from a load pod to a pod that listens as a tenant would. Say what ran, and where."""
     port = str(plan.engine.port)

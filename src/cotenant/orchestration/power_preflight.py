@@ -15,7 +15,6 @@ from cotenant.cluster.power_pods import keeper_pod, power_collector_pod, reads_r
 from cotenant.cluster.power_samples import NVML_READING, choose_nvml_reading
 from cotenant.cluster.preflight import node_versions, plan_gaps
 from cotenant.cluster.programs import pod_programs, programs_config_map
-from cotenant.cluster.trial_pods import require_own_idle_gpus
 from cotenant.errors import CotenantError
 from cotenant.orchestration.evidence import require_fit_gpus
 from cotenant.orchestration.power_recorder import (
@@ -45,8 +44,7 @@ def preflight(attempt: PowerAttempt, create: Create) -> None:
         raise CotenantError(f"The cluster refuses the pod that locks clocks: {refusal}")
     create("programs", programs_config_map(plan, attempt.identity, pod_programs(plan.on_gpu)))
     if plan.on_gpu:
-        check = partial(require_own_idle_gpus, cluster, plan.run, attempt.identity)
-        NodeHold(attempt.job.fenced_cluster, plan.site).take(plan.run.node, before_changing=check)
+        NodeHold(attempt.job.fenced_cluster, plan.site).take(plan.run, attempt.identity)
     _start_collector(attempt, create)
     with pods_of(attempt).agent(COLLECTOR) as collector:
         facts = collector.call("describe")

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from functools import partial
 from importlib.metadata import version
 
 from cotenant.analysis.engine_metrics import kv_cache_tokens
@@ -11,7 +10,6 @@ from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.pod_status import container_status
 from cotenant.cluster.preflight import node_versions, plan_gaps, site_problems
 from cotenant.cluster.programs import programs_config_map, programs_of_run
-from cotenant.cluster.trial_pods import require_own_idle_gpus
 from cotenant.errors import CotenantError
 from cotenant.orchestration.leaseholder import clear_node
 from cotenant.orchestration.run import LiveAttempt, Run
@@ -60,9 +58,8 @@ def _keep_trace(attempt: LiveAttempt) -> None:
 def prepare_node(run: Run) -> None:
     """Before the collector starts: a MIG layout cannot change while NVML is in use."""
     with run.step() as attempt:
-        check = partial(require_own_idle_gpus, run.cluster, run.plan, attempt.identity)
         hold = NodeHold(run.fenced_cluster, run.plan.site)
-        changes = hold.take(run.plan.node, before_changing=check)
+        changes = hold.take(run.plan, attempt.identity)
         attempt.keep_json("observation", "node-changes.json", [each._asdict() for each in changes])
 
 
