@@ -29,6 +29,7 @@ from cotenant.power.recording import Machine
 from cotenant.spec.power_plan import PowerPlan
 from cotenant.spec.power_training import ENERGY_SOURCES
 from cotenant.spec.site import Site
+from cotenant.stack.gpus.first_use import obtain_for
 
 logger = logging.getLogger(__name__)
 # For a few of NVML's readings.
@@ -40,6 +41,8 @@ def preflight(attempt: PowerAttempt, create: Create) -> None:
     attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json"))
     if gaps := plan_gaps(cluster, plan.run):
         raise CotenantError(f"The site {plan.site.name} is not ready: {'; '.join(gaps)}")
+    if plan.serves:
+        obtain_for(plan.run)
     if plan.params.clock_steps and (refusal := cluster.refusal(keeper_pod(plan, attempt.identity))):
         raise CotenantError(f"The cluster refuses the pod that locks clocks: {refusal}")
     create("programs", programs_config_map(plan, attempt.identity, pod_programs(plan.on_gpu)))

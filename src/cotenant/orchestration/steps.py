@@ -14,6 +14,7 @@ from cotenant.errors import CotenantError
 from cotenant.orchestration.leaseholder import clear_node
 from cotenant.orchestration.run import LiveAttempt, Run
 from cotenant.spec.catalogue import Catalogue
+from cotenant.stack.gpus.first_use import obtain_for
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.probe_rows import latest_outcomes
 
@@ -36,6 +37,7 @@ def preflight(run: Run) -> None:
         clear_node(run.fenced_cluster, plan, attempt.identity)
         if problems := site_problems(run.cluster, plan.site) or plan_gaps(run.cluster, plan):
             raise CotenantError(f"The site {plan.site.name} is not ready: {'; '.join(problems)}")
+        obtain_for(plan)
         ours = {package: version(package) for package in _OUR_PACKAGES}
         attempt.add_versions(ours | node_versions(run.cluster, plan.site))
         config_map = programs_config_map(plan, attempt.identity, programs)
