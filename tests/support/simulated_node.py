@@ -19,7 +19,7 @@ from tests.gpu.gpu_operator import PLUGINS, GpuOperator
 from tests.gpu.profiles import EVERY_STACK
 from tests.support.builders import gpu_plan
 
-_POD_START_S, _POD_STOP_S = 3, 6
+_POD_START_S, _POD_STOP_S, _INIT_CONTAINER_S = 3, 6, 15
 # The kubelet reports its resources this often.
 _STATUS_S = 10
 _COMPUTE_MODES = {
@@ -140,10 +140,15 @@ class SimulatedNode:
                     del self.daemon_pods[name]
             elif not is_selected:
                 pod["metadata"]["deletionTimestamp"] = self.now
-            elif self.now >= pod["metadata"]["creationTimestamp"] + _POD_START_S:
+            elif self.now >= pod["metadata"]["creationTimestamp"] + _start_s(pod):
+                steps, ended = (
+                    pod["spec"].get("initContainers", []),
+                    {"terminated": {"exitCode": 0}},
+                )
                 pod["status"] = {
                     "phase": "Running",
                     "conditions": [{"type": "Ready", "status": "True"}],
+                    "initContainerStatuses": [each | {"state": ended} for each in steps],
                 }
 
     def _new_pod(self, made):
@@ -242,6 +247,10 @@ class SimulatedNode:
     def _write(self, patch):
         _merge(self.object, patch)
         self.object["metadata"]["resourceVersion"] = str(next(self._numbers))
+
+
+def _start_s(pod):
+    return _POD_START_S + _INIT_CONTAINER_S * len(pod["spec"].get("initContainers", []))
 
 
 def _is_selected(spec, labels):

@@ -1,15 +1,26 @@
-"""The janitor lifts the marks against autoscalers that dead work has left, and no others."""
+"""What the janitor does to a GPU node: it lifts dead work's marks, and restores the node."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from uuid import uuid4
 
 import pytest
 
+from cotenant.cluster import dead_runs
+from cotenant.cluster.naming import HOSTNAME_LABEL
 from cotenant.cluster.node_autoscalers import KEEP_ANNOTATION, keep_node
+from cotenant.cluster.node_facts import PRODUCT_LABEL
+from cotenant.cluster.node_hold import NodeHold
+from cotenant.errors import CotenantError
 from cotenant.orchestration.janitor import Janitor
+from cotenant.spec.catalogue import Catalogue
 from cotenant.warehouse.runs import RunRow
 from cotenant.warehouse.studies import open_study
+from cotenant.warehouse.unfinished import Unfinished
+from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
+from tests.gpu.profiles import OPERATOR
 from tests.unit.cluster.test_node_autoscalers import LeasedNode
 
 
@@ -49,3 +60,49 @@ def test_another_installations_marks_last_for_a_week(catalogue, engine, node, ag
     node.annotations[KEEP_ANNOTATION] = json.dumps(note)
     run_janitor(catalogue, engine, node)
     assert node.is_kept == is_kept
+
+
+def test_marks_that_could_not_be_lifted_when_their_study_was_closed_go_in_a_later_round(
+    catalogue, engine, node
+):
+    open_study(engine, study_id := uuid4(), "dead", {"site": node.site.name}, [])
+    keep_node(node, node.node_name, str(study_id))
+    node.silent_until = node.now
+    run_janitor(catalogue, engine, node)
+    assert (node.is_kept, Unfinished(engine).studies()) == (True, [])
+    node.sleep(1)
+    run_janitor(catalogue, engine, node)
+    assert node.annotations == {}
+
+
+@pytest.mark.parametrize("is_mode_changed", [False, True])
+def test_a_node_that_was_chosen_by_labels_is_restored_and_compared_by_its_own_record(
+    engine, tmp_path, monkeypatch, is_mode_changed
+):
+    node = LeasedNode(replace(OPERATOR, mig_strategy="single"))
+    node.settle({HOSTNAME_LABEL: "ip-10-0-0-7"})
+    labels = node.object["metadata"]["labels"]
+    site = {
+        "namespace": "cotenant",
+        "node_selector": {PRODUCT_LABEL: labels[PRODUCT_LABEL]},
+        "devices": [{"name": each.name, "card": each.card} for each in node.site.devices],
+    }
+    (tmp_path / "sites").mkdir()
+    (tmp_path / "sites" / f"{node.site.name}.yaml").write_text(json.dumps(site))
+
+    def read_gpus(cluster, site, attempt):
+        if not ({HOSTNAME_LABEL: site.node} | site.node_selector).items() <= labels.items():
+            raise CotenantError("its pod is unschedulable")
+        return node.read_gpus()
+
+    hold = partial(NodeHold, clock=node.monotonic, sleep=node.sleep, read_gpus=read_gpus)
+    monkeypatch.setattr(dead_runs, "NodeHold", hold)
+    open_run(engine, node, "ended")
+    node.take("mig")
+    if is_mode_changed:
+        node.driver.compute_modes[node.driver.uuids[1]] = EXCLUSIVE_PROCESS
+        with pytest.raises(CotenantError, match=f"-i {node.driver.uuids[1]} -c DEFAULT"):
+            run_janitor(Catalogue([tmp_path]), engine, node)
+        node.driver.compute_modes[node.driver.uuids[1]] = DEFAULT_COMPUTE_MODE
+    run_janitor(Catalogue([tmp_path]), engine, node)
+    assert node.state() == node.at_rest

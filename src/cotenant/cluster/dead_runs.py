@@ -9,7 +9,7 @@ from cotenant.cluster.api import Cluster
 from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import Holding, NodeLease
 from cotenant.cluster.node_autoscalers import may_patch_node
-from cotenant.cluster.node_facts import NodeFacts
+from cotenant.cluster.node_facts import NodeFacts, pinned_to
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.power_clocks import CLOCKS_ANNOTATION
 from cotenant.cluster.sweep import attempts_on, remove_attempts
@@ -30,7 +30,10 @@ class Tidied:
 
 
 def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> Tidied:
-    """`is_over` tells whether a run is known to have ended. Another installation's is not."""
+    """Remove dead runs' objects from the site's node, and restore it unless a live run has it.
+
+    `is_over` tells whether a run is known to have ended. Another installation's is not.
+    """
     lease = NodeLease(cluster, site.node, f"{_HOLDER_PREFIX}{uuid4()}", "the janitor")
     # Before the lease is read: whoever makes an object after this has the lease by then.
     found = attempts_on(cluster, site)
@@ -46,10 +49,16 @@ def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> T
         with lease.kept():
             ours = fenced(cluster, lease)
             removed = remove_attempts(ours, site, found)
-            restored = may_patch_node(site) and NodeHold(ours, site).restore()
+            restored = may_patch_node(site) and _restore(ours, site)
     finally:
         lease.release()
     return Tidied(ousted=holding.holder if holding else None, removed=removed, restored=restored)
+
+
+def _restore(cluster: Cluster, site: Site) -> bool:
+    """Restore the node by its own record, since a site may name neither it nor its GPUs."""
+    node = cluster.node(site.node)
+    return node is not None and NodeHold(cluster, pinned_to(site, node)).restore()
 
 
 def _is_live(holding: Holding, is_over: Callable[[str], bool]) -> bool:

@@ -8,16 +8,11 @@ from typing import Self
 from kubernetes.utils import parse_quantity
 
 from cotenant.cluster.api import Cluster
-from cotenant.cluster.node_plugins import (
-    DEPLOY_PREFIX,
-    GPU_PLUGINS,
-    Daemon,
-    daemon_pods,
-    daemon_sets,
-    of_plugin,
-)
+from cotenant.cluster.naming import HOSTNAME_LABEL
+from cotenant.cluster.node_plugins import GPU_PLUGINS, Daemon, daemon_pods, daemon_sets, of_plugin
 from cotenant.cluster.pod_base import Manifest
 from cotenant.errors import CotenantError
+from cotenant.spec.site import Site
 
 GPU_RESOURCES = ("nvidia.com/", "aliyun.com/gpu-", "volcano.sh/vgpu-", "volcano.sh/gpu-")
 SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
@@ -117,16 +112,16 @@ class NodeFacts:
         saved.get("resources", {}).pop(_LEFT_FOR_GOOD, None)
         return saved
 
+    @property
+    def awaits_gpu_repair(self) -> bool:
+        """Return whether a run has given the node back, but with a GPU's mode changed."""
+        return (saved := self.saved) is not None and "resources" not in saved
+
     def at_rest(self) -> Self:
         """Return the node as it will be once the run that has it now has given it back."""
         if not ((saved := self.saved) and saved["labels"]):
             return self
-        resumed = {
-            key: "true"
-            for key, value in self.labels.items()
-            if key.startswith(DEPLOY_PREFIX) and value == "paused-for-mig-change"
-        }
-        labels = self.labels | resumed | saved["labels"] | saved["signs"]
+        labels = self.labels | saved["labels"] | saved["signs"]
         present = {key: value for key, value in labels.items() if value is not None}
         known = self.daemons if self.daemon_sets is None else self.daemon_sets
         daemons = [each for each in known if each.selects(present)]
@@ -145,6 +140,17 @@ def existing_node(cluster: Cluster, name: str) -> Manifest:
     if (node := cluster.node(name)) is None:
         raise CotenantError(f"The cluster has no node {name}")
     return node
+
+
+def pinned_to(site: Site, node: Manifest) -> Site:
+    """Return the site with its pods sent to this node by the hostname label alone.
+
+    That label need not be the node's name. The site's other labels, such as the GPU's product, may
+    not match while the node is switched.
+    """
+    name = node["metadata"]["name"]
+    selector = {HOSTNAME_LABEL: node["metadata"].get("labels", {}).get(HOSTNAME_LABEL, name)}
+    return site.model_copy(update={"node": name, "node_selector": selector})
 
 
 def is_ready(node: Manifest) -> bool:

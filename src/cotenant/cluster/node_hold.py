@@ -39,7 +39,7 @@ from cotenant.cluster.node_facts import (
     NodeFacts,
     existing_node,
 )
-from cotenant.cluster.node_plugins import GPU_PLUGINS, MIG_MANAGER, of_plugin
+from cotenant.cluster.node_plugins import DEPLOY_PREFIX, GPU_PLUGINS, MIG_MANAGER, Labels, of_plugin
 from cotenant.cluster.node_settings import (
     REBOOT_WARNING,
     Change,
@@ -59,7 +59,10 @@ from cotenant.spec.site import Site
 
 # The annotations by which HAMi's and Volcano's plugins offer a node to their schedulers.
 _REGISTRATIONS = ("hami.io/node-", "volcano.sh/node-vgpu-")
-_SIGNS = (SHARING_LABEL, MIG_STATE_LABEL, PRODUCT_LABEL)
+_MIG_CLIENTS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm", "nvsm", "client")
+# The MIG manager writes these with every change, even on a node that never had them.
+_MANAGERS_LABELS = (MIG_STATE_LABEL, *(f"{DEPLOY_PREFIX}{name}" for name in _MIG_CLIENTS))
+_SIGNS = (SHARING_LABEL, PRODUCT_LABEL, *_MANAGERS_LABELS)
 # How long a node that was not switched may differ, which is enough for a plugin to restart.
 _UNSWITCHED_LIMIT_S = 60
 
@@ -122,19 +125,25 @@ class NodeHold:
         unlocked = restore_clocks(self._cluster, self._site, now)
         if not (saved := now.saved):
             return unlocked
+        # A CPU site on the same node cannot read the GPUs, and leaves their record to a GPU site.
+        is_unread = "gpus" in saved and self._site.device.kind != "gpu"
+        if is_unread and now.awaits_gpu_repair:
+            return unlocked
         problems = []
         if saved["labels"]:
             self._switch_back(saved)
         elif "plugins" in saved:
             problems += self._plugin_differences(saved)
-        if gpu_differences := self._gpu_differences(saved):
+        problems += self._label_differences(saved)
+        if gpu_differences := [] if is_unread else self._gpu_differences(saved):
             problems.append(
                 f"The GPUs of {self._node} are not as a run found them: "
                 f"{'; '.join(gpu_differences)}. No run starts there until they are, or until you "
                 f"accept them with: kubectl annotate node {self._node} {RESTORE_ANNOTATION}-"
             )
         # The GPUs' record stays, so that the janitor and the next run compare again.
-        self._fence({"labels": {}, "gpus": saved["gpus"]} if gpu_differences else None, "open")
+        is_kept = is_unread or gpu_differences
+        self._fence({"labels": {}, "gpus": saved["gpus"]} if is_kept else None, "open")
         if problems:
             raise SwitchError(" ".join(problems))
         return True
@@ -177,7 +186,7 @@ class NodeHold:
     def _switch_back(self, saved: Manifest) -> None:
         start, labels = NodeFacts.read(self._cluster, self._node), saved["labels"]
         switch = self._new_switch(start, "recover")
-        undo = {key: old for key, old in labels.items() if start.labels.get(key) != old}
+        undo = _differing(labels, start)
         pause = saved.get("pause", {}) if undo else {}
         consents = saved.get("may_reboot") or "reboot" in self._site.may_change
         try:
@@ -193,6 +202,9 @@ class NodeHold:
             self._fence(saved, "cordoned")
             # An earlier try may have died while the manager was at work on its request.
             switch.change_mig(labels if _awaits_manager(saved, start) else undo, consents)
+            if MIG_LABEL in labels:
+                absent = [key for key, old in saved["signs"].items() if old is None]
+                switch.set_labels({key: None for key in absent if key in _MANAGERS_LABELS})
             switch.start_plugins(labels, pause)
             switch.wait(partial(_not_yet_back, saved))
         except SwitchError as error:
@@ -204,9 +216,6 @@ class NodeHold:
         # A scheduler would still take the node for its own, and send pods that nothing limits.
         now = NodeFacts.of(existing_node(self._cluster, self._node))
         stale = dict.fromkeys(set(_registrations(now)) - set(saved["registrations"]))
-        # A MIG manager that had never acted on the node had left no state there.
-        if MIG_LABEL in labels and not saved["signs"][MIG_STATE_LABEL]:
-            labels = labels | {MIG_STATE_LABEL: None}
         self._cluster.patch_node(self._node, {"metadata": {"labels": labels, "annotations": stale}})
 
     def _plugin_differences(self, saved: Manifest) -> list[str]:
@@ -223,11 +232,24 @@ class NodeHold:
             return [f"{error} A restart of its device plugin usually mends that: {commands}."]
         return []
 
+    def _label_differences(self, saved: Manifest) -> list[str]:
+        """Return the choices of plugin, config or layout that others made. They are not undone."""
+        now = NodeFacts.of(existing_node(self._cluster, self._node))
+        if not (moved := _differing(saved.get("untouched", {}), now)):
+            return []
+        shown = " and ".join(f"{key} is {now.labels.get(key, 'unset')}" for key in moved)
+        return [
+            f"Someone else changed {self._node} while a run had it: {shown} now. If that was not "
+            f"meant, undo it with: {self._label_command(moved)}"
+        ]
+
+    def _label_command(self, labels: Labels) -> str:
+        words = (f"{key}-" if value is None else f"{key}={value}" for key, value in labels.items())
+        return f"kubectl label node {self._node} --overwrite {' '.join(words)}"
+
     def _gpu_differences(self, saved: Manifest) -> list[str]:
         if "gpus" not in saved:
             return []
-        if self._site.device.kind != "gpu":
-            return ["only a site that lists them can read them; run the janitor"]
         try:
             gpus: Sequence[Gpu] = self._read_gpus(None).gpus
         except CotenantError as error:
@@ -239,11 +261,8 @@ class NodeHold:
         # The manager tries a layout again only when it starts.
         if now.labels.get(MIG_STATE_LABEL) == "failed":
             yield from _restart_commands(now, [MIG_MANAGER])
-        if wrong := {
-            key: old for key, old in saved["labels"].items() if now.labels.get(key) != old
-        }:
-            words = (f"{key}-" if old is None else f"{key}={old}" for key, old in wrong.items())
-            yield f"kubectl label node {self._node} --overwrite {' '.join(words)}"
+        if wrong := _differing(saved["labels"], now):
+            yield self._label_command(wrong)
         elif now.resources != saved["resources"]:
             yield from _restart_commands(now, saved.get("plugins", GPU_PLUGINS))
         taints = existing_node(self._cluster, self._node).get("spec", {}).get("taints", [])
@@ -297,6 +316,11 @@ def _labels(changes: Sequence[Change]) -> dict[str, str | None]:
     return {change.label: change.after for change in changes}
 
 
+def _differing(recorded: Labels, now: NodeFacts) -> Labels:
+    """Return the recorded values of the labels that have another value now."""
+    return {key: old for key, old in recorded.items() if now.labels.get(key) != old}
+
+
 def _registrations(node: NodeFacts) -> list[str]:
     return sorted(key for key in node.annotations if key.startswith(_REGISTRATIONS))
 
@@ -318,8 +342,8 @@ def _not_yet_back(saved: Manifest, now: NodeFacts) -> list[str]:
     found = [f"{each} has not stopped" for each in now.departing]
     if _awaits_manager(saved, now):
         found.append(f"{MIG_STATE_LABEL} is {now.labels.get(MIG_STATE_LABEL, 'unset')}")
-    # Whoever has chosen another plugin, config or layout in the meantime means the node to differ.
-    if any(now.labels.get(key) != old for key, old in saved.get("untouched", {}).items()):
+    # If someone has chosen another plugin, config or layout meanwhile, the old counts are gone.
+    if _differing(saved.get("untouched", {}), now):
         return found
     counts = dict.fromkeys(now.resources, 0) | saved["resources"]
     found += [

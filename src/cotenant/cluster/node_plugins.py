@@ -81,6 +81,18 @@ class Daemon:
         return ready and not self.is_ending
 
     @property
+    def is_validating(self) -> bool:
+        """Return whether it is the Operator's validator, and has yet to run its CUDA program."""
+        statuses = (self.pod or {}).get("status", {}).get("initContainerStatuses", [])
+        passed = {
+            each["name"]
+            for each in statuses
+            if each.get("state", {}).get("terminated", {}).get("exitCode") == 0
+        }
+        steps = {each["name"] for each in self.pod_spec.get("initContainers", [])}
+        return "cuda-validation" in steps - passed
+
+    @property
     def state(self) -> str:
         """Return a pod's state in the words of `kubectl get pods`."""
         status = (self.pod or {}).get("status", {})

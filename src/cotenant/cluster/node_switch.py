@@ -1,7 +1,7 @@
 """Changes a node's labels in a safe order, and waits for what they should bring about."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kubernetes.client import ApiException
@@ -83,7 +83,7 @@ class NodeSwitch:
                 found.append("the stopped plugin's GPUs are still advertised")
             return found
 
-        self._patch(first)
+        self.set_labels(first)
         self.wait(missing)
 
     def change_mig(self, labels: Labels, may_reboot: bool) -> None:
@@ -95,7 +95,7 @@ class NodeSwitch:
         # It ignores a layout's label that has gone.
         if changes_mig(self._start, labels):
             request = {MIG_LABEL: labels[MIG_LABEL] or MIG_OFF}
-            self._patch(request | ({MIG_STATE_LABEL: None} if was_idle else {}))
+            self.set_labels(request | ({MIG_STATE_LABEL: None} if was_idle else {}))
         # A busy manager first answers for its earlier change, so an answer then has to last.
         steady_s = 0 if was_idle else min(_MIG_CHECKS_S, self._site.switch_limit_s / 4)
         last_state, since = "", self._clock()
@@ -120,11 +120,16 @@ class NodeSwitch:
     def start_plugins(self, labels: Labels, pause: Labels) -> None:
         """Set the remaining labels, and wait until each daemon that they select has its pod."""
         rest = {key: value for key, value in labels.items() if key != MIG_LABEL}
-        self._patch({key: value for key, value in rest.items() if key not in pause})
+        self.set_labels({key: value for key, value in rest.items() if key not in pause})
         if pause:
             self.wait(partial(self._not_started, must_be_ready=RIVALS))
-            self._patch({key: rest.get(key, self._start.labels.get(key)) for key in pause})
+            self.set_labels({key: rest.get(key, self._start.labels.get(key)) for key in pause})
         self.wait(self._not_started)
+
+    def set_labels(self, labels: Labels) -> None:
+        if labels:
+            logger.info("Setting %s", dict(labels))
+            self._cluster.patch_node(self._site.node, {"metadata": {"labels": dict(labels)}})
 
     def wait(self, missing: Missing, with_dra: bool = False, limit_s: int | None = None) -> None:
         limit_s = limit_s or self._site.switch_limit_s
@@ -148,7 +153,11 @@ class NodeSwitch:
     def _not_started(
         self, now: NodeFacts, must_be_ready: frozenset[str] = frozenset()
     ) -> list[str]:
-        """Return the daemons that lack a pod, which the run's taint would then keep away."""
+        """Return the daemons that lack a pod, which the run's taint would then keep away.
+
+        A change of MIG restarts the Operator's validator, whose CUDA program must have ended too,
+        or the run would find another's process on its GPU.
+        """
         start = self._start
         new = [each for each in start.daemon_sets or [] if not each.selects(start.labels)]
         there = {
@@ -156,14 +165,11 @@ class NodeSwitch:
             for each in now.daemons
             if each.is_ready or not (each.is_ending or each.plugin in must_be_ready)
         }
-        return [
+        worked = {str(each) for each in start.daemons if each.is_ready}
+        validating = [each for each in now.daemons if each.is_validating and str(each) in worked]
+        return [f"{each} has not validated CUDA" for each in validating] + [
             f"{each} has not started"
             for each in (*map(start.placement_of, start.daemons), *new)
             if each.selects(now.labels) and not each.untolerated(now.taints)
             if str(each) not in there
         ]
-
-    def _patch(self, labels: Mapping[str, str | None]) -> None:
-        if labels:
-            logger.info("Setting %s", dict(labels))
-            self._cluster.patch_node(self._site.node, {"metadata": {"labels": dict(labels)}})

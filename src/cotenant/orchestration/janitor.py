@@ -1,11 +1,13 @@
 """Finishes what crashes have left: on the nodes, and in the warehouse."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from kubernetes.client import ApiException
 from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster, UnreachableError
@@ -57,6 +59,7 @@ class Janitor:
         for row in self._dead(jobs, results):
             JobRow(self.warehouse, row.run_id).close(row.attempt, [_NO_TEARDOWN])
             logger.warning("Closed the job %s (%s)", row.run_id, row.dag_run_id)
+        self._lift_dead_marks(unfinished)
         self._close_studies_and_sweeps(unfinished)
         if problems:
             raise CotenantError(f"Not every site could be cleared: {'; '.join(problems)}")
@@ -64,7 +67,6 @@ class Janitor:
     def _close_studies_and_sweeps(self, unfinished: Unfinished) -> None:
         for study_id, dag_run_id in unfinished.studies():
             if not self.is_active(STUDY_DAG_ID, dag_run_id):
-                self._release_nodes_of(unfinished.site_of_study(study_id), unfinished)
                 close_study(self.warehouse, study_id)
                 logger.warning("Closed the study %s, whose DAG run has ended", study_id)
         for simulation_id, dag_id, dag_run_id in unfinished.simulations():
@@ -72,24 +74,31 @@ class Janitor:
                 SimulationRow(self.warehouse, simulation_id).close()
                 logger.warning("Closed the simulation %s, whose DAG run has ended", simulation_id)
 
-    def _release_nodes_of(self, name: str | None, unfinished: Unfinished) -> None:
-        """Lift a dead study's marks against autoscalers. It may have died before its first run."""
-        try:
-            if name and may_patch_node(site := self.catalogue.get(Site, name)):
+    def _lift_dead_marks(self, unfinished: Unfinished) -> None:
+        """Let autoscalers have the nodes that only dead studies and runs still keep.
+
+        A study may die before any run has recorded its node, so each site's whole cluster is read.
+        """
+        used = unfinished.sites()
+        for name in sorted({*(site for site, _ in used), *unfinished.study_sites()}):
+            with _logging_failure(f"the site {name}"):
+                if not may_patch_node(site := self.catalogue.get(Site, name)):
+                    continue
                 cluster = self.connect(site)
                 for node in kept_nodes(cluster):
-                    self._release(cluster, node, unfinished)
-        except CotenantError as error:
-            logger.warning("Could not lift the marks against autoscalers on %s: %s", name, error)
+                    is_done = partial(self._is_done, unfinished, (name, node) in used)
+                    with _logging_failure(node):
+                        if release_node(cluster, node, is_done):
+                            logger.warning("Lifted dead work's marks against autoscalers: %s", node)
 
-    def _release(self, cluster: Cluster, node: str, unfinished: Unfinished) -> None:
-        if release_node(cluster, node, partial(self._is_done, unfinished)):
-            logger.warning("%s is no longer kept from autoscalers for work that has died", node)
+    def _is_done(self, unfinished: Unfinished, is_ours: bool, holder: str, since: datetime) -> bool:
+        if unfinished.dag_run_of(holder):
+            return self._is_over(unfinished, holder)
+        return is_ours and datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
 
-    def _is_done(self, unfinished: Unfinished, holder: str, since: datetime) -> bool:
-        if place := unfinished.dag_run_of(holder):
-            return not self.is_active(*place)
-        return datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
+    def _is_over(self, unfinished: Unfinished, holder: str) -> bool:
+        place = unfinished.dag_run_of(holder)
+        return place is not None and not self.is_active(*place)
 
     def _sites(self, used: Sequence[tuple[str, str]]) -> list[Site]:
         """Those that runs have used, each with the node that it had then."""
@@ -102,16 +111,7 @@ class Janitor:
         return sites
 
     def _tidy(self, site: Site, unfinished: Unfinished) -> Tidied:
-        def is_over(holder: str) -> bool:
-            place = unfinished.dag_run_of(holder)
-            return place is not None and not self.is_active(*place)
-
-        cluster = self.connect(site)
-        try:
-            result = tidy_node(cluster, site, is_over)
-        finally:
-            if may_patch_node(site):
-                self._release(cluster, site.node, unfinished)
+        result = tidy_node(self.connect(site), site, partial(self._is_over, unfinished))
         if result.live:
             logger.info("%s is held by the live run %s", site.node, result.live)
         for name in result.removed:
@@ -128,3 +128,11 @@ class Janitor:
             if str(row.run_id) not in live
             and (str(row.run_id) in ousted or not self.is_active(row.dag_id, row.dag_run_id))
         ]
+
+
+@contextmanager
+def _logging_failure(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (CotenantError, ApiException) as error:  # The next round tries again.
+        logger.warning("Cannot lift marks against autoscalers on %s: %s", where, error)

@@ -61,7 +61,7 @@ class RunModeOperator(TriggerDagRunOperator):
         if has_failed and self._retries_used(context) > self._retries_allowed(context):
             raise AirflowFailException(f"The run {run_id} of {dag_id} has failed")
         self._await_turn(context)
-        super().execute(context)
+        self._trigger(context)
 
     def _take_step(self, context: Context, which: dict[str, Any]) -> None:
         """Starts the search's next run and comes back here when that ends, until none is left."""
@@ -91,6 +91,10 @@ class RunModeOperator(TriggerDagRunOperator):
         ti.xcom_push(_STARTED_KEY, [*started, chosen])
         settings = ti.xcom_pull(VALIDATE_TASK, key=SEARCHED_ARMS_KEY)[search.plan.arms[chosen]]
         self.trigger_run_id, self.conf = search.dag_run_id(chosen), settings | self.conf
+        self._trigger(context)
+
+    def _trigger(self, context: Context) -> None:
+        task_code.tasks.keep_nodes_again(context)
         super().execute(context)
 
     def _await_turn(self, context: Context) -> None:

@@ -8,6 +8,7 @@ from uuid import UUID
 
 from airflow.sdk import Context, get_current_context
 
+from cotenant.cluster.api import Cluster
 from cotenant.cluster.node_autoscalers import keep_node, may_patch_node, release_holder
 from cotenant.cluster.preflight import plan_gaps
 from cotenant.errors import CotenantError
@@ -99,14 +100,19 @@ def _keep_nodes(context: Context, study_id: UUID, plans: Iterable[RunPlan]) -> N
         keep_node(services.connect_cluster(site), site.node, str(study_id))
 
 
-def _release_nodes(context: Context, study_id: UUID) -> None:
+def keep_nodes_again(context: Context) -> None:
+    """Mark the study's nodes before a run, since a study that is resumed has given them up."""
+    _on_kept_nodes(context, keep_node)
+
+
+def _on_kept_nodes(context: Context, change: Callable[[Cluster, str, str], None]) -> None:
     kept = context["ti"].xcom_pull(VALIDATE_TASK, key=_KEPT_NODES_KEY) or {}
     for name, node in kept.items():
         try:
             cluster = services.connect_cluster(services.catalogue().get(Site, name))
-            release_holder(cluster, node, str(study_id))
-        except CotenantError as error:
-            logger.warning("The janitor will lift the marks against autoscalers: %s", error)
+            change(cluster, node, str(services.dag_run_uuid(context)))
+        except CotenantError as error:  # A run sets marks of its own, and the janitor lifts any.
+            logger.warning("Cannot change the marks against autoscalers on %s: %s", node, error)
 
 
 def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
@@ -128,7 +134,7 @@ def conclude_study() -> None:
     context = get_current_context()
     study_id = services.dag_run_uuid(context)
     with failing_plainly():
-        _release_nodes(context, study_id)
+        _on_kept_nodes(context, release_holder)
         failure = close_study(warehouse := services.connect_warehouse(), study_id)
         judge(warehouse, study_id)
         if failure:

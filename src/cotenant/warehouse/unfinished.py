@@ -41,11 +41,12 @@ class Unfinished:
         with self._engine.connect() as connection:
             return [(row[0], row[1]) for row in connection.execute(query)]
 
-    def site_of_study(self, study_id: UUID) -> str | None:
-        query = select(studies.c.settings["site"].astext).filter_by(study_id=study_id)
+    def study_sites(self) -> list[str]:
+        """Return the sites of the studies that have no run, and so are missing from `sites`."""
+        site, has_run = studies.c.settings["site"].astext, runs.c.study_id == studies.c.study_id
+        query = select(site).where(site.is_not(None), ~exists().where(has_run)).distinct()
         with self._engine.connect() as connection:
-            name: str | None = connection.scalar(query)
-        return name
+            return list(connection.scalars(query))
 
     def simulations(self) -> list[tuple[UUID, str, str]]:
         query = select(simulations.c.simulation_id, simulations.c.dag_id, simulations.c.dag_run_id)

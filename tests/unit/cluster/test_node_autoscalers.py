@@ -19,9 +19,9 @@ AUTOSCALER = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 
 class LeasedNode(SimulatedNode):
-    def __init__(self):
+    def __init__(self, profile=HELM):
         self.store = FakeCluster()
-        super().__init__(HELM)
+        super().__init__(profile)
 
     def __getattr__(self, name):
         return getattr(self.store, name)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -14,8 +15,10 @@ from cotenant.cluster.node_facts import (
     SHARING_LABEL,
     NodeFacts,
 )
+from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.node_switch import SwitchError
 from cotenant.errors import CotenantError
+from cotenant.spec.devices import Device
 from tests.gpu.daemon_sets import DEPLOY
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
 from tests.gpu.profiles import EVERY_STACK, HELM, OPERATOR, OPERATOR_HAMI
@@ -318,14 +321,73 @@ def test_no_label_changes_under_a_pending_mig_mode_or_a_foreign_process(change, 
 
 
 @pytest.mark.parametrize("mode", ["exclusive", "mig"])
-@pytest.mark.parametrize("label", [{"team": "vision"}, {PLUGIN_CONFIG_LABEL: "time-slicing-4"}])
-def test_labels_that_others_set_during_a_run_stay_and_fail_nothing(mode, label):
+def test_a_label_that_has_nothing_to_do_with_gpus_stays_and_fails_nothing(mode):
+    node = SimulatedNode(OPERATOR)
+    node.take(mode)
+    node.settle({"team": "vision"})
+    assert node.hold.restore()
+    assert node.object["metadata"]["labels"]["team"] == "vision"
+
+
+@pytest.mark.parametrize("mode", ["exclusive", "mig"])
+def test_a_plugin_config_that_others_set_during_a_run_stays_but_fails_the_run(mode):
     node = SimulatedNode(WITH_CONFIGS)
     node.take(mode)
+    node.settle({PLUGIN_CONFIG_LABEL: "time-slicing-4"})
+    with pytest.raises(SwitchError, match=f"is time-slicing-4 now.*write {PLUGIN_CONFIG_LABEL}-$"):
+        node.hold.restore()
+    assert node.object["metadata"]["labels"][PLUGIN_CONFIG_LABEL] == "time-slicing-4"
+    assert (node.object["spec"], annotations(node), node.driver.mig_profile) == ({}, {}, None)
+
+
+def test_the_labels_that_a_mig_manager_brings_to_a_node_without_the_operator_go_again():
+    node = SimulatedNode(replace(HELM, plugin=None, has_mig_manager=True))
+    labels = node.object["metadata"]["labels"]
+    labels.pop(DEPLOY, None)
+    node.settle()
+    node.take("mig")
+    assert labels[DEPLOY] == "true"
+    give_back(node)
+
+
+def test_a_run_waits_for_the_cuda_program_that_the_operator_runs_after_a_mig_change():
+    node, name = SimulatedNode(OPERATOR), "nvidia-operator-validator"
+    validator = deepcopy(node.installed["gpu-feature-discovery"])
+    label = {"nvidia.com/gpu.deploy.operator-validator": "true"}
+    validator["metadata"]["name"] = name
+    validator["spec"]["template"]["spec"] |= {
+        "nodeSelector": label,
+        "initContainers": [{"name": "cuda-validation"}],
+        "containers": [{"name": name}],
+    }
+    node.apply("daemonsets", validator)
     node.settle(label)
-    assert node.hold.restore()
-    assert label.items() <= node.object["metadata"]["labels"].items()
-    assert (node.object["spec"], annotations(node)) == ({}, {})
+    layouts = [None]
+
+    def restart_validator_as_the_manager_does():
+        if node.driver.mig_profile != layouts[-1]:
+            layouts.append(node.driver.mig_profile)
+            node.daemon_pods[name]["metadata"]["deletionTimestamp"] = node.now
+
+    node.on_step = restart_validator_as_the_manager_does
+    node.take("mig")
+    assert node.daemon_pods[name]["status"]["phase"] == "Running"
+    give_back(node)
+    assert node.daemon_pods[name]["status"]["phase"] == "Running"
+    assert layouts == [None, "3g.20gb", None]
+
+
+def test_a_cpu_site_restores_the_labels_and_leaves_the_gpus_record_to_a_gpu_site():
+    node = SimulatedNode(OPERATOR)
+    node.take("hami")
+    node.driver.compute_modes[node.driver.uuids[0]] = EXCLUSIVE_PROCESS
+    cores = Device.parse({"name": "cpu", "kind": "cpu", "cores": [0], "memory_mib": 1024}, "cores")
+    cpu_site = node.site.model_copy(update={"devices": [cores]})
+    on_cpu = NodeHold(node, cpu_site, node.monotonic, node.sleep)
+    assert [on_cpu.restore(), on_cpu.restore()] == [True, False]
+    assert (node.object["spec"], set(node.operator.running)) == ({}, {"nvidia"})
+    with pytest.raises(SwitchError, match="-c DEFAULT"):
+        node.hold.restore()
 
 
 def test_gpus_that_the_plugin_has_stopped_offering_fail_a_run_that_switched_nothing():
