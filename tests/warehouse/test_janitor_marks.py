@@ -33,6 +33,15 @@ def run_janitor(catalogue, engine, node):
     Janitor(catalogue, engine, lambda _: node, lambda _, dag_run: dag_run == "live").run()
 
 
+def catalogue_by_labels(folder, node, name, selector):
+    """Return a catalogue whose one site chooses the node by labels."""
+    devices = [{"name": each.name, "card": each.card} for each in node.site.devices]
+    site = {"namespace": "cotenant", "node_selector": selector, "devices": devices}
+    (folder / "sites").mkdir()
+    (folder / "sites" / f"{name}.yaml").write_text(json.dumps(site))
+    return Catalogue([folder])
+
+
 def open_run(engine, node, dag_run):
     RunRow(engine, run_id := uuid4()).open_attempt(node.plan("exclusive"), "bench", dag_run, {})
     return run_id
@@ -63,13 +72,15 @@ def test_another_installations_marks_last_for_a_week(catalogue, engine, node, ag
 
 
 def test_marks_that_could_not_be_lifted_when_their_study_was_closed_go_in_a_later_round(
-    catalogue, engine, node
+    engine, node, tmp_path
 ):
-    open_study(engine, study_id := uuid4(), "dead", {"site": node.site.name}, [])
+    catalogue = catalogue_by_labels(tmp_path, node, "never-run", {"pool": "gpus"})
+    open_study(engine, study_id := uuid4(), "dead", {"site": "never-run"}, [])
     keep_node(node, node.node_name, str(study_id))
     node.silent_until = node.now
     run_janitor(catalogue, engine, node)
-    assert (node.is_kept, Unfinished(engine).studies()) == (True, [])
+    assert node.is_kept
+    assert study_id not in dict(Unfinished(engine).studies())
     node.sleep(1)
     run_janitor(catalogue, engine, node)
     assert node.annotations == {}
@@ -82,13 +93,8 @@ def test_a_node_that_was_chosen_by_labels_is_restored_and_compared_by_its_own_re
     node = LeasedNode(replace(OPERATOR, mig_strategy="single"))
     node.settle({HOSTNAME_LABEL: "ip-10-0-0-7"})
     labels = node.object["metadata"]["labels"]
-    site = {
-        "namespace": "cotenant",
-        "node_selector": {PRODUCT_LABEL: labels[PRODUCT_LABEL]},
-        "devices": [{"name": each.name, "card": each.card} for each in node.site.devices],
-    }
-    (tmp_path / "sites").mkdir()
-    (tmp_path / "sites" / f"{node.site.name}.yaml").write_text(json.dumps(site))
+    selector = {PRODUCT_LABEL: labels[PRODUCT_LABEL]}
+    catalogue = catalogue_by_labels(tmp_path, node, node.site.name, selector)
 
     def read_gpus(cluster, site, attempt):
         if not ({HOSTNAME_LABEL: site.node} | site.node_selector).items() <= labels.items():
@@ -102,7 +108,7 @@ def test_a_node_that_was_chosen_by_labels_is_restored_and_compared_by_its_own_re
     if is_mode_changed:
         node.driver.compute_modes[node.driver.uuids[1]] = EXCLUSIVE_PROCESS
         with pytest.raises(CotenantError, match=f"-i {node.driver.uuids[1]} -c DEFAULT"):
-            run_janitor(Catalogue([tmp_path]), engine, node)
+            run_janitor(catalogue, engine, node)
         node.driver.compute_modes[node.driver.uuids[1]] = DEFAULT_COMPUTE_MODE
-    run_janitor(Catalogue([tmp_path]), engine, node)
+    run_janitor(catalogue, engine, node)
     assert node.state() == node.at_rest

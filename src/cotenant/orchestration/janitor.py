@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from kubernetes.client import ApiException
 from sqlalchemy import Engine
 
 from cotenant.cluster.api import Cluster, UnreachableError
@@ -132,7 +131,10 @@ class Janitor:
 
 @contextmanager
 def _logging_failure(where: str) -> Iterator[None]:
+    """Log a failure to lift marks and go on, since the next round tries again."""
     try:
         yield
-    except (CotenantError, ApiException) as error:  # The next round tries again.
+    except CotenantError as error:
         logger.warning("Cannot lift marks against autoscalers on %s: %s", where, error)
+    except Exception:
+        logger.exception("Cannot lift marks against autoscalers on %s", where)
