@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from cotenant.cluster.node_facts import SHARING_LABEL, NodeFacts
 from cotenant.spec.inventory import Gpu
 from cotenant.spec.plan import RunPlan
 
@@ -15,7 +16,7 @@ def settings_of(gpus: Sequence[Gpu]) -> GpuSettings:
     return {gpu.uuid: {name: getattr(gpu, name) for name in _SETTINGS} for gpu in gpus}
 
 
-def pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
+def _pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
     """Return the GPUs whose MIG mode would change at their next reset, each with the remedy."""
     return [
         f"MIG is {gpu.mig_mode} on {gpu.uuid}, but would be {gpu.pending_mig_mode} after its next "
@@ -25,7 +26,7 @@ def pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
     ]
 
 
-def wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+def _wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
     """Return the GPUs whose compute mode would shut a tenant out, each with the remedy."""
     allowed = {None, "default"}
     # That mode admits one process, which may be an MPS server with all its clients.
@@ -41,7 +42,18 @@ def wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def unfit_gpus(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
-    return [*pending_mig_changes(gpus), *wrong_compute_modes(plan, gpus)]
+    """Return why the plan's tenants may not start on these GPUs, each with the remedy."""
+    return [*_pending_mig_changes(gpus), *_wrong_compute_modes(plan, gpus)]
+
+
+def unfit_gpus_at_rest(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+    """Return the part of `unfit_gpus` that no switch of the node would mend."""
+    return _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
+
+
+def sets_compute_mode(node: NodeFacts) -> bool:
+    """Return whether the plugin's MPS daemon runs, which resets the compute mode when it stops."""
+    return node.labels.get(SHARING_LABEL) == "mps"
 
 
 def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:

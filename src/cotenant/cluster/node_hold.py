@@ -97,19 +97,16 @@ class NodeHold:
         gpus = self._read_gpus(attempt).gpus
         # Again, for a pod that came in just before the fence.
         self._refuse_if_in_use()
-        # The plugin's MPS daemon sets the compute mode, and resets it when the switch stops it.
-        may_reset_mode = bool(switch.changes) and before.labels.get(SHARING_LABEL) == "mps"
         self._refuse_gpus(
-            # A node's settings reach all of its GPUs, and work that no pod's spec betrays.
+            # A switch affects every GPU of the node, so all must be idle.
             *(gpu_problems(self._site, gpus) if switch.changes else []),
-            *node_gpu_state.pending_mig_changes(gpus),
-            *([] if may_reset_mode else node_gpu_state.wrong_compute_modes(plan, gpus)),
+            *node_gpu_state.unfit_gpus_at_rest(plan, before, gpus),
         )
         saved = self._record(before, switch) | {"gpus": node_gpu_state.settings_of(gpus)}
         self._fence(saved, "tainted")
         if switch.changes:
             self._switch(plan, switch, saved)
-        if may_reset_mode:
+        if node_gpu_state.sets_compute_mode(before):
             self._refuse_gpus(*node_gpu_state.unfit_gpus(plan, self._read_gpus(attempt).gpus))
         return list(switch.changes)
 
