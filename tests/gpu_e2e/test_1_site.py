@@ -8,10 +8,11 @@ import pytest
 
 from cotenant.cluster.naming import Attempt
 from cotenant.cluster.placement import why_load_stays
-from cotenant.cluster.preflight import all_objects
+from cotenant.cluster.preflight import all_objects, plan_gaps
 from cotenant.spec.plan import plan_run
 from cotenant.stack.clusters import cluster_at
 from tests.support.builders import gpu_variants
+from tests.support.gpu_stack import TINY
 from tests.support.real_stack import eventually
 
 ENGINES = {"vllm": "qwen3-4b", "sglang": "qwen3-4b", "dynamo": "qwen3-4b", "llamacpp": "tiny"}
@@ -105,6 +106,20 @@ def test_doctor_names_what_each_mode_lacks_and_how_to_get_it(stack):
     assert "give its name as plugin_configs.time-slicing-2" in found["mode time_slicing"]
     assert "queues/absent: install KAI Scheduler" in found["mode kai"]
     assert "vllm/vllm-openai" in found["image"]
+
+
+def test_preflight_reads_volcanos_unit_of_memory_before_its_plugin_runs(stack):
+    def set_factor(factor):
+        data = {"device-config.yaml": f"nvidia: {{gpuMemoryFactor: {factor}}}"}
+        name = "volcano-vgpu-device-config"
+        stack.core.patch_namespaced_config_map(name, "kube-system", {"data": data})
+
+    set_factor(1)
+    try:
+        [gap] = plan_gaps(cluster_at(stack.kubeconfig), plan_run(stack.catalogue, "volcano", TINY))
+    finally:
+        set_factor(stack.gpu.profile.volcano_memory_factor)
+    assert "set gpuMemoryFactor to 2 or more" in gap
 
 
 def test_where_host_pid_is_forbidden_the_modes_that_need_it_are_not_ready(stack):

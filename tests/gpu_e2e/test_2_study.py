@@ -1,9 +1,13 @@
 """One study of HAMi, MPS and MIG on one GPU, with the node switched and restored for each."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import groupby
 
 import pytest
 
+from cotenant.cluster.node_autoscalers import MARKS
+from cotenant.cluster.node_facts import RESTORE_ANNOTATION
 from tests.support.gpu_stack import TINY
 
 TRIO = ["hami", "mps", "mig"]
@@ -14,7 +18,13 @@ def study(gpu_stack):
     before = gpu_stack.node_state()
     conf = gpu_stack.home / "trio.json"
     conf.write_text(json.dumps(TINY | {"modes": TRIO}))
-    printed = gpu_stack.command("run", "compare_modes", "--conf", conf, "--wait").stdout
+    annotations = []
+    with ThreadPoolExecutor() as pool:
+        command = pool.submit(gpu_stack.command, "run", "compare_modes", "--conf", conf, "--wait")
+        while not wait([command], timeout=1).done:
+            node = gpu_stack.cluster.node(gpu_stack.node.name)
+            annotations.append(node["metadata"].get("annotations", {}))
+    printed = command.result().stdout
     assert (gpu_stack.node_state(), gpu_stack.leftovers()) == (before, [])
 
     def rows(view):
@@ -27,6 +37,7 @@ def study(gpu_stack):
         )
 
     rows.printed, rows.history = printed, list(gpu_stack.gpu.history)
+    rows.annotations = annotations
     return rows
 
 
@@ -38,6 +49,16 @@ def test_all_three_are_measured_and_proven_on_the_same_gpu(study, gpu_stack):
     assert all(mode in study.printed for mode in (*TRIO, "GPU results", "J per"))
     changed = {label for change in study.history for label in change}
     assert changed >= {"gpu", "nvidia.com/mig.config"}
+
+
+def test_autoscalers_are_kept_off_the_node_from_before_the_first_run_until_after_the_last(study):
+    def state(annotations):
+        is_kept = all(annotations.get(mark) == "true" for mark in MARKS)
+        return "free" if not is_kept else "held" if RESTORE_ANNOTATION in annotations else "kept"
+
+    states = " ".join(name for name, _ in groupby(map(state, study.annotations)))
+    assert "kept held kept held kept held" in states
+    assert "free" not in states.split()[1:-1]
 
 
 def test_each_mode_has_its_own_proof_and_shows_the_other_layers_absent(study):
