@@ -25,6 +25,7 @@ _INVALID_ARGUMENT = 2
 _INIT_FAILURES = {
     4: "this user may not open the GPUs",
     9: "NVIDIA's kernel driver is not loaded",
+    12: "NVML cannot load the driver's library",
     17: "the operating system blocks access to the GPUs",
     18: "the kernel driver and its library have different versions; a reboot usually mends this",
 }

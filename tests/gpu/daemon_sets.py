@@ -8,6 +8,7 @@ DEPLOY = "nvidia.com/gpu.deploy.device-plugin"
 DEPLOY_DISCOVERY = "nvidia.com/gpu.deploy.gpu-feature-discovery"
 DEPLOY_DRA = "nvidia.com/gpu.deploy.dra-driver"
 DEPLOY_MIG_MANAGER = "nvidia.com/gpu.deploy.mig-manager"
+DEPLOY_TOOLKIT = "nvidia.com/gpu.deploy.container-toolkit"
 SHARING_CONFIG = "nvidia.com/device-plugin.config"
 HAS_NVIDIA_CARD = "feature.node.kubernetes.io/pci-10de.present"
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
@@ -40,6 +41,8 @@ def daemon_sets(profile, image=None):
             WITH_REBOOT=str(profile.mig_manager_reboots).lower(),
         )
         found["mig-manager"] = _operand(name, DEPLOY_MIG_MANAGER, manager)
+    if DEPLOY_TOOLKIT in profile.labels:
+        found["toolkit"] = _toolkit(profile)
     if DEPLOY_DRA in profile.labels:
         found["dra-validator"] = _dra_validator()
     if "hami" in found and profile.hami_runtime_class:
@@ -73,6 +76,14 @@ def other_objects(profile):
             }
         )
     return found
+
+
+def _toolkit(profile):
+    """Return the Operator's installer of the container toolkit. Its NRI plugin needs CDI too."""
+    nri = {"ENABLE_NRI_PLUGIN": "true"} if profile.toolkit == "nri" else {}
+    image = "nvcr.io/nvidia/k8s/container-toolkit:v1.20.0"
+    container = _container("nvidia-container-toolkit-ctr", image, CDI_ENABLED="true", **nri)
+    return _operand("nvidia-container-toolkit-daemonset", DEPLOY_TOOLKIT, container)
 
 
 def _dra_validator():

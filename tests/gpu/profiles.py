@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tests.gpu.daemon_sets import DEPLOY_TOOLKIT
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -57,12 +59,15 @@ OPERATOR = Profile(
     mig_strategy="single",
     stacks=("hami",),
     has_plugin_configs=False,
+    labels={DEPLOY_TOOLKIT: "true"},
     has_kai=False,
     toolkit="cdi",
     hami_device_list="cdi-annotations",
 )
 # As HAMi's docs install the two: the Operator's plugin is disabled, and HAMi's has the node.
-OPERATOR_HAMI = replace(OPERATOR, name="operator-hami", plugin=None, labels={"gpu": "on"})
+OPERATOR_HAMI = replace(
+    OPERATOR, name="operator-hami", plugin=None, labels=OPERATOR.labels | {"gpu": "on"}
+)
 # HAMi's chart with its own defaults, which pass bare UUIDs that the Operator's CDI cannot resolve.
 OPERATOR_HAMI_DEFAULTS = replace(
     OPERATOR, name="operator-hami-defaults", hami_device_list="envvar", hami_runtime_class=None
@@ -90,7 +95,11 @@ OPERATOR_DRA = Profile(
     runtime=None,
 )
 OPENSHIFT = replace(
-    OPERATOR, name="openshift", stacks=(), labels={"node.openshift.io/os_id": "rhcos"}, has_scc=True
+    OPERATOR,
+    name="openshift",
+    stacks=(),
+    labels=OPERATOR.labels | {"node.openshift.io/os_id": "rhcos"},
+    has_scc=True,
 )
 
 # NVIDIA's plugin from its Helm chart, on a host whose default runtime is NVIDIA's.

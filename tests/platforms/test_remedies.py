@@ -32,6 +32,9 @@ def test_under_the_operators_cdi_a_pinned_mode_works_and_hamis_bare_uuids_are_na
     assert "54 SMs of gpu0, and was held to 20480 MiB" in found["trial"]
     assert found["mode hami"].startswith("warning: not ready")
     assert "devicePlugin.deviceListStrategy=cdi-annotations" in found["mode hami"]
+    assert found["study"].startswith("warning: compare_modes cannot finish with hami.")
+    assert found["study"].endswith("--set 'modes=[mps]'")
+    assert "is a node of Kubernetes with the GPU Operator (CDI)." in messages
 
 
 @long
@@ -102,7 +105,7 @@ def test_discover_does_not_blame_the_gpus_for_a_pod_that_cannot_run_at_all(platf
         _, messages = site.discover(expect=1, runtimes=broken)
     assert "Not even a pod without a GPU runs" in messages
     assert "/no/python" in messages
-    assert "Failed with" not in messages
+    assert "Ruled out" not in messages
 
 
 @long

@@ -1,23 +1,11 @@
 """Goes through every platform as its user would, and holds the manual's table to what is found."""
 
-import re
-
 import pytest
 
-from cotenant.paths import bundled_dir
 from tests.gpu.profiles import PLATFORMS
+from tests.support.platform_site import platform_table
 
 CONSENT = {"may_change": ["plugin", "plugin_config", "mig_layout"]}
-
-
-def table():
-    """Return the rows of the manual's table by profile: how it is recognised, and four lists."""
-    rows = {}
-    for line in (bundled_dir() / "docs/platforms.md").read_text().splitlines():
-        if row := re.fullmatch(r"\| ([^,]*)(?:,.*)? <!-- ([\w-]+) --> \|(.*)\|", line):
-            cells = [set(re.findall(r"`(\w+)`", cell)) for cell in row[3].split("|")]
-            rows[row[2]] = row[1], *cells
-    return rows
 
 
 def modes_that_are(state, found):
@@ -26,17 +14,18 @@ def modes_that_are(state, found):
 
 
 def test_the_table_has_every_platform():
-    assert set(table()) == set(PLATFORMS)
+    assert set(platform_table()) == set(PLATFORMS)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", PLATFORMS)
 def test_discover_and_doctor_say_what_the_table_says_and_leave_the_node_as_it_was(platform, name):
-    title, access, ready, after_a_change = table()[name]
+    title, access, ready, after_a_change = platform_table()[name]
     with platform(PLATFORMS[name]) as site:
         content, messages = site.discover()
         assert f"is a node of {title}." in messages
         assert {content["gpu_access"]} == access
+        assert ("the engine then" in messages) == access.isdisjoint({"variable", "cdi"})
         assert [each["uuid"] for each in content["devices"]] == site.gpu.uuids
         assert not [key for key in content if key.startswith("may_")]
         found = site.doctor(content | CONSENT)
@@ -45,3 +34,4 @@ def test_discover_and_doctor_say_what_the_table_says_and_leave_the_node_as_it_wa
     assert modes_that_are("info: not tried: it needs a change", found) == after_a_change, found
     others = modes_that_are("", found) - ready - after_a_change
     assert modes_that_are("warning: not ready", found) == others
+    assert "study" not in found

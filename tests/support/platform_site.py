@@ -1,13 +1,15 @@
 """A user's commands against the bare local node with stand-in GPUs, and no Airflow."""
 
 import json
+import re
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import yaml
 from kubernetes import client
 from kubernetes.config import new_client_from_config
 
-from cotenant.paths import cache_dir
+from cotenant.paths import bundled_dir, cache_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.site import Site
 from cotenant.stack.clusters import cluster_at
@@ -17,6 +19,31 @@ from tests.gpu.stand_in import GpuNode
 
 NAMESPACE = "cotenant"
 ADMIN_ACCESS = "resource.kubernetes.io/admin-access"
+
+
+class TableRow(NamedTuple):
+    # What `discover` calls the platform.
+    title: str
+    gpu_access: set[str]
+    ready: set[str]
+    after_a_change: set[str]
+
+
+def platform_table():
+    """Return the rows of the table in docs/platforms.md, by the name of their profile."""
+    rows = {}
+    for line in (bundled_dir() / "docs/platforms.md").read_text().splitlines():
+        if row := re.fullmatch(r"\| ([^,]*)(?:,.*)? <!-- ([\w-]+) --> \|(.*)\|", line):
+            cells = [set(re.findall(r"`(\w+)`", cell)) for cell in row[3].split("|")]
+            rows[row[2]] = TableRow(row[1], *cells)
+    return rows
+
+
+def create_namespaces(node):
+    cluster = cluster_at(node.kubeconfig)
+    for name in (NAMESPACE, "cotenant-system"):
+        if not cluster.has_namespace(name):
+            cluster.create_namespace(name)
 
 
 def prepare_as_the_docs_say(core, gpu):
@@ -36,9 +63,7 @@ class PlatformSite:
         self._command, self._write_template = command, write_template
         self.cluster = cluster_at(node.kubeconfig)
         self.core = client.CoreV1Api(new_client_from_config(str(node.kubeconfig)))
-        for name in (NAMESPACE, "cotenant-system"):
-            if not self.cluster.has_namespace(name):
-                self.cluster.create_namespace(name)
+        create_namespaces(node)
         self._platform_keys = prepare_as_the_docs_say(self.core, gpu)
 
     @classmethod
@@ -70,6 +95,7 @@ class PlatformSite:
         options = ["--kubeconfig", self.node.kubeconfig, "--conf", known]
         code, out, messages = self._command("discover", self.node.name, *options)
         assert code == expect, messages
+        self._record(messages)
         return yaml.safe_load(out), messages
 
     def doctor(self, content, *options, rights_of=None):
@@ -81,10 +107,16 @@ class PlatformSite:
             "doctor", "--site", "lab", "--kubeconfig", kubeconfig, "--format", "json", *options
         )
         assert out, messages
+        self._record(out)
         found = {}
         for row in json.loads(out):
             found.setdefault(row["check"], []).append(f"{row['result']}: {row['detail']}")
         return {check: "\n".join(lines) for check, lines in found.items()}
+
+    def _record(self, text):
+        """Keep what a command said in the test's folder, since the capture is emptied each time."""
+        with (self._folder / "commands.log").open("a") as log:
+            print(text, file=log)
 
     def node_state(self):
         node = self.cluster.node(self.node.name)

@@ -34,6 +34,13 @@ _GKE_DRIVER = {"host_path": "/home/kubernetes/bin/nvidia", "path": "/usr/local/n
 _GPU_TAINT = re.compile("gpu|nvidia", re.IGNORECASE)
 # A run that can be planned on any card, for asking what its mode needs of the node.
 _SMALLEST_RUN = {"model": "smollm2-135m", "engine": "vllm", "suite": "quick"}
+_PRIVILEGES: dict[GpuAccess, str] = {
+    "nri": "can reach every GPU of the node",
+    "dra": "has admin access to every GPU of the node",
+    "variable_sys_admin": "has the capability SYS_ADMIN",
+    "cdi_sys_admin": "has the capability SYS_ADMIN",
+    "privileged": "runs in a privileged container",
+}
 
 Keys = dict[str, Any]
 
@@ -104,7 +111,13 @@ def discover_by_labels(
 
 def new_site_file(name: str) -> Path:
     """Return the file in which to save a new site. It refuses a name that is taken or invalid."""
-    Template.parse({"name": name, "description": ""}, "--save")
+    try:
+        Template.parse({"name": name, "description": ""}, "--save")
+    except InputError:
+        raise InputError(
+            "--save takes a name, not a path: up to 50 lower-case letters, digits, '_', '.' and "
+            f"'-', starting with a letter or digit; got {name!r}"
+        ) from None
     taken = {EMBEDDED_SITE, EMBEDDED_GPU_SITE, *Catalogue().names(Site)}
     folder = home_dir() / "templates" / "sites"
     if canonical(name) in map(canonical, taken):
@@ -168,6 +181,7 @@ def _find_way(
 ) -> tuple[Keys, Inventory]:
     """Return the least privileged way that gives a pod all GPUs, and one GPU by its UUID."""
     failures: list[str] = []
+    tell("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
     for way in _ways(cluster, keys, signs):
         site = _provisional(keys | way)
         words = f"gpu_access: {site.gpu_access}, runtime_class: {site.runtime_class or 'null'}"
@@ -180,9 +194,11 @@ def _find_way(
                 # A pod that cannot run at all would fail in the same way every time.
                 require_plain_pod(cluster, site)
             failures.append(f"{words}: {error}")
-            tell(f"Failed with {failures[-1]}")
+            tell(f"Ruled out {failures[-1]}")
         else:
             tell(f"A pod gets its GPUs with {words}.")
+            if privilege := _PRIVILEGES.get(site.gpu_access):
+                tell(f"In modes that name a GPU by UUID, such as mps, the engine then {privilege}.")
             return way, inventory
     raise CotenantError(
         f"No pod on {keys['node']} got its GPUs. The last try was with {failures[-1]}. "

@@ -84,6 +84,7 @@ def diagnose_site(
             verdicts |= {arm: trials.mode(arm, plan) for arm, plan in here.items()}
         yield from rows if name == site.name else ()
     yield from _modes(verdicts)
+    yield from _study(outline.arms, verdicts)
     yield Diagnosis("meters", "info", site_meters(site))
     possible = {arm: plan for arm, plan in candidates.items() if verdicts[arm].state != "not ready"}
     yield from _changes(possible, connect)
@@ -126,6 +127,19 @@ def _modes(verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
             yield Diagnosis("trial", "info", f"{name}: {reason}")
 
 
+def _study(arms: Sequence[Arm], verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
+    """Yield a warning if a mode that was asked for by name would stop the study or fail in it."""
+    possible = [arm for arm in arms if verdicts[arm.name].state != "not ready"]
+    running = {arm.origin.name for arm in possible}
+    named = dict.fromkeys(arm.origin.name for arm in arms if not arm.optional)
+    if possible and (lacking := [name for name in named if name not in running]):
+        advice = f"compare_modes cannot finish with {', '.join(lacking)}. Follow the advice above"
+        if all(arm.origin.name == arm.mode.name for arm in arms):
+            modes = ", ".join(dict.fromkeys(arm.mode.name for arm in possible))
+            advice += f", or compare the rest: --set 'modes=[{modes}]'"
+        yield Diagnosis("study", "warning", advice)
+
+
 def _changes(
     ready: Mapping[str, RunPlan], connect: Callable[[Site], Cluster]
 ) -> Iterator[Diagnosis]:
@@ -135,7 +149,8 @@ def _changes(
     for name, plan in ready.items():
         if plan.on_gpu and (changes := planned_switch(connect(plan.site), plan).changes):
             labels = ", ".join(map(str, changes))
-            yield Diagnosis("change", "info", f"{name} sets {labels} and back, each time cordoned")
+            undone = "Each run changes that back, and cordons the node during both changes"
+            yield Diagnosis("change", "info", f"{name} sets {labels}. {undone}")
         if plan.mode.mps_daemon:
             yield Diagnosis("change", "info", f"{name} runs an MPS daemon, in {MPS_PIPE_DIR}")
 

@@ -35,6 +35,11 @@ from cotenant.stack.engine_doctor import diagnose_model_cache
 from cotenant.stack.local_doctor import Diagnosis
 
 _OWNER = "cotenant doctor"
+_SETTINGS = {
+    "plugin": "device plugin",
+    "plugin_config": "plugin config",
+    "mig_layout": "MIG layout",
+}
 
 
 class Verdict(NamedTuple):
@@ -120,6 +125,9 @@ class SiteTrials:
         )
         try:
             self._inventory = inventory = read_gpus(self._cluster, site)
+        except TrialTimeoutError as error:
+            self._no_tenants = "the GPUs could not be read first; see the row GPUs"
+            return Diagnosis("GPUs", "warning", f"not tried: {error}")
         except CotenantError as error:
             self._no_gpus = "the collector would get no GPU; see the row GPUs"
             return Diagnosis("GPUs", "failed", f"{error}; {fix}")
@@ -134,6 +142,8 @@ class SiteTrials:
             self._no_tenants = "other pods use the node's GPUs"
         try:
             require_gpu_by_uuid(self._cluster, site, inventory)
+        except TrialTimeoutError as error:
+            return Diagnosis("GPUs", "warning", f"a GPU by its UUID was not tried: {error}")
         except CotenantError as error:
             self._no_uuids = f"no pod gets a GPU by its UUID; {fix}"
             return Diagnosis("GPUs", "warning", f"no pod gets a GPU by its UUID: {error}")
@@ -144,6 +154,8 @@ class SiteTrials:
         stays = why_load_stays(self._cluster, plan)
         try:
             reached = try_load_pod(self._cluster, plan, not stays)
+        except TrialTimeoutError as error:
+            return Diagnosis("load", "warning", f"not tried: {error}")
         except CotenantError as error:
             return Diagnosis("load", "failed", f"a load pod cannot reach a server: {error}")
         where = f"; it stays on the device's node, since {stays}" if stays else ""
@@ -154,7 +166,7 @@ class SiteTrials:
         if not plan.on_gpu:
             return None
         if changes := planned_switch(self._cluster, plan).changes:
-            settings = " and ".join(dict.fromkeys(change.setting for change in changes))
+            settings = " and ".join(dict.fromkeys(_SETTINGS[each.setting] for each in changes))
             return f"it needs a change to the node's {settings}, which only a run makes"
         if plan.node.dra_driver and plan.tenants[0].checks("mps_client"):
             return "the DRA driver would change the GPU's compute mode, which only a run allows"

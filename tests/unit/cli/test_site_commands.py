@@ -6,6 +6,9 @@ import pytest
 import yaml
 
 from cotenant.paths import bundled_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.site import Site
+from cotenant.stack import discovery
 
 
 def kubeconfig(port):
@@ -76,3 +79,43 @@ def test_a_cluster_that_does_not_answer_is_said_so_before_anything_starts(
 def test_doctor_asks_for_a_way_into_the_cluster_that_it_does_not_know(cotenant):
     code, _, err = cotenant("doctor", "--site", "example-gpu")
     assert (code, "up --kubeconfig" in err) == (2, True)
+
+
+@pytest.fixture
+def sites(tmp_path, monkeypatch):
+    """The sites' folder of an empty home. `discover` finds the example's GPUs on any node."""
+    monkeypatch.setenv("COTENANT_HOME", str(tmp_path))
+    example = yaml.safe_load(
+        (bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text()
+    )
+    monkeypatch.setattr(discovery, "discover_site", lambda node, *_: example | {"node": node})
+    return tmp_path / "templates/sites"
+
+
+def test_discover_saves_what_it_prints_as_a_site_that_only_its_owner_can_read(cotenant, sites):
+    code, out, err = cotenant("discover", "gpu-7", "--save", "my-lab")
+    saved = sites / "my-lab.yaml"
+    assert (code, err) == (0, f"Saved as {saved}\n")
+    assert yaml.safe_load(saved.read_text()) == yaml.safe_load(out)
+    assert saved.stat().st_mode & 0o777 == 0o600
+    assert Catalogue().get(Site, "my-lab").node == "gpu-7"
+
+
+@pytest.mark.parametrize("name", ["my-lab", "my_lab", "embedded", "example-gpu"])
+def test_discover_never_saves_over_a_site_nor_hides_one(cotenant, sites, name):
+    sites.mkdir(parents=True)
+    (sites / "my-lab.yaml").write_text("half written: [")
+    code, out, err = cotenant("discover", "gpu-7", "--save", name)
+    assert (code, out) == (2, "")
+    assert f"there is a site {name} already" in err
+    assert {path.name: path.read_text() for path in sites.iterdir()} == {
+        "my-lab.yaml": "half written: ["
+    }
+
+
+@pytest.mark.parametrize("name", ["", "Lab", "my lab", "../lab", "sites/lab", ".lab", "x" * 51])
+def test_discover_refuses_a_bad_name_before_it_tries_the_node(cotenant, sites, tmp_path, name):
+    code, out, err = cotenant("discover", "gpu-7", "--save", name)
+    assert (code, out) == (2, "")
+    assert "--save takes a name, not a path" in err
+    assert list(tmp_path.iterdir()) == []
