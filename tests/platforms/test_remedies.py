@@ -156,3 +156,17 @@ def test_no_tenant_is_tried_beside_a_run_or_on_a_busy_gpu(platform):
     assert during["mode native_pair"] == "info: not tried: bench_mps has the node"
     assert "bench_mps has cotenant-local" in messages
     assert busy["mode native_pair"].startswith("info: not tried: 2048 MiB of GPU-")
+
+
+@long
+def test_a_compute_mode_that_admits_one_process_rules_out_only_the_modes_with_several(platform):
+    with platform(profiles.K3S) as site:
+        uuid, modes = site.gpu.uuids[0], site.gpu.driver.compute_modes
+        before = dict(modes)
+        modes[uuid] = hardware.EXCLUSIVE_PROCESS
+        found = site.doctor(written_by_hand(site), "--set", "modes=[exclusive, native_pair]")
+        modes.clear()
+        modes.update(before)
+    assert found["mode exclusive"] == "ok: ready"
+    assert found["mode native_pair"].startswith("warning: not ready: the compute mode of GPU-")
+    assert f"nvidia-smi -i {uuid} -c DEFAULT" in found["mode native_pair"]

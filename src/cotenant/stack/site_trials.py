@@ -15,6 +15,7 @@ from cotenant.cluster.manifests import named_gpus
 from cotenant.cluster.mode_trial import try_mode
 from cotenant.cluster.naming import Attempt
 from cotenant.cluster.node_facts import NodeFacts
+from cotenant.cluster.node_gpu_state import unfit_gpus_at_rest
 from cotenant.cluster.placement import why_load_stays
 from cotenant.cluster.platform_gaps import PLUGINS_WITH_BARE_UUIDS
 from cotenant.cluster.preflight import planned_switch
@@ -103,8 +104,8 @@ class SiteTrials:
         )
         if gap := self._no_gpus or (self._no_uuids if needs_uuids else None):
             return Verdict("not ready", gap)
-        if gap := self._inventory and driver_gap(plan, self._inventory.driver):
-            return Verdict("not ready", gap)
+        if gaps := self._gpu_gaps(plan):
+            return Verdict("not ready", "; ".join(gaps))
         if why := self._why_it_needs_a_change(plan) or self._no_pods or self._no_tenants:
             return Verdict("not tried", why)
         self._tell(f"Starting a trial tenant for {name}.")
@@ -116,6 +117,16 @@ class SiteTrials:
             return Verdict("not tried", str(error))
         except CotenantError as error:
             return Verdict("not ready", str(error))
+
+    def _gpu_gaps(self, plan: RunPlan) -> list[str]:
+        """Return why a run would refuse the driver, or the GPUs' compute or MIG mode."""
+        if self._inventory is None:
+            return []
+        node = NodeFacts.read(self._cluster, self._site.node)
+        return [
+            *filter(None, [driver_gap(plan, self._inventory.driver)]),
+            *unfit_gpus_at_rest(plan, node, self._inventory.gpus),
+        ]
 
     def _gpus(self) -> Diagnosis:
         site = self._site
@@ -178,7 +189,13 @@ def _why_not_acquired(cluster: Cluster, site: Site, lease: NodeLease) -> str | N
     holding = lease.holding()
     if holding and holding.owner != _OWNER:
         return f"{holding.owner} has the node"
-    if NodeFacts.read(cluster, site.node).saved:
+    node = NodeFacts.read(cluster, site.node)
+    if node.awaits_gpu_repair:
+        return (
+            "a run left a GPU in another compute or MIG mode; run the janitor, which names the "
+            "command that mends it"
+        )
+    if node.saved:
         return "a run has not yet restored the node"
     if owner := lease.try_acquire():
         return f"{owner} has the node"
