@@ -5,8 +5,7 @@ import time
 
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.gpu_pods import foreign_gpu_pods
-from cotenant.cluster.naming import HOSTNAME_LABEL
-from cotenant.cluster.node_facts import NodeFacts, existing_node, is_ready
+from cotenant.cluster.node_facts import NodeFacts, existing_node, is_ready, pinned_to
 from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.trial_pods import read_gpus
 from cotenant.errors import CotenantError
@@ -32,7 +31,7 @@ def located(cluster: Cluster, site: Site, chosen: ChosenNode | None = None) -> S
                 f"This study began on the node {chosen.name}, which has gone or no longer has "
                 f"the labels {_selector(site)}. Trigger a new study, which chooses a node anew."
             )
-        return _placed(site, node).with_uuids(chosen.uuids)
+        return pinned_to(site, node).with_uuids(chosen.uuids)
     site = with_chosen_node(cluster, site)
     if site.device.kind == "cpu":
         return site
@@ -62,7 +61,7 @@ def with_chosen_node(cluster: Cluster, site: Site) -> Site:
             f"{', '.join(map(_name, matching[:10]))}"
         )
     free = (node for node in usable if not foreign_gpu_pods(cluster, _name(node)))
-    return _placed(site, next(free, usable[0]))
+    return pinned_to(site, next(free, usable[0]))
 
 
 def _await_end_of_switch(cluster: Cluster, site: Site) -> None:
@@ -70,13 +69,6 @@ def _await_end_of_switch(cluster: Cluster, site: Site) -> None:
     deadline = time.monotonic() + site.switch_limit_s
     while time.monotonic() < deadline and _is_switching(existing_node(cluster, site.node)):
         time.sleep(1)
-
-
-def _placed(site: Site, node: Manifest) -> Site:
-    # Pods are sent to the node by its hostname label, which need not be its name.
-    hostname = node["metadata"]["labels"].get(HOSTNAME_LABEL, _name(node))
-    selector = site.node_selector | {HOSTNAME_LABEL: hostname}
-    return site.model_copy(update={"node": _name(node), "node_selector": selector})
 
 
 def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
@@ -102,7 +94,8 @@ def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
 
 
 def _matches(site: Site, node: Manifest) -> bool:
-    return site.node_selector.items() <= node["metadata"].get("labels", {}).items()
+    """Compare with the labels that the node had before any run switched it."""
+    return site.node_selector.items() <= NodeFacts.of(node).at_rest().labels.items()
 
 
 def _is_cordoned_by_others(node: Manifest) -> bool:

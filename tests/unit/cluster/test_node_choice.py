@@ -1,5 +1,6 @@
 """A site that leaves out `node` gets one by its labels, with the UUIDs that a pod reads there."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -66,7 +67,16 @@ def test_the_first_node_that_can_take_a_run_is_chosen():
     passed_over = [node("a", "cpus"), node("b", ready="False"), node("c", unschedulable=True)]
     site = located(Nodes(node("f"), node("e"), node("d"), *passed_over, busy=["d"]), SITE)
     assert (site.node, site.device.uuid, site.device.sms) == ("e", uuid_on("e"), 142)
-    assert site.node_selector == {"pool": "gpus", "kubernetes.io/hostname": "host-e"}
+    assert site.node_selector == {"kubernetes.io/hostname": "host-e"}
+
+
+def test_a_node_keeps_its_place_while_a_run_has_changed_its_labels():
+    switched = node("a", pool="partitioned")
+    saved = {"labels": {"mig": None}, "signs": {"pool": "gpus"}, "resources": {}}
+    switched["metadata"]["annotations"] = {"cotenant/restore": json.dumps(saved)}
+    cluster = Nodes(switched, node("b"))
+    assert located(cluster, SITE).node == "a"
+    assert located(cluster, SITE, ChosenNode(name="a", uuids=[uuid_on("a")])).node == "a"
 
 
 @pytest.mark.parametrize(
