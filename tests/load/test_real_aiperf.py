@@ -66,8 +66,7 @@ def test_the_generators_own_state_is_handed_over(measured):
 
 def test_the_output_length_is_forced(measured):
     forced = {
-        (body["ignore_eos"], body["min_tokens"], body["max_completion_tokens"])
-        for body in measured.bodies
+        (body["ignore_eos"], body["min_tokens"], body["max_tokens"]) for body in measured.bodies
     }
     assert forced == {(True, OUTPUT_TOKENS, OUTPUT_TOKENS)}
 

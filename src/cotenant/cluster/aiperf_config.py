@@ -95,6 +95,9 @@ def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Co
                 "type": "chat",
                 "streaming": True,
                 "use_server_token_count": True,
+                # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
+                # `max_completion_tokens`, and then write until the context is full.
+                "use_legacy_max_tokens": True,
                 "timeout": plan.suite.request_timeout_s,
                 # llama.cpp closes pooled connections, which shows as a stray failure.
                 "connection_reuse": "never",
