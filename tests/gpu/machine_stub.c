@@ -31,7 +31,9 @@ UNSUPPORTED(cuMemUnmap)
 __attribute__((constructor(101))) static void serve_from_the_cpu(int count, char **words) {
     if (strcmp(program_invocation_short_name, "llama-server") || getenv("STAND_IN_CUDA_FAILS"))
         return;
-    setenv("LLAMA_ARG_DEVICE", "none", 1);
+    for (int index = 1; index < count; index++)
+        if (!strcmp(words[index], "CUDA0"))
+            words[index] = "none";
     setenv("LLAMA_ARG_THREADS", "1", 1);
     if (count > 1 && strcmp(words[1], "--version")) {
         char pid[16];

@@ -36,6 +36,8 @@ def write_engine_wrapper(folder, real_program):
             "#!/bin/sh\n"
             f'case "$1" in --version | --help) exec {real} "$@" ;; esac\n'
             "export LD_PRELOAD=libcuda.so.1 STAND_IN_ENGINE_PID=$$\n"
+            # The stand-in computes nothing, so llama.cpp has to serve from the CPU.
+            'for word do shift; [ "$word" = CUDA0 ] && word=none; set -- "$@" "$word"; done\n'
             f'exec {real} "$@"\n'
         )
         path.chmod(0o755)

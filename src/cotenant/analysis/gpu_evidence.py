@@ -18,6 +18,8 @@ IDLE_MIB = 256
 # Idle instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
 # test there, and a MIG run always has it.
 MIG_IDLE_MIB = 512
+# Less than any process with a CUDA context holds, and more than an idle GPU's use varies by.
+LEAST_CONTEXT_MIB = 32
 # MPS rounds a percentage to pairs of SMs, in a way that may differ between cards.
 _SM_TOLERANCE = 2
 
@@ -105,9 +107,8 @@ def _same_gpu(view: TenantView) -> Judged:
     ]
     if stray:
         return "violated", expected, f"it sees {view.uuid}, but runs on {', '.join(stray)}"
-    # An engine whose CUDA failed to start may serve from the CPU, and still see the GPU.
-    if view.gpu and view.gpu.processes is not None and not view.processes:
-        return "inconclusive", expected, f"it sees {view.uuid}, but NVML shows no process of it"
+    if sign := _sign_of_cpu_fallback(view):
+        return "inconclusive", expected, f"it sees {view.uuid}, but {sign}"
 
     def role(each: Tenant) -> tuple[object, ...]:
         loads = [plan.concurrency_of(each, level) for level in plan.levels]
@@ -128,6 +129,20 @@ def _same_gpu(view: TenantView) -> Judged:
     elif not as_planned and not pin:
         observed += "; this mode cannot name a GPU, so its stack must be set to pack"
     return verdict_of(as_planned and pin in (None, view.uuid)), expected, observed
+
+
+def _sign_of_cpu_fallback(view: TenantView) -> str | None:
+    """Return what suggests that the engine does not use the GPU that its container sees.
+
+    An engine whose CUDA fails to start may serve from the CPU without an error.
+    """
+    now, idle = view.gpu, view.gpu_at(IDLE_MARK)
+    if now and now.processes is not None:
+        return None if view.processes else "NVML shows no process of it"
+    if now and idle and now.memory_used_mib is not None and idle.memory_used_mib is not None:
+        has_grown = now.memory_used_mib - idle.memory_used_mib >= LEAST_CONTEXT_MIB
+        return None if has_grown else "that GPU holds no more memory than when it was idle"
+    return None
 
 
 def _memory_seen(view: TenantView) -> Judged:

@@ -46,7 +46,7 @@ class World:
             for number, each in enumerate(self.plan.tenants)
         ]
         self.marks = {name: [card(GPU0), card(GPU1)] for name in ("idle", *self.names)}
-        self.host_pid, self.loaded_alone = True, False
+        self.host_pid, self.loaded_alone, self.used_mib = True, False, 18000
         self.sm_use = {name: [readings(20), readings(48)] for name in self.names}
         partitions = [{"id": name, "sms": 54} for name in self.names]
         listed = {"pids": [each["pid"] for each in self.processes], "partitions": partitions}
@@ -81,7 +81,7 @@ class World:
                 if uuid in each.get("uuid", each.get("nvidia_smi", GPU0))
             ]
             found = [each for each in self.processes if each.get("tenant") in (None, *here)]
-            return card(uuid, 18000, found) | ({} if self.host_pid else {"processes": None})
+            return card(uuid, self.used_mib, found) | ({} if self.host_pid else {"processes": None})
 
         marks = {name: {"gpus": gpus} for name, gpus in self.marks.items()}
         return {"host_pid": self.host_pid, "now": {"gpus": [on(GPU0), on(GPU1)]}, "marks": marks}
@@ -267,6 +267,12 @@ def test_a_tenant_that_sees_every_gpu_is_on_none_for_sure():
     world = World("exclusive")
     world.first["nvidia_smi"] = f"{smi(GPU0)}\n{smi(GPU1)}"
     assert ("same_gpu", "violated") in world.doubts()
+
+
+def test_without_host_pid_an_engine_on_the_cpu_shows_in_the_gpus_memory():
+    world = World("exclusive")
+    world.host_pid, world.used_mib = False, 4
+    assert world.doubts() == {("same_gpu", "inconclusive")}
 
 
 def test_without_host_pid_processes_are_not_claimed_to_have_been_checked():

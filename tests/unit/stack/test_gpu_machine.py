@@ -137,7 +137,7 @@ def test_a_busy_gpu_keeps_its_site_and_demo_and_doctor_give_the_same_reason(mach
     ("state", "reason"),
     [
         ({"unlisted_mib": 2000}, "2000 MiB of its memory are taken"),
-        ({"utilization_pct": 60}, "it is 60% busy"),
+        ({"utilization_pct": 60, "unlisted_mib": 120}, "it is 60% busy"),
         ({"processes": [Process(US, 200, graphics=True)], "display_active": True}, "a display"),
         ({"mig_enabled": True}, "is in MIG mode"),
         ({"compute_mode": hardware.EXCLUSIVE_PROCESS}, "compute mode exclusive_process"),
@@ -151,6 +151,12 @@ def test_why_the_demo_cannot_use_a_gpu(machine, state, reason):
     for index in (0, 1):
         machine.set(index, **state)
     assert reason in why_not_on_gpu(survey_gpus())
+
+
+def test_the_ecc_scrubbing_of_a_driver_that_starts_is_not_taken_for_work(machine):
+    for index in (0, 1):
+        machine.set(index, utilization_pct=99)
+    assert why_not_on_gpu(survey_gpus()) is None
 
 
 def test_a_missing_uvm_module_is_named_with_its_remedy(machine):

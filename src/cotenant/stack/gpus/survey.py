@@ -100,7 +100,7 @@ def capability(gpu: Gpu) -> tuple[int, int]:
 
 def why_busy(gpu: Gpu) -> str | None:
     """Return what else uses the GPU, as the rest of a sentence that starts with its label."""
-    from cotenant.analysis.gpu_evidence import IDLE_MIB
+    from cotenant.analysis.gpu_evidence import IDLE_MIB, LEAST_CONTEXT_MIB
     from cotenant.stack.node.gpu_processes import DORMANT_GRAPHICS_MIB, program_name
 
     users = [
@@ -120,7 +120,9 @@ def why_busy(gpu: Gpu) -> str | None:
         return f"is in use by {names}."
     if (gpu.memory_used_mib or 0) > IDLE_MIB:
         return f"is in use: {gpu.memory_used_mib} MiB of its memory are taken."
-    if (gpu.utilization_pct or 0) > _IDLE_PCT:
+    # Without persistence mode, each look starts the driver anew. It then scrubs ECC memory, which
+    # NVML reports as utilisation. Real work holds memory too.
+    if (gpu.utilization_pct or 0) > _IDLE_PCT and (gpu.memory_used_mib or 0) >= LEAST_CONTEXT_MIB:
         return f"is in use: it is {gpu.utilization_pct}% busy."
     return None
 
