@@ -63,6 +63,8 @@ _MIG_CLIENTS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm
 # The MIG manager writes these with every change, even on a node that never had them.
 _MANAGERS_LABELS = (MIG_STATE_LABEL, *(f"{DEPLOY_PREFIX}{name}" for name in _MIG_CLIENTS))
 _SIGNS = (SHARING_LABEL, PRODUCT_LABEL, *_MANAGERS_LABELS)
+# Feature discovery rewrites these under MIG and sharing, and a site may choose its node by them.
+_DISCOVERED = ("nvidia.com/gpu.", "nvidia.com/mig.", "nvidia.com/mig-", "nvidia.com/mps.")
 # How long a node that was not switched may differ, which is enough for a plugin to restart.
 _UNSWITCHED_LIMIT_S = 60
 
@@ -152,11 +154,13 @@ class NodeHold:
         }
         choosing = {key for labels in self._site.plugins.values() for key in labels}
         others = sorted({*choosing, PLUGIN_CONFIG_LABEL, MIG_LABEL} - set(changed))
+        discovered = [key for key in node.labels if key.startswith(_DISCOVERED)]
+        signs = {*_SIGNS, *(key for key in discovered if not key.startswith(DEPLOY_PREFIX))}
         return {
             "labels": changed,
             "pause": _labels(switch.pause_back),
             "untouched": {key: node.labels.get(key) for key in others},
-            "signs": {key: node.labels.get(key) for key in _SIGNS},
+            "signs": {key: node.labels.get(key) for key in sorted(signs)},
             "resources": node.resources,
             "plugins": node.plugins,
             "registrations": _registrations(node),

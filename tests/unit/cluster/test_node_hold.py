@@ -421,6 +421,16 @@ def test_while_a_run_has_the_node_preflight_judges_it_as_it_will_be_afterwards()
     assert "add plugin to" in node.gaps("hami")
 
 
+def test_the_labels_that_a_site_may_choose_by_are_known_while_the_node_is_switched():
+    node = SimulatedNode(OPERATOR)
+    before = dict(node.object["metadata"]["labels"])
+    node.take("mig")
+    node.settle()
+    now = NodeFacts.of(node.object)
+    assert now.labels["nvidia.com/gpu.count"] != before["nvidia.com/gpu.count"]
+    assert now.at_rest().labels == before
+
+
 def leave_as_released(node, labels, resources=None):
     """Switch the node, and write the annotation as the first release did."""
     facts = NodeFacts.of(node.object)
