@@ -35,7 +35,7 @@ from cotenant.cluster.pod_status import (
     why_hopeless,
 )
 from cotenant.cluster.programs import PROBE, PROBE_REPORT
-from cotenant.cluster.readiness import PROBE_PROMPT, PROBE_TOKENS, why_no_completion
+from cotenant.cluster.readiness import PROBE_TOKENS, why_no_completion
 from cotenant.cluster.sweep import belongs_to
 from cotenant.errors import CotenantError
 from cotenant.spec.plan import RunPlan
@@ -112,12 +112,21 @@ class Deployment:
             raise self._failure(tenant, message)
         return reason
 
-    def why_no_completion(
-        self, tenant: str, tokens: int = PROBE_TOKENS, prompt: str = PROBE_PROMPT
-    ) -> str | None:
+    def why_no_completion(self, tenant: str, tokens: int = PROBE_TOKENS) -> str | None:
+        with self.client(tenant, tokens) as request:
+            return request()
+
+    @contextmanager
+    def client(self, tenant: str, tokens: int) -> Iterator[Callable[..., str | None]]:
+        """Yield a function that sends a prompt, and returns None or why the request failed.
+
+        Its requests share one port-forward.
+        """
         dial = self._dial(self._front(tenant), self._plan.engine.port)
-        connection = PodConnection(dial, _COMPLETION_LIMIT_S + tokens // 4)
-        return why_no_completion(connection, self._plan.workload_of(tenant).name, tokens, prompt)
+        with closing(PodConnection(dial, _COMPLETION_LIMIT_S + tokens // 4)) as connection:
+            yield partial(
+                why_no_completion, connection, self._plan.workload_of(tenant).name, tokens
+            )
 
     def why_not_serving(self, tenant: str, tokens: int) -> str | None:
         """As `why_no_completion`, but fails if the tenant's pod has died."""

@@ -1,7 +1,6 @@
 """A server is ready when it completes a request. Health pages answer even when it cannot."""
 
 import json
-from contextlib import closing
 from http import HTTPStatus
 
 from cotenant.cluster.channel import BROKEN_CONNECTION, PodConnection
@@ -13,7 +12,7 @@ PROBE_PROMPT = "Count to ten."
 def why_no_completion(
     connection: PodConnection, model: str, tokens: int = PROBE_TOKENS, prompt: str = PROBE_PROMPT
 ) -> str | None:
-    """None if the server produced tokens within the connection's time limit."""
+    """Return None if the server produced tokens within the connection's time limit."""
     request = {
         "model": model,
         "messages": [{"role": "user", "content": prompt}],
@@ -21,8 +20,7 @@ def why_no_completion(
         "ignore_eos": True,
     }
     try:
-        with closing(connection):
-            status, body = connection.post("/v1/chat/completions", request)
+        status, body = connection.post("/v1/chat/completions", request)
     except TimeoutError:
         return f"no completion within {connection.timeout} s"
     except BROKEN_CONNECTION:

@@ -51,11 +51,14 @@ def _saturate(attempt: LiveAttempt, tenant: Tenant) -> str | None:
 
     def send_requests() -> str | None:
         try:
-            while not stop.is_set():
-                # A fresh prompt each time, which no prefix cache can answer.
-                prompt = " ".join(random.choices(_WORDS, k=words))
-                if reason := attempt.pods.why_no_completion(tenant.name, reply_tokens, prompt):
-                    return reason
+            # Opening a port-forward for each request would take longer than the GPU's work on it.
+            with attempt.pods.client(tenant.name, reply_tokens) as request:
+                while not stop.is_set():
+                    # A fresh prompt each time, which no prefix cache can answer.
+                    prompt = " ".join(random.choices(_WORDS, k=words))
+                    # A server may close a connection between requests, so a failure is retried.
+                    if reason := request(prompt) and request(prompt):
+                        return reason
             return None
         finally:
             stop.set()
