@@ -5,10 +5,12 @@ import yaml
 
 from cotenant.cluster.engine_checks import cache_access, driver_gap, require_driver
 from cotenant.cluster.manifests import tenant_objects
+from cotenant.cluster.preflight import plan_gaps
 from cotenant.errors import CotenantError
 from cotenant.paths import bundled_dir
 from cotenant.stack.engine_doctor import diagnose_model_cache
 from tests.support.builders import ATTEMPT, gpu_plan
+from tests.support.simulated_node import SimulatedNode
 
 EXAMPLE = yaml.safe_load((bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text())
 
@@ -28,6 +30,18 @@ def test_a_cuda_13_image_needs_driver_580(engine):
     assert [driver_gap(plan, each) for each in ("580.65.06", "615", None, "N/A")] == [None] * 4
     with pytest.raises(CotenantError, match=rf"580 or later, .* has 570\.86.*runtimes\.{engine}"):
         require_driver(plan, "570.86.15")
+
+
+@pytest.mark.parametrize(("version", "refusals"), [("570.86.15", 1), ("580.65.06", 0)])
+def test_preflight_reads_the_driver_from_the_nodes_label(version, refusals):
+    node = SimulatedNode(runtime_class=None)
+    node.driver.version = version
+    node.settle()
+    # The cluster has every object that is asked for, and admits every pod.
+    node.exists, node.refusal = lambda _: True, lambda _: None
+    node.volume_claim = lambda *_: {"spec": {"accessModes": ["ReadWriteMany"]}}
+    gaps = plan_gaps(node, node.plan("exclusive"))
+    assert ["driver 580 or later" in gap for gap in gaps] == [True] * refusals
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,12 @@ def test_a_container_that_cannot_be_created_is_given_up_after_a_grace(age_s, eve
     assert why_hopeless(stuck, lambda _: events) == cause
 
 
+def test_a_probe_that_does_not_end_leaves_its_reason_in_place_of_half_a_report():
+    cluster = OnePod(running(9, 9), printed=CommandTimeoutError("python3 did not end"))
+    cluster.pods = cluster.pods_on = lambda _: []
+    assert deployment(cluster).observe("")["tenant-1"].printed == "python3 did not end"
+
+
 class VersionPage(BaseHTTPRequestHandler):
     def do_GET(self):
         body = json.dumps({"version": "0.31.0"}, separators=(",", ":")).encode()
