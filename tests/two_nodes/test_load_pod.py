@@ -120,8 +120,9 @@ def test_a_load_pod_that_fits_on_no_other_node_stays_and_doctor_says_why(stack):
 @pytest.fixture(scope="module")
 def run(stack):
     started = time.time()
-    run = stack.trigger("bench_native_pair", **TINY | SPLIT)
-    assert run.ending() == "success", run.stored()
+    # Two nodes share the machine's cores, so a reply can take many seconds.
+    run = stack.trigger("bench_native_pair", **TINY | SPLIT | {"duration_s": 45})
+    assert run.ending() == "success", run.stored()[0]["failure"]
     run.span = started, time.time()
     return run
 
