@@ -18,6 +18,8 @@ class MigManager:
         self._last_read, self._work = None, None
         self._labels, self._pods = {}, set()
         self.reboots = 0
+        # Once it has made one change, it restarts the GPUs' clients only after a successful one.
+        self._clients_on_exit = "true"
 
     @property
     def is_idle(self):
@@ -38,17 +40,17 @@ class MigManager:
 
         def set_state(state, clients):
             deploy = {key: "false" if is_off else clients for key, is_off in stopped.items()}
-            self._set_labels(deploy | {MIG_STATE: state})
+            self._set_labels((deploy if clients else {}) | {MIG_STATE: state})
 
         # During its checks, the state is still that of the layout before.
         yield from self._pause()
         layouts = {MIG_OFF: None} | {f"all-{name}": name for name in self._driver.card.mig_profiles}
         if config not in layouts:
-            return set_state("failed", "true")
+            return set_state("failed", self._clients_on_exit)
         wanted = layouts[config]
         # Only the current mode is compared, so a request that is pending stays so.
         if wanted == self._driver.mig_profile:
-            return set_state("success", "true")
+            return set_state("success", self._clients_on_exit)
         set_state("pending", "paused-for-mig-change")
         own = {"discovery", "nvidia"} if self._profile.plugin == "operator" else {"discovery"}
         yield from self._pause()
@@ -57,18 +59,19 @@ class MigManager:
         if "mig_stuck" in self._driver.faults and wanted:
             while self._labels.get(MIG_CONFIG) == config:
                 yield
-            return set_state("failed", "true")
+            return set_state("failed", self._clients_on_exit)
         is_in_use = bool(self._pods & (_OTHER_GPU_CLIENTS | {"nvidia"}))
         if bool(wanted) != bool(self._driver.mig_profile):
             self._driver.pending_mig = bool(wanted)
             if is_in_use or not self._profile.can_reset_gpus:
                 if not self._profile.mig_manager_reboots:
-                    return set_state("failed", "true")
+                    return set_state("failed", self._clients_on_exit)
                 self._set_labels({MIG_STATE: "rebooting"})
                 self.reboots += 1
                 yield from self._pause()
             self._driver.pending_mig = None
         self._driver.mig_profile = wanted
+        self._clients_on_exit = None
         return set_state("success", "true")
 
     def _pause(self):

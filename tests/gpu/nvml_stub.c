@@ -39,7 +39,7 @@ typedef struct {
     u32 power_mw, limit_mw, utilization, memory_utilization, sm_mhz, memory_mhz, temperature;
     u32 compute_mode, mig_monitor, gpm;
     char driver_version[32];
-    u32 cuda_version, minor_number, major, minor, cores, display_active;
+    u32 cuda_version, minor_number, major, minor, cores, display_active, virtualization_mode;
     u32 has_mig, mig_enabled, mig_pending, profile_count;
     Profile profiles[MAX_ITEMS];
     struct { char prefix[96]; int code; } failures[MAX_ITEMS];
@@ -89,9 +89,9 @@ static void parse_line(const char *line) {
         sscanf(line, "mig %95s %u %u %llu %llu %31s", d->uuid, &d->gpu_instance, &d->sms,
                &d->memory_mib, &d->used_mib, d->profile);
     } else if (!strncmp(line, "facts ", 6)) {
-        sscanf(line, "facts %31s %u %u %u.%u %u %u %u %u %u", g->driver_version, &g->cuda_version,
-               &g->minor_number, &g->major, &g->minor, &g->cores, &g->has_mig, &g->mig_enabled,
-               &g->mig_pending, &g->display_active);
+        sscanf(line, "facts %31s %u %u %u.%u %u %u %u %u %u %u", g->driver_version,
+               &g->cuda_version, &g->minor_number, &g->major, &g->minor, &g->cores, &g->has_mig,
+               &g->mig_enabled, &g->mig_pending, &g->display_active, &g->virtualization_mode);
     } else if (!strncmp(line, "profile ", 8) && g->profile_count < MAX_ITEMS) {
         Profile *p = &g->profiles[g->profile_count++];
         sscanf(line, "profile %u %31s %u %u %llu", &p->number, p->name, &p->per_gpu, &p->sms,
@@ -237,6 +237,7 @@ int nvmlDeviceGetNumGpuCores(uintptr_t handle, u32 *out) {
 
 CARD_READING(nvmlDeviceGetMinorNumber, u32, minor_number)
 CARD_READING(nvmlDeviceGetDisplayActive, u32, display_active)
+CARD_READING(nvmlDeviceGetVirtualizationMode, u32, virtualization_mode)
 CARD_READING(nvmlDeviceGetPowerUsage, u32, power_mw)
 CARD_READING(nvmlDeviceGetEnforcedPowerLimit, u32, limit_mw)
 CARD_READING(nvmlDeviceGetComputeMode, u32, compute_mode)

@@ -73,6 +73,7 @@ class Gpu:
     cuda_version: str = "13.0"
     minor: int | None = None  # By default, its index.
     display_active: bool = False
+    virtualization_mode: int = 0  # 1 is pass-through.
     compute_capability: str = "8.0"
     # A card without profiles has no MIG.
     mig_profiles: dict = field(default_factory=lambda: hardware.MIG_PROFILES)
@@ -199,6 +200,7 @@ def _fact_lines(index, gpu):
         gpu.compute_capability,
         gpu.sms * (64 if gpu.compute_capability in ("6.0", "7.0", "7.5", "8.0") else 128),
         *map(int, (bool(gpu.mig_profiles), enabled, pending, gpu.display_active)),
+        gpu.virtualization_mode,
     )
     seen, is_listing = set(), enabled or gpu.lists_profiles_with_mig_off
     for name, profile in gpu.mig_profiles.items() if is_listing else ():

@@ -177,6 +177,8 @@ class GpuNode:
     def _update_nvml(self):
         with self._driver.lock:
             gpus = nvml_gpus(self._driver, self.locked_mhz)
+            for gpu in gpus:
+                gpu.virtualization_mode = int(not self.profile.can_reset_gpus)
             if gpus != self._in_nvml:
                 self._nvml.write(gpus)
                 self._in_nvml = gpus

@@ -19,7 +19,7 @@ from tests.gpu.gpu_operator import PLUGINS, GpuOperator
 from tests.gpu.profiles import EVERY_STACK
 from tests.support.builders import gpu_plan
 
-_POD_START_S, _POD_STOP_S, _INIT_CONTAINER_S = 3, 6, 15
+_POD_START_S, POD_STOP_S, _INIT_CONTAINER_S = 3, 6, 15
 # The kubelet reports its resources this often.
 _STATUS_S = 10
 _COMPUTE_MODES = {
@@ -64,6 +64,7 @@ class SimulatedNode:
         self.installed, self.daemon_pods, self.other_pods, self.claims = {}, {}, [], {}
         self.patches, self.ran_together, self.on_step = [], set(), lambda: None
         self._status, self._reported_at, self._numbers = {}, 0, itertools.count(1)
+        self.is_virtual, self.compute_capability = not profile.can_reset_gpus, "8.0"
         uuids = [device.uuid for device in self.site.devices]
         self.driver = SimpleNamespace(
             uuids=uuids,
@@ -136,7 +137,7 @@ class SimulatedNode:
                 if is_selected and all(_tolerates(template["spec"], each) for each in taints):
                     self.daemon_pods[name] = self._new_pod(made)
             elif "deletionTimestamp" in pod["metadata"]:
-                if self.now >= pod["metadata"]["deletionTimestamp"] + _POD_STOP_S:
+                if self.now >= pod["metadata"]["deletionTimestamp"] + POD_STOP_S:
                     del self.daemon_pods[name]
             elif not is_selected:
                 pod["metadata"]["deletionTimestamp"] = self.now
@@ -233,6 +234,8 @@ class SimulatedNode:
                 "index": index,
                 "uuid": uuid,
                 "product": driver.card.product,
+                "compute_capability": self.compute_capability,
+                "is_passed_through": self.is_virtual,
                 "memory_used_mib": 2048 if "foreign_process" in driver.faults else 0,
                 "compute_mode": _COMPUTE_MODES[driver.compute_modes[uuid]],
                 "mig_mode": modes[is_on],

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from cotenant.cluster.node_facts import SHARING_LABEL, NodeFacts
+from cotenant.cluster.node_settings import plan_switch
 from cotenant.spec.inventory import Gpu
 from cotenant.spec.plan import RunPlan
 
@@ -47,8 +48,9 @@ def unfit_gpus(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def unfit_gpus_at_rest(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
-    """Return the part of `unfit_gpus` that no switch of the node would mend."""
-    return _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
+    """Return why the node may not be switched for the plan, or would be unfit even afterwards."""
+    unfit = _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
+    return [*unfit, *_resets_without_consent(plan, node, gpus)]
 
 
 def sets_compute_mode(node: NodeFacts) -> bool:
@@ -81,6 +83,28 @@ def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
                 f"MIG would be {new['pending_mig_mode']} on {uuid} after the next reboot: on the "
                 f"node run {_mig_command(uuid, old['pending_mig_mode'])}"
             )
+
+
+def _resets_without_consent(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+    """Return why the MIG mode may not change: the request could stay pending until a reboot."""
+    unwanted = "disabled" if plan.node.mig_profiles else "enabled"
+    # Later generations change their MIG mode without a reset.
+    stuck = [
+        gpu.product
+        for gpu in gpus
+        if gpu.is_passed_through and (gpu.compute_capability, gpu.mig_mode) == ("8.0", unwanted)
+    ]
+    if not stuck or "reboot" in plan.site.may_change:
+        return []
+    if not any(
+        each.setting == "mig_layout" for each in plan_switch(plan.node, node, plan.site).changes
+    ):
+        return []
+    return [
+        f"the {stuck[0]} is in a virtual machine, where a change of MIG mode may need a reboot: "
+        "set the layout yourself, or add reboot to the site's `may_change` and, unless the machine "
+        "can reset its GPUs, give the MIG manager WITH_REBOOT=true"
+    ]
 
 
 def _compute_command(uuid: str, mode: str | None) -> str:

@@ -48,7 +48,7 @@ from cotenant.cluster.node_settings import (
     plan_switch,
     unmet,
 )
-from cotenant.cluster.node_switch import NodeSwitch, SwitchError, changes_mig
+from cotenant.cluster.node_switch import HAMI_REGISTER, NodeSwitch, SwitchError, changes_mig
 from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.power_clocks import restore_clocks
 from cotenant.cluster.trial_pods import gpu_problems, read_gpus
@@ -200,12 +200,14 @@ class NodeHold:
                 self._refuse_if_in_use()
                 self._fence(saved, "tainted")
                 switch.stop_plugins(labels, pause)
+            if HAMI_REGISTER not in saved["registrations"]:
+                switch.leave_hami()
             self._fence(saved, "cordoned")
             # An earlier try may have died while the manager was at work on its request.
             switch.change_mig(labels if _awaits_manager(saved, start) else undo, consents)
             if MIG_LABEL in labels:
-                absent = [key for key, old in saved["signs"].items() if old is None]
-                switch.set_labels({key: None for key in absent if key in _MANAGERS_LABELS})
+                now = NodeFacts.of(existing_node(self._cluster, self._node))
+                switch.set_labels(_managers_labels_as_found(saved, now))
             switch.start_plugins(labels, pause)
             switch.wait(partial(_not_yet_back, saved))
         except SwitchError as error:
@@ -332,6 +334,20 @@ def _restart_commands(node: NodeFacts, plugins: Iterable[str]) -> list[str]:
         for each in of_plugin(node.daemons, *plugins)
         if each.pod
     ]
+
+
+def _managers_labels_as_found(saved: Manifest, now: NodeFacts) -> Labels:
+    """Return the changes that remove the labels which the MIG manager added, and end its pauses.
+
+    After a change that failed, it leaves the plugin and the other daemons paused.
+    """
+    signs = saved["signs"]
+    return {
+        key: signs.get(key, "true")
+        for key in _MANAGERS_LABELS
+        if now.labels.get(key) == "paused-for-mig-change"
+        or (key in now.labels and signs.get(key, "") is None)
+    }
 
 
 def _awaits_manager(saved: Manifest, now: NodeFacts) -> bool:

@@ -30,6 +30,10 @@ logger = logging.getLogger(__name__)
 _POLL_S = 0.5
 # Longer than the MIG manager's checks, during which its state is still that of the change before.
 _MIG_CHECKS_S = 20
+HAMI_REGISTER, _HAMI_HANDSHAKE = "hami.io/node-nvidia-register", "hami.io/node-handshake"
+_EXPIRED_HANDSHAKE = "Requesting_2000-01-01 00:00:00"
+# HAMi's scheduler reads the nodes every 15 s.
+_HAMI_ROUND_S = 20
 
 # The signs that a node still lacks.
 Missing = Callable[[NodeFacts], Sequence[str]]
@@ -84,6 +88,32 @@ class NodeSwitch:
             return found
 
         self.set_labels(first)
+        self.wait(missing)
+
+    def leave_hami(self) -> None:
+        """Make HAMi's scheduler forget the node, or it would send pods that nothing limits.
+
+        It drops a node only in a round in which the node advertises no GPU and its handshake has
+        expired, and it adds the node again for as long as the plugin's annotation is there.
+        """
+        found = self._start.annotations
+        if HAMI_REGISTER not in found and found.get(_HAMI_HANDSHAKE) != _EXPIRED_HANDSHAKE:
+            return
+        self._annotate({HAMI_REGISTER: None})
+        now = self._start.reread(self._cluster, self._site.node)
+        # Without a handshake, the scheduler is not running, or has just dropped the node.
+        if _HAMI_HANDSHAKE not in now.annotations or "nvidia.com/gpu" in now.resources:
+            return
+        self._annotate({_HAMI_HANDSHAKE: _EXPIRED_HANDSHAKE})
+        until = self._clock() + _HAMI_ROUND_S
+
+        def missing(now: NodeFacts) -> list[str]:
+            # It removes the handshake with the node, and leaves that of a node that it never had.
+            is_unanswered = now.annotations.get(_HAMI_HANDSHAKE) == _EXPIRED_HANDSHAKE
+            return ["HAMi's scheduler may still have it"] * (
+                is_unanswered and self._clock() < until
+            )
+
         self.wait(missing)
 
     def change_mig(self, labels: Labels, may_reboot: bool) -> None:
@@ -145,6 +175,9 @@ class NodeSwitch:
             if self._clock() > self._began + limit_s:
                 raise SwitchError(f"{self._failure} in {limit_s} s: {state}.")
             self._sleep(_POLL_S)
+
+    def _annotate(self, annotations: Labels) -> None:
+        self._cluster.patch_node(self._site.node, {"metadata": {"annotations": dict(annotations)}})
 
     @property
     def _failure(self) -> str:

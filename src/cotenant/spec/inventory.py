@@ -47,6 +47,8 @@ class Gpu(Model):
     compute_mode: Literal["default", "exclusive_thread", "prohibited", "exclusive_process"] | None
     display_active: bool | None
     utilization_pct: int | None
+    # Whether it is handed whole to a virtual machine, which may be unable to reset it.
+    is_passed_through: bool | None = None
     mig_mode: MigMode | None
     pending_mig_mode: MigMode | None
     mig_profiles: list[MigProfile] | None

@@ -15,13 +15,16 @@ from cotenant.cluster.node_facts import (
     SHARING_LABEL,
     NodeFacts,
 )
+from cotenant.cluster.node_gpu_state import unfit_gpus_at_rest
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.node_switch import SwitchError
 from cotenant.errors import CotenantError
 from cotenant.spec.devices import Device
 from tests.gpu.daemon_sets import DEPLOY
+from tests.gpu.hami_scheduler import HANDSHAKE, HamiScheduler
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
 from tests.gpu.profiles import EVERY_STACK, HELM, OPERATOR, OPERATOR_HAMI
+from tests.support import simulated_node
 from tests.support.simulated_node import SimulatedNode
 
 GPU = "nvidia.com/gpu"
@@ -200,6 +203,34 @@ def test_a_mig_change_that_never_ends_fails_with_the_nodes_state_and_is_undone()
     give_back(node)
 
 
+def test_the_clients_that_a_failed_mig_change_leaves_paused_are_started_again():
+    node = SimulatedNode(OPERATOR)
+    node.take("mig")
+    give_back(node)
+    node.driver.faults = {"mig_stuck"}
+    with pytest.raises(SwitchError, match="is pending"):
+        node.take("mig")
+    give_back(node)
+
+
+@pytest.mark.parametrize("stop_s", [6, 30])
+@pytest.mark.parametrize("first_tick_s", [0, 4, 8, 12])
+def test_hamis_scheduler_forgets_the_node_before_nvidias_plugin_returns(
+    monkeypatch, first_tick_s, stop_s
+):
+    node = SimulatedNode(OPERATOR)
+    monkeypatch.setattr(simulated_node, "POD_STOP_S", stop_s)
+    scheduler = HamiScheduler(node, first_tick_s)
+    node.on_step = scheduler.step
+    node.take("hami")
+    node.settle()
+    assert scheduler.has_node
+    node.hold.restore()
+    node.settle()
+    assert not scheduler.has_node
+    assert (set(annotations(node)), set(node.operator.running)) == ({HANDSHAKE}, {"nvidia"})
+
+
 class KilledError(Exception):
     pass
 
@@ -248,8 +279,37 @@ def test_a_manager_that_reboots_needs_the_sites_separate_consent():
     assert node.operator.mig_manager.reboots == 2
 
 
+@pytest.mark.parametrize(
+    ("capability", "at_rest", "mode", "is_refused"),
+    [
+        ("8.0", None, "mig", True),
+        ("8.0", "1g.5gb", "mps", True),
+        ("8.0", "1g.5gb", "mig", False),
+        ("8.0", None, "hami", False),
+        ("9.0", None, "mig", False),
+    ],
+)
+def test_a_mig_mode_that_a_virtual_machine_may_not_reset_changes_only_with_consent(
+    capability, at_rest, mode, is_refused
+):
+    node = SimulatedNode(OPERATOR)
+    node.settle({MIG_LABEL: f"all-{at_rest or 'disabled'}"})
+    node.is_virtual, node.compute_capability = True, capability
+    gaps = unfit_gpus_at_rest(
+        node.plan(mode), NodeFacts.read(node, node.node_name), node.read_gpus().gpus
+    )
+    assert bool(gaps) == is_refused
+    if is_refused:
+        with pytest.raises(CotenantError, match=r"virtual machine.*add reboot"):
+            node.take(mode)
+        assert not any(MIG_LABEL in each["metadata"].get("labels", {}) for each in node.patches)
+    else:
+        node.take(mode)
+    give_back(node)
+
+
 def test_a_mig_mode_that_is_left_pending_fails_every_restore_until_it_is_mended():
-    node = SimulatedNode(VIRTUAL_MACHINE)
+    node = SimulatedNode(VIRTUAL_MACHINE, may_change=[*MIG_CONSENT, "reboot"])
     with pytest.raises(SwitchError, match="state is failed"):
         node.take("mig")
     for _ in range(2):
