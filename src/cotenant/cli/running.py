@@ -28,6 +28,7 @@ def demo(
     from cotenant.spec.study_params import StudyParams
     from cotenant.spec.validation import match_keys
     from cotenant.stack import lifecycle
+    from cotenant.stack.gpus.demo import gpu_demo_params
     from cotenant.stack.progress import say
 
     valid = [*RunParams.model_fields, *StudyParams.model_fields]
@@ -37,7 +38,7 @@ def demo(
     lifecycle.up(local=True)
     if cpu:
         say("The demo runs on the CPU, as --cpu asks.")
-    params = (None if cpu else _gpu_demo(given.get("engine"))) or _cpu_demo()
+    params = (None if cpu else gpu_demo_params(given)) or _cpu_demo()
     try:
         _trigger(STUDY_DAG_ID, params | given, wait=True, form=form)
     finally:
@@ -58,36 +59,6 @@ def _cpu_demo() -> dict[str, Any]:
         if mode.device_kind == site.device.kind and (gap := site_gap(site, mode)):
             say(f"Leaving out {mode.name}: {gap}")
     return _DEMO
-
-
-def _gpu_demo(engine: object) -> dict[str, Any] | None:
-    """Return the params of the demo on a GPU. If it cannot run there, say why and return None."""
-    from cotenant.spec.catalogue import Catalogue
-    from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
-    from cotenant.spec.templates import Engine
-    from cotenant.stack.gpus.demo import MODES, PARAMS, why_not_on_gpu
-    from cotenant.stack.gpus.engines import LLAMACPP
-    from cotenant.stack.gpus.survey import label, survey_gpus
-    from cotenant.stack.progress import say
-
-    if not (survey := survey_gpus()).has_driver:
-        return None
-    catalogue = Catalogue()
-    reason = why_not_on_gpu(survey, catalogue.get(Engine, engine or LLAMACPP).name)
-    site = (
-        catalogue.get(Site, EMBEDDED_GPU_SITE)
-        if EMBEDDED_GPU_SITE in catalogue.names(Site)
-        else None
-    )
-    if not reason and not (site and site.device.uuid == survey.gpus[0].uuid):
-        reason = "Another run has the node, so its GPUs cannot be chosen anew."
-    if reason:
-        say(f"The demo runs on the CPU. {reason}")
-        return None
-    say(f"The demo runs on {label(survey.gpus[0])}.")
-    if no_mps := survey.why_no_mps():
-        say(f"Leaving out mps: {no_mps}")
-    return PARAMS | {"modes": [mode for mode in MODES if not (no_mps and mode == "mps")]}
 
 
 def run(
@@ -158,7 +129,7 @@ def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
 
     planned = preview(dag, given)
     for plan in planned.plans:
-        obtain_for(plan)  # Its task would too, but unseen and within a time limit.
+        obtain_for(plan)  # The run would install it too, but here the user sees the progress.
     say_estimate(planned)
     started = start(planned)
     if not wait:

@@ -15,8 +15,8 @@ from cotenant.spec.settings import default_params
 from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
 from cotenant.spec.templates import Mode
 from cotenant.stack.embedded_site import embedded_site, physical_cores
-from cotenant.stack.gpus.demo import MODES, why_no_engine, why_not_on_gpu
-from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build
+from cotenant.stack.gpus.demo import MODES, why_not_on_gpu
+from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build, why_no_engine
 from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.node import inspect_host

@@ -75,14 +75,14 @@ def up():
 def demo(cotenant, monkeypatch):
     """The command, up to its trigger. Gives the plan of its study, and its messages."""
 
-    def call(*options):
+    def call(*options, expect=0):
         given = []
         monkeypatch.setattr(lifecycle, "up", lambda local: up())
         monkeypatch.setattr(running, "say_where_things_are", lambda: None)
         monkeypatch.setattr(running, "_trigger", lambda _, params, **__: given.append(params))
         code, _, messages = cotenant("demo", *options)
-        assert code == 0, messages
-        return plan_study(Catalogue(), given[0]), messages
+        assert code == expect, messages
+        return plan_study(Catalogue(), given[0]) if given else None, messages
 
     return call
 
@@ -112,6 +112,28 @@ def test_with_cpu_the_demo_stays_off_the_gpu(machine, demo):
     study, messages = demo("--cpu")
     assert study.settings["site"] == "embedded"
     assert "as --cpu asks" in messages
+
+
+@pytest.mark.parametrize(
+    ("setting", "site", "arms"),
+    [
+        ("modes=[cpu_shared]", "embedded", ["cpu_shared"]),
+        ("arms=[{mode: cpu_shared}]", "embedded", ["cpu_shared"]),
+        ("arms=[{mode: native_pair}]", "embedded-gpu", ["native_pair"]),
+    ],
+)
+def test_the_modes_that_are_named_decide_on_the_device(machine, demo, setting, site, arms):
+    study, _ = demo("--set", setting)
+    assert (study.settings["site"], list(study.plans)) == (site, arms)
+
+
+@pytest.mark.parametrize("setting", ["engine=vllm", "model=qwen3-4b", "modes=[mps]"])
+def test_what_needs_a_gpu_is_refused_when_it_is_busy(machine, demo, setting):
+    for index in (0, 1):
+        machine.set(index, [Process(US, 9000)])
+    _, messages = demo("--set", setting, expect=2)
+    assert "The demo cannot use a GPU" in messages
+    assert "is in use by" in messages
 
 
 def test_without_a_driver_the_demo_asks_and_says_nothing_of_gpus(machine, demo, monkeypatch):
@@ -240,7 +262,7 @@ def test_the_old_builds_launcher_drops_only_the_flags_that_it_lacks(machine, mon
     def install(name, packages, cuda):
         server = engines.conda_prefix(name, packages) / "bin" / "llama-server"
         server.parent.mkdir(parents=True)
-        server.write_text('#!/bin/sh\nprintf "%s\\n" "$LLAMA_ARG_DEVICE" "$@"\n')
+        server.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
         server.chmod(0o755)
 
     monkeypatch.setattr(engines, "conda_environment", install)
@@ -248,7 +270,7 @@ def test_the_old_builds_launcher_drops_only_the_flags_that_it_lacks(machine, mon
     build.install()
     words = ["--model", "it's a *", "--fit", "off", "--no-cache-prompt", "--alias", "off", ""]
     passed = subprocess.check_output([build.program, *words], text=True).splitlines()
-    assert passed == ["CUDA0", "--model", "it's a *", "--alias", "off", ""]
+    assert passed == ["--model", "it's a *", "--alias", "off", ""]
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from cotenant.errors import InputError
 from cotenant.paths import bundled_dir
 from cotenant.spec.inventory import Gpu
 from cotenant.stack.cache import cached_folder, conda_environment, conda_prefix, folder_for
-from cotenant.stack.gpus.survey import capability, label
+from cotenant.stack.embedded_site import llamacpp_engines
+from cotenant.stack.gpus.survey import Survey, capability, label
 from cotenant.stack.node.gpu_offer import POD_LIBRARIES
 from cotenant.stack.pod_software import PYTHON_PACKAGE, install_pins
 
@@ -23,6 +24,8 @@ LLAMACPP, VLLM = "llamacpp", "vllm"
 
 @dataclass(frozen=True)
 class EngineBuild:
+    """One installable build of an engine, and the launcher `script` that starts it."""
+
     engine: str
     title: str
     min_driver: int
@@ -57,10 +60,11 @@ def engine_builds() -> list[EngineBuild]:
     would compile it on a kernel's first use, inside the first configuration's measurement.
     """
     up_to_hopper = ((5, 0), (6, 0), (7, 0), (8, 0), (9, 0))
-    # Build 6800 fits nothing by itself, and the engine's requests turn its prompt cache off.
+    # Build 6800 needs neither flag: it never adapts its settings to the free memory, and each
+    # request of the load turns the prompt cache off.
     unknown_to_6800 = {"--fit": 1, "--no-cache-prompt": 0}
     return [
-        # Its code is compressed in a way that drivers read from CUDA 12.4 on.
+        # Its kernels are compressed in a format that drivers read only from release 550 on.
         _llamacpp(7880, "12.9", 550, ((8, 6), (12, 0)), {}),
         _llamacpp(6800, "12.6", 525, up_to_hopper, unknown_to_6800),
         _vllm(((8, 0), (9, 0), (12, 0)), []),
@@ -92,6 +96,16 @@ def choose_build(engine: str, gpu: Gpu, driver_release: int) -> EngineBuild:
     )
 
 
+def why_no_engine(survey: Survey, engine: str) -> str | None:
+    """Return why the engine cannot serve on the chosen GPUs, or None if it can."""
+    family = LLAMACPP if engine in llamacpp_engines() else engine
+    try:
+        choose_build(family, survey.gpus[0], survey.driver_release)
+    except InputError as error:
+        return str(error)
+    return None
+
+
 def _llamacpp(
     number: int,
     cuda: str,
@@ -99,15 +113,16 @@ def _llamacpp(
     capabilities: tuple[tuple[int, int], ...],
     unknown_flags: Mapping[str, int],
 ) -> EngineBuild:
-    """`unknown_flags` are left out of the command, each with so many values after it."""
+    """Return a CUDA build from conda-forge.
+
+    Its launcher drops `unknown_flags`, which gives the number of values that follow each flag.
+    """
     name = "llama.cpp-cuda"
     packages = [f"llama.cpp {number}.* cuda{cuda.replace('.', '')}*"]
     server = conda_prefix(name, packages) / "bin" / "llama-server"
     cases = "".join(f"        {flag}) skip={count} ;;\n" for flag, count in unknown_flags.items())
     script = f"""\
 #!/bin/sh
-# Without a named device, llama.cpp serves from the CPU when CUDA fails to start.
-export LLAMA_ARG_DEVICE=CUDA0
 skip=0
 for word do
     shift
@@ -129,6 +144,7 @@ exec {shlex.quote(str(server))} "$@"
 
 
 def _vllm(capabilities: tuple[tuple[int, int], ...], flags: list[str]) -> EngineBuild:
+    """Return the makers' wheel, whose launcher adds `flags` to `vllm serve`."""
     # Triton and torch.compile build small extensions at run time, and the host may lack compilers.
     tools = "vllm-tools", [PYTHON_PACKAGE, "gcc=14.3.0", "gxx=14.3.0"]
     pins = bundled_dir() / "include" / "environments" / "vllm.txt"
@@ -157,7 +173,7 @@ exec {shlex.quote(str(own_programs / "vllm"))} "$@"
 
     def install() -> None:
         python = conda_environment(*tools) / "bin" / "python3"
-        what = "Installing vLLM, which takes 8 GB of disk"
+        what = "Installing vLLM, which takes 9 GB of disk"
         cached_folder(VLLM, recipe, what, lambda folder: install_pins(python, pins, folder))
 
     # The makers' wheel is built for CUDA 13.

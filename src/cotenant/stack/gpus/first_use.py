@@ -5,17 +5,20 @@ from cotenant.paths import own_command
 from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.site import EMBEDDED_GPU_SITE
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, llamacpp_engines
-from cotenant.stack.gpus.engines import LLAMACPP, choose_build, engine_builds
+from cotenant.stack.gpus.engines import engine_builds, why_no_engine
 from cotenant.stack.gpus.survey import survey_gpus
 from cotenant.stack.pod_software import obtain_weights, weights_folder
 
 
 def obtain_for(plan: RunPlan) -> None:
-    """Fetch what is missing, before the run takes the node. Other sites' pods fetch their own."""
+    """Fetch what is missing. On a cluster this does nothing, since pods fetch their own there."""
     if not plan.on_gpu or plan.site.kubernetes_conn_id != KUBERNETES_CONN_ID:
         return
     if plan.engine.name not in plan.site.runtimes:
-        raise InputError(f"engine: {_why_no_engine(plan)}")
+        survey, engine = survey_gpus(), plan.engine.name
+        reason = why_no_engine(survey, engine) if survey.gpus else None
+        unlisted = f"the site {plan.site.name} has no {engine} under `runtimes`."
+        raise InputError(f"engine: {reason or unlisted}")
     for each in plan.by_workload:
         _check_files(each)
     for build in engine_builds():
@@ -25,16 +28,6 @@ def obtain_for(plan: RunPlan) -> None:
         model = each.workload.model, each.workload.revision
         if each.files.model == str(weights_folder(*model)):
             obtain_weights(*model)
-
-
-def _why_no_engine(plan: RunPlan) -> str:
-    if (survey := survey_gpus()).gpus:
-        engine = LLAMACPP if plan.engine.name in llamacpp_engines() else plan.engine.name
-        try:
-            choose_build(engine, survey.gpus[0], survey.driver_release)
-        except InputError as error:
-            return str(error)
-    return f"the site {plan.site.name} has no {plan.engine.name} under `runtimes`."
 
 
 def _check_files(plan: RunPlan) -> None:
