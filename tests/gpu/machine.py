@@ -111,6 +111,9 @@ class GpuMachine:
         self._changes, self._host_processes = {}, {}
         self._update_nvml()
 
+    def locked_mhz(self):
+        return self._on_host.locked_mhz() | self._on_node.locked_mhz()
+
     def _update_nvml(self):
         with self.driver.lock:
             if self._is_closed:

@@ -6,9 +6,13 @@ CPU, so no timing here says anything about a GPU.
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import yaml
 
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.templates import Engine
 from tests.gpu.machine import GpuMachine
 from tests.support.real_stack import SHORT, RealStack
 
@@ -44,6 +48,11 @@ def test_the_demo_verifies_and_compares_three_modes(stack):
     assert [point["tokens_per_s"] > 0 for point in points] == [True] * 3
 
 
+def test_every_reply_has_the_length_that_was_asked_for(stack):
+    lengths = stack.rows("SELECT DISTINCT output_tokens FROM results.requests")
+    assert lengths == [{"output_tokens": SHORT["output_tokens"]}]
+
+
 def test_the_checks_that_rest_on_pids_were_made(stack):
     held = stack.rows("SELECT DISTINCT check_name FROM results.evidence WHERE verdict = 'holds'")
     assert {"no_foreign_process", "mps_client"} <= {row["check_name"] for row in held}
@@ -52,10 +61,31 @@ def test_the_checks_that_rest_on_pids_were_made(stack):
 def test_nothing_is_left_on_the_gpus(stack):
     assert (stack.machine.driver.processes, stack.machine.driver.mps.daemons) == ([], [])
     assert stack.leftovers() == []
+    # The stand-in's nvidia-smi refuses every setting, and clocks are all that its NVML can set.
+    assert stack.machine.locked_mhz() == {}
 
 
 def test_doctor_proves_the_modes_with_pods(stack):
-    options = ["--site=embedded-gpu", "--set=model=smollm2-135m", f"--set=modes={MODES}"]
+    options = ["--site=embedded-gpu", f"--set=modes={MODES}"]
     found = json.loads(stack.command("doctor", *options, "--format=json").stdout)
     results = {row["check"]: row["result"] for row in found}
     assert [results[f"mode {mode}"] for mode in MODES] == ["ok"] * 3, found
+
+
+def test_a_server_that_falls_back_to_the_cpu_yields_no_result(stack):
+    """Over REST, so that it is the run itself which has to install what is missing."""
+    args = Catalogue().get(Engine, "llamacpp").args
+    lenient = [word.replace("'--device', 'CUDA0', ", "") for word in args]
+    assert lenient != args
+    env = {"STAND_IN_CUDA_FAILS": "1"}
+    stack.copy_template("engines/llamacpp", "lenient", args=lenient, env=env)
+    stack.up()
+    site = yaml.safe_load((stack.home / "templates/sites/embedded-gpu.yaml").read_text())
+    shutil.rmtree(Path(site["runtimes"]["lenient"]["program"]).parent)
+
+    conf = SHORT | {"site": "embedded-gpu", "model": "smollm2-135m", "engine": "lenient"}
+    run = stack.trigger("bench_exclusive", **conf)
+    assert run.ending() == "failed"
+    [stored] = run.stored()
+    assert "NVML shows no process of it" in stored["failure"]
+    assert (stored["status"], run.stored("points")) == ("failed", [])

@@ -1,0 +1,148 @@
+"""The engines that `embedded-gpu` installs, started from a run's own manifest on the real node.
+
+The driver is the stand-in, so llama.cpp computes on the CPU and vLLM stops where it needs CUDA.
+"""
+
+import contextlib
+import json
+import shlex
+from uuid import uuid4
+
+import pytest
+
+from cotenant.analysis.engine_metrics import kv_cache_tokens
+from cotenant.cluster.aiperf_config import aiperf_config
+from cotenant.cluster.deployment import Deployment
+from cotenant.cluster.manifests import tenant_pod
+from cotenant.cluster.naming import Attempt
+from cotenant.cluster.pod_status import container_state
+from cotenant.cluster.programs import programs_config_map, programs_of_run
+from cotenant.cluster.sweep import remove_run
+from cotenant.errors import CotenantError
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.plan import plan_run
+from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
+from cotenant.stack.embedded_site import write_embedded_site
+from cotenant.stack.gpus.demo import PARAMS
+from cotenant.stack.gpus.engines import engine_builds
+from cotenant.stack.gpus.first_use import obtain_for
+from cotenant.stack.gpus.site import set_up_gpus
+from cotenant.stack.lifecycle import local_cluster, local_node
+from cotenant.stack.pod_software import obtain_pod_software
+from tests.gpu.machine import GpuMachine
+from tests.support.real_stack import eventually
+
+pytestmark = pytest.mark.long
+
+TENANT = "tenant-1"
+# By build, the compute capability of a card that gets it.
+LLAMACPP_BUILDS = {"6800": "8.0", "7880": "8.9"}
+COMPLETE = """
+import json, sys, urllib.request
+address, headers = "http://127.0.0.1:8000/v1/chat/completions", {"Content-Type": "application/json"}
+request = urllib.request.Request(address, sys.argv[1].encode(), headers)
+events = [line[6:] for line in urllib.request.urlopen(request) if line.startswith(b"data: {")]
+print(events[-1].decode())
+"""
+# What Triton does before its first kernel, short of loading the result.
+COMPILE = """
+import os, tempfile
+from triton.backends.nvidia import driver
+from triton.runtime.build import _build
+source, folders = os.path.join(driver.dirname, "driver.c"), driver.library_dirs()
+made = _build("m", source, tempfile.mkdtemp(), folders, driver.include_dirs, driver.libraries, [])
+print("compiled", os.path.getsize(made))
+"""
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    with GpuMachine(gpus=1) as machine, pytest.MonkeyPatch.context() as patch:
+        for name, value in machine.env.items():
+            patch.setenv(name, value)
+        patch.setenv("COTENANT_HOME", str(tmp_path_factory.mktemp("home")))
+        node = local_node()
+        try:
+            node.start()
+            machine.cpu_site = write_embedded_site(node, obtain_pod_software())
+            grant_access(node.kubeconfig, [machine.cpu_site], runs_kubeconfig())
+            yield machine
+        finally:
+            node.stop()
+
+
+def plan_on(machine, capability, **params):
+    machine.set(0, compute_capability=capability)
+    set_up_gpus(local_node(), machine.cpu_site)
+    plan = plan_run(Catalogue(), "exclusive", PARAMS | params)
+    obtain_for(plan)
+    return plan
+
+
+@contextlib.contextmanager
+def started(plan, command=None, **env):
+    cluster, attempt, [tenant] = local_cluster(), Attempt(uuid4(), 1), plan.tenants
+    pod = tenant_pod(
+        plan, attempt, tenant.model_copy(update={"command": command or tenant.command})
+    )
+    [container] = pod["spec"]["containers"]
+    container["env"] += [{"name": name, "value": value} for name, value in env.items()]
+    try:
+        cluster.create(programs_config_map(plan, attempt, programs_of_run(plan)))
+        cluster.create(pod)
+        yield Deployment(cluster, plan, attempt)
+    finally:
+        remove_run(cluster, str(attempt.run_id), plan)
+
+
+def log_at_end(pods):
+    eventually(lambda: container_state(pods.pod(TENANT)) == "terminated")
+    return pods.log(TENANT).decode()
+
+
+@pytest.mark.parametrize("build", LLAMACPP_BUILDS)
+def test_llamacpp_takes_our_flags_and_obeys_the_loads_requests(machine, build):
+    plan = plan_on(machine, LLAMACPP_BUILDS[build], output_tokens=3)
+    [title] = [
+        each.title for each in engine_builds() if str(each.program) in plan.tenants[0].command
+    ]
+    assert build in title
+    endpoint = aiperf_config(plan, 0, "", plan.levels, 0)["benchmark"]["endpoint"]
+    limit = "max_tokens" if endpoint.get("use_legacy_max_tokens") else "max_completion_tokens"
+    body = {"messages": [{"role": "user", "content": "Hello"}], limit: 3, **endpoint["extra"]}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    with started(plan) as pods:
+        pods.await_ready(TENANT)
+        complete = ["python3", "-c", COMPLETE, json.dumps(body)]
+        first, second = (json.loads(pods.execute(TENANT, complete)) for _ in range(2))
+        size = kv_cache_tokens(pods.metrics_page(TENANT), plan.engine.metrics)
+        assert pods.engine_version(TENANT).startswith("version: ")
+    assert first["usage"]["completion_tokens"] == 3
+    # The repeated prompt is computed anew.
+    assert second["timings"]["prompt_n"] == second["usage"]["prompt_tokens"]
+    assert size >= plan.tenants[0].serving.kv_cache_tokens
+
+
+@pytest.mark.parametrize("build", LLAMACPP_BUILDS)
+def test_llamacpp_stops_when_cuda_does_not_start(machine, build):
+    plan = plan_on(machine, LLAMACPP_BUILDS[build])
+    with started(plan, STAND_IN_CUDA_FAILS="1") as pods:
+        with pytest.raises(CotenantError, match="invalid device: CUDA0") as failure:
+            pods.await_ready(TENANT)
+        assert "failed to initialize CUDA" in str(failure.value)
+
+
+def test_vllm_takes_our_flags_and_reads_the_model(machine):
+    with started(plan_on(machine, "8.0", engine="vllm")) as pods:
+        log = log_at_end(pods)
+    print(log)
+    assert "'max_num_batched_tokens': 2048" in log
+    assert "Resolved architecture: LlamaForCausalLM" in log
+
+
+def test_triton_finds_a_compiler_and_the_driver_in_vllms_pod(machine):
+    plan = plan_on(machine, "8.0", engine="vllm")
+    [build] = [each for each in engine_builds() if str(each.program) in plan.tenants[0].command]
+    set_up = build.script.rpartition("exec ")[0]
+    with started(plan, ["sh", "-c", f"{set_up}python3 -c {shlex.quote(COMPILE)}"]) as pods:
+        assert "compiled" in log_at_end(pods)
