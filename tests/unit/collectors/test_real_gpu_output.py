@@ -17,6 +17,7 @@ from sources import Missing
 
 from cotenant.analysis.gpu_evidence import IDLE_MIB
 from cotenant.analysis.gpu_state import Inside
+from cotenant.paths import bundled_dir
 from cotenant.spec.devices import Device, card_of, known_cards
 from cotenant.spec.inventory import device_entry, inventory_program, parse_inventory
 from tests.gpu import hardware, nvml_stub
@@ -160,6 +161,14 @@ def test_every_card_makes_a_device_whose_profiles_fit_on_it(name):
     for each in device.mig_profiles:
         assert each.per_gpu * each.sms <= device.sms
         assert each.per_gpu * each.memory_mib <= device.memory_mib
+
+
+def test_the_manual_lists_every_card_by_whether_it_has_mig_profiles():
+    manual = (bundled_dir() / "docs/cards.md").read_text()
+    row = re.search(r"^\| With MIG profiles .*\n.*\n\|(.*)\|(.*)\|$", manual, re.M)
+    with_profiles = {name for name, card in known_cards().items() if "mig_profiles" in card}
+    listed = [set(re.findall(r"`([\w-]+)`", cell)) for cell in row.groups()]
+    assert listed == [with_profiles, set(known_cards()) - with_profiles]
 
 
 def test_the_stand_in_has_the_memory_clocks_and_power_limit_of_a_real_a100(stub):
