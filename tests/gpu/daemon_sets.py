@@ -45,6 +45,8 @@ def daemon_sets(profile, image=None):
         found["toolkit"] = _toolkit(profile)
     if DEPLOY_DRA in profile.labels:
         found["dra-validator"] = _dra_validator()
+    if "hami" in found:
+        found["hami-scheduler"] = _hami_scheduler()
     if "hami" in found and profile.hami_runtime_class:
         found["hami"]["spec"]["template"]["spec"]["runtimeClassName"] = profile.hami_runtime_class
     for each in found.values():
@@ -76,6 +78,13 @@ def other_objects(profile):
             }
         )
     return found
+
+
+def _hami_scheduler():
+    """Return HAMi's scheduler. Its chart makes it a Deployment, and only its pod matters here."""
+    labels = {"app.kubernetes.io/component": "hami-scheduler", "hami.io/webhook": "ignore"}
+    container = _container("vgpu-scheduler-extender", "docker.io/projecthami/hami:v2.10.0")
+    return _daemon_set("kube-system/hami-scheduler", labels, [container])
 
 
 def _toolkit(profile):

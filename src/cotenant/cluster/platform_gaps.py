@@ -1,4 +1,4 @@
-"""What a site's way of reaching GPUs rules out, as far as can be told without starting a pod."""
+"""What a site's platform rules out, as far as can be told without starting a pod."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ ADMIN_ACCESS_LABEL = "resource.kubernetes.io/admin-access"
 # Unless they are set up otherwise, these hand a pod its GPU as a UUID in NVIDIA_VISIBLE_DEVICES.
 PLUGINS_WITH_BARE_UUIDS = (HAMI, VOLCANO, "gpushare")
 
+_HAMI_SCHEDULER = {"app.kubernetes.io/component": "hami-scheduler"}
 _STRATEGY_FLAG = re.compile(r"--device-list-strategy[= ](\S+)")
 _STRATEGY_SETTINGS = {
     HAMI: "devicePlugin.deviceListStrategy={} in HAMi's chart",
@@ -31,7 +32,7 @@ _HAMI_UNDER_THE_OPERATOR = (
 
 
 def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
-    """Yield what keeps a GPU run from working with the site's `gpu_access`, with the remedy."""
+    """Yield what keeps a GPU run from working on the site's platform, with the remedy."""
     site = plan.site
     if site.gpu_access == "dra" and not has_admin_claim_template(cluster, site):
         yield (
@@ -41,6 +42,8 @@ def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
     # `discover` chooses another way only where a bare UUID has failed.
     if site.gpu_access != "variable" and plan.node.plugin in PLUGINS_WITH_BARE_UUIDS:
         yield from _plugin_gaps(cluster, site, plan.node.plugin)
+    if plan.node.plugin == HAMI:
+        yield from _hami_scheduler_gaps(cluster, site)
     sees_other_gpus = site.gpu_access in GIVES_EVERY_GPU and len(site.devices) > 1
     if (
         sees_other_gpus
@@ -57,6 +60,30 @@ def has_admin_claim_template(cluster: Cluster, site: Site) -> bool:
     template = admin_claim_template(site.namespace)
     found = cluster.objects(template["apiVersion"], template["kind"], site.namespace, {})
     return any(each["metadata"]["name"] == ADMIN_CLAIM for each in found)
+
+
+def _hami_scheduler_gaps(cluster: Cluster, site: Site) -> Iterator[str]:
+    """Yield why no tenant would be scheduled, if HAMi's scheduler is down.
+
+    A dry run does not show this, since HAMi's webhook lets pods pass while it is down.
+    """
+    pods = [
+        Daemon(
+            HAMI, pod["metadata"]["namespace"], pod["metadata"]["name"], pod["spec"], site.node, pod
+        )
+        for pod in cluster.pods(_HAMI_SCHEDULER)
+    ]
+    if not pods:
+        [(key, value)] = _HAMI_SCHEDULER.items()
+        yield (
+            f"HAMi's scheduler has no pod, so no tenant would be scheduled: see kubectl get "
+            f"deployments --all-namespaces -l {key}={value}"
+        )
+    elif not any(each.is_ready for each in pods):
+        yield (
+            f"HAMi's scheduler is not ready ({pods[0].state}), so no tenant would be scheduled: "
+            f"see kubectl -n {pods[0].namespace} describe pod {pods[0].name}"
+        )
 
 
 def _plugin_gaps(cluster: Cluster, site: Site, plugin: str) -> Iterator[str]:

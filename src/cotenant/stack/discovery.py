@@ -16,7 +16,12 @@ from cotenant.cluster.platform_gaps import ADMIN_ACCESS_LABEL, has_admin_claim_t
 from cotenant.cluster.platform_signs import Recognised, recognise
 from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.preflight import planned_switch, site_problems
-from cotenant.cluster.trial_pods import read_gpus, require_gpu_by_uuid, require_plain_pod
+from cotenant.cluster.trial_pods import (
+    TrialTimeoutError,
+    read_gpus,
+    require_gpu_by_uuid,
+    require_plain_pod,
+)
 from cotenant.errors import CotenantError, InputError
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
@@ -182,6 +187,8 @@ def _find_way(
     """Return the least privileged way that gives a pod all GPUs, and one GPU by its UUID."""
     failures: list[str] = []
     tell("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
+    # This pulls the image, so that a later failure can only be that of the way itself.
+    require_plain_pod(cluster, _provisional(keys | {"gpu_access": "variable"}))
     for way in _ways(cluster, keys, signs):
         site = _provisional(keys | way)
         words = f"gpu_access: {site.gpu_access}, runtime_class: {site.runtime_class or 'null'}"
@@ -189,10 +196,13 @@ def _find_way(
             with _claim_template(cluster, site):
                 inventory = read_gpus(cluster, site)
                 require_gpu_by_uuid(cluster, site, inventory)
+        except TrialTimeoutError as error:
+            # Going on could choose a way with more privilege than the node needs.
+            raise CotenantError(
+                f"It is not known whether a pod gets its GPUs with {words}, since {error}. Try "
+                "again, or choose the way yourself: --set gpu_access=NAME"
+            ) from None
         except CotenantError as error:
-            if not failures:
-                # A pod that cannot run at all would fail in the same way every time.
-                require_plain_pod(cluster, site)
             failures.append(f"{words}: {error}")
             tell(f"Ruled out {failures[-1]}")
         else:

@@ -116,6 +116,15 @@ class Installed:
 
     def __init__(self, profile, refusal=None):
         self.daemon_sets, self._refusal = daemon_sets(profile), refusal
+        self.scheduler_status = {"conditions": [{"type": "Ready", "status": "True"}]}
+
+    def pods(self, labels):
+        return [
+            each["spec"]["template"]
+            | {"metadata": each["metadata"], "status": self.scheduler_status}
+            for each in self.daemon_sets.values()
+            if labels.items() <= each["spec"]["template"]["metadata"]["labels"].items()
+        ]
 
     def pods_on(self, _):
         return []
@@ -155,6 +164,17 @@ def test_hami_set_up_for_cdi_passes_and_needs_its_runtime_class_too():
     assert "runtimeClassName=nvidia" in gaps(Installed(OPERATOR_HAMI_DEFAULTS), "cdi", "hami")
     halfway = Profile("halfway", hami_device_list="cdi-annotations", hami_runtime_class=None)
     assert "has no runtime class" in gaps(Installed(halfway), "cdi", "hami")
+
+
+def test_hami_is_refused_while_its_scheduler_is_down():
+    cluster = Installed(OPERATOR)
+    waiting = {"state": {"waiting": {"reason": "ImagePullBackOff"}}}
+    cluster.scheduler_status = {"phase": "Pending", "containerStatuses": [waiting]}
+    assert "HAMi's scheduler is not ready (ImagePullBackOff)" in gaps(cluster, "cdi", "hami")
+    assert "kubectl -n kube-system describe pod hami-scheduler" in gaps(cluster, "cdi", "hami")
+    del cluster.daemon_sets["hami-scheduler"]
+    assert "HAMi's scheduler has no pod" in gaps(cluster, "cdi", "hami")
+    assert gaps(cluster, "cdi", "mps") == ""
 
 
 def test_a_plugins_flag_wins_over_its_variable():

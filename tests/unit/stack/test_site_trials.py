@@ -1,13 +1,15 @@
-"""What `doctor` concludes where a trial pod neither fails nor starts."""
+"""What `discover` and `doctor` conclude where a trial pod neither fails nor starts."""
 
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
 from cotenant.cluster.node_settings import Switch
+from cotenant.cluster.platform_signs import Recognised
 from cotenant.cluster.trial_pods import TrialTimeoutError
 from cotenant.errors import CotenantError
-from cotenant.stack import site_trials
+from cotenant.stack import discovery, site_trials
 from tests.support.builders import gpu_plan
 
 
@@ -31,3 +33,22 @@ def test_a_slow_image_is_not_taken_for_a_node_without_gpus(monkeypatch, error, r
     rows = trials.own_pods(plan, [])
     assert [(row.check, row.result) for row in rows] == [("GPUs", result), ("load", result)]
     assert trials.mode("mps", plan).state == state
+
+
+def test_discover_does_not_go_on_to_a_more_privileged_way_after_a_timeout(monkeypatch):
+    tried = []
+
+    def time_out(_, site):
+        tried.append(site.gpu_access)
+        raise TrialTimeoutError("the trial pod did not start in 300 s")
+
+    monkeypatch.setattr(discovery, "require_plain_pod", lambda *_: tried.append("no GPU"))
+    monkeypatch.setattr(discovery, "read_gpus", time_out)
+    monkeypatch.setattr(discovery, "recognise", lambda *_: Recognised("kubernetes", "plugin"))
+    monkeypatch.setattr(discovery, "_require_usable", lambda *_: None)
+    cluster = SimpleNamespace(
+        node=lambda name: {"metadata": {"name": name}}, pods_on=list, exists=lambda _: False
+    )
+    with pytest.raises(CotenantError, match=r"not known whether .* gpu_access: variable,"):
+        discovery.discover_site("gpu-7", {}, lambda _: cluster)
+    assert tried == ["no GPU", "variable"]
