@@ -29,7 +29,8 @@ args:
   - 0.0.0.0
   - --port
   - "{{ port }}"
-  - "{{ ['--n-gpu-layers', 999] if device.kind == 'gpu' else ['--threads', grant.threads] }}"
+  # Without a named device, llama.cpp serves from the CPU when CUDA fails to start.
+  - "{{ ['--device', 'CUDA0', '--n-gpu-layers', 999] if device.kind == 'gpu' else ['--threads', grant.threads] }}"
   # A slot for each request in flight, so that the device's total KV cache is the same in every mode.
   - --parallel
   - "{{ tenant.max_concurrency }}"

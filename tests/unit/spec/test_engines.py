@@ -71,6 +71,11 @@ def test_a_published_studys_suite_keeps_the_engines_defaults_and_says_so(site, s
     assert all(each.engine_tuning.startswith("automatic") for each in plans)
 
 
+def test_llamacpp_is_given_its_gpu_by_name_so_that_it_cannot_fall_back_to_the_cpu():
+    tenants = [made.tenants[0] for made in (plan(), gpu_plan(model="smollm2-135m"))]
+    assert [flag(each, "--device") for each in tenants] == [None, "CUDA0"]
+
+
 def test_llamacpp_does_not_fit_itself_to_the_free_memory():
     for made in (plan(), gpu_plan(model="smollm2-135m")):
         assert (flag(made.tenants[0], "--fit"), made.engine_tuning) == ("off", "--fit off")
