@@ -180,13 +180,8 @@ class Driver:
         return 0, (_DAEMONIZE if is_daemon else _EXIT,), text
 
     def _list_gpus(self, caller, grant):
-        query = ["--query-gpu=uuid,name,memory.total,memory.used", "--format=csv,noheader,nounits"]
-        if caller.words[1:] == query:
-            used_mib = 2048 if "foreign_process" in self.faults else 0
-            row = f"{self.card.product}, {self.card.memory_mib}, {used_mib}"
-            return "".join(f"{gpu}, {row}\n" for gpu in grant.uuids)
         if caller.words[1:] != ["-L"]:
-            raise CommandError("The stand-in's nvidia-smi knows only -L and one query")
+            raise CommandError("The stand-in's nvidia-smi knows only -L")
         profile, lines = self.mig_profile, []
         indexes = range(self.card.mig_profiles[profile].per_gpu if profile else 0)
         for ordinal, gpu in enumerate(grant.uuids):

@@ -150,13 +150,13 @@ def test_it_keeps_to_the_gpu_that_it_was_granted(machine, visible, status):
 
 @long
 def test_it_leaves_when_another_process_arrives(machine):
-    process = machine.start()
+    process = machine.start("native_pair", "mps")
     assert wait_until(lambda: is_hogging(machine), 120)
     occupy(machine, 0)
     process.communicate(timeout=120)
     found = machine.judged()
     assert (process.returncode, with_status(found, "broken")) == (1, set())
-    for name in ("native_pair.memory_hog", "stress.compute"):
+    for name in ("native_pair.memory_hog", "mps.oom"):
         assert found[name].seen == "another process has started to use the GPU"
 
 
@@ -184,6 +184,31 @@ def test_what_the_machine_lacks_is_not_tried(machine):
     machine.result.unlink()
     found = machine.run("mps", env={"PATH": str(machine.folder)})
     assert found["mps.runs"].seen == "nvidia-cuda-mps-control is not on the PATH"
+    machine.result.unlink()
+    (machine.driver.folder / "bin/nvidia-cuda-mps-server").unlink()
+    assert machine.run("mps")["mps.runs"].seen == "nvidia-cuda-mps-server is not on the PATH"
+
+
+@long
+def test_the_xid_that_follows_a_killed_process_stops_nothing(machine, monkeypatch):
+    def on_exit(process):
+        if process.is_busy:
+            machine.driver.xids[process.gpu].append(45)
+
+    monkeypatch.setattr(CudaProcess, "on_exit", on_exit)
+    found = machine.run("native_pair", "mps_v3")
+    assert (machine.exit_code, with_status(found, "broken")) == (0, set())
+    assert found["mps_v3.runs"].status == "held"
+    assert found["afterwards.no_xids"].seen == "only XID 45, which follows a killed process"
+
+
+@long
+def test_when_mps_fails_the_result_has_the_daemons_log_and_the_clients_error(machine):
+    machine.driver.faults = {"mps_server_fails"}
+    machine.run("mps")
+    logs = {each["program"]: each for each in machine.content()["stages"]["mps"]["logs"]}
+    assert "Starting control daemon" in logs["the MPS daemon"]["raw"]
+    assert "MPS refused this client" in logs["tenant-1"]["stderr"]
 
 
 @pytest.mark.parametrize(
@@ -222,9 +247,11 @@ def test_a_kernel_that_hangs_under_mps_is_terminated_before_its_process(machine,
         process._busy_until = 2**32 if process.mps else 0
 
     monkeypatch.setattr(CudaProcess, "_work", hang)
-    found = machine.run("mps", "copies", stage_limit_s=12)
-    assert found["mps.runs"][1::2] == ("broken", "it did not finish within 12 s")
-    assert found["copies.speeds"].status == "held"
+    found = machine.run("mps", "mps_v3", stage_limit_s=12)
+    for name in ("mps", "mps_v3"):
+        assert found[f"{name}.runs"][1::2] == ("broken", "it did not finish within 12 s")
+        assert "sharing.py" in machine.content()["stages"][name]["traceback"]
+    assert found["afterwards.as_found"].status == "held"
     assert_untouched(machine)
 
 
@@ -241,9 +268,8 @@ def test_when_all_hangs_the_whole_limit_ends_it(machine, monkeypatch):
     found = machine.run(limit_s=15)
     released.set()
     assert (machine.exit_code, found["collector.runs"].status) == (1, "held")
-    assert {found[f"{name}.runs"].seen for name in ("native_pair", "mps")} == {
-        "the time was used up"
-    }
+    assert {found[f"{name}.runs"].seen for name in ("copies", "mps")} == {"the time was used up"}
+    assert found["afterwards.as_found"].status == "held"
 
 
 def test_without_a_driver_it_says_so(machine):

@@ -19,9 +19,9 @@ from cotenant.spec.tenants import PROBE_STEP_MIB
 # The start of every such archive. Python skips it, and a shell can run the file by it.
 HEADING = b"#!/usr/bin/env python3\n# cotenant's self-check. Run it with: python3 FILE\n"
 
-# With the recorder's clearing up, which takes at most 20 s, a run stays under three minutes.
+# Ending a stage that hangs, and the last look at the GPU, add at most 34 s to `limit_s`.
 _PACE = {
-    "limit_s": 155,
+    "limit_s": 144,
     "stage_limit_s": 60,
     "baseline_s": 1,
     "watch_s": 1,

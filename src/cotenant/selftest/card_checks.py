@@ -11,6 +11,7 @@ from cotenant.analysis.gpu_state import Gpu, Inspection, MpsClients, parse_outsi
 from cotenant.errors import CotenantError
 from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume
 from cotenant.selftest.plans import plan_pair
+from cotenant.selftest.recorder.gpu import faults_among
 from cotenant.selftest.result import Result
 from cotenant.spec import inventory
 from cotenant.spec.devices import MigProfile, card_of, known_cards
@@ -200,10 +201,10 @@ def _has_no_xids(result: Result) -> Seen:
     stage = result.stage("afterwards")
     trials = [trial for each in result.stages.values() for trial in each.trials.values()]
     reported = [stage.xids, *(each.xids for each in trials)]
-    if xids := sorted({xid for each in reported for xid in each or []}):
+    if xids := sorted({xid for each in reported for xid in faults_among(each)}):
         return Seen(False, f"XID {', '.join(map(str, xids))}")
     if stage.inspection is None:
         raise stage.not_reached()
     if stage.xids is None:
         raise NotTriedError("NVML does not report XIDs here")
-    return Seen(True, "none")
+    return Seen(True, "only XID 45, which follows a killed process" if stage.xids else "none")

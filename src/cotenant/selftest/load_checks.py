@@ -26,7 +26,7 @@ _NOT_OFFERED = (
     "NVML: value not available",
     "NVML: error 3",
 )
-# A run has no limits of its own for these four. They are wide, since a step lasts only seconds.
+# A run has no tolerances of its own for these four. They are wide, since a step lasts only seconds.
 _LATE_SAMPLES = 1.5
 _UTILIZATION_TOLERANCE_PCT = 25
 _ENERGY_TOLERANCE = 0.15
@@ -190,7 +190,9 @@ def _activity(result: Result) -> Seen:
             rises = max(busy) - min(idle) >= _LEAST_ACTIVITY_RISE_PCT
             findings.append(Seen(rises, f"{load}: {unit} from {min(idle):.0f} to {max(busy):.0f}"))
     if not findings:
-        raise NotTriedError("NVML tells it only on Hopper and later GPUs")
+        reasons = (each.missing.get("sm_active_pct") for each in result.readings)
+        usual = "NVML does not tell it here; only Hopper and later GPUs can"
+        raise NotTriedError(next(filter(None, reasons), usual))
     return Seen(worst(findings).holds, "; ".join(each.text for each in findings))
 
 
@@ -213,7 +215,7 @@ def _seconds(step: StressStep) -> tuple[float, float]:
 
 
 def _energy(result: Result) -> Seen:
-    """A run takes whichever of the two it can, so they must tell the same."""
+    """Compare the energy counter with the power readings, since a run may use either."""
     times_s = [time_s for step in _steps(result).values() for time_s in _seconds(step)]
     samples = [
         PowerSample(each.time_ns / 1e9, each.values.get("energy_j"), each.values.get("power_w"))

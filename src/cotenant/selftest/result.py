@@ -81,7 +81,8 @@ class Stage(msgspec.Struct):
     def not_reached(self) -> NotTriedError:
         """Return the error that says why something is missing from this stage."""
         if self.status == "failed":
-            return NotTriedError("its stage failed before it")
+            cause = (self.error or "no cause was recorded").partition("\n")[0]
+            return NotTriedError(f"an earlier step failed: {cause:.100}")
         return NotTriedError(self.error or "it was not recorded")
 
 

@@ -47,7 +47,11 @@ def of_a_configuration(result: Result, name: str) -> list[Assumption]:
     recorded, configuration = _Recorded(result, name), CONFIGURATIONS[name]
     checks = [each.check for each in plan_pair(name).tenants[0].evidence]
     listed = [
-        assume(f"{name}.{check}", "this check of a run holds", partial(recorded.evidence, check))
+        assume(
+            f"{name}.{check}",
+            "a run's check of this name passes",
+            partial(recorded.evidence, check),
+        )
         for check in checks
         if check not in _LEFT_OUT
     ]
@@ -75,7 +79,7 @@ class _Recorded:
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        """The device is as it was measured, so that an error in cards.yaml shows only once."""
+        """Judge against the GPU as measured, so that an error in cards.yaml shows only once."""
         scenes, result = self._scenes, self._result
         if not (result.inside.sms and result.gpu.memory_mib):
             raise NotTriedError(f"CUDA gave no SM count ({result.inside.error})")
@@ -93,7 +97,7 @@ class _Recorded:
         return findings
 
     def evidence(self, check: str) -> Seen:
-        """An inconclusive check counts as broken, since it stops a run just as a violated one."""
+        """Judge one check. An inconclusive one is broken, since it would stop a run too."""
         outcomes = [each.outcome for each in self._findings if each.check == check]
         verdicts = {each.verdict for each in outcomes}
         if check in _NEED_OWN_PIDS and verdicts <= {"inconclusive"}:
@@ -105,7 +109,7 @@ class _Recorded:
         )
 
     def clients(self) -> Seen:
-        """This needs no PID from NVML, so it tells of MPS inside any container."""
+        """Check that both tenants are MPS clients, without NVML's PIDs, which containers lack."""
         return worst([_is_client(scene, name) for scene in self._scenes for name in TENANTS])
 
     def fault(self, fault: Fault) -> Seen:
@@ -166,7 +170,7 @@ def _process_memory(result: Result) -> Seen:
 
 
 def _context_memory(result: Result) -> Seen:
-    """By the GPU's own total, which needs no PID. The two tenants hold 1 MiB each besides."""
+    """Measure a context by the GPU's used memory. Each tenant allocates only 1 MiB besides."""
     stage = result.stage("native_pair")
     if not stage.scenes:
         raise stage.not_reached()

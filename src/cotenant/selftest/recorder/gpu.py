@@ -12,8 +12,9 @@ TENANTS = ("tenant-1", "tenant-2")
 _PROBE_MARK = "cotenant-probe "
 # The driver takes a moment to free an ended process's memory, and to scrub it.
 _SETTLE_LIMIT_S = 5
-_SEAL_LIMIT_S = 2
 _IDLE_UTILIZATION_PCT = 5
+# By NVIDIA's catalogue, the driver logs this when it clears up after a process that was killed.
+_XID_OF_A_KILL = 45
 
 
 class NotTriedError(Exception):
@@ -25,7 +26,7 @@ class KeepOffError(Exception):
 
 
 class Gpu:
-    """The GPU under test. `choose` comes first."""
+    """The GPU under test. Call `choose` before anything else."""
 
     def __init__(self, processes: Processes, result: ResultFile, settings: Message) -> None:
         self.processes, self.result, self.settings = processes, result, settings
@@ -55,7 +56,8 @@ class Gpu:
         self.result.record(stage, described=described, inspection=inspection)
         self.driver, gpus = described.get("gpu_driver", ""), inspection["now"]["gpus"]
         if not gpus:
-            raise ProgramError(inspection["now"]["error"] or "NVML lists no GPU")
+            cause = inspection["now"]["error"] or "NVML lists none"
+            raise ProgramError(f"found no GPU with a working NVIDIA driver; {cause}")
         gpus = self._allowed(gpus)
         self.outside = next((each for each in gpus if not self._why_unfit(each)), gpus[0])
         self.uuid = self.outside["uuid"]
@@ -72,6 +74,9 @@ class Gpu:
         )
         self.result.record(stage, described=self.call("describe"))
         if not wait_until(self._is_at_rest, _SETTLE_LIMIT_S):
+            if not self.store_samples():
+                errors = self.collector.output()["stderr"]
+                raise ProgramError(f"the collector took no sample: {errors}")
             raise KeepOffError("the GPU is in use: NVML shows that it is busy")
         self.require_no_xids()  # The first call starts the watch for them.
         self.inside = self.look(self.env)
@@ -113,7 +118,7 @@ class Gpu:
         return found
 
     def require_no_xids(self) -> None:
-        if xids := self.xids():
+        if xids := faults_among(self.xids()):
             raise KeepOffError(f"the driver reported a fault of the GPU (XID {xids[0]})")
 
     def look(
@@ -130,10 +135,10 @@ class Gpu:
         facts["processes"] = [each for each in facts["processes"] or [] if each["pid"] in pids]
         return dict(self.result.scrubbed(facts))
 
-    def store_samples(self) -> str:
+    def store_samples(self, limit_s: float | None = None) -> str:
         """Record the collector's samples so far, and return them."""
         assert self.collector
-        files = self.collector.call("seal", _SEAL_LIMIT_S)["files"]
+        files = self.collector.call("seal", limit_s)["files"]
         samples = "".join(self.collector.read(each["name"]) for each in files)
         self.result.record(self.result.content, samples=samples)
         return samples
@@ -149,7 +154,7 @@ class Gpu:
         return self.processes.serve("power_collector.py", settings)
 
     def _allowed(self, gpus: list[Message]) -> list[Message]:
-        """Return those that we may use. A batch scheduler names its grant in this variable."""
+        """Return the GPUs that CUDA_VISIBLE_DEVICES allows, as a batch scheduler may set it."""
         if "CUDA_VISIBLE_DEVICES" not in os.environ:
             return gpus
         names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -177,6 +182,11 @@ class Gpu:
             if "utilization_pct" in (*each["values"], *each["missing"])
         ]
         return bool(rates) and rates[-1] <= _IDLE_UTILIZATION_PCT
+
+
+def faults_among(xids: list[int] | None) -> list[int]:
+    """Return the XIDs that show a fault, and not merely that the self-check ended a process."""
+    return [xid for xid in xids or [] if xid != _XID_OF_A_KILL]
 
 
 def as_printed(facts: Message) -> str:

@@ -29,6 +29,11 @@ Stage = Callable[[Gpu, Message], None]
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 # MPS makes sockets in the work folder, and a socket's path may have only 107 bytes.
 _LONGEST_TEMPORARY_FOLDER = 32
+# Debian keeps the MPS server in the first, and GKE mounts the driver's programs in the second.
+_DRIVER_PROGRAM_FOLDERS = ("/usr/sbin", "/usr/local/nvidia/bin")
+# The last stage has this long even if the time is used up, since it shows what a hang has left.
+_AFTERWARDS_LIMIT_S = 8
+_SEAL_LIMIT_S = 2
 
 
 def _sharing(name: str) -> Stage:
@@ -45,12 +50,12 @@ def _record_afterwards(gpu: Gpu, stage: Message) -> None:
     gpu.result.record(stage, inspection=gpu.call("inspect"), xids=gpu.xids())
 
 
-# In order of their worth, since a slow machine may not reach the last.
+# The short stages without faults come first, so that a slow or failing one does not cost them.
 _OPTIONAL_STAGES: dict[str, Stage] = {
+    "copies": record_copies,
+    "stress": record_stress,
     "native_pair": _sharing("native_pair"),
     "mps": _sharing("mps"),
-    "stress": record_stress,
-    "copies": record_copies,
     "mps_v3": _sharing("mps_v3"),
     "mps_v3_static": _sharing("mps_v3_static"),
 }
@@ -84,7 +89,8 @@ class Recorder:
         finally:
             if left := self._gpu.processes.clear():
                 _say(f"warning: {left} process(es) are stuck in the driver, and ignore SIGKILL")
-        self._result.record(self._result.content, finished=True, stuck_processes=left)
+        logs = self._gpu.processes.take_logs()
+        self._result.record(self._result.content, finished=True, stuck_processes=left, logs=logs)
         return all(each["status"] in ("done", "skipped") for each in stages.values())
 
     def _run_stage(self, name: str, stage: Message) -> None:
@@ -95,16 +101,17 @@ class Recorder:
         self._result.record(stage, status="stopped", error="the self-check was cut off")
         cpu_s = self._collector_cpu_s()
         status, error = self._outcome(name, stage)
-        gpu.processes.clear(keep=gpu.collector)
+        self._result.record(stage, status=status, error=error)
+        if gpu.processes.clear(keep=gpu.collector):
+            self._keep_off = self._keep_off or f"a process of `{name}` is stuck in the driver"
         if name == "collector" and status != "done":
             self._keep_off = self._keep_off or error
-        if gpu.collector and not self._keep_off:
+        if gpu.collector:
             with contextlib.suppress(ProgramError):
-                gpu.store_samples()
+                gpu.store_samples(_SEAL_LIMIT_S)
         self._result.record(
             stage,
-            status=status,
-            error=error,
+            logs=gpu.processes.take_logs(),
             seconds=round(time.monotonic() - started, 3),
             collector_cpu_s=round(max(0.0, self._collector_cpu_s() - cpu_s), 3),
         )
@@ -112,6 +119,8 @@ class Recorder:
     def _outcome(self, name: str, stage: Message) -> tuple[str, str | None]:
         """Run a stage, and return its status with the reason."""
         limit_s, left_s = self._gpu.settings["stage_limit_s"], self._deadline - time.monotonic()
+        if name == "afterwards":
+            limit_s = left_s = _AFTERWARDS_LIMIT_S
         try:
             with self._timer.limit(min(limit_s, left_s)):
                 STAGES[name](self._gpu, stage)
@@ -120,14 +129,16 @@ class Recorder:
         except KeepOffError as error:
             self._keep_off = str(error)
         except Stopped:
+            self._result.record(stage, traceback=traceback.format_exc())
             if not self._timer.interruption and limit_s <= left_s:
                 return "failed", f"it did not finish within {limit_s} s"
             was_interrupted = self._timer.interruption
             self._keep_off = "it was interrupted" if was_interrupted else "the time was used up"
         except ProgramError as error:
             return "failed", str(error)
-        except Exception:  # noqa: BLE001 - the other stages are still worth recording.
-            return "failed", traceback.format_exc()
+        except Exception as error:  # noqa: BLE001 - the other stages are still worth recording.
+            self._result.record(stage, traceback=traceback.format_exc())
+            return "failed", f"{type(error).__name__}: {error}"
         else:
             return "done", None
         return "stopped", self._keep_off
@@ -172,8 +183,16 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
+def _is_in_container() -> bool:
+    try:
+        return Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE
+    except OSError:  # Only a sandbox hides this.
+        return True
+
+
 def main() -> int:
     started, arguments, timer = time.monotonic(), _arguments(), Timer()
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), *_DRIVER_PROGRAM_FOLDERS])
     try:
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
         with tempfile.TemporaryDirectory(
@@ -186,7 +205,7 @@ def main() -> int:
             heading = {
                 "cotenant": settings["cotenant"],
                 "python": platform.python_version(),
-                "in_container": Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE,
+                "in_container": _is_in_container(),
                 "sample_period_s": settings["sample_period_s"],
             }
             result = ResultFile(arguments.result.absolute(), work, heading)

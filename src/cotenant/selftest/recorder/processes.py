@@ -22,6 +22,8 @@ from .result_file import Message
 _STOP_LIMIT_S, _TERMINATE_LIMIT_S, _QUIT_LIMIT_S, _KILL_LIMIT_S = 3, 2, 4, 2
 _POLL_S = 0.05
 _TAIL_CHARACTERS = 2000
+# The MPS daemon prints the ends of its own log and its server's as it stops.
+_LOG_CHARACTERS = 12_000
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
 
@@ -139,6 +141,12 @@ class Program:
         self.process.wait()
         return self.output()
 
+    def log(self) -> Message:
+        """Return the end of what it has printed. The probe's report names others' processes."""
+        printed = "" if self.name == "gpu_probe.py" else self.read("stdout")
+        streams = {"raw": printed, "stderr": self.read("stderr")}
+        return {key: text[-_LOG_CHARACTERS:] for key, text in streams.items() if text.strip()}
+
     def pids(self) -> list[int]:
         """Return its own PID and those of the processes that it has started."""
         return [each.pid for each in _all_processes() if each.session == self.process.pid]
@@ -155,14 +163,17 @@ class Processes:
         self.work, self.programs = work, work / "programs"
         self.mps_daemon: Program | None = None
         self._started: list[Program] = []
+        self._ended: list[Program] = []
         self._numbers = itertools.count()
         # A shell's `> >(tee log)` makes `tee` our child, and it is not ours to end.
         self._inherited = {each.pid for each in _descendants(())}
         # The MPS daemon leaves its parent. This keeps it among our descendants.
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        # With PYTHONSAFEPATH, the pod programs could not import each other.
+        dropped = ("CUDA_", "PYTHONSAFEPATH")
         self._env = {
-            **{name: text for name, text in os.environ.items() if not name.startswith("CUDA_")},
+            **{name: text for name, text in os.environ.items() if not name.startswith(dropped)},
             "CUDA_CACHE_PATH": str(work / "cache"),
             # An empty folder, or a process would join any MPS daemon that the machine runs.
             "CUDA_MPS_PIPE_DIRECTORY": str(work / "cache"),
@@ -219,8 +230,14 @@ class Processes:
             daemon.process.terminate()
             wait_until(lambda: not _reap(spared), _QUIT_LIMIT_S)
         wait_until(lambda: not _kill([each.pid for each in _reap(spared)]), _KILL_LIMIT_S)
+        self._ended += [each for each in self._started if each is not keep]
         self._started, self.mps_daemon = [keep] if keep else [], None
         return len(_reap(spared))
+
+    def take_logs(self) -> list[Message]:
+        """Return what the programs printed that `clear` has ended since the last call."""
+        ended, self._ended = self._ended, []
+        return [{"program": each.name, **log} for each in ended if (log := each.log())]
 
     def _new_folder(self) -> Path:
         folder = self.work / str(next(self._numbers))

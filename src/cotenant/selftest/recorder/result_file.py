@@ -15,7 +15,7 @@ Message = dict[str, Any]
 
 FORMAT, FORMAT_VERSION = "cotenant-selftest", 1
 # The keys under which other programs' own words are kept.
-_FREE_TEXT = ("error", "raw", "stderr")
+_FREE_TEXT = ("error", "raw", "stderr", "traceback")
 _FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s"'=(\[,:])/[^\s"',:]+/""")
 
 

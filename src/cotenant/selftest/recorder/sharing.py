@@ -14,6 +14,7 @@ VICTIM, OFFENDER = TENANTS
 _HOGS = ("compute_hog", "memory_hog")
 _BASELINE_STEPS = 3
 _LAST_STEP_LIMIT_S = 5
+_MPS_PROGRAMS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 
 class Configuration(NamedTuple):
@@ -62,8 +63,8 @@ class Pair:
         version, gpu = self._configuration.mps_version, self._gpu
         if not version and gpu.outside["compute_mode"]:
             raise NotTriedError("the GPU's compute mode does not let two processes share it")
-        if version and not shutil.which("nvidia-cuda-mps-control"):
-            raise NotTriedError("nvidia-cuda-mps-control is not on the PATH")
+        if version and (lacking := [each for each in _MPS_PROGRAMS if not shutil.which(each)]):
+            raise NotTriedError(f"{lacking[0]} is not on the PATH")
         release, needed = gpu.driver.partition(".")[0], self._settings["mps_v3_driver"]
         if version == 3 and not (release.isdecimal() and int(release) >= needed):
             raise NotTriedError(f"MPS v3 needs driver {needed} or later, and this is {gpu.driver}")
@@ -139,9 +140,10 @@ class Pair:
             termination = self._daemon.call("terminate", pids=offender.pids())
             self._result.record(trial, termination=termination)
         facts = self._inject(fault, offender)
+        self._result.record(trial, offender=facts)
         file = loop.call("finish", since_ns=facts["now_ns"], limit_s=_LAST_STEP_LIMIT_S)
         watch = json.loads(loop.read(file["name"]))
-        self._result.record(trial, offender=facts, watch=watch, xids=gpu.xids())
+        self._result.record(trial, watch=watch, xids=gpu.xids())
         gpu.store_samples()
         gpu.require_no_xids()
         offender.process.terminate()
