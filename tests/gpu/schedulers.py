@@ -42,8 +42,8 @@ def _check_node(node, pod):
         tolerated = any(_tolerates(each, taint) for each in pod.spec.get("tolerations", []))
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             raise RefusedError(f"The node has the untolerated taint {taint['key']}")
-    # No node advertises this one, and Volcano's scheduler leaves it out of its count.
-    for name in pod.limits.keys() - {"volcano.sh/vgpu-memory-percentage"}:
+    # Since 1.13, Volcano counts vgpu-memory-percentage too, although no node advertises it.
+    for name in pod.limits:
         if "/" in name and node["status"]["allocatable"].get(name, "0") == "0":
             raise RefusedError(f"Insufficient {name}")
 

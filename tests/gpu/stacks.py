@@ -163,10 +163,7 @@ class Stacks:
         if pod.annotations.get("volcano.sh/vgpu-mode", "hami-core") != "hami-core":
             raise RefusedError("The node's vGPU mode is hami-core")
         factor = self._profile.volcano_memory_factor
-        percent = pod.limits.get("volcano.sh/vgpu-memory-percentage", 100)
-        units = pod.limits.get(
-            "volcano.sh/vgpu-memory", self._card.memory_mib // factor * percent // 100
-        )
+        units = pod.limits.get("volcano.sh/vgpu-memory", self._card.memory_mib // factor)
         return _hami_core(
             self._card,
             units * factor,

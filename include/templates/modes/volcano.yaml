@@ -27,7 +27,7 @@ node:
 
 grant:
   pinned: true
-  memory_limit_mib: &memory "{{ device.memory_mib * tenant.percent // 100 }}"
+  memory_limit_mib: &memory "{{ tenant.memory_mib }}"
   memory_seen_mib: *memory
   compute_limit_pct: "{{ tenant.percent if options.core_limit and tenant.percent < 100 else none }}"
 pod:
@@ -41,8 +41,8 @@ container:
   resources:
     limits:
       volcano.sh/vgpu-number: 1
-      # Unlike vgpu-memory, this means the same under every gpuMemoryFactor of the plugin.
-      volcano.sh/vgpu-memory-percentage: "{{ tenant.percent }}"
+      # In MiB. A run converts it into the plugin's units once the node advertises them.
+      volcano.sh/vgpu-memory: *memory
       volcano.sh/vgpu-cores: "{{ grant.compute_limit_pct }}"
   env:
     - name: GPU_CORE_UTILIZATION_POLICY

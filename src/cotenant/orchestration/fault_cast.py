@@ -16,10 +16,10 @@ from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.tenant_start import (
     Create,
+    fitted_to_node,
     mps_access,
     start_mps,
     start_tenant,
-    with_mig_instance,
 )
 from cotenant.spec.faults import Fault, VictimKind
 from cotenant.spec.mig_instances import needs_instance
@@ -88,7 +88,7 @@ class Cast:
 
     def start_offender(self, fault: Fault) -> None:
         attempt = self._attempt
-        tenant = with_mig_instance(attempt, self._plan.offender)
+        tenant = fitted_to_node(attempt, self._plan.offender)
         pod = offender_pod(self._plan, attempt.identity, tenant, fault, mps_access(attempt, tenant))
         self._present[tenant.name] = "other"
         start_tenant(attempt, tenant, [pod], self._create)
@@ -132,13 +132,13 @@ class Cast:
         running = [each for each in self.neighbours if each.name in self._present]
         self._present[tenant.name], started = kind, time.monotonic()
         if kind == "server":
-            sized = with_mig_instance(attempt, restarted(self._plan, tenant, running))
+            sized = fitted_to_node(attempt, restarted(self._plan, tenant, running))
             # The objects before the last are the device's, and are still there.
             *_, own = tenant_objects(self._plan, attempt.identity, sized, mps)
             start_tenant(attempt, tenant, [own], self._create)
             attempt.pods.await_ready(tenant.name)
         else:
-            own = loop_pod(self._plan, attempt.identity, with_mig_instance(attempt, tenant), mps)
+            own = loop_pod(self._plan, attempt.identity, fitted_to_node(attempt, tenant), mps)
             start_tenant(attempt, tenant, [own], self._create)
             self._await_loop(tenant.name)
         return time.monotonic() - started

@@ -15,10 +15,10 @@ from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import sampling
 from cotenant.orchestration.tenant_start import (
     Create,
+    fitted_to_node,
     mps_access,
     start_mps,
     start_tenant,
-    with_mig_instance,
 )
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def deploy_tenants(attempt: LiveAttempt, create: Create) -> None:
         for tenant in plan.start_order:
             if previous:
                 attempt.pods.await_ready(previous, store_samples)
-            attached = with_mig_instance(attempt, tenant)
+            attached = fitted_to_node(attempt, tenant)
             objects = tenant_objects(plan, attempt.identity, attached, mps_access(attempt, tenant))
             start_tenant(attempt, tenant, objects, create)
             # AIPerf gets ready meanwhile. No sooner, or a tenant's image would queue behind its.

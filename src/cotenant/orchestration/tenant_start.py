@@ -7,6 +7,7 @@ from cotenant.analysis.gpu_state import IDLE_MARK, parse_outside
 from cotenant.cluster.agent_pods import mps_pod
 from cotenant.cluster.naming import COLLECTOR, MPS
 from cotenant.cluster.pod_base import Manifest
+from cotenant.cluster.volcano_units import in_volcano_units
 from cotenant.orchestration.run import LiveAttempt
 from cotenant.spec.mig_instances import needs_instance, on_instance
 from cotenant.spec.tenant_plan import Tenant
@@ -29,13 +30,13 @@ def mps_access(attempt: LiveAttempt, tenant: Tenant) -> Manifest | None:
         return dict(daemon.call("start")["tenants"][tenant.name])
 
 
-def with_mig_instance(attempt: LiveAttempt, tenant: Tenant) -> Tenant:
-    """Return the tenant attached to its MIG instance, if its mode names one by UUID.
+def fitted_to_node(attempt: LiveAttempt, tenant: Tenant) -> Tenant:
+    """Return the tenant with what only the prepared node can tell: its MIG instance or its units.
 
     The instances are those seen before the first tenant, so a restart gets the same one again.
     """
     if not needs_instance(tenant):
-        return tenant
+        return in_volcano_units(attempt.run.cluster, attempt.plan.site, tenant)
     with attempt.pods.agent(COLLECTOR) as collector:
         inspection = parse_outside(collector.call("inspect")).marks[IDLE_MARK]
     return on_instance(tenant, assign_instances(attempt.plan, inspection)[tenant.name])
