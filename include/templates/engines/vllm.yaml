@@ -23,6 +23,15 @@ requires:
     otherwise: >-
       its image cannot load the GGUF file {{ model }}; choose the engine llamacpp, or give the
       workload an `image` that has vllm-gguf-plugin
+  # Such pods get their instance by CUDA_VISIBLE_DEVICES. vLLM takes that instance's number within
+  # its GPU for the number of a GPU, and crashes if there are not so many.
+  - that: >-
+      {{ grant.memory_limit_covers != 'instance' or options.get('attach') != 'uuid'
+         or site.gpu_access not in ['nri', 'dra', 'privileged']
+         or params.tenants <= site.devices | length }}
+    otherwise: >-
+      with gpu_access: {{ site.gpu_access }}, vLLM cannot start on more MIG instances of one GPU than
+      the node has GPUs, unless a device plugin hands them out; set attach=plugin
 
 args:
   - serve

@@ -145,6 +145,17 @@ def test_vllm_gets_a_workloads_gguf_file_only_in_an_image_of_ones_own(own_templa
     assert "/m/q.gguf" in gpu_plan(model="plugin").tenants[0].command
 
 
+@pytest.mark.parametrize("engine", ["vllm", "dynamo"])
+def test_vllm_is_refused_a_mig_instance_that_it_would_take_for_a_missing_gpu(site, engine):
+    one_gpu = {"site": site(gpu_access="nri", runtime_class=None), "engine": engine}
+    with pytest.raises(InputError, match="set attach=plugin"):
+        gpu_plan("mig", **one_gpu)
+    assert gpu_plan("mig", **one_gpu, attach="plugin").tenants
+    assert gpu_plan("mig", **one_gpu, tenants=1, share=0.5).tenants
+    assert gpu_plan("mps", **one_gpu).tenants
+    assert gpu_plan("mig", site=site(gpu_access="cdi"), engine=engine).tenants
+
+
 def test_an_engine_raises_a_small_models_startup_limit_and_lowers_none():
     limits = [
         gpu_plan(model=model, engine=engine).startup_limit_s
