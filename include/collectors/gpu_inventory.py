@@ -22,6 +22,7 @@ _MIB = 2**20
 _NOT_AVAILABLE = 2**64 - 1
 _NOT_SUPPORTED, _NOT_FOUND, _INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND = 3, 6, 7, 13
 _INVALID_ARGUMENT = 2
+_PASS_THROUGH = 1
 _INIT_FAILURES = {
     4: "this user may not open the GPUs",
     9: "NVIDIA's kernel driver is not loaded",
@@ -159,6 +160,7 @@ def _read_gpu(nvml: _Nvml, index: int) -> dict[str, Any] | None:
         sms, memory_mib = sms or cuda_sms, memory_mib or cuda_mib
     compute_mode = nvml.number("DeviceGetComputeMode", gpu)
     display = nvml.number("DeviceGetDisplayActive", gpu)
+    virtualization = nvml.number("DeviceGetVirtualizationMode", gpu)
     rates = (c_uint * 2)()
     has_rates = not nvml.call("DeviceGetUtilizationRates", gpu, rates)
     return {
@@ -173,6 +175,7 @@ def _read_gpu(nvml: _Nvml, index: int) -> dict[str, Any] | None:
         "compute_mode": None if compute_mode is None else _COMPUTE_MODES.get(compute_mode),
         "display_active": None if display is None else bool(display),
         "utilization_pct": rates[0] if has_rates and rates[0] <= 100 else None,
+        "is_passed_through": None if virtualization is None else virtualization == _PASS_THROUGH,
         "mig_mode": mig_mode,
         "pending_mig_mode": pending_mig_mode,
         "mig_profiles": profiles,

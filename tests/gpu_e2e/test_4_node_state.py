@@ -1,35 +1,80 @@
-"""A GPU that a run leaves changed fails the run and the janitor, until someone mends it."""
+"""Switches of the real node with no load, and GPUs that are not as a run found them."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from uuid import uuid4
 
 import pytest
 
+from cotenant.cluster.mode_trial import try_mode
+from cotenant.cluster.naming import Attempt
 from cotenant.cluster.node_autoscalers import MARKS
 from cotenant.cluster.node_facts import PRODUCT_LABEL
+from cotenant.cluster.node_hold import NodeHold
+from cotenant.cluster.node_switch import SwitchError
+from cotenant.cluster.preflight import plan_gaps
+from cotenant.cluster.trial_pods import read_gpus
+from cotenant.errors import CotenantError
+from cotenant.spec.plan import plan_run
+from cotenant.stack.clusters import cluster_at
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE
 from tests.support.gpu_stack import TINY
 
 pytestmark = pytest.mark.long
 
 
-def janitor_fails_with(stack, text):
-    janitor = stack.trigger("janitor")
-    return janitor.ending() == "failed" and text in janitor.log("clear_up")
+@contextmanager
+def switched(stack, mode, **options):
+    """Yield the plan, with the node held for it under the site's own rights."""
+    cluster, plan = cluster_at(stack.kubeconfig), plan_run(stack.catalogue, mode, TINY | options)
+    hold = NodeHold(cluster, plan.site)
+    try:
+        assert plan_gaps(cluster, plan) == []
+        assert hold.take(plan)
+        yield plan
+    finally:
+        hold.restore()
 
 
-def test_a_dra_driver_that_leaves_exclusive_process_mode_fails_the_run(stack, monkeypatch):
+def start_trial_tenant(stack, plan):
+    cluster = cluster_at(stack.kubeconfig)
+    idle = read_gpus(cluster, plan.site, monitors_mig=bool(plan.node.mig_profiles))
+    return try_mode(cluster, plan, Attempt(uuid4(), 1), idle)
+
+
+@pytest.mark.parametrize(
+    ("mode", "sms"),
+    [("gpushare", 108), ("mps_plugin", 54), ("volcano", 108), ("time_slicing", 108), ("mig", 42)],
+)
+def test_after_each_kind_of_switch_a_tenant_gets_its_share(stack, mode, sms):
+    with switched(stack, mode) as plan:
+        assert f"got {sms} SMs" in start_trial_tenant(stack, plan)
+
+
+def test_a_dra_driver_that_leaves_exclusive_process_mode_fails_the_teardown(stack, monkeypatch):
     # Its DaemonSet still shows both gates, so preflight cannot know.
     forgetful = replace(stack.gpu.profile, dra_feature_gates=("MPSSupport",))
     monkeypatch.setattr(stack.gpu.operator, "profile", forgetful)
     first = stack.gpu.uuids[0]
     try:
-        run = stack.trigger("bench_dra", **TINY, sharing="mps")
+        with (
+            pytest.raises(SwitchError, match=f"nvidia-smi -i {first} -c DEFAULT"),
+            switched(stack, "dra", sharing="mps") as plan,
+        ):
+            start_trial_tenant(stack, plan)
+        run = stack.trigger("bench_native_pair", **TINY)
         assert run.ending() == "failed"
         assert f"nvidia-smi -i {first} -c DEFAULT" in run.stored()[0]["failure"]
-        assert janitor_fails_with(stack, "-c DEFAULT")
     finally:
         stack.gpu.driver.compute_modes[first] = DEFAULT_COMPUTE_MODE
     assert stack.trigger("janitor").ending() == "success"
+
+
+def test_mig_is_refused_on_an_a100_that_the_driver_shows_in_a_virtual_machine(stack, monkeypatch):
+    monkeypatch.setattr(stack.gpu, "profile", replace(stack.gpu.profile, can_reset_gpus=False))
+    with pytest.raises(CotenantError, match="in a virtual machine"), switched(stack, "mig"):
+        pass
+    assert stack.gpu.history == []
 
 
 def test_the_janitor_finds_a_pending_mig_mode_on_a_node_that_labels_chose(stack):
@@ -48,7 +93,9 @@ def test_the_janitor_finds_a_pending_mig_mode_on_a_node_that_labels_chose(stack)
     run.abandon()
     try:
         stack.gpu.driver.pending_mig = True
-        assert janitor_fails_with(stack, f"-i {stack.gpu.uuids[1]} -mig 0")
+        janitor = stack.trigger("janitor")
+        assert janitor.ending() == "failed"
+        assert f"-i {stack.gpu.uuids[1]} -mig 0" in janitor.log("clear_up")
         now, _, (taints, _, annotations) = stack.node_state()
         assert (now, taints, set(MARKS) & set(annotations)) == (labels, None, set())
     finally:

@@ -19,12 +19,13 @@ RIVALS = frozenset({NVIDIA_PLUGIN, HAMI})
 # The GPU Operator's DaemonSets each select a label with this prefix.
 DEPLOY_PREFIX = "nvidia.com/gpu.deploy."
 
+GOOGLES_PLUGIN = "nvidia-gpu-device-plugin"
 # By the container's name, which the makers' charts fix, unlike the pod's name and its image.
 _CONTAINERS = {
     "nvidia-device-plugin": NVIDIA_PLUGIN,
     "nvidia-device-plugin-ctr": NVIDIA_PLUGIN,
     # Google's plugin takes the place of NVIDIA's on GKE.
-    "nvidia-gpu-device-plugin": NVIDIA_PLUGIN,
+    GOOGLES_PLUGIN: NVIDIA_PLUGIN,
     "vgpu-monitor": HAMI,
     "volcano-device-plugin": VOLCANO,
     "gpushare": "gpushare",

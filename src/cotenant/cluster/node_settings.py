@@ -14,7 +14,7 @@ from cotenant.cluster.node_facts import (
     NodeFacts,
 )
 from cotenant.cluster.node_plugin_labels import PluginSwitch, plan_plugins, rivals_of
-from cotenant.cluster.node_plugins import GPU_PLUGINS, MIG_MANAGER, of_plugin
+from cotenant.cluster.node_plugins import GOOGLES_PLUGIN, GPU_PLUGINS, MIG_MANAGER, of_plugin
 from cotenant.spec.mode_parts import WHOLE_GPUS, NodeTarget
 from cotenant.spec.site import NVIDIA_PLUGIN, NodeSetting, Site
 
@@ -253,6 +253,13 @@ def _config(
         gaps.append(
             f"it needs {what}, and no pod of NVIDIA's device plugin runs there to take a config: "
             "set that up as the node's platform describes"
+        )
+        return {}
+    containers = [each for daemon in known for each in daemon.pod_spec["containers"]]
+    if any(each["name"] == GOOGLES_PLUGIN for each in containers):
+        gaps.append(
+            f"it needs {what}, which Google's device plugin takes from the GPU sharing settings of "
+            "the node pool: use a pool that has them"
         )
         return {}
     first = (

@@ -47,6 +47,7 @@ def with_hami(profile):
             {},
             "give the plugin a ConfigMap",
         ),
+        (GKE, "time_slicing", {}, "the GPU sharing settings of the node pool"),
         (BOTTLEROCKET, "time_slicing", {}, "no pod of NVIDIA's device plugin"),
         (
             replace(OPERATOR, stacks=("gpushare",)),

@@ -48,10 +48,11 @@ def test_the_versions_and_the_state_of_each_gpu_are_read(read):
     second = Gpu.of_card(
         gpu_uuid(1), UNLISTED_CARD, compute_mode=3, processes=processes, display_active=True
     )
-    found = read(first, replace(second, utilization_pct=40))
+    found = read(first, replace(second, utilization_pct=40, virtualization_mode=1))
     assert (found.error, found.driver, found.cuda) == (None, "590.48.01", "13.1")
     a100, other = found.gpus
     assert (a100.minor, a100.sms, a100.compute_mode) == (3, 108, "default")
+    assert a100.is_passed_through is False
     assert (a100.mig_mode, a100.pending_mig_mode, a100.mig_profiles) == (
         "disabled",
         "enabled",
@@ -69,6 +70,7 @@ def test_the_versions_and_the_state_of_each_gpu_are_read(read):
         "compute_mode": "exclusive_process",
         "display_active": True,
         "utilization_pct": 40,
+        "is_passed_through": True,
         "mig_mode": "unsupported",
         "pending_mig_mode": "unsupported",
         "mig_profiles": [],
