@@ -124,7 +124,7 @@ def test_llamacpp_takes_our_flags_and_obeys_the_loads_requests(machine, build):
 
 
 @pytest.mark.parametrize("build", LLAMACPP_BUILDS)
-def test_llamacpp_stops_when_cuda_does_not_start(machine, build):
+def test_llamacpp_exits_when_cuda_does_not_start(machine, build):
     plan = plan_on(machine, LLAMACPP_BUILDS[build])
     with started(plan, STAND_IN_CUDA_FAILS="1") as pods:
         with pytest.raises(CotenantError, match="invalid device: CUDA0") as failure:

@@ -94,6 +94,7 @@ def test_the_demo_compares_three_modes_on_the_gpu(machine, demo):
         assert [device.uuid for device in plan.devices] == machine.uuids[:1]
         assert all(tenant.grant.pinned for tenant in plan.tenants)
         assert (plan.site.may_change, plan.fault_cases) == ([], [])
+        assert all("--device CUDA0" in " ".join(each.command) for each in plan.tenants)
     assert "The demo runs on GPU 0 (NVIDIA A100-SXM4-40GB)" in messages
     assert machine.driver.contexts_created == 0
 
