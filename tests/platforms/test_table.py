@@ -25,7 +25,7 @@ def test_discover_and_doctor_say_what_the_table_says_and_leave_the_node_as_it_wa
         content, messages = site.discover()
         assert f"is a node of {title}." in messages
         assert {content["gpu_access"]} == access
-        assert ("the engine then" in messages) == access.isdisjoint({"variable", "cdi"})
+        assert ("such as mps, the engine" in messages) == access.isdisjoint({"variable", "cdi"})
         assert [each["uuid"] for each in content["devices"]] == site.gpu.uuids
         assert not [key for key in content if key.startswith("may_")]
         found = site.doctor(content | CONSENT)

@@ -21,6 +21,7 @@ from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.programs import PROBE, PROBE_REPORT, programs_config_map, programs_of_run
 from cotenant.cluster.sweep import remove_run
 from cotenant.cluster.trial_pods import END_OF_TRIAL, await_end
+from cotenant.cluster.volcano_units import in_volcano_units
 from cotenant.errors import CotenantError
 from cotenant.spec.inventory import Inventory
 from cotenant.spec.mig_instances import needs_instance, on_instance
@@ -37,8 +38,9 @@ def try_mode(cluster: Cluster, plan: RunPlan, attempt: Attempt, idle: Inventory 
 
     `idle` is what the driver said of the GPUs before the trial, and None on a site without any.
     """
+    tenant = in_volcano_units(cluster, plan.site, _first_tenant(plan, idle))
     try:
-        output = _run_first_tenant(cluster, plan, attempt, _first_tenant(plan, idle))
+        output = _run_first_tenant(cluster, plan, attempt, tenant)
     finally:
         remove_run(cluster, str(attempt.run_id), plan)
     if idle is None:

@@ -208,7 +208,7 @@ def _find_way(
         else:
             tell(f"A pod gets its GPUs with {words}.")
             if privilege := _PRIVILEGES.get(site.gpu_access):
-                tell(f"In modes that name a GPU by UUID, such as mps, the engine then {privilege}.")
+                tell(f"In modes that name a GPU by UUID, such as mps, the engine {privilege}.")
             return way, inventory
     raise CotenantError(
         f"No pod on {keys['node']} got its GPUs. The last try was with {failures[-1]}. "
