@@ -30,8 +30,8 @@ class CommandTimeoutError(CotenantError):
 
 
 class PodStreams(ApiCalls):
-    def log(self, namespace: str, name: str) -> bytes:
-        """Empty for a container that has not started."""
+    def log(self, namespace: str, name: str, previous: bool = False) -> bytes:
+        """Return the container's log, or its log before its last restart. Empty if it has none."""
         try:
             return self.private.conceal(
                 self._send(
@@ -39,6 +39,7 @@ class PodStreams(ApiCalls):
                     name,
                     namespace,
                     container=CONTAINER,
+                    previous=previous or None,
                     _preload_content=False,
                     _request_timeout=CALL_LIMIT_S,
                 ).data

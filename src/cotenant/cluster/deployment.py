@@ -74,7 +74,16 @@ class Deployment:
         return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 
     def log(self, part: str) -> bytes:
-        return self._cluster.log(self._namespace, self._name(part))
+        """Return the part's log.
+
+        An operator's container is restarted as soon as it crashes, so its log from before that,
+        which holds the cause, comes first.
+        """
+        where = self._namespace, self._name(part)
+        latest = self._cluster.log(*where)
+        earlier = self._cluster.log(*where, previous=True) if self._is_operated(part) else b""
+        # While a container waits for its restart, both are the same log.
+        return earlier if earlier.startswith(latest) else earlier + latest
 
     def is_running(self, part: str) -> bool:
         return container_state(self.pod(part)) == "running"

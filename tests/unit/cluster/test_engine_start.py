@@ -68,6 +68,8 @@ def pulling(age_s):
 class OnePod:
     """A cluster on which every part of a run is this pod."""
 
+    previous_log = ""
+
     def __init__(self, found, log="", printed="", address=None, graph_age_s=0):
         self._pod, self._log, self._printed, self._address = found, log, printed, address
         self._graph = {"metadata": {"creationTimestamp": ago(graph_age_s)}}
@@ -84,8 +86,8 @@ class OnePod:
     def events(self, pod):
         return []
 
-    def log(self, namespace, name):
-        return self._log.encode()
+    def log(self, namespace, name, previous=False):
+        return (self.previous_log if previous else self._log).encode()
 
     def execute(self, namespace, name, command):
         if isinstance(self._printed, Exception):
@@ -137,6 +139,15 @@ def test_a_failed_start_shows_its_first_error_and_names_the_kept_log():
     assert lines[1:4] == ["The first errors in its log:", NO_MEMORY, "The end of its log:"]
     assert lines[-2].endswith("See root cause above.")
     assert lines[-1].endswith("logs/tenant-1.log")
+
+
+@pytest.mark.parametrize("latest", ["", "starting\n", f"{NO_MEMORY}\n"])
+def test_an_operators_container_that_was_restarted_still_shows_why_it_crashed(latest):
+    cluster = OnePod(pod(60, terminated={"exitCode": 1}), latest)
+    cluster.previous_log = f"{NO_MEMORY}\n"
+    with pytest.raises(CotenantError) as failure:
+        deployment(cluster, "dynamo").why_not_ready("tenant-1")
+    assert str(failure.value).count(NO_MEMORY) == 1
 
 
 def test_an_error_in_the_last_lines_is_not_quoted_twice():
