@@ -84,11 +84,14 @@ def test_a_file_cannot_be_written_outside_its_run(attempt, engine, tmp_path):
         Artifacts(engine, tmp_path, attempt.run_id, 1).add("log", "../../x", b"")
 
 
-def test_samples_are_averaged_over_the_window_and_gaps_stay_gaps(attempt, rows):
+@pytest.mark.parametrize("ahead_s", [0, 60])
+def test_samples_are_averaged_over_the_window_and_gaps_stay_gaps(attempt, rows, ahead_s):
+    if ahead_s:
+        attempt.row.note_load_node(1, "other", clock_offset_ms=1000 * ahead_s)
     cores = {0: 9, 2: 0.5, 3: None, 4: 1.0, 11: 9}
     attempt.store.add_samples(
         Sample(
-            at(second),
+            at(second - ahead_s),
             "cpu",
             tenant,
             {} if used is None else {name: used},

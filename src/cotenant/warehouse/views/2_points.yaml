@@ -50,8 +50,9 @@ views:
       other_cpu_cores: >-
         (SELECT avg(s.other_cpu_cores) FROM store.device_samples s
          WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
-           AND s.sampled_at BETWEEN to_timestamp(t.window_start_ns / 1e9 + 1)
-                                AND to_timestamp(t.window_end_ns / 1e9))
+           AND s.sampled_at
+               BETWEEN to_timestamp(t.window_start_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3 + 1)
+                   AND to_timestamp(t.window_end_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3))
       arm: r.arm
       clock_offset_ms: a.clock_offset_ms
       throttled_pct: >-
