@@ -3,6 +3,9 @@
 The pods find each other through the Kubernetes API, with no etcd and no NATS.
 """
 
+import json
+import os
+from dataclasses import replace
 from uuid import uuid4
 
 import pytest
@@ -18,11 +21,14 @@ from cotenant.spec.plan import plan_run
 from cotenant.stack.node import LocalNode
 from tests.dynamo.software import write_image_python
 from tests.dynamo.stand_in_operator import dynamo_operator
+from tests.gpu.profiles import EVERY_STACK
 from tests.gpu.stand_in import GpuNode
 from tests.support.gpu_stack import TINY, GpuStack
 
 pytestmark = pytest.mark.long
 MOCKED = TINY | {"site": "dynamo", "model": "mocked", "engine": "dynamo"}
+# No label states the driver's version there, so only NVML can.
+UNLABELLED = replace(EVERY_STACK, has_feature_discovery=False)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +37,7 @@ def stack(tmp_path_factory):
     node = LocalNode(folder / "node")
     try:
         node.start()
-        with GpuNode(node, folder / "stand-in") as gpu:
+        with GpuNode(node, folder / "stand-in", profile=UNLABELLED) as gpu:
             stack = GpuStack(folder / "home", node, gpu)
             try:
                 stack.set_up_as_a_user_would()
@@ -94,3 +100,31 @@ def test_a_run_measures_two_tenants_and_watches_one_through_a_fault(stack):
     logs = {row["name"] for row in run.stored("artifacts")}
     assert {"logs/tenant-1.log", "logs/tenant-1-frontend.log"} <= logs
     assert stack.leftovers() == []
+
+
+def doctor(stack, site, model):
+    settings = [f"model={model}", "engine=dynamo", "modes=[exclusive]"]
+    options = [word for each in settings for word in ("--set", each)]
+    done = stack.command("doctor", "--site", site, "--format", "json", *options, expect=1)
+    return {row["check"]: f"{row['result']}: {row['detail']}" for row in json.loads(done.stdout)}
+
+
+def test_an_old_driver_is_named_by_doctor_and_stops_a_run_before_its_tenants(stack):
+    runtimes = stack.site["runtimes"]
+    runtimes = runtimes | {"dynamo": runtimes["dynamo"] | {"min_driver": 700}}
+    stack.copy_site("old-driver", runtimes=runtimes)
+    gap = f"needs NVIDIA's driver 700 or later, and the node has {stack.gpu.driver.version}"
+    assert gap in doctor(stack, "old-driver", "mocked")["mode exclusive"]
+    run = stack.trigger("bench_exclusive", **MOCKED | {"site": "old-driver"})
+    assert run.ending() == "failed"
+    assert gap in run.stored()[0]["failure"]
+    assert run.tasks()["deploy_tenants"] == "upstream_failed"
+    assert stack.leftovers() == []
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a rootless node has only one user")
+def test_doctor_finds_that_dynamos_user_cannot_write_to_roots_cache(stack, tmp_path):
+    tmp_path.chmod(0o755)
+    stack.copy_site("cached", hub={"cache": {"host_path": str(tmp_path)}})
+    found = doctor(stack, "cached", "smollm2-135m")["model cache"]
+    assert found.startswith("failed: user 1000 cannot write the model cache")
