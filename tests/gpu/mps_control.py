@@ -45,6 +45,8 @@ class Daemon:
     caller: Caller
     version: int
     multiuser: bool
+    # Read at the start, since the caller exits once it has forked the daemon.
+    pid_namespace: Path | None
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     namespaces: list[Namespace] = field(default_factory=list)
 
@@ -107,9 +109,8 @@ class MpsControl:
         """The daemon knows a client by its PID in the daemon's namespace, if it has one there."""
         if self._driver.shares_node_pids(daemon.caller):
             return self._driver.node_pid(caller)
-        with contextlib.suppress(OSError):  # One of them has ended.
-            if caller.path("/proc/1/ns/pid").samefile(daemon.caller.path("/proc/1/ns/pid")):
-                return caller.pids[-1]
+        if daemon.pid_namespace and daemon.pid_namespace == _pid_namespace(caller):
+            return caller.pids[-1]
         return None
 
     def _daemon_of(self, caller):
@@ -119,7 +120,7 @@ class MpsControl:
     def _start(self, caller, devices, options):
         if self._daemon_of(caller):
             raise CommandError("An instance of this daemon is already running")
-        daemon = Daemon(caller, options.protocol, options.multiuser)
+        daemon = Daemon(caller, options.protocol, options.multiuser, _pid_namespace(caller))
         _log(caller, "control.log", "Starting control daemon")
         if daemon.version == 2:
             server = Server("legacy", devices, is_running=False)
@@ -277,6 +278,12 @@ def _partition_rows(daemon):
         if free := _free_chunks(server):
             sizes = free, free * SMS_PER_CHUNK, "-"
             yield server.name, server.devices[0], "-", *sizes, "unallocated", "-"
+
+
+def _pid_namespace(caller):
+    with contextlib.suppress(OSError):  # It has ended.
+        return Path(f"/proc/{caller.pids[0]}/ns/pid").readlink()
+    return None
 
 
 def _pipe_name(caller):

@@ -17,6 +17,8 @@ from tests.gpu.nvml_stub import NvmlStub
 from tests.gpu.nvml_view import nvml_gpus
 
 QUICK = {"baseline_s": 0.1, "watch_s": 0.1, "hog_s": 2, "stress_s": 2, "copy_sizes_mib": [1, 2]}
+# So that a busy test machine does not count as a GPU that hangs.
+PATIENT = {"limit_s": 500, "stage_limit_s": 200}
 CONTAINER = ["unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc", "--net"]
 _MARK = "STAND_IN_MACHINE"
 
@@ -55,7 +57,7 @@ class Machine:
     def start(self, *stages, before=(), python=sys.executable, env=None, **settings):
         """Start the self-check, with only `stages` if any are named. It cannot import cotenant."""
         archive = self.folder / "selftest.pyz"
-        archive.write_bytes(build_archive(QUICK | settings))
+        archive.write_bytes(build_archive(QUICK | PATIENT | settings))
         self.update_nvml()
         only = [f"--only={stage}" for stage in stages]
         return subprocess.Popen(
@@ -69,7 +71,7 @@ class Machine:
     def run(self, *stages, **options):
         """Run the self-check, and return each assumption by its name."""
         process = self.start(*stages, **options)
-        self.said = process.communicate(timeout=200)[1]
+        self.said = process.communicate(timeout=600)[1]
         self.exit_code = process.returncode
         assert self.processes_left() == []
         if options.get("before") != CONTAINER:

@@ -139,7 +139,7 @@ def a_sharing_layer_that_nobody_asked_for(machine, patch):
 
 
 @breaks(
-    *of(MODES, "no_foreign_process"),
+    *of(MODES, "no_foreign_process", "same_gpu"),
     *of(MPS_MODES, "mps_client"),
     "tenants.process_ids",
     "stress.process_use",
@@ -176,7 +176,7 @@ def faults_that_do_not_fire(machine, patch):
     patch(CudaProcess, "cu_launch", fails_on_long_work)
 
 
-@breaks("mps.oom", "afterwards.no_xids", stages=("mps", "copies"))
+@breaks("mps.oom", "afterwards.no_xids", stages=("mps",))
 def a_refused_allocation_that_reaches_the_neighbour(machine, patch):
     allocate = CudaProcess.cu_allocate
 

@@ -104,7 +104,8 @@ def test_in_a_container_with_no_network(machine, driver):
         machine.distort = translate
     found = machine.run("mps", before=CONTAINER)
     assert (machine.content()["in_container"], with_status(found, "broken")) == (True, set())
-    assert {"mps.clients", "mps.memory_cap", "mps.terminate_busy"} <= with_status(found, "held")
+    held = {"mps.clients", "mps.same_gpu", "mps.memory_cap", "mps.terminate_busy"}
+    assert held <= with_status(found, "held")
     assert by_pid <= with_status(found, "held" if "container" in driver else "not tried")
 
 
@@ -200,6 +201,18 @@ def test_the_xid_that_follows_a_killed_process_stops_nothing(machine, monkeypatc
     assert (machine.exit_code, with_status(found, "broken")) == (0, set())
     assert found["mps_v3.runs"].status == "held"
     assert found["afterwards.no_xids"].seen == "only XID 45, which follows a killed process"
+
+
+@long
+def test_any_other_xid_stops_it(machine, monkeypatch):
+    def on_exit(process):
+        if "probe_gpu_copies" in " ".join(process.caller.words):
+            machine.driver.xids[process.gpu].append(31)
+
+    monkeypatch.setattr(CudaProcess, "on_exit", on_exit)
+    found = machine.run("copies", "stress", "native_pair")
+    assert found["native_pair.runs"].seen == "the driver reported a fault of the GPU (XID 31)"
+    assert found["afterwards.no_xids"][1::2] == ("broken", "XID 31")
 
 
 @long

@@ -1,7 +1,7 @@
 """Judges the recorded tenants with a run's own evidence checks, fault proofs and verdicts."""
 
 from functools import cached_property, partial
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
@@ -92,7 +92,7 @@ class _Recorded:
         plan, findings = plan_pair(self._name, device), []
         for scene in scenes:
             seen = {name: Observation("running", 0, [], scene.inside[name]) for name in TENANTS}
-            outside = scene.outside | {"host_pid": not result.has_foreign_pids}
+            outside = _without_pids(scene.outside) if result.has_foreign_pids else scene.outside
             findings += judge_gpus(GpuScene(plan, seen, outside, scene.mps))
         return findings
 
@@ -129,6 +129,12 @@ class _Recorded:
         elif not reason and harm.slowdown:
             seen += f" (slowdown {harm.slowdown:.2f})"
         return Seen(verdict in ("isolated", "slowed"), seen)
+
+
+def _without_pids(inspection: dict[str, Any]) -> dict[str, Any]:
+    """Return the inspection as a collector without `hostPID` gives it, with no process listed."""
+    gpus = [gpu | {"processes": None} for gpu in inspection["now"]["gpus"]]
+    return inspection | {"host_pid": False, "now": inspection["now"] | {"gpus": gpus}}
 
 
 def _is_client(scene: Scene, name: str) -> Seen:
