@@ -4,8 +4,10 @@ import contextlib
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 import yaml
 from kubernetes.config import new_client_from_config
@@ -21,7 +23,7 @@ from cotenant.stack.node.layout import NODE_IP
 from cotenant.stack.node.programs import obtain_kubernetes
 from cotenant.stack.node.relay import start_relay
 from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.processes import run_checked
+from cotenant.stack.processes import Daemon, run_checked
 from tests.deploy.base_images import BaseImages
 from tests.deploy.docker_engine import DockerEngine
 from tests.support.compose_project import ComposeProject
@@ -51,7 +53,11 @@ class ComposeStack(RealStack):
         # The downloads come first, since the engine's network leads nowhere.
         images, software = BaseImages.download(), obtain_pod_software()
         obtain_kubernetes(), obtain_containerd()
-        with self.engine.running(), contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:
+            # A thread stays in the network namespace in which it was started.
+            self._host_thread = undo.enter_context(ThreadPoolExecutor(1))
+            self.on_host(lambda: None)
+            undo.enter_context(self.engine.running())
             images.build(self.engine)
             undo.callback(self.node.stop)
             self.node.start()
@@ -63,6 +69,16 @@ class ComposeStack(RealStack):
             run_checked(["chmod", "-R", "go=", self.home])
             self.configure()
             yield self
+
+    def on_host(self, function, *arguments):
+        """Call a function in the host's network namespace, which the test's thread has left."""
+        return self._host_thread.submit(function, *arguments).result()
+
+    def processes_on_host(self):
+        """Return every process of the engine, its containers and the node."""
+        leaders = [self.engine.daemon.pid(), Daemon("node", self.node.kubeconfig.parent).pid()]
+        leaders = [psutil.Process(pid) for pid in leaders]
+        return [each for top in leaders for each in (top, *top.children(recursive=True))]
 
     def configure(self):
         script = ["deploy/configure.sh", self.kubeconfig, self.templates]

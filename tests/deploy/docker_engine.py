@@ -28,6 +28,8 @@ from cotenant.stack.node.privileges import choose_privileges, scope_command
 from cotenant.stack.node.syscalls import Namespace, mount, unshare
 from cotenant.stack.processes import Daemon, run_checked
 
+IPTABLES = "usr/sbin/xtables-nft-multi"
+
 
 def engine_packages():
     def unpack(folder):
@@ -35,6 +37,11 @@ def engine_packages():
         unpack_packages(packages, folder, with_dependencies=True)
 
     return cached_folder("docker-engine", distribution(), "Unpacking Docker's engine", unpack)
+
+
+def iptables_environment(packages):
+    [extensions] = packages.glob("usr/lib/*/xtables")
+    return {"LD_LIBRARY_PATH": str(extensions.parent), "XTABLES_LIBDIR": str(extensions)}
 
 
 def client_programs():
@@ -152,14 +159,11 @@ def become_engine(folder, packages, data, in_systemd_scope):
     isolate(StateFolder(folder), in_systemd_scope)
     programs, settings = Path("/run/cotenant/bin"), Path("/run/cotenant/daemon.json")
     programs.mkdir()
-    (programs / "iptables").symlink_to(packages / "usr/sbin/xtables-nft-multi")
+    (programs / "iptables").symlink_to(packages / IPTABLES)
     (programs / "modprobe").symlink_to("/bin/true")
     settings.write_text("{}")
-    [extensions] = packages.glob("usr/lib/*/xtables")
-    environment = {
+    environment = iptables_environment(packages) | {
         "PATH": f"{programs}:{packages}/usr/bin:{packages}/usr/sbin:{SYSTEM_PATH}",
-        "LD_LIBRARY_PATH": str(extensions.parent),
-        "XTABLES_LIBDIR": str(extensions),
         "container": "cotenant",  # The engine then loads no AppArmor profile into the kernel.
     }
     command = ["tini-static", "--", "dockerd", f"--config-file={settings}"]

@@ -12,11 +12,13 @@ import psycopg
 import pytest
 import yaml
 
+from cotenant.cluster.node_autoscalers import MARKS
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.input_folders import examples_folder
 from cotenant.spec.study import dag_ids
 from cotenant.stack.debian_packages import can_unpack_package
 from tests.deploy.compose_stack import SITE, USER, ComposeStack
+from tests.deploy.host_state import host_state, network_state
 from tests.support.made_up_simulations import PLACE, figures_in_process, stored_figures
 from tests.support.real_stack import NIMBLE, DagRun, eventually
 
@@ -31,26 +33,15 @@ MODES = ["cpu_exclusive", "cpu_shared"]
 TRIALS = 3
 
 
-def traces_on_host():
-    """Return what a Docker engine would leave on a host that it had not been kept from."""
-    folders = ("/etc/docker", "/opt/containerd", "/run/docker", "/var/lib/docker")
-    return {
-        "folders": [folder for folder in folders if Path(folder).exists()],
-        "bridges": [name for name in psutil.net_if_addrs() if name.startswith(("docker", "br-"))],
-        "forwarding": Path("/proc/sys/net/ipv4/ip_forward").read_text(),
-        "mounts": [
-            each.mountpoint for each in psutil.disk_partitions(True) if "docker" in each.mountpoint
-        ],
-    }
-
-
 @pytest.fixture(scope="module")
 def stack():
-    before = traces_on_host()
     # Not in pytest's folder, which the ordinary user could not enter.
-    with tempfile.TemporaryDirectory(prefix="cotenant-compose-") as folder:
-        Path(folder).chmod(0o711)
-        with ComposeStack(Path(folder)).configured() as stack:
+    with tempfile.TemporaryDirectory(prefix="cotenant-compose-") as name:
+        folder = Path(name)
+        folder.chmod(0o711)
+        stack = ComposeStack(folder)
+        stack.host_before = host_state(stack.engine, folder)
+        with stack.configured():
             try:
                 stack.printed = stack.smoke()
                 yield stack
@@ -59,7 +50,9 @@ def stack():
             stack.compose("down", "--volumes")
             assert stack.engine.docker("ps", "--all", "--quiet") == ""
             assert stack.engine.docker("volume", "ls", "--quiet") == ""
-    assert traces_on_host() == before
+            processes = stack.processes_on_host()
+        assert psutil.wait_procs(processes, timeout=10)[1] == []
+        assert host_state(stack.engine, folder) == stack.host_before
 
 
 def task_instances(run, path=""):
@@ -74,7 +67,8 @@ def runs_of(study):
 
 def node_settings(stack):
     node = stack.cluster.node(stack.site["node"])
-    return node["metadata"]["labels"], node["metadata"].get("annotations"), node["spec"]
+    metadata = {part: node["metadata"].get(part, {}) for part in ("labels", "annotations")}
+    return metadata | {"spec": node["spec"]}
 
 
 def check_raw_files(stack, folder):
@@ -103,6 +97,13 @@ def test_only_two_ports_are_published_and_only_on_loopback(stack):
     assert published == {("127.0.0.1", 8080), ("127.0.0.1", 15432)}
 
 
+def test_the_engines_bridges_and_firewall_rules_are_not_in_the_hosts_network(stack):
+    inside = network_state(stack.engine)
+    assert "docker0" in inside["devices"]
+    assert any("--dport 8080" in rule for rule in inside["firewall"])
+    assert stack.on_host(network_state, stack.engine) == stack.host_before["network"]
+
+
 def test_the_analyst_can_only_read_the_warehouse(stack):
     with pytest.raises(psycopg.OperationalError, match="permission denied"):
         psycopg.connect(stack.analyst_url, dbname="airflow")
@@ -124,6 +125,10 @@ def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_pat
     study = stack.trigger("compare_modes", **conf)
     [first] = eventually(lambda: runs_of(study))
     first.await_task("load", "running")
+    worker = first.get("/taskInstances/load")["hostname"]
+    container = stack.compose("ps", "--quiet", worker).strip()
+    init = stack.engine.process_of(container)
+    assert set(MARKS) <= node_settings(stack)["annotations"].keys()
 
     # The user turns kubectl to another cluster, where nothing answers.
     config = yaml.safe_load(stack.kubeconfig.read_text())
@@ -134,10 +139,8 @@ def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_pat
     stack.edit_kubeconfig(**changes, **{"current-context": "other"})
 
     finished = eventually(lambda: first.stored("points"))
-    worker = first.get("/taskInstances/load")["hostname"]
-    container = stack.compose("ps", "--quiet", worker).strip()
-    # As a crash would. After `docker kill`, the engine would not start it again.
-    stack.engine.process_of(container).kill()
+    # The engine treats this as a crash. After `docker kill`, it would not restart the container.
+    init.kill()
 
     eventually(lambda: study.get()["state"] in ("success", "failed"), limit_s=2400, pause_s=5)
     assert study.ending() == "success", stack.rows("SELECT * FROM results.attempts")

@@ -13,6 +13,7 @@ from cotenant.stack import postgres
 from cotenant.stack.embedded_access import grant_access
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.lifecycle import local_node
+from cotenant.stack.node.layout import NODE_NAME
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.ports import free_port
 from cotenant.stack.processes import Daemon
@@ -100,6 +101,7 @@ def test_a_dag_runs_in_an_airflow_that_only_had_the_package_added(admin, databas
         '"site": "lab"': '"site": "lab", "model": "nimble", "duration_s": 60',
         "/path/to/cotenant": str(CHECKOUT),
         "/path/to/kubeconfig": str(admin.folder / "kubeconfig"),
+        "CONTEXT": NODE_NAME,
     }
     install, roles, migrate, copy, connect, trigger, ask = code_blocks(
         "production.md", "Adding cotenant to an existing Airflow", blanks
