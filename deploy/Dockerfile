@@ -11,6 +11,9 @@ USER airflow
 COPY --chown=airflow:0 requirements.txt requirements-celery.txt /opt/cotenant/
 RUN pip install --no-cache-dir \
     -r /opt/cotenant/requirements.txt -r /opt/cotenant/requirements-celery.txt
+# The base image has no bytecode, so each new container would compile Airflow again. This skips the
+# few files that are not valid Python, such as templates.
+RUN python -c 'import compileall, site; compileall.compile_dir(site.getsitepackages()[0], quiet=2)'
 
 COPY --chown=airflow:0 . /opt/cotenant/
 # The checkout's files may be readable by their owner alone.

@@ -1,6 +1,7 @@
 """What docker-compose.yaml's health checks and deploy/smoke.sh ask, from inside a container.
 
-They read the container's environment. Airflow's own check commands take seconds to import.
+They read the container's environment. Six health checks run all the time, so this module imports
+little: Airflow's own check commands take seconds of CPU, and even httpx takes most of one.
 """
 
 import json
@@ -8,10 +9,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
-
-import httpx
+from urllib.parse import urlsplit
 
 from cotenant.errors import CotenantError
 
@@ -20,8 +22,7 @@ _PING_LIMIT_S = 5
 
 
 def healthy(component: str) -> None:
-    with _api() as api:
-        status = _get(api, "monitor/health")[component]["status"]
+    status = _call_api("/api/v2/monitor/health")[component]["status"]
     if status != "healthy":
         raise CotenantError(f"Airflow reports its {component} as {status or 'not started'}")
 
@@ -37,23 +38,21 @@ def workers(*names: str) -> None:
 
 
 def dags() -> None:
-    """Waits, since the DAG processor is healthy before it has read a file."""
+    """Wait for the DAGs, since the DAG processor is healthy before it has read a file."""
     from cotenant.spec.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 
     login = {"username": "admin", "password": os.environ["COTENANT_ADMIN_PASSWORD"]}
     deadline = time.monotonic() + _PARSE_LIMIT_S
-    with _api() as api:
-        token = api.post("/auth/token", json=login).raise_for_status().json()["access_token"]
-        api.headers["Authorization"] = f"Bearer {token}"
-        while time.monotonic() < deadline:
-            if errors := _get(api, "importErrors")["import_errors"]:
-                raise CotenantError("\n".join(error["stack_trace"] for error in errors))
-            found = [dag["dag_id"] for dag in _get(api, "dags?limit=100")["dags"]]
-            has_a_mode = any(name.startswith(bench_dag_id("")) for name in found)
-            if has_a_mode and {STUDY_DAG_ID, *OTHER_DAG_IDS} <= set(found):
-                print(*sorted(found))
-                return
-            time.sleep(1)
+    token = _call_api("/auth/token", body=login)["access_token"]
+    while time.monotonic() < deadline:
+        if errors := _call_api("/api/v2/importErrors", token)["import_errors"]:
+            raise CotenantError("\n".join(error["stack_trace"] for error in errors))
+        found = [dag["dag_id"] for dag in _call_api("/api/v2/dags?limit=100", token)["dags"]]
+        has_a_mode = any(name.startswith(bench_dag_id("")) for name in found)
+        if has_a_mode and {STUDY_DAG_ID, *OTHER_DAG_IDS} <= set(found):
+            print(*sorted(found))
+            return
+        time.sleep(1)
     raise CotenantError(f"Airflow had not loaded the DAGs after {_PARSE_LIMIT_S} s")
 
 
@@ -91,21 +90,32 @@ def context() -> None:
         )
 
 
-def _api() -> httpx.Client:
+def _call_api(path: str, token: str | None = None, body: dict[str, str] | None = None) -> Any:
+    """Return the API server's answer to a GET, or to a POST of `body`."""
     # The address that the workers call, so that a wrong one shows here.
-    server = httpx.URL(os.environ["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]).join("/")
-    return httpx.Client(base_url=server, timeout=20, trust_env=False)
-
-
-def _get(api: httpx.Client, path: str) -> Any:
-    return api.get(f"/api/v2/{path}").raise_for_status().json()
+    server = urlsplit(os.environ["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]).netloc
+    headers = {"Content-Type": "application/json"}
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
+    try:
+        with closing(HTTPConnection(server, timeout=20)) as api:
+            api.request(
+                "POST" if body else "GET", path, json.dumps(body) if body else None, headers
+            )
+            answer = api.getresponse()
+            content = answer.read()
+    except (OSError, HTTPException) as error:
+        raise CotenantError(f"Cannot reach Airflow's API server at {server}: {error}") from None
+    if answer.status >= 300:
+        raise CotenantError(f"Airflow answered {path} with {answer.status} {answer.reason}")
+    return json.loads(content)
 
 
 def main(name: str, *arguments: str) -> None:
     checks: list[Callable[..., None]] = [healthy, workers, dags, views, mounts, context]
     try:
         {check.__name__: check for check in checks}[name](*arguments)
-    except (CotenantError, httpx.HTTPError) as error:
+    except CotenantError as error:
         sys.exit(f"error: {error}")
 
 

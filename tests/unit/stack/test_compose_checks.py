@@ -1,8 +1,11 @@
-"""That the checks can fail. tests/deploy/test_on_docker.py has them pass."""
+"""Each check fails when it should. tests/deploy/test_on_docker.py shows that they pass."""
 
 import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
 
 from cotenant.spec.catalogue import Catalogue
@@ -10,17 +13,45 @@ from cotenant.spec.study import dag_ids
 from cotenant.stack import compose_checks
 from cotenant.stack.compose_checks import main
 
+API_URL = "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"
+
 
 @pytest.fixture
 def airflow_answers(monkeypatch):
     answers = {"token": {"access_token": "t"}, "importErrors": {"import_errors": []}}
-    transport = httpx.MockTransport(
-        lambda request: httpx.Response(200, json=answers[request.url.path.rpartition("/")[2]])
-    )
-    client = httpx.Client(base_url="http://127.0.0.1", transport=transport)
-    monkeypatch.setattr(compose_checks, "_api", lambda: client)
-    monkeypatch.setenv("COTENANT_ADMIN_PASSWORD", "p")
-    return answers
+
+    class Api(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            answer = answers.get(urlsplit(self.path).path.rpartition("/")[2])
+            self.send_response(200 if answer else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def do_POST(self):
+            self.do_GET()
+
+    with HTTPServer(("127.0.0.1", 0), Api) as server:
+        monkeypatch.setenv(API_URL, f"http://127.0.0.1:{server.server_port}/execution/")
+        monkeypatch.setenv("COTENANT_ADMIN_PASSWORD", "p")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield answers
+        server.shutdown()
+
+
+def test_an_api_server_that_is_down_is_named(monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        monkeypatch.setenv(API_URL, f"http://{address}/execution/")
+        with pytest.raises(SystemExit, match=f"Cannot reach Airflow's API server at {address}"):
+            main("healthy", "scheduler")
+
+
+def test_a_refused_login_is_shown(airflow_answers):
+    del airflow_answers["token"]
+    with pytest.raises(SystemExit, match="/auth/token with 401 Unauthorized"):
+        main("dags")
 
 
 def test_a_component_without_a_heartbeat_is_not_healthy(airflow_answers):
