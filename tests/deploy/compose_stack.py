@@ -14,7 +14,7 @@ from kubernetes.config import new_client_from_config
 
 from cotenant.cluster.api import Cluster
 from cotenant.paths import bundled_dir
-from cotenant.spec.site import CLUSTER_CONN_ID
+from cotenant.spec.site import CLUSTER_CONN_ID, Site
 from cotenant.stack.embedded_access import grant_access
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.node import LocalNode
@@ -124,11 +124,14 @@ class ComposeStack(RealStack):
     def _describe_site(self, software):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("COTENANT_HOME", str(self.home))
-            site = write_embedded_site(self.node, software)
-        grant_access(self.node.kubeconfig, [site], self.kubeconfig)
-        written = self.templates / "sites" / f"{site.name}.yaml"
-        self.site = yaml.safe_load(written.read_text()) | {"kubernetes_conn_id": CLUSTER_CONN_ID}
+            embedded = write_embedded_site(self.node, software)
+        written = self.templates / "sites" / f"{embedded.name}.yaml"
+        # With this consent a CPU site may change its node, as a GPU site does. A study then marks
+        # the node against autoscalers, so a killed worker has something to leave behind.
+        changes = {"kubernetes_conn_id": CLUSTER_CONN_ID, "power": {"may_lock_clocks": True}}
+        self.site = yaml.safe_load(written.read_text()) | changes
         written.rename(written.with_stem(SITE)).write_text(yaml.safe_dump(self.site))
+        grant_access(self.node.kubeconfig, [Site(name=SITE, **self.site)], self.kubeconfig)
 
     def _relay_to_node(self):
         """Offer the node's API at an address that containers reach and its certificate names."""

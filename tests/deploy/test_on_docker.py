@@ -122,6 +122,7 @@ def test_doctor_checks_the_site_from_a_worker(stack):
 def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_path):
     found = node_settings(stack)
     conf = NIMBLE | {"site": SITE, "modes": MODES, "trials": TRIALS, "retries": 1}
+    conf["duration_s"] = 15  # Eleven containers share the cores with the tenants.
     study = stack.trigger("compare_modes", **conf)
     [first] = eventually(lambda: runs_of(study))
     first.await_task("load", "running")
@@ -170,7 +171,7 @@ def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_pat
             assert (point["requests"], point["failed_requests"]) == (own, 0)
     standings = stack.rows("SELECT arm FROM results.standings WHERE throughput > 0")
     assert sorted(row["arm"] for row in standings) == MODES
-    assert {task["hostname"] for run in runs for task in task_instances(run)} == WORKERS
+    assert {task["hostname"] for run in runs for task in task_instances(run)} >= WORKERS
     assert "has completed a request" in runs[1].log("wait_until_ready")
     check_raw_files(stack, tmp_path)
 

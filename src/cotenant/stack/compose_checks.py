@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from datetime import UTC, datetime
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from urllib.parse import urlsplit
 
 from cotenant.errors import CotenantError
 
-_PARSE_LIMIT_S = 120
+# Longer than the 120 s that docker-compose.yaml leaves between two parses of a file.
+_PARSE_LIMIT_S = 180
 _PING_LIMIT_S = 5
 
 
@@ -38,16 +40,29 @@ def workers(*names: str) -> None:
 
 
 def dags() -> None:
-    """Wait for the DAGs, since the DAG processor is healthy before it has read a file."""
+    """Wait for the DAGs, since the DAG processor is healthy before it has read a file.
+
+    Only what was parsed since this container started counts. After an upgrade, Airflow's database
+    still holds the DAGs and the import errors of the previous version.
+    """
+    import psutil
+
     from cotenant.spec.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
+
+    started = datetime.fromtimestamp(psutil.Process(1).create_time(), UTC)
+
+    def is_new(moment: str | None) -> bool:
+        return moment is not None and datetime.fromisoformat(moment) >= started
 
     login = {"username": "admin", "password": os.environ["COTENANT_ADMIN_PASSWORD"]}
     deadline = time.monotonic() + _PARSE_LIMIT_S
     token = _call_api("/auth/token", body=login)["access_token"]
     while time.monotonic() < deadline:
-        if errors := _call_api("/api/v2/importErrors", token)["import_errors"]:
-            raise CotenantError("\n".join(error["stack_trace"] for error in errors))
-        found = [dag["dag_id"] for dag in _call_api("/api/v2/dags?limit=100", token)["dags"]]
+        errors = _call_api("/api/v2/importErrors", token)["import_errors"]
+        if traces := [error["stack_trace"] for error in errors if is_new(error["timestamp"])]:
+            raise CotenantError("\n".join(traces))
+        listed = _call_api("/api/v2/dags?limit=100", token)["dags"]
+        found = [dag["dag_id"] for dag in listed if is_new(dag["last_parsed_time"])]
         has_a_mode = any(name.startswith(bench_dag_id("")) for name in found)
         if has_a_mode and {STUDY_DAG_ID, *OTHER_DAG_IDS} <= set(found):
             print(*sorted(found))

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
 
@@ -14,6 +15,15 @@ from cotenant.stack import compose_checks
 from cotenant.stack.compose_checks import main
 
 API_URL = "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"
+NOW, BEFORE_THE_START = datetime.now(UTC).isoformat(), "2001-01-01T00:00:00Z"
+
+
+def parsed(names, moment):
+    return [{"dag_id": name, "last_parsed_time": moment} for name in names]
+
+
+def import_error(moment):
+    return {"stack_trace": "unknown mode 'x'", "timestamp": moment}
 
 
 @pytest.fixture
@@ -61,7 +71,7 @@ def test_a_component_without_a_heartbeat_is_not_healthy(airflow_answers):
 
 
 def test_an_import_error_is_shown(airflow_answers):
-    airflow_answers["importErrors"] = {"import_errors": [{"stack_trace": "unknown mode 'x'"}]}
+    airflow_answers["importErrors"] = {"import_errors": [import_error(NOW)]}
     with pytest.raises(SystemExit, match="unknown mode 'x'"):
         main("dags")
 
@@ -70,9 +80,24 @@ def test_an_import_error_is_shown(airflow_answers):
 def test_every_dag_is_awaited(airflow_answers, monkeypatch, absent):
     monkeypatch.setattr(compose_checks, "_PARSE_LIMIT_S", 0.5)
     loaded = set(dag_ids(Catalogue())) - {absent}
-    airflow_answers["dags"] = {"dags": [{"dag_id": name} for name in loaded]}
+    airflow_answers["dags"] = {"dags": parsed(loaded, NOW)}
     with pytest.raises(SystemExit, match="had not loaded the DAGs"):
         main("dags")
+
+
+def test_the_dags_of_the_previous_version_do_not_pass(airflow_answers, monkeypatch):
+    monkeypatch.setattr(compose_checks, "_PARSE_LIMIT_S", 0.5)
+    airflow_answers["dags"] = {"dags": parsed(dag_ids(Catalogue()), BEFORE_THE_START)}
+    with pytest.raises(SystemExit, match="had not loaded the DAGs"):
+        main("dags")
+
+
+def test_the_previous_versions_dags_and_errors_are_not_shown(airflow_answers, capsys):
+    names = dag_ids(Catalogue())
+    airflow_answers["importErrors"] = {"import_errors": [import_error(BEFORE_THE_START)]}
+    airflow_answers["dags"] = {"dags": parsed(names, NOW) + parsed(["gone"], BEFORE_THE_START)}
+    main("dags")
+    assert capsys.readouterr().out.split() == sorted(names)
 
 
 def test_silent_workers_are_named(monkeypatch):
