@@ -143,6 +143,8 @@ services:
       WAREHOUSE_PASSWORD: ${COTENANT_WAREHOUSE_PASSWORD:?run deploy/configure.sh}
       ANALYST_PASSWORD: ${COTENANT_ANALYST_PASSWORD:?run deploy/configure.sh}
     volumes: ["./deploy/databases.sql:/databases.sql:ro"]
+    # The image declares a volume here, and each `down` would leave one behind.
+    tmpfs: [/var/lib/postgresql]
     depends_on:
       postgres: {condition: service_healthy}
 

@@ -129,3 +129,9 @@ def test_the_image_has_the_tested_airflow_and_a_folder_under_each_volume(service
     assert f"FROM apache/airflow:slim-{version('apache-airflow')}-" in dockerfile
     for target, mount in mounts(services["worker-1"]).items():
         assert mount["type"] == "bind" or target in dockerfile
+
+
+def test_no_service_gets_the_postgres_images_anonymous_volume(services):
+    for service in services.values():
+        if service["image"] == services["postgres"]["image"]:
+            assert "/var/lib/postgresql" in [*mounts(service), *service.get("tmpfs", [])]
