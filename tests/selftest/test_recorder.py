@@ -16,7 +16,8 @@ from cotenant.selftest.archive import build_archive
 from cotenant.selftest.recorder.processes import wait_until
 from cotenant.selftest.recorder.result_file import ResultFile
 from cotenant.stack.cache import conda_environment
-from tests.gpu import hardware
+from cotenant.stack.node.gpu_processes import DORMANT_GRAPHICS_MIB
+from tests.gpu import cuda_process, hardware
 from tests.gpu.cuda_process import CudaProcess
 from tests.gpu.nvml_stub import Process
 from tests.selftest.machine import CONTAINER, Machine, with_status
@@ -129,6 +130,21 @@ def test_it_stays_off_a_busy_gpu_whose_processes_are_hidden(machine):
     occupy(machine, 0, listed=False)
     assert "it is busy" in machine.run()["native_pair.runs"].seen
     assert machine.driver.contexts_created == 0
+
+
+@long
+def test_a_small_card_is_used_beside_a_dormant_display_server_only(machine, monkeypatch):
+    def distort(gpu):
+        held_mib = DORMANT_GRAPHICS_MIB + (gpu.uuid == machine.driver.uuids[0])
+        gpu.processes.append(Process(machine.driver.foreign_pid, held_mib, graphics=True))
+
+    machine.distort = distort
+    monkeypatch.setattr(cuda_process, "CONTEXT_MIB", 107)
+    found = machine.run("native_pair")
+    assert machine.content()["uuid"] == machine.driver.uuids[1]
+    assert (machine.exit_code, with_status(found, "broken")) == (0, set())
+    assert found["tenants.context_memory"][1::2] == ("held", "108 MiB")
+    assert {"native_pair.no_foreign_process", "afterwards.as_found"} <= with_status(found, "held")
 
 
 @long

@@ -8,7 +8,7 @@ import msgspec
 from cotenant.analysis.evidence import CHECKS, Finding, Observation
 from cotenant.analysis.fault_effects import LOOP_OUTPUT, Neighbour, harm_to, judge_trial, span_of
 from cotenant.analysis.fault_proof import prove
-from cotenant.analysis.gpu_evidence import IDLE_MIB, judge_gpus
+from cotenant.analysis.gpu_evidence import LEAST_CONTEXT_MIB, judge_gpus
 from cotenant.analysis.gpu_limits import CONTEXT_MIB
 from cotenant.analysis.gpu_scene import GpuScene
 from cotenant.analysis.gpu_state import (
@@ -36,7 +36,7 @@ def of_the_tenants(result: Result) -> list[Assumption]:
         "tenants.process_ids": ("NVML lists each tenant's process by its PID", _process_ids),
         "tenants.process_memory": ("NVML tells each process's memory", _process_memory),
         "tenants.context_memory": (
-            f"a CUDA context takes more than {IDLE_MIB} MiB, and at most {CONTEXT_MIB}",
+            f"a CUDA context takes {LEAST_CONTEXT_MIB} to {CONTEXT_MIB} MiB",
             _context_memory,
         ),
     }
@@ -185,4 +185,4 @@ def _context_memory(result: Result) -> Seen:
     if not (idle and now) or idle.memory_used_mib is None or now.memory_used_mib is None:
         raise NotTriedError("NVML does not tell the GPU's memory")
     each_mib = (now.memory_used_mib - idle.memory_used_mib) / len(TENANTS)
-    return Seen(IDLE_MIB < each_mib <= CONTEXT_MIB, f"{each_mib:.0f} MiB")
+    return Seen(LEAST_CONTEXT_MIB <= each_mib <= CONTEXT_MIB, f"{each_mib:.0f} MiB")

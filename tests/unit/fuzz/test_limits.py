@@ -45,7 +45,7 @@ analysis.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES analysis.aiperf_summary:
 analysis.aiperf_stretches:MAX_FOLDERS MAX_DEPTH analysis.sheets:MAX_COLUMNS MAX_LINES MAX_LINE_CHARS
 MAX_TABLE_BYTES MAX_ROWS MAX_TABLE_BYTES power.samples:MAX_ROWS power.tables:_MAX_COLUMNS
 power.features:MAX_FEATURES power.model:MAX_MODEL_BYTES exchange.bundle.hashes:MAX_FILES
-MAX_FILE_BYTES MAX_DEPTH exchange.bundle.table_files:_MOST_GROWTH
+MAX_FILE_BYTES MAX_DEPTH exchange.bundle.table_files:_MOST_GROWTH selftest.result:MAX_RESULT_BYTES
 
 planning.table:MAX_FILE_BYTES planning.snapshot.documents:MAX_YAML_BYTES
 planning.placement.model:MAX_NODES planning.placement.checks:MAX_MODELS

@@ -2,20 +2,24 @@
 
 It replaces the two things that need a pod. Requests arrive on an inherited socket, since every
 user of the machine could reach a port. A tenant's processes are known by their working folder,
-since a mount point of their own would take root.
+since a mount point of their own would take root. As on the embedded node, the collector does not
+see a display server that only keeps the GPU open.
 """
 
 import contextlib
 import runpy
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from typing import Any
 
 import pod_server
 import process_owners
 
 _MPS_PROGRAMS = "nvidia-cuda-mps"
+# Xorg keeps a few MiB on every GPU of a workstation, even on one that drives no display.
+_DORMANT_GRAPHICS_BYTES = 16 * 2**20
 
 
 class OwnersByFolder(process_owners.ProcessOwners):
@@ -31,6 +35,24 @@ class OwnersByFolder(process_owners.ProcessOwners):
         """Return the name of a tenant's process or an MPS server. Others' names stay private."""
         name = super().program_name(pid)
         return name if self.owner(pid) or (name or "").startswith(_MPS_PROGRAMS) else None
+
+
+def _hide_dormant_graphics() -> None:
+    # Not at the top, since only the collector needs NVML's binding.
+    import host_processes
+    from nvml_library import ask
+
+    def ask_about_processes(function: Callable[..., Any], *arguments: object) -> Any:
+        found = ask(function, *arguments)
+        if "Graphics" not in function.__name__ or not isinstance(found, list):
+            return found
+        return [
+            each
+            for each in found
+            if each.usedGpuMemory is None or each.usedGpuMemory > _DORMANT_GRAPHICS_BYTES
+        ]
+
+    vars(host_processes)["ask_about_processes"] = ask_about_processes
 
 
 def serve(port: int, outbox: pod_server.Outbox, actions: Mapping[str, pod_server.Action]) -> None:
@@ -50,4 +72,6 @@ if __name__ == "__main__":
     vars(pod_server)["serve"] = serve
     vars(process_owners)["ProcessOwners"] = OwnersByFolder
     del sys.argv[0]
+    if sys.argv[0].endswith("collector.py"):
+        _hide_dormant_graphics()
     runpy.run_path(sys.argv[0], run_name="__main__")
