@@ -13,13 +13,17 @@ from cotenant.spec.mode_parts import CheckName
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.tenant_plan import Tenant
 
-# Less than a CUDA context on a whole GPU, and more than an MPS server takes.
+# More than an MPS server takes. On a small card a CUDA context can take less, and then only the
+# list of processes shows it.
 IDLE_MIB = 256
 # Idle instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
 # test there, and a MIG run always has it.
 MIG_IDLE_MIB = 512
 # Less than any process with a CUDA context holds, and more than an idle GPU's use varies by.
 LEAST_CONTEXT_MIB = 32
+# NVML's total includes what the driver keeps for itself, such as 448 MiB on a T4, and CUDA's does
+# not. On a card of 8 GB, that is more than the tolerance.
+_DRIVER_RESERVE_MIB = 512
 # MPS rounds a percentage to pairs of SMs, in a way that may differ between cards.
 _SM_TOLERANCE = 2
 
@@ -149,7 +153,9 @@ def _memory_seen(view: TenantView) -> Judged:
     wanted, seen = view.tenant.grant.memory_seen_mib or 0, view.inside.total_mib
     if seen is None:
         return _unreadable(f"{wanted} MiB", view)
-    return verdict_of(_is_about(seen, wanted)), f"{wanted} MiB", f"{seen:.0f} MiB"
+    is_whole_card = wanted == view.scene.plan.site.device.memory_mib
+    holds = _is_about(seen, wanted) or (is_whole_card and 0 <= wanted - seen <= _DRIVER_RESERVE_MIB)
+    return verdict_of(holds), f"{wanted} MiB", f"{seen:.0f} MiB"
 
 
 def _sms_seen(view: TenantView) -> Judged:

@@ -269,6 +269,20 @@ def test_a_tenant_that_sees_every_gpu_is_on_none_for_sure():
     assert ("same_gpu", "violated") in world.doubts()
 
 
+@pytest.mark.parametrize(
+    ("mode", "seen_mib", "verdict"),
+    [("exclusive", 7711, "holds"), ("exclusive", 7000, "violated"), ("hami", 3640, "violated")],
+)
+def test_only_a_whole_card_may_lack_the_drivers_reserve(own_templates, mode, seen_mib, verdict):
+    device = {"name": "gpu0", "uuid": GPU0, "kind": "gpu", "memory_mib": 8151, "sms": 30}
+    site = gpu_plan().site.model_dump(exclude={"name"}, exclude_unset=True) | {"devices": [device]}
+    own_templates("sites/small.yaml", json.dumps(site))
+    world = World(mode, site="small", model="smollm2-135m")
+    world.first["total_mib"] = seen_mib
+    [found, *_] = [each for each in world.findings() if each.check == "memory_seen"]
+    assert found.outcome.verdict == verdict
+
+
 def test_without_host_pid_an_engine_on_the_cpu_shows_in_the_gpus_memory():
     world = World("exclusive")
     world.host_pid, world.used_mib = False, 4
