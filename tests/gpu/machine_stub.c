@@ -15,7 +15,7 @@ __attribute__((constructor)) static void choose_state(void) {
     setenv("NVML_STUB_STATE", on_host ? HOST_STATE : NODE_STATE, 1);
 }
 #else
-/* llama.cpp's CUDA builds are linked against these. */
+/* llama.cpp's CUDA builds and vLLM's kernels are linked against these. */
 #define UNSUPPORTED(name) __attribute__((weak)) int name(void) { return 801; }
 UNSUPPORTED(cuGetErrorString)
 UNSUPPORTED(cuMemAddressFree)
@@ -26,6 +26,10 @@ UNSUPPORTED(cuMemMap)
 UNSUPPORTED(cuMemRelease)
 UNSUPPORTED(cuMemSetAccess)
 UNSUPPORTED(cuMemUnmap)
+UNSUPPORTED(cuCtxGetCurrent)
+UNSUPPORTED(cuGetProcAddress_v2)
+UNSUPPORTED(cuPointerGetAttribute)
+UNSUPPORTED(cuTensorMapEncodeTiled)
 
 /* The stand-in computes nothing. So the real server holds a GPU, but serves from one CPU core. */
 __attribute__((constructor(101))) static void serve_from_the_cpu(int count, char **words) {

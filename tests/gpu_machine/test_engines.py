@@ -102,14 +102,14 @@ def log_at_end(pods):
 
 @pytest.mark.parametrize("build", LLAMACPP_BUILDS)
 def test_llamacpp_takes_our_flags_and_obeys_the_loads_requests(machine, build):
-    plan = plan_on(machine, LLAMACPP_BUILDS[build], output_tokens=3)
+    plan = plan_on(machine, LLAMACPP_BUILDS[build], output_tokens=5)
     [title] = [
         each.title for each in engine_builds() if str(each.program) in plan.tenants[0].command
     ]
     assert build in title
     endpoint = aiperf_config(plan, 0, "", plan.levels, 0)["benchmark"]["endpoint"]
     limit = "max_tokens" if endpoint.get("use_legacy_max_tokens") else "max_completion_tokens"
-    body = {"messages": [{"role": "user", "content": "Hello"}], limit: 3, **endpoint["extra"]}
+    body = {"messages": [{"role": "user", "content": "Hello"}], limit: 5, **endpoint["extra"]}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     with started(plan) as pods:
         pods.await_ready(TENANT)
@@ -117,7 +117,7 @@ def test_llamacpp_takes_our_flags_and_obeys_the_loads_requests(machine, build):
         first, second = (json.loads(pods.execute(TENANT, complete)) for _ in range(2))
         size = kv_cache_tokens(pods.metrics_page(TENANT), plan.engine.metrics)
         assert pods.engine_version(TENANT).startswith("version: ")
-    assert first["usage"]["completion_tokens"] == 3
+    assert first["usage"]["completion_tokens"] == 5
     # The repeated prompt is computed anew.
     assert second["timings"]["prompt_n"] == second["usage"]["prompt_tokens"]
     assert size >= plan.tenants[0].serving.kv_cache_tokens

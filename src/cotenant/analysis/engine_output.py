@@ -13,8 +13,11 @@ _VERSION_LINES = (r"(?i)^([\w.-]+ )?version( is)?:? v?\d.*$", r"^([\w.-]+ )?v?\d
 _HAMI_LOG_LINE = "[HAMI-core"
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# A Python exception, or the "error: ..." of an argument parser, of CUDA or of llama.cpp.
-_ERROR = re.compile(r"\b([\w.]*(Error|Exception)|(CUDA )?error( [\w ]{1,40})?): \S.*")
+# A Python exception, the "error: ..." of an argument parser, of CUDA or of llama.cpp, or the line
+# in which llama.cpp says why it has found no GPU.
+_ERROR = re.compile(
+    r"\b([\w.]*(Error|Exception)|(CUDA )?error( [\w ]{1,40})?|failed to initialize CUDA): \S.*"
+)
 _LESSER_LEVEL = re.compile(r"\b(DEBUG|INFO|WARN|WARNING)\b")
 _LAST_LINES = 10
 _FIRST_ERRORS = 3
