@@ -35,7 +35,7 @@ def demo(
     given = match_keys("param", read_params(None, assignments), valid)
     if "site" in given:
         raise InputError("site: the demo runs on this machine; for another, use: run compare_modes")
-    lifecycle.up(local=True)
+    lifecycle.up(local=True, find_gpus=not cpu)
     if cpu:
         say("The demo runs on the CPU, as --cpu asks.")
     params = (None if cpu else gpu_demo_params(given)) or _cpu_demo()

@@ -14,13 +14,13 @@ from cotenant.cluster.lease import NodeLease
 from cotenant.errors import CotenantError, InputError
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.site import Site
+from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
 from cotenant.spec.study import dag_ids
 from cotenant.stack import airflow_services, postgres
 from cotenant.stack.airflow_api import AirflowApi, LostDagsError
 from cotenant.stack.clusters import cluster_at, current_context
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
-from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, write_embedded_site
+from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, remove_site, write_embedded_site
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
@@ -48,8 +48,16 @@ def local_cluster() -> Cluster:
     return Cluster(lambda: new_client_from_config(str(local_node().kubeconfig)))
 
 
-def up(kubeconfig: Path | None = None, local: bool = False, context: str | None = None) -> None:
-    """With neither a kubeconfig nor `local`, it starts what it started the last time."""
+def up(
+    kubeconfig: Path | None = None,
+    local: bool = False,
+    context: str | None = None,
+    find_gpus: bool = True,
+) -> None:
+    """With neither a kubeconfig nor `local`, it starts what it started the last time.
+
+    Without `find_gpus`, NVIDIA's driver is not called, and the node keeps any GPUs that it has.
+    """
     if context and not kubeconfig:
         raise InputError("--context needs --kubeconfig")
     if kubeconfig:
@@ -67,7 +75,7 @@ def up(kubeconfig: Path | None = None, local: bool = False, context: str | None 
             start_warehouse(state)
             state.save()
             _migrate_airflow(state)
-        spare_cores = _admit_runs(software) if software else []
+        spare_cores = _admit_runs(software, find_gpus) if software else []
         with _airflow_address(state):
             _start_airflow(state, spare_cores)
 
@@ -144,14 +152,16 @@ def _migrate_airflow(state: StackState) -> None:
             airflow_services.migrate_airflow(state, env)
 
 
-def _admit_runs(software: PodSoftware) -> list[int]:
+def _admit_runs(software: PodSoftware, find_gpus: bool) -> list[int]:
     """Gives the local node its sites and RBAC. Returns the cores that the CPU site leaves free."""
     node = local_node()
     embedded = write_embedded_site(node, software)
     if NodeLease(local_cluster(), node.name, "", "").owner():
         node.resume_gpu_processes()  # A run's own tenants must not move its site to other GPUs.
-    else:
+    elif find_gpus:
         set_up_gpus(node, embedded)
+    elif not node.offers_gpus():
+        remove_site(EMBEDDED_GPU_SITE)
     here = [
         each for each in Catalogue().readable(Site) if each.kubernetes_conn_id == KUBERNETES_CONN_ID
     ]

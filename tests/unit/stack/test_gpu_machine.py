@@ -24,6 +24,7 @@ from cotenant.stack.gpus.demo import why_not_on_gpu
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.gpus.survey import survey_gpus
 from cotenant.stack.local_doctor import diagnose_gpus
+from cotenant.stack.node.gpu_runc import add_gpus
 from cotenant.stack.pod_software import PodSoftware, weights_folder
 from tests.gpu import hardware
 from tests.gpu.machine import GpuMachine
@@ -63,11 +64,13 @@ def machine(_machine, monkeypatch, tmp_path):
     _machine.reset()
 
 
-def up():
+def up(find_gpus=True):
     """Do what `up` does about sites, and return the node."""
     node, workload = Node(), Catalogue().get(Workload, DEFAULT_MODEL)
     software = PodSoftware(Path("/c/llama-server"), Path("/c/bin/python3"), workload, Path("/c/m"))
-    set_up_gpus(node, write_embedded_site(node, software))
+    site = write_embedded_site(node, software)
+    if find_gpus:
+        set_up_gpus(node, site)
     return node
 
 
@@ -77,7 +80,7 @@ def demo(cotenant, monkeypatch):
 
     def call(*options, expect=0):
         given = []
-        monkeypatch.setattr(lifecycle, "up", lambda local: up())
+        monkeypatch.setattr(lifecycle, "up", lambda local, find_gpus: up(find_gpus))
         monkeypatch.setattr(running, "say_where_things_are", lambda: None)
         monkeypatch.setattr(running, "_trigger", lambda _, params, **__: given.append(params))
         code, _, messages = cotenant("demo", *options)
@@ -109,7 +112,8 @@ def test_a_driver_without_mps_leaves_that_mode_out(machine, demo, monkeypatch):
         plan_run(Catalogue(), "mps", {})
 
 
-def test_with_cpu_the_demo_stays_off_the_gpu(machine, demo):
+def test_with_cpu_the_demo_does_not_call_the_driver(machine, demo, monkeypatch):
+    monkeypatch.setattr(survey, "_run_python", lambda *_, **__: pytest.fail("it asked the driver"))
     study, messages = demo("--cpu")
     assert study.settings["site"] == "embedded"
     assert "as --cpu asks" in messages
@@ -191,6 +195,26 @@ def test_a_missing_uvm_module_is_named_with_its_remedy(machine):
         hidden.rename(node)
 
 
+@pytest.mark.parametrize(("status", "remedy"), [(802, "fabricmanager"), (803, "kernel module")])
+def test_a_failure_of_cuda_is_named_with_its_remedy(machine, monkeypatch, status, remedy):
+    monkeypatch.setattr(survey, "_START_CUDA", f"print({status})")
+    assert remedy in why_not_on_gpu(survey_gpus())
+
+
+def test_a_driver_that_hangs_is_given_up(machine, monkeypatch):
+    monkeypatch.setattr(survey, "inventory_program", lambda: "import time; time.sleep(600)")
+    monkeypatch.setattr(survey, "_DRIVER_LIMIT_S", 0.1)
+    assert "it did not answer within 0.1 s" in why_not_on_gpu(survey_gpus())
+
+
+def test_a_services_socket_that_the_node_lacks_is_not_mounted():
+    files = {"/opt/a": "/usr/a", "/run/nvidia-absent/socket": "/run/nvidia-absent/socket"}
+    offer = {"gpus": {}, "control_devices": {"utility": []}, "files": {"utility": files}}
+    spec = {"process": {"env": ["NVIDIA_VISIBLE_DEVICES=all"]}, "linux": {}, "mounts": []}
+    add_gpus(spec, offer)
+    assert [mount["source"] for mount in spec["mounts"]] == ["/usr/a"]
+
+
 def test_a_workstation_measures_on_the_gpu_that_has_no_display(machine):
     machine.set(0, [Process(US, 300, graphics=True)], display_active=True)
     machine.set(1, [Process(US, 4, graphics=True)], **T4)
@@ -212,6 +236,10 @@ def test_of_unlike_gpus_the_largest_are_taken_unless_others_are_named(machine, m
     with pytest.raises(InputError, match="COTENANT_GPUS: '5' is not one GPU"):
         chosen()
     monkeypatch.delenv("COTENANT_GPUS")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert "Give nvidia-smi's index in COTENANT_GPUS" in survey_gpus().why_not_now()
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     for visible, indexes in (("0", [0]), ("-1", []), ("", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert chosen() == indexes

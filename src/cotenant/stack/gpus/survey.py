@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass, field
 
 from cotenant.errors import CotenantError, InputError
@@ -23,6 +24,15 @@ _OLDEST_DRIVER = 525
 _DRIVER_LIMIT_S = 60
 # Above this utilisation, work runs on a GPU even if NVML lists no process.
 _IDLE_PCT = 5
+_MISMATCH = (
+    f"{CUDA_LIBRARY} does not match the kernel module. Reboot, or remove a second copy of it."
+)
+# By the error of cuInit.
+_CUDA_REMEDIES = {
+    "802": "Start nvidia-fabricmanager, of the driver's version.",
+    "803": _MISMATCH,
+    "804": _MISMATCH,
+}
 _START_CUDA = f"import ctypes; print(ctypes.CDLL({CUDA_LIBRARY!r}).cuInit(0))"
 
 
@@ -48,8 +58,8 @@ class Survey:
         if missing := [name for name in MPS_PROGRAMS if not find_program(name)]:
             return (
                 f"The driver was installed without {' and '.join(missing)}. The package is "
-                f"nvidia-compute-utils-{self.driver_release} on Ubuntu, and nvidia-cuda-mps on "
-                "Debian."
+                f"nvidia-compute-utils-{self.driver_release} on Ubuntu (ending in -server if the "
+                "driver's does), and nvidia-cuda-mps on Debian."
             )
         if any(capability(gpu) < (7, 0) for gpu in self.gpus):
             return "MPS limits its clients only on GPUs of compute capability 7.0 and later."
@@ -68,7 +78,7 @@ def survey_gpus() -> Survey:
         inventory = parse_inventory(_run_python(inventory_program()))
     except CotenantError as error:
         return Survey(left_out=[f"The driver could not be asked for its GPUs: {error}."])
-    if problem := _driver_problem(inventory):
+    if problem := _driver_problem(inventory) or _why_ambiguous(inventory.gpus, variable, selection):
         return Survey(left_out=[problem])
     selected = _selected(inventory.gpus, variable, selection)
     reasons = {
@@ -144,6 +154,21 @@ def _driver_problem(inventory: Inventory) -> str | None:
     return None
 
 
+def _why_ambiguous(gpus: list[Gpu], variable: str, selection: str) -> str | None:
+    """Return why an index cannot be resolved: by default, CUDA numbers the fastest GPU first."""
+    if (
+        variable == _CUDA_SELECTION
+        and any(name.strip().isdecimal() for name in selection.split(","))
+        and len({gpu.product for gpu in gpus}) > 1
+        and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    ):
+        return (
+            f"{variable} has an index, and CUDA may number these unlike GPUs in another order "
+            f"than nvidia-smi. Give nvidia-smi's index in {SELECTION}."
+        )
+    return None
+
+
 def _selected(gpus: list[Gpu], variable: str, selection: str) -> list[Gpu]:
     """Return the GPUs that are named by nvidia-smi's index, or by the start of their UUID."""
     if selection.lower() == "all":
@@ -205,24 +230,29 @@ def _cuda_problem(gpus: list[Gpu]) -> str | None:
         return f"CUDA does not start: {error}."
     if not (uvm := device_node("nvidia-uvm")).exists():
         return f"CUDA needs {uvm}, which is missing. To load it: `sudo nvidia-modprobe -u -c 0`."
-    return None if status == "0" else f"CUDA does not start: cuInit gives the error {status}."
+    remedy = f" {_CUDA_REMEDIES[status]}" if status in _CUDA_REMEDIES else ""
+    return None if status == "0" else f"CUDA does not start: cuInit gives error {status}.{remedy}"
 
 
 def _run_python(program: str, **env: str) -> str:
     """Run the program in a process of its own, since a broken driver can hang or crash."""
+    process = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", program],
+        env=os.environ | env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
     try:
-        done = subprocess.run(
-            [sys.executable, "-I", "-S", "-c", program],
-            env=os.environ | env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_DRIVER_LIMIT_S,
-        )
+        output, errors = process.communicate(timeout=_DRIVER_LIMIT_S)
     except subprocess.TimeoutExpired:
+        # `subprocess.run` would wait for its end, and one that is stuck in the driver never ends.
+        process.kill()
+        threading.Thread(target=process.communicate, daemon=True).start()
         raise CotenantError(f"it did not answer within {_DRIVER_LIMIT_S} s") from None
-    if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise CotenantError(last_line or f"its process ended with the status {done.returncode}")
-    return done.stdout
+    if status := process.returncode:
+        last_line = errors.strip().rpartition("\n")[2]
+        raise CotenantError(last_line or f"its process ended with the status {status}")
+    return output

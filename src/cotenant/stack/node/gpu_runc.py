@@ -25,7 +25,10 @@ def add_gpus(spec: dict[str, Any], offer: dict[str, Any]) -> None:
     capabilities = [name for name in offer["files"] if name in wanted or "all" in wanted]
     for capability in capabilities:
         for target, source in offer["files"][capability].items():
-            _bind(spec, source, target, "ro")
+            # A service's socket is optional, and the node's own /run lacks one that was made
+            # after the node had started.
+            if not source.startswith("/run/nvidia-") or Path(source).exists():
+                _bind(spec, source, target, "ro")
     devices = [
         *(path for name in capabilities for path in offer["control_devices"][name]),
         *_device_nodes(names, offer["gpus"]),

@@ -94,6 +94,9 @@ class LocalNode:
             api.add_runtime_class(client, RUNTIME_CLASS)
             api.label_node(client, labels)
 
+    def offers_gpus(self) -> bool:
+        return self._state.gpu_offer.exists()
+
     def withdraw_gpus(self) -> None:
         """Give no further pod a GPU."""
         if self._state.gpu_offer.exists():
