@@ -47,7 +47,8 @@ def test_the_share_of_every_modes_own_tenants_is_read_back(cotenant, mode, optio
     if variant not in NODES and (mode in BYPASSING or variant in BYPASSING):
         found = answer(node(), *objects)
         assert len(noted(found, "the scheduler knows nothing")) == len(pods)
-        assert held(found) == (2, 0, 1, 1)
+        # Nothing in a cluster's objects says on which GPU a MIG instance lies.
+        assert held(found) == ((2, 0, 0, 2) if mode == "mig" else (2, 0, 1, 1))
         return
     cluster, share = NODES.get(variant) or NODES[mode]
     found = answer(*cluster, *objects)
@@ -296,6 +297,11 @@ def test_resources_that_are_not_understood_are_named_and_never_free():
     assert noted(found, "tencent.com/vcuda-core") == ["work/vcuda"]
     assert noted(found, "amd.com/gpu") == noted(found, "no figure", "warning") == ["amd"]
     assert found.summary["uncounted_nodes"] == 1
+
+
+def test_a_gpu_that_is_named_as_a_cdi_device_is_one_gpu():
+    env = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": f"runtime.nvidia.com/gpu={UUIDS[0]}"}]
+    assert held(answer(node(), pod("p", limits={}, env=env))) == (2, 0, 1, 1)
 
 
 def test_seeing_every_gpu_is_a_use_unless_the_pod_is_a_daemon_or_has_asked():

@@ -123,6 +123,7 @@ class Container(_Part):
 
 def _device_list(variable: Variable) -> str:
     text = "" if variable.value is None else str(variable.value).replace(" ", "")
+    text = text.replace("runtime.nvidia.com/gpu=", "")  # The same devices, under their CDI names.
     return text if _DEVICE_LIST.fullmatch(text) and not variable.value_from else SOME_DEVICES
 
 
