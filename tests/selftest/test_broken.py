@@ -131,7 +131,8 @@ def a_sharing_layer_that_nobody_asked_for(machine, patch):
         gpu.processes = [Process(pid, None, mps=True) for pid in sorted(pids)]
 
     def sms(process):
-        return 20 if "tenant" in str(process.caller.path(".").resolve()) else hardware.SMS
+        is_a_tenants_probe = any(word.endswith("start.json") for word in process.caller.words)
+        return 20 if is_a_tenants_probe else hardware.SMS
 
     machine.grant = replace(machine.grant, hami=True, cap_mib=8000)
     machine.distort = distort
