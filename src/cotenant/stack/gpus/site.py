@@ -68,7 +68,7 @@ def gpu_site(survey: Survey, cpu_site: Site) -> Site:
 
 
 def _engines(survey: Survey, image: str | None) -> dict[str, RuntimeOverride]:
-    runtimes = {}
+    runtimes: dict[str, RuntimeOverride] = {}
     for engine, names in ((LLAMACPP, llamacpp_engines()), (VLLM, [VLLM])):
         with contextlib.suppress(InputError):  # `doctor`, and a run that asks for it, say why.
             build = choose_build(engine, survey.gpus[0], survey.driver_release)
