@@ -142,9 +142,13 @@ class GpuMachine:
 
         (self.folder / "lib").mkdir()
         build("libcuda", _HERE / "cuda_stub.c", "-ldl", DRIVER_FOLDER=str(self.driver.folder))
+        nvml = self._on_host.folder / "lib" / "libnvidia-ml.so.1"
         build(
             "libnvidia-ml",
-            self._on_host.folder / "lib" / "libnvidia-ml.so.1",
+            # NVML lists only the GPUs whose device nodes its caller has.
+            *(_HERE / "nvml_gate.c", nvml, "-ldl"),
+            DRIVER_FOLDER=str(self.driver.folder),
+            NVML_STUB=str(nvml),
             HOST_STATE=self._on_host.env[STATE_VARIABLE],
             NODE_STATE=self._on_node.env[STATE_VARIABLE],
             HOST_NAMESPACE=Path("/proc/self/ns/pid").stat().st_ino,

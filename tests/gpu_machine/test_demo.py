@@ -4,7 +4,6 @@ The stack, the node and conda-forge's CUDA build of llama.cpp are real. The serv
 CPU, so no timing here says anything about a GPU.
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -63,13 +62,6 @@ def test_nothing_is_left_on_the_gpus(stack):
     assert stack.leftovers() == []
     # The stand-in's nvidia-smi refuses every setting, and clocks are all that its NVML can set.
     assert stack.machine.locked_mhz() == {}
-
-
-def test_doctor_proves_the_modes_with_pods(stack):
-    options = ["--site=embedded-gpu", f"--set=modes={MODES}"]
-    found = json.loads(stack.command("doctor", *options, "--format=json").stdout)
-    results = {row["check"]: row["result"] for row in found}
-    assert [results[f"mode {mode}"] for mode in MODES] == ["ok"] * 3, found
 
 
 def test_a_server_that_falls_back_to_the_cpu_yields_no_result(stack):

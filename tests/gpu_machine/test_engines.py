@@ -1,4 +1,4 @@
-"""The engines that `embedded-gpu` installs, started from a run's own manifest on the real node.
+"""Tenants of `embedded-gpu` on the real node: `doctor`'s trials, and each engine that it installs.
 
 The driver is the stand-in, so llama.cpp computes on the CPU and vLLM stops where it needs CUDA.
 """
@@ -23,12 +23,13 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import plan_run
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import write_embedded_site
-from cotenant.stack.gpus.demo import PARAMS
+from cotenant.stack.gpus.demo import MODES, PARAMS
 from cotenant.stack.gpus.engines import engine_builds
 from cotenant.stack.gpus.first_use import obtain_for
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software
+from cotenant.stack.site_doctor import diagnose_site
 from tests.gpu.machine import GpuMachine
 from tests.support.real_stack import eventually
 
@@ -57,7 +58,7 @@ print("compiled", os.path.getsize(made))
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    with GpuMachine(gpus=1) as machine, pytest.MonkeyPatch.context() as patch:
+    with GpuMachine() as machine, pytest.MonkeyPatch.context() as patch:
         for name, value in machine.env.items():
             patch.setenv(name, value)
         patch.setenv("COTENANT_HOME", str(tmp_path_factory.mktemp("home")))
@@ -100,6 +101,16 @@ def log_at_end(pods):
     return pods.log(TENANT).decode()
 
 
+def test_doctor_proves_the_demos_modes_with_pods(machine):
+    machine.reset()
+    set_up_gpus(local_node(), machine.cpu_site)
+    given = {"site": PARAMS["site"], "modes": list(MODES)}
+    found = list(diagnose_site(Catalogue(), given, lambda _: local_cluster(), start_pods=True))
+    assert [each for each in found if each.result == "failed"] == []
+    ready = {each.check for each in found if each.detail == "ready"}
+    assert ready == {f"mode {mode}" for mode in MODES}, found
+
+
 @pytest.mark.parametrize("build", LLAMACPP_BUILDS)
 def test_llamacpp_takes_our_flags_and_obeys_the_loads_requests(machine, build):
     plan = plan_on(machine, LLAMACPP_BUILDS[build], output_tokens=5)
@@ -135,9 +146,9 @@ def test_llamacpp_exits_when_cuda_does_not_start(machine, build):
 def test_vllm_takes_our_flags_and_reads_the_model(machine):
     with started(plan_on(machine, "8.0", engine="vllm")) as pods:
         log = log_at_end(pods)
-    print(log)
     assert "'max_num_batched_tokens': 2048" in log
     assert "Resolved architecture: LlamaForCausalLM" in log
+    assert "Initializing a V1 LLM engine" in log
 
 
 def test_triton_finds_a_compiler_and_the_driver_in_vllms_pod(machine):
