@@ -34,7 +34,7 @@ def rerun(engine, after="holds", suite="fixed_cache", **params):
 @pytest.mark.parametrize(
     ("params", "arm", "summed", "span"),
     [
-        ({}, "hami_50", 335.87, 334.97),
+        ({"core_limit": True}, "hami_50", 335.87, 334.97),
         ({"core_limit": False, "execution": "eager"}, "hami_unlimited", 183.62, 180.85),
     ],
 )
