@@ -61,7 +61,7 @@ class Inside(msgspec.Struct):
 
     @property
     def mig_instances(self) -> list[tuple[str, str]]:
-        """The instances that its engine can reach, each as its profile and its UUID.
+        """Return the instances that the engine can reach, each as its profile and its UUID.
 
         A container that has every GPU lists every instance, and CUDA_VISIBLE_DEVICES picks one.
         """
@@ -71,7 +71,7 @@ class Inside(msgspec.Struct):
 
     @property
     def _listed_instances(self) -> list[tuple[str, str, str]]:
-        """Each instance in `nvidia-smi -L`, as its GPU's UUID, its profile and its own UUID."""
+        """Return each instance in `nvidia-smi -L`, as its GPU's UUID, its profile and its own UUID."""
         parts = _GPU_LINE.split(self.nvidia_smi or "")
         return [
             (gpu, profile, uuid)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -42,6 +42,15 @@ def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> d
     return matched
 
 
+def _match_choice(annotation: object, value: object) -> object:
+    """Return the field's fixed choice that `value` spells in any letter case, or else `value`."""
+    if isinstance(value, str) and get_origin(annotation) is Literal:
+        return {canonical(each): each for each in get_args(annotation)}.get(canonical(value), value)
+    if isinstance(value, list) and get_origin(annotation) is list:
+        return [_match_choice(get_args(annotation)[0], each) for each in value]
+    return value
+
+
 class Model(BaseModel):
     """Immutable, and closed to unknown keys, so that a typo never runs on a default."""
 
@@ -55,10 +64,12 @@ class Model(BaseModel):
     def _match_keys(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
+        fields = cls.model_fields
         try:
-            return match_keys("key", data, cls.model_fields)
+            matched = match_keys("key", data, fields)
         except InputError as error:
             raise ValueError(str(error)) from None
+        return {key: _match_choice(fields[key].annotation, each) for key, each in matched.items()}
 
     @classmethod
     def parse(cls, data: object, source: str) -> Self:

@@ -34,7 +34,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose() -> Iterator[Diagnosis]:
-    """Starts no service and downloads nothing."""
+    """Yield what this machine can run, without starting a service or downloading anything."""
     node = local_node()
     site = embedded_site(node)
     yield from _diagnose_host(site)

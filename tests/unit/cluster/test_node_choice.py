@@ -135,6 +135,13 @@ def test_a_site_names_its_node_and_uuids_or_neither(change, message):
         Site.parse(POOL | change | {"name": "pool"}, "the site")
 
 
+def test_a_sites_choices_are_read_in_any_letter_case():
+    typed = {"platform": "EKS", "gpu_access": "CDI", "may_change": ["Plugin", "mig-layout"]}
+    site = Site.parse(POOL | typed | {"name": "pool"}, "the site")
+    assert (site.platform, site.gpu_access) == ("eks", "cdi")
+    assert site.may_change == ["plugin", "mig_layout"]
+
+
 def test_its_rights_cover_whichever_node_is_chosen():
     changing = [each for each in rights_for(SITE) if {"patch", "update"} & set(each.verbs)]
     assert {(each.resource, each.names) for each in changing} == {("nodes", ()), ("leases", ())}

@@ -85,7 +85,7 @@ def _entries(request: dict[str, Any], viewer: int) -> list[dict[str, Any]]:
 
 
 def _has_ended(pid: int) -> bool:
-    """Ask the kernel, since a /proc that is mounted with hidepid hides other users' processes."""
+    """Return whether the process has ended. It asks the kernel, since hidepid can hide /proc."""
     try:
         os.kill(pid, 0)
     except OSError as error:

@@ -16,7 +16,7 @@ _DEFAULT_CAPABILITIES = "compute,utility"
 
 
 def add_gpus(spec: dict[str, Any], offer: dict[str, Any]) -> None:
-    """Edit `spec` in place. `offer` is a `GpuOffer` as JSON."""
+    """Add the GPUs that a container asks for to its OCI `spec`. `offer` is a JSON `GpuOffer`."""
     env = dict(entry.partition("=")[::2] for entry in spec["process"].get("env", []))
     names = _split(env.get("NVIDIA_VISIBLE_DEVICES", ""))
     if not names or "void" in names:
