@@ -71,7 +71,7 @@ class Inside(msgspec.Struct):
 
     @property
     def _listed_instances(self) -> list[tuple[str, str, str]]:
-        """Return each instance in `nvidia-smi -L`, as its GPU's UUID, its profile and its own UUID."""
+        """Return the GPU's UUID, the profile and the UUID of each instance in `nvidia-smi -L`."""
         parts = _GPU_LINE.split(self.nvidia_smi or "")
         return [
             (gpu, profile, uuid)
