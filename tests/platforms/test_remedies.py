@@ -113,7 +113,8 @@ def test_a_card_that_is_not_listed_needs_no_facts_by_hand(platform):
     with platform(profiles.HELM) as site:
         card = site.gpu.driver.card = hardware.UNLISTED_CARD
         content, _ = site.discover()
-        found = site.doctor(content, "--set", "modes=[native_pair]", "--set", "model=smollm2-135m")
+        small = "--set=model=smollm2-135m", "--set=engine=vllm"
+        found = site.doctor(content, "--set=modes=[native_pair]", *small)
     assert {(each["memory_mib"], each["sms"]) for each in content["devices"]} == {
         (card.memory_mib, card.sms)
     }
