@@ -4,6 +4,7 @@ import json
 import socket
 import tempfile
 from contextlib import closing, contextmanager
+from unittest.mock import patch
 
 from cotenant.cluster.channel import Agent
 from cotenant.paths import bundled_dir
@@ -17,15 +18,20 @@ from cotenant.stack.processes import Daemon
 def load_agent(folder, made):
     """Also points the plan `made` at this machine's tokenizer."""
     software, port = obtain_pod_software(), free_port()
-    made.site.models[made.workload.model] = ModelFiles(
+    files = ModelFiles(
         revision=made.workload.revision, model="/unused", tokenizer=str(software.model_folder)
     )
     settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
     daemon = Daemon("agent", folder)
     program = bundled_dir() / "include/collectors/load_agent.py"
     agent = Agent("the agent", lambda: socket.create_connection(("127.0.0.1", port)), lambda: None)
-    # Not pytest's folder, whose path is too long for AIPerf's sockets.
-    with tempfile.TemporaryDirectory() as scratch, closing(agent):
+    with (
+        # The catalogue shares a bundled site among all plans, so the change must be undone.
+        patch.dict(made.site.models, {made.workload.model: files}),
+        # Not pytest's folder, whose path is too long for AIPerf's sockets.
+        tempfile.TemporaryDirectory() as scratch,
+        closing(agent),
+    ):
         daemon.start([software.python, "-B", program, settings], env={"TMPDIR": scratch})
         try:
             yield agent

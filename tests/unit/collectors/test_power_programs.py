@@ -31,7 +31,7 @@ from cotenant.spec.site import RuntimeOverride
 from cotenant.stack.probe_software import stress_ng
 from tests.gpu import nvml_stub
 from tests.gpu.driver import Driver
-from tests.gpu.hardware import Grant
+from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, Grant
 from tests.gpu.nvml_stub import Gpu, NvmlStub
 from tests.support import real_stack
 
@@ -54,7 +54,7 @@ def test_ptxas_assembles_every_stress_kernel(gpu, tmp_path):
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     with Driver(tmp_path_factory.mktemp("driver"), lambda _: Grant(uuids=(GPU_0,))) as driver:
-        driver.xids[GPU_0] = []
+        driver.xids[GPU_0], driver.compute_modes[GPU_0] = [], DEFAULT_COMPUTE_MODE
         yield driver
 
 
