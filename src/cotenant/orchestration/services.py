@@ -33,8 +33,9 @@ OUTAGE_S = 120
 
 
 def catalogue(chosen: Mapping[str, ChosenNode] | None = None) -> Catalogue:
-    """For tasks alone, since it may look up a connection, which parsing a DAG must not.
+    """Return the catalogue of templates, with the sites that Airflow connections describe.
 
+    Call it only in a task: it may look up a connection, which is not allowed while parsing a DAG.
     `chosen` has the nodes that a study has chosen already, by the names of their sites.
     """
 

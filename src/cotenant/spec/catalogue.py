@@ -76,8 +76,9 @@ class Catalogue:
         site_elsewhere: Callable[[str], dict[str, Any] | None] = lambda _: None,
         locate: Callable[[Site], Site] = lambda site: site,
     ) -> None:
-        """`site_elsewhere` gives the content of a site that has no file, if there is one.
+        """Read templates from `folders`, or else from the bundled and the user's own folders.
 
+        `site_elsewhere` gives the content of a site that has no file, if there is one.
         `locate` completes a site from its cluster. Previews, which need no cluster, leave it out.
         """
         self._locate = locate

@@ -54,8 +54,9 @@ def up(
     context: str | None = None,
     find_gpus: bool = True,
 ) -> None:
-    """With neither a kubeconfig nor `local`, it starts what it started the last time.
+    """Start Postgres, Airflow and, unless a kubeconfig names a cluster, the embedded node.
 
+    Given neither a kubeconfig nor `local`, it starts the same parts as the last time.
     Without `find_gpus`, NVIDIA's driver is not called, and the node keeps any GPUs that it has.
     """
     if context and not kubeconfig:

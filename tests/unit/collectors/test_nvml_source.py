@@ -1,33 +1,21 @@
 """The NVML source, through the real binding, on the stand-in library."""
 
-import ctypes
 import itertools
 import time
 from types import SimpleNamespace
 
-import pynvml
 import pytest
 from nvml_source import NvmlSource
 from sources import GPU_CEILINGS, Missing
 
 from tests.gpu import nvml_stub
-from tests.gpu.nvml_stub import Gpu, MigInstance, NvmlStub, Process
+from tests.gpu.nvml_stub import Gpu, MigInstance, Process
 
 MARKERS = {"a": "/m/t-1", "b": "/m/t-10"}
 MOUNTS = {10: "/m/t-1", 11: "/m/t-1", 20: "/m/t-10", 30: "/elsewhere"}
 LIMIT = {"power_limit_w": 400}
 UNSUPPORTED, LOST = "NVML: Not Supported", "NVML: GPU is lost"
 NOT_AVAILABLE = "NVML: value not available"
-
-
-@pytest.fixture(scope="module")
-def stub(tmp_path_factory):
-    stub = NvmlStub(tmp_path_factory.mktemp("nvml"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(nvml_stub.STATE_VARIABLE, stub.env[nvml_stub.STATE_VARIABLE])
-        patch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(stub.folder / "lib/libnvidia-ml.so.1")))
-        patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-        yield stub
 
 
 @pytest.fixture

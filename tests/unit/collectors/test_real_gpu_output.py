@@ -20,9 +20,9 @@ from cotenant.analysis.gpu_state import Inside
 from cotenant.paths import bundled_dir
 from cotenant.spec.devices import Device, card_of, known_cards
 from cotenant.spec.inventory import device_entry, inventory_program, parse_inventory
-from tests.gpu import hardware, nvml_stub
+from tests.gpu import hardware
 from tests.gpu.driver import Driver
-from tests.gpu.nvml_stub import Gpu, MigInstance, NvmlStub, Process
+from tests.gpu.nvml_stub import Gpu, MigInstance, Process
 
 H100, H100_MIG, H200_MIG = "h100-80gb-hbm3", "h100-mig", "h200-mig"
 ANY_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}")
@@ -114,16 +114,6 @@ def replayed(capture, state, **more):
         },
         **more,
     )
-
-
-@pytest.fixture(scope="module")
-def stub(tmp_path_factory):
-    stub = NvmlStub(tmp_path_factory.mktemp("nvml"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(nvml_stub.STATE_VARIABLE, stub.env[nvml_stub.STATE_VARIABLE])
-        patch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(stub.folder / "lib/libnvidia-ml.so.1")))
-        patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-        yield stub
 
 
 @pytest.mark.parametrize("name", ["a100", "l40s", "t4"])

@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from cotenant.cluster.engine_checks import DRIVER_LABEL
 from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.inventory import device_entry
@@ -17,9 +18,6 @@ from cotenant.stack.node.gpu_offer import POD_LIBRARIES, POD_PROGRAMS, RUNTIME_C
 from cotenant.stack.node.layout import SYSTEM_PATH
 from cotenant.stack.pod_software import weights_folder
 
-# The label of NVIDIA's GPU feature discovery, by which a mode asks for a recent driver.
-_DRIVER_LABEL = "nvidia.com/cuda.driver-version.major"
-
 
 def set_up_gpus(node: LocalNode, cpu_site: Site) -> None:
     """Give the node this machine's GPUs and write their site, or remove both if there are none."""
@@ -29,7 +27,7 @@ def set_up_gpus(node: LocalNode, cpu_site: Site) -> None:
         node.withdraw_gpus()
         return
     minors = {gpu.uuid: gpu.minor for gpu in survey.gpus if gpu.minor is not None}
-    node.offer_gpus(GpuOffer.of(minors), {_DRIVER_LABEL: str(survey.driver_release)})
+    node.offer_gpus(GpuOffer.of(minors), {DRIVER_LABEL: str(survey.driver_release)})
     write_site(gpu_site(survey, cpu_site))
 
 
