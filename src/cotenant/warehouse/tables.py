@@ -35,7 +35,9 @@ def required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[
 def life_cycle(table: str) -> list[Any]:
     return [
         required("status", Text),
-        CheckConstraint("status IN ('running', 'succeeded', 'failed')", name=f"{table}_status"),
+        CheckConstraint(
+            "status IN ('running', 'succeeded', 'failed', 'stopped')", name=f"{table}_status"
+        ),
         Column("failure", Text),
         required("started_at", _Time, server_default=func.now()),
         Column("ended_at", _Time),

@@ -13,8 +13,10 @@ views:
     columns:
       study_id: The study.
       dag_run_id: Its run id in Airflow.
-      status: "running, succeeded (every planned run did, and every search is settled) or failed."
-      failure: Why it failed.
+      status: >-
+        running, succeeded (every planned run did, and every search is settled), failed, or stopped
+        (by a person).
+      failure: Why it failed, or that it was stopped and what had finished.
       modes: The mode of each arm.
       rounds: How often each mode is deployed.
       planned_runs: Arms times rounds. A search for the most tenants adds each run as it chooses it.
@@ -60,8 +62,8 @@ views:
       (labels): *labels
       status: >-
         running, succeeded (every point is stored, valid and verified, and no fault trial is
-        missing or inconclusive) or failed.
-      failure: Why it failed.
+        missing or inconclusive), failed, or stopped (by a person).
+      failure: Why it failed, or that it was stopped and what had finished.
       verified: Whether every evidence check held, before and after the load of every point.
       site: Where it ran.
       node: The Kubernetes node.
