@@ -142,8 +142,11 @@ class _Card:
         listed = []
         parts: dict[str, list[tuple[Value, Value]]] = {}
         for process in processes:
+            name = None
             if tenant := owners.owner(process.pid):
                 parts.setdefault(tenant, []).append((process.memory_mib, sm_pct[process.pid]))
+            else:
+                name = process.name if process.pid < 0 else owners.program_name(process.pid)
             listed.append(
                 {
                     "pid": abs(process.pid),
@@ -152,6 +155,7 @@ class _Card:
                     "sm_pct": or_none(sm_pct[process.pid]),
                     "mps": process.mps,
                 }
+                | ({"name": name} if name else {})
             )
         self._last_tenants = list(parts)
         return listed, {tenant: _tenant_values(each) for tenant, each in parts.items()}

@@ -91,6 +91,10 @@ class GpuProcess(msgspec.Struct):
     def is_mps_server(self) -> bool:
         return self.tenant is None and (self.name or "").startswith(_MPS_SERVER)
 
+    @property
+    def is_foreign(self) -> bool:
+        return not (self.tenant or self.is_mps_server)
+
     def __str__(self) -> str:
         return f"{self.name or 'an unknown program'} (PID {self.pid})"
 
@@ -112,7 +116,7 @@ class Gpu(msgspec.Struct):
 
     @property
     def foreign(self) -> list[GpuProcess]:
-        return [each for each in self.processes or [] if not (each.tenant or each.is_mps_server)]
+        return [each for each in self.processes or [] if each.is_foreign]
 
 
 class Inspection(msgspec.Struct):

@@ -10,7 +10,9 @@ from sqlalchemy import Connection, Engine, Row, select, update
 
 from cotenant.analysis.energy import PowerSample, joules_per_token, window_energy
 from cotenant.analysis.gpu_scene import SmReading, SmUse
+from cotenant.analysis.other_work import flag_other_work
 from cotenant.analysis.pod_output import Sample
+from cotenant.spec.levels import Level
 from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.tables import (
     GPU_SAMPLE_METRICS,
@@ -59,6 +61,31 @@ class Telemetry:
                     connection.execute(
                         update(points).filter_by(point_id=point.point_id).values(values)
                     )
+
+    def flag_other_work(self, tenants: int, usable_cores: float | None) -> list[tuple[Level, str]]:
+        """Exclude the latest level's points if other programs used their device meanwhile.
+
+        Returns the level and the reason of each new flag.
+        """
+        sample, found = device_samples.c, []
+        with self._engine.begin() as connection:
+            windows = self._windows(connection)
+            latest_start = max((start for _, start, _ in windows), default=_EPOCH)
+            for point, start, end in (each for each in windows if each[2] >= latest_start):
+                rows = connection.execute(
+                    select(sample.sampled_at, sample.other_cpu_cores, sample.details)
+                    .filter_by(**self._key, device=point.device, tenant="")
+                    .where(sample.sampled_at.between(start, end))
+                    .order_by(sample.sampled_at)
+                )
+                samples = [row._asdict() for row in rows]
+                flags = flag_other_work(samples, start, end, tenants, usable_cores)
+                if new := {flag: flags[flag] for flag in flags.keys() - point.flags.keys()}:
+                    excluded = update(points).values(flags=point.flags | new, slo_met=None)
+                    connection.execute(excluded.filter_by(point_id=point.point_id))
+                    level = Level(point.trial, point.load, point.arrival)
+                    found += [(level, reason) for reason in new.values()]
+        return found
 
     def sm_use(self) -> dict[str, list[SmUse]] | None:
         """Return each tenant's readings in each window, or None if nothing has been measured."""

@@ -268,3 +268,11 @@ def test_a_gpu_that_is_absent_at_first_is_looked_for_again(watch, stub, function
     assert reasons(rows(source)[None]) == dict.fromkeys(GPU_CEILINGS, reason)
     stub.write([Gpu("GPU-0")])
     assert reasons(rows(source)[None]) == {}
+
+
+def test_only_a_process_of_no_tenant_is_named(watch, tmp_path):
+    for pid in (10, 30):
+        (tmp_path / f"{pid}/cmdline").write_text("/opt/bin/train\0--secret\0")
+    found = rows(watch(Gpu("GPU-0", processes=[Process(10, 1000), Process(30, 300)])))
+    names = {each["pid"]: each.get("name") for each in found[None].details["processes"]}
+    assert names == {10: None, 30: "train"}

@@ -1,0 +1,105 @@
+"""Other programs' work on the device excludes a point, and the next attempt measures it again."""
+
+from uuid import uuid4
+
+import pytest
+
+from cotenant.analysis.pod_output import Sample
+from tests.support.builders import at, gpu_plan, plan, steady
+from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
+
+SERVER = {"pid": 10, "tenant": "tenant-1"}
+
+
+def other_cores(cores, seconds=range(11)):
+    return [Sample(at(second), "cpu", None, {"other_cpu_cores": cores}, {}) for second in seconds]
+
+
+def measure(attempt, level, loads, samples, usable_cores=2):
+    attempt.store.add_point(level, loads)
+    attempt.store.add_samples(samples)
+    return attempt.store.telemetry.flag_other_work(2, usable_cores)
+
+
+def points_of(rows, attempt):
+    query = "SELECT * FROM results.points WHERE run_id = %s ORDER BY load, device"
+    return rows(query, attempt.run_id)
+
+
+@pytest.mark.parametrize(
+    ("cores", "usable_cores", "flags"),
+    [
+        (0.3, 2, []),
+        (0.69, 2, []),
+        (1.1, 2, ["busy_host"]),
+        (1.92, 2, ["busy_host"]),
+        (1.92, 64, []),
+        (4, 64, ["busy_host"]),
+    ],
+)
+def test_a_busy_host_excludes_a_cpu_point_and_its_slo_verdict(
+    engine, rows, cores, usable_cores, flags
+):
+    attempt = StoredAttempt(engine, uuid4(), made=plan(slo_ttft_ms=500))
+    attempt.prove("before")
+    measure(attempt, LOW, pair(), other_cores(cores), usable_cores)
+    attempt.prove("after")
+    [point] = points_of(rows, attempt)
+    assert (point["flags"], point["rankable"]) == (flags, not flags)
+    assert point["slo_met"] is (None if flags else True)
+
+
+@pytest.mark.parametrize("ahead_s", [0, 60, -60])
+def test_only_work_inside_the_window_counts_by_the_collectors_clock(attempt, rows, ahead_s):
+    attempt.row.note_load_node(1, "other", clock_offset_ms=1000 * ahead_s)
+    quiet = other_cores(0.2, range(2 - ahead_s, 11 - ahead_s))
+    # The first reading covers the second before the window, in which cotenant itself is busy.
+    around = other_cores(9, [-5 - ahead_s, 1 - ahead_s, 11 - ahead_s])
+    assert measure(attempt, LOW, pair(), quiet + around) == []
+    later = [steady("tenant-1", start_s=20), steady("tenant-2", start_s=20)]
+    [(level, _)] = measure(
+        attempt, HIGH, later, other_cores(1.5, range(20 - ahead_s, 31 - ahead_s))
+    )
+    assert level == HIGH
+    assert [point["other_cpu_cores"] for point in points_of(rows, attempt)] == pytest.approx(
+        [0.2, 1.5]
+    )
+    assert attempt.store.telemetry.flag_other_work(2, 2) == []
+
+
+def test_the_next_attempt_measures_only_the_excluded_point(engine, attempt, rows):
+    later = [steady("tenant-1", start_s=20), steady("tenant-2", start_s=20)]
+    attempt.prove("before")
+    measure(attempt, LOW, pair(), other_cores(0.2))
+    measure(attempt, HIGH, later, other_cores(1.4, range(20, 31)))
+    attempt.finish({})
+    status, failure = attempt.row.outcome()
+    assert (status, "1.40" in failure) == ("failed", True)
+
+    again = StoredAttempt(engine, attempt.run_id)
+    assert again.row.sound_levels() == {LOW}
+    again.finish({HIGH: [steady("tenant-1", start_s=90), steady("tenant-2", start_s=90)]})
+    assert again.row.outcome() == ("succeeded", None)
+    found = [(point["attempt"], point["rankable"]) for point in points_of(rows, again)]
+    assert found == [(1, True), (2, True)]
+
+
+@pytest.mark.parametrize(
+    ("process", "second", "flags"),
+    [
+        ({"name": "train.py"}, 5, ["foreign_process"]),
+        ({"name": "train.py"}, 12, []),
+        ({"name": "nvidia-cuda-mps-server"}, 5, []),
+        ({}, 5, []),
+    ],
+)
+def test_a_short_job_on_one_gpu_excludes_that_gpus_point(engine, rows, process, second, flags):
+    made = gpu_plan("exclusive", model="smollm2-135m", engine="vllm", gpus=2, concurrency=[2])
+    attempt = StoredAttempt(engine, uuid4(), made=made)
+    for tenant, device in zip(made.tenants, ("gpu0", "gpu1"), strict=True):
+        attempt.store.tenants.note(tenant.name, device=device)
+        attempt.store.add_point(LOW, [steady(tenant.name)])
+    listed = {"processes": [SERVER, {"pid": 77, "tenant": None, **process}]}
+    attempt.store.add_samples([Sample(at(second), "gpu0", None, {}, {}, listed)])
+    attempt.store.telemetry.flag_other_work(1, None)
+    assert [point["flags"] for point in points_of(rows, attempt)] == [flags, []]
