@@ -175,6 +175,9 @@ points = Table(
     Column("stated_trials", Integer),
     Column("stated_cache_hit_pct", Double),
     *(Column(f"stated_worst_{name}_p99_ms", Double) for name in ("ttft", "itl")),
+    *(Column(name, Double) for name in ("concurrency_reached", "rate_reached_per_s")),
+    *(Column(name, Double) for name in ("read_lag_p99_ms", "run_queue_wait_p99_ms")),
+    Column("generator_throttled_pct", Double),
     Index(
         "points_one_current_per_level",
         *("run_id", "device", "trial", "load"),

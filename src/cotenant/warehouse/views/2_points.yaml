@@ -15,7 +15,10 @@ views:
       verified: a.verified
       flags: ARRAY(SELECT jsonb_object_keys(t.flags) ORDER BY 1)
       flag_reasons: t.flags
-      rankable: (a.verified OR r.origin = 'imported') AND t.flags = '{}'
+      rankable: >-
+        (a.verified OR r.origin = 'imported') AND t.flags = '{}' AND NOT EXISTS (
+          SELECT FROM store.audit f WHERE f.point_id = t.point_id
+            AND f.bars @> ARRAY['tokens_per_s', 'goodput_tokens_per_s', 'ttft_p50_ms', 'itl_p50_ms'])
       round: r.round
       request_rate_per_s: CASE WHEN t.arrival <> 'closed' THEN t.load END
       trials: coalesce(t.stated_trials, 1)
@@ -74,10 +77,13 @@ views:
       concurrency: Requests in flight on the whole device; NULL in an open loop.
       verified: Whether the mode was proven in force before and after this point's load.
       flags: >-
-        What is wrong with the point: errors, incomplete, short_outputs, short_window or
+        What is wrong with the point: busy_host, errors, foreign_process, incomplete,
+        load_not_reached, long_outputs, saturated_generator, short_outputs, short_window or
         unequal_kv_cache.
       flag_reasons: Each flag's reason in words.
-      rankable: Verified or imported, and without flags. Single figures may still be in barred.
+      rankable: >-
+        Verified or imported, without flags, and not excluded as a whole by the audit. Single figures
+        may still be in barred.
       window_start: "Start of the common window: the last tenant's first measured request, or in an open loop its phase's start."
       window_end: "End of the common window: when the first tenant stopped sending."
       window_s: Length of the common window.
@@ -126,6 +132,14 @@ views:
       kv_cache_tokens: The KV caches of all its tenants together.
       audit_flags: Its flags in audit, once its run has ended.
       barred: The figures that those flags keep from being ranked.
+      concurrency_reached: Requests that were in flight on the device, averaged over the time of sending.
+      rate_reached_per_s: Requests per second that were really sent.
+      read_lag_p99_ms: >-
+        99th percentile of the time for which a first token waited before the load generator read it.
+      run_queue_wait_p99_ms: >-
+        99th percentile of the time for which the load generator waited for a CPU while it sent a
+        request and read its first token.
+      generator_throttled_pct: The part of the load pod's CPU periods in which its limit throttled it.
 
   tenant_points:
     grain: "One row per tenant of a point. Key: point_id, tenant."

@@ -1,5 +1,6 @@
 """Adds the status `stopped`, and the readings by which a point is excluded."""
 
+import sqlalchemy as sa
 from alembic import op
 
 revision = "0015"
@@ -15,3 +16,11 @@ def upgrade() -> None:
             "status IN ('running', 'succeeded', 'failed', 'stopped')",
             schema="store",
         )
+    for column in (
+        "concurrency_reached",
+        "rate_reached_per_s",
+        "read_lag_p99_ms",
+        "run_queue_wait_p99_ms",
+        "generator_throttled_pct",
+    ):
+        op.add_column("points", sa.Column(column, sa.Double()), schema="store")
