@@ -6,7 +6,6 @@ from itertools import count
 from typing import Any
 
 from cotenant.analysis.engine_metrics import CacheCounters, cache_counters
-from cotenant.analysis.generator import why_saturated
 from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.records import TenantLoad
 from cotenant.analysis.search_progress import next_level
@@ -151,9 +150,6 @@ def _log_point(level: Level, device: str, point: Mapping[str, Any]) -> None:
     )
     if point["slo_met"] is not None:
         logger.info("%s %s the SLO", level.phase, "meets" if point["slo_met"] else "misses")
-    generator = point["generator_busy_pct"], point["send_lag_p99_ms"], point["ttft_p50_ms"]
-    if saturated := why_saturated(*generator):
-        logger.warning("%s proves nothing of an SLO: %s", level.phase, saturated)
     for flag, reason in point["flags"].items():
         logger.warning("%s is flagged %s: %s", level.phase, flag, reason)
 
