@@ -1,13 +1,13 @@
 """Numbers, lists and goals as people read them."""
 
-import math
-from collections.abc import Iterable, Mapping
-from decimal import Decimal
+from collections.abc import Mapping
 from typing import Any
 
+from cotenant.analysis.decision.wording import UNKNOWN as UNKNOWN
+from cotenant.analysis.decision.wording import listed as listed
+from cotenant.analysis.decision.wording import number as number
 from cotenant.spec.goal import Goal
 
-UNKNOWN = "\N{EN DASH}"
 _SIMULATION_TITLES = {
     "place": "Placement",
     "burst": "Queueing and cloud bursting",
@@ -17,18 +17,6 @@ _NEEDS = {
     "crashes": "a neighbour's crash must do no harm",
     "slowdowns": "a neighbour must neither harm nor slow it",
 }
-
-
-def number(value: float | Decimal | None) -> str:
-    """Three significant digits, but never fewer than the whole part has."""
-    if value is None:
-        return UNKNOWN
-    value = float(value)
-    if not value or not math.isfinite(value):
-        return f"{value:g}"
-    if abs(value) >= 1e9 or abs(value) < 1e-4:
-        return f"{value:.2g}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
 def amount(value: float | None) -> str:
@@ -49,11 +37,6 @@ def simulation_title(simulation: Mapping[str, Any]) -> str:
 
 def words(name: str) -> str:
     return name.replace("_", " ").replace("slo", "SLO", name.endswith("_slo"))
-
-
-def listed(items: Iterable[str], joiner: str = "and") -> str:
-    *first, last = items
-    return f"{', '.join(first)} {joiner} {last}" if first else last
 
 
 def goal_in_words(goal: Goal) -> str:

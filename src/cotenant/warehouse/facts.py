@@ -29,10 +29,21 @@ def read_study(connection: Connection, subject_id: UUID) -> Study:
     for row in rows_of(connection, _FAULTS, ids):
         faults[row["run_id"]].append(FaultCell(row["fault"], row["verdict"]))
     # A lone run's own settings hold its goal.
-    [own, *_] = rows_of(connection, _STUDY, subject_id) or runs or [{"settings": {}}]
+    [own, *_] = rows_of(connection, _STUDY, subject_id) or runs or [_NOTHING_STORED]
+    return study_from(
+        own, [run_from(run, points[run["run_id"]], faults[run["run_id"]]) for run in runs]
+    )
+
+
+def study_from(row: Row, runs: list[Run]) -> Study:
+    """From its row of `results.studies`, or a lone run's of `results.runs`."""
     return Study(
-        own["settings"],
-        [run_from(run, points[run["run_id"]], faults[run["run_id"]]) for run in runs],
+        row["settings"],
+        runs,
+        status=row["status"],
+        failure=row.get("failure"),
+        kind="run" if "run_id" in row else "study",
+        skipped_arms=row.get("skipped_arms") or {},
     )
 
 
@@ -53,6 +64,8 @@ def run_from(row: Row, points: list[Point], faults: list[FaultCell]) -> Run:
         points=points,
         faults=faults,
         deviations=row["deviations"],
+        status=row["status"],
+        failure=row["failure"],
     )
 
 
@@ -73,7 +86,8 @@ def _points(connection: Connection, run_ids: list[UUID]) -> dict[UUID, list[Poin
     return points
 
 
-_STUDY = "SELECT settings FROM results.studies WHERE study_id = %s"
+_NOTHING_STORED = {"settings": {}, "status": "running"}
+_STUDY = "SELECT * FROM results.studies WHERE study_id = %s"
 _RUNS = "SELECT * FROM results.runs WHERE study_id = %s OR run_id = %s ORDER BY started_at, run_id"
 _FAULTS = "SELECT run_id, fault, verdict FROM results.faults WHERE run_id = ANY (%s)"
 _POINTS = """

@@ -88,12 +88,12 @@ def test_a_pass_on_few_requests_or_at_the_top_load_carries_its_caveats():
     assert "highest load tried" in sentences[-1]
 
 
-def test_cache_hits_cannot_earn_a_pass_but_do_not_excuse_a_miss():
+def test_an_excluded_latency_gives_neither_a_pass_nor_a_miss():
     runs = (
         run(arm, point(10, 2, [own], cache_hit_pct=90)) for arm, own in (("a", FAST), ("b", SLOW))
     )
     found = judged(*runs, slo_ttft_ms=500)
-    assert standings(found) == {"a": "not_ranked", "b": "misses_slo"}
+    assert standings(found) == {"a": "not_ranked", "b": "not_ranked"}
     assert advice(found).answer == "cannot_tell"
 
 

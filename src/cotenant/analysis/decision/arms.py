@@ -9,7 +9,10 @@ from cotenant.analysis.decision.facts import FaultCell, Run, Study
 from cotenant.spec.goal import Goal
 
 ONLY_SCENARIO = "all"
-_WORK = ("suite", "model", "execution", "input_tokens", "output_tokens", "arrival", "burstiness")
+_WORK = (
+    *("suite", "model", "execution", "input_tokens", "output_tokens", "arrival", "burstiness"),
+    *("dataset", "endpoint", "streaming"),
+)
 # Arms on other nodes, or with goals of their own, are not in one race either.
 _APART = (*_WORK, "trace", "site", *Goal.model_fields)
 # One tenant cannot have these, and is still the others' baseline.

@@ -53,12 +53,30 @@ class Run:
     points: Sequence[Point]
     faults: Sequence[FaultCell] = ()
     deviations: Sequence[str] | None = None
+    status: str = "succeeded"
+    failure: str | None = None
+
+    @property
+    def models(self) -> list[str]:
+        """Every model that its tenants serve."""
+        named = self.settings.get("models") or [self.settings.get("model")]
+        return [str(name) for name in dict.fromkeys(named) if name]
 
 
 @dataclass(frozen=True)
 class Study:
     settings: Mapping[str, Any]
     runs: Sequence[Run]
+    status: str = "succeeded"
+    failure: str | None = None
+    # "run" for a run that is judged alone.
+    kind: str = "study"
+    # The arms that could not run on the site, each with the reason.
+    skipped_arms: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.runs for name in run.models))
 
     @property
     def margin_pct(self) -> float:

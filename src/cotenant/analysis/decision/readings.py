@@ -14,6 +14,7 @@ from cotenant.analysis.decision.audit import NOT_PROVEN, REQUESTS_FOR_A_P99, Aud
 from cotenant.analysis.decision.facts import Point, Run
 from cotenant.analysis.decision.figures import FIGURES, PERCENTILES
 from cotenant.analysis.decision.statistics import log_mean
+from cotenant.analysis.decision.wording import causes
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Readings:
     def flags(self, points: Iterable[Point], barring: str | None = None) -> set[str]:
         found = (flag for point in points for flag in self.audit[point.point_id])
         return {each.flag for each in found if barring is None or barring in each.bars}
+
+    def why_excluded(self, points: Iterable[Point], figure: str) -> str | None:
+        """Say why a metric of these points is excluded, as a clause to follow "because"."""
+        flags = self.flags(points, figure)
+        return causes(flags) if flags else None
 
     def read(self, points: Sequence[Point], figure: str) -> Reading | None:
         """From the points that no flag bars, or if there is none, from the others."""
