@@ -123,7 +123,7 @@ def test_an_arm_whose_higher_loads_are_barred_is_never_behind():
     runs += [ladder("fast", number, 120 - number, generator_busy_pct=99) for number in range(3)]
     found = judged(*runs, slo_ttft_ms=500)
     assert standings(found) == {"slow": "leads", "fast": "at_least"}
-    assert "saturated_generator" in only(found.standings, arm="fast")["caveats"][0]
+    assert "could not keep up" in only(found.standings, arm="fast")["caveats"][0]
     assert judged(*runs).standings[0]["arm"] == "fast"
 
 

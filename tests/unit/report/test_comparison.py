@@ -43,7 +43,7 @@ def test_the_printed_result_carries_its_labels_and_caveats(capsys):
         "GPU results, measured",
         "equal load per device",
         "One round gives no interval",
-        "b at load 2 is not ranked: cache_hits, errors",
+        "b at load 2 is not ranked: busy_host, cache_hits, errors",
         "busy machine",
         "move tokens/s by -3% to -3%",
         "differ in kernel: 6 in a; 7 in b",

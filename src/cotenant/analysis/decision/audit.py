@@ -1,5 +1,6 @@
 """Flags each point. A flag is always shown, and bars from ranking only the figures it affects."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from cotenant.analysis.decision.arms import Arm, by_scenario
 from cotenant.analysis.decision.facts import Point, Run
 from cotenant.analysis.decision.figures import FIGURES, PERCENTILES, TAILS, THROUGHPUTS
 from cotenant.analysis.decision.setups import oddities
+from cotenant.analysis.energy import MIN_COVERAGE_PCT
 from cotenant.analysis.generator import why_saturated
+from cotenant.analysis.other_work import BUSY_HOST, why_host_is_busy
 from cotenant.analysis.validity import MIN_KV_CACHE_RATIO, MIN_OVERLAP
 
 REQUESTS_FOR_A_P99 = 100
@@ -17,6 +20,7 @@ REQUESTS_FOR_A_P99 = 100
 MAX_CACHE_HIT_PCT = 5
 MAX_THROTTLED_PCT = 5
 NOT_PROVEN = "mode_not_proven"
+DIFFERING_ENERGY = "differing_energy_method"
 
 _ALL = tuple(FIGURES)
 _RATES = (*THROUGHPUTS, "goodput_tokens_per_s", "joules_per_token")
@@ -25,6 +29,7 @@ _BARS = {
     # Goodput counts a failure as a miss; the rest leave it out, and so see only the lucky ones.
     "errors": tuple(name for name in _ALL if name != "goodput_tokens_per_s"),
     "short_outputs": _RATES,
+    "long_outputs": _RATES,
     "short_window": ("tokens_per_s", "goodput_tokens_per_s", "joules_per_token"),
 }
 
@@ -38,18 +43,23 @@ class Flag(NamedTuple):
 Audit = Mapping[UUID, Sequence[Flag]]
 
 
-def audit_points(arms: Sequence[Arm]) -> Audit:
+def audit_points(arms: Sequence[Arm], searches_tenants: bool = False) -> Audit:
+    """In a search for the most tenants, the smaller KV cache of more tenants is a result."""
     found = {}
     for peers in by_scenario(arms).values():
         runs = [run for arm in peers for run in arm.runs]
-        caches = [size for run in runs for p in run.points if (size := p.get("kv_cache_tokens"))]
+        methods = Counter(filter(None, (energy_method(p) for run in runs for p in run.points)))
         for run in runs:
+            alike = [each for each in runs if not searches_tenants or each.tenants == run.tenants]
+            caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
             of_run = list(_setup_flags(run, runs))
             for point in run.points:
                 flags = [
                     *_stored_flags(run, point),
                     *_load_flags(point),
-                    *_tail_flags(run, point),
+                    *_host_flags(run, point),
+                    *_tail_flags(run, point, runs),
+                    *_energy_flags(point, methods),
                     *_throttling_flags(point),
                     *_cache_size_flags(point, caches),
                     *of_run,
@@ -89,15 +99,50 @@ def _load_flags(point: Point) -> Iterator[Flag]:
         yield Flag("saturated_generator", reason, _ALL)
 
 
-def _tail_flags(run: Run, point: Point) -> Iterator[Flag]:
+def _host_flags(run: Run, point: Point) -> Iterator[Flag]:
+    """For a point that was stored without this flag, such as one whose run was cut off."""
+    cores = point.get("other_cpu_cores"), run.tenants or 0, run.setup.get("usable_cores")
+    if reason := why_host_is_busy(*cores):
+        yield Flag(BUSY_HOST, reason, _ALL)
+
+
+def _tail_flags(run: Run, point: Point, peers: Sequence[Run]) -> Iterator[Flag]:
     requests, each = point.get("requests"), ""
-    if run.settings.get("percentiles") == "mean_of_tenants":
-        yield Flag("mean_of_percentiles", "its percentiles are means of its tenants' own", TAILS)
+    if _averages_percentiles(run):
+        reason, bars = "its percentiles are means of its tenants' own", TAILS
+        # A mean of medians can be set against another, but not against a pooled median.
+        if not all(map(_averages_percentiles, peers)):
+            reason, bars = f"{reason}, and those of other runs are pooled", tuple(PERCENTILES)
+        yield Flag("mean_of_percentiles", reason, bars)
         parts = (point.get("trials") or 1) * (run.tenants or 1) * (run.settings.get("gpus") or 1)
         requests, each = requests and requests // parts, " for each tenant and trial"
     if requests is not None and requests < REQUESTS_FOR_A_P99:
         reason = f"{requests} requests{each}; a p99 needs {REQUESTS_FOR_A_P99}"
         yield Flag("few_requests", reason, TAILS)
+
+
+def _averages_percentiles(run: Run) -> bool:
+    return run.settings.get("percentiles") == "mean_of_tenants"
+
+
+def energy_method(point: Point) -> str | None:
+    """Return how its joules per token were measured, if it has any and says so."""
+    method: str | None = point.get("energy_method")
+    return None if point.get("joules_per_token") is None else method
+
+
+def _energy_flags(point: Point, methods: Counter[str]) -> Iterator[Flag]:
+    """Only the most common method counts. In a tie, none does."""
+    if point.get("joules_per_token") is None:
+        return
+    if (pct := point.get("energy_coverage_pct")) is not None and pct < MIN_COVERAGE_PCT:
+        reason = f"energy covers {pct:.0f}% of the window, and needs {MIN_COVERAGE_PCT}%"
+        yield Flag("low_energy_coverage", reason, ("joules_per_token",))
+    own = energy_method(point)
+    rivals = [method for method, _ in methods.most_common() if method != own]
+    if own and rivals and methods[rivals[0]] >= methods[own]:
+        reason = f"its energy method is {own}, and that of other points is {rivals[0]}"
+        yield Flag(DIFFERING_ENERGY, reason, ("joules_per_token",))
 
 
 def _throttling_flags(point: Point) -> Iterator[Flag]:

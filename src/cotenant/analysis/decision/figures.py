@@ -25,4 +25,4 @@ THROUGHPUTS = ("tokens_per_s", "tokens_per_s_span", "tokens_per_s_summed")
 PERCENTILES = {
     f"{name}_p{rank}_ms": (f"{name}_ms", rank) for name in ("ttft", "itl") for rank in (50, 99)
 }
-TAILS = ("ttft_p99_ms", "itl_p99_ms")
+TAILS: tuple[str, ...] = ("ttft_p99_ms", "itl_p99_ms")

@@ -29,7 +29,7 @@ class Judgement:
         self.goal = Goal.among({**study.settings, **self._chosen})
         self.baselines = list(baselines) or baseline_names(study)
         self.arms = group_arms(study)
-        self.readings = Readings(audit_points(self.arms))
+        self.readings = Readings(audit_points(self.arms, bool(study.settings.get("max_tenants"))))
 
     @cached_property
     def audit(self) -> Rows:

@@ -135,14 +135,7 @@ def _from_summary(
         if 100 * succeeded / sent < percentile:
             return Attainment(False, f"{failed} of its {sent} requests failed")
     for name, limit in limits.items():
-        known, flags = {}, set[str]()
-        for rank in _RANKS:
-            column = f"{name}_p{rank}_ms"
-            value = point.get(f"worst_{column}") or point.get(column)
-            if value is not None and (barring := readings.flags([point], column)):
-                flags |= barring
-            elif value is not None:
-                known[rank] = value
+        known, flags = _stated_percentiles(point, name, readings)
         for rank, value in known.items():
             if rank <= percentile and value > limit:
                 return Attainment(False, f"its {name.upper()} p{rank} is {value:.4g} ms")
@@ -158,6 +151,22 @@ def _from_summary(
     else:
         reason = f"its summary has no {listed((what for what, _ in unsettled), 'or')}"
     return Attainment(None, reason, median_is_within=medians_are_within)
+
+
+def _stated_percentiles(
+    point: Point, name: str, readings: Readings
+) -> tuple[dict[int, float], set[str]]:
+    """Return a latency's usable percentiles by rank, and the flags that exclude the others."""
+    known, flags = {}, set[str]()
+    for rank in _RANKS:
+        column = f"{name}_p{rank}_ms"
+        if (value := point.get(f"worst_{column}") or point.get(column)) is None:
+            continue
+        if barring := readings.flags([point], column):
+            flags |= barring
+        else:
+            known[rank] = value
+    return known, flags
 
 
 def _excluded(what: str, flags: set[str], are_several: bool = False) -> str:
