@@ -48,6 +48,11 @@ class PrometheusReader:
         now_s, found = self._server.now_s(), []
         for name, query in self._queries.items():
             with _naming(name):
+                if isinstance(query, MeterQuery) and query.combine == "sum" and not query.parts:
+                    raise InputError(
+                        "give `parts`, the number of series in its sum; without it, a series "
+                        "that is absent would lower the watts unnoticed"
+                    )
                 series = self._series(query, now_s - _CHECKED_S, now_s)
                 interval_s = _checked_interval_s(series, query, now_s, shortest_step_s)
                 power = (

@@ -41,7 +41,7 @@ class Query(Model):
     query: PromQl
     # With `one`, series that disagree are refused.
     combine: Annotated[Literal["one", "sum"], Word] = "one"
-    # How many series the sum has. Without it, a part that is absent throughout goes unnoticed.
+    # How many series the sum has. A power run's preflight refuses a meter's sum without it.
     parts: int | None = Field(default=None, ge=1, le=64)
     # For an expression: the series whose scrapes date its values. By default, its first.
     dated_by: PromQl | None = None

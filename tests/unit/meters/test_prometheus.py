@@ -168,6 +168,11 @@ def test_a_sum_that_lacks_a_part_throughout_is_no_meter(reader):
     assert reading.notes == ["the query m: it gives 2 series, and its parts are 3"]
 
 
+def test_preflight_refuses_a_meters_sum_whose_parts_are_not_counted(reader):
+    with pytest.raises(InputError, match="give `parts`"):
+        reader("outlet_watts", combine="sum").check(30)
+
+
 def test_a_meter_that_stopped_early_is_noted(reader):
     reading = reader("gappy_watts").read(START, START + 100, time.time_ns)
     assert reading.notes == ["the query m: it ends 40 s before the run"]
