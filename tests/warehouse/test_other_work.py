@@ -4,7 +4,11 @@ from uuid import uuid4
 
 import pytest
 
+from cotenant.analysis.fault_effects import Span
 from cotenant.analysis.pod_output import Sample
+from cotenant.orchestration.faults import unless_host_was_busy
+from cotenant.spec.faults import FaultCase
+from cotenant.warehouse.fault_rows import TrialResult
 from tests.support.builders import at, gpu_plan, plan, steady
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 
@@ -103,3 +107,23 @@ def test_a_short_job_on_one_gpu_excludes_that_gpus_point(engine, rows, process, 
     attempt.store.add_samples([Sample(at(second), "gpu0", None, {}, {}, listed)])
     attempt.store.telemetry.flag_other_work(1, None)
     assert [point["flags"] for point in points_of(rows, attempt)] == [flags, []]
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "cores", "expected"),
+    [
+        ("compute_hog", "slowed", 0.3, "slowed"),
+        ("compute_hog", "slowed", 1.3, "inconclusive"),
+        ("compute_hog", "isolated", 1.3, "inconclusive"),
+        ("kill_busy", "slowed", 1.3, "inconclusive"),
+        ("kill_busy", "isolated", 1.3, "isolated"),
+        ("oom", "fatal", 1.3, "fatal"),
+    ],
+)
+def test_a_busy_host_voids_only_a_fault_verdict_that_rests_on_speed(
+    attempt, fault, verdict, cores, expected
+):
+    attempt.store.add_samples(other_cores(cores))
+    result = TrialResult(verdict, None, span=Span(at(4), at(4), at(10)))
+    case = FaultCase("server", fault, 1)
+    assert unless_host_was_busy(attempt.store.telemetry, plan(), case, result).verdict == expected

@@ -150,6 +150,14 @@ def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict,
     return next(verdict for effect, verdict in _VERDICTS.items() if effect in effects), None
 
 
+def rests_on_speed(fault: Fault, verdict: Verdict) -> bool:
+    """Return whether other work on the device could have brought the verdict about.
+
+    Such work can slow a neighbour, or slow its baseline so much that a hog seems harmless.
+    """
+    return verdict == "slowed" or (verdict == "isolated" and fault in HOGS)
+
+
 _HARMED = {"died": "died", "disturbed": "was disturbed"}
 
 

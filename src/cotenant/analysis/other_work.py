@@ -15,6 +15,9 @@ FOREIGN_PROCESS = "foreign_process"
 # These say nothing against the configuration, so the point is worth measuring again.
 OTHER_WORK_FLAGS = frozenset({BUSY_HOST, FOREIGN_PROCESS})
 
+# How the reason begins. A fault trial has no flags, so its reason alone tells of a busy host.
+BUSY_HOST_REASON = "the machine was busy"
+
 # What cotenant itself may need: Airflow with Kubernetes, and each tenant's load generator.
 _OWN_CORES = 0.5
 _OWN_CORES_PER_TENANT = 0.1
@@ -58,7 +61,7 @@ def why_host_is_busy(
     if other_cpu_cores is None or other_cpu_cores <= allowed:
         return None
     return (
-        f"the machine was busy: other programs used {other_cpu_cores:.2f} of the measured cores, "
+        f"{BUSY_HOST_REASON}: other programs used {other_cpu_cores:.2f} of the measured cores, "
         f"and at most {allowed:.2f} are allowed; end them and measure again"
     )
 

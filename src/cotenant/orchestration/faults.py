@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 
 import msgspec
 
-from cotenant.analysis.fault_effects import Harm, Neighbour, judge_trial
+from cotenant.analysis.fault_effects import Harm, Neighbour, judge_trial, rests_on_speed
 from cotenant.analysis.fault_proof import prove
 from cotenant.cluster.naming import CANARY, COLLECTOR, MPS, frontend_of
 from cotenant.cluster.pod_status import container_state, ending_of
@@ -19,7 +20,9 @@ from cotenant.orchestration.run import LiveAttempt
 from cotenant.orchestration.samples import store_samples
 from cotenant.orchestration.tenant_start import Create
 from cotenant.spec.faults import FaultCase, ends_a_context, needs_consent
+from cotenant.spec.plan import RunPlan
 from cotenant.warehouse.fault_rows import TrialResult
+from cotenant.warehouse.telemetry import Telemetry
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +41,28 @@ def inject_faults(attempt: LiveAttempt, create: Create) -> None:
         attempt.require_store()
         cast.restore(case.victim)
         result = _try(attempt, cast, case)
-        rows.add(case, result)
-        _log(case, result)
         with attempt.pods.agent(COLLECTOR) as collector:
             store_samples(attempt, collector)
+        result = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
+        rows.add(case, result)
+        _log(case, result)
         # After the last trial the teardown clears up, unless there is a replacement to time.
         if case != cases[-1] or not all(each.harm.survived for each in result.neighbours):
             _clear_up(attempt, cast, case, result)
         doubts += [f"{case.name}: {result.reason}"] * (result.verdict == "inconclusive")
     if doubts:
         raise CotenantError(f"These fault trials are inconclusive: {'; '.join(doubts)}")
+
+
+def unless_host_was_busy(
+    telemetry: Telemetry, plan: RunPlan, case: FaultCase, result: TrialResult
+) -> TrialResult:
+    """Make a CPU trial inconclusive if other programs' work could explain its verdict."""
+    if result.span and rests_on_speed(case.fault, result.verdict):
+        start_ns = result.span.injected_ns - round(plan.suite.fault_baseline_s * 1e9)
+        if reason := telemetry.why_host_was_busy(plan, start_ns, result.span.until_ns):
+            return replace(result, verdict="inconclusive", reason=reason)
+    return result
 
 
 def _try(attempt: LiveAttempt, cast: Cast, case: FaultCase) -> TrialResult:

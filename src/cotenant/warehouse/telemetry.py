@@ -10,9 +10,10 @@ from sqlalchemy import Connection, Engine, Row, select, update
 
 from cotenant.analysis.energy import PowerSample, joules_per_token, window_energy
 from cotenant.analysis.gpu_scene import SmReading, SmUse
-from cotenant.analysis.other_work import flag_other_work
+from cotenant.analysis.other_work import BUSY_HOST, flag_other_work
 from cotenant.analysis.pod_output import Sample
 from cotenant.spec.levels import Level
+from cotenant.spec.plan import RunPlan
 from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.tables import (
     GPU_SAMPLE_METRICS,
@@ -67,18 +68,12 @@ class Telemetry:
 
         Returns the level and the reason of each new flag.
         """
-        sample, found = device_samples.c, []
+        found = []
         with self._engine.begin() as connection:
             windows = self._windows(connection)
             latest_start = max((start for _, start, _ in windows), default=_EPOCH)
             for point, start, end in (each for each in windows if each[2] >= latest_start):
-                rows = connection.execute(
-                    select(sample.sampled_at, sample.other_cpu_cores, sample.details)
-                    .filter_by(**self._key, device=point.device, tenant="")
-                    .where(sample.sampled_at.between(start, end))
-                    .order_by(sample.sampled_at)
-                )
-                samples = [row._asdict() for row in rows]
+                samples = self._device_samples(connection, point.device, start, end)
                 flags = flag_other_work(samples, start, end, tenants, usable_cores)
                 if new := {flag: flags[flag] for flag in flags.keys() - point.flags.keys()}:
                     excluded = update(points).values(flags=point.flags | new, slo_met=None)
@@ -86,6 +81,26 @@ class Telemetry:
                     level = Level(point.trial, point.load, point.arrival)
                     found += [(level, reason) for reason in new.values()]
         return found
+
+    def why_host_was_busy(self, plan: RunPlan, start_ns: int, end_ns: int) -> str | None:
+        """Return the reason to exclude what a CPU run measured between the collector's times."""
+        start, end = time_of(start_ns), time_of(end_ns)
+        with self._engine.connect() as connection:
+            samples = self._device_samples(connection, plan.site.device.name, start, end)
+        flags = flag_other_work(samples, start, end, plan.params.tenants, plan.usable_cores)
+        return flags.get(BUSY_HOST)
+
+    def _device_samples(
+        self, connection: Connection, device: str, start: datetime, end: datetime
+    ) -> list[dict[str, Any]]:
+        sample = device_samples.c
+        rows = connection.execute(
+            select(sample.sampled_at, sample.other_cpu_cores, sample.details)
+            .filter_by(**self._key, device=device, tenant="")
+            .where(sample.sampled_at.between(start, end))
+            .order_by(sample.sampled_at)
+        )
+        return [row._asdict() for row in rows]
 
     def sm_use(self) -> dict[str, list[SmUse]] | None:
         """Return each tenant's readings in each window, or None if nothing has been measured."""
