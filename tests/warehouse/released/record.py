@@ -1,6 +1,7 @@
-"""Writes this version's dump and bundle, for later versions to open. All content is made up.
+"""Writes this version's dump, backup and bundles, for later versions to open. All is made up.
 
-Once for each release, with an empty COTENANT_HOME: `python -m tests.warehouse.released.record`
+Once for each release: `COTENANT_HOME=/tmp/made-up-home python -m tests.warehouse.released.record`
+The home must be empty, and the backup holds its path.
 """
 
 import lzma
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
+from benchmarks.made_up_exports import write_export
 from cotenant.analysis.fault_effects import Harm, Neighbour, Span, judge_trial
 from cotenant.analysis.fault_proof import Proof
 from cotenant.exchange.bundle.writing import export_bundle
@@ -50,6 +52,7 @@ RECORDED = {
     "output_tokens": 4,
     "slo_ttft_ms": 500,
 }
+ON_CPU = RECORDED | {"site": "example", "arms": [{"mode": "cpu_shared"}, {"mode": "cpu_quota"}]}
 
 
 def cotenant(*arguments):
@@ -101,6 +104,13 @@ def import_table(folder):
     cotenant("import", table, "--credit", MADE_UP)
 
 
+def import_exports(folder):
+    tenants = [folder / f"tenant-{number}" for number in (1, 2)]
+    for seed, tenant in enumerate(tenants):
+        write_export(tenant, 20, seed)
+    cotenant("import", *tenants, "--study", "made-up-exports", "--mode", "mps", "--credit", MADE_UP)
+
+
 def dump(url):
     options = ["--no-owner", "--no-privileges", "--inserts", "--rows-per-insert=1000"]
     text = subprocess.check_output([postgres_programs() / "bin/pg_dump", *options, url], text=True)
@@ -119,11 +129,18 @@ def main(folder):
     store_plans(engine, store_runs(engine, rows))
     store_node_jobs(engine)
     import_table(folder)
-    export_bundle(engine, record_study(engine, Catalogue(), RECORDED, MADE_UP), folder / "bundle")
+    import_exports(folder)
+    kept = folder / "kept"
+    cotenant("export", "made-up-table", "--out", kept / "table")
+    cotenant("export", "made-up-exports", "--out", kept / "aiperf")
+    export_bundle(engine, record_study(engine, Catalogue(), ON_CPU, MADE_UP), kept / "cpu")
+    export_bundle(engine, record_study(engine, Catalogue(), RECORDED, MADE_UP), kept / "bundle")
+    cotenant("backup", "--out", kept / "backup")
     [[version]] = (row.values() for row in rows("SELECT * FROM store.alembic_version"))
     (HERE / f"{version}.sql.xz").write_bytes(lzma.compress(dump(url).encode()))
     with tarfile.open(HERE / f"{version}-made-up-bundle.tar.xz", "w:xz") as archive:
-        archive.add(folder / "bundle", "bundle", filter=anonymous)
+        for each in sorted(kept.iterdir()):
+            archive.add(each, each.name, filter=anonymous)
 
 
 if __name__ == "__main__":
