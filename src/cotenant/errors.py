@@ -1,5 +1,11 @@
 """Failures whose message is meant for the user, without a traceback."""
 
+import errno
+import os
+from collections.abc import Iterator
+
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class CotenantError(Exception):
     """Something could not be done; the message says why."""
@@ -7,3 +13,24 @@ class CotenantError(Exception):
 
 class InputError(CotenantError):
     """The user's input is at fault: a param, a template, a file or a query."""
+
+
+class NoRoomError(CotenantError):
+    """A disk is full; the message names the place."""
+
+
+def causes_of(error: BaseException) -> Iterator[BaseException]:
+    """Yield `error`, and then each error that led to it."""
+    cause: BaseException | None = error
+    while cause is not None:
+        yield cause
+        cause = cause.__cause__ or cause.__context__
+
+
+def full_disk_in(error: BaseException) -> str | None:
+    """Return the system's words for a full disk, if `error` or one of its causes has them.
+
+    The words are searched for, since other programs and compiled libraries pass on nothing else.
+    """
+    texts = " ".join(map(str, causes_of(error)))
+    return next((words for words in map(os.strerror, _FULL_DISK) if words in texts), None)

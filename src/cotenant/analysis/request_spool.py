@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from cotenant.analysis.records import Request
-from cotenant.errors import CotenantError
+from cotenant.errors import NoRoomError
 
 _IN_MEMORY_BYTES = 4 * 2**20
 _encode = msgspec.msgpack.Encoder().encode
@@ -50,7 +50,7 @@ class Spool:
                 self._written += count
                 del self._pending[:count]
         except OSError as error:
-            raise CotenantError(
+            raise NoRoomError(
                 f"Cannot keep the records in {tempfile.gettempdir()} while they are read: "
                 f"{error.strerror}. Name another folder in TMPDIR"
             ) from None

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from cotenant.errors import InputError
+from cotenant.whole_files import write_whole
 
 
 def require_writable(option: str, out: Path) -> None:
@@ -16,8 +17,7 @@ def write_page(option: str, out: Path, page: str) -> None:
     from cotenant.stack.progress import say
 
     try:
-        # A file's name need not be valid UTF-8.
-        out.write_text(page, encoding="utf-8", errors="replace")
+        write_whole(out, page)
     except OSError as error:
         raise InputError(f"{option}: cannot write {out}: {error.strerror}") from None
     say(f"Wrote {out.absolute()}")

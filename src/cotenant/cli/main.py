@@ -21,6 +21,7 @@ from cotenant.cli import (
     sites,
     stack,
 )
+from cotenant.cli.failures import explained
 from cotenant.errors import CotenantError, InputError
 from cotenant.plain_text import printable
 
@@ -63,7 +64,8 @@ def main() -> None:
     # Python's collections on the way out would take a fifth of a short command's time.
     atexit.register(gc.freeze)
     try:
-        app(prog_name=os.environ.get("COTENANT_COMMAND", "cotenant"))
+        with explained():
+            app(prog_name=os.environ.get("COTENANT_COMMAND", "cotenant"))
     except CotenantError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -9,6 +9,7 @@ from cotenant.cli.html_files import require_writable, write_page
 from cotenant.cli.options import FormatOption, warn
 from cotenant.errors import InputError
 from cotenant.report.formats import Format, print_rows
+from cotenant.whole_files import write_whole
 
 if TYPE_CHECKING:
     from cotenant.power.model import PowerModel
@@ -170,7 +171,7 @@ def _write_model(out: Path, model: "PowerModel") -> None:
     from cotenant.stack.progress import say_each
 
     try:
-        out.write_bytes(model.to_bytes())
+        write_whole(out, model.to_bytes())
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
     say_each([f"Wrote {model.trainer} for {model.output} to {out.absolute()}", *_warnings(model)])

@@ -11,6 +11,7 @@ from cotenant.cli.options import FormatOption, warn
 from cotenant.errors import InputError
 from cotenant.plain_text import printable
 from cotenant.report.formats import Format, print_rows
+from cotenant.whole_files import write_whole
 
 
 def selftest(
@@ -40,7 +41,7 @@ def _write(out: Path) -> None:
             with out.open("rb") as file:
                 if file.read(len(HEADING)) != HEADING:
                     raise InputError(f"--out: {out} is not a self-check, and would be overwritten")
-        out.write_bytes(build_archive())
+        write_whole(out, build_archive())
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
     _say(f"Wrote {out}. Copy it to the GPU machine, and run it there with: python3 {out.name}")

@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import shutil
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
-from cotenant.errors import CotenantError, InputError
+from cotenant.errors import CotenantError, InputError, NoRoomError, full_disk_in
 from cotenant.paths import cache_dir
 from cotenant.stack.processes import run_checked
 from cotenant.stack.progress import step
@@ -42,12 +44,28 @@ def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], Non
         if not marker.exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(exist_ok=True)
-            with step(what):
+            with step(what), _removed_if_full(folder):
                 build(folder)
             # Else a power cut could keep the marker and lose the files.
             run_checked(["sync", "--file-system", folder])
             marker.touch()
     return folder
+
+
+@contextmanager
+def _removed_if_full(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (words := full_disk_in(error)):
+            raise
+        # An installer unpacks in the temporary folder, too.
+        place = min(folder.parent, tempfile.gettempdir(), key=lambda at: shutil.disk_usage(at).free)
+        shutil.rmtree(folder, ignore_errors=True)
+        setting = "XDG_CACHE_HOME" if place == folder.parent else "TMPDIR"
+        raise NoRoomError(
+            f"Cannot keep downloads in {place}: {words}. {setting} names another place."
+        ) from None
 
 
 def conda_prefix(name: str, packages: Sequence[str]) -> Path:

@@ -15,6 +15,7 @@ from cotenant.spec.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site
 from cotenant.spec.templates import Capability, Engine, Volume
 from cotenant.stack.node import LocalNode
 from cotenant.stack.pod_software import MODEL_FILE, PodSoftware
+from cotenant.whole_files import write_whole
 
 KUBERNETES_CONN_ID = "cotenant_embedded"
 _LLAMACPP_IMAGES = "ghcr.io/ggml-org/llama.cpp:"
@@ -111,7 +112,7 @@ def write_site(site: Site) -> None:
     content = site.model_dump(exclude={"name"}, exclude_unset=True)
     path = _site_file(site.name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(_HEADER + yaml.safe_dump(content, sort_keys=False))
+    write_whole(path, _HEADER + yaml.safe_dump(content, sort_keys=False))
 
 
 def remove_site(name: str) -> None:

@@ -18,6 +18,7 @@ from cotenant.spec.sweep_params import SweepRequest
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.services import analyst_url
 from cotenant.warehouse.reading import connect
+from cotenant.whole_files import write_whole
 
 _COPIES = "copies"
 # Only a run's first task reads them.
@@ -85,9 +86,7 @@ def _copy(file: InputFile) -> str:
     path = own_input_folder() / name
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Whole or not at all: an earlier run may be reading the same file.
-    partial = path.with_name(f".{os.getpid()}")
-    partial.write_bytes(file.content)
-    partial.replace(path)
+    write_whole(path, file.content)
     return str(name)
 
 

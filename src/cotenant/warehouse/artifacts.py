@@ -1,10 +1,11 @@
 """A run's raw files: kept in a folder or an object store, and listed in the warehouse."""
 
 import hashlib
+import io
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, Protocol, Self
+from typing import IO, Any, Literal, Protocol, Self
 from uuid import UUID
 
 from sqlalchemy import Connection, Engine, func, select
@@ -13,6 +14,7 @@ from sqlalchemy.dialects.postgresql import insert
 from cotenant.errors import CotenantError, InputError
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.tables import artifacts
+from cotenant.whole_files import whole_file
 
 Kind = Literal["plan", "manifest", "records", "aiperf", "samples", "observation", "log"]
 _CHUNK_BYTES = 2**20
@@ -31,7 +33,6 @@ class StorePath(Protocol):
     def mkdir(self, *, parents: bool, exist_ok: bool) -> None: ...
     def unlink(self) -> None: ...
     def read_bytes(self) -> bytes: ...
-    def write_bytes(self, data: bytes, /) -> int: ...
     def open(self, mode: Literal["wb"], /) -> Any: ...
 
 
@@ -84,22 +85,24 @@ def _is_same_file(source: Path, target: StorePath) -> bool:
 
 
 def _put_whole(content: bytes | Path, path: StorePath) -> tuple[int, str]:
+    local = Path(str(path).removeprefix("file://"))
+    is_local = isinstance(path, Path) or str(path).startswith(("/", "file:///"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return _put(content, path)
+        with whole_file(local) if is_local else path.open("wb") as target:
+            return _put(content, target)
     except OSError as error:
-        with suppress(OSError):  # What was written of it would pass for the whole.
-            path.unlink()
-        raise StoreError(f"The artifact store did not take {path}: {error}") from error
+        if not is_local:
+            with suppress(OSError):  # What was sent of it would pass for the whole.
+                path.unlink()
+        cause = error.strerror if is_local and error.filename == str(local) else error
+        raise StoreError(f"The artifact store did not take {path}: {cause}") from error
 
 
-def _put(content: bytes | Path, path: StorePath) -> tuple[int, str]:
+def _put(content: bytes | Path, target: IO[bytes]) -> tuple[int, str]:
     """A file goes in pieces, since it may be larger than the memory."""
-    if not isinstance(content, Path):
-        path.write_bytes(content)
-        return len(content), hashlib.sha256(content).hexdigest()
     digest = hashlib.sha256()
-    with content.open("rb") as source, path.open("wb") as target:
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as source:
         while piece := source.read(_CHUNK_BYTES):
             target.write(piece)
             digest.update(piece)

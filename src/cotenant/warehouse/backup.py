@@ -11,9 +11,10 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from cotenant.errors import CotenantError, InputError
+from cotenant.errors import CotenantError, InputError, full_disk_in
 from cotenant.warehouse.external import checked_address, migrate_external
 from cotenant.warehouse.schema import is_known_revision
+from cotenant.whole_files import whole_file, whole_folder
 
 DUMP, REVISION = "warehouse.dump", "revision"
 Connection = psycopg.Connection[Any]
@@ -47,24 +48,26 @@ def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
     try:
         if out.exists() and any(out.iterdir()):
             raise InputError(f"{out} is not empty; name a new folder")
-        out.mkdir(parents=True, exist_ok=True)
-        out.chmod(0o700)
-        with psycopg.connect(address) as connection:
+        with whole_folder(out, last=REVISION) as draft, psycopg.connect(address) as connection:
+            out.chmod(0o700)
             connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             pg_dump = programs("pg_dump", connection.info.server_version // 10_000)
             snapshot = _value(connection, "SELECT pg_export_snapshot()")
             options = ["--format=custom", "--schema=store", "--schema=results"]
-            _run(pg_dump, address, *options, f"--snapshot={snapshot}", "-f", out / DUMP)
+            _run(pg_dump, address, *options, f"--snapshot={snapshot}", "-f", draft / DUMP)
             kept = sum(
-                _copy(Path(uri.removeprefix("file://")), out / "artifacts" / place, size)
+                _copy(Path(uri.removeprefix("file://")), draft / "artifacts" / place, size)
                 for place, uri, size in _raw_files(connection)
             )
-            _copy_new_files(templates, out / "templates")
+            _copy_new_files(templates, draft / "templates", [])
             revision = _value(connection, "SELECT version_num FROM store.alembic_version")
-            (out / REVISION).write_text(f"{revision}\n")
+            (draft / REVISION).write_text(f"{revision}\n")
             return _counted(connection, kept)
-    except (OSError, psycopg.Error) as error:
-        raise CotenantError(f"The backup in {out} is not whole: {error}") from None
+    except InputError:
+        raise
+    except (OSError, psycopg.Error, CotenantError) as error:
+        cause = full_disk_in(error) or error
+        raise CotenantError(f"No backup was written to {out}: {cause}") from None
 
 
 def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: Programs) -> Copied:
@@ -77,18 +80,25 @@ def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: 
         raise InputError(f"{backup} was made by a newer cotenant; upgrade this one first")
     address = checked_address(url)
     migrate_external(url, [])
+    copied: list[Path] = []
     try:
         with psycopg.connect(address) as connection:
             pg_restore = programs("pg_restore", connection.info.server_version // 10_000)
             _require_no_results(connection)
             # Before the rows that name them.
-            _copy_new_files(backup / "artifacts", artifacts)
-            _copy_new_files(backup / "templates", templates)
+            _copy_new_files(backup / "artifacts", artifacts, copied)
+            _copy_new_files(backup / "templates", templates, copied)
             readers = [name for (name,) in connection.execute(_READERS)]
             connection.execute("DROP SCHEMA store, results CASCADE")
         try:
             options = ["--single-transaction", "--no-owner", "--no-privileges"]
             _run(pg_restore, address, *options, backup.absolute() / DUMP)
+            copied.clear()
+        except CotenantError as error:
+            # So that it is reported as any other failure of the server.
+            if full_disk_in(error) or "server closed the connection" in str(error):
+                raise psycopg.OperationalError(str(error)) from None
+            raise
         finally:
             migrate_external(url, readers)
         with psycopg.connect(address) as connection:
@@ -97,6 +107,9 @@ def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: 
             return _counted(connection, kept)
     except (OSError, psycopg.Error) as error:
         raise CotenantError(f"Could not restore {backup}: {error}") from None
+    finally:
+        for path in copied:  # No row names them.
+            path.unlink(missing_ok=True)
 
 
 def _require_no_results(connection: Connection) -> None:
@@ -139,15 +152,19 @@ def _copy(source: Path, target: Path, size: int) -> bool:
     return True
 
 
-def _copy_new_files(source: Path, target: Path) -> None:
-    """Each under another name first, so that no cut copy is later taken for a whole one."""
+def _copy_new_files(source: Path, target: Path, copied: list[Path]) -> None:
+    """Copy each file that `target` lacks, whole or not at all, and add it to `copied`."""
+    for folder, _, names in os.walk(source, onerror=_raise_unless_absent, followlinks=True):
+        (place := target / Path(folder).relative_to(source)).mkdir(parents=True, exist_ok=True)
+        for name in (name for name in names if not (place / name).exists()):
+            with Path(folder, name).open("rb") as original, whole_file(place / name) as copy:
+                shutil.copyfileobj(original, copy)
+            copied.append(place / name)
 
-    def copy(one: str, other: str) -> None:
-        if not Path(other).exists():
-            Path(shutil.copyfile(one, f"{other}.partial")).replace(other)
 
-    if source.is_dir():
-        shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _counted(connection: Connection, kept: int) -> Copied:

@@ -17,6 +17,7 @@ from cotenant.planning.burst.simulation import Run
 from cotenant.planning.sweep import stop_if_abandoned
 from cotenant.report.formats import csv_text
 from cotenant.stack.progress import say
+from cotenant.whole_files import whole_file, write_whole
 
 # A queue that grows without end has snapshots that grow with the square of the jobs.
 MAX_SNAPSHOT_JOBS = 50_000_000
@@ -72,7 +73,7 @@ class Detail:
             numbered = [[case, *row.values()] for case, row in enumerate(rows)]
             text = csv_text(["case", *rows[0]], numbered)
             with self._writing():
-                (self.folder / "results.csv").write_text(text, "utf-8", errors="replace")
+                write_whole(self.folder / "results.csv", text)
             say(f"Wrote {self.folder.absolute()}")
 
     @contextmanager
@@ -100,7 +101,7 @@ class Detail:
 
 def _write_columns(path: Path, columns: history.Columns) -> None:
     table = pa.table({name: pa.array(cells, from_pandas=True) for name, cells in columns.items()})
-    with path.open("wb") as file:
+    with whole_file(path) as file:
         file.write(f"{','.join(columns)}\n".encode())
         plain = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
         pyarrow.csv.write_csv(table, file, plain)
@@ -108,11 +109,11 @@ def _write_columns(path: Path, columns: history.Columns) -> None:
 
 def _write_queues(path: Path, run: Run) -> None:
     written = 0
-    with path.open("w", encoding="utf-8") as file:
-        file.write("time_h,queued,jobs\n")
+    with whole_file(path) as file:
+        file.write(b"time_h,queued,jobs\n")
         for time, queue in history.queues(run):
             stop_if_abandoned()
             if (written := written + len(queue)) > MAX_SNAPSHOT_JOBS:
                 say(f"{path} ends at {time:g} h, at its limit of {MAX_SNAPSHOT_JOBS} jobs.")
                 return
-            file.write(f"{time},{len(queue)},{' '.join(map(str, queue))}\n")
+            file.write(f"{time},{len(queue)},{' '.join(map(str, queue))}\n".encode())

@@ -13,6 +13,7 @@ from cotenant.cli.plan.own_cluster import ClusterOption, SiteOption
 from cotenant.cli.plan.running import WorkersOption, run_with_progress
 from cotenant.errors import InputError
 from cotenant.report.formats import Format, csv_text, print_json, print_rows, print_table
+from cotenant.whole_files import write_whole
 
 if TYPE_CHECKING:
     from cotenant.planning.behaviour import Behaviour
@@ -172,6 +173,6 @@ def _write_curves(
     rows = [_heading(each, behaviours) | dict(row) for each in summaries for row in each.curve]
     text = csv_text(list(rows[0]), [list(row.values()) for row in rows])
     try:
-        path.write_text(text, encoding="utf-8", errors="replace")
+        write_whole(path, text)
     except OSError as error:
         raise InputError(f"--curves: cannot write {path}: {error.strerror}") from None

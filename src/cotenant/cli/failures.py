@@ -1,0 +1,133 @@
+"""Turns a failure of the machine into one line: a full disk, no memory, or no warehouse."""
+
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from cotenant.errors import CotenantError, NoRoomError, causes_of, full_disk_in
+
+# What Python and its compiled libraries say when a limit on memory stops them.
+_NO_MEMORY = ("failed to map segment", "can't start new thread", os.strerror(errno.ENOMEM))
+# Postgres stops when it cannot add a file of this size to its log.
+_LEAST_FREE_BYTES = 16 * 2**20
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Raise a CotenantError in place of any error that the machine is to blame for."""
+    try:
+        with _checked_output():
+            yield
+    except Exception as error:
+        if (line := _explanation(error)) is None:
+            raise
+        raise CotenantError(line) from None
+
+
+def _explanation(error: Exception) -> str | None:
+    causes = list(causes_of(error))
+    if any(isinstance(each, MemoryError) for each in causes) or (
+        isinstance(error, ImportError | OSError | RuntimeError)
+        and any(words in str(error) for words in _NO_MEMORY)
+    ):
+        return "Out of memory. Close other programs, or raise this command's memory limit."
+    if isinstance(error, NoRoomError):
+        return None
+    if line := _warehouse_failure(error):
+        return line
+    if isinstance(error, OSError) and error.filename and error.errno != errno.ENOENT:
+        return f"{error.filename}: {error.strerror}"
+    is_one_clear_line = isinstance(error, CotenantError) and "\n" not in str(error)
+    if not is_one_clear_line and (words := full_disk_in(error)):
+        return f"Cannot write in {_fullest(_places())}: {words}"
+    return None
+
+
+def _warehouse_failure(error: Exception) -> str | None:
+    # Without the driver no warehouse has been asked, and it is slow to import.
+    if not (psycopg := sys.modules.get("psycopg")):
+        return None
+    lost = [each for each in causes_of(error) if isinstance(each, psycopg.OperationalError)]
+    if not lost:
+        return None
+    # Later ones come from the attempt to roll back.
+    said = str(lost[-1]).strip().partition("\n")[0]
+    is_embedded = not os.environ.get("COTENANT_WAREHOUSE_URL")
+    folder = _places()[0] / "postgres"
+    if full_disk_in(lost[-1]) or (is_embedded and _free_bytes(folder) < _LEAST_FREE_BYTES):
+        place = folder if is_embedded else "the server that COTENANT_WAREHOUSE_URL names"
+        return f"The warehouse's disk is full: make room on {place}, and try again."
+    if isinstance(error, CotenantError):
+        return str(error).partition("\n")[0] if "\n\t" in str(error) else None
+    return f"The warehouse is down or has broken off: {said}"
+
+
+def _places() -> list[Path]:
+    """Return the folders that commands write in without being told to, the home first."""
+    from cotenant.paths import cache_dir, home_dir
+
+    try:
+        temporary = tempfile.gettempdir()
+    except OSError:  # None of the usual ones takes a file.
+        temporary = os.environ.get("TMPDIR", "/tmp")
+    return [home_dir(), cache_dir(), Path(temporary)]
+
+
+def _fullest(folders: list[Path]) -> Path:
+    return min(folders, key=_free_bytes)
+
+
+def _free_bytes(folder: Path) -> int:
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
+    return shutil.disk_usage(nearest).free
+
+
+@contextmanager
+def _checked_output() -> Iterator[None]:
+    """Make a failure to print an error of ours, even if it shows only in the last flush."""
+    if sys.stdout is None:
+        yield
+        return
+    output = _Output(sys.stdout)
+    try:
+        with redirect_stdout(output):  # type: ignore[type-var]
+            yield
+    finally:
+        with suppress(BrokenPipeError):
+            output.flush()
+
+
+class _Output:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except OSError as error:
+            # Click tries a stream out with an empty text, and would swallow our error.
+            if not text:
+                return 0
+            raise self._given_up(error) from None
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError as error:
+            raise self._given_up(error) from None
+
+    def _given_up(self, error: OSError) -> Exception:
+        # Python flushes once more on its way out, and would print a second error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        if isinstance(error, BrokenPipeError):  # The reader has seen enough, as `head` does.
+            return error
+        return NoRoomError(f"Cannot write to standard output: {error.strerror}")
