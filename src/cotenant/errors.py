@@ -15,6 +15,10 @@ class InputError(CotenantError):
     """The user's input is at fault: a param, a template, a file or a query."""
 
 
+class CutOffError(CotenantError):
+    """A process, pod or service that a run needs went away, so a new attempt may well succeed."""
+
+
 class NoRoomError(CotenantError):
     """A disk is full; the message names the place."""
 
