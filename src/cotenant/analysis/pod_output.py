@@ -1,12 +1,20 @@
 """Parses what our own pod programs hand over: a phase's account, and telemetry samples."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from cotenant.analysis.aiperf_records import LAST_NS, RECORDS_FILE, Timestamp, parse_records
-from cotenant.analysis.records import Phase, TenantLoad
+from cotenant.analysis.aiperf_records import (
+    LAST_NS,
+    RECORDS_FILE,
+    Timestamp,
+    parse_records,
+    read_records,
+)
+from cotenant.analysis.records import Phase, Request, TenantLoad
+from cotenant.analysis.request_spool import Spool
 from cotenant.analysis.strict_json import decode_json
 from cotenant.errors import InputError
 
@@ -23,13 +31,22 @@ class Sample(msgspec.Struct):
     details: dict[str, Any] | None = None
 
 
-def parse_phase(files: Mapping[str, bytes], tenant: str, asked_output_tokens: int) -> TenantLoad:
-    """One tenant's load, from the files of a phase by name."""
+def parse_phase(
+    files: Mapping[str, bytes | Path], tenant: str, asked_output_tokens: int
+) -> TenantLoad:
+    """Parse one tenant's load from a phase's files, by name. Records on disk stay on disk."""
     records_name, account_name = (
         _find(files, tenant, name) for name in (RECORDS_FILE, "phase.json")
     )
-    requests = parse_records(files[records_name].splitlines(), records_name)
-    phase = _decode(files[account_name], Phase, account_name, 1)
+    records, account = files[records_name], files[account_name]
+    requests: Sequence[Request]
+    if isinstance(records, Path):
+        with records.open("rb") as lines:
+            requests = read_records(lines, records_name, Spool())
+    else:
+        requests = parse_records(records.splitlines(), records_name)
+    account = account.read_bytes() if isinstance(account, Path) else account
+    phase = _decode(account, Phase, account_name, 1)
     times_ns = (phase.start_ns, phase.end_ns, *(phase.due_ns or ()))
     if not all(0 < each <= LAST_NS for each in times_ns) or not (
         0 <= (phase.duration_s or 0) <= _LONGEST_PHASE_S and 0 <= (phase.sent or 0) < 2**31
@@ -43,7 +60,7 @@ def parse_samples(content: bytes, source: str) -> Iterator[Sample]:
         yield _decode(line, Sample, source, number)
 
 
-def _find(files: Mapping[str, bytes], tenant: str, name: str) -> str:
+def _find(files: Mapping[str, object], tenant: str, name: str) -> str:
     for path in files:
         if path.endswith(f"/{tenant}/{name}"):
             return path
