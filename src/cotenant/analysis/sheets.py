@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from cotenant.analysis import units
 from cotenant.errors import InputError
 
 MAX_TABLE_BYTES = 16 * 2**20
@@ -45,6 +46,8 @@ class Sheet:
     columns: list[str]
     lines: list[Line]
     separator: str = ","
+    # Columns that an earlier import of the same table did not read, and that stay unread.
+    skipped: Collection[str] = ()
 
 
 def column_key(name: str) -> str:
@@ -179,13 +182,30 @@ class Numbers:
     """Reads a table's numbers. Those that leave no doubt tell its decimal mark."""
 
     def __init__(self, cells: Iterable[str], separator: str) -> None:
-        marks = {mark for cell in cells if (mark := _evident_mark(_bare(cell)))}
+        numbers = (units.split_unit(_bare(cell))[0] for cell in cells if ":" not in cell)
+        marks = {mark for number in numbers if (mark := _evident_mark(number))}
         self._takes_point = separator == "," and not marks
         self._mark = marks.pop() if len(marks) == 1 else None
 
-    def read(self, cell: str, unit: str = "") -> float:
-        """Raises ValueError, with the cause."""
-        text = _bare(cell.removesuffix(unit))
+    def read(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
+        """Return the cell's value in `unit`. Raises ValueError, with the cause.
+
+        A cell without a unit is in `heading_unit`, which is `unit` by default. If that is empty,
+        the heading names none, and such a cell is refused.
+        """
+        text = _bare(cell)
+        if units.quantity_of(unit) == "time":
+            if (seconds := units.duration_in_seconds(text)) is not None:
+                return units.convert(seconds, "s", unit)
+            if re.fullmatch(r"\d+:\d\d", text):
+                raise ValueError("it may be hours and minutes, or minutes and seconds; use H:MM:SS")
+        number, own_unit = units.split_unit(text)
+        value = self._number(number)
+        if unit and heading_unit == "" and not own_unit:
+            raise ValueError(f"neither it nor its heading has a unit; add one, such as {unit}")
+        return units.convert(value, own_unit or heading_unit or unit, unit)
+
+    def _number(self, text: str) -> float:
         known = _evident_mark(text) or self._mark
         if not known and ("," in text or ("." in text and not self._takes_point)):
             raise ValueError("its mark may be decimal (add a 0) or for thousands (drop it)")
@@ -199,6 +219,12 @@ class Numbers:
         if not math.isfinite(value := float(plain)):
             raise ValueError("it is too large")
         return value
+
+
+def unit_in_cell(cell: str) -> str:
+    """Return the unit that follows a cell's number, if any. A duration like 1:30:00 has seconds."""
+    text = _bare(cell)
+    return units.split_unit(text)[1] or ("" if units.duration_in_seconds(text) is None else "s")
 
 
 def _bare(cell: str) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from cotenant.analysis.sheets import column_key
+from cotenant.analysis.sheets import Sheet, column_key
+from cotenant.analysis.unit_columns import columns_in_other_units, has_units
 from cotenant.errors import InputError
 
 
@@ -11,14 +12,14 @@ class Amount(NamedTuple):
     least: float = 0
     most: float = 1e12
     whole: bool = False
-    # A cell may end in it.
+    # A cell or a heading may have another, and is converted.
     unit: str = ""
 
 
 _COUNT = Amount(most=2**31 - 1, whole=True)
 _ORDINAL = Amount(1, 100_000, whole=True)
 _TRIALS = Amount(0, 1000, whole=True)
-_TOKENS = Amount(whole=True)
+_TOKENS = Amount(whole=True, unit="tokens")
 _PERCENT = Amount(most=100, unit="%")
 _MILLISECONDS = Amount(unit="ms")
 
@@ -27,10 +28,13 @@ LATENCIES = tuple(f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") fo
 WORST_TAILS = ("worst_ttft_p99_ms", "worst_itl_p99_ms")
 # Stored under the same names.
 FIGURES = {
-    **dict.fromkeys((*THROUGHPUTS, "goodput_tokens_per_s", "window_tokens"), Amount()),
+    **dict.fromkeys((*THROUGHPUTS, "goodput_tokens_per_s"), Amount(unit="tokens/s")),
+    "window_tokens": Amount(unit="tokens"),
     **dict.fromkeys((*LATENCIES, "start_spread_ms", "send_lag_p99_ms"), _MILLISECONDS),
     **dict.fromkeys(("requests", "failed_requests"), _COUNT),
-    **dict.fromkeys(("energy_j", "power_mean_w", "joules_per_token"), Amount()),
+    "energy_j": Amount(unit="J"),
+    "power_mean_w": Amount(unit="W"),
+    "joules_per_token": Amount(unit="J/token"),
     **dict.fromkeys(("overlap_pct", "slo_attainment_pct", "energy_coverage_pct"), _PERCENT),
     "cached_tokens": _TOKENS,
     "generator_busy_pct": Amount(unit="%"),
@@ -48,18 +52,19 @@ AMOUNTS = {
     **FIGURES,
     **dict.fromkeys(("round", "trial", "tenants", "gpus"), _ORDINAL),
     **dict.fromkeys(("concurrency", "concurrency_per_tenant"), _ORDINAL),
-    **dict.fromkeys(("load", "request_rate_per_s"), Amount(1e-9, 1e6)),
+    "load": Amount(1e-9, 1e6),
+    "request_rate_per_s": Amount(1e-9, 1e6, unit="req/s"),
     **dict.fromkeys(("input_tokens", "output_tokens", "isl", "osl"), _TOKENS),
     **dict.fromkeys(("total_input_tokens", "total_output_tokens"), _TOKENS),
     **dict.fromkeys(("trials", *FAULT_COUNTS), _TRIALS),
     "cache_hit_pct": _PERCENT,
-    "overlap_fraction": Amount(most=1),
+    "overlap_fraction": Amount(most=1, unit="fraction"),
     **dict.fromkeys(("longest_stall_ms", *WORST_TAILS), _MILLISECONDS),
     "error_code": _COUNT,
 }
 VERSIONS = ("gpu_product", "gpu_driver", "date")
 _OF_ANY_ROW = {"arm", "mode", "round", "origin", "device_kind", "tenants", "trials", *VERSIONS}
-_OF_ANY_ROW |= {"suite", "execution", "model", "isl", "osl"}
+_OF_ANY_ROW |= {"suite", "execution", "model", "isl", "osl", "dataset", "endpoint", "streaming"}
 OF_A_FAULT = {*_OF_ANY_ROW, *FAULT_COUNTS, "fault", "victim", "verdict"}
 OF_A_FAULT |= {"longest_stall_ms", "error", "error_code"}
 OF_A_POINT = {*_OF_ANY_ROW, *(AMOUNTS.keys() - OF_A_FAULT), "arrival", "device", "percentiles"}
@@ -68,6 +73,12 @@ OF_A_POINT |= {"rankable", "audit_flags", "barred"}
 
 _ALIASES = {
     "arm": "packing",
+    "model": "model_name model_id",
+    "dataset": "dataset_name dataset_path input_file",
+    "endpoint": "endpoint_type",
+    "streaming": "stream",
+    "isl": "input_len input_length prompt_len prompt_length random_input_len input_sequence_length",
+    "osl": "output_len output_length random_output_len output_sequence_length",
     "tenants": "instances_per_gpu models_per_gpu tenants_per_gpu tenants_per_device",
     "concurrency": "concurrency_per_gpu concurrency_per_device",
     "concurrency_per_tenant": "concurrency_per_instance concurrency_per_model",
@@ -93,6 +104,7 @@ _OURS = {name: name for name in OF_A_POINT | OF_A_FAULT}
 _OURS |= {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
 _BY_LETTERS = {name.replace("_", ""): ours for name, ours in _OURS.items()}
 KNOWN = frozenset(_OURS)
+_UNITS = {key: (name, AMOUNTS[name].unit) for key, name in sorted(_OURS.items()) if name in AMOUNTS}
 
 # Other people's names for arms that are plainly one of our modes.
 MODE_OF_ARM: Mapping[str, str] = {
@@ -110,12 +122,35 @@ def letters(column: str) -> str:
     return column_key(column).replace("_", "")
 
 
+def is_known(column: str) -> bool:
+    """Return whether a heading is one of the known names, unit and all."""
+    return letters(column) in _BY_LETTERS
+
+
 def our_names(columns: Iterable[str], source: str) -> dict[str, str]:
     """For each of our names, the table's column that holds it."""
+    return _each_once(
+        ((_BY_LETTERS[letters(each)], each) for each in columns if is_known(each)), source
+    )
+
+
+def names_in(sheet: Sheet) -> dict[str, str]:
+    """Return the column for each of our names, also where its heading has another unit or none."""
+    columns = [column for column in sheet.columns if column not in sheet.skipped]
+    exact = our_names(columns, sheet.source)
+    alike = columns_in_other_units((each for each in columns if not is_known(each)), _UNITS)
+    converted = (
+        (name, column)
+        for name, found in alike.items()
+        for column, unit in found
+        if name not in exact and (unit or has_units(line.cells[column] for line in sheet.lines))
+    )
+    return exact | _each_once(converted, sheet.source)
+
+
+def _each_once(pairs: Iterable[tuple[str, str]], source: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    for column in columns:
-        if (ours := _BY_LETTERS.get(letters(column))) is None:
-            continue
+    for ours, column in pairs:
         if found.setdefault(ours, column) != column:
             raise InputError(f"{source}: both {found[ours]!r} and {column!r} give {ours}; keep one")
     return found

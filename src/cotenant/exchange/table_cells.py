@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cotenant.analysis.sheets import Line, Numbers, Sheet, column_key, is_blank
+from cotenant.analysis.unit_columns import heading_and_unit
 from cotenant.errors import InputError
-from cotenant.exchange.columns import AMOUNTS, Amount
+from cotenant.exchange.columns import AMOUNTS, Amount, is_known
 from cotenant.spec.validation import match_name
 
 _MAX_TEXT_LENGTH = 200
@@ -42,24 +43,25 @@ def read_cells(sheet: Sheet, names: Mapping[str, str], given: Mapping[str, Any])
     numbers = Numbers(
         (line.cells[column] for line in sheet.lines for column in numeric), sheet.separator
     )
+    heading_units = {each: heading_and_unit(each)[1] for each in numeric if not is_known(each)}
     for line in sheet.lines:
         values = dict(given)
         for name, column in names.items():
             if is_blank(cell := line.cells[column]):
                 continue
             try:
-                values[name] = read_value(name, cell, numbers)
+                values[name] = read_value(name, cell, numbers, heading_units.get(column))
             except ValueError as error:
                 where = f"{sheet.source}, line {line.number}"
                 raise InputError(f"{where}: {column} cannot be {cell!r:.80}: {error}") from None
         yield Cells(sheet.source, line, values)
 
 
-def read_value(name: str, cell: str, numbers: Numbers) -> Any:
+def read_value(name: str, cell: str, numbers: Numbers, heading_unit: str | None = None) -> Any:
     """Raises ValueError, with the cause."""
     if amount := AMOUNTS.get(name):
-        return _within(numbers.read(cell, amount.unit), amount)
-    if name in ("verified", "slo_met", "rankable"):
+        return _within(numbers.read(cell, amount.unit, heading_unit), amount)
+    if name in ("verified", "slo_met", "rankable", "streaming"):
         if cell.lower() not in _TRUTHS:
             raise ValueError("it must be true or false")
         return _TRUTHS[cell.lower()]

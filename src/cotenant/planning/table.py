@@ -8,13 +8,33 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cotenant.analysis.sheets import unit_in_cell
+from cotenant.analysis.units import split_heading
 from cotenant.errors import InputError
-from cotenant.planning.table_columns import are_blank, bare_name, read_columns
+from cotenant.planning.table_columns import are_blank, read_columns
 from cotenant.planning.table_numbers import ColumnNumbers
 from cotenant.spec.yaml_input import decode_text, read_limited
 
 MAX_FILE_BYTES = 256 * 2**20
 _LARGEST = 1e12
+# The columns whose name does not end in their unit.
+_UNITS = {
+    **dict.fromkeys(("rate", "rate_per_model_rps"), "req/s"),
+    **dict.fromkeys(("gpus", "gpu", "num_gpu"), "GPUs"),
+    **dict.fromkeys(("cpus", "cpu"), "cores"),
+    **dict.fromkeys(("arrival_min", "runtime_min"), "min"),
+    "cpu_milli": "millicores",
+    "gpu_milli": "permille",
+    "slo_percentile": "%",
+    "share": "fraction",
+    "memory_mib": "MiB",
+    "power_w": "W",
+}
+
+
+def unit_of(name: str) -> str:
+    """Return the unit of one of our columns, or an empty text for a plain number."""
+    return _UNITS.get(name) or split_heading(name)[1]
 
 
 class InputFile(NamedTuple):
@@ -36,12 +56,16 @@ class Table:
         required: Collection[str],
         max_rows: int,
     ) -> None:
-        """`columns` has each column's other names. Any further column of the file is ignored."""
-        spellings = {bare_name(each): name for name in columns for each in (name, *columns[name])}
-        read = read_columns(decode_text(file.content), file.name, spellings, max_rows)
+        """`columns` has each column's other names. Any further column of the file is ignored.
+
+        A heading may also have another unit than ours, or none if its cells have one.
+        """
+        keys = {key: (name, unit_of(name)) for name in columns for key in (name, *columns[name])}
+        read = read_columns(decode_text(file.content), file.name, keys, max_rows)
+        self._heading_units = read.heading_units
         self.source, self.lines = file.name, read.lines
         self._found, self._headings, self._cells = read.headings, read.known, read.cells
-        self.ignored = [each for each in read.headings if bare_name(each) not in spellings]
+        self.ignored = [each for each in read.headings if each not in read.known.values()]
         if missing := [name for name in required if name not in self]:
             raise self.lacks(", ".join(missing))
         self._numbers = ColumnNumbers(read.cells.values(), read.separator)
@@ -79,11 +103,22 @@ class Table:
         most: float = _LARGEST,
         whole: bool = False,
         default: float | None = None,
+        units: tuple[str, str] | None = None,
     ) -> NDArray[np.float64]:
-        """A blank cell is refused, unless there is a `default`, which may be NaN."""
-        values = (
-            self._numbers.read(self._cells[name]) if name in self else np.full(len(self), np.nan)
-        )
+        """Return a column in its unit. A blank cell is refused, unless there is a `default`.
+
+        `units` gives the wanted unit and the heading's, where the column's name does not.
+        """
+        unit, heading_unit = units or (unit_of(name), self._heading_units.get(name))
+        given = None if heading_unit == unit else heading_unit
+        values = np.full(len(self), np.nan)
+        if name in self:
+            values = self._numbers.read(self._cells[name], unit, given)
+        if whole and unit == "MiB":
+            # A size in KiB or GiB need not be a whole number of MiB.
+            for row in np.flatnonzero(values % 1 > 0).tolist():
+                if given or unit_in_cell(self._cells[name][row].as_py()):
+                    values[row] //= 1
         is_wrong = ~((least <= values) & (values <= most)) | (whole & (np.floor(values) != values))
         if default is not None:
             is_blank = are_blank(self._cells[name]) if name in self else is_wrong
@@ -92,7 +127,8 @@ class Table:
         if is_wrong.any():
             row = int(is_wrong.argmax())
             cell = self._cells[name][row].as_py() if name in self else ""
-            raise self.refusal(row, name, f"{cell!r:.40}: {self._fault(cell, least, most)}")
+            fault = self._fault(cell, unit, given, least, most)
+            raise self.refusal(row, name, f"{cell!r:.40}: {fault}")
         return values
 
     def times(self, name: str) -> NDArray[np.datetime64]:
@@ -120,9 +156,11 @@ class Table:
     def place_of(self, row: int) -> str:
         return f"{self.source}, line {self.lines[row]}"
 
-    def _fault(self, cell: str, least: float, most: float) -> str:
+    def _fault(
+        self, cell: str, unit: str, heading_unit: str | None, least: float, most: float
+    ) -> str:
         try:
-            value = self._numbers.read_cell(cell)
+            value = self._numbers.read_cell(cell, unit, heading_unit)
         except ValueError as error:
             return str(error)
         if value < least:

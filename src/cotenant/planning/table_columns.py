@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from cotenant.analysis import sheets
+from cotenant.analysis.unit_columns import columns_in_other_units, has_units
 from cotenant.errors import InputError
 
 Cells = Any
@@ -28,6 +29,8 @@ class Columns(NamedTuple):
     known: dict[str, str]
     cells: dict[str, Cells]
     lines: NDArray[np.int64]
+    # Of the known columns whose heading has another unit than ours. Empty if it has none.
+    heading_units: dict[str, str]
 
 
 def bare_name(name: str) -> str:
@@ -38,14 +41,21 @@ def are_blank(cells: Cells) -> NDArray[np.bool_]:
     return np.asarray(pc.equal(cells, ""))
 
 
-def read_columns(text: str, source: str, spellings: Mapping[str, str], max_rows: int) -> Columns:
-    """By the rules of `read_sheet`. `spellings` gives our name for each bare name."""
+def read_columns(
+    text: str, source: str, keys: Mapping[str, tuple[str, str]], max_rows: int
+) -> Columns:
+    """Read by the rules of `read_sheet`. `keys` gives our name and unit for each known heading."""
+    spellings = {bare_name(key): name for key, (name, _) in keys.items()}
     header_line, separator = sheets.find_header(text, source, spellings)
     rows = sheets.raw_rows(text, separator, strict=True)
     try:
         header = sheets.clean_row(next(row for number, row in rows if number >= header_line))
         known = _known(sheets.column_names(header, source), spellings, source)
-        places = {name: header.index(heading) for name, heading in known.items()}
+        unknown = [each for each in header if each not in known.values()]
+        alike = columns_in_other_units(unknown, keys)
+        alike = {name: columns for name, columns in alike.items() if name not in known}
+        wanted = [*known.values(), *(each.heading for found in alike.values() for each in found)]
+        places = {heading: header.index(heading) for heading in wanted}
         lines, cells = _gather(islice(_body(rows, header, source), max_rows + 1), places)
     except csv.Error as error:
         raise InputError(f"{source}, {error}") from None
@@ -53,7 +63,19 @@ def read_columns(text: str, source: str, spellings: Mapping[str, str], max_rows:
         raise InputError(f"{source}: past the limit of {max_rows} rows")
     if not len(lines):
         raise InputError(f"{source}: there is no row under the header")
-    return Columns(separator, [heading for heading in header if heading], known, cells, lines)
+    heading_units = {}
+    for name, found in alike.items():
+        for heading, unit in found:
+            if unit or has_units(pc.unique(cells[heading]).to_pylist()):
+                if known.setdefault(name, heading) != heading:
+                    raise _given_twice(source, name, known[name], heading)
+                heading_units[name] = unit
+    by_name = {name: cells[heading] for name, heading in known.items()}
+    return Columns(separator, list(filter(None, header)), known, by_name, lines, heading_units)
+
+
+def _given_twice(source: str, name: str, first: str, second: str) -> InputError:
+    return InputError(f"{source}: the columns {first!r} and {second!r} both mean {name}; keep one")
 
 
 def _known(headings: list[str], spellings: Mapping[str, str], source: str) -> dict[str, str]:
@@ -61,8 +83,7 @@ def _known(headings: list[str], spellings: Mapping[str, str], source: str) -> di
     for heading in headings:
         name = spellings.get(bare_name(heading))
         if name in known:
-            both = f"{known[name]!r} and {heading!r}"
-            raise InputError(f"{source}: the columns {both} both mean {name}; keep one")
+            raise _given_twice(source, name, known[name], heading)
         if name:
             known[name] = heading
     return known

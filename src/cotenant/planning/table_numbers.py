@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from cotenant.analysis.sheets import Numbers
+from cotenant.analysis.sheets import Numbers, unit_in_cell
 from cotenant.planning.table_columns import Cells
 
 _PLAIN = r"^-?[0-9]{1,30}([.,][0-9]{1,30})?([eE][-+]?[0-9]{1,2})?$"
@@ -23,15 +23,17 @@ class ColumnNumbers:
     def __init__(self, columns: Iterable[Cells], separator: str) -> None:
         self._numbers = Numbers((cell for each in columns for cell in _evidence(each)), separator)
 
-    def read_cell(self, cell: str) -> float:
+    def read_cell(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
         """Raises ValueError, with the cause."""
         if not cell:
             raise ValueError("a number is needed")
-        return self._numbers.read(cell)
+        return self._numbers.read(cell, unit, heading_unit)
 
-    def read(self, cells: Cells) -> NDArray[np.float64]:
+    def read(
+        self, cells: Cells, unit: str = "", heading_unit: str | None = None
+    ) -> NDArray[np.float64]:
         """NaN where `read_cell` would refuse."""
-        is_clear = pc.match_substring_regex(cells, _PLAIN)
+        is_clear = pc.and_(pc.match_substring_regex(cells, _PLAIN), heading_unit is None)
         for mark in _MARKS:
             if (
                 self._value(f"1{mark}500") != 1.5
@@ -42,13 +44,14 @@ class ColumnNumbers:
         clear = pc.replace_substring(pc.if_else(is_clear, cells, "0"), ",", ".")
         values = np.array(pc.cast(clear, pa.float64()), np.float64)
         others = cells.filter(pc.invert(is_clear)).dictionary_encode()
-        read = np.array([self._value(cell) for cell in others.dictionary.to_pylist()], np.float64)
+        distinct = others.dictionary.to_pylist()
+        read = np.array([self._value(cell, unit, heading_unit) for cell in distinct], np.float64)
         values[~np.asarray(is_clear)] = read[np.asarray(others.indices)]
         return values
 
-    def _value(self, cell: str) -> float:
+    def _value(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
         with suppress(ValueError):
-            return self.read_cell(cell)
+            return self.read_cell(cell, unit, heading_unit)
         return np.nan
 
 
@@ -61,3 +64,5 @@ def _evidence(cells: Cells) -> Iterator[str]:
         yield from evident.filter(pc.match_substring(evident, mark))[:1].to_pylist()
     others = marked.filter(pc.invert(is_plain))
     yield from others.filter(pc.invert(pc.match_substring_regex(others, _NOT_NUMERIC))).to_pylist()
+    may_have_unit = others.filter(pc.match_substring_regex(others, r"^[^:]*[0-9] ?\pL[^0-9]*$"))
+    yield from filter(unit_in_cell, pc.unique(may_have_unit).to_pylist())
