@@ -51,10 +51,8 @@ def modes(stack, request):
 
 @pytest.fixture(scope="module")
 def runs(stack, modes):
-    offered = stack.http.get("/dags/compare_modes/details").json()["params"]["modes"]["value"]
     with logged_in(stack) as browser:
-        others = [mode for mode in offered if mode not in modes]
-        run_id = trigger_by_form(browser, stack, "compare_modes", others, **TYPED)
+        run_id = trigger_by_form(browser, stack, "compare_modes", modes=modes, **TYPED)
     study = DagRun(stack, "compare_modes", run_id)
     ending = study.ending()
     rows = stack.rows(

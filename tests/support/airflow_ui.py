@@ -20,12 +20,15 @@ def logged_in(stack):
         yield browser
 
 
-def trigger_by_form(browser, stack, dag_id, dropping=(), **fields):
-    """Returns the new run's id. `dropping` takes choices out of a multi-select."""
+def trigger_by_form(browser, stack, dag_id, dropping=(), modes=(), **fields):
+    """Returns the new run's id. `dropping` takes choices out of a list; `modes` chooses some."""
     browser.get(f"{stack.url}/dags/{dag_id}")
     browser.one("[data-testid=trigger-dag-button]").click()
     for choice in dropping:
         browser.one(f"[aria-label='Remove {choice}']").click()
+    for mode in modes:
+        browser.one("#element_modes").click()
+        browser.one(f"//*[@role='option'][normalize-space()='{mode}']").click()
     for name, value in fields.items():
         field = browser.one(f"[name=element_{name}]")
         if not field.is_displayed():

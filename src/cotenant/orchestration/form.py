@@ -7,17 +7,19 @@ from typing import Any
 from airflow.sdk import DAG, Param
 from airflow.sdk.definitions.param import ParamsDict
 
-from cotenant.errors import InputError
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.orchestration.task_context import FORM_DEFAULTS
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.faults import FAULTS, VICTIM_KINDS
 from cotenant.spec.goal import Goal
-from cotenant.spec.outline import default_study_params
-from cotenant.spec.params import GPU_ONLY_PARAMS, RunParams
+from cotenant.spec.load_params import DEFAULT_BURSTINESS
+from cotenant.spec.mode_parts import Option
+from cotenant.spec.outline import DEFAULT_ROUNDS
+from cotenant.spec.params import EQUAL_SHARES, GPU_ONLY_PARAMS, RunParams
 from cotenant.spec.probe_templates import Probe, Shape
-from cotenant.spec.settings import FORM_MARKER, default_options, default_params
-from cotenant.spec.site import Site
+from cotenant.spec.settings import DEFAULT_SEED, DEFAULT_TENANTS, FORM_MARKER, usual_sites
+from cotenant.spec.site import EMBEDDED_SITE, Site
+from cotenant.spec.study_params import StudyParams
 from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 from cotenant.spec.validation import Model
 
@@ -26,6 +28,28 @@ _NAMED: dict[str, type[Template]] = {
     "model": Workload,
     "engine": Engine,
     "suite": Suite,
+}
+# What an empty field stands for, where that is not one fixed value.
+_IF_EMPTY = {
+    "site": "the embedded one, or for a GPU mode your only GPU site",
+    "model": "the suite's, or else smollm2-135m on a CPU and qwen3-4b on a GPU",
+    "engine": "the suite's, or else the model's",
+    "suite": "quick on a CPU, and default on a GPU",
+    "tenants": f"{DEFAULT_TENANTS}, or as many as the shares, the split or the models list",
+    "share": EQUAL_SHARES,
+    "seed": str(DEFAULT_SEED),
+    "arrival": "what the fields below imply, or else the suite's",
+    "execution": "the suite's, or else graph",
+    "modes": "the arms, or the suite's, or else every mode that the site can run",
+    "load_per": "device, or tenant in a search for the most tenants",
+    **dict.fromkeys(
+        ["concurrency", "duration_s", "trials", "faults", "fault_trials"], "the suite's"
+    ),
+    **dict.fromkeys(["input_tokens", "output_tokens"], "the suite's, or else the model's"),
+    **dict.fromkeys(["rates", "trace", "search", "models"], "the suite's, or else none"),
+    "burstiness": f"the suite's, or else {DEFAULT_BURSTINESS}",
+    "load_split": "the suite's, or else equal",
+    "gpus": "the suite's, or else 1",
 }
 # The other fields stay on top, always in view.
 _SECTIONS: dict[str, Iterable[str]] = {
@@ -50,29 +74,19 @@ def with_form(dag: DAG, form: ParamsDict) -> DAG:
     return dag
 
 
-def bench_form(catalogue: Catalogue, mode: Mode) -> ParamsDict:
-    params = default_params(catalogue, mode)
-    fields = _run_fields(catalogue, params, mode.device_kind)
-    try:
-        defaults = default_options(catalogue, mode, catalogue.site_if_known(params.site))
-    except InputError:
-        # A run on that site reports the mistake. It must not take the DAG away.
-        defaults = default_options(catalogue, mode, None)
-    if mode.single_tenant:
+def bench_form(catalogue: Catalogue, mode: Mode, *in_use: Mode) -> ParamsDict:
+    """Return the form of a mode's DAG.
+
+    `in_use` has the mode's other versions that unfinished studies use. Airflow checks their runs'
+    params against this form, so it must not refuse what those versions take.
+    """
+    fields = _run_fields(catalogue, mode.device_kind)
+    if mode.single_tenant and not in_use:
         fields["tenants"] |= {"maximum": 1, "description": f"{mode.name} runs one model server."}
     if mode.device_kind == "cpu":
         fields = {name: field for name, field in fields.items() if name not in GPU_ONLY_PARAMS}
     options = {
-        name: {
-            "title": name.replace("_", " ").capitalize(),
-            "description": f"{option.description} Left as it is, it follows the chosen site.",
-            "default": defaults[name],
-            **(
-                {"type": "string", "enum": option.choices}
-                if option.choices
-                else {"type": "boolean"}
-            ),
-        }
+        name: _option_field(name, option, is_checked=not in_use)
         for name, option in mode.options.items()
     }
     # An option of the name of a newer param stands for it, and stays on top.
@@ -80,36 +94,69 @@ def bench_form(catalogue: Catalogue, mode: Mode) -> ParamsDict:
     return as_params(options | fields | options, layout)
 
 
+def _option_field(name: str, option: Option, is_checked: bool) -> dict[str, Any]:
+    field = {"title": name.replace("_", " ").capitalize(), "description": option.description}
+    choices = option.choices or ["true", "false"]
+    drawing: dict[str, Any] = {"type": "string", "enum": choices}
+    if not option.choices or not is_checked:
+        # Airflow's switch cannot be empty, and its list of choices cannot show true or false.
+        drawing = {"type": ["string", "boolean"], "examples": choices}
+    return _left_empty(field | drawing, f"the site's, or else {_shown(option.default)}")
+
+
 def study_form(catalogue: Catalogue) -> ParamsDict:
-    fields = fields_of(default_study_params(catalogue))
     modes = chosen_modes(catalogue)
-    fields["modes"] |= {
-        "examples": [mode.name for mode in modes],
-        "description_md": _with_choices(fields["modes"].pop("description"), modes),
-    }
+    fields = {name: dict(field) for name, field in _schemas(StudyParams).items()}
+    fields["rounds"]["default"] = DEFAULT_ROUNDS
+    for name in ("modes", "load_per"):
+        fields[name] = _left_empty(fields[name], _IF_EMPTY[name])
+    fields["modes"] = _suggesting(fields["modes"], modes)
     fields["baseline"] |= {"type": ["array", "string", "null"], "items": {"type": "string"}}
     for name in ("include", "exclude"):
         fields[name]["items"] = {"type": "object"}
-    return as_params(fields | _run_fields(catalogue, default_params(catalogue), None), _SECTIONS)
+    return as_params(fields | _run_fields(catalogue, None), _SECTIONS)
 
 
-def _run_fields(
-    catalogue: Catalogue, defaults: RunParams, device_kind: DeviceKind | None
-) -> dict[str, dict[str, Any]]:
-    fields = fields_of(defaults)
+def _left_empty(field: dict[str, Any], otherwise: str) -> dict[str, Any]:
+    """Make a field start empty. The form sends every field, so only null can mean `not chosen`."""
+    types = field["type"] if isinstance(field["type"], list) else [field["type"]]
+    field = field | {
+        "default": None,
+        "type": list(dict.fromkeys([*types, "null"])),
+        "description": f"{field['description']} If empty: {otherwise}.",
+    }
+    if "enum" in field:
+        field |= {"enum": [*field["enum"], None], "values_display": {"null": "(empty)"}}
+    return field
+
+
+def _shown(default: object) -> str:
+    if isinstance(default, list | dict):
+        return " and ".join(map(str, default)) or "none"
+    return str(default).lower()
+
+
+def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[str, dict[str, Any]]:
+    """Return a run's fields. They start empty, since a suite, a model or a grid may set any."""
+    fields = {name: dict(field) for name, field in _schemas(RunParams).items()}
     # Several types draw a plain text box; an array alone would draw a JSON editor.
     fields["share"]["type"] = ["string", "number", "array"]
     fields["concurrency"]["type"] = ["array", "integer", "string"]
     for name, valid in (("faults", FAULTS), ("victims", VICTIM_KINDS)):
         # With examples, an array is drawn as a multi-select.
         fields[name] |= {"items": {"type": "string"}, "examples": list(valid)}
-    # The form takes no empty value for a field that cannot be null, and sends null for one.
-    fields["faults"]["type"] = ["array", "null"]
+    fields["faults"]["examples"] = [*FAULTS, "none"]
     fields["rates"]["type"] = ["array", "number", "string", "null"]
     fields["load_split"]["type"] = ["string", "array"]
     fields["trace"] |= {"type": ["string", "null"], "examples": catalogue.trace_names()}
     # No multi-select, which could not name one model twice.
     fields["models"]["type"] = ["array", "string", "null"]
+    fields = {
+        name: _left_empty(field, _IF_EMPTY.get(name) or _shown(field["default"]))
+        for name, field in fields.items()
+    }
+    if (site := usual_sites(catalogue, device_kind)[0]) != EMBEDDED_SITE:
+        fields["site"] = _schemas(RunParams)["site"] | {"default": site}
     for name, kind in _NAMED.items():
         choices = [each for each in catalogue.readable(kind) if _suits(each, device_kind)]
         fields[name] = _suggesting(fields[name], choices)
@@ -176,6 +223,6 @@ def as_params(
         True,
         type="boolean",
         const=True,
-        description="Sent by the form: fields left at their defaults follow the suite and model.",
+        description="Sent by the form: an empty field is one that was not chosen.",
     )
     return ParamsDict(params | {FORM_MARKER: marker})

@@ -82,7 +82,7 @@ class LoadParams(Model):
         default="closed",
         title="Arrival",
         description="closed keeps a number of requests in flight. poisson, bursty and trace send "
-        "on a schedule, however many are waiting. Left as it is, it follows the fields below.",
+        "on a schedule, however many are waiting.",
     )
     rates: Rates = Field(
         default=[],

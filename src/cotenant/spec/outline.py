@@ -22,6 +22,7 @@ from cotenant.spec.study_params import StudyParams
 from cotenant.spec.templates import Mode, Suite
 from cotenant.spec.validation import canonical, match_keys
 
+DEFAULT_ROUNDS = 1
 # The params that hold a load on the whole device.
 _LOADS = {"concurrency", "rates"}
 
@@ -61,7 +62,7 @@ def default_study_params(catalogue: Catalogue, site_name: str | None = None) -> 
     ]
     if not usable:
         raise InputError(f"the site {site_name} can run none of the modes")
-    return StudyParams(modes=usable, rounds=1)
+    return StudyParams(modes=usable, rounds=DEFAULT_ROUNDS)
 
 
 def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:

@@ -90,8 +90,7 @@ class _Deployment(Model):
     )
     suite: Name = Field(
         title="Suite",
-        description="A preset for the load. The fields below show the default suite's values: "
-        "those that you leave as they are take this suite's instead.",
+        description="A preset for the load. It fills in the fields that you leave empty.",
     )
     concurrency: Concurrency = Field(
         title="Concurrency levels",

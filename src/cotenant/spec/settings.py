@@ -23,7 +23,7 @@ _SUITES = {"cpu": DEFAULT_SUITE, "gpu": "default"}
 
 
 def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
-    """What the trigger form starts with."""
+    """Return the params of a run that is given none."""
     site = usual_sites(catalogue, mode.device_kind if mode else None)[0]
     return resolve_params(catalogue, mode, {"site": site})
 
@@ -135,22 +135,15 @@ def _default_tenants(share: object, load: LoadParams) -> int:
 
 
 def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The params of a run's conf that express a choice.
+    """Return the params of a run's conf that express a choice.
 
-    The trigger form sends every field, touched or not, and a hidden marker. Were they all to
-    count, picking another suite or model in the form would change nothing.
+    The trigger form sends every field, touched or not, and a hidden marker. A field whose value may
+    come from elsewhere starts empty and is sent as null. Every value counts, whatever it equals.
     """
-    untouched = dict(form_defaults) if FORM_MARKER in conf else {}
-    # Who has seen a site of their own in the form and left it there has chosen it.
-    if untouched.get("site") != EMBEDDED_SITE:
-        untouched.pop("site", None)
+    starts_empty = {key for key, value in form_defaults.items() if value in (None, "", [], {})}
+    may_be_left_out = starts_empty if FORM_MARKER in conf else set()
     return {
         key: value
         for key, value in within_limits(dict(conf), "the params").items()
-        if key != FORM_MARKER and (key not in untouched or not _is_same(value, untouched[key]))
+        if key != FORM_MARKER and not (value is None and key in may_be_left_out)
     }
-
-
-def _is_same(sent: object, default: object) -> bool:
-    """The form sends null for an empty field."""
-    return sent == default or (sent is None and default in ("", [], {}))

@@ -11,4 +11,4 @@ def test_a_benchmarks_form_offers_only_watchers_and_gives_way_to_a_modes_option(
         for name in ("cpu_shared", "ours")
     )
     assert usual.schema["examples"] == ["custom", "iostat", "pidstat", "vmstat"]
-    assert (own.value, own.schema["type"], "section" in own.schema) == (True, "boolean", False)
+    assert (own.schema["examples"], "section" in own.schema) == (["true", "false"], False)

@@ -47,16 +47,20 @@ def test_each_run_of_a_study_is_given_the_value_of_its_own_site(add_site):
 
 
 @pytest.mark.parametrize(
-    ("changed", "used"), [({}, False), ({"limits": True}, True), ({"site": "b"}, True)]
+    ("changed", "used"),
+    [
+        ({}, False),
+        ({"limits": True}, True),
+        ({"site": "b"}, True),
+        ({"site": "b", "limits": "false"}, False),
+    ],
 )
-def test_the_form_shows_its_sites_value_and_left_alone_follows_the_chosen_site(
-    add_site, changed, used
-):
+def test_an_option_that_is_left_empty_in_the_form_follows_the_chosen_site(add_site, changed, used):
     add_site("a", mps={"limits": False})
     add_site("b")
     catalogue = Catalogue()
     shown = bench_form(catalogue, catalogue.get(Mode, "mps")).dump()
-    assert (shown["site"], shown["limits"]) == ("a", False)
+    assert (shown["site"], shown["limits"]) == ("a", None)
     plan = plan_run(catalogue, "mps", chosen_by_user(shown | changed, shown))
     assert plan.settings["limits"] is used
 
@@ -74,4 +78,4 @@ def test_a_mistake_stops_the_run_but_leaves_the_form(add_site, mode_options, mes
     catalogue = Catalogue()
     with pytest.raises(InputError, match=f"the site lab: mode_options: .*{message}"):
         plan_run(catalogue, "mps", {"site": "lab"})
-    assert bench_form(catalogue, catalogue.get(Mode, "mps")).dump()["limits"] is True
+    assert bench_form(catalogue, catalogue.get(Mode, "mps")).dump()["limits"] is None

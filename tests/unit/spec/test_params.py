@@ -1,7 +1,7 @@
 import pytest
 
 from cotenant.errors import InputError
-from cotenant.spec.settings import FORM_MARKER, chosen_by_user, default_params, resolve_params
+from cotenant.spec.settings import chosen_by_user, default_params, resolve_params
 from tests.support.builders import plan
 
 
@@ -66,10 +66,3 @@ def test_a_given_param_beats_the_suite_even_if_it_equals_the_default(catalogue):
     conf = defaults | {"site": "example", "suite": "thorough"}
     params = resolve_params(catalogue, None, chosen_by_user(conf, defaults))
     assert (params.trials, params.duration_s) == (1, defaults["duration_s"])
-
-
-def test_fields_left_alone_in_the_form_follow_the_chosen_suite(catalogue):
-    defaults = default_params(catalogue).model_dump()
-    form = defaults | {FORM_MARKER: True, "suite": "thorough", "duration_s": 30}
-    params = resolve_params(catalogue, None, chosen_by_user(form, defaults))
-    assert (params.trials, params.concurrency, params.duration_s) == (3, [2, 4, 8], 30)
