@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.gpu_pods import foreign_gpu_pods
@@ -11,27 +12,16 @@ from cotenant.cluster.trial_pods import read_gpus
 from cotenant.errors import CotenantError
 from cotenant.spec.devices import card_of
 from cotenant.spec.inventory import Gpu
-from cotenant.spec.site import ChosenNode, Site
+from cotenant.spec.site import Site
 
 # One card's memory differs a little between drivers.
 _MEMORY_TOLERANCE = 0.02
 
 
-def located(cluster: Cluster, site: Site, chosen: ChosenNode | None = None) -> Site:
-    """Return the site with a node and its UUIDs: those of `chosen`, or else of a new choice.
-
-    A study passes its own choice to each of its runs, so that all measure the same GPUs.
-    """
+def located(cluster: Cluster, site: Site) -> Site:
+    """Return the site with a node, chosen by its labels, and the UUIDs of that node's GPUs."""
     if not site.awaits_node:
         return site
-    if chosen:
-        node = cluster.node(chosen.name)
-        if node is None or not _matches(site, node):
-            raise CotenantError(
-                f"This study began on the node {chosen.name}, which has gone or no longer has "
-                f"the labels {_selector(site)}. Trigger a new study, which chooses a node anew."
-            )
-        return pinned_to(site, node).with_uuids(chosen.uuids)
     site = with_chosen_node(cluster, site)
     if site.device.kind == "cpu":
         return site
@@ -41,6 +31,16 @@ def located(cluster: Cluster, site: Site, chosen: ChosenNode | None = None) -> S
     return site.with_uuids([gpu.uuid for gpu in gpus])
 
 
+def require_chosen_node(cluster: Cluster, name: str, labels: Mapping[str, str]) -> None:
+    """Refuse a study's run if the node that the study chose by these labels no longer has them."""
+    node = cluster.node(name)
+    if node is None or not _matches(labels, node):
+        raise CotenantError(
+            f"This study began on the node {name}, which has gone or no longer has "
+            f"the labels {_selector(labels)}. Trigger a new study, which chooses a node anew."
+        )
+
+
 def with_chosen_node(cluster: Cluster, site: Site) -> Site:
     """Return the site on the first node, by name, that has its labels and can take a run.
 
@@ -48,16 +48,18 @@ def with_chosen_node(cluster: Cluster, site: Site) -> Site:
     """
     if not site.awaits_node:
         return site
-    matching = sorted((node for node in cluster.nodes() if _matches(site, node)), key=_name)
+    matching = sorted(
+        (node for node in cluster.nodes() if _matches(site.node_selector, node)), key=_name
+    )
     if not matching:
         raise CotenantError(
-            f"No node has the labels {_selector(site)}. If its pool has been scaled to zero, "
-            "scale it up first."
+            f"No node has the labels {_selector(site.node_selector)}. If its pool has been "
+            "scaled to zero, scale it up first."
         )
     usable = [node for node in matching if is_ready(node) and not _is_cordoned_by_others(node)]
     if not usable:
         raise CotenantError(
-            f"Every node with the labels {_selector(site)} is cordoned or not Ready: "
+            f"Every node with the labels {_selector(site.node_selector)} is cordoned or not Ready: "
             f"{', '.join(map(_name, matching[:10]))}"
         )
     free = (node for node in usable if not foreign_gpu_pods(cluster, _name(node)))
@@ -93,9 +95,9 @@ def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
         )
 
 
-def _matches(site: Site, node: Manifest) -> bool:
+def _matches(labels: Mapping[str, str], node: Manifest) -> bool:
     """Compare with the labels that the node had before any run switched it."""
-    return site.node_selector.items() <= NodeFacts.of(node).at_rest().labels.items()
+    return labels.items() <= NodeFacts.of(node).at_rest().labels.items()
 
 
 def _is_cordoned_by_others(node: Manifest) -> bool:
@@ -111,5 +113,5 @@ def _name(node: Manifest) -> str:
     return str(node["metadata"]["name"])
 
 
-def _selector(site: Site) -> str:
-    return ",".join(f"{key}={value}" for key, value in site.node_selector.items())
+def _selector(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())

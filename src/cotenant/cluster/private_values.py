@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
 
@@ -12,8 +12,15 @@ from cotenant.cluster.pod_base import Manifest
 from cotenant.errors import CotenantError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.credentials import ALWAYS_SECRET, SHORTEST_SECRET
-from cotenant.spec.templates import Template
-from cotenant.spec.withholding import KINDS, MARK, credentials_behind, each_text, private_values
+from cotenant.spec.withholding import (
+    KINDS,
+    MARK,
+    MARK_START,
+    each_text,
+    is_credential,
+    private_values,
+    with_renewals,
+)
 
 # Kubernetes expands `$(NAME)` in these.
 _EXPANDED = ("command", "args", "value")
@@ -32,8 +39,15 @@ class PrivateValues:
         plan: BaseModel | None = None,
         open_catalogue: Callable[[], Catalogue] = Catalogue,
         mask: Callable[[str], None] = lambda _: None,
+        read_frozen: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
-        """`mask` is told each spelling of a value that must stay out of this process's log."""
+        """Prepare to put back the values of `plan`.
+
+        `mask` is told each spelling of a value that must stay out of this process's log.
+        `read_frozen` gives the values as they were when the plan was made. Without them, only the
+        templates' files are read.
+        """
+        self._read_frozen = read_frozen
         self._plan, self._catalogue, self._mask = plan, cache(open_catalogue), cache(mask)
 
     def reveal(self, manifest: Manifest) -> Manifest:
@@ -67,10 +81,7 @@ class PrivateValues:
     def _value(self, is_expanded: bool, found: re.Match[str]) -> str:
         if (mark := found[0]) not in self._marks:
             return mark
-        written = None
-        with suppress(CotenantError):
-            written = private_values(self._template(found)).get(mark)
-        if written is None:
+        if (written := self._values.get(mark)) is None:
             raise ValueGoneError(
                 f"The {found['kind']} {found['name']} no longer holds the value that {mark} stands "
                 "for, or cannot be read. If it has changed since this run began, trigger a new one."
@@ -81,8 +92,22 @@ class PrivateValues:
                 self._mask(spelling)
         return value
 
-    def _template(self, mark: re.Match[str]) -> Template:
-        return self._catalogue().get(KINDS[mark["kind"]], mark["name"])
+    @cached_property
+    def _frozen(self) -> Mapping[str, str]:
+        return self._read_frozen() if self._marks else {}
+
+    @cached_property
+    def _values(self) -> dict[str, str]:
+        """The value that each mark stands for now."""
+        values: dict[str, str] = {}
+        for kind, name in {(mark["kind"], mark["name"]) for mark in self._marks.values()}:
+            written: dict[str, str] = {}
+            with suppress(CotenantError):
+                written = private_values(self._catalogue().get(KINDS[kind], name))
+            start = f"{MARK_START}{kind}/{name}/"
+            frozen = {mark: each for mark, each in self._frozen.items() if mark.startswith(start)}
+            values |= with_renewals(frozen, written) if frozen else written
+        return values
 
     @cached_property
     def _marks(self) -> dict[str, re.Match[str]]:
@@ -92,10 +117,15 @@ class PrivateValues:
     @cached_property
     def _printable(self) -> dict[bytes, bytes]:
         """The longest first, since one may hold another."""
-        values = credentials_behind(self._marks.values(), self._catalogue()) if self._marks else {}
+        # Both a renewed credential and the old one, which a running pod still has.
+        values = [
+            each
+            for each in (*self._frozen.items(), *self._values.items())
+            if is_credential(each[0])
+        ]
         marks = {
             spelling.encode(errors="replace"): mark.encode()
-            for mark, value in values.items()
+            for mark, value in values
             for secret in (value, *value.splitlines(), *ALWAYS_SECRET.findall(value))
             for spelling in (secret, json.dumps(secret)[1:-1], secret.replace("$", "$$"))
             if len(secret) >= (_SHORTEST_SECRET_NUMBER if secret.isdecimal() else SHORTEST_SECRET)

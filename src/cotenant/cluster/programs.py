@@ -27,10 +27,10 @@ def pod_programs(with_nvml: bool = False) -> dict[str, str]:
     return programs
 
 
-def programs_of_run(plan: RunPlan) -> dict[str, str]:
+def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) -> dict[str, str]:
     """Only those that it may run, since their hashes say whether two runs were set up alike."""
     unused = _OF_POWER_RUNS if plan.watchers else (*_OF_POWER_RUNS, _OF_PROBES)
-    programs = pod_programs(with_nvml=plan.on_gpu)
+    programs = programs or pod_programs(with_nvml=plan.on_gpu)
     return {name: text for name, text in programs.items() if not name.startswith(unused)}
 
 

@@ -40,7 +40,9 @@ def start_observers(attempt: LiveAttempt, create: Create) -> None:
 
 
 def start_mps_daemon(attempt: LiveAttempt, create: Create) -> None:
-    attempt.keep_json("observation", "mps.json", start_mps(attempt, create))
+    # The DAG also has this task while another version of the mode needs a daemon.
+    if attempt.plan.mode.mps_daemon:
+        attempt.keep_json("observation", "mps.json", start_mps(attempt, create))
 
 
 def deploy_tenants(attempt: LiveAttempt, create: Create) -> None:

@@ -1,10 +1,26 @@
 """Which modes get a DAG: Airflow's setting `[cotenant] modes`."""
 
+from collections.abc import Mapping
+
 from airflow.sdk import conf
 
 from cotenant.errors import InputError
+from cotenant.orchestration.modes_in_use import modes_in_use
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.templates import Mode
+from cotenant.spec.validation import canonical
+
+
+def mode_versions(catalogue: Catalogue, name: str, in_use: Mapping[str, list[Mode]]) -> list[Mode]:
+    """Return the mode as its file has it, then the other versions that unfinished runs use."""
+    used = next((each for key, each in in_use.items() if canonical(key) == canonical(name)), [])
+    try:
+        current = catalogue.get(Mode, name)
+    except InputError:
+        if not used:
+            raise
+        return used
+    return [current, *(each for each in used if each != current)]
 
 
 def chosen_modes(catalogue: Catalogue) -> list[Mode]:
@@ -14,7 +30,8 @@ def chosen_modes(catalogue: Catalogue) -> list[Mode]:
     if not names:
         return catalogue.readable(Mode)
     try:
-        modes = [catalogue.get(Mode, name) for name in names]
+        in_use = modes_in_use()
+        modes = [mode_versions(catalogue, name, in_use)[0] for name in names]
     except InputError as error:
         raise InputError(f"Airflow's setting [cotenant] modes: {error}") from None
     return list({mode.name: mode for mode in modes}.values())

@@ -1,5 +1,7 @@
 """Where a task finds the cluster, the warehouse and the artifact store: in Airflow's settings."""
 
+import base64
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
@@ -8,7 +10,7 @@ from uuid import UUID
 import psycopg
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.postgres.hooks.postgres import PostgresHook
-from airflow.sdk import Connection, Context, ObjectStoragePath, conf
+from airflow.sdk import Connection, Context, ObjectStoragePath, Variable, conf, get_current_context
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 from kubernetes.config import ConfigException, list_kube_config_contexts
@@ -23,32 +25,32 @@ from cotenant.orchestration.task_context import VALIDATE_TASK
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import warehouse_id
-from cotenant.spec.site import SITE_CONN_PREFIX, ChosenNode, Site, site_in_connection
+from cotenant.spec.site import SITE_CONN_PREFIX, Site, site_in_connection
 from cotenant.spec.validation import Model
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
+from cotenant.warehouse.frozen_files import frozen_files_of
 
 # How long a task waits for a service that is away. The node's lease lasts longer.
 OUTAGE_S = 120
 
 
-def catalogue(chosen: Mapping[str, ChosenNode] | None = None) -> Catalogue:
+def catalogue(_chosen: object = None) -> Catalogue:
     """Return the catalogue of templates, with the sites that Airflow connections describe.
 
     Call it only in a task: it may look up a connection, which is not allowed while parsing a DAG.
-    `chosen` has the nodes that a study has chosen already, by the names of their sites.
     """
 
     def locate(site: Site) -> Site:
-        _require_one_context(site.kubernetes_conn_id)
+        require_one_context(site.kubernetes_conn_id)
         if not site.awaits_node:
             return site
-        return located(connect_cluster(site), site, (chosen or {}).get(site.name))
+        return located(connect_cluster(site), site)
 
     return Catalogue(site_elsewhere=_connection_site, locate=locate)
 
 
-def _require_one_context(conn_id: str) -> None:
+def require_one_context(conn_id: str) -> None:
     """Refuse a connection that follows the current context of a kubeconfig with several.
 
     Each task reads the file anew, so `kubectl config use-context` would send the rest of a run,
@@ -79,13 +81,41 @@ def _connection_site(name: str) -> dict[str, Any] | None:
 def connect_cluster(site: Site, patience_s: float = OUTAGE_S, plan: Model | None = None) -> Cluster:
     """With a `plan`, it sends that plan's private values in place of their marks."""
     connect = KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn
-    return Cluster(connect, patience_s, PrivateValues(plan, catalogue, mask_secret))
+    return Cluster(connect, patience_s, PrivateValues(plan, catalogue, mask_secret, _frozen_values))
 
 
 def private_values_of(context: Context) -> PrivateValues:
     """Of the DAG run's plan, whatever its kind."""
     plan = RootModel[Any](context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
-    return PrivateValues(plan, catalogue, mask_secret)
+    return PrivateValues(plan, catalogue, mask_secret, _frozen_values)
+
+
+def keep_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:
+    """Keep a study's, a run's or a job's private values in a Variable, which Airflow encrypts."""
+    # Airflow's UI and API hide a Variable whose name has `secret`, unless its value is JSON.
+    encoded = base64.b64encode(json.dumps(dict(values)).encode()).decode()
+    description = "A resume needs these values of its templates. It is deleted on success."
+    Variable.set(_variable_name(owner_id), encoded, description)
+
+
+def forget_private_values(owner_id: UUID) -> None:
+    Variable.delete(_variable_name(owner_id))
+
+
+def _frozen_values() -> dict[str, str]:
+    """Return the private values that were kept for the current task's DAG run, or its study."""
+    try:
+        context = get_current_context()
+    except RuntimeError:  # Outside a task, only the templates' files can be read.
+        return {}
+    run = context["dag_run"]
+    files = frozen_files_of(connect_warehouse(), dag_run_uuid(context), run.dag_id, run.run_id)
+    encoded = Variable.get(_variable_name(files.owner_id), default=None)
+    return dict(json.loads(base64.b64decode(encoded))) if encoded else {}
+
+
+def _variable_name(owner_id: UUID) -> str:
+    return f"cotenant_secrets_{owner_id}"
 
 
 def connect_warehouse() -> Engine:

@@ -32,17 +32,17 @@ _FOLDERS: dict[type[Template], str] = {
 }
 
 
-def extra_template_folders() -> list[Path]:
+def extra_template_folders(must_exist: bool = True) -> list[Path]:
     named = os.environ.get("COTENANT_TEMPLATES", "").split(os.pathsep)
     folders = [resolve_folder("COTENANT_TEMPLATES", folder) for folder in named if folder]
-    if absent := [str(folder) for folder in folders if not folder.is_dir()]:
+    if must_exist and (absent := [str(folder) for folder in folders if not folder.is_dir()]):
         raise InputError(f"COTENANT_TEMPLATES names {', '.join(absent)}, which does not exist")
     return folders
 
 
-def template_folders() -> list[Path]:
+def template_folders(must_exist: bool = True) -> list[Path]:
     """In rising priority."""
-    return [_bundled_folder(), home_dir() / "templates", *extra_template_folders()]
+    return [_bundled_folder(), home_dir() / "templates", *extra_template_folders(must_exist)]
 
 
 def _bundled_folder() -> Path:
@@ -104,9 +104,12 @@ class Catalogue:
         return self._located[site.name]
 
     def chosen_nodes(self) -> ChosenNodes:
-        """Return the nodes that `located_site` has chosen by labels so far."""
-        by_labels = [name for name in self._located if self.get(Site, name).awaits_node]
-        return ChosenNodes(nodes={name: self._located[name].chosen_node for name in by_labels})
+        return ChosenNodes(nodes={})
+
+    def node_selectors(self) -> dict[str, dict[str, str]]:
+        """Return, by site, the labels by which `located_site` has chosen a node so far."""
+        sites = (self.get(Site, name) for name in self._located)
+        return {site.name: site.node_selector for site in sites if site.awaits_node}
 
     def site_name(self, spelling: object) -> str:
         """The embedded site is a valid name even before `up` has written its file."""

@@ -38,8 +38,12 @@ def is_switch(value: str) -> bool:
     return value.lower() in _SWITCHES
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def is_secret_variable(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) or _looks_random(value)
+    return is_secret_name(name) or _looks_random(value)
 
 
 def secrets_after_flags(words: Sequence[str]) -> Iterator[str]:

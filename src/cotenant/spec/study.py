@@ -14,6 +14,7 @@ from cotenant.spec.outline import Outline, outline_study
 from cotenant.spec.plan import plan_run
 from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.templates import Mode
+from cotenant.spec.tenant_making import with_tenants
 from cotenant.spec.tenant_search import TenantSearch
 from cotenant.spec.validation import Model, match_name
 
@@ -93,6 +94,15 @@ def plan_study(
 def round_seed(seed: int, number: int) -> int:
     """With the same prompts and arrivals in every round, no interval would show their luck."""
     return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
+
+
+def in_round(plan: RunPlan, number: int) -> RunPlan:
+    """Return a configuration's plan for one round. Only the seed differs from the first round's."""
+    params = plan.params.model_copy(update={"seed": round_seed(plan.params.seed, number)})
+    later = plan.model_copy(update={"params": params})
+    # The tenants are kept as they were planned, unless a template's expression may use the seed.
+    may_use_seed = "seed" in plan.mode.model_dump_json() + plan.engine.model_dump_json()
+    return with_tenants(later) if may_use_seed and later != plan else later
 
 
 def _require_few_runs(per_round: int, rounds: int) -> None:

@@ -1,7 +1,7 @@
 """Keeps templates' private values out of a plan, and so out of all that is made from it.
 
 A mark takes each value's place and says where it is written. Only the call that sends a manifest
-to the cluster reads it there again.
+to the cluster puts the value back.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.credentials import (
     ALWAYS_SECRET,
     SHORTEST_SECRET,
+    is_secret_name,
     is_secret_variable,
     is_switch,
     secrets_after_flags,
@@ -100,6 +101,40 @@ def private_values(template: Template) -> dict[str, str]:
         _mark(template, f"env/{quote(name, safe='')}#{_check_digits(value)}"): value
         for name, value in variables.items()
         if value not in found.values() and not is_switch(value) and not _is_small_number(value)
+    }
+
+
+def is_credential(mark: str) -> bool:
+    """Tell a credential's mark from that of a site's other variables, which has check digits."""
+    return "#" not in mark
+
+
+def private_values_in(plan: BaseModel) -> dict[str, str]:
+    """Return, by their marks, the values that `withheld` takes out of a plan."""
+    templates = (each for each in _models(plan) if isinstance(each, Template))
+    return {mark: value for each in templates for mark, value in private_values(each).items()}
+
+
+def with_renewals(frozen: Mapping[str, str], written: Mapping[str, str]) -> dict[str, str]:
+    """Return one template's frozen values, with the credentials that its file has renewed since.
+
+    A token may expire during a long study. Any other value that is withheld may be a setting, and
+    so stays as it was.
+    """
+    # A credential in `args` or in a URL is known only by its number among the others there.
+    numbered = [{mark for mark in each if "/env/" not in mark} for each in (frozen, written)]
+
+    def is_renewal(mark: str, old: str, new: str) -> bool:
+        if old.isdecimal() or new.isdecimal():
+            return False
+        if "/env/" not in mark:
+            return numbered[0] == numbered[1]
+        is_named_secret = is_secret_name(mark.rpartition("/")[2].removesuffix(">"))
+        return is_named_secret or ALWAYS_SECRET.sub("", old) == ALWAYS_SECRET.sub("", new)
+
+    return {
+        mark: written[mark] if mark in written and is_renewal(mark, old, written[mark]) else old
+        for mark, old in frozen.items()
     }
 
 

@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 from cotenant.cluster import node_choice
-from cotenant.cluster.node_choice import located
+from cotenant.cluster.node_choice import located, require_chosen_node
 from cotenant.cluster.rbac import rights_for
 from cotenant.errors import CotenantError, InputError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.probe_plan import plan_probes
-from cotenant.spec.site import ChosenNode, Site
+from cotenant.spec.site import Site
 from cotenant.spec.study import plan_study
 
 POOL = {
@@ -76,7 +76,7 @@ def test_a_node_keeps_its_place_while_a_run_has_changed_its_labels():
     switched["metadata"]["annotations"] = {"cotenant/restore": json.dumps(saved)}
     cluster = Nodes(switched, node("b"))
     assert located(cluster, SITE).node == "a"
-    assert located(cluster, SITE, ChosenNode(name="a", uuids=[uuid_on("a")])).node == "a"
+    require_chosen_node(cluster, "a", SITE.node_selector)
 
 
 @pytest.mark.parametrize(
@@ -110,17 +110,14 @@ def test_a_study_chooses_once_and_its_runs_stay_on_that_node(own_templates):
     assert {plan.site.device.uuid for plan in study.plans.values()} == {uuid_on("b")}
     assert plan_probes(catalogue, {"site": "pool", "probes": "gpu-bandwidth"}).nodes == ["b"]
 
-    cluster.all.append(node("a"))
-    chosen = catalogue.chosen_nodes().nodes["pool"]
-    assert located(cluster, SITE, chosen) == study.plans["mps"].site
+    assert catalogue.node_selectors() == {"pool": SITE.node_selector}
     assert cluster.reads == 1
 
 
 @pytest.mark.parametrize("name", ["gone", "a"])
 def test_a_run_is_refused_a_node_that_the_sites_labels_do_not_select(name):
-    chosen = ChosenNode(name=name, uuids=[uuid_on("a")])
     with pytest.raises(CotenantError, match="Trigger a new study"):
-        located(Nodes(node("a", "cpus"), node("b")), SITE, chosen)
+        require_chosen_node(Nodes(node("a", "cpus"), node("b")), name, SITE.node_selector)
 
 
 @pytest.mark.parametrize(

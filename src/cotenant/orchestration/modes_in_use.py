@@ -1,0 +1,83 @@
+"""Keeps a mode's DAG in Airflow for unfinished runs, even if the mode's file is edited or deleted.
+
+Parsing a DAG cannot ask the warehouse, so the modes are copied to a folder that the workers and
+the DAG processor both see: beside the raw files, or in the home if those go to an object store.
+"""
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from uuid import UUID
+
+from airflow.sdk import conf
+
+from cotenant.errors import InputError
+from cotenant.paths import home_dir
+from cotenant.spec.catalogue import Catalogue, template_folders
+from cotenant.spec.templates import Mode
+
+logger = logging.getLogger(__name__)
+# How long a study that has not succeeded keeps its DAGs after its last run started.
+_KEPT_S = 14 * 24 * 3600
+
+
+def keep_modes(owner_id: UUID, modes: Iterable[Mode]) -> None:
+    """Note the modes that a study or a lone run needs, and drop the notes that have expired."""
+    folder = _folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for mode in modes:
+            draft = folder / f"{owner_id}.{mode.name}.draft"
+            draft.write_text(mode.model_dump_json())
+            draft.replace(draft.with_suffix(".json"))
+        for path in folder.glob(f"{owner_id}.*"):
+            path.touch()
+        for path in set(folder.iterdir()) - set(_notes()):
+            if path.suffix == ".json":
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        logger.warning("Cannot keep a copy of the modes; do not delete their files: %s", error)
+
+
+def release_modes(owner_id: UUID) -> None:
+    for path in _folder().glob(f"{owner_id}.*"):
+        with suppress(OSError):
+            path.unlink()
+
+
+def modes_in_use() -> dict[str, list[Mode]]:
+    """Return, by name, each version of a mode that an unfinished study or run was planned with."""
+    found: dict[str, list[Mode]] = {}
+    for path in _notes():
+        with suppress(OSError, ValueError):  # It has just been released.
+            mode = Mode.model_validate_json(path.read_bytes())
+            if mode not in found.setdefault(mode.name, []):
+                found[mode.name].append(mode)
+    return found
+
+
+def catalogue_for_parsing() -> Catalogue:
+    """Return the templates for building DAGs. A folder that has gone must not stop a study."""
+    try:
+        return Catalogue()
+    except InputError:
+        if not _notes():
+            raise
+        return Catalogue(template_folders(must_exist=False))
+
+
+def _notes() -> list[Path]:
+    fresh = []
+    for path in sorted(_folder().glob("*.json")):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime < _KEPT_S:
+                fresh.append(path)
+    return fresh
+
+
+def _folder() -> Path:
+    store = (conf.get("cotenant", "artifacts", fallback="") or "").removeprefix("file://")
+    is_folder = store and "://" not in store
+    return (Path(store) if is_folder else home_dir() / "artifacts") / ".modes-in-use"

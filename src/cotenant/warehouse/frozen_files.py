@@ -1,0 +1,97 @@
+"""Keeps the plans, traces and pod programs of a study, a run or a node job from its start on."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+from uuid import UUID
+
+from sqlalchemy import Column, Engine, ForeignKey, LargeBinary, Table, Text, Uuid, exists, select
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.tables import metadata, required, study_slots
+
+# Each content is stored once, however many studies use the same program or trace.
+frozen_contents = Table(
+    "frozen_contents",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    required("content", LargeBinary),
+)
+frozen_files = Table(
+    "frozen_files",
+    metadata,
+    # A study, a run that belongs to no study, or a node job. Its own row is written later.
+    Column("owner_id", Uuid, primary_key=True),
+    Column("name", Text, primary_key=True),
+    required("sha256", Text, ForeignKey(frozen_contents.c.sha256)),
+)
+
+
+class PlaceInStudy(NamedTuple):
+    study_id: UUID
+    arm: str
+    round: int
+
+
+@through_a_cut
+def place_in_study(engine: Engine, dag_id: str, dag_run_id: str) -> PlaceInStudy | None:
+    """Return the study, configuration and round of a DAG run, or None if no study started it."""
+    query = select(study_slots.c.study_id, study_slots.c.arm, study_slots.c.round)
+    with engine.connect() as connection:
+        row = connection.execute(query.filter_by(dag_id=dag_id, dag_run_id=dag_run_id)).first()
+    return PlaceInStudy(*row) if row else None
+
+
+@dataclass(frozen=True)
+class FrozenFiles:
+    engine: Engine
+    owner_id: UUID
+
+    @through_a_cut
+    def write(self, files: Mapping[str, bytes]) -> None:
+        """Store all the files or none. A file that the owner has already stays as it is."""
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        contents = {hashes[name]: content for name, content in files.items()}
+        with self.engine.begin() as connection:
+            connection.execute(
+                insert(frozen_contents).on_conflict_do_nothing(),
+                # In one order, so that two studies that start together cannot deadlock.
+                [{"sha256": each, "content": contents[each]} for each in sorted(contents)],
+            )
+            connection.execute(
+                insert(frozen_files).on_conflict_do_nothing(),
+                [{"owner_id": self.owner_id, "name": n, "sha256": h} for n, h in hashes.items()],
+            )
+
+    @through_a_cut
+    def read(self, name: str) -> bytes | None:
+        query = select(frozen_contents.c.content).join(frozen_files)
+        with self.engine.connect() as connection:
+            content: bytes | None = connection.scalar(
+                query.where(frozen_files.c.owner_id == self.owner_id, frozen_files.c.name == name)
+            )
+        return content
+
+    @through_a_cut
+    def read_folder(self, folder: str) -> dict[str, bytes]:
+        """Return the files whose names start with `folder`, by the rest of their names."""
+        query = (
+            select(frozen_files.c.name, frozen_contents.c.content)
+            .join_from(frozen_files, frozen_contents)
+            .where(frozen_files.c.owner_id == self.owner_id)
+            .where(frozen_files.c.name.startswith(folder, autoescape=True))
+        )
+        with self.engine.connect() as connection:
+            rows = connection.execute(query).all()
+        return {name.removeprefix(folder): content for name, content in sorted(map(tuple, rows))}
+
+
+@through_a_cut
+def frozen_files_of(engine: Engine, own_id: UUID, dag_id: str, dag_run_id: str) -> FrozenFiles:
+    """Return the files of a DAG run: its own if it has any, and otherwise its study's."""
+    with engine.connect() as connection:
+        has_own = connection.scalar(select(exists().where(frozen_files.c.owner_id == own_id)))
+    place = None if has_own else place_in_study(engine, dag_id, dag_run_id)
+    return FrozenFiles(engine, place.study_id if place else own_id)
