@@ -28,6 +28,8 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__CORE__EXECUTOR: CeleryExecutor
   AIRFLOW__CORE__FERNET_KEY: ${COTENANT_FERNET_KEY:?run deploy/configure.sh}
   AIRFLOW__CORE__LOAD_EXAMPLES: "false"
+  # The workers' places. A task for which there is none stays scheduled, and is not queued.
+  AIRFLOW__CORE__PARALLELISM: "8"
   AIRFLOW__CORE__PLUGINS_FOLDER: /opt/cotenant/plugins
   AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE: /opt/airflow/passwords.json
   AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS: admin:admin # The name and the role.
@@ -39,6 +41,15 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg://airflow:${COTENANT_AIRFLOW_DB_PASSWORD:?run deploy/configure.sh}@postgres:5432/airflow
   # A shared volume, from which the UI reads them. So no service needs to serve its logs.
   AIRFLOW__LOGGING__BASE_LOG_FOLDER: /var/lib/cotenant/logs
+  # A task that a dying worker took from the broker is queued again. That does no harm to one that
+  # only waits for a free worker, so it may happen any number of times.
+  AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT: "40"
+  AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT_CHECK_INTERVAL: "5"
+  AIRFLOW__SCHEDULER__NUM_STUCK_IN_QUEUED_RETRIES: "1000000"
+  # A dead worker's tasks are failed after eight missed heartbeats, and their run then resumes.
+  AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT: "40"
+  AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT_DETECTION_INTERVAL: "2"
+  AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL: "15"
   # Short, since the device idles between tasks.
   AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME: "0.4"
   # By default a task gives up on the API server in 10 s, which is less than its restart takes.
@@ -151,6 +162,10 @@ services:
   airflow-migrate:
     <<: *airflow
     command: [airflow, db, migrate]
+    environment:
+      <<: *airflow-environment
+      # A migration holds its lock in a transaction that idles until the end.
+      PGOPTIONS: -c idle_in_transaction_session_timeout=0 -c transaction_timeout=0
     restart: "no"
     depends_on:
       create-databases: {condition: service_completed_successfully}
@@ -174,7 +189,8 @@ services:
       - |
         passwords=$$AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE
         (umask 077; printf '{"admin": "%s"}' "$$COTENANT_ADMIN_PASSWORD" > "$$passwords")
-        exec airflow api-server --host 0.0.0.0 --port 8080
+        exec python -m cotenant.stack.keeper api-server /opt/airflow/keeper \
+          python -m cotenant.stack.airflow_main api-server --host 0.0.0.0 --port 8080
     environment:
       <<: *airflow-environment
       COTENANT_ADMIN_PASSWORD: ${COTENANT_ADMIN_PASSWORD:?run deploy/configure.sh}
@@ -185,21 +201,28 @@ services:
 
   scheduler:
     <<: *airflow
-    command: [airflow, scheduler, --skip-serve-logs]
+    # Docker restarts a container that ends, but not one that hangs. The keeper does that.
+    command:
+      [python, -m, cotenant.stack.keeper, scheduler, /opt/airflow/keeper,
+       python, -m, cotenant.stack.airflow_main, scheduler, --skip-serve-logs]
     healthcheck:
       <<: *health
-      test: [CMD, python, -m, cotenant.stack.compose_checks, healthy, scheduler]
+      test: [CMD, python, -m, cotenant.stack.compose_checks, scheduling]
 
   dag-processor:
     <<: *airflow
-    command: [airflow, dag-processor]
+    command:
+      [python, -m, cotenant.stack.keeper, dag-processor, /opt/airflow/keeper,
+       python, -m, cotenant.stack.airflow_main, dag-processor]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, cotenant.stack.compose_checks, healthy, dag_processor]
 
   triggerer:
     <<: *airflow
-    command: [airflow, triggerer, --skip-serve-logs]
+    command:
+      [python, -m, cotenant.stack.keeper, triggerer, /opt/airflow/keeper,
+       python, -m, cotenant.stack.airflow_main, triggerer, --skip-serve-logs]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, cotenant.stack.compose_checks, healthy, triggerer]

@@ -24,6 +24,10 @@ ALTER ROLE analyst IN DATABASE cotenant RESET ALL;
 ALTER ROLE analyst SET default_transaction_read_only = on;
 ALTER ROLE analyst SET search_path = results;
 ALTER DATABASE cotenant SET jit = off;
+-- A transaction that stays open keeps its locks, and the scheduler passes over a locked DAG run.
+ALTER DATABASE airflow SET idle_in_transaction_session_timeout = '30s';
+ALTER DATABASE airflow SET transaction_timeout = '50s';
+ALTER DATABASE airflow SET client_connection_check_interval = '5s';
 
 \connect cotenant
 -- Any role may otherwise make large objects, and fill the disk with messages in the write-ahead log.

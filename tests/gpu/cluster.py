@@ -21,7 +21,8 @@ class Cluster:
 
     def enter_node(self):
         """The words that run a host program in the node's PID namespace."""
-        launcher = psutil.Process(json.loads((self._state.root / "node.pid").read_text())["pid"])
+        keeper = psutil.Process(json.loads((self._state.root / "node.pid").read_text())["pid"])
+        launcher = keeper.children()[0]
         user = ["--user", "--preserve-credentials"] if self._plan.rootless and os.geteuid() else []
         return ["nsenter", f"--target={launcher.children()[0].pid}", *user, "--pid"]
 

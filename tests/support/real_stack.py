@@ -17,6 +17,7 @@ from kubernetes.config import new_client_from_config
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.lease import LEASE_NAMESPACE
 from cotenant.paths import bundled_dir
+from cotenant.stack.processes import Daemon
 from tests.support.stored_run import rows_at
 
 # Short replies, so that even a slow, shared core completes several within a point.
@@ -58,7 +59,7 @@ class RealStack:
             text=True,
             timeout=1200,
         )
-        assert done.returncode == expect, done.stderr
+        assert expect in (None, done.returncode), done.stderr
         return done
 
     def up(self, *options):
@@ -89,10 +90,13 @@ class RealStack:
         return DagRun(self, dag_id, answer.json()["dag_run_id"])
 
     def service(self, name):
-        """The process of one of Airflow's services, under its keeper."""
-        keeper = json.loads((self.home / f"logs/{name}.pid").read_text())["pid"]
-        [service] = psutil.Process(keeper).children()
-        return service
+        """Return the process of a service, whose parent is its keeper."""
+        daemon = Daemon(name, self.home / ("node" if name == "node" else "logs"))
+        return psutil.Process(eventually(lambda: daemon.restarts().service_pid, 120, 0.1))
+
+    def status(self, expect=0):
+        rows = json.loads(self.command("status", "--format", "json", expect=expect).stdout)
+        return {row["service"]: row for row in rows}
 
     def processes(self, text):
         """Those on this stack's node whose command holds the text."""

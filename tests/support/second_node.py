@@ -114,7 +114,7 @@ def _in_network_of(pid):
 
 
 def _init_pid(state):
-    return psutil.Process(Daemon("node", state.root).pid()).children()[0].pid
+    return psutil.Process(Daemon("node", state.root).restarts().service_pid).children()[0].pid
 
 
 def _takes_pods(client):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption, warn
-from cotenant.errors import InputError
+from cotenant.errors import CotenantError, InputError
 from cotenant.report.formats import Format, print_rows
 
 
@@ -27,7 +27,7 @@ def up(
 
 
 def down() -> None:
-    """Stop everything. The data stays."""
+    """Stop everything and give the nodes back. The data stays, and unfinished work resumes at up."""
     from cotenant.stack import lifecycle
 
     lifecycle.down()
@@ -45,7 +45,7 @@ def status(
     ] = False,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Show which services run, and how to reach them."""
+    """Show which services run, and how to reach them. Exits with 1 if work cannot go on."""
     from cotenant.stack.services import API_SERVER, POSTGRES, state_if_running
     from cotenant.stack.state import ANALYST_ROLE
 
@@ -62,7 +62,12 @@ def status(
         from cotenant.stack.health import ServiceStatus, service_statuses
 
         statuses = service_statuses()
-        print_rows(ServiceStatus._fields, statuses, form)
+        if form is Format.TABLE:  # The problems are long, and follow as the error.
+            print_rows(ServiceStatus._fields[:-1], [each[:-1] for each in statuses], form)
+        else:
+            print_rows(ServiceStatus._fields, statuses, form)
+        if problems := [f"{each.service}: {each.problem}" for each in statuses if each.problem]:
+            raise CotenantError("\n  ".join(["the stack is not working:", *problems]))
         if form is Format.TABLE and all(each.state in ("running", "external") for each in statuses):
             say_where_things_are()
 

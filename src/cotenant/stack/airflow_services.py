@@ -13,11 +13,12 @@ from psycopg import sql
 from cotenant.paths import bundled_dir, home_dir
 from cotenant.spec.catalogue import extra_template_folders
 from cotenant.spec.site import CLUSTER_CONN_ID
-from cotenant.stack import airflow_main, keeper
+from cotenant.stack import airflow_main
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
+from cotenant.stack.postgres import AIRFLOW_TRANSACTION_LIMITS
 from cotenant.stack.private_files import write_private
 from cotenant.stack.processes import run_checked
-from cotenant.stack.services import AIRFLOW_SERVICES, daemon
+from cotenant.stack.services import AIRFLOW_SERVICES, daemon, needs_start
 from cotenant.stack.state import AIRFLOW_ROLE, AIRFLOW_USER, WAREHOUSE_ROLE, StackState
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID
 
@@ -57,8 +58,14 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
         # `up` waits for every mode's DAG, and one batch of a sweep already uses every core.
         "cotenant": {"modes": "", "sweep_tasks": 1},
         "api_auth": {"jwt_secret": state.jwt_secret},
-        # Short, since the device idles between tasks; no shorter, since each loop costs CPU time.
-        "scheduler": {"scheduler_idle_sleep_time": 0.4},
+        "scheduler": {
+            # Short, since the device idles between tasks; no shorter, since each loop costs CPU.
+            "scheduler_idle_sleep_time": 0.4,
+            # These two are backstops: the keeper notices a dead scheduler or worker much sooner.
+            # A task's heartbeats also stop while the API server restarts, which it must outlast.
+            "orphaned_tasks_check_interval": 15,
+            "task_instance_heartbeat_timeout": 120,
+        },
         # By default a task gives up on the API server in 10 s, which is less than its start takes.
         "workers": {
             "execution_api_retries": 20,
@@ -111,7 +118,9 @@ def needs_migration(state: StackState) -> bool:
 
 
 def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
-    run_checked([*_AIRFLOW, "db", "migrate"], env=env, cwd=Path("/"))
+    # A migration holds its lock in a transaction that idles until the end.
+    unlimited = {"PGOPTIONS": " ".join(f"-c {name}=0" for name in AIRFLOW_TRANSACTION_LIMITS)}
+    run_checked([*_AIRFLOW, "db", "migrate"], env=env | unlimited, cwd=Path("/"))
     # Noted in the database itself, so that the next start can skip these ten seconds.
     with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
         note = sql.SQL("COMMENT ON DATABASE {} IS {}")
@@ -123,9 +132,9 @@ def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]
     pinned = ["taskset", "--cpu-list", ",".join(map(str, spare_cores))] if spare_cores else []
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
     for name in AIRFLOW_SERVICES:
-        if daemon(name).pid() is None:
+        if needs_start(name):
             service = [*_AIRFLOW, name, *_ARGUMENTS.get(name, [])]
-            daemon(name).start([*pinned, sys.executable, "-m", keeper.__name__, *service], env)
+            daemon(name).keep(service, env, prefix=pinned)
 
 
 def stop_airflow() -> None:

@@ -29,6 +29,16 @@ def healthy(component: str) -> None:
         raise CotenantError(f"Airflow reports its {component} as {status or 'not started'}")
 
 
+def scheduling() -> None:
+    """Fail if work is not being scheduled, which the scheduler's heartbeat does not show."""
+    from cotenant.stack.airflow_checks import AirflowChecks
+
+    healthy("scheduler")
+    with closing(AirflowChecks.from_environment(os.environ)) as checks:
+        if problem := checks.problem("scheduler"):
+            raise CotenantError(f"The scheduler is not working: {problem.cause}")
+
+
 def workers(*names: str) -> None:
     from celery import Celery
 
@@ -127,7 +137,7 @@ def _call_api(path: str, token: str | None = None, body: dict[str, str] | None =
 
 
 def main(name: str, *arguments: str) -> None:
-    checks: list[Callable[..., None]] = [healthy, workers, dags, views, mounts, context]
+    checks: list[Callable[..., None]] = [healthy, scheduling, workers, dags, views, mounts, context]
     try:
         {check.__name__: check for check in checks}[name](*arguments)
     except CotenantError as error:

@@ -1,52 +1,102 @@
-"""What is running, for `status`."""
+"""What is running and whether it does its work, for `status`."""
 
 from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from cotenant.stack.airflow_api import AirflowApi
+import psutil
+
+from cotenant.stack.airflow_checks import AirflowChecks
+from cotenant.stack.kept_service import KeptService, is_frozen
 from cotenant.stack.lifecycle import local_node
 from cotenant.stack.local_doctor import Diagnosis as Diagnosis  # Released from here.
 from cotenant.stack.local_doctor import diagnose as diagnose  # Released from here.
+from cotenant.stack.node.kept_node import KeptNode
 from cotenant.stack.postgres import accepts_connections
+from cotenant.stack.processes import Daemon
 from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
-from cotenant.stack.state import StackState
+from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState, own_command
 
 
 class ServiceStatus(NamedTuple):
     service: str
+    # running, external, stopped, restarting or unhealthy.
     state: str
     address: str | None
+    problem: str | None = None
 
 
 def service_statuses() -> list[ServiceStatus]:
+    """Return each service's state. One that `down` has stopped, or `up` never started, is well."""
     state, node = StackState.load() or StackState(), local_node()
-    api = AirflowApi(state)
+    is_needed = any(daemon(name).pid() for name in AIRFLOW_SERVICES)
+    status = partial(_status, is_needed=is_needed)
 
-    def status(
-        name: str, running: bool, is_healthy: Callable[[], bool], address: str | None
-    ) -> ServiceStatus:
-        if not running:
-            return ServiceStatus(name, "stopped", None)
-        return ServiceStatus(name, "running" if is_healthy() else "unhealthy", address)
+    def why_no_database() -> str | None:
+        return None if accepts_connections(state) else "it accepts no connection"
 
-    return [
-        status(
-            POSTGRES,
-            bool(daemon(POSTGRES).pid()),
-            partial(accepts_connections, state),
-            f"127.0.0.1:{state.postgres_port}",
-        ),
-        status("kubernetes", node.is_running(), node.is_ready, str(node.kubeconfig))
-        if state.local_node or node.is_running()
-        else ServiceStatus("kubernetes", "external", state.kubeconfig),
-        *(
-            status(
-                f"airflow-{name}",
-                bool(daemon(name).pid()),
-                partial(api.is_healthy, name),
-                api.url if name == API_SERVER else None,
-            )
-            for name in AIRFLOW_SERVICES
-        ),
-    ]
+    def why_not_ready() -> str | None:
+        return None if node.is_ready() else "its node is not ready"
+
+    def why_not_working(name: str) -> str | None:
+        if postgres.state != "running":
+            return "it cannot reach Postgres"
+        problem = checks.problem(name)
+        return problem.cause if problem else None
+
+    postgres = status(
+        POSTGRES, daemon(POSTGRES), why_no_database, f"127.0.0.1:{state.postgres_port}"
+    )
+    with closing(AirflowChecks(_superuser_url(state), state.airflow_url)) as checks:
+        return [
+            postgres,
+            status("kubernetes", node.daemon, why_not_ready, str(node.kubeconfig), kind=KeptNode)
+            if state.local_node or node.is_running()
+            else ServiceStatus("kubernetes", "external", state.kubeconfig),
+            *(
+                status(
+                    f"airflow-{name}",
+                    daemon(name),
+                    partial(why_not_working, name),
+                    state.airflow_url if name == API_SERVER else None,
+                )
+                for name in AIRFLOW_SERVICES
+            ),
+        ]
+
+
+def _status(
+    name: str,
+    kept: Daemon,
+    why_unwell: Callable[[], str | None],
+    address: str | None,
+    *,
+    is_needed: bool,
+    kind: type[KeptService] = KeptService,
+) -> ServiceStatus:
+    if kept.pid() is None:
+        why = "it was killed, or the machine was restarted" if kept.has_died() else None
+        why = why or ("Airflow needs it" if is_needed else None)
+        return ServiceStatus(name, "stopped", None, why and f"{why}; run: {own_command()} up")
+    restarts = kept.restarts()
+    times = f", {restarts.in_a_row} times in a row" * (restarts.in_a_row > 1)
+    death = f"it {restarts.last_cause}{times}; see {kept.log}"
+    if kept.is_between_lives():
+        return ServiceStatus(name, "restarting", address, death)
+    if problem := _frozen(kind, restarts.service_pid) or why_unwell():
+        earlier = f". Before its last start, {death}" * (restarts.deaths > 0)
+        return ServiceStatus(name, "unhealthy", address, problem + earlier)
+    return ServiceStatus(name, "running", address)
+
+
+def _frozen(kind: type[KeptService], pid: int | None) -> str | None:
+    with suppress(psutil.NoSuchProcess):
+        for process in filter(is_frozen, kind.own_processes(psutil.Process(pid)) if pid else []):
+            return f"its process {process.pid} has been stopped by a signal"
+    return None
+
+
+def _superuser_url(state: StackState) -> str:
+    """Return a way into Airflow's database from which every role's sessions can be seen."""
+    return f"{state.database_url(SUPERUSER).rpartition('/')[0]}/{AIRFLOW_ROLE}"

@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+import psycopg
 from filelock import FileLock
 from kubernetes.config import new_client_from_config
+from sqlalchemy.exc import SQLAlchemyError
 
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.lease import NodeLease
@@ -17,11 +19,13 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
 from cotenant.spec.study import dag_ids
 from cotenant.stack import airflow_services, postgres
+from cotenant.stack.active_work import active_work
 from cotenant.stack.airflow_api import AirflowApi, LostDagsError
 from cotenant.stack.clusters import cluster_at, current_context
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, remove_site, write_embedded_site
 from cotenant.stack.gpus.site import set_up_gpus
+from cotenant.stack.held_nodes import HeldNodes
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
 from cotenant.stack.ports import reserved_port
@@ -31,8 +35,10 @@ from cotenant.stack.services import (
     API_SERVER,
     DAG_PROCESSOR,
     POSTGRES,
+    SCHEDULER,
     current_template_folders,
     daemon,
+    needs_start,
     require_same_templates,
 )
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState, own_command
@@ -65,7 +71,7 @@ def up(
         kubeconfig = kubeconfig.expanduser().absolute()
         context = context or context_to_pin(StackState.load(), kubeconfig)
         cluster_at(kubeconfig, context)
-    with _sole_use_of_home():
+    with _sole_use_of_home(), _explaining_ctrl_c():
         state = StackState.load() or StackState()
         state.local_node = local or (state.local_node and not kubeconfig)
         if state.local_node and (problems := inspect_host().problems):
@@ -78,7 +84,12 @@ def up(
             _migrate_airflow(state)
         spare_cores = _admit_runs(software, find_gpus) if software else []
         with _airflow_address(state):
+            cut_off = active_work(state) if needs_start(SCHEDULER) else []
             _start_airflow(state, spare_cores)
+        _unfinished_down().unlink(missing_ok=True)
+    for work in cut_off:
+        say(f"{work} resumes now: it {work.how_it_resumes}.")
+        say(f"  To end it: {own_command()} stop {work.short_id}")
 
 
 def context_to_pin(state: StackState | None, kubeconfig: Path) -> str:
@@ -109,20 +120,63 @@ def pin_cluster(state: StackState, kubeconfig: Path | None, context: str | None)
 
 
 def down() -> None:
+    """Stop every service. Unfinished work gives its nodes back, and resumes at the next `up`."""
     if not home_dir().is_dir():
         return
-    with _sole_use_of_home(), step("Stopping the stack"), contextlib.ExitStack() as stops:
+    with (
+        _sole_use_of_home(),
+        _explaining_ctrl_c(),
+        step("Stopping the stack"),
+        contextlib.ExitStack() as stops,
+    ):
         # Last in, first out; one that fails does not hold up the rest.
         stops.callback(postgres.stop_postgres)
         stops.callback(local_node().stop)
         stops.callback(airflow_services.stop_airflow)
+        was_up = any(daemon(name).pid() or daemon(name).has_died() for name in AIRFLOW_SERVICES)
+        if (was_up or _unfinished_down().exists()) and (state := StackState.load()):
+            _suspend_work(state)
+
+
+def _suspend_work(state: StackState) -> None:
+    """Stop Airflow, say what that has cut off, and give back the nodes that it held."""
+    with contextlib.suppress(OSError):  # The disk may be full.
+        _unfinished_down().touch()
+    again = f"To try again, repeat: {own_command()} down"
+    try:
+        if not postgres.accepts_connections(state):
+            _restart_postgres(state)
+        held = HeldNodes(engine_at(state.database_url(WAREHOUSE_ROLE)))
+        held.read_connections()
+        airflow_services.stop_airflow()
+        works = active_work(state)
+        for work in works:
+            say(f"{work} has not finished.")
+            say(f"  It resumes at the next `{own_command()} up`: it {work.how_it_resumes}.")
+            say(f"  To end it for good, run after that: {own_command()} stop {work.short_id}")
+        if works and local_node().is_running():
+            say("Any pods on the embedded node end with that node.")
+        still_held = list(held.give_back())
+    except (CotenantError, psycopg.Error, SQLAlchemyError) as error:
+        raise CotenantError(
+            f"Cannot tell whether unfinished work still has pods on a cluster: {error}\n"
+            f"The stack has stopped. {again}"
+        ) from None
+    if still_held:
+        raise CotenantError("\n".join([*still_held, f"The stack has stopped. {again}"]))
+    _unfinished_down().unlink(missing_ok=True)
+
+
+def _unfinished_down() -> Path:
+    """Return the file that exists while a `down` has yet to give the nodes back."""
+    return home_dir() / "down.unfinished"
 
 
 def running_warehouse() -> StackState:
     """Starts Postgres alone if it is down: importing and reporting need nothing else."""
     with _sole_use_of_home():
         state = StackState.load() or StackState()
-        if daemon(POSTGRES).pid() is None:
+        if needs_start(POSTGRES):
             start_warehouse(state)
             say(f"It stays up until: {own_command()} down")
         return state
@@ -131,18 +185,24 @@ def running_warehouse() -> StackState:
 def start_warehouse(state: StackState) -> None:
     postgres.postgres_programs()
     with step("Starting Postgres and migrating the warehouse"):
-        if daemon(POSTGRES).pid() is None:
-            daemon(POSTGRES).stop()
-            with reserved_port(state.postgres_port) as port:
-                if port != state.postgres_port:
-                    airflow_services.stop_airflow()  # It would go on calling the old port.
-                state.postgres_port = port
-                state.save()
-                postgres.start_postgres(state)
+        if needs_start(POSTGRES):
+            _restart_postgres(state)
+        else:  # Its keeper may just have started it again.
+            daemon(POSTGRES).wait_until(partial(postgres.accepts_connections, state), 120)
         postgres.create_databases(state)
         warehouse = engine_at(state.database_url(WAREHOUSE_ROLE))
         migrate(warehouse)
         allow_reading(warehouse, ANALYST_ROLE)
+
+
+def _restart_postgres(state: StackState) -> None:
+    daemon(POSTGRES).stop(grace_s=0)
+    with reserved_port(state.postgres_port) as port:
+        if port != state.postgres_port:
+            airflow_services.stop_airflow()  # It would go on calling the old port.
+        state.postgres_port = port
+        state.save()
+        postgres.start_postgres(state)
 
 
 def _migrate_airflow(state: StackState) -> None:
@@ -174,7 +234,7 @@ def _admit_runs(software: PodSoftware, find_gpus: bool) -> list[int]:
 def _airflow_address(state: StackState) -> Iterator[None]:
     """Unless the API server runs already, chooses its port and keeps other homes off it."""
     with contextlib.ExitStack() as reservation:
-        if daemon(API_SERVER).pid() is None:
+        if needs_start(API_SERVER):
             airflow_services.stop_airflow()  # The others must learn its port, which may change.
             state.airflow_port = reservation.enter_context(reserved_port(state.airflow_port))
             state.template_folders = current_template_folders()
@@ -186,7 +246,7 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
     require_same_templates(state)
     env = airflow_services.airflow_environment(state, runs_kubeconfig())
     api, began = AirflowApi(state), datetime.now(UTC)
-    parses_unasked = daemon(DAG_PROCESSOR).pid() is None
+    parses_unasked = needs_start(DAG_PROCESSOR)
     with step("Starting Airflow"):
         airflow_services.start_airflow(state, env, spare_cores)
         for name in AIRFLOW_SERVICES:
@@ -198,6 +258,20 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
             daemon(DAG_PROCESSOR).stop(grace_s=3)
             airflow_services.start_airflow(state, env, spare_cores)
         return api.await_dags(dag_ids(Catalogue()), parsed_since=began)
+
+
+@contextlib.contextmanager
+def _explaining_ctrl_c() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        daemons = [daemon(POSTGRES), local_node().daemon, *map(daemon, AIRFLOW_SERVICES)]
+        running = ", ".join(each.name for each in daemons if each.pid())
+        say(f"Interrupted. Still running: {running or 'no service'}.")
+        if _unfinished_down().exists():
+            say("Unfinished work may still have pods on your cluster, which `down` removes.")
+        say(f"`{own_command()} up` starts everything, and `{own_command()} down` stops everything.")
+        raise
 
 
 @contextlib.contextmanager

@@ -39,6 +39,12 @@ _CLOSE_FUNCTIONS_THAT_WRITE = """
         LOOP EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', signature); END LOOP;
     END $$
 """
+# A transaction that stays open keeps its locks, and the scheduler passes over a locked DAG run.
+# deploy/databases.sql sets the same.
+AIRFLOW_TRANSACTION_LIMITS = {
+    "idle_in_transaction_session_timeout": "30s",
+    "transaction_timeout": "50s",
+}
 _ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 
 
@@ -56,13 +62,16 @@ def start_postgres(state: StackState) -> None:
         "unix_socket_directories": "",
         "timezone": "UTC",
         "jit": "off",
+        # Else a session that waits for a lock would outlive its client, and keep its own locks.
+        "client_connection_check_interval": "5s",
     }
     options = [f"--{name}={value}" for name, value in settings.items()]
     command: Command = [programs / "bin" / "postgres", "-D", folder / "data", *options]
     server = daemon(POSTGRES)
-    # No server of this home runs, so a lock file is a crash's, and its pid may be anyone's by now.
-    (folder / "data" / "postmaster.pid").unlink(missing_ok=True)
-    server.start(_unprivileged(programs, folder, command), env=_ENV)
+    only_our_environment = ["env", "-i", *map("=".join, _ENV.items())]
+    # `env` would take a path with "=" in it for a variable.
+    run = ["sh", "-c", 'exec "$@"', "sh"]
+    server.keep([*only_our_environment, *run, *_unprivileged(programs, folder, command)])
     server.wait_until(lambda: accepts_connections(state), timeout_s=120)
 
 
@@ -93,6 +102,9 @@ def create_databases(state: StackState) -> None:
             admin.execute(
                 sql.SQL("REVOKE ALL ON DATABASE {} FROM PUBLIC").format(sql.Identifier(name))
             )
+        for setting, limit in AIRFLOW_TRANSACTION_LIMITS.items():
+            words = sql.Identifier(AIRFLOW_ROLE), sql.Identifier(setting), limit
+            admin.execute(sql.SQL("ALTER DATABASE {} SET {} = {}").format(*words))
         names = {
             "warehouse": sql.Identifier(WAREHOUSE_ROLE),
             "analyst": sql.Identifier(ANALYST_ROLE),

@@ -5,10 +5,12 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -17,6 +19,28 @@ from cotenant.stack.ports import free_port as free_port  # Released from here.
 from cotenant.stack.private_files import write_private as write_private  # Released from here.
 
 Command = Sequence[str | Path]
+
+
+class Launch(NamedTuple):
+    """How a keeper was started. Its environment is not recorded, since that holds secrets."""
+
+    command: list[str]
+    cores: list[int]
+
+
+class Restarts(NamedTuple):
+    """What a keeper has recorded of its service."""
+
+    # None between two lives.
+    service_pid: int | None = None
+    deaths: int = 0
+    # The deaths since the service last had a long life.
+    in_a_row: int = 0
+    # What ended its last life, such as "ended with status 1".
+    last_cause: str = ""
+
+    def after_death(self, cause: str, had_long_life: bool) -> "Restarts":
+        return Restarts(None, self.deaths + 1, 1 if had_long_life else self.in_a_row + 1, cause)
 
 
 @dataclass(frozen=True)
@@ -34,8 +58,26 @@ class Daemon:
     def _pid_file(self) -> Path:
         return self.folder / f"{self.name}.pid"
 
+    @property
+    def _restarts_file(self) -> Path:
+        return self.folder / f"{self.name}.restarts"
+
+    def keep(
+        self, command: Command, env: Mapping[str, str] | None = None, prefix: Command = ()
+    ) -> None:
+        """Start the command under a keeper, which starts it again when it dies or hangs.
+
+        `prefix` is a program, such as taskset, that the keeper itself is run with.
+        """
+        keeper: Command = [sys.executable, "-P", "-m", "cotenant.stack.keeper"]
+        self.start([*prefix, *keeper, self.name, self.folder, *command], env, is_kept=True)
+
     def start(
-        self, command: Command, env: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()
+        self,
+        command: Command,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+        is_kept: bool = False,
     ) -> None:
         self.stop()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -52,16 +94,47 @@ class Daemon:
                 start_new_session=True,
             )
         identity = {"pid": child.pid, "boot": _boot_id(), "started": _start_ticks(child.pid)}
-        self._pid_file.write_text(json.dumps(identity))
+        launch = Launch(list(map(str, command)), sorted(os.sched_getaffinity(0)))
+        self._pid_file.write_text(json.dumps(identity | ({"launch": launch} if is_kept else {})))
 
     def pid(self) -> int | None:
         """The process id while the daemon is alive."""
         leader = self._session_id()
         return leader if leader is not None and _is_alive(leader) else None
 
+    def has_died(self) -> bool:
+        """Return whether it has ended without `stop`: it was killed, or the machine restarted."""
+        return self._pid_file.exists() and self.pid() is None
+
+    def lost_launch(self) -> Launch | None:
+        """Return how its keeper was started, if that has died since the machine's last boot."""
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            recorded = json.loads(self._pid_file.read_text())
+            if recorded["boot"] == _boot_id() and self.pid() is None:
+                return Launch(*recorded["launch"])
+        return None
+
+    def restarts(self) -> Restarts:
+        try:
+            return Restarts(*json.loads(self._restarts_file.read_text()))
+        except (OSError, ValueError, TypeError):
+            return Restarts()
+
+    def note_restarts(self, restarts: Restarts) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not end the keeper.
+            write_private(self._restarts_file, json.dumps(restarts))
+
+    def is_between_lives(self) -> bool:
+        """Return whether its service has died, and its keeper has not yet started it again."""
+        restarts = self.restarts()
+        return restarts.deaths > 0 and restarts.service_pid is None
+
     def wait_until(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
+        deadline, deaths = time.monotonic() + timeout_s, self.restarts().deaths
         while not is_ready():
+            # One death may be an accident. A service that dies twice is set up wrongly.
+            if self.restarts().deaths >= deaths + 2:
+                self.stop(grace_s=0)
             if self.pid() is None:
                 raise self._failure("stopped while starting")
             if time.monotonic() > deadline:
@@ -71,17 +144,31 @@ class Daemon:
     def stop(self, first_signal: int = signal.SIGTERM, grace_s: float = 5) -> None:
         """Ends the daemon and all that it started, even if the daemon itself has died."""
         # Listed first: once a parent is gone, its children can no longer be traced to it.
-        family = self._family()
+        family = self._family(self._session_id())
         if pid := self.pid():
-            os.kill(pid, first_signal)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, first_signal)
+            _send(family, signal.SIGCONT)  # A stopped process would not act on the signal.
             _wait_for_exit(family, grace_s)
-        family |= self._family()
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        if not _wait_for_exit(family, 10):
-            raise self._failure("could not be stopped")
+        self._kill(family | self._family(self._session_id()))
+        # Again, since a keeper may have started its service just before it was killed.
+        self._kill(self._family(self._session_id()))
         self._pid_file.unlink(missing_ok=True)
+        self._restarts_file.unlink(missing_ok=True)
+
+    def end_all_but_caller(self) -> None:
+        """Kill whatever the service has left. For its keeper, between two of the service's lives.
+
+        A worker that outlived the scheduler would keep its connection to Postgres open, and with
+        that the locks of any transaction that was under way.
+        """
+        keeper = psutil.Process()
+        self._kill((self._family(keeper.pid) | set(keeper.children(recursive=True))) - {keeper})
+
+    def _kill(self, processes: set[psutil.Process]) -> None:
+        _send(processes, signal.SIGKILL)
+        if not _wait_for_exit(processes, 10):
+            raise self._failure("could not be stopped")
 
     def _session_id(self) -> int | None:
         """The recorded pid, unless a reboot or another process has since taken that number."""
@@ -92,9 +179,9 @@ class Daemon:
             return None
         return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
 
-    def _family(self) -> set[psutil.Process]:
+    def _family(self, session: int | None) -> set[psutil.Process]:
         """Those that write to its log, those in its session, and the descendants of both."""
-        log, session = str(self.log.resolve()), self._session_id()
+        log = str(self.log.resolve())
         pids = psutil.pids()
         # Postgres gives each connection a session of its own.
         members = {pid for pid in pids if _open_file(Path(f"/proc/{pid}/fd/2")) == log}
@@ -171,6 +258,12 @@ def _start_ticks(pid: int) -> str | None:
 def _is_alive(pid: int) -> bool:
     fields = _stat_fields(pid)
     return bool(fields) and fields[0] != "Z"
+
+
+def _send(processes: set[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def _wait_for_exit(processes: set[psutil.Process], timeout_s: float) -> bool:

@@ -11,11 +11,17 @@ from cotenant.stack.state import ANALYST_ROLE, StackState, not_running, own_comm
 POSTGRES = "postgres"
 API_SERVER = "api-server"
 DAG_PROCESSOR = "dag-processor"
-AIRFLOW_SERVICES = (API_SERVER, "scheduler", DAG_PROCESSOR, "triggerer")
+SCHEDULER = "scheduler"
+AIRFLOW_SERVICES = (API_SERVER, SCHEDULER, DAG_PROCESSOR, "triggerer")
 
 
 def daemon(name: str) -> Daemon:
     return Daemon(name, home_dir() / "logs")
+
+
+def needs_start(name: str) -> bool:
+    """Return whether it is down, or has died and would wait out its keeper's pause."""
+    return daemon(name).pid() is None or daemon(name).is_between_lives()
 
 
 def state_if_running(service: str, what: str) -> StackState:

@@ -129,6 +129,7 @@ class _Server(socketserver.UnixStreamServer):
 
 def serve(path: Path) -> None:
     os.chdir(path.parent)  # The whole path may be too long for a socket's.
+    path.unlink(missing_ok=True)  # A life that was killed leaves it.
     with _Server(path.name, _Handler) as server:
         path.chmod(0o666)  # For a pod of any user. The node's folder keeps the host's users out.
         while True:

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import signal
-import socket
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -42,7 +41,7 @@ class LocalNode:
     def __init__(self, folder: Path, allows_privileged: bool = False) -> None:
         self._allows_privileged = allows_privileged
         self._state = StateFolder(folder.resolve())
-        self._daemon = Daemon("node", self._state.root)
+        self.daemon = Daemon("node", self._state.root)
         self._gpu_processes = Daemon("gpu-processes", self._state.root)
         self.kubeconfig: Path = self._state.kubeconfig
 
@@ -100,7 +99,7 @@ class LocalNode:
     def withdraw_gpus(self) -> None:
         """Give no further pod a GPU."""
         if self._state.gpu_offer.exists():
-            self._gpu_processes.stop(first_signal=signal.SIGKILL)
+            self._gpu_processes.stop(first_signal=signal.SIGKILL, grace_s=0)
             self._state.gpu_offer.unlink()
 
     def resume_gpu_processes(self) -> None:
@@ -112,7 +111,7 @@ class LocalNode:
         path.parent.chmod(0o755)
         path.unlink(missing_ok=True)
         module = "cotenant.stack.node.gpu_processes"
-        self._gpu_processes.start([sys.executable, "-P", "-m", module, str(path)])
+        self._gpu_processes.keep([sys.executable, "-P", "-m", module, str(path)])
         self._gpu_processes.wait_until(path.exists, _RECOVERY_TIMEOUT_S)
 
     def stop(self) -> None:
@@ -122,7 +121,7 @@ class LocalNode:
                 self._tear_down()
 
     def is_running(self) -> bool:
-        return self._daemon.pid() is not None
+        return self.daemon.pid() is not None
 
     def is_ready(self) -> bool:
         plan = self._running_plan()
@@ -169,23 +168,20 @@ class LocalNode:
         ensure_certificates(self._state)
         write_private(self.kubeconfig, kubeconfig_text(self._state, plan.port))
         plan.save(self._state.plan)
-        self._daemon.log.unlink(missing_ok=True)  # A failure then shows this boot alone.
+        self.daemon.log.unlink(missing_ok=True)  # A failure then shows this boot alone.
         scope = scope_command(plan.rootless) if plan.in_systemd_scope else []
         init = [sys.executable, "-P", "-m", "cotenant.stack.node.init", str(self._state.root)]
-        # A socket stays in the network where it was opened: this one is the only way in.
-        with socket.create_server(("127.0.0.1", plan.port)) as listener:
-            descriptor = listener.fileno()
-            self._daemon.start([*scope, *init, str(descriptor)], pass_fds=[descriptor])
+        self.daemon.keep([*scope, *init])
 
     def _wait_for_pods(self, plan: Plan, timeout_s: float) -> None:
         from cotenant.stack.node import api
 
         with api.admin_client(self._state, plan.port) as client:
-            self._daemon.wait_until(lambda: api.accepts_pods(client), timeout_s)
+            self.daemon.wait_until(lambda: api.accepts_pods(client), timeout_s)
 
     def _tear_down(self) -> None:
         # No grace is needed: etcd syncs each write, and nothing else is kept.
-        self._daemon.stop(first_signal=signal.SIGKILL)
+        self.daemon.stop(first_signal=signal.SIGKILL, grace_s=0)
         self.withdraw_gpus()
         remove_cgroups(self._state)
         shutil.rmtree(self._state.scratch, ignore_errors=True)

@@ -1,0 +1,94 @@
+"""Gives back the nodes that unfinished work holds when the stack stops.
+
+Nothing else would do it before the next `up`, since the teardown and the janitor need Airflow. The
+work loses nothing by it: a run that resumes deploys fresh pods in any case.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from sqlalchemy import Engine, select
+
+from cotenant.cluster.api import Cluster
+from cotenant.cluster.dead_runs import tidy_node
+from cotenant.cluster.lease import NodeLease
+from cotenant.cluster.naming import RUN_LABEL
+from cotenant.cluster.node_autoscalers import kept_nodes, may_patch_node, release_node
+from cotenant.spec.site import Site
+from cotenant.stack.clusters import cluster_of
+from cotenant.stack.connections import catalogue_with_connections
+from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
+from cotenant.stack.progress import say, step
+from cotenant.warehouse.tables import runs, studies
+from cotenant.warehouse.unfinished import Unfinished
+
+
+class _Reached(NamedTuple):
+    site: Site
+    cluster: Cluster
+
+
+class HeldNodes:
+    def __init__(self, warehouse: Engine) -> None:
+        self._warehouse, self._unfinished = warehouse, Unfinished(warehouse)
+        self._reached: dict[str, _Reached | None] = {}
+
+    def read_connections(self) -> None:
+        """Look the sites up while Airflow runs, since its connections may define them."""
+        for name in self._site_names():
+            with suppress(Exception):  # `give_back` tries again, and reports it.
+                self._reach(name)
+
+    def give_back(self) -> Iterator[str]:
+        """Clear each site, once Airflow has stopped. Yield what stays held, and why."""
+        for name in self._site_names():
+            try:
+                if reached := self._reach(name):
+                    with step(f"Giving back the site {name}"):
+                        self._clear(*reached)
+            except Exception as error:  # noqa: BLE001 - one site must not hold up the others.
+                yield self._still_held(name, error)
+
+    def _reach(self, name: str) -> _Reached | None:
+        """Return None for a site on the embedded node that leaves nothing when the node stops."""
+        if name not in self._reached:
+            site = catalogue_with_connections().get(Site, name)
+            is_needless = site.kubernetes_conn_id == KUBERNETES_CONN_ID and not may_patch_node(site)
+            self._reached[name] = None if is_needless else _Reached(site, cluster_of(site))
+        return self._reached[name]
+
+    def _clear(self, site: Site, cluster: Cluster) -> None:
+        def is_ours(holder: str) -> bool:
+            return self._unfinished.dag_run_of(holder) is not None
+
+        for node in (node for name, node in self._unfinished.sites() if name == site.name):
+            if (holding := NodeLease(cluster, node, "", "").holding()) and is_ours(holding.holder):
+                NodeLease(cluster, node, holding.holder, "").release()
+            tidied = tidy_node(cluster, site.model_copy(update={"node": node}), is_ours)
+            if tidied.removed:
+                say(f"Removed from {node}: {', '.join(tidied.removed)}")
+            if tidied.restored:
+                say(f"Restored the settings of {node}")
+        for node in kept_nodes(cluster) if may_patch_node(site) else []:
+            if release_node(cluster, node, lambda holder, _: is_ours(holder)):
+                say(f"Autoscalers may remove {node} again")
+
+    def _site_names(self) -> list[str]:
+        """Return the sites of open runs, jobs and studies. A study marks nodes between runs too."""
+        is_open, chosen = studies.c.status == "running", studies.c.settings["site"].astext
+        of_runs = select(runs.c.site).join(studies).where(is_open, runs.c.origin == "measured")
+        with self._warehouse.connect() as connection:
+            names = set(connection.scalars(of_runs.union(select(chosen).where(is_open))))
+        names |= {row.site for row in (*self._unfinished.runs(), *self._unfinished.jobs())}
+        return sorted(filter(None, names))
+
+    def _still_held(self, name: str, error: Exception) -> str:
+        told = f"The site {name} could not be given back: {error}"
+        rows = (*self._unfinished.runs(), *self._unfinished.jobs())
+        if not (ids := ",".join(str(row.run_id) for row in rows if row.site == name)):
+            return f"{told}\nIts node may still be marked so that autoscalers do not remove it."
+        return (
+            f"{told}\nIts pods may still hold their GPUs, and its node keeps the run's settings. "
+            f"To free the GPUs yourself: kubectl delete pods -A -l '{RUN_LABEL} in ({ids})'"
+        )

@@ -1,0 +1,48 @@
+"""What the keeper must know of a service: how to prepare its start, and how to check it."""
+
+from typing import NamedTuple
+
+import psutil
+
+from cotenant.stack.processes import Daemon
+
+# How long a service may take to start, on a machine that is busy with other work.
+START_UP_LIMIT_S = 300
+
+
+class Problem(NamedTuple):
+    # A clause, such as "its last heartbeat was 40 s ago".
+    cause: str
+    # The keeper restarts the service once this has lasted so long. None if that would not help.
+    restart_after_s: float | None = None
+
+
+class KeptService:
+    """A service that needs no preparation, and is well for as long as its process lives."""
+
+    def __init__(self, daemon: Daemon, command: list[str]) -> None:
+        self.daemon, self.command = daemon, command
+
+    def can_start(self) -> bool:
+        """Return whether the services that it needs are there."""
+        return True
+
+    def prepare(self) -> list[str]:
+        """Remove what its last life left, whose processes have all ended, and return its command."""
+        return self.command
+
+    def problem(self) -> Problem | None:
+        return None
+
+    @staticmethod
+    def own_processes(main: psutil.Process) -> list[psutil.Process]:
+        """Return the processes that make up the service, none of which should stay stopped."""
+        return [main, *main.children(recursive=True)]
+
+
+def is_frozen(process: psutil.Process) -> bool:
+    """Return whether a signal such as SIGSTOP has stopped it. A debugger's stop does not count."""
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False

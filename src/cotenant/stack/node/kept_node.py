@@ -1,0 +1,61 @@
+"""The node under its keeper. When one of its daemons dies, the whole node ends and boots again."""
+
+import contextlib
+import shutil
+import socket
+
+import psutil
+
+from cotenant.errors import CotenantError
+from cotenant.stack.kept_service import START_UP_LIMIT_S, KeptService, Problem
+from cotenant.stack.node.cgroups import remove_cgroups
+from cotenant.stack.node.layout import StateFolder
+from cotenant.stack.node.plan import Plan
+from cotenant.stack.processes import Daemon
+
+# Long, since a restart ends every pod, and tenants that take all cores slow the node's daemons.
+_NOT_READY_LIMIT_S = 90
+
+
+class KeptNode(KeptService):
+    def __init__(self, daemon: Daemon, command: list[str]) -> None:
+        super().__init__(daemon, command)
+        self._state = StateFolder(daemon.folder)
+        self._listener: socket.socket | None = None
+        self._has_been_ready = False
+
+    def prepare(self) -> list[str]:
+        remove_cgroups(self._state)
+        shutil.rmtree(self._state.scratch, ignore_errors=True)
+        self._has_been_ready = False
+        # A socket stays in the network where it was opened: this one is the only way in. It stays
+        # open between boots, so that nothing else takes the port in the kubeconfig.
+        if self._listener is None:
+            self._listener = socket.create_server(("127.0.0.1", self._port()))
+            self._listener.set_inheritable(True)
+        return [*self.command, str(self._listener.fileno())]
+
+    def problem(self) -> Problem | None:
+        from cotenant.stack.node import api
+
+        with api.admin_client(self._state, self._port()) as client:
+            client.timeout = 3  # The keeper notices no death while it waits here.
+            if api.node_is_ready(client):
+                self._has_been_ready = True
+                return None
+        limit_s = _NOT_READY_LIMIT_S if self._has_been_ready else START_UP_LIMIT_S
+        return Problem("it is not ready", limit_s)
+
+    @staticmethod
+    def own_processes(main: psutil.Process) -> list[psutil.Process]:
+        """Return the launcher, process 1 and the daemons. A pod's processes are its own affair."""
+        found = [main]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for init in main.children():
+                found += [init, *init.children()]
+        return found
+
+    def _port(self) -> int:
+        if (plan := Plan.load(self._state.plan)) is None:
+            raise CotenantError(f"{self._state.plan} is missing or damaged")
+        return plan.port

@@ -1,0 +1,69 @@
+"""Starts a keeper again that was itself killed. The keepers of a home do that for one another.
+
+The start is left to a short-lived process, `python -m cotenant.stack.revival HOME`, so that the
+new keeper is no descendant of another and does not end with it.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from cotenant.stack.processes import Daemon
+
+# Airflow's first, since they have the environment that `up` gave to Airflow.
+_AIRFLOW = ("api-server", "scheduler", "dag-processor", "triggerer")
+
+
+def revive_if_needed(caller: Daemon) -> None:
+    """Start the dead keepers of the caller's home, if the caller is the first that is alive."""
+    home = caller.folder.parent
+    if not (home / "stack.json").exists():
+        return
+    daemons = _daemons(home)
+    first = next((each for each in daemons if each.pid()), None)
+    if first == caller and any(each.lost_launch() for each in daemons):
+        with contextlib.suppress(OSError):
+            subprocess.run([sys.executable, "-P", "-m", __name__, home], check=False)
+
+
+def _daemons(home: Path) -> list[Daemon]:
+    return [
+        *(Daemon(name, home / "logs") for name in _AIRFLOW),
+        Daemon("node", home / "node"),
+        Daemon("postgres", home / "logs"),
+        Daemon("gpu-processes", home / "node"),
+    ]
+
+
+def _revive(home: Path) -> None:
+    from filelock import FileLock, Timeout
+
+    os.environ["COTENANT_HOME"] = str(home)
+    # Whoever holds the lock is starting or stopping the stack.
+    with contextlib.suppress(Timeout), FileLock(home / "stack.lock", timeout=0):
+        for daemon in reversed(_daemons(home)):
+            if launch := daemon.lost_launch():
+                print(f"The keeper of {daemon.name} has died, and is started again.", flush=True)
+                env = _environment(daemon.name)
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(0, launch.cores)
+                daemon.start(launch.command, env, is_kept=True)
+
+
+def _environment(name: str) -> dict[str, str]:
+    if name not in _AIRFLOW:
+        return {key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW")}
+    from cotenant.stack.airflow_services import airflow_environment
+    from cotenant.stack.embedded_access import runs_kubeconfig
+    from cotenant.stack.services import require_same_templates
+    from cotenant.stack.state import StackState
+
+    state = StackState.load() or StackState()
+    require_same_templates(state)
+    return airflow_environment(state, runs_kubeconfig())
+
+
+if __name__ == "__main__":
+    _revive(Path(sys.argv[1]))
