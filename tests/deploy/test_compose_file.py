@@ -1,5 +1,6 @@
 """docker-compose.yaml, as `docker-compose config` resolves it."""
 
+import inspect
 import json
 import os
 import re
@@ -55,13 +56,16 @@ def test_all_of_airflow_has_the_same_settings(configured, services):
 
 def test_airflow_knows_every_setting(services):
     from airflow.configuration import conf
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
     from airflow.providers.celery.get_provider_info import get_provider_info
 
+    scheduler = inspect.getsource(SchedulerJobRunner.__init__)
     sections = conf.configuration_description | get_provider_info()["config"]
     for key in services["scheduler"]["environment"]:
         if key.startswith("AIRFLOW__") and not key.startswith("AIRFLOW__COTENANT__"):
             _, section, option = key.lower().split("__")
-            assert option in sections[section]["options"]
+            # The scheduler reads one option that Airflow's list of them lacks.
+            assert option in sections[section]["options"] or f'key="{option}"' in scheduler
 
 
 def test_the_broker_outwaits_the_longest_task(services):

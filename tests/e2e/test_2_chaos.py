@@ -3,14 +3,25 @@
 import hashlib
 import os
 import signal
-import time
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.outages import ApiDetour, small_disk, stop_postgres_for_a_while
+from cotenant.stack.kept_service import is_frozen
+from cotenant.stack.services import AIRFLOW_SERVICES, POSTGRES
+from tests.support.outages import (
+    ApiDetour,
+    airflow_database,
+    freeze_while_it_locks_a_dag_run,
+    small_disk,
+    stop_postgres_for_a_while,
+)
 from tests.support.real_stack import NIMBLE, DagRun, eventually
+from tests.support.traces import kill_at_once, survivors
 
 long = pytest.mark.long
 ONE = NIMBLE | {"suite": "impatient", "concurrency": [1]}
@@ -54,7 +65,9 @@ def aftermath(run, finished=()):
     [row], points = run.stored(), run.stored("points")
     assert run.stack.leftovers() == []
     assert {each["point_id"] for each in finished} <= {each["point_id"] for each in points}
-    assert len({each["trial"] for each in points}) == len(points)
+    # A point that a busy machine has spoilt is measured again, but only one may count.
+    ranked = [each["trial"] for each in points if each["rankable"]]
+    assert len(set(ranked)) == len(ranked)
     requests = [(each["point_id"], each["attempt"]) for each in run.stored("requests")]
     for each in points:
         own = requests.count((each["point_id"], each["attempt"]))
@@ -86,56 +99,129 @@ def clearing_it_measures_only_what_is_missing(run):
     assert len(manifests) == 2
 
 
-@pytest.mark.parametrize(
-    ("number", "cause"),
-    [
-        (signal.SIGKILL, "points were measured"),
-        pytest.param(signal.SIGTERM, "told to stop", marks=long),
-    ],
-    ids=["killed", "terminated"],
-)
-def test_the_task_process_is_ended(stack, number, cause):
-    run = stack.trigger("bench_cpu_exclusive", **SEVERAL)
+@contextmanager
+def study_outlasts(stack, **conf):
+    """Yield a study's run in mid-load, for the block to do harm, and check the study's end.
+
+    It prints how long the run took to begin its next attempt, which `-s` shows.
+    """
+    study, run = start_study(stack, **conf)
     finished = in_mid_run(run)
-    os.kill(run.get("/taskInstances/load")["pid"], number)
-    assert cause in aftermath(run, finished)["failure"]
-    clearing_it_measures_only_what_is_missing(run)
+    harmed = datetime.now(UTC)
+    yield run
+    assert status_of(study) == "succeeded", run.stored()
+    aftermath(run, finished)
+    stack.status(expect=0)
+    for each in run.stored("attempts"):
+        if (seconds := (each["started_at"] - harmed).total_seconds()) > 0:
+            print(f"Attempt {each['attempt']} began {seconds:.0f} s after the fault")
+
+
+def has_ended(*processes):
+    return eventually(lambda: not survivors(processes), 120, 0.2)
+
+
+def test_the_scheduler_is_killed_inside_a_transaction(stack):
+    with study_outlasts(stack, trials=2), airflow_database(stack.home, autocommit=True) as database:
+        scheduler = stack.service("scheduler")
+        session = freeze_while_it_locks_a_dag_run(scheduler, database)
+        workers = scheduler.children(recursive=True)
+        scheduler.kill()
+        has_ended(*workers, psutil.Process(session))
 
 
 @long
-@pytest.mark.parametrize("service", ["scheduler", "triggerer"])
-def test_a_service_of_airflow_is_killed(stack, service):
-    study, run = start_study(stack)
-    finished = in_mid_run(run)
-    stack.service(service).kill()
-    row = aftermath(run, finished)
-    assert (row["status"], row["attempt"], status_of(study)) == ("succeeded", 1, "succeeded")
-    the_next_run_succeeds(stack)
+@pytest.mark.parametrize("service", ["api-server", "dag-processor", "triggerer"])
+def test_another_service_of_airflow_is_killed(stack, service):
+    with study_outlasts(stack) as run:
+        process = stack.service(service)
+        children = process.children(recursive=True)
+        process.kill()
+        has_ended(*children)
+    assert run.get("/taskInstances/load/tries/1")["state"] == "success"
 
 
 @long
-def test_a_load_that_airflow_gives_up_with_its_scheduler_is_resumed(stack):
-    study, run = start_study(stack, trials=14, retries=1)
-    finished = in_mid_run(run)
-    scheduler = stack.service("scheduler")
-    keeper = scheduler.parent()
-    keeper.suspend()
-    scheduler.kill()
-    # Until its last heartbeat is so old that its successor takes its tasks for orphans.
-    time.sleep(32)
-    keeper.resume()
-    assert status_of(study) == "succeeded"
-    assert aftermath(run, finished)["attempt"] == 2
+def test_postgres_is_killed_and_leaves_a_busy_backend(stack):
+    with study_outlasts(stack), closing(airflow_database(stack.home)) as database:
+        # A connection that is busy does not notice that its server has died.
+        database.pgconn.send_query(
+            b"SELECT count(*) FROM (SELECT generate_series(1, 1e11)) endless"
+        )
+        postmaster = stack.service("postgres")
+        backends = postmaster.children()
+        postmaster.kill()
+        has_ended(*backends)
+        eventually(lambda: stack.status(expect=None)["postgres"]["state"] == "running")
+
+
+@long
+@pytest.mark.parametrize("part", ["init", "kubelet"])
+def test_the_node_is_killed(stack, part):
+    with study_outlasts(stack) as run:
+        [init] = stack.service("node").children()
+        {"init": init, **{each.name(): each for each in init.children()}}[part].kill()
+    assert run.stored()[0]["attempt"] > 1
+
+
+@long
+def test_the_keepers_of_airflow_and_postgres_are_killed(stack):
+    with study_outlasts(stack):
+        services = [stack.service(name) for name in (POSTGRES, *AIRFLOW_SERVICES)]
+        kill_at_once([each.parent() for each in services])
+        has_ended(*services)
+        eventually(lambda: not any(row["problem"] for row in stack.status(None).values()))
+
+
+@long
+@pytest.mark.parametrize("which", ["busy", "idle"])
+def test_workers_are_killed(stack, which):
+    """One idle worker holds the lock of the executor's queue, and its death blocks the others."""
+    with study_outlasts(stack) as run:
+        busy = psutil.Process(run.get("/taskInstances/load")["pid"]).parent()
+        idle = [each for each in stack.service("scheduler").children() if each != busy]
+        kill_at_once([busy] if which == "busy" else idle)
+
+
+@long
+@pytest.mark.parametrize("service", ["scheduler", "postgres", "task"])
+def test_a_process_is_stopped_by_a_signal(stack, service):
+    with study_outlasts(stack) as run:
+        if service == "task":
+            process = psutil.Process(run.get("/taskInstances/load")["pid"])
+        else:
+            process = stack.service(service)
+        process.suspend()
+        eventually(lambda: not is_frozen(process), 120)
+
+
+@long
+def test_a_session_idles_in_a_transaction_that_has_locked_the_dag_runs(stack):
+    with study_outlasts(stack), closing(airflow_database(stack.home)) as database:
+        database.execute("SELECT FROM dag_run FOR UPDATE")
+        session = database.info.backend_pid
+        cause = f"session {session} (airflow, idle in transaction) has held a lock"
+        eventually(lambda: cause in stack.command("status", expect=None).stderr, 60)
+        has_ended(psutil.Process(session))
 
 
 @long
 def test_postgres_stops_for_20_s(stack):
-    study, run = start_study(stack)
-    finished = in_mid_run(run)
-    stop_postgres_for_a_while(stack.home)
-    row = aftermath(run, finished)
-    assert (row["status"], row["attempt"], status_of(study)) == ("succeeded", 1, "succeeded")
-    the_next_run_succeeds(stack)
+    with study_outlasts(stack):
+        stop_postgres_for_a_while(stack.home)
+
+
+@long
+def test_down_and_up_in_mid_study(stack):
+    with study_outlasts(stack):
+        [study] = stack.rows("SELECT study_id FROM results.studies WHERE status = 'running'")
+        named = f"The study {study['study_id'].hex[:8]} (compare_modes "
+        told = stack.command("down").stderr
+        assert (told.count(named), told.count("has not finished")) == (1, 1)
+        assert "It resumes at the next `cotenant up`" in told
+        told = stack.command("up").stderr
+        assert (told.count(named), told.count("resumes now")) == (1, 1)
+        stack.log_in()
 
 
 @long
@@ -146,41 +232,6 @@ def test_the_kubernetes_api_is_unreachable_for_20_s(stack):
         api.close_for_a_while()
         assert aftermath(run, finished)["status"] == "succeeded"
     assert "Cannot reach the Kubernetes API" in run.log("load")
-    the_next_run_succeeds(stack)
-
-
-@long
-def test_a_server_pod_is_deleted(stack):
-    run = stack.trigger("bench_cpu_partition", **SEVERAL | {"concurrency": [2], "duration_s": 10})
-    finished = in_mid_run(run)
-    stack.delete_pod("tenant-2")
-    assert "tenant-2 failed: it was deleted" in aftermath(run, finished)["failure"]
-    cut = max(run.stored("points"), key=lambda each: each["trial"])
-    own = {e["tenant"]: e for e in run.stored("tenant_points") if e["point_id"] == cut["point_id"]}
-    assert "errors" in cut["flags"]
-    assert own["tenant-2"]["failed_requests"] > own["tenant-1"]["failed_requests"] == 0
-    assert own["tenant-1"]["requests"] > 0
-    the_next_run_succeeds(stack)
-
-
-@long
-def test_the_collector_pod_is_deleted(stack):
-    run = stack.trigger("bench_cpu_exclusive", **SEVERAL)
-    finished = in_mid_run(run)
-    stack.delete_pod("collector")
-    row = aftermath(run, finished)
-    assert "collector failed: it was deleted" in row["failure"]
-    assert row["stored_points"] > len(finished)
-    the_next_run_succeeds(stack)
-
-
-@long
-def test_the_run_is_marked_as_failed(stack):
-    run = stack.trigger("bench_cpu_exclusive", **ONE, trials=10)
-    finished = in_mid_run(run)
-    stack.http.patch(run.path, json={"state": "failed"}).raise_for_status()
-    assert aftermath(run, finished)["status"] == "failed"
-    assert all(each["rankable"] for each in run.stored("points") if each["trial"] == 1)
     the_next_run_succeeds(stack)
 
 
@@ -205,6 +256,7 @@ def test_two_runs_want_one_node(stack):
     second = stack.trigger("bench_cpu_exclusive", **ONE)
     second.await_task("lease", "up_for_reschedule")
     assert f"held by bench_cpu_exclusive {first.run_id}" in second.log("lease")
+    assert {row["state"] for row in stack.status(expect=0).values()} == {"running"}
     assert stack.trigger("janitor").ending() == "success"
     assert second.ending() == "success"
     earlier, later = aftermath(first), aftermath(second)

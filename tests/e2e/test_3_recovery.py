@@ -23,8 +23,8 @@ def in_mid_run(stack):
     return run, eventually(lambda: run.stored("points"))
 
 
-def states(stack):
-    return {row["state"] for row in json.loads(stack.command("status", "--format", "json").stdout)}
+def states(stack, expect=0):
+    return {row["state"] for row in stack.status(expect).values()}
 
 
 def point_ids(rows):
@@ -43,7 +43,7 @@ def test_up_recovers_the_data_after_a_crash_whose_pids_others_have_taken(stack):
                 file.write_text(json.dumps(json.loads(file.read_text()) | {"pid": bystander.pid}))
             lock = stack.home / "postgres/data/postmaster.pid"
             lock.write_text(f"{bystander.pid}\n" + lock.read_text().partition("\n")[2])
-            assert states(stack) == {"stopped"}
+            assert states(stack, expect=1) == {"stopped"}
             stack.up()
             assert bystander.poll() is None
         finally:
@@ -51,7 +51,9 @@ def test_up_recovers_the_data_after_a_crash_whose_pids_others_have_taken(stack):
 
     assert states(stack) == {"running"}
     assert point_ids(finished) <= point_ids(run.stored("points"))
-    assert run.ending() == "failed"
+    eventually(lambda: run.stored()[0]["attempt"] == 2)
+    stack.command("stop")
+    run.ending()
     assert stack.leftovers() == []
     # On a busy machine its one point may be flagged, which fails the run.
     following = stack.trigger("bench_cpu_exclusive", **NIMBLE)
@@ -76,4 +78,5 @@ def test_down_leaves_nothing_of_a_run_whose_daemons_have_lost_their_leaders(stac
     assert traces_of(stack) == {}
     stack.up()
     assert point_ids(finished) <= point_ids(run.stored("points"))
+    stack.command("stop")
     run.ending()

@@ -40,28 +40,39 @@ def test_stop_leaves_only_the_data(harness: Harness) -> None:
     assert harness.pod_names() == []
 
 
-def test_start_recovers_after_sigkill(harness: Harness) -> None:
-    harness.create_pod("victim", ["sleep", "1000"])
-    harness.wait_for("victim", "Running")
-    processes = harness.processes()
+DAEMONS = ["etcd", "kube-apiserver", "kubelet", "containerd", "kube-controller", "kube-scheduler"]
 
-    harness.launcher().kill()
+
+@pytest.mark.parametrize(
+    "victim",
+    ["init", *(pytest.param(each, marks=pytest.mark.long) for each in ["launcher", *DAEMONS])],
+)
+def test_the_node_boots_again_by_itself_after_sigkill(harness: Harness, victim: str) -> None:
+    harness.create_pod("cut-off", ["sleep", "1000"])
+    harness.wait_for("cut-off", "Running")
+    keeper, *processes = harness.processes()
+    [init] = harness.launcher().children()
+    by_name = {each.name()[:15]: each for each in init.children()}
+
+    (by_name | {"init": init, "launcher": harness.launcher()})[victim].kill()
     eventually(lambda: not survivors(processes), "the node's processes have ended")
-    assert not harness.node.is_running()
-    harness.call("node.start()")
+    eventually(harness.node.is_ready, "the node is ready again")
 
-    assert harness.output_of("victim", ["echo", "back"]) == "back\n"
+    assert harness.keeper() == keeper
+    assert harness.pod_names() == []
+    assert harness.output_of("back", ["echo", "back"]) == "back\n"
+    harness.api().delete_namespaced_pod("back", "default")
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victims", ["containerd", "everything"])
+@pytest.mark.parametrize("victims", ["keeper", "everything"])
 def test_stop_clears_what_a_crash_has_left(harness: Harness, victims: str) -> None:
     harness.api().create_namespaced_config_map("default", {"metadata": {"name": victims}})
     harness.create_pod(victims, ["sleep", "1000"])
     harness.wait_for(victims, "Running")
     processes = harness.processes()
 
-    kill_at_once([each for each in survivors(processes) if victims in ("everything", each.name())])
+    kill_at_once(processes if victims == "everything" else [harness.keeper()])
     eventually(lambda: not harness.node.is_running(), "the node has ended")
     harness.call("node.stop()")
 

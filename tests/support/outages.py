@@ -7,21 +7,70 @@ import threading
 import time
 from urllib.parse import urlsplit
 
+import psutil
+import psycopg
 import pytest
 import yaml
 
 from cotenant.stack import postgres
-from cotenant.stack.state import StackState
+from cotenant.stack.kept_service import is_frozen
+from cotenant.stack.state import AIRFLOW_ROLE, StackState
+from tests.support.real_stack import eventually
 
 OUTAGE_S = 20
 
 
 def stop_postgres_for_a_while(home):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COTENANT_HOME", str(home))
+    with in_home(home) as state:
         postgres.stop_postgres()
         time.sleep(OUTAGE_S)
-        postgres.start_postgres(StackState.load())
+        postgres.start_postgres(state)
+
+
+@contextlib.contextmanager
+def in_home(home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COTENANT_HOME", str(home))
+        yield StackState.load()
+
+
+def airflow_database(home, **options):
+    with in_home(home) as state:
+        return psycopg.connect(state.database_url(AIRFLOW_ROLE), **options)
+
+
+def freeze_while_it_locks_a_dag_run(scheduler, database):
+    """Stop the scheduler inside a transaction, and return the pid of its Postgres session.
+
+    It is stopped and continued until Postgres confirms the worst case: the transaction has locked
+    a DAG run, and the scheduler's workers have inherited the connection.
+    """
+    inherited = [c.laddr.port for each in scheduler.children() for c in each.net_connections()]
+    query = """SELECT a.pid FROM pg_stat_activity a JOIN dag_run r ON r.xmax = a.backend_xid
+        WHERE a.state = 'idle in transaction' AND a.client_port = ANY(%s)"""
+
+    def catch():
+        scheduler.suspend()
+        eventually(lambda: is_frozen(scheduler), 60, 0.005)
+        time.sleep(0.05)  # Postgres finishes any statement that is on its way.
+        if found := database.execute(query, [inherited]).fetchone():
+            return found[0]
+        scheduler.resume()
+        return None
+
+    return eventually(catch, 120, 0.01)
+
+
+@contextlib.contextmanager
+def frozen(*processes):
+    for each in processes:
+        each.suspend()
+    try:
+        yield
+    finally:
+        for each in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.resume()
 
 
 class ApiDetour:

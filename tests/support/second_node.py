@@ -114,7 +114,8 @@ def _in_network_of(pid):
 
 
 def _init_pid(state):
-    return psutil.Process(Daemon("node", state.root).restarts().service_pid).children()[0].pid
+    daemon = Daemon("node", state.root)  # Only the first node has a keeper.
+    return psutil.Process(daemon.restarts().service_pid or daemon.pid()).children()[0].pid
 
 
 def _takes_pods(client):

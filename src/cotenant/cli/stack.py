@@ -27,7 +27,7 @@ def up(
 
 
 def down() -> None:
-    """Stop everything and give the nodes back. The data stays, and unfinished work resumes at up."""
+    """Stop everything and free the nodes. The data stays, and unfinished work resumes at up."""
     from cotenant.stack import lifecycle
 
     lifecycle.down()

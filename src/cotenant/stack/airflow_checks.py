@@ -27,7 +27,7 @@ _LOCK_LIMIT_S = 10
 # How long a keeper must go on seeing a problem. It outlasts a task's pause between two calls.
 _CONFIRM_S = 10
 # The API server also draws the reports, and a large one can keep it from answering.
-_API_SILENCE_LIMIT_S = 45
+_API_SILENCE_LIMIT_S = 90
 
 _HEARTBEAT = """
     SELECT extract(epoch FROM now() - latest_heartbeat), latest_heartbeat > start_date + '1 s'
@@ -87,16 +87,23 @@ _LATE_SCHEDULED_TASK = f"""
 """
 _SILENT_TASKS = f"""
     SELECT t.task_id, t.dag_id, t.pid {_TASKS}
-        AND t.state = 'running' AND t.pid IS NOT NULL AND t.last_heartbeat_at < now() - interval '7 s'
+        AND t.state = 'running' AND t.pid IS NOT NULL
+        AND t.last_heartbeat_at < now() - interval '7 s'
 """
 
 
 class AirflowChecks:
     """Keeps its connection between checks, since they run on cores that may be measured."""
 
-    def __init__(self, database_url: str, api_url: str, has_local_workers: bool = True) -> None:
+    def __init__(
+        self,
+        database_url: str,
+        api_url: str,
+        has_local_workers: bool = True,
+        api_timeout_s: float = 30,
+    ) -> None:
         self._database_url, self._api_address = database_url, urlsplit(api_url).netloc
-        self._has_local_workers = has_local_workers
+        self._has_local_workers, self._api_timeout_s = has_local_workers, api_timeout_s
         self._connection: psycopg.Connection[Any] | None = None
 
     @classmethod
@@ -105,6 +112,8 @@ class AirflowChecks:
             env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"].replace("+psycopg:", ":", 1),
             env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"],
             env["AIRFLOW__CORE__EXECUTOR"] == "LocalExecutor",
+            # A keeper asks again and again, and notices no death while it waits.
+            api_timeout_s=5,
         )
 
     def close(self) -> None:
@@ -204,7 +213,9 @@ class AirflowChecks:
         return Problem(causes[0], _CONFIRM_S if self._has_local_workers else None)
 
     def _call_api(self) -> None:
-        with contextlib.closing(HTTPConnection(self._api_address, timeout=5)) as api:
+        with contextlib.closing(
+            HTTPConnection(self._api_address, timeout=self._api_timeout_s)
+        ) as api:
             api.request("GET", "/api/v2/monitor/health")
             api.getresponse().read()
 

@@ -84,17 +84,21 @@ def _status(
     death = f"it {restarts.last_cause}{times}; see {kept.log}"
     if kept.is_between_lives():
         return ServiceStatus(name, "restarting", address, death)
-    if problem := _frozen(kind, restarts.service_pid) or why_unwell():
+    if problem := _why_not_running(kind, restarts.service_pid) or why_unwell():
         earlier = f". Before its last start, {death}" * (restarts.deaths > 0)
         return ServiceStatus(name, "unhealthy", address, problem + earlier)
     return ServiceStatus(name, "running", address)
 
 
-def _frozen(kind: type[KeptService], pid: int | None) -> str | None:
+def _why_not_running(kind: type[KeptService], pid: int | None) -> str | None:
+    """Return what the process table shows at once, and a heartbeat only after 30 s."""
+    if pid is None:
+        return None
     with suppress(psutil.NoSuchProcess):
-        for process in filter(is_frozen, kind.own_processes(psutil.Process(pid)) if pid else []):
-            return f"its process {process.pid} has been stopped by a signal"
-    return None
+        if (main := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            stopped = next(filter(is_frozen, kind.own_processes(main)), None)
+            return f"its process {stopped.pid} has been stopped by a signal" if stopped else None
+    return "its process has died"
 
 
 def _superuser_url(state: StackState) -> str:

@@ -90,16 +90,16 @@ class Keeper:
     def _watch(self, child: subprocess.Popen[bytes]) -> str:
         process = psutil.Process(child.pid)
         last: Problem | None = None
-        lasted_s = 0.0
+        lasted_s, checked = 0.0, time.monotonic()
         while (status := _wait(child, _CHECK_EVERY_S)) is None:
-            problem = self._check(process)
+            problem, now = self._check(process), time.monotonic()
             if problem and last and problem.restart_after_s == last.restart_after_s:
-                lasted_s += _CHECK_EVERY_S / (_PATIENCE_WHILE_BUSY if _is_busy(process) else 1)
+                lasted_s += (now - checked) / (_PATIENCE_WHILE_BUSY if _is_busy(process) else 1)
                 if problem.restart_after_s is not None and lasted_s >= problem.restart_after_s:
                     return f"was ended, because {problem.cause}"
             else:
                 lasted_s = 0
-            last = problem
+            last, checked = problem, now
         return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
 
     def _check(self, process: psutil.Process) -> Problem | None:

@@ -28,7 +28,7 @@ class KeptService:
         return True
 
     def prepare(self) -> list[str]:
-        """Remove what its last life left, whose processes have all ended, and return its command."""
+        """Remove the files that its last process left, and return the command to start it."""
         return self.command
 
     def problem(self) -> Problem | None:
