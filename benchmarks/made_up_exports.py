@@ -2,6 +2,8 @@
 
 import json
 import random
+from collections.abc import Iterator
+from itertools import count, islice
 from pathlib import Path
 from uuid import UUID
 
@@ -9,8 +11,8 @@ from cotenant.analysis.aiperf_records import RECORDS_FILE
 from cotenant.analysis.aiperf_summary import SUMMARY_FILE
 
 TOKENS = 16
-_START_NS = 1_800_000_000 * 10**9
-_GAP_NS = 10**7
+START_NS = 1_800_000_000 * 10**9
+GAP_NS = 10**7
 _KINDS_OF_REPLY = 1000
 # AIPerf 0.13 writes these too. cotenant uses none of them, but must read past them.
 _UNUSED = {
@@ -37,20 +39,25 @@ _LINE = (
 
 
 def write_export(folder: Path, records: int, seed: int) -> None:
-    chance = random.Random(seed)
-    replies = [_reply(chance) for _ in range(_KINDS_OF_REPLY)]
     folder.mkdir(parents=True)
     with (folder / RECORDS_FILE).open("w") as file:
-        for number in range(records):
-            name = str(UUID(int=chance.getrandbits(128)))
-            latency_ns, metrics = chance.choice(replies)
-            # Not quite in order of start, as AIPerf writes a record when its request has ended.
-            start = _START_NS + number * _GAP_NS + chance.randrange(20 * _GAP_NS)
-            times = start - 10**6, start, start + 10**6, start + latency_ns
-            file.write(_LINE % (number, name, name, *times, name, metrics))
+        file.writelines(islice(record_lines(seed), records))
     phase = {"name": "profiling", "type": "concurrency", "concurrency": 64}
     summary = {"input_config": {"phases": [phase]}, "completed_request_count": {"avg": records}}
     (folder / SUMMARY_FILE).write_text(json.dumps(summary))
+
+
+def record_lines(seed: int) -> Iterator[str]:
+    """Yield records without end, one for each `GAP_NS` from `START_NS` on."""
+    chance = random.Random(seed)
+    replies = [_reply(chance) for _ in range(_KINDS_OF_REPLY)]
+    for number in count():
+        name = str(UUID(int=chance.getrandbits(128)))
+        latency_ns, metrics = chance.choice(replies)
+        # Not quite in order of start, as AIPerf writes a record when its request has ended.
+        start = START_NS + number * GAP_NS + chance.randrange(20 * GAP_NS)
+        times = start - 10**6, start, start + 10**6, start + latency_ns
+        yield _LINE % (number, name, name, *times, name, metrics)
 
 
 def _reply(chance: random.Random) -> tuple[int, str]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from cotenant.exchange.bundle.contents import JUDGED, STORED, table_file
-from cotenant.exchange.bundle.table_files import csv_bytes, parquet_bytes, read_parquet
+from cotenant.exchange.bundle.table_files import read_parquet, write_table
 from cotenant.warehouse.schema import view_definitions
 
 
@@ -24,8 +24,7 @@ def edit_table(folder, name, change):
     table = (STORED | JUDGED)[name]
     data = read_parquet(table, folder / table_file(name))
     change(data.rows)
-    (folder / table_file(name)).write_bytes(parquet_bytes(table, data))
-    (folder / table_file(name, "csv")).write_bytes(csv_bytes(data))
+    write_table(table, data.columns, [data.rows], folder / table_file(name))
     reseal(folder)
 
 

@@ -10,7 +10,7 @@ from cotenant.paths import home_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.stack.postgres import postgres_programs
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE
-from cotenant.warehouse.artifacts import read_artifact
+from cotenant.warehouse.artifacts import find_artifact
 from cotenant.warehouse.backup import back_up
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.external import migrate_external
@@ -67,7 +67,7 @@ def test_a_restore_survives_a_damaged_dump_and_gives_every_row_and_file(
     assert rows_in_views(restored, study_id) == rows_in_views(rows, study_id)
     for file in restored("SELECT * FROM results.artifacts WHERE kind <> 'log'"):
         assert file["uri"].startswith(str(home_dir()))
-        assert read_artifact(file)
+        assert find_artifact(file).is_file()
     assert (home_dir() / "templates/notes.txt").read_text() == "mine"
 
 

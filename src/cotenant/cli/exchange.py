@@ -101,16 +101,16 @@ def export(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Write a bundle that someone else can check, import and run again."""
-    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.cli.warehouse_access import find_or_import, warehouse_url
     from cotenant.exchange.bundle.writing import export_bundle, require_free
     from cotenant.stack.progress import say
-    from cotenant.warehouse.subjects import find_subject
 
     require_free(out)
     engine = _warehouse()
-    checked = export_bundle(
-        engine, find_subject(warehouse_url(), subject), out, anonymise, artifacts
-    )
+    subject_id = find_or_import(warehouse_url(), subject)
+    checked = export_bundle(engine, subject_id, out, anonymise, artifacts)
+    if (exported := checked.provenance.get("subject_id", str(subject_id))) != str(subject_id):
+        say(f"An imported run needs its study's sources, so all of {exported} was exported.")
     say(f"The bundle is in {out}.")
     _print_verified(checked, out, form)
 
@@ -127,7 +127,7 @@ def verify(
 
 def _print_verified(checked: "Verification", folder: Path, form: Format) -> None:
     if checked.problems:
-        more = len(checked.problems) - _MOST_PROBLEMS
+        more = len(checked.problems) + checked.unlisted_problems - _MOST_PROBLEMS
         lines = [*checked.problems[:_MOST_PROBLEMS], *[f"and {more} more"] * (more > 0)]
         raise CotenantError("\n".join([f"{folder} does not verify:", *lines]))
     rows = [["files", "hashes match", len(checked.provenance["files"]), None]]

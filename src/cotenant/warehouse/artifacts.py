@@ -109,20 +109,21 @@ def _put(content: bytes | Path, target: IO[bytes]) -> tuple[int, str]:
         return source.tell(), digest.hexdigest()
 
 
-def read_artifact(row: Mapping[str, Any], store: Path | None = None) -> bytes:
-    """From where it was written, or else from the folder `store`."""
+def find_artifact(row: Mapping[str, Any], store: Path | None = None) -> Path:
+    """Return a raw file's path, where it was written or else in `store`, if it is unchanged."""
     within = Path(str(row["run_id"]), f"attempt-{row['attempt']}", row["name"])
     path = store / within if store else Path(row["uri"].removeprefix("file://"))
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(
             f"the raw file {within} cannot be read: {error.strerror}. If the artifact store is "
             "not a folder of this machine, copy it here and name the copy with --artifacts"
         ) from None
-    if hashlib.sha256(content).hexdigest() != row["sha256"]:
+    if sha256 != row["sha256"]:
         raise StoreError(f"{path} has changed since it was stored")
-    return content
+    return path
 
 
 def _list(connection: Connection, row: dict[str, object]) -> None:

@@ -21,6 +21,15 @@ def scrubber():
     return Scrubber(found, anonymise=True)
 
 
+@pytest.fixture
+def scrubbed(tmp_path):
+    def scrub(scrubber, name, content):
+        (tmp_path / name).write_bytes(content)
+        return b"".join(scrubber.file(name, tmp_path / name))
+
+    return scrub
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -32,17 +41,20 @@ def scrubber():
         ("a.log", b"\xff \x1b[32mGPU7 " + json.dumps(POD).encode()),
     ],
 )
-def test_a_private_text_goes_from_any_kind_of_file_and_settings_stay(scrubber, name, content):
-    text = scrubber.file(name, content).decode(errors="replace").lower()
+def test_a_private_text_goes_from_any_kind_of_file_and_settings_stay(
+    scrubber, scrubbed, name, content
+):
+    text = scrubbed(scrubber, name, content).decode(errors="replace").lower()
     assert [each for each in ("ss/word", "from the flag", "gpu7", "10.1.2.3") if each in text] == []
     assert all(each in text for each in ("123456", "qwen-tokens", "127.0.0.1", "host-2"))
 
 
-def test_a_host_or_a_secret_that_looks_like_a_key_or_a_figure_changes_neither():
+def test_a_host_or_a_secret_that_looks_like_a_key_or_a_figure_changes_neither(scrubbed):
     scrubber = Scrubber(PrivateTexts(secrets={"123456"}, hosts={"node"}), anonymise=True)
     content = b'{"node": "node", "ms": 0.123456, "pin": "123456", "other": "nodes"}'
     expected = b'{"node": "host-1", "ms": 0.123456, "pin": "REMOVED", "other": "nodes"}'
-    assert scrubber.file("a.json", content) == expected
+    assert scrubbed(scrubber, "a.json", content) == expected
+    assert scrubbed(scrubber, "a.jsonl", content) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from cotenant.errors import InputError
-from cotenant.exchange.bundle.table_files import TableData, csv_bytes, is_csv_of
+from cotenant.exchange.bundle.table_files import CsvCheck, TableData, write_table
 from cotenant.exchange.bundle.verifying import verify_bundle
+from cotenant.warehouse.tables import runs
 from tests.support.bundles import edit_table, raised, reseal, sha256
 
 
@@ -137,8 +138,12 @@ def test_what_a_reader_is_told_to_run_is_checked_too(bundle):
     assert "run_again" in problems(bundle)
 
 
-def test_a_cell_stays_one_cell_and_no_formula_in_a_bundles_csv():
+def test_a_cell_stays_one_cell_and_no_formula_in_a_bundles_csv(tmp_path):
     data = TableData(["failure"], [{"failure": "a\r=cmd()"}, {"failure": "=cmd()"}])
-    assert csv_bytes(data) == b'failure\n"a\r=cmd()"\n\'=cmd()\n'
-    assert is_csv_of(data, b"failure\na\r=cmd()\n'=cmd()\n")
-    assert not is_csv_of(data, b"failure\nb\r=cmd()\n'=cmd()\n")
+    write_table(runs, data.columns, [data.rows], tmp_path / "runs.parquet")
+    path = tmp_path / "runs.csv"
+    assert path.read_bytes() == b'failure\n"a\r=cmd()"\n\'=cmd()\n'
+    (check := CsvCheck()).add(data)
+    for start, matches in ((b"a", True), (b"b", False)):
+        path.write_bytes(b"failure\n" + start + b"\r=cmd()\n'=cmd()\n")
+        assert check.matches(path) is matches

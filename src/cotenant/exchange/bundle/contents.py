@@ -9,6 +9,7 @@ from uuid import UUID
 
 from sqlalchemy import Table
 
+from cotenant.exchange.bundle.large_tables import GROUPED_BY, LargeTable
 from cotenant.exchange.bundle.table_files import TableData
 from cotenant.exchange.entries import Row
 from cotenant.warehouse import fault_tables, import_tables, judgement_tables, tables
@@ -44,14 +45,21 @@ def raw_file(artifact: Mapping[str, Any]) -> str:
     return f"runs/{artifact['run_id']}/attempt-{artifact['attempt']}/{artifact['name']}"
 
 
+def _large_tables() -> dict[str, LargeTable]:
+    return {name: LargeTable(STORED[name]) for name in GROUPED_BY}
+
+
 @dataclass
 class Contents:
     folder: Path
     subject_id: UUID
+    # All but the large ones, which do not fit into the memory.
     tables: dict[str, TableData]
+    large: dict[str, LargeTable] = field(default_factory=_large_tables)
     _indexes: dict[tuple[str, ...], dict[object, list[Row]]] = field(default_factory=dict)
 
     def rows(self, table: str, **equal_to: object) -> list[Row]:
+        assert table not in self.large
         every = self.tables[table].rows if table in self.tables else []
         if not equal_to:
             return every
@@ -72,8 +80,11 @@ class Contents:
         run = self.row("runs", run_id=owner["run_id"])
         return {name: run[name] for name in LABELS}
 
+    def raw_path(self, artifact: Row) -> Path:
+        return self.folder / raw_file(artifact)
+
     def raw(self, artifact: Row) -> bytes:
-        return (self.folder / raw_file(artifact)).read_bytes()
+        return self.raw_path(artifact).read_bytes()
 
 
 def described(contents: Contents) -> Row:

@@ -54,6 +54,11 @@ def check_hashes(folder: Path) -> tuple[Row, list[str]]:
     return provenance, problems
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _hashes(folder: Path) -> tuple[dict[str, str], list[str]]:
     found, problems = {}, []
     for path in sorted(_paths(folder)):
@@ -64,8 +69,7 @@ def _hashes(folder: Path) -> tuple[dict[str, str], list[str]]:
             elif path.stat().st_size > MAX_FILE_BYTES:
                 problems.append(f"{name}: larger than the limit of {MAX_FILE_BYTES // 2**30} GiB")
             elif path.is_file():
-                with path.open("rb") as file:
-                    found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+                found[name] = sha256_of(path)
         except OSError as error:
             problems.append(f"{name}: {error.strerror}")
     return found, problems

@@ -1,14 +1,15 @@
 """Stores a verified bundle, as the rows that it was made from."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import psycopg
-from sqlalchemy import Connection, Engine, insert, or_, select
+from sqlalchemy import Connection, Engine, Table, insert, or_, select
 
 from cotenant.errors import InputError
-from cotenant.exchange.bundle.contents import PROVENANCE, STORED, Contents
+from cotenant.exchange.bundle.contents import PROVENANCE, STORED, Contents, raw_file
 from cotenant.exchange.bundle.verifying import verify_bundle
 from cotenant.exchange.entries import Row
 from cotenant.paths import home_dir
@@ -19,6 +20,8 @@ from cotenant.warehouse.import_tables import imports
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.locks import Lock
 from cotenant.warehouse.tables import attempts, points, runs, studies
+
+_COPY_BYTES = 16 * 2**20
 
 
 class Verified(NamedTuple):
@@ -36,30 +39,37 @@ def open_bundle(folder: Path) -> Verified:
 
 def store_bundles(engine: Engine, bundles: list[Verified]) -> list[bool]:
     """For each, whether it was not there before."""
+    kept: list[Path] = []
     try:
         with engine.begin() as connection:
             Lock.IMPORT.hold(connection)
-            added = [_store(connection, *bundle) for bundle in bundles]
+            added = [_store(connection, *bundle, kept) for bundle in bundles]
+            # If the answer to the commit is lost, the rows that name them may be there.
+            kept = []
     except (psycopg.IntegrityError, psycopg.DataError) as error:
         raise InputError(f"the bundle's rows do not fit into this warehouse: {error}") from None
+    finally:
+        for path in kept:
+            path.unlink(missing_ok=True)
     for bundle in bundles:
         judge(engine, bundle.contents.subject_id)
     return added
 
 
-def _store(connection: Connection, contents: Contents, provenance: Row) -> bool:
+def _store(connection: Connection, contents: Contents, provenance: Row, kept: list[Path]) -> bool:
+    """Store a bundle's rows and raw files, and add each new file's path to `kept`."""
     if _is_there(connection, contents):
         return False
-    store = home_dir() / "artifacts"
     for name, table in STORED.items():
-        if name not in contents.tables:
-            continue
-        columns = [each for each in table.columns if each.name in contents.tables[name].columns]
-        rows = contents.rows(name)
-        if name == "artifacts":
-            rows = [row | {"uri": _keep(connection, store, contents, row)} for row in rows]
-        values = ([row[each.name] for each in columns] for row in rows)
-        copy_rows(connection, table, values, columns)
+        if (large := contents.large.get(name)) is not None:
+            # In parts, since the driver holds in memory whatever the server has yet to take.
+            for part in large.parts(_COPY_BYTES):
+                _copy(connection, table, large.columns, part)
+        elif name in contents.tables:
+            names, rows = contents.tables[name]
+            if name == "artifacts":
+                rows = [row | {"uri": _keep(connection, contents, row, kept)} for row in rows]
+            _copy(connection, table, names, rows)
     digest = hashlib.sha256((contents.folder / PROVENANCE).read_bytes()).hexdigest()
     connection.execute(
         insert(imports).values(
@@ -74,9 +84,19 @@ def _store(connection: Connection, contents: Contents, provenance: Row) -> bool:
     return True
 
 
-def _keep(connection: Connection, store: Path, contents: Contents, artifact: Row) -> str:
+def _copy(connection: Connection, table: Table, names: list[str], rows: Iterable[Row]) -> None:
+    names = [name for name in names if name in table.c]
+    values = ([row[name] for name in names] for row in rows)
+    copy_rows(connection, table, values, [table.c[name] for name in names])
+
+
+def _keep(connection: Connection, contents: Contents, artifact: Row, kept: list[Path]) -> str:
+    store = home_dir() / "artifacts"
+    path = store / raw_file(artifact).removeprefix("runs/")
+    if not path.exists():
+        kept.append(path)
     files = Artifacts(connection.engine, store, artifact["run_id"], artifact["attempt"])
-    return str(files.write(artifact["kind"], artifact["name"], contents.raw(artifact))["uri"])
+    return str(files.write(artifact["kind"], artifact["name"], contents.raw_path(artifact))["uri"])
 
 
 def _is_there(connection: Connection, contents: Contents) -> bool:

@@ -1,13 +1,21 @@
 """Finds what must not leave with a bundle: secrets, and on request hosts and GPUs."""
 
 import ipaddress
+import json
 import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from cotenant.exchange.bundle.text_pieces import (
+    JSON_STRING,
+    WHOLE_JSON_BYTES,
+    after_a_json_value,
+    pieces,
+)
 from cotenant.spec.credentials import (
     DOUBTFUL_KEY,
     GPU_UUID,
@@ -38,6 +46,21 @@ class PrivateTexts:
 
     def search_text(self, text: str) -> None:
         self.gpu_uuids.update(found.lower() for found in GPU_UUID.findall(text))
+
+    def search_json_file(self, path: Path) -> None:
+        """Search a small file as parsed data, and a large one string by string."""
+        if path.stat().st_size <= WHOLE_JSON_BYTES:
+            with suppress(ValueError):  # A failed run may have left half a file.
+                self.search(json.loads(path.read_bytes()))
+            return
+        key = ""
+        for piece in pieces(path, after_a_json_value):
+            for literal, colon in JSON_STRING.findall(piece):
+                with suppress(ValueError):
+                    if colon:
+                        key = json.loads(literal)
+                    else:
+                        self._search_value(key, json.loads(literal))
 
     def search(self, data: object, key: str = "") -> None:
         """In parsed JSON, or in a table's row."""

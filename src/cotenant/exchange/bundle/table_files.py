@@ -1,12 +1,15 @@
 """A table's rows as Parquet, which is read back, and as CSV, which is for people."""
 
 import csv
-import io
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import lru_cache, partial
+from math import isfinite
 from pathlib import Path
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -19,10 +22,18 @@ from sqlalchemy.types import TypeEngine
 
 from cotenant.exchange.entries import Row
 
+# Values by column, as Parquet holds them: ids and JSON are text.
+Batch = dict[str, list[Any]]
+Converter = Callable[[Any], Any]
+
 # A spreadsheet would run a cell that begins so.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # Of a table in memory, over its CSV. A digit and a comma may become eight bytes.
 _MOST_GROWTH = 16
+_TOO_LARGE = "it unpacks to far more than its CSV holds"
+# A batch is as Python's objects about ten times as large as this.
+BATCH_BYTES, BATCH_ROWS = 2**20, 512
+_ROW_GROUP_BYTES = 8 * 2**20
 _ARROW = {
     bool: pa.bool_(),
     int: pa.int64(),
@@ -31,6 +42,9 @@ _ARROW = {
     UUID: pa.string(),
     datetime: pa.timestamp("us", "UTC"),
 }
+_json_text = json.JSONEncoder(ensure_ascii=False, default=str).encode
+# Millions of rows share a few ids.
+_id_text, _id_of = lru_cache(maxsize=2**14)(UUID.__str__), lru_cache(maxsize=2**14)(UUID)
 
 
 class TableData(NamedTuple):
@@ -38,63 +52,183 @@ class TableData(NamedTuple):
     rows: list[Row]
 
 
-def parquet_bytes(table: Table, data: TableData) -> bytes:
-    """A column that the table lacks is a label, and so text."""
-    arrays = {}
-    for name in data.columns:
-        kind = table.c[name].type if name in table.c else None
-        values = [_encoded(kind, row.get(name)) for row in data.rows]
-        arrays[name] = pa.array(values, _arrow_type(kind))
-    file = io.BytesIO()
-    pq.write_table(pa.table(arrays), file, compression="zstd")
-    return file.getvalue()
+def write_table(table: Table, columns: list[str], batches: Iterable[list[Row]], path: Path) -> None:
+    """Write the Parquet file `path` and the CSV beside it. A column that `table` lacks is text."""
+    kinds = {name: _kind(table, name) for name in columns}
+    schema = pa.schema({name: _arrow_type(kind) for name, kind in kinds.items()})
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, compression="zstd") as parquet,
+        path.with_suffix(".csv").open("wb") as text,
+    ):
+        text.write(_csv_lines([columns]))
+        waiting, size = [], 0
+        for rows in batches:
+            text.write(_csv_rows(TableData(columns, rows)))
+            values = {
+                name: _converted(_encoder(kind), [row.get(name) for row in rows])
+                for name, kind in kinds.items()
+            }
+            waiting.append(pa.table(values, schema))
+            if (size := size + waiting[-1].nbytes) > _ROW_GROUP_BYTES:
+                parquet.write_table(pa.concat_tables(waiting))
+                waiting, size = [], 0
+        if waiting:
+            parquet.write_table(pa.concat_tables(waiting))
 
 
 def read_parquet(table: Table, path: Path) -> TableData:
-    """Raises ValueError for a file that is not of this table."""
-    try:
-        stored = _read_within(path, _MOST_GROWTH * path.with_suffix(".csv").stat().st_size + 2**20)
-        columns = {}
-        for name in stored.column_names:
-            kind = table.c[name].type if name in table.c else None
-            values = stored[name].cast(_arrow_type(kind)).to_pylist() if kind else None
-            columns[name] = [_decoded(kind, each) for each in values or stored[name].to_pylist()]
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(str(error)) from None
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return TableData(list(columns), rows)
+    """Read a whole file into memory. Raises ValueError for one that is not of this table."""
+    with _as_value_error():
+        return decoded(table, _batch_of(table, _read_within(path, _most_bytes(path))))
 
 
-def csv_bytes(data: TableData) -> bytes:
+def read_batches(table: Table, path: Path) -> Iterator[Batch]:
+    """Yield a file of any size in small batches, at least one. Fails as `read_parquet` does."""
+    with _as_value_error():
+        file = pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
+        most_bytes, taken = _most_bytes(path), 0
+        if _stated_bytes(_chunks(file.metadata)) > most_bytes:
+            raise ValueError(_TOO_LARGE)
+        yield _batch_of(table, file.schema_arrow.empty_table())
+        for group in range(file.num_row_groups):
+            rows = _batch_rows(path, file.metadata, group)
+            for batch in file.iter_batches(rows, [group], use_threads=False):
+                if (taken := taken + batch.nbytes) > 2 * most_bytes:
+                    raise ValueError(_TOO_LARGE)
+                yield _batch_of(table, batch)
+
+
+def decoded(table: Table, batch: Batch) -> TableData:
+    decoders = decoders_of(table, list(batch))
+    columns = [_converted(decoders.get(name), values) for name, values in batch.items()]
+    rows = [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+    return TableData(list(batch), rows)
+
+
+def decoders_of(table: Table, columns: Sequence[str]) -> dict[str, Converter]:
+    """Return what turns a Parquet value into the warehouse's, for the columns that need it."""
+    return {name: decoder for name in columns if (decoder := _decoder(_kind(table, name)))}
+
+
+class CsvCheck:
+    """Tells whether a CSV file holds exactly the rows that it has been shown."""
+
+    def __init__(self) -> None:
+        self._exact, self._unquoted = hashlib.sha256(), hashlib.sha256()
+        self._has_header = self._has_return = False
+
+    def add(self, data: TableData) -> None:
+        content = (b"" if self._has_header else _csv_lines([data.columns])) + _csv_rows(data)
+        self._exact.update(content)
+        self._unquoted.update(content.replace(b'"', b""))
+        self._has_header, self._has_return = True, self._has_return or b"\r" in content
+
+    def matches(self, path: Path) -> bool:
+        """Earlier versions may have left a cell with a carriage return without quotes."""
+        found = hashlib.sha256()
+        with path.open("rb") as file:
+            while piece := file.read(BATCH_BYTES):
+                found.update(piece.replace(b'"', b"") if self._has_return else piece)
+        return found.digest() == (self._unquoted if self._has_return else self._exact).digest()
+
+
+def _csv_rows(data: TableData) -> bytes:
     """Its spelling is part of the bundle's format, since `verify` compares the bytes."""
+    spelling = _SPELLINGS.get
+    return _csv_lines(
+        [spelling(type(value), _json_text)(value) for value in map(row.get, data.columns)]
+        for row in data.rows
+    )
+
+
+def _csv_lines(rows: Iterable[list[str]]) -> bytes:
     # Some Pythons quote a carriage return only if it is part of the line's end.
     lines: list[str] = []
-    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
-    writer.writerow(data.columns)
-    writer.writerows([_spelled(row.get(name)) for name in data.columns] for row in data.rows)
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(rows)
     return "".join(f"{line[:-2]}\n" for line in lines).encode()
 
 
-def is_csv_of(data: TableData, content: bytes) -> bool:
-    """Earlier versions may have left a cell with a carriage return without quotes."""
-    expected = csv_bytes(data)
-    return content == expected or (
-        b"\r" in expected and content.replace(b'"', b"") == expected.replace(b'"', b"")
-    )
+def _spelled_text(text: str) -> str:
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
+# Anything else is spelled as JSON.
+_SPELLINGS: dict[type, Converter] = {
+    NoneType: lambda _: "",
+    str: _spelled_text,
+    int: str,
+    bool: lambda value: "true" if value else "false",
+    float: lambda value: repr(value) if isfinite(value) else _json_text(value),
+    UUID: _id_text,
+    datetime: datetime.isoformat,
+}
+
+
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:  # Arrow's is an ArrowException too, and no fault of the file.
+        raise
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _batch_of(table: Table, stored: Any) -> Batch:
+    batch = {}
+    for name in stored.column_names:
+        kind = _kind(table, name)
+        batch[name] = (stored[name].cast(_arrow_type(kind)) if kind else stored[name]).to_pylist()
+    return batch
+
+
+def _most_bytes(path: Path) -> int:
+    return _MOST_GROWTH * path.with_suffix(".csv").stat().st_size + 2**20
+
+
+def _chunks(metadata: Any, only_group: int | None = None) -> list[Any]:
+    numbers = range(metadata.num_row_groups) if only_group is None else [only_group]
+    groups = map(metadata.row_group, numbers)
+    return [group.column(index) for group in groups for index in range(group.num_columns)]
+
+
+def _stated_bytes(chunks: Sequence[Any]) -> int:
+    return sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
+
+
+def _texts_among(chunks: Sequence[Any]) -> list[str]:
+    return list({each.path_in_schema for each in chunks if each.physical_type == "BYTE_ARRAY"})
 
 
 def _read_within(path: Path, most_bytes: int) -> Any:
     """A few bytes of Parquet can stand for terabytes, so each size is known before it is taken."""
-    metadata = pq.read_metadata(path)
-    groups = (metadata.row_group(index) for index in range(metadata.num_row_groups))
-    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-    size = sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
-    if size <= most_bytes:
-        texts = {each.path_in_schema for each in chunks if each.physical_type == "BYTE_ARRAY"}
-        stored = pq.ParquetFile(path, read_dictionary=list(texts)).read()
+    chunks = _chunks(pq.read_metadata(path))
+    if _stated_bytes(chunks) <= most_bytes:
+        stored = pq.ParquetFile(path, read_dictionary=_texts_among(chunks)).read()
         if sum(_text_bytes(part) for each in stored.columns for part in each.chunks) <= most_bytes:
             return stored
-    raise ValueError("it unpacks to far more than its CSV holds")
+    raise ValueError(_TOO_LARGE)
+
+
+def _batch_rows(path: Path, metadata: Any, group: int) -> int:
+    """Return how many rows of a row group fit a batch, even if each has its longest texts.
+
+    Parquet stores a repeated text once, in a dictionary that comes with the group's first row.
+    """
+    chunks = _chunks(metadata, group)
+    texts = _texts_among(chunks)
+    if any("." in name for name in texts) or any(
+        each.physical_type == "FIXED_LEN_BYTE_ARRAY" or "DELTA_BYTE_ARRAY" in each.encodings
+        for each in chunks
+    ):
+        raise ValueError("a column is stored in a way that no bundle uses")
+    row_bytes = _stated_bytes(chunks) // (metadata.row_group(group).num_rows or 1)
+    options = {"read_dictionary": texts, "buffer_size": 2**16, "pre_buffer": False}
+    firsts = pq.ParquetFile(path, metadata=metadata, **options).iter_batches(1, [group], texts)
+    for column in getattr(next(firsts, None), "columns", []):
+        row_bytes += pc.max(pc.binary_length(column.dictionary)).as_py() or 0
+    return int(max(1, min(BATCH_ROWS, BATCH_BYTES // (row_bytes or 1))))
 
 
 def _text_bytes(values: Any) -> int:
@@ -108,14 +242,8 @@ def _text_bytes(values: Any) -> int:
     return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
 
 
-def _spelled(value: object) -> str:
-    if isinstance(value, str):
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if value is None or isinstance(value, UUID):
-        return str(value or "")
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _kind(table: Table, name: str) -> TypeEngine[Any] | None:
+    return table.c[name].type if name in table.c else None
 
 
 def _arrow_type(kind: TypeEngine[Any] | None) -> Any:
@@ -124,24 +252,25 @@ def _arrow_type(kind: TypeEngine[Any] | None) -> Any:
     return pa.string() if kind is None or isinstance(kind, JSONB) else _ARROW[kind.python_type]
 
 
-def _encoded(kind: TypeEngine[Any] | None, value: Any) -> Any:
-    if value is None:
+def _converted(convert: Converter | None, values: list[Any]) -> list[Any]:
+    return [None if each is None else convert(each) for each in values] if convert else values
+
+
+def _encoder(kind: TypeEngine[Any] | None) -> Converter | None:
+    if isinstance(kind, JSONB):
+        return _json_text
+    if isinstance(kind, ARRAY):
+        return (of_item := _encoder(kind.item_type)) and partial(_converted, of_item)
+    return str if kind is not None and kind.python_type is UUID else None
+
+
+def _decoder(kind: TypeEngine[Any] | None) -> Converter | None:
+    if kind is None:
         return None
     if isinstance(kind, JSONB):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, Sequence) and isinstance(kind, ARRAY):
-        return [_encoded(kind.item_type, item) for item in value]
-    return str(value) if isinstance(value, UUID) else value
-
-
-def _decoded(kind: TypeEngine[Any] | None, value: Any) -> Any:
-    if value is None or kind is None:
-        return value
-    if isinstance(kind, JSONB):
-        return json.loads(value)
+        return json.loads
     if isinstance(kind, ARRAY):
-        are_ids = kind.item_type.python_type is UUID
-        return [UUID(item) for item in value] if are_ids else value
-    if isinstance(value, datetime):
-        return value.astimezone(UTC)
-    return UUID(value) if kind.python_type is UUID else value
+        return (of_item := _decoder(kind.item_type)) and partial(_converted, of_item)
+    if kind.python_type is datetime:
+        return lambda time: time.astimezone(UTC)
+    return _id_of if kind.python_type is UUID else None

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from uuid import UUID
 
-from cotenant.errors import CotenantError
+from sqlalchemy import Table
+
+from cotenant.errors import CotenantError, NoRoomError
 from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.bundle.hashes import check_hashes
 from cotenant.exchange.bundle.rerun import own_templates, rerun_of
-from cotenant.exchange.bundle.table_files import is_csv_of, read_parquet
+from cotenant.exchange.bundle.table_files import CsvCheck, read_parquet
 from cotenant.exchange.checks.findings import Findings
 from cotenant.exchange.checks.imported import check_imported
 from cotenant.exchange.checks.judged import check_judged
@@ -57,6 +59,8 @@ def _as_problem(found: Findings, where: str) -> Iterator[None]:
     """Rows that were edited may be of any shape."""
     try:
         yield
+    except NoRoomError:
+        raise
     except (
         CotenantError,
         LookupError,
@@ -71,25 +75,37 @@ def _as_problem(found: Findings, where: str) -> Iterator[None]:
 
 
 def _read_tables(folder: Path, found: Verification) -> Contents:
-    tables = {}
+    contents = Contents(folder, UUID(found.provenance["subject_id"]), {})
     for name, table in (layout.STORED | layout.JUDGED).items():
-        if table_file(name) not in found.provenance["files"]:
-            continue
-        with _as_problem(found, table_file(name)):
-            tables[name] = data = read_parquet(table, folder / table_file(name))
-            if not is_csv_of(data, (folder / table_file(name, "csv")).read_bytes()):
-                found.problems.append(f"{table_file(name, 'csv')}: differs from {table_file(name)}")
-            keys = {tuple(row[each.name] for each in table.primary_key) for row in data.rows}
-            if len(keys) < len(data.rows):
-                found.problems.append(f"{table_file(name)}: a row is there twice")
-            if unknown := sorted(set(data.columns) - {*table.c.keys(), *layout.LABELS}):
-                raise ValueError(f"this cotenant has no column {unknown[0]}; upgrade it")
-    return Contents(folder, UUID(found.provenance["subject_id"]), tables)
+        if table_file(name) in found.provenance["files"]:
+            with _as_problem(found, table_file(name)):
+                _read_table(contents, table, found)
+    return contents
+
+
+def _read_table(contents: Contents, table: Table, found: Findings) -> None:
+    name, csv = table.name, CsvCheck()
+    path = contents.folder / table_file(name)
+    if (large := contents.large.get(name)) is not None:
+        large.read(path, csv)
+        columns, has_a_key_twice = large.columns, large.has_a_key_twice()
+    else:
+        contents.tables[name] = data = read_parquet(table, path)
+        csv.add(data)
+        keys = {tuple(row[each.name] for each in table.primary_key) for row in data.rows}
+        columns, has_a_key_twice = data.columns, len(keys) < len(data.rows)
+    if not csv.matches(path.with_suffix(".csv")):
+        found.problems.append(f"{table_file(name, 'csv')}: differs from {table_file(name)}")
+    if has_a_key_twice:
+        found.problems.append(f"{table_file(name)}: a row is there twice")
+    if unknown := sorted(set(columns) - {*table.c.keys(), *layout.LABELS}):
+        raise ValueError(f"this cotenant has no column {unknown[0]}; upgrade it")
 
 
 def _check_files(contents: Contents, found: Verification) -> None:
     files = found.provenance["files"]
-    known = {table_file(name, suffix) for name in contents.tables for suffix in ("csv", "parquet")}
+    read = [name for name in (*contents.tables, *contents.large) if table_file(name) in files]
+    known = {table_file(name, suffix) for name in read for suffix in ("csv", "parquet")}
     for artifact in contents.rows("artifacts"):
         known.add(name := raw_file(artifact))
         if files.get(name) != artifact["sha256"]:
@@ -127,7 +143,8 @@ def _check_ownership(contents: Contents, found: Findings) -> None:
     }
     contents.row("studies", study_id=subject) if is_study else contents.row("runs", run_id=subject)
     attempts = {(row["run_id"], row["attempt"]) for row in contents.rows("attempts")}
-    for name, (columns, rows) in contents.tables.items():
+    groups = {name: large.groups() for name, large in contents.large.items()}
+    for name, (columns, rows) in (contents.tables | groups).items():
         if any(row[key] not in valid[key] for key in valid if key in columns for row in rows) or (
             "attempt" in columns and any((r["run_id"], r["attempt"]) not in attempts for r in rows)
         ):

@@ -1,6 +1,7 @@
 """A fault trial's proof, harms and verdict, from what its agents recorded."""
 
 from dataclasses import asdict
+from datetime import timedelta
 
 import msgspec
 
@@ -12,14 +13,17 @@ from cotenant.analysis.fault_effects import (
     harm_to,
     judge_trial,
     parse_watch,
+    rests_on_speed,
 )
 from cotenant.analysis.fault_proof import OffenderFacts, prove
+from cotenant.analysis.other_work import BUSY_HOST, flag_other_work
 from cotenant.cluster.naming import WATCHER
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.checks.findings import Findings
 from cotenant.exchange.entries import Row
 from cotenant.spec.faults import HOGS, FaultCase
 from cotenant.spec.plan import RunPlan
+from cotenant.warehouse.telemetry import time_of
 
 
 def check_trials(contents: Contents, attempt: Row, plan: RunPlan, found: Findings) -> None:
@@ -37,8 +41,7 @@ def check_trials(contents: Contents, attempt: Row, plan: RunPlan, found: Finding
             if each["name"].startswith(folder)
         }
         if plan.offender.name in files:
-            neighbours = contents.rows("fault_neighbours", trial_id=trial["trial_id"])
-            _check_trial(trial, neighbours, files, plan, found, source)
+            _check_trial(contents, trial, files, plan, found, source)
         elif trial["verdict"] not in ("not_applicable", "inconclusive"):
             if has_failed:
                 found.skip(source, "its attempt failed, and lacks raw files")
@@ -49,13 +52,14 @@ def check_trials(contents: Contents, attempt: Row, plan: RunPlan, found: Finding
 
 
 def _check_trial(
+    contents: Contents,
     trial: Row,
-    rows: list[Row],
     files: dict[str, bytes],
     plan: RunPlan,
     found: Findings,
     source: str,
 ) -> None:
+    rows = contents.rows("fault_neighbours", trial_id=trial["trial_id"])
     facts = msgspec.json.decode(files.pop(plan.offender.name), type=OffenderFacts)
     injected_ns = facts.injected_ns or trial["injected_ns"]
     at_work_ns = facts.busy_ns if trial["fault"] in HOGS and facts.busy_ns else injected_ns
@@ -82,6 +86,15 @@ def _check_trial(
         neighbours.append(own)
     proof = prove(trial["fault"], facts, None if plan.on_gpu else plan.offender_cap_mib)
     verdict, _ = judge_trial(proof, neighbours)
+    if trial["verdict"] == "inconclusive" and rests_on_speed(trial["fault"], verdict):
+        start = time_of(injected_ns) - timedelta(seconds=plan.suite.fault_baseline_s)
+        own = {name: trial[name] for name in ("run_id", "attempt")}
+        own |= {"device": plan.site.device.name, "tenant": ""}
+        samples = contents.large["device_samples"].between(start, end := time_of(until_ns), **own)
+        if BUSY_HOST in flag_other_work(
+            samples, start, end, plan.params.tenants, plan.usable_cores
+        ):
+            verdict = "inconclusive"
     times = {"injected_ns": injected_ns, "watched_until_ns": until_ns}
     found.compare(
         "fault_trials", trial, {"verdict": verdict, "fired": proof.fired, **times}, source

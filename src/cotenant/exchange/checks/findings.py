@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cotenant.exchange.bundle.contents import JUDGED, LABELS, STORED, table_file
+from cotenant.exchange.bundle.large_tables import LargeTable
 
 _Row = Mapping[str, Any]
 _TABLES = STORED | JUDGED
 # Another machine's arithmetic may differ in the last digits.
 _TOLERANCE = 1e-9
+_MOST_LISTED = 1000
 
 
 @dataclass
@@ -21,6 +23,10 @@ class Findings:
     recomputed: Counter[str] = field(default_factory=Counter)
     # What was not recomputed, with the reason.
     skipped: dict[str, str] = field(default_factory=dict)
+    # A million wrong rows must not fill the memory.
+    unlisted_problems: int = 0
+    # For each row of a large table, whether a raw file has it.
+    _is_explained: dict[str, bytearray] = field(default_factory=dict)
 
     def skip(self, what: str, why: str) -> None:
         self.skipped[what] = why
@@ -56,6 +62,45 @@ class Findings:
             self.compare(table, row, values, source)
         for key in wanted:
             self.problems.append(f"{table_file(table)}: it lacks {key}, which is in {source}")
+
+    def compare_large(
+        self, table: LargeTable, expected: Iterable[Sequence[object]], source: str
+    ) -> None:
+        """Look up each expected row, whose values are in the order of the warehouse's columns."""
+        names, file = _TABLES[table.name].c.keys(), table_file(table.name)
+        is_explained = self._explained(table)
+        for values in expected:
+            row = dict(zip(names, values, strict=True))
+            place, stored = table.find(table.key_of(row)) or (0, None)
+            if stored == row:
+                self.recomputed[table.name] += not is_explained[place]
+            elif stored is not None:
+                self.compare(table.name, stored, row, source)
+            else:
+                self.problems.append(
+                    f"{file}: it lacks {_key(table.name, row)}, which is in {source}"
+                )
+            if stored is not None:
+                is_explained[place] = True
+            self._limit_problems()
+
+    def require_compared(self, table: LargeTable, source: str, **equal_to: object) -> None:
+        """Report each of these rows that `compare_large` has not been asked for."""
+        is_explained = self._explained(table)
+        for place in (place for place in table.places(**equal_to) if not is_explained[place]):
+            problem = f"{_key(table.name, table[place])} does not follow from {source}"
+            self.problems.append(f"{table_file(table.name)}: {problem}")
+            self._limit_problems()
+
+    def _explained(self, table: LargeTable) -> bytearray:
+        if table.name not in self._is_explained:
+            self._is_explained[table.name] = bytearray(len(table))
+        return self._is_explained[table.name]
+
+    def _limit_problems(self) -> None:
+        if len(self.problems) > _MOST_LISTED:
+            self.unlisted_problems += len(self.problems) - _MOST_LISTED
+            del self.problems[_MOST_LISTED:]
 
 
 def _key(table: str, row: _Row) -> str:

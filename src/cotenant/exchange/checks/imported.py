@@ -1,29 +1,34 @@
 """An imported study's rows, from reading its sources again."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path, PurePosixPath
+from uuid import UUID
 
 from cotenant.analysis.sheets import Line, Sheet
 from cotenant.exchange.aiperf_folders import read_folders
-from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
+from cotenant.exchange.bundle.contents import Contents, table_file
 from cotenant.exchange.checks.findings import Findings
-from cotenant.exchange.entries import Entry, Row, Source
+from cotenant.exchange.entries import Entry, Row, RunFacts, Source
 from cotenant.exchange.tidy_tables import read_table
-from cotenant.warehouse import tables
 from cotenant.warehouse.request_rows import request_rows
 
 _SOURCES = f"the sources in {table_file('imports')}"
-_FILLED = ("points", "tenant_points", "requests", "fault_trials", "fault_neighbours")
+_FILLED = ("points", "tenant_points", "fault_trials", "fault_neighbours")
 
 
 def check_imported(contents: Contents, found: Findings) -> None:
-    expected, facts = defaultdict(list), {}
+    expected: dict[str, list[Row]] = defaultdict(list)
+    facts: dict[UUID, RunFacts] = {}
+    folders = _kept_folders(contents)
     for imported in contents.rows("imports"):
-        for entry in _read_again(contents, imported, found).entries:
+        for entry in _read_again(contents, imported, folders, found).entries:
             origin = contents.row("imported_rows", source=imported["source"], line=entry.line)
             for table, row in _rows(entry, origin):
                 expected[table].append(row)
+            requests = request_rows(origin["run_id"], 1, origin["point_id"], entry.loads)
+            found.compare_large(contents.large["requests"], requests, _SOURCES)
             facts[origin["run_id"]] = entry.run
     for run_id, run in facts.items():
         stored_run = contents.row("runs", run_id=run_id)
@@ -38,7 +43,9 @@ def check_imported(contents: Contents, found: Findings) -> None:
         for row in contents.rows(table)
         if row["run_id"] in run_ids
     }
-    for table in (*_FILLED, "device_samples") if run_ids else ():
+    for large, run_id in product(contents.large.values(), run_ids):
+        found.require_compared(large, _SOURCES, run_id=run_id)
+    for table in _FILLED if run_ids else ():
         stored = [
             row
             for row in contents.rows(table)
@@ -47,27 +54,39 @@ def check_imported(contents: Contents, found: Findings) -> None:
         found.compare_all(table, stored, expected[table], _SOURCES, apart_from=["digest"])
 
 
-def _read_again(contents: Contents, imported: Row, found: Findings) -> Source:
+def _read_again(
+    contents: Contents, imported: Row, folders: Mapping[str, Path], found: Findings
+) -> Source:
     options, name = imported["options"], imported["source"]
     if imported["kind"] == "aiperf":
-        exports = {tenant: _folder(contents, home) for tenant, home in options["folders"].items()}
+        exports = {tenant: _folder(folders, home) for tenant, home in options["folders"].items()}
         source = read_folders(exports, options["given"], options["slo"], options["phase"])
     else:
         lines = [
             Line(row["line"], row["cells"]) for row in contents.rows("imported_rows", source=name)
         ]
-        sheet = Sheet(name, list(lines[0].cells), lines, options["separator"])
+        sheet = Sheet(
+            name, list(lines[0].cells), lines, options["separator"], imported["unused_columns"]
+        )
         source = read_table(sheet, options["given"])
     if not all(entry.loads for entry in source.entries):
         found.skip(name, "it has no records; the figures were only compared with those it states")
     return source
 
 
-def _folder(contents: Contents, home: str) -> Path:
-    for artifact in contents.rows("artifacts"):
-        if artifact["name"].startswith(f"{home}/"):
-            return contents.folder / raw_file(artifact | {"name": home})
-    raise LookupError(f"no run has the files of {home}")
+def _kept_folders(contents: Contents) -> dict[str, Path]:
+    """Return the place in the bundle of each folder of raw files, by its name in the store."""
+    return {
+        str(home): contents.raw_path(artifact | {"name": home})
+        for artifact in reversed(contents.rows("artifacts"))
+        for home in PurePosixPath(artifact["name"]).parents
+    }
+
+
+def _folder(folders: Mapping[str, Path], home: str) -> Path:
+    if home not in folders:
+        raise LookupError(f"no run has the files of {home}")
+    return folders[home]
 
 
 def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
@@ -76,8 +95,6 @@ def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
     if entry.point:
         yield "points", entry.point | of_run | key
     yield from (("tenant_points", row | key) for row in entry.tenant_points)
-    for values in request_rows(origin["run_id"], 1, origin["point_id"], entry.loads):
-        yield "requests", dict(zip(tables.requests.c.keys(), values, strict=True))
     for trial_id, trial in zip(origin["trial_ids"] or [], entry.trials, strict=True):
         yield "fault_trials", trial.row | of_run | {"trial_id": trial_id}
         yield from (("fault_neighbours", row | {"trial_id": trial_id}) for row in trial.neighbours)

@@ -4,7 +4,8 @@ What the views compute in SQL for a judgement is computed here a second time.
 """
 
 import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from statistics import fmean
 
@@ -12,11 +13,11 @@ import numpy as np
 
 from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Study
 from cotenant.analysis.decision.judgement import Judgement
-from cotenant.exchange.bundle.contents import JUDGED, Contents, table_file
+from cotenant.exchange.bundle.contents import JUDGED, STORED, Contents, table_file
 from cotenant.exchange.bundle.table_files import TableData
 from cotenant.exchange.checks.findings import Findings
 from cotenant.exchange.entries import Row
-from cotenant.warehouse.facts import run_from
+from cotenant.warehouse.facts import run_from, study_from
 from cotenant.warehouse.telemetry import time_of
 
 # Of NVML's reasons for holding the clocks down.
@@ -61,7 +62,7 @@ def _study(contents: Contents) -> Study:
         )
         points = [_point(contents, run, row) for row in rows]
         judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **own))))
-    return Study((contents.rows("studies") or runs)[0]["settings"], judged)
+    return study_from((contents.rows("studies") or runs)[0], judged)
 
 
 def _faults(trials: Sequence[Row]) -> list[FaultCell]:
@@ -89,20 +90,23 @@ def _point(contents: Contents, run: Row, row: Row) -> Point:
             )
             for name in ("ttft_p99_ms", "itl_p99_ms")
         },
-        **_throttling(contents, row, attempt),
+        **_sampled(contents, row, attempt),
     }
-    requests = contents.rows("requests", point_id=row["point_id"], is_warmup=False)
-    names = sorted(each["tenant"] for each in tenants) if requests else []
-    latencies = {name: _latencies([r for r in requests if r["tenant"] == name]) for name in names}
-    return Point(row["point_id"], row["load"], row | viewed, latencies)
+    requests, own = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
+    names = sorted(each["tenant"] for each in tenants) if requests.count(**own) else []
+    latencies = {name: _latencies(requests.rows(**own, tenant=name)) for name in names}
+    # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
+    stored = dict.fromkeys(STORED["points"].c.keys()) | row
+    return Point(row["point_id"], row["load"], stored | viewed, latencies)
 
 
-def _latencies(requests: Sequence[Row]) -> Latencies:
-    columns = (
-        [math.inf if request["error_type"] else request[name] for request in requests]
-        for name in Latencies._fields
-    )
-    return Latencies(*(np.array(column, dtype=float) for column in columns))
+def _latencies(requests: Iterable[Row]) -> Latencies:
+    columns = {name: array("d") for name in Latencies._fields}
+    for request in requests:
+        for name, column in columns.items():
+            value = math.inf if request["error_type"] else request[name]
+            column.append(math.nan if value is None else value)
+    return Latencies(*map(np.array, columns.values()))
 
 
 def _cache_hit_pct(point: Row, tenants: Sequence[Row]) -> float | None:
@@ -117,18 +121,19 @@ def _cache_hit_pct(point: Row, tenants: Sequence[Row]) -> float | None:
     return 100 * sum(hits) / sum(queries) if hits and sum(queries) else None
 
 
-def _throttling(contents: Contents, point: Row, attempt: Row) -> Row:
+def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
+    """Return the point's columns that come from its device's samples."""
     if point["window_start_ns"] is None:
         return {}
     offset = timedelta(milliseconds=attempt["clock_offset_ms"] or 0)
     start, end = (time_of(point[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
     own = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
-    masks = [
-        row["clock_event_mask"]
-        for row in contents.rows("device_samples", **own)
-        if row["clock_event_mask"] is not None and start <= row["sampled_at"] <= end
-    ]
-    return {
+    samples = contents.large["device_samples"].between(start, end, **own)
+    masks = [mask for row in samples if (mask := row["clock_event_mask"]) is not None]
+    # A reading of CPU use covers the second before it.
+    later = (row for row in samples if row["sampled_at"] >= start + timedelta(seconds=1))
+    cores = [used for row in later if (used := row["other_cpu_cores"]) is not None]
+    return {"other_cpu_cores": fmean(cores) if cores else None} | {
         name: 100 * fmean(bool(mask & bits) for mask in masks) if masks else None
         for name, bits in _THROTTLED.items()
     }

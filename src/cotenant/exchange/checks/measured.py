@@ -1,14 +1,19 @@
 """A measured attempt's points, requests and samples, from its plan and its raw files."""
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import get_args
+from uuid import UUID
 
 from cotenant.analysis.energy import PowerSample
-from cotenant.analysis.pod_output import parse_phase, parse_samples
+from cotenant.analysis.other_work import flag_other_work
+from cotenant.analysis.pod_output import Sample, parse_phase
 from cotenant.analysis.point_values import point_values
 from cotenant.analysis.records import TenantLoad
+from cotenant.analysis.strict_json import decode_json
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.checks.faults import check_trials
@@ -16,7 +21,6 @@ from cotenant.exchange.checks.findings import Findings
 from cotenant.exchange.entries import Row
 from cotenant.spec.levels import Level, level_of
 from cotenant.spec.plan import RunPlan
-from cotenant.warehouse import tables
 from cotenant.warehouse.measurements import OBSERVED, Stage
 from cotenant.warehouse.request_rows import request_rows
 from cotenant.warehouse.runs import describe_run
@@ -35,8 +39,9 @@ def check_attempt(contents: Contents, attempt: Row, found: Findings) -> None:
     found.compare("attempts", attempt, {"verified": is_proven}, table_file("evidence"))
     if evidence:
         found.skip("evidence", "each verdict was reached on the node; its observation is in `raw`")
-    results = ("points", "fault_trials", "device_samples", "requests")
-    if any(contents.rows(name, **key) for name in results) or not attempt["failure"]:
+    has_results = any(contents.rows(name, **key) for name in ("points", "fault_trials"))
+    has_results |= any(large.count(**key) for large in contents.large.values())
+    if has_results or not attempt["failure"]:
         _Attempt(contents, attempt, key, found).check()
 
 
@@ -44,6 +49,7 @@ class _Attempt:
     def __init__(self, contents: Contents, row: Row, key: Row, found: Findings) -> None:
         self._contents, self._row, self._key, self._found = contents, row, key, found
         self._folder = raw_file(key | {"name": ""})
+        self._requests, self._samples = contents.large["requests"], contents.large["device_samples"]
         stated = json.loads(contents.raw(contents.row("artifacts", **key, name="plan.json")))
         self._plan = RunPlan.parse(stated, "plan.json")
         # The first release stored fewer figures, and had no such param.
@@ -51,35 +57,42 @@ class _Attempt:
 
     def check(self) -> None:
         self._check_run()
-        samples = self._check_samples()
-        phases: dict[str, dict[str, Row]] = {}
-        for artifact in self._contents.rows("artifacts", **self._key, kind="records"):
-            batch, is_of_a_phase, rest = artifact["name"].partition("/phases/")
-            if is_of_a_phase:
-                folder = f"{batch}/phases/{rest.partition('/')[0]}"
-                phases.setdefault(folder, {})[artifact["name"]] = artifact
+        self._check_samples()
         points = {point["point_id"]: point for point in self._contents.rows("points", **self._key)}
-        warmups: list[TenantLoad] = []
-        for folder, artifacts in phases.items():
+        by_phase = defaultdict(list)
+        for point in points.values():
+            by_phase[_level(point).phase].append(point)
+        for folder, files in self._phases().items():
             name = folder.rpartition("/")[2]
-            own = [point for point in points.values() if _level(point).phase == name]
+            own = by_phase.pop(name, [])
             if not own and self._row["failure"]:
                 continue
-            files = {name: self._contents.raw(artifact) for name, artifact in artifacts.items()}
             loads = self._loads(files)
-            warmups += loads if name == WARMUP_PHASE else []
+            if name == WARMUP_PHASE:
+                self._compare_requests(None, loads, f"{self._folder}{folder}")
             for point in own:
-                self._check_point(points.pop(point["point_id"]), loads, samples, folder)
+                self._check_point(points.pop(point["point_id"]), loads, folder)
             if level_of(name) and not self._row["failure"]:
                 self._require_every_tenant(own, folder)
         for point_id, point in points.items():
             is_ranked = self._row["verified"] and not (point["flags"] or point["superseded"])
             self._lacks("points", f"the records of {point_id}", is_excusable=not is_ranked)
         if not self._row["failure"]:
-            self._check_requests(None, warmups, f"{self._folder}*/phases/{WARMUP_PHASE}")
+            source = f"{self._folder}*/phases/{WARMUP_PHASE}"
+            self._found.require_compared(self._requests, source, **self._key, point_id=None)
         check_trials(self._contents, self._key, self._plan, self._found)
 
-    def _loads(self, files: dict[str, bytes]) -> list[TenantLoad]:
+    def _phases(self) -> dict[str, dict[str, Path]]:
+        """Return each phase's files by their names, under the phase's folder."""
+        phases: dict[str, dict[str, Path]] = defaultdict(dict)
+        for artifact in self._contents.rows("artifacts", **self._key, kind="records"):
+            batch, is_of_a_phase, rest = artifact["name"].partition("/phases/")
+            if is_of_a_phase:
+                folder = f"{batch}/phases/{rest.partition('/')[0]}"
+                phases[folder][artifact["name"]] = self._contents.raw_path(artifact)
+        return phases
+
+    def _loads(self, files: dict[str, Path]) -> list[TenantLoad]:
         plan = self._plan
         return [parse_phase(files, each.name, plan.params.output_tokens) for each in plan.tenants]
 
@@ -108,16 +121,14 @@ class _Attempt:
             problem = f"it does not count each tenant of {self._folder}{folder} once"
             self._found.problems.append(f"{table_file('points')}: {problem}")
 
-    def _check_point(
-        self, point: Row, loads: Sequence[TenantLoad], samples: Sequence[Row], folder: str
-    ) -> None:
+    def _check_point(self, point: Row, loads: Sequence[TenantLoad], folder: str) -> None:
         source, key = f"{self._folder}{folder}", {"point_id": point["point_id"]}
         stored = self._contents.rows("tenant_points", **key)
         loads = [load for load in loads if any(row["tenant"] == load.tenant for row in stored)]
         seen = {row["tenant"]: row for row in self._contents.rows("tenants", **self._key)}
         sizes = {name: row["kv_cache_tokens"] for name, row in seen.items()}
         values = point_values(loads, _level(point), self._plan, kv_cache_tokens=sizes)
-        expected = values.point | key | self._energy(values.point, point["device"], samples)
+        expected = values.point | key | self._from_samples(values.point, point)
         apart = [*_IDENTITY, *self._empty_in([point])]
         if self._row["failure"] and any(point[name] != expected.get(name) for name in _ENERGY):
             apart += _ENERGY
@@ -131,45 +142,64 @@ class _Attempt:
         self._found.compare_all("tenant_points", stored, of_tenants, source, apart)
         for name in (name for name in (*_COUNTERS, *OBSERVED) for row in stored if row[name]):
             self._found.skip(f"tenant_points.{name}", "it was read from the running tenant")
-        self._check_requests(point["point_id"], loads, source)
+        self._compare_requests(point["point_id"], loads, source)
+        self._found.require_compared(self._requests, source, **key)
 
     def _empty_in(self, rows: Sequence[Row]) -> list[str]:
         empty = [name for row in rows for name, value in row.items() if value is None]
         return empty if self._may_lack_figures else []
 
-    def _check_requests(self, point_id: object, loads: Sequence[TenantLoad], source: str) -> None:
-        stored = self._contents.rows("requests", **self._key, point_id=point_id)
-        rows = request_rows(self._key["run_id"], self._key["attempt"], None, loads)
-        columns = tables.requests.c.keys()
-        expected = (dict(zip(columns, row, strict=True)) | {"point_id": point_id} for row in rows)
-        self._found.compare_all("requests", stored, expected, source)
+    def _compare_requests(
+        self, point_id: UUID | None, loads: Sequence[TenantLoad], source: str
+    ) -> None:
+        rows = request_rows(self._key["run_id"], self._key["attempt"], point_id, loads)
+        self._found.compare_large(self._requests, rows, source)
 
-    def _check_samples(self) -> list[Row]:
-        columns, run_id = tables.device_samples.c.keys(), self._key["run_id"]
-        samples = [
-            dict(zip(columns, sample_row(run_id, self._key["attempt"], sample), strict=True))
-            for artifact in self._contents.rows("artifacts", **self._key, kind="samples")
-            for sample in parse_samples(self._contents.raw(artifact), raw_file(artifact))
-        ]
-        stored = self._contents.rows("device_samples", **self._key)
-        if self._row["failure"] and len(stored) > len(samples):
+    def _check_samples(self) -> None:
+        if self._row["failure"] and self._samples.count(**self._key) > sum(
+            1 for _ in self._sampled()
+        ):
             self._lacks("device_samples", "samples")
-        else:
-            self._found.compare_all("device_samples", stored, samples, f"{self._folder}samples")
-        return stored
+            return
+        source, run_id, attempt = (
+            f"{self._folder}samples",
+            self._key["run_id"],
+            self._key["attempt"],
+        )
+        rows = (sample_row(run_id, attempt, sample) for sample in self._sampled())
+        self._found.compare_large(self._samples, rows, source)
+        self._found.require_compared(self._samples, source, **self._key)
 
-    def _energy(self, point: Row, device: str, samples: Sequence[Row]) -> Row:
-        if not (self._plan.on_gpu and point["window_start_ns"]):
+    def _sampled(self) -> Iterator[Sample]:
+        for artifact in self._contents.rows("artifacts", **self._key, kind="samples"):
+            with self._contents.raw_path(artifact).open("rb") as lines:
+                for number, line in enumerate(lines, start=1):
+                    try:
+                        yield decode_json(line, Sample)
+                    except ValueError as error:
+                        raise ValueError(f"{artifact['name']}, line {number}: {error}") from None
+
+    def _from_samples(self, values: Row, stored: Row) -> Row:
+        """Return the energy of a point with these `values`, and the flags for others' work."""
+        if not values["window_start_ns"]:
             return {}
         offset = timedelta(milliseconds=self._row["clock_offset_ms"] or 0)
-        start, end = (time_of(point[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
-        readings = [
-            PowerSample(row["sampled_at"].timestamp(), row["energy_j"], row["power_w"])
-            for row in samples
-            if (row["device"], row["tenant"]) == (device, "")
-            and start - ENERGY_MARGIN <= row["sampled_at"] <= end + ENERGY_MARGIN
-        ]
-        return energy_values(readings, start, end, point["tokens_per_s"])
+        start, end = (time_of(values[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
+        own = self._key | {"device": stored["device"], "tenant": ""}
+        samples = self._samples.between(start - ENERGY_MARGIN, end + ENERGY_MARGIN, **own)
+        plan, found = self._plan, {}
+        if plan.on_gpu:
+            readings = [
+                PowerSample(row["sampled_at"].timestamp(), row["energy_j"], row["power_w"])
+                for row in samples
+            ]
+            found |= energy_values(readings, start, end, values["tokens_per_s"])
+        flags = flag_other_work(samples, start, end, plan.params.tenants, plan.usable_cores)
+        # A point that was stored without one gets it from the audit, which is checked too. The
+        # reason may differ, since the window's last sample can arrive after it was worded.
+        if flags := {flag: stored["flags"][flag] for flag in flags if flag in stored["flags"]}:
+            found |= {"flags": values["flags"] | flags, "slo_met": None}
+        return found
 
 
 def _level(point: Row) -> Level:

@@ -1,0 +1,72 @@
+"""A GPU run of any size in a warehouse, with its raw files. All figures are made up."""
+
+from collections.abc import Iterator
+from itertools import islice
+from uuid import UUID, uuid4
+
+import msgspec
+
+from benchmarks.made_up_exports import GAP_NS, START_NS, TOKENS, record_lines
+from cotenant.analysis.aiperf_records import RECORDS_FILE
+from cotenant.analysis.evidence import Finding, Outcome
+from cotenant.analysis.pod_output import Sample, parse_phase
+from cotenant.analysis.records import Phase
+from cotenant.paths import home_dir
+from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.levels import Level
+from cotenant.spec.plan import plan_run
+from cotenant.warehouse.artifacts import Artifacts
+from cotenant.warehouse.connection import engine_at
+from cotenant.warehouse.measurements import Measurements
+from cotenant.warehouse.runs import RunRow
+
+_CONF = {"site": "example-gpu", "concurrency": [64], "output_tokens": TOKENS, "slo_ttft_ms": 500}
+_LOG_LINE = b'INFO:     10.0.0.7:41234 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'
+_SAMPLES_A_FILE = 100_000
+
+
+def store_run(url: str, requests: int, points: int, samples: int) -> UUID:
+    """Store one tenant's requests, spread evenly over the points, and a log line for each."""
+    engine, run_id = engine_at(url), uuid4()
+    plan, row = plan_run(Catalogue(), "exclusive", _CONF), RunRow(engine, run_id)
+    attempt = row.open_attempt(plan, "bench_exclusive", f"made-up-{run_id}", {})
+    store = Measurements(engine, plan, run_id, attempt)
+    files = Artifacts(engine, home_dir() / "artifacts", run_id, attempt)
+    tenant, device = plan.tenants[0].name, plan.devices[0].name
+    store.tenants.note(tenant, device=device)
+    files.add("plan", "plan.json", plan.model_dump_json().encode())
+    files.add("log", f"logs/{tenant}.log", _LOG_LINE * requests)
+    readings = _samples(device, samples, requests * GAP_NS)
+    while batch := list(islice(readings, _SAMPLES_A_FILE)):
+        store.add_samples(batch)
+        content = b"\n".join(map(msgspec.json.encode, batch))
+        files.add("samples", f"samples/{batch[0].time_ns}.jsonl", content)
+
+    lines, each = record_lines(run_id.int), requests // points
+    for number in range(points):
+        level, length_ns = Level(number + 1, 64), each * GAP_NS
+        start_ns = START_NS + number * length_ns
+        folder = f"load-1/phases/{level.phase}/{tenant}"
+        phase = Phase(start_ns, start_ns + length_ns + 10**9, length_ns / 1e9, each)
+        made = {
+            f"{folder}/{RECORDS_FILE}": b"".join(map(str.encode, islice(lines, each))),
+            f"{folder}/phase.json": msgspec.json.encode(phase),
+        }
+        for name, content in made.items():
+            files.add("records", name, content)
+        store.add_point(level, [parse_phase(made, tenant, TOKENS)])
+    store.telemetry.fill_in_energy()
+    for stage in ("before", "after"):
+        store.add_evidence(stage, [Finding(tenant, "made up", Outcome("holds", "", "", ""))])
+    row.close(attempt)
+    return run_id
+
+
+def _samples(device: str, count: int, length_ns: int) -> Iterator[Sample]:
+    """One a second is of the measured GPU, and the rest are of its neighbours."""
+    seconds = max(1, min(count, length_ns // 10**9))
+    for number in range(count):
+        neighbour, second = divmod(number, seconds)
+        values = {"energy_j": 200.0 * second, "power_w": 200.0, "clock_event_mask": 0.0}
+        name = f"neighbour-{neighbour}" if neighbour else device
+        yield Sample(START_NS + second * 10**9, name, None, values, {})
