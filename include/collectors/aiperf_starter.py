@@ -24,6 +24,8 @@ from aiperf.common.tokenizer import Tokenizer
 from aiperf.dataset.generator.prompt import PromptGenerator
 from gated_aiperf import install_gate
 from pod_server import Message
+from request_slots import Slots
+from timed_aiperf import install_timing
 
 # What each of AIPerf's processes would import for itself.
 _SERVICE_MODULES = (
@@ -77,7 +79,9 @@ def _become_aiperf(order: Message, corpus: "array[int] | None") -> NoReturn:
         os.dup2(nothing.fileno(), 0)
         os.dup2(console.fileno(), 1)
         os.dup2(console.fileno(), 2)
-    install_gate(order["gate_port"], order["tenant"])
+    slots = Slots()
+    install_gate(order["gate_port"], order["tenant"], slots)
+    install_timing(slots, order["delays_file"])
     if corpus:
         PromptGenerator._initialize_corpus = partialmethod(_take_corpus, corpus)
     # AIPerf notes its command line in its export.

@@ -6,7 +6,8 @@ the one method that runs a phase; requests, their records and the exports stay A
 
 For an open loop the gate hands over a schedule, which takes the place of the phase's own pace.
 AIPerf's Poisson timer drops arrivals unseen when it falls behind, and its rates are fixed at its
-start, which a search could not wait for at each step.
+start, which a search could not wait for at each step. A closed loop waits for a free slot, where
+AIPerf's own would spin on a core.
 """
 
 import asyncio
@@ -19,14 +20,20 @@ from functools import partial, partialmethod
 from typing import Any
 
 from aiperf.timing.phase.runner import PhaseRunner
+from request_slots import Slots
+
+# Spare requests make a phase end a reply later, so they are prepared only once slots have been
+# empty for this part of the time.
+_TOLERATED_EMPTY_PART = 0.005
+_MOST_SPARE_REQUESTS = 32
 
 _run_phase = PhaseRunner.run
 
 
-def install_gate(port: int, tenant: str) -> None:
+def install_gate(port: int, tenant: str, slots: Slots) -> None:
     """Before AIPerf forks its services."""
     tell_agent = partial(_tell_agent, port, tenant)
-    PhaseRunner.run = partialmethod(_run_phase_gated, tell_agent, os.getpid())
+    PhaseRunner.run = partialmethod(_run_phase_gated, tell_agent, slots, os.getpid())
 
 
 def _tell_agent(port: int, tenant: str, action: str, **message: object) -> Any:
@@ -54,18 +61,35 @@ async def _send_on_schedule(runner: Any, schedule: dict[str, Any]) -> None:
     runner._progress.all_credits_sent_event.set()
 
 
+async def _keep_slots_full(runner: Any, slots: Slots) -> None:
+    source, count = runner._conversation_source, runner._config.concurrency
+    start_s = time.perf_counter()
+    while await runner._credit_issuer.issue_credit(source.next().build_first_turn()):
+        if slots.empty_s > _TOLERATED_EMPTY_PART * count * (time.perf_counter() - start_s):
+            allowed = count + min(count, _MOST_SPARE_REQUESTS)
+            runner._concurrency_manager.set_session_limit(runner._phase_key, allowed)
+
+
 async def _run_phase_gated(
-    runner: Any, tell_agent: Callable[..., Any], root_pid: int, *args: Any, **kwargs: Any
+    runner: Any,
+    tell_agent: Callable[..., Any],
+    slots: Slots,
+    root_pid: int,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     name, duration_s = runner._config.phase_name, runner._config.expected_duration_sec
-    pids = {"root_pid": root_pid, "timer_pid": os.getpid()}
+    slots.clear()
     schedule = await asyncio.to_thread(
-        tell_agent, "arrive", phase=name, duration_s=duration_s, **pids
+        tell_agent, "arrive", phase=name, duration_s=duration_s, root_pid=root_pid
     )
+    slots.add(len(schedule["due_s"]) if schedule else runner._config.concurrency)
+    strategy = runner._build_strategy()
     if schedule:
-        strategy = runner._build_strategy()
         strategy.execute_phase = partial(_send_on_schedule, runner, schedule)
-        runner._build_strategy = lambda: strategy
+    else:
+        strategy.execute_phase = partial(_keep_slots_full, runner, slots)
+    runner._build_strategy = lambda: strategy
     stats = await _run_phase(runner, *args, **kwargs)
     account = {
         "start_ns": stats.start_ns,
@@ -73,6 +97,7 @@ async def _run_phase_gated(
         "duration_s": stats.expected_duration_sec,
         "sent": stats.requests_sent,
         "cancelled": stats.was_cancelled,
+        "generator": {"concurrency": runner._config.concurrency},
     }
     if schedule:
         account |= {

@@ -1,6 +1,7 @@
 """One AIPerf for each tenant, led through the same phases in step."""
 
 import json
+import os
 import threading
 import time
 from collections import defaultdict
@@ -31,8 +32,10 @@ class Batch:
         self._left: dict[str, set[str]] = defaultdict(set)
         self._sealed: dict[str, set[str]] = defaultdict(set)
         self._tenants = set(configs)
+        # Workers that share a core would only wait for each other.
+        most_workers = max(1, len(os.sched_getaffinity(0)) // len(configs))
         self._generators = {
-            tenant: Generator(tenant, config, files.get(tenant, {}), folder, starter)
+            tenant: Generator(tenant, config, files.get(tenant, {}), folder, starter, most_workers)
             for tenant, config in configs.items()
         }
 
@@ -40,7 +43,7 @@ class Batch:
         self._schedules[phase] = schedules
 
     def arrive(
-        self, tenant: str, phase: str, duration_s: float | None, root_pid: int, timer_pid: int
+        self, tenant: str, phase: str, duration_s: float | None, root_pid: int
     ) -> Message | None:
         """Returns the tenant's schedule, if the phase has one."""
         meter = self._meters[tenant] = BusyMeter(root_pid)
@@ -56,11 +59,7 @@ class Batch:
         if phase not in self._asked:
             return _NOTHING_TO_SEND
         schedule: Message | None = self._schedules.get(phase, {}).get(tenant)
-        if schedule:
-            meter.start(schedule["duration_s"], None)
-        else:
-            # A closed loop's timer ticks as fast as it is told to, with or without work.
-            meter.start(duration_s, timer_pid)
+        meter.start(schedule["duration_s"] if schedule else duration_s)
         return schedule
 
     def leave(self, tenant: str, phase: str, account: Message, completed: int) -> None:
@@ -74,7 +73,12 @@ class Batch:
             self._changed.wait_for(lambda: self._left[phase] == self._tenants)
         folder = self._folder / "phases" / self._asked[phase] / tenant
         folder.mkdir(parents=True)
-        (folder / RECORDS_FILE).write_bytes(self._generators[tenant].take_records(phase, completed))
+        generator = self._generators[tenant]
+        (folder / RECORDS_FILE).write_bytes(generator.take_records(phase, completed))
+        account["generator"] |= generator.take_delays(phase, account["sent"]) | {
+            "workers": generator.workers,
+            "throttled_pct": self._meters[tenant].throttled_pct,
+        }
         (folder / "phase.json").write_text(json.dumps(account))
         with self._changed:
             self._sealed[phase].add(tenant)

@@ -11,8 +11,10 @@ from pathlib import Path
 from pod_server import Message
 
 RECORDS_FILE = "profile_export.jsonl"
-# How long a phase's last records may take to reach AIPerf's file.
+# How long AIPerf's file may stand still while a phase's last records are missing.
 _RECORDS_WAIT_S = 30
+# In the order in which `timed_aiperf.py` writes them.
+_DELAYS = ("read_lag_ms", "ttft_error_ms", "run_queue_wait_ms")
 _AIPERF_ENV = {
     # Records are to be written as they come, not in hundreds.
     "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",
@@ -43,8 +45,19 @@ class Starter:
 
 class Generator:
     def __init__(
-        self, tenant: str, config: Message, files: dict[str, str], folder: Path, starter: Starter
+        self,
+        tenant: str,
+        config: Message,
+        files: dict[str, str],
+        folder: Path,
+        starter: Starter,
+        most_workers: int,
     ) -> None:
+        runtime = config["benchmark"]["runtime"]
+        for service in ("workers", "record_processors"):
+            runtime[service] = min(runtime[service], most_workers)
+        self.workers: int = runtime["workers"]
+        self._delays_file = folder / f"{tenant}.delays"
         self._folder, self._starter = folder / "export" / tenant, starter
         self._exit_file = folder / f"{tenant}.exit"
         self._offset = 0
@@ -57,6 +70,7 @@ class Generator:
             tenant=tenant,
             folder=str(self._folder),
             exit_file=str(self._exit_file),
+            delays_file=str(self._delays_file),
             tokenizer=config["benchmark"]["tokenizer"],
         )
 
@@ -71,8 +85,22 @@ class Generator:
         self._read_new_lines(phase)
         while len(self._by_phase[phase]) < expected and time.monotonic() < deadline:
             time.sleep(0.02)
+            offset = self._offset
             self._read_new_lines(phase)
+            if self._offset > offset:
+                deadline = time.monotonic() + _RECORDS_WAIT_S
         return b"".join(self._by_phase.pop(phase))
+
+    def take_delays(self, phase: str, sent: int) -> Message:
+        """Return what the workers noted of their own delay, as lists by each request's number."""
+        lists: Message = {name: [None] * sent for name in _DELAYS}
+        with self._delays_file.open("r+") as file:
+            for own_phase, number, *values in map(json.loads, file):
+                if own_phase == phase and number < sent:
+                    for name, value in zip(_DELAYS, values, strict=True):
+                        lists[name][number] = value
+            file.truncate(0)
+        return lists
 
     def last_words(self) -> str:
         said = (self._folder / "console.log").read_text(errors="replace")[-3000:]

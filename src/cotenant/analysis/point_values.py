@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cotenant.analysis import generator, service_level
 from cotenant.analysis.figures import point_figures
 from cotenant.analysis.records import TenantLoad
-from cotenant.analysis.validity import flag_point, flag_unequal_caches
+from cotenant.analysis.validity import GENERATOR_FLAGS, flag_point, flag_unequal_caches
 from cotenant.spec.goal import Goal
 from cotenant.spec.levels import Level
 from cotenant.spec.plan import RunPlan
@@ -46,16 +46,20 @@ def point_values(
     services = [service_level.tenant_service(load, window, goal) for load in loads]
     parts = [_part_of_load(load, planned[load.tenant]) for load in loads]
     busy_pct, lag_ms = generator.busy_pct(loads), generator.send_lag_p99_ms(loads)
-    is_saturated = generator.why_saturated(busy_pct, lag_ms, figures.device.ttft_p50_ms)
+    if generator.has_account(loads):
+        is_spoiled = not GENERATOR_FLAGS.isdisjoint(flags)
+    else:
+        is_spoiled = bool(generator.why_saturated(busy_pct, lag_ms, figures.device.ttft_p50_ms))
     point = {
         **(level._asdict() | {"concurrency": level.concurrency} if level else {}),
         **asdict(figures.device),
         **service_level.device_service(services)._asdict(),
-        "slo_met": None if is_saturated else service_level.slo_met(services, goal),
+        "slo_met": None if is_spoiled else service_level.slo_met(services, goal),
         "fairness": service_level.fairness(loads, window, parts),
         "overlap_pct": service_level.overlap_pct(loads),
         "generator_busy_pct": busy_pct,
         "send_lag_p99_ms": lag_ms,
+        **generator.readings(loads)._asdict(),
         "flags": flags,
         "window_start_ns": window.start_ns if window else None,
         "window_end_ns": window.end_ns if window else None,

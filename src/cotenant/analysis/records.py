@@ -1,7 +1,7 @@
 """What a load generator observed: the input of every figure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -51,6 +51,24 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
+class GeneratorAccount:
+    """What one tenant's load generator measured of itself during a phase."""
+
+    # The requests that it was to keep in flight; None in an open loop.
+    concurrency: int | None = None
+    workers: int = 1
+    # Of the scheduler's periods, those in which the load pod hit its CPU limit.
+    throttled_pct: float | None = None
+    # The lists are by each request's number, and hold None for a request without a first token.
+    # How long the first token may have waited to be read.
+    read_lag_ms: list[float | None] = field(default_factory=list)
+    # By how much the recorded TTFT may be too long, because later tokens hid the first one's stamp.
+    ttft_error_ms: list[float | None] = field(default_factory=list)
+    # How long the worker waited for a CPU, to send the request and to read its first token.
+    run_queue_wait_ms: list[float | None] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Phase:
     """The load generator's account of one stretch of load, apart from its records."""
 
@@ -65,6 +83,8 @@ class Phase:
     # An open loop's schedule, by each request's number: when it was due, and its reply's length.
     due_ns: list[int] | None = None
     asked_tokens: list[int] | None = None
+    # None for imported records, and for those that version 0.1 measured.
+    generator: GeneratorAccount | None = None
 
     @property
     def is_open(self) -> bool:

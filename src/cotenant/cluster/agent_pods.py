@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from cotenant.cluster.aiperf_config import tokenizer_configs
+from cotenant.cluster.load_size import cpu_request
 from cotenant.cluster.model_access import (
     host_volumes,
     hub_access,
@@ -82,6 +83,8 @@ def load_pod(plan: RunPlan, attempt: Attempt, elsewhere: bool = False) -> Manife
     settings = {"cores": plan.site.load_cores, "tokenizers": tokenizer_configs(plan)}
     pod = agent_pod(plan, attempt, LOAD, "load_agent.py", settings, volumes)
     pod = with_container(pod, hub_access(plan, volumes, *tokenizers(plan)))
+    sized = {"requests": {"cpu": cpu_request(plan)}}
+    pod = with_container(pod, {"resources": merge(sized, plan.site.resources.get("load", {}))})
     if elsewhere:
         ours = pod["spec"]["nodeSelector"][HOSTNAME_LABEL]
         pod["spec"] |= {"nodeSelector": plan.site.load_node_selector, "affinity": _avoiding(ours)}

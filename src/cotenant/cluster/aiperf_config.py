@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from cotenant.cluster.load_size import worker_count
 from cotenant.spec.levels import Level
 from cotenant.spec.params import RunParams
 from cotenant.spec.plan import RunPlan
@@ -34,7 +35,7 @@ def aiperf_config(
     ]
     warmup = _warmup(counts.warmup(max(own)) if counts else max(own), max(own))
     dataset = synthetic(params, _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, own))
-    return _config(plan.for_place(place), url, seed, dataset, [warmup, *measured])
+    return _config(plan, place, url, seed, dataset, [warmup, *measured])
 
 
 def scheduled_config(
@@ -47,7 +48,7 @@ def scheduled_config(
         for step in range(1, steps + 1)
     ]
     phases = [_warmup(warmups, warmups), *measured]
-    return _config(plan.for_place(place), url, seed, dataset, phases)
+    return _config(plan, place, url, seed, dataset, phases)
 
 
 def step_name(number: int) -> str:
@@ -80,7 +81,10 @@ def _tokenizer(plan: RunPlan) -> Config:
     return tokenizer
 
 
-def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Config]) -> Config:
+def _config(
+    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, phases: list[Config]
+) -> Config:
+    workers, plan = worker_count(plan, place), plan.for_place(place)
     # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
     forced: Config = {"ignore_eos": True} | (
         {} if plan.trace else {"min_tokens": plan.params.output_tokens}
@@ -109,7 +113,7 @@ def _config(plan: RunPlan, url: str, seed: int, dataset: Config, phases: list[Co
             # Left on, these two would probe other addresses.
             "gpu_telemetry": {"enabled": False},
             "server_metrics": {"enabled": False},
-            "runtime": {"ui": "none", "workers": 1, "record_processors": 1},
+            "runtime": {"ui": "none", "workers": workers, "record_processors": workers},
         },
     }
 
@@ -119,8 +123,9 @@ def _warmup(requests: int, slots: int) -> Config:
 
 
 def _measured(plan: RunPlan, name: str, duration_s: int) -> Config:
-    # Longer than a request may take: one still in flight at its end leaves no record.
-    grace_s = plan.suite.request_timeout_s + 5
+    # One still in flight at its end leaves no record. A closed loop's spare request may have to
+    # wait for another one's timeout before its own begins.
+    grace_s = 2 * plan.suite.request_timeout_s + 5
     return {"name": name, "kind": "profiling", "duration": duration_s, "grace_period": grace_s}
 
 
@@ -132,7 +137,4 @@ def _prompt_count(params: RunParams, concurrencies: Sequence[int]) -> int:
 
 
 def _closed_loop(concurrency: int) -> Config:
-    # AIPerf's own closed loop spins on a core. A fast tick that skips while all slots are taken
-    # keeps the loop closed at a small part of that cost.
-    ticks_per_s = min(max(200, 25 * concurrency), 5000)
-    return {"type": "constant", "rate": ticks_per_s, "concurrency": concurrency}
+    return {"type": "concurrency", "concurrency": concurrency}

@@ -54,7 +54,7 @@ class LoadBatch:
     ) -> list[PodFile]:
         """Returns when the phase has ended for every tenant, with its files."""
         folder = folder or phase
-        load_s = self._plan.params.duration_s + self._plan.suite.request_timeout_s
+        load_s = self._plan.params.duration_s + 2 * self._plan.suite.request_timeout_s
         if phase == WARMUP_PHASE:
             load_s += len(self._plan.tenants) * PROMPT_MAKING_LIMIT_S
         self._await("run_phase", load_s + _OVERHEAD_LIMIT_S, meanwhile, phase=phase, folder=folder)

@@ -51,6 +51,22 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
     return None
 
 
+def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manifest]) -> str | None:
+    """Say why the load pod fits neither beside `neighbours` nor on another node, if so."""
+    node = cluster.node(plan.site.node) or {}
+    offered = amounts(node.get("status", {}).get("allocatable", {}))["cpu"]
+    needed = _requests(load_pod(plan, Attempt(uuid4(), 1)))["cpu"]
+    left = offered - sum(_requests(pod)["cpu"] for pod in neighbours)
+    if not offered or needed <= left or not (stays := why_load_stays(cluster, plan)):
+        return None
+    return (
+        f"the load pod asks for {needed / 1000:g} CPUs for this load, but the run's other pods "
+        f"leave {max(0, left) / 1000:g} of the {offered / 1000:g} on {plan.site.node}, and it "
+        f"cannot go elsewhere, since {stays}: lower the load or the tenants, add a node for it, or "
+        "set smaller CPU requests under `resources` in the site"
+    )
+
+
 def _requests(pod: Manifest) -> Amounts:
     return pod_requests(msgspec.convert(pod["spec"], PodSpec))
 

@@ -20,8 +20,8 @@ from cotenant.spec.templates import Volume
 Manifest = dict[str, Any]
 
 # The same in every mode, and highest for the load generator: were it kept waiting for a core,
-# its delay would be measured as the server's.
-_CPU_REQUESTS: dict[str, dict[Role, str]] = {
+# its delay would be measured as the server's. A heavy load raises its request (`load_size.py`).
+CPU_REQUESTS: dict[str, dict[Role, str]] = {
     "cpu": {"tenant": "50m", "collector": "50m", "load": "500m"},
     "gpu": {"tenant": "1", "collector": "50m", "load": "2"},
 }
@@ -40,7 +40,7 @@ _NOT_EVICTABLE = {
 def base_container(
     plan: PodPlan, role: Role, image: str, command: Sequence[str], env: Mapping[str, str]
 ) -> Manifest:
-    requests = {"requests": {"cpu": _CPU_REQUESTS[plan.site.device.kind][role]}}
+    requests = {"requests": {"cpu": CPU_REQUESTS[plan.site.device.kind][role]}}
     return {
         "name": CONTAINER,
         "image": image,

@@ -11,11 +11,11 @@ from cotenant.cluster.engine_checks import DRIVER_LABEL, driver_gap
 from cotenant.cluster.lease import LEASE_NAMESPACE
 from cotenant.cluster.manifests import frontend_pod, tenant_objects, tenant_pod
 from cotenant.cluster.model_access import server_volumes
-from cotenant.cluster.naming import HOSTNAME_LABEL, ROLE_LABEL, Attempt
+from cotenant.cluster.naming import HOSTNAME_LABEL, LOAD, ROLE_LABEL, Attempt
 from cotenant.cluster.node_facts import NodeFacts, is_ready
 from cotenant.cluster.node_plugin_gaps import plugin_setting_gaps
 from cotenant.cluster.node_settings import Switch, plan_switch
-from cotenant.cluster.placement import why_load_stays, why_no_host_pid
+from cotenant.cluster.placement import why_load_stays, why_no_host_pid, why_no_room_for_load
 from cotenant.cluster.platform_gaps import platform_gaps
 from cotenant.cluster.pod_base import Manifest
 from cotenant.spec.mig_instances import instance_spread_gaps
@@ -60,7 +60,7 @@ def site_problems(cluster: Cluster, site: Site) -> list[str]:
 def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
     """What the cluster lacks for this run, each with the remedy, whoever has the node now."""
     if not plan.on_gpu:
-        return list(_missing_claims(cluster, plan))
+        return [*_missing_claims(cluster, plan), *_no_room_for_load(cluster, plan)]
     node = NodeFacts.read(cluster, plan.site.node).at_rest()
     lacking = [gap for each in plan.installed if (gap := _why_missing(cluster, node, each))]
     runtime = plan.site.runtime_class
@@ -78,6 +78,7 @@ def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
         *instance_spread_gaps(plan),
         *_missing_claims(cluster, plan),
         *_untolerated(cluster, plan.site),
+        *_no_room_for_load(cluster, plan),
         *_refusals(cluster, plan),
     ]
 
@@ -133,6 +134,15 @@ def _missing_claims(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
     for claim in dict.fromkeys(volume.claim for volume in volumes):
         if claim and cluster.volume_claim(namespace, claim) is None:
             yield f"the namespace {namespace} has no volume claim {claim}: create it"
+
+
+def _no_room_for_load(cluster: Cluster, plan: RunPlan) -> list[str]:
+    neighbours = [
+        each
+        for each in all_objects(plan, Attempt(uuid4(), 1))
+        if each["kind"] == "Pod" and each["metadata"]["labels"][ROLE_LABEL] != LOAD
+    ]
+    return list(filter(None, [why_no_room_for_load(cluster, plan, neighbours)]))
 
 
 def _untolerated(cluster: Cluster, site: Site) -> Iterator[str]:

@@ -1,0 +1,226 @@
+"""Keeps the delay of AIPerf's workers out of their records, and notes what is left of it.
+
+AIPerf reads the clock before it connects, and again whenever its event loop gets to a chunk. Here
+a request starts one handshake before it is written, and a chunk arrives when the kernel received
+it. AIPerf still builds each request, parses each reply and computes each metric.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from functools import cache, partialmethod
+from typing import Any
+
+import aiohttp.client
+from aiohttp.helpers import TimeoutHandle
+from aiperf.records.record_processor_service import RecordProcessor
+from aiperf.records.records_manager import RecordsManager
+from aiperf.transports import aiohttp_client
+from aiperf.transports.sse_utils import AsyncSSEStreamReader
+from aiperf.workers.inference_client import InferenceClient
+from aiperf.workers.worker import Worker
+from request_slots import Slots
+from timed_sockets import Poller, Read, TimedTransport
+
+# Of the services that turn replies into records, whose work can wait.
+_BACKGROUND_NICENESS = 10
+
+_send_request = InferenceClient._send_request_to_transport
+_create_connection = aiohttp.TCPConnector._wrap_create_connection
+_poller = cache(Poller)
+
+
+class Exchange:
+    """One request and its reply: it waits for a slot, is sent, and is timed."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots, self._has_slot = slots, False
+        self.transport: TimedTransport | None = None
+        self.had_to_wait = False
+        self.timeout: Any = None
+        self._deadline: Any = None
+        self.last_read: Read | None = None
+        # The read that completed each event of the reply.
+        self.events: list[Read] = []
+        # Reads that have not been parsed yet, each with the length of the body up to its end.
+        self.unparsed: deque[tuple[int, Read]] = deque()
+
+    def open(self, protocol: Any, make_socket: Any, addresses: list[Any], key: Any) -> Any:
+        self._protocol, self._key = protocol, key
+        self._sockets = ((make_socket(address), address[4]) for address in addresses)
+        self.transport = TimedTransport(_poller(), protocol, self)
+        # By then aiohttp has written the request.
+        _poller().loop.call_soon(self._ask_for_slot)
+        return self.transport
+
+    def close(self) -> None:
+        if self.transport:
+            self.transport.close()
+        if self._deadline:
+            self._deadline.cancel()
+        self.timeout = self._deadline = None
+
+    def note_read(self, read: Read) -> None:
+        self.last_read, body = read, self._protocol._payload
+        if body is not None:
+            self.unparsed.append((body.total_bytes, read))
+            if body.is_eof() and self.transport:
+                self.transport.close()
+
+    def note_refusal(self, error: OSError) -> None:
+        self._protocol.set_exception(aiohttp.ClientConnectorError(self._key, error), error)
+
+    def note_end(self) -> None:
+        self._slots.withdraw(self._connect)
+        if self._has_slot:
+            self._has_slot = False
+            self._slots.release()
+
+    def _ask_for_slot(self) -> None:
+        if self.transport and not self.transport.is_closing():
+            self._slots.acquire(self._connect)
+            self.had_to_wait = self.transport.start_ns is None
+
+    def _connect(self) -> None:
+        assert self.transport
+        self._has_slot = True
+        self._deadline = self._deadline or TimeoutHandle.start(self.timeout)
+        self.transport.connect(self._sockets)
+
+
+class DeferredTimeout(TimeoutHandle):  # type: ignore[misc]
+    """Counts from when its request gets a slot."""
+
+    def start(self) -> Any:
+        if exchange := _exchange.get():
+            exchange.timeout = self
+            return None
+        return super().start()
+
+
+_exchange: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
+
+
+class TimedEventReader(AsyncSSEStreamReader):  # type: ignore[misc]
+    """Gives each event the time at which it arrived."""
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        exchange, chunks = _exchange.get(), self._async_iter
+        read = exchange and exchange.last_read
+        if exchange is None or read is None:
+            async for event in AsyncSSEStreamReader(chunks):
+                yield event
+            return
+
+        async def cut_where_reads_ended() -> AsyncIterator[bytes]:
+            nonlocal read
+            parsed = 0
+            async for chunk in chunks:
+                rest = chunk
+                while rest and exchange.unparsed:
+                    end, read = exchange.unparsed.popleft()
+                    if length := min(len(rest), max(0, end - parsed)):
+                        piece, rest, parsed = rest[:length], rest[length:], parsed + length
+                        if parsed < end:
+                            exchange.unparsed.appendleft((end, read))
+                        yield piece
+                if rest:
+                    parsed += len(rest)
+                    yield rest
+
+        async for event in AsyncSSEStreamReader(cut_where_reads_ended()):
+            event.perf_ns = read.arrived_ns
+            exchange.events.append(read)
+            yield event
+
+
+def install_timing(slots: Slots, delays_file: str) -> None:
+    """Patch AIPerf, before it forks its services. Workers add a line a request to the file."""
+    delays = os.open(delays_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    InferenceClient._send_request_to_transport = partialmethod(_send_timed, slots, delays)
+    aiohttp.TCPConnector._wrap_create_connection = _create_timed_connection
+    aiohttp.client.TimeoutHandle = DeferredTimeout
+    aiohttp_client.AsyncSSEStreamReader = TimedEventReader
+    # A worker would parse each reply once more before it frees the slot. Only conversations of
+    # several turns and adaptive loads need that, and we send neither.
+    Worker._finalize_session_response = Worker._populate_response_metrics = lambda *_: None
+    for service in (RecordProcessor, RecordsManager):
+        service.__init__ = partialmethod(_start_in_background, service.__init__)
+
+
+def _start_in_background(service: Any, init: Callable[..., None], *args: Any, **named: Any) -> None:
+    os.nice(_BACKGROUND_NICENESS)
+    init(service, *args, **named)
+
+
+async def _create_timed_connection(
+    connector: Any, make_protocol: Callable[[], Any], *args: Any, **named: Any
+) -> Any:
+    exchange = _exchange.get()
+    if exchange is None:
+        return await _create_connection(connector, make_protocol, *args, **named)
+    if named.get("ssl"):
+        raise ValueError("the load generator can only time plain HTTP, and not HTTPS")
+    protocol, key = make_protocol(), named["req"].connection_key
+    return exchange.open(protocol, connector._socket_factory, named["addr_infos"][:], key), protocol
+
+
+async def _send_timed(
+    client: Any, slots: Slots, delays: int, request_info: Any, first_token_callback: Any = None
+) -> Any:
+    # Before and after the longer stretches of work, so that few tokens pile up unread.
+    _poller().poll()
+    token = _exchange.set(exchange := Exchange(slots))
+    try:
+        record = await _send_request(client, request_info, first_token_callback)
+    finally:
+        _exchange.reset(token)
+        exchange.close()
+    _poller().poll()
+    if not (transport := exchange.transport) or transport.start_ns is None:
+        return record
+    record.timestamp_ns += transport.start_ns - record.start_perf_ns
+    record.start_perf_ns = transport.start_ns
+    if exchange.had_to_wait:
+        # It was not due before it had a slot.
+        request_info.credit_issued_ns = record.timestamp_ns
+    if exchange.last_read and record.error is None:
+        record.end_perf_ns = max(exchange.last_read.arrived_ns, record.start_perf_ns + 1)
+    if found := _first_token_delays(client.endpoint, record, exchange, transport):
+        line = [request_info.phase_name, request_info.credit_num, *found]
+        os.write(delays, f"{json.dumps(line)}\n".encode())
+    return record
+
+
+def _first_token_delays(
+    endpoint: Any, record: Any, exchange: Exchange, transport: TimedTransport
+) -> tuple[float, float, float | None] | None:
+    """Return its read lag, by how much it may be stamped late, and the wait for a CPU, in ms."""
+    for place, (event, read) in enumerate(zip(record.responses, exchange.events, strict=False)):
+        if _has_content(endpoint, event):
+            shares_its_stamp = exchange.events[place + 1 : place + 2] == [read]
+            is_exact = read.is_stamped and not shares_its_stamp
+            earliest_ns = read.arrived_ns if is_exact else min(read.empty_ns, read.arrived_ns)
+            waited_ns = transport.waited_ns + read.waited_ns
+            return (
+                _ms(read.read_ns - earliest_ns),
+                _ms(read.arrived_ns - earliest_ns),
+                _ms(waited_ns) if _poller().run_queue.is_available else None,
+            )
+    return None
+
+
+def _has_content(endpoint: Any, event: Any) -> bool:
+    try:
+        parsed = endpoint.parse_response(event)
+    except Exception:  # noqa: BLE001 - the record processor reports a malformed reply.
+        return False
+    return bool(parsed and parsed.data)
+
+
+def _ms(nanoseconds: int) -> float:
+    return round(nanoseconds / 1e6, 3)

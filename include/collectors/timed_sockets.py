@@ -1,0 +1,281 @@
+"""An asyncio transport that notes when a request was written and when each read had arrived.
+
+A program that reads the clock after a read also measures its own delay. The kernel stamps each
+packet as it arrives, and `recvmsg` returns that stamp. It merges packets that wait to be read and
+keeps only the last stamp, so each read also notes when its socket was last known to be empty.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+# From Linux's headers; Python's socket module lacks the name.
+_SO_TIMESTAMPNS = 35
+_TIMESPEC = struct.Struct("ll")
+# The fields tcpi_rtt (in microseconds) and tcpi_total_retrans of struct tcp_info.
+_TCP_INFO = struct.Struct("68xI28xI")
+_READ_BYTES = 64 * 1024
+# Idle sockets are polled as well, after this part of the newest request's age. Otherwise a
+# process that was stopped for a while could not be told from a server that was silent.
+_POLL_PART_OF_AGE = 0.03
+_SHORTEST_POLL_S = 0.001
+
+
+class Read(NamedTuple):
+    """One read from a socket. Its times are those of `time.perf_counter_ns`."""
+
+    # None of its bytes had arrived by then.
+    empty_ns: int
+    # When its last byte arrived. Without a stamp from the kernel, when it was read.
+    arrived_ns: int
+    read_ns: int
+    is_stamped: bool
+    # How long the process waited for a CPU between `empty_ns` and `read_ns`.
+    waited_ns: int
+
+
+class RunQueueClock:
+    """How long the calling thread has been ready to run, but without a CPU."""
+
+    def __init__(self) -> None:
+        self._file: int | None = None
+        with suppress(OSError):
+            self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    @property
+    def is_available(self) -> bool:
+        return self._file is not None
+
+    def waited_ns(self) -> int:
+        return 0 if self._file is None else int(os.pread(self._file, 64, 0).split()[1])
+
+
+class Poller:
+    """Reads all of a process's timed sockets, which tells when each was last empty."""
+
+    def __init__(self) -> None:
+        self.loop, self.run_queue = asyncio.get_running_loop(), RunQueueClock()
+        self._epoll = select.epoll()
+        self._transports: dict[int, TimedTransport] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._polled_ns = self._newest_ns = self._waited_ns = 0
+        # The kernel stamps packets only while a socket asks for it, and is slow to begin again.
+        self._keeps_stamps_on = socket.socket()
+        _ask_for_stamps(self._keeps_stamps_on)
+        self.loop.add_reader(self._epoll.fileno(), self.poll)
+
+    def add(self, descriptor: int, transport: TimedTransport) -> None:
+        if not self._transports:
+            self._polled_ns, self._waited_ns = time.perf_counter_ns(), self.run_queue.waited_ns()
+        self._transports[descriptor] = transport
+        self._epoll.register(descriptor, select.EPOLLIN)
+        self._newest_ns = time.perf_counter_ns()
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(_SHORTEST_POLL_S, self._poll_again_later)
+
+    def remove(self, descriptor: int) -> None:
+        del self._transports[descriptor]
+        self._epoll.unregister(descriptor)
+
+    def poll(self) -> None:
+        empty_ns, self._polled_ns = self._polled_ns, time.perf_counter_ns()
+        earlier_ns, self._waited_ns = self._waited_ns, self.run_queue.waited_ns()
+        ready = self._epoll.poll(0, len(self._transports) + 1)
+        # Listed first, since a reply that ends may hand its descriptor's number to the next.
+        for transport in [self._transports[descriptor] for descriptor, _ in ready]:
+            transport.read(empty_ns, self._waited_ns - earlier_ns)
+
+    def _poll_again_later(self) -> None:
+        self.poll()
+        if self._transports:
+            age_s = (self._polled_ns - self._newest_ns) / 1e9
+            delay_s = max(_SHORTEST_POLL_S, _POLL_PART_OF_AGE * age_s)
+            self._timer = self.loop.call_later(delay_s, self._poll_again_later)
+
+
+class Listener(Protocol):
+    """Is told what happens on a transport."""
+
+    def note_read(self, read: Read) -> None: ...
+    def note_refusal(self, error: OSError) -> None: ...
+    def note_end(self) -> None: ...
+
+
+class TimedTransport(asyncio.Transport):
+    """Carries one request. It holds what is written until `connect` is called."""
+
+    def __init__(self, poller: Poller, protocol: asyncio.Protocol, listener: Listener) -> None:
+        super().__init__()
+        self._poller = poller
+        self._listeners: tuple[asyncio.Protocol, Listener] | None = protocol, listener
+        self._socket: socket.socket | None = None
+        self._untried: Iterator[tuple[socket.socket, Any]] = iter(())
+        self._unsent = b""
+        self._is_connected = False
+        self._clock_offset_ns = _wall_clock_offset_ns()
+        self._arrived_ns = self._waited_at_connect_ns = 0
+        # When a client without any delay of its own would have begun to connect.
+        self.start_ns: int | None = None
+        # How long the process waited for a CPU between connecting and writing.
+        self.waited_ns = 0
+        protocol.connection_made(self)
+
+    def connect(self, sockets: Iterator[tuple[socket.socket, Any]]) -> None:
+        """Try each new socket with its address, and send the request on the first that connects."""
+        self._untried = sockets
+        self._waited_at_connect_ns = self._poller.run_queue.waited_ns()
+        self._arrived_ns = self.start_ns = time.perf_counter_ns()
+        self._connect_next(OSError("the server has no address"))
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self._unsent += data
+        if self._is_connected:
+            self._send()
+
+    def writelines(self, list_of_data: Iterable[Any]) -> None:
+        self.write(b"".join(list_of_data))
+
+    def read(self, empty_ns: int, waited_ns: int) -> None:
+        """Pass on all that has arrived since `empty_ns`."""
+        while self._listeners and self._socket:
+            protocol, listener = self._listeners
+            try:
+                data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, 64)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self._end(error)
+                return
+            arrived_ns = read_ns = time.perf_counter_ns()
+            if stamps:
+                seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
+                arrived_ns = min(read_ns, seconds * 10**9 + nanoseconds - self._clock_offset_ns)
+            elif not data:
+                # The end of a stream has no stamp.
+                arrived_ns = empty_ns
+            empty_ns = max(empty_ns, self._arrived_ns)
+            self._arrived_ns = max(self._arrived_ns, arrived_ns)
+            if data:
+                protocol.data_received(data)
+            listener.note_read(Read(empty_ns, self._arrived_ns, read_ns, bool(stamps), waited_ns))
+            if not data:
+                protocol.eof_received()
+                self._end(None)
+            if len(data) < _READ_BYTES:
+                return
+
+    def pause_reading(self) -> None:
+        """Go on reading, since data that waited in the kernel would lose its stamps."""
+
+    def resume_reading(self) -> None:
+        """Do nothing, since reading is never paused."""
+
+    def is_closing(self) -> bool:
+        return self._listeners is None
+
+    def close(self) -> None:
+        self._end(None)
+
+    def abort(self) -> None:
+        self._end(None)
+
+    def _connect_next(self, failure: OSError) -> None:
+        self._close_socket()
+        try:
+            candidate = next(self._untried, None)
+        except OSError as error:
+            candidate, failure = None, error
+        if candidate is None:
+            if self._listeners:
+                self._listeners[1].note_refusal(failure)
+            self._end(failure)
+            return
+        own, address = candidate
+        self._socket = own
+        own.setblocking(False)
+        _ask_for_stamps(own)
+        # On one node the handshake is over when the call returns, as a second call then tells.
+        code = own.connect_ex(address)
+        code = own.connect_ex(address) if code == errno.EINPROGRESS else code
+        if code == errno.EALREADY:
+            self._poller.loop.add_writer(own.fileno(), self._end_handshake, own)
+        else:
+            self._end_handshake(own, 0 if code == errno.EISCONN else code)
+
+    def _end_handshake(self, own: socket.socket, code: int = 0) -> None:
+        if code := code or own.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._connect_next(OSError(code, os.strerror(code)))
+            return
+        self._is_connected = True
+        self._poller.add(own.fileno(), self)
+        handshake_ns = _handshake_ns(own)
+        self.waited_ns = self._poller.run_queue.waited_ns() - self._waited_at_connect_ns
+        self._arrived_ns = time.perf_counter_ns()
+        if handshake_ns is not None:
+            self.start_ns = max(self.start_ns or 0, self._arrived_ns - handshake_ns)
+        self._send()
+
+    def _send(self) -> None:
+        if not self._socket:
+            return
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # The next read returns the server's early answer, or else reports the broken socket.
+            self._unsent = b""
+        if self._unsent:
+            self._poller.loop.add_writer(self._socket.fileno(), self._send)
+        else:
+            self._poller.loop.remove_writer(self._socket.fileno())
+
+    def _close_socket(self) -> None:
+        if self._socket:
+            self._poller.loop.remove_writer(self._socket.fileno())
+            if self._is_connected:
+                self._poller.remove(self._socket.fileno())
+            self._socket.close()
+            self._socket = None
+
+    def _end(self, error: OSError | None) -> None:
+        if not self._listeners:
+            return
+        # AIPerf's workers collect no garbage, so no cycle of references may be left.
+        (protocol, listener), self._listeners, self._untried = self._listeners, None, iter(())
+        self._close_socket()
+        self._poller.loop.call_soon(protocol.connection_lost, error)
+        listener.note_end()
+
+
+def _ask_for_stamps(own: socket.socket) -> None:
+    # A sandboxed kernel may have none. Each read then counts as uncertain by its whole delay.
+    with suppress(OSError):
+        own.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+
+
+def _handshake_ns(connected: socket.socket) -> int | None:
+    """Return the round trip of TCP's handshake, or None if the server made it try again."""
+    try:
+        info = connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        round_trip_us, retransmissions = _TCP_INFO.unpack(info)
+    except (OSError, struct.error):
+        return None
+    return None if retransmissions else int(round_trip_us) * 1000
+
+
+def _wall_clock_offset_ns() -> int:
+    """Return the wall clock minus `perf_counter_ns`, from the quickest of three readings."""
+    readings = [(time.perf_counter_ns(), time.time_ns(), time.perf_counter_ns()) for _ in range(3)]
+    before_ns, wall_ns, after_ns = min(readings, key=lambda each: each[2] - each[0])
+    return wall_ns - (before_ns + after_ns) // 2

@@ -1,0 +1,152 @@
+"""The load pod's sockets, slots and throttling counts, on the real kernel."""
+
+import asyncio
+import errno
+import os
+import socket
+import time
+
+import pytest
+from cpu_throttling import Periods, read_periods
+from request_slots import Slots
+from timed_sockets import Poller, TimedTransport
+
+
+class Client(asyncio.Protocol):
+    def __init__(self):
+        self.data, self.reads, self.refusal, self.has_ended = b"", [], None, False
+
+    def data_received(self, data):
+        self.data += data
+
+    def note_read(self, read):
+        self.reads.append(read)
+
+    def note_refusal(self, error):
+        self.refusal = error
+
+    def note_end(self):
+        self.has_ended = True
+
+
+def connect(poller, request, *addresses):
+    transport = TimedTransport(poller, client := Client(), client)
+    transport.write(request)
+    transport.connect((socket.socket(), address) for address in addresses)
+    return transport, client
+
+
+async def until(is_done):
+    async with asyncio.timeout(60):
+        while not is_done():
+            await asyncio.sleep(0.001)
+
+
+@pytest.fixture
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound.getsockname()
+
+
+def test_a_late_read_has_the_time_of_arrival_and_a_bound_for_what_was_merged(server):
+    async def exchange():
+        _, client = connect(Poller(), b"request", server.getsockname())
+        with server.accept()[0] as served:
+            served.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # The kernel begins to stamp packets a moment after it is asked to.
+            await until(lambda: served.send(b".") and client.reads and client.reads[-1].is_stamped)
+            await asyncio.sleep(0.01)
+            client.reads.clear()
+            first_ns = time.perf_counter_ns()
+            served.send(b"first")
+            served.send(b"second")
+            # The event loop is held up, as in a worker that is busy or has no CPU.
+            time.sleep(0.2)
+            resumed_ns = time.perf_counter_ns()
+            await until(lambda: client.data.endswith(b"second"))
+            assert served.recv(100) == b"request"
+        return client.reads[0], first_ns, resumed_ns
+
+    read, first_ns, resumed_ns = asyncio.run(exchange())
+    assert read.empty_ns < first_ns < read.arrived_ns < resumed_ns < read.read_ns
+
+
+def test_a_request_larger_than_the_sockets_buffers_arrives_whole(server):
+    request = os.urandom(12_000_000)
+
+    def read_all():
+        with server.accept()[0] as served:
+            return served.recv(len(request), socket.MSG_WAITALL)
+
+    async def exchange():
+        _, client = connect(Poller(), request, server.getsockname())
+        received = await asyncio.to_thread(read_all)
+        await until(lambda: client.has_ended)
+        return received
+
+    assert asyncio.run(exchange()) == request
+
+
+def test_each_address_is_tried_and_the_last_refusal_is_reported(server, closed_port):
+    async def exchange():
+        poller = Poller()
+        _, refused = connect(poller, b"request", closed_port)
+        transport, served = connect(poller, b"request", closed_port, server.getsockname())
+        with (await asyncio.to_thread(server.accept))[0] as accepted:
+            assert await asyncio.to_thread(accepted.recv, 100) == b"request"
+        transport.close()
+        await until(lambda: refused.has_ended)
+        return refused.refusal.errno, served.refusal
+
+    assert asyncio.run(exchange()) == (errno.ECONNREFUSED, None)
+
+
+def test_no_more_requests_go_than_there_are_slots_and_they_go_in_order():
+    async def use():
+        slots, granted = Slots(), []
+        slots.add(2)
+        waiters = [lambda number=number: granted.append(number) for number in range(5)]
+        for each in waiters:
+            slots.acquire(each)
+        assert granted == [0, 1]
+        slots.withdraw(waiters[2])
+        slots.release()
+        assert granted == [0, 1, 3]
+        # As another worker's release would.
+        slots.add(1)
+        await until(lambda: 4 in granted)
+        slots.release()
+        await asyncio.sleep(0.05)
+        slots.acquire(waiters[0])
+        assert slots.empty_s >= 0.04
+        slots.release()
+        slots.clear()
+        slots.acquire(waiters[1])
+        assert (granted, slots.empty_s) == ([0, 1, 3, 4, 0], 0)
+
+    asyncio.run(use())
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "folder"),
+    [
+        ("0::/", ""),
+        ("0::/kubepods/load", "kubepods/load"),
+        ("4:cpuset:/other\n3:cpu,cpuacct:/kubepods/load\n0::/", "cpu"),
+    ],
+)
+def test_throttling_is_read_from_either_kind_of_cgroup(tmp_path, cgroups, folder):
+    assert read_periods(tmp_path) is None
+    counts = "usage_usec 9\nnr_periods 300\nnr_throttled 60\n"
+    for name, text in (("proc/self/cgroup", cgroups), (f"sys/fs/cgroup/{folder}/cpu.stat", counts)):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    now = read_periods(tmp_path)
+    assert (now.throttled_pct_since(Periods(100, 10)), now.throttled_pct_since(now)) == (25, 0)
