@@ -12,7 +12,7 @@ from urllib3.exceptions import HTTPError
 
 from cotenant.cluster.pod_base import Manifest
 from cotenant.cluster.private_values import PrivateValues
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
 from cotenant.patience import patiently
 
 CALL_LIMIT_S = 30
@@ -35,7 +35,7 @@ class ConflictError(CotenantError):
     """Someone else created or changed the object first."""
 
 
-class UnreachableError(CotenantError):
+class UnreachableError(CutOffError):
     """The API server does not answer."""
 
 

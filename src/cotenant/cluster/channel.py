@@ -10,7 +10,7 @@ from typing import Any
 
 import tenacity
 
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
 
 Message = dict[str, Any]
 BROKEN_CONNECTION = (OSError, http.client.HTTPException)
@@ -93,7 +93,7 @@ class Agent:
         try:
             status, body = self._retrying(self._connection.post, f"/{action}", message)
         except BROKEN_CONNECTION as error:
-            raise CotenantError(f"Lost contact with {self._name}: {error!r}") from error
+            raise CutOffError(f"Lost contact with {self._name}: {error!r}") from error
         if status != HTTPStatus.OK:
             raise CotenantError(f"{self._name}: {body.decode(errors='replace')}")
         return body

@@ -31,13 +31,15 @@ from cotenant.cluster.pod_status import (
     GPU_UNSCHEDULABLE_GRACE,
     container_state,
     container_status,
+    fatal_problem,
     running_since,
+    was_lost,
     why_hopeless,
 )
 from cotenant.cluster.programs import PROBE, PROBE_REPORT
 from cotenant.cluster.readiness import PROBE_TOKENS, why_no_completion
 from cotenant.cluster.sweep import belongs_to
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
 from cotenant.spec.plan import RunPlan
 
 _COMPLETION_LIMIT_S = 30
@@ -94,8 +96,25 @@ class Deployment:
         patience = {"grace": GPU_UNSCHEDULABLE_GRACE} if self._plan.on_gpu else {}
         problem = why_hopeless(pod, self._cluster.events, **patience)
         if problem or pod is None:
+            self._require_not_lost(part, pod)
             raise self._failure(part, f"The pod of {part} failed: {problem}")
         return pod
+
+    def require_not_lost(self, part: str) -> None:
+        """Raise `CutOffError` if the part's pod was ended from outside."""
+        self._require_not_lost(part, self.pod(part))
+
+    def _require_not_lost(self, part: str, pod: Manifest | None) -> None:
+        if not was_lost(pod, is_ours=part in (COLLECTOR, LOAD, MPS)):
+            return
+        left = self._cluster.pods(self._attempt.labels)
+        if all(map(was_lost, left)):
+            raise CutOffError(
+                f"All of the run's pods on {self._plan.site.node} have been ended from outside, "
+                "as happens when a node is restarted or drained"
+            )
+        problem = fatal_problem(pod, datetime.now(UTC))
+        raise CutOffError(f"The pod of {part} was ended from outside: {problem}")
 
     def why_not_ready(self, tenant: str) -> str | None:
         """None once a tenant completes a request. Fails if waiting longer is of no use."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cotenant.cluster.api import Cluster, ConflictError
 from cotenant.cluster.pod_base import Manifest
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
 
 LEASE_NAMESPACE = "cotenant-system"
 LEASE_DURATION_S = 180
@@ -18,7 +18,7 @@ _OWNER_ANNOTATION = "cotenant/owner"
 logger = logging.getLogger(__name__)
 
 
-class LeaseLostError(CotenantError):
+class LeaseLostError(CutOffError):
     """The run does not hold its node, and must leave it alone."""
 
 
@@ -69,10 +69,7 @@ class NodeLease:
             current = self._read()
             if current is None or not self._is_ours(current):
                 now_held = f"{_owner_of(current)} has it" if current else "it was released"
-                raise LeaseLostError(
-                    f"This run does not hold the lease on {self.node}: {now_held}. "
-                    "To try again, clear the whole DAG run."
-                )
+                raise LeaseLostError(f"This run does not hold the lease on {self.node}: {now_held}")
             with contextlib.suppress(ConflictError):
                 self._write(current)
                 return

@@ -15,6 +15,11 @@ _SET_UP_GRACE = timedelta(seconds=45)
 _SET_UP_FAILURES = ("FailedCreatePodSandBox", "FailedMount", "FailedPrepareDynamicResources")
 # The kubelet reports a failed pull under the same reason as a failure to create a container.
 _PULL_FAILURE = re.compile("Failed to pull image|Error: (ErrImagePull|ImagePullBackOff)")
+_ENDED_BY_NODE = ("Evicted", "Preempting", "Terminated", "Shutdown", "NodeShutdown", "NodeLost")
+# A container's reason after its node or its runtime has restarted.
+_STATUS_LOST = ("Unknown", "ContainerStatusUnknown")
+# The exit codes of SIGKILL and SIGTERM.
+_KILLED = (137, 143)
 _HOPELESS_WAITS = {
     "ImagePullBackOff": "its image cannot be pulled",
     "ErrImageNeverPull": "its image is missing",
@@ -48,6 +53,22 @@ def ending_of(pod: Manifest | None) -> Manifest | None:
     """How its container has ended, if it has."""
     ended: Manifest | None = container_status(pod or {}).get("state", {}).get("terminated")
     return ended
+
+
+def was_lost(pod: Manifest | None, is_ours: bool = True) -> bool:
+    """Tell whether a pod was ended from outside, so that a new one may well keep running.
+
+    A signal counts only for a pod of `is_ours`, which runs one of cotenant's own programs. A
+    model server that dies of one has more likely crashed, and would do so again.
+    """
+    if pod is None or container_state(pod) == "deleted":
+        return True
+    status, ended = pod.get("status", {}), ending_of(pod) or {}
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return bool(status["reason"] in _ENDED_BY_NODE)
+    if ended.get("reason") in _STATUS_LOST:
+        return True
+    return is_ours and ended.get("exitCode") in _KILLED and ended.get("reason") != "OOMKilled"
 
 
 def fatal_problem(

@@ -12,6 +12,8 @@ from airflow.sdk import DAG
 TASK_LIMIT = timedelta(minutes=20)
 SWITCH_LIMIT = timedelta(hours=2)
 LOAD_LIMIT = timedelta(hours=36)
+# For a task that is safe to repeat. An error that would only repeat still fails it at once.
+REPEATABLE: dict[str, Any] = {"retries": 3, "retry_delay": timedelta(seconds=2)}
 
 
 def new_dag(

@@ -12,7 +12,6 @@ from cotenant.analysis.gpu_scene import GpuScene, SmUse
 from cotenant.analysis.gpu_state import IDLE_MARK, parse_outside
 from cotenant.cluster.channel import Agent
 from cotenant.cluster.naming import COLLECTOR, MPS
-from cotenant.cluster.programs import pod_programs
 from cotenant.errors import CotenantError
 from cotenant.orchestration.run import LiveAttempt, Run
 from cotenant.orchestration.samples import store_samples
@@ -49,7 +48,7 @@ def require_fit_gpus(
 def take_evidence(run: Run, stage: Stage) -> None:
     with run.step() as attempt:
         uids = {name: row["pod_uid"] for name, row in attempt.measurements.tenants.read().items()}
-        observations = attempt.pods.observe(pod_programs()["cpu_state.sh"], uids)
+        observations = attempt.pods.observe(run.programs["cpu_state.sh"], uids)
         if run.plan.on_gpu:
             findings = _judge_gpus(attempt, stage, observations)
         else:
@@ -58,6 +57,8 @@ def take_evidence(run: Run, stage: Stage) -> None:
         for finding in findings:
             logger.info("%s", finding)
         if doubts := [str(each) for each in findings if each.outcome.verdict != "holds"]:
+            for tenant in run.plan.tenants:
+                attempt.pods.require_not_lost(tenant.name)
             raise CotenantError(
                 f"{run.plan.mode.name} is not proven {stage} the load: {'; '.join(doubts)}"
             )
@@ -66,7 +67,7 @@ def take_evidence(run: Run, stage: Stage) -> None:
 def prove_cast(attempt: LiveAttempt) -> CastEvidence:
     """The mode's own checks, on the offender and its neighbours: a pod can slip out of a mode."""
     plan = attempt.plan
-    observations = attempt.pods.observe(pod_programs()["cpu_state.sh"])
+    observations = attempt.pods.observe(attempt.run.programs["cpu_state.sh"])
     if not plan.on_gpu:
         findings = judge([*plan.tenants[:-1], _with_its_cap(plan)], observations)
         return CastEvidence(findings, dict.fromkeys(observations, plan.site.device.name))

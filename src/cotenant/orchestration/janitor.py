@@ -17,11 +17,12 @@ from cotenant.orchestration.run import describe_failure
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import STUDY_DAG_ID
 from cotenant.spec.site import Site
+from cotenant.warehouse.interruptions import latest_ending
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.node_jobs import JobRow
 from cotenant.warehouse.runs import RunRow
 from cotenant.warehouse.simulations import SimulationRow
-from cotenant.warehouse.studies import close_study
+from cotenant.warehouse.studies import close_study, runs_of_study
 from cotenant.warehouse.unfinished import OpenRun, Unfinished
 
 logger = logging.getLogger(__name__)
@@ -52,11 +53,13 @@ class Janitor:
                 if is_needed or not isinstance(error, UnreachableError):
                     problems.append(f"{site.name}: {describe_failure(error)}")
         for row in self._dead(runs, results):
-            RunRow(self.warehouse, row.run_id).close(row.attempt, _NO_TEARDOWN)
+            ending = latest_ending(self.warehouse, row.run_id)
+            RunRow(self.warehouse, row.run_id).close(row.attempt, _NO_TEARDOWN, ending)
             judge(self.warehouse, row.run_id)
             logger.warning("Closed the run %s (%s)", row.run_id, row.dag_run_id)
         for row in self._dead(jobs, results):
-            JobRow(self.warehouse, row.run_id).close(row.attempt, [_NO_TEARDOWN])
+            ending = latest_ending(self.warehouse, row.run_id)
+            JobRow(self.warehouse, row.run_id).close(row.attempt, [_NO_TEARDOWN], ending)
             logger.warning("Closed the job %s (%s)", row.run_id, row.dag_run_id)
         self._lift_dead_marks(unfinished)
         self._close_studies_and_sweeps(unfinished)
@@ -65,12 +68,16 @@ class Janitor:
 
     def _close_studies_and_sweeps(self, unfinished: Unfinished) -> None:
         for study_id, dag_run_id in unfinished.studies():
-            if not self.is_active(STUDY_DAG_ID, dag_run_id):
+            runs = runs_of_study(self.warehouse, study_id)
+            dag_runs = [(run.dag_id, run.dag_run_id) for run in runs if run.status != "succeeded"]
+            if not any(self.is_active(*each) for each in [(STUDY_DAG_ID, dag_run_id), *dag_runs]):
                 close_study(self.warehouse, study_id)
+                judge(self.warehouse, study_id)
                 logger.warning("Closed the study %s, whose DAG run has ended", study_id)
         for simulation_id, dag_id, dag_run_id in unfinished.simulations():
             if not self.is_active(dag_id, dag_run_id):
-                SimulationRow(self.warehouse, simulation_id).close()
+                stopped = latest_ending(self.warehouse, simulation_id).stopped
+                SimulationRow(self.warehouse, simulation_id).close(stopped)
                 logger.warning("Closed the simulation %s, whose DAG run has ended", simulation_id)
 
     def _lift_dead_marks(self, unfinished: Unfinished) -> None:

@@ -15,10 +15,13 @@ from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.naming import Attempt
 from cotenant.cluster.preflight import site_problems
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
+from cotenant.orchestration.freezing import frozen_programs
 from cotenant.orchestration.leaseholder import clear_node, end_attempt, give_node_back
 from cotenant.orchestration.run import describe_failure
 from cotenant.spec.node_jobs import JobPlan
+from cotenant.warehouse.frozen_files import FrozenFiles
+from cotenant.warehouse.interruptions import Ending
 from cotenant.warehouse.node_jobs import FileKind, JobRow
 
 P = TypeVar("P", bound=JobPlan)
@@ -43,6 +46,11 @@ class Job(Generic[P]):
         return JobRow(self.warehouse, self.job_id)
 
     @cached_property
+    def programs(self) -> dict[str, str]:
+        """The programs for its pods, as they were when the job started."""
+        return frozen_programs(FrozenFiles(self.warehouse, self.job_id), self.plan.on_gpu)
+
+    @cached_property
     def lease(self) -> NodeLease:
         owner = f"{self.dag_id} {self.dag_run_id}"
         return NodeLease(self.cluster, self.plan.site.node, str(self.job_id), owner)
@@ -55,7 +63,7 @@ class Job(Generic[P]):
     def step(self) -> Iterator["JobAttempt[P]"]:
         """Holds the node for a step of the live attempt, and records why the step failed."""
         if (number := self.row.live_attempt()) is None:
-            raise CotenantError("This job has ended. To run it again, clear the whole DAG run.")
+            raise CutOffError("The attempt has ended before this step could begin")
         try:
             with self.lease.kept():
                 yield JobAttempt(self, number)
@@ -73,7 +81,7 @@ class JobAttempt(Generic[P]):
     def require_current(self) -> None:
         """A teardown may have run meanwhile, or a later attempt, which has the same lease."""
         if self.job.row.live_attempt() != self.number:
-            raise CotenantError(f"Attempt {self.number} has ended")
+            raise CutOffError(f"Attempt {self.number} has ended")
         self.job.lease.renew()
 
     def keep(self, kind: FileKind, name: str, content: bytes) -> None:
@@ -107,11 +115,15 @@ def tear_down_job(job: Job[P], *last_steps: Callable[[JobAttempt[P]], None]) -> 
         )
 
 
-def conclude_job(job: Job[P], find_problems: Callable[[Job[P]], Sequence[str]]) -> None:
+def conclude_job(
+    job: Job[P], find_problems: Callable[[Job[P]], Sequence[str]], ending: Ending | None = None
+) -> None:
     """Green only if no step has failed, and nothing is wrong with what is stored."""
     if (number := job.row.latest_attempt()) is None:
         raise CotenantError(f"The job {job.job_id} has stored nothing")
-    job.row.close(number, find_problems(job))
-    _, failure = job.row.outcome() or ("", None)
+    job.row.close(number, find_problems(job), ending)
+    status, failure = job.row.outcome() or ("", None)
     if failure:
-        raise CotenantError(f"The job {job.job_id} failed: {failure}")
+        raise CotenantError(
+            failure if status == "stopped" else f"The job {job.job_id} failed: {failure}"
+        )

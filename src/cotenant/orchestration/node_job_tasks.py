@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,13 +11,12 @@ from airflow.sdk import Context, get_current_context
 
 from cotenant.errors import CotenantError
 from cotenant.orchestration import task_code
-from cotenant.orchestration.dag_parts import python_task
+from cotenant.orchestration.dag_parts import REPEATABLE, python_task
 from cotenant.orchestration.operators import OutlivingPodOperator
 from cotenant.orchestration.sensors import NodeLeaseSensor
-from cotenant.orchestration.task_context import VALIDATE_TASK, failing_plainly, given_params
+from cotenant.orchestration.task_context import VALIDATE_TASK, given_params
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.node_jobs import JobPlan
-from cotenant.spec.withholding import withheld
 
 if TYPE_CHECKING:
     from cotenant.cluster.lease import NodeLease
@@ -41,23 +40,36 @@ def job_of(context: Context, plan_type: type[P]) -> Job[P]:
     )
 
 
-def validation_task(make_plan: MakePlan) -> PythonOperator:
+def validation_task(plan_type: type[JobPlan], make_plan: MakePlan) -> PythonOperator:
     def validate() -> dict[str, Any]:
-        with failing_plainly():
-            plan = make_plan(task_code.services.catalogue(), given_params(get_current_context()))
-            return withheld(plan).model_dump(mode="json")
+        with task_code.tasks.validating(context := get_current_context()):
+            plan = task_code.freezing.frozen_job(
+                context, plan_type, lambda catalogue: make_plan(catalogue, given_params(context))
+            )
+            return plan.model_dump(mode="json")
 
-    return python_task(VALIDATE_TASK, validate)
+    return python_task(VALIDATE_TASK, validate, **REPEATABLE)
 
 
 def job_task(
     task_id: str, plan_type: type[P], step: Callable[[Job[P]], None], **options: Any
 ) -> PythonOperator:
     def run() -> None:
-        with failing_plainly():
-            step(job_of(get_current_context(), plan_type))
+        with task_code.resuming.attended(context := get_current_context()):
+            step(job_of(context, plan_type))
 
     return python_task(task_id, run, **options)
+
+
+def verdict_task(
+    plan_type: type[P], find_problems: Callable[[Job[P]], Sequence[str]]
+) -> PythonOperator:
+    def conclude() -> None:
+        task_code.tasks.conclude_or_resume_job(
+            job_of(get_current_context(), plan_type), find_problems
+        )
+
+    return python_task("verdict", conclude, **REPEATABLE)
 
 
 class JobLeaseSensor(NodeLeaseSensor):
@@ -79,7 +91,11 @@ class JobPodOperator(OutlivingPodOperator):
         if not (job := job_of(context, self.plan_type)).plan.needs_node:
             self.log.info("This job works from stored data, and starts no pod")
             return
-        with failing_plainly(), job.step() as attempt, self.on_site(job.plan.site):
+        with (
+            task_code.resuming.attended(context),
+            job.step() as attempt,
+            self.on_site(job.plan.site),
+        ):
             self.work(attempt, partial(self._create, attempt, context))
 
     def work(self, attempt: JobAttempt[Any], create: Create) -> None:

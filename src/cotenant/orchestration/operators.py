@@ -13,9 +13,9 @@ from airflow.sdk import Context
 from kubernetes.client import ApiException, V1ObjectMeta, V1Pod
 
 from cotenant.cluster.naming import CONTAINER, LOAD
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
 from cotenant.orchestration import task_code
-from cotenant.orchestration.task_context import failing_plainly, run_of
+from cotenant.orchestration.task_context import run_of
 
 if TYPE_CHECKING:
     from cotenant.cluster.pod_base import Manifest
@@ -75,12 +75,16 @@ class OutlivingPodOperator(KubernetesPodOperator):
 
     def require_not_killed(self) -> None:
         if self._killed:
-            raise CotenantError(f"The task {self.task_id} was told to stop")
+            raise CutOffError(f"The task {self.task_id} was cut off by SIGTERM")
 
 
 class RunPodOperator(OutlivingPodOperator):
     def execute(self, context: Context) -> None:
-        with failing_plainly(), run_of(context).step() as attempt, self.on_site(attempt.plan.site):
+        with (
+            task_code.resuming.attended(context),
+            run_of(context).step() as attempt,
+            self.on_site(attempt.plan.site),
+        ):
             self.work(attempt, partial(self._create, attempt, context))
 
     def work(self, attempt: LiveAttempt, create: Create) -> None:

@@ -1,4 +1,4 @@
-"""cotenant's Airflow plugin: the report, under a menu entry and as a tab of each run."""
+"""cotenant's Airflow plugin: the report's pages, and the listener that records a stop."""
 
 import sys
 from base64 import b64encode
@@ -10,6 +10,7 @@ from airflow.sdk import conf
 
 # The DAG processor forks a process for each file, which then finds the builders imported.
 import cotenant.orchestration.builders
+from cotenant.orchestration import stop_listener
 
 # These commands of Airflow fork the processes that run tasks. No other needs their code.
 if {"scheduler", "worker"} & set(sys.argv[1:3]):
@@ -57,3 +58,4 @@ class CotenantPlugin(AirflowPlugin):
     name = "cotenant"
     fastapi_apps = [{"name": "cotenant", "app": _ReportApp(), "url_prefix": _PREFIX}]  # noqa: RUF012
     external_views = _views()
+    listeners = [stop_listener]  # noqa: RUF012

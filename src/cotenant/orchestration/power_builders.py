@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import DAG, BaseOperator, Context, chain
 
 from cotenant.orchestration import task_code
-from cotenant.orchestration.dag_parts import LOAD_LIMIT, SWITCH_LIMIT, new_dag
+from cotenant.orchestration.dag_parts import LOAD_LIMIT, REPEATABLE, SWITCH_LIMIT, new_dag
 from cotenant.orchestration.form import with_form
 from cotenant.orchestration.node_job_tasks import (
     JobLeaseSensor,
@@ -17,9 +17,9 @@ from cotenant.orchestration.node_job_tasks import (
     job_of,
     job_task,
     validation_task,
+    verdict_task,
 )
 from cotenant.orchestration.power_form import power_form
-from cotenant.orchestration.task_context import failing_plainly
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import POWER_DAG_ID
 from cotenant.spec.power_plan import PowerPlan
@@ -38,7 +38,7 @@ class PowerPodOperator(JobPodOperator):
 
 class PowerPreflightOperator(PowerPodOperator):
     def execute(self, context: Context) -> None:
-        with failing_plainly():
+        with task_code.resuming.attended(context):
             task_code.node_job.open_job(job_of(context, PowerPlan))
         super().execute(context)
 
@@ -61,7 +61,9 @@ def build_power_dag() -> DAG:
     description = "Records a device under stress, and trains models of the power that it draws."
     limit = {"execution_timeout": SWITCH_LIMIT}
     with new_dag(POWER_DAG_ID, description, _DOC, "power", task_defaults=limit) as dag:
-        validate = validation_task(lambda *given: task_code.power_stages.make_plan(*given))
+        validate = validation_task(
+            PowerPlan, lambda *given: task_code.power_stages.make_plan(*given)
+        )
         # As setups, these run again whenever a later one is cleared: a recording is of one piece.
         setups = [
             JobLeaseSensor(task_id="lease", plan_type=PowerPlan),
@@ -76,9 +78,12 @@ def build_power_dag() -> DAG:
             ServeOperator(task_id="serve", execution_timeout=LOAD_LIMIT),
         ]
         collect = _on_node("collect", lambda attempt: task_code.power_steps.collect(attempt))
-        teardown = job_task("teardown", PowerPlan, _tear_down).as_teardown(setups=setups)
-        stages = [job_task(name, PowerPlan, partial(_run_stage, name)) for name in _STAGES]
-        verdict = job_task("verdict", PowerPlan, _conclude).as_teardown(
+        teardown = job_task("teardown", PowerPlan, _tear_down, **REPEATABLE)
+        teardown.as_teardown(setups=setups)
+        stages = [
+            job_task(name, PowerPlan, partial(_run_stage, name), **REPEATABLE) for name in _STAGES
+        ]
+        verdict = verdict_task(PowerPlan, _find_problems).as_teardown(
             setups=validate, on_failure_fail_dagrun=True
         )
         chain(validate, *setups, collect, teardown, *stages, verdict)
@@ -105,8 +110,8 @@ def _tear_down(job: PowerJob) -> None:
     task_code.node_job.tear_down_job(job, steps.save_samples, steps.save_logs)
 
 
-def _conclude(job: PowerJob) -> None:
-    task_code.node_job.conclude_job(job, task_code.power_stages.find_problems)
+def _find_problems(job: PowerJob) -> list[str]:
+    return task_code.power_stages.find_problems(job)
 
 
 _DOC = """

@@ -8,9 +8,9 @@ from airflow.sdk import DAG, chain
 from airflow.sdk.definitions.param import ParamsDict
 
 from cotenant.orchestration import task_code
-from cotenant.orchestration.dag_parts import SWITCH_LIMIT, new_dag
+from cotenant.orchestration.dag_parts import REPEATABLE, SWITCH_LIMIT, new_dag
 from cotenant.orchestration.form import as_params, fields_of, probe_fields, site_field, with_form
-from cotenant.orchestration.node_job_tasks import job_task, validation_task
+from cotenant.orchestration.node_job_tasks import job_task, validation_task, verdict_task
 from cotenant.orchestration.probe_operators import ProbeNodesSensor, RunProbesOperator
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.identity import PROBE_DAG_ID
@@ -27,7 +27,7 @@ def build_probe_dag() -> DAG:
     """`node_probe`: holds a node, and runs the chosen probes on it one after the other."""
     description = "Tests whether a node is fit to measure on: disk, network, topology and load."
     with new_dag(PROBE_DAG_ID, description, _DOC, "probe") as dag:
-        validate = validation_task(_plan)
+        validate = validation_task(ProbePlan, _plan)
         setups = [
             ProbeNodesSensor(plan_type=ProbePlan, task_id="lease"),
             job_task(
@@ -43,12 +43,10 @@ def build_probe_dag() -> DAG:
             ProbePlan,
             lambda job: task_code.probe_job.tear_down(job),
             execution_timeout=SWITCH_LIMIT,
+            **REPEATABLE,
         ).as_teardown(setups=setups)
-        verdict = job_task(
-            "verdict",
-            ProbePlan,
-            lambda job: task_code.node_job.conclude_job(job, task_code.probe_job.failed_probes),
-        ).as_teardown(setups=validate, on_failure_fail_dagrun=True)
+        verdict = verdict_task(ProbePlan, lambda job: task_code.probe_job.failed_probes(job))
+        verdict.as_teardown(setups=validate, on_failure_fail_dagrun=True)
         chain(validate, *setups, probes, teardown, verdict)
     return with_form(dag, _form(Catalogue()))
 

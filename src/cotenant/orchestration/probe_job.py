@@ -12,9 +12,9 @@ from cotenant.cluster.gpu_pods import foreign_gpu_pods
 from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.probe_nodes import guest_on, unfit_nodes
 from cotenant.cluster.probe_pods import Place
-from cotenant.cluster.programs import pod_programs, programs_config_map
+from cotenant.cluster.programs import programs_config_map
 from cotenant.cluster.sweep import remove_leftovers
-from cotenant.errors import CotenantError
+from cotenant.errors import CotenantError, CutOffError
 from cotenant.orchestration.node_job import Job, JobAttempt, open_job, tear_down_job
 from cotenant.orchestration.probe_execution import STOP_LIMIT_S, Execution, Stage
 from cotenant.orchestration.probe_pod import FollowedPod
@@ -50,8 +50,7 @@ def preflight(job: Job[ProbePlan]) -> None:
     with job.step() as attempt:
         for lease in _other_leases(job):
             remove_leftovers(fenced(job.cluster, lease), lease.node, attempt.identity, job.plan)
-        programs = pod_programs(with_nvml=job.plan.on_gpu)
-        config_map = programs_config_map(job.plan, attempt.identity, programs)
+        config_map = programs_config_map(job.plan, attempt.identity, job.programs)
         attempt.keep_json("manifest", "manifests/programs.json", config_map)
         job.fenced_cluster.create_config_map(config_map)
 
@@ -74,10 +73,14 @@ def run_probes(attempt: JobAttempt[ProbePlan], create: Create, go_on: Callable[[
             (execution := Execution(stage, planned)).open()
             try:
                 _run(job, execution, create)
+            except CutOffError:
+                raise  # The teardown closes the probe, and the next attempt repeats it.
             except Exception as error:  # noqa: BLE001 - it is stored, and the next probe runs.
-                execution.finish(describe_failure(error))
+                failure = execution.finish(describe_failure(error))
             else:
-                execution.finish()
+                failure = execution.finish()
+            if failure and any(pod.was_lost for pod in execution.pods.values()):
+                raise CutOffError(f"The pod of {planned.name} was ended from outside: {failure}")
 
 
 def tear_down(job: Job[ProbePlan]) -> None:

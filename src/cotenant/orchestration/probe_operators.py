@@ -9,7 +9,6 @@ from airflow.sdk import Context
 from cotenant.orchestration import task_code
 from cotenant.orchestration.node_job_tasks import JobLeaseSensor, JobPodOperator, job_of
 from cotenant.orchestration.operators import StartCollectorOperator
-from cotenant.orchestration.task_context import failing_plainly
 from cotenant.spec.probe_plan import ProbePlan
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ StartObserversOperator = StartCollectorOperator
 
 class ProbeNodesSensor(JobLeaseSensor):
     def poke(self, context: Context) -> bool:
-        with failing_plainly():
+        with task_code.resuming.attended(context):
             awaited = task_code.probe_job.take_nodes(job_of(context, ProbePlan))
         if awaited:
             self.log.info("Waiting for %s", awaited)

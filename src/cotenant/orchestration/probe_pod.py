@@ -10,7 +10,13 @@ from kubernetes.client import ApiException
 from cotenant.analysis.probe_log import LINES_LOST
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.pod_base import Manifest
-from cotenant.cluster.pod_status import container_status, ending_of, fatal_problem, why_hopeless
+from cotenant.cluster.pod_status import (
+    container_status,
+    ending_of,
+    fatal_problem,
+    was_lost,
+    why_hopeless,
+)
 from cotenant.cluster.probe_stream import MAX_LOG_BYTES, LogStream
 from cotenant.errors import CotenantError
 from cotenant.spec.probe_templates_runner import RunnerConfig
@@ -34,7 +40,7 @@ class FollowedPod:
         self.pod: Manifest | None = None
         # Why it will not come to its proper end.
         self.problem: str | None = None
-        self.was_told_to_stop = False
+        self.was_told_to_stop = self.was_lost = False
         self.known_since = time.monotonic()
         self.running_since: float | None = None
 
@@ -66,6 +72,8 @@ class FollowedPod:
             self._stream = LogStream(attach, self._is_over, self._log.cursor, room_bytes)
         self._store_lines()
         if not ending_of(pod) or (pod or {})["metadata"].get("deletionTimestamp"):
+            # Not once it has a problem, since it is then removed on purpose.
+            self.was_lost = self.was_lost or (not self.problem and was_lost(pod, is_ours=False))
             self.give_up(why_hopeless(pod, self._cluster.events))
 
     def give_up(self, why: str | None) -> None:

@@ -15,11 +15,14 @@ from cotenant.cluster.deployment import Deployment
 from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import NodeLease
 from cotenant.cluster.naming import Attempt
-from cotenant.errors import CotenantError
+from cotenant.cluster.programs import programs_of_run
+from cotenant.errors import CotenantError, CutOffError
+from cotenant.orchestration.freezing import frozen_programs
 from cotenant.spec.deviations import deviations
 from cotenant.spec.plan import RunPlan
 from cotenant.warehouse.artifacts import Artifacts, Kind, StoreError, StorePath
 from cotenant.warehouse.fault_rows import FaultRows
+from cotenant.warehouse.frozen_files import FrozenFiles, frozen_files_of
 from cotenant.warehouse.measurements import Measurements
 from cotenant.warehouse.runs import RunRow
 
@@ -39,6 +42,15 @@ class Run:
         return RunRow(self.warehouse, self.run_id)
 
     @cached_property
+    def frozen(self) -> FrozenFiles:
+        return frozen_files_of(self.warehouse, self.run_id, self.dag_id, self.dag_run_id)
+
+    @cached_property
+    def programs(self) -> dict[str, str]:
+        """The programs for its pods, as they were when the run or its study started."""
+        return programs_of_run(self.plan, frozen_programs(self.frozen, self.plan.on_gpu))
+
+    @cached_property
     def lease(self) -> NodeLease:
         owner = f"{self.dag_id} {self.dag_run_id}"
         return NodeLease(self.cluster, self.plan.site.node, str(self.run_id), owner)
@@ -53,7 +65,7 @@ class Run:
         """Holds the node for a step of the open attempt, and records why the step failed."""
         number = self.row.live_attempt()
         if number is None:
-            raise CotenantError("This run has ended. To measure again, clear the whole DAG run.")
+            raise CutOffError("The attempt has ended before this step could begin")
         try:
             with self.lease.kept():
                 yield LiveAttempt(self, number)
@@ -77,7 +89,7 @@ class LiveAttempt:
     def require_current(self) -> None:
         """A teardown may have run meanwhile, or a later attempt, which has the same lease."""
         if self.run.row.live_attempt() != self.identity.number:
-            raise CotenantError(f"Attempt {self.identity.number} has ended")
+            raise CutOffError(f"Attempt {self.identity.number} has ended")
         self.run.lease.renew()
 
     def keep_if_possible(self, kind: Kind, name: str, content: bytes) -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, Context
 
 from cotenant.orchestration import task_code
-from cotenant.orchestration.task_context import failing_plainly, run_of
+from cotenant.orchestration.dag_parts import REPEATABLE
+from cotenant.orchestration.task_context import run_of
 
 if TYPE_CHECKING:
     from cotenant.cluster.lease import NodeLease
@@ -20,7 +21,8 @@ class NodeLeaseSensor(BaseSensorOperator):
 
     def __init__(self, **kwargs: Any) -> None:
         # Seldom, since each look starts a process while another run is measuring.
-        super().__init__(mode="reschedule", poke_interval=20, timeout=48 * 3600, **kwargs)
+        waiting = {"mode": "reschedule", "poke_interval": 20, "timeout": 48 * 3600}
+        super().__init__(**kwargs | REPEATABLE | waiting)
 
     def lease_of(self, context: Context) -> NodeLease | None:
         return run_of(context).lease
@@ -28,7 +30,7 @@ class NodeLeaseSensor(BaseSensorOperator):
     def poke(self, context: Context) -> bool:
         if (lease := self.lease_of(context)) is None:
             return True
-        with failing_plainly():
+        with task_code.resuming.attended(context):
             owner = lease.try_acquire()
         if owner:
             self.log.info("Waiting for the node %s, held by %s", lease.node, owner)
@@ -47,7 +49,7 @@ class TenantsReadySensor(BaseSensorOperator):
         super().__init__(mode="poke", poke_interval=0.5, timeout=3 * 3600, **kwargs)
 
     def execute(self, context: Context) -> None:
-        with failing_plainly(), run_of(context).step() as self._attempt:
+        with task_code.resuming.attended(context), run_of(context).step() as self._attempt:
             self._waiting = {tenant.name: "" for tenant in self._attempt.plan.tenants}
             with task_code.samples.sampling(self._attempt) as self._store_samples:
                 super().execute(context)

@@ -9,11 +9,11 @@ from cotenant.analysis.engine_output import UNKNOWN_VERSION
 from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.pod_status import container_status
 from cotenant.cluster.preflight import node_versions, plan_gaps, site_problems
-from cotenant.cluster.programs import programs_config_map, programs_of_run
+from cotenant.cluster.programs import programs_config_map
 from cotenant.errors import CotenantError
+from cotenant.orchestration.freezing import frozen_trace
 from cotenant.orchestration.leaseholder import clear_node
 from cotenant.orchestration.run import LiveAttempt, Run
-from cotenant.spec.catalogue import Catalogue
 from cotenant.stack.gpus.first_use import obtain_for
 from cotenant.warehouse.judging import judge
 from cotenant.warehouse.probe_rows import latest_outcomes
@@ -24,13 +24,14 @@ _OUR_PACKAGES = ("cotenant", "apache-airflow-core", "apache-airflow-providers-cn
 
 def preflight(run: Run) -> None:
     """Opens an attempt, checks the site, and clears away what dead runs left on the node."""
-    plan, programs = run.plan, programs_of_run(run.plan)
+    plan, programs = run.plan, run.programs
     fingerprints = plan.fingerprints | {
         f"collectors/{name}": hashlib.sha256(source.encode()).hexdigest()
         for name, source in programs.items()
     }
     run.lease.renew()
-    run.row.open_attempt(plan, run.dag_id, run.dag_run_id, fingerprints)
+    if run.row.open_attempt(plan, run.dag_id, run.dag_run_id, fingerprints) > 1:
+        judge(run.warehouse, run.run_id)  # The stored verdict tells of the earlier failure.
     with run.step() as attempt:
         attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json"))
         _keep_trace(attempt)
@@ -47,18 +48,15 @@ def preflight(run: Run) -> None:
 
 def _keep_trace(attempt: LiveAttempt) -> None:
     """It is too large for the plan, so the load reads this copy."""
-    if not (trace := attempt.plan.trace):
-        return
-    file = Catalogue().trace(trace.name)
-    if file.sha256 != trace.sha256:
-        raise CotenantError(
-            f"{trace.file_name} has changed since this run began. Trigger a new one."
-        )
-    attempt.artifacts.add("plan", trace.file_name, file.content)
+    if trace := attempt.plan.trace:
+        content = frozen_trace(attempt.run.frozen, trace.file_name)
+        attempt.artifacts.add("plan", trace.file_name, content)
 
 
 def prepare_node(run: Run) -> None:
     """Before the collector starts: a MIG layout cannot change while NVML is in use."""
+    if not run.plan.on_gpu:  # The DAG has this task for another version of the mode.
+        return
     with run.step() as attempt:
         hold = NodeHold(run.fenced_cluster, run.plan.site)
         changes = hold.take(run.plan, attempt.identity)
@@ -102,5 +100,5 @@ def verdict(run: Run) -> None:
         if probe.status != "succeeded":
             logger.warning("The probe %s, beside the tenants, failed: %s", name, probe.failure)
     if status != "succeeded":
-        raise CotenantError(f"The run {run.run_id} is {status}: {failure}")
+        raise CotenantError(f"The run {run.run_id} has the status {status}: {failure}")
     logger.info("See: SELECT * FROM results.points WHERE run_id = '%s'", run.run_id)

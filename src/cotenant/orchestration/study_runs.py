@@ -13,17 +13,22 @@ from airflow.sdk.exceptions import (
 )
 
 from cotenant.orchestration import task_code
-from cotenant.orchestration.task_context import RETRIES_KEY, VALIDATE_TASK, is_active
-from cotenant.spec.study_params import MAX_RETRIES
+from cotenant.orchestration.task_context import (
+    ENDED_STATES,
+    RETRIES_KEY,
+    TURN_KEY,
+    VALIDATE_TASK,
+    is_active,
+)
 
 # Airflow fixes a task's retries when it parses the DAG, so the study's own number is a limit
 # within them. They also cover this task's own death, which must not fail a sound run.
-RETRY_SETTINGS: dict[str, Any] = {"retries": MAX_RETRIES, "retry_delay": timedelta(seconds=10)}
+_TASK_RETRIES = 20
+RETRY_SETTINGS: dict[str, Any] = {"retries": _TASK_RETRIES, "retry_delay": timedelta(seconds=5)}
 # An XCom of `validate`: the settings of each arm that a search may choose.
 SEARCHED_ARMS_KEY = "searched_arms"
 # An XCom of a search, which lasts for one try: the tenants of each run that it has started.
 _STARTED_KEY = "started_tenants"
-_ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 _TURN_POLL = timedelta(seconds=15)
 
 
@@ -48,6 +53,7 @@ class RunModeOperator(TriggerDagRunOperator):
         try:
             super().execute_complete(context, event)
         except AirflowException as error:
+            self._require_not_stopped(event[1]["run_ids"][0])
             if self._retries_used(context) >= self._retries_allowed(context):
                 raise AirflowFailException(str(error)) from None
             raise
@@ -55,8 +61,10 @@ class RunModeOperator(TriggerDagRunOperator):
     def _start_run(self, context: Context) -> None:
         dag_id, run_id = self.trigger_dag_id, str(self.trigger_run_id)
         self._await_if_live(context, run_id)
-        if self._retries_used(context) > 0 and self._has_ended(context, run_id, "success"):
+        if task_code.tasks.has_succeeded(context, dag_id, run_id):
             return
+        if self._retries_used(context) > 0:
+            self._require_not_stopped(run_id)
         has_failed = self._has_ended(context, run_id, "failed")
         if has_failed and self._retries_used(context) > self._retries_allowed(context):
             raise AirflowFailException(f"The run {run_id} of {dag_id} has failed")
@@ -77,7 +85,11 @@ class RunModeOperator(TriggerDagRunOperator):
             runs = {count: search.dag_run_id(count) for count in verdicts}
             started = [c for c, run in runs.items() if self._has_ended(context, run, "failed")]
         allowed = self._retries_allowed(context)
-        given_up = {count for count in started if started.count(count) > allowed}
+        given_up = {
+            count
+            for count in started
+            if started.count(count) > allowed or self._was_stopped(search.dag_run_id(count))
+        }
         if (chosen := search.plan.next_count(verdicts, given_up)) is None:
             if undecided := search.plan.undecided(verdicts):
                 raise AirflowFailException(
@@ -94,15 +106,24 @@ class RunModeOperator(TriggerDagRunOperator):
         self._trigger(context)
 
     def _trigger(self, context: Context) -> None:
-        task_code.tasks.keep_nodes_again(context)
+        task_code.tasks.prepare_turn(context)
+        self.conf = {**dict(self.conf or {}), TURN_KEY: context["ti"].map_index}
         super().execute(context)
+
+    def _was_stopped(self, run_id: str) -> bool:
+        return task_code.tasks.was_run_stopped(self.trigger_dag_id, run_id)
+
+    def _require_not_stopped(self, run_id: str) -> None:
+        """Fail for good if a person has stopped the run, whatever the study's `retries` says."""
+        if self._was_stopped(run_id):
+            raise AirflowFailException(f"The run {run_id} of {self.trigger_dag_id} was stopped")
 
     def _await_turn(self, context: Context) -> None:
         """The scheduler goes by the study's order, but would pass a task that awaits a retry."""
         ti = context["ti"]
         states = ti.get_task_states(ti.dag_id, task_ids=[self.task_id], run_ids=[ti.run_id])
         earlier = (f"{self.task_id}_{index}" for index in range(ti.map_index or 0))
-        if any(states[ti.run_id][task] not in _ENDED for task in earlier):
+        if any(states[ti.run_id][task] not in ENDED_STATES for task in earlier):
             # Not deferred, which would keep the study's one place from the earlier task.
             raise AirflowRescheduleException(datetime.now(UTC) + _TURN_POLL)
 
@@ -124,7 +145,7 @@ class RunModeOperator(TriggerDagRunOperator):
     def _retries_used(context: Context) -> int:
         """Since the task was last cleared, which raises `max_tries`."""
         ti = context["ti"]
-        return ti.try_number - 1 - (ti.max_tries - MAX_RETRIES)
+        return ti.try_number - 1 - (ti.max_tries - _TASK_RETRIES)
 
     @staticmethod
     def _retries_allowed(context: Context) -> int:

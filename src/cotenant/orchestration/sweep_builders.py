@@ -6,14 +6,12 @@ from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG, conf
 
 from cotenant.orchestration import task_code
-from cotenant.orchestration.dag_parts import new_dag, python_task
+from cotenant.orchestration.dag_parts import REPEATABLE, new_dag, python_task
 from cotenant.orchestration.form import with_form
 from cotenant.orchestration.sweep_form import sweep_form
 from cotenant.orchestration.task_context import VALIDATE_TASK
 from cotenant.spec.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
 
-# Every task can be repeated without harm.
-_RETRIES = {"retries": 2, "retry_delay": timedelta(seconds=10)}
 _BATCH_LIMIT = timedelta(hours=24)
 
 
@@ -31,7 +29,7 @@ def build_burst_dag() -> DAG:
 
 def _sweep_dag(dag_id: str, description: str, view: str) -> DAG:
     doc = _DOC.format(view=view)
-    with new_dag(dag_id, description, doc, "simulated", task_defaults=_RETRIES) as dag:
+    with new_dag(dag_id, description, doc, "simulated", task_defaults=REPEATABLE) as dag:
         validate = python_task(VALIDATE_TASK, lambda: task_code.sweep_tasks.validate_sweep())
         validate.as_setup()
         batches = PythonOperator.partial(

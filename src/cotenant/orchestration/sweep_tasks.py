@@ -8,8 +8,10 @@ from airflow.sdk import Context, conf, get_current_context
 
 from cotenant.errors import CotenantError
 from cotenant.orchestration import services
+from cotenant.orchestration.resuming import attended, ending_of
 from cotenant.orchestration.sweep_batches import Batch, deal, run_batch
 from cotenant.orchestration.task_context import failing_plainly, given_params
+from cotenant.orchestration.tasks import validating
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.requests import Sources, plan_sweep
 from cotenant.planning.table import InputFile
@@ -25,7 +27,7 @@ def validate_sweep() -> list[list[int]]:
     """Returns each batch's arguments. Run again, it keeps the input that it first stored."""
     context = get_current_context()
     run, row = context["dag_run"], _row(context)
-    with failing_plainly():
+    with validating(context):
         given = given_params(context)
         request = SweepRequest.parse(run.dag_id, given)
         if (cases := row.reopen()) is None:
@@ -41,14 +43,16 @@ def validate_sweep() -> list[list[int]]:
 
 
 def simulate(*batch: int) -> None:
-    with failing_plainly():
-        run_batch(_row(get_current_context()), Batch(*batch))
+    with attended(context := get_current_context()):
+        run_batch(_row(context), Batch(*batch))
 
 
 def conclude_sweep() -> None:
+    context = get_current_context()
     with failing_plainly():
-        if failure := _row(get_current_context()).close():
-            raise CotenantError(f"The sweep failed: {failure}")
+        stopped = ending_of(context).stopped
+        if failure := _row(context).close(stopped):
+            raise CotenantError(failure if stopped else f"The sweep failed: {failure}")
 
 
 def _row(context: Context) -> SimulationRow:

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 VALIDATE_TASK = "validate"
 FORM_DEFAULTS = "form_defaults"
+RUN_MODE_TASK = "run_mode"
 RETRIES_KEY = "retries"
+# In the conf of a study's run: the map index of the study's task that waits for it.
+TURN_KEY = "study_turn"
+ENDED_STATES = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
 
 def run_of(context: Context) -> Run:
@@ -44,6 +48,12 @@ def given_params(context: Context) -> dict[str, Any]:
 def is_active(context: Context, dag_id: str, dag_run_id: str) -> bool:
     states = ["queued", "running"]
     return context["ti"].get_dr_count(dag_id, run_ids=[dag_run_id], states=states) > 0
+
+
+def task_states(context: Context) -> dict[str, str | None]:
+    """Return the state of each task of this DAG run, by its id and any map index."""
+    ti = context["ti"]
+    return dict(ti.get_task_states(ti.dag_id, run_ids=[ti.run_id]).get(ti.run_id, {}))
 
 
 @contextmanager

@@ -11,14 +11,16 @@ from cotenant.orchestration.leaseholder import end_attempt, give_node_back
 from cotenant.orchestration.probe_watchers import Watchers
 from cotenant.orchestration.run import LiveAttempt, Run
 from cotenant.orchestration.samples import store_samples
+from cotenant.warehouse.interruptions import Ending
 
 
-def tear_down(run: Run) -> None:
+def tear_down(run: Run, find_ending: Callable[[], Ending] = Ending) -> None:
+    """`find_ending` is called last, since the run may be stopped during its teardown."""
     end_attempt(
         run.row,
         lambda number: _last_steps(LiveAttempt(run, number)),
         lambda: give_node_back(run.cluster, run.lease, run.plan, str(run.run_id)),
-        run.row.close,
+        lambda number: run.row.close(number, ending=find_ending()),
     )
 
 

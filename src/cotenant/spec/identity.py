@@ -24,6 +24,11 @@ def is_benchmark(dag_id: str) -> bool:
     return dag_id == STUDY_DAG_ID or dag_id.startswith(_BENCH_PREFIX)
 
 
+def is_stoppable(dag_id: str) -> bool:
+    """Tell whether this DAG is one of cotenant's that store results: all but the janitor."""
+    return dag_id != JANITOR_DAG_ID and (is_benchmark(dag_id) or dag_id in OTHER_DAG_IDS)
+
+
 def mode_of(dag_id: str) -> str:
     return dag_id.removeprefix(_BENCH_PREFIX)
 

@@ -48,15 +48,15 @@ class StudyParams(Model):
     retries: Annotated[int, Field(ge=0, le=MAX_RETRIES), WHOLE] = Field(
         default=0,
         title="Retries",
-        description="How often a run that fails is resumed, on a new attempt that measures what "
-        "it lacks.",
+        description="How often a run is tried again after a failure that would most likely "
+        "repeat. A run that is cut off by a crash resumes in any case.",
     )
     arms: list[dict[str, Any]] = Field(
         default=[],
         max_length=32,
         title="Arms",
         description="Modes with settings or a site of their own, such as "
-        '[{"mode": "mps", "limits": false}]. If you leave Modes as it is, only these run.',
+        '[{"mode": "mps", "limits": false}]. If you leave Modes empty, only these run.',
     )
     grid: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(
         default={},

@@ -90,6 +90,17 @@ class AirflowApi:
     def run_state(self, dag_id: str, run_id: str) -> str:
         return str(self.get(run_path(dag_id, run_id))["state"])
 
+    def active_dag_runs(self) -> list[dict[str, Any]]:
+        """Return the DAG runs that are queued or running, oldest first."""
+        found: list[dict[str, Any]] = []
+        query = {"state": ["queued", "running"], "order_by": "id", "limit": 100}
+        while page := self.get("/dags/~/dagRuns", offset=len(found), **query)["dag_runs"]:
+            found += page
+        return found
+
+    def mark_failed(self, dag_id: str, run_id: str) -> None:
+        self._request("PATCH", run_path(dag_id, run_id), json={"state": "failed"})
+
     def task_instances(self, dag_id: str, run_id: str, *states: str) -> list[dict[str, Any]]:
         path = f"{run_path(dag_id, run_id)}/taskInstances"
         return list(self.get(path, state=list(states), limit=100)["task_instances"])

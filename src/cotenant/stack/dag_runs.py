@@ -1,10 +1,12 @@
 """Starts a DAG run on the embedded Airflow, and follows it to its end."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 import psycopg
@@ -14,6 +16,7 @@ from cotenant.spec.identity import (
     STUDY_DAG_ID,
     SWEEP_DAG_IDS,
     is_benchmark,
+    is_stoppable,
     mode_of,
     study_run_prefix,
     warehouse_id,
@@ -24,12 +27,13 @@ from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.preview import Preview
 from cotenant.stack.progress import say
 from cotenant.stack.services import AIRFLOW_SERVICES, require_same_templates, state_if_running
-from cotenant.stack.state import ANALYST_ROLE, StackState
+from cotenant.stack.state import ANALYST_ROLE, StackState, own_command
 from cotenant.warehouse.reading import connect
 from cotenant.warehouse.simulation_queries import describe_simulation
 
 # Each look costs the API server CPU time, on cores that may be under measurement.
 _POLL_S = 3
+_STOP_POLL_S = 1
 _OUTAGE_S = 120
 
 
@@ -45,13 +49,22 @@ class StartedRun:
     def page(self) -> str:
         return self.api.run_page(self.dag_id, self.run_id)
 
+    @property
+    def short_id(self) -> str:
+        return self.warehouse_id.hex[:8]
+
+    def __str__(self) -> str:
+        return f"{self.short_id} ({self.dag_id} {self.run_id})"
+
     def failure(self, failed_tasks: list[str]) -> str:
+        if _was_stopped(self):
+            return f"{self} was stopped. To resume it, clear its DAG run at {self.page}"
         return f"{self.dag_id} failed in {', '.join(failed_tasks) or 'no task'}; see {self.page}"
 
 
 def start(preview: Preview) -> StartedRun:
     catalogue, dag_id = catalogue_with_connections(), preview.dag_id
-    state = _require_airflow()
+    state = require_airflow()
     require_same_templates(state)
     api = AirflowApi(state)
     expected = dag_ids(catalogue)
@@ -65,33 +78,62 @@ def start(preview: Preview) -> StartedRun:
     return StartedRun(state, api, dag_id, run_id, warehouse_id(dag_id, run_id, run_after))
 
 
-def follow(run: StartedRun) -> list[str] | None:
+def follow(run: StartedRun, is_stopping: bool = False) -> list[str] | None:
     """Reports progress until the run ends. Returns None on success, else the failed tasks."""
     say(f"Following {run.page}")
-    started, shown = time.monotonic(), set[str]()
-    while True:
-        state, activities = _look(run)
-        if state in ("success", "failed"):
-            break
-        for activity in activities:
-            if activity not in shown:
-                shown.add(activity)
-                minutes, seconds = divmod(round(time.monotonic() - started), 60)
-                say(f"{minutes:3}:{seconds:02}  {activity}")
-        time.sleep(_POLL_S)
+    try:
+        state = _report_progress(run, _STOP_POLL_S if is_stopping else _POLL_S)
+    except KeyboardInterrupt:
+        say(f"\n{_after_ctrl_c(run, is_stopping)}")
+        raise
+    except CotenantError as error:
+        fate = "Its teardown" if is_stopping else "It"
+        raise CotenantError(
+            f"{error}\n{run} has not ended. {fate} resumes by itself once the stack is up."
+        ) from None
     say("")
-    if state == "success":
+    # Airflow calls a DAG run a success if a stop has skipped all of its tasks.
+    if state == "success" and not run.api.task_instances(run.dag_id, run.run_id, "skipped"):
         return None
     return sorted(
         {task["task_id"] for task in run.api.task_instances(run.dag_id, run.run_id, "failed")}
     )
 
 
+def _after_ctrl_c(run: StartedRun, is_stopping: bool) -> str:
+    """Say what is still running, what will become of it, and how to stop or follow it."""
+    if is_stopping:
+        return f"{run} is marked as stopped, and its teardown goes on.\nFollow it: {run.page}"
+    lines = [
+        f"{run} is still running in Airflow, and goes on to its end without this command.",
+        f"Follow it:    {run.page}",
+    ]
+    if is_stoppable(run.dag_id):
+        lines.append(f"Its results:  {own_command()} report {run.short_id}")
+        lines.append(f"Stop it:      {own_command()} stop {run.short_id}")
+    return "\n".join(lines)
+
+
+def _report_progress(run: StartedRun, poll_s: float) -> str:
+    """Return the run's last state."""
+    started, shown = time.monotonic(), set[str]()
+    while True:
+        state, activities = _look(run)
+        if state in ("success", "failed"):
+            return state
+        for activity in activities:
+            if activity not in shown:
+                shown.add(activity)
+                minutes, seconds = divmod(round(time.monotonic() - started), 60)
+                say(f"{minutes:3}:{seconds:02}  {activity}")
+        time.sleep(poll_s)
+
+
 def _look(run: StartedRun) -> tuple[str, list[str]]:
     """Outlasts a service that is being started again, but not a stack that has been stopped."""
     deadline = time.monotonic() + _OUTAGE_S
     while True:
-        _require_airflow()
+        require_airflow()
         activities = _cases_done if run.dag_id in SWEEP_DAG_IDS else _activities
         try:
             return run.api.run_state(run.dag_id, run.run_id), list(activities(run))
@@ -103,15 +145,41 @@ def _look(run: StartedRun) -> tuple[str, list[str]]:
 
 def _activities(run: StartedRun) -> Iterator[str]:
     """The tasks at work in this run, or in the runs that this study has started."""
-    prefix = study_run_prefix(run.warehouse_id)
+    prefix, resumed = study_run_prefix(run.warehouse_id), Counter[tuple[str, str]]()
+    for dag_id, run_id, cause in _resumptions(run):
+        resumed[dag_id, run_id] += 1
+        yield f"{dag_id} {run_id} resumes ({resumed[dag_id, run_id]}): {cause}"
     for task in run.api.task_instances("~", "~", "running", "up_for_reschedule"):
         what = task["task_id"] if task["state"] == "running" else "waiting for the node"
+        if (task["dag_id"], task["dag_run_id"]) in resumed:
+            what += ", again"
         if (task["dag_id"], task["dag_run_id"]) == (run.dag_id, run.run_id):
             if run.dag_id != STUDY_DAG_ID:
                 yield what
         elif task["dag_run_id"].startswith(prefix):
             arm, _, round_name = task["dag_run_id"].removeprefix(prefix).rpartition("_")
             yield f"{arm or mode_of(task['dag_id'])}, {round_name}: {what}"
+
+
+def _resumptions(run: StartedRun) -> list[tuple[str, str, str]]:
+    """Return the DAG, DAG run and cause of each resumption of this run, or of a study's runs."""
+    query = """SELECT dag_id, dag_run_id, cause FROM results.interruptions
+        WHERE event = 'resumed' AND (subject_id = %s OR starts_with(dag_run_id, %s))
+        ORDER BY noted_at"""
+    return _ask(run, query, run.warehouse_id, study_run_prefix(run.warehouse_id))
+
+
+def _was_stopped(run: StartedRun) -> bool:
+    query = "SELECT FROM results.interruptions WHERE event = 'stopped' AND subject_id = %s"
+    return bool(_ask(run, query, run.warehouse_id))
+
+
+def _ask(run: StartedRun, query: str, *values: object) -> list[Any]:
+    """Return no row while the warehouse is away, since only messages depend on them."""
+    url = run.state.database_url(ANALYST_ROLE)
+    with suppress(CotenantError, psycopg.OperationalError), connect(url) as connection:
+        return connection.execute(query, values).fetchall()
+    return []
 
 
 def _cases_done(run: StartedRun) -> Iterator[str]:
@@ -121,7 +189,7 @@ def _cases_done(run: StartedRun) -> Iterator[str]:
             yield f"{row['stored_cases']} of {row['planned_cases']} cases"
 
 
-def _require_airflow() -> StackState:
+def require_airflow() -> StackState:
     for name in AIRFLOW_SERVICES:
         state = state_if_running(name, f"Airflow's {name}")
     return state

@@ -11,7 +11,9 @@ from sqlalchemy.dialects.postgresql import insert
 from cotenant.errors import CotenantError
 from cotenant.spec.node_jobs import JOB_KINDS, JobPlan
 from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.interruptions import Ending
 from cotenant.warehouse.node_job_tables import node_job_files, node_jobs
+from cotenant.warehouse.probe_tables import probes
 
 FileKind = Literal["plan", "manifest", "observation", "log"]
 _MAX_FILE_BYTES = 8 * 2**20
@@ -66,14 +68,19 @@ class JobRow:
     def release(self, attempt: int) -> None:
         self._change(attempt, node_jobs.c.released_at.is_(None), released_at=func.now())
 
-    def close(self, attempt: int, problems: Sequence[str]) -> None:
+    def close(self, attempt: int, problems: Sequence[str], ending: Ending | None = None) -> None:
         """May be repeated, since a task that needs no node can be cleared alone."""
+        ending = ending or Ending()
         listed = "; ".join(problems).replace("\0", "") or None
-        failure = func.coalesce(node_jobs.c.step_failure, listed)
-        failed = listed or self.step_failure()
+        failure = self.step_failure() or listed
+        status = "failed" if failure else "succeeded"
+        if failure and ending.is_stop:
+            status, failure = "stopped", f"{ending.stopped} {self._progress()}."
+        elif failure:
+            failure = ending.describe_cut_off() or ending.failed or failure
         self._change(
             attempt,
-            status="failed" if failed else "succeeded",
+            status=status,
             failure=failure,
             released_at=func.coalesce(node_jobs.c.released_at, func.now()),
             ended_at=func.now(),
@@ -93,6 +100,20 @@ class JobRow:
                     where=node_job_files.c.sha256 != file["sha256"],
                 )
             )
+
+    def _progress(self) -> str:
+        """Return the end of a sentence that says what a stopped job had finished."""
+        finished = select(probes.c.probe).filter_by(job_id=self._job_id, status="succeeded")
+        with self._engine.connect() as connection:
+            job = connection.execute(select(node_jobs).where(self._this_job)).one()
+            names = ", ".join(connection.scalars(finished.order_by(probes.c.started_at)))
+        if job.kind == "power":
+            return "before its models had been trained and published; its samples are kept"
+        return (
+            f"after these probes had succeeded: {names}"
+            if names
+            else "before any probe had succeeded"
+        )
 
     def _attempt(self, test: ColumnElement[bool]) -> int | None:
         with self._engine.connect() as connection:

@@ -1,21 +1,34 @@
 """The row of a run, and of each attempt at it. Its status follows from what is stored."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, Connection, Engine, and_, func, literal, select, update
-from sqlalchemy.dialects.postgresql import JSONB, insert
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Row,
+    Select,
+    and_,
+    func,
+    literal,
+    select,
+    update,
+)
+from sqlalchemy.dialects.postgresql import JSONB, array, insert
 
-from cotenant.analysis.validity import OVERLOAD_FLAGS
-from cotenant.errors import CotenantError
+from cotenant.analysis.other_work import OTHER_WORK_FLAGS
+from cotenant.analysis.validity import GENERATOR_FLAGS, OVERLOAD_FLAGS
+from cotenant.errors import CotenantError, CutOffError
 from cotenant.spec.faults import FaultCase
 from cotenant.spec.levels import Level
 from cotenant.spec.plan import RunPlan
 from cotenant.spec.serving import prefix_caching
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.fault_tables import fault_trials
+from cotenant.warehouse.interruptions import Ending
 from cotenant.warehouse.tables import attempts, points, runs, study_slots
 
 
@@ -67,8 +80,7 @@ class RunRow:
     def live_attempt(self) -> int | None:
         """The number of the attempt that has been opened and not yet closed."""
         with self._engine.connect() as connection:
-            live = select(runs.c.attempt).where(self._this_run, runs.c.status == "running")
-            number: int | None = connection.scalar(live)
+            number: int | None = connection.scalar(_live_attempt(self._run_id))
         return number
 
     def outcome(self) -> tuple[str, str | None] | None:
@@ -111,39 +123,90 @@ class RunRow:
         return {level for level, count in sound.items() if count == devices}
 
     @through_a_cut
-    def close(self, attempt: int, why_unfinished: str | None = None) -> None:
-        """Does nothing to an attempt that has ended."""
+    def close(
+        self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
+    ) -> None:
+        """Close an attempt, by default the latest, and then the run unless it will resume.
+
+        A run that will resume stays `running`, and a later call closes it if it does not.
+        """
+        ending = ending or Ending()
         with self._engine.begin() as connection:
-            lock = select(runs.c.run_id).where(self._this_run).with_for_update(key_share=True)
-            connection.execute(lock)
-            still_open = select(attempts).where(self._is(attempt), attempts.c.ended_at.is_(None))
-            if not (own := connection.execute(still_open).first()):
+            lock = select(runs).where(self._this_run).with_for_update(key_share=True)
+            run = connection.execute(lock).first()
+            if not run or run.status != "running" or attempt not in (None, run.attempt):
                 return
+            own = connection.execute(select(attempts).where(self._is(run.attempt))).one()
             problems = self._problems(connection, own.verified)
             if problems and why_unfinished:
                 problems.insert(0, why_unfinished)
-            failure = own.failure or "; ".join(problems) or None
-            ending = {"failure": failure, "ended_at": func.now()}
-            connection.execute(update(attempts).where(self._is(attempt)).values(ending))
-            connection.execute(
-                update(runs)
-                .where(self._this_run, runs.c.attempt == attempt)
-                .values(status="failed" if failure else "succeeded", **ending)
-            )
+            status, failure = "failed", own.failure or "; ".join(problems) or None
+            if failure and ending.is_stop:
+                stop = self._describe_stop(connection, ending, problems, failure)
+                status, failure = "stopped", stop
+            elif failure and own.ended_at and ending.failed:
+                failure = f"{failure}\nIt could not be resumed: {ending.failed}"
+            elif failure:
+                failure = ending.describe_cut_off() or failure
+            closed = {"failure": failure, "ended_at": func.now()}
+            if not own.ended_at:
+                connection.execute(update(attempts).where(self._is(run.attempt)).values(closed))
+            if not (failure and ending.resumes(self._is_disturbed(connection))):
+                closed["status"] = status if failure else "succeeded"
+                connection.execute(update(runs).where(self._this_run).values(closed))
+
+    def why_resumed(self, ending: Ending) -> str | None:
+        """Return why this run gets another attempt, or None if it gets none."""
+        with self._engine.connect() as connection:
+            status = connection.scalar(select(runs.c.status).where(self._this_run))
+            if status == "succeeded" or not ending.resumes(self._is_disturbed(connection)):
+                return None
+        return ending.cut_off or ending.disturbed or "Other work on the device has spoiled a point"
+
+    def _is_disturbed(self, connection: Connection) -> bool:
+        flagged = points.c.flags.has_any(array(sorted(OTHER_WORK_FLAGS)))
+        current = select(points.c.point_id).filter_by(run_id=self._run_id, superseded=False)
+        return connection.scalar(current.where(flagged).limit(1)) is not None
+
+    def _describe_stop(
+        self, connection: Connection, ending: Ending, problems: Sequence[str], failure: str
+    ) -> str | None:
+        """Say what a stopped run had finished, or return None if that was everything.
+
+        Its tasks' own failures are effects of the stop, except for the teardown's.
+        """
+        teardown = f" Its {failure}" if failure.startswith("teardown: ") else ""
+        if not (problems or teardown):
+            return None
+        run = connection.execute(select(runs).where(self._this_run)).one()
+        judged = self._judge_points(connection)
+        done = f"{len(judged)} of {run.planned_points} points had been measured"
+        if run.planned_fault_trials:
+            tried = len(self._fault_trials(connection))
+            done += f" and {tried} of {run.planned_fault_trials} fault trials had run"
+        unusable = sum(bool(problem) for _, problem in judged)
+        remark = f" Points that are flagged or not proven: {unusable}." if unusable else ""
+        return f"{ending.stopped} when {done}.{remark}{teardown}"
+
+    def _fault_trials(self, connection: Connection) -> Sequence[Row[Any]]:
+        return connection.execute(
+            select(fault_trials)
+            .filter_by(run_id=self._run_id, superseded=False)
+            .where(fault_trials.c.verdict != "not_applicable")
+        ).all()
 
     def _problems(self, connection: Connection, verified: bool) -> list[str]:
         run = connection.execute(select(runs).where(self._this_run)).one()
         judged = self._judge_points(connection)
+        if any(not problem for _, problem in judged):
+            # A load that the load generator could not make is excluded, and the others still count.
+            judged = self._judge_points(connection, GENERATOR_FLAGS)
         problems = [f"{level.phase}: {problem}" for level, problem in judged if problem]
         if len(judged) < run.planned_points:
             problems.insert(0, f"only {len(judged)} of {run.planned_points} points were measured")
         elif not verified and not problems:
             problems.append(_NOT_PROVEN)
-        tried = connection.execute(
-            select(fault_trials)
-            .filter_by(run_id=self._run_id, superseded=False)
-            .where(fault_trials.c.verdict != "not_applicable")
-        ).all()
+        tried = self._fault_trials(connection)
         if len(tried) < run.planned_fault_trials:
             problems.append(f"only {len(tried)} of {run.planned_fault_trials} fault trials ran")
         return problems + sorted(
@@ -155,8 +218,10 @@ class RunRow:
     def _is(self, attempt: int) -> ColumnElement[bool]:
         return and_(attempts.c.run_id == self._run_id, attempts.c.attempt == attempt)
 
-    def _judge_points(self, connection: Connection) -> list[tuple[Level, str]]:
-        """What is wrong with each point; empty if nothing is."""
+    def _judge_points(
+        self, connection: Connection, excused: frozenset[str] = frozenset()
+    ) -> list[tuple[Level, str]]:
+        """Return what is wrong with each point, apart from `excused` flags; empty if nothing is."""
         rows = connection.execute(
             select(points, attempts.c.verified)
             .join_from(points, attempts)
@@ -166,7 +231,7 @@ class RunRow:
         return [
             (
                 Level(row.trial, row.load, row.arrival),
-                _flaws(row.arrival, row.flags) or ("" if row.verified else _NOT_PROVEN),
+                _flaws(row.arrival, row.flags, excused) or ("" if row.verified else _NOT_PROVEN),
             )
             for row in rows
         ]
@@ -194,16 +259,27 @@ class RunRow:
 
 def require_current(connection: Connection, run_id: UUID, attempt: int) -> None:
     """Also locks the run, so that two deliveries of one result cannot both get in."""
-    live = select(runs.c.attempt).filter_by(run_id=run_id, status="running")
-    if connection.scalar(live.with_for_update(key_share=True)) != attempt:
-        raise CotenantError(f"Attempt {attempt} has ended, and takes no more results")
+    lock = select(runs.c.run_id).filter_by(run_id=run_id).with_for_update(key_share=True)
+    connection.execute(lock)
+    if connection.scalar(_live_attempt(run_id)) != attempt:
+        raise CutOffError(f"Attempt {attempt} has ended, and takes no more results")
+
+
+def _live_attempt(run_id: UUID) -> Select[tuple[int]]:
+    latest = and_(attempts.c.run_id == runs.c.run_id, attempts.c.attempt == runs.c.attempt)
+    is_open = and_(runs.c.status == "running", attempts.c.ended_at.is_(None))
+    return (
+        select(runs.c.attempt)
+        .join_from(runs, attempts, latest)
+        .where(runs.c.run_id == run_id, is_open)
+    )
 
 
 _NOT_PROVEN = "the mode was not proven to be in force"
 
 
-def _flaws(arrival: str, flags: Mapping[str, str]) -> str:
-    results = () if arrival == "closed" else OVERLOAD_FLAGS
+def _flaws(arrival: str, flags: Mapping[str, str], excused: frozenset[str]) -> str:
+    results = excused.union(() if arrival == "closed" else OVERLOAD_FLAGS)
     return "; ".join(reason for flag, reason in flags.items() if flag not in results)
 
 

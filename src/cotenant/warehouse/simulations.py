@@ -74,17 +74,22 @@ class SimulationRow:
         with self._engine.begin() as connection:
             self.insert_cases(connection, cases)
 
-    def close(self) -> str | None:
-        """Sets its status from its cases, and returns why it failed, if it did."""
+    def close(self, stopped: str | None = None) -> str | None:
+        """Set its status from its cases, and return why it is incomplete, if it is.
+
+        `stopped` says how a person has stopped it.
+        """
         count = select(func.count()).select_from(simulation_cases).filter_by(**self._key)
         query = select(simulations.c.planned_cases, count.scalar_subquery()).filter_by(**self._key)
         with self._engine.begin() as connection:
             planned, stored = connection.execute(query).one()
             failure = f"only {stored} of {planned} cases were stored" if stored < planned else None
+            if failure and stopped:
+                failure = f"{stopped} when {stored} of {planned} cases had been stored."
             connection.execute(
                 update(simulations)
                 .filter_by(**self._key)
-                .values(status="failed" if failure else "succeeded")
+                .values(status="succeeded" if not failure else "stopped" if stopped else "failed")
                 .values(failure=failure, ended_at=func.now())
             )
             if not failure:

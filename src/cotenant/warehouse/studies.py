@@ -1,14 +1,56 @@
 """Opens and closes the row of a study."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from sqlalchemy import Engine, and_, func, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.spec.tenant_search import TenantSearch
+from cotenant.warehouse.interruptions import latest_ending, was_stopped
 from cotenant.warehouse.tables import runs, studies, study_slots
+
+
+class RunningStudy(NamedTuple):
+    study_id: UUID
+    dag_run_id: str
+
+
+class SlotRun(NamedTuple):
+    """A run that a study has planned. Its id and status are None until it has had the node."""
+
+    arm: str
+    round: int
+    dag_id: str
+    dag_run_id: str
+    run_id: UUID | None
+    status: str | None
+
+
+def running_study_of(engine: Engine, dag_id: str, dag_run_id: str) -> RunningStudy | None:
+    """Return the study that has planned this DAG run, unless that study has ended."""
+    query = (
+        select(studies.c.study_id, studies.c.dag_run_id)
+        .join_from(studies, study_slots)
+        .where(study_slots.c.dag_id == dag_id, study_slots.c.dag_run_id == dag_run_id)
+        .where(studies.c.status == "running")
+    )
+    with engine.connect() as connection:
+        row = connection.execute(query).first()
+    return RunningStudy(*row) if row else None
+
+
+def runs_of_study(engine: Engine, study_id: UUID) -> list[SlotRun]:
+    same_run = and_(*(runs.c[key] == study_slots.c[key] for key in ("dag_id", "dag_run_id")))
+    query = (
+        select(*(study_slots.c[name] for name in SlotRun._fields[:4]), runs.c.run_id, runs.c.status)
+        .outerjoin_from(study_slots, runs, same_run)
+        .where(study_slots.c.study_id == study_id)
+        .order_by(study_slots.c.position)
+    )
+    with engine.connect() as connection:
+        return [SlotRun(*row) for row in connection.execute(query)]
 
 
 def open_study(
@@ -37,41 +79,73 @@ def open_study(
 
 
 def close_study(engine: Engine, study_id: UUID) -> str | None:
-    """Sets its status from its runs' rows, and returns why it failed, if it did."""
-    same_run = and_(*(runs.c[key] == study_slots.c[key] for key in ("dag_id", "dag_run_id")))
+    """Set its status from its runs' rows, and return why it is incomplete, if it is."""
+    stopped, slots = latest_ending(engine, study_id).stopped, runs_of_study(engine, study_id)
+    statuses = [
+        slot.status or ("stopped" if was_stopped(engine, slot.dag_id, slot.dag_run_id) else None)
+        for slot in slots
+    ]
     with engine.begin() as connection:
-        slots = connection.execute(
-            select(study_slots.c.arm, study_slots.c.round, runs.c.status)
-            .outerjoin_from(study_slots, runs, same_run)
-            .where(study_slots.c.study_id == study_id)
-            .order_by(study_slots.c.position)
-        ).all()
         # A search is judged as a whole: an overloaded run fails, and is an answer all the same.
         searched = set(connection.scalars(_SEARCHED_ARMS, {"study": study_id}))
         problems = [
-            f"{arm} in round {number} {_WORDING[status]}"
-            for arm, number, status in slots
-            if status != "succeeded" and arm not in searched
+            f"{slot.arm} in round {slot.round} {_WORDING[status]}"
+            for slot, status in zip(slots, statuses, strict=True)
+            if status != "succeeded" and slot.arm not in searched
         ]
-        problems += [
+        unsettled = [
             f"the search of {name} in round {number} is not settled"
             + (f": no verdict on {counts} tenants" if counts else "")
             for name, number, counts in connection.execute(_UNSETTLED, {"study": study_id})
         ]
-        failure = "; ".join(problems)
+        failure = "; ".join(problems + unsettled)
+        status = "failed" if failure else "succeeded"
+        if failure and stopped:
+            status, failure = "stopped", _describe_stop(slots, statuses, len(unsettled))
+        elif failure and set(statuses) - {"succeeded"} == {"stopped"}:
+            status = "stopped"
         connection.execute(
             update(studies)
             .where(studies.c.study_id == study_id)
-            .values(
-                status="failed" if failure else "succeeded",
-                failure=failure or None,
-                ended_at=func.now(),
-            )
+            .values(status=status, failure=failure or None, ended_at=func.now())
         )
     return failure or None
 
 
-_WORDING = {None: "never got the node", "running": "did not end", "failed": "failed"}
+def _describe_stop(slots: Sequence[SlotRun], statuses: Sequence[str | None], unsettled: int) -> str:
+    """Say what had become of each run of a study that was stopped."""
+    done = statuses.count("succeeded")
+    # A search chooses its runs as it goes, so their number is not known.
+    total = f"{done} of its" if unsettled else f"{done} of {len(slots)}"
+    sentences = [f"It was stopped when {total} runs had succeeded."]
+    for wanted, heading in _HEADINGS.items():
+        names = [
+            f"{slot.arm} in round {slot.round}"
+            for slot, status in zip(slots, statuses, strict=True)
+            if status == wanted
+        ]
+        if names:
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            sentences.append(f"{heading}: {', '.join(names[:_MOST_NAMED])}{more}.")
+    if unsettled:
+        sentences.append(f"Searches not settled: {unsettled}.")
+    return " ".join(sentences)
+
+
+_WORDING = {
+    None: "never got the node",
+    "running": "did not end",
+    "failed": "failed",
+    "stopped": "was stopped",
+}
+_HEADINGS = {
+    "succeeded": "Succeeded",
+    "failed": "Failed",
+    "stopped": "Stopped",
+    "running": "Still running",
+    None: "Not started",
+}
+_MOST_NAMED = 12
 _SEARCHED_ARMS = text("SELECT arm FROM results.tenant_steps WHERE study_id = :study")
 _UNSETTLED = text("""
     SELECT searched_arm, round,

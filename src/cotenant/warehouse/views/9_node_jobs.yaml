@@ -9,9 +9,9 @@ views:
       kind: power or probe.
       origin: Always measured. What a power model predicts is an estimate.
       device_kind: "gpu or cpu: the site's. A CPU figure says nothing about a GPU."
-      status: "running, succeeded or failed."
-      failure: Why it failed.
-      attempt: Its latest attempt, from 1. Clearing the DAG run starts another.
+      status: "running, succeeded, failed or stopped (by a person)."
+      failure: Why it failed, or what it had finished when it was stopped.
+      attempt: Its latest attempt, from 1. Resuming or clearing the DAG run starts another.
       site: Where it ran.
       node: The site's node.
       settings: Its params, as they were resolved.

@@ -1,0 +1,137 @@
+"""Tells a task that was cut off from one that failed, and resumes a DAG run that was cut off.
+
+A task that is safe to repeat has Airflow's retries. Any other needs new pods, so the DAG run's last
+task clears the whole DAG run. That run therefore never ends in between, and whoever waits for it
+goes on waiting.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from http import HTTPStatus
+from typing import NoReturn
+
+import psycopg
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowException, DagRunTriggerException
+from kubernetes.client import ApiException
+from sqlalchemy.exc import OperationalError
+from urllib3.exceptions import HTTPError
+from websocket import WebSocketException
+
+from cotenant.analysis.other_work import BUSY_HOST_REASON
+from cotenant.errors import CotenantError, CutOffError
+from cotenant.orchestration.run import describe_failure
+from cotenant.orchestration.stopping import Stopped, interruptions_of, until_stopped, why_stopped
+from cotenant.orchestration.task_context import failing_plainly, task_states
+from cotenant.warehouse.interruptions import STOPPED_BY_HAND, Ending
+
+logger = logging.getLogger(__name__)
+_POSTGRES_OUTAGES = (OperationalError, psycopg.OperationalError)
+_NETWORK_OUTAGES = (ConnectionError, HTTPError, WebSocketException)
+
+
+@contextmanager
+def attended(context: Context) -> Iterator[None]:
+    """Run a task's work so that a stop ends it, and record why it failed if it does.
+
+    A teardown runs to its end even in a DAG run that was stopped.
+    """
+    task = context["task"]
+    with failing_plainly():
+        try:
+            with nullcontext() if task.is_teardown else until_stopped(context):
+                _require_first_try(context)
+                yield
+        except Stopped:
+            raise CotenantError("This run was stopped. To resume it, clear the DAG run.") from None
+        except BaseException as error:
+            cause = why_cut_off(error)
+            if task.is_teardown or not task.retries:
+                _note_failure(context, describe_failure(error), cause)
+            if cause and task.retries:
+                raise AirflowException(cause) from error
+            raise
+
+
+def why_cut_off(error: BaseException) -> str | None:
+    """Return the cause if a process, pod or service went away, or None for any other failure."""
+    if isinstance(error, CutOffError):
+        return str(error)
+    if isinstance(error, _POSTGRES_OUTAGES):
+        return f"Lost contact with Postgres: {str(getattr(error, 'orig', error)).strip()}"
+    is_api_outage = isinstance(error, ApiException) and (
+        not error.status or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    )
+    if is_api_outage or isinstance(error, _NETWORK_OUTAGES):
+        return f"Lost contact with the cluster: {describe_failure(error)}"
+    return None
+
+
+def _require_first_try(context: Context) -> None:
+    """Refuse to repeat a task in the same attempt, as a new scheduler does even without retries."""
+    ti = context["ti"]
+    if not context["task"].retries and ti.try_number > ti.max_tries + 1:
+        raise CutOffError(
+            f"The task {ti.task_id} was cut off when Airflow's scheduler ended: the stack was "
+            "stopped, or the scheduler, one of its workers or its Postgres died"
+        )
+
+
+def _note_failure(context: Context, failure: str, cut_off: str | None) -> None:
+    """Record a task's failure, unless it is only the effect of something earlier."""
+    try:
+        if ending_of(context).has_cause:
+            return
+        record = interruptions_of(context["dag_run"])
+        if cut_off:
+            record.note("cut_off", cut_off)
+        else:
+            record.note("disturbed" if BUSY_HOST_REASON in failure else "failed", failure)
+    except Exception:
+        # It must not hide the failure itself. A task that has left no record counts as cut off.
+        logger.exception("Cannot record why this task failed")
+
+
+def ending_of(context: Context) -> Ending:
+    """Return what has happened to the DAG run, after recording any task that died silently."""
+    # The states come first, since a cause is recorded before the state that it leads to.
+    record, every = interruptions_of(context["dag_run"]), task_states(context)
+    why_stopped(context, record)
+    if (ending := record.ending()).stopped or ending.uncleared is None:
+        return ending
+    states = {task: state for task, state in every.items() if task not in ending.uncleared}
+    # None of our tasks skips another, so this shows a stop even if the listener has missed it.
+    if "skipped" in states.values():
+        record.note("stopped", STOPPED_BY_HAND)
+        return record.ending()
+    if ending.has_cause:
+        return ending
+    for task in context["dag"].topological_sort():
+        if states.get(task.task_id) == "failed" and not task.retries:
+            record.note(
+                "cut_off",
+                f"The task {task.task_id} was cut off: its process or its worker was killed, or "
+                "lost contact with Airflow",
+            )
+            return record.ending()
+    return ending
+
+
+def resume(context: Context, cause: str) -> NoReturn:
+    """Clear this task's own DAG run, which starts a new attempt and ends this task."""
+    run = context["dag_run"]
+    interruptions_of(run).note("resumed", cause)
+    logger.warning("Resuming this run, which ends this try of the task. %s", cause)
+    raise DagRunTriggerException(
+        trigger_dag_id=run.dag_id,
+        dag_run_id=run.run_id,
+        conf=run.conf,
+        reset_dag_run=True,
+        skip_when_already_exists=False,
+        wait_for_completion=False,
+        allowed_states=[],
+        failed_states=[],
+        poke_interval=0,
+        deferrable=False,
+    )

@@ -1,0 +1,121 @@
+"""Interrupts a task when a person has stopped its DAG run, or the study that it belongs to.
+
+No task can change another DAG run's state, so a study cannot end its run. The run watches.
+"""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from airflow.sdk import Context
+
+from cotenant.orchestration import services
+from cotenant.orchestration.task_context import ENDED_STATES, RUN_MODE_TASK, TURN_KEY, task_states
+from cotenant.spec.identity import STUDY_DAG_ID, warehouse_id
+from cotenant.warehouse.connection import engine_from
+from cotenant.warehouse.interruptions import STOPPED_BY_HAND, Interruptions, latest_ending
+from cotenant.warehouse.studies import running_study_of
+
+logger = logging.getLogger(__name__)
+# Each look costs CPU time, on cores that may be under measurement.
+_LOOK_EVERY_S = 3
+
+
+class Stopped(BaseException):
+    """Not an `Exception`, so that code which carries on after an error does not swallow it."""
+
+
+def interruptions_of(dag_run: Any, patient: bool = True) -> Interruptions:
+    """Return the record of a DAG run, given as a task or as the API server sees it."""
+    return Interruptions(
+        services.connect_warehouse() if patient else engine_from(services.open_warehouse),
+        warehouse_id(dag_run.dag_id, dag_run.run_id, dag_run.run_after),
+        dag_run.dag_id,
+        dag_run.run_id,
+        dag_run.clear_number or 0,
+    )
+
+
+def note_stop(dag_run: Any) -> None:
+    interruptions_of(dag_run, patient=False).note("stopped", STOPPED_BY_HAND)
+
+
+def begin(context: Context) -> None:
+    """Record the start of the DAG run, and whether a study is waiting for it.
+
+    A person may also clear a study's run by itself, long after the study has moved on.
+    """
+    record = interruptions_of(context["dag_run"])
+    states = task_states(context) if record.clear_number else {}
+    record.begin(task for task, state in states.items() if state in ENDED_STATES)
+    study = running_study_of(record.engine, record.dag_id, record.dag_run_id)
+    if study and (record.clear_number == 0 or not _has_turn_ended(context, study.dag_run_id)):
+        record.note("awaited")
+
+
+def why_stopped(context: Context, record: Interruptions) -> str | None:
+    """Return how the DAG run was stopped, or None. A stop of its study is recorded as its own."""
+    ending = record.ending()
+    if ending.stopped or not ending.is_awaited:
+        return ending.stopped
+    if not (study := running_study_of(record.engine, record.dag_id, record.dag_run_id)):
+        return None
+    # In this order: a stop is recorded before the states change.
+    has_turn_ended = _has_turn_ended(context, study.dag_run_id)
+    if latest_ending(record.engine, study.study_id).stopped:
+        cause = "Its study was stopped"
+    elif has_turn_ended:
+        cause = "Its study was deleted, or stopped waiting for it,"
+    else:
+        return None
+    record.note("stopped", cause)
+    return cause
+
+
+def _has_turn_ended(context: Context, study_run_id: str) -> bool:
+    """Tell whether the study's task for this run has ended or has been deleted."""
+    if (turn := (context["dag_run"].conf or {}).get(TURN_KEY)) is None:
+        return False
+    states = context["ti"].get_task_states(
+        STUDY_DAG_ID, map_index=turn, task_ids=[RUN_MODE_TASK], run_ids=[study_run_id]
+    )
+    return set(states.get(study_run_id, {}).values()) <= ENDED_STATES
+
+
+@contextmanager
+def until_stopped(context: Context) -> Iterator[None]:
+    """Raise `Stopped` before the block, or within it, once the DAG run has been stopped."""
+    if why_stopped(context, interruptions_of(context["dag_run"])):
+        raise Stopped
+    record = interruptions_of(context["dag_run"], patient=False)
+    with _interrupted_when(lambda: bool(why_stopped(context, record))):
+        yield
+
+
+@contextmanager
+def _interrupted_when(is_stopped: Callable[[], bool]) -> Iterator[None]:
+    """Interrupt the main thread by a signal, as Airflow's time limit does, to end any wait."""
+    finished = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if not finished.is_set():
+            raise Stopped
+
+    def watch() -> None:
+        while not finished.wait(_LOOK_EVERY_S):
+            try:
+                if is_stopped():
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                    return
+            except Exception as error:  # noqa: BLE001 - The next look may succeed.
+                logger.warning("Cannot tell whether this run has been stopped: %s", error)
+
+    signal.signal(signal.SIGUSR1, interrupt)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()

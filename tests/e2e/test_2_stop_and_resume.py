@@ -1,0 +1,308 @@
+"""Stopping and resuming, on the real stack. docs/reliability.md has the table.
+
+A busy machine may spoil a point, which earns its run further attempts. So these tests check the
+attempt that they disturb, and that a later one follows, and never the number of attempts.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from cotenant.analysis.other_work import BUSY_HOST_REASON
+from cotenant.warehouse.interruptions import MOST_RESUMES
+from tests.support.real_stack import NIMBLE, DagRun, eventually
+
+long = pytest.mark.long
+BENCH = "bench_cpu_exclusive"
+ONE = NIMBLE | {"concurrency": [1]}
+ENDLESS = ONE | {"trials": 20}
+STUDY = {"modes": ["cpu_exclusive"]}
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left(stack):
+    yield
+    left = stack.leftovers()
+    while json.loads(stack.command("stop", "--format", "json").stdout):
+        left.append("a DAG run")
+    assert left == []
+
+
+def finished_points(run, attempt=1):
+    """Wait until this attempt has stored a point, and return its points."""
+    return eventually(lambda: [p for p in run.stored("points") if p["attempt"] == attempt], 300)
+
+
+def runs_of(study):
+    query = """SELECT r.dag_id, r.dag_run_id FROM results.runs r JOIN results.studies s
+        USING (study_id) WHERE s.dag_run_id = %s ORDER BY r.started_at"""
+    return [DagRun(study.stack, *row.values()) for row in study.stack.rows(query, study.run_id)]
+
+
+def row_of(dag_run, view="studies"):
+    query = f"SELECT * FROM results.{view} WHERE dag_run_id = %s"
+    return next(iter(dag_run.stack.rows(query, dag_run.run_id)), None)
+
+
+def attempts_of(run):
+    return sorted(run.stored("attempts"), key=lambda each: each["attempt"])
+
+
+def mark(dag_run, state, task=""):
+    path, body = f"/taskInstances/{task}", {"new_state": state}
+    path, body = (path, body) if task else ("", {"state": state})
+    dag_run.stack.http.patch(dag_run.path + path, json=body).raise_for_status()
+
+
+def kill_task(run, task_id, number=signal.SIGKILL):
+    os.kill(run.get(f"/taskInstances/{task_id}")["pid"], number)
+
+
+def await_attempt(run, number):
+    """Wait for the attempt to begin, and print how long that took, for `pytest -s`."""
+    began = time.monotonic()
+    eventually(lambda: run.stored()[0]["attempt"] >= number, 300, 0.5)
+    print(f"attempt {number} began after {time.monotonic() - began:.0f} s")
+
+
+def stop(stack, *arguments):
+    began = time.monotonic()
+    [outcome] = json.loads(stack.command("stop", *arguments, "--format", "json").stdout)
+    print(f"stop took {time.monotonic() - began:.0f} s")
+    return outcome
+
+
+def require_resumed(run, cause):
+    """Check that the first attempt has this cause, and that a later one measured the rest."""
+    ending, [row], points = run.ending(), run.stored(), run.stored("points")
+    first, *later = attempts_of(run)
+    assert cause in first["failure"]
+    assert later
+    assert sorted(each["trial"] for each in points) == [*range(1, row["planned_points"] + 1)]
+    if row["status"] == "succeeded":
+        assert (ending, all(each["verified"] for each in points)) == ("success", True)
+    else:
+        assert BUSY_HOST_REASON in row["failure"]
+
+
+def require_stopped(run, cause, finished):
+    [row], points = run.stored(), {each["point_id"]: each for each in run.stored("points")}
+    assert (row["status"], row["attempt"], run.get()["state"]) == ("stopped", 1, "failed")
+    assert row["failure"].startswith(f"{cause} when {len(points)} of 20 points had been measured.")
+    assert all(points[each["point_id"]]["verified"] for each in finished)
+
+
+def test_stop_ends_a_study_and_its_run_and_no_retry_follows(stack):
+    study = stack.trigger("compare_modes", **STUDY, **ENDLESS, rounds=2, retries=3)
+    [run] = eventually(lambda: runs_of(study), 120)
+    finished = finished_points(run)
+    outcome = stop(stack)
+    assert stack.leftovers() == []
+    require_stopped(run, "Its study was stopped", finished)
+    row = row_of(study)
+    assert (outcome["id"], outcome["status"]) == (str(row["study_id"]), "stopped")
+    assert outcome["failure"] == (
+        "It was stopped when 0 of 2 runs had succeeded. Stopped: cpu_exclusive in round 1. "
+        "Not started: cpu_exclusive in round 2."
+    )
+    assert row["ended_at"] > run.stored()[0]["ended_at"]
+    assert (study.get()["state"], len(runs_of(study))) == ("failed", 1)
+    assert "already ended" in stack.command("stop", row["study_id"].hex[:8]).stderr
+    assert "nothing with the id" in stack.command("stop", "nope", expect=2).stderr
+
+
+def test_a_run_whose_task_is_killed_resumes_and_keeps_its_points(stack):
+    run = stack.trigger(BENCH, **ONE, trials=2)
+    finished = finished_points(run)
+    kill_task(run, "load")
+    await_attempt(run, 2)
+    require_resumed(run, "The task load was cut off: its process or its worker was killed")
+    kept = {each["point_id"] for each in run.stored("points")}
+    assert {each["point_id"] for each in finished if not each["flags"]} <= kept
+
+
+@long
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (lambda run: kill_task(run, "load", signal.SIGTERM), "load was cut off by SIGTERM"),
+        (lambda run: run.stack.delete_pod("load"), "load was ended from outside: it was deleted"),
+        (lambda run: run.stack.delete_pod("collector"), "collector was ended from outside"),
+        (lambda run: run.stack.delete_pod("tenant-1"), "tenant-1 was ended from outside"),
+        (lambda run: run.stack.processes("/collector.py")[-1].kill(), "exited with code 137"),
+    ],
+    ids=["sigterm", "load_pod", "collector_pod", "server_pod", "collector_killed"],
+)
+def test_a_run_that_loses_a_part_resumes(stack, harm, cause):
+    run = stack.trigger(BENCH, **ONE, trials=2)
+    finished_points(run)
+    harm(run)
+    await_attempt(run, 2)
+    require_resumed(run, cause)
+
+
+@long
+def test_a_run_that_is_cut_off_every_time_gives_up(stack):
+    run = stack.trigger(BENCH, **ENDLESS)
+    for attempt in range(1, MOST_RESUMES + 2):
+        eventually(lambda: [row for row in run.stored() if row["attempt"] == attempt])  # noqa: B023
+        run.await_task("deploy_tenants", "success")
+        stack.delete_pod("tenant-1")
+    assert run.ending() == "failed"
+    [row] = run.stored()
+    assert (row["status"], row["attempt"]) == ("failed", MOST_RESUMES + 1)
+    assert row["failure"].startswith(f"It was resumed {MOST_RESUMES} times, and cut off again")
+
+
+@long
+def test_a_failure_that_would_repeat_gets_no_second_attempt(stack):
+    stack.copy_template("workloads/smollm2-135m", "absent", model="/no/such.gguf", tokenizer="/no")
+    arms = [{"mode": "cpu_exclusive", "model": "absent"}, {"mode": "unpinned"}]
+    study = stack.trigger("compare_modes", **ONE | {"concurrency": [2]}, arms=arms)
+    assert study.ending() == "failed"
+    rows = [run.stored()[0] for run in runs_of(study)]
+    assert [(row["status"], row["attempt"]) for row in rows] == [("failed", 1)] * 2
+
+
+@long
+def test_a_study_resumes_after_down_and_up(stack):
+    study = stack.trigger("compare_modes", **STUDY, **ONE, trials=2)
+    [run] = eventually(lambda: runs_of(study), 120)
+    finished_points(run)
+    stack.command("down")
+    stack.up()
+    await_attempt(run, 2)
+    require_resumed(run, "The task load was cut off")
+    study.ending()
+    assert row_of(study)["status"] == run.stored()[0]["status"]
+
+
+@long
+@pytest.mark.parametrize("state", ["failed", "success"])
+def test_a_lone_run_that_is_marked_in_airflow_is_stopped_for_good(stack, state):
+    run = stack.trigger(BENCH, **ENDLESS)
+    finished = finished_points(run)
+    mark(run, state)
+    run.ending()
+    require_stopped(run, "It was stopped", finished)
+
+
+@long
+def test_a_run_whose_task_is_marked_as_failed_is_stopped_for_good(stack):
+    run = stack.trigger(BENCH, **ENDLESS)
+    finished = finished_points(run)
+    mark(run, "failed", "load")
+    run.ending()
+    require_stopped(run, "It was stopped", finished)
+
+
+@long
+def test_a_study_that_is_marked_in_airflow_stops_and_clearing_it_resumes_it(stack):
+    study = stack.trigger("compare_modes", **STUDY, **ONE, trials=2, rounds=3)
+    first, second = eventually(lambda: len(runs := runs_of(study)) == 2 and runs)
+    before = first.stored()
+    eventually(lambda: second.tasks()["load"] == "running")
+    began = time.monotonic()
+    mark(study, "failed")
+    eventually(lambda: row_of(study)["status"] != "running", pause_s=0.2)
+    print(f"the study's row was closed after {time.monotonic() - began:.0f} s")
+    assert (stack.leftovers(), row_of(study)["status"]) == ([], "stopped")
+    assert (first.stored(), second.stored()[0]["status"]) == (before, "stopped")
+    assert (study.ending(), len(runs_of(study))) == ("failed", 2)
+
+    stack.http.post(f"{study.path}/clear", json={"dry_run": False}).raise_for_status()
+    eventually(lambda: row_of(study)["status"] == "running")
+    study.ending()
+    require_resumed(second, "Its study was stopped")
+    assert len(runs_of(study)) == 3
+    assert first.stored() == before or before[0]["status"] == "failed"
+    assert row_of(study)["status"] != "stopped"
+
+
+@long
+def test_stopping_one_run_of_a_study_leaves_the_others_to_run(stack):
+    study = stack.trigger("compare_modes", **STUDY, **ENDLESS, rounds=3, retries=3)
+    [first] = eventually(lambda: runs_of(study), 120)
+    assert stop(stack, first.run_id)["status"] == "stopped"
+    _, second = eventually(lambda: len(runs := runs_of(study)) == 2 and runs)
+    mark(study, "failed", "run_mode/1")
+    *_, third = eventually(lambda: len(runs := runs_of(study)) == 3 and runs)
+    mark(study, "success")
+    study.ending()
+    rows = [run.stored()[0] for run in (first, second, third)]
+    assert [(row["status"], row["attempt"]) for row in rows] == [("stopped", 1)] * 3
+    assert row_of(study)["status"] == "stopped"
+
+
+@long
+def test_a_study_that_is_deleted_ends_its_run(stack):
+    study = stack.trigger("compare_modes", **STUDY, **ENDLESS, rounds=2)
+    [run] = eventually(lambda: runs_of(study), 120)
+    finished = finished_points(run)
+    # Airflow deletes no DAG run in the state running, and soon starts a queued one again.
+    eventually(lambda: mark(study, "queued") or stack.http.delete(study.path).is_success)
+    run.ending()
+    require_stopped(run, "Its study was deleted, or stopped waiting for it,", finished)
+    stack.command("run", "janitor", "--wait")
+    assert (row_of(study)["status"], len(runs_of(study))) == ("stopped", 1)
+
+
+@long
+def test_stop_takes_a_run_that_is_queued_or_waits_for_the_node(stack):
+    holder = stack.trigger(BENCH, **ENDLESS)
+    holder.await_task("lease", "success")
+    waiting = stack.trigger(BENCH, **ONE)
+    waiting.await_task("lease", "up_for_reschedule")
+    study = stack.trigger("compare_modes", **STUDY, **ONE)
+    for run, name in (
+        (study, study.run_id),
+        (waiting, f"{stack.url}/dags/{BENCH}/runs/{waiting.run_id}"),
+    ):
+        assert stop(stack, name)["status"] == "stopped"
+        assert run.get()["state"] == "failed"
+    assert (waiting.stored(), holder.stored()[0]["status"]) == ([], "running")
+    assert stop(stack)["dag_run_id"] == holder.run_id
+
+
+@long
+def test_ctrl_c_says_what_goes_on_and_how_to_stop_it(stack):
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in (STUDY | ENDLESS).items()]
+    command = [Path(sys.executable).with_name("cotenant"), "run", "compare_modes", "--wait"]
+    with subprocess.Popen(
+        [*command, *settings],
+        env=os.environ | {"COTENANT_HOME": str(stack.home)},
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores Ctrl-C, and so would this process.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as waiting:
+        assert any("round1" in line for line in waiting.stderr)
+        waiting.send_signal(signal.SIGINT)
+        told = waiting.stderr.read()
+    assert waiting.returncode == 130
+    assert "is still running in Airflow, and goes on to its end" in told
+    assert stop(stack, told.split("cotenant stop ")[1].strip())["status"] == "stopped"
+
+
+@long
+def test_probes_resume_with_those_that_are_missing_and_can_be_stopped(stack):
+    def probes():
+        query = "SELECT p.* FROM results.probes p JOIN results.node_jobs j USING (job_id)"
+        rows = stack.rows(f"{query} WHERE j.dag_run_id = %s ORDER BY p.started_at", job.run_id)
+        return [(each["probe"], each["attempt"], each["status"]) for each in rows]
+
+    asked = [{"probe": "vmstat", "duration_s": 2}, {"probe": "stress-ng", "duration_s": 600}]
+    job = stack.trigger("node_probe", probes=asked)
+    eventually(lambda: ("stress-ng", 1, "running") in probes())
+    kill_task(job, "probes")
+    eventually(lambda: ("stress-ng", 2, "running") in probes())
+    outcome = stop(stack)
+    assert outcome["failure"] == "It was stopped after these probes had succeeded: vmstat."
+    assert [each[:2] for each in probes()] == [("vmstat", 1), ("stress-ng", 1), ("stress-ng", 2)]
+    assert row_of(job, "node_jobs")["status"] == "stopped"
