@@ -2,26 +2,31 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from cotenant.analysis.aiperf_files import ACCOUNT_FILE, ExportFiles, exports_at, exports_in
 from cotenant.analysis.aiperf_records import RECORDS_FILE, read_records
 from cotenant.analysis.aiperf_summary import (
-    MANIFEST_FILE,
     SUMMARY_FILE,
     Manifest,
     ManifestPhase,
     Summary,
     read_json,
 )
+from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.records import NS_PER_S, Phase, TenantLoad
 from cotenant.analysis.request_spool import Spool
 from cotenant.analysis.request_table import RequestTable
+from cotenant.analysis.result_files import why_nothing_in, why_unreadable
 from cotenant.errors import InputError
 from cotenant.spec.validation import match_name
 
 MAX_RECORDS_BYTES = 8 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
+_OWN_OPEN_LOOP = re.compile(r"scheduled\d+")
 
 
 def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list[TenantLoad]:
@@ -43,43 +48,99 @@ def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list
     return loads
 
 
+def export_at(path: Path) -> ExportFiles:
+    """Return the one export with records that a path names, or say why there is none."""
+    found = exports_at(path)
+    if len(found) > 1:
+        names = ", ".join(each.records.name for each in found.values())
+        raise InputError(f"{path} holds several exports; name one of {names}")
+    for files in found.values():
+        if files.levels or files.records.is_file():
+            return files
+        raise InputError(
+            f"{path} has AIPerf's summary but not its records, {files.records.name}. "
+            "`import` reads a summary alone"
+        )
+    if not os.path.exists(path):  # noqa: PTH110 - unlike pathlib, it never raises.
+        raise InputError(f"{path} is not an AIPerf export folder: there is no such folder")
+    if not path.is_dir():
+        raise InputError(why_unreadable(path) or f"{path} is not a file of one of AIPerf's exports")
+    inner = [str(each) for each in sorted(path.glob("*/")) if exports_in(each)]
+    hint = f". These are: {', '.join(inner):.400}" if inner else ""
+    raise InputError(
+        why_nothing_in(path)
+        or f"{path} is not an AIPerf export folder: it has no {RECORDS_FILE}{hint}"
+    )
+
+
 def read_phases(
-    folder: Path, tenant: str, only: str | None = None, spool: Spool | None = None
+    files: ExportFiles, tenant: str, only: str | None = None, spool: Spool | None = None
 ) -> dict[str, TenantLoad]:
-    """Each measured phase of one folder, by name."""
-    path = folder / RECORDS_FILE
-    if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it never raises.
-        cause = f"it has no {RECORDS_FILE}" if os.path.isdir(folder) else "there is no such folder"  # noqa: PTH112
-        raise InputError(f"{folder} is not an AIPerf export folder: {cause}")
+    """Each measured phase of one export, by name."""
+    summary = read_json(files.summary, Summary)
+    if files.levels:
+        return _read_levels(files, tenant, only, summary)
+    path = files.records
     records = read_records(_lines(path), str(path), Spool() if spool is None else spool)
-    summary = read_json(folder / SUMMARY_FILE, Summary)
-    manifest = read_json(folder / MANIFEST_FILE, Manifest) or Manifest()
+    manifest = read_json(files.manifest, Manifest) or Manifest()
     measured = records.take(~records.is_warmup)
     if not (names := measured.phases):
         raise InputError(
             f"{path}, line {len(records) + 1}: the file ends before any measured request"
         )
+    config = (summary or Summary()).input_config
+    # A file that was cut between two phases has nothing of the later one.
+    lost = [
+        each.phase_name
+        for each in manifest.phases
+        if each.total_request_count
+        and each.phase_name not in records.phases
+        and each.start_ns >= measured[0].start_ns
+    ]
     loads = {}
-    for name in names if only is None else [match_name("phase", only, names)]:
-        requests = records.in_phase(name)
+    for name in [*lost, *names] if only is None else [match_name("phase", only, [*names, *lost])]:
+        requests = records.take(slice(0)) if name in lost else records.in_phase(name)
         listed = manifest.phase(name)
-        expected = _expected_records(listed, summary, measured, name)
+        expected = _expected_records(listed, summary, len(measured) - len(requests))
         if expected is not None and len(requests) != expected:
             raise InputError(
                 f"{path}, line {len(records)}: the file ends with {len(requests)} records of the "
                 f"phase {name!r}, but AIPerf counted {expected}; it was cut or edited"
             )
-        phase = _phase(name, requests, listed, summary)
+        if _OWN_OPEN_LOOP.fullmatch(name) and config.phase(name).rate == 1:
+            raise InputError(
+                f"{path.parent} is from one of cotenant's open loops, whose schedule is not in "
+                "AIPerf's files. Keep it in the run's folder export, beside the folder phases"
+            )
+        phase = _phase(name, requests, listed, summary, is_alone=len(names) == 1)
         loads[name] = TenantLoad(tenant, phase, requests, summary.asked_length if summary else None)
     return loads
 
 
-def _read_export(folder: Path, tenant: str, phase_name: str | None) -> TenantLoad:
-    loads = read_phases(folder, tenant, phase_name)
+def _read_levels(
+    files: ExportFiles, tenant: str, only: str | None, summary: Summary | None
+) -> dict[str, TenantLoad]:
+    """Read the phases of one of cotenant's own runs just as the run read them."""
+    asked = (summary.asked_length if summary else None) or 0
+    loads = {}
+    for name in [only] if only and only in files.levels else files.levels:
+        folder = files.levels[name]
+        paths = (folder / RECORDS_FILE, folder / ACCOUNT_FILE)
+        present = {str(path.absolute()): path for path in paths if path.is_file()}
+        loads[name] = replace(parse_phase(present, folder.name, asked), tenant=tenant)
+    if only is None:
+        return dict(sorted(loads.items(), key=lambda item: item[1].phase.start_ns))
+    # AIPerf's own name for an open loop's phase is only a number.
+    by_number = {load.requests[0].phase: name for name, load in loads.items() if load.requests}
+    name = by_number.get(only) or match_name("phase", only, loads)
+    return {name: loads[name]}
+
+
+def _read_export(path: Path, tenant: str, phase_name: str | None) -> TenantLoad:
+    loads = read_phases(export_at(path), tenant, phase_name)
     if len(loads) > 1:
         raise InputError(
-            f"{folder / RECORDS_FILE} holds several phases; choose one with --phase: "
-            f"{', '.join(loads)}"
+            f"{path} holds several phases; choose one with --phase: {', '.join(loads)}"
         )
     return next(iter(loads.values()))
 
@@ -102,34 +163,34 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _expected_records(
-    listed: ManifestPhase | None, summary: Summary | None, measured: RequestTable, name: str
+    listed: ManifestPhase | None, summary: Summary | None, in_other_phases: int
 ) -> int | None:
     if listed:
         return listed.total_request_count
-    if summary and summary.completed_request_count:
-        elsewhere = len(measured) - len(measured.in_phase(name))
-        return round(summary.completed_request_count.avg) - elsewhere
-    return None
+    return None if summary is None or summary.records is None else summary.records - in_other_phases
 
 
 def _phase(
-    name: str, requests: RequestTable, listed: ManifestPhase | None, summary: Summary | None
+    name: str,
+    requests: RequestTable,
+    listed: ManifestPhase | None,
+    summary: Summary | None,
+    is_alone: bool,
 ) -> Phase:
-    configured = summary.input_config.phases if summary else []
     start_ns, end_ns = requests[0].start_ns, int(requests.end_ns.max())
     if listed:
         start_ns, end_ns = listed.start_ns, listed.end_ns
-    elif summary and summary.start_time and summary.end_time and len(configured) <= 1:
+    elif summary and summary.duration_s and is_alone:
         # AIPerf writes no manifest for a lone phase. The summary's times have no zone, so
         # they give only the length, which is counted back from the last response.
-        length = summary.end_time.replace(tzinfo=None) - summary.start_time.replace(tzinfo=None)
-        if (begun_ns := end_ns - round(length.total_seconds() * NS_PER_S)) <= 0:
-            raise InputError(f"{SUMMARY_FILE}: its start_time and end_time cannot both be right")
-        start_ns = min(start_ns, begun_ns)
+        if not summary.duration_s < end_ns / NS_PER_S:
+            raise InputError(f"{SUMMARY_FILE}: its times and its rates cannot all be right")
+        begun_ns = end_ns - round(summary.duration_s * NS_PER_S)
+        start_ns = begun_ns if summary.request_throughput else min(start_ns, begun_ns)
     unfinished = summary is None or summary.was_cancelled or not summary.is_complete
     return Phase(
         start_ns=start_ns,
         end_ns=end_ns,
-        duration_s=next((phase.duration for phase in configured if phase.name == name), None),
+        duration_s=summary.input_config.phase(name).duration if summary else None,
         cancelled=unfinished or bool(listed and listed.was_cancelled),
     )

@@ -1,140 +1,169 @@
-"""Finds AIPerf's export folders, and sorts their phases into points by when they ran."""
+"""Finds AIPerf's exports, and sorts their phases into points by when they ran."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import combinations
 from pathlib import Path
 
 from cotenant.analysis.aiperf_export import read_phases
-from cotenant.analysis.aiperf_records import RECORDS_FILE
-from cotenant.analysis.aiperf_summary import (
-    MANIFEST_FILE,
-    SUMMARY_FILE,
-    ConfiguredPhase,
-    Manifest,
-    Summary,
-    read_json,
-)
+from cotenant.analysis.aiperf_files import KEPT_LEVELS, ExportFiles, exports_in
+from cotenant.analysis.aiperf_summary import ConfiguredPhase, Manifest, Scalar, Summary, read_json
 from cotenant.analysis.records import NS_PER_S, TenantLoad
 from cotenant.analysis.request_spool import Spool
+from cotenant.analysis.tool_results import (
+    AskedLoad,
+    Stated,
+    ToolResult,
+    gamma_arrival,
+    group_by_time,
+)
 from cotenant.errors import InputError
+from cotenant.spec.levels import level_of
 from cotenant.spec.validation import match_name
 
 MAX_DEPTH = 5
 MAX_FOLDERS = 5000
-# Of the shorter of two stretches. Less is one's tail meeting the other's start.
-_TOGETHER_FROM = 0.5
+_ARRIVALS = {"concurrency": "closed", "fixed_schedule": "trace"}
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """One measured phase of one export: what one tenant adds to a point."""
-
-    tenant: str
-    phase: str
-    # Of the whole export, with its settings; and of this phase alone.
-    export: Summary | None
-    summary: Summary | None
-    load: TenantLoad | None
-    # Unix seconds, if they are known.
-    times: tuple[float, float] | None
-
-    @property
-    def configured(self) -> ConfiguredPhase:
-        phases = self.export.input_config.phases if self.export else []
-        return next((p for p in phases if p.name == self.phase), ConfiguredPhase(self.phase))
-
-    @property
-    def span(self) -> tuple[float, float]:
-        return self.times or (0, 0)
-
-    def seconds_with(self, other: "Stretch") -> float:
-        return max(0, min(self.span[1], other.span[1]) - max(self.span[0], other.span[0]))
-
-    @property
-    def length_s(self) -> float:
-        return self.seconds_with(self)
-
-
-def find_exports(root: Path) -> list[Path]:
-    found = []
-    for count, (folder, inner, files) in enumerate(os.walk(root), start=1):
+def folders_under(root: Path) -> Iterator[tuple[Path, dict[str, ExportFiles]]]:
+    """Yield each folder that may hold results, with AIPerf's exports in it."""
+    for count, (name, inner, _) in enumerate(os.walk(root), start=1):
         if count > MAX_FOLDERS:
             raise InputError(f"{root}: past the limit of {MAX_FOLDERS} folders")
-        inner.sort()
-        if is_export := RECORDS_FILE in files or SUMMARY_FILE in files:
-            found.append(Path(folder))
-        if len(Path(folder).relative_to(root).parts) >= MAX_DEPTH:
-            inner.clear()
-        elif is_export and "phases" in inner:
-            inner.remove("phases")
-    if not found:
-        raise InputError(
-            f"{root} is no bundle, and neither it nor a folder in it has AIPerf's {RECORDS_FILE} "
-            f"or {SUMMARY_FILE}. Name a table by its file"
-        )
-    return found
+        folder = Path(name)
+        yield folder, (exports := exports_in(folder))
+        # An export covers its own phases, and a run's exports cover the run's.
+        is_run = "export" in inner and any(map(exports_in, folder.glob("export/*/")))
+        covered = {"phases", KEPT_LEVELS} if exports or is_run else set()
+        covered |= {"warmup"} if folder.name == "phases" else set()
+        is_deepest = len(folder.relative_to(root).parts) >= MAX_DEPTH
+        inner[:] = [] if is_deepest else sorted(set(inner) - covered)
 
 
-def files_of(folder: Path) -> list[Path]:
-    """Those that figures come from."""
-    named = (folder / name for name in (RECORDS_FILE, SUMMARY_FILE, MANIFEST_FILE))
-    return [*filter(Path.is_file, named), *sorted(folder.glob(f"phases/*/{SUMMARY_FILE}"))]
-
-
-def points_among(exports: Mapping[str, Path], phase: str | None = None) -> list[list[Stretch]]:
-    """Stretches that ran at the same time are the tenants of one point. The earliest is first."""
+def points_among(
+    exports: Mapping[str, ExportFiles], phase: str | None = None
+) -> list[list[ToolResult]]:
+    """Phases that ran at the same time are the tenants of one point. The earliest is first."""
     spool = Spool()
-    stretches = [
-        each for name, path in exports.items() for each in _stretches(name, path, phase, spool)
-    ]
-    _require_distinct(stretches)
-    if len(exports) > 1 and not all(each.times for each in stretches):
-        stretches = [replace(each, times=_wall_times(each)) for each in stretches]
-    groups: list[list[Stretch]] = []
-    for stretch in sorted(stretches, key=lambda each: each.span):
-        met = [group for group in groups if any(_ran_together(stretch, each) for each in group)]
-        if not met:
-            groups.append([stretch])
-        elif len(met) == 1 and all(_ran_together(stretch, each) for each in met[0]):
-            met[0].append(stretch)
-        else:
-            others = ", ".join(f"{each.tenant} ({each.phase})" for group in met for each in group)
-            raise InputError(
-                f"{stretch.tenant} ({stretch.phase}) ran beside only some of {others}, so it is "
-                "not clear which are the tenants of one point; import one point at a time"
-            )
-    return [sorted(group, key=lambda each: each.tenant) for group in groups]
+    found = [each for name, files in exports.items() for each in _phases(name, files, phase, spool)]
+    _require_distinct(found)
+    if len(exports) > 1 and not all(each.times for each, _ in found):
+        return group_by_time([replace(each, times=_wall_times(each, own)) for each, own in found])
+    return group_by_time([each for each, _ in found])
 
 
-def _ran_together(one: Stretch, other: Stretch) -> bool:
-    enough_s = _TOGETHER_FROM * min(one.length_s, other.length_s)
-    return one.tenant != other.tenant and one.seconds_with(other) > enough_s
+def result_of(
+    tenant: str, phase: str, export: Summary | None, load: TenantLoad | None
+) -> ToolResult:
+    """Return one phase of an export, with what the export's summary says was asked for."""
+    config = (export or Summary()).input_config
+    version = export.aiperf_version if export else None
+    return ToolResult(
+        tenant,
+        phase,
+        config.workload,
+        _asked(config.phase(phase), load),
+        None,
+        load,
+        (load.phase.start_ns / NS_PER_S, load.phase.end_ns / NS_PER_S) if load else None,
+        {"load_tool": "AIPerf"} | ({"aiperf": version} if version else {}),
+    )
 
 
-def _stretches(tenant: str, folder: Path, wanted: str | None, spool: Spool) -> Iterator[Stretch]:
-    export = read_json(folder / SUMMARY_FILE, Summary)
-    manifest = read_json(folder / MANIFEST_FILE, Manifest) or Manifest()
-    loads = read_phases(folder, tenant, spool=spool) if (folder / RECORDS_FILE).exists() else {}
+def _phases(
+    tenant: str, files: ExportFiles, wanted: str | None, spool: Spool
+) -> Iterator[tuple[ToolResult, Summary | None]]:
+    """Yield each measured phase, with the summary that covers it alone."""
+    export = read_json(files.summary, Summary)
+    if files.levels:
+        for name, load in read_phases(files, tenant, wanted).items():
+            yield result_of(tenant, name, export, load), None
+        return
+    manifest = read_json(files.manifest, Manifest) or Manifest()
+    loads = read_phases(files, tenant, spool=spool) if files.records.exists() else {}
     configured = export.input_config.phases if export else []
     names = [*loads] or [each.name for each in configured if each.is_measured] or ["profiling"]
     for name in [match_name("phase", wanted, names)] if wanted else names:
-        own = folder / "phases" / Path(name).name / SUMMARY_FILE
-        summary = export if len(names) == 1 else read_json(own, Summary)
+        own = files.phase_summary(name)
+        summary = export if len(names) == 1 else read_json(own, Summary) if files.manifest else None
         if not (summary or loads):
-            raise InputError(f"{folder} has several phases, but neither records nor {own}")
-        timed = loads[name].phase if loads else manifest.phase(name)
-        times = (timed.start_ns / NS_PER_S, timed.end_ns / NS_PER_S) if timed else None
-        yield Stretch(tenant, name, export, summary, loads.get(name), times)
+            raise InputError(f"{own.parents[2]} has several phases, but neither records nor {own}")
+        result = result_of(tenant, name, export, loads.get(name))
+        if not loads and (timed := manifest.phase(name)):
+            result = replace(result, times=(timed.start_ns / NS_PER_S, timed.end_ns / NS_PER_S))
+        stated = _stated(tenant, name, summary, export or summary) if summary else None
+        yield replace(result, stated=stated), summary
 
 
-def _wall_times(stretch: Stretch) -> tuple[float, float]:
+def _asked(phase: ConfiguredPhase, load: TenantLoad | None) -> AskedLoad | None:
+    level = level_of(phase.name)
+    if load and load.phase.due_ns is not None:
+        rate = len(load.phase.due_ns) / load.phase.duration_s if load.phase.duration_s else None
+        return AskedLoad(level.arrival if level else "poisson", rate=rate, is_own=True)
+    if load and load.phase.generator:
+        return AskedLoad("closed", load.phase.generator.concurrency, is_own=True)
+    # Only our own account of a phase says how many requests were sent.
+    is_own = bool(load and load.phase.sent is not None)
+    arrival, burstiness = _ARRIVALS.get(phase.type or "", phase.type), None
+    # Earlier runs of ours made a closed loop from a fast constant rate with a limit.
+    if arrival == "closed" or (level and level.concurrency and phase.concurrency):
+        return AskedLoad("closed", phase.concurrency or 1, ramp_s=phase.ramp_s, is_own=is_own)
+    if arrival == "gamma":
+        arrival, burstiness = gamma_arrival(phase.smoothness)
+    if not (arrival and (phase.rate or phase.rate_series or arrival == "trace")):
+        return None
+    rate = None if arrival == "trace" else phase.rate
+    return AskedLoad(arrival, phase.concurrency, rate, burstiness, phase.ramp_s)
+
+
+def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> Stated | None:
+    if not (summary.request_count or summary.error_request_count):
+        return None
+    rate, duration_s = summary.output_token_throughput, summary.duration_s
+    latencies = {
+        "ttft": summary.time_to_first_token,
+        "itl": summary.inter_token_latency,
+        "latency": summary.request_latency,
+    }
+    if units := {each.unit for each in latencies.values() if each} - {"ms"}:
+        raise InputError(f"{tenant}: its summary has latencies in {units.pop()!r:.20}, not in ms")
+    # AIPerf leaves out a count of nothing.
+    requests = _count(summary.request_count) or 0
+    figures = {
+        "requests": requests,
+        "failed_requests": _count(summary.error_request_count) or 0,
+        "input_tokens": _count(summary.total_isl),
+        "output_tokens": _count(summary.total_osl),
+        "cached_tokens": _count(summary.total_usage_prompt_cache_read_tokens),
+        "tokens_per_s_summed": rate.avg if rate else None,
+        **{f"{name}_p50_ms": each and each.p50 for name, each in latencies.items()},
+        **{f"{name}_p99_ms": each and each.p99 for name, each in latencies.items()},
+    }
+    duration_s = duration_s if duration_s and 1e-6 < duration_s < 1e9 else None
+    limit_s = export.input_config.phase(phase).duration
+    mean_ms = summary.request_latency.avg if summary.request_latency else None
+    return Stated(
+        figures,
+        duration_s,
+        mean_in_flight=requests * mean_ms / 1000 / duration_s if mean_ms and duration_s else None,
+        # A number of requests may have ended it earlier.
+        time_limit_s=limit_s if limit_s and limit_s <= (duration_s or 0) else None,
+        is_complete=export.is_complete and not export.was_cancelled,
+        asked_length=export.asked_length,
+    )
+
+
+def _count(scalar: Scalar | None) -> int | None:
+    return round(scalar.avg) if scalar else None
+
+
+def _wall_times(result: ToolResult, summary: Summary | None) -> tuple[float, float]:
     """A summary's times have no zone, so they can be compared only with those of another."""
-    summary = stretch.summary
     if not (summary and summary.start_time and summary.end_time):
-        raise InputError(f"{stretch.tenant} does not say when it ran; import it by itself")
+        raise InputError(f"{result.tenant} does not say when it ran; import it by itself")
     return _seconds(summary.start_time), _seconds(summary.end_time)
 
 
@@ -142,11 +171,11 @@ def _seconds(time: datetime) -> float:
     return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
-def _require_distinct(stretches: Sequence[Stretch]) -> None:
-    for one, other in combinations(stretches, 2):
-        firsts = [each.load.requests[0].request_id for each in (one, other) if each.load]
-        is_same = one.summary and one.summary.start_time and one.summary == other.summary
-        if is_same or len(set(firsts)) < len(firsts):
+def _require_distinct(found: Sequence[tuple[ToolResult, Summary | None]]) -> None:
+    for (one, its), (other, others) in combinations(found, 2):
+        loads = [each.load for each in (one, other) if each.load and each.load.requests]
+        firsts = [load.requests[0].request_id for load in loads]
+        if (its and its.start_time and its == others) or len(set(firsts)) < len(firsts):
             raise InputError(
                 f"{one.tenant} and {other.tenant} hold the same requests; give each folder once"
             )

@@ -51,10 +51,15 @@ def render(
 
 def analyze(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="One AIPerf export folder per tenant.")
+        list[Path],
+        typer.Argument(
+            metavar="PATH...",
+            help="One AIPerf export per tenant, or one file of vllm bench serve or GuideLLM.",
+        ),
     ],
     phase: Annotated[
-        str | None, typer.Option(help="The measured phase to use, where an export has several.")
+        str | None,
+        typer.Option(help="Where there are several: a phase by name, or a result by number."),
     ] = None,
     slo_ttft_ms: Annotated[float, typer.Option(help="Limit on the time to first token.")] = 0,
     slo_itl_ms: Annotated[float, typer.Option(help="Limit on the inter-token latency.")] = 0,
@@ -63,10 +68,10 @@ def analyze(
     ] = 99,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Compute a device's throughput and latency from AIPerf's records."""
-    from cotenant.analysis.aiperf_export import read_exports
+    """Compute a device's throughput and latency from a load tool's results."""
     from cotenant.analysis.figures import Figures
-    from cotenant.analysis.point_values import point_values
+    from cotenant.analysis.result_reading import read_tenants
+    from cotenant.analysis.result_values import result_values
     from cotenant.analysis.service_level import Service
     from cotenant.spec.goal import Goal
 
@@ -74,15 +79,21 @@ def analyze(
     goal = Goal.parse(limits | {"slo_percentile": slo_percentile}, "bad option")
     if not goal.has_slo and slo_percentile != Goal().slo_percentile:
         warn("--slo-percentile has no effect without --slo-ttft-ms or --slo-itl-ms")
-    point, by_tenant = point_values(read_exports(folders, phase), goal=goal)
+    results = read_tenants(folders, phase)
+    values = result_values(results, goal)
+    point, by_tenant = values.point, values.tenants
+    for note in values.notes:
+        warn(note)
+    if goal.has_slo and not results[0].load:
+        warn("it has no records of single requests; `import` and `report` judge its percentiles")
     for flag, reason in point["flags"].items():
         warn(f"{flag}: {reason}")
 
-    start_ns, end_ns = point["window_start_ns"], point["window_end_ns"]
+    start_ns, end_ns = point.get("window_start_ns", 0), point.get("window_end_ns")
     window = {"window_s": (end_ns - start_ns) / 1e9 if end_ns else None}
     shown = [*(field.name for field in fields(Figures)), *window, "overlap_pct"]
     shown += [*Service._fields, "slo_met"] if goal.has_slo else []
-    device = {key: (point | window)[key] for key in shown}
+    device = {key: (point | window).get(key) for key in shown}
     tenants = [
         {"tenant": name} | {key: (own | window).get(key) for key in shown}
         for name, own in by_tenant.items()
@@ -92,7 +103,7 @@ def analyze(
             device
             | {
                 "origin": "imported",
-                "edge_error_pct": point["edge_error_pct"],
+                "edge_error_pct": point.get("edge_error_pct"),
                 "flags": point["flags"],
                 "tenants": tenants,
             }

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID, uuid5
 
 from cotenant.analysis.records import TenantLoad
@@ -13,6 +13,8 @@ from cotenant.analysis.records import TenantLoad
 Row = dict[str, Any]
 # Runs that differ in one of these did different work.
 WORKLOAD = ("suite", "execution", "model", "input_tokens", "output_tokens", "arrival")
+# So do these. They are absent for plain streamed chat, which keeps the ids of its stored runs.
+FURTHER_WORKLOAD = ("dataset", "endpoint", "streaming", "burstiness")
 UNNAMED_DEVICE = "device"
 
 
@@ -26,6 +28,14 @@ class RunFacts:
     tenants: int | None
     settings: Row
     versions: dict[str, str]
+
+
+class Lengths(NamedTuple):
+    """The mean lengths of a dataset's prompts and replies, in tokens."""
+
+    dataset: str | None
+    input_tokens: int | None
+    output_tokens: int | None
 
 
 class Trial(NamedTuple):
@@ -50,7 +60,9 @@ class Entry:
     files: Mapping[str, Path] = field(default_factory=dict)
 
     def run_id(self, study_id: UUID) -> UUID:
-        work = [self.run.settings.get(key) for key in WORKLOAD]
+        settings = self.run.settings
+        work = [settings.get(key) for key in WORKLOAD]
+        work += [[key, settings[key]] for key in FURTHER_WORKLOAD if key in settings]
         return uuid5(study_id, json.dumps([self.run.arm, self.run.round, not self.point, work]))
 
     def point_id(self, study_id: UUID) -> UUID | None:
@@ -80,13 +92,16 @@ class Entry:
 @dataclass(frozen=True)
 class Source:
     name: str
-    kind: Literal["table", "aiperf", "published"]
+    # table, published, or the tool whose files are kept: aiperf, vllm_bench or guidellm.
+    kind: str
     entries: Sequence[Entry]
     options: Row = field(default_factory=dict)
     unused_columns: Sequence[str] = ()
     credit: str | None = None
     # What the user should know of how it was read.
     notes: Sequence[str] = ()
+    # Where lengths are measured means: returns it with those of a study's runs that are close.
+    with_lengths: Callable[[Sequence[Lengths]], "Source"] | None = None
 
     @property
     def digest(self) -> str:

@@ -79,7 +79,10 @@ def _store(
         insert(studies).values(study_id=study_id, settings={}, **fresh).on_conflict_do_nothing()
     )
     writer = StudyWriter(connection, study_id, name)
-    added = [(source, writer.add(source, to.replace)) for source in sources]
+    added = []
+    for read in sources:
+        source = read.with_lengths(writer.stored_lengths()) if read.with_lengths else read
+        added.append((source, writer.add(source, to.replace)))
     study = connection.execute(select(studies).filter_by(study_id=study_id)).one()
     settings = _settings(connection, study_id, study.settings | to.settings, sources)
     credit = _credit(study.credit, to.credit, *(source.credit for source in sources))

@@ -2,23 +2,25 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from cotenant.analysis.aiperf_records import RECORDS_FILE
-from cotenant.analysis.aiperf_stretches import find_exports
-from cotenant.analysis.aiperf_summary import SUMMARY_FILE
+from cotenant.analysis.aiperf_files import ExportFiles, exports_at, exports_in
+from cotenant.analysis.aiperf_stretches import folders_under
+from cotenant.analysis.result_files import file_kind, why_nothing_in, why_unreadable
+from cotenant.analysis.result_reading import FILE_READERS, result_files_in
 from cotenant.analysis.sheets import MAX_TABLE_BYTES, Numbers, read_sheet
 from cotenant.errors import InputError
 from cotenant.exchange import published
-from cotenant.exchange.aiperf_folders import read_folders
 from cotenant.exchange.columns import KNOWN
 from cotenant.exchange.entries import Row, Source
 from cotenant.exchange.table_cells import read_value
 from cotenant.exchange.tidy_tables import read_table
+from cotenant.exchange.tool_sources import read_folders, read_result_files
 from cotenant.spec.goal import Goal
 from cotenant.spec.study_params import StudyParams
 from cotenant.spec.validation import canonical, match_keys
@@ -30,6 +32,7 @@ _OF_EVERY_ROW = (
     *("arm", "mode", "round", "trial", "tenants", "device", "device_kind", "gpus", "percentiles"),
     *("suite", "execution", "model", "input_tokens", "output_tokens", "arrival"),
     *("gpu_product", "gpu_driver", "date", "concurrency", "request_rate_per_s"),
+    *("dataset", "endpoint", "streaming"),
 )
 
 
@@ -88,26 +91,63 @@ def published_names(paths: Sequence[Path]) -> list[str]:
 def read_sources(
     paths: Sequence[Path], described: Row, judged: Row, phase: str | None = None
 ) -> list[Source]:
-    """Each table is a source, and all folders together are one."""
-    of_aiperf = (RECORDS_FILE, SUMMARY_FILE, "profile_export_aiperf.csv")
-    paths = [path.parent if path.name in of_aiperf else path for path in paths]
-    named = _by_name(list(dict.fromkeys(path.resolve() for path in paths)))
-    sources = [
-        _read_file(path, name, described) for name, path in named.items() if not path.is_dir()
-    ]
-    folders = {
-        found: _shown(Path(name, found.relative_to(path)).as_posix())
-        for name, path in named.items()
-        if path.is_dir()
-        for found in find_exports(path)
-    }
-    if folders:
-        slo = {key: value for key, value in judged.items() if key.startswith("slo_")}
-        exports = {name: folder for folder, name in folders.items()}
-        sources.append(read_folders(exports, described, slo, phase))
-    elif phase:
+    """Each table is a source, and so are all the results of one load tool together."""
+    tables, exports, files = [], dict[str, ExportFiles](), defaultdict[str, dict[str, Path]](dict)
+    for name, path in _by_name(list(dict.fromkeys(map(_export_or_itself, paths)))).items():
+        found_exports, found_files = _results_at(path, name)
+        if not (found_exports or found_files):
+            tables.append(_read_file(path, name, described))
+        # A folder may be given beside one that holds it.
+        exports |= {key: own for key, own in found_exports.items() if own not in exports.values()}
+        for key, (own, kind) in found_files.items():
+            if own not in files[kind].values():
+                files[kind][key] = own
+    if phase and not exports:
         raise InputError("--phase is for AIPerf's folders, and none is given")
-    return sources
+    slo = {key: value for key, value in judged.items() if key.startswith("slo_")}
+    return [
+        *tables,
+        *([read_folders(exports, described, slo, phase)] if exports else []),
+        *(read_result_files(kind, own, described, slo) for kind, own in files.items()),
+    ]
+
+
+def _export_or_itself(path: Path) -> Path:
+    """Return the folder of an export's file, unless other exports share that folder."""
+    path = path.resolve()
+    is_of_export = (
+        path.suffix in (".json", ".jsonl", ".csv") and path.is_file() and exports_at(path)
+    )
+    return path.parent if is_of_export and len(exports_in(path.parent)) == 1 else path
+
+
+def _results_at(
+    path: Path, name: str
+) -> tuple[dict[str, ExportFiles], dict[str, tuple[Path, str]]]:
+    """Return AIPerf's exports, and other tools' files with their kinds, by the names to show."""
+    if not path.is_dir():
+        if (kind := file_kind(path) or "") in FILE_READERS:
+            return {}, {name: (path, kind)}
+        if own := exports_at(path):
+            return dict(zip([name], own.values(), strict=False)), {}
+        if cause := why_unreadable(path):
+            raise InputError(cause)
+        return {}, {}
+    exports, files, folders = {}, {}, []
+    for folder, found in folders_under(path):
+        folders.append(folder)
+        shown = _shown(Path(name, folder.relative_to(path)).as_posix())
+        for own_name, export in found.items():
+            exports[f"{shown}/{_shown(own_name)}" if len(found) > 1 else shown] = export
+        for file, kind in result_files_in(folder).items():
+            files[f"{shown}/{_shown(file.name)}"] = file, kind
+    if not (exports or files):
+        raise InputError(
+            next(filter(None, map(why_nothing_in, folders)), None)
+            or f"{path} is no bundle, and neither it nor a folder in it has results of AIPerf, "
+            "vllm bench serve or GuideLLM. Name a table by its file"
+        )
+    return exports, files
 
 
 def _by_name(paths: Sequence[Path]) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from uuid import UUID
 from sqlalchemy import Connection, Table, delete, exists, func, insert, select, update
 
 from cotenant.errors import InputError
-from cotenant.exchange.entries import Entry, Row, Source
+from cotenant.exchange.entries import Entry, Lengths, Row, Source
 from cotenant.warehouse import tables
 from cotenant.warehouse.fault_tables import fault_neighbours, fault_trials
 from cotenant.warehouse.import_tables import imported_rows, imports
@@ -45,6 +45,13 @@ class StudyWriter:
         self._insert(imported_rows, [key | self._origin_of(entry) for entry in source.entries])
         self._count_contents()
         return True
+
+    def stored_lengths(self) -> list[Lengths]:
+        """Return the lengths of the study's runs, the earliest first."""
+        own = select(runs.c.settings).filter_by(study_id=self._id)
+        stored = self._connection.scalars(own.order_by(runs.c.started_at, runs.c.run_id))
+        found = (Lengths(*map(settings.get, Lengths._fields)) for settings in stored)
+        return list(dict.fromkeys(found))
 
     def _clash(self, what: str) -> ClashError:
         return ClashError(f"the study {self._name} already holds {what}")
@@ -170,6 +177,8 @@ def _difference(earlier: Row, facts: Row) -> str | None:
         return {**plain, **run["settings"], **run["versions"], "date": None, "price_per_hour": None}
 
     before, now = flat(earlier), flat(facts)
+    # Earlier versions of cotenant did not store it.
+    before.setdefault("load_tool", now.get("load_tool"))
     changed = sorted(name for name in before | now if before.get(name) != now.get(name))
     return next(
         (f"{name} {now.get(name)}, but {before.get(name)} before" for name in changed), None

@@ -8,8 +8,9 @@ from unicodedata import normalize
 from uuid import UUID
 
 from cotenant.analysis.sheets import Sheet, column_key, names_a_summary
+from cotenant.analysis.tool_results import endpoint_name
 from cotenant.errors import InputError
-from cotenant.exchange.columns import OF_A_FAULT, OF_A_POINT, VERSIONS, letters, our_names
+from cotenant.exchange.columns import OF_A_FAULT, OF_A_POINT, VERSIONS, letters, names_in
 from cotenant.exchange.entries import Entry, Row, RunFacts, Source
 from cotenant.exchange.labels import ASSUMED_GPU, device_kind_among, mode_of
 from cotenant.exchange.table_cells import Cells, read_cells
@@ -26,7 +27,7 @@ _SIGN_OF_MEANS = "summedtpspergpu"
 
 def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:
     """`given` holds values, under our own names, for columns that the table lacks."""
-    names = our_names(sheet.columns, sheet.source)
+    names = names_in(sheet)
     is_of_faults = "fault" in names
     valid = OF_A_FAULT if is_of_faults else OF_A_POINT
     names = _with_plain_tokens({k: v for k, v in names.items() if k in valid}, sheet)
@@ -63,7 +64,7 @@ def _in_one_spelling(rows: Iterable[Cells]) -> Iterator[Cells]:
     for row in rows:
         spelled = {
             name: first.setdefault((name, canonical(normalize("NFKC", text)).rstrip(".")), text)
-            for name in ("arm", "mode", "model", "device")
+            for name in ("arm", "mode", "model", "dataset", "device")
             if (text := row.get(name))
         }
         yield replace(row, values={**row.values, **spelled})
@@ -118,6 +119,9 @@ def run_facts(row: Cells, device_kind: str | None, more_settings: Row) -> RunFac
         "suite": row.get("suite") and column_key(row.get("suite")),
         "execution": row.get("execution") and column_key(row.get("execution")),
         "model": row.get("model"),
+        "dataset": row.get("dataset"),
+        "endpoint": endpoint_name(row.get("endpoint")),
+        "streaming": False if row.get("streaming") is False else None,
         **{name: row.get(length) for name, length in _LENGTHS.items()},
         **more_settings,
     }
@@ -143,5 +147,5 @@ def _require_distinct(entries: Sequence[Entry], source: str, unused: Sequence[st
             raise InputError(
                 f"{source}: lines {first.line} and {entry.line} are both {entry.what}."
                 f"{hint * bool(apart)} Tell them apart with a column arm, round, trial, device, "
-                "suite, execution or model"
+                "suite, execution, model or dataset"
             )

@@ -81,7 +81,7 @@ def test_sweeps_phases_and_repeats_are_points_of_their_own(tmp_path):
 
 def test_load_from_another_point_is_flagged(tmp_path):
     found = entries(*(export(tmp_path / f"t{start}", (start, closed(1))) for start in (0, 7)))
-    assert [list(entry.point["flags"]) for entry in found] == [["stray_load"]] * 2
+    assert ["stray_load" in entry.point["flags"] for entry in found] == [True] * 2
 
 
 def test_what_cannot_be_told_is_refused(tmp_path):

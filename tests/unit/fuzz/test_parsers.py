@@ -31,6 +31,7 @@ from tests.support.damage import damaged
 from tests.support.fuzzing import assert_storable
 from tests.support.power_tables import as_csv, samples_of
 from tests.support.probe_runs import parse_log, sample_log
+from tests.support.tool_results import guidellm_benchmark, guidellm_report, vllm_result
 
 INCLUDE = bundled_dir() / "include"
 BUNDLED = Catalogue([INCLUDE / "templates"])
@@ -215,6 +216,26 @@ def test_aiperfs_folder(fuzz, tmp_path, names):
 
     assert read({})
     fuzz(20, attempt)
+
+
+DETAILS = {"input_lens": [9, 9], "output_lens": [2, 2], "ttfts": [0.1, 0.1], "errors": ["", ""]}
+DETAILS |= {"itls": [[0.1], [0.1]], "start_times": [5.0, 5.2], "completed": 2}
+RESULTS = {
+    "vllm": vllm_result(request_rate=4.0, metadata={"tp": "2"}),
+    "vllm in detail": vllm_result(**DETAILS),
+    "guidellm": guidellm_report(guidellm_benchmark({"type_": "poisson", "rate": 4}, incomplete=1)),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_another_load_tools_result(fuzz, tmp_path, name):
+    def read(content):
+        (tmp_path / "result.json").write_bytes(content)
+        return read_sources([tmp_path / "result.json"], {}, {"slo_ttft_ms": 50})
+
+    sample = as_json(RESULTS[name])
+    assert read(sample)
+    fuzz(20, lambda random: assert_storable(read(damaged(sample, random))))
 
 
 def test_a_phase_from_the_load_pod(fuzz):

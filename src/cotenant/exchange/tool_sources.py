@@ -1,0 +1,142 @@
+"""Reads all that one load tool wrote as one source, and reads it again from the kept files."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+from cotenant.analysis.aiperf_files import ExportFiles, exports_in
+from cotenant.analysis.aiperf_stretches import points_among
+from cotenant.analysis.result_reading import FILE_READERS
+from cotenant.analysis.tool_results import ToolResult, group_by_time
+from cotenant.errors import InputError
+from cotenant.exchange.entries import FURTHER_WORKLOAD, WORKLOAD, Entry, Lengths, Row, Source
+from cotenant.exchange.labels import ASSUMED_GPU, device_kind_among
+from cotenant.exchange.tool_entries import Draft, draft_entry, finish_entries, stray_flags
+
+KEPT_AS_FILES = ("aiperf", *FILE_READERS)
+# Of the rules for reading. What an earlier edition read cannot be recomputed to the same rows.
+EDITION = 2
+_KEPT_FILE = "result.json"
+
+
+def read_folders(
+    exports: Mapping[str, ExportFiles], given: Row, slo: Row, phase: str | None = None
+) -> Source:
+    """Read AIPerf's exports, which are by their tenants' names."""
+    groups = points_among(dict(sorted(exports.items())), phase)
+    files = {tenant: export.by_usual_name() for tenant, export in exports.items()}
+    return _source("aiperf", groups, files, {"given": given, "slo": slo, "phase": phase})
+
+
+def read_result_files(kind: str, paths: Mapping[str, Path], given: Row, slo: Row) -> Source:
+    """Read the files of vllm bench serve or GuideLLM as a sweep, or as `tenants` tenants each.
+
+    Their times do not say on which device they ran, so only the user can make them tenants.
+    """
+    results: dict[str, ToolResult] = {}
+    for name, path in sorted(paths.items()):
+        for each in FILE_READERS[kind](path, name):
+            # A sweep's summary repeats its runs' files.
+            results.setdefault(repr((each.times, each.asked, each.stated, each.workload)), each)
+    ordered, notes = sorted(results.values(), key=lambda each: each.span), []
+    if given.get("tenants", 1) > 1:
+        groups = group_by_time(ordered)
+    else:
+        groups = [[each] for each in ordered]
+        if pair := next(
+            (each for each in combinations(ordered, 2) if each[0].ran_with(each[1])), None
+        ):
+            notes.append(
+                f"{pair[0].tenant} and {pair[1].tenant} ran at the same time, and each is taken to "
+                "have had a device to itself. For tenants of one device, give --set tenants=N"
+            )
+    files = {name: {_KEPT_FILE: path} for name, path in paths.items()}
+    return _source(kind, groups, files, {"given": given, "slo": slo, "phase": None}, notes)
+
+
+def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Source:
+    """Read a stored source from its kept files; `folder_of` finds their folder by its name."""
+    folders = {name: folder_of(home) for name, home in options["folders"].items()}
+    if kind == "aiperf":
+        exports = {name: _only_export(folder) for name, folder in folders.items()}
+        source = read_folders(exports, options["given"], options["slo"], options["phase"])
+    else:
+        paths = {name: folder / _KEPT_FILE for name, folder in folders.items()}
+        source = read_result_files(kind, paths, options["given"], options["slo"])
+    known = [Lengths(*each) for each in options.get("lengths", [])]
+    return source.with_lengths(known) if source.with_lengths else source
+
+
+def _only_export(folder: Path) -> ExportFiles:
+    for files in exports_in(folder).values():
+        return files
+    raise InputError(f"{folder} has none of AIPerf's files")
+
+
+def _source(
+    kind: str,
+    groups: Sequence[Sequence[ToolResult]],
+    files: Mapping[str, Mapping[str, Path]],
+    options: Row,
+    notes: Sequence[str] = (),
+) -> Source:
+    given, used = options["given"], {each.tenant for group in groups for each in group}
+    homes = {tenant: _home_of(own) for tenant, own in files.items() if tenant in used}
+    drafts = []
+    for number, group in enumerate(groups, start=1):
+        kept = {
+            f"{homes[each.tenant]}/{name}": path
+            for each in group
+            for name, path in files[each.tenant].items()
+        }
+        drafts.append(draft := draft_entry(number, group, given, options["slo"], kept))
+        if (kind == "aiperf" or len(group) > 1) and draft.entry.point:
+            others = [each for other in groups if other is not group for each in other]
+            draft.entry.point["flags"] |= stray_flags(group, others)
+    if "device_kind" not in given and not device_kind_among([drafts[0].entry.run.mode]):
+        notes = [*notes, ASSUMED_GPU]
+    numbers = [f"{key} {given[key]}" for key in ("round", "trial") if key in given]
+    tool = None if kind == "aiperf" else groups[0][0].versions["load_tool"]
+    labels = [tool, given.get("arm") or given.get("mode"), *numbers, options["phase"]]
+    tops = ", ".join(sorted({tenant.partition("/")[0] for tenant in files}))
+    name = f"{tops:.200} ({', '.join(filter(None, labels))})".removesuffix(" ()")
+    unfinished = Source(
+        name, kind, [], options | {"folders": homes, "edition": EDITION}, notes=notes
+    )
+    return _finished(unfinished, drafts, [])
+
+
+def _finished(unfinished: Source, drafts: Sequence[Draft], known: Sequence[Lengths]) -> Source:
+    entries = finish_entries(drafts, known)
+    return replace(
+        unfinished,
+        entries=entries,
+        options=unfinished.options | {"lengths": [list(each) for each in known]},
+        notes=[*_notes(entries, drafts), *unfinished.notes],
+        with_lengths=partial(_finished, unfinished, drafts),
+    )
+
+
+def _notes(entries: Sequence[Entry], drafts: Sequence[Draft]) -> Iterator[str]:
+    for entry, draft in zip(entries, drafts, strict=True):
+        point = entry.point or {}
+        basis = "" if entry.loads else "; from a summary, without records of single requests"
+        yield f"{entry.what}: {', '.join(entry.cells['phases'])}{basis}"
+        yield from draft.notes
+        yield from (f"flagged {flag}: {reason}" for flag, reason in point["flags"].items())
+    keys = (*WORKLOAD, *FURTHER_WORKLOAD)
+    settings = [entry.run.settings for entry in entries]
+    if apart := [key for key in keys if len({own.get(key) for own in settings}) > 1]:
+        yield f"they differ in {', '.join(apart)}, so they are stored and compared apart"
+
+
+def _home_of(files: Mapping[str, Path]) -> str:
+    """Name a folder for the files after their contents, so that no later import overwrites them."""
+    digest = hashlib.sha256()
+    for path in files.values():
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"imported/{digest.hexdigest()[:16]}"

@@ -1,0 +1,41 @@
+"""`analyze` on what the real AIPerf and the load agent left gives the figures of the run."""
+
+import json
+
+import pytest
+
+from cotenant.analysis.pod_output import parse_phase
+from cotenant.analysis.point_values import point_values
+from cotenant.cluster.aiperf_config import WARMUP_PHASE
+from cotenant.cluster.load_batch import LoadBatch
+from cotenant.cluster.scheduled_batch import ScheduledBatch
+from tests.support.builders import plan
+from tests.support.load_agent import load_agent, urls_of
+from tests.support.stub_server import stub_server
+from tests.support.tool_results import points
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    ("kind", "load"), [(ScheduledBatch, {"rates": [2, 4]}), (LoadBatch, {"concurrency": [2, 4]})]
+)
+def test_analyze_and_import_agree_with_the_run(cotenant, tmp_path, kind, load):
+    made, stored = plan(duration_s=3, trials=1, output_tokens=8, **load), {}
+    with load_agent(tmp_path, made) as agent, stub_server() as one, stub_server() as other:
+        batch = kind(agent, made, 1)
+        batch.start(urls_of(one, other), made.levels)
+        batch.run_phase(WARMUP_PHASE)
+        for level in made.levels:
+            files = dict(batch.run_level(level))
+            loads = [parse_phase(files, each.name, 8) for each in made.tenants]
+            stored[level] = point_values(loads, level, made).point
+        batch.finish()
+    run = tmp_path / "out" / "load-1"
+    for (level, point), imported in zip(stored.items(), points(run), strict=True):
+        arguments = [*sorted(run.glob("export/*")), "--phase", level.phase, "--format", "json"]
+        analyzed = json.loads(cotenant("analyze", *arguments)[1])
+        shared = analyzed.keys() & point.keys()
+        assert {name: analyzed[name] for name in shared} == {name: point[name] for name in shared}
+        assert imported["load"] == level.load
+        assert imported["tokens_per_s"] == point["tokens_per_s"] > 0
