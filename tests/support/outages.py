@@ -91,10 +91,10 @@ class ApiDetour:
 
     def __exit__(self, *_):
         self._kubeconfig.write_text(self._original)
-        self._cut()
+        self.close()
 
     def close_for_a_while(self):
-        self._cut()
+        self.close()
         time.sleep(OUTAGE_S)
         self._open()
 
@@ -103,7 +103,7 @@ class ApiDetour:
         self._port, self._sockets = listener.getsockname()[1], [listener]
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
-    def _cut(self):
+    def close(self):
         for each in self._sockets:
             with contextlib.suppress(OSError), each:
                 each.shutdown(socket.SHUT_RDWR)
