@@ -24,7 +24,8 @@ def routes(state, usual_rights):
         [mounted], server = CotenantPlugin.fastapi_apps, FastAPI()
         server.mount(mounted["url_prefix"], mounted["app"])
         client = TestClient(server, raise_server_exceptions=False)
-        yield lambda path, may=usual_rights: client.get(
-            f"/cotenant{path}", headers={"Authorization": f"Bearer {may}"} if may else {}
+        yield lambda path, may=usual_rights, **headers: client.get(
+            f"/cotenant{path}",
+            headers=headers | ({"Authorization": f"Bearer {may}"} if may else {}),
         )
         purge_cached_app()

@@ -1,7 +1,7 @@
 """The plugin's routes. Airflow gives a plugin's app no authentication, so we ask for it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from typing import Annotated, Any, Literal
 from uuid import UUID
@@ -9,9 +9,14 @@ from uuid import UUID
 import psycopg
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
+from airflow.models import DagRun
 from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
 
 from cotenant.errors import InputError
 from cotenant.orchestration import services
@@ -26,6 +31,7 @@ from cotenant.spec.node_jobs import JOB_KINDS
 from cotenant.warehouse import node_job_queries, simulation_queries
 from cotenant.warehouse import report_queries as queries
 from cotenant.warehouse.reading import Connection
+from cotenant.warehouse.subjects import anything_in
 
 Row = Mapping[str, Any]
 AnyReport = Report | SimulationReport | JobReport
@@ -40,6 +46,8 @@ _SIMULATIONS_LISTED = (
     *("planned_cases", "stored_cases", "started_at"),
 )
 _JOBS_LISTED = ("id", "kind", "status", "origin", "device_kind", "site", "node", "started_at")
+_NO_PAGE = "There is no such page."
+_NO_DAG_RUN = "This DAG has no such run."
 
 app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
 
@@ -92,19 +100,32 @@ def _jobs(reader: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
     return list(filter(reader.may_see, node_job_queries.list_jobs(warehouse)))
 
 
-def _report(subject_id: UUID, reader: ReaderDep, warehouse: WarehouseDep) -> AnyReport:
-    simulation = simulation_queries.describe_simulation(warehouse, subject_id)
-    job = node_job_queries.describe_job(warehouse, subject_id)
-    subject = simulation or job or queries.describe_subject(warehouse, subject_id)
+def _subject_id(subject_id: str, warehouse: WarehouseDep) -> UUID:
+    """Take whatever a command takes for an id. One that names nothing is refused by `_report`."""
+    with suppress(ValueError):
+        return UUID(subject_id)
+    # The error for an ambiguous one would list results that the user may not be allowed to see.
+    with suppress(InputError):
+        return anything_in(warehouse, subject_id) or UUID(int=0)
+    raise HTTPException(404, "Several results go by this name or these digits. Give a whole id.")
+
+
+SubjectDep = Annotated[UUID, Depends(_subject_id)]
+
+
+def _report(found: SubjectDep, reader: ReaderDep, warehouse: WarehouseDep) -> AnyReport:
+    simulation = simulation_queries.describe_simulation(warehouse, found)
+    job = node_job_queries.describe_job(warehouse, found)
+    subject = simulation or job or queries.describe_subject(warehouse, found)
     if not reader.may_see(subject or {"dag_id": STUDY_DAG_ID, "dag_ids": []}):
         raise HTTPException(403, "You may not read the DAGs of this result.")
     if subject is None:
         raise HTTPException(404, "There is no such study, run, simulation or job.")
     if simulation:
-        return SimulationReport.of(warehouse, subject_id)
+        return SimulationReport.of(warehouse, found)
     if job:
         return job_report(warehouse, job)
-    return Report.of(warehouse, subject_id, reader.request.query_params)
+    return Report.of(warehouse, found, reader.request.query_params)
 
 
 SubjectsDep = Annotated[list[Row], Depends(_subjects)]
@@ -141,8 +162,8 @@ def report_view(report: ReportDep, reader: ReaderDep) -> Response:
 
 
 @app.get("/reports/{subject_id}/report.html")
-def report_file(subject_id: UUID, report: ReportDep, reader: ReaderDep) -> Response:
-    name = f"cotenant-{subject_id.hex[:8]}.html"
+def report_file(found: SubjectDep, report: ReportDep, reader: ReaderDep) -> Response:
+    name = f"cotenant-{found.hex[:8]}.html"
     headers = _HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
     return HTMLResponse(_page(report, reader), headers=headers)
 
@@ -161,20 +182,71 @@ def report_table(table: str, form: Literal["csv", "json"], report: ReportDep) ->
 def report_of_dag_run(
     dag_id: str, dag_run_id: str, reader: ReaderDep, warehouse: WarehouseDep
 ) -> Response:
+    """A run's id may hold slashes, and may be followed by the name of a file of its report."""
     if not reader.may_read(dag_id):
         raise HTTPException(403, "You may not read this DAG.")
+    if "\0" in dag_id + dag_run_id:
+        raise HTTPException(404, _NO_DAG_RUN)
+    for own_id, file in ((dag_run_id, ""), dag_run_id.rpartition("/")[::2]):
+        if found := _subject_of(warehouse, dag_id, own_id):
+            return _file_of(found, file, _report(found, reader, warehouse), reader)
+    if _asks_for_data(reader.request):
+        raise HTTPException(404, "No run of this DAG with this id has stored results.")
+    return _without_results(dag_id, dag_run_id.removesuffix("/"), reader.base)
+
+
+def _file_of(found: UUID, file: str, report: AnyReport, reader: Reader) -> Response:
+    table, _, form = file.rpartition(".")
+    if not file:
+        return report_view(report, reader)
+    if file == "report.html":
+        return report_file(found, report, reader)
+    if file == "report.json":
+        return report_as_data(report)
+    if form not in ("csv", "json"):
+        raise HTTPException(404, _NO_PAGE)
+    return _rows(report.table(table), form)
+
+
+def _subject_of(warehouse: Connection, dag_id: str, dag_run_id: str) -> UUID | None:
     if dag_id in SWEEP_DAG_IDS:
-        find, awaited = simulation_queries.simulation_of_dag_run, "a worker"
-    elif dag_id in JOB_KINDS:
-        find, awaited = node_job_queries.job_of_dag_run, "its node"
-    elif is_benchmark(dag_id):
-        find, awaited = queries.subject_of_dag_run, "its node"
-    else:
-        return _html(message_page("No report", "This DAG measures nothing.", reader.base))
-    if subject_id := find(warehouse, dag_id, dag_run_id):
-        return report_view(_report(subject_id, reader, warehouse), reader)
-    text = f"It has stored nothing. It may be waiting for {awaited}, or its params were refused."
-    return _html(message_page("No results yet", text, reader.base, refresh=True))
+        return simulation_queries.simulation_of_dag_run(warehouse, dag_id, dag_run_id)
+    if dag_id in JOB_KINDS:
+        return node_job_queries.job_of_dag_run(warehouse, dag_id, dag_run_id)
+    return (
+        queries.subject_of_dag_run(warehouse, dag_id, dag_run_id) if is_benchmark(dag_id) else None
+    )
+
+
+def _without_results(dag_id: str, dag_run_id: str, base: str) -> Response:
+    """Say why a DAG run has no report. The status is 200 only if Airflow knows the run."""
+    try:
+        with create_session() as session:
+            state = session.scalar(select(DagRun.state).filter_by(dag_id=dag_id, run_id=dag_run_id))
+    except SQLAlchemyError:
+        text = "Nothing is stored under this id, and Airflow's database does not answer."
+        return _html(message_page("No results yet", text, base, refresh=True), 404)
+    if state is None:
+        raise HTTPException(404, _NO_DAG_RUN)
+    if not (dag_id in SWEEP_DAG_IDS or dag_id in JOB_KINDS or is_benchmark(dag_id)):
+        return _html(message_page("No report", "This DAG measures nothing.", base))
+    if state in ("success", "failed"):
+        text = "It ended before it had stored anything. The log of its last task says why."
+        return _html(message_page("No results", text, base))
+    awaited = "a worker" if dag_id in SWEEP_DAG_IDS else "its node"
+    text = f"It has stored nothing so far. It may be waiting for {awaited}."
+    return _html(message_page("No results yet", text, base, refresh=True))
+
+
+@app.exception_handler(psycopg.OperationalError)
+def _lost_warehouse(request: Request, error: Exception) -> Response:
+    return _refusal(request, HTTPException(503, "The warehouse cannot be reached."))
+
+
+@app.exception_handler(RequestValidationError)
+def _no_such_page(request: Request, error: Exception) -> Response:
+    """Only a path's parts are validated, so a wrong one names no page."""
+    return _refusal(request, HTTPException(404, _NO_PAGE))
 
 
 @app.exception_handler(InputError)
@@ -184,11 +256,15 @@ def _bad_input(request: Request, error: InputError) -> Response:
 
 @app.exception_handler(HTTPException)
 def _refusal(request: Request, error: HTTPException) -> Response:
-    if "text/html" not in request.headers.get("accept", ""):
+    if _asks_for_data(request) or "text/html" not in request.headers.get("accept", ""):
         return JSONResponse({"detail": error.detail}, error.status_code, _HEADERS)
     title = "Log in to Airflow first" if error.status_code == 401 else "That cannot be shown"
     page = message_page(title, error.detail, request.scope["root_path"])
     return HTMLResponse(page, error.status_code, _HEADERS)
+
+
+def _asks_for_data(request: Request) -> bool:
+    return request.url.path.endswith((".json", ".csv"))
 
 
 def _page(report: AnyReport, reader: Reader, base: str | None = None, query: str = "") -> str:
@@ -199,8 +275,8 @@ def _page(report: AnyReport, reader: Reader, base: str | None = None, query: str
     return report.page(base)
 
 
-def _html(page: str) -> Response:
-    return HTMLResponse(page, headers=_HEADERS)
+def _html(page: str, status: int = 200) -> Response:
+    return HTMLResponse(page, status, _HEADERS)
 
 
 def _rows(rows: Sequence[Row], form: str) -> Response:

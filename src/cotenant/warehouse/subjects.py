@@ -53,6 +53,12 @@ def subject_in(connection: psycopg.Connection[Any], text: str | None) -> UUID:
     raise InputError(f"there is no study or run {text.strip()!r:.80}; the latest are {listed}")
 
 
+def anything_in(connection: psycopg.Connection[Any], text: str) -> UUID | None:
+    """Return the study, run, simulation or node job that `text` names, if there is one."""
+    own = _named(text, connection.execute(_SUBJECTS).fetchall())
+    return own or simulation_in(connection, text) or job_in(connection, text)
+
+
 def simulation_in(connection: psycopg.Connection[Any], text: str | None) -> UUID | None:
     return _other(connection, text, _SIMULATIONS) if can_read(connection, "simulations") else None
 

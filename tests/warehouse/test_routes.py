@@ -1,0 +1,112 @@
+"""What the plugin's routes answer for an id, a run or a file that is or is not there."""
+
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import pytest
+from sqlalchemy import insert
+
+from cotenant.paths import bundled_dir
+from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.warehouse.connection import engine_at
+from tests.support.report_routes import routes
+from tests.support.stored_study import SPEEDS, store_study
+
+RIGHTS = ",".join(["compare_modes", "janitor", *(f"bench_{mode}" for mode in SPEEDS)])
+RUN = "/dags/compare_modes/runs/a/b"
+
+
+@pytest.fixture(scope="module")
+def study_id(state):
+    return store_study(engine_at(state.database_url(WAREHOUSE_ROLE)), "a/b", rounds=1)
+
+
+@pytest.fixture(scope="module")
+def get(state, study_id):
+    """Asks as a browser does. Airflow knows three runs that have stored nothing."""
+    from airflow import settings
+    from airflow.models import DagRun
+
+    table = DagRun.__table__
+    table.create(settings.engine)
+    with settings.engine.connect() as connection:
+        # The runs need none of the rows that they would refer to.
+        connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
+        for dag_id, state_of_run in (
+            ("compare_modes", "queued"),
+            ("compare_modes", "failed"),
+            ("janitor", "success"),
+        ):
+            run = {"dag_id": dag_id, "run_id": state_of_run, "state": state_of_run}
+            run |= {"run_type": "manual", "log_template_id": 1, "run_after": datetime.now(UTC)}
+            connection.execute(insert(table).values(run))
+        connection.commit()
+        try:
+            with routes(state, RIGHTS) as get:
+                yield lambda path: get(path, accept="text/html,*/*")
+        finally:
+            table.drop(connection)
+            connection.commit()
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "kind", "shown"),
+    [
+        (RUN, 200, "text/html", "mps"),
+        (f"{RUN}/", 200, "text/html", "mps"),
+        (f"{RUN}/report.html", 200, "text/html", "mps"),
+        (f"{RUN}/report.json", 200, "application/json", '"recommendations"'),
+        (f"{RUN}/standings.csv", 200, "text/csv", "mps"),
+        (f"{RUN}/report.pdf", 404, "text/html", "no such page"),
+        (f"{RUN}/report.json?slo_ttft_ms=-1", 400, "application/json", "slo_ttft_ms"),
+        ("/dags/compare_modes/runs/nope", 404, "text/html", "no such run"),
+        ("/dags/compare_modes/runs/no%00pe", 404, "text/html", "no such run"),
+        ("/dags/compare_modes/runs/", 404, "text/html", "no such run"),
+        ("/dags/bench_mps/runs/queued", 404, "text/html", "no such run"),
+        ("/dags/janitor/runs/nope", 404, "text/html", "no such run"),
+        ("/dags/compare_modes/runs/nope/report.json", 404, "application/json", "No run"),
+        ("/dags/compare_modes/runs/queued/report.json", 404, "application/json", "No run"),
+        ("/dags/compare_modes/runs/queued/points.csv", 404, "application/json", "No run"),
+        ("/dags/compare_modes/runs/queued", 200, "text/html", "No results yet"),
+        ("/dags/compare_modes/runs/failed", 200, "text/html", "It ended before"),
+        ("/dags/janitor/runs/success", 200, "text/html", "measures nothing"),
+        ("/reports/nope", 404, "text/html", "no such study"),
+        ("/reports/nope/report.json", 404, "application/json", "no such study"),
+        (f"/reports/{'0' * 31}1/points.csv", 404, "application/json", "no such study"),
+        ("/reports/{id}/points.xml", 404, "text/html", "no such page"),
+        ("/studies.xml", 404, "text/html", "no such page"),
+        ("/reports/{short}", 200, "text/html", "mps"),
+        ("/reports/{short}/report.json", 200, "application/json", '"recommendations"'),
+    ],
+)
+def test_the_status_and_the_kind_of_answer_fit_the_path(get, study_id, path, status, kind, shown):
+    answer = get(path.format(id=study_id, short=study_id.hex[:8]))
+    assert (answer.status_code, answer.headers["content-type"].partition(";")[0]) == (status, kind)
+    assert shown in answer.text
+
+
+_OPEN_PATHS = """
+import re
+from airflow.api_fastapi.app import create_app
+from fastapi.testclient import TestClient
+
+app = create_app("core")
+client = TestClient(app, raise_server_exceptions=False, follow_redirects=False)
+described = app.openapi()["paths"]
+own = [getattr(route, "path", "") for route in app.routes]
+for path in {*described, *own} - {""}:
+    for method in described.get(path, ["get"]):
+        answer = client.request(method, re.sub("{.*?}", "x", path))
+        if answer.status_code not in (401, 403, 404, 405):
+            print("open", path)
+"""
+
+
+@pytest.mark.long
+def test_the_manual_names_each_of_airflows_routes_that_needs_no_login():
+    said = subprocess.check_output([sys.executable, "-c", _OPEN_PATHS], text=True)
+    paths = {line.removeprefix("open ") for line in said.splitlines() if line.startswith("open ")}
+    manual = (bundled_dir() / "docs/security.md").read_text()
+    assert "/api/v2/version" in paths
+    assert sorted(path for path in paths if f"`{path}`" not in manual and "{" not in path) == []
