@@ -26,7 +26,8 @@ def import_(
         list[Path],
         typer.Argument(
             metavar="PATH...",
-            help="CSV tables and AIPerf folders; or a bundle; or a published study, as hami-a100.",
+            help="CSV tables and results of AIPerf, vllm bench serve or GuideLLM; or a bundle; "
+            "or a published study, as hami-a100.",
         ),
     ],
     study: Annotated[

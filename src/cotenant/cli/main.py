@@ -20,6 +20,7 @@ from cotenant.cli import (
     selftest,
     sites,
     stack,
+    stopping,
 )
 from cotenant.cli.failures import explained
 from cotenant.errors import CotenantError, InputError
@@ -41,6 +42,7 @@ for command in (
     sites.doctor,
     selftest.selftest,
     running.run,
+    stopping.stop,
     running.sql,
     reporting.report,
     reporting.history,

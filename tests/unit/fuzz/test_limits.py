@@ -42,6 +42,7 @@ MAX_TRACE_REQUESTS spec.plan_checks:MAX_PROMPT_TOKENS spec.grid:MAX_VALUES MAX_C
 spec.study:MAX_RUNS
 
 analysis.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES analysis.aiperf_summary:MAX_JSON_BYTES
+analysis.result_files:MAX_RESULT_BYTES
 analysis.aiperf_stretches:MAX_FOLDERS MAX_DEPTH analysis.sheets:MAX_COLUMNS MAX_LINES MAX_LINE_CHARS
 MAX_TABLE_BYTES MAX_ROWS MAX_TABLE_BYTES power.samples:MAX_ROWS power.tables:_MAX_COLUMNS
 power.features:MAX_FEATURES power.model:MAX_MODEL_BYTES exchange.bundle.hashes:MAX_FILES
