@@ -25,11 +25,12 @@ _UNREADABLE = {
         "an export of GenAI-Perf, which cotenant does not read. Measure with its successor, "
         "AIPerf, or put the figures into a CSV table"
     ),
-    r"\n\"?Metric\"?[,;\t]\"?(avg|Value)\b": (
+    r"\A.*\n\"?Metric\"?[,;\t]\"?(avg|Value)\b": (
         "the CSV summary of AIPerf or GenAI-Perf, which does not tell the load. Give AIPerf's "
         "export folder, with profile_export_aiperf.json"
     ),
-    r'\A.*_(timeslices|raw|aggregate|collated)\.jsonl?\n|"(timeslices|aggregation_type)"\s*:': (
+    r'\A.*_(timeslices|raw|aggregate|collated|sweep)\.jsonl?\n(?![\s\S]*"(model_id|benchmarks)")'
+    r'|"(timeslices|aggregation_type)"\s*:': (
         "one of AIPerf's additional exports. Give its export folder"
     ),
     r"\A.*\.pytorch\.json\n": "a copy of a result for PyTorch's dashboard. Give the result itself",
@@ -42,8 +43,8 @@ _SIGNS: dict[FileKind, tuple[str, ...]] = {
     "aiperf_records": (r'"request_start_ns"\s*:', r'"metrics"\s*:'),
     "aiperf_summary": (r'"(error_)?request_(count|latency|throughput)"\s*:\s*\{\s*"(unit|avg)"',),
     "vllm_bench": (
-        r'"(model_id|num_prompts)"\s*:',
-        r'"(request_rate|completed|endpoint_type|tokenizer_id)"\s*:',
+        r'"(model_id|num_prompts)"\s*:|"date"\s*:\s*"\d{8}-',
+        r'"(completed|tokenizer_id)"\s*:|"date"\s*:\s*"\d{8}-',
     ),
 }
 

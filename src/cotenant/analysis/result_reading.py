@@ -1,6 +1,7 @@
 """Reads the results that paths name, whichever load tool wrote them."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -22,12 +23,12 @@ FILE_READERS: dict[str, Callable[[Path, str], list[ToolResult]]] = {
     "guidellm": read_guidellm_results,
 }
 # What `vllm bench sweep` writes beside its results.
-_NO_RESULTS = ("warmup.json", "failure.json")
+_NO_RESULT = re.compile(r"warmup\.json|.*[.-]failure\.json")
 
 
 def result_files_in(folder: Path) -> dict[Path, str]:
     """Return the files of a folder that one of `FILE_READERS` reads, with their kinds."""
-    paths = [path for path in sorted(folder.glob("*.json*")) if not path.name.endswith(_NO_RESULTS)]
+    paths = [path for path in sorted(folder.glob("*.json*")) if not _NO_RESULT.fullmatch(path.name)]
     return {path: kind for path in paths if (kind := file_kind(path) or "") in FILE_READERS}
 
 

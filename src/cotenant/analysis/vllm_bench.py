@@ -47,6 +47,7 @@ class _Result(msgspec.Struct):
     backend: Name | None = None
     endpoint_type: Name | None = None
     model_id: Name | None = None
+    tokenizer_id: Name | None = None
     num_prompts: Count | None = None
     failed: Count | None = None
     request_rate: float | Name | None = None
@@ -217,13 +218,13 @@ def _times(result: _Result) -> tuple[float, float] | None:
 
 def _labels(document: Row) -> Iterator[tuple[str, str]]:
     """Yield `--label`, `--metadata` and a sweep's settings, which are known by their places."""
-    keys = list(document)
+    # A file that was saved again in another order no longer tells them from its figures.
+    keys = list(document) if next(iter(document)) == "date" else []
     after_count = dropwhile(lambda key: key != "num_prompts", keys)
-    metadata = list(takewhile(lambda key: key != "request_rate", after_count))
-    of_sweep = list(dropwhile(lambda key: key != "run_number", keys))
-    # A file that was saved again may have another order, but `--metadata` is always text.
+    metadata = takewhile(lambda key: key != "request_rate", after_count)
     named = [key for key in metadata if isinstance(document[key], str)]
-    for key in ("label", *_DATASET_LABELS, *named, *(of_sweep if keys != sorted(keys) else ())):
+    of_sweep = dropwhile(lambda key: key != "run_number", keys)
+    for key in ("label", *_DATASET_LABELS, *named, *of_sweep):
         name = label(key).replace("-", "_").lstrip("_")
         is_own = name in _Result.__struct_fields__ or _REPEATS.fullmatch(name)
         if document.get(key) is not None and not is_own:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -108,8 +108,23 @@ def read_sources(
     return [
         *tables,
         *([read_folders(exports, described, slo, phase)] if exports else []),
-        *(read_result_files(kind, own, described, slo) for kind, own in files.items()),
+        *(
+            read_result_files(kind, own, described, slo, _left_out(own.values(), paths))
+            for kind, own in files.items()
+        ),
     ]
+
+
+def _left_out(read: Iterable[Path], given: Sequence[Path]) -> list[str]:
+    """Name the other JSON files in the folders that were searched; one may be a lost result."""
+    searched = {path.parent for path in read} - {path.resolve().parent for path in given}
+    others = [
+        _shown(path.name)
+        for folder in sorted(searched)
+        if not exports_in(folder)
+        for path in sorted(set(folder.glob("*.json")) - result_files_in(folder).keys())
+    ]
+    return [f"these are no results, and were left out: {', '.join(others):.400}"] * bool(others)
 
 
 def _export_or_itself(path: Path) -> Path:

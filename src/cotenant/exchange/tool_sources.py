@@ -13,7 +13,7 @@ from cotenant.analysis.result_reading import FILE_READERS
 from cotenant.analysis.tool_results import ToolResult, group_by_time
 from cotenant.errors import InputError
 from cotenant.exchange.entries import FURTHER_WORKLOAD, WORKLOAD, Entry, Lengths, Row, Source
-from cotenant.exchange.labels import ASSUMED_GPU, device_kind_among
+from cotenant.exchange.labels import ASSUMED_GPU, device_kind_among, mode_of
 from cotenant.exchange.tool_entries import Draft, draft_entry, finish_entries, stray_flags
 
 KEPT_AS_FILES = ("aiperf", *FILE_READERS)
@@ -31,28 +31,26 @@ def read_folders(
     return _source("aiperf", groups, files, {"given": given, "slo": slo, "phase": phase})
 
 
-def read_result_files(kind: str, paths: Mapping[str, Path], given: Row, slo: Row) -> Source:
-    """Read the files of vllm bench serve or GuideLLM as a sweep, or as `tenants` tenants each.
-
-    Their times do not say on which device they ran, so only the user can make them tenants.
-    """
+def read_result_files(
+    kind: str, paths: Mapping[str, Path], given: Row, slo: Row, notes: Sequence[str] = ()
+) -> Source:
+    """Read the files of vllm bench serve or GuideLLM as a sweep."""
     results: dict[str, ToolResult] = {}
     for name, path in sorted(paths.items()):
         for each in FILE_READERS[kind](path, name):
             # A sweep's summary repeats its runs' files.
             results.setdefault(repr((each.times, each.asked, each.stated, each.workload)), each)
-    ordered, notes = sorted(results.values(), key=lambda each: each.span), []
-    if given.get("tenants", 1) > 1:
+    ordered = sorted(results.values(), key=lambda each: each.span)
+    together = [(one, other) for one, other in combinations(ordered, 2) if one.ran_with(other)]
+    if _are_tenants(together, given):
         groups = group_by_time(ordered)
     else:
         groups = [[each] for each in ordered]
-        if pair := next(
-            (each for each in combinations(ordered, 2) if each[0].ran_with(each[1])), None
-        ):
-            notes.append(
-                f"{pair[0].tenant} and {pair[1].tenant} ran at the same time, and each is taken to "
-                "have had a device to itself. For tenants of one device, give --set tenants=N"
-            )
+        notes = [*notes] + [
+            f"{one.tenant} and {other.tenant} ran at the same time, and each is taken to have had "
+            "a device to itself. For tenants of one device, give --set tenants=N"
+            for one, other in together[:1]
+        ]
     files = {name: {_KEPT_FILE: path} for name, path in paths.items()}
     return _source(kind, groups, files, {"given": given, "slo": slo, "phase": None}, notes)
 
@@ -68,6 +66,15 @@ def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Sou
         source = read_result_files(kind, paths, options["given"], options["slo"])
     known = [Lengths(*each) for each in options.get("lengths", [])]
     return source.with_lengths(known) if source.with_lengths else source
+
+
+def _are_tenants(together: Sequence[tuple[ToolResult, ToolResult]], given: Row) -> bool:
+    """Return whether results that ran at the same time shared a device, which no file says."""
+    if "tenants" in given:
+        return bool(given["tenants"] > 1)
+    mode = mode_of(given.get("mode") or given.get("arm") or "")
+    is_shared = bool(device_kind_among([mode])) and "exclusive" not in mode
+    return is_shared and bool(together) and all(one.asked == other.asked for one, other in together)
 
 
 def _only_export(folder: Path) -> ExportFiles:

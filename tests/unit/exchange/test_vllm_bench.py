@@ -104,7 +104,7 @@ def test_files_appended_lines_and_a_sweeps_folder_make_one_sweep(tmp_path):
     results = [
         vllm_result(load, minute=10 * at, prompt=510 + at) for at, load in enumerate((4, 8, 8))
     ]
-    files = [saved(tmp_path / "sweep" / f"run={at}.json", each) for at, each in enumerate(results)]
+    files = [saved(tmp_path / "sweep" / f"{at}_raw.json", each) for at, each in enumerate(results)]
     saved(tmp_path / "sweep" / "summary.json", results)
     saved(tmp_path / "sweep" / "warmup.json", vllm_result(1, minute=59))
     saved(tmp_path / "sweep" / "notes.json", {"about": "this"})
@@ -112,6 +112,7 @@ def test_files_appended_lines_and_a_sweeps_folder_make_one_sweep(tmp_path):
         entries = source(*paths).entries
         assert [(e.point["load"], e.point["trial"]) for e in entries] == [(4, 1), (8, 1), (8, 2)]
         assert {each.run.settings["input_tokens"] for each in entries} == {510}
+    assert "left out: notes.json, warmup.json" in " ".join(source(tmp_path / "sweep").notes)
 
 
 @pytest.mark.parametrize(
@@ -135,11 +136,13 @@ def test_labels_that_tell_servers_apart_make_arms(tmp_path):
     ]
 
 
-def test_results_are_tenants_only_if_the_user_says_so(tmp_path):
+def test_results_are_tenants_only_under_a_sharing_mode_or_if_the_user_says_so(tmp_path):
     for name in "ab":
         saved(tmp_path / f"{name}.json", vllm_result(model_id=name))
     assert "ran at the same time" in " ".join(source(tmp_path).notes)
+    assert len(points(tmp_path, mode="exclusive")) == 2
     [pair] = points(tmp_path, tenants=2)
+    assert points(tmp_path, mode="mps") == [pair]
     assert (pair["load"], pair["tokens_per_s_summed"], pair.get("ttft_p99_ms")) == (16, 800, None)
 
 
@@ -165,11 +168,12 @@ def test_a_detailed_results_failures_count_toward_no_latency(tmp_path):
     [
         (json.dumps(vllm_result())[:300], "line 1: not whole JSON, so it was cut"),
         (f"{json.dumps(vllm_result())}\n{json.dumps(vllm_result())[:-9]}", "line 2: not whole"),
+        (json.dumps(vllm_result())[:30], "not whole JSON"),
         (json.dumps(detailed(completed=50)), "lists 40 completed requests, but counts 50"),
         (json.dumps(detailed(ttfts=[0.1])), "differ in length"),
         (json.dumps(vllm_result(completed="absent")), "missing required field `completed`"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_cut_or_edited_file_is_refused_also_within_a_folder(tmp_path, text, cause):
     saved(tmp_path / "good.json", vllm_result(4))
