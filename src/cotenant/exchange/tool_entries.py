@@ -122,11 +122,15 @@ def _with_shared_lengths(drafts: Sequence[Draft], known: list[Lengths]) -> Itera
 def _are_close(draft: Draft, own: Lengths, other: Lengths) -> bool:
     for name, ours, theirs in zip(Lengths._fields, own, other, strict=True):
         if name in draft.measured and isinstance(ours, int) and isinstance(theirs, int):
-            if max(ours, theirs) > draft.tolerance * min(ours, theirs) + _SPARE_TOKENS:
+            if not _is_within(ours, theirs, draft.tolerance):
                 return False
         elif ours != theirs:
             return False
     return True
+
+
+def _is_within(one: int, other: int, ratio: float) -> bool:
+    return max(one, other) <= ratio * min(one, other) + _SPARE_TOKENS
 
 
 def _with_telling_labels(
@@ -190,10 +194,20 @@ def _described(group: Sequence[ToolResult], values: ResultValues) -> tuple[Row, 
         "endpoint": _together([each.endpoint or "chat" for each in workloads]),
         "streaming": values.is_streamed,
     }
-    point = values.point
-    if any(described[name] for name in _LENGTHS) or not point["requests"]:
-        return described, []
-    means = {name: round(point[name] / point["requests"]) for name in _LENGTHS if point[name]}
+    point, means = values.point, {}
+    for name in _LENGTHS:
+        if not (point["requests"] and point[name]):
+            continue
+        mean, stated = round(point[name] / point["requests"]), described[name]
+        # A stated length of replies may be only a limit. A chat template lengthens prompts.
+        is_belied = (
+            name == "output_tokens"
+            and isinstance(stated, int)
+            and not _is_within(mean, stated, SAME_LENGTH_OF_NAMED_DATA)
+            and "short_outputs" not in point["flags"]
+        )
+        if stated is None or is_belied:
+            means[name] = mean
     return described | means, list(means)
 
 

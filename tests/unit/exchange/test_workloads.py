@@ -57,6 +57,14 @@ def test_one_files_samples_are_one_workload_unless_it_was_rewritten(tmp_path, to
     assert [each.run.settings["output_tokens"] for each in source(tmp_path).entries] == lengths
 
 
+@pytest.mark.parametrize("asked", [None, {"mean": 500, "stddev": 9}])
+def test_replies_of_another_length_are_another_workload_whatever_was_asked(tmp_path, asked):
+    for tokens in (4, 500):
+        own = {"tokens": tokens, "begun_s": tokens * 9, "datasets": prompts(osl=asked)}
+        aiperf_export(tmp_path / str(tokens), STARTS, LOOP, records=False, **own)
+    assert [each.run.settings["output_tokens"] for each in source(tmp_path).entries] == [4, 500]
+
+
 def test_bursts_of_two_shapes_are_two_workloads(tmp_path):
     for number, shape in enumerate((0.2, 0.5)):
         bursts = {"type": "gamma", "rate": 4, "smoothness": shape}
