@@ -35,6 +35,8 @@ def capacity(rows, run_id):
         (["met", "saturated"], "unproven_above", 1, None),
         (["down", "met"], "none_met", None, 1),
         (["saturated"], "unproven", None, None),
+        (["slow", "met", "met", "slow"], "bracketed", 3, 4),
+        (["slow", "slow", "met", "met"], "none_met", None, 1),
     ],
 )
 def test_a_runs_capacity_and_overload_as_a_result(engine, rows, kinds, outcome, met, missed):

@@ -203,7 +203,9 @@ def test_history_exits_with_1_if_a_series_has_stopped_giving_figures(engine, cot
 
 
 @pytest.mark.parametrize(("cores", "is_busy"), [(0.6, False), (1.25, True)])
-def test_the_page_warns_of_a_busy_machine(engine, analyst, cores, is_busy):
+def test_a_busy_machine_excludes_a_point_that_was_stored_without_the_flag(
+    engine, analyst, cores, is_busy
+):
     attempt = StoredAttempt(engine, uuid4())
     attempt.store.add_samples(
         Sample(at(second), "cpu", None, {"other_cpu_cores": cores}, {}) for second in range(10)
@@ -211,8 +213,8 @@ def test_the_page_warns_of_a_busy_machine(engine, analyst, cores, is_busy):
     attempt.finish({LOW: pair()})
     with connect(analyst) as connection:
         page = " ".join(report_page(Report.of(connection, attempt.run_id, {})).split())
-    assert (f"took up to {cores:.2f} cores" in page) == is_busy
-    assert "cpu_quota is the only arm here." in page
+    assert (f"used {cores:.2f} of the measured cores" in page) == is_busy
+    assert ("cpu_quota is the only configuration here." in page) != is_busy
 
 
 def test_a_running_study_shows_its_progress_and_reloads(engine, analyst):
@@ -221,4 +223,4 @@ def test_a_running_study_shows_its_progress_and_reloads(engine, analyst):
         page = " ".join(report_page(Report.of(connection, live, {}), "/cotenant").split())
     for phrase in ('http-equiv="refresh"', "2 of 3 runs have succeeded", "2 of 2 points stored"):
         assert phrase in page
-    assert "hami leads, but mps cannot be ranked" in page
+    assert "The study is still running. hami leads, but mps cannot be ranked" in page

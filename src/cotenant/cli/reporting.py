@@ -1,5 +1,6 @@
 """Commands that judge stored results."""
 
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 from cotenant.cli.html_files import require_writable, write_page
 from cotenant.cli.options import FormatOption, read_params
 from cotenant.errors import CotenantError, InputError
-from cotenant.report.formats import Format, print_rows
+from cotenant.report.formats import Format, print_note, print_rows
 
 _NEWCOMERS_STUDY = "hami-a100"
 _HISTORY_COLUMNS = (
@@ -76,7 +77,7 @@ def report(
 def history(
     site: Annotated[str | None, typer.Option(help="Only this site.")] = None,
     mode: Annotated[str | None, typer.Option(help="Only this mode.")] = None,
-    model: Annotated[str | None, typer.Option(help="Only this workload.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only runs that served this model.")] = None,
     since: Annotated[
         datetime | None,
         typer.Option(help="Leave out earlier runs, to accept a change. In UTC."),
@@ -86,13 +87,15 @@ def history(
     """Set the latest runs against earlier ones. Exits with 1 if any has regressed."""
     from cotenant.cli.warehouse_access import warehouse_url
     from cotenant.stack.progress import say
-    from cotenant.warehouse.history import NO_FIGURE, latest_history
+    from cotenant.warehouse.history import NO_FIGURE, NOT_CHECKED, latest_history
     from cotenant.warehouse.reading import connect
 
     wanted = {"site": site, "mode": mode, "model": model}
     with connect(warehouse_url()) as connection:
         rows = latest_history(connection, wanted, since and since.replace(tzinfo=UTC))
-    print_rows(_HISTORY_COLUMNS, [[row[name] for name in _HISTORY_COLUMNS] for row in rows], form)
+    _print_history(rows, form)
+    for row in (row for row in rows if row["verdict"] == NOT_CHECKED):
+        say(f"Not checked: {row['mode']} on {row['site']}; its last run was stopped or excluded.")
     problems = {"regressed": "regressed beyond the noise", NO_FIGURE: "no longer gives a figure"}
     if found := dict.fromkeys(
         f"{row['mode']} on {row['site']} {problems[row['verdict']]}"
@@ -102,6 +105,18 @@ def history(
         raise CotenantError("; ".join(found))
     if all(row["verdict"] == "too_little_history" for row in rows):
         say("Nothing could be checked: that takes two earlier runs with the same settings.")
+
+
+def _print_history(rows: list[dict[str, Any]], form: Format) -> None:
+    """In a table, the caveats would not fit, so each follows it once with its series."""
+    columns = (*_HISTORY_COLUMNS, *(() if form is Format.TABLE else ("caveats",)))
+    print_rows(columns, [[row[name] for name in columns] for row in rows], form)
+    caveats: dict[str, dict[str, None]] = {}
+    for row in rows if form is Format.TABLE else ():
+        for text in row["caveats"]:
+            caveats.setdefault(text, {})[row["series"]] = None
+    for text, series in caveats.items():
+        print_note(f"{text} (Series {', '.join(series)}.)", sys.stdout)
 
 
 def _report_simulation(

@@ -12,12 +12,12 @@ _MEANS = "a mean of each tenant's own percentile in each trial, on both sides"
 _POINTS = f"""
     SELECT r.arm, r.mode, r.tenants, r.execution, r.settings, p.load,
            {", ".join(f"p.{name}" for name in THROUGHPUTS)},
-           {", ".join(f"avg(t.{name}) AS {name}" for name in LATENCIES)}
+           {", ".join(f"avg(t.{name}) AS {name}" for name in LATENCIES)}, p.barred
     FROM results.runs r JOIN results.points p USING (run_id)
          JOIN results.tenant_points t USING (point_id)
     WHERE %s IN (r.study_id, r.run_id) AND r.origin = 'measured' AND p.rankable
           AND r.deviations IS NOT NULL AND p.arrival = 'closed'
-    GROUP BY p.point_id, 1, 2, 3, 4, 5, 6, 7, 8, 9
+    GROUP BY p.point_id, 1, 2, 3, 4, 5, 6, 7, 8, 9, p.barred
     ORDER BY r.execution DESC, r.arm, p.load, p.point_id
 """
 
@@ -39,7 +39,8 @@ def pair_up(
     for (arm, place), own in groups.items():
         entry = entries[place]
         for figure in (*THROUGHPUTS, *LATENCIES):
-            values = [point[figure] for point in own if point[figure] is not None]
+            usable = [point for point in own if figure not in point["barred"]]
+            values = [point[figure] for point in usable if point[figure] is not None]
             if values and (stated := (entry.point or {}).get(figure)):
                 yield {
                     "arm": arm,

@@ -111,6 +111,7 @@ def tradeoff_chart(
         _layer(
             {"type": "line", "strokeWidth": 1.5},
             plain | styles.channels(rows, "strokeDash") | {"order": {"field": "load"}},
+            "!barred",
         ),
         _layer({"type": "point", "size": 80, "opacity": 1, "filled": True}, marked, "!barred"),
         _layer({"type": "point", "size": 80, "opacity": 1}, marked, "barred"),

@@ -1,27 +1,25 @@
-"""The points of a study or a run side by side, with what a reader must know to trust them."""
+"""The points of a study or a run side by side, with each excluded metric marked."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cotenant.analysis.decision.arms import Arm, by_scenario
+from cotenant.analysis.decision.arms import Arm
 from cotenant.analysis.decision.baselines import baselines_of
 from cotenant.analysis.decision.facts import Point, Run
 from cotenant.analysis.decision.figures import PERCENTILES
 from cotenant.analysis.decision.judgement import Judgement
-from cotenant.analysis.decision.readings import combined
-from cotenant.analysis.decision.setups import arms_by_fact
+from cotenant.analysis.decision.readings import Readings, combined
+from cotenant.analysis.decision.slo import attainment
 from cotenant.plain_text import printable
-from cotenant.report.formats import Format, print_note, print_rows, print_table
-from cotenant.report.wording import words
+from cotenant.report.formats import Format, NumberText, print_note, print_rows, print_table
+from cotenant.report.wording import listed
+from cotenant.spec.goal import Goal
 
 Row = dict[str, Any]
 # Of one arm: by load, GPU, and whether they are kept from ranking.
 _Groups = dict[tuple[float, str, bool], list[Point]]
-# What cotenant itself needs at most: Airflow with Kubernetes, and each tenant's load generator.
-_OWN_CORES = 0.5
-_OWN_CORES_PER_TENANT = 0.1
 _COLUMNS = (
     "concurrency",
     "mode",
@@ -43,7 +41,14 @@ _COLUMNS = (
     "load",
     "goodput_tokens_per_s",
     "slo_attainment_pct",
+    "excluded",
+    "models",
+    "standing",
+    "headline",
+    "caveats",
+    "caveat_codes",
 )
+_AUDITED = ("tokens_per_s", *PERCENTILES, "joules_per_token", "goodput_tokens_per_s")
 
 
 def print_comparison(judgement: Judgement, form: Format) -> None:
@@ -55,8 +60,8 @@ def print_comparison(judgement: Judgement, form: Format) -> None:
         # Where there are intervals, a table of their own gives the ratios.
         _print_table(rows, not any(row["ratio_low"] for row in judgement.comparisons))
         print()
-    for note in _notes(judgement, rows) if rows else []:
-        print_note(note, sys.stdout if form is Format.TABLE else sys.stderr)
+        for note in _notes(judgement, rows):
+            print_note(note, sys.stdout)
 
 
 def level_rows(judgement: Judgement) -> list[Row]:
@@ -66,11 +71,15 @@ def level_rows(judgement: Judgement) -> list[Row]:
     groups = {arm: _groups(judgement, arm, per_device) for arm in arms}
     # One that is in several scenarios is shown once.
     shown = {arm.name: arm for arm in arms}.values()
+    standings = {(row["scenario"], row["arm"]): row for row in judgement.standings}
     rows = []
     for arm in shown:
+        standing = standings[arm.scenario, arm.name]
+        verdict = {k: standing[k] for k in ("standing", "headline", "caveats", "caveat_codes")}
         base = next(iter(baselines_of(arm, arms, judgement.baselines[:1])), None)
         for (load, device, is_unranked), points in sorted(groups[arm].items()):
-            row: Row = arm.labels | {"load": load, "device": device} | _figures(points)
+            row: Row = arm.labels | {"load": load, "device": device, "models": arm.example.models}
+            row |= _figures(points) | _audited_figures(arm, points, judgement.readings) | verdict
             reference = None if is_unranked or not base else _rate(groups[base], load, device)
             rate = row["tokens_per_s"]
             row["of_baseline_pct"] = (
@@ -79,13 +88,6 @@ def level_rows(judgement: Judgement) -> list[Row]:
             row["unranked"] = sorted(judgement.readings.flags(points, "tokens_per_s"))
             rows.append(row)
     return sorted(rows, key=lambda row: row["load"])
-
-
-def busy_machine_cores(rows: Sequence[Row]) -> float | None:
-    """The most that other work took at any level, if cotenant's own cannot explain it."""
-    most: float = max((row["other_cpu_cores"] or 0 for row in rows), default=0)
-    tenants = max((row["tenants"] or 0 for row in rows), default=0)
-    return most if most > _OWN_CORES + _OWN_CORES_PER_TENANT * tenants else None
 
 
 def _groups(judgement: Judgement, arm: Arm, per_device: bool) -> _Groups:
@@ -108,50 +110,71 @@ def _combined(column: str, points: Sequence[Point]) -> float | None:
 
 
 def _figures(points: Sequence[Point]) -> Row:
-    means = (
-        "tokens_per_s",
-        "other_cpu_cores",
-        "edge_error_pct",
-        "joules_per_token",
-        "goodput_tokens_per_s",
-        "slo_attainment_pct",
-    )
+    means = ("other_cpu_cores", "edge_error_pct", "slo_attainment_pct")
     return {
         "concurrency": points[0].get("concurrency"),
         "points": len(points),
-        **{name: _combined(name, points) for name in (*means, *PERCENTILES)},
-        **{name: sum(p.get(name) for p in points) for name in ("requests", "failed_requests")},
+        **{name: _combined(name, points) for name in means},
+        **{name: _total(name, points) for name in ("requests", "failed_requests")},
     }
+
+
+def _total(column: str, points: Sequence[Point]) -> int | None:
+    counts = [point.get(column) for point in points]
+    return None if None in counts else sum(counts)
+
+
+def _audited_figures(arm: Arm, points: Sequence[Point], readings: Readings) -> Row:
+    """Take each metric from the points where it is not excluded. If it is in all, say so."""
+    row: Row = {"excluded": []}
+    for name in _AUDITED:
+        rounds = ([p for p in points if any(p is own for own in run.points)] for run in arm.runs)
+        found = [reading for own in rounds if (reading := readings.read(own, name))]
+        usable = [reading for reading in found if not reading.barred_by]
+        row[name] = _combined(name, [p for reading in usable or found for p in reading.points])
+        row["excluded"] += [name] * bool(found and not usable)
+    goal = Goal.among(arm.example.settings)
+    if goal.has_slo and attainment(points, goal, readings).met is None:
+        row["excluded"].append("slo_attainment_pct")
+    return row
 
 
 def _title(runs: Sequence[Run]) -> str:
     def said(key: str) -> str:
         return "/".join(dict.fromkeys(str(run.settings[key]) for run in runs))
 
-    first = runs[0]
+    first, models = runs[0], dict.fromkeys(name for run in runs for name in run.models)
     return (
-        f"{first.device_kind.upper()} results, {first.origin}: {said('model')} on "
+        f"{first.device_kind.upper()} results, {first.origin}: {listed(models)} on "
         f"{said('engine')}, {said('input_tokens')} tokens in, {said('output_tokens')} out, "
         f"{'at most ' * (first.deviations is not None)}{said('duration_s')} s a point"
     )
 
 
 def _print_table(rows: Sequence[Row], with_ratio: bool) -> None:
+    def metric(name: str, form: str) -> Callable[[Row], object]:
+        def cell(row: Row) -> object:
+            if row[name] is None:
+                return None
+            return NumberText(f"{row[name]:{form}}" + "*" * (name in row["excluded"]))
+
+        return cell
+
     columns: dict[str, Callable[[Row], object]] = {
         "load": lambda row: row["concurrency"] or f"{row['load']:.3g}/s",
-        "mode": lambda row: row["arm"] + ("*" if row["unranked"] else ""),
+        "mode": lambda row: row["arm"],
         "GPU": lambda row: row["device"] or None,
         "tenants": lambda row: row["tenants"],
-        "tokens/s": lambda row: row["tokens_per_s"],
+        "tokens/s": metric("tokens_per_s", ".1f"),
         "% of\nbase": lambda row: _whole(row["of_baseline_pct"]) if with_ratio else None,
-        "TTFT ms\np50": lambda row: _whole(row["ttft_p50_ms"]),
-        "\np99": lambda row: _whole(row["ttft_p99_ms"]),
-        "ITL ms\np50": lambda row: row["itl_p50_ms"],
-        "\np99 ": lambda row: row["itl_p99_ms"],
+        "TTFT ms\np50": metric("ttft_p50_ms", ".0f"),
+        "\np99": metric("ttft_p99_ms", ".0f"),
+        "ITL ms\np50": metric("itl_p50_ms", ".1f"),
+        "\np99 ": metric("itl_p99_ms", ".1f"),
         "requests\nok": lambda row: row["requests"],
         "\nfailed": lambda row: row["failed_requests"],
-        "% in\nSLO": lambda row: row["slo_attainment_pct"],
-        "J per\ntoken": lambda row: row["joules_per_token"] and f"{row['joules_per_token']:.3g}",
+        "% in\nSLO": metric("slo_attainment_pct", ".1f"),
+        "J per\ntoken": metric("joules_per_token", ".3g"),
     }
     if len({row["arm"] for row in rows}) == 1:
         del columns["% of\nbase"]
@@ -164,40 +187,14 @@ def _whole(value: float | None) -> int | None:
 
 
 def _notes(judgement: Judgement, rows: Sequence[Row]) -> Iterator[str]:
-    runs = [run for run in judgement.study.runs if run.points]
+    """Explain the table. What weakens its numbers is among the judgement's caveats."""
     load = "in flight on" if rows[0]["concurrency"] else "per second to"
     base = f" Base is {judgement.baselines[0]}, at equal load per device."
     yield (
         f"Load is requests {load} the device; tokens/s counts its common window."
         + base * (len(judgement.arms) > 1)
     )
-    if any(run.device_kind == "cpu" for run in runs):
-        yield "These are CPU cores. Nothing here carries over to a GPU."
-    yield from _disturbances(runs, rows)
-    if any(row["rounds"] == 1 for row in judgement.comparisons):
-        yield "One round gives no interval, so a small difference may be noise."
-    for row in (row for row in rows if row["unranked"]):
-        yield f"* {row['arm']} at load {row['load']:g} is not ranked: {', '.join(row['unranked'])}."
-    if flags := sorted({row["flag"] for row in judgement.audit}):
-        yield f"Audit flags, which the report explains: {', '.join(map(words, flags))}."
-    for peers in by_scenario(judgement.arms).values():
-        for name, values in arms_by_fact([run for arm in peers for run in arm.runs]).items():
-            if len(values) > 1:
-                found = (f"{value} in {', '.join(arms)}" for value, arms in values.items())
-                yield f"The setups differ in {name}: {'; '.join(found)}."
-    if deviations := dict.fromkeys(each for run in runs for each in run.deviations or []):
-        yield f"Unlike the published study: {'; '.join(deviations)}."
-
-
-def _disturbances(runs: Sequence[Run], rows: Sequence[Row]) -> Iterator[str]:
-    if any(run.setup.get("load_shares_device") for run in runs):
-        yield "The load generator ran on the cores being measured."
     if others := [row["other_cpu_cores"] for row in rows if row["other_cpu_cores"] is not None]:
         yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
-        if busy_machine_cores(rows):
-            yield "That is a busy machine, which harms some modes more than others. Run it again."
-    if errors := [row["edge_error_pct"] for row in rows if row["edge_error_pct"] is not None]:
-        yield (
-            f"Requests cut by the window's edges move tokens/s by {min(errors):+.0f}% to "
-            f"{max(errors):+.0f}%."
-        )
+    if any(row["excluded"] for row in rows):
+        yield "* Excluded, so it decides nothing. The caveats below say why."

@@ -26,6 +26,10 @@ class Format(StrEnum):
     JSON = "json"
 
 
+class NumberText(str):
+    """A number that is already formatted, and that a table aligns as a number."""
+
+
 def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> None:
     if form is Format.JSON:
         names = _distinct(columns)
@@ -84,7 +88,7 @@ def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+    return isinstance(value, int | float | Decimal | NumberText) and not isinstance(value, bool)
 
 
 def _plain(value: object) -> object:

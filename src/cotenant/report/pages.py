@@ -1,5 +1,6 @@
 """The report and the list of studies as HTML. One page serves Airflow and the offline file."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
@@ -11,6 +12,7 @@ from cotenant.analysis.decision.arms import ONLY_SCENARIO, by_scenario
 from cotenant.analysis.decision.capacity import common_throughput
 from cotenant.analysis.decision.figures import FIGURES
 from cotenant.analysis.decision.setups import arms_by_fact
+from cotenant.analysis.decision.wording import causes
 from cotenant.report import wording
 from cotenant.report.charts import ArmStyles, frontier_chart, tradeoff_chart
 from cotenant.report.colours import mode_colours
@@ -25,6 +27,8 @@ from cotenant.spec.identity import PROBE_DAG_ID
 
 Row = Mapping[str, Any]
 REFRESH_S = 30
+# The codes of the caveats that stand above the recommendation.
+_NOTICES = ("running", "stopped", "failed", "imported", "simulated", "cpu")
 # No script, and nothing from anywhere.
 CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'"
 
@@ -41,6 +45,7 @@ def report_page(
     colours = mode_colours(modes.values())
     styles = ArmStyles(modes, colours)
     is_live = report.subject["status"] == "running"
+    general = [row for row in judgement.caveats if row["scenario"] is None]
     nearest = report.nearest_probes if may_see({"dag_id": PROBE_DAG_ID, "dag_ids": []}) else []
     return render(
         "report.html",
@@ -61,6 +66,8 @@ def report_page(
         tables=TABLES,
         probes=probes_section(report.connection, report.watchers, nearest),
         simulations=list(filter(may_see, report.simulations)),
+        notices=[row for row in general if row["code"] in _NOTICES],
+        caveats=[row for row in general if row["code"] not in _NOTICES],
         figure_count=len(FIGURES),
         alone={arm.name for arm in judgement.arms if arm.tenants == 1},
     )
@@ -86,13 +93,14 @@ def _scenario(report: Report, name: str, styles: ArmStyles) -> dict[str, Any]:
 
     estimates = own(judgement.estimates)
     throughput = common_throughput(by_scenario(judgement.arms)[name])
+    usable = Counter(row["figure"] for row in estimates if not row["barred_by"])
     charts = []
     for kind, limit_ms in (
         ("ttft", judgement.goal.slo_ttft_ms),
         ("itl", judgement.goal.slo_itl_ms),
     ):
-        for rank in (99, 50):
-            latency = f"{kind}_p{rank}_ms"
+        # The tail, unless the median has more marks that are not excluded.
+        for latency in sorted((f"{kind}_p99_ms", f"{kind}_p50_ms"), key=lambda f: -usable[f]):
             if chart := tradeoff_chart(estimates, throughput, latency, limit_ms, styles):
                 charts.append(chart)
                 break
@@ -104,7 +112,8 @@ def _scenario(report: Report, name: str, styles: ArmStyles) -> dict[str, Any]:
     ]
     return {
         "name": None if name == ONLY_SCENARIO else name,
-        "advice": next(each for each in report.advice if each.scenario == name),
+        "advice": next(each for each in judgement.advice if each.scenario == name),
+        "caveats": own(judgement.caveats),
         "standings": own(judgement.standings),
         "charts": charts,
         "estimates": _pivot(estimates),
@@ -148,6 +157,7 @@ def _environment() -> jinja2.Environment:
         "simulation_title": wording.simulation_title,
         "percent": wording.percent,
         "duration": duration,
+        "causes": causes,
         "words": wording.words,
         "goal_in_words": wording.goal_in_words,
         "grouped": grouped,

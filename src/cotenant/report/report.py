@@ -10,8 +10,6 @@ from cotenant.analysis.decision.baselines import baseline_names
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.errors import InputError
 from cotenant.exchange.published import beside
-from cotenant.report.advice import Advice, advise
-from cotenant.report.comparison import busy_machine_cores, level_rows
 from cotenant.report.probes.stored import without_bulk
 from cotenant.spec.goal import Goal
 from cotenant.spec.validation import match_keys, match_name
@@ -24,6 +22,8 @@ from cotenant.warehouse.tenant_energy_queries import tenant_energy_rows
 
 TABLES = (
     "standings",
+    "recommendations",
+    "caveats",
     "comparisons",
     "estimates",
     "capacities",
@@ -66,6 +66,7 @@ class Report:
         chosen = check_choices(choices)
         named = chosen.pop("baseline", None)
         baselines = [match_name("arm", named, study.arm_names)] if named else []
+        subject |= {"models": study.models}
         return cls(connection, subject, Judgement(study, chosen, baselines))
 
     def table(self, name: str) -> list[Row]:
@@ -78,7 +79,6 @@ class Report:
             "subject": {k: v for k, v in self.subject.items() if k not in ("is_listed", "dag_ids")},
             "goal": self.judgement.goal.model_dump(),
             "baselines": self.judgement.baselines,
-            "recommendations": [each._asdict() for each in self.advice],
             **{name: self.table(name) for name in TABLES},
         }
 
@@ -86,14 +86,6 @@ class Report:
     def is_rejudged(self) -> bool:
         used, study = self.judgement, self.judgement.study
         return (used.goal, used.baselines) != (Goal.among(study.settings), baseline_names(study))
-
-    @cached_property
-    def advice(self) -> list[Advice]:
-        return advise(self.judgement.standings, self.judgement.goal)
-
-    @cached_property
-    def busy_machine_cores(self) -> float | None:
-        return busy_machine_cores(level_rows(self.judgement))
 
     @cached_property
     def runs(self) -> list[Row]:

@@ -8,7 +8,7 @@ from cotenant.report.comparison import print_comparison
 from cotenant.report.faults import print_faults
 from cotenant.report.formats import Format, print_note, print_rows, print_table
 from cotenant.report.report import Report
-from cotenant.report.wording import goal_in_words, percent, words
+from cotenant.report.wording import goal_in_words, listed, percent, words
 
 
 def print_result(report: Report, form: Format) -> None:
@@ -18,32 +18,38 @@ def print_result(report: Report, form: Format) -> None:
         _print_verdicts(report)
         _print_published(report)
     print_faults(report.faults, form)
-    if form is Format.TABLE and (len(report.judgement.arms) > 1 or report.judgement.goal.has_slo):
+    if form is Format.TABLE:
         print()
-        _print_advice(report)
+    _print_advice(report, form)
 
 
 def print_standings(report: Report, form: Format) -> None:
-    if form is Format.TABLE:
-        _print_advice(report)
-    else:
+    if form is not Format.TABLE:
         rows = report.judgement.standings
         print_rows(list(rows[0]) if rows else [], [list(row.values()) for row in rows], form)
+    _print_advice(report, form)
 
 
-def _print_advice(report: Report) -> None:
-    subject, file = report.subject, sys.stdout
-    if not report.advice:
-        print_note("Nothing has been stored, so there is no recommendation.", file)
-        return
-    title = f"{subject['device_kind'].upper()} results, {subject['origin']}."
-    print_note(f"{title} The goal: {goal_in_words(report.judgement.goal)}", file, "")
-    for advice in report.advice:
+def _print_advice(report: Report, form: Format) -> None:
+    """Print the verdict and its caveats; to standard error if a program reads the output."""
+    subject, judgement = report.subject, report.judgement
+    file = sys.stdout if form is Format.TABLE else sys.stderr
+    if subject["device_kind"]:
+        models = f": {listed(subject['models'])}" if subject["models"] else ""
+        title = f"{subject['device_kind'].upper()} results, {subject['origin']}{models}."
+        print_note(f"{title} The goal: {goal_in_words(judgement.goal)}", file, "")
+    has_scenarios = len(judgement.advice) > 1
+    for advice in judgement.advice:
         scenario = "" if advice.scenario == ONLY_SCENARIO else f"With {advice.scenario}: "
         print(file=file)
         print_note(scenario + advice.headline, file, "")
-        for sentence in advice.sentences:
+        own = [row["text"] for row in judgement.caveats if row["scenario"] == advice.scenario]
+        for sentence in (*advice.sentences, *own):
             print_note(sentence, file)
+    if general := [row["text"] for row in judgement.caveats if row["scenario"] is None]:
+        print("\nCaveats of every scenario:" if has_scenarios else "\nCaveats:", file=file)
+        for text in general:
+            print_note(text, file)
     if subject["credit"]:
         print(file=file)
         print_note(f"Credit: {subject['credit']}", file, "")
@@ -71,6 +77,7 @@ def _print_verdicts(report: Report) -> None:
         ]
         for row in report.judgement.comparisons
         if row["figure"] in THROUGHPUTS and row["basis"] == "per_device" and row["ratio_low"]
+        if row["verdict"] != "not_ranked"
     ]
     if rows:
         print()

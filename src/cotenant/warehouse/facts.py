@@ -1,10 +1,12 @@
 """Reads a study, or a lone run, from the views."""
 
 from collections import defaultdict
+from dataclasses import replace
 from uuid import UUID
 
 import numpy as np
 
+from cotenant.analysis.decision.audit import FLAGS_FROM_PEERS
 from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Run, Study
 from cotenant.analysis.engine_output import known_versions
 from cotenant.warehouse.reading import Connection, Row, rows_of
@@ -30,9 +32,13 @@ def read_study(connection: Connection, subject_id: UUID) -> Study:
         faults[row["run_id"]].append(FaultCell(row["fault"], row["verdict"]))
     # A lone run's own settings hold its goal.
     [own, *_] = rows_of(connection, _STUDY, subject_id) or runs or [_NOTHING_STORED]
-    return study_from(
+    study = study_from(
         own, [run_from(run, points[run["run_id"]], faults[run["run_id"]]) for run in runs]
     )
+    if study.kind == "run" and own["study_id"]:
+        flags = rows_of(connection, _FLAGS, subject_id, list(FLAGS_FROM_PEERS))
+        return replace(study, flags_from_peers=flags)
+    return study
 
 
 def study_from(row: Row, runs: list[Run]) -> Study:
@@ -89,6 +95,7 @@ def _points(connection: Connection, run_ids: list[UUID]) -> dict[UUID, list[Poin
 _NOTHING_STORED = {"settings": {}, "status": "running"}
 _STUDY = "SELECT * FROM results.studies WHERE study_id = %s"
 _RUNS = "SELECT * FROM results.runs WHERE study_id = %s OR run_id = %s ORDER BY started_at, run_id"
+_FLAGS = "SELECT * FROM results.audit WHERE run_id = %s AND flag = ANY (%s)"
 _FAULTS = "SELECT run_id, fault, verdict FROM results.faults WHERE run_id = ANY (%s)"
 _POINTS = """
     SELECT *, ARRAY(SELECT tenant FROM results.tenant_points t WHERE t.point_id = p.point_id

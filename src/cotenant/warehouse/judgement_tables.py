@@ -36,6 +36,33 @@ audit = Table(
     Column("bars", ARRAY(Text)),
 )
 
+# For the points that ran with an SLO. `met` is NULL where a point proves nothing.
+slo_verdicts = Table(
+    "slo_verdicts",
+    metadata,
+    Column("point_id", Uuid, primary_key=True),
+    required("subject_id", Uuid, index=True),
+    Column("met", Boolean),
+)
+
+recommendations = Table(
+    "recommendations",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    Column("scenario", Text, primary_key=True),
+    *_columns(Text, "answer headline"),
+    *_columns(ARRAY(Text), "arms sentences models caveats caveat_codes"),
+)
+
+caveats = Table(
+    "caveats",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    *_columns(Text, "code text scenario"),
+    Column("arms", ARRAY(Text)),
+)
+
 estimates = Table(
     "estimates",
     metadata,
@@ -65,6 +92,8 @@ standings = Table(
     *_columns(Double, "load throughput throughput_low throughput_high goodput_tokens_per_s"),
     *_columns(Double, "fairness joules_per_token cost_per_million_tokens"),
     Column("rounds", Integer),
+    Column("headline", Text),
+    Column("caveat_codes", ARRAY(Text)),
 )
 
 frontier = Table(
@@ -88,5 +117,6 @@ history = Table(
     Column("reference_runs", Integer),
     Column("verdict", Text),
     Column("setup_changes", ARRAY(Text)),
+    Column("method", Text),
     Index("history_regressed", "run_id", postgresql_where=text("verdict = 'regressed'")),
 )

@@ -15,8 +15,9 @@ from cotenant.warehouse.tables import runs
 
 logger = logging.getLogger(__name__)
 # Raise it when a rule changes: the next migration then judges every stored result again.
-RULES = 1
+RULES = 2
 _OF_A_STUDY = (derived.estimates, derived.comparisons, derived.standings, derived.frontier)
+_OF_ANY = (derived.audit, derived.slo_verdicts, derived.recommendations, derived.caveats)
 _SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 
 
@@ -37,7 +38,8 @@ def judge(engine: Engine, study_or_run: UUID) -> None:
         if subject not in {run.run_id for run in found.study.runs}:
             for table in _OF_A_STUDY:
                 _replace(connection, table, getattr(found, table.name), study_id=subject)
-        _replace(connection, derived.audit, found.audit, subject_id=subject)
+        for table in _OF_ANY:
+            _replace(connection, table, getattr(found, table.name), subject_id=subject)
         earlier = select(derived.history.c.series).filter_by(subject_id=subject).distinct()
         touched = {*connection.scalars(earlier), *(row["series"] for row in found.history)}
         _replace(connection, derived.history, found.history, subject_id=subject)

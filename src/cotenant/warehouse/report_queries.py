@@ -1,20 +1,41 @@
 """What a report shows besides its judgement, read from the views."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-from cotenant.warehouse.reading import Connection, Row, rows_of
+from cotenant.analysis.decision.arms import ONLY_SCENARIO
+from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
 
 MAX_LISTED = 500
 _TIMELINE_STEPS = 400
 
 
 def list_subjects(connection: Connection) -> list[Row]:
-    """Studies and lone runs, the latest first."""
-    return rows_of(
-        connection, f"{_SUBJECTS} AND is_listed ORDER BY started_at DESC LIMIT %s", MAX_LISTED
-    )
+    """Studies and lone runs, the latest first, each with its stored verdict and caveats."""
+    query = f"{_SUBJECTS} AND is_listed ORDER BY started_at DESC LIMIT %s"
+    subjects, verdicts = rows_of(connection, query, MAX_LISTED), defaultdict(list)
+    if can_read(connection, "recommendations"):
+        query = (
+            "SELECT * FROM results.recommendations WHERE subject_id = ANY (%s) ORDER BY scenario"
+        )
+        for row in rows_of(connection, query, [each["id"] for each in subjects]):
+            verdicts[row["subject_id"]].append(row)
+    return [each | _verdict(each, verdicts[each["id"]]) for each in subjects]
+
+
+def _verdict(subject: Row, scenarios: Sequence[Row]) -> Row:
+    """A study has no stored verdict until its first run has ended."""
+    planned = subject["settings"].get("models") or [subject["settings"].get("model")]
+    return {
+        "models": (scenarios and scenarios[0]["models"]) or list(filter(None, planned)),
+        "headlines": [
+            f"With {row['scenario']}: " * (row["scenario"] != ONLY_SCENARIO) + row["headline"]
+            for row in scenarios
+        ],
+        "caveats": list(dict.fromkeys(text for row in scenarios for text in row["caveats"])),
+    }
 
 
 def describe_subject(connection: Connection, subject_id: UUID) -> Row | None:

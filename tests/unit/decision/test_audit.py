@@ -99,7 +99,7 @@ def test_a_barred_comparison_keeps_its_ratio_and_gets_no_verdict():
     assert (rate["ratio"], rate["verdict"], rate["note"]) == (
         0.5,
         "not_ranked",
-        "barred by cache_hits",
+        "excluded because prompts were read from the prefix cache",
     )
     pace = only(rows, figure="itl_p50_ms", basis="per_device")
     assert (pace["verdict"], pace["flags"]) == ("no_interval", ["cache_hits"])

@@ -1,18 +1,23 @@
 import numpy as np
 import pytest
 
-from cotenant.report.advice import advise
 from tests.support.made_up_studies import CRASHES, OTHERWISE, judged, only, point, rounds, run
 
 FAST, SLOW = [100] * 100, [900] * 100
+SATURATED = {"flag_reasons": {"saturated_generator": "it sent requests late"}}
+BUSY = {"flag_reasons": {"busy_host": "other programs used 1.4 cores"}}
 
 
 def standings(judgement):
     return {row["arm"]: row["standing"] for row in judgement.standings}
 
 
+def caveat(row, code):
+    return row["caveats"][row["caveat_codes"].index(code)]
+
+
 def advice(judgement):
-    [found] = advise(judgement.standings, judgement.goal)
+    [found] = judgement.advice
     return found
 
 
@@ -56,7 +61,45 @@ def test_a_failed_request_is_a_miss():
 def test_an_arm_counts_up_to_its_first_miss():
     levels = [point(10 * load, load, [own]) for load, own in ((2, FAST), (4, SLOW), (8, FAST))]
     row = judged(run("a", *levels), slo_ttft_ms=500).standings[0]
-    assert (row["load"], row["throughput"], row["caveats"]) == (2, 20, [])
+    assert (row["load"], row["throughput"]) == (2, 20)
+    assert "met at 8 concurrent requests, but missed at 4" in caveat(row, "met_above_a_miss")
+
+
+def ladder(arm, outcomes, rate=10, number=1):
+    """Make a run whose loads 1, 2, 3 and so on pass (+), miss (-) or are excluded (?)."""
+    levels = [
+        point(rate * load, load, [SLOW if mark == "-" else FAST], **(BUSY if mark == "?" else {}))
+        for load, mark in enumerate(outcomes, start=1)
+    ]
+    return run(arm, *levels, number=number)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "standing", "load", "code"),
+    [
+        ("-++-", "only_candidate", 3, "missed_at_lower_load"),
+        ("--+++", "only_candidate", 5, "missed_at_lower_load"),
+        ("-+-+", "misses_slo", None, "met_above_a_miss"),
+        ("--++", "misses_slo", None, "met_above_a_miss"),
+        ("-+?", "misses_slo", None, "met_above_a_miss"),
+        ("+-+++", "recommended", 1, "met_above_a_miss"),
+        ("?-+", "not_ranked", None, "met_above_a_miss"),
+    ],
+)
+def test_a_miss_never_hides_the_passes_above_it(outcomes, standing, load, code):
+    [row] = judged(ladder("a", outcomes), slo_ttft_ms=500).standings
+    assert (row["standing"], row["load"], code in row["caveat_codes"]) == (standing, load, True)
+
+
+def test_passes_and_misses_that_contradict_each_other_give_no_firm_winner():
+    def study(first, second):
+        runs = [ladder("a", first, 100 + number, number) for number in (1, 2, 3)]
+        runs += [ladder("b", second, 10 - number / 10, number) for number in (1, 2, 3)]
+        return advice(judged(*runs, slo_ttft_ms=500)).headline
+
+    assert study("+++-", "+---") == "Use a."
+    assert study("-++-", "+---") == "a leads, but it missed the SLO at a lower load."
+    assert study("+++-", "+-++") == "a leads, but another may do better at a higher load."
 
 
 def test_an_arm_counts_at_one_load_and_not_at_whichever_was_lucky_in_each_round():
@@ -80,12 +123,15 @@ def test_missing_it_in_one_round_is_missing_it():
     runs = run("a", point(10)), run("a", point(10, ttft_ms=[SLOW]), number=2)
     row = judged(*runs, slo_ttft_ms=500).standings[0]
     assert (row["standing"], row["reason"][:16]) == ("misses_slo", "in 1 of 2 rounds")
+    priced = judged(*runs, slo_ttft_ms=500, price_per_hour=2).standings[0]
+    assert {priced[key] for key in ("load", "throughput", "cost_per_million_tokens")} == {None}
 
 
 def test_a_pass_on_few_requests_or_at_the_top_load_carries_its_caveats():
-    sentences = advice(judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500)).sentences
-    assert "under 100 requests" in sentences[-1]
-    assert "highest load tried" in sentences[-1]
+    [row] = judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500).standings
+    assert row["headline"] == "a met the SLO, but on too few requests to be sure."
+    assert "under 100 requests" in caveat(row, "slo_from_few_requests")
+    assert "highest load tried" in caveat(row, "limit_not_reached")
 
 
 def test_an_excluded_latency_gives_neither_a_pass_nor_a_miss():
@@ -116,14 +162,16 @@ def test_without_an_slo_an_arm_gains_nothing_from_having_been_pushed_further():
 
 
 def test_an_arm_whose_higher_loads_are_barred_is_never_behind():
-    def ladder(arm, number, rate, **at_the_top):
+    def pair(arm, number, rate, **at_the_top):
         return run(arm, point(rate, 2), point(2 * rate, 4, **at_the_top), number=number)
 
-    runs = [ladder("slow", number, 100 + number) for number in range(3)]
-    runs += [ladder("fast", number, 120 - number, generator_busy_pct=99) for number in range(3)]
+    runs = [pair("slow", number, 100 + number) for number in range(3)]
+    runs += [pair("fast", number, 120 - number, **SATURATED) for number in range(3)]
     found = judged(*runs, slo_ttft_ms=500)
     assert standings(found) == {"slow": "leads", "fast": "at_least"}
-    assert "could not keep up" in only(found.standings, arm="fast")["caveats"][0]
+    assert "could not keep up" in caveat(
+        only(found.standings, arm="fast"), "unknown_at_higher_load"
+    )
     assert judged(*runs).standings[0]["arm"] == "fast"
 
 
@@ -131,15 +179,18 @@ def test_an_arm_whose_higher_loads_are_barred_is_never_behind():
 def test_an_arm_that_lost_a_round_is_not_recommended_on_the_others(points):
     found = judged(*rounds("a", 100), *rounds("b", 200, OTHERWISE), run("b", *points, number=4))
     assert advice(found).headline == "b leads, but not in all of its rounds."
-    assert "1 of its 4 rounds gave no figure" in advice(found).sentences[1]
+    assert "1 of 4 rounds gave no result" in caveat(found.standings[0], "lost_rounds")
 
 
 def test_nor_is_one_whose_rival_failed_or_never_ran():
     failed = judged(*rounds("a", 100), run("b"))
     absent = judged(*rounds("a", 100), settings={"modes": ["a", "b"]})
-    assert {advice(each).headline for each in (failed, absent)} == {
-        "a leads, but b cannot be ranked."
-    }
+    excluded = judged(*rounds("a", 100), run("b", point(500, **BUSY)))
+    for each in (failed, absent, excluded):
+        assert advice(each).headline == "No winner: a is the only configuration that can be ranked."
+        assert standings(each)["a"] == "only_candidate"
+    with_a_rival = judged(*rounds("a", 100), run("b"), *rounds("c", 10, OTHERWISE))
+    assert advice(with_a_rival).headline == "a leads, but b cannot be ranked."
 
 
 def test_in_a_search_a_miss_with_fewer_tenants_counts_against_more():

@@ -105,7 +105,7 @@ def test_an_unproven_arm_is_in_no_comparison_and_a_barred_round_is_left_out():
     rows = judged(*runs, run("c", point(99, verified=False))).comparisons
     row = only(rows, **RATE)
     assert (row["arm"], row["rounds"], round(row["ratio"], 2)) == ("b", 3, 0.5)
-    assert row["note"] == "1 of 4 rounds are barred and left out"
+    assert row["note"] == "1 of 4 rounds are excluded"
     assert only(rows, figure="itl_p50_ms", basis="per_device")["rounds"] == 4
 
 

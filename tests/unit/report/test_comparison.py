@@ -34,25 +34,25 @@ def test_nothing_is_measured_against_an_unproven_baseline_or_another_load():
     assert [row["of_baseline_pct"] for row in level_rows(found) if row["mode"] == "b"] == [None]
 
 
-def test_the_printed_result_carries_its_labels_and_caveats(capsys):
-    disturbed = point(20, **ERRORS, other_cpu_cores=1.2, edge_error_pct=-3, cache_hit_pct=9)
-    found = judged(run("a", point(10), kernel="6"), run("b", disturbed, kernel="7"))
+def test_the_printed_table_has_its_labels_and_marks_each_excluded_metric(capsys):
+    mixed = {"models": ["m", "n", "n"]}
+    cached = point(20, other_cpu_cores=0.2, cache_hit_pct=9)
+    found = judged(run("a", point(10), settings=mixed), run("b", cached, settings=mixed))
     print_comparison(found, Format.TABLE)
     text = " ".join(capsys.readouterr().out.split())
     for phrase in (
-        "GPU results, measured",
+        "GPU results, measured: m and n on e",
         "equal load per device",
-        "One round gives no interval",
-        "b at load 2 is not ranked: busy_host, cache_hits, errors",
-        "busy machine",
-        "move tokens/s by -3% to -3%",
-        "differ in kernel: 6 in a; 7 in b",
+        "2 a 2 10.0 100 100 100 10.0 100",
+        "2 b 2 20.0* - 100* 100* 10.0 100",
+        "* Excluded",
     ):
         assert phrase in text
     print_comparison(found, Format.JSON)
-    out, err = capsys.readouterr()
-    assert {(row["origin"], row["device_kind"]) for row in json.loads(out)} == {("measured", "gpu")}
-    assert "busy machine" in err
+    a, b = json.loads(capsys.readouterr().out)
+    assert (a["origin"], a["device_kind"], a["excluded"]) == ("measured", "gpu", [])
+    assert b["excluded"] == ["tokens_per_s", "ttft_p50_ms", "ttft_p99_ms"]
+    assert "cache_hits" in b["caveat_codes"]
 
 
 def test_each_gpu_is_set_against_the_same_one_of_the_baseline_or_else_against_all():

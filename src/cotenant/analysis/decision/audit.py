@@ -7,7 +7,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from cotenant.analysis.decision.arms import Arm, by_scenario
-from cotenant.analysis.decision.facts import Point, Run
+from cotenant.analysis.decision.facts import Point, Run, Study
 from cotenant.analysis.decision.figures import FIGURES, PERCENTILES, TAILS, THROUGHPUTS
 from cotenant.analysis.decision.setups import oddities
 from cotenant.analysis.energy import MIN_COVERAGE_PCT
@@ -21,6 +21,8 @@ MAX_CACHE_HIT_PCT = 5
 MAX_THROTTLED_PCT = 5
 NOT_PROVEN = "mode_not_proven"
 DIFFERING_ENERGY = "differing_energy_method"
+# These come from setting a run against the others of its study.
+FLAGS_FROM_PEERS = (DIFFERING_ENERGY, "differing_setup", "unequal_kv_cache")
 
 _ALL = tuple(FIGURES)
 _RATES = (*THROUGHPUTS, "goodput_tokens_per_s", "joules_per_token")
@@ -43,8 +45,9 @@ class Flag(NamedTuple):
 Audit = Mapping[UUID, Sequence[Flag]]
 
 
-def audit_points(arms: Sequence[Arm], searches_tenants: bool = False) -> Audit:
-    """In a search for the most tenants, the smaller KV cache of more tenants is a result."""
+def audit_points(arms: Sequence[Arm], study: Study) -> Audit:
+    # In a search for the most tenants, the smaller KV cache of more tenants is a result.
+    searches_tenants = bool(study.settings.get("max_tenants"))
     found = {}
     for peers in by_scenario(arms).values():
         runs = [run for arm in peers for run in arm.runs]
@@ -55,6 +58,7 @@ def audit_points(arms: Sequence[Arm], searches_tenants: bool = False) -> Audit:
             of_run = list(_setup_flags(run, runs))
             for point in run.points:
                 flags = [
+                    *_known_flags(point, study),
                     *_stored_flags(run, point),
                     *_load_flags(point),
                     *_host_flags(run, point),
@@ -69,11 +73,20 @@ def audit_points(arms: Sequence[Arm], searches_tenants: bool = False) -> Audit:
     return found
 
 
+def _known_flags(point: Point, study: Study) -> Iterator[Flag]:
+    for row in study.flags_from_peers:
+        if row["point_id"] == point.point_id:
+            yield Flag(row["flag"], row["reason"], tuple(row["bars"]))
+
+
 def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
     if run.origin != "imported" and not point.get("verified"):
         yield Flag(NOT_PROVEN, "the mode was not proven in force before and after the load", _ALL)
     for flag, reason in (point.get("flag_reasons") or {}).items():
         yield Flag(flag, reason, _BARS.get(flag, _ALL))
+    sent = (point.get("requests") or 0) + (point.get("failed_requests") or 0)
+    if run.origin == "imported" and 0 < sent < (asked := point.get("concurrency") or 0):
+        yield Flag("load_not_reached", f"{sent} requests cannot keep {asked} in flight", _ALL)
 
 
 def _load_flags(point: Point) -> Iterator[Flag]:
@@ -95,7 +108,9 @@ def _load_flags(point: Point) -> Iterator[Flag]:
             bars,
         )
     readings = ("generator_busy_pct", "send_lag_p99_ms", "ttft_p50_ms")
-    if reason := why_saturated(*map(point.get, readings)):
+    # A point with the newer readings was judged by them when it was stored.
+    is_older = point.get("concurrency_reached") is None
+    if is_older and (reason := why_saturated(*map(point.get, readings))):
         yield Flag("saturated_generator", reason, _ALL)
 
 

@@ -1,16 +1,23 @@
 """The most that an arm delivers within an SLO, in each of its deployments."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
 
 from cotenant.analysis.decision.arms import Arm
-from cotenant.analysis.decision.facts import Run
-from cotenant.analysis.decision.figures import THROUGHPUTS
+from cotenant.analysis.decision.audit import NOT_PROVEN
+from cotenant.analysis.decision.facts import Point, Run
+from cotenant.analysis.decision.figures import FIGURES, THROUGHPUTS
 from cotenant.analysis.decision.readings import Reading, Readings
-from cotenant.analysis.decision.slo import Attainment, attainment
+from cotenant.analysis.decision.slo import Attainment, attainment, count_loads
+from cotenant.analysis.decision.wording import at_loads, causes
 from cotenant.spec.goal import Goal
+
+# The codes of the caveats that keep an arm from being recommended, or from being behind.
+LOST_ROUNDS = "lost_rounds"
+MISSED_BELOW = "missed_at_lower_load"
+MET_ABOVE = "met_above_a_miss"
 
 
 @dataclass
@@ -23,7 +30,8 @@ class Capacity:
     misses: dict[int, str] = field(default_factory=dict)
     # Why, for each round that does not tell.
     doubts: list[str] = field(default_factory=list)
-    caveats: set[str] = field(default_factory=set)
+    # Each is a code, and a clause that can follow "For this arm,".
+    caveats: list[tuple[str, str]] = field(default_factory=list)
     # For each round with a pass: the highest load that passed, and the lowest that missed.
     brackets: list[tuple[float, float]] = field(default_factory=list)
 
@@ -39,12 +47,22 @@ class Capacity:
         """Whether it might have done as well at this higher load."""
         return any(passed < load * (1 - 1e-3) and load < missed for passed, missed in self.brackets)
 
-    def mean(self, column: str) -> float | None:
-        """Of another figure at those levels."""
-        values = [[point.get(column) for point in each.points] for each in self.best.values()]
-        if not values or any(None in own for own in values):
+    def note(self, code: str, clause: str) -> None:
+        if (code, clause) not in self.caveats:
+            self.caveats.append((code, clause))
+
+    def has_caveat(self, code: str) -> bool:
+        return any(own == code for own, _ in self.caveats)
+
+    def mean(self, column: str, readings: Readings) -> float | None:
+        """Average another figure at those levels, without the points where it is excluded."""
+        values = [
+            [point.get(column) for point in each.points if not readings.flags([point], column)]
+            for each in self.best.values()
+        ]
+        if not any(values) or any(None in own for own in values):
             return None
-        return fmean(map(fmean, values))
+        return fmean(fmean(own) for own in values if own)
 
 
 def common_throughput(arms: Sequence[Arm]) -> str:
@@ -63,11 +81,14 @@ def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm,
     ceiling = math.inf if goal.has_slo else _highest_common_load(arms, figure, readings)
     for arm in arms:
         for run in arm.runs:
-            _add_round(found[arm], run, figure, goal, readings, ceiling)
-        _choose_levels(own := found[arm], arm.is_open_loop)
-        if own.best and (lost := arm.deployments - len(own.best) - len(own.misses)):
+            _add_round(found[arm], arm, run, figure, goal, readings, ceiling)
+        if (own := found[arm]).misses:
+            # It has no capacity, so only what speaks against its misses is worth a caveat.
+            own.caveats = [each for each in own.caveats if each[0] == MET_ABOVE]
+        _choose_levels(own, arm.is_open_loop)
+        if own.best and not own.misses and (lost := arm.deployments - len(own.best)):
             why = next(iter(own.doubts), "they stored no point")
-            own.caveats.add(f"{lost} of its {arm.deployments} rounds gave no figure ({why})")
+            own.note(LOST_ROUNDS, f"{lost} of {arm.deployments} rounds gave no result ({why})")
     return found
 
 
@@ -83,7 +104,8 @@ def _choose_levels(capacity: Capacity, is_open_loop: bool) -> None:
     chosen = max(common, key=lambda load: sum(own[load][0].value for own in rounds), default=None)
     for number, own in capacity.passed.items():
         capacity.best[number], judged = own[chosen or max(own)]
-        capacity.caveats.update(filter(None, [judged.caveat]))
+        if judged.caveat_code and judged.caveat and not capacity.misses:
+            capacity.note(judged.caveat_code, judged.caveat)
 
 
 def _all_measured(arms: Sequence[Arm]) -> bool:
@@ -105,34 +127,81 @@ def _highest_common_load(arms: Sequence[Arm], figure: str, readings: Readings) -
 
 
 def _add_round(
-    capacity: Capacity, run: Run, figure: str, goal: Goal, readings: Readings, ceiling: float
+    capacity: Capacity,
+    arm: Arm,
+    run: Run,
+    figure: str,
+    goal: Goal,
+    readings: Readings,
+    ceiling: float,
 ) -> None:
-    passed: dict[float, tuple[Reading, Attainment]] = {}
-    missed, doubt = math.inf, "its mode was not proven"
+    def at(*loads: float) -> str:
+        return at_loads(loads, arm.is_open_loop)
+
     levels = {load: own for load, own in readings.levels(run).items() if load <= ceiling}
-    for load, points in levels.items():
-        judged = attainment(points, goal, readings) if goal.has_slo else Attainment(True, "")
-        reading = readings.read(points, figure)
-        if judged.met is False:
-            if load == min(levels):
-                capacity.misses[run.round] = f"at load {load:g}, {judged.reason}"
-                return
-            missed = load
-            break  # A pass above a miss may be luck.
-        if judged.met is None:
-            doubt = judged.reason
-        elif reading is None:
-            doubt = f"it has no {figure}"
-        elif reading.barred_by:
-            doubt = f"its throughput is barred by {', '.join(sorted(reading.barred_by))}"
-        else:
-            passed[load] = reading, judged
+    judged = {load: _attainment(run, points, goal, readings) for load, points in levels.items()}
+    counted = count_loads({load: each.met for load, each in judged.items()})
+    if counted.uncounted:
+        met = f"the SLO was met {at(*counted.uncounted)}, but missed {at(counted.limit)}"
+        capacity.note(MET_ABOVE, f"{met}; a pass above a miss may be luck, and does not count")
+    if judged and judged[lowest := min(judged)].met is False and not _may_pass_above(judged):
+        capacity.misses[run.round] = f"{at(lowest)}, {judged[lowest].reason}"
+        return
+    passed, doubts = _usable_passes({x: levels[x] for x in counted.passed}, figure, readings)
+    doubts |= {load: each.reason for load, each in judged.items() if each.met is None}
     if not passed:
+        doubt = doubts[min(doubts)] if doubts else _why_no_level(run, readings)
+        if counted.limit < math.inf:
+            doubt += f"; it missed the SLO {at(counted.limit)}"
         capacity.doubts.append(doubt)
         return
-    capacity.passed[run.round], highest = passed, max(passed)
-    capacity.brackets.append((highest, missed))
-    if any(highest < load < missed for load in levels):
-        capacity.caveats.add(f"its higher loads prove nothing, as {doubt}")
-    elif goal.has_slo and missed == math.inf:
-        capacity.caveats.add("it met the SLO at the highest load tried, and may take more")
+    capacity.passed[run.round] = {load: (each, judged[load]) for load, each in passed.items()}
+    highest = max(passed)
+    capacity.brackets.append((highest, counted.limit))
+    if counted.outweighed:
+        missed = f"{at(*counted.outweighed)} ({judged[counted.outweighed[0]].reason})"
+        met = f"met {at(*counted.passed)}, which count"
+        capacity.note(MISSED_BELOW, f"the SLO was missed {missed}, but {met}")
+    if unknown := [load for load in doubts if highest < load < counted.limit]:
+        clause = f"nothing is known {at(*unknown)}: {doubts[min(unknown)]}"
+        capacity.note("unknown_at_higher_load", clause)
+    elif goal.has_slo and counted.limit == math.inf:
+        clause = "the SLO was met at the highest load tried, so the capacity may be higher"
+        capacity.note("limit_not_reached", clause)
+
+
+def _usable_passes(
+    levels: Mapping[float, Sequence[Point]], figure: str, readings: Readings
+) -> tuple[dict[float, Reading], dict[float, str]]:
+    """Return the throughput at each load where it can be used, and why it cannot at the others."""
+    usable, doubts = {}, {}
+    for load, points in levels.items():
+        if (reading := readings.read(points, figure)) is None:
+            doubts[load] = f"it has no {FIGURES[figure].label}"
+        elif reading.barred_by:
+            doubts[load] = f"its throughput is excluded because {causes(reading.barred_by)}"
+        else:
+            usable[load] = reading
+    return usable, doubts
+
+
+def _why_no_level(run: Run, readings: Readings) -> str:
+    if readings.levels(run):
+        return "it has no point at a load that the others share"
+    return f"it is excluded because {causes([NOT_PROVEN])}"
+
+
+def _attainment(run: Run, points: Sequence[Point], goal: Goal, readings: Readings) -> Attainment:
+    if not goal.has_slo:
+        return Attainment(True, "")
+    judged = attainment(points, goal, readings)
+    planned = (run.settings.get("trials") or 1) * (run.settings.get("gpus") or 1)
+    if judged.met and run.origin == "measured" and len(points) < planned:
+        return Attainment(None, f"only {len(points)} of its {planned} points there were measured")
+    return judged
+
+
+def _may_pass_above(judged: Mapping[float, Attainment]) -> bool:
+    """Return whether higher loads outweigh a miss at the lowest, or would by their medians."""
+    met = {load: each.median_is_within or each.met for load, each in judged.items()}
+    return bool(count_loads(met).passed)

@@ -73,6 +73,8 @@ class Study:
     kind: str = "study"
     # The arms that could not run on the site, each with the reason.
     skipped_arms: Mapping[str, str] = field(default_factory=dict)
+    # For one run of a study: the rows of `results.audit` that only its peers can reveal.
+    flags_from_peers: Sequence[Mapping[str, Any]] = ()
 
     @property
     def models(self) -> list[str]:

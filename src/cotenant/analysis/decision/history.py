@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from cotenant.analysis.decision.arms import Arm, essential_settings
+from cotenant.analysis.decision.audit import energy_method
 from cotenant.analysis.decision.facts import Run
 from cotenant.analysis.decision.figures import FIGURES, PERCENTILES
 from cotenant.analysis.decision.readings import Readings
@@ -23,7 +24,8 @@ REFERENCE_RUNS = 20
 _FOLLOWED = ("tokens_per_s", *PERCENTILES, "joules_per_token")
 
 Row = dict[str, Any]
-_Level = tuple[float, str]
+# A load, a figure, and the method by which that was measured.
+_Level = tuple[float, str, str | None]
 
 
 def history_entries(arms: Sequence[Arm], readings: Readings) -> list[Row]:
@@ -36,6 +38,7 @@ def history_entries(arms: Sequence[Arm], readings: Readings) -> list[Row]:
             "load": load,
             "figure": figure,
             "value": reading.value,
+            "method": energy_method(reading.points[0]) if figure == "joules_per_token" else None,
         }
         for run in runs.values()
         if run.origin == "measured"
@@ -67,7 +70,7 @@ def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[Row]:
     occasions: dict[object, dict[_Level, list[Mapping[str, Any]]]] = {}
     for entry in entries:
         levels = occasions.setdefault(entry["occasion"], defaultdict(list))
-        levels[entry["load"], entry["figure"]].append(entry)
+        levels[entry["load"], entry["figure"], entry.get("method")].append(entry)
     past: dict[_Level, list[Row]] = defaultdict(list)
     for levels in occasions.values():
         references = {

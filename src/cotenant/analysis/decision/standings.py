@@ -6,18 +6,20 @@ from typing import Any
 
 from cotenant.analysis.cost import cost_per_million_tokens
 from cotenant.analysis.decision.arms import Arm, by_scenario
-from cotenant.analysis.decision.capacity import Capacity, capacities
+from cotenant.analysis.decision.capacity import LOST_ROUNDS, MET_ABOVE, MISSED_BELOW, Capacity
 from cotenant.analysis.decision.facts import Study
 from cotenant.analysis.decision.isolation import Finding, isolation_of
 from cotenant.analysis.decision.readings import Readings, estimate
 from cotenant.analysis.decision.statistics import ALPHA, holm
-from cotenant.analysis.decision.verdicts import Pairing
+from cotenant.analysis.decision.verdicts import Pairing, slo_limits
+from cotenant.analysis.decision.wording import at_loads, listed
 from cotenant.spec.goal import Goal
 
 # In the order in which they are listed.
 STANDINGS = (
     "recommended",
     "leads",
+    "only_candidate",
     "too_close_to_call",
     "at_least",
     "trails",
@@ -28,17 +30,26 @@ STANDINGS = (
     "not_ranked",
 )
 THE_HIGHEST = "the highest"
+# By a caveat's code, why the highest arm is not recommended.
+_DOUBTS = {
+    LOST_ROUNDS: "not in all of its rounds",
+    MISSED_BELOW: "it missed the SLO at a lower load",
+    "slo_from_few_requests": "on too few requests to be sure",
+}
 # A standing, and the reason for it.
 Place = tuple[str, str]
 
 
 def standing_rows(
-    study: Study, arms: Sequence[Arm], goal_of: Callable[[Arm], Goal], readings: Readings
+    study: Study,
+    capacities: Mapping[Arm, Capacity],
+    goal_of: Callable[[Arm], Goal],
+    readings: Readings,
 ) -> list[dict[str, Any]]:
     rows = []
-    for peers in by_scenario(arms).values():
+    for peers in by_scenario(capacities).values():
         goal = goal_of(peers[0])
-        found = capacities(peers, goal, readings)
+        found = {arm: capacities[arm] for arm in peers}
         # Then more tenants within the SLO is the very thing that is asked for.
         per_tenant = goal.has_slo and study.settings.get("load_per") == "tenant"
         if per_tenant:
@@ -46,10 +57,13 @@ def standing_rows(
         places = {arm: place for arm in peers if (place := _why_out(arm, found[arm], goal))}
         entrants = {arm: found[arm] for arm in peers if arm not in places}
         unknown = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
-        places |= _race(
-            entrants, study.margin_pct, goal.has_slo, per_tenant, unknown + study.absent_arms
-        )
-        own = [_row(arm, found[arm], places[arm], goal) for arm in peers]
+        if entrants:
+            leader, others = _race(entrants, study.margin_pct, goal.has_slo, per_tenant)
+            doubt = _doubt(study, found[leader], others, unknown + study.absent_arms)
+            places |= others | {
+                leader: _leaders_place(others, doubt, goal, len(peers) + len(study.absent_arms))
+            }
+        own = [_row(arm, found[arm], places[arm], goal, readings) for arm in peers]
         rows += sorted(own, key=lambda r: (STANDINGS.index(r["standing"]), -(r["throughput"] or 0)))
     return rows
 
@@ -73,20 +87,17 @@ def _why_out(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
     if needed and needed.holds is None:
         return "untested", needed.reason
     if not capacity.best:
-        return "not_ranked", next(iter(capacity.doubts), "it has no point")
+        return "not_ranked", next(iter(capacity.doubts), "no throughput was measured")
     return None
 
 
 def _race(
-    entrants: Mapping[Arm, Capacity],
-    margin_pct: float,
-    has_slo: bool,
-    per_tenant: bool,
-    unknown: Sequence[str],
-) -> dict[Arm, Place]:
-    """The leader is picked after the fact, so the tests of all pairs are adjusted together."""
-    if not entrants:
-        return {}
+    entrants: Mapping[Arm, Capacity], margin_pct: float, has_slo: bool, per_tenant: bool
+) -> tuple[Arm, dict[Arm, Place]]:
+    """Return the highest arm, and the places of the others.
+
+    The leader is picked after the fact, so the tests of all pairs are adjusted together.
+    """
     values = {arm: estimate(own.best).value for arm, own in entrants.items()}
     leader, *others = order = sorted(entrants, key=lambda arm: -values[arm])
     pairings = {
@@ -105,7 +116,10 @@ def _race(
         if gap_pct < margin_pct:
             places[arm] = "too_close_to_call", f"{gap}, within the margin of {margin_pct:g}%"
         elif entrants[arm].is_unknown_at(load):
-            places[arm] = "at_least", f"{gap}, but it has no sound figure at load {load:g}"
+            there = at_loads([load], arm.is_open_loop)
+            places[arm] = "at_least", f"{gap}, but it has no usable result {there}"
+        elif entrants[arm].has_caveat(MET_ABOVE):
+            places[arm] = "at_least", f"{gap}, but it also met the SLO above its first miss"
         elif limit_is_sought and entrants[arm].has_no_miss:
             places[arm] = "at_least", f"{gap}, but its limit was not reached"
         elif pair not in tests:
@@ -114,49 +128,68 @@ def _race(
             places[arm] = "behind", gap
         else:
             places[arm] = "too_close_to_call", f"{gap}, which may be noise; more rounds would tell"
-    has_lost_rounds = len(entrants[leader].best) < leader.deployments
-    return places | {leader: _leaders_place(places, unknown, has_lost_rounds)}
+    return leader, places
 
 
-def _leaders_place(
-    others: Mapping[Arm, Place], unknown: Sequence[str], has_lost_rounds: bool
-) -> Place:
+def _doubt(
+    study: Study, leader: Capacity, others: Mapping[Arm, Place], unknown: Sequence[str]
+) -> str | None:
+    """Say why the highest arm cannot be recommended, as a clause that can follow "but"."""
     standings = {standing for standing, _ in others.values()}
-    if "too_close_to_call" in standings:
+    named = listed(unknown) if 0 < len(unknown) <= 2 else f"{len(unknown)} others"
+    doubts = {
+        **{text: leader.has_caveat(code) for code, text in _DOUBTS.items()},
+        f"{named} cannot be ranked": bool(unknown),
+        "another may do better at a higher load": "at_least" in standings,
+        "with no interval to say how surely": "trails" in standings,
+        # To stop when the verdicts look good would break their error rate.
+        "the result is provisional": study.status != "succeeded",
+    }
+    return next((text for text, holds in doubts.items() if holds), None)
+
+
+def _leaders_place(others: Mapping[Arm, Place], doubt: str | None, goal: Goal, arms: int) -> Place:
+    """An arm with no rival in the race does not lead it."""
+    if any(standing == "too_close_to_call" for standing, _ in others.values()):
         return "too_close_to_call", "the highest, but not clearly so"
-    if has_lost_rounds:
-        doubt = "not in all of its rounds"
-    elif unknown:
-        doubt = f"{unknown[0]}{' and others' * (len(unknown) > 1)} cannot be ranked"
-    elif "at_least" in standings:
-        doubt = "another may do better at a higher load"
-    elif "trails" in standings:
-        doubt = "with no interval to say how surely"
-    else:
-        return "recommended", "clearly the highest" if others else "the only one that qualifies"
-    return "leads", f"{THE_HIGHEST}, but {doubt}"
+    if others and doubt:
+        return "leads", f"{THE_HIGHEST}, but {doubt}"
+    if others:
+        return "recommended", "clearly the highest"
+    if goal.has_slo and doubt:
+        doubt = doubt.replace("it missed the SLO", "missed it")
+        return "only_candidate", f"it met the SLO, but {doubt}"
+    if not goal.has_slo and arms == 1:
+        return "only_candidate", "it is the only configuration here"
+    if doubt:
+        return "only_candidate", "it is the only configuration that can be ranked"
+    return "recommended", "the only one that qualifies"
 
 
-def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal) -> dict[str, Any]:
+def _row(
+    arm: Arm, capacity: Capacity, place: Place, goal: Goal, readings: Readings
+) -> dict[str, Any]:
+    rounds_met = len(capacity.best)
+    # The rounds that happened to meet the SLO say nothing of an arm that misses it in others.
+    capacity = Capacity() if capacity.misses else capacity
     best = list(capacity.best.values())
     found = estimate(capacity.best) if best else None
-    isolation, ran_with = isolation_of(arm), Goal.among(arm.example.settings)
-    same_limits = (goal.slo_ttft_ms, goal.slo_itl_ms) == (ran_with.slo_ttft_ms, ran_with.slo_itl_ms)
+    isolation = isolation_of(arm)
+    same_limits = (goal.slo_ttft_ms, goal.slo_itl_ms) == slo_limits(arm)
     return arm.labels | {
         "standing": place[0],
         "reason": place[1],
-        "caveats": sorted(capacity.caveats),
         "load": capacity.load,
         "figure": best[0].figure if best else None,
         "throughput": found and found.value,
         "throughput_low": found and found.low,
         "throughput_high": found and found.high,
-        "rounds": len(best),
-        "goodput_tokens_per_s": capacity.mean("goodput_tokens_per_s")
+        "rounds": rounds_met,
+        "goodput_tokens_per_s": capacity.mean("goodput_tokens_per_s", readings)
         if same_limits and goal.has_slo
         else None,
-        "fairness": capacity.mean("fairness"),
-        "joules_per_token": capacity.mean("joules_per_token"),
+        "fairness": capacity.mean("fairness", readings),
+        "joules_per_token": capacity.mean("joules_per_token", readings),
         "cost_per_million_tokens": cost_per_million_tokens(
             goal.price_per_hour, found.value if found else None
         ),

@@ -8,11 +8,14 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from cotenant.analysis.decision.arms import Arm
+from cotenant.analysis.decision.audit import DIFFERING_ENERGY, energy_method
 from cotenant.analysis.decision.baselines import baselines_of
 from cotenant.analysis.decision.figures import FIGURES, THROUGHPUTS
 from cotenant.analysis.decision.readings import Reading, Readings, Series, overall
 from cotenant.analysis.decision.setups import differences
 from cotenant.analysis.decision.statistics import ALPHA, LogMean, holm, log_mean
+from cotenant.analysis.decision.wording import causes
+from cotenant.spec.goal import Goal
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +36,20 @@ class Pairing:
 
     @cached_property
     def barred_by(self) -> list[str]:
-        return sorted({flag for each in (*self.own, *self.base) for flag in each.barred_by})
+        flags = {flag for each in (*self.own, *self.base) for flag in each.barred_by}
+        return sorted(flags | {DIFFERING_ENERGY} if self._mixes_methods else flags)
+
+    @cached_property
+    def _mixes_methods(self) -> bool:
+        """The audit looks within one scenario, and a baseline may be in another."""
+        energies = [each for each in (*self.own, *self.base) if each.figure == "joules_per_token"]
+        return len({energy_method(p) for each in energies for p in each.points} - {None}) > 1
 
     @cached_property
     def _ratios(self) -> list[float]:
-        """Empty if any value is 0."""
+        """Empty if any value is 0, or if they come from different methods."""
+        if self._mixes_methods:
+            return []
         pairs = [(own.value, base.value) for own, base in zip(self.own, self.base, strict=True)]
         return [own / base for own, base in pairs] if min(map(min, pairs)) > 0 else []
 
@@ -46,7 +58,7 @@ class Pairing:
         if self._ratios:
             return geometric_mean(self._ratios)
         own, base = (fmean(each.value for each in side) for side in (self.own, self.base))
-        return own / base if base else None
+        return own / base if base and not self._mixes_methods else None
 
     @cached_property
     def spread(self) -> LogMean | None:
@@ -95,6 +107,8 @@ def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[tuple[dict[st
         scales["per_tenant"] = base.tenants / arm.tenants
     base_loads = dict.fromkeys(load for load, _ in theirs)
     for (load, figure), series in own.items():
+        if figure == "goodput_tokens_per_s" and slo_limits(arm) != slo_limits(base):
+            continue
         made: dict[float, Pairing | None] = {}
         for basis, scale in scales.items():
             base_load = next(
@@ -112,6 +126,12 @@ def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[tuple[dict[st
                 yield arm.labels | labels | {"flags": sorted(readings.flags(points))}, pairing
 
 
+def slo_limits(arm: Arm) -> tuple[float, float]:
+    """Return the limits with which it ran, which its goodput is counted by."""
+    goal = Goal.among(arm.example.settings)
+    return goal.slo_ttft_ms, goal.slo_itl_ms
+
+
 def _numbers(pairing: Pairing) -> dict[str, Any]:
     ratio, spread = pairing.ratio, pairing.spread
     return {
@@ -127,7 +147,7 @@ def _numbers(pairing: Pairing) -> dict[str, Any]:
 def _verdict(pairing: Pairing, adjusted: tuple[float, float] | None) -> dict[str, Any]:
     note = None
     if pairing.barred_by:
-        verdict, note = "not_ranked", f"barred by {', '.join(pairing.barred_by)}"
+        verdict, note = "not_ranked", f"excluded because {causes(pairing.barred_by)}"
     elif not (adjusted and pairing.spread):
         verdict, note = "no_interval", pairing.why_no_interval
     elif adjusted[1] <= ALPHA:
@@ -139,5 +159,5 @@ def _verdict(pairing: Pairing, adjusted: tuple[float, float] | None) -> dict[str
         verdict = "too_close_to_call"
     if pairing.left_out:
         rounds = f"{pairing.left_out} of {pairing.left_out + len(pairing.own)} rounds"
-        note = "; ".join(filter(None, [note, f"{rounds} are barred and left out"]))
+        note = "; ".join(filter(None, [note, f"{rounds} are excluded"]))
     return {"verdict": verdict, "note": note, "p_adjusted": adjusted[0] if adjusted else None}

@@ -21,6 +21,7 @@ _CAUSES = {
     "low_overlap": "the tenants were not under load at the same time",
     "mean_of_percentiles": "a mean of percentiles is not a percentile",
     "mode_not_proven": "the sharing mode was not verified",
+    "no_tokens": "it generated no tokens",
     "saturated_generator": "the load generator could not keep up",
     "short_outputs": "replies were shorter than asked for",
     "short_window": "the measurement window was too short",

@@ -32,7 +32,8 @@ def print_findings(found: Sequence[Findings], form: Format) -> None:
 def print_remarks(findings: Findings, form: Format) -> None:
     file, name = sys.stdout if form is Format.TABLE else sys.stderr, findings.probe["probe"]
     if failure := findings.probe["failure"]:
-        print_note(f"{name} failed: {failure}", file)
+        ending = "was stopped" if findings.probe["status"] == "stopped" else "failed"
+        print_note(f"{name} {ending}: {failure}", file)
     for flag in findings.flags:
         print_note(f"{name}, {flag['pod']}: {flag['flag']}: {flag['reason']}", file)
     for caveat in findings.caveats:

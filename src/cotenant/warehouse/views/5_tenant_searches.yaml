@@ -15,17 +15,16 @@ views:
         ORDER BY r.started_at DESC LIMIT 1) r ON true
       CROSS JOIN LATERAL (
         SELECT bool_and(coalesce(p.slo_met, false)) AS all_met,
-               min(p.slo_attainment_pct) AS attainment,
-               avg(p.goodput_tokens_per_s) AS goodput,
-               bool_or(NOT p.slo_met AND a.verified AND (r.status = 'succeeded' OR p.flags = '{}'
-                 OR p.flags - 'errors' - 'short_window' = '{}' AND EXISTS (
+               min(p.slo_attainment_pct) FILTER (WHERE p.slo_met IS NOT NULL) AS attainment,
+               avg(p.goodput_tokens_per_s) FILTER (WHERE 'goodput_tokens_per_s' <> ALL (p.barred)) AS goodput,
+               bool_or(NOT p.slo_met AND p.verified AND (r.status = 'succeeded' OR p.flags = '{}'
+                 OR p.flag_reasons - 'errors' - 'short_window' = '{}' AND EXISTS (
                    SELECT FROM store.tenant_points o
                    WHERE o.point_id = p.point_id AND o.requests > 0
                      AND o.slo_attainment_pct
                          + 100.0 * o.failed_requests / nullif(o.requests + o.failed_requests, 0)
                          < (r.settings ->> 'slo_percentile')::float8 - 1e-9))) AS any_missed
-        FROM store.points p JOIN store.attempts a USING (run_id, attempt)
-        WHERE p.run_id = r.run_id AND NOT p.superseded) p
+        FROM results.points p WHERE p.run_id = r.run_id) p
     computed:
       searched_arm: search.name
       tenants: count.tenants::integer
@@ -49,7 +48,7 @@ views:
       verdict: >-
         met (the run succeeded, and every tenant met the SLO in every point), missed (a verified
         point shows that one did not) or unknown (it is running, it failed for another reason, or
-        points.slo_met is NULL).
+        points.slo_met is NULL, as when its latencies are excluded).
       failure: Why its run failed.
       slo_attainment_pct: That of the worst tenant in its worst point.
       goodput_tokens_per_s: The mean of its points, per device.

@@ -64,7 +64,7 @@ views:
       baseline_value: The baseline's.
       ratio: >-
         Arm over baseline, for the whole device: the geometric mean of each round's own ratio. 1 is
-        equal.
+        equal. NULL for energy that was measured by different methods.
       ratio_low: Lower end of its 95% interval, for this comparison alone; NULL with one round.
       ratio_high: Upper end of that.
       rounds: The rounds in which both were deployed and measured.
@@ -86,12 +86,12 @@ views:
       (arm): *arm
       standing: >-
         recommended, too_close_to_call or behind; leads, trails or at_least where that is not
-        confirmed; or out of the race as ruled_out, untested (both for isolation), misses_slo or not_ranked.
+        confirmed; only_candidate where no rival is left and it is not confirmed; or out of the race as ruled_out, untested (both for isolation), misses_slo or not_ranked.
       reason: The standing in words.
-      caveats: Why its figures are weaker than they look.
+      caveats: Every caveat that applies to it, as sentences. Read them before relying on the row.
       load: The load at which it delivers most within the SLO; the median over rounds.
       figure: The kind of throughput.
-      throughput: Its tokens per second at that load; the mean over rounds.
+      throughput: Its tokens per second at that load; the mean over rounds. NULL if any round missed the SLO.
       throughput_low: Lower end of its 95% interval; NULL with one round.
       throughput_high: Upper end of that.
       rounds: The deployments that met the SLO.
@@ -103,6 +103,40 @@ views:
         What its own fault trials show: isolated (from crashes and slowdowns, or it has no
         neighbour), survives_crashes, exposed or untested.
       isolation_reason: That in words.
+      headline: Its scenario's verdict, as in recommendations.
+      caveat_codes: The code of each of its caveats.
+
+  recommendations:
+    grain: >-
+      The verdict in the words of the terminal and the page: one row per scenario of a study or lone
+      run. Key: subject_id, scenario.
+    from: store.recommendations t LEFT JOIN store.studies s ON s.study_id = t.subject_id
+    computed: &subject
+      study_id: s.study_id
+    columns:
+      subject_id: &subject_id The study, or the lone run.
+      study_id: &own_study The study; NULL for a lone run. Joins to studies.
+      scenario: As in standings.
+      answer: use, leads, only_candidate, too_close_to_call, none_meets or cannot_tell.
+      arms: The arms that the answer names.
+      headline: The answer in words. It begins by saying so if the study has not succeeded.
+      sentences: What the answer rests on.
+      models: Every model that the study's tenants serve.
+      caveats: The caveats of the scenario and of the whole study, as sentences.
+      caveat_codes: The code of each.
+
+  caveats:
+    grain: "One row per caveat of a study or lone run. Key: subject_id, position."
+    from: store.caveats t LEFT JOIN store.studies s ON s.study_id = t.subject_id
+    computed: *subject
+    columns:
+      subject_id: *subject_id
+      study_id: *own_study
+      position: Its place in the list, from 1.
+      code: Its kind, by its name in the manual. An exclusion's is the audit's flag.
+      text: The caveat in words, as every output shows it.
+      scenario: The scenario that it applies to; NULL if it applies to all.
+      arms: The arms that it applies to; empty if it applies to all.
 
   frontier:
     grain: >-
@@ -136,6 +170,10 @@ views:
       device_kind: r.device_kind
       model: r.model
       tenants: r.tenants
+      caveats: >-
+        ARRAY(SELECT c.text FROM store.caveats c
+              WHERE c.subject_id = t.subject_id AND (c.arms = '{}' OR r.arm = ANY (c.arms))
+              ORDER BY c.position)
     columns:
       run_id: *run_id
       load: *load
@@ -145,7 +183,7 @@ views:
       measured_at: When the run began.
       site: Where it ran.
       (labels): *labels
-      model: The workload's name.
+      model: The workload's name; several, separated by commas, if its tenants' differ.
       tenants: Model servers on the device.
       value: The run's figure, over its trials and GPUs.
       usual_value: The median of the reference runs.
@@ -154,3 +192,5 @@ views:
       noise_pct: The change that noise alone exceeds one time in twenty.
       verdict: "regressed, improved, steady (no change beyond the noise) or too_little_history."
       setup_changes: The versions that have changed since the last reference run.
+      method: For energy, how it was measured. Only runs with the same method are its reference.
+      caveats: Those of its study or lone run that apply to its arm.

@@ -29,7 +29,7 @@ views:
       energy_pct: 100 * t.energy_j / nullif(p.energy_j, 0)
       power_mean_w: p.power_mean_w * t.energy_j / nullif(p.energy_j, 0)
       dynamic_joules_per_token: >-
-        CASE WHEN s.unattributed_j <= 0.05 * (p.energy_j - s.idle_j)
+        CASE WHEN s.unattributed_j <= 0.05 * (p.energy_j - s.idle_j) AND 'tokens_per_s' <> ALL (p.barred)
           THEN p.power_mean_w * t.energy_j / nullif(p.energy_j * t.tokens_per_s, 0) END
       reason: >-
         CASE WHEN t.part = 'unattributed' OR t.energy_j IS NULL THEN
@@ -61,7 +61,7 @@ views:
       power_mean_w: That, over the time that the samples cover.
       dynamic_joules_per_token: >-
         A tenant's power_mean_w over its own tokens_per_s, so without idle. NULL if more than 5% of
-        the energy above idle is unattributed.
+        the energy above idle is unattributed, or if the point's throughput is excluded.
       reason: Why energy_j is NULL, or why some energy is unattributed; the largest cause first.
       measured_power_w: The whole GPU's, as points.power_mean_w. Repeated in each of a point's rows.
       predicted_power_w: What the model predicts for that, from the GPU's use and clocks.

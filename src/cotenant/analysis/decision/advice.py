@@ -1,16 +1,18 @@
 """The recommendation in plain words, from the standings."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cotenant.analysis.decision.arms import ONLY_SCENARIO, Arm, by_scenario
+from cotenant.analysis.decision.caveats import status_sentence
+from cotenant.analysis.decision.facts import Study
 from cotenant.analysis.decision.figures import FIGURES
 from cotenant.analysis.decision.standings import THE_HIGHEST
-from cotenant.report.wording import listed, number
+from cotenant.analysis.decision.wording import at_loads, listed, number
 from cotenant.spec.goal import Goal
 
 Standing = Mapping[str, Any]
-_ON_TOP = ("recommended", "leads", "too_close_to_call")
+_ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")
 _IN_THE_RACE = (*_ON_TOP, "at_least", "trails", "behind")
 _OUT = {
     "ruled_out": "Ruled out",
@@ -28,49 +30,69 @@ _BESIDE_A_FAULT = {
 
 class Advice(NamedTuple):
     scenario: str
-    # use, leads, too_close_to_call, none_meets or cannot_tell.
+    # use, leads, only_candidate, too_close_to_call, none_meets or cannot_tell.
     answer: str
     arms: list[str]
     headline: str
     sentences: list[str]
 
 
-def advise(standings: Sequence[Standing], goal: Goal) -> list[Advice]:
+def advise(
+    study: Study, arms: Sequence[Arm], standings: Sequence[Standing], goal_of: Callable[[Arm], Goal]
+) -> list[Advice]:
     """One for each scenario. The standings are in their order, the best first."""
-    groups = groupby(standings, key=lambda row: row["scenario"])
-    return [_advice(scenario, list(rows), goal) for scenario, rows in groups]
-
-
-def _advice(scenario: str, rows: Sequence[Standing], goal: Goal) -> Advice:
-    racing = [row for row in rows if row["standing"] in _IN_THE_RACE]
-    names = [row["arm"] for row in rows if row["standing"] in _ON_TOP]
-    open_questions = [row["arm"] for row in rows if row["standing"] in ("untested", "not_ranked")]
-    if not racing and open_questions:
-        answer, headline = "cannot_tell", "No mode is shown to meet this."
-    elif not racing:
-        answer, headline = "none_meets", "No mode meets this."
-    elif len(names) > 1:
-        answer, headline = "too_close_to_call", f"Too close to call between {listed(names)}."
-    elif racing[0]["standing"] == "leads":
+    found = []
+    for scenario, peers in (by_scenario(arms) or {ONLY_SCENARIO: []}).items():
+        is_open = {arm.name: arm.is_open_loop for arm in peers}
+        rows = [
+            {**row, "is_open_loop": is_open[row["arm"]]}
+            for row in standings
+            if row["scenario"] == scenario
+        ]
+        racing = [row for row in rows if row["standing"] in _IN_THE_RACE]
+        names = [row["arm"] for row in rows if row["standing"] in _ON_TOP]
+        has_slo = bool(peers) and goal_of(peers[0]).has_slo
         answer, headline = (
-            "leads",
-            f"{names[0]} leads{racing[0]['reason'].removeprefix(THE_HIGHEST)}.",
+            _with_a_candidate(rows, names, len(rows) + len(study.absent_arms) > 1)
+            if racing
+            else _without_a_candidate(rows, has_slo, study)
         )
-    elif len(rows) == 1:
-        answer = "use"
-        headline = f"{names[0]} {'meets this' if goal.has_slo else 'is the only arm here'}."
-    else:
-        answer, headline = "use", f"Use {names[0]}."
-    sentences = [*(_of_the_race(racing) if racing else []), *_of_the_rest(rows)]
-    return Advice(scenario, answer, names, headline, sentences)
+        headline = " ".join(filter(None, [status_sentence(study), headline]))
+        sentences = [*(_of_the_race(racing) if racing else []), *_of_the_rest(rows)]
+        if rows and study.absent_arms:
+            sentences.append(f"Not measured: {listed(study.absent_arms)}.")
+        found.append(Advice(scenario, answer, names, headline, sentences))
+    return found
+
+
+def _without_a_candidate(rows: Sequence[Standing], has_slo: bool, study: Study) -> tuple[str, str]:
+    standings = {row["standing"] for row in rows}
+    if not standings:
+        return "cannot_tell", "Nothing has been measured."
+    if standings == {"not_ranked"} and not has_slo:
+        return "cannot_tell", "No mode can be ranked."
+    if standings & {"untested", "not_ranked"} or study.absent_arms:
+        return "cannot_tell", "No mode is shown to meet this."
+    return "none_meets", "No mode meets this."
+
+
+def _with_a_candidate(
+    rows: Sequence[Standing], names: Sequence[str], has_others: bool
+) -> tuple[str, str]:
+    name, standing, reason = (rows[0][key] for key in ("arm", "standing", "reason"))
+    if len(names) > 1:
+        return "too_close_to_call", f"Too close to call between {listed(names)}."
+    if standing == "leads":
+        return "leads", f"{name} leads{reason.removeprefix(THE_HIGHEST)}."
+    if standing == "only_candidate":
+        return standing, f"{'No winner: ' * has_others}{name}{reason.removeprefix('it')}."
+    return "use", f"Use {name}." if has_others else f"{name} meets this."
 
 
 def _of_the_race(racing: Sequence[Standing]) -> Iterator[str]:
     first, *others = racing
     shares = (first["tenants"] or 0) > 1
     yield f"{_delivers(first)} {_beside_a_fault(first)}" if shares else _delivers(first)
-    if first["caveats"]:
-        yield f"Note that {'; and that '.join(first['caveats'])}."
     if others:
         yield f"Next is {others[0]['arm']}, {others[0]['reason']}."
     sharing = next((row for row in racing if (row["tenants"] or 0) > 1), None)
@@ -96,7 +118,7 @@ def _delivers(row: Standing, joiner: str = "") -> str:
         )
     else:
         text += " (one round, so no interval)" if row["rounds"] == 1 else " (no interval)"
-    text += f" at load {row['load']:g}"
+    text += f" {at_loads([row['load']], row['is_open_loop'])}"
     if (row["tenants"] or 0) > 1:
         text += f" with {row['tenants']} tenants"
     if row["cost_per_million_tokens"] is not None:
