@@ -45,8 +45,16 @@ views:
       audit_flags: ARRAY(SELECT f.flag FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
       barred: >-
         ARRAY(SELECT DISTINCT unnest(f.bars) FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
+      slo_met: >-
+        CASE WHEN EXISTS (SELECT FROM store.slo_verdicts v WHERE v.point_id = t.point_id)
+               THEN (SELECT v.met FROM store.slo_verdicts v WHERE v.point_id = t.point_id)
+             WHEN t.flags - ARRAY['errors', 'long_outputs', 'short_outputs', 'short_window'] = '{}'
+               THEN t.slo_met END
       cost_per_million_tokens: >-
-        nullif((r.settings ->> 'price_per_hour')::float8, 0) * 1e6 / 3600 / nullif(t.tokens_per_s, 0)
+        CASE WHEN t.flags = '{}' AND NOT EXISTS (
+          SELECT FROM store.audit f WHERE f.point_id = t.point_id AND 'tokens_per_s' = ANY (f.bars))
+        THEN nullif((r.settings ->> 'price_per_hour')::float8, 0) * 1e6 / 3600 / nullif(t.tokens_per_s, 0)
+        END
       window_start: timestamptz 'epoch' + t.window_start_ns / 1000 * interval '1 microsecond'
       window_end: timestamptz 'epoch' + t.window_end_ns / 1000 * interval '1 microsecond'
       window_s: (t.window_end_ns - t.window_start_ns)::float8 / 1e9::float8
@@ -115,13 +123,13 @@ views:
       (service): *service
       slo_met: >-
         Whether every tenant met the run's SLO. NULL if it has none, or if the point proves nothing:
-        the load generator was saturated, or a tenant had no request.
+        its latencies are excluded, or a tenant had no request.
       worst_ttft_p99_ms: The highest of its tenants' own.
       worst_itl_p99_ms: The highest of its tenants' own.
       fairness: >-
         Jain's index of each tenant's tokens/s for its part of the load: 1 if all are served alike,
         1/tenants if one gets all. NULL for one tenant.
-      cost_per_million_tokens: The run's price_per_hour over its output tokens; NULL without a price.
+      cost_per_million_tokens: The run's price_per_hour over its output tokens; NULL without a price, or if they are excluded.
       overlap_pct: >-
         The part of the time from the first start to the last finish in which every tenant had begun
         and none had finished.
