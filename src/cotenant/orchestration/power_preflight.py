@@ -14,7 +14,7 @@ from cotenant.cluster.node_hold import NodeHold
 from cotenant.cluster.power_pods import keeper_pod, power_collector_pod, reads_rapl
 from cotenant.cluster.power_samples import NVML_READING, choose_nvml_reading
 from cotenant.cluster.preflight import node_versions, plan_gaps
-from cotenant.cluster.programs import pod_programs, programs_config_map
+from cotenant.cluster.programs import programs_config_map
 from cotenant.errors import CotenantError
 from cotenant.orchestration.evidence import require_fit_gpus
 from cotenant.orchestration.power_recorder import (
@@ -45,7 +45,7 @@ def preflight(attempt: PowerAttempt, create: Create) -> None:
         obtain_for(plan.run)
     if plan.params.clock_steps and (refusal := cluster.refusal(keeper_pod(plan, attempt.identity))):
         raise CotenantError(f"The cluster refuses the pod that locks clocks: {refusal}")
-    create("programs", programs_config_map(plan, attempt.identity, pod_programs(plan.on_gpu)))
+    create("programs", programs_config_map(plan, attempt.identity, attempt.job.programs))
     if plan.on_gpu:
         NodeHold(attempt.job.fenced_cluster, plan.site).take(plan.run, attempt.identity)
     _start_collector(attempt, create)

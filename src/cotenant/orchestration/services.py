@@ -35,7 +35,7 @@ from cotenant.warehouse.frozen_files import frozen_files_of
 OUTAGE_S = 120
 
 
-def catalogue(_chosen: object = None) -> Catalogue:
+def catalogue() -> Catalogue:
     """Return the catalogue of templates, with the sites that Airflow connections describe.
 
     Call it only in a task: it may look up a connection, which is not allowed while parsing a DAG.

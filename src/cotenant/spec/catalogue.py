@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from cotenant.errors import InputError
 from cotenant.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.spec.probe_templates import Probe
-from cotenant.spec.site import EMBEDDED_SITE, ChosenNodes, Site
+from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Template, Workload
 from cotenant.spec.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
 from cotenant.spec.validation import canonical, match_name
@@ -102,9 +102,6 @@ class Catalogue:
         if site.name not in self._located:
             self._located[site.name] = self._locate(site)
         return self._located[site.name]
-
-    def chosen_nodes(self) -> ChosenNodes:
-        return ChosenNodes(nodes={})
 
     def node_selectors(self) -> dict[str, dict[str, str]]:
         """Return, by site, the labels by which `located_site` has chosen a node so far."""

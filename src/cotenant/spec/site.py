@@ -23,8 +23,6 @@ SITE_CONN_PREFIX = "cotenant_site_"
 NVIDIA_PLUGIN = "nvidia"
 # What a site that chooses its node by labels has in place of a name, until a run starts.
 UNCHOSEN_NODE = "not-yet-chosen"
-# The key of a run's conf under which its study passes on the nodes that it has chosen.
-CHOSEN_NODES_KEY = "chosen_nodes"
 
 NodeSetting = Literal["plugin", "plugin_config", "mig_layout", "reboot"]
 Role = Literal["tenant", "load", "collector"]
@@ -105,19 +103,6 @@ def _default_plugins() -> dict[str, dict[str, str]]:
 
 
 NodeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=63)]
-
-
-class ChosenNode(Model):
-    """The node that a site's labels selected, with its GPUs' UUIDs in the order of `devices`."""
-
-    name: NodeName
-    uuids: list[str] = Field(default_factory=list)
-
-
-class ChosenNodes(Model):
-    """The nodes that a study has chosen, by the names of their sites."""
-
-    nodes: dict[str, ChosenNode]
 
 
 class Site(Template):
@@ -214,10 +199,6 @@ class Site(Template):
     @property
     def awaits_node(self) -> bool:
         return self.node == UNCHOSEN_NODE
-
-    @property
-    def chosen_node(self) -> ChosenNode:
-        return ChosenNode(name=self.node, uuids=[each.uuid for each in self.devices if each.uuid])
 
     def with_uuids(self, uuids: list[str]) -> Self:
         """Return the site with these UUIDs for its GPUs, in the order of `devices`."""
