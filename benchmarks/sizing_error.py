@@ -1,9 +1,13 @@
-"""How far `plan size` errs on loads that were not measured. Needs `up` and an idle machine.
+"""How often the count of `plan size` misses the SLO, and how far its predicted latencies err.
 
+./run bench sizing-error simulated
 ./run bench sizing-error [STUDY]
 
+With `simulated`, it sizes fleets from seeded simulated rounds and deploys each count once more.
+
+Otherwise it needs `up` and an idle machine.
 It measures three rates, or takes them from STUDY. Then it predicts two others for each mode, one of
-them the very capacity that it would plan with, prints the predictions, and only then runs them.
+them the mean capacity, prints the predictions, and only then runs them.
 The ratio is of the predicted to the measured TTFT at the SLO's percentile, as medians of all four.
 """
 
@@ -16,13 +20,16 @@ from benchmarks.comparison import print_ratio
 from cotenant.analysis.decision.judgement import Judgement
 from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.planning.sizing.ladder import ladder_of
-from cotenant.planning.sizing.rounds import Range
+from cotenant.planning.sizing.rounds import Range, Rounds
+from cotenant.planning.sizing.ways import succeeded
 from cotenant.report.formats import print_table
 from cotenant.spec.goal import Goal
 from cotenant.warehouse.facts import read_study
 from cotenant.warehouse.reading import connect
 from cotenant.warehouse.subjects import find_subject
+from tests.support.simulated_fleets import plan_outcomes
 
+PLANS = 500
 TENANTS = {"cpu_exclusive": 1, "cpu_partition": 2}
 MEASURED_RATES, BETWEEN = [0.6, 1.4, 2.2], 0.8
 SHARED = {"rounds": 3, "concurrency": [4], "duration_s": 50, "trials": 1}
@@ -42,16 +49,17 @@ def measure(**params):
     return find_subject(warehouse_url(), None)
 
 
-def predict(study, mode, rate):
-    tenants = TENANTS[mode]
-    rows = cotenant(
-        *("plan", "size", "--study", study, "--models", tenants, "--rate", rate / tenants),
-        *("--slo-ttft-ms", GOAL.slo_ttft_ms, "--slo-percentile", GOAL.slo_percentile),
-        *("--format", "json"),
-    )
-    [group] = next(row["groups"] for row in json.loads(rows) if row["mode"] == mode)
-    assert group["gpus"] == 1, group
-    return group
+def rounds_of(study, mode):
+    with connect(warehouse_url()) as connection:
+        judgement = Judgement(read_study(connection, study))
+    [arm] = [succeeded(each) for each in judgement.arms if each.mode == mode]
+    return Rounds([ladder_of(run, GOAL, judgement.readings) for run in arm.runs], is_closed=False)
+
+
+def predict(rounds, rate_per_tenant):
+    """Interpolate the latencies as a plan does, also at a load that a plan would not give."""
+    ranges = (rounds.at(rate_per_tenant, name).named(name) for name in FIGURES)
+    return {name: value for each in ranges for name, value in each.items()}
 
 
 def compare(study, predictions):
@@ -80,13 +88,27 @@ def compare(study, predictions):
     print_ratio(*zip(*tails, strict=True))
 
 
+def print_misses():
+    rows = [
+        [f"{100 * spread:g}", rounds, *plan_outcomes(PLANS, rounds, spread)]
+        for spread in (0.05, 0.15)
+        for rounds in (1, 2, 3, 5)
+    ]
+    header = ["spread, %", "rounds", "fits, %", "count missed, %", "likeliest missed, %"]
+    print_table([*header, "count / likeliest"], rows, decimals=1)
+
+
 def main():
+    if sys.argv[1:] == ["simulated"]:
+        print_misses()
+        return
     study = sys.argv[1] if sys.argv[1:] else measure(modes=[*TENANTS], rates=MEASURED_RATES)
     predictions = {}
     for mode, tenants in TENANTS.items():
-        capacity = tenants * predict(study, mode, BETWEEN)["capacity_per_replica"]
+        rounds = rounds_of(study, mode)
+        capacity = tenants * rounds.capacity().value
         rates = sorted({BETWEEN, int(100 * capacity) / 100} - {*MEASURED_RATES})
-        predictions[mode] = {rate: predict(study, mode, rate) for rate in rates}
+        predictions[mode] = {rate: predict(rounds, rate / tenants) for rate in rates}
     print(json.dumps(predictions, indent=2), flush=True)
     arms = [{"mode": mode, "name": mode, "rates": [*own]} for mode, own in predictions.items()]
     # Another seed, so that the arrivals and the prompts are new too.

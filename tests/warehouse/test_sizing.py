@@ -67,7 +67,8 @@ def test_a_rate_is_refused_until_a_run_has_measured_it(cotenant, study, engine):
     attempt.finish(points)
     code, out, err = cotenant(*arguments)
     [row] = [row for row in json.loads(out) if row["recommended"]]
-    assert (code, row["replicas"], row["gpus"], row["run_ids"]) == (0, 4, 2, [str(attempt.run_id)])
+    assert (code, row["gpus_likely"], row["run_ids"]) == (0, 2, [str(attempt.run_id)])
+    assert (row["gpus"], row["margin_pct"], row["confidence_pct"]) == (5, 50, None)
 
 
 def test_the_slowdown_is_that_of_the_comparison_at_equal_load_per_tenant(behaviours, study, rows):

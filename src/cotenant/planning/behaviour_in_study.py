@@ -12,7 +12,7 @@ from cotenant.analysis.decision.judgement import Judgement
 from cotenant.analysis.decision.verdicts import Pairing
 from cotenant.errors import InputError
 from cotenant.planning.behaviour import WHOLE, Behaviour, FixedShare, Sharing
-from cotenant.planning.sizing.ways import device_of, has_equal_tenants
+from cotenant.planning.sizing.ways import device_of, has_equal_tenants, succeeded, why_set_aside
 from cotenant.spec.devices import ROUNDING, Device, known_cards
 from cotenant.spec.templates import Mode
 from cotenant.spec.validation import canonical
@@ -45,7 +45,7 @@ def arms_named(judgement: Judgement, name: str) -> list[Arm]:
     """A mode's, or else one arm's."""
     arms = [
         arm
-        for arm in judgement.arms
+        for arm in map(succeeded, judgement.arms)
         if arm.runs and has_equal_tenants(arm.example) and not arm.is_open_loop
     ]
     of_mode = [arm for arm in arms if canonical(arm.mode) == canonical(name)]
@@ -60,6 +60,9 @@ def behaviour_in(
 ) -> Behaviour:
     """Raises InputError, with what the study lacks."""
     if not (arms := arms_named(judgement, name)):
+        named = (a for a in judgement.arms if canonical(name) in map(canonical, (a.mode, a.name)))
+        if ended := [run for arm in named for run in arm.runs if run.status != "succeeded"]:
+            raise InputError(f"{name} has no run that succeeded: {why_set_aside(ended[0])}")
         known = ", ".join(dict.fromkeys(arm.name for arm in judgement.arms))
         raise InputError(f"it has no closed loop of {name!r:.80} with equal tenants, only {known}")
     example = arms[0].example
@@ -104,10 +107,11 @@ def _findings(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Fin
     if len({arm.scenario for arm in arms}) < len(arms) or len({*map(_device, arms)}) > 1:
         names = ", ".join(dict.fromkeys(arm.name for arm in arms))
         raise InputError(f"{name} may mean any of its arms {names}; name one")
+    baselines = [succeeded(arm) for arm in judgement.arms]
     found = [
         each
         for arm in arms
-        for alone in judgement.arms
+        for alone in baselines
         if alone.tenants == 1 and alone.scenario == arm.scenario and _is_whole(alone)
         for each in _by_falling_load(judgement, arm, alone)
     ]
@@ -118,7 +122,7 @@ def _findings(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Fin
         raise InputError(
             f"the {lack}, at the same load per tenant, is barred by {', '.join(flags)}"
         )
-    raise InputError(f"it has no {lack}, at the same load per tenant")
+    raise InputError(f"it has no {lack}, at the same load per tenant, from runs that succeeded")
 
 
 def _device(arm: Arm) -> str:

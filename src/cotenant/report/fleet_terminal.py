@@ -104,15 +104,29 @@ def _recommendation(best: Row, rows: Sequence[Row]) -> str:
     unit = "GPU" if best["device_kind"] == "gpu" else "device"
     said = f"{best['arm']} does it with {best['gpus']} {unit}{'s' * (best['gpus'] > 1)}"
     said += f" ({best['device']}), the best of the ways that fit."
-    if (best["gpus_high"] or 0) > best["gpus"]:
-        said += f" That is the likeliest need; to be 95% sure, buy {best['gpus_high']}."
+    said = " ".join([said, *count_in_words(best)])
     rivals = [
         row["arm"]
         for row in rows
         if row is not best and row["verdict"] == "fits" and row["device"] == best["device"]
-        if (row["gpus_low"] or row["gpus"]) <= (best["gpus_high"] or best["gpus"])
+        if (row["gpus_low"] or row["gpus_likely"]) <= best["gpus"]
     ]
     return said + f" {' and '.join(rivals)} may need no more." * bool(rivals)
+
+
+def count_in_words(row: Row) -> list[str]:
+    """Say how safe a way's count is, for the terminal and the page."""
+    said = []
+    if row.get("confidence_pct"):
+        said.append(f"That count meets the SLO with {row['confidence_pct']:g}% confidence.")
+    elif row.get("margin_pct"):
+        said.append(
+            f"That count has a margin for servers that take {row['margin_pct']:g}% longer than "
+            "those measured; more rounds would give a confidence."
+        )
+    if (row.get("gpus_likely") or row["gpus"]) < row["gpus"]:
+        said.append(f"With {row['gpus_likely']:g}, about half of all deployments could miss it.")
+    return said
 
 
 def _notes(rows: Sequence[Row]) -> Iterator[str]:
@@ -122,7 +136,7 @@ def _notes(rows: Sequence[Row]) -> Iterator[str]:
             arms_by_remark.setdefault(remark, []).append(row["arm"])
     yield from (f"{', '.join(arms)}: {remark}." for remark, arms in arms_by_remark.items())
     if any(row["gpus_low"] for row in rows):
-        yield "Brackets hold 95% intervals over the rounds. ? is an end that they do not bound."
+        yield "Brackets hold the range that the rounds allow. ? is an end that they do not bound."
     if any(row["headroom_pct"] is not None for row in rows):
         yield "Headroom is how far all traffic may grow before another device is needed."
     if any(row["device_kind"] == "cpu" for row in rows):

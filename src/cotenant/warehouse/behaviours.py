@@ -19,7 +19,8 @@ from cotenant.warehouse.subjects import subject_in
 
 _MOST_TRIED = 5
 _LATEST = """
-    SELECT study_id FROM results.runs WHERE origin = 'measured' AND study_id IS NOT NULL
+    SELECT study_id FROM results.runs
+    WHERE origin = 'measured' AND study_id IS NOT NULL AND status = 'succeeded'
     GROUP BY 1
     HAVING array_agg(replace(lower(mode), '-', '_')) || array_agg(replace(lower(arm), '-', '_'))
            @> %s::text[]
@@ -38,7 +39,7 @@ _MEMORY = """
                max(t.gpu_memory_seen_mib) AS seen
         FROM results.tenant_points t WHERE t.point_id = p.point_id
         HAVING count(*) = count(t.gpu_memory_peak_mib)) own
-    WHERE p.study_id = %s AND p.verified AND used.mib IS NOT NULL AND own.seen > 0
+    WHERE p.study_id = %s AND p.rankable AND used.mib IS NOT NULL AND own.seen > 0
     GROUP BY 1
 """
 

@@ -15,7 +15,8 @@ _LATEST = """
     SELECT id FROM (
         SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
                row_number() OVER (
-                   PARTITION BY model, settings ->> 'arrival' ORDER BY max(started_at) DESC) AS age
+                   PARTITION BY model, settings ->> 'arrival', bool_or(status = 'succeeded')
+                   ORDER BY max(started_at) DESC) AS age
         FROM results.runs
         WHERE origin = 'measured' AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
           AND (%s OR replace(lower(model), '-', '_') = ANY (%s))

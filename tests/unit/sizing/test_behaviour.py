@@ -1,5 +1,7 @@
 """What a study says of a mode, and what that makes of a request."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,16 @@ def test_what_is_lacking_or_ambiguous_is_named(behaviour):
     with pytest.raises(InputError, match="any of its arms mps-2, mps-free"):
         behaviour("mps", ALONE, shared("mps", 2, 100), other)
     assert behaviour("mps-free", ALONE, shared("mps", 2, 100), other).most_tenants == 2
+
+
+@pytest.mark.parametrize("status", ["failed", "stopped", "running"])
+def test_a_run_that_has_not_succeeded_gives_no_slowdown(behaviour, status):
+    sound = shared("mps", 2, 80)
+    lucky = replace(shared("mps", 2, 200), round=2, status=status)
+    found = behaviour("mps", ALONE, replace(ALONE, round=2), sound, lucky)
+    assert found.sharings[0].slowdown == pytest.approx(2.5)
+    assert str(lucky.run_id) not in found.run_ids
+    with pytest.raises(InputError, match="mps has no run that succeeded"):
+        behaviour("mps", ALONE, lucky)
+    with pytest.raises(InputError, match="from runs that succeeded"):
+        behaviour("mps", replace(ALONE, status=status), sound)

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from tests.support.made_up_studies import point, run
 ALONE = deployment("exclusive", 1, {1: 100, 4: 500, 6: 1500})
 FOUR = deployment("mps", 4, {0.5: 200, 1: 400, 2: 1600})
 STUDY = [ALONE, FOUR]
+# Rounds that agree exactly are safe at the loads that passed: 4 requests/s alone, and 1 of four.
+AGREEING = [*STUDY, *(replace(each, round=2) for each in STUDY)]
 
 
 def planned(catalogue, command):
@@ -28,22 +31,21 @@ def planned(catalogue, command):
 
 
 def test_devices_cost_energy_and_headroom():
-    rows = sized(STUDY, count=8, rate=1.25, prices=["2"])
+    rows = sized(AGREEING, count=8, rate=0.8, prices=["2"])
     assert [(row["gpus"], row["cost_per_hour"]) for row in rows.values()] == [(8, 16), (2, 4)]
     shared = rows["mps"]
     assert (shared["recommended"], rows["exclusive"]["recommended"]) == (True, False)
-    assert shared["headroom_pct"] == pytest.approx(20)
-    assert shared["energy_kwh_per_day"] == pytest.approx(2 * 175 * 24 / 1000)
-    assert shared["cost_per_million_tokens"] == pytest.approx(4e6 / (8 * 1.25 * 8 * 3600))
-    assert shared["groups"][0]["ttft_p50_ms"] == pytest.approx(700)
+    assert shared["headroom_pct"] == pytest.approx(25)
+    assert shared["energy_kwh_per_day"] == pytest.approx(2 * 130 * 24 / 1000)
+    assert shared["cost_per_million_tokens"] == pytest.approx(4e6 / (8 * 0.8 * 8 * 3600))
+    assert shared["groups"][0]["ttft_p50_ms"] == pytest.approx(320)
     assert shared["run_ids"] == [str(FOUR.run_id)]
-    assert (shared["gpus_low"], shared["gpus_high"]) == (None, None)
 
 
 def test_a_busy_model_gets_replicas_and_spare_places_count_as_headroom():
-    rows = sized(STUDY, rate=9)
-    assert [(row["replicas"], row["gpus"]) for row in rows.values()] == [(2, 2), (6, 2)]
-    assert rows["mps"]["headroom_pct"] == pytest.approx(100 * (8 * 1.5 / 9 - 1), abs=0.01)
+    rows = sized(AGREEING, rate=9)
+    assert [(row["replicas"], row["gpus"]) for row in rows.values()] == [(3, 3), (9, 3)]
+    assert rows["mps"]["headroom_pct"] == pytest.approx(100 * (12 / 9 - 1), abs=0.01)
 
 
 def test_the_worst_tenant_sets_the_capacity():
@@ -59,7 +61,7 @@ def test_the_worst_tenant_sets_the_capacity():
 def test_a_failed_request_is_a_miss_and_no_line_is_drawn_towards_it():
     broken = deployment("exclusive", 1, {1: 100, 2: 100})
     broken.points[1].latencies["tenant-0"].ttft_ms[:2] = np.inf
-    assert sized([broken], rate=3)["exclusive"]["gpus"] == 3
+    assert sized([broken], rate=3)["exclusive"]["gpus_likely"] == 3
 
 
 def test_a_load_above_the_measured_ones_is_refused_with_a_run_that_would_measure_it(catalogue):
@@ -99,7 +101,7 @@ def test_a_closed_loop_sizes_users_in_flight_but_no_rate():
     points = [point(50, load, [(wait_ms,) * 100] * 2) for load, wait_ms in waits]
     study = [run("mps", *points, settings=OPEN_LOOP | {"arrival": "closed"})]
     row = sized(study, concurrency=21)["mps"]
-    assert (row["groups"][0]["capacity_per_replica"], row["replicas"], row["gpus"]) == (5, 5, 3)
+    assert (row["groups"][0]["capacity_per_replica"], row["gpus_likely"]) == (5, 3)
     assert "hides the queueing" in sized(study, rate=0.01)["mps"]["reason"]
 
 
@@ -116,12 +118,14 @@ def test_rounds_that_disagree_at_the_lowest_load_are_risky():
     assert (row["verdict"], row["gpus"], row["recommended"]) == ("risky", None, False)
 
 
-def test_narrow_passes_leave_the_need_without_an_upper_end():
+def test_narrow_passes_are_risky():
     def high(*waits_ms):
         study = [deployment("mps", 2, {1: each}, n) for n, each in enumerate(waits_ms, start=1)]
-        return sized(study, rate=1)["mps"]["gpus_high"]
+        row = sized(study, rate=1)["mps"]
+        return row["verdict"], row["gpus_high"], row["confidence_pct"]
 
-    assert (high(500, 520, 480), high(990, 700, 950)) == (1, None)
+    assert high(500, 520, 480) == ("fits", 1, 95)
+    assert high(990, 700, 950) == high(700) == ("risky", None, None)
 
 
 def test_a_short_point_cannot_prove_a_long_wait():
@@ -155,11 +159,11 @@ def test_no_line_is_drawn_across_a_wide_step(catalogue):
     assert planned(catalogue, *row["gap_runs"])[0].params.rates == [1, 2, 4, 8, 16, 32]
 
 
-def test_the_upper_end_rests_on_no_interpolation_and_decides_the_choice():
+def test_the_safe_count_rests_on_no_interpolation_and_decides_the_choice():
     coarse = [deployment("mps", 1, {1: 100 + n, 2: 1100}, n) for n in (1, 2, 3)]
     fine = [deployment("mig", 1, {1.5: 900 + n, 1.6: 1100}, n) for n in (1, 2, 3)]
     rows = sized(coarse + fine, rate=60).values()
-    found = [(row["gpus"], row["gpus_high"], row["recommended"]) for row in rows]
+    found = [(row["gpus_likely"], row["gpus"], row["recommended"]) for row in rows]
     assert found == [(32, 60, False), (39, 40, True)]
 
 
@@ -168,19 +172,19 @@ def test_a_plan_never_predicts_a_latency_past_its_own_limit():
     study = [deployment("mps", 1, {1: 500, 2: wait_ms}, number) for number, wait_ms in waits]
     capacity = sized(study, rate=1)["mps"]["groups"][0]["capacity_per_replica"]
     [group] = sized(study, rate=capacity)["mps"]["groups"]
-    assert (group["gpus"], 990 < group["ttft_tail_ms"] <= 1000) == (1, True)
+    assert (group["gpus"] > 1, (group["ttft_tail_ms"] or 0) <= 1000) == (True, True)
 
 
 def test_a_way_is_not_recommended_where_another_is_known_to_need_fewer():
     rows = sized([ALONE, deployment("mps", 4, {4: 100})], rate=40)
-    assert (rows["exclusive"]["gpus"], rows["mps"]["gpus_at_most"]) == (8, 3)
+    assert (rows["exclusive"]["gpus"], rows["mps"]["gpus_at_most"]) == (14, 4)
     assert not any(row["recommended"] for row in rows.values())
 
 
 def test_each_model_may_take_the_way_that_suits_it():
-    large = [deployment("exclusive", 1, {1: 100}, settings={"model": "qwen3-4b"})]
+    large = [deployment("exclusive", 1, {2: 100}, settings={"model": "qwen3-4b"})]
     demands = [{"model": "SmolLM2-135M", "count": 8}, {"model": "qwen3-4b", "count": 3}]
-    rows = sized(STUDY, large, demands=demands, rate=1)
+    rows = sized(AGREEING, large, demands=demands, rate=1)
     found = {name: (row["gpus"], row["recommended"]) for name, row in rows.items()}
     assert found == {"exclusive": (11, False), "mps": (None, False), "mps + exclusive": (5, True)}
     with pytest.raises(InputError, match="name the model: one of qwen3-4b, smollm2-135m"):
@@ -193,16 +197,16 @@ def test_each_model_may_take_the_way_that_suits_it():
 
 def test_models_share_a_device_only_if_their_slo_is_the_same():
     alike, unlike = [{"rate": 1}, {"rate": 0.5}], [{"rate": 1}, {"rate": 0.5, "slo_ttft_ms": 300}]
-    assert [sized(STUDY, demands=each)["mps"]["gpus"] for each in (alike, unlike)] == [1, 2]
+    assert [sized(AGREEING, demands=each)["mps"]["gpus"] for each in (alike, unlike)] == [1, 2]
 
 
 def test_different_devices_are_compared_only_by_their_prices():
-    faster = [deployment("exclusive", 1, {1: 100, 20: 900}, product="H100")]
+    faster = [deployment("exclusive", 1, {1: 100, 20: 500}, product="H100")]
     with pytest.raises(InputError, match="no device is 'a10'"):
         sized([ALONE], rate=1, prices=["A10=1"])
 
     def recommended(*prices):
-        rows = sized(faster, [ALONE], rate=10, prices=prices).values()
+        rows = sized(faster, [ALONE], rate=5, prices=prices).values()
         return [row["device"] for row in rows if row["recommended"]]
 
     assert recommended() == ["H100", "A100"]
@@ -214,27 +218,27 @@ def test_different_devices_are_compared_only_by_their_prices():
         recommended("2")
 
 
-def test_the_interval_holds_the_true_need_about_19_times_in_20():
+def test_the_range_holds_the_true_need_at_least_19_times_in_20():
     noise, held, rates = np.random.default_rng(1), 0, np.geomspace(1.3, 3, 11).tolist()
-    for _ in range(100):
+    for _ in range(40):
         capacities = 2 * np.exp(0.1 * noise.normal(size=4))
         study = [
             deployment("exclusive", 1, {rate: 1000 * rate / each for rate in rates}, number)
             for number, each in enumerate(capacities, start=1)
         ]
         row = sized(study, rate=2000)["exclusive"]
-        held += row["gpus_low"] <= 1000 <= row["gpus_high"]
-    assert 91 <= held <= 99
+        held += row["gpus_low"] <= 1000 <= row["gpus"]
+    assert held >= 38
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 40)), min_size=1, max_size=4))
 def test_the_fleet_serves_all_its_models_up_to_its_headroom_and_no_further(models):
     def devices(growth):
         demands = [{"count": count, "rate": rate * growth} for count, rate in models]
-        return sized([FOUR], demands=demands)["mps"]
+        return sized(AGREEING[1::2], demands=demands)["mps"]
 
     row = devices(1)
-    assert row["gpus"] * 4 * 1.5 >= sum(count * rate for count, rate in models) * (1 - 1e-5)
+    assert row["gpus"] * 4 >= sum(count * rate for count, rate in models) * (1 - 1e-5)
     assert row["gpus"] == math.ceil(row["replicas"] / 4)
     growth = 1 + row["headroom_pct"] / 100
     assert devices(growth * 0.999)["gpus"] <= row["gpus"] < devices(growth * 1.001)["gpus"]

@@ -38,13 +38,8 @@ def _best_by(fitting: Sequence[Outcome], amount: str, *keys: str) -> list[Outcom
 
 
 def _cheapest(rivals: Sequence[Outcome], amount: str) -> Outcome:
-    """By what one would buy, the interval's upper end, unless some have no interval."""
-    bought = f"{amount}_high" if all(each.figures["gpus_low"] for each in rivals) else amount
-
-    def order(each: Outcome) -> tuple[float, float, float]:
-        return each.figures[bought] or math.inf, each.figures[amount], -each.figures["headroom_pct"]
-
-    return min(rivals, key=order)
+    """Return the way whose safe count costs least; in a tie, the one with the most headroom."""
+    return min(rivals, key=lambda each: (each.figures[amount], -each.figures["headroom_pct"]))
 
 
 def _is_undercut(best: Outcome, outcomes: Sequence[Outcome]) -> bool:

@@ -122,14 +122,24 @@ def _outcome(parts: Sequence[Part], prices: Prices, command: str) -> Outcome:
         "caveats": _once(caveat for part in parts for caveat in part.caveats),
         "gap_runs": _once(gaps),
         "run_ids": _once(
-            str(run.run_id)
-            for each in measurements
-            if each.source.is_stored
-            for run in each.arm.runs
+            str(run.run_id) for each in measurements if each.source.is_stored for run in each.runs
         ),
         "credit": " | ".join(_once(each.source.credit or "" for each in measurements)) or None,
+        "gpus_likely": total([Range(part.likely_devices) for part in parts]).value,
+        **_allowances(parts),
     }
     return Outcome(settings, figures, [_part_row(part) for part in parts])
+
+
+def _allowances(parts: Sequence[Part]) -> dict[str, float | None]:
+    """Return what the count allows for. It has a confidence only if every group's count has."""
+    safe = [part.safe for part in parts if part.safe]
+    if len(safe) < len(parts):
+        return {"confidence_pct": None, "margin_pct": None}
+    return {
+        "confidence_pct": _least([each.confidence_pct for each in safe]),
+        "margin_pct": min(filter(None, (each.margin_pct for each in safe)), default=None),
+    }
 
 
 def _once(texts: Iterable[str]) -> list[str]:

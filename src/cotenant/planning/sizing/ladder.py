@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from cotenant.analysis.decision.facts import Latencies, Point, Run
 from cotenant.analysis.decision.readings import Readings, combined
-from cotenant.analysis.decision.slo import Attainment, attainment
+from cotenant.analysis.decision.slo import Attainment, attainment, count_loads
+from cotenant.analysis.energy import MIN_COVERAGE_PCT
 from cotenant.spec.goal import Goal
 
 # A server that is overloaded by a tenth builds up a wait of a tenth of the point's length. So a
@@ -40,6 +41,9 @@ class Ladder:
     # Those that prove something, up to the first that does not hold: a pass above it may be luck.
     rungs: list[Rung] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    # Each tenant's loads that missed below all the passes, and those that passed above the limit.
+    outweighed: list[float] = field(default_factory=list)
+    uncounted: list[float] = field(default_factory=list)
 
     @property
     def has_limit(self) -> bool:
@@ -82,7 +86,8 @@ class Ladder:
 
 
 def ladder_of(run: Run, goal: Goal, readings: Readings) -> Ladder:
-    ladder, tenants = Ladder(), run.tenants or 1
+    """Judge a run at each load. Which loads count is decided as in the report."""
+    ladder, tenants, rungs = Ladder(), run.tenants or 1, {}
     for load, points in readings.levels(run).items():
         judged = _judge(points, goal, readings)
         if judged.met is None:
@@ -90,7 +95,12 @@ def ladder_of(run: Run, goal: Goal, readings: Readings) -> Ladder:
             continue
         # A closed loop that does not divide evenly proves only its least loaded tenant's part.
         own = load / tenants if points[0].get("concurrency") is None else load // tenants
-        ladder.rungs.append(Rung(own, judged, _values(points, goal, readings)))
+        rungs[load] = Rung(own, judged, _values(points, goal, readings))
+    counted = count_loads({load: rung.judged.met for load, rung in rungs.items()})
+    ladder.outweighed = [rungs[load].load for load in counted.outweighed]
+    ladder.uncounted = [rungs[load].load for load in counted.uncounted]
+    for load in sorted(rungs.keys() - set(counted.outweighed)):
+        ladder.rungs.append(rungs[load])
         if ladder.has_limit:
             break
     if not ladder.rungs and not ladder.doubts:
@@ -120,22 +130,46 @@ def _values(points: Sequence[Point], goal: Goal, readings: Readings) -> dict[str
     values = {name: _mean(points, name) for name in means}
     for name in ("ttft_p50_ms", "itl_p50_ms"):
         is_known = all(point.get(name) is not None for point in points)
+        is_known = is_known and not readings.flags(points, name) - {"errors"}
         values[name] = combined(name, points) if is_known else None
-    if any((point.get("energy_coverage_pct") or 100) < 80 for point in points):
+    is_patchy = any(
+        (point.get("energy_coverage_pct") or 100) < MIN_COVERAGE_PCT for point in points
+    )
+    if is_patchy or readings.flags(points, "joules_per_token"):
         values["power_mean_w"] = None
+    values |= {
+        "requests": _fewest_requests(points),
+        "requests_per_s": _request_rate(points, readings),
+    }
     tenants = [(p, own) for p in points for own in p.latencies.values() if len(own.ttft_ms)]
-    # A flag that flatters a miss would also move the limit outward.
+    # An excluded latency must not place the limit, though it may still show a growing queue.
     if not tenants or readings.flags(points, "ttft_p50_ms") - {"errors"}:
         stated = _mean(points, "worst_ttft_p99_ms")
         is_unsteady = (stated or 0) > min(map(_longest_provable_ms, points))
+        is_shown = goal.slo_percentile == 99 and not readings.flags(points, "ttft_p99_ms")
         return values | {
             "strain": math.inf if is_unsteady else None,
-            "ttft_tail_ms": stated if goal.slo_percentile == 99 else None,
+            "ttft_tail_ms": stated if is_shown else None,
         }
     return values | {
         "strain": max(_strain(point, own, goal) for point, own in tenants),
         "ttft_tail_ms": max(_tail(own.ttft_ms, goal) for _, own in tenants),
     }
+
+
+def _fewest_requests(points: Sequence[Point]) -> float | None:
+    """Return the requests of the tenant that had the fewest, over all trials; None of a summary."""
+    counts = [len(own.ttft_ms) for point in points for own in point.latencies.values()]
+    return min(counts) * len({point.get("trial") for point in points}) if counts else None
+
+
+def _request_rate(points: Sequence[Point], readings: Readings) -> float | None:
+    """Return the requests that the whole device finished each second, at its slowest point."""
+    figure = "tokens_per_s_summed"
+    columns = [[p.get(name) for name in (figure, "requests", "output_tokens")] for p in points]
+    if readings.flags(points, figure) or not all(map(all, columns)):
+        return None
+    return float(min(rate * requests / tokens for rate, requests, tokens in columns))
 
 
 def _longest_provable_ms(point: Point) -> float:

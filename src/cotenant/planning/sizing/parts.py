@@ -13,7 +13,8 @@ from cotenant.planning.sizing.groups import Group
 from cotenant.planning.sizing.ladder import POINT_LENGTHS_PER_WAIT, ladder_of
 from cotenant.planning.sizing.risk import risk_in_words
 from cotenant.planning.sizing.rounds import Range, Rounds
-from cotenant.planning.sizing.ways import Measurement, Way
+from cotenant.planning.sizing.safe_load import SafeLoad, safe_load
+from cotenant.planning.sizing.ways import Measurement, Way, why_set_aside
 
 Verdict = Literal["fits", "risky", "not_measured", "misses_slo"]
 _PREDICTED = ("ttft_p50_ms", "ttft_tail_ms", "itl_p50_ms")
@@ -31,7 +32,11 @@ class Part:
     verdict: Verdict
     reason: str
     measurement: Measurement | None = None
+    # The safe count, and the interval of the need, which ends at that count.
     devices: Range = field(default_factory=Range)
+    # The count at the mean capacity, with which about half of all deployments would miss.
+    likely_devices: int | None = None
+    safe: SafeLoad | None = None
     # Where the need is not known: so many are enough.
     devices_at_most: int | None = None
     replicas: int | None = None
@@ -75,15 +80,40 @@ def _other_work(group: Group, way: Way) -> str:
     if wanted.is_closed:
         return "it was measured at request rates, and not in a closed loop"
     if all(each.is_closed for each in works):
-        return "it was measured only in a closed loop, which hides the queueing that a rate brings"
+        said = "it was measured only in a closed loop, which hides the queueing that a rate brings"
+        return said + _at_the_rate_served(group, way)
+    if all(not each.burstiness for each in works):
+        return "it was measured only with even arrivals, or with bursts of an unknown shape"
     return f"it was not measured at a burstiness of {wanted.burstiness:g}"
+
+
+def _at_the_rate_served(group: Group, way: Way) -> str:
+    """Say what the demand would take at the request rate that a closed loop served in the SLO."""
+    for each in way.measurements:
+        if not each.covers(group.work._replace(burstiness=None)):
+            continue
+        ladders = [ladder_of(run, group.goal, each.readings) for run in each.runs]
+        rates = [
+            max((rung.values["requests_per_s"] or 0 for rung in own.rungs if rung.holds), default=0)
+            for own in ladders
+        ]
+        if rate := min(rates, default=0) / way.tenants:
+            devices = math.ceil(group.replicas(rate) / way.tenants)
+            unit = ("GPU" if way.example.device_kind == "gpu" else "device") + "s" * (devices > 1)
+            return (
+                f". At the {rate:.3g} requests/s that a replica served there within the SLO, this "
+                f"demand takes {devices} {unit}, and random arrivals may need more"
+            )
+    return ""
 
 
 class _Sizer:
     def __init__(self, group: Group, way: Way, measurement: Measurement) -> None:
         self.group, self.way, self.measurement = group, way, measurement
-        ladders = [ladder_of(run, group.goal, measurement.readings) for run in measurement.arm.runs]
+        ladders = [ladder_of(run, group.goal, measurement.readings) for run in measurement.runs]
+        self.set_aside = [run for run in measurement.arm.runs if run.status != "succeeded"]
         self.doubts = [doubt for ladder in ladders for doubt in ladder.doubts]
+        self.doubts += map(why_set_aside, self.set_aside)
         self.rounds = Rounds([each for each in ladders if each.rungs], group.work.is_closed)
         self.words = group.work.load_in_words
 
@@ -94,15 +124,16 @@ class _Sizer:
             return self._without_a_pass()
         capacity = self.rounds.capacity()
         each = capacity.value or 1
+        safe = safe_load(self.rounds, self.way.example.origin == "measured")
         if self.rounds.has_limit or self.group.replicas(each) == self.group.counts.sum():
-            return self._with_risk(self._sized(capacity, each), min_tau_minutes)
+            return self._with_risk(self._sized(capacity, each, safe), safe, min_tau_minutes)
         reason = (
             f"it met the SLO up to {self.words(each)} for each tenant, the highest load that "
             f"proves anything, and a model has {self.words(self.group.highest_load)}"
         )
         unsized = self._unsized("not_measured", reason, each)
-        is_safe = not self._risk(each, min_tau_minutes)[1]
-        return replace(unsized, devices_at_most=self._devices(each) if is_safe else None)
+        is_safe = not (self._risk(safe.load, min_tau_minutes)[1] or self._doubt(safe, safe.load))
+        return replace(unsized, devices_at_most=self._devices(safe.load) if is_safe else None)
 
     def _unsized(self, verdict: Verdict, reason: str, start: float = 0) -> Part:
         gap = gap_run(self.group, self.way, start=start)
@@ -124,33 +155,34 @@ class _Sizer:
     def _devices(self, capacity: float) -> int:
         return math.ceil(self.group.replicas(capacity) / self.way.tenants)
 
-    def _sized(self, capacity: Range, each: float) -> Part:
+    def _sized(self, capacity: Range, likely: float, safe: SafeLoad) -> Part:
         group, rounds = self.group, self.rounds
-        devices, busiest = self._devices(each), group.busiest_replica(each)
-        places = devices * self.way.tenants
-        # Every round passed, but perhaps so narrowly that the next would not.
-        is_narrow = not rounds.has_limit and (rounds.at(busiest, "strain").high or 0) > 1
-        low = None if is_narrow else capacity.low
-        high = capacity.high or (each if len(rounds.ladders) > 1 else None)
+        devices, busiest = self._devices(safe.load), group.busiest_replica(safe.load)
+        places, has_interval = devices * self.way.tenants, len(rounds.ladders) > 1
+        fewest = self._devices(capacity.high or likely) if has_interval else None
+        is_bounded = has_interval and not safe.is_narrow
         mean_load = group.total_load / places
-        power_w = rounds.at(mean_load, "power_mean_w")
+        headroom_ends = (safe.load, safe.load if is_bounded else None, capacity.high)
+        loads = {"safe_load_per_replica": safe.load, "load_per_replica": busiest}
         part = Part(
             group,
             self.way,
             "fits",
-            f"a replica takes {'' if rounds.has_limit else 'at least '}{self.words(each)} within "
-            f"the SLO, and the busiest gets {self.words(busiest)}",
+            f"a replica takes {'' if rounds.has_limit else 'at least '}{self.words(likely)} within "
+            f"the SLO{self._allowance(safe)}, and the busiest gets {self.words(busiest)}",
             self.measurement,
-            devices=Range(devices, *(end and self._devices(end) for end in (high, low))),
-            replicas=group.replicas(each),
-            headroom_pct=Range(
-                *(end and group.headroom_pct(end, places) for end in (each, low, capacity.high))
-            ),
+            devices=Range(devices, fewest, devices if is_bounded else None),
+            likely_devices=self._devices(likely),
+            safe=safe,
+            replicas=group.replicas(safe.load),
+            headroom_pct=Range(*(end and group.headroom_pct(end, places) for end in headroom_ends)),
             has_limit=rounds.has_limit,
-            power_w=power_w.times(devices),
-            predicted=capacity.named("capacity_per_replica") | {"load_per_replica": busiest},
-            caveats=list(dict.fromkeys(self._caveats(busiest, is_narrow))),
+            power_w=rounds.at(mean_load, "power_mean_w").times(devices),
+            predicted=capacity.named("capacity_per_replica") | loads,
+            caveats=list(dict.fromkeys(self._caveats(safe))),
         )
+        if safe.margin_pct and devices > self._devices(likely):
+            part.gap_runs.append(gap_run(group, self.way, start=likely))
         for name in _PREDICTED:
             part.predicted.update(rounds.at(busiest, name).named(name))
         if coarse := next((each for each in rounds.ladders if each.is_coarse), None):
@@ -173,34 +205,85 @@ class _Sizer:
         measured = [rung.load for rung in self.rounds.ladders[0].rungs]
         part.gap_runs.append(gap_run(self.group, self.way, [load, *measured]))
 
-    def _caveats(self, busiest: float, is_narrow: bool) -> Iterator[str]:
+    def _allowance(self, safe: SafeLoad) -> str:
+        if safe.is_narrow or not (safe.confidence_pct or safe.margin_pct):
+            return ""
+        if safe.confidence_pct:
+            return f", or {self.words(safe.load)} with {safe.confidence_pct:g}% confidence"
+        return f", or {self.words(safe.load)} with a margin of {safe.margin_pct:g}%"
+
+    def _caveats(self, safe: SafeLoad) -> Iterator[str]:
         ladders, arm = self.rounds.ladders, self.measurement.arm
-        if len(ladders) == 1:
-            yield "one round gives no interval"
-        if len(ladders) == 1 and busiest > ladders[0].proven * (1 + 1e-6):
-            yield f"no load above {self.words(ladders[0].proven)} was seen to hold"
+        if safe.margin_pct and not safe.is_narrow:
+            lack = "one round cannot" if len(ladders) == 1 else "its excluded TTFTs cannot"
+            yield (
+                f"{lack} show how deployments differ, so the count has a margin: it allows for "
+                f"servers that take {safe.margin_pct:g}% longer than those measured"
+            )
+        elif not (safe.margin_pct or safe.confidence_pct):
+            yield "the imported figures are taken as they stand, with no margin"
+        yield from self._loads_set_aside()
         if self.group.goal.slo_percentile == 100:
             yield "no run can show that every later request will be within the limits"
         if lost := arm.deployments - len(ladders):
             why = next(iter(self.doubts), "they stored no point")
             yield f"{lost} of its {arm.deployments} rounds prove nothing ({why})"
-        if is_narrow:
-            yield "it passed so narrowly that another round may not, so the need has no upper end"
         if any(each.has_limit and each.rungs[-1].judged.met for each in ladders):
             yield f"longer points may show more capacity: {_TOO_SHORT}"
-        if short := sum(each.has_limit and each.capacity < busiest for each in ladders):
-            yield f"{short} of its {len(ladders)} rounds reached the limit below this load"
         for ladder in ladders:
             held = [rung for rung in ladder.rungs if rung.holds]
-            yield from filter(None, [held[-1].judged.caveat])
+            # Whether the requests were too few is decided over all rounds.
+            if held[-1].judged.caveat_code != "slo_from_few_requests":
+                yield from filter(None, [held[-1].judged.caveat])
         if (isolation := isolation_of(arm)).level == "exposed":
             yield f"in its fault trials, {isolation.reason}"
         yield from self.measurement.source.caveats
 
-    def _with_risk(self, part: Part, min_tau_minutes: float) -> Part:
-        tau, risk = self._risk(part.predicted["load_per_replica"], min_tau_minutes)
+    def _loads_set_aside(self) -> Iterator[str]:
+        for ladder in self.rounds.ladders:
+            if ladder.outweighed:
+                yield (
+                    f"it missed the SLO at {self.words(max(ladder.outweighed))} for each tenant, "
+                    "but met it at more loads above that"
+                )
+            if ladder.uncounted:
+                yield (
+                    f"its pass at {self.words(max(ladder.uncounted))} for each tenant is not "
+                    "counted, since it missed at a lower load"
+                )
+
+    def _with_risk(self, part: Part, safe: SafeLoad, min_tau_minutes: float) -> Part:
+        load = part.predicted["load_per_replica"]
+        tau, risk = self._risk(load, min_tau_minutes)
         part = replace(part, tau_minutes=tau)
-        return replace(part, verdict="risky", reason=risk) if risk else part
+        if not risk and (risk := self._doubt(safe, load)):
+            part = replace(part, gap_runs=[gap_run(self.group, self.way, start=safe.load)])
+        return replace(part, verdict="risky", reason=risk, safe=None) if risk else part
+
+    def _doubt(self, safe: SafeLoad, load: float) -> str | None:
+        """Say why the passes do not show that a new deployment would meet the SLO at this load."""
+        ladders, percentile = self.rounds.ladders, self.group.goal.slo_percentile
+        if safe.is_narrow:
+            wanted = f"a margin of {safe.margin_pct:g}% over one round" if safe.margin_pct else ""
+            wanted = wanted or f"{safe.confidence_pct:g}% confidence from {len(ladders)} rounds"
+            return f"it passed, but at every load its latency was too near the limit for {wanted}"
+        counts = [
+            max(rung.values["requests"] or math.inf for rung in own.rungs if rung.holds)
+            for own in ladders
+        ]
+        needed = round(100 / (100 - percentile)) if percentile < 100 else 0
+        if sum(counts) < needed:
+            return (
+                f"it passed, but a tenant had only {sum(counts):g} requests at one load, and a "
+                f"p{percentile:g} needs {needed}"
+            )
+        # To ignore a failed run's miss would keep only the lucky rounds.
+        for run in self.set_aside:
+            rungs = ladder_of(run, self.group.goal, self.measurement.readings).rungs
+            if rungs and not rungs[-1].judged.met and rungs[-1].load <= load * (1 + 1e-6):
+                missed_at = self.words(rungs[-1].load)
+                return f"one round missed the SLO at {missed_at} ({why_set_aside(run)})"
+        return None
 
     def _risk(self, load: float, min_tau_minutes: float) -> tuple[float | None, str | None]:
         rungs = filter(None, (ladder.at_or_above(load) for ladder in self.rounds.ladders))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from cotenant.analysis.decision.arms import Arm
@@ -16,6 +16,7 @@ from cotenant.spec.validation import canonical
 
 # With a mode's own options, these tell one deployment from another.
 _DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use")
+_IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
 
 
 class Source(NamedTuple):
@@ -34,6 +35,11 @@ class Measurement:
     readings: Readings
     work: Work
     source: Source
+
+    @property
+    def runs(self) -> Sequence[Run]:
+        """The runs that a plan may rest on."""
+        return succeeded(self.arm).runs
 
     def covers(self, work: Work) -> bool:
         """What a summary leaves unsaid is taken to be what is wanted."""
@@ -59,6 +65,18 @@ class Way:
     @property
     def device(self) -> str:
         return device_of(self.example)
+
+
+def succeeded(arm: Arm) -> Arm:
+    """Return the configuration without its runs that failed, were stopped or have not ended."""
+    return replace(arm, runs=[run for run in arm.runs if run.status == "succeeded"])
+
+
+def why_set_aside(run: Run) -> str:
+    """Say why a run that has not succeeded is not used."""
+    ending = {"running": "has not ended", "stopped": "was stopped"}.get(run.status, run.status)
+    cause = f": {run.failure:.200}" if run.failure and run.status == "failed" else ""
+    return f"its run {run.run_id.hex[:8]} {ending}{cause.rstrip('.')}"
 
 
 def device_of(run: Run) -> str:
@@ -126,14 +144,26 @@ def settle_work(wanted: Work, ways: Sequence[Way]) -> Work:
     if len(lengths) > 1:
         listed = ", ".join(sorted(f"{prompt} and {reply}" for prompt, reply in lengths))
         raise InputError(f"give input_tokens and output_tokens: {model} was measured with {listed}")
+    _require_one_kind_of_request(ways, alike)
     prompt, reply = next(iter(lengths), (wanted.input_tokens, wanted.output_tokens))
     return Work(model, prompt, reply, wanted.burstiness)
+
+
+def _require_one_kind_of_request(ways: Sequence[Way], works: Sequence[Work]) -> None:
+    """Refuse imported runs of several datasets or endpoints, since the easiest one would win."""
+    runs = [each.arm.runs[0] for way in ways for each in way.measurements if each.work in works]
+    for name, usual in (("dataset", "synthetic"), ("endpoint", "chat")):
+        if len(found := {str(run.settings.get(name) or usual) for run in runs}) > 1:
+            raise InputError(
+                f"these runs differ in their {name} ({', '.join(sorted(found)):.300}). Name the "
+                "runs or the studies of one with --study"
+            )
 
 
 def _deployment(run: Run) -> dict[str, Any]:
     settings = run.settings
     if run.origin != "measured":
-        known = {name: settings[name] for name in ("suite", "execution") if settings.get(name)}
+        known = {name: settings[name] for name in _IMPORTED if settings.get(name) not in (None, "")}
         return known | {"tenants": run.tenants}
     options = [name for name, value in settings.items() if not is_param(name, value)]
     # A suite may turn the prefix cache on, and in an open loop `concurrency` sizes the servers.
@@ -154,7 +184,7 @@ def _is_trace(run: Run) -> bool:
 def _work(run: Run) -> Work:
     settings = run.settings
     [model, *_] = settings.get("models") or [settings.get("model")]
-    is_bursty = run.points[0].get("arrival") == "bursty"
-    # Bursts of an unknown shape match no demand.
-    burstiness = (settings.get("burstiness", 0) if is_bursty else 1) if _is_open(run) else None
+    # Bursts of an unknown shape match no demand, nor do even arrivals, which queue less.
+    shapes = {"poisson": 1, None: 1, "bursty": settings.get("burstiness", 0)}
+    burstiness = shapes.get(run.points[0].get("arrival"), 0) if _is_open(run) else None
     return Work(model, settings.get("input_tokens"), settings.get("output_tokens"), burstiness)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cotenant.report.colours import mode_colours
+from cotenant.report.fleet_terminal import count_in_words
 from cotenant.report.simulated import charts
 
 Row = dict[str, Any]
@@ -21,7 +22,9 @@ def fleet_parts(cases: Sequence[Row]) -> dict[str, Any]:
     ]
     return {
         "unit": unit,
-        "recommended": [row for row in cases if row.get("recommended")],
+        "recommended": [
+            row | {"safety": count_in_words(row)} for row in cases if row.get("recommended")
+        ],
         "charts": list(filter(None, drawn)),
         "colours": colours,
         "credits": list(dict.fromkeys(row["credit"] for row in cases if row.get("credit"))),

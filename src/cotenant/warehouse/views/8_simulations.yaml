@@ -39,7 +39,7 @@ views:
       kind: "place, burst or size."
       origin: *origin
       device_kind: "cpu if any of it rests on measurements of CPU cores; else gpu."
-      status: "running, succeeded or failed. Until it has succeeded, cases are missing."
+      status: "running, succeeded, failed or stopped. Until it has succeeded, cases are missing."
       failure: Why it failed.
       modes: Those of its stored cases.
       planned_cases: The size of its grid.
@@ -227,7 +227,7 @@ views:
                 energy_kwh_per_day_low float8, energy_kwh_per_day_high float8, headroom_pct float8,
                 headroom_pct_low float8, headroom_pct_high float8, headroom_is_lower_bound boolean,
                 tau_minutes float8, reason text, caveats text[], gap_runs text[], run_ids uuid[],
-                credit text)
+                credit text, gpus_likely float8, confidence_pct float8, margin_pct float8)
        WHERE kind = 'size') t
     columns:
       (case): *case
@@ -239,8 +239,10 @@ views:
       verdict: "fits, risky, misses_slo or not_measured."
       best_of_mode: Whether it is the best way that fits, of its mode and device.
       recommended: Whether it is the best of all the ways that fit and can be compared.
-      gpus: The devices needed.
-      gpus_low: &low The lower end of its 95% interval; NULL if the rounds do not bound it.
+      gpus: >-
+        The devices to buy, with the confidence_pct or margin_pct given. A plan stored without
+        gpus_likely has the likeliest count here, and the one to buy in gpus_high.
+      gpus_low: &low The lower end of the range that the rounds allow; NULL if they do not bound it.
       gpus_high: &high The upper end.
       gpus_at_most: Where gpus is not known, so many are enough.
       replicas: The model servers needed.
@@ -262,6 +264,9 @@ views:
       run_ids: The runs that it rests on. Each joins to runs.
       credit: Whose the imported figures are. Show it with them.
       groups: A list with the load and predicted latencies of each group of models.
+      gpus_likely: The devices at the mean capacity, with which about half of all deployments miss.
+      confidence_pct: The confidence that a new deployment on gpus devices meets the SLO.
+      margin_pct: Where one round gives no confidence, how much longer the servers may take.
 
   stranded_clusters:
     grain: "One row per simulation of a user's own cluster, as it stood. Key: simulation_id."

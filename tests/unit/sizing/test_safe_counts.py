@@ -1,0 +1,146 @@
+"""The count that leads is a safe one, and rests only on sound runs."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cotenant.errors import InputError
+from cotenant.planning.sweep import Outcome
+from cotenant.report.fleet_terminal import print_fleet
+from cotenant.report.formats import Format
+from cotenant.report.simulated.fleet import fleet_parts
+from tests.support.made_up_ladders import OPEN_LOOP, deployment, sized
+from tests.support.made_up_studies import point, run
+from tests.support.simulated_fleets import plan_outcomes
+
+
+def rounds(count, waits_ms, **row):
+    return [deployment("mps", 1, waits_ms, number, **row) for number in range(1, count + 1)]
+
+
+def test_every_output_leads_with_the_safe_count(capsys):
+    row = sized(rounds(5, {1: 200, 2: 1800}), count=20, rate=1.4, prices=["1"])["mps"]
+    assert (row["gpus"], row["gpus_likely"], row["cost_per_hour"]) == (40, 20, 40)
+    assert (row["replicas"], row["confidence_pct"], row["margin_pct"]) == (40, 95, None)
+
+    def printed(form):
+        print_fleet([Outcome({}, row, row["groups"])], form)
+        return capsys.readouterr().out
+
+    said = " ".join(printed(Format.TABLE).split())
+    assert "mps does it with 40 GPUs" in said
+    assert "with 95% confidence. With 20, about half" in said
+    assert json.loads(printed(Format.JSON))[0]["gpus"] == 40
+    assert next(csv.DictReader(io.StringIO(printed(Format.CSV))))["gpus"] == "40"
+    [answer] = fleet_parts([row | {"case_number": 0}])["recommended"]
+    assert (answer["gpus"], len(answer["safety"])) == (40, 2)
+
+
+@pytest.mark.parametrize(
+    ("waits_ms", "safe"),
+    [({3: 500}, 2), ({1: 100, 3: 666, 4: 5000}, 2), ({1: 200, 2: 1800}, 0.854)],
+)
+def test_one_round_fits_only_with_a_margin_that_it_states(waits_ms, safe):
+    row = sized(rounds(1, waits_ms), count=20, rate=1.4)["mps"]
+    assert row["groups"][0]["safe_load_per_replica"] == pytest.approx(safe, rel=0.01)
+    assert (row["verdict"], row["margin_pct"], row["confidence_pct"]) == ("fits", 50, None)
+    assert "with a margin of 50%" in row["reason"]
+
+
+def test_a_closed_loops_margin_is_on_its_latency():
+    points = [point(50, load, [(100 * load,) * 100]) for load in (4, 8, 12)]
+    study = [run("mps", *points, tenants=1, settings=OPEN_LOOP | {"arrival": "closed"})]
+    row = sized(study, concurrency=60)["mps"]
+    assert (row["gpus"], row["gpus_likely"]) == (10, 6)
+
+
+def test_many_rounds_do_not_shrink_the_count_to_the_one_that_misses_half_the_time():
+    capacities = 2 * np.exp(0.1 * np.random.default_rng(1).normal(size=20))
+    rates = np.geomspace(1.2, 3, 30).tolist()
+    study = [
+        deployment("mps", 1, {rate: 1000 * rate / each for rate in rates}, number)
+        for number, each in enumerate(capacities, start=1)
+    ]
+    row = sized(study, rate=2000)["mps"]
+    assert np.mean(capacities < 2000 / row["gpus"]) <= 0.05
+    assert np.mean(capacities < 2000 / row["gpus_likely"]) >= 0.3
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_count_seldom_misses_in_simulated_deployments(count):
+    fits_pct, missed_pct, likely_missed_pct, _ = plan_outcomes(60, count, spread=0.1)
+    assert (fits_pct > 80, missed_pct <= 5, likely_missed_pct > 25) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [("failed", "failed: no luck"), ("stopped", "was stopped"), ("running", "has not ended")],
+)
+def test_a_run_that_has_not_succeeded_sizes_nothing(status, words):
+    unsound = replace(deployment("mps", 1, {9: 100}, 3), status=status, failure="no luck")
+    row = sized([unsound], rate=1)["mps"]
+    assert (row["verdict"], row["gpus"], row["gpus_at_most"]) == ("not_measured", None, None)
+    assert (words in row["reason"], row["run_ids"]) == (True, [])
+
+    sound = rounds(2, {1: 100, 2: 1900})
+    for studies in ([[*sound, unsound]], [[unsound], sound]):
+        row = sized(*studies, rate=9)["mps"]
+        assert (row["gpus"], row["run_ids"]) == (9, [str(each.run_id) for each in sound])
+
+
+def test_a_failed_rounds_miss_is_not_forgotten():
+    unlucky = replace(deployment("mps", 1, {1: 3000}, 3), status="failed")
+    assert sized([*rounds(2, {1: 100}), unlucky], rate=1)["mps"]["verdict"] == "risky"
+
+
+def test_a_percentile_needs_enough_requests_over_all_rounds():
+    def verdict(count, percentile):
+        few = point(1, 2, [(100,) * 40], concurrency=None, window_s=600)
+        study = [run("mps", few, number=n, tenants=1, settings=OPEN_LOOP) for n in range(count)]
+        return sized(study, rate=1, slo_percentile=percentile)["mps"]["verdict"]
+
+    assert (verdict(1, 99), verdict(3, 99), verdict(1, 90)) == ("risky", "fits", "fits")
+
+
+def test_an_excluded_metric_is_not_predicted():
+    patchy = {"joules_per_token": 1, "flag_reasons": {"short_window": "it was short"}}
+    assert sized(rounds(2, {1: 100}, **patchy), rate=1)["mps"]["energy_kwh_per_day"] is None
+    cached = rounds(2, {3: 100}, cache_hit_pct=50)
+    assert sized(cached, rate=1)["mps"]["verdict"] == "not_measured"
+    [group] = sized(cached, rate=3, slo_ttft_ms=0, slo_itl_ms=50)["mps"]["groups"]
+    assert (group["gpus"], group["ttft_p50_ms"], group["ttft_tail_ms"]) == (2, None, None)
+
+
+def test_a_miss_at_a_low_load_is_read_as_in_the_report():
+    row = sized(rounds(2, {1: 1100, 2: 500, 4: 600, 6: 1400}), rate=8)["mps"]
+    assert (row["groups"][0]["capacity_per_replica"], row["gpus"]) == (pytest.approx(5), 2)
+    assert any("missed the SLO at 1 requests/s" in caveat for caveat in row["caveats"])
+    assert sized(rounds(2, {1: 1100, 2: 500}), rate=8)["mps"]["verdict"] == "misses_slo"
+
+
+def test_a_capped_rate_says_what_the_rate_that_was_served_would_take():
+    capped = point(16, 2, [(100,) * 40], tokens_per_s_summed=16, output_tokens=160)
+    study = [run("exclusive", capped, tenants=1, origin="imported")]
+    row = sized(study, rate=35, slo_percentile=90)["exclusive"]
+    assert (row["verdict"], row["gpus"]) == ("not_measured", None)
+    assert "At the 4 requests/s that a replica served" in row["reason"]
+    assert "takes 9 GPUs" in row["reason"]
+
+
+@pytest.mark.parametrize("arrival", ["constant", "gamma", "user_centric"])
+def test_even_arrivals_prove_nothing_of_random_ones(arrival):
+    row = sized(rounds(2, {1: 100}, arrival=arrival), rate=1)["mps"]
+    assert (row["verdict"], "even arrivals" in row["reason"]) == ("not_measured", True)
+
+
+def test_the_easier_of_two_datasets_does_not_size_the_fleet():
+    study = [
+        replace(deployment(name, 1, {1: 100}, settings={"dataset": name}), origin="imported")
+        for name in ("easy", "hard")
+    ]
+    with pytest.raises(InputError, match=r"differ in their dataset \(easy, hard\)"):
+        sized(study, rate=1)
