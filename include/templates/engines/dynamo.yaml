@@ -14,6 +14,7 @@ min_driver: 580
 # Even for a small model, it compiles kernels and captures CUDA graphs as it starts.
 min_startup_limit_s: 900
 reads_gguf: false
+paged_kv_cache: true
 user: 1000
 
 installed:
@@ -65,7 +66,9 @@ pinned:
   # prefill, it refuses a step that is shorter than the context.
   --max-num-batched-tokens: >-
     {{ [serving.batch_tokens, serving.context_tokens] | max
-       if '--no-enable-chunked-prefill' in workload.args else serving.batch_tokens }}
+       if workload_flags.get('--enable-chunked-prefill') == 'off' else serving.batch_tokens }}
+# Below 70 GiB, vLLM chooses 2048 whatever it sees.
+tunes_alike_below_mib: 71680
 
 env:
   VLLM_NO_USAGE_STATS: "1"

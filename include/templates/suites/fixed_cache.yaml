@@ -16,7 +16,7 @@ prefix_caching: false
 context_tokens: 4096
 max_sequences: 32
 # The study states no limit on a step's tokens, so the engine chooses one by the memory that it
-# sees. On the study's A100 that is 2048 in every mode; on an H100, HAMi and MIG lower it.
+# sees. On the study's A100 that is 2048 in every mode; on a card where it is not, it is pinned.
 engine_tuning: automatic
 
 executions: [graph, eager]

@@ -10,6 +10,13 @@ _SECONDS = ("start_up_s", "load_s", "faults_s", "device_s")
 
 
 def say_estimate(preview: Preview) -> None:
+    for trace in {
+        p.trace.name: p.trace for p in preview.plans if p.trace and p.trace.left_out
+    }.values():
+        total = trace.left_out + sum(trace.requests_by_tenant)
+        say(
+            f"trace_max_tokens leaves out {trace.left_out} of the {total} requests of {trace.name}."
+        )
     if preview.turns:
         say(in_words([turn.estimate for turn in preview.turns]))
 

@@ -31,6 +31,8 @@ def deviations(plan: RunPlan, versions: Mapping[str, str | None]) -> list[str] |
         for name, (used, wanted) in pairs.items()
         if wanted is not None and used != wanted
     ]
+    if suite.engine_tuning == "automatic" and any(tenant.pinned for tenant in plan.tenants):
+        found.append(f"the engine is given {plan.engine_tuning}, and is not left to choose")
     found += _arm_deviations(plan)
     for name, wanted in study.versions.items():
         if wanted not in (seen := versions.get(name) or "unknown"):

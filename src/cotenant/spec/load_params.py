@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
-from cotenant.spec.fields import as_list, each_once
+from cotenant.spec.fields import WHOLE, as_list, each_once
 from cotenant.spec.levels import Arrival
 from cotenant.spec.validation import Model, canonical
 
@@ -101,6 +101,12 @@ class LoadParams(Model):
         title="Trace",
         description="A file of a templates folder's traces/, to replay. It sets the times and the "
         "lengths of the device's requests.",
+    )
+    trace_max_tokens: Annotated[int, Field(ge=0, le=2_000_000), WHOLE] = Field(
+        default=0,
+        title="Longest request of the trace",
+        description="A trace's requests with more tokens than this, prompt and reply together, "
+        "are left out and counted. 0 leaves none out.",
     )
     search: Search = Field(
         default="none",

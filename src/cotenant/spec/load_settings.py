@@ -17,7 +17,7 @@ _USES: dict[Arrival, set[str]] = {
     "closed": set(),
     "poisson": {"rates", "search"},
     "bursty": {"rates", "search", "burstiness"},
-    "trace": {"trace"},
+    "trace": {"trace", "trace_max_tokens"},
 }
 _BY_ARRIVAL = set[str]().union(*_USES.values())
 
@@ -67,7 +67,11 @@ def fitted_to_trace(catalogue: Catalogue, params: RunParams, is_cut: bool) -> Ru
             f"trace: {params.trace} lasts {duration_s} s, and the limit is {MAX_DURATION_S} s; "
             "set duration_s to replay its beginning"
         )
-    replayed = first_seconds(trace, duration_s)
+    if not (replayed := first_seconds(trace, duration_s, params.trace_max_tokens)):
+        raise InputError(
+            f"trace_max_tokens: every request of {params.trace} is longer than "
+            f"{params.trace_max_tokens} tokens"
+        )
     return params.model_copy(
         update={
             "duration_s": duration_s,
@@ -84,7 +88,7 @@ def _in_use(settings: Mapping[str, Any]) -> set[str]:
 def _implied(settings: Mapping[str, Any], otherwise: Arrival) -> Arrival:
     """The arrival that has a use for what is set."""
     used = _in_use(settings)
-    if "trace" in used:
+    if used & _USES["trace"]:
         return "trace"
     if "burstiness" in used or ("burstiness" in settings and "arrival" not in settings and used):
         return "bursty"

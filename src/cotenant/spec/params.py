@@ -173,9 +173,9 @@ class RunParams(Goal, LoadParams, _Deployment):
         return [weight / sum(weights) for weight in weights]
 
     def for_kind(self, device_kind: str) -> dict[str, Any]:
-        """Those that mean something on this kind of device, and the probes' if there are any."""
+        """Return those that apply to this kind of device, but no optional one that is unset."""
         unused = set() if device_kind == "gpu" else set(GPU_ONLY_PARAMS)
-        unused |= {name for name in PROBE_PARAMS if not getattr(self, name)}
+        unused |= {name for name in (*PROBE_PARAMS, "trace_max_tokens") if not getattr(self, name)}
         return self.model_dump(mode="json", exclude=unused)
 
 

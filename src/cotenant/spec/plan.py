@@ -6,8 +6,7 @@ from typing import Any
 from cotenant.errors import CotenantError, InputError
 from cotenant.paths import own_command
 from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.params import RunParams
-from cotenant.spec.plan_checks import MAX_PROMPT_TOKENS, check_consent, check_fit, check_load
+from cotenant.spec.plan_checks import check_consent, check_fit, check_load
 from cotenant.spec.probe_choice import plan_watchers, with_plain_probes
 from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.serving import is_gguf
@@ -15,7 +14,7 @@ from cotenant.spec.settings import default_options, resolve_params, split_option
 from cotenant.spec.site import EMBEDDED_SITE, Site
 from cotenant.spec.templates import Engine, Mode, Suite, Workload
 from cotenant.spec.tenant_making import with_tenants
-from cotenant.spec.traces import TraceFacts, deal, first_seconds
+from cotenant.spec.trace_plan import trace_facts
 
 __all__ = ["RunPlan", "plan_run", "site_gap"]
 
@@ -39,7 +38,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     watchers = plan_watchers(catalogue, site, params)
     probes = (each.probe for each in watchers)
     fingerprints = catalogue.fingerprints(mode, engine, workload, *workloads, suite, site, *probes)
-    if trace := _trace_facts(catalogue, params):
+    if trace := trace_facts(catalogue, params, suite, workloads or [workload]):
         fingerprints[f"templates/{trace.file_name}"] = trace.sha256
     plan = RunPlan(
         params=params,
@@ -82,18 +81,3 @@ def _with_loaded_weights(plan: RunPlan) -> RunPlan:
 
     workloads = [loaded(each) for each in plan.workloads]
     return plan.model_copy(update={"workload": loaded(plan.workload), "workloads": workloads})
-
-
-def _trace_facts(catalogue: Catalogue, params: RunParams) -> TraceFacts | None:
-    if not params.trace:
-        return None
-    file = catalogue.trace(params.trace)
-    hands = deal(first_seconds(file.requests, params.duration_s), params.load_parts)
-    tokens = max(sum(request.input_tokens for request in hand) for hand in hands)
-    if tokens > MAX_PROMPT_TOKENS:
-        raise InputError(
-            f"trace: {params.trace} gives one tenant {tokens} tokens of prompts, and the limit is "
-            f"{MAX_PROMPT_TOKENS}; set duration_s to replay less of it"
-        )
-    counts = [len(hand) for hand in hands]
-    return TraceFacts(name=params.trace, sha256=file.sha256, requests_by_tenant=counts)

@@ -31,15 +31,15 @@ def check_fit(plan: RunPlan) -> None:
             f"tenants: {terms} MiB of weights is {sum(sizes)} MiB, but the device has "
             f"{site.device.memory_mib} MiB"
         )
-    lengths = "input_tokens and output_tokens"
-    if plan.trace:
-        lengths = f"trace: the longest prompt and the longest reply of {plan.trace.name}"
     limited: list[Workload | Suite] = [*workloads, plan.suite]
     for each in limited:
-        if each.context_tokens and (tokens := request_tokens(params)) > each.context_tokens:
+        if (
+            each.context_tokens
+            and (tokens := request_tokens(params, plan.trace)) > each.context_tokens
+        ):
             raise InputError(
-                f"{lengths}, with {CHAT_TEMPLATE_TOKENS} for the chat template, add up to "
-                f"{tokens}, but {each.name} takes at most {each.context_tokens}"
+                f"input_tokens and output_tokens, with {CHAT_TEMPLATE_TOKENS} for the chat "
+                f"template, add up to {tokens}, but {each.name} takes at most {each.context_tokens}"
             )
     volumes = [volume for each in workloads for volume in each.volumes]
     for volume in volumes:

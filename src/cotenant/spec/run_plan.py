@@ -169,9 +169,15 @@ class RunPlan(Model):
         return Runtime(image=self.workload.image or runtime.image, program=runtime.program)
 
     @property
+    def engine_tunes_itself(self) -> bool:
+        """Whether the suite leaves the `pinned` flags out, and the engine then chooses alike."""
+        is_alike = self.site.device.memory_mib < self.engine.tunes_alike_below_mib
+        return self.suite.engine_tuning == "automatic" and is_alike
+
+    @property
     def engine_tuning(self) -> str | None:
         """The engine's `pinned` flags as the tenants get them, or None if it has no such flags."""
-        if self.engine.pinned and self.suite.engine_tuning == "automatic":
+        if self.engine.pinned and not any(tenant.pinned for tenant in self.tenants):
             return "automatic: the engine chooses by the memory that it sees"
         texts = (
             " ".join(f"{flag} {value}" for flag, value in tenant.pinned.items())

@@ -2,20 +2,19 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 from cotenant.errors import InputError
 from cotenant.spec.params import RunParams
 from cotenant.spec.templates import Engine, Suite, Workload
 from cotenant.spec.tenants import Grant, Portion
+from cotenant.spec.traces import TraceFacts
 from cotenant.spec.validation import Model
 
 # Room in each request's context for what the chat template adds to the prompt.
 CHAT_TEMPLATE_TOKENS = 128
+_BLOCK_TOKENS = 16
 # Activations and graphs, which an engine keeps inside its own budget. A low estimate.
 _WORKING_MIB = 512
-_BLOCK_TOKENS = 16
 _MIB = 2**20
 _NUMBER = "(?:0|[1-9][0-9]*)"
 _LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
@@ -45,8 +44,17 @@ class Serving(Model):
     fraction_of_free: float | None = None
 
 
-def request_tokens(params: RunParams) -> int:
+def request_tokens(params: RunParams, trace: TraceFacts | None = None) -> int:
+    """Return the context that the longest request needs."""
+    if trace and trace.longest_tokens:
+        return trace.longest_tokens + CHAT_TEMPLATE_TOKENS
     return params.input_tokens + CHAT_TEMPLATE_TOKENS + params.output_tokens
+
+
+def cache_tokens_of(tokens: int) -> int:
+    """Return the KV cache that one request of so many tokens takes, in whole blocks."""
+    # The spare block covers the one that vLLM keeps for itself.
+    return (math.ceil(tokens / _BLOCK_TOKENS) + 1) * _BLOCK_TOKENS
 
 
 def prefix_caching(engine: Engine, suite: Suite) -> bool:
@@ -63,21 +71,6 @@ def version_in_tag(image: str) -> str | None:
     return found[1] if found else None
 
 
-def pinned_flags(
-    flags: Mapping[str, object], workload_args: Sequence[str]
-) -> tuple[dict[str, str], list[str]]:
-    """Return the value that each flag will have, and the words that the command still needs.
-
-    A flag that the workload sets itself keeps the workload's value, in any of the spellings
-    `--a-b 1`, `--a-b=1` and `--a_b 1`.
-    """
-    words = [word for argument in workload_args for word in argument.split("=", 1)]
-    own = {flag.replace("_", "-"): value for flag, value in pairwise(words)}
-    values = {flag: own.get(flag.replace("_", "-"), str(value)) for flag, value in flags.items()}
-    missing = [flag for flag in values if flag.replace("_", "-") not in own]
-    return values, [word for flag in missing for word in (flag, values[flag])]
-
-
 def size_engine(
     params: RunParams,
     workload: Workload,
@@ -85,8 +78,9 @@ def size_engine(
     suite: Suite,
     portion: Portion,
     grant: Grant,
+    trace: TraceFacts | None = None,
 ) -> Serving:
-    context_tokens = suite.context_tokens or request_tokens(params)
+    context_tokens = suite.context_tokens or request_tokens(params, trace)
     # The device's total, since a tenant's own number depends on how many tenants there are.
     sequences = suite.max_sequences or max(params.concurrency)
     common = Serving(
@@ -101,7 +95,11 @@ def size_engine(
     if grant.memory_mib is None or grant.memory_seen_mib is None:
         return common
     budget_mib = int(params.memory_use * grant.memory_mib)
-    tokens, size_bytes = _kv_cache(params, workload, suite, portion)
+    # By the slot, so that a device's total is the same however many tenants divide it.
+    for_load = portion.max_concurrency * cache_tokens_of(context_tokens)
+    if trace and trace.peak_tokens_by_tenant and engine.paged_kv_cache:
+        for_load = max(trace.peak_tokens_by_tenant[portion.index], cache_tokens_of(context_tokens))
+    tokens, size_bytes = _kv_cache(workload, suite, for_load)
     # An automatic cache takes what is left, which must hold one request at least.
     needed_bytes = size_bytes or common.context_tokens * (workload.kv_bytes_per_token or 0)
     kv_mib = math.ceil(needed_bytes / _MIB)
@@ -111,6 +109,9 @@ def size_engine(
             f"cache + {_WORKING_MIB} to work in = {total_mib} MiB, but a share of "
             f"{portion.share:.3g} gives its engine {budget_mib} MiB (memory_use "
             f"{params.memory_use:g} of {grant.memory_mib})"
+            + _smaller_cache(
+                params, suite, portion, workload.weights_mib + _WORKING_MIB < budget_mib
+            )
         )
     taken_mib = params.memory_use * portion.share_started_before * grant.memory_seen_mib
     free_mib = grant.memory_limit_mib or grant.memory_seen_mib - taken_mib
@@ -125,6 +126,20 @@ def size_engine(
     )
 
 
+def _smaller_cache(params: RunParams, suite: Suite, portion: Portion, weights_fit: bool) -> str:
+    """Say what has sized a KV cache that is too large, and which params would shrink it."""
+    if not weights_fit or suite.kv_cache != "for_load":
+        return ""
+    slots = f"{portion.max_concurrency} requests"
+    lower = f"Lower `concurrency` (now {max(params.concurrency)} on the device)"
+    if not params.trace:
+        return f". The cache holds {slots} at once. {lower}, or the requests' lengths"
+    return (
+        f". The cache holds the {slots} of the trace {params.trace} that are the longest at one "
+        f"time. {lower}, so that more of them wait, or leave long ones out with `trace_max_tokens`"
+    )
+
+
 def _batch_tokens(context_tokens: int, sequences: int) -> int:
     """Return the smallest power of two that holds a whole request, within the engines' own range.
 
@@ -134,16 +149,10 @@ def _batch_tokens(context_tokens: int, sequences: int) -> int:
     return 1 << (needed - 1).bit_length()
 
 
-def _kv_cache(
-    params: RunParams, workload: Workload, suite: Suite, portion: Portion
-) -> tuple[int | None, int | None]:
+def _kv_cache(workload: Workload, suite: Suite, for_load: int) -> tuple[int | None, int | None]:
     per_token = workload.kv_bytes_per_token
     if suite.kv_cache == "automatic":
         return None, None
     if suite.kv_cache == "for_load":
-        # By the slot, so that a device's total is the same however many tenants divide it.
-        # The spare block covers the one that vLLM keeps for itself.
-        blocks = math.ceil((suite.context_tokens or request_tokens(params)) / _BLOCK_TOKENS) + 1
-        tokens = portion.max_concurrency * blocks * _BLOCK_TOKENS
-        return tokens, tokens * per_token if per_token else None
+        return for_load, for_load * per_token if per_token else None
     return suite.kv_cache * _MIB // per_token if per_token else None, suite.kv_cache * _MIB

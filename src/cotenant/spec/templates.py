@@ -129,6 +129,10 @@ class Engine(Template):
     request: dict[str, JsonValue] = Field(default_factory=dict)
     # Flags for what the engine would otherwise choose by the memory that it sees, with values.
     pinned: dict[str, str] = Field(default_factory=dict)
+    # On a device with less memory it chooses those alike in every mode, so a suite may let it.
+    tunes_alike_below_mib: NonNegativeInt = 0
+    # Whether its requests share one KV cache. If not, each slot has room for the longest request.
+    paged_kv_cache: bool = False
     # The version is read from this page of the server, or else printed by `program version_args`.
     version_page: AbsolutePath | None = None
     version_args: list[str] = Field(default_factory=list)
@@ -237,7 +241,8 @@ class Suite(Template):
     prefix_caching: bool = False
     context_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
-    # `automatic` leaves out the engine's `pinned` flags, as a published study may have done.
+    # `automatic` leaves out the engine's `pinned` flags, as a published study may have done,
+    # where the engine then chooses the same in every mode.
     engine_tuning: Literal["pinned", "automatic"] = "pinned"
     force_output_length: bool = True
     # With counts, each point has an AIPerf and a warm-up of its own, and the same prompts.

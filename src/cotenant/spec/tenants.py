@@ -95,6 +95,13 @@ def split_concurrency(total: int, params: RunParams) -> list[int]:
     return counts
 
 
+def most_concurrency(params: RunParams) -> list[int]:
+    """Return the most requests that each tenant's server works on at once."""
+    # Not only of the highest level: by weights, a higher total can give one tenant fewer.
+    splits = [split_concurrency(total, params) for total in params.concurrency]
+    return [max(own) for own in zip(*splits, strict=True)]
+
+
 def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
     shares = _shares(params)
     if params.arrival == "closed" and min(params.concurrency) < params.tenants:
@@ -102,9 +109,7 @@ def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
             f"concurrency: {min(params.concurrency)} is a total for the device, and would leave "
             f"some of the {params.tenants} tenants idle; the lowest valid level is {params.tenants}"
         )
-    # Not only of the highest level: by weights, a higher total can give one tenant fewer.
-    splits = [split_concurrency(total, params) for total in params.concurrency]
-    busiest = [max(own) for own in zip(*splits, strict=True)]
+    busiest = most_concurrency(params)
     portions, free_cores = [], device.cores
     for index, share in enumerate(shares):
         count = math.floor(share * len(device.cores) + ROUNDING)

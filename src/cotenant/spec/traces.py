@@ -1,10 +1,13 @@
 """Reads a trace in AIPerf's `mooncake_trace` format: one request a line."""
 
+import heapq
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from pydantic import Field
 
 from cotenant.errors import InputError
 from cotenant.spec.validation import Model, canonical
@@ -26,6 +29,12 @@ class TraceRequest(NamedTuple):
     output_tokens: int
     # Requests that begin with the same ones share that much of their prompts.
     blocks: tuple[int, ...]
+    # Of its file; 0 for a request that is made up.
+    line: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
 
 
 class TraceFacts(Model):
@@ -34,6 +43,12 @@ class TraceFacts(Model):
     name: str
     sha256: str
     requests_by_tenant: list[int]
+    # The most tokens of one request, prompt and reply together. 0 in plans stored without it.
+    longest_tokens: int = 0
+    # The most KV cache that each tenant's requests can take at one time.
+    peak_tokens_by_tenant: list[int] = Field(default_factory=list)
+    # The requests that `trace_max_tokens` has left out.
+    left_out: int = 0
 
     @property
     def file_name(self) -> str:
@@ -50,7 +65,7 @@ class _Line(msgspec.Struct):
 
 def parse_trace(content: bytes, source: str) -> list[TraceRequest]:
     """In order of time."""
-    lines: list[_Line] = []
+    lines: list[tuple[int, _Line]] = []
     sessions: set[object] = set()
     for number, text in enumerate(
         decode_text(content).replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1
@@ -64,20 +79,21 @@ def parse_trace(content: bytes, source: str) -> list[TraceRequest]:
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{source}, line {number}: {error}") from None
         sessions.add(line.session_id)
-        lines.append(line)
+        lines.append((number, line))
         if len(lines) > MAX_TRACE_REQUESTS:
             raise InputError(f"{source}: more than the limit of {MAX_TRACE_REQUESTS} requests")
     if not lines:
         raise InputError(f"{source}: it holds no request")
-    lines.sort(key=lambda line: line.timestamp)
+    lines.sort(key=lambda each: each[1].timestamp)
     return [
         TraceRequest(
-            (line.timestamp - lines[0].timestamp) / 1000,
+            (line.timestamp - lines[0][1].timestamp) / 1000,
             line.input_length,
             max(MIN_OUTPUT_TOKENS, line.output_length),
             tuple(line.hash_ids or ()),
+            number,
         )
-        for line in lines
+        for number, line in lines
     ]
 
 
@@ -88,8 +104,27 @@ def length_s(trace: Sequence[TraceRequest]) -> int:
     return max(2, math.ceil(with_gap_s), math.floor(last_s) + 1)
 
 
-def first_seconds(trace: Sequence[TraceRequest], duration_s: int) -> list[TraceRequest]:
-    return [request for request in trace if request.at_s < duration_s]
+def first_seconds(
+    trace: Sequence[TraceRequest], duration_s: int, max_tokens: int = 0
+) -> list[TraceRequest]:
+    """Return the requests that are replayed. With `max_tokens`, longer ones are left out."""
+    longest = max_tokens or math.inf
+    return [each for each in trace if each.at_s < duration_s and each.tokens <= longest]
+
+
+def most_in_flight(
+    requests: Sequence[TraceRequest], slots: int, timeout_s: int, size_of: Callable[[int], int]
+) -> int:
+    """Return the largest total size of the requests that a server can be working on at once.
+
+    Those are at most `slots` requests, and they were all sent within `timeout_s`, after which a
+    request is given up. So they lie within two neighbouring periods of that length.
+    """
+    periods = defaultdict(list)
+    for request in requests:
+        periods[int(request.at_s // timeout_s)].append(size_of(request.tokens))
+    pairs = ([*own, *periods.get(period + 1, ())] for period, own in periods.items())
+    return max((sum(heapq.nlargest(slots, pair)) for pair in pairs), default=0)
 
 
 def deal(trace: Sequence[TraceRequest], parts: Sequence[float]) -> list[list[TraceRequest]]:

@@ -35,7 +35,7 @@ price_per_hour rounds margin_pct retries max_tenants time_limit_s duty_cycles id
 max_mae_w max_mape_pct row_s settle_s smooth_rows batches workers repeats arrival_rate cv_factor
 total_jobs job_runtime fractional_pct fractions cluster_size gpus_per_node cpus_per_node
 waiting_factor waiting_budget clip_time predict_wait time_estimator_error max_queue_length
-long_job_thres preempt_cloud_ratio data_gravity warmup_jobs pods"""
+long_job_thres preempt_cloud_ratio data_gravity warmup_jobs pods trace_max_tokens"""
 AS_THE_SITE_ALLOWS = "faults victims clock_steps addons probe_options node_selector"
 OF_OTHER_PARAMS = "arms grid include exclude"
 # Only ever looked up: in the warehouse, the catalogue, an input folder or a grid's settings.

@@ -6,6 +6,7 @@ import yaml
 from cotenant.cluster.aiperf_config import aiperf_config
 from cotenant.errors import InputError
 from cotenant.paths import bundled_dir
+from cotenant.spec.deviations import deviations
 from cotenant.spec.plan import RunPlan
 from tests.support.builders import gpu_plan, plan
 
@@ -65,10 +66,15 @@ def test_every_mode_runs_the_same_scheduler(site, engine, scheduler, chosen, sto
 
 
 @pytest.mark.parametrize("suite", ["standard", "fixed_cache"])
-def test_a_published_studys_suite_keeps_the_engines_defaults_and_says_so(site, suite):
-    plans = [gpu_plan(mode, site=site(), suite=suite, gpus=1) for mode in ("exclusive", "hami")]
-    assert [vllm_scheduler(each.tenants[0]) for each in plans] == [(8192,), (2048,)]
-    assert all(each.engine_tuning.startswith("automatic") for each in plans)
+@pytest.mark.parametrize(("card", "tokens"), [("a100-40gb", 2048), ("h100-sxm", 4096)])
+def test_a_published_studys_suite_lets_the_engine_choose_only_if_every_mode_gets_the_same(
+    site, suite, card, tokens
+):
+    plans = [gpu_plan(mode, site=site(card), suite=suite, gpus=1) for mode in ("exclusive", "hami")]
+    assert [vllm_scheduler(each.tenants[0]) for each in plans] == [(tokens,), (tokens,)]
+    for each in plans:
+        assert each.engine_tuning.startswith("automatic") == (card == "a100-40gb")
+        assert ("not left to choose" in str(deviations(each, {}))) == (card == "h100-sxm")
 
 
 def test_llamacpp_is_given_its_gpu_by_name_so_that_it_cannot_fall_back_to_the_cpu():

@@ -204,7 +204,7 @@ def test_a_trace_sizes_the_engine_and_is_fingerprinted(own_templates):
         (LINE.replace("}", ', "payload": {}}'), "line 2: payload cannot be replayed"),
         (LINE.replace("}", ', "hash_ids": [1, 2]}'), "line 2: 2 hash_ids"),
         (LINE.replace("}", ', "session_id": "a"}') * 2, "line 3: a session has a second turn"),
-        (LINE.replace("20", "9000"), "longest prompt .* takes at most 8192"),
+        (LINE.replace("20", "9000"), "takes at most 8192 .* line 2 has 9008"),
         (LINE.replace(": 0", ": 4000000"), "set duration_s"),
         ("", "too few requests"),
     ],
@@ -219,4 +219,5 @@ def test_a_bad_trace_is_refused(own_templates, second, message):
 def test_a_trace_reads_however_it_was_saved(encoding):
     later = LINE.replace(": 0", ": 1500")
     saved = f"{later.upper()}\n{LINE}\n".replace("\n", "\r\n").encode(encoding)
-    assert parse_trace(saved, "a") == parse_trace((LINE + later).encode(), "b")
+    read, plain = parse_trace(saved, "a"), parse_trace((LINE + later).encode(), "b")
+    assert [each._replace(line=0) for each in read] == [each._replace(line=0) for each in plain]

@@ -1,0 +1,193 @@
+"""Joins a workload's flags and variables to the engine's, and refuses those that contradict them.
+
+A server takes the last of two values without a word, and the run would then be stored, and its
+memory worked out, with the one that was not used.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from cotenant.errors import InputError
+from cotenant.spec.engine_flags import OFF, ON, Decider, FlagReader, Rule, Setting
+from cotenant.spec.expressions import fill
+from cotenant.spec.run_plan import RunPlan
+
+# Who decides each kind of flag, and what to do in place of setting it.
+_DECIDERS: dict[Decider, tuple[str, str]] = {
+    "memory": ("the mode {mode}", "set the params `share` and `memory_use`"),
+    "kv_cache": ("the suite {suite}", "set `kv_cache` or `context_tokens` in a suite"),
+    "context": ("the suite {suite}", "set `context_tokens` in a suite"),
+    "sequences": ("the param concurrency", "set that, or `max_sequences` in a suite"),
+    "prefix_caching": ("the suite {suite}", "set `prefix_caching` in a suite"),
+    "no_prompt_cache": ("the engine {engine}", "choose an engine with a prefix cache"),
+    "execution": ("the param execution", "set that to graph or eager"),
+    "model": ("the plan", "set the workload's `model`, `revision` and `tokenizer`"),
+    "gpus": ("the mode {mode}", "choose a model that fits one GPU"),
+    "cores": ("the mode {mode}", "set the param `share`"),
+    "device": ("the mode {mode}", "choose a CPU mode"),
+    "engine": ("the engine {engine}", "change it in a copy of the engine"),
+}
+# These choose a tenant's GPU or its limits, under MPS or HAMi's library.
+_SHARING_VARIABLE = re.compile(
+    r"(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_CORE_UTILIZATION_POLICY|CUDA_DISABLE_CONTROL"
+    r"|CUDA_OVERSUBSCRIBE|CUDA_DEVICE_(MEMORY|SM)_LIMIT(_\d+)?|CUDA_MPS_(?!LOG_)\w+"
+)
+# With these ways of access a pod sees every GPU, so the number 0 need not be its own.
+_SEES_EVERY_GPU = ("nri", "dra", "privileged")
+# A mode sets these only so that an image works under its user.
+_OF_THE_USER = ("HOME", "USER")
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "enabled", ON), ON)
+_SWITCH_WORDS |= dict.fromkeys(("0", "false", "disabled", OFF), OFF)
+
+
+def flag_reader(plan: RunPlan) -> FlagReader:
+    return FlagReader(plan.engine.args, plan.engine.pinned)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """What the templates ask of one tenant's server. `plan` has that tenant's workload."""
+
+    plan: RunPlan
+    # What the templates' expressions can use.
+    names: Mapping[str, object]
+    engine_words: Sequence[str]
+    engine_env: Mapping[str, str]
+    # The engine's `pinned` flags, or none if the engine is left to choose.
+    pinned: Mapping[str, str]
+
+    def words(self) -> list[str]:
+        """Return the words after the program, with each flag set once."""
+        replaced = {each.name for _, each in self._given if self._may_replace(each)}
+        pinned = [word for flag in self.pinned.items() for word in flag]
+        engine = self._reader.flags([*self.engine_words, *pinned])
+        kept = [each for each in engine if each.name not in replaced]
+        taken = {each.name for each in kept if each.name}
+        own = (
+            each for each in self._reader.flags(self.plan.workload.args) if each.name not in taken
+        )
+        return [word for each in (*kept, *own) for word in each.words]
+
+    def pinned_values(self) -> dict[str, str]:
+        """Return the value of each of the engine's `pinned` flags that is set, by whomever."""
+        given = {each.name: each.value for _, each in self._given}
+        values = {
+            flag: given.get(self._reader.flags([flag])[0].name, self.pinned.get(flag))
+            for flag in self.plan.engine.pinned
+        }
+        return {flag: value for flag, value in values.items() if value is not None}
+
+    def require_agreement(self, mode_env: Mapping[str, object]) -> None:
+        """Raise InputError if a setting of the workload or the site contradicts the plan."""
+        for source, given in self._given:
+            if problem := self._problem(given):
+                raise InputError(f"{source} {problem}")
+        for problem in self._problems_of_variables(mode_env):
+            raise InputError(problem)
+
+    @cached_property
+    def _reader(self) -> FlagReader:
+        return flag_reader(self.plan)
+
+    @cached_property
+    def _given(self) -> list[tuple[str, Setting]]:
+        """The settings of the site and the workload, each with its source, in rising priority."""
+        site, workload, read = self.plan.site, self.plan.workload, self._reader
+        # A site's variables are for all its pods. The engine's own take their place in a tenant.
+        site_env = {name: value for name, value in site.env.items() if name not in self.engine_env}
+        own = [*read.variables(workload.env), *read.flags(workload.args)]
+        return [
+            *((f"the site {site.name}", each) for each in read.variables(site_env)),
+            *((f"the workload {workload.name}", each) for each in own if each.name),
+        ]
+
+    @cached_property
+    def _planned(self) -> dict[str, Setting]:
+        found = (*self._reader.variables(self.engine_env), *self._reader.flags(self.engine_words))
+        return {each.name: each for each in found}
+
+    def _rule(self, name: str) -> Rule | None:
+        """Return the rule for a flag, or None if the plan says nothing of it."""
+        if any(name == self._reader.flags([flag])[0].name for flag in self.plan.engine.pinned):
+            return Rule(sets="workload")
+        rule = self._reader.rules.get(name)
+        # A flag of many settings has no single value that could be compared with the engine's.
+        is_comparable = rule and not (rule.refuses and name in self._planned)
+        if rule and is_comparable and fill(rule.when, self.names, "engine_flags.yaml"):
+            return rule
+        return Rule(sets="engine") if name in self._planned else None
+
+    def _may_replace(self, given: Setting) -> bool:
+        rule = self._rule(given.name)
+        return bool(rule and (rule.sets == "workload" or rule.at_most))
+
+    def _problem(self, given: Setting) -> str | None:
+        rule, planned = self._rule(given.name), self._planned.get(given.name)
+        if rule is None or rule.sets == "workload":
+            return None
+        if rule.sets == "unreadable":
+            return (
+                f"sets {_shown(given)}, a file whose settings cannot be checked against the "
+                "mode's. Put them in the workload's `args`"
+            )
+        most = rule.at_most and fill(rule.at_most, self.names, "engine_flags.yaml")
+        if _agrees(given, planned, rule, most):
+            return None
+        decider, remedy = _DECIDERS[rule.sets]
+        plan = self.plan
+        decider = decider.format(
+            mode=plan.mode.name, suite=plan.suite.name, engine=plan.engine.name
+        )
+        wanted = f"sets {_shown(planned)}" if planned else "does not allow that"
+        wanted = f"allows at most {most}" if most else wanted
+        return f"sets {_shown(given)}, but {decider} {wanted}. Remove it; to change it, {remedy}"
+
+    def _problems_of_variables(self, mode_env: Mapping[str, object]) -> Iterator[str]:
+        plan, site, workload = self.plan, self.plan.site, self.plan.workload
+        sources = {f"the site {site.name}": site.env, f"the workload {workload.name}": workload.env}
+        for source, env in sources.items():
+            for name, value in env.items():
+                if name in _OF_THE_USER or value == str(mode_env.get(name)):
+                    continue
+                is_own_gpu = (name, value) == ("CUDA_VISIBLE_DEVICES", "0")
+                is_own_gpu = is_own_gpu and site.gpu_access not in _SEES_EVERY_GPU
+                is_sharing = plan.on_gpu and _SHARING_VARIABLE.fullmatch(name) and not is_own_gpu
+                if is_sharing or name in mode_env:
+                    yield (
+                        f"{source} sets the variable {name}, but the mode {plan.mode.name} decides "
+                        "that for each tenant. Remove it; the param `share` sets a tenant's part"
+                    )
+        known = {name for rule in self._reader.kind.flags for name in rule.env}
+        for name in sorted(workload.env.keys() & self.engine_env.keys() - known):
+            is_planned = "{{" in plan.engine.env.get(name, "")
+            if is_planned and workload.env[name] != self.engine_env[name]:
+                yield (
+                    f"the workload {workload.name} sets the variable {name}, but the engine "
+                    f"{plan.engine.name} works out another value for each tenant. Remove it"
+                )
+
+
+def _agrees(given: Setting, planned: Setting | None, rule: Rule, most: object) -> bool:
+    if rule.refuses is not None:
+        return not re.search(rule.refuses, given.value)
+    if rule.accepts and re.fullmatch(rule.accepts, given.value):
+        return True
+    if isinstance(most, int):
+        return given.value.isdecimal() and 0 < int(given.value) <= most
+    wanted = planned.value if planned else OFF
+    with suppress(ValueError):
+        return float(given.value) == float(wanted)
+    is_switch = wanted in (ON, OFF) and (planned is not None or given.value == OFF)
+    return (_SWITCH_WORDS.get(given.value.lower()) if is_switch else given.value) == wanted
+
+
+def _shown(setting: Setting) -> str:
+    """Return it as it was written. Only a number's value is shown, since another may be private."""
+    flag = re.split(r"[=\s]", setting.words[0])[0]
+    flag = f"the variable {flag}" if setting.is_variable else flag
+    if re.fullmatch(r"-?[\d.]{1,15}[a-zA-Z]?", setting.value):
+        return f"{flag}{'=' if setting.is_variable else ' '}{setting.value}"
+    return flag if setting.value in (ON, OFF) else f"{flag} to its own value"
