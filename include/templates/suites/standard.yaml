@@ -34,6 +34,7 @@ published:
     - the tenants start each point together, where the study had no barrier
     - tokens are counted by the server, not by AIPerf's tokenizer
     - each request opens a connection of its own
+    - times are taken where the kernel sends and receives, so they lack the load generator's own delay
     - the load pod runs on another node where it can, not on the GPU's
     - the versions of the sharing stacks are not compared (HAMi 2.10.0, KAI 0.18.6)
     - the study does not state its context, batch size or memory setting under HAMi and fractions
