@@ -88,7 +88,7 @@ def _batches(attempt: LiveAttempt, agent: Agent) -> Iterator[LoadBatch]:
         kind = LoadBatch if plan.params.arrival == "closed" else ScheduledBatch
         return (kind(agent, plan, number) for number in count(1))
     whole = parse_trace(attempt.artifacts.read(plan.trace.file_name), plan.trace.file_name)
-    trace = first_seconds(whole, plan.params.duration_s)
+    trace = first_seconds(whole, plan.params.duration_s, plan.params.trace_max_tokens)
     return (TraceBatch(agent, plan, number, trace) for number in count(1))
 
 

@@ -115,6 +115,7 @@ runs = Table(
     Column("execution", Text),
     Column("deviations", ARRAY(Text)),
     required("planned_fault_trials", Integer, server_default="0"),
+    Column("trace_left_out", Integer),
 )
 
 attempts = Table(

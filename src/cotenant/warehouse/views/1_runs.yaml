@@ -92,6 +92,7 @@ views:
       clock_uncertainty_ms: The most by which that offset can be wrong.
       deviations: How it departs from the published study that its suite repeats; else NULL.
       planned_fault_trials: The faults that apply, times the kinds of victim, times their trials.
+      trace_left_out: The requests of its trace that trace_max_tokens left out; NULL without a trace.
 
   attempts:
     grain: "One row per attempt at a run. Key: run_id, attempt."

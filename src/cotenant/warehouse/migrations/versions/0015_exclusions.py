@@ -24,3 +24,4 @@ def upgrade() -> None:
         "generator_throttled_pct",
     ):
         op.add_column("points", sa.Column(column, sa.Double()), schema="store")
+    op.add_column("runs", sa.Column("trace_left_out", sa.Integer()), schema="store")
