@@ -121,7 +121,7 @@ def test_doctor_checks_the_site_from_a_worker(stack):
 
 def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_path):
     found = node_settings(stack)
-    conf = NIMBLE | {"site": SITE, "modes": MODES, "trials": TRIALS, "retries": 1}
+    conf = NIMBLE | {"site": SITE, "modes": MODES, "trials": TRIALS}
     conf["duration_s"] = 15  # Eleven containers share the cores with the tenants.
     study = stack.trigger("compare_modes", **conf)
     [first] = eventually(lambda: runs_of(study))

@@ -81,14 +81,11 @@ def test_a_neighbour_that_dies_is_a_result_and_the_next_trial_has_a_fresh_one(st
 
 
 @pytest.mark.long
-def test_clearing_a_failed_fault_stage_does_only_the_missing_trials(stack):
+def test_a_fault_stage_that_is_killed_resumes_with_only_the_missing_trials(stack):
     conf = {"faults": ["kill_busy"], "victims": ["loop"], "fault_trials": 3}
     run = start(stack, "cpu_partition", **conf)
     eventually(lambda: run.stored("fault_trials"), 300, 0.2)
     os.kill(run.get("/taskInstances/faults")["pid"], signal.SIGKILL)
-    assert run.ending() == "failed"
-    assert "only 1 of 3 fault trials ran" in run.stored()[0]["failure"]
-    run.clear("faults")
     assert run.ending() == "success", run.stored()
     assert sorted(row["attempt"] for row in run.stored("fault_trials")) == [1, 2, 2]
     assert [(row["attempt"], row["rankable"]) for row in run.stored("points")] == [(1, True)]

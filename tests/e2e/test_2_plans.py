@@ -1,4 +1,4 @@
-"""A search for the most tenants, and a study's order under a retry, on the real stack."""
+"""A search for the most tenants, and a study's order when a run resumes, on the real stack."""
 
 import json
 
@@ -53,8 +53,8 @@ def test_a_search_takes_no_failure_for_a_miss_and_goes_on_when_it_is_cleared(sta
     assert stack.leftovers() == []
 
 
-def test_runs_keep_the_order_of_a_dry_run_even_if_one_is_retried(stack):
-    conf = NIMBLE | {"modes": ["cpu_exclusive"], "rounds": 3, "retries": 1}
+def test_runs_keep_the_order_of_a_dry_run_even_if_one_is_resumed(stack):
+    conf = NIMBLE | {"modes": ["cpu_exclusive"], "rounds": 3}
     settings = [f"--set={key}={json.dumps(value)}" for key, value in conf.items()]
     listed = stack.command("run", "compare_modes", *settings, "--dry-run", "--format", "json")
     study = stack.trigger("compare_modes", **conf)

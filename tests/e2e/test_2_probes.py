@@ -51,14 +51,17 @@ def ticking(stack, **conf):
 
 
 def require_cut(run, *phrases):
-    assert run.ending() == "failed"
-    probe, [pod, *_] = by_probe(run)["custom"], stored(run, "probe_pods")
+    """Check the probe's first attempt, and return its ticks. The job resumes, and is stopped."""
+    eventually(lambda: len(stored(run, "probes")) == 2)
+    run.stack.command("stop", run.run_id)
+    [probe] = [row for row in stored(run, "probes") if row["attempt"] == 1]
     assert (probe["status"], probe["cut"]) == ("failed", True)
     assert all(phrase in probe["failure"] for phrase in phrases), probe["failure"]
-    ticks = values(run, "custom", "tick")
+    ticks = [row for row in values(run, "custom", "tick") if row["probe_id"] == probe["probe_id"]]
     assert [row["section"] for row in ticks] == list(range(1, len(ticks) + 1))
     assert len(ticks) >= 2
-    assert all(row["cut"] for row in ticks), pod
+    assert all(row["cut"] for row in ticks)
+    return ticks
 
 
 def test_a_probe_of_one_pod_and_one_of_two_store_their_values(stack):
@@ -120,8 +123,7 @@ def test_the_teardown_stores_what_a_killed_task_had_not_read(stack):
     time.sleep(4)
     before = len(values(run, "custom", "tick"))
     task.kill()
-    require_cut(run, "its task ended before it did")
-    assert len(values(run, "custom", "tick")) >= before + 2
+    assert len(require_cut(run, "its task ended before it did")) >= before + 2
 
 
 @pytest.mark.long

@@ -297,12 +297,15 @@ def test_probes_resume_with_those_that_are_missing_and_can_be_stopped(stack):
         rows = stack.rows(f"{query} WHERE j.dag_run_id = %s ORDER BY p.started_at", job.run_id)
         return [(each["probe"], each["attempt"], each["status"]) for each in rows]
 
-    asked = [{"probe": "vmstat", "duration_s": 2}, {"probe": "stress-ng", "duration_s": 600}]
-    job = stack.trigger("node_probe", probes=asked)
-    eventually(lambda: ("stress-ng", 1, "running") in probes())
+    options = {
+        "vmstat": {"samples": 1, "interval_s": 1},
+        "custom": {"command": "echo tick 1", "samples": 600, "pause_s": 1},
+    }
+    job = stack.trigger("node_probe", probes=list(options), probe_options=options)
+    eventually(lambda: ("custom", 1, "running") in probes())
     kill_task(job, "probes")
-    eventually(lambda: ("stress-ng", 2, "running") in probes())
+    eventually(lambda: ("custom", 2, "running") in probes())
     outcome = stop(stack)
     assert outcome["failure"] == "It was stopped after these probes had succeeded: vmstat."
-    assert [each[:2] for each in probes()] == [("vmstat", 1), ("stress-ng", 1), ("stress-ng", 2)]
+    assert [each[:2] for each in probes()] == [("vmstat", 1), ("custom", 1), ("custom", 2)]
     assert row_of(job, "node_jobs")["status"] == "stopped"

@@ -34,7 +34,7 @@ def test_both_dags_give_the_results_of_one_process(stack):
 
 
 @pytest.mark.long
-def test_a_sweep_outlasts_a_killed_batch_and_goes_on_after_it_was_marked_as_failed(stack):
+def test_a_sweep_outlasts_a_killed_batch_and_goes_on_after_it_was_stopped(stack):
     given = {"total_jobs": 200_000, "waiting_factor": list(range(1, 81))}
     run = stack.trigger("burst_sweep", **given, batches=1, workers=1)
 
@@ -48,15 +48,15 @@ def test_a_sweep_outlasts_a_killed_batch_and_goes_on_after_it_was_marked_as_fail
 
     eventually(stored, limit_s=120, pause_s=0.2)
     psutil.Process(run.get("/taskInstances/simulate/0")["pid"]).kill()
-    eventually(lambda: run.tasks()["simulate"] == "up_for_retry")
+    eventually(lambda: run.tasks()["simulate"] == "up_for_retry", pause_s=0.1)
     first = timings()
     eventually(lambda: stored() > len(first), pause_s=0.2)
     log = str(run.get("/taskInstances/simulate/logs/2?map_index=0")["content"])
     assert f"{80 - len(first)} of this batch's 80 cases are missing" in log
 
-    stack.http.patch(run.path, json={"state": "failed"}).raise_for_status()
+    assert "stopped. It was stopped when" in stack.command("stop").stdout
     assert run.ending() == "failed"
-    assert row_of(stack, run)["failure"].endswith("of 80 cases were stored")
+    assert row_of(stack, run)["failure"].endswith("of 80 cases had been stored.")
     run.clear("simulate")
     eventually(lambda: row_of(stack, run)["status"] == "succeeded")
     assert run.ending() == "success"

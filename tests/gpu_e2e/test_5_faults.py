@@ -93,4 +93,4 @@ def test_the_janitor_gives_back_the_node_of_a_dead_run(stack, mode):
     assert len(stack.gpu.mps_daemons) == (mode == "mps")
     stack.command("run", "janitor", "--wait")
     assert (stack.node_state(), stack.gpu.mps_daemons) == (resting, [])
-    assert [row["status"] for row in run.stored()] == ["failed"]
+    assert [row["status"] for row in run.stored()] == ["stopped"]

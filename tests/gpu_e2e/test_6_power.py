@@ -98,7 +98,7 @@ def test_the_janitor_restores_a_clock_after_the_run_and_its_keeper_have_died(sta
     eventually(
         lambda: stack.trigger("janitor").ending() == "success" and not stack.leftovers(), 120
     )
-    assert job_rows(run)[0]["status"] == "failed"
+    assert job_rows(run)[0]["status"] == "stopped"
 
 
 @pytest.mark.parametrize(

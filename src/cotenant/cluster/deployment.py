@@ -15,6 +15,7 @@ from cotenant.cluster.api import Cluster
 from cotenant.cluster.api_streams import CommandTimeoutError
 from cotenant.cluster.channel import BROKEN_CONNECTION, Agent, PodConnection
 from cotenant.cluster.gpu_pods import foreign_gpu_pods
+from cotenant.cluster.lost_pods import ALL_PODS_LOST, are_all_lost
 from cotenant.cluster.naming import (
     CANARY,
     COLLECTOR,
@@ -107,12 +108,8 @@ class Deployment:
     def _require_not_lost(self, part: str, pod: Manifest | None) -> None:
         if not was_lost(pod, is_ours=part in (COLLECTOR, LOAD, MPS)):
             return
-        left = self._cluster.pods(self._attempt.labels)
-        if all(map(was_lost, left)):
-            raise CutOffError(
-                f"All of the run's pods on {self._plan.site.node} have been ended from outside, "
-                "as happens when a node is restarted or drained"
-            )
+        if are_all_lost(self._cluster, self._attempt):
+            raise CutOffError(ALL_PODS_LOST)
         problem = fatal_problem(pod, datetime.now(UTC))
         raise CutOffError(f"The pod of {part} was ended from outside: {problem}")
 

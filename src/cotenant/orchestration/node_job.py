@@ -13,6 +13,7 @@ from sqlalchemy import Engine
 from cotenant.cluster.api import Cluster
 from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import NodeLease
+from cotenant.cluster.lost_pods import blaming_lost_pods
 from cotenant.cluster.naming import Attempt
 from cotenant.cluster.preflight import site_problems
 from cotenant.errors import CotenantError, CutOffError
@@ -65,7 +66,7 @@ class Job(Generic[P]):
         if (number := self.row.live_attempt()) is None:
             raise CutOffError("The attempt has ended before this step could begin")
         try:
-            with self.lease.kept():
+            with self.lease.kept(), blaming_lost_pods(self.cluster, Attempt(self.job_id, number)):
                 yield JobAttempt(self, number)
         except BaseException as error:
             self.row.note_failure(number, describe_failure(error))

@@ -6,6 +6,7 @@ goes on waiting.
 """
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from http import HTTPStatus
@@ -60,8 +61,11 @@ def why_cut_off(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, _POSTGRES_OUTAGES):
         return f"Lost contact with Postgres: {str(getattr(error, 'orig', error)).strip()}"
+    # The client reports any websocket that it could not open with the status 0.
     is_api_outage = isinstance(error, ApiException) and (
-        not error.status or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        if error.status
+        else not re.search("Handshake status 40[013]", str(error.reason))
     )
     if is_api_outage or isinstance(error, _NETWORK_OUTAGES):
         return f"Lost contact with the cluster: {describe_failure(error)}"

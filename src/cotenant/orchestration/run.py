@@ -14,6 +14,7 @@ from cotenant.cluster.api import Cluster
 from cotenant.cluster.deployment import Deployment
 from cotenant.cluster.fence import fenced
 from cotenant.cluster.lease import NodeLease
+from cotenant.cluster.lost_pods import blaming_lost_pods
 from cotenant.cluster.naming import Attempt
 from cotenant.cluster.programs import programs_of_run
 from cotenant.errors import CotenantError, CutOffError
@@ -67,7 +68,7 @@ class Run:
         if number is None:
             raise CutOffError("The attempt has ended before this step could begin")
         try:
-            with self.lease.kept():
+            with self.lease.kept(), blaming_lost_pods(self.cluster, Attempt(self.run_id, number)):
                 yield LiveAttempt(self, number)
         except BaseException as error:
             self.row.note_failure(number, describe_failure(error))

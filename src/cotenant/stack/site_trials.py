@@ -83,6 +83,9 @@ class SiteTrials:
         try:
             with lease.kept():
                 yield trials
+        except KeyboardInterrupt:
+            tell(f"Interrupted. The trial pods on {site.node} have been deleted, and none goes on.")
+            raise
         finally:
             lease.release()
 

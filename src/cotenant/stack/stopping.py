@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 from uuid import UUID
 
 from cotenant.errors import CotenantError, InputError
@@ -86,7 +86,7 @@ def _read_id(text: str) -> tuple[str | None, str, str | None]:
     """Return an address's DAG, the id itself, and its digits if it may be part of a UUID."""
     dag_id, wanted = None, text.strip()
     if "://" in wanted:
-        path = urlsplit(wanted).path.rstrip("/")
+        path = re.split("[?#]", wanted)[0].rstrip("/")
         page = re.search("/dags/([^/]+)/runs/([^/]+)", path)
         dag_id, wanted = page.groups() if page else (None, path.rpartition("/")[2])
     wanted = unquote(wanted)

@@ -1,0 +1,54 @@
+"""The ids that `stop` takes."""
+
+from types import SimpleNamespace
+from uuid import UUID
+
+import pytest
+
+from cotenant.errors import InputError
+from cotenant.stack.dag_runs import StartedRun
+from cotenant.stack.stopping import named, standing_alone
+
+API = SimpleNamespace()
+MANUAL = "manual__2026-01-02T03:04:05.678+00:00"
+STUDY = StartedRun(None, API, "compare_modes", MANUAL, UUID("abcd1234" + "0" * 24))
+ITS_RUN = StartedRun(None, API, "bench_mps", "study_abcd12340000_round1", UUID("abcd9" + "1" * 27))
+NIGHTLY = [
+    StartedRun(None, API, dag_id, "nightly", UUID(digit * 32))
+    for dag_id, digit in (("node_probe", "2"), ("burst_sweep", "3"))
+]
+ACTIVE = [STUDY, ITS_RUN, *NIGHTLY]
+PAGE = "http://127.0.0.1:8080/dags/compare_modes/runs/manual__2026-01-02T03%3A04%3A05.678%2B00%3A00"
+
+
+@pytest.mark.parametrize(
+    ("text", "run"),
+    [
+        ("abcd1234", STUDY),
+        (" ABCD1234 ", STUDY),
+        (str(STUDY.warehouse_id), STUDY),
+        (MANUAL, STUDY),
+        (PAGE, STUDY),
+        (f"{PAGE}/tasks/run_mode?view=log", STUDY),
+        ("http://127.0.0.1:8080/cotenant/studies/abcd1234/", STUDY),
+        (ITS_RUN.run_id, ITS_RUN),
+        ("http://127.0.0.1:8080/dags/burst_sweep/runs/nightly", NIGHTLY[1]),
+        ("abc", None),
+        ("", None),
+        ("http://[", None),
+        ("compare_modes", None),
+    ],
+)
+def test_every_id_that_a_command_prints_names_its_run(text, run):
+    assert named(ACTIVE, text) == run
+
+
+@pytest.mark.parametrize("text", ["abcd", "nightly"])
+def test_an_id_that_fits_two_runs_stops_neither(text):
+    with pytest.raises(InputError, match="may mean any of 2"):
+        named(ACTIVE, text)
+
+
+def test_a_study_stands_for_its_own_runs():
+    assert standing_alone(ACTIVE) == [STUDY, *NIGHTLY]
+    assert standing_alone([ITS_RUN]) == [ITS_RUN]
