@@ -20,7 +20,7 @@ from cotenant.orchestration.resuming import attended, ending_of
 from cotenant.spec.identity import warehouse_id
 from cotenant.warehouse.interruptions import MOST_REPEATS, MOST_RESUMES, latest_ending
 from cotenant.warehouse.studies import close_study, open_study
-from tests.support.builders import at, plan
+from tests.support.builders import at, plan, steady
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 
 BENCH = "bench_cpu_quota"
@@ -211,8 +211,9 @@ def test_a_run_that_had_finished_is_not_resumed(engine, run):
 def on_a_busy_host(engine, run):
     attempt = StoredAttempt(engine, run.id, made=plan(concurrency=[2]))
     attempt.prove("before")
-    attempt.store.add_point(LOW, pair())
-    busy = [Sample(at(second), "cpu", None, {"other_cpu_cores": 1.9}, {}) for second in range(11)]
+    start_s = 20 * attempt.number
+    attempt.store.add_point(LOW, [steady(f"tenant-{n}", start_s=start_s) for n in (1, 2)])
+    busy = [Sample(at(start_s + s), "cpu", None, {"other_cpu_cores": 1.9}, {}) for s in range(11)]
     attempt.store.add_samples(busy)
     assert attempt.store.telemetry.flag_other_work(2, 2)
     attempt.prove("after")
