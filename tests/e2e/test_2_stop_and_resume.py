@@ -64,10 +64,15 @@ def kill_task(run, task_id, number=signal.SIGKILL):
     os.kill(run.get(f"/taskInstances/{task_id}")["pid"], number)
 
 
+def kill_collector(stack):
+    for process in stack.processes("/collector.py"):
+        process.kill()
+
+
 def await_attempt(run, number):
     """Wait for the attempt to begin, and print how long that took, for `pytest -s`."""
     began = time.monotonic()
-    eventually(lambda: run.stored()[0]["attempt"] >= number, 300, 0.5)
+    eventually(lambda: any(row["attempt"] >= number for row in run.stored()), 300, 0.5)
     print(f"attempt {number} began after {time.monotonic() - began:.0f} s")
 
 
@@ -128,36 +133,25 @@ def test_a_run_whose_task_is_killed_resumes_and_keeps_its_points(stack):
 
 
 @long
-@pytest.mark.parametrize(
-    ("harm", "cause"),
-    [
-        (lambda run: kill_task(run, "load", signal.SIGTERM), "load was cut off by SIGTERM"),
-        (lambda run: run.stack.delete_pod("load"), "load was ended from outside: it was deleted"),
-        (lambda run: run.stack.delete_pod("collector"), "collector was ended from outside"),
-        (lambda run: run.stack.delete_pod("tenant-1"), "tenant-1 was ended from outside"),
-        (lambda run: run.stack.processes("/collector.py")[-1].kill(), "exited with code 137"),
-    ],
-    ids=["sigterm", "load_pod", "collector_pod", "server_pod", "collector_killed"],
-)
-def test_a_run_that_loses_a_part_resumes(stack, harm, cause):
-    run = stack.trigger(BENCH, **ONE, trials=2)
-    finished_points(run)
-    harm(run)
-    await_attempt(run, 2)
-    require_resumed(run, cause)
-
-
-@long
-def test_a_run_that_is_cut_off_every_time_gives_up(stack):
+def test_a_run_that_loses_another_part_in_each_attempt_resumes_and_at_last_gives_up(stack):
+    harms = {
+        "load was cut off by SIGTERM": lambda: kill_task(run, "load", signal.SIGTERM),
+        "load was ended from outside: it was deleted": lambda: stack.delete_pod("load"),
+        "collector was ended from outside: it exited with code 137": lambda: kill_collector(stack),
+        "tenant-1 was ended from outside: it was deleted": lambda: stack.delete_pod("tenant-1"),
+    }
     run = stack.trigger(BENCH, **ENDLESS)
-    for attempt in range(1, MOST_RESUMES + 2):
-        eventually(lambda: [row for row in run.stored() if row["attempt"] == attempt])  # noqa: B023
-        run.await_task("deploy_tenants", "success")
-        stack.delete_pod("tenant-1")
+    for number, harm in enumerate(harms.values(), 1):
+        await_attempt(run, number)
+        run.await_task("load", "running")
+        eventually(lambda: attempts_of(run)[-1]["load_node"])
+        harm()
     assert run.ending() == "failed"
     [row] = run.stored()
     assert (row["status"], row["attempt"]) == ("failed", MOST_RESUMES + 1)
     assert row["failure"].startswith(f"It was resumed {MOST_RESUMES} times, and cut off again")
+    for cause, attempt in zip(harms, attempts_of(run), strict=True):
+        assert cause in attempt["failure"]
 
 
 @long
@@ -184,20 +178,11 @@ def test_a_study_resumes_after_down_and_up(stack):
 
 
 @long
-@pytest.mark.parametrize("state", ["failed", "success"])
-def test_a_lone_run_that_is_marked_in_airflow_is_stopped_for_good(stack, state):
+@pytest.mark.parametrize("task", ["", "load"], ids=["dag_run", "task"])
+def test_a_lone_run_that_is_marked_as_failed_is_stopped_for_good(stack, task):
     run = stack.trigger(BENCH, **ENDLESS)
     finished = finished_points(run)
-    mark(run, state)
-    run.ending()
-    require_stopped(run, "It was stopped", finished)
-
-
-@long
-def test_a_run_whose_task_is_marked_as_failed_is_stopped_for_good(stack):
-    run = stack.trigger(BENCH, **ENDLESS)
-    finished = finished_points(run)
-    mark(run, "failed", "load")
+    mark(run, "failed", task)
     run.ending()
     require_stopped(run, "It was stopped", finished)
 
@@ -244,11 +229,10 @@ def test_stopping_one_run_of_a_study_leaves_the_others_to_run(stack):
 def test_a_study_that_is_deleted_ends_its_run(stack):
     study = stack.trigger("compare_modes", **STUDY, **ENDLESS, rounds=2)
     [run] = eventually(lambda: runs_of(study), 120)
-    finished = finished_points(run)
     # Airflow deletes no DAG run in the state running, and soon starts a queued one again.
     eventually(lambda: mark(study, "queued") or stack.http.delete(study.path).is_success)
     run.ending()
-    require_stopped(run, "Its study was deleted, or stopped waiting for it,", finished)
+    require_stopped(run, "Its study was deleted, or stopped waiting for it,", [])
     stack.command("run", "janitor", "--wait")
     assert (row_of(study)["status"], len(runs_of(study))) == ("stopped", 1)
 

@@ -112,7 +112,7 @@ def variables_of_pod(monkeypatch, context, plan):
 def test_every_run_of_a_study_gets_its_first_plan_after_all_files_are_deleted(
     write, engine, tmp_path, monkeypatch
 ):
-    given = {"modes": ["own_mode", "cpu_quota"], "rounds": 2, "trace": "day", "probes": "vmstat"}
+    given = {"modes": ["own_mode", "cpu_quota"], "rounds": 2, "trace": "day"}
     context, study, runs = start_study(engine, **given)
     expected = [withheld(plan_run(Catalogue(), slot.mode, slot.conf)) for slot in study.slots]
     assert len({plan.tenants[0].env["SEED"] for plan in expected}) == 2

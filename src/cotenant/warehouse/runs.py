@@ -305,4 +305,5 @@ def describe_run(plan: RunPlan) -> dict[str, object]:
         "planned_points": plan.most_levels * plan.params.gpus,
         "planned_fault_trials": len(plan.fault_cases),
         "settings": plan.settings,
+        "trace_left_out": plan.trace.left_out if plan.trace else None,
     }
