@@ -65,11 +65,13 @@ class Exchange:
         self.timeout = self._deadline = None
 
     def note_read(self, read: Read) -> None:
+        if not self._has_slot:
+            return
         self.last_read, body = read, self._protocol._payload
         if body is not None:
             self.unparsed.append((body.total_bytes, read))
-            if body.is_eof() and self.transport:
-                self.transport.close()
+            if body.is_eof():
+                self.note_end()
 
     def note_refusal(self, error: OSError) -> None:
         self._protocol.set_exception(aiohttp.ClientConnectorError(self._key, error), error)

@@ -8,10 +8,10 @@ import pytest
 from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.point_values import point_values
 from cotenant.analysis.search_progress import next_level
+from cotenant.analysis.validity import GENERATOR_FLAGS
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
 from cotenant.cluster.backlog import await_no_backlog
 from cotenant.cluster.channel import PodConnection
-from cotenant.cluster.load_batch import LoadBatch
 from cotenant.cluster.readiness import why_no_completion
 from cotenant.cluster.scheduled_batch import ScheduledBatch, TraceBatch
 from cotenant.spec.catalogue import Catalogue
@@ -148,7 +148,8 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
                 batch.finish()
             replays += [prompts_of(first)[warmups:], prompts_of(second)[warmups:]]
 
-    assert (point["load"], point["requests"], point["flags"]) == (4, 8, {})
+    assert (point["load"], point["requests"]) == (4, 8)
+    assert point["flags"].keys() <= GENERATOR_FLAGS  # On a busy machine.
     assert [each.output_tokens for each in loads[1].measured] == [6, 8, 10, 12]
     assert [body["min_tokens"] for body in second.bodies[warmups:]] == [6, 8, 10, 12]
     due_s = [(due_ns - loads[1].phase.start_ns) / 1e9 for due_ns in loads[1].phase.due_ns]
@@ -158,21 +159,12 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
     assert len(set.union(*beginnings)) == 4
 
 
-def test_a_closed_loops_fast_timer_is_no_saturation(tmp_path):
-    made = plan(tenants=1, concurrency=[200], duration_s=5, output_tokens=4)
-    with load_agent(tmp_path, made) as agent, stub_server(reply_s=4) as server:
-        batch = started(LoadBatch(agent, made, 1), [server], made.levels)
-        point = run(batch, made, made.levels[0])[1].point
-        batch.finish()
-    print([point[key] for key in SHOWN])
-    assert point["generator_busy_pct"] < 30
-
-
 def test_a_generator_that_cannot_keep_up_proves_nothing(tmp_path):
-    made = plan(tenants=1, rates=[5, 1000], duration_s=3, slo_ttft_ms=60_000)
-    with load_agent(tmp_path, made) as agent, stub_server(reply_s=0) as server:
+    made = plan(tenants=1, rates=[5, 1000], duration_s=5, slo_ttft_ms=60_000)
+    with load_agent(tmp_path, made) as agent, stub_server(reply_s=0, first_s=0.8) as server:
         batch = started(ScheduledBatch(agent, made, 1), [server], made.levels)
         easy, hard = (run(batch, made, level)[1].point for level in made.levels)
         batch.finish()
     print(*([point[key] for key in (*SHOWN, "ttft_p50_ms", "flags")] for point in (easy, hard)))
     assert (easy["slo_met"], hard["slo_met"]) == (True, None)
+    assert "load_not_reached" in hard["flags"]

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from cotenant.analysis.figures import point_figures
-from cotenant.analysis.generator import busy_pct, send_lag_p99_ms
+from cotenant.analysis.generator import busy_pct, readings, send_lag_p99_ms
 from cotenant.analysis.pod_output import parse_phase
 from cotenant.analysis.validity import flag_point
 from cotenant.cluster.aiperf_config import WARMUP_PHASE
@@ -18,7 +18,7 @@ from cotenant.cluster.load_batch import LoadBatch
 from cotenant.stack.pod_software import obtain_pod_software
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
-from tests.support.stub_server import stub_server
+from tests.support.stub_server import most_at_once, stub_server
 
 OUTPUT_TOKENS = 8
 
@@ -44,6 +44,7 @@ def measured(tmp_path_factory):
             phases=phases,
             sent_by_then=sent_by_then,
             bodies=failing.bodies + terse.bodies,
+            spans_ns=terse.spans_ns,
             export=dict(batch.export()),
             clock=measure_offset(lambda: agent.call("clock")["time_ns"], time.time_ns),
         )
@@ -62,6 +63,18 @@ def test_the_generators_own_state_is_handed_over(measured):
     for loads in measured.phases[1:]:
         assert 0 < busy_pct(loads) < 90
         assert send_lag_p99_ms(loads) > 0
+        assert None not in readings(loads)
+        for load in loads:
+            noted = load.phase.generator.ttft_error_ms
+            assert [each is not None for each in noted].count(True) == len(load.successes)
+            assert all(0 <= noted[each.number] < each.ttft_ms for each in load.successes)
+
+
+def test_a_closed_loop_keeps_as_many_requests_at_the_server_as_were_asked_for(measured):
+    for loads, slots in zip(measured.phases[1:], (1, 2), strict=True):
+        phase = loads[1].phase
+        own = [span for span in measured.spans_ns if phase.start_ns < span[0] < phase.end_ns]
+        assert most_at_once(own) == phase.generator.concurrency == slots
 
 
 def test_the_output_length_is_forced(measured):

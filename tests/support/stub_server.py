@@ -17,6 +17,10 @@ def serving(server):
         server.server_close()
 
 
+def most_at_once(spans_ns):
+    return max(sum(start <= at < end for start, end in spans_ns) for at, _ in spans_ns)
+
+
 class Queue:
     """Serves one request at a time, also those whose clients have gone."""
 
@@ -33,10 +37,13 @@ class Queue:
         time.sleep(max(0, done_s - time.monotonic()))
 
 
-def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6, queue_s=0):
+def stub_server(
+    fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6, queue_s=0, first_s=0
+):
     """`server.bodies` holds every request that it got. Its `hangs` and `word` can be changed.
 
-    Each request first takes `queue_s` in `server.queue`.
+    Each request first takes `queue_s` in `server.queue`, and then `first_s` beside the others.
+    `server.spans_ns` has when each streamed reply began and ended.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -52,11 +59,13 @@ def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6
             elif fails(len(server.bodies)):
                 self.answer(500, "application/json", '{"error": "out of order"}')
             else:
+                began_ns = time.time_ns()
                 server.queue.pass_through()
+                time.sleep(first_s)
                 with suppress(ConnectionError):
-                    self.complete(body)
+                    self.complete(body, began_ns)
 
-        def complete(self, body):
+        def complete(self, body, began_ns):
             asked = body.get("max_completion_tokens") or body["max_tokens"]
             count = asked if tokens is None else tokens
             usage = {"prompt_tokens": 9, "completion_tokens": count, "total_tokens": 9 + count}
@@ -68,6 +77,7 @@ def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6
                 time.sleep(reply_s / (count + 1))
                 event = json.dumps({"object": "chat.completion.chunk", **chunk})
                 self.wfile.write(f"data: {event}\n\n".encode())
+            server.spans_ns.append((began_ns, time.time_ns()))
             self.wfile.write(b"data: [DONE]\n\n")
             return None
 
@@ -82,6 +92,6 @@ def stub_server(fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.bodies, server.hangs, server.hung, server.word = [], hangs, False, "word "
-    server.queue = Queue(queue_s)
+    server.queue, server.spans_ns = Queue(queue_s), []
     server.socket.listen(1024)
     return serving(server)

@@ -12,7 +12,7 @@ from cotenant.analysis.window import Window, sending_window
 
 # A point that passes is to be right within 5% in throughput, and within 10% or 3 ms in TTFT.
 # These limits leave part of that for what the load generator cannot see.
-MIN_LOAD_FRACTION = 0.96
+MIN_LOAD_FRACTION = 0.97
 _RANKS = (50, 90, 99)
 
 
@@ -29,7 +29,7 @@ class Allowance(NamedTuple):
 TTFT_ERROR = Allowance(2, 0.07)
 ITL_ERROR = Allowance(0.5, 0.07)
 # By percentile. Even on an idle machine, a few requests wait out another process's time slice.
-RUN_QUEUE_WAIT = {50: Allowance(3, 0.1), 90: Allowance(3, 0.1), 99: Allowance(5, 0.15)}
+RUN_QUEUE_WAIT = {50: Allowance(3, 0.1), 90: Allowance(3, 0.1), 99: Allowance(5, 0.1)}
 # A late request is still timed from its real start, but it meets another queue than it would have.
 SEND_LAG = Allowance(10, 0.1)
 

@@ -74,8 +74,8 @@ def test_the_load_that_was_reached_is_stored_for_the_whole_device():
 
 
 def test_slots_that_stand_empty_exclude_a_closed_loop():
-    assert is_kept(closed(pause_ms=3))
-    assert list(excluded(closed(pause_ms=6))) == ["load_not_reached"]
+    assert is_kept(closed(pause_ms=2))
+    assert list(excluded(closed(pause_ms=4))) == ["load_not_reached"]
     reason = excluded(closed(pause_ms=100))["load_not_reached"]
     assert reason.startswith("tenant-1: 2.00 requests were in flight on average, not 4. ")
 
