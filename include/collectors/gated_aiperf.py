@@ -26,6 +26,8 @@ from request_slots import Slots
 # empty for this part of the time.
 _TOLERATED_EMPTY_PART = 0.005
 _MOST_SPARE_REQUESTS = 32
+# How long before it is due an open loop's request is prepared.
+_LEAD_S = 0.25
 
 _run_phase = PhaseRunner.run
 
@@ -49,13 +51,15 @@ def _tell_agent(port: int, tenant: str, action: str, **message: object) -> Any:
         connection.close()
 
 
-async def _send_on_schedule(runner: Any, schedule: dict[str, Any]) -> None:
+async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any]) -> None:
     source = runner._conversation_source
     prompts = source.dataset_metadata.conversations
     start_s = runner._lifecycle.started_at_perf_ns / 1e9
-    for due_s, prompt in zip(schedule["due_s"], schedule["prompts"], strict=True):
+    for number, due_s in enumerate(schedule["due_s"]):
+        prompt = schedule["prompts"][number]
         turn = source.session_for_conversation(prompts[prompt].conversation_id).build_first_turn()
-        await asyncio.sleep(start_s + due_s - time.perf_counter())
+        await asyncio.sleep(start_s + due_s - _LEAD_S - time.perf_counter())
+        slots.set_due(number, round((start_s + due_s) * 1e9))
         await runner._credit_issuer.issue_credit(turn)
     await asyncio.sleep(start_s + schedule["duration_s"] - time.perf_counter())
     runner._progress.all_credits_sent_event.set()
@@ -86,7 +90,7 @@ async def _run_phase_gated(
     slots.add(len(schedule["due_s"]) if schedule else runner._config.concurrency)
     strategy = runner._build_strategy()
     if schedule:
-        strategy.execute_phase = partial(_send_on_schedule, runner, schedule)
+        strategy.execute_phase = partial(_send_on_schedule, runner, slots, schedule)
     else:
         strategy.execute_phase = partial(_keep_slots_full, runner, slots)
     runner._build_strategy = lambda: strategy

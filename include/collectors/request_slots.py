@@ -1,7 +1,7 @@
-"""The slots of a closed loop, shared by the processes of one AIPerf.
+"""Tells the workers of one AIPerf when a request may be sent.
 
-AIPerf takes milliseconds to replace a request that has ended, during which its slot is empty. So
-it is allowed a few more requests than there are slots, and those wait here, ready to be sent.
+AIPerf takes milliseconds to prepare a request, so it is told to prepare them early. A request
+then waits, ready to be sent, for a free slot in a closed loop or for its time in an open one.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+# Far more than are ever prepared and not yet sent.
+_DUE_TIMES = 2**18
+
 
 class Slots:
     """A semaphore in the kernel. Create it before the processes are forked."""
@@ -22,10 +25,11 @@ class Slots:
         self._waiting: deque[Callable[[], None]] = deque()
         self._is_watching = False
         # When this process freed each slot that it has not filled again.
-        self._freed_s: deque[float] = deque()
+        self._freed_ns: deque[int] = deque()
         # Shared without a lock: a lost update only makes the estimate a little low.
         self._empty_s = memoryview(mmap.mmap(-1, 8)).cast("d")
-        self._cleared_s = memoryview(mmap.mmap(-1, 8)).cast("d")
+        self._cleared_ns = memoryview(mmap.mmap(-1, 8)).cast("q")
+        self._due_ns = memoryview(mmap.mmap(-1, 8 * _DUE_TIMES)).cast("q")
 
     @property
     def empty_s(self) -> float:
@@ -33,10 +37,19 @@ class Slots:
         return self._empty_s[0]
 
     def clear(self) -> None:
-        """Remove all free slots. Call it between phases."""
+        """Remove all free slots and due times. Call it between phases."""
         while self._take():
             pass
-        self._empty_s[0], self._cleared_s[0] = 0, time.monotonic()
+        self._empty_s[0], self._cleared_ns[0] = 0, time.perf_counter_ns()
+
+    def set_due(self, number: int, due_ns: int) -> None:
+        """Hold the phase's request of this number until a time of `time.perf_counter_ns`."""
+        self._due_ns[number % _DUE_TIMES] = due_ns
+
+    def due_ns(self, number: int) -> int:
+        """Return when a request is due, or 0 if it has no time of its own."""
+        due_ns = self._due_ns[number % _DUE_TIMES]
+        return due_ns if due_ns > self._cleared_ns[0] else 0
 
     def add(self, count: int) -> None:
         os.eventfd_write(self._free, count)
@@ -51,16 +64,16 @@ class Slots:
             self._waiting.remove(granted)
 
     def release(self) -> None:
-        self._freed_s.append(time.monotonic())
+        self._freed_ns.append(time.perf_counter_ns())
         self.add(1)
         self._grant()
 
     def _grant(self) -> None:
         while self._waiting and self._take():
-            while self._freed_s and self._freed_s[0] < self._cleared_s[0]:
-                self._freed_s.popleft()
-            if self._freed_s:
-                self._empty_s[0] += time.monotonic() - self._freed_s.popleft()
+            while self._freed_ns and self._freed_ns[0] < self._cleared_ns[0]:
+                self._freed_ns.popleft()
+            if self._freed_ns:
+                self._empty_s[0] += (time.perf_counter_ns() - self._freed_ns.popleft()) / 1e9
             self._waiting.popleft()()
         if self._waiting and not self._is_watching:
             asyncio.get_running_loop().add_reader(self._free, self._grant)

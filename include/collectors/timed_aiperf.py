@@ -35,10 +35,11 @@ _poller = cache(Poller)
 
 
 class Exchange:
-    """One request and its reply: it waits for a slot, is sent, and is timed."""
+    """One request and its reply: it waits for its turn, is sent, and is timed."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, number: int) -> None:
         self._slots, self._has_slot = slots, False
+        self.due_ns = slots.due_ns(number)
         self.transport: TimedTransport | None = None
         self.had_to_wait = False
         self.timeout: Any = None
@@ -54,7 +55,7 @@ class Exchange:
         self._sockets = ((make_socket(address), address[4]) for address in addresses)
         self.transport = TimedTransport(_poller(), protocol, self)
         # By then aiohttp has written the request.
-        _poller().loop.call_soon(self._ask_for_slot)
+        _poller().loop.call_soon(_poller().call_at, self.due_ns, self._ask_for_slot)
         return self.transport
 
     def close(self) -> None:
@@ -176,7 +177,7 @@ async def _send_timed(
 ) -> Any:
     # Before and after the longer stretches of work, so that few tokens pile up unread.
     _poller().poll()
-    token = _exchange.set(exchange := Exchange(slots))
+    token = _exchange.set(exchange := Exchange(slots, request_info.credit_num))
     try:
         record = await _send_request(client, request_info, first_token_callback)
     finally:
@@ -187,7 +188,9 @@ async def _send_timed(
         return record
     record.timestamp_ns += transport.start_ns - record.start_perf_ns
     record.start_perf_ns = transport.start_ns
-    if exchange.had_to_wait:
+    if exchange.due_ns:
+        request_info.credit_issued_ns = record.timestamp_ns - (transport.start_ns - exchange.due_ns)
+    elif exchange.had_to_wait:
         # It was not due before it had a slot.
         request_info.credit_issued_ns = record.timestamp_ns
     if exchange.last_read and record.error is None:

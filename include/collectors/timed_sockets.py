@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import heapq
 import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -67,6 +68,7 @@ class Poller:
         self._epoll = select.epoll()
         self._transports: dict[int, TimedTransport] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._due: list[tuple[int, int, Callable[[], None]]] = []
         self._polled_ns = self._newest_ns = self._waited_ns = 0
         # The kernel stamps packets only while a socket asks for it, and is slow to begin again.
         self._keeps_stamps_on = socket.socket()
@@ -87,13 +89,27 @@ class Poller:
         del self._transports[descriptor]
         self._epoll.unregister(descriptor)
 
+    def call_at(self, due_ns: int, callback: Callable[[], None]) -> None:
+        """Call back at the first poll from `due_ns` on, which is sooner than a busy loop would."""
+        heapq.heappush(self._due, (due_ns, id(callback), callback))
+        self._poll_at(due_ns)
+
     def poll(self) -> None:
+        while self._due and self._due[0][0] <= time.perf_counter_ns():
+            heapq.heappop(self._due)[2]()
         empty_ns, self._polled_ns = self._polled_ns, time.perf_counter_ns()
         earlier_ns, self._waited_ns = self._waited_ns, self.run_queue.waited_ns()
         ready = self._epoll.poll(0, len(self._transports) + 1)
         # Listed first, since a reply that ends may hand its descriptor's number to the next.
         for transport in [self._transports[descriptor] for descriptor, _ in ready]:
             transport.read(empty_ns, self._waited_ns - earlier_ns)
+
+    def _poll_at(self, due_ns: int) -> None:
+        # The loop's timers count in milliseconds, and may ring early.
+        if (left_s := (due_ns - time.perf_counter_ns()) / 1e9) > 0:
+            self.loop.call_later(max(_SHORTEST_POLL_S, left_s), self._poll_at, due_ns)
+        else:
+            self.poll()
 
     def _poll_again_later(self) -> None:
         self.poll()

@@ -1,6 +1,7 @@
 """A point that the load generator spoiled is excluded, and no other."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -37,7 +38,7 @@ def tenant(requests, name="tenant-1", due_s=None, sent=None, busy_pct=20, asked=
 
 def closed(slots=4, pause_ms=0, ttft_ms=40, gap_ms=20, tokens=4, **more):
     turn_s = (ttft_ms + (tokens - 1) * gap_ms + pause_ms) / 1000
-    starts = [turn * turn_s for turn in range(round(DURATION_S / turn_s)) for _ in range(slots)]
+    starts = [turn * turn_s for turn in range(math.ceil(DURATION_S / turn_s)) for _ in range(slots)]
     requests = [request(start_s, ttft_ms, gap_ms, tokens) for start_s in starts]
     return tenant(requests, **{"concurrency": slots} | more)
 

@@ -134,6 +134,20 @@ def test_no_more_requests_go_than_there_are_slots_and_they_go_in_order():
     asyncio.run(use())
 
 
+def test_a_request_is_held_until_it_is_due_and_only_in_its_own_phase():
+    async def use():
+        slots, poller, called_ns = Slots(), Poller(), []
+        slots.clear()
+        slots.set_due(3, due_ns := time.perf_counter_ns() + 20_000_000)
+        poller.call_at(slots.due_ns(3), lambda: called_ns.append(time.perf_counter_ns()))
+        await until(lambda: called_ns)
+        assert called_ns[0] >= due_ns
+        slots.clear()
+        assert slots.due_ns(3) == slots.due_ns(4) == 0
+
+    asyncio.run(use())
+
+
 @pytest.mark.parametrize(
     ("cgroups", "folder"),
     [
