@@ -26,7 +26,7 @@ from request_slots import Slots
 # empty for this part of the time.
 _TOLERATED_EMPTY_PART = 0.005
 _MOST_SPARE_REQUESTS = 32
-# How long before it is due an open loop's request is prepared.
+# How long before it is due an open loop's request is prepared. Its window begins that much later.
 _LEAD_S = 0.25
 
 _run_phase = PhaseRunner.run
@@ -55,6 +55,8 @@ async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any])
     source = runner._conversation_source
     prompts = source.dataset_metadata.conversations
     start_s = runner._lifecycle.started_at_perf_ns / 1e9
+    # A phase that a search passes through has nothing to wait for.
+    start_s += _LEAD_S if schedule["duration_s"] else 0
     for number, due_s in enumerate(schedule["due_s"]):
         prompt = schedule["prompts"][number]
         turn = source.session_for_conversation(prompts[prompt].conversation_id).build_first_turn()
@@ -104,9 +106,11 @@ async def _run_phase_gated(
         "generator": {"concurrency": runner._config.concurrency},
     }
     if schedule:
+        start_ns = stats.start_ns + round(_LEAD_S * 1e9)
         account |= {
+            "start_ns": start_ns,
             "duration_s": schedule["duration_s"],
-            "due_ns": [stats.start_ns + round(due_s * 1e9) for due_s in schedule["due_s"]],
+            "due_ns": [start_ns + round(due_s * 1e9) for due_s in schedule["due_s"]],
             "asked_tokens": schedule.get("asked_tokens"),
         }
     completed = stats.requests_completed

@@ -29,18 +29,20 @@ _READ_BYTES = 64 * 1024
 # process that was stopped for a while could not be told from a server that was silent.
 _POLL_PART_OF_AGE = 0.03
 _SHORTEST_POLL_S = 0.001
+# How late the loop's timers ring in a process that nothing holds up.
+_TIMER_SLACK_NS = 2_000_000
 
 
 class Read(NamedTuple):
     """One read from a socket. Its times are those of `time.perf_counter_ns`."""
 
-    # None of its bytes had arrived by then.
+    # None of its bytes had arrived by then, as far as the process can tell.
     empty_ns: int
     # When its last byte arrived. Without a stamp from the kernel, when it was read.
     arrived_ns: int
     read_ns: int
     is_stamped: bool
-    # How long the process waited for a CPU between `empty_ns` and `read_ns`.
+    # How long the process waited for a CPU since it had last polled its sockets.
     waited_ns: int
 
 
@@ -69,7 +71,7 @@ class Poller:
         self._transports: dict[int, TimedTransport] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._due: list[tuple[int, int, Callable[[], None]]] = []
-        self._polled_ns = self._newest_ns = self._waited_ns = 0
+        self._polled_ns = self._timer_due_ns = self._newest_ns = self._waited_ns = self._used_ns = 0
         # The kernel stamps packets only while a socket asks for it, and is slow to begin again.
         self._keeps_stamps_on = socket.socket()
         _ask_for_stamps(self._keeps_stamps_on)
@@ -77,13 +79,15 @@ class Poller:
 
     def add(self, descriptor: int, transport: TimedTransport) -> None:
         if not self._transports:
-            self._polled_ns, self._waited_ns = time.perf_counter_ns(), self.run_queue.waited_ns()
+            self._note_poll()
         self._transports[descriptor] = transport
         self._epoll.register(descriptor, select.EPOLLIN)
         self._newest_ns = time.perf_counter_ns()
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self.loop.call_later(_SHORTEST_POLL_S, self._poll_again_later)
+        # An overdue timer is left to ring, since it is the sign that the process was held up.
+        if len(self._transports) == 1 or self._newest_ns < self._timer_due_ns:
+            if self._timer:
+                self._timer.cancel()
+            self._set_timer(_SHORTEST_POLL_S)
 
     def remove(self, descriptor: int) -> None:
         del self._transports[descriptor]
@@ -97,12 +101,27 @@ class Poller:
     def poll(self) -> None:
         while self._due and self._due[0][0] <= time.perf_counter_ns():
             heapq.heappop(self._due)[2]()
-        empty_ns, self._polled_ns = self._polled_ns, time.perf_counter_ns()
-        earlier_ns, self._waited_ns = self._waited_ns, self.run_queue.waited_ns()
+        empty_ns, waited_ns = self._note_poll()
         ready = self._epoll.poll(0, len(self._transports) + 1)
         # Listed first, since a reply that ends may hand its descriptor's number to the next.
         for transport in [self._transports[descriptor] for descriptor, _ in ready]:
-            transport.read(empty_ns, self._waited_ns - earlier_ns)
+            transport.read(empty_ns, waited_ns)
+
+    def _note_poll(self) -> tuple[int, int]:
+        """Return when all sockets were last known to be empty, and the wait for a CPU since."""
+        empty_ns, waited_ns, used_ns = self._polled_ns, self._waited_ns, self._used_ns
+        self._polled_ns, self._used_ns = time.perf_counter_ns(), time.thread_time_ns()
+        self._waited_ns = self.run_queue.waited_ns()
+        waited_ns, used_ns = self._waited_ns - waited_ns, self._used_ns - used_ns
+        # For the rest of the time the process slept, and data would have woken it. That holds
+        # unless it was stopped, as by a CPU limit, in which case its timer is overdue.
+        if self._polled_ns <= self._timer_due_ns + _TIMER_SLACK_NS:
+            empty_ns = max(empty_ns, self._polled_ns - used_ns - waited_ns)
+        return empty_ns, waited_ns
+
+    def _set_timer(self, delay_s: float) -> None:
+        self._timer = self.loop.call_later(delay_s, self._poll_again_later)
+        self._timer_due_ns = time.perf_counter_ns() + round(delay_s * 1e9)
 
     def _poll_at(self, due_ns: int) -> None:
         # The loop's timers count in milliseconds, and may ring early.
@@ -115,8 +134,7 @@ class Poller:
         self.poll()
         if self._transports:
             age_s = (self._polled_ns - self._newest_ns) / 1e9
-            delay_s = max(_SHORTEST_POLL_S, _POLL_PART_OF_AGE * age_s)
-            self._timer = self.loop.call_later(delay_s, self._poll_again_later)
+            self._set_timer(max(_SHORTEST_POLL_S, _POLL_PART_OF_AGE * age_s))
 
 
 class Listener(Protocol):

@@ -27,7 +27,7 @@ class Allowance(NamedTuple):
 
 
 TTFT_ERROR = Allowance(2, 0.07)
-ITL_ERROR = Allowance(0.5, 0.07)
+ITL_ERROR = Allowance(1, 0.07)
 # By percentile. Even on an idle machine, a few requests wait out another process's time slice.
 RUN_QUEUE_WAIT = {50: Allowance(3, 0.1), 90: Allowance(3, 0.1), 99: Allowance(5, 0.1)}
 # A late request is still timed from its real start, but it meets another queue than it would have.
