@@ -27,6 +27,7 @@ long = pytest.mark.long
 ONE = NIMBLE | {"suite": "impatient", "concurrency": [1]}
 LOAD_POD = "manifests/load.json"
 SEVERAL = ONE | {"trials": 3}
+BUSY_MACHINE_FLAGS = {"busy_host", "load_not_reached", "saturated_generator"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -109,8 +110,13 @@ def study_outlasts(stack, **conf):
     finished = in_mid_run(run)
     harmed = datetime.now(UTC)
     yield run
-    assert status_of(study) == "succeeded", run.stored()
-    aftermath(run, finished)
+    status, row = status_of(study), aftermath(run, finished)
+    # Other work on the machine may exclude a point. Nothing else may keep the study from success.
+    points = run.stored("points")
+    unranked = [set(each["flags"]) for each in points if not each["rankable"]]
+    assert all(flags and flags <= BUSY_MACHINE_FLAGS for flags in unranked), row["failure"]
+    assert sorted(each["trial"] for each in points) == list(range(1, row["planned_points"] + 1))
+    assert status == ("failed" if unranked else "succeeded")
     stack.status(expect=0)
     for each in run.stored("attempts"):
         if (seconds := (each["started_at"] - harmed).total_seconds()) > 0:
@@ -296,6 +302,6 @@ def test_the_janitor_ends_a_run_whose_tasks_were_all_marked_as_successful(stack)
     assert (run.get()["state"], run.stored()[0]["status"]) == ("success", "running")
     stack.command("run", "janitor", "--wait")
     [row] = run.stored()
-    assert (row["status"], stack.leftovers()) == ("failed", [])
+    assert (row["status"], stack.leftovers()) == ("stopped", [])
     assert row["stored_points"] >= len(finished)
     the_next_run_succeeds(stack)

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from cotenant.stack import revival
-from cotenant.stack.kept_service import KeptService, Problem, is_frozen
+from cotenant.stack.kept_service import KeptService, Problem, is_busy, is_frozen
 from cotenant.stack.processes import Daemon, Restarts
 
 _TICK_S = 0.25
@@ -94,7 +94,8 @@ class Keeper:
         while (status := _wait(child, _CHECK_EVERY_S)) is None:
             problem, now = self._check(process), time.monotonic()
             if problem and last and problem.restart_after_s == last.restart_after_s:
-                lasted_s += (now - checked) / (_PATIENCE_WHILE_BUSY if _is_busy(process) else 1)
+                is_at_work = any(map(is_busy, self._service.own_processes(process)))
+                lasted_s += (now - checked) / (_PATIENCE_WHILE_BUSY if is_at_work else 1)
                 if problem.restart_after_s is not None and lasted_s >= problem.restart_after_s:
                     return f"was ended, because {problem.cause}"
             else:
@@ -142,10 +143,6 @@ def _wait(child: subprocess.Popen[bytes], seconds: float) -> int | None:
     while child.poll() is None and time.monotonic() < deadline:
         time.sleep(_TICK_S)
     return child.returncode
-
-
-def _is_busy(process: psutil.Process) -> bool:
-    return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 def _stop(number: int, _: object) -> None:

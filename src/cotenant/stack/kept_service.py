@@ -1,5 +1,7 @@
 """What the keeper must know of a service: how to prepare its start, and how to check it."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -38,6 +40,16 @@ class KeptService:
     def own_processes(main: psutil.Process) -> list[psutil.Process]:
         """Return the processes that make up the service, none of which should stay stopped."""
         return [main, *main.children(recursive=True)]
+
+
+def is_busy(process: psutil.Process) -> bool:
+    """Return whether any of its threads is running, or is waiting for a core or the disk."""
+    with suppress(OSError):
+        return any(
+            (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] in (b"R", b"D")
+            for thread in Path(f"/proc/{process.pid}/task").iterdir()
+        )
+    return False
 
 
 def is_frozen(process: psutil.Process) -> bool:

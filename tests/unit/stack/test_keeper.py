@@ -11,7 +11,7 @@ import pytest
 
 from cotenant.errors import CotenantError
 from cotenant.stack import keeper, revival
-from cotenant.stack.kept_service import is_frozen
+from cotenant.stack.kept_service import KeptService, is_busy, is_frozen
 from cotenant.stack.processes import Daemon, Restarts
 from tests.node.harness import eventually
 from tests.support.traces import survivors
@@ -107,6 +107,15 @@ def test_a_stuck_service_is_restarted_only_if_that_can_help(daemon):
     (daemon.folder / "stuck").write_text("0.1")
     assert service_of(daemon, deaths=1) != service
     assert daemon.restarts().last_cause == "was ended, because it is stuck"
+
+
+def test_a_service_whose_child_computes_in_a_thread_is_not_taken_for_stuck(daemon):
+    spin = "import threading; threading.Thread(target=exec, args=['while 1: 0']).start()"
+    service = keep_hastily(daemon, sys.executable, "-I", "-S", "-c", FORKS.format(spin))
+    fork = first_fork(daemon)
+    eventually(lambda: not is_busy(service), "its main process sleeps", 0.02)
+    assert KeptService.own_processes(service) == [service, fork]
+    eventually(lambda: is_busy(fork), "its fork is seen to compute", 0.02)
 
 
 def test_the_keeper_passes_its_signal_on_even_to_a_stopped_service(daemon):
