@@ -23,6 +23,7 @@ _JOB_TYPES = {
 }
 # Each of the steps that these queries look at takes a second or less on an idle machine.
 _LATE_S = 30
+_QUEUED_LIMIT_S = 20
 _LOCK_LIMIT_S = 10
 # How long a keeper must go on seeing a problem. It outlasts a task's pause between two calls.
 _CONFIRM_S = 10
@@ -69,7 +70,7 @@ _TASKS = """
 """
 _LATE_QUEUED_TASK = f"""
     SELECT t.task_id, t.dag_id, extract(epoch FROM now() - t.queued_dttm) {_TASKS}
-        AND t.state = 'queued' AND t.queued_dttm < now() - %(late)s * interval '1 s'
+        AND t.state = 'queued' AND t.queued_dttm < now() - {_QUEUED_LIMIT_S} * interval '1 s'
     ORDER BY t.queued_dttm LIMIT 1
 """
 # A study's runs and a sweep's batches stay scheduled until it is their turn, and any task does

@@ -5,19 +5,17 @@ those of the service's `Daemon`.
 """
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
 import time
-from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
 
 import psutil
 
 from cotenant.stack import revival
-from cotenant.stack.kept_service import KeptService, Problem, is_busy, is_frozen
+from cotenant.stack.kept_service import KeptService, Problem, is_busy, is_frozen, log
 from cotenant.stack.processes import Daemon, Restarts
 
 _TICK_S = 0.25
@@ -64,7 +62,7 @@ class Keeper:
             restarts = restarts.after_death(cause, time.monotonic() - started > _STABLE_S)
             self._daemon.note_restarts(restarts)
             pause_s = pause_after(restarts.in_a_row)
-            self._say(f"{self._daemon.name} {cause}. It starts again in {pause_s:g} s.")
+            log(f"{self._daemon.name} {cause}. It starts again in {pause_s:g} s.")
             with contextlib.suppress(Exception):  # The next start tries again, and reports it.
                 self._daemon.end_all_but_caller()
             self._pause(pause_s)
@@ -109,7 +107,7 @@ class Keeper:
             self._continue_frozen(process)
             return self._service.problem()
         except Exception as error:  # noqa: BLE001 - a check that fails must not end the service.
-            self._say(f"{self._daemon.name} could not be checked: {error!r}")
+            log(f"{self._daemon.name} could not be checked: {error!r}")
             return None
 
     def _continue_frozen(self, process: psutil.Process) -> None:
@@ -119,7 +117,7 @@ class Keeper:
         self._frozen_since = {each: self._frozen_since.get(each, now) for each in frozen}
         for each, since in self._frozen_since.items():
             if now - since >= _FROZEN_LIMIT_S:
-                self._say(f"Process {each.pid} was stopped by a signal, and is continued.")
+                log(f"Process {each.pid} was stopped by a signal, and is continued.")
                 with contextlib.suppress(psutil.NoSuchProcess):
                     each.resume()
 
@@ -129,12 +127,6 @@ class Keeper:
             revival.revive_if_needed(self._daemon)
         time.sleep(seconds % _CHECK_EVERY_S)
         revival.revive_if_needed(self._daemon)
-
-    @staticmethod
-    def _say(message: str) -> None:
-        with contextlib.suppress(OSError):  # The disk may be full.
-            line = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} keeper: {message}\n"
-            os.write(sys.stderr.fileno(), line.encode(errors="replace"))
 
 
 def _wait(child: subprocess.Popen[bytes], seconds: float) -> int | None:

@@ -1,15 +1,34 @@
 """Postgres under its keeper."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import psutil
+import psycopg
 from psycopg import pq
 
-from cotenant.stack.kept_service import KeptService, Problem
+from cotenant.stack.kept_service import KeptService, Problem, log
+from cotenant.stack.processes import Daemon
+from cotenant.stack.state import SUPERUSER, StackState
 
 _SILENCE_LIMIT_S = 30
+_IDLE_BLOCKER_LIMIT_S = 30
+_END_IDLE_BLOCKERS = """
+    SELECT pid, usename, pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE state LIKE 'idle in transaction%%' AND state_change < now() - %s * interval '1 s'
+        AND pid IN (
+            SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE NOT granted
+        )
+"""
 
 
 class KeptPostgres(KeptService):
+    def __init__(self, daemon: Daemon, command: list[str]) -> None:
+        super().__init__(daemon, command)
+        os.environ["COTENANT_HOME"] = str(daemon.folder.parent)
+
     def prepare(self) -> list[str]:
         # No server of this home runs, so a lock file is a crash's. Its pid may be anyone's by now.
         data = Path(self.command[self.command.index("-D") + 1])
@@ -22,4 +41,31 @@ class KeptPostgres(KeptService):
         address = f"host=127.0.0.1 port={port} user=postgres connect_timeout=5 sslmode=disable"
         if pq.PGconn.ping(address.encode()) == pq.Ping.NO_RESPONSE:
             return Problem("it does not answer", _SILENCE_LIMIT_S)
+        # Only while a process shows that it waits, since a login costs time on measured cores.
+        if self._has_waiting_backend():
+            with suppress(psycopg.OperationalError):
+                self._free_locks()
         return None
+
+    def _has_waiting_backend(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            backends = psutil.Process(self.daemon.restarts().service_pid).children()
+            return any(" ".join(each.cmdline()).strip().endswith(" waiting") for each in backends)
+        return False
+
+    def _free_locks(self) -> None:
+        if state := StackState.load():
+            with psycopg.connect(state.database_url(SUPERUSER), connect_timeout=5) as admin:
+                for pid, role in end_idle_blockers(admin):
+                    log(f"Ended session {pid} of {role}, whose idle transaction held a lock.")
+
+
+def end_idle_blockers(
+    admin: psycopg.Connection[Any], idle_s: float = _IDLE_BLOCKER_LIMIT_S
+) -> list[tuple[int, str]]:
+    """End each session that idles in a transaction while another waits for it, and return those.
+
+    A notebook's forgotten transaction would otherwise hold up a migration or a task for good. One
+    that is in nobody's way stays, since a long export idles between its reads too.
+    """
+    return [(pid, role) for pid, role, _ in admin.execute(_END_IDLE_BLOCKERS, [idle_s])]

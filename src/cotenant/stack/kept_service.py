@@ -1,6 +1,9 @@
 """What the keeper must know of a service: how to prepare its start, and how to check it."""
 
+import os
+import sys
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +43,13 @@ class KeptService:
     def own_processes(main: psutil.Process) -> list[psutil.Process]:
         """Return the processes that make up the service, none of which should stay stopped."""
         return [main, *main.children(recursive=True)]
+
+
+def log(message: str) -> None:
+    """Write a line of the keeper's into its service's log."""
+    with suppress(OSError):  # The disk may be full.
+        line = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} keeper: {message}\n"
+        os.write(sys.stderr.fileno(), line.encode(errors="replace"))
 
 
 def is_busy(process: psutil.Process) -> bool:

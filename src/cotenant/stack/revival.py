@@ -8,12 +8,15 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+from cotenant.stack.kept_service import log
 from cotenant.stack.processes import Daemon
 
 # Airflow's first, since they have the environment that `up` gave to Airflow.
 _AIRFLOW = ("api-server", "scheduler", "dag-processor", "triggerer")
+_REVIVAL_LIMIT_S = 60
 
 
 def revive_if_needed(caller: Daemon) -> None:
@@ -26,6 +29,14 @@ def revive_if_needed(caller: Daemon) -> None:
     if first == caller and any(each.lost_launch() for each in daemons):
         with contextlib.suppress(OSError):
             subprocess.run([sys.executable, "-P", "-m", __name__, home], check=False)
+
+
+def await_revival(daemon: Daemon) -> None:
+    """Wait for a keeper that was killed, while another is alive to start it again."""
+    if daemon.lost_launch():
+        deadline, others = time.monotonic() + _REVIVAL_LIMIT_S, _daemons(daemon.folder.parent)
+        while not daemon.pid() and any(map(Daemon.pid, others)) and time.monotonic() < deadline:
+            time.sleep(0.25)
 
 
 def _daemons(home: Path) -> list[Daemon]:
@@ -45,7 +56,7 @@ def _revive(home: Path) -> None:
     with contextlib.suppress(Timeout), FileLock(home / "stack.lock", timeout=0):
         for daemon in reversed(_daemons(home)):
             if launch := daemon.lost_launch():
-                print(f"The keeper of {daemon.name} has died, and is started again.", flush=True)
+                log(f"The keeper of {daemon.name} has died, and is started again.")
                 env = _environment(daemon.name)
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, launch.cores)
@@ -57,11 +68,11 @@ def _environment(name: str) -> dict[str, str]:
         return {key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW")}
     from cotenant.stack.airflow_services import airflow_environment
     from cotenant.stack.embedded_access import runs_kubeconfig
-    from cotenant.stack.services import require_same_templates
     from cotenant.stack.state import StackState
 
     state = StackState.load() or StackState()
-    require_same_templates(state)
+    # The caller may be of a command that named other folders. The first two are always there.
+    os.environ["COTENANT_TEMPLATES"] = os.pathsep.join(state.template_folders[2:])
     return airflow_environment(state, runs_kubeconfig())
 
 

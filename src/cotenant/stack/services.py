@@ -6,6 +6,7 @@ from cotenant.errors import CotenantError
 from cotenant.paths import home_dir
 from cotenant.spec.catalogue import template_folders
 from cotenant.stack.processes import Daemon
+from cotenant.stack.revival import await_revival
 from cotenant.stack.state import ANALYST_ROLE, StackState, not_running, own_command
 
 POSTGRES = "postgres"
@@ -25,6 +26,7 @@ def needs_start(name: str) -> bool:
 
 
 def state_if_running(service: str, what: str) -> StackState:
+    await_revival(daemon(service))
     state = StackState.load()
     if state is None or daemon(service).pid() is None:
         raise not_running(what)
