@@ -62,6 +62,8 @@ CASES = {
     "a run is due tomorrow": (
         ["DELETE FROM dag_run", QUEUED_RUN, "UPDATE dag_run SET run_after = now() + '1 day'"],
         None, False),
+    "a new scheduler has yet to take over a dead one's task": (
+        [task("queued"), "UPDATE job SET start_date = now()"], None, False),
     "a run is passed over": (
         [f"UPDATE dag_run SET last_scheduling_decision = {LONG_AGO}"],
         "has not looked at the run run_1 of made_up for 3600 s", False),

@@ -178,6 +178,11 @@ class AirflowChecks:
         return None
 
     def _stalled_work(self) -> Problem | None:
+        # Its first heartbeat follows its first round, in which it takes over what was cut off.
+        if not any(
+            beaten for _, beaten in self._rows(_HEARTBEAT, job_type=_JOB_TYPES["scheduler"])
+        ):
+            return None
         if lost := self._lost_task():
             return lost
         for dag, run, is_paused in self._rows(_HELD_RUN):

@@ -15,6 +15,7 @@ from cotenant.stack.local_doctor import diagnose as diagnose  # Released from he
 from cotenant.stack.node.kept_node import KeptNode
 from cotenant.stack.postgres import accepts_connections
 from cotenant.stack.processes import Daemon
+from cotenant.stack.revival import will_be_revived
 from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState, own_command
 
@@ -75,6 +76,8 @@ def _status(
     is_needed: bool,
     kind: type[KeptService] = KeptService,
 ) -> ServiceStatus:
+    if will_be_revived(kept):
+        return ServiceStatus(name, "restarting", address, "its keeper was killed")
     if kept.pid() is None:
         why = "it was killed, or the machine was restarted" if kept.has_died() else None
         why = why or ("Airflow needs it" if is_needed else None)

@@ -31,11 +31,15 @@ def revive_if_needed(caller: Daemon) -> None:
             subprocess.run([sys.executable, "-P", "-m", __name__, home], check=False)
 
 
+def will_be_revived(daemon: Daemon) -> bool:
+    """Return whether its keeper was killed, and another is alive to start that again."""
+    return bool(daemon.lost_launch()) and any(map(Daemon.pid, _daemons(daemon.folder.parent)))
+
+
 def await_revival(daemon: Daemon) -> None:
-    """Wait for a keeper that was killed, while another is alive to start it again."""
-    if daemon.lost_launch():
-        deadline, others = time.monotonic() + _REVIVAL_LIMIT_S, _daemons(daemon.folder.parent)
-        while not daemon.pid() and any(map(Daemon.pid, others)) and time.monotonic() < deadline:
+    if will_be_revived(daemon):
+        deadline = time.monotonic() + _REVIVAL_LIMIT_S
+        while not daemon.pid() and time.monotonic() < deadline:
             time.sleep(0.25)
 
 
