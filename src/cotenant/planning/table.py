@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.analysis.sheets import unit_in_cell
+from cotenant.analysis.unit_columns import has_units
 from cotenant.analysis.units import split_heading
 from cotenant.errors import InputError
 from cotenant.planning.table_columns import are_blank, read_columns
-from cotenant.planning.table_numbers import ColumnNumbers
+from cotenant.planning.table_numbers import ColumnNumbers, cells_unlike_numbers
 from cotenant.spec.yaml_input import decode_text, read_limited
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -64,7 +65,7 @@ class Table:
         read = read_columns(decode_text(file.content), file.name, keys, max_rows)
         self._heading_units = read.heading_units
         self.source, self.lines = file.name, read.lines
-        self._found, self._headings, self._cells = read.headings, read.known, read.cells
+        self.headings, self._headings, self._cells = read.headings, read.known, read.cells
         self.ignored = [each for each in read.headings if each not in read.known.values()]
         if missing := [name for name in required if name not in self]:
             raise self.lacks(", ".join(missing))
@@ -131,23 +132,37 @@ class Table:
             raise self.refusal(row, name, f"{cell!r:.40}: {fault}")
         return values
 
-    def times(self, name: str) -> NDArray[np.datetime64]:
-        """Dates start with the year, since 01/02 is ambiguous. Without a zone they are UTC."""
+    def has_units(self, name: str) -> bool:
+        """Return whether any cell of the column is a number with a unit, or a duration."""
+        return has_units(cells_unlike_numbers(self._cells[name]))
+
+    def times(self, name: str, optional: bool = False) -> NDArray[np.datetime64]:
+        """Dates start with the year, since 01/02 is ambiguous. Without a zone they are UTC.
+
+        If `optional`, an absent column and a cell that is blank, Unknown or None give NaT.
+        """
         import pandas as pd
 
+        if optional and name not in self:
+            return np.full(len(self), np.datetime64("NaT", "s"))
         cells = self._cells[name].to_pandas()
         dated = cells.where(cells.str.match(r"\d{4}\D\d\d?\D\d"))
         read = pd.to_datetime(dated, format="ISO8601", errors="coerce", utc=True)
         times: NDArray[np.datetime64] = read.dt.tz_localize(None).to_numpy()
-        if np.isnat(times).any():
-            row = int(np.isnat(times).argmax())
+        is_wrong = np.isnat(times)
+        if optional:
+            is_wrong &= ~cells.str.lower().isin(("", "unknown", "none", "nat")).to_numpy()
+        if is_wrong.any():
+            row = int(is_wrong.argmax())
             raise self.refusal(
                 row, name, f"{cells[row]!r:.40}: write a time as 2020-06-09 18:41:01"
             )
         return times
 
     def lacks(self, what: str) -> InputError:
-        return InputError(f"{self.source}: no column {what}; it has {', '.join(self._found):.300}")
+        return InputError(
+            f"{self.source}: no column {what}; it has {', '.join(self.headings):.300}"
+        )
 
     def refusal(self, row: int, name: str, why: str) -> InputError:
         """`row` counts from 0, as the columns' values do."""

@@ -55,6 +55,14 @@ class ColumnNumbers:
         return np.nan
 
 
+def cells_unlike_numbers(cells: Cells) -> list[str]:
+    """Return the distinct cells that may have a unit: all but plain numbers and dates."""
+    is_other = pc.invert(
+        pc.match_substring_regex(cells, rf"{_PLAIN}|^[0-9]{{4}}[-/][0-9]{{1,2}}[-/]")
+    )
+    return list(pc.unique(cells.filter(is_other)).to_pylist())
+
+
 def _evidence(cells: Cells) -> Iterator[str]:
     """Cells that tell of the decimal mark all that the whole column does."""
     marked = cells.filter(pc.match_substring_regex(cells, "[.,\uff0e\uff0c]"))

@@ -18,6 +18,7 @@ MAX_HOURS = 1e12
 MAX_GPUS_PER_NODE = 32
 DEFAULT_FACTOR = 1.25
 DATASETS = ("auto", "jobs", "synthetic", "philly", "helios", "philly_gen", "helios_gen", "gen_gpu")
+JOB_STATES = ("all", "completed")
 WAITING_POLICIES = (
     "zero",
     "infinite",
@@ -105,6 +106,13 @@ class BurstOptions(Model):
         description="Where the jobs come from. auto replays the jobs file, or is synthetic "
         "without one; philly_gen, helios_gen and gen_gpu draw from the trace in that file.",
         examples=list(DATASETS),
+    )
+    job_states: Annotated[str, _one_of("choice of job states", JOB_STATES)] = Field(
+        "all",
+        title="Job states",
+        description="all takes every job that ran, since one that failed or was cancelled held its "
+        "GPUs too. completed takes only COMPLETED, TIMEOUT and Pass, as the Starburst paper does.",
+        examples=list(JOB_STATES),
     )
     arrival_rate: Annotated[list[Annotated[float, Field(ge=1e-3, le=1e6)]], _LIST, _ONCE] = _axis(
         [64.0], "Arrival rate", "Generated jobs an hour. 64 loads the default cluster to 90%."

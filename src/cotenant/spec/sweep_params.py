@@ -97,7 +97,8 @@ class BurstParams(SweepParams):
     jobs: _Name = Field(
         "",
         title="Jobs",
-        description=f"A table of jobs, or a Philly or Helios trace. {_WHERE} Empty generates them.",
+        description=f"A table of jobs, the output of sacct, or a Philly or Helios trace. {_WHERE} "
+        "Empty generates them.",
     )
 
 

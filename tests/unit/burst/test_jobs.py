@@ -63,7 +63,13 @@ def columns(jobs):
         "runtime_h,gpus,arrival_h\n0.5,4,1.5\n2,1,0\n",
         "Our jobs\n\nName;Arrival (h);Run time (min);Num GPUs;GPU\na;0;120;1;H100\nb;1,5;30;4;L4\n",
         "arrival_s\telapsed_s\tgpu\n0\t7200\t1\n5400\t1800\t4\n",
-        "submit_time,runtime,gpus\n2024-01-01T23:00:00Z,2,1\n2024-01-02 01:30+01:00,0.5,4\n",
+        "submit_time,runtime_h,gpus\n2024-01-01T23:00:00Z,2,1\n2024-01-02 01:30+01:00,0.5,4\n",
+        "arrival,duration,gpus\n0 s,2h,1\n1h30m,1800000 ms,4\n",
+        "arrival_s,runtime_h,gpus\n0,120 min,1\n1.5 h,00:30:00,4\n",
+        "Arrival (ms),Duration (ms),gpus\n0,7200000,1\n5400000,1800000,4\n",
+        "arrival_h,start,end,gpus\n0,2024-01-01 00:00,2024-01-01 02:00,1\n"
+        "1.5,2024-01-01 03:00,2024-01-01 03:30,4\n",
+        "JobID,arrival_h,Elapsed,gpus\n7,0,02:00:00,1\n7.batch,0,02:00:00,1\n8,1.5,00:30:00,4\n",
     ],
 )
 def test_a_list_may_be_spelled_in_many_ways(text):
@@ -101,11 +107,66 @@ def test_a_job_that_never_fits_goes_to_the_cloud_if_it_may():
     assert sweep.run(0).figures["total_cloud_cost"] == 48
 
 
-def test_a_duration_without_a_unit_is_not_guessed():
-    with pytest.raises(
-        InputError, match=r"no column runtime_h,.* it has arrival_h, duration, gpus"
-    ):
-        read_jobs(file("arrival_h,duration,gpus\n0,3600,1\n"))
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("arrival_h,duration,gpus\n0,3600,1\n", "rename duration to duration_s;"),
+        ("arrival_h,runtime,gpus\n0,3600,1\n", "rename runtime to runtime_s;"),
+        ("arrival,runtime_h,gpus\n30,1,1\n", "rename arrival to arrival_s;"),
+        (
+            "submit_time,duration,num_gpu\n0,600,1\n",
+            "rename submit_time to submit_time_s and duration to duration_s;",
+        ),
+        (
+            "state,submit_time,duration,gpu_num\nCOMPLETED,2024-01-01 00:00,60,1\n",
+            "the numbers in duration have no unit",
+        ),
+        ("arrival_h,duration,gpus\n0,2h,1\n0,30,1\n", "line 3, column duration: '30': neither"),
+        ("arrival_h,elapsed,gpus\n0,1:30,1\n", "hours and minutes, or minutes and seconds"),
+    ],
+)
+def test_a_time_without_a_unit_is_not_guessed(text, message):
+    with pytest.raises(InputError, match=message):
+        read_jobs(file(text))
+
+
+def ended_in_every_way(columns="", cells="", per_hour=3600):
+    rows = [
+        f"{cells}{state},{at(n)},{at(n)},{at(n + 2)},{2 * per_hour},{2**n},0,1"
+        for n, state in enumerate(("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"))
+    ]
+    header = f"{columns}state,submit_time,start_time,end_time,duration,gpu_num,cpu_num,node_num"
+    return file("\n".join([header, *rows]))
+
+
+@pytest.mark.parametrize("per_hour", [1, 60, 3600, 3_600_000])
+@pytest.mark.parametrize(("columns", "cells", "form"), [("", "", "jobs"), ("vc,", "a,", "helios")])
+def test_every_job_that_ran_counts_and_its_start_and_end_show_the_unit(
+    columns, cells, form, per_hour
+):
+    read = read_jobs(ended_in_every_way(columns, cells, per_hour))
+    assert (read.form, read.jobs.cost.tolist()) == (form, [2, 4, 8, 16, 32])
+
+
+def test_the_papers_filter_is_an_option():
+    options = BurstOptions.parse({"job_states": "completed"}, "the options")
+    assert Workloads(options, ended_in_every_way("vc,", "a,")).sizes.gpus.tolist() == [1, 8]
+
+
+def test_a_table_that_is_said_to_be_helios_has_durations_in_seconds():
+    text = f"state,submit_time,duration,gpu_num\nFAILED,{at(0)},1800,1\n"
+    options = BurstOptions.parse({"dataset": "helios"}, "the options")
+    assert Workloads(options, file(text)).sizes.runtime.tolist() == [0.5]
+
+
+def test_a_running_job_counts_until_the_tables_last_time():
+    text = (
+        "state,submit_time,start_time,end_time,runtime_h,gpus\n"
+        f"RUNNING,{at(0)},{at(1)},,,8\nPENDING,{at(1)},,,,8\nFAILED,{at(2)},{at(2)},{at(5)},,1\n"
+    )
+    read = read_jobs(file(text))
+    assert read.jobs.cost.tolist() == [32, 3]
+    assert "1 of the jobs had not ended" in read.notes[1]
 
 
 def test_a_column_that_may_be_misspelt_is_named():
@@ -113,23 +174,34 @@ def test_a_column_that_may_be_misspelt_is_named():
     assert note == "in has no column cpus, nodes, so the default is taken. Ignored: cores."
 
 
-def test_helios_keeps_the_jobs_that_ran_to_their_end():
+def test_helios_leaves_out_only_a_job_that_never_ran():
     read = read_jobs(file(HELIOS))
     assert read.form == "helios"
     assert columns(read.jobs) == approx(
         np.array([[0, 0.5, 0, 4, 1, 2 / 53], [1.5, 2, 16, 106, 2, 36]])
     )
     assert list(read.jobs.line) == [4, 3]
+    assert read.notes == ["in: 2 of its 3 jobs are simulated. Left out: 1 that never ran."]
     with pytest.raises(InputError, match="line 4, column submit_time: '6/9/2020 18:00:00'"):
-        read_jobs(file(HELIOS.replace("2020-06-09 18", "6/9/2020 18")))
+        read_jobs(file(HELIOS.replace("2020-06-09 18", "6/9/2020 18", 1)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_philly_keeps_the_jobs_that_passed(encoding):
-    read = read_jobs(file(PHILLY, encoding))
+def test_philly_keeps_only_the_jobs_that_passed_if_asked_to(encoding):
+    read = read_jobs(file(PHILLY, encoding), completed_only=True)
     assert read.form == "philly"
     assert columns(read.jobs).tolist() == [[0, 1, 2, 0, 1, 2], [2, 5, 12, 0, 1, 60]]
-    assert "6 of its 7 jobs passed, and 2 of those" in read.notes[0]
+    assert "2 of its 7 jobs are simulated. Left out: 1 that did not complete" in read.notes[0]
+
+
+def test_philly_keeps_killed_and_failed_jobs_and_the_attempts_that_have_times():
+    text = json.dumps(
+        [
+            philly_job("Killed", at(0), attempt(at(0), at(1), 1)),
+            philly_job("Failed", at(1), attempt(at(1), at(3), 8), attempt(None, "None")),
+        ]
+    )
+    assert read_jobs(file(text)).jobs.cost.tolist() == [1, 16]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +211,8 @@ def test_philly_keeps_the_jobs_that_passed(encoding):
         (PHILLY.replace(at(9), "soon"), "entry 2, key end_time: 'soon'"),
         (PHILLY.replace('"attempts"', '"tries"'), r"field `attempts` - at `\$\[0\]`"),
         (PHILLY.replace("Killed", "Pas"), "entry 1, key status: 'Pas' is none of"),
-        ("[]", "no job has the status Pass"),
+        ("[]", "it has no jobs"),
+        ('{"meta": {}, "jobs": []}', "sacct's JSON is not read"),
     ],
 )
 def test_a_broken_philly_trace_is_refused(text, message):
@@ -173,7 +246,8 @@ def test_fractions_replace_only_one_gpu_jobs():
 
 @pytest.mark.parametrize(("dataset", "text"), [("philly_gen", PHILLY), ("helios_gen", HELIOS)])
 def test_a_trace_is_drawn_from_at_a_new_rate(dataset, text):
-    jobs, trace = generated(text, dataset=dataset), read_jobs(file(text)).jobs
+    jobs = generated(text, dataset=dataset, job_states="completed")
+    trace = read_jobs(file(text), completed_only=True).jobs
     assert jobs.arrival[-1] == approx(5000, rel=0.02)
     kinds, counts = np.unique(columns(jobs)[:, 1:], axis=0, return_counts=True)
     assert kinds.tolist() == columns(trace)[:, 1:].tolist()
@@ -182,7 +256,7 @@ def test_a_trace_is_drawn_from_at_a_new_rate(dataset, text):
 
 def test_gen_gpu_takes_only_the_sizes_from_philly():
     jobs = generated(PHILLY, dataset="gen_gpu", job_runtime=7)
-    assert set(jobs.gpus) == {2, 12}
+    assert set(jobs.gpus) == {1, 2, 12}
     assert [jobs.runtime.mean(), jobs.runtime.std()] == approx([7, 7], rel=0.02)
     assert (jobs.cost == jobs.gpus * jobs.runtime).all()
 

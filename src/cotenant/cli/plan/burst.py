@@ -75,7 +75,7 @@ def burst(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="A table of jobs, Helios's cluster_log.csv or Philly's cluster_job_log.",
+            help="A table of jobs, the output of Slurm's sacct, or a Helios or Philly trace.",
             rich_help_panel="Jobs",
         ),
     ] = None,

@@ -1,4 +1,4 @@
-"""Reads a user's jobs: a list of our own form, or a trace in the form of Helios or Philly."""
+"""Reads a user's jobs: a table, an export of Slurm's sacct, or a trace of Helios or Philly."""
 
 import re
 from dataclasses import replace
@@ -7,36 +7,30 @@ import numpy as np
 
 from cotenant.errors import InputError
 from cotenant.planning.behaviour import WHOLE
+from cotenant.planning.burst.job_states import (
+    NEVER_RAN,
+    NOT_COMPLETED,
+    has_completed,
+    notes_on_jobs,
+)
+from cotenant.planning.burst.job_times import TIME_COLUMNS, arrivals, runtimes
 from cotenant.planning.burst.jobs import Floats, JobFile, Jobs, hourly_price
 from cotenant.planning.burst.philly import read_philly
+from cotenant.planning.burst.sacct import EXPORT_COMMAND, read_sacct
+from cotenant.planning.burst.sacct_text import find_header
 from cotenant.planning.table import InputFile, Table
+from cotenant.planning.table_columns import bare_name
 from cotenant.spec.burst_options import MAX_JOBS
 from cotenant.spec.yaml_input import decode_text
 
-_MAX_HOURS = 1e8
 _MAX_COUNT = 1e6
 _COST_TOLERANCE = 0.05
-_PER_HOUR = {"h": 1, "min": 60, "s": 3600}
-_UNIT_NAMES = {
-    "h": ("h", "hr", "hrs", "hours"),
-    "min": ("min", "mins", "minutes"),
-    "s": ("s", "sec", "secs", "seconds"),
-}
-_TIME_NAMES = {
-    "arrival": ("arrival", "arrival_time", "submit", "submit_time", "submitted"),
-    "runtime": ("runtime", "duration", "elapsed"),
-}
+_HEAD_BYTES = 2**16
 _COLUMNS = {
-    **{
-        f"{time}_{unit}": [f"{name}_{suffix}" for name in names for suffix in _UNIT_NAMES[unit]]
-        for time, names in _TIME_NAMES.items()
-        for unit in _PER_HOUR
-    },
-    "arrival": ["arrival_time"],
-    "runtime": [],
-    "submit_time": ["submitted", "submitted_time", "submitted_at", "submit"],
-    "duration": [],
+    **TIME_COLUMNS,
+    "job_id": [],
     "state": [],
+    "status": [],
     "gpus": ["gpu_num", "num_gpus", "num_gpu", "gpu_count", "ngpus", "gpus_requested", "req_gpus"],
     "gpu": [],
     "cpus": ["cpu_num", "num_cpus", "num_cpu", "cpu_count", "ncpus"],
@@ -44,37 +38,64 @@ _COLUMNS = {
     "nodes": ["node_num", "num_nodes", "node_count", "nnodes"],
     "cost": ["cloud_cost"],
 }
-_HELIOS_COLUMNS = ("state", "submit_time", "duration")
-_HELIOS_STATES = ("COMPLETED", "TIMEOUT")
+_HELIOS_COLUMNS = {"vc", "gpunum", "cpunum", "nodenum", "state", "submittime", "duration"}
 
 
-def read_jobs(file: InputFile) -> JobFile:
+def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = False) -> JobFile:
+    """Return every job that ran, however it ended, since it held its GPUs meanwhile.
+
+    `as_helios` is the user's word that a table is of that trace, whatever columns it has lost.
+    """
     # The start is enough, cut at any place.
-    start = file.content[:256].decode("ascii", errors="ignore").replace("\0", "")
+    start = file.content[:_HEAD_BYTES].decode("ascii", errors="ignore").replace("\0", "")
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', start):
-        return read_philly(decode_text(file.content), file.name)
-    table = Table(file, _COLUMNS, (), MAX_JOBS)
-    is_helios = all(name in table for name in _HELIOS_COLUMNS) and not _time(table, "runtime")
-    return _read_helios(table) if is_helios else _read_list(table)
+        if re.match(r'\s*\{\s*"(jobs|meta)"', start):
+            raise InputError(
+                f"{file.name}: sacct's JSON is not read. Export with: {EXPORT_COMMAND}"
+            )
+        return read_philly(decode_text(file.content), file.name, completed_only)
+    if find_header(start) and (header := find_header(text := decode_text(file.content))):
+        return read_sacct(text, header, file.name, completed_only)
+    table = _without_steps(Table(file, _COLUMNS, (), MAX_JOBS))
+    headings = set(map(bare_name, table.headings))
+    is_helios = headings >= ({"state", "submittime", "duration"} if as_helios else _HELIOS_COLUMNS)
+    return _read_table(table, "helios" if is_helios else "jobs", completed_only)
 
 
-def _read_list(table: Table) -> JobFile:
-    if "submit_time" in table and not _time(table, "arrival"):
-        arrival = _since_first(table)
-    else:
-        arrival = _hours(table, "arrival")
-    notes = [
-        f"{table.source}: the column {table.heading(name)} names no unit, and is read as hours."
-        for name in _TIME_NAMES
-        if _time(table, name) == name
-    ]
+def _without_steps(table: Table) -> Table:
+    """Drop the steps that a table made from sacct's still has, as they repeat their job's GPUs."""
+    ids = table.texts("job_id") if "job_id" in table else []
+    if not any(each.endswith((".batch", ".extern")) for each in ids):
+        return table
+    jobs = set(ids)
+    return table.only(
+        np.array(["." not in each or each.partition(".")[0] not in jobs for each in ids])
+    )
+
+
+def _read_table(whole: Table, form: str, completed_only: bool) -> JobFile:
+    state = "state" if "state" in whole else "status"
+    left_out = {NOT_COMPLETED: 0}
+    if completed_only:
+        if state not in whole:
+            raise whole.lacks("state, which job_states completed needs")
+        is_completed = np.array(list(map(has_completed, whole.texts(state))))
+        whole, left_out[NOT_COMPLETED] = whole.only(is_completed), int((~is_completed).sum())
+        if not len(whole):
+            raise InputError(f"{whole.source}: no job's state is COMPLETED or TIMEOUT")
+    runtime, is_running = runtimes(whole, whole.texts(state), "s" if form == "helios" else "")
+    has_run = ~np.isnan(runtime)
+    table = whole if has_run.all() else whole.only(has_run)
+    left_out[NEVER_RAN] = len(whole) - len(table)
+    notes = notes_on_jobs(table.source, len(table), left_out, int(is_running.sum()))
     absent = [name for name in ("cpus", "nodes", "cost") if _counted(table, name) not in table]
-    if absent and table.ignored:
+    if absent and table.ignored and form != "helios":
         notes.append(
             f"{table.source} has no column {', '.join(absent)}, so the default is taken. "
             f"Ignored: {', '.join(table.ignored):.200}."
         )
-    jobs = _jobs(table, arrival, _hours(table, "runtime"), least_nodes=1)
+    # Schedulers' traces record no node for some jobs.
+    jobs = _jobs(table, arrivals(table), runtime[has_run], least_nodes=int(state not in table))
     costs = _costs(table, jobs)
     if not np.isclose(costs.sum(), jobs.cost.sum(), rtol=_COST_TOLERANCE):
         notes.append(
@@ -82,7 +103,7 @@ def _read_list(table: Table) -> JobFile:
             f"{jobs.cost.sum():.6g} GPU-hours. They are used as GPU-hours, by linear_cost too; "
             "if they are money, remove the column."
         )
-    return _job_file("jobs", table, replace(jobs, cost=costs), notes)
+    return _job_file(form, table, replace(jobs, cost=costs), notes)
 
 
 def _costs(table: Table, jobs: Jobs) -> Floats:
@@ -95,21 +116,6 @@ def _costs(table: Table, jobs: Jobs) -> Floats:
             "GPU-hours. Remove it, and it is computed"
         )
     return costs
-
-
-def _read_helios(whole: Table) -> JobFile:
-    table = whole.only(
-        np.array([state.upper() in _HELIOS_STATES for state in whole.texts("state")])
-    )
-    if not len(table):
-        raise InputError(f"{whole.source}: no job's state is {' or '.join(_HELIOS_STATES)}")
-    runtime = table.numbers("duration", most=_MAX_HOURS * 3600) / 3600
-    note = (
-        f"{table.source} is read as a Helios trace, with durations in seconds: {len(table)} of its "
-        f"{len(whole)} jobs are {' or '.join(_HELIOS_STATES)}."
-    )
-    jobs = _jobs(table, _since_first(table), runtime, least_nodes=0)
-    return _job_file("helios", table, jobs, [note])
 
 
 def _job_file(form: str, table: Table, jobs: Jobs, notes: list[str]) -> JobFile:
@@ -146,24 +152,3 @@ def _counted(table: Table, name: str) -> str:
     """Beside `gpus`, a column `gpu` is more likely the model's name."""
     singular = name.removesuffix("s")
     return singular if name not in table and singular in table else name
-
-
-def _time(table: Table, time: str) -> str | None:
-    names = [*(f"{time}_{unit}" for unit in _PER_HOUR), time]
-    first, *others = [name for name in names if name in table] or [""]
-    if others:
-        both = f"{table.heading(first)!r} and {table.heading(others[0])!r}"
-        raise InputError(f"{table.source}: the columns {both} both give the {time}; keep one")
-    return first or None
-
-
-def _hours(table: Table, time: str) -> Floats:
-    if not (name := _time(table, time)):
-        raise table.lacks(f"{time}_h, {time}_min or {time}_s, whose name gives the unit")
-    per_hour = _PER_HOUR[name.partition("_")[2] or "h"]
-    return table.numbers(name, most=_MAX_HOURS * per_hour) / per_hour
-
-
-def _since_first(table: Table) -> Floats:
-    times = table.times("submit_time")
-    return np.asarray((times - times.min()) / np.timedelta64(1, "h"))

@@ -44,7 +44,8 @@ class Stream(IntEnum):
 class Workloads:
     def __init__(self, options: BurstOptions, file: InputFile | None) -> None:
         self._options = options
-        self.file = read_jobs(file) if file else None
+        completed_only, as_helios = options.job_states == "completed", "helios" in options.dataset
+        self.file = read_jobs(file, completed_only, as_helios) if file else None
         recognised = self.file.form if self.file else "synthetic"
         self.dataset = recognised if options.dataset == "auto" else options.dataset
         needed = _FORM_NEEDED.get(self.dataset, self.dataset)

@@ -1,0 +1,239 @@
+"""Reads the jobs in an export of Slurm's accounting, made with `sacct`."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from cotenant.analysis.units import duration_in_seconds
+from cotenant.errors import InputError
+from cotenant.planning.burst.job_states import (
+    NEVER_RAN,
+    NOT_COMPLETED,
+    has_completed,
+    notes_on_jobs,
+)
+from cotenant.planning.burst.jobs import JobFile, Jobs, hourly_price
+from cotenant.planning.burst.sacct_resources import Resources, read_resources
+from cotenant.planning.burst.sacct_text import ID_FIELDS, RESOURCE_FIELDS, Header, Row, read_rows
+from cotenant.spec.burst_options import MAX_JOBS
+
+EXPORT_COMMAND = (
+    "sacct --allusers --allocations --duplicates --parsable2 --starttime DATE "
+    "--format JobID,Partition,State,Submit,Start,End,Elapsed,AllocTRES"
+)
+_NO_TIME = ("", "unknown", "none")
+_RUNNING = ("RUNNING", "SUSPENDED")
+_OTHER_PARTITION = "ran in a partition where no job had a GPU"
+_Value = TypeVar("_Value")
+
+
+class _Job(NamedTuple):
+    line: int
+    submitted: float
+    # Infinite for a job that had not ended, until the export's last time is known.
+    seconds: float
+    started: float | None
+    held: Resources
+    partition: str
+    is_completed: bool
+    is_running: bool
+
+
+def read_sacct(text: str, header: Header, source: str, completed_only: bool) -> JobFile:
+    """Return each run of a job, an array's task or a heterogeneous job's part, without steps."""
+    reader = _Reader(header, source, completed_only)
+    if not text.endswith(("\n", "\r")) and header.fields[-1] in RESOURCE_FIELDS:
+        _require_whole_last_line(text, source)
+    found: dict[tuple[object, ...], _Job] = {}
+    for row in read_rows(text, header, source):
+        if reader.is_step(row):
+            continue
+        job = reader.job(row)
+        # Each run of a requeued job has its own times, while exports that overlap repeat a row.
+        key = (row.cells.get("cluster"), row.cells[reader.id_field], job.submitted, job.started)
+        if key not in found or found[key].is_running or job.seconds >= found[key].seconds:
+            found[key] = job
+        if len(found) > MAX_JOBS:
+            raise InputError(f"{source}: past the limit of {MAX_JOBS} jobs")
+    jobs, left_out = _simulated(list(found.values()), source, completed_only)
+    notes = notes_on_jobs(source, len(jobs), left_out, sum(job.is_running for job in jobs))
+    if reader.resource_fields == ["reqtres"]:
+        notes.append(f"{source} has no AllocTRES, so each job holds what it asked for.")
+    column = reader.heading(reader.resource_fields[0])
+    return JobFile(
+        "jobs",
+        _as_jobs(jobs, reader.last_time).by_arrival(),
+        lambda line, _: f"{source}, line {line}, column {column}",
+        notes,
+    )
+
+
+def _require_whole_last_line(text: str, source: str) -> None:
+    """Refuse a file that ends within a list of resources, which may have lost its GPUs."""
+    earlier, _, last = text.rpartition("\n")
+    lists = max(last.count("cpu="), "=" in last)
+    if not last.rstrip().endswith("+") and "node=" in earlier and last.count("node=") < lists:
+        raise InputError(f"{source}: the file is cut short within its last line")
+
+
+def _simulated(
+    jobs: list[_Job], source: str, completed_only: bool
+) -> tuple[list[_Job], Counter[str]]:
+    """Return the jobs that ran on the GPU nodes, and how many others there are of each kind."""
+    with_gpus = {job.partition for job in jobs if job.held.gpus and job.seconds}
+    if not with_gpus and any(job.seconds for job in jobs):
+        raise InputError(
+            f"{source}: no job has a GPU. Slurm records GPUs only if AccountingStorageTRES in "
+            "slurm.conf has gres/gpu"
+        )
+    kept, left_out = [], Counter[str]()
+    for job in jobs:
+        if not job.seconds:
+            left_out[NEVER_RAN] += 1
+        elif job.partition not in with_gpus:
+            left_out[_OTHER_PARTITION] += 1
+        elif completed_only and not job.is_completed:
+            left_out[NOT_COMPLETED] += 1
+        else:
+            kept.append(job)
+    return kept, left_out
+
+
+def _as_jobs(jobs: list[_Job], last_time: float) -> Jobs:
+    rows = [(job.line, job.submitted, job.seconds, job.started or 0, *job.held) for job in jobs]
+    lines, submitted, seconds, started, gpus, cpus, nodes = np.array(rows, np.float64).T.copy()
+    runtime = np.where(np.isinf(seconds), last_time - started, seconds) / 3600
+    # A fraction of one GPU cannot span nodes, as several MIG instances can.
+    gpus = np.where(nodes > 1, np.ceil(gpus), gpus)
+    arrival, cost = (submitted - submitted.min()) / 3600, hourly_price(gpus, cpus) * runtime
+    node_counts = nodes.clip(1).astype(np.int64)
+    return Jobs(arrival, runtime, gpus, cpus, node_counts, cost, lines.astype(np.int64))
+
+
+class _Reader:
+    def __init__(self, header: Header, source: str, completed_only: bool) -> None:
+        self._header, self._source = header, source
+        self.last_time = 0.0
+        fields = set(header.fields)
+        has = {
+            "JobID": fields.intersection(ID_FIELDS),
+            "Submit": "submit" in fields,
+            "Elapsed": fields & {"elapsed", "elapsedraw"} or fields >= {"start", "end"},
+            "AllocTRES": fields.intersection(RESOURCE_FIELDS),
+            "State": "state" in fields or not completed_only,
+        }
+        if lacking := [name for name, is_there in has.items() if not is_there]:
+            raise InputError(
+                f"{source}: this export of sacct has no column {', '.join(lacking)}. "
+                f"Make one with: {EXPORT_COMMAND}"
+            )
+        self.id_field = "jobidraw" if "jobidraw" in fields else "jobid"
+        allocated = [name for name in ("alloctres", "allocgres") if name in fields]
+        self.resource_fields = allocated or ["reqtres"]
+
+    def heading(self, field: str) -> str:
+        return str(re.findall(r"\w+", self._header.line)[self._header.fields.index(field)])
+
+    def is_step(self, row: Row) -> bool:
+        return self._read(row, self.id_field, self._is_step)
+
+    def job(self, row: Row) -> _Job:
+        submitted, started, ended = (
+            self._read(row, field, _time) for field in ("submit", "start", "end")
+        )
+        if submitted is None:
+            raise self._refusal(row, "submit", "a time is needed")
+        self.last_time = max(self.last_time, submitted, started or 0, ended or 0)
+        if "elapsedraw" in row.cells:
+            seconds = self._read(row, "elapsedraw", _count)
+        elif "elapsed" in row.cells:
+            seconds = self._read(row, "elapsed", _elapsed)
+        elif started is None:
+            seconds = 0
+        elif (seconds := math.inf if ended is None else ended - started) < 0:
+            raise self._refusal(row, "end", "it is before the start; export Elapsed too")
+        state = row.cells.get("state", "")
+        is_running = state.upper() in _RUNNING or ("end" in row.cells and ended is None)
+        held = self._held(row) if seconds else Resources(0, 0, 0)
+        partition = row.cells.get("partition", "")
+        facts = (held, partition, has_completed(state), is_running)
+        return _Job(row.number, submitted, seconds, started, *facts)
+
+    def _held(self, row: Row) -> Resources:
+        if not row.cells.get("alloctres", "absent"):
+            raise self._refusal(row, "alloctres", "the job ran, but its resources are not recorded")
+        lists = [self._read(row, field, self._resources) for field in self.resource_fields]
+        gpus = next((each.gpus for each in lists if each.gpus), 0)
+        cpus = lists[0].cpus or self._first_count(row, "alloccpus", "ncpus")
+        return Resources(
+            gpus, cpus, lists[0].nodes or self._first_count(row, "nnodes", "allocnodes")
+        )
+
+    def _resources(self, cell: str) -> Resources:
+        """A cut list will do if it shows all its GPUs, and another column has the nodes."""
+        if not cell.endswith("+"):
+            return read_resources(cell)
+        shown, _, rest = cell[:-1].rpartition(",")
+        resources = read_resources(shown)
+        is_past_gpus = rest[:1] not in ("", "g") and resources.gpus
+        if not (is_past_gpus and {"nnodes", "allocnodes"}.intersection(self._header.fields)):
+            raise _cut_short()
+        return resources
+
+    def _is_step(self, job_id: str) -> bool:
+        if job_id.endswith("+") and "." not in job_id and "[" not in job_id:
+            raise _cut_short()
+        if not job_id[:1].isdigit():
+            raise ValueError("it is not the id of a job")
+        return "." in job_id
+
+    def _first_count(self, row: Row, *fields: str) -> int:
+        return next((int(self._read(row, each, _count)) for each in fields if each in row.cells), 0)
+
+    def _read(self, row: Row, field: str, read: Callable[[str], _Value]) -> _Value:
+        try:
+            return read(row.cells.get(field, ""))
+        except ValueError as error:
+            raise self._refusal(row, field, str(error)) from None
+
+    def _refusal(self, row: Row, field: str, why: str) -> InputError:
+        place = f"{self._source}, line {row.number}, column {self.heading(field)}"
+        return InputError(f"{place}: {row.cells[field]!r:.60}: {why}")
+
+
+def _cut_short() -> ValueError:
+    return ValueError(f"sacct cut it to the column's width. Export with: {EXPORT_COMMAND}")
+
+
+def _time(cell: str) -> float | None:
+    """Return seconds since 1970, or None for a time that has not come."""
+    if cell.lower() in _NO_TIME:
+        return None
+    if re.fullmatch(r"[0-9]{9,10}", cell):
+        return float(cell)
+    try:
+        time = datetime.fromisoformat(cell.replace("/", "-") if len(cell) > 15 else "")
+    except ValueError:
+        raise ValueError(
+            "write a time as 2026-03-02T08:00:00, as sacct does without SLURM_TIME_FORMAT"
+        ) from None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def _elapsed(cell: str) -> float:
+    """Return the seconds of `[DD-[HH:]]MM:SS`."""
+    whole = f"0:{cell}" if re.fullmatch(r"\d\d?:[\d.]+", cell) else cell
+    if (seconds := duration_in_seconds(whole)) is None:
+        raise ValueError("write a duration as 1-02:30:00, 02:30:00 or 30:00")
+    return seconds
+
+
+def _count(cell: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,10}", cell):
+        raise ValueError("it must be a whole number")
+    return float(cell)
