@@ -10,14 +10,27 @@ from typing import Self
 
 import numpy as np
 
-from cotenant.analysis import sheets
+from cotenant.analysis import sheets, units
+from cotenant.analysis.unit_columns import heading_and_unit
 from cotenant.errors import InputError
+from cotenant.power.dmon import dmon_as_csv
 from cotenant.power.features import MAX_FEATURES, Floats, uses_among
 from cotenant.power.likeness import workloads_by_likeness
 from cotenant.power.samples import IDLE, MAX_ROWS, STRESS, Samples
+from cotenant.power.several_devices import is_no_measurement, sign_of_several_devices
 from cotenant.spec.yaml_input import decode_text, read_limited
 
-POWER_NAMES = ("power_w", "power", "watts", "power_watts", "power_draw_w", "power_draw", "pwr")
+POWER_NAMES: tuple[str, ...] = (
+    "power_w",
+    "power",
+    "watts",
+    "power_watts",
+    "power_draw_w",
+    "power_draw",
+    "pwr",
+)
+POWER_NAMES += ("power_draw_average_w", "power_draw_instant_w", "dcgm_fi_dev_power_usage")
+POWER_NAMES += ("power_kw", "power_mw")
 # The first that a table has says which rows belong together.
 _WORKLOAD_NAMES = ("workload", "workload_id", "benchmark", "application", "kernel", "load_name")
 _LABEL_NAMES = (*_WORKLOAD_NAMES, "name", "label")
@@ -28,12 +41,10 @@ _NO_FEATURE = re.compile(
     r"(.*_)?(power|pwr|watts|m?w|energy|joules|m?j|[gm]?temp|temperature)(_.*)?|"
     r"(.*_)?(fans?|volts?|voltage|amps?|amperes?|current_m?a)(_.*)?|current|"
     # A size is no activity, and would keep an idle device from being seen as idle.
-    r".*_[mg]i?b|memory_(total|used|free|reserved)"
+    r".*_[mg]i?b|memory_(total|used|free|reserved)|(.*_)?(fb|bar1)(_used|_free)?"
 )
-_DEVICE_NAMES = ("uuid", "gpu_uuid", "pci_bus_id", "serial", "gpu_index", "gpu_id")
-_WATTS_PER = {"kw": 1e3, "kilowatts": 1e3, "mw": 1e-3, "milliwatts": 1e-3}
 _BRACKETED = re.compile(r"\s*[\[(].*[\])]\s*$")
-_UNIT = re.compile(r"\s*(%|W|MHz|MiB)$", re.IGNORECASE)
+_READING = re.compile(r"util|use|usage|load|mem|temp|^sm|^fb", re.IGNORECASE)
 _LARGEST = 1e18
 _MOST_POWER_W = 1e6
 _MAX_COLUMNS = 200
@@ -43,7 +54,10 @@ _MOST_LETTERS = 200
 class PowerTable:
     def __init__(self, content: bytes, source: str, known: Sequence[str] = POWER_NAMES) -> None:
         """One of the `known` columns marks the header."""
-        self.source, self._sheet = source, _read_sheet(decode_text(content), source, known)
+        self.source, self._sheet = (
+            source,
+            _read_sheet(dmon_as_csv(decode_text(content)), source, known),
+        )
         self.lines = [line.number for line in self._sheet.lines]
         self.notes: list[str] = []
         self._headings: dict[str, str] = {}
@@ -75,14 +89,20 @@ class PowerTable:
         return next(filter(None, (self._headings.get(_bare(name)) for name in names)), None)
 
     def _feature_heading(self, name: str) -> str | None:
-        """The unit in brackets may be left out, where that leaves no doubt."""
+        """The unit may be left out, be another, or be in the cells, where that leaves no doubt."""
         alike = [h for h in self._sheet.columns if _bare(_BRACKETED.sub("", h)) == _bare(name)]
+        stem, unit = heading_and_unit(name)
+        alike = alike or [
+            h
+            for h in self._sheet.columns
+            if heading_and_unit(h)[0] == stem and units.converts(self._unit(h), unit)
+        ]
         return self.heading([name]) or (alike[0] if len(alike) == 1 else None)
 
     def samples(self, power_names: Sequence[str], features: Sequence[str] | None) -> Samples:
         """Without `features`, each column of numbers is one, unless it could not be a cause."""
-        self._require_one_device()
         power_w, power = self.power_w(power_names), self.heading(power_names)
+        self._require_one_device(power_w)
         if features is None:
             features = self._features(power)
         elif power in map(self._feature_heading, features):
@@ -111,14 +131,17 @@ class PowerTable:
     def power_w(self, names: Sequence[str]) -> Floats:
         if (heading := self.heading(names)) is None:
             raise self._lacks(f"{names[0]} (--power-column names another)")
-        scale = _WATTS_PER.get(sheets.column_key(heading).rpartition("_")[2], 1)
-        return scale * self.numbers(heading, least=0, most=_MOST_POWER_W / scale)
+        return self.numbers(heading, "W", least=0, most=_MOST_POWER_W)
 
     def columns(self, names: Sequence[str]) -> dict[str, Floats]:
         headings = {name: self._feature_heading(name) for name in names}
         if missing := [name for name, heading in headings.items() if heading is None]:
             raise self._lacks(", ".join(missing))
-        return {name: self.numbers(heading) for name, heading in headings.items() if heading}
+        return {
+            name: self.numbers(heading, heading_and_unit(name)[1])
+            for name, heading in headings.items()
+            if heading
+        }
 
     def workloads(self) -> list[str]:
         """Where nothing names them, each row is its own."""
@@ -132,14 +155,18 @@ class PowerTable:
             names = [f"{name} {labels[name]}".strip() for name in names]
         return [name[:_MOST_LETTERS] for name in names]
 
-    def numbers(self, heading: str, least: float = -_LARGEST, most: float = _LARGEST) -> Floats:
-        """NaN for a blank cell."""
+    def numbers(
+        self, heading: str, unit: str = "", least: float = -_LARGEST, most: float = _LARGEST
+    ) -> Floats:
+        """Return a column in the unit, or else in its own. A blank cell is NaN."""
+        self._require_one_scale(heading)
+        heading_unit, unit = heading_and_unit(heading)[1] or None, unit or self._unit(heading)
 
         @cache
         def read(cell: str) -> float:
             if _is_blank(cell):
                 return np.nan
-            if not least <= (value := self._reader.read(_UNIT.sub("", cell))) <= most:
+            if not least <= (value := self._reader.read(cell, unit, heading_unit)) <= most:
                 raise ValueError(f"it must lie between {least:g} and {most:g}")
             return value
 
@@ -150,14 +177,18 @@ class PowerTable:
             except ValueError as error:
                 place = f"{self.source}, line {line.number}, column {heading}"
                 raise InputError(f"{place}: {cell!r:.40}: {error}") from None
-        self._require_one_scale(heading)
         return np.array(values)
+
+    def _unit(self, heading: str) -> str:
+        """Return the heading's unit, or else the usual one for what the column's cells measure."""
+        cells = map(sheets.unit_in_cell, dict.fromkeys(self._cells(heading)))
+        return heading_and_unit(heading)[1] or units.usual_unit(next(filter(None, cells), ""))
 
     @cached_property
     def _reader(self) -> sheets.Numbers:
         # A point in a name says nothing of the decimal mark.
         cells = {cell for heading in self._numeric for cell in self._distinct(heading)}
-        return sheets.Numbers((_UNIT.sub("", cell) for cell in cells), self._sheet.separator)
+        return sheets.Numbers(cells, self._sheet.separator)
 
     @cached_property
     def _numeric(self) -> list[str]:
@@ -180,31 +211,58 @@ class PowerTable:
     def _distinct(self, heading: str) -> list[str]:
         return [cell for cell in set(self._cells(heading)) if not _is_blank(cell)]
 
-    def _require_one_device(self) -> None:
-        # Elsewhere, `index` may number the rows.
-        is_nvidia_smi = any(each.startswith("power.draw") for each in self._sheet.columns)
-        for name in (*_DEVICE_NAMES, *["index"] * is_nvidia_smi):
-            if (heading := self.heading([name])) and self._distinct(heading)[1:]:
-                raise InputError(
-                    f"{self.source}: its column {heading} names several devices, and a model is of "
-                    "one. Keep the rows of one, or log with nvidia-smi -i N"
-                )
+    def _require_one_device(self, power_w: Floats) -> None:
+        cells = {
+            heading: ["" if _is_blank(cell) else cell for cell in self._cells(heading)]
+            for heading in self._sheet.columns
+        }
+        workloads = self.workloads() if self.names_workloads else None
+        if sign := sign_of_several_devices(cells, workloads, power_w, self._readings):
+            raise InputError(
+                f"{self.source}: it has rows of several devices, and a model is of one: {sign}. "
+                "Keep the rows of one, or log one with nvidia-smi -i N. If they are of one "
+                "device, add a column uuid that says so"
+            )
+
+    def _readings(self) -> list[Floats]:
+        """Return the readable columns of use, memory and temperature, in which devices differ."""
+        readings = []
+        for heading in filter(_READING.search, self._numeric):
+            with suppress(InputError):
+                readings.append(self.numbers(heading))
+        return readings
 
     def _require_one_scale(self, heading: str) -> None:
-        if len({cell.endswith("%") for cell in self._distinct(heading) if cell != "0"}) > 1:
+        """Refuse a column in which it is unclear what the cells without a unit are in."""
+        found = {sheets.unit_in_cell(cell) for cell in self._distinct(heading) if cell != "0"}
+        if "" not in found or heading_and_unit(heading)[1]:
+            return
+        if "%" in found:
             raise InputError(f"{self.source}, column {heading}: only some cells are in percent")
+        for unit in sorted(found):
+            if unit.lower() != units.usual_unit(unit).lower():
+                raise InputError(
+                    f"{self.source}, column {heading}: some cells are in {unit}, and others have "
+                    "no unit; give each one, or put it in the heading"
+                )
 
     def _features(self, power: str | None) -> list[str]:
         keys = {
             heading: sheets.column_key(heading) for heading in self._numeric if heading != power
         }
-        features = {h: key for h, key in keys.items() if key and not _NO_FEATURE.fullmatch(key)}
+        features = {h: key for h, key in keys.items() if key and self._may_be_cause(h, key)}
         if not features:
             raise self._lacks("of numbers to predict the power from (--feature names one)")
         labels = {power, *(self.heading([name]) for name in _LABEL_NAMES)}
         if unused := [h for h in self._sheet.columns if h not in features and h not in labels]:
             self.notes.append(f"{self.source}: not taken as features: {', '.join(unused):.300}.")
         return list(features.values())
+
+    def _may_be_cause(self, heading: str, key: str) -> bool:
+        if _NO_FEATURE.fullmatch(key) or is_no_measurement(heading):
+            return False
+        in_cells = "" if heading_and_unit(heading)[1] else units.quantity_of(self._unit(heading))
+        return in_cells not in ("power", "energy", "temperature", "memory")
 
     def _is_idle(self, columns: dict[str, Floats]) -> list[bool]:
         labels = [heading for name in _LABEL_NAMES if (heading := self.heading([name]))]
@@ -244,8 +302,10 @@ def _is_blank(cell: str) -> bool:
 
 
 def _looks_numeric(cell: str) -> bool:
+    if ":" in cell:
+        return False
     for hint in ("0.5", "0,5"):
         with suppress(ValueError):
-            sheets.Numbers([hint], ";").read(_UNIT.sub("", cell))
+            sheets.Numbers([hint], ";").read(cell, sheets.unit_in_cell(cell))
             return True
     return False
