@@ -34,6 +34,11 @@ def whole_gpus(size: float) -> int:
     return math.ceil(size - ROUNDING)
 
 
+def model_name(product: str) -> str:
+    """Return the name as a label has it. HAMi and Volcano may put the maker before NVML's."""
+    return re.sub(r"^NVIDIA-(?=NVIDIA|Tesla|GeForce|Quadro)", "", product).replace(" ", "-")
+
+
 class Choice(NamedTuple):
     """Of GPUs, by HAMi's and Volcano's annotations. An empty list rules nothing out."""
 
@@ -81,6 +86,8 @@ class Device:
     # The part of a GPU that it is.
     size: float = 1.0
     id: str = ""
+    # The id of the GPU that a MIG instance lies on, where that is known.
+    parent: str = ""
     product: str = ""
     memory: float | None = None
     cores_pct: float = 100

@@ -48,11 +48,17 @@ class Dra:
             newest[each.pool.name] = max(newest[each.pool.name], each.pool.generation)
         self._offered: dict[str, dict[str, SliceDevice]] = defaultdict(dict)
         self._node_of: dict[str, str] = {}
-        for each in ours:
-            if each.pool.generation == newest[each.pool.name]:
-                for device in each.devices:
-                    self._offered[each.node_name][f"{each.pool.name}/{device.name}"] = device
-                    self._node_of[f"{each.pool.name}/{device.name}"] = each.node_name
+        current = [each for each in ours if each.pool.generation == newest[each.pool.name]]
+        for each in current:
+            for device in each.devices:
+                self._offered[each.node_name][f"{each.pool.name}/{device.name}"] = device
+                self._node_of[f"{each.pool.name}/{device.name}"] = each.node_name
+        seen = Counter(each.pool.name for each in current)
+        self._incomplete = {
+            each.node_name
+            for each in current
+            if seen[each.pool.name] < each.pool.resource_slice_count
+        }
         self._held = {name for claim in claims for name in _held_by(claim)}
 
     def devices(self, node: Node) -> list[Device]:
@@ -60,17 +66,19 @@ class Dra:
         served = self._served
         if served is None:
             served = {GPU: DRA} if _serves_by_default(node) else {}
-        offered = self._offered.get(node.metadata.name, {})
-        # Some versions of the driver list a GPU in MIG mode beside its instances.
-        parents = {_text(each, "parentUUID") for each in offered.values()} - {""}
-        devices = []
-        for name, each in offered.items():
+        if node.metadata.name in self._incomplete:
+            raise NotUnderstoodError("a DRA pool that lacks some of its ResourceSlices")
+        devices: dict[str, Device] = {}
+        for name, each in self._offered.get(node.metadata.name, {}).items():
             device = _device(each)
             resources = (resource for resource, way in served.items() if way in device.ways)
             device = replace(device, ways=(*device.ways, *resources))
-            if device.id not in parents:
-                devices.append(device.with_tenant(Ask(DRA)) if name in self._held else device)
-        return devices
+            # Two pools may list one device.
+            if name in self._held:
+                devices[device.id or name] = device.with_tenant(Ask(DRA))
+            else:
+                devices.setdefault(device.id or name, device)
+        return _whole_or_divided(list(devices.values()))
 
     def assumption(self, node: Node) -> str:
         """Return what is assumed about whether the node serves `nvidia.com/gpu`, if anything."""
@@ -91,8 +99,10 @@ class Dra:
         return {each.resource_name for each in made.request_mappings}
 
     def gpus(self, node: str) -> int:
-        offered = self._offered.get(node, {}).values()
-        return len({_text(e, "parentUUID") or _text(e, "uuid") or e.name for e in offered})
+        """Return the number of physical GPUs behind the node's devices, or 0 if it is not known."""
+        offered = self._offered.get(node, {})
+        cards = {_card(each) for each in offered.values()}
+        return 0 if "" in cards or node in self._incomplete else len(cards)
 
     def claims_of(self, pod: Pod) -> list[ResourceClaim]:
         made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
@@ -119,6 +129,26 @@ class Dra:
         if name not in self._node_of:
             raise NotUnderstoodError(f"a claimed GPU that is in no ResourceSlice; {HOW_TO_ADD}")
         return self._offered[self._node_of[name]][name]
+
+
+def _card(device: SliceDevice) -> str:
+    """Return a name for the physical GPU that a device is or lies on. Empty if it is not known."""
+    if _text(device, "type") == "gpu":
+        return _text(device, "uuid") or device.name
+    return _text(device, "parentUUID")
+
+
+def _whole_or_divided(devices: list[Device]) -> list[Device]:
+    """Return each GPU once. Some versions of the driver list one beside its MIG instances."""
+    divided = {each.parent for each in devices} - {""}
+    held_whole = {each.id for each in devices if each.tenants} & divided
+    if any(each.tenants and each.parent in held_whole for each in devices):
+        raise NotUnderstoodError("claims on a GPU and on its MIG instances at once")
+    return [
+        each
+        for each in devices
+        if each.parent not in held_whole and each.id not in divided - held_whole
+    ]
 
 
 def has_unread_selectors(claim: ResourceClaim) -> bool:
@@ -202,8 +232,10 @@ def _device(offered: SliceDevice) -> Device:
         return device
     if kind != "mig" or not re.fullmatch(PROFILE, profile):
         raise NotUnderstoodError(f"a DRA device of the type {kind or 'none'}")
+    if not (parent := _card(offered)):
+        raise NotUnderstoodError("a MIG instance whose ResourceSlice does not name its GPU")
     ways = (f"{_ANY_MIG} {profile}", _ANY_MIG)
-    return replace(device, ways=ways, size=instance_size(profile, device.product))
+    return replace(device, ways=ways, parent=parent, size=instance_size(profile, device.product))
 
 
 def _text(device: SliceDevice, name: str) -> str:

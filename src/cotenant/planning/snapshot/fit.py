@@ -69,19 +69,32 @@ class Fit:
         kinds = {offer: number for number, offer in enumerate(dict.fromkeys(offers))}
         self._kinds, self._kind_of = list(kinds), [kinds[offer] for offer in offers]
         self.host_of = np.repeat(np.arange(len(hosts)), [len(offer) for offer in offers])
+        # Each node once for each of its models of GPU, with its place among the nodes.
+        self.parts = [(index, part) for index, host in enumerate(hosts) for part in host.by_model()]
+        places = {
+            (index, part.model): at for at, (index, part) in reversed([*enumerate(self.parts)])
+        }
+        self._part_of = np.array(
+            [
+                places[i, hosts[i].model_of(each)]
+                for i, offer in enumerate(offers)
+                for each in offer
+            ],
+            dtype=np.int64,
+        )
         self.left = np.array([each.left for offer in offers for each in offer], dtype=np.float64)
         self._by_rules = lru_cache(maxsize=None)(self._judge_rules)
         self._by_asks = lru_cache(maxsize=256)(self._judge_asks)
         self._free = lru_cache(maxsize=None)(self._free_of)
 
     def lost(self, pods: Floats) -> Floats:
-        """GPUs by node and cause, given how many pods each device is lost to for each cause."""
-        lost = np.zeros((len(self._hosts), USABLE))
+        """GPUs by part and cause, given how many pods each device is lost to for each cause."""
+        lost = np.zeros((len(self.parts), USABLE))
         with np.errstate(invalid="ignore"):  # Without pods it is not known.
-            parts = pods[:, :USABLE] / pods.sum(axis=1, keepdims=True)
-            np.add.at(lost, self.host_of, parts * self.left[:, None])
-        offered = np.bincount(self.host_of, self.left, len(self._hosts))
-        for index, host in enumerate(self._hosts):
+            shares = pods[:, :USABLE] / pods.sum(axis=1, keepdims=True)
+            np.add.at(lost, self._part_of, shares * self.left[:, None])
+        offered = np.bincount(self._part_of, self.left, len(self.parts))
+        for index, (_, host) in enumerate(self.parts):
             lost[index, _UNAVAILABLE] = 0
             lost[index, _NOT_OFFERED] = max(host.idle - offered[index], 0)
             if not host.takes_pods:

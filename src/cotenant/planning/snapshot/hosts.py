@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from cotenant.planning.snapshot.asks import gpu_groups
 from cotenant.planning.snapshot.devices import (
     GPUSHARE,
+    HAMI,
     KAI,
     Ask,
     Device,
     NotUnderstoodError,
+    model_name,
     placed,
 )
 from cotenant.planning.snapshot.dra import HOW_TO_ADD, Dra
@@ -40,7 +43,11 @@ class Host:
 
     @classmethod
     def of(cls, node: Node, tenants: list[Tenant], dra: Dra, notes: Notes) -> Self:
-        reader = NodeReader(node, notes)
+        has_sharing_pods = any(
+            "hami-device-plugin" in each.name or any(ask.way == HAMI for ask in each.own_asks)
+            for each in tenants
+        )
+        reader = NodeReader(node, notes, has_sharing_pods)
         host = cls(
             node, "", amounts(node.status.allocatable), reader.labelled_gpus, tenants=tenants
         )
@@ -50,6 +57,7 @@ class Host:
             host.gpus, host.devices, host.mode = reader.offer(dra)
             host._check_offer(reader, dra, notes)
         except NotUnderstoodError as error:
+            host.gpus = max(host.gpus, reader.known_gpus(dra))
             host._doubt(notes, str(error), host.name)
         else:
             host._book_all(notes)
@@ -92,14 +100,32 @@ class Host:
             return []
         return [each for each in self.devices if each.is_idle and each.is_healthy]
 
+    def model_of(self, device: Device) -> str:
+        """Return the name under which `by_model` lists the device."""
+        return model_name(device.product) if len(self._models) > 1 else self.model
+
+    def by_model(self) -> list[Self]:
+        """Return the node once for each model of GPU that it has, with only those GPUs."""
+        if len(self._models) < 2:
+            return [self]
+        parts = []
+        for model in self._models:
+            own = [each for each in self.devices if model_name(each.product) == model]
+            gpus = len({each.parent or each.id or index for index, each in enumerate(own)})
+            parts.append(replace(self, model=model, gpus=gpus, devices=own))
+        if (unlisted := self.gpus - sum(each.gpus for each in parts)) > 0:
+            parts.append(replace(self, model="", gpus=unlisted, devices=[]))
+        return parts
+
+    @cached_property
+    def _models(self) -> list[str]:
+        return list(dict.fromkeys(model_name(each.product) for each in self.devices))
+
     def _check_offer(self, reader: NodeReader, dra: Dra, notes: Notes) -> None:
         if not self.devices and reader.foreign_resources:
             raise NotUnderstoodError(f"the resource {reader.foreign_resources[0]}")
         for name in reader.foreign_resources:
             notes.add("not_understood", f"the resource {name}, which is left out", self.name)
-        if len({each.product for each in self.devices} - {""}) > 1:
-            text = "a node has GPUs of several models, and all are listed under the first"
-            notes.add("warning", text, self.name)
         runs_driver = "true" in map(self.node.metadata.labels.get, _DRA_LABELS) or any(
             "dra-driver" in each.name and "kubelet-plugin" in each.name for each in self.tenants
         )

@@ -14,7 +14,8 @@ SOME_DEVICES = "unknown"
 _DEVICE = r"(\d{1,2}(:\d{1,2})?|(GPU|MIG)-[0-9a-fA-F-]{1,36})"
 _DEVICE_LIST = re.compile(rf"|all|none|void|{_DEVICE}(,{_DEVICE})*")
 _ANNOTATIONS = re.compile(
-    r"hami\.io/(node-nvidia-register|vgpu-devices-allocated)"
+    r"hami\.io/(node-nvidia-register|vgpu-devices-allocated|node-handshake)"
+    r"|4pd\.io/node-handshake"
     r"|volcano\.sh/(node-vgpu-register|vgpu-ids-new|vgpu-use-gpuuuid)"
     r"|nvidia\.com/((no)?use-gpu(uuid|type)|container\..*\.gpu-(memory\.\w+|compute\.mode))"
     r"|gpu-(fraction|memory|fraction-num-devices)|ALIYUN_COM_GPU_MEM_IDX"
@@ -245,6 +246,7 @@ class SliceDevice(DeviceFacts, kw_only=True):
 class Pool(_Part):
     name: str = ""
     generation: int = 0
+    resource_slice_count: int = 0
 
 
 class SliceSpec(_Part):

@@ -14,13 +14,15 @@ from cotenant.planning.snapshot.devices import (
     Device,
     NotUnderstoodError,
     is_gpu_resource,
+    model_name,
     whole_gpus,
 )
 from cotenant.planning.snapshot.dra import IMPLICIT_RESOURCES, Dra
+from cotenant.planning.snapshot.instance_types import machine_of
 from cotenant.planning.snapshot.notes import Notes
 from cotenant.planning.snapshot.objects import Node
 from cotenant.planning.snapshot.quantities import ONE, amounts
-from cotenant.planning.snapshot.vgpu import HAMI_STACK, STACKS, Stack, registered
+from cotenant.planning.snapshot.vgpu import HAMI_STACK, STACKS, Stack, registered, registered_gpus
 
 GPUSHARE_MEMORY, GPUSHARE_COUNT = "aliyun.com/gpu-mem", "aliyun.com/gpu-count"
 PLUGIN_RESOURCE = re.compile(rf"nvidia\.com/(?:gpu|mig-({mig.PROFILE}))(\.shared)?")
@@ -45,6 +47,17 @@ _GKE_REPLICAS = "cloud.google.com/gke-max-shared-clients-per-gpu"
 _GKE_PROFILE = "cloud.google.com/gke-gpu-partition-size"
 _PRODUCT = re.compile(rf"(.*?)(?:-MIG-({mig.PROFILE}|INVALID))?(-SHARED)?", re.DOTALL)
 _MOST_DEVICES = 4096
+_MOST_GPUS = 16
+_STRATEGY_LABELS = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
+# Each of these labels, unless it has the value given here, shows that GPUs may be divided.
+_SIGNS_OF_SHARING = {
+    **dict.fromkeys(_STRATEGY_LABELS, "none"),
+    "nvidia.com/device-plugin.config": "",
+    "nvidia.com/mps.capable": "false",
+    "nvidia.com/mig.config": "all-disabled",
+    "kubernetes.azure.com/gpu-instance-profile": "",
+}
+_HAMI_HANDSHAKES = ("hami.io/node-handshake", "4pd.io/node-handshake")
 _OTHERS = {GPUSHARE_MEMORY, GPUSHARE_COUNT, *(name for each in STACKS for name in each.resources)}
 
 
@@ -60,31 +73,47 @@ def is_understood(resource: str) -> bool:
 
 
 class NodeReader:
-    def __init__(self, node: Node, notes: Notes) -> None:
+    def __init__(self, node: Node, notes: Notes, has_sharing_pods: bool = False) -> None:
         self._node, self._notes, self._labels = node, notes, node.metadata.labels
+        self._machine = machine_of(self._labels)
         self._allocatable = _counts(amounts(node.status.allocatable))
         # The kubelet leaves an unhealthy device in the capacity.
         self._capacity = _counts(amounts(node.status.capacity) | amounts(node.status.allocatable))
-        named = next((self._labels[key] for key in PRODUCT_LABELS if key in self._labels), "")
+        named = next(
+            (self._labels[key] for key in PRODUCT_LABELS if key in self._labels),
+            self._machine.model,
+        )
         found = _PRODUCT.fullmatch(named)
         assert found
         self.product: str = found[1]
         # Under MIG's single strategy, which makes the labels speak of instances.
         self._profile = found[2] or self._labels.get(_GKE_PROFILE, "")
+        self._may_be_shared = (
+            has_sharing_pods
+            or bool(found[3])
+            or any(key in node.metadata.annotations for key in _HAMI_HANDSHAKES)
+            or any(self._labels.get(key, off) != off for key, off in _SIGNS_OF_SHARING.items())
+        )
 
     @property
     def labelled_gpus(self) -> int:
         """The number of physical GPUs, or 0 if the labels do not say."""
-        return (0 if self._profile else self._label(f"{GPU}.count")) or self._gpus_by_cloud()
+        return self._gpus_by_cloud() or (0 if self._profile else self._label(f"{GPU}.count"))
+
+    def known_gpus(self, dra: Dra) -> int:
+        """Return the number of physical GPUs by every list of them, or 0 if there is none."""
+        listed = (registered_gpus(self._node, stack) for stack in STACKS)
+        return max(self.labelled_gpus, dra.gpus(self._node.metadata.name), *listed)
 
     def _gpus_by_cloud(self) -> int:
         # GKE counts TPUs with the same label.
         if self._label(_GKE_COUNT) and "cloud.google.com/gke-accelerator" in self._labels:
             return self._label(_GKE_COUNT)
-        return max(
+        labelled = max(
             self._label(count) if self._labels.get(maker, "nvidia").lower() == "nvidia" else 0
             for count, maker in _CLOUD_COUNTS.items()
         )
+        return labelled or self._machine.gpus
 
     @property
     def foreign_resources(self) -> list[str]:
@@ -109,7 +138,7 @@ class NodeReader:
         if not offers:
             return Offer(self.labelled_gpus, [], "none")
         offer = (running or offers)[0]
-        self.product = self.product or _as_labelled(offer.devices[0].product)
+        self.product = self.product or model_name(offer.devices[0].product)
         return offer._replace(gpus=max(offer.gpus, self.labelled_gpus))
 
     def _vgpus(self, stack: Stack) -> list[Device]:
@@ -148,15 +177,28 @@ class NodeReader:
         if len(counts) > 1 and not 0 < offer.gpus <= self.labelled_gpus:
             # What the plugin offered under its last configuration lingers in the capacity.
             offer = self._counted({key: n for key, n in counts.items() if key in self._allocatable})
-        if offer.gpus > self.labelled_gpus > 0 and "MIG" not in offer.mode:
+        if offer.gpus > self.labelled_gpus > 0:
             raise NotUnderstoodError("more GPUs offered than the node's labels count")
         if offer.devices and not self.labelled_gpus:
-            self._assume(
-                "the node has the fewest GPUs that can hold its MIG instances"
-                if "MIG" in offer.mode
-                else f"the node has just the GPUs that it offers, as it lacks the label {GPU}.count"
-            )
+            self._check_unlabelled(offer)
         return offer
+
+    def _check_unlabelled(self, offer: Offer) -> None:
+        """Take a node at its word, unless what it offers may be replicas of fewer GPUs."""
+        has_replicas = any(
+            key.endswith(".replicas") or key == _GKE_REPLICAS for key in self._labels
+        )
+        may_be_replicas = self._may_be_shared and not has_replicas and offer.mode == "whole"
+        if offer.gpus > _MOST_GPUS or (may_be_replicas and offer.gpus > 1):
+            raise NotUnderstoodError(
+                f"{GPU} that may be replicas of fewer GPUs; run GPU feature discovery, or label "
+                f"the node with {GPU}.count and {GPU}.replicas"
+            )
+        self._assume(
+            "the node has the fewest GPUs that can hold its MIG instances"
+            if "MIG" in offer.mode
+            else f"the node has just the GPUs that it offers, as it lacks the label {GPU}.count"
+        )
 
     def _counted(self, counts: Mapping[str, int]) -> Offer:
         devices, whole, modes = [], 0.0, set()
@@ -189,31 +231,32 @@ class NodeReader:
         base = resource.removesuffix(".shared")
         if resource == base and f"{base}.shared" in self._allocatable:
             return 1
-        labelled = self._label(f"{base}.replicas") or self._label(_GKE_REPLICAS)
-        labelled = labelled or self._replicas_by_count(resource)
+        # Feature discovery knows nothing of the sharing that GKE's own plugin does.
+        labelled = max(self._label(f"{base}.replicas"), self._label(_GKE_REPLICAS))
+        if labelled < 2:
+            labelled = self._replicas_by_count(resource) or labelled
         if not labelled and resource != base:
             raise NotUnderstoodError(f"{resource} without the label {base}.replicas")
         return labelled or 1
 
     def _replicas_by_count(self, resource: str) -> int:
-        """Return the replicas of each GPU on a node without feature discovery, or 0 if unclear."""
+        """Return the replicas of each GPU by the cloud's count of GPUs, or 0 if that is unclear."""
         gpus, offered = self._gpus_by_cloud(), self._allocatable or self._capacity
         is_alone = [name for name in offered if PLUGIN_RESOURCE.fullmatch(name)] == [resource]
         is_whole = resource.removesuffix(".shared") == GPU and not self._profile
-        if not (gpus and is_alone and is_whole) or f"{GPU}.count" in self._labels:
+        if not (gpus and is_alone and is_whole):
             return 0
         replicas, rest = divmod(self._capacity[resource], gpus)
         if rest or replicas < 2:
             return 0
         self._assume(
-            "a node that offers a multiple of the GPUs that its cloud's label counts "
+            "a node that offers a multiple of the GPUs that its cloud gives it "
             "time-slices each into equal replicas"
         )
         return replicas
 
     def _mode(self, profile: str, replicas: int) -> str:
-        strategies = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
-        sharing = "MPS" if "mps" in map(self._labels.get, strategies) else "time-slicing"
+        sharing = "MPS" if "mps" in map(self._labels.get, _STRATEGY_LABELS) else "time-slicing"
         return "MIG" if profile else sharing if replicas > 1 else "whole"
 
     def _label(self, key: str) -> int:
@@ -226,8 +269,3 @@ class NodeReader:
 
 def _counts(found: Mapping[str, int]) -> dict[str, int]:
     return {name: n // ONE for name, n in found.items() if is_gpu_resource(name) and n >= ONE}
-
-
-def _as_labelled(product: str) -> str:
-    """HAMi and Volcano may put the maker before the name that NVML gives."""
-    return re.sub(r"^NVIDIA-(?=NVIDIA|Tesla)", "", product).replace(" ", "-")

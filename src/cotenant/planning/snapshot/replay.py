@@ -10,7 +10,7 @@ import numpy as np
 from cotenant.errors import InputError
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.placement.model import MAX_GPUS_PER_NODE, Nodes, Pods
-from cotenant.planning.snapshot.devices import Ask, whole_gpus
+from cotenant.planning.snapshot.devices import Ask, Choice, whole_gpus
 from cotenant.planning.snapshot.files import is_snapshot, read_objects
 from cotenant.planning.snapshot.hosts import Host
 from cotenant.planning.snapshot.node_rules import NodeRules
@@ -20,6 +20,7 @@ from cotenant.planning.snapshot.quantities import MIB, Amounts
 from cotenant.planning.snapshot.state import Snapshot
 from cotenant.planning.snapshot.stranded import require_gpus
 from cotenant.planning.snapshot.tenants import Tenant
+from cotenant.planning.snapshot.vgpu import STACKS, recorded
 from cotenant.planning.table import InputFile
 from cotenant.spec.devices import ROUNDING
 
@@ -54,8 +55,12 @@ def snapshot_of_pods(nodes: InputFile, pods: InputFile) -> Snapshot:
 
 
 def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
-    """Those that take pods, less the CPU and memory of the pods that are not placed afresh."""
-    hosts = [host for host in snapshot.hosts if host.takes_pods and _working_gpus(host)]
+    """Those that take pods, less the CPU and memory of the pods that are not placed afresh.
+
+    A simulated node has one model of GPU, so a node with several is divided among them.
+    """
+    whole = {host.name: host for host in snapshot.hosts if host.takes_pods}
+    hosts = [part for host in whole.values() for part in host.by_model() if _working_gpus(part)]
     if not hosts:
         raise InputError(f"{source}: no node is ready and offers GPUs, so nothing can be placed")
     if large := next((host for host in hosts if host.gpus > MAX_GPUS_PER_NODE), None):
@@ -64,10 +69,13 @@ def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
     def room(name: str, unit: int) -> list[int]:
         freed = (sum(t.requests[name] for t in host.tenants if t.is_in_mix) for host in hosts)
         rooms = (host.free[name] + more for host, more in zip(hosts, freed, strict=True))
-        return [min(max(each, 0) // unit, _LARGEST) for each in rooms]
+        return [
+            min(max(each, 0) * host.gpus // whole[host.name].gpus // unit, _LARGEST)
+            for host, each in zip(hosts, rooms, strict=True)
+        ]
 
     return Nodes(
-        [host.name for host in hosts],
+        [host.name if host is whole[host.name] else f"{host.name}/{host.model}" for host in hosts],
         np.array(room("cpu", 1), dtype=np.int64),
         np.array(room("memory", MIB), dtype=np.int64),
         np.array([_working_gpus(host) for host in hosts], dtype=np.int64),
@@ -77,7 +85,8 @@ def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
 
 def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods, list[str]]:
     """Its GPU pods, and sentences that name those which are left out."""
-    share_of, spec_of = _share_reader(snapshot), _spec_reader(snapshot.hosts)
+    parts = [part for host in snapshot.hosts for part in host.by_model()]
+    share_of, spec_of = _share_reader(snapshot), _spec_reader(parts)
 
     @cache
     def fits(cpu: int, memory: int, gpus: int, spec: str) -> bool:
@@ -111,6 +120,11 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
     total, used = sum(host.gpus for host in snapshot.hosts), int(nodes.gpus.sum())
     if used != total:
         notes.append(f"{source}: the simulated nodes have {used} GPUs; the cluster has {total}")
+    if mixed := [host.name for host in snapshot.hosts if host.by_model()[1:]]:
+        notes.append(
+            f"{source}: a node with several models of GPU is simulated as one node for each, "
+            f"with its share of the CPUs and memory ({some_of(mixed)})"
+        )
     names, *numbers, specs = zip(*rows, strict=True)
     cpu_milli, memory_mib, gpus, gpu_milli = np.array(numbers, dtype=np.int64)
     return Pods(list(names), cpu_milli, memory_mib, gpus, gpu_milli, list(specs)), notes
@@ -134,6 +148,7 @@ def _cpu_and_memory(requests: Amounts) -> tuple[int, int]:
 def _share_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, int] | None]:
     """How many GPUs a pod takes, and how many thousandths of each."""
     hosts = {host.name: host for host in snapshot.hosts}
+    mixed = {host.name for host in snapshot.hosts if host.by_model()[1:] and not host.is_in_doubt}
     sharers = Counter(name for tenant in snapshot.mix for name in tenant.claims)
 
     @cache
@@ -153,8 +168,14 @@ def _share_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, int] | No
         asks = [(ask, 1) for ask in tenant.own_asks]
         asks += [(ask, sharers[name]) for name, asked in tenant.claims.items() for ask in asked]
         total, gpus, rules = 0.0, 1, NodeRules.of(tenant.pod.spec)
+        # A share in MiB is another part of each of a node's unlike GPUs.
+        is_mixed = tenant.node in mixed
+        ids = (
+            [gpu for stack in STACKS for gpu, _ in recorded(tenant.pod, stack)] if is_mixed else []
+        )
         for ask, among in asks:
-            if (found := part_of(ask, tenant.node, rules)) is None:
+            held = ask._replace(choice=Choice(ids=tuple(ids))) if ids else ask
+            if (found := part_of(held, tenant.node, rules)) is None:
                 return None
             total, gpus = total + found[0] / among, max(gpus, found[1])
         gpus = max(gpus, whole_gpus(total))

@@ -57,7 +57,7 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
     require_gpus(snapshot, source)
     hosts, mix = snapshot.hosts, Counter(map(Shape.of, snapshot.mix))
     fit = Fit(hosts)
-    table = _amounts(hosts, fit, mix)
+    table = _amounts(fit, mix)
     if not mix:
         snapshot.notes.add("warning", "no pod asks for a GPU, so there is no mix to judge by")
     pending = list(pending_rows(snapshot.tenants, hosts, fit))
@@ -73,14 +73,16 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
         **total,
         "stranded_pct": _percent(total["stranded_gpus"], total["gpus"]),
     }
-    by_model = defaultdict(list)
-    for index in counted:
-        by_model[hosts[index].model or None].append(index)
+    by_model, by_node = defaultdict(list), defaultdict(list)
+    for row, (index, part) in enumerate(fit.parts):
+        if part.gpus:
+            by_model[part.model or None].append(row)
+            by_node[index].append(row)
     models = [
         {"model": model, "gpu_nodes": len(rows), **_named(table[rows].sum(axis=0))}
         for model, rows in by_model.items()
     ]
-    nodes = [_node_row(hosts[index], table[index]) for index in counted]
+    nodes = [_node_row(hosts[index], table[by_node[index]].sum(axis=0)) for index in counted]
     return Stranded(
         summary,
         _worst_first(_cause_rows(total)),
@@ -97,8 +99,8 @@ def require_gpus(snapshot: Snapshot, source: str) -> None:
         raise InputError(" ".join([f"{source}: no node has GPUs that can be counted.", *notes]))
 
 
-def _amounts(hosts: Sequence[Host], fit: Fit, mix: Counter[Shape]) -> Floats:
-    """By node and each of AMOUNTS. NaN is not known."""
+def _amounts(fit: Fit, mix: Counter[Shape]) -> Floats:
+    """By each of the fit's parts of nodes, and each of AMOUNTS. NaN is not known."""
     pods, devices = np.zeros((len(fit.left), USABLE + 1)), np.arange(len(fit.left))
     # Sorted, since what is found for one set of asks is not kept for long.
     for shape, count in sorted(mix.items(), key=lambda each: hash(each[0].asks)):
@@ -108,7 +110,7 @@ def _amounts(hosts: Sequence[Host], fit: Fit, mix: Counter[Shape]) -> Floats:
     judges[pods[:, FIRST_LACK:].any(axis=1), :FIRST_LACK] = 0
     lost, over_all = (fit.lost(each) for each in (judges, pods))
     unusable = fit.lost(np.where(pods[:, USABLE:] > 0, np.eye(USABLE + 1)[USABLE], pods))
-    held = np.array([[host.gpus, host.allocated, host.idle, host.unknown] for host in hosts])
+    held = np.array([[host.gpus, host.allocated, host.idle, host.unknown] for _, host in fit.parts])
     totals = (each.sum(axis=1) for each in (lost, unusable, over_all))
     return np.column_stack([held, *totals, lost])
 
@@ -122,7 +124,7 @@ def _node_row(host: Host, amounts: Floats) -> Row:
     by_cause = np.nan_to_num(amounts[_BY_CAUSE:]).round(6)
     return {
         "node": host.name,
-        "model": host.model or None,
+        "model": " + ".join(each.model for each in host.by_model() if each.model) or None,
         "mode": host.mode,
         "state": host.state,
         "main_cause": list(CAUSES)[by_cause.argmax()] if by_cause.any() else None,

@@ -47,14 +47,25 @@ VOLCANO_STACK = Stack(
     ("id", "count", "devmem", "type", "health", "mode"),
 )
 STACKS = (HAMI_STACK, VOLCANO_STACK)
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def registered(node: Node, stack: Stack) -> list[Device]:
     text = node.metadata.annotations.get(stack.register, "").strip()
     try:
-        return [_device(card, stack) for card in _cards(text, stack)]
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        devices = [_device(card, stack) for card in _cards(text, stack)]
+        return list({each.id: each for each in devices}.values())
+    except _UNREADABLE:
         raise NotUnderstoodError(f"the annotation {stack.register} cannot be read") from None
+
+
+def registered_gpus(node: Node, stack: Stack) -> int:
+    """Return the number of GPUs in the register, in whatever mode. 0 if it cannot be read."""
+    try:
+        cards = _cards(node.metadata.annotations.get(stack.register, "").strip(), stack)
+        return len({card["id"] for card in cards if int(card["devmem"]) > 0})
+    except _UNREADABLE:
+        return 0
 
 
 def _cards(text: str, stack: Stack) -> list[dict[str, Any]]:
