@@ -112,6 +112,7 @@ def test_a_job_that_never_fits_goes_to_the_cloud_if_it_may():
     [
         ("arrival_h,duration,gpus\n0,3600,1\n", "rename duration to duration_s;"),
         ("arrival_h,runtime,gpus\n0,3600,1\n", "rename runtime to runtime_s;"),
+        ("arrival_h,runtime,gpus\n0,3\u00a0600,1\n", "rename runtime to runtime_s;"),
         ("arrival,runtime_h,gpus\n30,1,1\n", "rename arrival to arrival_s;"),
         (
             "submit_time,duration,num_gpu\n0,600,1\n",

@@ -101,12 +101,10 @@ EXPORTS = {
     **{f"delimiter {each!r}": delimited(JOBS, delimiter=each) for each in (",", ";", "\t", "^|^")},
     "-p with commas": delimited(JOBS, f"{FIELDS} ReqTRES", ",", ","),
     "columns": in_columns(JOBS),
-    "columns with the memory cut off": in_columns(
-        [each for each in JOBS if each["JobID"] != "101.0"], AllocTRES=62
-    ),
     "ElapsedRaw": delimited(JOBS, "JobID Partition Submit ElapsedRaw AllocTRES"),
     "Start and End": delimited(JOBS, "JobID Partition Submit Start End AllocTRES"),
     "ReqTRES": delimited(JOBS, "JobID Partition Submit Elapsed ReqTRES"),
+    "respelled": delimited(JOBS).replace("JobID", "job_id").replace("AllocTRES", "alloc_tres"),
     "epoch": delimited(map(since_1970, JOBS)),
     "two that overlap": delimited(JOBS[:8]) + delimited(JOBS[3:]),
     "a terminal": "$ sacct -P -o JobID,Submit,AllocTRES\n" + delimited(JOBS).replace("\n", "\r\n"),
@@ -116,6 +114,11 @@ EXPORTS = {
 @pytest.mark.parametrize("name", EXPORTS)
 def test_every_layout_gives_each_run_once(name):
     assert table(EXPORTS[name]) == EXPECTED
+
+
+def test_a_list_that_is_cut_after_its_gpus_is_read():
+    text = in_columns(JOBS[3:4], AllocTRES=50)
+    assert (text.endswith("+ \n"), table(text)) == (True, [(0, 241, 8)])
 
 
 def test_notes_count_what_is_left_out():

@@ -33,7 +33,7 @@ TIME_COLUMNS = {
     "start_time": ["start", "started", "started_at"],
     "end_time": ["end", "ended", "ended_at", "finish_time", "finished_at"],
 }
-_PLAIN_NUMBER = re.compile(r"[-+]?[\d ]*([.,]\d*)?([eE][-+]?\d+)?")
+_PLAIN_NUMBER = re.compile(r"[-+]?[\d\s.,'\u2019]*([eE][-+]?\d+)?")
 _WAITING_STATES = ("PENDING", "QUEUED", "CANCELLED", "CANCELED")
 _HOUR = np.timedelta64(1, "h")
 
@@ -119,10 +119,10 @@ def _unit_by_start_and_end(table: Table, name: str) -> str:
     """Return the unit in which most durations are within a factor of 2 of end less start."""
     try:
         start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
-        stated = table.numbers(name, default=np.nan, units=("s", "s"))
     except InputError:
         return ""
     hours = (end - start) / _HOUR
+    stated = table.numbers(name, default=np.nan, units=("s", "s"))
     ratios = stated[hours > 0] / hours[hours > 0]
     for unit, per_hour in (_PER_HOUR | {"ms": 3_600_000}).items():
         if 2 * ((per_hour / 2 <= ratios) & (ratios <= per_hour * 2)).sum() > len(ratios):

@@ -137,7 +137,7 @@ class _Reader:
         self.resource_fields = allocated or ["reqtres"]
 
     def heading(self, field: str) -> str:
-        return str(re.findall(r"\w+", self._header.line)[self._header.fields.index(field)])
+        return self._header.headings[self._header.fields.index(field)]
 
     def is_step(self, row: Row) -> bool:
         return self._read(row, self.id_field, self._is_step)

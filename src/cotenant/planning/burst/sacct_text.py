@@ -15,6 +15,10 @@ _OTHER_FIELDS = {
     *("ncpus", "alloccpus", "nnodes", "exitcode", "reqgres"),
 }
 _HEADER_WITHIN_LINES = 30
+_PARTED = re.compile(
+    r"\b(job|alloc|req|elapsed)[ _](id|name|[tg]res|cpus|nodes|raw)\b", re.IGNORECASE
+)
+_PARTED_TRES = re.compile(r"(alloc|req)[ _][tg]res", re.IGNORECASE)
 _TIME = re.compile(r"Unknown|None|\d[-\d/T: ]*")
 _RESOURCES = re.compile(r"([^\s,=:]+[=:][^\s,]+,?)*")
 # What the cells of these fields look like, which shows where a row with too many belongs.
@@ -30,7 +34,8 @@ _FORMS = {
 class Header(NamedTuple):
     number: int
     line: str
-    # By their names in lower case.
+    headings: list[str]
+    # The headings in lower case.
     fields: list[str]
     # Empty for columns of fixed width.
     delimiter: str
@@ -44,19 +49,22 @@ class Row(NamedTuple):
 def find_header(text: str) -> Header | None:
     """Return the header, if the text is sacct's. A table that counts GPUs by itself is not."""
     for number, line in enumerate(islice(_lines(text), _HEADER_WITHIN_LINES), 1):
-        fields = re.findall(r"\w+", line.lower()[:10_000])
+        # A script may have respelled AllocTRES as alloc_tres.
+        named = _PARTED.sub(r"\1\2", line[:10_000]) if _PARTED_TRES.search(line) else line[:10_000]
+        headings = re.findall(r"\w+", named)
+        fields = [each.lower() for each in headings]
         has_resources = not set(fields).isdisjoint(RESOURCE_FIELDS)
         has_id = not set(fields).isdisjoint(ID_FIELDS)
         others = len(_OTHER_FIELDS.intersection(fields))
         is_sacct = (has_resources and (has_id or others)) or (has_id and others > 1)
         if not is_sacct or "sacct" in fields:
             continue
-        between = re.split(r"\w+", line.replace('"', "").strip())[1:-1]
+        between = re.split(r"\w+", named.replace('"', "").strip())[1:-1]
         delimiters = {each.strip(" ") for each in between}
         if len(delimiters) == 1 and not any(
             re.fullmatch(r"\w*gpu(s\w*|_num|_count)?", f) for f in fields
         ):
-            return Header(number, line, fields, delimiters.pop())
+            return Header(number, line, headings, fields, delimiters.pop())
     return None
 
 
