@@ -134,7 +134,7 @@ class _Reader:
             )
         self.id_field = "jobidraw" if "jobidraw" in fields else "jobid"
         allocated = [name for name in ("alloctres", "allocgres") if name in fields]
-        self.resource_fields = allocated or ["reqtres"]
+        self.resource_fields: list[str] = [*allocated] or ["reqtres"]
 
     def heading(self, field: str) -> str:
         return self._header.headings[self._header.fields.index(field)]
