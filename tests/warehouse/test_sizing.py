@@ -65,7 +65,9 @@ def test_a_rate_is_refused_until_a_run_has_measured_it(cotenant, study, engine):
         due_s = [2 * number / level.load for number in range(round(5 * level.load))]
         points[level] = [scheduled(due_s, tenant.name, wait_ms) for tenant in made.tenants]
     attempt.finish(points)
-    code, out, err = cotenant(*arguments)
+    # Twenty requests cannot show a p99.
+    assert "risky" in {row["verdict"] for row in json.loads(cotenant(*arguments)[1])}
+    code, out, err = cotenant(*arguments, "--slo-percentile", 90)
     [row] = [row for row in json.loads(out) if row["recommended"]]
     assert (code, row["gpus_likely"], row["run_ids"]) == (0, 2, [str(attempt.run_id)])
     assert (row["gpus"], row["margin_pct"], row["confidence_pct"]) == (5, 50, None)
