@@ -125,7 +125,9 @@ def count_in_words(row: Row) -> list[str]:
             "those measured; more rounds would give a confidence."
         )
     if (row.get("gpus_likely") or row["gpus"]) < row["gpus"]:
-        said.append(f"With {row['gpus_likely']:g}, about half of all deployments could miss it.")
+        said.append(
+            f"With {row['gpus_likely']:g}, about half of all deployments could miss the SLO."
+        )
     return said
 
 
