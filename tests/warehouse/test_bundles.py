@@ -189,6 +189,10 @@ def test_imported_results_travel_with_their_sources(
     before = rows_in_views(rows, study["study_id"])
     code, out, said = cotenant("export", "mixed", "--out", bundle := tmp_path / "bundle")
     assert (code, "only compared with those it states" in out) == (0, True), said
+    [run, *_] = rows("SELECT run_id FROM results.runs WHERE study_id = %s", study["study_id"])
+    code, _, said = cotenant("export", run["run_id"].hex[:8], "--out", tmp_path / "by a run")
+    assert (code, f"all of {study['study_id']}" in said) == (0, True), said
+    assert cotenant("export", "nvidia-a100", "--out", tmp_path / "published")[0] == 0
     url = elsewhere()
     assert cotenant("import", bundle)[0] == 0
     assert rows_in_views(rows_at(url), study["study_id"]) == before

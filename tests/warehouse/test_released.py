@@ -1,5 +1,6 @@
-"""The dump and the bundle that `released/record.py` made open whole in every later version."""
+"""What `released/record.py` has kept of each release opens whole in every later version."""
 
+import json
 import lzma
 import tarfile
 from pathlib import Path
@@ -8,15 +9,16 @@ from uuid import UUID
 import psycopg
 import pytest
 
-from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import migrate
 from tests.support.databases import new_database
 from tests.support.stored_run import rows_at
 
 RELEASED = Path(__file__).parent / "released"
-STUDY = UUID("20721372-c0cc-4c5c-89a3-03f2f32d8073")
-BUNDLED_STUDY = UUID("087ee688-6b81-49f8-b132-3504945e3758")
+# By revision: how many tables and views it has, and how many points its bundles hold.
+RELATION_COUNTS = {"0013": 43 + 50, "0014": 43 + 50}
+BUNDLES = {"0013": {"bundle": 4}, "0014": {"aiperf": 1, "table": 2, "cpu": 4, "bundle": 4}}
+STUDY = "SELECT study_id FROM results.studies WHERE 'mps' = ANY (arms) AND 'hami' = ANY (arms)"
 STANDINGS = "SELECT arm, standing, throughput FROM results.standings WHERE study_id = %s ORDER BY 3"
 RELATIONS = """
     SELECT table_schema || '.' || table_name AS name,
@@ -26,12 +28,24 @@ RELATIONS = """
 """
 
 
+@pytest.fixture(scope="module", params=RELATION_COUNTS)
+def revision(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def upgraded(state):
+def unpacked(revision, tmp_path_factory):
+    with tarfile.open(RELEASED / f"{revision}-made-up-bundle.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp(revision), filter="data")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def upgraded(state, revision):
     """Its URL, and what reads the released views' released columns, with their rows of then."""
     url = new_database(state)
     with psycopg.connect(url) as connection:
-        connection.execute(lzma.decompress((RELEASED / "0013.sql.xz").read_bytes()))
+        connection.execute(lzma.decompress((RELEASED / f"{revision}.sql.xz").read_bytes()))
     with psycopg.connect(url) as connection:
         relations = connection.execute(RELATIONS).fetchall()
         queries = [
@@ -45,14 +59,15 @@ def upgraded(state):
     return url, before
 
 
-def test_every_table_keeps_its_count_and_every_view_its_rows(upgraded):
+def test_every_table_keeps_its_count_and_every_view_its_rows(revision, upgraded):
     url, before = upgraded
-    assert len(before) == 43 + 50
+    assert len(before) == RELATION_COUNTS[revision]
     with psycopg.connect(url) as connection:
         for query, rows in before.items():
             assert rows, query
             assert connection.execute(query).fetchall() == rows, query
-    assert [tuple(row.values()) for row in rows_at(url)(STANDINGS, STUDY)] == [
+    [study] = rows_at(url)(STUDY)
+    assert [tuple(row.values()) for row in rows_at(url)(STANDINGS, study["study_id"])] == [
         ("exclusive", "behind", pytest.approx(61.8)),
         ("hami", "behind", 75),
         ("mps", "recommended", 163.5),
@@ -62,7 +77,7 @@ def test_every_table_keeps_its_count_and_every_view_its_rows(upgraded):
 @pytest.mark.parametrize(
     ("query", "shown"),
     [
-        (f"SELECT '{STUDY}'", "mps"),
+        (STUDY, "mps"),
         ("SELECT simulation_id FROM results.fleet_sizes LIMIT 1", "hami"),
         ("SELECT job_id FROM results.node_jobs WHERE kind = 'power'", "Made-up GPU"),
         ("SELECT job_id FROM results.node_jobs WHERE kind <> 'power'", "custom"),
@@ -77,18 +92,43 @@ def test_its_reports_render(upgraded, cotenant, monkeypatch, tmp_path, query, sh
     assert shown in (tmp_path / "report.html").read_text()
 
 
-def test_the_bundle_verifies_and_gives_the_rows_of_the_dump(state, upgraded, cotenant, tmp_path):
-    with tarfile.open(RELEASED / "0013-made-up-bundle.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    code, out, messages = cotenant("verify", tmp_path / "bundle", "--format", "csv")
-    assert code == 0, messages
-    assert "points,rows recomputed,4," in out
+def test_its_bundles_verify_and_give_the_rows_of_the_dump(
+    state, revision, unpacked, upgraded, cotenant, monkeypatch, tmp_path
+):
+    migrate(engine_at(url := new_database(state)))
+    monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url)
+    imported, dumped = rows_at(url), rows_at(upgraded[0])
+    for name, points in BUNDLES[revision].items():
+        code, out, messages = cotenant("verify", unpacked / name, "--format", "csv")
+        assert (code, f"\npoints,rows recomputed,{points}," in out) == (0, True), messages
+        code, out, messages = cotenant("import", unpacked / name, "--format", "json")
+        assert code == 0, messages
+        study_id = UUID(json.loads(out)[0]["study_id"])
+        own = "SELECT run_id FROM results.runs WHERE study_id = %s"
+        for view in ("points", "tenant_points", "requests", "device_samples", "evidence"):
+            query = f"SELECT * FROM results.{view} t WHERE run_id IN ({own}) ORDER BY t::text"
+            assert imported(query, study_id) == dumped(query, study_id)
+            assert imported(query, study_id) or name != "bundle"
+        # Old rows, with this version's judgement, make a bundle that verifies too.
+        code, _, messages = cotenant("export", study_id, "--out", tmp_path / name)
+        assert code == 0, messages
+    assert [row["throughput"] for row in imported(STANDINGS, study_id)] == [3.6, 7.2]
     assert cotenant("import", "hami-a100")[0] == 0
-    assert cotenant("import", tmp_path / "bundle")[0] == 0
-    imported, dumped = rows_at(state.database_url(WAREHOUSE_ROLE)), rows_at(upgraded[0])
-    assert imported("SELECT * FROM results.latest_study") == [{"study_id": BUNDLED_STUDY}]
-    own = "SELECT run_id FROM results.runs WHERE study_id = %s"
-    for view in ("points", "tenant_points", "requests", "device_samples", "evidence"):
-        query = f"SELECT * FROM results.{view} t WHERE run_id IN ({own}) ORDER BY t::text"
-        assert imported(query, BUNDLED_STUDY) == dumped(query, BUNDLED_STUDY) != []
-    assert [row["throughput"] for row in imported(STANDINGS, BUNDLED_STUDY)] == [3.6, 7.2]
+    assert imported("SELECT * FROM results.latest_study") == [{"study_id": study_id}]
+
+
+def test_its_backup_restores_with_its_raw_files(
+    state, revision, unpacked, upgraded, cotenant, monkeypatch, tmp_path
+):
+    if revision == "0013":
+        pytest.skip("no backup of this revision was kept")
+    monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url := new_database(state))
+    monkeypatch.setenv("COTENANT_HOME", str(tmp_path / "home"))
+    code, out, messages = cotenant("restore", unpacked / "backup", "--format", "json")
+    assert (code, json.loads(out)[0]["raw_files_left_out"]) == (0, 0), messages
+    with psycopg.connect(url) as restored, psycopg.connect(upgraded[0]) as dumped:
+        # The raw files have moved.
+        for query in (query for query in upgraded[1] if "artifacts" not in query):
+            assert restored.execute(query).fetchall() == dumped.execute(query).fetchall(), query
+    code, _, messages = cotenant("export", "made-up-exports", "--out", tmp_path / "bundle")
+    assert code == 0, messages

@@ -23,13 +23,14 @@ def study_id(state):
 
 
 @pytest.fixture(scope="module")
-def get(state, study_id):
+def get(state, study_id, request):
     """Asks as a browser does. Airflow knows three runs that have stored nothing."""
     from airflow import settings
     from airflow.models import DagRun
 
     table = DagRun.__table__
     table.create(settings.engine)
+    request.addfinalizer(lambda: table.drop(settings.engine))  # noqa: PT021 - also if this fails.
     with settings.engine.connect() as connection:
         # The runs need none of the rows that they would refer to.
         connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
@@ -42,12 +43,8 @@ def get(state, study_id):
             run |= {"run_type": "manual", "log_template_id": 1, "run_after": datetime.now(UTC)}
             connection.execute(insert(table).values(run))
         connection.commit()
-        try:
-            with routes(state, RIGHTS) as get:
-                yield lambda path: get(path, accept="text/html,*/*")
-        finally:
-            table.drop(connection)
-            connection.commit()
+    with routes(state, RIGHTS) as get:
+        yield lambda path: get(path, accept="text/html,*/*")
 
 
 @pytest.mark.parametrize(
@@ -109,4 +106,6 @@ def test_the_manual_names_each_of_airflows_routes_that_needs_no_login():
     paths = {line.removeprefix("open ") for line in said.splitlines() if line.startswith("open ")}
     manual = (bundled_dir() / "docs/security.md").read_text()
     assert "/api/v2/version" in paths
+    # It needs a login, but first writes to Airflow's database, which this test has not made.
+    paths.discard("/ui/auth/token")
     assert sorted(path for path in paths if f"`{path}`" not in manual and "{" not in path) == []

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from cotenant.exchange.bundle import private_texts, scrubbing, text_pieces
 from cotenant.exchange.bundle.private_texts import PrivateTexts
 from cotenant.exchange.bundle.scrubbing import Scrubber
 
@@ -78,3 +79,44 @@ def test_a_host_that_is_named_after_what_it_serves_changes_no_label():
     found = PrivateTexts(hosts={"gpu.lab.example", "a100"}, labels={"gpu", "NVIDIA A100-SXM4"})
     row = {"device_kind": "gpu", "product": "NVIDIA A100-SXM4", "url": "gpu.lab.example:80"}
     assert Scrubber(found, anonymise=True).value(row) == row | {"url": "host-2:80"}
+
+
+KEY = "-----BEGIN PRIVATE KEY-----\n" + "c2VjcmV0\n" * 9 + "-----END PRIVATE KEY-----\n"
+RECORD = {"host": "gpu7", "error": "PIN_KEY=4711, ok", "ms": [0.5, 1e-09], "text": 'a ",\n b'}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.log", f"GPU7 said {SECRET}\r\n{KEY}plain é\n".encode() * 9),
+        ("utf16.log", f"{KEY}gpu7\n".encode("utf-16")),
+        ("a.jsonl", f"{json.dumps(RECORD)}\n{json.dumps(POD)}\n".encode() * 9),
+        ("line.json", json.dumps([RECORD, POD] * 9).encode()),
+        ("indented.json", json.dumps([RECORD, POD] * 9, indent=2).encode()),
+        ("cut.json", json.dumps([POD] * 9).encode()[:-1] + b', "on gpu7'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_in_pieces_is_scrubbed_as_the_whole_is(
+    scrubber, scrubbed, monkeypatch, name, content
+):
+    whole = scrubbed(scrubber, name, content)
+    assert [
+        each
+        for each in (b"gpu7", b"c2Vj", b"ss/word", b"4711")
+        if each in whole.lower() or each in whole
+    ] == []
+    monkeypatch.setattr(scrubbing, "WHOLE_JSON_BYTES", 0)
+    monkeypatch.setattr(scrubbing, "_LONGEST_SECRET", len(KEY))
+    for size in range(1, 200, 7):
+        monkeypatch.setattr(text_pieces, "PIECE_CHARS", size)
+        assert scrubbed(scrubber, name, content) == whole, size
+
+
+def test_a_json_file_too_large_to_parse_is_searched_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(private_texts, "WHOLE_JSON_BYTES", 0)
+    monkeypatch.setattr(text_pieces, "PIECE_CHARS", 20)
+    (tmp_path / "inputs.json").write_text(json.dumps(POD | {"api_key": "open-sesame"}))
+    (found := PrivateTexts()).search_json_file(tmp_path / "inputs.json")
+    assert found.secrets == {"open-sesame", "from the flag"}
+    assert found.hosts == {"gpu7.lab.example", "10.1.2.3"}

@@ -45,7 +45,9 @@ class PrivateTexts:
         return any(map(word.search, self.labels))
 
     def search_text(self, text: str) -> None:
-        self.gpu_uuids.update(found.lower() for found in GPU_UUID.findall(text))
+        # The pattern is slow, and gigabytes of records hold neither prefix.
+        if "gpu-" in (lowered := text.lower()) or "mig-" in lowered:
+            self.gpu_uuids.update(GPU_UUID.findall(lowered))
 
     def search_json_file(self, path: Path) -> None:
         """Search a small file as parsed data, and a large one string by string."""

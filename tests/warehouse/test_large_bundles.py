@@ -1,0 +1,99 @@
+"""A bundle's commands hold no request, sample or raw file in memory."""
+
+import shutil
+import tracemalloc
+
+import pytest
+
+from benchmarks.bundle_cost import elsewhere, measured, stored
+from benchmarks.made_up_run import store_run
+from cotenant.analysis import request_spool
+from cotenant.exchange.bundle import scrubbing, stored_rows, table_files, text_pieces
+from cotenant.exchange.bundle.loading import open_bundle, store_bundles
+from cotenant.exchange.bundle.verifying import verify_bundle
+from cotenant.exchange.bundle.writing import export_bundle
+from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.warehouse.connection import engine_at
+from tests.support.bundles import edit_table, raised
+from tests.support.stored_run import rows_at
+
+
+@pytest.fixture(autouse=True)
+def _small_buffers(monkeypatch):
+    """So that a few hundred requests fill each buffer several times."""
+    for module, name, size in (
+        (request_spool, "_IN_MEMORY_BYTES", 2**14),
+        (text_pieces, "PIECE_CHARS", 2**14),
+        (scrubbing, "_MOST_REMEMBERED", 200),
+        (stored_rows, "BATCH_ROWS", 50),
+        (table_files, "BATCH_ROWS", 50),
+        (table_files, "BATCH_BYTES", 2**15),
+        (table_files, "_ROW_GROUP_BYTES", 2**15),
+        ("cotenant.exchange.bundle.loading", "_COPY_BYTES", 2**15),
+        ("cotenant.warehouse.artifacts", "_CHUNK_BYTES", 2**15),
+    ):
+        target = (f"{module}.{name}",) if isinstance(module, str) else (module, name)
+        monkeypatch.setattr(*target, size)
+
+
+def test_memory_grows_by_a_few_numbers_a_request(state, engine, tmp_path):
+    url, other = state.database_url(WAREHOUSE_ROLE), elsewhere(state)["COTENANT_WAREHOUSE_URL"]
+
+    def peak_bytes(requests):
+        run_id, out = store_run(url, requests, points=1, samples=requests), tmp_path / str(requests)
+        tracemalloc.start()
+        try:
+            assert export_bundle(engine, run_id, out, anonymise=True).problems == []
+            store_bundles(engine_at(other), [open_bundle(out)])
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # The first round imports modules and fills caches.
+    _, few, many = map(peak_bytes, (10, 200, 1700))
+    # A request with its sample takes over 3,000 bytes as rows, and as many as raw lines.
+    assert (many - few) / 1500 < 500
+    for table in ("requests", "device_samples"):
+        query = f"SELECT * FROM store.{table} t ORDER BY t::text"
+        assert rows_at(other)(query) == rows_at(url)(query) != []
+
+
+def test_a_change_in_any_batch_is_found(state, engine, tmp_path):
+    run_id = store_run(state.database_url(WAREHOUSE_ROLE), requests=240, points=3, samples=120)
+    found = export_bundle(engine, run_id, bundle := tmp_path / "bundle")
+    assert [found.recomputed[name] for name in ("requests", "device_samples")] == [240, 120]
+
+    def to_another_point(rows):
+        rows[0]["point_id"] = next(
+            r["point_id"] for r in rows if r["point_id"] != rows[0]["point_id"]
+        )
+
+    for number, (table, change, cause) in enumerate(
+        [
+            ("requests", raised("output_tokens"), "output_tokens of"),
+            ("requests", to_another_point, "point_id of"),
+            ("requests", lambda rows: rows.append(rows[0]), "a row is there twice"),
+            ("requests", lambda rows: rows.append(rows[0] | {"request_id": "x"}), "not follow"),
+            ("requests", lambda rows: rows[-1].update(attempt=2), "belongs to no run"),
+            ("requests", list.clear, "it lacks"),
+            ("device_samples", list.pop, "it lacks"),
+            ("device_samples", lambda rows: rows.append(rows[0] | {"tenant": "x"}), "not follow"),
+        ]
+    ):
+        edit_table(copy := shutil.copytree(bundle, tmp_path / str(number)), table, change)
+        problems = verify_bundle(copy).problems
+        assert any(each.startswith(f"tables/{table}") and cause in each for each in problems), cause
+
+
+@pytest.mark.long
+def test_each_command_would_take_a_million_requests_in_600_mb(state, tmp_path):
+    def peaks_mb(requests):
+        run_id = stored(state.database_url(WAREHOUSE_ROLE), requests, 1, requests // 10)
+        out = tmp_path / str(requests)
+        return [
+            measured("export", run_id, "--out", out, "--anonymise")[0],
+            measured("import", out, **elsewhere(state))[0],
+        ]
+
+    for few, many in zip(peaks_mb(40_000), peaks_mb(200_000), strict=True):
+        assert many + 5 * (many - few) < 600
