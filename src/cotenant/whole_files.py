@@ -47,23 +47,26 @@ def whole_file(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def whole_folder(path: Path, last: str) -> Iterator[Path]:
-    """Yield a folder whose contents move into `path`, a new or empty folder, at the end.
+    """Yield a folder whose contents become those of `path`, a new or empty folder, at the end.
 
-    The file `last` moves last, so that readers can tell by it that the folder is whole. After a
-    failure, nothing is left. The draft lies inside `path`, which may be a disk of its own.
+    After a failure, nothing is left. A folder that exists may be a disk of its own, so it is
+    filled from a draft inside it. The file `last` then comes last, as the sign that all is there.
     """
-    made = [each for each in (path, *path.parents) if not each.exists()]
-    draft = _draft_in(path)
+    path = Path(os.path.realpath(path))
+    made = [each for each in path.parents if not each.exists()]
+    draft = _draft_in(path if path.exists() else path.parent)
     try:
         draft.mkdir(parents=True)
         yield draft
-        for each in sorted(draft.iterdir(), key=lambda each: each.name == last):
-            each.rename(path / each.name)
-        made = []
+        if draft.parent != path:
+            draft.rename(path)
+        else:
+            for each in sorted(draft.iterdir(), key=lambda each: each.name == last):
+                each.rename(path / each.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         for folder in made:
-            with suppress(OSError):
+            with suppress(OSError):  # It is empty only after a failure.
                 folder.rmdir()
 
 

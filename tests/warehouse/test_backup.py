@@ -30,13 +30,13 @@ def bundled_program(name, _):
 @pytest.fixture(scope="module")
 def saved(state, tmp_path_factory):
     """The study and its backup. Its log is gone before that is made."""
-    url, out = state.database_url(WAREHOUSE_ROLE), tmp_path_factory.mktemp("a backup")
+    url, out = state.database_url(WAREHOUSE_ROLE), tmp_path_factory.mktemp("a") / "backup"
     study_id = record_study(engine_at(url), Catalogue(), CONF)
     next(home_dir().glob("artifacts/**/tenant-1.log")).unlink()
     (home_dir() / "templates").mkdir()
     (home_dir() / "templates/notes.txt").write_text("mine")
     copied = back_up(url, out, home_dir() / "templates", bundled_program)
-    assert copied == (1, 6, 1)
+    assert (copied, out.stat().st_mode & 0o777) == ((1, 6, 1), 0o700)
     return study_id, out
 
 

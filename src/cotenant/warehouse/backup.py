@@ -49,7 +49,7 @@ def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
         if out.exists() and any(out.iterdir()):
             raise InputError(f"{out} is not empty; name a new folder")
         with whole_folder(out, last=REVISION) as draft, psycopg.connect(address) as connection:
-            out.chmod(0o700)
+            (out if out.exists() else draft).chmod(0o700)
             connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             pg_dump = programs("pg_dump", connection.info.server_version // 10_000)
             snapshot = _value(connection, "SELECT pg_export_snapshot()")
