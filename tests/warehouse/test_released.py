@@ -24,7 +24,11 @@ RELATIONS = """
     SELECT table_schema || '.' || table_name AS name,
            string_agg(quote_ident(column_name), ', ' ORDER BY ordinal_position) AS columns
     FROM information_schema.columns
-    WHERE table_schema IN ('store', 'results') AND table_name <> 'alembic_version' GROUP BY 1
+    WHERE table_schema IN ('store', 'results') AND table_name <> 'alembic_version'
+      -- An upgrade judges again, in newer words.
+      AND (table_name, column_name) NOT IN
+          (('comparisons', 'note'), ('standings', 'reason'), ('standings', 'caveats'))
+    GROUP BY 1
 """
 
 
@@ -62,10 +66,15 @@ def upgraded(state, revision):
 def test_every_table_keeps_its_count_and_every_view_its_rows(revision, upgraded):
     url, before = upgraded
     assert len(before) == RELATION_COUNTS[revision]
+    assert all(before.values())
     with psycopg.connect(url) as connection:
-        for query, rows in before.items():
-            assert rows, query
-            assert connection.execute(query).fetchall() == rows, query
+        after = {query: connection.execute(query).fetchall() for query in before}
+    changed = {
+        query.partition(" FROM ")[2]: sorted(set(rows) ^ set(after[query]))
+        for query, rows in before.items()
+        if after[query] != rows
+    }
+    assert not changed, changed
     [study] = rows_at(url)(STUDY)
     assert [tuple(row.values()) for row in rows_at(url)(STANDINGS, study["study_id"])] == [
         ("exclusive", "behind", pytest.approx(61.8)),

@@ -40,7 +40,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_LISTED = ("id", "kind", "name", "status", "origin", "device_kind", "arms", "rounds", "started_at")
+_LISTED = (
+    *("id", "kind", "name", "status", "origin", "device_kind", "arms", "rounds", "started_at"),
+    *("models", "headlines", "caveats"),
+)
 _SIMULATIONS_LISTED = (
     *("id", "kind", "status", "origin", "device_kind", "modes"),
     *("planned_cases", "stored_cases", "started_at"),

@@ -105,6 +105,9 @@ class _Attempt:
             del planned["device"]
         # A search finds out how many it needs.
         del planned["planned_points"]
+        # Earlier versions did not store it.
+        if run.get("trace_left_out") is None:
+            planned.pop("trace_left_out", None)
         self._found.compare("runs", run, planned, f"{self._folder}plan.json")
 
     def _lacks(self, table: str, what: str, is_excusable: bool = True) -> None:
