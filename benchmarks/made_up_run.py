@@ -20,7 +20,7 @@ from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.measurements import Measurements
 from cotenant.warehouse.runs import RunRow
 
-_CONF = {"site": "example-gpu", "concurrency": [64], "output_tokens": TOKENS, "slo_ttft_ms": 500}
+_CONF = {"site": "example-gpu", "concurrency": [64], "output_tokens": TOKENS, "trials": 1}
 _LOG_LINE = b'INFO:     10.0.0.7:41234 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'
 _SAMPLES_A_FILE = 100_000
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ from tests.warehouse.conftest import warehouse_in
 
 EXAMPLES = bundled_dir() / "include/examples"
 COMMAND = Path(sys.executable).with_name("cotenant")
+long = partial(pytest.param, marks=pytest.mark.long)
 
 
 @contextmanager
@@ -96,9 +98,9 @@ BURST = ("plan", "burst", "--jobs", EXAMPLES / "jobs.csv")
     [
         (("report", "--out"), "report.html"),
         (("selftest", "--out"), "check.pyz"),
-        ((*FIT, "--out"), "model.json"),
-        pytest.param((*PLACE, "--curves"), "curves.csv", marks=pytest.mark.long),
-        pytest.param((*BURST, "--report"), "burst.html", marks=pytest.mark.long),
+        long((*FIT, "--out"), "model.json"),
+        long((*PLACE, "--curves"), "curves.csv"),
+        long((*BURST, "--report"), "burst.html"),
     ],
 )
 def test_an_earlier_file_stays_whole(
@@ -113,7 +115,7 @@ def test_an_earlier_file_stays_whole(
     assert files_in(disk) == before
 
 
-@pytest.mark.parametrize("leaving", [0, 2**15, 2**19])
+@pytest.mark.parametrize("leaving", [2**15, long(0), long(2**19)])
 @pytest.mark.parametrize("command", ["export", "backup"])
 def test_no_part_of_a_folder_stays(cotenant, run_id, disk, command, leaving):
     fill(disk, leaving)
@@ -125,7 +127,7 @@ def test_a_bundle_may_have_a_disk_of_its_own(cotenant, run_id, disk):
     assert [cotenant("export", "--out", disk)[0], cotenant("verify", disk)[0]] == [0, 0]
 
 
-@pytest.mark.parametrize("source", ["bundle", "exports", "backup"])
+@pytest.mark.parametrize("source", ["bundle", long("exports"), long("backup")])
 def test_a_full_artifact_store_takes_nothing_until_it_has_room(
     cotenant, state, bundle, disk, tmp_path, monkeypatch, source
 ):
@@ -164,7 +166,9 @@ def test_a_download_that_does_not_fit_is_removed(disk, monkeypatch):
     assert not any(files_in(disk).values())
 
 
-@pytest.mark.parametrize("arguments", [["modes"], ["modes", "--format=csv"], ["--help"]])
+@pytest.mark.parametrize(
+    "arguments", [["modes", "--format=csv"], long(["modes"]), long(["--help"])]
+)
 def test_standard_output_is_full(arguments):
     with Path("/dev/full").open("w") as full:
         done = subprocess.run([COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, text=True)
@@ -198,7 +202,7 @@ def test_the_warehouse_is_down(cotenant, bundle, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("leaving", [0, pytest.param(2**19, marks=pytest.mark.long)])
+@pytest.mark.parametrize("leaving", [0, long(2**19)])
 def test_the_warehouses_own_disk_is_full(cotenant, bundle, unused_home, tmp_path, leaving):
     write_export(tmp_path / "tenant", 3000, seed=1)
     with small_disk(tmp_path / "home/postgres", "200m") as disk:

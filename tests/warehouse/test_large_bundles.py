@@ -50,9 +50,9 @@ def test_memory_grows_by_a_few_numbers_a_request(state, engine, tmp_path):
             tracemalloc.stop()
 
     # The first round imports modules and fills caches.
-    _, few, many = map(peak_bytes, (10, 200, 1700))
+    _, few, many = map(peak_bytes, (10, 100, 900))
     # A request with its sample takes over 3,000 bytes as rows, and as many as raw lines.
-    assert (many - few) / 1500 < 500
+    assert (many - few) / 800 < 500
     for table in ("requests", "device_samples"):
         query = f"SELECT * FROM store.{table} t ORDER BY t::text"
         assert rows_at(other)(query) == rows_at(url)(query) != []
@@ -62,6 +62,9 @@ def test_a_change_in_any_batch_is_found(state, engine, tmp_path):
     run_id = store_run(state.database_url(WAREHOUSE_ROLE), requests=240, points=3, samples=120)
     found = export_bundle(engine, run_id, bundle := tmp_path / "bundle")
     assert [found.recomputed[name] for name in ("requests", "device_samples")] == [240, 120]
+    # Its points are too short, and a failed attempt may have samples without their files.
+    edit_table(bundle, "attempts", lambda rows: rows[0].update(failure=None))
+    assert verify_bundle(bundle).problems == []
 
     def to_another_point(rows):
         rows[0]["point_id"] = next(

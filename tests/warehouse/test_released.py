@@ -32,7 +32,7 @@ RELATIONS = """
 """
 
 
-@pytest.fixture(scope="module", params=RELATION_COUNTS)
+@pytest.fixture(scope="module", params=[pytest.param("0013", marks=pytest.mark.long), "0014"])
 def revision(request):
     return request.param
 
@@ -126,6 +126,7 @@ def test_its_bundles_verify_and_give_the_rows_of_the_dump(
     assert imported("SELECT * FROM results.latest_study") == [{"study_id": study_id}]
 
 
+@pytest.mark.long
 def test_its_backup_restores_with_its_raw_files(
     state, revision, unpacked, upgraded, cotenant, monkeypatch, tmp_path
 ):
