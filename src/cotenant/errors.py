@@ -26,7 +26,9 @@ class NoRoomError(CotenantError):
 def causes_of(error: BaseException) -> Iterator[BaseException]:
     """Yield `error`, and then each error that led to it."""
     cause: BaseException | None = error
-    while cause is not None:
+    seen = set()
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
         yield cause
         cause = cause.__cause__ or cause.__context__
 

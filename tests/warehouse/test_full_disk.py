@@ -217,3 +217,26 @@ def test_the_warehouses_own_disk_is_full(cotenant, bundle, unused_home, tmp_path
             (disk / "filler").unlink()
             assert cotenant(*count)[1] == before
             assert cotenant("import", tmp_path / "tenant")[0] == 0
+
+
+@pytest.mark.long
+def test_a_new_home_has_no_room_for_a_warehouse(cotenant, disk, monkeypatch):
+    monkeypatch.setenv("COTENANT_HOME", str(disk))
+    assert_one_line(cotenant("import", "hami-a100"), disk, "No space left")
+
+
+@pytest.mark.long
+def test_a_restore_that_fills_the_warehouses_disk_can_be_repeated(
+    cotenant, run_id, unused_home, tmp_path
+):
+    assert cotenant("backup", "--out", backup := tmp_path / "backup")[0] == 0
+    with small_disk(tmp_path / "home/postgres", "200m") as disk:
+        subprocess.run(["cp", "-a", f"{unused_home}/.", disk.parent], check=True)
+        with warehouse_in(disk.parent):
+            fill(disk, 2**17)
+            assert_one_line(cotenant("restore", backup), disk, "is full")
+            assert files_in(disk.parent / "artifacts") == {}
+            (disk / "filler").unlink()
+            code, _, said = cotenant("restore", backup)
+            assert code == 0, said
+            assert "300" in cotenant("sql", "SELECT count(*) FROM results.requests")[1]

@@ -43,10 +43,18 @@ def _explanation(error: Exception) -> str | None:
         return line
     if isinstance(error, OSError) and error.filename and error.errno != errno.ENOENT:
         return f"{error.filename}: {error.strerror}"
-    is_one_clear_line = isinstance(error, CotenantError) and "\n" not in str(error)
-    if not is_one_clear_line and (words := full_disk_in(error)):
-        return f"Cannot write in {_fullest(_places())}: {words}"
-    return None
+    return _full_disk(error)
+
+
+def _full_disk(error: Exception) -> str | None:
+    is_ours = isinstance(error, CotenantError)
+    if not (words := full_disk_in(error)) or (is_ours and "\n" not in str(error)):
+        return None
+    fullest = min(_places(), key=_free_bytes)
+    if _free_bytes(fullest) < _LEAST_FREE_BYTES:
+        return f"Cannot write in {fullest}: {words}"
+    # One of ours may be a run's failure, and tell of another machine's disk.
+    return None if is_ours else f"Cannot write: {' '.join(str(error).split())}"
 
 
 def _warehouse_failure(error: Exception) -> str | None:
@@ -61,8 +69,8 @@ def _warehouse_failure(error: Exception) -> str | None:
     is_embedded = not os.environ.get("COTENANT_WAREHOUSE_URL")
     folder = _places()[0] / "postgres"
     if full_disk_in(lost[-1]) or (is_embedded and _free_bytes(folder) < _LEAST_FREE_BYTES):
-        place = folder if is_embedded else "the server that COTENANT_WAREHOUSE_URL names"
-        return f"The warehouse's disk is full: make room on {place}, and try again."
+        place = f"in {folder}" if is_embedded else "on the server that COTENANT_WAREHOUSE_URL names"
+        return f"The warehouse's disk is full: make room {place}, and try again."
     if isinstance(error, CotenantError):
         return str(error).partition("\n")[0] if "\n\t" in str(error) else None
     return f"The warehouse is down or has broken off: {said}"
@@ -77,10 +85,6 @@ def _places() -> list[Path]:
     except OSError:  # None of the usual ones takes a file.
         temporary = os.environ.get("TMPDIR", "/tmp")
     return [home_dir(), cache_dir(), Path(temporary)]
-
-
-def _fullest(folders: list[Path]) -> Path:
-    return min(folders, key=_free_bytes)
 
 
 def _free_bytes(folder: Path) -> int:
