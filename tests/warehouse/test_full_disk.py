@@ -229,7 +229,8 @@ def test_a_new_home_has_no_room_for_a_warehouse(cotenant, disk, monkeypatch):
 def test_a_restore_that_fills_the_warehouses_disk_can_be_repeated(
     cotenant, run_id, unused_home, tmp_path
 ):
-    assert cotenant("backup", "--out", backup := tmp_path / "backup")[0] == 0
+    backup = tmp_path / "backup"
+    assert cotenant("backup", "--out", backup)[0] == 0
     with small_disk(tmp_path / "home/postgres", "200m") as disk:
         subprocess.run(["cp", "-a", f"{unused_home}/.", disk.parent], check=True)
         with warehouse_in(disk.parent):

@@ -60,7 +60,8 @@ def _removed_if_full(folder: Path) -> Iterator[None]:
         if not (words := full_disk_in(error)):
             raise
         # An installer unpacks in the temporary folder, too.
-        place = min(folder.parent, tempfile.gettempdir(), key=lambda at: shutil.disk_usage(at).free)
+        places = folder.parent, Path(tempfile.gettempdir())
+        place = min(places, key=lambda at: shutil.disk_usage(at).free)
         shutil.rmtree(folder, ignore_errors=True)
         setting = "XDG_CACHE_HOME" if place == folder.parent else "TMPDIR"
         raise NoRoomError(
