@@ -78,3 +78,33 @@ def test_guidellms_own_figures(real, name, levels, flags):
         )
         assert 50 <= entry.point["itl_p50_ms"] < 70
         assert entry.point["latency_p50_ms"] > 100 + 7 * 50
+
+
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("closed", [("closed", 4, [])]),
+        ("detailed", [("closed", 4, [])]),
+        ("flaky", [("closed", 4, ["errors"])]),
+        ("embed", [("closed", 2, ["no_tokens"])]),
+        (
+            "appended",
+            [
+                # A rate of 40 under a limit of 2, a rate, all at once, a ramp, and an even pace.
+                ("closed", 2, []),
+                ("poisson", 8, []),
+                ("closed", 24, []),
+                ("poisson", 7.08, ["load_not_reached"]),
+                ("constant", 8, []),
+            ],
+        ),
+    ],
+)
+def test_vllms_own_figures(real, name, levels):
+    path = real / "vllm" / f"{name}.json"
+    found = points(path)
+    assert [(each["arrival"], each["load"], list(each["flags"])) for each in found] == levels
+    for point, result in zip(found, map(json.loads, path.read_text().splitlines()), strict=True):
+        ours = [point[key] for key in ("tokens_per_s_summed", "ttft_p99_ms", "itl_p50_ms")]
+        theirs = [result.get(key) for key in ("output_throughput", "p99_ttft_ms", "median_tpot_ms")]
+        assert ours == pytest.approx(theirs)
