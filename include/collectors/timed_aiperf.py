@@ -95,7 +95,7 @@ class Exchange:
         self.transport.connect(self._sockets)
 
 
-class DeferredTimeout(TimeoutHandle):  # type: ignore[misc]
+class DeferredTimeout(TimeoutHandle):
     """Counts from when its request gets a slot."""
 
     def start(self) -> Any:
@@ -113,11 +113,11 @@ class TimedEventReader(AsyncSSEStreamReader):  # type: ignore[misc]
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         exchange, chunks = _exchange.get(), self._async_iter
-        read = exchange and exchange.last_read
-        if exchange is None or read is None:
+        if exchange is None or exchange.last_read is None:
             async for event in AsyncSSEStreamReader(chunks):
                 yield event
             return
+        read = exchange.last_read
 
         async def cut_where_reads_ended() -> AsyncIterator[bytes]:
             nonlocal read
@@ -145,8 +145,8 @@ def install_timing(slots: Slots, delays_file: str) -> None:
     """Patch AIPerf, before it forks its services. Workers add a line a request to the file."""
     delays = os.open(delays_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     InferenceClient._send_request_to_transport = partialmethod(_send_timed, slots, delays)
-    aiohttp.TCPConnector._wrap_create_connection = _create_timed_connection
-    aiohttp.client.TimeoutHandle = DeferredTimeout
+    aiohttp.TCPConnector._wrap_create_connection = _create_timed_connection  # type: ignore[method-assign, assignment]
+    aiohttp.client.TimeoutHandle = DeferredTimeout  # type: ignore[attr-defined]
     aiohttp_client.AsyncSSEStreamReader = TimedEventReader
     # A worker would parse each reply once more before it frees the slot. Only conversations of
     # several turns and adaptive loads need that, and we send neither.
