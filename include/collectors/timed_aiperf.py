@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
@@ -28,6 +29,8 @@ from timed_sockets import Poller, Read, TimedTransport
 
 # Of the services that turn replies into records, whose work can wait.
 _BACKGROUND_NICENESS = 10
+# A line break inside a reply's text is escaped, so this cannot be part of one.
+_LAST_EVENT = re.compile(rb"data: ?\[DONE\]\r?\n")
 
 _send_request = InferenceClient._send_request_to_transport
 _create_connection = aiohttp.TCPConnector._wrap_create_connection
@@ -41,7 +44,7 @@ class Exchange:
         self._slots, self._has_slot = slots, False
         self.due_ns = slots.due_ns(number)
         self.transport: TimedTransport | None = None
-        self.had_to_wait = False
+        self.had_to_wait = self._has_ended = False
         self.timeout: Any = None
         self._deadline: Any = None
         self.last_read: Read | None = None
@@ -51,11 +54,12 @@ class Exchange:
         self.unparsed: deque[tuple[int, Read]] = deque()
 
     def open(self, protocol: Any, make_socket: Any, addresses: list[Any], key: Any) -> Any:
-        self._protocol, self._key = protocol, key
+        self._protocol, self._key, self._has_ended = protocol, key, False
+        self.unparsed.clear()
         self._sockets = ((make_socket(address), address[4]) for address in addresses)
         self.transport = TimedTransport(_poller(), protocol, self)
         # By then aiohttp has written the request.
-        _poller().loop.call_soon(_poller().call_at, self.due_ns, self._ask_for_slot)
+        _poller().loop.call_soon(self._await_turn)
         return self.transport
 
     def close(self) -> None:
@@ -65,13 +69,20 @@ class Exchange:
             self._deadline.cancel()
         self.timeout = self._deadline = None
 
+    def note_data(self, data: bytes) -> None:
+        # The next request goes first, and this one's last events are parsed afterwards.
+        if _LAST_EVENT.search(data, max(0, len(data) - 32)):
+            self.note_end()
+
     def note_read(self, read: Read) -> None:
-        if not self._has_slot:
-            return
-        self.last_read, body = read, self._protocol._payload
+        # The reply ended with the read that freed its slot.
+        if not self._has_ended:
+            self.last_read, self._has_ended = read, not self._has_slot
+        body = self._protocol._payload
         if body is not None:
             self.unparsed.append((body.total_bytes, read))
             if body.is_eof():
+                self._has_ended = True
                 self.note_end()
 
     def note_refusal(self, error: OSError) -> None:
@@ -83,6 +94,11 @@ class Exchange:
             self._has_slot = False
             self._slots.release()
 
+    def _await_turn(self) -> None:
+        if self.transport and not self.transport.is_closing():
+            self.transport.prepare(self._sockets)
+            _poller().call_at(self.due_ns, self._ask_for_slot)
+
     def _ask_for_slot(self) -> None:
         if self.transport and not self.transport.is_closing():
             self._slots.acquire(self._connect)
@@ -92,7 +108,7 @@ class Exchange:
         assert self.transport
         self._has_slot = True
         self._deadline = self._deadline or TimeoutHandle.start(self.timeout)
-        self.transport.connect(self._sockets)
+        self.transport.connect()
 
 
 class DeferredTimeout(TimeoutHandle):

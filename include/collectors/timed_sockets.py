@@ -28,7 +28,8 @@ _READ_BYTES = 64 * 1024
 # Idle sockets are polled as well, after this part of the newest request's age. Otherwise a
 # process that was stopped for a while could not be told from a server that was silent.
 _POLL_PART_OF_AGE = 0.03
-_SHORTEST_POLL_S = 0.001
+_SHORTEST_POLL_S = 0.003
+_TIMER_STEP_S = 0.001
 # How late the loop's timers ring in a process that nothing holds up.
 _TIMER_SLACK_NS = 2_000_000
 
@@ -84,7 +85,8 @@ class Poller:
         self._epoll.register(descriptor, select.EPOLLIN)
         self._newest_ns = time.perf_counter_ns()
         # An overdue timer is left to ring, since it is the sign that the process was held up.
-        if len(self._transports) == 1 or self._newest_ns < self._timer_due_ns:
+        is_far = self._timer_due_ns - self._newest_ns > _SHORTEST_POLL_S * 1e9
+        if is_far or len(self._transports) == 1:
             if self._timer:
                 self._timer.cancel()
             self._set_timer(_SHORTEST_POLL_S)
@@ -126,7 +128,7 @@ class Poller:
     def _poll_at(self, due_ns: int) -> None:
         # The loop's timers count in milliseconds, and may ring early.
         if (left_s := (due_ns - time.perf_counter_ns()) / 1e9) > 0:
-            self.loop.call_later(max(_SHORTEST_POLL_S, left_s), self._poll_at, due_ns)
+            self.loop.call_later(max(_TIMER_STEP_S, left_s), self._poll_at, due_ns)
         else:
             self.poll()
 
@@ -140,6 +142,7 @@ class Poller:
 class Listener(Protocol):
     """Is told what happens on a transport."""
 
+    def note_data(self, data: bytes) -> None: ...
     def note_read(self, read: Read) -> None: ...
     def note_refusal(self, error: OSError) -> None: ...
     def note_end(self) -> None: ...
@@ -154,6 +157,7 @@ class TimedTransport(asyncio.Transport):
         self._listeners: tuple[asyncio.Protocol, Listener] | None = protocol, listener
         self._socket: socket.socket | None = None
         self._untried: Iterator[tuple[socket.socket, Any]] = iter(())
+        self._address: Any = None
         self._unsent = b""
         self._is_connected = False
         self._clock_offset_ns = _wall_clock_offset_ns()
@@ -164,12 +168,16 @@ class TimedTransport(asyncio.Transport):
         self.waited_ns = 0
         protocol.connection_made(self)
 
-    def connect(self, sockets: Iterator[tuple[socket.socket, Any]]) -> None:
-        """Try each new socket with its address, and send the request on the first that connects."""
+    def prepare(self, sockets: Iterator[tuple[socket.socket, Any]]) -> None:
+        """Take a new socket for each of the server's addresses, and set up the first."""
         self._untried = sockets
+        self._take_next_socket(OSError("the server has no address"))
+
+    def connect(self) -> None:
+        """Send the request to the first address that answers."""
         self._waited_at_connect_ns = self._poller.run_queue.waited_ns()
         self._arrived_ns = self.start_ns = time.perf_counter_ns()
-        self._connect_next(OSError("the server has no address"))
+        self._begin_handshake()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self._unsent += data
@@ -200,6 +208,7 @@ class TimedTransport(asyncio.Transport):
             empty_ns = max(empty_ns, self._arrived_ns)
             self._arrived_ns = max(self._arrived_ns, arrived_ns)
             if data:
+                listener.note_data(data)
                 protocol.data_received(data)
             listener.note_read(Read(empty_ns, self._arrived_ns, read_ns, bool(stamps), waited_ns))
             if not data:
@@ -223,7 +232,7 @@ class TimedTransport(asyncio.Transport):
     def abort(self) -> None:
         self._end(None)
 
-    def _connect_next(self, failure: OSError) -> None:
+    def _take_next_socket(self, failure: OSError) -> None:
         self._close_socket()
         try:
             candidate = next(self._untried, None)
@@ -234,13 +243,16 @@ class TimedTransport(asyncio.Transport):
                 self._listeners[1].note_refusal(failure)
             self._end(failure)
             return
-        own, address = candidate
-        self._socket = own
-        own.setblocking(False)
-        _ask_for_stamps(own)
+        self._socket, self._address = candidate
+        self._socket.setblocking(False)
+        _ask_for_stamps(self._socket)
+
+    def _begin_handshake(self) -> None:
+        if (own := self._socket) is None:
+            return
         # On one node the handshake is over when the call returns, as a second call then tells.
-        code = own.connect_ex(address)
-        code = own.connect_ex(address) if code == errno.EINPROGRESS else code
+        code = own.connect_ex(self._address)
+        code = own.connect_ex(self._address) if code == errno.EINPROGRESS else code
         if code == errno.EALREADY:
             self._poller.loop.add_writer(own.fileno(), self._end_handshake, own)
         else:
@@ -248,7 +260,8 @@ class TimedTransport(asyncio.Transport):
 
     def _end_handshake(self, own: socket.socket, code: int = 0) -> None:
         if code := code or own.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            self._connect_next(OSError(code, os.strerror(code)))
+            self._take_next_socket(OSError(code, os.strerror(code)))
+            self._begin_handshake()
             return
         self._is_connected = True
         self._poller.add(own.fileno(), self)

@@ -19,6 +19,9 @@ class Client(asyncio.Protocol):
     def data_received(self, data):
         self.data += data
 
+    def note_data(self, data):
+        pass
+
     def note_read(self, read):
         self.reads.append(read)
 
@@ -32,7 +35,8 @@ class Client(asyncio.Protocol):
 def connect(poller, request, *addresses):
     transport = TimedTransport(poller, client := Client(), client)
     transport.write(request)
-    transport.connect((socket.socket(), address) for address in addresses)
+    transport.prepare((socket.socket(), address) for address in addresses)
+    transport.connect()
     return transport, client
 
 
