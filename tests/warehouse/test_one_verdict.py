@@ -139,13 +139,18 @@ def one_verdict(get, rows, cotenant, tmp_path):
 
         [line] = [row for row in get("/").text.split("<tr>") if str(study_id) in row]
         assert texts_of(line, "caveat") == caveats
+        [listed] = [row for row in get("/studies.json").json() if row["id"] == str(study_id)]
+        assert set(listed["caveats"]) == caveats
+        assert all(headline in " ".join(listed["headlines"]) for headline in headlines)
         assert all(headline in html.unescape(line) for headline in headlines)
         return headlines, {row["code"]: row["text"] for row in stored("caveats")}
 
     return check
 
 
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n == "failed")) for n in STUDIES]
+)
 def test_every_output_of_a_measured_study_says_the_same(name, engine, analyst, one_verdict, capsys):
     store, headline, codes = STUDIES[name]
     headlines, caveats = one_verdict(study_id := store(engine))

@@ -3,11 +3,14 @@
 from uuid import uuid4
 
 import pytest
+from sqlalchemy import update
 
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.study import plan_study
+from cotenant.warehouse.judging import judge
 from cotenant.warehouse.start_ups import earlier_start_ups
 from cotenant.warehouse.studies import close_study, open_study
+from cotenant.warehouse.tables import points
 from cotenant.warehouse.tenant_searches import StoredSearch
 from tests.support.builders import T0, failed, load, request
 from tests.support.stored_run import StoredAttempt
@@ -125,3 +128,16 @@ def test_a_run_that_succeeded_at_once_tells_its_start_up(engine, rows):
         )
     added = set(earlier_start_ups(engine, plans)) - set(before)
     assert added == {("example", "cpu_shared", "smollm2-135m", 2, 45)}
+
+
+@pytest.mark.parametrize("worst_ttft_ms", [100, 300])
+def test_a_count_whose_latencies_are_excluded_neither_meets_nor_misses(engine, rows, worst_ttft_ms):
+    study = Study(engine, rows)
+    study.run(4, worst_ttft_ms)
+    assert study.search.verdicts() != {4: "unknown"}
+    with engine.begin() as connection:
+        cached = update(points).filter_by(run_id=study.run_ids[4])
+        connection.execute(cached.values(stated_cache_hit_pct=90))
+    judge(engine, study.id)
+    assert study.search.verdicts() == {4: "unknown"}
+    assert study.capacity("most_tenants", "fewest_missed", "cost_per_tenant_hour") == (None,) * 3

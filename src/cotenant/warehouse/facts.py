@@ -72,6 +72,7 @@ def run_from(row: Row, points: list[Point], faults: list[FaultCell]) -> Run:
         deviations=row["deviations"],
         status=row["status"],
         failure=row["failure"],
+        trace_left_out=row.get("trace_left_out") or 0,
     )
 
 

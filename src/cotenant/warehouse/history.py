@@ -64,9 +64,7 @@ def _latest(connection: Connection, rows: Sequence[Row], last_run: Row) -> Itera
         found = {
             "verdict": _verdict_without_figures(connection, last_run),
             "measured_at": last_run["started_at"],
-            "caveats": [
-                r["text"] for r in rows_of(connection, _CAVEATS, occasion, last_run["arm"])
-            ],
+            "caveats": [r["text"] for r in rows_of(connection, _CAVEATS, last_run["run_id"])],
         }
         yield rows[-1] | dict.fromkeys(unknown) | found | versions
         if found["verdict"] == NOT_CHECKED:
@@ -90,8 +88,12 @@ _RUNS = """
 """
 _FLAGS = "SELECT verified, audit_flags FROM results.points WHERE run_id = %s"
 _CAVEATS = """
-    SELECT text FROM results.caveats WHERE subject_id = %s AND (arms = '{}' OR %s = ANY (arms))
-    ORDER BY position
+    SELECT c.text FROM results.runs r
+    JOIN results.caveats c ON c.subject_id = coalesce(r.study_id, r.run_id)
+    WHERE r.run_id = %s AND (c.arms = '{}' OR r.arm = ANY (c.arms))
+      AND (c.scenario IS NULL OR c.scenario IN (
+        SELECT scenario FROM results.standings s WHERE (s.study_id, s.arm) = (r.study_id, r.arm)))
+    ORDER BY c.position
 """
 _HISTORY = """
     SELECT h.*, coalesce(h.study_id, h.run_id) AS occasion, r.versions

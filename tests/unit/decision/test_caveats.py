@@ -71,6 +71,7 @@ def test_medians_say_which_goal_they_can_answer_and_hide_no_pass():
     medians = run("a", *levels, origin="imported")
     strict = judged(medians, slo_ttft_ms=100)
     assert strict.advice[0].answer == "cannot_tell"
+    assert "medians are within the limits at 2 and 4" in strict.standings[0]["reason"]
     assert "met for 50% of requests (slo_percentile=50)" in text(strict, "medians_only")
     assert judged(medians, slo_ttft_ms=100, slo_percentile=50).standings[0]["load"] == 4
 
@@ -210,3 +211,8 @@ def test_a_run_that_succeeded_after_its_study_was_closed_is_not_said_to_be_unend
     failure = "a in round 1 did not end; b in round 1 failed"
     found = Judgement(Study({}, [run("a", point(10))], "failed", failure))
     assert text(found, "failed") == "The study failed: b in round 1 failed."
+
+
+def test_requests_of_a_trace_that_were_not_sent_are_a_caveat():
+    found = judged(replace(run("a", point(10)), trace_left_out=3))
+    assert "3 exceeded trace_max_tokens" in text(found, "trace_left_out")

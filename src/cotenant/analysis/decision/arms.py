@@ -14,7 +14,7 @@ _WORK = (
     *("dataset", "endpoint", "streaming"),
 )
 # Arms on other nodes, or with goals of their own, are not in one race either.
-_APART = (*_WORK, "trace", "site", *Goal.model_fields)
+_APART = (*_WORK, "trace", "trace_max_tokens", "site", *Goal.model_fields)
 # One tenant cannot have these, and is still the others' baseline.
 _SHARED_WORK = ("models", "load_split")
 # These say which points are measured, or how they are judged, and not what a point is.

@@ -126,7 +126,7 @@ def _tail_flags(run: Run, point: Point, peers: Sequence[Run]) -> Iterator[Flag]:
     if _averages_percentiles(run):
         reason, bars = "its percentiles are means of its tenants' own", TAILS
         # A mean of medians can be set against another, but not against a pooled median.
-        if not all(map(_averages_percentiles, peers)):
+        if not all(_averages_percentiles(peer) or peer.tenants == 1 for peer in peers):
             reason, bars = f"{reason}, and those of other runs are pooled", tuple(PERCENTILES)
         yield Flag("mean_of_percentiles", reason, bars)
         parts = (point.get("trials") or 1) * (run.tenants or 1) * (run.settings.get("gpus") or 1)

@@ -153,6 +153,8 @@ def _add_round(
         doubt = doubts[min(doubts)] if doubts else _why_no_level(run, readings)
         if counted.limit < math.inf:
             doubt += f"; it missed the SLO {at(counted.limit)}"
+            hopeful = [x for x in judged if x > counted.limit and judged[x].median_is_within]
+            doubt += f", but its medians are within the limits {at(*hopeful)}" if hopeful else ""
         capacity.doubts.append(doubt)
         return
     capacity.passed[run.round] = {load: (each, judged[load]) for load, each in passed.items()}

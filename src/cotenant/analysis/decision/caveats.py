@@ -174,8 +174,10 @@ def _excluded_by(
     bars = tuple(name for name in FIGURES if name in flag.bars and point.get(name) is not None)
     if flag.flag != "few_requests":
         return bars
-    # The trials of one load may have enough requests together.
-    pooled = {name: readings.read(level, name) for name in bars}
+    # The trials of one load may have enough requests together, and where another flag
+    # excludes the metric, more requests would not help.
+    alone = (name for name in bars if readings.flags([point], name) == {flag.flag})
+    pooled = {name: readings.read(level, name) for name in alone}
     return tuple(name for name, each in pooled.items() if each and flag.flag in each.barred_by)
 
 
@@ -231,7 +233,7 @@ def _of_medians(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:
         if names:
             groups[listed(name.upper() for name in names)].append(arm.name)
     for what, own in groups.items():
-        is_of_all = len(own) == sum(bool(arm.runs) for arm in arms)
+        is_of_all = len(own) == sum(has(a, "ttft_p50_ms") or has(a, "itl_p50_ms") for a in arms)
         yield Caveat(
             "medians_only",
             f"{'These results' if is_of_all else f'The results of {listed(own)}'} have only "
@@ -260,6 +262,11 @@ def _of_measurement(arms: Sequence[Arm], margin_pct: float) -> Iterator[Caveat]:
             yield Caveat("one_round", f"For {listed(once)}, {clause}", arms=tuple(once))
     if any(run.setup.get("load_shares_device") for run in runs):
         yield Caveat("shared_cores", "The load generator ran on the cores being measured.")
+    if left_out := max((run.trace_left_out for run in runs), default=0):
+        yield Caveat(
+            "trace_left_out",
+            f"Of the trace's requests, {left_out} exceeded trace_max_tokens and could not be sent.",
+        )
     usable = [p for run in runs for p in run.points if not p.get("flag_reasons")]
     errors = [pct for point in usable if (pct := point.get("edge_error_pct")) is not None]
     if errors and max(map(abs, errors)) > margin_pct:

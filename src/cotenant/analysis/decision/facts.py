@@ -55,6 +55,8 @@ class Run:
     deviations: Sequence[str] | None = None
     status: str = "succeeded"
     failure: str | None = None
+    # Requests of its trace that were too long to be sent.
+    trace_left_out: int = 0
 
     @property
     def models(self) -> list[str]:

@@ -163,7 +163,8 @@ def _stated_percentiles(
         if (value := point.get(f"worst_{column}") or point.get(column)) is None:
             continue
         if barring := readings.flags([point], column):
-            flags |= barring
+            # What excludes the median excludes more than the tail, and is the cause to name.
+            flags = flags or barring - {"few_requests"} or barring
         else:
             known[rank] = value
     return known, flags

@@ -19,7 +19,7 @@ _CAUSES = {
     "long_outputs": "replies were longer than asked for",
     "low_energy_coverage": "energy was measured for too little of the time",
     "low_overlap": "the tenants were not under load at the same time",
-    "mean_of_percentiles": "a mean of percentiles is not a percentile",
+    "mean_of_percentiles": "percentiles were averaged over tenants",
     "mode_not_proven": "the sharing mode was not verified",
     "no_tokens": "it generated no tokens",
     "saturated_generator": "the load generator could not keep up",

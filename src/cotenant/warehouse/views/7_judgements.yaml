@@ -71,7 +71,7 @@ views:
       verdict: >-
         better, worse, equivalent (within margin_pct) or too_close_to_call, Holm-adjusted over the
         study. Or no_interval, or not_ranked, whose ratio must not be relied on.
-      note: Why it has no interval or is not ranked, and how many barred rounds were left out.
+      note: Why it has no interval or is not ranked, and how many rounds are excluded.
       p_adjusted: The Holm-adjusted p-value of there being no difference.
       margin_pct: The study's margin of equivalence.
       flags: Every audit flag of the points on either side.
@@ -173,6 +173,8 @@ views:
       caveats: >-
         ARRAY(SELECT c.text FROM store.caveats c
               WHERE c.subject_id = t.subject_id AND (c.arms = '{}' OR r.arm = ANY (c.arms))
+                AND (c.scenario IS NULL OR c.scenario IN (
+                  SELECT s.scenario FROM store.standings s WHERE (s.study_id, s.arm) = (r.study_id, r.arm)))
               ORDER BY c.position)
     columns:
       run_id: *run_id
