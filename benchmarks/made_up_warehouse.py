@@ -38,6 +38,7 @@ _SMALL = (
     *(tables.studies, tables.study_slots, tables.runs, tables.attempts, tables.tenants),
     *(tables.points, tables.tenant_points, tables.evidence, fault_trials, fault_neighbours),
     *(derived.audit, derived.estimates, derived.comparisons, derived.standings, derived.frontier),
+    *(derived.slo_verdicts, derived.recommendations, derived.caveats),
     *(derived.history, derived.judged),
 )
 _LARGE = {tables.requests: "start_ns", tables.device_samples: "sampled_at"}
