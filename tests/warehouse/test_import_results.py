@@ -57,6 +57,7 @@ def test_no_plan_rests_on_a_rate_that_was_not_reached(imported, cotenant, tmp_pa
     demand = ["--models", 1, "--rate", 35, "--slo-ttft-ms", 500, "--slo-percentile", 90]
     _, out, _ = cotenant("plan", "size", "--study", study, *demand, "--format", "csv")
     assert ("not_measured" in out, ",fits," in out) == (True, False)
+    assert ("9 GPUs" in out) == bool(limit), out
 
 
 def test_every_tools_results_export_and_verify(imported, cotenant, rows, tmp_path):
