@@ -192,6 +192,18 @@ def test_a_stress_that_dies_fails_its_step_and_the_earlier_steps_are_kept(stack,
     assert job_rows(run, "power_runs")[0]["complete"] is False
 
 
+def test_a_recording_whose_task_is_killed_starts_again_and_can_be_stopped(stack, metered):
+    run = stack.trigger("power_model", **QUICK | {"loads": ["cpu"], "workers": [1], "stress_s": 60})
+    run.await_task("stress", "running")
+    psutil.Process(run.get("/taskInstances/stress")["pid"]).kill()
+    eventually(lambda: job_rows(run)[0]["attempt"] == 2)
+    run.await_task("stress", "running")
+    stack.command("stop")
+    [job] = job_rows(run)
+    assert (job["status"], job["attempt"]) == ("stopped", 2)
+    assert job["failure"].startswith("It was stopped before its models had been trained")
+
+
 def test_clock_steps_on_a_node_without_cpufreq_are_refused(stack, metered):
     if Path("/sys/devices/system/cpu/cpufreq/policy0").exists():
         pytest.skip("this would change the clocks of the machine")

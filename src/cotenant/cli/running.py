@@ -156,8 +156,6 @@ def _print_result(url: str, subject_id: UUID, form: Format) -> list[str]:
         if describe_subject(connection, subject_id) is None:
             return []
         report = Report.of(connection, subject_id, {})
-        for arm, reason in report.subject["skipped_arms"].items():
-            say(f"Left out {arm}: {reason}")
         print_result(report, form)
         say(f"\nThe report: {own_command()} report {subject_id.hex[:8]}, or Studies in Airflow")
         causes = [f"{run['arm']}: {run['failure']}" for run in report.runs if run["failure"]]

@@ -27,6 +27,9 @@ _LOOK_EVERY_S = 3
 class Stopped(BaseException):
     """Not an `Exception`, so that code which carries on after an error does not swallow it."""
 
+    def __init__(self) -> None:
+        super().__init__("a person has stopped this DAG run")
+
 
 def interruptions_of(dag_run: Any, patient: bool = True) -> Interruptions:
     """Return the record of a DAG run, given as a task or as the API server sees it."""

@@ -90,7 +90,7 @@ def _close_unstarted(context: Context) -> None:
     elif dag_id in JOB_KINDS:
         row = JobRow(warehouse, own_id)
         if (row.outcome() or [None])[0] == "running" and not row.live_attempt():
-            row.close(row.latest_attempt() or 1, ["it could not be resumed"], ending)
+            row.close(row.latest_attempt() or 1, [f"It could not be resumed: {ending.failed}"], ending)
     elif (run := RunRow(warehouse, own_id)).outcome() and not run.live_attempt():
         run.close(None, ending=ending)
         judge(warehouse, own_id)
@@ -116,10 +116,12 @@ def tear_down_run(run: Run) -> None:
 def conclude_or_resume_run() -> None:
     """Start another attempt if the run is due one, and otherwise give its verdict."""
     run, ending = run_of(context := get_current_context()), ending_of(context)
-    # Airflow skips the teardown if the run was stopped just as it took the lease.
-    if run.row.live_attempt() or (ending.stopped and not run.row.outcome()):
-        with suppress(CotenantError):  # The row records it, and the janitor tries again.
+    with suppress(CotenantError):  # The janitor clears what is left.
+        if run.row.live_attempt():
             tear_down_run(run)
+        elif ending.stopped:
+            # Airflow skips the teardown of a run that was stopped just as it took the lease.
+            run.lease.release()
     run.row.close(None, ending=ending)
     if cause := run.row.why_resumed(ending):
         resume(context, cause)
@@ -135,10 +137,11 @@ def conclude_or_resume_job(job: Job[P], find_problems: Callable[[Job[P]], Sequen
     ending = ending_of(context := get_current_context())
     if ending.cut_off and ending.resumes():
         resume(context, ending.cut_off)
+    if ending.stopped and job.plan.needs_node and not job.row.live_attempt():
+        with suppress(CotenantError):
+            job.lease.release()
     with failing_plainly():
         if ending.stopped and not job.row.outcome():
-            if job.plan.needs_node:
-                job.lease.release()
             raise CotenantError(f"{ending.stopped} before it had the node.")
         conclude_job(job, find_problems, ending)
     release(context)

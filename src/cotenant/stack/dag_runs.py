@@ -86,7 +86,7 @@ def follow(run: StartedRun, is_stopping: bool = False) -> list[str] | None:
     except KeyboardInterrupt:
         say(f"\n{_after_ctrl_c(run, is_stopping)}")
         raise
-    except CotenantError as error:
+    except AirflowDownError as error:
         fate = "Its teardown" if is_stopping else "It"
         raise CotenantError(
             f"{error}\n{run} has not ended. {fate} resumes by itself once the stack is up."
@@ -133,7 +133,10 @@ def _look(run: StartedRun) -> tuple[str, list[str]]:
     """Outlasts a service that is being started again, but not a stack that has been stopped."""
     deadline = time.monotonic() + _OUTAGE_S
     while True:
-        require_airflow()
+        try:
+            require_airflow()
+        except CotenantError as error:
+            raise AirflowDownError(str(error)) from None
         activities = _cases_done if run.dag_id in SWEEP_DAG_IDS else _activities
         try:
             return run.api.run_state(run.dag_id, run.run_id), list(activities(run))

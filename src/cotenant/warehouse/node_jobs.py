@@ -77,7 +77,7 @@ class JobRow:
         if failure and ending.is_stop:
             status, failure = "stopped", f"{ending.stopped} {self._progress()}."
         elif failure:
-            failure = ending.describe_cut_off() or ending.failed or failure
+            failure = ending.describe_cut_off() or failure
         self._change(
             attempt,
             status=status,
