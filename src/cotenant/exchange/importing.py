@@ -154,8 +154,8 @@ def _results_at(
         shown = _shown(Path(name, folder.relative_to(path)).as_posix())
         for own_name, export in found.items():
             exports[f"{shown}/{_shown(own_name)}" if len(found) > 1 else shown] = export
-        for file, kind in result_files_in(folder).items():
-            files[f"{shown}/{_shown(file.name)}"] = file, kind
+        for file, tool in result_files_in(folder).items():
+            files[f"{shown}/{_shown(file.name)}"] = file, tool
     if not (exports or files):
         raise InputError(
             next(filter(None, map(why_nothing_in, folders)), None)
