@@ -22,6 +22,7 @@ from cotenant.warehouse.runs import RunRow
 
 _CONF = {"site": "example-gpu", "concurrency": [64], "output_tokens": TOKENS, "trials": 1}
 _LOG_LINE = b'INFO:     10.0.0.7:41234 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'
+_GENERATORS_DELAYS = ("read_lag_ms", "ttft_error_ms", "run_queue_wait_ms")
 _SAMPLES_A_FILE = 100_000
 
 
@@ -48,9 +49,12 @@ def store_run(url: str, requests: int, points: int, samples: int) -> UUID:
         start_ns = START_NS + number * length_ns
         folder = f"load-1/phases/{level.phase}/{tenant}"
         phase = Phase(start_ns, start_ns + length_ns + 10**9, length_ns / 1e9, each)
+        # As plain data, so that the baseline's code, which has no such field, can run this too.
+        delays = dict.fromkeys(_GENERATORS_DELAYS, [0.125] * each)
+        account = msgspec.to_builtins(phase) | {"generator": delays}
         made = {
             f"{folder}/{RECORDS_FILE}": b"".join(map(str.encode, islice(lines, each))),
-            f"{folder}/phase.json": msgspec.json.encode(phase),
+            f"{folder}/phase.json": msgspec.json.encode(account),
         }
         for name, content in made.items():
             files.add("records", name, content)

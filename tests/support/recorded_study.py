@@ -38,7 +38,8 @@ def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan):
         for level in plan.levels:
             loads = _record_phase(attempt, files, plan, level.phase, 8 + slot.position % 3)
             attempt.store.add_point(level, loads)
-        attempt.store.telemetry.fill_in_energy()
+        if plan.on_gpu:
+            attempt.store.telemetry.fill_in_energy()
         attempt.prove("after")
         attempt.row.close(attempt.number)
     assert close_study(engine, study_id) is None
@@ -51,6 +52,8 @@ def _record_samples(attempt, files, plan):
         {"energy_j": 200.0 * second, "power_w": 200.0, "clock_event_mask": 4.0 * (second % 2)}
         for second in range(13)
     ]
+    if not plan.on_gpu:
+        readings = [{"utilization_pct": 90.0, "other_cpu_cores": 0.1} for _ in readings]
     device = plan.devices[0].name
     samples = [Sample(at(place - 1), device, None, own, {}) for place, own in enumerate(readings)]
     attempt.store.add_samples(samples)

@@ -16,7 +16,7 @@ from tests.support.stored_run import rows_at
 
 RELEASED = Path(__file__).parent / "released"
 # By revision: how many tables and views it has, and how many points its bundles hold.
-RELATION_COUNTS = {"0013": 43 + 50, "0014": 43 + 50}
+RELATION_COUNTS = {"0013": 93, "0014": 94}
 BUNDLES = {"0013": {"bundle": 4}, "0014": {"aiperf": 1, "table": 2, "cpu": 4, "bundle": 4}}
 STUDY = "SELECT study_id FROM results.studies WHERE 'mps' = ANY (arms) AND 'hami' = ANY (arms)"
 STANDINGS = "SELECT arm, standing, throughput FROM results.standings WHERE study_id = %s ORDER BY 3"

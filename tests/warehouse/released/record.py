@@ -133,8 +133,9 @@ def main(folder):
     kept = folder / "kept"
     cotenant("export", "made-up-table", "--out", kept / "table")
     cotenant("export", "made-up-exports", "--out", kept / "aiperf")
-    export_bundle(engine, record_study(engine, Catalogue(), ON_CPU, MADE_UP), kept / "cpu")
-    export_bundle(engine, record_study(engine, Catalogue(), RECORDED, MADE_UP), kept / "bundle")
+    for name, conf in (("cpu", ON_CPU), ("bundle", RECORDED)):
+        study_id = record_study(engine, Catalogue(), conf, MADE_UP)
+        assert export_bundle(engine, study_id, kept / name).problems == []
     cotenant("backup", "--out", kept / "backup")
     [[version]] = (row.values() for row in rows("SELECT * FROM store.alembic_version"))
     (HERE / f"{version}.sql.xz").write_bytes(lzma.compress(dump(url).encode()))
