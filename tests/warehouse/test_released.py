@@ -19,6 +19,11 @@ RELEASED = Path(__file__).parent / "released"
 RELATION_COUNTS = {"0013": 93, "0014": 94}
 BUNDLES = {"0013": {"bundle": 4}, "0014": {"aiperf": 1, "table": 2, "cpu": 4, "bundle": 4}}
 STUDY = "SELECT study_id FROM results.studies WHERE 'mps' = ANY (arms) AND 'hami' = ANY (arms)"
+UNREACHED = "SELECT study_id, run_id FROM results.audit WHERE flag = 'load_not_reached'"
+JUDGED_VIEWS = tuple(
+    f"results.{name} ORDER BY 1"
+    for name in ("audit", "points", "estimates", "standings", "frontier", "history")
+)
 STANDINGS = "SELECT arm, standing, throughput FROM results.standings WHERE study_id = %s ORDER BY 3"
 RELATIONS = """
     SELECT table_schema || '.' || table_name AS name,
@@ -69,12 +74,19 @@ def test_every_table_keeps_its_count_and_every_view_its_rows(revision, upgraded)
     assert all(before.values())
     with psycopg.connect(url) as connection:
         after = {query: connection.execute(query).fetchall() for query in before}
-    changed = {
-        query.partition(" FROM ")[2]: sorted(set(rows) ^ set(after[query]))
-        for query, rows in before.items()
-        if after[query] != rows
-    }
-    assert not changed, changed
+    # The made-up exports never had the 128 requests in flight that they state. The upgrade finds
+    # that out, which changes their study's judgement and no stored row.
+    unreached = rows_at(url)(UNREACHED)
+    assert len(unreached) == ("aiperf" in BUNDLES[revision])
+    rejudged = [str(key) for row in unreached for key in row.values()]
+    for query, rows in before.items():
+        if "count(*) FROM store.audit " in query:
+            assert after[query] == [(rows[0][0] + len(unreached),)]
+            continue
+        changed = set(rows) ^ set(after[query])
+        may_change = rejudged if query.endswith(JUDGED_VIEWS) else []
+        others = [row for (row,) in changed if not any(key in str(row) for key in may_change)]
+        assert not others, query.partition(" FROM ")[2]
     [study] = rows_at(url)(STUDY)
     assert [tuple(row.values()) for row in rows_at(url)(STANDINGS, study["study_id"])] == [
         ("exclusive", "behind", pytest.approx(61.8)),
@@ -107,6 +119,7 @@ def test_its_bundles_verify_and_give_the_rows_of_the_dump(
     migrate(engine_at(url := new_database(state)))
     monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url)
     imported, dumped = rows_at(url), rows_at(upgraded[0])
+    assert cotenant("import", "nvidia-a100")[0] == 0
     for name, points in BUNDLES[revision].items():
         code, out, messages = cotenant("verify", unpacked / name, "--format", "csv")
         assert (code, f"\npoints,rows recomputed,{points}," in out) == (0, True), messages
@@ -122,7 +135,6 @@ def test_its_bundles_verify_and_give_the_rows_of_the_dump(
         code, _, messages = cotenant("export", study_id, "--out", tmp_path / name)
         assert code == 0, messages
     assert [row["throughput"] for row in imported(STANDINGS, study_id)] == [3.6, 7.2]
-    assert cotenant("import", "hami-a100")[0] == 0
     assert imported("SELECT * FROM results.latest_study") == [{"study_id": study_id}]
 
 
