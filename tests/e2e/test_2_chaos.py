@@ -101,12 +101,12 @@ def clearing_it_measures_only_what_is_missing(run):
 
 
 @contextmanager
-def study_outlasts(stack, **conf):
+def study_outlasts(stack):
     """Yield a study's run in mid-load, for the block to do harm, and check the study's end.
 
     It prints how long the run took to begin its next attempt, which `-s` shows.
     """
-    study, run = start_study(stack, **conf)
+    study, run = start_study(stack, trials=2)
     finished = in_mid_run(run)
     harmed = datetime.now(UTC)
     yield run
@@ -128,7 +128,7 @@ def has_ended(*processes):
 
 
 def test_the_scheduler_is_killed_inside_a_transaction(stack):
-    with study_outlasts(stack, trials=2), airflow_database(stack.home, autocommit=True) as database:
+    with study_outlasts(stack), airflow_database(stack.home, autocommit=True) as database:
         scheduler = stack.service("scheduler")
         session = freeze_while_it_locks_a_dag_run(scheduler, database)
         workers = scheduler.children(recursive=True)
