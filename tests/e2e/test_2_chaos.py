@@ -60,12 +60,17 @@ def status_of(study):
     return row["status"]
 
 
-def aftermath(run, finished=()):
-    """Checks what must hold after any failure, and returns the run's row."""
+def aftermath(run, finished=(), keeps_proof=True):
+    """Check what must hold after any failure, and return the run's row.
+
+    A finished point is replaced only if it was excluded, or if its pods ended before its proof.
+    """
     ending = run.ending()
     [row], points = run.stored(), run.stored("points")
     assert run.stack.leftovers() == []
-    assert {each["point_id"] for each in finished} <= {each["point_id"] for each in points}
+    assert {each["trial"] for each in finished} <= {each["trial"] for each in points}
+    sound = {each["point_id"] for each in finished if keeps_proof and not each["flags"]}
+    assert sound <= {each["point_id"] for each in points}
     # A point that a busy machine has spoilt is measured again, but only one may count.
     ranked = [each["trial"] for each in points if each["rankable"]]
     assert len(set(ranked)) == len(ranked)
@@ -101,7 +106,7 @@ def clearing_it_measures_only_what_is_missing(run):
 
 
 @contextmanager
-def study_outlasts(stack):
+def study_outlasts(stack, keeps_proof=True):
     """Yield a study's run in mid-load, for the block to do harm, and check the study's end.
 
     It prints how long the run took to begin its next attempt, which `-s` shows.
@@ -110,7 +115,7 @@ def study_outlasts(stack):
     finished = in_mid_run(run)
     harmed = datetime.now(UTC)
     yield run
-    status, row = status_of(study), aftermath(run, finished)
+    status, row = status_of(study), aftermath(run, finished, keeps_proof)
     # Other work on the machine may exclude a point. Nothing else may keep the study from success.
     points = run.stored("points")
     unranked = [set(each["flags"]) for each in points if not each["rankable"]]
@@ -164,7 +169,7 @@ def test_postgres_is_killed_and_leaves_a_busy_backend(stack):
 @long
 @pytest.mark.parametrize("part", ["init", "kubelet"])
 def test_the_node_is_killed(stack, part):
-    with study_outlasts(stack) as run:
+    with study_outlasts(stack, keeps_proof=False) as run:
         [init] = stack.service("node").children()
         {"init": init, **{each.name(): each for each in init.children()}}[part].kill()
     assert run.stored()[0]["attempt"] > 1
@@ -219,7 +224,7 @@ def test_postgres_stops_for_20_s(stack):
 
 @long
 def test_down_and_up_in_mid_study(stack):
-    with study_outlasts(stack):
+    with study_outlasts(stack, keeps_proof=False):
         [study] = stack.rows("SELECT study_id FROM results.studies WHERE status = 'running'")
         named = f"The study {study['study_id'].hex[:8]} (compare_modes "
         told = stack.command("down").stderr

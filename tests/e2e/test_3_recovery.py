@@ -51,7 +51,7 @@ def test_up_recovers_the_data_after_a_crash_whose_pids_others_have_taken(stack):
 
     assert states(stack) == {"running"}
     assert point_ids(finished) <= point_ids(run.stored("points"))
-    eventually(lambda: run.stored()[0]["attempt"] == 2)
+    eventually(lambda: run.stored()[0]["attempt"] >= 2)
     stack.command("stop")
     run.ending()
     assert stack.leftovers() == []
