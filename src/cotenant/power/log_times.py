@@ -44,7 +44,9 @@ def read_times(cells: Mapping[str, Sequence[str]]) -> LogTimes | None:
         column = cells[heading]
         if _CLOCK.fullmatch(next(filter(None, column), "")[:60]):
             return _of_clock(heading, column, dates)
-        if heading.lower() != "date" and (times := _of_numbers(heading, column)):
+        times = None if heading.lower() == "date" else _of_numbers(heading, column)
+        # Small numbers under `epoch` count the passes of a training run.
+        if times and (times.is_absolute or heading.lower() != "epoch"):
             return times
     return None
 

@@ -5,7 +5,7 @@ A model that is fitted to two devices at once is wrong for both, and may still p
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,46 +14,50 @@ from cotenant.analysis.sheets import column_key
 from cotenant.power.features import Floats
 from cotenant.power.log_times import LogTimes, is_time, read_times
 
-_IDENTITY = re.compile(r"(gpu|device)?(uuid|serial(number|no)?)")
+_UUID = re.compile(r"(gpu|device)?uuid")
+# One board may carry several GPUs under one serial number.
 _DEVICE = re.compile(
     r"(gpu|device|dev|card|entity|nvml)(id|idx|index|no|number|name|model)|gpuiid|"
-    r"(gpu|device)?(minor(number)?|(pci)?bus(id)?|pci|bdf)|device|dev|card|entity|modelname|"
-    r"(host|node|machine|server)(name|id)?|memorytotal(mib)?"
+    r"(gpu|device)?(uuid|serial(number|no)?|minor(number)?|(pci)?bus(id)?|pci|bdf)|"
+    r"device|dev|card|entity|(host|node|machine|server)(name|id)?|memorytotal(mib)?"
 )
 # These may also number the rows, or hold a utilisation.
 _MAYBE_DEVICE = ("gpu", "index", "idx", "id", "gpunum")
+_POSITION = re.compile(r"(gpu|device)?(index|idx|id|minornumber|(pci)?busid)|gpu")
 _PRODUCT = re.compile(r"NVIDIA |Tesla |GeForce |Quadro ")
-_ADDRESS = re.compile(r"\S+:\d+")
+# These name devices only if their cells look so: a model may also be a language model.
+_BY_CELLS = {"name": _PRODUCT, "modelname": _PRODUCT, "instance": re.compile(r"\S+:\d+")}
 _MOST_DEVICES = 64
 _MOST_ON_ONE_HOST = 16
 # A tool reads all the GPUs of a host within this time, and a script's loop within the longer one.
 _TOOL_SPREAD_S, _LOOP_SPREAD_S = 0.05, 0.25
-Readings = Callable[[], list[Floats]]
 Rows = NDArray[np.intp]
 
 
 def is_no_measurement(heading: str) -> bool:
     """Return whether a column says which device a row is of, or when it was read."""
-    name = _letters(heading)
-    return bool(_IDENTITY.fullmatch(name) or _DEVICE.fullmatch(name)) or is_time(heading)
+    return bool(_DEVICE.fullmatch(_letters(heading))) or is_time(heading)
 
 
 def sign_of_several_devices(
-    cells: Mapping[str, Sequence[str]],
-    workloads: Sequence[str] | None,
-    power_w: Floats,
-    readings: Readings,
+    cells: Mapping[str, Sequence[str]], workloads: Sequence[str] | None, power_w: Floats
 ) -> str:
     """Return the sign in words, or an empty text if there is none. `cells` are by heading."""
     is_nvidia_smi = any(heading.startswith("power.draw") for heading in cells)
+    constant = [_letters(each) for each in cells if all(cells[each]) and len({*cells[each]}) == 1]
+    has_one_uuid = any(map(_UUID.fullmatch, constant))
     for heading, column in cells.items():
+        # DCGM gives each MIG instance the uuid and the power of the whole GPU.
+        if has_one_uuid and _letters(heading) != "gpuiid":
+            continue
         if _names_devices(_letters(heading), column, is_nvidia_smi, workloads is not None):
             first, second, *_ = dict.fromkeys(filter(None, column))
             return f"its column {heading} has {first!r:.50} and {second!r:.50}"
-    if any(_IDENTITY.fullmatch(_letters(heading)) and all(cells[heading]) for heading in cells):
+    if has_one_uuid:
         return ""
     if times := read_times(cells):
-        return _sign_in_times(times, workloads, power_w, readings)
+        has_one_index = any(map(_POSITION.fullmatch, constant))
+        return _sign_in_times(times, workloads, power_w, has_one_index)
     is_numbered = any(_letters(each) == "index" or is_no_measurement(each) for each in cells)
     if is_nvidia_smi and not workloads and not is_numbered and (count := _period(power_w)):
         return f"its rows take turns among {count} levels of power"
@@ -70,10 +74,10 @@ def _names_devices(
     counts = Counter(filter(None, cells))
     if len(counts) < 2:
         return False
-    if _IDENTITY.fullmatch(name) or _DEVICE.fullmatch(name):
+    if _DEVICE.fullmatch(name):
         return True
-    if name in ("name", "instance"):
-        return all(map((_PRODUCT if name == "name" else _ADDRESS).match, counts))
+    if name in _BY_CELLS:
+        return all(map(_BY_CELLS[name].match, counts))
     if name not in _MAYBE_DEVICE:
         return False
     is_small = all(
@@ -86,7 +90,7 @@ def _names_devices(
 
 
 def _sign_in_times(
-    times: LogTimes, workloads: Sequence[str] | None, power_w: Floats, readings: Readings
+    times: LogTimes, workloads: Sequence[str] | None, power_w: Floats, has_one_index: bool
 ) -> str:
     seconds = times.seconds
     if times.is_absolute and _overlaps_itself(seconds):
@@ -103,8 +107,15 @@ def _sign_in_times(
             continue
         # With coarse times, one device that is read often has several rows for each time too.
         is_precise = np.median(gaps[gaps > spread]) >= 2 * times.resolution_s
-        if (is_precise and spread <= _TOOL_SPREAD_S) or _differ_by_place(
-            rounds, power_w, readings()
+        is_ambiguous = (
+            not has_one_index
+            and (not spread or rounds.shape[1] <= _MOST_ON_ONE_HOST)
+            and _could_be_devices(power_w[rows], gaps > spread)
+        )
+        if (
+            (is_precise and spread <= _TOOL_SPREAD_S)
+            or is_ambiguous
+            or _differ_by_place(power_w[rounds])
         ):
             same = "nearly the same" if spread else "the same"
             return f"{rounds.shape[1]} rows at a time have {same} {times.heading}"
@@ -144,23 +155,29 @@ def _rounds(rows: Rows, gaps: Floats, spread: float) -> Rows | None:
     return np.asarray(rows[firsts[:, None] + np.arange(size)])
 
 
-def _differ_by_place(rounds: Rows, power_w: Floats, readings: list[Floats]) -> bool:
-    """Return whether a row's values depend on its place in the round, and not on the row before."""
-    series = [each[rounds] for each in (power_w, *readings, *_unexplained(power_w, readings))]
-    whole = [values[np.isfinite(values).all(axis=1)] for values in series]
-    return any(
-        _has_steady_place(each) or _has_steady_offset(each) for each in whole if len(each) > 3
-    )
+def _could_be_devices(power_w: Floats, is_new_time: NDArray[np.bool_]) -> bool:
+    """Return whether each time has a multiple of n rows, whose power does not form one curve.
+
+    One device's power is nearer to the row before than to the row n before. It also changes at any
+    row, while that of n devices under one load changes only at every nth.
+    """
+    starts = np.flatnonzero(is_new_time)
+    sizes = np.diff(starts)
+    counts = [n for n in range(2, _MOST_DEVICES + 1) if (sizes % n == 0).sum() > 0.9 * len(sizes)]
+    if not counts:
+        return False
+    steps, over_a_round = (np.nan_to_num(power_w[n:] - power_w[:-n]) ** 2 for n in (1, counts[-1]))
+    if steps.mean() > 0.8 * over_a_round.mean():
+        return True
+    steps = steps[starts[0] : starts[-1]]
+    places = np.arange(starts[0], starts[-1]) - np.repeat(starts[:-1], sizes)
+    return any(steps[places % n > 0].mean() < steps[places % n == 0].mean() / 8 for n in counts)
 
 
-def _unexplained(power_w: Floats, readings: list[Floats]) -> list[Floats]:
-    """Return the watts that a straight line through the readings does not explain."""
-    matrix = np.column_stack([np.ones(len(power_w)), *readings])
-    known = np.isfinite(matrix).all(axis=1) & np.isfinite(power_w)
-    if known.sum() <= matrix.shape[1]:
-        return []
-    weights = np.linalg.lstsq(matrix[known], power_w[known], rcond=None)[0]
-    return [np.round(power_w - matrix @ weights, 3)]
+def _differ_by_place(rounds_w: Floats) -> bool:
+    """Return whether a row's power depends on its place in the round, and not on the row before."""
+    whole = rounds_w[np.isfinite(rounds_w).all(axis=1)]
+    return len(whole) > 3 and (_has_steady_place(whole) or _has_steady_offset(whole))
 
 
 def _has_steady_place(values: Floats) -> bool:

@@ -20,17 +20,11 @@ from cotenant.power.samples import IDLE, MAX_ROWS, STRESS, Samples
 from cotenant.power.several_devices import is_no_measurement, sign_of_several_devices
 from cotenant.spec.yaml_input import decode_text, read_limited
 
-POWER_NAMES: tuple[str, ...] = (
-    "power_w",
-    "power",
-    "watts",
-    "power_watts",
-    "power_draw_w",
-    "power_draw",
-    "pwr",
+POWER_NAMES = (
+    *("power_w", "power", "watts", "power_watts", "power_draw_w", "power_draw", "pwr"),
+    *("power_draw_average_w", "power_draw_instant_w", "dcgm_fi_dev_power_usage"),
+    *("power_kw", "power_mw"),
 )
-POWER_NAMES += ("power_draw_average_w", "power_draw_instant_w", "dcgm_fi_dev_power_usage")
-POWER_NAMES += ("power_kw", "power_mw")
 # The first that a table has says which rows belong together.
 _WORKLOAD_NAMES = ("workload", "workload_id", "benchmark", "application", "kernel", "load_name")
 _LABEL_NAMES = (*_WORKLOAD_NAMES, "name", "label")
@@ -44,7 +38,6 @@ _NO_FEATURE = re.compile(
     r".*_[mg]i?b|memory_(total|used|free|reserved)|(.*_)?(fb|bar1)(_used|_free)?"
 )
 _BRACKETED = re.compile(r"\s*[\[(].*[\])]\s*$")
-_READING = re.compile(r"util|use|usage|load|mem|temp|^sm|^fb", re.IGNORECASE)
 _LARGEST = 1e18
 _MOST_POWER_W = 1e6
 _MAX_COLUMNS = 200
@@ -54,10 +47,8 @@ _MOST_LETTERS = 200
 class PowerTable:
     def __init__(self, content: bytes, source: str, known: Sequence[str] = POWER_NAMES) -> None:
         """One of the `known` columns marks the header."""
-        self.source, self._sheet = (
-            source,
-            _read_sheet(dmon_as_csv(decode_text(content)), source, known),
-        )
+        self.source = source
+        self._sheet = _read_sheet(dmon_as_csv(decode_text(content)), source, known)
         self.lines = [line.number for line in self._sheet.lines]
         self.notes: list[str] = []
         self._headings: dict[str, str] = {}
@@ -217,20 +208,12 @@ class PowerTable:
             for heading in self._sheet.columns
         }
         workloads = self.workloads() if self.names_workloads else None
-        if sign := sign_of_several_devices(cells, workloads, power_w, self._readings):
+        if sign := sign_of_several_devices(cells, workloads, power_w):
             raise InputError(
-                f"{self.source}: it has rows of several devices, and a model is of one: {sign}. "
-                "Keep the rows of one, or log one with nvidia-smi -i N. If they are of one "
-                "device, add a column uuid that says so"
+                f"{self.source}: it seems to have rows of several devices, since {sign}. A model "
+                "is of one device: keep its rows, or log it with nvidia-smi -i N. If all the rows "
+                "are of one, add a column uuid with the same value in each"
             )
-
-    def _readings(self) -> list[Floats]:
-        """Return the readable columns of use, memory and temperature, in which devices differ."""
-        readings = []
-        for heading in filter(_READING.search, self._numeric):
-            with suppress(InputError):
-                readings.append(self.numbers(heading))
-        return readings
 
     def _require_one_scale(self, heading: str) -> None:
         """Refuse a column in which it is unclear what the cells without a unit are in."""

@@ -85,13 +85,22 @@ def test_rows_that_were_read_together_are_of_several_devices(devices, apart_s, s
     [
         (BUSY, IDLE),
         (BUSY, COOLER),
+        (BUSY, TWIN),
+        (readings(uses(60, 1, True)), readings(uses(60, 2, True), seed=1)),
         (readings(uses(60, 1, True)), readings(uses(60, 2, True), 40)),
     ],
 )
 @pytest.mark.parametrize(("stamp", "apart_s"), [(in_seconds, 0), (in_ms, 0.15)])
-def test_unlike_devices_show_in_their_values_where_the_times_do_not(devices, stamp, apart_s):
+def test_devices_are_refused_where_the_times_are_coarse_or_apart(devices, stamp, apart_s):
     with pytest.raises(InputError, match="several devices"):
         samples(rows_of(devices, stamp, apart_s=apart_s))
+
+
+@pytest.mark.parametrize(("stamp", "pace_s"), [(in_seconds, 0.3), (in_minutes, 5)])
+def test_devices_that_are_read_several_times_for_each_timestamp_are_refused(stamp, pace_s):
+    load = uses(120, is_random=True)
+    with pytest.raises(InputError, match="several devices"):
+        samples(rows_of([readings(load), readings(load, 45, 1)], stamp, pace_s))
 
 
 @pytest.mark.parametrize("later_s", [0, 0.4])
@@ -123,8 +132,11 @@ def test_devices_that_take_turns_show_without_any_time():
 )
 def test_one_device_is_read_whole_however_coarse_its_times(stamp, pace_s, is_random):
     for seed in range(5):
+        held = np.repeat(uses(22, seed, is_random), 11)[:240]
+        assert len(samples(rows_of([readings(held, seed=seed)], stamp, pace_s)).power_w) == 240
+        # A load that jumps at every row needs the index to show that it is one device's.
         rows = rows_of([readings(uses(240, seed, is_random), seed=seed)], stamp, pace_s)
-        assert len(samples(rows).power_w) == 240
+        assert len(samples([f"0, {row}" for row in rows], f"gpu, ts, {COLUMNS}").power_w) == 240
 
 
 def test_one_devices_rows_may_be_in_any_order_or_have_no_times():
@@ -138,6 +150,28 @@ def test_one_devices_rows_may_be_in_any_order_or_have_no_times():
 def test_one_uuid_settles_that_a_log_is_of_one_device():
     rows = [f"GPU-1, {row}" for row in rows_of([BUSY, TWIN])]
     assert len(samples(rows, f"uuid, timestamp, {COLUMNS}").power_w) == 120
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"), [("serial", ("b1", "b1")), ("uuid, GPU_I_ID", ("GPU-1, 1", "GPU-1, 2"))]
+)
+def test_a_serial_or_uuid_that_several_devices_share_settles_nothing(heading, cells):
+    rows = [f"{cells[n % 2]}, {row}" for n, row in enumerate(rows_of([BUSY, IDLE]))]
+    with pytest.raises(InputError, match="several devices"):
+        samples(rows, f"{heading}, timestamp, {COLUMNS}")
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("model_name", ("llama", "qwen", "phi")),
+        ("uuid, server", ("GPU-1, vllm", "GPU-1, sglang")),
+        ("epoch", (5, 10, 15, 20, 25, 30)),
+    ],
+)
+def test_a_column_about_the_load_is_not_taken_for_devices_or_times(heading, cells):
+    rows = [f"{cells[n * len(cells) // 60]}, {row}" for n, row in enumerate(BUSY)]
+    assert len(samples(rows, f"{heading}, {COLUMNS}").power_w) == 60
 
 
 NVIDIA_DMON = """\
