@@ -84,13 +84,14 @@ def test_a_mode_leaves_whole_gpus_as_they_were(mode):
     assert measured.figures | {"jobs_per_s": 0} == ideal.figures | {"jobs_per_s": 0}
 
 
-def test_a_trial_is_charged_only_if_the_job_ends_at_home():
+def test_the_saving_counts_the_trial_that_the_cost_lists_apart():
     rows = [(0, 3, 1), (1, 4, 1), (1.25, 4, 1), (1.25, 0.25, 1), LAST]
     trial = {"long_job_thres": 0.5, "preempt_cloud_ratio": 2, "waiting_policy": "constant-1.5"}
     done = Simulated(rows, gpus_per_node=1, **trial)
     assert done.jobs["start_h"][:4] == [0, 3, 1.25 + 0.5 + 2 * (1.5 - 0.5), 1.25]
     assert done.figures["total_cloud_cost"] == 0.5 + 4 + 0.25
     assert done.figures["uncharged_trial_cost"] == 0.5
+    assert done.figures["saving_pct"] == pytest.approx(100 * (1 - 5.25 / 8.25))
 
 
 def test_a_job_of_no_length_still_pays_for_its_data():

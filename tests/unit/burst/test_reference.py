@@ -46,6 +46,6 @@ def test_the_saving_is_against_the_reference_that_never_waits(cotenant):
     assert len(rows) == 14
     without = float(rows["no_wait"]["total_cloud_cost"])
     for case in ("no_wait", "never_burst", "starburst", "star_wait", "constant_short_jobs_out"):
-        expected = 100 * (1 - float(rows[case]["total_cloud_cost"]) / without)
-        found = simulate(cotenant, rows[case], joined=False)["saving_pct"]
-        assert found == pytest.approx(expected, abs=1e-5)
+        found = simulate(cotenant, rows[case], joined=False)
+        billed = float(rows[case]["total_cloud_cost"]) + found["uncharged_trial_cost"]
+        assert found["saving_pct"] == pytest.approx(100 * (1 - billed / without), abs=1e-5)

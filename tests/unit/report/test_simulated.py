@@ -47,6 +47,20 @@ def test_policies_compete_only_on_the_same_cluster():
     ]
 
 
+def test_cloud_first_does_not_win_by_its_uncharged_trials():
+    plain, first = grid([8], [1, 2])
+    plain |= {"avg_wait": 1, "avg_cloud_cost": 5}
+    first |= {
+        "avg_wait": 1,
+        "avg_cloud_cost": 4,
+        "total_cloud_cost": 40,
+        "uncharged_trial_cost": 20,
+    }
+    parts = bursting_parts([plain, first], SETTINGS)
+    assert parts["panels"][0]["rows"] == [plain]
+    assert [row["avg_cloud_cost"] for row in parts["listed"]] == [5, 6]
+
+
 def test_one_policy_on_several_clusters_makes_one_chart_and_no_winner():
     [panel] = bursting_parts(grid([8, 16], [1]), SETTINGS)["panels"]
     assert (panel["count"], panel["rows"]) == (2, [])

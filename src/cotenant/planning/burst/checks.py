@@ -108,8 +108,8 @@ def _surprises(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
         )
     if any(point.is_cloud_first for point in points):
         yield (
-            "As in Starburst, the cost and the saving leave out the cloud trials of jobs that end "
-            "there. Add uncharged_trial_cost to total_cloud_cost for what a cloud would bill."
+            "The saving counts every cloud trial. The cloud cost is Starburst's, which lists the "
+            "trials of jobs that end in the cloud apart, as uncharged_trial_cost."
         )
     asks_for_fractions = any(point.fractional_pct for point in points) or jobs.is_fraction.any()
     if not asks_for_fractions and any(point.mode != IDEAL_MODE for point in points):

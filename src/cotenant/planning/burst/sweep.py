@@ -61,7 +61,7 @@ class BurstSweep:
         run = self._simulate(point, logs=self._observer is not None)
         figures = metrics.figures(run)
         seconds = time.thread_time() - began
-        cost = figures["total_cloud_cost"] or 0.0
+        cost = (figures["total_cloud_cost"] or 0.0) + (figures["uncharged_trial_cost"] or 0.0)
         figures |= {
             "saving_pct": 100 * (1 - cost / cost_without_waiting) if cost_without_waiting else None,
             "jobs_per_s": round(point.total_jobs / seconds) if seconds else None,

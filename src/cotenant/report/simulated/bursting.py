@@ -20,6 +20,7 @@ _MOST_MARKS = 1500
 
 
 def bursting_parts(cases: Sequence[Row], settings: Sequence[str]) -> dict[str, Any]:
+    cases = list(map(_with_all_trials, cases))
     axes = varying(cases, settings)
     choices = [name for name in axes if name in _CHOICES]
     conditions = [name for name in axes if name not in _CHOICES]
@@ -38,6 +39,14 @@ def bursting_parts(cases: Sequence[Row], settings: Sequence[str]) -> dict[str, A
         ],
         "listed": cases[:_MOST_LISTED],
     }
+
+
+def _with_all_trials(row: Row) -> Row:
+    """Add the trials that Starburst's cost leaves out, so that cloud first cannot win by them."""
+    if not (row.get("uncharged_trial_cost") and row["avg_cloud_cost"]):
+        return row
+    billed = row["total_cloud_cost"] + row["uncharged_trial_cost"]
+    return row | {"avg_cloud_cost": row["avg_cloud_cost"] * billed / row["total_cloud_cost"]}
 
 
 def unbeaten(rows: Sequence[Row]) -> list[Row]:
