@@ -44,7 +44,7 @@ _QUANTITIES = {
 _CASE_MATTERS = {"MW", "Mw", "MJ", "Mj", "M", "Ms", "mHz"}
 _DECIMAL_OR_BINARY = re.compile(r"[kKMGT]|(?i:[kmgt]b)")
 # In a heading, these are more often a minimum, a label or part of a name than a unit.
-_ONLY_IN_BRACKETS = {"min", "m", "d", "c", "us", "cpu", "cpus", "gpu", "gpus", "core", "mi", "ti"}
+_ONLY_IN_BRACKETS = {"min", "m", "d", "c", "cpu", "cpus", "gpu", "gpus", "core", "mi", "ti"}
 _NUMBER = r"[-+]?[.,]?\d(?:[\d.,]*\d)?\.?(?:[eE][-+]?\d+)?"
 _WITH_UNIT = re.compile(rf"({_NUMBER})\s*((?:[^\W\d_]|[%°/])(?:[^\W\d_]|[ /])*)")
 _CLOCK = re.compile(r"(?:(\d{1,6})(?:-| days?,? ))?(\d{1,9}):([0-5]\d):([0-5]\d(?:\.\d{1,9})?)")

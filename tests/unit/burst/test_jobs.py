@@ -66,6 +66,7 @@ def columns(jobs):
         "submit_time,runtime_h,gpus\n2024-01-01T23:00:00Z,2,1\n2024-01-02 01:30+01:00,0.5,4\n",
         "arrival,duration,gpus\n0 s,2h,1\n1h30m,1800000 ms,4\n",
         "arrival_s,runtime_h,gpus\n0,120 min,1\n1.5 h,00:30:00,4\n",
+        "arrival_us,runtime_h,gpus\n0,2,1\n5400000000,0.5,4\n",
         "Arrival (ms),Duration (ms),gpus\n0,7200000,1\n5400000,1800000,4\n",
         "arrival_h,start,end,gpus\n0,2024-01-01 00:00,2024-01-01 02:00,1\n"
         "1.5,2024-01-01 03:00,2024-01-01 03:30,4\n",
@@ -168,6 +169,13 @@ def test_a_running_job_counts_until_the_tables_last_time():
     read = read_jobs(file(text))
     assert read.jobs.cost.tolist() == [32, 3]
     assert "1 of the jobs had not ended" in read.notes[1]
+
+
+def test_a_job_that_waited_with_a_runtime_of_0_never_ran():
+    rows = "PENDING,0,0,8\nCANCELLED by 7,1,0,8\nCANCELLED,2,1,2\nCOMPLETED,3,0,1\n"
+    read = read_jobs(file(f"state,arrival_h,runtime_h,gpus\n{rows}"))
+    assert read.jobs.gpus.tolist() == [2, 1]
+    assert "2 that never ran" in read.notes[0]
 
 
 def test_a_column_that_may_be_misspelt_is_named():

@@ -161,6 +161,7 @@ def test_each_gpu_counts_once(field, cell, gpus):
         (in_columns([job("123456789_10.batch")]), "line 3, column JobID: .* sacct cut it"),
         (in_columns(JOBS, "JobID JobName Partition State"), "no column Submit, Elapsed, AllocTRES"),
         (delimited(JOBS, "Submit Elapsed AllocTRES"), "no column JobID. Make one with: sacct"),
+        (delimited(JOBS).partition("\n")[2], "this export of sacct has no header"),
         (delimited([job("1", "")]), "no job has a GPU. .* AccountingStorageTRES"),
         (delimited([job("1", "gres/shard=2")]), "how much of a GPU one gres/shard is"),
         (

@@ -27,6 +27,7 @@ def bare_node(offers, labels=None, **more):
         ("ml.p5.48xlarge", 8, "h100"),
         ("Standard_NC48ads_A100_v4", 2, "A100"),
         ("g2-standard-32", 1, "nvidia-l4"),
+        ("a3-megagpu-8g", 8, "nvidia-h100-mega-80gb"),
         ("a2-highgpu-4g", 4, "nvidia-tesla-a100"),
     ],
 )

@@ -46,7 +46,7 @@ def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = F
 
     `as_helios` is the user's word that a table is of that trace, whatever columns it has lost.
     """
-    # The start is enough, cut at any place.
+    # The start of a file shows its format, even if it is cut within a character.
     start = file.content[:_HEAD_BYTES].decode("ascii", errors="ignore").replace("\0", "")
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', start):
         if re.match(r'\s*\{\s*"(jobs|meta)"', start):
@@ -56,6 +56,10 @@ def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = F
         return read_philly(decode_text(file.content), file.name, completed_only)
     if find_header(start) and (header := find_header(text := decode_text(file.content))):
         return read_sacct(text, header, file.name, completed_only)
+    if re.match(r"\s*\d.*\bcpu=\d+,", start):
+        raise InputError(
+            f"{file.name}: this export of sacct has no header. Make one with: {EXPORT_COMMAND}"
+        )
     table = _without_steps(Table(file, _COLUMNS, (), MAX_JOBS))
     headings = set(map(bare_name, table.headings))
     is_helios = headings >= ({"state", "submittime", "duration"} if as_helios else _HELIOS_COLUMNS)

@@ -70,13 +70,19 @@ def runtimes(table: Table, states: list[str], known_unit: str) -> Runtimes:
     if name:
         unit = _unit_of_runtime(table, name, known_unit) if name in _TIME_NAMES["runtime"] else None
         hours = _hours(table, name, unit, default=np.nan)
-    is_blank = np.isnan(hours)
+    is_blank, is_zero = np.isnan(hours), hours == 0
+    if not (is_blank | is_zero).any():
+        return Runtimes(hours, is_blank)
+    words = np.array([state.upper().partition(" ")[0] for state in states])
+    is_waiting = np.isin(words, _WAITING_STATES)
+    # Schedulers write a runtime of 0 for a job that has not started.
+    unstarted = is_zero & is_waiting
+    hours = np.where(unstarted, np.nan, hours)
     if not is_blank.any():
         return Runtimes(hours, is_blank)
     start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
-    words = np.array([state.upper().partition(" ")[0] for state in states])
-    never_ran = np.isnat(start) if "start_time" in table else np.isin(words, _WAITING_STATES)
-    never_ran &= is_blank & (words != "COMPLETED")
+    never_ran = np.isnat(start) if "start_time" in table else is_waiting
+    never_ran = unstarted | (never_ran & is_blank & (words != "COMPLETED"))
     is_running = is_blank & ~np.isnat(start) & np.isnat(end) & (words == "RUNNING")
     if is_running.any():
         end = np.where(is_running, np.nanmax(np.concatenate([start, end])), end)
