@@ -144,7 +144,7 @@ def test_a_run_that_loses_another_part_in_each_attempt_resumes_and_at_last_gives
     for number, harm in enumerate(harms.values(), 1):
         await_attempt(run, number)
         run.await_task("load", "running")
-        eventually(lambda: attempts_of(run)[-1]["load_node"])
+        eventually(lambda: run.stored()[0]["load_node"])
         harm()
     assert run.ending() == "failed"
     [row] = run.stored()

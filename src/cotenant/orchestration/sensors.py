@@ -21,7 +21,7 @@ class NodeLeaseSensor(BaseSensorOperator):
 
     def __init__(self, **kwargs: Any) -> None:
         # Seldom, since each look starts a process while another run is measuring.
-        waiting = {"mode": "reschedule", "poke_interval": 20, "timeout": 48 * 3600}
+        waiting: dict[str, Any] = {"mode": "reschedule", "poke_interval": 20, "timeout": 48 * 3600}
         super().__init__(**kwargs | REPEATABLE | waiting)
 
     def lease_of(self, context: Context) -> NodeLease | None:

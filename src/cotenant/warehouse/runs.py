@@ -265,7 +265,7 @@ def require_current(connection: Connection, run_id: UUID, attempt: int) -> None:
         raise CutOffError(f"Attempt {attempt} has ended, and takes no more results")
 
 
-def _live_attempt(run_id: UUID) -> Select[tuple[int]]:
+def _live_attempt(run_id: UUID) -> Select[int]:
     latest = and_(attempts.c.run_id == runs.c.run_id, attempts.c.attempt == runs.c.attempt)
     is_open = and_(runs.c.status == "running", attempts.c.ended_at.is_(None))
     return (

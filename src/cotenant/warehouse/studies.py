@@ -50,7 +50,7 @@ def runs_of_study(engine: Engine, study_id: UUID) -> list[SlotRun]:
         .order_by(study_slots.c.position)
     )
     with engine.connect() as connection:
-        return [SlotRun(*row) for row in connection.execute(query)]
+        return [SlotRun._make(row) for row in connection.execute(query)]
 
 
 def open_study(
