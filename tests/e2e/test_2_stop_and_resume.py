@@ -232,8 +232,7 @@ def test_a_study_that_is_deleted_ends_its_run(stack):
     # Airflow deletes no DAG run in the state running, and soon starts a queued one again.
     eventually(lambda: mark(study, "queued") or stack.http.delete(study.path).is_success)
     run.ending()
-    require_stopped(run, "Its study was deleted, or stopped waiting for it,", [])
-    stack.command("run", "janitor", "--wait")
+    require_stopped(run, "Its study was deleted", [])
     assert (row_of(study)["status"], len(runs_of(study))) == ("stopped", 1)
 
 

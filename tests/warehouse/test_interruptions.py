@@ -302,11 +302,17 @@ def test_a_stop_of_its_study_interrupts_a_task_in_the_middle_of_a_wait(engine, m
     assert run.ending.stopped == "Its study was stopped"
 
 
-@pytest.mark.parametrize("states", [{}, {"run_mode_0": "failed"}], ids=["deleted", "turn_marked"])
-def test_a_run_ends_when_its_study_no_longer_waits_unless_it_was_cleared_alone(engine, states):
+def test_a_study_that_is_deleted_counts_as_stopped(engine):
+    study, [run] = study_of(engine, 1)
+    study.states = {}
+    assert run.begin().ending.stopped == "Its study was deleted"
+    assert close_study(engine, study.id).startswith("It was stopped when 0 of 1 runs")
+
+
+def test_a_run_ends_when_its_study_no_longer_waits_unless_it_was_cleared_alone(engine):
     study, [run] = study_of(engine, 1)
     assert not run.begin().ending.stopped
-    study.states = states
+    study.states = {"run_mode_0": "failed"}
     assert run.ending.stopped
     assert not run.clear().ending.stopped
 

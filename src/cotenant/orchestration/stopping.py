@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from airflow.sdk import Context
 
@@ -16,12 +16,18 @@ from cotenant.orchestration import services
 from cotenant.orchestration.task_context import ENDED_STATES, RUN_MODE_TASK, TURN_KEY, task_states
 from cotenant.spec.identity import STUDY_DAG_ID, warehouse_id
 from cotenant.warehouse.connection import engine_from
-from cotenant.warehouse.interruptions import STOPPED_BY_HAND, Interruptions, latest_ending
+from cotenant.warehouse.interruptions import (
+    STOPPED_BY_HAND,
+    Interruptions,
+    latest_ending,
+    note_deleted_study,
+)
 from cotenant.warehouse.studies import running_study_of
 
 logger = logging.getLogger(__name__)
 # Each look costs CPU time, on cores that may be under measurement.
 _LOOK_EVERY_S = 3
+STUDY_DELETED = "Its study was deleted"
 
 
 class Stopped(BaseException):
@@ -55,7 +61,7 @@ def begin(context: Context) -> None:
     states = task_states(context) if record.clear_number else {}
     record.begin(task for task, state in states.items() if state in ENDED_STATES)
     study = running_study_of(record.engine, record.dag_id, record.dag_run_id)
-    if study and (record.clear_number == 0 or not _has_turn_ended(context, study.dag_run_id)):
+    if study and (record.clear_number == 0 or _turn(context, study.dag_run_id) == "waiting"):
         record.note("awaited")
 
 
@@ -67,25 +73,30 @@ def why_stopped(context: Context, record: Interruptions) -> str | None:
     if not (study := running_study_of(record.engine, record.dag_id, record.dag_run_id)):
         return None
     # In this order: a stop is recorded before the states change.
-    has_turn_ended = _has_turn_ended(context, study.dag_run_id)
-    if latest_ending(record.engine, study.study_id).stopped:
+    turn = _turn(context, study.dag_run_id)
+    if turn == "deleted":
+        note_deleted_study(record.engine, study.study_id, study.dag_run_id)
+        cause = STUDY_DELETED
+    elif latest_ending(record.engine, study.study_id).stopped:
         cause = "Its study was stopped"
-    elif has_turn_ended:
-        cause = "Its study was deleted, or stopped waiting for it,"
+    elif turn == "ended":
+        cause = "Its task in the study was stopped"
     else:
         return None
     record.note("stopped", cause)
     return cause
 
 
-def _has_turn_ended(context: Context, study_run_id: str) -> bool:
-    """Tell whether the study's task for this run has ended or has been deleted."""
+def _turn(context: Context, study_run_id: str) -> Literal["waiting", "ended", "deleted"]:
+    """Return what has become of the study's task that waits for this run."""
     if (turn := (context["dag_run"].conf or {}).get(TURN_KEY)) is None:
-        return False
+        return "waiting"
     states = context["ti"].get_task_states(
         STUDY_DAG_ID, map_index=turn, task_ids=[RUN_MODE_TASK], run_ids=[study_run_id]
     )
-    return set(states.get(study_run_id, {}).values()) <= ENDED_STATES
+    if not (found := set(states.get(study_run_id, {}).values())):
+        return "deleted"
+    return "ended" if found <= ENDED_STATES else "waiting"
 
 
 @contextmanager

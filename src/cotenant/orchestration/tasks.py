@@ -46,7 +46,7 @@ from cotenant.warehouse.node_jobs import JobRow
 from cotenant.warehouse.runs import RunRow
 from cotenant.warehouse.simulations import SimulationRow
 from cotenant.warehouse.start_ups import earlier_start_ups
-from cotenant.warehouse.studies import close_study, open_study, runs_of_study
+from cotenant.warehouse.studies import close_study, open_study, running_study_of, runs_of_study
 from cotenant.warehouse.tenant_searches import StoredSearch
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,9 @@ def _close_unstarted(context: Context) -> None:
     elif dag_id in JOB_KINDS:
         row = JobRow(warehouse, own_id)
         if (row.outcome() or [None])[0] == "running" and not row.live_attempt():
-            row.close(row.latest_attempt() or 1, [f"It could not be resumed: {ending.failed}"], ending)
+            row.close(
+                row.latest_attempt() or 1, [f"It could not be resumed: {ending.failed}"], ending
+            )
     elif (run := RunRow(warehouse, own_id)).outcome() and not run.live_attempt():
         run.close(None, ending=ending)
         judge(warehouse, own_id)
@@ -125,11 +127,20 @@ def conclude_or_resume_run() -> None:
     run.row.close(None, ending=ending)
     if cause := run.row.why_resumed(ending):
         resume(context, cause)
+    if ending.stopped == stopping.STUDY_DELETED:
+        _close_deleted_study(run)
     with failing_plainly():
         if ending.stopped and not run.row.outcome():
             raise CotenantError(f"{ending.stopped} before it had the node.")
         steps.verdict(run)
     release(context)
+
+
+def _close_deleted_study(run: Run) -> None:
+    """Close the row of the run's study, which has no task left to do so."""
+    if study := running_study_of(run.warehouse, run.dag_id, run.dag_run_id):
+        close_study(run.warehouse, study.study_id)
+        judge(run.warehouse, study.study_id)
 
 
 def conclude_or_resume_job(job: Job[P], find_problems: Callable[[Job[P]], Sequence[str]]) -> None:

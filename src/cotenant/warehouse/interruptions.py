@@ -13,6 +13,7 @@ from uuid import UUID
 from sqlalchemy import Engine, select
 from sqlalchemy.dialects.postgresql import insert
 
+from cotenant.spec.identity import STUDY_DAG_ID
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.interruption_tables import run_events
 
@@ -109,6 +110,13 @@ def latest_ending(engine: Engine, subject_id: UUID) -> Ending:
     """Return the ending of a study, run, job or sweep, for a caller outside its DAG run."""
     events = _events(engine, subject_id)
     return replace(_ending(events, max(events, default=0)), may_resume=False)
+
+
+def note_deleted_study(engine: Engine, study_id: UUID, dag_run_id: str) -> None:
+    """Record a study as stopped, since Airflow tells no listener that a DAG run was deleted."""
+    clear_number = max(_events(engine, study_id), default=0)
+    record = Interruptions(engine, study_id, STUDY_DAG_ID, dag_run_id, clear_number)
+    record.note("stopped", "It was deleted")
 
 
 def was_stopped(engine: Engine, dag_id: str, dag_run_id: str) -> bool:
