@@ -100,7 +100,7 @@ def _checked_output() -> Iterator[None]:
         return
     output = _Output(sys.stdout)
     try:
-        with redirect_stdout(output):  # type: ignore[type-var]
+        with redirect_stdout(output):
             yield
     finally:
         with suppress(BrokenPipeError):

@@ -97,6 +97,8 @@ def read_batches(table: Table, path: Path) -> Iterator[Batch]:
                 if (taken := taken + batch.nbytes) > 2 * most_bytes:
                     raise ValueError(_TOO_LARGE)
                 yield _batch_of(table, batch)
+    # Arrow would keep its buffers, which Python and NumPy cannot use.
+    pa.default_memory_pool().release_unused()
 
 
 def decoded(table: Table, batch: Batch) -> TableData:

@@ -1,5 +1,6 @@
 """Writes a bundle: whole, or not at all."""
 
+import gc
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -40,6 +41,7 @@ def export_bundle(
     try:
         with whole_folder(out, last=layout.PROVENANCE_HASH) as draft:
             _write(engine, subject_id, draft, anonymise, store)
+            gc.collect()  # The scrubber and its caches refer to each other.
             return verify_bundle(draft)
     except OSError as error:
         raise InputError(f"{out} cannot be written: {error.strerror}") from None

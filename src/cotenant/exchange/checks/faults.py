@@ -87,10 +87,11 @@ def _check_trial(
     proof = prove(trial["fault"], facts, None if plan.on_gpu else plan.offender_cap_mib)
     verdict, _ = judge_trial(proof, neighbours)
     if trial["verdict"] == "inconclusive" and rests_on_speed(trial["fault"], verdict):
+        end = time_of(until_ns)
         start = time_of(injected_ns) - timedelta(seconds=plan.suite.fault_baseline_s)
-        own = {name: trial[name] for name in ("run_id", "attempt")}
-        own |= {"device": plan.site.device.name, "tenant": ""}
-        samples = contents.large["device_samples"].between(start, end := time_of(until_ns), **own)
+        device = {name: trial[name] for name in ("run_id", "attempt")}
+        device |= {"device": plan.site.device.name, "tenant": ""}
+        samples = contents.large["device_samples"].between(start, end, **device)
         if BUSY_HOST in flag_other_work(
             samples, start, end, plan.params.tenants, plan.usable_cores
         ):

@@ -3,10 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 from uuid import UUID
+
+import numpy as np
 
 from cotenant.analysis.energy import PowerSample
 from cotenant.analysis.other_work import flag_other_work
@@ -94,7 +97,8 @@ class _Attempt:
 
     def _loads(self, files: dict[str, Path]) -> list[TenantLoad]:
         plan = self._plan
-        return [parse_phase(files, each.name, plan.params.output_tokens) for each in plan.tenants]
+        asked_tokens = plan.params.output_tokens
+        return [_compact(parse_phase(files, each.name, asked_tokens)) for each in plan.tenants]
 
     def _check_run(self) -> None:
         plan, run = self._plan, self._contents.row("runs", run_id=self._key["run_id"])
@@ -190,7 +194,7 @@ class _Attempt:
         start, end = (time_of(values[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
         own = self._key | {"device": stored["device"], "tenant": ""}
         samples = self._samples.between(start - ENERGY_MARGIN, end + ENERGY_MARGIN, **own)
-        plan, found = self._plan, {}
+        plan, found = self._plan, Row()
         if plan.on_gpu:
             readings = [
                 PowerSample(row["sampled_at"].timestamp(), row["energy_j"], row["power_w"])
@@ -203,6 +207,18 @@ class _Attempt:
         if flags := {flag: stored["flags"][flag] for flag in flags if flag in stored["flags"]}:
             found |= {"flags": values["flags"] | flags, "slo_met": None}
         return found
+
+
+def _compact(load: TenantLoad) -> TenantLoad:
+    """Turn the generator's lists into arrays, which saves 100 MB for a million requests."""
+    if (account := load.phase.generator) is None:
+        return load
+    arrays: dict[str, Any] = {
+        name: np.array(values, float)
+        for name, values in vars(account).items()
+        if isinstance(values, list)
+    }
+    return replace(load, phase=replace(load.phase, generator=replace(account, **arrays)))
 
 
 def _level(point: Row) -> Level:
