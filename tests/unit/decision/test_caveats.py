@@ -216,3 +216,67 @@ def test_a_run_that_succeeded_after_its_study_was_closed_is_not_said_to_be_unend
 def test_requests_of_a_trace_that_were_not_sent_are_a_caveat():
     found = judged(replace(run("a", point(10)), trace_left_out=3))
     assert "3 exceeded trace_max_tokens" in text(found, "trace_left_out")
+
+
+def marked(arm, *rounds_marks, rate=10):
+    """Each round is a string with a mark for each load: + met, - missed, ? excluded."""
+    kinds = {"+": {}, "-": {"ttft_ms": [[900] * 100]}, "?": BUSY}
+    return [
+        run(arm, *(point(rate * x, x, **kinds[m]) for x, m in enumerate(marks, 1)), number=number)
+        for number, marks in enumerate(rounds_marks, start=1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("marks", "load", "rounds_used"),
+    [
+        (("++", "++", "+?"), 2, 2),
+        (("++", "+?"), 1, 2),
+        (("++", "+?", "+?"), 1, 3),
+        (("++", "++", "+-"), 1, 3),
+        (("++", "++", "?-"), 1, 2),
+        (("+?", "?+"), 2, 1),
+        (("+++", "-++"), 3, 2),
+    ],
+)
+def test_a_throughput_is_of_one_load_that_no_round_missed(marks, load, rounds_used):
+    [row] = judged(*marked("a", *marks), slo_ttft_ms=500).standings
+    assert (row["load"], row["throughput"], row["rounds"]) == (load, 10 * load, rounds_used)
+    assert ("lost_rounds" in row["caveat_codes"]) == (rounds_used < len(marks))
+
+
+def test_rounds_that_contradict_each_other_at_every_load_give_no_throughput():
+    [row] = judged(*marked("a", "+--", "-++"), slo_ttft_ms=500).standings
+    assert (row["standing"], row["throughput"]) == ("not_ranked", None)
+
+
+@pytest.mark.parametrize("goal", [{}, {"slo_ttft_ms": 500}])
+def test_one_excluded_point_does_not_change_the_leader(goal):
+    top = "-" if goal else ""
+    fast = marked("fast", f"++{top}", f"++{top}", f"+?{top}", rate=15)
+    [advice] = judged(*marked("slow", *[f"++{top}"] * 3), *fast, **goal).advice
+    assert advice.headline == "fast leads, but some of its rounds gave no result."
+
+
+def test_the_capacity_is_not_said_to_be_higher_than_a_load_that_a_round_missed():
+    def codes(*marks):
+        return judged(*marked("a", *marks), slo_ttft_ms=500).standings[0]["caveat_codes"]
+
+    assert ["limit_not_reached" in codes("++", last) for last in ("++", "+-")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("origin", "ttft_ms", "met"),
+    [("measured", 900, False), ("measured", 9, None), ("imported", 900, None)],
+)
+def test_an_overload_that_makes_tenants_end_far_apart_is_still_a_miss(origin, ttft_ms, met):
+    own = point(10, ttft_ms=[[ttft_ms] * 100], overlap_pct=70, origin=origin)
+    found = judged(run("a", own, origin=origin, settings={"slo_ttft_ms": 500}))
+    assert [row["met"] for row in found.slo_verdicts] == [met]
+
+
+@pytest.mark.parametrize(("rival", "opening"), [("-", ""), ("?", "No winner: ")])
+def test_the_only_arm_that_met_the_slo_is_denied_the_win_only_by_an_unknown_rival(rival, opening):
+    few = run("a", point(10, 1, ttft_ms=[[9] * 20]))
+    [advice] = judged(few, *marked("b", rival), slo_ttft_ms=500).advice
+    assert advice.headline == f"{opening}a met the SLO, but on too few requests to be sure."

@@ -178,7 +178,7 @@ def test_an_arm_whose_higher_loads_are_barred_is_never_behind():
 @pytest.mark.parametrize("points", [(), (point(5, flag_reasons={"errors": "many"}),)])
 def test_an_arm_that_lost_a_round_is_not_recommended_on_the_others(points):
     found = judged(*rounds("a", 100), *rounds("b", 200, OTHERWISE), run("b", *points, number=4))
-    assert advice(found).headline == "b leads, but not in all of its rounds."
+    assert advice(found).headline == "b leads, but some of its rounds gave no result."
     assert "1 of 4 rounds gave no result" in caveat(found.standings[0], "lost_rounds")
 
 

@@ -53,7 +53,7 @@ def advise(
         names = [row["arm"] for row in rows if row["standing"] in _ON_TOP]
         has_slo = bool(peers) and goal_of(peers[0]).has_slo
         answer, headline = (
-            _with_a_candidate(rows, names, len(rows) + len(study.absent_arms) > 1)
+            _with_a_candidate(rows, names, study)
             if racing
             else _without_a_candidate(rows, has_slo, study)
         )
@@ -71,13 +71,13 @@ def _without_a_candidate(rows: Sequence[Standing], has_slo: bool, study: Study) 
         return "cannot_tell", "Nothing has been measured."
     if standings == {"not_ranked"} and not has_slo:
         return "cannot_tell", "No mode can be ranked."
-    if standings & {"untested", "not_ranked"} or study.absent_arms:
+    if _has_open_question(rows, study):
         return "cannot_tell", "No mode is shown to meet this."
     return "none_meets", "No mode meets this."
 
 
 def _with_a_candidate(
-    rows: Sequence[Standing], names: Sequence[str], has_others: bool
+    rows: Sequence[Standing], names: Sequence[str], study: Study
 ) -> tuple[str, str]:
     name, standing, reason = (rows[0][key] for key in ("arm", "standing", "reason"))
     if len(names) > 1:
@@ -85,8 +85,14 @@ def _with_a_candidate(
     if standing == "leads":
         return "leads", f"{name} leads{reason.removeprefix(THE_HIGHEST)}."
     if standing == "only_candidate":
-        return standing, f"{'No winner: ' * has_others}{name}{reason.removeprefix('it')}."
-    return "use", f"Use {name}." if has_others else f"{name} meets this."
+        opening = "No winner: " if _has_open_question(rows, study) else ""
+        return standing, f"{opening}{name}{reason.removeprefix('it')}."
+    return "use", f"Use {name}." if len(rows) > 1 else f"{name} meets this."
+
+
+def _has_open_question(rows: Sequence[Standing], study: Study) -> bool:
+    """Return whether an arm is neither in the race nor shown to fail the goal."""
+    return bool(study.absent_arms) or any(r["standing"] in ("untested", "not_ranked") for r in rows)
 
 
 def _of_the_race(racing: Sequence[Standing]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The most that an arm delivers within an SLO, in each of its deployments."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
@@ -10,7 +11,7 @@ from cotenant.analysis.decision.audit import NOT_PROVEN
 from cotenant.analysis.decision.facts import Point, Run
 from cotenant.analysis.decision.figures import FIGURES, THROUGHPUTS
 from cotenant.analysis.decision.readings import Reading, Readings
-from cotenant.analysis.decision.slo import Attainment, attainment, count_loads
+from cotenant.analysis.decision.slo import Attainment, CountedLoads, attainment, count_loads
 from cotenant.analysis.decision.wording import at_loads, causes
 from cotenant.spec.goal import Goal
 
@@ -18,6 +19,7 @@ from cotenant.spec.goal import Goal
 LOST_ROUNDS = "lost_rounds"
 MISSED_BELOW = "missed_at_lower_load"
 MET_ABOVE = "met_above_a_miss"
+_LIMIT_NOT_REACHED = "limit_not_reached"
 
 
 @dataclass
@@ -32,8 +34,8 @@ class Capacity:
     doubts: list[str] = field(default_factory=list)
     # Each is a code, and a clause that can follow "For this arm,".
     caveats: list[tuple[str, str]] = field(default_factory=list)
-    # For each round with a pass: the highest load that passed, and the lowest that missed.
-    brackets: list[tuple[float, float]] = field(default_factory=list)
+    # By round, which of its loads met the SLO and which missed it.
+    counted: dict[int, CountedLoads] = field(default_factory=dict)
 
     @property
     def load(self) -> float | None:
@@ -41,11 +43,17 @@ class Capacity:
 
     @property
     def has_no_miss(self) -> bool:
-        return all(missed == math.inf for _, missed in self.brackets)
+        return all(each.limit == math.inf for each in self.counted.values())
 
     def is_unknown_at(self, load: float) -> bool:
         """Whether it might have done as well at this higher load."""
-        return any(passed < load * (1 - 1e-3) and load < missed for passed, missed in self.brackets)
+        return any(
+            max(self.passed[number]) < load * (1 - 1e-3) and load < self.counted[number].limit
+            for number in self.best
+        )
+
+    def missed_in_any_round(self, load: float) -> bool:
+        return any(load >= each.limit or load in each.outweighed for each in self.counted.values())
 
     def note(self, code: str, clause: str) -> None:
         if (code, clause) not in self.caveats:
@@ -93,19 +101,42 @@ def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm,
 
 
 def _choose_levels(capacity: Capacity, is_open_loop: bool) -> None:
-    """One load for all rounds: the best of each round would add up their luck.
+    """Choose one load for all rounds, since the best of each round would add up their luck.
 
     But an open loop's throughput rises with its rate, and each round may search other rates.
     """
-    rounds = list(capacity.passed.values())
-    common = (
-        [] if is_open_loop or not rounds else [x for x in rounds[0] if all(x in r for r in rounds)]
-    )
-    chosen = max(common, key=lambda load: sum(own[load][0].value for own in rounds), default=None)
-    for number, own in capacity.passed.items():
-        capacity.best[number], judged = own[chosen or max(own)]
+    loads = {number: max(own) for number, own in capacity.passed.items()}
+    if loads and not (is_open_loop or capacity.misses):
+        if (chosen := _best_load(capacity)) is None:
+            capacity.doubts.insert(
+                0, "each load that met the SLO in one round missed it in another"
+            )
+            capacity.caveats.clear()
+            return
+        loads = {number: chosen for number, own in capacity.passed.items() if chosen in own}
+        if len(loads) < len(capacity.passed):
+            capacity.doubts.append(f"nothing usable was measured {at_loads([chosen], False)}")
+        if not capacity.has_no_miss:
+            capacity.caveats = [each for each in capacity.caveats if each[0] != _LIMIT_NOT_REACHED]
+    for number, load in loads.items():
+        capacity.best[number], judged = capacity.passed[number][load]
         if judged.caveat_code and judged.caveat and not capacity.misses:
             capacity.note(judged.caveat_code, judged.caveat)
+
+
+def _best_load(capacity: Capacity) -> float | None:
+    """Return the load with the most throughput among those that no round missed and most passed.
+
+    To ask for a pass in every round would let one excluded point push the arm to a lower load.
+    """
+    values = defaultdict(list)
+    for own in capacity.passed.values():
+        for load, (reading, _) in own.items():
+            if not capacity.missed_in_any_round(load):
+                values[load].append(reading.value)
+    needed = min(len(capacity.passed) // 2 + 1, max(map(len, values.values()), default=0))
+    loads = (load for load, own in values.items() if len(own) >= needed)
+    return max(loads, key=lambda load: fmean(values[load]), default=None)
 
 
 def _all_measured(arms: Sequence[Arm]) -> bool:
@@ -141,6 +172,7 @@ def _add_round(
     levels = {load: own for load, own in readings.levels(run).items() if load <= ceiling}
     judged = {load: _attainment(run, points, goal, readings) for load, points in levels.items()}
     counted = count_loads({load: each.met for load, each in judged.items()})
+    capacity.counted[run.round] = counted
     if counted.uncounted:
         met = f"the SLO was met {at(*counted.uncounted)}, but missed {at(counted.limit)}"
         capacity.note(MET_ABOVE, f"{met}; a pass above a miss may be luck, and does not count")
@@ -158,18 +190,16 @@ def _add_round(
         capacity.doubts.append(doubt)
         return
     capacity.passed[run.round] = {load: (each, judged[load]) for load, each in passed.items()}
-    highest = max(passed)
-    capacity.brackets.append((highest, counted.limit))
     if counted.outweighed:
         missed = f"{at(*counted.outweighed)} ({judged[counted.outweighed[0]].reason})"
         met = f"met {at(*counted.passed)}, which count"
         capacity.note(MISSED_BELOW, f"the SLO was missed {missed}, but {met}")
-    if unknown := [load for load in doubts if highest < load < counted.limit]:
-        clause = f"nothing is known {at(*unknown)}: {doubts[min(unknown)]}"
-        capacity.note("unknown_at_higher_load", clause)
+    if unknown := [load for load in doubts if max(passed) < load < counted.limit]:
+        what = "nothing is known" if len(arm.runs) == 1 else "a round gave no result"
+        capacity.note("unknown_at_higher_load", f"{what} {at(*unknown)}: {doubts[min(unknown)]}")
     elif goal.has_slo and counted.limit == math.inf:
         clause = "the SLO was met at the highest load tried, so the capacity may be higher"
-        capacity.note("limit_not_reached", clause)
+        capacity.note(_LIMIT_NOT_REACHED, clause)
 
 
 def _usable_passes(

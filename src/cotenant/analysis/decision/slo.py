@@ -92,15 +92,16 @@ def _from_records(
 ) -> Attainment:
     # A failed request is counted as a miss here, so failures hide nothing.
     flags = {name: readings.flags([point], f"{name}_p50_ms") - {"errors"} for name in limits}
-    doubts = {name: _excluded(name.upper(), own) for name, own in flags.items() if own}
-    if limits and len(doubts) == len(limits):
+    # Measured tenants start together, so it is slow replies that make them end far apart. A request
+    # that was too slow even so is a miss: otherwise the worst overload would never count as one.
+    harmless = {"low_overlap"} if point.get("origin") == "measured" else set()
+    excluded = [name for name, own in flags.items() if own - harmless]
+    if limits and len(excluded) == len(limits):
         return Attainment(None, _excluded("latency", set().union(*flags.values())))
-    doubts |= {
-        name: f"its {name.upper()} was not measured"
-        for name in limits
-        if _is_unmeasured(point, name)
-    }
-    usable = goal.model_copy(update={f"slo_{name}_ms": 0 for name in doubts})
+    unmeasured = [name for name in limits if _is_unmeasured(point, name)]
+    doubts = {name: _excluded(name.upper(), own) for name, own in flags.items() if own}
+    doubts |= {name: f"its {name.upper()} was not measured" for name in unmeasured}
+    usable = goal.model_copy(update={f"slo_{name}_ms": 0 for name in (*excluded, *unmeasured)})
     counts = [within_limits(*own, usable) for own in point.latencies.values()]
     worst_pct = min((100 * int(own.sum()) / len(own) for own in counts if len(own)), default=100)
     reason = f"{worst_pct:.4g}% of the worst tenant's requests were within the limits"

@@ -32,7 +32,7 @@ STANDINGS = (
 THE_HIGHEST = "the highest"
 # By a caveat's code, why the highest arm is not recommended.
 _DOUBTS = {
-    LOST_ROUNDS: "not in all of its rounds",
+    LOST_ROUNDS: "some of its rounds gave no result",
     MISSED_BELOW: "it missed the SLO at a lower load",
     "slo_from_few_requests": "on too few requests to be sure",
 }
@@ -57,12 +57,16 @@ def standing_rows(
         places = {arm: place for arm in peers if (place := _why_out(arm, found[arm], goal))}
         entrants = {arm: found[arm] for arm in peers if arm not in places}
         unknown = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
+        unknown += study.absent_arms
         if entrants:
             leader, others = _race(entrants, study.margin_pct, goal.has_slo, per_tenant)
-            doubt = _doubt(study, found[leader], others, unknown + study.absent_arms)
-            places |= others | {
-                leader: _leaders_place(others, doubt, goal, len(peers) + len(study.absent_arms))
-            }
+            doubt = _doubt(study, found[leader], others, unknown)
+            place = (
+                _leaders_place(others, doubt)
+                if others
+                else _lone_place(doubt, goal, bool(places), bool(unknown))
+            )
+            places |= others | {leader: place}
         own = [_row(arm, found[arm], places[arm], goal, readings) for arm in peers]
         rows += sorted(own, key=lambda r: (STANDINGS.index(r["standing"]), -(r["throughput"] or 0)))
     return rows
@@ -148,21 +152,25 @@ def _doubt(
     return next((text for text, holds in doubts.items() if holds), None)
 
 
-def _leaders_place(others: Mapping[Arm, Place], doubt: str | None, goal: Goal, arms: int) -> Place:
-    """An arm with no rival in the race does not lead it."""
+def _leaders_place(others: Mapping[Arm, Place], doubt: str | None) -> Place:
     if any(standing == "too_close_to_call" for standing, _ in others.values()):
         return "too_close_to_call", "the highest, but not clearly so"
-    if others and doubt:
+    if doubt:
         return "leads", f"{THE_HIGHEST}, but {doubt}"
-    if others:
-        return "recommended", "clearly the highest"
+    return "recommended", "clearly the highest"
+
+
+def _lone_place(doubt: str | None, goal: Goal, others_are_out: bool, has_unranked: bool) -> Place:
+    """Place an arm that has no rival left in the race, and so does not lead it."""
     if goal.has_slo and doubt:
         doubt = doubt.replace("it missed the SLO", "missed it")
         return "only_candidate", f"it met the SLO, but {doubt}"
-    if not goal.has_slo and arms == 1:
+    if has_unranked:
+        return "only_candidate", "it is the only configuration that can be ranked"
+    if not (goal.has_slo or others_are_out):
         return "only_candidate", "it is the only configuration here"
     if doubt:
-        return "only_candidate", "it is the only configuration that can be ranked"
+        return "only_candidate", f"it is the only one that qualifies, but {doubt}"
     return "recommended", "the only one that qualifies"
 
 
