@@ -16,15 +16,18 @@ _STORE_EVERY_S = 15
 
 
 def store_samples(attempt: LiveAttempt, collector: Agent) -> None:
-    """Fetches every batch of the collector that is not stored yet."""
+    """Store the collector's new batches, and what they show of the points."""
     stored = attempt.artifacts.names()
     for file in collector.call("seal")["files"]:
         if (name := f"samples/{file['name']}") not in stored:
             content = collector.fetch(file)
             attempt.measurements.add_samples(list(parse_samples(content, name)))
             attempt.keep_if_possible("samples", name, content)
-    if attempt.plan.on_gpu:
-        attempt.measurements.telemetry.fill_in_energy()
+    plan, telemetry = attempt.plan, attempt.measurements.telemetry
+    if plan.on_gpu:
+        telemetry.fill_in_energy()
+    for level, reason in telemetry.flag_other_work(plan.params.tenants, plan.usable_cores):
+        logger.warning("%s is excluded: %s", level.phase, reason)
 
 
 def now_and_then(attempt: LiveAttempt, collector: Agent) -> Callable[[], None]:
