@@ -17,7 +17,7 @@ from tests.support.builders import at, record_line
 from tests.support.stored_run import StoredAttempt
 
 
-def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan):
+def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan, other_cores=0.1):
     study_id, study = uuid4(), plan_study(catalogue, conf)
     slots = [
         slot.model_dump(include={"position", "round", "arm"})
@@ -33,27 +33,29 @@ def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan):
         if plan.trace:
             files.add("plan", plan.trace.file_name, catalogue.trace(plan.trace.name).content)
         files.add("log", "logs/tenant-1.log", log.encode())
-        _record_samples(attempt, files, plan)
+        _record_samples(attempt, files, plan, other_cores)
         attempt.prove("before")
         for level in plan.levels:
             loads = _record_phase(attempt, files, plan, level.phase, 8 + slot.position % 3)
             attempt.store.add_point(level, loads)
+            attempt.store.telemetry.flag_other_work(plan.params.tenants, plan.usable_cores)
         if plan.on_gpu:
             attempt.store.telemetry.fill_in_energy()
         attempt.prove("after")
         attempt.row.close(attempt.number)
-    assert close_study(engine, study_id) is None
+    failure = close_study(engine, study_id)
+    assert failure is None or other_cores > 0.1
     judge(engine, study_id)
     return study_id
 
 
-def _record_samples(attempt, files, plan):
+def _record_samples(attempt, files, plan, other_cores):
     readings = [
         {"energy_j": 200.0 * second, "power_w": 200.0, "clock_event_mask": 4.0 * (second % 2)}
         for second in range(13)
     ]
     if not plan.on_gpu:
-        readings = [{"utilization_pct": 90.0, "other_cpu_cores": 0.1} for _ in readings]
+        readings = [{"utilization_pct": 90.0, "other_cpu_cores": other_cores} for _ in readings]
     device = plan.devices[0].name
     samples = [Sample(at(place - 1), device, None, own, {}) for place, own in enumerate(readings)]
     attempt.store.add_samples(samples)

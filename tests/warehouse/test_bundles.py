@@ -212,3 +212,15 @@ def test_a_grid_over_a_trace_is_run_again_as_such(engine, cotenant, tmp_path, mo
     trace.unlink()
     monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "templates"))
     assert plan_study(Catalogue(), json.loads((tmp_path / "settings.json").read_text())) == wanted
+
+
+def test_a_busy_hosts_flag_verifies_only_where_the_samples_bear_it_out(engine, tmp_path):
+    conf = {"site": "example", "modes": ["cpu_quota"], "rounds": 1, "trials": 1}
+    conf |= {"concurrency": [2], "output_tokens": 4, "slo_ttft_ms": 500}
+    for name, cores in (("busy", 1.5), ("idle", 0.1)):
+        study_id = record_study(engine, Catalogue(), conf, other_cores=cores)
+        found = export_bundle(engine, study_id, tmp_path / name)
+        [point] = found.contents.rows("points")
+        assert (found.problems, "busy_host" in point["flags"]) == ([], name == "busy")
+    edit_table(tmp_path / "idle", "points", lambda rows: rows[0].update(flags={"busy_host": "x"}))
+    assert verify_bundle(tmp_path / "idle").problems[0].startswith("tables/points.parquet: flags")
