@@ -11,6 +11,7 @@
 
 vllm:
   sign: --gpu-memory-utilization
+  shares_kv_cache: true
   abbreviates: true
   flags:
     - {names: [--gpu-memory-utilization], sets: memory}
@@ -35,9 +36,13 @@ vllm:
     - {names: [--config], sets: unreadable}
     - {names: [--max-num-batched-tokens], sets: workload}
     - {names: [--enable-chunked-prefill], sets: workload}
+    - {names: [--dtype], sets: workload}
+    - {names: [--kv-cache-dtype], sets: workload}
+    - {names: [--block-size], sets: workload}
 
 sglang:
   sign: --mem-fraction-static
+  shares_kv_cache: true
   abbreviates: true
   flags:
     - {names: [--mem-fraction-static], sets: memory}
@@ -60,6 +65,9 @@ sglang:
     - {names: [--config], sets: unreadable}
     - {names: [--chunked-prefill-size], sets: workload}
     - {names: [--cuda-graph-max-bs-decode], sets: workload}
+    - {names: [--dtype], sets: workload}
+    - {names: [--kv-cache-dtype], sets: workload}
+    - {names: [--page-size], sets: workload}
 
 llamacpp:
   sign: --ctx-size
@@ -95,3 +103,5 @@ llamacpp:
     - {names: [--models-preset], env: [LLAMA_ARG_MODELS_PRESET], sets: unreadable}
     - {names: [--fit, -fit], env: [LLAMA_ARG_FIT], sets: workload}
     - {names: [--webui, --ui], sets: workload}
+    - {names: [--cache-type-k, -ctk], env: [LLAMA_ARG_CACHE_TYPE_K], sets: workload}
+    - {names: [--cache-type-v, -ctv], env: [LLAMA_ARG_CACHE_TYPE_V], sets: workload}

@@ -14,7 +14,6 @@ min_driver: 580
 # Even for a small model, it compiles kernels and captures CUDA graphs as it starts.
 min_startup_limit_s: 900
 reads_gguf: false
-paged_kv_cache: true
 user: 1000
 
 installed:

@@ -12,7 +12,6 @@ min_driver: 580
 # Even for a small model, it compiles kernels and captures CUDA graphs as it starts.
 min_startup_limit_s: 900
 reads_gguf: false
-paged_kv_cache: true
 
 requires:
   - that: "{{ serving.kv_cache_bytes is none or serving.kv_cache_tokens is not none }}"

@@ -6,24 +6,27 @@ conf can stand in for a template. Private values go to an Airflow Variable, whic
 """
 
 import json
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from airflow.sdk import Context
 from pydantic import BaseModel
+from sqlalchemy import Engine
 
 from cotenant.cluster.node_choice import require_chosen_node
 from cotenant.cluster.programs import pod_programs
 from cotenant.errors import CotenantError
 from cotenant.orchestration import services
-from cotenant.orchestration.modes_in_use import keep_modes, release_modes
+from cotenant.orchestration.modes_in_use import KEPT_S, keep_modes, release_modes
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.node_jobs import JobPlan
 from cotenant.spec.run_plan import RunPlan
 from cotenant.spec.site import Site
 from cotenant.spec.study import StudyPlan, in_round
 from cotenant.spec.withholding import private_values_in, withheld
-from cotenant.warehouse.frozen_files import FrozenFiles, PlaceInStudy, place_in_study
+from cotenant.warehouse.frozen_files import FrozenFiles, PlaceInStudy, files_named, place_in_study
+from cotenant.warehouse.unfinished import Unfinished
 
 P = TypeVar("P", bound=BaseModel)
 J = TypeVar("J", bound=JobPlan)
@@ -35,8 +38,8 @@ _SITES = "sites/"
 _PROGRAMS = "collectors/"
 # By site, the labels that chose its node.
 _NODE_LABELS = "node-labels.json"
-# The marks of the private values that the owner's Variable holds.
-_MARKS = "marks.json"
+# When the owner's Variable of private values was written. The file is deleted with the Variable.
+_VARIABLE_TIME = "variable-written-at"
 
 
 def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> StudyPlan:
@@ -110,8 +113,22 @@ def release(context: Context) -> None:
     """Delete what only a resume would need, once a study, a lone run or a job has succeeded."""
     files = _own_files(context)
     release_modes(files.owner_id)
-    if files.read(_MARKS):
-        services.forget_private_values(files.owner_id)
+    if files.read(_VARIABLE_TIME):
+        _forget_private_values(files)
+
+
+def _forget_private_values(files: FrozenFiles) -> None:
+    services.forget_private_values(files.owner_id)
+    files.delete(_VARIABLE_TIME)
+
+
+def _forget_old_private_values(engine: Engine) -> None:
+    """Delete the Variables of work that failed or was stopped long ago, and was never resumed."""
+    unfinished = Unfinished(engine)
+    running = {row[0] for row in (*unfinished.studies(), *unfinished.runs(), *unfinished.jobs())}
+    for owner_id, written_at in files_named(engine, _VARIABLE_TIME).items():
+        if time.time() - float(written_at) > KEPT_S and owner_id not in running:
+            _forget_private_values(FrozenFiles(engine, owner_id))
 
 
 def _plan_in_study(files: FrozenFiles, place: PlaceInStudy) -> RunPlan | None:
@@ -130,8 +147,9 @@ def _freeze(files: FrozenFiles, own: Mapping[str, bytes], plans: Iterable[BaseMo
     kept = {f"{_PROGRAMS}{name}": text.encode() for name, text in programs.items()}
     if values := {mark: value for plan in plans for mark, value in private_values_in(plan).items()}:
         services.keep_private_values(files.owner_id, values)
-        kept[_MARKS] = json.dumps(sorted(values)).encode()
+        kept[_VARIABLE_TIME] = str(time.time()).encode()
     files.write(kept | dict(own))
+    _forget_old_private_values(files.engine)
 
 
 def _traces(catalogue: Catalogue, plans: Iterable[RunPlan]) -> dict[str, bytes]:

@@ -19,8 +19,8 @@ from cotenant.spec.catalogue import Catalogue, template_folders
 from cotenant.spec.templates import Mode
 
 logger = logging.getLogger(__name__)
-# How long a study that has not succeeded keeps its DAGs after its last run started.
-_KEPT_S = 14 * 24 * 3600
+# How long a study that has not succeeded keeps what a resume needs.
+KEPT_S = 14 * 24 * 3600
 
 
 def keep_modes(owner_id: UUID, modes: Iterable[Mode]) -> None:
@@ -72,7 +72,7 @@ def _notes() -> list[Path]:
     fresh = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError):
-            if time.time() - path.stat().st_mtime < _KEPT_S:
+            if time.time() - path.stat().st_mtime < KEPT_S:
                 fresh.append(path)
     return fresh
 

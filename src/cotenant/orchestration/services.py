@@ -95,6 +95,7 @@ def keep_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:
     # Airflow's UI and API hide a Variable whose name has `secret`, unless its value is JSON.
     encoded = base64.b64encode(json.dumps(dict(values)).encode()).decode()
     description = "A resume needs these values of its templates. It is deleted on success."
+    mask_secret(encoded)  # At the level DEBUG, Airflow logs the request that sets a Variable.
     Variable.set(_variable_name(owner_id), encoded, description)
 
 

@@ -116,6 +116,11 @@ def _recommendation(best: Row, rows: Sequence[Row]) -> str:
 
 def count_in_words(row: Row) -> list[str]:
     """Say how safe a way's count is, for the terminal and the page."""
+    if row.get("gpus_likely") is None:
+        return [
+            "An earlier version stored this plan. Its counts are the likeliest ones and have no "
+            "margin. Buy the upper end of the range, or run `plan size` again for a safe count."
+        ]
     said = []
     if row.get("confidence_pct"):
         said.append(f"That count meets the SLO with {row['confidence_pct']:g}% confidence.")
@@ -124,7 +129,7 @@ def count_in_words(row: Row) -> list[str]:
             f"That count has a margin for servers that take {row['margin_pct']:g}% longer than "
             "those measured; more rounds would give a confidence."
         )
-    if (row.get("gpus_likely") or row["gpus"]) < row["gpus"]:
+    if row["gpus_likely"] < row["gpus"]:
         said.append(
             f"With {row['gpus_likely']:g}, about half of all deployments could miss the SLO."
         )

@@ -42,17 +42,17 @@ def extra_template_folders(must_exist: bool = True) -> list[Path]:
 
 def template_folders(must_exist: bool = True) -> list[Path]:
     """In rising priority."""
-    return [_bundled_folder(), home_dir() / "templates", *extra_template_folders(must_exist)]
+    return [bundled_folder(), home_dir() / "templates", *extra_template_folders(must_exist)]
 
 
-def _bundled_folder() -> Path:
+def bundled_folder() -> Path:
     return bundled_dir() / "include" / "templates"
 
 
 @lru_cache(maxsize=256)
 def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tuple[Template, str]:
     """With its SHA-256. Every DAG's form lists the same templates."""
-    data = parse_mapping(content, str(path), is_bundled=path.parent.parent == _bundled_folder())
+    data = parse_mapping(content, str(path), is_bundled=path.parent.parent == bundled_folder())
     if canonical(stated := data.pop("name", name)) != canonical(name):
         raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
     return kind.parse({"name": name, **data}, str(path)), hashlib.sha256(content).hexdigest()

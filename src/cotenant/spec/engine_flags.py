@@ -39,6 +39,8 @@ class ServerKind(Model):
     sign: str = ""
     # Whether it takes the start of a long flag for the whole, as Python's argparse does.
     abbreviates: bool = False
+    # Whether its requests share one KV cache. If not, each slot has room for the longest request.
+    shares_kv_cache: bool = False
     flags: list[Rule] = Field(default_factory=list)
 
 

@@ -9,6 +9,7 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan_checks import check_consent, check_fit, check_load
 from cotenant.spec.probe_choice import plan_watchers, with_plain_probes
 from cotenant.spec.run_plan import RunPlan
+from cotenant.spec.server_memory import with_number_types
 from cotenant.spec.serving import is_gguf
 from cotenant.spec.settings import default_options, resolve_params, split_options
 from cotenant.spec.site import EMBEDDED_SITE, Site
@@ -38,7 +39,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     watchers = plan_watchers(catalogue, site, params)
     probes = (each.probe for each in watchers)
     fingerprints = catalogue.fingerprints(mode, engine, workload, *workloads, suite, site, *probes)
-    if trace := trace_facts(catalogue, params, suite, workloads or [workload]):
+    if trace := trace_facts(catalogue, params, engine, suite, workloads or [workload]):
         fingerprints[f"templates/{trace.file_name}"] = trace.sha256
     plan = RunPlan(
         params=params,
@@ -56,7 +57,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     )
     if gap := site_gap(site, mode):
         raise InputError(f"the site {site.name} cannot run {mode.name}: {gap}")
-    plan = _with_loaded_weights(plan)
+    plan = _with_loaded_sizes(plan)
     check_fit(plan)
     check_load(plan)
     check_consent(plan)
@@ -70,10 +71,11 @@ def site_gap(site: Site, mode: Mode) -> str | None:
     return next((site.lacks[need] for need in mode.needs if need in site.lacks), None)
 
 
-def _with_loaded_weights(plan: RunPlan) -> RunPlan:
-    """Set each workload's `weights_mib` to the size of the files that the engine will load."""
+def _with_loaded_sizes(plan: RunPlan) -> RunPlan:
+    """Fit each workload's sizes to the files and the number types that the engine will use."""
 
     def loaded(workload: Workload) -> Workload:
+        workload = with_number_types(workload, plan.engine, plan.site.env)
         files = plan.model_copy(update={"workload": workload}).files
         if workload.gguf_weights_mib and is_gguf(files.model):
             return workload.model_copy(update={"weights_mib": workload.gguf_weights_mib})

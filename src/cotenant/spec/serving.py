@@ -5,6 +5,7 @@ import re
 
 from cotenant.errors import InputError
 from cotenant.spec.params import RunParams
+from cotenant.spec.server_memory import block_tokens, cache_tokens_of, shares_kv_cache
 from cotenant.spec.templates import Engine, Suite, Workload
 from cotenant.spec.tenants import Grant, Portion
 from cotenant.spec.traces import TraceFacts
@@ -12,7 +13,6 @@ from cotenant.spec.validation import Model
 
 # Room in each request's context for what the chat template adds to the prompt.
 CHAT_TEMPLATE_TOKENS = 128
-_BLOCK_TOKENS = 16
 # Activations and graphs, which an engine keeps inside its own budget. A low estimate.
 _WORKING_MIB = 512
 _MIB = 2**20
@@ -49,12 +49,6 @@ def request_tokens(params: RunParams, trace: TraceFacts | None = None) -> int:
     if trace and trace.longest_tokens:
         return trace.longest_tokens + CHAT_TEMPLATE_TOKENS
     return params.input_tokens + CHAT_TEMPLATE_TOKENS + params.output_tokens
-
-
-def cache_tokens_of(tokens: int) -> int:
-    """Return the KV cache that one request of so many tokens takes, in whole blocks."""
-    # The spare block covers the one that vLLM keeps for itself.
-    return (math.ceil(tokens / _BLOCK_TOKENS) + 1) * _BLOCK_TOKENS
 
 
 def prefix_caching(engine: Engine, suite: Suite) -> bool:
@@ -95,10 +89,11 @@ def size_engine(
     if grant.memory_mib is None or grant.memory_seen_mib is None:
         return common
     budget_mib = int(params.memory_use * grant.memory_mib)
+    longest = cache_tokens_of(context_tokens, block_tokens(engine, workload))
     # By the slot, so that a device's total is the same however many tenants divide it.
-    for_load = portion.max_concurrency * cache_tokens_of(context_tokens)
-    if trace and trace.peak_tokens_by_tenant and engine.paged_kv_cache:
-        for_load = max(trace.peak_tokens_by_tenant[portion.index], cache_tokens_of(context_tokens))
+    for_load = portion.max_concurrency * longest
+    if trace and trace.peak_tokens_by_tenant and shares_kv_cache(engine):
+        for_load = max(trace.peak_tokens_by_tenant[portion.index], longest)
     tokens, size_bytes = _kv_cache(workload, suite, for_load)
     # An automatic cache takes what is left, which must hold one request at least.
     needed_bytes = size_bytes or common.context_tokens * (workload.kv_bytes_per_token or 0)
@@ -110,7 +105,7 @@ def size_engine(
             f"{portion.share:.3g} gives its engine {budget_mib} MiB (memory_use "
             f"{params.memory_use:g} of {grant.memory_mib})"
             + _smaller_cache(
-                params, suite, portion, workload.weights_mib + _WORKING_MIB < budget_mib
+                params, suite, engine, portion, workload.weights_mib + _WORKING_MIB < budget_mib
             )
         )
     taken_mib = params.memory_use * portion.share_started_before * grant.memory_seen_mib
@@ -126,7 +121,9 @@ def size_engine(
     )
 
 
-def _smaller_cache(params: RunParams, suite: Suite, portion: Portion, weights_fit: bool) -> str:
+def _smaller_cache(
+    params: RunParams, suite: Suite, engine: Engine, portion: Portion, weights_fit: bool
+) -> str:
     """Say what has sized a KV cache that is too large, and which params would shrink it."""
     if not weights_fit or suite.kv_cache != "for_load":
         return ""
@@ -134,6 +131,8 @@ def _smaller_cache(params: RunParams, suite: Suite, portion: Portion, weights_fi
     lower = f"Lower `concurrency` (now {max(params.concurrency)} on the device)"
     if not params.trace:
         return f". The cache holds {slots} at once. {lower}, or the requests' lengths"
+    if suite.max_sequences and shares_kv_cache(engine):
+        slots, lower = f"{suite.max_sequences} requests", "Lower the suite's `max_sequences`"
     return (
         f". The cache holds the {slots} of the trace {params.trace} that are the longest at one "
         f"time. {lower}, so that more of them wait, or leave long ones out with `trace_max_tokens`"

@@ -131,8 +131,6 @@ class Engine(Template):
     pinned: dict[str, str] = Field(default_factory=dict)
     # On a device with less memory it chooses those alike in every mode, so a suite may let it.
     tunes_alike_below_mib: NonNegativeInt = 0
-    # Whether its requests share one KV cache. If not, each slot has room for the longest request.
-    paged_kv_cache: bool = False
     # The version is read from this page of the server, or else printed by `program version_args`.
     version_page: AbsolutePath | None = None
     version_args: list[str] = Field(default_factory=list)

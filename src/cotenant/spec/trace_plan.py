@@ -6,8 +6,9 @@ from cotenant.errors import InputError
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.params import RunParams
 from cotenant.spec.plan_checks import MAX_PROMPT_TOKENS
-from cotenant.spec.serving import CHAT_TEMPLATE_TOKENS, cache_tokens_of
-from cotenant.spec.templates import Suite, Workload
+from cotenant.spec.server_memory import block_tokens, cache_tokens_of
+from cotenant.spec.serving import CHAT_TEMPLATE_TOKENS
+from cotenant.spec.templates import Engine, Suite, Workload
 from cotenant.spec.tenants import most_concurrency
 from cotenant.spec.traces import TraceFacts, TraceRequest, deal, first_seconds, most_in_flight
 
@@ -15,7 +16,11 @@ _MOST_LINES_NAMED = 10
 
 
 def trace_facts(
-    catalogue: Catalogue, params: RunParams, suite: Suite, workloads: Sequence[Workload]
+    catalogue: Catalogue,
+    params: RunParams,
+    engine: Engine,
+    suite: Suite,
+    workloads: Sequence[Workload],
 ) -> TraceFacts | None:
     if not params.trace:
         return None
@@ -29,21 +34,24 @@ def trace_facts(
             f"trace: {params.trace} gives one tenant {tokens} tokens of prompts, and the limit is "
             f"{MAX_PROMPT_TOKENS}; set duration_s to replay less of it"
         )
+    block = max(block_tokens(engine, each) for each in workloads)
+
+    def cache_tokens(request_tokens: int) -> int:
+        return cache_tokens_of(request_tokens + CHAT_TEMPLATE_TOKENS, block)
+
     return TraceFacts(
         name=params.trace,
         sha256=file.sha256,
         requests_by_tenant=[len(hand) for hand in hands],
         longest_tokens=max(request.tokens for request in replayed),
         peak_tokens_by_tenant=[
-            most_in_flight(hand, slots, suite.request_timeout_s, _cache_tokens)
+            most_in_flight(
+                hand, suite.max_sequences or slots, suite.request_timeout_s, cache_tokens
+            )
             for hand, slots in zip(hands, most_concurrency(params), strict=True)
         ],
         left_out=len(first_seconds(file.requests, params.duration_s)) - len(replayed),
     )
-
-
-def _cache_tokens(request_tokens: int) -> int:
-    return cache_tokens_of(request_tokens + CHAT_TEMPLATE_TOKENS)
 
 
 def _require_within_context(

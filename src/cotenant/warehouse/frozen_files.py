@@ -44,6 +44,15 @@ def place_in_study(engine: Engine, dag_id: str, dag_run_id: str) -> PlaceInStudy
     return PlaceInStudy(*row) if row else None
 
 
+@through_a_cut
+def files_named(engine: Engine, name: str) -> dict[UUID, bytes]:
+    """Return every owner's file of this name."""
+    query = select(frozen_files.c.owner_id, frozen_contents.c.content).join(frozen_contents)
+    with engine.connect() as connection:
+        rows = connection.execute(query.where(frozen_files.c.name == name))
+        return {row.owner_id: row.content for row in rows}
+
+
 @dataclass(frozen=True)
 class FrozenFiles:
     engine: Engine
@@ -64,6 +73,11 @@ class FrozenFiles:
                 insert(frozen_files).on_conflict_do_nothing(),
                 [{"owner_id": self.owner_id, "name": n, "sha256": h} for n, h in hashes.items()],
             )
+
+    @through_a_cut
+    def delete(self, name: str) -> None:
+        with self.engine.begin() as connection:
+            connection.execute(frozen_files.delete().filter_by(owner_id=self.owner_id, name=name))
 
     @through_a_cut
     def read(self, name: str) -> bytes | None:

@@ -40,6 +40,14 @@ def test_every_output_leads_with_the_safe_count(capsys):
     assert (answer["gpus"], len(answer["safety"])) == (40, 2)
 
 
+def test_a_plan_that_was_stored_without_a_safe_count_says_so():
+    row = sized(rounds(1, {3: 500}), count=20, rate=1.4)["mps"] | {"case_number": 0}
+    assert fleet_parts([row])["has_safe_counts"]
+    stored = fleet_parts([row | {"gpus_likely": None, "margin_pct": None}])
+    assert not stored["has_safe_counts"]
+    assert "are the likeliest ones" in stored["recommended"][0]["safety"][0]
+
+
 @pytest.mark.parametrize(
     ("waits_ms", "safe"),
     [({3: 500}, 2), ({1: 100, 3: 666, 4: 5000}, 2), ({1: 200, 2: 1800}, 0.854)],

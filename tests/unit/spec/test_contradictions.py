@@ -7,6 +7,7 @@ from cotenant.errors import InputError
 from cotenant.paths import bundled_dir
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.plan import plan_run
+from cotenant.spec.serving import is_gguf
 from cotenant.spec.tenant_making import restarted
 
 
@@ -170,6 +171,33 @@ def test_a_pinned_flag_is_replaced_and_stored_in_any_spelling(planned, engine, g
     made = planned(engine, **given)
     assert made.engine_tuning == stored
     assert stored.split()[0] not in made.tenants[0].command
+
+
+@pytest.mark.parametrize(
+    ("engine", "given", "kv_bytes", "weights_mib"),
+    [
+        ("vllm", {"args": "--dtype half --quantization fp8 --kv-cache-dtype auto"}, 23040, 257),
+        ("vllm", {"args": "--kv_cache_dtype=fp8"}, 11520, 257),
+        ("vllm", {"args": "--dtype float32"}, 46080, 514),
+        ("dynamo", {"args": "--dtype float --kv-cache-dtype fp8_e5m2"}, 11520, 514),
+        ("sglang", {"args": "--kv-cache-dtype fp8_e4m3"}, 11520, 257),
+        ("llamacpp", {"args": "-ctk q8_0 -ctv q4_0"}, 9360, 257),
+        ("llamacpp", {"site_env": {"LLAMA_ARG_CACHE_TYPE_K": "f32"}}, 34560, 257),
+    ],
+)
+def test_number_types_enter_the_arithmetic(planned, engine, given, kv_bytes, weights_mib):
+    made = planned(engine, **given)
+    serving = made.tenants[0].serving
+    assert serving.kv_cache_bytes == kv_bytes * serving.kv_cache_tokens
+    assert made.workload.weights_mib == (140 if is_gguf(made.files.model) else weights_mib)
+
+
+def test_a_figure_of_the_users_own_is_not_scaled_again(own_templates):
+    bundled = (bundled_dir() / "include/templates/workloads/qwen3-4b.yaml").read_text()
+    own = bundled.replace("147456", "73728") + "args: [--kv-cache-dtype, fp8]"
+    own_templates("workloads/mine.yaml", own)
+    made = plan_run(Catalogue(), "hami", {"site": "example-gpu", "model": "mine"})
+    assert made.workload.kv_bytes_per_token == 73728
 
 
 def test_an_unknown_servers_flags_and_variables_are_checked_too(planned, own_templates):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
+from cotenant.spec.catalogue import Catalogue, bundled_folder
 from cotenant.spec.plan import plan_run
 from cotenant.spec.traces import first_seconds
 
@@ -37,6 +37,28 @@ def caches(plan):
 def test_one_long_prompt_is_counted_once(planned, engine):
     made = planned([LONG, *[SHORT] * 99], engine=engine)
     assert caches(made) == [LONG_TOKENS + 15 * SHORT_TOKENS, 16 * SHORT_TOKENS]
+
+
+def test_a_copy_of_an_engine_is_sized_like_the_engine(planned, own_templates):
+    own_templates("engines/mine.yaml", (bundled_folder() / "engines/vllm.yaml").read_text())
+    assert caches(planned([LONG, *[SHORT] * 99], engine="mine"))[1] == 16 * SHORT_TOKENS
+
+
+def test_the_cache_holds_as_many_requests_as_the_suite_lets_a_server_work_on(
+    planned, own_templates
+):
+    own_templates(
+        "suites/wide.yaml",
+        "{description: d, concurrency: [4], trials: 1, duration_s: 60, max_sequences: 12}",
+    )
+    assert caches(planned([SHORT] * 100, suite="wide")) == [12 * SHORT_TOKENS] * 2
+
+
+def test_requests_take_whole_blocks_of_the_workloads_size(planned, own_templates):
+    bundled = (bundled_folder() / "workloads/qwen3-4b.yaml").read_text()
+    own_templates("workloads/mine.yaml", bundled + "args: [--block-size=256]")
+    # 1408 tokens fill six blocks, and one more is spare.
+    assert caches(planned([SHORT] * 100, model="mine")) == [16 * 7 * 256] * 2
 
 
 def test_every_tenants_cache_holds_the_servers_whole_context(planned):

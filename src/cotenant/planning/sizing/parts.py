@@ -222,6 +222,8 @@ class _Sizer:
             )
         elif not (safe.margin_pct or safe.confidence_pct):
             yield "the imported figures are taken as they stand, with no margin"
+        elif safe.confidence_pct and len(ladders) == 2:
+            yield "two rounds say little of how deployments differ, so more may lower the count"
         yield from self._loads_set_aside()
         if self.group.goal.slo_percentile == 100:
             yield "no run can show that every later request will be within the limits"
