@@ -90,7 +90,7 @@ def power_table(tmp_path):
 
 FIT = ("power", "fit", "--train", "power.csv", "--trainer", "linear")
 PLACE = ("plan", "place", "--nodes", EXAMPLES / "nodes.csv", "--pods", EXAMPLES / "pods.csv")
-BURST = ("plan", "burst", "--jobs", EXAMPLES / "jobs.csv")
+BURST = ("plan", "burst", "--jobs", EXAMPLES / "jobs.csv", "--warmup-jobs", 20)
 
 
 @pytest.mark.parametrize(
