@@ -130,6 +130,12 @@ def test_a_miss_at_a_low_load_is_read_as_in_the_report():
     assert sized(rounds(2, {1: 1100, 2: 500}), rate=8)["mps"]["verdict"] == "misses_slo"
 
 
+@pytest.mark.parametrize(("rate", "verdict"), [(0.5, "risky"), (1, "risky"), (2, "fits")])
+def test_a_replica_does_not_fit_at_the_low_load_at_which_it_missed(rate, verdict):
+    row = sized(rounds(2, {1: 1100, 2: 500, 4: 600, 6: 1400}), rate=rate)["mps"]
+    assert row["verdict"] == verdict
+
+
 def test_a_capped_rate_says_what_the_rate_that_was_served_would_take():
     capped = point(16, 2, [(100,) * 40], tokens_per_s_summed=16, output_tokens=160)
     study = [run("exclusive", capped, tenants=1, origin="imported")]

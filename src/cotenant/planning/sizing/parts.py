@@ -269,6 +269,12 @@ class _Sizer:
             wanted = f"a margin of {safe.margin_pct:g}% over one round" if safe.margin_pct else ""
             wanted = wanted or f"{safe.confidence_pct:g}% confidence from {len(ladders)} rounds"
             return f"it passed, but at every load its latency was too near the limit for {wanted}"
+        outweighed = max((each for own in ladders for each in own.outweighed), default=0)
+        if outweighed and load <= outweighed * (1 + 1e-6):
+            return (
+                f"it met the SLO at higher loads, but missed it at {self.words(outweighed)}, and "
+                "no replica would get more than that"
+            )
         counts = [
             max(rung.values["requests"] or math.inf for rung in own.rungs if rung.holds)
             for own in ladders
