@@ -2,8 +2,8 @@
 
 `real_results.tar.xz` holds their runs on a loopback stub, which sends its first token after
 100 ms and the others 50 ms apart, and fails every fifth request of the model `flaky`. The machine
-was busy, so they are no performance figures. Paths were edited, and GuideLLM's lists of requests
-were shortened to one.
+was busy, so they are no performance figures. Paths were edited, GuideLLM's lists of requests
+were shortened to one, and its prompts and messages were removed.
 """
 
 import json
