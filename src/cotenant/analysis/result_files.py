@@ -29,7 +29,7 @@ _UNREADABLE = {
         "the CSV summary of AIPerf or GenAI-Perf, which does not tell the load. Give AIPerf's "
         "export folder, with profile_export_aiperf.json"
     ),
-    r'\A.*_(timeslices|raw|aggregate|collated|sweep)\.jsonl?\n(?![\s\S]*"(model_id|benchmarks)")'
+    r'\A.*_(timeslices\.json|raw\.jsonl)\n(?![\s\S]*"model_id")'
     r'|"(timeslices|aggregation_type)"\s*:': (
         "one of AIPerf's additional exports. Give its export folder"
     ),

@@ -1,13 +1,22 @@
 """AIPerf's exports of other versions and names, cut files, and files that cannot be read."""
 
 import json
+from itertools import product
 
 import pytest
 
 from cotenant.analysis.aiperf_export import read_exports
 from cotenant.errors import InputError
 from tests.support.builders import at, record_line
-from tests.support.tool_results import aiperf_export, case, closed_loop, in_waves, points, source
+from tests.support.tool_results import (
+    aiperf_export,
+    case,
+    closed_loop,
+    in_waves,
+    points,
+    saved,
+    source,
+)
 
 OLD = {"endpoint": {"model_names": ["demo"]}}
 
@@ -55,7 +64,13 @@ def test_a_trace_that_an_old_version_replayed_unasked_is_no_closed_loop(tmp_path
 
 
 @pytest.mark.parametrize(
-    "names", [("a.jsonl", "a.json"), ("a.jsonl", "a_aiperf.json"), ("rows.jsonl", "totals.json")]
+    "names",
+    [
+        ("a.jsonl", "a.json"),
+        ("a.jsonl", "a_aiperf.json"),
+        ("rows.jsonl", "totals.json"),
+        ("a_sweep.jsonl", "a_sweep.json"),
+    ],
 )
 def test_an_export_under_any_name(tmp_path, names):
     folder = aiperf_export(tmp_path, in_waves(2, 4), closed_loop(2), names=names)
@@ -65,6 +80,36 @@ def test_an_export_under_any_name(tmp_path, names):
         [entry] = source(path).entries
         assert (entry.point["load"], len(entry.loads[0].requests), len(entry.files)) == (2, 8, 2)
         assert not read_exports([path])[0].phase.cancelled
+
+
+@pytest.mark.parametrize("records", [True, False])
+@pytest.mark.parametrize(
+    ("run", "aggregate"),
+    [
+        ("profile_runs/trial_{trial:04}/concurrency_{load}", "aggregate/concurrency_{load}"),
+        ("concurrency_{load}/profile_runs/trial_{trial:04}", "concurrency_{load}/aggregate"),
+    ],
+)
+def test_aiperfs_own_sweep_gives_each_run_once(tmp_path, run, aggregate, records):
+    """Its two layouts for `--concurrency 2,10 --num-profile-runs 2`, with their aggregates."""
+    means = {"request_count": {"unit": "requests", "avg": 24}}
+    for load, trial in product((2, 10), (1, 2)):
+        folder = tmp_path / run.format(load=load, trial=trial)
+        begun_s = 600 * trial + 10 * load
+        aiperf_export(
+            folder, in_waves(load, 4), closed_loop(load), begun_s=begun_s, records=records
+        )
+        for name in ("aggregate", "collated"):
+            path = tmp_path / aggregate.format(load=load) / f"profile_export_aiperf_{name}.json"
+            saved(path, {"metadata": {"aggregation_type": "confidence"}, "metrics": means})
+    sweep = {"aggregation_type": "sweep", "per_combination_metrics": [{"metrics": means}]}
+    saved(tmp_path / "sweep_aggregate" / "profile_export_aiperf_sweep.json", sweep)
+    found = [
+        (each["load"], each["trial"], each["tokens_per_s_summed"]) for each in points(tmp_path)
+    ]
+    assert found == [(2, 1, 20), (10, 1, 100), (2, 2, 20), (10, 2, 100)]
+    with pytest.raises(InputError, match="one of AIPerf's additional exports"):
+        source(tmp_path / "sweep_aggregate")
 
 
 def test_several_exports_in_one_folder_are_a_sweep(tmp_path):
