@@ -43,10 +43,10 @@ class Reached:
 
 
 def reached_load(result: ToolResult) -> Reached:
-    limit = result.asked.concurrency if result.asked else None
+    asked = result.asked or AskedLoad("closed")
     if result.load:
-        return _from_records(result.load, limit)
-    return _from_summary(result.stated, limit) if result.stated else Reached(0)
+        return _from_records(result.load, asked.concurrency)
+    return _from_summary(result.stated, asked) if result.stated else Reached(0)
 
 
 def ran_as_closed_loop(asked: AskedLoad, reached: Reached) -> bool:
@@ -147,9 +147,9 @@ def _time_at_limit(load: TenantLoad, window: Window, limit: int) -> float:
     return float(lasting_ns[in_flight[:-1] >= limit].sum()) / NS_PER_S / window.length_s
 
 
-def _from_summary(stated: Stated, limit: int | None) -> Reached:
+def _from_summary(stated: Stated, asked: AskedLoad) -> Reached:
     """Allow for the end of the run, when nothing more is sent and the last replies arrive."""
-    figures = stated.figures
+    figures, limit = stated.figures, asked.concurrency
     count = figures["requests"] + figures["failed_requests"] + stated.unfinished
     ended = count - stated.unfinished
     if not (stated.duration_s and figures["requests"]):
@@ -159,7 +159,12 @@ def _from_summary(stated: Stated, limit: int | None) -> Reached:
     in_flight = None if _has_errors(figures["requests"], ended) else stated.mean_in_flight
     bounds = [rate / sending] if sending > 0 else []
     bounds += [count / stated.time_limit_s] if stated.time_limit_s else []
-    is_limited = limit and in_flight and (stated.peak_in_flight or limit) >= limit
+    time_at_limit = 0.0
+    if limit and in_flight and count > limit and (stated.peak_in_flight or limit) >= limit:
+        # By Little's law. A short run's own mean in flight is lowered by its start and its end.
+        latency_s = in_flight / rate
+        bounds.append(limit / latency_s)
+        time_at_limit = _chance_of_at_least(limit, min((asked.rate or rate) * latency_s, count))
     return Reached(
         count,
         stated.duration_s,
@@ -167,7 +172,7 @@ def _from_summary(stated: Stated, limit: int | None) -> Reached:
         min(bounds, default=None),
         in_flight,
         MIN_IN_FLIGHT_BY_SUMMARY * (1 if count == limit else max(sending, 0.5)),
-        _chance_of_at_least(limit, in_flight) if limit and in_flight and is_limited else 0,
+        time_at_limit,
     )
 
 

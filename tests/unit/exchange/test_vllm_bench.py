@@ -180,3 +180,12 @@ def test_a_cut_or_edited_file_is_refused_also_within_a_folder(tmp_path, text, ca
     (tmp_path / "bad.json").write_text(text)
     with pytest.raises(InputError, match=f"bad.json.*{cause}"):
         source(tmp_path)
+
+
+@pytest.mark.parametrize("burstiness", [1.0, "inf"])
+@pytest.mark.parametrize(("limit", "is_held_back"), [(100, True), (160, False)])
+def test_a_limit_that_held_back_a_short_run(tmp_path, burstiness, limit, is_held_back):
+    """160 requests of 2 s each are due within 1 s, so a limit of 100 makes 60 of them wait."""
+    asked = {"request_rate": 160, "burstiness": burstiness, "duration": 4.4 if is_held_back else 3}
+    [point] = points(saved(tmp_path / "r.json", vllm_result(limit, **asked)))
+    assert (point["arrival"] != "closed" and not point["flags"]) != is_held_back
