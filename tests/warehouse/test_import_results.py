@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.bundles import edit_table, raised
 from tests.support.tool_results import (
     aiperf_export,
     closed_loop,
@@ -77,3 +78,18 @@ def test_every_tools_results_export_and_verify(imported, cotenant, rows, tmp_pat
     ):
         code, _, said = cotenant(*command)
         assert code == 0, said
+
+
+def test_an_edited_figure_fails_though_it_poses_as_an_earlier_import(imported, cotenant, tmp_path):
+    folder = aiperf_export(tmp_path / "run", in_waves(2, 8), closed_loop(2))
+    study = imported(folder, "--study", "edited")["study_id"]
+    bundle = tmp_path / "bundle"
+    assert cotenant("export", study, "--out", bundle)[0] == 0
+    edit_table(bundle, "imports", lambda rows: rows[0]["options"].pop("edition"))
+    assert "version 0.1 imported it" in cotenant("verify", bundle, "--format", "csv")[1]
+    edit_table(bundle, "points", raised("tokens_per_s"))
+    # A load that was given beside a stated one makes the source unreadable, which excuses nothing.
+    for given, cause in (({}, "tokens_per_s of"), ({"concurrency": 2}, "the load cannot be set")):
+        edit_table(bundle, "imports", lambda rows, own=given: rows[0]["options"].update(given=own))
+        code, _, said = cotenant("verify", bundle)
+        assert (code, cause in said) == (1, True), said

@@ -93,7 +93,8 @@ def read_phases(
     lost = [
         each.phase_name
         for each in manifest.phases
-        if each.total_request_count
+        if files.must_be_whole
+        and each.total_request_count
         and each.phase_name not in records.phases
         and each.start_ns >= measured[0].start_ns
     ]
@@ -102,12 +103,12 @@ def read_phases(
         requests = records.take(slice(0)) if name in lost else records.in_phase(name)
         listed = manifest.phase(name)
         expected = _expected_records(listed, summary, len(measured) - len(requests))
-        if expected is not None and len(requests) != expected:
+        if files.must_be_whole and expected is not None and len(requests) != expected:
             raise InputError(
                 f"{path}, line {len(records)}: the file ends with {len(requests)} records of the "
                 f"phase {name!r}, but AIPerf counted {expected}; it was cut or edited"
             )
-        if _OWN_OPEN_LOOP.fullmatch(name) and config.phase(name).rate == 1:
+        if files.must_be_whole and _OWN_OPEN_LOOP.fullmatch(name) and config.phase(name).rate == 1:
             raise InputError(
                 f"{path.parent} is from one of cotenant's open loops, whose schedule is not in "
                 "AIPerf's files. Keep it in the run's folder export, beside the folder phases"

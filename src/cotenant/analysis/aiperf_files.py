@@ -26,6 +26,8 @@ class ExportFiles:
     manifest: Path | None = None
     # For one of cotenant's own runs, each level's folder with its records and its account.
     levels: Mapping[str, Path] = field(default_factory=dict)
+    # False to verify what version 0.1 imported, which did not always notice that part was missing.
+    must_be_whole: bool = True
 
     def phase_summary(self, phase: str) -> Path:
         folder = self.summary.parent / "phases" / Path(phase).name

@@ -42,7 +42,12 @@ class Draft(NamedTuple):
 
 
 def draft_entry(
-    number: int, group: Sequence[ToolResult], given: Row, slo: Row, files: Mapping[str, Path]
+    number: int,
+    group: Sequence[ToolResult],
+    given: Row,
+    slo: Row,
+    files: Mapping[str, Path],
+    checks_load: bool = True,
 ) -> Draft:
     """Make the point of these tenants. `given` beats what their results say."""
     source = ", ".join(each.tenant for each in group)
@@ -51,9 +56,8 @@ def draft_entry(
     is_given = any(name in given for name in LOADS)
     if is_given and all(each.asked for each in group):
         raise InputError(f"{source}: the load cannot be set, since the result states it")
-    values = result_values(
-        [_with_given_load(group[0], given)] if len(group) == 1 else group, Goal.among(slo)
-    )
+    checked = [_with_given_load(group[0], given)] if checks_load and len(group) == 1 else group
+    values = result_values(checked, Goal.among(slo))
     offered = {} if is_given else _level(source, group, values.offered)
     described, measured = _described(group, values)
     cells = Cells(source, Line(0, {}), described | given | offered)

@@ -12,12 +12,13 @@ from cotenant.analysis.aiperf_stretches import points_among
 from cotenant.analysis.result_reading import FILE_READERS
 from cotenant.analysis.tool_results import ToolResult, group_by_time
 from cotenant.errors import InputError
+from cotenant.exchange.earlier_edition import read_as_earlier
 from cotenant.exchange.entries import FURTHER_WORKLOAD, WORKLOAD, Entry, Lengths, Row, Source
 from cotenant.exchange.labels import ASSUMED_GPU, device_kind_among, mode_of
 from cotenant.exchange.tool_entries import Draft, draft_entry, finish_entries, stray_flags
 
 KEPT_AS_FILES = ("aiperf", *FILE_READERS)
-# Of the rules for reading. What an earlier edition read cannot be recomputed to the same rows.
+# Numbers the rules for reading. It is stored with each import, so that `verify` applies the same.
 EDITION = 2
 _KEPT_FILE = "result.json"
 
@@ -60,6 +61,8 @@ def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Sou
     folders = {name: folder_of(home) for name, home in options["folders"].items()}
     if kind == "aiperf":
         exports = {name: _only_export(folder) for name, folder in folders.items()}
+        if "edition" not in options:
+            return Source("", kind, read_as_earlier(exports, options), options)
         source = read_folders(exports, options["given"], options["slo"], options["phase"])
     else:
         paths = {name: folder / _KEPT_FILE for name, folder in folders.items()}

@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 from uuid import UUID
 
 from cotenant.analysis.sheets import Line, Sheet
-from cotenant.errors import InputError
 from cotenant.exchange.bundle.contents import Contents, table_file
 from cotenant.exchange.checks.findings import Findings
-from cotenant.exchange.earlier_edition import WHY_IN_PART, as_read_earlier
+from cotenant.exchange.earlier_edition import NOT_CHECKED
 from cotenant.exchange.entries import Entry, Row, RunFacts, Source
 from cotenant.exchange.tidy_tables import read_table
 from cotenant.exchange.tool_sources import KEPT_AS_FILES, read_again
@@ -25,27 +24,11 @@ def check_imported(contents: Contents, found: Findings) -> None:
     expected: dict[str, list[Row]] = defaultdict(list)
     facts: dict[UUID, RunFacts] = {}
     folders = _kept_folders(contents)
-    unread: set[UUID] = set()
     for imported in contents.rows("imports"):
         name = imported["source"]
-        is_earlier = imported["kind"] == "aiperf" and "edition" not in imported["options"]
-        try:
-            entries = _read_again(contents, imported, folders, found).entries
-        except InputError as error:
-            if not is_earlier:
-                raise
-            found.skip(name, f"an earlier version imported what is now refused: {error}")
-            unread |= {row["run_id"] for row in contents.rows("imported_rows", source=name)}
-            continue
-        for read in entries:
-            origin, entry = contents.row("imported_rows", source=name, line=read.line), read
-            if is_earlier:
-                found.skip(name, WHY_IN_PART)
-                key = {"point_id": origin["point_id"]}
-                tenants = contents.rows("tenant_points", **key)
-                entry = as_read_earlier(read, contents.row("points", **key), tenants)
-            else:
-                facts[origin["run_id"]] = entry.run
+        for entry in _read_again(contents, imported, folders, found).entries:
+            origin = contents.row("imported_rows", source=name, line=entry.line)
+            facts[origin["run_id"]] = entry.run
             for table, row in _rows(entry, origin):
                 expected[table].append(row)
             requests = request_rows(origin["run_id"], 1, origin["point_id"], entry.loads)
@@ -57,7 +40,6 @@ def check_imported(contents: Contents, found: Findings) -> None:
         named["settings"] = stored_run["settings"] | run.settings
         found.compare("runs", stored_run, named, _SOURCES)
     run_ids = {run["run_id"] for run in contents.rows("runs") if run["origin"] != "measured"}
-    run_ids -= unread
     owners = run_ids | {
         row[key]
         for table, key in (("points", "point_id"), ("fault_trials", "trial_id"))
@@ -68,8 +50,7 @@ def check_imported(contents: Contents, found: Findings) -> None:
         found.require_compared(large, _SOURCES, run_id=run_id)
     for table in _FILLED if run_ids else ():
         stored = [row for row in contents.rows(table) if _owner(row) in owners]
-        wanted = [row for row in expected[table] if not unread or _owner(row) in owners]
-        found.compare_all(table, stored, wanted, _SOURCES, apart_from=["digest"])
+        found.compare_all(table, stored, expected[table], _SOURCES, apart_from=["digest"])
 
 
 def _owner(row: Row) -> object:
@@ -82,6 +63,8 @@ def _read_again(
     options, name = imported["options"], imported["source"]
     if imported["kind"] in KEPT_AS_FILES:
         source = read_again(imported["kind"], options, partial(_folder, folders))
+        if imported["kind"] == "aiperf" and "edition" not in options:
+            found.skip(f"the load of {name}", NOT_CHECKED)
     else:
         lines = [
             Line(row["line"], row["cells"]) for row in contents.rows("imported_rows", source=name)
