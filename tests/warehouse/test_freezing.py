@@ -1,6 +1,7 @@
 """A study's, a run's and a job's inputs stay as they were at the start."""
 
 import shutil
+import time
 from datetime import UTC, datetime
 from types import SimpleNamespace
 from uuid import uuid4
@@ -155,6 +156,24 @@ def test_only_a_renewed_credential_reaches_a_run_and_none_is_stored(
     assert len(variables) == 1
     freezing.release(context)
     assert variables == {}
+
+
+def test_the_variable_of_work_that_never_succeeded_expires(write, engine, variables, monkeypatch):
+    def start_run():
+        context = context_of("bench_own_mode")
+        freezing.frozen_run(context, lambda found: plan_run(found, "own_mode", GIVEN))
+        return f"cotenant_secrets_{services.dag_run_uuid(context)}"
+
+    monkeypatch.setattr(services, "mask_secret", (masked := []).append)
+    # Other tests have left rows in this warehouse, and Airflow deletes a missing Variable silently.
+    monkeypatch.setattr(variables, "delete", lambda key: variables.pop(key, None))
+    start_run()
+    running, _, _ = start_study(engine, modes=["own_mode"])
+    assert (len(variables), masked) == (2, list(variables.values()))
+    later = time.time() + 15 * 24 * 3600
+    monkeypatch.setattr(freezing, "time", SimpleNamespace(time=lambda: later))
+    kept = {start_run(), f"cotenant_secrets_{services.dag_run_uuid(running)}"}
+    assert variables.keys() == kept
 
 
 def test_a_power_run_keeps_its_plan_and_its_programs_through_an_upgrade(
