@@ -105,7 +105,8 @@ class GpuStack(RealStack):
             "host_paths": [*self.node.host_paths(), str(cache_dir()), *self.gpu.host_paths],
             "runtimes": {"llamacpp": server, "aiperf": python, "collector": python},
             "env": self.gpu.env,
-            "resources": {"tenant": small, "load": small},
+            # The load pod outweighs the tenants, whose stand-in GPU is the cores that it runs on.
+            "resources": {"tenant": small, "load": {"requests": {"cpu": "500m"}}},
             "switch_limit_s": 60,
         }
         path = self.home.parent / "known.json"

@@ -85,7 +85,8 @@ class PlatformSite:
             "host_paths": [*self.node.host_paths(), str(cache_dir()), *self.gpu.host_paths],
             "runtimes": dict.fromkeys(("vllm", "aiperf", "collector"), python),
             "env": self.gpu.env,
-            "resources": {"tenant": small, "load": small},
+            # The load pod outweighs the tenants, whose stand-in GPU is the cores that it runs on.
+            "resources": {"tenant": small, "load": {"requests": {"cpu": "500m"}}},
         }
 
     def discover(self, expect=0, **keys):
