@@ -84,7 +84,8 @@ def load_pod(plan: RunPlan, attempt: Attempt, elsewhere: bool = False) -> Manife
     pod = agent_pod(plan, attempt, LOAD, "load_agent.py", settings, volumes)
     pod = with_container(pod, hub_access(plan, volumes, *tokenizers(plan)))
     sized = {"requests": {"cpu": cpu_request(plan)}}
-    pod = with_container(pod, {"resources": merge(sized, plan.site.resources.get("load", {}))})
+    own = {"resources": plan.site.resources.get("load", {})}
+    pod = with_container(pod, {"resources": sized}, own)
     if elsewhere:
         ours = pod["spec"]["nodeSelector"][HOSTNAME_LABEL]
         pod["spec"] |= {"nodeSelector": plan.site.load_node_selector, "affinity": _avoiding(ours)}
