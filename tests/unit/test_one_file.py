@@ -63,7 +63,7 @@ def test_a_mode(follow, cotenant, name):
 
     dag = parsed("bench_modes.py")[f"bench_{name}"]
     assert dag.dag_id in dag_ids(Catalogue())
-    assert dag.params.get_param("step").schema["enum"] == ["1", "5"]
+    assert dag.params.get_param("step").schema["enum"] == ["1", "5", None]
     assert name in offered(parsed("compare_modes.py")["compare_modes"], "modes")
     study = plan_study(Catalogue(), {"site": "example", "modes": ["cpu_exclusive", name]})
     assert study.plans[name].mode.name == name

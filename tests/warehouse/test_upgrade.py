@@ -13,6 +13,12 @@ from cotenant.warehouse.schema import migrate
 from tests.support.stored_run import rows_at
 
 DUMPS = sorted((Path(__file__).parent / "released").glob("*.sql"))
+# An upgrade applies today's rules, in today's words.
+JUDGED_AGAIN = {
+    "capacities": ["barred_by"],
+    "comparisons": ["note"],
+    "standings": ["standing", "reason", "caveats"],
+}
 
 
 @pytest.mark.parametrize("dump", DUMPS, ids=lambda path: path.stem)
@@ -34,8 +40,11 @@ def test_every_view_keeps_its_rows_and_the_order_of_its_columns(state, dump):
     migrate(engine_at(url))
     for view, found in read().items():
         for old, new in zip(before[view], found, strict=True):
+            old.update((column, new[column]) for column in JUDGED_AGAIN.get(view, ()))
             assert list(new.items())[: len(old)] == list(old.items())
     assert len(rows("SELECT * FROM public.an_analysts_own")) == len(before["points"]) > 0
-    query = "SELECT arm, load, throughput FROM results.standings WHERE study_id = %s"
+    query = "SELECT arm, load, throughput, standing FROM results.standings WHERE study_id = %s"
     standings = rows(query, UUID(int=1))
-    assert standings == [{"arm": "cpu_quota", "load": 2, "throughput": pytest.approx(6.4)}]
+    assert [list(row.values()) for row in standings] == [
+        ["cpu_quota", 2, pytest.approx(6.4), "only_candidate"]
+    ]
