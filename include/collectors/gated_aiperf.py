@@ -13,6 +13,7 @@ AIPerf's own would spin on a core.
 import asyncio
 import http.client
 import json
+import math
 import os
 import time
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from request_slots import Slots
 # Spare requests make a phase end a reply later, so they are prepared only once slots have been
 # empty for this part of the time.
 _TOLERATED_EMPTY_PART = 0.005
+# A phase this short has them from its start, since its first gap alone could spoil it.
+_SHORT_PHASE_S = 30
 _MOST_SPARE_REQUESTS = 32
 # How long before it is due an open loop's request is prepared. Its window begins that much later.
 _LEAD_S = 0.25
@@ -69,9 +72,11 @@ async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any])
 
 async def _keep_slots_full(runner: Any, slots: Slots) -> None:
     source, count = runner._conversation_source, runner._config.concurrency
+    is_short = (runner._config.expected_duration_sec or math.inf) <= _SHORT_PHASE_S
     start_s = time.perf_counter()
     while await runner._credit_issuer.issue_credit(source.next().build_first_turn()):
-        if slots.empty_s > _TOLERATED_EMPTY_PART * count * (time.perf_counter() - start_s):
+        tolerated_s = _TOLERATED_EMPTY_PART * count * (time.perf_counter() - start_s)
+        if is_short or slots.empty_s > tolerated_s:
             allowed = count + min(count, _MOST_SPARE_REQUESTS)
             runner._concurrency_manager.set_session_limit(runner._phase_key, allowed)
 

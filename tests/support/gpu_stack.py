@@ -13,12 +13,24 @@ from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.site import Site
 from cotenant.stack.clusters import cluster_at
 from cotenant.stack.embedded_access import grant_access
+from cotenant.stack.node.cgroups import cgroup_name, own_memberships
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
 from tests.support.platform_site import prepare_as_the_docs_say
 from tests.support.real_stack import SHORT, RealStack, eventually
 
 # The real llama.cpp serves it, on the CPU.
 TINY = SHORT | {"site": "lab", "model": "tiny", "suite": "quick"}
+
+
+def _outweigh_other_work(node):
+    """Give the node's pods the cores first, as if Airflow and other tests ran on another machine.
+
+    A load generator that waits for a core has its points excluded.
+    """
+    for own in own_memberships():
+        for name, weight in (("cpu.shares", 32768), ("cpu.weight", 3200)):
+            if (file := own.folder / cgroup_name(node._state) / name).exists():
+                file.write_text(str(weight))
 
 
 class GpuStack(RealStack):
@@ -29,6 +41,7 @@ class GpuStack(RealStack):
         self.core = client.CoreV1Api(new_client_from_config(str(node.kubeconfig)))
         self._software = software = obtain_pod_software()
         self.real_server, self.model_folder = str(software.llama_server), software.model_folder
+        _outweigh_other_work(node)
 
     @property
     def node_name(self):
