@@ -148,7 +148,9 @@ class TimedEventReader(AsyncSSEStreamReader):  # type: ignore[misc]
                             exchange.unparsed.appendleft((end, read))
                         yield piece
                 if rest:
-                    parsed += len(rest)
+                    # aiohttp lets go of the body during the read that ends it, so that read is
+                    # not listed.
+                    parsed, read = parsed + len(rest), exchange.last_read or read
                     yield rest
 
         async for event in AsyncSSEStreamReader(cut_where_reads_ended()):

@@ -52,6 +52,15 @@ def test_several_workers_with_spare_requests_share_the_slots(tmp_path):
             assert (load.measured.start_ns == load.measured.issued_ns).any()
 
 
+def test_a_token_that_comes_with_the_end_of_the_reply_has_its_own_time(tmp_path):
+    made = plan(tenants=1, concurrency=[1], duration_s=3, output_tokens=4)
+    with stub_server(reply_s=0.5) as server, warmed_up(tmp_path, made, server) as measure:
+        server.ends_at_once = True
+        load, point = measure()
+    assert point["failed_requests"] == 0
+    assert min(each.chunk_gaps_ms[-1] for each in load.measured) > 0
+
+
 def test_a_server_that_hangs_and_then_dies_gives_errors_and_loses_no_record(
     tmp_path, own_templates
 ):

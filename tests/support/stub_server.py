@@ -37,13 +37,28 @@ class Queue:
         time.sleep(max(0, done_s - time.monotonic()))
 
 
+def _stream_in_chunks(handler, chunks, reply_s):
+    handler.protocol_version = "HTTP/1.1"
+    handler.send_response(200)
+    handler.send_header("Content-Type", "text/event-stream")
+    handler.send_header("Transfer-Encoding", "chunked")
+    handler.end_headers()
+    events = [json.dumps({"object": "chat.completion.chunk", **each}) for each in chunks]
+    texts = [f"data: {each}\n\n" for each in (*events, "[DONE]")]
+    framed = [f"{len(each):x}\r\n{each}\r\n" for each in (*texts, "")]
+    for packet in (*framed[:-4], "".join(framed[-4:])):
+        time.sleep(reply_s / len(chunks))
+        handler.wfile.write(packet.encode())
+
+
 def stub_server(
     fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6, queue_s=0, first_s=0
 ):
     """`server.bodies` holds every request that it got. Its `hangs` and `word` can be changed.
 
     Each request first takes `queue_s` in `server.queue`, and then `first_s` beside the others.
-    `server.spans_ns` has when each streamed reply began and ended.
+    `server.spans_ns` has when each streamed reply began and ended. With `server.ends_at_once`, the
+    last token and the end of a chunked body leave in one packet, as llama.cpp's often do.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -71,9 +86,12 @@ def stub_server(
             usage = {"prompt_tokens": 9, "completion_tokens": count, "total_tokens": 9 + count}
             if not body.get("stream"):
                 return self.answer(200, "application/json", json.dumps({"usage": usage}))
-            self.answer(200, "text/event-stream", "")
             word = {"choices": [{"index": 0, "delta": {"content": server.word}}]}
-            for chunk in [*[word] * count, {"choices": [], "usage": usage}]:
+            chunks = [*[word] * count, {"choices": [], "usage": usage}]
+            if server.ends_at_once:
+                return _stream_in_chunks(self, chunks, reply_s)
+            self.answer(200, "text/event-stream", "")
+            for chunk in chunks:
                 time.sleep(reply_s / (count + 1))
                 event = json.dumps({"object": "chat.completion.chunk", **chunk})
                 self.wfile.write(f"data: {event}\n\n".encode())
@@ -92,6 +110,6 @@ def stub_server(
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.bodies, server.hangs, server.hung, server.word = [], hangs, False, "word "
-    server.queue, server.spans_ns = Queue(queue_s), []
+    server.queue, server.spans_ns, server.ends_at_once = Queue(queue_s), [], False
     server.socket.listen(1024)
     return serving(server)
