@@ -37,6 +37,17 @@ class Queue:
         time.sleep(max(0, done_s - time.monotonic()))
 
 
+class _QuietHandler(BaseHTTPRequestHandler):
+    def answer(self, status, content_type, text):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
 def _stream_in_chunks(handler, chunks, reply_s):
     handler.protocol_version = "HTTP/1.1"
     handler.send_response(200)
@@ -61,7 +72,7 @@ def stub_server(
     last token and the end of a chunked body leave in one packet, as llama.cpp's often do.
     """
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(_QuietHandler):
         def do_GET(self):
             self.answer(200, "application/json", "{}")
 
@@ -98,15 +109,6 @@ def stub_server(
             server.spans_ns.append((began_ns, time.time_ns()))
             self.wfile.write(b"data: [DONE]\n\n")
             return None
-
-        def answer(self, status, content_type, text):
-            self.send_response(status)
-            self.send_header("Content-Type", content_type)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *_):
-            pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.bodies, server.hangs, server.hung, server.word = [], hangs, False, "word "
