@@ -76,7 +76,7 @@ def export_at(path: Path) -> ExportFiles:
 def read_phases(
     files: ExportFiles, tenant: str, only: str | None = None, spool: Spool | None = None
 ) -> dict[str, TenantLoad]:
-    """Each measured phase of one export, by name."""
+    """Return each measured phase of one export, by name."""
     summary = read_json(files.summary, Summary)
     if files.levels:
         return _read_levels(files, tenant, only, summary)

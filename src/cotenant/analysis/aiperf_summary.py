@@ -88,7 +88,7 @@ class ConfiguredPhase(msgspec.Struct):
 
     @property
     def ramp_s(self) -> float:
-        """For how long its load was changing."""
+        """Return the seconds for which the load was still ramping up."""
         if self.rate_series:
             return math.inf
         ramps = (self.concurrency_ramp, self.prefill_ramp, self.rate_ramp)

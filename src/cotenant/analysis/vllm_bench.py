@@ -206,7 +206,7 @@ def _requests(result: _Result, times: tuple[float, float] | None, phase: str) ->
 
 
 def _times(result: _Result) -> tuple[float, float] | None:
-    """Its date is when it ended, to the second, in a zone that it does not name."""
+    """Return the run's start and end. vLLM gives the end, to the second and without a zone."""
     try:
         end_s = (
             datetime.strptime(result.date or "", "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()

@@ -108,7 +108,7 @@ def history(
 
 
 def _print_history(rows: list[dict[str, Any]], form: Format) -> None:
-    """In a table, the caveats would not fit, so each follows it once with its series."""
+    """Print the history. Caveats do not fit in a table, so they are listed below it."""
     columns = (*_HISTORY_COLUMNS, *(() if form is Format.TABLE else ("caveats",)))
     print_rows(columns, [[row[name] for name in columns] for row in rows], form)
     caveats: dict[str, dict[str, None]] = {}

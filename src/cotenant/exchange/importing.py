@@ -91,7 +91,7 @@ def published_names(paths: Sequence[Path]) -> list[str]:
 def read_sources(
     paths: Sequence[Path], described: Row, judged: Row, phase: str | None = None
 ) -> list[Source]:
-    """Each table is a source, and so are all the results of one load tool together."""
+    """Read the files as sources: one for each table, and one for each load tool's results."""
     tables, exports, files = [], dict[str, ExportFiles](), defaultdict[str, dict[str, Path]](dict)
     for name, path in _by_name(list(dict.fromkeys(map(_export_or_itself, paths)))).items():
         found_exports, found_files = _results_at(path, name)

@@ -248,7 +248,7 @@ def _lost_warehouse(request: Request, error: Exception) -> Response:
 
 @app.exception_handler(RequestValidationError)
 def _no_such_page(request: Request, error: Exception) -> Response:
-    """Only a path's parts are validated, so a wrong one names no page."""
+    """Answer 404 to a request that fails validation, which only a wrong path can do."""
     return _refusal(request, HTTPException(404, _NO_PAGE))
 
 

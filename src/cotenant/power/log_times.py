@@ -75,7 +75,7 @@ def _day(date: str) -> float | None:
 
 
 def _of_numbers(heading: str, cells: Sequence[str]) -> LogTimes | None:
-    """Without a unit in the heading, numbers are seconds, or a finer unit that makes them dates."""
+    """Read numbers as times: in the heading's unit, one that makes them dates, or seconds."""
     found = [_NUMBER.fullmatch(units.split_unit(cell)[0]) for cell in cells]
     if not any(found):
         return None

@@ -42,7 +42,7 @@ def read_study(connection: Connection, subject_id: UUID) -> Study:
 
 
 def study_from(row: Row, runs: list[Run]) -> Study:
-    """From its row of `results.studies`, or a lone run's of `results.runs`."""
+    """Build a study from its row of `results.studies`, or a lone run's of `results.runs`."""
     return Study(
         row["settings"],
         runs,

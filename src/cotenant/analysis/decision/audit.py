@@ -115,7 +115,7 @@ def _load_flags(point: Point) -> Iterator[Flag]:
 
 
 def _host_flags(run: Run, point: Point) -> Iterator[Flag]:
-    """For a point that was stored without this flag, such as one whose run was cut off."""
+    """Flag a busy host, also where the point was stored before its samples were checked."""
     cores = point.get("other_cpu_cores"), run.tenants or 0, run.setup.get("usable_cores")
     if reason := why_host_is_busy(*cores):
         yield Flag(BUSY_HOST, reason, _ALL)
@@ -147,7 +147,7 @@ def energy_method(point: Point) -> str | None:
 
 
 def _energy_flags(point: Point, methods: Counter[str]) -> Iterator[Flag]:
-    """Only the most common method counts. In a tie, none does."""
+    """Exclude energy that was not measured by the most common method, or all of it in a tie."""
     if point.get("joules_per_token") is None:
         return
     if (pct := point.get("energy_coverage_pct")) is not None and pct < MIN_COVERAGE_PCT:

@@ -63,7 +63,7 @@ class Judgement:
 
     @cached_property
     def standings(self) -> Rows:
-        """Each row also has its scenario's headline, and the caveats that apply to its arm."""
+        """Return each arm's standing, with its scenario's headline and its own caveats."""
         headlines = {each.scenario: each.headline for each in self.advice}
         return [
             row

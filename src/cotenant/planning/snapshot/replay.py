@@ -55,7 +55,7 @@ def snapshot_of_pods(nodes: InputFile, pods: InputFile) -> Snapshot:
 
 
 def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
-    """Those that take pods, less the CPU and memory of the pods that are not placed afresh.
+    """Return the schedulable nodes, less the CPU and memory of the pods that stay on them.
 
     A simulated node has one model of GPU, so a node with several is divided among them.
     """

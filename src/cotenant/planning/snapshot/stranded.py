@@ -100,7 +100,7 @@ def require_gpus(snapshot: Snapshot, source: str) -> None:
 
 
 def _amounts(fit: Fit, mix: Counter[Shape]) -> Floats:
-    """By each of the fit's parts of nodes, and each of AMOUNTS. NaN is not known."""
+    """Return a row of AMOUNTS for each part of a node in the fit, with NaN where unknown."""
     pods, devices = np.zeros((len(fit.left), USABLE + 1)), np.arange(len(fit.left))
     # Sorted, since what is found for one set of asks is not kept for long.
     for shape, count in sorted(mix.items(), key=lambda each: hash(each[0].asks)):
