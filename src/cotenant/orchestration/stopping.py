@@ -31,7 +31,10 @@ STUDY_DELETED = "Its study was deleted"
 
 
 class Stopped(BaseException):
-    """Not an `Exception`, so that code which carries on after an error does not swallow it."""
+    """Ends a task whose DAG run a person has stopped.
+
+    It is not an `Exception`, so that code which carries on after an error does not swallow it.
+    """
 
     def __init__(self) -> None:
         super().__init__("a person has stopped this DAG run")
