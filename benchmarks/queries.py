@@ -17,17 +17,18 @@ from benchmarks.made_up_warehouse import RUNS_PER_STUDY, copy_study, counts, sto
 from benchmarks.scratch_warehouse import execute, scratch_warehouse
 from cotenant.paths import home_dir
 from cotenant.report import charts
-from cotenant.report.pages import list_page, report_page
+from cotenant.report.pages import list_page
 from cotenant.report.report import Report
+from cotenant.report.study_page import report_page
 from cotenant.stack.postgres import start_postgres, stop_postgres
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.judging import judge
-from cotenant.warehouse.reading import Connection, connect
+from cotenant.warehouse.reading import Reader, connect
 from cotenant.warehouse.report_queries import list_subjects
 from tests.support.documented_queries import dashboard_targets, manual_questions
 
-Work = Callable[[Connection], object]
+Work = Callable[[Reader], object]
 _COLUMNS = ("tenth", "whole", "ratio", "cold tenth", "cold whole", "ratio")
 
 
@@ -35,7 +36,7 @@ def query(text: str) -> Work:
     return lambda connection: connection.execute(text.encode(), prepare=False).fetchall()
 
 
-def report(study_id: UUID, connection: Connection) -> None:
+def report(study_id: UUID, connection: Reader) -> None:
     charts._svg.cache_clear()
     report_page(Report.of(connection, study_id, {}))
 

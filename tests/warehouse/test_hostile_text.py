@@ -8,8 +8,9 @@ import pytest
 
 from cotenant import results
 from cotenant.report.formats import csv_text
-from cotenant.report.pages import list_page, report_page
+from cotenant.report.pages import list_page
 from cotenant.report.report import TABLES, Report
+from cotenant.report.study_page import report_page
 from cotenant.warehouse.reading import connect
 from cotenant.warehouse.report_queries import list_subjects
 

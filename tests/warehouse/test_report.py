@@ -10,8 +10,8 @@ import pytest
 
 from cotenant.analysis.pod_output import Sample
 from cotenant.planning.sweep import Simulation
-from cotenant.report.pages import report_page
 from cotenant.report.report import TABLES, Report
+from cotenant.report.study_page import report_page
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.judging import judge

@@ -6,8 +6,8 @@ import pytest
 
 from cotenant.analysis.pod_output import Sample
 from cotenant.power.recording import Machine
-from cotenant.report.pages import report_page
 from cotenant.report.report import Report
+from cotenant.report.study_page import report_page
 from cotenant.spec.catalogue import Catalogue
 from cotenant.spec.levels import Level
 from cotenant.warehouse.judging import judge

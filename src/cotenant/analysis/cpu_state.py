@@ -41,13 +41,15 @@ def parse_cpu_state(output: str) -> CpuState:
         if "end" in lines:
             first = {key: values[0] for key, values in lines.items()}
             cores = {core for each in lines["thread_cores"] for core in parse_core_list(each)}
-            return CpuState(sorted(cores) or None, _cpu_limit(first), _memory_limit(first))
+            return CpuState(
+                sorted(cores) or None, _parse_cpu_limit(first), _parse_memory_limit(first)
+            )
     except (ValueError, KeyError, ArithmeticError):
         pass
     return CpuState(None, None, None)
 
 
-def _cpu_limit(files: dict[str, str]) -> float | None:
+def _parse_cpu_limit(files: dict[str, str]) -> float | None:
     if "cpu.max" in files:
         quota, period = files["cpu.max"].split()
     elif "cpu.cfs_quota_us" in files:
@@ -57,7 +59,7 @@ def _cpu_limit(files: dict[str, str]) -> float | None:
     return UNLIMITED if quota in ("max", "-1") else _amount(quota) / _amount(period)
 
 
-def _memory_limit(files: dict[str, str]) -> float | None:
+def _parse_memory_limit(files: dict[str, str]) -> float | None:
     limit = files.get("memory.max", files.get("memory.limit_in_bytes"))
     if limit is None:
         return _without_controller(files, "memory")

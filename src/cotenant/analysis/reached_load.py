@@ -45,7 +45,7 @@ class Reached:
 def reached_load(result: ToolResult) -> Reached:
     asked = result.asked or AskedLoad("closed")
     if result.load:
-        return _from_records(result.load, asked.concurrency)
+        return _load_from_records(result.load, asked.concurrency)
     return _from_summary(result.stated, asked) if result.stated else Reached(0)
 
 
@@ -110,7 +110,7 @@ def _ramps(asked: AskedLoad, reached: Reached) -> bool:
     return asked.ramp_s > MAX_RAMP_OF_RUN * (reached.duration_s or 0)
 
 
-def _from_records(load: TenantLoad, limit: int | None) -> Reached:
+def _load_from_records(load: TenantLoad, limit: int | None) -> Reached:
     starts, ends = load.measured.start_ns, load.measured.end_ns
     if not (count := len(starts)) or ends.max() == starts.min():
         return Reached(count, has_records=True)

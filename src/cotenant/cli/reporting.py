@@ -57,8 +57,8 @@ def report(
 ) -> None:
     """Write a report as one offline HTML file, and print its recommendation."""
     from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.report.pages import report_page
     from cotenant.report.report import Report, check_choices
+    from cotenant.report.study_page import report_page
     from cotenant.report.terminal import print_standings
     from cotenant.warehouse.reading import connect
 

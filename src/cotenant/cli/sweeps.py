@@ -30,12 +30,12 @@ def run_sweep(dag_id: str, given: dict[str, Any], wait: bool, dry_run: bool, for
         print_rows(["dag_id", "dag_run_id", "url"], [[dag_id, started.run_id, started.page]], form)
         return
     failed_tasks = follow(started)
-    _print_result(started, form)
+    _print_simulation(started, form)
     if failed_tasks is not None:
         raise CotenantError(started.failure(failed_tasks))
 
 
-def _print_result(started: StartedRun, form: Format) -> None:
+def _print_simulation(started: StartedRun, form: Format) -> None:
     with connect(started.state.database_url(ANALYST_ROLE)) as connection:
         if describe_simulation(connection, started.warehouse_id):
             print_simulation(SimulationReport.of(connection, started.warehouse_id), form)

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from cotenant.exchange.columns import LATENCIES, THROUGHPUTS
 from cotenant.exchange.entries import Entry, Row
-from cotenant.warehouse.reading import Connection, rows_of
+from cotenant.warehouse.reading import Reader, rows_of
 
 _MEANS = "a mean of each tenant's own percentile in each trial, on both sides"
 _POINTS = f"""
@@ -22,7 +22,7 @@ _POINTS = f"""
 """
 
 
-def measured_points(connection: Connection, study_or_run: UUID) -> list[Row]:
+def measured_points(connection: Reader, study_or_run: UUID) -> list[Row]:
     """The sound ones, with their tenants' percentiles averaged as the published ones are."""
     return rows_of(connection, _POINTS, study_or_run)
 

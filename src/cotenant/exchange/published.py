@@ -19,7 +19,7 @@ from cotenant.exchange.imported_study import Destination, Imported, store_study
 from cotenant.exchange.tidy_tables import read_table
 from cotenant.paths import bundled_dir
 from cotenant.spec.validation import match_name
-from cotenant.warehouse.reading import Connection
+from cotenant.warehouse.reading import Reader
 
 # So many rows agree with a study's by no accident.
 _ROWS_TO_RECOGNISE = 3
@@ -68,7 +68,7 @@ def published_study(name: str) -> PublishedStudy:
     return PublishedStudy(credit, sources, file.get("repeated_by", {}))
 
 
-def beside(connection: Connection, study_or_run: UUID) -> list[Row]:
+def beside(connection: Reader, study_or_run: UUID) -> list[Row]:
     """Each figure of a rerun beside the published one. Empty if its suite repeats no study."""
     points = measured_points(connection, study_or_run)
     return [

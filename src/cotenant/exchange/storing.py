@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Connection, Table, delete, exists, func, insert, select, update
+from sqlalchemy import Connection, Table, delete, exists, func, select, update
+from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.errors import InputError
 from cotenant.exchange.entries import Entry, Lengths, Row, Source

@@ -30,7 +30,7 @@ from cotenant.spec.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, is_benchmark
 from cotenant.spec.node_jobs import JOB_KINDS
 from cotenant.warehouse import node_job_queries, simulation_queries
 from cotenant.warehouse import report_queries as queries
-from cotenant.warehouse.reading import Connection
+from cotenant.warehouse.reading import Reader
 from cotenant.warehouse.subjects import anything_in
 
 Row = Mapping[str, Any]
@@ -55,7 +55,7 @@ _NO_DAG_RUN = "This DAG has no such run."
 app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
 
 
-class Reader:
+class Viewer:
     """What the user who is logged in may see, by Airflow's own rule for reading a DAG's runs."""
 
     def __init__(self, request: Request, user: GetUserDep) -> None:
@@ -75,7 +75,7 @@ class Reader:
         return True
 
 
-def _warehouse() -> Iterator[Connection]:
+def _warehouse() -> Iterator[Reader]:
     try:
         connection = services.open_warehouse()
     except (psycopg.Error, AirflowNotFoundException) as error:
@@ -87,20 +87,20 @@ def _warehouse() -> Iterator[Connection]:
         yield connection
 
 
-ReaderDep = Annotated[Reader, Depends()]
-WarehouseDep = Annotated[Connection, Depends(_warehouse)]
+ReaderDep = Annotated[Viewer, Depends()]
+WarehouseDep = Annotated[Reader, Depends(_warehouse)]
 
 
-def _subjects(reader: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
-    return list(filter(reader.may_see, queries.list_subjects(warehouse)))
+def _subjects(viewer: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
+    return list(filter(viewer.may_see, queries.list_subjects(warehouse)))
 
 
-def _simulations(reader: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
-    return list(filter(reader.may_see, simulation_queries.list_simulations(warehouse)))
+def _simulations(viewer: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
+    return list(filter(viewer.may_see, simulation_queries.list_simulations(warehouse)))
 
 
-def _jobs(reader: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
-    return list(filter(reader.may_see, node_job_queries.list_jobs(warehouse)))
+def _jobs(viewer: ReaderDep, warehouse: WarehouseDep) -> list[Row]:
+    return list(filter(viewer.may_see, node_job_queries.list_jobs(warehouse)))
 
 
 def _subject_id(subject_id: str, warehouse: WarehouseDep) -> UUID:
@@ -116,11 +116,11 @@ def _subject_id(subject_id: str, warehouse: WarehouseDep) -> UUID:
 SubjectDep = Annotated[UUID, Depends(_subject_id)]
 
 
-def _report(found: SubjectDep, reader: ReaderDep, warehouse: WarehouseDep) -> AnyReport:
+def _report(found: SubjectDep, viewer: ReaderDep, warehouse: WarehouseDep) -> AnyReport:
     simulation = simulation_queries.describe_simulation(warehouse, found)
     job = node_job_queries.describe_job(warehouse, found)
     subject = simulation or job or queries.describe_subject(warehouse, found)
-    if not reader.may_see(subject or {"dag_id": STUDY_DAG_ID, "dag_ids": []}):
+    if not viewer.may_see(subject or {"dag_id": STUDY_DAG_ID, "dag_ids": []}):
         raise HTTPException(403, "You may not read the DAGs of this result.")
     if subject is None:
         raise HTTPException(404, "There is no such study, run, simulation or job.")
@@ -128,7 +128,7 @@ def _report(found: SubjectDep, reader: ReaderDep, warehouse: WarehouseDep) -> An
         return SimulationReport.of(warehouse, found)
     if job:
         return job_report(warehouse, job)
-    return Report.of(warehouse, found, reader.request.query_params)
+    return Report.of(warehouse, found, viewer.request.query_params)
 
 
 SubjectsDep = Annotated[list[Row], Depends(_subjects)]
@@ -139,9 +139,9 @@ ReportDep = Annotated[AnyReport, Depends(_report)]
 
 @app.get("/")
 def studies(
-    subjects: SubjectsDep, simulations: SimulationsDep, jobs: JobsDep, reader: ReaderDep
+    subjects: SubjectsDep, simulations: SimulationsDep, jobs: JobsDep, viewer: ReaderDep
 ) -> Response:
-    return _html(list_page(subjects, simulations, reader.base, jobs))
+    return _html(list_page(subjects, simulations, viewer.base, jobs))
 
 
 @app.get("/studies.{form}")
@@ -160,15 +160,15 @@ def jobs_as_data(form: Literal["csv", "json"], jobs: JobsDep) -> Response:
 
 
 @app.get("/reports/{subject_id}")
-def report_view(report: ReportDep, reader: ReaderDep) -> Response:
-    return _html(_page(report, reader, reader.base, reader.request.url.query))
+def report_view(report: ReportDep, viewer: ReaderDep) -> Response:
+    return _html(_page(report, viewer, viewer.base, viewer.request.url.query))
 
 
 @app.get("/reports/{subject_id}/report.html")
-def report_file(found: SubjectDep, report: ReportDep, reader: ReaderDep) -> Response:
+def report_file(found: SubjectDep, report: ReportDep, viewer: ReaderDep) -> Response:
     name = f"cotenant-{found.hex[:8]}.html"
     headers = _HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
-    return HTMLResponse(_page(report, reader), headers=headers)
+    return HTMLResponse(_page(report, viewer), headers=headers)
 
 
 @app.get("/reports/{subject_id}/report.json")
@@ -183,27 +183,27 @@ def report_table(table: str, form: Literal["csv", "json"], report: ReportDep) ->
 
 @app.get("/dags/{dag_id}/runs/{dag_run_id:path}")
 def report_of_dag_run(
-    dag_id: str, dag_run_id: str, reader: ReaderDep, warehouse: WarehouseDep
+    dag_id: str, dag_run_id: str, viewer: ReaderDep, warehouse: WarehouseDep
 ) -> Response:
     """A run's id may hold slashes, and may be followed by the name of a file of its report."""
-    if not reader.may_read(dag_id):
+    if not viewer.may_read(dag_id):
         raise HTTPException(403, "You may not read this DAG.")
     if "\0" in dag_id + dag_run_id:
         raise HTTPException(404, _NO_DAG_RUN)
     for own_id, file in ((dag_run_id, ""), dag_run_id.rpartition("/")[::2]):
         if found := _subject_of(warehouse, dag_id, own_id):
-            return _file_of(found, file, _report(found, reader, warehouse), reader)
-    if _asks_for_data(reader.request):
+            return _file_of(found, file, _report(found, viewer, warehouse), viewer)
+    if _asks_for_data(viewer.request):
         raise HTTPException(404, "No run of this DAG with this id has stored results.")
-    return _without_results(dag_id, dag_run_id.removesuffix("/"), reader.base)
+    return _without_results(dag_id, dag_run_id.removesuffix("/"), viewer.base)
 
 
-def _file_of(found: UUID, file: str, report: AnyReport, reader: Reader) -> Response:
+def _file_of(found: UUID, file: str, report: AnyReport, viewer: Viewer) -> Response:
     table, _, form = file.rpartition(".")
     if not file:
-        return report_view(report, reader)
+        return report_view(report, viewer)
     if file == "report.html":
-        return report_file(found, report, reader)
+        return report_file(found, report, viewer)
     if file == "report.json":
         return report_as_data(report)
     if form not in ("csv", "json"):
@@ -211,7 +211,7 @@ def _file_of(found: UUID, file: str, report: AnyReport, reader: Reader) -> Respo
     return _rows(report.table(table), form)
 
 
-def _subject_of(warehouse: Connection, dag_id: str, dag_run_id: str) -> UUID | None:
+def _subject_of(warehouse: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
     if dag_id in SWEEP_DAG_IDS:
         return simulation_queries.simulation_of_dag_run(warehouse, dag_id, dag_run_id)
     if dag_id in JOB_KINDS:
@@ -270,11 +270,11 @@ def _asks_for_data(request: Request) -> bool:
     return request.url.path.endswith((".json", ".csv"))
 
 
-def _page(report: AnyReport, reader: Reader, base: str | None = None, query: str = "") -> str:
+def _page(report: AnyReport, viewer: Viewer, base: str | None = None, query: str = "") -> str:
     if isinstance(report, SimulationReport):
         return simulation_page(report, base)
     if isinstance(report, Report):
-        return report_page(report, base, query, reader.may_see)
+        return report_page(report, base, query, viewer.may_see)
     return report.page(base)
 
 

@@ -39,7 +39,7 @@ def plan_sweep(request: SweepRequest, sources: Sources) -> tuple[Simulation, Swe
     planned = Simulation(params.kind, settings, inputs, [known[mode] for mode in modes], [])
     if isinstance(params, PlaceParams):
         live = {"site": [sources.site(params.site)]} if params.site else {}
-        planned = replace(planned, inputs=_storable(live | inputs))
+        planned = replace(planned, inputs=_without_secrets(live | inputs))
     sweep = sweep_of(planned)
     return with_stranded(replace(planned, notes=sweep.notes)), sweep
 
@@ -82,7 +82,7 @@ def _cluster(inputs: Mapping[str, Sequence[InputFile]]) -> InputFile:
     return joined([first, *others]) if others else first
 
 
-def _storable(inputs: Mapping[str, Sequence[InputFile]]) -> dict[str, list[InputFile]]:
+def _without_secrets(inputs: Mapping[str, Sequence[InputFile]]) -> dict[str, list[InputFile]]:
     """A pod's manifest may hold secrets."""
     from cotenant.planning.snapshot.files import joined, reduced
 

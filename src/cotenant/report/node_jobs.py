@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from cotenant.report.formats import Format
-from cotenant.warehouse.reading import Connection, Row
+from cotenant.warehouse.reading import Reader, Row
 
 
 class JobReport(Protocol):
@@ -15,7 +15,7 @@ class JobReport(Protocol):
     def print(self, form: Format) -> None: ...
 
 
-def job_report(connection: Connection, job: Row) -> JobReport:
+def job_report(connection: Reader, job: Row) -> JobReport:
     """`job` is its row, as `describe_job` gives it."""
     if job["kind"] == "power":
         from cotenant.report.power.report import PowerReport

@@ -16,7 +16,7 @@ from cotenant.spec.validation import match_keys, match_name
 from cotenant.warehouse import report_queries as queries
 from cotenant.warehouse.facts import read_study
 from cotenant.warehouse.probe_report_queries import nearest_probes, probes_beside
-from cotenant.warehouse.reading import Connection, Row
+from cotenant.warehouse.reading import Reader, Row
 from cotenant.warehouse.simulation_queries import simulations_resting_on
 from cotenant.warehouse.tenant_energy_queries import tenant_energy_rows
 
@@ -53,12 +53,12 @@ def check_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
 class Report:
     """Reads each table when it is first asked for, so its connection must stay open till then."""
 
-    connection: Connection
+    connection: Reader
     subject: Row
     judgement: Judgement
 
     @classmethod
-    def of(cls, connection: Connection, subject_id: UUID, choices: Mapping[str, Any]) -> "Report":
+    def of(cls, connection: Reader, subject_id: UUID, choices: Mapping[str, Any]) -> "Report":
         """`choices` replace the goal and the baseline with which the study ran."""
         if (subject := queries.describe_subject(connection, subject_id)) is None:
             raise InputError(f"there is no study or run {subject_id}")

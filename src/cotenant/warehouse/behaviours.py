@@ -14,7 +14,7 @@ from cotenant.spec.site import EMBEDDED_SITE
 from cotenant.spec.templates import Mode
 from cotenant.spec.validation import canonical, match_name
 from cotenant.warehouse.facts import credit_of, read_study
-from cotenant.warehouse.reading import Connection, rows_of
+from cotenant.warehouse.reading import Reader, rows_of
 from cotenant.warehouse.subjects import subject_in
 
 _MOST_TRIED = 5
@@ -45,7 +45,7 @@ _MEMORY = """
 
 
 def read_behaviours(
-    connection: Connection, modes: Sequence[str], study: str | None
+    connection: Reader, modes: Sequence[str], study: str | None
 ) -> dict[str, Behaviour]:
     """All from one study, so that they can be compared: by default the latest that has them."""
     catalogue = Catalogue()
@@ -73,7 +73,7 @@ def read_behaviours(
     raise InputError(f"{lack}. This would: cotenant {_gap_run(catalogue, wanted)}")
 
 
-def _memory(connection: Connection, study_id: UUID) -> dict[UUID, Memory]:
+def _memory(connection: Reader, study_id: UUID) -> dict[UUID, Memory]:
     return {
         row["run_id"]: Memory(float(row["outside_shares_mib"]), float(row["seen"]))
         for row in rows_of(connection, _MEMORY, study_id)

@@ -9,7 +9,7 @@ import numpy as np
 from cotenant.analysis.decision.audit import FLAGS_FROM_PEERS
 from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Run, Study
 from cotenant.analysis.engine_output import known_versions
-from cotenant.warehouse.reading import Connection, Row, rows_of
+from cotenant.warehouse.reading import Reader, Row, rows_of
 from cotenant.warehouse.reading import can_read as can_read  # Released from here.
 
 _PLACE = (
@@ -23,7 +23,7 @@ _PLACE = (
 )
 
 
-def read_study(connection: Connection, subject_id: UUID) -> Study:
+def read_study(connection: Reader, subject_id: UUID) -> Study:
     """A run is read as a study of one."""
     runs = rows_of(connection, _RUNS, subject_id, subject_id)
     ids = [run["run_id"] for run in runs]
@@ -53,7 +53,7 @@ def study_from(row: Row, runs: list[Run]) -> Study:
     )
 
 
-def credit_of(connection: Connection, subject_id: UUID) -> str | None:
+def credit_of(connection: Reader, subject_id: UUID) -> str | None:
     query = "SELECT credit FROM results.studies WHERE study_id = %s"
     return next((row["credit"] for row in rows_of(connection, query, subject_id)), None)
 
@@ -76,7 +76,7 @@ def run_from(row: Row, points: list[Point], faults: list[FaultCell]) -> Run:
     )
 
 
-def _points(connection: Connection, run_ids: list[UUID]) -> dict[UUID, list[Point]]:
+def _points(connection: Reader, run_ids: list[UUID]) -> dict[UUID, list[Point]]:
     rows = rows_of(connection, _POINTS, run_ids)
     ids = [row["point_id"] for row in rows]
     latencies: dict[UUID, dict[str, Latencies]] = defaultdict(dict)

@@ -9,7 +9,7 @@ from cotenant.analysis.decision.history import judge_series, series_of, setup_ch
 from cotenant.analysis.other_work import OTHER_WORK_FLAGS
 from cotenant.spec.validation import match_name
 from cotenant.warehouse.facts import run_from
-from cotenant.warehouse.reading import Connection, Row, rows_of
+from cotenant.warehouse.reading import Reader, Row, rows_of
 
 NO_FIGURE = "no_figure"
 NOT_CHECKED = "not_checked"
@@ -18,7 +18,7 @@ _OF_THE_MEASUREMENT = {*OTHER_WORK_FLAGS, "load_not_reached", "saturated_generat
 
 
 def judged_history(
-    connection: Connection, series: Collection[str], since: datetime | None = None
+    connection: Reader, series: Collection[str], since: datetime | None = None
 ) -> list[Row]:
     rows = rows_of(connection, _HISTORY, list(series), since)
     groups = groupby(rows, key=lambda row: row["series"])
@@ -26,7 +26,7 @@ def judged_history(
 
 
 def latest_history(
-    connection: Connection, wanted: Mapping[str, str | None], since: datetime | None
+    connection: Reader, wanted: Mapping[str, str | None], since: datetime | None
 ) -> list[Row]:
     """For each series, the loads and figures of the last study or lone run that has ended."""
     runs = rows_of(connection, _RUNS)
@@ -52,7 +52,7 @@ def _names(run: Row, key: str) -> set[str]:
     return {run[key], *(run[key].split(",") if key == "model" else ())}
 
 
-def _latest(connection: Connection, rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
+def _latest(connection: Reader, rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
     occasion = last_run["study_id"] or last_run["run_id"]
     own = [row for row in rows if row["occasion"] == occasion]
     for _, group in groupby(own, key=lambda row: (row["load"], row["figure"])):
@@ -73,7 +73,7 @@ def _latest(connection: Connection, rows: Sequence[Row], last_run: Row) -> Itera
             yield from (row for row in before if row["verdict"] == "regressed")
 
 
-def _verdict_without_figures(connection: Connection, run: Row) -> str:
+def _verdict_without_figures(connection: Reader, run: Row) -> str:
     """The worst of regressions may give no figure at all, but so does a spoiled measurement."""
     points = rows_of(connection, _FLAGS, run["run_id"])
     is_spoiled = points and all(

@@ -2,25 +2,24 @@
 
 from uuid import UUID
 
-from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
-from cotenant.warehouse.report_queries import MAX_LISTED
+from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 
 
-def list_jobs(connection: Connection) -> list[Row]:
+def list_jobs(connection: Reader) -> list[Row]:
     """The latest first."""
     return _find(connection, "true")
 
 
-def describe_job(connection: Connection, job_id: UUID) -> Row | None:
+def describe_job(connection: Reader, job_id: UUID) -> Row | None:
     return next(iter(_find(connection, "job_id = %s", job_id)), None)
 
 
-def job_of_dag_run(connection: Connection, dag_id: str, dag_run_id: str) -> UUID | None:
+def job_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
     found = _find(connection, "(dag_id, dag_run_id) = (%s, %s)", dag_id, dag_run_id)
     return next((row["id"] for row in found), None)
 
 
-def job_files(connection: Connection, job: Row, kind: str) -> list[Row]:
+def job_files(connection: Reader, job: Row, kind: str) -> list[Row]:
     """Those of its latest attempt."""
     query = """
         SELECT name, sha256, content FROM results.node_job_files
@@ -28,7 +27,7 @@ def job_files(connection: Connection, job: Row, kind: str) -> list[Row]:
     return rows_of(connection, query, job["job_id"], job["attempt"], kind)
 
 
-def _find(connection: Connection, test: str, *params: object) -> list[Row]:
+def _find(connection: Reader, test: str, *params: object) -> list[Row]:
     if not can_read(connection, "node_jobs"):
         return []
     query = f"""

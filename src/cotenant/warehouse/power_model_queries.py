@@ -5,23 +5,23 @@ from uuid import UUID
 
 from cotenant.errors import InputError
 from cotenant.spec.power_training import FEATURE_GROUPS, TRAINERS, Output
-from cotenant.warehouse.reading import Connection, Row, rows_of
+from cotenant.warehouse.reading import Reader, Row, rows_of
 from cotenant.warehouse.subjects import job_in
 
 _METER = "energy_source, component"
 
 
-def recording_row(connection: Connection, job_id: UUID) -> Row | None:
+def recording_row(connection: Reader, job_id: UUID) -> Row | None:
     query = "SELECT * FROM results.power_runs WHERE job_id = %s"
     return next(iter(rows_of(connection, query, job_id)), None)
 
 
-def training_rows(connection: Connection, job_id: UUID) -> list[Row]:
+def training_rows(connection: Reader, job_id: UUID) -> list[Row]:
     query = f"SELECT * FROM results.power_trainings WHERE job_id = %s ORDER BY {_METER}"
     return rows_of(connection, query, job_id)
 
 
-def model_rows(connection: Connection, job_id: UUID) -> list[Row]:
+def model_rows(connection: Reader, job_id: UUID) -> list[Row]:
     query = f"""
         SELECT * FROM results.power_models WHERE job_id = %s
         ORDER BY {_METER}, output, array_position(%s::text[], feature_group),
@@ -29,20 +29,20 @@ def model_rows(connection: Connection, job_id: UUID) -> list[Row]:
     return rows_of(connection, query, job_id, list(FEATURE_GROUPS), list(TRAINERS))
 
 
-def prediction_rows(connection: Connection, job_id: UUID) -> list[Row]:
+def prediction_rows(connection: Reader, job_id: UUID) -> list[Row]:
     query = f"""
         SELECT * FROM results.power_predictions WHERE job_id = %s
         ORDER BY {_METER}, output, row_number"""
     return rows_of(connection, query, job_id)
 
 
-def sample_rows(connection: Connection, job_id: UUID) -> list[Row]:
+def sample_rows(connection: Reader, job_id: UUID) -> list[Row]:
     query = f"""
         SELECT * FROM results.power_training_rows WHERE job_id = %s ORDER BY {_METER}, row_number"""
     return rows_of(connection, query, job_id)
 
 
-def chosen_models(connection: Connection) -> list[Row]:
+def chosen_models(connection: Reader) -> list[Row]:
     """The latest first."""
     query = f"""
         SELECT * FROM results.power_models WHERE chosen
@@ -50,7 +50,7 @@ def chosen_models(connection: Connection) -> list[Row]:
     return rows_of(connection, query)
 
 
-def find_model(connection: Connection, text: str | None, output: Output) -> Row:
+def find_model(connection: Reader, text: str | None, output: Output) -> Row:
     """By its id's first digits, or the `output` that a job chose: by default the latest job."""
     found = _models_named(connection, text, output)
     if len(found) > 1:
@@ -59,7 +59,7 @@ def find_model(connection: Connection, text: str | None, output: Output) -> Row:
     return found[0]
 
 
-def _models_named(connection: Connection, text: str | None, output: Output) -> list[Row]:
+def _models_named(connection: Reader, text: str | None, output: Output) -> list[Row]:
     chosen = [row for row in chosen_models(connection) if row["output"] == output]
     if text is None:
         if not chosen:
@@ -78,7 +78,7 @@ def _models_named(connection: Connection, text: str | None, output: Output) -> l
     raise InputError(f"there is no power model or power run {text.strip()!r:.80}")
 
 
-def model_content(connection: Connection, model: Row) -> bytes:
+def model_content(connection: Reader, model: Row) -> bytes:
     query = "SELECT content FROM results.power_model_files WHERE model_id = %s"
     if not (found := rows_of(connection, query, model["model_id"])):
         raise InputError(f"that model could not be trained: {model['reason']}")

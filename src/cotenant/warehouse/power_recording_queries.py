@@ -2,7 +2,7 @@
 
 from cotenant.errors import InputError
 from cotenant.spec.power_plan import EarlierRun
-from cotenant.warehouse.reading import Connection, rows_of
+from cotenant.warehouse.reading import Reader, rows_of
 from cotenant.warehouse.subjects import job_in
 
 _RUNS = """
@@ -10,7 +10,7 @@ _RUNS = """
     FROM results.power_runs JOIN results.node_jobs j USING (job_id)"""
 
 
-def earlier_power_run(connection: Connection, text: str) -> EarlierRun:
+def earlier_power_run(connection: Reader, text: str) -> EarlierRun:
     if found := rows_of(connection, f"{_RUNS} WHERE job_id = %s", job_in(connection, text)):
         return EarlierRun(**found[0])
     latest = rows_of(connection, f"{_RUNS} ORDER BY started_at DESC LIMIT 5")

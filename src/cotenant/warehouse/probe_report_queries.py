@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from uuid import UUID
 
-from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
+from cotenant.warehouse.reading import Reader, Row, can_read, rows_of
 
 # A cleared job runs only its failed probes again.
 _OF_JOB = """
@@ -46,25 +46,25 @@ _KEYS = {
 }
 
 
-def probes_of_job(connection: Connection, job_id: UUID) -> list[Row]:
+def probes_of_job(connection: Reader, job_id: UUID) -> list[Row]:
     return rows_of(connection, _OF_JOB, job_id)
 
 
-def probes_beside(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+def probes_beside(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     return rows_of(connection, _BESIDE, list(run_ids)) if can_read(connection, "probes") else []
 
 
-def nearest_probes(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+def nearest_probes(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     """Of each kind, the one with values from the runs' node that is nearest to them in time."""
     return rows_of(connection, _NEAREST, list(run_ids)) if can_read(connection, "probes") else []
 
 
-def stretches(connection: Connection, probe_id: UUID, most: int) -> list[Row]:
+def stretches(connection: Reader, probe_id: UUID, most: int) -> list[Row]:
     """Each series, with neighbouring samples joined until it has at most `most` points."""
     return rows_of(connection, _STRETCHES, probe_id, probe_id, most)
 
 
-def rows_under(connection: Connection, view: str, probe_ids: Sequence[UUID]) -> list[Row]:
+def rows_under(connection: Reader, view: str, probe_ids: Sequence[UUID]) -> list[Row]:
     order = _KEYS[view]
     query = f"SELECT * FROM results.probe_{view} WHERE probe_id = ANY (%s) ORDER BY probe, {order}"
     return rows_of(connection, query, list(probe_ids)) if probe_ids else []

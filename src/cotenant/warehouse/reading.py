@@ -8,8 +8,9 @@ from psycopg.rows import dict_row
 
 from cotenant.errors import CotenantError, InputError
 
-Connection = psycopg.Connection[Any]
+Reader = psycopg.Connection[Any]
 Row = dict[str, Any]
+MAX_LISTED = 500
 
 
 class Answer(NamedTuple):
@@ -34,7 +35,7 @@ def ask(
         return Answer([column.name for column in cursor.description], cursor.fetchall())
 
 
-def connect(url: str) -> Connection:
+def connect(url: str) -> Reader:
     try:
         connection = psycopg.connect(url, connect_timeout=10)
     except psycopg.Error as error:
@@ -43,11 +44,11 @@ def connect(url: str) -> Connection:
     return connection
 
 
-def rows_of(connection: Connection, query: str, *params: object) -> list[Row]:
+def rows_of(connection: Reader, query: str, *params: object) -> list[Row]:
     return connection.cursor(row_factory=dict_row).execute(query, params, binary=True).fetchall()
 
 
-def can_read(connection: Connection, view: str) -> bool:
+def can_read(connection: Reader, view: str) -> bool:
     """A warehouse that awaits its upgrade still gives the reports of its studies."""
     query = "SELECT has_table_privilege(to_regclass(%s::text), 'SELECT') AS can"
     return bool(rows_of(connection, query, f"results.{view}")[0]["can"])

@@ -6,13 +6,12 @@ from typing import Any
 from uuid import UUID
 
 from cotenant.analysis.decision.arms import ONLY_SCENARIO
-from cotenant.warehouse.reading import Connection, Row, can_read, rows_of
+from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 
-MAX_LISTED = 500
 _TIMELINE_STEPS = 400
 
 
-def list_subjects(connection: Connection) -> list[Row]:
+def list_subjects(connection: Reader) -> list[Row]:
     """Studies and lone runs, the latest first, each with its stored verdict and caveats."""
     query = f"{_SUBJECTS} AND is_listed ORDER BY started_at DESC LIMIT %s"
     subjects, verdicts = rows_of(connection, query, MAX_LISTED), defaultdict(list)
@@ -38,44 +37,44 @@ def _verdict(subject: Row, scenarios: Sequence[Row]) -> Row:
     }
 
 
-def describe_subject(connection: Connection, subject_id: UUID) -> Row | None:
+def describe_subject(connection: Reader, subject_id: UUID) -> Row | None:
     return next(iter(rows_of(connection, f"{_SUBJECTS} AND id = %s", subject_id)), None)
 
 
-def subject_of_dag_run(connection: Connection, dag_id: str, dag_run_id: str) -> UUID | None:
+def subject_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
     query = f"{_SUBJECTS} AND (dag_id, dag_run_id) = (%s, %s) ORDER BY started_at DESC LIMIT 1"
     return next((row["id"] for row in rows_of(connection, query, dag_id, dag_run_id)), None)
 
 
-def run_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+def run_rows(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     query = "SELECT * FROM results.runs WHERE run_id = ANY (%s) ORDER BY started_at, arm"
     return rows_of(connection, query, list(run_ids))
 
 
-def capacity_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+def capacity_rows(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     query = "SELECT * FROM results.capacities WHERE run_id = ANY (%s) AND outcome <> 'no_slo'"
     return rows_of(connection, f"{query} ORDER BY arm, round", list(run_ids))
 
 
-def tenant_capacity_rows(connection: Connection, study_id: UUID) -> list[Row]:
+def tenant_capacity_rows(connection: Reader, study_id: UUID) -> list[Row]:
     query = "SELECT * FROM results.tenant_capacities WHERE study_id = %s"
     return rows_of(connection, f"{query} ORDER BY searched_arm, round", study_id)
 
 
-def evidence_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+def evidence_rows(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     return rows_of(connection, _EVIDENCE, list(run_ids))
 
 
-def fault_rows(connection: Connection, subject_id: UUID) -> list[Row]:
+def fault_rows(connection: Reader, subject_id: UUID) -> list[Row]:
     """The mode x fault matrix, added up over rounds."""
     return rows_of(connection, _FAULTS, subject_id)
 
 
-def injection_rows(connection: Connection, run_ids: Sequence[UUID]) -> list[Row]:
+def injection_rows(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     return rows_of(connection, _INJECTIONS, list(run_ids))
 
 
-def timeline_rows(connection: Connection, runs: Sequence[Row]) -> list[Row]:
+def timeline_rows(connection: Reader, runs: Sequence[Row]) -> list[Row]:
     """Means over steps so wide that all the runs together make a few hundred."""
     span: dict[str, Any] = rows_of(connection, _SPAN, [run["run_id"] for run in runs])[0]
     if span["seconds"] is None:

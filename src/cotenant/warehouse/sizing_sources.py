@@ -8,10 +8,10 @@ from cotenant.analysis.decision.judgement import Judgement
 from cotenant.planning.sizing.ways import Source
 from cotenant.spec.validation import canonical
 from cotenant.warehouse.facts import credit_of, read_study
-from cotenant.warehouse.reading import Connection, rows_of
+from cotenant.warehouse.reading import Reader, rows_of
 
 LATEST_PER_MODEL = 10
-_LATEST = """
+_LATEST_STUDIES = """
     SELECT id FROM (
         SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
                row_number() OVER (
@@ -25,18 +25,18 @@ _LATEST = """
 """
 
 
-def latest_measured(
-    connection: Connection, models: Collection[str], site: str | None
-) -> list[UUID]:
+def latest_measured(connection: Reader, models: Collection[str], site: str | None) -> list[UUID]:
     """Of these models, where an empty name is any. If they have none, of the others."""
     names = [canonical(model) for model in models]
     for takes_any in ("" in names, True):
-        if rows := rows_of(connection, _LATEST, site, site, takes_any, names, LATEST_PER_MODEL):
+        if rows := rows_of(
+            connection, _LATEST_STUDIES, site, site, takes_any, names, LATEST_PER_MODEL
+        ):
             return [row["id"] for row in rows]
     return []
 
 
-def read_sources(connection: Connection, ids: Sequence[UUID], site: str | None) -> list[Source]:
+def read_sources(connection: Reader, ids: Sequence[UUID], site: str | None) -> list[Source]:
     sources = []
     for subject_id in ids:
         study = read_study(connection, subject_id)

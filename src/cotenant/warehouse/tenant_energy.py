@@ -8,7 +8,8 @@ from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, Connection, Engine, Row, delete, insert, or_, select
+import sqlalchemy
+from sqlalchemy import ColumnElement, Connection, Engine, delete, insert, or_, select
 
 from cotenant.analysis.energy import Energy
 from cotenant.errors import CotenantError
@@ -70,7 +71,7 @@ def _split_run(connection: Connection, run_id: UUID) -> None:
 
 
 def _split_point(
-    connection: Connection, point: Row[Any], basis: Callable[..., Basis]
+    connection: Connection, point: sqlalchemy.Row[Any], basis: Callable[..., Basis]
 ) -> dict[str, Any]:
     offset = timedelta(milliseconds=point.clock_offset_ms or 0)
     start, end = time_of(point.window_start_ns) - offset, time_of(point.window_end_ns) - offset

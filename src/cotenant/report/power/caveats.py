@@ -1,11 +1,11 @@
 """What a reader must know before trusting a power model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cotenant.report.grouping import grouped
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
 _FEW_WORKLOADS = 10
 
 

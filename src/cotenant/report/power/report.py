@@ -11,7 +11,7 @@ from cotenant.report.power.caveats import caveats
 from cotenant.spec.validation import match_name
 
 if TYPE_CHECKING:
-    from cotenant.warehouse.reading import Connection
+    from cotenant.warehouse.reading import Reader
 
 Row = dict[str, Any]
 TABLES = ("models", "meters", "workloads", "predictions", "training_rows")
@@ -31,7 +31,7 @@ class PowerReport:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, connection: "Connection", job: Row) -> "PowerReport":
+    def of(cls, connection: "Reader", job: Row) -> "PowerReport":
         from cotenant.warehouse import power_model_queries as queries
 
         job_id = job["job_id"]

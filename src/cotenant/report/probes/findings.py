@@ -1,15 +1,15 @@
 """One execution of a probe, as pages and terminals show it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from cotenant.analysis.probe_log import LogSummary, Section
 from cotenant.spec.probe_templates import TIMING_VALUES, Probe
+from cotenant.warehouse.reading import Row
 
-Row = Mapping[str, Any]
 _SAME_NODE = "it shared the launcher's node, so its figures crossed no network"
 
 

@@ -12,7 +12,7 @@ from cotenant.report.probes.stored import read_findings, without_bulk
 from cotenant.report.probes.terminal import figure_rows, print_findings
 from cotenant.spec.validation import match_name
 from cotenant.warehouse import probe_report_queries as queries
-from cotenant.warehouse.reading import Connection, Row
+from cotenant.warehouse.reading import Reader, Row
 
 TABLES = ("probes", "pods", "figures", "sections", "values")
 
@@ -21,12 +21,12 @@ TABLES = ("probes", "pods", "figures", "sections", "values")
 class ProbeReport:
     """Only its tables need the connection to be open still."""
 
-    connection: Connection
+    connection: Reader
     job: Row
     found: list[Findings]
 
     @classmethod
-    def of(cls, connection: Connection, job: Row) -> "ProbeReport":
+    def of(cls, connection: Reader, job: Row) -> "ProbeReport":
         probes = queries.probes_of_job(connection, job["job_id"])
         return cls(connection, job, read_findings(connection, probes))
 

@@ -9,7 +9,7 @@ from cotenant.report.probes.findings import Findings
 from cotenant.report.probes.stored import read_findings
 from cotenant.spec.estimate import duration
 from cotenant.warehouse import probe_report_queries as queries
-from cotenant.warehouse.reading import Connection, Row
+from cotenant.warehouse.reading import Reader, Row
 
 # A study can have hundreds of watchers. Each run's own report draws its own.
 MOST_DRAWN = 8
@@ -17,7 +17,7 @@ _DAY_S = 86_400
 
 
 def probes_section(
-    connection: Connection, beside: Sequence[Row], nearest: Sequence[Row]
+    connection: Reader, beside: Sequence[Row], nearest: Sequence[Row]
 ) -> dict[str, Any] | None:
     if not beside and not nearest:
         return None

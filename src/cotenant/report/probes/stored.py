@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from cotenant.report.grouping import grouped
 from cotenant.report.probes.findings import Findings
 from cotenant.warehouse import probe_report_queries as queries
-from cotenant.warehouse.reading import Connection, Row
+from cotenant.warehouse.reading import Reader, Row
 
 POINTS_A_LINE = 240
 _BULKY = ("template", "manifests")
 
 
-def read_findings(connection: Connection, probes: Sequence[Row]) -> list[Findings]:
+def read_findings(connection: Reader, probes: Sequence[Row]) -> list[Findings]:
     """A probe whose row names a `node` is shown as that node's pods saw it."""
     ids = [probe["probe_id"] for probe in probes]
     pods = grouped(queries.rows_under(connection, "pods", ids), "probe_id")

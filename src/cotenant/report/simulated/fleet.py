@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cotenant.planning.sweep import Row
 from cotenant.report.colours import mode_colours
 from cotenant.report.fleet_terminal import count_in_words
 from cotenant.report.simulated import charts
-
-Row = dict[str, Any]
 
 
 def fleet_parts(cases: Sequence[Row]) -> dict[str, Any]:

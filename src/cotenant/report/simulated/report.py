@@ -11,7 +11,7 @@ from cotenant.planning.sweep import Simulation
 from cotenant.report.simulated.placement import mean_rows
 from cotenant.spec.validation import match_name
 from cotenant.warehouse import simulation_queries as queries
-from cotenant.warehouse.reading import Connection, Row
+from cotenant.warehouse.reading import Reader, Row
 from cotenant.warehouse.report_queries import run_rows
 
 TABLES = ("results", "cases", "curves", "stranded_nodes", "inputs", "runs")
@@ -29,7 +29,7 @@ class SimulationReport:
     runs: list[Row]
 
     @classmethod
-    def of(cls, connection: Connection, simulation_id: UUID) -> "SimulationReport":
+    def of(cls, connection: Reader, simulation_id: UUID) -> "SimulationReport":
         if queries.describe_simulation(connection, simulation_id) is None:
             raise InputError(f"there is no simulation {simulation_id}")
         subject = queries.detail_row(connection, simulation_id)

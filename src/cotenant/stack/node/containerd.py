@@ -10,7 +10,7 @@ from cotenant.stack.cache import cached_folder
 from cotenant.stack.debian_packages import can_unpack_package, distribution, unpack_packages
 from cotenant.stack.processes import run_checked
 
-_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr")
+_CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr")
 _OLDEST = (1, 6)  # The first with version 1 of the kubelet's runtime interface.
 _INSTALL_COMMANDS = {
     "apt-get": "sudo apt-get install containerd",
@@ -28,9 +28,9 @@ class Containerd:
 
 def find_containerd(search_path: str | None = None) -> Containerd | None:
     """The containerd on `search_path` (by default PATH), if it is whole and recent enough."""
-    found = {name: shutil.which(name, path=search_path) for name in _PROGRAMS}
+    found = {name: shutil.which(name, path=search_path) for name in _CONTAINERD_PROGRAMS}
     programs = {name: str(Path(path).resolve()) for name, path in found.items() if path}
-    if len(programs) < len(_PROGRAMS):
+    if len(programs) < len(_CONTAINERD_PROGRAMS):
         return None
     try:
         banner = run_checked([programs["containerd"], "--version"])
