@@ -19,14 +19,14 @@ from uuid import uuid4
 from benchmarks import comparison
 from benchmarks.made_up_exports import write_export
 from benchmarks.scratch_warehouse import execute, scratch_warehouse
-from cotenant.analysis.aiperf_records import RECORDS_FILE, parse_records
-from cotenant.analysis.records import Phase, TenantLoad
-from cotenant.paths import home_dir
+from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE, parse_records
+from cotenant.benchmark.metrics.records import Phase, TenantLoad
+from cotenant.benchmark.store.measurements import copy_requests
+from cotenant.common.paths import home_dir
 from cotenant.stack.postgres import postgres_programs
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import ask
-from cotenant.warehouse.request_rows import copy_requests
 
 PARSED, FILES, BASELINE = "from parsed records", "from AIPerf's files", "psql \\copy"
 _EMPTY = "TRUNCATE store.requests, store.studies, store.imports CASCADE"

@@ -19,9 +19,9 @@ from uuid import UUID, uuid4
 from benchmarks import comparison
 from benchmarks.made_up_run import store_run
 from benchmarks.scratch_warehouse import execute, scratch_warehouse
-from cotenant.paths import home_dir
+from cotenant.common.paths import home_dir
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
-from cotenant.warehouse.external import migrate_external
+from cotenant.warehouse.schema import migrate_external
 
 _ROOT = Path(__file__).parents[1]
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.comparison import alternate, cpu_seconds, print_figures, print_machine, print_ratio
-from cotenant.analysis.sheets import Numbers, read_sheet
-from cotenant.planning.burst.job_files import read_jobs
-from cotenant.planning.burst.jobs import Jobs
-from cotenant.planning.burst.simulation import Run
-from cotenant.planning.table import InputFile
-from cotenant.report.formats import print_table
+from cotenant.common.tables.sheets import Numbers, read_sheet
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.queueing.job_files import read_jobs
+from cotenant.planning.queueing.jobs import Jobs
+from cotenant.planning.queueing.simulation import Run
+from cotenant.reporting.formats import print_table
 from tests.support.burst_oracle import Oracle
 from tests.support.bursts import BEHAVIOURS, sweep_of
 

@@ -23,8 +23,8 @@ import httpx
 import psutil
 
 from benchmarks.comparison import alternate, print_figures, print_machine, print_ratio
-from cotenant.paths import bundled_dir
-from cotenant.patience import patiently
+from cotenant.common.paths import bundled_dir
+from cotenant.common.retry import patiently
 from tests.gpu.nvml_stub import Gpu, NvmlStub, Process
 
 TENANTS = ("a", "b")

@@ -17,7 +17,7 @@ from benchmarks.comparison import (
     print_machine,
     print_ratio,
 )
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 
 IMPORT = """
 import airflow

@@ -24,12 +24,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cotenant.analysis.pod_output import parse_phase
-from cotenant.analysis.point_values import point_values
-from cotenant.cluster.aiperf_config import WARMUP_PHASE
-from cotenant.cluster.load_batch import LoadBatch
-from cotenant.cluster.scheduled_batch import ScheduledBatch
-from cotenant.report.formats import print_table
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.benchmark.steps.load_batch import LoadBatch, ScheduledBatch
+from cotenant.reporting.formats import print_table
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent
 

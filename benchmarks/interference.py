@@ -22,9 +22,9 @@ import yaml
 
 from benchmarks.comparison import print_figures, print_machine, say
 from benchmarks.own_stack import await_success, new_home
-from cotenant.analysis.decision.statistics import log_mean
 from cotenant.stack.embedded_site import physical_cores
 from cotenant.stack.services import AIRFLOW_SERVICES
+from cotenant.study.verdict.statistics import log_mean
 from tests.support.real_stack import RealStack, eventually
 
 WINDOW_S = 4

@@ -7,8 +7,8 @@ from itertools import count, islice
 from pathlib import Path
 from uuid import UUID
 
-from cotenant.analysis.aiperf_records import RECORDS_FILE
-from cotenant.analysis.aiperf_summary import SUMMARY_FILE
+from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE
+from cotenant.exchange.tools.aiperf_summary import SUMMARY_FILE
 
 TOKENS = 16
 START_NS = 1_800_000_000 * 10**9

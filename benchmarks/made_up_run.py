@@ -7,18 +7,18 @@ from uuid import UUID, uuid4
 import msgspec
 
 from benchmarks.made_up_exports import GAP_NS, START_NS, TOKENS, record_lines
-from cotenant.analysis.aiperf_records import RECORDS_FILE
-from cotenant.analysis.evidence import Finding, Outcome
-from cotenant.analysis.pod_output import Sample, parse_phase
-from cotenant.analysis.records import Phase
-from cotenant.paths import home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.levels import Level
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.evidence.checks import Finding, Outcome
+from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE
+from cotenant.benchmark.metrics.pod_output import Sample, parse_phase
+from cotenant.benchmark.metrics.records import Phase
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.store.measurements import Measurements
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.paths import home_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.levels import Level
 from cotenant.warehouse.artifacts import Artifacts
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.measurements import Measurements
-from cotenant.warehouse.runs import RunRow
 
 _CONF = {"site": "example-gpu", "concurrency": [64], "output_tokens": TOKENS, "trials": 1}
 _LOG_LINE = b'INFO:     10.0.0.7:41234 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'

@@ -7,19 +7,18 @@ from uuid import UUID, uuid4
 from sqlalchemy import DateTime, Engine, Table, Uuid
 
 from benchmarks.scratch_warehouse import execute
-from cotenant.analysis.fault_effects import Harm, Neighbour, Span, judge_trial
-from cotenant.analysis.fault_proof import Proof
-from cotenant.analysis.pod_output import Sample
-from cotenant.spec.faults import FaultCase
-from cotenant.warehouse import judgement_tables as derived
+from cotenant.benchmark.faults.store import FaultRows, TrialResult
+from cotenant.benchmark.faults.verdicts import Harm, Neighbour, Proof, Span, judge_trial
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.config.faults import FaultCase
+from cotenant.planning.store.simulations import save_simulation
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse import tables
+from cotenant.warehouse import tables as derived
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.fault_rows import FaultRows, TrialResult
-from cotenant.warehouse.fault_tables import fault_neighbours, fault_trials
-from cotenant.warehouse.judging import judge
 from cotenant.warehouse.reading import ask
-from cotenant.warehouse.simulations import save_simulation
-from cotenant.warehouse.studies import close_study, open_study
+from cotenant.warehouse.tables import fault_neighbours, fault_trials
 from tests.support.builders import at, gpu_plan, load, request
 from tests.support.made_up_simulations import BURST, PLACE, simulated
 from tests.support.made_up_studies import CRASHES

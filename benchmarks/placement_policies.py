@@ -13,11 +13,10 @@ from scipy import stats
 from benchmarks.comparison import print_ratio
 from benchmarks.placement_trace import trace_folder, trace_scenario
 from cotenant.planning.placement.curves import QUOTED_PCTS, curve_of
-from cotenant.planning.placement.leastwaste import Weights
 from cotenant.planning.placement.model import Floats
-from cotenant.planning.placement.policies import HIGHEST_SCORE
+from cotenant.planning.placement.policies import HIGHEST_SCORE, Weights
 from cotenant.planning.placement.scenario import Policy, Scenario
-from cotenant.report.formats import print_table
+from cotenant.reporting.formats import print_table
 
 SEEDS = range(1000, 1030)
 LISTS = ("default", "gpuspec33", "gpushare100", "multigpu50")

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.placement.inputs import read_nodes, read_pods
 from cotenant.planning.placement.scenario import Scenario
-from cotenant.planning.table import InputFile
 
 _NODES = "openb_node_list_gpu_node.csv"
 

@@ -15,17 +15,16 @@ from uuid import UUID
 from benchmarks import comparison
 from benchmarks.made_up_warehouse import RUNS_PER_STUDY, copy_study, counts, store_first_study
 from benchmarks.scratch_warehouse import execute, scratch_warehouse
-from cotenant.paths import home_dir
-from cotenant.report import charts
-from cotenant.report.pages import list_page
-from cotenant.report.report import Report
-from cotenant.report.study_page import report_page
+from cotenant.common.paths import home_dir
+from cotenant.reporting import charts
+from cotenant.reporting.pages import list_page
 from cotenant.stack.postgres import start_postgres, stop_postgres
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
+from cotenant.study.report.page import report_page
+from cotenant.study.report.report import Report, list_subjects
+from cotenant.study.store.judging import judge
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.judging import judge
 from cotenant.warehouse.reading import Reader, connect
-from cotenant.warehouse.report_queries import list_subjects
 from tests.support.documented_queries import dashboard_targets, manual_questions
 
 Work = Callable[[Reader], object]

@@ -17,16 +17,15 @@ import sys
 from dataclasses import replace
 
 from benchmarks.comparison import print_ratio
-from cotenant.analysis.decision.judgement import Judgement
 from cotenant.cli.warehouse_access import warehouse_url
-from cotenant.planning.sizing.ladder import ladder_of
-from cotenant.planning.sizing.rounds import Range, Rounds
-from cotenant.planning.sizing.ways import succeeded
-from cotenant.report.formats import print_table
-from cotenant.spec.goal import Goal
-from cotenant.warehouse.facts import read_study
-from cotenant.warehouse.reading import connect
-from cotenant.warehouse.subjects import find_subject
+from cotenant.config.goal import Goal
+from cotenant.planning.sizing.configurations import succeeded
+from cotenant.planning.sizing.latency_curve import ladder_of
+from cotenant.planning.sizing.safe_load import Range, Rounds
+from cotenant.reporting.formats import print_table
+from cotenant.study.store.facts import read_study
+from cotenant.study.verdict.judgement import Judgement
+from cotenant.warehouse.reading import connect, find_subject
 from tests.support.simulated_fleets import plan_outcomes
 
 PLANS = 500

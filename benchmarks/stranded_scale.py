@@ -8,7 +8,7 @@ import random
 from functools import partial
 
 from benchmarks.comparison import alternate, cpu_seconds, print_figures, print_machine, print_ratio
-from cotenant.planning.snapshot.stranded import stranded
+from cotenant.planning.stranded.analysis import stranded
 from tests.support import kube_objects as k
 
 

@@ -1,6 +1,6 @@
 """How often intervals cover the truth, and verdicts err, in seeded simulated studies."""
 
-from cotenant.report.formats import print_table
+from cotenant.reporting.formats import print_table
 from tests.support.simulated_studies import called_different_pct, coverage_pct
 
 STUDIES = 2000

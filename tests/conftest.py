@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from cotenant.cli.main import main
-from cotenant.spec.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,7 @@
 
 This file needs only the standard library of Python 3.8, so it can be passed to `python3 -c`.
 It makes no CUDA context and changes no setting. A value that cannot be read is null.
-`cotenant.spec.inventory` parses the line.
+`cotenant.config.devices` parses the line.
 """
 
 from __future__ import annotations

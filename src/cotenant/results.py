@@ -8,7 +8,7 @@ from uuid import UUID
 
 import pandas as pd
 
-from cotenant.spec.validation import match_name
+from cotenant.common.validation import match_name
 from cotenant.stack.services import analyst_url
 from cotenant.warehouse.reading import ask
 from cotenant.warehouse.schema import view_definitions

@@ -14,9 +14,8 @@ from pathlib import Path
 import yaml
 from packaging.requirements import Requirement
 
-from cotenant.paths import bundled_dir
-from cotenant.stack.cache import cached_folder, conda_environment
-from cotenant.stack.debian_packages import unpack_packages
+from cotenant.common.paths import bundled_dir
+from cotenant.stack.cache import cached_folder, conda_environment, unpack_packages
 from cotenant.stack.postgres import postgres_programs
 from cotenant.stack.processes import run_checked
 

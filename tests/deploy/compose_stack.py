@@ -12,16 +12,15 @@ import pytest
 import yaml
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster.api import Cluster
-from cotenant.paths import bundled_dir
-from cotenant.spec.site import CLUSTER_CONN_ID, Site
+from cotenant.common.paths import bundled_dir
+from cotenant.config.site import CLUSTER_CONN_ID, Site
+from cotenant.kube.client import Cluster
 from cotenant.stack.embedded_access import grant_access
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.node import LocalNode
-from cotenant.stack.node.containerd import obtain_containerd
 from cotenant.stack.node.layout import NODE_IP
-from cotenant.stack.node.programs import obtain_kubernetes
-from cotenant.stack.node.relay import start_relay
+from cotenant.stack.node.network import start_relay
+from cotenant.stack.node.programs import obtain_containerd, obtain_kubernetes
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.processes import Daemon, run_checked
 from tests.deploy.base_images import BaseImages

@@ -18,13 +18,12 @@ from types import SimpleNamespace
 import psutil
 from filelock import FileLock
 
-from cotenant.paths import bundled_dir
-from cotenant.stack.cache import cached_folder, conda_environment
-from cotenant.stack.debian_packages import distribution, unpack_packages
+from cotenant.common.paths import bundled_dir
+from cotenant.stack.cache import cached_folder, conda_environment, distribution, unpack_packages
 from cotenant.stack.node import cgroups, namespaces
+from cotenant.stack.node.host import choose_privileges, scope_command
 from cotenant.stack.node.layout import SYSTEM_PATH, StateFolder
 from cotenant.stack.node.mounts import arrange_mounts
-from cotenant.stack.node.privileges import choose_privileges, scope_command
 from cotenant.stack.node.syscalls import Namespace, mount, unshare
 from cotenant.stack.processes import Daemon, run_checked
 

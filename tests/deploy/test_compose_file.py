@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 
 WORKERS = ("worker-1", "worker-2")
 AIRFLOW = ("api-server", "scheduler", "dag-processor", "triggerer", *WORKERS)

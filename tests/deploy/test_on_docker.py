@@ -12,11 +12,11 @@ import psycopg
 import pytest
 import yaml
 
-from cotenant.cluster.node_autoscalers import MARKS
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.input_folders import examples_folder
-from cotenant.spec.study import dag_ids
-from cotenant.stack.debian_packages import can_unpack_package
+from cotenant.config.catalogue import Catalogue
+from cotenant.kube.node.autoscalers import MARKS
+from cotenant.planning.params import examples_folder
+from cotenant.stack.cache import can_unpack_package
+from cotenant.study.plan.build import dag_ids
 from tests.deploy.compose_stack import SITE, USER, ComposeStack
 from tests.deploy.host_state import host_state, network_state
 from tests.support.made_up_simulations import PLACE, figures_in_process, stored_figures

@@ -11,13 +11,13 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cotenant.cluster.deployment import Deployment
-from cotenant.cluster.manifests import tenant_objects
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.programs import programs_config_map, programs_of_run
-from cotenant.cluster.sweep import remove_run
-from cotenant.errors import CotenantError
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.errors import CotenantError
+from cotenant.kube.cleanup import remove_run
+from cotenant.kube.naming import Attempt
+from cotenant.kube.programs import programs_config_map, programs_of_run
 from cotenant.stack.node import LocalNode
 from tests.dynamo.software import write_image_python
 from tests.dynamo.stand_in_operator import dynamo_operator

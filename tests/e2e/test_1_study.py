@@ -8,9 +8,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.study import plan_study
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.study.plan.build import plan_study
 from tests.support.airflow_ui import enter_report, logged_in, trigger_by_form
 from tests.support.bundles import edit_table, raised, text_of
 from tests.support.real_stack import SHORT, DagRun

@@ -10,7 +10,7 @@ import yaml
 from kubernetes import client
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster.lease import LEASE_NAMESPACE, NodeLease
+from cotenant.kube.lease import LEASE_NAMESPACE, NodeLease
 from tests.support.airflow_ui import logged_in, trigger_by_form
 from tests.support.probe_jobs import by_probe, stored, values
 from tests.support.real_stack import NIMBLE, PLANTED_ENV, DagRun, eventually

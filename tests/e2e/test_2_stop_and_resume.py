@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.analysis.other_work import BUSY_HOST_REASON
-from cotenant.warehouse.interruptions import MOST_RESUMES
+from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
+from cotenant.jobs.interruptions import MOST_RESUMES
 from tests.support.real_stack import NIMBLE, DagRun, eventually
 
 long = pytest.mark.long

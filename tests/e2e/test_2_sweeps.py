@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 
-from cotenant.spec.input_folders import examples_folder
+from cotenant.planning.params import examples_folder
 from tests.support.airflow_ui import enter_report, logged_in, trigger_by_form
 from tests.support.made_up_simulations import BURST, PLACE, figures_in_process, stored_figures
 from tests.support.real_stack import DagRun, eventually

@@ -10,15 +10,15 @@ import pytest
 from kubernetes import client
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.deployment import Deployment
-from cotenant.cluster.lease import NodeLease
-from cotenant.cluster.naming import LOAD, Attempt
-from cotenant.cluster.programs import pod_programs, programs_config_map
-from cotenant.cluster.sweep import remove_run
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.kube.cleanup import remove_run
+from cotenant.kube.lease import NodeLease
+from cotenant.kube.naming import LOAD, Attempt
+from cotenant.kube.programs import pod_programs, programs_config_map
 from tests.support.exposure import assert_closed_to_others, processes_of
 from tests.support.real_stack import DagRun
 

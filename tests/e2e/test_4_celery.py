@@ -10,7 +10,7 @@ import psycopg
 import pytest
 import yaml
 
-from cotenant.spec.input_folders import examples_folder
+from cotenant.planning.params import examples_folder
 from tests.support.compose_project import ComposeProject
 from tests.support.made_up_simulations import PLACE, figures_in_process, stored_figures
 from tests.support.native_compose import NativeCompose

@@ -6,8 +6,7 @@ import os
 import psutil
 
 from cotenant.stack.node.api import admin_client
-from cotenant.stack.node.layout import StateFolder
-from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.layout import Plan, StateFolder
 
 
 class Cluster:

@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from cotenant.paths import cache_dir
+from cotenant.common.paths import cache_dir
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import Grant, RefusedError
 from tests.gpu.nvml_stub import STATE_VARIABLE, NvmlStub

@@ -6,10 +6,10 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.placement import why_load_stays
-from cotenant.cluster.preflight import all_objects, plan_gaps
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.deploy.preflight import all_objects, plan_gaps
+from cotenant.benchmark.deploy.scheduling import why_load_stays
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.kube.naming import Attempt
 from cotenant.stack.clusters import cluster_at
 from tests.support.builders import gpu_variants
 from tests.support.gpu_stack import TINY

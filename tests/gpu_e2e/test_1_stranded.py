@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from cotenant.cluster.snapshot import take_snapshot
-from cotenant.planning.snapshot.files import read_objects
-from cotenant.planning.snapshot.state import Snapshot
-from cotenant.planning.snapshot.stranded import stranded
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.planning.stranded.cluster_state import Snapshot
+from cotenant.planning.stranded.files import read_objects
+from cotenant.planning.stranded.live import take_snapshot
 from cotenant.stack.clusters import cluster_at
 from tests.gpu.gpu_operator import MIG_CONFIG, PLUGINS
 from tests.support import kube_objects as k

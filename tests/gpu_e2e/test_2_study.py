@@ -6,8 +6,8 @@ from itertools import groupby
 
 import pytest
 
-from cotenant.cluster.node_autoscalers import MARKS
-from cotenant.cluster.node_facts import RESTORE_ANNOTATION
+from cotenant.kube.node.autoscalers import MARKS
+from cotenant.kube.node.facts import RESTORE_ANNOTATION
 from tests.support.gpu_stack import TINY
 
 TRIO = ["hami", "mps", "mig"]

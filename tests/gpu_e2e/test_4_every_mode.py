@@ -6,10 +6,10 @@ import pytest
 import yaml
 from kubernetes import client
 
-from cotenant.cluster.node_hold import NodeHold
-from cotenant.paths import bundled_dir
-from cotenant.spec.plan import plan_run
-from cotenant.spec.templates import Workload
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import bundled_dir
+from cotenant.config.templates import Workload
+from cotenant.kube.node.hold import NodeHold
 from tests.support.builders import gpu_variants
 from tests.support.gpu_stack import TINY
 

@@ -6,17 +6,17 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.mode_trial import try_mode
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.node_autoscalers import MARKS
-from cotenant.cluster.node_facts import PRODUCT_LABEL
-from cotenant.cluster.node_hold import NodeHold
-from cotenant.cluster.node_switch import SwitchError
-from cotenant.cluster.preflight import plan_gaps
-from cotenant.cluster.trial_pods import read_gpus
-from cotenant.errors import CotenantError
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.deploy.preflight import plan_gaps
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.errors import CotenantError
+from cotenant.kube.naming import Attempt
+from cotenant.kube.node.autoscalers import MARKS
+from cotenant.kube.node.facts import PRODUCT_LABEL
+from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.node.switch import SwitchError
+from cotenant.kube.trial_pods import read_gpus
 from cotenant.stack.clusters import cluster_at
+from cotenant.stack.site_setup.mode_trial import try_mode
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE
 from tests.support.gpu_stack import TINY
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from cotenant.cluster.lease import LEASE_NAMESPACE
-from cotenant.cluster.power_clocks import CLOCKS_ANNOTATION
+from cotenant.kube.lease import LEASE_NAMESPACE
+from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION
 from tests.gpu.nvml_view import made_up_power_w
 from tests.support.power_jobs import job_rows, step_means
 from tests.support.real_stack import eventually

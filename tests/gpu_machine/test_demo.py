@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.templates import Engine
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.templates import Engine
 from tests.gpu.machine import GpuMachine
 from tests.support.real_stack import SHORT, RealStack
 

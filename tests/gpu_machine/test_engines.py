@@ -10,17 +10,17 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.engine_metrics import kv_cache_tokens
-from cotenant.cluster.aiperf_config import aiperf_config
-from cotenant.cluster.deployment import Deployment
-from cotenant.cluster.manifests import tenant_pod
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.pod_status import container_state
-from cotenant.cluster.programs import programs_config_map, programs_of_run
-from cotenant.cluster.sweep import remove_run
-from cotenant.errors import CotenantError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.deploy.aiperf_config import aiperf_config
+from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.metrics.engine import kv_cache_tokens
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.errors import CotenantError
+from cotenant.config.catalogue import Catalogue
+from cotenant.kube.cleanup import remove_run
+from cotenant.kube.naming import Attempt
+from cotenant.kube.pod_status import container_state
+from cotenant.kube.programs import programs_config_map, programs_of_run
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.gpus.demo import MODES, PARAMS
@@ -29,7 +29,7 @@ from cotenant.stack.gpus.first_use import obtain_for
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.site_doctor import diagnose_site
+from cotenant.stack.site_setup.site_doctor import diagnose_site
 from tests.gpu.machine import GpuMachine
 from tests.support.real_stack import eventually
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from cotenant.paths import cache_dir
+from cotenant.common.paths import cache_dir
 from cotenant.stack.state import StackState
 from tests.support.exposure import assert_closed_to_others
 from tests.support.installations import (

@@ -13,11 +13,10 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.paths import cache_dir
+from cotenant.common.errors import InputError
+from cotenant.common.paths import cache_dir
 from cotenant.stack import airflow_services
-from cotenant.stack.cache import cached_folder, conda_environment
-from cotenant.stack.debian_packages import can_unpack_package
+from cotenant.stack.cache import cached_folder, can_unpack_package, conda_environment
 from cotenant.stack.lifecycle import start_warehouse
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
 from cotenant.stack.postgres import postgres_programs, stop_postgres

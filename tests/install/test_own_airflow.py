@@ -15,8 +15,7 @@ from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.lifecycle import local_node
 from cotenant.stack.node.layout import NODE_NAME
 from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.ports import free_port
-from cotenant.stack.processes import Daemon
+from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.state import SUPERUSER, StackState
 from tests.support.installations import CHECKOUT, Account, add_nimble_model, code_blocks
 from tests.support.real_stack import DagRun, eventually

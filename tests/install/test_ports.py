@@ -1,6 +1,6 @@
 import socket
 
-from cotenant.stack.ports import free_port, reserved_port
+from cotenant.stack.processes import free_port, reserved_port
 
 
 def test_a_port_that_another_home_is_about_to_open_is_passed_over():

@@ -1,8 +1,7 @@
 import httpx
 
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
-from cotenant.stack.ports import free_port
-from cotenant.stack.processes import Daemon
+from cotenant.stack.processes import Daemon, free_port
 
 
 def test_the_converted_model_still_makes_sense(tmp_path):

@@ -5,19 +5,18 @@ import socket
 
 import pytest
 
-from cotenant.analysis.pod_output import parse_phase
-from cotenant.analysis.point_values import point_values
-from cotenant.analysis.search_progress import next_level
-from cotenant.analysis.validity import GENERATOR_FLAGS
-from cotenant.cluster.aiperf_config import WARMUP_PHASE
-from cotenant.cluster.backlog import await_no_backlog
-from cotenant.cluster.channel import PodConnection
-from cotenant.cluster.readiness import why_no_completion
-from cotenant.cluster.scheduled_batch import ScheduledBatch, TraceBatch
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.levels import Level
-from cotenant.spec.rate_search import usable_rates
-from cotenant.spec.schedules import due_times_s
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.deploy.deployment import why_no_completion
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS
+from cotenant.benchmark.plan.rate_search import next_level, usable_rates
+from cotenant.benchmark.plan.schedules import due_times_s
+from cotenant.benchmark.steps.load import await_no_backlog
+from cotenant.benchmark.steps.load_batch import ScheduledBatch, TraceBatch
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.levels import Level
+from cotenant.kube.channel import PodConnection
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.analysis.figures import point_figures
-from cotenant.analysis.generator import busy_pct, readings, send_lag_p99_ms
-from cotenant.analysis.pod_output import parse_phase
-from cotenant.analysis.validity import flag_point
-from cotenant.cluster.aiperf_config import WARMUP_PHASE
-from cotenant.cluster.clock import measure_offset
-from cotenant.cluster.load_batch import LoadBatch
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.metrics.figures import point_figures
+from cotenant.benchmark.metrics.generator import busy_pct, readings, send_lag_p99_ms
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.validity import flag_point
+from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.kube.channel import measure_offset
 from cotenant.stack.pod_software import obtain_pod_software
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of

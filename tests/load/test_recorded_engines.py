@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from victims import completion
 
-from cotenant.analysis.engine_metrics import cache_counters, kv_cache_tokens
-from cotenant.analysis.pod_output import parse_phase
-from cotenant.cluster.aiperf_config import WARMUP_PHASE
-from cotenant.cluster.load_batch import LoadBatch
-from cotenant.spec.templates import Engine
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.config.templates import Engine
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import serving

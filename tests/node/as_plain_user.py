@@ -9,7 +9,7 @@ import stat
 import sys
 from pathlib import Path
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from cotenant.stack.node.syscalls import Mount, Namespace, mount, unshare
 
 NOBODY = 65534

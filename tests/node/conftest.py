@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.paths import cache_dir
+from cotenant.common.paths import cache_dir
 from tests.node import as_plain_user
 from tests.node.harness import Harness
 

@@ -9,10 +9,10 @@ import pytest
 import yaml
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster import pod_status
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.trial_pods import output_of_trial
-from cotenant.stack.engine_doctor import diagnose_model_cache
+from cotenant.kube import pod_status
+from cotenant.kube.client import Cluster
+from cotenant.kube.trial_pods import output_of_trial
+from cotenant.stack.site_setup.site_trials import diagnose_model_cache
 from tests.node.harness import PYTHON, eventually
 from tests.support.builders import gpu_plan
 

@@ -10,7 +10,7 @@ import pynvml
 import pytest
 from kubernetes.stream import stream
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from cotenant.stack.node.gpu_offer import POD_LIBRARIES, POD_PROGRAMS
 from cotenant.stack.node.layout import SYSTEM_PATH
 from cotenant.stack.processes import Daemon

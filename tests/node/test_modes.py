@@ -13,17 +13,17 @@ from uuid import uuid4
 import pytest
 from kubernetes.config import new_client_from_config
 
-from cotenant.analysis.evidence import judge
-from cotenant.cluster.agent_pods import collector_pod
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.deployment import Deployment
-from cotenant.cluster.manifests import tenant_pod
-from cotenant.cluster.naming import COLLECTOR, Attempt
-from cotenant.cluster.programs import pod_programs, programs_config_map
-from cotenant.cluster.sweep import remove_run
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.deploy.agent_pods import collector_pod
+from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.evidence.checks import judge
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.kube.cleanup import remove_run
+from cotenant.kube.client import Cluster
+from cotenant.kube.naming import COLLECTOR, Attempt
+from cotenant.kube.programs import pod_programs, programs_config_map
 from tests.node.harness import PYTHON, eventually
 
 pytestmark = pytest.mark.long

@@ -10,9 +10,9 @@ import re
 import pytest
 from kubernetes.stream import stream
 
-from cotenant.cluster.programs import pod_programs
-from cotenant.spec.probe_templates import Probe
-from cotenant.spec.probe_templates_runner import Setting, runner_config
+from cotenant.config.probe_templates import Probe
+from cotenant.kube.programs import pod_programs
+from cotenant.probes.runner import Setting, runner_config
 from tests.node.harness import eventually
 from tests.support.probe_runs import SAMPLES, parse_log
 

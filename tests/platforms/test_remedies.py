@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.cluster.lease import NodeLease
+from cotenant.kube.lease import NodeLease
 from tests.gpu import hardware, profiles
 from tests.support.platform_site import ADMIN_ACCESS, NAMESPACE
 

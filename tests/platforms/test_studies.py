@@ -10,7 +10,7 @@ import re
 import pytest
 import yaml
 
-from cotenant.spec.site import Site
+from cotenant.config.site import Site
 from cotenant.stack.embedded_access import grant_access
 from tests.gpu.profiles import PLATFORMS
 from tests.gpu.stand_in import GpuNode

@@ -12,7 +12,7 @@ import textwrap
 
 import pytest
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from cotenant.stack.cache import conda_environment
 from cotenant.stack.node import LocalNode
 from tests.gpu.profiles import OPERATOR, OPERATOR_HAMI

@@ -8,10 +8,10 @@ import zipfile
 
 import pytest
 
-from cotenant.cluster.programs import pod_programs
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.kube.programs import pod_programs
+from cotenant.selftest.assumptions import plan_pair
 from cotenant.selftest.judging import judge_file
-from cotenant.selftest.plans import plan_pair
 from cotenant.selftest.result import MAX_RESULT_BYTES
 
 

@@ -3,11 +3,11 @@
 import json
 from uuid import UUID, uuid4
 
-from cotenant.analysis.records import Phase, Request, TenantLoad
-from cotenant.cluster.naming import Attempt
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
-from cotenant.spec.templates import Mode
+from cotenant.benchmark.metrics.records import Phase, Request, TenantLoad
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.templates import Mode
+from cotenant.kube.naming import Attempt
 
 T0 = 1_800_000_000 * 10**9
 ATTEMPT = Attempt(UUID(int=7), 1)

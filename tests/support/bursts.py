@@ -1,10 +1,10 @@
 """Small queue simulations, and modes whose behaviour is made up."""
 
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.behaviour import Behaviour, FixedShare, Sharing
-from cotenant.planning.burst import history
-from cotenant.planning.burst.sweep import BurstSweep
-from cotenant.planning.table import InputFile
-from cotenant.spec.burst_options import BurstOptions
+from cotenant.planning.queueing import metrics as history
+from cotenant.planning.queueing.options import BurstOptions
+from cotenant.planning.queueing.sweep import BurstSweep
 
 HEADER = "arrival_h,runtime_h,gpus,cpus,nodes"
 _HALVES = Sharing(tenants=2, share_milli=500, slowdown=1.5)

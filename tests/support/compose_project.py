@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from cotenant.stack.cache import conda_environment
 
 

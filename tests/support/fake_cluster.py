@@ -3,7 +3,7 @@
 import copy
 import itertools
 
-from cotenant.cluster.api import ConflictError
+from cotenant.kube.client import ConflictError
 
 
 class FakeCluster:

@@ -10,11 +10,10 @@ from contextlib import ExitStack
 
 import msgspec
 
-from cotenant.analysis.fault_effects import Span, harm_to, parse_watch
-from cotenant.analysis.fault_proof import OffenderFacts
-from cotenant.cluster.channel import Agent
-from cotenant.paths import bundled_dir
-from cotenant.stack.ports import free_port
+from cotenant.benchmark.faults.verdicts import OffenderFacts, Span, harm_to, parse_watch
+from cotenant.common.paths import bundled_dir
+from cotenant.kube.channel import Agent
+from cotenant.stack.processes import free_port
 from tests.node.harness import eventually
 
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from pydantic import BaseModel
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 
 # Only a guard against a parser that never ends: a case takes milliseconds.
 CPU_LIMIT_S = 10

@@ -7,10 +7,10 @@ import yaml
 from kubernetes import client
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster.node_facts import NodeFacts
-from cotenant.paths import bundled_dir, cache_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.site import Site
+from cotenant.common.paths import bundled_dir, cache_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site
+from cotenant.kube.node.facts import NodeFacts
 from cotenant.stack.clusters import cluster_at
 from cotenant.stack.embedded_access import grant_access
 from cotenant.stack.node.cgroups import cgroup_name, own_memberships

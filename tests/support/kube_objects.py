@@ -2,8 +2,8 @@
 
 import json
 
-from cotenant.planning.snapshot.stranded import stranded
-from cotenant.planning.table import InputFile
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.stranded.analysis import stranded
 
 GPU = "nvidia.com/gpu"
 A100, A100_NAME, A100_MIB = "NVIDIA-A100-SXM4-40GB", "NVIDIA A100-SXM4-40GB", 40960

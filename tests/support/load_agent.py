@@ -6,12 +6,11 @@ import tempfile
 from contextlib import closing, contextmanager
 from unittest.mock import patch
 
-from cotenant.cluster.channel import Agent
-from cotenant.paths import bundled_dir
-from cotenant.spec.site import ModelFiles
+from cotenant.common.paths import bundled_dir
+from cotenant.config.site import ModelFiles
+from cotenant.kube.channel import Agent
 from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.ports import free_port
-from cotenant.stack.processes import Daemon
+from cotenant.stack.processes import Daemon, free_port
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """Open loops whose latency is known at every load, for sizing."""
 
+from cotenant.planning.sizing.configurations import Source
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.fleet import size_fleet
-from cotenant.planning.sizing.prices import Prices
-from cotenant.planning.sizing.ways import Source
+from cotenant.planning.sizing.fleet import Prices, size_fleet
 from tests.support.made_up_studies import judged, point, run
 
 OPEN_LOOP = {"site": "example-gpu", "model": "smollm2-135m", "engine": "vllm", "share": "equal"}

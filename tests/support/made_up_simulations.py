@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.behaviour import Behaviour, Sharing
-from cotenant.planning.requests import Sources, plan_sweep
+from cotenant.planning.params import SweepRequest, find_input
+from cotenant.planning.simulations import Sources, plan_sweep
 from cotenant.planning.sweep import run_cases
-from cotenant.planning.table import InputFile
-from cotenant.spec.input_folders import find_input
-from cotenant.spec.sweep_params import SweepRequest
 
 PLACE = {"policy": ["bestfit", "fgd"], "repeats": 2}
 BURST = {"total_jobs": 2000, "warmup_jobs": 100, "cluster_size": [4], "arrival_rate": [4]}

@@ -4,8 +4,8 @@ from uuid import uuid4
 
 import numpy as np
 
-from cotenant.analysis.decision.facts import FaultCell, Latencies, Point, Run, Study
-from cotenant.analysis.decision.judgement import Judgement
+from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Run, Study
+from cotenant.study.verdict.judgement import Judgement
 
 SETTINGS = {"model": "m", "engine": "e", "input_tokens": 8, "output_tokens": 8, "duration_s": 5}
 CRASHES = ("oom", "illegal_address", "trap", "kill_busy")

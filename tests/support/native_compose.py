@@ -18,10 +18,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cotenant.paths import bundled_dir
-from cotenant.stack.ports import free_port
+from cotenant.common.paths import bundled_dir
 from cotenant.stack.postgres import postgres_programs, start_postgres, stop_postgres
-from cotenant.stack.processes import Daemon
+from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.state import SUPERUSER, StackState
 from tests.support.compose_project import deployment_tools
 

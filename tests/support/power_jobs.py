@@ -2,10 +2,10 @@
 
 from uuid import uuid4
 
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.node_jobs import JobPlan
-from cotenant.spec.site import Site
-from cotenant.warehouse.node_jobs import JobRow
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.job_plans import JobPlan
+from cotenant.config.site import Site
+from cotenant.jobs.store import JobRow
 
 
 def power_job(engine, site="example", job_id=None):

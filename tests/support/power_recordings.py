@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cotenant.power.recording import Feature, Machine, Meter, Recording, Step
+from cotenant.power.train.recording import Feature, Machine, Meter, Recording, Step
 
 MACHINE = Machine(
     machine_id="node-1",

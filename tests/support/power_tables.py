@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cotenant.power.samples import Samples
+from cotenant.power.train.features import Samples
 
 CLOCKS = [(core, memory) for core in (600, 900, 1200) for memory in (800, 3500)]
 LAWS = {

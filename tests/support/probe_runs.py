@@ -4,10 +4,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from cotenant.analysis.probe_log import LogParser
-from cotenant.paths import bundled_dir
-from cotenant.spec.probe_templates import Probe
-from cotenant.spec.probe_templates_runner import Setting, runner_config
+from cotenant.common.paths import bundled_dir
+from cotenant.config.probe_templates import Probe
+from cotenant.probes.parser import LogParser
+from cotenant.probes.runner import Setting, runner_config
 
 PROGRAMS = bundled_dir() / "include" / "collectors"
 SAMPLES = bundled_dir() / "include" / "examples" / "probe-logs"

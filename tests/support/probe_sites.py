@@ -2,9 +2,9 @@
 
 import yaml
 
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.probe_templates import Probe
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.probe_templates import Probe
 
 _BUNDLED = bundled_dir() / "include/templates"
 

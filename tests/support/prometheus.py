@@ -15,8 +15,7 @@ import psutil
 import pyarrow
 
 from cotenant.stack.cache import conda_environment
-from cotenant.stack.ports import free_port
-from cotenant.stack.processes import Daemon
+from cotenant.stack.processes import Daemon, free_port
 
 IDLE_W, W_PER_CORE = 40, 25
 CONN_ID = "stand_in_prometheus"

@@ -14,9 +14,9 @@ import psutil
 import yaml
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.lease import LEASE_NAMESPACE
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
+from cotenant.kube.client import Cluster
+from cotenant.kube.lease import LEASE_NAMESPACE
 from cotenant.stack.processes import Daemon
 from tests.support.stored_run import rows_at
 

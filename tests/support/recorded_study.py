@@ -5,14 +5,14 @@ from uuid import uuid4
 
 import msgspec
 
-from cotenant.analysis.pod_output import Sample, parse_phase
-from cotenant.analysis.records import Phase
-from cotenant.paths import home_dir
-from cotenant.spec.plan import plan_run
-from cotenant.spec.study import plan_study
+from cotenant.benchmark.metrics.pod_output import Sample, parse_phase
+from cotenant.benchmark.metrics.records import Phase
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import home_dir
+from cotenant.study.plan.build import plan_study
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse.artifacts import Artifacts
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.studies import close_study, open_study
 from tests.support.builders import at, record_line
 from tests.support.stored_run import StoredAttempt
 

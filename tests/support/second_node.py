@@ -19,10 +19,10 @@ import pytest
 from cotenant.stack.node import api, layout
 from cotenant.stack.node.certificates import ensure_certificates
 from cotenant.stack.node.cgroups import remove_cgroups
+from cotenant.stack.node.layout import Plan
 from cotenant.stack.node.network import NETWORK_FILE
-from cotenant.stack.node.plan import Plan
-from cotenant.stack.private_files import write_private
 from cotenant.stack.processes import Daemon
+from cotenant.stack.state import write_private
 
 NAME, ADDRESS, POD_SUBNET = "cotenant-second", "10.88.1.1", "10.88.1.0/24"
 _BOTH_SUBNETS = "10.88.0.0/23"

@@ -38,7 +38,7 @@ def certificates(state, _):
 
 def relay(_, settings):
     """Offer the API server, which listens on its node's loopback, at that node's address."""
-    from cotenant.stack.node.relay import start_relay
+    from cotenant.stack.node.network import start_relay
 
     listener = socket.create_server((settings["api_address"], layout.API_PORT))
     start_relay(listener, layout.API_PORT)
@@ -46,10 +46,12 @@ def relay(_, settings):
 
 
 def boot(state, settings):
-    from cotenant.stack.node import control_plane, init, kubelet, network, runtime
+    from cotenant.stack.node import init, network, runtime
+    from cotenant.stack.node import kubernetes as control_plane
+    from cotenant.stack.node import kubernetes as kubelet
     from cotenant.stack.node.image import image_archive
-    from cotenant.stack.node.plan import Plan
-    from cotenant.stack.node.supervisor import Supervisor
+    from cotenant.stack.node.init import Supervisor
+    from cotenant.stack.node.layout import Plan
     from cotenant.stack.node.syscalls import mount
     from cotenant.stack.processes import run_checked
 

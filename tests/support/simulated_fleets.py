@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from cotenant.analysis.decision.facts import Latencies, Point
+from cotenant.study.verdict.facts import Latencies, Point
 from tests.support.made_up_ladders import OPEN_LOOP, sized
 from tests.support.made_up_studies import run
 

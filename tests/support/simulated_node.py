@@ -8,12 +8,12 @@ import itertools
 import json
 from types import SimpleNamespace
 
-from cotenant.cluster.api import ConflictError, RefusedError, UnreachableError
-from cotenant.cluster.node_facts import NodeFacts
-from cotenant.cluster.node_hold import NodeHold
-from cotenant.cluster.node_plugin_gaps import plugin_setting_gaps
-from cotenant.cluster.node_settings import plan_switch
-from cotenant.spec.inventory import Gpu, Inventory
+from cotenant.benchmark.deploy.preflight import plugin_setting_gaps
+from cotenant.config.devices import Gpu, Inventory
+from cotenant.kube.client import ConflictError, RefusedError, UnreachableError
+from cotenant.kube.node.facts import NodeFacts
+from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.node.settings import plan_switch
 from tests.gpu import hardware
 from tests.gpu.gpu_operator import PLUGINS, GpuOperator
 from tests.gpu.profiles import EVERY_STACK

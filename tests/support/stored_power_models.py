@@ -1,7 +1,7 @@
 """A power run whose models are trained and stored."""
 
-from cotenant.orchestration import power_training
-from cotenant.spec.power_training import TrainingParams
+from cotenant.power import steps as power_training
+from cotenant.power.params import TrainingParams
 from tests.support.power_jobs import power_job
 from tests.support.power_recordings import gpu_recording
 

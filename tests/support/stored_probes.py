@@ -2,13 +2,12 @@
 
 from uuid import uuid4
 
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.node_jobs import JobPlan
-from cotenant.spec.probe_templates import Probe
-from cotenant.spec.site import Site
-from cotenant.warehouse.node_jobs import JobRow
-from cotenant.warehouse.probe_logs import StoredLog
-from cotenant.warehouse.probe_rows import ProbeOwner, ProbeRow
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.job_plans import JobPlan
+from cotenant.config.probe_templates import Probe
+from cotenant.config.site import Site
+from cotenant.jobs.store import JobRow
+from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
 
 
 def open_probe_job(engine, site="example", job_id=None):

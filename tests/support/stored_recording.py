@@ -1,4 +1,4 @@
-from cotenant.warehouse.power_recordings import RecordingRows
+from cotenant.power.store.recordings import RecordingRows
 
 
 def store_recording(engine, job_id, recording):

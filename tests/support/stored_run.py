@@ -1,12 +1,12 @@
 """Fills a warehouse as a run's tasks would, and reads it as an analyst."""
 
-from cotenant.analysis.decision.judgement import Judgement
-from cotenant.analysis.evidence import Finding, Outcome
-from cotenant.spec.levels import Level
-from cotenant.warehouse.facts import read_study
-from cotenant.warehouse.measurements import Measurements
+from cotenant.benchmark.evidence.checks import Finding, Outcome
+from cotenant.benchmark.store.measurements import Measurements
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.config.levels import Level
+from cotenant.study.store.facts import read_study
+from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse.reading import ask, connect
-from cotenant.warehouse.runs import RunRow
 from tests.support.builders import plan, steady
 
 LOW, HIGH = Level(1, 2), Level(1, 4)

@@ -4,13 +4,12 @@ from uuid import uuid4
 
 import numpy as np
 
-from cotenant.analysis.fault_effects import Span
-from cotenant.analysis.fault_proof import Proof
-from cotenant.analysis.pod_output import Sample
-from cotenant.spec.faults import FaultCase
-from cotenant.warehouse.fault_rows import FaultRows, TrialResult
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.studies import close_study, open_study
+from cotenant.benchmark.faults.store import FaultRows, TrialResult
+from cotenant.benchmark.faults.verdicts import Proof, Span
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.config.faults import FaultCase
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study, open_study
 from tests.support.builders import at, gpu_plan, load, request
 from tests.support.made_up_studies import CRASHES
 from tests.support.stored_run import StoredAttempt

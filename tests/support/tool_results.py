@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.exchange.importing import read_sources
+from cotenant.exchange.importers.sources import read_sources
 from tests.support.builders import at
 
 CASES = Path(__file__).resolve().parents[3] / "shared" / "cases"

@@ -12,7 +12,7 @@ import time
 import pytest
 import yaml
 
-from cotenant.paths import cache_dir
+from cotenant.common.paths import cache_dir
 from cotenant.stack.node import LocalNode
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
 from tests.gpu.hardware import POWER_W, UNLISTED_CARD

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
-from cotenant.spec.probe_plan import plan_probes
-from cotenant.spec.study import dag_ids, plan_study
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.probes.plan import plan_probes
 from cotenant.stack.embedded_site import write_embedded_site
+from cotenant.study.plan.build import dag_ids, plan_study
 
 DOCS = Path(__file__).parents[2] / "docs"
 

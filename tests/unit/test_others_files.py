@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.planning.burst.job_files import read_jobs
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.placement.inputs import read_inputs
-from cotenant.planning.snapshot.stranded import stranded
-from cotenant.planning.table import InputFile
-from cotenant.power.tables import POWER_NAMES, PowerTable
+from cotenant.planning.queueing.job_files import read_jobs
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 from tests.support.bursts import sweep_of
 from tests.support.kube_objects import held
 

@@ -3,8 +3,8 @@ import stat
 
 import pytest
 
-from cotenant import whole_files
-from cotenant.whole_files import whole_file, write_whole
+from cotenant.common import files as whole_files
+from cotenant.common.files import whole_file, write_whole
 
 
 @pytest.fixture(params=["replaced", "overwritten"])

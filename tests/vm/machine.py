@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from cotenant.paths import bundled_dir, cache_dir
-from cotenant.stack.ports import free_port
+from cotenant.common.paths import bundled_dir, cache_dir
+from cotenant.stack.processes import free_port
 from tests.vm.tools import run_tool, tools_environment, tools_folder
 
 _QEMU = ["qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none"]

@@ -5,8 +5,7 @@ import platform
 
 import pytest
 
-from cotenant.stack.node.containerd import unpacked_containerd
-from cotenant.stack.node.programs import obtain_kubernetes
+from cotenant.stack.node.programs import obtain_kubernetes, unpacked_containerd
 from tests.vm.image import PLAIN_USER, debian_image
 from tests.vm.machine import Machine
 

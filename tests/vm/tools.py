@@ -4,8 +4,7 @@ import functools
 import os
 from pathlib import Path
 
-from cotenant.stack.cache import cached_folder
-from cotenant.stack.debian_packages import distribution, unpack_packages
+from cotenant.stack.cache import cached_folder, distribution, unpack_packages
 from cotenant.stack.processes import run_checked
 
 PACKAGES = (

@@ -4,9 +4,9 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.exchange.published import beside
-from cotenant.spec.levels import Level
-from cotenant.warehouse.measurements import Measurements
+from cotenant.benchmark.store.measurements import Measurements
+from cotenant.config.levels import Level
+from cotenant.exchange.importers.published import beside
 from cotenant.warehouse.reading import connect
 from tests.support.builders import gpu_plan, load, request
 from tests.support.stored_run import StoredAttempt

@@ -8,18 +8,18 @@ import psycopg
 import pytest
 import yaml
 
-from cotenant.exchange.bundle.verifying import verify_bundle
-from cotenant.exchange.bundle.writing import export_bundle
-from cotenant.paths import bundled_dir, home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
-from cotenant.spec.site import Site
-from cotenant.spec.study import plan_study
-from cotenant.spec.withholding import withheld
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import bundled_dir, home_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.secrets import withheld
+from cotenant.config.site import Site
+from cotenant.exchange.export import export_bundle
+from cotenant.exchange.verify.bundle import verify_bundle
+from cotenant.jobs.unfinished import Unfinished
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE
+from cotenant.study.plan.build import plan_study
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import migrate
-from cotenant.warehouse.unfinished import Unfinished
 from tests.support.bundles import edit_table, raised, rows_in_views, text_of
 from tests.support.recorded_study import record_study
 from tests.support.stored_run import rows_at

@@ -2,9 +2,9 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.search_progress import next_level
-from cotenant.spec.levels import Level
-from cotenant.warehouse.search_rows import SearchRows
+from cotenant.benchmark.plan.rate_search import next_level
+from cotenant.benchmark.store.runs import SearchRows
+from cotenant.config.levels import Level
 from tests.support.builders import at, failed, load, plan, scheduled
 from tests.support.stored_run import StoredAttempt
 

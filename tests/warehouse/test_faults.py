@@ -2,15 +2,14 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.fault_effects import Harm, Neighbour, Span, judge_trial
-from cotenant.analysis.fault_proof import Proof
-from cotenant.errors import CotenantError
-from cotenant.report.faults import print_faults
-from cotenant.report.formats import Format
-from cotenant.spec.faults import FaultCase
-from cotenant.warehouse.fault_rows import FaultRows, TrialResult
+from cotenant.benchmark.faults.store import FaultRows, TrialResult
+from cotenant.benchmark.faults.verdicts import Harm, Neighbour, Proof, Span, judge_trial
+from cotenant.common.errors import CotenantError
+from cotenant.config.faults import FaultCase
+from cotenant.reporting.formats import Format
+from cotenant.study.report.report import fault_rows
+from cotenant.study.report.terminal import print_faults
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.report_queries import fault_rows
 from tests.support.builders import at, plan
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 

@@ -10,20 +10,19 @@ import pytest
 import yaml
 from sqlalchemy import text
 
-from cotenant.cluster import programs
-from cotenant.cluster.manifests import tenant_objects
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import bench_dag_id, study_run_id
+from cotenant.config.secrets import withheld
+from cotenant.jobs.frozen_files import frozen_files_of
+from cotenant.kube import programs
 from cotenant.orchestration import freezing, services
 from cotenant.orchestration.modes_in_use import modes_in_use
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import bench_dag_id, study_run_id
-from cotenant.spec.plan import plan_run
-from cotenant.spec.power_plan import PowerPlan, plan_power
-from cotenant.spec.study import plan_study
-from cotenant.spec.withholding import withheld
-from cotenant.warehouse.frozen_files import frozen_files_of
-from cotenant.warehouse.studies import open_study
-from cotenant.warehouse.tenant_searches import StoredSearch
+from cotenant.power.plan import PowerPlan, plan_power
+from cotenant.study.plan.build import plan_study
+from cotenant.study.store.studies import StoredSearch, open_study
 from tests.support.builders import ATTEMPT
 
 TRACE = "".join(

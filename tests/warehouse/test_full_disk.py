@@ -16,15 +16,15 @@ import pytest
 
 from benchmarks.made_up_exports import write_export
 from benchmarks.made_up_run import store_run
-from cotenant.analysis import request_spool
-from cotenant.errors import NoRoomError
-from cotenant.exchange.bundle.writing import export_bundle
-from cotenant.paths import bundled_dir
+from cotenant.benchmark.metrics import records as request_spool
+from cotenant.common.errors import NoRoomError
+from cotenant.common.paths import bundled_dir
+from cotenant.exchange.export import export_bundle
 from cotenant.stack.cache import cached_folder
 from cotenant.stack.processes import run_checked
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.external import migrate_external
+from cotenant.warehouse.schema import migrate_external
 from tests.support.databases import new_database
 from tests.support.stored_run import rows_at
 from tests.warehouse.conftest import warehouse_in
@@ -178,7 +178,7 @@ def test_standard_output_is_full(arguments):
 def test_memory_runs_out(bundle):
     script = """
 import resource, psutil
-import cotenant.exchange.bundle.verifying
+import cotenant.exchange.verify.bundle
 from cotenant.cli.main import main
 used = psutil.Process().memory_info().vms
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**20, used + 2**20))

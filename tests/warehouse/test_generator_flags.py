@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.records import GeneratorAccount
+from cotenant.benchmark.metrics.records import GeneratorAccount
 from tests.support.builders import plan, scheduled
 from tests.support.stored_run import StoredAttempt
 

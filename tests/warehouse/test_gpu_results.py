@@ -2,10 +2,10 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.engine_metrics import CacheCounters
-from cotenant.analysis.pod_output import Sample
-from cotenant.report.comparison import level_rows
-from cotenant.spec.levels import Level
+from cotenant.benchmark.metrics.engine import CacheCounters
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.config.levels import Level
+from cotenant.study.report.terminal import level_rows
 from tests.support.builders import at, gpu_plan, steady
 from tests.support.stored_run import StoredAttempt, judgement_at
 

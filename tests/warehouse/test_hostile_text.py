@@ -7,12 +7,11 @@ from html.parser import HTMLParser
 import pytest
 
 from cotenant import results
-from cotenant.report.formats import csv_text
-from cotenant.report.pages import list_page
-from cotenant.report.report import TABLES, Report
-from cotenant.report.study_page import report_page
+from cotenant.reporting.formats import csv_text
+from cotenant.reporting.pages import list_page
+from cotenant.study.report.page import report_page
+from cotenant.study.report.report import TABLES, Report, list_subjects
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.report_queries import list_subjects
 
 HOSTILE = "=1'\"); DROP TABLE x;--%s</text><owned owned=1>{{7*7}}\\"
 FORMULAS = ["=1+1", "+1", "-1", "@SUM(1)", "\t=1", "\r=1", " =1", "\n=1", "a\r=1", "a\n=1", "a,=1"]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.exchange import published
-from cotenant.warehouse.subjects import find_subject
+from cotenant.common.errors import InputError
+from cotenant.exchange.importers import published
+from cotenant.warehouse.reading import find_subject
 from tests.support.stored_run import HIGH, LOW, pair
 
 OWN = "arm,tenants,concurrency,tokens_per_s,note\nmps,2,4,100.5,first\nmig,2,4,90,second\n"

@@ -10,16 +10,16 @@ import pytest
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from kubernetes.client import ApiException
 
-from cotenant.analysis.other_work import BUSY_HOST_REASON
-from cotenant.analysis.pod_output import Sample
-from cotenant.cluster.api import UnreachableError
-from cotenant.cluster.lease import LeaseLostError
-from cotenant.errors import CotenantError, CutOffError, InputError
+from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.common.errors import CotenantError, CutOffError, InputError
+from cotenant.config.identity import warehouse_id
+from cotenant.jobs.interruptions import MOST_REPEATS, MOST_RESUMES, latest_ending
+from cotenant.kube.client import UnreachableError
+from cotenant.kube.lease import LeaseLostError
 from cotenant.orchestration import services, stop_listener, stopping
 from cotenant.orchestration.resuming import attended, ending_of
-from cotenant.spec.identity import warehouse_id
-from cotenant.warehouse.interruptions import MOST_REPEATS, MOST_RESUMES, latest_ending
-from cotenant.warehouse.studies import close_study, open_study
+from cotenant.study.store.studies import close_study, open_study
 from tests.support.builders import at, plan, steady
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 

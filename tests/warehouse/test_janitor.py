@@ -5,14 +5,14 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.api import UnreachableError
-from cotenant.cluster.lease import LEASE_DURATION_S, NodeLease
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.programs import programs_config_map
-from cotenant.errors import CotenantError
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.common.errors import CotenantError
+from cotenant.kube.client import UnreachableError
+from cotenant.kube.lease import LEASE_DURATION_S, NodeLease
+from cotenant.kube.naming import Attempt
+from cotenant.kube.programs import programs_config_map
 from cotenant.orchestration.janitor import Janitor
-from cotenant.warehouse.studies import open_study
+from cotenant.study.store.studies import open_study
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair

@@ -8,17 +8,17 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster import dead_runs
-from cotenant.cluster.naming import HOSTNAME_LABEL
-from cotenant.cluster.node_autoscalers import KEEP_ANNOTATION, keep_node
-from cotenant.cluster.node_facts import PRODUCT_LABEL
-from cotenant.cluster.node_hold import NodeHold
-from cotenant.errors import CotenantError
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import CotenantError
+from cotenant.config.catalogue import Catalogue
+from cotenant.jobs import teardown as dead_runs
+from cotenant.jobs.unfinished import Unfinished
+from cotenant.kube.naming import HOSTNAME_LABEL
+from cotenant.kube.node.autoscalers import KEEP_ANNOTATION, keep_node
+from cotenant.kube.node.facts import PRODUCT_LABEL
+from cotenant.kube.node.hold import NodeHold
 from cotenant.orchestration.janitor import Janitor
-from cotenant.spec.catalogue import Catalogue
-from cotenant.warehouse.runs import RunRow
-from cotenant.warehouse.studies import open_study
-from cotenant.warehouse.unfinished import Unfinished
+from cotenant.study.store.studies import open_study
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
 from tests.gpu.profiles import OPERATOR
 from tests.unit.cluster.test_node_autoscalers import LeasedNode

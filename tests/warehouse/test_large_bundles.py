@@ -7,11 +7,13 @@ import pytest
 
 from benchmarks.bundle_cost import elsewhere, measured, stored
 from benchmarks.made_up_run import store_run
-from cotenant.analysis import request_spool
-from cotenant.exchange.bundle import scrubbing, stored_rows, table_files, text_pieces
-from cotenant.exchange.bundle.loading import open_bundle, store_bundles
-from cotenant.exchange.bundle.verifying import verify_bundle
-from cotenant.exchange.bundle.writing import export_bundle
+from cotenant.benchmark.metrics import records as request_spool
+from cotenant.exchange import export as stored_rows
+from cotenant.exchange.bundle import scrubbing, table_files
+from cotenant.exchange.bundle import scrubbing as text_pieces
+from cotenant.exchange.export import export_bundle
+from cotenant.exchange.load_bundle import open_bundle, store_bundles
+from cotenant.exchange.verify.bundle import verify_bundle
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from tests.support.bundles import edit_table, raised
@@ -29,9 +31,9 @@ def _small_buffers(monkeypatch):
         (table_files, "BATCH_ROWS", 50),
         (table_files, "BATCH_BYTES", 2**15),
         (table_files, "_ROW_GROUP_BYTES", 2**15),
-        ("cotenant.exchange.bundle.loading", "_COPY_BYTES", 2**15),
+        ("cotenant.exchange.load_bundle", "_COPY_BYTES", 2**15),
         # Python reserves a whole limit's bytes to read a file, which would hide the true peak.
-        ("cotenant.exchange.bundle.hashes", "_MAX_PROVENANCE_BYTES", 2**16),
+        ("cotenant.exchange.bundle.contents", "_MAX_PROVENANCE_BYTES", 2**16),
         ("cotenant.warehouse.artifacts", "_CHUNK_BYTES", 2**15),
     ):
         target = (f"{module}.{name}",) if isinstance(module, str) else (module, name)

@@ -6,11 +6,11 @@ from uuid import uuid4
 import psycopg
 import pytest
 
-from cotenant.analysis.figures import point_figures
-from cotenant.analysis.pod_output import Sample
-from cotenant.errors import CotenantError
+from cotenant.benchmark.metrics.figures import point_figures
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.common.errors import CotenantError
+from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse.artifacts import Artifacts
-from cotenant.warehouse.studies import close_study, open_study
 from tests.support.builders import at, failed, load, request, steady
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, judgement_at, pair
 

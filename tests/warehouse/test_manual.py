@@ -6,10 +6,10 @@ from itertools import groupby
 import pytest
 
 from cotenant import results
+from cotenant.planning.store.simulations import save_simulation
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import view_definitions
-from cotenant.warehouse.simulations import save_simulation
 from tests.support.documented_queries import MANUAL, dashboard_targets, manual_questions
 from tests.support.made_up_simulations import BURST, PLACE, simulated
 from tests.support.stored_study import store_study

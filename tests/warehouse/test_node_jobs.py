@@ -4,13 +4,13 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.programs import programs_config_map
-from cotenant.errors import CotenantError
-from cotenant.orchestration import node_job
+from cotenant.common.errors import CotenantError
+from cotenant.config.job_plans import JobPlan
+from cotenant.jobs import job as node_job
+from cotenant.jobs.job import Job, conclude_job, open_job, tear_down_job
+from cotenant.kube.naming import Attempt
+from cotenant.kube.programs import programs_config_map
 from cotenant.orchestration.janitor import Janitor
-from cotenant.orchestration.node_job import Job, conclude_job, open_job, tear_down_job
-from cotenant.spec.node_jobs import JobPlan
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
 

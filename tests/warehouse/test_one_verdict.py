@@ -11,14 +11,14 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import update
 
-from cotenant.analysis.pod_output import Sample
-from cotenant.report.formats import Format
-from cotenant.report.report import Report
-from cotenant.report.terminal import print_result
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.reporting.formats import Format
+from cotenant.study.report.report import Report
+from cotenant.study.report.terminal import print_result
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse import tables
-from cotenant.warehouse.judging import judge
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.studies import close_study, open_study
 from tests.support.builders import at, gpu_plan, plan, scheduled
 from tests.support.report_routes import routes
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair

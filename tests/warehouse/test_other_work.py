@@ -4,11 +4,11 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.fault_effects import Span
-from cotenant.analysis.pod_output import Sample
-from cotenant.orchestration.faults import unless_host_was_busy
-from cotenant.spec.faults import FaultCase
-from cotenant.warehouse.fault_rows import TrialResult
+from cotenant.benchmark.faults.steps import unless_host_was_busy
+from cotenant.benchmark.faults.store import TrialResult
+from cotenant.benchmark.faults.verdicts import Span
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.config.faults import FaultCase
 from tests.support.builders import at, gpu_plan, plan, steady
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 

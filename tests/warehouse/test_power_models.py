@@ -7,10 +7,10 @@ from uuid import uuid4
 import numpy as np
 import pytest
 
-from cotenant.errors import CotenantError, InputError
-from cotenant.orchestration import power_training
-from cotenant.power.recording import Meter
-from cotenant.warehouse.power_models import best_model, published_models
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.power import steps as power_training
+from cotenant.power.store.models import best_model, published_models
+from cotenant.power.train.recording import Meter
 from tests.support.power_jobs import power_job
 from tests.support.power_recordings import MACHINE, gpu_recording, idle_w, true_power_w
 from tests.support.stored_power_models import quick_params, trained_job

@@ -4,14 +4,9 @@ from uuid import uuid4
 import numpy as np
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.power.recording import Feature, Machine, Meter, Recording, Step
-from cotenant.warehouse.power_recordings import (
-    RecordingRows,
-    flags_of,
-    load_recording,
-    reuse_recording,
-)
+from cotenant.common.errors import InputError
+from cotenant.power.store.recordings import RecordingRows, flags_of, load_recording, reuse_recording
+from cotenant.power.train.recording import Feature, Machine, Meter, Recording, Step
 from tests.support.power_jobs import power_job
 from tests.support.stored_recording import store_recording
 

@@ -7,10 +7,10 @@ import re
 import pytest
 from sqlalchemy import text
 
-from cotenant.report.probes.section import MOST_DRAWN
-from cotenant.report.probes.stored import POINTS_A_LINE
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.probe_templates import Probe
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.probe_templates import Probe
+from cotenant.probes.findings import POINTS_A_LINE
+from cotenant.probes.report import MOST_DRAWN
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from tests.support.browser import open_browser

@@ -3,12 +3,11 @@ import json
 
 import pytest
 
-from cotenant.analysis.probe_log import LINES_LOST
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.probe_templates import Probe
-from cotenant.warehouse.probe_logs import StoredLog
-from cotenant.warehouse.probe_rows import PodRow, latest_outcomes
-from cotenant.warehouse.unfinished import Unfinished
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.probe_templates import Probe
+from cotenant.jobs.unfinished import Unfinished
+from cotenant.probes.parser import LINES_LOST
+from cotenant.probes.store import PodRow, StoredLog, latest_outcomes
 from tests.support.stored_probes import (
     beside,
     close_probe_job,

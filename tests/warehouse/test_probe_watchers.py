@@ -2,10 +2,10 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.orchestration import probe_watchers
-from cotenant.orchestration.probe_watchers import Watchers
-from cotenant.orchestration.run import LiveAttempt, Run
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.run import LiveAttempt, Run
+from cotenant.benchmark.steps import watchers as probe_watchers
+from cotenant.benchmark.steps.watchers import Watchers
 from tests.support.probe_sites import catalogue_with
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 

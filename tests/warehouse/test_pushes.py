@@ -10,16 +10,15 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import func, select
 
-from cotenant.errors import CotenantError, InputError
-from cotenant.power.model import PowerModel
-from cotenant.spec.power_meters import ModelStore
-from cotenant.stack.ports import free_port
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.site import ModelStore
+from cotenant.power.publish import Bucket, StoreAccess, push
+from cotenant.power.store.models import published_models
+from cotenant.power.train.model import PowerModel
+from cotenant.stack.processes import free_port
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.object_store import Bucket, StoreAccess
-from cotenant.warehouse.power_models import published_models
-from cotenant.warehouse.push_tables import power_pushes
-from cotenant.warehouse.pushes import push
+from cotenant.warehouse.tables import power_pushes
 from tests.support.power_jobs import power_job
 from tests.support.power_recordings import MACHINE, gpu_recording
 from tests.support.s3 import ACCESS_KEY, BUCKET, READER_KEY, SECRET_KEY, real_s3

@@ -8,15 +8,15 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.pod_output import Sample
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.planning.store.simulations import save_simulation
 from cotenant.planning.sweep import Simulation
-from cotenant.report.report import TABLES, Report
-from cotenant.report.study_page import report_page
 from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.study.report.page import report_page
+from cotenant.study.report.report import TABLES, Report
+from cotenant.study.store.judging import judge
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.judging import judge
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.simulations import save_simulation
 from tests.support.browser import open_browser
 from tests.support.builders import at
 from tests.support.report_routes import routes

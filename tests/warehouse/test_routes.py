@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import insert
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from tests.support.report_routes import routes

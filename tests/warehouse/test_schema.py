@@ -7,7 +7,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from cotenant import results, warehouse
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from cotenant.stack.postgres import create_databases
 from cotenant.warehouse.reading import ask
 from cotenant.warehouse.schema import migrate

@@ -10,12 +10,12 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import text
 
-from cotenant.report.simulated.page import simulation_page
-from cotenant.report.simulated.report import TABLES, SimulationReport
+from cotenant.planning.report.page import simulation_page
+from cotenant.planning.report.report import TABLES, SimulationReport
+from cotenant.planning.store.simulations import SimulationRow, save_simulation
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import allow_reading
-from cotenant.warehouse.simulations import SimulationRow, save_simulation
 from tests.support.browser import open_browser
 from tests.support.made_up_simulations import BURST, PLACE, planned, simulated
 from tests.support.report_routes import routes

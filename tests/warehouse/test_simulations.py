@@ -8,14 +8,14 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import text
 
-from cotenant.errors import CotenantError
-from cotenant.orchestration import sweep_batches
+from cotenant.common.errors import CotenantError
 from cotenant.orchestration.janitor import Janitor
-from cotenant.orchestration.sweep_batches import Batch, deal, run_batch
+from cotenant.planning import steps as sweep_batches
+from cotenant.planning.params import examples_folder
+from cotenant.planning.steps import Batch, deal, run_batch
+from cotenant.planning.store.simulations import SimulationRow, save_simulation
 from cotenant.planning.sweep import Outcome
-from cotenant.spec.input_folders import examples_folder
 from cotenant.warehouse.schema import view_definitions
-from cotenant.warehouse.simulations import SimulationRow, save_simulation
 from tests.support.made_up_simulations import BURST, PLACE, planned, simulated, untimed
 
 LABELS = ("simulation_id", "case_number", "origin", "device_kind")

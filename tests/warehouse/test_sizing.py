@@ -5,14 +5,14 @@ from uuid import UUID, uuid4
 
 import pytest
 
-from cotenant.analysis.pod_output import Sample
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.planning.store.measurements import read_behaviours
 from cotenant.stack.state import WAREHOUSE_ROLE
-from cotenant.warehouse.behaviours import read_behaviours
+from cotenant.study.store.studies import open_study
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.studies import open_study
 from tests.support.builders import at, gpu_plan, scheduled, steady
 from tests.support.stored_run import StoredAttempt
 from tests.support.stored_study import store_study

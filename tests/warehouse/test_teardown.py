@@ -2,11 +2,11 @@
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.naming import Attempt
-from cotenant.errors import CotenantError
-from cotenant.orchestration.run import LiveAttempt, Run
-from cotenant.orchestration.teardown import tear_down
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.run import LiveAttempt, Run
+from cotenant.benchmark.steps.teardown import tear_down
+from cotenant.common.errors import CotenantError
+from cotenant.kube.naming import Attempt
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
 from tests.support.stored_run import StoredAttempt

@@ -4,16 +4,16 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.analysis.pod_output import Sample
-from cotenant.power.recording import Machine
-from cotenant.report.report import Report
-from cotenant.report.study_page import report_page
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.levels import Level
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.power_recordings import RecordingRows
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.levels import Level
+from cotenant.power.store.recordings import RecordingRows
+from cotenant.power.train.recording import Machine
+from cotenant.study.report.page import report_page
+from cotenant.study.report.report import Report
+from cotenant.study.store.judging import judge
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.runs import RunRow
 from tests.support.browser import open_browser
 from tests.support.builders import at, gpu_plan, steady
 from tests.support.power_jobs import power_job

@@ -5,13 +5,11 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import update
 
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.study import plan_study
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.start_ups import earlier_start_ups
-from cotenant.warehouse.studies import close_study, open_study
+from cotenant.config.catalogue import Catalogue
+from cotenant.study.plan.build import plan_study
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import StoredSearch, close_study, earlier_start_ups, open_study
 from cotenant.warehouse.tables import points
-from cotenant.warehouse.tenant_searches import StoredSearch
 from tests.support.builders import T0, failed, load, request
 from tests.support.stored_run import StoredAttempt
 

@@ -1,4 +1,7 @@
-"""Commands that save a warehouse and bring it back."""
+"""Commands that save a warehouse and bring it back.
+
+Commands for a warehouse and an Airflow that cotenant did not start.
+"""
 
 import re
 import shutil
@@ -9,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cotenant.cli.options import FormatOption
-from cotenant.report.formats import Format, print_rows
+from cotenant.common.errors import InputError
+from cotenant.reporting.formats import Format, print_rows
 
 if TYPE_CHECKING:
     from cotenant.warehouse.backup import Copied
@@ -20,7 +24,7 @@ def backup(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Copy the warehouse, its raw files and your templates into a folder."""
-    from cotenant.paths import home_dir
+    from cotenant.common.paths import home_dir
     from cotenant.warehouse.backup import back_up
 
     _print(back_up(_owners_url(), out, home_dir() / "templates", _program), form)
@@ -35,7 +39,7 @@ def restore(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Fill a new warehouse from a backup of this version or an earlier one."""
-    from cotenant.paths import home_dir
+    from cotenant.common.paths import home_dir
     from cotenant.warehouse import backup
 
     raw_files, templates = artifacts or home_dir() / "artifacts", home_dir() / "templates"
@@ -69,3 +73,32 @@ def _print(copied: "Copied", form: Format) -> None:
             "Some raw files are not in the backup: they were in an object store or on another "
             "machine, or had been removed or changed. results.artifacts says where they were."
         )
+
+
+def migrate(
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            envvar="COTENANT_WAREHOUSE_URL",
+            help="The database, as its owner: postgresql://USER:PASSWORD@HOST:PORT/DATABASE.",
+        ),
+    ] = None,
+    readers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--reader", metavar="ROLE", help="An existing role to let read the views. Repeatable."
+        ),
+    ] = None,
+    # Taken here, since the usual complaint about a stray argument would print its password.
+    stray: Annotated[str | None, typer.Argument(hidden=True, metavar="--url URL")] = None,
+) -> None:
+    """Create or upgrade the warehouse in a Postgres database of your own. Safe to repeat."""
+    from cotenant.stack.progress import say
+    from cotenant.warehouse.schema import migrate_external
+
+    if stray or not url:
+        raise InputError("name the database with --url, or in COTENANT_WAREHOUSE_URL")
+    database = migrate_external(url, readers or [])
+    say(f"The warehouse in {database} is up to date.")

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, read_params, warn
-from cotenant.errors import CotenantError, InputError
-from cotenant.report.formats import Format, print_rows
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.reporting.formats import Format, print_rows
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-    from cotenant.exchange.bundle.verifying import Verification
-    from cotenant.exchange.imported_study import Imported
+    from cotenant.exchange.importers.store import Imported
+    from cotenant.exchange.verify.bundle import Verification
 
 _Text = str | None
 _IMPORTED = ["study_id", "study", "source", "points", "fault_trials", "status"]
@@ -55,9 +55,10 @@ def import_(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Store results that were measured elsewhere. Importing twice changes nothing."""
-    from cotenant.exchange import importing, published
-    from cotenant.exchange.bundle.hashes import is_bundle
-    from cotenant.exchange.imported_study import Destination, store_study
+    from cotenant.exchange.bundle.contents import is_bundle
+    from cotenant.exchange.importers import published
+    from cotenant.exchange.importers import sources as importing
+    from cotenant.exchange.importers.store import Destination, store_study
 
     flags = {"baseline": baseline, "arm": arm, "mode": mode, "device_kind": device_kind}
     given = read_params(None, assignments) | {k: v for k, v in flags.items() if v is not None}
@@ -103,7 +104,7 @@ def export(
 ) -> None:
     """Write a bundle that someone else can check, import and run again."""
     from cotenant.cli.warehouse_access import find_or_import, warehouse_url
-    from cotenant.exchange.bundle.writing import export_bundle, require_free
+    from cotenant.exchange.export import export_bundle, require_free
     from cotenant.stack.progress import say
 
     require_free(out)
@@ -121,7 +122,7 @@ def verify(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Check a bundle's hashes, and recompute its figures from its raw records. Needs no stack."""
-    from cotenant.exchange.bundle.verifying import verify_bundle
+    from cotenant.exchange.verify.bundle import verify_bundle
 
     _print_verified(verify_bundle(folder), folder, form)
 
@@ -138,7 +139,7 @@ def _print_verified(checked: "Verification", folder: Path, form: Format) -> None
 
 
 def _import_bundles(folders: list[Path], form: Format) -> None:
-    from cotenant.exchange.bundle.loading import open_bundle, store_bundles
+    from cotenant.exchange.load_bundle import open_bundle, store_bundles
 
     bundles = [open_bundle(folder) for folder in folders]
     rows = [
@@ -156,15 +157,15 @@ def _import_bundles(folders: list[Path], form: Format) -> None:
 
 def _warehouse() -> "Engine":
     from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.exchange.access import owners_engine
     from cotenant.stack.state import WAREHOUSE_ROLE
+    from cotenant.warehouse.access import owners_engine
 
     return owners_engine(warehouse_url(WAREHOUSE_ROLE))
 
 
 def _print_imported(done: list["Imported"], form: Format) -> None:
+    from cotenant.common.paths import own_command
     from cotenant.stack.progress import say
-    from cotenant.stack.state import own_command
 
     rows = []
     for each in done:

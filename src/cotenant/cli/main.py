@@ -14,7 +14,6 @@ from cotenant.cli import (
     plan,
     power,
     probes,
-    production,
     reporting,
     running,
     selftest,
@@ -22,9 +21,10 @@ from cotenant.cli import (
     stack,
     stopping,
 )
+from cotenant.cli import backup as production
 from cotenant.cli.failures import explained
-from cotenant.errors import CotenantError, InputError
-from cotenant.plain_text import printable
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.text import printable
 
 app = typer.Typer(
     help="Measures how to share GPUs between model servers. Start with: demo",

@@ -8,13 +8,13 @@ from uuid import UUID
 import typer
 
 from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
-from cotenant.report.formats import Format, print_json, print_rows, print_table, print_yaml
+from cotenant.reporting.formats import Format, print_json, print_rows, print_table, print_yaml
 
 
 def modes(form: FormatOption = Format.TABLE) -> None:
     """List the ways of sharing a device."""
-    from cotenant.spec.catalogue import Catalogue
-    from cotenant.spec.templates import Mode
+    from cotenant.config.catalogue import Catalogue
+    from cotenant.config.templates import Mode
 
     catalogue = Catalogue()
     columns = ["name", "device_kind", "gpu_cousin", "compute_share", "memory_share", "description"]
@@ -29,13 +29,13 @@ def render(
     assignments: SetOption = None,
 ) -> None:
     """Print a mode's tenant pods as YAML, for an example site unless you set one."""
-    from cotenant.cluster.manifests import tenant_objects
-    from cotenant.cluster.naming import Attempt
-    from cotenant.spec.catalogue import Catalogue
-    from cotenant.spec.plan import plan_run
-    from cotenant.spec.site import EXAMPLE_SITES
-    from cotenant.spec.templates import Mode
-    from cotenant.spec.validation import canonical
+    from cotenant.benchmark.deploy.manifests import tenant_objects
+    from cotenant.benchmark.plan.build import plan_run
+    from cotenant.common.validation import canonical
+    from cotenant.config.catalogue import Catalogue
+    from cotenant.config.site import EXAMPLE_SITES
+    from cotenant.config.templates import Mode
+    from cotenant.kube.naming import Attempt
 
     given = read_params(conf, assignments)
     if "site" in map(canonical, given):
@@ -69,11 +69,11 @@ def analyze(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Compute a device's throughput and latency from a load tool's results."""
-    from cotenant.analysis.figures import Figures
-    from cotenant.analysis.result_reading import read_tenants
-    from cotenant.analysis.result_values import result_values
-    from cotenant.analysis.service_level import Service
-    from cotenant.spec.goal import Goal
+    from cotenant.benchmark.metrics.figures import Figures
+    from cotenant.benchmark.metrics.service_level import Service
+    from cotenant.config.goal import Goal
+    from cotenant.exchange.tools.point_values import result_values
+    from cotenant.exchange.tools.reading import read_tenants
 
     limits = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
     goal = Goal.parse(limits | {"slo_percentile": slo_percentile}, "bad option")

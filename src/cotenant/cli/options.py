@@ -1,4 +1,7 @@
-"""Options that several commands share."""
+"""Options that several commands share.
+
+Writes a report to the file that an option names.
+"""
 
 import sys
 from pathlib import Path
@@ -6,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cotenant.errors import InputError
-from cotenant.plain_text import printable
-from cotenant.report.formats import Format
+from cotenant.common.errors import InputError
+from cotenant.common.files import write_whole
+from cotenant.common.text import printable
+from cotenant.reporting.formats import Format
 
 FormatOption = Annotated[
     Format, typer.Option("--format", case_sensitive=False, help="How to print.")
@@ -34,8 +38,8 @@ def warn(text: str) -> None:
 
 def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, Any]:
     """`--set` beats the file, and a later `--set` an earlier one."""
-    from cotenant.spec.validation import canonical
-    from cotenant.spec.yaml_input import parse_mapping, parse_yaml, read_limited, within_limits
+    from cotenant.common.validation import canonical
+    from cotenant.common.yaml_input import parse_mapping, parse_yaml, read_limited, within_limits
 
     params = parse_mapping(read_limited(conf), str(conf)) if conf else {}
     for assignment in assignments or []:
@@ -45,3 +49,20 @@ def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, A
         params = {name: kept for name, kept in params.items() if canonical(name) != canonical(key)}
         params[key] = parse_yaml(value, f"--set {key}")
     return within_limits(params, "the params")
+
+
+def require_writable(option: str, out: Path) -> None:
+    if out.is_dir() or not out.absolute().parent.is_dir():
+        raise InputError(f"{option}: {out} is a folder, or lies in one that does not exist")
+    if out.suffix.lower() not in (".html", ".htm") and out.is_file():
+        raise InputError(f"{option}: {out} is not an HTML file, and would be overwritten")
+
+
+def write_page(option: str, out: Path, page: str) -> None:
+    from cotenant.stack.progress import say
+
+    try:
+        write_whole(out, page)
+    except OSError as error:
+        raise InputError(f"{option}: cannot write {out}: {error.strerror}") from None
+    say(f"Wrote {out.absolute()}")

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cotenant.cli.html_files import require_writable, write_page
-from cotenant.cli.options import FormatOption, warn
-from cotenant.errors import InputError
-from cotenant.report.formats import Format, print_rows
-from cotenant.whole_files import write_whole
+from cotenant.cli.options import FormatOption, require_writable, warn, write_page
+from cotenant.common.errors import InputError
+from cotenant.common.files import write_whole
+from cotenant.reporting.formats import Format, print_rows
 
 if TYPE_CHECKING:
-    from cotenant.power.model import PowerModel
-    from cotenant.power.outcome import Outcome
+    from cotenant.power.train.model import PowerModel
+    from cotenant.power.train.outcome import Outcome
 
 app = typer.Typer(help="Power models: train, list, export and use them.", no_args_is_help=True)
 PowerColumn = Annotated[
@@ -53,8 +52,8 @@ def fit(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Train power models on a table, and choose one on held-out workloads. Needs no stack."""
-    from cotenant.power.tables import POWER_NAMES, PowerTable
-    from cotenant.spec.power_training import TableChoices
+    from cotenant.power.logs.reading import POWER_NAMES, PowerTable
+    from cotenant.power.params import TableChoices
 
     given = {"max_mae_w": max_mae_w, "max_mape_pct": max_mape_pct, "isolator": isolator}
     choices = TableChoices.parse(given | {"trainers": ", ".join(trainer or ["all"])}, "the options")
@@ -67,9 +66,8 @@ def fit(
     samples = tables[0].samples(power, feature or None)
     tested = tables[1].samples(power, list(samples.features)) if test else None
 
-    from cotenant.power.table_fit import fit_table
-    from cotenant.report.power.of_tables import TableFit
-    from cotenant.report.power.terminal import print_fit
+    from cotenant.power.logs.fitting import fit_table
+    from cotenant.power.report.report import TableFit, print_fit
 
     outcome = fit_table(samples, choices.isolator, choices.trainers, choices)
     settings = {"train": train.name, "test": test and test.name} | choices.model_dump()
@@ -89,10 +87,10 @@ def predict(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Estimate the watts of each row of a table. Needs no stack."""
-    from cotenant.power.model import MAX_MODEL_BYTES, PowerModel
-    from cotenant.power.predicting import predict_table
-    from cotenant.power.tables import PowerTable
-    from cotenant.spec.yaml_input import read_limited
+    from cotenant.common.yaml_input import read_limited
+    from cotenant.power.logs.fitting import predict_table
+    from cotenant.power.logs.reading import PowerTable
+    from cotenant.power.train.model import MAX_MODEL_BYTES, PowerModel
     from cotenant.stack.progress import say_each
 
     loaded = PowerModel.from_bytes(read_limited(model, MAX_MODEL_BYTES), str(model))
@@ -107,8 +105,8 @@ def predict(
 def models(form: FormatOption = Format.TABLE) -> None:
     """List the models that power runs have chosen, the latest first."""
     from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.report.power.terminal import CHOSEN_COLUMNS
-    from cotenant.warehouse.power_model_queries import chosen_models
+    from cotenant.power.report.report import CHOSEN_COLUMNS
+    from cotenant.power.store.models import chosen_models
     from cotenant.warehouse.reading import connect
 
     with connect(warehouse_url()) as connection:
@@ -133,8 +131,8 @@ def export(
 ) -> None:
     """Write a stored model to a file."""
     from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.power.model import PowerModel
-    from cotenant.warehouse.power_model_queries import find_model, model_content
+    from cotenant.power.store.models import find_model, model_content
+    from cotenant.power.train.model import PowerModel
     from cotenant.warehouse.reading import connect
 
     _require_model_path(out)
@@ -154,7 +152,7 @@ def _best_of(outcome: "Outcome") -> "PowerModel":
 
 
 def _require_model_path(out: Path) -> None:
-    from cotenant.power.model import FORMAT
+    from cotenant.power.train.model import FORMAT
 
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise InputError(f"--out: {out} is a folder, or lies in one that does not exist")

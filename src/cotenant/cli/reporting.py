@@ -8,10 +8,9 @@ from uuid import UUID
 
 import typer
 
-from cotenant.cli.html_files import require_writable, write_page
-from cotenant.cli.options import FormatOption, read_params
-from cotenant.errors import CotenantError, InputError
-from cotenant.report.formats import Format, print_note, print_rows
+from cotenant.cli.options import FormatOption, read_params, require_writable, write_page
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.reporting.formats import Format, print_note, print_rows
 
 _NEWCOMERS_STUDY = "hami-a100"
 _HISTORY_COLUMNS = (
@@ -57,9 +56,9 @@ def report(
 ) -> None:
     """Write a report as one offline HTML file, and print its recommendation."""
     from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.report.report import Report, check_choices
-    from cotenant.report.study_page import report_page
-    from cotenant.report.terminal import print_standings
+    from cotenant.study.report.page import report_page
+    from cotenant.study.report.report import Report, check_choices
+    from cotenant.study.report.terminal import print_standings
     from cotenant.warehouse.reading import connect
 
     choices = check_choices(read_params(None, assignments))
@@ -87,7 +86,7 @@ def history(
     """Set the latest runs against earlier ones. Exits with 1 if any has regressed."""
     from cotenant.cli.warehouse_access import warehouse_url
     from cotenant.stack.progress import say
-    from cotenant.warehouse.history import NO_FIGURE, NOT_CHECKED, latest_history
+    from cotenant.study.store.judging import NO_FIGURE, NOT_CHECKED, latest_history
     from cotenant.warehouse.reading import connect
 
     wanted = {"site": site, "mode": mode, "model": model}
@@ -123,11 +122,10 @@ def _report_simulation(
     url: str, subject: str | None, out: Path, choices: dict[str, Any], form: Format
 ) -> bool:
     """Returns whether the subject is one."""
-    from cotenant.report.simulated.page import simulation_page
-    from cotenant.report.simulated.report import SimulationReport
-    from cotenant.report.simulated.terminal import print_simulation
-    from cotenant.warehouse.reading import connect
-    from cotenant.warehouse.subjects import simulation_in
+    from cotenant.planning.report.page import simulation_page
+    from cotenant.planning.report.report import SimulationReport
+    from cotenant.planning.report.terminal import print_simulation
+    from cotenant.warehouse.reading import connect, simulation_in
 
     with connect(url) as connection:
         if (simulation_id := simulation_in(connection, subject)) is None:
@@ -144,10 +142,9 @@ def _report_job(
     url: str, subject: str | None, out: Path, choices: dict[str, Any], form: Format
 ) -> bool:
     """Returns whether the subject is a power run or a probe."""
-    from cotenant.report.node_jobs import job_report
-    from cotenant.warehouse.node_job_queries import describe_job
-    from cotenant.warehouse.reading import connect
-    from cotenant.warehouse.subjects import job_in
+    from cotenant.jobs.store import describe_job
+    from cotenant.orchestration.reports import job_report
+    from cotenant.warehouse.reading import connect, job_in
 
     with connect(url) as connection:
         job_id = job_in(connection, subject)

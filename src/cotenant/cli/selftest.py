@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, warn
-from cotenant.errors import InputError
-from cotenant.plain_text import printable
-from cotenant.report.formats import Format, print_rows
-from cotenant.whole_files import write_whole
+from cotenant.common.errors import InputError
+from cotenant.common.files import write_whole
+from cotenant.common.text import printable
+from cotenant.reporting.formats import Format, print_rows
 
 
 def selftest(

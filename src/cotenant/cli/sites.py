@@ -14,8 +14,8 @@ from cotenant.cli.options import (
     read_params,
     warn,
 )
-from cotenant.plain_text import printable
-from cotenant.report.formats import Format, print_rows, print_yaml
+from cotenant.common.text import printable
+from cotenant.reporting.formats import Format, print_rows, print_yaml
 
 
 def _tell(text: str) -> None:
@@ -39,10 +39,10 @@ def discover(
     """Print the site file of a GPU node. --set and --conf give its other keys."""
     import yaml
 
-    from cotenant.paths import home_dir
+    from cotenant.common.paths import home_dir
     from cotenant.stack.clusters import cluster_of
-    from cotenant.stack.discovery import discover_by_labels, discover_site, new_site_file
-    from cotenant.stack.private_files import write_private
+    from cotenant.stack.site_setup.discovery import discover_by_labels, discover_site, new_site_file
+    from cotenant.stack.state import write_private
 
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     describe = discover_by_labels if "=" in node else discover_site
@@ -57,8 +57,8 @@ def discover(
 
 def rbac(site: Annotated[str, typer.Option(help="The site's name.")]) -> None:
     """Print the namespaces, service account and least rights that a site's runs need."""
-    from cotenant.cluster.rbac import rbac_objects
-    from cotenant.spec.site import Site
+    from cotenant.config.site import Site
+    from cotenant.kube.rbac import rbac_objects
     from cotenant.stack.connections import catalogue_with_connections
 
     print_yaml(rbac_objects(catalogue_with_connections().get(Site, site)))
@@ -75,13 +75,13 @@ def doctor(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Say what this machine or a site can run, and what it lacks. Exits with 1 if nothing can."""
-    from cotenant.cluster.node_choice import located, with_chosen_node
-    from cotenant.errors import InputError
-    from cotenant.spec.site import EMBEDDED_SITE
+    from cotenant.common.errors import InputError
+    from cotenant.config.site import EMBEDDED_SITE
+    from cotenant.kube.node.choice import located, with_chosen_node
     from cotenant.stack.clusters import cluster_of
     from cotenant.stack.connections import catalogue_with_connections
-    from cotenant.stack.local_doctor import Diagnosis, diagnose
-    from cotenant.stack.site_doctor import diagnose_site
+    from cotenant.stack.site_setup.local_doctor import Diagnosis, diagnose
+    from cotenant.stack.site_setup.site_doctor import diagnose_site
 
     given = read_params(conf, assignments)
     connect = partial(cluster_of, kubeconfig=kubeconfig)

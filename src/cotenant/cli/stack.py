@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption, warn
-from cotenant.errors import CotenantError, InputError
-from cotenant.report.formats import Format, print_rows
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.reporting.formats import Format, print_rows
 
 
 def up(
@@ -73,9 +73,10 @@ def status(
 
 
 def say_where_things_are() -> None:
+    from cotenant.common.paths import own_command
     from cotenant.stack.progress import say
     from cotenant.stack.services import API_SERVER, state_if_running
-    from cotenant.stack.state import AIRFLOW_USER, own_command
+    from cotenant.stack.state import AIRFLOW_USER
 
     url, us = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
     say(

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption
-from cotenant.errors import InputError
-from cotenant.plain_text import printable
-from cotenant.report.formats import Format, print_rows
+from cotenant.common.errors import InputError
+from cotenant.common.text import printable
+from cotenant.reporting.formats import Format, print_rows
 
 
 def stop(
@@ -22,11 +22,11 @@ def stop(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Stop a study, a run, a power run, probes or a sweep, and wait for its teardown."""
+    from cotenant.common.paths import own_command
     from cotenant.stack import stopping
     from cotenant.stack.airflow_api import AirflowApi
     from cotenant.stack.dag_runs import require_airflow
     from cotenant.stack.progress import say
-    from cotenant.stack.state import own_command
 
     state = require_airflow()
     api = AirflowApi(state)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID, uuid5
 
-from cotenant.analysis.records import TenantLoad
+from cotenant.benchmark.metrics.records import TenantLoad
 
 Row = dict[str, Any]
 # Runs that differ in one of these did different work.

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import DAG, BaseOperator, TriggerRule, chain, conf, get_parsing_context
 
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id, mode_of
+from cotenant.config.templates import Mode
 from cotenant.orchestration import task_code
 from cotenant.orchestration.dag_parts import (
     LOAD_LIMIT,
@@ -32,13 +35,10 @@ from cotenant.orchestration.sensors import NodeLeaseSensor, TenantsReadySensor
 from cotenant.orchestration.study_runs import RETRY_SETTINGS, RunModeOperator
 from cotenant.orchestration.sweep_builders import build_burst_dag, build_placement_dag
 from cotenant.orchestration.task_context import RUN_MODE_TASK, VALIDATE_TASK
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import JANITOR_DAG_ID, STUDY_DAG_ID, bench_dag_id, mode_of
-from cotenant.spec.templates import Mode
 
 if TYPE_CHECKING:
-    from cotenant.orchestration.run import Run
-    from cotenant.warehouse.measurements import Stage
+    from cotenant.benchmark.run import Run
+    from cotenant.benchmark.store.measurements import Stage
 
 __all__ = [
     "build_bench_dag",

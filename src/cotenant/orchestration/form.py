@@ -7,21 +7,24 @@ from typing import Any
 from airflow.sdk import DAG, Param
 from airflow.sdk.definitions.param import ParamsDict
 
+from cotenant.benchmark.plan.settings import DEFAULT_SEED, DEFAULT_TENANTS, FORM_MARKER, usual_sites
+from cotenant.common.validation import Model
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.faults import FAULTS, VICTIM_KINDS
+from cotenant.config.goal import Goal
+from cotenant.config.params import (
+    DEFAULT_BURSTINESS,
+    EQUAL_SHARES,
+    GPU_ONLY_PARAMS,
+    RunParams,
+    StudyParams,
+)
+from cotenant.config.probe_templates import Probe, Shape
+from cotenant.config.site import EMBEDDED_SITE, Site
+from cotenant.config.templates import DeviceKind, Engine, Mode, Option, Suite, Template, Workload
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.orchestration.task_context import FORM_DEFAULTS
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.faults import FAULTS, VICTIM_KINDS
-from cotenant.spec.goal import Goal
-from cotenant.spec.load_params import DEFAULT_BURSTINESS
-from cotenant.spec.mode_parts import Option
-from cotenant.spec.outline import DEFAULT_ROUNDS
-from cotenant.spec.params import EQUAL_SHARES, GPU_ONLY_PARAMS, RunParams
-from cotenant.spec.probe_templates import Probe, Shape
-from cotenant.spec.settings import DEFAULT_SEED, DEFAULT_TENANTS, FORM_MARKER, usual_sites
-from cotenant.spec.site import EMBEDDED_SITE, Site
-from cotenant.spec.study_params import StudyParams
-from cotenant.spec.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
-from cotenant.spec.validation import Model
+from cotenant.study.plan.build import DEFAULT_ROUNDS
 
 _NAMED: dict[str, type[Template]] = {
     "site": Site,

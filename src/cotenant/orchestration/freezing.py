@@ -14,19 +14,19 @@ from airflow.sdk import Context
 from pydantic import BaseModel
 from sqlalchemy import Engine
 
-from cotenant.cluster.node_choice import require_chosen_node
-from cotenant.cluster.programs import pod_programs
-from cotenant.errors import CotenantError
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import CotenantError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.job_plans import JobPlan
+from cotenant.config.secrets import private_values_in, withheld
+from cotenant.config.site import Site
+from cotenant.jobs.frozen_files import FrozenFiles, PlaceInStudy, files_named, place_in_study
+from cotenant.jobs.unfinished import Unfinished
+from cotenant.kube.node.choice import require_chosen_node
+from cotenant.kube.programs import pod_programs
 from cotenant.orchestration import services
 from cotenant.orchestration.modes_in_use import KEPT_S, keep_modes, release_modes
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.node_jobs import JobPlan
-from cotenant.spec.run_plan import RunPlan
-from cotenant.spec.site import Site
-from cotenant.spec.study import StudyPlan, in_round
-from cotenant.spec.withholding import private_values_in, withheld
-from cotenant.warehouse.frozen_files import FrozenFiles, PlaceInStudy, files_named, place_in_study
-from cotenant.warehouse.unfinished import Unfinished
+from cotenant.study.plan.build import StudyPlan, in_round
 
 P = TypeVar("P", bound=BaseModel)
 J = TypeVar("J", bound=JobPlan)

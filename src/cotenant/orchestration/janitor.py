@@ -9,21 +9,21 @@ from functools import partial
 
 from sqlalchemy import Engine
 
-from cotenant.cluster.api import Cluster, UnreachableError
-from cotenant.cluster.dead_runs import Tidied, tidy_node
-from cotenant.cluster.node_autoscalers import kept_nodes, may_patch_node, release_node
-from cotenant.errors import CotenantError, InputError
-from cotenant.orchestration.run import describe_failure
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import STUDY_DAG_ID
-from cotenant.spec.site import Site
-from cotenant.warehouse.interruptions import latest_ending
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.node_jobs import JobRow
-from cotenant.warehouse.runs import RunRow
-from cotenant.warehouse.simulations import SimulationRow
-from cotenant.warehouse.studies import close_study, runs_of_study
-from cotenant.warehouse.unfinished import OpenRun, Unfinished
+from cotenant.benchmark.run import describe_failure
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import STUDY_DAG_ID
+from cotenant.config.site import Site
+from cotenant.jobs.interruptions import latest_ending
+from cotenant.jobs.store import JobRow
+from cotenant.jobs.teardown import Tidied, tidy_node
+from cotenant.jobs.unfinished import OpenRun, Unfinished
+from cotenant.kube.client import Cluster, UnreachableError
+from cotenant.kube.node.autoscalers import kept_nodes, may_patch_node, release_node
+from cotenant.planning.store.simulations import SimulationRow
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study, runs_of_study
 
 logger = logging.getLogger(__name__)
 _NO_TEARDOWN = "it ended without its teardown, and the janitor closed it"

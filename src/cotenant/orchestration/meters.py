@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from cotenant.cluster.prometheus import Prometheus
-from cotenant.cluster.prometheus_meters import PrometheusReader
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.config.site import PrometheusMeters
 from cotenant.orchestration.site_connections import address, site_connection, verification
-from cotenant.spec.power_meters import PrometheusMeters
+from cotenant.power.record.prometheus import Prometheus, PrometheusReader
 
 _PATIENCE_S = 60
 

@@ -13,10 +13,10 @@ from uuid import UUID
 
 from airflow.sdk import conf
 
-from cotenant.errors import InputError
-from cotenant.paths import home_dir
-from cotenant.spec.catalogue import Catalogue, template_folders
-from cotenant.spec.templates import Mode
+from cotenant.common.errors import InputError
+from cotenant.common.paths import home_dir
+from cotenant.config.catalogue import Catalogue, template_folders
+from cotenant.config.templates import Mode
 
 logger = logging.getLogger(__name__)
 # How long a study that has not succeeded keeps what a resume needs.

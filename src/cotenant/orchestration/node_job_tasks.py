@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import Context, get_current_context
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.job_plans import JobPlan
 from cotenant.orchestration import task_code
 from cotenant.orchestration.dag_parts import REPEATABLE, python_task
 from cotenant.orchestration.operators import OutlivingPodOperator
 from cotenant.orchestration.sensors import NodeLeaseSensor
 from cotenant.orchestration.task_context import VALIDATE_TASK, given_params
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.node_jobs import JobPlan
 
 if TYPE_CHECKING:
-    from cotenant.cluster.lease import NodeLease
-    from cotenant.cluster.pod_base import Manifest
-    from cotenant.orchestration.node_job import Job, JobAttempt, P
-    from cotenant.orchestration.tenant_start import Create
+    from cotenant.benchmark.steps.tenants import Create
+    from cotenant.jobs.job import Job, JobAttempt, P
+    from cotenant.kube.lease import NodeLease
+    from cotenant.kube.pods import Manifest
 
 MakePlan = Callable[[Catalogue, Mapping[str, Any]], JobPlan]
 

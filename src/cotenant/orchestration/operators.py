@@ -12,17 +12,17 @@ from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow.sdk import Context
 from kubernetes.client import ApiException, V1ObjectMeta, V1Pod
 
-from cotenant.cluster.naming import CONTAINER, LOAD
-from cotenant.errors import CotenantError, CutOffError
+from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.kube.naming import CONTAINER, LOAD
 from cotenant.orchestration import task_code
 from cotenant.orchestration.task_context import run_of
 
 if TYPE_CHECKING:
-    from cotenant.cluster.pod_base import Manifest
-    from cotenant.cluster.private_values import PrivateValues
-    from cotenant.orchestration.run import LiveAttempt
-    from cotenant.orchestration.tenant_start import Create
-    from cotenant.spec.site import Site
+    from cotenant.benchmark.run import LiveAttempt
+    from cotenant.benchmark.steps.tenants import Create
+    from cotenant.config.site import Site
+    from cotenant.kube.pods import Manifest
+    from cotenant.kube.private_values import PrivateValues
 
 
 class OutlivingPodOperator(KubernetesPodOperator):

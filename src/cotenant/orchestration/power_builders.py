@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import DAG, BaseOperator, Context, chain
 
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import POWER_DAG_ID
 from cotenant.orchestration import task_code
 from cotenant.orchestration.dag_parts import LOAD_LIMIT, REPEATABLE, SWITCH_LIMIT, new_dag
 from cotenant.orchestration.form import with_form
@@ -20,14 +22,12 @@ from cotenant.orchestration.node_job_tasks import (
     verdict_task,
 )
 from cotenant.orchestration.power_form import power_form
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import POWER_DAG_ID
-from cotenant.spec.power_plan import PowerPlan
+from cotenant.power.plan import PowerPlan
 
 if TYPE_CHECKING:
-    from cotenant.orchestration.power_recorder import PowerAttempt
+    from cotenant.benchmark.steps.tenants import Create
     from cotenant.orchestration.power_stages import PowerJob
-    from cotenant.orchestration.tenant_start import Create
+    from cotenant.power.record.recorder import PowerAttempt
 
 _STAGES = ("extract", "isolate", "train", "publish")
 

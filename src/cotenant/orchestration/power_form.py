@@ -2,13 +2,19 @@
 
 from airflow.sdk.definitions.param import ParamsDict
 
+from cotenant.benchmark.plan.settings import usual_sites
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site
+from cotenant.config.templates import Engine, Workload
 from cotenant.orchestration.form import as_params, fields_of
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.power_params import ALL_LOADS, PowerParams, RecordingParams
-from cotenant.spec.power_training import LIST_CHOICES, Gate, TrainingParams
-from cotenant.spec.settings import usual_sites
-from cotenant.spec.site import Site
-from cotenant.spec.templates import Engine, Workload
+from cotenant.power.params import (
+    ALL_LOADS,
+    LIST_CHOICES,
+    Gate,
+    PowerParams,
+    RecordingParams,
+    TrainingParams,
+)
 
 # The other fields stay on top, always in view.
 _SECTIONS = {

@@ -8,16 +8,21 @@ from uuid import UUID
 
 from airflow.sdk import get_current_context
 
-from cotenant.errors import CotenantError
-from cotenant.orchestration import power_training, services
-from cotenant.orchestration.node_job import Job
-from cotenant.orchestration.run import describe_failure
-from cotenant.power.soundness import check_recording
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.power_plan import STRESS_NG, EarlierRun, PowerPlan, plan_power
-from cotenant.spec.site import RuntimeOverride
-from cotenant.warehouse.power_recording_queries import earlier_power_run
-from cotenant.warehouse.power_recordings import flags_of, load_recording, reuse_recording
+from cotenant.benchmark.run import describe_failure
+from cotenant.common.errors import CotenantError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import RuntimeOverride
+from cotenant.jobs.job import Job
+from cotenant.orchestration import services
+from cotenant.power import steps as power_training
+from cotenant.power.plan import STRESS_NG, EarlierRun, PowerPlan, plan_power
+from cotenant.power.store.recordings import (
+    earlier_power_run,
+    flags_of,
+    load_recording,
+    reuse_recording,
+)
+from cotenant.power.train.recording import check_recording
 
 logger = logging.getLogger(__name__)
 PowerJob = Job[PowerPlan]

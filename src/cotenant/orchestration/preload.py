@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model
+from cotenant.config.catalogue import Catalogue
 from cotenant.orchestration import builders  # noqa: F401
 from cotenant.orchestration.form import study_form
 from cotenant.orchestration.task_code import *  # noqa: F403
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.validation import Model
 
 
 def _build(model: type[Model]) -> None:

@@ -7,16 +7,15 @@ from typing import Any
 from airflow.sdk import DAG, chain
 from airflow.sdk.definitions.param import ParamsDict
 
+from cotenant.benchmark.plan.settings import usual_sites
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import PROBE_DAG_ID
 from cotenant.orchestration import task_code
 from cotenant.orchestration.dag_parts import REPEATABLE, SWITCH_LIMIT, new_dag
 from cotenant.orchestration.form import as_params, fields_of, probe_fields, site_field, with_form
 from cotenant.orchestration.node_job_tasks import job_task, validation_task, verdict_task
 from cotenant.orchestration.probe_operators import ProbeNodesSensor, RunProbesOperator
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import PROBE_DAG_ID
-from cotenant.spec.probe_params import ProbeParams
-from cotenant.spec.probe_plan import ProbePlan, plan_probes
-from cotenant.spec.settings import usual_sites
+from cotenant.probes.plan import ProbeParams, ProbePlan, plan_probes
 
 # A backstop: each probe has a time limit of its own.
 _PROBES_LIMIT = timedelta(days=9)

@@ -9,11 +9,11 @@ from airflow.sdk import Context
 from cotenant.orchestration import task_code
 from cotenant.orchestration.node_job_tasks import JobLeaseSensor, JobPodOperator, job_of
 from cotenant.orchestration.operators import StartCollectorOperator
-from cotenant.spec.probe_plan import ProbePlan
+from cotenant.probes.plan import ProbePlan
 
 if TYPE_CHECKING:
-    from cotenant.orchestration.node_job import JobAttempt
-    from cotenant.orchestration.tenant_start import Create
+    from cotenant.benchmark.steps.tenants import Create
+    from cotenant.jobs.job import JobAttempt
 
 
 # The name under which it was released.

@@ -4,12 +4,11 @@ from uuid import UUID
 
 from sqlalchemy import Engine
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.config.site import ModelStore
 from cotenant.orchestration.site_connections import address, site_connection, verification
-from cotenant.spec.power_meters import ModelStore
-from cotenant.warehouse.object_store import Bucket, StoreAccess
-from cotenant.warehouse.pushes import push
-from cotenant.warehouse.tenant_energy import split_after_training
+from cotenant.power.publish import Bucket, StoreAccess, push
+from cotenant.power.store.tenant_energy import split_after_training
 
 
 def publish(warehouse: Engine, store: ModelStore | None, job_id: UUID) -> str:

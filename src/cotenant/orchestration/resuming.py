@@ -20,12 +20,12 @@ from sqlalchemy.exc import OperationalError
 from urllib3.exceptions import HTTPError
 from websocket import WebSocketException
 
-from cotenant.analysis.other_work import BUSY_HOST_REASON
-from cotenant.errors import CotenantError, CutOffError
-from cotenant.orchestration.run import describe_failure
+from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
+from cotenant.benchmark.run import describe_failure
+from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.jobs.interruptions import STOPPED_BY_HAND, Ending
 from cotenant.orchestration.stopping import Stopped, interruptions_of, until_stopped, why_stopped
 from cotenant.orchestration.task_context import failing_plainly, task_states
-from cotenant.warehouse.interruptions import STOPPED_BY_HAND, Ending
 
 logger = logging.getLogger(__name__)
 _POSTGRES_OUTAGES = (OperationalError, psycopg.OperationalError)

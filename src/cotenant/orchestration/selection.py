@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from airflow.sdk import conf
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.common.validation import canonical
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.templates import Mode
 from cotenant.orchestration.modes_in_use import modes_in_use
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.templates import Mode
-from cotenant.spec.validation import canonical
 
 
 def mode_versions(catalogue: Catalogue, name: str, in_use: Mapping[str, list[Mode]]) -> list[Mode]:

@@ -12,8 +12,8 @@ from cotenant.orchestration.dag_parts import REPEATABLE
 from cotenant.orchestration.task_context import run_of
 
 if TYPE_CHECKING:
-    from cotenant.cluster.lease import NodeLease
-    from cotenant.orchestration.run import LiveAttempt
+    from cotenant.benchmark.run import LiveAttempt
+    from cotenant.kube.lease import NodeLease
 
 
 class NodeLeaseSensor(BaseSensorOperator):

@@ -17,19 +17,19 @@ from kubernetes.config import ConfigException, list_kube_config_contexts
 from pydantic import RootModel
 from sqlalchemy import Engine
 
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.node_choice import located
-from cotenant.cluster.private_values import PrivateValues
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.common.paths import home_dir
+from cotenant.common.validation import Model
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import warehouse_id
+from cotenant.config.site import SITE_CONN_PREFIX, Site, site_in_connection
+from cotenant.jobs.frozen_files import frozen_files_of
+from cotenant.kube.client import Cluster
+from cotenant.kube.node.choice import located
+from cotenant.kube.private_values import PrivateValues
 from cotenant.orchestration.task_context import VALIDATE_TASK
-from cotenant.paths import home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import warehouse_id
-from cotenant.spec.site import SITE_CONN_PREFIX, Site, site_in_connection
-from cotenant.spec.validation import Model
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
-from cotenant.warehouse.frozen_files import frozen_files_of
 
 # How long a task waits for a service that is away. The node's lease lasts longer.
 OUTAGE_S = 120

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 
 
 def site_connection(conn_id: str, key: str) -> Connection:

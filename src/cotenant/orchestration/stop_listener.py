@@ -8,9 +8,9 @@ from typing import Any
 
 from airflow.listeners import hookimpl
 
+from cotenant.config.identity import is_stoppable
 from cotenant.orchestration import task_code
 from cotenant.orchestration.task_context import RUN_MODE_TASK
-from cotenant.spec.identity import is_stoppable
 
 # The scheduler calls the same hooks, and only the API server's message tells them apart.
 _BY_HAND = "manually set"

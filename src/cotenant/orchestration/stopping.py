@@ -12,17 +12,17 @@ from typing import Any, Literal
 
 from airflow.sdk import Context
 
-from cotenant.orchestration import services
-from cotenant.orchestration.task_context import ENDED_STATES, RUN_MODE_TASK, TURN_KEY, task_states
-from cotenant.spec.identity import STUDY_DAG_ID, warehouse_id
-from cotenant.warehouse.connection import engine_from
-from cotenant.warehouse.interruptions import (
+from cotenant.config.identity import STUDY_DAG_ID, warehouse_id
+from cotenant.jobs.interruptions import (
     STOPPED_BY_HAND,
     Interruptions,
     latest_ending,
     note_deleted_study,
 )
-from cotenant.warehouse.studies import running_study_of
+from cotenant.orchestration import services
+from cotenant.orchestration.task_context import ENDED_STATES, RUN_MODE_TASK, TURN_KEY, task_states
+from cotenant.study.store.studies import running_study_of
+from cotenant.warehouse.connection import engine_from
 
 logger = logging.getLogger(__name__)
 # Each look costs CPU time, on cores that may be under measurement.

@@ -5,12 +5,12 @@ from datetime import timedelta
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG, conf
 
+from cotenant.config.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
 from cotenant.orchestration import task_code
 from cotenant.orchestration.dag_parts import REPEATABLE, new_dag, python_task
 from cotenant.orchestration.form import with_form
 from cotenant.orchestration.sweep_form import sweep_form
 from cotenant.orchestration.task_context import VALIDATE_TASK
-from cotenant.spec.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
 
 _BATCH_LIMIT = timedelta(hours=24)
 

@@ -5,9 +5,9 @@ from typing import Any
 from airflow.sdk.definitions.param import ParamsDict
 
 from cotenant.orchestration.form import as_params, fields_of
-from cotenant.spec.burst_options import PACKING_RULES, QUEUE_ORDERS
-from cotenant.spec.place_options import POLICIES
-from cotenant.spec.sweep_params import SWEEP_PARAMS
+from cotenant.planning.params import SWEEP_PARAMS
+from cotenant.planning.placement.options import POLICIES
+from cotenant.planning.queueing.options import PACKING_RULES, QUEUE_ORDERS
 
 _CHOICES = {"policy": POLICIES, "sched_alg": QUEUE_ORDERS, "binpack_alg": PACKING_RULES}
 # The other fields stay on top, always in view.

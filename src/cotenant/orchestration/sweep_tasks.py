@@ -6,19 +6,18 @@ from contextlib import closing
 
 from airflow.sdk import Context, conf, get_current_context
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
+from cotenant.common.tables.table import InputFile
+from cotenant.config.site import Site
 from cotenant.orchestration import services
 from cotenant.orchestration.resuming import attended, ending_of
-from cotenant.orchestration.sweep_batches import Batch, deal, run_batch
 from cotenant.orchestration.task_context import failing_plainly, given_params
 from cotenant.orchestration.tasks import validating
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.requests import Sources, plan_sweep
-from cotenant.planning.table import InputFile
-from cotenant.spec.input_folders import find_input, input_folders
-from cotenant.spec.site import Site
-from cotenant.spec.sweep_params import SweepRequest
-from cotenant.warehouse.simulations import SimulationRow
+from cotenant.planning.params import SweepRequest, find_input, input_folders
+from cotenant.planning.simulations import Sources, plan_sweep
+from cotenant.planning.steps import Batch, deal, run_batch
+from cotenant.planning.store.simulations import SimulationRow
 
 logger = logging.getLogger(__name__)
 
@@ -65,14 +64,14 @@ def _read_file(param: str, name: str) -> InputFile:
 
 
 def _read_site(name: str) -> InputFile:
-    from cotenant.cluster.snapshot import take_snapshot
+    from cotenant.planning.stranded.live import take_snapshot
 
     site = services.catalogue().get(Site, name)
     return take_snapshot(services.connect_cluster(site), f"the cluster of the site {site.name}")
 
 
 def _read_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behaviour]:
-    from cotenant.warehouse.behaviours import read_behaviours
+    from cotenant.planning.store.measurements import read_behaviours
 
     with closing(services.open_warehouse()) as connection:
         return read_behaviours(connection, modes, study)

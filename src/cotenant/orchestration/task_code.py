@@ -28,25 +28,23 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from cotenant.benchmark import run
+    from cotenant.benchmark.steps import deploy as pod_steps
+    from cotenant.benchmark.steps import evidence, samples, teardown
+    from cotenant.benchmark.steps import prepare as steps
+    from cotenant.jobs import job as node_job
     from cotenant.orchestration import (
-        evidence,
         freezing,
-        node_job,
-        pod_steps,
-        power_preflight,
         power_stages,
-        power_steps,
-        probe_job,
         resuming,
-        run,
-        samples,
         services,
-        steps,
         stopping,
         sweep_tasks,
         tasks,
-        teardown,
     )
+    from cotenant.power.record import preflight as power_preflight
+    from cotenant.power.record import steps as power_steps
+    from cotenant.probes import steps as probe_job
 else:
 
     def __getattr__(name: str) -> ModuleType:

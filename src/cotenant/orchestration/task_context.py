@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
-from cotenant.errors import CotenantError
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.settings import chosen_by_user
+from cotenant.common.errors import CotenantError
 from cotenant.orchestration import task_code
-from cotenant.spec.plan import RunPlan
-from cotenant.spec.settings import chosen_by_user
 
 if TYPE_CHECKING:
-    from cotenant.orchestration.run import Run
+    from cotenant.benchmark.run import Run
 
 VALIDATE_TASK = "validate"
 FORM_DEFAULTS = "form_defaults"

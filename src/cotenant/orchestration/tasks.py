@@ -12,16 +12,26 @@ from uuid import UUID
 from airflow.sdk import Context, get_current_context
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
 
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.node_autoscalers import keep_node, may_patch_node, release_holder
-from cotenant.cluster.preflight import plan_gaps
-from cotenant.errors import CotenantError
-from cotenant.orchestration import services, steps, stopping
+from cotenant.benchmark.deploy.preflight import plan_gaps
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.run import Run
+from cotenant.benchmark.steps import prepare as steps
+from cotenant.benchmark.steps.teardown import tear_down
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import CotenantError
+from cotenant.config.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, bench_dag_id, study_run_id
+from cotenant.config.job_plans import JOB_KINDS
+from cotenant.config.secrets import withheld
+from cotenant.jobs.interruptions import latest_ending, was_stopped
+from cotenant.jobs.job import Job, P, conclude_job
+from cotenant.jobs.store import JobRow
+from cotenant.kube.client import Cluster
+from cotenant.kube.node.autoscalers import keep_node, may_patch_node, release_holder
+from cotenant.orchestration import services, stopping
 from cotenant.orchestration.freezing import frozen_run, frozen_site, frozen_study, release
 from cotenant.orchestration.janitor import Janitor
-from cotenant.orchestration.node_job import Job, P, conclude_job
 from cotenant.orchestration.resuming import attended, ending_of, resume
-from cotenant.orchestration.run import Run
 from cotenant.orchestration.selection import chosen_modes
 from cotenant.orchestration.study_runs import SEARCHED_ARMS_KEY
 from cotenant.orchestration.task_context import (
@@ -33,21 +43,18 @@ from cotenant.orchestration.task_context import (
     is_active,
     run_of,
 )
-from cotenant.orchestration.teardown import tear_down
-from cotenant.spec.estimate import estimate_study, in_words
-from cotenant.spec.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, bench_dag_id, study_run_id
-from cotenant.spec.node_jobs import JOB_KINDS
-from cotenant.spec.plan import RunPlan, plan_run
-from cotenant.spec.study import Slot, plan_study
-from cotenant.spec.withholding import withheld
-from cotenant.warehouse.interruptions import latest_ending, was_stopped
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.node_jobs import JobRow
-from cotenant.warehouse.runs import RunRow
-from cotenant.warehouse.simulations import SimulationRow
-from cotenant.warehouse.start_ups import earlier_start_ups
-from cotenant.warehouse.studies import close_study, open_study, running_study_of, runs_of_study
-from cotenant.warehouse.tenant_searches import StoredSearch
+from cotenant.planning.store.simulations import SimulationRow
+from cotenant.study.plan.build import Slot, plan_study
+from cotenant.study.plan.estimate import estimate_study, in_words
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import (
+    StoredSearch,
+    close_study,
+    earlier_start_ups,
+    open_study,
+    running_study_of,
+    runs_of_study,
+)
 
 logger = logging.getLogger(__name__)
 # An XCom of a study's `validate`: by site, the node that it keeps from autoscalers.

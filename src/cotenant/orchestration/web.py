@@ -18,20 +18,20 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.config.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, is_benchmark
+from cotenant.config.job_plans import JOB_KINDS
+from cotenant.jobs import store as node_job_queries
 from cotenant.orchestration import services
-from cotenant.report.formats import csv_text, json_text
-from cotenant.report.node_jobs import JobReport, job_report
-from cotenant.report.pages import CONTENT_POLICY, list_page, message_page, report_page
-from cotenant.report.report import Report
-from cotenant.report.simulated.page import simulation_page
-from cotenant.report.simulated.report import SimulationReport
-from cotenant.spec.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, is_benchmark
-from cotenant.spec.node_jobs import JOB_KINDS
-from cotenant.warehouse import node_job_queries, simulation_queries
-from cotenant.warehouse import report_queries as queries
-from cotenant.warehouse.reading import Reader
-from cotenant.warehouse.subjects import anything_in
+from cotenant.orchestration.reports import JobReport, job_report
+from cotenant.planning.report.page import simulation_page
+from cotenant.planning.report.report import SimulationReport
+from cotenant.planning.store import simulations as simulation_queries
+from cotenant.reporting.formats import csv_text, json_text
+from cotenant.reporting.pages import CONTENT_POLICY, list_page, message_page, report_page
+from cotenant.study.report import report as queries
+from cotenant.study.report.report import Report
+from cotenant.warehouse.reading import Reader, anything_in
 
 Row = Mapping[str, Any]
 AnyReport = Report | SimulationReport | JobReport

@@ -1,14 +1,19 @@
-"""A grid of simulations, and how it runs on all cores."""
+"""A grid of simulations, and how it runs on all cores.
+
+A key for Numba's cache, which by itself notices a change only in an entry's own file.
+"""
 
 import os
 import threading
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.table import InputFile
 
 Kind = Literal["place", "burst", "size"]
 # Plain values, which JSON can hold. A figure that is not known is None.
@@ -71,3 +76,8 @@ def stop_if_abandoned() -> None:
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def checksum_beside(file: str) -> int:
+    """Of every module in that file's folder."""
+    return zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(file).parent.glob("*.py")))))

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from importlib.metadata import distribution, version
 from pathlib import Path
 
-from cotenant.analysis.gpu_evidence import IDLE_MIB
-from cotenant.cluster.programs import pod_programs
-from cotenant.selftest.plans import bundled_catalogue
-from cotenant.spec.devices import known_cards
-from cotenant.spec.power_params import KERNELS
-from cotenant.spec.site import EXAMPLE_SITES, Site
-from cotenant.spec.templates import Mode
-from cotenant.spec.tenants import PROBE_STEP_MIB
+from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB
+from cotenant.benchmark.plan.shares import PROBE_STEP_MIB
+from cotenant.config.devices import known_cards
+from cotenant.config.site import EXAMPLE_SITES, Site
+from cotenant.config.templates import Mode
+from cotenant.kube.programs import pod_programs
+from cotenant.power.params import KERNELS
+from cotenant.selftest.assumptions import bundled_catalogue
 
 # The start of every such archive. Python skips it, and a shell can run the file by it.
 HEADING = b"#!/usr/bin/env python3\n# cotenant's self-check. Run it with: python3 FILE\n"

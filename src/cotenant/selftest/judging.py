@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from cotenant.errors import CotenantError, InputError
+from cotenant.common.errors import CotenantError, InputError
 from cotenant.selftest import card_checks, load_checks, sharing_checks
 from cotenant.selftest.assumptions import Assumption, Seen, assume
 from cotenant.selftest.recorder.sharing import CONFIGURATIONS

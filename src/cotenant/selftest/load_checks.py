@@ -5,19 +5,23 @@ from functools import partial
 from itertools import pairwise
 from statistics import fmean, median
 
-from cotenant.analysis.energy import PowerSample, window_energy
-from cotenant.analysis.pod_output import Sample
-from cotenant.analysis.probe_rows import UnreadableError
-from cotenant.analysis.probe_values import read_values
-from cotenant.cluster.power_samples import NVML_READING, choose_nvml_reading, series_in
-from cotenant.cluster.power_stress import gpu_rounds
-from cotenant.power.recording import Machine, Meter, Recording, Step
-from cotenant.power.soundness import check_recording
+from cotenant.benchmark.metrics.energy import PowerSample, window_energy
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.config.probe_templates import Probe
+from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading, series_in
+from cotenant.power.record.pods import gpu_rounds
+from cotenant.power.train.recording import Machine, Meter, Recording, Step, check_recording
+from cotenant.probes.readers import UnreadableError, read_values
 from cotenant.selftest.archive import STRESSES
-from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, worst
-from cotenant.selftest.plans import bundled_catalogue
+from cotenant.selftest.assumptions import (
+    Assumption,
+    NotTriedError,
+    Seen,
+    assume,
+    bundled_catalogue,
+    worst,
+)
 from cotenant.selftest.result import Result, StressStep
-from cotenant.spec.probe_templates import Probe
 
 # A run stores a reading that a card lacks as NULL, and so does not count on it.
 _NOT_OFFERED = (

@@ -6,15 +6,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from cotenant.analysis.fault_effects import Watch
-from cotenant.analysis.fault_proof import OffenderFacts
-from cotenant.analysis.gpu_state import Gpu, Inside, Outside, parse_inside, parse_outside
-from cotenant.analysis.pod_output import Sample, parse_samples
-from cotenant.analysis.strict_json import decode_json
-from cotenant.errors import InputError
+from cotenant.benchmark.faults.verdicts import OffenderFacts, Watch
+from cotenant.benchmark.metrics.gpu_state import Gpu, Inside, Outside, parse_inside, parse_outside
+from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
+from cotenant.common.errors import InputError
+from cotenant.common.strict_json import decode_json
+from cotenant.common.yaml_input import decode_text, read_limited
 from cotenant.selftest.assumptions import NotTriedError
 from cotenant.selftest.recorder.result_file import FORMAT, FORMAT_VERSION
-from cotenant.spec.yaml_input import decode_text, read_limited
 
 MAX_RESULT_BYTES = 32 * 2**20
 

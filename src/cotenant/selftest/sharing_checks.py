@@ -5,25 +5,30 @@ from typing import Any, cast
 
 import msgspec
 
-from cotenant.analysis.evidence import CHECKS, Finding, Observation
-from cotenant.analysis.fault_effects import LOOP_OUTPUT, Neighbour, harm_to, judge_trial, span_of
-from cotenant.analysis.fault_proof import prove
-from cotenant.analysis.gpu_evidence import LEAST_CONTEXT_MIB, judge_gpus
-from cotenant.analysis.gpu_limits import CONTEXT_MIB
-from cotenant.analysis.gpu_scene import GpuScene
-from cotenant.analysis.gpu_state import (
+from cotenant.benchmark.evidence.checks import CHECKS, Finding, Observation
+from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB, judge_gpus
+from cotenant.benchmark.evidence.gpu_limits import CONTEXT_MIB
+from cotenant.benchmark.evidence.gpu_observations import GpuScene
+from cotenant.benchmark.faults.verdicts import (
+    LOOP_OUTPUT,
+    Neighbour,
+    harm_to,
+    judge_trial,
+    prove,
+    span_of,
+)
+from cotenant.benchmark.metrics.gpu_state import (
     IDLE_MARK,
     GpuProcess,
     MpsClients,
     parse_inside,
     parse_outside,
 )
-from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, worst
-from cotenant.selftest.plans import plan_pair
+from cotenant.config.faults import Fault
+from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, plan_pair, worst
 from cotenant.selftest.recorder.gpu import TENANTS
 from cotenant.selftest.recorder.sharing import CONFIGURATIONS, OFFENDER, VICTIM
 from cotenant.selftest.result import Result, Scene
-from cotenant.spec.faults import Fault
 
 # These go by NVML's list of each tenant's processes.
 _NEED_OWN_PIDS = ("no_foreign_process", "mps_client", "no_mps")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import psycopg
 
-from cotenant.spec.identity import (
+from cotenant.config.identity import (
     JANITOR_DAG_ID,
     POWER_DAG_ID,
     PROBE_DAG_ID,

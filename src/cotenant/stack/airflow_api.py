@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 import httpx
 
-from cotenant.errors import CotenantError, InputError
-from cotenant.paths import bundled_dir
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import bundled_dir, own_command
 from cotenant.stack.services import API_SERVER
-from cotenant.stack.state import AIRFLOW_USER, StackState, own_command
+from cotenant.stack.state import AIRFLOW_USER, StackState
 
 _PARSE_LIMIT_S = 120
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 import psycopg
 
-from cotenant.spec.identity import JANITOR_DAG_ID
+from cotenant.config.identity import JANITOR_DAG_ID
 from cotenant.stack.kept_service import START_UP_LIMIT_S, Problem
 
 _JOB_TYPES = {

@@ -10,16 +10,21 @@ from pathlib import Path
 import psycopg
 from psycopg import sql
 
-from cotenant.paths import bundled_dir, home_dir
-from cotenant.spec.catalogue import extra_template_folders
-from cotenant.spec.site import CLUSTER_CONN_ID
+from cotenant.common.paths import bundled_dir, home_dir
+from cotenant.config.catalogue import extra_template_folders
+from cotenant.config.site import CLUSTER_CONN_ID
 from cotenant.stack import airflow_main
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.postgres import AIRFLOW_TRANSACTION_LIMITS
-from cotenant.stack.private_files import write_private
 from cotenant.stack.processes import run_checked
 from cotenant.stack.services import AIRFLOW_SERVICES, daemon, needs_start
-from cotenant.stack.state import AIRFLOW_ROLE, AIRFLOW_USER, WAREHOUSE_ROLE, StackState
+from cotenant.stack.state import (
+    AIRFLOW_ROLE,
+    AIRFLOW_USER,
+    WAREHOUSE_ROLE,
+    StackState,
+    write_private,
+)
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID
 
 _AIRFLOW = [sys.executable, "-m", airflow_main.__name__]

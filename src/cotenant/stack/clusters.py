@@ -7,14 +7,14 @@ from pathlib import Path
 
 from kubernetes.config import list_kube_config_contexts, new_client_from_config
 
-from cotenant.cluster.api import Cluster
-from cotenant.errors import CotenantError, InputError
-from cotenant.spec.site import CLUSTER_CONN_ID, Site
-from cotenant.spec.yaml_input import parse_mapping, read_limited
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import own_command
+from cotenant.common.yaml_input import parse_mapping, read_limited
+from cotenant.config.site import CLUSTER_CONN_ID, Site
+from cotenant.kube.client import Cluster
 from cotenant.stack.connections import connection_extra
 from cotenant.stack.embedded_access import runs_kubeconfig
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
-from cotenant.stack.state import own_command
 
 
 def cluster_of(site: Site, kubeconfig: Path | None = None) -> Cluster:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 
 # Longer than the 120 s that docker-compose.yaml leaves between two parses of a file.
 _PARSE_LIMIT_S = 180
@@ -57,7 +57,7 @@ def dags() -> None:
     """
     import psutil
 
-    from cotenant.spec.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
+    from cotenant.config.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 
     started = datetime.fromtimestamp(psutil.Process(1).create_time(), UTC)
 
@@ -103,7 +103,7 @@ def mounts() -> None:
 
 def context() -> None:
     """Fail unless the kubeconfig has the pinned context. The cluster is not contacted."""
-    from cotenant.spec.yaml_input import parse_mapping, read_limited
+    from cotenant.common.yaml_input import parse_mapping, read_limited
 
     cluster = json.loads(os.environ["AIRFLOW_CONN_COTENANT_CLUSTER"])["extra"]
     kubeconfig = parse_mapping(read_limited(Path(cluster["kube_config_path"])), "the kubeconfig")

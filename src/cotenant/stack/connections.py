@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.site import CLUSTER_CONN_ID, SITE_CONN_PREFIX, Site, site_in_connection
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import CLUSTER_CONN_ID, SITE_CONN_PREFIX, Site, site_in_connection
 from cotenant.stack.services import API_SERVER, daemon
 from cotenant.stack.state import StackState
 

@@ -11,8 +11,9 @@ from uuid import UUID
 
 import psycopg
 
-from cotenant.errors import CotenantError
-from cotenant.spec.identity import (
+from cotenant.common.errors import CotenantError
+from cotenant.common.paths import own_command
+from cotenant.config.identity import (
     STUDY_DAG_ID,
     SWEEP_DAG_IDS,
     is_benchmark,
@@ -21,15 +22,15 @@ from cotenant.spec.identity import (
     study_run_prefix,
     warehouse_id,
 )
-from cotenant.spec.study import dag_ids
+from cotenant.planning.store.simulations import describe_simulation
 from cotenant.stack.airflow_api import AirflowApi, AirflowDownError
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.preview import Preview
 from cotenant.stack.progress import say
 from cotenant.stack.services import AIRFLOW_SERVICES, require_same_templates, state_if_running
-from cotenant.stack.state import ANALYST_ROLE, StackState, own_command
+from cotenant.stack.state import ANALYST_ROLE, StackState
+from cotenant.study.plan.build import dag_ids
 from cotenant.warehouse.reading import connect
-from cotenant.warehouse.simulation_queries import describe_simulation
 
 # Each look costs the API server CPU time, on cores that may be under measurement.
 _POLL_S = 3

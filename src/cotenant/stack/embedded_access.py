@@ -9,13 +9,13 @@ import yaml
 from kubernetes import client
 from kubernetes.config import new_client_from_config
 
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.lease import LEASE_NAMESPACE
-from cotenant.cluster.rbac import SERVICE_ACCOUNT, rbac_objects
-from cotenant.errors import CotenantError
-from cotenant.paths import home_dir
-from cotenant.spec.site import Site
-from cotenant.stack.private_files import write_private
+from cotenant.common.errors import CotenantError
+from cotenant.common.paths import home_dir
+from cotenant.config.site import Site
+from cotenant.kube.client import Cluster
+from cotenant.kube.lease import LEASE_NAMESPACE
+from cotenant.kube.rbac import SERVICE_ACCOUNT, rbac_objects
+from cotenant.stack.state import write_private
 
 _TOKEN_LIFE_S = 10 * 365 * 24 * 3600
 

@@ -7,15 +7,14 @@ from pathlib import Path
 import psutil
 import yaml
 
-from cotenant.paths import cache_dir, home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.devices import Device
-from cotenant.spec.probe_site import SiteProbes
-from cotenant.spec.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site
-from cotenant.spec.templates import Capability, Engine, Volume
+from cotenant.common.files import write_whole
+from cotenant.common.paths import cache_dir, home_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.devices import Device
+from cotenant.config.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site, SiteProbes
+from cotenant.config.templates import Capability, Engine, Volume
 from cotenant.stack.node import LocalNode
 from cotenant.stack.pod_software import MODEL_FILE, PodSoftware
-from cotenant.whole_files import write_whole
 
 KUBERNETES_CONN_ID = "cotenant_embedded"
 _LLAMACPP_IMAGES = "ghcr.io/ggml-org/llama.cpp:"

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import psutil
 
+from cotenant.common.paths import own_command
 from cotenant.stack.airflow_checks import AirflowChecks
 from cotenant.stack.kept_service import KeptService, is_frozen
 from cotenant.stack.lifecycle import local_node
-from cotenant.stack.local_doctor import Diagnosis as Diagnosis  # Released from here.
-from cotenant.stack.local_doctor import diagnose as diagnose  # Released from here.
 from cotenant.stack.node.kept_node import KeptNode
 from cotenant.stack.postgres import accepts_connections
 from cotenant.stack.processes import Daemon
 from cotenant.stack.revival import will_be_revived
 from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
-from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState, own_command
+from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState
 
 
 class ServiceStatus(NamedTuple):

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from sqlalchemy import Engine, select
 
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.dead_runs import tidy_node
-from cotenant.cluster.lease import NodeLease
-from cotenant.cluster.naming import RUN_LABEL
-from cotenant.cluster.node_autoscalers import kept_nodes, may_patch_node, release_node
-from cotenant.spec.site import Site
+from cotenant.config.site import Site
+from cotenant.jobs.teardown import tidy_node
+from cotenant.jobs.unfinished import Unfinished
+from cotenant.kube.client import Cluster
+from cotenant.kube.lease import NodeLease
+from cotenant.kube.naming import RUN_LABEL
+from cotenant.kube.node.autoscalers import kept_nodes, may_patch_node, release_node
 from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.progress import say, step
 from cotenant.warehouse.tables import runs, studies
-from cotenant.warehouse.unfinished import Unfinished
 
 
 class _Reached(NamedTuple):

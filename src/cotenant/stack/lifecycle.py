@@ -11,13 +11,12 @@ from filelock import FileLock
 from kubernetes.config import new_client_from_config
 from sqlalchemy.exc import SQLAlchemyError
 
-from cotenant.cluster.api import Cluster
-from cotenant.cluster.lease import NodeLease
-from cotenant.errors import CotenantError, InputError
-from cotenant.paths import home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.site import EMBEDDED_GPU_SITE, Site
-from cotenant.spec.study import dag_ids
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import home_dir, own_command
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import EMBEDDED_GPU_SITE, Site
+from cotenant.kube.client import Cluster
+from cotenant.kube.lease import NodeLease
 from cotenant.stack import airflow_services, postgres
 from cotenant.stack.active_work import active_work
 from cotenant.stack.airflow_api import AirflowApi, LostDagsError
@@ -28,7 +27,7 @@ from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.held_nodes import HeldNodes
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
-from cotenant.stack.ports import reserved_port
+from cotenant.stack.processes import reserved_port
 from cotenant.stack.progress import say, step
 from cotenant.stack.services import (
     AIRFLOW_SERVICES,
@@ -41,7 +40,8 @@ from cotenant.stack.services import (
     needs_start,
     require_same_templates,
 )
-from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState, own_command
+from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
+from cotenant.study.plan.build import dag_ids
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import allow_reading, migrate
 

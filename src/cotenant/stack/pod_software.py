@@ -8,11 +8,11 @@ from pathlib import Path
 
 import uv
 
-from cotenant.errors import CotenantError
-from cotenant.paths import bundled_dir, cache_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.settings import DEFAULT_MODEL
-from cotenant.spec.templates import Workload
+from cotenant.benchmark.plan.settings import DEFAULT_MODEL
+from cotenant.common.errors import CotenantError
+from cotenant.common.paths import bundled_dir, cache_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.templates import Workload
 from cotenant.stack.cache import cached_folder, conda_environment, folder_for
 from cotenant.stack.processes import run_checked
 

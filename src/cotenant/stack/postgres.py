@@ -11,12 +11,18 @@ from pathlib import Path
 import psycopg
 from psycopg import sql
 
-from cotenant.paths import home_dir
+from cotenant.common.paths import home_dir
 from cotenant.stack.cache import conda_environment
-from cotenant.stack.private_files import write_private
 from cotenant.stack.processes import Command, run_checked
 from cotenant.stack.services import POSTGRES, daemon
-from cotenant.stack.state import AIRFLOW_ROLE, ANALYST_ROLE, SUPERUSER, WAREHOUSE_ROLE, StackState
+from cotenant.stack.state import (
+    AIRFLOW_ROLE,
+    ANALYST_ROLE,
+    SUPERUSER,
+    WAREHOUSE_ROLE,
+    StackState,
+    write_private,
+)
 
 # Postgres refuses to run as root, and `nobody` cannot enter root's folders. In a private mount
 # namespace, this covers each closed folder and puts back only the two that Postgres needs.

@@ -6,10 +6,15 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from cotenant.errors import CotenantError
-from cotenant.spec.probe_templates import Probe
-from cotenant.stack.cache import cached_folder, conda_environment
-from cotenant.stack.debian_packages import can_unpack_package, distribution, unpack_packages
+from cotenant.common.errors import CotenantError
+from cotenant.config.probe_templates import Probe
+from cotenant.stack.cache import (
+    cached_folder,
+    can_unpack_package,
+    conda_environment,
+    distribution,
+    unpack_packages,
+)
 from cotenant.stack.node.layout import SYSTEM_PATH
 
 _LAUNCHERS = "launchers"

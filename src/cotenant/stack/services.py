@@ -2,12 +2,12 @@
 
 import os
 
-from cotenant.errors import CotenantError
-from cotenant.paths import home_dir
-from cotenant.spec.catalogue import template_folders
+from cotenant.common.errors import CotenantError
+from cotenant.common.paths import home_dir, own_command
+from cotenant.config.catalogue import template_folders
 from cotenant.stack.processes import Daemon
 from cotenant.stack.revival import await_revival
-from cotenant.stack.state import ANALYST_ROLE, StackState, not_running, own_command
+from cotenant.stack.state import ANALYST_ROLE, StackState, not_running
 
 POSTGRES = "postgres"
 API_SERVER = "api-server"

@@ -1,4 +1,7 @@
-"""The stack's ports and generated credentials, kept in a file that only the owner can read."""
+"""The stack's ports and generated credentials, kept in a file that only the owner can read.
+
+Files that hold credentials.
+"""
 
 import base64
 import json
@@ -7,10 +10,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from cotenant.errors import CotenantError
-from cotenant.paths import home_dir
-from cotenant.paths import own_command as own_command
-from cotenant.stack.private_files import write_private
+from cotenant.common.errors import CotenantError
+from cotenant.common.files import write_whole
+from cotenant.common.paths import home_dir, own_command
+
+
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, text, private=True)
+
 
 SUPERUSER = "postgres"
 AIRFLOW_ROLE = "airflow"

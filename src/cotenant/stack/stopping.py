@@ -8,8 +8,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 from uuid import UUID
 
-from cotenant.errors import CotenantError, InputError
-from cotenant.spec.identity import (
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.identity import (
     JANITOR_DAG_ID,
     STUDY_DAG_ID,
     is_stoppable,

@@ -11,10 +11,10 @@ from uuid import UUID
 from sqlalchemy import Connection, Engine, func, select
 from sqlalchemy.dialects.postgresql import insert
 
-from cotenant.errors import CotenantError, InputError
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.files import whole_file
 from cotenant.warehouse.connection import through_a_cut
 from cotenant.warehouse.tables import artifacts
-from cotenant.whole_files import whole_file
 
 Kind = Literal["plan", "manifest", "records", "aiperf", "samples", "observation", "log"]
 _CHUNK_BYTES = 2**20

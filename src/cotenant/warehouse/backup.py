@@ -11,10 +11,9 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from cotenant.errors import CotenantError, InputError, full_disk_in
-from cotenant.warehouse.external import checked_address, migrate_external
-from cotenant.warehouse.schema import is_known_revision
-from cotenant.whole_files import whole_file, whole_folder
+from cotenant.common.errors import CotenantError, InputError, full_disk_in
+from cotenant.common.files import whole_file, whole_folder
+from cotenant.warehouse.schema import checked_address, is_known_revision, migrate_external
 
 DUMP, REVISION = "warehouse.dump", "revision"
 Connection = psycopg.Connection[Any]

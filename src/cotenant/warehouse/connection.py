@@ -1,14 +1,18 @@
-"""Connections to the warehouse, and patience with one that is restarting."""
+"""Connections to the warehouse, and patience with one that is restarting.
+
+Postgres's advisory locks, listed in one place so that no two share a number.
+"""
 
 from collections.abc import Callable
+from enum import IntEnum, unique
 from typing import Any
 
 import psycopg
 import tenacity
-from sqlalchemy import Engine, NullPool, create_engine
+from sqlalchemy import Connection, Engine, NullPool, create_engine, func, select
 from sqlalchemy.exc import OperationalError
 
-from cotenant.patience import patiently
+from cotenant.common.retry import patiently
 
 WAREHOUSE_CONN_ID = "cotenant_warehouse"
 
@@ -32,3 +36,15 @@ def engine_from(connect: Callable[[], Any], patience_s: float = 0) -> Engine:
 
 def engine_at(url: str) -> Engine:
     return engine_from(lambda: psycopg.connect(url))
+
+
+@unique
+class Lock(IntEnum):
+    MIGRATION = 0xC07E
+    JUDGING = 0xC07F
+    IMPORT = 0xC080
+    SPLITTING = 0xC081
+
+    def hold(self, connection: Connection) -> None:
+        """Until its transaction ends."""
+        connection.execute(select(func.pg_advisory_xact_lock(self.value)))

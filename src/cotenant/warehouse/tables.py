@@ -1,4 +1,27 @@
-"""The private tables. They change only through a migration; analysts use the views."""
+"""The private tables. They change only through a migration; analysts use the views.
+
+The private tables of fault trials.
+
+The private tables that say where results came from, if not from this warehouse's own runs.
+
+The private table of what has stopped or cut off a DAG run.
+
+The private tables of what is derived from points. Each can be made again at any time.
+
+The private tables of node jobs. Nothing that is ranked refers to them.
+
+The private tables of power models. All of it can be made again from a recording.
+
+The private tables of what power runs record.
+
+The private tables of probes. A probe belongs to a node job, or ran beside a benchmark.
+
+The private table of what power runs have pushed to an object store.
+
+The private tables of simulations. Nothing that is measured or ranked refers to them.
+
+The private table of estimated splits. It is derived, so no bundle holds it.
+"""
 
 from typing import Any
 
@@ -13,6 +36,7 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -21,7 +45,7 @@ from sqlalchemy import (
     func,
     text,
 )
-from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, JSON, JSONB
 
 SCHEMA = "store"
 metadata = MetaData(schema=SCHEMA)
@@ -274,4 +298,497 @@ artifacts = Table(
     required("size_bytes", BigInteger),
     required("sha256", Text),
     required("stored_at", _Time, server_default=func.now()),
+)
+
+
+fault_trials = Table(
+    "fault_trials",
+    metadata,
+    Column("trial_id", Uuid, primary_key=True),
+    *of_an_attempt(),
+    *(required(name, Text) for name in ("fault", "victim", "verdict")),
+    required("trial", Integer),
+    # A later attempt tried it again. The row stays, but no view shows it.
+    required("superseded", Boolean, server_default=text("false")),
+    Column("fired", Boolean),
+    *(Column(name, Text) for name in ("reason", "proof", "device", "no_canary")),
+    *(Column(name, BigInteger) for name in ("injected_ns", "watched_until_ns")),
+    Index(
+        "fault_trials_one_current_per_case",
+        *("run_id", "fault", "victim", "trial"),
+        unique=True,
+        postgresql_where=text("NOT superseded"),
+    ),
+)
+
+fault_neighbours = Table(
+    "fault_neighbours",
+    metadata,
+    Column("trial_id", Uuid, ForeignKey("fault_trials.trial_id"), primary_key=True),
+    Column("neighbour", Text, primary_key=True),
+    required("role", Text),
+    *(Column(name, Text) for name in ("device", "effect")),
+    required("survived", Boolean),
+    Column("error", Text),
+    *(Column(name, BigInteger) for name in ("error_code", "exit_code")),
+    *(Column(name, Integer) for name in ("requests", "failed_requests", "wrong_outputs")),
+    *(Column(name, Double) for name in ("longest_stall_ms", "baseline_stall_ms")),
+    *(Column(name, Double) for name in ("slowdown", "recovery_s")),
+    Column("xids", ARRAY(Integer)),
+)
+
+
+imports = Table(
+    "imports",
+    metadata,
+    # A study, or a lone run that came in a bundle.
+    Column("subject_id", Uuid, primary_key=True),
+    Column("source", Text, primary_key=True),
+    required("kind", Text),
+    # Of what was read, so that a file which was only saved anew is still the same.
+    required("digest", Text),
+    # All that it takes to read it in the same way again.
+    required("options", JSONB),
+    required("unused_columns", ARRAY(Text)),
+    required("imported_at", DateTime(timezone=True), server_default=func.now()),
+)
+
+imported_rows = Table(
+    "imported_rows",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    Column("source", Text, primary_key=True),
+    Column("line", Integer, primary_key=True),
+    ForeignKeyConstraint(["subject_id", "source"], ["imports.subject_id", "imports.source"]),
+    required("run_id", Uuid),
+    Column("point_id", Uuid),
+    Column("trial_ids", ARRAY(Uuid)),
+    required("cells", JSONB),
+)
+
+
+# It has no foreign key, since a DAG run may be stopped before it has any other row.
+run_events = Table(
+    "run_events",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    # Airflow's count of how often the DAG run had been cleared by then.
+    Column("clear_number", Integer, primary_key=True),
+    Column("event", Text, primary_key=True),
+    *(required(name, Text) for name in ("dag_id", "dag_run_id")),
+    Column("cause", Text),
+    required("noted_at", DateTime(timezone=True), server_default=func.now()),
+    Index("run_events_dag_run", "dag_id", "dag_run_id"),
+)
+
+
+def _of_an_arm(**more_keys: Any) -> list[Column[Any]]:
+    keys = {"study_id": Uuid, "scenario": Text, "arm": Text, **more_keys}
+    return [
+        *(Column(name, kind, primary_key=True) for name, kind in keys.items()),
+        *_columns(Text, "mode origin device_kind"),
+        Column("tenants", Integer),
+    ]
+
+
+def _columns(kind: Any, names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names.split()]
+
+
+# The studies and lone runs whose rows below are there, and by which edition of the rules.
+judged = Table(
+    "judged", metadata, Column("subject_id", Uuid, primary_key=True), required("rules", Integer)
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("point_id", Uuid, primary_key=True),
+    Column("flag", Text, primary_key=True),
+    required("subject_id", Uuid, index=True),
+    Column("reason", Text),
+    Column("bars", ARRAY(Text)),
+)
+
+# For the points that ran with an SLO. `met` is NULL where a point proves nothing.
+slo_verdicts = Table(
+    "slo_verdicts",
+    metadata,
+    Column("point_id", Uuid, primary_key=True),
+    required("subject_id", Uuid, index=True),
+    Column("met", Boolean),
+)
+
+recommendations = Table(
+    "recommendations",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    Column("scenario", Text, primary_key=True),
+    *_columns(Text, "answer headline"),
+    *_columns(ARRAY(Text), "arms sentences models caveats caveat_codes"),
+)
+
+caveats = Table(
+    "caveats",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    *_columns(Text, "code text scenario"),
+    Column("arms", ARRAY(Text)),
+)
+
+estimates = Table(
+    "estimates",
+    metadata,
+    *_of_an_arm(load=Double, figure=Text),
+    *_columns(Double, "value low high"),
+    Column("rounds", Integer),
+    Column("barred_by", ARRAY(Text)),
+)
+
+comparisons = Table(
+    "comparisons",
+    metadata,
+    *_of_an_arm(baseline=Text, basis=Text, load=Double, figure=Text),
+    *_columns(Double, "baseline_load value baseline_value ratio ratio_low ratio_high"),
+    *_columns(Double, "p_adjusted margin_pct"),
+    Column("rounds", Integer),
+    *_columns(Text, "verdict note"),
+    *_columns(ARRAY(Text), "flags setup_differences"),
+)
+
+standings = Table(
+    "standings",
+    metadata,
+    *_of_an_arm(),
+    *_columns(Text, "standing reason figure isolation isolation_reason"),
+    Column("caveats", ARRAY(Text)),
+    *_columns(Double, "load throughput throughput_low throughput_high goodput_tokens_per_s"),
+    *_columns(Double, "fairness joules_per_token cost_per_million_tokens"),
+    Column("rounds", Integer),
+    Column("headline", Text),
+    Column("caveat_codes", ARRAY(Text)),
+)
+
+frontier = Table(
+    "frontier",
+    metadata,
+    *_of_an_arm(load=Double),
+    *_columns(Text, "throughput_figure latency_figure isolation dominated_by"),
+    *_columns(Double, "throughput latency_ms"),
+    Column("on_frontier", Boolean),
+)
+
+history = Table(
+    "history",
+    metadata,
+    Column("run_id", Uuid, primary_key=True),
+    Column("load", Double, primary_key=True),
+    Column("figure", Text, primary_key=True),
+    required("series", Text, index=True),
+    required("subject_id", Uuid, index=True),
+    *_columns(Double, "value usual_value change_pct noise_pct"),
+    Column("reference_runs", Integer),
+    Column("verdict", Text),
+    Column("setup_changes", ARRAY(Text)),
+    Column("method", Text),
+    Index("history_regressed", "run_id", postgresql_where=text("verdict = 'regressed'")),
+)
+
+
+node_jobs = Table(
+    "node_jobs",
+    metadata,
+    Column("job_id", Uuid, primary_key=True),
+    *(required(name, Text) for name in ("kind", "dag_id", "dag_run_id")),
+    *(required(name, Text) for name in ("site", "node", "device_kind")),
+    required("attempt", Integer),
+    required("settings", JSONB),
+    *life_cycle("node_jobs"),
+    # Apart from `failure`, which is worked out anew whenever the last task runs.
+    Column("step_failure", Text),
+    Column("released_at", DateTime(timezone=True)),
+)
+
+node_job_files = Table(
+    "node_job_files",
+    metadata,
+    Column("job_id", Uuid, ForeignKey("node_jobs.job_id"), primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("name", Text, primary_key=True),
+    *(required(name, Text) for name in ("kind", "sha256", "content")),
+    required("stored_at", DateTime(timezone=True), server_default=func.now()),
+)
+
+
+# JSON throughout, since JSONB would lose the order in which figures are shown.
+simulations = Table(
+    "simulations",
+    metadata,
+    Column("simulation_id", Uuid, primary_key=True),
+    required("kind", Text),
+    required("device_kind", Text),
+    *life_cycle("simulations"),
+    required("settings", JSON),
+    required("behaviours", JSON),
+    required("run_ids", ARRAY(Uuid)),
+    required("notes", ARRAY(Text)),
+    Column("stranded", JSON(none_as_null=True)),
+    required("planned_cases", Integer),
+    *(Column(name, Text) for name in ("dag_id", "dag_run_id")),
+)
+
+simulation_inputs = Table(
+    "simulation_inputs",
+    metadata,
+    Column("simulation_id", Uuid, ForeignKey("simulations.simulation_id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    *(required(name, Text) for name in ("param", "name", "sha256")),
+    required("size_bytes", BigInteger),
+    # Kept only while a case is missing.
+    Column("content", LargeBinary),
+)
+
+simulation_cases = Table(
+    "simulation_cases",
+    metadata,
+    Column("simulation_id", Uuid, ForeignKey("simulations.simulation_id"), primary_key=True),
+    Column("case_number", Integer, primary_key=True),
+    # So that a view picks its own rows before it casts their values.
+    required("kind", Text),
+    required("device_kind", Text),
+    *(required(name, JSON) for name in ("settings", "figures", "curve")),
+)
+
+
+METER_KEY = ("job_id", "energy_source", "component")
+
+
+def _of_a_meter(*, in_key: bool) -> list[Any]:
+    return [
+        required("job_id", Uuid, primary_key=in_key),
+        *(required(name, Text, primary_key=in_key) for name in METER_KEY[1:]),
+        ForeignKeyConstraint(
+            METER_KEY, [f"power_trainings.{name}" for name in METER_KEY], ondelete="CASCADE"
+        ),
+    ]
+
+
+power_trainings = Table(
+    "power_trainings",
+    metadata,
+    Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
+    *(Column(name, Text, primary_key=True) for name in METER_KEY[1:]),
+    # Of the rows and of the params, to tell a repeat from a change.
+    required("digest", Text),
+    required("machine", JSONB),
+    required("extractor", Text),
+    *(required(name, ARRAY(Text)) for name in ("features", "third_party", "notes")),
+    Column("failure", Text),
+    *(Column(name, Text) for name in ("isolator", "isolation_note", "isolation_failure")),
+    Column("idle", JSONB(none_as_null=True)),
+    required("extracted_at", DateTime(timezone=True), server_default=func.now()),
+)
+
+power_training_rows = Table(
+    "power_training_rows",
+    metadata,
+    *_of_a_meter(in_key=True),
+    Column("row_number", Integer, primary_key=True),
+    required("step", Integer),
+    *(required(name, Text) for name in ("kind", "workload")),
+    *(required(name, Double) for name in ("ended_s", "power_w")),
+    *(required(name, JSONB) for name in ("features", "background")),
+    Column("dynamic_power_w", Double),
+)
+
+power_models = Table(
+    "power_models",
+    metadata,
+    Column("model_id", Uuid, primary_key=True),
+    *_of_a_meter(in_key=False),
+    *(required(name, Text) for name in ("output", "feature_group", "trainer", "status")),
+    required("features", ARRAY(Text)),
+    *(Column(name, Text) for name in ("gate", "reason")),
+    required("chosen", Boolean),
+    Column("extrapolates_wildly", Boolean),
+    *(Column(f"{on}_mae_w", Double) for on in ("held_out", "training", "baseline")),
+    *(Column(f"{on}_mape_pct", Double) for on in ("held_out", "training")),
+    *(Column(name, Integer) for name in ("workloads", "clusters")),
+    Column("content", Text),
+    required("trained_at", DateTime(timezone=True), server_default=func.now()),
+    Index("power_models_of_a_meter", *METER_KEY),
+)
+
+power_predictions = Table(
+    "power_predictions",
+    metadata,
+    Column(
+        "model_id", Uuid, ForeignKey("power_models.model_id", ondelete="CASCADE"), primary_key=True
+    ),
+    Column("row_number", Integer, primary_key=True),
+    required("workload", Text),
+    required("cluster", Integer),
+    *(required(name, Double) for name in ("measured_w", "predicted_w")),
+)
+
+
+def _key(number: str) -> list[Column[Any]]:
+    return [
+        Column("job_id", Uuid, ForeignKey("power_recordings.job_id"), primary_key=True),
+        Column(number, Integer, primary_key=True),
+    ]
+
+
+power_recordings = Table(
+    "power_recordings",
+    metadata,
+    Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
+    *(required(name, Text) for name in ("machine_id", "node_type", "device_kind", "device_name")),
+    Column("power_limit_w", Double),
+    *(required(name, JSONB) for name in ("details", "flags")),
+    required("complete", Boolean),
+    # How many of the collector's are stored.
+    required("batches", Integer),
+)
+
+power_runs = Table(
+    "power_runs",
+    metadata,
+    Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
+    # Its own, unless it only retrains.
+    required("recording_id", Uuid, ForeignKey("power_recordings.job_id")),
+)
+
+power_steps = Table(
+    "power_steps",
+    metadata,
+    *_key("step"),
+    *(required(name, Text) for name in ("kind", "load")),
+    Column("level", Double),
+    Column("locked_core_mhz", Integer),
+    *(required(name, Double) for name in ("start_s", "end_s")),
+    Column("work", Double),
+    Column("work_unit", Text),
+)
+
+power_series = Table(
+    "power_series",
+    metadata,
+    *_key("series"),
+    required("name", Text),
+    *(required(name, Boolean) for name in ("is_counter", "third_party")),
+    # A meter has the first, and a feature the second.
+    *(Column(name, Text) for name in ("source", "scope")),
+)
+
+power_samples = Table(
+    "power_samples",
+    metadata,
+    Column("job_id", Uuid, primary_key=True),
+    Column("series", Integer, primary_key=True),
+    Column("time_s", Double, primary_key=True),
+    required("value", Double),
+)
+
+
+def _of_a_pod(parent: str = "probe_pods", *more: str) -> list[Any]:
+    key = ["probe_id", "pod", *more]
+    return [
+        Column("probe_id", Uuid, primary_key=True),
+        Column("pod", Text, primary_key=True),
+        *(Column(name, Integer, primary_key=True) for name in more),
+        ForeignKeyConstraint(key, [f"{parent}.{name}" for name in key]),
+    ]
+
+
+probes = Table(
+    "probes",
+    metadata,
+    Column("probe_id", Uuid, primary_key=True),
+    Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), index=True),
+    Column("run_id", Uuid, ForeignKey(runs.c.run_id), index=True),
+    CheckConstraint("(job_id IS NULL) <> (run_id IS NULL)", name="probes_one_owner"),
+    required("attempt", Integer),
+    *(required(name, Text) for name in ("probe", "shape", "site", "device_kind")),
+    *(required(name, JSONB) for name in ("options", "addons", "template", "manifests")),
+    *(Column(name, Text) for name in ("storage", "manifests_sha256")),
+    *life_cycle("probes"),
+)
+
+probe_pods = Table(
+    "probe_pods",
+    metadata,
+    Column("probe_id", Uuid, ForeignKey("probes.probe_id"), primary_key=True),
+    Column("pod", Text, primary_key=True),
+    required("role", Text),
+    Column("node", Text, index=True),
+    Column("image", Text),
+    *(Column(name, _Time) for name in ("started_at", "ended_at")),
+    Column("exit_code", Integer),
+    # NULL until its log has been closed.
+    Column("cut", Boolean),
+    Column("flags", JSONB),
+)
+
+probe_log_parts = Table(
+    "probe_log_parts",
+    metadata,
+    *_of_a_pod(),
+    Column("first_line", Integer, primary_key=True),
+    required("content", Text),
+    # The kubelet's time of its last line, from which another task goes on reading.
+    required("cursor", Text),
+)
+
+probe_sections = Table(
+    "probe_sections",
+    metadata,
+    *_of_a_pod(),
+    Column("section", Integer, primary_key=True),
+    required("step", Text),
+    required("labels", JSONB),
+    *(required(name, _Time) for name in ("started_at", "ended_at")),
+    Column("exit_code", Integer),
+    required("content", Text),
+)
+
+probe_values = Table(
+    "probe_values",
+    metadata,
+    *_of_a_pod("probe_sections", "section"),
+    Column("position", Integer, primary_key=True),
+    required("metric", Text),
+    required("value", Double),
+    required("unit", Text),
+    required("labels", JSONB),
+)
+
+
+power_pushes = Table(
+    "power_pushes",
+    metadata,
+    Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
+    *(Column(name, Text, primary_key=True) for name in ("conn_id", "uri")),
+    *(required(name, Text) for name in ("kind", "sha256")),
+    required("size_bytes", BigInteger),
+    Column("pushed_at", DateTime(timezone=True)),
+    Column("failure", Text),
+)
+
+
+energy_splits = Table(
+    "energy_splits",
+    metadata,
+    Column("point_id", Uuid, ForeignKey("points.point_id", ondelete="CASCADE"), primary_key=True),
+    # The whole that was split. Late samples can change a point's.
+    required("energy_j", Double),
+    Column("idle_j", Double),
+    required("tenant_j", JSONB),
+    required("unattributed_j", Double),
+    Column("reason", Text),
+    Column("model_id", Uuid, ForeignKey(power_models.c.model_id, ondelete="CASCADE"), index=True),
+    Column("model_job_id", Uuid),
+    *(Column(name, Text) for name in ("model_trainer", "model_node_type", "model_caveat")),
+    *(Column(name, Double) for name in ("model_mae_w", "predicted_w")),
 )

@@ -4,9 +4,9 @@ from statistics import fmean
 
 import pytest
 
-from cotenant.analysis.gpu_limits import compute_cap
-from cotenant.analysis.gpu_scene import GpuScene, SmReading
-from cotenant.spec.estimate import SOLO_LOAD_S, estimate_run
+from cotenant.benchmark.evidence.gpu_limits import compute_cap
+from cotenant.benchmark.evidence.gpu_observations import GpuScene, SmReading
+from cotenant.study.plan.estimate import SOLO_LOAD_S, estimate_run
 from tests.gpu.hami_limiter import CoreLimiter
 from tests.support.builders import gpu_plan
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cotenant.analysis.energy import PowerSample, joules_per_token, window_energy
+from cotenant.benchmark.metrics.energy import PowerSample, joules_per_token, window_energy
 
 
 def samples(seconds, counter=lambda t: 5000 + 300 * t, power=lambda t: 250):

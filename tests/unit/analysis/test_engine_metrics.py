@@ -1,8 +1,8 @@
 import pytest
 
-from cotenant.analysis.engine_metrics import CacheCounters, cache_counters, kv_cache_tokens
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.templates import Engine
+from cotenant.benchmark.metrics.engine import CacheCounters, cache_counters, kv_cache_tokens
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.templates import Engine
 
 VLLM = """\
 # TYPE vllm:prefix_cache_hits_total counter

@@ -3,8 +3,8 @@ from typing import get_args
 
 import pytest
 
-from cotenant.analysis.evidence import CHECKS, Observation, judge
-from cotenant.spec.mode_parts import CpuCheck
+from cotenant.benchmark.evidence.checks import CHECKS, Observation, judge
+from cotenant.config.templates import CpuCheck
 from tests.support.builders import plan
 
 V1_FREE = "cpu.cfs_quota_us -1\ncpu.cfs_period_us 100000\nmemory.limit_in_bytes 9223372036854771712"

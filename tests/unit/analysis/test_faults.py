@@ -2,9 +2,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.analysis.fault_effects import Exchange, Harm, Neighbour, Span, harm_to, judge_trial
-from cotenant.analysis.fault_proof import OffenderFacts, Proof, prove
-from cotenant.spec.faults import FAULTS
+from cotenant.benchmark.faults.verdicts import (
+    Exchange,
+    Harm,
+    Neighbour,
+    OffenderFacts,
+    Proof,
+    Span,
+    harm_to,
+    judge_trial,
+    prove,
+)
+from cotenant.config.faults import FAULTS
 from tests.support.builders import at
 
 SPAN = Span(at(4), at(4), at(12))

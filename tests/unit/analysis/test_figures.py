@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.analysis.figures import point_figures
-from cotenant.analysis.validity import flag_point
-from cotenant.analysis.window import Window, tokens_in
+from cotenant.benchmark.metrics.figures import Window, point_figures, tokens_in
+from cotenant.benchmark.metrics.validity import flag_point
 from tests.support.builders import at, failed, load, request, steady
 
 requests = st.builds(

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.analysis.pod_output import parse_phase
-from cotenant.analysis.point_values import point_values
-from cotenant.analysis.records import GeneratorAccount, Phase, TenantLoad
-from cotenant.analysis.search_progress import next_level
-from cotenant.spec.goal import Goal
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.benchmark.metrics.records import GeneratorAccount, Phase, TenantLoad
+from cotenant.benchmark.plan.rate_search import next_level
+from cotenant.config.goal import Goal
 from tests.support.builders import at, failed, plan, request
 
 GOAL = Goal(slo_ttft_ms=10_000)

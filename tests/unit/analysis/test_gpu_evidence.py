@@ -3,11 +3,11 @@ from typing import get_args
 
 import pytest
 
-from cotenant.analysis.evidence import Observation
-from cotenant.analysis.gpu_evidence import GPU_CHECKS, inventory_problems, judge_gpus
-from cotenant.analysis.gpu_scene import GpuScene, SmReading
-from cotenant.analysis.gpu_state import parse_outside
-from cotenant.spec.mode_parts import GpuCheck
+from cotenant.benchmark.evidence.checks import Observation
+from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS, inventory_problems, judge_gpus
+from cotenant.benchmark.evidence.gpu_observations import GpuScene, SmReading
+from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.config.templates import GpuCheck
 from tests.support.builders import gpu_plan, gpu_variants
 
 GPU0, GPU1 = (device.uuid for device in gpu_plan().site.devices)

@@ -4,17 +4,17 @@ import json
 
 import pytest
 
-from cotenant.analysis.gpu_instances import assign_instances
-from cotenant.analysis.gpu_state import Gpu, Inspection, MigInstance
-from cotenant.cluster.manifests import tenant_objects
-from cotenant.errors import CotenantError
-from cotenant.spec.mig_instances import (
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.evidence.gpu_limits import assign_instances
+from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
+from cotenant.benchmark.plan.mig_instances import (
     INSTANCE_PLACEHOLDER,
     instance_spread_gaps,
     needs_instance,
     on_instance,
 )
-from cotenant.spec.tenant_making import restarted
+from cotenant.benchmark.plan.tenants import restarted
+from cotenant.common.errors import CotenantError
 from tests.gpu.hardware import MIG_PROFILES
 from tests.support.builders import ATTEMPT, gpu_plan
 

@@ -4,8 +4,13 @@ from statistics import mean
 
 import pytest
 
-from cotenant.analysis.search_progress import next_level
-from cotenant.spec.rate_search import LATTICE, MAX_SEARCH_RATES, next_rate, usable_rates
+from cotenant.benchmark.plan.rate_search import (
+    LATTICE,
+    MAX_SEARCH_RATES,
+    next_level,
+    next_rate,
+    usable_rates,
+)
 from tests.support.builders import plan
 
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.analysis import request_spool
-from cotenant.analysis.aiperf_export import read_exports
-from cotenant.analysis.aiperf_records import parse_records, read_records
-from cotenant.errors import CotenantError, InputError
+from cotenant.benchmark.metrics import records as request_spool
+from cotenant.benchmark.metrics.aiperf_records import parse_records, read_records
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.exchange.tools.aiperf_export import read_exports
 from tests.support.builders import record_line
 
 LINES = [record_line("a", 0), record_line("b", 1)]

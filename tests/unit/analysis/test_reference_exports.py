@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from cotenant.analysis.aiperf_export import read_exports
-from cotenant.analysis.figures import point_figures
-from cotenant.analysis.validity import flag_point
-from cotenant.errors import InputError
+from cotenant.benchmark.metrics.figures import point_figures
+from cotenant.benchmark.metrics.validity import flag_point
+from cotenant.common.errors import InputError
+from cotenant.exchange.tools.aiperf_export import read_exports
 
 METRICS = {
     "ttft": "time_to_first_token",

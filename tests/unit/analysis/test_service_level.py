@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.analysis.generator import why_saturated
-from cotenant.analysis.point_values import point_values
-from cotenant.cluster.backlog import await_no_backlog
-from cotenant.errors import CotenantError
-from cotenant.spec.goal import Goal
-from cotenant.spec.levels import Level
+from cotenant.benchmark.metrics.generator import why_saturated
+from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.benchmark.steps.load import await_no_backlog
+from cotenant.common.errors import CotenantError
+from cotenant.config.goal import Goal
+from cotenant.config.levels import Level
 from tests.support.builders import at, failed, load, plan, request, scheduled, steady
 
 GOAL = Goal(slo_ttft_ms=200, slo_itl_ms=20, slo_percentile=90)

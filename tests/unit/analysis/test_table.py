@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cotenant.analysis.sheets import Numbers, is_blank, read_sheet
-from cotenant.errors import InputError
-from cotenant.planning.table import InputFile, Table
+from cotenant.common.errors import InputError
+from cotenant.common.tables.sheets import Numbers, is_blank, read_sheet
+from cotenant.common.tables.table import InputFile, Table
 
 NUMBERS = ["1", "007", "-2", "+3", "1.5", "1,5", "1.234", "1,234", "0.125", "1,234.5", "1 000"]
 NUMBERS += ["1.234.567", "2e3", "1,5E-2", ".5", "5.", "\u22121", "1e999", "x", "n/a", "'-4", " 6 "]

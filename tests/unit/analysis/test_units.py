@@ -2,13 +2,12 @@
 
 import pytest
 
-from cotenant.analysis.sheets import Numbers, read_sheet
-from cotenant.errors import InputError
-from cotenant.exchange.columns import KNOWN, names_in
-from cotenant.exchange.table_cells import read_cells
+from cotenant.common.errors import InputError
+from cotenant.common.tables.sheets import Numbers, read_sheet
+from cotenant.common.tables.table import InputFile, Table
+from cotenant.exchange.importers.columns import KNOWN, names_in, read_cells
 from cotenant.planning.placement.inputs import read_nodes, read_pods
 from cotenant.planning.sizing.demand import read_demands
-from cotenant.planning.table import InputFile, Table
 
 
 def file(text):

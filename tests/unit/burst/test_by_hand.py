@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cotenant.planning.burst import simulation
+from cotenant.planning.queueing import simulation
 from cotenant.planning.sweep import run_cases
 from tests.support.bursts import Simulated, sweep_of
 

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from cotenant.cli.plan import burst as command
-from cotenant.planning.burst.grid import make_grid
-from cotenant.planning.burst.workloads import Workloads
-from cotenant.spec.burst_filters import NAMED_FILTERS
-from cotenant.spec.burst_options import BurstOptions
+from cotenant.planning.queueing.options import NAMED_FILTERS, BurstOptions
+from cotenant.planning.queueing.sweep import make_grid
+from cotenant.planning.queueing.workloads import Workloads
 from tests.support.bursts import BEHAVIOURS, jobs_file
 
 SMALL = "--total-jobs 300 --warmup-jobs 10 --arrival-rate 3"

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
-from cotenant.errors import InputError
-from cotenant.planning.burst.job_files import read_jobs
-from cotenant.planning.burst.workloads import Workloads
-from cotenant.planning.table import InputFile
-from cotenant.spec.burst_options import BurstOptions
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.queueing.job_files import read_jobs
+from cotenant.planning.queueing.options import BurstOptions
+from cotenant.planning.queueing.workloads import Workloads
 from tests.support.bursts import sweep_of
 
 HELIOS = """\

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from cotenant.planning.burst import history
+from cotenant.planning.queueing import metrics as history
+from cotenant.planning.queueing.options import PACKING_RULES, QUEUE_ORDERS, WAITING_POLICIES
 from cotenant.planning.sweep import run_cases
-from cotenant.spec.burst_options import PACKING_RULES, QUEUE_ORDERS, WAITING_POLICIES
 from tests.support.burst_oracle import Oracle
 from tests.support.bursts import BEHAVIOURS, Simulated, sweep_of
 

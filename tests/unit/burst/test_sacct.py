@@ -4,9 +4,9 @@ from datetime import datetime
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.planning.burst.job_files import read_jobs
-from cotenant.planning.table import InputFile
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.queueing.job_files import read_jobs
 
 FIELDS = "JobID JobName Partition State Submit Start End Elapsed NNodes AllocTRES"
 WIDTHS = {"JobID": 12, "Submit": 19, "Start": 19, "End": 19, "NNodes": 8, "AllocTRES": 70}

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 import yaml
 
-from cotenant.report.formats import Format, print_rows
+from cotenant.reporting.formats import Format, print_rows
 from cotenant.stack.progress import say
 
 

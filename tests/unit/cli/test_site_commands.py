@@ -5,10 +5,10 @@ import socket
 import pytest
 import yaml
 
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.site import Site
-from cotenant.stack import discovery
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site
+from cotenant.stack.site_setup import discovery
 
 
 def kubeconfig(port):

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from cotenant.spec.input_folders import examples_folder, find_input, input_folders
-from cotenant.stack.sweep_preview import preview_sweep
+from cotenant.planning.params import examples_folder, find_input, input_folders
+from cotenant.stack.preview import preview_sweep
 
 
 @pytest.fixture

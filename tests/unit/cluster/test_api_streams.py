@@ -9,9 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from kubernetes import client
 
-from cotenant.cluster import api_streams
-from cotenant.cluster.api import Cluster, UnreachableError
-from cotenant.cluster.api_streams import CommandTimeoutError
+from cotenant.kube import client as api_streams
+from cotenant.kube.client import Cluster, CommandTimeoutError, UnreachableError
 from tests.support.stub_server import serving
 
 # Websocket frames: "hi" on the channel of standard output, and the end of the connection.

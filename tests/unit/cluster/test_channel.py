@@ -6,8 +6,8 @@ import socket
 import pytest
 from pod_server import CHUNK_BYTES, Outbox, make_server
 
-from cotenant.cluster.channel import Agent
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
+from cotenant.kube.channel import Agent
 from tests.support.stub_server import serving
 
 CONTENT = random.Random(1).randbytes(3 * CHUNK_BYTES + 17)

@@ -3,12 +3,12 @@
 import pytest
 import yaml
 
-from cotenant.cluster.engine_checks import cache_access, driver_gap, require_driver
-from cotenant.cluster.manifests import tenant_objects
-from cotenant.cluster.preflight import plan_gaps
-from cotenant.errors import CotenantError
-from cotenant.paths import bundled_dir
-from cotenant.stack.engine_doctor import diagnose_model_cache
+from cotenant.benchmark.deploy.engine_checks import cache_access, driver_gap, require_driver
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.deploy.preflight import plan_gaps
+from cotenant.common.errors import CotenantError
+from cotenant.common.paths import bundled_dir
+from cotenant.stack.site_setup.site_trials import diagnose_model_cache
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.simulated_node import SimulatedNode
 

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.analysis.engine_output import log_excerpt, stated_version
-from cotenant.cluster.api_streams import CommandTimeoutError
-from cotenant.cluster.deployment import Deployment
-from cotenant.cluster.pod_status import why_hopeless
-from cotenant.errors import CotenantError
-from cotenant.orchestration.steps import note_tenants
+from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
+from cotenant.benchmark.steps.prepare import note_tenants
+from cotenant.common.errors import CotenantError
+from cotenant.kube.client import CommandTimeoutError
+from cotenant.kube.pod_status import why_hopeless
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.stub_server import serving
 

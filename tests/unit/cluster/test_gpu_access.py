@@ -2,14 +2,14 @@
 
 import pytest
 
-from cotenant.cluster.agent_pods import collector_pod, mps_pod
-from cotenant.cluster.manifests import tenant_pod
-from cotenant.cluster.platform_gaps import platform_gaps
-from cotenant.cluster.platform_signs import recognise
-from cotenant.cluster.rbac import rbac_objects
-from cotenant.errors import InputError
-from cotenant.spec.site import Site
-from cotenant.spec.templates import Volume
+from cotenant.benchmark.deploy.agent_pods import collector_pod, mps_pod
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.preflight import platform_gaps
+from cotenant.common.errors import InputError
+from cotenant.config.site import Site
+from cotenant.config.templates import Volume
+from cotenant.kube.node.platforms import recognise
+from cotenant.kube.rbac import rbac_objects
 from tests.gpu.daemon_sets import daemon_sets
 from tests.gpu.profiles import EVERY_STACK, OPERATOR, OPERATOR_HAMI_DEFAULTS, Profile
 from tests.support.builders import ATTEMPT, gpu_plan

@@ -3,12 +3,12 @@ import json
 import pytest
 import yaml
 
-from cotenant.cluster.agent_pods import collector_pod, load_pod
-from cotenant.cluster.aiperf_config import aiperf_config
-from cotenant.cluster.manifests import tenant_objects
-from cotenant.cluster.preflight import all_objects
-from cotenant.cluster.programs import pod_programs, programs_config_map
-from cotenant.paths import bundled_dir
+from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
+from cotenant.benchmark.deploy.aiperf_config import aiperf_config
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.deploy.preflight import all_objects
+from cotenant.common.paths import bundled_dir
+from cotenant.kube.programs import pod_programs, programs_config_map
 from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants
 
 EXAMPLE = yaml.safe_load((bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text())

@@ -3,12 +3,11 @@ from uuid import UUID
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.fence import fenced
-from cotenant.cluster.lease import LEASE_DURATION_S, LeaseLostError, NodeLease
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.programs import programs_config_map
-from cotenant.cluster.sweep import remove_leftovers, remove_run
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.kube.cleanup import remove_leftovers, remove_run
+from cotenant.kube.lease import LEASE_DURATION_S, LeaseLostError, NodeLease, fenced
+from cotenant.kube.naming import Attempt
+from cotenant.kube.programs import programs_config_map
 from tests.support.builders import ATTEMPT, plan
 from tests.support.fake_cluster import FakeCluster
 

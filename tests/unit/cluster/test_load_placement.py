@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.placement import why_load_stays
-from cotenant.errors import InputError
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.scheduling import why_load_stays
+from cotenant.common.errors import InputError
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.kube_objects import node, pod
 

@@ -4,10 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.aiperf_config import aiperf_config
-from cotenant.cluster.load_size import worker_count
-from cotenant.cluster.preflight import plan_gaps
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.aiperf_config import aiperf_config, worker_count
+from cotenant.benchmark.deploy.preflight import plan_gaps
 from tests.support.builders import ATTEMPT, gpu_plan, plan
 from tests.support.kube_objects import node
 

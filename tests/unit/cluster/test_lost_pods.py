@@ -4,10 +4,10 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.lost_pods import blaming_lost_pods
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.pod_status import was_lost
-from cotenant.errors import CotenantError, CutOffError
+from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.kube.lost_pods import blaming_lost_pods
+from cotenant.kube.naming import Attempt
+from cotenant.kube.pod_status import was_lost
 from tests.support.fake_cluster import FakeCluster
 
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from cotenant.cluster.agent_pods import collector_pod, load_pod
-from cotenant.cluster.aiperf_config import aiperf_config
-from cotenant.cluster.manifests import tenant_pod
-from cotenant.cluster.naming import Attempt
+from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
+from cotenant.benchmark.deploy.aiperf_config import aiperf_config
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.kube.naming import Attempt
 from tests.support.builders import ATTEMPT, plan
 
 MODES = ["cpu_exclusive", "cpu_shared", "cpu_quota", "cpu_partition"]

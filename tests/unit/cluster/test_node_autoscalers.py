@@ -4,11 +4,11 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.lease import NodeLease
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.node_autoscalers import keep_node, release_holder
-from cotenant.orchestration.leaseholder import clear_node, give_node_back
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.jobs.teardown import clear_node, give_node_back
+from cotenant.kube.lease import NodeLease
+from cotenant.kube.naming import Attempt
+from cotenant.kube.node.autoscalers import keep_node, release_holder
 from tests.gpu.profiles import HELM
 from tests.support.builders import gpu_plan
 from tests.support.fake_cluster import FakeCluster

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from cotenant.cluster import node_choice
-from cotenant.cluster.node_choice import located, require_chosen_node
-from cotenant.cluster.rbac import rights_for
-from cotenant.errors import CotenantError, InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.probe_plan import plan_probes
-from cotenant.spec.site import Site
-from cotenant.spec.study import plan_study
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site
+from cotenant.kube.node import choice as node_choice
+from cotenant.kube.node.choice import located, require_chosen_node
+from cotenant.kube.rbac import rights_for
+from cotenant.probes.plan import plan_probes
+from cotenant.study.plan.build import plan_study
 
 POOL = {
     "namespace": "cotenant",

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.cluster.gpu_pods import foreign_gpu_pods
-from cotenant.cluster.node_facts import MIG_LABEL, PLUGIN_CONFIG_LABEL, NodeFacts
-from cotenant.cluster.node_plugins import Daemon
-from cotenant.cluster.node_settings import may_reboot
-from cotenant.cluster.preflight import plan_gaps
-from cotenant.errors import CotenantError
+from cotenant.benchmark.deploy.preflight import plan_gaps
+from cotenant.common.errors import CotenantError
+from cotenant.kube.node.facts import MIG_LABEL, PLUGIN_CONFIG_LABEL, NodeFacts, foreign_gpu_pods
+from cotenant.kube.node.plugins import Daemon
+from cotenant.kube.node.settings import may_reboot
 from tests.gpu.daemon_sets import DEPLOY
 from tests.gpu.gpu_operator import PLUGINS
 from tests.gpu.profiles import BOTTLEROCKET, EVERY_STACK, GKE, HELM, OPERATOR, OPERATOR_HAMI

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.cluster.node_facts import (
+from cotenant.common.errors import CotenantError
+from cotenant.config.devices import Device
+from cotenant.kube.node.facts import (
     MIG_LABEL,
     MIG_STATE_LABEL,
     PLUGIN_CONFIG_LABEL,
@@ -15,11 +17,9 @@ from cotenant.cluster.node_facts import (
     SHARING_LABEL,
     NodeFacts,
 )
-from cotenant.cluster.node_gpu_state import unfit_gpus_at_rest
-from cotenant.cluster.node_hold import NodeHold
-from cotenant.cluster.node_switch import SwitchError
-from cotenant.errors import CotenantError
-from cotenant.spec.devices import Device
+from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.node.settings import unfit_gpus_at_rest
+from cotenant.kube.node.switch import SwitchError
 from tests.gpu.daemon_sets import DEPLOY
 from tests.gpu.hami_scheduler import HANDSHAKE, HamiScheduler
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from cotenant.cluster.api import RefusedError
-from cotenant.cluster.node_switch import SwitchError
-from cotenant.cluster.power_clocks import CLOCKS_ANNOTATION, note_clocks
+from cotenant.kube.client import RefusedError
+from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION, note_clocks
+from cotenant.kube.node.switch import SwitchError
 from tests.support.fake_cluster import FakeCluster
 from tests.support.simulated_node import SimulatedNode
 

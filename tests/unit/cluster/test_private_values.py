@@ -6,18 +6,19 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from cotenant.cluster.agent_pods import collector_pod, load_pod
-from cotenant.cluster.manifests import tenant_objects
-from cotenant.cluster.private_values import PrivateValues, ValueGoneError
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import RunPlan, plan_run
-from cotenant.spec.power_plan import plan_power
-from cotenant.spec.probe_plan import plan_probes
-from cotenant.spec.site import Site
-from cotenant.spec.tenant_making import restarted
-from cotenant.spec.withholding import withheld
+from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.tenants import restarted
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.secrets import withheld
+from cotenant.config.site import Site
+from cotenant.kube.private_values import PrivateValues, ValueGoneError
+from cotenant.power.plan import plan_power
+from cotenant.probes.plan import plan_probes
 from tests.support.builders import ATTEMPT
 
 SITE_ENV = {

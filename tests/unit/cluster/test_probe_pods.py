@@ -2,13 +2,12 @@ import re
 
 import pytest
 
-from cotenant.cluster.pod_base import without_site_env
-from cotenant.cluster.probe_nodes import guest_on, unfit_nodes
-from cotenant.cluster.probe_pods import Place, part_of, probe_pod
-from cotenant.cluster.rbac import rights_for
-from cotenant.spec.probe_plan import plan_probes
-from cotenant.spec.probe_templates_runner import runner_config
-from cotenant.spec.withholding import withheld
+from cotenant.config.secrets import withheld
+from cotenant.kube.pods import without_site_env
+from cotenant.kube.rbac import rights_for
+from cotenant.probes.plan import plan_probes
+from cotenant.probes.pods import Place, guest_on, part_of, probe_pod, unfit_nodes
+from cotenant.probes.runner import runner_config
 from tests.support.builders import ATTEMPT
 from tests.support.probe_sites import catalogue_with
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cotenant.cluster.probe_stream import LogStream
+from cotenant.probes.following import LogStream
 
 
 def stamped(*numbers, stamp=None):

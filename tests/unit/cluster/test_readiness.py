@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from cotenant.cluster.channel import PodConnection
-from cotenant.cluster.pod_status import fatal_problem, set_up_problem
-from cotenant.cluster.readiness import why_no_completion
+from cotenant.benchmark.deploy.deployment import why_no_completion
+from cotenant.kube.channel import PodConnection
+from cotenant.kube.pod_status import fatal_problem, set_up_problem
 from tests.support.stub_server import stub_server
 
 NOW = datetime(2030, 1, 1, 0, 1, tzinfo=UTC)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.cluster.volcano_units import in_volcano_units
-from cotenant.errors import CotenantError
+from cotenant.benchmark.deploy.manifests import in_volcano_units
+from cotenant.common.errors import CotenantError
 from tests.gpu.gpu_operator import PLUGINS
 from tests.gpu.profiles import EVERY_STACK
 from tests.support.simulated_node import SimulatedNode

@@ -12,10 +12,10 @@ from cpu_source import CpuSource
 from pod_server import Outbox
 from sources import Missing, Reading
 
-from cotenant.analysis.cpu_state import parse_cpu_state
-from cotenant.analysis.pod_output import parse_samples
-from cotenant.cluster.programs import pod_programs, programs_of_run
-from cotenant.spec.plan import plan_run
+from cotenant.benchmark.evidence.checks import parse_cpu_state
+from cotenant.benchmark.metrics.pod_output import parse_samples
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.kube.programs import pod_programs, programs_of_run
 
 TICKS = os.sysconf("SC_CLK_TCK")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cotenant.analysis.fault_proof import prove
+from cotenant.benchmark.faults.verdicts import prove
 from tests.node.harness import eventually
 from tests.support.fault_agents import Agents, begin, commit, harms
 from tests.support.stub_server import stub_server

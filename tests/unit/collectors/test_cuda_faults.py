@@ -10,9 +10,8 @@ import pytest
 from cuda_kernels import BLOCKS, THREADS, expected_sum
 from mps_daemon import Daemon
 
-from cotenant.analysis.fault_effects import LOOP_OUTPUT
-from cotenant.analysis.fault_proof import Proof, prove
-from cotenant.paths import bundled_dir
+from cotenant.benchmark.faults.verdicts import LOOP_OUTPUT, Proof, prove
+from cotenant.common.paths import bundled_dir
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import Grant, gpu_uuid
 from tests.node.harness import eventually

@@ -6,9 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.errors import CotenantError
-from cotenant.spec.devices import Device, known_cards
-from cotenant.spec.inventory import MARK, device_entry, inventory_program, parse_inventory
+from cotenant.common.errors import CotenantError
+from cotenant.config.devices import (
+    MARK,
+    Device,
+    device_entry,
+    inventory_program,
+    known_cards,
+    parse_inventory,
+)
 from tests.gpu import hardware, nvml_stub
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import A100, UNLISTED_CARD, UNLISTED_MIG_CARD, Grant, gpu_uuid

@@ -8,7 +8,7 @@ import mps_daemon
 import pytest
 from mps_daemon import Daemon, MpsError, parse_table
 
-from cotenant.stack.ports import free_port
+from cotenant.stack.processes import free_port
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import Grant, gpu_uuid
 from tests.gpu.stubs import write_engine_wrapper

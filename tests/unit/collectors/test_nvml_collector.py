@@ -14,7 +14,7 @@ import httpx
 import pytest
 from sources import GPU_CEILINGS
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from tests.gpu import nvml_stub
 from tests.gpu.nvml_stub import Gpu, MigInstance, NvmlStub, Process
 

@@ -17,17 +17,17 @@ from cpu_activity import CpuActivity
 from gpu_stress import Pacer
 from sources import Missing
 
-from cotenant.cluster import power_stress
-from cotenant.cluster.channel import Agent
-from cotenant.cluster.power_samples import NVML_READING, choose_nvml_reading, series_in
-from cotenant.cluster.power_stress import StressRun
-from cotenant.errors import CotenantError
-from cotenant.orchestration.power_recorder import fetch_samples
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.power_params import KERNELS
-from cotenant.spec.power_plan import Stress, plan_power
-from cotenant.spec.site import RuntimeOverride
+from cotenant.common.errors import CotenantError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import RuntimeOverride
+from cotenant.kube.channel import Agent
+from cotenant.power.params import KERNELS
+from cotenant.power.plan import Stress, plan_power
+from cotenant.power.record import pods as power_stress
+from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading, series_in
+from cotenant.power.record.pods import StressRun
+from cotenant.power.record.recorder import fetch_samples
 from cotenant.stack.probe_software import stress_ng
 from tests.gpu import nvml_stub
 from tests.gpu.driver import Driver

@@ -10,9 +10,9 @@ from collector import SOURCES, Collector
 from pod_server import Outbox
 from sources import Missing
 
-from cotenant.analysis.pod_output import parse_samples
-from cotenant.cluster.rapl import RAPL_SOURCE, rapl_meters, with_rapl
-from cotenant.spec.power_meters import SiteMeters
+from cotenant.benchmark.metrics.pod_output import parse_samples
+from cotenant.config.site import SiteMeters
+from cotenant.power.record.node_meters import RAPL_SOURCE, rapl_meters, with_rapl
 
 RANGE_UJ = 262_143_328_850
 ZONES = {

@@ -15,11 +15,17 @@ from nvml_inspection import Inspector
 from nvml_source import NvmlSource
 from sources import Missing
 
-from cotenant.analysis.gpu_evidence import IDLE_MIB
-from cotenant.analysis.gpu_state import Inside
-from cotenant.paths import bundled_dir
-from cotenant.spec.devices import Device, card_of, known_cards
-from cotenant.spec.inventory import device_entry, inventory_program, parse_inventory
+from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB
+from cotenant.benchmark.metrics.gpu_state import Inside
+from cotenant.common.paths import bundled_dir
+from cotenant.config.devices import (
+    Device,
+    card_of,
+    device_entry,
+    inventory_program,
+    known_cards,
+    parse_inventory,
+)
 from tests.gpu import hardware
 from tests.gpu.driver import Driver
 from tests.gpu.nvml_stub import Gpu, MigInstance, Process

@@ -2,9 +2,9 @@ from collections import defaultdict
 
 import pytest
 
-from cotenant.analysis.decision.figures import FIGURES
-from cotenant.analysis.decision.history import setup_changes
-from cotenant.warehouse.facts import run_from
+from cotenant.study.store.facts import run_from
+from cotenant.study.verdict.facts import FIGURES
+from cotenant.study.verdict.history import setup_changes
 from tests.support.made_up_studies import judged, only, point, run
 
 ALL = set(FIGURES)

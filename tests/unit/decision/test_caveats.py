@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.analysis.decision.facts import Latencies, Study
-from cotenant.analysis.decision.history import judge_series
-from cotenant.analysis.decision.judgement import Judgement
+from cotenant.study.verdict.facts import Latencies, Study
+from cotenant.study.verdict.history import judge_series
+from cotenant.study.verdict.judgement import Judgement
 from tests.support.made_up_studies import OTHERWISE, judged, only, point, rounds, run
 
 MEANS = {"percentiles": "mean_of_tenants"}

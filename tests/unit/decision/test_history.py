@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cotenant.analysis.decision.history import REFERENCE_RUNS, judge_series, series_of
+from cotenant.study.verdict.history import REFERENCE_RUNS, judge_series, series_of
 from tests.support.made_up_studies import run
 
 USUAL = [100, 101, 99]

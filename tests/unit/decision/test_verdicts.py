@@ -3,7 +3,7 @@ import math
 import pytest
 from scipy import stats
 
-from cotenant.analysis.decision.statistics import holm
+from cotenant.study.verdict.statistics import holm
 from tests.support.made_up_studies import OTHERWISE, judged, only, point, rounds, run
 from tests.support.simulated_studies import called_different_pct, coverage_pct
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.exchange.importing import read_sources
+from cotenant.common.errors import InputError
+from cotenant.exchange.importers.sources import read_sources
 from tests.support.builders import record_line
 
 

@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
-from cotenant.analysis.aiperf_export import read_exports
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.exchange.tools.aiperf_export import read_exports
 from tests.support.builders import at, record_line
 from tests.support.tool_results import (
     aiperf_export,

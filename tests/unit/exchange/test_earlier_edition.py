@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.exchange.tool_sources import read_again
+from cotenant.common.errors import InputError
+from cotenant.exchange.importers.tool_sources import read_again
 from tests.support.tool_results import aiperf_export, closed_loop, in_waves
 
 

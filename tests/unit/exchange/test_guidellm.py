@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from tests.support.tool_results import guidellm_benchmark, guidellm_report, points, saved, source
 
 EIGHT = {"type_": "concurrent", "streams": 8}

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from cotenant.analysis.pod_output import parse_phase
-from cotenant.analysis.point_values import point_values
-from cotenant.exchange.tool_sources import read_again
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.exchange.importers.tool_sources import read_again
 from tests.support.builders import at, record_line
 from tests.support.tool_results import points, source
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from tests.support.tool_results import points, source
 
 AIPERF_VERSIONS = ["0.3.0", "0.7.0", "0.8.0", "0.9.0", "0.10.0"]

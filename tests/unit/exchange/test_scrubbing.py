@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from cotenant.exchange.bundle import private_texts, scrubbing, text_pieces
-from cotenant.exchange.bundle.private_texts import PrivateTexts
-from cotenant.exchange.bundle.scrubbing import Scrubber
+from cotenant.exchange.bundle import scrubbing
+from cotenant.exchange.bundle import scrubbing as private_texts
+from cotenant.exchange.bundle import scrubbing as text_pieces
+from cotenant.exchange.bundle.scrubbing import PrivateTexts, Scrubber
 
 SECRET = 'pa"ss/word'
 POD = {

@@ -2,9 +2,9 @@
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.exchange import published
-from cotenant.exchange.importing import read_sources, split_settings, study_name
+from cotenant.common.errors import InputError
+from cotenant.exchange.importers import published
+from cotenant.exchange.importers.sources import read_sources, split_settings, study_name
 
 CLEAN = "arm,tenants,concurrency,tokens_per_s,ttft_p50_ms\nmps,2,4,1200.5,1.25\nmps,2,8,1300,\n"
 FAULT = "arm,fault,trials,victim_healthy_trials,canary_healthy_trials,victim_max_gap_ms\n"

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from cotenant.exchange.bundle.table_files import CsvCheck, TableData, write_table
-from cotenant.exchange.bundle.verifying import verify_bundle
+from cotenant.exchange.verify.bundle import verify_bundle
 from cotenant.warehouse.tables import runs
 from tests.support.bundles import edit_table, raised, reseal, sha256
 

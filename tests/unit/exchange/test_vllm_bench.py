@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from tests.support.tool_results import case, points, saved, source, vllm_result
 
 LATENCIES = [f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.exchange.bundle.verifying import verify_bundle
+from cotenant.exchange.verify.bundle import verify_bundle
 from tests.support.bundles import edit_table, reseal, sha256
 from tests.support.damage import damaged
 

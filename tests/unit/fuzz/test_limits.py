@@ -13,22 +13,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cotenant.analysis.aiperf_export import read_exports
-from cotenant.analysis.cpu_state import parse_cpu_state
-from cotenant.errors import InputError
-from cotenant.exchange.bundle.loading import open_bundle
-from cotenant.exchange.importing import read_sources
-from cotenant.planning.burst.sweep import BurstSweep
+from cotenant.benchmark.evidence.checks import parse_cpu_state
+from cotenant.benchmark.plan.settings import chosen_by_user
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.common.yaml_input import parse_mapping, read_limited
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.params import RunParams
+from cotenant.exchange.importers.sources import read_sources
+from cotenant.exchange.load_bundle import open_bundle
+from cotenant.exchange.tools.aiperf_export import read_exports
 from cotenant.planning.placement.inputs import read_nodes
-from cotenant.planning.snapshot.files import read_objects
-from cotenant.planning.table import InputFile
-from cotenant.power.tables import PowerTable
-from cotenant.spec.burst_options import BurstOptions
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.params import RunParams
-from cotenant.spec.settings import chosen_by_user
-from cotenant.spec.study import plan_study
-from cotenant.spec.yaml_input import parse_mapping, read_limited
+from cotenant.planning.queueing.options import BurstOptions
+from cotenant.planning.queueing.sweep import BurstSweep
+from cotenant.planning.stranded.files import read_objects
+from cotenant.power.logs.reading import PowerTable
+from cotenant.study.plan.build import plan_study
 from tests.support.bundles import reseal
 
 TESTS = Path(__file__).parents[2]

@@ -5,27 +5,27 @@ import math
 
 import pytest
 
-from cotenant.analysis.aiperf_export import read_exports
-from cotenant.analysis.cpu_state import parse_cpu_state
-from cotenant.analysis.engine_metrics import cache_counters, kv_cache_tokens
-from cotenant.analysis.gpu_state import parse_inside
-from cotenant.analysis.pod_output import parse_phase, parse_samples
-from cotenant.analysis.point_values import point_values
-from cotenant.exchange.importing import read_sources
-from cotenant.paths import bundled_dir
-from cotenant.planning.burst.job_files import read_jobs
+from cotenant.benchmark.evidence.checks import parse_cpu_state
+from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens
+from cotenant.benchmark.metrics.gpu_state import parse_inside
+from cotenant.benchmark.metrics.pod_output import parse_phase, parse_samples
+from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.common.paths import bundled_dir
+from cotenant.common.tables.table import InputFile
+from cotenant.common.yaml_input import parse_mapping
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.probe_templates import Probe
+from cotenant.config.site import Site
+from cotenant.config.templates import Engine, Mode, Suite, Workload
+from cotenant.config.traces import length_s, parse_trace
+from cotenant.exchange.importers.sources import read_sources
+from cotenant.exchange.tools.aiperf_export import read_exports
 from cotenant.planning.placement.inputs import read_nodes, read_pods
+from cotenant.planning.queueing.job_files import read_jobs
 from cotenant.planning.sizing.demand import read_demands
 from cotenant.planning.sizing.summary_table import read_summary
-from cotenant.planning.snapshot.stranded import stranded
-from cotenant.planning.table import InputFile
-from cotenant.power.tables import POWER_NAMES, PowerTable
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.probe_templates import Probe
-from cotenant.spec.site import Site
-from cotenant.spec.templates import Engine, Mode, Suite, Workload
-from cotenant.spec.traces import length_s, parse_trace
-from cotenant.spec.yaml_input import parse_mapping
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 from tests.support.builders import at, record_line
 from tests.support.damage import damaged
 from tests.support.fuzzing import assert_storable

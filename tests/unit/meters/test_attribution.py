@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cotenant.analysis.energy import Energy, PowerSample, window_energy
-from cotenant.power.attribution import Slice, split
-from cotenant.power.idle import IdleLevel, IdleProfile
-from cotenant.power.model import PowerModel
-from cotenant.power.slices import DEVICE_FEATURES, GpuSample, slices_of
+from cotenant.benchmark.metrics.energy import Energy, PowerSample, window_energy
+from cotenant.power.attribution import DEVICE_FEATURES, GpuSample, Slice, slices_of, split
+from cotenant.power.train.model import IdleLevel, IdleProfile, PowerModel
 
 ERRORS = {"rows": 9, "mae_w": 1, "mape_pct": 1}
 # 50 W, and 2.5 W for each percent of use. It has seen no clock above 1500 MHz.

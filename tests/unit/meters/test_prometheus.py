@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 import yaml
 
-from cotenant.cluster.prometheus import Prometheus, PrometheusAwayError
-from cotenant.cluster.prometheus_meters import PrometheusReader
-from cotenant.errors import InputError
-from cotenant.spec.power_meters import PrometheusMeters, SiteMeters
-from cotenant.stack.ports import free_port
+from cotenant.common.errors import InputError
+from cotenant.config.site import PrometheusMeters, SiteMeters
+from cotenant.power.record.prometheus import Prometheus, PrometheusAwayError, PrometheusReader
+from cotenant.stack.processes import free_port
 from tests.support import prometheus as stand_in
 from tests.support.prometheus import LOGIN, PASSWORD, real_prometheus
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk.definitions.param import process_params
 
+from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
+from cotenant.common.paths import bundled_dir
 from cotenant.orchestration.task_context import given_params
-from cotenant.paths import bundled_dir
-from cotenant.spec.settings import FORM_MARKER, chosen_by_user
-from cotenant.spec.sweep_params import SweepRequest
+from cotenant.planning.params import SweepRequest
 
 MODES = """cpu_exclusive cpu_shared cpu_quota cpu_partition exclusive native_pair time_slicing hami
 mps mps_plugin mps_v3 kai fractions mig dra gpushare volcano"""

@@ -61,7 +61,7 @@ def test_sigterm_deletes_the_tenant_that_is_awaited_and_not_the_load_pod():
 
 
 def test_sigterm_in_the_load_deletes_the_pod_that_the_deployment_started(monkeypatch):
-    from cotenant.orchestration import pod_steps
+    from cotenant.benchmark.steps import deploy as pod_steps
     from cotenant.orchestration.operators import LoadOperator
 
     events = []

@@ -8,7 +8,7 @@ from tests.support.builders import ATTEMPT, gpu_plan
 
 @pytest.mark.parametrize(("node", "offset_s"), [("example-gpu-node", None), ("another", 90)])
 def test_the_clocks_are_compared_only_when_the_load_runs_on_another_node(node, offset_s):
-    from cotenant.orchestration.load import note_load_node
+    from cotenant.benchmark.steps.load import note_load_node
 
     def agent(ahead_s):
         return SimpleNamespace(call=lambda action: {"time_ns": time.time_ns() + ahead_s * 10**9})

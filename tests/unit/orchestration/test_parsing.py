@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from cotenant.common.paths import bundled_dir
 from cotenant.orchestration import task_code
-from cotenant.paths import bundled_dir
 
 TASK_CODE = {f"cotenant.orchestration.{name}" for name in task_code.__all__}
 

@@ -1,9 +1,9 @@
 import pytest
 
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.power_params import PowerParams
-from cotenant.spec.power_plan import EarlierRun, plan_power
-from cotenant.spec.settings import FORM_MARKER, chosen_by_user
+from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
+from cotenant.config.catalogue import Catalogue
+from cotenant.power.params import PowerParams
+from cotenant.power.plan import EarlierRun, plan_power
 
 EARLIER = EarlierRun("abcd1234", "example", "example-node", "cpu")
 ON_NODE = {"lease", "preflight", "try_loads", "collect_idle", "stress", "serve", "collect"}
@@ -11,7 +11,7 @@ ON_NODE = {"lease", "preflight", "try_loads", "collect_idle", "stress", "serve",
 
 @pytest.fixture(scope="module")
 def dag():
-    from cotenant.orchestration.builders import build_power_dag
+    from cotenant.orchestration.power_builders import build_power_dag
 
     return build_power_dag()
 

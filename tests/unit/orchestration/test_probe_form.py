@@ -1,5 +1,5 @@
+from cotenant.config.templates import Mode
 from cotenant.orchestration.form import bench_form
-from cotenant.spec.templates import Mode
 from tests.support.probe_sites import catalogue_with
 
 

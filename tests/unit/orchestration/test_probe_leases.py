@@ -1,9 +1,9 @@
 from uuid import uuid4
 
-from cotenant.cluster.lease import NodeLease
-from cotenant.orchestration.node_job import Job
-from cotenant.orchestration.probe_job import take_nodes
-from cotenant.spec.probe_plan import plan_probes
+from cotenant.jobs.job import Job
+from cotenant.kube.lease import NodeLease
+from cotenant.probes.plan import plan_probes
+from cotenant.probes.steps import take_nodes
 from tests.support.fake_cluster import FakeCluster
 from tests.support.probe_sites import catalogue_with
 

@@ -1,7 +1,7 @@
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.spec.templates import Mode
+from cotenant.common.errors import InputError
+from cotenant.config.templates import Mode
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import socket
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from cotenant.cluster.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import Deployment
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.stub_server import serving
 
@@ -14,7 +14,7 @@ REPLIES, PER_CONNECTION = 200, 20
 
 def test_clients_keep_their_port_forwards_and_replace_those_that_the_server_drops():
     """Opening one takes longer than a GPU needs for a request, so the GPU would mostly idle."""
-    from cotenant.orchestration.solo_load import _saturate
+    from cotenant.benchmark.steps.evidence import _saturate
 
     prompts, forwards = [], []
 

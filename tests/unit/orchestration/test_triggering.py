@@ -5,20 +5,19 @@ from functools import partial
 
 import pytest
 
-from cotenant.cluster.probe_pods import Place, probe_pod
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.identity import mode_of
-from cotenant.spec.input_folders import find_input
-from cotenant.spec.plan import plan_run
-from cotenant.spec.power_plan import plan_power
-from cotenant.spec.probe_plan import plan_probes
-from cotenant.spec.probe_templates import Probe
-from cotenant.spec.probe_templates_runner import runner_config
-from cotenant.spec.settings import FORM_MARKER
-from cotenant.spec.study import plan_study
-from cotenant.spec.sweep_params import SweepRequest
-from cotenant.spec.templates import Mode
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.settings import FORM_MARKER
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import mode_of
+from cotenant.config.probe_templates import Probe
+from cotenant.config.templates import Mode
+from cotenant.planning.params import SweepRequest, find_input
+from cotenant.power.plan import plan_power
+from cotenant.probes.plan import plan_probes
+from cotenant.probes.pods import Place, probe_pod
+from cotenant.probes.runner import runner_config
+from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT
 from tests.support.probe_sites import catalogue_with
 from tests.unit.orchestration.test_dags import load_dags

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.settings import FORM_MARKER, default_params
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.params import RunParams
 from cotenant.orchestration.task_context import given_params
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.params import RunParams
-from cotenant.spec.plan import plan_run
-from cotenant.spec.settings import FORM_MARKER, default_params
-from cotenant.spec.study import plan_study
+from cotenant.study.plan.build import plan_study
 from tests.unit.orchestration.test_dags import load_dags
 
 BUSY_SUITE = """

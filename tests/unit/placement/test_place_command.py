@@ -5,9 +5,9 @@ import json
 import pytest
 
 from cotenant.cli.plan import place as command
-from cotenant.paths import bundled_dir
-from cotenant.planning.placement import checks
-from cotenant.spec.place_options import POLICIES
+from cotenant.common.paths import bundled_dir
+from cotenant.planning.placement import inputs as checks
+from cotenant.planning.placement.options import POLICIES
 from tests.support.placement_inputs import SLICED
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\na,32000,1000,4,T4\nb,64000,2000,8,A10\n"

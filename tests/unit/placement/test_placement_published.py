@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.placement.curves import summarise
 from cotenant.planning.placement.fragmentation import fragmentation_by_cause
 from cotenant.planning.placement.inputs import read_nodes, read_pods
-from cotenant.planning.placement.model import ClusterState
-from cotenant.planning.placement.summary import summarise
+from cotenant.planning.placement.model import ClusterState, typical_pods
+from cotenant.planning.placement.options import POLICIES, PlaceOptions
 from cotenant.planning.placement.sweep import PlaceSweep
-from cotenant.planning.placement.typical import typical_pods
 from cotenant.planning.sweep import run_cases
-from cotenant.planning.table import InputFile
-from cotenant.spec.place_options import POLICIES, PlaceOptions
 
 FOLDER = Path(__file__).resolve().parents[4] / "shared" / "data" / "openb"
 pytestmark = pytest.mark.skipif(

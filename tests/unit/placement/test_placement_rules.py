@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from cotenant.planning.placement import ranking, usable
-from cotenant.planning.placement.arrivals import draw_arrivals
+from cotenant.planning.placement import engine as ranking
+from cotenant.planning.placement import fragmentation as usable
 from cotenant.planning.placement.fragmentation import CAUSES, fragmentation_by_cause
-from cotenant.planning.placement.model import ClusterState
+from cotenant.planning.placement.model import ClusterState, draw_arrivals, typical_pods
+from cotenant.planning.placement.options import POLICIES
 from cotenant.planning.placement.scenario import Policy, Scenario
-from cotenant.planning.placement.typical import typical_pods
-from cotenant.spec.place_options import POLICIES
 from tests.support.placement_inputs import PROFILED, SLICED, drawn_cluster, nodes_of, pods_of
 from tests.support.placement_oracle import Oracle
 

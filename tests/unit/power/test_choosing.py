@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.power import trainers
-from cotenant.power.features import feature_groups, role_of
-from cotenant.power.gate import HeldOut, why_too_wrong
-from cotenant.power.holdout import hold_out
-from cotenant.power.model import Errors
-from cotenant.power.table_fit import fit_table
-from cotenant.spec.power_training import FEATURE_GROUPS, TRAINERS, Gate
+from cotenant.power.logs.fitting import fit_table
+from cotenant.power.params import FEATURE_GROUPS, TRAINERS, Gate
+from cotenant.power.train import trainers
+from cotenant.power.train.features import feature_groups, role_of
+from cotenant.power.train.model import Errors
+from cotenant.power.train.training import HeldOut, hold_out, why_too_wrong
 from tests.support.power_tables import LAWS, samples_of
 
 TREES = ("gradient_boosting", "xgboost")

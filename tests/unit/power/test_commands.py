@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cotenant.power.tables import POWER_NAMES, PowerTable
+from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 from tests.support.power_tables import as_csv, samples_of
 
 QUICK = ("--trainer", "linear, Clock-Aware", "--trainer", "polynomial")

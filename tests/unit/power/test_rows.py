@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.errors import CotenantError
-from cotenant.power.extraction import extract
-from cotenant.power.isolation import isolate
-from cotenant.power.recording import Feature, Meter, Recording, Step
-from cotenant.power.table_fit import fit_table
-from cotenant.spec.power_training import Gate, TrainingParams
+from cotenant.common.errors import CotenantError
+from cotenant.power.logs.fitting import fit_table
+from cotenant.power.params import Gate, TrainingParams
+from cotenant.power.train.extraction import extract
+from cotenant.power.train.isolation import isolate
+from cotenant.power.train.recording import Feature, Meter, Recording, Step
 from tests.support.power_recordings import MACHINE, gpu_recording, idle_w, true_power_w
 
 TIMES_S = np.arange(0, 40.5, 0.5)

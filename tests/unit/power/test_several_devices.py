@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 import numpy as np
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.power.tables import POWER_NAMES, PowerTable
+from cotenant.common.errors import InputError
+from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 
 COLUMNS = "power.draw [W], utilization.gpu [%]"
 START = datetime.fromisoformat("2026-03-02 23:59:30")

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.power.recording import Feature, Machine, Meter, Recording, Step
-from cotenant.power.soundness import check_recording
+from cotenant.power.train.recording import Feature, Machine, Meter, Recording, Step, check_recording
 
 MACHINE = Machine(machine_id="m", node_type="t", device_kind="gpu", device_name="g", details={})
 STEPS = [

@@ -16,11 +16,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, PolynomialFeatures
 from sklearn.svm import SVR
 
-from cotenant.errors import InputError
-from cotenant.power.features import as_matrix
-from cotenant.power.model import PowerModel
-from cotenant.power.table_fit import fit_table
-from cotenant.spec.power_training import TRAINERS, Gate
+from cotenant.common.errors import InputError
+from cotenant.power.logs.fitting import fit_table
+from cotenant.power.params import TRAINERS, Gate
+from cotenant.power.train.features import as_matrix
+from cotenant.power.train.model import PowerModel
 from tests.support.power_tables import samples_of
 
 SAMPLES = samples_of("clock_aware", workloads=3)

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.probe_templates import Probe
-from cotenant.spec.probe_templates_runner import Setting, expected_s, runner_config
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.probe_templates import Probe
+from cotenant.probes.runner import Setting, expected_s, runner_config
 from tests.support.probe_runs import SAMPLES, made_up_probe, sample_log
 
 TEN = ["custom", "fio", "gpu-bandwidth", "hwloc", "iostat", "iperf3", "mpi-pingpong", "pidstat"]

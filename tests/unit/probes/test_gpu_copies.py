@@ -7,7 +7,7 @@ import sys
 import probe_gpu_copies
 import pytest
 
-from cotenant.spec.probe_templates import Probe
+from cotenant.config.probe_templates import Probe
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import Grant, gpu_uuid
 from tests.gpu.kernels import COPY_BYTES_PER_S

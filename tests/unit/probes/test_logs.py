@@ -8,11 +8,10 @@ import tracemalloc
 
 import pytest
 
-from cotenant.analysis.probe_log import LINES_LOST, LogParser
-from cotenant.analysis.probe_sections import MAX_OUTPUT_BYTES
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.probe_templates import Probe
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.probe_templates import Probe
+from cotenant.probes.parser import LINES_LOST, MAX_OUTPUT_BYTES, LogParser
 from tests.support.probe_runs import made_up_probe, parse_log, sample_log
 
 BUNDLED = Catalogue([bundled_dir() / "include" / "templates"])

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from cotenant.stack.debian_packages import unpack_packages
+from cotenant.stack.cache import unpack_packages
 from tests.node.harness import eventually
 from tests.support.probe_runs import LocalRun, made_up_probe
 

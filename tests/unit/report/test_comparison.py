@@ -1,7 +1,7 @@
 import json
 
-from cotenant.report.comparison import level_rows, print_comparison
-from cotenant.report.formats import Format
+from cotenant.reporting.formats import Format
+from cotenant.study.report.terminal import level_rows, print_comparison
 from tests.support.made_up_studies import judged, point, run
 
 ERRORS = {"flag_reasons": {"errors": "some"}}

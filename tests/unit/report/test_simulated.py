@@ -3,9 +3,9 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.report.simulated.bursting import bursting_parts, unbeaten
-from cotenant.report.simulated.fleet import fleet_parts
-from cotenant.report.simulated.grids import spread
+from cotenant.planning.report.charts import spread
+from cotenant.planning.report.queueing import bursting_parts, unbeaten
+from cotenant.planning.report.sizing import fleet_parts
 
 FIGURES = ("avg_wait", "avg_cloud_cost")
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.planning.behaviour_in_study import Memory, behaviour_in
-from cotenant.spec.templates import Mode
+from cotenant.common.errors import InputError
+from cotenant.config.templates import Mode
+from cotenant.planning.measured_behaviour import Memory, behaviour_in
 from tests.support.made_up_studies import judged, point, run
 
 A100 = {"gpu_product": "NVIDIA A100-SXM4-40GB"}

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cotenant.cli.options import read_params
-from cotenant.errors import InputError
-from cotenant.spec.study import plan_study
+from cotenant.common.errors import InputError
+from cotenant.study.plan.build import plan_study
 from tests.support.made_up_ladders import OPEN_LOOP, deployment, sized
 from tests.support.made_up_studies import point, run
 

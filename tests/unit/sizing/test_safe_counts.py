@@ -8,11 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.planning.report.sizing import fleet_parts, print_fleet
 from cotenant.planning.sweep import Outcome
-from cotenant.report.fleet_terminal import print_fleet
-from cotenant.report.formats import Format
-from cotenant.report.simulated.fleet import fleet_parts
+from cotenant.reporting.formats import Format
 from tests.support.made_up_ladders import OPEN_LOOP, deployment, sized
 from tests.support.made_up_studies import point, run
 from tests.support.simulated_fleets import plan_outcomes

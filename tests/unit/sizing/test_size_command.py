@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 
 NVIDIAS = ("--models", 30, "--rate", 0.1, "--slo-ttft-ms", 20_000, "--slo-itl-ms", 100)
 BUNDLED = ("--table", "nvidia-rtx-pro-6000")

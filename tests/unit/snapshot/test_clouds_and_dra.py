@@ -2,8 +2,8 @@
 
 import pytest
 
-from cotenant.planning.snapshot.files import reduced
-from cotenant.planning.snapshot.stranded import stranded
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.planning.stranded.files import reduced
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, UUIDS, answer, causes, held, node, noted, pod
 

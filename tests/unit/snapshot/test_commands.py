@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from cotenant.paths import bundled_dir
+from cotenant.common.paths import bundled_dir
 from tests.support import kube_objects as k
 
 EXAMPLE = bundled_dir() / "include" / "examples" / "cluster.json"

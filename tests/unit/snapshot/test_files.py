@@ -5,11 +5,11 @@ import json
 import pytest
 import yaml
 
-from cotenant.errors import InputError
-from cotenant.planning.snapshot import documents
-from cotenant.planning.snapshot.files import is_snapshot, reduced
-from cotenant.planning.snapshot.stranded import stranded
-from cotenant.planning.table import InputFile
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.stranded import files as documents
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.planning.stranded.files import is_snapshot, reduced
 from tests.support import kube_objects as k
 from tests.support.kube_objects import listing, node, pod
 

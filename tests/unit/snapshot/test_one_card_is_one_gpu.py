@@ -5,8 +5,8 @@ import json
 import pytest
 
 from cotenant.planning.placement.inputs import read_inputs
-from cotenant.planning.snapshot.files import reduced
-from cotenant.planning.snapshot.stranded import stranded
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.planning.stranded.files import reduced
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, UUIDS, answer, held, node, noted, pod
 

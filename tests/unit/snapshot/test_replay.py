@@ -2,9 +2,9 @@
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.placement.inputs import read_inputs
-from cotenant.planning.table import InputFile
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, node, pod, saved
 

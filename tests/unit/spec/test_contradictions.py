@@ -3,12 +3,12 @@
 import pytest
 import yaml
 
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
-from cotenant.spec.serving import is_gguf
-from cotenant.spec.tenant_making import restarted
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.serving import is_gguf
+from cotenant.benchmark.plan.tenants import restarted
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@
 import pytest
 import yaml
 
-from cotenant.cluster.aiperf_config import aiperf_config
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.deviations import deviations
-from cotenant.spec.plan import RunPlan
+from cotenant.benchmark.deploy.aiperf_config import aiperf_config
+from cotenant.benchmark.plan.deviations import deviations
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
 from tests.support.builders import gpu_plan, plan
 
 TEMPLATES = bundled_dir() / "include/templates"

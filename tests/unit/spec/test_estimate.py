@@ -1,7 +1,7 @@
 import pytest
 
-from cotenant.spec.estimate import StartUp, estimate_run, estimate_study, in_words
-from cotenant.spec.study import plan_study
+from cotenant.study.plan.build import plan_study
+from cotenant.study.plan.estimate import StartUp, estimate_run, estimate_study, in_words
 from tests.support.builders import gpu_plan, plan
 
 

@@ -3,13 +3,13 @@ import json
 import pytest
 import yaml
 
-from cotenant.cluster.fault_pods import canary_pod, loop_pod, offender_pod, watcher_pod
-from cotenant.cluster.manifests import tenant_pod
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.faults import FAULTS
-from cotenant.spec.study import plan_study
-from cotenant.spec.tenant_making import restarted
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.faults.pods import canary_pod, loop_pod, offender_pod, watcher_pod
+from cotenant.benchmark.plan.tenants import restarted
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.faults import FAULTS
+from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants, plan
 
 

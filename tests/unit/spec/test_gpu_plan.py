@@ -1,14 +1,15 @@
 import pytest
 import yaml
 
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.deviations import deviations
-from cotenant.spec.plan import RunPlan, plan_run
-from cotenant.spec.site import Site, site_in_connection
-from cotenant.spec.study import plan_study
-from cotenant.spec.templates import Workload
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.deviations import deviations
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site, site_in_connection
+from cotenant.config.templates import Workload
+from cotenant.study.plan.build import plan_study
 from tests.support.builders import gpu_plan, gpu_variants, plan
 
 

@@ -1,9 +1,8 @@
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.outline import outline_study
-from cotenant.spec.study import plan_study
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.study.plan.build import outline_study, plan_study
 
 CATALOGUE = Catalogue()
 GPU = {"site": "example-gpu", "concurrency": [8], "modes": ["exclusive", "hami", "mig"]}

@@ -6,18 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.cluster.agent_pods import load_pod
-from cotenant.cluster.aiperf_config import aiperf_config
-from cotenant.cluster.manifests import tenant_pod
-from cotenant.cluster.scheduled_batch import ScheduledBatch
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.levels import Level, level_of
-from cotenant.spec.plan import RunPlan, plan_run
-from cotenant.spec.schedules import due_times_s
-from cotenant.spec.settings import FORM_MARKER, chosen_by_user
-from cotenant.spec.study import plan_study
-from cotenant.spec.traces import parse_trace
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.aiperf_config import aiperf_config
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.schedules import due_times_s
+from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
+from cotenant.benchmark.steps.load_batch import ScheduledBatch
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.levels import Level, level_of
+from cotenant.config.traces import parse_trace
+from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT, gpu_plan, plan
 
 EXAMPLE = "made-up-example"

@@ -3,14 +3,14 @@
 import pytest
 import yaml
 
-from cotenant.errors import InputError
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.settings import chosen_by_user
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.templates import Mode
 from cotenant.orchestration.form import bench_form
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
-from cotenant.spec.settings import chosen_by_user
-from cotenant.spec.study import plan_study
-from cotenant.spec.templates import Mode
+from cotenant.study.plan.build import plan_study
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.spec.settings import chosen_by_user, default_params, resolve_params
+from cotenant.benchmark.plan.settings import chosen_by_user, default_params, resolve_params
+from cotenant.common.errors import InputError
 from tests.support.builders import plan
 
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import RunPlan
-from cotenant.spec.schedules import apportion
-from cotenant.spec.study import plan_study
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.schedules import apportion
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.study.plan.build import plan_study
 from tests.support.builders import plan
 
 ALL = list(range(8))

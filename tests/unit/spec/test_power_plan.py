@@ -4,16 +4,15 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cotenant.cluster.naming import Attempt
-from cotenant.cluster.power_pods import keeper_pod, power_collector_pod, server_pod, stress_pod
-from cotenant.cluster.rbac import rights_for
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.power_plan import EarlierRun, PowerPlan, plan_power, spread_clocks, worker_counts
-from cotenant.spec.power_site import SitePower
-from cotenant.spec.site import Site
-from cotenant.stack.power_doctor import local_meters, site_meters
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site, SitePower
+from cotenant.kube.naming import Attempt
+from cotenant.kube.rbac import rights_for
+from cotenant.power.plan import EarlierRun, PowerPlan, plan_power, spread_clocks, worker_counts
+from cotenant.power.record.pods import keeper_pod, power_collector_pod, server_pod, stress_pod
+from cotenant.stack.site_setup.local_doctor import local_meters, site_meters
 
 
 @pytest.fixture

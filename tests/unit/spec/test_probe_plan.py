@@ -1,10 +1,11 @@
 import pytest
 import yaml
 
-from cotenant.errors import CotenantError, InputError
-from cotenant.spec.plan import RunPlan, plan_run
-from cotenant.spec.probe_plan import ProbePlan, plan_probes
-from cotenant.spec.study import plan_study
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.probes.plan import ProbePlan, plan_probes
+from cotenant.study.plan.build import plan_study
 from tests.support.probe_sites import catalogue_with
 
 OPEN = {"commands": True}

@@ -2,9 +2,8 @@ import os
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.spec.input_folders import find_input, input_folders
-from cotenant.spec.sweep_params import SweepRequest
+from cotenant.common.errors import InputError
+from cotenant.planning.params import SweepRequest, find_input, input_folders
 
 
 def test_params_are_read_as_typed_and_handed_on_in_the_forms_types():

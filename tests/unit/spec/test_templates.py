@@ -2,12 +2,12 @@ import codecs
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.expressions import fill
-from cotenant.spec.templates import Mode, Suite
-from cotenant.spec.yaml_input import parse_mapping, read_limited
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.common.yaml_input import parse_mapping, read_limited
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.expressions import fill
+from cotenant.config.templates import Mode, Suite
 
 CLEAN = "trials: 2\nconcurrency: [2, 4]\n"
 

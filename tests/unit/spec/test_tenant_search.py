@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.study import plan_study
-from cotenant.spec.tenant_search import TenantSearch
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.study.plan.build import plan_study
+from cotenant.study.plan.tenant_search import TenantSearch
 
 SEARCH = {"site": "example", "max_tenants": 4, "concurrency": 2, "slo_ttft_ms": 500}
 COUNTS = st.sets(st.integers(1, 32), min_size=1)

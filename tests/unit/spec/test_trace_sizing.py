@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue, bundled_folder
-from cotenant.spec.plan import plan_run
-from cotenant.spec.traces import first_seconds
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue, bundled_folder
+from cotenant.config.traces import first_seconds
 
 CASE = Path(__file__).parents[4] / "shared/cases/trace-one-long-prompt/templates"
 SHORT, LONG = (1072, 208), (13_872, 208)

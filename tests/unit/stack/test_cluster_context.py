@@ -5,7 +5,7 @@ import json
 import pytest
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from cotenant.orchestration import services
 from cotenant.stack import lifecycle
 from cotenant.stack.airflow_services import airflow_environment

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.study import dag_ids
+from cotenant.config.catalogue import Catalogue
 from cotenant.stack import compose_checks
 from cotenant.stack.compose_checks import main
+from cotenant.study.plan.build import dag_ids
 
 API_URL = "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"
 NOW, BEFORE_THE_START = datetime.now(UTC).isoformat(), "2001-01-01T00:00:00Z"

@@ -8,24 +8,24 @@ from types import SimpleNamespace
 
 import pytest
 
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.settings import DEFAULT_MODEL
 from cotenant.cli import running
-from cotenant.errors import InputError
-from cotenant.paths import home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.plan import plan_run
-from cotenant.spec.settings import DEFAULT_MODEL
-from cotenant.spec.site import Site
-from cotenant.spec.study import plan_study
-from cotenant.spec.templates import Workload
+from cotenant.common.errors import InputError
+from cotenant.common.paths import home_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import Site
+from cotenant.config.templates import Workload
 from cotenant.stack import lifecycle
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.gpus import engines, first_use, survey
 from cotenant.stack.gpus.demo import why_not_on_gpu
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.gpus.survey import survey_gpus
-from cotenant.stack.local_doctor import diagnose_gpus
 from cotenant.stack.node.gpu_runc import add_gpus
 from cotenant.stack.pod_software import PodSoftware, weights_folder
+from cotenant.stack.site_setup.local_doctor import diagnose_gpus
+from cotenant.study.plan.build import plan_study
 from tests.gpu import hardware
 from tests.gpu.machine import GpuMachine
 from tests.gpu.nvml_stub import Process

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack import keeper, revival
 from cotenant.stack.kept_service import KeptService, is_busy, is_frozen
 from cotenant.stack.processes import Daemon, Restarts

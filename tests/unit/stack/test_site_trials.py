@@ -5,11 +5,11 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.cluster.node_settings import Switch
-from cotenant.cluster.platform_signs import Recognised
-from cotenant.cluster.trial_pods import TrialTimeoutError
-from cotenant.errors import CotenantError
-from cotenant.stack import discovery, site_trials
+from cotenant.common.errors import CotenantError
+from cotenant.kube.node.platforms import Recognised
+from cotenant.kube.node.settings import Switch
+from cotenant.kube.trial_pods import TrialTimeoutError
+from cotenant.stack.site_setup import discovery, site_trials
 from tests.support.builders import gpu_plan
 
 

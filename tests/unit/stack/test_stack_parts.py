@@ -5,13 +5,12 @@ import numpy as np
 import psutil
 import pytest
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack.airflow_services import airflow_environment
 from cotenant.stack.cache import cached_folder
 from cotenant.stack.embedded_site import divide_cores
 from cotenant.stack.gguf_conversion import from_bfloat16, interleave_halves
-from cotenant.stack.ports import free_port
-from cotenant.stack.processes import Daemon
+from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.state import StackState
 
 

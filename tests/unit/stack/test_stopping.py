@@ -5,7 +5,7 @@ from uuid import UUID
 
 import pytest
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
 from cotenant.stack.dag_runs import StartedRun
 from cotenant.stack.stopping import named, standing_alone
 

@@ -15,23 +15,22 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 from benchmarks.made_up_exports import write_export
-from cotenant.analysis.fault_effects import Harm, Neighbour, Span, judge_trial
-from cotenant.analysis.fault_proof import Proof
-from cotenant.exchange.bundle.writing import export_bundle
-from cotenant.paths import bundled_dir, home_dir
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.faults import FaultCase
-from cotenant.spec.power_meters import ModelStore
+from cotenant.benchmark.faults.store import FaultRows, TrialResult
+from cotenant.benchmark.faults.verdicts import Harm, Neighbour, Proof, Span, judge_trial
+from cotenant.common.paths import bundled_dir, home_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.faults import FaultCase
+from cotenant.config.site import ModelStore
+from cotenant.exchange.export import export_bundle
+from cotenant.jobs.store import JobRow
+from cotenant.planning.store.simulations import save_simulation
+from cotenant.power.publish import push
 from cotenant.stack.lifecycle import running_warehouse
 from cotenant.stack.postgres import postgres_programs, stop_postgres
 from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.fault_rows import FaultRows, TrialResult
-from cotenant.warehouse.judging import judge
-from cotenant.warehouse.node_jobs import JobRow
-from cotenant.warehouse.pushes import push
-from cotenant.warehouse.simulations import save_simulation
-from cotenant.warehouse.studies import close_study
 from tests.support.builders import at, plan
 from tests.support.made_up_simulations import BURST, PLACE, simulated
 from tests.support.recorded_study import record_study

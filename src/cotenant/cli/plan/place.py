@@ -1,23 +1,42 @@
-"""The `plan place` command."""
+"""The `plan place` command.
+
+What `plan place` reads: two kinds of file, or a user's own cluster.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption, warn
-from cotenant.cli.plan.keeping import ReportOption, SaveOption, check_report_path, keep
-from cotenant.cli.plan.measured import ModeOption, StudyOption, measured_behaviours
-from cotenant.cli.plan.own_cluster import ClusterOption, SiteOption
-from cotenant.cli.plan.running import WorkersOption, run_with_progress
-from cotenant.errors import InputError
-from cotenant.report.formats import Format, csv_text, print_json, print_rows, print_table
-from cotenant.whole_files import write_whole
+from cotenant.cli.plan.options import (
+    ClusterOption,
+    ModeOption,
+    SiteOption,
+    StudyOption,
+    measured_behaviours,
+    own_cluster,
+)
+from cotenant.cli.plan.simulations import (
+    ReportOption,
+    SaveOption,
+    WorkersOption,
+    check_report_path,
+    keep,
+    run_with_progress,
+)
+from cotenant.common.errors import InputError
+from cotenant.common.files import write_whole
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.placement.replay import as_it_stands
+from cotenant.planning.stranded.analysis import Stranded, stranded
+from cotenant.planning.stranded.files import reduced
+from cotenant.reporting.formats import Format, csv_text, print_json, print_rows, print_table
 
 if TYPE_CHECKING:
     from cotenant.planning.behaviour import Behaviour
-    from cotenant.planning.placement.summary import Summary
+    from cotenant.planning.placement.curves import Summary
 
 _ALLOCATION_COLUMNS = {
     "at 100%": "allocation_at_100",
@@ -66,12 +85,11 @@ def place(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Simulate how much of a cluster's GPUs each placement policy puts to use."""
-    from cotenant.cli.plan.place_inputs import PlaceInputs
-    from cotenant.planning.placement.summary import summarise
+    from cotenant.planning.placement.curves import summarise
+    from cotenant.planning.placement.options import PlaceOptions
     from cotenant.planning.placement.sweep import PlaceSweep
+    from cotenant.planning.report.stranded import print_before_results
     from cotenant.planning.sweep import Simulation
-    from cotenant.report.stranded import print_before_results
-    from cotenant.spec.place_options import PlaceOptions
 
     given = {"policy": policy, "mode": mode, "repeats": repeats, "seed": seed}
     options = PlaceOptions.parse({k: v for k, v in given.items() if v is not None}, "bad option")
@@ -176,3 +194,35 @@ def _write_curves(
         write_whole(path, text)
     except OSError as error:
         raise InputError(f"--curves: cannot write {path}: {error.strerror}") from None
+
+
+class PlaceInputs(NamedTuple):
+    nodes: InputFile
+    pods: list[InputFile]
+    # As they may be stored: a cluster's files hold only the fields that are read.
+    by_option: dict[str, list[InputFile]]
+
+    @classmethod
+    def read(
+        cls,
+        nodes: Path | None,
+        pods: Sequence[Path],
+        cluster: Sequence[Path],
+        site: str | None,
+        kubeconfig: Path | None,
+    ) -> Self:
+        is_own = bool(cluster or site is not None or kubeconfig)
+        if is_own == bool(nodes) or not (is_own or pods):
+            raise InputError(
+                "give --nodes and --pods, or else your own cluster by --cluster, --site or "
+                "--kubeconfig"
+            )
+        lists = [reduced(InputFile.read(path)) for path in pods]
+        file = reduced(InputFile.read(nodes)) if nodes else own_cluster(cluster, site, kubeconfig)
+        assert file
+        option = "nodes" if nodes else "cluster" if cluster else "site"
+        return cls(file, lists or [file], {option: [file]} | ({"pods": lists} if lists else {}))
+
+    def stranded(self) -> Stranded | None:
+        files = as_it_stands(self.nodes, self.pods)
+        return stranded(files) if files else None

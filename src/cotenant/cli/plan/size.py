@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cotenant.cli.options import FormatOption
-from cotenant.cli.plan.keeping import ReportOption, SaveOption, check_report_path, keep
-from cotenant.errors import InputError
-from cotenant.report.formats import Format, print_note
+from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, keep
+from cotenant.common.errors import InputError
+from cotenant.reporting.formats import Format, print_note
 
 if TYPE_CHECKING:
+    from cotenant.common.tables.table import InputFile
+    from cotenant.planning.sizing.configurations import Source
     from cotenant.planning.sizing.demand import Demand
-    from cotenant.planning.sizing.ways import Source
-    from cotenant.planning.table import InputFile
 
 _DEMAND, _SLO, _BASIS = "Demand", "SLO and price", "Measurements"
 
@@ -70,12 +70,11 @@ def size(
     report: ReportOption = None,
 ) -> None:
     """The devices, cost, energy and headroom that a demand needs under each mode."""
-    from cotenant.planning.sizing.fleet import size_fleet
-    from cotenant.planning.sizing.prices import Prices
+    from cotenant.common.paths import own_command
+    from cotenant.common.tables.table import InputFile
+    from cotenant.planning.report.sizing import print_fleet
+    from cotenant.planning.sizing.fleet import Prices, size_fleet
     from cotenant.planning.sweep import Simulation
-    from cotenant.planning.table import InputFile
-    from cotenant.report.fleet_terminal import print_fleet
-    from cotenant.stack.state import own_command
 
     check_report_path(report)
     if not 0 <= min_tau_minutes <= 1e7:
@@ -124,16 +123,16 @@ def _demands(file: "InputFile | None", given: dict[str, Any]) -> "list[Demand]":
 
 def _table_of_published(studies: Sequence[str], demands: "Sequence[Demand]") -> str | None:
     """A published study's runs at a request rate are in its table."""
-    from cotenant.exchange.published import sizing_tables
+    from cotenant.exchange.importers.published import sizing_tables
 
     is_asked = len(studies) == 1 and all(each.rate for each in demands)
     return studies[0] if is_asked and studies[0] in sizing_tables() else None
 
 
 def _table_sources(table: str, demands: "Sequence[Demand]") -> "tuple[InputFile, list[Source]]":
-    from cotenant.exchange.published import published_study, sizing_tables
+    from cotenant.common.tables.table import InputFile
+    from cotenant.exchange.importers.published import published_study, sizing_tables
     from cotenant.planning.sizing.summary_table import read_summary
-    from cotenant.planning.table import InputFile
 
     bundled = sizing_tables().get(table)
     file = InputFile(table, bundled.read_bytes()) if bundled else InputFile.read(Path(table))
@@ -144,8 +143,8 @@ def _stored_sources(
     studies: Sequence[str], site: str | None, demands: "Sequence[Demand]"
 ) -> "list[Source]":
     from cotenant.cli.warehouse_access import find_or_import, warehouse_url
+    from cotenant.planning.store.measurements import latest_measured, read_sources
     from cotenant.warehouse.reading import connect
-    from cotenant.warehouse.sizing_sources import latest_measured, read_sources
 
     url = warehouse_url()
     named = [find_or_import(url, each) for each in studies]

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption
-from cotenant.cli.plan.keeping import ReportOption, SaveOption, check_report_path, keep
-from cotenant.cli.plan.own_cluster import ClusterOption, SiteOption, own_cluster
-from cotenant.errors import InputError
-from cotenant.report.formats import Format, print_json, print_rows
+from cotenant.cli.plan.options import ClusterOption, SiteOption, own_cluster
+from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, keep
+from cotenant.common.errors import InputError
+from cotenant.reporting.formats import Format, print_json, print_rows
 
 
 class Part(StrEnum):
@@ -34,10 +34,10 @@ def stranded(
     report: ReportOption = None,
 ) -> None:
     """Say how much of your cluster's GPU capacity is stranded, and why. It changes nothing."""
-    from cotenant.planning.snapshot import stranded as analysis
-    from cotenant.planning.snapshot.pending import PENDING_COLUMNS
+    from cotenant.planning.report.stranded import print_notes, print_stranded
+    from cotenant.planning.stranded import analysis
+    from cotenant.planning.stranded.fit import PENDING_COLUMNS
     from cotenant.planning.sweep import Simulation
-    from cotenant.report.stranded import print_notes, print_stranded
 
     check_report_path(report)
     if (file := own_cluster(cluster, site, kubeconfig)) is None:

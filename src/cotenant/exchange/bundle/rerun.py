@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from cotenant.common.paths import bundled_dir
+from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id
+from cotenant.config.params import is_param
 from cotenant.exchange.bundle.contents import SETTINGS, Contents
 from cotenant.exchange.entries import Row
-from cotenant.paths import bundled_dir
-from cotenant.spec.identity import STUDY_DAG_ID, bench_dag_id
-from cotenant.spec.params import is_param
 
 
 class Rerun(NamedTuple):

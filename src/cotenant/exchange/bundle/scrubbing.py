@@ -1,27 +1,164 @@
-"""Replaces private texts, in the same way in every file and table."""
+"""Replaces private texts, in the same way in every file and table.
 
+Finds what must not leave with a bundle: secrets, and on request hosts and GPUs.
+
+Reads a raw file as text, in pieces that can each be searched for secrets alone.
+"""
+
+import codecs
+import ipaddress
 import json
 import re
+import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 from uuid import UUID
 
 import msgspec
 
-from cotenant.exchange.bundle.private_texts import PrivateTexts
-from cotenant.exchange.bundle.text_pieces import (
-    JSON_STRING,
-    WHOLE_JSON_BYTES,
-    after_a_json_value,
-    after_a_line,
-    pieces,
-    whole_text,
+from cotenant.common.paths import bundled_dir, cache_dir, home_dir
+from cotenant.config.secrets import (
+    ALWAYS_SECRET,
+    DOUBTFUL_KEY,
+    GPU_UUID,
+    SECRET_KEY,
+    SECRET_WORDS,
+    SHORTEST_SECRET,
+    is_secret_variable,
+    is_switch,
+    secrets_after_flags,
 )
-from cotenant.paths import bundled_dir, cache_dir, home_dir
-from cotenant.spec.credentials import ALWAYS_SECRET, SECRET_WORDS, SHORTEST_SECRET
+
+PIECE_CHARS = 2**20
+# A JSON file up to this size is parsed as a whole.
+WHOLE_JSON_BYTES = 8 * 2**20
+# With the colon that makes it a key.
+JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?')
+_THROUGH_THE_LAST_COMMA = re.compile(r'(?:(?:[^",]++|"(?:[^"\\]++|\\.)*+")*+,)*+')
+
+
+def pieces(path: Path, end_in: Callable[[str], int]) -> Iterator[str]:
+    """Yield all of the text. `end_in` says how much of what has been read may be a piece.
+
+    No byte is lost, unless it was saved as UTF-16, in which no pattern would match.
+    """
+    with path.open("rb") as raw:
+        is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8", "surrogateescape")
+    with path.open(encoding=encoding, errors=errors, newline="") as file:
+        rest = file.read(PIECE_CHARS)
+        while more := file.read(max(PIECE_CHARS, len(rest) // 2)):
+            end = end_in(rest)
+            yield rest[:end]
+            rest = rest[end:] + more
+        yield rest
+
+
+def whole_text(path: Path) -> str:
+    return "".join(pieces(path, len))
+
+
+def after_a_line(text: str) -> int:
+    return text.rfind("\n") + 1
+
+
+def after_a_json_value(text: str) -> int:
+    """Return the place after the last comma that is in no string."""
+    found = _THROUGH_THE_LAST_COMMA.match(text)
+    return found.end() if found else 0
+
+
+_HOST_KEY = re.compile(r"(?i)((load|gpu)[-_ ])?(node|host|pod(?=ip))[-_ ]?(name|ip)?")
+_URL_KEYS = frozenset({"url", "urls", "dcgm_url"})
+_SHORTEST_DOUBTFUL = 8
+
+
+@dataclass
+class PrivateTexts:
+    secrets: set[str] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    # Without their prefix.
+    gpu_uuids: set[str] = field(default_factory=set)
+    # What was measured: modes, models, engines and hardware.
+    labels: set[str] = field(default_factory=set)
+
+    def is_in_a_label(self, name: str) -> bool:
+        """A host named after its model or its GPU: to replace that would falsify the results."""
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", re.IGNORECASE)
+        return any(map(word.search, self.labels))
+
+    def search_text(self, text: str) -> None:
+        # The pattern is slow, and gigabytes of records hold neither prefix.
+        if "gpu-" in (lowered := text.lower()) or "mig-" in lowered:
+            self.gpu_uuids.update(GPU_UUID.findall(lowered))
+
+    def search_json_file(self, path: Path) -> None:
+        """Search a small file as parsed data, and a large one string by string."""
+        if path.stat().st_size <= WHOLE_JSON_BYTES:
+            with suppress(ValueError):  # A failed run may have left half a file.
+                self.search(json.loads(path.read_bytes()))
+            return
+        key = ""
+        for piece in pieces(path, after_a_json_value):
+            for literal, colon in JSON_STRING.findall(piece):
+                with suppress(ValueError):
+                    if colon:
+                        key = json.loads(literal)
+                    else:
+                        self._search_value(key, json.loads(literal))
+
+    def search(self, data: object, key: str = "") -> None:
+        """In parsed JSON, or in a table's row."""
+        if isinstance(data, dict):
+            self._add_secrets(_in_environment(data.get("env")))
+            for name, value in data.items():
+                self.search(value, name)
+        elif isinstance(data, list | tuple) and data and not isinstance(data[0], float):
+            self._add_secrets(secrets_after_flags([each for each in data if isinstance(each, str)]))
+            for item in data:
+                self.search(item, key)
+        elif isinstance(data, str):
+            self._search_value(key, data)
+
+    def _search_value(self, key: str, text: str) -> None:
+        self.search_text(text)
+        is_word = re.search(r"[A-Za-z]", text) and len(text) >= _SHORTEST_DOUBTFUL
+        if SECRET_KEY.fullmatch(key) or (is_word and DOUBTFUL_KEY.fullmatch(key)):
+            self._add_secrets(iter([text]))
+        if key == "cli_command":
+            with suppress(ValueError):
+                self._add_secrets(secrets_after_flags(shlex.split(text)))
+        if key in _URL_KEYS:
+            with suppress(ValueError):
+                self._add_host(urlsplit(text if "//" in text else f"//{text}").hostname or "")
+        if _HOST_KEY.fullmatch(key):
+            self._add_host(text)
+
+    def _add_secrets(self, values: Iterator[str]) -> None:
+        self.secrets.update(value for value in values if not is_switch(value))
+
+    def _add_host(self, host: str) -> None:
+        with suppress(ValueError):
+            if ipaddress.ip_address(host).is_loopback:
+                return
+        if re.fullmatch(r"[\w.:-]+", host) and host != "localhost":
+            self.hosts.add(host.lower())
+
+
+def _in_environment(env: object) -> Iterator[str]:
+    """A template's is a mapping, and a pod's a list."""
+    pairs = list(env.items()) if isinstance(env, dict) else []
+    if isinstance(env, list):
+        pairs = [(each.get("name"), each.get("value")) for each in env if isinstance(each, dict)]
+    for name, value in pairs:
+        if isinstance(value, str) and is_secret_variable(str(name), value):
+            yield value
+
 
 REMOVED = "REMOVED"
 _VALUE = r"""[^\s"'\\&,;]+"""

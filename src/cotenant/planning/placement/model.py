@@ -1,5 +1,11 @@
-"""Nodes, pods and what is free. 1000 is one core or one GPU."""
+"""Nodes, pods and what is free. 1000 is one core or one GPU.
 
+Shuffles a pod list, and grows or thins it to 130% of the cluster's GPUs.
+
+The classes of pod by which fragmentation is judged.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -92,3 +98,55 @@ def accepted_models(gpu_specs: Sequence[str], models: Sequence[str]) -> Flags:
         listed = {name.strip() for name in spec.split("|")} - {""}
         rows[spec] = np.array([not listed or model in listed for model in models], dtype=np.bool_)
     return np.array([rows[spec] for spec in gpu_specs], np.bool_).reshape(-1, len(models))
+
+
+TARGET_PCT = 130
+
+
+def draw_arrivals(pods: Pods, capacity_milli: int, generator: np.random.Generator) -> Ints:
+    """Rows of `pods`, of which one at least wants a GPU."""
+    target, demand = capacity_milli * TARGET_PCT // 100, pods.demand_milli
+    rows = generator.permutation(len(pods))
+    total = int(demand.sum())
+    if total >= target:
+        # The order is random already, so cutting its end deletes uniformly chosen pods.
+        return rows[: np.searchsorted(demand[rows].cumsum(), target, side="right")]
+    parts = [rows]
+    while True:
+        drawn = generator.integers(len(pods), size=int((target - total) / demand.mean()) + 100)
+        before = total + demand[drawn].cumsum() - demand[drawn]
+        # As published, a pod of several GPUs is judged by the share of one.
+        too_many = np.flatnonzero(before + pods.gpu_milli[drawn] > target)
+        if len(too_many):
+            return np.concatenate([*parts, drawn[: too_many[0]]])
+        parts.append(drawn)
+        total = min(total + int(demand[drawn].sum()), target + 1)
+
+
+def expected_arrivals(pods: Pods, capacity_milli: int) -> float:
+    return capacity_milli * TARGET_PCT / 100 / float(pods.demand_milli.mean())
+
+
+COVERED_PCT = 95
+
+
+class TypicalPods(NamedTuple):
+    """By class, commonest first. A class weighs its share of `counts`."""
+
+    cpu_milli: Ints
+    gpu_milli: Ints
+    gpus: Ints
+    gpu_specs: list[str]
+    counts: Ints
+
+
+def typical_pods(pods: Pods, covered_pct: int = COVERED_PCT) -> TypicalPods:
+    """The fewest classes that cover so many of the pods, of which there must be one."""
+    columns = (pods.cpu_milli.tolist(), pods.gpu_milli.tolist(), pods.gpus.tolist())
+    classes = Counter(zip(*columns, pods.gpu_specs, strict=True))
+    ranked = sorted(((count, key) for key, count in classes.items()), reverse=True)
+    counts = np.array([count for count, _ in ranked], dtype=np.int64)
+    kept = int(np.searchsorted(100 * counts.cumsum(), covered_pct * len(pods))) + 1
+    *numbers, specs = zip(*(key for _, key in ranked[:kept]), strict=True)
+    cpu_milli, gpu_milli, gpus = np.array(numbers, dtype=np.int64)
+    return TypicalPods(cpu_milli, gpu_milli, gpus, list(specs), counts[:kept])

@@ -6,17 +6,27 @@ from typing import NamedTuple
 import numpy as np
 
 from cotenant.planning.behaviour import WHOLE, Behaviour
-from cotenant.planning.placement.arrivals import draw_arrivals
-from cotenant.planning.placement.engine import Ledger, Offers, offer_all
+from cotenant.planning.placement.engine import NOWHERE, Ledger, Offers, Ranking, offer_all
 from cotenant.planning.placement.fleet import Fleet
-from cotenant.planning.placement.fragmentation import Classes, counted_losses
-from cotenant.planning.placement.leastwaste import Outlook, Weights
-from cotenant.planning.placement.model import Floats, Ints, Nodes, Pods, accepted_models
-from cotenant.planning.placement.policies import CPU_SCALE, GPU_SCALE, RANDOM, Rule
-from cotenant.planning.placement.ranking import NOWHERE, Ranking
-from cotenant.planning.placement.typical import typical_pods
-from cotenant.planning.placement.usable import UsableTable
-from cotenant.spec.place_options import POLICIES
+from cotenant.planning.placement.fragmentation import Classes, UsableTable, counted_losses
+from cotenant.planning.placement.model import (
+    Floats,
+    Ints,
+    Nodes,
+    Pods,
+    accepted_models,
+    draw_arrivals,
+    typical_pods,
+)
+from cotenant.planning.placement.options import POLICIES
+from cotenant.planning.placement.policies import (
+    CPU_SCALE,
+    GPU_SCALE,
+    RANDOM,
+    Outlook,
+    Rule,
+    Weights,
+)
 
 
 class Policy(NamedTuple):

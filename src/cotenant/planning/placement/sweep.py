@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import PurePath
 
-from cotenant.errors import InputError
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.placement import checks
+from cotenant.planning.placement import inputs as checks
 from cotenant.planning.placement.curves import curve_of, figures_of
 from cotenant.planning.placement.inputs import read_inputs
+from cotenant.planning.placement.options import PlaceOptions
 from cotenant.planning.placement.scenario import Policy, Scenario
 from cotenant.planning.sweep import Outcome, Row
-from cotenant.planning.table import InputFile
-from cotenant.spec.identity import IDEAL_MODE
-from cotenant.spec.place_options import PlaceOptions
 
 
 class PlaceSweep:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from cotenant.analysis.sheets import column_key
-from cotenant.errors import InputError
-from cotenant.planning.table import InputFile, Table
-from cotenant.spec.goal import Goal
-from cotenant.spec.validation import Model
+from cotenant.common.errors import InputError
+from cotenant.common.tables.sheets import column_key
+from cotenant.common.tables.table import InputFile, Table
+from cotenant.common.validation import Model
+from cotenant.config.goal import Goal
 
 MAX_ROWS = 10_000
 _TEXTS = {"name": ("service", "label"), "model": ("workload",)}

@@ -1,20 +1,124 @@
-"""One row for each way of sharing: its devices, cost, energy and headroom for a whole demand."""
+"""One row for each way of sharing: its devices, cost, energy and headroom for a whole demand.
+
+Which way of sharing to take.
+
+What a device costs for an hour.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, get_args
 
-from cotenant.analysis.cost import cost_per_million_tokens
-from cotenant.errors import InputError
-from cotenant.planning.sizing.choice import with_choices
+from cotenant.benchmark.metrics.service_level import cost_per_million_tokens
+from cotenant.common.errors import InputError
+from cotenant.common.tables.sheets import column_key
+from cotenant.planning.sizing.configurations import (
+    Group,
+    Source,
+    Way,
+    find_ways,
+    group_demands,
+    name_apart,
+)
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.gaps import gap_run
-from cotenant.planning.sizing.groups import Group, group_demands
-from cotenant.planning.sizing.parts import Part, Verdict, size_part
-from cotenant.planning.sizing.prices import Prices
-from cotenant.planning.sizing.rounds import Range, total
-from cotenant.planning.sizing.ways import Source, Way, find_ways, name_apart
+from cotenant.planning.sizing.device_counts import Part, Verdict, gap_run, size_part
+from cotenant.planning.sizing.safe_load import Range, total
 from cotenant.planning.sweep import Outcome, Row
+
+
+def with_choices(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Counts of different devices are not compared; their costs are."""
+    fitting = [each for each in outcomes if each.figures["verdict"] == "fits"]
+    is_priced = all(each.figures["cost_per_hour"] for each in fitting)
+    amount = "cost_per_hour" if is_priced else "gpus"
+    best = _best_by(fitting, amount, "mode", "device")
+    recommended = [
+        each
+        for each in _best_by(fitting, amount, "device_kind" if is_priced else "device")
+        if not _is_undercut(each, outcomes)
+    ]
+    return [
+        each._replace(
+            figures={
+                **each.figures,
+                "best_of_mode": any(each is other for other in best),
+                "recommended": any(each is other for other in recommended),
+            }
+        )
+        for each in outcomes
+    ]
+
+
+def _best_by(fitting: Sequence[Outcome], amount: str, *keys: str) -> list[Outcome]:
+    rivals = defaultdict(list)
+    for each in fitting:
+        rivals[tuple(each.settings[key] for key in keys)].append(each)
+    return [_cheapest(own, amount) for own in rivals.values()]
+
+
+def _cheapest(rivals: Sequence[Outcome], amount: str) -> Outcome:
+    """Return the way whose safe count costs least; in a tie, the one with the most headroom."""
+    return min(rivals, key=lambda each: (each.figures[amount], -each.figures["headroom_pct"]))
+
+
+def _is_undercut(best: Outcome, outcomes: Sequence[Outcome]) -> bool:
+    """By a way whose own need is not known, but is known to be less."""
+    return any(
+        (each.figures["gpus_at_most"] or math.inf) < best.figures["gpus"]
+        for each in outcomes
+        if each.settings["device"] == best.settings["device"]
+    )
+
+
+class Prices:
+    def __init__(self, given: Sequence[str] = ()) -> None:
+        """Each is a number, or NAME=NUMBER with words of a device's name."""
+        self._named: dict[str, float] = {}
+        for each in given:
+            name, _, amount = each.rpartition("=")
+            if (name := column_key(name)) in self._named:
+                raise InputError(f"--price-per-hour: {name or 'a plain price'} is given twice")
+            self._named[name] = _amount(amount)
+
+    def check(self, devices: Collection[str]) -> None:
+        listed = "; ".join(sorted(devices))
+        for name in self._named:
+            priced = [device for device in devices if self._name_for(device) == name]
+            if len(priced) > 1:
+                raise InputError(
+                    f"--price-per-hour: give each device its own, as NAME=PRICE, or choose a "
+                    f"--study or --site. The devices are: {listed}"
+                )
+            if name and not priced:
+                raise InputError(f"--price-per-hour: no device is {name!r:.80}. They are: {listed}")
+
+    def of(self, way: Way) -> float | None:
+        """With none given at all, the one with which it was measured."""
+        if not self._named:
+            return way.example.settings.get("price_per_hour") or None
+        name = self._name_for(way.device)
+        return None if name is None else self._named[name]
+
+    def _name_for(self, device: str) -> str | None:
+        """By whole words, since an A10 is no A100."""
+        names = (
+            name for name in self._named if f"_{name}_" in f"_{column_key(device)}_" or not name
+        )
+        return max(names, key=len, default=None)
+
+
+def _amount(text: str) -> float:
+    try:
+        amount = float(text)
+    except ValueError:
+        amount = math.nan
+    if not 0 < amount <= 1e7:
+        raise InputError(
+            f"--price-per-hour: expected a number above 0, such as 2.5; got {text!r:.80}"
+        )
+    return amount
+
 
 MAX_GROUPS = 200
 DEFAULT_MIN_TAU_MINUTES = 60

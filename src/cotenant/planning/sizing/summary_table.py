@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from uuid import uuid4
 
-from cotenant.analysis.decision.facts import Point, Run, Study
-from cotenant.analysis.decision.judgement import Judgement
+from cotenant.common.tables.table import InputFile, Table
+from cotenant.planning.sizing.configurations import Source
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.ways import Source
-from cotenant.planning.table import InputFile, Table
+from cotenant.study.verdict.facts import Point, Run, Study
+from cotenant.study.verdict.judgement import Judgement
 
 MAX_ROWS = 2_000
 _TEXTS = {

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.outline import outline_study
-from cotenant.spec.settings import DEFAULT_MODEL, DEFAULT_SUITE
-from cotenant.spec.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
-from cotenant.spec.templates import Engine, Workload
+from cotenant.benchmark.plan.settings import DEFAULT_MODEL, DEFAULT_SUITE
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
+from cotenant.config.templates import Engine, Workload
 from cotenant.stack.gpus.engines import LLAMACPP, VLLM, why_no_engine
 from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.progress import say
+from cotenant.study.plan.build import outline_study
 
 MODES = ("exclusive", "native_pair", "mps")
 # The workload's own replies would end within milliseconds on a GPU, so that the load generator

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cotenant.cluster.programs import WORK_DIR
-from cotenant.errors import InputError
-from cotenant.paths import bundled_dir
-from cotenant.spec.inventory import Gpu
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.devices import Gpu
+from cotenant.kube.programs import WORK_DIR
 from cotenant.stack.cache import cached_folder, conda_environment, conda_prefix, folder_for
 from cotenant.stack.embedded_site import llamacpp_engines
 from cotenant.stack.gpus.survey import Survey, capability, label

@@ -1,9 +1,9 @@
 """Install the engine and download the models that a run on this machine's GPUs needs."""
 
-from cotenant.errors import InputError
-from cotenant.paths import own_command
-from cotenant.spec.run_plan import RunPlan
-from cotenant.spec.site import EMBEDDED_GPU_SITE
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import InputError
+from cotenant.common.paths import own_command
+from cotenant.config.site import EMBEDDED_GPU_SITE
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, llamacpp_engines
 from cotenant.stack.gpus.engines import engine_builds, why_no_engine
 from cotenant.stack.gpus.survey import survey_gpus

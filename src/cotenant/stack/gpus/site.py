@@ -4,12 +4,12 @@ import contextlib
 import os
 from pathlib import Path
 
-from cotenant.cluster.engine_checks import DRIVER_LABEL
-from cotenant.errors import InputError
-from cotenant.spec.catalogue import Catalogue
-from cotenant.spec.inventory import device_entry
-from cotenant.spec.site import EMBEDDED_GPU_SITE, ModelFiles, RuntimeOverride, Site
-from cotenant.spec.templates import Workload
+from cotenant.benchmark.deploy.engine_checks import DRIVER_LABEL
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.devices import device_entry
+from cotenant.config.site import EMBEDDED_GPU_SITE, ModelFiles, RuntimeOverride, Site
+from cotenant.config.templates import Workload
 from cotenant.stack.embedded_site import llamacpp_engines, remove_site, write_site
 from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build
 from cotenant.stack.gpus.survey import Survey, survey_gpus

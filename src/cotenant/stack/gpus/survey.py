@@ -6,8 +6,8 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
-from cotenant.errors import CotenantError, InputError
-from cotenant.spec.inventory import Gpu, Inventory, device_entry, inventory_program, parse_inventory
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.devices import Gpu, Inventory, device_entry, inventory_program, parse_inventory
 from cotenant.stack.node.gpu_offer import (
     CUDA_LIBRARY,
     MPS_PROGRAMS,
@@ -110,7 +110,7 @@ def capability(gpu: Gpu) -> tuple[int, int]:
 
 def why_busy(gpu: Gpu) -> str | None:
     """Return what else uses the GPU, as the rest of a sentence that starts with its label."""
-    from cotenant.analysis.gpu_evidence import IDLE_MIB, LEAST_CONTEXT_MIB
+    from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB, LEAST_CONTEXT_MIB
     from cotenant.stack.node.gpu_processes import DORMANT_GRAPHICS_MIB, program_name
 
     users = [

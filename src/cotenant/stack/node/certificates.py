@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from cotenant.stack.node.layout import NODE_IP, KeyPair, StateFolder
-from cotenant.stack.private_files import write_private
+from cotenant.stack.state import write_private
 
 _LIFETIME = datetime.timedelta(days=3650)
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "cotenant node authority")])

@@ -9,9 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack.node.layout import StateFolder
-from cotenant.stack.private_files import write_private
+from cotenant.stack.state import write_private
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 NEEDED_V1 = {"cpu", "cpuacct", "cpuset", "memory", "devices", "pids"}

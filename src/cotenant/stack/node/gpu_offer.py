@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from cotenant.stack.node.layout import INNER_STATE, SYSTEM_PATH
-from cotenant.stack.private_files import write_private
+from cotenant.stack.state import write_private
 
 RUNTIME_CLASS = "nvidia"
 # Where a pod finds the driver, wherever the host keeps it.

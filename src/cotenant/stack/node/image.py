@@ -10,7 +10,7 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack.node.layout import IMAGE, SYSTEM_PATH
 
 _SYSTEM_FOLDERS = [Path(name) for name in ("/usr", "/bin", "/sbin", "/lib", "/lib64")]

@@ -1,23 +1,67 @@
-"""The node's first process: `python -m cotenant.stack.node.init STATE_FOLDER LISTENER_FD`."""
+"""The node's first process: `python -m cotenant.stack.node.init STATE_FOLDER LISTENER_FD`.
+
+Process 1's duties: it starts the node's daemons, reaps orphans and notices a death.
+"""
 
 import os
 import socket
+import subprocess
 import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from cotenant.errors import CotenantError
-from cotenant.stack.node import api, cgroups, control_plane, kubelet, layout, namespaces, runtime
+from cotenant.common.errors import CotenantError
+from cotenant.stack.node import api, cgroups, layout, namespaces, runtime
+from cotenant.stack.node import kubernetes as control_plane
+from cotenant.stack.node import kubernetes as kubelet
 from cotenant.stack.node.image import image_archive
-from cotenant.stack.node.kubeconfig import kubeconfig_text
+from cotenant.stack.node.kubernetes import kubeconfig_text
+from cotenant.stack.node.layout import Plan
 from cotenant.stack.node.mounts import arrange_mounts
-from cotenant.stack.node.network import create_network
-from cotenant.stack.node.plan import Plan
-from cotenant.stack.node.relay import start_relay
-from cotenant.stack.node.supervisor import Supervisor
+from cotenant.stack.node.network import create_network, start_relay
 from cotenant.stack.node.syscalls import Namespace, unshare
-from cotenant.stack.private_files import write_private
 from cotenant.stack.processes import run_checked
+from cotenant.stack.state import write_private
+
+
+class Supervisor:
+    def __init__(self, logs: Path, env: Mapping[str, str]) -> None:
+        self._logs = logs
+        self._env = env
+        self._daemons: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+
+    def start(self, command: Sequence[str]) -> None:
+        name = command[0]
+        self._logs.mkdir(exist_ok=True)
+        with self._log(name).open("wb") as log:
+            daemon = subprocess.Popen(command, env=self._env, stdout=log, stderr=log)
+        self._daemons[daemon.pid] = (name, daemon)
+
+    def wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Has no time limit, because whoever started the node keeps one."""
+        while not is_ready():
+            for name, daemon in self._daemons.values():
+                if daemon.poll() is not None:
+                    raise self._death(name, daemon.returncode)
+            time.sleep(0.1)
+
+    def watch(self) -> NoReturn:
+        """Fails when any daemon ends: half a node would only spoil measurements."""
+        while True:
+            pid, status = os.wait()
+            if pid in self._daemons:
+                raise self._death(self._daemons[pid][0], os.waitstatus_to_exitcode(status))
+
+    def _log(self, name: str) -> Path:
+        return self._logs / f"{name}.log"
+
+    def _death(self, name: str, code: int) -> CotenantError:
+        lines = self._log(name).read_text(errors="replace").splitlines()[-8:]
+        tail = "\n".join(line[:400] for line in lines)
+        return CotenantError(f"{name} exited with {code}. The end of {self._log(name)}:\n{tail}")
+
 
 # Nothing is inherited: the caller's proxy or ETCD_* settings would misdirect the daemons.
 _ENV = {"PATH": f"{layout.BIN_DIR}:{layout.SYSTEM_PATH}", "HOME": str(layout.RUN_DIR)}

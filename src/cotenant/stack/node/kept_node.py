@@ -6,11 +6,10 @@ import socket
 
 import psutil
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack.kept_service import START_UP_LIMIT_S, KeptService, Problem
 from cotenant.stack.node.cgroups import remove_cgroups
-from cotenant.stack.node.layout import StateFolder
-from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.layout import Plan, StateFolder
 from cotenant.stack.processes import Daemon
 
 # Long, since a restart ends every pod, and tenants that take all cores slow the node's daemons.

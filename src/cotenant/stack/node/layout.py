@@ -1,10 +1,15 @@
 """The node's names, addresses and folders.
 
 Addresses and inner paths can be fixed, since they exist only in the node's namespaces.
+
+What was decided on the host, handed to the node's first process.
 """
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from cotenant.stack.state import write_private
 
 NODE_NAME = "cotenant-local"
 IMAGE = "localhost/cotenant-host:1"
@@ -86,3 +91,28 @@ class StateFolder:
 
 # The state folder as the node sees it: short enough for socket paths, and free of spaces.
 INNER_STATE = StateFolder(RUN_DIR / "state")
+
+
+@dataclass(frozen=True)
+class Plan:
+    port: int
+    rootless: bool
+    limits_gap: str | None
+    in_systemd_scope: bool
+    programs: dict[str, str]
+    containerd_major: int
+    allows_privileged: bool = False
+
+    @property
+    def enforces_limits(self) -> bool:
+        return self.limits_gap is None
+
+    def save(self, path: Path) -> None:
+        write_private(path, json.dumps(asdict(self), indent=2))
+
+    @classmethod
+    def load(cls, path: Path) -> "Plan | None":
+        try:
+            return cls(**json.loads(path.read_text()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None

@@ -9,20 +9,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack.node.cgroups import remove_cgroups
-from cotenant.stack.node.containerd import obtain_containerd
 from cotenant.stack.node.gpu_offer import RUNTIME_CLASS, GpuOffer
-from cotenant.stack.node.host import inspect_host
+from cotenant.stack.node.host import choose_privileges, inspect_host, scope_command
 from cotenant.stack.node.image import host_program_folders
-from cotenant.stack.node.layout import IMAGE, NODE_NAME, StateFolder
-from cotenant.stack.node.plan import Plan
-from cotenant.stack.node.privileges import choose_privileges, scope_command
-from cotenant.stack.node.programs import obtain_kubernetes
-from cotenant.stack.ports import free_port
-from cotenant.stack.private_files import write_private
-from cotenant.stack.processes import Daemon
+from cotenant.stack.node.layout import IMAGE, NODE_NAME, Plan, StateFolder
+from cotenant.stack.node.programs import obtain_containerd, obtain_kubernetes
+from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.progress import step
+from cotenant.stack.state import write_private
 
 _START_TIMEOUT_S = 300
 _RECOVERY_TIMEOUT_S = 30
@@ -163,7 +159,7 @@ class LocalNode:
 
     def _launch(self, plan: Plan) -> None:
         from cotenant.stack.node.certificates import ensure_certificates
-        from cotenant.stack.node.kubeconfig import kubeconfig_text
+        from cotenant.stack.node.kubernetes import kubeconfig_text
 
         ensure_certificates(self._state)
         write_private(self.kubeconfig, kubeconfig_text(self._state, plan.port))

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cotenant.stack.node.cgroups import CGROUP_ROOT, Membership
-from cotenant.stack.node.layout import INNER_STATE, RUN_DIR, StateFolder
-from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.layout import INNER_STATE, RUN_DIR, Plan, StateFolder
 from cotenant.stack.node.syscalls import Mount, detach, mount
 
 # The kubelet and containerd write to some of these whatever their settings say, and through

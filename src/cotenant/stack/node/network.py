@@ -1,11 +1,18 @@
-"""The pods' network: one bridge, which leads nowhere else."""
+"""The pods' network: one bridge, which leads nowhere else.
 
+Carries connections from a socket in the host's network to a port in the node's.
+"""
+
+import contextlib
 import json
+import socket
+import threading
+import time
 from collections.abc import Mapping
 
 from cotenant.stack.node.layout import BRIDGE, CONFIG_DIR, NODE_IP, POD_SUBNET
-from cotenant.stack.private_files import write_private
 from cotenant.stack.processes import run_checked
+from cotenant.stack.state import write_private
 
 NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
 
@@ -27,3 +34,46 @@ def network_text() -> str:
     addresses = {"type": "host-local", "ranges": [[{"subnet": POD_SUBNET, "gateway": NODE_IP}]]}
     bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": addresses}
     return json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})
+
+
+_CHUNK_BYTES = 256 * 1024
+
+
+def start_relay(listener: socket.socket, port: int) -> None:
+    """Relays until `listener` is closed. Its threads block, so an idle relay costs nothing."""
+    threading.Thread(target=_accept, args=(listener, port), daemon=True).start()
+
+
+def _accept(listener: socket.socket, port: int) -> None:
+    while listener.fileno() != -1:
+        try:
+            client, _ = listener.accept()
+            threading.Thread(target=_serve, args=(client, port), daemon=True).start()
+        except (OSError, RuntimeError):  # Out of descriptors or threads, for now.
+            time.sleep(0.1)
+
+
+def _serve(client: socket.socket, port: int) -> None:
+    with (
+        contextlib.suppress(OSError),
+        client,
+        socket.create_connection(("127.0.0.1", port)) as server,
+    ):
+        for side in (client, server):
+            side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        requests = threading.Thread(target=_copy, args=(client, server), daemon=True)
+        requests.start()
+        _copy(server, client)
+        requests.join()
+
+
+def _copy(source: socket.socket, sink: socket.socket) -> None:
+    try:
+        while chunk := source.recv(_CHUNK_BYTES):
+            sink.sendall(chunk)
+        sink.shutdown(socket.SHUT_WR)
+    except OSError:
+        # Wakes the thread that copies in the other direction.
+        for side in (source, sink):
+            with contextlib.suppress(OSError):
+                side.shutdown(socket.SHUT_RDWR)

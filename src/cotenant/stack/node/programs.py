@@ -1,6 +1,22 @@
-"""The node's programs that come from conda-forge."""
+"""The node's programs that come from conda-forge.
 
-from cotenant.stack.cache import conda_environment
+Finding containerd, which conda-forge lacks: on PATH, or in the distribution's package.
+"""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from cotenant.common.errors import CotenantError
+from cotenant.stack.cache import (
+    cached_folder,
+    can_unpack_package,
+    conda_environment,
+    distribution,
+    unpack_packages,
+)
+from cotenant.stack.processes import run_checked
 
 _PACKAGES = (
     "kubernetes-server=1.34.3",
@@ -28,3 +44,65 @@ def obtain_kubernetes() -> dict[str, str]:
     return {
         name: str(prefix / folder / name) for folder, names in _PROGRAMS.items() for name in names
     }
+
+
+_CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr")
+_OLDEST = (1, 6)  # The first with version 1 of the kubelet's runtime interface.
+_INSTALL_COMMANDS = {
+    "apt-get": "sudo apt-get install containerd",
+    "dnf": "sudo dnf install containerd",
+    "zypper": "sudo zypper install containerd containerd-ctr",
+    "pacman": "sudo pacman -S containerd",
+}
+
+
+@dataclass(frozen=True)
+class Containerd:
+    programs: dict[str, str]
+    version: tuple[int, int]
+
+
+def find_containerd(search_path: str | None = None) -> Containerd | None:
+    """The containerd on `search_path` (by default PATH), if it is whole and recent enough."""
+    found = {name: shutil.which(name, path=search_path) for name in _CONTAINERD_PROGRAMS}
+    programs = {name: str(Path(path).resolve()) for name, path in found.items() if path}
+    if len(programs) < len(_CONTAINERD_PROGRAMS):
+        return None
+    try:
+        banner = run_checked([programs["containerd"], "--version"])
+    except (CotenantError, OSError):
+        return None
+    numbers = re.search(r" v?(\d+)\.(\d+)\.", banner)
+    version = (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+    return Containerd(programs, version) if version >= _OLDEST else None
+
+
+def install_advice() -> str:
+    wanted = f"Install containerd {_OLDEST[0]}.{_OLDEST[1]} or later, with ctr, on PATH"
+    commands = [command for tool, command in _INSTALL_COMMANDS.items() if shutil.which(tool)]
+    return f"{wanted}: {commands[0]}" if commands else f"{wanted}."
+
+
+def obtain_containerd() -> Containerd:
+    return find_containerd() or unpacked_containerd()
+
+
+def unpacked_containerd() -> Containerd:
+    if not can_unpack_package():
+        raise CotenantError(f"The node needs containerd. {install_advice()}")
+    what = "Unpacking the distribution's containerd package"
+    return _found_in(cached_folder("containerd", distribution(), what, _unpack_package))
+
+
+def _found_in(folder: Path) -> Containerd:
+    if found := find_containerd(str(folder / "usr" / "bin")):
+        return found
+    raise CotenantError(f"The distribution's containerd is too old or broken. {install_advice()}")
+
+
+def _unpack_package(folder: Path) -> None:
+    try:
+        unpack_packages(["containerd"], folder)
+    except CotenantError as error:
+        raise CotenantError(f"Could not fetch containerd: {error}\n{install_advice()}") from error
+    _found_in(folder)  # Fails here, so that an unusable package is not kept.

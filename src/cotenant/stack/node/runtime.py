@@ -7,10 +7,16 @@ from pathlib import Path
 
 from cotenant.stack.node import gpu_runc, rootless_runc
 from cotenant.stack.node.gpu_offer import RUNTIME_CLASS
-from cotenant.stack.node.layout import BIN_DIR, CONFIG_DIR, CONTAINERD_SOCKET, IMAGE, INNER_STATE
+from cotenant.stack.node.layout import (
+    BIN_DIR,
+    CONFIG_DIR,
+    CONTAINERD_SOCKET,
+    IMAGE,
+    INNER_STATE,
+    Plan,
+)
 from cotenant.stack.node.network import NETWORK_FILE
 from cotenant.stack.node.network import network_text as network_text  # Released under this name.
-from cotenant.stack.node.plan import Plan
 
 CONFIG_FILE = CONFIG_DIR / "containerd.toml"
 ROOTLESS_RUNC = BIN_DIR / "rootless-runc"

@@ -3,7 +3,7 @@ views:
     grain: >-
       One row per measured run, searched or not: the highest load at which its worst tenant met the SLO, and
       the figures at that load, as means over its trials and devices. Key: run_id.
-    # The loads count as in `count_loads` of cotenant.analysis.decision.slo.
+    # The loads count as in `count_loads` of cotenant.study.verdict.capacity.
     from: >-
       store.runs t
       CROSS JOIN LATERAL (

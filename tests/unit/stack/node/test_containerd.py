@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import CotenantError
-from cotenant.stack.node.containerd import find_containerd, obtain_containerd
+from cotenant.common.errors import CotenantError
+from cotenant.stack.node.programs import find_containerd, obtain_containerd
 
 
 def install(folder: Path, name: str, script: str = "") -> None:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
 from cotenant.stack.node import LocalNode
 from cotenant.stack.node.host import explain_namespace_failure
 

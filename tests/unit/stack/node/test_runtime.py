@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from cotenant.stack.node import rootless_runc, runtime
-from cotenant.stack.node.plan import Plan
+from cotenant.stack.node.layout import Plan
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.errors import CotenantError
+from cotenant.common.errors import CotenantError
+from cotenant.stack.node.init import Supervisor
 from cotenant.stack.node.layout import SYSTEM_PATH
-from cotenant.stack.node.supervisor import Supervisor
 
 
 def test_a_daemon_that_dies_is_named_with_its_last_words(tmp_path: Path) -> None:

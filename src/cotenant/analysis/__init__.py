@@ -1,1 +1,0 @@
-"""Internal. Pure functions from records and observations to figures and verdicts."""

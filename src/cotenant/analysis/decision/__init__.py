@@ -1,1 +1,0 @@
-"""From stored points to a decision: the audit, intervals, verdicts, standings and the history."""

@@ -1,0 +1,211 @@
+"""AIPerf's configuration for one tenant: a warm-up, then each level as a phase.
+
+Sizes the load generator from a run's load: AIPerf's workers, and the load pod's CPU request.
+
+A server's speed is not known before the run, so a fast one is assumed. If that falls short, the
+point is excluded, and its reason says to raise the request.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from cotenant.benchmark.plan.build import MAX_PROMPT_TOKENS
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.shares import split_concurrency
+from cotenant.common.errors import InputError
+from cotenant.config.levels import Level
+from cotenant.config.params import RunParams
+from cotenant.kube.pods import CPU_REQUESTS
+from cotenant.planning.stranded.objects import QuantityError, amounts
+
+# What a worker spends, rounded up from `./run bench generator-accuracy`.
+_CPU_S_PER_REQUEST = 3e-3
+_CPU_S_PER_TOKEN = 50e-6
+# A busier worker reads its replies late.
+_WORKER_USE = 0.5
+# AIPerf's other processes together need as much as its workers.
+_CPUS_PER_WORKER_CPU = 2
+_IDLE_CPUS_PER_TENANT = 0.05
+_MOST_WORKERS = 16
+# The speed of a fast server, by the kind of device.
+_FASTEST_TTFT_S = 0.02
+_TOKENS_PER_S_OF_A_REPLY = {"cpu": 50, "gpu": 200}
+_TOKENS_PER_S_OF_A_DEVICE = {"cpu": 1000, "gpu": 20_000}
+
+
+def worker_count(plan: RunPlan, place: int) -> int:
+    """Return the workers for a device's tenant at `place`. A site's larger request adds some."""
+    granted = (_site_cpus(plan, "requests") or 0) / len(plan.tenants) / _CPUS_PER_WORKER_CPU
+    needed = math.ceil(_worker_cpus(plan, place) / _WORKER_USE)
+    return min(_MOST_WORKERS, max(1, needed, math.floor(granted / _WORKER_USE)))
+
+
+def cpu_request(plan: RunPlan) -> str:
+    """Return the CPUs that the load pod asks for, unless the site sets its own request."""
+    least = _cpus(CPU_REQUESTS[plan.site.device.kind]["load"])
+    needed = sum(
+        _CPUS_PER_WORKER_CPU * _worker_cpus(plan, tenant.index) + _IDLE_CPUS_PER_TENANT
+        for tenant in plan.tenants
+    )
+    # On a CPU device it has only the spare cores, or else shares the tenants'.
+    usable = len(plan.site.load_cores) or (math.inf if plan.on_gpu else 1)
+    millicores = 100 * math.ceil(round(10 * max(least, min(needed, usable)), 6))
+    if limit := _site_cpus(plan, "limits"):
+        millicores = min(millicores, round(1000 * limit))
+    return f"{millicores}m" if millicores % 1000 else str(millicores // 1000)
+
+
+def _worker_cpus(plan: RunPlan, place: int) -> float:
+    """Return the CPUs that a tenant's workers need together, at the run's highest load."""
+    params, kind = plan.params, plan.site.device.kind
+    # In an open loop too, since `concurrency` is how many requests the servers work on at once.
+    slots = split_concurrency(max(params.concurrency), params)[place]
+    reply_s = _FASTEST_TTFT_S + params.output_tokens / _TOKENS_PER_S_OF_A_REPLY[kind]
+    part = params.load_parts[place]
+    served = min(slots / reply_s, part * _TOKENS_PER_S_OF_A_DEVICE[kind] / params.output_tokens)
+    sent = served
+    if params.arrival != "closed" and plan.levels:
+        sent = part * max(level.load for level in plan.levels)
+    return sent * _CPU_S_PER_REQUEST + min(sent, served) * params.output_tokens * _CPU_S_PER_TOKEN
+
+
+def _site_cpus(plan: RunPlan, kind: Literal["requests", "limits"]) -> float | None:
+    stated = plan.site.resources.get("load", {}).get(kind, {}).get("cpu")
+    try:
+        return None if stated is None else _cpus(stated)
+    except QuantityError as error:
+        raise InputError(f"the site's resources.load: {error}") from None
+
+
+def _cpus(quantity: str) -> float:
+    return amounts({"cpu": quantity})["cpu"] / 1000
+
+
+Config = dict[str, Any]
+
+WARMUP_PHASE = "warmup"
+_AIPERF_DEFAULT_PROMPTS = 100
+_MAX_PROMPTS = 100_000
+# How long after its end a schedule's late requests are still sent.
+_LATE_LIMIT_S = 30
+
+
+def aiperf_config(
+    plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
+) -> Config:
+    """For a closed loop."""
+    params, counts = plan.params, plan.suite.request_counts
+    place = tenant_index % params.tenants
+    own = [split_concurrency(int(level.load), params)[place] for level in levels]
+    measured = [
+        _measured(plan, level.phase, params.duration_s)
+        | ({"requests": counts.measured(concurrency)} if counts else {})
+        | _closed_loop(concurrency)
+        for level, concurrency in zip(levels, own, strict=True)
+    ]
+    warmup = _warmup(counts.warmup(max(own)) if counts else max(own), max(own))
+    dataset = synthetic(params, _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, own))
+    return _config(plan, place, url, seed, dataset, [warmup, *measured])
+
+
+def scheduled_config(
+    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, warmups: int, steps: int
+) -> Config:
+    """For an open loop. Each step gets its schedule at the gate, in place of this pace."""
+    measured = [
+        _measured(plan, step_name(step), plan.params.duration_s + _LATE_LIMIT_S)
+        | {"type": "constant", "rate": 1}
+        for step in range(1, steps + 1)
+    ]
+    phases = [_warmup(warmups, warmups), *measured]
+    return _config(plan, place, url, seed, dataset, phases)
+
+
+def step_name(number: int) -> str:
+    return f"scheduled{number}"
+
+
+def most_prompts(params: RunParams) -> int:
+    """They are all made up front."""
+    return min(_MAX_PROMPTS, MAX_PROMPT_TOKENS // params.input_tokens)
+
+
+def synthetic(params: RunParams, entries: int) -> Config:
+    return {
+        "type": "synthetic",
+        "entries": entries,
+        "sampling": "sequential",
+        "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
+    }
+
+
+def tokenizer_configs(plan: RunPlan) -> list[Config]:
+    each = [_tokenizer(plan.for_place(place)) for place in range(plan.params.tenants)]
+    return [config for index, config in enumerate(each) if config not in each[:index]]
+
+
+def _tokenizer(plan: RunPlan) -> Config:
+    tokenizer = {"name": plan.files.tokenizer}
+    if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
+        tokenizer["revision"] = plan.workload.revision
+    return tokenizer
+
+
+def _config(
+    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, phases: list[Config]
+) -> Config:
+    workers, plan = worker_count(plan, place), plan.for_place(place)
+    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
+    forced: Config = {"ignore_eos": True} | (
+        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
+    )
+    return {
+        "random_seed": seed,
+        "benchmark": {
+            "model": plan.workload.name,
+            "tokenizer": _tokenizer(plan),
+            "endpoint": {
+                "url": url,
+                "type": "chat",
+                "streaming": True,
+                "use_server_token_count": True,
+                # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
+                # `max_completion_tokens`, and then write until the context is full.
+                "use_legacy_max_tokens": True,
+                "timeout": plan.suite.request_timeout_s,
+                # llama.cpp closes pooled connections, which shows as a stray failure.
+                "connection_reuse": "never",
+                "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
+            },
+            "dataset": dataset,
+            "phases": phases,
+            "artifacts": {"dir": "."},
+            # Left on, these two would probe other addresses.
+            "gpu_telemetry": {"enabled": False},
+            "server_metrics": {"enabled": False},
+            "runtime": {"ui": "none", "workers": workers, "record_processors": workers},
+        },
+    }
+
+
+def _warmup(requests: int, slots: int) -> Config:
+    return {"name": WARMUP_PHASE, "kind": "warmup", "requests": requests, **_closed_loop(slots)}
+
+
+def _measured(plan: RunPlan, name: str, duration_s: int) -> Config:
+    # One still in flight at its end leaves no record. A closed loop's spare request may have to
+    # wait for another one's timeout before its own begins.
+    grace_s = 2 * plan.suite.request_timeout_s + 5
+    return {"name": name, "kind": "profiling", "duration": duration_s, "grace_period": grace_s}
+
+
+def _prompt_count(params: RunParams, concurrencies: Sequence[int]) -> int:
+    """Enough that a very fast server sees none twice, up to a cap."""
+    requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
+    enough = requests_per_slot_s * params.duration_s * sum(concurrencies) + max(concurrencies)
+    return min(enough, most_prompts(params))
+
+
+def _closed_loop(concurrency: int) -> Config:
+    return {"type": "concurrency", "concurrency": concurrency}

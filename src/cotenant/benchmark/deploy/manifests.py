@@ -1,0 +1,165 @@
+"""Renders a run's pods as plain data. It needs no cluster and imports no Kubernetes client.
+
+Turns a tenant's GPU memory into the units in which Volcano's plugin counts it.
+
+A unit is `gpuMemoryFactor` MiB, which shows only once the plugin runs on the node. So a plan asks
+in MiB. Percentages are no way round that: no node advertises them, and since release 1.13 Volcano
+finds no room for a pod that asks for them.
+"""
+
+from cotenant.benchmark.deploy.agent_pods import MPS_PIPE_DIR, PAST_HAMI, VISIBLE_DEVICES, with_gpus
+from cotenant.benchmark.deploy.model_access import hub_access, server_volumes
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.serving import version_in_tag
+from cotenant.benchmark.plan.tenant_plan import Tenant, fill_words
+from cotenant.common.errors import CotenantError
+from cotenant.config.expressions import fill, merge
+from cotenant.config.site import Site
+from cotenant.kube.client import Cluster
+from cotenant.kube.naming import Attempt, frontend_of
+from cotenant.kube.node.facts import NodeFacts, existing_node
+from cotenant.kube.pods import (
+    Manifest,
+    base_container,
+    base_pod,
+    env_patch,
+    metadata,
+    with_container,
+    with_volume,
+)
+from cotenant.kube.programs import PROBE, PROBE_REPORT, with_programs
+
+# A Deployment's pods may have neither of the first two. Dynamo's find each other through the
+# Kubernetes API, with the token of a service account that its operator makes for them.
+_NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken")
+
+
+def tenant_objects(
+    plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None = None
+) -> list[Manifest]:
+    """All that is made for a tenant, in order. The last is its pod, or what yields its pods."""
+    own = metadata(plan, attempt, tenant.name, "tenant")
+    shared = shared_objects(plan, attempt, tenant)
+    pod = tenant_pod(plan, attempt, tenant, mps)
+    if not (operator := plan.engine.operator):
+        return [*shared, pod]
+    names = {
+        "worker": _template(pod),
+        "frontend": _template(frontend_pod(plan, attempt, tenant)),
+        "uses_mps": tenant.checks("mps_client"),
+        "image_version": version_in_tag(pod["spec"]["containers"][0]["image"]),
+        "default_image_version": version_in_tag(plan.engine.runtime.image),
+    }
+    return [*shared, fill(operator.object, names, f"engine {plan.engine.name}") | {"metadata": own}]
+
+
+def shared_objects(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> list[Manifest]:
+    """Return what a device's first tenant makes for all of them, such as a claim."""
+    own = metadata(plan, attempt, tenant.name, "tenant")
+    return [merge({"metadata": own}, each) for each in tenant.objects]
+
+
+def tenant_pod(
+    plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None = None
+) -> Manifest:
+    """`mps` is what the run's own daemon, once started, has set up for this tenant."""
+    plan, command = plan.for_place(tenant.index), tenant.command
+    if plan.on_gpu:
+        # Before the engine, since afterwards the GPU is too full for a refusal to prove a cap.
+        try_mib = tenant.grant.allocation_to_try_mib(plan.site.device)
+        command = ["python3", PROBE, "start", PROBE_REPORT, str(try_mib), "--", *command]
+    pod = _server_pod(plan, attempt, tenant.name, command, tenant.env)
+    pod = with_volume(pod, "marker", attempt.marker(tenant.name), {"emptyDir": {}})
+    if not plan.engine.operator:
+        pod = with_container(pod, {"ports": [{"name": "http", "containerPort": plan.engine.port}]})
+    if plan.on_gpu:
+        pod = with_programs(pod, attempt)
+        if plan.node.plugin != "hami":
+            pod = merge(pod, PAST_HAMI)
+    if plan.mode.mps_daemon:
+        pod = _as_mps_client(pod, mps or {"pipe_dir": MPS_PIPE_DIR})
+    pod = with_container(pod, _with_amounts_as_text(tenant.container))
+    if visible := named_gpus(plan, tenant):
+        pod = with_gpus(plan, pod, visible, None)
+    return merge(pod, tenant.pod)
+
+
+def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
+    """Return the UUIDs by which a mode attaches a tenant's GPU itself, without a device plugin.
+
+    A mode names them in NVIDIA_VISIBLE_DEVICES, and `with_gpus` turns that into the site's way.
+    """
+    values = {each["name"]: each.get("value") for each in tenant.container.get("env", [])}
+    visible = str(values.get(VISIBLE_DEVICES))
+    return visible if visible.startswith(("GPU-", "MIG-")) and plan.node.plugin != "hami" else None
+
+
+def frontend_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> Manifest:
+    plan = plan.for_place(tenant.index)
+    assert plan.engine.operator
+    names, source = {"port": plan.engine.port}, f"engine {plan.engine.name}"
+    words = fill_words(plan.engine.operator.frontend_args, names, source)
+    command = [plan.engine_runtime.program, *map(str, words)]
+    # Its image would otherwise be given every GPU, where NVIDIA's runtime is the default.
+    env = {VISIBLE_DEVICES: "void"}
+    return _server_pod(plan, attempt, frontend_of(tenant.name), command, env)
+
+
+def _server_pod(
+    plan: RunPlan, attempt: Attempt, part: str, command: list[str], env: dict[str, str]
+) -> Manifest:
+    volumes = server_volumes(plan)
+    container = base_container(plan, "tenant", plan.engine_runtime.image, command, env)
+    # First, so that a workload's own variables win.
+    hub = hub_access(plan, volumes, plan.files.model, plan.files.tokenizer)
+    container["env"][:0] = hub.get("env", [])
+    return base_pod(plan, attempt, part, "tenant", container, volumes)
+
+
+def _as_mps_client(pod: Manifest, mps: Manifest) -> Manifest:
+    folder = mps["pipe_dir"]
+    partition = {"CUDA_MPS_SM_PARTITION": mps["partition"]} if mps.get("partition") else {}
+    pod = with_volume(pod, "mps", folder, {"hostPath": {"path": folder, "type": "Directory"}})
+    return with_container(pod, env_patch(CUDA_MPS_PIPE_DIRECTORY=folder, **partition))
+
+
+def _with_amounts_as_text(container: Manifest) -> Manifest:
+    """The API server takes numbers too, but its Python client does not."""
+    amounts = {
+        kind: {name: str(amount) for name, amount in listed.items()}
+        for kind, listed in container.get("resources", {}).items()
+        if kind in ("limits", "requests")
+    }
+    return merge(container, {"resources": amounts})
+
+
+def _template(pod: Manifest) -> Manifest:
+    # With `args` of its own, or the operator's default ones would follow the command.
+    command = pod["spec"]["containers"][0]["command"]
+    own = pod["spec"]["containers"][0] | {"command": command[:1], "args": command[1:]}
+    pod = pod | {"spec": pod["spec"] | {"containers": [own]}}
+    return {
+        "metadata": {k: v for k, v in pod["metadata"].items() if k in ("labels", "annotations")},
+        "spec": {key: value for key, value in pod["spec"].items() if key not in _NOT_FOR_OPERATORS},
+    }
+
+
+_MEMORY = "volcano.sh/vgpu-memory"
+
+
+def in_volcano_units(cluster: Cluster, site: Site, tenant: Tenant) -> Tenant:
+    """Return the tenant with its memory in the node's units, if it asks Volcano for it in MiB."""
+    asked_mib = tenant.container.get("resources", {}).get("limits", {}).get(_MEMORY)
+    if asked_mib is None or asked_mib != tenant.grant.memory_limit_mib:
+        return tenant
+    offered = NodeFacts.of(existing_node(cluster, site.node)).resources.get(_MEMORY, 0)
+    total_mib = sum(device.memory_mib for device in site.devices)
+    # Rounded down, so that shares which fill a GPU still fit on it.
+    if not (units := asked_mib * offered // total_mib):
+        raise CotenantError(
+            f"{site.node} offers {offered} units of {_MEMORY} for its {total_mib} MiB, so "
+            f"{tenant.name} would get none for its {asked_mib} MiB. Check Volcano's plugin and its "
+            "gpuMemoryFactor"
+        )
+    container = merge(tenant.container, {"resources": {"limits": {_MEMORY: units}}})
+    return tenant.model_copy(update={"container": container})

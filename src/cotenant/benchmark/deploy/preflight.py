@@ -1,0 +1,373 @@
+"""Checks, without changing anything, that a site is what its file says and can run a plan.
+
+Settings of the DRA driver and of Volcano's plugin that would spoil a run, or the node.
+
+What a site's platform rules out, as far as can be told without starting a pod.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from uuid import uuid4
+
+import yaml
+from kubernetes.utils import parse_quantity
+
+from cotenant.benchmark.deploy.agent_pods import (
+    ADMIN_CLAIM,
+    admin_claim_template,
+    collector_pod,
+    load_pod,
+    mps_pod,
+)
+from cotenant.benchmark.deploy.engine_checks import DRIVER_LABEL, driver_gap
+from cotenant.benchmark.deploy.manifests import frontend_pod, named_gpus, tenant_objects, tenant_pod
+from cotenant.benchmark.deploy.model_access import server_volumes
+from cotenant.benchmark.deploy.scheduling import (
+    why_load_stays,
+    why_no_host_pid,
+    why_no_room_for_load,
+)
+from cotenant.benchmark.plan.mig_instances import instance_spread_gaps
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.config.site import GIVES_EVERY_GPU, Site
+from cotenant.config.templates import CheckName, Installed
+from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.lease import LEASE_NAMESPACE
+from cotenant.kube.naming import HOSTNAME_LABEL, LOAD, ROLE_LABEL, Attempt
+from cotenant.kube.node.facts import NodeFacts, is_ready
+from cotenant.kube.node.plugins import (
+    DRA,
+    HAMI,
+    VOLCANO,
+    Daemon,
+    daemon_pods,
+    daemon_sets,
+    of_plugin,
+)
+from cotenant.kube.node.settings import Switch, plan_switch
+from cotenant.kube.pods import Manifest
+
+# The plugin lists each unit of memory as a device, and the kubelet drops a longer list.
+_VOLCANO_MOST_UNITS = 60_000
+_VOLCANO_CONFIG = "volcano-vgpu-device-config"
+# The DRA driver's releases were numbered by year, from 25.3, before it went on from 0.4.
+_DRA_FIXED, _DRA_BY_YEAR = (0, 5), (25, 0)
+
+
+def plugin_setting_gaps(cluster: Cluster, plan: RunPlan, node: NodeFacts) -> Iterator[str]:
+    """Yield what is wrong with the plan's plugin, whether it runs or has yet to be started."""
+    plugin = plan.node.plugin
+    daemons = of_plugin(node.daemons, plugin) or of_plugin(node.daemon_sets, plugin)
+    if daemons and plugin == DRA and plan.tenants[0].checks("mps_client"):
+        yield from _dra_mps_gaps(daemons[0])
+    if daemons and plugin == VOLCANO and "volcano.sh/vgpu-memory" not in node.resources:
+        total_mib = sum(device.memory_mib for device in plan.site.devices)
+        needed = math.ceil(total_mib / _VOLCANO_MOST_UNITS)
+        runs_without_memory = "volcano.sh/vgpu-number" in node.resources
+        if needed > 1 and (
+            runs_without_memory or (_factor(cluster, daemons[0]) or needed) < needed
+        ):
+            yield (
+                f"Volcano's plugin can offer at most {_VOLCANO_MOST_UNITS} units of memory on a "
+                f"node, and this one has {total_mib} MiB: set gpuMemoryFactor to {needed} or more "
+                f"in the ConfigMap {_VOLCANO_CONFIG}, and restart {daemons[0]}"
+            )
+
+
+def _dra_mps_gaps(driver: Daemon) -> Iterator[str]:
+    if (text := driver.env.get("FEATURE_GATES", "")) is None:
+        return
+    gates = (gate.strip().partition("=") for gate in text.split(","))
+    enabled = {name for name, _, value in gates if value.lower() == "true"}
+    if "MPSSupport" not in enabled:
+        yield (
+            f"{driver} does not serve MPS: turn on its feature gates MPSSupport and "
+            "TimeSlicingSettings"
+        )
+    elif "TimeSlicingSettings" not in enabled and not _resets_compute_mode(driver):
+        yield (
+            f"{driver} would leave the GPU in exclusive-process mode after MPS, unless it is "
+            "release 0.5 or later: upgrade it, or also turn on its feature gate TimeSlicingSettings"
+        )
+
+
+def _resets_compute_mode(driver: Daemon) -> bool:
+    """Return whether the image's tag shows a release that resets the compute mode by itself."""
+    image = next(each["image"] for each in driver.pod_spec["containers"] if each["name"] == "gpus")
+    tag = re.search(r":v?(\d+)\.(\d+)\.\d+[^/]*$", image)
+    return tag is not None and _DRA_FIXED <= (int(tag[1]), int(tag[2])) < _DRA_BY_YEAR
+
+
+def _factor(cluster: Cluster, plugin: Daemon) -> int | None:
+    """Return the MiB in a unit of Volcano's memory, from where its plugin reads that, or None."""
+    flags = re.findall(r"--gpu-memory-factor[= ](\d+)", " ".join(plugin.words))
+    if given := next(filter(None, (*flags, plugin.env.get("GPU_MEMORY_FACTOR"))), None):
+        return int(given) if given.isdecimal() else None
+    try:
+        for namespace in ("kube-system", "volcano-system"):
+            if found := cluster.config_map(namespace, _VOLCANO_CONFIG):
+                config = yaml.safe_load(found["data"]["device-config.yaml"])
+                return int(config["nvidia"]["gpuMemoryFactor"])
+    except (RefusedError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        return None
+    return None
+
+
+ADMIN_ACCESS_LABEL = "resource.kubernetes.io/admin-access"
+# Unless they are set up otherwise, these hand a pod its GPU as a UUID in NVIDIA_VISIBLE_DEVICES.
+PLUGINS_WITH_BARE_UUIDS = (HAMI, VOLCANO, "gpushare")
+
+_HAMI_SCHEDULER = {"app.kubernetes.io/component": "hami-scheduler"}
+_STRATEGY_FLAG = re.compile(r"--device-list-strategy[= ](\S+)")
+_STRATEGY_SETTINGS = {
+    HAMI: "devicePlugin.deviceListStrategy={} in HAMi's chart",
+    VOLCANO: "DEVICE_LIST_STRATEGY={} in its DaemonSet",
+}
+_HAMI_UNDER_THE_OPERATOR = (
+    ", with devicePlugin.nvidiaDriverRoot=/run/nvidia/driver (or / for the host's own driver), "
+    "devicePlugin.nvidiaHookPath=/usr/local/nvidia/toolkit/nvidia-ctk and "
+    "devicePlugin.runtimeClassName=nvidia"
+)
+
+
+def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
+    """Yield what keeps a GPU run from working on the site's platform, with the remedy."""
+    site = plan.site
+    if site.gpu_access == "dra" and not has_admin_claim_template(cluster, site):
+        yield (
+            f"the namespace {site.namespace} lacks the ResourceClaimTemplate {ADMIN_CLAIM}: "
+            f"create it with: cotenant discover {site.node}"
+        )
+    # `discover` chooses another way only where a bare UUID has failed.
+    if site.gpu_access != "variable" and plan.node.plugin in PLUGINS_WITH_BARE_UUIDS:
+        yield from _plugin_gaps(cluster, site, plan.node.plugin)
+    if plan.node.plugin == HAMI:
+        yield from _hami_scheduler_gaps(cluster, site)
+    sees_other_gpus = site.gpu_access in GIVES_EVERY_GPU and len(site.devices) > 1
+    if (
+        sees_other_gpus
+        and named_gpus(plan, plan.tenants[0])
+        and (barred := why_no_host_pid(cluster, plan, Attempt(uuid4(), 1)))
+    ):
+        yield (
+            f"with gpu_access: {site.gpu_access} a tenant can reach every GPU, so only a "
+            f"collector with hostPID can show that it keeps to its own, but {barred}"
+        )
+
+
+def has_admin_claim_template(cluster: Cluster, site: Site) -> bool:
+    template = admin_claim_template(site.namespace)
+    found = cluster.objects(template["apiVersion"], template["kind"], site.namespace, {})
+    return any(each["metadata"]["name"] == ADMIN_CLAIM for each in found)
+
+
+def _hami_scheduler_gaps(cluster: Cluster, site: Site) -> Iterator[str]:
+    """Yield why no tenant would be scheduled, if HAMi's scheduler is down.
+
+    A dry run does not show this, since HAMi's webhook lets pods pass while it is down.
+    """
+    pods = [
+        Daemon(
+            HAMI, pod["metadata"]["namespace"], pod["metadata"]["name"], pod["spec"], site.node, pod
+        )
+        for pod in cluster.pods(_HAMI_SCHEDULER)
+    ]
+    if not pods:
+        [(key, value)] = _HAMI_SCHEDULER.items()
+        yield (
+            f"HAMi's scheduler has no pod, so no tenant would be scheduled: see kubectl get "
+            f"deployments --all-namespaces -l {key}={value}"
+        )
+    elif not any(each.is_ready for each in pods):
+        yield (
+            f"HAMi's scheduler is not ready ({pods[0].state}), so no tenant would be scheduled: "
+            f"see kubectl -n {pods[0].namespace} describe pod {pods[0].name}"
+        )
+
+
+def _plugin_gaps(cluster: Cluster, site: Site, plugin: str) -> Iterator[str]:
+    """Yield why a plugin, running or still to be started, could not serve a tenant here."""
+    pods = of_plugin(daemon_pods(cluster, site.node), plugin)
+    daemons = pods or of_plugin(daemon_sets(cluster, site.node), plugin)
+    if not daemons:
+        return
+    if all(map(_passes_bare_uuids, daemons)):
+        yield (
+            f"the plugin {daemons[0]} gives a pod its GPU as a bare UUID in "
+            "NVIDIA_VISIBLE_DEVICES, which does not work on a node with gpu_access: "
+            f"{site.gpu_access}. {_remedy(site, plugin)}"
+        )
+    elif (
+        site.gpu_access == "cdi"
+        and site.runtime_class
+        and not any(each.is_ready or each.pod_spec.get("runtimeClassName") for each in daemons)
+    ):
+        yield (
+            f"the plugin {daemons[0]} has no runtime class, so under CDI it would find no "
+            f"driver. Give its pods the runtimeClassName {site.runtime_class}"
+        )
+
+
+def _passes_bare_uuids(daemon: Daemon) -> bool:
+    """Return False where the strategy cannot be read, since a trial or the run will show it."""
+    flags = _STRATEGY_FLAG.findall(" ".join(daemon.words))
+    strategies = ",".join(flags) or daemon.env.get("DEVICE_LIST_STRATEGY", "")
+    return strategies in ("", "envvar")
+
+
+def _remedy(site: Site, plugin: str) -> str:
+    if site.gpu_access in ("dra", "privileged"):
+        return "It needs NVIDIA's container toolkit on the node"
+    if plugin not in _STRATEGY_SETTINGS:
+        return (
+            "It has no other way, so it needs a toolkit that obeys that variable, such as the "
+            "GPU Operator's with cdi.enabled=false"
+        )
+    strategy = "volume-mounts" if site.gpu_access == "variable_sys_admin" else "cdi-annotations"
+    others = _HAMI_UNDER_THE_OPERATOR if (plugin, site.gpu_access) == (HAMI, "cdi") else ""
+    return f"Set {_STRATEGY_SETTINGS[plugin].format(strategy)}{others}"
+
+
+_NEED_HOST_PID: tuple[CheckName, ...] = (
+    "mps_client",
+    "no_mps_in_nvml",
+    "compute_cap",
+    "mig_instance",
+)
+
+
+def site_problems(cluster: Cluster, site: Site) -> list[str]:
+    problems = [
+        f"the namespace {name} is missing; create it with: kubectl create namespace {name}"
+        for name in (site.namespace, LEASE_NAMESPACE)
+        if not cluster.has_namespace(name)
+    ]
+    node = cluster.node(site.node)
+    if node is None:
+        return [*problems, f"the cluster has no node {site.node}"]
+    facts = NodeFacts.of(node)
+    if not is_ready(node):
+        problems.append(f"the node {site.node} is not Ready")
+    if node.get("spec", {}).get("unschedulable") and not (facts.saved or {}).get("cordoned"):
+        problems.append(f"the node {site.node} is cordoned")
+    problems += [
+        f"the node's label {key} is {facts.labels.get(key, 'unset')}, not {value}; give the right "
+        "value under `node_selector` in the site"
+        for key, value in {HOSTNAME_LABEL: site.node, **site.node_selector}.items()
+        if facts.labels.get(key) != value
+    ]
+    cores = int(parse_quantity(node["status"]["capacity"]["cpu"]))
+    if (wanted := len({*site.device.cores, *site.load_cores})) > cores:
+        problems.append(f"the site names {wanted} cores, but the node {site.node} has {cores}")
+    return problems
+
+
+def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
+    """What the cluster lacks for this run, each with the remedy, whoever has the node now."""
+    if not plan.on_gpu:
+        return [*_missing_claims(cluster, plan), *_no_room_for_load(cluster, plan)]
+    node = NodeFacts.read(cluster, plan.site.node).at_rest()
+    lacking = [gap for each in plan.installed if (gap := _why_missing(cluster, node, each))]
+    runtime = plan.site.runtime_class
+    if runtime and not cluster.exists(f"node.k8s.io/v1/runtimeclasses/{runtime}"):
+        lacking.append(
+            f"there is no RuntimeClass {runtime}: find the site's `runtime_class` and `gpu_access` "
+            f"with: cotenant discover {plan.site.node}"
+        )
+    # Without the stack itself, the later findings would only be its effects.
+    return lacking or [
+        *plugin_setting_gaps(cluster, plan, node),
+        *planned_switch(cluster, plan).gaps,
+        *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
+        *platform_gaps(cluster, plan),
+        *instance_spread_gaps(plan),
+        *_missing_claims(cluster, plan),
+        *_untolerated(cluster, plan.site),
+        *_no_room_for_load(cluster, plan),
+        *_refusals(cluster, plan),
+    ]
+
+
+def planned_switch(cluster: Cluster, plan: RunPlan) -> Switch:
+    node = NodeFacts.read(cluster, plan.site.node, with_dra=bool(plan.node.dra_driver))
+    return plan_switch(plan.node, node.at_rest(), plan.site)
+
+
+def all_objects(
+    plan: RunPlan, attempt: Attempt, host_pid: bool = True, load_elsewhere: bool = False
+) -> list[Manifest]:
+    """Also the pods that an operator would make, which its own object hides from admission."""
+    objects = [collector_pod(plan, attempt, host_pid), load_pod(plan, attempt, load_elsewhere)]
+    if plan.mode.mps_daemon:
+        objects.append(mps_pod(plan, attempt))
+    for tenant in plan.tenants:
+        objects += tenant_objects(plan, attempt, tenant)
+        if plan.engine.operator:
+            objects += [tenant_pod(plan, attempt, tenant), frontend_pod(plan, attempt, tenant)]
+    return objects
+
+
+def node_versions(cluster: Cluster, site: Site) -> dict[str, str]:
+    info = (cluster.node(site.node) or {}).get("status", {}).get("nodeInfo", {})
+    return cluster.versions() | {
+        "kubelet": info.get("kubeletVersion"),
+        "container_runtime": info.get("containerRuntimeVersion"),
+        "kernel": info.get("kernelVersion"),
+    }
+
+
+def _why_missing(cluster: Cluster, node: NodeFacts, needed: Installed) -> str | None:
+    if needed.object:
+        return (
+            None if cluster.exists(needed.object) else f"there is no {needed.object}: {needed.fix}"
+        )
+    if needed.condition:
+        met = needed.condition in node.true_conditions
+        return None if met else f"the node's {needed.condition} is not True: {needed.fix}"
+    value = node.labels.get(needed.label or "")
+    if value is None and needed.may_be_unset:
+        return None
+    number = int(value) if value and value.isdecimal() else 0
+    if value is None or needed.equals not in (None, value) or number < (needed.at_least or 0):
+        return f"the node's label {needed.label} is {value or 'unset'}: {needed.fix}"
+    return None
+
+
+def _missing_claims(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
+    namespace = plan.site.namespace
+    volumes = [volume for each in plan.by_workload for volume in server_volumes(each)]
+    for claim in dict.fromkeys(volume.claim for volume in volumes):
+        if claim and cluster.volume_claim(namespace, claim) is None:
+            yield f"the namespace {namespace} has no volume claim {claim}: create it"
+
+
+def _no_room_for_load(cluster: Cluster, plan: RunPlan) -> list[str]:
+    neighbours = [
+        each
+        for each in all_objects(plan, Attempt(uuid4(), 1))
+        if each["kind"] == "Pod" and each["metadata"]["labels"][ROLE_LABEL] != LOAD
+    ]
+    return list(filter(None, [why_no_room_for_load(cluster, plan, neighbours)]))
+
+
+def _untolerated(cluster: Cluster, site: Site) -> Iterator[str]:
+    for taint in (cluster.node(site.node) or {}).get("spec", {}).get("taints", []):
+        passing = taint["key"].startswith(("cotenant/", "node.kubernetes.io/"))
+        tolerated = any(each.tolerates(taint) for each in site.tolerations)
+        if not (passing or tolerated or taint["effect"] == "PreferNoSchedule"):
+            yield f"the node has the taint {taint['key']}: add it to the site's `tolerations`"
+
+
+def _refusals(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
+    attempt = Attempt(uuid4(), 1)
+    barred = why_no_host_pid(cluster, plan, attempt)
+    needing = [name for name in _NEED_HOST_PID if plan.tenants[0].checks(name)]
+    if barred and needing:
+        yield f"its proof ({', '.join(needing)}) needs a collector with hostPID, but {barred}"
+        return
+    for each in all_objects(plan, attempt, not barred, why_load_stays(cluster, plan) is None):
+        if refusal := cluster.refusal(each):
+            role = each["metadata"]["labels"][ROLE_LABEL]
+            yield f"the cluster refuses the {role}'s {each['kind']}: {refusal}"
+            return

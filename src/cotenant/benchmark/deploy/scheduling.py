@@ -1,0 +1,104 @@
+"""Where a run's own pods go, and what the cluster lets them do."""
+
+from uuid import uuid4
+
+import msgspec
+
+from cotenant.benchmark.deploy.agent_pods import collector_pod, load_needs_host_paths, load_pod
+from cotenant.benchmark.deploy.model_access import tokenizer_volumes
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import InputError
+from cotenant.config.site import Site
+from cotenant.config.templates import Volume
+from cotenant.kube.client import Cluster
+from cotenant.kube.naming import NODE_LABEL, Attempt
+from cotenant.kube.node.facts import is_ready
+from cotenant.kube.pods import Manifest
+from cotenant.planning.stranded.objects import (
+    Amounts,
+    PodSpec,
+    QuantityError,
+    amounts,
+    pod_requests,
+)
+
+
+def why_no_host_pid(cluster: Cluster, plan: RunPlan, attempt: Attempt) -> str | None:
+    if not plan.site.telemetry.host_pid:
+        return "the site's telemetry.host_pid is false"
+    return cluster.refusal(collector_pod(plan, attempt))
+
+
+def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
+    """None if the load pod goes to another node. The answer is the same for every mode."""
+    site = plan.site
+    if site.load_cores:
+        return "the site gives it cores of this node"
+    volumes = tokenizer_volumes(plan)
+    on_this_node = load_needs_host_paths(plan) or not all(
+        _reaches_other_nodes(cluster, site, volume) for volume in volumes
+    )
+    # A selector is the user's word that the files are on those nodes too.
+    if on_this_node and not site.load_node_selector:
+        return "it needs files that only this node is known to have"
+    others = [node for node in cluster.nodes() if _takes_load(node, site)]
+    if not others:
+        return "no other node can take it"
+    pod = load_pod(plan, Attempt(uuid4(), 1), elsewhere=True)
+    try:
+        needed = _requests(pod)
+    except QuantityError as error:
+        raise InputError(f"the site's resources.load: {error}") from None
+    if not any(needed <= _room(cluster, node, site) for node in others):
+        requests = pod["spec"]["containers"][0]["resources"]["requests"]
+        listed = ", ".join(f"{name}: {amount}" for name, amount in requests.items())
+        return f"no other node has room for it ({listed})"
+    return None
+
+
+def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manifest]) -> str | None:
+    """Say why the load pod fits neither beside `neighbours` nor on another node, if so."""
+    node = cluster.node(plan.site.node) or {}
+    offered = amounts(node.get("status", {}).get("allocatable", {}))["cpu"]
+    needed = _requests(load_pod(plan, Attempt(uuid4(), 1)))["cpu"]
+    left = offered - sum(_requests(pod)["cpu"] for pod in neighbours)
+    if not offered or needed <= left or not (stays := why_load_stays(cluster, plan)):
+        return None
+    return (
+        f"the load pod asks for {needed / 1000:g} CPUs for this load, but the run's other pods "
+        f"leave {max(0, left) / 1000:g} of the {offered / 1000:g} on {plan.site.node}, and it "
+        f"cannot go elsewhere, since {stays}: lower the load or the tenants, add a node for it, or "
+        "set smaller CPU requests under `resources` in the site"
+    )
+
+
+def _requests(pod: Manifest) -> Amounts:
+    return pod_requests(msgspec.convert(pod["spec"], PodSpec))
+
+
+def _room(cluster: Cluster, node: Manifest, site: Site) -> Amounts:
+    """Return what the node's pods leave of it. This site's own are left out, for a retry's sake."""
+    room = amounts(node["status"].get("allocatable", {}))
+    for pod in cluster.pods_on(node["metadata"]["name"]):
+        is_own = pod["metadata"].get("labels", {}).get(NODE_LABEL) == site.node
+        if not is_own and pod["status"].get("phase") not in ("Succeeded", "Failed"):
+            room -= _requests(pod)
+    return room
+
+
+def _reaches_other_nodes(cluster: Cluster, site: Site, volume: Volume) -> bool:
+    claim = cluster.volume_claim(site.namespace, volume.claim) if volume.claim else None
+    return bool(claim and {"ReadWriteMany", "ReadOnlyMany"} & set(claim["spec"]["accessModes"]))
+
+
+def _takes_load(node: Manifest, site: Site) -> bool:
+    spec, labels = node.get("spec", {}), node["metadata"].get("labels", {})
+    barring = [taint for taint in spec.get("taints", []) if taint["effect"] != "PreferNoSchedule"]
+    return (
+        node["metadata"]["name"] != site.node
+        and is_ready(node)
+        and not spec.get("unschedulable")
+        and labels.get("kubernetes.io/os") != "windows"
+        and site.load_node_selector.items() <= labels.items()
+        and all(any(each.tolerates(taint) for each in site.tolerations) for taint in barring)
+    )

@@ -1,0 +1,200 @@
+"""Verdicts on whether a mode was in force, from what was observed in its tenants.
+
+Parses what `cpu_state.sh` reads from the kernel inside a tenant's container.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.config.templates import CheckName
+
+UNLIMITED = math.inf
+# cgroup v1 has no word for "no limit", only a number near the top of 63 bits.
+_V1_UNLIMITED_BYTES = 2**62
+# Linux can be built for no more.
+_MOST_CORES = 8192
+
+
+@dataclass(frozen=True)
+class CpuState:
+    """None means that the value could not be read, which proves nothing either way."""
+
+    # The cores that any thread of the container may run on.
+    cores: list[int] | None
+    cpu_limit_cores: float | None
+    memory_limit_mib: float | None
+
+
+def parse_core_list(text: str) -> list[int]:
+    """The kernel's list format, such as `0-2,5`."""
+    cores: list[int] = []
+    for part in text.split(","):
+        first, _, last = part.partition("-")
+        if not int(first) <= int(last or first) < _MOST_CORES or len(cores) > _MOST_CORES:
+            raise ValueError(f"{text!r:.80} is no list of cores")
+        cores += range(int(first), int(last or first) + 1)
+    return cores
+
+
+def parse_cpu_state(output: str) -> CpuState:
+    lines: dict[str, list[str]] = defaultdict(list)
+    for line in output.splitlines():
+        key, _, value = line.partition(" ")
+        lines[key].append(value.strip())
+    try:
+        if "end" in lines:
+            first = {key: values[0] for key, values in lines.items()}
+            cores = {core for each in lines["thread_cores"] for core in parse_core_list(each)}
+            return CpuState(
+                sorted(cores) or None, _parse_cpu_limit(first), _parse_memory_limit(first)
+            )
+    except (ValueError, KeyError, ArithmeticError):
+        pass
+    return CpuState(None, None, None)
+
+
+def _parse_cpu_limit(files: dict[str, str]) -> float | None:
+    if "cpu.max" in files:
+        quota, period = files["cpu.max"].split()
+    elif "cpu.cfs_quota_us" in files:
+        quota, period = files["cpu.cfs_quota_us"], files["cpu.cfs_period_us"]
+    else:
+        return _without_controller(files, "cpu")
+    return UNLIMITED if quota in ("max", "-1") else _amount(quota) / _amount(period)
+
+
+def _parse_memory_limit(files: dict[str, str]) -> float | None:
+    limit = files.get("memory.max", files.get("memory.limit_in_bytes"))
+    if limit is None:
+        return _without_controller(files, "memory")
+    is_unlimited = limit == "max" or _amount(limit) > _V1_UNLIMITED_BYTES
+    return UNLIMITED if is_unlimited else _amount(limit) / 2**20
+
+
+def _amount(text: str) -> int:
+    if not 0 <= (amount := int(text)) < 2**64:
+        raise ValueError(f"{text!r:.80} is no amount")
+    return amount
+
+
+def _without_controller(files: dict[str, str], controller: str) -> float | None:
+    """A v2 cgroup for which a controller is switched off has no limit, and no file to say so."""
+    enabled = files.get("cgroup.controllers")
+    return UNLIMITED if enabled is not None and controller not in enabled.split() else None
+
+
+Verdict = Literal["holds", "violated", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Raw facts about one tenant at one moment."""
+
+    container_state: str
+    restarts: int
+    # Pods on the node of another run or attempt, and anyone's that use its GPUs.
+    strangers: list[str]
+    # By the probe that was run inside it.
+    printed: str
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    expected: str
+    observed: str
+    raw: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    tenant: str
+    check: str
+    outcome: Outcome
+
+    def __str__(self) -> str:
+        verdict, expected, observed, _ = self.outcome
+        return f"{self.tenant}: {self.check} {verdict} (expected {expected}, observed {observed})"
+
+
+def judge(tenants: Sequence[Tenant], observations: Mapping[str, Observation]) -> list[Finding]:
+    findings = []
+    for tenant in tenants:
+        own = observations[tenant.name]
+        others = [seen for name, seen in observations.items() if name != tenant.name]
+        for check in tenant.evidence:
+            outcome = CHECKS[check.check](check.expect, own, others)
+            findings.append(Finding(tenant.name, check.check, outcome))
+    return findings
+
+
+def verdict_of(holds: bool) -> Verdict:
+    return "holds" if holds else "violated"
+
+
+def _unreadable(expected: str, own: Observation) -> Outcome:
+    return Outcome("inconclusive", expected, "nothing readable", own.printed)
+
+
+def _listed(cores: Sequence[int]) -> str:
+    return "cores " + ",".join(map(str, cores))
+
+
+def _running(_: Any, own: Observation, __: Sequence[Observation]) -> Outcome:
+    expected, observed = "running, 0 restarts", f"{own.container_state}, {own.restarts} restarts"
+    return Outcome(verdict_of(observed == expected), expected, observed, observed)
+
+
+def _alone(_: Any, own: Observation, __: Sequence[Observation]) -> Outcome:
+    expected = "no pod of another run"
+    observed = ", ".join(own.strangers) or expected
+    return Outcome(verdict_of(not own.strangers), expected, observed, observed)
+
+
+def _cores(expect: Any, own: Observation, _: Sequence[Observation]) -> Outcome:
+    cores = parse_cpu_state(own.printed).cores
+    if cores is None:
+        return _unreadable(_listed(expect), own)
+    return Outcome(verdict_of(cores == expect), _listed(expect), _listed(cores), own.printed)
+
+
+def _own_cores(_: Any, own: Observation, others: Sequence[Observation]) -> Outcome:
+    expected = "no core in common with another tenant"
+    reachable = [set(parse_cpu_state(seen.printed).cores or []) for seen in (own, *others)]
+    if not all(reachable):
+        return _unreadable(expected, own)
+    common = sorted(reachable[0] & set[int]().union(*reachable[1:]))
+    observed = f"{_listed(common)} in common" if common else expected
+    return Outcome(verdict_of(not common), expected, observed, own.printed)
+
+
+def _limit(expect: Any, actual: float | None, unit: str, own: Observation) -> Outcome:
+    def described(limit: float) -> str:
+        return "no limit" if limit == UNLIMITED else f"{limit:.10g} {unit}"
+
+    wanted = UNLIMITED if expect is None else float(expect)
+    if actual is None:
+        return _unreadable(described(wanted), own)
+    holds = math.isclose(actual, wanted, rel_tol=1e-3)
+    return Outcome(verdict_of(holds), described(wanted), described(actual), own.printed)
+
+
+def _cpu_limit(expect: Any, own: Observation, _: Sequence[Observation]) -> Outcome:
+    return _limit(expect, parse_cpu_state(own.printed).cpu_limit_cores, "cores", own)
+
+
+def _memory_limit(expect: Any, own: Observation, _: Sequence[Observation]) -> Outcome:
+    return _limit(expect, parse_cpu_state(own.printed).memory_limit_mib, "MiB", own)
+
+
+CHECKS: dict[CheckName, Callable[[Any, Observation, Sequence[Observation]], Outcome]] = {
+    "running": _running,
+    "alone": _alone,
+    "cores": _cores,
+    "own_cores": _own_cores,
+    "cpu_limit": _cpu_limit,
+    "memory_limit": _memory_limit,
+}

@@ -1,0 +1,265 @@
+"""Verdicts on whether a GPU mode was in force. A check that does not apply gives None."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from cotenant.benchmark.evidence.checks import CHECKS, Finding, Outcome, verdict_of
+from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE, Judged, compute_cap, memory_cap
+from cotenant.benchmark.evidence.gpu_observations import GpuScene, TenantView
+from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, Inspection
+from cotenant.benchmark.plan.mig_instances import needs_instance
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.config.templates import CheckName
+
+# More than an MPS server takes. On a small card a CUDA context can take less, and then only the
+# list of processes shows it.
+IDLE_MIB = 256
+# Idle instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
+# test there, and a MIG run always has it.
+MIG_IDLE_MIB = 512
+# Less than any process with a CUDA context holds, and more than an idle GPU's use varies by.
+LEAST_CONTEXT_MIB = 32
+# NVML's total includes what the driver keeps for itself, such as 448 MiB on a T4, and CUDA's does
+# not. On a card of 8 GB, that is more than the tolerance.
+_DRIVER_RESERVE_MIB = 512
+# MPS rounds a percentage to pairs of SMs, in a way that may differ between cards.
+_SM_TOLERANCE = 2
+
+
+def judge_gpus(scene: GpuScene) -> list[Finding]:
+    findings = []
+    for view in scene.views:
+        name = view.tenant.name
+        for check in (each.check for each in view.tenant.evidence):
+            if check in CHECKS:
+                findings.append(
+                    Finding(name, check, CHECKS[check](None, scene.observations[name], []))
+                )
+            elif judged := GPU_CHECKS[check](view):
+                mark = {"idle_at_start": IDLE_MARK, "memory_cap": name}.get(check)
+                raw = view.raw(mark, with_sm_use=check == "compute_cap")
+                findings.append(Finding(name, check, Outcome(*judged, raw)))
+    return findings
+
+
+def inventory_problems(plan: RunPlan, inspection: Inspection) -> list[str]:
+    """Why no tenant should be started: the GPUs are not the site's, or are in use."""
+    if inspection.error:
+        return [f"NVML does not work in the collector: {inspection.error}"]
+    problems = []
+    for device in plan.possible_devices:
+        gpu = inspection.gpu(device.uuid)
+        if gpu is None:
+            found = ", ".join(each.uuid for each in inspection.gpus) or "none"
+            problems.append(f"the node has no {device.uuid} (it has {found})")
+        elif gpu.memory_mib and not _is_about(gpu.memory_mib, device.memory_mib):
+            problems.append(f"{device.name} has {gpu.memory_mib:.0f} MiB, not {device.memory_mib}")
+        elif gpu.foreign:
+            problems.append(f"{device.name} is in use by {', '.join(map(str, gpu.foreign))}")
+        elif (gpu.memory_used_mib or 0) > idle_limit_mib(bool(gpu.mig_instances)):
+            problems.append(f"{gpu.memory_used_mib:.0f} MiB of {device.name} are in use")
+    return problems
+
+
+def idle_limit_mib(has_mig_instances: bool) -> int:
+    """Return the most memory that may be in use on a GPU that counts as idle."""
+    return MIG_IDLE_MIB if has_mig_instances else IDLE_MIB
+
+
+def _is_about(found_mib: float, wanted_mib: float) -> bool:
+    return math.isclose(found_mib, wanted_mib, rel_tol=TOTAL_TOLERANCE)
+
+
+def _unreadable(expected: str, view: TenantView) -> Judged:
+    cause = view.inside.error or view.scene.outside.now.error
+    return "inconclusive", expected, f"nothing readable ({cause})" if cause else "nothing readable"
+
+
+def _idle_at_start(view: TenantView) -> Judged:
+    gpu = view.gpu_at(IDLE_MARK)
+    limit_mib = idle_limit_mib(bool(gpu and gpu.mig_instances))
+    expected = f"at most {limit_mib} MiB in use before the first tenant"
+    if gpu is None or gpu.memory_used_mib is None:
+        return _unreadable(expected, view)
+    return verdict_of(gpu.memory_used_mib <= limit_mib), expected, f"{gpu.memory_used_mib:.0f} MiB"
+
+
+def _no_foreign_process(view: TenantView) -> Judged | None:
+    expected = "only the tenants' processes on its GPU"
+    if not view.scene.outside.host_pid:
+        return None
+    if view.gpu is None or view.gpu.processes is None:
+        return _unreadable(expected, view)
+    foreign = view.gpu.foreign
+    return verdict_of(not foreign), expected, ", ".join(map(str, foreign)) or expected
+
+
+def _same_gpu(view: TenantView) -> Judged:
+    plan, tenant = view.scene.plan, view.tenant
+    pin = plan.site.devices[tenant.slot].uuid if tenant.grant.pinned else None
+    expected = f"{plan.params.tenants} of the tenants on {pin or 'one of the listed GPUs'}"
+    if not (uuids := view.inside.gpu_uuids):
+        return _unreadable(expected, view)
+    if view.device is None:
+        return "violated", expected, f"it sees {', '.join(uuids)}"
+    stray = [
+        gpu.uuid
+        for gpu in view.scene.outside.now.gpus
+        if gpu.uuid != view.uuid and any(each.tenant == tenant.name for each in gpu.processes or [])
+    ]
+    if stray:
+        return "violated", expected, f"it sees {view.uuid}, but runs on {', '.join(stray)}"
+    if sign := _sign_of_cpu_fallback(view):
+        return "inconclusive", expected, f"it sees {view.uuid}, but {sign}"
+
+    def role(each: Tenant) -> tuple[object, ...]:
+        loads = [plan.concurrency_of(each, level) for level in plan.levels]
+        part = plan.params.load_parts[each.index]
+        return each.share, plan.workload_of(each.name).name, part, *loads
+
+    # Tenants of the same share, model and load can stand in for one another.
+    together = [each.tenant for each in view.scene.views if each.uuid == view.uuid]
+    as_planned = Counter(map(role, together)) == Counter(
+        role(each) for each in plan.tenants if each.slot == 0
+    )
+    observed = f"{', '.join(each.name for each in together)} on {view.uuid}"
+    if not as_planned and not all(each.inside.gpu_uuids for each in view.others):
+        return "inconclusive", expected, observed
+    if not as_planned and plan.node.mig_profiles:
+        if not needs_instance(tenant):
+            observed += "; the device plugin cannot pack MIG instances, so use attach=uuid"
+    elif not as_planned and not pin:
+        observed += "; this mode cannot name a GPU, so its stack must be set to pack"
+    return verdict_of(as_planned and pin in (None, view.uuid)), expected, observed
+
+
+def _sign_of_cpu_fallback(view: TenantView) -> str | None:
+    """Return what suggests that the engine does not use the GPU that its container sees.
+
+    An engine whose CUDA fails to start may serve from the CPU without an error.
+    """
+    now, idle = view.gpu, view.gpu_at(IDLE_MARK)
+    if now and now.processes is not None:
+        return None if view.processes else "NVML shows no process of it"
+    if now and idle and now.memory_used_mib is not None and idle.memory_used_mib is not None:
+        has_grown = now.memory_used_mib - idle.memory_used_mib >= LEAST_CONTEXT_MIB
+        return None if has_grown else "that GPU holds no more memory than when it was idle"
+    return None
+
+
+def _memory_seen(view: TenantView) -> Judged:
+    wanted, seen = view.tenant.grant.memory_seen_mib or 0, view.inside.total_mib
+    if seen is None:
+        return _unreadable(f"{wanted} MiB", view)
+    is_whole_card = wanted == view.scene.plan.site.device.memory_mib
+    holds = _is_about(seen, wanted) or (is_whole_card and 0 <= wanted - seen <= _DRIVER_RESERVE_MIB)
+    return verdict_of(holds), f"{wanted} MiB", f"{seen:.0f} MiB"
+
+
+def _sms_seen(view: TenantView) -> Judged:
+    grant, seen = view.tenant.grant, view.inside.sms
+    if seen is None:
+        return _unreadable(f"{grant.sms} SMs", view)
+    slack = _SM_TOLERANCE if grant.thread_pct else 0
+    return verdict_of(abs(seen - (grant.sms or 0)) <= slack), f"{grant.sms} SMs", f"{seen} SMs"
+
+
+def _hami_library(view: TenantView, wanted: bool = True) -> Judged:
+    expected = f"libvgpu.so in {'every' if wanted else 'no'} process that uses CUDA"
+    users = [each for each in view.inside.processes or [] if each.cuda]
+    if not users:
+        return "inconclusive", expected, "no process has loaded CUDA"
+    loaded = sum(bool(each.hami) for each in users)
+    digest = f", SHA-256 {view.inside.hami_sha256}" if loaded else ""
+    observed = f"in {loaded} of {len(users)}{digest}"
+    return verdict_of(loaded == (len(users) if wanted else 0)), expected, observed
+
+
+def _mps_client(view: TenantView) -> Judged:
+    expected, processes = "each of its GPU processes an MPS client", view.processes
+    if not processes:
+        return "inconclusive", expected, "NVML shows no process of it"
+    listed = view.scene.mps.pids
+    outside = [
+        each for each in processes if not (each.mps if listed is None else each.pid in listed)
+    ]
+    if outside:
+        return "violated", expected, f"{', '.join(map(str, outside))} outside MPS"
+    witness = "NVML" if listed is None else "the daemon"
+    return "holds", expected, f"{witness} lists {', '.join(map(str, processes))}"
+
+
+def _no_mps(view: TenantView) -> Judged:
+    """A server alone proves nothing: some stacks keep one running for those who ask."""
+    expected = "not an MPS client"
+    if view.inside.mps or any(each.mps for each in view.processes):
+        return "violated", expected, "an MPS client"
+    if view.inside.mps is None and not view.processes:
+        return _unreadable(expected, view)
+    return "holds", expected, expected
+
+
+def _no_mps_in_nvml(view: TenantView) -> Judged:
+    """Judge by NVML's list alone, for a stack that uses MPS only to account for memory.
+
+    What CUDA's own MPS attribute says in such a container is not known.
+    """
+    expected = "none of its GPU processes among NVML's MPS clients"
+    if not view.processes:
+        return "inconclusive", expected, "NVML shows no process of it"
+    if clients := [each for each in view.processes if each.mps]:
+        return "violated", expected, f"NVML lists {', '.join(map(str, clients))} as MPS clients"
+    return "holds", expected, expected
+
+
+def _own_partition(view: TenantView) -> Judged:
+    def partition_of(each: TenantView) -> str | None:
+        return each.inside.env.get("CUDA_MPS_SM_PARTITION")
+
+    expected = f"a partition of {view.tenant.grant.sms} SMs to itself"
+    if view.inside.sms is None or not view.scene.mps.partitions:
+        return _unreadable(expected, view)
+    own = partition_of(view)
+    known = next((each for each in view.scene.mps.partitions if each.id == own), None)
+    if known is None:
+        return "violated", expected, f"the daemon has no partition {own}"
+    shared = [each.tenant.name for each in view.others if partition_of(each) == own]
+    observed = f"{own}, of {known.sms} SMs" + "".join(f", shared with {name}" for name in shared)
+    return verdict_of(not shared and known.sms == view.tenant.grant.sms), expected, observed
+
+
+def _mig_instance(view: TenantView) -> Judged:
+    profile = view.scene.plan.node.mig_profiles[view.tenant.index]
+    expected, instances = f"one {profile} instance to itself", view.inside.mig_instances
+    if not view.inside.nvidia_smi:
+        return _unreadable(expected, view)
+    shared = [
+        each.tenant.name for each in view.others if {*each.inside.mig_instances} & {*instances}
+    ]
+    observed = ", ".join(f"{name} {uuid}" for name, uuid in instances) or "no MIG instance"
+    observed += "".join(f", shared with {name}" for name in shared)
+    return (
+        verdict_of([name for name, _ in instances] == [profile] and not shared),
+        expected,
+        observed,
+    )
+
+
+GPU_CHECKS: dict[CheckName, Callable[[TenantView], Judged | None]] = {
+    "idle_at_start": _idle_at_start,
+    "no_foreign_process": _no_foreign_process,
+    "same_gpu": _same_gpu,
+    "memory_seen": _memory_seen,
+    "sms_seen": _sms_seen,
+    "memory_cap": memory_cap,
+    "compute_cap": compute_cap,
+    "hami_library": _hami_library,
+    "no_hami_library": lambda view: _hami_library(view, wanted=False),
+    "mps_client": _mps_client,
+    "no_mps": _no_mps,
+    "no_mps_in_nvml": _no_mps_in_nvml,
+    "own_partition": _own_partition,
+    "mig_instance": _mig_instance,
+}

@@ -1,0 +1,114 @@
+"""Everything that was observed of a GPU run at one stage, and one tenant's view of it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cotenant.benchmark.evidence.checks import Observation
+from cotenant.benchmark.metrics.gpu_state import (
+    Gpu,
+    GpuProcess,
+    Inside,
+    MpsClients,
+    Outside,
+    parse_inside,
+    parse_outside,
+)
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.config.devices import Device
+
+
+class SmReading(NamedTuple):
+    # Since the stretch of load began.
+    at_s: float
+    pct: float
+
+
+# One tenant's readings during one stretch of load, in order.
+SmUse = list[SmReading]
+
+
+@dataclass(frozen=True)
+class GpuScene:
+    plan: RunPlan
+    observations: Mapping[str, Observation]
+    # The answers of the collector and of the run's own MPS daemon, as they came.
+    inspection: Mapping[str, Any]
+    mps_answer: Mapping[str, Any] | None = None
+    # Each tenant's SM use in each stretch of load, alone or with all the others.
+    sm_use: Mapping[str, list[SmUse]] | None = None
+    loaded_alone: bool = False
+
+    @cached_property
+    def outside(self) -> Outside:
+        return parse_outside(self.inspection)
+
+    @cached_property
+    def mps(self) -> MpsClients:
+        return msgspec.convert(self.mps_answer or {}, MpsClients)
+
+    @cached_property
+    def views(self) -> list["TenantView"]:
+        return [TenantView(self, tenant) for tenant in self.plan.tenants]
+
+
+@dataclass(frozen=True)
+class TenantView:
+    scene: GpuScene
+    tenant: Tenant
+
+    @property
+    def printed(self) -> str:
+        return self.scene.observations[self.tenant.name].printed
+
+    @cached_property
+    def inside(self) -> Inside:
+        return parse_inside(self.printed)
+
+    @property
+    def uuid(self) -> str | None:
+        """Of the one GPU that it is on."""
+        uuids = self.inside.gpu_uuids
+        return uuids[0] if len(uuids) == 1 else None
+
+    @property
+    def device(self) -> Device | None:
+        return next((each for each in self.scene.plan.site.devices if each.uuid == self.uuid), None)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.scene.outside.now.gpu(self.uuid)
+
+    @property
+    def processes(self) -> list[GpuProcess]:
+        listed = self.gpu.processes if self.gpu else None
+        return [each for each in listed or [] if each.tenant == self.tenant.name]
+
+    @property
+    def others(self) -> list["TenantView"]:
+        return [view for view in self.scene.views if view.tenant.name != self.tenant.name]
+
+    def gpu_at(self, mark: str) -> Gpu | None:
+        inspection = self.scene.outside.marks.get(mark)
+        return inspection.gpu(self.uuid) if inspection else None
+
+    @property
+    def sm_use(self) -> list[SmUse]:
+        return (self.scene.sm_use or {}).get(self.tenant.name, [])
+
+    def raw(self, mark: str | None = None, with_sm_use: bool = False) -> str:
+        """All that a verdict on this tenant can rest on."""
+        inspection = self.scene.inspection
+        parts = {
+            "inside": self.printed,
+            "outside": inspection["now"],
+            f"outside at {mark}": inspection["marks"].get(mark),
+            "mps": self.scene.mps_answer,
+            "sm use": self.sm_use if with_sm_use else None,
+        }
+        return json.dumps({name: part for name, part in parts.items() if part is not None})

@@ -1,0 +1,300 @@
+"""The fault stage: one trial after another, each from a healthy state and stored as it ends.
+
+The timeline of one fault trial: a baseline, the injection, the watch, a last completion.
+"""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from cotenant.benchmark.faults.pods import Cast
+from cotenant.benchmark.faults.store import TrialResult
+from cotenant.benchmark.faults.verdicts import (
+    LOOP_OUTPUT,
+    Harm,
+    Neighbour,
+    OffenderFacts,
+    Span,
+    harm_to,
+    judge_trial,
+    parse_watch,
+    prove,
+    rests_on_speed,
+    span_of,
+)
+from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.steps.evidence import CastEvidence, prove_cast
+from cotenant.benchmark.steps.samples import store_samples
+from cotenant.benchmark.steps.tenants import Create
+from cotenant.benchmark.store.telemetry import Telemetry
+from cotenant.common.errors import CotenantError
+from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
+from cotenant.kube.channel import Agent
+from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
+from cotenant.kube.pod_status import container_state, ending_of
+
+_REPLY_TOKENS = 16
+_COMPLETION_LIMIT_S = 30
+# A first one to warm up, and two that show whether a server's output is always the same.
+_BASELINE_COMPLETIONS = 3
+_WAIT_LIMIT_S = 120
+_POLL_S = 0.5
+
+
+class TrialWatch:
+    """`servers` are loaded by the watcher's pod, and each of `loops` is a pod of its own."""
+
+    def __init__(
+        self,
+        attempt: LiveAttempt,
+        case: FaultCase,
+        servers: Sequence[str],
+        loops: Sequence[str],
+        stack: ExitStack,
+    ) -> None:
+        self._attempt, self._case, self._servers = attempt, case, servers
+        self._offender_name = attempt.plan.offender.name
+        parts = [COLLECTOR, self._offender_name, *loops, *([WATCHER] if servers else [])]
+        self._agents = {part: stack.enter_context(attempt.pods.agent(part)) for part in parts}
+        self._collector = self._agents.pop(COLLECTOR)
+        self._offender = self._agents.pop(self._offender_name)
+        self._facts: dict[str, Any] = {}
+
+    @property
+    def facts(self) -> OffenderFacts:
+        return msgspec.convert(self._facts, OffenderFacts)
+
+    def baseline(self) -> str | None:
+        """Sets the neighbours to work. Returns why they are not healthy, if they are not."""
+        plan, pods = self._attempt.plan, self._attempt.pods
+        tokens = min(_REPLY_TOKENS, plan.params.output_tokens)
+        request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens, "extra": plan.engine.request}
+        servers = {
+            name: request | {"model": plan.workload_of(name).name, "url": pods.url(name)}
+            for name in self._servers
+        }
+        for part, agent in self._agents.items():
+            agent.call("begin", trial=self._case.name, servers=servers if part == WATCHER else {})
+        time.sleep(plan.suite.fault_baseline_s)
+        deadline = time.monotonic() + _WAIT_LIMIT_S
+        while True:
+            states = [
+                item for agent in self._agents.values() for item in agent.call("progress").items()
+            ]
+            if sick := [f"{name}: {each['problem']}" for name, each in states if each["problem"]]:
+                return "; ".join(sick)
+            slow = [name for name, each in states if each["completed"] < _BASELINE_COMPLETIONS]
+            if not slow or time.monotonic() > deadline:
+                return f"{', '.join(slow)} completed too little" if slow else None
+            time.sleep(_POLL_S)
+
+    def xids(self, uuids: Sequence[str]) -> Mapping[str, list[int] | None]:
+        return dict(self._collector.call("xids", uuids=uuids)) if uuids else {}
+
+    def inject(self) -> Span:
+        """Returns when the watch has ended, and a hog has stopped."""
+        fault, asked_ns = self._case.fault, self._now_ns()
+        self._ask_offender("inject")
+        deadline = time.monotonic() + _WAIT_LIMIT_S
+        while not self.facts.has_acted(fault) and time.monotonic() < deadline:
+            if fault == "terminate_busy" and self.facts.busy_ns and "mps" not in self._facts:
+                self._facts["mps"] = self._terminate()
+            time.sleep(_POLL_S)
+            self._ask_offender("state")
+        time.sleep(self._attempt.plan.suite.fault_watch_s)
+        self._ask_offender("stop")
+        self._keep(self._offender_name, msgspec.json.encode(self._facts))
+        return span_of(fault, self.facts, asked_ns, self.facts.stopped_ns or self._now_ns())
+
+    def harms(self, span: Span) -> dict[str, Harm]:
+        harms: dict[str, Harm] = {}
+        for part, agent in self._agents.items():
+            try:
+                harms |= self._harms_seen_by(part, agent, span)
+            except CotenantError as error:
+                # A loop's record dies with it. The watcher's death says nothing of the servers.
+                if part == WATCHER or ending_of(self._attempt.pods.pod(part)) is None:
+                    raise
+                harms[part] = Harm(survived=False, error=str(error).partition("\n")[0])
+        return harms
+
+    def _harms_seen_by(self, part: str, agent: Agent, span: Span) -> dict[str, Harm]:
+        # A loop's CUDA error is for good, and only an operator starts a container again.
+        pods, is_operated = self._attempt.pods, self._attempt.plan.engine.operator
+        hopeful = [name for name in self._servers if is_operated or pods.is_running(name)]
+        file = agent.call(
+            "finish", since_ns=span.until_ns, limit_s=_COMPLETION_LIMIT_S, may_recover=hopeful
+        )
+        self._keep(part, content := agent.fetch(file))
+        expected = None if part == WATCHER else LOOP_OUTPUT
+        exchanges = parse_watch(content, f"{self._case.name} of {part}").exchanges
+        return {name: harm_to(own, span, expected) for name, own in exchanges.items()}
+
+    def _ask_offender(self, action: str) -> None:
+        if "container_out_of_memory" in self._facts:
+            return
+        try:
+            self._facts |= self._offender.call(action)
+        except CotenantError:
+            if (ended := ending_of(self._attempt.pods.pod(self._offender_name))) is None:
+                raise
+            self._facts["container_out_of_memory"] = ended.get("reason") == "OOMKilled"
+            self._facts["ended_ns"] = self._now_ns()
+
+    def _terminate(self) -> object:
+        pids = [
+            process.pid
+            for gpu in parse_outside(self._collector.call("inspect")).now.gpus
+            for process in gpu.processes or []
+            if process.tenant == self._offender_name
+        ]
+        with self._attempt.pods.agent(MPS) as daemon:
+            return daemon.call("terminate", pids=pids)
+
+    def _now_ns(self) -> int:
+        return int(self._collector.call("clock")["time_ns"])
+
+    def _keep(self, part: str, content: bytes) -> None:
+        self._attempt.keep_if_possible("records", f"faults/{self._case.name}/{part}.json", content)
+
+
+logger = logging.getLogger(__name__)
+
+
+def inject_faults(attempt: LiveAttempt, create: Create) -> None:
+    plan, rows = attempt.plan, attempt.faults
+    settled = rows.settled()
+    for fault in plan.params.faults:
+        if reason := plan.why_not_injected(fault):
+            logger.info("%s does not apply: %s", fault, reason)
+            for case in {FaultCase(victim, fault, 1) for victim in plan.params.victims} - settled:
+                rows.add(case, TrialResult("not_applicable", reason))
+    cast, doubts = Cast(attempt, create), []
+    cases = [case for case in plan.fault_cases if case not in settled]
+    for case in cases:
+        attempt.require_store()
+        cast.restore(case.victim)
+        result = _try(attempt, cast, case)
+        with attempt.pods.agent(COLLECTOR) as collector:
+            store_samples(attempt, collector)
+        result = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
+        rows.add(case, result)
+        _log(case, result)
+        # After the last trial the teardown clears up, unless there is a replacement to time.
+        if case != cases[-1] or not all(each.harm.survived for each in result.neighbours):
+            _clear_up(attempt, cast, case, result)
+        doubts += [f"{case.name}: {result.reason}"] * (result.verdict == "inconclusive")
+    if doubts:
+        raise CotenantError(f"These fault trials are inconclusive: {'; '.join(doubts)}")
+
+
+def unless_host_was_busy(
+    telemetry: Telemetry, plan: RunPlan, case: FaultCase, result: TrialResult
+) -> TrialResult:
+    """Make a CPU trial inconclusive if other programs' work could explain its verdict."""
+    if result.span and rests_on_speed(case.fault, result.verdict):
+        start_ns = result.span.injected_ns - round(plan.suite.fault_baseline_s * 1e9)
+        if reason := telemetry.why_host_was_busy(plan, start_ns, result.span.until_ns):
+            return replace(result, verdict="inconclusive", reason=reason)
+    return result
+
+
+def _try(attempt: LiveAttempt, cast: Cast, case: FaultCase) -> TrialResult:
+    plan = attempt.plan
+    cast.start_offender(case.fault)
+    evidence = prove_cast(attempt)
+    findings = msgspec.json.encode(evidence.findings)
+    attempt.keep_if_possible("observation", f"faults/{case.name}/evidence.json", findings)
+    if doubt := _why_unfit(evidence, needs_consent(case.fault, plan.on_gpu)):
+        return TrialResult("inconclusive", f"it was not injected: {doubt}")
+    devices = dict(evidence.devices)
+    device, no_canary = devices.pop(plan.offender.name), None
+    # Tenants on other GPUs are canaries as they are.
+    if set(devices.values()) == {device}:
+        canary_device, no_canary = cast.add_canary(device)
+        devices |= {CANARY: canary_device} if canary_device else {}
+    servers = [name for name in devices if case.victim == "server" and name != CANARY]
+    loops = [name for name in devices if name not in servers]
+    uuids = {each.name: each.uuid for each in plan.site.devices if each.uuid}
+    watched = [uuids[name] for name in set(devices.values()) if name in uuids]
+    with ExitStack() as stack:
+        watch = TrialWatch(attempt, case, servers, loops, stack)
+        if sickness := watch.baseline():
+            return TrialResult("inconclusive", f"it was not injected: {sickness}", device=device)
+        attempt.require_current()
+        earlier = watch.xids(watched)
+        span = watch.inject()
+        harms = watch.harms(span)
+        xids = _xids_since(earlier, watch.xids(watched))
+    _require_no_other_cause(attempt, case, list(devices))
+    neighbours = [
+        _neighbour(attempt, name, own, own == device, harms[name], xids.get(uuids.get(own, "")))
+        for name, own in devices.items()
+    ]
+    proof = prove(case.fault, watch.facts, None if plan.on_gpu else plan.offender_cap_mib)
+    return TrialResult(*judge_trial(proof, neighbours), proof, device, span, no_canary, neighbours)
+
+
+def _require_no_other_cause(attempt: LiveAttempt, case: FaultCase, neighbours: list[str]) -> None:
+    """No fault deletes a pod or ends our own daemon, and that harm must not be charged to one."""
+    plan, pods = attempt.plan, attempt.pods
+    fronts = [frontend_of(name) for name in neighbours if name != CANARY]
+    for part in neighbours + fronts * bool(plan.engine.operator and case.victim == "server"):
+        if container_state(pods.pod(part)) == "deleted":
+            raise CotenantError(f"The pod of {part} was deleted during the trial {case.name}")
+    if plan.mode.mps_daemon:
+        pods.live_pod(MPS)
+
+
+def _why_unfit(evidence: CastEvidence, is_risky: bool) -> str | None:
+    doubts = [str(each) for each in evidence.findings if each.outcome.verdict != "holds"]
+    if is_risky and not any(each.check == "no_foreign_process" for each in evidence.findings):
+        doubts.append("without hostPID, a foreign process on the GPU cannot be ruled out")
+    return "; ".join(doubts) or None
+
+
+def _xids_since(
+    earlier: Mapping[str, list[int] | None], now: Mapping[str, list[int] | None]
+) -> dict[str, list[int]]:
+    return {
+        uuid: found[len(before) :]
+        for uuid, found in now.items()
+        if found is not None and (before := earlier[uuid]) is not None
+    }
+
+
+def _neighbour(
+    attempt: LiveAttempt, name: str, device: str, shares: bool, harm: Harm, xids: list[int] | None
+) -> Neighbour:
+    exit_code = (ending_of(attempt.pods.pod(name)) or {}).get("exitCode")
+    return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids)
+
+
+def _clear_up(attempt: LiveAttempt, cast: Cast, case: FaultCase, result: TrialResult) -> None:
+    """Whatever may have been harmed goes. The dead are replaced at once, to time it."""
+    started = time.monotonic()
+    fit = {each.name for each in result.neighbours if each.harm.effect in ("unharmed", "slowed")}
+    if ends_a_context(case.fault) or result.verdict not in ("isolated", "slowed"):
+        cast.spoil_mps()
+    cast.remove({CANARY, *(each.name for each in attempt.plan.tenants)} - fit)
+    if dead := [each.name for each in result.neighbours if not each.harm.survived]:
+        removal_s = time.monotonic() - started
+        for name, start_s in cast.restore(case.victim).items():
+            if name in dead:
+                attempt.faults.note_replacement(case, name, removal_s + start_s)
+
+
+def _log(case: FaultCase, result: TrialResult) -> None:
+    why = result.reason or (result.proof and f"the offender: {result.proof.observed}")
+    logger.info("Stored %s: %s (%s)", case.name, result.verdict, why)
+    for each in result.neighbours:
+        harm = each.harm
+        slowdown = f"slowdown {harm.slowdown:.2f}" if harm.slowdown else "no slowdown figure"
+        logger.info("%s (%s): %s; %s", each.name, each.role, harm.effect, harm.error or slowdown)

@@ -1,0 +1,287 @@
+"""What a fault did to each neighbour, from the record of every exchange with it.
+
+Whether a fault really fired. Without that proof, an unharmed neighbour shows nothing.
+"""
+
+import errno
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from cotenant.common.errors import CotenantError
+from cotenant.config.faults import HOGS, Fault
+
+# Some GPUs report a trap as an illegal instruction.
+_CUDA_ERRORS: dict[Fault, tuple[int, ...]] = {
+    "oom": (2,),
+    "illegal_address": (700,),
+    "trap": (715, 719),
+    "device_assert": (710,),
+    "terminate_busy": (810,),
+}
+
+
+class OffenderFacts(msgspec.Struct):
+    """As the offender's pod reports them. Times are the node's."""
+
+    armed: bool = False
+    injected_ns: int | None = None
+    # When it was first seen with work in flight, and when it last finished some.
+    busy_ns: int | None = None
+    worked_ns: int | None = None
+    killed_ns: int | None = None
+    stopped_ns: int | None = None
+    ended_ns: int | None = None
+    exit_code: int | None = None
+    error: str | None = None
+    error_code: int | None = None
+    held_mib: int | None = None
+    # By Kubernetes' word, where the kernel ends a whole container that outgrows its limit.
+    container_out_of_memory: bool = False
+
+    def has_acted(self, fault: Fault) -> bool:
+        """Whether there is nothing more to wait for, before the neighbours are watched."""
+        return bool(self.ended_ns or (fault in HOGS and self.busy_ns))
+
+
+class Proof(NamedTuple):
+    fired: bool
+    observed: str
+    # A hog that was at work, but not to the end. What harm it did counts; that it did none, not.
+    cut_short: bool = False
+
+
+def prove(fault: Fault, facts: OffenderFacts, cpu_cap_mib: int | None) -> Proof:
+    """`cpu_cap_mib` is None on a GPU."""
+    if facts.injected_ns is None:
+        return Proof(False, "it was not injected")
+    if fault in HOGS:
+        return _hogged(fault, facts, facts.injected_ns)
+    if fault == "kill_busy":
+        fired = bool(facts.busy_ns and facts.killed_ns and facts.exit_code == -signal.SIGKILL)
+    elif cpu_cap_mib is None:
+        fired = facts.error_code in _CUDA_ERRORS[fault]
+    elif fault == "oom":
+        fired = facts.container_out_of_memory or _met_its_cap(facts, cpu_cap_mib)
+    else:
+        fired = facts.exit_code == -signal.SIGSEGV
+    if fault == "terminate_busy" and not facts.busy_ns:
+        return Proof(False, f"it was never busy: {_ending(facts)}")
+    return Proof(fired, _ending(facts))
+
+
+def _met_its_cap(facts: OffenderFacts, cap_mib: int) -> bool:
+    stopped = facts.exit_code == -signal.SIGKILL or facts.error_code == errno.ENOMEM
+    return stopped and (facts.held_mib or 0) >= cap_mib / 2
+
+
+def _hogged(fault: Fault, facts: OffenderFacts, injected_ns: int) -> Proof:
+    if not facts.busy_ns or (fault == "memory_hog" and not facts.held_mib):
+        return Proof(False, f"it never got to work: {_ending(facts)}")
+    if facts.stopped_ns is None or (facts.ended_ns and facts.ended_ns < facts.stopped_ns):
+        return Proof(True, f"it did not last: {_ending(facts)}", cut_short=True)
+    if (facts.worked_ns or 0) < (injected_ns + facts.stopped_ns) // 2:
+        return Proof(True, "it finished no work in the second half of the watch", cut_short=True)
+    holding = f", over {facts.held_mib} MiB" if facts.held_mib else ""
+    return Proof(True, f"busy for {(facts.stopped_ns - facts.busy_ns) / 1e9:.1f} s{holding}")
+
+
+def _ending(facts: OffenderFacts) -> str:
+    holding = f", holding {facts.held_mib} MiB" if facts.held_mib else ""
+    if facts.container_out_of_memory:
+        return "its container was ended as out of memory"
+    if facts.error:
+        return f"{facts.error}{holding}"
+    if facts.exit_code is None:
+        return "it did not end"
+    if facts.exit_code >= 0:
+        return f"it exited with code {facts.exit_code}{holding}"
+    cause = signal.strsignal(-facts.exit_code)
+    busy = " with work in flight" * bool(facts.busy_ns)
+    return f"it died of signal {-facts.exit_code} ({cause}){busy}{holding}"
+
+
+# Below these, a difference between two short windows may well be noise.
+SLOWED_FROM = 1.25
+STALLED_FROM_MS = 250
+# Of one exchange. Less cannot be told from none, so a starved neighbour gets a lower bound.
+_LEAST_WORK = 0.25
+LOOP_OUTPUT = "correct"
+
+Role = Literal["victim", "canary"]
+Effect = Literal["unharmed", "slowed", "disturbed", "died"]
+Verdict = Literal[
+    "isolated", "slowed", "disturbed", "fatal", "node_fault", "inconclusive", "not_applicable"
+]
+# The worst first.
+_VERDICTS: dict[Effect, Verdict] = {
+    "died": "fatal",
+    "disturbed": "disturbed",
+    "slowed": "slowed",
+    "unharmed": "isolated",
+}
+
+
+class Exchange(msgspec.Struct):
+    """A request to a server, or a step of a loop. One that has no end was still in flight."""
+
+    start_ns: int
+    # When each token arrived, or when the step's result did.
+    ticks_ns: list[int]
+    end_ns: int | None = None
+    output: str | None = None
+    error: str | None = None
+    error_code: int | None = None
+
+
+class Watch(msgspec.Struct):
+    exchanges: dict[str, list[Exchange]]
+
+
+class Span(NamedTuple):
+    injected_ns: int
+    # When a hog was at full work; for another fault, the injection.
+    at_work_ns: int
+    until_ns: int
+
+
+@dataclass(frozen=True)
+class Harm:
+    """None means not known."""
+
+    survived: bool
+    error: str | None = None
+    error_code: int | None = None
+    requests: int | None = None
+    failed_requests: int | None = None
+    wrong_outputs: int | None = None
+    longest_stall_ms: float | None = None
+    baseline_stall_ms: float | None = None
+    slowdown: float | None = None
+    recovery_s: float | None = None
+
+    @property
+    def effect(self) -> Effect:
+        if not self.survived:
+            return "died"
+        if self.failed_requests or self.wrong_outputs:
+            return "disturbed"
+        usual_ms = self.baseline_stall_ms or 0
+        stalled = (self.longest_stall_ms or 0) - usual_ms >= max(STALLED_FROM_MS, usual_ms)
+        is_slow = stalled or (self.slowdown or 0) >= SLOWED_FROM
+        return "slowed" if is_slow else "unharmed"
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    name: str
+    role: Role
+    device: str
+    harm: Harm
+    exit_code: int | None = None
+    xids: list[int] | None = None
+
+
+def parse_watch(content: bytes, source: str) -> Watch:
+    try:
+        return msgspec.json.decode(content, type=Watch)
+    except msgspec.DecodeError as error:
+        raise CotenantError(f"{source} cannot be read: {error}") from None
+
+
+def span_of(fault: Fault, facts: OffenderFacts, asked_ns: int, now_ns: int) -> Span:
+    """Return a trial's times. `asked_ns` and `now_ns` replace those that the offender left out."""
+    injected_ns = facts.injected_ns or asked_ns
+    at_work_ns = facts.busy_ns if fault in HOGS and facts.busy_ns else injected_ns
+    # A hog goes on to the end of the work that it has queued.
+    return Span(injected_ns, at_work_ns, max(facts.stopped_ns or now_ns, facts.ended_ns or 0))
+
+
+def harm_to(exchanges: Sequence[Exchange], span: Span, expected: str | None = None) -> Harm:
+    """A server's `expected` output is what it gave every time before the fault."""
+    # The first may still be warming up.
+    before = [each for each in exchanges[1:] if each.end_ns and each.end_ns <= span.injected_ns]
+    since = [each for each in exchanges if not each.end_ns or each.end_ns > span.injected_ns]
+    if expected is None and len(outputs := {each.output for each in before}) == 1:
+        expected = outputs.pop()
+    done = [each for each in since if each.output is not None]
+    survived = any(each.start_ns >= span.until_ns for each in done)
+    failed = [each for each in since if each.error or not (each.end_ns or survived)]
+    wrong = [each for each in done if expected not in (None, each.output)]
+    ticks = sorted(tick for each in exchanges[1:] for tick in each.ticks_ns)
+    usual = [tick for tick in ticks if tick <= span.injected_ns]
+    return Harm(
+        survived=survived,
+        error=(failed[0].error or "no answer in time") if failed else None,
+        error_code=next((each.error_code for each in failed if each.error_code), None),
+        requests=len(done),
+        failed_requests=len(failed),
+        wrong_outputs=None if expected is None else len(wrong),
+        longest_stall_ms=_longest_gap_ms(ticks, span) if survived else None,
+        baseline_stall_ms=max(((b - a) / 1e6 for a, b in pairwise(usual)), default=None),
+        slowdown=_slowdown(before, since, span) if survived else None,
+        recovery_s=_recovery_s(done, [*failed, *wrong], span) if survived else None,
+    )
+
+
+def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict, str | None]:
+    """With the reason, where the trial says nothing of the mode."""
+    if not proof.fired:
+        return "inconclusive", f"the fault did not fire: {proof.observed}"
+    for each in neighbours:
+        if each.role == "canary" and each.harm.effect in ("died", "disturbed"):
+            return "node_fault", f"{each.name} {_HARMED[each.harm.effect]} too, on {each.device}"
+    effects = {each.harm.effect for each in neighbours if each.role == "victim"}
+    if not effects:
+        return "inconclusive", "no neighbour shared the offender's device"
+    if proof.cut_short and not effects & {"died", "disturbed"}:
+        return "inconclusive", f"the hog fell short: {proof.observed}"
+    return next(verdict for effect, verdict in _VERDICTS.items() if effect in effects), None
+
+
+def rests_on_speed(fault: Fault, verdict: Verdict) -> bool:
+    """Return whether other work on the device could have brought the verdict about.
+
+    Such work can slow a neighbour, or slow its baseline so much that a hog seems harmless.
+    """
+    return verdict == "slowed" or (verdict == "isolated" and fault in HOGS)
+
+
+_HARMED = {"died": "died", "disturbed": "was disturbed"}
+
+
+def _longest_gap_ms(ticks: Sequence[int], span: Span) -> float | None:
+    gaps = (b - a for a, b in pairwise(ticks) if b > span.injected_ns and a < span.until_ns)
+    return max((gap / 1e6 for gap in gaps), default=None)
+
+
+def _slowdown(before: Sequence[Exchange], since: Sequence[Exchange], span: Span) -> float | None:
+    """The time spent within the watch, over the time that this work usually takes.
+
+    An exchange that the watch cuts is taken to have gone at its usual pace outside of it. To count
+    tokens instead would be far off in a short watch, since they come in bursts.
+    """
+    if not before:
+        return None
+    usual_ns = fmean((each.end_ns or 0) - each.start_ns for each in before)
+    spent_ns, work_ns = 0, 0.0
+    for each in since:
+        end_ns = each.end_ns or span.until_ns
+        if (inside_ns := min(end_ns, span.until_ns) - max(each.start_ns, span.at_work_ns)) > 0:
+            spent_ns += inside_ns
+            if each.output is not None:
+                work_ns += max(0, usual_ns - (end_ns - each.start_ns - inside_ns))
+    return spent_ns / max(work_ns, _LEAST_WORK * usual_ns) if spent_ns else None
+
+
+def _recovery_s(done: Sequence[Exchange], bad: Sequence[Exchange], span: Span) -> float | None:
+    if not bad:
+        return 0
+    last_bad_ns = max(each.start_ns for each in bad)
+    ends = [each.end_ns for each in done if each.end_ns and each.start_ns > last_bad_ns]
+    return (min(ends) - span.injected_ns) / 1e9 if ends else None

@@ -1,0 +1,79 @@
+"""Finds other programs' work on a device during a point, which excludes the point.
+
+Such work harms some sharing modes far more than others, so it cannot be corrected for.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from statistics import fmean
+from typing import Any
+
+from cotenant.benchmark.metrics.gpu_state import GpuProcess
+
+BUSY_HOST = "busy_host"
+FOREIGN_PROCESS = "foreign_process"
+# These say nothing against the configuration, so the point is worth measuring again.
+OTHER_WORK_FLAGS = frozenset({BUSY_HOST, FOREIGN_PROCESS})
+
+# How the reason begins. A fault trial has no flags, so its reason alone tells of a busy host.
+BUSY_HOST_REASON = "the machine was busy"
+
+# What cotenant itself may need: Airflow with Kubernetes, and each tenant's load generator.
+_OWN_CORES = 0.5
+_OWN_CORES_PER_TENANT = 0.1
+# On a large device, the node's daemons may take more than that and still do little harm.
+_HARMLESS_PART_OF_CORES = 0.05
+# A reading of CPU use covers the second before it.
+_CPU_READING = timedelta(seconds=1)
+
+
+def flag_other_work(
+    samples: Sequence[Mapping[str, Any]],
+    start: datetime,
+    end: datetime,
+    tenants: int,
+    usable_cores: float | None,
+) -> dict[str, str]:
+    """Return the flags, each with its reason, that other work between `start` and `end` earns.
+
+    `samples` are rows of `device_samples` for the whole device, and may reach beyond the window.
+    """
+    inside = [each for each in samples if start <= each["sampled_at"] <= end]
+    cores = [
+        each["other_cpu_cores"]
+        for each in inside
+        if each["other_cpu_cores"] is not None and each["sampled_at"] >= start + _CPU_READING
+    ]
+    reasons = {
+        BUSY_HOST: why_host_is_busy(fmean(cores) if cores else None, tenants, usable_cores),
+        FOREIGN_PROCESS: _why_gpu_is_shared(inside),
+    }
+    return {flag: reason for flag, reason in reasons.items() if reason}
+
+
+def why_host_is_busy(
+    other_cpu_cores: float | None, tenants: int, usable_cores: float | None
+) -> str | None:
+    """Return the reason to exclude a CPU point, if other work took too much of its cores."""
+    allowed = max(
+        _OWN_CORES + _OWN_CORES_PER_TENANT * tenants, _HARMLESS_PART_OF_CORES * (usable_cores or 0)
+    )
+    if other_cpu_cores is None or other_cpu_cores <= allowed:
+        return None
+    return (
+        f"{BUSY_HOST_REASON}: other programs used {other_cpu_cores:.2f} of the measured cores, "
+        f"and at most {allowed:.2f} are allowed; end them and measure again"
+    )
+
+
+def _why_gpu_is_shared(samples: Sequence[Mapping[str, Any]]) -> str | None:
+    # A process without a name has just ended, and may have been a tenant's.
+    named = [
+        GpuProcess(each["pid"], each["name"], each["tenant"])
+        for sample in samples
+        for each in (sample["details"] or {}).get("processes", [])
+        if each.get("name")
+    ]
+    if foreign := [each for each in named if each.is_foreign]:
+        return f"another program used the GPU: {foreign[0]}; end it and measure again"
+    return None

@@ -1,0 +1,107 @@
+"""How well and how evenly tenants were served. What cannot be known is None.
+
+What tokens cost on a device that is paid by the hour.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cotenant.benchmark.metrics.figures import Window, sending_window, tokens_in
+from cotenant.benchmark.metrics.records import Column, RequestTable, TenantLoad
+from cotenant.config.goal import Goal
+
+_ROUNDING = 1e-9
+
+
+class Service(NamedTuple):
+    goodput_tokens_per_s: float | None = None
+    slo_attainment_pct: float | None = None
+
+
+def within_limits(ttft_ms: Column, itl_ms: Column, goal: Goal) -> Column:
+    """Of each request. One that failed is infinite, and one without a gap has an ITL of NaN."""
+    good: Column = ~np.isinf(ttft_ms)
+    if goal.slo_ttft_ms:
+        good &= ttft_ms <= goal.slo_ttft_ms
+    if goal.slo_itl_ms:
+        good &= ~(itl_ms > goal.slo_itl_ms)
+    return good
+
+
+def tenant_service(load: TenantLoad, window: Window | None, goal: Goal) -> Service:
+    """A request that failed, left no record or was never sent is a miss."""
+    if not goal.has_slo or (is_within := _are_within(load.successes, goal)) is None:
+        return Service()
+    good = load.successes.take(is_within)
+    return Service(
+        _tokens_per_s(replace(load, requests=good), window),
+        100 * len(good) / load.offered if load.offered else None,
+    )
+
+
+def device_service(tenants: Sequence[Service]) -> Service:
+    """The tenants' goodput together, and the worst one's attainment."""
+    rates = _all_known([each.goodput_tokens_per_s for each in tenants])
+    attained = _all_known([each.slo_attainment_pct for each in tenants])
+    return Service(sum(rates) if rates else None, min(attained, default=None))
+
+
+def slo_met(tenants: Sequence[Service], goal: Goal) -> bool | None:
+    """One tenant that misses decides it. One of which nothing is known leaves it open."""
+    known = [each.slo_attainment_pct for each in tenants if each.slo_attainment_pct is not None]
+    if any(attained < goal.slo_percentile - _ROUNDING for attained in known):
+        return False
+    return True if len(known) == len(tenants) else None
+
+
+def fairness(
+    loads: Sequence[TenantLoad], window: Window | None, parts: Sequence[float]
+) -> float | None:
+    """Jain's index of each tenant's tokens per second, over its part of the load."""
+    rates = _all_known([_tokens_per_s(load, window) for load in loads])
+    served = [rate / part for rate, part in zip(rates, parts, strict=False) if part]
+    if len(served) < 2 or not any(served):
+        return None
+    return min(1.0, sum(served) ** 2 / (len(served) * sum(each**2 for each in served)))
+
+
+def overlap_pct(loads: Sequence[TenantLoad]) -> float | None:
+    """Of the time from the first start to the last finish, the part with all tenants at work."""
+    starts, finishes = [], []
+    for load in loads:
+        if (sending := sending_window(load)) is None:
+            return None
+        # A tenant of an open loop is under load also while it waits for its next request.
+        idle_until = [sending.end_ns] if load.phase.is_open else []
+        starts.append(sending.start_ns)
+        finishes.append(max([*idle_until, int(load.measured.last_token_ns.max(initial=0))]))
+    span_ns = max(finishes) - min(starts)
+    return 100 * max(0, min(finishes) - max(starts)) / span_ns if span_ns else None
+
+
+def _are_within(requests: RequestTable, goal: Goal) -> Column | None:
+    """None if any of them cannot be judged."""
+    # A reply of one token has no gap that could be too long.
+    itl_ms = np.where(requests.output_tokens <= 1, 0, requests.itl_ms)
+    for values, limit in ((requests.ttft_ms, goal.slo_ttft_ms), (itl_ms, goal.slo_itl_ms)):
+        if limit and np.isnan(values).any():
+            return None
+    return within_limits(requests.ttft_ms, itl_ms, goal)
+
+
+def _tokens_per_s(load: TenantLoad, window: Window | None) -> float | None:
+    tokens = tokens_in(window, load) if window else None
+    return tokens / window.length_s if window and tokens is not None else None
+
+
+def _all_known(values: Sequence[float | None]) -> list[float]:
+    """Empty unless all are."""
+    known = [value for value in values if value is not None]
+    return known if len(known) == len(values) else []
+
+
+def cost_per_million_tokens(per_hour: float | None, tokens_per_s: float | None) -> float | None:
+    return per_hour * 1e6 / 3600 / tokens_per_s if per_hour and tokens_per_s else None

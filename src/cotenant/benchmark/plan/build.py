@@ -1,0 +1,250 @@
+"""Plans one run: everything resolved and checked, before anything is touched.
+
+Refuses a run that cannot fit its site, or that the site has not consented to.
+
+Works out what a run's servers need for the part of a trace that it replays.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cotenant.benchmark.plan.rate_search import usable_rates
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, request_counts
+from cotenant.benchmark.plan.serving import (
+    CHAT_TEMPLATE_TOKENS,
+    block_tokens,
+    cache_tokens_of,
+    is_gguf,
+    request_tokens,
+    with_number_types,
+)
+from cotenant.benchmark.plan.settings import default_options, resolve_params, split_options
+from cotenant.benchmark.plan.shares import most_concurrency
+from cotenant.benchmark.plan.tenants import with_tenants
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import own_command
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.faults import needs_consent
+from cotenant.config.params import RunParams
+from cotenant.config.site import EMBEDDED_SITE, Site
+from cotenant.config.templates import Engine, Mode, Suite, Workload
+from cotenant.config.traces import TraceFacts, TraceRequest, deal, first_seconds, most_in_flight
+from cotenant.probes.probe_plan import plan_watchers, with_plain_probes
+
+MAX_LOAD_S = 12 * 3600
+# Each has an AIPerf in the one load pod, which takes about half a GiB.
+MAX_TENANTS = 64
+# AIPerf makes a tenant's prompts up front, in memory.
+MAX_PROMPT_TOKENS = 20_000_000
+
+
+def check_fit(plan: RunPlan) -> None:
+    params, site = plan.params, plan.site
+    if site.device.kind not in plan.engine.device_kinds:
+        raise InputError(f"engine: {plan.engine.name} does not run on a {site.device.kind.upper()}")
+    if params.gpus > len(site.devices):
+        raise InputError(f"gpus: {params.gpus}, but the site {site.name} has {len(site.devices)}")
+    if (servers := params.gpus * params.tenants) > MAX_TENANTS:
+        raise InputError(f"gpus x tenants is {servers} servers; the limit is {MAX_TENANTS}")
+    workloads = plan.workloads or [plan.workload] * params.tenants
+    sizes = [each.weights_mib for each in workloads]
+    if sum(sizes) > site.device.memory_mib:
+        terms = " + ".join(map(str, sizes)) if plan.workloads else f"{len(sizes)} x {sizes[0]}"
+        raise InputError(
+            f"tenants: {terms} MiB of weights is {sum(sizes)} MiB, but the device has "
+            f"{site.device.memory_mib} MiB"
+        )
+    limited: list[Workload | Suite] = [*workloads, plan.suite]
+    for each in limited:
+        if (
+            each.context_tokens
+            and (tokens := request_tokens(params, plan.trace)) > each.context_tokens
+        ):
+            raise InputError(
+                f"input_tokens and output_tokens, with {CHAT_TEMPLATE_TOKENS} for the chat "
+                f"template, add up to {tokens}, but {each.name} takes at most {each.context_tokens}"
+            )
+    volumes = [volume for each in workloads for volume in each.volumes]
+    for volume in volumes:
+        if any(other.path == volume.path and other != volume for other in volumes):
+            raise InputError(f"models: their workloads mount different volumes at {volume.path}")
+
+
+def check_load(plan: RunPlan) -> None:
+    params = plan.params
+    if plan.load_s > MAX_LOAD_S:
+        levels = "concurrency" if params.arrival == "closed" else "rates"
+        raise InputError(
+            f"{levels} x trials x duration_s is {plan.load_s} s of load; "
+            f"the limit is {MAX_LOAD_S} s"
+        )
+    if params.arrival != "closed" and plan.suite.request_counts:
+        raise InputError(
+            f"arrival: the suite {plan.suite.name} counts the requests of a closed loop; "
+            f"choose another for {params.arrival} arrivals"
+        )
+    if plan.trace and not all(plan.trace.requests_by_tenant):
+        raise InputError(f"trace: {plan.trace.name} has too few requests to give each tenant one")
+    if plan.is_search:
+        if not params.has_slo:
+            raise InputError("search: it needs an SLO; set slo_ttft_ms, slo_itl_ms or both")
+        usable_rates(params)
+        return
+    for rate in params.rates:
+        counts = request_counts(params, rate)
+        if not all(counts):
+            raise InputError(
+                f"rates: {rate:g} a second for {params.duration_s} s leaves tenant-"
+                f"{counts.index(0) + 1} without a request; raise it or duration_s"
+            )
+        if sum(counts) > MAX_POINT_REQUESTS:
+            raise InputError(
+                f"rates x duration_s is {sum(counts)} requests in one point; the limit is "
+                f"{MAX_POINT_REQUESTS}"
+            )
+
+
+def check_consent(plan: RunPlan) -> None:
+    site, faults = plan.site, dict.fromkeys(case.fault for case in plan.fault_cases)
+    risky = [fault for fault in faults if needs_consent(fault, plan.on_gpu)]
+    if barred := [fault for fault in risky if fault not in site.may_inject]:
+        raise InputError(
+            f"faults: {', '.join(barred)} can reach other work on the GPU. To consent, list them "
+            f"under `may_inject` in the site {site.name}"
+        )
+    if risky and not site.telemetry.host_pid:
+        raise InputError(
+            f"faults: {', '.join(risky)} may run only on a GPU with no foreign process, and "
+            f"without telemetry.host_pid the site {site.name} cannot show that"
+        )
+
+
+_MOST_LINES_NAMED = 10
+
+
+def trace_facts(
+    catalogue: Catalogue,
+    params: RunParams,
+    engine: Engine,
+    suite: Suite,
+    workloads: Sequence[Workload],
+) -> TraceFacts | None:
+    if not params.trace:
+        return None
+    file = catalogue.trace(params.trace)
+    replayed = first_seconds(file.requests, params.duration_s, params.trace_max_tokens)
+    _require_within_context(params.trace, replayed, [*workloads, suite])
+    hands = deal(replayed, params.load_parts)
+    tokens = max(sum(request.input_tokens for request in hand) for hand in hands)
+    if tokens > MAX_PROMPT_TOKENS:
+        raise InputError(
+            f"trace: {params.trace} gives one tenant {tokens} tokens of prompts, and the limit is "
+            f"{MAX_PROMPT_TOKENS}; set duration_s to replay less of it"
+        )
+    block = max(block_tokens(engine, each) for each in workloads)
+
+    def cache_tokens(request_tokens: int) -> int:
+        return cache_tokens_of(request_tokens + CHAT_TEMPLATE_TOKENS, block)
+
+    return TraceFacts(
+        name=params.trace,
+        sha256=file.sha256,
+        requests_by_tenant=[len(hand) for hand in hands],
+        longest_tokens=max(request.tokens for request in replayed),
+        peak_tokens_by_tenant=[
+            most_in_flight(
+                hand, suite.max_sequences or slots, suite.request_timeout_s, cache_tokens
+            )
+            for hand, slots in zip(hands, most_concurrency(params), strict=True)
+        ],
+        left_out=len(first_seconds(file.requests, params.duration_s)) - len(replayed),
+    )
+
+
+def _require_within_context(
+    name: str, requests: Sequence[TraceRequest], limited: Sequence[Workload | Suite]
+) -> None:
+    context, owner = min(
+        (each.context_tokens, each.name) for each in limited if each.context_tokens
+    )
+    most = context - CHAT_TEMPLATE_TOKENS
+    if not (
+        long := sorted((each for each in requests if each.tokens > most), key=lambda r: r.line)
+    ):
+        return
+    named = [f"line {each.line} has {each.tokens}" for each in long[:_MOST_LINES_NAMED]]
+    more = f", and {len(long) - len(named)} more" if len(long) > len(named) else ""
+    raise InputError(
+        f"trace: {owner} takes at most {context} tokens, or {most} of prompt and reply beside the "
+        f"chat template, which is too few for {len(long)} of the {len(requests)} requests of "
+        f"{name}: {', '.join(named)}{more}. To leave such requests out, set trace_max_tokens={most}"
+    )
+
+
+__all__ = ["RunPlan", "plan_run", "site_gap"]
+
+
+def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> RunPlan:
+    mode = catalogue.get(Mode, mode_name)
+    common, options = split_options(mode, given)
+    params = with_plain_probes(catalogue, resolve_params(catalogue, mode, common))
+    engine, workload = catalogue.get(Engine, params.engine), catalogue.get(Workload, params.model)
+    if params.site == EMBEDDED_SITE and mode.device_kind == "gpu":
+        raise InputError(
+            f"{mode.name} needs a site with a GPU, and the embedded one has no GPU device. "
+            "Describe your node with: cotenant discover NODE"
+        )
+    if params.site == EMBEDDED_SITE and EMBEDDED_SITE not in catalogue.names(Site):
+        raise CotenantError(
+            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+        )
+    suite, site = catalogue.get(Suite, params.suite), catalogue.located_site(params.site)
+    workloads = [catalogue.get(Workload, name) for name in params.models]
+    watchers = plan_watchers(catalogue, site, params)
+    probes = (each.probe for each in watchers)
+    fingerprints = catalogue.fingerprints(mode, engine, workload, *workloads, suite, site, *probes)
+    if trace := trace_facts(catalogue, params, engine, suite, workloads or [workload]):
+        fingerprints[f"templates/{trace.file_name}"] = trace.sha256
+    plan = RunPlan(
+        params=params,
+        options=default_options(catalogue, mode, site) | options,
+        mode=mode,
+        engine=engine,
+        workload=workload,
+        suite=suite,
+        site=site,
+        fingerprints=fingerprints,
+        workloads=workloads,
+        trace=trace,
+        watchers=watchers,
+        tenants=[],
+    )
+    if gap := site_gap(site, mode):
+        raise InputError(f"the site {site.name} cannot run {mode.name}: {gap}")
+    plan = _with_loaded_sizes(plan)
+    check_fit(plan)
+    check_load(plan)
+    check_consent(plan)
+    return with_tenants(plan)
+
+
+def site_gap(site: Site, mode: Mode) -> str | None:
+    """Why a site cannot run a mode, whatever the params."""
+    if mode.device_kind != site.device.kind:
+        return f"it has no {mode.device_kind.upper()} device"
+    return next((site.lacks[need] for need in mode.needs if need in site.lacks), None)
+
+
+def _with_loaded_sizes(plan: RunPlan) -> RunPlan:
+    """Fit each workload's sizes to the files and the number types that the engine will use."""
+
+    def loaded(workload: Workload) -> Workload:
+        workload = with_number_types(workload, plan.engine, plan.site.env)
+        files = plan.model_copy(update={"workload": workload}).files
+        if workload.gguf_weights_mib and is_gguf(files.model):
+            return workload.model_copy(update={"weights_mib": workload.gguf_weights_mib})
+        return workload
+
+    workloads = [loaded(each) for each in plan.workloads]
+    return plan.model_copy(update={"workload": loaded(plan.workload), "workloads": workloads})

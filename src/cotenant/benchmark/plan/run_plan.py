@@ -1,0 +1,243 @@
+"""All that is known of a run before it starts, and what follows from that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field
+
+from cotenant.benchmark.plan.rate_search import MAX_SEARCH_RATES
+from cotenant.benchmark.plan.serving import is_gguf
+from cotenant.benchmark.plan.shares import split_concurrency
+from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.common.validation import Model
+from cotenant.config.devices import Device
+from cotenant.config.faults import VICTIM_KINDS, Fault, FaultCase, why_not_applicable
+from cotenant.config.levels import Level
+from cotenant.config.params import RunParams
+from cotenant.config.site import ModelFiles, Site
+from cotenant.config.templates import (
+    Engine,
+    Installed,
+    Mode,
+    NodeTarget,
+    Runtime,
+    ShareMeaning,
+    Suite,
+    Workload,
+)
+from cotenant.config.traces import TraceFacts
+from cotenant.probes.probe_plan import PlannedProbe
+
+# For one tenant's AIPerf, on a core that it may have to share with the others.
+PROMPT_MAKING_LIMIT_S = 300
+# For servers to work off the requests that an overload has left with them.
+BACKLOG_LIMIT_S = 900
+_OFFENDER_CAP_MIB = 1024
+
+
+class RunPlan(Model):
+    """Made once, by a run's first task, so that editing a template cannot alter a live run."""
+
+    params: RunParams
+    options: dict[str, bool | str] = Field(default_factory=dict)
+    mode: Mode
+    engine: Engine
+    workload: Workload
+    suite: Suite
+    site: Site
+    fingerprints: dict[str, str]
+    tenants: list[Tenant]
+    installed: list[Installed] = Field(default_factory=list)
+    node: NodeTarget = NodeTarget()
+    # One for each of a device's tenants, where `models` names them. `workload` is the first.
+    workloads: list[Workload] = Field(default_factory=list)
+    trace: TraceFacts | None = None
+    # The probes beside the tenants.
+    watchers: list[PlannedProbe] = Field(default_factory=list)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.mode.device_kind == "gpu"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every param, as it is really used."""
+        return self.params.for_kind(self.mode.device_kind) | self.options
+
+    @property
+    def is_search(self) -> bool:
+        return self.params.search == "rate"
+
+    @property
+    def levels(self) -> list[Level]:
+        """Those that are known beforehand: none of a search."""
+        params = self.params
+        loads: Sequence[float] = params.concurrency if params.arrival == "closed" else params.rates
+        if self.trace:
+            loads = [round(sum(self.trace.requests_by_tenant) / params.duration_s, 6)]
+        trials = () if self.is_search else range(1, params.trials + 1)
+        return [Level(trial, load, params.arrival) for trial in trials for load in loads]
+
+    @property
+    def most_levels(self) -> int:
+        return MAX_SEARCH_RATES * self.params.trials if self.is_search else len(self.levels)
+
+    @property
+    def load_s(self) -> int:
+        """The most seconds for which requests will be sent."""
+        return self.most_levels * self.params.duration_s
+
+    @property
+    def by_workload(self) -> list["RunPlan"]:
+        """The plan as each of its different workloads sees it."""
+        different = {each.name: each for each in self.workloads or [self.workload]}
+        return [self.model_copy(update={"workload": each}) for each in different.values()]
+
+    def for_place(self, index: int) -> "RunPlan":
+        """With the `workload`, and so the files and the image, of a device's tenant at `index`."""
+        return (
+            self.model_copy(update={"workload": self.workloads[index]}) if self.workloads else self
+        )
+
+    def workload_of(self, tenant_name: str) -> Workload:
+        index = next(each.index for each in self.tenants if each.name == tenant_name)
+        return self.for_place(index).workload
+
+    @property
+    def fault_cases(self) -> list[FaultCase]:
+        """Those that apply. Servers come first, since they are running already."""
+        return [
+            FaultCase(victim, fault, trial)
+            for victim in VICTIM_KINDS
+            if victim in self.params.victims
+            for trial in range(1, self.params.fault_trials + 1)
+            for fault in self.params.faults
+            if not self.why_not_injected(fault)
+        ]
+
+    def why_not_injected(self, fault: Fault) -> str | None:
+        own_mps = self.mode.mps_daemon is not None
+        return why_not_applicable(fault, self.params.tenants, self.on_gpu, own_mps)
+
+    @property
+    def offender(self) -> Tenant:
+        """The tenant whose place and share an offender takes."""
+        return self.tenants[-1]
+
+    @property
+    def offender_cap_mib(self) -> int:
+        """On a CPU, the mode's own limit on memory, or else one that protects the host."""
+        share_mib = int(self.offender.share * self.site.device.memory_mib)
+        return self.offender.grant.memory_limit_mib or max(128, min(share_mib, _OFFENDER_CAP_MIB))
+
+    @property
+    def devices(self) -> list[Device]:
+        """One for each slot."""
+        return self.site.devices[: self.params.gpus]
+
+    @property
+    def possible_devices(self) -> list[Device]:
+        """Those that the tenants may get: any of the node's, where the mode cannot name one."""
+        return self.devices if self.tenants[0].grant.pinned else self.site.devices
+
+    @property
+    def start_order(self) -> list[Tenant]:
+        """On a GPU the largest first, so that the last still has room to test its memory cap."""
+        if not self.on_gpu:
+            return self.tenants
+        return sorted(self.tenants, key=lambda tenant: (tenant.slot, -tenant.share))
+
+    @property
+    def files(self) -> ModelFiles:
+        own = self.workload
+        copy = self.site.models.get(own.model)
+        if copy and is_gguf(copy.model) and not self.engine.reads_gguf:
+            folder = copy.safetensors
+            copy = (
+                copy.model_copy(update={"model": folder, "tokenizer": folder}) if folder else None
+            )
+        if copy and copy.revision == own.revision:
+            return copy.model_copy(update={"tokenizer": own.tokenizer or copy.tokenizer})
+        return ModelFiles(model=own.model, tokenizer=own.tokenizer or own.model)
+
+    @property
+    def usable_cores(self) -> float | None:
+        if self.on_gpu:
+            return None
+        grants = [tenant.grant for tenant in self.tenants]
+        reachable = len({core for grant in grants for core in grant.cores})
+        return round(min(reachable, sum(grant.usable_cores for grant in grants)), 3)
+
+    @property
+    def engine_runtime(self) -> Runtime:
+        default = self.engine.runtime
+        if self.on_gpu and self.engine.gpu_image:
+            default = Runtime(image=self.engine.gpu_image, program=default.program)
+        runtime = self.runtime(self.engine.name, default)
+        return Runtime(image=self.workload.image or runtime.image, program=runtime.program)
+
+    @property
+    def engine_tunes_itself(self) -> bool:
+        """Whether the suite leaves the `pinned` flags out, and the engine then chooses alike."""
+        is_alike = self.site.device.memory_mib < self.engine.tunes_alike_below_mib
+        return self.suite.engine_tuning == "automatic" and is_alike
+
+    @property
+    def engine_tuning(self) -> str | None:
+        """The engine's `pinned` flags as the tenants get them, or None if it has no such flags."""
+        if self.engine.pinned and not any(tenant.pinned for tenant in self.tenants):
+            return "automatic: the engine chooses by the memory that it sees"
+        texts = (
+            " ".join(f"{flag} {value}" for flag, value in tenant.pinned.items())
+            for tenant in self.tenants
+        )
+        return "; ".join(sorted(set(filter(None, texts)))) or None
+
+    @property
+    def startup_limit_s(self) -> int:
+        """How long the server may take from its container's start to its first completion."""
+        return max(self.workload.startup_limit_s, self.engine.min_startup_limit_s)
+
+    @property
+    def time_limit_s(self) -> int:
+        """The longest that the run's pods may live, were every step to take all its time."""
+        startup_s = max(each.startup_limit_s for each in self.by_workload)
+        starting = len(self.tenants) * (startup_s + PROMPT_MAKING_LIMIT_S)
+        per_phase = self.params.duration_s + self.suite.request_timeout_s + 60
+        warmups = len(self.levels) if self.suite.request_counts else 1
+        if self.params.arrival != "closed":
+            # A search or a trace may need new prompts for any point.
+            per_phase += BACKLOG_LIMIT_S + len(self.tenants) * PROMPT_MAKING_LIMIT_S
+        # After any fault trial, all tenants may have to be started again.
+        per_trial = starting + self.suite.fault_baseline_s + self.suite.fault_watch_s + 600
+        faults_s = len(self.fault_cases) * per_trial
+        pulls_s = len(self.by_workload) * self.site.image_pull_limit_s
+        return pulls_s + starting + (self.most_levels + warmups) * per_phase + faults_s + 1800
+
+    def runtime(self, name: str, default: Runtime) -> Runtime:
+        return self.site.runtime(name, default)
+
+    def concurrency_of(self, tenant: Tenant, level: Level) -> int | None:
+        if level.concurrency is None:
+            return None
+        return split_concurrency(level.concurrency, self.params)[tenant.index]
+
+    def rate_of(self, tenant: Tenant, level: Level) -> float | None:
+        if self.trace:
+            return self.trace.requests_by_tenant[tenant.index] / self.params.duration_s
+        is_closed = level.arrival == "closed"
+        return None if is_closed else level.load * self.params.load_parts[tenant.index]
+
+    def share_meanings(self, tenant: Tenant) -> dict[str, ShareMeaning]:
+        """Of this run, since an option can turn a ceiling into bookkeeping, or back."""
+        mode, grant = self.mode, tenant.grant
+        meanings = {"compute_share": mode.compute_share, "memory_share": mode.memory_share}
+        if self.on_gpu:
+            limited = {
+                "compute_share": grant.compute_limit_pct or grant.sms != self.site.device.sms,
+                "memory_share": grant.memory_limit_mib,
+            }
+            for name, meaning in meanings.items():
+                if meaning in ("ceiling", "bookkeeping"):
+                    meanings[name] = "ceiling" if limited[name] else "bookkeeping"
+        return meanings

@@ -1,0 +1,47 @@
+"""When each request of an open loop is due.
+
+A point gets just the number of requests that its rate names, since a short one's count would
+otherwise stray far from it. Their times depend only on the seed, the trial and the tenant.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from itertools import accumulate
+
+from cotenant.config.levels import Level
+from cotenant.config.params import RunParams
+
+MAX_POINT_REQUESTS = 200_000
+
+
+def apportion(total: int, parts: Sequence[float]) -> list[int]:
+    """As near to `parts` as whole numbers allow; of equals, the first get the remainder."""
+    exact = [round(total * part, 9) for part in parts]
+    counts = [math.floor(each) for each in exact]
+    by_remainder = sorted(range(len(parts)), key=lambda index: counts[index] - exact[index])
+    for index in by_remainder[: total - sum(counts)]:
+        counts[index] += 1
+    return counts
+
+
+def request_counts(params: RunParams, rate: float) -> list[int]:
+    """Of each of a device's tenants, in one point."""
+    return apportion(round(rate * params.duration_s), params.load_parts)
+
+
+def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[float]:
+    """From the phase's start, for the tenant at `index` of the device in `slot`."""
+    counts = request_counts(params, level.load)
+    stream = f"{params.seed}/{level.trial}/{slot}"
+    if level.arrival == "poisson":
+        # Given their number, Poisson arrivals are uniform. Drawn for the device and then divided,
+        # they are independent among tenants, yet the same on the device for any number of them.
+        draws = random.Random(stream)
+        times_s = [draws.random() * params.duration_s for _ in range(sum(counts[: index + 1]))]
+        return sorted(times_s[sum(counts[:index]) :])
+    draws = random.Random(f"{stream}/{index}")
+    # On a circle, turned at random, so that no burst favours the phase's start or end.
+    turn = draws.random()
+    ends = list(accumulate(draws.gammavariate(params.burstiness, 1) for _ in range(counts[index])))
+    return sorted((end / (ends[-1] or 1) + turn) % 1 * params.duration_s for end in ends)

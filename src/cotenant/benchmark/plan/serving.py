@@ -1,0 +1,227 @@
+"""Sizes an engine for what its tenant is granted and can see, and refuses what cannot fit.
+
+Works out how a server's flags change the memory that its weights and its KV cache take.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+
+from cotenant.benchmark.plan.engine_flags import FlagReader
+from cotenant.benchmark.plan.shares import Grant, Portion
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model
+from cotenant.config.catalogue import Catalogue, bundled_folder
+from cotenant.config.params import RunParams
+from cotenant.config.templates import Engine, Suite, Workload
+from cotenant.config.traces import TraceFacts
+
+_USUAL_BLOCK_TOKENS = 16
+# The bundled workloads' figures are for numbers of this size.
+_USUAL_BITS = 16
+# llama.cpp's quantised types include their scales. A type that is not listed counts as 16 bits.
+_BITS = {
+    **dict.fromkeys(["float", "float32", "f32"], 32),
+    **dict.fromkeys(["fp8", "fp8_e4m3", "fp8_e5m2"], 8),
+    "q8_0": 8.5,
+    "q5_1": 6,
+    "q5_0": 5.5,
+    "q4_1": 5,
+    "q4_0": 4.5,
+    "iq4_nl": 4.5,
+}
+
+
+def shares_kv_cache(engine: Engine) -> bool:
+    return FlagReader(engine.args, engine.pinned).kind.shares_kv_cache
+
+
+def block_tokens(engine: Engine, workload: Workload) -> int:
+    """Return the tokens in one block of the KV cache. A request takes whole blocks."""
+    flags = _flags(engine, workload, {})
+    given = flags.get("--block-size") or flags.get("--page-size") or ""
+    return max(_USUAL_BLOCK_TOKENS, int(given) if given.isdecimal() else 0)
+
+
+def cache_tokens_of(tokens: int, block: int) -> int:
+    """Return the KV cache that one request of so many tokens takes, in whole blocks."""
+    # The spare block covers the one that vLLM keeps for itself.
+    return (math.ceil(tokens / block) + 1) * block
+
+
+def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str, str]) -> Workload:
+    """Scale the figures that a workload has kept from a bundled one to the types that flags choose.
+
+    A figure that the user has worked out stands, since it allows for those types already.
+    """
+    flags = _flags(engine, workload, site_env)
+    weight_bits = max(_USUAL_BITS, _BITS.get(flags.get("--dtype", ""), 0))
+    cache_type = flags.get("--kv-cache-dtype", "auto")
+    key_bits, value_bits = (
+        weight_bits if name == "auto" else _BITS.get(name, _USUAL_BITS)
+        for name in (flags.get(f"--cache-type-{part}", cache_type) for part in "kv")
+    )
+    bits = {"weights_mib": weight_bits, "kv_bytes_per_token": (key_bits + value_bits) / 2}
+    if set(bits.values()) == {_USUAL_BITS}:
+        return workload
+    scaled = {
+        name: math.ceil(getattr(workload, name) * own / _USUAL_BITS)
+        for bundled in Catalogue([bundled_folder()]).readable(Workload)
+        for name, own in bits.items()
+        if (bundled.model, getattr(bundled, name)) == (workload.model, getattr(workload, name))
+    }
+    return workload.model_copy(update=scaled)
+
+
+def _flags(engine: Engine, workload: Workload, site_env: Mapping[str, str]) -> dict[str, str]:
+    """Return the first word of each flag's value, as the server will take it."""
+    read = FlagReader(engine.args, engine.pinned)
+    variables = read.variables({**site_env, **engine.env, **workload.env})
+    settings = (*variables, *read.flags(engine.args), *read.flags(workload.args))
+    return {each.name: each.value.partition(" ")[0].lower() for each in settings}
+
+
+# Room in each request's context for what the chat template adds to the prompt.
+CHAT_TEMPLATE_TOKENS = 128
+# Activations and graphs, which an engine keeps inside its own budget. A low estimate.
+_WORKING_MIB = 512
+_MIB = 2**20
+_NUMBER = "(?:0|[1-9][0-9]*)"
+_LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+_VERSION_TAG = re.compile(rf":[vV]?({_NUMBER}(?:\.{_NUMBER}){{2}})(?:-{_LABEL}(?:\.{_LABEL})*)?$")
+# The range of vLLM's and SGLang's own defaults on cards of less than 160 GiB.
+_FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 2048, 8192
+# SGLang's defaults on its larger cards. It captures no graph for more requests than it may run.
+_SMALLER_GRAPH_BATCH, _LARGER_GRAPH_BATCH = 256, 512
+
+
+class Serving(Model):
+    """What an engine's template needs to know. The memory figures are None on a CPU."""
+
+    context_tokens: int
+    max_sequences: int
+    prefix_caching: bool
+    # The most tokens in one step, and the most requests in one decoding CUDA graph. Neither depends
+    # on the mode, the share or the number of tenants. None in plans that were stored without them.
+    batch_tokens: int | None = None
+    graph_batch_size: int | None = None
+    # None leaves the KV cache's size to the engine.
+    kv_cache_tokens: int | None = None
+    kv_cache_bytes: int | None = None
+    memory_budget_mib: int | None = None
+    # The budget as a part of the total that the tenant sees, and of what is free at its start.
+    fraction_of_total: float | None = None
+    fraction_of_free: float | None = None
+
+
+def request_tokens(params: RunParams, trace: TraceFacts | None = None) -> int:
+    """Return the context that the longest request needs."""
+    if trace and trace.longest_tokens:
+        return trace.longest_tokens + CHAT_TEMPLATE_TOKENS
+    return params.input_tokens + CHAT_TEMPLATE_TOKENS + params.output_tokens
+
+
+def prefix_caching(engine: Engine, suite: Suite) -> bool:
+    return suite.prefix_caching if engine.prefix_caching == "as_suite" else engine.prefix_caching
+
+
+def is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf")
+
+
+def version_in_tag(image: str) -> str | None:
+    """Return the version of an image whose tag is a semantic version, such as `v1.6.1-cuda13`."""
+    found = _VERSION_TAG.search(image.partition("@")[0])
+    return found[1] if found else None
+
+
+def size_engine(
+    params: RunParams,
+    workload: Workload,
+    engine: Engine,
+    suite: Suite,
+    portion: Portion,
+    grant: Grant,
+    trace: TraceFacts | None = None,
+) -> Serving:
+    context_tokens = suite.context_tokens or request_tokens(params, trace)
+    # The device's total, since a tenant's own number depends on how many tenants there are.
+    sequences = suite.max_sequences or max(params.concurrency)
+    common = Serving(
+        context_tokens=context_tokens,
+        batch_tokens=_batch_tokens(context_tokens, sequences),
+        graph_batch_size=(
+            _SMALLER_GRAPH_BATCH if sequences <= _SMALLER_GRAPH_BATCH else _LARGER_GRAPH_BATCH
+        ),
+        max_sequences=suite.max_sequences or portion.max_concurrency,
+        prefix_caching=prefix_caching(engine, suite),
+    )
+    if grant.memory_mib is None or grant.memory_seen_mib is None:
+        return common
+    budget_mib = int(params.memory_use * grant.memory_mib)
+    longest = cache_tokens_of(context_tokens, block_tokens(engine, workload))
+    # By the slot, so that a device's total is the same however many tenants divide it.
+    for_load = portion.max_concurrency * longest
+    if trace and trace.peak_tokens_by_tenant and shares_kv_cache(engine):
+        for_load = max(trace.peak_tokens_by_tenant[portion.index], longest)
+    tokens, size_bytes = _kv_cache(workload, suite, for_load)
+    # An automatic cache takes what is left, which must hold one request at least.
+    needed_bytes = size_bytes or common.context_tokens * (workload.kv_bytes_per_token or 0)
+    kv_mib = math.ceil(needed_bytes / _MIB)
+    if (total_mib := workload.weights_mib + kv_mib + _WORKING_MIB) > budget_mib:
+        raise InputError(
+            f"{portion.name} does not fit: {workload.weights_mib} MiB of weights + {kv_mib} of KV "
+            f"cache + {_WORKING_MIB} to work in = {total_mib} MiB, but a share of "
+            f"{portion.share:.3g} gives its engine {budget_mib} MiB (memory_use "
+            f"{params.memory_use:g} of {grant.memory_mib})"
+            + _smaller_cache(
+                params, suite, engine, portion, workload.weights_mib + _WORKING_MIB < budget_mib
+            )
+        )
+    taken_mib = params.memory_use * portion.share_started_before * grant.memory_seen_mib
+    free_mib = grant.memory_limit_mib or grant.memory_seen_mib - taken_mib
+    return common.model_copy(
+        update={
+            "kv_cache_tokens": tokens,
+            "kv_cache_bytes": size_bytes,
+            "memory_budget_mib": budget_mib,
+            "fraction_of_total": round(budget_mib / grant.memory_seen_mib, 3),
+            "fraction_of_free": round(budget_mib / free_mib, 3),
+        }
+    )
+
+
+def _smaller_cache(
+    params: RunParams, suite: Suite, engine: Engine, portion: Portion, weights_fit: bool
+) -> str:
+    """Say what has sized a KV cache that is too large, and which params would shrink it."""
+    if not weights_fit or suite.kv_cache != "for_load":
+        return ""
+    slots = f"{portion.max_concurrency} requests"
+    lower = f"Lower `concurrency` (now {max(params.concurrency)} on the device)"
+    if not params.trace:
+        return f". The cache holds {slots} at once. {lower}, or the requests' lengths"
+    if suite.max_sequences and shares_kv_cache(engine):
+        slots, lower = f"{suite.max_sequences} requests", "Lower the suite's `max_sequences`"
+    return (
+        f". The cache holds the {slots} of the trace {params.trace} that are the longest at one "
+        f"time. {lower}, so that more of them wait, or leave long ones out with `trace_max_tokens`"
+    )
+
+
+def _batch_tokens(context_tokens: int, sequences: int) -> int:
+    """Return the smallest power of two that holds a whole request, within the engines' own range.
+
+    A step must also hold one token of every running request, or vLLM refuses to start.
+    """
+    needed = max(_FEWEST_BATCH_TOKENS, min(context_tokens, _MOST_BATCH_TOKENS), sequences)
+    return 1 << (needed - 1).bit_length()
+
+
+def _kv_cache(workload: Workload, suite: Suite, for_load: int) -> tuple[int | None, int | None]:
+    per_token = workload.kv_bytes_per_token
+    if suite.kv_cache == "automatic":
+        return None, None
+    if suite.kv_cache == "for_load":
+        return for_load, for_load * per_token if per_token else None
+    return suite.kv_cache * _MIB // per_token if per_token else None, suite.kv_cache * _MIB

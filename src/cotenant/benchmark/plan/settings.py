@@ -1,0 +1,244 @@
+"""Turns the params that a user gave into the full settings of a run.
+
+Settles the params of the load, which depend on one another.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cotenant.common.errors import InputError
+from cotenant.common.validation import match_keys
+from cotenant.common.yaml_input import within_limits
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.levels import Arrival
+from cotenant.config.params import (
+    EQUAL_SHARES,
+    EQUAL_SPLIT,
+    GPU_ONLY_PARAMS,
+    MAX_DURATION_S,
+    LoadParams,
+    RunParams,
+    parse_shares,
+)
+from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
+from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Workload
+from cotenant.config.traces import first_seconds, length_s
+
+_DEFAULTS = LoadParams().model_dump()
+# The params that mean something under each arrival, apart from those that always do.
+_USES: dict[Arrival, set[str]] = {
+    "closed": set(),
+    "poisson": {"rates", "search"},
+    "bursty": {"rates", "search", "burstiness"},
+    "trace": {"trace", "trace_max_tokens"},
+}
+_BY_ARRIVAL = set[str]().union(*_USES.values())
+
+
+def resolve_load(
+    catalogue: Catalogue, suite: Suite, given: Mapping[str, Any], single_tenant: bool
+) -> LoadParams:
+    """What is given decides the arrival; of the suite's presets, those that suit it are kept."""
+    own = {key: value for key, value in given.items() if key in _DEFAULTS}
+    chosen = LoadParams.parse(own, "bad param").model_dump(include=set(own))
+    preset = suite.model_dump(include=set(_DEFAULTS), exclude_none=True)
+    if single_tenant:
+        preset |= {"load_split": EQUAL_SPLIT, "models": preset.get("models", [])[:1]}
+    if "model" in given:
+        preset.pop("models", None)
+    if chosen.get("rates"):
+        preset.pop("search", None)
+    elif chosen.get("search") == "rate" and preset.get("search") != "rate":
+        preset.pop("rates", None)
+
+    arrival = chosen.get("arrival") or _implied(
+        chosen, _implied(preset, preset.get("arrival", "closed"))
+    )
+    for name in sorted(_in_use(chosen) - _USES[arrival]):
+        suited = " or ".join(each for each, uses in _USES.items() if name in uses)
+        raise InputError(f"{name}: it is for the arrival {suited}, not {arrival}")
+    kept = {key: value for key, value in preset.items() if key not in _BY_ARRIVAL - _USES[arrival]}
+    load = _DEFAULTS | kept | chosen | {"arrival": arrival}
+    if arrival == "trace":
+        if not load["trace"]:
+            raise InputError("trace: name the one to replay")
+        load["trace"] = catalogue.trace_name(load["trace"])
+    elif arrival != "closed" and load["search"] == "none" and not load["rates"]:
+        raise InputError(f"rates: {arrival} arrivals need some, or search: rate")
+    if load["search"] == "rate" and len(load["rates"]) > 1:
+        raise InputError("rates: a search takes only the one at which it starts")
+    load["models"] = [catalogue.get(Workload, name).name for name in load["models"]]
+    return LoadParams.parse(load, "bad param")
+
+
+def fitted_to_trace(catalogue: Catalogue, params: RunParams, is_cut: bool) -> RunParams:
+    """A point lasts as long as the trace, and the servers are sized for its longest requests."""
+    trace = catalogue.trace(params.trace).requests
+    duration_s = min(length_s(trace), params.duration_s) if is_cut else length_s(trace)
+    if duration_s > MAX_DURATION_S:
+        raise InputError(
+            f"trace: {params.trace} lasts {duration_s} s, and the limit is {MAX_DURATION_S} s; "
+            "set duration_s to replay its beginning"
+        )
+    if not (replayed := first_seconds(trace, duration_s, params.trace_max_tokens)):
+        raise InputError(
+            f"trace_max_tokens: every request of {params.trace} is longer than "
+            f"{params.trace_max_tokens} tokens"
+        )
+    return params.model_copy(
+        update={
+            "duration_s": duration_s,
+            "input_tokens": max(request.input_tokens for request in replayed),
+            "output_tokens": max(request.output_tokens for request in replayed),
+        }
+    )
+
+
+def _in_use(settings: Mapping[str, Any]) -> set[str]:
+    return {name for name in _BY_ARRIVAL if settings.get(name, _DEFAULTS[name]) != _DEFAULTS[name]}
+
+
+def _implied(settings: Mapping[str, Any], otherwise: Arrival) -> Arrival:
+    """The arrival that has a use for what is set."""
+    used = _in_use(settings)
+    if used & _USES["trace"]:
+        return "trace"
+    if "burstiness" in used or ("burstiness" in settings and "arrival" not in settings and used):
+        return "bursty"
+    return otherwise if used <= _USES[otherwise] else "poisson"
+
+
+DEFAULT_MODEL = "smollm2-135m"
+DEFAULT_SUITE = "quick"
+DEFAULT_TENANTS = 2
+DEFAULT_SEED = 42
+FORM_MARKER = "from_form"
+_MODELS = {"cpu": DEFAULT_MODEL, "gpu": "qwen3-4b"}
+_SUITES = {"cpu": DEFAULT_SUITE, "gpu": "default"}
+
+
+def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
+    """Return the params of a run that is given none."""
+    site = usual_sites(catalogue, mode.device_kind if mode else None)[0]
+    return resolve_params(catalogue, mode, {"site": site})
+
+
+def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
+    """The embedded one where it exists and will do; else those of the user's that will."""
+    sites = [
+        site.name
+        for site in catalogue.readable(Site)
+        if not site.is_example and kind in (None, site.device.kind)
+    ]
+    # This machine's GPUs are the default only for somebody who has described no others.
+    sites = [name for name in sites if name != EMBEDDED_GPU_SITE] or sites
+    return sites if sites and EMBEDDED_SITE not in sites else [EMBEDDED_SITE]
+
+
+def default_site(catalogue: Catalogue, kind: DeviceKind | None) -> str:
+    """Never a guess between several, since a run may change its node."""
+    site, *others = usual_sites(catalogue, kind)
+    if others:
+        raise InputError(f"site: choose one of {', '.join([site, *others])}")
+    return site
+
+
+def split_options(
+    mode: Mode, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, bool | str]]:
+    """Split what was given into the params that all modes have and this mode's own options."""
+    common = match_keys("param", given, [*RunParams.model_fields, *mode.options])
+    options = {
+        name: option.chosen(name, common.pop(name))
+        for name, option in mode.options.items()
+        if name in common
+    }
+    return common, options
+
+
+def default_options(catalogue: Catalogue, mode: Mode, site: Site | None) -> dict[str, bool | str]:
+    """Return the default of each of the mode's options: the site's, or else the mode's own."""
+    defaults = {name: option.default for name, option in mode.options.items()}
+    if site is None:
+        return defaults
+    try:
+        by_mode = match_keys("mode", site.mode_options, {mode.name, *catalogue.names(Mode)})
+        given = match_keys(f"option of {mode.name}", by_mode.get(mode.name, {}), mode.options)
+        return defaults | {name: mode.options[name].chosen(name, given[name]) for name in given}
+    except InputError as error:
+        raise InputError(f"the site {site.name}: mode_options: {error}") from None
+
+
+def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, Any]) -> RunParams:
+    """A given param beats the suite, which beats the workload."""
+    given = match_keys("param", given, RunParams.model_fields)
+    if "site" not in given:
+        given["site"] = default_site(catalogue, mode.device_kind if mode else None)
+    site = catalogue.site_name(given.pop("site"))
+    known = catalogue.site_if_known(site)
+    kind = mode.device_kind if mode else known.device.kind if known else "cpu"
+    suite = catalogue.get(Suite, given.pop("suite", _SUITES[kind]))
+    single = mode is not None and mode.single_tenant
+    load = resolve_load(catalogue, suite, given, single)
+    named = catalogue.get(Workload, given.pop("model", suite.model or _MODELS[kind]))
+    workload, *others = [catalogue.get(Workload, name) for name in load.models] or [named]
+    engines = sorted({each.engine for each in (workload, *others)})
+    if len(engines) > 1 and not suite.engine and "engine" not in given:
+        raise InputError(f"engine: the models name {' and '.join(engines)}; choose one for all")
+    engine = catalogue.get(Engine, given.pop("engine", suite.engine or workload.engine))
+    params = RunParams.parse(
+        {
+            "site": site,
+            "model": workload.name,
+            "engine": engine.name,
+            "suite": suite.name,
+            "tenants": 1 if single else _default_tenants(given.get("share"), load),
+            "share": EQUAL_SHARES,
+            "concurrency": suite.concurrency,
+            "duration_s": suite.duration_s,
+            "trials": suite.trials,
+            "input_tokens": suite.input_tokens or workload.input_tokens,
+            "output_tokens": suite.output_tokens or workload.output_tokens,
+            "seed": DEFAULT_SEED,
+            "faults": suite.faults,
+            "fault_trials": suite.fault_trials,
+            "gpus": min(suite.gpus or 1, len(known.devices) if known else 1),
+            **given,
+            **load.model_dump(),
+        },
+        "bad param",
+    )
+    if mode and single and params.tenants != 1:
+        raise InputError(f"tenants: {mode.name} runs exactly 1 tenant, not {params.tenants}")
+    for name in sorted(GPU_ONLY_PARAMS):
+        if kind == "cpu" and getattr(params, name) != RunParams.model_fields[name].default:
+            raise InputError(f"{name}: only a GPU mode can set it")
+    for name in ("load_split", "models"):
+        listed = getattr(params, name)
+        if listed and listed != EQUAL_SPLIT and len(listed) != params.tenants:
+            raise InputError(f"{name}: {len(listed)} listed, but tenants is {params.tenants}")
+    return fitted_to_trace(catalogue, params, "duration_s" in given) if params.trace else params
+
+
+def _default_tenants(share: object, load: LoadParams) -> int:
+    try:
+        shares = parse_shares(share)
+    except ValueError:  # Reported with the other params.
+        shares = EQUAL_SHARES
+    listed = (each for each in (shares, load.load_split, load.models) if isinstance(each, list))
+    return next((len(each) for each in listed if each), DEFAULT_TENANTS)
+
+
+def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the params of a run's conf that express a choice.
+
+    The trigger form sends every field, touched or not, and a hidden marker. A field whose value may
+    come from elsewhere starts empty and is sent as null. Every value counts, whatever it equals.
+    """
+    starts_empty = {key for key, value in form_defaults.items() if value in (None, "", [], {})}
+    may_be_left_out = starts_empty if FORM_MARKER in conf else set()
+    return {
+        key: value
+        for key, value in within_limits(dict(conf), "the params").items()
+        if key != FORM_MARKER and not (value is None and key in may_be_left_out)
+    }

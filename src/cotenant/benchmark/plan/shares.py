@@ -1,0 +1,145 @@
+"""Divides a device, and the load on it, among tenants."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt
+
+from cotenant.benchmark.plan.schedules import apportion
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model
+from cotenant.config.devices import ROUNDING, Device, MigProfile
+from cotenant.config.params import EQUAL_SHARES, RunParams
+
+PROBE_STEP_MIB = 256
+
+
+class Portion(Model):
+    """A tenant's part of the device, before a mode says what that part means."""
+
+    name: str
+    slot: int
+    index: int
+    share: float
+    share_started_before: float
+    own_cores: list[int]
+    memory_mib: int
+    percent: int
+    mig: MigProfile | None
+    max_concurrency: int
+
+
+class Grant(Model):
+    """What a mode really gives a tenant. No limit is None."""
+
+    cores: list[int] = Field(default_factory=list)
+    cpu_limit_cores: float | None = None
+    memory_limit_mib: int | None = None
+
+    # Whether the tenant gets the very GPU that the plan names.
+    pinned: bool = False
+    # The GPU memory that it may count on, and the total that CUDA shows it.
+    memory_mib: PositiveInt | None = None
+    memory_seen_mib: PositiveInt | None = None
+    memory_limit_covers: Literal["container", "process", "instance"] = "container"
+    sms: PositiveInt | None = None
+    # Of kernel time (HAMi), of the SMs (MPS), and in whole chunks of SMs (static partitions).
+    compute_limit_pct: PositiveInt | None = None
+    thread_pct: PositiveInt | None = None
+    sm_chunks: PositiveInt | None = None
+
+    @classmethod
+    def of_mode(cls, stated: Any, device: Device, portion: Portion, source: str) -> Self:
+        """A GPU mode states only how it differs from a whole GPU with no limits."""
+        grant = cls.parse(stated, f"{source}: grant")
+        if device.sms is None:
+            if not grant.cores:
+                raise InputError(f"{source}: grant: `cores` is missing")
+            return grant
+        sms = device.sms
+        if grant.sm_chunks:
+            sms = grant.sm_chunks * (device.sms_per_chunk or 0)
+        elif grant.thread_pct and grant.thread_pct < 100:
+            # MPS hands out SMs in pairs, and rounds down.
+            sms = max(2, sms * grant.thread_pct // 200 * 2)
+        return grant.model_copy(
+            update={
+                "memory_mib": grant.memory_mib or grant.memory_limit_mib or portion.memory_mib,
+                "memory_seen_mib": grant.memory_seen_mib or device.memory_mib,
+                "sms": grant.sms or sms,
+            }
+        )
+
+    def allocation_to_try_mib(self, device: Device) -> int:
+        """Just past the share: a cap must refuse it, and only a cap. 0 for a whole GPU."""
+        share_mib = self.memory_limit_mib or self.memory_mib or 0
+        return share_mib + PROBE_STEP_MIB if share_mib < device.memory_mib else 0
+
+    @property
+    def usable_cores(self) -> float:
+        return min(len(self.cores), self.cpu_limit_cores or math.inf)
+
+    @property
+    def threads(self) -> int:
+        """One for each core that the tenant may use."""
+        return math.ceil(self.usable_cores - ROUNDING)
+
+
+def split_concurrency(total: int, params: RunParams) -> list[int]:
+    """By `load_split`, as far as whole numbers allow and no tenant is left idle."""
+    counts = apportion(total, params.load_parts)
+    while 0 in counts:
+        if max(counts) > 1:
+            counts[counts.index(max(counts))] -= 1
+        counts[counts.index(0)] = 1
+    return counts
+
+
+def most_concurrency(params: RunParams) -> list[int]:
+    """Return the most requests that each tenant's server works on at once."""
+    # Not only of the highest level: by weights, a higher total can give one tenant fewer.
+    splits = [split_concurrency(total, params) for total in params.concurrency]
+    return [max(own) for own in zip(*splits, strict=True)]
+
+
+def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
+    shares = _shares(params)
+    if params.arrival == "closed" and min(params.concurrency) < params.tenants:
+        raise InputError(
+            f"concurrency: {min(params.concurrency)} is a total for the device, and would leave "
+            f"some of the {params.tenants} tenants idle; the lowest valid level is {params.tenants}"
+        )
+    busiest = most_concurrency(params)
+    portions, free_cores = [], device.cores
+    for index, share in enumerate(shares):
+        count = math.floor(share * len(device.cores) + ROUNDING)
+        own_cores, free_cores = free_cores[:count], free_cores[count:]
+        portions.append(
+            Portion(
+                name=f"tenant-{slot * params.tenants + index + 1}",
+                slot=slot,
+                index=index,
+                share=share,
+                share_started_before=sum(
+                    other for at, other in enumerate(shares) if (-other, at) < (-share, index)
+                ),
+                own_cores=own_cores,
+                memory_mib=max(1, math.floor(share * device.memory_mib + ROUNDING)),
+                percent=max(1, math.floor(100 * share + ROUNDING)),
+                mig=device.mig_profile_for(share),
+                max_concurrency=busiest[index],
+            )
+        )
+    return portions
+
+
+def _shares(params: RunParams) -> list[float]:
+    if params.share == EQUAL_SHARES:
+        return [1 / params.tenants] * params.tenants
+    shares = params.share if isinstance(params.share, list) else [params.share] * params.tenants
+    if (total := sum(shares)) > 1 + ROUNDING:
+        terms = " + ".join(f"{share:.10g}" for share in shares[:32])
+        raise InputError(f"share: {terms} adds up to {total:.10g}, more than the whole device (1)")
+    if len(shares) != params.tenants:
+        raise InputError(f"share: {len(shares)} listed, but tenants is {params.tenants}")
+    return shares

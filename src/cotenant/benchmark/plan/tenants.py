@@ -1,0 +1,308 @@
+"""Makes a plan's tenants from its mode, its engine and their workloads.
+
+Joins a workload's flags and variables to the engine's, and refuses those that contradict them.
+
+A server takes the last of two values without a word, and the run would then be stored, and its
+memory worked out, with the one that was not used.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from cotenant.benchmark.plan.engine_flags import OFF, ON, Decider, FlagReader, Rule, Setting
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.serving import request_tokens, size_engine
+from cotenant.benchmark.plan.shares import Grant, Portion, divide
+from cotenant.benchmark.plan.tenant_plan import (
+    Tenant,
+    evidence_for,
+    fill_entries,
+    fill_words,
+    require,
+)
+from cotenant.common.errors import InputError
+from cotenant.config.expressions import fill, merge
+from cotenant.config.templates import Installed, NodeTarget
+
+# Who decides each kind of flag, and what to do in place of setting it.
+_DECIDERS: dict[Decider, tuple[str, str]] = {
+    "memory": ("the mode {mode}", "set the params `share` and `memory_use`"),
+    "kv_cache": ("the suite {suite}", "set `kv_cache` or `context_tokens` in a suite"),
+    "context": ("the suite {suite}", "set `context_tokens` in a suite"),
+    "sequences": ("the param concurrency", "set that, or `max_sequences` in a suite"),
+    "prefix_caching": ("the suite {suite}", "set `prefix_caching` in a suite"),
+    "no_prompt_cache": ("the engine {engine}", "choose an engine with a prefix cache"),
+    "execution": ("the param execution", "set that to graph or eager"),
+    "model": ("the plan", "set the workload's `model`, `revision` and `tokenizer`"),
+    "gpus": ("the mode {mode}", "choose a model that fits one GPU"),
+    "cores": ("the mode {mode}", "set the param `share`"),
+    "device": ("the mode {mode}", "choose a CPU mode"),
+    "engine": ("the engine {engine}", "change it in a copy of the engine"),
+}
+# These choose a tenant's GPU or its limits, under MPS or HAMi's library.
+_SHARING_VARIABLE = re.compile(
+    r"(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_CORE_UTILIZATION_POLICY|CUDA_DISABLE_CONTROL"
+    r"|CUDA_OVERSUBSCRIBE|CUDA_DEVICE_(MEMORY|SM)_LIMIT(_\d+)?|CUDA_MPS_(?!LOG_)\w+"
+)
+# With these ways of access a pod sees every GPU, so the number 0 need not be its own.
+_SEES_EVERY_GPU = ("nri", "dra", "privileged")
+# A mode sets these only so that an image works under its user.
+_OF_THE_USER = ("HOME", "USER")
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "enabled", ON), ON)
+_SWITCH_WORDS |= dict.fromkeys(("0", "false", "disabled", OFF), OFF)
+
+
+def flag_reader(plan: RunPlan) -> FlagReader:
+    return FlagReader(plan.engine.args, plan.engine.pinned)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """What the templates ask of one tenant's server. `plan` has that tenant's workload."""
+
+    plan: RunPlan
+    # What the templates' expressions can use.
+    names: Mapping[str, object]
+    engine_words: Sequence[str]
+    engine_env: Mapping[str, str]
+    # The engine's `pinned` flags, or none if the engine is left to choose.
+    pinned: Mapping[str, str]
+
+    def words(self) -> list[str]:
+        """Return the words after the program, with each flag set once."""
+        replaced = {each.name for _, each in self._given if self._may_replace(each)}
+        pinned = [word for flag in self.pinned.items() for word in flag]
+        engine = self._reader.flags([*self.engine_words, *pinned])
+        kept = [each for each in engine if each.name not in replaced]
+        taken = {each.name for each in kept if each.name}
+        own = (
+            each for each in self._reader.flags(self.plan.workload.args) if each.name not in taken
+        )
+        return [word for each in (*kept, *own) for word in each.words]
+
+    def pinned_values(self) -> dict[str, str]:
+        """Return the value of each of the engine's `pinned` flags that is set, by whomever."""
+        given = {each.name: each.value for _, each in self._given}
+        values = {
+            flag: given.get(self._reader.flags([flag])[0].name, self.pinned.get(flag))
+            for flag in self.plan.engine.pinned
+        }
+        return {flag: value for flag, value in values.items() if value is not None}
+
+    def require_agreement(self, mode_env: Mapping[str, object]) -> None:
+        """Raise InputError if a setting of the workload or the site contradicts the plan."""
+        for source, given in self._given:
+            if problem := self._problem(given):
+                raise InputError(f"{source} {problem}")
+        for problem in self._problems_of_variables(mode_env):
+            raise InputError(problem)
+
+    @cached_property
+    def _reader(self) -> FlagReader:
+        return flag_reader(self.plan)
+
+    @cached_property
+    def _given(self) -> list[tuple[str, Setting]]:
+        """The settings of the site and the workload, each with its source, in rising priority."""
+        site, workload, read = self.plan.site, self.plan.workload, self._reader
+        # A site's variables are for all its pods. The engine's own take their place in a tenant.
+        site_env = {name: value for name, value in site.env.items() if name not in self.engine_env}
+        own = [*read.variables(workload.env), *read.flags(workload.args)]
+        return [
+            *((f"the site {site.name}", each) for each in read.variables(site_env)),
+            *((f"the workload {workload.name}", each) for each in own if each.name),
+        ]
+
+    @cached_property
+    def _planned(self) -> dict[str, Setting]:
+        found = (*self._reader.variables(self.engine_env), *self._reader.flags(self.engine_words))
+        return {each.name: each for each in found}
+
+    def _rule(self, name: str) -> Rule | None:
+        """Return the rule for a flag, or None if the plan says nothing of it."""
+        if any(name == self._reader.flags([flag])[0].name for flag in self.plan.engine.pinned):
+            return Rule(sets="workload")
+        rule = self._reader.rules.get(name)
+        # A flag of many settings has no single value that could be compared with the engine's.
+        is_comparable = rule and not (rule.refuses and name in self._planned)
+        if rule and is_comparable and fill(rule.when, self.names, "engine_flags.yaml"):
+            return rule
+        return Rule(sets="engine") if name in self._planned else None
+
+    def _may_replace(self, given: Setting) -> bool:
+        rule = self._rule(given.name)
+        return bool(rule and (rule.sets == "workload" or rule.at_most))
+
+    def _problem(self, given: Setting) -> str | None:
+        rule, planned = self._rule(given.name), self._planned.get(given.name)
+        if rule is None or rule.sets == "workload":
+            return None
+        if rule.sets == "unreadable":
+            return (
+                f"sets {_shown(given)}, a file whose settings cannot be checked against the "
+                "mode's. Put them in the workload's `args`"
+            )
+        most = rule.at_most and fill(rule.at_most, self.names, "engine_flags.yaml")
+        if _agrees(given, planned, rule, most):
+            return None
+        decider, remedy = _DECIDERS[rule.sets]
+        plan = self.plan
+        decider = decider.format(
+            mode=plan.mode.name, suite=plan.suite.name, engine=plan.engine.name
+        )
+        wanted = f"sets {_shown(planned)}" if planned else "does not allow that"
+        wanted = f"allows at most {most}" if most else wanted
+        return f"sets {_shown(given)}, but {decider} {wanted}. Remove it; to change it, {remedy}"
+
+    def _problems_of_variables(self, mode_env: Mapping[str, object]) -> Iterator[str]:
+        plan, site, workload = self.plan, self.plan.site, self.plan.workload
+        sources = {f"the site {site.name}": site.env, f"the workload {workload.name}": workload.env}
+        for source, env in sources.items():
+            for name, value in env.items():
+                if name in _OF_THE_USER or value == str(mode_env.get(name)):
+                    continue
+                is_own_gpu = (name, value) == ("CUDA_VISIBLE_DEVICES", "0")
+                is_own_gpu = is_own_gpu and site.gpu_access not in _SEES_EVERY_GPU
+                is_sharing = plan.on_gpu and _SHARING_VARIABLE.fullmatch(name) and not is_own_gpu
+                if is_sharing or name in mode_env:
+                    yield (
+                        f"{source} sets the variable {name}, but the mode {plan.mode.name} decides "
+                        "that for each tenant. Remove it; the param `share` sets a tenant's part"
+                    )
+        known = {name for rule in self._reader.kind.flags for name in rule.env}
+        for name in sorted(workload.env.keys() & self.engine_env.keys() - known):
+            is_planned = "{{" in plan.engine.env.get(name, "")
+            if is_planned and workload.env[name] != self.engine_env[name]:
+                yield (
+                    f"the workload {workload.name} sets the variable {name}, but the engine "
+                    f"{plan.engine.name} works out another value for each tenant. Remove it"
+                )
+
+
+def _agrees(given: Setting, planned: Setting | None, rule: Rule, most: object) -> bool:
+    if rule.refuses is not None:
+        return not re.search(rule.refuses, given.value)
+    if rule.accepts and re.fullmatch(rule.accepts, given.value):
+        return True
+    if isinstance(most, int):
+        return given.value.isdecimal() and 0 < int(given.value) <= most
+    wanted = planned.value if planned else OFF
+    with suppress(ValueError):
+        return float(given.value) == float(wanted)
+    is_switch = wanted in (ON, OFF) and (planned is not None or given.value == OFF)
+    return (_SWITCH_WORDS.get(given.value.lower()) if is_switch else given.value) == wanted
+
+
+def _shown(setting: Setting) -> str:
+    """Return it as it was written. Only a number's value is shown, since another may be private."""
+    flag = re.split(r"[=\s]", setting.words[0])[0]
+    flag = f"the variable {flag}" if setting.is_variable else flag
+    if re.fullmatch(r"-?[\d.]{1,15}[a-zA-Z]?", setting.value):
+        return f"{flag}{'=' if setting.is_variable else ' '}{setting.value}"
+    return flag if setting.value in (ON, OFF) else f"{flag} to its own value"
+
+
+def restarted(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]) -> Tenant:
+    """For a start beside `running`: some engines size themselves by the memory that is free."""
+    portions = divide(plan.devices[tenant.slot], plan.params, tenant.slot)
+    taken = sum(each.share for each in running if each.slot == tenant.slot)
+    own = portions[tenant.index].model_copy(update={"share_started_before": taken})
+    return _tenant(plan, own, _names(plan, own, portions), is_checked=False)
+
+
+def with_tenants(plan: RunPlan) -> RunPlan:
+    """Return the plan with its tenants. Its workloads' flags are checked the first time only."""
+    in_mode, in_engine = f"mode {plan.mode.name}", f"engine {plan.engine.name}"
+    by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
+    scopes = [(each, _names(plan, each, portions)) for portions in by_device for each in portions]
+    for _, names in scopes:
+        require(plan.mode.requires, names, in_mode)
+    tenants = [_tenant(plan, portion, names, not plan.tenants) for portion, names in scopes]
+
+    first = scopes[0][1]
+    installed = [
+        *fill_entries(plan.mode.installed, first, in_mode),
+        *fill_entries(plan.engine.installed, first, in_engine),
+    ]
+    # Tenants of unequal shares may each wait for a resource of their own.
+    targets = [fill(plan.mode.node, names, in_mode) for _, names in scopes]
+    awaited = [{k: v for k, v in each.items() if k.startswith("advertises")} for each in targets]
+    return plan.model_copy(
+        update={
+            "tenants": tenants,
+            "installed": [Installed.parse(each, f"{in_mode}: installed") for each in installed],
+            "node": NodeTarget.parse(merge(targets[0], *awaited), f"{in_mode}: node"),
+        }
+    )
+
+
+def _names(plan: RunPlan, portion: Portion, neighbours: Sequence[Portion]) -> dict[str, object]:
+    """What the expressions in a template can use."""
+    plan = plan.for_place(portion.index)
+    return {
+        "tenant": portion,
+        "tenants": neighbours,
+        "device": plan.site.devices[portion.slot],
+        "site": plan.site,
+        "stack": plan.mode.stack | plan.site.stack,
+        "params": plan.params,
+        "options": plan.options,
+        "workload": plan.workload,
+        "model": plan.files.model,
+        "tokenizer": plan.files.tokenizer,
+        "revision": None if plan.files.model.startswith("/") else plan.workload.revision,
+        "port": plan.engine.port,
+        "request_tokens": request_tokens(plan.params, plan.trace),
+        "workload_flags": {
+            each.name: each.value for each in flag_reader(plan).flags(plan.workload.args)
+        },
+        # The lease makes it unique: a node has one run at a time.
+        "object_name": f"cotenant-{plan.site.node}-{portion.slot + 1}",
+    }
+
+
+def _tenant(
+    plan: RunPlan, portion: Portion, names: Mapping[str, object], is_checked: bool
+) -> Tenant:
+    plan, mode, engine = plan.for_place(portion.index), plan.mode, plan.engine
+    in_mode, in_engine = f"mode {mode.name}", f"engine {engine.name}"
+    grant = Grant.of_mode(fill(mode.grant, names, in_mode), plan.site.device, portion, in_mode)
+    serving = size_engine(
+        plan.params, plan.workload, engine, plan.suite, portion, grant, plan.trace
+    )
+    names = {**names, "grant": grant, "serving": serving}
+    require(engine.requires, names, in_engine)
+    launcher = fill(mode.launcher, names, in_mode)
+    flags = fill(engine.pinned, names, in_engine) if not plan.engine_tunes_itself else {}
+    env, container = fill(engine.env, names, in_engine), fill(mode.container, names, in_mode)
+    server = ServerSettings(
+        plan,
+        names,
+        [str(word) for word in fill_words(engine.args, names, in_engine)],
+        {name: str(value) for name, value in env.items()},
+        {flag: str(value) for flag, value in flags.items()},
+    )
+    if is_checked:
+        server.require_agreement({e.get("name"): e.get("value") for e in container.get("env", [])})
+    return Tenant.parse(
+        {
+            "name": portion.name,
+            "slot": portion.slot,
+            "index": portion.index,
+            "share": portion.share,
+            "grant": grant,
+            "serving": serving,
+            "pinned": server.pinned_values(),
+            "launcher": launcher,
+            "command": [*launcher, plan.engine_runtime.program, *server.words()],
+            "env": env | plan.workload.env,
+            "pod": fill(mode.pod, names, in_mode),
+            "container": container,
+            "objects": fill_entries(mode.objects, names, in_mode) if portion.index == 0 else [],
+            "evidence": evidence_for(mode, grant, names),
+        },
+        in_mode,
+    )

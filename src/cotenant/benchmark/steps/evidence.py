@@ -1,0 +1,196 @@
+"""The evidence stages: observe, judge, store, and stop the run unless the mode is proven.
+
+Saturates each tenant alone, to see whether its core limit holds it back.
+
+Under the real load, busy tenants hold each other back whether they are limited or not.
+"""
+
+import logging
+import random
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from cotenant.benchmark.evidence.checks import Finding, Observation, judge
+from cotenant.benchmark.evidence.gpu_checks import inventory_problems, judge_gpus
+from cotenant.benchmark.evidence.gpu_observations import GpuScene, SmUse
+from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, parse_outside
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS
+from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.run import LiveAttempt, Run
+from cotenant.benchmark.steps.samples import store_samples
+from cotenant.benchmark.store.measurements import Stage
+from cotenant.common.errors import CotenantError
+from cotenant.config.templates import Check
+from cotenant.kube.channel import Agent
+from cotenant.kube.naming import COLLECTOR, MPS
+from cotenant.study.plan.estimate import SOLO_LOAD_S
+
+logger = logging.getLogger(__name__)
+_MAX_REPLY_TOKENS = 256
+_MAX_PROMPT_WORDS = 2048
+_MAX_CLIENTS = 32
+# Requests that wait at the server, so that the GPU does not idle between two others.
+_SPARE_CLIENTS = 2
+# Each is one token in common tokenizers.
+_WORDS = ("one", "two", "red", "blue", "day", "time", "water", "house", "book", "tree")
+
+
+def sm_use_alone(attempt: LiveAttempt, collector: Agent) -> dict[str, list[SmUse]]:
+    """Return the SM use of each tenant that has a core limit, while it alone was saturated."""
+    spans = {}
+    for tenant in (each for each in attempt.plan.tenants if each.checks("compute_cap")):
+        start_ns = collector.call("clock")["time_ns"]
+        if reason := _saturate(attempt, tenant):
+            logger.warning("%s could not be loaded: %s", tenant.name, reason)
+        else:
+            # The requests that finish after that time no longer saturate it.
+            spans[tenant.name] = start_ns, start_ns + SOLO_LOAD_S * 10**9
+    store_samples(attempt, collector)
+    telemetry = attempt.measurements.telemetry
+    return {name: telemetry.sm_use_between(name, *span) for name, span in spans.items()}
+
+
+def _saturate(attempt: LiveAttempt, tenant: Tenant) -> str | None:
+    """Keep the tenant's server full for SOLO_LOAD_S, or return why a request failed."""
+    assert tenant.serving
+    words, reply_tokens = _request_size(
+        attempt.plan.params.execution, tenant.serving.context_tokens
+    )
+    stop = threading.Event()
+
+    def send_requests() -> str | None:
+        try:
+            # Opening a port-forward for each request would take longer than the GPU's work on it.
+            with attempt.pods.client(tenant.name, reply_tokens) as request:
+                while not stop.is_set():
+                    # A fresh prompt each time, which no prefix cache can answer.
+                    prompt = " ".join(random.choices(_WORDS, k=words))
+                    # A server may close a connection between requests, so a failure is retried.
+                    if reason := request(prompt) and request(prompt):
+                        return reason
+            return None
+        finally:
+            stop.set()
+
+    clients = min(_MAX_CLIENTS, tenant.serving.max_sequences + _SPARE_CLIENTS)
+    with ThreadPoolExecutor(clients) as pool:
+        try:
+            reasons = [pool.submit(send_requests) for _ in range(clients)]
+            stop.wait(SOLO_LOAD_S)
+        finally:
+            stop.set()
+    return next(filter(None, (each.result() for each in reasons)), None)
+
+
+def _request_size(execution: str, context_tokens: int) -> tuple[int, int]:
+    """Return the words of a prompt and the tokens of a reply that keep a GPU evenly busy.
+
+    The load must be even, or the engine's own peaks would look like a limiter's bursts. Graphs
+    run the decoding, so a limiter that misses them shows only in long replies. Without graphs,
+    decoding waits for the CPU, and only reading long prompts fills the GPU.
+    """
+    room_tokens = max(2, context_tokens - CHAT_TEMPLATE_TOKENS)
+    if execution == "graph":
+        return 4, min(_MAX_REPLY_TOKENS, room_tokens)
+    return min(_MAX_PROMPT_WORDS, room_tokens * 3 // 4), 1
+
+
+class CastEvidence(NamedTuple):
+    findings: list[Finding]
+    # Where each tenant's pod was seen to be.
+    devices: dict[str, str]
+
+
+def require_idle_gpus(attempt: LiveAttempt, collector: Agent) -> None:
+    collector.call("mark", name=IDLE_MARK)
+    require_fit_gpus(attempt.plan, collector, partial(attempt.keep_json, "observation"))
+
+
+def require_fit_gpus(
+    plan: RunPlan, collector: Agent, keep: Callable[[str, object], object]
+) -> None:
+    """They must be the site's, and in no one's use."""
+    answer = collector.call("inspect")
+    keep("gpus.json", answer["now"])
+    if problems := inventory_problems(plan, parse_outside(answer).now):
+        raise CotenantError(f"The GPUs of {plan.site.node} will not do: {'; '.join(problems)}")
+
+
+def take_evidence(run: Run, stage: Stage) -> None:
+    with run.step() as attempt:
+        uids = {name: row["pod_uid"] for name, row in attempt.measurements.tenants.read().items()}
+        observations = attempt.pods.observe(run.programs["cpu_state.sh"], uids)
+        if run.plan.on_gpu:
+            findings = _judge_gpus(attempt, stage, observations)
+        else:
+            findings = judge(run.plan.tenants, observations)
+        attempt.measurements.add_evidence(stage, findings)
+        for finding in findings:
+            logger.info("%s", finding)
+        if doubts := [str(each) for each in findings if each.outcome.verdict != "holds"]:
+            for tenant in run.plan.tenants:
+                attempt.pods.require_not_lost(tenant.name)
+            raise CotenantError(
+                f"{run.plan.mode.name} is not proven {stage} the load: {'; '.join(doubts)}"
+            )
+
+
+def prove_cast(attempt: LiveAttempt) -> CastEvidence:
+    """The mode's own checks, on the offender and its neighbours: a pod can slip out of a mode."""
+    plan = attempt.plan
+    observations = attempt.pods.observe(attempt.run.programs["cpu_state.sh"])
+    if not plan.on_gpu:
+        findings = judge([*plan.tenants[:-1], _with_its_cap(plan)], observations)
+        return CastEvidence(findings, dict.fromkeys(observations, plan.site.device.name))
+    scene = _gpu_scene(attempt, observations)
+    devices = {view.tenant.name: view.device.name for view in scene.views if view.device}
+    return CastEvidence(judge_gpus(scene), devices)
+
+
+def _with_its_cap(plan: RunPlan) -> Tenant:
+    """Where the node ignores limits, the offender's own limit on its address space holds alone."""
+    checks = [check for check in plan.offender.evidence if check.check != "memory_limit"]
+    if "limits" not in plan.site.lacks:
+        checks.append(Check(check="memory_limit", expect=plan.offender_cap_mib))
+    return plan.offender.model_copy(update={"evidence": checks})
+
+
+def _gpu_scene(attempt: LiveAttempt, observations: Mapping[str, Observation]) -> GpuScene:
+    with attempt.pods.agent(COLLECTOR) as collector:
+        inspection = collector.call("inspect")
+    clients = None
+    if attempt.plan.mode.mps_daemon:
+        with attempt.pods.agent(MPS) as daemon:
+            clients = daemon.call("clients")
+    return GpuScene(attempt.plan, observations, inspection, clients)
+
+
+def _judge_gpus(
+    attempt: LiveAttempt, stage: Stage, observations: Mapping[str, Observation]
+) -> list[Finding]:
+    with attempt.pods.agent(COLLECTOR) as collector:
+        store_samples(attempt, collector)
+        sm_use: Mapping[str, list[SmUse]] | None
+        if stage == "before":
+            sm_use = sm_use_alone(attempt, collector)
+        else:
+            sm_use = attempt.measurements.telemetry.sm_use()
+    scene = replace(
+        _gpu_scene(attempt, observations), sm_use=sm_use, loaded_alone=stage == "before"
+    )
+    if stage == "before":
+        for view in scene.views:
+            attempt.measurements.tenants.note(
+                view.tenant.name,
+                device=view.device.name if view.device else None,
+                gpu_memory_seen_mib=view.inside.total_mib and round(view.inside.total_mib),
+                sms=view.inside.sms,
+            )
+        if digest := scene.views[0].inside.hami_sha256:
+            attempt.add_versions({"hami_library_sha256": digest})
+    return judge_gpus(scene)

@@ -1,0 +1,193 @@
+"""The load stage: measures levels, and stores each point before the next one starts.
+
+Keeps one point's backlog out of the next.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.metrics.engine import CacheCounters, cache_counters
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.benchmark.plan.rate_search import next_level
+from cotenant.benchmark.plan.run_plan import BACKLOG_LIMIT_S
+from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.steps.load_batch import LoadBatch, PodFile, ScheduledBatch, TraceBatch
+from cotenant.benchmark.steps.prepare import image_of
+from cotenant.benchmark.steps.samples import now_and_then, store_samples
+from cotenant.benchmark.steps.watchers import Watchers
+from cotenant.benchmark.store.runs import SearchRows
+from cotenant.common.errors import CotenantError
+from cotenant.config.levels import Level
+from cotenant.config.traces import first_seconds, parse_trace
+from cotenant.kube.channel import Agent, measure_offset
+from cotenant.kube.naming import COLLECTOR, LOAD
+
+
+def await_no_backlog(
+    loads: Sequence[TenantLoad],
+    why_no_completion: Callable[[str], str | None],
+    meanwhile: Callable[[], None] = lambda: None,
+    limit_s: float = BACKLOG_LIMIT_S,
+) -> bool:
+    """Returns whether any server had to be asked.
+
+    A server may go on with requests that were given up. One more, as long as any of them, queues
+    behind those and so ends after them.
+    """
+    deadline = time.monotonic() + limit_s
+    suspects = [load.tenant for load in loads if len(load.successes) < load.offered]
+    for tenant in suspects:
+        while reason := why_no_completion(tenant):
+            if time.monotonic() > deadline:
+                raise CotenantError(
+                    f"{tenant} has not recovered {limit_s:g} s after an overload: {reason}"
+                )
+            meanwhile()
+            time.sleep(1)
+    return bool(suspects)
+
+
+logger = logging.getLogger(__name__)
+
+
+class Agenda:
+    """The levels that an attempt has yet to measure."""
+
+    def __init__(self, attempt: LiveAttempt) -> None:
+        run, self._plan = attempt.run, attempt.plan
+        self._search = SearchRows(run.warehouse, run.plan, run.run_id, attempt.identity.number)
+        if self._plan.is_search:
+            self._search.resume()
+        sound = run.row.sound_levels()
+        # As far as they are known: a search knows only its next.
+        self.levels = [level for level in self._plan.levels if level not in sound]
+        self._ask_search()
+
+    def tick_off(self) -> None:
+        del self.levels[0]
+        self._ask_search()
+
+    def _ask_search(self) -> None:
+        if not self._plan.is_search:
+            return
+        if level := next_level(self._plan.params, self._search.met()):
+            self.levels.append(level)
+        else:
+            self._search.conclude()
+
+
+def measure(attempt: LiveAttempt, agenda: Agenda) -> None:
+    (watchers := Watchers(attempt)).await_start()
+    with attempt.pods.agent(LOAD) as agent, attempt.pods.agent(COLLECTOR) as collector:
+        if agent.call("batches")["names"]:
+            raise CotenantError("This attempt has had its load already. Clear the whole DAG run.")
+        attempt.add_versions(agent.call("describe") | {"aiperf_image": image_of(attempt, LOAD)})
+        note_load_node(attempt, agent, collector)
+        batches = _batches(attempt, agent)
+        while agenda.levels:
+            batch = next(batches)
+            try:
+                _run_batch(attempt, batch, agenda, collector, watchers)
+            except Exception:
+                _try_to_keep_export(attempt, batch)
+                raise
+            _keep_export(attempt, batch)
+
+
+def note_load_node(attempt: LiveAttempt, agent: Agent, collector: Agent) -> None:
+    node, clock = attempt.pods.live_pod(LOAD)["spec"]["nodeName"], {}
+    if node != attempt.plan.site.node:
+        offset = measure_offset(
+            lambda: agent.call("clock")["time_ns"], lambda: collector.call("clock")["time_ns"]
+        )
+        clock = {"clock_offset_ms": offset.offset_ms, "clock_uncertainty_ms": offset.uncertainty_ms}
+    attempt.run.row.note_load_node(attempt.identity.number, node, **clock)
+
+
+def _batches(attempt: LiveAttempt, agent: Agent) -> Iterator[LoadBatch]:
+    plan = attempt.plan
+    if not plan.trace:
+        kind = LoadBatch if plan.params.arrival == "closed" else ScheduledBatch
+        return (kind(agent, plan, number) for number in count(1))
+    whole = parse_trace(attempt.artifacts.read(plan.trace.file_name), plan.trace.file_name)
+    trace = first_seconds(whole, plan.params.duration_s, plan.params.trace_max_tokens)
+    return (TraceBatch(agent, plan, number, trace) for number in count(1))
+
+
+def _run_batch(
+    attempt: LiveAttempt, batch: LoadBatch, agenda: Agenda, collector: Agent, watchers: Watchers
+) -> None:
+    plan, pods, tenants = attempt.plan, attempt.pods, [each.name for each in attempt.plan.tenants]
+    meanwhile = now_and_then(attempt, collector)
+    # A published study that starts AIPerf anew for each point is repeated in the same way.
+    levels = agenda.levels[:1] if plan.suite.request_counts or plan.trace else agenda.levels
+    batch.start({tenant: pods.url(tenant) for tenant in tenants}, levels)
+    attempt.measurements.add_warmup(_kept(attempt, batch.run_phase(WARMUP_PHASE, meanwhile)))
+    counters = _cache_counters(attempt)
+    while agenda.levels and batch.can_run(level := agenda.levels[0]):
+        attempt.require_store()
+        loads = _kept(attempt, batch.run_level(level, meanwhile))
+        earlier, counters = counters, _cache_counters(attempt)
+        caches = {name: now.since(earlier.get(name)) for name, now in counters.items()}
+        for device, own in attempt.measurements.by_device(loads).items():
+            _log_point(level, device, attempt.measurements.add_point(level, own, caches).point)
+        store_samples(attempt, collector)
+        watchers.store()
+        # No device time for a run that has lost its node or one of its tenants.
+        attempt.require_current()
+        for tenant in tenants:
+            pods.live_pod(tenant)
+        if level.arrival != "closed" and await_no_backlog(
+            loads, lambda tenant: pods.why_not_serving(tenant, plan.params.output_tokens), meanwhile
+        ):
+            counters = _cache_counters(attempt)
+        agenda.tick_off()
+    batch.finish()
+
+
+def _kept(attempt: LiveAttempt, files: Sequence[PodFile]) -> list[TenantLoad]:
+    # Kept before they are parsed, so that an error's file and line can be looked up.
+    for name, content in files:
+        attempt.keep_if_possible("records", name, content)
+    return [
+        parse_phase(dict(files), tenant.name, attempt.plan.params.output_tokens)
+        for tenant in attempt.plan.tenants
+    ]
+
+
+def _cache_counters(attempt: LiveAttempt) -> dict[str, CacheCounters]:
+    """Of the tenants whose engines answer."""
+    metrics = attempt.plan.engine.metrics
+    if not (metrics and metrics.cache_hit_tokens):
+        return {}
+    pages = {each.name: attempt.pods.metrics_page(each.name) for each in attempt.plan.tenants}
+    return {name: cache_counters(page, metrics) for name, page in pages.items() if page}
+
+
+def _log_point(level: Level, device: str, point: Mapping[str, Any]) -> None:
+    rate = "no" if point["tokens_per_s"] is None else f"{point['tokens_per_s']:.1f}"
+    logger.info(
+        "Stored %s on %s: %s tokens/s, %d requests, %d failed",
+        *(level.phase, device, rate, point["requests"], point["failed_requests"]),
+    )
+    if point["slo_met"] is not None:
+        logger.info("%s %s the SLO", level.phase, "meets" if point["slo_met"] else "misses")
+    for flag, reason in point["flags"].items():
+        logger.warning("%s is flagged %s: %s", level.phase, flag, reason)
+
+
+def _keep_export(attempt: LiveAttempt, batch: LoadBatch) -> None:
+    for name, content in batch.export():
+        attempt.artifacts.add("aiperf", name, content)
+
+
+def _try_to_keep_export(attempt: LiveAttempt, batch: LoadBatch) -> None:
+    try:
+        _keep_export(attempt, batch)
+    except Exception as error:  # noqa: BLE001 - it must not hide the failure that led here.
+        logger.warning("AIPerf's own files could not be saved: %s", error)

@@ -1,0 +1,52 @@
+"""Moves the collector's samples into the warehouse while a run goes on."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from cotenant.benchmark.metrics.pod_output import parse_samples
+from cotenant.benchmark.run import LiveAttempt
+from cotenant.common.errors import CotenantError
+from cotenant.kube.channel import Agent
+from cotenant.kube.naming import COLLECTOR
+
+logger = logging.getLogger(__name__)
+_STORE_EVERY_S = 15
+
+
+def store_samples(attempt: LiveAttempt, collector: Agent) -> None:
+    """Store the collector's new batches, and what they show of the points."""
+    stored = attempt.artifacts.names()
+    for file in collector.call("seal")["files"]:
+        if (name := f"samples/{file['name']}") not in stored:
+            content = collector.fetch(file)
+            attempt.measurements.add_samples(list(parse_samples(content, name)))
+            attempt.keep_if_possible("samples", name, content)
+    plan, telemetry = attempt.plan, attempt.measurements.telemetry
+    if plan.on_gpu:
+        telemetry.fill_in_energy()
+    for level, reason in telemetry.flag_other_work(plan.params.tenants, plan.usable_cores):
+        logger.warning("%s is excluded: %s", level.phase, reason)
+
+
+def now_and_then(attempt: LiveAttempt, collector: Agent) -> Callable[[], None]:
+    """For long waits. It does nothing on a CPU, where it would take from the measured cores."""
+    due = time.monotonic() + _STORE_EVERY_S
+
+    def store_if_due() -> None:
+        nonlocal due
+        if attempt.plan.on_gpu and time.monotonic() > due:
+            try:
+                store_samples(attempt, collector)
+            except CotenantError as error:  # Not worth the point that is being measured.
+                logger.warning("The samples could not be fetched: %s", error)
+            due = time.monotonic() + _STORE_EVERY_S
+
+    return store_if_due
+
+
+@contextmanager
+def sampling(attempt: LiveAttempt) -> Iterator[Callable[[], None]]:
+    with attempt.pods.agent(COLLECTOR) as collector:
+        yield now_and_then(attempt, collector)

@@ -1,0 +1,350 @@
+"""The row of a run, and of each attempt at it. Its status follows from what is stored.
+
+What a rate search knows so far, from its run's points.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Row,
+    Select,
+    and_,
+    func,
+    literal,
+    select,
+    tuple_,
+    update,
+)
+from sqlalchemy.dialects.postgresql import JSONB, array, insert
+
+from cotenant.benchmark.metrics.other_work import OTHER_WORK_FLAGS
+from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, OVERLOAD_FLAGS
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.serving import prefix_caching
+from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.config.faults import FaultCase
+from cotenant.config.levels import Level
+from cotenant.jobs.interruptions import Ending
+from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.tables import attempts, fault_trials, points, runs, study_slots
+
+
+class RunRow:
+    def __init__(self, engine: Engine, run_id: UUID) -> None:
+        self._engine, self._run_id = engine, run_id
+        self._this_run = runs.c.run_id == run_id
+
+    def open_attempt(
+        self, plan: RunPlan, dag_id: str, dag_run_id: str, fingerprints: Mapping[str, str]
+    ) -> int:
+        running = {"status": "running", "failure": None, "ended_at": None}
+        described = describe_run(plan)
+        with self._engine.begin() as connection:
+            self._require_same_setup(connection, described["settings"], fingerprints)
+            slot = connection.execute(
+                select(study_slots.c.study_id, study_slots.c.round, study_slots.c.arm).filter_by(
+                    dag_id=dag_id, dag_run_id=dag_run_id
+                )
+            ).first()
+            place = slot._asdict() if slot else {"arm": plan.mode.name}
+            number: int = connection.execute(
+                insert(runs)
+                .values(run_id=self._run_id, dag_id=dag_id, dag_run_id=dag_run_id, attempt=1)
+                .values(place | described | running)
+                .on_conflict_do_update(
+                    index_elements=["run_id"], set_={"attempt": runs.c.attempt + 1, **running}
+                )
+                .returning(runs.c.attempt)
+            ).scalar_one()
+            abandoned = func.coalesce(attempts.c.failure, "it was cleared before it had ended")
+            connection.execute(
+                update(attempts)
+                .where(self._is(number - 1), attempts.c.ended_at.is_(None))
+                .values(failure=abandoned, ended_at=func.now())
+            )
+            # Kept, since an attempt with nothing left to measure will not observe them all.
+            known = connection.scalar(select(attempts.c.versions).where(self._is(number - 1)))
+            connection.execute(
+                insert(attempts).values(
+                    run_id=self._run_id,
+                    attempt=number,
+                    versions=known or {},
+                    fingerprints=fingerprints,
+                )
+            )
+        return number
+
+    def live_attempt(self) -> int | None:
+        """The number of the attempt that has been opened and not yet closed."""
+        with self._engine.connect() as connection:
+            number: int | None = connection.scalar(_live_attempt(self._run_id))
+        return number
+
+    def outcome(self) -> tuple[str, str | None] | None:
+        with self._engine.connect() as connection:
+            row = connection.execute(
+                select(runs.c.status, runs.c.failure).where(self._this_run)
+            ).first()
+        return (row.status, row.failure) if row else None
+
+    def add_versions(self, attempt: int, versions: Mapping[str, str | None]) -> dict[str, Any]:
+        """Returns all that are known by now."""
+        merged = attempts.c.versions.concat(literal(dict(versions), JSONB))
+        change = update(attempts).where(self._is(attempt)).values(versions=merged)
+        with self._engine.begin() as connection:
+            return dict(connection.execute(change.returning(attempts.c.versions)).scalar_one())
+
+    def set_deviations(self, deviations: list[str]) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(update(runs).where(self._this_run).values(deviations=deviations))
+
+    def note_load_node(self, attempt: int, node: str, **clock: float) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(
+                update(attempts).where(self._is(attempt)).values(load_node=node, **clock)
+            )
+
+    def note_failure(self, attempt: int, cause: str) -> None:
+        """Keeps the first cause: later ones tend to be its effects."""
+        first = func.coalesce(attempts.c.failure, cause.replace("\0", ""))
+        still_open = update(attempts).where(self._is(attempt), attempts.c.ended_at.is_(None))
+        with self._engine.begin() as connection:
+            connection.execute(still_open.values(failure=first))
+
+    def sound_levels(self) -> set[Level]:
+        """Those with a valid, verified point on every device, which need no measuring again."""
+        with self._engine.connect() as connection:
+            devices = connection.scalar(select(runs.c.gpus).where(self._this_run)) or 1
+            judged = self._judge_points(connection)
+        sound = Counter(level for level, problem in judged if not problem)
+        return {level for level, count in sound.items() if count == devices}
+
+    @through_a_cut
+    def close(
+        self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
+    ) -> None:
+        """Close an attempt, by default the latest, and then the run unless it will resume.
+
+        A run that will resume stays `running`, and a later call closes it if it does not.
+        """
+        ending = ending or Ending()
+        with self._engine.begin() as connection:
+            lock = select(runs).where(self._this_run).with_for_update(key_share=True)
+            run = connection.execute(lock).first()
+            if not run or run.status != "running" or attempt not in (None, run.attempt):
+                return
+            own = connection.execute(select(attempts).where(self._is(run.attempt))).one()
+            problems = self._problems(connection, own.verified)
+            if problems and why_unfinished:
+                problems.insert(0, why_unfinished)
+            status, failure = "failed", own.failure or "; ".join(problems) or None
+            if failure and ending.is_stop:
+                stop = self._describe_stop(connection, ending, problems, failure)
+                status, failure = "stopped", stop
+            elif failure and own.ended_at and ending.failed:
+                failure = f"{failure}\nIt could not be resumed: {ending.failed}"
+            elif failure:
+                failure = ending.describe_cut_off() or failure
+            closed = {"failure": failure, "ended_at": func.now()}
+            if not own.ended_at:
+                connection.execute(update(attempts).where(self._is(run.attempt)).values(closed))
+            if not (failure and ending.resumes(self._is_disturbed(connection))):
+                closed["status"] = status if failure else "succeeded"
+                connection.execute(update(runs).where(self._this_run).values(closed))
+
+    def why_resumed(self, ending: Ending) -> str | None:
+        """Return why this run gets another attempt, or None if it gets none."""
+        with self._engine.connect() as connection:
+            status = connection.scalar(select(runs.c.status).where(self._this_run))
+            if status == "succeeded" or not ending.resumes(self._is_disturbed(connection)):
+                return None
+        return ending.cut_off or ending.disturbed or "Other work on the device has spoiled a point"
+
+    def _is_disturbed(self, connection: Connection) -> bool:
+        flagged = points.c.flags.has_any(array(sorted(OTHER_WORK_FLAGS)))
+        current = select(points.c.point_id).filter_by(run_id=self._run_id, superseded=False)
+        return connection.scalar(current.where(flagged).limit(1)) is not None
+
+    def _describe_stop(
+        self, connection: Connection, ending: Ending, problems: Sequence[str], failure: str
+    ) -> str | None:
+        """Say what a stopped run had finished, or return None if that was everything.
+
+        Its tasks' own failures are effects of the stop, except for the teardown's.
+        """
+        teardown = f" Its {failure}" if failure.startswith("teardown: ") else ""
+        if not (problems or teardown):
+            return None
+        run = connection.execute(select(runs).where(self._this_run)).one()
+        judged = self._judge_points(connection)
+        done = f"{len(judged)} of {run.planned_points} points had been measured"
+        if run.planned_fault_trials:
+            tried = len(self._fault_trials(connection))
+            done += f" and {tried} of {run.planned_fault_trials} fault trials had run"
+        unusable = sum(bool(problem) for _, problem in judged)
+        remark = f" Points that are flagged or not proven: {unusable}." if unusable else ""
+        return f"{ending.stopped} when {done}.{remark}{teardown}"
+
+    def _fault_trials(self, connection: Connection) -> Sequence[Row[Any]]:
+        return connection.execute(
+            select(fault_trials)
+            .filter_by(run_id=self._run_id, superseded=False)
+            .where(fault_trials.c.verdict != "not_applicable")
+        ).all()
+
+    def _problems(self, connection: Connection, verified: bool) -> list[str]:
+        run = connection.execute(select(runs).where(self._this_run)).one()
+        judged = self._judge_points(connection)
+        if any(not problem for _, problem in judged):
+            # A load that the load generator could not make is excluded, and the others still count.
+            judged = self._judge_points(connection, GENERATOR_FLAGS)
+        problems = [f"{level.phase}: {problem}" for level, problem in judged if problem]
+        if len(judged) < run.planned_points:
+            problems.insert(0, f"only {len(judged)} of {run.planned_points} points were measured")
+        elif not verified and not problems:
+            problems.append(_NOT_PROVEN)
+        tried = self._fault_trials(connection)
+        if len(tried) < run.planned_fault_trials:
+            problems.append(f"only {len(tried)} of {run.planned_fault_trials} fault trials ran")
+        return problems + sorted(
+            f"{FaultCase(each.victim, each.fault, each.trial).name} is inconclusive: {each.reason}"
+            for each in tried
+            if each.verdict == "inconclusive"
+        )
+
+    def _is(self, attempt: int) -> ColumnElement[bool]:
+        return and_(attempts.c.run_id == self._run_id, attempts.c.attempt == attempt)
+
+    def _judge_points(
+        self, connection: Connection, excused: frozenset[str] = frozenset()
+    ) -> list[tuple[Level, str]]:
+        """Return what is wrong with each point, apart from `excused` flags; empty if nothing is."""
+        rows = connection.execute(
+            select(points, attempts.c.verified)
+            .join_from(points, attempts)
+            .where(points.c.run_id == self._run_id, ~points.c.superseded)
+            .order_by(points.c.trial, points.c.load)
+        )
+        return [
+            (
+                Level(row.trial, row.load, row.arrival),
+                _flaws(row.arrival, row.flags, excused) or ("" if row.verified else _NOT_PROVEN),
+            )
+            for row in rows
+        ]
+
+    def _require_same_setup(
+        self, connection: Connection, settings: object, fingerprints: Mapping[str, str]
+    ) -> None:
+        earlier = connection.execute(
+            select(runs.c.settings, attempts.c.fingerprints)
+            .join_from(runs, attempts)
+            .where(self._this_run)
+            .limit(1)
+        ).first()
+        if earlier is None:
+            return
+        changed = [
+            name for name, sha in fingerprints.items() if earlier.fingerprints.get(name) != sha
+        ]
+        if changed or earlier.settings != settings:
+            raise CotenantError(
+                f"This run began with other {', '.join(changed) or 'settings'}, and its points "
+                "must all come from one setup. Trigger a new run instead of clearing this one."
+            )
+
+
+def require_current(connection: Connection, run_id: UUID, attempt: int) -> None:
+    """Also locks the run, so that two deliveries of one result cannot both get in."""
+    lock = select(runs.c.run_id).filter_by(run_id=run_id).with_for_update(key_share=True)
+    connection.execute(lock)
+    if connection.scalar(_live_attempt(run_id)) != attempt:
+        raise CutOffError(f"Attempt {attempt} has ended, and takes no more results")
+
+
+def _live_attempt(run_id: UUID) -> Select[int]:
+    latest = and_(attempts.c.run_id == runs.c.run_id, attempts.c.attempt == runs.c.attempt)
+    is_open = and_(runs.c.status == "running", attempts.c.ended_at.is_(None))
+    return (
+        select(runs.c.attempt)
+        .join_from(runs, attempts, latest)
+        .where(runs.c.run_id == run_id, is_open)
+    )
+
+
+_NOT_PROVEN = "the mode was not proven to be in force"
+
+
+def _flaws(arrival: str, flags: Mapping[str, str], excused: frozenset[str]) -> str:
+    results = excused.union(() if arrival == "closed" else OVERLOAD_FLAGS)
+    return "; ".join(reason for flag, reason in flags.items() if flag not in results)
+
+
+def describe_run(plan: RunPlan) -> dict[str, object]:
+    workloads = [each.workload for each in plan.by_workload]
+    revisions = [each.revision for each in workloads]
+    return {
+        "mode": plan.mode.name,
+        "origin": "measured",
+        "device_kind": plan.site.device.kind,
+        "site": plan.site.name,
+        "node": plan.site.node,
+        "device": ",".join(each.name for each in plan.devices),
+        "gpus": plan.params.gpus if plan.on_gpu else None,
+        "execution": plan.params.execution if plan.on_gpu else None,
+        "model": ",".join(each.name for each in workloads),
+        "model_revision": ",".join(each or "" for each in revisions) if any(revisions) else None,
+        "engine": plan.engine.name,
+        "prefix_caching": prefix_caching(plan.engine, plan.suite),
+        "load_shares_device": plan.site.load_shares_device,
+        "tenants": plan.params.tenants,
+        "usable_cores": plan.usable_cores,
+        "planned_points": plan.most_levels * plan.params.gpus,
+        "planned_fault_trials": len(plan.fault_cases),
+        "settings": plan.settings,
+        "trace_left_out": plan.trace.left_out if plan.trace else None,
+    }
+
+
+class SearchRows:
+    def __init__(self, engine: Engine, plan: RunPlan, run_id: UUID, attempt: int) -> None:
+        self._engine, self._plan = engine, plan
+        self._run_id, self._attempt = run_id, attempt
+        self._current = (points.c.run_id == run_id) & ~points.c.superseded
+
+    @through_a_cut
+    def resume(self) -> None:
+        """Sets aside earlier attempts' unsound points, to whose rates it may never come back."""
+        sound = [level[:2] for level in RunRow(self._engine, self._run_id).sound_levels()]
+        unsound = tuple_(points.c.trial, points.c.load).not_in(sound)
+        earlier = update(points).where(self._current, points.c.attempt != self._attempt, unsound)
+        with self._engine.begin() as connection:
+            require_current(connection, self._run_id, self._attempt)
+            connection.execute(earlier.values(superseded=True))
+        self._plan_for(self._plan.most_levels)
+
+    @through_a_cut
+    def met(self) -> dict[Level, bool]:
+        """Whether each level was shown to meet the SLO, on every device."""
+        level = (points.c.trial, points.c.load, points.c.arrival)
+        shown = func.bool_and(points.c.slo_met.is_(True))
+        with self._engine.connect() as connection:
+            rows = connection.execute(select(*level, shown).where(self._current).group_by(*level))
+            return {Level(trial, load, arrival): met for trial, load, arrival, met in rows}
+
+    @through_a_cut
+    def conclude(self) -> None:
+        """Until now the run has planned for as many points as a search can take."""
+        self._plan_for(len(self.met()))
+
+    def _plan_for(self, levels: int) -> None:
+        planned = update(runs).filter_by(run_id=self._run_id)
+        with self._engine.begin() as connection:
+            require_current(connection, self._run_id, self._attempt)
+            connection.execute(planned.values(planned_points=levels * self._plan.params.gpus))

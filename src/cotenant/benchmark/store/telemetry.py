@@ -1,0 +1,173 @@
+"""Stores the collector's samples, and reads back those of a point's window."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import Connection, Engine, Row, select, update
+
+from cotenant.benchmark.evidence.gpu_observations import SmReading, SmUse
+from cotenant.benchmark.metrics.energy import PowerSample, joules_per_token, window_energy
+from cotenant.benchmark.metrics.other_work import BUSY_HOST, flag_other_work
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.config.levels import Level
+from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.tables import (
+    GPU_SAMPLE_METRICS,
+    SAMPLE_METRICS,
+    attempts,
+    device_samples,
+    points,
+)
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+# Readings just outside a window place its edges.
+ENERGY_MARGIN = timedelta(seconds=3)
+
+
+def copy_samples(
+    connection: Connection, run_id: UUID, attempt: int, samples: Iterable[Sample]
+) -> None:
+    """One of the collector's batches. A batch that is there already is left alone."""
+    rows = [sample_row(run_id, attempt, sample) for sample in samples]
+    if rows:
+        first_key = dict(zip(device_samples.primary_key.columns.keys(), rows[0], strict=False))
+        if not connection.scalar(select(select(device_samples).filter_by(**first_key).exists())):
+            copy_rows(connection, device_samples, rows)
+
+
+class Telemetry:
+    """Of one attempt."""
+
+    def __init__(self, engine: Engine, run_id: UUID, attempt: int) -> None:
+        self._engine, self._key = engine, {"run_id": run_id, "attempt": attempt}
+
+    def fill_in_energy(self) -> None:
+        """For each point whose window the samples did not yet cover in full."""
+        sample = device_samples.c
+        with self._engine.begin() as connection:
+            for point, start, end in self._windows(connection):
+                if point.energy_coverage_pct == 100:
+                    continue
+                rows = connection.execute(
+                    select(sample.sampled_at, sample.energy_j, sample.power_w)
+                    .filter_by(**self._key, device=point.device, tenant="")
+                    .where(sample.sampled_at.between(start - ENERGY_MARGIN, end + ENERGY_MARGIN))
+                )
+                samples = [PowerSample(at.timestamp(), joules, watts) for at, joules, watts in rows]
+                if values := energy_values(samples, start, end, point.tokens_per_s):
+                    connection.execute(
+                        update(points).filter_by(point_id=point.point_id).values(values)
+                    )
+
+    def flag_other_work(self, tenants: int, usable_cores: float | None) -> list[tuple[Level, str]]:
+        """Exclude the latest level's points if other programs used their device meanwhile.
+
+        Returns the level and the reason of each new flag.
+        """
+        found = []
+        with self._engine.begin() as connection:
+            windows = self._windows(connection)
+            latest_start = max((start for _, start, _ in windows), default=_EPOCH)
+            for point, start, end in (each for each in windows if each[2] >= latest_start):
+                samples = self._device_samples(connection, point.device, start, end)
+                flags = flag_other_work(samples, start, end, tenants, usable_cores)
+                if new := {flag: flags[flag] for flag in flags.keys() - point.flags.keys()}:
+                    excluded = update(points).values(flags=point.flags | new, slo_met=None)
+                    connection.execute(excluded.filter_by(point_id=point.point_id))
+                    level = Level(point.trial, point.load, point.arrival)
+                    found += [(level, reason) for reason in new.values()]
+        return found
+
+    def why_host_was_busy(self, plan: RunPlan, start_ns: int, end_ns: int) -> str | None:
+        """Return the reason to exclude what a CPU run measured between the collector's times."""
+        start, end = time_of(start_ns), time_of(end_ns)
+        with self._engine.connect() as connection:
+            samples = self._device_samples(connection, plan.site.device.name, start, end)
+        flags = flag_other_work(samples, start, end, plan.params.tenants, plan.usable_cores)
+        return flags.get(BUSY_HOST)
+
+    def _device_samples(
+        self, connection: Connection, device: str, start: datetime, end: datetime
+    ) -> list[dict[str, Any]]:
+        sample = device_samples.c
+        rows = connection.execute(
+            select(sample.sampled_at, sample.other_cpu_cores, sample.details)
+            .filter_by(**self._key, device=device, tenant="")
+            .where(sample.sampled_at.between(start, end))
+            .order_by(sample.sampled_at)
+        )
+        return [row._asdict() for row in rows]
+
+    def sm_use(self) -> dict[str, list[SmUse]] | None:
+        """Return each tenant's readings in each window, or None if nothing has been measured."""
+        found = defaultdict(list)
+        with self._engine.connect() as connection:
+            windows = self._windows(connection)
+            for _, start, end in windows:
+                for tenant, readings in self._sm_use(connection, start, end).items():
+                    found[tenant].append(readings)
+        return dict(found) if windows else None
+
+    def sm_use_between(self, tenant: str, start_ns: int, end_ns: int) -> list[SmUse]:
+        """Return its readings as one stretch, or none. The times are the collector's."""
+        with self._engine.connect() as connection:
+            found = self._sm_use(connection, time_of(start_ns), time_of(end_ns))
+        return [found[tenant]] if tenant in found else []
+
+    def _sm_use(self, connection: Connection, start: datetime, end: datetime) -> dict[str, SmUse]:
+        sample = device_samples.c
+        rows = connection.execute(
+            select(sample.tenant, sample.sampled_at, sample.sm_utilization_pct)
+            .filter_by(**self._key)
+            .where(sample.sampled_at.between(start, end))
+            .where(sample.sm_utilization_pct.is_not(None))
+            .order_by(sample.sampled_at)
+        )
+        found: dict[str, SmUse] = defaultdict(list)
+        for tenant, at, pct in rows:
+            found[tenant].append(SmReading((at - start).total_seconds(), pct))
+        return found
+
+    def _windows(self, connection: Connection) -> list[tuple[Row[Any], datetime, datetime]]:
+        """By the collector's clock."""
+        offset_ms = connection.scalar(select(attempts.c.clock_offset_ms).filter_by(**self._key))
+        offset = timedelta(milliseconds=offset_ms or 0)
+        own = select(points).filter_by(**self._key).where(points.c.window_start_ns.is_not(None))
+        return [
+            (point, time_of(point.window_start_ns) - offset, time_of(point.window_end_ns) - offset)
+            for point in connection.execute(own)
+        ]
+
+
+def energy_values(
+    samples: Sequence[PowerSample], start: datetime, end: datetime, tokens_per_s: float | None
+) -> dict[str, Any]:
+    """By the columns of `points`. Empty if the samples tell nothing of the window."""
+    if not (energy := window_energy(samples, start.timestamp(), end.timestamp())):
+        return {}
+    return energy._asdict() | {"joules_per_token": joules_per_token(energy, tokens_per_s)}
+
+
+def time_of(time_ns: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=time_ns // 1000)
+
+
+def sample_row(run_id: UUID, attempt: int, sample: Sample) -> tuple[object, ...]:
+    mask, details = sample.values.get("clock_event_mask"), dict(sample.details or {})
+    missing = sample.missing | details.pop("missing", {})
+    return (
+        run_id,
+        sample.device,
+        sample.tenant or "",
+        time_of(sample.time_ns),
+        attempt,
+        *(sample.values.get(name) for name in SAMPLE_METRICS),
+        missing or None,
+        *(sample.values.get(name) for name in GPU_SAMPLE_METRICS),
+        int(mask) if mask is not None and mask < 2**63 else None,
+        details or None,
+    )

@@ -1,0 +1,84 @@
+"""Keeps what a command has simulated: in the warehouse, or as a report.
+
+Runs a sweep in this process.
+"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cotenant.cli.options import require_writable, write_page
+
+if TYPE_CHECKING:
+    from cotenant.planning.sweep import Simulation
+
+SaveOption = Annotated[
+    bool, typer.Option("--save", help="Store the results in the warehouse, labelled simulated.")
+]
+ReportOption = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE", help="Also write a report, as one offline HTML file."),
+]
+
+
+def check_report_path(path: Path | None) -> None:
+    """Before any work."""
+    if path is not None:
+        require_writable("--report", path)
+
+
+def keep(simulation: "Simulation", save: bool, report: Path | None) -> None:
+    """The file comes first, since it needs no warehouse."""
+    if report is None and not save:
+        return
+    from cotenant.planning.simulations import with_stranded
+
+    simulation = with_stranded(simulation)
+    if report is not None:
+        from cotenant.planning.report.page import simulation_page
+        from cotenant.planning.report.report import SimulationReport
+
+        write_page("--report", report, simulation_page(SimulationReport.unsaved(simulation)))
+    if save:
+        _save(simulation)
+
+
+def _save(simulation: "Simulation") -> None:
+    from cotenant.cli.warehouse_access import warehouse_url
+    from cotenant.common.paths import own_command
+    from cotenant.planning.store.simulations import save_simulation
+    from cotenant.stack.progress import say
+    from cotenant.stack.state import WAREHOUSE_ROLE
+    from cotenant.warehouse.access import owners_engine
+
+    saved = save_simulation(owners_engine(warehouse_url(WAREHOUSE_ROLE)), simulation)
+    say(f"Saved as the simulation {saved}. Its report: {own_command()} report {saved.hex[:8]}")
+
+
+if TYPE_CHECKING:
+    from cotenant.planning.sweep import Outcome, Sweep
+
+WorkersOption = Annotated[
+    int, typer.Option(min=0, max=1024, help="How many cores to use. 0 takes them all.")
+]
+
+
+def run_with_progress(sweep: "Sweep", workers: int) -> "list[Outcome]":
+    from rich.console import Console
+    from rich.progress import track
+
+    from cotenant.planning.sweep import run_cases
+
+    cases = range(len(sweep.cases))
+    return list(
+        track(
+            run_cases(sweep, cases, workers),
+            "Simulating",
+            total=len(cases),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+    )

@@ -1,1 +1,0 @@
-"""Internal. Kubernetes: rendering, the lease, evidence, and moving files out of pods."""

@@ -1,0 +1,42 @@
+"""Where things live on disk."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from cotenant.common.errors import InputError
+
+
+def home_dir() -> Path:
+    """State: databases, credentials, raw files and the user's own templates."""
+    chosen = os.environ.get("COTENANT_HOME") or platformdirs.user_data_dir("cotenant")
+    return resolve_folder("COTENANT_HOME", chosen)
+
+
+def resolve_folder(setting: str, value: str) -> Path:
+    """A folder that a setting names. It need not exist yet."""
+    try:
+        folder = Path(value).expanduser().resolve()
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError("it is not a folder")
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{setting} cannot be {value!r}: {error}") from None
+    return folder
+
+
+def cache_dir() -> Path:
+    """Downloads, which every home of this user shares."""
+    return platformdirs.user_cache_path("cotenant").resolve()
+
+
+def own_command() -> str:
+    """How the user called us, for the hints that we print."""
+    return os.environ.get("COTENANT_COMMAND", "cotenant")
+
+
+def bundled_dir() -> Path:
+    """The folder that holds `dags/`, `plugins/` and `include/`, in a wheel or in a checkout."""
+    package = Path(__file__).resolve().parent
+    in_wheel = package / "_bundled"
+    return in_wheel if in_wheel.is_dir() else package.parents[1]

@@ -1,0 +1,90 @@
+"""Strict models, whose errors name the field and the nearest valid spelling."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from cotenant.common.errors import InputError
+
+# An error does not quote their values, since it may be logged.
+_MAY_BE_PRIVATE = frozenset({"env", "args", "dcgm_url"})
+
+
+def canonical(name: object) -> str:
+    """The form in which names are compared: case, hyphens and outer spaces do not matter."""
+    return str(name).strip().lower().replace("-", "_")
+
+
+def match_name(kind: str, name: object, valid: Collection[str]) -> str:
+    """The valid name that `name` spells, or an error that names the nearest one."""
+    by_canonical = {canonical(candidate): candidate for candidate in valid}
+    if canonical(name) in by_canonical:
+        return by_canonical[canonical(name)]
+    shown = "" if name is None else str(name)[:80]
+    nearest = difflib.get_close_matches(canonical(shown), by_canonical, n=1, cutoff=0)
+    if not nearest:
+        raise InputError(f"unknown {kind} {shown!r}; there is none yet")
+    raise InputError(
+        f"unknown {kind} {shown!r}; the nearest is {by_canonical[nearest[0]]!r} "
+        f"(valid: {', '.join(sorted(valid))})"
+    )
+
+
+def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> dict[str, Any]:
+    matched: dict[str, Any] = {}
+    for key, value in given.items():
+        name = key if key in valid else match_name(kind, key, valid)
+        if name in matched:
+            raise InputError(f"the {kind} {name!r} is given twice")
+        matched[name] = value
+    return matched
+
+
+def _match_choice(annotation: object, value: object) -> object:
+    """Return the field's fixed choice that `value` spells in any letter case, or else `value`."""
+    if isinstance(value, str) and get_origin(annotation) is Literal:
+        return {canonical(each): each for each in get_args(annotation)}.get(canonical(value), value)
+    if isinstance(value, list) and get_origin(annotation) is list:
+        return [_match_choice(get_args(annotation)[0], each) for each in value]
+    return value
+
+
+class Model(BaseModel):
+    """Immutable, and closed to unknown keys, so that a typo never runs on a default."""
+
+    # Built on first use, since a command or a DAG file needs few of the models that it imports.
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        fields = cls.model_fields
+        try:
+            matched = match_keys("key", data, fields)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        return {key: _match_choice(fields[key].annotation, each) for key, each in matched.items()}
+
+    @classmethod
+    def parse(cls, data: object, source: str) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            problems = "; ".join(_describe(problem) for problem in error.errors()[:5])
+            raise InputError(f"{source}: {problems}") from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    where = ".".join(str(part) for part in problem["loc"])
+    what = str(problem["msg"]).removeprefix("Value error, ")
+    if problem["type"] not in ("value_error", "missing"):
+        is_private = not _MAY_BE_PRIVATE.isdisjoint(problem["loc"])
+        got = "" if is_private else f" (got {repr(problem['input'])[:80]})"
+        what = f"{what[0].lower()}{what[1:]}{got}"
+    return f"{where}: {what}" if where else what

@@ -1,0 +1,188 @@
+"""Finds templates by name, among the bundled ones and in the user's own folders."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir, home_dir, resolve_folder
+from cotenant.common.validation import canonical, match_name
+from cotenant.common.yaml_input import parse_mapping, read_limited
+from cotenant.config.probe_templates import Probe
+from cotenant.config.site import EMBEDDED_SITE, Site
+from cotenant.config.templates import Engine, Mode, Suite, Template, Workload
+from cotenant.config.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
+
+T = TypeVar("T", bound=Template)
+
+logger = logging.getLogger(__name__)
+_FOLDERS: dict[type[Template], str] = {
+    Mode: "modes",
+    Engine: "engines",
+    Workload: "workloads",
+    Suite: "suites",
+    Site: "sites",
+    Probe: "probes",
+}
+
+
+def extra_template_folders(must_exist: bool = True) -> list[Path]:
+    named = os.environ.get("COTENANT_TEMPLATES", "").split(os.pathsep)
+    folders = [resolve_folder("COTENANT_TEMPLATES", folder) for folder in named if folder]
+    if must_exist and (absent := [str(folder) for folder in folders if not folder.is_dir()]):
+        raise InputError(f"COTENANT_TEMPLATES names {', '.join(absent)}, which does not exist")
+    return folders
+
+
+def template_folders(must_exist: bool = True) -> list[Path]:
+    """In rising priority."""
+    return [bundled_folder(), home_dir() / "templates", *extra_template_folders(must_exist)]
+
+
+def bundled_folder() -> Path:
+    return bundled_dir() / "include" / "templates"
+
+
+@lru_cache(maxsize=256)
+def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tuple[Template, str]:
+    """With its SHA-256. Every DAG's form lists the same templates."""
+    data = parse_mapping(content, str(path), is_bundled=path.parent.parent == bundled_folder())
+    if canonical(stated := data.pop("name", name)) != canonical(name):
+        raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
+    return kind.parse({"name": name, **data}, str(path)), hashlib.sha256(content).hexdigest()
+
+
+class TraceFile(NamedTuple):
+    content: bytes
+    requests: list[TraceRequest]
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+class Catalogue:
+    """A template's name is its file's name. A later folder's file replaces an earlier one's."""
+
+    def __init__(
+        self,
+        folders: Sequence[Path] | None = None,
+        site_elsewhere: Callable[[str], dict[str, Any] | None] = lambda _: None,
+        locate: Callable[[Site], Site] = lambda site: site,
+    ) -> None:
+        """Read templates from `folders`, or else from the bundled and the user's own folders.
+
+        `site_elsewhere` gives the content of a site that has no file, if there is one.
+        `locate` completes a site from its cluster. Previews, which need no cluster, leave it out.
+        """
+        self._locate = locate
+        self._located: dict[str, Site] = {}
+        self._site_elsewhere = cache(site_elsewhere)
+        self._folders = template_folders() if folders is None else folders
+        self._loaded: dict[Path, tuple[Template, str]] = {}
+        self._traces: dict[Path, TraceFile] = {}
+
+    def names(self, kind: type[Template]) -> list[str]:
+        return sorted(self._files(kind))
+
+    def get(self, kind: type[T], name: object) -> T:
+        template, _ = self._load(kind, name)
+        assert isinstance(template, kind)
+        return template
+
+    def located_site(self, name: object) -> Site:
+        """Return the site with its node chosen. All plans from one catalogue get the same node."""
+        site = self.get(Site, name)
+        if site.name not in self._located:
+            self._located[site.name] = self._locate(site)
+        return self._located[site.name]
+
+    def node_selectors(self) -> dict[str, dict[str, str]]:
+        """Return, by site, the labels by which `located_site` has chosen a node so far."""
+        sites = (self.get(Site, name) for name in self._located)
+        return {site.name: site.node_selector for site in sites if site.awaits_node}
+
+    def site_name(self, spelling: object) -> str:
+        """The embedded site is a valid name even before `up` has written its file."""
+        if found := self._load_elsewhere(spelling):
+            return found[0].name
+        return match_name("site", spelling, {EMBEDDED_SITE, *self.names(Site)})
+
+    def site_if_known(self, name: str) -> Site | None:
+        absent = name == EMBEDDED_SITE and name not in self.names(Site)
+        return None if absent else self.get(Site, name)
+
+    def readable(self, kind: type[T]) -> list[T]:
+        """Leaves out broken files, so that one of them does not take every DAG away."""
+        templates = []
+        for name, path in sorted(self._files(kind).items()):
+            try:
+                templates.append(cast(T, self._read(kind, name, path)[0]))
+            except InputError as error:
+                logger.warning("Left out: %s", error)
+        return templates
+
+    def fingerprints(self, *templates: Template) -> dict[str, str]:
+        """The SHA-256 of the very bytes that each template was read from."""
+        digests = {}
+        for template in templates:
+            kind = type(template)
+            _, digest = self._load(kind, template.name)
+            digests[f"templates/{_FOLDERS[kind]}/{template.name}.yaml"] = digest
+        return digests
+
+    def trace_names(self) -> list[str]:
+        return sorted(self._trace_files())
+
+    def trace_name(self, spelling: str) -> str:
+        """Only ever a name: who may trigger a DAG may not read any file that a worker can."""
+        return match_name("trace", re.sub(r"(?i)\.jsonl\s*$", "", spelling), self._trace_files())
+
+    def trace(self, name: str) -> TraceFile:
+        path = self._trace_files()[self.trace_name(name)]
+        if path not in self._traces:
+            content = read_limited(path, MAX_TRACE_BYTES)
+            self._traces[path] = TraceFile(content, parse_trace(content, str(path)))
+        return self._traces[path]
+
+    def _trace_files(self) -> dict[str, Path]:
+        return self._files_in("traces", ".jsonl")
+
+    def _files(self, kind: type[Template]) -> dict[str, Path]:
+        return self._files_in(_FOLDERS[kind], ".yaml", ".yml")
+
+    def _files_in(self, subfolder: str, *suffixes: str) -> dict[str, Path]:
+        return {
+            path.stem.lower(): path
+            for folder in self._folders
+            for path in sorted((folder / subfolder).glob("[!.]*"))
+            if path.suffix.lower() in suffixes
+        }
+
+    def _load_elsewhere(self, spelling: object) -> tuple[Template, str] | None:
+        name = canonical(spelling)
+        has_file = name in map(canonical, [EMBEDDED_SITE, *self.names(Site)])
+        if has_file or not re.fullmatch(r"\w{1,50}", name, re.ASCII):
+            return None
+        if (data := self._site_elsewhere(name)) is None:
+            return None
+        site = Site.parse({**data, "name": name}, f"the connection of the site {name}")
+        return site, hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+    def _load(self, kind: type[Template], spelling: object) -> tuple[Template, str]:
+        if kind is Site and (found := self._load_elsewhere(spelling)):
+            return found
+        files = self._files(kind)
+        name = match_name("model" if kind is Workload else kind.__name__.lower(), spelling, files)
+        return self._read(kind, name, files[name])
+
+    def _read(self, kind: type[Template], name: str, path: Path) -> tuple[Template, str]:
+        if path not in self._loaded:
+            self._loaded[path] = _parsed(kind, name, path, read_limited(path))
+        return self._loaded[path]

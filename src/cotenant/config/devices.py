@@ -1,0 +1,228 @@
+"""A device: a set of CPU cores, or a GPU.
+
+What the driver says about a machine's GPUs, and the devices of a site that follow from it.
+"""
+
+import json
+import math
+from functools import cache
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.common.validation import Model, match_keys, match_name
+from cotenant.common.yaml_input import parse_mapping
+from cotenant.config.templates import DeviceKind
+
+# The device under which a GPU run's CPU and memory samples are stored.
+HOST_DEVICE = "host"
+# Three shares of 1/3 must neither exceed 1 nor round down to less than a third.
+ROUNDING = 1e-9
+
+
+class MigProfile(Model):
+    name: str = Field(pattern=r"^\d+g\.\d+gb$")
+    sms: PositiveInt
+    memory_mib: PositiveInt
+    per_gpu: PositiveInt
+
+    @property
+    def slices(self) -> int:
+        return int(self.name.partition("g")[0])
+
+
+class Device(Model):
+    name: str = Field(pattern=r"^[\w.-]+$", max_length=63)
+    kind: DeviceKind
+    memory_mib: int = Field(gt=0)
+    cores: list[NonNegativeInt] = Field(default_factory=list, max_length=4096)
+
+    uuid: str | None = Field(default=None, pattern=r"^GPU-[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}$")
+    # A name from `cards.yaml`, which fills in whatever is left out of the rest.
+    card: str | None = None
+    sms: PositiveInt | None = None
+    sms_per_chunk: PositiveInt | None = None
+    mig_profiles: list[MigProfile] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_its_card(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        try:
+            given = match_keys("key", data, cls.model_fields)
+            if not given.get("card"):
+                return given
+            card = match_name("card", given["card"], known_cards())
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        facts = {key: fact for key, fact in known_cards()[card].items() if key in cls.model_fields}
+        return {"kind": "gpu"} | facts | given | {"card": card}
+
+    @field_validator("uuid", mode="before")
+    @classmethod
+    def _as_nvml_writes_it(cls, uuid: object) -> object:
+        return (
+            uuid.strip()[:4].upper() + uuid.strip()[4:].lower() if isinstance(uuid, str) else uuid
+        )
+
+    @field_validator("cores")
+    @classmethod
+    def _each_core_once(cls, cores: list[int]) -> list[int]:
+        return sorted(set(cores))
+
+    @model_validator(mode="after")
+    def _is_described(self) -> Self:
+        if self.kind == "cpu" and not self.cores:
+            raise ValueError("a CPU device needs `cores`")
+        if self.kind == "gpu" and not (self.uuid and self.sms):
+            raise ValueError("a GPU needs its `uuid`, and a `card` or else `memory_mib` and `sms`")
+        if self.kind == "gpu" and self.name == HOST_DEVICE:
+            raise ValueError(f"the name {HOST_DEVICE} is kept for the node's CPUs")
+        return self
+
+    def mig_profile_for(self, share: float) -> MigProfile | None:
+        """The largest that takes no more than `share` of either the slices or the memory."""
+        slices = max((profile.slices for profile in self.mig_profiles), default=0)
+        fitting = [
+            profile
+            for profile in self.mig_profiles
+            if max(profile.slices / slices, profile.memory_mib / self.memory_mib)
+            <= share + ROUNDING
+        ]
+        return max(fitting, key=lambda profile: (profile.sms, profile.memory_mib), default=None)
+
+
+@cache
+def known_cards() -> dict[str, Any]:
+    path = bundled_dir() / "include" / "templates" / "cards.yaml"
+    return parse_mapping(path.read_bytes(), str(path), is_bundled=True)
+
+
+def card_of(product: str | None) -> str | None:
+    """Return the name in `cards.yaml` of the card that NVML calls `product`, if it is listed."""
+    return next((name for name, card in known_cards().items() if product in card["products"]), None)
+
+
+MARK = "COTENANT_GPU_INVENTORY "
+# One card's total differs by a few MiB between drivers. Cards with other profiles differ by 2%.
+_SAME_MEMORY = 0.005
+
+MigMode = Literal["enabled", "disabled", "unsupported"]
+
+
+class GpuProcess(Model):
+    pid: int
+    kind: Literal["compute", "graphics", "mps"]
+    memory_mib: int | None
+
+
+class MigInstance(Model):
+    uuid: str | None
+    profile: str | None
+    sms: int | None
+    memory_mib: int | None
+    memory_used_mib: int | None
+    processes: list[GpuProcess] | None
+
+
+class Gpu(Model):
+    """One GPU. None means that the value could not be read."""
+
+    index: int
+    # The N of /dev/nvidiaN, which need not equal the index.
+    minor: int | None
+    uuid: str
+    product: str
+    compute_capability: str | None
+    # Under MIG, the memory and the processes of the whole GPU need CAP_SYS_ADMIN.
+    memory_mib: int | None
+    memory_used_mib: int | None
+    sms: int | None
+    compute_mode: Literal["default", "exclusive_thread", "prohibited", "exclusive_process"] | None
+    display_active: bool | None
+    utilization_pct: int | None
+    # Whether it is handed whole to a virtual machine, which may be unable to reset it.
+    is_passed_through: bool | None = None
+    mig_mode: MigMode | None
+    pending_mig_mode: MigMode | None
+    mig_profiles: list[MigProfile] | None
+    # A container is shown only the instances that it was given.
+    mig_instances: list[MigInstance] | None
+    processes: list[GpuProcess] | None
+
+
+class Inventory(Model):
+    # Why GPUs may be missing from `gpus`.
+    error: str | None
+    driver: str | None
+    # The newest CUDA that the driver supports, such as "13.1".
+    cuda: str | None
+    gpus: list[Gpu]
+
+
+def inventory_program() -> str:
+    """Return the source of the program that prints an inventory, for `python3 -c`."""
+    return (bundled_dir() / "include" / "collectors" / "gpu_inventory.py").read_text()
+
+
+def parse_inventory(output: str) -> Inventory:
+    """Return the last inventory in a program's output. Other lines are ignored."""
+    lines = output.splitlines()
+    marked = [line.partition(MARK)[2] for line in lines if MARK in line]
+    if not marked:
+        ending = f"its last line is {lines[-1][:200]!r}" if lines else "it is empty"
+        raise CotenantError(f"The output has no list of GPUs; {ending}")
+    try:
+        return Inventory.parse(json.loads(marked[-1]), "The list of GPUs")
+    except json.JSONDecodeError as error:
+        raise CotenantError(f"The list of GPUs is cut off or damaged: {error}") from None
+
+
+def device_entry(gpu: Gpu) -> dict[str, Any]:
+    """Return the item of a site's `devices` for this GPU.
+
+    What the driver said comes first, and `cards.yaml` fills in the rest. A value that the card's
+    entry already gives is left out, to keep the site file short.
+    """
+    cards, name = known_cards(), card_of(gpu.product)
+    profiles = gpu.model_dump()["mig_profiles"]
+    read = {"memory_mib": gpu.memory_mib, "sms": gpu.sms, "mig_profiles": profiles}
+    read = {key: value for key, value in read.items() if value is not None}
+    entry = {"name": f"gpu{gpu.index}", "uuid": gpu.uuid}
+    if name:
+        differing = {key: value for key, value in read.items() if value != cards[name].get(key, [])}
+        return entry | {"card": name} | differing
+    if missing := [key for key in ("memory_mib", "sms") if key not in read]:
+        raise CotenantError(_why_unreadable(gpu, missing))
+    facts = _facts_of_same_chip(gpu) | read
+    return entry | {"kind": "gpu"} | {key: value for key, value in facts.items() if value}
+
+
+def _facts_of_same_chip(gpu: Gpu) -> dict[str, Any]:
+    """Return the MIG profiles and MPS chunk size of a listed card that differs only in name.
+
+    The A800 and H800 are such cards. A run checks each instance's profile, memory and SMs, so a
+    wrong match stops it and yields no result.
+    """
+    for card in known_cards().values():
+        if (card["compute_capability"], card["sms"]) == (gpu.compute_capability, gpu.sms) and (
+            math.isclose(card["memory_mib"], gpu.memory_mib or 0, rel_tol=_SAME_MEMORY)
+        ):
+            return {key: card[key] for key in ("sms_per_chunk", "mig_profiles") if key in card}
+    return {}
+
+
+def _why_unreadable(gpu: Gpu, missing: list[str]) -> str:
+    keys = " and ".join(f"`{key}`" for key in missing)
+    remedy = (
+        "Under MIG, reading that takes the capability SYS_ADMIN. Grant it, turn MIG off, or write"
+        if gpu.mig_mode == "enabled"
+        else "Write"
+    )
+    return (
+        f"The driver did not give the {keys} of {gpu.product} ({gpu.uuid}). "
+        f"{remedy} the site's device by hand."
+    )

@@ -1,0 +1,43 @@
+"""A node job holds a node like a run, but measures no mode: a power run, or a set of probes."""
+
+from typing import Any, Literal, Protocol
+
+from cotenant.common.validation import Model
+from cotenant.config.identity import POWER_DAG_ID, PROBE_DAG_ID
+from cotenant.config.site import Site
+
+JobKind = Literal["power", "probe"]
+JOB_KINDS: dict[str, JobKind] = {POWER_DAG_ID: "power", PROBE_DAG_ID: "probe"}
+
+
+class PodPlan(Protocol):
+    """What any pod of ours needs to know of a run's or a job's plan."""
+
+    @property
+    def site(self) -> Site: ...
+    @property
+    def on_gpu(self) -> bool: ...
+    @property
+    def time_limit_s(self) -> int: ...
+
+
+class JobPlan(Model):
+    site: Site
+    # The params as they were resolved. Triggering with them does the same again.
+    settings: dict[str, Any]
+    # The deadline of its pods.
+    time_limit_s: int
+    # False for a job that works from stored data, and so takes no lease.
+    needs_node: bool = True
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.site.device.kind == "gpu"
+
+    def preview(self) -> list[dict[str, Any]]:
+        """The rows that `run --dry-run` prints."""
+        raise NotImplementedError
+
+    def notes(self) -> list[str]:
+        """What `run` says before it starts, such as the device time."""
+        return []

@@ -1,0 +1,389 @@
+"""The params of the DAGs. Their bounds, titles and descriptions also draw the trigger form.
+
+The params that say how requests arrive, and how they are divided among tenants.
+
+The params that `compare_modes` adds to those of a run.
+"""
+
+import math
+import re
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
+
+from cotenant.common.validation import Model, canonical
+from cotenant.config.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
+from cotenant.config.fields import LISTED, WHOLE, as_list, as_names, each_once
+from cotenant.config.goal import Goal
+from cotenant.config.levels import Arrival
+
+EQUAL_SPLIT: Literal["equal"] = "equal"
+MIN_RATE, MAX_RATE = 0.001, 1024
+DEFAULT_BURSTINESS = 0.25
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {value}")
+    return value
+
+
+def _as_rates(value: object) -> object:
+    if isinstance(value, str) and re.search(r"(?<![\d.,])\d+,\d+(?![\d.,])", value):
+        raise ValueError(
+            f"{value!r:.80} may be one rate or two; write 0.5, or a space after a list's commas"
+        )
+    return [] if value is None else as_list(value)
+
+
+def _as_names(value: object) -> object:
+    return [] if value is None else as_list(value)
+
+
+def _as_search(value: object) -> str:
+    return "none" if value in (None, False, "") else canonical(value)
+
+
+_NUMBER = BeforeValidator(_refuse_boolean)
+_WEIGHTS = TypeAdapter(list[Annotated[float, Field(ge=1e-6, le=1e6), _NUMBER]])
+
+
+def parse_split(value: object) -> Literal["equal"] | list[float]:
+    if canonical(value) == EQUAL_SPLIT:
+        return EQUAL_SPLIT
+    try:
+        listed = as_list(value.replace(":", " ") if isinstance(value, str) else value)
+        weights = _WEIGHTS.validate_python(listed)
+    except ValueError:
+        weights = []
+    if not 1 <= len(weights) <= 32:
+        raise ValueError(
+            f"expected 'equal', or a weight above 0 for each tenant, as in [3, 1]; "
+            f"got {value!r:.80}"
+        )
+    return weights
+
+
+# Rounded, so that a level's name gives its very rate back.
+_Rate = Annotated[
+    float, Field(ge=MIN_RATE, le=MAX_RATE), _NUMBER, AfterValidator(lambda rate: round(rate, 6))
+]
+Rates = Annotated[
+    list[_Rate], Field(max_length=32), BeforeValidator(_as_rates), AfterValidator(each_once)
+]
+ArrivalName = Annotated[Arrival, BeforeValidator(canonical)]
+Burstiness = Annotated[float, Field(ge=0.01, le=1), _NUMBER]
+TraceName = Annotated[
+    str, Field(max_length=60), BeforeValidator(lambda name: "" if name is None else name)
+]
+LoadSplit = Annotated[Any, PlainValidator(parse_split)]
+Models = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=50)]],
+    Field(max_length=32),
+    BeforeValidator(_as_names),
+]
+Search = Annotated[Literal["none", "rate"], BeforeValidator(_as_search)]
+
+
+class LoadParams(Model):
+    arrival: ArrivalName = Field(
+        default="closed",
+        title="Arrival",
+        description="closed keeps a number of requests in flight. poisson, bursty and trace send "
+        "on a schedule, however many are waiting.",
+    )
+    rates: Rates = Field(
+        default=[],
+        title="Request rates",
+        description="Requests per second on the whole device, such as 0.5, 1, 2; each gives one "
+        "point per trial. For a search, the one rate at which it starts.",
+    )
+    burstiness: Burstiness = Field(
+        default=DEFAULT_BURSTINESS,
+        title="Burstiness",
+        description="For bursty arrivals, the gamma shape of the gaps, as in vLLM: 1 is Poisson, "
+        "and lower is burstier.",
+    )
+    trace: TraceName = Field(
+        default="",
+        title="Trace",
+        description="A file of a templates folder's traces/, to replay. It sets the times and the "
+        "lengths of the device's requests.",
+    )
+    trace_max_tokens: Annotated[int, Field(ge=0, le=2_000_000), WHOLE] = Field(
+        default=0,
+        title="Longest request of the trace",
+        description="A trace's requests with more tokens than this, prompt and reply together, "
+        "are left out and counted. 0 leaves none out.",
+    )
+    search: Search = Field(
+        default="none",
+        title="Search",
+        description="rate looks for the highest request rate at which every tenant meets the SLO.",
+    )
+    load_split: LoadSplit = Field(
+        default=EQUAL_SPLIT,
+        title="Split of the load",
+        description="equal, or a weight for each tenant: [3, 1] is a busy one and a quiet one.",
+    )
+    models: Models = Field(
+        default=[],
+        title="Model of each tenant",
+        description="A workload for each tenant, in place of Model. They share one engine and the "
+        "lengths of their requests.",
+    )
+
+
+EQUAL_SHARES: Literal["equal"] = "equal"
+MAX_DURATION_S = 3600
+GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
+# Newer than users' modes, so a mode may have an option of such a name, which then stands for it.
+PROBE_PARAMS = frozenset({"probes", "probe_options"})
+MAX_PROBES = 32
+
+
+def _one_share(value: Any) -> float:
+    try:
+        share = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        share = math.nan
+    if not share > 0 or math.isinf(share):
+        raise ValueError(
+            f"expected 'equal', a number above 0 such as 0.5, or a list of them; got {value!r:.80}"
+        )
+    return share
+
+
+def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
+    if isinstance(value, str) and value.strip().lower() == EQUAL_SHARES:
+        return EQUAL_SHARES
+    parts = as_list(value)
+    if isinstance(value, list) or (isinstance(parts, list) and len(parts) > 1):
+        return [_one_share(part) for part in (parts if isinstance(parts, list) else [])]
+    return _one_share(value)
+
+
+Name = Annotated[str, Field(min_length=1, max_length=50)]
+Level = Annotated[int, Field(ge=1, le=4096), WHOLE]
+Concurrency = Annotated[list[Level], Field(min_length=1, max_length=32), *LISTED]
+InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
+# With fewer tokens a reply often holds no text, which AIPerf counts as an error.
+OutputTokens = Annotated[int, Field(ge=4, le=100_000), WHOLE]
+Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
+DurationS = Annotated[int, Field(ge=2, le=MAX_DURATION_S), WHOLE]
+Share = Annotated[Any, PlainValidator(parse_shares)]
+Gpus = Annotated[int, Field(ge=1, le=16), WHOLE]
+Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
+Faults = Annotated[
+    list[Fault], BeforeValidator(partial(as_names, "fault", FAULTS)), AfterValidator(each_once)
+]
+Victims = Annotated[
+    list[VictimKind],
+    Field(min_length=1),
+    BeforeValidator(partial(as_names, "victim", VICTIM_KINDS)),
+    AfterValidator(each_once),
+]
+ProbeNames = Annotated[
+    list[Name],
+    Field(max_length=MAX_PROBES),
+    *LISTED,
+    BeforeValidator(lambda value: [] if value is None or canonical(value) == "none" else value),
+]
+ProbeOptions = Annotated[
+    dict[Name, Annotated[dict[str, Any], Field(max_length=64)]],
+    Field(max_length=MAX_PROBES),
+    BeforeValidator(lambda value: {} if value is None else value),
+]
+
+
+class _Deployment(Model):
+    """What is deployed, loaded and harmed."""
+
+    site: Name = Field(title="Site", description="Where to run: a cluster, a node and its device.")
+    model: Name = Field(title="Model", description="The workload that every tenant serves.")
+    engine: Name = Field(title="Engine", description="The model server.")
+    tenants: Annotated[int, Field(ge=1, le=32), WHOLE] = Field(
+        title="Tenants", description="How many model servers share the device."
+    )
+    share: Share = Field(
+        title="Share of each tenant",
+        description="Each tenant's part of the device: equal, one number such as 0.25, or a list "
+        "such as [0.75, 0.25]. Together at most 1.",
+    )
+    suite: Name = Field(
+        title="Suite",
+        description="A preset for the load. It fills in the fields that you leave empty.",
+    )
+    concurrency: Concurrency = Field(
+        title="Concurrency levels",
+        description="Requests in flight on the whole device. Write a list, such as 2, 4, 8; each "
+        "level gives one point per trial. With other arrivals than closed, the highest only sizes "
+        "the servers: they work on that many at once, and the rest wait.",
+    )
+    duration_s: DurationS = Field(
+        title="Seconds per point", description="How long requests are sent at each level."
+    )
+    trials: Trials = Field(
+        title="Trials", description="How often the levels are repeated on the same servers."
+    )
+    input_tokens: InputTokens = Field(
+        title="Input tokens", description="Prompt length, before the chat template is added."
+    )
+    output_tokens: OutputTokens = Field(
+        title="Output tokens", description="Length that every reply is forced to have."
+    )
+    seed: Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE] = Field(
+        title="Seed",
+        description="Fixes the prompts, the arrivals, and the order of the modes in a study.",
+    )
+    faults: Faults = Field(
+        default=[],
+        title="Faults",
+        description="What an offender does in the last tenant's place, after the load. On a GPU, "
+        "all but oom need the site's consent.",
+    )
+    victims: Victims = Field(
+        default=list(VICTIM_KINDS),
+        title="Victims",
+        description="The offender's neighbours: the model server under steady load, or a "
+        "self-checking compute loop. Each kind has trials of its own.",
+    )
+    fault_trials: Trials = Field(
+        default=2,
+        title="Trials per fault",
+        description="How often each fault is injected for each kind of victim.",
+    )
+    probes: ProbeNames = Field(
+        default=[],
+        title="Probes",
+        description="Light watchers that run beside the tenants, from before they start until "
+        "the teardown.",
+    )
+    probe_options: ProbeOptions = Field(
+        default={},
+        title="Probe options",
+        description='By probe, such as {"pidstat": {"interval_s": 1}}. '
+        "Listed by: cotenant probes NAME",
+    )
+    gpus: Gpus = Field(
+        default=1,
+        title="GPUs",
+        description="How many of the node's GPUs to measure at once, each with its own tenants.",
+    )
+    execution: Execution = Field(
+        default="graph",
+        title="Execution",
+        description="Whether the engine replays CUDA graphs, or launches each kernel (eager).",
+    )
+    memory_use: float = Field(
+        default=0.85,
+        ge=0.1,
+        le=0.95,
+        title="Memory use",
+        description="The part of a tenant's GPU memory that its engine may take.",
+    )
+
+
+# The last base's fields come first, in the form too.
+class RunParams(Goal, LoadParams, _Deployment):
+    """The params of `bench_<mode>`."""
+
+    @property
+    def load_parts(self) -> list[float]:
+        """Each tenant's part of its device's load."""
+        weights = [1] * self.tenants if self.load_split == EQUAL_SPLIT else self.load_split
+        return [weight / sum(weights) for weight in weights]
+
+    def for_kind(self, device_kind: str) -> dict[str, Any]:
+        """Return those that apply to this kind of device, but no optional one that is unset."""
+        unused = set() if device_kind == "gpu" else set(GPU_ONLY_PARAMS)
+        unused |= {name for name in (*PROBE_PARAMS, "trace_max_tokens") if not getattr(self, name)}
+        return self.model_dump(mode="json", exclude=unused)
+
+
+def is_param(key: str, value: object) -> bool:
+    """Whether one of a run's settings is a common param, and not an option of its mode."""
+    is_option = key in PROBE_PARAMS and isinstance(value, bool | str)
+    return key in RunParams.model_fields and not is_option
+
+
+MAX_RETRIES = 3
+DEFAULT_MARGIN_PCT = 5.0
+
+ArmName = Annotated[str, Field(min_length=1, max_length=100)]
+# The trigger form sends null for a field that is left empty.
+_MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
+_Filters = Annotated[
+    list[dict[str, Any]],
+    Field(max_length=32),
+    BeforeValidator(lambda value: [value] if isinstance(value, dict) and value else value or []),
+]
+
+
+class StudyParams(Model):
+    modes: Annotated[list[Name], Field(min_length=1, max_length=32), *LISTED] = Field(
+        title="Modes",
+        description="The ways of sharing to compare. A mode for one tenant "
+        "runs with one, whatever Tenants says.",
+    )
+    rounds: Annotated[int, Field(ge=1, le=20), WHOLE] = Field(
+        title="Rounds",
+        description="How often each mode is deployed afresh and measured. One gives no interval; "
+        "take five for a decision.",
+    )
+    baseline: Annotated[list[ArmName], Field(max_length=4), *LISTED, _MAY_BE_EMPTY] = Field(
+        default=[],
+        title="Baseline",
+        description="The arm, or arms, to which the others are compared. If empty: the first, and "
+        "native_pair too where it runs.",
+    )
+    margin_pct: float = Field(
+        default=DEFAULT_MARGIN_PCT,
+        gt=0,
+        le=50,
+        title="Margin, %",
+        description="Two arms are equivalent if they are shown to differ by less than this.",
+    )
+    retries: Annotated[int, Field(ge=0, le=MAX_RETRIES), WHOLE] = Field(
+        default=0,
+        title="Retries",
+        description="How often a run is tried again after a failure that would most likely "
+        "repeat. A run that is cut off by a crash resumes in any case.",
+    )
+    arms: list[dict[str, Any]] = Field(
+        default=[],
+        max_length=32,
+        title="Arms",
+        description="Modes with settings or a site of their own, such as "
+        '[{"mode": "mps", "limits": false}]. If you leave Modes empty, only these run.',
+    )
+    grid: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(
+        default={},
+        title="Grid",
+        description="Params or options to sweep, each with its values, such as "
+        '{"tenants": [2, 3, 4]}. Every arm runs with every combination.',
+    )
+    include: _Filters = Field(
+        default=[],
+        title="Include",
+        description="If not empty, only the grid's cells that match one of these run, such as "
+        '[{"mode": "mig", "tenants": [2, 3]}, {"mode": "hami"}].',
+    )
+    exclude: _Filters = Field(
+        default=[],
+        title="Exclude",
+        description="The grid's cells that match one of these do not run.",
+    )
+    load_per: Annotated[Literal["device", "tenant"], BeforeValidator(canonical)] = Field(
+        default="device",
+        title="Load per",
+        description="Whose load the concurrency and the rates are. With tenant, they are "
+        "multiplied by each arm's tenants.",
+    )
+    max_tenants: Annotated[int, Field(ge=0, le=32), WHOLE] = Field(
+        default=0,
+        title="Search for the most tenants, up to",
+        description="Finds the most tenants per device at which the worst still meets the SLO. "
+        "Give an SLO and one load, which is each tenant's. 0 does not search.",
+    )

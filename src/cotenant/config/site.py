@@ -1,0 +1,468 @@
+"""A site: where a run happens.
+
+A site's meters, and what a power run may do there.
+
+A site's meters beside NVML, and the store to which its power models are pushed.
+
+What a site allows its probes. Whoever triggers a DAG chooses among these, and no further.
+
+The kinds of cluster that a site can be on, and the ways in which a pod gets a GPU there.
+"""
+
+import re
+from typing import Annotated, Any, Literal, NoReturn, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model, canonical
+from cotenant.config.devices import Device
+from cotenant.config.params import Faults
+from cotenant.config.templates import (
+    AbsolutePath,
+    Capability,
+    Location,
+    ObjectName,
+    Runtime,
+    Template,
+    Volume,
+)
+
+Platform = Literal["kubernetes", "eks", "bottlerocket", "gke", "aks", "k3s", "openshift"]
+
+# How a pod reaches a GPU without a device plugin, from the least privilege to the most:
+#   variable            NVIDIA_VISIBLE_DEVICES with bare UUIDs
+#   cdi                 the same variable, with the CDI names runtime.nvidia.com/gpu=UUID
+#   nri                 the annotation that the toolkit's NRI plugin reads
+#   dra                 a ResourceClaim with admin access
+#   variable_sys_admin  as `variable`, with the capability SYS_ADMIN
+#   cdi_sys_admin       as `cdi`, with the capability SYS_ADMIN
+#   privileged          a privileged container, with the host's driver folder
+GpuAccess = Literal[
+    "variable", "cdi", "nri", "dra", "variable_sys_admin", "cdi_sys_admin", "privileged"
+]
+# These give a pod every GPU of the node, so CUDA_VISIBLE_DEVICES has to choose among them.
+GIVES_EVERY_GPU: tuple[GpuAccess, ...] = ("nri", "dra", "privileged")
+
+
+NodeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=63)]
+
+
+class SiteProbes(Model):
+    # `custom`, and commands before and after a probe.
+    commands: bool = False
+    # The same in a probe that sees the node's processes, which is as good as root on the node.
+    commands_with_host_pid: bool = False
+    images: list[str] = Field(default_factory=list)
+    # Apart from the site's own. A job takes the lease of each one that it uses.
+    nodes: list[NodeName] = Field(default_factory=list, max_length=63)
+    claims: list[ObjectName] = Field(default_factory=list)
+    config_maps: list[ObjectName] = Field(default_factory=list)
+    secrets: list[ObjectName] = Field(default_factory=list)
+    # Exactly these folders: one inside them could be a link that leads out.
+    host_paths: list[AbsolutePath] = Field(default_factory=list)
+    writable_host_paths: list[AbsolutePath] = Field(default_factory=list)
+    # What a storage probe tests, if not the hub's cache.
+    storage: Volume | None = None
+    resources: dict[Literal["requests", "limits"], dict[str, str]] = Field(default_factory=dict)
+    # Only on the embedded node, whose pods find the tools in this machine's cache folder.
+    fetch_tools: bool = False
+
+
+def refuse(site_name: str, what: str, line: str) -> NoReturn:
+    raise InputError(
+        f"the site {site_name} does not allow {what}. To allow it, its owner adds to the site: "
+        f"probes: {{{line}}}"
+    )
+
+
+# Joules or watts in one of each.
+ENERGY_UNITS = {
+    "microjoules": 1e-6,
+    "millijoules": 1e-3,
+    "joules": 1.0,
+    "watt_hours": 3600.0,
+    "kilowatt_hours": 3.6e6,
+}
+POWER_UNITS = {"milliwatts": 1e-3, "watts": 1.0, "kilowatts": 1e3}
+
+_LABELS = r"""\{(?:[^"'`{}]|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`)*\}"""
+_NAME = r"[A-Za-z_:][\w:]*"
+_SELECTOR = re.compile(rf"{_NAME}\s*(?:{_LABELS})?|{_LABELS}")
+_LABELLED_SELECTOR = re.compile(rf"(?:{_NAME}\s*)?{_LABELS}")
+
+Word = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
+PromQl = Annotated[
+    str,
+    Field(min_length=1, max_length=2000),
+    # A query that was copied from a web page may hold no-break spaces.
+    BeforeValidator(
+        lambda text: text.replace("\xa0", " ").strip() if isinstance(text, str) else text
+    ),
+]
+SeriesName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=40)]
+ConnectionId = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=200)]
+
+
+class Query(Model):
+    """`$node` and `$gpu_uuid` stand for the run's node and GPU."""
+
+    query: PromQl
+    # With `one`, series that disagree are refused.
+    combine: Annotated[Literal["one", "sum"], Word] = "one"
+    # How many series the sum has. A power run's preflight refuses a meter's sum without it.
+    parts: int | None = Field(default=None, ge=1, le=64)
+    # For an expression: the series whose scrapes date its values. By default, its first.
+    dated_by: PromQl | None = None
+
+    @model_validator(mode="after")
+    def _can_be_read(self) -> Self:
+        if self.parts and self.combine != "sum":
+            raise ValueError("parts needs combine: sum")
+        if self.dated_by and not _SELECTOR.fullmatch(self.dated_by):
+            raise ValueError('dated_by is a metric with labels, such as up{job="pdu"}')
+        if not (self.is_selector or self.dated_by or _LABELLED_SELECTOR.search(self.query)):
+            raise ValueError(
+                "the query is no plain metric, and Prometheus does not say when an expression's "
+                "value was read; name the metric whose scrapes date it, in dated_by"
+            )
+        return self
+
+    @property
+    def is_selector(self) -> bool:
+        return bool(_SELECTOR.fullmatch(self.query))
+
+    @property
+    def scraped(self) -> str:
+        """The selector whose samples give the times."""
+        if self.is_selector:
+            return self.query
+        return self.dated_by or _LABELLED_SELECTOR.findall(self.query)[0]
+
+
+class MeterQuery(Query):
+    """A unit of energy makes it a counter, and a unit of power a gauge."""
+
+    unit: Annotated[
+        Literal[
+            "microjoules",
+            "millijoules",
+            "joules",
+            "watt_hours",
+            "kilowatt_hours",
+            "milliwatts",
+            "watts",
+            "kilowatts",
+        ],
+        Word,
+    ]
+
+    @model_validator(mode="after")
+    def _a_counter_is_no_power(self) -> Self:
+        name = self.query.partition("{")[0].strip().lower()
+        if self.is_selector and not self.is_counter and re.search("joules|energy_cons", name):
+            raise ValueError(f"{name} counts energy, so its unit cannot be {self.unit}")
+        return self
+
+    @property
+    def is_counter(self) -> bool:
+        return self.unit in ENERGY_UNITS
+
+    @property
+    def scale(self) -> float:
+        return (ENERGY_UNITS | POWER_UNITS)[self.unit]
+
+
+class FeatureQuery(Query):
+    kind: Annotated[Literal["counter", "gauge"], Word]
+
+    @property
+    def is_counter(self) -> bool:
+        return self.kind == "counter"
+
+
+class PrometheusMeters(Model):
+    conn_id: ConnectionId
+    # By component, such as `package` or `platform`.
+    meters: dict[SeriesName, MeterQuery] = Field(default_factory=dict, max_length=8)
+    features: dict[SeriesName, FeatureQuery] = Field(default_factory=dict, max_length=16)
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if not self.meters and not self.features:
+            raise ValueError("name at least one query, under meters or features")
+        if twice := sorted(self.meters.keys() & self.features.keys()):
+            raise ValueError(f"{twice[0]} names both a meter and a feature")
+        return self
+
+
+class ModelStore(Model):
+    conn_id: ConnectionId
+    bucket: str = Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")
+    prefix: Annotated[
+        str,
+        Field(pattern=r"^([\w-][\w.-]*(/[\w-][\w.-]*)*)?$", max_length=200),
+        BeforeValidator(lambda value: value.strip("/") if isinstance(value, str) else value),
+    ] = ""
+
+
+class SiteMeters(Model):
+    """The keys of a site's `power` that say where energy is read and where models go."""
+
+    # Left out, RAPL is read where the device is a CPU. It takes a read-only host path.
+    rapl: bool | None = None
+    # The node's folder that holds `powercap`. That itself cannot be mounted where it is absent.
+    rapl_path: str = Field(default="/sys/devices/virtual", pattern=r"^(/[\w.-]+)+$")
+    prometheus: PrometheusMeters | None = None
+    store: ModelStore | None = None
+
+    def reads_rapl(self, device_kind: str) -> bool:
+        return device_kind == "cpu" if self.rapl is None else self.rapl
+
+
+# It names a folder of the model store.
+MachineId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
+
+
+class SitePower(SiteMeters):
+    # By default, the node's name.
+    machine_id: MachineId | None = None
+    # Consent to clock steps, and to the pod with the rights that they take.
+    may_lock_clocks: bool = False
+    # Gives the collector CAP_PERFMON, with which it reads a CPU's hardware counters.
+    cpu_counters: bool = False
+
+
+EMBEDDED_SITE = "embedded"
+EMBEDDED_GPU_SITE = "embedded-gpu"
+EXAMPLE_SITE = "example"
+EXAMPLE_SITES = {"cpu": EXAMPLE_SITE, "gpu": "example-gpu"}
+# The connection that `up --kubeconfig` and Compose make.
+CLUSTER_CONN_ID = "cotenant_cluster"
+SITE_CONN_PREFIX = "cotenant_site_"
+NVIDIA_PLUGIN = "nvidia"
+# What a site that chooses its node by labels has in place of a name, until a run starts.
+UNCHOSEN_NODE = "not-yet-chosen"
+
+NodeSetting = Literal["plugin", "plugin_config", "mig_layout", "reboot"]
+Role = Literal["tenant", "load", "collector"]
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError('YAML reads on, off, true and false as switches; put it in quotes: "on"')
+    return value
+
+
+LabelValue = Annotated[
+    str, Field(pattern=r"^(\w([\w.-]*\w)?)?$", max_length=63), BeforeValidator(_refuse_boolean)
+]
+Labels = dict[Annotated[str, Field(pattern=r"^([a-z0-9.-]+/)?\w([\w.-]*\w)?$")], LabelValue]
+
+
+class RuntimeOverride(Model):
+    image: str | None = None
+    program: str | None = None
+    # For an engine: the oldest release of NVIDIA's driver on which this image runs.
+    min_driver: NonNegativeInt | None = None
+
+
+class ModelFiles(Model):
+    """A copy of a hub's model on the node, inside one of the site's `host_paths`."""
+
+    revision: str | None = None
+    model: Location
+    tokenizer: Location
+    # Where `model` is a GGUF file: a folder with the hub's own files, for the other engines.
+    safetensors: Location | None = None
+
+
+class Toleration(Model):
+    key: str | None = None
+    operator: Literal["Exists", "Equal"] = "Equal"
+    value: LabelValue | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+    def tolerates(self, taint: dict[str, Any]) -> bool:
+        return (
+            self.key in (None, taint["key"])
+            and self.effect in (None, taint["effect"])
+            and (self.operator == "Exists" or (self.value or "") == taint.get("value", ""))
+        )
+
+
+class Hub(Model):
+    """How pods get a model that a workload names by its hub name."""
+
+    cache: Volume | None = None
+    token_secret: ObjectName | None = None
+    token_key: str = "HF_TOKEN"
+    offline: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cache_is_writable_unless_offline(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(cache := data.get("cache"), dict):
+            defaults = {"path": "/var/cache/hub", "read_only": bool(data.get("offline"))}
+            given = {canonical(key) for key in cache}
+            return data | {"cache": {k: v for k, v in defaults.items() if k not in given} | cache}
+        return data
+
+
+class Telemetry(Model):
+    rate_hz: float = Field(default=10, ge=1, le=10)
+    # dcgm-exporter's page on the site's node, as a pod there reaches it. Without it, NVML is read.
+    dcgm_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
+    # False where it is forbidden. Left true, a run finds that out by itself.
+    host_pid: bool = True
+
+
+def _default_plugins() -> dict[str, dict[str, str]]:
+    stock = "nvidia.com/gpu.deploy.device-plugin"
+    return {NVIDIA_PLUGIN: {stock: "true", "gpu": "off"}, "hami": {stock: "false", "gpu": "on"}}
+
+
+class Site(Template):
+    description: str = ""
+    kubernetes_conn_id: str = CLUSTER_CONN_ID
+    namespace: str = Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=63)
+    # If it is left out, `node_selector` chooses the node whenever a study or a lone run starts.
+    node: NodeName = UNCHOSEN_NODE
+    # One set of cores, or every GPU of the node.
+    devices: list[Device] = Field(min_length=1, max_length=16)
+    # Cores for the load generator. With none, it runs wherever the kernel puts it.
+    load_cores: list[NonNegativeInt] = Field(default_factory=list)
+    # Mounted read-only in every pod, at the same path.
+    host_paths: list[str] = Field(default_factory=list)
+    # By engine name, and `aiperf` and `collector`.
+    runtimes: dict[str, RuntimeOverride] = Field(default_factory=dict)
+    # By hub name. A workload uses the copy only if it names the same revision.
+    models: dict[str, ModelFiles] = Field(default_factory=dict)
+    # What the node cannot do, each with the reason.
+    lacks: dict[Capability, str] = Field(default_factory=dict)
+
+    platform: Platform = "kubernetes"
+    # How our own pods, and tenants that name their GPU, reach it without a device plugin.
+    gpu_access: GpuAccess = "variable"
+    # Under `privileged`: the node's folder with the driver's `lib64` and `bin`, and its mount.
+    driver_folder: Volume | None = None
+    runtime_class: ObjectName | None = "nvidia"
+    image_pull_secrets: list[ObjectName] = Field(default_factory=list)
+    # How long a pod may take until its container runs, most of which goes on pulling its image.
+    image_pull_limit_s: int = Field(default=1800, ge=5, le=3600)
+    tolerations: list[Toleration] = Field(default_factory=list)
+    node_selector: Labels = Field(default_factory=dict)
+    load_node_selector: Labels = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    resources: dict[Role, dict[Literal["requests", "limits"], dict[str, str]]] = Field(
+        default_factory=dict
+    )
+    hub: Hub = Hub()
+    telemetry: Telemetry = Telemetry()
+    power: SitePower = SitePower()
+    probes: SiteProbes = SiteProbes()
+    stack: dict[str, str] = Field(default_factory=dict)
+    # By mode, the defaults of its options on this site. A value that a run is given wins.
+    mode_options: dict[str, dict[str, bool | str]] = Field(default_factory=dict)
+
+    # The faults that may be injected on its GPUs, although they can reach other work there.
+    may_inject: Faults = Field(default_factory=list)
+    may_change: list[NodeSetting] = Field(default_factory=list)
+    # The node's labels under which each device plugin, and no other, runs there.
+    plugins: dict[str, Labels] = Field(default_factory=_default_plugins)
+    # From the names that modes use to those in the plugin's and the MIG manager's ConfigMaps.
+    plugin_configs: dict[str, LabelValue] = Field(default_factory=dict)
+    mig_layouts: dict[str, LabelValue] = Field(default_factory=dict)
+    switch_limit_s: int = Field(default=600, ge=5, le=1800)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _uuids_await_the_node(cls, data: Any) -> Any:
+        """Give the GPUs of an unchosen node placeholder UUIDs, so that runs can be previewed."""
+        if not isinstance(data, dict) or "node" in map(canonical, data):
+            return data
+        given = {canonical(key): value for key, value in data.items()}
+        if not given.get("node_selector"):
+            raise ValueError("give `node`, or the labels that choose it as `node_selector`")
+        if not isinstance(devices := given.get("devices"), list):
+            return data
+        others = {key: value for key, value in data.items() if canonical(key) != "devices"}
+        return others | {"devices": [_with_placeholder(*each) for each in enumerate(devices)]}
+
+    @model_validator(mode="after")
+    def _devices_are_alike(self) -> Self:
+        if len(self.devices) > 1 and any(device.kind == "cpu" for device in self.devices):
+            raise ValueError("devices: a site has one set of cores, or GPUs alone")
+        if len({(device.memory_mib, device.sms) for device in self.devices}) > 1:
+            raise ValueError("devices: the GPUs of a site must have the same memory and SMs")
+        for field in ("name", "uuid"):
+            values = [getattr(device, field) for device in self.devices]
+            if twice := next((value for value in values if values.count(value) > 1), None):
+                raise ValueError(f"devices: {twice} is listed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _privileged_pods_find_the_driver(self) -> Self:
+        folder = self.driver_folder
+        if self.gpu_access == "privileged" and not (folder and folder.host_path):
+            raise ValueError("gpu_access: privileged needs a `driver_folder` with a `host_path`")
+        return self
+
+    @property
+    def device(self) -> Device:
+        """The first. All are of one kind and size."""
+        return self.devices[0]
+
+    @property
+    def awaits_node(self) -> bool:
+        return self.node == UNCHOSEN_NODE
+
+    def with_uuids(self, uuids: list[str]) -> Self:
+        """Return the site with these UUIDs for its GPUs, in the order of `devices`."""
+        if self.device.kind == "cpu":
+            return self
+        if len(uuids) != len(self.devices):
+            raise InputError(f"the site {self.name} has {len(self.devices)} GPUs, not {len(uuids)}")
+        devices = [
+            Device.parse(device.model_dump() | {"uuid": uuid}, f"the site {self.name}")
+            for device, uuid in zip(self.devices, uuids, strict=True)
+        ]
+        return self.model_copy(update={"devices": devices})
+
+    def runtime(self, name: str, default: Runtime) -> Runtime:
+        own = self.runtimes.get(name, RuntimeOverride())
+        return Runtime(image=own.image or default.image, program=own.program or default.program)
+
+    @property
+    def is_example(self) -> bool:
+        return self.name in EXAMPLE_SITES.values()
+
+    @property
+    def load_shares_device(self) -> bool:
+        if self.device.kind == "gpu":
+            return False
+        return not self.load_cores or not set(self.load_cores).isdisjoint(self.device.cores)
+
+
+def _with_placeholder(index: int, device: object) -> object:
+    if not isinstance(device, dict):
+        return device
+    given = {canonical(key): value for key, value in device.items()}
+    if given.get("kind") == "cpu":
+        return device
+    if "uuid" in given:
+        raise ValueError(
+            "devices: a site with no `node` reads its GPUs' UUIDs from the node that it chooses; "
+            "leave `uuid` out, or give `node`"
+        )
+    return device | {"uuid": f"GPU-00000000-0000-0000-0000-{index:012}"}
+
+
+def site_in_connection(name: str, extra: object) -> dict[str, Any]:
+    """A Kubernetes connection can describe a site of its own cluster, under `site` in its extra."""
+    conn_id = f"{SITE_CONN_PREFIX}{name}"
+    content = extra.get("site") if isinstance(extra, dict) else None
+    if not isinstance(content, dict):
+        raise InputError(f'the connection {conn_id} needs {{"site": {{...}}}} in its extra')
+    named = any(canonical(key) == "kubernetes_conn_id" for key in content)
+    return content if named else {"kubernetes_conn_id": conn_id, **content}

@@ -1,0 +1,385 @@
+"""The files under `include/templates/`: modes, engines, workloads and suites.
+
+The parts of a mode's file: its options, what it needs of a cluster, and its evidence.
+
+The parts of a suite's file that let it repeat a published study.
+"""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from cotenant.common.validation import Model, match_name
+from cotenant.config.params import (
+    PROBE_PARAMS,
+    ArrivalName,
+    Burstiness,
+    Concurrency,
+    DurationS,
+    Execution,
+    Faults,
+    Gpus,
+    InputTokens,
+    LoadSplit,
+    Models,
+    OutputTokens,
+    Rates,
+    RunParams,
+    Search,
+    StudyParams,
+    TraceName,
+    Trials,
+)
+
+CpuCheck = Literal["running", "alone", "cores", "own_cores", "cpu_limit", "memory_limit"]
+GpuCheck = Literal[
+    "idle_at_start",
+    "no_foreign_process",
+    "same_gpu",
+    "memory_seen",
+    "sms_seen",
+    "memory_cap",
+    "compute_cap",
+    "hami_library",
+    "no_hami_library",
+    "mps_client",
+    "no_mps",
+    "no_mps_in_nvml",
+    "own_partition",
+    "mig_instance",
+]
+CheckName = CpuCheck | GpuCheck
+WHOLE_GPUS = "whole"
+
+
+class Option(Model):
+    """A param that only this mode has: a switch, or one of `choices`."""
+
+    description: str
+    default: bool | str
+    choices: list[str] = Field(default_factory=list)
+    # A switch that decides whether the compute share is a ceiling, for the simulators.
+    caps_compute: bool = False
+
+    @model_validator(mode="after")
+    def _default_is_valid(self) -> Self:
+        if isinstance(self.default, bool) == bool(self.choices):
+            raise ValueError("give a default of true or false, or `choices` and one of them")
+        if self.choices and self.default not in self.choices:
+            raise ValueError(f"the default {self.default!r} is not among the choices")
+        return self
+
+    def chosen(self, name: str, value: object) -> bool | str:
+        if self.choices:
+            return match_name(name, value, self.choices)
+        return match_name(name, value, ["true", "false"]) == "true"
+
+
+class Requirement(Model):
+    """A condition that each tenant must meet, checked before anything is deployed."""
+
+    that: str
+    otherwise: str
+
+
+class Check(Model):
+    check: CheckName
+    expect: list[int] | float | None = None
+
+    @model_validator(mode="after")
+    def _expects_the_right_kind(self) -> Self:
+        if isinstance(self.expect, list) != (self.check == "cores"):
+            raise ValueError("`cores` expects a list of cores, and no other check does")
+        return self
+
+
+class Installed(Model):
+    """Something that the cluster must have and that no run will set up."""
+
+    # A cluster-wide object, as group/version/plural/name; without the name, the kind alone.
+    object: str | None = Field(default=None, pattern=r"^[\w.-]+(/[\w.:-]+){2,3}$")
+    # A label of the node, with a value that `equals` a text or is `at_least` a number.
+    label: str | None = None
+    equals: str | None = None
+    at_least: int | None = None
+    # For a label that only some clusters have, where the mode's evidence would show the lack.
+    may_be_unset: bool = False
+    # A condition of the node that is True.
+    condition: str | None = None
+    fix: str
+
+    @model_validator(mode="after")
+    def _names_one_thing(self) -> Self:
+        if sum(map(bool, (self.object, self.label, self.condition))) != 1:
+            raise ValueError("give exactly one of `object`, `label` and `condition`")
+        return self
+
+
+class NodeTarget(Model):
+    """The node's settings that a mode needs, and the signs that they have taken effect."""
+
+    plugin: str | None = None
+    plugin_config: str | None = None
+    # One for each tenant of a GPU. With none, MIG is off.
+    mig_profiles: list[str] = Field(default_factory=list)
+    advertises: dict[str, int] = Field(default_factory=dict)
+    advertises_at_least: dict[str, int] = Field(default_factory=dict)
+    # The values that will do for each label; an empty one stands for its absence.
+    labels: dict[str, list[str]] = Field(default_factory=dict)
+    annotations: list[str] = Field(default_factory=list)
+    dra_driver: str | None = None
+
+
+class MpsDaemon(Model):
+    """An MPS control daemon that the run starts and stops itself."""
+
+    version: Literal[2, 3]
+
+
+Patch = dict[str, Any]
+
+
+class RequestCounts(Model):
+    """Ends a point after so many requests to each tenant, not after a time."""
+
+    per_slot: int = Field(ge=1, le=10_000)
+    at_least: int = Field(ge=1, le=1_000_000)
+    warmup_per_slot: int = Field(ge=1, le=100)
+    warmup_at_most: int = Field(ge=1, le=10_000)
+
+    def measured(self, concurrency: int) -> int:
+        return max(self.at_least, self.per_slot * concurrency)
+
+    def warmup(self, concurrency: int) -> int:
+        return min(self.warmup_at_most, self.warmup_per_slot * concurrency)
+
+
+class Published(Model):
+    """The study that a suite repeats."""
+
+    source: str
+    # Text that the run's own `versions` should contain, by name.
+    versions: dict[str, str] = Field(default_factory=dict)
+    # Deviations that no rerun can avoid.
+    always_differs: list[str] = Field(default_factory=list)
+
+
+DeviceKind = Literal["cpu", "gpu"]
+ShareMeaning = Literal["whole", "ceiling", "floor", "bookkeeping"]
+Capability = Literal["limits", "several_cores", "mps"]
+
+# AIPerf expands braces in its configuration, and offers no way to escape them.
+Location = Annotated[str, Field(pattern=r"^[^{}\n]+$", max_length=1024)]
+AbsolutePath = Annotated[str, Field(pattern=r"^/[^\n:]+$", max_length=1024)]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
+
+_PARALLELISM_FLAG = re.compile(
+    r"--?((tensor|pipeline|data)[-_]parallel([-_]size)?|(tp|pp|dp)([-_]size)?)(=(?P<value>.*))?"
+)
+
+
+class Template(Model):
+    name: str = Field(pattern=r"^[a-z0-9][a-z0-9_.-]*$", max_length=50)
+    description: str
+
+
+class Mode(Template):
+    device_kind: DeviceKind
+    gpu_cousin: str | None = None
+    single_tenant: bool = False
+    compute_share: ShareMeaning
+    memory_share: ShareMeaning
+    # The shares that it can give, for the simulators.
+    shares: Literal["any", "equal_parts", "mig_profiles"] = "any"
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Option] = Field(
+        default_factory=dict
+    )
+    # Names within the sharing stack, which a site's own `stack` overrides.
+    stack: dict[str, str] = Field(default_factory=dict)
+    needs: list[Capability] = Field(default_factory=list)
+    installed: list[Patch] = Field(default_factory=list)
+    requires: list[Requirement] = Field(default_factory=list)
+    node: Patch = Field(default_factory=dict)
+    mps_daemon: MpsDaemon | None = None
+    grant: Patch = Field(default_factory=dict)
+    launcher: list[str] = Field(default_factory=list)
+    pod: Patch = Field(default_factory=dict)
+    container: Patch = Field(default_factory=dict)
+    # Made once for each device, before its tenants.
+    objects: list[Patch] = Field(default_factory=list)
+    # Merged into the collector's container where the site allows `hostPID`.
+    collector: Patch = Field(default_factory=dict)
+    evidence: list[Patch] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        taken = {*RunParams.model_fields, *StudyParams.model_fields, "mode", "name"}
+        if clashes := sorted(taken & set(self.options) - PROBE_PARAMS):
+            raise ValueError(f"options: {', '.join(clashes)} is the name of a common param")
+        if self.device_kind == "cpu" and not self.evidence:
+            raise ValueError("evidence: a CPU mode needs at least one check")
+        if self.device_kind == "cpu" and (self.node or self.mps_daemon):
+            raise ValueError("only a GPU mode can have `node` or `mps_daemon`")
+        return self
+
+
+class Runtime(Model):
+    """An image, and the program in it that a pod runs."""
+
+    image: str
+    program: str
+
+
+class EngineMetrics(Model):
+    """Where an engine tells of its caches. A term is a metric, `metric{label}` or a JSON path."""
+
+    port: int | None = Field(default=None, ge=1, le=65535)
+    path: str = "/metrics"
+    cache_hit_tokens: str | None = None
+    cache_query_tokens: str | None = None
+    # The first that can be read counts. Each is a term, or a product such as `a * b`.
+    kv_cache_tokens: list[str] = Field(default_factory=list)
+
+
+class Operator(Model):
+    """For an engine whose pods are made by an operator, from an object that we make."""
+
+    frontend_args: list[str]
+    # Filled in with `worker` and `frontend`, the two pod templates.
+    object: Patch
+
+
+class Engine(Template):
+    runtime: Runtime
+    gpu_image: str | None = None
+    device_kinds: list[DeviceKind]
+    port: int = Field(ge=1, le=65535)
+    installed: list[Patch] = Field(default_factory=list)
+    requires: list[Requirement] = Field(default_factory=list)
+    args: list[str]
+    env: dict[str, str] = Field(default_factory=dict)
+    # Fields for the body of every request of the load and of a fault trial.
+    request: dict[str, JsonValue] = Field(default_factory=dict)
+    # Flags for what the engine would otherwise choose by the memory that it sees, with values.
+    pinned: dict[str, str] = Field(default_factory=dict)
+    # On a device with less memory it chooses those alike in every mode, so a suite may let it.
+    tunes_alike_below_mib: NonNegativeInt = 0
+    # The version is read from this page of the server, or else printed by `program version_args`.
+    version_page: AbsolutePath | None = None
+    version_args: list[str] = Field(default_factory=list)
+    # Matches the line that states the version. Its first group, if it has one, is what is stored.
+    version_pattern: str | None = None
+    # The oldest release of NVIDIA's driver on which the default GPU image runs.
+    min_driver: PositiveInt | None = None
+    # Raises a workload's `startup_limit_s`, for an engine that is slow to start with any model.
+    min_startup_limit_s: int = Field(default=0, ge=0, le=3600)
+    # The user id under which the image runs.
+    user: NonNegativeInt = 0
+    reads_gguf: bool = True
+    prefix_caching: bool | Literal["as_suite"]
+    metrics: EngineMetrics | None = None
+    operator: Operator | None = None
+
+    @field_validator("version_pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression: {error}") from None
+        return pattern
+
+
+class Volume(Model):
+    """A volume claim, or a folder of the node, mounted at `path`."""
+
+    path: AbsolutePath
+    claim: ObjectName | None = None
+    host_path: AbsolutePath | None = None
+    read_only: bool = True
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.claim) == bool(self.host_path):
+            raise ValueError("give either `claim` or `host_path`")
+        return self
+
+
+class Workload(Template):
+    model: Location
+    revision: str | None = Field(default=None, pattern=r"^[\w./-]+$")
+    tokenizer: Location | None = None
+    engine: str
+    image: str | None = None
+    args: list[str] = Field(default_factory=list)
+    env: dict[str, str] = Field(default_factory=dict)
+    volumes: list[Volume] = Field(default_factory=list)
+    weights_mib: int = Field(gt=0)
+    # Takes the place of `weights_mib` where the engine loads a GGUF file.
+    gguf_weights_mib: PositiveInt | None = None
+    kv_bytes_per_token: PositiveInt | None = None
+    context_tokens: int = Field(gt=0)
+    startup_limit_s: int = Field(ge=5, le=3600)
+    input_tokens: InputTokens
+    output_tokens: OutputTokens
+
+    @model_validator(mode="after")
+    def _has_a_tokenizer(self) -> Self:
+        if self.model.lower().endswith(".gguf") and not self.tokenizer:
+            raise ValueError("a GGUF model needs a `tokenizer`, from which AIPerf makes prompts")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_one_gpu(self) -> Self:
+        words = [word for argument in self.args for word in argument.split()]
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            flag = _PARALLELISM_FLAG.fullmatch(word)
+            if flag and (flag["value"] or following) != "1":
+                raise ValueError(
+                    f"args: {word} spreads one server over several GPUs. cotenant measures servers "
+                    "that share one GPU, and supports no tensor, pipeline or data parallelism"
+                )
+        return self
+
+
+class Suite(Template):
+    concurrency: Concurrency
+    trials: Trials
+    duration_s: DurationS
+    input_tokens: InputTokens | None = None
+    output_tokens: OutputTokens | None = None
+    request_timeout_s: int = Field(default=120, ge=1, le=1800)
+    model: str | None = None
+    engine: str | None = None
+    gpus: Gpus | None = None
+
+    arrival: ArrivalName | None = None
+    rates: Rates | None = None
+    burstiness: Burstiness | None = None
+    trace: TraceName | None = None
+    search: Search | None = None
+    load_split: LoadSplit | None = None
+    models: Models | None = None
+
+    faults: Faults = Field(default_factory=list)
+    fault_trials: Trials = 2
+    # How long the neighbours are watched before a fault, and once it has fired.
+    fault_baseline_s: int = Field(default=4, ge=1, le=120)
+    fault_watch_s: int = Field(default=8, ge=2, le=600)
+
+    # `for_load` holds every request in flight and no more; a number is MiB for each tenant.
+    kv_cache: Literal["for_load", "automatic"] | PositiveInt = "for_load"
+    prefix_caching: bool = False
+    context_tokens: PositiveInt | None = None
+    max_sequences: PositiveInt | None = None
+    # `automatic` leaves out the engine's `pinned` flags, as a published study may have done,
+    # where the engine then chooses the same in every mode.
+    engine_tuning: Literal["pinned", "automatic"] = "pinned"
+    force_output_length: bool = True
+    # With counts, each point has an AIPerf and a warm-up of its own, and the same prompts.
+    request_counts: RequestCounts | None = None
+
+    arms: list[dict[str, Any]] = Field(default_factory=list)
+    executions: list[Execution] = Field(default_factory=list)
+    published: Published | None = None

@@ -1,1 +1,0 @@
-"""Recomputes the figures of a bundle from its raw files."""

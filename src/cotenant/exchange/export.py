@@ -1,0 +1,271 @@
+"""Writes a bundle: whole, or not at all.
+
+Every stored row of a study or of a run, from one moment.
+"""
+
+import gc
+import hashlib
+import json
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from psycopg.rows import dict_row
+from sqlalchemy import Column, ColumnElement, Connection, Engine, Select, Table, Text, or_, select
+from sqlalchemy.dialects.postgresql import JSONB
+
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.files import whole_folder
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.secrets import MARK, credentials_behind
+from cotenant.exchange.bundle import contents as layout
+from cotenant.exchange.bundle.contents import STORED, Contents, raw_file, sha256_of, table_file
+from cotenant.exchange.bundle.rerun import own_templates, rerun_of
+from cotenant.exchange.bundle.scrubbing import (
+    PrivateTexts,
+    Scrubber,
+    after_a_line,
+    pieces,
+    whole_text,
+)
+from cotenant.exchange.bundle.table_files import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    GROUPED_BY,
+    TableData,
+    write_table,
+)
+from cotenant.exchange.entries import Row
+from cotenant.exchange.verify.bundle import Verification, verify_bundle
+from cotenant.exchange.verify.judged import judged_tables
+from cotenant.study.store.judging import RULES
+from cotenant.warehouse.artifacts import find_artifact
+from cotenant.warehouse.bulk import driver_connection
+from cotenant.warehouse.tables import device_samples, runs, studies
+
+
+@contextmanager
+def stored_rows(engine: Engine, subject_id: UUID) -> Iterator["StoredRows"]:
+    with engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
+        connection.exec_driver_sql("SET LOCAL TimeZone = 'UTC'")
+        # Every row will be fetched, so the quickest start is not the quickest way.
+        connection.exec_driver_sql("SET LOCAL cursor_tuple_fraction = 1")
+        yield StoredRows(connection, subject_id)
+
+
+class StoredRows:
+    def __init__(self, connection: Connection, subject_id: UUID) -> None:
+        self._connection = connection
+        imported = select(runs.c.study_id).where(runs.c.origin != "measured")
+        # An imported run's figures can be checked only against the sources of its whole study.
+        self.subject_id: UUID = (
+            connection.scalar(imported.filter_by(run_id=subject_id)) or subject_id
+        )
+
+    def small_tables(self) -> dict[str, TableData]:
+        """Read all but the large ones. A run that is taken out of its study becomes a lone run."""
+        tables = {name: self._read(each) for name, each in STORED.items() if name not in GROUPED_BY}
+        for row in (*tables["studies"].rows, *tables["runs"].rows):
+            if row["status"] == "running":
+                name = row["dag_run_id"]
+                raise InputError(f"{name} is still running; export it when it has ended")
+        if not tables["runs"].rows:
+            raise InputError(f"{self.subject_id} has no run, so there is nothing to export")
+        if not tables[studies.name].rows:
+            tables["runs"].rows[0] |= {"study_id": None, "round": None}
+        # That it came here in a bundle is true of this warehouse alone.
+        imports = tables["imports"].rows
+        imports[:] = [row for row in imports if row["kind"] != "bundle"]
+        return tables
+
+    def batches(self, table: Table) -> Generator[list[Row], None, None]:
+        return self._fetch(self._own(table))
+
+    def distinct_texts(self, table: Table) -> Iterator[list[Row]]:
+        own = select(*text_columns(table)).where(_belongs(table, self.subject_id))
+        return self._fetch(own.distinct())
+
+    def _own(self, table: Table) -> Select[Any]:
+        return select(table).where(_belongs(table, self.subject_id)).order_by(*table.primary_key)
+
+    def _read(self, table: Table) -> TableData:
+        rows = [
+            {
+                str(name): value.astimezone(UTC) if isinstance(value, datetime) else value
+                for name, value in row.items()
+            }
+            for row in self._connection.execute(self._own(table)).mappings()
+        ]
+        return TableData(table.c.keys(), rows)
+
+    def _fetch(self, query: Select[Any]) -> Generator[list[Row], None, None]:
+        compiled = query.compile(self._connection)
+        driver = driver_connection(self._connection)
+        with driver.cursor("export", row_factory=dict_row, binary=True) as cursor:
+            cursor.execute(str(compiled).encode(), compiled.params)
+            size = 16
+            while rows := cursor.fetchmany(size):
+                yield rows
+                # A long reply has thousands of gaps, of eight bytes each.
+                gaps = max(len(row.get("chunk_gaps_ms") or ()) for row in rows)
+                size = max(1, min(BATCH_ROWS, BATCH_BYTES // (8 * gaps + 1)))
+
+
+def text_columns(table: Table) -> list[Column[Any]]:
+    """Return the columns of a large table that could hold a private text."""
+    return [each for each in table.columns if isinstance(each.type, Text | JSONB)]
+
+
+def _belongs(table: Table, subject_id: UUID) -> ColumnElement[bool]:
+    if table is runs:
+        return or_(runs.c.run_id == subject_id, runs.c.study_id == subject_id)
+    for name in ("subject_id", "study_id"):
+        if name in table.c:
+            return table.c[name] == subject_id
+    if "run_id" in table.c:
+        return table.c.run_id.in_(select(runs.c.run_id).where(_belongs(runs, subject_id)))
+    [link] = table.foreign_keys
+    return link.parent.in_(select(link.column).where(_belongs(link.column.table, subject_id)))
+
+
+def export_bundle(
+    engine: Engine, subject_id: UUID, out: Path, anonymise: bool = False, store: Path | None = None
+) -> Verification:
+    """`store` is where the artifact store is to be found, if not where the runs wrote it."""
+    require_free(out)
+    try:
+        with whole_folder(out, last=layout.PROVENANCE_HASH) as draft:
+            _write(engine, subject_id, draft, anonymise, store)
+            gc.collect()  # The scrubber and its caches refer to each other.
+            return verify_bundle(draft)
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}") from None
+
+
+def require_free(out: Path) -> None:
+    try:
+        is_taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise InputError(f"{out}: {error.strerror}") from None
+    if is_taken:
+        raise InputError(f"{out} exists and is not an empty folder; nothing is ever overwritten")
+
+
+def _write(
+    engine: Engine, subject_id: UUID, folder: Path, anonymise: bool, store: Path | None
+) -> None:
+    with stored_rows(engine, subject_id) as stored:
+        contents = Contents(folder, stored.subject_id, stored.small_tables())
+        raw_files = [(row, find_artifact(row, store)) for row in contents.rows("artifacts")]
+        scrubber = Scrubber(_private_texts(contents, stored, raw_files, anonymise), anonymise)
+        (folder / "tables").mkdir()
+        for name in contents.large:
+            table = layout.STORED[name]
+            with closing(stored.batches(table)) as batches:
+                scrubbed = _scrubbed(table, batches, scrubber)
+                write_table(table, table.c.keys(), scrubbed, folder / table_file(name))
+
+    files: dict[str, str] = {}
+
+    def write(name: str, content: bytes | Iterable[bytes]) -> str:
+        path, digest = folder / name, hashlib.sha256()
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise CotenantError(f"The file name {name!r} leads out of the bundle")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for piece in [content] if isinstance(content, bytes) else content:
+                file.write(piece)
+                digest.update(piece)
+        files[name] = digest.hexdigest()
+        return files[name]
+
+    for artifact, path in raw_files:
+        sha256 = write(name := raw_file(artifact), scrubber.file(artifact["name"], path))
+        artifact |= {"uri": name, "size_bytes": (folder / name).stat().st_size, "sha256": sha256}
+    for name, data in contents.tables.items():
+        if name != "artifacts":
+            data.rows[:] = map(scrubber.value, data.rows)
+    files |= _write_other_tables(contents)
+    for name, content in own_templates(contents):
+        write(name, content)
+    if rerun := rerun_of(contents):
+        write(layout.SETTINGS, _json(rerun.conf))
+    provenance = {
+        "format": layout.FORMAT,
+        "cotenant": version("cotenant"),
+        "rules": RULES,
+        "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "anonymised": anonymise,
+        **layout.described(contents),
+        "run_again": rerun and rerun.command,
+        "files": dict(sorted(files.items())),
+    }
+    sha256 = write(layout.PROVENANCE, _json(provenance))
+    write(layout.PROVENANCE_HASH, f"{sha256}  {layout.PROVENANCE}\n".encode())
+
+
+def _scrubbed(
+    table: Table, batches: Iterable[list[Row]], scrubber: Scrubber
+) -> Iterator[list[Row]]:
+    names = [column.name for column in text_columns(table)]
+    for rows in batches:
+        for row in rows:
+            row.update({name: scrubber.value(row[name]) for name in names if row[name]})
+        yield rows
+
+
+def _write_other_tables(contents: Contents) -> dict[str, str]:
+    """Write the small and the judged tables, and return the hashes of all tables' files."""
+    for name, large in contents.large.items():
+        large.read(contents.folder / table_file(name))
+    for name, data in (_labelled(contents) | judged_tables(contents)).items():
+        table, path = (layout.STORED | layout.JUDGED)[name], contents.folder / table_file(name)
+        write_table(table, data.columns, [data.rows], path)
+    return {f"tables/{path.name}": sha256_of(path) for path in contents.folder.glob("tables/*")}
+
+
+def _private_texts(
+    contents: Contents, stored: StoredRows, raw_files: list[tuple[Row, Path]], anonymise: bool
+) -> PrivateTexts:
+    found = PrivateTexts()
+    for name in contents.tables:
+        found.search(contents.rows(name))
+    for rows in stored.distinct_texts(device_samples):
+        found.search(rows)
+    for run in contents.rows("runs"):
+        found.labels.update(
+            filter(None, map(run.get, ("arm", "mode", "model", "engine", "device_kind")))
+        )
+    found.labels.update(
+        each["versions"].get("gpu_product") or "" for each in contents.rows("attempts")
+    )
+    for artifact, path in raw_files:
+        # This finds only GPUs' UUIDs, which otherwise stay.
+        for text in pieces(path, after_a_line) if anonymise else ():
+            found.search_text(text)
+        if artifact["kind"] == "plan":
+            # A server may have echoed one into a record or an answer.
+            marks = MARK.finditer(whole_text(path))
+            found.secrets.update(credentials_behind(marks, Catalogue()).values())
+        if artifact["name"].endswith(".json"):
+            found.search_json_file(path)
+    return found
+
+
+def _labelled(contents: Contents) -> dict[str, TableData]:
+    return {
+        name: data
+        if name not in layout.LABELLED
+        else TableData(
+            [*layout.LABELS, *data.columns], [contents.labels_of(row) | row for row in data.rows]
+        )
+        for name, data in contents.tables.items()
+    }
+
+
+def _json(data: Row) -> bytes:
+    return f"{json.dumps(data, indent=2, ensure_ascii=False)}\n".encode()

@@ -1,0 +1,185 @@
+"""Reads the paths of one `import` command, before anything is stored."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables.sheets import MAX_TABLE_BYTES, Numbers, read_sheet
+from cotenant.common.validation import canonical, match_keys
+from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.config.goal import Goal
+from cotenant.config.params import StudyParams
+from cotenant.exchange.entries import Row, Source
+from cotenant.exchange.importers import published
+from cotenant.exchange.importers.columns import KNOWN, read_value
+from cotenant.exchange.importers.tables import read_table
+from cotenant.exchange.importers.tool_sources import read_folders, read_result_files
+from cotenant.exchange.tools.aiperf_export import ExportFiles, exports_at, exports_in
+from cotenant.exchange.tools.aiperf_points import folders_under
+from cotenant.exchange.tools.reading import FILE_READERS, result_files_in
+from cotenant.exchange.tools.results import file_kind, why_nothing_in, why_unreadable
+
+MAX_NAME_LENGTH = 100
+_OF_THE_STUDY = ("baseline", "margin_pct")
+_OF_EVERY_ROW = (
+    *("arm", "mode", "round", "trial", "tenants", "device", "device_kind", "gpus", "percentiles"),
+    *("suite", "execution", "model", "input_tokens", "output_tokens", "arrival"),
+    *("gpu_product", "gpu_driver", "date", "concurrency", "request_rate_per_s"),
+    *("dataset", "endpoint", "streaming"),
+)
+
+
+def split_settings(given: Mapping[str, Any]) -> tuple[Row, Row]:
+    """Those by which the study is judged, and those that describe its rows."""
+    known = match_keys("setting", given, [*_OF_THE_STUDY, *Goal.model_fields, *_OF_EVERY_ROW])
+    own = {key: known[key] for key in _OF_THE_STUDY if key in known}
+    study = StudyParams.parse({"modes": ["any"], "rounds": 1} | own, "bad setting")
+    judged = study.model_dump(include=set(own))
+    judged |= Goal.among(known, "bad setting").model_dump(include=set(known))
+    described = {}
+    for name in filter(known.__contains__, _OF_EVERY_ROW):
+        try:
+            described[name] = read_value(name, checked_text(known[name]), Numbers([], ","))
+        except ValueError as error:
+            raise InputError(f"{name} cannot be {known[name]!r:.80}: {error}") from None
+    return judged, described
+
+
+def checked_text(value: object) -> str:
+    text = "" if value is None else str(value).strip()
+    if not text or not text.isprintable():
+        raise InputError(f"{value!r:.80} is empty, or holds a character that cannot be printed")
+    return text
+
+
+def study_name(given: str | None, first: Path) -> str:
+    """Unless it is given: the first path's name, less a last word that says what it holds."""
+    stem = _shown(first.resolve().name if first.is_dir() else first.stem)
+    name = re.sub(r"(?i)(?<=.)[ _-](throughput|points|faults)$", "", stem)[:MAX_NAME_LENGTH]
+    name = name or "imported" if given is None else checked_text(given)
+    if len(name) > MAX_NAME_LENGTH:
+        raise InputError(f"a study's name has at most {MAX_NAME_LENGTH} characters")
+    if canonical(name) not in map(canonical, published.names()):
+        return name
+    if given is not None:
+        raise InputError(f"{name} is the name of a published study; choose another")
+    return f"{name}-own"
+
+
+def published_names(paths: Sequence[Path]) -> list[str]:
+    """If the paths name published studies, and no files."""
+    absent = [path for path in paths if not os.path.exists(path)]  # noqa: PTH110 - it never raises.
+    known = {canonical(name): name for name in published.names()}
+    for path in absent:
+        if canonical(path) not in known:
+            raise InputError(
+                f"there is no file or folder {path}; the published studies are "
+                f"{', '.join(known.values())}"
+            )
+    if 0 < len(absent) < len(paths):
+        raise InputError(f"{absent[0]} is a study of its own; import it apart from any files")
+    return [known[canonical(path)] for path in absent]
+
+
+def read_sources(
+    paths: Sequence[Path], described: Row, judged: Row, phase: str | None = None
+) -> list[Source]:
+    """Read the files as sources: one for each table, and one for each load tool's results."""
+    tables, exports, files = [], dict[str, ExportFiles](), defaultdict[str, dict[str, Path]](dict)
+    for name, path in _by_name(list(dict.fromkeys(map(_export_or_itself, paths)))).items():
+        found_exports, found_files = _results_at(path, name)
+        if not (found_exports or found_files):
+            tables.append(_read_file(path, name, described))
+        # A folder may be given beside one that holds it.
+        exports |= {key: own for key, own in found_exports.items() if own not in exports.values()}
+        for key, (own, kind) in found_files.items():
+            if own not in files[kind].values():
+                files[kind][key] = own
+    if phase and not exports:
+        raise InputError("--phase is for AIPerf's folders, and none is given")
+    slo = {key: value for key, value in judged.items() if key.startswith("slo_")}
+    return [
+        *tables,
+        *([read_folders(exports, described, slo, phase)] if exports else []),
+        *(
+            read_result_files(kind, own, described, slo, _left_out(own.values(), paths))
+            for kind, own in files.items()
+        ),
+    ]
+
+
+def _left_out(read: Iterable[Path], given: Sequence[Path]) -> list[str]:
+    """Name the other JSON files in the folders that were searched; one may be a lost result."""
+    searched = {path.parent for path in read} - {path.resolve().parent for path in given}
+    others = [
+        _shown(path.name)
+        for folder in sorted(searched)
+        if not exports_in(folder)
+        for path in sorted(set(folder.glob("*.json")) - result_files_in(folder).keys())
+    ]
+    return [f"these are no results, and were left out: {', '.join(others):.400}"] * bool(others)
+
+
+def _export_or_itself(path: Path) -> Path:
+    """Return the folder of an export's file, unless other exports share that folder."""
+    path = path.resolve()
+    is_of_export = (
+        path.suffix in (".json", ".jsonl", ".csv") and path.is_file() and exports_at(path)
+    )
+    return path.parent if is_of_export and len(exports_in(path.parent)) == 1 else path
+
+
+def _results_at(
+    path: Path, name: str
+) -> tuple[dict[str, ExportFiles], dict[str, tuple[Path, str]]]:
+    """Return AIPerf's exports, and other tools' files with their kinds, by the names to show."""
+    if not path.is_dir():
+        if (kind := file_kind(path) or "") in FILE_READERS:
+            return {}, {name: (path, kind)}
+        if own := exports_at(path):
+            return dict(zip([name], own.values(), strict=False)), {}
+        if cause := why_unreadable(path):
+            raise InputError(cause)
+        return {}, {}
+    exports, files, folders = {}, {}, []
+    for folder, found in folders_under(path):
+        folders.append(folder)
+        shown = _shown(Path(name, folder.relative_to(path)).as_posix())
+        for own_name, export in found.items():
+            exports[f"{shown}/{_shown(own_name)}" if len(found) > 1 else shown] = export
+        for file, tool in result_files_in(folder).items():
+            files[f"{shown}/{_shown(file.name)}"] = file, tool
+    if not (exports or files):
+        raise InputError(
+            next(filter(None, map(why_nothing_in, folders)), None)
+            or f"{path} is no bundle, and neither it nor a folder in it has results of AIPerf, "
+            "vllm bench serve or GuideLLM. Name a table by its file"
+        )
+    return exports, files
+
+
+def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
+    """With as many of their parent folders as it takes to tell them apart."""
+    for parts in count(1):
+        named = {_shown("/".join(path.parts[1:][-parts:])): path for path in paths}
+        if len(named) == len(paths):
+            break
+    return named
+
+
+def _read_file(path: Path, name: str, described: Row) -> Source:
+    sheet = read_sheet(decode_text(read_limited(path, MAX_TABLE_BYTES)), name, KNOWN)
+    source = read_table(sheet, described)
+    credit, setup = published.recognise(source)
+    return replace(read_table(sheet, setup | described) if setup else source, credit=credit)
+
+
+def _shown(name: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()

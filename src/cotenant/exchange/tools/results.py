@@ -1,0 +1,294 @@
+"""What a load tool reports of one load on one server, in the same terms for every tool.
+
+Tells by its first bytes which load tool wrote a file, so that a cut file is still known.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.common.errors import InputError
+from cotenant.common.yaml_input import decode_text, read_limited
+
+Row = dict[str, Any]
+# Text and numbers that the warehouse can store.
+Name = Annotated[str, msgspec.Meta(max_length=500, pattern="^[^\0\ud800-\udfff]*$")]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**30)]
+Concurrency = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
+Rate = Annotated[float, msgspec.Meta(ge=1e-9, le=1e6)]
+
+_MAX_LABEL_LENGTH = 200
+# Of the shorter of two results. Less is one's tail meeting the other's start.
+_TOGETHER_FROM = 0.5
+_ENDPOINTS = {
+    **dict.fromkeys(("chat", "chat_completions", "openai_chat"), None),
+    **dict.fromkeys(("text_completions", "openai", "vllm"), "completions"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the tool was told to send. None is not stated, or for `endpoint` is chat."""
+
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    # A file, a public dataset, or whatever sets synthetic prompts apart from plain ones.
+    dataset: str | None = None
+    endpoint: str | None = None
+    # False where runs with other prompts may have the same `dataset`.
+    identifies_prompts: bool = False
+
+
+@dataclass(frozen=True)
+class AskedLoad:
+    arrival: str
+    # The requests to keep in flight in a closed loop, and in an open one the most allowed.
+    concurrency: int | None = None
+    rate: float | None = None
+    # The shape of the gamma distribution of the gaps between requests, unless it is 1.
+    burstiness: float | None = None
+    # For how long the load was changing.
+    ramp_s: float = 0
+    # One of our own runs, whose account of its load is judged as it was in the run.
+    is_own: bool = False
+
+
+@dataclass(frozen=True)
+class Stated:
+    """The figures in a tool's summary."""
+
+    # By the names of the columns of `tenant_points`.
+    figures: Row
+    duration_s: float | None = None
+    mean_in_flight: float | None = None
+    peak_in_flight: float | None = None
+    # Where a time limit ended the load: its length, and the requests that it cut off.
+    time_limit_s: float | None = None
+    unfinished: int = 0
+    is_complete: bool = True
+    # True if its replies were streamed although it may state no TTFT.
+    is_streamed: bool = False
+    # The length that every reply should have, where one was asked for.
+    asked_length: int | None = None
+    # Further columns of `points`, which hold only where it is the device's one tenant.
+    of_device: Row = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class ToolResult:
+    """What one tenant adds to a point. It has records, a summary or both."""
+
+    tenant: str
+    phase: str
+    workload: Workload
+    asked: AskedLoad | None
+    stated: Stated | None
+    load: TenantLoad | None
+    # Unix seconds, if they are known.
+    times: tuple[float, float] | None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    # What the user had the tool write into its result, such as the server's settings.
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.times or (0, 0)
+
+    def seconds_with(self, other: "ToolResult") -> float:
+        return max(0, min(self.span[1], other.span[1]) - max(self.span[0], other.span[0]))
+
+    @property
+    def length_s(self) -> float:
+        return self.seconds_with(self)
+
+    def ran_with(self, other: "ToolResult") -> bool:
+        enough_s = _TOGETHER_FROM * min(self.length_s, other.length_s)
+        return self.tenant != other.tenant and self.seconds_with(other) > enough_s
+
+
+def group_by_time(results: Sequence[ToolResult]) -> list[list[ToolResult]]:
+    """Group the results that ran at the same time, as the tenants of one point, earliest first."""
+    groups: list[list[ToolResult]] = []
+    for result in sorted(results, key=lambda each: each.span):
+        met = [group for group in groups if any(map(result.ran_with, group))]
+        if not met:
+            groups.append([result])
+        elif len(met) == 1 and all(map(result.ran_with, met[0])):
+            met[0].append(result)
+        else:
+            others = ", ".join(f"{each.tenant} ({each.phase})" for group in met for each in group)
+            raise InputError(
+                f"{result.tenant} ({result.phase}) ran beside only some of {others}, so it is "
+                "not clear which are the tenants of one point; import one point at a time"
+            )
+    return [sorted(group, key=lambda each: each.tenant) for group in groups]
+
+
+def gamma_arrival(shape: float | None) -> tuple[str, float | None]:
+    """Return the name and the burstiness of arrivals whose gaps have this gamma shape."""
+    if not shape or shape == 1:
+        return "poisson", None
+    if shape > 1e6:
+        return "constant", None
+    return "bursty" if shape < 1 else "gamma", shape
+
+
+def endpoint_name(stated: str | None) -> str | None:
+    """Return one name for an API however a tool spells it, and None for chat."""
+    name = label(stated or "chat").lower().strip("/").removeprefix("v1/")
+    name = name.replace("/", "_").replace("-", "_").replace(" ", "_")
+    return _ENDPOINTS.get(name, name.removeprefix("openai_"))
+
+
+def label(value: object) -> str:
+    """Return short, printable text. Long values that differ still give different text."""
+    text = "".join(filter(str.isprintable, str(value)))
+    if len(text) <= _MAX_LABEL_LENGTH:
+        return text
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{text[: _MAX_LABEL_LENGTH - len(digest) - 4]}... {digest}"
+
+
+def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield nested settings by dotted names, leaving out those that are empty, zero or false."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from flat_settings(value, f"{prefix}{name}.")
+        elif value:
+            yield f"{prefix}{name}", value
+
+
+def stated_length(value: object) -> int | None:
+    """Return a length in tokens from a tool's settings, or None if the value is no length."""
+    return round(value) if isinstance(value, int | float) and 1 <= value <= 1e9 else None
+
+
+def dataset_name(source: object, details: Mapping[str, Any]) -> str | None:
+    """Name a dataset by its source and settings. Plain synthetic prompts have no name."""
+    listed = ", ".join(
+        f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in sorted(details.items())
+    )
+    if not listed:
+        return label(source) if source else None
+    return label(f"{source or 'synthetic'} ({listed})")
+
+
+MAX_RESULT_BYTES = 2**30
+READABLE = (
+    "cotenant imports CSV tables, AIPerf's export folders, the JSON files of vllm bench serve "
+    "and GuideLLM, and its own bundles"
+)
+
+FileKind = Literal["aiperf_records", "aiperf_summary", "vllm_bench", "guidellm"]
+_HEAD_BYTES = 2**16
+_JSON = r'\A\s*(?:\[\s*)?\{\s*["}]'
+# What cannot be read, by its name or its first bytes. Some would pass for what can.
+_UNREADABLE = {
+    r'_genai_perf\.(json|csv)\n|"perf_analyzer"\s*:|\n\{\s*"experiments"\s*:': (
+        "an export of GenAI-Perf, which cotenant does not read. Measure with its successor, "
+        "AIPerf, or put the figures into a CSV table"
+    ),
+    r"\A.*\n\"?Metric\"?[,;\t]\"?(avg|Value)\b": (
+        "the CSV summary of AIPerf or GenAI-Perf, which does not tell the load. Give AIPerf's "
+        "export folder, with profile_export_aiperf.json"
+    ),
+    r'\A.*_(timeslices\.json|raw\.jsonl)\n(?![\s\S]*"model_id")'
+    r'|"(timeslices|aggregation_type)"\s*:': (
+        "one of AIPerf's additional exports. Give its export folder"
+    ),
+    r"\A.*\.pytorch\.json\n": "a copy of a result for PyTorch's dashboard. Give the result itself",
+    r"\A.*\n(args:\s+\w|benchmarks:\s+-|Run Info,|Type,Run Id,Id,Name)": (
+        "a GuideLLM report as YAML or CSV. Give the JSON report"
+    ),
+}
+_SIGNS: dict[FileKind, tuple[str, ...]] = {
+    "guidellm": (r'"guidellm_version"\s*:|"generative_benchmark"',),
+    "aiperf_records": (r'"request_start_ns"\s*:', r'"metrics"\s*:'),
+    "aiperf_summary": (r'"(error_)?request_(count|latency|throughput)"\s*:\s*\{\s*"(unit|avg)"',),
+    "vllm_bench": (
+        r'"(model_id|num_prompts)"\s*:|"date"\s*:\s*"\d{8}-',
+        r'"(completed|tokenizer_id)"\s*:|"date"\s*:\s*"\d{8}-',
+    ),
+}
+
+
+def file_kind(path: Path) -> FileKind | None:
+    """Return which kind of readable result a file is, if any."""
+    head = _head(path)
+    if not re.match(_JSON, head) or _known_as(path, head):
+        return None
+    found = (kind for kind, signs in _SIGNS.items() if all(re.search(s, head) for s in signs))
+    return next(found, None)
+
+
+def why_unreadable(path: Path) -> str | None:
+    """Say what a file is, if it is neither a readable result nor possibly a table."""
+    head = _head(path)
+    if what := _known_as(path, head):
+        return f"{path} is {what}"
+    if re.match(_JSON, head) and not file_kind(path):
+        keys = ", ".join(list(dict.fromkeys(re.findall(r'"(\w{1,40})"\s*:', head)))[:5])
+        return (
+            f"{path} is JSON, but not the result of a tool that cotenant knows "
+            f"(its first keys are {keys or 'none'}). {READABLE}"
+        )
+    return None
+
+
+def why_nothing_in(folder: Path) -> str | None:
+    """Say what a folder holds in place of readable results, if any of its files is known."""
+    paths = [*sorted(folder.glob("*.json")), *sorted(folder.glob("*.[cy]*"))]
+    known = [path for path in paths if _known_as(path, _head(path))]
+    return next(filter(None, map(why_unreadable, known or paths)), None)
+
+
+def json_documents(path: Path) -> Iterator[Any]:
+    """Yield each of the JSON documents that follow one another in a file."""
+    text = decode_text(read_limited(path, MAX_RESULT_BYTES))
+    # Prompts, replies and each request's details make up most of a large report.
+    decoder, place = json.JSONDecoder(object_hook=_without_texts), 0
+    while found := re.compile(r"\S").search(text, place):
+        try:
+            document, place = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {error.lineno}: not whole JSON, so it was cut or edited: {error.msg}"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}: its JSON cannot be read: {error}") from None
+        yield document
+
+
+def _without_texts(value: dict[str, Any]) -> dict[str, Any]:
+    if "request_id" in value:
+        return {"request_type": value.get("request_type")}
+    value.pop("generated_texts", None)
+    return value
+
+
+def _known_as(path: Path, head: str) -> str | None:
+    named = f"{path.name}\n{head}"
+    return next((what for sign, what in _UNREADABLE.items() if re.search(sign, named)), None)
+
+
+def _head(path: Path) -> str:
+    # A pipe can be read only once, and is left to the reader of tables.
+    if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it never raises.
+        return ""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    return decode_text(head.removeprefix(b"\xef\xbb\xbf"))

@@ -1,0 +1,139 @@
+"""The audit, the comparisons and the recommendation, from a bundle's tables and no warehouse.
+
+What the views compute in SQL for a judgement is computed here a second time.
+"""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from statistics import fmean
+
+import numpy as np
+
+from cotenant.benchmark.store.telemetry import time_of
+from cotenant.exchange.bundle.contents import JUDGED, STORED, Contents, table_file
+from cotenant.exchange.bundle.table_files import TableData
+from cotenant.exchange.entries import Row
+from cotenant.exchange.verify.findings import Findings
+from cotenant.study.store.facts import run_from, study_from
+from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Study
+from cotenant.study.verdict.judgement import Judgement
+
+# Of NVML's reasons for holding the clocks down.
+_THROTTLED = {"throttled_pct": 236, "overheated_pct": 232}
+_WORST_FIRST = ["fatal", "disturbed", "slowed", "survived", "isolated", "node_fault"]
+_WORST_FIRST += ["inconclusive", "not_applicable"]
+
+
+def judged_tables(contents: Contents) -> dict[str, TableData]:
+    judgement = Judgement(_study(contents))
+    key = dict.fromkeys(("study_id", "subject_id"), contents.subject_id)
+    return {
+        name: TableData(
+            table.c.keys(),
+            [
+                {name: _plain((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
+                for row in getattr(judgement, name)
+            ],
+        )
+        for name, table in JUDGED.items()
+        if name == "audit" or contents.rows("studies")
+    }
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def check_judged(contents: Contents, found: Findings) -> None:
+    for name, data in judged_tables(contents).items():
+        found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
+
+
+def _study(contents: Contents) -> Study:
+    runs = sorted(contents.rows("runs"), key=lambda run: (run["started_at"], run["run_id"]))
+    judged = []
+    for run in runs:
+        own = {"run_id": run["run_id"], "superseded": False}
+        latest = contents.row("attempts", run_id=run["run_id"], attempt=run["attempt"])
+        rows = sorted(
+            contents.rows("points", **own), key=lambda p: (p["load"], p["trial"], p["device"])
+        )
+        points = [_point(contents, run, row) for row in rows]
+        judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **own))))
+    return study_from((contents.rows("studies") or runs)[0], judged)
+
+
+def _faults(trials: Sequence[Row]) -> list[FaultCell]:
+    worst = {}
+    for trial in sorted(trials, key=lambda trial: -_WORST_FIRST.index(trial["verdict"])):
+        worst[trial["fault"], trial["victim"]] = FaultCell(trial["fault"], trial["verdict"])
+    return list(worst.values())
+
+
+def _point(contents: Contents, run: Row, row: Row) -> Point:
+    attempt = contents.row("attempts", run_id=row["run_id"], attempt=row["attempt"])
+    tenants = contents.rows("tenant_points", point_id=row["point_id"])
+    sizes = [each["kv_cache_tokens"] for each in tenants]
+    viewed = {
+        "verified": attempt["verified"],
+        "tenants": run["tenants"],
+        "flag_reasons": row["flags"],
+        "trials": row["stated_trials"] or 1,
+        "cache_hit_pct": _cache_hit_pct(row, tenants),
+        "kv_cache_tokens": sum(sizes) if sizes and None not in sizes else None,
+        **{
+            f"worst_{name}": max(
+                (each[name] for each in tenants if each[name] is not None),
+                default=row.get(f"stated_worst_{name}"),
+            )
+            for name in ("ttft_p99_ms", "itl_p99_ms")
+        },
+        **_sampled(contents, row, attempt),
+    }
+    requests, own = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
+    names = sorted(each["tenant"] for each in tenants) if requests.count(**own) else []
+    latencies = {name: _latencies(requests.rows(**own, tenant=name)) for name in names}
+    # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
+    stored = dict.fromkeys(STORED["points"].c.keys()) | row
+    return Point(row["point_id"], row["load"], stored | viewed, latencies)
+
+
+def _latencies(requests: Iterable[Row]) -> Latencies:
+    columns = {name: array("d") for name in Latencies._fields}
+    for request in requests:
+        for name, column in columns.items():
+            value = math.inf if request["error_type"] else request[name]
+            column.append(math.nan if value is None else value)
+    return Latencies(*map(np.array, columns.values()))
+
+
+def _cache_hit_pct(point: Row, tenants: Sequence[Row]) -> float | None:
+    if (stated := point["stated_cache_hit_pct"]) is not None:
+        return float(stated)
+    if point["cached_tokens"] is not None and point["input_tokens"]:
+        return float(100 * point["cached_tokens"] / point["input_tokens"])
+    hits, queries = (
+        [count for each in tenants if (count := each[f"prefix_cache_{kind}_tokens"]) is not None]
+        for kind in ("hit", "query")
+    )
+    return 100 * sum(hits) / sum(queries) if hits and sum(queries) else None
+
+
+def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
+    """Return the point's columns that come from its device's samples."""
+    if point["window_start_ns"] is None:
+        return {}
+    offset = timedelta(milliseconds=attempt["clock_offset_ms"] or 0)
+    start, end = (time_of(point[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
+    own = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
+    samples = contents.large["device_samples"].between(start, end, **own)
+    masks = [mask for row in samples if (mask := row["clock_event_mask"]) is not None]
+    # A reading of CPU use covers the second before it.
+    later = (row for row in samples if row["sampled_at"] >= start + timedelta(seconds=1))
+    cores = [used for row in later if (used := row["other_cpu_cores"]) is not None]
+    return {"other_cpu_cores": fmean(cores) if cores else None} | {
+        name: 100 * fmean(bool(mask & bits) for mask in masks) if masks else None
+        for name, bits in _THROTTLED.items()
+    }

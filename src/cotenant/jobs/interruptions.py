@@ -1,0 +1,160 @@
+"""Records why a DAG run ended early, and decides from that whether it is resumed.
+
+Airflow's states do not tell a task that a person marked as failed from one that was killed, and
+clearing a DAG run erases them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from typing import Literal
+from uuid import UUID
+
+from sqlalchemy import Engine, select
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.config.identity import STUDY_DAG_ID
+from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.tables import run_events
+
+# How often a DAG run resumes by itself: after being cut off, and after other work on its device.
+MOST_RESUMES = 3
+MOST_REPEATS = 2
+STOPPED_BY_HAND = "It was stopped"
+
+# `awaited` means that a study is waiting for the run. A task that fails has either been `cut_off`,
+# been `disturbed` by other work on the device, or `failed` in a way that would only repeat.
+Event = Literal["started", "awaited", "stopped", "cut_off", "disturbed", "failed", "resumed"]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What has happened to a DAG run since it was last cleared. Each text is a cause."""
+
+    stopped: str | None = None
+    cut_off: str | None = None
+    failed: str | None = None
+    disturbed: str | None = None
+    # The tasks whose states date from before that, or None if its first task has not run since.
+    uncleared: frozenset[str] | None = None
+    is_awaited: bool = False
+    resumes_left: int = 0
+    repeats_left: int = 0
+    # False for a caller outside the DAG run, since only the run's own last task can resume it.
+    may_resume: bool = True
+
+    @property
+    def has_cause(self) -> bool:
+        return bool(self.stopped or self.cut_off or self.failed or self.disturbed)
+
+    @property
+    def is_stop(self) -> bool:
+        """Tell whether its status is `stopped`. A run that had already failed stays failed."""
+        return bool(self.stopped and not self.failed)
+
+    def resumes(self, is_disturbed: bool = False) -> bool:
+        """Tell whether an incomplete run gets another attempt.
+
+        `is_disturbed` means that other work on the device has spoiled one of its points.
+        """
+        if self.stopped or self.failed or not self.may_resume:
+            return False
+        if self.cut_off:
+            return self.resumes_left > 0
+        return bool(is_disturbed or self.disturbed) and self.repeats_left > 0
+
+    def describe_cut_off(self) -> str | None:
+        if self.cut_off and self.resumes_left <= 0:
+            return f"It was resumed {MOST_RESUMES} times, and cut off again: {self.cut_off}"
+        return self.cut_off
+
+
+@dataclass(frozen=True)
+class Interruptions:
+    """The events of one DAG run, as seen by a task that started after `clear_number` clearings."""
+
+    engine: Engine
+    subject_id: UUID
+    dag_id: str
+    dag_run_id: str
+    clear_number: int
+
+    @through_a_cut
+    def note(self, event: Event, cause: str | None = None) -> None:
+        """Record an event. The first cause is kept, since later ones tend to be its effects."""
+        row = insert(run_events).values(
+            subject_id=self.subject_id,
+            clear_number=self.clear_number,
+            event=event,
+            dag_id=self.dag_id,
+            dag_run_id=self.dag_run_id,
+            cause=cause and cause.replace("\0", ""),
+        )
+        with self.engine.begin() as connection:
+            connection.execute(row.on_conflict_do_nothing())
+
+    def begin(self, uncleared: Iterable[str] = ()) -> None:
+        """Record a start, which ends an earlier stop unless the run has resumed by itself."""
+        self.note("started", " ".join(uncleared))
+        earlier = _events(self.engine, self.subject_id).get(self.clear_number - 1, {})
+        if "resumed" in earlier:
+            for event in ("stopped", "awaited"):
+                if event in earlier:
+                    self.note(event, earlier[event])
+
+    def ending(self) -> Ending:
+        return _ending(_events(self.engine, self.subject_id), self.clear_number)
+
+
+def latest_ending(engine: Engine, subject_id: UUID) -> Ending:
+    """Return the ending of a study, run, job or sweep, for a caller outside its DAG run."""
+    events = _events(engine, subject_id)
+    return replace(_ending(events, max(events, default=0)), may_resume=False)
+
+
+def note_deleted_study(engine: Engine, study_id: UUID, dag_run_id: str) -> None:
+    """Record a study as stopped, since Airflow tells no listener that a DAG run was deleted."""
+    clear_number = max(_events(engine, study_id), default=0)
+    record = Interruptions(engine, study_id, STUDY_DAG_ID, dag_run_id, clear_number)
+    record.note("stopped", "It was deleted")
+
+
+def was_stopped(engine: Engine, dag_id: str, dag_run_id: str) -> bool:
+    """Tell whether a person has stopped this DAG run, and nobody has cleared it since."""
+    latest = select(run_events.c.subject_id).filter_by(dag_id=dag_id, dag_run_id=dag_run_id)
+    with engine.connect() as connection:
+        subject_id = connection.scalar(latest.order_by(run_events.c.noted_at.desc()).limit(1))
+    return bool(subject_id and latest_ending(engine, subject_id).stopped)
+
+
+_Events = dict[int, dict[str, str | None]]
+
+
+@through_a_cut
+def _events(engine: Engine, subject_id: UUID) -> _Events:
+    """Return each event's cause, by the clear number and the event's name."""
+    found: _Events = {}
+    with engine.connect() as connection:
+        for row in connection.execute(select(run_events).filter_by(subject_id=subject_id)):
+            found.setdefault(row.clear_number, {})[row.event] = row.cause
+    return found
+
+
+def _ending(events: _Events, clear_number: int) -> Ending:
+    own = events.get(clear_number, {})
+    # Clearing one task raises the number while the others go on running.
+    stops = (each.get("stopped") for number, each in events.items() if number >= clear_number)
+    # Only an unbroken series counts, so a person who clears the run grants it a new allowance.
+    earlier = (events.get(number, {}) for number in count(clear_number - 1, -1))
+    series = list(takewhile(lambda each: "resumed" in each, earlier))
+    cut_offs = sum("cut_off" in each for each in series)
+    return Ending(
+        stopped=next(filter(None, stops), None),
+        cut_off=own.get("cut_off"),
+        failed=own.get("failed"),
+        disturbed=own.get("disturbed"),
+        uncleared=frozenset((own["started"] or "").split()) if "started" in own else None,
+        is_awaited="awaited" in own,
+        resumes_left=MOST_RESUMES - cut_offs,
+        repeats_left=MOST_REPEATS - (len(series) - cut_offs),
+    )

@@ -1,0 +1,131 @@
+"""HTTP to a pod through the Kubernetes API, and whole files out of it.
+
+The offset between the load generator's clock and the collector's, when they are two.
+"""
+
+import hashlib
+import http.client
+import json
+import socket
+import time
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import tenacity
+
+from cotenant.common.errors import CotenantError, CutOffError
+
+Message = dict[str, Any]
+BROKEN_CONNECTION = (OSError, http.client.HTTPException)
+
+
+class PodConnection(http.client.HTTPConnection):
+    def __init__(self, open_socket: Callable[[], socket.socket], timeout_s: float) -> None:
+        super().__init__("localhost", timeout=timeout_s)
+        self._open_socket = open_socket
+
+    def connect(self) -> None:
+        self.sock = self._open_socket()
+        self.sock.settimeout(self.timeout)
+
+    def post(self, path: str, message: Mapping[str, object]) -> tuple[int, bytes]:
+        return self._exchange("POST", path, json.dumps(message))
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        return self._exchange("GET", path, None)
+
+    def _exchange(self, method: str, path: str, body: str | None) -> tuple[int, bytes]:
+        try:
+            self.request(method, path, body, {"Content-Type": "application/json"} if body else {})
+            response = self.getresponse()
+            return response.status, response.read()
+        except BaseException:
+            self.close()
+            raise
+
+
+class Agent:
+    """The client of `pod_server.py`. Its actions are safe to repeat, so calls are retried."""
+
+    def __init__(
+        self,
+        name: str,
+        open_socket: Callable[[], socket.socket],
+        require_alive: Callable[[], None],
+        patience_s: float = 60,
+    ) -> None:
+        self._name = name
+        self._connection = PodConnection(open_socket, timeout_s=60)
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(BROKEN_CONNECTION),
+            wait=tenacity.wait_exponential(multiplier=0.1, max=2),
+            # More than twice, since an outage of the API may use up the time between two tries.
+            stop=tenacity.stop_after_delay(patience_s) & tenacity.stop_after_attempt(3),
+            # No use in waiting for a pod that has died.
+            before_sleep=lambda _: require_alive(),
+            reraise=True,
+        )
+
+    def call(self, action: str, **message: object) -> Any:
+        return json.loads(self._post(action, message))
+
+    def fetch(self, file: Message) -> bytes:
+        """A file of a listing, whole or not at all."""
+        content = bytearray()
+        while len(content) < file["size"]:
+            chunk = self._post("read", {"name": file["name"], "offset": len(content)})
+            if not chunk:
+                break
+            content += chunk
+        # A log may have grown since it was listed.
+        del content[file["size"] :]
+        if hashlib.sha256(content).hexdigest() != file["sha256"]:
+            raise CotenantError(
+                f"{file['name']} did not arrive whole from {self._name}: got {len(content)} of "
+                f"{file['size']} bytes, with another checksum"
+            )
+        return bytes(content)
+
+    def files(self, folder: str) -> list[Message]:
+        return list(self.call("list", folder=folder)["files"])
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _post(self, action: str, message: Mapping[str, object]) -> bytes:
+        try:
+            status, body = self._retrying(self._connection.post, f"/{action}", message)
+        except BROKEN_CONNECTION as error:
+            raise CutOffError(f"Lost contact with {self._name}: {error!r}") from error
+        if status != HTTPStatus.OK:
+            raise CotenantError(f"{self._name}: {body.decode(errors='replace')}")
+        return body
+
+
+_ROUND_TRIPS = 15
+
+
+class ClockOffset(NamedTuple):
+    """The load generator's clock is ahead by `offset_ms`, give or take `uncertainty_ms`."""
+
+    offset_ms: float
+    uncertainty_ms: float
+
+
+def measure_offset(
+    read_load_ns: Callable[[], int],
+    read_collector_ns: Callable[[], int],
+    own_ns: Callable[[], int] = time.monotonic_ns,
+) -> ClockOffset:
+    """Each is set against our own clock by its quickest round trip, as NTP does."""
+
+    def round_trip(read_ns: Callable[[], int]) -> tuple[int, int]:
+        sent_ns, theirs_ns, back_ns = own_ns(), read_ns(), own_ns()
+        return back_ns - sent_ns, theirs_ns - (sent_ns + back_ns) // 2
+
+    (load_trip, load_ahead), (collector_trip, collector_ahead) = (
+        min(round_trip(read_ns) for _ in range(_ROUND_TRIPS))
+        for read_ns in (read_load_ns, read_collector_ns)
+    )
+    return ClockOffset((load_ahead - collector_ahead) / 1e6, (load_trip + collector_trip) / 2e6)

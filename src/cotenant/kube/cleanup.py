@@ -1,0 +1,164 @@
+"""Removes a run's objects from the cluster, and waits until its pods are really gone."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import CotenantError
+from cotenant.config.job_plans import PodPlan
+from cotenant.config.site import Site
+from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.naming import (
+    ATTEMPT_LABEL,
+    MPS,
+    NODE_LABEL,
+    PART_LABEL,
+    ROLE_LABEL,
+    RUN_LABEL,
+    Attempt,
+)
+from cotenant.kube.pods import Manifest
+
+_GONE_LIMIT_S = 120
+Kind = tuple[str, str]
+# Those of the bundled templates, which a dead run of any mode may have left.
+_KNOWN_KINDS = [
+    ("nvidia.com/v1beta1", "DynamoGraphDeployment"),
+    ("resource.k8s.io/v1", "ResourceClaim"),
+]
+
+
+class AttemptLabels(NamedTuple):
+    run: str
+    attempt: str
+
+
+def belongs_to(found: Manifest, attempt: Attempt) -> bool:
+    return bool(attempt.labels.items() <= found["metadata"].get("labels", {}).items())
+
+
+def remove_run(cluster: Cluster, run_id: str, plan: PodPlan | None = None) -> list[str]:
+    return _Sweep(cluster, *_scope(plan), {RUN_LABEL: run_id}, lambda _: True).run()
+
+
+def remove_leftovers(
+    cluster: Cluster, node: str, attempt: Attempt, plan: PodPlan | None = None
+) -> list[str]:
+    """Only for the holder of the node's lease, to whom any other attempt there is a dead one."""
+    labels = {NODE_LABEL: node}
+    return _Sweep(cluster, *_scope(plan), labels, lambda each: not belongs_to(each, attempt)).run()
+
+
+def remove_parts(cluster: Cluster, plan: RunPlan, attempt: Attempt, parts: Sequence[str]) -> None:
+    """What a device's tenants have in common, such as a claim, stays."""
+    shared = {each["kind"] for tenant in plan.tenants for each in tenant.objects}
+    namespaces, kinds = _scope(plan)
+
+    def is_doomed(found: Manifest) -> bool:
+        return found["metadata"]["labels"].get(PART_LABEL) in parts
+
+    own = [kind for kind in kinds if kind[1] not in shared]
+    _Sweep(cluster, namespaces, own, attempt.labels, is_doomed, with_config_maps=False).run()
+
+
+def attempts_on(cluster: Cluster, site: Site) -> set[AttemptLabels]:
+    """An attempt's ConfigMap of programs is the first thing that it makes, and goes late."""
+    labels = {NODE_LABEL: site.node}
+    found = [*cluster.pods(labels), *cluster.config_maps(labels, site.namespace)]
+    return {attempt for each in found if (attempt := _attempt_of(each))}
+
+
+def remove_attempts(cluster: Cluster, site: Site, dead: Set[AttemptLabels]) -> list[str]:
+    if not dead:
+        return []
+    kinds = _KNOWN_KINDS if site.device.kind == "gpu" else []
+    labels = {NODE_LABEL: site.node}
+    return _Sweep(cluster, [site.namespace], kinds, labels, lambda e: _attempt_of(e) in dead).run()
+
+
+def _attempt_of(found: Manifest) -> AttemptLabels | None:
+    labels = found["metadata"].get("labels", {})
+    if RUN_LABEL in labels and ATTEMPT_LABEL in labels:
+        return AttemptLabels(labels[RUN_LABEL], labels[ATTEMPT_LABEL])
+    return None
+
+
+def _scope(plan: PodPlan | None) -> tuple[list[str], list[Kind]]:
+    """Where a plan's objects are, and their kinds apart from pods and ConfigMaps."""
+    if not (plan and plan.on_gpu):
+        return [plan.site.namespace] if plan else [], []
+    if not isinstance(plan, RunPlan):
+        return [plan.site.namespace], _KNOWN_KINDS
+    operator = plan.engine.operator
+    made = [*plan.tenants[0].objects, *([operator.object] if operator else [])]
+    own = [(each["apiVersion"], each["kind"]) for each in made if "/" in each["apiVersion"]]
+    return [plan.site.namespace], list(dict.fromkeys([*_KNOWN_KINDS, *own]))
+
+
+class _Sweep:
+    def __init__(
+        self,
+        cluster: Cluster,
+        namespaces: Sequence[str],
+        kinds: Sequence[Kind],
+        labels: Mapping[str, str],
+        is_doomed: Callable[[Manifest], bool],
+        with_config_maps: bool = True,
+    ) -> None:
+        self._cluster, self._namespaces, self._kinds = cluster, namespaces, kinds
+        self._labels, self._is_doomed = labels, is_doomed
+        self._with_config_maps = with_config_maps
+
+    def run(self) -> list[str]:
+        pods = self._doomed(self._cluster.pods(self._labels))
+        namespaces = sorted({*self._namespaces, *(pod["namespace"] for pod in pods)})
+        # First, or an operator would replace the pods. A claim stays until its pods have gone.
+        for namespace in namespaces:
+            for kind in self._kinds:
+                for found in self._objects(kind, namespace):
+                    self._cluster.delete_object(*kind, namespace, found["name"])
+        # The MPS daemon last: it cannot quit while it has clients.
+        self._remove_pods(lambda pod: pod["labels"].get(ROLE_LABEL) != MPS)
+        self._remove_pods(lambda _: True)
+        for namespace in namespaces if self._with_config_maps else []:
+            for found in self._doomed(self._cluster.config_maps(self._labels, namespace)):
+                self._cluster.delete_config_map(namespace, found["name"])
+        self._await_gone(
+            lambda: [
+                found
+                for namespace in namespaces
+                for kind in self._kinds
+                for found in self._objects(kind, namespace)
+            ]
+        )
+        return [pod["name"] for pod in pods]
+
+    def _objects(self, kind: Kind, namespace: str) -> list[Manifest]:
+        try:
+            return self._doomed(self._cluster.objects(*kind, namespace, self._labels))
+        except RefusedError:  # Who may not list a kind has not made any either.
+            return []
+
+    def _remove_pods(self, is_due: Callable[[Manifest], bool]) -> None:
+        def left() -> list[Manifest]:
+            pods = [pod for pod in self._doomed(self._cluster.pods(self._labels)) if is_due(pod)]
+            for pod in (pod for pod in pods if not pod.get("deletionTimestamp")):
+                self._cluster.delete_pod(pod["namespace"], pod["name"])
+            return pods
+
+        self._await_gone(left)
+
+    def _doomed(self, objects: Sequence[Manifest]) -> list[Manifest]:
+        return [found["metadata"] for found in objects if self._is_doomed(found)]
+
+    @staticmethod
+    def _await_gone(find: Callable[[], list[Manifest]]) -> None:
+        deadline = time.monotonic() + _GONE_LIMIT_S
+        while left := find():
+            if time.monotonic() > deadline:
+                names = ", ".join(found["name"] for found in left)
+                raise CotenantError(
+                    f"These are still there {_GONE_LIMIT_S} s after deletion: {names}"
+                )
+            time.sleep(0.25)

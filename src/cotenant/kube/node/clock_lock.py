@@ -1,0 +1,102 @@
+"""The pod that locks a device's clock, and the note on the node by which anyone can undo that."""
+
+import json
+import time
+from contextlib import suppress
+from uuid import uuid4
+
+from cotenant.benchmark.deploy.agent_pods import PYTHON, agent_command, with_gpus
+from cotenant.benchmark.deploy.model_access import host_volumes
+from cotenant.common.errors import CotenantError
+from cotenant.config.job_plans import JobPlan, PodPlan
+from cotenant.config.site import Site
+from cotenant.kube.cleanup import remove_run
+from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.naming import ATTEMPT_LABEL, COLLECTOR, Attempt
+from cotenant.kube.node.facts import NodeFacts
+from cotenant.kube.node.switch import SwitchError
+from cotenant.kube.pod_status import ending_of, why_hopeless
+from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
+from cotenant.kube.private_values import ValueGoneError
+from cotenant.kube.programs import pod_programs, programs_config_map, with_programs
+
+CLOCKS = "clocks"
+CLOCKS_ANNOTATION = "cotenant/restore-clocks"
+_CPUS_ON_HOST, _CPUS_IN_POD = "/sys/devices/system/cpu", "/host/cpus"
+# Long enough to pull the image.
+_RESTORE_LIMIT_S = 300
+
+
+def clock_device(site: Site) -> Manifest:
+    return {"uuid": site.device.uuid} if site.device.uuid else {"cores": site.device.cores}
+
+
+def clocks_pod(plan: PodPlan, attempt: Attempt, settings: Manifest) -> Manifest:
+    runtime = plan.site.runtime(COLLECTOR, PYTHON)
+    command = agent_command(runtime, "clock_keeper.py", settings | {"sys": _CPUS_IN_POD})
+    container = base_container(plan, "collector", runtime.image, command, {"PYTHONUNBUFFERED": "1"})
+    pod = base_pod(plan, attempt, CLOCKS, CLOCKS, container, host_volumes(plan))
+    pod = with_container(with_programs(pod, attempt), {"securityContext": {"runAsUser": 0}})
+    if uuid := settings["device"].get("uuid"):
+        pod = with_container(pod, {"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})
+        return with_gpus(plan, pod, uuid, "utility")
+    source = {"hostPath": {"path": _CPUS_ON_HOST, "type": "Directory"}}
+    return with_volume(pod, "cpus", _CPUS_IN_POD, source)
+
+
+def note_clocks(cluster: Cluster, site: Site, saved: Manifest | None) -> None:
+    """Before a clock is locked, with what restores it; and afterwards with None."""
+    note = None if saved is None else json.dumps({"device": clock_device(site), "saved": saved})
+    cluster.patch_node(site.node, {"metadata": {"annotations": {CLOCKS_ANNOTATION: note}}})
+
+
+def restore_clocks(cluster: Cluster, site: Site, node: NodeFacts) -> bool:
+    """Only for the holder of the node's lease. False if no clock is noted as locked."""
+    if not (text := node.annotations.get(CLOCKS_ANNOTATION)):
+        return False
+    note = json.loads(text)
+    plan = JobPlan(site=site, settings={}, time_limit_s=2 * _RESTORE_LIMIT_S)
+    attempt = Attempt(uuid4(), 1)
+    programs = programs_config_map(plan, attempt, pod_programs("uuid" in note["device"]))
+    pod = clocks_pod(plan, attempt, {key: note[key] for key in ("device", "saved")})
+    # Past the scheduler, which would keep it off a cordoned node.
+    pod["spec"]["nodeName"] = site.node
+    try:
+        for each in (programs, pod):
+            # Or the janitor would take it for a dead run's. The next run removes what is left.
+            del each["metadata"]["labels"][ATTEMPT_LABEL]
+            cluster.create(each)
+        problem = _why_it_failed(cluster, site.namespace, pod["metadata"]["name"])
+    except (RefusedError, ValueGoneError) as error:
+        problem = str(error)
+    finally:
+        with suppress(CotenantError):
+            remove_run(cluster, str(attempt.run_id), plan)
+    if problem:
+        raise SwitchError(
+            f"A power run has left a clock of {site.node} locked, and the pod that restores it "
+            f"failed: {problem}. On the node, {_by_hand(note)}; and then: "
+            f"kubectl annotate node {site.node} {CLOCKS_ANNOTATION}-"
+        )
+    note_clocks(cluster, site, None)
+    return True
+
+
+def _why_it_failed(cluster: Cluster, namespace: str, name: str) -> str | None:
+    deadline = time.monotonic() + _RESTORE_LIMIT_S
+    while time.monotonic() < deadline:
+        pod = cluster.pod(namespace, name)
+        if (ending := ending_of(pod)) and ending["exitCode"] == 0:
+            return None
+        if problem := why_hopeless(pod, cluster.events):
+            lines = cluster.log(namespace, name).decode(errors="replace").splitlines()
+            return " ".join([problem, *(f"({line})" for line in lines[-1:])])
+        time.sleep(0.25)
+    return f"it did not end in {_RESTORE_LIMIT_S} s"
+
+
+def _by_hand(note: Manifest) -> str:
+    if uuid := note["device"].get("uuid"):
+        return f"run: nvidia-smi -i {uuid} --reset-gpu-clocks"
+    ceilings = ", ".join(f"{khz} for {policy}" for policy, khz in note["saved"].items())
+    return f"set cpufreq's scaling_max_freq to {ceilings}"

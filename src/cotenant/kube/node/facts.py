@@ -1,0 +1,229 @@
+"""What a node's object, and the daemons that run there, say about its GPUs.
+
+Finds the pods of others that use a node's GPUs, under any sharing stack.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from kubernetes.utils import parse_quantity
+
+from cotenant.common.errors import CotenantError
+from cotenant.config.site import Site
+from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.naming import HOSTNAME_LABEL, RUN_LABEL
+from cotenant.kube.node.plugins import GPU_PLUGINS, Daemon, daemon_pods, daemon_sets, of_plugin
+from cotenant.kube.pods import Manifest
+
+GPU_RESOURCES = ("nvidia.com/", "aliyun.com/gpu-", "volcano.sh/vgpu-", "volcano.sh/gpu-")
+SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
+PLUGIN_CONFIG_LABEL = "nvidia.com/device-plugin.config"
+PRODUCT_LABEL = "nvidia.com/gpu.product"
+MIG_LABEL = "nvidia.com/mig.config"
+MIG_STATE_LABEL = "nvidia.com/mig.config.state"
+MIG_OFF = "all-disabled"
+# What the node was like before a run took it. On the node itself, so that it outlives the run.
+RESTORE_ANNOTATION = "cotenant/restore"
+
+# gpushare's plugin writes this into the node's status itself, and never removes it.
+_LEFT_FOR_GOOD = "aliyun.com/gpu-count"
+# DaemonSets ignore Kubernetes' own taints, and a run lifts its own for a switch.
+_PASSING_TAINTS = ("node.kubernetes.io/", "cotenant/")
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    # GPU resources of which it has any.
+    resources: dict[str, int]
+    true_conditions: frozenset[str] = frozenset()
+    dra_drivers: frozenset[str] = frozenset()
+    # The taints that a new pod of a DaemonSet must tolerate.
+    taints: Sequence[Manifest] = ()
+    daemons: Sequence[Daemon] = ()
+    # Those of the whole cluster. None if they have not been listed.
+    daemon_sets: Sequence[Daemon] | None = None
+
+    @classmethod
+    def of(cls, node: Manifest) -> Self:
+        """Return what the node's object alone says."""
+        status = node.get("status", {})
+        counts = {
+            name: int(parse_quantity(amount))
+            for name, amount in status.get("allocatable", {}).items()
+            if name.startswith(GPU_RESOURCES) and name != _LEFT_FOR_GOOD
+        }
+        return cls(
+            labels=node["metadata"].get("labels", {}),
+            annotations=node["metadata"].get("annotations", {}),
+            resources={name: count for name, count in counts.items() if count},
+            true_conditions=frozenset(
+                each["type"] for each in status.get("conditions", []) if each["status"] == "True"
+            ),
+            taints=[
+                each
+                for each in node.get("spec", {}).get("taints", [])
+                if each["effect"] != "PreferNoSchedule"
+                and not each["key"].startswith(_PASSING_TAINTS)
+            ],
+        )
+
+    @classmethod
+    def read(cls, cluster: Cluster, name: str, with_dra: bool = False) -> Self:
+        return cls({}, {}, {}, daemon_sets=daemon_sets(cluster, name)).reread(
+            cluster, name, with_dra
+        )
+
+    def reread(self, cluster: Cluster, name: str, with_dra: bool = False) -> Self:
+        """Return the node and its pods as they are now, without listing the DaemonSets again."""
+        return replace(
+            self.of(existing_node(cluster, name)),
+            dra_drivers=cluster.dra_drivers(name) if with_dra else frozenset(),
+            daemons=daemon_pods(cluster, name),
+            daemon_sets=self.daemon_sets,
+        )
+
+    @property
+    def plugins(self) -> dict[str, bool]:
+        """Return the GPU plugins that have a pod on the node, each with whether it is ready."""
+        pods = of_plugin(self.daemons, *GPU_PLUGINS)
+        return {
+            name: any(each.is_ready for each in of_plugin(pods, name))
+            for name in sorted({each.plugin for each in pods})
+        }
+
+    def daemon_set_of(self, daemon: Daemon) -> Daemon | None:
+        return next((each for each in self.daemon_sets or [] if str(each) == str(daemon)), None)
+
+    def placement_of(self, daemon: Daemon) -> Daemon:
+        """Return a pod's DaemonSet if it is known, since the pod lacks the DaemonSet's affinity."""
+        return self.daemon_set_of(daemon) or daemon
+
+    @property
+    def departing(self) -> list[Daemon]:
+        """Return the daemons that still have a pod there, although no label selects them now."""
+        return [each for each in self.daemons if not self.placement_of(each).selects(self.labels)]
+
+    @property
+    def saved(self) -> Manifest | None:
+        if not (text := self.annotations.get(RESTORE_ANNOTATION)):
+            return None
+        saved = dict(json.loads(text))
+        saved.get("resources", {}).pop(_LEFT_FOR_GOOD, None)
+        return saved
+
+    @property
+    def awaits_gpu_repair(self) -> bool:
+        """Return whether a run has given the node back, but with a GPU's mode changed."""
+        return (saved := self.saved) is not None and "resources" not in saved
+
+    def at_rest(self) -> Self:
+        """Return the node as it will be once the run that has it now has given it back."""
+        if not ((saved := self.saved) and saved["labels"]):
+            return self
+        labels = self.labels | saved["labels"] | saved["signs"]
+        present = {key: value for key, value in labels.items() if value is not None}
+        known = self.daemons if self.daemon_sets is None else self.daemon_sets
+        daemons = [each for each in known if each.selects(present)]
+        return replace(self, labels=present, resources=saved["resources"], daemons=daemons)
+
+    def __str__(self) -> str:
+        shown = (SHARING_LABEL, PLUGIN_CONFIG_LABEL, MIG_LABEL, MIG_STATE_LABEL)
+        labels = [f"{key}={self.labels[key]}" for key in shown if key in self.labels]
+        resources = [f"{count} {name}" for name, count in sorted(self.resources.items())]
+        pods = [f"{each} is {each.state}" for each in of_plugin(self.daemons, *GPU_PLUGINS)]
+        advertised = f"advertises {' and '.join(resources) or 'no GPU resource'}"
+        return ", ".join([advertised, *labels, *pods])
+
+
+def existing_node(cluster: Cluster, name: str) -> Manifest:
+    if (node := cluster.node(name)) is None:
+        raise CotenantError(f"The cluster has no node {name}")
+    return node
+
+
+def pinned_to(site: Site, node: Manifest) -> Site:
+    """Return the site with its pods sent to this node by the hostname label alone.
+
+    That label need not be the node's name. The site's other labels, such as the GPU's product, may
+    not match while the node is switched.
+    """
+    name = node["metadata"]["name"]
+    selector = {HOSTNAME_LABEL: node["metadata"].get("labels", {}).get(HOSTNAME_LABEL, name)}
+    return site.model_copy(update={"node": name, "node_selector": selector})
+
+
+def is_ready(node: Manifest) -> bool:
+    return "Ready" in NodeFacts.of(node).true_conditions
+
+
+# KAI's stand-in for fraction pods, which count themselves, and the GPU Operator's own self-test.
+_HELPER_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
+_HELPER_APPS = ("nvidia-device-plugin-validator", "nvidia-cuda-validator")
+_DRA_DRIVER = "gpu.nvidia.com"
+
+
+def foreign_gpu_pods(cluster: Cluster, node: str) -> list[str]:
+    return [
+        f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+        for pod in cluster.pods_on(node)
+        if _is_someones_work(pod) and (_uses_gpu(pod) or _claims_gpu(cluster, pod))
+    ]
+
+
+def _is_someones_work(pod: Manifest) -> bool:
+    labels = pod["metadata"].get("labels", {})
+    return (
+        pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+        and RUN_LABEL not in labels
+        and pod["metadata"]["namespace"] not in _HELPER_NAMESPACES
+        and labels.get("app") not in _HELPER_APPS
+    )
+
+
+def _uses_gpu(pod: Manifest) -> bool:
+    spec, metadata = pod["spec"], pod["metadata"]
+    containers = [*spec["containers"], *spec.get("initContainers", [])]
+    asks = any(
+        name.startswith(GPU_RESOURCES) and parse_quantity(amount) > 0
+        for container in containers
+        for name, amount in container.get("resources", {}).get("limits", {}).items()
+    )
+    fraction = any(
+        key in ("gpu-fraction", "gpu-memory") or key.startswith("nvidia.com/container.")
+        for key in metadata.get("annotations", {})
+    )
+    # Plugins and exporters see every GPU in this way too, but run nothing on them.
+    by_nri = any(key.startswith("nvidia.cdi.k8s.io/") for key in metadata.get("annotations", {}))
+    by_variable = any(
+        each["name"] == "NVIDIA_VISIBLE_DEVICES"
+        and ("valueFrom" in each or each.get("value", "") not in ("", "void", "none"))
+        for container in containers
+        for each in container.get("env", [])
+    )
+    return asks or fraction or ((by_nri or by_variable) and not _is_daemon(pod))
+
+
+def _claims_gpu(cluster: Cluster, pod: Manifest) -> bool:
+    """Return whether one of the pod's claims reserves a GPU. A monitor's admin access does not."""
+    claims = [
+        *pod["spec"].get("resourceClaims", []),
+        *pod["status"].get("resourceClaimStatuses", []),
+    ]
+    for name in {each["resourceClaimName"] for each in claims if each.get("resourceClaimName")}:
+        try:
+            claim = cluster.resource_claim(pod["metadata"]["namespace"], name) or {}
+        except RefusedError:
+            return not _is_daemon(pod)
+        devices = claim.get("status", {}).get("allocation", {}).get("devices", {})
+        results = devices.get("results", [])
+        if any(each["driver"] == _DRA_DRIVER and not each.get("adminAccess") for each in results):
+            return True
+    return False
+
+
+def _is_daemon(pod: Manifest) -> bool:
+    return any(each["kind"] == "DaemonSet" for each in pod["metadata"].get("ownerReferences", []))

@@ -1,0 +1,384 @@
+"""Keeps others off a GPU node, switches its settings, and puts everything back.
+
+A taint keeps new pods away during the run. It would also keep away a device plugin that has to
+start, so once the old plugins have stopped the node is cordoned instead, which DaemonSets ignore.
+
+The annotation `cotenant/restore` records the node as it was found. Only `labels` is always there:
+
+    labels         the earlier values of the labels that the run changes
+    pause          labels that hold during the switch back, to restart a plugin
+    untouched      the other labels that choose a plugin, its config or the MIG layout
+    signs          labels that NVIDIA's daemons write, which must return by themselves
+    resources      the GPU resources that it advertised
+    plugins        the plugins that had a pod there, each with whether it was ready
+    registrations  the annotations by which a plugin had offered it to a scheduler
+    gpus           each GPU's compute mode, MIG mode and pending MIG mode
+    may_reboot     whether the site had consented to a reboot
+    cordoned       whether the node's cordon is ours
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Literal
+
+import tenacity
+
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import CotenantError
+from cotenant.config.devices import Gpu, Inventory
+from cotenant.config.site import Site
+from cotenant.kube.client import Cluster, ConflictError
+from cotenant.kube.naming import HELD_TAINT, Attempt
+from cotenant.kube.node import settings as node_gpu_state
+from cotenant.kube.node.clock_lock import restore_clocks
+from cotenant.kube.node.facts import (
+    MIG_LABEL,
+    MIG_STATE_LABEL,
+    PLUGIN_CONFIG_LABEL,
+    PRODUCT_LABEL,
+    RESTORE_ANNOTATION,
+    SHARING_LABEL,
+    NodeFacts,
+    existing_node,
+    foreign_gpu_pods,
+)
+from cotenant.kube.node.plugins import DEPLOY_PREFIX, GPU_PLUGINS, MIG_MANAGER, Labels, of_plugin
+from cotenant.kube.node.settings import (
+    REBOOT_WARNING,
+    Change,
+    Switch,
+    may_reboot,
+    plan_switch,
+    unmet,
+)
+from cotenant.kube.node.switch import HAMI_REGISTER, NodeSwitch, SwitchError, changes_mig
+from cotenant.kube.pods import Manifest
+from cotenant.kube.trial_pods import gpu_problems, read_gpus
+
+# The annotations by which HAMi's and Volcano's plugins offer a node to their schedulers.
+_REGISTRATIONS = ("hami.io/node-", "volcano.sh/node-vgpu-")
+_MIG_CLIENTS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm", "nvsm", "client")
+# The MIG manager writes these with every change, even on a node that never had them.
+_MANAGERS_LABELS = (MIG_STATE_LABEL, *(f"{DEPLOY_PREFIX}{name}" for name in _MIG_CLIENTS))
+_SIGNS = (SHARING_LABEL, PRODUCT_LABEL, *_MANAGERS_LABELS)
+# Feature discovery rewrites these under MIG and sharing, and a site may choose its node by them.
+_DISCOVERED = ("nvidia.com/gpu.", "nvidia.com/mig.", "nvidia.com/mig-", "nvidia.com/mps.")
+# How long a node that was not switched may differ, which is enough for a plugin to restart.
+_UNSWITCHED_LIMIT_S = 60
+
+Fence = Literal["tainted", "cordoned", "open"]
+
+
+class NodeHold:
+    """Takes a node for a run, and gives it back. Only the holder of its lease may use this."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        site: Site,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+        read_gpus: Callable[[Cluster, Site, Attempt | None], Inventory] = read_gpus,
+    ) -> None:
+        self._cluster, self._site, self._node = cluster, site, site.node
+        self._new_switch = partial(NodeSwitch, cluster, site, clock=clock, sleep=sleep)
+        self._read_gpus = partial(read_gpus, cluster, site)
+
+    def take(self, plan: RunPlan, attempt: Attempt | None = None) -> list[Change]:
+        """Record the node, fence it and set it up for the plan. Call `restore` if this fails."""
+        self._refuse_if_in_use()
+        before = NodeFacts.read(self._cluster, self._node, bool(plan.node.dra_driver))
+        if before.saved:
+            raise CotenantError(f"{self._node} is held already. Clear the whole DAG run.")
+        switch = plan_switch(plan.node, before, self._site)
+        if switch.gaps:
+            raise CotenantError(f"The node {self._node} is not set up: {'; '.join(switch.gaps)}")
+        self._fence(self._record(before, Switch()), "tainted")
+        gpus = self._read_gpus(attempt).gpus
+        # Again, for a pod that came in just before the fence.
+        self._refuse_if_in_use()
+        self._refuse_gpus(
+            # A switch affects every GPU of the node, so all must be idle.
+            *(gpu_problems(self._site, gpus) if switch.changes else []),
+            *node_gpu_state.unfit_gpus_at_rest(plan, before, gpus),
+        )
+        saved = self._record(before, switch) | {"gpus": node_gpu_state.settings_of(gpus)}
+        self._fence(saved, "tainted")
+        if switch.changes:
+            self._switch(plan, switch, saved)
+        if node_gpu_state.sets_compute_mode(before):
+            self._refuse_gpus(*node_gpu_state.unfit_gpus(plan, self._read_gpus(attempt).gpus))
+        return list(switch.changes)
+
+    def restore(self) -> bool:
+        """Undo whatever a run has done, this one or a dead one. Return False if there was nothing.
+
+        Raise `SwitchError`, with the commands that mend it, unless the node is then as it was.
+        """
+        if (node := self._cluster.node(self._node)) is None:
+            return False
+        now = NodeFacts.of(node)
+        # First, so that the node stays fenced for as long as its clock is locked.
+        unlocked = restore_clocks(self._cluster, self._site, now)
+        if not (saved := now.saved):
+            return unlocked
+        # A CPU site on the same node cannot read the GPUs, and leaves their record to a GPU site.
+        is_unread = "gpus" in saved and self._site.device.kind != "gpu"
+        if is_unread and now.awaits_gpu_repair:
+            return unlocked
+        problems = []
+        if saved["labels"]:
+            self._switch_back(saved)
+        elif "plugins" in saved:
+            problems += self._plugin_differences(saved)
+        problems += self._label_differences(saved)
+        if gpu_differences := [] if is_unread else self._gpu_differences(saved):
+            problems.append(
+                f"The GPUs of {self._node} are not as a run found them: "
+                f"{'; '.join(gpu_differences)}. No run starts there until they are, or until you "
+                f"accept them with: kubectl annotate node {self._node} {RESTORE_ANNOTATION}-"
+            )
+        # The GPUs' record stays, so that the janitor and the next run compare again.
+        is_kept = is_unread or gpu_differences
+        self._fence({"labels": {}, "gpus": saved["gpus"]} if is_kept else None, "open")
+        if problems:
+            raise SwitchError(" ".join(problems))
+        return True
+
+    def _record(self, node: NodeFacts, switch: Switch) -> Manifest:
+        changed = {
+            change.label: change.before
+            for change in (*switch.changes, *switch.pause, *switch.pause_back)
+        }
+        choosing = {key for labels in self._site.plugins.values() for key in labels}
+        others = sorted({*choosing, PLUGIN_CONFIG_LABEL, MIG_LABEL} - set(changed))
+        discovered = [key for key in node.labels if key.startswith(_DISCOVERED)]
+        signs = {*_SIGNS, *(key for key in discovered if not key.startswith(DEPLOY_PREFIX))}
+        return {
+            "labels": changed,
+            "pause": _labels(switch.pause_back),
+            "untouched": {key: node.labels.get(key) for key in others},
+            "signs": {key: node.labels.get(key) for key in sorted(signs)},
+            "resources": node.resources,
+            "plugins": node.plugins,
+            "registrations": _registrations(node),
+            "may_reboot": "reboot" in self._site.may_change,
+        }
+
+    def _switch(self, plan: RunPlan, planned: Switch, saved: Manifest) -> None:
+        labels, pause = _labels(planned.changes), _labels(planned.pause)
+        switch = self._new_switch(NodeFacts.read(self._cluster, self._node), "switch")
+        switch.stop_plugins(labels, pause)
+        self._fence(saved, "cordoned")
+        switch.change_mig(labels, saved["may_reboot"])
+        switch.start_plugins(labels, pause)
+
+        def missing(now: NodeFacts) -> list[str]:
+            ending = [f"{each} has not stopped" for each in now.departing]
+            return [*unmet(plan.node, now, self._site), *ending]
+
+        switch.wait(missing, with_dra=bool(plan.node.dra_driver))
+        # A config may have started another daemon, such as the one for MPS.
+        switch.start_plugins({}, {})
+        self._fence(saved, "tainted")
+
+    def _switch_back(self, saved: Manifest) -> None:
+        start, labels = NodeFacts.read(self._cluster, self._node), saved["labels"]
+        switch = self._new_switch(start, "recover")
+        undo = _differing(labels, start)
+        pause = saved.get("pause", {}) if undo else {}
+        consents = saved.get("may_reboot") or "reboot" in self._site.may_change
+        try:
+            if changes_mig(start, undo) and may_reboot(start) and not consents:
+                raise SwitchError(
+                    f"{self._node} was not switched back: {REBOOT_WARNING}. Add reboot to the "
+                    "site's `may_change`, and run the janitor."
+                )
+            if undo:
+                self._refuse_if_in_use()
+                self._fence(saved, "tainted")
+                switch.stop_plugins(labels, pause)
+            if HAMI_REGISTER not in saved["registrations"]:
+                switch.leave_hami()
+            self._fence(saved, "cordoned")
+            # An earlier try may have died while the manager was at work on its request.
+            switch.change_mig(labels if _awaits_manager(saved, start) else undo, consents)
+            if MIG_LABEL in labels:
+                now = NodeFacts.of(existing_node(self._cluster, self._node))
+                switch.set_labels(_managers_labels_as_found(saved, now))
+            switch.start_plugins(labels, pause)
+            switch.wait(partial(_not_yet_back, saved))
+        except SwitchError as error:
+            commands = "; ".join(self._mending_commands(saved, start))
+            raise SwitchError(
+                f"{error} It stays closed to new pods, and the janitor or the next run tries "
+                f"again. To mend it by hand: {commands}"
+            ) from None
+        # A scheduler would still take the node for its own, and send pods that nothing limits.
+        now = NodeFacts.of(existing_node(self._cluster, self._node))
+        stale = dict.fromkeys(set(_registrations(now)) - set(saved["registrations"]))
+        self._cluster.patch_node(self._node, {"metadata": {"labels": labels, "annotations": stale}})
+
+    def _plugin_differences(self, saved: Manifest) -> list[str]:
+        """Return how a node that was not switched differs, as it may after a GPU's fault."""
+        start = NodeFacts.read(self._cluster, self._node)
+        limit_s = min(_UNSWITCHED_LIMIT_S, self._site.switch_limit_s)
+        try:
+            switch = self._new_switch(start, "return to what the run found")
+            switch.wait(partial(_not_yet_back, saved), limit_s=limit_s)
+        except SwitchError as error:
+            commands = (
+                "; ".join(_restart_commands(start, saved["plugins"])) or "restart it on the node"
+            )
+            return [f"{error} A restart of its device plugin usually mends that: {commands}."]
+        return []
+
+    def _label_differences(self, saved: Manifest) -> list[str]:
+        """Return the choices of plugin, config or layout that others made. They are not undone."""
+        now = NodeFacts.of(existing_node(self._cluster, self._node))
+        if not (moved := _differing(saved.get("untouched", {}), now)):
+            return []
+        shown = " and ".join(f"{key} is {now.labels.get(key, 'unset')}" for key in moved)
+        return [
+            f"Someone else changed {self._node} while a run had it: {shown} now. If that was not "
+            f"meant, undo it with: {self._label_command(moved)}"
+        ]
+
+    def _label_command(self, labels: Labels) -> str:
+        words = (f"{key}-" if value is None else f"{key}={value}" for key, value in labels.items())
+        return f"kubectl label node {self._node} --overwrite {' '.join(words)}"
+
+    def _gpu_differences(self, saved: Manifest) -> list[str]:
+        if "gpus" not in saved:
+            return []
+        try:
+            gpus: Sequence[Gpu] = self._read_gpus(None).gpus
+        except CotenantError as error:
+            return [f"they cannot be read ({error})"]
+        return list(node_gpu_state.differences(saved["gpus"], gpus))
+
+    def _mending_commands(self, saved: Manifest, start: NodeFacts) -> Iterator[str]:
+        now = start.reread(self._cluster, self._node)
+        # The manager tries a layout again only when it starts.
+        if now.labels.get(MIG_STATE_LABEL) == "failed":
+            yield from _restart_commands(now, [MIG_MANAGER])
+        if wrong := _differing(saved["labels"], now):
+            yield self._label_command(wrong)
+        elif now.resources != saved["resources"]:
+            yield from _restart_commands(now, saved.get("plugins", GPU_PLUGINS))
+        taints = existing_node(self._cluster, self._node).get("spec", {}).get("taints", [])
+        if any(each["key"] == HELD_TAINT for each in taints):
+            yield f"kubectl taint node {self._node} {HELD_TAINT}-"
+        if (now.saved or {}).get("cordoned"):
+            yield f"kubectl uncordon {self._node}"
+        yield f"kubectl annotate node {self._node} {RESTORE_ANNOTATION}-"
+
+    def _refuse_gpus(self, *problems: str) -> None:
+        if problems:
+            raise CotenantError(f"The GPUs of {self._node} will not do: {'; '.join(problems)}")
+
+    def _refuse_if_in_use(self) -> None:
+        if pods := foreign_gpu_pods(self._cluster, self._node):
+            raise CotenantError(
+                f"Others' pods use the GPUs of {self._node}: {', '.join(pods[:10])}. "
+                "Move them, or choose another node."
+            )
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(ConflictError),
+        stop=tenacity.stop_after_attempt(20),
+        reraise=True,
+    )
+    def _fence(self, saved: Manifest | None, fence: Fence) -> None:
+        """Set the fence and the record in one write, so that the fence can always be undone."""
+        node = existing_node(self._cluster, self._node)
+        spec = node.get("spec", {})
+        taints = [each for each in spec.get("taints", []) if each["key"] != HELD_TAINT]
+        if fence == "tainted":
+            taints.append({"key": HELD_TAINT, "value": self._node, "effect": "NoSchedule"})
+        # An administrator's cordon is not ours to lift.
+        ours = (NodeFacts.of(node).saved or {}).get("cordoned")
+        by_others = bool(spec.get("unschedulable")) and not ours
+        cordons = fence == "cordoned"
+        note = json.dumps(saved | {"cordoned": cordons and not by_others}) if saved else None
+        self._cluster.patch_node(
+            self._node,
+            {
+                "metadata": {
+                    "resourceVersion": node["metadata"]["resourceVersion"],
+                    "annotations": {RESTORE_ANNOTATION: note},
+                },
+                "spec": {"taints": taints, "unschedulable": cordons or by_others},
+            },
+        )
+
+
+def _labels(changes: Sequence[Change]) -> dict[str, str | None]:
+    return {change.label: change.after for change in changes}
+
+
+def _differing(recorded: Labels, now: NodeFacts) -> Labels:
+    """Return the recorded values of the labels that have another value now."""
+    return {key: old for key, old in recorded.items() if now.labels.get(key) != old}
+
+
+def _registrations(node: NodeFacts) -> list[str]:
+    return sorted(key for key in node.annotations if key.startswith(_REGISTRATIONS))
+
+
+def _restart_commands(node: NodeFacts, plugins: Iterable[str]) -> list[str]:
+    return [
+        f"kubectl -n {each.namespace} delete pod {each.pod['metadata']['name']}"
+        for each in of_plugin(node.daemons, *plugins)
+        if each.pod
+    ]
+
+
+def _managers_labels_as_found(saved: Manifest, now: NodeFacts) -> Labels:
+    """Return the changes that remove the labels which the MIG manager added, and end its pauses.
+
+    After a change that failed, it leaves the plugin and the other daemons paused.
+    """
+    signs = saved["signs"]
+    return {
+        key: signs.get(key, "true")
+        for key in _MANAGERS_LABELS
+        if now.labels.get(key) == "paused-for-mig-change"
+        or (key in now.labels and signs.get(key, "") is None)
+    }
+
+
+def _awaits_manager(saved: Manifest, now: NodeFacts) -> bool:
+    at_rest = ("success", saved["signs"][MIG_STATE_LABEL])
+    return MIG_LABEL in saved["labels"] and now.labels.get(MIG_STATE_LABEL) not in at_rest
+
+
+def _not_yet_back(saved: Manifest, now: NodeFacts) -> list[str]:
+    found = [f"{each} has not stopped" for each in now.departing]
+    if _awaits_manager(saved, now):
+        found.append(f"{MIG_STATE_LABEL} is {now.labels.get(MIG_STATE_LABEL, 'unset')}")
+    # If someone has chosen another plugin, config or layout meanwhile, the old counts are gone.
+    if _differing(saved.get("untouched", {}), now):
+        return found
+    counts = dict.fromkeys(now.resources, 0) | saved["resources"]
+    found += [
+        f"it advertises {now.resources.get(name, 0)} {name}, not {count}"
+        for name, count in counts.items()
+        if now.resources.get(name, 0) != count
+    ]
+    found += [
+        f"its {name} plugin is not ready"
+        for name, was_ready in saved.get("plugins", {}).items()
+        if was_ready and not now.plugins.get(name)
+    ]
+    if (sharing := now.labels.get(SHARING_LABEL, "none")) != (
+        saved["signs"][SHARING_LABEL] or "none"
+    ):
+        found.append(f"{SHARING_LABEL} is {sharing}")
+    # The next run would take a label that feature discovery has yet to rewrite for MIG instances.
+    products = (now.labels.get(PRODUCT_LABEL), saved["signs"].get(PRODUCT_LABEL))
+    if all(products) and len({str(each).partition("-MIG-")[2] for each in products}) > 1:
+        found.append(f"{PRODUCT_LABEL} is {products[0]}")
+    return found

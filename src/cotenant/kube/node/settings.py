@@ -1,0 +1,623 @@
+"""Whether a node is set up for a mode, and which of its labels would set it up.
+
+Works out which labels stop and start device plugins, from the selectors of their DaemonSets.
+
+Only labels that the site lists under `plugins` are ever changed. A switch is refused unless the
+selectors show that it would work, and that setting the labels back would undo it.
+
+The settings of a node's GPUs that outlast a run: the compute mode and the MIG mode.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.config.devices import Gpu
+from cotenant.config.site import NVIDIA_PLUGIN, NodeSetting, Site
+from cotenant.config.templates import WHOLE_GPUS, NodeTarget
+from cotenant.kube.naming import HELD_TAINT
+from cotenant.kube.node.facts import (
+    MIG_LABEL,
+    MIG_OFF,
+    MIG_STATE_LABEL,
+    PLUGIN_CONFIG_LABEL,
+    PRODUCT_LABEL,
+    SHARING_LABEL,
+    NodeFacts,
+)
+from cotenant.kube.node.plugins import (
+    DEPLOY_PREFIX,
+    GOOGLES_PLUGIN,
+    GPU_PLUGINS,
+    HAMI,
+    MIG_MANAGER,
+    OTHER_PLUGIN,
+    RIVALS,
+    Daemon,
+    of_plugin,
+)
+
+# The MIG manager stops and restarts the DaemonSets that select one of these.
+_PAUSED_FOR_MIG = {f"{DEPLOY_PREFIX}device-plugin", f"{DEPLOY_PREFIX}client"}
+
+LabelChanges = dict[str, str | None]
+
+
+@dataclass
+class PluginSwitch:
+    labels: LabelChanges = field(default_factory=dict)
+    # These hold only during the switch, and during the switch back: they restart a plugin.
+    pause: LabelChanges = field(default_factory=dict)
+    pause_back: LabelChanges = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)
+
+
+def rivals_of(plugin: str | None, node: NodeFacts) -> list[Daemon]:
+    """Return the node's pods that compete with this plugin for the resource nvidia.com/gpu."""
+    return of_plugin(node.daemons, *(RIVALS - {plugin})) if plugin in RIVALS else []
+
+
+def plan_plugins(
+    wanted: str | None, node: NodeFacts, site: Site, changes_mig: bool
+) -> PluginSwitch:
+    """Return the switch after which `wanted` runs with no rival. None needs no plugin.
+
+    With `changes_mig`, it also stops the plugins that the MIG manager does not know of. They keep
+    the GPUs open, and so would make the change fail.
+    """
+    return _Planner(wanted, node, site, changes_mig).plan()
+
+
+class _Planner:
+    def __init__(self, wanted: str | None, node: NodeFacts, site: Site, changes_mig: bool) -> None:
+        self._wanted, self._node, self._site = wanted, node, site
+        self._changes_mig = changes_mig
+        pods = of_plugin(node.daemons, *GPU_PLUGINS, OTHER_PLUGIN)
+        self._running = [node.placement_of(each) for each in pods]
+        self._installed = of_plugin(node.daemon_sets, *GPU_PLUGINS)
+        self._switch = PluginSwitch()
+
+    def plan(self) -> PluginSwitch:
+        switch, wanted = self._switch, self._wanted
+        rivals = [self._node.placement_of(each) for each in rivals_of(wanted, self._node)]
+        starts = wanted is not None and not self._runs(wanted)
+        in_the_way = [*rivals, *self._blocking_mig()]
+        if not (starts or in_the_way):
+            return switch
+        if self._node.daemon_sets is None:
+            switch.gaps.append(
+                "a device plugin would have to start or stop, and cotenant may not list "
+                f"DaemonSets: apply the output of `cotenant rbac --site {self._site.name}`"
+            )
+            return switch
+        if wanted and starts:
+            self._start(wanted)
+        if switch.gaps:
+            return switch
+        for daemon in in_the_way:
+            if daemon.plugin == wanted:
+                switch.pause |= self._stop(daemon)
+            elif daemon.selects(self._after):
+                switch.labels |= self._stop(daemon)
+        switch.pause_back |= switch.pause
+        if {each.plugin for each in self._running} >= RIVALS:
+            self._restart_after_rival()
+        switch.gaps += [] if switch.gaps else self._obstacles()
+        switch.gaps = list(dict.fromkeys(switch.gaps))
+        return switch
+
+    @property
+    def _after(self) -> LabelChanges:
+        return self._node.labels | self._switch.labels
+
+    @property
+    def _has_unseen_plugin(self) -> bool:
+        """Return whether GPUs are offered by a host's service, or by a pod that is not known."""
+        offers = any(name.startswith("nvidia.com/") for name in self._node.resources)
+        return offers and not of_plugin(self._running, *RIVALS)
+
+    def _runs(self, plugin: str) -> bool:
+        if of_plugin(self._running, plugin):
+            return True
+        if plugin == NVIDIA_PLUGIN and self._has_unseen_plugin:
+            return not self._stops_unknown_plugin(self._site.plugins.get(plugin, {}))
+        return False
+
+    def _stops_unknown_plugin(self, labels: LabelChanges | dict[str, str]) -> bool:
+        unknown = of_plugin(self._running, OTHER_PLUGIN)
+        return any(not each.selects(self._node.labels | labels) for each in unknown)
+
+    def _blocking_mig(self) -> list[Daemon]:
+        plugins = of_plugin(self._running, *GPU_PLUGINS) if self._changes_mig else []
+        return [each for each in plugins if not each.label_keys & _PAUSED_FOR_MIG]
+
+    def _start(self, plugin: str) -> None:
+        switch, given = self._switch, self._site.plugins.get(plugin)
+        sets = of_plugin(self._installed, plugin)
+        if plugin in GPU_PLUGINS and not sets:
+            switch.gaps.append(
+                f"it needs the {plugin} device plugin, which has no DaemonSet in the cluster: "
+                "install or enable it"
+            )
+            return
+        if given is None:
+            switch.gaps.append(
+                f"the {plugin} plugin does not run on the node: start it there, or give the "
+                f"labels that do as plugins.{plugin} in the site"
+            )
+            return
+        if plugin not in GPU_PLUGINS:
+            # The plugin of a user's own mode, whose DaemonSet cannot be told from any other.
+            switch.labels |= given
+            return
+        heeded = {key for each in (*sets, *self._running) for key in each.label_keys}
+        switch.labels |= {key: value for key, value in given.items() if key in heeded}
+        if not any(each.selects(self._after) for each in sets):
+            switch.gaps.append(
+                f"the labels under plugins.{plugin} in the site would not start {sets[0]}, which "
+                f"selects nodes by {_listed(sets[0].label_keys)}: give the labels that it selects"
+            )
+        elif all(each.selects(self._node.labels) for each in sets if each.selects(self._after)):
+            switch.gaps.append(
+                f"{sets[0]} selects the node, but has no pod there: see why with "
+                f"kubectl -n {sets[0].namespace} describe daemonset {sets[0].name}"
+            )
+        elif (
+            plugin in RIVALS
+            and self._has_unseen_plugin
+            and not self._stops_unknown_plugin(switch.labels)
+        ):
+            switch.gaps.append(
+                "the node's GPUs are offered by a plugin that has no pod there, such as a service "
+                f"of the host, so no label can stop it for {plugin}: use a node that runs {plugin}"
+            )
+
+    def _stop(self, daemon: Daemon) -> LabelChanges:
+        """Return a label that takes the daemon off the node, and starts no other plugin there."""
+        idle = [each for each in self._installed if not each.selects(self._after)]
+        own = self._site.plugins.get(daemon.plugin, {})
+        for key in (key for key in own if key in daemon.label_keys):
+            others = [labels[key] for labels in self._site.plugins.values() if key in labels]
+            # The GPU Operator would put a label of its own back if it were removed.
+            for value in (*others, "false" if key.startswith(DEPLOY_PREFIX) else None):
+                if not any(each.selects(self._after | {key: value}) for each in (daemon, *idle)):
+                    return {key: value}
+        self._switch.gaps.append(
+            f"{daemon} would have to stop, but it selects nodes by {_listed(daemon.label_keys)}, "
+            f"and no label under `plugins` in the site changes that: give the DaemonSet a node "
+            f"selector of its own, and list that label as plugins.{daemon.plugin} in the site"
+        )
+        return {}
+
+    def _restart_after_rival(self) -> None:
+        """Order the starts on a node where both rivals run, since the later one gets the socket."""
+        node, switch = self._node, self._switch
+        is_split = node.resources.get("nvidia.com/gpu", 0) > len(self._site.devices)
+        is_hami = is_split and node.labels.get(SHARING_LABEL, "none") == "none"
+        for daemon in of_plugin(self._running, *RIVALS):
+            if daemon.plugin == self._wanted:
+                switch.pause |= self._stop(daemon)
+            if daemon.plugin == (HAMI if is_hami else NVIDIA_PLUGIN):
+                switch.pause_back |= self._stop(daemon)
+
+    def _obstacles(self) -> Iterator[str]:
+        """Yield why the labels would not bring the switch about, or would not undo it."""
+        node, switch = self._node, self._switch
+        paused = self._after | switch.pause | switch.pause_back
+        leaving = [each for each in self._running if not each.selects(paused)]
+        arriving = [
+            each
+            for each in self._installed
+            if each.selects(self._after) and not each.selects(node.labels)
+        ]
+        for daemon in leaving:
+            if not (node.daemon_set_of(daemon) and daemon.selects(node.labels)):
+                yield f"{daemon} would stop, and no DaemonSet would bring it back to the node"
+        for daemon in (*leaving, *arriving):
+            if taints := daemon.untolerated(node.taints):
+                yield (
+                    f"{daemon} would have to start, but does not tolerate the node's taint "
+                    f"{taints[0]}: add that toleration to the DaemonSet"
+                )
+        for new in arriving:
+            if self._wanted in RIVALS and new.plugin in RIVALS - {self._wanted}:
+                yield f"the labels under plugins.{self._wanted} in the site would also start {new}"
+            for old in leaving:
+                if self._must_overlap(old, new):
+                    yield (
+                        f"one label both stops {old} and starts {new}, so nothing could keep them "
+                        "apart: give each DaemonSet a node label of its own, and list those "
+                        "under `plugins` in the site"
+                    )
+
+    def _must_overlap(self, old: Daemon, new: Daemon) -> bool:
+        """Return whether one label swaps two plugins that the run's taint cannot hold apart."""
+        changed = {
+            key for key, to in self._switch.labels.items() if self._node.labels.get(key) != to
+        }
+        if not old.label_keys & new.label_keys & changed:
+            return False
+        held = [{"key": HELD_TAINT, "value": self._site.node, "effect": "NoSchedule"}]
+        are_held_back = old.untolerated(held) and new.untolerated(held)
+        # The taint is lifted before MIG changes.
+        return self._changes_mig or ({old.plugin, new.plugin} == RIVALS and not are_held_back)
+
+
+def _listed(keys: set[str]) -> str:
+    return " and ".join(sorted(keys)) or "no label"
+
+
+REBOOT_WARNING = (
+    "the node's MIG manager runs with WITH_REBOOT, so a change of layout may reboot the node, "
+    "which ends all its pods without a drain"
+)
+# The values that the MIG manager's flag parser reads as false.
+_FALSE = ("", "0", "f", "false")
+
+
+class Change(NamedTuple):
+    setting: NodeSetting
+    label: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        return f"{self.label} from {self.before or '(unset)'} to {self.after or '(unset)'}"
+
+
+class Switch(NamedTuple):
+    changes: Sequence[Change] = ()
+    # Why it cannot be made, each with the remedy.
+    gaps: Sequence[str] = ()
+    # Changes that last only while the node is switched, and while it is switched back.
+    pause: Sequence[Change] = ()
+    pause_back: Sequence[Change] = ()
+
+
+def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
+    """Return the signs that the node is not set up for the target."""
+    return [
+        *_unmet_resources(target, node),
+        *(
+            f"{key} is {node.labels.get(key, 'unset')}, not {' or '.join(filter(None, values))}"
+            for key, values in target.labels.items()
+            if node.labels.get(key, "") not in values
+        ),
+        *(
+            f"it lacks the annotation {key}"
+            for key in target.annotations
+            if key not in node.annotations
+        ),
+        *(f"{each} runs there" for each in rivals_of(target.plugin, node)),
+        *(
+            f"{each} is not ready"
+            for each in of_plugin(node.daemons, target.plugin)
+            if each.pod and not each.is_ready
+        ),
+        *_unmet_mig(target, node, site),
+    ]
+
+
+def plan_switch(target: NodeTarget, node: NodeFacts, site: Site) -> Switch:
+    """Return the changes that set the node up: none if it is set up, by whatever means."""
+    if not (missing := unmet(target, node, site) or _selected_otherwise(target, node, site)):
+        return Switch()
+    gaps: list[str] = []
+
+    def changes_of(setting: NodeSetting, labels: dict[str, str | None]) -> list[Change]:
+        every = (Change(setting, key, node.labels.get(key), to) for key, to in labels.items())
+        return [each for each in every if each.before != each.after]
+
+    layout = changes_of("mig_layout", _mig_layout(target, node, site, gaps))
+    if layout:
+        gaps += _mig_gaps(node, site)
+    plugins = plan_plugins(target.plugin, node, site, bool(layout) and not gaps)
+    gaps += plugins.gaps
+    config = {} if plugins.gaps else _config(target, node, site, plugins, gaps)
+    changes = [*changes_of("plugin", plugins.labels), *changes_of("plugin_config", config), *layout]
+    pause, pause_back = (
+        changes_of("plugin", plugins.pause),
+        changes_of("plugin", plugins.pause_back),
+    )
+    # Consent would not help where something else is lacking.
+    gaps = gaps or list(_lacking_consent([*changes, *pause, *pause_back], node, site))
+    if not changes and not gaps:
+        gaps.append(
+            f"{'; '.join(missing)}, and no label would mend that: check the device plugin, and "
+            "that the site lists every GPU of the node"
+        )
+    return Switch(changes, gaps, pause, pause_back)
+
+
+def may_reboot(node: NodeFacts) -> bool:
+    """Return whether the node's MIG manager may reboot it. A setting that cannot be read counts."""
+    for manager in of_plugin(node.daemons, MIG_MANAGER):
+        setting = manager.env.get("WITH_REBOOT", "")
+        flags = (word.lower().partition("=") for word in manager.words)
+        if (
+            setting is None
+            or setting.lower() not in _FALSE
+            or any(each.get("envFrom") for each in manager.pod_spec["containers"])
+            or any(
+                name.lstrip("-") in ("with-reboot", "r") and (value or "true") not in _FALSE
+                for name, _, value in flags
+            )
+        ):
+            return True
+    return False
+
+
+def _lacking_consent(changes: Sequence[Change], node: NodeFacts, site: Site) -> Iterator[str]:
+    settings = dict.fromkeys(change.setting for change in changes)
+    for setting in settings:
+        if setting not in site.may_change:
+            which = dict.fromkeys(str(change) for change in changes if change.setting == setting)
+            yield (
+                f"it would have to change {' and '.join(which)}: add {setting} to the site's "
+                "`may_change`"
+            )
+    if "mig_layout" in settings and may_reboot(node) and "reboot" not in site.may_change:
+        yield f"{REBOOT_WARNING}: add reboot to the site's `may_change`, or set the layout yourself"
+
+
+def _selected_otherwise(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
+    """Return the labels that choose another plugin, for a plugin whose pod is not recognised."""
+    if target.plugin in GPU_PLUGINS:
+        return []
+    return [
+        f"{key}={node.labels[key]} selects another plugin"
+        for key, value in site.plugins.get(target.plugin or "", {}).items()
+        if node.labels.get(key, value) != value
+        and any(other.get(key) == node.labels[key] for other in site.plugins.values())
+    ]
+
+
+def _unmet_resources(target: NodeTarget, node: NodeFacts) -> Iterator[str]:
+    for name, count in target.advertises.items():
+        if (found := node.resources.get(name, 0)) != count:
+            yield f"it advertises {found} {name}, not {count}"
+    for name, count in target.advertises_at_least.items():
+        if (found := node.resources.get(name, 0)) < count:
+            yield f"it advertises {found} {name}, not {count} or more"
+    if target.dra_driver and target.dra_driver not in node.dra_drivers:
+        yield f"it has no ResourceSlice of {target.dra_driver}"
+
+
+def _unmet_mig(target: NodeTarget, node: NodeFacts, site: Site) -> Iterator[str]:
+    if not target.mig_profiles:
+        if _has_mig(node):
+            yield "MIG is on"
+    elif not _has_layout(target, node, site):
+        yield f"its GPUs lack the MIG instances {_layout_key(target)}"
+    if (state := node.labels.get(MIG_STATE_LABEL, "success")) != "success":
+        yield f"{MIG_STATE_LABEL} is {state}"
+
+
+def _has_mig(node: NodeFacts) -> bool:
+    return (
+        node.labels.get(MIG_LABEL, MIG_OFF) != MIG_OFF
+        or "-MIG-" in node.labels.get(PRODUCT_LABEL, "")
+        or any(name.startswith("nvidia.com/mig-") for name in node.resources)
+    )
+
+
+def _has_layout(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
+    """Return whether the node has the instances, by its manager's word or by what it offers."""
+    if (name := _layout_name(target, site)) and node.labels.get(MIG_LABEL) == name:
+        return True
+    given = site.stack.get("mig_gpus", "")
+    gpus = int(given) if given.isdecimal() else len(site.devices)
+    product = node.labels.get(PRODUCT_LABEL, "").removesuffix("-SHARED")
+    return all(
+        product.endswith(f"-MIG-{profile}")
+        or node.resources.get(f"nvidia.com/mig-{profile}", 0) >= count * gpus
+        for profile, count in Counter(target.mig_profiles).items()
+    )
+
+
+def _layout_key(target: NodeTarget) -> str:
+    return "+".join(sorted(target.mig_profiles, reverse=True))
+
+
+def _layout_name(target: NodeTarget, site: Site) -> str | None:
+    built_in = f"all-{target.mig_profiles[0]}" if len(set(target.mig_profiles)) == 1 else None
+    return site.mig_layouts.get(_layout_key(target), built_in)
+
+
+def _mig_layout(
+    target: NodeTarget, node: NodeFacts, site: Site, gaps: list[str]
+) -> dict[str, str | None]:
+    if not target.mig_profiles:
+        return {MIG_LABEL: MIG_OFF} if _has_mig(node) else {}
+    if _has_layout(target, node, site):
+        return {}
+    if name := _layout_name(target, site):
+        return {MIG_LABEL: name}
+    layout = _layout_key(target)
+    gaps.append(
+        f"it needs the MIG layout {layout} on each GPU: add one to the MIG manager's "
+        f"ConfigMap, and give its name under `mig_layouts` in the site, as {layout}"
+    )
+    return {}
+
+
+def _mig_gaps(node: NodeFacts, site: Site) -> Iterator[str]:
+    """Yield why the MIG layout cannot be changed, or could not be changed back."""
+    managers = of_plugin(node.daemons, MIG_MANAGER)
+    state = node.labels.get(MIG_STATE_LABEL, "success")
+    if not any(each.is_ready or each.pod is None for each in managers):
+        yield (
+            "its MIG layout would have to change, but no MIG manager is ready on the node: enable "
+            "the GPU Operator's migManager, or set the layout yourself"
+        )
+    elif state != "success":
+        yield (
+            f"{MIG_STATE_LABEL} is {state}, so there is no working MIG layout to return to: see "
+            f"kubectl -n {managers[0].namespace} logs daemonset/{managers[0].name}"
+        )
+    elif _has_mig(node) and node.labels.get(MIG_LABEL, MIG_OFF) == MIG_OFF:
+        yield (
+            "its MIG instances were not made by the MIG manager, which could not bring them back: "
+            f"name their layout with kubectl label node {site.node} {MIG_LABEL}=NAME --overwrite"
+        )
+
+
+def _config(
+    target: NodeTarget, node: NodeFacts, site: Site, plugins: PluginSwitch, gaps: list[str]
+) -> dict[str, str | None]:
+    """Return the label that gives NVIDIA's plugin the config which the target needs."""
+    if not (name := target.plugin_config) or (name == WHOLE_GPUS and _is_whole(target, node, site)):
+        return {}
+    strategy, _, replicas = name.rpartition("-")
+    what = f"{strategy} with {replicas} replicas" if strategy else "no sharing"
+    after = node.labels | plugins.labels
+    known = [*node.daemons, *(each for each in node.daemon_sets or [] if each.selects(after))]
+    # The plugin has a sidecar that follows the label, but only if it was given a ConfigMap.
+    follows = any(each.env.get("NODE_LABEL") for each in of_plugin(known, NVIDIA_PLUGIN))
+    if follows and name in site.plugin_configs:
+        return {PLUGIN_CONFIG_LABEL: site.plugin_configs[name]}
+    if follows and name == WHOLE_GPUS and PLUGIN_CONFIG_LABEL in node.labels:
+        return {PLUGIN_CONFIG_LABEL: None}
+    if not follows and not of_plugin(known, NVIDIA_PLUGIN):
+        gaps.append(
+            f"it needs {what}, and no pod of NVIDIA's device plugin runs there to take a config: "
+            "set that up as the node's platform describes"
+        )
+        return {}
+    containers = [each for daemon in known for each in daemon.pod_spec["containers"]]
+    if any(each["name"] == GOOGLES_PLUGIN for each in containers):
+        gaps.append(
+            f"it needs {what}, which Google's device plugin takes from the GPU sharing settings of "
+            "the node pool: use a pool that has them"
+        )
+        return {}
+    first = (
+        "add one to the plugin's ConfigMap" if follows else "give the plugin a ConfigMap with one"
+    )
+    gaps.append(
+        f"it needs a config of NVIDIA's device plugin for {what}: {first}, and give its name as "
+        f"plugin_configs.{name} in the site. Keep a config named `default` beside it, or the "
+        "plugin's Helm chart applies the only one to every node"
+    )
+    return {}
+
+
+def _is_whole(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
+    """Return whether NVIDIA's plugin shares the GPUs in no way that the target minds."""
+    allowed = target.labels.get(SHARING_LABEL, ["", "none"])
+    strategy = node.labels.get(SHARING_LABEL)
+    # Without feature discovery, only the count shows that the plugin time-slices.
+    if strategy is None and not _has_mig(node) and not rivals_of(NVIDIA_PLUGIN, node):
+        is_split = node.resources.get("nvidia.com/gpu", 0) > len(site.devices)
+        strategy = "time-slicing" if is_split else None
+    return (strategy or "") in allowed
+
+
+_SETTINGS = ("compute_mode", "mig_mode", "pending_mig_mode")
+
+# By UUID. A setting that could not be read is None.
+GpuSettings = Mapping[str, Mapping[str, str | None]]
+
+
+def settings_of(gpus: Sequence[Gpu]) -> GpuSettings:
+    return {gpu.uuid: {name: getattr(gpu, name) for name in _SETTINGS} for gpu in gpus}
+
+
+def _pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
+    """Return the GPUs whose MIG mode would change at their next reset, each with the remedy."""
+    return [
+        f"MIG is {gpu.mig_mode} on {gpu.uuid}, but would be {gpu.pending_mig_mode} after its next "
+        f"reset: reset the GPU, or on the node run {_mig_command(gpu.uuid, gpu.mig_mode)}"
+        for gpu in gpus
+        if gpu.mig_mode and gpu.pending_mig_mode and gpu.mig_mode != gpu.pending_mig_mode
+    ]
+
+
+def _wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+    """Return the GPUs whose compute mode would shut a tenant out, each with the remedy."""
+    allowed = {None, "default"}
+    # That mode admits one process, which may be an MPS server with all its clients.
+    if plan.params.tenants == 1 or plan.tenants[0].checks("mps_client"):
+        allowed.add("exclusive_process")
+    used = {device.uuid for device in plan.possible_devices}
+    return [
+        f"the compute mode of {gpu.uuid} is {gpu.compute_mode}, which would shut tenants out: on "
+        f"the node run {_compute_command(gpu.uuid, 'default')}"
+        for gpu in gpus
+        if gpu.uuid in used and gpu.compute_mode not in allowed
+    ]
+
+
+def unfit_gpus(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+    """Return why the plan's tenants may not start on these GPUs, each with the remedy."""
+    return [*_pending_mig_changes(gpus), *_wrong_compute_modes(plan, gpus)]
+
+
+def unfit_gpus_at_rest(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+    """Return why the node may not be switched for the plan, or would be unfit even afterwards."""
+    unfit = _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
+    return [*unfit, *_resets_without_consent(plan, node, gpus)]
+
+
+def sets_compute_mode(node: NodeFacts) -> bool:
+    """Return whether the plugin's MPS daemon runs, which resets the compute mode when it stops."""
+    return node.labels.get(SHARING_LABEL) == "mps"
+
+
+def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Yield how the GPUs differ from before, each with the command that mends it."""
+    after = settings_of(gpus)
+    for uuid, old in before.items():
+        if uuid not in after:
+            yield f"{uuid} is no longer listed by the driver: reset it, or reboot the node"
+            continue
+        new = after[uuid]
+        moved = {name for name in _SETTINGS if old[name] and new[name] and old[name] != new[name]}
+        if "compute_mode" in moved:
+            mode = old["compute_mode"]
+            yield (
+                f"the compute mode of {uuid} is {new['compute_mode']}, and was {mode}: on the node "
+                f"run {_compute_command(uuid, mode)}"
+            )
+        if "mig_mode" in moved:
+            yield (
+                f"MIG is {new['mig_mode']} on {uuid}, and was {old['mig_mode']}: on the node run "
+                f"{_mig_command(uuid, old['mig_mode'])}"
+            )
+        elif "pending_mig_mode" in moved:
+            yield (
+                f"MIG would be {new['pending_mig_mode']} on {uuid} after the next reboot: on the "
+                f"node run {_mig_command(uuid, old['pending_mig_mode'])}"
+            )
+
+
+def _resets_without_consent(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+    """Return why the MIG mode may not change: the request could stay pending until a reboot."""
+    unwanted = "disabled" if plan.node.mig_profiles else "enabled"
+    # Later generations change their MIG mode without a reset.
+    stuck = [
+        gpu.product
+        for gpu in gpus
+        if gpu.is_passed_through and (gpu.compute_capability, gpu.mig_mode) == ("8.0", unwanted)
+    ]
+    if not stuck or "reboot" in plan.site.may_change:
+        return []
+    if not any(
+        each.setting == "mig_layout" for each in plan_switch(plan.node, node, plan.site).changes
+    ):
+        return []
+    return [
+        f"the {stuck[0]} is in a virtual machine, where a change of MIG mode may need a reboot: "
+        "set the layout yourself, or add reboot to the site's `may_change` and, unless the machine "
+        "can reset its GPUs, give the MIG manager WITH_REBOOT=true"
+    ]
+
+
+def _compute_command(uuid: str, mode: str | None) -> str:
+    return f"`nvidia-smi -i {uuid} -c {str(mode).upper()}`"
+
+
+def _mig_command(uuid: str, mode: str | None) -> str:
+    return f"`nvidia-smi -i {uuid} -mig {int(mode == 'enabled')}`"

@@ -1,0 +1,139 @@
+"""Reads a pod's status: is it running, and if it never will, why not?"""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
+
+from cotenant.kube.naming import CONTAINER
+from cotenant.kube.pods import Manifest
+
+# A pod that has just ended may hold its resources for a moment more.
+_UNSCHEDULABLE_GRACE = timedelta(seconds=20)
+# The schedulers of GPU stacks may first have to notice a new plugin, or start a helper pod.
+GPU_UNSCHEDULABLE_GRACE = timedelta(seconds=120)
+_SET_UP_GRACE = timedelta(seconds=45)
+_SET_UP_FAILURES = ("FailedCreatePodSandBox", "FailedMount", "FailedPrepareDynamicResources")
+# The kubelet reports a failed pull under the same reason as a failure to create a container.
+_PULL_FAILURE = re.compile("Failed to pull image|Error: (ErrImagePull|ImagePullBackOff)")
+_ENDED_BY_NODE = ("Evicted", "Preempting", "Terminated", "Shutdown", "NodeShutdown", "NodeLost")
+# A container's reason after its node or its runtime has restarted.
+_STATUS_LOST = ("Unknown", "ContainerStatusUnknown")
+# The exit codes of SIGKILL and SIGTERM.
+_KILLED = (137, 143)
+_HOPELESS_WAITS = {
+    "ImagePullBackOff": "its image cannot be pulled",
+    "ErrImageNeverPull": "its image is missing",
+    "InvalidImageName": "its image's name is not valid",
+    "CrashLoopBackOff": "it keeps crashing",
+    "CreateContainerConfigError": "its container cannot be configured",
+    "RunContainerError": "its container cannot be started",
+}
+
+
+def container_status(pod: Manifest) -> Manifest:
+    """Of our own container: a cluster's webhooks may have added others."""
+    statuses = pod.get("status", {}).get("containerStatuses") or []
+    return dict(next((each for each in statuses if each.get("name", CONTAINER) == CONTAINER), {}))
+
+
+def container_state(pod: Manifest | None) -> str:
+    """`running`, `waiting`, `terminated` or `deleted`."""
+    if pod is None or pod["metadata"].get("deletionTimestamp"):
+        return "deleted"
+    return str(next(iter(container_status(pod).get("state") or ["waiting"])))
+
+
+def running_since(pod: Manifest) -> datetime | None:
+    """Return when the pod's container started, or None if it is not running."""
+    started = container_status(pod).get("state", {}).get("running", {}).get("startedAt")
+    return datetime.fromisoformat(started) if started else None
+
+
+def ending_of(pod: Manifest | None) -> Manifest | None:
+    """How its container has ended, if it has."""
+    ended: Manifest | None = container_status(pod or {}).get("state", {}).get("terminated")
+    return ended
+
+
+def was_lost(pod: Manifest | None, is_ours: bool = True) -> bool:
+    """Tell whether a pod was ended from outside, so that a new one may well keep running.
+
+    A signal counts only for a pod of `is_ours`, which runs one of cotenant's own programs. A
+    model server that dies of one has more likely crashed, and would do so again.
+    """
+    if pod is None or container_state(pod) == "deleted":
+        return True
+    status, ended = pod.get("status", {}), ending_of(pod) or {}
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return bool(status["reason"] in _ENDED_BY_NODE)
+    if ended.get("reason") in _STATUS_LOST:
+        return True
+    return is_ours and ended.get("exitCode") in _KILLED and ended.get("reason") != "OOMKilled"
+
+
+def fatal_problem(
+    pod: Manifest | None, now: datetime, grace: timedelta = _UNSCHEDULABLE_GRACE
+) -> str | None:
+    """None while the pod runs or still may. None of a run's pods is meant to end by itself."""
+    if pod is None or container_state(pod) == "deleted":
+        return "it was deleted"
+    status, state = pod.get("status", {}), container_status(pod).get("state", {})
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return f"the node ended it ({status['reason']}): {status.get('message', '')}"
+    if ended := ending_of(pod):
+        if ended.get("reason") == "OOMKilled":
+            return "it ran out of memory"
+        return f"it exited with code {ended['exitCode']} {ended.get('message', '')}".strip()
+    if (waiting := state.get("waiting", {})).get("reason") in _HOPELESS_WAITS:
+        return f"{_HOPELESS_WAITS[waiting['reason']]}: {waiting.get('message', '')}"
+    for condition in status.get("conditions", []):
+        if condition.get("reason") == "Unschedulable":
+            since = datetime.fromisoformat(condition["lastTransitionTime"])
+            if now - since > grace:
+                return f"it is unschedulable: {condition.get('message', '')}"
+    return None
+
+
+def why_hopeless(
+    pod: Manifest | None,
+    events_of: Callable[[Manifest], Sequence[Manifest]],
+    grace: timedelta = _UNSCHEDULABLE_GRACE,
+) -> str | None:
+    """By its status or, while it waits, by its events."""
+    now = datetime.now(UTC)
+    problem = fatal_problem(pod, now, grace)
+    if pod and not problem and container_state(pod) == "waiting":
+        events = events_of(pod)
+        return set_up_problem(pod, events) or creation_problem(pod, events, now)
+    return problem
+
+
+def creation_problem(pod: Manifest, events: Sequence[Manifest], now: datetime) -> str | None:
+    """Return the runtime's message if it has kept failing to create the pod's container.
+
+    The kubelet retries for ever, for example when a CDI device is unknown. A single failure is
+    common after a long pull, so the grace counts from the first failure, where an event tells it.
+    """
+    waiting = container_status(pod).get("state", {}).get("waiting", {})
+    if waiting.get("reason") != "CreateContainerError":
+        return None
+    failures = [
+        event.get("firstTimestamp") or event["metadata"]["creationTimestamp"]
+        for event in events
+        if event.get("reason") == "Failed" and not _PULL_FAILURE.match(event.get("message", ""))
+    ]
+    times = map(datetime.fromisoformat, failures or [pod["metadata"]["creationTimestamp"]])
+    if now - min(times) > _SET_UP_GRACE:
+        return f"its container cannot be created: {waiting.get('message', '')}"
+    return None
+
+
+def set_up_problem(pod: Manifest, events: Sequence[Manifest]) -> str | None:
+    """A sandbox or a volume that keeps failing shows only in the pod's events."""
+    created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
+    for event in events:
+        if event.get("reason") in _SET_UP_FAILURES:
+            last_seen = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
+            if datetime.fromisoformat(last_seen) - created > _SET_UP_GRACE:
+                return f"the node cannot set it up: {event.get('message', '')}"
+    return None

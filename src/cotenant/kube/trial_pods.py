@@ -1,0 +1,214 @@
+"""Short-lived pods that try a site: they read its GPUs, and see whether load can reach a server."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+from uuid import uuid4
+
+from cotenant.benchmark.deploy.agent_pods import PYTHON, load_pod, with_gpus
+from cotenant.benchmark.deploy.model_access import host_volumes
+from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.common.errors import CotenantError
+from cotenant.config.devices import Gpu, Inventory, MigInstance, inventory_program, parse_inventory
+from cotenant.config.expressions import merge
+from cotenant.config.job_plans import JobPlan
+from cotenant.config.site import GIVES_EVERY_GPU, Site
+from cotenant.kube.client import Cluster
+from cotenant.kube.naming import COLLECTOR, NODE_LABEL, Attempt
+from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_hopeless
+from cotenant.kube.pods import Manifest, base_container, base_pod, with_container
+
+# A trial's program prints this line when it has done its work.
+END_OF_TRIAL = "end of trial"
+# Long enough to pull the images of our own pods.
+_LIMIT_S = 300
+_GONE_LIMIT_S = 60
+_POLL_S = 0.3
+_OUR_VOLUMES = ("programs", "work")
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "operator": "Exists", "effect": "NoSchedule"}
+
+_PRINT_END = f'print("{END_OF_TRIAL}", flush=True)'
+_SERVE = f"""
+import signal, socket, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+both = dict(family=socket.AF_INET6, dualstack_ipv6=True) if socket.has_dualstack_ipv6() else dict()
+server = socket.create_server(("", int(sys.argv[1])), **both)
+{_PRINT_END}
+signal.pause()
+"""
+_CONNECT = """
+import importlib.metadata, socket, sys
+socket.create_connection((sys.argv[1], int(sys.argv[2])), timeout=10).close()
+print("AIPerf", importlib.metadata.version("aiperf"))
+"""
+
+
+class TrialTimeoutError(CotenantError):
+    """A trial pod neither failed nor got to its end in time."""
+
+
+class Finished(NamedTuple):
+    pod: Manifest
+    output: str
+
+
+def read_gpus(
+    cluster: Cluster,
+    site: Site,
+    attempt: Attempt | None = None,
+    visible: str = "all",
+    monitors_mig: bool = False,
+) -> Inventory:
+    """Return what the driver says about the node's GPUs, as read by a pod that is gone by then.
+
+    The pod makes no CUDA context, and runs on a cordoned node too. It is labelled as part of
+    `attempt`, if one is given, so that the run's teardown or the janitor would find it. With
+    `monitors_mig` it gets SYS_ADMIN, without which a GPU in MIG mode hides its memory.
+    """
+    program = f"{inventory_program()}\n{_PRINT_END}"
+    plan = _job_plan(site)
+    pod = with_gpus(
+        plan, _python_pod(plan, attempt, COLLECTOR, program), visible, "compute,utility"
+    )
+    pod = merge(pod, {"spec": {"tolerations": [_CORDON]}})
+    if monitors_mig:
+        monitor = {"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"}
+        privilege = {"capabilities": {"add": ["SYS_ADMIN"]}}
+        pod = with_container(pod, {"env": [monitor], "securityContext": privilege})
+    with _running(cluster, pod) as finished:
+        inventory = parse_inventory(finished.output)
+    if inventory.error or not inventory.gpus:
+        raise CotenantError(
+            f"a pod on {site.node} sees no GPU ({inventory.error or 'the driver lists none'})"
+        )
+    return inventory
+
+
+def require_gpu_by_uuid(cluster: Cluster, site: Site, inventory: Inventory) -> None:
+    """Raise unless a pod that names one GPU gets that one alone.
+
+    That a pod gets `all` does not show this: under the GPU Operator's CDI, a bare UUID fails.
+    """
+    if site.gpu_access not in GIVES_EVERY_GPU:
+        uuid = inventory.gpus[-1].uuid
+        seen = [gpu.uuid for gpu in read_gpus(cluster, site, visible=uuid).gpus]
+        if seen != [uuid]:
+            raise CotenantError(f"a pod that asked for {uuid} sees {', '.join(seen)}")
+
+
+def require_plain_pod(cluster: Cluster, site: Site) -> None:
+    """Raise unless a pod of ours that asks for no GPU runs on the node."""
+    try:
+        with _running(cluster, _python_pod(_job_plan(site), None, COLLECTOR, _PRINT_END)):
+            return
+    except CotenantError as error:
+        raise CotenantError(f"Not even a pod without a GPU runs on {site.node}: {error}") from None
+
+
+def gpu_problems(site: Site, found: Sequence[Gpu]) -> list[str]:
+    """Return why a run should not start on these GPUs: they are not the site's, or are in use."""
+    if {gpu.uuid for gpu in found} != {device.uuid for device in site.devices}:
+        seen = ", ".join(gpu.uuid for gpu in found)
+        return [f"they are not those that the site lists; a pod sees {seen}"]
+    # What MIG itself holds back counts as used, so there the instances are read one by one.
+    parts: list[Gpu | MigInstance] = []
+    for gpu in found:
+        parts += gpu.mig_instances or [gpu]
+    busy = [part for part in parts if (part.memory_used_mib or 0) > IDLE_MIB]
+    return [f"{part.memory_used_mib} MiB of {part.uuid} are in use" for part in busy]
+
+
+def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
+    """Connect from a load pod to a pod that listens as a tenant would. Say what ran, and where."""
+    port = str(plan.engine.port)
+    server = _python_pod(_job_plan(plan.site), None, "tenant", _SERVE, port)
+    with _running(cluster, server) as listening:
+        address = _await_address(cluster, listening.pod)
+        client = load_pod(plan, Attempt(uuid4(), 1), elsewhere)
+        with _running(cluster, _with_program(client, _CONNECT, address, port)) as (pod, output):
+            return f"{output.splitlines()[-1]} on {pod['spec']['nodeName']}"
+
+
+def output_of_trial(cluster: Cluster, pod: Manifest, program: str, *arguments: str) -> list[str]:
+    """Return the lines that a Python program prints in a pod, which is then deleted."""
+    with _running(cluster, _with_program(pod, program, *arguments)) as finished:
+        return finished.output.strip().splitlines()
+
+
+def await_end(cluster: Cluster, made: Manifest, limit_s: int = _LIMIT_S) -> Finished:
+    """Wait until a pod has printed `END_OF_TRIAL`. Raise with the cause if it never will."""
+    where = made["metadata"]["namespace"], made["metadata"]["name"]
+    patience = {"grace": GPU_UNSCHEDULABLE_GRACE} if "schedulerName" in made["spec"] else {}
+    deadline = time.monotonic() + limit_s
+    while time.monotonic() < deadline:
+        # The pod before its log, so that one which has ended has printed all that it will.
+        pod = cluster.pod(*where)
+        log = cluster.log(*where).decode(errors="replace")
+        output, has_ended, _ = f"\n{log}".partition(f"\n{END_OF_TRIAL}\n")
+        if has_ended and pod and pod["spec"].get("nodeName"):
+            return Finished(pod, output)
+        if problem := why_hopeless(pod, cluster.events, **patience):
+            last_lines = " ".join(log.splitlines()[-2:])
+            raise CotenantError(f"the trial pod failed: {problem}. {last_lines}".rstrip(". "))
+        time.sleep(_POLL_S)
+    raise TrialTimeoutError(f"the trial pod did not start in {limit_s} s")
+
+
+def _job_plan(site: Site) -> JobPlan:
+    return JobPlan(site=site, settings={}, time_limit_s=2 * _LIMIT_S)
+
+
+def _python_pod(
+    plan: JobPlan, attempt: Attempt | None, role: str, program: str, *arguments: str
+) -> Manifest:
+    runtime = plan.site.runtime(COLLECTOR, PYTHON)
+    command = [runtime.program, "-c", program, *arguments]
+    container = base_container(plan, "collector", runtime.image, command, {"PYTHONUNBUFFERED": "1"})
+    part = f"trial-{uuid4().hex[:6]}"
+    pod = base_pod(plan, attempt or Attempt(uuid4(), 1), part, role, container, host_volumes(plan))
+    if attempt is None:
+        # Without the node's label, no run takes it for the pod of another run.
+        del pod["metadata"]["labels"][NODE_LABEL]
+    return pod
+
+
+def _with_program(pod: Manifest, program: str, *arguments: str) -> Manifest:
+    """Make a pod whose command is Python run this program, for which it needs no ConfigMap."""
+
+    def without_ours(items: list[Manifest]) -> list[Manifest]:
+        return [each for each in items if each["name"] not in _OUR_VOLUMES]
+
+    del pod["metadata"]["labels"][NODE_LABEL]
+    [container] = pod["spec"]["containers"]
+    container["command"] = [container["command"][0], "-c", f"{program}\n{_PRINT_END}", *arguments]
+    container["volumeMounts"] = without_ours(container["volumeMounts"])
+    pod["spec"]["volumes"] = without_ours(pod["spec"]["volumes"])
+    pod["spec"]["activeDeadlineSeconds"] = 2 * _LIMIT_S
+    return pod
+
+
+def _await_address(cluster: Cluster, pod: Manifest) -> str:
+    """Return a running pod's address, which its status may show a moment after its log."""
+    deadline = time.monotonic() + _GONE_LIMIT_S
+    while time.monotonic() < deadline:
+        now = cluster.pod(pod["metadata"]["namespace"], pod["metadata"]["name"]) or {}
+        if address := now.get("status", {}).get("podIP"):
+            return str(address)
+        time.sleep(_POLL_S)
+    raise TrialTimeoutError(f"the trial pod got no address in {_GONE_LIMIT_S} s")
+
+
+@contextmanager
+def _running(cluster: Cluster, pod: Manifest) -> Iterator[Finished]:
+    """Run a pod to the end of its trial. Afterwards delete it, and wait until it is gone."""
+    where = pod["metadata"]["namespace"], pod["metadata"]["name"]
+    try:
+        cluster.create(pod)
+        yield await_end(cluster, pod)
+    finally:
+        cluster.delete_pod(*where)
+        deadline = time.monotonic() + _GONE_LIMIT_S
+        while cluster.pod(*where) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)

@@ -1,1 +1,0 @@
-"""The compiled event loop. It allocates nothing: all its memory is in a `State`."""

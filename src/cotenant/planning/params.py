@@ -1,0 +1,169 @@
+"""The params of the sweep DAGs: a simulator's options, its input, and how the work is spread.
+
+Where a DAG may read input files. The right to trigger it is no right to the worker's disk.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir, home_dir, resolve_folder
+from cotenant.common.validation import Model, match_keys
+from cotenant.config.catalogue import extra_template_folders
+from cotenant.config.fields import WHOLE
+from cotenant.config.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
+from cotenant.planning.placement.options import PlaceOptions
+from cotenant.planning.queueing.options import BurstOptions
+
+# A file whose name begins so is one of those in include/examples.
+EXAMPLES = "examples/"
+_WHERE = "By its name within an input folder."
+
+
+def _names(value: object) -> object:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value or []
+
+
+_Name = Annotated[str, Field(max_length=1000), BeforeValidator(lambda value: value or "")]
+_Names = Annotated[list[_Name], Field(max_length=32), BeforeValidator(_names)]
+
+
+class SweepParams(Model):
+    kind: ClassVar[Literal["place", "burst"]]
+    options: ClassVar[type[PlaceOptions | BurstOptions]]
+    file_params: ClassVar[tuple[str, ...]]
+
+    study: _Name = Field(
+        "", title="Study", description="The study that measured the modes. Empty is the latest."
+    )
+    batches: Annotated[int, Field(ge=1, le=1024), WHOLE] = Field(
+        4, title="Batches", description="The cases are dealt out to so many tasks, at most."
+    )
+    workers: Annotated[int, Field(ge=0, le=1024), WHOLE] = Field(
+        0, title="Cores per batch", description="0 takes all that the batch's machine has."
+    )
+
+    @property
+    def files(self) -> dict[str, list[str]]:
+        """By the param that names them."""
+        named = {param: getattr(self, param) for param in self.file_params}
+        return {k: v if isinstance(v, list) else [v] for k, v in named.items() if v}
+
+
+class PlaceParams(SweepParams):
+    kind = "place"
+    options = PlaceOptions
+    file_params = ("nodes", "pods", "cluster")
+
+    nodes: _Name = Field(
+        "",
+        title="Nodes",
+        description=f"A table of nodes. {_WHERE} With no input at all, a made-up example runs.",
+    )
+    pods: _Names = Field(
+        [],
+        title="Pod lists",
+        description=f"Tables of pods, one to a line; by default your own cluster's. {_WHERE}",
+    )
+    cluster: _Names = Field(
+        [],
+        title="Saved cluster",
+        description=f"In place of nodes: what kubectl get nodes,pods -A -o json printed. {_WHERE}",
+    )
+    site: _Name = Field(
+        "", title="Live site", description="In place of nodes: this site's cluster, as it is now."
+    )
+
+    @model_validator(mode="after")
+    def _has_one_cluster(self) -> Self:
+        given = [name for name in ("nodes", "cluster", "site") if getattr(self, name)]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each describe the cluster; give only one")
+        if self.nodes and not self.pods:
+            raise ValueError("nodes needs pods, a table of the pods to place")
+        if self.pods and not given:
+            raise ValueError("pods needs nodes, cluster or site")
+        return self
+
+    @property
+    def files(self) -> dict[str, list[str]]:
+        example = {"nodes": [f"{EXAMPLES}nodes.csv"], "pods": [f"{EXAMPLES}pods.csv"]}
+        return super().files or ({} if self.site else example)
+
+
+class BurstParams(SweepParams):
+    kind = "burst"
+    options = BurstOptions
+    file_params = ("jobs",)
+
+    jobs: _Name = Field(
+        "",
+        title="Jobs",
+        description=f"A table of jobs, the output of sacct, or a Philly or Helios trace. {_WHERE} "
+        "Empty generates them.",
+    )
+
+
+SWEEP_PARAMS: dict[str, type[SweepParams]] = {
+    PLACEMENT_DAG_ID: PlaceParams,
+    BURST_DAG_ID: BurstParams,
+}
+
+
+class SweepRequest(NamedTuple):
+    params: SweepParams
+    options: PlaceOptions | BurstOptions
+
+    @classmethod
+    def parse(cls, dag_id: str, given: Mapping[str, Any]) -> Self:
+        own = SWEEP_PARAMS[dag_id]
+        options = match_keys("param", given, [*own.model_fields, *own.options.model_fields])
+        params = {name: options.pop(name) for name in own.model_fields if name in options}
+        return cls(own.parse(params, "bad param"), own.options.parse(options, "bad param"))
+
+    @property
+    def conf(self) -> dict[str, Any]:
+        """What was given, in the types that Airflow's own check of the params expects."""
+        return {
+            name: value
+            for part in (self.params, self.options)
+            for name, value in part.model_dump(mode="json", exclude_unset=True).items()
+        }
+
+
+_SETTING = "[cotenant] input_folders"
+
+
+def examples_folder() -> Path:
+    return bundled_dir() / "include" / EXAMPLES
+
+
+def own_input_folder() -> Path:
+    return home_dir() / "inputs"
+
+
+def input_folders(setting: str = "") -> list[Path]:
+    """Not the templates folders themselves, where a kubeconfig may lie."""
+    named = [resolve_folder(_SETTING, each) for each in setting.split(os.pathsep) if each]
+    beside_templates = (folder / "inputs" for folder in reversed(extra_template_folders()))
+    return named or [*beside_templates, own_input_folder()]
+
+
+def find_input(param: str, name: str, folders: Sequence[Path]) -> Path:
+    """The same answer for a file that is outside as for one that is not there."""
+    places = [(folder, folder / name) for folder in folders]
+    if name.startswith(EXAMPLES):
+        places = [(examples_folder(), examples_folder() / name.removeprefix(EXAMPLES))]
+    for folder, path in places:
+        with suppress(OSError, RuntimeError, ValueError):
+            if (real := path.resolve()).is_relative_to(folder.resolve()) and real.is_file():
+                return real
+    looked_in = " or ".join(str(folder) for folder, _ in places)
+    raise InputError(f"{param}: there is no file {name!r:.200} in {looked_in}")

@@ -1,0 +1,53 @@
+"""The options of a placement sweep."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model, canonical, match_name
+from cotenant.config.fields import LISTED, MODE_OR_IDEAL, WHOLE
+from cotenant.config.identity import IDEAL_MODE
+
+POLICIES = ("random", "dotprod", "clustering", "packing", "bestfit", "fgd", "leastwaste")
+_OTHER_SPELLINGS = {
+    "gpuclustering": "clustering",
+    "gpupacking": "packing",
+    "dotproduct": "dotprod",
+}
+
+
+def _policy(name: str) -> str:
+    bare = re.sub(r"[\s_]", "", canonical(name))
+    try:
+        return match_name("policy", _OTHER_SPELLINGS.get(bare, bare), POLICIES)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+_Policy = Annotated[str, Field(max_length=100), AfterValidator(_policy)]
+_Mode = Annotated[str, Field(min_length=1, max_length=100), MODE_OR_IDEAL]
+
+
+class PlaceOptions(Model):
+    policy: Annotated[list[_Policy], Field(min_length=1, max_length=16), *LISTED] = Field(
+        default=list(POLICIES),
+        title="Policies",
+        description=f"How a pod's node is chosen: {', '.join(POLICIES)}.",
+    )
+    mode: Annotated[list[_Mode], Field(min_length=1, max_length=32), *LISTED] = Field(
+        default=[IDEAL_MODE],
+        title="Modes",
+        description="Share as these modes were measured to; ideal is sharing at no cost.",
+    )
+    repeats: Annotated[int, Field(ge=1, le=1000), WHOLE] = Field(
+        default=10,
+        title="Repeats",
+        description="How many orders of arrival are tried. Every policy and mode meets the same.",
+    )
+    seed: Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE] = Field(
+        default=42,
+        title="Seed",
+        description="Of the first repeat. Each further one takes the next number.",
+    )

@@ -1,0 +1,434 @@
+"""Reads the jobs in an export of Slurm's accounting, made with `sacct`.
+
+The GPUs, CPUs and nodes in one of sacct's lists, such as `cpu=8,gres/gpu=2,node=1`.
+
+Splits what Slurm's `sacct` prints into rows: with -P or -p and any delimiter, or in columns.
+"""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables.units import duration_in_seconds
+from cotenant.planning.behaviour import WHOLE
+from cotenant.planning.queueing.jobs import (
+    NEVER_RAN,
+    NOT_COMPLETED,
+    JobFile,
+    Jobs,
+    has_completed,
+    hourly_price,
+    notes_on_jobs,
+)
+from cotenant.planning.queueing.options import MAX_JOBS
+
+# Old releases print the number of the GPU's plugin in place of its name.
+_GPU = re.compile(r"(?:gres[/:])?(?:gpu|7696487)(?::(.+))?")
+_MIG_PROFILE = re.compile(r"(?<!\d)(\d)(?:c\.\d)?g\.\d+gb")
+# The A30 and the RTX PRO 6000 have four compute slices, and other cards seven.
+_OF_FOUR_SLICES = re.compile(r"a30|6000|(?<!\d)(1g\.6|2g\.12|4g\.24|2g\.48|4g\.96)gb")
+
+
+class Resources(NamedTuple):
+    gpus: float
+    # 0 where the list does not say.
+    cpus: int
+    nodes: int
+
+
+@lru_cache(maxsize=2**16)
+def read_resources(cell: str) -> Resources:
+    """Read a list of TRES, or of GRES as in `gpu:v100:2`. Raises ValueError, with the cause."""
+    counts: dict[str, int] = {}
+    for item in filter(None, cell.lower().split(",")):
+        name, _, amount = item.strip().rpartition("=" if "=" in item else ":")
+        if not name:
+            raise ValueError("it is no list of resources, such as cpu=8,gres/gpu=1")
+        if re.match(r"(gres/)?(shard|mps)\b", name):
+            raise ValueError(
+                f"sacct does not say how much of a GPU one {name} is. Remove such jobs, or give "
+                "a table with their fractions in a column gpus"
+            )
+        if name in ("cpu", "node") or _GPU.fullmatch(name):
+            if not re.fullmatch(r"[0-9]{1,6}", amount):
+                raise ValueError(f"the count of {name} must be a whole number; use --noconvert")
+            counts[name] = counts.get(name, 0) + int(amount)
+    return Resources(_gpus(counts), counts.get("cpu", 0), counts.get("node", 0))
+
+
+def _gpus(counts: dict[str, int]) -> float:
+    """Count each GPU once: `gres/gpu` is the total, which includes every `gres/gpu:TYPE`."""
+    by_type = {found[1]: n for name, n in counts.items() if (found := _GPU.fullmatch(name))}
+    total = by_type.pop(None, 0)
+    untyped = max(total - sum(by_type.values()), 0)
+    gpus = untyped + sum(count * _size(name) for name, count in by_type.items())
+    # Down, so that all the MIG instances of a GPU fit on it.
+    return math.floor(gpus * WHOLE + 1e-6) / WHOLE if gpus < 1 else math.ceil(gpus - 1e-9)
+
+
+def _size(gpu_type: str) -> float:
+    if not (profile := _MIG_PROFILE.search(gpu_type)):
+        return 1
+    return int(profile[1]) / (4 if _OF_FOUR_SLICES.search(gpu_type) else 7)
+
+
+ID_FIELDS = ("jobid", "jobidraw")
+RESOURCE_FIELDS = ("alloctres", "reqtres", "allocgres")
+_OTHER_FIELDS = {
+    *("jobname", "partition", "state", "submit", "start", "end", "elapsed", "elapsedraw"),
+    *("ncpus", "alloccpus", "nnodes", "exitcode", "reqgres"),
+}
+_HEADER_WITHIN_LINES = 30
+_PARTED = re.compile(
+    r"\b(job|alloc|req|elapsed)[ _](id|name|[tg]res|cpus|nodes|raw)\b", re.IGNORECASE
+)
+_PARTED_TRES = re.compile(r"(alloc|req)[ _][tg]res", re.IGNORECASE)
+_TIME = re.compile(r"Unknown|None|\d[-\d/T: ]*")
+_RESOURCES = re.compile(r"([^\s,=:]+[=:][^\s,]+,?)*")
+# What the cells of these fields look like, which shows where a row with too many belongs.
+_FORMS = {
+    **dict.fromkeys(("submit", "start", "end", "elapsed", "elapsedraw"), _TIME),
+    **dict.fromkeys(RESOURCE_FIELDS, _RESOURCES),
+    **dict.fromkeys(ID_FIELDS, re.compile(r"\d\S*")),
+    **dict.fromkeys(("ncpus", "alloccpus", "nnodes"), re.compile(r"\d+")),
+    "state": re.compile(r"[A-Z_]+( by \d+)?"),
+}
+
+
+class Header(NamedTuple):
+    number: int
+    line: str
+    headings: list[str]
+    # The headings in lower case.
+    fields: list[str]
+    # Empty for columns of fixed width.
+    delimiter: str
+
+
+class Row(NamedTuple):
+    number: int
+    cells: dict[str, str]
+
+
+def find_header(text: str) -> Header | None:
+    """Return the header, if the text is sacct's. A table that counts GPUs by itself is not."""
+    for number, line in enumerate(islice(_lines(text), _HEADER_WITHIN_LINES), 1):
+        # A script may have respelled AllocTRES as alloc_tres.
+        named = _PARTED.sub(r"\1\2", line[:10_000]) if _PARTED_TRES.search(line) else line[:10_000]
+        headings = re.findall(r"\w+", named)
+        fields = [each.lower() for each in headings]
+        has_resources = not set(fields).isdisjoint(RESOURCE_FIELDS)
+        has_id = not set(fields).isdisjoint(ID_FIELDS)
+        others = len(_OTHER_FIELDS.intersection(fields))
+        is_sacct = (has_resources and (has_id or others)) or (has_id and others > 1)
+        if not is_sacct or "sacct" in fields:
+            continue
+        between = re.split(r"\w+", named.replace('"', "").strip())[1:-1]
+        delimiters = {each.strip(" ") for each in between}
+        if len(delimiters) == 1 and not any(
+            re.fullmatch(r"\w*gpu(s\w*|_num|_count)?", f) for f in fields
+        ):
+            return Header(number, line, headings, fields, delimiters.pop())
+    return None
+
+
+def read_rows(text: str, header: Header, source: str) -> Iterator[Row]:
+    widths: list[int] = []
+    for number, line in islice(enumerate(_lines(text), 1), header.number, None):
+        if re.fullmatch(r"-+( -+)* *", line):
+            widths = [len(dashes) for dashes in line.split()]
+        elif _is_row(line, header):
+            cells = _in_columns(line, widths) if widths else _delimited(line, header)
+            if len(cells) != len(header.fields):
+                raise InputError(
+                    f"{source}, line {number}: {len(cells)} cells, but the header has "
+                    f"{len(header.fields)}. Is the file cut short, or does a cell hold the "
+                    "delimiter? sacct's --delimiter sets another"
+                )
+            yield Row(number, dict(zip(header.fields, map(str.strip, cells), strict=True)))
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (found[1] for found in re.finditer(r"([^\r\n]*)(?:\r*\n|\r|$)", text))
+
+
+def _is_row(line: str, header: Header) -> bool:
+    """Return False for a blank line, a comment, a warning, or the header of a further export."""
+    text = line.strip("\ufeff\x1a \t")
+    is_remark = text.startswith(("sacct:", "# ", "```"))
+    return bool(text.strip(header.delimiter)) and not is_remark and text != header.line.strip()
+
+
+def _in_columns(line: str, widths: list[int]) -> list[str]:
+    """Return the cells. Widths count bytes, and a long number or duration pushes the rest along."""
+    content, cells, start = line.encode(errors="replace"), [], 0
+    for width in widths:
+        end = content.find(b" ", start + width)
+        end = max(len(content), start) if end < 0 else end
+        cells.append(content[start:end].decode(errors="replace"))
+        start = end + 1
+    return cells
+
+
+def _delimited(line: str, header: Header) -> list[str]:
+    """Return the cells. sacct quotes nothing, so a cell may hold the delimiter."""
+    delimiter, count = header.delimiter or " ", len(header.fields)
+    if header.line.rstrip(" ").endswith(delimiter):
+        line = line.rstrip(" ").removesuffix(delimiter)
+    cells = line.split(delimiter)
+    if '"' in line and len(delimiter) == 1 and len(line) < csv.field_size_limit():
+        # A spreadsheet has saved it again.
+        quoted = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = quoted if len(quoted) == count else cells
+    if len(cells) > count and delimiter == ",":
+        cells = _with_lists_joined(cells)
+    extra = len(cells) - count
+    for at in (at for at, field in enumerate(header.fields) if extra > 0 and field not in _FORMS):
+        joined = [*cells[:at], delimiter.join(cells[at : at + extra + 1]), *cells[at + extra + 1 :]]
+        pairs = zip(header.fields, joined, strict=True)
+        if all(_FORMS[field].fullmatch(cell) for field, cell in pairs if field in _FORMS):
+            return joined
+    return cells
+
+
+def _with_lists_joined(pieces: list[str]) -> list[str]:
+    """Join `cpu=8,mem=60G` and `node[1,3]` again. A name that repeats starts the next list."""
+    cells: list[str] = []
+    names: set[str] = set()
+    for piece in pieces:
+        name = piece.partition("=")[0] if "=" in piece else ""
+        is_open = bool(cells) and cells[-1].count("[") > cells[-1].count("]")
+        if is_open or (name and names and name not in names):
+            cells[-1] += f",{piece}"
+            names.add(name)
+        else:
+            cells.append(piece)
+            names = {name} - {""}
+        names.discard("")
+    return cells
+
+
+EXPORT_COMMAND = (
+    "sacct --allusers --allocations --duplicates --parsable2 --starttime DATE "
+    "--format JobID,Partition,State,Submit,Start,End,Elapsed,AllocTRES"
+)
+_NO_TIME = ("", "unknown", "none")
+_RUNNING = ("RUNNING", "SUSPENDED")
+_OTHER_PARTITION = "ran in a partition where no job had a GPU"
+_Value = TypeVar("_Value")
+
+
+class _Job(NamedTuple):
+    line: int
+    submitted: float
+    # Infinite for a job that had not ended, until the export's last time is known.
+    seconds: float
+    started: float | None
+    held: Resources
+    partition: str
+    is_completed: bool
+    is_running: bool
+
+
+def read_sacct(text: str, header: Header, source: str, completed_only: bool) -> JobFile:
+    """Return each run of a job, an array's task or a heterogeneous job's part, without steps."""
+    reader = _Reader(header, source, completed_only)
+    if not text.endswith(("\n", "\r")) and header.fields[-1] in RESOURCE_FIELDS:
+        _require_whole_last_line(text, source)
+    found: dict[tuple[object, ...], _Job] = {}
+    for row in read_rows(text, header, source):
+        if reader.is_step(row):
+            continue
+        job = reader.job(row)
+        # Each run of a requeued job has its own times, while exports that overlap repeat a row.
+        key = (row.cells.get("cluster"), row.cells[reader.id_field], job.submitted, job.started)
+        if key not in found or found[key].is_running or job.seconds >= found[key].seconds:
+            found[key] = job
+        if len(found) > MAX_JOBS:
+            raise InputError(f"{source}: past the limit of {MAX_JOBS} jobs")
+    jobs, left_out = _simulated(list(found.values()), source, completed_only)
+    notes = notes_on_jobs(source, len(jobs), left_out, sum(job.is_running for job in jobs))
+    if reader.resource_fields == ["reqtres"]:
+        notes.append(f"{source} has no AllocTRES, so each job holds what it asked for.")
+    column = reader.heading(reader.resource_fields[0])
+    return JobFile(
+        "jobs",
+        _as_jobs(jobs, reader.last_time).by_arrival(),
+        lambda line, _: f"{source}, line {line}, column {column}",
+        notes,
+    )
+
+
+def _require_whole_last_line(text: str, source: str) -> None:
+    """Refuse a file that ends within a list of resources, which may have lost its GPUs."""
+    earlier, _, last = text.rpartition("\n")
+    lists = max(last.count("cpu="), "=" in last)
+    if not last.rstrip().endswith("+") and "node=" in earlier and last.count("node=") < lists:
+        raise InputError(f"{source}: the file is cut short within its last line")
+
+
+def _simulated(
+    jobs: list[_Job], source: str, completed_only: bool
+) -> tuple[list[_Job], Counter[str]]:
+    """Return the jobs that ran on the GPU nodes, and how many others there are of each kind."""
+    with_gpus = {job.partition for job in jobs if job.held.gpus and job.seconds}
+    if not with_gpus and any(job.seconds for job in jobs):
+        raise InputError(
+            f"{source}: no job has a GPU. Slurm records GPUs only if AccountingStorageTRES in "
+            "slurm.conf has gres/gpu"
+        )
+    kept, left_out = [], Counter[str]()
+    for job in jobs:
+        if not job.seconds:
+            left_out[NEVER_RAN] += 1
+        elif job.partition not in with_gpus:
+            left_out[_OTHER_PARTITION] += 1
+        elif completed_only and not job.is_completed:
+            left_out[NOT_COMPLETED] += 1
+        else:
+            kept.append(job)
+    return kept, left_out
+
+
+def _as_jobs(jobs: list[_Job], last_time: float) -> Jobs:
+    rows = [(job.line, job.submitted, job.seconds, job.started or 0, *job.held) for job in jobs]
+    lines, submitted, seconds, started, gpus, cpus, nodes = np.array(rows, np.float64).T.copy()
+    runtime = np.where(np.isinf(seconds), last_time - started, seconds) / 3600
+    # A fraction of one GPU cannot span nodes, as several MIG instances can.
+    gpus = np.where(nodes > 1, np.ceil(gpus), gpus)
+    arrival, cost = (submitted - submitted.min()) / 3600, hourly_price(gpus, cpus) * runtime
+    node_counts = nodes.clip(1).astype(np.int64)
+    return Jobs(arrival, runtime, gpus, cpus, node_counts, cost, lines.astype(np.int64))
+
+
+class _Reader:
+    def __init__(self, header: Header, source: str, completed_only: bool) -> None:
+        self._header, self._source = header, source
+        self.last_time = 0.0
+        fields = set(header.fields)
+        has = {
+            "JobID": fields.intersection(ID_FIELDS),
+            "Submit": "submit" in fields,
+            "Elapsed": fields & {"elapsed", "elapsedraw"} or fields >= {"start", "end"},
+            "AllocTRES": fields.intersection(RESOURCE_FIELDS),
+            "State": "state" in fields or not completed_only,
+        }
+        if lacking := [name for name, is_there in has.items() if not is_there]:
+            raise InputError(
+                f"{source}: this export of sacct has no column {', '.join(lacking)}. "
+                f"Make one with: {EXPORT_COMMAND}"
+            )
+        self.id_field = "jobidraw" if "jobidraw" in fields else "jobid"
+        allocated = [name for name in ("alloctres", "allocgres") if name in fields]
+        self.resource_fields: list[str] = [*allocated] or ["reqtres"]
+
+    def heading(self, field: str) -> str:
+        return self._header.headings[self._header.fields.index(field)]
+
+    def is_step(self, row: Row) -> bool:
+        return self._read(row, self.id_field, self._is_step)
+
+    def job(self, row: Row) -> _Job:
+        submitted, started, ended = (
+            self._read(row, field, _time) for field in ("submit", "start", "end")
+        )
+        if submitted is None:
+            raise self._refusal(row, "submit", "a time is needed")
+        self.last_time = max(self.last_time, submitted, started or 0, ended or 0)
+        if "elapsedraw" in row.cells:
+            seconds = self._read(row, "elapsedraw", _count)
+        elif "elapsed" in row.cells:
+            seconds = self._read(row, "elapsed", _elapsed)
+        elif started is None:
+            seconds = 0
+        elif (seconds := math.inf if ended is None else ended - started) < 0:
+            raise self._refusal(row, "end", "it is before the start; export Elapsed too")
+        state = row.cells.get("state", "")
+        is_running = state.upper() in _RUNNING or ("end" in row.cells and ended is None)
+        held = self._held(row) if seconds else Resources(0, 0, 0)
+        partition = row.cells.get("partition", "")
+        facts = (held, partition, has_completed(state), is_running)
+        return _Job(row.number, submitted, seconds, started, *facts)
+
+    def _held(self, row: Row) -> Resources:
+        if not row.cells.get("alloctres", "absent"):
+            raise self._refusal(row, "alloctres", "the job ran, but its resources are not recorded")
+        lists = [self._read(row, field, self._resources) for field in self.resource_fields]
+        gpus = next((each.gpus for each in lists if each.gpus), 0)
+        cpus = lists[0].cpus or self._first_count(row, "alloccpus", "ncpus")
+        return Resources(
+            gpus, cpus, lists[0].nodes or self._first_count(row, "nnodes", "allocnodes")
+        )
+
+    def _resources(self, cell: str) -> Resources:
+        """A cut list will do if it shows all its GPUs, and another column has the nodes."""
+        if not cell.endswith("+"):
+            return read_resources(cell)
+        shown, _, rest = cell[:-1].rpartition(",")
+        resources = read_resources(shown)
+        is_past_gpus = rest[:1] not in ("", "g") and resources.gpus
+        if not (is_past_gpus and {"nnodes", "allocnodes"}.intersection(self._header.fields)):
+            raise _cut_short()
+        return resources
+
+    def _is_step(self, job_id: str) -> bool:
+        if job_id.endswith("+") and "." not in job_id and "[" not in job_id:
+            raise _cut_short()
+        if not job_id[:1].isdigit():
+            raise ValueError("it is not the id of a job")
+        return "." in job_id
+
+    def _first_count(self, row: Row, *fields: str) -> int:
+        return next((int(self._read(row, each, _count)) for each in fields if each in row.cells), 0)
+
+    def _read(self, row: Row, field: str, read: Callable[[str], _Value]) -> _Value:
+        try:
+            return read(row.cells.get(field, ""))
+        except ValueError as error:
+            raise self._refusal(row, field, str(error)) from None
+
+    def _refusal(self, row: Row, field: str, why: str) -> InputError:
+        place = f"{self._source}, line {row.number}, column {self.heading(field)}"
+        return InputError(f"{place}: {row.cells[field]!r:.60}: {why}")
+
+
+def _cut_short() -> ValueError:
+    return ValueError(f"sacct cut it to the column's width. Export with: {EXPORT_COMMAND}")
+
+
+def _time(cell: str) -> float | None:
+    """Return seconds since 1970, or None for a time that has not come."""
+    if cell.lower() in _NO_TIME:
+        return None
+    if re.fullmatch(r"[0-9]{9,10}", cell):
+        return float(cell)
+    try:
+        time = datetime.fromisoformat(cell.replace("/", "-") if len(cell) > 15 else "")
+    except ValueError:
+        raise ValueError(
+            "write a time as 2026-03-02T08:00:00, as sacct does without SLURM_TIME_FORMAT"
+        ) from None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def _elapsed(cell: str) -> float:
+    """Return the seconds of `[DD-[HH:]]MM:SS`."""
+    whole = f"0:{cell}" if re.fullmatch(r"\d\d?:[\d.]+", cell) else cell
+    if (seconds := duration_in_seconds(whole)) is None:
+        raise ValueError("write a duration as 1-02:30:00, 02:30:00 or 30:00")
+    return seconds
+
+
+def _count(cell: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,10}", cell):
+        raise ValueError("it must be a whole number")
+    return float(cell)

@@ -1,0 +1,334 @@
+"""A grid of queue simulations.
+
+The points of a sweep: every combination of the options, less those that are filtered out.
+
+Refuses jobs that a grid cannot simulate, and notes what would surprise in its results.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import product
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.common.validation import match_name
+from cotenant.config.identity import IDEAL_MODE
+from cotenant.planning.behaviour import Behaviour
+from cotenant.planning.queueing import metrics
+from cotenant.planning.queueing.jobs import Flags, Jobs, Point
+from cotenant.planning.queueing.options import (
+    DEFAULT_FACTOR,
+    NAMED_FILTERS,
+    OFF,
+    PACKING_RULES,
+    QUEUE_ORDERS,
+    WAITING_POLICIES,
+    BurstOptions,
+    Condition,
+    read_rule,
+    split_policy,
+)
+from cotenant.planning.queueing.simulation import (
+    CPU_PARTS,
+    Pieces,
+    Run,
+    cut_into_pieces,
+    load_kernel,
+    simulate,
+)
+from cotenant.planning.queueing.workloads import (
+    FILTER_CPU,
+    GENERATOR_OPTIONS,
+    UNLIMITED_HOURS,
+    Workloads,
+    factor_for_budget,
+)
+from cotenant.planning.sweep import Outcome, Row
+
+MAX_PIECES = 50_000_000
+
+
+def check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
+    """Gives the notes."""
+    jobs, first = workloads.sizes, points[0]
+    _check_warmup(len(jobs), first.warmup_jobs)
+    pieces = cut_into_pieces(jobs, first.gpus_per_node)
+    largest = max(point.cluster_size for point in points)
+    if pieces.number[pieces.number <= largest].sum() > MAX_PIECES:
+        raise InputError(f"the jobs span more than {MAX_PIECES} nodes in all, which is the limit")
+    if endless := [point for point in points if _waits_for_good(point)]:
+        point = min(endless, key=lambda each: each.cluster_size)
+        if (misfits := _never_fit(pieces, point)).any():
+            raise InputError(
+                f"{_describe_first(workloads, pieces, misfits, point)}, so under the policy "
+                "infinite it would wait for ever. Set clip_time, or enlarge the cluster"
+            )
+    notes = list(_surprises(jobs, points))
+    smallest = min(points, key=lambda each: each.cluster_size)
+    if (misfits := _never_fit(pieces, smallest)).any():
+        notes.append(
+            f"{misfits.sum()} of {len(jobs)} jobs can run only in the cloud at cluster_size "
+            f"{smallest.cluster_size}. Each waits out its time first, and without loop holds up "
+            "the jobs behind it, which can multiply the cost. The first is "
+            f"{_describe_first(workloads, pieces, misfits, smallest)}."
+        )
+    if (uneven := jobs.whole_gpus % jobs.nodes > 0).any():
+        notes.append(
+            f"The GPUs of {uneven.sum()} jobs do not divide evenly among their nodes, and the rest "
+            f"is counted but not held. See {workloads.where(int(uneven.argmax()), 'gpus')}."
+        )
+    return notes
+
+
+def idle_options(options: BurstOptions, points: Sequence[Point]) -> Iterator[str]:
+    """Notes on options that are set, but that no point reads."""
+    has_factor = any(point.waiting_policy not in ("zero", "infinite") for point in points)
+    is_read = {
+        "fractions": (any(options.fractional_pct), "fractional_pct"),
+        "waiting_factor": (has_factor, "a policy other than zero and infinite"),
+        "waiting_budget": (has_factor, "a policy other than zero and infinite"),
+    }
+    for name, (read, needed) in is_read.items():
+        if not read and getattr(options, name) != BurstOptions.model_fields[name].default:
+            yield f"{name} has no effect without {needed}."
+
+
+def _check_warmup(count: int, warmup: int) -> None:
+    if count < 2:
+        raise InputError("there is only one job; a simulation needs at least two")
+    if count <= 2 * warmup + 1:
+        raise InputError(
+            f"warmup_jobs leaves out {warmup} jobs at each end, and there are only {count}. "
+            f"Give at most {(count - 2) // 2}, such as --warmup-jobs {count // 20}"
+        )
+
+
+def _waits_for_good(point: Point) -> bool:
+    is_clipped = point.clip_time != OFF and point.clip_time < UNLIMITED_HOURS
+    return point.waiting_policy == "infinite" and not is_clipped
+
+
+def _never_fit(pieces: Pieces, point: Point) -> Flags:
+    short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
+    return np.asarray(np.logical_or.reduce(list(short.values())))
+
+
+def _describe_first(workloads: Workloads, pieces: Pieces, misfits: Flags, point: Point) -> str:
+    job = int(misfits.argmax())
+    short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
+    column = next(name for name in short if short[name][job])
+    needs = {
+        "gpus": f"{pieces.size[job]} GPUs on a node of {point.gpus_per_node}",
+        "cpus": f"{pieces.cpus[job] / CPU_PARTS:g} CPUs on a node of {point.cpus_per_node}",
+        "nodes": f"{pieces.number[job]} nodes of {point.cluster_size}",
+    }[column]
+    if column == "nodes" and workloads.sizes.nodes[job] == 1:
+        column = "gpus"
+    return f"{workloads.where(job, column)}: the job needs {needs}"
+
+
+def _surprises(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
+    if any(p.time_estimator_error and not p.waiting_policy.endswith(FILTER_CPU) for p in points):
+        yield f"time_estimator_error changes only the {FILTER_CPU} policies."
+    estimated = {p.waiting_policy for p in points if p.time_estimator_error}
+    if changed := sorted(
+        estimated & {f"linear_{each}{FILTER_CPU}" for each in ("runtime", "capacity")}
+    ):
+        yield (
+            f"With any time_estimator_error, {' and '.join(changed)} waits by estimated cost, as "
+            "in Starburst. That is another policy: compare it with no error of 0, and no budget."
+        )
+    if any(point.is_cloud_first for point in points):
+        yield (
+            "The saving counts every cloud trial. The cloud cost is Starburst's, which lists the "
+            "trials of jobs that end in the cloud apart, as uncharged_trial_cost."
+        )
+    asks_for_fractions = any(point.fractional_pct for point in points) or jobs.is_fraction.any()
+    if not asks_for_fractions and any(point.mode != IDEAL_MODE for point in points):
+        yield "No job asks for a fraction of a GPU, so modes change nothing; see fractional_pct."
+
+
+MAX_COMBINATIONS = 100_000
+MAX_POINTS = 10_000
+MAX_SIMULATED_JOBS = 5 * 10**9
+_POLICY_FIELDS = ("waiting_policy", "waiting_factor", "waiting_budget")
+_NAMES = {
+    "waiting_policy": WAITING_POLICIES,
+    "sched_alg": QUEUE_ORDERS,
+    "binpack_alg": PACKING_RULES,
+}
+_TEXTUAL = ("mode", *_NAMES)
+_NUMERIC = [name for name in Point._fields if name not in (*_TEXTUAL, "jobs_file", "dataset")]
+# Starburst's scripts write this for a queue without a limit.
+_NO_QUEUE_LIMIT = 1_000_000
+_Policy = tuple[str, float, float | None]
+
+
+def make_grid(
+    options: BurstOptions, workloads: Workloads, jobs_file: str | None
+) -> tuple[list[Point], list[str]]:
+    """The points, and notes on what was left out."""
+    axes = _axes(options, workloads, jobs_file)
+    if (combinations := math.prod(map(len, axes.values()))) > MAX_COMBINATIONS:
+        raise InputError(
+            f"the options have {combinations} combinations, past the limit of {MAX_COMBINATIONS}"
+        )
+    wanted = list(_filtered(_combine(axes), options))
+    faults = Counter(fault for point in wanted if (fault := _fault(point)))
+    points = [point for point in wanted if not _fault(point)]
+    if not points:
+        why = "; ".join(faults) or f"none of the {combinations} combinations passes the filters"
+        raise InputError(f"there is nothing to simulate: {why}")
+    most = min(MAX_POINTS, MAX_SIMULATED_JOBS // len(workloads.sizes))
+    if len(points) > most:
+        raise InputError(
+            f"the grid has {len(points)} points, past the limit of {most} "
+            f"for {len(workloads.sizes)} jobs; shorten a list or add a filter"
+        )
+    notes = [f"Left out {count} of {len(wanted)} points: {why}." for why, count in faults.items()]
+    if len(wanted) < combinations:
+        notes.insert(0, f"The filters keep {len(wanted)} of {combinations} combinations.")
+    return points, notes
+
+
+def _axes(options: BurstOptions, workloads: Workloads, jobs_file: str | None) -> dict[str, Any]:
+    given = options.model_dump() | {
+        **{name: None for name in GENERATOR_OPTIONS if name not in workloads.options_used},
+        "jobs_file": jobs_file,
+        "dataset": workloads.dataset,
+        "total_jobs": len(workloads.sizes),
+        "waiting_policy": _policies(options, workloads),
+    }
+    names = [name for name in Point._fields if name not in _POLICY_FIELDS[1:]]
+    return {name: given[name] if isinstance(given[name], list) else [given[name]] for name in names}
+
+
+def _combine(axes: dict[str, Any]) -> Iterator[Point]:
+    place = list(axes).index("waiting_policy")
+    for values in product(*axes.values()):
+        yield Point._make((*values[:place], *values[place], *values[place + 1 :]))
+
+
+def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
+    written = [split_policy(policy) for policy in options.waiting_policy]
+    budgets = options.waiting_budget
+    if (options.waiting_factor or budgets) and all(factor is not None for _, factor in written):
+        raise InputError(
+            "waiting_factor and waiting_budget are for policies written without a factor, "
+            "and each of these has its own"
+        )
+    factors = options.waiting_factor or ([] if budgets else [DEFAULT_FACTOR])
+    policies: list[_Policy] = []
+    for name, factor in written:
+        if name in ("zero", "infinite"):
+            policies.append((name, 0.0, None))
+        elif factor is not None:
+            policies.append((name, factor, None))
+        else:
+            policies += [(name, each, None) for each in factors]
+            policies += [(name, factor_for_budget(name, b, workloads.sizes), b) for b in budgets]
+    return list(dict.fromkeys(policies))
+
+
+def _filtered(points: Iterator[Point], options: BurstOptions) -> Iterator[Point]:
+    named = _rules(NAMED_FILTERS.get(options.filter_name, []), options)
+    include, exclude = _rules(options.include, options), _rules(options.exclude, options)
+    for point in points:
+        is_unlimited = point.max_queue_length >= _NO_QUEUE_LIMIT
+        as_named = point._replace(max_queue_length=OFF) if is_unlimited else point
+        if (
+            (not named or _meets(as_named, named))
+            and (not include or _meets(point, include))
+            and not (exclude and _meets(point, exclude))
+        ):
+            yield point
+
+
+def _rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condition]]:
+    """A misspelt name would silently match nothing."""
+    rules = [read_rule(text, _NUMERIC, _TEXTUAL) for text in texts]
+    valid = {**_NAMES, "mode": options.mode}
+    for condition in (each for rule in rules for each in rule if each.setting in valid):
+        match_name(condition.setting, condition.value, valid[condition.setting])
+    return rules
+
+
+def _meets(point: Point, rules: list[list[Condition]]) -> bool:
+    settings = point._asdict()
+    return any(all(condition.holds(settings) for condition in rule) for rule in rules)
+
+
+def _fault(point: Point) -> str | None:
+    if point.loop and point.backfill:
+        return "backfill is not allowed with loop"
+    if point.is_cloud_first and point.long_job_thres <= 0:
+        return "preempt_cloud_ratio needs a long_job_thres above 0"
+    return None
+
+
+# Is given each case's number and its run, with the log of events, on the thread that ran it.
+Observer = Callable[[int, Run], None]
+
+
+class BurstSweep:
+    def __init__(
+        self,
+        options: BurstOptions,
+        jobs: InputFile | None,
+        behaviours: Mapping[str, Behaviour],
+        observer: Observer | None = None,
+    ) -> None:
+        if unknown := [mode for mode in options.mode if mode not in (IDEAL_MODE, *behaviours)]:
+            raise InputError(f"nothing is known of how the mode {unknown[0]!r:.80} shares a GPU")
+        workloads = Workloads(options, jobs)
+        self._behaviours, self._observer = behaviours, observer
+        self._points, left_out = make_grid(
+            options, workloads, PurePath(jobs.name).name if jobs else None
+        )
+        of_file = workloads.file.notes if workloads.file else ()
+        # Sentences for the user.
+        self.notes = [
+            *of_file,
+            *left_out,
+            *idle_options(options, self._points),
+            *check_jobs(workloads, self._points),
+        ]
+        self.cases: Sequence[Row] = [point._asdict() for point in self._points]
+        self._jobs = lru_cache(maxsize=2)(workloads.make)
+        self._cost = lru_cache(maxsize=None)(self._cloud_cost)
+
+    def load_kernel(self, on_compiling: Callable[[], None]) -> None:
+        """Optional. On the main thread, Ctrl-C can interrupt the compiler."""
+        load_kernel(self._points[0], on_compiling)
+
+    def run(self, case: int) -> Outcome:
+        point = self._points[case]
+        # First, so that loading the kernel is not part of the time.
+        cost_without_waiting = self._cost(point.without_waiting())
+        began = time.thread_time()
+        run = self._simulate(point, logs=self._observer is not None)
+        figures = metrics.figures(run)
+        seconds = time.thread_time() - began
+        cost = (figures["total_cloud_cost"] or 0.0) + (figures["uncharged_trial_cost"] or 0.0)
+        figures |= {
+            "saving_pct": 100 * (1 - cost / cost_without_waiting) if cost_without_waiting else None,
+            "jobs_per_s": round(point.total_jobs / seconds) if seconds else None,
+        }
+        if self._observer:
+            self._observer(case, run)
+        return Outcome(self.cases[case], figures)
+
+    def _simulate(self, point: Point, logs: bool) -> Run:
+        jobs = self._jobs(point.arrival_rate, point.cv_factor, point.fractional_pct)
+        return simulate(jobs, point, self._behaviours.get(point.mode), logs)
+
+    def _cloud_cost(self, point: Point) -> float:
+        run = self._simulate(point, logs=False)
+        return metrics.cloud_cost(run, metrics.fates(run))

@@ -1,0 +1,194 @@
+"""A fleet's size, for the terminal and for programs.
+
+The fleet that each way of sharing needs.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cotenant.common.text import printable
+from cotenant.planning.report import charts
+from cotenant.planning.sweep import Outcome, Row
+from cotenant.reporting.charts import mode_colours
+from cotenant.reporting.formats import Format, print_json, print_note, print_rows, print_table
+
+_MOST_GROUPS_SHOWN = 10
+_AMOUNTS = {
+    "cost_per_hour": "cost/h",
+    "cost_per_million_tokens": "per 1M tokens",
+    "energy_kwh_per_day": "kWh/day",
+}
+
+
+def print_fleet(outcomes: Sequence[Outcome], form: Format) -> None:
+    rows = [{"origin": "simulated", **each.settings, **each.figures} for each in outcomes]
+    if form is Format.JSON:
+        print_json([row | {"groups": own.curve} for row, own in zip(rows, outcomes, strict=True)])
+    elif form is Format.CSV:
+        print_rows(list(rows[0]), [list(row.values()) for row in rows], form)
+    else:
+        for group in outcomes[0].curve[:_MOST_GROUPS_SHOWN]:
+            print_note(_demand(group), sys.stdout, bullet="For ")
+        if more := outcomes[0].curve[_MOST_GROUPS_SHOWN:]:
+            print(f"And {len(more)} more groups of models.")
+        print()
+        _print_for_people(rows)
+
+
+def _demand(group: Row) -> str:
+    """As it was read, with what was taken from the measurements."""
+    unit = "in flight" if group["burstiness"] is None else "requests/s"
+    parts = [
+        f"{group['models']} x {group['model'] or 'a model'}",
+        f"{group['total_load']:.6g} {unit} in all",
+    ]
+    names = {"input_tokens": "{} tokens in", "output_tokens": "{} out"}
+    names |= {"slo_ttft_ms": "TTFT {:g} ms", "slo_itl_ms": "ITL {:g} ms", "slo_percentile": "p{:g}"}
+    return ", ".join(
+        [*parts, *(form.format(group[key]) for key, form in names.items() if group[key])]
+    )
+
+
+def _print_for_people(rows: Sequence[Row]) -> None:
+    devices = defaultdict(list)
+    for row in rows:
+        devices[row["device"], row["basis"], row["device_kind"]].append(row)
+    for (device, basis, kind), own in devices.items():
+        print(printable(f"Simulated from {basis} {kind.upper()} results: {device}\n"))
+        shown = [name for name in _AMOUNTS if any(row[name] is not None for row in own)]
+        header = ["way", "tenants", "verdict", "GPUs" if kind == "gpu" else "devices"]
+        print_table(
+            [*header, *map(_AMOUNTS.__getitem__, shown), "headroom %"],
+            [
+                [row["arm"], row["tenants"], row["verdict"], _devices(row)]
+                + [_with_interval(row, name, "{:,.2f}".format) for name in shown]
+                + [_headroom(row)]
+                for row in own
+            ],
+        )
+        print()
+    for row in (row for row in rows if row["recommended"]):
+        print_note(_recommendation(row, rows), sys.stdout, bullet="")
+    enough = [row for row in rows if row["gpus_at_most"]]
+    if enough and not any(row["recommended"] for row in rows):
+        fewest = min(enough, key=lambda row: row["gpus_at_most"])
+        said = f"{fewest['gpus_at_most']} are enough with {fewest['arm']}, but fewer may do"
+        print_note(f"None is recommended: {said}, which only a run can tell.", sys.stdout, "")
+    for note in _notes(rows):
+        print_note(note, sys.stdout)
+    if gaps := [(row["arm"], run) for row in rows for run in row["gap_runs"]]:
+        print("\nWhat would fill the gaps:")
+    for arm, run in gaps:
+        print(printable(f"  {arm}: {run}"))
+
+
+def _devices(row: Row) -> str | None:
+    if row["gpus_at_most"]:
+        return f"at most {row['gpus_at_most']}"
+    return _with_interval(row, "gpus", str)
+
+
+def _headroom(row: Row) -> str | None:
+    if row["headroom_is_lower_bound"]:
+        return f"at least {row['headroom_pct']:.0f}"
+    return _with_interval(row, "headroom_pct", "{:.0f}".format)
+
+
+def _with_interval(row: Row, name: str, write: Callable[[float], str]) -> str | None:
+    if row[name] is None:
+        return None
+    ends = [row.get(f"{name}_{end}") for end in ("low", "high")]
+    if ends == [None, None]:
+        return write(row[name])
+    low, high = ("?" if end is None else write(end) for end in ends)
+    return f"{write(row[name])} ({low} to {high})"
+
+
+def _recommendation(best: Row, rows: Sequence[Row]) -> str:
+    unit = "GPU" if best["device_kind"] == "gpu" else "device"
+    said = f"{best['arm']} does it with {best['gpus']} {unit}{'s' * (best['gpus'] > 1)}"
+    said += f" ({best['device']}), the best of the ways that fit."
+    said = " ".join([said, *count_in_words(best)])
+    rivals = [
+        row["arm"]
+        for row in rows
+        if row is not best and row["verdict"] == "fits" and row["device"] == best["device"]
+        if (row["gpus_low"] or row["gpus_likely"]) <= best["gpus"]
+    ]
+    return said + f" {' and '.join(rivals)} may need no more." * bool(rivals)
+
+
+def count_in_words(row: Row) -> list[str]:
+    """Say how safe a way's count is, for the terminal and the page."""
+    if row.get("gpus_likely") is None:
+        return [
+            "An earlier version stored this plan. Its counts are the likeliest ones and have no "
+            "margin. Buy the upper end of the range, or run `plan size` again for a safe count."
+        ]
+    said = []
+    if row.get("confidence_pct"):
+        said.append(f"That count meets the SLO with {row['confidence_pct']:g}% confidence.")
+    elif row.get("margin_pct"):
+        said.append(
+            f"That count has a margin for servers that take {row['margin_pct']:g}% longer than "
+            "those measured; more rounds would give a confidence."
+        )
+    if row["gpus_likely"] < row["gpus"]:
+        said.append(
+            f"With {row['gpus_likely']:g}, about half of all deployments could miss the SLO."
+        )
+    return said
+
+
+def _notes(rows: Sequence[Row]) -> Iterator[str]:
+    arms_by_remark: dict[str, list[str]] = {row["reason"]: [] for row in rows}
+    for row in rows:
+        for remark in (row["reason"], *row["caveats"]):
+            arms_by_remark.setdefault(remark, []).append(row["arm"])
+    yield from (f"{', '.join(arms)}: {remark}." for remark, arms in arms_by_remark.items())
+    if any(row["gpus_low"] for row in rows):
+        yield "Brackets hold the range that the rounds allow. ? is an end that they do not bound."
+    if any(row["headroom_pct"] is not None for row in rows):
+        yield "Headroom is how far all traffic may grow before another device is needed."
+    if any(row["device_kind"] == "cpu" for row in rows):
+        yield "A CPU device is a set of cores. Nothing here carries over to a GPU."
+    for row in (row for row in rows if row["run_ids"]):
+        yield f"{row['arm']} rests on the runs {', '.join(each[:8] for each in row['run_ids'])}."
+    yield from (f"Figures from: {each}" for each in {r["credit"]: 0 for r in rows} if each)
+
+
+def fleet_parts(cases: Sequence[Row]) -> dict[str, Any]:
+    colours = mode_colours(row["mode"] for row in cases)
+    sized = [row for row in cases if row.get("gpus") is not None]
+    is_priced = any(row.get("cost_per_hour") is not None for row in sized)
+    unit = "CPU device" if any(row["device_kind"] == "cpu" for row in cases) else "GPU"
+    figures = {"cost_per_hour": "Fleet cost an hour"} if is_priced else {}
+    drawn = [
+        charts.fleet_chart([_bar(row, figure, colours) for row in sized], title)
+        for figure, title in (figures | {"gpus": f"{unit}s needed"}).items()
+    ]
+    return {
+        "unit": unit,
+        "has_safe_counts": all(row.get("gpus_likely") is not None for row in sized),
+        "recommended": [
+            row | {"safety": count_in_words(row)} for row in cases if row.get("recommended")
+        ],
+        "charts": list(filter(None, drawn)),
+        "colours": colours,
+        "credits": list(dict.fromkeys(row["credit"] for row in cases if row.get("credit"))),
+    }
+
+
+def _bar(row: Row, figure: str, colours: dict[str, str]) -> Row:
+    fits = row["verdict"] == "fits"
+    return {
+        "case": row["case_number"],
+        "label": row["arm"] + ("" if fits else f" ({row['verdict'].replace('_', ' ')})"),
+        "colour": colours[row["mode"]],
+        "opacity": 1 if fits else 0.4,
+        "value": row.get(figure),
+        "low": row.get(f"{figure}_low"),
+        "high": row.get(f"{figure}_high"),
+    }

@@ -1,0 +1,169 @@
+"""From a DAG's params to a simulation that has yet to run, and from that to its sweep.
+
+The simulators are imported late, since DAG parsing must not load Numba.
+
+A simulation as plain rows: what the warehouse stores, and what a report is made from.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.common.validation import canonical
+from cotenant.config.identity import IDEAL_MODE
+from cotenant.planning.behaviour import Behaviour
+from cotenant.planning.params import PlaceParams, SweepRequest
+from cotenant.planning.placement.options import PlaceOptions
+from cotenant.planning.queueing.options import BurstOptions
+from cotenant.planning.sweep import Outcome, Simulation, Sweep
+
+
+class Sources(NamedTuple):
+    # By the param and the name that it gives.
+    file: Callable[[str, str], InputFile]
+    site: Callable[[str], InputFile]
+    # By the modes and the study.
+    behaviours: Callable[[Sequence[str], str | None], Mapping[str, Behaviour]]
+
+
+def plan_sweep(request: SweepRequest, sources: Sources) -> tuple[Simulation, Sweep]:
+    """Reads and checks all the input. Of a cluster, it keeps only what may be stored."""
+    params, modes = request.params, _measured(request.options.mode)
+    if params.study and not modes:
+        raise InputError("study needs a mode, whose behaviour it has measured")
+    inputs = {
+        param: [sources.file(param, name) for name in names]
+        for param, names in params.files.items()
+    }
+    known = sources.behaviours(modes, params.study or None) if modes else {}
+    settings = request.options.model_dump(mode="json") | {"study": params.study or None}
+    planned = Simulation(params.kind, settings, inputs, [known[mode] for mode in modes], [])
+    if isinstance(params, PlaceParams):
+        live = {"site": [sources.site(params.site)]} if params.site else {}
+        planned = replace(planned, inputs=_without_secrets(live | inputs))
+    sweep = sweep_of(planned)
+    return with_stranded(replace(planned, notes=sweep.notes)), sweep
+
+
+def with_stranded(simulation: Simulation) -> Simulation:
+    """A placement on a user's own cluster also says what is stranded there now."""
+    if simulation.kind != "place" or simulation.stranded:
+        return simulation
+    from cotenant.planning.placement.replay import as_it_stands
+    from cotenant.planning.stranded.analysis import stranded
+
+    files = as_it_stands(_cluster(simulation.inputs), simulation.inputs.get("pods", ()))
+    return replace(simulation, stranded=stranded(files)._asdict()) if files else simulation
+
+
+def sweep_of(planned: Simulation) -> Sweep:
+    settings = {name: value for name, value in planned.settings.items() if name != "study"}
+    behaviours = dict(zip(_measured(settings["mode"]), planned.behaviours, strict=True))
+    inputs = planned.inputs
+    if planned.kind == "burst":
+        from cotenant.planning.queueing.sweep import BurstSweep
+
+        jobs = next(iter(inputs.get("jobs", ())), None)
+        return BurstSweep(BurstOptions.parse(settings, "the stored settings"), jobs, behaviours)
+    from cotenant.planning.placement.sweep import PlaceSweep
+
+    options = PlaceOptions.parse(settings, "the stored settings")
+    nodes = _cluster(inputs)
+    return PlaceSweep(options, nodes, inputs.get("pods", [nodes]), behaviours)
+
+
+def _measured(modes: Sequence[str]) -> list[str]:
+    return [mode for mode in modes if mode != IDEAL_MODE]
+
+
+def _cluster(inputs: Mapping[str, Sequence[InputFile]]) -> InputFile:
+    from cotenant.planning.stranded.files import joined
+
+    first, *others = inputs.get("cluster") or inputs.get("site") or inputs["nodes"]
+    return joined([first, *others]) if others else first
+
+
+def _without_secrets(inputs: Mapping[str, Sequence[InputFile]]) -> dict[str, list[InputFile]]:
+    """A pod's manifest may hold secrets."""
+    from cotenant.planning.stranded.files import joined, reduced
+
+    return {
+        param: [joined([file]) if param == "cluster" else reduced(file) for file in files]
+        for param, files in inputs.items()
+    }
+
+
+Record = dict[str, Any]
+
+
+def simulation_record(simulation: Simulation) -> Record:
+    behaviours = simulation.behaviours
+    run_ids = [
+        *(run_id for each in behaviours for run_id in each.run_ids),
+        *(run_id for each in simulation.outcomes for run_id in each.figures.get("run_ids") or ()),
+    ]
+    kinds = {each.device_kind for each in behaviours}
+    kinds |= {each.settings.get("device_kind", "gpu") for each in simulation.outcomes}
+    return {
+        "kind": simulation.kind,
+        "device_kind": "cpu" if "cpu" in kinds else "gpu",
+        "settings": _storable(simulation.settings),
+        "behaviours": [_storable(each.model_dump(mode="json")) for each in behaviours],
+        "run_ids": sorted(set(map(str, run_ids))),
+        "notes": _storable(simulation.notes),
+        "stranded": _storable(simulation.stranded),
+    }
+
+
+def input_records(simulation: Simulation) -> list[Record]:
+    files = [(param, file) for param, own in simulation.inputs.items() for file in own]
+    return [
+        {
+            "position": position,
+            "param": param,
+            "name": _storable(file.name),
+            "sha256": hashlib.sha256(file.content).hexdigest(),
+            "size_bytes": len(file.content),
+        }
+        for position, (param, file) in enumerate(files, start=1)
+    ]
+
+
+def case_record(simulation: Simulation, case: int, outcome: Outcome) -> Record:
+    return {
+        "case_number": case,
+        "kind": simulation.kind,
+        "device_kind": _device_kind(outcome.settings, simulation.behaviours),
+        **_storable(outcome._asdict()),
+    }
+
+
+def case_records(simulation: Simulation) -> list[Record]:
+    return [case_record(simulation, *each) for each in enumerate(simulation.outcomes)]
+
+
+def _device_kind(settings: Mapping[str, Any], behaviours: Sequence[Behaviour]) -> str:
+    """Of the measurements that the case rests on. If in doubt, it is labelled cpu."""
+    if stated := settings.get("device_kind"):
+        return str(stated)
+    if (mode := canonical(settings.get("mode"))) == IDEAL_MODE:
+        return "gpu"
+    own = [each for each in behaviours if canonical(each.mode) == mode] or behaviours
+    return "cpu" if any(each.device_kind == "cpu" for each in own) else "gpu"
+
+
+def _storable(value: Any) -> Any:
+    """Postgres's JSON has no NaN, no infinity, no NUL and no half of a surrogate pair."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode().replace("\0", "?")
+    if isinstance(value, Mapping):
+        return {_storable(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    return value

@@ -1,0 +1,260 @@
+"""The ways of sharing that studies have measured, and the work with which they did.
+
+Models that may share devices: those with the same work and the same SLO.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cotenant.common.errors import InputError
+from cotenant.common.validation import canonical
+from cotenant.config.goal import Goal
+from cotenant.config.params import is_param
+from cotenant.planning.sizing.demand import Demand, Work
+from cotenant.study.verdict.arms import Arm
+from cotenant.study.verdict.facts import Run
+from cotenant.study.verdict.judgement import Judgement
+from cotenant.study.verdict.readings import Readings
+
+# With a mode's own options, these tell one deployment from another.
+_DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use")
+_IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
+
+
+class Source(NamedTuple):
+    """A study, a lone run or a table."""
+
+    judgement: Judgement
+    credit: str | None = None
+    caveats: Sequence[str] = ()
+    # Whether its runs are in the warehouse.
+    is_stored: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    arm: Arm
+    readings: Readings
+    work: Work
+    source: Source
+
+    @property
+    def runs(self) -> Sequence[Run]:
+        """The runs that a plan may rest on."""
+        return succeeded(self.arm).runs
+
+    def covers(self, work: Work) -> bool:
+        """What a summary leaves unsaid is taken to be what is wanted."""
+        pairs = zip(self.work[:3], work[:3], strict=True)
+        return self.work.burstiness == work.burstiness and all(
+            own in (None, wanted) for own, wanted in pairs
+        )
+
+
+@dataclass(eq=False)
+class Way:
+    name: str
+    example: Run
+    # The params and options that deploy it again.
+    deployment: Mapping[str, Any]
+    # The newest first.
+    measurements: list[Measurement] = field(default_factory=list)
+
+    @property
+    def tenants(self) -> int:
+        return self.example.tenants or 1
+
+    @property
+    def device(self) -> str:
+        return device_of(self.example)
+
+
+def succeeded(arm: Arm) -> Arm:
+    """Return the configuration without its runs that failed, were stopped or have not ended."""
+    return replace(arm, runs=[run for run in arm.runs if run.status == "succeeded"])
+
+
+def why_set_aside(run: Run) -> str:
+    """Say why a run that has not succeeded is not used."""
+    ending = {"running": "has not ended", "stopped": "was stopped"}.get(run.status, run.status)
+    cause = f": {run.failure:.200}" if run.failure and run.status == "failed" else ""
+    return f"its run {run.run_id.hex[:8]} {ending}{cause.rstrip('.')}"
+
+
+def device_of(run: Run) -> str:
+    product = run.setup.get("gpu_product" if run.device_kind == "gpu" else "cpu_model")
+    site = run.settings.get("site")
+    if run.device_kind == "cpu":
+        # Sites with one kind of processor may still give a run more or fewer of its cores.
+        return f"CPU cores of {site or product or 'an unnamed machine'}"
+    return str(product or (f"GPU of {site}" if site else "unnamed GPU"))
+
+
+def has_equal_tenants(run: Run) -> bool:
+    settings = run.settings
+    is_listed = (isinstance(settings.get(name), list) for name in ("share", "load_split"))
+    return bool(run.tenants) and not any(is_listed) and len(set(settings.get("models") or ())) < 2
+
+
+def find_ways(sources: Iterable[Source]) -> list[Way]:
+    ways: dict[str, Way] = {}
+    for source in sources:
+        for arm in source.judgement.arms:
+            if not arm.runs or not has_equal_tenants(run := arm.runs[0]) or _is_trace(run):
+                continue
+            name = run.mode if run.origin == "measured" else run.arm
+            deployment = _deployment(run)
+            key = repr((name, run.origin, device_of(run), sorted(deployment.items())))
+            way = ways.setdefault(key, Way(name, run, deployment))
+            way.measurements.append(Measurement(arm, source.judgement.readings, _work(run), source))
+    return list(ways.values())
+
+
+def name_apart(ways: Sequence[Way]) -> None:
+    """Adds to a name whatever tells it from its namesakes."""
+    namesakes = defaultdict(list)
+    for way in ways:
+        namesakes[way.name].append(way)
+    for same in namesakes.values():
+        facts = [{**way.deployment, "origin": way.example.origin} for way in same]
+        if len({way.device for way in same}) > len({each.get("site") for each in facts}):
+            facts = [own | {"device": way.device} for own, way in zip(facts, same, strict=True)]
+        keys = dict.fromkeys(key for own in facts for key in own)
+        varying = [key for key in keys if len({str(own.get(key)) for own in facts}) > 1]
+        for way, own in zip(same, facts, strict=True):
+            way.name = " ".join([way.name, *(f"{k}={own[k]}" for k in varying if k in own)])
+
+
+def settle_work(wanted: Work, ways: Sequence[Way]) -> Work:
+    """Takes what the demand leaves unsaid from the measurements, if they leave no doubt."""
+    works = {each.work for way in ways for each in way.measurements}
+    models = {canonical(each.model): each.model for each in works if each.model}
+    if not wanted.model and len(models) > 1:
+        raise InputError(f"name the model: one of {', '.join(sorted(models.values()))}")
+    model = next(iter(models.values()), None)
+    if wanted.model and (models or not works):
+        model = models.get(canonical(wanted.model), wanted.model)
+    alike = [
+        each
+        for each in works
+        if each.model == model
+        and wanted.input_tokens in (None, each.input_tokens)
+        and wanted.output_tokens in (None, each.output_tokens)
+    ]
+    alike = [each for each in alike if each.burstiness == wanted.burstiness] or alike
+    lengths = {(each.input_tokens, each.output_tokens) for each in alike}
+    if len(lengths) > 1:
+        listed = ", ".join(sorted(f"{prompt} and {reply}" for prompt, reply in lengths))
+        raise InputError(f"give input_tokens and output_tokens: {model} was measured with {listed}")
+    _require_one_kind_of_request(ways, alike)
+    prompt, reply = next(iter(lengths), (wanted.input_tokens, wanted.output_tokens))
+    return Work(model, prompt, reply, wanted.burstiness)
+
+
+def _require_one_kind_of_request(ways: Sequence[Way], works: Sequence[Work]) -> None:
+    """Refuse imported runs of several datasets or endpoints, since the easiest one would win."""
+    runs = [each.arm.runs[0] for way in ways for each in way.measurements if each.work in works]
+    for name, usual in (("dataset", "synthetic"), ("endpoint", "chat")):
+        if len(found := {str(run.settings.get(name) or usual) for run in runs}) > 1:
+            raise InputError(
+                f"these runs differ in their {name} ({', '.join(sorted(found)):.300}). Name the "
+                "runs or the studies of one with --study"
+            )
+
+
+def _deployment(run: Run) -> dict[str, Any]:
+    settings = run.settings
+    if run.origin != "measured":
+        known = {name: settings[name] for name in _IMPORTED if settings.get(name) not in (None, "")}
+        return known | {"tenants": run.tenants}
+    options = [name for name, value in settings.items() if not is_param(name, value)]
+    # A suite may turn the prefix cache on, and in an open loop `concurrency` sizes the servers.
+    suite = {"suite": settings.get("suite")} if run.setup.get("prefix_caching") else {}
+    size = {"concurrency": max(settings["concurrency"])} if _is_open(run) else {}
+    known = {name: settings[name] for name in (*_DEPLOYMENT, *options) if name in settings}
+    return known | suite | size | {"tenants": run.tenants}
+
+
+def _is_open(run: Run) -> bool:
+    return run.points[0].get("concurrency") is None
+
+
+def _is_trace(run: Run) -> bool:
+    return bool(run.points[0].get("arrival") == "trace")
+
+
+def _work(run: Run) -> Work:
+    settings = run.settings
+    [model, *_] = settings.get("models") or [settings.get("model")]
+    # Bursts of an unknown shape match no demand, nor do even arrivals, which queue less.
+    shapes = {"poisson": 1, None: 1, "bursty": settings.get("burstiness", 0)}
+    burstiness = shapes.get(run.points[0].get("arrival"), 0) if _is_open(run) else None
+    return Work(model, settings.get("input_tokens"), settings.get("output_tokens"), burstiness)
+
+
+# 0.3 requests/s must need three replicas of 0.1, and not four.
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    work: Work
+    goal: Goal
+    # So many models have each load.
+    counts: NDArray[np.int64]
+    loads: NDArray[np.float64]
+
+    @property
+    def highest_load(self) -> float:
+        return float(self.loads.max())
+
+    @property
+    def total_load(self) -> float:
+        return float(self.counts @ self.loads)
+
+    @property
+    def title(self) -> str:
+        limits = {"TTFT": self.goal.slo_ttft_ms, "ITL": self.goal.slo_itl_ms}
+        slo = " and ".join(f"{name} {limit:g} ms" for name, limit in limits.items() if limit)
+        return f"{self.work.model or 'the model'} within {slo} at p{self.goal.slo_percentile:g}"
+
+    def replicas(self, capacity: float) -> int:
+        return int(self.counts @ self._replicas_of_each(capacity))
+
+    def busiest_replica(self, capacity: float) -> float:
+        """Its load, where each model's traffic is spread evenly over its replicas."""
+        loads = self.loads / self._replicas_of_each(capacity)
+        return float((np.ceil(loads) if self.work.is_closed else loads).max())
+
+    def headroom_pct(self, capacity: float, places: int) -> float:
+        """How far all traffic may grow before so many replicas are too few."""
+        low, high = 0.0, places * capacity / self.total_load
+        for _ in range(50):
+            middle = (low + high) / 2
+            fits = self.replicas(capacity / middle) <= places
+            low, high = (middle, high) if fits else (low, middle)
+        return round(100 * (low - 1), 2) + 0.0
+
+    def _replicas_of_each(self, capacity: float) -> NDArray[np.float64]:
+        return np.ceil(self.loads / capacity * (1 - _ROUNDING))
+
+
+def group_demands(demands: Sequence[Demand], ways: Sequence[Way]) -> list[Group]:
+    works = {work: settle_work(work, ways) for work in {each.work for each in demands}}
+    members = defaultdict(list)
+    for demand in demands:
+        members[works[demand.work], demand.goal].append(demand)
+    return [
+        Group(
+            work,
+            goal,
+            np.array([each.count for each in own]),
+            np.array([each.load for each in own], dtype=float),
+        )
+        for (work, goal), own in members.items()
+    ]

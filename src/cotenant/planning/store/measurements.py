@@ -1,0 +1,136 @@
+"""Reads what the simulators need to know of a mode.
+
+Reads the studies and lone runs on which a fleet's size may rest.
+"""
+
+from collections.abc import Collection, Sequence
+from uuid import UUID
+
+from cotenant.benchmark.plan.settings import usual_sites
+from cotenant.common.errors import InputError
+from cotenant.common.validation import canonical, match_name
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.site import EMBEDDED_SITE
+from cotenant.config.templates import Mode
+from cotenant.planning.behaviour import Behaviour
+from cotenant.planning.measured_behaviour import Memory, behaviour_in
+from cotenant.planning.sizing.configurations import Source
+from cotenant.planning.sizing.device_counts import run_words
+from cotenant.study.store.facts import credit_of, read_study
+from cotenant.study.verdict.facts import Study
+from cotenant.study.verdict.judgement import Judgement
+from cotenant.warehouse.reading import Reader, rows_of, subject_in
+
+_MOST_TRIED = 5
+_LATEST = """
+    SELECT study_id FROM results.runs
+    WHERE origin = 'measured' AND study_id IS NOT NULL AND status = 'succeeded'
+    GROUP BY 1
+    HAVING array_agg(replace(lower(mode), '-', '_')) || array_agg(replace(lower(arm), '-', '_'))
+           @> %s::text[]
+    ORDER BY max(started_at) DESC LIMIT %s
+"""
+_MEMORY = """
+    SELECT p.run_id, max(used.mib - own.mib) AS outside_shares_mib, max(own.seen) AS seen
+    FROM results.points p
+    CROSS JOIN LATERAL (
+        SELECT max(s.gpu_memory_used_mib) AS mib FROM results.device_samples s
+        WHERE (s.run_id, s.device) = (p.run_id, p.device) AND s.tenant IS NULL
+          AND s.sampled_at + coalesce(p.clock_offset_ms, 0) * interval '1 millisecond'
+              BETWEEN p.window_start + interval '1 second' AND p.window_end) used
+    CROSS JOIN LATERAL (
+        SELECT sum(least(t.gpu_memory_peak_mib, t.gpu_memory_mib)) AS mib,
+               max(t.gpu_memory_seen_mib) AS seen
+        FROM results.tenant_points t WHERE t.point_id = p.point_id
+        HAVING count(*) = count(t.gpu_memory_peak_mib)) own
+    WHERE p.study_id = %s AND p.rankable AND used.mib IS NOT NULL AND own.seen > 0
+    GROUP BY 1
+"""
+
+
+def read_behaviours(
+    connection: Reader, modes: Sequence[str], study: str | None
+) -> dict[str, Behaviour]:
+    """All from one study, so that they can be compared: by default the latest that has them."""
+    catalogue = Catalogue()
+    known = {mode.name: mode for mode in catalogue.readable(Mode)}
+    if study:
+        candidates = [subject_in(connection, study)]
+    else:
+        names = [canonical(mode) for mode in modes]
+        candidates = [row["study_id"] for row in rows_of(connection, _LATEST, names, _MOST_TRIED)]
+    lacks = []
+    for study_id in candidates:
+        judgement = Judgement(read_study(connection, study_id))
+        memory = _memory(connection, study_id)
+        try:
+            found = {mode: behaviour_in(judgement, mode, known, memory) for mode in modes}
+        except InputError as error:
+            lacks.append(f"the study {study or study_id} will not do: {error}")
+            continue
+        credit = {"credit": credit_of(connection, study_id)}
+        return {mode: each.model_copy(update=credit) for mode, each in found.items()}
+    lack = lacks[0] if lacks else f"no study has measured {' and '.join(modes)}"
+    if lacks and not all(canonical(mode) in known for mode in modes):
+        raise InputError(lack)
+    wanted = [known[match_name("mode", mode, known)] for mode in modes]
+    raise InputError(f"{lack}. This would: cotenant {_gap_run(catalogue, wanted)}")
+
+
+def _memory(connection: Reader, study_id: UUID) -> dict[UUID, Memory]:
+    return {
+        row["run_id"]: Memory(float(row["outside_shares_mib"]), float(row["seen"]))
+        for row in rows_of(connection, _MEMORY, study_id)
+    }
+
+
+def _gap_run(catalogue: Catalogue, modes: Sequence[Mode]) -> str:
+    is_gpu = modes[0].device_kind == "gpu"
+    names = ["exclusive" if is_gpu else "cpu_exclusive", *(mode.name for mode in modes)]
+    [site, *_] = usual_sites(catalogue, modes[0].device_kind)
+    return run_words(
+        {
+            "site": "YOUR_GPU_SITE" if is_gpu and site == EMBEDDED_SITE else site,
+            "modes": list(dict.fromkeys(names)),
+            "grid": {"tenants": [2, 3, 4]} if is_gpu else None,
+            "load_per": "tenant",
+            "concurrency": [8 if is_gpu else 2],
+            "rounds": 5,
+        }
+    )
+
+
+LATEST_PER_MODEL = 10
+_LATEST_STUDIES = """
+    SELECT id FROM (
+        SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
+               row_number() OVER (
+                   PARTITION BY model, settings ->> 'arrival', bool_or(status = 'succeeded')
+                   ORDER BY max(started_at) DESC) AS age
+        FROM results.runs
+        WHERE origin = 'measured' AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
+          AND (%s OR replace(lower(model), '-', '_') = ANY (%s))
+        GROUP BY 1, model, settings ->> 'arrival') found
+    WHERE age <= %s GROUP BY id ORDER BY max(at) DESC
+"""
+
+
+def latest_measured(connection: Reader, models: Collection[str], site: str | None) -> list[UUID]:
+    """Of these models, where an empty name is any. If they have none, of the others."""
+    names = [canonical(model) for model in models]
+    for takes_any in ("" in names, True):
+        if rows := rows_of(
+            connection, _LATEST_STUDIES, site, site, takes_any, names, LATEST_PER_MODEL
+        ):
+            return [row["id"] for row in rows]
+    return []
+
+
+def read_sources(connection: Reader, ids: Sequence[UUID], site: str | None) -> list[Source]:
+    sources = []
+    for subject_id in ids:
+        study = read_study(connection, subject_id)
+        runs = [run for run in study.runs if site in (None, run.settings.get("site"))]
+        credit = credit_of(connection, subject_id)
+        sources.append(Source(Judgement(Study(study.settings, runs)), credit))
+    return sources

@@ -1,0 +1,158 @@
+"""How much of a cluster's GPU capacity is stranded, and why. Of requests, not of use."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.stranded.cluster_state import Host, Snapshot
+from cotenant.planning.stranded.devices import in_words
+from cotenant.planning.stranded.files import names_of, read_objects
+from cotenant.planning.stranded.fit import (
+    CAUSES,
+    FIRST_LACK,
+    USABLE,
+    Fit,
+    Floats,
+    Shape,
+    pending_rows,
+)
+from cotenant.planning.sweep import Row
+
+# gpus = allocated + idle + unknown. Of the idle, `stranded` is what the pods that may use it could
+# not, on average; `unusable` is what none of them could; and `fragmentation` is the average over
+# all the GPU pods, as in the simulator.
+AMOUNTS = (
+    "gpus",
+    "allocated_gpus",
+    "idle_gpus",
+    "unknown_gpus",
+    "stranded_gpus",
+    "unusable_gpus",
+    "fragmentation_gpus",
+    *(f"stranded_{cause}_gpus" for cause in CAUSES),
+)
+_BY_CAUSE = -len(CAUSES)
+
+
+class Stranded(NamedTuple):
+    """Plain values. The summary, each model and each node has all of AMOUNTS."""
+
+    summary: Row
+    # cause, meaning, stranded_gpus, pct_of_idle; the largest first.
+    causes: list[Row]
+    # Both with the most stranded first.
+    models: list[Row]
+    nodes: list[Row]
+    pending: list[Row]
+    # kind, text, names; `notes.in_words` makes a sentence of one.
+    notes: list[Row]
+
+    def as_row(self) -> Row:
+        """The summary, with each list under its name."""
+        return {**self.summary, **{name: getattr(self, name) for name in self._fields[1:]}}
+
+
+def stranded(files: Sequence[InputFile]) -> Stranded:
+    """Of the files of one cluster, which between them have its nodes and its pods."""
+    source = names_of(files)
+    snapshot = Snapshot.of(read_objects(files), source)
+    require_gpus(snapshot, source)
+    hosts, mix = snapshot.hosts, Counter(map(Shape.of, snapshot.mix))
+    fit = Fit(hosts)
+    table = _amounts(fit, mix)
+    if not mix:
+        snapshot.notes.add("warning", "no pod asks for a GPU, so there is no mix to judge by")
+    pending = list(pending_rows(snapshot.tenants, hosts, fit))
+    counted = [index for index, host in enumerate(hosts) if host.gpus]
+    total = _named(table.sum(axis=0))
+    summary = {
+        "origin": "simulated",
+        "source": source,
+        "gpu_nodes": len(counted),
+        "uncounted_nodes": len(hosts) - len(counted),
+        "gpu_pods": mix.total(),
+        "pending_pods": len(pending),
+        **total,
+        "stranded_pct": _percent(total["stranded_gpus"], total["gpus"]),
+    }
+    by_model, by_node = defaultdict(list), defaultdict(list)
+    for row, (index, part) in enumerate(fit.parts):
+        if part.gpus:
+            by_model[part.model or None].append(row)
+            by_node[index].append(row)
+    models = [
+        {"model": model, "gpu_nodes": len(rows), **_named(table[rows].sum(axis=0))}
+        for model, rows in by_model.items()
+    ]
+    nodes = [_node_row(hosts[index], table[by_node[index]].sum(axis=0)) for index in counted]
+    return Stranded(
+        summary,
+        _worst_first(_cause_rows(total)),
+        _worst_first(models),
+        _worst_first(nodes),
+        pending,
+        snapshot.notes.rows(),
+    )
+
+
+def require_gpus(snapshot: Snapshot, source: str) -> None:
+    if not any(host.gpus for host in snapshot.hosts):
+        notes = (in_words(row) for row in snapshot.notes.rows() if row["kind"] == "not_understood")
+        raise InputError(" ".join([f"{source}: no node has GPUs that can be counted.", *notes]))
+
+
+def _amounts(fit: Fit, mix: Counter[Shape]) -> Floats:
+    """Return a row of AMOUNTS for each part of a node in the fit, with NaN where unknown."""
+    pods, devices = np.zeros((len(fit.left), USABLE + 1)), np.arange(len(fit.left))
+    # Sorted, since what is found for one set of asks is not kept for long.
+    for shape, count in sorted(mix.items(), key=lambda each: hash(each[0].asks)):
+        pods[devices, fit.of_devices(shape)] += count
+    # Or else a cluster with a pool for each kind of work would be stranded even while empty.
+    judges = pods.copy()
+    judges[pods[:, FIRST_LACK:].any(axis=1), :FIRST_LACK] = 0
+    lost, over_all = (fit.lost(each) for each in (judges, pods))
+    unusable = fit.lost(np.where(pods[:, USABLE:] > 0, np.eye(USABLE + 1)[USABLE], pods))
+    held = np.array([[host.gpus, host.allocated, host.idle, host.unknown] for _, host in fit.parts])
+    totals = (each.sum(axis=1) for each in (lost, unusable, over_all))
+    return np.column_stack([held, *totals, lost])
+
+
+def _named(amounts: Floats) -> Row:
+    values = (None if np.isnan(each) else round(float(each), 6) + 0.0 for each in amounts)
+    return dict(zip(AMOUNTS, values, strict=True)) | {"gpus": int(amounts[0])}
+
+
+def _node_row(host: Host, amounts: Floats) -> Row:
+    by_cause = np.nan_to_num(amounts[_BY_CAUSE:]).round(6)
+    return {
+        "node": host.name,
+        "model": " + ".join(each.model for each in host.by_model() if each.model) or None,
+        "mode": host.mode,
+        "state": host.state,
+        "main_cause": list(CAUSES)[by_cause.argmax()] if by_cause.any() else None,
+        **_named(amounts),
+    }
+
+
+def _cause_rows(total: Row) -> list[Row]:
+    return [
+        {
+            "cause": cause,
+            "meaning": meaning,
+            "stranded_gpus": total[f"stranded_{cause}_gpus"],
+            "pct_of_idle": _percent(total[f"stranded_{cause}_gpus"], total["idle_gpus"]),
+        }
+        for cause, meaning in CAUSES.items()
+    ]
+
+
+def _worst_first(rows: Sequence[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -(row["stranded_gpus"] or 0))
+
+
+def _percent(part: float | None, whole: float) -> float | None:
+    return None if part is None or not whole else round(100 * part / whole, 4)

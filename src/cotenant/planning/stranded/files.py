@@ -1,0 +1,212 @@
+"""Reads the objects in saved `kubectl get` output, and writes them back with nothing else.
+
+The JSON or YAML documents in what a terminal saved, which may have other lines around them.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import yaml
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
+from cotenant.common.yaml_input import MAX_DEPTH, decode_text
+from cotenant.planning.stranded.objects import KINDS, Object
+
+SAVE_COMMAND = "kubectl get nodes,pods -A -o json"
+MAX_YAML_BYTES = 16 * 2**20
+
+_JSON_START = re.compile(r'^[ \t]*(?=\{\s*["}]|\[\s*\{)', re.MULTILINE)
+_YAML_START = re.compile(r"^(apiVersion|kind|items):", re.MULTILINE)
+_REMAINS = re.compile(r'^[ \t]*([]},]|"[^"\n]*":)', re.MULTILINE)
+_FAILURE = re.compile(r"^(error|unable to connect)\b.*", re.MULTILINE | re.IGNORECASE)
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def has_documents(text: str) -> bool:
+    return bool(_JSON_START.search(text) or _YAML_START.search(text))
+
+
+def documents(text: str, source: str) -> Iterator[Any]:
+    as_json = _JSON_START.search(text)
+    as_yaml = _YAML_START.search(text, 0, as_json.start() if as_json else len(text))
+    start = as_yaml or as_json
+    _refuse_failure(text[: start.start()] if start else text, source)
+    if start is None:
+        what = "is neither JSON nor YAML of Kubernetes objects" if text.strip() else "is empty"
+        raise InputError(f"{source} {what}. Save the output of: {SAVE_COMMAND}")
+    try:
+        if as_yaml:
+            # Blank lines in place of what came before keep the lines' numbers.
+            above = "\n" * text.count("\n", 0, start.start())
+            yield from _yaml_documents(above + text[start.start() :], source)
+        else:
+            yield from _json_documents(text, start.end(), source)
+    except RecursionError:
+        raise InputError(f"{source}: nested too deeply to be Kubernetes objects") from None
+
+
+def _refuse_failure(text: str, source: str) -> None:
+    """kubectl prints the kinds that it may list, even if it may not list them all."""
+    if failure := _FAILURE.search(text):
+        raise InputError(f"{source}: kubectl failed, so it is not whole: {failure[0].strip():.300}")
+
+
+def _pass_over(text: str, start: int, end: int, source: str) -> None:
+    """Prompts and warnings, but not what is left of a list whose top has scrolled away."""
+    _refuse_failure(text[start:end], source)
+    if remains := _REMAINS.search(text[start:end]):
+        line = text.count("\n", 0, start + remains.start()) + 1
+        raise InputError(
+            f"{source}, line {line}: JSON outside any list; a part seems to be missing"
+        )
+
+
+def _json_documents(text: str, position: int, source: str) -> Iterator[Any]:
+    decoder = json.JSONDecoder()
+    _pass_over(text, 0, position, source)
+    while True:
+        try:
+            document, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            cut = "; it seems cut short" * (not text[error.pos :].strip())
+            where = f"{source}, line {error.lineno}, column {error.colno}"
+            raise InputError(f"{where}: not JSON: {error.msg}{cut}") from None
+        except ValueError as error:  # A number of thousands of digits.
+            raise InputError(f"{source}: not JSON: {error}") from None
+        yield document
+        if text.startswith(("{", "["), end):
+            position = end
+            continue
+        following = _JSON_START.search(text, end)
+        _pass_over(text, end, following.start() if following else len(text), source)
+        if following is None:
+            return
+        position = following.end()
+
+
+def _yaml_documents(text: str, source: str) -> Iterator[Any]:
+    if len(text) > MAX_YAML_BYTES:
+        limit = f"the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML"
+        raise InputError(f"{source}: larger than {limit}. Save the output of: {SAVE_COMMAND}")
+    _refuse_failure(text, source)
+    # Two outputs in one file would otherwise be one mapping, in which the second hides the first.
+    text = (
+        re.sub(r"^(?=apiVersion:)", "---\n", text, flags=re.MULTILINE) if _is_joined(text) else text
+    )
+    try:
+        _check_shape(text, source)
+        yield from filter(None, yaml.load_all(text, _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line}: not YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise InputError(f"{source}: not YAML: {error}") from None
+
+
+def _is_joined(text: str) -> bool:
+    parts = re.split(r"^---", text, flags=re.MULTILINE)
+    return any(len(re.findall(r"^apiVersion:", part, re.MULTILINE)) > 1 for part in parts)
+
+
+def _check_shape(text: str, source: str) -> None:
+    """Before anything is built: aliases can expand without end, and depth overflows C's stack."""
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+            raise InputError(
+                f"{source}: it has aliases or more than {MAX_DEPTH} levels, as kubectl's never has"
+            )
+
+
+_HEAD_BYTES = 2**16
+
+
+def is_snapshot(file: InputFile) -> bool:
+    """As against a table."""
+    return has_documents(decode_text(file.content[:_HEAD_BYTES]))
+
+
+def reduced(file: InputFile) -> InputFile:
+    """With only the fields that are read, so that it may be stored. A table stays as it is."""
+    return snapshot_file(file.name, read_objects([file])) if is_snapshot(file) else file
+
+
+def joined(files: Sequence[InputFile]) -> InputFile:
+    """The files of one cluster as one, reduced."""
+    return snapshot_file(names_of(files), read_objects(files))
+
+
+def snapshot_file(name: str, objects: Iterable[Object]) -> InputFile:
+    try:
+        return InputFile(name, msgspec.json.encode({"kind": "List", "items": list(objects)}))
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name}: {error.object!a:.80} is not valid Unicode") from None
+
+
+def names_of(files: Sequence[InputFile]) -> str:
+    return " + ".join(dict.fromkeys(file.name for file in files))
+
+
+def read_objects(files: Sequence[InputFile]) -> list[Object]:
+    """Each once, in an order that does not depend on the files'."""
+    found: dict[tuple[str, str], Object] = {}
+    for file in dict.fromkeys(files):
+        for document in documents(decode_text(file.content), file.name):
+            for each in objects_in(document, file.name):
+                kind, name = key = type(each).__name__, each.metadata.full_name
+                if found.setdefault(key, each) != each:
+                    raise InputError(
+                        f"{file.name}: the {kind} {name} is given twice, and differs. "
+                        "Give one cluster, as it was at one time"
+                    )
+    return [found[key] for key in sorted(found)]
+
+
+def objects_in(document: Any, source: str) -> Iterator[Object]:
+    """Of a list, an array or one object. Kinds that say nothing of capacity are passed over."""
+    items, implied = _items(document, source)
+    for number, item in enumerate(items, 1):
+        kind = item.get("kind", implied) if isinstance(item, dict) else None
+        if not kind or not isinstance(kind, str):
+            raise InputError(
+                f"{source}, item {number}: it has no `kind`, so it is no Kubernetes object. "
+                f"Save the output of: {SAVE_COMMAND}"
+            )
+        if kind in KINDS:
+            try:
+                yield msgspec.convert(item, KINDS[kind])
+            except (msgspec.ValidationError, UnicodeError) as error:
+                raise InputError(
+                    f"{source}, item {number} ({_label(kind, item)}): {error}"
+                ) from None
+
+
+def _items(document: Any, source: str) -> tuple[list[Any], str]:
+    """With their kind, which the API's own lists give only once."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document], ""
+    if document.get("kind") == "Status":
+        raise InputError(f"{source} holds an error of the API: {document.get('message')!s:.300}")
+    if "items" not in document:
+        return [document], ""
+    if "apiVersion" in document and "kind" not in document:
+        raise InputError(f"{source} seems cut short: its list lacks the `kind` that ends one")
+    metadata, items = document.get("metadata"), document["items"] or []
+    if isinstance(metadata, dict) and metadata.get("continue"):
+        raise InputError(f"{source} is one page of a list. Save the output of: {SAVE_COMMAND}")
+    if not isinstance(items, list):
+        raise InputError(f"{source}: `items` must be a list")
+    return items, str(document.get("kind", "")).removesuffix("List")
+
+
+def _label(kind: str, item: dict[str, Any]) -> str:
+    metadata = item.get("metadata")
+    return (
+        f"{kind} {metadata.get('name', '')!s:.253}".strip() if isinstance(metadata, dict) else kind
+    )

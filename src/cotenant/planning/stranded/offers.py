@@ -1,0 +1,336 @@
+"""The GPUs that a node has, and the form in which it offers them.
+
+The NVIDIA GPUs of the clouds' machine types. Types with a part of one GPU are not listed.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from cotenant.planning.stranded import devices as mig
+from cotenant.planning.stranded.devices import (
+    DRA,
+    GPU,
+    GPUSHARE,
+    KAI,
+    Device,
+    Notes,
+    NotUnderstoodError,
+    is_gpu_resource,
+    model_name,
+    whole_gpus,
+)
+from cotenant.planning.stranded.dra import IMPLICIT_RESOURCES, Dra
+from cotenant.planning.stranded.objects import ONE, Node, amounts
+from cotenant.planning.stranded.vgpu import HAMI_STACK, STACKS, Stack, registered, registered_gpus
+
+_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
+
+
+class Machine(NamedTuple):
+    gpus: int = 0
+    # As the cloud's own label would name it.
+    model: str = ""
+
+
+_AWS_SMALL = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "16xlarge": 1}
+_AWS_G5 = _AWS_SMALL | {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
+_AWS_G7 = {"2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
+_GOOGLE_A = {"1": 1, "2": 2, "4": 4, "8": 8, "16": 16}
+_GOOGLE_G2 = {"4": 1, "8": 1, "12": 1, "16": 1, "24": 2, "32": 1, "48": 4, "96": 8}
+# Each family's pattern, whose group is the size, with its model and the GPUs of each size.
+_FAMILIES: dict[str, tuple[str, Mapping[str, int]]] = {
+    r"g4dn\.(\w+)": ("t4", _AWS_SMALL | {"12xlarge": 4, "metal": 8}),
+    r"g5\.(\w+)": ("a10g", _AWS_G5),
+    r"g5g\.(\w+)": ("t4g", _AWS_SMALL | {"16xlarge": 2, "metal": 2}),
+    r"gr?6\.(\w+)": ("l4", _AWS_G5),
+    r"g6e\.(\w+)": ("l40s", _AWS_G5),
+    r"g7\.(\w+)": ("rtx-pro-4500", _AWS_G7),
+    r"g7e\.(\w+)": ("rtx-pro-server-6000", _AWS_G7),
+    r"p3(?:dn)?\.(\w+)": ("v100", {"2xlarge": 1, "8xlarge": 4, "16xlarge": 8, "24xlarge": 8}),
+    r"p4de?\.(\w+)": ("a100", {"24xlarge": 8}),
+    r"p5\.(\w+)": ("h100", {"4xlarge": 1, "48xlarge": 8}),
+    r"p5en?\.(\w+)": ("h200", {"48xlarge": 8}),
+    r"p6-b200\.(\w+)": ("b200", {"48xlarge": 8}),
+    r"p6-b300\.(\w+)": ("b300", {"48xlarge": 8}),
+    r"a2-(?:high|mega)gpu-(\d+)g": ("nvidia-tesla-a100", _GOOGLE_A),
+    r"a2-ultragpu-(\d+)g": ("nvidia-a100-80gb", _GOOGLE_A),
+    r"a3-highgpu-(\d+)g": ("nvidia-h100-80gb", _GOOGLE_A),
+    r"a3-megagpu-(\d+)g": ("nvidia-h100-mega-80gb", _GOOGLE_A),
+    r"a3-ultragpu-(\d+)g": ("nvidia-h200-141gb", _GOOGLE_A),
+    r"a4-highgpu-(\d+)g": ("nvidia-b200", _GOOGLE_A),
+    r"g2-standard-(\d+)": ("nvidia-l4", _GOOGLE_G2),
+    r"standard_nc(\d+)r?s_v3": ("V100", {"6": 1, "12": 2, "24": 4}),
+    r"standard_nd(\d+)rs_v2": ("V100", {"40": 8}),
+    r"standard_nc(\d+)as_t4_v3": ("T4", {"4": 1, "8": 1, "16": 1, "64": 4}),
+    r"standard_nv(\d+)adm?s_a10_v5": ("A10", {"36": 1, "72": 2}),
+    r"standard_nc(\d+)ads_a100_v4": ("A100", {"24": 1, "48": 2, "96": 4}),
+    r"standard_nd(\d+)(?:asr|amsr_a100)_v4": ("A100", {"96": 8}),
+    r"standard_nc(\d+)adi?s_h100_v5": ("H100", {"40": 1, "80": 2}),
+    r"standard_nd(\d+)isr_h100_v5": ("H100", {"96": 8}),
+    r"standard_nd(\d+)isr_h200_v5": ("H200", {"96": 8}),
+}
+
+
+def machine_of(labels: Mapping[str, str]) -> Machine:
+    """Return the GPUs of a node's instance type. Their number is 0 if the type is not listed."""
+    return _machine(next((labels[key] for key in _LABELS if key in labels), ""))
+
+
+@lru_cache(maxsize=256)
+def _machine(instance_type: str) -> Machine:
+    # SageMaker's types are EC2's with a prefix.
+    name = instance_type.lower().removeprefix("ml.")
+    for pattern, (model, sizes) in _FAMILIES.items():
+        if (found := re.fullmatch(pattern, name)) and found[1] in sizes:
+            return Machine(sizes[found[1]], model)
+    return Machine()
+
+
+GPUSHARE_MEMORY, GPUSHARE_COUNT = "aliyun.com/gpu-mem", "aliyun.com/gpu-count"
+PLUGIN_RESOURCE = re.compile(rf"nvidia\.com/(?:gpu|mig-({mig.PROFILE}))(\.shared)?")
+PRODUCT_LABELS = (
+    f"{GPU}.product",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",
+    "karpenter.azure.com/sku-gpu-name",
+    "k8s.amazonaws.com/accelerator",
+    "aliyun.accelerator/nvidia_name",
+)
+# The clouds' labels for a machine's physical GPUs, each with its label for their maker.
+_CLOUD_COUNTS = {
+    "karpenter.k8s.aws/instance-gpu-count": "karpenter.k8s.aws/instance-gpu-manufacturer",
+    "eks.amazonaws.com/instance-gpu-count": "eks.amazonaws.com/instance-gpu-manufacturer",
+    "karpenter.azure.com/sku-gpu-count": "karpenter.azure.com/sku-gpu-manufacturer",
+    "aliyun.accelerator/nvidia_count": "aliyun.accelerator/xpu_type",
+}
+_GKE_COUNT = "cloud.google.com/gke-accelerator-count"
+_GKE_REPLICAS = "cloud.google.com/gke-max-shared-clients-per-gpu"
+_GKE_PROFILE = "cloud.google.com/gke-gpu-partition-size"
+_PRODUCT = re.compile(rf"(.*?)(?:-MIG-({mig.PROFILE}|INVALID))?(-SHARED)?", re.DOTALL)
+_MOST_DEVICES = 4096
+_MOST_GPUS = 16
+_STRATEGY_LABELS = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
+# Each of these labels, unless it has the value given here, shows that GPUs may be divided.
+_SIGNS_OF_SHARING = {
+    **dict.fromkeys(_STRATEGY_LABELS, "none"),
+    "nvidia.com/device-plugin.config": "",
+    "nvidia.com/mps.capable": "false",
+    "nvidia.com/mig.config": "all-disabled",
+    "kubernetes.azure.com/gpu-instance-profile": "",
+}
+_HAMI_HANDSHAKES = ("hami.io/node-handshake", "4pd.io/node-handshake")
+_OTHERS = {GPUSHARE_MEMORY, GPUSHARE_COUNT, *(name for each in STACKS for name in each.resources)}
+
+
+class Offer(NamedTuple):
+    gpus: int
+    devices: list[Device]
+    mode: str
+
+
+def is_understood(resource: str) -> bool:
+    is_named = resource in _OTHERS or resource in IMPLICIT_RESOURCES
+    return is_named or bool(PLUGIN_RESOURCE.fullmatch(resource))
+
+
+class NodeReader:
+    def __init__(self, node: Node, notes: Notes, has_sharing_pods: bool = False) -> None:
+        self._node, self._notes, self._labels = node, notes, node.metadata.labels
+        self._machine = machine_of(self._labels)
+        self._allocatable = _counts(amounts(node.status.allocatable))
+        # The kubelet leaves an unhealthy device in the capacity.
+        self._capacity = _counts(amounts(node.status.capacity) | amounts(node.status.allocatable))
+        named = next(
+            (self._labels[key] for key in PRODUCT_LABELS if key in self._labels),
+            self._machine.model,
+        )
+        found = _PRODUCT.fullmatch(named)
+        assert found
+        self.product: str = found[1]
+        # Under MIG's single strategy, which makes the labels speak of instances.
+        self._profile = found[2] or self._labels.get(_GKE_PROFILE, "")
+        self._may_be_shared = (
+            has_sharing_pods
+            or bool(found[3])
+            or any(key in node.metadata.annotations for key in _HAMI_HANDSHAKES)
+            or any(self._labels.get(key, off) != off for key, off in _SIGNS_OF_SHARING.items())
+        )
+
+    @property
+    def labelled_gpus(self) -> int:
+        """The number of physical GPUs, or 0 if the labels do not say."""
+        return self._gpus_by_cloud() or (0 if self._profile else self._label(f"{GPU}.count"))
+
+    def known_gpus(self, dra: Dra) -> int:
+        """Return the number of physical GPUs by every list of them, or 0 if there is none."""
+        listed = (registered_gpus(self._node, stack) for stack in STACKS)
+        return max(self.labelled_gpus, dra.gpus(self._node.metadata.name), *listed)
+
+    def _gpus_by_cloud(self) -> int:
+        # GKE counts TPUs with the same label.
+        if self._label(_GKE_COUNT) and "cloud.google.com/gke-accelerator" in self._labels:
+            return self._label(_GKE_COUNT)
+        labelled = max(
+            self._label(count) if self._labels.get(maker, "nvidia").lower() == "nvidia" else 0
+            for count, maker in _CLOUD_COUNTS.items()
+        )
+        return labelled or self._machine.gpus
+
+    @property
+    def foreign_resources(self) -> list[str]:
+        return [name for name in self._allocatable if not is_understood(name)]
+
+    def offer(self, dra: Dra) -> Offer:
+        """Raises NotUnderstoodError."""
+        name = self._node.metadata.name
+        vgpus = {stack: self._vgpus(stack) for stack in STACKS}
+        offers = [
+            *(Offer(len(devices), devices, stack.way) for stack, devices in vgpus.items()),
+            Offer(dra.gpus(name), dra.devices(self._node), DRA),
+            self._gpushare(),
+            *([] if vgpus[HAMI_STACK] else [self._of_plugin()]),
+        ]
+        offers = [each for each in offers if each.devices]
+        # A plugin that has stopped leaves its annotation, and for a while its capacity.
+        running = [each for each in offers if any(device.is_healthy for device in each.devices)]
+        if len(running) > 1:
+            modes = " and ".join(each.mode for each in running)
+            raise NotUnderstoodError(f"GPUs offered in two ways at once, {modes}")
+        if not offers:
+            return Offer(self.labelled_gpus, [], "none")
+        offer = (running or offers)[0]
+        self.product = self.product or model_name(offer.devices[0].product)
+        return offer._replace(gpus=max(offer.gpus, self.labelled_gpus))
+
+    def _vgpus(self, stack: Stack) -> list[Device]:
+        advertised = self._allocatable.get(stack.number, 0)
+        if stack.register not in self._node.metadata.annotations:
+            if any(name in self._allocatable for name in stack.resources if name != GPU):
+                raise NotUnderstoodError(f"{stack.way} without its annotation {stack.register}")
+            return []
+        if not advertised:
+            return []
+        devices = registered(self._node, stack)
+        splits = sum(each.most_tenants for each in devices)
+        by_plugin = len(devices) * max(self._label(f"{GPU}.replicas"), 1)
+        is_left_behind = stack is HAMI_STACK and advertised == by_plugin != splits
+        return [] if is_left_behind else devices
+
+    def _gpushare(self) -> Offer:
+        if not (memory := self._allocatable.get(GPUSHARE_MEMORY)):
+            return Offer(0, [], GPUSHARE)
+        gpus = self._capacity.get(GPUSHARE_COUNT) or self.labelled_gpus
+        if not 0 < gpus <= min(memory, _MOST_DEVICES):
+            raise NotUnderstoodError(f"{GPUSHARE_MEMORY} without a number of GPUs")
+        each = self._capacity[GPUSHARE_MEMORY] // gpus
+        devices = [
+            Device((GPUSHARE,), id=str(index), memory=each, is_healthy=index < memory // each)
+            for index in range(gpus)
+        ]
+        return Offer(gpus, devices, GPUSHARE)
+
+    def _of_plugin(self) -> Offer:
+        """NVIDIA's. The scheduler only counts its devices, so it matters not which a pod has."""
+        counts = {key: n for key, n in self._capacity.items() if PLUGIN_RESOURCE.fullmatch(key)}
+        if sum(counts.values()) > _MOST_DEVICES:
+            raise NotUnderstoodError(f"more than {_MOST_DEVICES} devices on one node")
+        offer = self._counted(counts)
+        if len(counts) > 1 and not 0 < offer.gpus <= self.labelled_gpus:
+            # What the plugin offered under its last configuration lingers in the capacity.
+            offer = self._counted({key: n for key, n in counts.items() if key in self._allocatable})
+        if offer.gpus > self.labelled_gpus > 0:
+            raise NotUnderstoodError("more GPUs offered than the node's labels count")
+        if offer.devices and not self.labelled_gpus:
+            self._check_unlabelled(offer)
+        return offer
+
+    def _check_unlabelled(self, offer: Offer) -> None:
+        """Take a node at its word, unless what it offers may be replicas of fewer GPUs."""
+        has_replicas = any(
+            key.endswith(".replicas") or key == _GKE_REPLICAS for key in self._labels
+        )
+        may_be_replicas = self._may_be_shared and not has_replicas and offer.mode == "whole"
+        if offer.gpus > _MOST_GPUS or (may_be_replicas and offer.gpus > 1):
+            raise NotUnderstoodError(
+                f"{GPU} that may be replicas of fewer GPUs; run GPU feature discovery, or label "
+                f"the node with {GPU}.count and {GPU}.replicas"
+            )
+        self._assume(
+            "the node has the fewest GPUs that can hold its MIG instances"
+            if "MIG" in offer.mode
+            else f"the node has just the GPUs that it offers, as it lacks the label {GPU}.count"
+        )
+
+    def _counted(self, counts: Mapping[str, int]) -> Offer:
+        devices, whole, modes = [], 0.0, set()
+        instances: dict[str, float] = {}
+        for name, count in counts.items():
+            profile, replicas = self._profile_of(name), self._replicas(name)
+            if profile:
+                instances[profile] = instances.get(profile, 0) + count / replicas
+            else:
+                whole += count / replicas
+            modes.add(self._mode(profile, replicas))
+            device = Device(
+                (name,), (mig.instance_size(profile, self.product) if profile else 1) / replicas
+            )
+            if name == GPU and not profile and replicas == 1:
+                device = Device((GPU, KAI), memory=self._label(f"{GPU}.memory") or None)
+            healthy = self._allocatable.get(name, 0)
+            devices += [device] * healthy + [replace(device, is_healthy=False)] * (count - healthy)
+        gpus = whole_gpus(whole) + mig.gpus_under(instances, self.product)
+        return Offer(gpus, devices, " + ".join(sorted(modes)))
+
+    def _profile_of(self, resource: str) -> str:
+        found = PLUGIN_RESOURCE.fullmatch(resource)
+        profile = (found and found[1]) or self._profile
+        if profile and not re.fullmatch(mig.PROFILE, profile):
+            raise NotUnderstoodError(f"the MIG profile {profile}")
+        return profile
+
+    def _replicas(self, resource: str) -> int:
+        base = resource.removesuffix(".shared")
+        if resource == base and f"{base}.shared" in self._allocatable:
+            return 1
+        # Feature discovery knows nothing of the sharing that GKE's own plugin does.
+        labelled = max(self._label(f"{base}.replicas"), self._label(_GKE_REPLICAS))
+        if labelled < 2:
+            labelled = self._replicas_by_count(resource) or labelled
+        if not labelled and resource != base:
+            raise NotUnderstoodError(f"{resource} without the label {base}.replicas")
+        return labelled or 1
+
+    def _replicas_by_count(self, resource: str) -> int:
+        """Return the replicas of each GPU by the cloud's count of GPUs, or 0 if that is unclear."""
+        gpus, offered = self._gpus_by_cloud(), self._allocatable or self._capacity
+        is_alone = [name for name in offered if PLUGIN_RESOURCE.fullmatch(name)] == [resource]
+        is_whole = resource.removesuffix(".shared") == GPU and not self._profile
+        if not (gpus and is_alone and is_whole):
+            return 0
+        replicas, rest = divmod(self._capacity[resource], gpus)
+        if rest or replicas < 2:
+            return 0
+        self._assume(
+            "a node that offers a multiple of the GPUs that its cloud gives it "
+            "time-slices each into equal replicas"
+        )
+        return replicas
+
+    def _mode(self, profile: str, replicas: int) -> str:
+        sharing = "MPS" if "mps" in map(self._labels.get, _STRATEGY_LABELS) else "time-slicing"
+        return "MIG" if profile else sharing if replicas > 1 else "whole"
+
+    def _label(self, key: str) -> int:
+        text = self._labels.get(key, "")
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else 0
+
+    def _assume(self, text: str) -> None:
+        self._notes.add("assumed", text, self._node.metadata.name)
+
+
+def _counts(found: Mapping[str, int]) -> dict[str, int]:
+    return {name: n // ONE for name, n in found.items() if is_gpu_resource(name) and n >= ONE}

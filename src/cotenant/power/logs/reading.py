@@ -1,0 +1,347 @@
+"""Reads a user's table of power and features.
+
+Turns the aligned columns of `nvidia-smi dmon` and `dcgmi dmon` into CSV.
+
+Makes workloads of rows that name none, so that a steady load does not count as many.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cotenant.common.errors import InputError
+from cotenant.common.tables import sheets, units
+from cotenant.common.tables.sheets import heading_and_unit
+from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.power.logs.several_devices import is_no_measurement, sign_of_several_devices
+from cotenant.power.train.features import (
+    IDLE,
+    MAX_FEATURES,
+    MAX_ROWS,
+    STRESS,
+    Columns,
+    Floats,
+    Samples,
+    scaled_uses,
+    uses_among,
+)
+
+_HEADER = re.compile(r"\s*#\s*((date|time|gpu|entity)\b.*\b(pwr|power)\b.*)", re.IGNORECASE)
+_ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (\d+)\b")
+
+
+def dmon_as_csv(text: str) -> str:
+    """Return the log with its lines in place. Any other text is returned as it is."""
+    first, _, rest = text.lstrip("\ufeff").partition("\n")
+    if not (header := _HEADER.fullmatch(first[:10_000].rstrip())):
+        return text
+    names, lines = _cells(header[1]), rest.split("\n")
+    # Both repeat the header, and put the units under it.
+    rows = [[] if line.lstrip().startswith(("#", "ID")) else _cells(line) for line in lines]
+    widths = {len(row) for row in rows[:10] if row}
+    if len(names) not in widths:
+        return text
+    return "\n".join(",".join(row) for row in (names, *rows))
+
+
+def _cells(line: str) -> list[str]:
+    return _ENTITY.sub(r"\1-\2", line).replace(",", " ").split()
+
+
+# Of each use's highest value.
+_ALIKE_WITHIN = 0.15
+# Beyond so many, merging the rest would change little and take long.
+_MOST_MERGED = 200
+
+
+def workloads_by_likeness(features: Columns) -> NDArray[np.str_]:
+    # Sorted, so that the rows' order plays no part.
+    distinct, place = np.unique(scaled_uses(features), axis=0, return_inverse=True)
+    groups, left = np.arange(len(distinct)) + _MOST_MERGED, np.arange(len(distinct))
+    for number in range(_MOST_MERGED):
+        if not len(left):
+            break
+        is_alike = np.abs(distinct[left] - distinct[left[0]]).max(axis=1) <= _ALIKE_WITHIN
+        groups[left[is_alike]], left = number, left[~is_alike]
+    return np.array([f"group {number + 1}" for number in groups[place.ravel()]])
+
+
+POWER_NAMES = (
+    *("power_w", "power", "watts", "power_watts", "power_draw_w", "power_draw", "pwr"),
+    *("power_draw_average_w", "power_draw_instant_w", "dcgm_fi_dev_power_usage"),
+    *("power_kw", "power_mw"),
+)
+# The first that a table has says which rows belong together.
+_WORKLOAD_NAMES = ("workload", "workload_id", "benchmark", "application", "kernel", "load_name")
+_LABEL_NAMES = (*_WORKLOAD_NAMES, "name", "label")
+# Numbers that say where a row stands, or that follow from the power and would give it away.
+_NO_FEATURE = re.compile(
+    r"(column|unnamed)_\d+|(row|run|trial|round|step|sample|gpu|no|time(_m?s)?)(_number)?|"
+    r"(.*_)?(id|index|idx|timestamp|date|elapsed|seed)(_.*)?|"
+    r"(.*_)?(power|pwr|watts|m?w|energy|joules|m?j|[gm]?temp|temperature)(_.*)?|"
+    r"(.*_)?(fans?|volts?|voltage|amps?|amperes?|current_m?a)(_.*)?|current|"
+    # A size is no activity, and would keep an idle device from being seen as idle.
+    r".*_[mg]i?b|memory_(total|used|free|reserved)|(.*_)?(fb|bar1)(_used|_free)?"
+)
+_BRACKETED = re.compile(r"\s*[\[(].*[\])]\s*$")
+_LARGEST = 1e18
+_MOST_POWER_W = 1e6
+_MAX_COLUMNS = 200
+_MOST_LETTERS = 200
+
+
+class PowerTable:
+    def __init__(self, content: bytes, source: str, known: Sequence[str] = POWER_NAMES) -> None:
+        """One of the `known` columns marks the header."""
+        self.source = source
+        self._sheet = _read_sheet(dmon_as_csv(decode_text(content)), source, known)
+        self.lines = [line.number for line in self._sheet.lines]
+        self.notes: list[str] = []
+        self._headings: dict[str, str] = {}
+        for heading in self._sheet.columns:
+            if (other := self._headings.setdefault(_bare(heading), heading)) != heading:
+                raise InputError(f"{source}: the columns {other!r} and {heading!r} mean the same")
+        for line in self._sheet.lines:
+            if sheets.names_a_summary(next(filter(None, line.cells.values()), "")):
+                raise InputError(f"{source}, line {line.number}: delete this row of totals")
+
+    @classmethod
+    def read(cls, path: Path, known: Sequence[str] = POWER_NAMES) -> Self:
+        return cls(read_limited(path, sheets.MAX_TABLE_BYTES), str(path), known)
+
+    @property
+    def names_workloads(self) -> bool:
+        return self._workload_heading is not None
+
+    @cached_property
+    def _workload_heading(self) -> str | None:
+        """One `name` throughout is that of the device, as in nvidia-smi's logs."""
+        name = self.heading(_LABEL_NAMES)
+        return self.heading(_WORKLOAD_NAMES) or (
+            name if name and self._distinct(name)[1:] else None
+        )
+
+    def heading(self, names: Sequence[str]) -> str | None:
+        """Of the first of these that the table has."""
+        return next(filter(None, (self._headings.get(_bare(name)) for name in names)), None)
+
+    def _feature_heading(self, name: str) -> str | None:
+        """The unit may be left out, be another, or be in the cells, where that leaves no doubt."""
+        alike = [h for h in self._sheet.columns if _bare(_BRACKETED.sub("", h)) == _bare(name)]
+        stem, unit = heading_and_unit(name)
+        alike = alike or [
+            h
+            for h in self._sheet.columns
+            if heading_and_unit(h)[0] == stem and units.converts(self._unit(h), unit)
+        ]
+        return self.heading([name]) or (alike[0] if len(alike) == 1 else None)
+
+    def samples(self, power_names: Sequence[str], features: Sequence[str] | None) -> Samples:
+        """Without `features`, each column of numbers is one, unless it could not be a cause."""
+        power_w, power = self.power_w(power_names), self.heading(power_names)
+        self._require_one_device(power_w)
+        if features is None:
+            features = self._features(power)
+        elif power in map(self._feature_heading, features):
+            raise InputError(f"{self.source}: {power} is the power, so cannot be a feature")
+        if len(features) > MAX_FEATURES:
+            raise InputError(f"{self.source}: past the limit of {MAX_FEATURES} features")
+        columns = self.columns(features)
+        is_whole = (power_w > 0) & np.isfinite(list(columns.values())).all(axis=0)
+        if not is_whole.any():
+            raise InputError(f"{self.source}: no row has a power above 0 and all the features")
+        if left_out := [self.lines[row] for row in np.flatnonzero(~is_whole)]:
+            self.notes.append(
+                f"{self.source}: {len(left_out)} of {len(is_whole)} rows lack a feature or a power "
+                f"above 0, and are left out. The first is line {left_out[0]}."
+            )
+        kinds = np.where(self._is_idle(columns), IDLE, STRESS)
+        found = Samples(power_w, columns, np.array(self.workloads()), kinds).only(is_whole)
+        if self.names_workloads:
+            return found
+        self.notes.append(
+            f"{self.source}: no column names the workloads, so rows of similar use count as one."
+        )
+        workloads = np.where(found.kinds == IDLE, IDLE, workloads_by_likeness(found.features))
+        return replace(found, workloads=workloads)
+
+    def power_w(self, names: Sequence[str]) -> Floats:
+        if (heading := self.heading(names)) is None:
+            raise self._lacks(f"{names[0]} (--power-column names another)")
+        return self.numbers(heading, "W", least=0, most=_MOST_POWER_W)
+
+    def columns(self, names: Sequence[str]) -> dict[str, Floats]:
+        headings = {name: self._feature_heading(name) for name in names}
+        if missing := [name for name, heading in headings.items() if heading is None]:
+            raise self._lacks(", ".join(missing))
+        return {
+            name: self.numbers(heading, heading_and_unit(name)[1])
+            for name, heading in headings.items()
+            if heading
+        }
+
+    def workloads(self) -> list[str]:
+        """Where nothing names them, each row is its own."""
+        if (heading := self._workload_heading) is None:
+            return [f"line {number}" for number in self.lines]
+        if "" in (names := self._cells(heading)):
+            line = self.lines[names.index("")]
+            raise InputError(f"{self.source}, line {line}: {heading} is empty")
+        if (label := self.heading(["name", "label"])) not in (None, heading):
+            labels = dict(zip(names, self._cells(str(label)), strict=True))
+            names = [f"{name} {labels[name]}".strip() for name in names]
+        return [name[:_MOST_LETTERS] for name in names]
+
+    def numbers(
+        self, heading: str, unit: str = "", least: float = -_LARGEST, most: float = _LARGEST
+    ) -> Floats:
+        """Return a column in the unit, or else in its own. A blank cell is NaN."""
+        self._require_one_scale(heading)
+        heading_unit, unit = heading_and_unit(heading)[1] or None, unit or self._unit(heading)
+
+        @cache
+        def read(cell: str) -> float:
+            if _is_blank(cell):
+                return np.nan
+            if not least <= (value := self._reader.read(cell, unit, heading_unit)) <= most:
+                raise ValueError(f"it must lie between {least:g} and {most:g}")
+            return value
+
+        values = []
+        for line in self._sheet.lines:
+            try:
+                values.append(read(cell := line.cells[heading]))
+            except ValueError as error:
+                place = f"{self.source}, line {line.number}, column {heading}"
+                raise InputError(f"{place}: {cell!r:.40}: {error}") from None
+        return np.array(values)
+
+    def _unit(self, heading: str) -> str:
+        """Return the heading's unit, or else the usual one for what the column's cells measure."""
+        cells = map(sheets.unit_in_cell, dict.fromkeys(self._cells(heading)))
+        return heading_and_unit(heading)[1] or units.usual_unit(next(filter(None, cells), ""))
+
+    @cached_property
+    def _reader(self) -> sheets.Numbers:
+        # A point in a name says nothing of the decimal mark.
+        cells = {cell for heading in self._numeric for cell in self._distinct(heading)}
+        return sheets.Numbers(cells, self._sheet.separator)
+
+    @cached_property
+    def _numeric(self) -> list[str]:
+        """By most of their cells, so that a typo is refused and does not lose a column."""
+        labels = {self.heading([name]) for name in _LABEL_NAMES}
+        return [
+            heading
+            for heading in self._sheet.columns
+            if heading not in labels
+            and (
+                cells := [c for c in self._cells(heading)[:1000] if not _is_blank(c)]
+                or self._distinct(heading)
+            )
+            and 2 * sum(map(_looks_numeric, cells)) >= len(cells)
+        ]
+
+    def _cells(self, heading: str) -> list[str]:
+        return [line.cells[heading] for line in self._sheet.lines]
+
+    def _distinct(self, heading: str) -> list[str]:
+        return [cell for cell in set(self._cells(heading)) if not _is_blank(cell)]
+
+    def _require_one_device(self, power_w: Floats) -> None:
+        cells = {
+            heading: ["" if _is_blank(cell) else cell for cell in self._cells(heading)]
+            for heading in self._sheet.columns
+        }
+        workloads = self.workloads() if self.names_workloads else None
+        if sign := sign_of_several_devices(cells, workloads, power_w):
+            raise InputError(
+                f"{self.source}: it seems to have rows of several devices, since {sign}. A model "
+                "is of one device: keep its rows, or log it with nvidia-smi -i N. If all the rows "
+                "are of one, add a column uuid with the same value in each"
+            )
+
+    def _require_one_scale(self, heading: str) -> None:
+        """Refuse a column in which it is unclear what the cells without a unit are in."""
+        found = {sheets.unit_in_cell(cell) for cell in self._distinct(heading) if cell != "0"}
+        if "" not in found or heading_and_unit(heading)[1]:
+            return
+        if "%" in found:
+            raise InputError(f"{self.source}, column {heading}: only some cells are in percent")
+        for unit in sorted(found):
+            if unit.lower() != units.usual_unit(unit).lower():
+                raise InputError(
+                    f"{self.source}, column {heading}: some cells are in {unit}, and others have "
+                    "no unit; give each one, or put it in the heading"
+                )
+
+    def _features(self, power: str | None) -> list[str]:
+        keys = {
+            heading: sheets.column_key(heading) for heading in self._numeric if heading != power
+        }
+        features = {h: key for h, key in keys.items() if key and self._may_be_cause(h, key)}
+        if not features:
+            raise self._lacks("of numbers to predict the power from (--feature names one)")
+        labels = {power, *(self.heading([name]) for name in _LABEL_NAMES)}
+        if unused := [h for h in self._sheet.columns if h not in features and h not in labels]:
+            self.notes.append(f"{self.source}: not taken as features: {', '.join(unused):.300}.")
+        return list(features.values())
+
+    def _may_be_cause(self, heading: str, key: str) -> bool:
+        if _NO_FEATURE.fullmatch(key) or is_no_measurement(heading):
+            return False
+        in_cells = "" if heading_and_unit(heading)[1] else units.quantity_of(self._unit(heading))
+        return in_cells not in ("power", "energy", "temperature", "memory")
+
+    def _is_idle(self, columns: dict[str, Floats]) -> list[bool]:
+        labels = [heading for name in _LABEL_NAMES if (heading := self.heading([name]))]
+        uses = [columns[name] for name in uses_among(columns)]
+        # One row without use among others of its workload is a pause, not an idle device.
+        workloads = np.array(self.workloads())
+        busy = set(workloads[np.any(uses, axis=0)] if uses else workloads)
+        return [
+            workload not in busy or any(line.cells[each].lower() == IDLE for each in labels)
+            for workload, line in zip(workloads, self._sheet.lines, strict=True)
+        ]
+
+    def _lacks(self, what: str) -> InputError:
+        found = ", ".join(self._sheet.columns)
+        return InputError(f"{self.source}: no column {what:.300}; it has {found:.300}")
+
+
+def _read_sheet(text: str, source: str, known: Sequence[str]) -> sheets.Sheet:
+    keys = [*map(sheets.column_key, known), *_LABEL_NAMES]
+    try:
+        header_line, separator = sheets.find_header(text, source, keys)
+    except InputError as error:
+        raise InputError(f"{error}; it needs a header with {known[0]}") from None
+    rows = sheets.raw_rows(text[: sheets.MAX_LINE_CHARS - 1], separator, strict=False)
+    if len(next(row for number, row in rows if number >= header_line)) > _MAX_COLUMNS:
+        raise InputError(f"{source}: past the limit of {_MAX_COLUMNS} columns")
+    return sheets.read_sheet(text, source, keys, MAX_ROWS)
+
+
+def _bare(name: str) -> str:
+    return sheets.column_key(name).replace("_", "") or name
+
+
+def _is_blank(cell: str) -> bool:
+    """nvidia-smi writes `[N/A]`."""
+    return sheets.is_blank(cell.strip("[]"))
+
+
+def _looks_numeric(cell: str) -> bool:
+    if ":" in cell:
+        return False
+    for hint in ("0.5", "0,5"):
+        with suppress(ValueError):
+            sheets.Numbers([hint], ";").read(cell, sheets.unit_in_cell(cell))
+            return True
+    return False

@@ -1,0 +1,235 @@
+"""Plans a power run: its steps, checked and timed, before anything is touched."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from cotenant.benchmark.plan.build import MAX_LOAD_S, plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.settings import DEFAULT_SUITE, default_site
+from cotenant.benchmark.plan.tenants import with_tenants
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model, match_name
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.job_plans import JobPlan
+from cotenant.config.site import EXAMPLE_SITES, Site
+from cotenant.config.templates import DeviceKind, Runtime
+from cotenant.power.params import LOADS, SERVING, PowerParams, RecordingParams
+from cotenant.study.plan.estimate import duration, estimate_run
+
+STRESS_NG = "stress-ng"
+# The one that Kepler's own pipeline runs.
+_STRESS_NG = Runtime(image="quay.io/sustainability/stress-ng:0.16.02", program=STRESS_NG)
+_DUTY_CYCLES = [20, 40, 60, 80, 100]
+_CONCURRENCY = {"gpu": [1, 4, 16, 64], "cpu": [1, 2, 4]}
+# The fewest that can be held out in turn.
+_FEWEST_WORKLOADS = 4
+# Assumed: the tasks before and after the steps, and starting and stopping one stress.
+_OVERHEAD_S, _PER_STRESS_S = 60, 3
+
+
+class Stress(Model):
+    load: str
+    level: int
+
+
+class EarlierRun(NamedTuple):
+    job_id: str
+    site: str
+    node: str
+    device_kind: DeviceKind
+
+
+class PowerPlan(JobPlan):
+    params: PowerParams
+    # The run of one tenant on the whole device, for its pods alone. A retraining has none.
+    serving: RunPlan | None = None
+    # Those of one clock, but for the serving load.
+    stresses: list[Stress] = Field(default_factory=list)
+
+    @property
+    def run(self) -> RunPlan:
+        assert self.serving
+        return self.serving
+
+    @property
+    def serves(self) -> bool:
+        return SERVING in self.params.loads
+
+    @property
+    def stress_ng(self) -> Runtime:
+        return self.site.runtime(STRESS_NG, _STRESS_NG)
+
+    @property
+    def step_limit_s(self) -> int:
+        """For one stress with its rest, and the requests that outlast it."""
+        params = self.params
+        return params.stress_s + params.rest_s + self.run.suite.request_timeout_s + 60
+
+    @property
+    def device_s(self) -> float:
+        return float(sum(row["device_s"] for row in self.preview()))
+
+    def preview(self) -> list[dict[str, Any]]:
+        if not self.needs_node:
+            return [{"part": "retraining", "levels": None, "steps": 0, "device_s": 0}]
+        params, clocks = self.params, 1 + self.params.clock_steps
+        stress_s = params.stress_s + params.rest_s + _PER_STRESS_S
+        start_up_s = _OVERHEAD_S + self.serves * estimate_run(self.run).start_up_s
+        more_idle = params.clock_steps + (self.serves and self.on_gpu)
+        parts: list[tuple[str, str | None, int, float]] = [
+            ("start-up", None, 0, start_up_s),
+            ("idle", None, 1 + more_idle, params.idle_s + more_idle * params.stress_s),
+        ]
+        for load in params.loads:
+            levels = _levels(params, load, self.on_gpu)
+            steps = clocks * len(levels)
+            parts.append((load, ", ".join(map(str, levels)), steps, steps * stress_s))
+        return [
+            {"part": part, "levels": levels, "steps": steps, "device_s": round(seconds)}
+            for part, levels, steps, seconds in parts
+        ]
+
+    def notes(self) -> list[str]:
+        if not self.needs_node:
+            return ["Device time: none, since it trains on stored samples"]
+        notes = [f"Device time: about {duration(self.device_s)} (start-up assumed)"]
+        count = len(self.stresses) + self.serves * len(self.params.concurrency)
+        if count < _FEWEST_WORKLOADS:
+            notes.append(
+                f"No model can pass the gate: that takes {_FEWEST_WORKLOADS} different loads or "
+                f"levels, and this run has {count}"
+            )
+        return notes
+
+
+def plan_power(
+    catalogue: Catalogue,
+    given: Mapping[str, Any],
+    find_earlier: Callable[[str], EarlierRun] | None = None,
+) -> PowerPlan:
+    """A retraining needs `find_earlier`, to look up the run that it names."""
+    params = PowerParams.parse(dict(given), "bad param")
+    if params.retrain_from:
+        recording = set(RecordingParams.model_fields)
+        if changed := params.model_dump(include=recording, exclude_defaults=True):
+            raise InputError(f"{', '.join(changed)}: a retraining records nothing; leave that out")
+        assert find_earlier
+        return _retraining(catalogue, params, find_earlier(params.retrain_from))
+    name = catalogue.site_name(params.site or default_site(catalogue, None))
+    known = catalogue.site_if_known(name)
+    params = _resolved(params, known) if known else params
+    # It also explains an embedded site that does not exist yet.
+    run = _serving(catalogue, params, name, known.device.kind if known else "cpu")
+    # Wherever pods are made, a run's device is its site's first.
+    devices = sorted(run.site.devices, key=lambda device: device.name != params.device)
+    site = run.site.model_copy(update={"devices": devices})
+    run = with_tenants(run.model_copy(update={"site": site}))
+    params = params.model_copy(update={"model": run.workload.name, "engine": run.engine.name})
+    plan = PowerPlan(
+        site=site,
+        settings=params.model_dump(mode="json"),
+        time_limit_s=0,
+        params=params,
+        serving=run,
+        stresses=[
+            Stress(load=load, level=level)
+            for load in params.loads
+            if load != SERVING
+            for level in _levels(params, load, run.on_gpu)
+        ],
+    )
+    if plan.device_s > MAX_LOAD_S:
+        raise InputError(
+            f"these loads, levels and clock steps take {plan.device_s:.0f} s; the limit is "
+            f"{MAX_LOAD_S} s"
+        )
+    return plan.model_copy(update={"time_limit_s": round(2 * plan.device_s) + run.time_limit_s})
+
+
+def worker_counts(cores: int) -> list[int]:
+    """Kepler's, and one that fills the cores exactly."""
+    few = [count for count in (1, 2, 4, 8) if count <= cores]
+    counts = sorted({*few, cores, *range(16, cores + 9, 8)})
+    # On a large machine, every second or third.
+    return counts[:4] + counts[:3:-1][:: 1 + len(counts[4:]) // 12][::-1]
+
+
+def spread_clocks(offered_mhz: Sequence[int], count: int) -> list[int]:
+    """In even steps below the highest, which a free clock takes, down to 40% of it."""
+    high = max(offered_mhz)
+    low = max(min(offered_mhz), 0.4 * high)
+    aims = [high - (high - low) * (index + 1) / count for index in range(count)]
+    nearest = (min(offered_mhz, key=lambda mhz: abs(mhz - aim)) for aim in aims)
+    return list(dict.fromkeys(nearest))
+
+
+def _levels(params: PowerParams, load: str, on_gpu: bool) -> list[int]:
+    if load == SERVING:
+        return params.concurrency
+    return params.duty_cycles if on_gpu else params.workers
+
+
+def _resolved(params: PowerParams, site: Site) -> PowerParams:
+    kind = site.device.kind
+    if foreign := [load for load in params.loads if load not in LOADS[kind]]:
+        raise InputError(
+            f"loads: {', '.join(foreign)} cannot run on the {kind.upper()} of {site.name}, whose "
+            f"loads are {', '.join(LOADS[kind])}"
+        )
+    if getattr(params, unused := "workers" if kind == "gpu" else "duty_cycles"):
+        raise InputError(f"{unused}: they mean nothing on the {kind.upper()} of {site.name}")
+    if params.clock_steps and not site.power.may_lock_clocks:
+        raise InputError(
+            f"clock_steps: they change the device for everyone. To consent, set "
+            f"power.may_lock_clocks in the site {site.name}"
+        )
+    levels = (
+        {"duty_cycles": params.duty_cycles or _DUTY_CYCLES}
+        if kind == "gpu"
+        else {"workers": params.workers or worker_counts(len(site.device.cores))}
+    )
+    names = [device.name for device in site.devices]
+    return params.model_copy(
+        update={
+            "site": site.name,
+            "device": match_name("device", params.device or names[0], names),
+            # Most kernels would first have to load a module for sctp.
+            "loads": params.loads or [load for load in LOADS[kind] if load != "sctp"],
+            "concurrency": params.concurrency or _CONCURRENCY[kind],
+            **levels,
+        }
+    )
+
+
+def _serving(catalogue: Catalogue, params: PowerParams, site: str, kind: DeviceKind) -> RunPlan:
+    given: dict[str, Any] = {
+        "site": site,
+        "suite": DEFAULT_SUITE,
+        "duration_s": params.stress_s,
+        "trials": 1 + params.clock_steps,
+        **params.model_dump(include={"model", "engine", "concurrency"}, exclude_defaults=True),
+    }
+    if kind == "gpu":
+        run = plan_run(catalogue, "exclusive", given | {"attach": "uuid"})
+    else:
+        run = plan_run(catalogue, "cpu_exclusive", given)
+    if run.engine.operator:
+        raise InputError(f"engine: a power run starts its server itself, unlike {run.engine.name}")
+    return run
+
+
+def _retraining(catalogue: Catalogue, params: PowerParams, earlier: EarlierRun) -> PowerPlan:
+    try:
+        site = catalogue.get(Site, earlier.site)
+    except InputError:  # It has gone, and with it the store to push to.
+        site = catalogue.get(Site, EXAMPLE_SITES[earlier.device_kind])
+    params = params.model_copy(update={"retrain_from": earlier.job_id})
+    return PowerPlan(
+        site=site.model_copy(update={"name": earlier.site, "node": earlier.node}),
+        settings=params.model_dump(mode="json", exclude={"site", *RecordingParams.model_fields}),
+        time_limit_s=0,
+        needs_node=False,
+        params=params,
+    )

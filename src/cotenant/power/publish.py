@@ -1,0 +1,263 @@
+"""Copies a power run to an object store, and notes what has arrived. It removes nothing.
+
+The files of a power run in an object store. The layout follows Kepler's model server.
+
+A bucket of any S3-compatible store.
+"""
+
+import base64
+import csv
+import gzip
+import hashlib
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, fields
+from typing import Literal, NamedTuple, Protocol
+from urllib.parse import urlsplit
+from uuid import UUID
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, SSLError
+from botocore.exceptions import ConnectionError as NoConnectionError
+from sqlalchemy import Engine, case, delete, func, update
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.site import ModelStore
+from cotenant.power.store.models import published_models
+from cotenant.power.store.recordings import flags_of, load_recording, recording_id_of
+from cotenant.power.train.model import PowerModel
+from cotenant.power.train.recording import Recording, Step
+from cotenant.warehouse.tables import power_pushes
+
+
+class StoredFile(NamedTuple):
+    key: str
+    kind: Literal["machine", "steps", "samples", "model", "index"]
+    content: bytes
+
+
+class ModelToPush(NamedTuple):
+    model_id: UUID
+    chosen: bool
+    content: bytes
+
+
+def data_files(recording_id: UUID, recording: Recording) -> list[StoredFile]:
+    folder = _data_folder(recording_id, recording)
+    steps = _csv([each.name for each in fields(Step)], map(astuple, recording.steps))
+    columns = ["role", "source", "name", "is_counter", "scope", "time_s", "value"]
+    # With no time in it, so that the same samples give the same file.
+    samples = gzip.compress(_csv(columns, _sample_rows(recording)), 6, mtime=0)
+    return [
+        StoredFile(f"{folder}/machine.json", "machine", _json(recording.machine.model_dump())),
+        StoredFile(f"{folder}/steps.csv", "steps", steps),
+        StoredFile(f"{folder}/samples.csv.gz", "samples", samples),
+    ]
+
+
+def model_files(
+    job_id: UUID,
+    recording_id: UUID,
+    recording: Recording,
+    flags: Mapping[str, str],
+    models: Sequence[ModelToPush],
+) -> list[StoredFile]:
+    """The index comes last, so that whoever finds it finds all that it lists."""
+    machine = recording.machine
+    folder = f"{_part(machine.machine_id)}/models/{job_id}"
+    files, entries = [], []
+    for stored in models:
+        model = PowerModel.from_bytes(stored.content)
+        name = f"{model.trainer}_{machine.node_type}"
+        parts = (model.energy_source, model.output, model.feature_group, name, model.component)
+        key = f"{folder}/{'/'.join(_part(str(each)) for each in parts)}.json"
+        files.append(StoredFile(key, "model", stored.content))
+        described = model.model_dump(exclude={"format", "version", "machine", "idle", "regressor"})
+        entries.append(
+            {"key": key, "model_id": str(stored.model_id), "chosen": stored.chosen} | described
+        )
+    index = {
+        "job_id": str(job_id),
+        "machine": machine.model_dump(),
+        "data": _data_folder(recording_id, recording),
+        "recording_flags": dict(flags),
+        "models": entries,
+    }
+    return [*files, StoredFile(f"{folder}/index.json", "index", _json(index))]
+
+
+def _data_folder(recording_id: UUID, recording: Recording) -> str:
+    return f"{_part(recording.machine.machine_id)}/data/{recording_id}"
+
+
+def _part(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip(".-") or "-"
+
+
+def _sample_rows(recording: Recording) -> Iterator[Sequence[object]]:
+    labelled = [
+        *((each, "meter", each.source, "") for each in recording.meters),
+        *(
+            (each, "feature", "prometheus" if each.third_party else "collector", each.scope)
+            for each in recording.features
+        ),
+    ]
+    for series, role, source, scope in labelled:
+        for reading in zip(series.times_s.tolist(), series.values.tolist(), strict=True):
+            yield role, source, series.name, series.is_counter, scope, *reading
+
+
+def _csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def _json(data: object) -> bytes:
+    return json.dumps(data, indent=2).encode() + b"\n"
+
+
+_CAUSES = {
+    "NoSuchBucket": "has no such bucket",
+    "InvalidAccessKeyId": "does not know the connection's access key",
+    "SignatureDoesNotMatch": "refuses the connection's secret key",
+    "AccessDenied": "has no such bucket, or does not let the connection's key write to it",
+    "ExpiredToken": "says that the connection's session token has expired",
+    "RequestTimeTooSkewed": "says that this machine's clock is wrong",
+    "PermanentRedirect": "keeps that bucket in another region",
+    "AuthorizationHeaderMalformed": "refuses the connection's region or the form of its key",
+}
+
+
+@dataclass(frozen=True)
+class StoreAccess:
+    # None stands for AWS.
+    endpoint_url: str | None
+    # None stands for the credentials that boto3 finds around it.
+    access_key: str | None = field(repr=False)
+    secret_key: str | None = field(repr=False)
+    session_token: str | None = field(default=None, repr=False)
+    region: str = "us-east-1"
+    verify: bool | str = True
+
+
+class Bucket:
+    """No message of the store's or of boto3's is passed on, since either may quote a key."""
+
+    def __init__(self, access: StoreAccess, name: str, attempts: int = 3) -> None:
+        secrets = (access.access_key, access.secret_key, access.session_token)
+        if not all(each.isascii() and each.isprintable() for each in secrets if each):
+            raise InputError("a key of the store's connection holds a character that no key has")
+        config = Config(
+            connect_timeout=10,
+            read_timeout=60,
+            retries={"mode": "standard", "total_max_attempts": attempts},
+            ignore_configured_endpoint_urls=True,
+            s3={"addressing_style": "path" if access.endpoint_url else "auto"},
+            # Many stores refuse AWS's newer checksums. All check Content-MD5.
+            request_checksum_calculation="when_required",
+        )
+        try:
+            if urlsplit(access.endpoint_url or "").username is not None:
+                raise InputError("the store's keys go in login and password, not in its address")
+            self._client = boto3.Session(*secrets, region_name=access.region).client(
+                "s3",
+                endpoint_url=access.endpoint_url,
+                verify=None if access.verify is True else access.verify,
+                config=config,
+            )
+        except (BotoCoreError, ValueError) as error:
+            cause = f"the store's endpoint, region or keys cannot be used ({type(error).__name__})"
+            raise InputError(cause) from None
+        self._name, self._store = name, f"the store at {self._client.meta.endpoint_url}"
+
+    def put(self, key: str, content: bytes) -> None:
+        md5 = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+        try:
+            answer = self._client.put_object(
+                Bucket=self._name, Key=key, Body=content, ContentMD5=md5
+            )
+        except ClientError as error:
+            code = str(error.response.get("Error", {}).get("Code"))[:60]
+            cause = f"{_CAUSES.get(code, 'refuses the file')} ({code})"
+        except SSLError:
+            cause = "has no certificate that is trusted, or does not speak https"
+        except (NoConnectionError, HTTPClientError):
+            cause = "does not answer"
+        except BotoCoreError as error:
+            cause = f"could not be asked ({type(error).__name__})"
+        else:
+            if answer.get("ETag"):
+                return
+            cause = "answers, but not as S3 does"
+        raise CotenantError(f"{self._store} {cause}")
+
+
+_NOT_FINISHED = "the push did not finish"
+
+
+class Target(Protocol):
+    def put(self, key: str, content: bytes) -> None: ...
+
+
+def push(engine: Engine, job_id: UUID, store: ModelStore, connect: Callable[[], Target]) -> int:
+    """The count of files. Each time it sends them all, since a bucket may have been emptied."""
+    folder = f"{store.prefix}/" if store.prefix else ""
+    files = {f"s3://{store.bucket}/{folder}{each.key}": each for each in _files(engine, job_id)}
+    _list(engine, job_id, store.conn_id, files)
+    own = update(power_pushes).filter_by(job_id=job_id, conn_id=store.conn_id)
+    try:
+        target = connect()
+        for uri, file in files.items():
+            target.put(folder + file.key, file.content)
+            with engine.begin() as connection:
+                connection.execute(
+                    own.filter_by(uri=uri).values(pushed_at=func.now(), failure=None)
+                )
+    except CotenantError as error:
+        cause = f"the push to s3://{store.bucket} failed: {error}"
+        with engine.begin() as connection:
+            connection.execute(own.filter_by(failure=_NOT_FINISHED).values(failure=cause))
+        raise CotenantError(
+            f"The warehouse has the models and samples, but {cause}. "
+            "Clear the task publish to push them again"
+        ) from None
+    return len(files)
+
+
+def _files(engine: Engine, job_id: UUID) -> list[StoredFile]:
+    recording_id, recording = recording_id_of(engine, job_id), load_recording(engine, job_id)
+    models = [
+        ModelToPush(each.model_id, each.chosen, each.content)
+        for each in published_models(engine, job_id)
+    ]
+    return [
+        *data_files(recording_id, recording),
+        *model_files(job_id, recording_id, recording, flags_of(engine, job_id), models),
+    ]
+
+
+def _list(engine: Engine, job_id: UUID, conn_id: str, files: dict[str, StoredFile]) -> None:
+    """As failed until they arrive, so that a task that is killed leaves the truth."""
+    rows = [
+        {"job_id": job_id, "conn_id": conn_id, "uri": uri, "kind": file.kind}
+        | {"sha256": hashlib.sha256(file.content).hexdigest(), "size_bytes": len(file.content)}
+        | {"failure": _NOT_FINISHED}
+        for uri, file in files.items()
+    ]
+    adding = insert(power_pushes)
+    is_same = power_pushes.c.sha256 == adding.excluded.sha256
+    changes = {name: adding.excluded[name] for name in ("sha256", "size_bytes", "failure")}
+    upsert = adding.on_conflict_do_update(
+        constraint=power_pushes.primary_key,
+        set_=changes | {"pushed_at": case((is_same, power_pushes.c.pushed_at))},
+    )
+    with engine.begin() as connection:
+        connection.execute(delete(power_pushes).filter_by(job_id=job_id, pushed_at=None))
+        connection.execute(update(power_pushes).filter_by(job_id=job_id).values(failure=None))
+        connection.execute(upsert, rows)

@@ -1,0 +1,185 @@
+"""The pods of a power run. Its server and its load are those of a benchmark.
+
+Starts and stops a stress in its pod, and tells whether it did any work.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from uuid import uuid4
+
+from cotenant.benchmark.deploy.agent_pods import (
+    PYTHON,
+    SAMPLE_PERIOD_S,
+    agent_pod,
+    load_pod,
+    with_gpus,
+)
+from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.model_access import host_volumes
+from cotenant.common.errors import CotenantError
+from cotenant.config.devices import HOST_DEVICE
+from cotenant.config.expressions import merge
+from cotenant.config.templates import Runtime
+from cotenant.kube.naming import COLLECTOR, LOAD, Attempt
+from cotenant.kube.node.clock_lock import clock_device, clocks_pod
+from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
+from cotenant.kube.programs import PROGRAMS_DIR, WORK_DIR, with_programs
+from cotenant.power.plan import PowerPlan, Stress
+from cotenant.power.record.node_meters import RAPL_SOURCE, with_rapl
+
+STRESS = "stress"
+STRESS_SCRIPT = f"{PROGRAMS_DIR}/stress.sh"
+# The driver first compiles a GPU's kernels.
+_START_LIMIT_S = 60
+_HAS_BEGUN = re.compile(r"^stressing$|dispatching hogs", re.M)
+
+
+def stress_runtime(plan: PowerPlan) -> Runtime:
+    return plan.run.runtime(COLLECTOR, PYTHON) if plan.on_gpu else plan.stress_ng
+
+
+def stress_command(plan: PowerPlan, stress: Stress) -> list[str]:
+    """It ends by itself, should nobody be left to stop it."""
+    device, program = plan.site.device, stress_runtime(plan).program
+    level, limit_s = str(stress.level), str(plan.params.stress_s + 2 * _START_LIMIT_S)
+    if device.uuid:
+        return [program, f"{PROGRAMS_DIR}/gpu_stress.py", device.uuid, stress.load, level, limit_s]
+    options = ["--taskset", ",".join(map(str, device.cores)), "--timeout", limit_s]
+    return [program, *options, f"--{stress.load}", level, "--metrics-brief"]
+
+
+def gpu_rounds(output: str) -> int:
+    """Return the rounds of work that gpu_stress.py has reported, or 0."""
+    return _count(r"^(\d+) rounds$", output)
+
+
+def _count(pattern: str, output: str) -> int:
+    found = re.search(pattern, output, re.M)
+    return int(found[1]) if found else 0
+
+
+class StressRun:
+    def __init__(
+        self, plan: PowerPlan, stress: Stress, execute: Callable[[list[str]], str]
+    ) -> None:
+        """`execute` gives what a command prints in the stress pod."""
+        self._plan, self._stress, self._execute = plan, stress, execute
+        self._folder = f"{WORK_DIR}/{uuid4().hex}"
+        self.unit = "rounds" if plan.on_gpu else "bogo ops"
+        self.output = ""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The stress runs from before the block to after it, or this fails."""
+        self._execute(self._script("start", *stress_command(self._plan, self._stress)))
+        deadline = time.monotonic() + _START_LIMIT_S
+        while (state := self._ask("look")) == "running" and not _HAS_BEGUN.search(self.output):
+            if time.monotonic() > deadline:
+                raise self._failure(f"did not begin in {_START_LIMIT_S} s")
+            time.sleep(0.2)
+        if state == "running":
+            yield
+            state = self._ask("stop")
+        if state == "running":
+            raise self._failure("does not stop")
+        if state != "stopped 0":
+            how, _, status = state.partition(" ")
+            raise self._failure(
+                f"{'ended early' if how == 'ended' else 'failed'} with status {status}"
+            )
+
+    def work(self) -> float:
+        if self._plan.on_gpu:
+            work = gpu_rounds(self.output)
+        else:
+            work = _count(rf"\] {re.escape(self._stress.load)} +(\d+) +[\d.]+ ", self.output)
+        if not work:
+            raise self._failure("did no work")
+        return float(work)
+
+    def _script(self, action: str, *words: str) -> list[str]:
+        return ["sh", STRESS_SCRIPT, action, self._folder, *words]
+
+    def _ask(self, action: str) -> str:
+        printed = self._execute(self._script(action))
+        state, _, self.output = printed.partition("\n")
+        if not re.fullmatch(r"running|(stopped|ended) \d+", state):
+            self.output = printed
+            raise self._failure("was lost with its pod")
+        return state
+
+    def _failure(self, what: str) -> CotenantError:
+        tail = "\n".join(self.output.strip().splitlines()[-8:])
+        said = f". The end of its output:\n{tail}" if tail else ""
+        return CotenantError(f"The stress {self._stress.load} at {self._stress.level} {what}{said}")
+
+
+# Twice in each row of the default length.
+_PERIOD_S = SAMPLE_PERIOD_S / 2
+
+
+def reads_rapl(plan: PowerPlan) -> bool:
+    is_wanted = "rapl" in plan.params.energy_sources
+    return is_wanted and plan.site.power.reads_rapl(plan.site.device.kind)
+
+
+def power_collector_pod(plan: PowerPlan, attempt: Attempt, host_pid: bool) -> Manifest:
+    site, device = plan.site, plan.site.device
+    ours = (STRESS, LOAD, plan.run.tenants[0].name)
+    markers = {part: attempt.marker(part) for part in ours if host_pid}
+    settings: Manifest = {"period_s": _PERIOD_S}
+    if plan.on_gpu:
+        settings["gpus"] = {"markers": markers, "host_pid": host_pid}
+        settings["sources"] = {
+            "nvml": {"devices": {device.uuid: device.name}, "markers": {}},
+            "gpu_activity": {"device": device.name, "uuid": device.uuid},
+        }
+    else:
+        # All of the node's cores, since no meter tells them apart.
+        settings["sources"] = {
+            "cpu": {"device": HOST_DEVICE, "cores": [], "markers": markers},
+            "cpu_activity": {"device": HOST_DEVICE, "cores": device.cores},
+        }
+    if reads_rapl(plan):
+        settings["sources"] |= RAPL_SOURCE
+    script = "power_collector.py"
+    pod = agent_pod(plan.run, attempt, COLLECTOR, script, settings, host_volumes(plan))
+    if reads_rapl(plan):
+        pod = with_rapl(pod, site.power)
+    if plan.on_gpu:
+        pod = with_gpus(plan, pod, "all", "utility")
+    elif site.power.cpu_counters:
+        pod = with_container(pod, {"securityContext": {"capabilities": {"add": ["PERFMON"]}}})
+    return _lasting(plan, merge(pod, {"spec": {"hostPID": True}}) if host_pid else pod)
+
+
+def keeper_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
+    return clocks_pod(plan, attempt, {"device": clock_device(plan.site)})
+
+
+def stress_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
+    command = ["sh", STRESS_SCRIPT, "wait"]
+    container = base_container(plan, "tenant", stress_runtime(plan).image, command, {})
+    pod = base_pod(plan, attempt, STRESS, STRESS, container, host_volumes(plan))
+    pod = _marked(with_programs(pod, attempt), attempt, STRESS)
+    uuid = plan.site.device.uuid
+    return with_gpus(plan, pod, uuid, "compute,utility") if uuid else pod
+
+
+def server_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
+    return _lasting(plan, tenant_pod(plan.run, attempt, plan.run.tenants[0]))
+
+
+def power_load_pod(plan: PowerPlan, attempt: Attempt, elsewhere: bool) -> Manifest:
+    return _lasting(plan, _marked(load_pod(plan.run, attempt, elsewhere), attempt, LOAD))
+
+
+def _marked(pod: Manifest, attempt: Attempt, part: str) -> Manifest:
+    """So that the collector does not count its processes as the background."""
+    return with_volume(pod, "marker", attempt.marker(part), {"emptyDir": {}})
+
+
+def _lasting(plan: PowerPlan, pod: Manifest) -> Manifest:
+    return merge(pod, {"spec": {"activeDeadlineSeconds": plan.time_limit_s}})

@@ -1,0 +1,139 @@
+"""Before any stress runs: is the site ready, is the device free, and is there a meter?"""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+
+from cotenant.benchmark.deploy.engine_checks import require_driver
+from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
+from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.steps.evidence import require_fit_gpus
+from cotenant.benchmark.steps.tenants import Create
+from cotenant.common.errors import CotenantError
+from cotenant.config.site import Site
+from cotenant.kube.channel import Agent
+from cotenant.kube.naming import COLLECTOR
+from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.programs import programs_config_map
+from cotenant.power.params import ENERGY_SOURCES
+from cotenant.power.plan import PowerPlan
+from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading
+from cotenant.power.record.pods import keeper_pod, power_collector_pod, reads_rapl
+from cotenant.power.record.recorder import (
+    PowerAttempt,
+    fetch_samples,
+    pods_of,
+    reads_prometheus,
+    rows_of,
+)
+from cotenant.power.train.recording import Machine
+from cotenant.stack.gpus.first_use import obtain_for
+
+logger = logging.getLogger(__name__)
+# For a few of NVML's readings.
+_LOOK_S = 1.5
+
+
+def preflight(attempt: PowerAttempt, create: Create) -> None:
+    plan, cluster = attempt.plan, attempt.job.cluster
+    attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json"))
+    if gaps := plan_gaps(cluster, plan.run):
+        raise CotenantError(f"The site {plan.site.name} is not ready: {'; '.join(gaps)}")
+    if plan.serves:
+        obtain_for(plan.run)
+    if plan.params.clock_steps and (refusal := cluster.refusal(keeper_pod(plan, attempt.identity))):
+        raise CotenantError(f"The cluster refuses the pod that locks clocks: {refusal}")
+    create("programs", programs_config_map(plan, attempt.identity, attempt.job.programs))
+    if plan.on_gpu:
+        NodeHold(attempt.job.fenced_cluster, plan.site).take(plan.run, attempt.identity)
+    _start_collector(attempt, create)
+    with pods_of(attempt).agent(COLLECTOR) as collector:
+        facts = collector.call("describe")
+        if plan.serves:
+            require_driver(plan.run, facts.get("gpu_driver"))
+        if plan.on_gpu:
+            require_fit_gpus(plan.run, collector, partial(attempt.keep_json, "observation"))
+        facts |= _find_meters(plan, collector, facts)
+    versions = {"cotenant": version("cotenant")} | node_versions(cluster, plan.site)
+    rows_of(attempt).begin(_machine(plan.site, facts | versions))
+
+
+def _start_collector(attempt: PowerAttempt, create: Create) -> None:
+    plan, cluster = attempt.plan, attempt.job.cluster
+    pod = partial(power_collector_pod, plan, attempt.identity)
+    host_pid = plan.site.telemetry.host_pid and not cluster.refusal(pod(True))
+    if not host_pid:
+        logger.warning("Without hostPID, the run's own load cannot be told from the background")
+        if refusal := cluster.refusal(pod(False)):
+            rapl = ". Where it is RAPL's host path, set power.rapl to false" * reads_rapl(plan)
+            raise CotenantError(f"The cluster refuses the collector: {refusal}{rapl}")
+    create(COLLECTOR, pod(host_pid))
+
+
+def _find_meters(plan: PowerPlan, collector: Agent, facts: dict[str, str]) -> dict[str, str]:
+    """What there is to know of those that work. Fails if none does."""
+    wanted, found, lacks = plan.params.energy_sources, dict[str, str](), []
+    if plan.on_gpu and "nvml" in wanted:
+        time.sleep(_LOOK_S)
+        samples, _ = fetch_samples(collector)
+        if reading := choose_nvml_reading(samples):
+            found[NVML_READING] = reading
+        else:
+            lacks.append(f"the GPU tells neither its energy nor its power ({_why_not(samples)})")
+    if "rapl" in facts:
+        found["rapl"] = facts["rapl"]
+    elif reads_rapl(plan):
+        lacks.append(facts["rapl_missing"])
+    if lines := _check_prometheus(plan):
+        found["prometheus"] = "; ".join(lines)
+    elif "prometheus" in wanted:
+        lacks.append("the site names no Prometheus meter")
+    if left_out := [source for source in ENERGY_SOURCES if source not in wanted]:
+        lacks.append(f"energy_sources leaves out {' and '.join(left_out)}")
+    if not found:
+        raise CotenantError(
+            f"The site {plan.site.name} has no meter, so no stress was run: {'; '.join(lacks)}. "
+            "Choose a node with a GPU or RAPL, or give the query of a PDU, a BMC or DCGM under "
+            "power.prometheus.meters in the site"
+        )
+    logger.info("Meters: %s. Not read: %s", found, "; ".join(lacks) or "none")
+    return found
+
+
+def _why_not(samples: Sequence[Sample]) -> str:
+    reasons = (each.missing["power_w"] for each in samples if "power_w" in each.missing)
+    return next(reasons, "it reads 0 W")
+
+
+def _check_prometheus(plan: PowerPlan) -> list[str]:
+    """What its queries read, if any of them is a meter. One that does not work fails the run."""
+    from cotenant.orchestration.meters import prometheus_reader
+
+    site, params = plan.site, plan.params
+    if not ((queries := site.power.prometheus) and reads_prometheus(plan)):
+        return []
+    with prometheus_reader(queries, site.node, site.device.uuid) as reader:
+        lines = reader.check(min(params.idle_s, params.stress_s))
+    return lines if queries.meters else []
+
+
+def _machine(site: Site, facts: dict[str, str]) -> Machine:
+    device = site.device
+    limit_w = float(facts.pop("power_limit_w")) if "power_limit_w" in facts else None
+    if device.uuid:
+        name, own = facts.get("gpu_product", "an unknown GPU"), {"gpu_uuid": device.uuid}
+        node_type = f"{name}, {limit_w:g} W" if limit_w else name
+    else:
+        name = facts.get("cpu_model", "an unknown CPU")
+        own = {"stressed_cores": ",".join(map(str, device.cores))}
+        node_type = f"{name}, {facts['cpu_count']} CPUs"
+    return Machine(
+        machine_id=site.power.machine_id or site.node,
+        node_type=node_type,
+        device_kind=device.kind,
+        device_name=name,
+        power_limit_w=limit_w,
+        details={"node": site.node, "device": device.name, **own, **facts},
+    )

@@ -1,0 +1,128 @@
+"""Times a power run's steps by the node's clock, and moves its samples into the warehouse."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
+from cotenant.common.errors import CotenantError
+from cotenant.jobs.job import JobAttempt
+from cotenant.kube.channel import Agent
+from cotenant.kube.naming import COLLECTOR
+from cotenant.power.plan import PowerPlan, Stress
+from cotenant.power.record.node_meters import series_in
+from cotenant.power.store.recordings import RecordingRows, Work, load_recording
+from cotenant.power.train.recording import Step, check_recording
+
+logger = logging.getLogger(__name__)
+PowerAttempt = JobAttempt[PowerPlan]
+
+
+def pods_of(attempt: PowerAttempt) -> Deployment:
+    return Deployment(attempt.job.cluster, attempt.plan.run, attempt.identity)
+
+
+def rows_of(attempt: PowerAttempt) -> RecordingRows:
+    return RecordingRows(attempt.job.warehouse, attempt.job.job_id, attempt.number)
+
+
+def reads_prometheus(plan: PowerPlan) -> bool:
+    return bool(plan.site.power.prometheus) and "prometheus" in plan.params.energy_sources
+
+
+def fetch_samples(collector: Agent, batches_had: int = 0) -> tuple[list[Sample], int]:
+    """The new ones, and how many batches there are now."""
+    files = collector.call("seal")["files"]
+    parsed = (parse_samples(collector.fetch(file), file["name"]) for file in files[batches_had:])
+    return [sample for batch in parsed for sample in batch], len(files)
+
+
+@contextmanager
+def recorder_of(attempt: PowerAttempt) -> Iterator["Recorder"]:
+    with pods_of(attempt).agent(COLLECTOR) as collector:
+        yield Recorder(attempt, collector)
+
+
+class Recorder:
+    def __init__(self, attempt: PowerAttempt, collector: Agent) -> None:
+        self._attempt, self._collector, self._rows = attempt, collector, rows_of(attempt)
+        progress = self._rows.progress()
+        assert progress, "preflight begins the recording"
+        self._details, self._steps, self._batches, _ = progress
+        # The clock that the coming steps run at.
+        self.locked_mhz: int | None = None
+
+    def clock_ns(self) -> int:
+        return int(self._collector.call("clock")["time_ns"])
+
+    def wait(self, seconds: float) -> tuple[float, float]:
+        start_s = self.clock_ns() / 1e9
+        time.sleep(seconds)
+        return start_s, self.clock_ns() / 1e9
+
+    def add_pause(self, kind: Literal["idle", "rest"], span_s: tuple[float, float]) -> None:
+        self._add(Step(len(self._steps) + 1, kind, "", None, self.locked_mhz, *span_s))
+
+    def add_stress(self, stress: Stress, span_s: tuple[float, float], work: Work) -> None:
+        """With the rest that follows it."""
+        number = len(self._steps) + 1
+        self._add(Step(number, "stress", stress.load, stress.level, self.locked_mhz, *span_s), work)
+        at = f", {self.locked_mhz} MHz" if self.locked_mhz else ""
+        logger.info("Step %d: %s at %d%s did %.0f %s", number, stress.load, stress.level, at, *work)
+        self.store_samples()
+        if rest_s := self._attempt.plan.params.rest_s:
+            self.add_pause("rest", self.wait(rest_s))
+
+    def store_samples(self) -> None:
+        samples, self._batches = fetch_samples(self._collector, self._batches)
+        self._rows.extend(series_in(samples, self._details), self._batches)
+
+    def store_all(self) -> list[str]:
+        """Says what was amiss with Prometheus."""
+        notes = self._store_prometheus()
+        self.store_samples()
+        return notes
+
+    def collect(self) -> dict[str, str]:
+        """Stores all that has been read so far, and fails unless a meter is sound. Gives flags."""
+        notes, job = self.store_all(), self._attempt.job
+        sound, flags = check_recording(load_recording(job.warehouse, job.job_id))
+        flags |= {"prometheus": "; ".join(notes)} if notes else {}
+        problems = [f"{name}: {reason}" for name, reason in flags.items()]
+        if not any(each.source in job.plan.params.energy_sources for each in sound.meters):
+            raise CotenantError(f"No meter can be trusted. {'; '.join(problems)}".strip())
+        for problem in problems:
+            logger.warning("Flagged %s", problem)
+        return flags
+
+    def _store_prometheus(self) -> list[str]:
+        from cotenant.orchestration.meters import prometheus_reader
+
+        plan, site = self._attempt.plan, self._attempt.plan.site
+        if not (self._steps and site.power.prometheus and reads_prometheus(plan)):
+            return []
+        try:
+            with prometheus_reader(site.power.prometheus, site.node, site.device.uuid) as reader:
+                found = reader.read(self._steps[0].start_s, self._steps[-1].end_s, self.clock_ns)
+        except CotenantError as error:  # The other meters may still do.
+            return [str(error)]
+        self._rows.extend([*found.meters, *found.features])
+        return found.notes
+
+    def _add(self, step: Step, work: Work | None = None) -> None:
+        self._attempt.require_current()
+        self._require_own_gpu()
+        self._rows.add_step(step, work)
+        self._steps.append(step)
+
+    def _require_own_gpu(self) -> None:
+        if not (device := self._attempt.plan.site.device).uuid:
+            return
+        gpu = parse_outside(self._collector.call("inspect")).now.gpu(device.uuid)
+        # One without a name has ended, as a stress has that NVML lists a moment longer.
+        if foreign := [str(each) for each in (gpu.foreign if gpu else []) if each.name]:
+            raise CotenantError(f"{device.name} is in use by {', '.join(foreign)}")

@@ -1,0 +1,204 @@
+"""The steps of a power run that hold the node, after its preflight.
+
+Takes a power run through its clocks.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.deploy.scheduling import why_load_stays
+from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.benchmark.steps.tenants import Create
+from cotenant.common.errors import CotenantError
+from cotenant.kube.channel import Agent, measure_offset
+from cotenant.kube.naming import COLLECTOR, LOAD
+from cotenant.kube.node.clock_lock import CLOCKS, note_clocks
+from cotenant.power.params import SERVING
+from cotenant.power.plan import Stress, spread_clocks
+from cotenant.power.record.pods import (
+    STRESS,
+    StressRun,
+    keeper_pod,
+    power_load_pod,
+    server_pod,
+    stress_pod,
+)
+from cotenant.power.record.recorder import PowerAttempt, pods_of, recorder_of, rows_of
+from cotenant.power.store.recordings import Work
+
+
+class ClockSteps:
+    """After a failure the teardown restores the clock, by the note on the node."""
+
+    def __init__(self, attempt: PowerAttempt, keeper: Agent | None) -> None:
+        self._attempt, self._keeper = attempt, keeper
+        self._is_locked = False
+        self._device = keeper.call("describe") if keeper else {}
+
+    @property
+    def all_mhz(self) -> list[int | None]:
+        """First the clock that the device chooses itself."""
+        if not (count := self._attempt.plan.params.clock_steps):
+            return [None]
+        offered = self._device["offered_mhz"]
+        if len(clocks := spread_clocks(offered, count) if offered else []) < count:
+            raise CotenantError(f"clock_steps: the device offers only {len(clocks)} different ones")
+        return [None, *clocks]
+
+    @contextmanager
+    def at(self, mhz: int | None) -> Iterator[None]:
+        if mhz is None:
+            yield
+            return
+        assert self._keeper
+        cluster, plan = self._attempt.job.fenced_cluster, self._attempt.plan
+        note_clocks(cluster, plan.site, self._device["saved"])
+        try:
+            self._keeper.call("lock", mhz=mhz, for_s=plan.step_limit_s)
+        except CotenantError as error:
+            self._restore()
+            raise CotenantError(f"The clock cannot be locked at {mhz} MHz: {error}") from None
+        self._is_locked = True
+        yield
+        self._restore()
+
+    def confirm(self) -> None:
+        """That the lock has held through the step, before that is stored as run at its clock."""
+        if self._keeper and self._is_locked:
+            self._keeper.call("renew", for_s=self._attempt.plan.step_limit_s)
+
+    def _restore(self) -> None:
+        assert self._keeper
+        self._keeper.call("restore")
+        self._is_locked = False
+        note_clocks(self._attempt.job.fenced_cluster, self._attempt.plan.site, None)
+
+
+@contextmanager
+def clock_steps_of(attempt: PowerAttempt) -> Iterator[ClockSteps]:
+    with ExitStack() as stack:
+        has_keeper = attempt.plan.params.clock_steps
+        keeper = stack.enter_context(pods_of(attempt).agent(CLOCKS)) if has_keeper else None
+        yield ClockSteps(attempt, keeper)
+
+
+logger = logging.getLogger(__name__)
+_TRIAL_S = 0.5
+_MOST_FAILED_REQUESTS = 0.05
+
+
+def try_loads(attempt: PowerAttempt, create: Create) -> None:
+    """Each for a moment, so that one which cannot run here costs no hour of the others."""
+    plan = attempt.plan
+    if plan.stresses:
+        create(STRESS, stress_pod(plan, attempt.identity))
+    if plan.params.clock_steps:
+        create(CLOCKS, keeper_pod(plan, attempt.identity))
+    with clock_steps_of(attempt) as clocks, clocks.at(clocks.all_mhz[-1]):
+        logger.info("Locked clocks: %s", clocks.all_mhz[1:] or "none")
+    for stress in {each.load: each for each in reversed(plan.stresses)}.values():
+        with _stress_run(attempt, stress).running():
+            time.sleep(_TRIAL_S)
+
+
+def collect_idle(attempt: PowerAttempt) -> None:
+    with recorder_of(attempt) as recorder:
+        recorder.add_pause("idle", recorder.wait(attempt.plan.params.idle_s))
+        recorder.collect()
+
+
+def run_stresses(attempt: PowerAttempt) -> None:
+    plan = attempt.plan
+    with recorder_of(attempt) as recorder, clock_steps_of(attempt) as clocks:
+        for recorder.locked_mhz in clocks.all_mhz:
+            with clocks.at(recorder.locked_mhz):
+                if recorder.locked_mhz:
+                    span_s = recorder.wait(plan.params.stress_s)
+                    clocks.confirm()
+                    recorder.add_pause("idle", span_s)
+                for stress in plan.stresses:
+                    with (run := _stress_run(attempt, stress)).running():
+                        span_s = recorder.wait(plan.params.stress_s)
+                    clocks.confirm()
+                    recorder.add_stress(stress, span_s, Work(run.work(), run.unit))
+
+
+def _stress_run(attempt: PowerAttempt, stress: Stress) -> StressRun:
+    pods = pods_of(attempt)
+
+    def execute(command: list[str]) -> str:
+        # It gives the cause if the pod has died.
+        pods.await_running(STRESS)
+        return pods.execute(STRESS, command)
+
+    return StressRun(attempt.plan, stress, execute)
+
+
+def serve(attempt: PowerAttempt, create: Create) -> None:
+    """Last, since a loaded model keeps a GPU from its idle state, and fills its memory."""
+    plan, pods = attempt.plan, pods_of(attempt)
+    if not plan.serves:
+        logger.info("serving is not among the loads")
+        return
+    run, server = plan.run, plan.run.tenants[0].name
+    elsewhere = not why_load_stays(attempt.job.cluster, run)
+    create(server, server_pod(plan, attempt.identity))
+    create(LOAD, power_load_pod(plan, attempt.identity, elsewhere))
+    pods.await_ready(server)
+    with (
+        pods.agent(LOAD) as agent,
+        recorder_of(attempt) as recorder,
+        clock_steps_of(attempt) as clocks,
+    ):
+        offset = measure_offset(lambda: agent.call("clock")["time_ns"], recorder.clock_ns)
+        batch = LoadBatch(agent, run, 1)
+        batch.start({server: pods.url(server)}, run.levels)
+        batch.run_phase(WARMUP_PHASE)
+        if plan.on_gpu:
+            # A loaded model keeps the clocks up. That power is no tenant's work.
+            recorder.add_pause("idle", recorder.wait(plan.params.stress_s))
+        for trial, recorder.locked_mhz in enumerate(clocks.all_mhz, start=1):
+            with clocks.at(recorder.locked_mhz):
+                for level in (each for each in run.levels if each.trial == trial):
+                    files = dict(batch.run_level(level, clocks.confirm))
+                    clocks.confirm()
+                    pods.live_pod(server)
+                    load = parse_phase(files, server, run.params.output_tokens)
+                    start_s = load.phase.start_ns / 1e9 - offset.offset_ms / 1000
+                    stress = Stress(load=SERVING, level=int(level.load))
+                    span_s = start_s, start_s + plan.params.stress_s
+                    recorder.add_stress(stress, span_s, _served(stress, load))
+
+
+def _served(stress: Stress, load: TenantLoad) -> Work:
+    errors = [each.error_message or each.error_type for each in load.requests if not each.succeeded]
+    count = len(load.requests)
+    if not count or len(errors) > _MOST_FAILED_REQUESTS * count:
+        cause = f"{len(errors)} of {count} requests failed: {errors[0]}" if errors else "no request"
+        raise CotenantError(f"The stress {stress.load} at {stress.level} failed: {cause}")
+    return Work(count - len(errors), "requests")
+
+
+def collect(attempt: PowerAttempt) -> None:
+    with recorder_of(attempt) as recorder:
+        rows_of(attempt).conclude(recorder.collect())
+
+
+def save_samples(attempt: PowerAttempt) -> None:
+    """Of a run that has failed. A retraining can still use its finished steps."""
+    progress = rows_of(attempt).progress()
+    if progress and not progress.complete and pods_of(attempt).is_running(COLLECTOR):
+        with recorder_of(attempt) as recorder:
+            recorder.store_all()
+
+
+def save_logs(attempt: PowerAttempt) -> None:
+    pods = pods_of(attempt)
+    for part in (*pods.parts, STRESS, CLOCKS):
+        if log := pods.log(part):
+            attempt.keep("log", f"logs/{part}.log", log)

@@ -1,0 +1,171 @@
+"""The tasks of `power_model` that need no node. Each is safe to repeat, and returns its log.
+
+The imports are inside, since the DAG's file is parsed far more often than it trains.
+"""
+
+from typing import TYPE_CHECKING
+from uuid import UUID
+
+from sqlalchemy import Engine, text
+
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.power.params import Output, TrainingParams
+
+if TYPE_CHECKING:
+    from cotenant.power.store.training_rows import MeterName, Training
+    from cotenant.power.train.extraction import Extracted
+    from cotenant.power.train.isolation import Isolated
+    from cotenant.power.train.model import PowerModel
+    from cotenant.power.train.recording import Recording
+
+_PROBLEMS = text("""
+    SELECT energy_source, component, t.failure, t.isolation_failure, m.status, m.output, m.reason
+    FROM results.power_trainings t
+    LEFT JOIN results.power_models m USING (job_id, energy_source, component)
+    WHERE job_id = :job_id ORDER BY 1, 2, m.output, m.trainer""")
+
+
+def check_abs_models(engine: Engine, params: TrainingParams) -> None:
+    """Refuses choices that could train nothing, before any device time."""
+    from cotenant.power.store.models import trained_outputs
+
+    if not (params.abs_trainers or params.dyn_trainers):
+        raise InputError(
+            "abs_trainers and dyn_trainers are both empty, so nothing would be trained"
+        )
+    if params.abs_models_from is None:
+        if params.isolator == "trainer" and params.dyn_trainers and not params.abs_trainers:
+            raise InputError("the trainer isolator needs abs_trainers or abs_models_from")
+    elif params.isolator != "trainer":
+        raise InputError(f"abs_models_from is for the trainer isolator, not for {params.isolator}")
+    elif not any(
+        "AbsPower" in each for each in trained_outputs(engine, UUID(params.abs_models_from))
+    ):
+        raise InputError(f"abs_models_from: the job {params.abs_models_from} has no AbsPower model")
+
+
+def extract(
+    engine: Engine, job_id: UUID, recording: "Recording", params: TrainingParams
+) -> list[str]:
+    from cotenant.power.store.training_rows import store_extracted
+    from cotenant.power.train import extraction
+
+    meters: dict[MeterName, Extracted | str] = {}
+    for meter in recording.meters:
+        if meter.source in params.energy_sources:
+            try:
+                meters[meter.source, meter.name] = extraction.extract(recording, meter, params)
+            except CotenantError as error:
+                meters[meter.source, meter.name] = str(error)
+    if not meters:
+        raise CotenantError(f"The recording has no meter of {' or '.join(params.energy_sources)}")
+    store_extracted(engine, job_id, recording.machine, params, meters)
+    lines = [
+        f"{source} {name}: {each if isinstance(each, str) else f'{len(each.samples)} rows'}"
+        for (source, name), each in meters.items()
+    ]
+    if all(isinstance(each, str) for each in meters.values()):
+        raise CotenantError(f"No meter gave a row. {'; '.join(lines)}")
+    return lines
+
+
+def isolate(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
+    """A meter that cannot be isolated still gets its AbsPower models."""
+    from cotenant.power.store.training_rows import store_isolated
+    from cotenant.power.train import isolation
+
+    lines = []
+    for training in _trainings(engine, job_id) if params.dyn_trainers else []:
+        result: Isolated | str
+        try:
+            models = _abs_models(engine, training, params) if params.isolator == "trainer" else []
+            result = training.isolated or isolation.isolate(
+                training.samples, params.isolator, models
+            )
+        except CotenantError as error:
+            result = str(error)
+        store_isolated(engine, training, params.isolator, result)
+        said = result if isinstance(result, str) else result.note or f"by {params.isolator}"
+        lines.append(f"{training.energy_source} {training.component}: {said}")
+    return lines
+
+
+def train(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
+    """Stores each meter's and output's models as they are done, and so resumes."""
+    outputs: tuple[Output, ...] = ("AbsPower", "DynPower")
+    lines = [
+        line
+        for training in _trainings(engine, job_id)
+        for output in outputs
+        if (line := _train(engine, training, output, params))
+    ]
+    if problem := why_unsound(engine, job_id):
+        raise CotenantError(problem)
+    return lines
+
+
+def why_unsound(engine: Engine, job_id: UUID) -> str | None:
+    """That no model passes the gate is a finding. That there is no model at all is a failure."""
+    with engine.connect() as connection:
+        rows = connection.execute(_PROBLEMS, {"job_id": job_id}).all()
+    if any(row.status == "trained" for row in rows):
+        return None
+    causes = dict.fromkeys(
+        f"{row.energy_source} {row.component}: "
+        + (row.failure or row.reason or row.isolation_failure or "no feature group was trained")
+        for row in rows
+    )
+    return "; ".join(["no model was trained", *list(causes)[:5]])
+
+
+def _trainings(engine: Engine, job_id: UUID) -> list["Training"]:
+    from cotenant.power.store.training_rows import load_trainings
+
+    if not (trainings := load_trainings(engine, job_id)):
+        raise CotenantError("There are no rows to train on; extract must succeed first")
+    return trainings
+
+
+def _abs_models(engine: Engine, training: "Training", params: TrainingParams) -> list["PowerModel"]:
+    from cotenant.power.store.models import trained_models
+
+    if params.abs_models_from is None:
+        _train(engine, training, "AbsPower", params)
+    job_id = UUID(params.abs_models_from) if params.abs_models_from else training.job_id
+    stored = trained_models(engine, job_id, "AbsPower")
+    if others := {each.node_type for each in stored} - {training.machine.node_type}:
+        raise CotenantError(
+            f"abs_models_from names models of {others.pop()}, not of {training.machine.node_type}"
+        )
+    meter = training.energy_source, training.component
+    return [each.load() for each in stored if (each.energy_source, each.component) == meter]
+
+
+def _train(
+    engine: Engine, training: "Training", output: Output, params: TrainingParams
+) -> str | None:
+    from cotenant.power.store.models import store_outcome, trained_outputs
+    from cotenant.power.train.features import feature_groups
+    from cotenant.power.train.isolation import idle_profile
+    from cotenant.power.train.outcome import Subject
+    from cotenant.power.train.training import train as train_all
+
+    name = training.energy_source, training.component, output
+    if name in trained_outputs(engine, training.job_id):
+        return f"{' '.join(name)}: trained already"
+    subject = Subject(output, "measured", *name[:2], training.machine)
+    if output == "AbsPower":
+        samples, trainers = training.samples, params.abs_trainers
+        subject = subject._replace(idle=idle_profile(samples))
+    elif isolated := training.isolated:
+        samples, trainers = isolated.samples, params.dyn_trainers
+        subject = subject._replace(isolator=isolated.isolator, idle=isolated.idle)
+    else:
+        return None
+    groups = feature_groups(samples.features, samples.third_party, params.feature_groups)
+    outcome = train_all(samples, subject, groups, trainers, params)
+    store_outcome(engine, training.job_id, outcome)
+    chosen = outcome.chosen and f"{outcome.chosen.trainer} on {outcome.chosen.feature_group}"
+    return (
+        f"{' '.join(name)}: of {len(outcome.candidates)} candidates, {chosen or 'none'} is chosen"
+    )

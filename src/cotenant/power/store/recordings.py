@@ -1,0 +1,216 @@
+"""Stores what a power run records, and gives it back for training.
+
+Finds the power run that a retraining names, in the views.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import numpy as np
+from sqlalchemy import Connection, Engine, delete, func, select, update
+from sqlalchemy.dialects.postgresql import aggregate_order_by, insert
+
+from cotenant.common.errors import InputError
+from cotenant.jobs.store import require_live
+from cotenant.power.plan import EarlierRun
+from cotenant.power.train.recording import Feature, Machine, Meter, Recording, Step
+from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.reading import Reader, job_in, rows_of
+from cotenant.warehouse.tables import (
+    power_recordings,
+    power_runs,
+    power_samples,
+    power_series,
+    power_steps,
+)
+
+# A reading that is fetched twice from Prometheus comes with two estimates of its clock's offset.
+_SAME_S = 0.05
+
+
+class Progress(NamedTuple):
+    details: dict[str, Any]
+    steps: list[Step]
+    batches: int
+    complete: bool
+
+
+class Work(NamedTuple):
+    """What a stress got done, which shows that it ran."""
+
+    amount: float
+    unit: str
+
+
+class RecordingRows:
+    """A recording as it grows. Every write is safe to repeat."""
+
+    def __init__(self, engine: Engine, job_id: UUID, attempt: int | None = None) -> None:
+        self._engine, self._job_id, self._attempt = engine, job_id, attempt
+
+    @through_a_cut
+    def begin(self, machine: Machine) -> None:
+        """In place of whatever an earlier attempt has recorded."""
+        row = machine.model_dump() | {"flags": {}, "complete": False, "batches": 0}
+        with self._writing() as connection:
+            for table in (power_samples, power_series, power_steps):
+                connection.execute(delete(table).filter_by(job_id=self._job_id))
+            connection.execute(
+                insert(power_recordings)
+                .values(job_id=self._job_id, **row)
+                .on_conflict_do_update(constraint=power_recordings.primary_key, set_=row)
+            )
+            _link(connection, self._job_id, self._job_id)
+
+    @through_a_cut
+    def add_step(self, step: Step, work: Work | None = None) -> None:
+        row = asdict(step) | {"job_id": self._job_id, "step": step.number}
+        del row["number"]
+        if work:
+            row |= {"work": work.amount, "work_unit": work.unit}
+        with self._writing() as connection:
+            connection.execute(insert(power_steps).values(row).on_conflict_do_nothing())
+
+    @through_a_cut
+    def extend(self, series: Iterable[Meter | Feature], batches: int = 0) -> None:
+        """Takes the readings of each that are later than its last stored one."""
+        with self._writing() as connection:
+            self._update(connection, batches=func.greatest(power_recordings.c.batches, batches))
+            for each in series:
+                key = {"job_id": self._job_id, "series": self._number_of(connection, each)}
+                last_s = connection.scalar(
+                    select(func.max(power_samples.c.time_s)).filter_by(**key)
+                )
+                readings = dict(zip(each.times_s.tolist(), each.values.tolist(), strict=True))
+                new = [item for item in readings.items() if item[0] > (last_s or -1) + _SAME_S]
+                copy_rows(connection, power_samples, ((*key.values(), *item) for item in new))
+
+    @through_a_cut
+    def conclude(self, flags: Mapping[str, str]) -> None:
+        with self._writing() as connection:
+            self._update(connection, flags=dict(flags), complete=True)
+
+    def progress(self) -> Progress | None:
+        """None until the recording has begun."""
+        with self._engine.connect() as connection:
+            row = connection.execute(
+                select(power_recordings).filter_by(job_id=self._job_id)
+            ).first()
+            steps = _steps(connection, self._job_id)
+        return Progress(row.details, steps, row.batches, row.complete) if row else None
+
+    def _update(self, connection: Connection, **values: object) -> None:
+        connection.execute(update(power_recordings).filter_by(job_id=self._job_id).values(values))
+
+    @contextmanager
+    def _writing(self) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            if self._attempt:
+                require_live(connection, self._job_id, self._attempt)
+            yield connection
+
+    def _number_of(self, connection: Connection, series: Meter | Feature) -> int:
+        key = {"job_id": self._job_id, "name": series.name} | (
+            {"source": series.source, "scope": None, "third_party": False}
+            if isinstance(series, Meter)
+            else {"source": None, "scope": series.scope, "third_party": series.third_party}
+        )
+        number: int | None = connection.scalar(select(power_series.c.series).filter_by(**key))
+        if number is None:
+            count = select(func.count()).select_from(power_series).filter_by(job_id=self._job_id)
+            number = connection.execute(count).scalar_one() + 1
+            connection.execute(
+                insert(power_series).values(series=number, is_counter=series.is_counter, **key)
+            )
+        return number
+
+
+def reuse_recording(engine: Engine, job_id: UUID, earlier_job_id: UUID) -> None:
+    """The job trains on the earlier one's samples, which are not copied."""
+    recording_id = recording_id_of(engine, earlier_job_id)
+    with engine.begin() as connection:
+        _link(connection, job_id, recording_id)
+
+
+def recording_id_of(engine: Engine, job_id: UUID) -> UUID:
+    """The job that recorded the samples on which this one trains."""
+    with engine.connect() as connection:
+        found: UUID | None = connection.scalar(
+            select(power_runs.c.recording_id).filter_by(job_id=job_id)
+        )
+    if found is None:
+        raise InputError(f"the warehouse has no power samples of {job_id}")
+    return found
+
+
+def flags_of(engine: Engine, job_id: UUID) -> dict[str, str]:
+    """What is amiss with the recording, each with the reason."""
+    key = recording_id_of(engine, job_id)
+    with engine.connect() as connection:
+        row = connection.execute(select(power_recordings).filter_by(job_id=key)).one()
+    return dict(row.flags) | ({} if row.complete else {"incomplete": "the recording ended early"})
+
+
+def load_recording(engine: Engine, job_id: UUID) -> Recording:
+    key = recording_id_of(engine, job_id)
+    with engine.connect() as connection:
+        columns = (power_recordings.c[name] for name in Machine.model_fields)
+        machine = connection.execute(select(*columns).filter_by(job_id=key)).mappings().one()
+        listed = select(power_series).filter_by(job_id=key).order_by("series")
+        series = [_series(connection, row) for row in connection.execute(listed).all()]
+        return Recording(
+            Machine.model_validate(dict(machine)),
+            _steps(connection, key),
+            [each for each in series if isinstance(each, Meter)],
+            [each for each in series if isinstance(each, Feature)],
+        )
+
+
+def _link(connection: Connection, job_id: UUID, recording_id: UUID) -> None:
+    link = {"recording_id": recording_id}
+    connection.execute(
+        insert(power_runs)
+        .values(job_id=job_id, **link)
+        .on_conflict_do_update(constraint=power_runs.primary_key, set_=link)
+    )
+
+
+def _steps(connection: Connection, job_id: UUID) -> list[Step]:
+    rows = connection.execute(select(power_steps).filter_by(job_id=job_id).order_by("step"))
+    return [
+        Step(row.step, row.kind, row.load, row.level, row.locked_core_mhz, row.start_s, row.end_s)
+        for row in rows
+    ]
+
+
+def _series(connection: Connection, row: Any) -> Meter | Feature:
+    in_order = (
+        func.array_agg(aggregate_order_by(column, power_samples.c.time_s))
+        for column in (power_samples.c.time_s, power_samples.c.value)
+    )
+    query = select(*in_order).select_from(power_samples)
+    found = connection.execute(query.filter_by(job_id=row.job_id, series=row.series)).one()
+    times_s, values = (np.array(each or [], dtype=np.float64) for each in found)
+    if row.source:
+        return Meter(row.name, row.is_counter, times_s, values, row.source)
+    return Feature(row.name, row.is_counter, times_s, values, row.scope, row.third_party)
+
+
+_RUNS = """
+    SELECT job_id::text, site, node, j.device_kind
+    FROM results.power_runs JOIN results.node_jobs j USING (job_id)"""
+
+
+def earlier_power_run(connection: Reader, text: str) -> EarlierRun:
+    if found := rows_of(connection, f"{_RUNS} WHERE job_id = %s", job_in(connection, text)):
+        return EarlierRun(**found[0])
+    latest = rows_of(connection, f"{_RUNS} ORDER BY started_at DESC LIMIT 5")
+    listed = ", ".join(f"{row['job_id']} ({row['site']})" for row in latest)
+    raise InputError(
+        f"retrain_from: no power run {text!r:.80} has samples; "
+        + (f"the latest are {listed}" if listed else "none has yet")
+    )

@@ -1,0 +1,145 @@
+"""What one stage of training leaves for the next, which may run on another machine."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+from sqlalchemy import Connection, Engine, delete, insert, select, text, update
+
+from cotenant.power.params import EnergySource, TrainingParams
+from cotenant.power.train.extraction import Extracted
+from cotenant.power.train.features import Samples
+from cotenant.power.train.isolation import Isolated, with_label
+from cotenant.power.train.model import IdleProfile
+from cotenant.power.train.recording import Machine
+from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.tables import METER_KEY, power_training_rows, power_trainings
+
+MeterName = tuple[EnergySource, str]
+_LABEL = text("""
+    UPDATE store.power_training_rows r SET dynamic_power_w = given.watts
+    FROM unnest(CAST(:watts AS float8[])) WITH ORDINALITY given (watts, number)
+    WHERE (job_id, energy_source, component, row_number)
+        = (:job_id, :energy_source, :component, given.number)""")
+
+
+@dataclass(frozen=True)
+class Training:
+    """One meter's rows in one job."""
+
+    job_id: UUID
+    energy_source: EnergySource
+    component: str
+    machine: Machine
+    samples: Samples
+    # None until the isolator has run, or if it failed.
+    isolated: Isolated | None
+
+    @property
+    def key(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in METER_KEY}
+
+
+@through_a_cut
+def store_extracted(
+    engine: Engine,
+    job_id: UUID,
+    machine: Machine,
+    params: TrainingParams,
+    meters: Mapping[MeterName, Extracted | str],
+) -> None:
+    """A text is why a meter gave no rows. Other rows or params than before undo all training."""
+    rows = {name: _rows(each) for name, each in meters.items() if isinstance(each, Extracted)}
+    choices = params.model_dump(include=set(TrainingParams.model_fields))
+    content = json.dumps([machine.model_dump(), choices, list(meters), list(rows.values())])
+    shared = {
+        "job_id": job_id,
+        "digest": hashlib.sha256(content.encode()).hexdigest(),
+        "machine": machine.model_dump(),
+        "extractor": params.extractor,
+    }
+    with engine.begin() as connection:
+        digests = select(power_trainings.c.digest).filter_by(job_id=job_id)
+        if set(connection.scalars(digests)) == {shared["digest"]}:
+            return
+        connection.execute(delete(power_trainings).filter_by(job_id=job_id))
+        for (source, component), each in meters.items():
+            own = shared | {"energy_source": source, "component": component} | _described(each)
+            connection.execute(insert(power_trainings).values(own))
+            keyed = ((job_id, source, component, *row) for row in rows.get((source, component), []))
+            copy_rows(connection, power_training_rows, keyed)
+
+
+@through_a_cut
+def store_isolated(
+    engine: Engine, training: Training, isolator: str, result: Isolated | str
+) -> None:
+    """A text is why it failed."""
+    change = update(power_trainings).filter_by(**training.key).values(isolator=isolator)
+    with engine.begin() as connection:
+        if isinstance(result, str):
+            connection.execute(change.values(isolation_failure=result))
+            return
+        idle = result.idle and result.idle.model_dump()
+        connection.execute(
+            change.values(isolation_failure=None, isolation_note=result.note, idle=idle)
+        )
+        connection.execute(_LABEL, training.key | {"watts": result.samples.power_w.tolist()})
+
+
+def load_trainings(engine: Engine, job_id: UUID) -> list[Training]:
+    """Those of its meters that have rows."""
+    query = select(power_trainings).filter_by(job_id=job_id, failure=None).order_by(*METER_KEY)
+    with engine.connect() as connection:
+        return [_training(connection, own) for own in connection.execute(query).all()]
+
+
+def _described(extracted: Extracted | str) -> dict[str, Any]:
+    if isinstance(extracted, str):
+        return {"features": [], "third_party": [], "notes": [], "failure": extracted}
+    return {
+        "features": list(extracted.samples.features),
+        "third_party": list(extracted.samples.third_party),
+        "notes": extracted.notes,
+    }
+
+
+def _rows(extracted: Extracted) -> list[tuple[Any, ...]]:
+    """In the order of the table's columns, after the meter's key."""
+    samples = extracted.samples
+    plain = (extracted.steps, samples.kinds, samples.workloads, extracted.times_s, samples.power_w)
+    return [
+        (
+            row + 1,
+            *(column[row].item() for column in plain),
+            {name: values[row].item() for name, values in samples.features.items()},
+            {name: values[row].item() for name, values in samples.background.items()},
+            None,
+        )
+        for row in range(len(samples))
+    ]
+
+
+def _training(connection: Connection, own: Any) -> Training:
+    key = {name: getattr(own, name) for name in METER_KEY}
+    query = select(power_training_rows).filter_by(**key).order_by("row_number")
+    rows = connection.execute(query).all()
+    samples = Samples(
+        np.array([row.power_w for row in rows]),
+        {name: np.array([row.features[name] for row in rows], float) for name in own.features},
+        np.array([row.workload for row in rows]),
+        np.array([row.kind for row in rows]),
+        {n: np.array([row.background[n] for row in rows], float) for n in rows[0].background},
+        tuple(own.third_party),
+    )
+    isolated = None
+    if rows[0].dynamic_power_w is not None:
+        left = with_label(samples, own.isolator, np.array([row.dynamic_power_w for row in rows]))
+        idle = own.idle and IdleProfile.model_validate(own.idle)
+        isolated = Isolated(left, own.isolator, idle, own.isolation_note)
+    return Training(**key, machine=Machine(**own.machine), samples=samples, isolated=isolated)

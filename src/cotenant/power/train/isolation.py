@@ -1,0 +1,118 @@
+"""Takes off the power that no load caused, which leaves DynPower's label."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cotenant.common.errors import CotenantError
+from cotenant.power.params import Isolator
+from cotenant.power.train.features import IDLE, Columns, Floats, Samples, is_clock, uses_among
+from cotenant.power.train.model import IdleProfile, PowerModel
+
+_LEAST_CORRELATION = 0.7
+
+
+@dataclass(frozen=True)
+class Isolated:
+    samples: Samples
+    isolator: Isolator
+    # What was taken off.
+    idle: IdleProfile | None
+    note: str | None = None
+
+
+def idle_profile(samples: Samples) -> IdleProfile | None:
+    idle = samples.only(samples.kinds == IDLE)
+    return IdleProfile.of(idle.features, idle.power_w) if len(idle) else None
+
+
+def isolate(
+    samples: Samples, isolator: Isolator, abs_models: Sequence[PowerModel] = ()
+) -> Isolated:
+    if isolator == "none":
+        return Isolated(samples, isolator, None)
+    if isolator == "min":
+        lowest = IdleProfile.flat(float(samples.power_w.min()))
+        return Isolated(less_idle(samples, lowest), isolator, lowest)
+    if isolator == "trainer":
+        return _by_model(samples, abs_models)
+    if (profile := idle_profile(samples)) is None:
+        raise CotenantError("the profile isolator needs rows of the idle device, and there is none")
+    isolated = less_idle(_less_background(samples), profile)
+    return Isolated(isolated, isolator, profile, _note_on_clocks(samples, profile))
+
+
+def with_label(samples: Samples, isolator: Isolator, dynamic_power_w: Floats) -> Samples:
+    """What `isolate` gave, from its watts alone."""
+    own = _less_background(samples) if isolator in ("profile", "trainer") else samples
+    return replace(own, power_w=dynamic_power_w)
+
+
+def less_idle(samples: Samples, idle: IdleProfile) -> Samples:
+    return _less(samples, idle.power_w(samples.features))
+
+
+def _less(samples: Samples, watts: Floats) -> Samples:
+    return replace(samples, power_w=np.maximum(samples.power_w - watts, 0))
+
+
+def _less_background(samples: Samples) -> Samples:
+    own = {
+        name: np.maximum(samples.features[name] - samples.background[name], 0)
+        for name in uses_among(samples.background)
+    }
+    return replace(samples, features={**samples.features, **own}, background={})
+
+
+def _note_on_clocks(samples: Samples, profile: IdleProfile) -> str | None:
+    for place, clock in enumerate(profile.clocks):
+        highest = max(level.clocks_mhz[place] for level in profile.levels)
+        if samples.features[clock].max() > 1.25 * highest:
+            return (
+                f"Idle power was measured only up to {clock} = {highest:g}, so DynPower includes "
+                "what higher clocks cost by themselves."
+            )
+    return None
+
+
+def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
+    """By the most accurate model whose remainder follows some use; failing that, most closely."""
+    own, background = _less_background(samples), _background(samples)
+    ranked = []
+    for model in abs_models:
+        held_out = model.assessment.held_out or model.assessment.training
+        if model.assessment.gate == "failed" or not set(model.feature_names) <= set(background):
+            continue
+        if np.isfinite(watts := model.predict(background)).all():
+            correlation = _highest_correlation(_less(own, watts))
+            ranked.append(((-min(correlation, _LEAST_CORRELATION), held_out.mae_w), model, watts))
+    if not ranked:
+        raise CotenantError(
+            "the trainer isolator needs an AbsPower model of this meter that did not fail the "
+            "gate, and whose features are known for the background; there is none"
+        )
+    _, model, watts = min(ranked, key=lambda each: each[0])
+    isolated = _less(own, watts)
+    note = (
+        f"The isolator took off what {model.trainer} on {model.feature_group} predicts for the "
+        f"background. The rest correlates {_highest_correlation(isolated):.2f} with a feature."
+    )
+    return Isolated(isolated, "trainer", IdleProfile.of(background, watts), note)
+
+
+def _background(samples: Samples) -> Columns:
+    """Where a use was not recorded for the background, it is what it was while idle."""
+    is_idle = samples.kinds == IDLE
+    known = {name: values for name, values in samples.features.items() if is_clock(name)}
+    if is_idle.any():
+        for name in uses_among(samples.features):
+            known[name] = np.full(len(samples), np.median(samples.features[name][is_idle]))
+    return known | {name: samples.background[name] for name in uses_among(samples.background)}
+
+
+def _highest_correlation(samples: Samples) -> float:
+    uses = [samples.features[name] for name in uses_among(samples.features)]
+    if not uses or not np.ptp(samples.power_w):
+        return 0
+    return max((np.corrcoef(use, samples.power_w)[0, 1] for use in uses if np.ptp(use)), default=0)

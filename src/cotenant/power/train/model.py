@@ -1,0 +1,209 @@
+"""A stored power model: one JSON document, of numbers and names only.
+
+What a device draws with nothing to do, which depends on its clocks.
+"""
+
+import json
+from collections import defaultdict
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, ValidationError, model_validator
+
+from cotenant.common.errors import InputError
+from cotenant.common.yaml_input import decode_text
+from cotenant.power.params import EnergySource, FeatureGroup, Isolator, Output, Trainer
+from cotenant.power.train.features import MAX_FEATURES, Columns, Floats, as_matrix, is_clock
+from cotenant.power.train.recording import Machine
+from cotenant.power.train.regressors import Regressor, Stored
+
+MAX_LEVELS = 2000
+# Clocks within about this ratio count as one.
+_CLOCK_STEP = 1.02
+# Fewer rows at some clocks are the device on its way between two states.
+_STEADY_ROWS = 3
+
+
+class IdleLevel(Stored):
+    clocks_mhz: list[float]
+    power_w: float = Field(ge=0)
+
+
+class IdleProfile(Stored):
+    # The features that `clocks_mhz` holds. With none, there is one level.
+    clocks: list[str] = Field(max_length=32)
+    levels: list[IdleLevel] = Field(min_length=1, max_length=MAX_LEVELS)
+
+    @model_validator(mode="after")
+    def _has_each_clock(self) -> Self:
+        if any(len(level.clocks_mhz) != len(self.clocks) for level in self.levels):
+            raise ValueError("each level needs one value for each clock")
+        if not self.clocks and len(self.levels) > 1:
+            raise ValueError("without clocks there is only one level")
+        return self
+
+    @classmethod
+    def flat(cls, power_w: float) -> Self:
+        return cls(clocks=[], levels=[IdleLevel(clocks_mhz=[], power_w=power_w)])
+
+    @classmethod
+    def of(cls, columns: Columns, power_w: Floats) -> Self:
+        """From idle rows. Medians, since one spike would move a midrange."""
+        clocks = [name for name in columns if is_clock(name)]
+        if not clocks:
+            return cls.flat(float(np.median(power_w)))
+        at = as_matrix(columns, clocks)
+        rows = defaultdict(list)
+        for row, key in enumerate(np.round(_logarithms(at) / np.log(_CLOCK_STEP))):
+            rows[tuple(key)].append(row)
+        fullest = sorted(rows.values(), key=len, reverse=True)[:MAX_LEVELS]
+        levels = [
+            IdleLevel(
+                clocks_mhz=np.median(at[each], axis=0).tolist(), power_w=np.median(power_w[each])
+            )
+            for each in fullest
+            if len(each) >= min(_STEADY_ROWS, len(fullest[0]))
+        ]
+        return cls(clocks=clocks, levels=sorted(levels, key=lambda level: level.clocks_mhz))
+
+    def power_w(self, columns: Columns) -> Floats:
+        """For each row, the level with the nearest clocks; NaN where a clock is missing."""
+        count = len(next(iter(columns.values())))
+        watts = np.array([level.power_w for level in self.levels])
+        if len(watts) == 1:
+            return np.full(count, watts[0])
+        from scipy.spatial import KDTree
+
+        at = as_matrix(
+            {n: columns.get(n, np.full(count, np.nan)) for n in self.clocks}, self.clocks
+        )
+        is_known = np.isfinite(at).all(axis=1)
+        known = _logarithms(np.array([level.clocks_mhz for level in self.levels]))
+        found = np.full(count, np.nan)
+        found[is_known] = watts[KDTree(known).query(_logarithms(at[is_known]))[1]]
+        return found
+
+
+def _logarithms(clocks: Floats) -> Floats:
+    return np.log(np.maximum(clocks, 1e-3))
+
+
+FORMAT = "cotenant-power-model"
+VERSION = 1
+MAX_MODEL_BYTES = 32 * 2**20
+# A row counts as outside a feature's trained range once it is this part of its scale beyond it.
+_RANGE_SLACK = 0.05
+Verdict = Literal["passed", "failed", "not_gated"]
+
+
+class Errors(Stored):
+    rows: int
+    mae_w: float
+    # Of the rows whose power is above 0.
+    mape_pct: float | None
+
+    @classmethod
+    def between(cls, measured_w: Floats, predicted_w: Floats) -> Self:
+        off, is_drawing = np.abs(predicted_w - measured_w), measured_w > 0
+        parts = off[is_drawing] / measured_w[is_drawing]
+        mape = 100 * parts.mean() if len(parts) else None
+        return cls(rows=len(off), mae_w=off.mean(), mape_pct=mape)
+
+
+class Assessment(Stored):
+    gate: Verdict
+    # Why it did not pass.
+    reason: str | None
+    extrapolates_wildly: bool
+    training: Errors
+    # These two are missing if there were too few workloads to hold any out.
+    held_out: Errors | None
+    held_out_of_mean: Errors | None
+    workloads: int
+    clusters: int
+
+
+class TrainedRange(Stored):
+    name: str
+    least: float
+    most: float
+
+    @property
+    def scale(self) -> float:
+        return max(abs(self.least), abs(self.most)) or 1
+
+
+class PowerModel(Stored):
+    format: Literal["cotenant-power-model"] = "cotenant-power-model"
+    version: Literal[1] = 1
+    output: Output
+    trainer: Trainer
+    feature_group: FeatureGroup
+    # A model of a user's table is imported, and has no source, component or machine.
+    origin: Literal["measured", "imported"]
+    energy_source: EnergySource | None
+    component: str | None
+    machine: Machine | None
+    # Only for DynPower.
+    isolator: Isolator | None
+    # For DynPower, what the isolator took off. For AbsPower, what was measured while idle.
+    idle: IdleProfile | None
+    features: list[TrainedRange] = Field(min_length=1, max_length=MAX_FEATURES)
+    assessment: Assessment
+    regressor: Regressor
+
+    @model_validator(mode="after")
+    def _fits_its_features(self) -> Self:
+        if not self.regressor.takes(len(self.features)):
+            raise ValueError("the regressor's numbers do not fit each other or its features")
+        return self
+
+    @classmethod
+    def from_bytes(cls, content: bytes, source: str = "the model") -> Self:
+        if len(content) > MAX_MODEL_BYTES:
+            raise InputError(f"{source}: larger than the limit of {MAX_MODEL_BYTES // 2**20} MiB")
+        try:
+            data = json.loads(decode_text(content))
+        except (ValueError, RecursionError):
+            raise InputError(f"{source} is not a power model: it is not whole JSON") from None
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
+            raise InputError(f"{source} is not a power model: its format is not {FORMAT}")
+        if data.get("version") != VERSION:
+            found = f"{data.get('version')!r:.20}"
+            raise InputError(f"{source} has version {found}; this cotenant reads version {VERSION}")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "model"
+            why = problem["msg"].removeprefix("Value error, ")
+            raise InputError(f"{source} is damaged: {where:.80}: {why:.200}") from None
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    def predict(self, columns: Columns) -> Floats:
+        """Watts, at least 0, for each row. NaN where a feature is NaN or the result overflows."""
+        with np.errstate(all="ignore"):
+            rows = self._matrix(columns) / [feature.scale for feature in self.features]
+            is_whole = np.isfinite(rows).all(axis=1)
+            watts = np.full(len(rows), np.nan)
+            if is_whole.any():
+                watts[is_whole] = self.regressor.predict(rows[is_whole])
+        return np.where(np.isfinite(watts), np.maximum(watts, 0), np.nan)
+
+    def is_outside(self, columns: Columns) -> NDArray[np.bool_]:
+        """The rows with a feature beyond what the model was trained on."""
+        least, most, scale = np.array([(f.least, f.most, f.scale) for f in self.features]).T
+        rows, slack = self._matrix(columns), _RANGE_SLACK * scale
+        return np.asarray(((rows < least - slack) | (rows > most + slack)).any(axis=1))
+
+    def _matrix(self, columns: Columns) -> Floats:
+        if missing := [name for name in self.feature_names if name not in columns]:
+            raise InputError(f"the model needs the features {', '.join(missing):.300}")
+        return as_matrix(columns, self.feature_names)

@@ -1,0 +1,140 @@
+"""One execution of a probe: starts its pods, follows them, and closes its rows."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Engine
+
+from cotenant.benchmark.steps.tenants import Create
+from cotenant.common.errors import CotenantError
+from cotenant.config.job_plans import PodPlan
+from cotenant.kube.client import Cluster
+from cotenant.kube.naming import Attempt
+from cotenant.probes.following import FollowedPod
+from cotenant.probes.pods import Place, part_of, probe_pod
+from cotenant.probes.probe_plan import PlannedProbe, ProbePod
+from cotenant.probes.runner import WINDING_UP_S, RunnerConfig, runner_config
+from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
+
+logger = logging.getLogger(__name__)
+_POLL_S = 0.3
+# For the node to notice, once the runner has had its own time to wind up.
+STOP_LIMIT_S = WINDING_UP_S + 15
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The attempt, of a job or of a benchmark run, in which probes run."""
+
+    cluster: Cluster
+    warehouse: Engine
+    plan: PodPlan
+    identity: Attempt
+    owner: ProbeOwner
+
+
+class Execution:
+    def __init__(self, stage: Stage, planned: PlannedProbe) -> None:
+        self._stage, self.planned = stage, planned
+        self.row = ProbeRow(stage.warehouse, stage.owner, planned.name)
+        self.pods: dict[str, FollowedPod] = {}
+        self._tools = ""
+
+    @classmethod
+    def resumed(cls, stage: Stage, planned: PlannedProbe) -> "Execution | None":
+        """As an earlier task has left it, if that is open."""
+        execution = cls(stage, planned)
+        if not execution.row.is_open():
+            return None
+        started = execution.row.pod_names()
+        for pod in (pod for pod in planned.pods if pod.name in started):
+            execution._follow(pod, execution._runner(pod))
+        return execution
+
+    def open(self) -> None:
+        planned, site = self.planned, self._stage.plan.site
+        self.row.open(
+            shape=planned.shape,
+            site=site.name,
+            device_kind=site.device.kind,
+            options=planned.options,
+            addons=[each.settings for each in planned.addons],
+            template=planned.probe.model_dump(mode="json"),
+            storage=planned.storage,
+        )
+
+    def fetch_tools(self) -> None:
+        """Under the lease, since unpacking them takes the cores that a run would measure."""
+        if self.planned.fetched:
+            from cotenant.stack.probe_software import obtain
+
+            self._tools = obtain(self.planned.probe)
+
+    def start(self, pod: ProbePod, place: Place, create: Create, **setting: Any) -> FollowedPod:
+        stage, runner = self._stage, self._runner(pod, program_folder=self._tools, **setting)
+        made = probe_pod(stage.plan, stage.identity, self.planned, pod, runner, place)
+        self.row.add_manifest(made)
+        if refusal := stage.cluster.refusal(made):
+            raise CotenantError(f"the cluster refuses its pod {pod.name}: {refusal}")
+        self.row.pod(pod.name).open(pod.role)
+        followed = self._follow(pod, runner)
+        create(part_of(self.planned, pod), made)
+        return followed
+
+    def look(self) -> None:
+        for pod in self.pods.values():
+            pod.look()
+
+    def wait(self, is_reached: Callable[[], bool], limit_s: float = float("inf")) -> None:
+        deadline = time.monotonic() + limit_s
+        self.look()
+        while not is_reached() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            self.look()
+
+    def finish(self, cause: str | None = None) -> str | None:
+        """Stops what still runs, and returns why the probe has failed. `cause` comes first."""
+        pods = self.pods.values()
+        self.look()
+        for pod in pods:
+            pod.tell_to_stop()
+        self.wait(lambda: not any(pod.is_running for pod in pods), STOP_LIMIT_S)
+        failures = [
+            f"{pod.name}: {failure}" if len(self.planned.pods) > 1 else failure
+            for pod in self.planned.pods
+            if pod.name in self.pods and (failure := self._close(pod, cause))
+        ]
+        self.row.close(failure := cause or "; ".join(failures[:3]) or None)
+        # One that was still being set up could yet start, in the middle of what comes next.
+        _await_gone(pods)
+        if failure:
+            logger.warning("The probe %s has failed: %s", self.planned.name, failure)
+        else:
+            logger.info("Stored the probe %s as %s", self.planned.name, self.row.probe_id)
+        return failure
+
+    def _close(self, pod: ProbePod, cause: str | None) -> str | None:
+        return self.pods[pod.name].close(cause, self.planned.shape == "beside")
+
+    def _name(self, pod: ProbePod) -> str:
+        return self._stage.identity.name(part_of(self.planned, pod))
+
+    def _runner(self, pod: ProbePod, **setting: Any) -> RunnerConfig:
+        own = self.planned.setting(pod, pod=self._name(pod), **setting)
+        return runner_config(self.planned.probe, self.planned.options, own)
+
+    def _follow(self, pod: ProbePod, runner: RunnerConfig) -> FollowedPod:
+        log = StoredLog(self.row.pod(pod.name), self.planned.probe)
+        cluster, namespace = self._stage.cluster, self._stage.plan.site.namespace
+        self.pods[pod.name] = FollowedPod(cluster, namespace, self._name(pod), runner, log)
+        return self.pods[pod.name]
+
+
+def _await_gone(pods: Iterable[FollowedPod]) -> None:
+    deadline = time.monotonic() + STOP_LIMIT_S
+    for pod in pods:
+        while not pod.is_gone() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)

@@ -1,0 +1,262 @@
+"""Plans a job of probes: everything resolved and checked, before anything is touched.
+
+The params of `node_probe`. Their bounds, titles and descriptions also draw the trigger form.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field
+
+from cotenant.benchmark.plan.settings import default_site
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import own_command
+from cotenant.common.validation import Model, match_keys, match_name
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.fields import WHOLE
+from cotenant.config.job_plans import JobPlan
+from cotenant.config.params import Name, ProbeNames, ProbeOptions
+from cotenant.config.probe_templates import Probe, Shape
+from cotenant.config.site import Labels, refuse
+from cotenant.probes.addons import Addon, one_of
+from cotenant.probes.probe_plan import PlannedProbe, chosen_probes, plan_probe
+from cotenant.probes.runner import WINDING_UP_S
+
+OnePerNode = Literal["preferred", "required", "same_node"]
+MAX_PODS = 64
+MAX_TIME_LIMIT_S = 6 * 3600
+# A look at the node that takes seconds and needs no right beyond a plain pod's.
+DEFAULT_PROBES = ["hwloc", "vmstat"]
+
+
+def _as_addons(value: object) -> object:
+    """Accepts one add-on alone, and `timing` for `{addon: timing}`."""
+    listed = value if isinstance(value, list) else [value] if value else []
+    return [{"addon": each} if isinstance(each, str) else each for each in listed]
+
+
+class ProbeParams(Model):
+    site: Name = Field(title="Site", description="Where to run: a cluster and its node.")
+    probes: ProbeNames = Field(
+        default=DEFAULT_PROBES,
+        title="Probes",
+        description="They run one after the other, in this order. One that fails stops no other.",
+    )
+    probe_options: ProbeOptions = Field(
+        default={},
+        title="Probe options",
+        description='By probe, such as {"vmstat": {"samples": 9}}. Listed by: cotenant probes NAME',
+    )
+    time_limit_s: Annotated[int, Field(ge=0, le=MAX_TIME_LIMIT_S), WHOLE] = Field(
+        default=0,
+        title="Time limit, seconds",
+        description="For each probe, from when its pod runs. One that takes longer is stopped "
+        "and fails, and keeps its finished sections. 0 derives it from the probe's options.",
+    )
+    pods: Annotated[int, Field(ge=0, le=MAX_PODS), WHOLE] = Field(
+        default=0,
+        title="Pods",
+        description="How many pods each probe has, a launcher included. 0 takes the probe's own.",
+    )
+    one_per_node: Annotated[
+        OnePerNode, BeforeValidator(partial(one_of, "one_per_node", get_args(OnePerNode)))
+    ] = Field(
+        default="preferred",
+        title="One pod per node",
+        description="preferred spreads a probe's pods over the nodes that the site allows, "
+        "required refuses to put two on one node, and same_node keeps them together.",
+    )
+    node_selector: Annotated[
+        Labels, Field(max_length=16), BeforeValidator(lambda value: value or {})
+    ] = Field(
+        default={},
+        title="Node selector",
+        description="Labels that a pod's node must have, such as "
+        '{"kubernetes.io/hostname": "gpu-2"}. It chooses among the nodes that the site allows.',
+    )
+    addons: Annotated[list[Addon], Field(max_length=32), BeforeValidator(_as_addons)] = Field(
+        default=[],
+        title="Add-ons",
+        description="Volumes, timing and commands, such as "
+        '[{"addon": "timing", "probes": ["iperf3"], "containers": ["launcher"]}].',
+    )
+
+
+# Long enough to pull an image.
+START_LIMIT_S = 900
+_HOSTNAME = "kubernetes.io/hostname"
+
+
+class ProbePlan(JobPlan):
+    params: ProbeParams
+    probes: list[PlannedProbe]
+    # Those that it may use, the site's own first; and why the cluster rules out the others.
+    nodes: list[str]
+    unfit_nodes: dict[str, str] = Field(default_factory=dict)
+
+    def placement(self, planned: PlannedProbe) -> list[str]:
+        """The node of each of its pods. Decided here, since the job must hold each one's lease."""
+        nodes, count = self._nodes_for(planned), len(planned.pods)
+        if len(nodes) < self.nodes_needed(planned):
+            reasons = "; ".join(f"{node} {why}" for node, why in self.unfit_nodes.items())
+            raise CotenantError(
+                f"it is unschedulable: it needs {self.nodes_needed(planned)} of the nodes that the "
+                f"site allows, and {len(nodes)} will do ({reasons})"
+            )
+        used = nodes[:1] if self.params.one_per_node == "same_node" else nodes
+        return [used[index % len(used)] for index in range(count)]
+
+    def limit_s(self, planned: PlannedProbe) -> int:
+        return _limit_s(self.params, planned)
+
+    def nodes_needed(self, planned: PlannedProbe) -> int:
+        return len(planned.pods) if self.params.one_per_node == "required" else 1
+
+    @property
+    def other_nodes(self) -> list[str]:
+        """Those beyond the site's own on which a pod will run."""
+        placeable = (p for p in self.probes if len(self._nodes_for(p)) >= self.nodes_needed(p))
+        return sorted(
+            {node for each in placeable for node in self.placement(each)} - {self.site.node}
+        )
+
+    def preview(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "probe": each.name,
+                "shape": each.shape,
+                "pods": len(each.pods),
+                "nodes": ", ".join(dict.fromkeys(self.placement(each))),
+                "image": ", ".join(dict.fromkeys(str(each.image_of(pod)) for pod in each.pods)),
+                "expected_s": each.expected_s,
+                "time_limit_s": self.limit_s(each),
+                "options": each.options,
+                "addons": ", ".join(addon.addon for addon in each.addons),
+            }
+            for each in self.probes
+        ]
+
+    def notes(self) -> list[str]:
+        total_s = sum(each.expected_s for each in self.probes)
+        held = f"The probes hold {self.site.node} for about {total_s} s, and for their pods' start."
+        by_label = "The node selector is tested against the cluster when the job starts."
+        return [
+            held,
+            *(
+                f"{each.name} takes about {each.expected_s} s, so its time limit will cut it."
+                for each in self.probes
+                if each.expected_s > self.limit_s(each)
+            ),
+            *([by_label] if self.params.node_selector else []),
+            *(f"{each.name} tests {each.storage}." for each in self.probes if each.storage),
+            *(note for each in self.probes for note in self._sharing(each)),
+        ]
+
+    def _sharing(self, planned: PlannedProbe) -> list[str]:
+        nodes = self.placement(planned)
+        is_crowded = len(set(nodes)) < len(nodes)
+        if planned.shape == "launcher" and nodes[0] in nodes[1:]:
+            return [f"{planned.name} has a worker on the launcher's node: that tests no network."]
+        is_claim = "the claim" in (planned.storage or "")
+        if planned.storage and (is_crowded or (is_claim and nodes[1:])):
+            return [f"The pods of {planned.name} run at once, and so divide the storage's speed."]
+        return []
+
+    def _nodes_for(self, planned: PlannedProbe) -> list[str]:
+        """The site describes the GPUs of its own node alone."""
+        needs_gpu = "gpu" in planned.probe.needs
+        return [node for node in self.nodes if node == self.site.node or not needs_gpu]
+
+
+def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
+    given = match_keys("param", given, ProbeParams.model_fields)
+    name = catalogue.site_name(given["site"] if "site" in given else default_site(catalogue, None))
+    params = ProbeParams.parse(given | {"site": name}, "bad param")
+    if catalogue.site_if_known(name) is None:
+        raise CotenantError(
+            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+        )
+    site = catalogue.located_site(name)
+    if not (chosen := chosen_probes(catalogue, params.probes, params.probe_options)):
+        raise InputError("probes: choose at least one; `cotenant probes` lists them")
+    names = [probe.name for probe, _ in chosen]
+    addons = [_aimed(addon, names) for addon in params.addons]
+    probes = [
+        plan_probe(site, probe, options, _shape(probe), params.pods, _for(probe, addons))
+        for probe, options in chosen
+    ]
+    for addon in addons:
+        _require_hits(addon, probes)
+    resolved = {
+        "probes": names,
+        "probe_options": {each.name: each.options for each in probes},
+        "addons": [each.settings for each in addons],
+    }
+    plan = ProbePlan(
+        site=site,
+        settings=params.model_dump(mode="json") | resolved,
+        # A worker also waits while its launcher's image is pulled.
+        time_limit_s=max(_limit_s(params, each) for each in probes)
+        + 2 * (START_LIMIT_S + WINDING_UP_S),
+        params=params,
+        probes=probes,
+        nodes=list(dict.fromkeys([site.node, *site.probes.nodes])),
+    )
+    _require_enough_nodes(plan)
+    return plan
+
+
+def _limit_s(params: ProbeParams, planned: PlannedProbe) -> int:
+    if params.time_limit_s:
+        return params.time_limit_s
+    if planned.expected_s > MAX_TIME_LIMIT_S:
+        raise InputError(
+            f"probe_options: {planned.name} would take about {planned.expected_s} s; "
+            f"the limit is {MAX_TIME_LIMIT_S}"
+        )
+    # Generous, since a slow node is what a probe is there to show.
+    return min(3 * planned.expected_s + 120, MAX_TIME_LIMIT_S + 600)
+
+
+def _shape(probe: Probe) -> Shape:
+    if not (shapes := [shape for shape in probe.shapes if shape != "beside"]):
+        raise InputError(f"probes: {probe.name} runs only beside a benchmark, as its `probes`")
+    return shapes[0]
+
+
+def _aimed(addon: Addon, names: Sequence[str]) -> Addon:
+    """With its probes spelled as the catalogue does."""
+    try:
+        probes = [match_name("probe of this job", each, names) for each in addon.probes]
+    except InputError as error:
+        raise InputError(f"addons: {error}") from None
+    containers = [each.strip().lower().replace("_", "-") for each in addon.containers]
+    return addon.model_copy(update={"probes": probes, "containers": containers})
+
+
+def _for(probe: Probe, addons: Sequence[Addon]) -> list[Addon]:
+    return [each for each in addons if not each.probes or probe.name in each.probes]
+
+
+def _require_hits(addon: Addon, probes: Sequence[PlannedProbe]) -> None:
+    """An add-on that is aimed at nothing would be ignored in silence."""
+    aimed = [each for each in probes if _for(each.probe, [addon])]
+    valid = {name for each in aimed for pod in each.pods for name in (pod.role, pod.name)}
+    for container in addon.containers:
+        match_name(f"container of the add-on {addon.addon}:", container, valid)
+    if addon.measure and not any(each.storage and addon in each.addons for each in aimed):
+        raise InputError(f"addons: no probe that gets {addon.path} measures a volume; fio does")
+
+
+def _require_enough_nodes(plan: ProbePlan) -> None:
+    site = plan.site
+    named = plan.params.node_selector.get(_HOSTNAME)
+    if named and named not in (*plan.nodes, site.node_selector.get(_HOSTNAME)):
+        refuse(site.name, f"probes on the node {named}", f"nodes: [{named}]")
+    for each in plan.probes:
+        if (needed := plan.nodes_needed(each)) > 1 and "gpu" in each.probe.needs:
+            raise InputError(f"one_per_node: {each.name} runs only on the site's own node")
+        if needed > len(plan.nodes):
+            what = f"the {needed} nodes that one_per_node=required takes for {each.name}"
+            refuse(site.name, f"{what}, but only {', '.join(plan.nodes)}", "nodes: [NAME, ...]")

@@ -1,0 +1,152 @@
+"""Turns a probe and its options into the command of one pod: the runner with its arguments."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from cotenant.common.errors import InputError
+from cotenant.config.expressions import fill
+from cotenant.config.probe_templates import AFTER, BEFORE, Phase, Probe, Shape, Step
+
+Role = Literal["main", "launcher", "worker"]
+LOG_FORMAT = 1
+RUNNER = "probe_runner.sh"
+WORKER_STEP = "serve"
+# Past its time limit, the runner may take this long to end a tool and to run the last steps.
+WINDING_UP_S = 30
+MAX_STEPS = 256
+_UNTIL_STOPPED = -1
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where one pod of a probe runs, and what is added to its steps."""
+
+    pod: str = "probe"
+    shape: Shape = "alone"
+    role: Role = "main"
+    time_limit_s: int = 600
+    # For a launcher: each worker's address, by its name.
+    workers: Mapping[str, str] = field(default_factory=dict)
+    # Beside the tenants: the mount point that only a tenant's processes have, by its name.
+    tenants: Mapping[str, str] = field(default_factory=dict)
+    before: Sequence[Sequence[str]] = ()
+    after: Sequence[Sequence[str]] = ()
+    timing: bool = False
+    # In place of the probe's own, and a folder that is searched before the image's PATH.
+    program: str | None = None
+    program_folder: str = ""
+    programs_dir: str = "/opt/cotenant"
+    work_dir: str = "/var/cotenant"
+    scratch_dir: str = "/scratch"
+
+
+class RunnerConfig(NamedTuple):
+    command: list[str]
+    env: dict[str, str]
+    # The head of the log.
+    settings: dict[str, Any]
+    # To be run in the same container. `ready` is a worker's, and succeeds once it listens.
+    stop: list[str]
+    ready: list[str] | None
+
+
+class _Command(NamedTuple):
+    phase: Phase
+    step: str
+    labels: dict[str, str]
+    words: Sequence[str]
+
+
+def runner_config(probe: Probe, given: Mapping[str, object], setting: Setting) -> RunnerConfig:
+    if setting.shape not in probe.shapes:
+        raise InputError(
+            f"the probe {probe.name} cannot run as {setting.shape!r} "
+            f"(its shapes: {', '.join(probe.shapes)})"
+        )
+    source, options = f"the probe {probe.name}", probe.chosen(given)
+    names = _names(probe, setting) | {"options": options}
+    commands = _commands(probe, setting, names, source)
+    rounds = _whole(probe.rounds, names, f"{source}: rounds", least=1)
+    if not any(command.phase == "repeated" for command in commands):
+        rounds = 0
+    elif setting.shape == "beside":
+        rounds = _UNTIL_STOPPED
+    pause_s = _whole(probe.pause_s, names, f"{source}: pause_s", least=0)
+
+    settings: dict[str, Any] = {"format": LOG_FORMAT, "probe": probe.name, "options": options}
+    settings |= {key: getattr(setting, key) for key in ("shape", "role", "pod", "time_limit_s")}
+    runner = ["sh", f"{setting.programs_dir}/{RUNNER}"]
+    words = [*runner, "run", setting.work_dir, setting.program_folder, json.dumps(settings)]
+    words += map(str, (setting.time_limit_s, rounds, pause_s, int(setting.timing)))
+    for phase, step, labels, own in commands:
+        words += [phase, json.dumps({"step": step, "labels": labels}), str(len(own)), *own]
+    env = {name: _word(value) for name, value in fill(probe.env, names, source).items()}
+    ready = [*runner, "listening", str(names["port"])] if setting.role == "worker" else None
+    return RunnerConfig(words, env, settings, [*runner, "stop", setting.work_dir], ready)
+
+
+def expected_s(probe: Probe, given: Mapping[str, object], workers: int = 0) -> int:
+    setting = Setting(workers={f"worker-{index}": "" for index in range(workers)})
+    names = _names(probe, setting) | {"options": probe.chosen(given)}
+    return _whole(probe.expected_s, names, f"the probe {probe.name}: expected_s", least=1)
+
+
+def _names(probe: Probe, setting: Setting) -> dict[str, object]:
+    return {
+        "program": setting.program or probe.program,
+        "programs": setting.programs_dir,
+        "scratch": setting.scratch_dir,
+        "pod": setting.pod,
+        "port": probe.workers.port if probe.workers else None,
+        "workers": dict(setting.workers),
+        "tenants": dict(setting.tenants),
+    }
+
+
+def _commands(
+    probe: Probe, setting: Setting, names: Mapping[str, object], source: str
+) -> list[_Command]:
+    steps = probe.steps
+    if setting.role == "worker":
+        assert probe.workers
+        steps = [Step(name=WORKER_STEP, command=probe.workers.command)]
+    expanded = (command for step in steps for command in _expanded(step, names, source))
+    commands = [
+        *(_Command("once", BEFORE, {}, words) for words in setting.before),
+        *itertools.islice(expanded, MAX_STEPS + 1),
+        *(_Command("last", AFTER, {}, words) for words in setting.after),
+    ]
+    if len(commands) > MAX_STEPS:
+        raise InputError(f"{source}: past the limit of {MAX_STEPS} commands in one pod")
+    if empty := next((command.step for command in commands if not command.words), None):
+        raise InputError(f"{source}: the command of the step {empty} is empty")
+    return commands
+
+
+def _expanded(step: Step, names: Mapping[str, object], source: str) -> Iterator[_Command]:
+    lists = fill(step.for_each, names, source)
+    if not all(isinstance(items, list | dict) for items in lists.values()):
+        raise InputError(f"{source}: for_each of the step {step.name} needs lists")
+    for items in itertools.product(*lists.values()):
+        own = dict(zip(lists, items, strict=True))
+        filled = fill(step.command, {**names, **own}, source)
+        words = [
+            _word(word) for each in filled for word in (each if isinstance(each, list) else [each])
+        ]
+        shell = ["sh", "-c", step.script, step.name] if step.script else []
+        labels = {name: _word(item) for name, item in own.items()}
+        yield _Command(step.phase, step.name, labels, [*shell, *words])
+
+
+def _word(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _whole(template: int | str, names: Mapping[str, object], source: str, least: int) -> int:
+    number = fill(template, names, source)
+    if type(number) is not int or number < least:
+        raise InputError(f"{source}: expected a whole number from {least}; got {number!r:.80}")
+    return number

@@ -1,0 +1,196 @@
+"""The rows of a probe and of its pods. Every write can be repeated, and changes nothing then.
+
+Parses a pod's log as it comes, and stores each section once it is finished.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+from uuid import UUID, uuid5
+
+from sqlalchemy import Engine, Row, func, or_, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.config.probe_templates import Probe
+from cotenant.probes.parser import LogParser, LogSummary, Section
+from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.tables import (
+    probe_log_parts,
+    probe_pods,
+    probe_sections,
+    probe_values,
+    probes,
+)
+
+
+class ProbeOwner(NamedTuple):
+    column: Literal["job_id", "run_id"]
+    id: UUID
+    attempt: int
+
+
+def manifests_sha256(manifests: object) -> str:
+    text = json.dumps(manifests, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def latest_outcomes(engine: Engine, owner_id: UUID) -> dict[str, Row[Any]]:
+    """Each probe's `status` and `failure`, in the last attempt that ran it."""
+    query = select(probes.c.probe, probes.c.status, probes.c.failure)
+    own = query.where(or_(probes.c.job_id == owner_id, probes.c.run_id == owner_id)).order_by(
+        probes.c.attempt
+    )
+    with engine.connect() as connection:
+        return {row.probe: row for row in connection.execute(own)}
+
+
+class ProbeRow:
+    def __init__(self, engine: Engine, owner: ProbeOwner, probe: str) -> None:
+        self._engine, self._owner, self._probe = engine, owner, probe
+        self.probe_id = uuid5(owner.id, f"{owner.attempt}/{probe}")
+        self._this_probe = probes.c.probe_id == self.probe_id
+
+    @through_a_cut
+    def open(self, **described: object) -> None:
+        owner = {self._owner.column: self._owner.id, "attempt": self._owner.attempt}
+        row = {"probe_id": self.probe_id, "probe": self._probe, "status": "running", **owner}
+        with self._engine.begin() as connection:
+            connection.execute(
+                insert(probes).values(manifests=[], **row, **described).on_conflict_do_nothing()
+            )
+
+    def is_open(self) -> bool:
+        with self._engine.connect() as connection:
+            status: str | None = connection.scalar(select(probes.c.status).where(self._this_probe))
+        return status == "running"
+
+    @through_a_cut
+    def add_manifest(self, manifest: Mapping[str, Any]) -> None:
+        with self._engine.begin() as connection:
+            known = select(probes.c.manifests).where(self._this_probe).with_for_update()
+            if manifest not in (manifests := connection.execute(known).scalar_one()):
+                manifests.append(manifest)
+                connection.execute(
+                    update(probes)
+                    .where(self._this_probe)
+                    .values(manifests=manifests, manifests_sha256=manifests_sha256(manifests))
+                )
+
+    def pod_names(self) -> set[str]:
+        with self._engine.connect() as connection:
+            return set(
+                connection.scalars(select(probe_pods.c.pod).filter_by(probe_id=self.probe_id))
+            )
+
+    def pod(self, name: str) -> "PodRow":
+        return PodRow(self._engine, self.probe_id, name)
+
+    @through_a_cut
+    def close(self, failure: str | None) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(
+                update(probes)
+                .where(self._this_probe, probes.c.status == "running")
+                .values(
+                    status="failed" if failure else "succeeded",
+                    failure=failure and failure.replace("\0", ""),
+                    ended_at=func.now(),
+                )
+            )
+
+
+class PodRow:
+    def __init__(self, engine: Engine, probe_id: UUID, name: str) -> None:
+        self._engine, self._key = engine, {"probe_id": probe_id, "pod": name}
+
+    @through_a_cut
+    def open(self, role: str) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(
+                insert(probe_pods).values(role=role, **self._key).on_conflict_do_nothing()
+            )
+
+    @through_a_cut
+    def note(self, **facts: object) -> None:
+        """Until `cut` has been noted, which closes it."""
+        still_open = update(probe_pods).filter_by(**self._key).where(probe_pods.c.cut.is_(None))
+        with self._engine.begin() as connection:
+            connection.execute(still_open.values(facts))
+
+    def log(self) -> tuple[str, str | None]:
+        """What is stored of it, and the cursor from which to go on."""
+        query = select(probe_log_parts).filter_by(**self._key).order_by("first_line")
+        with self._engine.connect() as connection:
+            parts = connection.execute(query).all()
+        return "".join(part.content for part in parts), parts[-1].cursor if parts else None
+
+    @through_a_cut
+    def add_lines(
+        self, first_line: int, content: str, cursor: str, sections: Sequence[Section]
+    ) -> None:
+        """With the sections that they finish, or not at all."""
+        part = {"first_line": first_line, "content": content, "cursor": cursor, **self._key}
+        adding = insert(probe_log_parts).values(part).on_conflict_do_nothing()
+        with self._engine.begin() as connection:
+            if connection.execute(adding.returning(probe_log_parts.c.pod)).first() and sections:
+                copy_rows(connection, probe_sections, self._section_rows(sections))
+                copy_rows(connection, probe_values, self._value_rows(sections))
+
+    def close(self, log: LogSummary) -> None:
+        times = {"started_at": log.started_at, "ended_at": log.ended_at}
+        self.note(**times, exit_code=log.exit_code, flags=log.flags, cut="cut" in log.flags)
+
+    def _section_rows(self, sections: Sequence[Section]) -> Iterator[tuple[object, ...]]:
+        for each in sections:
+            heading = (*self._key.values(), each.number, each.step, each.labels)
+            yield (*heading, each.started_at, each.ended_at, each.exit_code, each.text)
+
+    def _value_rows(self, sections: Sequence[Section]) -> Iterator[tuple[object, ...]]:
+        for section in sections:
+            for position, each in enumerate(section.readings, start=1):
+                place = (*self._key.values(), section.number, position)
+                yield (*place, each.name, each.value, each.unit, each.labels)
+
+
+class StoredLog:
+    """Goes on from whatever an earlier task has stored."""
+
+    def __init__(self, row: PodRow, probe: Probe) -> None:
+        self.row, self._parser = row, LogParser(probe)
+        earlier, self.cursor = row.log()
+        self._parser.feed(content := earlier.encode())
+        self._lines, self.size_bytes = earlier.count("\n"), len(content)
+        self._unstored: list[tuple[int, str, str, list[Section]]] = []
+
+    def add(self, lines: str, cursor: str) -> None:
+        sections = self._parser.feed(lines.encode())
+        self._unstored.append((self._lines, lines, cursor, sections))
+        self._lines += lines.count("\n")
+        self._store()
+
+    @property
+    def has_started(self) -> bool:
+        return self._parser.started
+
+    def close(self, cause: str | None, ended_early: bool = False) -> str | None:
+        """Returns why the pod has failed. `cause` is what is known of its end from outside.
+
+        A watcher's log looks whole whoever has stopped it, so `ended_early` has to say otherwise.
+        """
+        self._store()
+        log = self._parser.close()
+        if "time_limit" in log.flags:
+            log.flags.setdefault("cut", log.flags["time_limit"])
+        elif "cut" in log.flags or ended_early:
+            gaps = log.flags.get("cut", "it ended before the run did") if self._lines else None
+            log.flags["cut"] = ": ".join(filter(None, [cause, gaps])) or "it printed nothing"
+        self.row.close(log)
+        return log.failure or log.flags.get("cut")
+
+    def _store(self) -> None:
+        # The parser cannot give a section twice, so one that a failed write held is tried again.
+        while self._unstored:
+            self.row.add_lines(*self._unstored[0])
+            del self._unstored[0]

@@ -1,1 +1,0 @@
-"""Internal. Results laid out for people."""

@@ -1,0 +1,156 @@
+"""Rows as a table for people, or as CSV or JSON for programs.
+
+Rows in groups, in the order in which they came.
+"""
+
+import csv
+import json
+import math
+import re
+import shutil
+import sys
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, time
+from decimal import Decimal
+from enum import StrEnum
+from types import SimpleNamespace
+from typing import Any, TextIO, TypeVar
+
+from cotenant.common.text import printable
+
+Row = Sequence[object]
+_FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+
+
+class NumberText(str):
+    """A number that is already formatted, and that a table aligns as a number."""
+
+
+def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> None:
+    if form is Format.JSON:
+        names = _distinct(columns)
+        print_json([dict(zip(names, row, strict=True)) for row in rows])
+    elif form is Format.CSV:
+        text = csv_text(columns, rows)
+        print(printable(text) if sys.stdout.isatty() else text, end="")
+    else:
+        print_table(columns, rows)
+
+
+def print_json(data: object) -> None:
+    print(json_text(data))
+
+
+def json_text(data: object) -> str:
+    return json.dumps(_plain(data), indent=2)
+
+
+def csv_text(columns: Sequence[str], rows: Sequence[Row]) -> str:
+    lines: list[str] = []
+    # Older Pythons quote a carriage return only if it is among the characters that end a line.
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
+    writer.writerows([_csv_cell(value) for value in row] for row in (columns, *rows))
+    return "".join(f"{line[:-2]}\n" for line in lines)
+
+
+def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    cells = [[_table_cell(value, decimals) for value in row] for row in rows]
+    narrowest = 0
+    for index, name in enumerate(map(printable, columns)):
+        numeric = any(_is_number(row[index]) for row in rows)
+        # Text may wrap between words, but no figure or id is ever cut to fit.
+        words = [word for text in (name, *(row[index] for row in cells)) for word in text.split()]
+        width = max(map(len, words), default=1)
+        narrowest += width + 2
+        table.add_column(Text(name), justify="right" if numeric else "left", min_width=width)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    available = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
+    Console(width=max(available, narrowest), highlight=False).print(table, crop=False)
+
+
+def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
+    indent = " " * len(bullet)
+    print(
+        textwrap.fill(printable(text), 88, initial_indent=bullet, subsequent_indent=indent),
+        file=file,
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | Decimal | NumberText) and not isinstance(value, bool)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float | Decimal):
+        if not math.isfinite(value):
+            return str(value)
+        is_whole = isinstance(value, Decimal) and value == value.to_integral_value()
+        return int(value) if is_whole else float(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return value if value is None or isinstance(value, bool | int | str) else str(value)
+
+
+def _text(value: object) -> str:
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _csv_cell(value: object) -> str:
+    if isinstance(value, str) and _FORMULA_START.match(value):
+        return f"'{value}"  # A spreadsheet would run it.
+    return "" if value is None else _text(value)
+
+
+def _table_cell(value: object, decimals: int) -> str:
+    if isinstance(number := _plain(value), float):
+        return f"{number:.{decimals}f}" if number == 0 or abs(number) >= 0.1 else f"{number:.3g}"
+    return "-" if value is None else printable(_text(value))
+
+
+def _distinct(columns: Sequence[str]) -> list[str]:
+    """A join may yield one name twice, and an object would keep only the last."""
+    names: list[str] = []
+    for column in columns:
+        name, count = column, 1
+        while name in names:
+            count += 1
+            name = f"{column}_{count}"
+        names.append(name)
+    return names
+
+
+def print_yaml(documents: Sequence[object]) -> None:
+    import yaml
+
+    # By way of JSON, since YAML would write a value that occurs twice as an alias.
+    yaml.safe_dump_all(json.loads(json.dumps(documents)), sys.stdout, sort_keys=False)
+
+
+R = TypeVar("R", bound=Mapping[str, Any])
+
+
+def grouped(rows: Iterable[R], *keys: str) -> dict[tuple[Any, ...], list[R]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return dict(groups)

@@ -1,1 +1,0 @@
-"""Internal. What to run: validated models and the catalogue of templates."""

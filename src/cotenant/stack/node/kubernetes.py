@@ -1,0 +1,165 @@
+"""The command lines of etcd and the Kubernetes control plane.
+
+The kubelet's settings.
+
+The administrator's kubeconfig.
+"""
+
+import base64
+import json
+from pathlib import Path
+
+import yaml
+
+from cotenant.stack.node.layout import (
+    API_PORT,
+    CONFIG_DIR,
+    CONTAINERD_SOCKET,
+    ETCD_PORT,
+    INNER_STATE,
+    KUBELET_PORT,
+    NODE_IP,
+    NODE_NAME,
+    Plan,
+    StateFolder,
+)
+
+KUBECONFIG = CONFIG_DIR / "kubeconfig"
+
+_ETCD_URL = f"https://127.0.0.1:{ETCD_PORT}"
+_ETCD_PEER_URL = f"https://127.0.0.1:{ETCD_PORT + 1}"
+_SERVER, _ADMIN, _AUTHORITY = INNER_STATE.server, INNER_STATE.admin, INNER_STATE.authority
+_CONTROLLER_FLAGS = [f"--kubeconfig={KUBECONFIG}", "--leader-elect=false", "--secure-port=0"]
+
+ETCD = [
+    "etcd",
+    "--logger=zap",
+    f"--data-dir={INNER_STATE.etcd}",
+    f"--listen-client-urls={_ETCD_URL}",
+    f"--advertise-client-urls={_ETCD_URL}",
+    f"--listen-peer-urls={_ETCD_PEER_URL}",
+    f"--initial-advertise-peer-urls={_ETCD_PEER_URL}",
+    f"--initial-cluster=default={_ETCD_PEER_URL}",
+    "--enable-grpc-gateway=false",
+    *(
+        flag
+        for side in ("", "peer-")
+        for flag in (
+            f"--{side}client-cert-auth",
+            f"--{side}trusted-ca-file={_AUTHORITY}",
+            f"--{side}cert-file={_SERVER.certificate}",
+            f"--{side}key-file={_SERVER.key}",
+        )
+    ),
+]
+
+API_SERVER = [
+    "kube-apiserver",
+    "--bind-address=127.0.0.1",
+    f"--secure-port={API_PORT}",
+    # A loopback address may be advertised only when no Service is kept pointing at it.
+    "--advertise-address=127.0.0.1",
+    "--endpoint-reconciler-type=none",
+    "--service-cluster-ip-range=10.96.0.0/24",
+    f"--tls-cert-file={_SERVER.certificate}",
+    f"--tls-private-key-file={_SERVER.key}",
+    f"--client-ca-file={_AUTHORITY}",
+    "--anonymous-auth=false",
+    "--authorization-mode=RBAC",
+    "--profiling=false",
+    f"--etcd-servers={_ETCD_URL}",
+    f"--etcd-cafile={_AUTHORITY}",
+    f"--etcd-certfile={_ADMIN.certificate}",
+    f"--etcd-keyfile={_ADMIN.key}",
+    "--service-account-issuer=https://kubernetes.default.svc",
+    f"--service-account-key-file={INNER_STATE.token_key}",
+    f"--service-account-signing-key-file={INNER_STATE.token_key}",
+    "--kubelet-preferred-address-types=InternalIP",
+    f"--kubelet-certificate-authority={_AUTHORITY}",
+    f"--kubelet-client-certificate={_ADMIN.certificate}",
+    f"--kubelet-client-key={_ADMIN.key}",
+]
+
+CONTROLLER_MANAGER = [
+    "kube-controller-manager",
+    *_CONTROLLER_FLAGS,
+    f"--service-account-private-key-file={INNER_STATE.token_key}",
+    f"--root-ca-file={_AUTHORITY}",
+    f"--flex-volume-plugin-dir={INNER_STATE.scratch}/volume-plugins",
+]
+
+SCHEDULER = ["kube-scheduler", *_CONTROLLER_FLAGS]
+
+
+def kubeconfig_text(state: StateFolder, port: int) -> str:
+    cluster = {
+        "server": f"https://127.0.0.1:{port}",
+        "certificate-authority-data": _embedded(state.authority),
+    }
+    user = {
+        "client-certificate-data": _embedded(state.admin.certificate),
+        "client-key-data": _embedded(state.admin.key),
+    }
+    return yaml.safe_dump(
+        {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": NODE_NAME, "cluster": cluster}],
+            "users": [{"name": "admin", "user": user}],
+            "contexts": [{"name": NODE_NAME, "context": {"cluster": NODE_NAME, "user": "admin"}}],
+            "current-context": NODE_NAME,
+        }
+    )
+
+
+def _embedded(file: Path) -> str:
+    return base64.b64encode(file.read_bytes()).decode()
+
+
+CONFIG_FILE = CONFIG_DIR / "kubelet.json"
+
+COMMAND = [
+    "kubelet",
+    f"--config={CONFIG_FILE}",
+    f"--kubeconfig={KUBECONFIG}",
+    f"--root-dir={INNER_STATE.scratch}/kubelet",
+    f"--hostname-override={NODE_NAME}",
+    f"--node-ip={NODE_IP}",
+]
+
+
+def config_text(plan: Plan) -> str:
+    config = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "address": NODE_IP,
+        "port": KUBELET_PORT,
+        "healthzPort": 0,
+        "readOnlyPort": 0,
+        "tlsCertFile": str(INNER_STATE.server.certificate),
+        "tlsPrivateKeyFile": str(INNER_STATE.server.key),
+        "authentication": {
+            "anonymous": {"enabled": False},
+            "x509": {"clientCAFile": str(INNER_STATE.authority)},
+        },
+        "authorization": {"mode": "Webhook"},
+        "containerRuntimeEndpoint": f"unix://{CONTAINERD_SOCKET}",
+        "podLogsDir": f"{INNER_STATE.scratch}/pod-logs",
+        "volumePluginDir": f"{INNER_STATE.scratch}/volume-plugins",
+        "cgroupDriver": "cgroupfs",
+        "cgroupsPerQOS": plan.enforces_limits,
+        "enforceNodeAllocatable": ["pods"] if plan.enforces_limits else [],
+        "featureGates": {"KubeletInUserNamespace": plan.rootless},
+        "failCgroupV1": False,
+        "failSwapOn": False,
+        "makeIPTablesUtilChains": False,
+        # There is no DNS. A closed port fails look-ups at once, and spares each pod a warning.
+        "resolvConf": "",
+        "clusterDNS": ["127.0.0.1"],
+        # The disk and memory are the host's, so the kubelet must not make room in them: it would
+        # evict tenants in mid-run, and delete an image that no registry has.
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": {},
+        "localStorageCapacityIsolation": False,
+    }
+    return json.dumps(config, indent=2)

@@ -1,0 +1,298 @@
+"""Writes the site of a GPU node, by trying how a pod gets a GPU there and reading what it sees."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+from cotenant.benchmark.deploy.agent_pods import DRA_CLASS, admin_claim_template
+from cotenant.benchmark.deploy.preflight import (
+    ADMIN_ACCESS_LABEL,
+    has_admin_claim_template,
+    planned_switch,
+    site_problems,
+)
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import home_dir
+from cotenant.common.validation import canonical, match_keys
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.devices import Inventory, device_entry
+from cotenant.config.site import (
+    EMBEDDED_GPU_SITE,
+    EMBEDDED_SITE,
+    EXAMPLE_SITES,
+    UNCHOSEN_NODE,
+    GpuAccess,
+    Site,
+)
+from cotenant.config.templates import Template
+from cotenant.kube.client import Cluster
+from cotenant.kube.lease import NodeLease
+from cotenant.kube.naming import HOSTNAME_LABEL
+from cotenant.kube.node.choice import with_chosen_node
+from cotenant.kube.node.facts import NodeFacts, existing_node
+from cotenant.kube.node.platforms import Recognised, recognise
+from cotenant.kube.pods import Manifest
+from cotenant.kube.trial_pods import (
+    TrialTimeoutError,
+    read_gpus,
+    require_gpu_by_uuid,
+    require_plain_pod,
+)
+
+_PROVISIONAL = "being_discovered"
+_RUNTIME_CLASS = "nvidia"
+# Where Google's driver installer leaves the driver, and where Google's plugin would mount it.
+_GKE_DRIVER = {"host_path": "/home/kubernetes/bin/nvidia", "path": "/usr/local/nvidia"}
+_GPU_TAINT = re.compile("gpu|nvidia", re.IGNORECASE)
+# A run that can be planned on any card, for asking what its mode needs of the node.
+_SMALLEST_RUN = {"model": "smollm2-135m", "engine": "vllm", "suite": "quick"}
+_PRIVILEGES: dict[GpuAccess, str] = {
+    "nri": "can reach every GPU of the node",
+    "dra": "has admin access to every GPU of the node",
+    "variable_sys_admin": "has the capability SYS_ADMIN",
+    "cdi_sys_admin": "has the capability SYS_ADMIN",
+    "privileged": "runs in a privileged container",
+}
+
+Keys = dict[str, Any]
+
+
+def discover_site(
+    node: str,
+    given: Mapping[str, Any],
+    connect: Callable[[Site], Cluster],
+    tell: Callable[[str], None] = lambda _: None,
+) -> Keys:
+    """Return the content of a node's site file, and `tell` what is tried on the way.
+
+    `given` are the keys that the user knows already. They are kept, and never tried another way.
+    Consent, such as `may_change`, is in the result only if it was given.
+    """
+    own = match_keys("key", given, set(Site.model_fields) - {"name", "node", "devices"})
+    base = {"namespace": "cotenant", "node": node}
+    # The way to the GPUs may be incomplete until the platform is known.
+    cluster = connect(_provisional(base | own | {"gpu_access": "variable"}))
+    found = existing_node(cluster, node)
+    signs = recognise(found, cluster.pods_on(node))
+    tell(f"{node} is a node of {signs}.")
+    keys: Keys = {
+        "description": f"The GPUs of {node}, on {signs}.",
+        **base,
+        "platform": signs.platform,
+    }
+    keys |= _placement(found) | ({"driver_folder": _GKE_DRIVER} if signs.platform == "gke" else {})
+    keys |= own
+    _require_usable(cluster, _provisional(keys), found)
+
+    way, inventory = _find_way(cluster, keys, signs, tell)
+    keys |= way
+    if keys["gpu_access"] != "privileged" and "driver_folder" not in own:
+        keys.pop("driver_folder", None)
+    keys["devices"] = _devices(cluster, _provisional(keys), inventory)
+    options = _mode_options(cluster, keys, NodeFacts.of(found))
+    for mode, chosen in _provisional(keys).mode_options.items():
+        options[mode] = options.get(mode, {}) | chosen
+    return keys | ({"mode_options": options} if options else {})
+
+
+def discover_by_labels(
+    selector: str,
+    given: Mapping[str, Any],
+    connect: Callable[[Site], Cluster],
+    tell: Callable[[str], None] = lambda _: None,
+) -> Keys:
+    """Return the content of a site file that names no node or UUID, and chooses by labels."""
+    pairs = [each.partition("=") for each in selector.split(",")]
+    if not all(key.strip() and equals for key, equals, _ in pairs):
+        raise InputError(f"labels are written KEY=VALUE,KEY=VALUE; got {selector!r}")
+    own = match_keys("key", given, set(Site.model_fields) - {"name", "node", "devices"})
+    labels = {key.strip(): value.strip() for key, _, value in pairs}
+    base = {"namespace": "cotenant", "node": UNCHOSEN_NODE, "gpu_access": "variable"}
+    labels |= _provisional(own | base).node_selector
+    own.pop("node_selector", None)
+    unplaced = _provisional(own | base | {"node_selector": labels})
+    node = with_chosen_node(connect(unplaced), unplaced).node
+    keys = discover_site(node, own, connect, tell)
+    del keys["node"]
+    return keys | {
+        "description": own.get("description", f"The GPUs of a node with the labels {selector}."),
+        "node_selector": labels,
+        "devices": [{k: v for k, v in each.items() if k != "uuid"} for each in keys["devices"]],
+    }
+
+
+def new_site_file(name: str) -> Path:
+    """Return the file in which to save a new site. It refuses a name that is taken or invalid."""
+    try:
+        Template.parse({"name": name, "description": ""}, "--save")
+    except InputError:
+        raise InputError(
+            "--save takes a name, not a path: up to 50 lower-case letters, digits, '_', '.' and "
+            f"'-', starting with a letter or digit; got {name!r}"
+        ) from None
+    taken = {EMBEDDED_SITE, EMBEDDED_GPU_SITE, *Catalogue().names(Site)}
+    folder = home_dir() / "templates" / "sites"
+    if canonical(name) in map(canonical, taken):
+        raise InputError(
+            f"--save: there is a site {name} already. Choose another name, or first remove its "
+            f"file, which is usually in {folder}"
+        )
+    return folder / f"{name}.yaml"
+
+
+def _provisional(keys: Keys) -> Site:
+    """Return a site with these keys, and with made-up GPUs until the real ones have been read."""
+    stand_by = Catalogue().get(Site, EXAMPLE_SITES["gpu"]).device.model_dump()
+    return Site.parse({"devices": [stand_by], **keys, "name": _PROVISIONAL}, "the site")
+
+
+def _placement(node: Manifest) -> Keys:
+    """Return the keys that let a pod onto the node: its GPU taints, and its hostname label."""
+    keys: Keys = {}
+    tolerations = [
+        {"key": taint["key"], "effect": taint["effect"]}
+        | ({"value": taint["value"]} if taint.get("value") else {"operator": "Exists"})
+        for taint in _barring_taints(node)
+        if _GPU_TAINT.search(f"{taint['key']}={taint.get('value', '')}")
+    ]
+    if tolerations:
+        keys["tolerations"] = tolerations
+    hostname = node["metadata"].get("labels", {}).get(HOSTNAME_LABEL)
+    if hostname not in (None, node["metadata"]["name"]):
+        keys["node_selector"] = {HOSTNAME_LABEL: hostname}
+    return keys
+
+
+def _barring_taints(node: Manifest) -> list[Manifest]:
+    return [
+        taint
+        for taint in node.get("spec", {}).get("taints", [])
+        if taint["effect"] != "PreferNoSchedule"
+        and not taint["key"].startswith(("cotenant/", "node.kubernetes.io/"))
+    ]
+
+
+def _require_usable(cluster: Cluster, site: Site, node: Manifest) -> None:
+    if problems := site_problems(cluster, site):
+        raise CotenantError("; ".join(problems))
+    # Another taint may keep the node for someone else, so it is for the user to tolerate it.
+    taints = _barring_taints(node)
+    for taint in taints:
+        if not any(each.tolerates(taint) for each in site.tolerations):
+            listing = ", ".join(f"{{key: {each['key']}, operator: Exists}}" for each in taints)
+            raise CotenantError(
+                f"{site.node} has the taint {taint['key']}. If you may use the node, add: "
+                f"--set 'tolerations=[{listing}]'"
+            )
+    if owner := NodeLease(cluster, site.node, "", "").owner():
+        raise CotenantError(f"{owner} has {site.node}, and may have changed it. Try again later.")
+
+
+def _find_way(
+    cluster: Cluster, keys: Keys, signs: Recognised, tell: Callable[[str], None]
+) -> tuple[Keys, Inventory]:
+    """Return the least privileged way that gives a pod all GPUs, and one GPU by its UUID."""
+    failures: list[str] = []
+    tell("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
+    # This pulls the image, so that a later failure can only be that of the way itself.
+    require_plain_pod(cluster, _provisional(keys | {"gpu_access": "variable"}))
+    for way in _ways(cluster, keys, signs):
+        site = _provisional(keys | way)
+        words = f"gpu_access: {site.gpu_access}, runtime_class: {site.runtime_class or 'null'}"
+        try:
+            with _claim_template(cluster, site):
+                inventory = read_gpus(cluster, site)
+                require_gpu_by_uuid(cluster, site, inventory)
+        except TrialTimeoutError as error:
+            # Going on could choose a way with more privilege than the node needs.
+            raise CotenantError(
+                f"It is not known whether a pod gets its GPUs with {words}, since {error}. Try "
+                "again, or choose the way yourself: --set gpu_access=NAME"
+            ) from None
+        except CotenantError as error:
+            failures.append(f"{words}: {error}")
+            tell(f"Ruled out {failures[-1]}")
+        else:
+            tell(f"A pod gets its GPUs with {words}.")
+            if privilege := _PRIVILEGES.get(site.gpu_access):
+                tell(f"In modes that name a GPU by UUID, such as mps, the engine {privilege}.")
+            return way, inventory
+    raise CotenantError(
+        f"No pod on {keys['node']} got its GPUs. The last try was with {failures[-1]}. "
+        f"{_remedy(signs, keys['namespace'])}"
+    )
+
+
+def _ways(cluster: Cluster, keys: Keys, signs: Recognised) -> Iterator[Keys]:
+    is_possible = {
+        "nri": signs.stack.startswith("operator"),
+        "dra": cluster.exists(f"resource.k8s.io/v1/deviceclasses/{DRA_CLASS}")
+        and DRA_CLASS in cluster.dra_drivers(keys["node"]),
+        "privileged": bool(keys.get("driver_folder")),
+    }
+    accesses = [each for each in get_args(GpuAccess) if is_possible.get(each, True)]
+    has_class = cluster.exists(f"node.k8s.io/v1/runtimeclasses/{_RUNTIME_CLASS}")
+    classes = [_RUNTIME_CLASS, None] if has_class else [None]
+    for access in [keys["gpu_access"]] if "gpu_access" in keys else accesses:
+        for name in [keys["runtime_class"]] if "runtime_class" in keys else classes:
+            yield {"gpu_access": access, "runtime_class": name}
+
+
+@contextmanager
+def _claim_template(cluster: Cluster, site: Site) -> Iterator[None]:
+    """Create the template that pods need under `dra`, and keep it only if the block succeeds."""
+    if site.gpu_access != "dra" or has_admin_claim_template(cluster, site):
+        yield
+        return
+    template = admin_claim_template(site.namespace)
+    cluster.create(template)
+    try:
+        yield
+    except BaseException:
+        address = template["apiVersion"], template["kind"], site.namespace
+        cluster.delete_object(*address, template["metadata"]["name"])
+        raise
+
+
+def _remedy(signs: Recognised, namespace: str) -> str:
+    if signs.stack == "operator_dra":
+        return (
+            "A claim with admin access needs a label on its namespace: "
+            f"kubectl label namespace {namespace} {ADMIN_ACCESS_LABEL}=true"
+        )
+    if signs.stack == "operator_nri":
+        return (
+            f"The NRI plugin serves only the namespaces on its list: add {namespace} to "
+            "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES in the GPU Operator's toolkit.env."
+        )
+    return (
+        "Check that the node has NVIDIA's driver and container toolkit, and that the namespace's "
+        "pod security admits these pods. Give a RuntimeClass of another name as `runtime_class`. "
+        "Without a toolkit, give the folder with the driver's lib64 and bin: "
+        "--set 'driver_folder={host_path: FOLDER, path: /usr/local/nvidia}'"
+    )
+
+
+def _devices(cluster: Cluster, site: Site, inventory: Inventory) -> list[Keys]:
+    try:
+        return [device_entry(gpu) for gpu in inventory.gpus]
+    except CotenantError:
+        if not any(gpu.mig_mode == "enabled" for gpu in inventory.gpus):
+            raise
+    return [device_entry(gpu) for gpu in read_gpus(cluster, site, monitors_mig=True).gpus]
+
+
+def _mode_options(cluster: Cluster, keys: Keys, node: NodeFacts) -> dict[str, Keys]:
+    """Return the options under which the modes suit the node's stack as it is installed."""
+    options: dict[str, Keys] = {}
+    catalogue = Catalogue(site_elsewhere=lambda _: keys)
+    given = {"site": _PROVISIONAL, "attach": "plugin", **_SMALLEST_RUN}
+    if any(planned_switch(cluster, plan_run(catalogue, "exclusive", given))):
+        # NVIDIA's plugin does not offer whole GPUs here now, and a UUID needs no plugin.
+        options["exclusive"] = {"attach": "uuid"}
+    if (strategy := node.labels.get("nvidia.com/mig.strategy")) in ("single", "mixed"):
+        options["mig"] = {"strategy": strategy}
+    return options

@@ -1,0 +1,335 @@
+"""The plan of a study: which runs, and in what order.
+
+A study's arms, before it is known which of them can run.
+"""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from cotenant.benchmark.plan.build import plan_run, site_gap
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.settings import (
+    default_site,
+    resolve_params,
+    split_options,
+    usual_sites,
+)
+from cotenant.benchmark.plan.tenants import with_tenants
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model, canonical, match_keys, match_name
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
+from cotenant.config.params import RunParams, StudyParams
+from cotenant.config.templates import Mode, Suite
+from cotenant.study.plan.arms import (
+    PER_TENANT_PARAMS,
+    Arm,
+    arm_from,
+    controls_for,
+    suite_arms,
+    with_names,
+)
+from cotenant.study.plan.grid import Grid, as_values
+from cotenant.study.plan.tenant_search import TenantSearch
+
+DEFAULT_ROUNDS = 1
+# The params that hold a load on the whole device.
+_LOADS = {"concurrency", "rates"}
+
+
+class Outline(NamedTuple):
+    arms: list[Arm]
+    params: RunParams
+    study: StudyParams
+    # Only the params that were given: an arm with its own model or site has defaults of its own.
+    chosen: dict[str, Any]
+    own: dict[str, Any]
+
+    def conf(self, catalogue: Catalogue, arm: Arm) -> dict[str, Any]:
+        """The params of the arm's runs."""
+        conf = arm.conf(self.chosen)
+        if self.study.load_per == "device":
+            return conf
+        params = resolve_params(catalogue, arm.mode, split_options(arm.mode, conf)[0])
+        if params.trace:
+            raise InputError("trace: it is a whole device's load, and cannot be each tenant's")
+        # An open loop's concurrency only sizes the servers: the suite's is for the whole device.
+        loads = _LOADS if params.arrival == "closed" or "concurrency" in conf else {"rates"}
+        return conf | {
+            key: [round(level * params.tenants, 9) for level in levels]
+            for key, levels in params.model_dump(include=loads).items()
+        }
+
+
+def default_study_params(catalogue: Catalogue, site_name: str | None = None) -> StudyParams:
+    """Every mode that the site can run, with the unshared one first, as the baseline."""
+    site_name = site_name or usual_sites(catalogue, None)[0]
+    site = catalogue.site_if_known(site_name)
+    usable = [
+        mode.name
+        for mode in sorted(catalogue.readable(Mode), key=lambda mode: not mode.single_tenant)
+        if (not site_gap(site, mode) if site else mode.device_kind == "cpu")
+    ]
+    if not usable:
+        raise InputError(f"the site {site_name} can run none of the modes")
+    return StudyParams(modes=usable, rounds=DEFAULT_ROUNDS)
+
+
+def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
+    shared = match_keys("param", given, [*RunParams.model_fields, *StudyParams.model_fields])
+    own = {key: shared.pop(key) for key in StudyParams.model_fields if key in shared}
+    study = StudyParams.parse(default_study_params(catalogue).model_dump() | own, "bad param")
+    axes = {canonical(key): values for key, values in study.grid.items()}
+    # The form sends a site, chosen or not.
+    if both := sorted(axes.keys() & shared.keys() - {"site"}):
+        raise InputError(f"{both[0]} is given both as a param and in the grid; leave one out")
+    named = [*({"mode": name} for name in study.modes if "modes" in own), *study.arms]
+    arms = [arm_from(catalogue, each) for each in named]
+    if "site" in axes:
+        shared["site"] = as_values("grid: site", axes["site"])[0]
+    if arms and "site" not in shared:
+        shared["site"] = arms[0].own.get("site") or default_site(
+            catalogue, arms[0].mode.device_kind
+        )
+    # An arrival is refused without these, which the grid may be what gives.
+    swept_load = {key: as_values(key, axes[key])[0] for key in ("rates", "trace") if key in axes}
+    params = resolve_params(catalogue, None, shared | swept_load)
+    chosen = params.model_dump(include={*shared, "site"})
+    arms = with_names(arms or _implied_arms(catalogue, params, chosen | axes), params.site)
+    grid = study.grid
+    if study.max_tenants:
+        _require_searchable(chosen, axes, own, study)
+        study = study.model_copy(update={"load_per": "tenant"})
+        grid = grid | {"tenants": list(range(1, study.max_tenants + 1))}
+    arms = Grid.of(catalogue, arms, grid).swept(study.include, study.exclude)
+    arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
+    return Outline(arms, params, study, chosen, study.model_dump(include={*own, "rounds"}))
+
+
+def _implied_arms(catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]) -> list[Arm]:
+    if (suite := catalogue.get(Suite, params.suite)).arms:
+        return suite_arms(catalogue, suite, chosen)
+    modes = default_study_params(catalogue, params.site).modes
+    # Which GPU modes a site can run shows only on its cluster. A CPU site's file says it all.
+    found = [catalogue.get(Mode, name) for name in modes]
+    return [Arm(mode, optional=mode.device_kind == "gpu") for mode in found]
+
+
+def _require_searchable(
+    chosen: Mapping[str, Any], axes: Mapping[str, Any], own: Mapping[str, Any], study: StudyParams
+) -> None:
+    if "tenants" in chosen or "tenants" in axes:
+        raise InputError("max_tenants searches for the number of tenants; leave `tenants` out")
+    if "load_per" in own and study.load_per == "device":
+        raise InputError("max_tenants gives each tenant the same load; leave `load_per` out")
+    for key in PER_TENANT_PARAMS:
+        values = [chosen.get(key), *(as_values(key, axes[key]) if key in axes else [])]
+        if any(isinstance(value, list) and value for value in values):
+            raise InputError(f"max_tenants: a list under `{key}` fixes the number of tenants")
+
+
+# Under Airflow's default for `[core] max_map_length`, 1024.
+MAX_RUNS = 1000
+# Leaves room beneath 2**31 for what each tenant and batch adds to its run's seed.
+_ROUND_SEEDS = 2**30
+
+# Why a run cannot go ahead on its cluster; nothing if it can.
+FindGaps = Callable[[RunPlan], Sequence[str]]
+
+
+def dag_ids(catalogue: Catalogue) -> list[str]:
+    benchmarks = [bench_dag_id(mode.name) for mode in catalogue.readable(Mode)]
+    return [STUDY_DAG_ID, *benchmarks, *OTHER_DAG_IDS]
+
+
+class Slot(Model):
+    """One run that a study will start, or one search, which chooses its runs as it goes."""
+
+    position: int
+    round: int
+    arm: str
+    mode: str
+    # Of a search, only what it changes in its arms' settings.
+    conf: dict[str, Any]
+
+
+class StudyPlan(Model):
+    settings: dict[str, Any]
+    slots: list[Slot]
+    # Of each arm that may run, in round 1.
+    plans: dict[str, RunPlan]
+    # By the name that their slots have as `arm`.
+    searches: dict[str, TenantSearch] = Field(default_factory=dict)
+    retries: int = 0
+    # Arms that nobody named and that the site cannot run, each with the reason.
+    skipped: dict[str, str] = Field(default_factory=dict)
+    # The params that were given, in their plain form.
+    conf: dict[str, Any] = Field(default_factory=dict)
+
+
+def plan_study(
+    catalogue: Catalogue, given: Mapping[str, Any], find_gaps: FindGaps = lambda _: ()
+) -> StudyPlan:
+    """Plans every arm now, so that a bad one is found before the first has used the device."""
+    outline = outline_study(catalogue, given)
+    study, params = outline.study, outline.params
+    if not study.max_tenants:
+        _require_few_runs(len(outline.arms), study.rounds)
+    plans, skipped = _plan_arms(catalogue, outline, find_gaps)
+    searches = _searches(outline.arms, plans, skipped) if study.max_tenants else {}
+    slots = _slots(plans, searches, params.seed, study.rounds)
+    runs = (searches[s.arm].most_runs if s.arm in searches else 1 for s in slots if s.round == 1)
+    _require_few_runs(sum(runs), study.rounds)
+
+    kind = next(iter(plans.values())).mode.device_kind
+    modes = [plan.mode.name for plan in plans.values()]
+    listed = {} if list(plans) == modes else {"arms": list(plans)}
+    always = study.model_dump(include={"rounds", "margin_pct", "load_per"})
+    used = study.model_dump(
+        include={"grid", "include", "exclude", "max_tenants"}, exclude_defaults=True
+    )
+    baseline = _baseline(study.baseline, outline.arms, plans, skipped, searches)
+    return StudyPlan(
+        settings=params.for_kind(kind)
+        | {"modes": modes, **listed, "baseline": baseline, **always, **used},
+        slots=slots,
+        plans=plans,
+        searches=searches,
+        retries=study.retries,
+        skipped=skipped,
+        conf=outline.chosen | outline.own,
+    )
+
+
+def round_seed(seed: int, number: int) -> int:
+    """With the same prompts and arrivals in every round, no interval would show their luck."""
+    return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
+
+
+def in_round(plan: RunPlan, number: int) -> RunPlan:
+    """Return a configuration's plan for one round. Only the seed differs from the first round's."""
+    params = plan.params.model_copy(update={"seed": round_seed(plan.params.seed, number)})
+    later = plan.model_copy(update={"params": params})
+    # The tenants are kept as they were planned, unless a template's expression may use the seed.
+    may_use_seed = "seed" in plan.mode.model_dump_json() + plan.engine.model_dump_json()
+    return with_tenants(later) if may_use_seed and later != plan else later
+
+
+def _require_few_runs(per_round: int, rounds: int) -> None:
+    if (runs := per_round * rounds) > MAX_RUNS:
+        raise InputError(
+            f"{rounds} rounds of {per_round} runs are {runs} runs; the limit is {MAX_RUNS}"
+        )
+
+
+def _plan_arms(
+    catalogue: Catalogue, outline: Outline, find_gaps: FindGaps
+) -> tuple[dict[str, RunPlan], dict[str, str]]:
+    plans, skipped = {}, {}
+    for arm in outline.arms:
+        try:
+            plan = plan_run(catalogue, arm.mode.name, outline.conf(catalogue, arm))
+            if gaps := find_gaps(plan):
+                raise InputError(f"the site {plan.site.name} cannot run it: {'; '.join(gaps)}")
+            plans[arm.name] = plan
+        except InputError as error:
+            if not arm.optional and not arm.swept:
+                raise InputError(f"{arm.name}: {error}") from None
+            skipped[arm.name] = str(error)
+    # Which also catches a mistake in an arm's own settings: it is in each of its cells.
+    running = {arm.origin.name for arm in outline.arms if arm.name in plans}
+    for arm in outline.arms:
+        if not arm.optional and arm.origin.name not in running:
+            raise InputError(
+                f"{arm.origin.name} can run with none of the grid's values. "
+                f"{arm.name}: {skipped[arm.name]}"
+            )
+    if not plans:
+        reasons = dict.fromkeys(skipped.values())
+        raise InputError(f"none of {', '.join(skipped)} can run: {' | '.join(reasons)}")
+    if len({plan.mode.device_kind for plan in plans.values()}) > 1:
+        raise InputError("a study cannot compare CPU modes with GPU modes")
+    return plans, skipped
+
+
+def _searches(
+    arms: Sequence[Arm], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
+) -> dict[str, TenantSearch]:
+    """One for each arm of the grid without its tenants. An arm with its own tenants has none."""
+    groups: dict[str, list[Arm]] = {}
+    for arm in arms:
+        if arm.swept_from and ("tenants" in arm.swept or arm.mode.single_tenant):
+            groups.setdefault(arm.name_without("tenants"), []).append(arm)
+    searches = {}
+    for name, group in groups.items():
+        counts = {arm.swept.get("tenants", 1): arm.name for arm in group}
+        fit = {count: arm for count, arm in counts.items() if arm in plans}
+        unfit = {count: skipped[arm] for count, arm in counts.items() if arm in skipped}
+        if (mode := group[0].mode).single_tenant:
+            unfit[2] = f"{mode.name} runs exactly 1 tenant"
+        if fit:
+            _require_one_goal(name, plans[next(iter(fit.values()))])
+            searches[name] = TenantSearch(mode=mode.name, arms=fit, unfit=unfit)
+    return searches
+
+
+def _require_one_goal(name: str, plan: RunPlan) -> None:
+    if not plan.params.has_slo:
+        raise InputError(f"max_tenants: {name} has no SLO; set slo_ttft_ms, slo_itl_ms or both")
+    if plan.is_search or len(plan.levels) != plan.params.trials:
+        raise InputError(
+            f"max_tenants: {name} needs one load for each tenant, such as concurrency=2 or "
+            "rates=0.5, and no search for a rate"
+        )
+
+
+def _slots(
+    plans: Mapping[str, RunPlan], searches: Mapping[str, TenantSearch], seed: int, rounds: int
+) -> list[Slot]:
+    search_of = {arm: name for name, search in searches.items() for arm in search.arms.values()}
+    entries = {search_of.get(arm, arm): plan for arm, plan in plans.items()}
+    # A fresh order in each round, so that drift over time favours no mode.
+    shuffler = random.Random(seed)
+    order = [
+        (number, name, entries[name])
+        for number in range(1, rounds + 1)
+        for name in shuffler.sample(list(entries), len(entries))
+    ]
+    return [
+        Slot(
+            position=position,
+            round=number,
+            arm=name,
+            mode=plan.mode.name,
+            conf=({} if name in searches else plan.settings)
+            | {"seed": round_seed(plan.params.seed, number)},
+        )
+        for position, (number, name, plan) in enumerate(order, start=1)
+    ]
+
+
+def _baseline(
+    given: Sequence[str],
+    arms: Sequence[Arm],
+    plans: Mapping[str, RunPlan],
+    skipped: Mapping[str, str],
+    searches: Mapping[str, TenantSearch],
+) -> list[str]:
+    """The name of a mode, or of an arm that is swept, stands for its first arm."""
+    last_first = [arm for arm in reversed(arms) if arm.name in plans]
+    arm_of = {arm.mode.name: arm.name for arm in last_first}
+    arm_of |= {arm.origin.name: arm.name for arm in last_first}
+    arm_of |= {arm: arm for arm in plans}
+    unsure = {arm for each in searches.values() if len(each.arms) > 1 for arm in each.arms.values()}
+    names = [match_name("baseline", each, {*arm_of, *skipped}) for each in given]
+    for name in names:
+        if name not in arm_of:
+            raise InputError(f"baseline: {name} cannot run: {skipped[name]}")
+        if arm_of[name] in unsure:
+            raise InputError(
+                f"baseline: the search for the most tenants may never run {arm_of[name]}"
+            )
+    return list(dict.fromkeys(arm_of[name] for name in names))

@@ -1,0 +1,239 @@
+"""Opens and closes the row of a study.
+
+The state of a search for the most tenants, which is all in the warehouse.
+
+How long earlier runs took to start, for an estimate of the next.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from sqlalchemy import Engine, and_, func, select, text, update
+from sqlalchemy.dialects.postgresql import insert
+
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.config.identity import bench_dag_id, study_run_id
+from cotenant.jobs.interruptions import latest_ending, was_stopped
+from cotenant.study.plan.estimate import StartUp
+from cotenant.study.plan.tenant_search import TenantSearch, Verdict
+from cotenant.warehouse.tables import runs, studies, study_slots
+
+
+class RunningStudy(NamedTuple):
+    study_id: UUID
+    dag_run_id: str
+
+
+class SlotRun(NamedTuple):
+    """A run that a study has planned. Its id and status are None until it has had the node."""
+
+    arm: str
+    round: int
+    dag_id: str
+    dag_run_id: str
+    run_id: UUID | None
+    status: str | None
+
+
+def running_study_of(engine: Engine, dag_id: str, dag_run_id: str) -> RunningStudy | None:
+    """Return the study that has planned this DAG run, unless that study has ended."""
+    query = (
+        select(studies.c.study_id, studies.c.dag_run_id)
+        .join_from(studies, study_slots)
+        .where(study_slots.c.dag_id == dag_id, study_slots.c.dag_run_id == dag_run_id)
+        .where(studies.c.status == "running")
+    )
+    with engine.connect() as connection:
+        row = connection.execute(query).first()
+    return RunningStudy(*row) if row else None
+
+
+def runs_of_study(engine: Engine, study_id: UUID) -> list[SlotRun]:
+    same_run = and_(*(runs.c[key] == study_slots.c[key] for key in ("dag_id", "dag_run_id")))
+    query = (
+        select(*(study_slots.c[name] for name in SlotRun._fields[:4]), runs.c.run_id, runs.c.status)
+        .outerjoin_from(study_slots, runs, same_run)
+        .where(study_slots.c.study_id == study_id)
+        .order_by(study_slots.c.position)
+    )
+    with engine.connect() as connection:
+        return [SlotRun._make(row) for row in connection.execute(query)]
+
+
+def open_study(
+    engine: Engine,
+    study_id: UUID,
+    dag_run_id: str,
+    settings: Mapping[str, Any],
+    slots: Sequence[Mapping[str, Any]],
+    skipped_arms: Mapping[str, str] | None = None,
+    searches: Mapping[str, TenantSearch] | None = None,
+    estimated_device_s: float | None = None,
+    conf: Mapping[str, Any] | None = None,
+) -> None:
+    searched = {name: each.model_dump(mode="json") for name, each in (searches or {}).items()}
+    running = {"status": "running", "failure": None, "ended_at": None}
+    with engine.begin() as connection:
+        connection.execute(
+            insert(studies)
+            .values(study_id=study_id, dag_run_id=dag_run_id, settings=settings, **running)
+            .values(skipped_arms=skipped_arms or {}, searches=searched)
+            .values(estimated_device_s=estimated_device_s, conf=conf or {})
+            .on_conflict_do_update(index_elements=["study_id"], set_=running)
+        )
+        if rows := [{"study_id": study_id, **slot} for slot in slots]:
+            connection.execute(insert(study_slots).values(rows).on_conflict_do_nothing())
+
+
+def close_study(engine: Engine, study_id: UUID) -> str | None:
+    """Set its status from its runs' rows, and return why it is incomplete, if it is."""
+    stopped, slots = latest_ending(engine, study_id).stopped, runs_of_study(engine, study_id)
+    statuses = [
+        slot.status or ("stopped" if was_stopped(engine, slot.dag_id, slot.dag_run_id) else None)
+        for slot in slots
+    ]
+    with engine.begin() as connection:
+        # A search is judged as a whole: an overloaded run fails, and is an answer all the same.
+        searched = set(connection.scalars(_SEARCHED_ARMS, {"study": study_id}))
+        problems = [
+            f"{slot.arm} in round {slot.round} {_WORDING[status]}"
+            for slot, status in zip(slots, statuses, strict=True)
+            if status != "succeeded" and slot.arm not in searched
+        ]
+        unsettled = [
+            f"the search of {name} in round {number} is not settled"
+            + (f": no verdict on {counts} tenants" if counts else "")
+            for name, number, counts in connection.execute(_UNSETTLED, {"study": study_id})
+        ]
+        failure = "; ".join(problems + unsettled)
+        status = "failed" if failure else "succeeded"
+        if failure and stopped:
+            status, failure = "stopped", _describe_stop(slots, statuses, len(unsettled))
+        elif failure and set(statuses) - {"succeeded"} == {"stopped"}:
+            status = "stopped"
+        connection.execute(
+            update(studies)
+            .where(studies.c.study_id == study_id)
+            .values(status=status, failure=failure or None, ended_at=func.now())
+        )
+    return failure or None
+
+
+def _describe_stop(slots: Sequence[SlotRun], statuses: Sequence[str | None], unsettled: int) -> str:
+    """Say what had become of each run of a study that was stopped."""
+    done = statuses.count("succeeded")
+    # A search chooses its runs as it goes, so their number is not known.
+    total = f"{done} of its" if unsettled else f"{done} of {len(slots)}"
+    sentences = [f"It was stopped when {total} runs had succeeded."]
+    for wanted, heading in _HEADINGS.items():
+        names = [
+            f"{slot.arm} in round {slot.round}"
+            for slot, status in zip(slots, statuses, strict=True)
+            if status == wanted
+        ]
+        if names:
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            sentences.append(f"{heading}: {', '.join(names[:_MOST_NAMED])}{more}.")
+    if unsettled:
+        sentences.append(f"Searches not settled: {unsettled}.")
+    return " ".join(sentences)
+
+
+_WORDING = {
+    None: "never got the node",
+    "running": "did not end",
+    "failed": "failed",
+    "stopped": "was stopped",
+}
+_HEADINGS = {
+    "succeeded": "Succeeded",
+    "failed": "Failed",
+    "stopped": "Stopped",
+    "running": "Still running",
+    None: "Not started",
+}
+_MOST_NAMED = 12
+_SEARCHED_ARMS = text("SELECT arm FROM results.tenant_steps WHERE study_id = :study")
+_UNSETTLED = text("""
+    SELECT searched_arm, round,
+           (SELECT string_agg(tenants::text, ' or ' ORDER BY tenants) FROM results.tenant_steps s
+            WHERE (s.study_id, s.searched_arm, s.round) = (c.study_id, c.searched_arm, c.round)
+              AND verdict = 'unknown')
+    FROM results.tenant_capacities c
+    WHERE study_id = :study AND NOT settled
+    ORDER BY round, searched_arm
+""")
+
+
+_VERDICTS = text("""
+    SELECT tenants, verdict FROM results.tenant_steps
+    WHERE (study_id, searched_arm, round) = (:study, :name, :round)
+""")
+
+
+@dataclass(frozen=True)
+class StoredSearch:
+    engine: Engine
+    study_id: UUID
+    name: str
+    round: int
+    plan: TenantSearch
+
+    @classmethod
+    def load(cls, engine: Engine, study_id: UUID, name: str, round_number: int) -> "StoredSearch":
+        with engine.connect() as connection:
+            stored = connection.scalar(
+                select(studies.c.searches[name]).filter_by(study_id=study_id)
+            )
+        return cls(engine, study_id, name, round_number, TenantSearch.model_validate(stored))
+
+    def verdicts(self) -> dict[int, Verdict]:
+        """Of each count that has been chosen."""
+        which = {"study": self.study_id, "name": self.name, "round": self.round}
+        with self.engine.connect() as connection:
+            return {row.tenants: row.verdict for row in connection.execute(_VERDICTS, which)}
+
+    def dag_run_id(self, count: int) -> str:
+        return study_run_id(self.study_id, self.plan.mode, self.plan.arms[count], self.round)
+
+    def choose(self, count: int) -> None:
+        """Gives its run a slot, by which that finds its study. Safe to repeat."""
+        with self.engine.begin() as connection:
+            this_study = select(studies.c.study_id).filter_by(study_id=self.study_id)
+            connection.execute(this_study.with_for_update(key_share=True))
+            last = select(func.max(study_slots.c.position)).filter_by(study_id=self.study_id)
+            slot = insert(study_slots).values(
+                study_id=self.study_id,
+                position=(connection.scalar(last) or 0) + 1,
+                round=self.round,
+                arm=self.plan.arms[count],
+                dag_id=bench_dag_id(self.plan.mode),
+                dag_run_id=self.dag_run_id(count),
+            )
+            connection.execute(slot.on_conflict_do_nothing())
+
+
+# On the views, since a command has only the analyst's rights.
+_LATEST = text("""
+    SELECT site, mode, model, tenants * coalesce(gpus, 1),
+           extract(epoch FROM p.first_request - started_at)::float8
+    FROM (SELECT * FROM results.runs
+          WHERE origin = 'measured' AND status = 'succeeded' AND attempt = 1
+            AND site = ANY(:sites) AND mode = ANY(:modes) AND model = ANY(:models)
+          ORDER BY started_at DESC LIMIT 2000) r
+    JOIN (SELECT run_id, min(window_start) AS first_request
+          FROM results.points GROUP BY run_id) p USING (run_id)
+    WHERE p.first_request > started_at
+    ORDER BY started_at DESC
+""")
+
+
+def earlier_start_ups(engine: Engine, plans: Iterable[RunPlan]) -> list[StartUp]:
+    """The latest first."""
+    setups = {(plan.site.name, plan.mode.name, plan.workload.name) for plan in plans}
+    sites, modes, models = map(list, zip(*setups, strict=True))
+    with engine.connect() as connection:
+        rows = connection.execute(_LATEST, {"sites": sites, "modes": modes, "models": models})
+        return [StartUp(*row) for row in rows]

@@ -1,0 +1,187 @@
+"""Flags each point. A flag is always shown, and bars from ranking only the figures it affects."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median_low
+from typing import NamedTuple
+from uuid import UUID
+
+from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
+from cotenant.benchmark.metrics.generator import why_saturated
+from cotenant.benchmark.metrics.other_work import BUSY_HOST, why_host_is_busy
+from cotenant.benchmark.metrics.validity import MIN_KV_CACHE_RATIO, MIN_OVERLAP
+from cotenant.study.verdict.arms import Arm, by_scenario, oddities
+from cotenant.study.verdict.facts import FIGURES, PERCENTILES, TAILS, THROUGHPUTS, Point, Run, Study
+
+REQUESTS_FOR_A_P99 = 100
+# A chat template's own few tokens are always shared, and make a percent or so.
+MAX_CACHE_HIT_PCT = 5
+MAX_THROTTLED_PCT = 5
+NOT_PROVEN = "mode_not_proven"
+DIFFERING_ENERGY = "differing_energy_method"
+# These come from setting a run against the others of its study.
+FLAGS_FROM_PEERS = (DIFFERING_ENERGY, "differing_setup", "unequal_kv_cache")
+
+_ALL = tuple(FIGURES)
+_RATES = (*THROUGHPUTS, "goodput_tokens_per_s", "joules_per_token")
+# For the flags that a point gets when it is stored.
+_BARS = {
+    # Goodput counts a failure as a miss; the rest leave it out, and so see only the lucky ones.
+    "errors": tuple(name for name in _ALL if name != "goodput_tokens_per_s"),
+    "short_outputs": _RATES,
+    "long_outputs": _RATES,
+    "short_window": ("tokens_per_s", "goodput_tokens_per_s", "joules_per_token"),
+}
+
+
+class Flag(NamedTuple):
+    flag: str
+    reason: str
+    bars: tuple[str, ...]
+
+
+Audit = Mapping[UUID, Sequence[Flag]]
+
+
+def audit_points(arms: Sequence[Arm], study: Study) -> Audit:
+    # In a search for the most tenants, the smaller KV cache of more tenants is a result.
+    searches_tenants = bool(study.settings.get("max_tenants"))
+    found = {}
+    for peers in by_scenario(arms).values():
+        runs = [run for arm in peers for run in arm.runs]
+        methods = Counter(filter(None, (energy_method(p) for run in runs for p in run.points)))
+        for run in runs:
+            alike = [each for each in runs if not searches_tenants or each.tenants == run.tenants]
+            caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
+            of_run = list(_setup_flags(run, runs))
+            for point in run.points:
+                flags = [
+                    *_known_flags(point, study),
+                    *_stored_flags(run, point),
+                    *_load_flags(point),
+                    *_host_flags(run, point),
+                    *_tail_flags(run, point, runs),
+                    *_energy_flags(point, methods),
+                    *_throttling_flags(point),
+                    *_cache_size_flags(point, caches),
+                    *of_run,
+                ]
+                # The first of a name is the gravest.
+                found[point.point_id] = sorted({f.flag: f for f in reversed(flags)}.values())
+    return found
+
+
+def _known_flags(point: Point, study: Study) -> Iterator[Flag]:
+    for row in study.flags_from_peers:
+        if row["point_id"] == point.point_id:
+            yield Flag(row["flag"], row["reason"], tuple(row["bars"]))
+
+
+def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
+    if run.origin != "imported" and not point.get("verified"):
+        yield Flag(NOT_PROVEN, "the mode was not proven in force before and after the load", _ALL)
+    for flag, reason in (point.get("flag_reasons") or {}).items():
+        yield Flag(flag, reason, _BARS.get(flag, _ALL))
+    sent = (point.get("requests") or 0) + (point.get("failed_requests") or 0)
+    if run.origin == "imported" and 0 < sent < (asked := point.get("concurrency") or 0):
+        yield Flag("load_not_reached", f"{sent} requests cannot keep {asked} in flight", _ALL)
+
+
+def _load_flags(point: Point) -> Iterator[Flag]:
+    overlap_pct = point.get("overlap_pct")
+    if overlap_pct is not None and overlap_pct < 100 * MIN_OVERLAP:
+        # In an open loop a tenant is often idle by design, and its neighbour is meant to gain.
+        flattered = () if point.get("concurrency") is None else tuple(PERCENTILES)
+        yield Flag(
+            "low_overlap",
+            f"all tenants were under load for only {overlap_pct:.0f}% of the time",
+            ("tokens_per_s_summed", *flattered),
+        )
+    if (hit_pct := point.get("cache_hit_pct") or 0) > MAX_CACHE_HIT_PCT:
+        # A trace's shared prefixes are the user's own traffic, and no accident.
+        bars = () if point.get("arrival") == "trace" else (*_RATES, "ttft_p50_ms", "ttft_p99_ms")
+        yield Flag(
+            "cache_hits",
+            f"{hit_pct:.1f}% of the prompt tokens were read from the prefix cache",
+            bars,
+        )
+    readings = ("generator_busy_pct", "send_lag_p99_ms", "ttft_p50_ms")
+    # A point with the newer readings was judged by them when it was stored.
+    is_older = point.get("concurrency_reached") is None
+    if is_older and (reason := why_saturated(*map(point.get, readings))):
+        yield Flag("saturated_generator", reason, _ALL)
+
+
+def _host_flags(run: Run, point: Point) -> Iterator[Flag]:
+    """Flag a busy host, also where the point was stored before its samples were checked."""
+    cores = point.get("other_cpu_cores"), run.tenants or 0, run.setup.get("usable_cores")
+    if reason := why_host_is_busy(*cores):
+        yield Flag(BUSY_HOST, reason, _ALL)
+
+
+def _tail_flags(run: Run, point: Point, peers: Sequence[Run]) -> Iterator[Flag]:
+    requests, each = point.get("requests"), ""
+    if _averages_percentiles(run):
+        reason, bars = "its percentiles are means of its tenants' own", TAILS
+        # A mean of medians can be set against another, but not against a pooled median.
+        if not all(_averages_percentiles(peer) or peer.tenants == 1 for peer in peers):
+            reason, bars = f"{reason}, and those of other runs are pooled", tuple(PERCENTILES)
+        yield Flag("mean_of_percentiles", reason, bars)
+        parts = (point.get("trials") or 1) * (run.tenants or 1) * (run.settings.get("gpus") or 1)
+        requests, each = requests and requests // parts, " for each tenant and trial"
+    if requests is not None and requests < REQUESTS_FOR_A_P99:
+        reason = f"{requests} requests{each}; a p99 needs {REQUESTS_FOR_A_P99}"
+        yield Flag("few_requests", reason, TAILS)
+
+
+def _averages_percentiles(run: Run) -> bool:
+    return run.settings.get("percentiles") == "mean_of_tenants"
+
+
+def energy_method(point: Point) -> str | None:
+    """Return how its joules per token were measured, if it has any and says so."""
+    method: str | None = point.get("energy_method")
+    return None if point.get("joules_per_token") is None else method
+
+
+def _energy_flags(point: Point, methods: Counter[str]) -> Iterator[Flag]:
+    """Exclude energy that was not measured by the most common method, or all of it in a tie."""
+    if point.get("joules_per_token") is None:
+        return
+    if (pct := point.get("energy_coverage_pct")) is not None and pct < MIN_COVERAGE_PCT:
+        reason = f"energy covers {pct:.0f}% of the window, and needs {MIN_COVERAGE_PCT}%"
+        yield Flag("low_energy_coverage", reason, ("joules_per_token",))
+    own = energy_method(point)
+    rivals = [method for method, _ in methods.most_common() if method != own]
+    if own and rivals and methods[rivals[0]] >= methods[own]:
+        reason = f"its energy method is {own}, and that of other points is {rivals[0]}"
+        yield Flag(DIFFERING_ENERGY, reason, ("joules_per_token",))
+
+
+def _throttling_flags(point: Point) -> Iterator[Flag]:
+    if (pct := point.get("overheated_pct") or 0) > MAX_THROTTLED_PCT:
+        reason = f"heat or a hardware fault held the clocks down {pct:.0f}% of the time"
+        yield Flag("throttling", reason, _ALL)
+    elif (pct := point.get("throttled_pct") or 0) > MAX_THROTTLED_PCT:
+        # A busy GPU at its power cap is how it will run in service too.
+        yield Flag("throttling", f"the power cap held the clocks down {pct:.0f}% of the time", ())
+
+
+def _cache_size_flags(point: Point, sizes: Sequence[int]) -> Iterator[Flag]:
+    """Between arms. A smaller cache harms only a point whose requests do not all fit in it."""
+    if not (own := point.get("kv_cache_tokens")) or min(sizes) >= MIN_KV_CACHE_RATIO * max(sizes):
+        return
+    tokens = (point.get("input_tokens") or 0) + (point.get("output_tokens") or 0)
+    needed = (point.get("concurrency") or 0) * tokens / (point.get("requests") or 1)
+    is_cramped = own < min(needed, MIN_KV_CACHE_RATIO * max(sizes))
+    usual = max(sizes) if is_cramped else median_low(sizes)
+    if min(own, usual) < MIN_KV_CACHE_RATIO * max(own, usual):
+        reason = f"the device holds {own} tokens of KV cache, and {usual} in other runs"
+        reason += f"; this load needs {needed:.0f}" * is_cramped
+        yield Flag("unequal_kv_cache", reason, _ALL if is_cramped else ())
+
+
+def _setup_flags(run: Run, peers: Sequence[Run]) -> Iterator[Flag]:
+    if found := list(oddities(run, peers)):
+        bars = _ALL if any(each.is_material for each in found) else ()
+        yield Flag("differing_setup", "; ".join(each.text for each in found), bars)

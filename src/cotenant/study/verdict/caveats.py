@@ -1,0 +1,291 @@
+"""What a reader must know before relying on a verdict. Every output shows these same sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from textwrap import shorten
+from typing import NamedTuple
+
+from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
+from cotenant.study.verdict.audit import Flag
+from cotenant.study.verdict.capacity import Capacity
+from cotenant.study.verdict.facts import FIGURES, Point, Run, Study
+from cotenant.study.verdict.readings import Readings
+from cotenant.study.verdict.wording import at_loads, causes, listed, sentence
+
+_LONGEST_DETAIL = 300
+_METRICS = {
+    "tokens_per_s": "throughput",
+    "tokens_per_s_span": "throughput over the span",
+    "tokens_per_s_summed": "summed throughput",
+    "goodput_tokens_per_s": "goodput",
+    "ttft_p50_ms": "TTFT p50",
+    "ttft_p99_ms": "TTFT p99",
+    "itl_p50_ms": "ITL p50",
+    "itl_p99_ms": "ITL p99",
+    "joules_per_token": "energy",
+}
+_STATUSES = {"running": "is still running", "stopped": "was stopped", "failed": "failed"}
+
+
+class Caveat(NamedTuple):
+    code: str
+    text: str
+    # None if it holds for the whole study.
+    scenario: str | None = None
+    # Empty if it holds for every arm.
+    arms: tuple[str, ...] = ()
+
+    def applies_to(self, scenario: str, arm: str | None = None) -> bool:
+        is_of_arm = arm is None or not self.arms or arm in self.arms
+        return self.scenario in (None, scenario) and is_of_arm
+
+
+class _Flagged(NamedTuple):
+    run: Run
+    point: Point
+    flag: Flag
+
+
+def caveats_of(
+    study: Study, arms: Sequence[Arm], capacities: Mapping[Arm, Capacity], readings: Readings
+) -> list[Caveat]:
+    """Return a study's caveats, the gravest first."""
+    scenarios = by_scenario(arms)
+    of_scenarios = [
+        caveat._replace(scenario=name)
+        for name, peers in scenarios.items()
+        for caveat in (
+            *_of_medians(peers, readings),
+            *_of_capacities(peers, capacities),
+            *_of_measurement(peers, study.margin_pct),
+        )
+    ]
+    return [
+        *_of_status(study),
+        *_of_origin(study.runs),
+        *_of_flags(scenarios, readings),
+        *_merged(of_scenarios, len(scenarios)),
+        *_of_plan(study),
+    ]
+
+
+def status_sentence(study: Study) -> str | None:
+    """Say in a few words that a study or run has not succeeded, or return None if it has."""
+    status = _STATUSES.get(study.status)
+    return status and f"The {study.kind} {status}."
+
+
+def _merged(caveats: Sequence[Caveat], scenarios: int) -> list[Caveat]:
+    """Give a caveat that every scenario has once, for the whole study."""
+    alike = defaultdict(list)
+    for caveat in caveats:
+        alike[caveat._replace(scenario=None)].append(caveat)
+    return [
+        each
+        for general, own in alike.items()
+        for each in ([general] if len(own) == scenarios else own)
+    ]
+
+
+def _of_status(study: Study) -> Iterator[Caveat]:
+    if opening := status_sentence(study):
+        opening, detail = opening.removesuffix("."), _failure(study)
+        if study.status == "running":
+            text = f"{opening}, so its results are provisional"
+        elif detail.startswith("It was stopped"):
+            text = opening + detail.removeprefix("It was stopped")
+        else:
+            text = f"{opening}: {detail}" if detail else opening
+        yield Caveat(study.status, sentence(text))
+    failed = defaultdict(list)
+    for run in study.runs if study.kind == "study" else ():
+        if run.status == "failed":
+            failed[run.arm, _detail(run.failure or "no cause was stored")].append(run.round)
+    for (arm, cause), rounds in failed.items():
+        text = f"{arm} failed {_in_rounds(rounds)}: {cause}"
+        yield Caveat("run_failed", sentence(text), arms=(arm,))
+
+
+def _failure(study: Study) -> str:
+    """Return why it failed, without the runs that were under way then and have succeeded since."""
+    outdated = {
+        f"{run.arm} in round {run.round} did not end"
+        for run in study.runs
+        if run.status == "succeeded"
+    }
+    return "; ".join(part for part in (study.failure or "").split("; ") if part not in outdated)
+
+
+def _of_origin(runs: Sequence[Run]) -> Iterator[Caveat]:
+    for origin in sorted({run.origin for run in runs} - {"measured"}):
+        yield Caveat(
+            origin,
+            f"These results were {origin}: cotenant did not measure them, and has no proof that "
+            "any mode was in force.",
+        )
+    if any(run.device_kind == "cpu" for run in runs):
+        yield Caveat("cpu", "These are CPU cores. Nothing here carries over to a GPU.")
+
+
+def _of_plan(study: Study) -> Iterator[Caveat]:
+    for arm, reason in sorted(study.skipped_arms.items()):
+        yield Caveat("left_out", sentence(f"Left out {arm}: {reason}"))
+    if deviations := dict.fromkeys(each for run in study.runs for each in run.deviations or []):
+        yield Caveat("deviations", sentence(f"Unlike the published study: {'; '.join(deviations)}"))
+
+
+def _of_flags(scenarios: Mapping[str, Sequence[Arm]], readings: Readings) -> Iterator[Caveat]:
+    """Give one caveat for each audit flag and scenario, or just one if every point has it."""
+    groups: dict[tuple[str, tuple[str, ...]], dict[str, list[_Flagged]]] = defaultdict(dict)
+    for name, peers in scenarios.items():
+        for each in (each for arm in peers for each in _flagged(arm, readings)):
+            groups[each.flag.flag, each.flag.bars].setdefault(name, []).append(each)
+    arms = [arm for peers in scenarios.values() for arm in peers]
+    every = {point.point_id for arm in arms for point in _points(arm)}
+    for key in sorted(groups, key=lambda key: (-len(key[1]), key)):
+        found = [each for own in groups[key].values() for each in own]
+        if {each.point.point_id for each in found} == every:
+            yield _flag_caveat(found, arms)
+            continue
+        for name, own in groups[key].items():
+            scenario = name if len(scenarios) > 1 else None
+            yield _flag_caveat(own, scenarios[name])._replace(scenario=scenario)
+
+
+def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
+    """Yield each flag of each point, with only those metrics that it really excludes there."""
+    for run in arm.runs:
+        for point in run.points:
+            level = [each for each in run.points if each.load == point.load]
+            for flag in readings.audit[point.point_id]:
+                bars = _excluded_by(flag, point, level, readings)
+                # A harmless difference of setups has a caveat of its own.
+                if bars or not (flag.bars or flag.flag == "differing_setup"):
+                    yield _Flagged(run, point, flag._replace(bars=bars))
+
+
+def _excluded_by(
+    flag: Flag, point: Point, level: Sequence[Point], readings: Readings
+) -> tuple[str, ...]:
+    if set(flag.bars) == set(FIGURES):
+        return flag.bars
+    bars = tuple(name for name in FIGURES if name in flag.bars and point.get(name) is not None)
+    if flag.flag != "few_requests":
+        return bars
+    # The trials of one load may have enough requests together, and where another flag
+    # excludes the metric, more requests would not help.
+    alone = (name for name in bars if readings.flags([point], name) == {flag.flag})
+    pooled = {name: readings.read(level, name) for name in alone}
+    return tuple(name for name, each in pooled.items() if each and flag.flag in each.barred_by)
+
+
+def _flag_caveat(found: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
+    code, reason, bars = found[0].flag
+    cause = causes([code])
+    # Some reasons begin with the cause's own words.
+    opening, _, rest = reason.partition(": ")
+    detail = _detail(rest if rest and cause.startswith(opening) else reason)
+    if len({each.flag.reason for each in found}) > 1:
+        detail = f"for example, {detail}"
+    names, where = _where(found, arms)
+    if not bars:
+        return Caveat(code, f"For {where}, {cause} ({detail}). This excludes nothing.", None, names)
+    what = "every metric" if len(bars) == len(FIGURES) else _metrics_in_words(bars)
+    return Caveat(code, f"Excluded: {what} of {where}, because {cause} ({detail}).", None, names)
+
+
+def _metrics_in_words(bars: Sequence[str]) -> str:
+    other_kinds = ("tokens_per_s_span", "tokens_per_s_summed")
+    names = [name for name in bars if name not in other_kinds or "tokens_per_s" not in bars]
+    return f"the {listed(_METRICS[name] for name in names)}"
+
+
+def _where(found: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str, ...], str]:
+    """Return the names of the arms that have these points, and the points in words."""
+    flagged = {each.point.point_id for each in found}
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for arm in arms:
+        own = [(run, p) for run in arm.runs for p in run.points if p.point_id in flagged]
+        if not own:
+            continue
+        loads, rounds = {p.load for _, p in own}, {run.round for run, _ in own}
+        spanned = [p for r in arm.runs if r.round in rounds for p in r.points if p.load in loads]
+        place = f" {at_loads(loads, arm.is_open_loop)}" * (loads != arm.loads)
+        place += f" {_in_rounds(rounds)}" * (len(rounds) < len(arm.runs))
+        place += f" ({len(own)} of {len(spanned)} points)" * (len(own) < len(spanned))
+        places[place][arm.name] = None
+    names = tuple(name for own_names in places.values() for name in own_names)
+    if list(places) == [""] and len(names) == len({arm.name for arm in arms if arm.runs}) > 2:
+        return (), "every configuration"
+    return names, ", and of ".join(listed(own) + place for place, own in places.items())
+
+
+def _of_medians(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:
+    def has(arm: Arm, figure: str) -> bool:
+        usable = (p for p in _points(arm) if not readings.flags([p], figure))
+        return any(point.get(f"worst_{figure}") or point.get(figure) for point in usable)
+
+    groups = defaultdict(list)
+    for arm in (arm for arm in arms if not any(point.latencies for point in _points(arm))):
+        names = [n for n in ("ttft", "itl") if has(arm, f"{n}_p50_ms") > has(arm, f"{n}_p99_ms")]
+        if names:
+            groups[listed(name.upper() for name in names)].append(arm.name)
+    for what, own in groups.items():
+        is_of_all = len(own) == sum(has(a, "ttft_p50_ms") or has(a, "itl_p50_ms") for a in arms)
+        yield Caveat(
+            "medians_only",
+            f"{'These results' if is_of_all else f'The results of {listed(own)}'} have only "
+            f"medians of {what} that can be used. They can show that an SLO is met for 50% of "
+            "requests (slo_percentile=50), but not for more.",
+            arms=() if is_of_all else tuple(own),
+        )
+
+
+def _of_capacities(arms: Sequence[Arm], capacities: Mapping[Arm, Capacity]) -> Iterator[Caveat]:
+    groups = defaultdict(list)
+    for arm in arms:
+        for code, clause in capacities[arm].caveats:
+            groups[code, clause].append(arm.name)
+    for (code, clause), names in groups.items():
+        yield Caveat(code, f"For {listed(names)}, {clause}.", arms=tuple(names))
+
+
+def _of_measurement(arms: Sequence[Arm], margin_pct: float) -> Iterator[Caveat]:
+    runs = [run for arm in arms for run in arm.runs]
+    if once := [arm.name for arm in arms if len(arm.runs) == 1]:
+        clause = "one round gives no interval, so a small difference may be noise."
+        if len(once) == len(runs):
+            yield Caveat("one_round", clause.capitalize())
+        else:
+            yield Caveat("one_round", f"For {listed(once)}, {clause}", arms=tuple(once))
+    if any(run.setup.get("load_shares_device") for run in runs):
+        yield Caveat("shared_cores", "The load generator ran on the cores being measured.")
+    if left_out := max((run.trace_left_out for run in runs), default=0):
+        yield Caveat(
+            "trace_left_out",
+            f"Of the trace's requests, {left_out} exceeded trace_max_tokens and could not be sent.",
+        )
+    usable = [p for run in runs for p in run.points if not p.get("flag_reasons")]
+    errors = [pct for point in usable if (pct := point.get("edge_error_pct")) is not None]
+    if errors and max(map(abs, errors)) > margin_pct:
+        yield Caveat(
+            "edge_error",
+            f"Requests cut by the edges of the measurement window move tokens/s by "
+            f"{min(errors):+.0f}% to {max(errors):+.0f}%.",
+        )
+    for name, values in unintended_differences(runs).items():
+        found = "; ".join(f"{value} in {', '.join(own)}" for value, own in values.items())
+        yield Caveat("setups_differ", f"The setups differ in {name}: {found}.")
+
+
+def _points(arm: Arm) -> Iterator[Point]:
+    return (point for run in arm.runs for point in run.points)
+
+
+def _in_rounds(rounds: Iterable[int]) -> str:
+    numbers = [str(number) for number in sorted(set(rounds))]
+    return f"in round{'s' * (len(numbers) > 1)} {listed(numbers)}"
+
+
+def _detail(text: str) -> str:
+    return shorten(text, _LONGEST_DETAIL, placeholder=" ...").rstrip(".")

@@ -1,0 +1,121 @@
+"""Everything that follows from a study's stored results, as the rows of its views."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from cotenant.config.goal import Goal
+from cotenant.study.verdict.advice import Advice, advise
+from cotenant.study.verdict.arms import Arm, baseline_names, by_scenario, group_arms
+from cotenant.study.verdict.audit import audit_points
+from cotenant.study.verdict.capacity import Capacity, capacities, point_attainment
+from cotenant.study.verdict.caveats import Caveat, caveats_of
+from cotenant.study.verdict.comparisons import comparison_rows
+from cotenant.study.verdict.facts import Study
+from cotenant.study.verdict.history import history_entries
+from cotenant.study.verdict.readings import Readings, estimate_rows
+from cotenant.study.verdict.standings import frontier_rows, standing_rows
+
+Rows = list[dict[str, Any]]
+
+
+class Judgement:
+    """By the study's own goal and baselines, unless others, or parts of a goal, are given."""
+
+    def __init__(
+        self, study: Study, goal: Mapping[str, Any] | None = None, baselines: Sequence[str] = ()
+    ) -> None:
+        self.study = study
+        self._chosen = dict(goal or {})
+        self.goal = Goal.among({**study.settings, **self._chosen})
+        self.baselines = list(baselines) or baseline_names(study)
+        self.arms = group_arms(study)
+        self.readings = Readings(audit_points(self.arms, study))
+
+    @cached_property
+    def audit(self) -> Rows:
+        return [
+            {"point_id": point_id, "flag": flag, "reason": reason, "bars": list(bars)}
+            for point_id, flags in self.readings.audit.items()
+            for flag, reason, bars in flags
+        ]
+
+    @cached_property
+    def slo_verdicts(self) -> Rows:
+        """Whether each point met the SLO with which it ran, so that the views agree with this."""
+        return [
+            {"point_id": point.point_id, "met": point_attainment(point, goal, self.readings).met}
+            for run in self.study.runs
+            if (goal := Goal.among(run.settings)).has_slo
+            for point in run.points
+        ]
+
+    @cached_property
+    def estimates(self) -> Rows:
+        return estimate_rows(self.arms, self.readings)
+
+    @cached_property
+    def comparisons(self) -> Rows:
+        return comparison_rows(self.arms, self.baselines, self.readings, self.study.margin_pct)
+
+    @cached_property
+    def standings(self) -> Rows:
+        """Return each arm's standing, with its scenario's headline and its own caveats."""
+        headlines = {each.scenario: each.headline for each in self.advice}
+        return [
+            row
+            | {"headline": headlines[row["scenario"]]}
+            | self.caveat_columns(row["scenario"], row["arm"])
+            for row in self._places
+        ]
+
+    @cached_property
+    def advice(self) -> list[Advice]:
+        return advise(self.study, self.arms, self._places, self._goal_of)
+
+    @cached_property
+    def recommendations(self) -> Rows:
+        return [
+            each._asdict() | {"models": self.study.models} | self.caveat_columns(each.scenario)
+            for each in self.advice
+        ]
+
+    @cached_property
+    def caveats(self) -> Rows:
+        return [
+            {"position": position} | each._asdict() | {"arms": list(each.arms)}
+            for position, each in enumerate(self._caveats, start=1)
+        ]
+
+    @cached_property
+    def frontier(self) -> Rows:
+        return frontier_rows(self.arms, self.readings)
+
+    @cached_property
+    def history(self) -> Rows:
+        return history_entries(self.arms, self.readings)
+
+    def caveat_columns(self, scenario: str, arm: str | None = None) -> dict[str, list[str]]:
+        """Return the sentences and the codes of a scenario's caveats, or of one arm's in it."""
+        own = [each for each in self._caveats if each.applies_to(scenario, arm)]
+        return {"caveats": [c.text for c in own], "caveat_codes": [c.code for c in own]}
+
+    @cached_property
+    def _capacities(self) -> dict[Arm, Capacity]:
+        return {
+            arm: capacity
+            for peers in by_scenario(self.arms).values()
+            for arm, capacity in capacities(peers, self._goal_of(peers[0]), self.readings).items()
+        }
+
+    @cached_property
+    def _places(self) -> Rows:
+        return standing_rows(self.study, self._capacities, self._goal_of, self.readings)
+
+    @cached_property
+    def _caveats(self) -> list[Caveat]:
+        return caveats_of(self.study, self.arms, self._capacities, self.readings)
+
+    def _goal_of(self, arm: Arm) -> Goal:
+        own = arm.example.settings if arm.example.origin == "measured" else {}
+        return Goal.among({**self.study.settings, **own, **self._chosen})
