@@ -24,7 +24,7 @@ import psutil
 
 from benchmarks.comparison import alternate, print_figures, print_machine, print_ratio
 from cotenant.common.paths import bundled_dir
-from cotenant.common.retry import patiently
+from cotenant.common.retry import with_retry
 from tests.gpu.nvml_stub import Gpu, NvmlStub, Process
 
 TENANTS = ("a", "b")
@@ -73,7 +73,7 @@ def measure(
         ) as pid,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
     ):
-        patiently(client.post, httpx.ConnectError, START_LIMIT_S)("describe", json={})
+        with_retry(client.post, httpx.ConnectError, START_LIMIT_S)("describe", json={})
         time.sleep(SETTLE_S)
         store_new_samples(client, stored)
         settled, collector = len(stored), psutil.Process(pid)

@@ -11,12 +11,12 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import tenant_objects
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
 from cotenant.kube.cleanup import remove_run
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.programs import programs_config_map, programs_of_run
 from cotenant.stack.node import LocalNode
 from tests.dynamo.software import write_image_python
@@ -66,7 +66,7 @@ def _write_workload(stack):
 
 def test_without_its_token_dynamo_cannot_start(stack):
     """Which shows that the run below does depend on the token that our manifests let it have."""
-    plan, attempt = plan_run(stack.catalogue, "exclusive", MOCKED), Attempt(uuid4(), 1)
+    plan, attempt = plan_run(stack.catalogue, "exclusive", MOCKED), AttemptId(uuid4(), 1)
     [graph] = tenant_objects(plan, attempt, plan.tenants[0])
     for component in graph["spec"]["components"]:
         component["podTemplate"]["spec"]["automountServiceAccountToken"] = False
@@ -74,7 +74,7 @@ def test_without_its_token_dynamo_cannot_start(stack):
         stack.cluster.create(programs_config_map(plan, attempt, programs_of_run(plan)))
         stack.cluster.create(graph)
         with pytest.raises(CotenantError, match=r"(?s)tenant-1.* failed: .*Kubernetes client"):
-            Deployment(stack.cluster, plan, attempt).await_ready("tenant-1")
+            AttemptPods(stack.cluster, plan, attempt).await_ready("tenant-1")
     finally:
         remove_run(stack.cluster, str(attempt.run_id), plan)
 

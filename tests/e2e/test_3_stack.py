@@ -11,13 +11,13 @@ from kubernetes import client
 from kubernetes.config import new_client_from_config
 
 from cotenant.benchmark.deploy.agent_pods import load_pod
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.lease import NodeLease
-from cotenant.kube.naming import LOAD, Attempt
+from cotenant.kube.naming import LOAD, AttemptId
 from cotenant.kube.programs import pod_programs, programs_config_map
 from tests.support.exposure import assert_closed_to_others, processes_of
 from tests.support.real_stack import DagRun
@@ -36,11 +36,11 @@ def test_a_result_larger_than_the_kubelets_log_limit_arrives_whole(stack):
     catalogue = Catalogue([bundled_dir() / "include/templates", stack.home / "templates"])
     plan, attempt, size = (
         plan_run(catalogue, "cpu_shared", {}),
-        Attempt(uuid4(), 1),
+        AttemptId(uuid4(), 1),
         6 * KUBELET_LOG_LIMIT,
     )
     core = client.CoreV1Api(new_client_from_config(str(stack.home / "node/kubeconfig")))
-    pods = Deployment(stack.cluster, plan, attempt)
+    pods = AttemptPods(stack.cluster, plan, attempt)
     lease = NodeLease(stack.cluster, plan.site.node, str(attempt.run_id), "a test")
     assert lease.try_acquire() is None
     try:

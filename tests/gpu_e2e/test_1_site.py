@@ -9,7 +9,7 @@ import pytest
 from cotenant.benchmark.deploy.preflight import all_objects, plan_gaps
 from cotenant.benchmark.deploy.scheduling import why_load_stays
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.stack.clusters import cluster_at
 from tests.support.builders import gpu_variants
 from tests.support.gpu_stack import TINY
@@ -67,7 +67,7 @@ def test_the_api_server_accepts_every_mode_with_every_engine(stack, engine):
     given = {"site": "example-gpu", "engine": engine, "model": ENGINES[engine]}
     for mode, options in gpu_variants():
         plan = plan_run(catalogue, mode, given | options)
-        for each in all_objects(plan, Attempt(uuid4(), 1), load_elsewhere=True):
+        for each in all_objects(plan, AttemptId(uuid4(), 1), load_elsewhere=True):
             assert cluster.refusal(each) is None, (mode, options)
     each["spec"]["no_such_field"] = True
     assert "no_such_field" in cluster.refusal(each)

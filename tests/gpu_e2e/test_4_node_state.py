@@ -9,7 +9,7 @@ import pytest
 from cotenant.benchmark.deploy.preflight import plan_gaps
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import MARKS
 from cotenant.kube.node.facts import PRODUCT_LABEL
 from cotenant.kube.node.hold import NodeHold
@@ -39,7 +39,7 @@ def switched(stack, mode, **options):
 def start_trial_tenant(stack, plan):
     cluster = cluster_at(stack.kubeconfig)
     idle = read_gpus(cluster, plan.site, monitors_mig=bool(plan.node.mig_profiles))
-    return try_mode(cluster, plan, Attempt(uuid4(), 1), idle)
+    return try_mode(cluster, plan, AttemptId(uuid4(), 1), idle)
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,14 @@ from uuid import uuid4
 import pytest
 
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import tenant_pod
 from cotenant.benchmark.metrics.engine import kv_cache_tokens
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.kube.cleanup import remove_run
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.pod_status import container_state
 from cotenant.kube.programs import programs_config_map, programs_of_run
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
@@ -82,7 +82,7 @@ def plan_on(machine, capability, **params):
 
 @contextlib.contextmanager
 def started(plan, command=None, **env):
-    cluster, attempt, [tenant] = local_cluster(), Attempt(uuid4(), 1), plan.tenants
+    cluster, attempt, [tenant] = local_cluster(), AttemptId(uuid4(), 1), plan.tenants
     pod = tenant_pod(
         plan, attempt, tenant.model_copy(update={"command": command or tenant.command})
     )
@@ -91,7 +91,7 @@ def started(plan, command=None, **env):
     try:
         cluster.create(programs_config_map(plan, attempt, programs_of_run(plan)))
         cluster.create(pod)
-        yield Deployment(cluster, plan, attempt)
+        yield AttemptPods(cluster, plan, attempt)
     finally:
         remove_run(cluster, str(attempt.run_id), plan)
 

@@ -14,7 +14,7 @@ import pytest
 from kubernetes.config import new_client_from_config
 
 from cotenant.benchmark.deploy.agent_pods import collector_pod
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import tenant_pod
 from cotenant.benchmark.evidence.checks import judge
 from cotenant.benchmark.plan.build import plan_run
@@ -22,7 +22,7 @@ from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import COLLECTOR, Attempt
+from cotenant.kube.naming import COLLECTOR, AttemptId
 from cotenant.kube.programs import pod_programs, programs_config_map
 from tests.node.harness import PYTHON, eventually
 
@@ -65,8 +65,8 @@ def plan_of(catalogue, mode, **params):
 @contextmanager
 def deployed(harness, plan, with_collector=False):
     cluster = Cluster(lambda: new_client_from_config(str(harness.node.kubeconfig)))
-    attempt = Attempt(uuid4(), 1)
-    pods = Deployment(cluster, plan, attempt)
+    attempt = AttemptId(uuid4(), 1)
+    pods = AttemptPods(cluster, plan, attempt)
     try:
         for tenant in plan.tenants:
             harness.api().create_namespaced_pod("default", tenant_pod(plan, attempt, tenant))

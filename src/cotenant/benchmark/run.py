@@ -10,20 +10,19 @@ from uuid import UUID
 
 from sqlalchemy import Engine
 
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.faults.store import FaultRows
 from cotenant.benchmark.plan.deviations import deviations
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import Measurements
 from cotenant.benchmark.store.runs import RunRow
-from cotenant.common.errors import CotenantError, CutOffError
-from cotenant.jobs.frozen_files import FrozenFiles, frozen_files_of
+from cotenant.common.errors import CutOffError, describe_failure
+from cotenant.jobs.frozen_files import FrozenFiles, frozen_files_of, frozen_programs
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
 from cotenant.kube.lost_pods import blaming_lost_pods
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.programs import programs_of_run
-from cotenant.orchestration.freezing import frozen_programs
 from cotenant.warehouse.artifacts import Artifacts, Kind, StoreError, StorePath
 
 
@@ -67,7 +66,7 @@ class Run:
         if number is None:
             raise CutOffError("The attempt has ended before this step could begin")
         try:
-            with self.lease.kept(), blaming_lost_pods(self.cluster, Attempt(self.run_id, number)):
+            with self.lease.kept(), blaming_lost_pods(self.cluster, AttemptId(self.run_id, number)):
                 yield LiveAttempt(self, number)
         except BaseException as error:
             self.row.note_failure(number, describe_failure(error))
@@ -79,8 +78,8 @@ class LiveAttempt:
 
     def __init__(self, run: Run, number: int) -> None:
         self.run, self.plan = run, run.plan
-        self.identity = Attempt(run.run_id, number)
-        self.pods = Deployment(run.cluster, run.plan, self.identity, self._log_file)
+        self.identity = AttemptId(run.run_id, number)
+        self.pods = AttemptPods(run.cluster, run.plan, self.identity, self._log_file)
         self.measurements = Measurements(run.warehouse, run.plan, run.run_id, number)
         self.artifacts = Artifacts(run.warehouse, run.store, run.run_id, number)
         self.faults = FaultRows(run.warehouse, run.run_id, number)
@@ -125,7 +124,3 @@ class LiveAttempt:
         known = self.run.row.add_versions(self.identity.number, versions)
         if (found := deviations(self.plan, known)) is not None:
             self.run.row.set_deviations(found)
-
-
-def describe_failure(error: BaseException) -> str:
-    return str(error) if isinstance(error, CotenantError) else f"{type(error).__name__}: {error}"

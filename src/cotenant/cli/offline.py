@@ -35,7 +35,7 @@ def render(
     from cotenant.config.catalogue import Catalogue
     from cotenant.config.site import EXAMPLE_SITES
     from cotenant.config.templates import Mode
-    from cotenant.kube.naming import Attempt
+    from cotenant.kube.naming import AttemptId
 
     given = read_params(conf, assignments)
     if "site" in map(canonical, given):
@@ -45,7 +45,7 @@ def render(
     else:
         catalogue = Catalogue()
         given["site"] = EXAMPLE_SITES[catalogue.get(Mode, mode).device_kind]
-    plan, attempt = plan_run(catalogue, mode, given), Attempt(UUID(int=0), 1)
+    plan, attempt = plan_run(catalogue, mode, given), AttemptId(UUID(int=0), 1)
     print_yaml([each for tenant in plan.tenants for each in tenant_objects(plan, attempt, tenant)])
 
 

@@ -40,3 +40,7 @@ def full_disk_in(error: BaseException) -> str | None:
     """
     texts = " ".join(map(str, causes_of(error)))
     return next((words for words in map(os.strerror, _FULL_DISK) if words in texts), None)
+
+
+def describe_failure(error: BaseException) -> str:
+    return str(error) if isinstance(error, CotenantError) else f"{type(error).__name__}: {error}"

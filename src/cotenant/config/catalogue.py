@@ -15,8 +15,8 @@ from cotenant.common.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.common.validation import canonical, match_name
 from cotenant.common.yaml_input import parse_mapping, read_limited
 from cotenant.config.probe_templates import Probe
-from cotenant.config.site import EMBEDDED_SITE, Site
-from cotenant.config.templates import Engine, Mode, Suite, Template, Workload
+from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
+from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 from cotenant.config.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
 
 T = TypeVar("T", bound=Template)
@@ -186,3 +186,23 @@ class Catalogue:
         if path not in self._loaded:
             self._loaded[path] = _parsed(kind, name, path, read_limited(path))
         return self._loaded[path]
+
+
+def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
+    """The embedded one where it exists and will do; else those of the user's that will."""
+    sites = [
+        site.name
+        for site in catalogue.readable(Site)
+        if not site.is_example and kind in (None, site.device.kind)
+    ]
+    # This machine's GPUs are the default only for somebody who has described no others.
+    sites = [name for name in sites if name != EMBEDDED_GPU_SITE] or sites
+    return sites if sites and EMBEDDED_SITE not in sites else [EMBEDDED_SITE]
+
+
+def default_site(catalogue: Catalogue, kind: DeviceKind | None) -> str:
+    """Never a guess between several, since a run may change its node."""
+    site, *others = usual_sites(catalogue, kind)
+    if others:
+        raise InputError(f"site: choose one of {', '.join([site, *others])}")
+    return site

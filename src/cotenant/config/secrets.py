@@ -100,7 +100,7 @@ _HOLDERS = ("env", "args", "launcher", "command", "container", "pod", "objects",
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]+(?=@)|(?<=\?).+")
 
 
-def withheld(plan: P) -> P:
+def redacted(plan: P) -> P:
     """Without its credentials, nor the other variables of its site, which may be such as well."""
     if MARK_START in plan.model_dump_json():
         raise InputError(
@@ -170,7 +170,7 @@ def is_credential(mark: str) -> bool:
 
 
 def private_values_in(plan: BaseModel) -> dict[str, str]:
-    """Return, by their marks, the values that `withheld` takes out of a plan."""
+    """Return, by their marks, the values that `redacted` takes out of a plan."""
     templates = (each for each in _models(plan) if isinstance(each, Template))
     return {mark: value for each in templates for mark, value in private_values(each).items()}
 

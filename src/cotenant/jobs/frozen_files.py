@@ -9,7 +9,9 @@ from uuid import UUID
 from sqlalchemy import Column, Engine, ForeignKey, LargeBinary, Table, Text, Uuid, exists, select
 from sqlalchemy.dialects.postgresql import insert
 
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.common.errors import CotenantError
+from cotenant.kube.programs import pod_programs
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import metadata, required, study_slots
 
 # Each content is stored once, however many studies use the same program or trace.
@@ -35,7 +37,7 @@ class PlaceInStudy(NamedTuple):
     round: int
 
 
-@through_a_cut
+@retry_on_disconnect
 def place_in_study(engine: Engine, dag_id: str, dag_run_id: str) -> PlaceInStudy | None:
     """Return the study, configuration and round of a DAG run, or None if no study started it."""
     query = select(study_slots.c.study_id, study_slots.c.arm, study_slots.c.round)
@@ -44,7 +46,7 @@ def place_in_study(engine: Engine, dag_id: str, dag_run_id: str) -> PlaceInStudy
     return PlaceInStudy(*row) if row else None
 
 
-@through_a_cut
+@retry_on_disconnect
 def files_named(engine: Engine, name: str) -> dict[UUID, bytes]:
     """Return every owner's file of this name."""
     query = select(frozen_files.c.owner_id, frozen_contents.c.content).join(frozen_contents)
@@ -58,7 +60,7 @@ class FrozenFiles:
     engine: Engine
     owner_id: UUID
 
-    @through_a_cut
+    @retry_on_disconnect
     def write(self, files: Mapping[str, bytes]) -> None:
         """Store all the files or none. A file that the owner has already stays as it is."""
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -74,12 +76,12 @@ class FrozenFiles:
                 [{"owner_id": self.owner_id, "name": n, "sha256": h} for n, h in hashes.items()],
             )
 
-    @through_a_cut
+    @retry_on_disconnect
     def delete(self, name: str) -> None:
         with self.engine.begin() as connection:
             connection.execute(frozen_files.delete().filter_by(owner_id=self.owner_id, name=name))
 
-    @through_a_cut
+    @retry_on_disconnect
     def read(self, name: str) -> bytes | None:
         query = select(frozen_contents.c.content).join(frozen_files)
         with self.engine.connect() as connection:
@@ -88,7 +90,7 @@ class FrozenFiles:
             )
         return content
 
-    @through_a_cut
+    @retry_on_disconnect
     def read_folder(self, folder: str) -> dict[str, bytes]:
         """Return the files whose names start with `folder`, by the rest of their names."""
         query = (
@@ -102,10 +104,27 @@ class FrozenFiles:
         return {name.removeprefix(folder): content for name, content in sorted(map(tuple, rows))}
 
 
-@through_a_cut
+@retry_on_disconnect
 def frozen_files_of(engine: Engine, own_id: UUID, dag_id: str, dag_run_id: str) -> FrozenFiles:
     """Return the files of a DAG run: its own if it has any, and otherwise its study's."""
     with engine.connect() as connection:
         has_own = connection.scalar(select(exists().where(frozen_files.c.owner_id == own_id)))
     place = None if has_own else place_in_study(engine, dag_id, dag_run_id)
     return FrozenFiles(engine, place.study_id if place else own_id)
+
+
+PROGRAMS_FOLDER = "collectors/"
+
+
+def frozen_programs(files: FrozenFiles, with_nvml: bool = False) -> dict[str, str]:
+    """Return the pod programs as they were at the start, even if cotenant has been upgraded."""
+    stored = {name: text.decode() for name, text in files.read_folder(PROGRAMS_FOLDER).items()}
+    if not with_nvml:
+        stored.pop("pynvml.py", None)
+    return stored or pod_programs(with_nvml)
+
+
+def frozen_trace(files: FrozenFiles, file_name: str) -> bytes:
+    if (content := files.read(file_name)) is None:
+        raise CotenantError(f"The warehouse has no copy of {file_name}. Clear the whole DAG run.")
+    return content

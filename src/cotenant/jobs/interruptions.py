@@ -14,7 +14,7 @@ from sqlalchemy import Engine, select
 from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.config.identity import STUDY_DAG_ID
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import run_events
 
 # How often a DAG run resumes by itself: after being cut off, and after other work on its device.
@@ -79,7 +79,7 @@ class Interruptions:
     dag_run_id: str
     clear_number: int
 
-    @through_a_cut
+    @retry_on_disconnect
     def note(self, event: Event, cause: str | None = None) -> None:
         """Record an event. The first cause is kept, since later ones tend to be its effects."""
         row = insert(run_events).values(
@@ -130,7 +130,7 @@ def was_stopped(engine: Engine, dag_id: str, dag_run_id: str) -> bool:
 _Events = dict[int, dict[str, str | None]]
 
 
-@through_a_cut
+@retry_on_disconnect
 def _events(engine: Engine, subject_id: UUID) -> _Events:
     """Return each event's cause, by the clear number and the event's name."""
     found: _Events = {}

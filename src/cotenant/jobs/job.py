@@ -10,19 +10,17 @@ from uuid import UUID
 
 from sqlalchemy import Engine
 
-from cotenant.benchmark.deploy.preflight import site_problems
-from cotenant.benchmark.run import describe_failure
-from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.common.errors import CotenantError, CutOffError, describe_failure
 from cotenant.config.job_plans import JobPlan
-from cotenant.jobs.frozen_files import FrozenFiles
+from cotenant.jobs.frozen_files import FrozenFiles, frozen_programs
 from cotenant.jobs.interruptions import Ending
 from cotenant.jobs.store import FileKind, JobRow
 from cotenant.jobs.teardown import clear_node, end_attempt, give_node_back
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
 from cotenant.kube.lost_pods import blaming_lost_pods
-from cotenant.kube.naming import Attempt
-from cotenant.orchestration.freezing import frozen_programs
+from cotenant.kube.naming import AttemptId
+from cotenant.kube.node.facts import site_problems
 
 P = TypeVar("P", bound=JobPlan)
 
@@ -65,7 +63,7 @@ class Job(Generic[P]):
         if (number := self.row.live_attempt()) is None:
             raise CutOffError("The attempt has ended before this step could begin")
         try:
-            with self.lease.kept(), blaming_lost_pods(self.cluster, Attempt(self.job_id, number)):
+            with self.lease.kept(), blaming_lost_pods(self.cluster, AttemptId(self.job_id, number)):
                 yield JobAttempt(self, number)
         except BaseException as error:
             self.row.note_failure(number, describe_failure(error))
@@ -76,7 +74,7 @@ class JobAttempt(Generic[P]):
     def __init__(self, job: Job[P], number: int) -> None:
         self.job, self.number = job, number
         self.plan: P = job.plan
-        self.identity = Attempt(job.job_id, number)
+        self.identity = AttemptId(job.job_id, number)
 
     def require_current(self) -> None:
         """A teardown may have run meanwhile, or a later attempt, which has the same lease."""

@@ -14,7 +14,7 @@ from sqlalchemy.dialects.postgresql import insert
 from cotenant.common.errors import CotenantError
 from cotenant.config.job_plans import JOB_KINDS, JobPlan
 from cotenant.jobs.interruptions import Ending
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 from cotenant.warehouse.tables import node_job_files, node_jobs, probes
 
@@ -89,7 +89,7 @@ class JobRow:
             ended_at=func.now(),
         )
 
-    @through_a_cut
+    @retry_on_disconnect
     def keep(self, attempt: int, kind: FileKind, name: str, content: bytes) -> None:
         text = content[-_MAX_FILE_BYTES:].decode(errors="replace").replace("\0", "\ufffd")
         file = {"kind": kind, "content": text, "sha256": hashlib.sha256(text.encode()).hexdigest()}
@@ -123,7 +123,7 @@ class JobRow:
             number: int | None = connection.scalar(select(node_jobs.c.attempt).where(test))
         return number
 
-    @through_a_cut
+    @retry_on_disconnect
     def _change(self, number: int, *tests: ColumnElement[bool], **values: Any) -> None:
         own = update(node_jobs).where(self._this_job, node_jobs.c.attempt == number, *tests)
         with self._engine.begin() as connection:

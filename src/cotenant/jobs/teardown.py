@@ -14,13 +14,13 @@ from uuid import uuid4
 import tenacity
 from kubernetes.client import ApiException
 
-from cotenant.benchmark.run import describe_failure
+from cotenant.common.errors import describe_failure
 from cotenant.config.job_plans import JobPlan, PodPlan
 from cotenant.config.site import Site
 from cotenant.kube.cleanup import attempts_on, remove_attempts, remove_leftovers, remove_run
 from cotenant.kube.client import Cluster, UnreachableError
 from cotenant.kube.lease import Holding, NodeLease, fenced
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import keep_node, may_patch_node, release_holder
 from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION
 from cotenant.kube.node.facts import NodeFacts, pinned_to
@@ -36,7 +36,7 @@ class AttemptRow(Protocol):
     def note_failure(self, number: int, failure: str, /) -> None: ...
 
 
-def clear_node(ours: Cluster, plan: PodPlan, attempt: Attempt) -> None:
+def clear_node(ours: Cluster, plan: PodPlan, attempt: AttemptId) -> None:
     """Keep autoscalers off the node, and undo what dead runs left there. Needs the lease."""
     if may_patch_node(plan.site):
         keep_node(ours, plan.site.node, str(attempt.run_id))

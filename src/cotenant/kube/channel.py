@@ -53,7 +53,7 @@ class Agent:
         name: str,
         open_socket: Callable[[], socket.socket],
         require_alive: Callable[[], None],
-        patience_s: float = 60,
+        retry_timeout_s: float = 60,
     ) -> None:
         self._name = name
         self._connection = PodConnection(open_socket, timeout_s=60)
@@ -61,7 +61,7 @@ class Agent:
             retry=tenacity.retry_if_exception_type(BROKEN_CONNECTION),
             wait=tenacity.wait_exponential(multiplier=0.1, max=2),
             # More than twice, since an outage of the API may use up the time between two tries.
-            stop=tenacity.stop_after_delay(patience_s) & tenacity.stop_after_attempt(3),
+            stop=tenacity.stop_after_delay(retry_timeout_s) & tenacity.stop_after_attempt(3),
             # No use in waiting for a pod that has died.
             before_sleep=lambda _: require_alive(),
             reraise=True,

@@ -16,7 +16,7 @@ from cotenant.kube.naming import (
     PART_LABEL,
     ROLE_LABEL,
     RUN_LABEL,
-    Attempt,
+    AttemptId,
 )
 from cotenant.kube.pods import Manifest
 
@@ -34,7 +34,7 @@ class AttemptLabels(NamedTuple):
     attempt: str
 
 
-def belongs_to(found: Manifest, attempt: Attempt) -> bool:
+def belongs_to(found: Manifest, attempt: AttemptId) -> bool:
     return bool(attempt.labels.items() <= found["metadata"].get("labels", {}).items())
 
 
@@ -43,14 +43,14 @@ def remove_run(cluster: Cluster, run_id: str, plan: PodPlan | None = None) -> li
 
 
 def remove_leftovers(
-    cluster: Cluster, node: str, attempt: Attempt, plan: PodPlan | None = None
+    cluster: Cluster, node: str, attempt: AttemptId, plan: PodPlan | None = None
 ) -> list[str]:
     """Only for the holder of the node's lease, to whom any other attempt there is a dead one."""
     labels = {NODE_LABEL: node}
     return _Sweep(cluster, *_scope(plan), labels, lambda each: not belongs_to(each, attempt)).run()
 
 
-def remove_parts(cluster: Cluster, plan: RunPlan, attempt: Attempt, parts: Sequence[str]) -> None:
+def remove_parts(cluster: Cluster, plan: RunPlan, attempt: AttemptId, parts: Sequence[str]) -> None:
     """What a device's tenants have in common, such as a claim, stays."""
     shared = {each["kind"] for tenant in plan.tenants for each in tenant.objects}
     namespaces, kinds = _scope(plan)

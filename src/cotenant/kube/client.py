@@ -22,7 +22,7 @@ from urllib3.exceptions import HTTPError
 from websocket import WebSocketTimeoutException
 
 from cotenant.common.errors import CotenantError, CutOffError
-from cotenant.common.retry import patiently
+from cotenant.common.retry import with_retry
 from cotenant.kube.naming import CONTAINER
 from cotenant.kube.pods import Manifest
 from cotenant.kube.private_values import PrivateValues
@@ -59,12 +59,12 @@ class ApiCalls:
     def __init__(
         self,
         connect: Callable[[], Any],
-        patience_s: float = 0,
+        retry_timeout_s: float = 0,
         private: PrivateValues | None = None,
     ) -> None:
-        """`connect` makes a new `ApiClient`. Calls outlast an outage of up to `patience_s`."""
+        """`connect` makes a new `ApiClient`. Calls outlast an outage of up to `retry_timeout_s`."""
         self._connect, self.private = connect, private or PrivateValues()
-        self._send = patiently(send_once, UnreachableError, patience_s)
+        self._send = with_retry(send_once, UnreachableError, retry_timeout_s)
 
     @cached_property
     def _client(self) -> Any:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from cotenant.common.errors import CutOffError
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.pod_status import was_lost
 
 ALL_PODS_LOST = (
@@ -13,12 +13,12 @@ ALL_PODS_LOST = (
 )
 
 
-def are_all_lost(cluster: Cluster, attempt: Attempt) -> bool:
+def are_all_lost(cluster: Cluster, attempt: AttemptId) -> bool:
     return all(was_lost(pod) for pod in cluster.pods(attempt.labels))
 
 
 @contextmanager
-def blaming_lost_pods(cluster: Cluster, attempt: Attempt) -> Iterator[None]:
+def blaming_lost_pods(cluster: Cluster, attempt: AttemptId) -> Iterator[None]:
     """Raise `CutOffError` in place of any error, if the pods that were there are all gone.
 
     A node's restart shows in many ways, such as a command in a pod that ends without output.

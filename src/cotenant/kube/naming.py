@@ -24,7 +24,7 @@ def frontend_of(tenant: str) -> str:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptId:
     """One try at a run. Its number is in every name, so no pod of an earlier try is ever reused."""
 
     run_id: UUID

@@ -1,6 +1,6 @@
 """What all of a run's pods have in common: their labels, their node and the site's settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cotenant.config.expressions import merge
@@ -14,7 +14,7 @@ from cotenant.kube.naming import (
     NODE_LABEL,
     PART_LABEL,
     ROLE_LABEL,
-    Attempt,
+    AttemptId,
 )
 
 Manifest = dict[str, Any]
@@ -56,7 +56,7 @@ def base_container(
 
 def base_pod(
     plan: PodPlan,
-    attempt: Attempt,
+    attempt: AttemptId,
     part: str,
     role: str,
     container: Manifest,
@@ -100,7 +100,7 @@ def base_pod(
     }
 
 
-def metadata(plan: PodPlan, attempt: Attempt, part: str, role: str) -> Manifest:
+def metadata(plan: PodPlan, attempt: AttemptId, part: str, role: str) -> Manifest:
     return {
         "name": attempt.name(part),
         "namespace": plan.site.namespace,
@@ -147,3 +147,7 @@ def _source(volume: Volume) -> Manifest:
 def _literal(text: str) -> str:
     """Kubernetes expands `$(NAME)` in commands and variables, unless the sign is doubled."""
     return text.replace("$", "$$")
+
+
+# Makes an object on the cluster, as that part of the run.
+Create = Callable[[str, Manifest], None]

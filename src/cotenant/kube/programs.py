@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.paths import bundled_dir
 from cotenant.config.job_plans import PodPlan
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.pods import Manifest, metadata, with_volume
 
 PROGRAMS_DIR = "/opt/cotenant"
@@ -34,7 +34,7 @@ def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) ->
     return {name: text for name, text in programs.items() if not name.startswith(unused)}
 
 
-def programs_config_map(plan: PodPlan, attempt: Attempt, programs: Mapping[str, str]) -> Manifest:
+def programs_config_map(plan: PodPlan, attempt: AttemptId, programs: Mapping[str, str]) -> Manifest:
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
@@ -44,7 +44,7 @@ def programs_config_map(plan: PodPlan, attempt: Attempt, programs: Mapping[str, 
     }
 
 
-def with_programs(pod: Manifest, attempt: Attempt) -> Manifest:
+def with_programs(pod: Manifest, attempt: AttemptId) -> Manifest:
     source = {"configMap": {"name": attempt.name("programs")}}
     pod = with_volume(pod, "programs", PROGRAMS_DIR, source)
     return with_volume(pod, "work", WORK_DIR, {"emptyDir": {}})

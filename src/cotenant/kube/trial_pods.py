@@ -16,7 +16,7 @@ from cotenant.config.expressions import merge
 from cotenant.config.job_plans import JobPlan
 from cotenant.config.site import GIVES_EVERY_GPU, Site
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import COLLECTOR, NODE_LABEL, Attempt
+from cotenant.kube.naming import COLLECTOR, NODE_LABEL, AttemptId
 from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_hopeless
 from cotenant.kube.pods import Manifest, base_container, base_pod, with_container
 
@@ -57,7 +57,7 @@ class Finished(NamedTuple):
 def read_gpus(
     cluster: Cluster,
     site: Site,
-    attempt: Attempt | None = None,
+    attempt: AttemptId | None = None,
     visible: str = "all",
     monitors_mig: bool = False,
 ) -> Inventory:
@@ -126,7 +126,7 @@ def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
     server = _python_pod(_job_plan(plan.site), None, "tenant", _SERVE, port)
     with _running(cluster, server) as listening:
         address = _await_address(cluster, listening.pod)
-        client = load_pod(plan, Attempt(uuid4(), 1), elsewhere)
+        client = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
         with _running(cluster, _with_program(client, _CONNECT, address, port)) as (pod, output):
             return f"{output.splitlines()[-1]} on {pod['spec']['nodeName']}"
 
@@ -161,13 +161,15 @@ def _job_plan(site: Site) -> JobPlan:
 
 
 def _python_pod(
-    plan: JobPlan, attempt: Attempt | None, role: str, program: str, *arguments: str
+    plan: JobPlan, attempt: AttemptId | None, role: str, program: str, *arguments: str
 ) -> Manifest:
     runtime = plan.site.runtime(COLLECTOR, PYTHON)
     command = [runtime.program, "-c", program, *arguments]
     container = base_container(plan, "collector", runtime.image, command, {"PYTHONUNBUFFERED": "1"})
     part = f"trial-{uuid4().hex[:6]}"
-    pod = base_pod(plan, attempt or Attempt(uuid4(), 1), part, role, container, host_volumes(plan))
+    pod = base_pod(
+        plan, attempt or AttemptId(uuid4(), 1), part, role, container, host_volumes(plan)
+    )
     if attempt is None:
         # Without the node's label, no run takes it for the pod of another run.
         del pod["metadata"]["labels"][NODE_LABEL]

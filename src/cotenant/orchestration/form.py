@@ -7,9 +7,9 @@ from typing import Any
 from airflow.sdk import DAG, Param
 from airflow.sdk.definitions.param import ParamsDict
 
-from cotenant.benchmark.plan.settings import DEFAULT_SEED, DEFAULT_TENANTS, FORM_MARKER, usual_sites
+from cotenant.benchmark.plan.settings import DEFAULT_SEED, DEFAULT_TENANTS, FORM_MARKER
 from cotenant.common.validation import Model
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.faults import FAULTS, VICTIM_KINDS
 from cotenant.config.goal import Goal
 from cotenant.config.params import (

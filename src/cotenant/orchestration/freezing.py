@@ -15,12 +15,17 @@ from pydantic import BaseModel
 from sqlalchemy import Engine
 
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.job_plans import JobPlan
-from cotenant.config.secrets import private_values_in, withheld
+from cotenant.config.secrets import private_values_in, redacted
 from cotenant.config.site import Site
-from cotenant.jobs.frozen_files import FrozenFiles, PlaceInStudy, files_named, place_in_study
+from cotenant.jobs.frozen_files import (
+    PROGRAMS_FOLDER,
+    FrozenFiles,
+    PlaceInStudy,
+    files_named,
+    place_in_study,
+)
 from cotenant.jobs.unfinished import Unfinished
 from cotenant.kube.node.choice import require_chosen_node
 from cotenant.kube.programs import pod_programs
@@ -35,7 +40,6 @@ _PLAN = "plan.json"
 _ARMS = "arms/"
 _ARM_ORDER = "arms.json"
 _SITES = "sites/"
-_PROGRAMS = "collectors/"
 # By site, the labels that chose its node.
 _NODE_LABELS = "node-labels.json"
 # When the owner's Variable of private values was written. The file is deleted with the Variable.
@@ -48,7 +52,7 @@ def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> St
     if (study := _read(files, _PLAN, StudyPlan)) is None:
         catalogue = services.catalogue()
         study = make(catalogue)
-        plans = {arm: withheld(plan) for arm, plan in study.plans.items()}
+        plans = {arm: redacted(plan) for arm, plan in study.plans.items()}
         own = {f"{_ARMS}{arm}": _encoded(plan) for arm, plan in plans.items()}
         own[_PLAN] = _encoded(study.model_copy(update={"plans": {}}))
         own[_NODE_LABELS] = json.dumps(catalogue.node_selectors()).encode()
@@ -73,7 +77,7 @@ def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPla
     if (plan := _read(files, _PLAN, RunPlan)) is None:
         catalogue = services.catalogue()
         plain = make(catalogue)
-        plan = withheld(plain)
+        plan = redacted(plain)
         _freeze(files, {_PLAN: _encoded(plan)} | _traces(catalogue, [plan]), [plain])
     keep_modes(files.owner_id, [plan.mode])
     return plan
@@ -84,7 +88,7 @@ def frozen_job(context: Context, plan_type: type[J], make: Callable[[Catalogue],
     files = _own_files(context)
     if (plan := _read(files, _PLAN, plan_type)) is None:
         plain = make(services.catalogue())
-        plan = withheld(plain)
+        plan = redacted(plain)
         _freeze(files, {_PLAN: _encoded(plan)}, [plain])
     return plan
 
@@ -93,20 +97,6 @@ def frozen_site(context: Context, name: str) -> Site:
     """Return one of a study's sites as the study was planned with it."""
     site = _read(_own_files(context), f"{_SITES}{name}", Site)
     return site or services.catalogue().get(Site, name)
-
-
-def frozen_programs(files: FrozenFiles, with_nvml: bool = False) -> dict[str, str]:
-    """Return the pod programs as they were at the start, even if cotenant has been upgraded."""
-    stored = {name: text.decode() for name, text in files.read_folder(_PROGRAMS).items()}
-    if not with_nvml:
-        stored.pop("pynvml.py", None)
-    return stored or pod_programs(with_nvml)
-
-
-def frozen_trace(files: FrozenFiles, file_name: str) -> bytes:
-    if (content := files.read(file_name)) is None:
-        raise CotenantError(f"The warehouse has no copy of {file_name}. Clear the whole DAG run.")
-    return content
 
 
 def release(context: Context) -> None:
@@ -144,7 +134,7 @@ def _plan_in_study(files: FrozenFiles, place: PlaceInStudy) -> RunPlan | None:
 def _freeze(files: FrozenFiles, own: Mapping[str, bytes], plans: Iterable[BaseModel]) -> None:
     """Store `own` and the pod programs, after the private values that `plans` still hold."""
     programs = pod_programs(with_nvml=True)
-    kept = {f"{_PROGRAMS}{name}": text.encode() for name, text in programs.items()}
+    kept = {f"{PROGRAMS_FOLDER}{name}": text.encode() for name, text in programs.items()}
     if values := {mark: value for plan in plans for mark, value in private_values_in(plan).items()}:
         services.keep_private_values(files.owner_id, values)
         kept[_VARIABLE_TIME] = str(time.time()).encode()

@@ -9,9 +9,8 @@ from functools import partial
 
 from sqlalchemy import Engine
 
-from cotenant.benchmark.run import describe_failure
 from cotenant.benchmark.store.runs import RunRow
-from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.errors import CotenantError, InputError, describe_failure
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import STUDY_DAG_ID
 from cotenant.config.site import Site

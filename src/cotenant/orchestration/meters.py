@@ -13,7 +13,7 @@ _PATIENCE_S = 60
 
 @contextmanager
 def prometheus_reader(
-    queries: PrometheusMeters, node: str, gpu_uuid: str | None, patience_s: float = _PATIENCE_S
+    queries: PrometheusMeters, node: str, gpu_uuid: str | None, retry_timeout_s: float = _PATIENCE_S
 ) -> Iterator[PrometheusReader]:
     connection = site_connection(queries.conn_id, "power.prometheus.conn_id")
     extra = connection.extra_dejson
@@ -27,7 +27,7 @@ def prometheus_reader(
         connection.password,
         {name: str(value) for name, value in headers.items()},
         verification(extra.get("verify")),
-        patience_s,
+        retry_timeout_s,
     )
     with closing(server):
         yield PrometheusReader(server, queries, node, gpu_uuid)

@@ -19,10 +19,9 @@ from cotenant.orchestration.sensors import NodeLeaseSensor
 from cotenant.orchestration.task_context import VALIDATE_TASK, given_params
 
 if TYPE_CHECKING:
-    from cotenant.benchmark.steps.tenants import Create
     from cotenant.jobs.job import Job, JobAttempt, P
     from cotenant.kube.lease import NodeLease
-    from cotenant.kube.pods import Manifest
+    from cotenant.kube.pods import Create, Manifest
 
 MakePlan = Callable[[Catalogue, Mapping[str, Any]], JobPlan]
 

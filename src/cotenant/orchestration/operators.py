@@ -19,9 +19,8 @@ from cotenant.orchestration.task_context import run_of
 
 if TYPE_CHECKING:
     from cotenant.benchmark.run import LiveAttempt
-    from cotenant.benchmark.steps.tenants import Create
     from cotenant.config.site import Site
-    from cotenant.kube.pods import Manifest
+    from cotenant.kube.pods import Create, Manifest
     from cotenant.kube.private_values import PrivateValues
 
 

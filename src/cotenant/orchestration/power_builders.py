@@ -25,7 +25,7 @@ from cotenant.orchestration.power_form import power_form
 from cotenant.power.plan import PowerPlan
 
 if TYPE_CHECKING:
-    from cotenant.benchmark.steps.tenants import Create
+    from cotenant.kube.pods import Create
     from cotenant.orchestration.power_stages import PowerJob
     from cotenant.power.record.recorder import PowerAttempt
 

@@ -2,8 +2,7 @@
 
 from airflow.sdk.definitions.param import ParamsDict
 
-from cotenant.benchmark.plan.settings import usual_sites
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.site import Site
 from cotenant.config.templates import Engine, Workload
 from cotenant.orchestration.form import as_params, fields_of

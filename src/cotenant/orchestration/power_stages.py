@@ -8,8 +8,7 @@ from uuid import UUID
 
 from airflow.sdk import get_current_context
 
-from cotenant.benchmark.run import describe_failure
-from cotenant.common.errors import CotenantError
+from cotenant.common.errors import CotenantError, describe_failure
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import RuntimeOverride
 from cotenant.jobs.job import Job

@@ -7,8 +7,7 @@ from typing import Any
 from airflow.sdk import DAG, chain
 from airflow.sdk.definitions.param import ParamsDict
 
-from cotenant.benchmark.plan.settings import usual_sites
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.identity import PROBE_DAG_ID
 from cotenant.orchestration import task_code
 from cotenant.orchestration.dag_parts import REPEATABLE, SWITCH_LIMIT, new_dag

@@ -12,8 +12,8 @@ from cotenant.orchestration.operators import StartCollectorOperator
 from cotenant.probes.plan import ProbePlan
 
 if TYPE_CHECKING:
-    from cotenant.benchmark.steps.tenants import Create
     from cotenant.jobs.job import JobAttempt
+    from cotenant.kube.pods import Create
 
 
 # The name under which it was released.

@@ -21,11 +21,10 @@ from urllib3.exceptions import HTTPError
 from websocket import WebSocketException
 
 from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
-from cotenant.benchmark.run import describe_failure
-from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.common.errors import CotenantError, CutOffError, describe_failure
 from cotenant.jobs.interruptions import STOPPED_BY_HAND, Ending
 from cotenant.orchestration.stopping import Stopped, interruptions_of, until_stopped, why_stopped
-from cotenant.orchestration.task_context import failing_plainly, task_states
+from cotenant.orchestration.task_context import fail_without_retry, task_states
 
 logger = logging.getLogger(__name__)
 _POSTGRES_OUTAGES = (OperationalError, psycopg.OperationalError)
@@ -39,7 +38,7 @@ def attended(context: Context) -> Iterator[None]:
     A teardown runs to its end even in a DAG run that was stopped.
     """
     task = context["task"]
-    with failing_plainly():
+    with fail_without_retry():
         try:
             with nullcontext() if task.is_teardown else until_stopped(context):
                 _require_first_try(context)

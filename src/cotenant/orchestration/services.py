@@ -78,10 +78,14 @@ def _connection_site(name: str) -> dict[str, Any] | None:
     return site_in_connection(name, connection.extra_dejson)
 
 
-def connect_cluster(site: Site, patience_s: float = OUTAGE_S, plan: Model | None = None) -> Cluster:
+def connect_cluster(
+    site: Site, retry_timeout_s: float = OUTAGE_S, plan: Model | None = None
+) -> Cluster:
     """With a `plan`, it sends that plan's private values in place of their marks."""
     connect = KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn
-    return Cluster(connect, patience_s, PrivateValues(plan, catalogue, mask_secret, _frozen_values))
+    return Cluster(
+        connect, retry_timeout_s, PrivateValues(plan, catalogue, mask_secret, _frozen_values)
+    )
 
 
 def private_values_of(context: Context) -> PrivateValues:

@@ -11,7 +11,7 @@ from cotenant.common.tables.table import InputFile
 from cotenant.config.site import Site
 from cotenant.orchestration import services
 from cotenant.orchestration.resuming import attended, ending_of
-from cotenant.orchestration.task_context import failing_plainly, given_params
+from cotenant.orchestration.task_context import fail_without_retry, given_params
 from cotenant.orchestration.tasks import validating
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.params import SweepRequest, find_input, input_folders
@@ -48,7 +48,7 @@ def simulate(*batch: int) -> None:
 
 def conclude_sweep() -> None:
     context = get_current_context()
-    with failing_plainly():
+    with fail_without_retry():
         stopped = ending_of(context).stopped
         if failure := _row(context).close(stopped):
             raise CotenantError(failure if stopped else f"The sweep failed: {failure}")

@@ -27,6 +27,19 @@ __all__ = [
     "teardown",
 ]
 
+ELSEWHERE = {
+    "run": "benchmark.run",
+    "pod_steps": "benchmark.steps.deploy",
+    "evidence": "benchmark.steps.evidence",
+    "samples": "benchmark.steps.samples",
+    "teardown": "benchmark.steps.teardown",
+    "steps": "benchmark.steps.prepare",
+    "node_job": "jobs.job",
+    "power_preflight": "power.record.preflight",
+    "power_steps": "power.record.steps",
+    "probe_job": "probes.steps",
+}
+
 if TYPE_CHECKING:
     from cotenant.benchmark import run
     from cotenant.benchmark.steps import deploy as pod_steps
@@ -50,4 +63,4 @@ else:
     def __getattr__(name: str) -> ModuleType:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return import_module(f"{__package__}.{name}")
+        return import_module(f"cotenant.{ELSEWHERE.get(name, f'orchestration.{name}')}")

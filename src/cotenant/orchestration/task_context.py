@@ -57,7 +57,7 @@ def task_states(context: Context) -> dict[str, str | None]:
 
 
 @contextmanager
-def failing_plainly() -> Iterator[None]:
+def fail_without_retry() -> Iterator[None]:
     """Our own errors say all there is to say, and no retry would mend them."""
     try:
         yield

@@ -22,7 +22,7 @@ from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
 from cotenant.config.identity import STUDY_DAG_ID, SWEEP_DAG_IDS, bench_dag_id, study_run_id
 from cotenant.config.job_plans import JOB_KINDS
-from cotenant.config.secrets import withheld
+from cotenant.config.secrets import redacted
 from cotenant.jobs.interruptions import latest_ending, was_stopped
 from cotenant.jobs.job import Job, P, conclude_job
 from cotenant.jobs.store import JobRow
@@ -38,7 +38,7 @@ from cotenant.orchestration.task_context import (
     RETRIES_KEY,
     TURN_KEY,
     VALIDATE_TASK,
-    failing_plainly,
+    fail_without_retry,
     given_params,
     is_active,
     run_of,
@@ -74,7 +74,7 @@ def validating(context: Context) -> Iterator[None]:
     stopping.begin(context)
     record = stopping.interruptions_of(context["dag_run"])
     try:
-        with failing_plainly():
+        with fail_without_retry():
             yield
     except AirflowFailException as error:
         record.note("failed", str(error))
@@ -136,7 +136,7 @@ def conclude_or_resume_run() -> None:
         resume(context, cause)
     if ending.stopped == stopping.STUDY_DELETED:
         _close_deleted_study(run)
-    with failing_plainly():
+    with fail_without_retry():
         if ending.stopped and not run.row.outcome():
             raise CotenantError(f"{ending.stopped} before it had the node.")
         steps.verdict(run)
@@ -158,7 +158,7 @@ def conclude_or_resume_job(job: Job[P], find_problems: Callable[[Job[P]], Sequen
     if ending.stopped and job.plan.needs_node and not job.row.live_attempt():
         with suppress(CotenantError):
             job.lease.release()
-    with failing_plainly():
+    with fail_without_retry():
         if ending.stopped and not job.row.outcome():
             raise CotenantError(f"{ending.stopped} before it had the node.")
         conclude_job(job, find_problems, ending)
@@ -268,7 +268,7 @@ def conclude_study() -> None:
             logger.info("Waiting for the run %s of %s to end", active[0][1], active[0][0])
             raise AirflowRescheduleException(datetime.now(UTC) + _RUN_END_PAUSE)
         time.sleep(1)
-    with failing_plainly():
+    with fail_without_retry():
         if failure := _close_study(context):
             study_id = services.dag_run_uuid(context)
             raise CotenantError(
@@ -302,15 +302,15 @@ def clear_up() -> None:
         services.catalogue(),
         services.connect_warehouse(),
         # It comes round again soon.
-        partial(services.connect_cluster, patience_s=0),
+        partial(services.connect_cluster, retry_timeout_s=0),
         partial(is_active, get_current_context()),
     )
-    with failing_plainly():
+    with fail_without_retry():
         janitor.run()
 
 
 def _find_gaps(plan: RunPlan) -> list[str]:
     if plan.mode.name not in {mode.name for mode in chosen_modes(services.catalogue())}:
         return ["Airflow's setting [cotenant] modes leaves out its DAG"]
-    plan = withheld(plan)
-    return plan_gaps(services.connect_cluster(plan.site, patience_s=0, plan=plan), plan)
+    plan = redacted(plan)
+    return plan_gaps(services.connect_cluster(plan.site, retry_timeout_s=0, plan=plan), plan)

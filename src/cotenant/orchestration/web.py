@@ -28,8 +28,9 @@ from cotenant.planning.report.page import simulation_page
 from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.store import simulations as simulation_queries
 from cotenant.reporting.formats import csv_text, json_text
-from cotenant.reporting.pages import CONTENT_POLICY, list_page, message_page, report_page
+from cotenant.reporting.pages import CONTENT_POLICY, list_page, message_page
 from cotenant.study.report import report as queries
+from cotenant.study.report.page import report_page
 from cotenant.study.report.report import Report
 from cotenant.warehouse.reading import Reader, anything_in
 

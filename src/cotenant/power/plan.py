@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from cotenant.benchmark.plan.build import MAX_LOAD_S, plan_run
+from cotenant.benchmark.plan.estimate import estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.settings import DEFAULT_SUITE, default_site
+from cotenant.benchmark.plan.settings import DEFAULT_SUITE
 from cotenant.benchmark.plan.tenants import with_tenants
 from cotenant.common.errors import InputError
+from cotenant.common.text import duration
 from cotenant.common.validation import Model, match_name
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, default_site
 from cotenant.config.job_plans import JobPlan
 from cotenant.config.site import EXAMPLE_SITES, Site
 from cotenant.config.templates import DeviceKind, Runtime
 from cotenant.power.params import LOADS, SERVING, PowerParams, RecordingParams
-from cotenant.study.plan.estimate import duration, estimate_run
 
 STRESS_NG = "stress-ng"
 # The one that Kepler's own pipeline runs.

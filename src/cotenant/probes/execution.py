@@ -8,11 +8,11 @@ from typing import Any
 
 from sqlalchemy import Engine
 
-from cotenant.benchmark.steps.tenants import Create
 from cotenant.common.errors import CotenantError
 from cotenant.config.job_plans import PodPlan
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import Create
 from cotenant.probes.following import FollowedPod
 from cotenant.probes.pods import Place, part_of, probe_pod
 from cotenant.probes.probe_plan import PlannedProbe, ProbePod
@@ -32,7 +32,7 @@ class Stage:
     cluster: Cluster
     warehouse: Engine
     plan: PodPlan
-    identity: Attempt
+    identity: AttemptId
     owner: ProbeOwner
 
 

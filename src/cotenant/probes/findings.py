@@ -13,7 +13,6 @@ from typing import Any
 from uuid import UUID
 
 from cotenant.config.probe_templates import TIMING_VALUES, Probe
-from cotenant.probes import findings as queries
 from cotenant.probes.parser import LogSummary, Section
 from cotenant.reporting.formats import grouped
 from cotenant.warehouse.reading import Reader, Row, can_read, rows_of
@@ -172,7 +171,7 @@ def nearest_probes(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     return rows_of(connection, _NEAREST, list(run_ids)) if can_read(connection, "probes") else []
 
 
-def stretches(connection: Reader, probe_id: UUID, most: int) -> list[Row]:
+def read_stretches(connection: Reader, probe_id: UUID, most: int) -> list[Row]:
     """Each series, with neighbouring samples joined until it has at most `most` points."""
     return rows_of(connection, _STRETCHES, probe_id, probe_id, most)
 
@@ -190,10 +189,10 @@ _BULKY = ("template", "manifests")
 def read_findings(connection: Reader, probes: Sequence[Row]) -> list[Findings]:
     """A probe whose row names a `node` is shown as that node's pods saw it."""
     ids = [probe["probe_id"] for probe in probes]
-    pods = grouped(queries.rows_under(connection, "pods", ids), "probe_id")
+    pods = grouped(rows_under(connection, "pods", ids), "probe_id")
     found = []
     for probe in probes:
-        stretches = queries.stretches(connection, probe["probe_id"], POINTS_A_LINE)
+        stretches = read_stretches(connection, probe["probe_id"], POINTS_A_LINE)
         own = pods.get((probe["probe_id"],), [])
         if node := probe.get("node"):
             stretches, own = ([r for r in rows if r["node"] == node] for rows in (stretches, own))

@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
-from cotenant.benchmark.plan.settings import default_site
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import own_command
 from cotenant.common.validation import Model, match_keys, match_name
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, default_site
 from cotenant.config.fields import WHOLE
 from cotenant.config.job_plans import JobPlan
 from cotenant.config.params import Name, ProbeNames, ProbeOptions

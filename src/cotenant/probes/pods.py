@@ -15,7 +15,7 @@ from cotenant.config.job_plans import PodPlan
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import HELD_TAINT, HOSTNAME_LABEL, NODE_LABEL, Attempt
+from cotenant.kube.naming import HELD_TAINT, HOSTNAME_LABEL, NODE_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
 from cotenant.kube.programs import WORK_DIR, with_programs
@@ -49,7 +49,7 @@ def part_of(planned: PlannedProbe, pod: ProbePod) -> str:
 
 def probe_pod(
     plan: PodPlan,
-    attempt: Attempt,
+    attempt: AttemptId,
     planned: PlannedProbe,
     pod: ProbePod,
     runner: RunnerConfig,

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cotenant.common.text import duration, listed
 from cotenant.common.validation import match_name
 from cotenant.probes import findings as queries
 from cotenant.probes.charts import charts_of
 from cotenant.probes.findings import Findings, read_findings, without_bulk
-from cotenant.reporting import wording
 from cotenant.reporting.formats import Format, grouped, print_note, print_rows, print_table
 from cotenant.reporting.pages import render
-from cotenant.study.plan.estimate import duration
 from cotenant.warehouse.reading import Reader, Row
 
 _FIGURE_KEYS = ("pod", "node", "metric", "labels", "unit", "mean", "lowest", "highest", "samples")
@@ -55,7 +54,7 @@ def print_remarks(findings: Findings, form: Format) -> None:
 
 def _print_figures(findings: Findings) -> None:
     probe, figures = findings.probe, findings.figures
-    nodes = f" on {wording.listed(probe['nodes'])}" if probe.get("nodes") else ""
+    nodes = f" on {listed(probe['nodes'])}" if probe.get("nodes") else ""
     tested = f", testing {probe['storage']}" if probe.get("storage") else ""
     print()
     print_note(f"{probe['probe']}{nodes}{tested}: {probe['status']}", sys.stdout, "")

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from cotenant.benchmark.run import describe_failure
-from cotenant.benchmark.steps.tenants import Create
-from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.common.errors import CotenantError, CutOffError, describe_failure
 from cotenant.jobs.job import Job, JobAttempt, open_job, tear_down_job
 from cotenant.kube.cleanup import remove_leftovers
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
 from cotenant.kube.node.facts import foreign_gpu_pods
+from cotenant.kube.pods import Create
 from cotenant.kube.programs import programs_config_map
 from cotenant.probes.execution import STOP_LIMIT_S, Execution, Stage
 from cotenant.probes.following import FollowedPod

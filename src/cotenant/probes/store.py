@@ -15,7 +15,7 @@ from sqlalchemy.dialects.postgresql import insert
 from cotenant.config.probe_templates import Probe
 from cotenant.probes.parser import LogParser, LogSummary, Section
 from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import (
     probe_log_parts,
     probe_pods,
@@ -52,7 +52,7 @@ class ProbeRow:
         self.probe_id = uuid5(owner.id, f"{owner.attempt}/{probe}")
         self._this_probe = probes.c.probe_id == self.probe_id
 
-    @through_a_cut
+    @retry_on_disconnect
     def open(self, **described: object) -> None:
         owner = {self._owner.column: self._owner.id, "attempt": self._owner.attempt}
         row = {"probe_id": self.probe_id, "probe": self._probe, "status": "running", **owner}
@@ -66,7 +66,7 @@ class ProbeRow:
             status: str | None = connection.scalar(select(probes.c.status).where(self._this_probe))
         return status == "running"
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_manifest(self, manifest: Mapping[str, Any]) -> None:
         with self._engine.begin() as connection:
             known = select(probes.c.manifests).where(self._this_probe).with_for_update()
@@ -87,7 +87,7 @@ class ProbeRow:
     def pod(self, name: str) -> "PodRow":
         return PodRow(self._engine, self.probe_id, name)
 
-    @through_a_cut
+    @retry_on_disconnect
     def close(self, failure: str | None) -> None:
         with self._engine.begin() as connection:
             connection.execute(
@@ -105,14 +105,14 @@ class PodRow:
     def __init__(self, engine: Engine, probe_id: UUID, name: str) -> None:
         self._engine, self._key = engine, {"probe_id": probe_id, "pod": name}
 
-    @through_a_cut
+    @retry_on_disconnect
     def open(self, role: str) -> None:
         with self._engine.begin() as connection:
             connection.execute(
                 insert(probe_pods).values(role=role, **self._key).on_conflict_do_nothing()
             )
 
-    @through_a_cut
+    @retry_on_disconnect
     def note(self, **facts: object) -> None:
         """Until `cut` has been noted, which closes it."""
         still_open = update(probe_pods).filter_by(**self._key).where(probe_pods.c.cut.is_(None))
@@ -126,7 +126,7 @@ class PodRow:
             parts = connection.execute(query).all()
         return "".join(part.content for part in parts), parts[-1].cursor if parts else None
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_lines(
         self, first_line: int, content: str, cursor: str, sections: Sequence[Section]
     ) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
+from cotenant.common.text import UNKNOWN, duration, listed, number
 from cotenant.planning.report.charts import as_typed
 from cotenant.reporting import wording
 from cotenant.reporting.formats import grouped
-from cotenant.study.plan.estimate import duration
 from cotenant.study.verdict.facts import FIGURES
 from cotenant.study.verdict.wording import causes
 
@@ -44,13 +44,13 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.UNKNOWN if value is None else value,
+        finalize=lambda value: UNKNOWN if value is None else value,
     )
     filters: dict[str, Callable[..., object]] = {
-        "number": wording.number,
+        "number": number,
         "amount": wording.amount,
         "as_typed": as_typed,
-        "listed": wording.listed,
+        "listed": listed,
         "simulation_title": wording.simulation_title,
         "percent": wording.percent,
         "duration": duration,

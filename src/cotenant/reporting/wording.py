@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cotenant.common.text import UNKNOWN, listed, number
 from cotenant.config.goal import Goal
-from cotenant.study.verdict.wording import UNKNOWN, listed, number
 
 _SIMULATION_TITLES = {
     "place": "Placement",

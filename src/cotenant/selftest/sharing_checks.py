@@ -8,7 +8,7 @@ import msgspec
 from cotenant.benchmark.evidence.checks import CHECKS, Finding, Observation
 from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB, judge_gpus
 from cotenant.benchmark.evidence.gpu_limits import CONTEXT_MIB
-from cotenant.benchmark.evidence.gpu_observations import GpuScene
+from cotenant.benchmark.evidence.gpu_observations import GpuObservations
 from cotenant.benchmark.faults.verdicts import (
     LOOP_OUTPUT,
     Neighbour,
@@ -98,7 +98,7 @@ class _Recorded:
         for scene in scenes:
             seen = {name: Observation("running", 0, [], scene.inside[name]) for name in TENANTS}
             outside = _without_pids(scene.outside) if result.has_foreign_pids else scene.outside
-            findings += judge_gpus(GpuScene(plan, seen, outside, scene.mps))
+            findings += judge_gpus(GpuObservations(plan, seen, outside, scene.mps))
         return findings
 
     def evidence(self, check: str) -> Seen:

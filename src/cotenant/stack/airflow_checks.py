@@ -165,8 +165,8 @@ class AirflowChecks:
         for age_s, has_beaten in self._rows(_HEARTBEAT, job_type=_JOB_TYPES[service]):
             if age_s <= _LATE_S:
                 return None
-            patience_s = _CONFIRM_S if has_beaten else START_UP_LIMIT_S
-            return Problem(f"its last heartbeat was {age_s:.0f} s ago", patience_s)
+            retry_timeout_s = _CONFIRM_S if has_beaten else START_UP_LIMIT_S
+            return Problem(f"its last heartbeat was {age_s:.0f} s ago", retry_timeout_s)
         return Problem("it has not started yet", START_UP_LIMIT_S)
 
     def _lock(self) -> Problem | None:

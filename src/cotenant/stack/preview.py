@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from sqlalchemy.exc import DBAPIError
 
 from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
 from cotenant.common.files import write_whole
@@ -28,7 +29,7 @@ from cotenant.planning.sweep import Simulation
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.services import analyst_url
 from cotenant.study.plan.build import StudyPlan, dag_ids, plan_study
-from cotenant.study.plan.estimate import Estimate, StartUp, estimate_run, estimate_study
+from cotenant.study.plan.estimate import estimate_study
 from cotenant.study.store.studies import earlier_start_ups
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect

@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.files import whole_file
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import artifacts
 
 Kind = Literal["plan", "manifest", "records", "aiperf", "samples", "observation", "log"]
@@ -52,7 +52,7 @@ class Artifacts:
         except OSError as error:
             raise StoreError(f"The artifact store did not give {name} back: {error}") from error
 
-    @through_a_cut
+    @retry_on_disconnect
     def add(self, kind: Kind, name: str, content: bytes) -> None:
         row = self.write(kind, name, content)
         with self._engine.begin() as connection:

@@ -12,24 +12,24 @@ import tenacity
 from sqlalchemy import Connection, Engine, NullPool, create_engine, func, select
 from sqlalchemy.exc import OperationalError
 
-from cotenant.common.retry import patiently
+from cotenant.common.retry import with_retry
 
 WAREHOUSE_CONN_ID = "cotenant_warehouse"
 
 # For a write that is safe to repeat, and that holds a result which would otherwise be lost.
-through_a_cut = tenacity.retry(
+retry_on_disconnect = tenacity.retry(
     retry=tenacity.retry_if_exception_type((OperationalError, psycopg.OperationalError)),
     stop=tenacity.stop_after_attempt(2),
     reraise=True,
 )
 
 
-def engine_from(connect: Callable[[], Any], patience_s: float = 0) -> Engine:
+def engine_from(connect: Callable[[], Any], retry_timeout_s: float = 0) -> Engine:
     """No pool: minutes may pass between writes, and a fresh connection cannot be stale."""
 
     # Without parameters: SQLAlchemy looks at a creator's signature, and would pass it a record.
     def connect_patiently() -> Any:
-        return patiently(connect, psycopg.OperationalError, patience_s)()
+        return with_retry(connect, psycopg.OperationalError, retry_timeout_s)()
 
     return create_engine("postgresql+psycopg://", creator=connect_patiently, poolclass=NullPool)
 

@@ -25,7 +25,7 @@ from cotenant.kube.naming import (
     MPS,
     ROLE_LABEL,
     WATCHER,
-    Attempt,
+    AttemptId,
 )
 from cotenant.kube.pods import (
     Manifest,
@@ -55,7 +55,7 @@ _NRI_ANNOTATION = {f"nvidia.cdi.k8s.io/container.{CONTAINER}": "management.nvidi
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def collector_pod(plan: RunPlan, attempt: Attempt, host_pid: bool = True) -> Manifest:
+def collector_pod(plan: RunPlan, attempt: AttemptId, host_pid: bool = True) -> Manifest:
     """It watches the tenants from outside, where no sharing layer can alter what it reads."""
     device = plan.site.device
     markers = {each.name: attempt.marker(each.name) for each in plan.tenants if host_pid}
@@ -75,7 +75,7 @@ def collector_pod(plan: RunPlan, attempt: Attempt, host_pid: bool = True) -> Man
     return merge(with_container(pod, plan.mode.collector), {"spec": {"hostPID": True}})
 
 
-def load_pod(plan: RunPlan, attempt: Attempt, elsewhere: bool = False) -> Manifest:
+def load_pod(plan: RunPlan, attempt: AttemptId, elsewhere: bool = False) -> Manifest:
     """One pod for all tenants' AIPerf processes, so that they share a clock and a gate."""
     with_host_paths = not elsewhere or load_needs_host_paths(plan)
     volumes = [*(host_volumes(plan) if with_host_paths else []), *tokenizer_volumes(plan)]
@@ -96,7 +96,7 @@ def load_needs_host_paths(plan: RunPlan) -> bool:
     return any(lies_in(path, volume) for path in needed for volume in host_volumes(plan))
 
 
-def mps_pod(plan: RunPlan, attempt: Attempt) -> Manifest:
+def mps_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
     assert plan.mode.mps_daemon
     devices = plan.devices
     gpus = [
@@ -207,7 +207,7 @@ def _with_variables(pod: Manifest, variables: dict[str, str]) -> Manifest:
 
 def agent_pod(
     plan: RunPlan,
-    attempt: Attempt,
+    attempt: AttemptId,
     part: str,
     script: str,
     settings: Manifest,

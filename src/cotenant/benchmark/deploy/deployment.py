@@ -29,7 +29,7 @@ from cotenant.kube.naming import (
     NODE_LABEL,
     PART_LABEL,
     WATCHER,
-    Attempt,
+    AttemptId,
     frontend_of,
 )
 from cotenant.kube.node.facts import foreign_gpu_pods
@@ -80,14 +80,14 @@ _COMPLETION_LIMIT_S = 30
 _POLL_S = 0.25
 
 
-class Deployment:
+class AttemptPods:
     """A pod is known by its part in the run: a tenant's name, `collector`, `load` and so on."""
 
     def __init__(
         self,
         cluster: Cluster,
         plan: RunPlan,
-        attempt: Attempt,
+        attempt: AttemptId,
         log_file: Callable[[str], str] | None = None,
     ) -> None:
         """`log_file` gives the name under which a part's whole log will be kept."""
@@ -191,9 +191,9 @@ class Deployment:
         self.live_pod(tenant)
         return self.why_no_completion(tenant, tokens)
 
-    def await_ready(self, tenant: str, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def await_ready(self, tenant: str, on_poll: Callable[[], None] = lambda: None) -> None:
         while self.why_not_ready(tenant):
-            meanwhile()
+            on_poll()
             # A GPU's server takes minutes, on a cluster that others use too.
             time.sleep(1 if self._plan.on_gpu else _POLL_S)
 

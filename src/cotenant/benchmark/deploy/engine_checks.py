@@ -9,7 +9,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Volume
-from cotenant.kube.naming import COLLECTOR, Attempt
+from cotenant.kube.naming import COLLECTOR, AttemptId
 from cotenant.kube.pods import Manifest, base_container, base_pod
 
 # GPU Feature Discovery sets it, so it is known without starting a pod.
@@ -105,7 +105,7 @@ def cache_access(plan: RunPlan) -> CacheAccess | None:
     )
 
 
-def cache_trial_pod(plan: RunPlan, attempt: Attempt, access: CacheAccess) -> Manifest:
+def cache_trial_pod(plan: RunPlan, attempt: AttemptId, access: CacheAccess) -> Manifest:
     """Return a pod that has the cache and the engine's user, but the collector's small image."""
     python = plan.runtime(COLLECTOR, PYTHON)
     container = base_container(plan, "collector", python.image, [python.program], {})

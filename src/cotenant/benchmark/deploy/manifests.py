@@ -16,7 +16,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.expressions import fill, merge
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import Attempt, frontend_of
+from cotenant.kube.naming import AttemptId, frontend_of
 from cotenant.kube.node.facts import NodeFacts, existing_node
 from cotenant.kube.pods import (
     Manifest,
@@ -35,7 +35,7 @@ _NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServic
 
 
 def tenant_objects(
-    plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None = None
+    plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None = None
 ) -> list[Manifest]:
     """All that is made for a tenant, in order. The last is its pod, or what yields its pods."""
     own = metadata(plan, attempt, tenant.name, "tenant")
@@ -53,14 +53,14 @@ def tenant_objects(
     return [*shared, fill(operator.object, names, f"engine {plan.engine.name}") | {"metadata": own}]
 
 
-def shared_objects(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> list[Manifest]:
+def shared_objects(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> list[Manifest]:
     """Return what a device's first tenant makes for all of them, such as a claim."""
     own = metadata(plan, attempt, tenant.name, "tenant")
     return [merge({"metadata": own}, each) for each in tenant.objects]
 
 
 def tenant_pod(
-    plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None = None
+    plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None = None
 ) -> Manifest:
     """`mps` is what the run's own daemon, once started, has set up for this tenant."""
     plan, command = plan.for_place(tenant.index), tenant.command
@@ -94,7 +94,7 @@ def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
     return visible if visible.startswith(("GPU-", "MIG-")) and plan.node.plugin != "hami" else None
 
 
-def frontend_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> Manifest:
+def frontend_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> Manifest:
     plan = plan.for_place(tenant.index)
     assert plan.engine.operator
     names, source = {"port": plan.engine.port}, f"engine {plan.engine.name}"
@@ -106,7 +106,7 @@ def frontend_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant) -> Manifest:
 
 
 def _server_pod(
-    plan: RunPlan, attempt: Attempt, part: str, command: list[str], env: dict[str, str]
+    plan: RunPlan, attempt: AttemptId, part: str, command: list[str], env: dict[str, str]
 ) -> Manifest:
     volumes = server_volumes(plan)
     container = base_container(plan, "tenant", plan.engine_runtime.image, command, env)

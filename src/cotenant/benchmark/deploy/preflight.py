@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from uuid import uuid4
 
 import yaml
-from kubernetes.utils import parse_quantity
 
 from cotenant.benchmark.deploy.agent_pods import (
     ADMIN_CLAIM,
@@ -33,9 +32,8 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.site import GIVES_EVERY_GPU, Site
 from cotenant.config.templates import CheckName, Installed
 from cotenant.kube.client import Cluster, RefusedError
-from cotenant.kube.lease import LEASE_NAMESPACE
-from cotenant.kube.naming import HOSTNAME_LABEL, LOAD, ROLE_LABEL, Attempt
-from cotenant.kube.node.facts import NodeFacts, is_ready
+from cotenant.kube.naming import LOAD, ROLE_LABEL, AttemptId
+from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.plugins import (
     DRA,
     HAMI,
@@ -148,7 +146,7 @@ def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
     if (
         sees_other_gpus
         and named_gpus(plan, plan.tenants[0])
-        and (barred := why_no_host_pid(cluster, plan, Attempt(uuid4(), 1)))
+        and (barred := why_no_host_pid(cluster, plan, AttemptId(uuid4(), 1)))
     ):
         yield (
             f"with gpu_access: {site.gpu_access} a tenant can reach every GPU, so only a "
@@ -237,32 +235,6 @@ _NEED_HOST_PID: tuple[CheckName, ...] = (
 )
 
 
-def site_problems(cluster: Cluster, site: Site) -> list[str]:
-    problems = [
-        f"the namespace {name} is missing; create it with: kubectl create namespace {name}"
-        for name in (site.namespace, LEASE_NAMESPACE)
-        if not cluster.has_namespace(name)
-    ]
-    node = cluster.node(site.node)
-    if node is None:
-        return [*problems, f"the cluster has no node {site.node}"]
-    facts = NodeFacts.of(node)
-    if not is_ready(node):
-        problems.append(f"the node {site.node} is not Ready")
-    if node.get("spec", {}).get("unschedulable") and not (facts.saved or {}).get("cordoned"):
-        problems.append(f"the node {site.node} is cordoned")
-    problems += [
-        f"the node's label {key} is {facts.labels.get(key, 'unset')}, not {value}; give the right "
-        "value under `node_selector` in the site"
-        for key, value in {HOSTNAME_LABEL: site.node, **site.node_selector}.items()
-        if facts.labels.get(key) != value
-    ]
-    cores = int(parse_quantity(node["status"]["capacity"]["cpu"]))
-    if (wanted := len({*site.device.cores, *site.load_cores})) > cores:
-        problems.append(f"the site names {wanted} cores, but the node {site.node} has {cores}")
-    return problems
-
-
 def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
     """What the cluster lacks for this run, each with the remedy, whoever has the node now."""
     if not plan.on_gpu:
@@ -295,7 +267,7 @@ def planned_switch(cluster: Cluster, plan: RunPlan) -> Switch:
 
 
 def all_objects(
-    plan: RunPlan, attempt: Attempt, host_pid: bool = True, load_elsewhere: bool = False
+    plan: RunPlan, attempt: AttemptId, host_pid: bool = True, load_elsewhere: bool = False
 ) -> list[Manifest]:
     """Also the pods that an operator would make, which its own object hides from admission."""
     objects = [collector_pod(plan, attempt, host_pid), load_pod(plan, attempt, load_elsewhere)]
@@ -345,7 +317,7 @@ def _missing_claims(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
 def _no_room_for_load(cluster: Cluster, plan: RunPlan) -> list[str]:
     neighbours = [
         each
-        for each in all_objects(plan, Attempt(uuid4(), 1))
+        for each in all_objects(plan, AttemptId(uuid4(), 1))
         if each["kind"] == "Pod" and each["metadata"]["labels"][ROLE_LABEL] != LOAD
     ]
     return list(filter(None, [why_no_room_for_load(cluster, plan, neighbours)]))
@@ -360,7 +332,7 @@ def _untolerated(cluster: Cluster, site: Site) -> Iterator[str]:
 
 
 def _refusals(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
-    attempt = Attempt(uuid4(), 1)
+    attempt = AttemptId(uuid4(), 1)
     barred = why_no_host_pid(cluster, plan, attempt)
     needing = [name for name in _NEED_HOST_PID if plan.tenants[0].checks(name)]
     if barred and needing:

@@ -11,7 +11,7 @@ from cotenant.common.errors import InputError
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import NODE_LABEL, Attempt
+from cotenant.kube.naming import NODE_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest
 from cotenant.planning.stranded.objects import (
@@ -23,7 +23,7 @@ from cotenant.planning.stranded.objects import (
 )
 
 
-def why_no_host_pid(cluster: Cluster, plan: RunPlan, attempt: Attempt) -> str | None:
+def why_no_host_pid(cluster: Cluster, plan: RunPlan, attempt: AttemptId) -> str | None:
     if not plan.site.telemetry.host_pid:
         return "the site's telemetry.host_pid is false"
     return cluster.refusal(collector_pod(plan, attempt))
@@ -44,7 +44,7 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
     others = [node for node in cluster.nodes() if _takes_load(node, site)]
     if not others:
         return "no other node can take it"
-    pod = load_pod(plan, Attempt(uuid4(), 1), elsewhere=True)
+    pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere=True)
     try:
         needed = _requests(pod)
     except QuantityError as error:
@@ -60,7 +60,7 @@ def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manif
     """Say why the load pod fits neither beside `neighbours` nor on another node, if so."""
     node = cluster.node(plan.site.node) or {}
     offered = amounts(node.get("status", {}).get("allocatable", {}))["cpu"]
-    needed = _requests(load_pod(plan, Attempt(uuid4(), 1)))["cpu"]
+    needed = _requests(load_pod(plan, AttemptId(uuid4(), 1)))["cpu"]
     left = offered - sum(_requests(pod)["cpu"] for pod in neighbours)
     if not offered or needed <= left or not (stays := why_load_stays(cluster, plan)):
         return None

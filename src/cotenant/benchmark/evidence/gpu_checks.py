@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cotenant.benchmark.evidence.checks import CHECKS, Finding, Outcome, verdict_of
 from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE, Judged, compute_cap, memory_cap
-from cotenant.benchmark.evidence.gpu_observations import GpuScene, TenantView
+from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
 from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, Inspection
 from cotenant.benchmark.plan.mig_instances import needs_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -28,7 +28,7 @@ _DRIVER_RESERVE_MIB = 512
 _SM_TOLERANCE = 2
 
 
-def judge_gpus(scene: GpuScene) -> list[Finding]:
+def judge_gpus(scene: GpuObservations) -> list[Finding]:
     findings = []
     for view in scene.views:
         name = view.tenant.name

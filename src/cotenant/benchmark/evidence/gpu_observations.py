@@ -34,7 +34,7 @@ SmUse = list[SmReading]
 
 
 @dataclass(frozen=True)
-class GpuScene:
+class GpuObservations:
     plan: RunPlan
     observations: Mapping[str, Observation]
     # The answers of the collector and of the run's own MPS daemon, as they came.
@@ -59,7 +59,7 @@ class GpuScene:
 
 @dataclass(frozen=True)
 class TenantView:
-    scene: GpuScene
+    scene: GpuObservations
     tenant: Tenant
 
     @property

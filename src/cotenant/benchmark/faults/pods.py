@@ -17,20 +17,14 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.benchmark.plan.tenants import restarted
 from cotenant.benchmark.run import LiveAttempt
-from cotenant.benchmark.steps.tenants import (
-    Create,
-    fitted_to_node,
-    mps_access,
-    start_mps,
-    start_tenant,
-)
+from cotenant.benchmark.steps.tenants import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import Fault, VictimKind
 from cotenant.config.templates import Runtime
 from cotenant.kube.channel import Agent
 from cotenant.kube.cleanup import remove_parts
-from cotenant.kube.naming import CANARY, COLLECTOR, LOAD, MPS, WATCHER, Attempt, frontend_of
-from cotenant.kube.pods import Manifest, with_container
+from cotenant.kube.naming import CANARY, COLLECTOR, LOAD, MPS, WATCHER, AttemptId, frontend_of
+from cotenant.kube.pods import Create, Manifest, with_container
 from cotenant.kube.programs import with_programs
 
 _AGENT = "fault_agent.py"
@@ -39,7 +33,7 @@ _HOG_THREADS_PER_CORE = 2
 
 
 def offender_pod(
-    plan: RunPlan, attempt: Attempt, tenant: Tenant, fault: Fault, mps: Manifest | None
+    plan: RunPlan, attempt: AttemptId, tenant: Tenant, fault: Fault, mps: Manifest | None
 ) -> Manifest:
     settings = {"role": "offender", "fault": fault}
     if plan.on_gpu:
@@ -51,26 +45,26 @@ def offender_pod(
     return with_container(_in_place_of(plan, attempt, tenant, own, mps), capped)
 
 
-def loop_pod(plan: RunPlan, attempt: Attempt, tenant: Tenant, mps: Manifest | None) -> Manifest:
+def loop_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None) -> Manifest:
     settings = {"role": "loop", "name": tenant.name, "threads": tenant.grant.threads or 1}
     return _in_place_of(plan, attempt, tenant, settings, mps)
 
 
-def canary_pod(plan: RunPlan, attempt: Attempt, uuid: str) -> Manifest:
+def canary_pod(plan: RunPlan, attempt: AttemptId, uuid: str) -> Manifest:
     """On that GPU or MIG instance, past every sharing layer."""
     settings = {"role": "loop", "name": CANARY, "threads": 1, "device_kind": "gpu"}
     pod = agent_pod(plan, attempt, CANARY, _AGENT, settings, host_volumes(plan))
     return with_gpus(plan, pod, uuid, "compute,utility")
 
 
-def watcher_pod(plan: RunPlan, attempt: Attempt) -> Manifest:
+def watcher_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
     """On the device's node, so that it has the offender's clock."""
     settings = {"role": "watcher", "cores": plan.site.load_cores}
     return agent_pod(plan, attempt, WATCHER, _AGENT, settings, host_volumes(plan))
 
 
 def _in_place_of(
-    plan: RunPlan, attempt: Attempt, tenant: Tenant, settings: Manifest, mps: Manifest | None
+    plan: RunPlan, attempt: AttemptId, tenant: Tenant, settings: Manifest, mps: Manifest | None
 ) -> Manifest:
     """The tenant's own pod, with its name and its share, but running our program."""
     # A GPU engine's image has a Python, and is known to work under this mode.
@@ -89,7 +83,7 @@ _READY_LIMIT_S = 120
 _POLL_S = 0.25
 
 
-class Cast:
+class FaultTrialPods:
     def __init__(self, attempt: LiveAttempt, create: Create) -> None:
         self._attempt, self._plan, self._create = attempt, attempt.plan, create
         self._present: dict[str, VictimKind | Literal["other"]] = {
@@ -103,7 +97,7 @@ class Cast:
     def neighbours(self) -> list[Tenant]:
         return [each for each in self._plan.start_order if each.name != self._plan.offender.name]
 
-    def spoil_mps(self) -> None:
+    def mark_mps_dirty(self) -> None:
         self._mps_is_spoiled = self._plan.mode.mps_daemon is not None
 
     def remove(self, parts: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from cotenant.benchmark.faults.pods import Cast
+from cotenant.benchmark.faults.pods import FaultTrialPods
 from cotenant.benchmark.faults.store import TrialResult
 from cotenant.benchmark.faults.verdicts import (
     LOOP_OUTPUT,
@@ -32,13 +32,13 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.run import LiveAttempt
 from cotenant.benchmark.steps.evidence import CastEvidence, prove_cast
 from cotenant.benchmark.steps.samples import store_samples
-from cotenant.benchmark.steps.tenants import Create
 from cotenant.benchmark.store.telemetry import Telemetry
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
 from cotenant.kube.channel import Agent
 from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
 from cotenant.kube.pod_status import container_state, ending_of
+from cotenant.kube.pods import Create
 
 _REPLY_TOKENS = 16
 _COMPLETION_LIMIT_S = 30
@@ -176,7 +176,7 @@ def inject_faults(attempt: LiveAttempt, create: Create) -> None:
             logger.info("%s does not apply: %s", fault, reason)
             for case in {FaultCase(victim, fault, 1) for victim in plan.params.victims} - settled:
                 rows.add(case, TrialResult("not_applicable", reason))
-    cast, doubts = Cast(attempt, create), []
+    cast, doubts = FaultTrialPods(attempt, create), []
     cases = [case for case in plan.fault_cases if case not in settled]
     for case in cases:
         attempt.require_store()
@@ -206,7 +206,7 @@ def unless_host_was_busy(
     return result
 
 
-def _try(attempt: LiveAttempt, cast: Cast, case: FaultCase) -> TrialResult:
+def _try(attempt: LiveAttempt, cast: FaultTrialPods, case: FaultCase) -> TrialResult:
     plan = attempt.plan
     cast.start_offender(case.fault)
     evidence = prove_cast(attempt)
@@ -277,12 +277,14 @@ def _neighbour(
     return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids)
 
 
-def _clear_up(attempt: LiveAttempt, cast: Cast, case: FaultCase, result: TrialResult) -> None:
+def _clear_up(
+    attempt: LiveAttempt, cast: FaultTrialPods, case: FaultCase, result: TrialResult
+) -> None:
     """Whatever may have been harmed goes. The dead are replaced at once, to time it."""
     started = time.monotonic()
     fit = {each.name for each in result.neighbours if each.harm.effect in ("unharmed", "slowed")}
     if ends_a_context(case.fault) or result.verdict not in ("isolated", "slowed"):
-        cast.spoil_mps()
+        cast.mark_mps_dirty()
     cast.remove({CANARY, *(each.name for each in attempt.plan.tenants)} - fit)
     if dead := [each.name for each in result.neighbours if not each.harm.survived]:
         removal_s = time.monotonic() - started

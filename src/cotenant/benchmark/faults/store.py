@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 from cotenant.benchmark.faults.verdicts import Neighbour, Proof, Span, Verdict
 from cotenant.benchmark.store.runs import require_current
 from cotenant.config.faults import FaultCase
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import fault_neighbours, fault_trials
 
 
@@ -38,7 +38,7 @@ class FaultRows:
         with self._engine.connect() as connection:
             return {FaultCase(*row) for row in connection.execute(query)}
 
-    @through_a_cut
+    @retry_on_disconnect
     def add(self, case: FaultCase, result: TrialResult) -> None:
         trial_id, span, proof = self._id(case), result.span, result.proof
         with self._engine.begin() as connection:
@@ -66,7 +66,7 @@ class FaultRows:
             for each in result.neighbours:
                 connection.execute(insert(fault_neighbours).values(trial_id=trial_id, **_row(each)))
 
-    @through_a_cut
+    @retry_on_disconnect
     def note_replacement(self, case: FaultCase, neighbour: str, seconds: float) -> None:
         own = update(fault_neighbours).filter_by(trial_id=self._id(case), neighbour=neighbour)
         with self._engine.begin() as connection:

@@ -9,7 +9,7 @@ from typing import Any
 from cotenant.common.errors import InputError
 from cotenant.common.validation import match_keys
 from cotenant.common.yaml_input import within_limits
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.levels import Arrival
 from cotenant.config.params import (
     EQUAL_SHARES,
@@ -20,8 +20,8 @@ from cotenant.config.params import (
     RunParams,
     parse_shares,
 )
-from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
-from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Workload
+from cotenant.config.site import Site
+from cotenant.config.templates import Engine, Mode, Suite, Workload
 from cotenant.config.traces import first_seconds, length_s
 
 _DEFAULTS = LoadParams().model_dump()
@@ -121,26 +121,6 @@ def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
     """Return the params of a run that is given none."""
     site = usual_sites(catalogue, mode.device_kind if mode else None)[0]
     return resolve_params(catalogue, mode, {"site": site})
-
-
-def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
-    """The embedded one where it exists and will do; else those of the user's that will."""
-    sites = [
-        site.name
-        for site in catalogue.readable(Site)
-        if not site.is_example and kind in (None, site.device.kind)
-    ]
-    # This machine's GPUs are the default only for somebody who has described no others.
-    sites = [name for name in sites if name != EMBEDDED_GPU_SITE] or sites
-    return sites if sites and EMBEDDED_SITE not in sites else [EMBEDDED_SITE]
-
-
-def default_site(catalogue: Catalogue, kind: DeviceKind | None) -> str:
-    """Never a guess between several, since a run may change its node."""
-    site, *others = usual_sites(catalogue, kind)
-    if others:
-        raise InputError(f"site: choose one of {', '.join([site, *others])}")
-    return site
 
 
 def split_options(

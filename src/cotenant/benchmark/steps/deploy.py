@@ -9,17 +9,12 @@ from cotenant.benchmark.deploy.scheduling import why_load_stays, why_no_host_pid
 from cotenant.benchmark.faults.steps import inject_faults
 from cotenant.benchmark.run import LiveAttempt
 from cotenant.benchmark.steps.evidence import require_idle_gpus, take_evidence
-from cotenant.benchmark.steps.load import Agenda, measure
+from cotenant.benchmark.steps.load import PendingLevels, measure
 from cotenant.benchmark.steps.samples import sampling
-from cotenant.benchmark.steps.tenants import (
-    Create,
-    fitted_to_node,
-    mps_access,
-    start_mps,
-    start_tenant,
-)
+from cotenant.benchmark.steps.tenants import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.kube.naming import COLLECTOR, LOAD
+from cotenant.kube.pods import Create
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +57,7 @@ def deploy_tenants(attempt: LiveAttempt, create: Create) -> None:
 
 
 def drive_load(attempt: LiveAttempt, create: Create) -> None:
-    if not (agenda := Agenda(attempt)).levels:
+    if not (agenda := PendingLevels(attempt)).levels:
         logger.info("An earlier attempt has measured every level")
         return
     if attempt.pods.pod(LOAD) is None:

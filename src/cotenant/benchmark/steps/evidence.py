@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from cotenant.benchmark.evidence.checks import Finding, Observation, judge
 from cotenant.benchmark.evidence.gpu_checks import inventory_problems, judge_gpus
-from cotenant.benchmark.evidence.gpu_observations import GpuScene, SmUse
+from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmUse
 from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, parse_outside
+from cotenant.benchmark.plan.estimate import SOLO_LOAD_S
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS
 from cotenant.benchmark.plan.tenant_plan import Tenant
@@ -28,7 +29,6 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.templates import Check
 from cotenant.kube.channel import Agent
 from cotenant.kube.naming import COLLECTOR, MPS
-from cotenant.study.plan.estimate import SOLO_LOAD_S
 
 logger = logging.getLogger(__name__)
 _MAX_REPLY_TOKENS = 256
@@ -160,14 +160,14 @@ def _with_its_cap(plan: RunPlan) -> Tenant:
     return plan.offender.model_copy(update={"evidence": checks})
 
 
-def _gpu_scene(attempt: LiveAttempt, observations: Mapping[str, Observation]) -> GpuScene:
+def _gpu_scene(attempt: LiveAttempt, observations: Mapping[str, Observation]) -> GpuObservations:
     with attempt.pods.agent(COLLECTOR) as collector:
         inspection = collector.call("inspect")
     clients = None
     if attempt.plan.mode.mps_daemon:
         with attempt.pods.agent(MPS) as daemon:
             clients = daemon.call("clients")
-    return GpuScene(attempt.plan, observations, inspection, clients)
+    return GpuObservations(attempt.plan, observations, inspection, clients)
 
 
 def _judge_gpus(

@@ -31,7 +31,7 @@ from cotenant.kube.naming import COLLECTOR, LOAD
 def await_no_backlog(
     loads: Sequence[TenantLoad],
     why_no_completion: Callable[[str], str | None],
-    meanwhile: Callable[[], None] = lambda: None,
+    on_poll: Callable[[], None] = lambda: None,
     limit_s: float = BACKLOG_LIMIT_S,
 ) -> bool:
     """Returns whether any server had to be asked.
@@ -47,7 +47,7 @@ def await_no_backlog(
                 raise CotenantError(
                     f"{tenant} has not recovered {limit_s:g} s after an overload: {reason}"
                 )
-            meanwhile()
+            on_poll()
             time.sleep(1)
     return bool(suspects)
 
@@ -55,7 +55,7 @@ def await_no_backlog(
 logger = logging.getLogger(__name__)
 
 
-class Agenda:
+class PendingLevels:
     """The levels that an attempt has yet to measure."""
 
     def __init__(self, attempt: LiveAttempt) -> None:
@@ -81,7 +81,7 @@ class Agenda:
             self._search.conclude()
 
 
-def measure(attempt: LiveAttempt, agenda: Agenda) -> None:
+def measure(attempt: LiveAttempt, agenda: PendingLevels) -> None:
     (watchers := Watchers(attempt)).await_start()
     with attempt.pods.agent(LOAD) as agent, attempt.pods.agent(COLLECTOR) as collector:
         if agent.call("batches")["names"]:
@@ -120,18 +120,22 @@ def _batches(attempt: LiveAttempt, agent: Agent) -> Iterator[LoadBatch]:
 
 
 def _run_batch(
-    attempt: LiveAttempt, batch: LoadBatch, agenda: Agenda, collector: Agent, watchers: Watchers
+    attempt: LiveAttempt,
+    batch: LoadBatch,
+    agenda: PendingLevels,
+    collector: Agent,
+    watchers: Watchers,
 ) -> None:
     plan, pods, tenants = attempt.plan, attempt.pods, [each.name for each in attempt.plan.tenants]
-    meanwhile = now_and_then(attempt, collector)
+    on_poll = now_and_then(attempt, collector)
     # A published study that starts AIPerf anew for each point is repeated in the same way.
     levels = agenda.levels[:1] if plan.suite.request_counts or plan.trace else agenda.levels
     batch.start({tenant: pods.url(tenant) for tenant in tenants}, levels)
-    attempt.measurements.add_warmup(_kept(attempt, batch.run_phase(WARMUP_PHASE, meanwhile)))
+    attempt.measurements.add_warmup(_kept(attempt, batch.run_phase(WARMUP_PHASE, on_poll)))
     counters = _cache_counters(attempt)
     while agenda.levels and batch.can_run(level := agenda.levels[0]):
         attempt.require_store()
-        loads = _kept(attempt, batch.run_level(level, meanwhile))
+        loads = _kept(attempt, batch.run_level(level, on_poll))
         earlier, counters = counters, _cache_counters(attempt)
         caches = {name: now.since(earlier.get(name)) for name, now in counters.items()}
         for device, own in attempt.measurements.by_device(loads).items():
@@ -143,7 +147,7 @@ def _run_batch(
         for tenant in tenants:
             pods.live_pod(tenant)
         if level.arrival != "closed" and await_no_backlog(
-            loads, lambda tenant: pods.why_not_serving(tenant, plan.params.output_tokens), meanwhile
+            loads, lambda tenant: pods.why_not_serving(tenant, plan.params.output_tokens), on_poll
         ):
             counters = _cache_counters(attempt)
         agenda.tick_off()

@@ -60,20 +60,18 @@ class LoadBatch:
     def can_run(self, level: Level) -> bool:
         return level in self._levels
 
-    def run_level(
-        self, level: Level, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[PodFile]:
-        return self.run_phase(level.phase, meanwhile)
+    def run_level(self, level: Level, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
+        return self.run_phase(level.phase, on_poll)
 
     def run_phase(
-        self, phase: str, meanwhile: Callable[[], None] = lambda: None, folder: str = ""
+        self, phase: str, on_poll: Callable[[], None] = lambda: None, folder: str = ""
     ) -> list[PodFile]:
         """Returns when the phase has ended for every tenant, with its files."""
         folder = folder or phase
         load_s = self._plan.params.duration_s + 2 * self._plan.suite.request_timeout_s
         if phase == WARMUP_PHASE:
             load_s += len(self._plan.tenants) * PROMPT_MAKING_LIMIT_S
-        self._await("run_phase", load_s + _OVERHEAD_LIMIT_S, meanwhile, phase=phase, folder=folder)
+        self._await("run_phase", load_s + _OVERHEAD_LIMIT_S, on_poll, phase=phase, folder=folder)
         return list(self._fetch(f"phases/{folder}"))
 
     def finish(self) -> None:
@@ -90,13 +88,13 @@ class LoadBatch:
         return self._first_seed + tenant_index
 
     def _await(
-        self, action: str, limit_s: float, meanwhile: Callable[[], None], **message: object
+        self, action: str, limit_s: float, on_poll: Callable[[], None], **message: object
     ) -> None:
         deadline = time.monotonic() + limit_s
         while not self._agent.call(action, wait_s=_LONG_POLL_S, **message)["done"]:
             if time.monotonic() > deadline:
                 raise CotenantError(f"AIPerf hangs: no end to {action} {message} after {limit_s} s")
-            meanwhile()
+            on_poll()
 
     def _fetch(self, folder: str) -> Iterator[PodFile]:
         for file in self._agent.files(f"{self._name}/{folder}"):
@@ -154,9 +152,7 @@ class ScheduledBatch(LoadBatch):
             for used, count, made in zip(self._used, counts, self._prompts, strict=True)
         )
 
-    def run_level(
-        self, level: Level, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[PodFile]:
+    def run_level(self, level: Level, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
         self._step += 1
         step, schedules = step_name(self._step), {}
         for tenant in self._plan.tenants:
@@ -164,7 +160,7 @@ class ScheduledBatch(LoadBatch):
         for tenant in self._plan.tenants[: self._plan.params.tenants]:
             self._used[tenant.index] += len(schedules[tenant.name]["due_s"])
         self._agent.call("schedule", phase=step, schedules=schedules)
-        return self.run_phase(step, meanwhile, folder=level.phase)
+        return self.run_phase(step, on_poll, folder=level.phase)
 
     def _schedule(self, tenant: Tenant, level: Level) -> Message:
         params, place = self._plan.params, tenant.index

@@ -4,15 +4,16 @@ import hashlib
 import logging
 from importlib.metadata import version
 
-from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps, site_problems
+from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
 from cotenant.benchmark.metrics.engine import UNKNOWN_VERSION, kv_cache_tokens
 from cotenant.benchmark.run import LiveAttempt, Run
 from cotenant.common.errors import CotenantError
+from cotenant.jobs.frozen_files import frozen_trace
 from cotenant.jobs.teardown import clear_node
+from cotenant.kube.node.facts import site_problems
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.pod_status import container_status
 from cotenant.kube.programs import programs_config_map
-from cotenant.orchestration.freezing import frozen_trace
 from cotenant.probes.store import latest_outcomes
 from cotenant.stack.gpus.first_use import obtain_for
 from cotenant.study.store.judging import judge

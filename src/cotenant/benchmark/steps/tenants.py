@@ -1,6 +1,6 @@
 """Starts tenants, and whatever takes a tenant's place, through an operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cotenant.benchmark.deploy.agent_pods import mps_pod
 from cotenant.benchmark.deploy.manifests import in_volcano_units
@@ -10,10 +10,7 @@ from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.benchmark.run import LiveAttempt
 from cotenant.kube.naming import COLLECTOR, MPS
-from cotenant.kube.pods import Manifest
-
-# Makes an object on the cluster, as that part of the run.
-Create = Callable[[str, Manifest], None]
+from cotenant.kube.pods import Create, Manifest
 
 
 def start_mps(attempt: LiveAttempt, create: Create) -> Manifest:

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cotenant.benchmark.run import LiveAttempt, describe_failure
-from cotenant.benchmark.steps.tenants import Create
+from cotenant.benchmark.run import LiveAttempt
+from cotenant.common.errors import describe_failure
+from cotenant.kube.pods import Create
 from cotenant.probes.execution import Execution, Stage
 from cotenant.probes.pods import Place
 from cotenant.probes.store import ProbeOwner

@@ -28,7 +28,7 @@ from cotenant.config.devices import Device
 from cotenant.config.levels import Level
 from cotenant.warehouse import tables
 from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import runs, tenants
 
 
@@ -106,7 +106,7 @@ class Measurements:
         self.tenants = TenantRows(engine, run_id, attempt)
         self.telemetry = Telemetry(engine, run_id, attempt)
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_point(
         self,
         level: Level,
@@ -159,7 +159,7 @@ class Measurements:
             groups[self._device_of(load.tenant, seen).name].append(load)
         return dict(groups)
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_warmup(self, loads: Sequence[TenantLoad]) -> None:
         first = next((request for load in loads for request in load.requests), None)
         if first is None:
@@ -172,14 +172,14 @@ class Measurements:
             if not connection.scalar(select(known.exists())):
                 copy_requests(connection, self._run_id, self._attempt, None, loads)
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_samples(self, samples: Sequence[Sample]) -> None:
         """One of the collector's batches."""
         with self._engine.begin() as connection:
             self._require_current(connection)
             copy_samples(connection, self._run_id, self._attempt, samples)
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_evidence(self, stage: Stage, findings: Sequence[Finding]) -> None:
         """The attempt is verified once every check has held at both stages."""
         evidence = tables.evidence

@@ -31,7 +31,7 @@ from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.config.faults import FaultCase
 from cotenant.config.levels import Level
 from cotenant.jobs.interruptions import Ending
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import attempts, fault_trials, points, runs, study_slots
 
 
@@ -125,7 +125,7 @@ class RunRow:
         sound = Counter(level for level, problem in judged if not problem)
         return {level for level, count in sound.items() if count == devices}
 
-    @through_a_cut
+    @retry_on_disconnect
     def close(
         self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
     ) -> None:
@@ -318,7 +318,7 @@ class SearchRows:
         self._run_id, self._attempt = run_id, attempt
         self._current = (points.c.run_id == run_id) & ~points.c.superseded
 
-    @through_a_cut
+    @retry_on_disconnect
     def resume(self) -> None:
         """Sets aside earlier attempts' unsound points, to whose rates it may never come back."""
         sound = [level[:2] for level in RunRow(self._engine, self._run_id).sound_levels()]
@@ -329,7 +329,7 @@ class SearchRows:
             connection.execute(earlier.values(superseded=True))
         self._plan_for(self._plan.most_levels)
 
-    @through_a_cut
+    @retry_on_disconnect
     def met(self) -> dict[Level, bool]:
         """Whether each level was shown to meet the SLO, on every device."""
         level = (points.c.trial, points.c.load, points.c.arrival)
@@ -338,7 +338,7 @@ class SearchRows:
             rows = connection.execute(select(*level, shown).where(self._current).group_by(*level))
             return {Level(trial, load, arrival): met for trial, load, arrival, met in rows}
 
-    @through_a_cut
+    @retry_on_disconnect
     def conclude(self) -> None:
         """Until now the run has planned for as many points as a search can take."""
         self._plan_for(len(self.met()))

@@ -12,7 +12,7 @@ from cotenant.config.job_plans import JobPlan, PodPlan
 from cotenant.config.site import Site
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster, RefusedError
-from cotenant.kube.naming import ATTEMPT_LABEL, COLLECTOR, Attempt
+from cotenant.kube.naming import ATTEMPT_LABEL, COLLECTOR, AttemptId
 from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.switch import SwitchError
 from cotenant.kube.pod_status import ending_of, why_hopeless
@@ -31,7 +31,7 @@ def clock_device(site: Site) -> Manifest:
     return {"uuid": site.device.uuid} if site.device.uuid else {"cores": site.device.cores}
 
 
-def clocks_pod(plan: PodPlan, attempt: Attempt, settings: Manifest) -> Manifest:
+def clocks_pod(plan: PodPlan, attempt: AttemptId, settings: Manifest) -> Manifest:
     runtime = plan.site.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, "clock_keeper.py", settings | {"sys": _CPUS_IN_POD})
     container = base_container(plan, "collector", runtime.image, command, {"PYTHONUNBUFFERED": "1"})
@@ -56,7 +56,7 @@ def restore_clocks(cluster: Cluster, site: Site, node: NodeFacts) -> bool:
         return False
     note = json.loads(text)
     plan = JobPlan(site=site, settings={}, time_limit_s=2 * _RESTORE_LIMIT_S)
-    attempt = Attempt(uuid4(), 1)
+    attempt = AttemptId(uuid4(), 1)
     programs = programs_config_map(plan, attempt, pod_programs("uuid" in note["device"]))
     pod = clocks_pod(plan, attempt, {key: note[key] for key in ("device", "saved")})
     # Past the scheduler, which would keep it off a cordoned node.

@@ -13,8 +13,15 @@ from kubernetes.utils import parse_quantity
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.lease import LEASE_NAMESPACE
 from cotenant.kube.naming import HOSTNAME_LABEL, RUN_LABEL
-from cotenant.kube.node.plugins import GPU_PLUGINS, Daemon, daemon_pods, daemon_sets, of_plugin
+from cotenant.kube.node.plugins import (
+    GPU_PLUGINS,
+    Daemon,
+    daemon_pods,
+    daemon_sets,
+    of_plugin,
+)
 from cotenant.kube.pods import Manifest
 
 GPU_RESOURCES = ("nvidia.com/", "aliyun.com/gpu-", "volcano.sh/vgpu-", "volcano.sh/gpu-")
@@ -227,3 +234,29 @@ def _claims_gpu(cluster: Cluster, pod: Manifest) -> bool:
 
 def _is_daemon(pod: Manifest) -> bool:
     return any(each["kind"] == "DaemonSet" for each in pod["metadata"].get("ownerReferences", []))
+
+
+def site_problems(cluster: Cluster, site: Site) -> list[str]:
+    problems = [
+        f"the namespace {name} is missing; create it with: kubectl create namespace {name}"
+        for name in (site.namespace, LEASE_NAMESPACE)
+        if not cluster.has_namespace(name)
+    ]
+    node = cluster.node(site.node)
+    if node is None:
+        return [*problems, f"the cluster has no node {site.node}"]
+    facts = NodeFacts.of(node)
+    if not is_ready(node):
+        problems.append(f"the node {site.node} is not Ready")
+    if node.get("spec", {}).get("unschedulable") and not (facts.saved or {}).get("cordoned"):
+        problems.append(f"the node {site.node} is cordoned")
+    problems += [
+        f"the node's label {key} is {facts.labels.get(key, 'unset')}, not {value}; give the right "
+        "value under `node_selector` in the site"
+        for key, value in {HOSTNAME_LABEL: site.node, **site.node_selector}.items()
+        if facts.labels.get(key) != value
+    ]
+    cores = int(parse_quantity(node["status"]["capacity"]["cpu"]))
+    if (wanted := len({*site.device.cores, *site.load_cores})) > cores:
+        problems.append(f"the site names {wanted} cores, but the node {site.node} has {cores}")
+    return problems

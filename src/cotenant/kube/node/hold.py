@@ -30,7 +30,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.devices import Gpu, Inventory
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, ConflictError
-from cotenant.kube.naming import HELD_TAINT, Attempt
+from cotenant.kube.naming import HELD_TAINT, AttemptId
 from cotenant.kube.node import settings as node_gpu_state
 from cotenant.kube.node.clock_lock import restore_clocks
 from cotenant.kube.node.facts import (
@@ -80,13 +80,13 @@ class NodeHold:
         site: Site,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
-        read_gpus: Callable[[Cluster, Site, Attempt | None], Inventory] = read_gpus,
+        read_gpus: Callable[[Cluster, Site, AttemptId | None], Inventory] = read_gpus,
     ) -> None:
         self._cluster, self._site, self._node = cluster, site, site.node
         self._new_switch = partial(NodeSwitch, cluster, site, clock=clock, sleep=sleep)
         self._read_gpus = partial(read_gpus, cluster, site)
 
-    def take(self, plan: RunPlan, attempt: Attempt | None = None) -> list[Change]:
+    def take(self, plan: RunPlan, attempt: AttemptId | None = None) -> list[Change]:
         """Record the node, fence it and set it up for the plan. Call `restore` if this fails."""
         self._refuse_if_in_use()
         before = NodeFacts.read(self._cluster, self._node, bool(plan.node.dra_driver))

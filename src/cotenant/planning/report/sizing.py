@@ -173,7 +173,7 @@ def fleet_parts(cases: Sequence[Row]) -> dict[str, Any]:
         "unit": unit,
         "has_safe_counts": all(row.get("gpus_likely") is not None for row in sized),
         "recommended": [
-            row | {"safety": count_in_words(row)} for row in cases if row.get("recommended")
+            {**row, "safety": count_in_words(row)} for row in cases if row.get("recommended")
         ],
         "charts": list(filter(None, drawn)),
         "colours": colours,

@@ -57,7 +57,7 @@ class Measurement:
 
 
 @dataclass(eq=False)
-class Way:
+class SharingConfig:
     name: str
     example: Run
     # The params and options that deploy it again.
@@ -101,8 +101,8 @@ def has_equal_tenants(run: Run) -> bool:
     return bool(run.tenants) and not any(is_listed) and len(set(settings.get("models") or ())) < 2
 
 
-def find_ways(sources: Iterable[Source]) -> list[Way]:
-    ways: dict[str, Way] = {}
+def find_ways(sources: Iterable[Source]) -> list[SharingConfig]:
+    ways: dict[str, SharingConfig] = {}
     for source in sources:
         for arm in source.judgement.arms:
             if not arm.runs or not has_equal_tenants(run := arm.runs[0]) or _is_trace(run):
@@ -110,12 +110,12 @@ def find_ways(sources: Iterable[Source]) -> list[Way]:
             name = run.mode if run.origin == "measured" else run.arm
             deployment = _deployment(run)
             key = repr((name, run.origin, device_of(run), sorted(deployment.items())))
-            way = ways.setdefault(key, Way(name, run, deployment))
+            way = ways.setdefault(key, SharingConfig(name, run, deployment))
             way.measurements.append(Measurement(arm, source.judgement.readings, _work(run), source))
     return list(ways.values())
 
 
-def name_apart(ways: Sequence[Way]) -> None:
+def name_apart(ways: Sequence[SharingConfig]) -> None:
     """Adds to a name whatever tells it from its namesakes."""
     namesakes = defaultdict(list)
     for way in ways:
@@ -130,7 +130,7 @@ def name_apart(ways: Sequence[Way]) -> None:
             way.name = " ".join([way.name, *(f"{k}={own[k]}" for k in varying if k in own)])
 
 
-def settle_work(wanted: Work, ways: Sequence[Way]) -> Work:
+def settle_work(wanted: Work, ways: Sequence[SharingConfig]) -> Work:
     """Takes what the demand leaves unsaid from the measurements, if they leave no doubt."""
     works = {each.work for way in ways for each in way.measurements}
     models = {canonical(each.model): each.model for each in works if each.model}
@@ -156,7 +156,7 @@ def settle_work(wanted: Work, ways: Sequence[Way]) -> Work:
     return Work(model, prompt, reply, wanted.burstiness)
 
 
-def _require_one_kind_of_request(ways: Sequence[Way], works: Sequence[Work]) -> None:
+def _require_one_kind_of_request(ways: Sequence[SharingConfig], works: Sequence[Work]) -> None:
     """Refuse imported runs of several datasets or endpoints, since the easiest one would win."""
     runs = [each.arm.runs[0] for way in ways for each in way.measurements if each.work in works]
     for name, usual in (("dataset", "synthetic"), ("endpoint", "chat")):
@@ -244,7 +244,7 @@ class Group:
         return np.ceil(self.loads / capacity * (1 - _ROUNDING))
 
 
-def group_demands(demands: Sequence[Demand], ways: Sequence[Way]) -> list[Group]:
+def group_demands(demands: Sequence[Demand], ways: Sequence[SharingConfig]) -> list[Group]:
     works = {work: settle_work(work, ways) for work in {each.work for each in demands}}
     members = defaultdict(list)
     for demand in demands:

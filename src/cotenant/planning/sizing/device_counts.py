@@ -16,7 +16,7 @@ import numpy as np
 
 from cotenant.config.identity import STUDY_DAG_ID
 from cotenant.config.params import MAX_DURATION_S, MAX_RATE, MIN_RATE
-from cotenant.planning.sizing.configurations import Group, Measurement, Way, why_set_aside
+from cotenant.planning.sizing.configurations import Group, Measurement, SharingConfig, why_set_aside
 from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT, ladder_of
 from cotenant.planning.sizing.safe_load import Range, Rounds, SafeLoad, safe_load
 from cotenant.study.verdict.standings import isolation_of
@@ -26,7 +26,9 @@ _SHORTEST_S = 60
 _MOST_IN_FLIGHT = 4096
 
 
-def gap_run(group: Group, way: Way | None, loads: Sequence[float] = (), start: float = 0) -> str:
+def gap_run(
+    group: Group, way: SharingConfig | None, loads: Sequence[float] = (), start: float = 0
+) -> str:
     """At these loads on each tenant, or else in search of the limit from `start` on.
 
     The words after `cotenant`; for a way that someone else measured, a description.
@@ -111,7 +113,7 @@ _TOO_SHORT = (
 @dataclass(frozen=True)
 class Part:
     group: Group
-    way: Way
+    way: SharingConfig
     verdict: Verdict
     reason: str
     measurement: Measurement | None = None
@@ -135,7 +137,7 @@ class Part:
     gap_runs: list[str] = field(default_factory=list)
 
 
-def size_part(group: Group, way: Way, min_tau_minutes: float) -> Part:
+def size_part(group: Group, way: SharingConfig, min_tau_minutes: float) -> Part:
     """By the newest measurement that gives an answer. Studies are never pooled."""
     parts: list[Part] = []
     for measurement in way.measurements:
@@ -152,7 +154,7 @@ def size_part(group: Group, way: Way, min_tau_minutes: float) -> Part:
     return Part(group, way, "not_measured", _other_work(group, way), gap_runs=[gap_run(group, way)])
 
 
-def _other_work(group: Group, way: Way) -> str:
+def _other_work(group: Group, way: SharingConfig) -> str:
     wanted = group.work
     works = [each.work for each in way.measurements if each.work.model in (None, wanted.model)]
     if not works:
@@ -170,7 +172,7 @@ def _other_work(group: Group, way: Way) -> str:
     return f"it was not measured at a burstiness of {wanted.burstiness:g}"
 
 
-def _at_the_rate_served(group: Group, way: Way) -> str:
+def _at_the_rate_served(group: Group, way: SharingConfig) -> str:
     """Say what the demand would take at the request rate that a closed loop served in the SLO."""
     for each in way.measurements:
         if not each.covers(group.work._replace(burstiness=None)):
@@ -191,7 +193,7 @@ def _at_the_rate_served(group: Group, way: Way) -> str:
 
 
 class _Sizer:
-    def __init__(self, group: Group, way: Way, measurement: Measurement) -> None:
+    def __init__(self, group: Group, way: SharingConfig, measurement: Measurement) -> None:
         self.group, self.way, self.measurement = group, way, measurement
         ladders = [ladder_of(run, group.goal, measurement.readings) for run in measurement.runs]
         self.set_aside = [run for run in measurement.arm.runs if run.status != "succeeded"]

@@ -15,8 +15,8 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.sheets import column_key
 from cotenant.planning.sizing.configurations import (
     Group,
+    SharingConfig,
     Source,
-    Way,
     find_ways,
     group_demands,
     name_apart,
@@ -93,7 +93,7 @@ class Prices:
             if name and not priced:
                 raise InputError(f"--price-per-hour: no device is {name!r:.80}. They are: {listed}")
 
-    def of(self, way: Way) -> float | None:
+    def of(self, way: SharingConfig) -> float | None:
         """With none given at all, the one with which it was measured."""
         if not self._named:
             return way.example.settings.get("price_per_hour") or None
@@ -145,10 +145,12 @@ def size_fleet(
     return with_choices(outcomes)
 
 
-def _relevant(ways: Sequence[Way], groups: Sequence[Group], command: str) -> list[Way]:
+def _relevant(
+    ways: Sequence[SharingConfig], groups: Sequence[Group], command: str
+) -> list[SharingConfig]:
     """Those that have served the models, in the kind of loop that is asked for if any has."""
 
-    def serving(way: Way, group: Group) -> list[bool]:
+    def serving(way: SharingConfig, group: Group) -> list[bool]:
         own = [each for each in way.measurements if each.work.model in (None, group.work.model)]
         return [each.work.is_closed == group.work.is_closed for each in own]
 
@@ -173,7 +175,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names)[:300]
 
 
-def _kind(way: Way) -> tuple[str, str, int]:
+def _kind(way: SharingConfig) -> tuple[str, str, int]:
     return way.example.mode, way.device, way.tenants
 
 

@@ -25,7 +25,7 @@ WIDEST_STEP = 2.5
 _SAME_LOAD = 1e-6
 
 
-class Rung(NamedTuple):
+class LoadPoint(NamedTuple):
     load: float
     judged: Attainment
     # `strain` is the worst tenant's latency at the SLO's percentile, as a part of the limit.
@@ -37,9 +37,9 @@ class Rung(NamedTuple):
 
 
 @dataclass
-class Ladder:
+class LatencyCurve:
     # Those that prove something, up to the first that does not hold: a pass above it may be luck.
-    rungs: list[Rung] = field(default_factory=list)
+    rungs: list[LoadPoint] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     # Each tenant's loads that missed below all the passes, and those that passed above the limit.
     outweighed: list[float] = field(default_factory=list)
@@ -81,13 +81,13 @@ class Ladder:
         span = above.load - below[-1].load
         return low + (high - low) * (load - below[-1].load) / span if span > 0 else high
 
-    def at_or_above(self, load: float) -> Rung | None:
+    def at_or_above(self, load: float) -> LoadPoint | None:
         return next((rung for rung in self.rungs if rung.load >= load * (1 - _SAME_LOAD)), None)
 
 
-def ladder_of(run: Run, goal: Goal, readings: Readings) -> Ladder:
+def ladder_of(run: Run, goal: Goal, readings: Readings) -> LatencyCurve:
     """Judge a run at each load. Which loads count is decided as in the report."""
-    ladder, tenants, rungs = Ladder(), run.tenants or 1, {}
+    ladder, tenants, rungs = LatencyCurve(), run.tenants or 1, {}
     for load, points in readings.levels(run).items():
         judged = _judge(points, goal, readings)
         if judged.met is None:
@@ -95,7 +95,7 @@ def ladder_of(run: Run, goal: Goal, readings: Readings) -> Ladder:
             continue
         # A closed loop that does not divide evenly proves only its least loaded tenant's part.
         own = load / tenants if points[0].get("concurrency") is None else load // tenants
-        rungs[load] = Rung(own, judged, _values(points, goal, readings))
+        rungs[load] = LoadPoint(own, judged, _values(points, goal, readings))
     counted = count_loads({load: rung.judged.met for load, rung in rungs.items()})
     ladder.outweighed = [rungs[load].load for load in counted.outweighed]
     ladder.uncounted = [rungs[load].load for load in counted.uncounted]

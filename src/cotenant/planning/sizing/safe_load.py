@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from cotenant.planning.sizing.latency_curve import Ladder
+from cotenant.planning.sizing.latency_curve import LatencyCurve
 from cotenant.study.verdict.statistics import log_mean
 
 _STEP_DOWN = 0.999
@@ -55,7 +55,7 @@ def total(ranges: Sequence[Range]) -> Range:
 @dataclass(frozen=True)
 class Rounds:
     # Each has a rung.
-    ladders: Sequence[Ladder]
+    ladders: Sequence[LatencyCurve]
     is_closed: bool
 
     @property
@@ -68,7 +68,7 @@ class Rounds:
         return any(ladder.has_limit for ladder in self.ladders)
 
     @property
-    def failed(self) -> list[Ladder]:
+    def failed(self) -> list[LatencyCurve]:
         """Those in which no load held."""
         return [ladder for ladder in self.ladders if not ladder.capacity]
 
@@ -181,7 +181,7 @@ def _highest(rounds: Rounds, ceiling: float, is_safe: Callable[[float], bool]) -
     return next(filter(is_safe, tried), None)
 
 
-def _strain(ladder: Ladder, load: float) -> float:
+def _strain(ladder: LatencyCurve, load: float) -> float:
     """Return the latency as a part of its limit. Where no line can be drawn, the next load's."""
     if (strain := ladder.at(load, "strain")) is None:
         above = ladder.at_or_above(load)

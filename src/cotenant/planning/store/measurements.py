@@ -6,10 +6,9 @@ Reads the studies and lone runs on which a fleet's size may rest.
 from collections.abc import Collection, Sequence
 from uuid import UUID
 
-from cotenant.benchmark.plan.settings import usual_sites
 from cotenant.common.errors import InputError
 from cotenant.common.validation import canonical, match_name
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.site import EMBEDDED_SITE
 from cotenant.config.templates import Mode
 from cotenant.planning.behaviour import Behaviour

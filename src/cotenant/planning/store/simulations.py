@@ -17,7 +17,7 @@ from cotenant.config.identity import BURST_DAG_ID, PLACEMENT_DAG_ID, STUDY_DAG_I
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.simulations import Record, case_records, input_records, simulation_record
 from cotenant.planning.sweep import Simulation
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 from cotenant.warehouse.tables import simulation_cases, simulation_inputs, simulations
 
@@ -74,7 +74,7 @@ class SimulationRow:
         with self._engine.connect() as connection:
             return set(connection.scalars(query))
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_cases(self, cases: Sequence[Record]) -> None:
         with self._engine.begin() as connection:
             self.insert_cases(connection, cases)

@@ -22,7 +22,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Runtime
-from cotenant.kube.naming import COLLECTOR, LOAD, Attempt
+from cotenant.kube.naming import COLLECTOR, LOAD, AttemptId
 from cotenant.kube.node.clock_lock import clock_device, clocks_pod
 from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
 from cotenant.kube.programs import PROGRAMS_DIR, WORK_DIR, with_programs
@@ -125,7 +125,7 @@ def reads_rapl(plan: PowerPlan) -> bool:
     return is_wanted and plan.site.power.reads_rapl(plan.site.device.kind)
 
 
-def power_collector_pod(plan: PowerPlan, attempt: Attempt, host_pid: bool) -> Manifest:
+def power_collector_pod(plan: PowerPlan, attempt: AttemptId, host_pid: bool) -> Manifest:
     site, device = plan.site, plan.site.device
     ours = (STRESS, LOAD, plan.run.tenants[0].name)
     markers = {part: attempt.marker(part) for part in ours if host_pid}
@@ -155,11 +155,11 @@ def power_collector_pod(plan: PowerPlan, attempt: Attempt, host_pid: bool) -> Ma
     return _lasting(plan, merge(pod, {"spec": {"hostPID": True}}) if host_pid else pod)
 
 
-def keeper_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
+def keeper_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
     return clocks_pod(plan, attempt, {"device": clock_device(plan.site)})
 
 
-def stress_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
+def stress_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
     command = ["sh", STRESS_SCRIPT, "wait"]
     container = base_container(plan, "tenant", stress_runtime(plan).image, command, {})
     pod = base_pod(plan, attempt, STRESS, STRESS, container, host_volumes(plan))
@@ -168,15 +168,15 @@ def stress_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
     return with_gpus(plan, pod, uuid, "compute,utility") if uuid else pod
 
 
-def server_pod(plan: PowerPlan, attempt: Attempt) -> Manifest:
+def server_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
     return _lasting(plan, tenant_pod(plan.run, attempt, plan.run.tenants[0]))
 
 
-def power_load_pod(plan: PowerPlan, attempt: Attempt, elsewhere: bool) -> Manifest:
+def power_load_pod(plan: PowerPlan, attempt: AttemptId, elsewhere: bool) -> Manifest:
     return _lasting(plan, _marked(load_pod(plan.run, attempt, elsewhere), attempt, LOAD))
 
 
-def _marked(pod: Manifest, attempt: Attempt, part: str) -> Manifest:
+def _marked(pod: Manifest, attempt: AttemptId, part: str) -> Manifest:
     """So that the collector does not count its processes as the background."""
     return with_volume(pod, "marker", attempt.marker(part), {"emptyDir": {}})
 

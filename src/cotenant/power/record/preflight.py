@@ -10,12 +10,12 @@ from cotenant.benchmark.deploy.engine_checks import require_driver
 from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
 from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.benchmark.steps.evidence import require_fit_gpus
-from cotenant.benchmark.steps.tenants import Create
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
 from cotenant.kube.channel import Agent
 from cotenant.kube.naming import COLLECTOR
 from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.pods import Create
 from cotenant.kube.programs import programs_config_map
 from cotenant.power.params import ENERGY_SOURCES
 from cotenant.power.plan import PowerPlan

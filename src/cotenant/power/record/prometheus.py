@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.retry import patiently
+from cotenant.common.retry import with_retry
 from cotenant.config.site import FeatureQuery, MeterQuery, PrometheusMeters
 from cotenant.kube.channel import measure_offset
 from cotenant.power.train.recording import Feature, Meter
@@ -142,7 +142,7 @@ class Prometheus:
         password: str | None = None,
         headers: Mapping[str, str] | None = None,
         verify: bool | str = True,
-        patience_s: float = 0,
+        retry_timeout_s: float = 0,
     ) -> None:
         """A password with no login is a bearer token. `verify` may name a file of certificates."""
         try:
@@ -170,7 +170,7 @@ class Prometheus:
             timeout=_TIMEOUT_S,
             trust_env=False,
         )
-        self._ask = patiently(self._ask_once, PrometheusAwayError, patience_s)
+        self._ask = with_retry(self._ask_once, PrometheusAwayError, retry_timeout_s)
 
     def close(self) -> None:
         self._client.close()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.metrics.gpu_state import parse_outside
 from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
 from cotenant.common.errors import CotenantError
@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 PowerAttempt = JobAttempt[PowerPlan]
 
 
-def pods_of(attempt: PowerAttempt) -> Deployment:
-    return Deployment(attempt.job.cluster, attempt.plan.run, attempt.identity)
+def pods_of(attempt: PowerAttempt) -> AttemptPods:
+    return AttemptPods(attempt.job.cluster, attempt.plan.run, attempt.identity)
 
 
 def rows_of(attempt: PowerAttempt) -> RecordingRows:

@@ -13,11 +13,11 @@ from cotenant.benchmark.deploy.scheduling import why_load_stays
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.steps.load_batch import LoadBatch
-from cotenant.benchmark.steps.tenants import Create
 from cotenant.common.errors import CotenantError
 from cotenant.kube.channel import Agent, measure_offset
 from cotenant.kube.naming import COLLECTOR, LOAD
 from cotenant.kube.node.clock_lock import CLOCKS, note_clocks
+from cotenant.kube.pods import Create
 from cotenant.power.params import SERVING
 from cotenant.power.plan import Stress, spread_clocks
 from cotenant.power.record.pods import (

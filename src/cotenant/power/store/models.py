@@ -17,7 +17,7 @@ from cotenant.power.params import FEATURE_GROUPS, TRAINERS, EnergySource, Output
 from cotenant.power.train.model import PowerModel
 from cotenant.power.train.outcome import Outcome, model_record, prediction_records
 from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.reading import Reader, Row, job_in, rows_of
 from cotenant.warehouse.tables import (
     power_models,
@@ -48,7 +48,7 @@ class StoredModel(NamedTuple):
         return PowerModel.from_bytes(self.content, f"the model {self.model_id}")
 
 
-@through_a_cut
+@retry_on_disconnect
 def store_outcome(engine: Engine, job_id: UUID, outcome: Outcome) -> None:
     """All of its candidates or none. Those that are there stay as they are."""
     with engine.begin() as connection:

@@ -18,7 +18,7 @@ from cotenant.jobs.store import require_live
 from cotenant.power.plan import EarlierRun
 from cotenant.power.train.recording import Feature, Machine, Meter, Recording, Step
 from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.reading import Reader, job_in, rows_of
 from cotenant.warehouse.tables import (
     power_recordings,
@@ -52,7 +52,7 @@ class RecordingRows:
     def __init__(self, engine: Engine, job_id: UUID, attempt: int | None = None) -> None:
         self._engine, self._job_id, self._attempt = engine, job_id, attempt
 
-    @through_a_cut
+    @retry_on_disconnect
     def begin(self, machine: Machine) -> None:
         """In place of whatever an earlier attempt has recorded."""
         row = machine.model_dump() | {"flags": {}, "complete": False, "batches": 0}
@@ -66,7 +66,7 @@ class RecordingRows:
             )
             _link(connection, self._job_id, self._job_id)
 
-    @through_a_cut
+    @retry_on_disconnect
     def add_step(self, step: Step, work: Work | None = None) -> None:
         row = asdict(step) | {"job_id": self._job_id, "step": step.number}
         del row["number"]
@@ -75,7 +75,7 @@ class RecordingRows:
         with self._writing() as connection:
             connection.execute(insert(power_steps).values(row).on_conflict_do_nothing())
 
-    @through_a_cut
+    @retry_on_disconnect
     def extend(self, series: Iterable[Meter | Feature], batches: int = 0) -> None:
         """Takes the readings of each that are later than its last stored one."""
         with self._writing() as connection:
@@ -89,7 +89,7 @@ class RecordingRows:
                 new = [item for item in readings.items() if item[0] > (last_s or -1) + _SAME_S]
                 copy_rows(connection, power_samples, ((*key.values(), *item) for item in new))
 
-    @through_a_cut
+    @retry_on_disconnect
     def conclude(self, flags: Mapping[str, str]) -> None:
         with self._writing() as connection:
             self._update(connection, flags=dict(flags), complete=True)

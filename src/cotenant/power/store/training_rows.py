@@ -17,7 +17,7 @@ from cotenant.power.train.isolation import Isolated, with_label
 from cotenant.power.train.model import IdleProfile
 from cotenant.power.train.recording import Machine
 from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import through_a_cut
+from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import METER_KEY, power_training_rows, power_trainings
 
 MeterName = tuple[EnergySource, str]
@@ -45,7 +45,7 @@ class Training:
         return {name: getattr(self, name) for name in METER_KEY}
 
 
-@through_a_cut
+@retry_on_disconnect
 def store_extracted(
     engine: Engine,
     job_id: UUID,
@@ -75,7 +75,7 @@ def store_extracted(
             copy_rows(connection, power_training_rows, keyed)
 
 
-@through_a_cut
+@retry_on_disconnect
 def store_isolated(
     engine: Engine, training: Training, isolator: str, result: Isolated | str
 ) -> None:

@@ -11,7 +11,6 @@ from cotenant.benchmark.deploy.preflight import (
     ADMIN_ACCESS_LABEL,
     has_admin_claim_template,
     planned_switch,
-    site_problems,
 )
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError, InputError
@@ -32,7 +31,7 @@ from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.choice import with_chosen_node
-from cotenant.kube.node.facts import NodeFacts, existing_node
+from cotenant.kube.node.facts import NodeFacts, existing_node, site_problems
 from cotenant.kube.node.platforms import Recognised, recognise
 from cotenant.kube.pods import Manifest
 from cotenant.kube.trial_pods import (

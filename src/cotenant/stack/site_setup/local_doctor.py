@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import psutil
 
-from cotenant.benchmark.deploy.preflight import site_problems
 from cotenant.benchmark.plan.build import site_gap
 from cotenant.benchmark.plan.settings import default_params
 from cotenant.common.errors import InputError
@@ -18,6 +17,7 @@ from cotenant.common.paths import cache_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import EMBEDDED_GPU_SITE, Site
 from cotenant.config.templates import Mode
+from cotenant.kube.node.facts import site_problems
 from cotenant.stack.embedded_site import embedded_site, physical_cores
 from cotenant.stack.gpus.demo import MODES, why_not_on_gpu
 from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build, why_no_engine

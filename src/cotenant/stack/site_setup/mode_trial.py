@@ -8,12 +8,12 @@ import shlex
 from collections.abc import Iterator
 
 from cotenant.benchmark.deploy.agent_pods import mps_pod
-from cotenant.benchmark.deploy.deployment import Deployment
+from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import in_volcano_units, shared_objects, tenant_pod
 from cotenant.benchmark.evidence.checks import Observation
 from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS
 from cotenant.benchmark.evidence.gpu_limits import assign_instances
-from cotenant.benchmark.evidence.gpu_observations import GpuScene, TenantView
+from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
 from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -23,7 +23,7 @@ from cotenant.config.devices import Inventory
 from cotenant.config.templates import CheckName
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import MPS, Attempt
+from cotenant.kube.naming import MPS, AttemptId
 from cotenant.kube.pods import Manifest
 from cotenant.kube.programs import PROBE, PROBE_REPORT, programs_config_map, programs_of_run
 from cotenant.kube.trial_pods import END_OF_TRIAL, await_end
@@ -32,7 +32,7 @@ from cotenant.kube.trial_pods import END_OF_TRIAL, await_end
 _CHECKS: tuple[CheckName, ...] = ("memory_seen", "sms_seen", "memory_cap")
 
 
-def try_mode(cluster: Cluster, plan: RunPlan, attempt: Attempt, idle: Inventory | None) -> str:
+def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventory | None) -> str:
     """Return what the pod got, or raise with what went wrong. The caller holds the node's lease.
 
     `idle` is what the driver said of the GPUs before the trial, and None on a site without any.
@@ -75,7 +75,7 @@ def _first_tenant(plan: RunPlan, idle: Inventory | None) -> Tenant:
     return on_instance(tenant, assign_instances(plan, Inspection(gpus=gpus))[tenant.name])
 
 
-def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: Attempt, tenant: Tenant) -> str:
+def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> str:
     mps = None
     steps = [["echo", END_OF_TRIAL]]
     if plan.on_gpu:
@@ -83,7 +83,7 @@ def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: Attempt, tenant:
         cluster.create(programs_config_map(plan, attempt, programs_of_run(plan)))
     if plan.mode.mps_daemon:
         cluster.create(mps_pod(plan, attempt))
-        with Deployment(cluster, plan, attempt).agent(MPS) as daemon:
+        with AttemptPods(cluster, plan, attempt).agent(MPS) as daemon:
             mps = daemon.call("start")["tenants"][tenant.name]
     script = " && ".join(map(shlex.join, steps))
     probing = tenant.model_copy(update={"command": [*tenant.launcher, "sh", "-c", script]})
@@ -102,7 +102,7 @@ def _view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
         if gpu.memory_mib
     ]
     outside = {"host_pid": False, "now": {"gpus": gpus}, "marks": {tenant.name: {"gpus": gpus}}}
-    scene = GpuScene(plan, {tenant.name: Observation("running", 0, [], output)}, outside)
+    scene = GpuObservations(plan, {tenant.name: Observation("running", 0, [], output)}, outside)
     return TenantView(scene, tenant)
 
 

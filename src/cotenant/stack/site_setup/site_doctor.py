@@ -6,12 +6,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from cotenant.benchmark.deploy.agent_pods import MPS_PIPE_DIR
-from cotenant.benchmark.deploy.preflight import (
-    all_objects,
-    plan_gaps,
-    planned_switch,
-    site_problems,
-)
+from cotenant.benchmark.deploy.preflight import all_objects, plan_gaps, planned_switch
 from cotenant.benchmark.deploy.scheduling import why_no_host_pid
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -19,8 +14,13 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import HELD_TAINT, Attempt
-from cotenant.kube.node.facts import RESTORE_ANNOTATION, existing_node, foreign_gpu_pods
+from cotenant.kube.naming import HELD_TAINT, AttemptId
+from cotenant.kube.node.facts import (
+    RESTORE_ANNOTATION,
+    existing_node,
+    foreign_gpu_pods,
+    site_problems,
+)
 from cotenant.kube.node.platforms import recognise
 from cotenant.kube.rbac import missing_rights
 from cotenant.stack.site_setup.local_doctor import Diagnosis, site_meters
@@ -113,7 +113,7 @@ def _neighbours(cluster: Cluster, site: Site) -> Iterator[Diagnosis]:
 
 
 def _collector(cluster: Cluster, plan: RunPlan) -> Diagnosis:
-    if barred := why_no_host_pid(cluster, plan, Attempt(uuid4(), 1)):
+    if barred := why_no_host_pid(cluster, plan, AttemptId(uuid4(), 1)):
         return Diagnosis("collector", "warning", f"device-level metrics only: {barred}")
     return Diagnosis("collector", "ok", "hostPID is allowed, so use is mapped to tenants")
 
@@ -160,6 +160,6 @@ def _changes(
 
 
 def _images(plans: Sequence[RunPlan]) -> list[str]:
-    objects = [each for plan in plans for each in all_objects(plan, Attempt(uuid4(), 1))]
+    objects = [each for plan in plans for each in all_objects(plan, AttemptId(uuid4(), 1))]
     pods = [each for each in objects if each["kind"] == "Pod"]
     return sorted({container["image"] for pod in pods for container in pod["spec"]["containers"]})

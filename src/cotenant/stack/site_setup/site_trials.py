@@ -28,7 +28,7 @@ from cotenant.config.site import Site
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
-from cotenant.kube.naming import Attempt
+from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.facts import NodeFacts, foreign_gpu_pods
 from cotenant.kube.node.settings import unfit_gpus_at_rest
 from cotenant.kube.trial_pods import (
@@ -54,7 +54,7 @@ def diagnose_model_cache(
     """
     trials = {access: plan for plan in plans if (access := cache_access(plan))}
     for access, plan in trials.items():
-        pod = cache_trial_pod(plan, Attempt(uuid4(), 1), access)
+        pod = cache_trial_pod(plan, AttemptId(uuid4(), 1), access)
         try:
             problem = cache_problem(access, run_trial(pod, CACHE_PROGRAM, *access.arguments))
         except CotenantError as error:
@@ -90,7 +90,7 @@ class SiteTrials:
         self, cluster: Cluster, site: Site, run_id: UUID, tell: Callable[[str], None]
     ) -> None:
         self._cluster, self._site, self._tell = cluster, site, tell
-        self._attempts = (Attempt(run_id, number) for number in count(1))
+        self._attempts = (AttemptId(run_id, number) for number in count(1))
         self._inventory: Inventory | None = None
         # Why no pod may start, and why no tenant may.
         self._no_pods: str | None = None

@@ -17,7 +17,6 @@ from cotenant.exchange.importers.published import beside
 from cotenant.planning.store.simulations import simulations_resting_on
 from cotenant.power.store.tenant_energy import tenant_energy_rows
 from cotenant.probes.findings import nearest_probes, probes_beside, without_bulk
-from cotenant.study.report import report as queries
 from cotenant.study.store.facts import read_study
 from cotenant.study.verdict.arms import ONLY_SCENARIO, baseline_names
 from cotenant.study.verdict.judgement import Judgement
@@ -198,7 +197,7 @@ class Report:
     @classmethod
     def of(cls, connection: Reader, subject_id: UUID, choices: Mapping[str, Any]) -> "Report":
         """`choices` replace the goal and the baseline with which the study ran."""
-        if (subject := queries.describe_subject(connection, subject_id)) is None:
+        if (subject := describe_subject(connection, subject_id)) is None:
             raise InputError(f"there is no study or run {subject_id}")
         study = read_study(connection, subject_id)
         chosen = check_choices(choices)
@@ -227,7 +226,7 @@ class Report:
 
     @cached_property
     def runs(self) -> list[Row]:
-        return queries.run_rows(self.connection, self._run_ids)
+        return run_rows(self.connection, self._run_ids)
 
     @cached_property
     def points(self) -> list[Row]:
@@ -249,19 +248,19 @@ class Report:
 
     @cached_property
     def faults(self) -> list[Row]:
-        return queries.fault_rows(self.connection, self.subject["id"])
+        return fault_rows(self.connection, self.subject["id"])
 
     @cached_property
     def evidence(self) -> list[Row]:
-        return queries.evidence_rows(self.connection, self._run_ids)
+        return evidence_rows(self.connection, self._run_ids)
 
     @cached_property
     def injections(self) -> list[Row]:
-        return queries.injection_rows(self.connection, self._run_ids)
+        return injection_rows(self.connection, self._run_ids)
 
     @cached_property
     def timeline(self) -> list[Row]:
-        return queries.timeline_rows(self.connection, self.runs)
+        return timeline_rows(self.connection, self.runs)
 
     @cached_property
     def published(self) -> list[Row]:
@@ -269,7 +268,7 @@ class Report:
 
     @cached_property
     def capacities(self) -> list[Row]:
-        return queries.capacity_rows(self.connection, self._run_ids)
+        return capacity_rows(self.connection, self._run_ids)
 
     @cached_property
     def tenant_energy(self) -> list[Row]:
@@ -277,7 +276,7 @@ class Report:
 
     @cached_property
     def tenant_capacities(self) -> list[Row]:
-        return queries.tenant_capacity_rows(self.connection, self.subject["id"])
+        return tenant_capacity_rows(self.connection, self.subject["id"])
 
     @cached_property
     def simulations(self) -> list[Row]:

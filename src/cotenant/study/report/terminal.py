@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cotenant.common.text import printable
+from cotenant.common.text import listed, printable
 from cotenant.config.goal import Goal
 from cotenant.reporting.formats import Format, NumberText, print_note, print_rows, print_table
 from cotenant.reporting.wording import goal_in_words, percent, words
@@ -20,7 +20,6 @@ from cotenant.study.verdict.capacity import attainment
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, Point, Run
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings, combined
-from cotenant.study.verdict.wording import listed
 
 Row = dict[str, Any]
 # Of one arm: by load, GPU, and whether they are kept from ranking.

@@ -19,7 +19,7 @@ from cotenant.study.store.facts import run_from
 from cotenant.study.verdict.history import judge_series, series_of, setup_changes
 from cotenant.warehouse import tables as derived
 from cotenant.warehouse.bulk import copy_rows, driver_connection
-from cotenant.warehouse.connection import Lock, through_a_cut
+from cotenant.warehouse.connection import Lock, retry_on_disconnect
 from cotenant.warehouse.reading import Reader, Row, rows_of
 from cotenant.warehouse.tables import runs
 
@@ -31,7 +31,7 @@ _OF_ANY = (derived.audit, derived.slo_verdicts, derived.recommendations, derived
 _SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 
 
-@through_a_cut
+@retry_on_disconnect
 def judge(engine: Engine, study_or_run: UUID) -> None:
     """A study, a lone run, or the study of a run. Safe to repeat."""
     # SciPy is slow to import, and DAGs are parsed before every task.

@@ -13,10 +13,10 @@ from uuid import UUID
 from sqlalchemy import Engine, and_, func, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
+from cotenant.benchmark.plan.estimate import StartUp
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.jobs.interruptions import latest_ending, was_stopped
-from cotenant.study.plan.estimate import StartUp
 from cotenant.study.plan.tenant_search import TenantSearch, Verdict
 from cotenant.warehouse.tables import runs, studies, study_slots
 

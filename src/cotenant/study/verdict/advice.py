@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cotenant.common.text import listed, number
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, by_scenario
 from cotenant.study.verdict.caveats import status_sentence
 from cotenant.study.verdict.facts import FIGURES, Study
 from cotenant.study.verdict.standings import THE_HIGHEST
-from cotenant.study.verdict.wording import at_loads, listed, number
+from cotenant.study.verdict.wording import at_loads
 
 Standing = Mapping[str, Any]
 _ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")

@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cotenant.benchmark.metrics.service_level import within_limits
+from cotenant.common.text import listed
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN
 from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS, Point, Run
 from cotenant.study.verdict.readings import Reading, Readings
-from cotenant.study.verdict.wording import at_loads, causes, listed
+from cotenant.study.verdict.wording import at_loads, causes
 
 _RANKS = (50, 99)
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from textwrap import shorten
 from typing import NamedTuple
 
+from cotenant.common.text import listed
 from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
 from cotenant.study.verdict.audit import Flag
 from cotenant.study.verdict.capacity import Capacity
 from cotenant.study.verdict.facts import FIGURES, Point, Run, Study
 from cotenant.study.verdict.readings import Readings
-from cotenant.study.verdict.wording import at_loads, causes, listed, sentence
+from cotenant.study.verdict.wording import at_loads, causes, sentence
 
 _LONGEST_DETAIL = 300
 _METRICS = {

@@ -10,6 +10,7 @@ from itertools import combinations, permutations
 from typing import Any, NamedTuple
 
 from cotenant.benchmark.metrics.service_level import cost_per_million_tokens
+from cotenant.common.text import listed
 from cotenant.config.faults import HOGS
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import Arm, by_scenario
@@ -24,7 +25,7 @@ from cotenant.study.verdict.comparisons import Pairing, slo_limits
 from cotenant.study.verdict.facts import Study
 from cotenant.study.verdict.readings import Readings, estimate
 from cotenant.study.verdict.statistics import ALPHA, holm
-from cotenant.study.verdict.wording import at_loads, listed
+from cotenant.study.verdict.wording import at_loads
 
 _CRASHES = {
     "cpu": ("oom", "illegal_address", "kill_busy"),

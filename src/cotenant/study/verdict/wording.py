@@ -1,10 +1,9 @@
 """Numbers, lists, loads and audit flags in the words that every output uses."""
 
-import math
 from collections.abc import Iterable
-from decimal import Decimal
 
-UNKNOWN = "\N{EN DASH}"
+from cotenant.common.text import listed
+
 # Each completes the sentence "It is excluded because ...".
 _CAUSES = {
     "busy_host": "the machine was busy with other work",
@@ -29,23 +28,6 @@ _CAUSES = {
     "throttling": "the GPU was throttled",
     "unequal_kv_cache": "the KV caches differ in size",
 }
-
-
-def number(value: float | Decimal | None) -> str:
-    """Three significant digits, but never fewer than the whole part has."""
-    if value is None:
-        return UNKNOWN
-    value = float(value)
-    if not value or not math.isfinite(value):
-        return f"{value:g}"
-    if abs(value) >= 1e9 or abs(value) < 1e-4:
-        return f"{value:.2g}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
-
-
-def listed(items: Iterable[str], joiner: str = "and") -> str:
-    *first, last = items
-    return f"{', '.join(first)} {joiner} {last}" if first else last
 
 
 def at_loads(loads: Iterable[float], is_open_loop: bool) -> str:

@@ -1,0 +1,100 @@
+"""How long a run will hold its device, estimated before it starts."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from cotenant.benchmark.plan.run_plan import RunPlan
+
+
+class _Costs(NamedTuple):
+    """In seconds. docs/studies.md says where they come from."""
+
+    # From getting the node to the first measured request, with the warm-up.
+    start_up: float
+    start_up_per_server: float
+    # Only for points that a count of requests ends.
+    per_token: float
+    # Beyond the trial's two watches.
+    per_fault_trial: float
+    wrap_up: float
+
+
+_COSTS = {"cpu": _Costs(12, 3, 0.05, 8, 7), "gpu": _Costs(60, 90, 0.025, 30, 15)}
+
+
+# How long each tenant with a core limit is saturated alone, before the load.
+SOLO_LOAD_S = 40
+
+
+_PER_POINT_S = 3
+
+
+_LOAD_GENERATOR_START_S = 5
+
+
+_LATEST_STARTS = 5
+
+
+class StartUp(NamedTuple):
+    """How long an earlier run took from getting its node to its first measured request."""
+
+    site: str
+    mode: str
+    model: str
+    servers: int
+    seconds: float
+
+
+class Estimate(NamedTuple):
+    """Of one run, or the upper bound of one search."""
+
+    runs: int
+    start_up_s: float
+    load_s: float
+    faults_s: float
+    wrap_up_s: float
+    from_earlier_runs: bool
+    is_upper_bound: bool
+
+    @property
+    def device_s(self) -> float:
+        return self.start_up_s + self.load_s + self.faults_s + self.wrap_up_s
+
+
+def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
+    """`earlier` has the latest first."""
+    costs, servers = _COSTS[plan.mode.device_kind], len(plan.tenants)
+
+    solo_s = SOLO_LOAD_S if plan.tenants[0].checks("compute_cap") else 0
+
+    def assumed_s(count: int) -> float:
+        return costs.start_up + (costs.start_up_per_server + solo_s) * count
+
+    setup = (plan.site.name, plan.mode.name, plan.workload.name)
+    alike = [each for each in earlier if (each.site, each.mode, each.model) == setup]
+    distance = min((abs(each.servers - servers) for each in alike), default=0)
+    nearest = [each for each in alike if abs(each.servers - servers) == distance]
+    ratios = [each.seconds / assumed_s(each.servers) for each in nearest[:_LATEST_STARTS]]
+    watching_s = plan.suite.fault_baseline_s + plan.suite.fault_watch_s
+    return Estimate(
+        runs=1,
+        start_up_s=assumed_s(servers) * median(ratios or [1]),
+        load_s=_load_s(plan, costs),
+        faults_s=len(plan.fault_cases) * (watching_s + costs.per_fault_trial),
+        wrap_up_s=costs.wrap_up,
+        from_earlier_runs=bool(ratios),
+        is_upper_bound=plan.is_search,
+    )
+
+
+def _load_s(plan: RunPlan, costs: _Costs) -> float:
+    params, counts = plan.params, plan.suite.request_counts
+    if counts is None or params.arrival != "closed":
+        return plan.load_s * (1 + _PER_POINT_S / params.duration_s)
+    total_s = (len(plan.levels) - 1.0) * _LOAD_GENERATOR_START_S
+    for level in plan.levels:
+        slots = max(1, int(level.load) // params.tenants)
+        in_a_row = (counts.measured(slots) + counts.warmup(slots)) / slots
+        total_s += min(params.duration_s, in_a_row * params.output_tokens * costs.per_token)
+    return total_s

@@ -1,0 +1,85 @@
+"""The marks that keep autoscalers from removing a node."""
+
+from uuid import uuid4
+
+import pytest
+
+from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.jobs.teardown import clear_node, give_node_back
+from cotenant.kube.lease import NodeLease
+from cotenant.kube.naming import AttemptId
+from cotenant.kube.node.autoscalers import keep_node, release_holder
+from tests.gpu.profiles import HELM
+from tests.support.builders import gpu_plan
+from tests.support.fake_cluster import FakeCluster
+from tests.support.simulated_node import SimulatedNode
+
+KARPENTER = "karpenter.sh/do-not-disrupt"
+AUTOSCALER = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+
+
+class LeasedNode(SimulatedNode):
+    def __init__(self, profile=HELM):
+        self.store = FakeCluster()
+        super().__init__(profile)
+
+    def __getattr__(self, name):
+        return getattr(self.store, name)
+
+    def objects(self, *_):
+        return []
+
+    @property
+    def annotations(self):
+        return self.object["metadata"]["annotations"]
+
+    @property
+    def is_kept(self):
+        return self.annotations.get(KARPENTER) == self.annotations.get(AUTOSCALER) == "true"
+
+
+@pytest.mark.parametrize("in_study", [True, False])
+def test_a_node_is_kept_for_a_run_and_for_as_long_as_its_study_lasts(in_study):
+    node, attempt = LeasedNode(), AttemptId(uuid4(), 1)
+    plan, run = node.plan("exclusive"), str(attempt.run_id)
+    if in_study:
+        keep_node(node, node.node_name, "study")
+    clear_node(node, plan, attempt)
+    assert node.is_kept
+    give_node_back(node, NodeLease(node, node.node_name, run, "a run"), plan, run)
+    assert node.is_kept == in_study
+    release_holder(node, node.node_name, "study")
+    assert node.annotations == {}
+
+
+@pytest.mark.parametrize("own", [{KARPENTER: "true"}, {AUTOSCALER: "false"}])
+def test_an_administrators_own_marks_stay(own):
+    node = LeasedNode()
+    node.annotations.update(own)
+    for holder in ("one", "two"):
+        keep_node(node, node.node_name, holder)
+    release_holder(node, node.node_name, "one")
+    assert node.is_kept
+    release_holder(node, node.node_name, "two")
+    assert node.annotations == own
+
+
+def test_two_holders_that_come_at_once_are_both_noted():
+    node = LeasedNode()
+    patch_node = node.patch_node
+
+    def overtaken(name, patch):
+        node.patch_node = patch_node
+        keep_node(node, name, "quicker")
+        patch_node(name, patch)
+
+    node.patch_node = overtaken
+    keep_node(node, node.node_name, "slower")
+    release_holder(node, node.node_name, "slower")
+    assert node.is_kept
+
+
+def test_the_load_pod_keeps_its_own_node():
+    marks = load_pod(gpu_plan(), AttemptId(uuid4(), 1), elsewhere=True)["metadata"]["annotations"]
+    assert marks[KARPENTER] == "true"
+    assert marks["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"

@@ -1,0 +1,143 @@
+"""A template's credentials reach its pods, and nothing that is stored."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
+from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.tenants import restarted
+from cotenant.common.errors import InputError
+from cotenant.common.paths import bundled_dir
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.secrets import redacted
+from cotenant.config.site import Site
+from cotenant.kube.private_values import PrivateValues, ValueGoneError
+from cotenant.power.plan import plan_power
+from cotenant.probes.plan import plan_probes
+from tests.support.builders import ATTEMPT
+
+SITE_ENV = {
+    "HTTPS_PROXY": "http://me:proxy-word@proxy:3128",
+    "UNASSUMING": "plainword",
+    "OMP_NUM_THREADS": "4",
+}
+TOKEN, KEY = 'hub$(HOME)"word', "key-of-the-server"
+SECRETS = ["proxy-word", "plainword", "hub$", KEY, "page-word", "engine-word"]
+
+
+@pytest.fixture
+def write(own_templates):
+    def changed(source, name, **changes):
+        shipped = (bundled_dir() / f"include/templates/{source}.yaml").read_text()
+        folder = source.partition("/")[0]
+        own_templates(f"{folder}/{name}.yaml", yaml.safe_dump(yaml.safe_load(shipped) | changes))
+
+    telemetry = {"dcgm_url": "http://127.0.0.1:9400/metrics?key=page-word"}
+    changed(
+        "sites/example-gpu", "lab", env=SITE_ENV, telemetry=telemetry, probes={"commands": True}
+    )
+    changed("workloads/qwen3-4b", "mine", env={"HF_TOKEN": TOKEN}, args=["--api-key", KEY])
+    for engine in ("vllm", "dynamo"):
+        changed(f"engines/{engine}", engine, env={"STORE_PASSWORD": "engine-word"})
+    return changed
+
+
+def planned(mode="hami", **given):
+    return plan_run(Catalogue(), mode, {"site": "lab", "model": "mine", **given})
+
+
+def stored(plan):
+    return RunPlan.model_validate(redacted(plan).model_dump(mode="json"))
+
+
+def manifests(plan):
+    tenants = [*plan.tenants, restarted(plan, plan.tenants[0], plan.tenants[1:])]
+    made = [each for tenant in tenants for each in tenant_objects(plan, ATTEMPT, tenant)]
+    return [*made, collector_pod(plan, ATTEMPT), load_pod(plan, ATTEMPT)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "given"),
+    [("hami", {}), ("mps", {"models": "qwen3-4b, mine"}), ("hami", {"engine": "dynamo"})],
+)
+def test_the_cluster_gets_the_very_pods_whose_stored_form_has_no_secret(write, mode, given):
+    plain = planned(mode, **given)
+    plan, masked = stored(plain), []
+    kept = json.dumps([plan.model_dump(mode="json"), manifests(plan)])
+    assert [each for each in SECRETS if each in json.dumps(manifests(plain))] == SECRETS
+    assert [each for each in SECRETS if each in kept] == []
+    assert plan.site.env["OMP_NUM_THREADS"] == "4"
+    private = PrivateValues(plan, mask=masked.append)
+    assert [private.reveal(each) for each in manifests(plan)] == manifests(plain)
+    assert {TOKEN, KEY, SITE_ENV["HTTPS_PROXY"]} <= set(masked)
+
+
+def test_an_operator_of_your_own_sends_the_values_without_being_handed_them(write, monkeypatch):
+    from airflow.sdk.execution_time import task_runner
+    from kubernetes.client import ApiClient
+
+    from cotenant.orchestration.operators import OutlivingPodOperator, PodGenerator
+
+    class Own(OutlivingPodOperator):
+        client = SimpleNamespace(api_client=ApiClient())
+
+        def build_pod_request_obj(self, context):
+            return PodGenerator.deserialize_model_dict(self.pod_template_dict)
+
+        def get_or_create_pod(self, request, context):
+            return request
+
+    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", None, raising=False)
+    plan, operator, kept = stored(planned()), Own(task_id="own"), []
+    ti = SimpleNamespace(xcom_pull=lambda task_ids: plan.model_dump(mode="json"))
+    operator.start_pod(manifests(plan)[0], {"ti": ti}, kept.append)
+    assert KEY in operator.pod.spec.containers[0].command
+    assert KEY not in json.dumps(kept)
+
+
+def test_a_power_runs_plan_has_no_secret(write):
+    plan = plan_power(Catalogue(), {"site": "lab", "model": "mine"}, None)
+    assert all(each in plan.model_dump_json() for each in SECRETS)
+    assert not any(each in redacted(plan).model_dump_json() for each in SECRETS)
+
+
+def test_what_a_pod_prints_loses_its_credentials_wherever_a_chunk_ends(write):
+    private = PrivateValues(stored(planned()))
+    log = f"args: {json.dumps([KEY, TOKEN])}\nas me:proxy-word\nlast {KEY}".encode()
+    expected = (
+        b'args: ["<withheld:workload/mine/args/1>", "<withheld:workload/mine/env/HF_TOKEN>"]\n'
+        b"as <withheld:site/lab/env/HTTPS_PROXY>\nlast <withheld:workload/mine/args/1>"
+    )
+    assert private.conceal(log) == expected
+    for cut in range(len(log)):
+        assert b"".join(private.conceal_stream([log[:cut], log[cut:]])) == expected
+
+
+def test_a_token_may_be_renewed_during_a_run_but_a_setting_may_not_change(write):
+    plan = stored(planned())
+    pod = manifests(plan)[0]
+    write("workloads/qwen3-4b", "mine", env={"HF_TOKEN": "renewed"}, args=["--api-key", KEY])
+    assert "renewed" in str(PrivateValues(plan).reveal(pod))
+    write("sites/example-gpu", "lab", env=SITE_ENV | {"UNASSUMING": "another"})
+    with pytest.raises(ValueGoneError, match=r"site lab no longer holds .*UNASSUMING"):
+        PrivateValues(plan).reveal(pod)
+
+
+def test_a_param_cannot_ask_for_a_value_by_its_mark(write):
+    command = "echo '<with''held:site/lab/env/HTTPS_PROXY>'"
+    given = {"site": "lab", "probes": "custom", "probe_options": {"custom": {"command": command}}}
+    with pytest.raises(InputError, match="only stands for a private value"):
+        redacted(plan_probes(Catalogue(), given))
+    foreign = {"value": "<withheld:engine/dynamo/env/STORE_PASSWORD>"}
+    assert PrivateValues(stored(planned())).reveal(foreign) == foreign
+
+
+def test_an_error_in_a_template_does_not_quote_its_variables(write):
+    write("sites/example-gpu", "lab", env=[{"name": "HF_TOKEN", "value": "hunter2"}])
+    with pytest.raises(InputError, match=r"env: input should be a valid dictionary$"):
+        Catalogue().get(Site, "lab")
