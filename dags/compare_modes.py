@@ -1,5 +1,5 @@
 """The Airflow DAG that runs several modes as one study."""
 
-from cotenant.orchestration.builders import build_compare_dag
+from cotenant.orchestration.dags.study import build_compare_dag
 
 compare_modes = build_compare_dag()

@@ -1,5 +1,5 @@
 """The Airflow DAG that clears away what dead runs have left."""
 
-from cotenant.orchestration.builders import build_janitor_dag
+from cotenant.orchestration.dags.janitor import build_janitor_dag
 
 janitor = build_janitor_dag()

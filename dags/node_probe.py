@@ -1,5 +1,5 @@
 """The Airflow DAG that tests whether a node is fit to measure on."""
 
-from cotenant.orchestration.probe_builders import build_probe_dag
+from cotenant.orchestration.dags.probes import build_probe_dag
 
 node_probe = build_probe_dag()

@@ -1,5 +1,5 @@
 """The Airflow DAG that simulates placement policies."""
 
-from cotenant.orchestration.sweep_builders import build_placement_dag
+from cotenant.orchestration.dags.sweeps import build_placement_dag
 
 placement_sweep = build_placement_dag()

@@ -1,5 +1,5 @@
 """The Airflow DAG that records a device under stress and trains power models."""
 
-from cotenant.orchestration.power_builders import build_power_dag
+from cotenant.orchestration.dags.power import build_power_dag
 
 power_model = build_power_dag()

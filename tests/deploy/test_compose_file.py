@@ -69,7 +69,7 @@ def test_airflow_knows_every_setting(services):
 
 
 def test_the_broker_outwaits_the_longest_task(services):
-    from cotenant.orchestration.builders import build_bench_dags
+    from cotenant.orchestration.dags.benchmark import build_bench_dags
 
     longest = max(task.execution_timeout for dag in build_bench_dags() for task in dag.tasks)
     setting = "AIRFLOW__CELERY_BROKER_TRANSPORT_OPTIONS__VISIBILITY_TIMEOUT"

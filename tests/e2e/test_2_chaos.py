@@ -265,7 +265,7 @@ def test_two_runs_want_one_node(stack):
     first = stack.trigger("bench_cpu_exclusive", **ONE)
     first.await_task("lease", "success")
     second = stack.trigger("bench_cpu_exclusive", **ONE)
-    second.await_task("lease", "up_for_reschedule")
+    second.await_task("lease", "deferred")
     assert f"held by bench_cpu_exclusive {first.run_id}" in second.log("lease")
     assert {row["state"] for row in stack.status(expect=0).values()} == {"running"}
     assert stack.trigger("janitor").ending() == "success"

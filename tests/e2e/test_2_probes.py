@@ -253,7 +253,7 @@ def test_a_job_waits_while_a_run_holds_the_node(stack):
     (lease := NodeLease(stack.cluster, stack.site["node"], "theirs", "a measurement")).try_acquire()
     try:
         run = stack.trigger("node_probe", **SAMPLING)
-        run.await_task("lease", "up_for_reschedule")
+        run.await_task("lease", "deferred")
         assert stack.leftovers() == [stack.site["node"]]
     finally:
         lease.release()

@@ -241,7 +241,7 @@ def test_stop_takes_a_run_that_is_queued_or_waits_for_the_node(stack):
     holder = stack.trigger(BENCH, **ENDLESS)
     holder.await_task("lease", "success")
     waiting = stack.trigger(BENCH, **ONE)
-    waiting.await_task("lease", "up_for_reschedule")
+    waiting.await_task("lease", "deferred")
     study = stack.trigger("compare_modes", **STUDY, **ONE)
     for run, name in (
         (study, study.run_id),

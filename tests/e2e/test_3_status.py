@@ -48,7 +48,7 @@ NO_SUCH_PID = str(2**22 + 1)
 # given, and whether the keeper restarts the scheduler for it.
 CASES = {
     "nothing to do": (["DELETE FROM dag_run"], None, False),
-    "a run waits for the lease": ([task("up_for_reschedule", "lease")], None, False),
+    "a run waits for the lease": ([task("deferred", "lease")], None, False),
     "a study's next run awaits its turn": (
         [task("deferred", "run_mode"), task("scheduled", "run_mode")], None, False),
     "a study is between two runs": (

@@ -1,126 +1,109 @@
-"""A run, as each of its tasks sees it. Tasks share only the plan, the warehouse and the cluster."""
+"""A benchmark run as a job on a node, and the places where an attempt's results go."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
-from uuid import UUID
-
-from sqlalchemy import Engine
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
-from cotenant.benchmark.faults.store import FaultRows
 from cotenant.benchmark.plan.deviations import deviations
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import Measurements
 from cotenant.benchmark.store.runs import RunRow
-from cotenant.common.errors import CutOffError, describe_failure
-from cotenant.jobs.frozen_files import FrozenFiles, frozen_files_of, frozen_programs
-from cotenant.kube.client import Cluster
-from cotenant.kube.lease import NodeLease, fenced
-from cotenant.kube.lost_pods import blaming_lost_pods
-from cotenant.kube.naming import AttemptId
+from cotenant.jobs.frozen_files import frozen_programs
+from cotenant.jobs.interruptions import Ending
+from cotenant.jobs.job import Attempt, Job
 from cotenant.kube.programs import programs_of_run
 from cotenant.warehouse.artifacts import Artifacts, Kind, StoreError, StorePath
 
 
 @dataclass(frozen=True)
-class Run:
-    run_id: UUID
-    dag_id: str
-    dag_run_id: str
-    plan: RunPlan
-    cluster: Cluster
-    warehouse: Engine
+class Run(Job[RunPlan, "RunAttempt"]):
+    """One deployment of one configuration. Its raw files go to the artifact store `store`."""
+
     store: StorePath
 
-    @cached_property
-    def row(self) -> RunRow:
-        return RunRow(self.warehouse, self.run_id)
+    id_column = "run_id"
 
-    @cached_property
-    def frozen(self) -> FrozenFiles:
-        return frozen_files_of(self.warehouse, self.run_id, self.dag_id, self.dag_run_id)
+    @property
+    def row(self) -> RunRow:
+        return RunRow(self.warehouse, self.id)
 
     @cached_property
     def programs(self) -> dict[str, str]:
-        """The programs for its pods, as they were when the run or its study started."""
         return programs_of_run(self.plan, frozen_programs(self.frozen, self.plan.on_gpu))
 
-    @cached_property
-    def lease(self) -> NodeLease:
-        owner = f"{self.dag_id} {self.dag_run_id}"
-        return NodeLease(self.cluster, self.plan.site.node, str(self.run_id), owner)
+    def attempt(self, number: int) -> "RunAttempt":
+        return RunAttempt(self, number)
 
-    @cached_property
-    def fenced_cluster(self) -> Cluster:
-        """For changes that only the lease's holder may make."""
-        return fenced(self.cluster, self.lease)
+    def open_attempt(self) -> int:
+        fingerprints = self.plan.fingerprints | {
+            f"collectors/{name}": hashlib.sha256(source.encode()).hexdigest()
+            for name, source in self.programs.items()
+        }
+        self.renew_leases()
+        return self.row.open_attempt(self.plan, self.dag_id, self.dag_run_id, fingerprints)
 
-    @contextmanager
-    def step(self) -> Iterator["LiveAttempt"]:
-        """Holds the node for a step of the open attempt, and records why the step failed."""
-        number = self.row.live_attempt()
-        if number is None:
-            raise CutOffError("The attempt has ended before this step could begin")
-        try:
-            with self.lease.kept(), blaming_lost_pods(self.cluster, AttemptId(self.run_id, number)):
-                yield LiveAttempt(self, number)
-        except BaseException as error:
-            self.row.note_failure(number, describe_failure(error))
-            raise
+    def end_attempt(self, number: int, ending: Ending) -> None:
+        self.row.close(number, ending=ending)
+
+    def close(self, ending: Ending, problems: Sequence[str] = ()) -> str | None:
+        self.row.close(None, "; ".join(problems), ending)
+        return self.row.why_resumed(ending)
 
 
-class LiveAttempt:
-    """An attempt's pods, and the places where its results go."""
+class RunAttempt(Attempt[RunPlan]):
+    """An attempt's pods, its measurements in the warehouse and its raw files."""
+
+    job: Run
 
     def __init__(self, run: Run, number: int) -> None:
-        self.run, self.plan = run, run.plan
-        self.identity = AttemptId(run.run_id, number)
-        self.pods = AttemptPods(run.cluster, run.plan, self.identity, self._log_file)
-        self.measurements = Measurements(run.warehouse, run.plan, run.run_id, number)
-        self.artifacts = Artifacts(run.warehouse, run.store, run.run_id, number)
-        self.faults = FaultRows(run.warehouse, run.run_id, number)
+        super().__init__(run, number)
+        self.pods = AttemptPods(run.cluster, run.plan, self.identity, self._describe_log_file)
+        self.measurements = Measurements(run.warehouse, run.plan, run.id, number)
+        self.artifacts = Artifacts(run.warehouse, run.store, run.id, number)
         self._store_error: StoreError | None = None
 
-    def require_current(self) -> None:
-        """A teardown may have run meanwhile, or a later attempt, which has the same lease."""
-        if self.run.row.live_attempt() != self.identity.number:
-            raise CutOffError(f"Attempt {self.identity.number} has ended")
-        self.run.lease.renew()
+    def save_file(self, kind: Kind, name: str, content: bytes) -> None:
+        self.artifacts.add(kind, name, content)
 
-    def keep_if_possible(self, kind: Kind, name: str, content: bytes) -> None:
-        """Fails the run if the store does, but lets the result in hand reach the warehouse."""
+    def save_manifest(self, name: str, manifest: object) -> None:
+        """Store a manifest. Fault trials replace pods, so later ones of a name are numbered."""
+        self.save_json("manifest", self._unused_name(f"manifests/{name}", "json"), manifest)
+
+    def save_log(self, part: str) -> None:
+        """Store a pod's log, numbered in the same way as its manifest."""
+        if log := self.pods.log(part):
+            self.save_if_possible("log", self._unused_name(f"logs/{part}", "log"), log)
+
+    def save_if_possible(self, kind: Kind, name: str, content: bytes) -> None:
+        """Store a file, and put off any failure of the store until `require_store` is called.
+
+        The run still fails, but the result in hand first reaches the warehouse.
+        """
         try:
-            self.artifacts.add(kind, name, content)
+            self.save_file(kind, name, content)
         except StoreError as error:
             self._store_error = self._store_error or error
-            self.run.row.note_failure(self.identity.number, str(error))
+            self.job.row.note_failure(self.number, str(error))
 
-    def keep_log(self, part: str) -> None:
-        """Fault trials put several pods in one place, whose logs are numbered."""
-        if log := self.pods.log(part):
-            self.keep_if_possible("log", self.unused_name(f"logs/{part}", "log"), log)
+    def require_store(self) -> None:
+        """Raise the first failure that `save_if_possible` has put off."""
+        if self._store_error:
+            raise self._store_error
 
-    def unused_name(self, stem: str, suffix: str) -> str:
+    def add_versions(self, versions: dict[str, str]) -> None:
+        """Record software versions, and how they differ from a published study's."""
+        known = self.job.row.add_versions(self.number, versions)
+        if (found := deviations(self.plan, known)) is not None:
+            self.job.row.set_deviations(found)
+
+    def _unused_name(self, stem: str, suffix: str) -> str:
         taken = self.artifacts.names()
         names = chain([f"{stem}.{suffix}"], (f"{stem}.{number}.{suffix}" for number in count(2)))
         return next(name for name in names if name not in taken)
 
-    def _log_file(self, part: str) -> str:
-        name = self.unused_name(f"logs/{part}", "log")
-        return f"{self.run.run_id}/attempt-{self.identity.number}/{name}, among the raw files"
-
-    def require_store(self) -> None:
-        if self._store_error:
-            raise self._store_error
-
-    def keep_json(self, kind: Kind, name: str, data: object) -> None:
-        self.artifacts.add(kind, name, json.dumps(data, indent=2).encode())
-
-    def add_versions(self, versions: dict[str, str]) -> None:
-        known = self.run.row.add_versions(self.identity.number, versions)
-        if (found := deviations(self.plan, known)) is not None:
-            self.run.row.set_deviations(found)
+    def _describe_log_file(self, part: str) -> str:
+        name = self._unused_name(f"logs/{part}", "log")
+        return f"{self.job.id}/attempt-{self.number}/{name}, among the raw files"

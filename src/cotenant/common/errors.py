@@ -19,6 +19,10 @@ class CutOffError(CotenantError):
     """A process, pod or service that a run needs went away, so a new attempt may well succeed."""
 
 
+class DisturbedError(CotenantError):
+    """Other work on the device spoiled a measurement, so a new attempt may well succeed."""
+
+
 class NoRoomError(CotenantError):
     """A disk is full; the message names the place."""
 

@@ -1,127 +1,227 @@
-"""A node job, as each of its tasks sees it, and the steps that every such job has."""
+"""The life cycle of work on a node: take the lease, open an attempt, run its steps, and close.
+
+A job is a benchmark run, a power run or a set of probes. Each of its tasks builds the `Job` anew,
+since tasks share only the plan, the warehouse and the cluster.
+"""
 
 import json
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from uuid import UUID
 
 from sqlalchemy import Engine
 
 from cotenant.common.errors import CotenantError, CutOffError, describe_failure
-from cotenant.config.job_plans import JobPlan
-from cotenant.jobs.frozen_files import FrozenFiles, frozen_programs
+from cotenant.config.job_plans import PodPlan
+from cotenant.jobs.frozen_files import FrozenFiles, frozen_files_of, frozen_programs
 from cotenant.jobs.interruptions import Ending
-from cotenant.jobs.store import FileKind, JobRow
-from cotenant.jobs.teardown import clear_node, end_attempt, give_node_back
+from cotenant.kube.cleanup import remove_leftovers
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
 from cotenant.kube.lost_pods import blaming_lost_pods
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.node.facts import site_problems
+from cotenant.kube.node.autoscalers import keep_node, may_patch_node
+from cotenant.kube.node.facts import site_problems, visiting_load_pod
+from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.programs import programs_config_map
 
-P = TypeVar("P", bound=JobPlan)
+logger = logging.getLogger(__name__)
+P = TypeVar("P", bound=PodPlan)
+A = TypeVar("A", bound="Attempt[Any]")
+FileKind = Literal["plan", "manifest", "observation", "log"]
+
+
+class JobRecord(Protocol):
+    """A job's row in the warehouse. Benchmark runs and node jobs have different tables."""
+
+    def live_attempt(self) -> int | None:
+        """Return the number of the attempt that may use the node, if there is one."""
+
+    def outcome(self) -> tuple[str, str | None] | None:
+        """Return the job's status and failure, or None if it has no row yet."""
+
+    def note_failure(self, attempt: int, cause: str) -> None:
+        """Record why an attempt failed. Only the first cause is kept."""
+
+    def close(
+        self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
+    ) -> None:
+        """Give the job its final status. An `attempt` of None means the latest."""
 
 
 @dataclass(frozen=True)
-class Job(Generic[P]):
-    job_id: UUID
+class Job(ABC, Generic[P, A]):
+    """One DAG run's work on a node, with a plan of type `P` and attempts of type `A`."""
+
+    id: UUID
     dag_id: str
     dag_run_id: str
     plan: P
-    # Called only by a job that needs its node.
+    # It is called on first use, so a job that works from stored data never reaches the cluster.
     connect: Callable[[], Cluster]
     warehouse: Engine
+
+    # The column by which other tables refer to this kind of job.
+    id_column: ClassVar[Literal["run_id", "job_id"]]
+    # Whether the job also waits for the load pods that runs on other nodes have put on its nodes.
+    waits_for_load_pods: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def row(self) -> JobRecord:
+        """The job's row in the warehouse."""
+
+    @abstractmethod
+    def attempt(self, number: int) -> A:
+        """Return the attempt with this number."""
+
+    @abstractmethod
+    def open_attempt(self) -> int:
+        """Record the start of a new attempt, and return its number."""
+
+    @abstractmethod
+    def end_attempt(self, number: int, ending: Ending) -> None:
+        """Record that an attempt has given the node back."""
+
+    @abstractmethod
+    def close(self, ending: Ending, problems: Sequence[str] = ()) -> str | None:
+        """Give the job its final status, or return the reason why it gets another attempt."""
+
+    @property
+    def needs_node(self) -> bool:
+        return True
+
+    @property
+    def nodes(self) -> list[str]:
+        """The nodes that the job must hold. The site's own node comes first."""
+        return [self.plan.site.node]
 
     @cached_property
     def cluster(self) -> Cluster:
         return self.connect()
 
     @cached_property
-    def row(self) -> JobRow:
-        return JobRow(self.warehouse, self.job_id)
-
-    @cached_property
-    def programs(self) -> dict[str, str]:
-        """The programs for its pods, as they were when the job started."""
-        return frozen_programs(FrozenFiles(self.warehouse, self.job_id), self.plan.on_gpu)
-
-    @cached_property
-    def lease(self) -> NodeLease:
+    def leases(self) -> list[NodeLease]:
         owner = f"{self.dag_id} {self.dag_run_id}"
-        return NodeLease(self.cluster, self.plan.site.node, str(self.job_id), owner)
+        nodes = self.nodes if self.needs_node else []
+        return [NodeLease(self.cluster, node, str(self.id), owner) for node in nodes]
+
+    @property
+    def lease(self) -> NodeLease:
+        """The lease on the site's own node."""
+        return self.leases[0]
 
     @cached_property
     def fenced_cluster(self) -> Cluster:
+        """A client that refuses to change anything once the job has lost its lease."""
         return fenced(self.cluster, self.lease)
 
+    @cached_property
+    def frozen(self) -> FrozenFiles:
+        """The files that were stored when the job, or its study, started."""
+        return frozen_files_of(self.warehouse, self.id, self.dag_id, self.dag_run_id)
+
+    @cached_property
+    def programs(self) -> dict[str, str]:
+        """The source of the programs for its pods by file name, as it was at the start."""
+        return frozen_programs(self.frozen, self.plan.on_gpu)
+
+    def try_acquire_leases(self) -> str | None:
+        """Take all of the job's nodes and return None, or take none and say which is busy.
+
+        Taking all or none keeps two jobs from waiting for each other.
+        """
+        for lease in self.leases:
+            holder = lease.try_acquire()
+            if not holder and self.waits_for_load_pods:
+                holder = visiting_load_pod(self.cluster, lease.node)
+            if holder:
+                self.release_leases()
+                return f"the node {lease.node}, held by {holder}"
+        return None
+
+    def renew_leases(self) -> None:
+        for lease in self.leases:
+            lease.renew()
+
+    def release_leases(self) -> None:
+        for lease in self.leases:
+            lease.release()
+
     @contextmanager
-    def step(self) -> Iterator["JobAttempt[P]"]:
-        """Holds the node for a step of the live attempt, and records why the step failed."""
+    def step(self) -> Iterator[A]:
+        """Yield the live attempt, renew the leases meanwhile, and record why the step failed."""
         if (number := self.row.live_attempt()) is None:
             raise CutOffError("The attempt has ended before this step could begin")
         try:
-            with self.lease.kept(), blaming_lost_pods(self.cluster, AttemptId(self.job_id, number)):
-                yield JobAttempt(self, number)
+            with ExitStack() as stack:
+                for lease in self.leases:
+                    stack.enter_context(lease.heartbeat())
+                stack.enter_context(blaming_lost_pods(self.cluster, AttemptId(self.id, number)))
+                yield self.attempt(number)
         except BaseException as error:
             self.row.note_failure(number, describe_failure(error))
             raise
 
+    def require_success(self) -> None:
+        """Raise an error that gives the stored failure, unless the job has succeeded."""
+        status, failure = self.row.outcome() or ("not stored", None)
+        if status != "succeeded":
+            raise CotenantError(f"The run {self.id} has the status {status}: {failure}")
 
-class JobAttempt(Generic[P]):
-    def __init__(self, job: Job[P], number: int) -> None:
+
+class Attempt(ABC, Generic[P]):
+    """One try of a job. It has pods of its own, so a retry never meets an old pod."""
+
+    def __init__(self, job: Job[P, Any], number: int) -> None:
         self.job, self.number = job, number
         self.plan: P = job.plan
-        self.identity = AttemptId(job.job_id, number)
+        self.identity = AttemptId(job.id, number)
+
+    @abstractmethod
+    def save_file(self, kind: FileKind, name: str, content: bytes) -> None:
+        """Store one of the attempt's raw files."""
+
+    def save_json(self, kind: FileKind, name: str, data: object) -> None:
+        self.save_file(kind, name, json.dumps(data, indent=2).encode())
+
+    def save_manifest(self, name: str, manifest: object) -> None:
+        self.save_json("manifest", f"manifests/{name}.json", manifest)
 
     def require_current(self) -> None:
-        """A teardown may have run meanwhile, or a later attempt, which has the same lease."""
+        """Raise an error if this attempt has been torn down or replaced, or has lost a lease.
+
+        The lease alone cannot tell, since a later attempt of the same job holds the same lease.
+        """
         if self.job.row.live_attempt() != self.number:
             raise CutOffError(f"Attempt {self.number} has ended")
-        self.job.lease.renew()
+        self.job.renew_leases()
 
-    def keep(self, kind: FileKind, name: str, content: bytes) -> None:
-        self.job.row.keep(self.number, kind, name, content)
+    def clear_nodes(self) -> None:
+        """Remove what dead jobs left on the nodes, and keep autoscalers off the site's node."""
+        job, site = self.job, self.plan.site
+        if may_patch_node(site):
+            keep_node(job.fenced_cluster, site.node, str(job.id))
+        for lease in job.leases:
+            cluster = fenced(job.cluster, lease)
+            for name in remove_leftovers(cluster, lease.node, self.identity, self.plan):
+                logger.warning("Removed %s, which a dead run had left on the node", name)
+        if NodeHold(job.fenced_cluster, site).restore():
+            logger.warning("Restored the node's settings, which a dead run had left changed")
 
-    def keep_json(self, kind: FileKind, name: str, data: object) -> None:
-        self.keep(kind, name, json.dumps(data, indent=2).encode())
-
-
-def open_job(job: Job[P]) -> None:
-    """Opens an attempt, clears away what dead runs left on the node, and checks the site."""
-    if not job.plan.needs_node:
-        job.row.release(job.row.open_attempt(job.plan, job.dag_id, job.dag_run_id))
-        return
-    job.lease.renew()
-    job.row.open_attempt(job.plan, job.dag_id, job.dag_run_id)
-    with job.step() as attempt:
-        clear_node(job.fenced_cluster, job.plan, attempt.identity)
-        if problems := site_problems(job.cluster, site := job.plan.site):
+    def require_site_ready(self, find_gaps: Callable[[], Sequence[str]] = list) -> None:
+        """Raise an error if the site is not what its file says, or `find_gaps` lists anything."""
+        site = self.plan.site
+        if problems := site_problems(self.job.cluster, site) or find_gaps():
             raise CotenantError(f"The site {site.name} is not ready: {'; '.join(problems)}")
 
-
-def tear_down_job(job: Job[P], *last_steps: Callable[[JobAttempt[P]], None]) -> None:
-    """`last_steps` run while the pods are still there. None can keep the node from coming back."""
-    if job.plan.needs_node:
-        end_attempt(
-            job.row,
-            lambda number: [partial(step, JobAttempt(job, number)) for step in last_steps],
-            lambda: give_node_back(job.cluster, job.lease, job.plan, str(job.job_id)),
-            job.row.release,
-        )
-
-
-def conclude_job(
-    job: Job[P], find_problems: Callable[[Job[P]], Sequence[str]], ending: Ending | None = None
-) -> None:
-    """Green only if no step has failed, and nothing is wrong with what is stored."""
-    if (number := job.row.latest_attempt()) is None:
-        raise CotenantError(f"The job {job.job_id} has stored nothing")
-    job.row.close(number, find_problems(job), ending)
-    status, failure = job.row.outcome() or ("", None)
-    if failure:
-        raise CotenantError(
-            failure if status == "stopped" else f"The job {job.job_id} failed: {failure}"
-        )
+    def send_programs(self) -> None:
+        """Create the ConfigMap that carries our programs to the attempt's pods."""
+        config_map = programs_config_map(self.plan, self.identity, self.job.programs)
+        self.save_manifest("programs", config_map)
+        self.job.fenced_cluster.create_config_map(config_map)

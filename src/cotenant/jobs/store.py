@@ -4,8 +4,7 @@ Node jobs for a report, read from the views.
 """
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 from uuid import UUID
 
 from sqlalchemy import ColumnElement, Connection, Engine, func, select, update
@@ -14,11 +13,11 @@ from sqlalchemy.dialects.postgresql import insert
 from cotenant.common.errors import CotenantError
 from cotenant.config.job_plans import JOB_KINDS, JobPlan
 from cotenant.jobs.interruptions import Ending
+from cotenant.jobs.job import FileKind
 from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 from cotenant.warehouse.tables import node_job_files, node_jobs, probes
 
-FileKind = Literal["plan", "manifest", "observation", "log"]
 _MAX_FILE_BYTES = 8 * 2**20
 
 
@@ -71,10 +70,17 @@ class JobRow:
     def release(self, attempt: int) -> None:
         self._change(attempt, node_jobs.c.released_at.is_(None), released_at=func.now())
 
-    def close(self, attempt: int, problems: Sequence[str], ending: Ending | None = None) -> None:
-        """May be repeated, since a task that needs no node can be cleared alone."""
+    def close(
+        self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
+    ) -> None:
+        """Give the job its status: it has succeeded if no step failed and nothing is unfinished.
+
+        This may be repeated, since a task that needs no node can be cleared alone.
+        """
+        if (attempt := attempt or self.latest_attempt()) is None:
+            return
         ending = ending or Ending()
-        listed = "; ".join(problems).replace("\0", "") or None
+        listed = (why_unfinished or "").replace("\0", "") or None
         failure = self.step_failure() or listed
         status = "failed" if failure else "succeeded"
         if failure and ending.is_stop:
@@ -90,7 +96,7 @@ class JobRow:
         )
 
     @retry_on_disconnect
-    def keep(self, attempt: int, kind: FileKind, name: str, content: bytes) -> None:
+    def save_file(self, attempt: int, kind: FileKind, name: str, content: bytes) -> None:
         text = content[-_MAX_FILE_BYTES:].decode(errors="replace").replace("\0", "\ufffd")
         file = {"kind": kind, "content": text, "sha256": hashlib.sha256(text.encode()).hexdigest()}
         with self._engine.begin() as connection:
@@ -149,14 +155,6 @@ def describe_job(connection: Reader, job_id: UUID) -> Row | None:
 def job_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
     found = _find(connection, "(dag_id, dag_run_id) = (%s, %s)", dag_id, dag_run_id)
     return next((row["id"] for row in found), None)
-
-
-def job_files(connection: Reader, job: Row, kind: str) -> list[Row]:
-    """Those of its latest attempt."""
-    query = """
-        SELECT name, sha256, content FROM results.node_job_files
-        WHERE (job_id, attempt, kind) = (%s, %s, %s) ORDER BY name"""
-    return rows_of(connection, query, job["job_id"], job["attempt"], kind)
 
 
 def _find(connection: Reader, test: str, *params: object) -> list[Row]:

@@ -86,7 +86,7 @@ class NodeLease:
                 self._cluster.delete_lease(current)
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[None]:
         """Renews the lease while a step runs. A step that ends without it has failed."""
         self.renew()
         finished = threading.Event()

@@ -22,7 +22,7 @@ from cotenant.config.params import (
 from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Option, Suite, Template, Workload
-from cotenant.orchestration.selection import chosen_modes
+from cotenant.orchestration.modes import chosen_modes
 from cotenant.orchestration.task_context import FORM_DEFAULTS
 from cotenant.study.plan.build import DEFAULT_ROUNDS
 

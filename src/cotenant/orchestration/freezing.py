@@ -26,11 +26,11 @@ from cotenant.jobs.frozen_files import (
     files_named,
     place_in_study,
 )
-from cotenant.jobs.unfinished import Unfinished
+from cotenant.jobs.janitor import Unfinished
 from cotenant.kube.node.choice import require_chosen_node
 from cotenant.kube.programs import pod_programs
 from cotenant.orchestration import services
-from cotenant.orchestration.modes_in_use import KEPT_S, keep_modes, release_modes
+from cotenant.orchestration.modes import KEPT_S, keep_modes, release_modes
 from cotenant.study.plan.build import StudyPlan, in_round
 
 P = TypeVar("P", bound=BaseModel)
@@ -99,7 +99,7 @@ def frozen_site(context: Context, name: str) -> Site:
     return site or services.catalogue().get(Site, name)
 
 
-def release(context: Context) -> None:
+def release_frozen(context: Context) -> None:
     """Delete what only a resume would need, once a study, a lone run or a job has succeeded."""
     files = _own_files(context)
     release_modes(files.owner_id)

@@ -1,4 +1,4 @@
-"""Imported by a process that forks workers, so that no task warms up while the device waits."""
+"""Warms up a process that forks Airflow's workers, so that no task does while the device waits."""
 
 from contextlib import suppress
 
@@ -7,16 +7,16 @@ from cotenant.common.validation import Model
 from cotenant.config.catalogue import Catalogue
 from cotenant.orchestration import builders  # noqa: F401
 from cotenant.orchestration.form import study_form
-from cotenant.orchestration.task_code import *  # noqa: F403
 
 
-def _build(model: type[Model]) -> None:
+def _build_validators(model: type[Model]) -> None:
+    """Build the validators of `model` and its subclasses, which pydantic leaves for first use."""
     model.model_rebuild()
     for derived in model.__subclasses__():
-        _build(derived)
+        _build_validators(derived)
 
 
-_build(Model)
+_build_validators(Model)
 # Airflow parses a DAG again before each task. This fills the caches of templates and fields, and
 # a bad setting is left for that parse to report.
 with suppress(InputError):

@@ -7,23 +7,28 @@ goes on waiting.
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from http import HTTPStatus
 from typing import NoReturn
 
 import psycopg
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException, DagRunTriggerException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, DagRunTriggerException
 from kubernetes.client import ApiException
 from sqlalchemy.exc import OperationalError
 from urllib3.exceptions import HTTPError
 from websocket import WebSocketException
 
-from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
-from cotenant.common.errors import CotenantError, CutOffError, describe_failure
-from cotenant.jobs.interruptions import STOPPED_BY_HAND, Ending
-from cotenant.orchestration.stopping import Stopped, interruptions_of, until_stopped, why_stopped
+from cotenant.common.errors import CotenantError, CutOffError, DisturbedError, describe_failure
+from cotenant.jobs.interruptions import STOPPED_BY_HAND, Ending, Event, latest_ending
+from cotenant.orchestration.stopping import (
+    Stopped,
+    begin,
+    interruptions_of,
+    until_stopped,
+    why_stopped,
+)
 from cotenant.orchestration.task_context import fail_without_retry, task_states
 
 logger = logging.getLogger(__name__)
@@ -48,10 +53,36 @@ def attended(context: Context) -> Iterator[None]:
         except BaseException as error:
             cause = why_cut_off(error)
             if task.is_teardown or not task.retries:
-                _note_failure(context, describe_failure(error), cause)
+                _note_failure(context, error, cause)
+            elif _is_last_try(context, error, cause):
+                # A task with retries of its own does not earn its DAG run another attempt.
+                _note_failure(context, error, cut_off=None)
             if cause and task.retries:
                 raise AirflowException(cause) from error
             raise
+
+
+@contextmanager
+def validating(
+    context: Context, close_unstarted: Callable[[Context, Ending], None]
+) -> Iterator[None]:
+    """Run a DAG's first task, and close its row if the DAG run ends there.
+
+    No teardown follows a first task that fails or is marked by hand, yet a run that is resuming
+    has an open row, and so has a study or a sweep that this task has just recorded.
+    """
+    begin(context)
+    record = interruptions_of(context["dag_run"])
+    try:
+        with fail_without_retry():
+            yield
+    except AirflowFailException as error:
+        record.note("failed", str(error))
+        close_unstarted(context, latest_ending(record.engine, record.subject_id))
+        raise
+    if record.ending().stopped:
+        close_unstarted(context, latest_ending(record.engine, record.subject_id))
+        raise AirflowFailException("It was stopped. To resume it, clear the DAG run.")
 
 
 def why_cut_off(error: BaseException) -> str | None:
@@ -81,7 +112,13 @@ def _require_first_try(context: Context) -> None:
         )
 
 
-def _note_failure(context: Context, failure: str, cut_off: str | None) -> None:
+def _is_last_try(context: Context, error: BaseException, cut_off: str | None) -> bool:
+    """Tell whether a task that has retries will not be tried again after this error."""
+    ti = context["ti"]
+    return (isinstance(error, CotenantError) and not cut_off) or ti.try_number > ti.max_tries
+
+
+def _note_failure(context: Context, error: BaseException, cut_off: str | None) -> None:
     """Record a task's failure, unless it is only the effect of something earlier."""
     try:
         if ending_of(context).has_cause:
@@ -90,7 +127,8 @@ def _note_failure(context: Context, failure: str, cut_off: str | None) -> None:
         if cut_off:
             record.note("cut_off", cut_off)
         else:
-            record.note("disturbed" if BUSY_HOST_REASON in failure else "failed", failure)
+            event: Event = "disturbed" if isinstance(error, DisturbedError) else "failed"
+            record.note(event, describe_failure(error))
     except Exception:
         # It must not hide the failure itself. A task that has left no record counts as cut off.
         logger.exception("Cannot record why this task failed")

@@ -14,7 +14,6 @@ from airflow.sdk import Connection, Context, ObjectStoragePath, Variable, conf, 
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 from kubernetes.config import ConfigException, list_kube_config_contexts
-from pydantic import RootModel
 from sqlalchemy import Engine
 
 from cotenant.common.errors import InputError
@@ -27,7 +26,6 @@ from cotenant.jobs.frozen_files import frozen_files_of
 from cotenant.kube.client import Cluster
 from cotenant.kube.node.choice import located
 from cotenant.kube.private_values import PrivateValues
-from cotenant.orchestration.task_context import VALIDATE_TASK
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
 
@@ -88,10 +86,9 @@ def connect_cluster(
     )
 
 
-def private_values_of(context: Context) -> PrivateValues:
-    """Of the DAG run's plan, whatever its kind."""
-    plan = RootModel[Any](context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
-    return PrivateValues(plan, catalogue, mask_secret, _frozen_values)
+def cluster_of_connection(conn_id: str) -> Cluster:
+    """Return a client for reading a cluster outside a task. It does not wait out an outage."""
+    return Cluster(KubernetesHook(conn_id=conn_id).get_conn, 0)
 
 
 def keep_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:

@@ -1,5 +1,7 @@
-"""Reads the Airflow connections that a site names."""
+"""Reads the Airflow connections that a site names: its Prometheus, and its store for models."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -7,6 +9,11 @@ from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from cotenant.common.errors import InputError
+from cotenant.config.site import ModelStore, PrometheusMeters
+from cotenant.power.params import StoreAccess
+from cotenant.power.record.prometheus import Prometheus, PrometheusReader
+
+_PROMETHEUS_OUTAGE_S = 60
 
 
 def site_connection(conn_id: str, key: str) -> Connection:
@@ -39,3 +46,57 @@ def verification(setting: object) -> bool | str:
     if setting is None or setting == "":
         return True
     return {"true": True, "false": False}.get(str(setting).lower(), str(setting))
+
+
+@contextmanager
+def prometheus_reader(
+    queries: PrometheusMeters,
+    node: str,
+    gpu_uuid: str | None,
+    retry_timeout_s: float = _PROMETHEUS_OUTAGE_S,
+) -> Iterator[PrometheusReader]:
+    connection = site_connection(queries.conn_id, "power.prometheus.conn_id")
+    extra = connection.extra_dejson
+    if not (url := address(connection, "http")):
+        raise InputError(f"the connection {queries.conn_id} has no host")
+    if not isinstance(headers := extra.get("headers", {}), dict):
+        raise InputError(f"the headers of the connection {queries.conn_id} are not a mapping")
+    server = Prometheus(
+        url,
+        connection.login,
+        connection.password,
+        {name: str(value) for name, value in headers.items()},
+        verification(extra.get("verify")),
+        retry_timeout_s,
+    )
+    with closing(server):
+        yield PrometheusReader(server, queries, node, gpu_uuid)
+
+
+def store_access(store: ModelStore) -> StoreAccess:
+    """With the Amazon provider's names, so that an `aws` connection serves as it is."""
+    connection = site_connection(store.conn_id, "power.store.conn_id")
+    extra, named = connection.extra_dejson, f"the connection {store.conn_id}"
+
+    def given(name: str, field: str | None = None) -> str | None:
+        return str(field or extra.get(name) or "").strip() or None
+
+    endpoint = given("endpoint_url") or address(connection, "https")
+    if not endpoint and connection.conn_type != "aws":
+        raise InputError(f"{named} needs a host, or endpoint_url in its extra, or the type aws")
+    if given("role_arn"):
+        raise InputError(f"{named} has a role_arn, and cotenant assumes no role")
+    access_key = given("aws_access_key_id", connection.login)
+    secret_key = given("aws_secret_access_key", connection.password)
+    # Only on request, or a forgotten key would push as whoever the worker happens to be.
+    is_ambient = str(extra.get("ambient_credentials")).lower() == "true"
+    if not (access_key and secret_key) and (access_key or secret_key or not is_ambient):
+        raise InputError(f"{named} needs an access key as login and a secret key as password")
+    return StoreAccess(
+        endpoint,
+        access_key,
+        secret_key,
+        given("aws_session_token"),
+        given("region_name") or StoreAccess.region,
+        verification(extra.get("verify")),
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from airflow.listeners import hookimpl
 
 from cotenant.config.identity import is_stoppable
-from cotenant.orchestration import task_code
+from cotenant.orchestration.stopping import note_stop
 from cotenant.orchestration.task_context import RUN_MODE_TASK
 
 # The scheduler calls the same hooks, and only the API server's message tells them apart.
@@ -49,4 +49,4 @@ def _note_marked_task(task_instance: Any) -> None:
 
 def _note_stop(dag_run: Any) -> None:
     if is_stoppable(dag_run.dag_id):
-        task_code.stopping.note_stop(dag_run)
+        note_stop(dag_run)

@@ -1,21 +1,14 @@
 """What a task reads from Airflow's context, and how our errors become Airflow's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.settings import chosen_by_user
 from cotenant.common.errors import CotenantError
-from cotenant.orchestration import task_code
-
-if TYPE_CHECKING:
-    from cotenant.benchmark.run import Run
 
 VALIDATE_TASK = "validate"
 FORM_DEFAULTS = "form_defaults"
@@ -24,20 +17,6 @@ RETRIES_KEY = "retries"
 # In the conf of a study's run: the map index of the study's task that waits for it.
 TURN_KEY = "study_turn"
 ENDED_STATES = {"success", "failed", "skipped", "upstream_failed", "removed"}
-
-
-def run_of(context: Context) -> Run:
-    plan = RunPlan.model_validate(context["ti"].xcom_pull(task_ids=VALIDATE_TASK))
-    services = task_code.services
-    return task_code.run.Run(
-        run_id=services.dag_run_uuid(context),
-        dag_id=context["dag_run"].dag_id,
-        dag_run_id=context["dag_run"].run_id,
-        plan=plan,
-        cluster=services.connect_cluster(plan.site, plan=plan),
-        warehouse=services.connect_warehouse(),
-        store=services.artifact_store(),
-    )
 
 
 def given_params(context: Context) -> dict[str, Any]:

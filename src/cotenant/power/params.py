@@ -3,6 +3,7 @@
 The choices that turn a recording into power models. They need no device, so may be changed.
 """
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Literal, get_args
 from uuid import UUID
@@ -265,3 +266,15 @@ class _Subject(Model):
 # The last base's fields come first, in the form too.
 class PowerParams(TrainingParams, RecordingParams, _Subject):
     pass
+
+
+@dataclass(frozen=True)
+class StoreAccess:
+    # None stands for AWS.
+    endpoint_url: str | None
+    # None stands for the credentials that boto3 finds around it.
+    access_key: str | None = field(repr=False)
+    secret_key: str | None = field(repr=False)
+    session_token: str | None = field(default=None, repr=False)
+    region: str = "us-east-1"
+    verify: bool | str = True

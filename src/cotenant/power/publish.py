@@ -13,7 +13,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import astuple, fields
 from typing import Literal, NamedTuple, Protocol
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -27,8 +27,10 @@ from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.site import ModelStore
+from cotenant.power.params import StoreAccess
 from cotenant.power.store.models import published_models
 from cotenant.power.store.recordings import flags_of, load_recording, recording_id_of
+from cotenant.power.store.tenant_energy import split_after_training
 from cotenant.power.train.model import PowerModel
 from cotenant.power.train.recording import Recording, Step
 from cotenant.warehouse.tables import power_pushes
@@ -132,18 +134,6 @@ _CAUSES = {
     "PermanentRedirect": "keeps that bucket in another region",
     "AuthorizationHeaderMalformed": "refuses the connection's region or the form of its key",
 }
-
-
-@dataclass(frozen=True)
-class StoreAccess:
-    # None stands for AWS.
-    endpoint_url: str | None
-    # None stands for the credentials that boto3 finds around it.
-    access_key: str | None = field(repr=False)
-    secret_key: str | None = field(repr=False)
-    session_token: str | None = field(default=None, repr=False)
-    region: str = "us-east-1"
-    verify: bool | str = True
 
 
 class Bucket:
@@ -261,3 +251,17 @@ def _list(engine: Engine, job_id: UUID, conn_id: str, files: dict[str, StoredFil
         connection.execute(delete(power_pushes).filter_by(job_id=job_id, pushed_at=None))
         connection.execute(update(power_pushes).filter_by(job_id=job_id).values(failure=None))
         connection.execute(upsert, rows)
+
+
+def publish(
+    warehouse: Engine,
+    store: ModelStore | None,
+    job_id: UUID,
+    find_access: Callable[[ModelStore], StoreAccess],
+) -> str:
+    """Put the job's models to use, push them to the site's store, and return a line for the log."""
+    split_after_training(warehouse, job_id)
+    if store is None:
+        return "The site names no power.store, so the models are in the warehouse alone"
+    count = push(warehouse, job_id, store, lambda: Bucket(find_access(store), store.bucket))
+    return f"Pushed {count} files to s3://{store.bucket}/{store.prefix}"

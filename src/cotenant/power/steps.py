@@ -1,23 +1,33 @@
-"""The tasks of `power_model` that need no node. Each is safe to repeat, and returns its log.
+"""The steps of a power run that follow the recording. They need no node, and are safe to repeat."""
 
-The imports are inside, since the DAG's file is parsed far more often than it trains.
-"""
-
-from typing import TYPE_CHECKING
+import logging
 from uuid import UUID
 
 from sqlalchemy import Engine, text
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.power.params import Output, TrainingParams
+from cotenant.power.publish import publish
+from cotenant.power.record.recorder import PowerJob
+from cotenant.power.store.models import store_outcome, trained_models, trained_outputs
+from cotenant.power.store.recordings import flags_of, load_recording, reuse_recording
+from cotenant.power.store.training_rows import (
+    MeterName,
+    Training,
+    load_trainings,
+    store_extracted,
+    store_isolated,
+)
+from cotenant.power.train import extraction, isolation
+from cotenant.power.train.extraction import Extracted
+from cotenant.power.train.features import feature_groups
+from cotenant.power.train.isolation import Isolated, idle_profile
+from cotenant.power.train.model import PowerModel
+from cotenant.power.train.outcome import Subject
+from cotenant.power.train.recording import Recording, check_recording
+from cotenant.power.train.training import train as train_all
 
-if TYPE_CHECKING:
-    from cotenant.power.store.training_rows import MeterName, Training
-    from cotenant.power.train.extraction import Extracted
-    from cotenant.power.train.isolation import Isolated
-    from cotenant.power.train.model import PowerModel
-    from cotenant.power.train.recording import Recording
-
+logger = logging.getLogger(__name__)
 _PROBLEMS = text("""
     SELECT energy_source, component, t.failure, t.isolation_failure, m.status, m.output, m.reason
     FROM results.power_trainings t
@@ -27,8 +37,6 @@ _PROBLEMS = text("""
 
 def check_abs_models(engine: Engine, params: TrainingParams) -> None:
     """Refuses choices that could train nothing, before any device time."""
-    from cotenant.power.store.models import trained_outputs
-
     if not (params.abs_trainers or params.dyn_trainers):
         raise InputError(
             "abs_trainers and dyn_trainers are both empty, so nothing would be trained"
@@ -44,12 +52,44 @@ def check_abs_models(engine: Engine, params: TrainingParams) -> None:
         raise InputError(f"abs_models_from: the job {params.abs_models_from} has no AbsPower model")
 
 
-def extract(
-    engine: Engine, job_id: UUID, recording: "Recording", params: TrainingParams
-) -> list[str]:
-    from cotenant.power.store.training_rows import store_extracted
-    from cotenant.power.train import extraction
+def run_training_step(name: str, job: PowerJob) -> None:
+    """Run `extract`, `isolate`, `train` or `publish`, and log what it has done."""
+    engine, params = job.warehouse, job.plan.params
+    match name:
+        case "extract":
+            lines = _extract_from_sound_meters(job)
+        case "isolate":
+            lines = isolate(engine, job.id, params)
+        case "train":
+            lines = train(engine, job.id, params)
+        case "publish":
+            lines = [publish(engine, job.plan.site.power.store, job.id, job.find_store_access)]
+        case _:
+            raise ValueError(f"{name} is not a step of the training")
+    for line in lines:
+        logger.info("%s", line)
 
+
+def find_problems(job: PowerJob) -> list[str]:
+    """Return why a power run has failed although all of its steps have run."""
+    if job.needs_node and (cause := flags_of(job.warehouse, job.id).get("incomplete")):
+        return [cause]
+    return list(filter(None, [why_unsound(job.warehouse, job.id)]))
+
+
+def _extract_from_sound_meters(job: PowerJob) -> list[str]:
+    if earlier := job.plan.params.retrain_from:
+        reuse_recording(job.warehouse, job.id, UUID(earlier))
+    sound, flags = check_recording(load_recording(job.warehouse, job.id))
+    problems = [f"{name}: {reason}" for name, reason in flags.items()]
+    if problems and not sound.meters:
+        raise CotenantError(f"No meter can be trusted. {'; '.join(problems)}")
+    return problems + extract(job.warehouse, job.id, sound, job.plan.params)
+
+
+def extract(
+    engine: Engine, job_id: UUID, recording: Recording, params: TrainingParams
+) -> list[str]:
     meters: dict[MeterName, Extracted | str] = {}
     for meter in recording.meters:
         if meter.source in params.energy_sources:
@@ -71,9 +111,6 @@ def extract(
 
 def isolate(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
     """A meter that cannot be isolated still gets its AbsPower models."""
-    from cotenant.power.store.training_rows import store_isolated
-    from cotenant.power.train import isolation
-
     lines = []
     for training in _trainings(engine, job_id) if params.dyn_trainers else []:
         result: Isolated | str
@@ -118,17 +155,13 @@ def why_unsound(engine: Engine, job_id: UUID) -> str | None:
     return "; ".join(["no model was trained", *list(causes)[:5]])
 
 
-def _trainings(engine: Engine, job_id: UUID) -> list["Training"]:
-    from cotenant.power.store.training_rows import load_trainings
-
+def _trainings(engine: Engine, job_id: UUID) -> list[Training]:
     if not (trainings := load_trainings(engine, job_id)):
         raise CotenantError("There are no rows to train on; extract must succeed first")
     return trainings
 
 
-def _abs_models(engine: Engine, training: "Training", params: TrainingParams) -> list["PowerModel"]:
-    from cotenant.power.store.models import trained_models
-
+def _abs_models(engine: Engine, training: Training, params: TrainingParams) -> list[PowerModel]:
     if params.abs_models_from is None:
         _train(engine, training, "AbsPower", params)
     job_id = UUID(params.abs_models_from) if params.abs_models_from else training.job_id
@@ -142,14 +175,8 @@ def _abs_models(engine: Engine, training: "Training", params: TrainingParams) ->
 
 
 def _train(
-    engine: Engine, training: "Training", output: Output, params: TrainingParams
+    engine: Engine, training: Training, output: Output, params: TrainingParams
 ) -> str | None:
-    from cotenant.power.store.models import store_outcome, trained_outputs
-    from cotenant.power.train.features import feature_groups
-    from cotenant.power.train.isolation import idle_profile
-    from cotenant.power.train.outcome import Subject
-    from cotenant.power.train.training import train as train_all
-
     name = training.energy_source, training.component, output
     if name in trained_outputs(engine, training.job_id):
         return f"{' '.join(name)}: trained already"

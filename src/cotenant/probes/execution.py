@@ -1,17 +1,13 @@
 """One execution of a probe: starts its pods, follows them, and closes its rows."""
 
 import logging
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Engine
-
 from cotenant.common.errors import CotenantError
-from cotenant.config.job_plans import PodPlan
-from cotenant.kube.client import Cluster
-from cotenant.kube.naming import AttemptId
+from cotenant.common.retry import wait_until
+from cotenant.config.probe_templates import Probe
+from cotenant.jobs.job import Attempt
 from cotenant.kube.pods import Create
 from cotenant.probes.following import FollowedPod
 from cotenant.probes.pods import Place, part_of, probe_pod
@@ -25,28 +21,22 @@ _POLL_S = 0.3
 STOP_LIMIT_S = WINDING_UP_S + 15
 
 
-@dataclass(frozen=True)
-class Stage:
-    """The attempt, of a job or of a benchmark run, in which probes run."""
-
-    cluster: Cluster
-    warehouse: Engine
-    plan: PodPlan
-    identity: AttemptId
-    owner: ProbeOwner
+# Fetches a probe's tools for a site whose pods cannot pull an image, and returns their PATH.
+InstallTools = Callable[[Probe], str]
 
 
 class Execution:
-    def __init__(self, stage: Stage, planned: PlannedProbe) -> None:
-        self._stage, self.planned = stage, planned
-        self.row = ProbeRow(stage.warehouse, stage.owner, planned.name)
+    def __init__(self, attempt: Attempt[Any], planned: PlannedProbe) -> None:
+        self._attempt, self.planned = attempt, planned
+        owner = ProbeOwner(attempt.job.id_column, attempt.job.id, attempt.number)
+        self.row = ProbeRow(attempt.job.warehouse, owner, planned.name)
         self.pods: dict[str, FollowedPod] = {}
         self._tools = ""
 
     @classmethod
-    def resumed(cls, stage: Stage, planned: PlannedProbe) -> "Execution | None":
+    def resumed(cls, attempt: Attempt[Any], planned: PlannedProbe) -> "Execution | None":
         """As an earlier task has left it, if that is open."""
-        execution = cls(stage, planned)
+        execution = cls(attempt, planned)
         if not execution.row.is_open():
             return None
         started = execution.row.pod_names()
@@ -55,7 +45,7 @@ class Execution:
         return execution
 
     def open(self) -> None:
-        planned, site = self.planned, self._stage.plan.site
+        planned, site = self.planned, self._attempt.plan.site
         self.row.open(
             shape=planned.shape,
             site=site.name,
@@ -66,18 +56,16 @@ class Execution:
             storage=planned.storage,
         )
 
-    def fetch_tools(self) -> None:
+    def fetch_tools(self, install: InstallTools) -> None:
         """Under the lease, since unpacking them takes the cores that a run would measure."""
         if self.planned.fetched:
-            from cotenant.stack.probe_software import obtain
-
-            self._tools = obtain(self.planned.probe)
+            self._tools = install(self.planned.probe)
 
     def start(self, pod: ProbePod, place: Place, create: Create, **setting: Any) -> FollowedPod:
-        stage, runner = self._stage, self._runner(pod, program_folder=self._tools, **setting)
-        made = probe_pod(stage.plan, stage.identity, self.planned, pod, runner, place)
+        attempt, runner = self._attempt, self._runner(pod, program_folder=self._tools, **setting)
+        made = probe_pod(attempt.plan, attempt.identity, self.planned, pod, runner, place)
         self.row.add_manifest(made)
-        if refusal := stage.cluster.refusal(made):
+        if refusal := attempt.job.cluster.refusal(made):
             raise CotenantError(f"the cluster refuses its pod {pod.name}: {refusal}")
         self.row.pod(pod.name).open(pod.role)
         followed = self._follow(pod, runner)
@@ -89,11 +77,13 @@ class Execution:
             pod.look()
 
     def wait(self, is_reached: Callable[[], bool], limit_s: float = float("inf")) -> None:
-        deadline = time.monotonic() + limit_s
-        self.look()
-        while not is_reached() and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+        """Follow the pods until `is_reached` is true, or for at most `limit_s` seconds."""
+
+        def look_and_check() -> bool:
             self.look()
+            return is_reached()
+
+        wait_until(look_and_check, limit_s, _POLL_S)
 
     def finish(self, cause: str | None = None) -> str | None:
         """Stops what still runs, and returns why the probe has failed. `cause` comes first."""
@@ -109,7 +99,7 @@ class Execution:
         ]
         self.row.close(failure := cause or "; ".join(failures[:3]) or None)
         # One that was still being set up could yet start, in the middle of what comes next.
-        _await_gone(pods)
+        wait_until(lambda: all(pod.is_gone() for pod in pods), STOP_LIMIT_S, _POLL_S)
         if failure:
             logger.warning("The probe %s has failed: %s", self.planned.name, failure)
         else:
@@ -120,7 +110,7 @@ class Execution:
         return self.pods[pod.name].close(cause, self.planned.shape == "beside")
 
     def _name(self, pod: ProbePod) -> str:
-        return self._stage.identity.name(part_of(self.planned, pod))
+        return self._attempt.identity.name(part_of(self.planned, pod))
 
     def _runner(self, pod: ProbePod, **setting: Any) -> RunnerConfig:
         own = self.planned.setting(pod, pod=self._name(pod), **setting)
@@ -128,13 +118,6 @@ class Execution:
 
     def _follow(self, pod: ProbePod, runner: RunnerConfig) -> FollowedPod:
         log = StoredLog(self.row.pod(pod.name), self.planned.probe)
-        cluster, namespace = self._stage.cluster, self._stage.plan.site.namespace
+        cluster, namespace = self._attempt.job.cluster, self._attempt.plan.site.namespace
         self.pods[pod.name] = FollowedPod(cluster, namespace, self._name(pod), runner, log)
         return self.pods[pod.name]
-
-
-def _await_gone(pods: Iterable[FollowedPod]) -> None:
-    deadline = time.monotonic() + STOP_LIMIT_S
-    for pod in pods:
-        while not pod.is_gone() and time.monotonic() < deadline:
-            time.sleep(_POLL_S)

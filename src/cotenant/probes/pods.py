@@ -15,7 +15,7 @@ from cotenant.config.job_plans import PodPlan
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import HELD_TAINT, HOSTNAME_LABEL, NODE_LABEL, AttemptId
+from cotenant.kube.naming import HELD_TAINT, HOSTNAME_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
 from cotenant.kube.programs import WORK_DIR, with_programs
@@ -125,15 +125,6 @@ def unfit_nodes(
     """Each with the reason."""
     found = ((name, _why_unfit(cluster.node(name), site, selector)) for name in nodes)
     return {name: why for name, why in found if why}
-
-
-def guest_on(cluster: Cluster, node: str) -> str | None:
-    """The load generator of a run on another node, which no lease on this one protects."""
-    for pod in cluster.pods_on(node):
-        home = pod["metadata"].get("labels", {}).get(NODE_LABEL, node)
-        if home != node and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
-            return f"{pod['metadata']['name']}, of the run on {home}"
-    return None
 
 
 def _why_unfit(node: Manifest | None, site: Site, selector: Mapping[str, str]) -> str | None:

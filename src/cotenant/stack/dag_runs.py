@@ -153,7 +153,7 @@ def _activities(run: StartedRun) -> Iterator[str]:
     for dag_id, run_id, cause in _resumptions(run):
         resumed[dag_id, run_id] += 1
         yield f"{dag_id} {run_id} resumes ({resumed[dag_id, run_id]}): {cause}"
-    for task in run.api.task_instances("~", "~", "running", "up_for_reschedule"):
+    for task in run.api.task_instances("~", "~", "running", "deferred"):
         what = task["task_id"] if task["state"] == "running" else "waiting for the node"
         if (task["dag_id"], task["dag_run_id"]) in resumed:
             what += ", again"

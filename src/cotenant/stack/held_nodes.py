@@ -11,8 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Engine, select
 
 from cotenant.config.site import Site
-from cotenant.jobs.teardown import tidy_node
-from cotenant.jobs.unfinished import Unfinished
+from cotenant.jobs.janitor import Unfinished, tidy_node
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.naming import RUN_LABEL

@@ -3,9 +3,10 @@
 import pytest
 
 from cotenant.benchmark.deploy.agent_pods import load_pod
-from cotenant.benchmark.run import LiveAttempt, Run
-from cotenant.benchmark.steps.teardown import tear_down
+from cotenant.benchmark.run import Run, RunAttempt
+from cotenant.benchmark.steps.teardown import last_steps
 from cotenant.common.errors import CotenantError
+from cotenant.jobs.teardown import tear_down
 from cotenant.kube.naming import AttemptId
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
@@ -26,10 +27,12 @@ def test_the_node_is_given_back_and_the_run_closed_whatever_else_fails(
     cluster = FakeCluster()
     cluster.pod = cluster.log = fail
     cluster.pod_objects.append(load_pod(plan(), AttemptId(attempt.run_id, 1)))
-    run = Run(attempt.run_id, "bench_cpu_quota", "manual", plan(), cluster, engine, tmp_path)
+    run = Run(
+        attempt.run_id, "bench_cpu_quota", "manual", plan(), lambda: cluster, engine, tmp_path
+    )
     run.lease.try_acquire()
     with pytest.raises(failure):
-        tear_down(run)
+        tear_down(run, last_steps)
     assert (cluster.pod_objects, cluster.leases) == ([], {})
     assert run.row.outcome() == ("failed", f"teardown: {failure.__name__}: no answer")
 
@@ -42,9 +45,11 @@ def test_an_earlier_attempts_task_leaves_the_next_attempt_alone(attempt, engine,
     cluster = FakeCluster()
     cluster.pod = cluster.log = cleared_meanwhile
     cluster.pod_objects.append(load_pod(plan(), AttemptId(attempt.run_id, 2)))
-    run = Run(attempt.run_id, "bench_cpu_quota", "manual", plan(), cluster, engine, tmp_path)
+    run = Run(
+        attempt.run_id, "bench_cpu_quota", "manual", plan(), lambda: cluster, engine, tmp_path
+    )
     run.lease.try_acquire()
-    tear_down(run)
+    tear_down(run, last_steps)
     assert (len(cluster.pod_objects), len(cluster.leases), run.row.live_attempt()) == (1, 1, 2)
     with pytest.raises(CotenantError, match="Attempt 1 has ended"):
-        LiveAttempt(run, 1).require_current()
+        RunAttempt(run, 1).require_current()

@@ -15,7 +15,7 @@ from cotenant.config.secrets import redacted
 from cotenant.config.site import Site
 from cotenant.exchange.export import export_bundle
 from cotenant.exchange.verify.bundle import verify_bundle
-from cotenant.jobs.unfinished import Unfinished
+from cotenant.jobs.janitor import Unfinished
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE
 from cotenant.study.plan.build import plan_study
 from cotenant.warehouse.connection import engine_at

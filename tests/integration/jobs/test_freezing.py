@@ -19,7 +19,7 @@ from cotenant.config.secrets import redacted
 from cotenant.jobs.frozen_files import frozen_files_of
 from cotenant.kube import programs
 from cotenant.orchestration import freezing, services
-from cotenant.orchestration.modes_in_use import modes_in_use
+from cotenant.orchestration.modes import modes_in_use
 from cotenant.power.plan import PowerPlan, plan_power
 from cotenant.study.plan.build import plan_study
 from cotenant.study.store.studies import StoredSearch, open_study
@@ -192,7 +192,8 @@ def test_a_power_run_keeps_its_plan_and_its_programs_through_an_upgrade(
 def test_a_mode_keeps_its_dag_and_its_tasks_until_the_study_has_succeeded(
     write, engine, tmp_path, change
 ):
-    from cotenant.orchestration.builders import build_bench_dags, build_compare_dag
+    from cotenant.orchestration.dags.benchmark import build_bench_dags
+    from cotenant.orchestration.dags.study import build_compare_dag
 
     write("modes/mps", "daemon")
     given = {"site": "example-gpu", "model": "qwen3-4b", "engine": "vllm", "modes": "daemon"}

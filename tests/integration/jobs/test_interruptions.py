@@ -12,7 +12,7 @@ from kubernetes.client import ApiException
 
 from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
 from cotenant.benchmark.metrics.pod_output import Sample
-from cotenant.common.errors import CotenantError, CutOffError, InputError
+from cotenant.common.errors import CotenantError, CutOffError, DisturbedError, InputError
 from cotenant.config.identity import warehouse_id
 from cotenant.jobs.interruptions import MOST_REPEATS, MOST_RESUMES, latest_ending
 from cotenant.kube.client import UnreachableError
@@ -236,7 +236,7 @@ def test_a_busy_host_earns_no_attempt_for_a_mode_that_is_not_proven(engine, run)
 
 
 def test_a_fault_trial_on_a_busy_host_is_tried_again(run):
-    run.fail("load", CotenantError(f"These fault trials are inconclusive: {BUSY_HOST_REASON}"))
+    run.fail("load", DisturbedError("These fault trials are inconclusive"))
     assert run.ending.resumes()
 
 

@@ -7,11 +7,12 @@ import pytest
 
 from cotenant.benchmark.deploy.agent_pods import load_pod
 from cotenant.common.errors import CotenantError
+from cotenant.jobs.janitor import Janitor
 from cotenant.kube.client import UnreachableError
 from cotenant.kube.lease import LEASE_DURATION_S, NodeLease
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.programs import programs_config_map
-from cotenant.orchestration.janitor import Janitor
+from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.study.store.studies import open_study
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
@@ -57,7 +58,7 @@ def test_only_a_dead_runs_pods_go_and_only_its_row_is_closed(world):
     dead, live = world.run("dead"), world.run("live", is_active=True)
     world.lease_to(live.run_id, -100)
     lease = dict(world.cluster.leases)
-    world.janitor.run()
+    clear_nodes_and_rows(world.janitor)
     assert (world.owners(), world.cluster.leases) == ({None, str(live.run_id)}, lease)
     assert live.row.outcome() == ("running", None)
     assert dead.row.outcome() == (
@@ -77,7 +78,7 @@ def test_a_run_is_dead_once_its_lease_and_airflow_both_give_it_up(
 ):
     run = world.run("it", is_active)
     world.lease_to(run.run_id, lapsed_s)
-    world.janitor.run()
+    clear_nodes_and_rows(world.janitor)
     assert world.owners() == ({None} if is_dead else {None, str(run.run_id)})
     assert run.row.outcome()[0] == ("failed" if is_dead else "running")
 
@@ -86,7 +87,7 @@ def test_another_installations_run_gets_the_benefit_of_the_doubt(world):
     world.run("ours")
     world.plant(stranger := uuid4())
     world.lease_to(stranger, 10)
-    world.janitor.run()
+    clear_nodes_and_rows(world.janitor)
     assert world.owners() == {None, str(stranger)}
 
 
@@ -101,7 +102,7 @@ def test_a_run_that_starts_while_the_janitor_looks_is_left_alone(world):
         return found
 
     world.cluster.lease = lease_after_a_start
-    world.janitor.run()
+    clear_nodes_and_rows(world.janitor)
     assert str(newcomer[0].run_id) in world.owners()
     assert newcomer[0].row.outcome()[0] == "running"
 
@@ -112,7 +113,7 @@ def test_a_dead_run_with_a_complete_and_proven_result_has_succeeded(world):
     for level in (LOW, HIGH):
         run.store.add_point(level, pair())
     run.prove("after")
-    world.janitor.run()
+    clear_nodes_and_rows(world.janitor)
     assert run.row.outcome() == ("succeeded", None)
 
 
@@ -126,7 +127,7 @@ def test_rows_are_closed_and_the_trouble_is_named_when_the_cluster_is_away(world
         open_study(engine, uuid4(), name, {"modes": ["a"]}, [slot])
     world.active.add("going on")
     with pytest.raises(CotenantError, match="example: no route"):
-        world.janitor.run()
+        clear_nodes_and_rows(world.janitor)
     assert run.row.outcome()[0] == "failed"
     studies = {each["dag_run_id"]: each["status"] for each in rows("SELECT * FROM results.studies")}
     assert studies == {"over": "failed", "going on": "running"}

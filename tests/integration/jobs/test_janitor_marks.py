@@ -12,12 +12,12 @@ from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.jobs import teardown as dead_runs
-from cotenant.jobs.unfinished import Unfinished
+from cotenant.jobs.janitor import Janitor, Unfinished
 from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.autoscalers import KEEP_ANNOTATION, keep_node
 from cotenant.kube.node.facts import PRODUCT_LABEL
 from cotenant.kube.node.hold import NodeHold
-from cotenant.orchestration.janitor import Janitor
+from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.study.store.studies import open_study
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS
 from tests.gpu.profiles import OPERATOR
@@ -30,7 +30,9 @@ def node():
 
 
 def run_janitor(catalogue, engine, node):
-    Janitor(catalogue, engine, lambda _: node, lambda _, dag_run: dag_run == "live").run()
+    clear_nodes_and_rows(
+        Janitor(catalogue, engine, lambda _: node, lambda _, dag_run: dag_run == "live")
+    )
 
 
 def catalogue_by_labels(folder, node, name, selector):

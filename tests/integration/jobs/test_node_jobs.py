@@ -1,23 +1,25 @@
 """What power runs and probes have in common, against a real warehouse and a cluster in memory."""
 
+from functools import partial
 from uuid import uuid4
 
 import pytest
 
 from cotenant.common.errors import CotenantError
 from cotenant.config.job_plans import JobPlan
-from cotenant.jobs import job as node_job
-from cotenant.jobs.job import Job, conclude_job, open_job, tear_down_job
+from cotenant.jobs.interruptions import Ending
+from cotenant.jobs.janitor import Janitor
+from cotenant.jobs.node_job import NodeJob
+from cotenant.jobs.teardown import tear_down
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.programs import programs_config_map
-from cotenant.orchestration.janitor import Janitor
+from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setattr(node_job, "site_problems", lambda *_: [])
+def cluster():
     cluster = FakeCluster()
     cluster.node = lambda _: None
     return cluster
@@ -25,12 +27,21 @@ def cluster(monkeypatch):
 
 def opened(engine, cluster, name="it", needs_node=True):
     own = JobPlan(site=plan().site, settings={}, time_limit_s=60, needs_node=needs_node)
-    job = Job(uuid4(), "node_probe", name, own, lambda: cluster, engine)
+    job = NodeJob(uuid4(), "node_probe", name, own, lambda: cluster, engine)
     if needs_node:
         assert job.lease.try_acquire() is None
-        cluster.config_map_objects.append(programs_config_map(own, AttemptId(job.job_id, 1), {}))
-    open_job(job)
+        cluster.config_map_objects.append(programs_config_map(own, AttemptId(job.id, 1), {}))
+    job.open_attempt()
     return job
+
+
+def tear_down_job(job, *steps):
+    tear_down(job, lambda attempt: [partial(step, attempt) for step in steps])
+
+
+def conclude(job, *problems):
+    assert job.close(Ending(), problems) is None
+    job.require_success()
 
 
 def fail(*_):
@@ -40,10 +51,10 @@ def fail(*_):
 def test_the_node_comes_back_although_a_last_step_fails(engine, cluster):
     job = opened(engine, cluster)
     with pytest.raises(CotenantError, match="first cause"):
-        tear_down_job(job, fail, lambda attempt: attempt.keep("log", "a.log", b"kept\0"))
+        tear_down_job(job, fail, lambda attempt: attempt.save_file("log", "a.log", b"kept\0"))
     assert (cluster.leases, cluster.config_map_objects) == ({}, [])
     with pytest.raises(CotenantError, match="teardown: the first cause"):
-        conclude_job(job, lambda _: ["an effect"])
+        conclude(job, "an effect")
     with pytest.raises(CotenantError, match="has ended"), job.step():
         pass
 
@@ -52,8 +63,8 @@ def test_a_task_that_is_cleared_alone_can_mend_the_job_but_not_a_failed_step(eng
     job = opened(engine, cluster)
     tear_down_job(job)
     with pytest.raises(CotenantError, match="not pushed"):
-        conclude_job(job, lambda _: ["not pushed"])
-    conclude_job(job, lambda _: [])
+        conclude(job, "not pushed")
+    conclude(job)
     assert job.row.outcome() == ("succeeded", None)
 
     job = opened(engine, cluster, "other")
@@ -61,16 +72,16 @@ def test_a_task_that_is_cleared_alone_can_mend_the_job_but_not_a_failed_step(eng
         fail()
     tear_down_job(job)
     with pytest.raises(CotenantError, match="the first cause"):
-        conclude_job(job, lambda _: [])
+        conclude(job)
     job.lease.try_acquire()
-    open_job(job)
+    job.open_attempt()
     assert (job.row.live_attempt(), job.row.outcome()) == (2, ("running", None))
 
 
 def test_a_job_on_stored_data_never_reaches_for_the_cluster(engine):
     job = opened(engine, None, needs_node=False)
     tear_down_job(job, fail)
-    conclude_job(job, lambda _: [])
+    conclude(job)
     assert job.row.outcome() == ("succeeded", None)
 
 
@@ -78,9 +89,11 @@ def test_the_janitor_closes_a_dead_job_and_leaves_a_live_one(engine, cluster, ca
     dead = opened(engine, cluster, "dead")
     dead.lease.release()
     live = opened(engine, cluster, "live")
-    cluster.config_map_objects.append(programs_config_map(dead.plan, AttemptId(dead.job_id, 1), {}))
-    Janitor(catalogue, engine, lambda _: cluster, lambda _, name: name == "live").run()
+    cluster.config_map_objects.append(programs_config_map(dead.plan, AttemptId(dead.id, 1), {}))
+    clear_nodes_and_rows(
+        Janitor(catalogue, engine, lambda _: cluster, lambda _, name: name == "live")
+    )
     found = {row["job_id"]: row["status"] for row in rows("SELECT * FROM results.node_jobs")}
-    assert (found[dead.job_id], found[live.job_id]) == ("failed", "running")
+    assert (found[dead.id], found[live.id]) == ("failed", "running")
     [left] = cluster.config_map_objects
-    assert left["metadata"]["labels"]["cotenant/run"] == str(live.job_id)
+    assert left["metadata"]["labels"]["cotenant/run"] == str(live.id)

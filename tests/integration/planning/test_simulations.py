@@ -9,7 +9,8 @@ import pytest
 from sqlalchemy import text
 
 from cotenant.common.errors import CotenantError
-from cotenant.orchestration.janitor import Janitor
+from cotenant.jobs.janitor import Janitor
+from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.planning import steps as sweep_batches
 from cotenant.planning.params import examples_folder
 from cotenant.planning.steps import Batch, deal, run_batch
@@ -164,5 +165,7 @@ def test_a_grid_that_has_changed_since_it_was_planned_is_not_mixed_in(engine):
 
 def test_the_janitor_closes_only_a_simulation_whose_dag_run_has_ended(engine, catalogue, of):
     dead, live = (opened(engine, "burst_sweep", BURST, name)[0] for name in ("dead", "live"))
-    Janitor(catalogue, engine, None, lambda *run: run == ("burst_sweep", "live")).run()
+    clear_nodes_and_rows(
+        Janitor(catalogue, engine, None, lambda *run: run == ("burst_sweep", "live"))
+    )
     assert [of("simulations", key)[0]["status"] for key in (dead, live)] == ["failed", "running"]

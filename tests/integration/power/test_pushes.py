@@ -12,7 +12,8 @@ from sqlalchemy import func, select
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.site import ModelStore
-from cotenant.power.publish import Bucket, StoreAccess, push
+from cotenant.power.params import StoreAccess
+from cotenant.power.publish import Bucket, push
 from cotenant.power.store.models import published_models
 from cotenant.power.train.model import PowerModel
 from cotenant.stack.processes import free_port
@@ -54,13 +55,16 @@ def store():
 
 @pytest.fixture
 def publish(engine, s3, job_id, store, monkeypatch):
-    from cotenant.orchestration import publishing
+    from cotenant.orchestration.site_connections import store_access
+    from cotenant.power.publish import publish as publish_models
 
-    monkeypatch.setattr(publishing, "Bucket", lambda *given: Bucket(*given, attempts=1))
+    monkeypatch.setattr("cotenant.power.publish.Bucket", lambda *given: Bucket(*given, attempts=1))
 
     def call(bucket=BUCKET, **changes):
         monkeypatch.setenv("AIRFLOW_CONN_MODELS", json.dumps(s3.connection | changes))
-        return publishing.publish(engine, store.model_copy(update={"bucket": bucket}), job_id)
+        return publish_models(
+            engine, store.model_copy(update={"bucket": bucket}), job_id, store_access
+        )
 
     return call
 
@@ -162,7 +166,7 @@ def test_the_workers_own_credentials_serve_only_on_request(s3, store, publish, m
 
 
 def test_a_generic_connection_without_an_address_is_not_taken_for_aws(s3, store, monkeypatch):
-    from cotenant.orchestration.publishing import store_access
+    from cotenant.orchestration.site_connections import store_access
 
     given = s3.connection | {"conn_type": "generic", "extra": "{}"}
     monkeypatch.setenv("AIRFLOW_CONN_MODELS", json.dumps(given))

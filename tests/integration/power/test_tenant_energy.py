@@ -8,6 +8,7 @@ from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.levels import Level
+from cotenant.power.publish import publish
 from cotenant.power.store.recordings import RecordingRows
 from cotenant.power.train.recording import Machine
 from cotenant.study.report.page import report_page
@@ -32,8 +33,6 @@ MPS = {"sm_utilization_pct": "under MPS, NVML charges all use to the server"}
 
 def train(engine, product, limit_w=300, card=OWN_CARD, step_s=8):
     """Longer steps make a recording end later."""
-    from cotenant.orchestration.publishing import publish
-
     named = {
         "device_name": product,
         "node_type": f"{product}, {limit_w} W",
@@ -45,7 +44,7 @@ def train(engine, product, limit_w=300, card=OWN_CARD, step_s=8):
     )
     store_recording(engine, job_id := power_job(engine), recording)
     trained_job(engine, recording, job_id, abs_trainers=["linear"], dyn_trainers=[])
-    publish(engine, None, job_id)
+    publish(engine, None, job_id, find_access=None)
     return job_id
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
-from cotenant.jobs.unfinished import Unfinished
+from cotenant.jobs.janitor import Unfinished
 from cotenant.probes.parser import LINES_LOST
 from cotenant.probes.store import PodRow, StoredLog, latest_outcomes
 from tests.support.stored_probes import (

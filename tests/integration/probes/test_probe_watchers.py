@@ -3,7 +3,7 @@ from uuid import uuid4
 import pytest
 
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.benchmark.run import LiveAttempt, Run
+from cotenant.benchmark.run import Run, RunAttempt
 from cotenant.benchmark.steps import watchers as probe_watchers
 from cotenant.benchmark.steps.watchers import Watchers
 from tests.support.probe_sites import catalogue_with
@@ -38,8 +38,10 @@ def run_with(engine, tmp_path):
     def opened(cluster, **given):
         plan = plan_run(catalogue_with(tmp_path), "cpu_quota", {"site": "lab", **given})
         stored = StoredAttempt(engine, uuid4(), made=plan)
-        run = Run(stored.run_id, "bench_cpu_quota", "manual", plan, cluster, engine, tmp_path)
-        return stored, LiveAttempt(run, stored.number)
+        run = Run(
+            stored.run_id, "bench_cpu_quota", "manual", plan, lambda: cluster, engine, tmp_path
+        )
+        return stored, RunAttempt(run, stored.number)
 
     return opened
 
@@ -49,7 +51,7 @@ def test_watchers_that_are_not_up_are_gone_before_the_load_and_fail_no_run(
 ):
     monkeypatch.setattr(probe_watchers, "_START_LIMIT_S", 0)
     stored, attempt = run_with(node := SlowNode(), probes="pidstat, vmstat")
-    Watchers(attempt).start(node.create)
+    Watchers(attempt).start(node.create, install_tools=None)
     assert len(node.pods) == 1
     Watchers(attempt).await_start()
     assert node.pods == {}

@@ -62,7 +62,7 @@ def test_of_two_runs_that_find_the_node_free_one_gets_it(world, monkeypatch):
 
 def test_a_step_that_loses_the_node_fails(world):
     def step():
-        with world.lease("a").kept():
+        with world.lease("a").heartbeat():
             world.wait(2)
             world.lease("b").try_acquire()
 

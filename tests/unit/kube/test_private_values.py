@@ -1,7 +1,6 @@
 """A template's credentials reach its pods, and nothing that is stored."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -75,29 +74,6 @@ def test_the_cluster_gets_the_very_pods_whose_stored_form_has_no_secret(write, m
     private = PrivateValues(plan, mask=masked.append)
     assert [private.reveal(each) for each in manifests(plan)] == manifests(plain)
     assert {TOKEN, KEY, SITE_ENV["HTTPS_PROXY"]} <= set(masked)
-
-
-def test_an_operator_of_your_own_sends_the_values_without_being_handed_them(write, monkeypatch):
-    from airflow.sdk.execution_time import task_runner
-    from kubernetes.client import ApiClient
-
-    from cotenant.orchestration.operators import OutlivingPodOperator, PodGenerator
-
-    class Own(OutlivingPodOperator):
-        client = SimpleNamespace(api_client=ApiClient())
-
-        def build_pod_request_obj(self, context):
-            return PodGenerator.deserialize_model_dict(self.pod_template_dict)
-
-        def get_or_create_pod(self, request, context):
-            return request
-
-    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", None, raising=False)
-    plan, operator, kept = stored(planned()), Own(task_id="own"), []
-    ti = SimpleNamespace(xcom_pull=lambda task_ids: plan.model_dump(mode="json"))
-    operator.start_pod(manifests(plan)[0], {"ti": ti}, kept.append)
-    assert KEY in operator.pod.spec.containers[0].command
-    assert KEY not in json.dumps(kept)
 
 
 def test_a_power_runs_plan_has_no_secret(write):

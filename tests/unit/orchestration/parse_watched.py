@@ -9,6 +9,7 @@ import socket
 import sys
 
 # The pod operator imports it, and it then binds a socket to see whether there is IPv6.
+import psycopg
 import urllib3  # noqa: F401
 from airflow.dag_processing.dagbag import DagBag
 from airflow.listeners.listener import get_listener_manager
@@ -29,6 +30,8 @@ def note(**more):
     return seen
 
 
+# libpq opens its sockets unseen by Python.
+psycopg.connect = psycopg.Connection.connect = lambda *_, **__: events.append("psycopg.connect")
 sys.addaudithook(watch)
 get_listener_manager()
 bag = DagBag(load_op_links=False)

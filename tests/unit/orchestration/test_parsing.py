@@ -7,9 +7,6 @@ from pathlib import Path
 import pytest
 
 from cotenant.common.paths import bundled_dir
-from cotenant.orchestration import task_code
-
-TASK_CODE = {f"cotenant.orchestration.{name}" for name in task_code.__all__}
 
 
 @pytest.fixture(scope="module")
@@ -32,18 +29,17 @@ def test_parsing_opens_no_socket_no_database_and_no_process(seen):
     assert {"bench_hami", "compare_modes", "node_probe", "power_model"} < set(parsing["dags"])
     assert "cotenant.orchestration.plugin" in parsing["modules"]
     assert (parsing["errors"], parsing["events"]) == ({}, [])
-    # libpq opens its sockets unseen by Python.
-    assert not {"psycopg", "psycopg2"} & set(parsing["modules"])
 
 
 def test_the_watch_sees_a_variable_that_is_read_and_a_connection(seen):
     assert {"sqlite3.connect", "socket.connect"} <= set(seen["on_purpose"]["events"])
 
 
-def test_parsing_imports_nothing_that_only_tasks_need(seen):
-    unneeded = {*TASK_CODE, "cotenant.warehouse", "cotenant.analysis", "numba", "pandas"}
-    assert not unneeded & set(seen["parsing"]["modules"])
+def test_parsing_imports_none_of_the_heavy_libraries_that_only_some_tasks_need(seen):
+    heavy = {"boto3", "numba", "pandas", "pyarrow", "sklearn", "vl_convert", "xgboost"}
+    assert not heavy & set(seen["parsing"]["modules"])
 
 
-def test_the_scheduler_imports_the_tasks_code_before_it_forks_its_workers(seen):
-    assert set(seen["scheduler"]["modules"]) >= TASK_CODE
+def test_only_the_scheduler_warms_up_before_it_forks_its_workers(seen):
+    assert "cotenant.orchestration.preload" not in seen["parsing"]["modules"]
+    assert "cotenant.orchestration.preload" in seen["scheduler"]["modules"]

@@ -11,7 +11,7 @@ ON_NODE = {"lease", "preflight", "try_loads", "collect_idle", "stress", "serve",
 
 @pytest.fixture(scope="module")
 def dag():
-    from cotenant.orchestration.power_builders import build_power_dag
+    from cotenant.orchestration.dags.power import build_power_dag
 
     return build_power_dag()
 
@@ -23,11 +23,11 @@ def cleared_with(dag, task_id):
 
 
 def test_each_stage_of_the_training_is_a_task(dag):
-    from cotenant.orchestration.power_stages import STAGES
+    from cotenant.orchestration.dags.power import TRAINING_STEPS
 
     after = dag.get_task("teardown").get_flat_relative_ids(upstream=False)
     assert [each.task_id for each in dag.topological_sort() if each.task_id in after] == [
-        *STAGES,
+        *TRAINING_STEPS,
         "verdict",
     ]
 

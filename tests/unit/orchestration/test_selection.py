@@ -7,7 +7,7 @@ from cotenant.config.templates import Mode
 @pytest.fixture
 def dag_ids(monkeypatch):
     # Imported late, so that Airflow sets up its home in the tests' own folder.
-    from cotenant.orchestration.builders import build_bench_dags
+    from cotenant.orchestration.dags.benchmark import build_bench_dags
 
     def with_setting(modes):
         monkeypatch.setenv("AIRFLOW__COTENANT__MODES", modes)

@@ -1,9 +1,8 @@
 from uuid import uuid4
 
-from cotenant.jobs.job import Job
 from cotenant.kube.lease import NodeLease
 from cotenant.probes.plan import plan_probes
-from cotenant.probes.steps import take_nodes
+from cotenant.probes.steps import ProbeJob
 from tests.support.fake_cluster import FakeCluster
 from tests.support.probe_sites import catalogue_with
 
@@ -13,10 +12,10 @@ def test_a_job_takes_all_of_its_nodes_or_none(tmp_path):
     cluster.pods_on = lambda _: []
     catalogue = catalogue_with(tmp_path, {"nodes": ["b", "c"]})
     plan = plan_probes(catalogue, {"site": "lab", "probes": "iperf3"})
-    job = Job(uuid4(), "node_probe", "manual", plan, lambda: cluster, None)
+    job = ProbeJob(uuid4(), "node_probe", "manual", plan, lambda: cluster, None)
     (theirs := NodeLease(cluster, "b", "theirs", "bench_mig x")).try_acquire()
-    assert take_nodes(job) == "the node b, held by bench_mig x"
+    assert job.try_acquire_leases() == "the node b, held by bench_mig x"
     assert [node for _, node in cluster.leases] == ["b"]
     theirs.release()
-    assert take_nodes(job) is None
+    assert job.try_acquire_leases() is None
     assert [node for _, node in cluster.leases] == ["a", "b"]

@@ -3,10 +3,11 @@ import re
 import pytest
 
 from cotenant.config.secrets import redacted
+from cotenant.kube.node.facts import visiting_load_pod
 from cotenant.kube.pods import without_site_env
 from cotenant.kube.rbac import rights_for
 from cotenant.probes.plan import plan_probes
-from cotenant.probes.pods import Place, guest_on, part_of, probe_pod, unfit_nodes
+from cotenant.probes.pods import Place, part_of, probe_pod, unfit_nodes
 from cotenant.probes.runner import runner_config
 from tests.support.builders import ATTEMPT
 from tests.support.probe_sites import catalogue_with
@@ -164,4 +165,4 @@ def test_another_runs_load_generator_counts_as_holding_a_node(home, phase, is_gu
         "metadata": {"name": "load", "labels": {"cotenant/node": home}},
         "status": {"phase": phase},
     }
-    assert bool(guest_on(Nodes(pod, {"metadata": {"name": "anyones"}}), "b")) == is_guest
+    assert bool(visiting_load_pod(Nodes(pod, {"metadata": {"name": "anyones"}}), "b")) == is_guest

@@ -16,7 +16,7 @@ from cotenant.benchmark.plan.mig_instances import needs_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.benchmark.plan.tenants import restarted
-from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.run import RunAttempt
 from cotenant.benchmark.steps.tenants import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import Fault, VictimKind
@@ -84,7 +84,7 @@ _POLL_S = 0.25
 
 
 class FaultTrialPods:
-    def __init__(self, attempt: LiveAttempt, create: Create) -> None:
+    def __init__(self, attempt: RunAttempt, create: Create) -> None:
         self._attempt, self._plan, self._create = attempt, attempt.plan, create
         self._present: dict[str, VictimKind | Literal["other"]] = {
             tenant.name: "server" for tenant in self._plan.tenants
@@ -219,5 +219,5 @@ class FaultTrialPods:
     def _delete(self, parts: list[str]) -> None:
         attempt = self._attempt
         for part in parts:
-            attempt.keep_log(part)
-        remove_parts(attempt.run.fenced_cluster, self._plan, attempt.identity, parts)
+            attempt.save_log(part)
+        remove_parts(attempt.job.fenced_cluster, self._plan, attempt.identity, parts)

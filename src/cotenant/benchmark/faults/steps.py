@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from cotenant.benchmark.faults.pods import FaultTrialPods
-from cotenant.benchmark.faults.store import TrialResult
+from cotenant.benchmark.faults.store import FaultRows, TrialResult
 from cotenant.benchmark.faults.verdicts import (
     LOOP_OUTPUT,
     Harm,
@@ -29,11 +29,11 @@ from cotenant.benchmark.faults.verdicts import (
 )
 from cotenant.benchmark.metrics.gpu_state import parse_outside
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.run import LiveAttempt
-from cotenant.benchmark.steps.evidence import CastEvidence, prove_cast
+from cotenant.benchmark.run import RunAttempt
+from cotenant.benchmark.steps.evidence import CastEvidence, prove_cast, take_evidence
 from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.store.telemetry import Telemetry
-from cotenant.common.errors import CotenantError
+from cotenant.common.errors import CotenantError, DisturbedError
 from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
 from cotenant.kube.channel import Agent
 from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
@@ -53,7 +53,7 @@ class TrialWatch:
 
     def __init__(
         self,
-        attempt: LiveAttempt,
+        attempt: RunAttempt,
         case: FaultCase,
         servers: Sequence[str],
         loops: Sequence[str],
@@ -162,21 +162,32 @@ class TrialWatch:
         return int(self._collector.call("clock")["time_ns"])
 
     def _keep(self, part: str, content: bytes) -> None:
-        self._attempt.keep_if_possible("records", f"faults/{self._case.name}/{part}.json", content)
+        self._attempt.save_if_possible("records", f"faults/{self._case.name}/{part}.json", content)
 
 
 logger = logging.getLogger(__name__)
 
 
-def inject_faults(attempt: LiveAttempt, create: Create) -> None:
-    plan, rows = attempt.plan, attempt.faults
+def run_fault_trials(attempt: RunAttempt, create: Create) -> None:
+    """Run the fault trials that the plan asks for, if any."""
+    # Clearing this task starts a new attempt, but runs neither the load nor its evidence.
+    if not attempt.measurements.has_evidence("after"):
+        take_evidence(attempt.job, "after")
+    if attempt.plan.params.faults:
+        inject_faults(attempt, create)
+    else:
+        logger.info("No fault was asked for")
+
+
+def inject_faults(attempt: RunAttempt, create: Create) -> None:
+    plan, rows = attempt.plan, _fault_rows(attempt)
     settled = rows.settled()
     for fault in plan.params.faults:
         if reason := plan.why_not_injected(fault):
             logger.info("%s does not apply: %s", fault, reason)
             for case in {FaultCase(victim, fault, 1) for victim in plan.params.victims} - settled:
                 rows.add(case, TrialResult("not_applicable", reason))
-    cast, doubts = FaultTrialPods(attempt, create), []
+    cast, doubts, was_disturbed = FaultTrialPods(attempt, create), [], False
     cases = [case for case in plan.fault_cases if case not in settled]
     for case in cases:
         attempt.require_store()
@@ -184,7 +195,8 @@ def inject_faults(attempt: LiveAttempt, create: Create) -> None:
         result = _try(attempt, cast, case)
         with attempt.pods.agent(COLLECTOR) as collector:
             store_samples(attempt, collector)
-        result = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
+        checked = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
+        was_disturbed, result = was_disturbed or checked is not result, checked
         rows.add(case, result)
         _log(case, result)
         # After the last trial the teardown clears up, unless there is a replacement to time.
@@ -192,7 +204,12 @@ def inject_faults(attempt: LiveAttempt, create: Create) -> None:
             _clear_up(attempt, cast, case, result)
         doubts += [f"{case.name}: {result.reason}"] * (result.verdict == "inconclusive")
     if doubts:
-        raise CotenantError(f"These fault trials are inconclusive: {'; '.join(doubts)}")
+        error = DisturbedError if was_disturbed else CotenantError
+        raise error(f"These fault trials are inconclusive: {'; '.join(doubts)}")
+
+
+def _fault_rows(attempt: RunAttempt) -> FaultRows:
+    return FaultRows(attempt.job.warehouse, attempt.job.id, attempt.number)
 
 
 def unless_host_was_busy(
@@ -206,12 +223,12 @@ def unless_host_was_busy(
     return result
 
 
-def _try(attempt: LiveAttempt, cast: FaultTrialPods, case: FaultCase) -> TrialResult:
+def _try(attempt: RunAttempt, cast: FaultTrialPods, case: FaultCase) -> TrialResult:
     plan = attempt.plan
     cast.start_offender(case.fault)
     evidence = prove_cast(attempt)
     findings = msgspec.json.encode(evidence.findings)
-    attempt.keep_if_possible("observation", f"faults/{case.name}/evidence.json", findings)
+    attempt.save_if_possible("observation", f"faults/{case.name}/evidence.json", findings)
     if doubt := _why_unfit(evidence, needs_consent(case.fault, plan.on_gpu)):
         return TrialResult("inconclusive", f"it was not injected: {doubt}")
     devices = dict(evidence.devices)
@@ -242,7 +259,7 @@ def _try(attempt: LiveAttempt, cast: FaultTrialPods, case: FaultCase) -> TrialRe
     return TrialResult(*judge_trial(proof, neighbours), proof, device, span, no_canary, neighbours)
 
 
-def _require_no_other_cause(attempt: LiveAttempt, case: FaultCase, neighbours: list[str]) -> None:
+def _require_no_other_cause(attempt: RunAttempt, case: FaultCase, neighbours: list[str]) -> None:
     """No fault deletes a pod or ends our own daemon, and that harm must not be charged to one."""
     plan, pods = attempt.plan, attempt.pods
     fronts = [frontend_of(name) for name in neighbours if name != CANARY]
@@ -271,14 +288,14 @@ def _xids_since(
 
 
 def _neighbour(
-    attempt: LiveAttempt, name: str, device: str, shares: bool, harm: Harm, xids: list[int] | None
+    attempt: RunAttempt, name: str, device: str, shares: bool, harm: Harm, xids: list[int] | None
 ) -> Neighbour:
     exit_code = (ending_of(attempt.pods.pod(name)) or {}).get("exitCode")
     return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids)
 
 
 def _clear_up(
-    attempt: LiveAttempt, cast: FaultTrialPods, case: FaultCase, result: TrialResult
+    attempt: RunAttempt, cast: FaultTrialPods, case: FaultCase, result: TrialResult
 ) -> None:
     """Whatever may have been harmed goes. The dead are replaced at once, to time it."""
     started = time.monotonic()
@@ -290,7 +307,7 @@ def _clear_up(
         removal_s = time.monotonic() - started
         for name, start_s in cast.restore(case.victim).items():
             if name in dead:
-                attempt.faults.note_replacement(case, name, removal_s + start_s)
+                _fault_rows(attempt).note_replacement(case, name, removal_s + start_s)
 
 
 def _log(case: FaultCase, result: TrialResult) -> None:

@@ -22,7 +22,7 @@ from cotenant.benchmark.plan.estimate import SOLO_LOAD_S
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS
 from cotenant.benchmark.plan.tenant_plan import Tenant
-from cotenant.benchmark.run import LiveAttempt, Run
+from cotenant.benchmark.run import Run, RunAttempt
 from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.store.measurements import Stage
 from cotenant.common.errors import CotenantError
@@ -40,7 +40,7 @@ _SPARE_CLIENTS = 2
 _WORDS = ("one", "two", "red", "blue", "day", "time", "water", "house", "book", "tree")
 
 
-def sm_use_alone(attempt: LiveAttempt, collector: Agent) -> dict[str, list[SmUse]]:
+def sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse]]:
     """Return the SM use of each tenant that has a core limit, while it alone was saturated."""
     spans = {}
     for tenant in (each for each in attempt.plan.tenants if each.checks("compute_cap")):
@@ -55,7 +55,7 @@ def sm_use_alone(attempt: LiveAttempt, collector: Agent) -> dict[str, list[SmUse
     return {name: telemetry.sm_use_between(name, *span) for name, span in spans.items()}
 
 
-def _saturate(attempt: LiveAttempt, tenant: Tenant) -> str | None:
+def _saturate(attempt: RunAttempt, tenant: Tenant) -> str | None:
     """Keep the tenant's server full for SOLO_LOAD_S, or return why a request failed."""
     assert tenant.serving
     words, reply_tokens = _request_size(
@@ -106,9 +106,9 @@ class CastEvidence(NamedTuple):
     devices: dict[str, str]
 
 
-def require_idle_gpus(attempt: LiveAttempt, collector: Agent) -> None:
+def require_idle_gpus(attempt: RunAttempt, collector: Agent) -> None:
     collector.call("mark", name=IDLE_MARK)
-    require_fit_gpus(attempt.plan, collector, partial(attempt.keep_json, "observation"))
+    require_fit_gpus(attempt.plan, collector, partial(attempt.save_json, "observation"))
 
 
 def require_fit_gpus(
@@ -140,10 +140,10 @@ def take_evidence(run: Run, stage: Stage) -> None:
             )
 
 
-def prove_cast(attempt: LiveAttempt) -> CastEvidence:
+def prove_cast(attempt: RunAttempt) -> CastEvidence:
     """The mode's own checks, on the offender and its neighbours: a pod can slip out of a mode."""
     plan = attempt.plan
-    observations = attempt.pods.observe(attempt.run.programs["cpu_state.sh"])
+    observations = attempt.pods.observe(attempt.job.programs["cpu_state.sh"])
     if not plan.on_gpu:
         findings = judge([*plan.tenants[:-1], _with_its_cap(plan)], observations)
         return CastEvidence(findings, dict.fromkeys(observations, plan.site.device.name))
@@ -160,7 +160,7 @@ def _with_its_cap(plan: RunPlan) -> Tenant:
     return plan.offender.model_copy(update={"evidence": checks})
 
 
-def _gpu_scene(attempt: LiveAttempt, observations: Mapping[str, Observation]) -> GpuObservations:
+def _gpu_scene(attempt: RunAttempt, observations: Mapping[str, Observation]) -> GpuObservations:
     with attempt.pods.agent(COLLECTOR) as collector:
         inspection = collector.call("inspect")
     clients = None
@@ -171,7 +171,7 @@ def _gpu_scene(attempt: LiveAttempt, observations: Mapping[str, Observation]) ->
 
 
 def _judge_gpus(
-    attempt: LiveAttempt, stage: Stage, observations: Mapping[str, Observation]
+    attempt: RunAttempt, stage: Stage, observations: Mapping[str, Observation]
 ) -> list[Finding]:
     with attempt.pods.agent(COLLECTOR) as collector:
         store_samples(attempt, collector)

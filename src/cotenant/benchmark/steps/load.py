@@ -15,10 +15,11 @@ from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.plan.rate_search import next_level
 from cotenant.benchmark.plan.run_plan import BACKLOG_LIMIT_S
-from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.run import RunAttempt
+from cotenant.benchmark.steps.deploy import start_load_pod
 from cotenant.benchmark.steps.load_batch import LoadBatch, PodFile, ScheduledBatch, TraceBatch
 from cotenant.benchmark.steps.prepare import image_of
-from cotenant.benchmark.steps.samples import now_and_then, store_samples
+from cotenant.benchmark.steps.samples import periodic_sample_store, store_samples
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.benchmark.store.runs import SearchRows
 from cotenant.common.errors import CotenantError
@@ -26,6 +27,7 @@ from cotenant.config.levels import Level
 from cotenant.config.traces import first_seconds, parse_trace
 from cotenant.kube.channel import Agent, measure_offset
 from cotenant.kube.naming import COLLECTOR, LOAD
+from cotenant.kube.pods import Create
 
 
 def await_no_backlog(
@@ -58,9 +60,9 @@ logger = logging.getLogger(__name__)
 class PendingLevels:
     """The levels that an attempt has yet to measure."""
 
-    def __init__(self, attempt: LiveAttempt) -> None:
-        run, self._plan = attempt.run, attempt.plan
-        self._search = SearchRows(run.warehouse, run.plan, run.run_id, attempt.identity.number)
+    def __init__(self, attempt: RunAttempt) -> None:
+        run, self._plan = attempt.job, attempt.plan
+        self._search = SearchRows(run.warehouse, run.plan, run.id, attempt.number)
         if self._plan.is_search:
             self._search.resume()
         sound = run.row.sound_levels()
@@ -68,7 +70,7 @@ class PendingLevels:
         self.levels = [level for level in self._plan.levels if level not in sound]
         self._ask_search()
 
-    def tick_off(self) -> None:
+    def pop(self) -> None:
         del self.levels[0]
         self._ask_search()
 
@@ -81,7 +83,17 @@ class PendingLevels:
             self._search.conclude()
 
 
-def measure(attempt: LiveAttempt, agenda: PendingLevels) -> None:
+def drive_load(attempt: RunAttempt, create: Create) -> None:
+    """Measure each load level that no earlier attempt has measured."""
+    if not (pending := PendingLevels(attempt)).levels:
+        logger.info("An earlier attempt has measured every level")
+        return
+    if attempt.pods.pod(LOAD) is None:
+        start_load_pod(attempt, create)
+    measure(attempt, pending)
+
+
+def measure(attempt: RunAttempt, pending: PendingLevels) -> None:
     (watchers := Watchers(attempt)).await_start()
     with attempt.pods.agent(LOAD) as agent, attempt.pods.agent(COLLECTOR) as collector:
         if agent.call("batches")["names"]:
@@ -89,27 +101,27 @@ def measure(attempt: LiveAttempt, agenda: PendingLevels) -> None:
         attempt.add_versions(agent.call("describe") | {"aiperf_image": image_of(attempt, LOAD)})
         note_load_node(attempt, agent, collector)
         batches = _batches(attempt, agent)
-        while agenda.levels:
+        while pending.levels:
             batch = next(batches)
             try:
-                _run_batch(attempt, batch, agenda, collector, watchers)
+                _run_batch(attempt, batch, pending, collector, watchers)
             except Exception:
                 _try_to_keep_export(attempt, batch)
                 raise
             _keep_export(attempt, batch)
 
 
-def note_load_node(attempt: LiveAttempt, agent: Agent, collector: Agent) -> None:
+def note_load_node(attempt: RunAttempt, agent: Agent, collector: Agent) -> None:
     node, clock = attempt.pods.live_pod(LOAD)["spec"]["nodeName"], {}
     if node != attempt.plan.site.node:
         offset = measure_offset(
             lambda: agent.call("clock")["time_ns"], lambda: collector.call("clock")["time_ns"]
         )
         clock = {"clock_offset_ms": offset.offset_ms, "clock_uncertainty_ms": offset.uncertainty_ms}
-    attempt.run.row.note_load_node(attempt.identity.number, node, **clock)
+    attempt.job.row.note_load_node(attempt.number, node, **clock)
 
 
-def _batches(attempt: LiveAttempt, agent: Agent) -> Iterator[LoadBatch]:
+def _batches(attempt: RunAttempt, agent: Agent) -> Iterator[LoadBatch]:
     plan = attempt.plan
     if not plan.trace:
         kind = LoadBatch if plan.params.arrival == "closed" else ScheduledBatch
@@ -120,20 +132,20 @@ def _batches(attempt: LiveAttempt, agent: Agent) -> Iterator[LoadBatch]:
 
 
 def _run_batch(
-    attempt: LiveAttempt,
+    attempt: RunAttempt,
     batch: LoadBatch,
-    agenda: PendingLevels,
+    pending: PendingLevels,
     collector: Agent,
     watchers: Watchers,
 ) -> None:
     plan, pods, tenants = attempt.plan, attempt.pods, [each.name for each in attempt.plan.tenants]
-    on_poll = now_and_then(attempt, collector)
+    on_poll = periodic_sample_store(attempt, collector)
     # A published study that starts AIPerf anew for each point is repeated in the same way.
-    levels = agenda.levels[:1] if plan.suite.request_counts or plan.trace else agenda.levels
+    levels = pending.levels[:1] if plan.suite.request_counts or plan.trace else pending.levels
     batch.start({tenant: pods.url(tenant) for tenant in tenants}, levels)
     attempt.measurements.add_warmup(_kept(attempt, batch.run_phase(WARMUP_PHASE, on_poll)))
     counters = _cache_counters(attempt)
-    while agenda.levels and batch.can_run(level := agenda.levels[0]):
+    while pending.levels and batch.can_run(level := pending.levels[0]):
         attempt.require_store()
         loads = _kept(attempt, batch.run_level(level, on_poll))
         earlier, counters = counters, _cache_counters(attempt)
@@ -150,21 +162,21 @@ def _run_batch(
             loads, lambda tenant: pods.why_not_serving(tenant, plan.params.output_tokens), on_poll
         ):
             counters = _cache_counters(attempt)
-        agenda.tick_off()
+        pending.pop()
     batch.finish()
 
 
-def _kept(attempt: LiveAttempt, files: Sequence[PodFile]) -> list[TenantLoad]:
+def _kept(attempt: RunAttempt, files: Sequence[PodFile]) -> list[TenantLoad]:
     # Kept before they are parsed, so that an error's file and line can be looked up.
     for name, content in files:
-        attempt.keep_if_possible("records", name, content)
+        attempt.save_if_possible("records", name, content)
     return [
         parse_phase(dict(files), tenant.name, attempt.plan.params.output_tokens)
         for tenant in attempt.plan.tenants
     ]
 
 
-def _cache_counters(attempt: LiveAttempt) -> dict[str, CacheCounters]:
+def _cache_counters(attempt: RunAttempt) -> dict[str, CacheCounters]:
     """Of the tenants whose engines answer."""
     metrics = attempt.plan.engine.metrics
     if not (metrics and metrics.cache_hit_tokens):
@@ -185,12 +197,12 @@ def _log_point(level: Level, device: str, point: Mapping[str, Any]) -> None:
         logger.warning("%s is flagged %s: %s", level.phase, flag, reason)
 
 
-def _keep_export(attempt: LiveAttempt, batch: LoadBatch) -> None:
+def _keep_export(attempt: RunAttempt, batch: LoadBatch) -> None:
     for name, content in batch.export():
         attempt.artifacts.add("aiperf", name, content)
 
 
-def _try_to_keep_export(attempt: LiveAttempt, batch: LoadBatch) -> None:
+def _try_to_keep_export(attempt: RunAttempt, batch: LoadBatch) -> None:
     try:
         _keep_export(attempt, batch)
     except Exception as error:  # noqa: BLE001 - it must not hide the failure that led here.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cotenant.benchmark.metrics.pod_output import parse_samples
-from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.run import RunAttempt
 from cotenant.common.errors import CotenantError
 from cotenant.kube.channel import Agent
 from cotenant.kube.naming import COLLECTOR
@@ -15,14 +15,14 @@ logger = logging.getLogger(__name__)
 _STORE_EVERY_S = 15
 
 
-def store_samples(attempt: LiveAttempt, collector: Agent) -> None:
+def store_samples(attempt: RunAttempt, collector: Agent) -> None:
     """Store the collector's new batches, and what they show of the points."""
     stored = attempt.artifacts.names()
     for file in collector.call("seal")["files"]:
         if (name := f"samples/{file['name']}") not in stored:
             content = collector.fetch(file)
             attempt.measurements.add_samples(list(parse_samples(content, name)))
-            attempt.keep_if_possible("samples", name, content)
+            attempt.save_if_possible("samples", name, content)
     plan, telemetry = attempt.plan, attempt.measurements.telemetry
     if plan.on_gpu:
         telemetry.fill_in_energy()
@@ -30,7 +30,7 @@ def store_samples(attempt: LiveAttempt, collector: Agent) -> None:
         logger.warning("%s is excluded: %s", level.phase, reason)
 
 
-def now_and_then(attempt: LiveAttempt, collector: Agent) -> Callable[[], None]:
+def periodic_sample_store(attempt: RunAttempt, collector: Agent) -> Callable[[], None]:
     """For long waits. It does nothing on a CPU, where it would take from the measured cores."""
     due = time.monotonic() + _STORE_EVERY_S
 
@@ -47,6 +47,6 @@ def now_and_then(attempt: LiveAttempt, collector: Agent) -> Callable[[], None]:
 
 
 @contextmanager
-def sampling(attempt: LiveAttempt) -> Iterator[Callable[[], None]]:
+def sampling(attempt: RunAttempt) -> Iterator[Callable[[], None]]:
     with attempt.pods.agent(COLLECTOR) as collector:
-        yield now_and_then(attempt, collector)
+        yield periodic_sample_store(attempt, collector)

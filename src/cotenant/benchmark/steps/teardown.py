@@ -1,45 +1,46 @@
-"""The end of a run: saves what is left, gives the node back, and closes the row."""
+"""What a benchmark run saves and reports at its end."""
 
-from collections.abc import Callable, Iterator
+import logging
 from contextlib import suppress
 from functools import partial
 
-from cotenant.benchmark.run import LiveAttempt, Run
+from cotenant.benchmark.run import Run, RunAttempt
 from cotenant.benchmark.steps.evidence import take_evidence
 from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.common.errors import CotenantError
-from cotenant.jobs.interruptions import Ending
-from cotenant.jobs.teardown import end_attempt, give_node_back
+from cotenant.jobs.teardown import LastSteps
 from cotenant.kube.naming import COLLECTOR
+from cotenant.probes.store import latest_outcomes
+
+logger = logging.getLogger(__name__)
 
 
-def tear_down(run: Run, find_ending: Callable[[], Ending] = Ending) -> None:
-    """`find_ending` is called last, since the run may be stopped during its teardown."""
-    end_attempt(
-        run.row,
-        lambda number: _last_steps(LiveAttempt(run, number)),
-        lambda: give_node_back(run.cluster, run.lease, run.plan, str(run.run_id)),
-        lambda number: run.row.close(number, ending=find_ending()),
-    )
-
-
-def _last_steps(attempt: LiveAttempt) -> Iterator[Callable[[], object]]:
+def last_steps(attempt: RunAttempt) -> LastSteps:
+    """Yield what the teardown does while the pods still exist. One's failure stops no other."""
     yield partial(_prove_points, attempt)
     yield partial(_save_samples, attempt)
     yield lambda: Watchers(attempt).finish()
     for part in attempt.pods.parts:
-        yield partial(attempt.keep_log, part)
+        yield partial(attempt.save_log, part)
 
 
-def _prove_points(attempt: LiveAttempt) -> None:
+def _prove_points(attempt: RunAttempt) -> None:
     """Marking a run as failed skips that task, and its points would stay unproven for good."""
     with suppress(CotenantError):
         if attempt.measurements.has_points() and not attempt.measurements.has_evidence("after"):
-            take_evidence(attempt.run, "after")
+            take_evidence(attempt.job, "after")
 
 
-def _save_samples(attempt: LiveAttempt) -> None:
+def _save_samples(attempt: RunAttempt) -> None:
     if attempt.pods.is_running(COLLECTOR):
         with attempt.pods.agent(COLLECTOR) as collector:
             store_samples(attempt, collector)
+
+
+def log_failed_probes(run: Run) -> None:
+    """Warn of each probe that failed beside the tenants, which does not fail the run."""
+    outcomes = latest_outcomes(run.warehouse, run.id) if run.plan.watchers else {}
+    for name, probe in outcomes.items():
+        if probe.status != "succeeded":
+            logger.warning("The probe %s, beside the tenants, failed: %s", name, probe.failure)

@@ -8,18 +8,18 @@ from cotenant.benchmark.evidence.gpu_limits import assign_instances
 from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, parse_outside
 from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
 from cotenant.benchmark.plan.tenant_plan import Tenant
-from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.run import RunAttempt
 from cotenant.kube.naming import COLLECTOR, MPS
 from cotenant.kube.pods import Create, Manifest
 
 
-def start_mps(attempt: LiveAttempt, create: Create) -> Manifest:
+def start_mps(attempt: RunAttempt, create: Create) -> Manifest:
     create(MPS, mps_pod(attempt.plan, attempt.identity))
     with attempt.pods.agent(MPS) as daemon:
         return dict(daemon.call("start"))
 
 
-def mps_access(attempt: LiveAttempt, tenant: Tenant) -> Manifest | None:
+def mps_access(attempt: RunAttempt, tenant: Tenant) -> Manifest | None:
     """What the run's own daemon has set up for this tenant."""
     if not attempt.plan.mode.mps_daemon:
         return None
@@ -27,20 +27,20 @@ def mps_access(attempt: LiveAttempt, tenant: Tenant) -> Manifest | None:
         return dict(daemon.call("start")["tenants"][tenant.name])
 
 
-def fitted_to_node(attempt: LiveAttempt, tenant: Tenant) -> Tenant:
+def fitted_to_node(attempt: RunAttempt, tenant: Tenant) -> Tenant:
     """Return the tenant with what only the prepared node can tell: its MIG instance or its units.
 
     The instances are those seen before the first tenant, so a restart gets the same one again.
     """
     if not needs_instance(tenant):
-        return in_volcano_units(attempt.run.cluster, attempt.plan.site, tenant)
+        return in_volcano_units(attempt.job.cluster, attempt.plan.site, tenant)
     with attempt.pods.agent(COLLECTOR) as collector:
         inspection = parse_outside(collector.call("inspect")).marks[IDLE_MARK]
     return on_instance(tenant, assign_instances(attempt.plan, inspection)[tenant.name])
 
 
 def start_tenant(
-    attempt: LiveAttempt, tenant: Tenant, objects: Sequence[Manifest], create: Create
+    attempt: RunAttempt, tenant: Tenant, objects: Sequence[Manifest], create: Create
 ) -> None:
     if attempt.plan.on_gpu:
         # The proof of a memory cap needs to know how much room the GPU had at this moment.

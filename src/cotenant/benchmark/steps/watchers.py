@@ -4,12 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cotenant.benchmark.run import LiveAttempt
+from cotenant.benchmark.run import RunAttempt
 from cotenant.common.errors import describe_failure
 from cotenant.kube.pods import Create
-from cotenant.probes.execution import Execution, Stage
+from cotenant.probes.execution import Execution, InstallTools
 from cotenant.probes.pods import Place
-from cotenant.probes.store import ProbeOwner
 
 logger = logging.getLogger(__name__)
 # The device waits meanwhile, and they have had the tenants' start-up already.
@@ -19,19 +18,17 @@ _START_LIMIT_S = 120
 class Watchers:
     """With no probe in the plan, no method asks the cluster or the warehouse anything."""
 
-    def __init__(self, attempt: LiveAttempt) -> None:
-        run, self._attempt = attempt.run, attempt
-        owner = ProbeOwner("run_id", run.run_id, attempt.identity.number)
-        self._stage = Stage(run.cluster, run.warehouse, run.plan, attempt.identity, owner)
+    def __init__(self, attempt: RunAttempt) -> None:
+        self._attempt = attempt
         self._followed: list[Execution] = []
 
-    def start(self, create: Create) -> None:
+    def start(self, create: Create, install_tools: InstallTools) -> None:
         plan, identity = self._attempt.plan, self._attempt.identity
         markers = {each.name: identity.marker(each.name) for each in plan.tenants}
         for planned in plan.watchers:
-            with self._sparing_the_run(execution := Execution(self._stage, planned)):
+            with self._sparing_the_run(execution := Execution(self._attempt, planned)):
                 execution.open()
-                execution.fetch_tools()
+                execution.fetch_tools(install_tools)
                 setting = {"time_limit_s": plan.time_limit_s, "tenants": markers}
                 execution.start(planned.pods[0], Place(plan.site.node), create, **setting)
 
@@ -60,7 +57,7 @@ class Watchers:
     def _resume(self) -> Iterator[Execution]:
         for planned in self._attempt.plan.watchers:
             try:
-                execution = Execution.resumed(self._stage, planned)
+                execution = Execution.resumed(self._attempt, planned)
             except Exception:
                 logger.exception("Could not read what is stored of %s", planned.name)
                 continue

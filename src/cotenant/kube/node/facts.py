@@ -14,7 +14,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
 from cotenant.kube.lease import LEASE_NAMESPACE
-from cotenant.kube.naming import HOSTNAME_LABEL, RUN_LABEL
+from cotenant.kube.naming import HOSTNAME_LABEL, NODE_LABEL, RUN_LABEL
 from cotenant.kube.node.plugins import (
     GPU_PLUGINS,
     Daemon,
@@ -260,3 +260,12 @@ def site_problems(cluster: Cluster, site: Site) -> list[str]:
     if (wanted := len({*site.device.cores, *site.load_cores})) > cores:
         problems.append(f"the site names {wanted} cores, but the node {site.node} has {cores}")
     return problems
+
+
+def visiting_load_pod(cluster: Cluster, node: str) -> str | None:
+    """The load generator of a run on another node, which no lease on this one protects."""
+    for pod in cluster.pods_on(node):
+        home = pod["metadata"].get("labels", {}).get(NODE_LABEL, node)
+        if home != node and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
+            return f"{pod['metadata']['name']}, of the run on {home}"
+    return None

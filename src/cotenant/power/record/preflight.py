@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 
 from cotenant.benchmark.deploy.engine_checks import require_driver
 from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
 from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.steps.evidence import require_fit_gpus
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
@@ -16,36 +17,36 @@ from cotenant.kube.channel import Agent
 from cotenant.kube.naming import COLLECTOR
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.pods import Create
-from cotenant.kube.programs import programs_config_map
 from cotenant.power.params import ENERGY_SOURCES
-from cotenant.power.plan import PowerPlan
 from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading
 from cotenant.power.record.pods import keeper_pod, power_collector_pod, reads_rapl
 from cotenant.power.record.recorder import (
     PowerAttempt,
+    PowerJob,
     fetch_samples,
     pods_of,
     reads_prometheus,
     rows_of,
 )
 from cotenant.power.train.recording import Machine
-from cotenant.stack.gpus.first_use import obtain_for
 
 logger = logging.getLogger(__name__)
 # For a few of NVML's readings.
 _LOOK_S = 1.5
 
 
-def preflight(attempt: PowerAttempt, create: Create) -> None:
+def preflight(
+    attempt: PowerAttempt, create: Create, install_engine: Callable[[RunPlan], None]
+) -> None:
     plan, cluster = attempt.plan, attempt.job.cluster
-    attempt.keep_json("plan", "plan.json", plan.model_dump(mode="json"))
-    if gaps := plan_gaps(cluster, plan.run):
-        raise CotenantError(f"The site {plan.site.name} is not ready: {'; '.join(gaps)}")
+    attempt.save_json("plan", "plan.json", plan.model_dump(mode="json"))
+    attempt.clear_nodes()
+    attempt.require_site_ready(lambda: plan_gaps(cluster, plan.run))
     if plan.serves:
-        obtain_for(plan.run)
+        install_engine(plan.run)
     if plan.params.clock_steps and (refusal := cluster.refusal(keeper_pod(plan, attempt.identity))):
         raise CotenantError(f"The cluster refuses the pod that locks clocks: {refusal}")
-    create("programs", programs_config_map(plan, attempt.identity, attempt.job.programs))
+    attempt.send_programs()
     if plan.on_gpu:
         NodeHold(attempt.job.fenced_cluster, plan.site).take(plan.run, attempt.identity)
     _start_collector(attempt, create)
@@ -54,8 +55,8 @@ def preflight(attempt: PowerAttempt, create: Create) -> None:
         if plan.serves:
             require_driver(plan.run, facts.get("gpu_driver"))
         if plan.on_gpu:
-            require_fit_gpus(plan.run, collector, partial(attempt.keep_json, "observation"))
-        facts |= _find_meters(plan, collector, facts)
+            require_fit_gpus(plan.run, collector, partial(attempt.save_json, "observation"))
+        facts |= _find_meters(attempt.job, collector, facts)
     versions = {"cotenant": version("cotenant")} | node_versions(cluster, plan.site)
     rows_of(attempt).begin(_machine(plan.site, facts | versions))
 
@@ -72,8 +73,9 @@ def _start_collector(attempt: PowerAttempt, create: Create) -> None:
     create(COLLECTOR, pod(host_pid))
 
 
-def _find_meters(plan: PowerPlan, collector: Agent, facts: dict[str, str]) -> dict[str, str]:
+def _find_meters(job: PowerJob, collector: Agent, facts: dict[str, str]) -> dict[str, str]:
     """What there is to know of those that work. Fails if none does."""
+    plan = job.plan
     wanted, found, lacks = plan.params.energy_sources, dict[str, str](), []
     if plan.on_gpu and "nvml" in wanted:
         time.sleep(_LOOK_S)
@@ -86,7 +88,7 @@ def _find_meters(plan: PowerPlan, collector: Agent, facts: dict[str, str]) -> di
         found["rapl"] = facts["rapl"]
     elif reads_rapl(plan):
         lacks.append(facts["rapl_missing"])
-    if lines := _check_prometheus(plan):
+    if lines := _check_prometheus(job):
         found["prometheus"] = "; ".join(lines)
     elif "prometheus" in wanted:
         lacks.append("the site names no Prometheus meter")
@@ -107,14 +109,12 @@ def _why_not(samples: Sequence[Sample]) -> str:
     return next(reasons, "it reads 0 W")
 
 
-def _check_prometheus(plan: PowerPlan) -> list[str]:
+def _check_prometheus(job: PowerJob) -> list[str]:
     """What its queries read, if any of them is a meter. One that does not work fails the run."""
-    from cotenant.orchestration.meters import prometheus_reader
-
-    site, params = plan.site, plan.params
+    plan, site, params = job.plan, job.plan.site, job.plan.params
     if not ((queries := site.power.prometheus) and reads_prometheus(plan)):
         return []
-    with prometheus_reader(queries, site.node, site.device.uuid) as reader:
+    with job.open_prometheus(queries, site.node, site.device.uuid) as reader:
         lines = reader.check(min(params.idle_s, params.stress_s))
     return lines if queries.meters else []
 

@@ -2,24 +2,46 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.metrics.gpu_state import parse_outside
 from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
 from cotenant.common.errors import CotenantError
-from cotenant.jobs.job import JobAttempt
+from cotenant.config.site import ModelStore, PrometheusMeters
+from cotenant.jobs.node_job import NodeJob, NodeJobAttempt
 from cotenant.kube.channel import Agent
 from cotenant.kube.naming import COLLECTOR
+from cotenant.power.params import StoreAccess
 from cotenant.power.plan import PowerPlan, Stress
 from cotenant.power.record.node_meters import series_in
+from cotenant.power.record.prometheus import PrometheusReader
 from cotenant.power.store.recordings import RecordingRows, Work, load_recording
 from cotenant.power.train.recording import Step, check_recording
 
 logger = logging.getLogger(__name__)
-PowerAttempt = JobAttempt[PowerPlan]
+
+
+@dataclass(frozen=True)
+class PowerJob(NodeJob[PowerPlan]):
+    """A power run, which records a device's power and trains models on the recording."""
+
+    # Opens the site's Prometheus, given its queries, the node and the GPU's UUID.
+    open_prometheus: Callable[
+        [PrometheusMeters, str, str | None], AbstractContextManager[PrometheusReader]
+    ]
+    # Returns the address and credentials of the site's store for models.
+    find_store_access: Callable[[ModelStore], StoreAccess]
+
+    def attempt(self, number: int) -> "PowerAttempt":
+        return PowerAttempt(self, number)
+
+
+class PowerAttempt(NodeJobAttempt[PowerPlan]):
+    job: PowerJob
 
 
 def pods_of(attempt: PowerAttempt) -> AttemptPods:
@@ -27,7 +49,7 @@ def pods_of(attempt: PowerAttempt) -> AttemptPods:
 
 
 def rows_of(attempt: PowerAttempt) -> RecordingRows:
-    return RecordingRows(attempt.job.warehouse, attempt.job.job_id, attempt.number)
+    return RecordingRows(attempt.job.warehouse, attempt.job.id, attempt.number)
 
 
 def reads_prometheus(plan: PowerPlan) -> bool:
@@ -90,7 +112,7 @@ class Recorder:
     def collect(self) -> dict[str, str]:
         """Stores all that has been read so far, and fails unless a meter is sound. Gives flags."""
         notes, job = self.store_all(), self._attempt.job
-        sound, flags = check_recording(load_recording(job.warehouse, job.job_id))
+        sound, flags = check_recording(load_recording(job.warehouse, job.id))
         flags |= {"prometheus": "; ".join(notes)} if notes else {}
         problems = [f"{name}: {reason}" for name, reason in flags.items()]
         if not any(each.source in job.plan.params.energy_sources for each in sound.meters):
@@ -100,13 +122,11 @@ class Recorder:
         return flags
 
     def _store_prometheus(self) -> list[str]:
-        from cotenant.orchestration.meters import prometheus_reader
-
-        plan, site = self._attempt.plan, self._attempt.plan.site
+        job, plan, site = self._attempt.job, self._attempt.plan, self._attempt.plan.site
         if not (self._steps and site.power.prometheus and reads_prometheus(plan)):
             return []
         try:
-            with prometheus_reader(site.power.prometheus, site.node, site.device.uuid) as reader:
+            with job.open_prometheus(site.power.prometheus, site.node, site.device.uuid) as reader:
                 found = reader.read(self._steps[0].start_s, self._steps[-1].end_s, self.clock_ns)
         except CotenantError as error:  # The other meters may still do.
             return [str(error)]

@@ -201,4 +201,4 @@ def save_logs(attempt: PowerAttempt) -> None:
     pods = pods_of(attempt)
     for part in (*pods.parts, STRESS, CLOCKS):
         if log := pods.log(part):
-            attempt.keep("log", f"logs/{part}.log", log)
+            attempt.save_file("log", f"logs/{part}.log", log)

@@ -115,7 +115,7 @@ class SiteTrials:
             yield trials
             return
         try:
-            with lease.kept():
+            with lease.heartbeat():
                 yield trials
         except KeyboardInterrupt:
             tell(f"Interrupted. The trial pods on {site.node} have been deleted, and none goes on.")

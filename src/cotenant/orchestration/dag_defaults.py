@@ -1,10 +1,8 @@
-"""What every builder makes its DAG from."""
+"""The settings that all of cotenant's DAGs and tasks start from."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG
 
 # Each task has a time limit, and no DAG has: a DAG's timeout would skip the teardown. These are
@@ -25,6 +23,7 @@ def new_dag(
     task_defaults: dict[str, Any] | None = None,
     **options: Any,
 ) -> DAG:
+    """Return an empty DAG whose tasks have a time limit and no retries, unless they say so."""
     usual = {"owner": "cotenant", "retries": 0, "execution_timeout": TASK_LIMIT}
     return DAG(
         dag_id=dag_id,
@@ -34,10 +33,4 @@ def new_dag(
         tags={"cotenant", *tags},
         schedule=schedule,
         **options,
-    )
-
-
-def python_task(task_id: str, work: Callable[[], object], **options: Any) -> PythonOperator:
-    return PythonOperator(
-        task_id=task_id, python_callable=work, show_return_value_in_logs=False, **options
     )

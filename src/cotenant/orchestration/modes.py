@@ -2,11 +2,13 @@
 
 Parsing a DAG cannot ask the warehouse, so the modes are copied to a folder that the workers and
 the DAG processor both see: beside the raw files, or in the home if those go to an object store.
+
+Which modes get a DAG: Airflow's setting `[cotenant] modes`.
 """
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
@@ -15,6 +17,7 @@ from airflow.sdk import conf
 
 from cotenant.common.errors import InputError
 from cotenant.common.paths import home_dir
+from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue, template_folders
 from cotenant.config.templates import Mode
 
@@ -81,3 +84,29 @@ def _folder() -> Path:
     store = (conf.get("cotenant", "artifacts", fallback="") or "").removeprefix("file://")
     is_folder = store and "://" not in store
     return (Path(store) if is_folder else home_dir() / "artifacts") / ".modes-in-use"
+
+
+def mode_versions(catalogue: Catalogue, name: str, in_use: Mapping[str, list[Mode]]) -> list[Mode]:
+    """Return the mode as its file has it, then the other versions that unfinished runs use."""
+    used = next((each for key, each in in_use.items() if canonical(key) == canonical(name)), [])
+    try:
+        current = catalogue.get(Mode, name)
+    except InputError:
+        if not used:
+            raise
+        return used
+    return [current, *(each for each in used if each != current)]
+
+
+def chosen_modes(catalogue: Catalogue) -> list[Mode]:
+    """Those that the setting names, each once and in its order; all, if it names none."""
+    setting = conf.get("cotenant", "modes", fallback="") or ""
+    names = [name.strip() for name in setting.split(",") if name.strip()]
+    if not names:
+        return catalogue.readable(Mode)
+    try:
+        in_use = modes_in_use()
+        modes = [mode_versions(catalogue, name, in_use)[0] for name in names]
+    except InputError as error:
+        raise InputError(f"Airflow's setting [cotenant] modes: {error}") from None
+    return list({mode.name: mode for mode in modes}.values())

@@ -1,0 +1,265 @@
+"""Finds dead jobs, and clears what they have left on their nodes."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import NamedTuple
+from uuid import UUID, uuid4
+
+from sqlalchemy import Engine, Text, exists, literal, select
+
+from cotenant.common.errors import CotenantError, InputError, describe_failure
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.identity import STUDY_DAG_ID
+from cotenant.config.site import Site
+from cotenant.kube.cleanup import attempts_on, remove_attempts
+from cotenant.kube.client import Cluster, UnreachableError
+from cotenant.kube.lease import Holding, NodeLease, fenced
+from cotenant.kube.node.autoscalers import kept_nodes, may_patch_node, release_node
+from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION
+from cotenant.kube.node.facts import NodeFacts, pinned_to
+from cotenant.kube.node.hold import NodeHold
+from cotenant.warehouse.tables import (
+    imports,
+    node_jobs,
+    probe_pods,
+    probes,
+    runs,
+    simulations,
+    studies,
+)
+
+logger = logging.getLogger(__name__)
+# Between two tasks nobody renews a lease, and a busy Airflow can keep a live run waiting.
+LAPSE_ALLOWED = timedelta(minutes=30)
+
+
+_HOLDER_PREFIX = "janitor-"
+
+
+@dataclass
+class Tidied:
+    # The run that has the node, and the one from which the lease was taken.
+    live: str | None = None
+    ousted: str | None = None
+    removed: list[str] = field(default_factory=list)
+    restored: bool = False
+
+
+def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> Tidied:
+    """Remove dead runs' objects from the site's node, and restore it unless a live run has it.
+
+    `is_over` tells whether a run is known to have ended. Another installation's is not.
+    """
+    lease = NodeLease(cluster, site.node, f"{_HOLDER_PREFIX}{uuid4()}", "the janitor")
+    # Before the lease is read: whoever makes an object after this has the lease by then.
+    found = attempts_on(cluster, site)
+    holding = lease.holding()
+    if holding and _is_live(holding, is_over):
+        dead = {each for each in found if each.run != holding.holder}
+        return Tidied(live=holding.holder, removed=remove_attempts(cluster, site, dead))
+    if not (found or holding or _is_changed(cluster, site)):
+        return Tidied()
+    if lease.try_acquire():  # A run was quicker, and clears the node itself.
+        return Tidied(live=now.holder if (now := lease.holding()) else None)
+    try:
+        with lease.heartbeat():
+            ours = fenced(cluster, lease)
+            removed = remove_attempts(ours, site, found)
+            restored = may_patch_node(site) and _restore(ours, site)
+    finally:
+        lease.release()
+    return Tidied(ousted=holding.holder if holding else None, removed=removed, restored=restored)
+
+
+def _restore(cluster: Cluster, site: Site) -> bool:
+    """Restore the node by its own record, since a site may name neither it nor its GPUs."""
+    node = cluster.node(site.node)
+    return node is not None and NodeHold(cluster, pinned_to(site, node)).restore()
+
+
+def _is_live(holding: Holding, is_over: Callable[[str], bool]) -> bool:
+    if holding.lapsed <= timedelta():
+        return True
+    is_janitor = holding.holder.startswith(_HOLDER_PREFIX)
+    return holding.lapsed < LAPSE_ALLOWED and not (is_janitor or is_over(holding.holder))
+
+
+def _is_changed(cluster: Cluster, site: Site) -> bool:
+    node = cluster.node(site.node) if may_patch_node(site) else None
+    facts = NodeFacts.of(node) if node else None
+    return bool(facts and (facts.saved or CLOCKS_ANNOTATION in facts.annotations))
+
+
+class OpenRun(NamedTuple):
+    run_id: UUID
+    attempt: int
+    site: str
+    dag_id: str
+    dag_run_id: str
+
+
+class Unfinished:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def runs(self) -> list[OpenRun]:
+        query = select(*(runs.c[name] for name in OpenRun._fields)).filter_by(status="running")
+        with self._engine.connect() as connection:
+            return [OpenRun(*row) for row in connection.execute(query)]
+
+    def jobs(self) -> list[OpenRun]:
+        columns = (node_jobs.c[name] for name in ("job_id", *OpenRun._fields[1:]))
+        with self._engine.connect() as connection:
+            found = connection.execute(select(*columns).filter_by(status="running"))
+            return [OpenRun(*row) for row in found]
+
+    def studies(self) -> list[tuple[UUID, str]]:
+        query = select(studies.c.study_id, studies.c.dag_run_id).filter_by(status="running")
+        with self._engine.connect() as connection:
+            return [(row[0], row[1]) for row in connection.execute(query)]
+
+    def study_sites(self) -> list[str]:
+        """Return the sites of the studies that have no run, and so are missing from `sites`."""
+        site, has_run = studies.c.settings["site"].astext, runs.c.study_id == studies.c.study_id
+        query = select(site).where(site.is_not(None), ~exists().where(has_run)).distinct()
+        with self._engine.connect() as connection:
+            return list(connection.scalars(query))
+
+    def simulations(self) -> list[tuple[UUID, str, str]]:
+        query = select(simulations.c.simulation_id, simulations.c.dag_id, simulations.c.dag_run_id)
+        with self._engine.connect() as connection:
+            found = connection.execute(query.filter_by(status="running"))
+            return [(row[0], row[1], row[2]) for row in found]
+
+    def sites(self) -> list[tuple[str, str]]:
+        """With their nodes. A run has its row before it makes or changes anything.
+
+        A run that came in a bundle was on someone else's cluster, whatever its site is called.
+        """
+        from_elsewhere = exists().where(imports.c.subject_id.in_([runs.c.run_id, runs.c.study_id]))
+        query = select(runs.c.site, runs.c.node).filter_by(origin="measured").distinct()
+        # Only while their job is open: the site may later lose its right to those nodes.
+        probed = (
+            select(probes.c.site, probe_pods.c.node)
+            .select_from(probe_pods.join(probes).join(node_jobs))
+            .where(node_jobs.c.status == "running", probe_pods.c.node.is_not(None))
+        )
+        of_jobs = select(node_jobs.c.site, node_jobs.c.node)
+        every = query.where(~from_elsewhere).union(of_jobs, probed)
+        with self._engine.connect() as connection:
+            return sorted((row[0], row[1]) for row in connection.execute(every))
+
+    def dag_run_of(self, run_id: str) -> tuple[str, str] | None:
+        """Return the DAG and the DAG run of a run, a node job or a study, if it is ours."""
+        query = select(runs.c.dag_id, runs.c.dag_run_id).where(runs.c.run_id.cast(Text) == run_id)
+        of_jobs = select(node_jobs.c.dag_id, node_jobs.c.dag_run_id)
+        of_studies = select(literal(STUDY_DAG_ID), studies.c.dag_run_id)
+        every = query.union(
+            of_jobs.where(node_jobs.c.job_id.cast(Text) == run_id),
+            of_studies.where(studies.c.study_id.cast(Text) == run_id),
+        )
+        with self._engine.connect() as connection:
+            row = connection.execute(every).first()
+        return (row[0], row[1]) if row else None
+
+
+# For the marks against autoscalers that were set by another installation, which may be gone.
+_UNKNOWN_HOLDER_LIMIT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Janitor:
+    catalogue: Catalogue
+    warehouse: Engine
+    connect: Callable[[Site], Cluster]
+    # Whether Airflow has that run of that DAG queued or running.
+    is_active: Callable[[str, str], bool]
+
+    def clear_nodes(self) -> tuple[list[OpenRun], list[str]]:
+        """Clear each site's node, and return the jobs that are dead and the sites' problems.
+
+        One site's failure does not hold up the others.
+        """
+        unfinished, problems = Unfinished(self.warehouse), []
+        # Before any lease is read: a run that starts later is not among these.
+        runs, jobs, results = unfinished.runs(), unfinished.jobs(), list[Tidied]()
+        for site in self._sites(unfinished.sites()):
+            try:
+                results.append(self._tidy(site, unfinished))
+            except Exception as error:
+                logger.exception("Could not look after %s", site.name)
+                is_needed = any(row.site == site.name for row in (*runs, *jobs))
+                if is_needed or not isinstance(error, UnreachableError):
+                    problems.append(f"{site.name}: {describe_failure(error)}")
+        return self._dead([*runs, *jobs], results), problems
+
+    def lift_autoscaler_marks(self) -> None:
+        """Let autoscalers have the nodes that only dead studies and runs still keep.
+
+        A study may die before any run has recorded its node, so each site's whole cluster is read.
+        """
+        unfinished = Unfinished(self.warehouse)
+        used = unfinished.sites()
+        for name in sorted({*(site for site, _ in used), *unfinished.study_sites()}):
+            with _logging_failure(f"the site {name}"):
+                if not may_patch_node(site := self.catalogue.get(Site, name)):
+                    continue
+                cluster = self.connect(site)
+                for node in kept_nodes(cluster):
+                    is_done = partial(self._is_done, unfinished, (name, node) in used)
+                    with _logging_failure(node):
+                        if release_node(cluster, node, is_done):
+                            logger.warning("Lifted dead work's marks against autoscalers: %s", node)
+
+    def _is_done(self, unfinished: Unfinished, is_ours: bool, holder: str, since: datetime) -> bool:
+        if unfinished.dag_run_of(holder):
+            return self._is_over(unfinished, holder)
+        return is_ours and datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
+
+    def _is_over(self, unfinished: Unfinished, holder: str) -> bool:
+        place = unfinished.dag_run_of(holder)
+        return place is not None and not self.is_active(*place)
+
+    def _sites(self, used: Sequence[tuple[str, str]]) -> list[Site]:
+        """Those that runs have used, each with the node that it had then."""
+        sites = []
+        for name, node in used:
+            try:
+                sites.append(self.catalogue.get(Site, name).model_copy(update={"node": node}))
+            except InputError as error:
+                logger.warning("Cannot look at %s: %s", node, error)
+        return sites
+
+    def _tidy(self, site: Site, unfinished: Unfinished) -> Tidied:
+        result = tidy_node(self.connect(site), site, partial(self._is_over, unfinished))
+        if result.live:
+            logger.info("%s is held by the live run %s", site.node, result.live)
+        for name in result.removed:
+            logger.warning("Removed %s, which a dead run had left on %s", name, site.node)
+        if result.restored:
+            logger.warning("Restored the settings of %s", site.node)
+        return result
+
+    def _dead(self, rows: Sequence[OpenRun], results: Sequence[Tidied]) -> list[OpenRun]:
+        live, ousted = {each.live for each in results}, {each.ousted for each in results}
+        return [
+            row
+            for row in rows
+            if str(row.run_id) not in live
+            and (str(row.run_id) in ousted or not self.is_active(row.dag_id, row.dag_run_id))
+        ]
+
+
+@contextmanager
+def _logging_failure(where: str) -> Iterator[None]:
+    """Log a failure to lift marks and go on, since the next round tries again."""
+    try:
+        yield
+    except CotenantError as error:
+        logger.warning("Cannot lift marks against autoscalers on %s: %s", where, error)
+    except Exception:
+        logger.exception("Cannot lift marks against autoscalers on %s", where)

@@ -1,0 +1,94 @@
+"""The DAG `janitor`, which clears dead jobs off their nodes and closes their rows."""
+
+import logging
+from datetime import timedelta
+from functools import partial
+
+from airflow.sdk import DAG, conf, get_current_context, task
+
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import CotenantError
+from cotenant.config.identity import JANITOR_DAG_ID, STUDY_DAG_ID
+from cotenant.config.job_plans import JOB_KINDS
+from cotenant.jobs.interruptions import latest_ending
+from cotenant.jobs.janitor import Janitor, Unfinished
+from cotenant.jobs.store import JobRow
+from cotenant.orchestration import services
+from cotenant.orchestration.dag_defaults import SWITCH_LIMIT, new_dag
+from cotenant.orchestration.task_context import fail_without_retry, is_active
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import close_study, runs_of_study
+
+logger = logging.getLogger(__name__)
+_NO_TEARDOWN = "it ended without its teardown, and the janitor closed it"
+
+
+def build_janitor_dag() -> DAG:
+    """Build `janitor`, which runs every `[cotenant] janitor_minutes`, or with 0 on demand."""
+    minutes = conf.getint("cotenant", "janitor_minutes", fallback=15)
+    with new_dag(
+        JANITOR_DAG_ID,
+        "Clears away what dead runs have left, and closes their rows.",
+        _DOC,
+        schedule=timedelta(minutes=minutes) if minutes else None,
+        catchup=False,
+        max_active_runs=1,
+        is_paused_upon_creation=False,
+    ) as dag:
+        clear_up()
+    return dag
+
+
+@task(execution_timeout=SWITCH_LIMIT, do_xcom_push=False, show_return_value_in_logs=False)
+def clear_up() -> None:
+    """Clear dead runs off their nodes, and close their rows."""
+    janitor = Janitor(
+        services.catalogue(),
+        services.connect_warehouse(),
+        # An outage is not waited out, since the janitor soon runs again.
+        partial(services.connect_cluster, retry_timeout_s=0),
+        partial(is_active, get_current_context()),
+    )
+    with fail_without_retry():
+        clear_nodes_and_rows(janitor)
+
+
+def clear_nodes_and_rows(janitor: Janitor) -> None:
+    """Clear every site, close the rows of all dead work, and then report the sites that failed."""
+    warehouse = janitor.warehouse
+    dead, problems = janitor.clear_nodes()
+    for job in dead:
+        row = (JobRow if job.dag_id in JOB_KINDS else RunRow)(warehouse, job.run_id)
+        row.close(job.attempt, _NO_TEARDOWN, latest_ending(warehouse, job.run_id))
+        if isinstance(row, RunRow):
+            judge(warehouse, job.run_id)
+        logger.warning("Closed the run %s (%s)", job.run_id, job.dag_run_id)
+    janitor.lift_autoscaler_marks()
+    _close_studies_and_sweeps(janitor)
+    if problems:
+        raise CotenantError(f"Not every site could be cleared: {'; '.join(problems)}")
+
+
+def _close_studies_and_sweeps(janitor: Janitor) -> None:
+    # It imports Arrow, which parsing a DAG should not pay for.
+    from cotenant.planning.store.simulations import SimulationRow
+
+    unfinished = Unfinished(janitor.warehouse)
+    for study_id, dag_run_id in unfinished.studies():
+        runs = runs_of_study(janitor.warehouse, study_id)
+        dag_runs = [(run.dag_id, run.dag_run_id) for run in runs if run.status != "succeeded"]
+        if not any(janitor.is_active(*each) for each in [(STUDY_DAG_ID, dag_run_id), *dag_runs]):
+            close_study(janitor.warehouse, study_id)
+            judge(janitor.warehouse, study_id)
+            logger.warning("Closed the study %s, whose DAG run has ended", study_id)
+    for simulation_id, dag_id, dag_run_id in unfinished.simulations():
+        if not janitor.is_active(dag_id, dag_run_id):
+            stopped = latest_ending(janitor.warehouse, simulation_id).stopped
+            SimulationRow(janitor.warehouse, simulation_id).close(stopped)
+            logger.warning("Closed the simulation %s, whose DAG run has ended", simulation_id)
+
+
+_DOC = """
+Removes the pods and MPS daemons of dead runs, restores their nodes' settings and closes their rows.
+Nothing of a live run is touched. The log says what was done.
+"""

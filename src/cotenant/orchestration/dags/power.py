@@ -1,0 +1,185 @@
+"""The DAG `power_model`, which records a device under stress and trains power models on that.
+
+`power.steps` is imported only when a task runs, since parsing a DAG should not pay for the
+libraries that train models.
+
+The trigger form of `power_model`, drawn from the same models that validate the params.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from airflow.sdk import DAG, Context, TaskGroup, chain
+from airflow.sdk.definitions.param import ParamsDict
+
+from cotenant.config.catalogue import Catalogue, usual_sites
+from cotenant.config.identity import POWER_DAG_ID
+from cotenant.config.site import RuntimeOverride, Site
+from cotenant.config.templates import Engine, Workload
+from cotenant.jobs.interruptions import Ending
+from cotenant.jobs.teardown import LastSteps
+from cotenant.orchestration import services
+from cotenant.orchestration.dag_defaults import LOAD_LIMIT, REPEATABLE, SWITCH_LIMIT, new_dag
+from cotenant.orchestration.form import as_params, fields_of, with_form
+from cotenant.orchestration.freezing import frozen_job
+from cotenant.orchestration.life_cycle import NodeJobLifeCycle, job_fields
+from cotenant.orchestration.site_connections import prometheus_reader, store_access
+from cotenant.orchestration.task_context import given_params, task_states
+from cotenant.power.params import (
+    ALL_LOADS,
+    LIST_CHOICES,
+    Gate,
+    PowerParams,
+    RecordingParams,
+    TrainingParams,
+)
+from cotenant.power.plan import STRESS_NG, EarlierRun, PowerPlan, plan_power
+from cotenant.power.record import steps as recording
+from cotenant.power.record.preflight import preflight
+from cotenant.power.record.recorder import PowerAttempt, PowerJob
+from cotenant.power.store.recordings import earlier_power_run
+from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
+from cotenant.stack.gpus.first_use import obtain_for
+from cotenant.stack.probe_software import stress_ng
+
+# The other fields stay on top, always in view.
+_SECTIONS = {
+    "Recording": list(RecordingParams.model_fields),
+    "Training": [name for name in TrainingParams.model_fields if name not in Gate.model_fields],
+    "Gate": list(Gate.model_fields),
+}
+
+
+def power_form(catalogue: Catalogue) -> ParamsDict:
+    fields = fields_of(PowerParams(site=usual_sites(catalogue, None)[0]))
+    # Suggestions, which draw a list as a multi-select.
+    choices = {
+        "site": [site.name for site in catalogue.readable(Site) if not site.is_example],
+        "model": [each.name for each in catalogue.readable(Workload)],
+        "engine": [each.name for each in catalogue.readable(Engine) if not each.operator],
+        "loads": ALL_LOADS,
+        **LIST_CHOICES,
+    }
+    for name, field in fields.items():
+        if name in choices:
+            field["examples"] = list(choices[name])
+        types = [each["type"] for each in field.pop("anyOf", [field])]
+        if types == ["array"] and name in choices:
+            field["items"] = {"type": "string"}
+        elif types == ["array"]:
+            # Several types draw a plain text box; an array of numbers would draw a JSON editor.
+            types += ["integer", "string"]
+        # The form takes no empty value for a field that cannot be null.
+        if field["default"] in ("", []) or name.endswith("_trainers"):
+            types.append("null")
+        field["type"] = types if types[1:] else types[0]
+    return as_params(fields, _SECTIONS)
+
+
+logger = logging.getLogger(__name__)
+# The tasks that follow the recording. They need no node, and each is safe to repeat.
+TRAINING_STEPS = ("extract", "isolate", "train", "publish")
+
+
+def build_power_dag() -> DAG:
+    """Build `power_model`, which records a device's power and trains models of it."""
+    description = "Records a device under stress, and trains models of the power that it draws."
+    job, limit = PowerLifeCycle(), {"execution_timeout": SWITCH_LIMIT}
+    with new_dag(POWER_DAG_ID, description, _DOC, "power", task_defaults=limit) as dag:
+        validate = job.validate_task()
+        with TaskGroup("record", prefix_group_id=False):
+            check = partial(preflight, install_engine=obtain_for)
+            # Clearing any of these runs them all again, since a recording must have no break.
+            setups = [
+                job.lease_task(),
+                job.pod_task("preflight", check, opens_attempt=True),
+                job.pod_task("try_loads", recording.try_loads),
+                job.attempt_task("collect_idle", recording.collect_idle),
+                job.attempt_task("stress", recording.run_stresses, execution_timeout=LOAD_LIMIT),
+                job.pod_task("serve", recording.serve, execution_timeout=LOAD_LIMIT),
+            ]
+            collect = job.attempt_task("collect", recording.collect)
+        teardown = job.teardown_task(setups)
+        with TaskGroup("make_models", prefix_group_id=False):
+            steps = [
+                job.job_task(name, partial(_run_training_step, name), **REPEATABLE)
+                for name in TRAINING_STEPS
+            ]
+        verdict = job.verdict_task(validate)
+        chain(validate, *setups, collect, teardown, *steps, verdict)
+        collect >> steps[0]
+        teardown >> verdict
+    return with_form(dag, power_form(Catalogue()))
+
+
+class PowerLifeCycle(NodeJobLifeCycle[PowerJob, PowerAttempt]):
+    def plan(self, context: Context) -> PowerPlan:
+        return frozen_job(context, PowerPlan, partial(_plan, given=given_params(context)))
+
+    def load_job(self, context: Context) -> PowerJob:
+        return PowerJob(
+            **job_fields(context, PowerPlan),
+            open_prometheus=prometheus_reader,
+            find_store_access=store_access,
+        )
+
+    def last_steps(self, attempt: PowerAttempt) -> LastSteps:
+        return [partial(recording.save_samples, attempt), partial(recording.save_logs, attempt)]
+
+    def find_problems(self, job: PowerJob, context: Context, ending: Ending) -> Sequence[str]:
+        from cotenant.power.steps import find_problems
+
+        states = task_states(context)
+        if unfinished := [name for name in TRAINING_STEPS if states.get(name) != "success"]:
+            return [f"{unfinished[0]}: {ending.failed or 'it has not run to its end'}"]
+        # A task that a person has marked as a success has not done its work.
+        return [ending.stopped] if ending.stopped else find_problems(job)
+
+
+def _run_training_step(name: str, job: PowerJob) -> None:
+    from cotenant.power.steps import run_training_step
+
+    run_training_step(name, job)
+
+
+def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> PowerPlan:
+    """Plan the run, and check what it will need later: earlier models, and the site's store."""
+    from cotenant.power.steps import check_abs_models
+
+    plan = plan_power(catalogue, given, _find_earlier)
+    check_abs_models(services.connect_warehouse(), plan.params)
+    if store := plan.site.power.store:
+        store_access(store)
+    for note in plan.notes():
+        logger.info(note)
+    return _with_stress_ng(plan) if plan.stresses and not plan.on_gpu else plan
+
+
+def _find_earlier(text: str) -> EarlierRun:
+    with closing(services.open_warehouse()) as connection:
+        return earlier_power_run(connection, text)
+
+
+def _with_stress_ng(plan: PowerPlan) -> PowerPlan:
+    """Fetch stress-ng for the embedded node, which pulls no images, and add it to the site."""
+    runtimes = plan.site.runtimes
+    if plan.site.kubernetes_conn_id != KUBERNETES_CONN_ID or STRESS_NG in runtimes:
+        return plan
+    fetched = RuntimeOverride(image=runtimes["collector"].image, program=str(stress_ng()))
+    site = plan.site.model_copy(update={"runtimes": runtimes | {STRESS_NG: fetched}})
+    return plan.model_copy(update={"site": site})
+
+
+_DOC = """
+Takes the node, checks that it has a meter, and records it at idle and under each load, with rests
+between them. Then it gives the node back, trains power models, and pushes them to the site's store.
+With `retrain_from` it trains on an earlier run's samples, and touches no node.
+
+`verdict` is green only if the recording is whole, a meter is sound, models are trained and the push
+has succeeded. After a failed push, clear `publish` alone.
+
+Results: the run's **Report** tab, or `results.power_models` and `results.power_samples`.
+"""

@@ -1,0 +1,87 @@
+"""The DAG `node_probe`, which tests whether a node is fit to measure on."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from airflow.sdk import DAG, Context, chain
+from airflow.sdk.definitions.param import ParamsDict
+
+from cotenant.config.catalogue import Catalogue, usual_sites
+from cotenant.config.identity import PROBE_DAG_ID
+from cotenant.jobs.interruptions import Ending
+from cotenant.jobs.teardown import LastSteps
+from cotenant.orchestration import services
+from cotenant.orchestration.dag_defaults import SWITCH_LIMIT, new_dag
+from cotenant.orchestration.form import as_params, fields_of, probe_fields, site_field, with_form
+from cotenant.orchestration.freezing import frozen_job
+from cotenant.orchestration.life_cycle import NodeJobLifeCycle, job_fields
+from cotenant.orchestration.task_context import given_params
+from cotenant.probes import steps
+from cotenant.probes.plan import ProbeParams, ProbePlan, plan_probes
+from cotenant.probes.steps import ProbeAttempt, ProbeJob
+from cotenant.stack.probe_software import obtain
+
+# A backstop: each probe has a time limit of its own.
+_PROBES_LIMIT = timedelta(days=9)
+_SECTIONS = {"Pods and nodes": ["pods", "one_per_node", "node_selector"], "Add-ons": ["addons"]}
+
+
+def build_probe_dag() -> DAG:
+    """Build `node_probe`, which holds a node and runs the chosen probes on it in turn."""
+    description = "Tests whether a node is fit to measure on: disk, network, topology and load."
+    job = ProbeLifeCycle()
+    with new_dag(PROBE_DAG_ID, description, _DOC, "probe") as dag:
+        validate = job.validate_task()
+        setups = [
+            job.lease_task(),
+            job.job_task("preflight", steps.preflight, execution_timeout=SWITCH_LIMIT),
+        ]
+        # One task runs them all, or the node would wait for the scheduler between two probes.
+        run_probes = partial(steps.run_probes, install_tools=obtain)
+        probes = job.pod_task("probes", run_probes, execution_timeout=_PROBES_LIMIT)
+        chain(validate, *setups, probes, job.teardown_task(setups), job.verdict_task(validate))
+    return with_form(dag, _form(Catalogue()))
+
+
+class ProbeLifeCycle(NodeJobLifeCycle[ProbeJob, ProbeAttempt]):
+    def plan(self, context: Context) -> ProbePlan:
+        return frozen_job(context, ProbePlan, partial(_plan, given=given_params(context)))
+
+    def load_job(self, context: Context) -> ProbeJob:
+        return ProbeJob(**job_fields(context, ProbePlan))
+
+    def last_steps(self, attempt: ProbeAttempt) -> LastSteps:
+        return [partial(steps.finish_open_probes, attempt)]
+
+    def find_problems(self, job: ProbeJob, context: Context, ending: Ending) -> Sequence[str]:
+        return steps.failed_probes(job)
+
+
+def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
+    plan = plan_probes(catalogue, given)
+    return steps.with_fit_nodes(plan, services.connect_cluster(plan.site))
+
+
+def _form(catalogue: Catalogue) -> ParamsDict:
+    fields = fields_of(ProbeParams(site=usual_sites(catalogue, None)[0]))
+    fields["site"] = site_field(catalogue, fields["site"])
+    fields |= probe_fields(catalogue, fields, ("alone", "launcher"))
+    # The plan checks these, and names the nearest valid spelling.
+    fields["addons"] |= {"type": ["array", "null"], "items": {"type": "object"}}
+    fields["node_selector"] = {
+        key: fields["node_selector"][key] for key in ("title", "description", "default")
+    } | {"type": ["object", "null"]}
+    return as_params(fields, _SECTIONS)
+
+
+_DOC = """
+Takes the node, so that it disturbs no measurement, and runs each chosen probe in pods of its own.
+Each section of a probe's log is stored as it ends. `cotenant probes` describes the probes.
+
+`verdict` is green only if every probe has succeeded; the others' results are kept in any case.
+Clear the DAG run to repeat those that failed.
+
+Results: the run's **Report** tab, or `results.probes` and `results.probe_values`.
+"""

@@ -1,0 +1,210 @@
+"""The DAG `compare_modes`, which runs a study: several modes, one run at a time."""
+
+import logging
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+from airflow.sdk import DAG, Context, get_current_context, task
+from airflow.sdk.exceptions import AirflowRescheduleException
+
+from cotenant.benchmark.deploy.preflight import plan_gaps
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
+from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id, study_run_id
+from cotenant.config.secrets import redacted
+from cotenant.jobs.interruptions import Ending, latest_ending
+from cotenant.kube.node.autoscalers import keep_node, may_patch_node, release_holder
+from cotenant.orchestration import services
+from cotenant.orchestration.dag_defaults import REPEATABLE, new_dag
+from cotenant.orchestration.form import study_form, with_form
+from cotenant.orchestration.freezing import frozen_study, release_frozen
+from cotenant.orchestration.life_cycle import operator_of
+from cotenant.orchestration.modes import catalogue_for_parsing, chosen_modes
+from cotenant.orchestration.resuming import ending_of, validating
+from cotenant.orchestration.run_mode import (
+    KEPT_NODES_KEY,
+    RETRY_SETTINGS,
+    SEARCHED_ARMS_KEY,
+    RunModeOperator,
+    on_kept_nodes,
+)
+from cotenant.orchestration.task_context import (
+    RETRIES_KEY,
+    RUN_MODE_TASK,
+    fail_without_retry,
+    given_params,
+    is_active,
+)
+from cotenant.study.plan.build import Slot, plan_study
+from cotenant.study.plan.estimate import estimate_study, in_words
+from cotenant.study.store.judging import judge
+from cotenant.study.store.studies import (
+    close_study,
+    earlier_start_ups,
+    open_study,
+    runs_of_study,
+)
+
+logger = logging.getLogger(__name__)
+_RUN_LABEL = "{{ task.trigger_dag_id }} {{ task.trigger_run_id.split('_', 2)[2] }}"
+# How long `conclude` holds a worker while a run is ending, and how long it then leaves it free.
+_RUN_END_WAIT_S = 20
+_RUN_END_PAUSE = timedelta(seconds=5)
+
+
+def build_compare_dag() -> DAG:
+    """Build `compare_modes`, which runs the chosen modes' DAGs one at a time, as a study."""
+    description = "Measures several ways of sharing one device under the same load."
+    with new_dag(STUDY_DAG_ID, description, _DOC, "study") as dag:
+        turns = validate()
+        runs = RunModeOperator.partial(
+            task_id=RUN_MODE_TASK,
+            logical_date=None,
+            wait_for_completion=True,
+            deferrable=True,
+            poke_interval=2,
+            # Clearing this task clears its run, which then measures what it lacks.
+            reset_dag_run=True,
+            fail_when_dag_is_paused=True,
+            openlineage_inject_parent_info=False,
+            max_active_tis_per_dagrun=1,
+            execution_timeout=timedelta(days=5),
+            map_index_template=_RUN_LABEL,
+            **RETRY_SETTINGS,
+        ).expand_kwargs(turns)
+        # A teardown, so that the study's row is closed even if the DAG run is marked as failed.
+        last = operator_of(conclude())
+        runs >> last.as_teardown(setups=operator_of(turns), on_failure_fail_dagrun=True)
+    return with_form(dag, study_form(catalogue_for_parsing()))
+
+
+@task(show_return_value_in_logs=False, **REPEATABLE)
+def validate() -> list[dict[str, Any]]:
+    """Check the params, record the study, and return the arguments of each of its turns."""
+    with validating(context := get_current_context(), _close_unstarted):
+        return _open_study(context)
+
+
+@task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)
+def conclude() -> None:
+    """Wait until none of the study's runs holds the node, and then close the study's row."""
+    ending = ending_of(context := get_current_context())
+    active = _active_runs(context)
+    if not wait_until(
+        lambda: not any(is_active(context, *each) for each in active), _RUN_END_WAIT_S, poll_s=1
+    ):
+        logger.info("Waiting for the run %s of %s to end", active[0][1], active[0][0])
+        raise AirflowRescheduleException(datetime.now(UTC) + _RUN_END_PAUSE)
+    with fail_without_retry():
+        if failure := _close_study(context):
+            study_id = services.dag_run_uuid(context)
+            raise CotenantError(
+                failure if ending.stopped else f"The study {study_id} failed: {failure}"
+            )
+    release_frozen(context)
+
+
+def _open_study(context: Context) -> list[dict[str, Any]]:
+    """Plan and record the study, and push what its turns need as XComs."""
+    plan = frozen_study(context, lambda found: plan_study(found, given_params(context), _find_gaps))
+    for arm, reason in plan.skipped.items():
+        logger.warning("Leaving out %s: %s", arm, reason)
+    warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
+    earlier = earlier_start_ups(warehouse, plan.plans.values())
+    estimates = [estimate for _, estimate in estimate_study(plan, earlier)]
+    logger.info(in_words(estimates))
+    turns = [_turn(study_id, slot, slot.arm in plan.searches) for slot in plan.slots]
+    slots = [
+        slot.model_dump(include={"position", "round", "arm"})
+        | {"dag_id": turn["trigger_dag_id"], "dag_run_id": turn["trigger_run_id"]}
+        for slot, turn in zip(plan.slots, turns, strict=True)
+        if slot.arm not in plan.searches
+    ]
+    open_study(
+        warehouse,
+        study_id,
+        context["dag_run"].run_id,
+        plan.settings,
+        slots,
+        plan.skipped,
+        plan.searches,
+        sum(each.device_s for each in estimates),
+        plan.conf,
+    )
+    if context["dag_run"].clear_number:
+        judge(warehouse, study_id)  # The stored verdict says that it has ended.
+    _keep_nodes(context, study_id, plan.plans.values())
+    searched = (arm for search in plan.searches.values() for arm in search.arms.values())
+    context["ti"].xcom_push(SEARCHED_ARMS_KEY, {arm: plan.plans[arm].settings for arm in searched})
+    context["ti"].xcom_push(RETRIES_KEY, plan.retries)
+    return turns
+
+
+def _keep_nodes(context: Context, study_id: UUID, plans: Iterable[RunPlan]) -> None:
+    """Keep autoscalers off the study's nodes, which are empty before and between its runs."""
+    sites = {plan.site.name: plan.site for plan in plans if may_patch_node(plan.site)}
+    context["ti"].xcom_push(KEPT_NODES_KEY, {name: site.node for name, site in sites.items()})
+    for site in sites.values():
+        keep_node(services.connect_cluster(site), site.node, str(study_id))
+
+
+def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
+    """Return the arguments of the `RunModeOperator` that takes this turn."""
+    return {
+        "trigger_dag_id": bench_dag_id(slot.mode),
+        "trigger_run_id": study_run_id(study_id, slot.mode, slot.arm, slot.round),
+        "conf": slot.conf,
+        **({"search": {"arm": slot.arm, "round": slot.round}} if is_search else {}),
+    }
+
+
+def _active_runs(context: Context) -> list[tuple[str, str]]:
+    """Return the DAG and the DAG run id of each of the study's runs that has not ended."""
+    runs = runs_of_study(services.connect_warehouse(), services.dag_run_uuid(context))
+    unfinished = ((run.dag_id, run.dag_run_id) for run in runs if run.status != "succeeded")
+    return [each for each in unfinished if is_active(context, *each)]
+
+
+def _close_study(context: Context) -> str | None:
+    """Close and judge the study, and return why it has failed, if it has."""
+    warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
+    on_kept_nodes(context, release_holder)
+    for run in runs_of_study(warehouse, study_id):
+        # One that was stopped between two attempts has had no teardown to close it.
+        row = RunRow(warehouse, run.run_id) if run.run_id and run.status == "running" else None
+        if run.run_id and row and not row.live_attempt():
+            row.close(None, ending=latest_ending(warehouse, run.run_id))
+    failure = close_study(warehouse, study_id)
+    judge(warehouse, study_id)
+    return failure
+
+
+def _close_unstarted(context: Context, ending: Ending) -> None:
+    """Close a study that was stopped during its `validate`, once none of its runs is active."""
+    runs = runs_of_study(services.connect_warehouse(), services.dag_run_uuid(context))
+    if ending.stopped and runs and not _active_runs(context):
+        _close_study(context)
+
+
+def _find_gaps(plan: RunPlan) -> list[str]:
+    """Return why this Airflow or the site cannot run a plan. The study leaves such a run out."""
+    if plan.mode.name not in {mode.name for mode in chosen_modes(services.catalogue())}:
+        return ["Airflow's setting [cotenant] modes leaves out its DAG"]
+    plan = redacted(plan)
+    return plan_gaps(services.connect_cluster(plan.site, retry_timeout_s=0, plan=plan), plan)
+
+
+_DOC = """
+Runs `bench_<mode>` for each chosen mode, one at a time and in a shuffled order, with the same
+model and the same load per device. A mode that fails leaves the others running. To stop the
+study and its current run, mark it as failed; to resume it, clear it.
+
+`grid` sweeps any param, and `max_tenants` searches for the most tenants that meet the SLO. The log
+of `validate` has an estimate of the device time.
+
+Results: the run's **Report** tab, or `results.standings` and `results.comparisons`.
+"""

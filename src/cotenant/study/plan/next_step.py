@@ -1,0 +1,108 @@
+"""Decides what a study's task does next: start a run, wait, finish or fail.
+
+A study has one task for each of its turns. A turn is one run, or all the runs of one search for
+the most tenants. The decisions here are pure, and the operator only gathers facts and acts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cotenant.study.plan.tenant_search import TenantSearch, Verdict
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The state of the study's own task."""
+
+    # Airflow's retries since the task was last cleared, and the study's param `retries`.
+    retries_used: int
+    retries_allowed: int
+    # Whether the tasks of all earlier turns have ended. The scheduler keeps the study's order,
+    # but would let this task pass one that is waiting for a retry.
+    is_next: bool
+
+
+@dataclass(frozen=True)
+class RunState:
+    """The state of a run that the turn has started, or may start."""
+
+    dag_run_id: str
+    # Whether Airflow has its DAG run as queued or running, or as failed.
+    is_active: bool = False
+    has_failed: bool = False
+    # Whether the warehouse holds its complete result.
+    has_succeeded: bool = False
+    was_stopped: bool = False
+
+
+class Step(NamedTuple):
+    action: Literal["start_run", "wait_for_run", "wait_for_turn", "retry", "finish", "fail"]
+    dag_run_id: str = ""
+    # For `fail`: what has happened to that run.
+    cause: Literal["stopped", "failed", "undecided"] | None = None
+    # For `start_run` in a search: the count of tenants to try.
+    tenants: int | None = None
+
+
+def next_step_of_run(turn: Turn, run: RunState) -> Step:
+    """Return the next step of a turn that has a single run."""
+    if run.is_active:  # Starting it again would clear it, and throw its work away.
+        return Step("wait_for_run", run.dag_run_id)
+    if run.has_succeeded:
+        return Step("finish")
+    # Clearing the task resumes a stopped run, but one of Airflow's retries must not.
+    if run.was_stopped and turn.retries_used > 0:
+        return Step("fail", run.dag_run_id, "stopped")
+    if run.has_failed and turn.retries_used > turn.retries_allowed:
+        return Step("fail", run.dag_run_id, "failed")
+    return Step("start_run", run.dag_run_id) if turn.is_next else Step("wait_for_turn")
+
+
+def step_after_failure(turn: Turn, run: RunState) -> Step:
+    """Return whether a turn tries again after its single run has just failed."""
+    if run.was_stopped:
+        return Step("fail", run.dag_run_id, "stopped")
+    if turn.retries_used >= turn.retries_allowed:
+        return Step("fail", run.dag_run_id, "failed")
+    return Step("retry", run.dag_run_id)
+
+
+def counts_started(
+    turn: Turn, runs: Mapping[int, RunState], started_in_this_try: Sequence[int]
+) -> list[int]:
+    """Return the count of tenants of each run that a search has started, with repeats.
+
+    A task that has died has lost its own list. The runs that have failed then stand in for it, so
+    that the task's death does not give them a new allowance of retries.
+    """
+    if started_in_this_try or not turn.retries_used:
+        return list(started_in_this_try)
+    return [count for count, run in runs.items() if run.has_failed]
+
+
+def next_step_of_search(
+    turn: Turn,
+    search: TenantSearch,
+    verdicts: Mapping[int, Verdict],
+    runs: Mapping[int, RunState],
+    started: Sequence[int],
+) -> Step:
+    """Return the next step of a search. `runs` has the run of each count of tenants."""
+    if active := next((run for run in runs.values() if run.is_active), None):
+        return Step("wait_for_run", active.dag_run_id)
+    given_up = {
+        count
+        for count in started
+        if started.count(count) > turn.retries_allowed or runs[count].was_stopped
+    }
+    if (count := search.next_count(verdicts, given_up)) is None:
+        undecided = search.undecided(verdicts)
+        return (
+            Step("fail", runs[undecided[0]].dag_run_id, "undecided")
+            if undecided
+            else Step("finish")
+        )
+    if not (started or turn.is_next):
+        return Step("wait_for_turn")
+    return Step("start_run", runs[count].dag_run_id, tenants=count)
