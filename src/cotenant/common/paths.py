@@ -37,6 +37,6 @@ def own_command() -> str:
 
 def bundled_dir() -> Path:
     """The folder that holds `dags/`, `plugins/` and `include/`, in a wheel or in a checkout."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     in_wheel = package / "_bundled"
     return in_wheel if in_wheel.is_dir() else package.parents[1]

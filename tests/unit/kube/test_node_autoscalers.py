@@ -5,8 +5,8 @@ from uuid import uuid4
 import pytest
 
 from cotenant.benchmark.deploy.agent_pods import load_pod
-from cotenant.jobs.teardown import clear_node, give_node_back
-from cotenant.kube.lease import NodeLease
+from cotenant.benchmark.run import Run
+from cotenant.jobs.teardown import give_node_back
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import keep_node, release_holder
 from tests.gpu.profiles import HELM
@@ -40,13 +40,16 @@ class LeasedNode(SimulatedNode):
 
 @pytest.mark.parametrize("in_study", [True, False])
 def test_a_node_is_kept_for_a_run_and_for_as_long_as_its_study_lasts(in_study):
-    node, attempt = LeasedNode(), AttemptId(uuid4(), 1)
-    plan, run = node.plan("exclusive"), str(attempt.run_id)
+    node = LeasedNode()
+    run = Run(
+        uuid4(), "bench_exclusive", "manual", node.plan("exclusive"), lambda: node, None, None
+    )
+    run.try_acquire_leases()
     if in_study:
         keep_node(node, node.node_name, "study")
-    clear_node(node, plan, attempt)
+    run.attempt(1).clear_nodes()
     assert node.is_kept
-    give_node_back(node, NodeLease(node, node.node_name, run, "a run"), plan, run)
+    give_node_back(node, run.lease, run.plan, str(run.id))
     assert node.is_kept == in_study
     release_holder(node, node.node_name, "study")
     assert node.annotations == {}
