@@ -2,9 +2,8 @@
 
 import pytest
 
-pytestmark = pytest.mark.long
 
-
+@pytest.mark.long
 def test_a_search_brackets_the_rate_of_unequal_tenants(stack):
     stack.copy_template("suites/quick", "impatient", request_timeout_s=8)
     # With one thread, as nimble: two slow to a crawl on a busy machine.

@@ -22,7 +22,6 @@ from tests.support.prometheus import (
 from tests.support.real_stack import DagRun, eventually
 from tests.support.s3 import BUCKET, real_s3
 
-pytestmark = pytest.mark.long
 without_rapl = pytest.mark.skipif(
     Path("/sys/devices/virtual/powercap/intel-rapl").exists(), reason="has RAPL"
 )
@@ -101,6 +100,7 @@ def test_stress_ng_and_a_prometheus_meter_give_models(recorded):
     assert job_rows(recorded)[0]["status"] == "succeeded"
 
 
+@pytest.mark.long
 @without_rapl
 def test_what_is_typed_into_the_form_is_planned_and_the_run_has_a_report(stack):
     with logged_in(stack) as browser:
@@ -114,6 +114,7 @@ def test_what_is_typed_into_the_form_is_planned_and_the_run_has_a_report(stack):
         assert "has no meter" in browser.one("header").text
 
 
+@pytest.mark.long
 @without_rapl
 def test_a_node_without_a_meter_is_refused_before_any_stress(stack):
     done = stack.command("run", "power_model", "--set", "site=embedded", "--wait", expect=1)
@@ -126,6 +127,7 @@ def test_a_node_without_a_meter_is_refused_before_any_stress(stack):
     assert not stack.rows("SELECT FROM results.power_runs WHERE job_id = %s", job["job_id"])
 
 
+@pytest.mark.long
 def test_every_default_load_runs_and_none_enters_a_ranking(stack, metered):
     runs = stack.rows("SELECT count(*) FROM results.runs")
     conf = QUICK | {"workers": [1], "concurrency": [1, 2], "model": "nimble", "stress_s": 6}
@@ -176,6 +178,7 @@ def test_a_retraining_takes_no_lease_and_a_failed_push_is_mended_alone(stack, re
     assert job_rows(run, "node_job_files") == []
 
 
+@pytest.mark.long
 def test_a_stress_that_dies_fails_its_step_and_the_earlier_steps_are_kept(stack, metered):
     run = stack.trigger(
         "power_model", **QUICK | {"loads": ["cpu"], "workers": [1, 2], "stress_s": 6}
@@ -192,6 +195,7 @@ def test_a_stress_that_dies_fails_its_step_and_the_earlier_steps_are_kept(stack,
     assert job_rows(run, "power_runs")[0]["complete"] is False
 
 
+@pytest.mark.long
 def test_a_recording_whose_task_is_killed_starts_again_and_can_be_stopped(stack, metered):
     run = stack.trigger("power_model", **QUICK | {"loads": ["cpu"], "workers": [1], "stress_s": 60})
     run.await_task("stress", "running")
@@ -204,10 +208,12 @@ def test_a_recording_whose_task_is_killed_starts_again_and_can_be_stopped(stack,
     assert job["failure"].startswith("It was stopped before its models had been trained")
 
 
+@pytest.mark.long
 def test_clock_steps_on_a_node_without_cpufreq_are_refused(stack, metered):
     if Path("/sys/devices/system/cpu/cpufreq/policy0").exists():
         pytest.skip("this would change the clocks of the machine")
     write_site(stack, "metered_clocks", may_lock_clocks=True, cpu_counters=True)
+    stack.command("up")  # It grants the site the right to change its node.
     run = stack.trigger("power_model", **QUICK | STRESS | {"site": "metered_clocks"}, clock_steps=1)
     assert run.ending() == "failed"
     assert run.tasks()["try_loads"] == "failed"

@@ -97,7 +97,9 @@ def test_all_nine_probes_that_need_no_gpu_run_in_one_job(stack):
 def test_a_failed_probe_loses_no_other_and_only_it_is_repeated(stack):
     late = {"probes": ["custom", "vmstat"], "probe_options": TICKING | {"vmstat": ONCE}}
     run = stack.trigger("node_probe", time_limit_s=8, **late)
-    require_cut(run, "time limit")
+    assert run.ending() == "failed"
+    assert (by_probe(run)["custom"]["status"], by_probe(run)["custom"]["cut"]) == ("failed", True)
+    assert len(values(run, "custom", "tick")) >= 2
     assert by_probe(run)["vmstat"]["status"] == "succeeded"
     assert stored(run, "node_jobs")[0]["failure"] == "custom: it ran into its time limit"
     run.clear("validate")

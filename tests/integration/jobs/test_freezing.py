@@ -16,7 +16,7 @@ from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.config.secrets import redacted
-from cotenant.jobs.frozen_files import frozen_files_of
+from cotenant.jobs.frozen_files import frozen_files_of, frozen_programs, frozen_trace
 from cotenant.kube import programs
 from cotenant.orchestration import freezing, services
 from cotenant.orchestration.modes import modes_in_use
@@ -121,7 +121,7 @@ def test_every_run_of_a_study_gets_its_first_plan_after_all_files_are_deleted(
     assert freezing.frozen_study(context, never) == study
     assert freezing.frozen_site(context, "lab") == expected[0].site
     assert [freezing.frozen_run(run, never) for run in runs] == expected
-    assert freezing.frozen_trace(files_of(engine, runs[-1]), "traces/day.jsonl") == TRACE.encode()
+    assert frozen_trace(files_of(engine, runs[-1]), "traces/day.jsonl") == TRACE.encode()
     sent = variables_of_pod(monkeypatch, runs[-1], expected[-1])
     assert sent.items() >= (SECRETS | {"MIRROR": "first-mirror"}).items()
 
@@ -153,7 +153,7 @@ def test_only_a_renewed_credential_reaches_a_run_and_none_is_stored(
     assert (b"env/HF_TOKEN" in stored, b"first-token" in stored) == (True, False)
     assert b"first-mirror" not in stored
     assert len(variables) == 1
-    freezing.release(context)
+    freezing.release_frozen(context)
     assert variables == {}
 
 
@@ -185,7 +185,7 @@ def test_a_power_run_keeps_its_plan_and_its_programs_through_an_upgrade(
     (upgraded / "collector.py").write_text("newer")
     monkeypatch.setattr(programs, "bundled_dir", lambda: tmp_path)
     assert freezing.frozen_job(context, PowerPlan, never) == plan
-    assert freezing.frozen_programs(files_of(engine, context)) == before
+    assert frozen_programs(files_of(engine, context)) == before
 
 
 @pytest.mark.parametrize("change", ["deleted", "broken", "folder deleted", "edited"])
@@ -210,5 +210,5 @@ def test_a_mode_keeps_its_dag_and_its_tasks_until_the_study_has_succeeded(
     dag.params.update(study.slots[0].conf)
     dag.params.validate()
     assert build_compare_dag().task_ids
-    freezing.release(context)
+    freezing.release_frozen(context)
     assert "daemon" not in modes_in_use()

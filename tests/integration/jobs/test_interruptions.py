@@ -158,8 +158,9 @@ def test_a_task_that_a_new_scheduler_starts_again_does_none_of_its_work(run):
 
 def test_a_task_that_is_safe_to_repeat_is_left_to_airflows_retries(run):
     assert type(run.fail("lease", UnreachableError("away"))) is AirflowException
-    assert type(run.fail("lease", CotenantError("refused"))) is AirflowFailException
     assert not run.ending.has_cause
+    assert type(run.fail("lease", CotenantError("refused"))) is AirflowFailException
+    assert (run.ending.failed, run.ending.resumes()) == ("refused", False)
 
 
 def test_states_from_before_a_partial_clearing_are_neither_a_death_nor_a_stop(run):

@@ -11,7 +11,6 @@ import pytest
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
-from cotenant.jobs import teardown as dead_runs
 from cotenant.jobs.janitor import Janitor, Unfinished
 from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.autoscalers import KEEP_ANNOTATION, keep_node
@@ -104,7 +103,7 @@ def test_a_node_that_was_chosen_by_labels_is_restored_and_compared_by_its_own_re
         return node.read_gpus()
 
     hold = partial(NodeHold, clock=node.monotonic, sleep=node.sleep, read_gpus=read_gpus)
-    monkeypatch.setattr(dead_runs, "NodeHold", hold)
+    monkeypatch.setattr("cotenant.jobs.janitor.NodeHold", hold)
     open_run(engine, node, "ended")
     node.take("mig")
     if is_mode_changed:
