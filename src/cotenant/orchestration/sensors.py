@@ -30,7 +30,8 @@ _TRIGGER_POLL_S = 5
 # The trigger wakes the task this often in any case, since only a task can see that its study was
 # deleted, or that its turn in the study was marked by hand.
 _LONGEST_DEFERRAL_S = 120
-# How long the trigger waits if it cannot reach the cluster or the warehouse.
+# How long the trigger waits if it cannot reach the cluster or the warehouse. That is usual under
+# Compose, where only the workers have a kubeconfig.
 _BLIND_DEFERRAL_S = 20
 
 
@@ -96,7 +97,7 @@ class NodesFreeTrigger(BaseTrigger):
                 if await asyncio.to_thread(self.should_wake, cluster):
                     break
         except Exception as error:  # noqa: BLE001 - The task reports a failure that lasts.
-            self.log.warning("Cannot watch the nodes from the triggerer: %s", error)
+            self.log.info("The triggerer cannot watch the nodes, so the task will look: %s", error)
             await asyncio.sleep(_BLIND_DEFERRAL_S)
         yield TriggerEvent({"nodes": self.nodes})
 
