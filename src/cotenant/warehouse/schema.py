@@ -37,8 +37,7 @@ def is_known_revision(revision: str) -> bool:
     return any(file.name.startswith(f"{revision}_") for file in versions.iterdir())
 
 
-def migrate(engine: Engine) -> None:
-    """All or nothing, and safe to repeat or to run twice at once."""
+def upgrade_schema(engine: Engine) -> None:
     with engine.begin() as connection:
         Lock.MIGRATION.hold(connection)
         raw = driver_connection(connection)
@@ -46,6 +45,10 @@ def migrate(engine: Engine) -> None:
         command.upgrade(alembic_config(connection), "head")
         for name, view in view_definitions().items():
             _define_view(raw, name, view)
+
+
+def migrate(engine: Engine) -> None:
+    upgrade_schema(engine)
     judge_outdated(engine)
 
 

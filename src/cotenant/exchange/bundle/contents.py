@@ -21,26 +21,23 @@ from cotenant.common.yaml_input import read_limited
 from cotenant.exchange.bundle.table_files import GROUPED_BY, LargeTable, TableData
 from cotenant.exchange.entries import Row
 from cotenant.warehouse import tables
-from cotenant.warehouse import tables as fault_tables
-from cotenant.warehouse import tables as import_tables
-from cotenant.warehouse import tables as judgement_tables
 
 FORMAT = 1
 PROVENANCE = "provenance.json"
 PROVENANCE_HASH = "provenance.sha256"
 SETTINGS = "settings.json"
 
-_OF_RUNS = {
-    each
-    for module in (tables, fault_tables, import_tables)
-    for each in vars(module).values()
-    if isinstance(each, Table)
+_BUNDLED = {
+    *(tables.studies, tables.study_slots, tables.runs, tables.attempts, tables.tenants),
+    *(tables.points, tables.tenant_points, tables.requests, tables.device_samples),
+    *(tables.evidence, tables.artifacts, tables.fault_trials, tables.fault_neighbours),
+    *(tables.imports, tables.imported_rows),
 }
 # Parents come before their children.
-STORED = {each.name: each for each in tables.metadata.sorted_tables if each in _OF_RUNS}
+STORED = {each.name: each for each in tables.metadata.sorted_tables if each in _BUNDLED}
 # History is left out, since it depends on every other study of its warehouse.
 JUDGED: dict[str, Table] = {
-    name: getattr(judgement_tables, name)
+    name: getattr(tables, name)
     for name in ("audit", "estimates", "comparisons", "standings", "frontier")
 }
 # Added to the tables that have figures, so that none is ever read without them.
