@@ -133,3 +133,7 @@ def _over_device_samples_sql(
     return f"""(SELECT {aggregate} FROM store.device_samples s
         WHERE (s.run_id, s.device, s.tenant) = ({point}.run_id, {point}.device, '')
           AND {in_sample_window_sql(start, end, clock_offset_ms, skip_s)})"""
+
+
+def cost_per_million_tokens(per_hour: float | None, tokens_per_s: float | None) -> float | None:
+    return per_hour * 1e6 / 3600 / tokens_per_s if per_hour and tokens_per_s else None

@@ -101,7 +101,3 @@ def _all_known(values: Sequence[float | None]) -> list[float]:
     """Empty unless all are."""
     known = [value for value in values if value is not None]
     return known if len(known) == len(values) else []
-
-
-def cost_per_million_tokens(per_hour: float | None, tokens_per_s: float | None) -> float | None:
-    return per_hour * 1e6 / 3600 / tokens_per_s if per_hour and tokens_per_s else None

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, get_args
 
-from cotenant.benchmark.metrics.service_level import cost_per_million_tokens
 from cotenant.common.errors import InputError
 from cotenant.common.tables.sheets import column_key
 from cotenant.planning.sizing.configurations import (
@@ -25,6 +24,7 @@ from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.device_counts import Part, Verdict, gap_run, size_part
 from cotenant.planning.sizing.safe_load import Range, total
 from cotenant.planning.sweep import Outcome, Row
+from cotenant.warehouse.formulas import cost_per_million_tokens
 
 
 def with_choices(outcomes: Sequence[Outcome]) -> list[Outcome]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations, permutations
 from typing import Any, NamedTuple
 
-from cotenant.benchmark.metrics.service_level import cost_per_million_tokens
 from cotenant.common.text import listed
 from cotenant.config.faults import HOGS
 from cotenant.config.goal import Goal
@@ -26,6 +25,7 @@ from cotenant.study.verdict.facts import Study
 from cotenant.study.verdict.readings import Readings, estimate
 from cotenant.study.verdict.statistics import ALPHA, holm
 from cotenant.study.verdict.wording import at_loads
+from cotenant.warehouse.formulas import cost_per_million_tokens
 
 _CRASHES = {
     "cpu": ("oom", "illegal_address", "kill_busy"),
