@@ -4,8 +4,7 @@ import psycopg
 from sqlalchemy import Engine
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.schema import checked_address
+from cotenant.warehouse.connection import checked_address, engine_at
 
 
 def owners_engine(url: str) -> Engine:

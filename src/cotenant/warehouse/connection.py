@@ -3,15 +3,18 @@
 Postgres's advisory locks, listed in one place so that no two share a number.
 """
 
+import re
 from collections.abc import Callable
 from enum import IntEnum, unique
 from typing import Any
 
 import psycopg
 import tenacity
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from sqlalchemy import Connection, Engine, NullPool, create_engine, func, select
 from sqlalchemy.exc import OperationalError
 
+from cotenant.common.errors import InputError
 from cotenant.common.retry import with_retry
 
 WAREHOUSE_CONN_ID = "cotenant_warehouse"
@@ -48,3 +51,21 @@ class Lock(IntEnum):
     def hold(self, connection: Connection) -> None:
         """Until its transaction ends."""
         connection.execute(select(func.pg_advisory_xact_lock(self.value)))
+
+
+def checked_address(url: str) -> str:
+    malformed = InputError(
+        "the URL must read postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any special "
+        "character in the password percent-encoded (@ as %40, / as %2F, % as %25)"
+    )
+    # Airflow's users are used to SQLAlchemy's spelling, with the driver's name.
+    plain, found = re.subn(r"^postgres(ql)?(\+\w+)?://", "postgresql://", url.strip())
+    try:
+        parts = {key: str(value) for key, value in conninfo_to_dict(plain).items()}
+    except (psycopg.Error, UnicodeError):
+        raise malformed from None  # libpq's own message quotes the URL.
+    # A bare @ or / shifts a part of the password into these, which a failure to connect prints.
+    host, port, database = (parts.get(key, "") for key in ("host", "port", "dbname"))
+    if not (found and database and re.fullmatch(r"[\d,]*", port)) or "@" in host + database:
+        raise malformed
+    return make_conninfo(**{"connect_timeout": "10"} | parts)

@@ -3,7 +3,6 @@
 Migrates a warehouse that the user names. No message from here holds its password.
 """
 
-import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -15,7 +14,6 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from psycopg import sql
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.errors import InsufficientPrivilege, ReadOnlySqlTransaction
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
@@ -23,7 +21,7 @@ from sqlalchemy.exc import DBAPIError
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.study.store.judging import judge_outdated
 from cotenant.warehouse.bulk import driver_connection
-from cotenant.warehouse.connection import Lock, engine_at
+from cotenant.warehouse.connection import Lock, checked_address, engine_at
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -124,21 +122,3 @@ def migrate_external(url: str, readers: Sequence[str]) -> str:
             ) from None
         raise CotenantError(f"Could not migrate {database}: {cause}") from None
     return database
-
-
-def checked_address(url: str) -> str:
-    malformed = InputError(
-        "the URL must read postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any special "
-        "character in the password percent-encoded (@ as %40, / as %2F, % as %25)"
-    )
-    # Airflow's users are used to SQLAlchemy's spelling, with the driver's name.
-    plain, found = re.subn(r"^postgres(ql)?(\+\w+)?://", "postgresql://", url.strip())
-    try:
-        parts = {key: str(value) for key, value in conninfo_to_dict(plain).items()}
-    except (psycopg.Error, UnicodeError):
-        raise malformed from None  # libpq's own message quotes the URL.
-    # A bare @ or / shifts a part of the password into these, which a failure to connect prints.
-    host, port, database = (parts.get(key, "") for key in ("host", "port", "dbname"))
-    if not (found and database and re.fullmatch(r"[\d,]*", port)) or "@" in host + database:
-        raise malformed
-    return make_conninfo(**{"connect_timeout": "10"} | parts)
