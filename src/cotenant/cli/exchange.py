@@ -158,7 +158,7 @@ def _import_bundles(folders: list[Path], form: Format) -> None:
 def _warehouse() -> "Engine":
     from cotenant.cli.warehouse_access import warehouse_url
     from cotenant.stack.state import WAREHOUSE_ROLE
-    from cotenant.warehouse.access import owners_engine
+    from cotenant.warehouse.connection import owners_engine
 
     return owners_engine(warehouse_url(WAREHOUSE_ROLE))
 

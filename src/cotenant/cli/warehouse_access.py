@@ -18,7 +18,7 @@ def warehouse_url(role: str = ANALYST_ROLE) -> str:
 def find_or_import(url: str, subject: str | None) -> UUID:
     """A published study is imported when it is named."""
     from cotenant.exchange.importers import published
-    from cotenant.warehouse.access import owners_engine
+    from cotenant.warehouse.connection import owners_engine
     from cotenant.warehouse.reading import find_subject
 
     if subject in published.names():

@@ -14,7 +14,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from sqlalchemy import Connection, Engine, NullPool, create_engine, func, select
 from sqlalchemy.exc import OperationalError
 
-from cotenant.common.errors import InputError
+from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.retry import with_retry
 
 WAREHOUSE_CONN_ID = "cotenant_warehouse"
@@ -69,3 +69,20 @@ def checked_address(url: str) -> str:
     if not (found and database and re.fullmatch(r"[\d,]*", port)) or "@" in host + database:
         raise malformed
     return make_conninfo(**{"connect_timeout": "10"} | parts)
+
+
+def owners_engine(url: str) -> Engine:
+    address = checked_address(url)
+    try:
+        with psycopg.connect(address) as connection:
+            connection.execute("SELECT FROM store.simulations LIMIT 0")
+    except psycopg.errors.InsufficientPrivilege:
+        raise InputError("this needs the warehouse's owner in COTENANT_WAREHOUSE_URL") from None
+    except psycopg.errors.UndefinedTable:
+        raise CotenantError(
+            "The warehouse is of an earlier version. Upgrade it with `migrate`, or if it is the "
+            "embedded one with `down` and `up`."
+        ) from None
+    except psycopg.Error as error:
+        raise CotenantError(f"Cannot reach the warehouse: {error}") from None
+    return engine_at(address)

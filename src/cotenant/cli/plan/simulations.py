@@ -51,7 +51,7 @@ def _save(simulation: "Simulation") -> None:
     from cotenant.planning.store.simulations import save_simulation
     from cotenant.stack.progress import say
     from cotenant.stack.state import WAREHOUSE_ROLE
-    from cotenant.warehouse.access import owners_engine
+    from cotenant.warehouse.connection import owners_engine
 
     saved = save_simulation(owners_engine(warehouse_url(WAREHOUSE_ROLE)), simulation)
     say(f"Saved as the simulation {saved}. Its report: {own_command()} report {saved.hex[:8]}")
