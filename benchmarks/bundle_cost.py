@@ -20,8 +20,8 @@ from benchmarks import comparison
 from benchmarks.made_up_run import store_run
 from benchmarks.scratch_warehouse import execute, scratch_warehouse
 from cotenant.common.paths import home_dir
+from cotenant.exchange.upgrade import migrate_external
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
-from cotenant.warehouse.schema import migrate_external
 
 _ROOT = Path(__file__).parents[1]
 

@@ -95,8 +95,8 @@ def migrate(
     stray: Annotated[str | None, typer.Argument(hidden=True, metavar="--url URL")] = None,
 ) -> None:
     """Create or upgrade the warehouse in a Postgres database of your own. Safe to repeat."""
+    from cotenant.exchange.upgrade import migrate_external
     from cotenant.stack.progress import say
-    from cotenant.warehouse.schema import migrate_external
 
     if stray or not url:
         raise InputError("name the database with --url, or in COTENANT_WAREHOUSE_URL")

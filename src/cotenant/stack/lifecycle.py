@@ -15,6 +15,7 @@ from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import home_dir, own_command
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import EMBEDDED_GPU_SITE, Site
+from cotenant.exchange.upgrade import migrate
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.stack import airflow_services, postgres
@@ -43,7 +44,7 @@ from cotenant.stack.services import (
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
 from cotenant.study.plan.build import dag_ids
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.schema import allow_reading, migrate
+from cotenant.warehouse.schema import allow_reading
 
 
 def local_node() -> LocalNode:

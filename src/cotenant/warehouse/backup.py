@@ -13,8 +13,9 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cotenant.common.errors import CotenantError, InputError, full_disk_in
 from cotenant.common.files import whole_file, whole_folder
+from cotenant.exchange.upgrade import migrate_external
 from cotenant.warehouse.connection import checked_address
-from cotenant.warehouse.schema import is_known_revision, migrate_external
+from cotenant.warehouse.schema import is_known_revision
 
 DUMP, REVISION = "warehouse.dump", "revision"
 Connection = psycopg.Connection[Any]

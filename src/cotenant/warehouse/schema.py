@@ -3,7 +3,6 @@
 Migrates a warehouse that the user names. No message from here holds its password.
 """
 
-from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -12,16 +11,11 @@ import psycopg
 import yaml
 from alembic import command
 from alembic.config import Config
-from alembic.util import CommandError
 from psycopg import sql
-from psycopg.errors import InsufficientPrivilege, ReadOnlySqlTransaction
 from sqlalchemy import Connection, Engine
-from sqlalchemy.exc import DBAPIError
 
-from cotenant.common.errors import CotenantError, InputError
-from cotenant.study.store.judging import judge_outdated
 from cotenant.warehouse.bulk import driver_connection
-from cotenant.warehouse.connection import Lock, checked_address, engine_at
+from cotenant.warehouse.connection import Lock
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -43,11 +37,6 @@ def upgrade_schema(engine: Engine) -> None:
         command.upgrade(alembic_config(connection), "head")
         for name, view in view_definitions().items():
             _define_view(raw, name, view)
-
-
-def migrate(engine: Engine) -> None:
-    upgrade_schema(engine)
-    judge_outdated(engine)
 
 
 def allow_reading(engine: Engine, role: str) -> None:
@@ -93,32 +82,3 @@ def _define_view(raw: psycopg.Connection[Any], name: str, view: dict[str, Any]) 
     for column, comment in view["columns"].items():
         described = sql.Identifier("results", name, column)
         raw.execute(sql.SQL("COMMENT ON COLUMN {} IS {}").format(described, comment))
-
-
-def migrate_external(url: str, readers: Sequence[str]) -> str:
-    """Returns the database's name."""
-    address = checked_address(url)
-    try:
-        connection = psycopg.connect(address)
-    except psycopg.Error as error:
-        raise CotenantError(f"Cannot reach the warehouse: {error}") from None
-    with connection:
-        database, user = connection.info.dbname, connection.info.user
-        roles = {row[0] for row in connection.execute("SELECT rolname FROM pg_roles")}
-    if absent := [role for role in readers if role not in roles]:
-        raise InputError(f"there is no role {absent[0]!r}; make it with CREATE ROLE first")
-    engine = engine_at(address)
-    try:
-        migrate(engine)
-        for role in readers:
-            allow_reading(engine, role)
-    except CommandError as error:
-        raise CotenantError(f"Was {database} migrated by a newer cotenant? {error}") from None
-    except (psycopg.Error, DBAPIError) as error:
-        cause = error.orig if isinstance(error, DBAPIError) else error
-        if isinstance(cause, InsufficientPrivilege | ReadOnlySqlTransaction):
-            raise InputError(
-                f"the role {user} cannot change {database}; connect as its owner ({cause})"
-            ) from None
-        raise CotenantError(f"Could not migrate {database}: {cause}") from None
-    return database

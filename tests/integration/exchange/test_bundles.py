@@ -14,12 +14,12 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.secrets import redacted
 from cotenant.config.site import Site
 from cotenant.exchange.export import export_bundle
+from cotenant.exchange.upgrade import migrate
 from cotenant.exchange.verify.bundle import verify_bundle
 from cotenant.jobs.janitor import Unfinished
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE
 from cotenant.study.plan.build import plan_study
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.schema import migrate
 from tests.support.bundles import edit_table, raised, rows_in_views, text_of
 from tests.support.recorded_study import record_study
 from tests.support.stored_run import rows_at

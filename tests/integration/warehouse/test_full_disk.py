@@ -20,11 +20,11 @@ from cotenant.benchmark.metrics import records as request_spool
 from cotenant.common.errors import NoRoomError
 from cotenant.common.paths import bundled_dir
 from cotenant.exchange.export import export_bundle
+from cotenant.exchange.upgrade import migrate_external
 from cotenant.stack.cache import cached_folder
 from cotenant.stack.processes import run_checked
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.schema import migrate_external
 from tests.integration.conftest import warehouse_in
 from tests.support.databases import new_database
 from tests.support.stored_run import rows_at

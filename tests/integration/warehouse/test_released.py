@@ -9,8 +9,8 @@ from uuid import UUID
 import psycopg
 import pytest
 
+from cotenant.exchange.upgrade import migrate
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.schema import migrate
 from tests.support.databases import new_database
 from tests.support.stored_run import rows_at
 

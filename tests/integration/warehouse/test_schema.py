@@ -8,9 +8,9 @@ from alembic.migration import MigrationContext
 
 from cotenant import results, warehouse
 from cotenant.common.errors import InputError
+from cotenant.exchange.upgrade import migrate
 from cotenant.stack.postgres import create_databases
 from cotenant.warehouse.reading import ask
-from cotenant.warehouse.schema import migrate
 from cotenant.warehouse.tables import SCHEMA, metadata
 from tests.support.stored_run import HIGH, LOW, pair
 

@@ -7,9 +7,9 @@ import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
+from cotenant.exchange.upgrade import migrate
 from cotenant.stack.state import SUPERUSER
 from cotenant.warehouse.connection import engine_at
-from cotenant.warehouse.schema import migrate
 from tests.support.stored_run import rows_at
 
 DUMPS = sorted((Path(__file__).parent / "released").glob("*.sql"))
