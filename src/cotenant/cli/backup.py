@@ -16,7 +16,7 @@ from cotenant.common.errors import InputError
 from cotenant.reporting.formats import Format, print_rows
 
 if TYPE_CHECKING:
-    from cotenant.warehouse.backup import Copied
+    from cotenant.exchange.backup import Copied
 
 
 def backup(
@@ -25,7 +25,7 @@ def backup(
 ) -> None:
     """Copy the warehouse, its raw files and your templates into a folder."""
     from cotenant.common.paths import home_dir
-    from cotenant.warehouse.backup import back_up
+    from cotenant.exchange.backup import back_up
 
     _print(back_up(_owners_url(), out, home_dir() / "templates", _program), form)
 
@@ -40,7 +40,7 @@ def restore(
 ) -> None:
     """Fill a new warehouse from a backup of this version or an earlier one."""
     from cotenant.common.paths import home_dir
-    from cotenant.warehouse import backup
+    from cotenant.exchange import backup
 
     raw_files, templates = artifacts or home_dir() / "artifacts", home_dir() / "templates"
     _print(backup.restore(_owners_url(), folder, raw_files.resolve(), templates, _program), form)

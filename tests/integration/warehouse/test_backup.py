@@ -8,11 +8,11 @@ import pytest
 
 from cotenant.common.paths import home_dir
 from cotenant.config.catalogue import Catalogue
+from cotenant.exchange.backup import back_up
 from cotenant.exchange.upgrade import migrate_external
 from cotenant.stack.postgres import postgres_programs
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE
 from cotenant.warehouse.artifacts import find_artifact
-from cotenant.warehouse.backup import back_up
 from cotenant.warehouse.connection import engine_at
 from tests.support.bundles import rows_in_views
 from tests.support.databases import new_database
