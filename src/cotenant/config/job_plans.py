@@ -3,9 +3,13 @@
 from typing import Any, Literal, Protocol
 
 from cotenant.common.validation import Model
+from cotenant.config.devices import Device
 from cotenant.config.identity import POWER_DAG_ID, PROBE_DAG_ID
 from cotenant.config.site import Site
+from cotenant.config.templates import NodeTarget
 
+# An API version and a kind, such as ("resource.k8s.io/v1", "ResourceClaim").
+ObjectKind = tuple[str, str]
 JobKind = Literal["power", "probe"]
 JOB_KINDS: dict[str, JobKind] = {POWER_DAG_ID: "power", PROBE_DAG_ID: "probe"}
 
@@ -20,6 +24,30 @@ class PodPlan(Protocol):
     @property
     def time_limit_s(self) -> int: ...
 
+    @property
+    def object_kinds(self) -> list[ObjectKind]:
+        """The kinds of object that the plan creates, apart from pods and ConfigMaps."""
+
+
+class ModePlan(PodPlan, Protocol):
+    """What `cotenant.kube` needs to know of a plan that deploys tenants under a sharing mode."""
+
+    @property
+    def node(self) -> NodeTarget:
+        """The settings that the mode needs on the node."""
+
+    @property
+    def possible_devices(self) -> list[Device]:
+        """The devices that the tenants may get."""
+
+    @property
+    def allows_exclusive_process(self) -> bool:
+        """Whether the tenants can run on a GPU whose compute mode admits only one process."""
+
+    @property
+    def shared_kinds(self) -> set[str]:
+        """The kinds of the objects that a device's tenants have in common, such as a claim."""
+
 
 class JobPlan(Model):
     site: Site
@@ -33,6 +61,10 @@ class JobPlan(Model):
     @property
     def on_gpu(self) -> bool:
         return self.site.device.kind == "gpu"
+
+    @property
+    def object_kinds(self) -> list[ObjectKind]:
+        return []
 
     def preview(self) -> list[dict[str, Any]]:
         """The rows that `run --dry-run` prints."""

@@ -15,12 +15,11 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
 from cotenant.config.site import Site, Telemetry
-from cotenant.config.templates import Engine, Template, Workload
+from cotenant.config.templates import Engine, FilledTemplate, Template, Workload
 
 SECRET_WORDS = "token|secret|password|passwd|pass|pwd|credentials?|apikey|key|auth|cookie|dsn"
 GPU_UUID = re.compile(r"(?:GPU|MIG)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
@@ -112,7 +111,7 @@ def redacted(plan: P) -> P:
         if isinstance(model, Site):
             own = {value: mark for mark, value in private_values(model).items()}
             return {"env": {name: own.get(value, value) for name, value in model.env.items()}}
-        if not isinstance(model, Template | Tenant | Telemetry):
+        if not isinstance(model, Template | FilledTemplate | Telemetry):
             return {}
         holders = {name: part for name, part in model if name in _HOLDERS}
         return dict(each_text(holders, lambda _, text: _replaced(text, marks)))

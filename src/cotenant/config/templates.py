@@ -184,6 +184,10 @@ class Template(Model):
     description: str
 
 
+class FilledTemplate(Model):
+    """The base of models that hold values copied from templates, and so may hold private ones."""
+
+
 class Mode(Template):
     device_kind: DeviceKind
     gpu_cousin: str | None = None

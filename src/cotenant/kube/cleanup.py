@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
-from cotenant.config.job_plans import PodPlan
+from cotenant.config.job_plans import ModePlan, ObjectKind, PodPlan
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
 from cotenant.kube.naming import (
@@ -21,7 +20,6 @@ from cotenant.kube.naming import (
 from cotenant.kube.pods import Manifest
 
 _GONE_LIMIT_S = 120
-Kind = tuple[str, str]
 # Those of the bundled templates, which a dead run of any mode may have left.
 _KNOWN_KINDS = [
     ("nvidia.com/v1beta1", "DynamoGraphDeployment"),
@@ -50,15 +48,16 @@ def remove_leftovers(
     return _Sweep(cluster, *_scope(plan), labels, lambda each: not belongs_to(each, attempt)).run()
 
 
-def remove_parts(cluster: Cluster, plan: RunPlan, attempt: AttemptId, parts: Sequence[str]) -> None:
+def remove_parts(
+    cluster: Cluster, plan: ModePlan, attempt: AttemptId, parts: Sequence[str]
+) -> None:
     """What a device's tenants have in common, such as a claim, stays."""
-    shared = {each["kind"] for tenant in plan.tenants for each in tenant.objects}
     namespaces, kinds = _scope(plan)
 
     def is_doomed(found: Manifest) -> bool:
         return found["metadata"]["labels"].get(PART_LABEL) in parts
 
-    own = [kind for kind in kinds if kind[1] not in shared]
+    own = [kind for kind in kinds if kind[1] not in plan.shared_kinds]
     _Sweep(cluster, namespaces, own, attempt.labels, is_doomed, with_config_maps=False).run()
 
 
@@ -84,16 +83,11 @@ def _attempt_of(found: Manifest) -> AttemptLabels | None:
     return None
 
 
-def _scope(plan: PodPlan | None) -> tuple[list[str], list[Kind]]:
+def _scope(plan: PodPlan | None) -> tuple[list[str], list[ObjectKind]]:
     """Where a plan's objects are, and their kinds apart from pods and ConfigMaps."""
     if not (plan and plan.on_gpu):
         return [plan.site.namespace] if plan else [], []
-    if not isinstance(plan, RunPlan):
-        return [plan.site.namespace], _KNOWN_KINDS
-    operator = plan.engine.operator
-    made = [*plan.tenants[0].objects, *([operator.object] if operator else [])]
-    own = [(each["apiVersion"], each["kind"]) for each in made if "/" in each["apiVersion"]]
-    return [plan.site.namespace], list(dict.fromkeys([*_KNOWN_KINDS, *own]))
+    return [plan.site.namespace], list(dict.fromkeys([*_KNOWN_KINDS, *plan.object_kinds]))
 
 
 class _Sweep:
@@ -101,7 +95,7 @@ class _Sweep:
         self,
         cluster: Cluster,
         namespaces: Sequence[str],
-        kinds: Sequence[Kind],
+        kinds: Sequence[ObjectKind],
         labels: Mapping[str, str],
         is_doomed: Callable[[Manifest], bool],
         with_config_maps: bool = True,
@@ -134,7 +128,7 @@ class _Sweep:
         )
         return [pod["name"] for pod in pods]
 
-    def _objects(self, kind: Kind, namespace: str) -> list[Manifest]:
+    def _objects(self, kind: ObjectKind, namespace: str) -> list[Manifest]:
         try:
             return self._doomed(self._cluster.objects(*kind, namespace, self._labels))
         except RefusedError:  # Who may not list a kind has not made any either.

@@ -41,6 +41,13 @@ _OUTAGES = (
     HTTPStatus.SERVICE_UNAVAILABLE,
     HTTPStatus.GATEWAY_TIMEOUT,
 )
+_SILENCE_LIMIT_S = 600
+_HANDSHAKE_LIMIT_S = CALL_LIMIT_S
+# Longer than the two steps of `gpu_probe.py look`, each of which gives up after 20 s.
+_COMMAND_LIMIT_S = 60
+# A handshake swaps out its client's transport, so threads take turns.
+_ONE_HANDSHAKE = threading.Lock()
+_PAGE_SIZE = 500
 
 
 class ConflictError(CotenantError):
@@ -55,7 +62,11 @@ class RefusedError(CotenantError):
     """RBAC, an admission policy or the object's schema stands in the way."""
 
 
-class ApiCalls:
+class CommandTimeoutError(CotenantError):
+    """A command in a pod did not end, so what it has printed may be incomplete."""
+
+
+class Cluster:
     def __init__(
         self,
         connect: Callable[[], Any],
@@ -66,199 +77,6 @@ class ApiCalls:
         self._connect, self.private = connect, private or PrivateValues()
         self._send = with_retry(send_once, UnreachableError, retry_timeout_s)
 
-    @cached_property
-    def _client(self) -> Any:
-        return self._connect()
-
-    @cached_property
-    def _core(self) -> Any:
-        return client.CoreV1Api(self._client)
-
-    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest:
-        try:
-            found: Manifest = self._client.sanitize_for_serialization(
-                self._send(method, *args, **kwargs, _request_timeout=CALL_LIMIT_S)
-            )
-        except client.ApiException as error:
-            if error.status == HTTPStatus.CONFLICT:
-                raise ConflictError(str(error.body)) from error
-            if error.status in REFUSALS:
-                raise RefusedError(self.private.conceal_text(message_of(error))) from None
-            raise
-        except ValidationError as error:  # The client checks types before it sends.
-            problem = error.errors()[0]
-            raise RefusedError(
-                f"{'.'.join(map(str, problem['loc'][1:]))}: {problem['msg']}"
-            ) from None
-        return found
-
-    def _find(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest | None:
-        try:
-            return self._call(method, *args, **kwargs)
-        except client.ApiException as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
-
-
-def send_once(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return method(*args, **kwargs)
-    except HTTPError as error:
-        cause = getattr(error, "reason", error)
-        raise UnreachableError(f"Cannot reach the Kubernetes API: {cause}") from error
-    except client.ApiException as error:
-        # A websocket that could not be opened has the status 0, and so has one that was refused.
-        unopened = error.status == 0 and "Handshake status" not in str(error.reason)
-        if unopened or error.status in _OUTAGES:
-            raise UnreachableError(f"The Kubernetes API fails: {message_of(error)}") from error
-        raise
-
-
-def message_of(error: Any) -> str:
-    try:
-        message = str(json.loads(error.body)["message"])
-    except (ValueError, KeyError, TypeError):
-        message = f"{error.status} {error.reason}"
-    lacks_right = " cannot " in message and error.status == HTTPStatus.FORBIDDEN
-    return (
-        f"{message} (`cotenant rbac` prints the rights that a run needs)"
-        if lacks_right
-        else message
-    )
-
-
-_SILENCE_LIMIT_S = 600
-_HANDSHAKE_LIMIT_S = CALL_LIMIT_S
-# Longer than the two steps of `gpu_probe.py look`, each of which gives up after 20 s.
-_COMMAND_LIMIT_S = 60
-# A handshake swaps out its client's transport, so threads take turns.
-_ONE_HANDSHAKE = threading.Lock()
-
-
-class CommandTimeoutError(CotenantError):
-    """A command in a pod did not end, so what it has printed may be incomplete."""
-
-
-class PodStreams(ApiCalls):
-    def log(self, namespace: str, name: str, previous: bool = False) -> bytes:
-        """Return the container's log, or its log before its last restart. Empty if it has none."""
-        try:
-            return self.private.conceal(
-                self._send(
-                    self._core.read_namespaced_pod_log,
-                    name,
-                    namespace,
-                    container=CONTAINER,
-                    previous=previous or None,
-                    _preload_content=False,
-                    _request_timeout=CALL_LIMIT_S,
-                ).data
-            )
-        except client.ApiException as error:
-            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
-                return b""
-            raise
-
-    def follow_log(self, namespace: str, name: str) -> Iterator[bytes]:
-        """With a time on each line, until the container ends. Empty if it has not started."""
-        try:
-            response = send_once(
-                self._core.read_namespaced_pod_log,
-                name,
-                namespace,
-                container=CONTAINER,
-                follow=True,
-                timestamps=True,
-                _preload_content=False,
-                _request_timeout=(CALL_LIMIT_S, _SILENCE_LIMIT_S),
-            )
-        except client.ApiException as error:
-            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
-                return
-            raise
-        try:
-            yield from self.private.conceal_stream(response.stream(2**16))
-        finally:
-            response.close()
-
-    def execute(self, namespace: str, name: str, command: Sequence[str]) -> str:
-        """Return what a command prints in a pod, its errors included, once it has ended."""
-        session = self._send(
-            self._open_websocket,
-            lambda api: stream(
-                api.connect_get_namespaced_pod_exec,
-                name,
-                namespace,
-                container=CONTAINER,
-                command=list(command),
-                stdout=True,
-                stderr=True,
-                _preload_content=False,
-            ),
-        )
-        try:
-            # The client waits without a limit for the rest of a frame that has begun.
-            session.sock.settimeout(_COMMAND_LIMIT_S)
-            with suppress(WebSocketTimeoutException):
-                session.run_forever(timeout=_COMMAND_LIMIT_S)
-            if session.is_open():
-                raise CommandTimeoutError(
-                    f"{command[0]} did not end within {_COMMAND_LIMIT_S} s in the pod {name}"
-                )
-            return str(session.read_all())
-        finally:
-            session.close()
-
-    def connect(self, namespace: str, name: str, port: int) -> socket.socket:
-        """A connection to a port on a pod's own loopback, through the API server."""
-        try:
-            connection: socket.socket = self._open_websocket(
-                lambda api: portforward(
-                    api.connect_get_namespaced_pod_portforward, name, namespace, ports=str(port)
-                ).socket(port)
-            )
-        except client.ApiException as error:
-            raise ConnectionError(f"cannot reach {name}: {str(error.reason)[:300]}") from error
-        return connection
-
-    def _open_websocket(self, open_with: Callable[[Any], Any]) -> Any:
-        """Return what `open_with` opens, or fail as in an outage if the handshake stalls.
-
-        The Kubernetes client takes no time limit for a handshake, so it runs in a thread that
-        can be left behind. Whatever that thread opens too late is closed.
-        """
-        opened: Future[Any] = Future()
-
-        def handshake(api: Any) -> None:
-            try:
-                opened.set_result(open_with(api))
-            except Exception as error:  # noqa: BLE001 - The waiting thread raises it.
-                opened.set_exception(error)
-
-        with _ONE_HANDSHAKE:
-            thread = threading.Thread(target=handshake, args=[self._streaming], daemon=True)
-            thread.start()
-            thread.join(_HANDSHAKE_LIMIT_S)
-            if opened.done():
-                return opened.result()
-            # The stalled thread still has the client's transport swapped out.
-            del self._streaming
-        opened.add_done_callback(lambda late: late.exception() or late.result().close())
-        raise client.ApiException(status=0, reason=f"no handshake within {_HANDSHAKE_LIMIT_S} s")
-
-    @cached_property
-    def _streaming(self) -> Any:
-        # A client of its own: streaming swaps out its transport, under the feet of other threads.
-        return client.CoreV1Api(self._connect())
-
-
-__all__ = ["Cluster", "ConflictError", "RefusedError", "UnreachableError"]
-
-_PAGE_SIZE = 500
-
-
-class Cluster(PodStreams):
     def versions(self) -> dict[str, str]:
         return {"kubernetes": self._call(client.VersionApi(self._client).get_code)["gitVersion"]}
 
@@ -429,6 +247,121 @@ class Cluster(PodStreams):
         delete = self._coordination.delete_namespaced_lease
         self._find(delete, metadata["name"], metadata["namespace"], body=unchanged)
 
+    def log(self, namespace: str, name: str, previous: bool = False) -> bytes:
+        """Return the container's log, or its log before its last restart. Empty if it has none."""
+        try:
+            return self.private.conceal(
+                self._send(
+                    self._core.read_namespaced_pod_log,
+                    name,
+                    namespace,
+                    container=CONTAINER,
+                    previous=previous or None,
+                    _preload_content=False,
+                    _request_timeout=CALL_LIMIT_S,
+                ).data
+            )
+        except client.ApiException as error:
+            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
+                return b""
+            raise
+
+    def follow_log(self, namespace: str, name: str) -> Iterator[bytes]:
+        """With a time on each line, until the container ends. Empty if it has not started."""
+        try:
+            response = send_once(
+                self._core.read_namespaced_pod_log,
+                name,
+                namespace,
+                container=CONTAINER,
+                follow=True,
+                timestamps=True,
+                _preload_content=False,
+                _request_timeout=(CALL_LIMIT_S, _SILENCE_LIMIT_S),
+            )
+        except client.ApiException as error:
+            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
+                return
+            raise
+        try:
+            yield from self.private.conceal_stream(response.stream(2**16))
+        finally:
+            response.close()
+
+    def execute(self, namespace: str, name: str, command: Sequence[str]) -> str:
+        """Return what a command prints in a pod, its errors included, once it has ended."""
+        session = self._send(
+            self._open_websocket,
+            lambda api: stream(
+                api.connect_get_namespaced_pod_exec,
+                name,
+                namespace,
+                container=CONTAINER,
+                command=list(command),
+                stdout=True,
+                stderr=True,
+                _preload_content=False,
+            ),
+        )
+        try:
+            # The client waits without a limit for the rest of a frame that has begun.
+            session.sock.settimeout(_COMMAND_LIMIT_S)
+            with suppress(WebSocketTimeoutException):
+                session.run_forever(timeout=_COMMAND_LIMIT_S)
+            if session.is_open():
+                raise CommandTimeoutError(
+                    f"{command[0]} did not end within {_COMMAND_LIMIT_S} s in the pod {name}"
+                )
+            return str(session.read_all())
+        finally:
+            session.close()
+
+    def connect(self, namespace: str, name: str, port: int) -> socket.socket:
+        """A connection to a port on a pod's own loopback, through the API server."""
+        try:
+            connection: socket.socket = self._open_websocket(
+                lambda api: portforward(
+                    api.connect_get_namespaced_pod_portforward, name, namespace, ports=str(port)
+                ).socket(port)
+            )
+        except client.ApiException as error:
+            raise ConnectionError(f"cannot reach {name}: {str(error.reason)[:300]}") from error
+        return connection
+
+    @cached_property
+    def _client(self) -> Any:
+        return self._connect()
+
+    @cached_property
+    def _core(self) -> Any:
+        return client.CoreV1Api(self._client)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest:
+        try:
+            found: Manifest = self._client.sanitize_for_serialization(
+                self._send(method, *args, **kwargs, _request_timeout=CALL_LIMIT_S)
+            )
+        except client.ApiException as error:
+            if error.status == HTTPStatus.CONFLICT:
+                raise ConflictError(str(error.body)) from error
+            if error.status in REFUSALS:
+                raise RefusedError(self.private.conceal_text(message_of(error))) from None
+            raise
+        except ValidationError as error:  # The client checks types before it sends.
+            problem = error.errors()[0]
+            raise RefusedError(
+                f"{'.'.join(map(str, problem['loc'][1:]))}: {problem['msg']}"
+            ) from None
+        return found
+
+    def _find(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest | None:
+        try:
+            return self._call(method, *args, **kwargs)
+        except client.ApiException as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
     @cached_property
     def _custom(self) -> Any:
         return client.CustomObjectsApi(self._client)
@@ -439,6 +372,63 @@ class Cluster(PodStreams):
 
     def _list(self, method: Callable[..., Any], labels: Mapping[str, str]) -> list[Manifest]:
         return list(self._call(method, label_selector=_selector(labels))["items"])
+
+    def _open_websocket(self, open_with: Callable[[Any], Any]) -> Any:
+        """Return what `open_with` opens, or fail as in an outage if the handshake stalls.
+
+        The Kubernetes client takes no time limit for a handshake, so it runs in a thread that
+        can be left behind. Whatever that thread opens too late is closed.
+        """
+        opened: Future[Any] = Future()
+
+        def handshake(api: Any) -> None:
+            try:
+                opened.set_result(open_with(api))
+            except Exception as error:  # noqa: BLE001 - The waiting thread raises it.
+                opened.set_exception(error)
+
+        with _ONE_HANDSHAKE:
+            thread = threading.Thread(target=handshake, args=[self._streaming], daemon=True)
+            thread.start()
+            thread.join(_HANDSHAKE_LIMIT_S)
+            if opened.done():
+                return opened.result()
+            # The stalled thread still has the client's transport swapped out.
+            del self._streaming
+        opened.add_done_callback(lambda late: late.exception() or late.result().close())
+        raise client.ApiException(status=0, reason=f"no handshake within {_HANDSHAKE_LIMIT_S} s")
+
+    @cached_property
+    def _streaming(self) -> Any:
+        # A client of its own: streaming swaps out its transport, under the feet of other threads.
+        return client.CoreV1Api(self._connect())
+
+
+def send_once(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except HTTPError as error:
+        cause = getattr(error, "reason", error)
+        raise UnreachableError(f"Cannot reach the Kubernetes API: {cause}") from error
+    except client.ApiException as error:
+        # A websocket that could not be opened has the status 0, and so has one that was refused.
+        unopened = error.status == 0 and "Handshake status" not in str(error.reason)
+        if unopened or error.status in _OUTAGES:
+            raise UnreachableError(f"The Kubernetes API fails: {message_of(error)}") from error
+        raise
+
+
+def message_of(error: Any) -> str:
+    try:
+        message = str(json.loads(error.body)["message"])
+    except (ValueError, KeyError, TypeError):
+        message = f"{error.status} {error.reason}"
+    lacks_right = " cannot " in message and error.status == HTTPStatus.FORBIDDEN
+    return (
+        f"{message} (`cotenant rbac` prints the rights that a run needs)"
+        if lacks_right
+        else message
+    )
 
 
 def _read_whole(method: Callable[..., Any], **options: Any) -> Manifest:

@@ -120,15 +120,20 @@ def gpu_problems(site: Site, found: Sequence[Gpu]) -> list[str]:
     return [f"{part.memory_used_mib} MiB of {part.uuid} are in use" for part in busy]
 
 
-def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
+def try_connection(cluster: Cluster, site: Site, load: Manifest, port: int) -> str:
     """Connect from a load pod to a pod that listens as a tenant would. Say what ran, and where."""
-    port = str(plan.engine.port)
-    server = _python_pod(_job_plan(plan.site), None, "tenant", _SERVE, port)
+    server = _python_pod(_job_plan(site), None, "tenant", _SERVE, str(port))
     with _running(cluster, server) as listening:
         address = _await_address(cluster, listening.pod)
-        client = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
-        with _running(cluster, _with_program(client, _CONNECT, address, port)) as (pod, output):
+        client = _with_program(load, _CONNECT, address, str(port))
+        with _running(cluster, client) as (pod, output):
             return f"{output.splitlines()[-1]} on {pod['spec']['nodeName']}"
+
+
+def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
+    """Check that the plan's load pod can reach a tenant's port. Say what ran, and where."""
+    pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
+    return try_connection(cluster, plan.site, pod, plan.engine.port)
 
 
 def output_of_trial(cluster: Cluster, pod: Manifest, program: str, *arguments: str) -> list[str]:

@@ -206,7 +206,7 @@ def _with_variables(pod: Manifest, variables: dict[str, str]) -> Manifest:
 
 
 def agent_pod(
-    plan: RunPlan,
+    plan: PodPlan,
     attempt: AttemptId,
     part: str,
     script: str,
@@ -214,7 +214,8 @@ def agent_pod(
     volumes: Sequence[Volume],
 ) -> Manifest:
     is_load = part == LOAD
-    runtime = plan.runtime("aiperf", AIPERF) if is_load else plan.runtime(COLLECTOR, PYTHON)
+    site = plan.site
+    runtime = site.runtime("aiperf", AIPERF) if is_load else site.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, script, settings)
     env = {"HOME": WORK_DIR, "PYTHONUNBUFFERED": "1"}
     container = base_container(

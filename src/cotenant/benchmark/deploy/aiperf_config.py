@@ -16,8 +16,8 @@ from cotenant.benchmark.plan.shares import split_concurrency
 from cotenant.common.errors import InputError
 from cotenant.config.levels import Level
 from cotenant.config.params import RunParams
+from cotenant.config.quantities import QuantityError, amounts
 from cotenant.kube.pods import CPU_REQUESTS
-from cotenant.planning.stranded.objects import QuantityError, amounts
 
 # What a worker spends, rounded up from `./run bench generator-accuracy`.
 _CPU_S_PER_REQUEST = 3e-3

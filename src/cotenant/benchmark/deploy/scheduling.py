@@ -2,25 +2,17 @@
 
 from uuid import uuid4
 
-import msgspec
-
 from cotenant.benchmark.deploy.agent_pods import collector_pod, load_needs_host_paths, load_pod
 from cotenant.benchmark.deploy.model_access import tokenizer_volumes
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
+from cotenant.config.quantities import Amounts, QuantityError, amounts, manifest_requests
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
 from cotenant.kube.naming import NODE_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest
-from cotenant.planning.stranded.objects import (
-    Amounts,
-    PodSpec,
-    QuantityError,
-    amounts,
-    pod_requests,
-)
 
 
 def why_no_host_pid(cluster: Cluster, plan: RunPlan, attempt: AttemptId) -> str | None:
@@ -46,7 +38,7 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
         return "no other node can take it"
     pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere=True)
     try:
-        needed = _requests(pod)
+        needed = manifest_requests(pod)
     except QuantityError as error:
         raise InputError(f"the site's resources.load: {error}") from None
     if not any(needed <= _room(cluster, node, site) for node in others):
@@ -60,8 +52,8 @@ def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manif
     """Say why the load pod fits neither beside `neighbours` nor on another node, if so."""
     node = cluster.node(plan.site.node) or {}
     offered = amounts(node.get("status", {}).get("allocatable", {}))["cpu"]
-    needed = _requests(load_pod(plan, AttemptId(uuid4(), 1)))["cpu"]
-    left = offered - sum(_requests(pod)["cpu"] for pod in neighbours)
+    needed = manifest_requests(load_pod(plan, AttemptId(uuid4(), 1)))["cpu"]
+    left = offered - sum(manifest_requests(pod)["cpu"] for pod in neighbours)
     if not offered or needed <= left or not (stays := why_load_stays(cluster, plan)):
         return None
     return (
@@ -72,17 +64,13 @@ def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manif
     )
 
 
-def _requests(pod: Manifest) -> Amounts:
-    return pod_requests(msgspec.convert(pod["spec"], PodSpec))
-
-
 def _room(cluster: Cluster, node: Manifest, site: Site) -> Amounts:
     """Return what the node's pods leave of it. This site's own are left out, for a retry's sake."""
     room = amounts(node["status"].get("allocatable", {}))
     for pod in cluster.pods_on(node["metadata"]["name"]):
         is_own = pod["metadata"].get("labels", {}).get(NODE_LABEL) == site.node
         if not is_own and pod["status"].get("phase") not in ("Succeeded", "Failed"):
-            room -= _requests(pod)
+            room -= manifest_requests(pod)
     return room
 
 

@@ -12,6 +12,7 @@ from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.validation import Model
 from cotenant.config.devices import Device
 from cotenant.config.faults import VICTIM_KINDS, Fault, FaultCase, why_not_applicable
+from cotenant.config.job_plans import ObjectKind
 from cotenant.config.levels import Level
 from cotenant.config.params import RunParams
 from cotenant.config.site import ModelFiles, Site
@@ -139,6 +140,26 @@ class RunPlan(Model):
     def possible_devices(self) -> list[Device]:
         """Those that the tenants may get: any of the node's, where the mode cannot name one."""
         return self.devices if self.tenants[0].grant.pinned else self.site.devices
+
+    @property
+    def allows_exclusive_process(self) -> bool:
+        """Whether the tenants can run on a GPU whose compute mode admits only one process.
+
+        That one process may be an MPS server with all its clients.
+        """
+        return self.params.tenants == 1 or self.tenants[0].checks("mps_client")
+
+    @property
+    def object_kinds(self) -> list[ObjectKind]:
+        """The kinds that the mode and the engine create in API groups other than the core one."""
+        operator = self.engine.operator
+        objects = [*self.tenants[0].objects, *([operator.object] if operator else [])]
+        return [(each["apiVersion"], each["kind"]) for each in objects if "/" in each["apiVersion"]]
+
+    @property
+    def shared_kinds(self) -> set[str]:
+        """The kinds of the objects that a device's tenants have in common, such as a claim."""
+        return {each["kind"] for tenant in self.tenants for each in tenant.objects}
 
     @property
     def start_order(self) -> list[Tenant]:

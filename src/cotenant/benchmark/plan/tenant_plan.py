@@ -8,9 +8,17 @@ from pydantic import Field
 from cotenant.benchmark.plan.serving import Serving
 from cotenant.benchmark.plan.shares import Grant
 from cotenant.common.errors import InputError
-from cotenant.common.validation import Model
 from cotenant.config.expressions import fill
-from cotenant.config.templates import Check, CheckName, CpuCheck, GpuCheck, Mode, Patch, Requirement
+from cotenant.config.templates import (
+    Check,
+    CheckName,
+    CpuCheck,
+    FilledTemplate,
+    GpuCheck,
+    Mode,
+    Patch,
+    Requirement,
+)
 
 # No GPU mode can leave these out. A mode's own checks add the sharing layer that it relies on.
 _EVERY_GPU_MODE: list[CheckName] = [
@@ -30,7 +38,7 @@ _UNLESS_CLAIMED: dict[CheckName, CheckName] = {
 }
 
 
-class Tenant(Model):
+class Tenant(FilledTemplate):
     """One model server, with its mode's and its engine's templates filled in."""
 
     name: str

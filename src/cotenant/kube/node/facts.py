@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kubernetes.utils import parse_quantity
-
 from cotenant.common.errors import CotenantError
+from cotenant.config.quantities import ONE, thousandths
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
 from cotenant.kube.lease import LEASE_NAMESPACE
@@ -59,7 +58,7 @@ class NodeFacts:
         """Return what the node's object alone says."""
         status = node.get("status", {})
         counts = {
-            name: int(parse_quantity(amount))
+            name: thousandths(amount) // ONE
             for name, amount in status.get("allocatable", {}).items()
             if name.startswith(GPU_RESOURCES) and name != _LEFT_FOR_GOOD
         }
@@ -195,7 +194,7 @@ def _uses_gpu(pod: Manifest) -> bool:
     spec, metadata = pod["spec"], pod["metadata"]
     containers = [*spec["containers"], *spec.get("initContainers", [])]
     asks = any(
-        name.startswith(GPU_RESOURCES) and parse_quantity(amount) > 0
+        name.startswith(GPU_RESOURCES) and thousandths(amount) > 0
         for container in containers
         for name, amount in container.get("resources", {}).get("limits", {}).items()
     )
@@ -256,7 +255,7 @@ def site_problems(cluster: Cluster, site: Site) -> list[str]:
         for key, value in {HOSTNAME_LABEL: site.node, **site.node_selector}.items()
         if facts.labels.get(key) != value
     ]
-    cores = int(parse_quantity(node["status"]["capacity"]["cpu"]))
+    cores = thousandths(node["status"]["capacity"]["cpu"]) // ONE
     if (wanted := len({*site.device.cores, *site.load_cores})) > cores:
         problems.append(f"the site names {wanted} cores, but the node {site.node} has {cores}")
     return problems

@@ -25,13 +25,12 @@ from typing import Literal
 
 import tenacity
 
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
 from cotenant.config.devices import Gpu, Inventory
+from cotenant.config.job_plans import ModePlan
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, ConflictError
 from cotenant.kube.naming import HELD_TAINT, AttemptId
-from cotenant.kube.node import settings as node_gpu_state
 from cotenant.kube.node.clock_lock import restore_clocks
 from cotenant.kube.node.facts import (
     MIG_LABEL,
@@ -49,8 +48,13 @@ from cotenant.kube.node.settings import (
     REBOOT_WARNING,
     Change,
     Switch,
+    differences,
     may_reboot,
     plan_switch,
+    sets_compute_mode,
+    settings_of,
+    unfit_gpus,
+    unfit_gpus_at_rest,
     unmet,
 )
 from cotenant.kube.node.switch import HAMI_REGISTER, NodeSwitch, SwitchError, changes_mig
@@ -86,7 +90,7 @@ class NodeHold:
         self._new_switch = partial(NodeSwitch, cluster, site, clock=clock, sleep=sleep)
         self._read_gpus = partial(read_gpus, cluster, site)
 
-    def take(self, plan: RunPlan, attempt: AttemptId | None = None) -> list[Change]:
+    def take(self, plan: ModePlan, attempt: AttemptId | None = None) -> list[Change]:
         """Record the node, fence it and set it up for the plan. Call `restore` if this fails."""
         self._refuse_if_in_use()
         before = NodeFacts.read(self._cluster, self._node, bool(plan.node.dra_driver))
@@ -102,14 +106,14 @@ class NodeHold:
         self._refuse_gpus(
             # A switch affects every GPU of the node, so all must be idle.
             *(gpu_problems(self._site, gpus) if switch.changes else []),
-            *node_gpu_state.unfit_gpus_at_rest(plan, before, gpus),
+            *unfit_gpus_at_rest(plan, before, gpus),
         )
-        saved = self._record(before, switch) | {"gpus": node_gpu_state.settings_of(gpus)}
+        saved = self._record(before, switch) | {"gpus": settings_of(gpus)}
         self._fence(saved, "tainted")
         if switch.changes:
             self._switch(plan, switch, saved)
-        if node_gpu_state.sets_compute_mode(before):
-            self._refuse_gpus(*node_gpu_state.unfit_gpus(plan, self._read_gpus(attempt).gpus))
+        if sets_compute_mode(before):
+            self._refuse_gpus(*unfit_gpus(plan, self._read_gpus(attempt).gpus))
         return list(switch.changes)
 
     def restore(self) -> bool:
@@ -167,7 +171,7 @@ class NodeHold:
             "may_reboot": "reboot" in self._site.may_change,
         }
 
-    def _switch(self, plan: RunPlan, planned: Switch, saved: Manifest) -> None:
+    def _switch(self, plan: ModePlan, planned: Switch, saved: Manifest) -> None:
         labels, pause = _labels(planned.changes), _labels(planned.pause)
         switch = self._new_switch(NodeFacts.read(self._cluster, self._node), "switch")
         switch.stop_plugins(labels, pause)
@@ -257,7 +261,7 @@ class NodeHold:
             gpus: Sequence[Gpu] = self._read_gpus(None).gpus
         except CotenantError as error:
             return [f"they cannot be read ({error})"]
-        return list(node_gpu_state.differences(saved["gpus"], gpus))
+        return list(differences(saved["gpus"], gpus))
 
     def _mending_commands(self, saved: Manifest, start: NodeFacts) -> Iterator[str]:
         now = start.reread(self._cluster, self._node)

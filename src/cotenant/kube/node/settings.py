@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.devices import Gpu
+from cotenant.config.job_plans import ModePlan
 from cotenant.config.site import NVIDIA_PLUGIN, NodeSetting, Site
 from cotenant.config.templates import WHOLE_GPUS, NodeTarget
 from cotenant.kube.naming import HELD_TAINT
@@ -535,11 +535,10 @@ def _pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
     ]
 
 
-def _wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+def _wrong_compute_modes(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
     """Return the GPUs whose compute mode would shut a tenant out, each with the remedy."""
     allowed = {None, "default"}
-    # That mode admits one process, which may be an MPS server with all its clients.
-    if plan.params.tenants == 1 or plan.tenants[0].checks("mps_client"):
+    if plan.allows_exclusive_process:
         allowed.add("exclusive_process")
     used = {device.uuid for device in plan.possible_devices}
     return [
@@ -550,12 +549,12 @@ def _wrong_compute_modes(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
     ]
 
 
-def unfit_gpus(plan: RunPlan, gpus: Sequence[Gpu]) -> list[str]:
+def unfit_gpus(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
     """Return why the plan's tenants may not start on these GPUs, each with the remedy."""
     return [*_pending_mig_changes(gpus), *_wrong_compute_modes(plan, gpus)]
 
 
-def unfit_gpus_at_rest(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+def unfit_gpus_at_rest(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
     """Return why the node may not be switched for the plan, or would be unfit even afterwards."""
     unfit = _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
     return [*unfit, *_resets_without_consent(plan, node, gpus)]
@@ -593,7 +592,7 @@ def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
             )
 
 
-def _resets_without_consent(plan: RunPlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+def _resets_without_consent(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
     """Return why the MIG mode may not change: the request could stay pending until a reboot."""
     unwanted = "disabled" if plan.node.mig_profiles else "enabled"
     # Later generations change their MIG mode without a reset.
