@@ -23,9 +23,9 @@ import httpx
 import psutil
 
 from benchmarks.comparison import alternate, print_figures, print_machine, print_ratio
-from cotenant.common.paths import bundled_dir
 from cotenant.common.retry import with_retry
 from tests.gpu.nvml_stub import Gpu, NvmlStub, Process
+from tests.support.pod_programs import PROGRAMS
 
 TENANTS = ("a", "b")
 GPU_COUNTS = (2, 8)
@@ -64,7 +64,7 @@ def measure(
     """The share of a core in percent, and the samples taken meanwhile."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    program = bundled_dir() / "include/collectors/collector.py"
+    program = PROGRAMS / "collector.py"
     stored: dict[str, bytes] = {}
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,4 +1,4 @@
-"""A real Postgres, started as `cotenant up` starts it."""
+"""Fixtures that give each test module a real Postgres, started as `cotenant up` starts it."""
 
 import subprocess
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def warehouse_in(home):
 
 @pytest.fixture(scope="session")
 def unused_home(tmp_path_factory):
-    """Copying it is quicker than making and migrating a database for each module."""
+    """A home with an empty warehouse. Copying it is quicker than migrating one for each module."""
     with warehouse_in(home := tmp_path_factory.mktemp("unused")):
         pass
     return home
@@ -37,7 +37,7 @@ def unused_home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def state(unused_home, tmp_path_factory):
     home = tmp_path_factory.mktemp("a home")
-    # Unlike shutil, cp keeps the owner: under root, the data is nobody's.
+    # Unlike shutil, cp keeps the owner: under root, the data belongs to the user `nobody`.
     subprocess.run(["cp", "-a", f"{unused_home}/.", home], check=True)
     with warehouse_in(home) as state:
         yield state
@@ -64,6 +64,11 @@ def attempt(engine):
 
 
 @pytest.fixture
-def cotenant(cotenant, state):
+def command_warehouse(state):
+    """Start the warehouse that `cotenant` uses. Tests that need none override this fixture."""
+
+
+@pytest.fixture
+def cotenant(cotenant, command_warehouse):
     """The command, on this module's warehouse."""
     return cotenant

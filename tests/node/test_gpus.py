@@ -19,6 +19,7 @@ from tests.gpu.nvml_stub import Process
 from tests.node.harness import PYTHON, eventually
 
 COLLECTORS = str(bundled_dir() / "include" / "collectors")
+PROGRAM_FOLDERS = [f"{COLLECTORS}/{name}" for name in ("common", "evidence", "telemetry")]
 PACKAGES = str(Path(pynvml.__file__).parent)
 DEVICES = """
 import errno, glob, json, os
@@ -57,7 +58,7 @@ class GpuPods:
         sources = {path: {"hostPath": {"path": path}} for path in paths}
         sources |= {"/marker": {"emptyDir": {}}} if name == "tenant" else {}
         env |= {"PATH": f"{POD_PROGRAMS}:{SYSTEM_PATH}", "LD_LIBRARY_PATH": POD_LIBRARIES}
-        env |= {"PYTHONPATH": f"{COLLECTORS}:{PACKAGES}"}
+        env |= {"PYTHONPATH": ":".join([*PROGRAM_FOLDERS, PACKAGES])}
         container = {
             "name": "main",
             "image": self.harness.node.image,

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 import msgspec
 
 from cotenant.benchmark.faults.verdicts import OffenderFacts, Span, harm_to, parse_watch
-from cotenant.common.paths import bundled_dir
 from cotenant.kube.channel import Agent
 from cotenant.stack.processes import free_port
 from tests.node.harness import eventually
+from tests.support.pod_programs import PROGRAMS
 
 
 class Agents(ExitStack):
@@ -26,7 +26,7 @@ class Agents(ExitStack):
         port = free_port()
         settings |= {"role": role, "device_kind": self._kind, "port": port}
         settings["folder"] = str(self._folder / str(port))
-        program = bundled_dir() / "include/collectors/fault_agent.py"
+        program = PROGRAMS / "fault_agent.py"
         command = [sys.executable, program, json.dumps(settings)]
         process = self.enter_context(subprocess.Popen(command, env=os.environ | self.env))
         self.callback(process.terminate)

@@ -6,11 +6,11 @@ import tempfile
 from contextlib import closing, contextmanager
 from unittest.mock import patch
 
-from cotenant.common.paths import bundled_dir
 from cotenant.config.site import ModelFiles
 from cotenant.kube.channel import Agent
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.processes import Daemon, free_port
+from tests.support.pod_programs import PROGRAMS
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def load_agent(folder, made):
     )
     settings = json.dumps({"port": port, "folder": str(folder / "out"), "cores": []})
     daemon = Daemon("agent", folder)
-    program = bundled_dir() / "include/collectors/load_agent.py"
+    program = PROGRAMS / "load_agent.py"
     agent = Agent("the agent", lambda: socket.create_connection(("127.0.0.1", port)), lambda: None)
     with (
         # The catalogue shares a bundled site among all plans, so the change must be undone.

@@ -8,8 +8,8 @@ from cotenant.common.paths import bundled_dir
 from cotenant.config.probe_templates import Probe
 from cotenant.probes.parser import LogParser
 from cotenant.probes.runner import Setting, runner_config
+from tests.support.pod_programs import PROGRAMS
 
-PROGRAMS = bundled_dir() / "include" / "collectors"
 SAMPLES = bundled_dir() / "include" / "examples" / "probe-logs"
 # No GPU has printed it, so it is not shipped.
 STAND_IN_SAMPLE = Path(__file__).parents[1] / "gpu" / "gpu-bandwidth-stand-in.log"

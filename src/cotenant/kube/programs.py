@@ -1,7 +1,12 @@
-"""Our programs that run inside pods. They arrive by ConfigMap, in place of an image."""
+"""Reads the programs in `include/collectors/`, and delivers them to pods.
+
+They travel in a ConfigMap, so a cluster needs no image of ours. A ConfigMap has no folders: in a
+pod, all programs lie side by side and import each other by bare name.
+"""
 
 from collections.abc import Mapping
 from importlib.metadata import distribution
+from pathlib import Path
 
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.paths import bundled_dir
@@ -13,25 +18,42 @@ PROGRAMS_DIR = "/opt/cotenant"
 WORK_DIR = "/var/cotenant"
 PROBE = f"{PROGRAMS_DIR}/gpu_probe.py"
 PROBE_REPORT = f"{WORK_DIR}/start.json"
-# How their files' names start.
-_OF_POWER_RUNS = ("power_", "clock_keeper", "cpu_activity", "gpu_activity", "gpu_stress", "stress")
-_OF_PROBES = "probe_"
+
+
+def program_files(folder: str = "") -> list[Path]:
+    """Return the files in one job's folder, or by default in all of them, sorted by name."""
+    paths = (bundled_dir() / "include" / "collectors" / folder).rglob("*")
+    files = [path for path in paths if path.is_file() and path.parent.name != "__pycache__"]
+    return sorted(files, key=lambda path: path.name)
 
 
 def pod_programs(with_nvml: bool = False) -> dict[str, str]:
-    """The source of everything that runs inside pods, by file name."""
-    folder = bundled_dir() / "include" / "collectors"
-    programs = {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.is_file()}
+    """Return the source of every pod program by file name, with NVML's binding if asked for."""
+    programs = {path.name: path.read_text() for path in program_files()}
     if with_nvml:
         programs["pynvml.py"] = distribution("nvidia-ml-py").locate_file("pynvml.py").read_text()
     return programs
 
 
+def write_programs(folder: Path) -> Path:
+    """Write all programs into `folder`, side by side as in a pod, and return the folder."""
+    folder.mkdir(exist_ok=True)
+    for name, source in pod_programs().items():
+        (folder / name).write_text(source)
+    return folder
+
+
 def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Only those that it may run, since their hashes say whether two runs were set up alike."""
-    unused = _OF_POWER_RUNS if plan.watchers else (*_OF_POWER_RUNS, _OF_PROBES)
+    """Return the programs that a benchmark run may start, out of `programs` or today's.
+
+    The others are left out because the programs' hashes decide whether two runs were set up
+    alike. A study's frozen programs have only file names, so renaming a file of `power/` or
+    `probes/` would change the hashes of an unfinished study's remaining runs.
+    """
+    folders = ["power"] if plan.watchers else ["power", "probes"]
+    unused = {path.name for folder in folders for path in program_files(folder)}
     programs = programs or pod_programs(with_nvml=plan.on_gpu)
-    return {name: text for name, text in programs.items() if not name.startswith(unused)}
+    return {name: text for name, text in programs.items() if name not in unused}
 
 
 def programs_config_map(plan: PodPlan, attempt: AttemptId, programs: Mapping[str, str]) -> Manifest:
@@ -45,6 +67,7 @@ def programs_config_map(plan: PodPlan, attempt: AttemptId, programs: Mapping[str
 
 
 def with_programs(pod: Manifest, attempt: AttemptId) -> Manifest:
+    """Return the pod with the programs and an empty work folder mounted."""
     source = {"configMap": {"name": attempt.name("programs")}}
     pod = with_volume(pod, "programs", PROGRAMS_DIR, source)
     return with_volume(pod, "work", WORK_DIR, {"emptyDir": {}})

@@ -15,7 +15,7 @@ from sources import Missing, Reading
 from cotenant.benchmark.evidence.checks import parse_cpu_state
 from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.kube.programs import pod_programs, programs_of_run
+from cotenant.kube.programs import pod_programs, program_files, programs_of_run
 
 TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -152,6 +152,19 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
         | {file.removesuffix(".py") for file in pod_programs()}
     )
     assert {module.split(".")[0] for module in imported} <= available
+
+
+def test_no_two_programs_share_a_name_since_a_pod_gets_them_in_one_folder():
+    assert [path.name for path in program_files()] == list(pod_programs())
+
+
+def test_a_run_gets_the_frozen_programs_of_a_release_that_had_other_files(catalogue):
+    plan = plan_run(catalogue, "cpu_shared", {"site": "example"})
+    needed = dict.fromkeys(["busy_meter.py", "load_agent.py", "nvml_mig.py"], "old")
+    of_power = ["clock_keeper.py", "cpu_activity.py", "gpu_activity.py", "gpu_stress.py"]
+    of_power += ["power_collector.py", "stress.sh", "stress_kernels.ptx", "stress_tensor.ptx"]
+    of_probes = ["probe_gpu_copies.py", "probe_mpi.py", "probe_runner.sh"]
+    assert programs_of_run(plan, needed | dict.fromkeys(of_power + of_probes, "old")) == needed
 
 
 @pytest.mark.parametrize("watchers", [[], ["a probe"]])

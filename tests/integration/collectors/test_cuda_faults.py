@@ -11,11 +11,11 @@ from cuda_kernels import BLOCKS, THREADS, expected_sum
 from mps_daemon import Daemon
 
 from cotenant.benchmark.faults.verdicts import LOOP_OUTPUT, Proof, prove
-from cotenant.common.paths import bundled_dir
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import Grant, gpu_uuid
 from tests.node.harness import eventually
 from tests.support.fault_agents import Agents, begin, commit, facts_of, harms
+from tests.support.pod_programs import PROGRAMS
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def trial(agents, fault, daemon=None):
 @pytest.mark.parametrize("gpu", ["sm_60", "sm_80", "sm_90", "sm_120"])
 def test_ptxas_assembles_every_kernel(gpu, tmp_path):
     ptxas = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
-    source = bundled_dir() / "include/collectors/fault_kernels.ptx"
+    source = PROGRAMS / "fault_kernels.ptx"
     options = ["--gpu-name", gpu, "--warning-as-error", "--verbose", "-o", tmp_path / "cubin"]
     done = subprocess.run([ptxas, source, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -22,6 +22,7 @@ from tests.gpu.hardware import (
 )
 from tests.gpu.stubs import write_engine_wrapper
 from tests.node.harness import eventually
+from tests.support.pod_programs import PROGRAMS
 
 WHOLE = Grant(uuids=(gpu_uuid(1),))
 HALF_BY_HAMI = replace(WHOLE, cap_mib=20480, hami=True)
@@ -51,7 +52,7 @@ class Container:
         return self.grant
 
     def launch(self, *words):
-        command = [sys.executable, gpu_probe.__file__, *map(str, words)]
+        command = [sys.executable, PROGRAMS / "gpu_probe.py", *map(str, words)]
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         return subprocess.Popen(command, env=self.env, text=True, **pipes)
 

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import httpx
-import mps_daemon
 import pytest
 from mps_daemon import Daemon, MpsError, parse_table
 
@@ -13,6 +12,7 @@ from tests.gpu.driver import Driver
 from tests.gpu.hardware import Grant, gpu_uuid
 from tests.gpu.stubs import write_engine_wrapper
 from tests.node.harness import eventually
+from tests.support.pod_programs import PROGRAMS
 
 GPUS = (gpu_uuid(0), gpu_uuid(1))
 
@@ -161,7 +161,8 @@ def test_sigterm_stops_the_daemon_and_empties_the_pipe_folder(tmp_path, driver, 
         except httpx.ConnectError:
             return None
 
-    pod = subprocess.Popen([sys.executable, mps_daemon.__file__, argument], stdout=subprocess.PIPE)
+    command = [sys.executable, PROGRAMS / "mps_daemon.py", argument]
+    pod = subprocess.Popen(command, stdout=subprocess.PIPE)
     try:
         assert list(eventually(start, "it answers")["tenants"]) == ["tenant-1"]
     finally:

@@ -14,9 +14,9 @@ import httpx
 import pytest
 from sources import GPU_CEILINGS
 
-from cotenant.common.paths import bundled_dir
 from tests.gpu import nvml_stub
 from tests.gpu.nvml_stub import Gpu, MigInstance, NvmlStub, Process
+from tests.support.pod_programs import PROGRAMS
 
 # Every process here has this mount, so that any living PID is the tenant's.
 MARKERS = {"a": "/proc"}
@@ -55,7 +55,7 @@ def start(stub, tmp_path):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         settings |= {"port": port, "folder": str(tmp_path), "period_s": 1.0, "sources": sources}
-        program = bundled_dir() / "include/collectors/collector.py"
+        program = PROGRAMS / "collector.py"
         command = [sys.executable, *python_options, program, json.dumps(settings)]
         stack.callback(stack.enter_context(subprocess.Popen(command, env=os.environ | env)).kill)
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)

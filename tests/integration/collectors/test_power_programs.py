@@ -18,7 +18,6 @@ from gpu_stress import Pacer
 from sources import Missing
 
 from cotenant.common.errors import CotenantError
-from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import RuntimeOverride
 from cotenant.kube.channel import Agent
@@ -34,9 +33,9 @@ from tests.gpu.driver import Driver
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, Grant
 from tests.gpu.nvml_stub import Gpu, NvmlStub
 from tests.support import real_stack
+from tests.support.pod_programs import PROGRAMS
 
 eventually = partial(real_stack.eventually, limit_s=60, pause_s=0.02)
-PROGRAMS = bundled_dir() / "include/collectors"
 GPU_0, GPU_1 = (f"GPU-{d * 8}-{d * 4}-{d * 4}-{d * 4}-{d * 12}" for d in "01")
 
 

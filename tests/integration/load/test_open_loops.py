@@ -21,7 +21,6 @@ from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server
 
-pytestmark = pytest.mark.long
 SHOWN = ("slo_met", "slo_attainment_pct", "generator_busy_pct", "send_lag_p99_ms")
 
 
@@ -84,6 +83,7 @@ def test_an_overload_is_sent_in_full_and_leaves_no_backlog(tmp_path, own_templat
     assert len(set(sent)) == len(sent) == 2 + 48 + 6
 
 
+@pytest.mark.long
 def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
     service_s, limit_s = 0.2, 1.0
     made = plan(search="rate", rates=2, duration_s=8, slo_ttft_ms=1000 * limit_s, output_tokens=4)
@@ -158,6 +158,7 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
     assert len(set.union(*beginnings)) == 4
 
 
+@pytest.mark.long
 def test_a_generator_that_cannot_keep_up_proves_nothing(tmp_path):
     made = plan(tenants=1, rates=[5, 1000], duration_s=5, slo_ttft_ms=60_000)
     with load_agent(tmp_path, made) as agent, stub_server(reply_s=0, first_s=0.8) as server:

@@ -16,6 +16,11 @@ from tests.support.tool_results import points
 pytestmark = pytest.mark.long
 
 
+@pytest.fixture
+def command_warehouse():
+    """Start no Postgres, since `cotenant analyze` needs none."""
+
+
 @pytest.mark.parametrize(
     ("kind", "load"), [(ScheduledBatch, {"rates": [2, 4]}), (LoadBatch, {"concurrency": [2, 4]})]
 )

@@ -4,6 +4,11 @@ from tests.integration.selftest.machine import Machine
 
 
 @pytest.fixture
+def command_warehouse():
+    """Start no Postgres, since `cotenant selftest` needs none."""
+
+
+@pytest.fixture
 def machine(tmp_path):
     with Machine(tmp_path) as machine:
         yield machine
