@@ -3,13 +3,21 @@
 import threading
 
 import pynvml
-from nvml_library import Handle, ask, find_gpu, or_none, read_memory
-from nvml_mig import MigInstance, card_memory, list_instances, mig_enabled
-from nvml_processes import list_processes
-from nvml_xids import XidWatch
+from nvml_library import (
+    Handle,
+    MigInstance,
+    XidWatch,
+    ask,
+    card_memory,
+    find_gpu,
+    list_instances,
+    list_processes,
+    mig_enabled,
+    or_none,
+    read_memory,
+)
 from pod_server import Message
-from process_owners import ProcessOwners
-from sources import Missing
+from sources import Missing, ProcessOwners
 
 
 class Inspector:

@@ -1,18 +1,54 @@
-"""The load pod's program: starts batches of AIPerf when asked, and is their gate."""
+"""The load pod's program: it runs one AIPerf for each tenant, and keeps their phases in step.
+
+cotenant asks the agent for each phase. Each AIPerf waits at the agent before and after a phase,
+which is called the gate. The agent also measures whether an AIPerf was short of CPU.
+"""
+
+from __future__ import annotations
 
 import json
 import os
 import resource
+import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
-from load_batch import Batch
-from load_generator import Starter
+import psutil
 from pod_server import Action, Message, Outbox, serve
+
+# For the phases that a search turns out not to need.
+_NOTHING_TO_SEND: Message = {"duration_s": 0, "due_s": [], "prompts": []}
+
+RECORDS_FILE = "profile_export.jsonl"
+# How long AIPerf's file may stand still while a phase's last records are missing.
+_RECORDS_WAIT_S = 30
+# In the order in which `timed_aiperf.py` writes them.
+_DELAYS = ("read_lag_ms", "ttft_error_ms", "run_queue_wait_ms")
+_AIPERF_ENV = {
+    # Records are to be written as they come, not in hundreds.
+    "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",
+    # Long prompts take minutes to make. The caller has a limit of its own.
+    "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "36000",
+    "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "36000",
+}
+
+
+def main(settings: Message) -> None:
+    if settings["cores"]:
+        os.sched_setaffinity(0, settings["cores"])
+    # An open loop has a connection for each request that waits.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    outbox = Outbox(Path(settings["folder"]))
+    starter = Starter(settings.get("tokenizers", []), settings["port"])
+    serve(settings["port"], outbox, LoadAgent(outbox, starter).actions())
 
 
 class LoadAgent:
@@ -49,16 +85,273 @@ class LoadAgent:
                 )
 
 
-def main(settings: Message) -> None:
-    if settings["cores"]:
-        os.sched_setaffinity(0, settings["cores"])
-    # An open loop has a connection for each request that waits.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    outbox = Outbox(Path(settings["folder"]))
-    starter = Starter(settings.get("tokenizers", []), settings["port"])
-    serve(settings["port"], outbox, LoadAgent(outbox, starter).actions())
+class Batch:
+    """A phase starts when every AIPerf waits for it and cotenant has asked for it."""
+
+    def __init__(
+        self, configs: dict[str, Message], files: Message, folder: Path, starter: Starter
+    ) -> None:
+        self._folder = folder
+        self._changed = threading.Condition()
+        # The folder for the files of each phase that has been asked for.
+        self._asked: dict[str, str] = {}
+        self._schedules: dict[str, Message] = {}
+        self._meters: dict[str, BusyMeter] = {}
+        self._is_finishing = False
+        self._arrived: dict[str, set[str]] = defaultdict(set)
+        self._left: dict[str, set[str]] = defaultdict(set)
+        self._sealed: dict[str, set[str]] = defaultdict(set)
+        self._tenants = set(configs)
+        # Workers that share a core would only wait for each other.
+        most_workers = max(1, len(os.sched_getaffinity(0)) // len(configs))
+        self._generators = {
+            tenant: Generator(tenant, config, files.get(tenant, {}), folder, starter, most_workers)
+            for tenant, config in configs.items()
+        }
+
+    def schedule(self, phase: str, schedules: Message) -> None:
+        self._schedules[phase] = schedules
+
+    def arrive(
+        self, tenant: str, phase: str, duration_s: float | None, root_pid: int
+    ) -> Message | None:
+        """Returns the tenant's schedule, if the phase has one."""
+        meter = self._meters[tenant] = BusyMeter(root_pid)
+        with self._changed:
+            self._arrived[phase].add(tenant)
+            self._changed.notify_all()
+            self._changed.wait_for(
+                lambda: (
+                    self._is_finishing
+                    or (phase in self._asked and self._arrived[phase] == self._tenants)
+                )
+            )
+        if phase not in self._asked:
+            return _NOTHING_TO_SEND
+        schedule: Message | None = self._schedules.get(phase, {}).get(tenant)
+        meter.start(schedule["duration_s"] if schedule else duration_s)
+        return schedule
+
+    def leave(self, tenant: str, phase: str, account: Message, completed: int) -> None:
+        if phase not in self._asked:
+            return
+        account["busy_pct"] = self._meters[tenant].busy_pct()
+        # Held until all have ended, or an early one's export would slow the others' last requests.
+        with self._changed:
+            self._left[phase].add(tenant)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._left[phase] == self._tenants)
+        folder = self._folder / "phases" / self._asked[phase] / tenant
+        folder.mkdir(parents=True)
+        generator = self._generators[tenant]
+        (folder / RECORDS_FILE).write_bytes(generator.take_records(phase, completed))
+        account["generator"] |= generator.take_delays(phase, account["sent"]) | {
+            "workers": generator.workers,
+            "throttled_pct": self._meters[tenant].throttled_pct,
+        }
+        (folder / "phase.json").write_text(json.dumps(account))
+        with self._changed:
+            self._sealed[phase].add(tenant)
+            self._changed.notify_all()
+
+    def run_phase(self, phase: str, folder: str, wait_s: float) -> bool:
+        """Whether the phase's files are ready. Asking again is harmless."""
+        deadline = time.monotonic() + wait_s
+        with self._changed:
+            self._asked[phase] = folder
+            self._changed.notify_all()
+            while not self._changed.wait_for(lambda: self._sealed[phase] == self._tenants, 1):
+                self._require_alive()
+                if time.monotonic() > deadline:
+                    return False
+        return True
+
+    def finish(self, wait_s: float) -> bool:
+        """Whether every AIPerf has written its export and ended. Exit codes say nothing."""
+        with self._changed:
+            self._is_finishing = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + wait_s
+        while any(generator.exit_code() is None for generator in self._generators.values()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
+
+    def _require_alive(self) -> None:
+        for tenant, generator in self._generators.items():
+            if (code := generator.exit_code()) is not None:
+                raise RuntimeError(
+                    f"the AIPerf of {tenant} ended early, with {code}:\n{generator.last_words()}"
+                )
+
+
+class Starter:
+    """The process of `aiperf_starter.py`. It takes orders at once, and serves them when ready."""
+
+    def __init__(self, tokenizers: list[Message], gate_port: int) -> None:
+        self._gate_port = gate_port
+        self.process = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("aiperf_starter.py"), json.dumps(tokenizers)],
+            env=os.environ | _AIPERF_ENV,
+            stdin=subprocess.PIPE,
+            text=True,
+        )
+
+    def order(self, **order: object) -> None:
+        if (code := self.process.poll()) is not None:
+            raise RuntimeError(f"AIPerf could not be loaded (exit {code}); see the load pod's log")
+        message = json.dumps(order | {"gate_port": self._gate_port})
+        print(message, file=self.process.stdin, flush=True)
+
+
+class Generator:
+    def __init__(
+        self,
+        tenant: str,
+        config: Message,
+        files: dict[str, str],
+        folder: Path,
+        starter: Starter,
+        most_workers: int,
+    ) -> None:
+        runtime = config["benchmark"]["runtime"]
+        for service in ("workers", "record_processors"):
+            runtime[service] = min(runtime[service], most_workers)
+        self.workers: int = runtime["workers"]
+        self._delays_file = folder / f"{tenant}.delays"
+        self._folder, self._starter = folder / "export" / tenant, starter
+        self._exit_file = folder / f"{tenant}.exit"
+        self._offset = 0
+        self._by_phase: dict[str, list[bytes]] = defaultdict(list)
+        self._folder.mkdir(parents=True)
+        own = {"config.json": json.dumps(config, indent=2), "console.log": ""}
+        for name, text in (own | files).items():
+            (self._folder / name).write_text(text)
+        starter.order(
+            tenant=tenant,
+            folder=str(self._folder),
+            exit_file=str(self._exit_file),
+            delays_file=str(self._delays_file),
+            tokenizer=config["benchmark"]["tokenizer"],
+        )
+
+    def exit_code(self) -> int | None:
+        """None while it runs, or has yet to start."""
+        noted = self._exit_file.read_text() if self._exit_file.exists() else ""
+        return int(noted) if noted else self._starter.process.poll()
+
+    def take_records(self, phase: str, expected: int) -> bytes:
+        """Gives up waiting in the end: the shortfall then shows against the count sent."""
+        deadline = time.monotonic() + _RECORDS_WAIT_S
+        self._read_new_lines(phase)
+        while len(self._by_phase[phase]) < expected and time.monotonic() < deadline:
+            time.sleep(0.02)
+            offset = self._offset
+            self._read_new_lines(phase)
+            if self._offset > offset:
+                deadline = time.monotonic() + _RECORDS_WAIT_S
+        return b"".join(self._by_phase.pop(phase))
+
+    def take_delays(self, phase: str, sent: int) -> Message:
+        """Return what the workers noted of their own delay, as lists by each request's number."""
+        lists: Message = {name: [None] * sent for name in _DELAYS}
+        with self._delays_file.open("r+") as file:
+            for own_phase, number, *values in map(json.loads, file):
+                if own_phase == phase and number < sent:
+                    for name, value in zip(_DELAYS, values, strict=True):
+                        lists[name][number] = value
+            file.truncate(0)
+        return lists
+
+    def last_words(self) -> str:
+        said = (self._folder / "console.log").read_text(errors="replace")[-3000:]
+        return said or "It printed nothing; see the load pod's log."
+
+    def _read_new_lines(self, current_phase: str) -> None:
+        path = self._folder / RECORDS_FILE
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                try:
+                    phase = json.loads(line)["metadata"]["phase_name"]
+                except (ValueError, KeyError, TypeError):
+                    # Passed on, so that the reader reports it with its file and line.
+                    phase = current_phase
+                self._by_phase[phase].append(line)
+
+
+class BusyMeter:
+    def __init__(self, pid: int) -> None:
+        root = psutil.Process(pid)
+        self._processes = [root, *root.children(recursive=True)]
+        self._ended = threading.Event()
+        self._busy_pct: float | None = None
+        # Known once `busy_pct` has returned.
+        self.throttled_pct: float | None = None
+
+    def start(self, for_s: float | None) -> None:
+        """Measure for `for_s` only, since the wait for the last replies would lower the result."""
+        self._thread = threading.Thread(target=self._watch, args=(for_s,), daemon=True)
+        self._thread.start()
+
+    def busy_pct(self) -> float | None:
+        self._ended.set()
+        self._thread.join()
+        return self._busy_pct
+
+    def _watch(self, for_s: float | None) -> None:
+        start_s, before, periods = time.monotonic(), self._cpu_s(), read_periods()
+        self._ended.wait(for_s)
+        after, elapsed_s = self._cpu_s(), time.monotonic() - start_s
+        used = [after[pid] - before[pid] for pid in after.keys() & before]
+        self._busy_pct = round(100 * max(used) / elapsed_s, 1) if used else None
+        if periods and (now := read_periods()):
+            self.throttled_pct = now.throttled_pct_since(periods)
+
+    def _cpu_s(self) -> dict[int, float]:
+        used = {}
+        for process in self._processes:
+            with suppress(psutil.Error):
+                times = process.cpu_times()
+                used[process.pid] = times.user + times.system
+        return used
+
+
+class Periods(NamedTuple):
+    """The scheduler's periods in which the cgroup ran under a limit, and those that hit it."""
+
+    limited: int
+    throttled: int
+
+    def throttled_pct_since(self, earlier: Periods) -> float:
+        limited = self.limited - earlier.limited
+        return round(100 * (self.throttled - earlier.throttled) / limited, 1) if limited else 0.0
+
+
+def read_periods(root: Path = Path("/")) -> Periods | None:
+    """Return the counts so far, or None where the cgroup's files cannot be read."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return None
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        # A container sees either the whole hierarchy or its own cgroup alone.
+        for file in (mount / path.lstrip("/") / "cpu.stat", mount / "cpu.stat"):
+            try:
+                counts = dict(line.split() for line in file.read_text().splitlines())
+            except OSError:
+                continue
+            return Periods(int(counts.get("nr_periods", 0)), int(counts.get("nr_throttled", 0)))
+    return None
 
 
 if __name__ == "__main__":

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from process_owners import ProcessOwners
-from sources import Missing, Reading, Value
+from sources import Missing, ProcessOwners, Reading, Value
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20

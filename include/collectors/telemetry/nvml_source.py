@@ -5,13 +5,23 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import pynvml
-from nvml_library import Handle, ask, find_gpu, is_unsupported, number, or_none, versions
-from nvml_mig import MigInstance, card_memory, list_instances
-from nvml_processes import list_processes, sm_utilization
-from nvml_xids import XidWatch
+from nvml_library import (
+    Handle,
+    MigInstance,
+    XidWatch,
+    ask,
+    card_memory,
+    find_gpu,
+    is_unsupported,
+    list_instances,
+    list_processes,
+    number,
+    or_none,
+    sm_utilization,
+    versions,
+)
 from pod_server import Message
-from process_owners import ProcessOwners
-from sources import GPU_CEILINGS, Missing, Reading, Value, at_most, plausible
+from sources import GPU_CEILINGS, Missing, ProcessOwners, Reading, Value, at_most, plausible
 
 _TenantValues = dict[str, dict[str, Value]]
 

@@ -145,7 +145,7 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
         sys.stdlib_module_names
         | {"aiperf", "pynvml"}
         # AIPerf needs it, so the load pod has it.
-        | ({"psutil"} if name == "busy_meter.py" else set())
+        | ({"psutil"} if name == "load_agent.py" else set())
         | ({"aiohttp"} if name == "timed_aiperf.py" else set())
         # Its probe asks for an image that has it.
         | ({"mpi4py"} if name == "probe_mpi.py" else set())

@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 
 import numpy as np
 import pytest
-from cuda_kernels import BLOCKS, THREADS, expected_sum
+from cuda_work import BLOCKS, THREADS, expected_sum
 from mps_daemon import Daemon
 
 from cotenant.benchmark.faults.verdicts import LOOP_OUTPUT, Proof, prove

@@ -7,7 +7,7 @@ import socket
 import time
 
 import pytest
-from cpu_throttling import Periods, read_periods
+from load_agent import Periods, read_periods
 from request_slots import Slots
 from timed_sockets import Poller, TimedTransport
 

@@ -15,14 +15,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import pod_server
-import process_owners
+import sources
 
 _MPS_PROGRAMS = "nvidia-cuda-mps"
 # Xorg keeps a few MiB on every GPU of a workstation, even on one that drives no display.
 _DORMANT_GRAPHICS_BYTES = 16 * 2**20
 
 
-class OwnersByFolder(process_owners.ProcessOwners):
+class OwnersByFolder(sources.ProcessOwners):
     def owner(self, pid: int | str) -> str | None:
         """Return the tenant whose marker is the process's working folder."""
         try:
@@ -39,11 +39,10 @@ class OwnersByFolder(process_owners.ProcessOwners):
 
 def _hide_dormant_graphics() -> None:
     # Not at the top, since only the collector needs NVML's binding.
-    import host_processes
-    from nvml_library import ask
+    import nvml_library
 
     def ask_about_processes(function: Callable[..., Any], *arguments: object) -> Any:
-        found = ask(function, *arguments)
+        found = nvml_library.ask(function, *arguments)
         if "Graphics" not in function.__name__ or not isinstance(found, list):
             return found
         return [
@@ -52,7 +51,7 @@ def _hide_dormant_graphics() -> None:
             if each.usedGpuMemory is None or each.usedGpuMemory > _DORMANT_GRAPHICS_BYTES
         ]
 
-    vars(host_processes)["ask_about_processes"] = ask_about_processes
+    vars(nvml_library)["ask_about_processes"] = ask_about_processes
 
 
 def serve(port: int, outbox: pod_server.Outbox, actions: Mapping[str, pod_server.Action]) -> None:
@@ -70,7 +69,7 @@ def serve(port: int, outbox: pod_server.Outbox, actions: Mapping[str, pod_server
 
 if __name__ == "__main__":
     vars(pod_server)["serve"] = serve
-    vars(process_owners)["ProcessOwners"] = OwnersByFolder
+    vars(sources)["ProcessOwners"] = OwnersByFolder
     del sys.argv[0]
     if sys.argv[0].endswith("collector.py"):
         _hide_dormant_graphics()
