@@ -11,13 +11,14 @@ from uuid import uuid4
 import pytest
 import yaml
 
+from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import tenant_objects
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.programs import programs_config_map, programs_of_run
+from cotenant.kube.programs import programs_config_map
 from cotenant.stack.node import LocalNode
 from tests.dynamo.software import write_image_python
 from tests.dynamo.stand_in_operator import dynamo_operator

@@ -10,6 +10,7 @@ from uuid import uuid4
 
 import pytest
 
+from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import tenant_pod
@@ -20,7 +21,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.pod_status import container_state
-from cotenant.kube.programs import programs_config_map, programs_of_run
+from cotenant.kube.programs import programs_config_map
 from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.gpus.demo import MODES, PARAMS

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 
+from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.plan.deviations import deviations
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -14,7 +15,6 @@ from cotenant.benchmark.store.runs import RunRow
 from cotenant.jobs.frozen_files import frozen_programs
 from cotenant.jobs.interruptions import Ending
 from cotenant.jobs.job import Attempt, Job
-from cotenant.kube.programs import programs_of_run
 from cotenant.warehouse.artifacts import Artifacts, Kind, StoreError, StorePath
 
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from importlib.metadata import distribution
 from pathlib import Path
 
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.paths import bundled_dir
 from cotenant.config.job_plans import PodPlan
 from cotenant.kube.naming import AttemptId
@@ -41,19 +40,6 @@ def write_programs(folder: Path) -> Path:
     for name, source in pod_programs().items():
         (folder / name).write_text(source)
     return folder
-
-
-def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Return the programs that a benchmark run may start, out of `programs` or today's.
-
-    The others are left out because the programs' hashes decide whether two runs were set up
-    alike. A study's frozen programs have only file names, so renaming a file of `power/` or
-    `probes/` would change the hashes of an unfinished study's remaining runs.
-    """
-    folders = ["power"] if plan.watchers else ["power", "probes"]
-    unused = {path.name for folder in folders for path in program_files(folder)}
-    programs = programs or pod_programs(with_nvml=plan.on_gpu)
-    return {name: text for name, text in programs.items() if name not in unused}
 
 
 def programs_config_map(plan: PodPlan, attempt: AttemptId, programs: Mapping[str, str]) -> Manifest:

@@ -12,10 +12,11 @@ from cpu_source import CpuSource
 from pod_server import Outbox
 from sources import Missing, Reading
 
+from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.evidence.checks import parse_cpu_state
 from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.kube.programs import pod_programs, program_files, programs_of_run
+from cotenant.kube.programs import pod_programs, program_files
 
 TICKS = os.sysconf("SC_CLK_TCK")
 

@@ -1,7 +1,7 @@
 """The pods that run our own programs: the collector, the load generator and an MPS daemon."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cotenant.benchmark.deploy.aiperf_config import cpu_request, tokenizer_configs
 from cotenant.benchmark.deploy.model_access import (
@@ -35,7 +35,13 @@ from cotenant.kube.pods import (
     with_container,
     with_volume,
 )
-from cotenant.kube.programs import PROGRAMS_DIR, WORK_DIR, with_programs
+from cotenant.kube.programs import (
+    PROGRAMS_DIR,
+    WORK_DIR,
+    pod_programs,
+    program_files,
+    with_programs,
+)
 
 AGENT_PORT = 8710
 SAMPLE_PERIOD_S = 1.0
@@ -243,3 +249,16 @@ def _avoiding(hostname: str) -> Manifest:
             ],
         }
     }
+
+
+def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Return the programs that a benchmark run may start, out of `programs` or today's.
+
+    The others are left out because the programs' hashes decide whether two runs were set up
+    alike. A study's frozen programs have only file names, so renaming a file of `power/` or
+    `probes/` would change the hashes of an unfinished study's remaining runs.
+    """
+    folders = ["power"] if plan.watchers else ["power", "probes"]
+    unused = {path.name for folder in folders for path in program_files(folder)}
+    programs = programs or pod_programs(with_nvml=plan.on_gpu)
+    return {name: text for name, text in programs.items() if name not in unused}

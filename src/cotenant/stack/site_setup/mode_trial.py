@@ -7,7 +7,7 @@ the probe that a run's evidence comes from, so it loads no model.
 import shlex
 from collections.abc import Iterator
 
-from cotenant.benchmark.deploy.agent_pods import mps_pod
+from cotenant.benchmark.deploy.agent_pods import mps_pod, programs_of_run
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import in_volcano_units, shared_objects, tenant_pod
 from cotenant.benchmark.evidence.checks import Observation
@@ -25,7 +25,7 @@ from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
 from cotenant.kube.naming import MPS, AttemptId
 from cotenant.kube.pods import Manifest
-from cotenant.kube.programs import PROBE, PROBE_REPORT, programs_config_map, programs_of_run
+from cotenant.kube.programs import PROBE, PROBE_REPORT, programs_config_map
 from cotenant.kube.trial_pods import END_OF_TRIAL, await_end
 
 # Those of a run's checks that need neither an engine nor the collector.
