@@ -18,7 +18,7 @@ from benchmarks.device_turn import (
 )
 from benchmarks.own_stack import await_success, new_home
 from benchmarks.plain_script import script_turn
-from cotenant.stack.airflow_services import stop_airflow
+from cotenant.stack.airflow.services import stop_airflow
 from tests.support.real_stack import RealStack
 
 _FIGURES: dict[str, tuple[str, Callable[[Turn], list[float]]]] = {

@@ -15,7 +15,7 @@ from kubernetes.config import new_client_from_config
 from cotenant.common.paths import bundled_dir
 from cotenant.config.site import CLUSTER_CONN_ID, Site
 from cotenant.kube.client import Cluster
-from cotenant.stack.embedded_access import grant_access
+from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.node import LocalNode
 from cotenant.stack.node.layout import NODE_IP

@@ -24,7 +24,7 @@ from cotenant.stack.node import cgroups, namespaces
 from cotenant.stack.node.host import choose_privileges, scope_command
 from cotenant.stack.node.layout import SYSTEM_PATH, StateFolder
 from cotenant.stack.node.mounts import arrange_mounts
-from cotenant.stack.node.syscalls import Namespace, mount, unshare
+from cotenant.stack.node.namespaces import Namespace, mount, unshare
 from cotenant.stack.processes import Daemon, run_checked
 
 IPTABLES = "usr/sbin/xtables-nft-multi"

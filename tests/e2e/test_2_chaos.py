@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cotenant.stack.kept_service import is_frozen
 from cotenant.stack.services import AIRFLOW_SERVICES, POSTGRES
+from cotenant.stack.supervisor.service import is_frozen
 from tests.support.outages import (
     ApiDetour,
     airflow_database,

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from cotenant.stack.airflow_checks import AirflowChecks
+from cotenant.stack.supervisor.airflow import AirflowChecks
 from tests.support.outages import airflow_database, frozen, in_home
 from tests.support.real_stack import eventually
 

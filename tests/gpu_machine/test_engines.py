@@ -22,11 +22,10 @@ from cotenant.kube.cleanup import remove_run
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.pod_status import container_state
 from cotenant.kube.programs import programs_config_map
-from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
-from cotenant.stack.embedded_site import write_embedded_site
+from cotenant.stack.clusters import grant_access
+from cotenant.stack.embedded_site import runs_kubeconfig, write_embedded_site
 from cotenant.stack.gpus.demo import MODES, PARAMS
-from cotenant.stack.gpus.engines import engine_builds
-from cotenant.stack.gpus.first_use import obtain_for
+from cotenant.stack.gpus.engines import engine_builds, obtain_for
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software

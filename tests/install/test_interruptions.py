@@ -15,12 +15,11 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.common.paths import cache_dir
-from cotenant.stack import airflow_services
+from cotenant.stack.airflow import services as airflow_services
 from cotenant.stack.cache import cached_folder, can_unpack_package, conda_environment
 from cotenant.stack.lifecycle import start_warehouse
-from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
+from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software, stress_ng
 from cotenant.stack.postgres import postgres_programs, stop_postgres
-from cotenant.stack.probe_software import stress_ng
 from cotenant.stack.processes import run_checked
 from cotenant.stack.state import AIRFLOW_ROLE, ANALYST_ROLE, StackState
 from tests.support.installations import CHECKOUT

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from cotenant.stack import postgres
-from cotenant.stack.embedded_access import grant_access
+from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.lifecycle import local_node
 from cotenant.stack.node.layout import NODE_NAME

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from cotenant.common.paths import bundled_dir
-from cotenant.stack.node.syscalls import Mount, Namespace, mount, unshare
+from cotenant.stack.node.namespaces import Mount, Namespace, mount, unshare
 
 NOBODY = 65534
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from cotenant.config.site import Site
-from cotenant.stack.embedded_access import grant_access
+from cotenant.stack.clusters import grant_access
 from tests.gpu.profiles import PLATFORMS
 from tests.gpu.stand_in import GpuNode
 from tests.support.gpu_stack import TINY, GpuStack

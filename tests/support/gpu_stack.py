@@ -11,8 +11,7 @@ from cotenant.common.paths import bundled_dir, cache_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
 from cotenant.kube.node.facts import NodeFacts
-from cotenant.stack.clusters import cluster_at
-from cotenant.stack.embedded_access import grant_access
+from cotenant.stack.clusters import cluster_at, grant_access
 from cotenant.stack.node.cgroups import cgroup_name, own_memberships
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
 from tests.support.platform_site import prepare_as_the_docs_say

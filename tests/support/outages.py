@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from cotenant.stack import postgres
-from cotenant.stack.kept_service import is_frozen
 from cotenant.stack.state import AIRFLOW_ROLE, StackState
+from cotenant.stack.supervisor.service import is_frozen
 from tests.support.real_stack import eventually
 
 OUTAGE_S = 20

@@ -12,8 +12,7 @@ from kubernetes.config import new_client_from_config
 from cotenant.common.paths import bundled_dir, cache_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
-from cotenant.stack.clusters import cluster_at
-from cotenant.stack.embedded_access import grant_access
+from cotenant.stack.clusters import cluster_at, grant_access
 from cotenant.stack.pod_software import obtain_pod_software
 from tests.gpu.stand_in import GpuNode
 

@@ -52,7 +52,7 @@ def boot(state, settings):
     from cotenant.stack.node.image import image_archive
     from cotenant.stack.node.init import Supervisor
     from cotenant.stack.node.layout import Plan
-    from cotenant.stack.node.syscalls import mount
+    from cotenant.stack.node.namespaces import mount
     from cotenant.stack.processes import run_checked
 
     plan, scratch = Plan.load(state.plan), layout.INNER_STATE.scratch

@@ -177,7 +177,7 @@ _CHUNK = 2**20
 
 def run_here(probe: Probe, given: Mapping[str, object]) -> None:
     from cotenant.stack.embedded_site import probe_scratch_dir
-    from cotenant.stack.probe_software import obtain
+    from cotenant.stack.pod_software import obtain
     from cotenant.stack.progress import say
 
     if "alone" not in probe.shapes:

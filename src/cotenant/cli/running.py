@@ -143,7 +143,7 @@ def sql(
 
 def _trigger(dag: str, given: dict[str, Any], wait: bool, form: Format) -> None:
     from cotenant.stack.dag_runs import follow, start
-    from cotenant.stack.gpus.first_use import obtain_for
+    from cotenant.stack.gpus.engines import obtain_for
     from cotenant.stack.preview import preview
     from cotenant.stack.state import ANALYST_ROLE
 

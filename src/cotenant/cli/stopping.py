@@ -24,7 +24,7 @@ def stop(
     """Stop a study, a run, a power run, probes or a sweep, and wait for its teardown."""
     from cotenant.common.paths import own_command
     from cotenant.stack import stopping
-    from cotenant.stack.airflow_api import AirflowApi
+    from cotenant.stack.airflow.api import AirflowApi
     from cotenant.stack.dag_runs import require_airflow
     from cotenant.stack.progress import say
 

@@ -31,7 +31,7 @@ def healthy(component: str) -> None:
 
 def scheduling() -> None:
     """Fail if work is not being scheduled, which the scheduler's heartbeat does not show."""
-    from cotenant.stack.airflow_checks import AirflowChecks
+    from cotenant.stack.supervisor.airflow import AirflowChecks
 
     healthy("scheduler")
     with closing(AirflowChecks.from_environment(os.environ)) as checks:

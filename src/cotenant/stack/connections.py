@@ -32,7 +32,7 @@ def connection_extra(conn_id: str) -> dict[str, Any] | None:
         elif conn_id == CLUSTER_CONN_ID and state and state.kubeconfig:
             extra = state.cluster_extra
         elif state and daemon(API_SERVER).pid():
-            from cotenant.stack.airflow_api import AirflowApi
+            from cotenant.stack.airflow.api import AirflowApi
 
             if (connection := AirflowApi(state).connection(conn_id)) is None:
                 return None

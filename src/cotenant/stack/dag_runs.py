@@ -23,7 +23,7 @@ from cotenant.config.identity import (
     warehouse_id,
 )
 from cotenant.planning.store.simulations import describe_simulation
-from cotenant.stack.airflow_api import AirflowApi, AirflowDownError
+from cotenant.stack.airflow.api import AirflowApi, AirflowDownError
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.preview import Preview
 from cotenant.stack.progress import say

@@ -123,3 +123,7 @@ def remove_site(name: str) -> None:
 
 def _site_file(name: str) -> Path:
     return home_dir() / "templates" / "sites" / f"{name}.yaml"
+
+
+def runs_kubeconfig() -> Path:
+    return home_dir() / "node" / "runs.kubeconfig"

@@ -8,8 +8,6 @@ from typing import NamedTuple
 import psutil
 
 from cotenant.common.paths import own_command
-from cotenant.stack.airflow_checks import AirflowChecks
-from cotenant.stack.kept_service import KeptService, is_frozen
 from cotenant.stack.lifecycle import local_node
 from cotenant.stack.node.kept_node import KeptNode
 from cotenant.stack.postgres import accepts_connections
@@ -17,6 +15,8 @@ from cotenant.stack.processes import Daemon
 from cotenant.stack.revival import will_be_revived
 from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState
+from cotenant.stack.supervisor.airflow import AirflowChecks
+from cotenant.stack.supervisor.service import KeptService, is_frozen
 
 
 class ServiceStatus(NamedTuple):

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from cotenant.stack import revival
-from cotenant.stack.kept_service import KeptService, Problem, is_busy, is_frozen, log
 from cotenant.stack.processes import Daemon, Restarts
+from cotenant.stack.supervisor.service import KeptService, Problem, is_busy, is_frozen, log
 
 _TICK_S = 0.25
 _CHECK_EVERY_S = 5.0

@@ -5,9 +5,9 @@ import os
 
 import psycopg
 
-from cotenant.stack.airflow_checks import AirflowChecks
-from cotenant.stack.kept_service import KeptService, Problem
 from cotenant.stack.processes import Daemon
+from cotenant.stack.supervisor.airflow import AirflowChecks
+from cotenant.stack.supervisor.service import KeptService, Problem
 
 
 class KeptAirflowService(KeptService):

@@ -9,9 +9,9 @@ import psutil
 import psycopg
 from psycopg import pq
 
-from cotenant.stack.kept_service import KeptService, Problem, log
 from cotenant.stack.processes import Daemon
 from cotenant.stack.state import SUPERUSER, StackState
+from cotenant.stack.supervisor.service import KeptService, Problem, log
 
 _SILENCE_LIMIT_S = 30
 _IDLE_BLOCKER_LIMIT_S = 30

@@ -18,12 +18,17 @@ from cotenant.config.site import EMBEDDED_GPU_SITE, Site
 from cotenant.exchange.upgrade import migrate
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
-from cotenant.stack import airflow_services, postgres
+from cotenant.stack import postgres
 from cotenant.stack.active_work import active_work
-from cotenant.stack.airflow_api import AirflowApi, LostDagsError
-from cotenant.stack.clusters import cluster_at, current_context
-from cotenant.stack.embedded_access import grant_access, runs_kubeconfig
-from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, remove_site, write_embedded_site
+from cotenant.stack.airflow import services as airflow_services
+from cotenant.stack.airflow.api import AirflowApi, LostDagsError
+from cotenant.stack.clusters import cluster_at, current_context, grant_access
+from cotenant.stack.embedded_site import (
+    KUBERNETES_CONN_ID,
+    remove_site,
+    runs_kubeconfig,
+    write_embedded_site,
+)
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.held_nodes import HeldNodes
 from cotenant.stack.node import LocalNode, inspect_host

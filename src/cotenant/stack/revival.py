@@ -11,8 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-from cotenant.stack.kept_service import log
 from cotenant.stack.processes import Daemon
+from cotenant.stack.supervisor.service import log
 
 # Airflow's first, since they have the environment that `up` gave to Airflow.
 _AIRFLOW = ("api-server", "scheduler", "dag-processor", "triggerer")
@@ -70,8 +70,8 @@ def _revive(home: Path) -> None:
 def _environment(name: str) -> dict[str, str]:
     if name not in _AIRFLOW:
         return {key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW")}
-    from cotenant.stack.airflow_services import airflow_environment
-    from cotenant.stack.embedded_access import runs_kubeconfig
+    from cotenant.stack.airflow.services import airflow_environment
+    from cotenant.stack.embedded_site import runs_kubeconfig
     from cotenant.stack.state import StackState
 
     state = StackState.load() or StackState()

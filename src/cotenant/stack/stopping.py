@@ -16,7 +16,7 @@ from cotenant.config.identity import (
     study_run_prefix,
     warehouse_id,
 )
-from cotenant.stack.airflow_api import AirflowApi
+from cotenant.stack.airflow.api import AirflowApi
 from cotenant.stack.dag_runs import StartedRun, follow
 from cotenant.stack.state import ANALYST_ROLE, StackState
 from cotenant.warehouse.reading import connect

@@ -27,7 +27,7 @@ from cotenant.power.record import pods as power_stress
 from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading, series_in
 from cotenant.power.record.pods import StressRun
 from cotenant.power.record.recorder import fetch_samples
-from cotenant.stack.probe_software import stress_ng
+from cotenant.stack.pod_software import stress_ng
 from tests.gpu import nvml_stub
 from tests.gpu.driver import Driver
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, Grant

@@ -11,8 +11,8 @@ import pytest
 
 from cotenant.common.errors import CotenantError
 from cotenant.stack import keeper, revival
-from cotenant.stack.kept_service import KeptService, is_busy, is_frozen
 from cotenant.stack.processes import Daemon, Restarts
+from cotenant.stack.supervisor.service import KeptService, is_busy, is_frozen
 from tests.node.harness import eventually
 from tests.support.traces import survivors
 

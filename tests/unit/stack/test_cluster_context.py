@@ -8,7 +8,7 @@ from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from cotenant.common.errors import InputError
 from cotenant.orchestration import services
 from cotenant.stack import lifecycle
-from cotenant.stack.airflow_services import airflow_environment
+from cotenant.stack.airflow.services import airflow_environment
 from cotenant.stack.connections import connection_extra
 from cotenant.stack.state import StackState
 

@@ -18,7 +18,8 @@ from cotenant.config.site import Site
 from cotenant.config.templates import Workload
 from cotenant.stack import lifecycle
 from cotenant.stack.embedded_site import write_embedded_site
-from cotenant.stack.gpus import engines, first_use, survey
+from cotenant.stack.gpus import engines, survey
+from cotenant.stack.gpus import engines as first_use
 from cotenant.stack.gpus.demo import why_not_on_gpu
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.gpus.survey import survey_gpus

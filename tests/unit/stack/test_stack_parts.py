@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from cotenant.common.errors import CotenantError
-from cotenant.stack.airflow_services import airflow_environment
+from cotenant.stack.airflow.services import airflow_environment
 from cotenant.stack.cache import cached_folder
 from cotenant.stack.embedded_site import divide_cores
 from cotenant.stack.gguf_conversion import from_bfloat16, interleave_halves

@@ -35,8 +35,8 @@ from cotenant.orchestration.modes import (
 from cotenant.orchestration.sensors import TenantsReadySensor
 from cotenant.orchestration.stopping import STUDY_DELETED
 from cotenant.orchestration.task_context import TURN_KEY, given_params
-from cotenant.stack.gpus.first_use import obtain_for
-from cotenant.stack.probe_software import obtain
+from cotenant.stack.gpus.engines import obtain_for
+from cotenant.stack.pod_software import obtain
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import close_study, running_study_of
 

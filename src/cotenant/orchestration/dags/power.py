@@ -42,8 +42,8 @@ from cotenant.power.record.preflight import preflight
 from cotenant.power.record.recorder import PowerAttempt, PowerJob
 from cotenant.power.store.recordings import earlier_power_run
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
-from cotenant.stack.gpus.first_use import obtain_for
-from cotenant.stack.probe_software import stress_ng
+from cotenant.stack.gpus.engines import obtain_for
+from cotenant.stack.pod_software import stress_ng
 
 # The other fields stay on top, always in view.
 _SECTIONS = {

@@ -21,7 +21,7 @@ from cotenant.orchestration.task_context import given_params
 from cotenant.probes import steps
 from cotenant.probes.plan import ProbeParams, ProbePlan, plan_probes
 from cotenant.probes.steps import ProbeAttempt, ProbeJob
-from cotenant.stack.probe_software import obtain
+from cotenant.stack.pod_software import obtain
 
 # A backstop: each probe has a time limit of its own.
 _PROBES_LIMIT = timedelta(days=9)

@@ -20,8 +20,8 @@ from cotenant.stack.node.image import image_archive
 from cotenant.stack.node.kubernetes import kubeconfig_text
 from cotenant.stack.node.layout import Plan
 from cotenant.stack.node.mounts import arrange_mounts
+from cotenant.stack.node.namespaces import Namespace, unshare
 from cotenant.stack.node.network import create_network, start_relay
-from cotenant.stack.node.syscalls import Namespace, unshare
 from cotenant.stack.processes import run_checked
 from cotenant.stack.state import write_private
 

@@ -7,10 +7,10 @@ import socket
 import psutil
 
 from cotenant.common.errors import CotenantError
-from cotenant.stack.kept_service import START_UP_LIMIT_S, KeptService, Problem
 from cotenant.stack.node.cgroups import remove_cgroups
 from cotenant.stack.node.layout import Plan, StateFolder
 from cotenant.stack.processes import Daemon
+from cotenant.stack.supervisor.service import START_UP_LIMIT_S, KeptService, Problem
 
 # Long, since a restart ends every pod, and tenants that take all cores slow the node's daemons.
 _NOT_READY_LIMIT_S = 90

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cotenant.stack.node.cgroups import CGROUP_ROOT, Membership
 from cotenant.stack.node.layout import INNER_STATE, RUN_DIR, Plan, StateFolder
-from cotenant.stack.node.syscalls import Mount, detach, mount
+from cotenant.stack.node.namespaces import Mount, detach, mount
 
 # The kubelet and containerd write to some of these whatever their settings say, and through
 # the others they would reach the host's own services.

@@ -1,10 +1,73 @@
-"""Entering the node's namespaces. Run as a program, it tries that and exits."""
+"""Entering the node's namespaces. Run as a program, it tries that and exits.
 
+The Linux calls that Python 3.11's `os` lacks.
+"""
+
+import ctypes
 import os
+import signal
 import sys
+from enum import IntFlag
 from pathlib import Path
 
-from cotenant.stack.node.syscalls import Mount, Namespace, die_with_parent, mount, unshare
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_MNT_DETACH = 2
+_PR_SET_PDEATHSIG = 1
+
+
+class Namespace(IntFlag):
+    MOUNT = 0x00020000
+    CGROUP = 0x02000000
+    UTS = 0x04000000
+    IPC = 0x08000000
+    USER = 0x10000000
+    PID = 0x20000000
+    NETWORK = 0x40000000
+
+
+class Mount(IntFlag):
+    READ_ONLY = 1
+    NO_SUID = 2
+    NO_DEV = 4
+    NO_EXEC = 8
+    REMOUNT = 32
+    BIND = 1 << 12
+    MOVE = 1 << 13
+    RECURSIVE = 1 << 14
+    SLAVE = 1 << 19
+    SHARED = 1 << 20
+
+
+def unshare(namespaces: Namespace) -> None:
+    _check(_libc.unshare(int(namespaces)), f"unshare {namespaces.name}")
+
+
+def mount(
+    source: str | Path, target: str | Path, flags: int = 0, kind: str = "", options: str = ""
+) -> None:
+    result = _libc.mount(
+        os.fsencode(source),
+        os.fsencode(target),
+        kind.encode(),
+        ctypes.c_ulong(flags),
+        options.encode() or None,
+    )
+    _check(result, f"mount {target}")
+
+
+def detach(target: Path) -> None:
+    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
+
+
+def die_with_parent() -> None:
+    _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)), "prctl")
+
+
+def _check(result: int, what: str) -> None:
+    if result != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
 
 
 def become_root_of_user_namespace() -> None:

@@ -14,7 +14,7 @@ import psutil
 import psycopg
 
 from cotenant.config.identity import JANITOR_DAG_ID
-from cotenant.stack.kept_service import START_UP_LIMIT_S, Problem
+from cotenant.stack.supervisor.service import START_UP_LIMIT_S, Problem
 
 _JOB_TYPES = {
     "scheduler": "SchedulerJob",
