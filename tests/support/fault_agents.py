@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import msgspec
 
 from cotenant.benchmark.faults.verdicts import OffenderFacts, Span, harm_to, parse_watch
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.stack.processes import free_port
 from tests.node.harness import eventually
 from tests.support.pod_programs import PROGRAMS

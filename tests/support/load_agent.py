@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from unittest.mock import patch
 
 from cotenant.config.site import ModelFiles
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.processes import Daemon, free_port
 from tests.support.pod_programs import PROGRAMS

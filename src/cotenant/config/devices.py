@@ -226,3 +226,8 @@ def _why_unreadable(gpu: Gpu, missing: list[str]) -> str:
         f"The driver did not give the {keys} of {gpu.product} ({gpu.uuid}). "
         f"{remedy} the site's device by hand."
     )
+
+
+# More than an MPS server takes. On a small card a CUDA context can take less, and then only the
+# list of processes shows it.
+IDLE_MIB = 256

@@ -23,11 +23,11 @@ from cotenant.jobs.interruptions import Ending
 from cotenant.kube.cleanup import remove_leftovers
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
-from cotenant.kube.lost_pods import blaming_lost_pods
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import keep_node, may_patch_node
 from cotenant.kube.node.facts import site_problems, visiting_load_pod
 from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.pod_status import blaming_lost_pods
 from cotenant.kube.programs import programs_config_map
 
 logger = logging.getLogger(__name__)

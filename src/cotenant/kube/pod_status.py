@@ -1,10 +1,16 @@
-"""Reads a pod's status: is it running, and if it never will, why not?"""
+"""Reads a pod's status: is it running, and if it never will, why not?
+
+Finds the true cause of a step's failure when its pods were ended from outside.
+"""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from cotenant.kube.naming import CONTAINER
+from cotenant.common.errors import CutOffError
+from cotenant.kube.client import Cluster
+from cotenant.kube.naming import CONTAINER, AttemptId
 from cotenant.kube.pods import Manifest
 
 # A pod that has just ended may hold its resources for a moment more.
@@ -137,3 +143,29 @@ def set_up_problem(pod: Manifest, events: Sequence[Manifest]) -> str | None:
             if datetime.fromisoformat(last_seen) - created > _SET_UP_GRACE:
                 return f"the node cannot set it up: {event.get('message', '')}"
     return None
+
+
+ALL_PODS_LOST = (
+    "All of the run's pods were ended from outside, as happens when a node is restarted or drained"
+)
+
+
+def are_all_lost(cluster: Cluster, attempt: AttemptId) -> bool:
+    return all(was_lost(pod) for pod in cluster.pods(attempt.labels))
+
+
+@contextmanager
+def blaming_lost_pods(cluster: Cluster, attempt: AttemptId) -> Iterator[None]:
+    """Raise `CutOffError` in place of any error, if the pods that were there are all gone.
+
+    A node's restart shows in many ways, such as a command in a pod that ends without output.
+    """
+    had_pods = not are_all_lost(cluster, attempt)
+    try:
+        yield
+    except CutOffError:
+        raise
+    except Exception as error:
+        if had_pods and are_all_lost(cluster, attempt):
+            raise CutOffError(ALL_PODS_LOST) from error
+        raise

@@ -151,3 +151,7 @@ def _literal(text: str) -> str:
 
 # Makes an object on the cluster, as that part of the run.
 Create = Callable[[str, Manifest], None]
+
+
+def host_volumes(plan: PodPlan) -> list[Volume]:
+    return [Volume.model_construct(path=path, host_path=path) for path in plan.site.host_paths]

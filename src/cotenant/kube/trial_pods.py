@@ -6,19 +6,24 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from uuid import uuid4
 
-from cotenant.benchmark.deploy.agent_pods import PYTHON, load_pod, with_gpus
-from cotenant.benchmark.deploy.model_access import host_volumes
-from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
-from cotenant.config.devices import Gpu, Inventory, MigInstance, inventory_program, parse_inventory
+from cotenant.config.devices import (
+    IDLE_MIB,
+    Gpu,
+    Inventory,
+    MigInstance,
+    inventory_program,
+    parse_inventory,
+)
 from cotenant.config.expressions import merge
 from cotenant.config.job_plans import JobPlan
 from cotenant.config.site import GIVES_EVERY_GPU, Site
+from cotenant.kube.agents import PYTHON
 from cotenant.kube.client import Cluster
+from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import COLLECTOR, NODE_LABEL, AttemptId
 from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_hopeless
-from cotenant.kube.pods import Manifest, base_container, base_pod, with_container
+from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes, with_container
 
 # A trial's program prints this line when it has done its work.
 END_OF_TRIAL = "end of trial"
@@ -128,12 +133,6 @@ def try_connection(cluster: Cluster, site: Site, load: Manifest, port: int) -> s
         client = _with_program(load, _CONNECT, address, str(port))
         with _running(cluster, client) as (pod, output):
             return f"{output.splitlines()[-1]} on {pod['spec']['nodeName']}"
-
-
-def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
-    """Check that the plan's load pod can reach a tenant's port. Say what ran, and where."""
-    pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
-    return try_connection(cluster, plan.site, pod, plan.engine.port)
 
 
 def output_of_trial(cluster: Cluster, pod: Manifest, program: str, *arguments: str) -> list[str]:

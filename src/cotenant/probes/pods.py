@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cotenant.benchmark.deploy.agent_pods import with_gpus
 from cotenant.config.expressions import merge
 from cotenant.config.job_plans import PodPlan
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
+from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import HELD_TAINT, HOSTNAME_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume

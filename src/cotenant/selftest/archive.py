@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from importlib.metadata import distribution, version
 from pathlib import Path
 
-from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB
 from cotenant.benchmark.plan.shares import PROBE_STEP_MIB
-from cotenant.config.devices import known_cards
+from cotenant.config.devices import IDLE_MIB, known_cards
 from cotenant.config.site import EXAMPLE_SITES, Site
 from cotenant.config.templates import Mode
 from cotenant.kube.programs import pod_programs

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB, inventory_problems
+from cotenant.benchmark.evidence.gpu_checks import inventory_problems
 from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MpsClients, parse_outside
 from cotenant.common.errors import CotenantError
 from cotenant.config import devices as inventory
-from cotenant.config.devices import MigProfile, card_of, known_cards
+from cotenant.config.devices import IDLE_MIB, MigProfile, card_of, known_cards
 from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, plan_pair
 from cotenant.selftest.recorder.gpu import faults_among
 from cotenant.selftest.result import Result

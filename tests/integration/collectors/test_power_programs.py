@@ -20,7 +20,7 @@ from sources import Missing
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import RuntimeOverride
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.power.params import KERNELS
 from cotenant.power.plan import Stress, plan_power
 from cotenant.power.record import pods as power_stress

@@ -15,10 +15,10 @@ from nvml_inspection import Inspector
 from nvml_source import NvmlSource
 from sources import Missing
 
-from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB
 from cotenant.benchmark.metrics.gpu_state import Inside
 from cotenant.common.paths import bundled_dir
 from cotenant.config.devices import (
+    IDLE_MIB,
     Device,
     card_of,
     device_entry,

@@ -16,7 +16,7 @@ from cotenant.benchmark.steps.load import await_no_backlog
 from cotenant.benchmark.steps.load_batch import ScheduledBatch, TraceBatch
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.levels import Level
-from cotenant.kube.channel import PodConnection
+from cotenant.kube.agents import PodConnection
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server

@@ -14,7 +14,7 @@ from cotenant.benchmark.metrics.generator import busy_pct, readings, send_lag_p9
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.validity import flag_point
 from cotenant.benchmark.steps.load_batch import LoadBatch
-from cotenant.kube.channel import measure_offset
+from cotenant.kube.agents import measure_offset
 from cotenant.stack.pod_software import obtain_pod_software
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of

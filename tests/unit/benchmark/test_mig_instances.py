@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cotenant.benchmark.deploy.manifests import tenant_objects
-from cotenant.benchmark.evidence.gpu_limits import assign_instances
+from cotenant.benchmark.evidence.gpu_checks import assign_instances
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
 from cotenant.benchmark.plan.mig_instances import (
     INSTANCE_PLACEHOLDER,

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from cotenant.benchmark.deploy.deployment import why_no_completion
-from cotenant.kube.channel import PodConnection
+from cotenant.kube.agents import PodConnection
 from cotenant.kube.pod_status import fatal_problem, set_up_problem
 from tests.support.stub_server import stub_server
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.benchmark.deploy.manifests import in_volcano_units
+from cotenant.benchmark.deploy.deployment import in_volcano_units
 from cotenant.common.errors import CotenantError
 from tests.gpu.gpu_operator import PLUGINS
 from tests.gpu.profiles import EVERY_STACK

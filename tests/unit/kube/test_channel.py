@@ -7,7 +7,7 @@ import pytest
 from pod_server import CHUNK_BYTES, Outbox, make_server
 
 from cotenant.common.errors import CotenantError
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from tests.support.stub_server import serving
 
 CONTENT = random.Random(1).randbytes(3 * CHUNK_BYTES + 17)

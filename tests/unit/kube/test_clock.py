@@ -1,6 +1,6 @@
 import random
 
-from cotenant.kube.channel import measure_offset
+from cotenant.kube.agents import measure_offset
 
 
 def test_the_true_offset_lies_within_the_stated_uncertainty_however_lopsided_the_paths():

@@ -5,9 +5,8 @@ from uuid import uuid4
 import pytest
 
 from cotenant.common.errors import CotenantError, CutOffError
-from cotenant.kube.lost_pods import blaming_lost_pods
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.pod_status import was_lost
+from cotenant.kube.pod_status import blaming_lost_pods, was_lost
 from tests.support.fake_cluster import FakeCluster
 
 

@@ -1,11 +1,9 @@
 """The pods that run our own programs: the collector, the load generator and an MPS daemon."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from cotenant.benchmark.deploy.aiperf_config import cpu_request, tokenizer_configs
 from cotenant.benchmark.deploy.model_access import (
-    host_volumes,
     hub_access,
     lies_in,
     tokenizer_volumes,
@@ -14,51 +12,31 @@ from cotenant.benchmark.deploy.model_access import (
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import merge
-from cotenant.config.job_plans import PodPlan
-from cotenant.config.site import GIVES_EVERY_GPU
-from cotenant.config.templates import Runtime, Volume
+from cotenant.kube.agents import AIPERF, agent_pod
+from cotenant.kube.gpu_access import (
+    with_gpus,
+)
 from cotenant.kube.naming import (
     COLLECTOR,
-    CONTAINER,
     HOSTNAME_LABEL,
     LOAD,
     MPS,
-    ROLE_LABEL,
-    WATCHER,
     AttemptId,
 )
 from cotenant.kube.pods import (
     Manifest,
-    base_container,
-    base_pod,
-    env_patch,
+    host_volumes,
     with_container,
     with_volume,
 )
 from cotenant.kube.programs import (
-    PROGRAMS_DIR,
-    WORK_DIR,
     pod_programs,
     program_files,
-    with_programs,
 )
 
-AGENT_PORT = 8710
 SAMPLE_PERIOD_S = 1.0
-AIPERF = Runtime(image="nvcr.io/nvidia/ai-dynamo/aiperf:0.13.0", program="python3")
-PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
 # On the node. One will do, since a node has one run at a time.
 MPS_PIPE_DIR = "/run/cotenant-mps"
-# Where HAMi is installed, its webhook would hand every pod that asks for a GPU to its scheduler.
-PAST_HAMI = {"metadata": {"labels": {"hami.io/webhook": "ignore"}}}
-VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-# The ResourceClaimTemplate that a site with `gpu_access: dra` keeps in its namespace.
-ADMIN_CLAIM = "cotenant-gpus"
-DRA_CLASS = "gpu.nvidia.com"
-_CDI_KIND = "runtime.nvidia.com/gpu"
-# The toolkit's management kind has this one device, and none for a single GPU.
-_NRI_ANNOTATION = {f"nvidia.cdi.k8s.io/container.{CONTAINER}": "management.nvidia.com/gpu=all"}
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def collector_pod(plan: RunPlan, attempt: AttemptId, host_pid: bool = True) -> Manifest:
@@ -138,101 +116,6 @@ def _gpu_sources(plan: RunPlan, markers: dict[str, str]) -> Manifest:
     # dcgm-exporter knows nothing of processes, so those still come from NVML.
     by_tenant = {"nvml": names | {"markers": markers, "device_rows": False}} if markers else {}
     return {"dcgm": names | {"url": telemetry.dcgm_url}, **by_tenant}
-
-
-def with_gpus(plan: PodPlan, pod: Manifest, visible: str, capabilities: str | None) -> Manifest:
-    """Give a pod GPUs in the site's own way, past every device plugin, so that it books no share.
-
-    `visible` is `all`, or the UUIDs of GPUs or MIG instances with commas between them. With
-    `capabilities` of None, the image's own NVIDIA_DRIVER_CAPABILITIES stay in force.
-    """
-    site = plan.site
-    env = {VISIBLE_DEVICES: visible}
-    if site.gpu_access in ("cdi", "cdi_sys_admin"):
-        # The toolkit builds devices of this kind on the spot, so they need no plugin's CDI file.
-        names = [name if "=" in name else f"{_CDI_KIND}={name}" for name in visible.split(",")]
-        env = {VISIBLE_DEVICES: ",".join(names)}
-    elif site.gpu_access in GIVES_EVERY_GPU:
-        env = {VISIBLE_DEVICES: "void"}
-        env |= {} if visible == "all" else {"CUDA_VISIBLE_DEVICES": visible}
-    env |= {"NVIDIA_DRIVER_CAPABILITIES": capabilities} if capabilities else {}
-    pod = _with_variables(pod, env)
-
-    if site.gpu_access in ("variable_sys_admin", "cdi_sys_admin"):
-        pod = with_container(pod, {"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})
-    elif site.gpu_access == "nri":
-        pod = merge(pod, {"metadata": {"annotations": _NRI_ANNOTATION}})
-    elif site.gpu_access == "dra":
-        claim = {"name": ADMIN_CLAIM, "resourceClaimTemplateName": ADMIN_CLAIM}
-        pod = with_container(pod, {"resources": {"claims": [{"name": ADMIN_CLAIM}]}})
-        pod = merge(pod, {"spec": {"resourceClaims": [claim]}})
-    elif site.gpu_access == "privileged":
-        assert site.driver_folder
-        pod = _with_host_driver(pod, site.driver_folder)
-    runtime = {"runtimeClassName": site.runtime_class} if site.runtime_class else {}
-    return merge(pod, PAST_HAMI, {"spec": runtime})
-
-
-def admin_claim_template(namespace: str) -> Manifest:
-    """Return the template of the claim by which a pod gets every GPU and reserves none."""
-    request = {"deviceClassName": DRA_CLASS, "allocationMode": "All", "adminAccess": True}
-    return {
-        "apiVersion": "resource.k8s.io/v1",
-        "kind": "ResourceClaimTemplate",
-        "metadata": {"name": ADMIN_CLAIM, "namespace": namespace},
-        "spec": {"spec": {"devices": {"requests": [{"name": "gpus", "exactly": request}]}}},
-    }
-
-
-def _with_host_driver(pod: Manifest, folder: Volume) -> Manifest:
-    """Make a pod privileged, which gives it the device files, and mount the driver's files."""
-    source = {"hostPath": {"path": folder.host_path, "type": "Directory"}}
-    mount = {"name": "driver", "mountPath": folder.path, "readOnly": True}
-    pod = with_container(pod, {"securityContext": {"privileged": True}, "volumeMounts": [mount]})
-    pod = merge(pod, {"spec": {"volumes": [{"name": "driver", **source}]}})
-    if pod["metadata"]["labels"][ROLE_LABEL] == "tenant":
-        # An engine's image looks in /usr/local/nvidia already, and needs the rest of its own paths.
-        return pod
-    own = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
-    paths = {
-        "PATH": [own.get("PATH", _USUAL_PATH), f"{folder.path}/bin"],
-        "LD_LIBRARY_PATH": [own.get("LD_LIBRARY_PATH"), f"{folder.path}/lib64"],
-    }
-    return _with_variables(
-        pod, {name: ":".join(filter(None, each)) for name, each in paths.items()}
-    )
-
-
-def _with_variables(pod: Manifest, variables: dict[str, str]) -> Manifest:
-    """Set a container's variables, in place of any that it has under the same names."""
-    [container] = pod["spec"]["containers"]
-    kept = [each for each in container["env"] if each["name"] not in variables]
-    without = pod | {"spec": pod["spec"] | {"containers": [container | {"env": kept}]}}
-    return with_container(without, env_patch(**variables))
-
-
-def agent_pod(
-    plan: PodPlan,
-    attempt: AttemptId,
-    part: str,
-    script: str,
-    settings: Manifest,
-    volumes: Sequence[Volume],
-) -> Manifest:
-    is_load = part == LOAD
-    site = plan.site
-    runtime = site.runtime("aiperf", AIPERF) if is_load else site.runtime(COLLECTOR, PYTHON)
-    command = agent_command(runtime, script, settings)
-    env = {"HOME": WORK_DIR, "PYTHONUNBUFFERED": "1"}
-    container = base_container(
-        plan, "load" if part in (LOAD, WATCHER) else "collector", runtime.image, command, env
-    )
-    return with_programs(base_pod(plan, attempt, part, part, container, volumes), attempt)
-
-
-def agent_command(runtime: Runtime, script: str, settings: Manifest) -> list[str]:
-    argument = json.dumps({"port": AGENT_PORT, "folder": f"{WORK_DIR}/out", **settings})
-    return [runtime.program, f"{PROGRAMS_DIR}/{script}", argument]
 
 
 def _avoiding(hostname: str) -> Manifest:

@@ -12,15 +12,16 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from http import HTTPStatus
 
-from cotenant.benchmark.deploy.agent_pods import AGENT_PORT
 from cotenant.benchmark.evidence.checks import Observation
 from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
 from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError, CutOffError
-from cotenant.kube.channel import BROKEN_CONNECTION, Agent, PodConnection
+from cotenant.config.expressions import merge
+from cotenant.config.site import Site
+from cotenant.kube.agents import AGENT_PORT, BROKEN_CONNECTION, Agent, PodConnection
 from cotenant.kube.cleanup import belongs_to
 from cotenant.kube.client import Cluster, CommandTimeoutError
-from cotenant.kube.lost_pods import ALL_PODS_LOST, are_all_lost
 from cotenant.kube.naming import (
     CANARY,
     COLLECTOR,
@@ -32,9 +33,11 @@ from cotenant.kube.naming import (
     AttemptId,
     frontend_of,
 )
-from cotenant.kube.node.facts import foreign_gpu_pods
+from cotenant.kube.node.facts import NodeFacts, existing_node, foreign_gpu_pods
 from cotenant.kube.pod_status import (
+    ALL_PODS_LOST,
     GPU_UNSCHEDULABLE_GRACE,
+    are_all_lost,
     container_state,
     container_status,
     fatal_problem,
@@ -42,7 +45,9 @@ from cotenant.kube.pod_status import (
     was_lost,
     why_hopeless,
 )
-from cotenant.kube.pods import Manifest
+from cotenant.kube.pods import (
+    Manifest,
+)
 from cotenant.kube.programs import PROBE, PROBE_REPORT
 
 PROBE_TOKENS = 4
@@ -314,3 +319,24 @@ class AttemptPods:
 
     def _dial(self, part: str, port: int) -> Callable[[], socket.socket]:
         return partial(self._cluster.connect, self._namespace, self._name(part), port)
+
+
+_MEMORY = "volcano.sh/vgpu-memory"
+
+
+def in_volcano_units(cluster: Cluster, site: Site, tenant: Tenant) -> Tenant:
+    """Return the tenant with its memory in the node's units, if it asks Volcano for it in MiB."""
+    asked_mib = tenant.container.get("resources", {}).get("limits", {}).get(_MEMORY)
+    if asked_mib is None or asked_mib != tenant.grant.memory_limit_mib:
+        return tenant
+    offered = NodeFacts.of(existing_node(cluster, site.node)).resources.get(_MEMORY, 0)
+    total_mib = sum(device.memory_mib for device in site.devices)
+    # Rounded down, so that shares which fill a GPU still fit on it.
+    if not (units := asked_mib * offered // total_mib):
+        raise CotenantError(
+            f"{site.node} offers {offered} units of {_MEMORY} for its {total_mib} MiB, so "
+            f"{tenant.name} would get none for its {asked_mib} MiB. Check Volcano's plugin and its "
+            "gpuMemoryFactor"
+        )
+    container = merge(tenant.container, {"resources": {"limits": {_MEMORY: units}}})
+    return tenant.model_copy(update={"container": container})

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cotenant.benchmark.deploy.agent_pods import PAST_HAMI, PYTHON
-from cotenant.benchmark.deploy.model_access import host_volumes, server_volumes
+from cotenant.benchmark.deploy.model_access import server_volumes
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Volume
+from cotenant.kube.agents import PYTHON
+from cotenant.kube.gpu_access import PAST_HAMI
 from cotenant.kube.naming import COLLECTOR, AttemptId
-from cotenant.kube.pods import Manifest, base_container, base_pod
+from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes
 
 # GPU Feature Discovery sets it, so it is known without starting a pod.
 DRIVER_LABEL = "nvidia.com/cuda.driver-version.major"

@@ -7,17 +7,14 @@ in MiB. Percentages are no way round that: no node advertises them, and since re
 finds no room for a pod that asks for them.
 """
 
-from cotenant.benchmark.deploy.agent_pods import MPS_PIPE_DIR, PAST_HAMI, VISIBLE_DEVICES, with_gpus
+from cotenant.benchmark.deploy.agent_pods import MPS_PIPE_DIR
 from cotenant.benchmark.deploy.model_access import hub_access, server_volumes
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import version_in_tag
 from cotenant.benchmark.plan.tenant_plan import Tenant, fill_words
-from cotenant.common.errors import CotenantError
 from cotenant.config.expressions import fill, merge
-from cotenant.config.site import Site
-from cotenant.kube.client import Cluster
+from cotenant.kube.gpu_access import PAST_HAMI, VISIBLE_DEVICES, with_gpus
 from cotenant.kube.naming import AttemptId, frontend_of
-from cotenant.kube.node.facts import NodeFacts, existing_node
 from cotenant.kube.pods import (
     Manifest,
     base_container,
@@ -142,24 +139,3 @@ def _template(pod: Manifest) -> Manifest:
         "metadata": {k: v for k, v in pod["metadata"].items() if k in ("labels", "annotations")},
         "spec": {key: value for key, value in pod["spec"].items() if key not in _NOT_FOR_OPERATORS},
     }
-
-
-_MEMORY = "volcano.sh/vgpu-memory"
-
-
-def in_volcano_units(cluster: Cluster, site: Site, tenant: Tenant) -> Tenant:
-    """Return the tenant with its memory in the node's units, if it asks Volcano for it in MiB."""
-    asked_mib = tenant.container.get("resources", {}).get("limits", {}).get(_MEMORY)
-    if asked_mib is None or asked_mib != tenant.grant.memory_limit_mib:
-        return tenant
-    offered = NodeFacts.of(existing_node(cluster, site.node)).resources.get(_MEMORY, 0)
-    total_mib = sum(device.memory_mib for device in site.devices)
-    # Rounded down, so that shares which fill a GPU still fit on it.
-    if not (units := asked_mib * offered // total_mib):
-        raise CotenantError(
-            f"{site.node} offers {offered} units of {_MEMORY} for its {total_mib} MiB, so "
-            f"{tenant.name} would get none for its {asked_mib} MiB. Check Volcano's plugin and its "
-            "gpuMemoryFactor"
-        )
-    container = merge(tenant.container, {"resources": {"limits": {_MEMORY: units}}})
-    return tenant.model_copy(update={"container": container})

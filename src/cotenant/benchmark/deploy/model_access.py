@@ -3,16 +3,11 @@
 from pathlib import PurePosixPath
 
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.config.job_plans import PodPlan
 from cotenant.config.templates import Volume
-from cotenant.kube.pods import Manifest, env_patch
+from cotenant.kube.pods import Manifest, env_patch, host_volumes
 
 # Else the hub's client, in every engine and in AIPerf, reports on its downloads.
 _NO_REPORTS = {"HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-def host_volumes(plan: PodPlan) -> list[Volume]:
-    return [Volume.model_construct(path=path, host_path=path) for path in plan.site.host_paths]
 
 
 def server_volumes(plan: RunPlan) -> list[Volume]:

@@ -12,13 +12,7 @@ from uuid import uuid4
 
 import yaml
 
-from cotenant.benchmark.deploy.agent_pods import (
-    ADMIN_CLAIM,
-    admin_claim_template,
-    collector_pod,
-    load_pod,
-    mps_pod,
-)
+from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod, mps_pod
 from cotenant.benchmark.deploy.engine_checks import DRIVER_LABEL, driver_gap
 from cotenant.benchmark.deploy.manifests import frontend_pod, named_gpus, tenant_objects, tenant_pod
 from cotenant.benchmark.deploy.model_access import server_volumes
@@ -32,6 +26,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.site import GIVES_EVERY_GPU, Site
 from cotenant.config.templates import CheckName, Installed
 from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.gpu_access import ADMIN_CLAIM, admin_claim_template
 from cotenant.kube.naming import LOAD, ROLE_LABEL, AttemptId
 from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.plugins import (

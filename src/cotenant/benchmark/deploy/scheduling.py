@@ -13,6 +13,7 @@ from cotenant.kube.client import Cluster
 from cotenant.kube.naming import NODE_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest
+from cotenant.kube.trial_pods import try_connection
 
 
 def why_no_host_pid(cluster: Cluster, plan: RunPlan, attempt: AttemptId) -> str | None:
@@ -90,3 +91,9 @@ def _takes_load(node: Manifest, site: Site) -> bool:
         and site.load_node_selector.items() <= labels.items()
         and all(any(each.tolerates(taint) for each in site.tolerations) for taint in barring)
     )
+
+
+def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
+    """Check that the plan's load pod can reach a tenant's port. Say what ran, and where."""
+    pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
+    return try_connection(cluster, plan.site, pod, plan.engine.port)

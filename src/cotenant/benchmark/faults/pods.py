@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from cotenant.benchmark.deploy.agent_pods import PYTHON, agent_command, agent_pod, with_gpus
 from cotenant.benchmark.deploy.manifests import tenant_objects, tenant_pod
-from cotenant.benchmark.deploy.model_access import host_volumes
 from cotenant.benchmark.metrics.gpu_state import parse_outside
 from cotenant.benchmark.plan.mig_instances import needs_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -21,10 +19,11 @@ from cotenant.benchmark.steps.tenants import fitted_to_node, mps_access, start_m
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import Fault, VictimKind
 from cotenant.config.templates import Runtime
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import PYTHON, Agent, agent_command, agent_pod
 from cotenant.kube.cleanup import remove_parts
+from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import CANARY, COLLECTOR, LOAD, MPS, WATCHER, AttemptId, frontend_of
-from cotenant.kube.pods import Create, Manifest, with_container
+from cotenant.kube.pods import Create, Manifest, host_volumes, with_container
 from cotenant.kube.programs import with_programs
 
 _AGENT = "fault_agent.py"

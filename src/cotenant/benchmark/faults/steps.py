@@ -35,7 +35,7 @@ from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.store.telemetry import Telemetry
 from cotenant.common.errors import CotenantError, DisturbedError
 from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
 from cotenant.kube.pod_status import container_state, ending_of
 from cotenant.kube.pods import Create

@@ -27,7 +27,7 @@ from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.store.measurements import Stage
 from cotenant.common.errors import CotenantError
 from cotenant.config.templates import Check
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.kube.naming import COLLECTOR, MPS
 
 logger = logging.getLogger(__name__)

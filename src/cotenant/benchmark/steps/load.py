@@ -25,7 +25,7 @@ from cotenant.benchmark.store.runs import SearchRows
 from cotenant.common.errors import CotenantError
 from cotenant.config.levels import Level
 from cotenant.config.traces import first_seconds, parse_trace
-from cotenant.kube.channel import Agent, measure_offset
+from cotenant.kube.agents import Agent, measure_offset
 from cotenant.kube.naming import COLLECTOR, LOAD
 from cotenant.kube.pods import Create
 

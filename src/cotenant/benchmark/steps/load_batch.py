@@ -25,7 +25,7 @@ from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError
 from cotenant.config.levels import Level
 from cotenant.config.traces import BLOCK_TOKENS, TraceRequest, deal
-from cotenant.kube.channel import Agent, Message
+from cotenant.kube.agents import Agent, Message
 
 _LONG_POLL_S = 20
 # AIPerf needs this at most to start, or to write its export, apart from the load itself.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.run import RunAttempt
 from cotenant.common.errors import CotenantError
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.kube.naming import COLLECTOR
 
 logger = logging.getLogger(__name__)

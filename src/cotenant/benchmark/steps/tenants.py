@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from cotenant.benchmark.deploy.agent_pods import mps_pod
-from cotenant.benchmark.deploy.manifests import in_volcano_units
-from cotenant.benchmark.evidence.gpu_limits import assign_instances
+from cotenant.benchmark.deploy.deployment import in_volcano_units
+from cotenant.benchmark.evidence.gpu_checks import assign_instances
 from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, parse_outside
 from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
 from cotenant.benchmark.plan.tenant_plan import Tenant

@@ -5,18 +5,25 @@ import time
 from contextlib import suppress
 from uuid import uuid4
 
-from cotenant.benchmark.deploy.agent_pods import PYTHON, agent_command, with_gpus
-from cotenant.benchmark.deploy.model_access import host_volumes
 from cotenant.common.errors import CotenantError
 from cotenant.config.job_plans import JobPlan, PodPlan
 from cotenant.config.site import Site
+from cotenant.kube.agents import PYTHON, agent_command
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster, RefusedError
+from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import ATTEMPT_LABEL, COLLECTOR, AttemptId
 from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.switch import SwitchError
 from cotenant.kube.pod_status import ending_of, why_hopeless
-from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
+from cotenant.kube.pods import (
+    Manifest,
+    base_container,
+    base_pod,
+    host_volumes,
+    with_container,
+    with_volume,
+)
 from cotenant.kube.private_values import ValueGoneError
 from cotenant.kube.programs import pod_programs, programs_config_map, with_programs
 

@@ -43,18 +43,20 @@ from cotenant.kube.node.facts import (
     existing_node,
     foreign_gpu_pods,
 )
+from cotenant.kube.node.gpu_modes import (
+    differences,
+    sets_compute_mode,
+    settings_of,
+    unfit_gpus,
+    unfit_gpus_at_rest,
+)
 from cotenant.kube.node.plugins import DEPLOY_PREFIX, GPU_PLUGINS, MIG_MANAGER, Labels, of_plugin
 from cotenant.kube.node.settings import (
     REBOOT_WARNING,
     Change,
     Switch,
-    differences,
     may_reboot,
     plan_switch,
-    sets_compute_mode,
-    settings_of,
-    unfit_gpus,
-    unfit_gpus_at_rest,
     unmet,
 )
 from cotenant.kube.node.switch import HAMI_REGISTER, NodeSwitch, SwitchError, changes_mig

@@ -9,22 +9,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from uuid import uuid4
 
-from cotenant.benchmark.deploy.agent_pods import (
-    PYTHON,
-    SAMPLE_PERIOD_S,
-    agent_pod,
-    load_pod,
-    with_gpus,
-)
+from cotenant.benchmark.deploy.agent_pods import SAMPLE_PERIOD_S, load_pod
 from cotenant.benchmark.deploy.manifests import tenant_pod
-from cotenant.benchmark.deploy.model_access import host_volumes
 from cotenant.common.errors import CotenantError
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Runtime
+from cotenant.kube.agents import PYTHON, agent_pod
+from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import COLLECTOR, LOAD, AttemptId
 from cotenant.kube.node.clock_lock import clock_device, clocks_pod
-from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
+from cotenant.kube.pods import (
+    Manifest,
+    base_container,
+    base_pod,
+    host_volumes,
+    with_container,
+    with_volume,
+)
 from cotenant.kube.programs import PROGRAMS_DIR, WORK_DIR, with_programs
 from cotenant.power.plan import PowerPlan, Stress
 from cotenant.power.record.node_meters import RAPL_SOURCE, with_rapl

@@ -13,7 +13,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.steps.evidence import require_fit_gpus
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.kube.naming import COLLECTOR
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.pods import Create

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.retry import with_retry
 from cotenant.config.site import FeatureQuery, MeterQuery, PrometheusMeters
-from cotenant.kube.channel import measure_offset
+from cotenant.kube.agents import measure_offset
 from cotenant.power.train.recording import Feature, Meter
 
 Floats = NDArray[np.float64]

@@ -13,7 +13,7 @@ from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import ModelStore, PrometheusMeters
 from cotenant.jobs.node_job import NodeJob, NodeJobAttempt
-from cotenant.kube.channel import Agent
+from cotenant.kube.agents import Agent
 from cotenant.kube.naming import COLLECTOR
 from cotenant.power.params import StoreAccess
 from cotenant.power.plan import PowerPlan, Stress

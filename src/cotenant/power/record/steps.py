@@ -14,7 +14,7 @@ from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.steps.load_batch import LoadBatch
 from cotenant.common.errors import CotenantError
-from cotenant.kube.channel import Agent, measure_offset
+from cotenant.kube.agents import Agent, measure_offset
 from cotenant.kube.naming import COLLECTOR, LOAD
 from cotenant.kube.node.clock_lock import CLOCKS, note_clocks
 from cotenant.kube.pods import Create

@@ -110,7 +110,8 @@ def capability(gpu: Gpu) -> tuple[int, int]:
 
 def why_busy(gpu: Gpu) -> str | None:
     """Return what else uses the GPU, as the rest of a sentence that starts with its label."""
-    from cotenant.benchmark.evidence.gpu_checks import IDLE_MIB, LEAST_CONTEXT_MIB
+    from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB
+    from cotenant.config.devices import IDLE_MIB
     from cotenant.stack.node.gpu_processes import DORMANT_GRAPHICS_MIB, program_name
 
     users = [

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from cotenant.benchmark.deploy.agent_pods import DRA_CLASS, admin_claim_template
 from cotenant.benchmark.deploy.preflight import (
     ADMIN_ACCESS_LABEL,
     has_admin_claim_template,
@@ -28,6 +27,7 @@ from cotenant.config.site import (
 )
 from cotenant.config.templates import Template
 from cotenant.kube.client import Cluster
+from cotenant.kube.gpu_access import DRA_CLASS, admin_claim_template
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.choice import with_chosen_node

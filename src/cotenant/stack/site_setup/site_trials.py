@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, Self
 from uuid import UUID, uuid4
 
 from cotenant.benchmark.deploy.agent_pods import mps_pod, programs_of_run
-from cotenant.benchmark.deploy.deployment import AttemptPods
+from cotenant.benchmark.deploy.deployment import AttemptPods, in_volcano_units
 from cotenant.benchmark.deploy.engine_checks import (
     CACHE_PROGRAM,
     cache_access,
@@ -26,17 +26,11 @@ from cotenant.benchmark.deploy.engine_checks import (
     driver_gap,
     operator_may_grant,
 )
-from cotenant.benchmark.deploy.manifests import (
-    in_volcano_units,
-    named_gpus,
-    shared_objects,
-    tenant_pod,
-)
+from cotenant.benchmark.deploy.manifests import named_gpus, shared_objects, tenant_pod
 from cotenant.benchmark.deploy.preflight import PLUGINS_WITH_BARE_UUIDS, planned_switch
-from cotenant.benchmark.deploy.scheduling import why_load_stays
+from cotenant.benchmark.deploy.scheduling import try_load_pod, why_load_stays
 from cotenant.benchmark.evidence.checks import Observation
-from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS
-from cotenant.benchmark.evidence.gpu_limits import assign_instances
+from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS, assign_instances
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
 from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
@@ -51,7 +45,7 @@ from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.naming import MPS, AttemptId
 from cotenant.kube.node.facts import NodeFacts, foreign_gpu_pods
-from cotenant.kube.node.settings import unfit_gpus_at_rest
+from cotenant.kube.node.gpu_modes import unfit_gpus_at_rest
 from cotenant.kube.pods import Manifest
 from cotenant.kube.programs import PROBE, PROBE_REPORT, programs_config_map
 from cotenant.kube.trial_pods import (
@@ -62,7 +56,6 @@ from cotenant.kube.trial_pods import (
     output_of_trial,
     read_gpus,
     require_gpu_by_uuid,
-    try_load_pod,
 )
 from cotenant.stack.site_setup.local_doctor import Diagnosis
 

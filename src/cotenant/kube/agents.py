@@ -8,13 +8,31 @@ import http.client
 import json
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import tenacity
 
 from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.config.job_plans import PodPlan
+from cotenant.config.templates import Runtime, Volume
+from cotenant.kube.naming import (
+    COLLECTOR,
+    LOAD,
+    WATCHER,
+    AttemptId,
+)
+from cotenant.kube.pods import (
+    Manifest,
+    base_container,
+    base_pod,
+)
+from cotenant.kube.programs import (
+    PROGRAMS_DIR,
+    WORK_DIR,
+    with_programs,
+)
 
 Message = dict[str, Any]
 BROKEN_CONNECTION = (OSError, http.client.HTTPException)
@@ -129,3 +147,36 @@ def measure_offset(
         for read_ns in (read_load_ns, read_collector_ns)
     )
     return ClockOffset((load_ahead - collector_ahead) / 1e6, (load_trip + collector_trip) / 2e6)
+
+
+AGENT_PORT = 8710
+
+
+AIPERF = Runtime(image="nvcr.io/nvidia/ai-dynamo/aiperf:0.13.0", program="python3")
+
+
+PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
+
+
+def agent_pod(
+    plan: PodPlan,
+    attempt: AttemptId,
+    part: str,
+    script: str,
+    settings: Manifest,
+    volumes: Sequence[Volume],
+) -> Manifest:
+    is_load = part == LOAD
+    site = plan.site
+    runtime = site.runtime("aiperf", AIPERF) if is_load else site.runtime(COLLECTOR, PYTHON)
+    command = agent_command(runtime, script, settings)
+    env = {"HOME": WORK_DIR, "PYTHONUNBUFFERED": "1"}
+    container = base_container(
+        plan, "load" if part in (LOAD, WATCHER) else "collector", runtime.image, command, env
+    )
+    return with_programs(base_pod(plan, attempt, part, part, container, volumes), attempt)
+
+
+def agent_command(runtime: Runtime, script: str, settings: Manifest) -> list[str]:
+    argument = json.dumps({"port": AGENT_PORT, "folder": f"{WORK_DIR}/out", **settings})
+    return [runtime.program, f"{PROGRAMS_DIR}/{script}", argument]
