@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
 from cotenant.config.goal import Goal
-from cotenant.study.verdict.capacity import Attainment, attainment, count_loads
 from cotenant.study.verdict.facts import Latencies, Point, Run
 from cotenant.study.verdict.readings import Readings, combined
+from cotenant.study.verdict.slo import Attainment, attainment, count_loads
 
 # A server that is overloaded by a tenth builds up a wait of a tenth of the point's length. So a
 # longer wait may be a queue that was still growing, whatever the SLO allows.

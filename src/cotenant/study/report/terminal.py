@@ -16,10 +16,10 @@ from cotenant.reporting.formats import Format, NumberText, print_note, print_row
 from cotenant.reporting.wording import goal_in_words, percent, words
 from cotenant.study.report.report import Report
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, baselines_of
-from cotenant.study.verdict.capacity import attainment
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, Point, Run
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings, combined
+from cotenant.study.verdict.slo import attainment
 
 Row = dict[str, Any]
 # Of one arm: by load, GPU, and whether they are kept from ranking.

@@ -8,12 +8,13 @@ from cotenant.config.goal import Goal
 from cotenant.study.verdict.advice import Advice, advise
 from cotenant.study.verdict.arms import Arm, baseline_names, by_scenario, group_arms
 from cotenant.study.verdict.audit import audit_points
-from cotenant.study.verdict.capacity import Capacity, capacities, point_attainment
+from cotenant.study.verdict.capacity import Capacity, capacities
 from cotenant.study.verdict.caveats import Caveat, caveats_of
 from cotenant.study.verdict.comparisons import comparison_rows
 from cotenant.study.verdict.facts import Study
 from cotenant.study.verdict.history import history_entries
 from cotenant.study.verdict.readings import Readings, estimate_rows
+from cotenant.study.verdict.slo import point_attainment
 from cotenant.study.verdict.standings import frontier_rows, standing_rows
 
 Rows = list[dict[str, Any]]
