@@ -14,7 +14,7 @@ import vl_convert
 from markupsafe import Markup
 
 from cotenant.study.verdict.facts import FIGURES
-from cotenant.study.verdict.standings import LEVELS
+from cotenant.study.verdict.isolation import LEVELS
 
 Row = Mapping[str, Any]
 Spec = dict[str, Any]

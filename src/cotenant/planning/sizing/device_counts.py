@@ -19,7 +19,7 @@ from cotenant.config.params import MAX_DURATION_S, MAX_RATE, MIN_RATE
 from cotenant.planning.sizing.configurations import Group, Measurement, SharingConfig, why_set_aside
 from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT, ladder_of
 from cotenant.planning.sizing.safe_load import Range, Rounds, SafeLoad, safe_load
-from cotenant.study.verdict.standings import isolation_of
+from cotenant.study.verdict.isolation import isolation_of
 
 _ROUNDS = 5
 _SHORTEST_S = 60

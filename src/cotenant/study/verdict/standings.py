@@ -5,12 +5,11 @@ What an arm's own fault trials show of its isolation. Nothing is taken from anot
 The Pareto frontier over density, latency, throughput and isolation.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, permutations
-from typing import Any, NamedTuple
+from typing import Any
 
 from cotenant.common.text import listed
-from cotenant.config.faults import HOGS
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import Arm, by_scenario
 from cotenant.study.verdict.capacity import (
@@ -22,67 +21,11 @@ from cotenant.study.verdict.capacity import (
 )
 from cotenant.study.verdict.comparisons import Pairing, slo_limits
 from cotenant.study.verdict.facts import Study
+from cotenant.study.verdict.isolation import LEVELS, Finding, isolation_of
 from cotenant.study.verdict.readings import Readings, estimate
 from cotenant.study.verdict.statistics import ALPHA, holm
 from cotenant.study.verdict.wording import at_loads
 from cotenant.warehouse.formulas import cost_per_million_tokens
-
-_CRASHES = {
-    "cpu": ("oom", "illegal_address", "kill_busy"),
-    "gpu": ("oom", "illegal_address", "trap", "kill_busy"),
-}
-_HARMED = ("fatal", "disturbed")
-_UNHARMED = ("slowed", "survived", "isolated")
-# For the frontier, the weakest first.
-LEVELS = ("exposed", "untested", "survives_crashes", "isolated")
-
-
-class Finding(NamedTuple):
-    """`holds` is None where the trials do not tell."""
-
-    holds: bool | None
-    reason: str
-
-
-class Isolation(NamedTuple):
-    crashes: Finding
-    slowdowns: Finding
-
-    @property
-    def level(self) -> str:
-        if self.slowdowns.holds:
-            return "isolated"
-        return {True: "survives_crashes", None: "untested", False: "exposed"}[self.crashes.holds]
-
-    @property
-    def reason(self) -> str:
-        return "; ".join(
-            dict.fromkeys(each.reason for each in self[: 2 if self.crashes.holds else 1])
-        )
-
-
-def isolation_of(arm: Arm) -> Isolation:
-    if arm.tenants == 1:
-        alone = Finding(True, "it has no neighbour")
-        return Isolation(alone, alone)
-    needed = _CRASHES[arm.example.device_kind]
-    crashes = _finding(arm, needed, _HARMED, _UNHARMED, "harmed")
-    hogs = _finding(arm, HOGS, ("slowed",), ("isolated",), "slowed")
-    if crashes.holds is False or (crashes.holds is None and hogs.holds is not False):
-        return Isolation(crashes, crashes)
-    return Isolation(crashes, hogs)
-
-
-def _finding(
-    arm: Arm, needed: Sequence[str], bad: Collection[str], good: Collection[str], harm: str
-) -> Finding:
-    if failed := sorted({cell.fault for cell in arm.faults if cell.verdict in bad}):
-        return Finding(False, f"a neighbour was {harm} by {', '.join(failed)}")
-    passed = {cell.fault for cell in arm.faults if cell.verdict in good}
-    if untried := [fault for fault in needed if fault not in passed]:
-        return Finding(None, f"no conclusive trial of {', '.join(untried)}")
-    return Finding(True, f"no neighbour was {harm} by {', '.join(sorted(passed))}")
-
 
 # In the order in which they are listed.
 STANDINGS = (
