@@ -86,7 +86,7 @@ def history(
     """Set the latest runs against earlier ones. Exits with 1 if any has regressed."""
     from cotenant.cli.warehouse_access import warehouse_url
     from cotenant.stack.progress import say
-    from cotenant.study.store.judging import NO_FIGURE, NOT_CHECKED, latest_history
+    from cotenant.study.store.history import NO_FIGURE, NOT_CHECKED, latest_history
     from cotenant.warehouse.reading import connect
 
     wanted = {"site": site, "mode": mode, "model": model}

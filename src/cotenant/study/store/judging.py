@@ -4,23 +4,18 @@ Reads the history of each series, and judges it afresh.
 """
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from datetime import datetime
-from itertools import groupby
-from statistics import median
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
 from sqlalchemy import Connection, Engine, Table, delete, func, insert, select
 
-from cotenant.benchmark.metrics.other_work import OTHER_WORK_FLAGS
-from cotenant.common.validation import match_name
-from cotenant.study.store.facts import run_from
-from cotenant.study.verdict.history import judge_series, series_of, setup_changes
+from cotenant.study.store.history import (
+    judged_history,
+)
 from cotenant.warehouse import tables as derived
 from cotenant.warehouse.bulk import copy_rows, driver_connection
 from cotenant.warehouse.connection import Lock, retry_on_disconnect
-from cotenant.warehouse.reading import Reader, Row, rows_of
 from cotenant.warehouse.tables import runs
 
 logger = logging.getLogger(__name__)
@@ -88,95 +83,3 @@ def _replace(
 
 def _copy(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
     copy_rows(connection, table, ([row.get(each.name) for each in table.columns] for row in rows))
-
-
-NO_FIGURE = "no_figure"
-NOT_CHECKED = "not_checked"
-# These spoil a measurement, and say nothing against what was measured.
-_OF_THE_MEASUREMENT = {*OTHER_WORK_FLAGS, "load_not_reached", "saturated_generator"}
-
-
-def judged_history(
-    connection: Reader, series: Collection[str], since: datetime | None = None
-) -> list[Row]:
-    rows = rows_of(connection, _HISTORY, list(series), since)
-    groups = groupby(rows, key=lambda row: row["series"])
-    return [row for _, own in groups for row in judge_series(list(own))]
-
-
-def latest_history(
-    connection: Reader, wanted: Mapping[str, str | None], since: datetime | None
-) -> list[Row]:
-    """For each series, the loads and figures of the last study or lone run that has ended."""
-    runs = rows_of(connection, _RUNS)
-    for key, spelling in wanted.items():
-        if spelling is not None:
-            # A typo must not pass for a clean history.
-            name = match_name(
-                f"measured {key}", spelling, {n for r in runs for n in _names(r, key)}
-            )
-            runs = [run for run in runs if name in _names(run, key)]
-    runs = [run for run in runs if since is None or run["started_at"] >= since]
-    last = {series_of(run_from(run, [], [])): run for run in runs}
-    judged = judged_history(connection, last, since)
-    by_series = {series: list(own) for series, own in groupby(judged, lambda row: row["series"])}
-    latest = [
-        row for series, rows in by_series.items() for row in _latest(connection, rows, last[series])
-    ]
-    return sorted(latest, key=lambda row: (row["site"], row["mode"], row["series"]))
-
-
-def _names(run: Row, key: str) -> set[str]:
-    """Return the names by which a run is found: a mixed one, also by each of its models."""
-    return {run[key], *(run[key].split(",") if key == "model" else ())}
-
-
-def _latest(connection: Reader, rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
-    occasion = last_run["study_id"] or last_run["run_id"]
-    own = [row for row in rows if row["occasion"] == occasion]
-    for _, group in groupby(own, key=lambda row: (row["load"], row["figure"])):
-        same = list(group)
-        yield same[-1] | {"value": median(row["value"] for row in same)}
-    if not own:
-        unknown = ("load", "figure", "value", "usual_value", "change_pct", "noise_pct")
-        versions = {"setup_changes": setup_changes(rows[-1], last_run)}
-        found = {
-            "verdict": _verdict_without_figures(connection, last_run),
-            "measured_at": last_run["started_at"],
-            "caveats": [r["text"] for r in rows_of(connection, _CAVEATS, last_run["run_id"])],
-        }
-        yield rows[-1] | dict.fromkeys(unknown) | found | versions
-        if found["verdict"] == NOT_CHECKED:
-            # A run that was not checked does not end the alarm of the one before it.
-            before = _latest(connection, rows, max(rows, key=lambda row: row["measured_at"]))
-            yield from (row for row in before if row["verdict"] == "regressed")
-
-
-def _verdict_without_figures(connection: Reader, run: Row) -> str:
-    """The worst of regressions may give no figure at all, but so does a spoiled measurement."""
-    points = rows_of(connection, _FLAGS, run["run_id"])
-    is_spoiled = points and all(
-        point["verified"] and _OF_THE_MEASUREMENT.intersection(point["audit_flags"])
-        for point in points
-    )
-    return NOT_CHECKED if is_spoiled or run["status"] == "stopped" else NO_FIGURE
-
-
-_RUNS = """
-    SELECT * FROM results.runs WHERE origin = 'measured' AND status <> 'running' ORDER BY started_at
-"""
-_FLAGS = "SELECT verified, audit_flags FROM results.points WHERE run_id = %s"
-_CAVEATS = """
-    SELECT c.text FROM results.runs r
-    JOIN results.caveats c ON c.subject_id = coalesce(r.study_id, r.run_id)
-    WHERE r.run_id = %s AND (c.arms = '{}' OR r.arm = ANY (c.arms))
-      AND (c.scenario IS NULL OR c.scenario IN (
-        SELECT scenario FROM results.standings s WHERE (s.study_id, s.arm) = (r.study_id, r.arm)))
-    ORDER BY c.position
-"""
-_HISTORY = """
-    SELECT h.*, coalesce(h.study_id, h.run_id) AS occasion, r.versions
-    FROM results.history h JOIN results.runs r USING (run_id)
-    WHERE series = ANY (%s) AND measured_at >= coalesce(%s::timestamptz, '-infinity')
-    ORDER BY series, measured_at, run_id, load, figure
-"""
