@@ -1,6 +1,6 @@
-"""Public. The warehouse as pandas frames.
+"""The public Python interface to the warehouse, which returns pandas frames.
 
-Reads the embedded warehouse, unless `url` or `COTENANT_WAREHOUSE_URL` names another.
+It reads the embedded warehouse, unless `url` or `COTENANT_WAREHOUSE_URL` names another.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,22 +22,25 @@ def query(
     *,
     url: str | None = None,
 ) -> pd.DataFrame:
-    """The answer to a read-only query. Write `%s` or `%(name)s` for each of `params`."""
+    """Run a read-only SQL query and return its rows. Write `%s` or `%(name)s` for each param."""
     columns, rows = ask(url or analyst_url(), sql, params)
     as_text = [[str(value) if isinstance(value, UUID) else value for value in row] for row in rows]
     return pd.DataFrame(as_text, columns=columns)
 
 
 def view(name: str, *, url: str | None = None, **equal_to: object) -> pd.DataFrame:
-    """A view of the schema `results`, such as `view("points", mode="cpu_quota")`."""
+    """Return the rows of a view of the schema `results` whose columns equal the given values.
+
+    For example, `view("points", mode="cpu_quota")`. A value of None matches NULL.
+    """
     views = view_definitions()
     name = match_name("view", name, views)
     columns = [match_name("column", column, views[name]["columns"]) for column in equal_to]
-    tests = [
+    conditions = [
         f"{column} IS NULL" if value is None else f"{column} = %s"
         for column, value in zip(columns, equal_to.values(), strict=True)
     ]
     values = [value for value in equal_to.values() if value is not None]
     return query(
-        f"SELECT * FROM results.{name} WHERE {' AND '.join(tests) or 'true'}", values, url=url
+        f"SELECT * FROM results.{name} WHERE {' AND '.join(conditions) or 'true'}", values, url=url
     )

@@ -1,4 +1,4 @@
-"""Copies a warehouse, with its raw files and the user's templates, into a folder and back."""
+"""Backs up a warehouse, its raw files and the user's templates to a folder, and restores them."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ from cotenant.warehouse.schema import is_known_revision
 
 DUMP, REVISION = "warehouse.dump", "revision"
 Connection = psycopg.Connection[Any]
-# Gives the path of pg_dump or pg_restore, for a server of this major version.
+# A function that returns the path of pg_dump or pg_restore for a server's major version.
 Programs = Callable[[str, int], Path]
 
 _FILES = "SELECT run_id, attempt, name, uri, size_bytes FROM store.artifacts"
@@ -30,21 +30,26 @@ _READERS = """
     SELECT rolname FROM pg_namespace, aclexplode(nspacl) granted JOIN pg_roles r ON r.oid = grantee
     WHERE nspname = 'results' AND grantee <> nspowner AND privilege_type = 'USAGE'
 """
-_OTHERS_VIEWS = """
+_DEPENDENT_VIEWS = """
     SELECT DISTINCT view_schema || '.' || view_name FROM information_schema.view_table_usage
     WHERE table_schema IN ('store', 'results') AND view_schema <> 'results'
 """
 
 
 class Copied(NamedTuple):
+    """The counts of what a backup or a restore has copied."""
+
     runs: int
     raw_files: int
-    # Listed in the warehouse, but in an object store, or gone, or of another size.
+    # Files that the warehouse lists, but that are in an object store, missing or of another size.
     raw_files_left_out: int
 
 
 def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
-    """Of one moment, even while runs store results. `out` is a backup only once it is whole."""
+    """Write a backup to `out`, from one snapshot of the database even while runs store results.
+
+    The file that marks `out` as a backup is written last.
+    """
     address = checked_address(url)
     try:
         if out.exists() and any(out.iterdir()):
@@ -53,17 +58,17 @@ def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
             (out if out.exists() else draft).chmod(0o700)
             connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             pg_dump = programs("pg_dump", connection.info.server_version // 10_000)
-            snapshot = _value(connection, "SELECT pg_export_snapshot()")
+            snapshot = _scalar(connection, "SELECT pg_export_snapshot()")
             options = ["--format=custom", "--schema=store", "--schema=results"]
             _run(pg_dump, address, *options, f"--snapshot={snapshot}", "-f", draft / DUMP)
-            kept = sum(
-                _copy(Path(uri.removeprefix("file://")), draft / "artifacts" / place, size)
-                for place, uri, size in _raw_files(connection)
+            file_count = sum(
+                _copy(Path(uri.removeprefix("file://")), draft / "artifacts" / relative, size)
+                for relative, uri, size in _raw_files(connection)
             )
             _copy_new_files(templates, draft / "templates", [])
-            revision = _value(connection, "SELECT version_num FROM store.alembic_version")
+            revision = _scalar(connection, "SELECT version_num FROM store.alembic_version")
             (draft / REVISION).write_text(f"{revision}\n")
-            return _counted(connection, kept)
+            return _count_copied(connection, file_count)
     except InputError:
         raise
     except (OSError, psycopg.Error, CotenantError) as error:
@@ -72,7 +77,7 @@ def back_up(url: str, out: Path, templates: Path, programs: Programs) -> Copied:
 
 
 def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: Programs) -> Copied:
-    """Into a database without results, which it then upgrades."""
+    """Restore a backup into a warehouse that holds no results, and then upgrade it."""
     try:
         revision = (backup / REVISION).read_text(errors="replace").strip()
     except OSError as error:
@@ -86,7 +91,7 @@ def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: 
         with psycopg.connect(address) as connection:
             pg_restore = programs("pg_restore", connection.info.server_version // 10_000)
             _require_no_results(connection)
-            # Before the rows that name them.
+            # The files are copied first, so that no row names a missing file.
             _copy_new_files(backup / "artifacts", artifacts, copied)
             _copy_new_files(backup / "templates", templates, copied)
             readers = [name for (name,) in connection.execute(_READERS)]
@@ -96,24 +101,25 @@ def restore(url: str, backup: Path, artifacts: Path, templates: Path, programs: 
             _run(pg_restore, address, *options, backup.absolute() / DUMP)
             copied.clear()
         except CotenantError as error:
-            # So that it is reported as any other failure of the server.
+            # The handler below then reports it like any other failure of the server.
             if full_disk_in(error) or "server closed the connection" in str(error):
                 raise psycopg.OperationalError(str(error)) from None
             raise
         finally:
             migrate_external(url, readers)
         with psycopg.connect(address) as connection:
-            kept = _point_to(connection, backup / "artifacts", artifacts)
+            file_count = _update_file_uris(connection, backup / "artifacts", artifacts)
             connection.execute("ANALYZE")
-            return _counted(connection, kept)
+            return _count_copied(connection, file_count)
     except (OSError, psycopg.Error) as error:
         raise CotenantError(f"Could not restore {backup}: {error}") from None
     finally:
-        for path in copied:  # No row names them.
+        for path in copied:  # The restore failed, so no row names these files.
             path.unlink(missing_ok=True)
 
 
 def _require_no_results(connection: Connection) -> None:
+    """Raise an error if any table has a row, or if a user's own view depends on the warehouse."""
     for (name,) in connection.execute(_TABLES).fetchall():
         table = sql.Identifier("store", name)
         connection.execute(sql.SQL("LOCK {}").format(table))
@@ -122,15 +128,16 @@ def _require_no_results(connection: Connection) -> None:
                 "this warehouse holds results, and a restore replaces none. Restore into a new "
                 "COTENANT_HOME or database; to add a study to this one, use export and import"
             )
-    if views := [name for (name,) in connection.execute(_OTHERS_VIEWS)]:
+    if views := [name for (name,) in connection.execute(_DEPENDENT_VIEWS)]:
         raise InputError(f"a restore would drop {', '.join(views)}; use a new database")
 
 
-def _point_to(connection: Connection, backed_up: Path, artifacts: Path) -> int:
+def _update_file_uris(connection: Connection, backed_up: Path, artifacts: Path) -> int:
+    """Update the URI of each restored raw file to its place in `artifacts`. Return their number."""
     moved = [
-        (str(artifacts / place), uri)
-        for place, uri, _ in _raw_files(connection)
-        if (backed_up / place).is_file()
+        (str(artifacts / relative), uri)
+        for relative, uri, _ in _raw_files(connection)
+        if (backed_up / relative).is_file()
     ]
     connection.execute(
         "UPDATE store.artifacts SET uri = new FROM unnest(%s::text[], %s::text[]) m (new, old) "
@@ -141,11 +148,13 @@ def _point_to(connection: Connection, backed_up: Path, artifacts: Path) -> int:
 
 
 def _raw_files(connection: Connection) -> Iterator[tuple[Path, str, int]]:
+    """Yield each listed raw file's path within the artifact store, its URI and its size in bytes."""
     for run_id, attempt, name, uri, size in connection.execute(_FILES):
         yield Path(str(run_id), f"attempt-{attempt}", name), uri, size
 
 
 def _copy(source: Path, target: Path, size: int) -> bool:
+    """Copy a raw file if it is local and has the listed size, and tell whether it was copied."""
     if not (source.is_absolute() and source.is_file() and source.stat().st_size == size):
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -156,11 +165,13 @@ def _copy(source: Path, target: Path, size: int) -> bool:
 def _copy_new_files(source: Path, target: Path, copied: list[Path]) -> None:
     """Copy each file that `target` lacks, whole or not at all, and add it to `copied`."""
     for folder, _, names in os.walk(source, onerror=_raise_unless_absent, followlinks=True):
-        (place := target / Path(folder).relative_to(source)).mkdir(parents=True, exist_ok=True)
-        for name in (name for name in names if not (place / name).exists()):
-            with Path(folder, name).open("rb") as original, whole_file(place / name) as copy:
+        (destination := target / Path(folder).relative_to(source)).mkdir(
+            parents=True, exist_ok=True
+        )
+        for name in (name for name in names if not (destination / name).exists()):
+            with Path(folder, name).open("rb") as original, whole_file(destination / name) as copy:
                 shutil.copyfileobj(original, copy)
-            copied.append(place / name)
+            copied.append(destination / name)
 
 
 def _raise_unless_absent(error: OSError) -> None:
@@ -168,22 +179,25 @@ def _raise_unless_absent(error: OSError) -> None:
         raise error
 
 
-def _counted(connection: Connection, kept: int) -> Copied:
-    listed = _value(connection, "SELECT count(*) FROM store.artifacts")
-    return Copied(_value(connection, "SELECT count(*) FROM store.runs"), kept, listed - kept)
+def _count_copied(connection: Connection, file_count: int) -> Copied:
+    listed = _scalar(connection, "SELECT count(*) FROM store.artifacts")
+    return Copied(
+        _scalar(connection, "SELECT count(*) FROM store.runs"), file_count, listed - file_count
+    )
 
 
-def _value(connection: Connection, query: str) -> Any:
+def _scalar(connection: Connection, query: str) -> Any:
     return connection.execute(query.encode()).fetchall()[0][0]
 
 
 def _run(program: Path, address: str, *arguments: str | Path) -> None:
-    # Any user of the machine can read a command line.
+    """Run pg_dump or pg_restore on the database at `address`."""
+    # The password goes in the environment, since any user of the machine can read a command line.
     parts = {key: str(value) for key, value in conninfo_to_dict(address).items()}
     secret = {"PGPASSWORD": parts.pop("password")} if "password" in parts else {}
     command = [program, "--no-password", f"--dbname={make_conninfo(**parts)}", *arguments]
-    done = subprocess.run(command, env=os.environ | secret, capture_output=True, check=False)
-    if done.returncode:
+    result = subprocess.run(command, env=os.environ | secret, capture_output=True, check=False)
+    if result.returncode:
         raise CotenantError(
-            f"{program.name} failed: {done.stderr.decode(errors='replace').strip()}"
+            f"{program.name} failed: {result.stderr.decode(errors='replace').strip()}"
         )

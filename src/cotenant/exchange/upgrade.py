@@ -1,4 +1,4 @@
-"""TODO."""
+"""Upgrades a warehouse: first its schema, then the results that older rules have judged."""
 
 from collections.abc import Sequence
 
@@ -15,12 +15,16 @@ from cotenant.warehouse.schema import allow_reading, upgrade_schema
 
 
 def migrate(engine: Engine) -> None:
+    """Bring a warehouse up to date. It is safe to repeat, or to run twice at once."""
     upgrade_schema(engine)
     judge_outdated(engine)
 
 
 def migrate_external(url: str, readers: Sequence[str]) -> str:
-    """Returns the database's name."""
+    """Upgrade the warehouse at a user's URL, and return the database's name.
+
+    Each role in `readers` may then read the views. No error shows the URL's password.
+    """
     address = checked_address(url)
     try:
         connection = psycopg.connect(address)

@@ -1,4 +1,4 @@
-"""A run's raw files: kept in a folder or an object store, and listed in the warehouse."""
+"""Stores a run's raw files in a folder or an object store, and lists them in the warehouse."""
 
 import hashlib
 import io
@@ -21,11 +21,11 @@ _CHUNK_BYTES = 2**20
 
 
 class StoreError(CotenantError):
-    """The store is full, or cannot be reached."""
+    """The artifact store is full or unreachable, or one of its files has changed."""
 
 
 class StorePath(Protocol):
-    """What `pathlib.Path` and Airflow's `ObjectStoragePath` have in common."""
+    """The methods that `pathlib.Path` and Airflow's `ObjectStoragePath` have in common."""
 
     @property
     def parent(self) -> Self: ...
@@ -37,12 +37,15 @@ class StorePath(Protocol):
 
 
 class Artifacts:
+    """The raw files of one attempt, stored under `<root>/<run_id>/attempt-<n>/`."""
+
     def __init__(self, engine: Engine, root: StorePath, run_id: UUID, attempt: int) -> None:
         self._engine = engine
         self._folder = root / str(run_id) / f"attempt-{attempt}"
         self._key = {"run_id": run_id, "attempt": attempt}
 
     def names(self) -> set[str]:
+        """Return the names of the attempt's files that the warehouse lists."""
         with self._engine.connect() as connection:
             return set(connection.scalars(select(artifacts.c.name).filter_by(**self._key)))
 
@@ -54,26 +57,31 @@ class Artifacts:
 
     @retry_on_disconnect
     def add(self, kind: Kind, name: str, content: bytes) -> None:
+        """Store a file and list it in the warehouse, in a transaction of its own."""
         row = self.write(kind, name, content)
         with self._engine.begin() as connection:
-            _list(connection, row)
+            _upsert_row(connection, row)
 
     def add_within(
         self, connection: Connection, kind: Kind, name: str, content: bytes | Path
     ) -> None:
-        _list(connection, self.write(kind, name, content))
+        """Store a file and list it in the warehouse, in the caller's transaction."""
+        _upsert_row(connection, self.write(kind, name, content))
 
     def write(self, kind: Kind, name: str, content: bytes | Path) -> dict[str, object]:
-        """The file comes first, so that no row ever names a file that is not there."""
+        """Store a file, and return its row for the table `artifacts` without inserting it.
+
+        The file is written first, so that no row ever names a missing file.
+        """
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CotenantError(f"The file name {name!r} leads out of the run's folder")
         path = self._folder / name
         if isinstance(content, Path) and _is_same_file(content, path):
-            # A kept copy that is imported again. To open it for writing would empty it.
-            with content.open("rb") as kept:
-                sha256, size = hashlib.file_digest(kept, "sha256").hexdigest(), kept.tell()
+            # The stored copy itself is being imported again. Opening it for writing would empty it.
+            with content.open("rb") as stored:
+                sha256, size = hashlib.file_digest(stored, "sha256").hexdigest(), stored.tell()
         else:
-            size, sha256 = _put_whole(content, path)
+            size, sha256 = _write_atomically(content, path)
         described = {"size_bytes": size, "sha256": sha256}
         return {"name": name, "kind": kind, "uri": str(path), **described, **self._key}
 
@@ -84,41 +92,45 @@ def _is_same_file(source: Path, target: StorePath) -> bool:
     return False
 
 
-def _put_whole(content: bytes | Path, path: StorePath) -> tuple[int, str]:
+def _write_atomically(content: bytes | Path, path: StorePath) -> tuple[int, str]:
+    """Write a file completely or not at all, and return its size in bytes and its SHA-256."""
     local = Path(str(path).removeprefix("file://"))
     is_local = isinstance(path, Path) or str(path).startswith(("/", "file:///"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(local) if is_local else path.open("wb") as target:
-            return _put(content, target)
+            return _copy_and_hash(content, target)
     except OSError as error:
         if not is_local:
-            with suppress(OSError):  # What was sent of it would pass for the whole.
+            with suppress(OSError):  # A partial upload would look like a complete file.
                 path.unlink()
         cause = error.strerror if is_local and error.filename == str(local) else error
         raise StoreError(f"The artifact store did not take {path}: {cause}") from error
 
 
-def _put(content: bytes | Path, target: IO[bytes]) -> tuple[int, str]:
-    """A file goes in pieces, since it may be larger than the memory."""
+def _copy_and_hash(content: bytes | Path, target: IO[bytes]) -> tuple[int, str]:
+    """Copy content in chunks, since it may not fit in memory. Return its size and its SHA-256."""
     digest = hashlib.sha256()
     with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as source:
-        while piece := source.read(_CHUNK_BYTES):
-            target.write(piece)
-            digest.update(piece)
+        while chunk := source.read(_CHUNK_BYTES):
+            target.write(chunk)
+            digest.update(chunk)
         return source.tell(), digest.hexdigest()
 
 
 def find_artifact(row: Mapping[str, Any], store: Path | None = None) -> Path:
-    """Return a raw file's path, where it was written or else in `store`, if it is unchanged."""
-    within = Path(str(row["run_id"]), f"attempt-{row['attempt']}", row["name"])
-    path = store / within if store else Path(row["uri"].removeprefix("file://"))
+    """Return the local path of a raw file, after checking its SHA-256 against its row.
+
+    The file is looked for in `store` if that is given, and otherwise where it was written.
+    """
+    relative_path = Path(str(row["run_id"]), f"attempt-{row['attempt']}", row["name"])
+    path = store / relative_path if store else Path(row["uri"].removeprefix("file://"))
     try:
         with path.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(
-            f"the raw file {within} cannot be read: {error.strerror}. If the artifact store is "
+            f"the raw file {relative_path} cannot be read: {error.strerror}. If the artifact store is "
             "not a folder of this machine, copy it here and name the copy with --artifacts"
         ) from None
     if sha256 != row["sha256"]:
@@ -126,7 +138,8 @@ def find_artifact(row: Mapping[str, Any], store: Path | None = None) -> Path:
     return path
 
 
-def _list(connection: Connection, row: dict[str, object]) -> None:
+def _upsert_row(connection: Connection, row: dict[str, object]) -> None:
+    """Insert a file's row, or update the row if the file's content has changed."""
     connection.execute(
         insert(artifacts)
         .values(row)

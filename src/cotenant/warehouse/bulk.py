@@ -1,4 +1,4 @@
-"""Binary COPY into the large tables."""
+"""Loads many rows quickly, with Postgres's binary COPY."""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ _FLOAT = psycopg.adapters.types["float8"]
 
 
 def driver_connection(connection: Connection) -> psycopg.Connection[Any]:
-    """The psycopg connection underneath, in the same transaction."""
+    """Return the psycopg connection under a SQLAlchemy connection, in the same transaction."""
     raw = connection.connection.driver_connection
     assert isinstance(raw, psycopg.Connection)
     return raw
@@ -27,7 +27,7 @@ def copy_rows(
     rows: Iterable[Sequence[object]],
     columns: Sequence[Column[Any]] = (),
 ) -> None:
-    """Each row holds `columns`, or else every column in the table's order."""
+    """Insert rows whose values are in the order of `columns`, by default all the table's."""
     columns = columns or list(table.columns)
     statement = sql.SQL("COPY {} ({}) FROM STDIN (FORMAT BINARY)").format(
         sql.Identifier(str(table.schema), table.name),
@@ -43,7 +43,10 @@ def copy_rows(
 
 
 class _FloatArray(Dumper):
-    """A flat float8[] without NULLs. psycopg's own dumper makes several calls for each element."""
+    """Encodes a flat float8[] without NULLs in one call.
+
+    psycopg's own dumper is slower, since it makes several calls for each element.
+    """
 
     format = Format.BINARY
     oid = _FLOAT.array_oid
@@ -51,7 +54,7 @@ class _FloatArray(Dumper):
     def dump(self, obj: Sequence[float]) -> bytes:
         sizes_and_values: list[float] = [8, 0] * len(obj)
         sizes_and_values[1::2] = obj
-        # One dimension, no NULL, the elements' type, their count, and the first index.
+        # The header: one dimension, no NULLs, the element type, the length and the first index.
         return _layout(len(obj)).pack(1, 0, _FLOAT.oid, len(obj), 1, *sizes_and_values)
 
 

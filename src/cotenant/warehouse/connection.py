@@ -1,7 +1,4 @@
-"""Connections to the warehouse, and patience with one that is restarting.
-
-Postgres's advisory locks, listed in one place so that no two share a number.
-"""
+"""Connections to the warehouse, retries while it restarts, and its advisory locks."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +16,7 @@ from cotenant.common.retry import with_retry
 
 WAREHOUSE_CONN_ID = "cotenant_warehouse"
 
-# For a write that is safe to repeat, and that holds a result which would otherwise be lost.
+# Decorates a write that is safe to repeat, so that a dropped connection does not lose a result.
 retry_on_disconnect = tenacity.retry(
     retry=tenacity.retry_if_exception_type((OperationalError, psycopg.OperationalError)),
     stop=tenacity.stop_after_attempt(2),
@@ -28,13 +25,17 @@ retry_on_disconnect = tenacity.retry(
 
 
 def engine_from(connect: Callable[[], Any], retry_timeout_s: float = 0) -> Engine:
-    """No pool: minutes may pass between writes, and a fresh connection cannot be stale."""
+    """Return an engine that calls `connect`, and retries a failure for up to `retry_timeout_s`.
 
-    # Without parameters: SQLAlchemy looks at a creator's signature, and would pass it a record.
-    def connect_patiently() -> Any:
+    It has no pool, because minutes may pass between writes and a pooled connection could go stale.
+    """
+
+    # This takes no parameters, because SQLAlchemy inspects a creator's signature and would pass it
+    # a connection record.
+    def connect_with_retry() -> Any:
         return with_retry(connect, psycopg.OperationalError, retry_timeout_s)()
 
-    return create_engine("postgresql+psycopg://", creator=connect_patiently, poolclass=NullPool)
+    return create_engine("postgresql+psycopg://", creator=connect_with_retry, poolclass=NullPool)
 
 
 def engine_at(url: str) -> Engine:
@@ -43,17 +44,23 @@ def engine_at(url: str) -> Engine:
 
 @unique
 class Lock(IntEnum):
+    """The Postgres advisory locks, listed in one place so that no two share a number."""
+
     MIGRATION = 0xC07E
     JUDGING = 0xC07F
     IMPORT = 0xC080
     SPLITTING = 0xC081
 
     def hold(self, connection: Connection) -> None:
-        """Until its transaction ends."""
+        """Wait for this lock, and hold it until the connection's transaction ends."""
         connection.execute(select(func.pg_advisory_xact_lock(self.value)))
 
 
 def checked_address(url: str) -> str:
+    """Validate a user's Postgres URL, and return it as a libpq connection string.
+
+    No error from here, or from connecting with the result, shows the password.
+    """
     malformed = InputError(
         "the URL must read postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any special "
         "character in the password percent-encoded (@ as %40, / as %2F, % as %25)"
@@ -64,7 +71,8 @@ def checked_address(url: str) -> str:
         parts = {key: str(value) for key, value in conninfo_to_dict(plain).items()}
     except (psycopg.Error, UnicodeError):
         raise malformed from None  # libpq's own message quotes the URL.
-    # A bare @ or / shifts a part of the password into these, which a failure to connect prints.
+    # An unescaped @ or / moves part of the password into these fields, and a connection error would
+    # then print it.
     host, port, database = (parts.get(key, "") for key in ("host", "port", "dbname"))
     if not (found and database and re.fullmatch(r"[\d,]*", port)) or "@" in host + database:
         raise malformed
@@ -72,6 +80,7 @@ def checked_address(url: str) -> str:
 
 
 def owners_engine(url: str) -> Engine:
+    """Return an engine for a user's URL, after checking that it can read the private tables."""
     address = checked_address(url)
     try:
         with psycopg.connect(address) as connection:

@@ -40,6 +40,11 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _SECONDS_PER_HOUR = 3600
 
 
+def cost_per_million_tokens(per_hour: float | None, tokens_per_s: float | None) -> float | None:
+    """Return the cost of a million tokens on a device with this hourly price and throughput."""
+    return per_hour * 1e6 / _SECONDS_PER_HOUR / tokens_per_s if per_hour and tokens_per_s else None
+
+
 def price_per_hour_sql(settings: str) -> str:
     """Return SQL for the device's hourly price in a run's settings, or NULL if none was given."""
     return f"nullif(({settings} ->> 'price_per_hour')::float8, 0)"
@@ -75,8 +80,8 @@ def cache_hit_pct_sql(point: str) -> str:
          FROM store.tenant_points o WHERE o.point_id = {point}.point_id))"""
 
 
-def timestamp(time_ns: int) -> datetime:
-    """Convert Unix nanoseconds to a UTC time, truncated to the microseconds that Postgres stores."""
+def time_of(time_ns: int) -> datetime:
+    """Convert Unix nanoseconds to a UTC time, truncated to microseconds as in Postgres."""
     return _EPOCH + timedelta(microseconds=time_ns // 1000)
 
 
@@ -92,7 +97,7 @@ def sample_window(
     A window is timed by the load generator, whose node's clock may be `clock_offset_ms` ahead.
     """
     offset = timedelta(milliseconds=clock_offset_ms or 0)
-    return timestamp(point["window_start_ns"]) - offset, timestamp(point["window_end_ns"]) - offset
+    return time_of(point["window_start_ns"]) - offset, time_of(point["window_end_ns"]) - offset
 
 
 def in_sample_window_sql(start: str, end: str, clock_offset_ms: str, skip_s: int = 0) -> str:
@@ -125,6 +130,17 @@ def other_cpu_cores_sql(point: str, clock_offset_ms: str) -> str:
     return _over_device_samples_sql("avg(s.other_cpu_cores)", point, clock_offset_ms, CPU_SAMPLE_S)
 
 
+def throttle_reasons_sql() -> str:
+    """Return a VALUES list with the bit and the name of each throttle reason."""
+    return "VALUES " + ", ".join(f"({bit}, '{name}')" for name, bit in THROTTLE_REASONS.items())
+
+
+def fault_verdict_rank_sql(verdict: str) -> str:
+    """Return SQL for the position of a fault trial's verdict, with the worst verdict first."""
+    verdicts = ", ".join(f"'{name}'" for name in FAULT_VERDICTS_WORST_FIRST)
+    return f"array_position(ARRAY[{verdicts}], {verdict})"
+
+
 def _over_device_samples_sql(
     aggregate: str, point: str, clock_offset_ms: str, skip_s: int = 0
 ) -> str:
@@ -133,7 +149,3 @@ def _over_device_samples_sql(
     return f"""(SELECT {aggregate} FROM store.device_samples s
         WHERE (s.run_id, s.device, s.tenant) = ({point}.run_id, {point}.device, '')
           AND {in_sample_window_sql(start, end, clock_offset_ms, skip_s)})"""
-
-
-def cost_per_million_tokens(per_hour: float | None, tokens_per_s: float | None) -> float | None:
-    return per_hour * 1e6 / 3600 / tokens_per_s if per_hour and tokens_per_s else None

@@ -1,26 +1,6 @@
-"""The private tables. They change only through a migration; analysts use the views.
+"""The private tables, in the schema `store`. Any change to them needs a migration.
 
-The private tables of fault trials.
-
-The private tables that say where results came from, if not from this warehouse's own runs.
-
-The private table of what has stopped or cut off a DAG run.
-
-The private tables of what is derived from points. Each can be made again at any time.
-
-The private tables of node jobs. Nothing that is ranked refers to them.
-
-The private tables of power models. All of it can be made again from a recording.
-
-The private tables of what power runs record.
-
-The private tables of probes. A probe belongs to a node job, or ran beside a benchmark.
-
-The private table of what power runs have pushed to an object store.
-
-The private tables of simulations. Nothing that is measured or ranked refers to them.
-
-The private table of estimated splits. It is derived, so no bundle holds it.
+Analysts read the views instead, and the comments in `views/` explain each column.
 """
 
 from typing import Any
@@ -53,10 +33,12 @@ _Time = DateTime(timezone=True)
 
 
 def required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[Any]:
+    """Return a NOT NULL column."""
     return Column(name, kind, *constraints, nullable=False, **options)
 
 
-def life_cycle(table: str) -> list[Any]:
+def _status_columns(table: str) -> list[Any]:
+    """Return the status, failure and time columns of something that starts and ends."""
     return [
         required("status", Text),
         CheckConstraint(
@@ -68,7 +50,8 @@ def life_cycle(table: str) -> list[Any]:
     ]
 
 
-def of_an_attempt(*, in_key: bool = False) -> list[Any]:
+def _attempt_columns(*, in_key: bool = False) -> list[Any]:
+    """Return the columns and the foreign key that tie a row to an attempt of a run."""
     return [
         required("run_id", Uuid, primary_key=in_key),
         required("attempt", Integer, primary_key=in_key),
@@ -76,7 +59,8 @@ def of_an_attempt(*, in_key: bool = False) -> list[Any]:
     ]
 
 
-def _figures() -> list[Column[Any]]:
+def _metric_columns() -> list[Column[Any]]:
+    """Return the metric columns that `points` and `tenant_points` share."""
     rates = ("window_tokens", "tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span")
     latencies = (f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99))
     return [
@@ -87,24 +71,27 @@ def _figures() -> list[Column[Any]]:
     ]
 
 
+# --- Benchmark runs and their measurements.
+
 studies = Table(
     "studies",
     metadata,
     Column("study_id", Uuid, primary_key=True),
     Column("dag_run_id", Text),
     required("settings", JSONB),
-    *life_cycle("studies"),
+    *_status_columns("studies"),
     Column("skipped_arms", JSONB),
     required("origin", Text, server_default="measured"),
     *(Column(name, Text) for name in ("name", "credit")),
     Column("estimated_device_s", Double),
-    # The params that were given. A grid or a search cannot be told from the runs that it made.
+    # The params as the user gave them. A grid or a search cannot be reconstructed from its runs.
     Column("conf", JSONB),
-    # Each search for the most tenants, by name. Its slots are added as it chooses its runs.
+    # The searches for the highest tenant count, by name. A search adds a slot for each run it
+    # picks.
     Column("searches", JSONB),
 )
 
-# The runs that a study means to start. A run finds its study here, by its place in Airflow.
+# The runs that a study plans to start. A run finds its study here by its DAG id and DAG run id.
 study_slots = Table(
     "study_slots",
     metadata,
@@ -134,7 +121,7 @@ runs = Table(
     Column("usable_cores", Double),
     required("planned_points", Integer),
     required("settings", JSONB),
-    *life_cycle("runs"),
+    *_status_columns("runs"),
     Column("gpus", Integer),
     Column("execution", Text),
     Column("deviations", ARRAY(Text)),
@@ -161,7 +148,7 @@ attempts = Table(
 tenants = Table(
     "tenants",
     metadata,
-    *of_an_attempt(in_key=True),
+    *_attempt_columns(in_key=True),
     Column("tenant", Text, primary_key=True),
     Column("pod_uid", Text),
     Column("device", Text),
@@ -174,7 +161,7 @@ points = Table(
     "points",
     metadata,
     Column("point_id", Uuid, primary_key=True),
-    *of_an_attempt(),
+    *_attempt_columns(),
     required("device", Text),
     required("trial", Integer),
     required("arrival", Text, server_default="closed"),
@@ -189,14 +176,14 @@ points = Table(
     Column("window_end_ns", BigInteger),
     Column("start_spread_ms", Double),
     Column("edge_error_pct", Double),
-    *_figures(),
+    *_metric_columns(),
     Column("gpu_uuid", Text),
     Column("energy_method", Text),
     *(Column(name, Double) for name in ("energy_j", "energy_coverage_pct", "power_mean_w")),
     *(Column(name, Double) for name in ("joules_per_token", "fairness", "overlap_pct")),
     *(Column(name, Double) for name in ("generator_busy_pct", "send_lag_p99_ms")),
     Column("slo_met", Boolean),
-    # Stated by an imported summary, which has no records to count them from.
+    # An imported summary has no request records to compute these from, so it states them.
     Column("stated_trials", Integer),
     Column("stated_cache_hit_pct", Double),
     *(Column(f"stated_worst_{name}_p99_ms", Double) for name in ("ttft", "itl")),
@@ -225,7 +212,7 @@ tenant_points = Table(
     Column("cpu_limit_cores", Double),
     Column("memory_limit_mib", Integer),
     Column("threads", Integer),
-    *_figures(),
+    *_metric_columns(),
     *(Column(name, Text) for name in ("compute_share", "memory_share")),
     *(Column(name, Integer) for name in ("gpu_memory_mib", "compute_limit_pct")),
     *(Column(name, Integer) for name in ("gpu_memory_seen_mib", "sms")),
@@ -268,7 +255,7 @@ device_samples = Table(
     metadata,
     Column("run_id", Uuid, primary_key=True),
     Column("device", Text, primary_key=True),
-    # Empty for the whole device, since a key cannot hold NULL.
+    # The empty string stands for the whole device, since a primary key cannot hold NULL.
     Column("tenant", Text, primary_key=True),
     Column("sampled_at", _Time, primary_key=True),
     required("attempt", Integer),
@@ -282,7 +269,7 @@ device_samples = Table(
 evidence = Table(
     "evidence",
     metadata,
-    *of_an_attempt(in_key=True),
+    *_attempt_columns(in_key=True),
     *(Column(name, Text, primary_key=True) for name in ("stage", "tenant", "check_name")),
     *(required(name, Text) for name in ("verdict", "expected", "observed", "raw")),
     required("observed_at", _Time, server_default=func.now()),
@@ -291,7 +278,7 @@ evidence = Table(
 artifacts = Table(
     "artifacts",
     metadata,
-    *of_an_attempt(in_key=True),
+    *_attempt_columns(in_key=True),
     Column("name", Text, primary_key=True),
     required("kind", Text),
     required("uri", Text),
@@ -301,14 +288,16 @@ artifacts = Table(
 )
 
 
+# --- Fault trials.
+
 fault_trials = Table(
     "fault_trials",
     metadata,
     Column("trial_id", Uuid, primary_key=True),
-    *of_an_attempt(),
+    *_attempt_columns(),
     *(required(name, Text) for name in ("fault", "victim", "verdict")),
     required("trial", Integer),
-    # A later attempt tried it again. The row stays, but no view shows it.
+    # A later attempt repeated this trial. The row stays, but no view shows it.
     required("superseded", Boolean, server_default=text("false")),
     Column("fired", Boolean),
     *(Column(name, Text) for name in ("reason", "proof", "device", "no_canary")),
@@ -338,16 +327,18 @@ fault_neighbours = Table(
 )
 
 
+# --- The sources of results that were not measured into this warehouse.
+
 imports = Table(
     "imports",
     metadata,
-    # A study, or a lone run that came in a bundle.
+    # The study, or the single run that a bundle held.
     Column("subject_id", Uuid, primary_key=True),
     Column("source", Text, primary_key=True),
     required("kind", Text),
-    # Of what was read, so that a file which was only saved anew is still the same.
+    # The hash of the parsed values, so that a file that was only saved again counts as unchanged.
     required("digest", Text),
-    # All that it takes to read it in the same way again.
+    # The options that are needed to read the source in the same way again.
     required("options", JSONB),
     required("unused_columns", ARRAY(Text)),
     required("imported_at", DateTime(timezone=True), server_default=func.now()),
@@ -367,7 +358,10 @@ imported_rows = Table(
 )
 
 
-# It has no foreign key, since a DAG run may be stopped before it has any other row.
+# --- Interruptions.
+
+# The stops, interruptions and resumptions of DAG runs. There is no foreign key, since a DAG run may
+# be stopped before it has any other row.
 run_events = Table(
     "run_events",
     metadata,
@@ -382,7 +376,11 @@ run_events = Table(
 )
 
 
-def _of_an_arm(**more_keys: Any) -> list[Column[Any]]:
+# --- Judgements. They are derived from points, and can be recomputed at any time.
+
+
+def _arm_columns(**more_keys: Any) -> list[Column[Any]]:
+    """Return the key and label columns of a row about one arm of a study."""
     keys = {"study_id": Uuid, "scenario": Text, "arm": Text, **more_keys}
     return [
         *(Column(name, kind, primary_key=True) for name, kind in keys.items()),
@@ -395,7 +393,7 @@ def _columns(kind: Any, names: str) -> list[Column[Any]]:
     return [Column(name, kind) for name in names.split()]
 
 
-# The studies and lone runs whose rows below are there, and by which edition of the rules.
+# The studies and single runs that have been judged, each with the version of the rules used.
 judged = Table(
     "judged", metadata, Column("subject_id", Uuid, primary_key=True), required("rules", Integer)
 )
@@ -410,7 +408,7 @@ audit = Table(
     Column("bars", ARRAY(Text)),
 )
 
-# For the points that ran with an SLO. `met` is NULL where a point proves nothing.
+# Whether each point that ran with an SLO met it. `met` is NULL if the point proves nothing.
 slo_verdicts = Table(
     "slo_verdicts",
     metadata,
@@ -440,7 +438,7 @@ caveats = Table(
 estimates = Table(
     "estimates",
     metadata,
-    *_of_an_arm(load=Double, figure=Text),
+    *_arm_columns(load=Double, figure=Text),
     *_columns(Double, "value low high"),
     Column("rounds", Integer),
     Column("barred_by", ARRAY(Text)),
@@ -449,7 +447,7 @@ estimates = Table(
 comparisons = Table(
     "comparisons",
     metadata,
-    *_of_an_arm(baseline=Text, basis=Text, load=Double, figure=Text),
+    *_arm_columns(baseline=Text, basis=Text, load=Double, figure=Text),
     *_columns(Double, "baseline_load value baseline_value ratio ratio_low ratio_high"),
     *_columns(Double, "p_adjusted margin_pct"),
     Column("rounds", Integer),
@@ -460,7 +458,7 @@ comparisons = Table(
 standings = Table(
     "standings",
     metadata,
-    *_of_an_arm(),
+    *_arm_columns(),
     *_columns(Text, "standing reason figure isolation isolation_reason"),
     Column("caveats", ARRAY(Text)),
     *_columns(Double, "load throughput throughput_low throughput_high goodput_tokens_per_s"),
@@ -473,7 +471,7 @@ standings = Table(
 frontier = Table(
     "frontier",
     metadata,
-    *_of_an_arm(load=Double),
+    *_arm_columns(load=Double),
     *_columns(Text, "throughput_figure latency_figure isolation dominated_by"),
     *_columns(Double, "throughput latency_ms"),
     Column("on_frontier", Boolean),
@@ -496,6 +494,8 @@ history = Table(
 )
 
 
+# --- Node jobs: power runs and probes. Nothing that is ranked refers to them.
+
 node_jobs = Table(
     "node_jobs",
     metadata,
@@ -504,8 +504,9 @@ node_jobs = Table(
     *(required(name, Text) for name in ("site", "node", "device_kind")),
     required("attempt", Integer),
     required("settings", JSONB),
-    *life_cycle("node_jobs"),
-    # Apart from `failure`, which is worked out anew whenever the last task runs.
+    *_status_columns("node_jobs"),
+    # The first failure of a step. It is separate from `failure`, which the last task recomputes
+    # each time it runs.
     Column("step_failure", Text),
     Column("released_at", DateTime(timezone=True)),
 )
@@ -521,14 +522,16 @@ node_job_files = Table(
 )
 
 
-# JSON throughout, since JSONB would lose the order in which figures are shown.
+# --- Simulations. Nothing that is measured or ranked refers to them.
+
+# These use JSON, since JSONB would lose the order in which the metrics are shown.
 simulations = Table(
     "simulations",
     metadata,
     Column("simulation_id", Uuid, primary_key=True),
     required("kind", Text),
     required("device_kind", Text),
-    *life_cycle("simulations"),
+    *_status_columns("simulations"),
     required("settings", JSON),
     required("behaviours", JSON),
     required("run_ids", ARRAY(Uuid)),
@@ -545,7 +548,7 @@ simulation_inputs = Table(
     Column("position", Integer, primary_key=True),
     *(required(name, Text) for name in ("param", "name", "sha256")),
     required("size_bytes", BigInteger),
-    # Kept only while a case is missing.
+    # The content is deleted once every case has been computed.
     Column("content", LargeBinary),
 )
 
@@ -554,17 +557,20 @@ simulation_cases = Table(
     metadata,
     Column("simulation_id", Uuid, ForeignKey("simulations.simulation_id"), primary_key=True),
     Column("case_number", Integer, primary_key=True),
-    # So that a view picks its own rows before it casts their values.
+    # The kind is repeated here so that a view can filter on it before it casts the JSON values.
     required("kind", Text),
     required("device_kind", Text),
     *(required(name, JSON) for name in ("settings", "figures", "curve")),
 )
 
 
+# --- Power models. They can be trained again from a recording.
+
 METER_KEY = ("job_id", "energy_source", "component")
 
 
-def _of_a_meter(*, in_key: bool) -> list[Any]:
+def _meter_columns(*, in_key: bool) -> list[Any]:
+    """Return the columns and the foreign key that tie a row to a meter in `power_trainings`."""
     return [
         required("job_id", Uuid, primary_key=in_key),
         *(required(name, Text, primary_key=in_key) for name in METER_KEY[1:]),
@@ -579,7 +585,7 @@ power_trainings = Table(
     metadata,
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
     *(Column(name, Text, primary_key=True) for name in METER_KEY[1:]),
-    # Of the rows and of the params, to tell a repeat from a change.
+    # The hash of the training rows and the params, which tells a repeat from a change.
     required("digest", Text),
     required("machine", JSONB),
     required("extractor", Text),
@@ -593,7 +599,7 @@ power_trainings = Table(
 power_training_rows = Table(
     "power_training_rows",
     metadata,
-    *_of_a_meter(in_key=True),
+    *_meter_columns(in_key=True),
     Column("row_number", Integer, primary_key=True),
     required("step", Integer),
     *(required(name, Text) for name in ("kind", "workload")),
@@ -606,7 +612,7 @@ power_models = Table(
     "power_models",
     metadata,
     Column("model_id", Uuid, primary_key=True),
-    *_of_a_meter(in_key=False),
+    *_meter_columns(in_key=False),
     *(required(name, Text) for name in ("output", "feature_group", "trainer", "status")),
     required("features", ARRAY(Text)),
     *(Column(name, Text) for name in ("gate", "reason")),
@@ -633,7 +639,11 @@ power_predictions = Table(
 )
 
 
-def _key(number: str) -> list[Column[Any]]:
+# --- Power recordings.
+
+
+def _recording_key(number: str) -> list[Column[Any]]:
+    """Return the primary key of a numbered row in a power recording."""
     return [
         Column("job_id", Uuid, ForeignKey("power_recordings.job_id"), primary_key=True),
         Column(number, Integer, primary_key=True),
@@ -648,7 +658,7 @@ power_recordings = Table(
     Column("power_limit_w", Double),
     *(required(name, JSONB) for name in ("details", "flags")),
     required("complete", Boolean),
-    # How many of the collector's are stored.
+    # The number of the collector's batches that have been stored.
     required("batches", Integer),
 )
 
@@ -656,14 +666,14 @@ power_runs = Table(
     "power_runs",
     metadata,
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
-    # Its own, unless it only retrains.
+    # The job whose samples are used. It is `job_id` itself, unless the run only retrains.
     required("recording_id", Uuid, ForeignKey("power_recordings.job_id")),
 )
 
 power_steps = Table(
     "power_steps",
     metadata,
-    *_key("step"),
+    *_recording_key("step"),
     *(required(name, Text) for name in ("kind", "load")),
     Column("level", Double),
     Column("locked_core_mhz", Integer),
@@ -675,10 +685,10 @@ power_steps = Table(
 power_series = Table(
     "power_series",
     metadata,
-    *_key("series"),
+    *_recording_key("series"),
     required("name", Text),
     *(required(name, Boolean) for name in ("is_counter", "third_party")),
-    # A meter has the first, and a feature the second.
+    # A meter has a `source`, and a feature has a `scope`.
     *(Column(name, Text) for name in ("source", "scope")),
 )
 
@@ -692,7 +702,11 @@ power_samples = Table(
 )
 
 
-def _of_a_pod(parent: str = "probe_pods", *more: str) -> list[Any]:
+# --- Probes. A probe belongs to a node job, or ran alongside a benchmark run.
+
+
+def _probe_pod_columns(parent: str = "probe_pods", *more: str) -> list[Any]:
+    """Return the columns and the foreign key that tie a row to a probe's pod or to a section."""
     key = ["probe_id", "pod", *more]
     return [
         Column("probe_id", Uuid, primary_key=True),
@@ -713,7 +727,7 @@ probes = Table(
     *(required(name, Text) for name in ("probe", "shape", "site", "device_kind")),
     *(required(name, JSONB) for name in ("options", "addons", "template", "manifests")),
     *(Column(name, Text) for name in ("storage", "manifests_sha256")),
-    *life_cycle("probes"),
+    *_status_columns("probes"),
 )
 
 probe_pods = Table(
@@ -726,7 +740,7 @@ probe_pods = Table(
     Column("image", Text),
     *(Column(name, _Time) for name in ("started_at", "ended_at")),
     Column("exit_code", Integer),
-    # NULL until its log has been closed.
+    # Whether part of the pod's log is missing. It is NULL until the log has been closed.
     Column("cut", Boolean),
     Column("flags", JSONB),
 )
@@ -734,17 +748,17 @@ probe_pods = Table(
 probe_log_parts = Table(
     "probe_log_parts",
     metadata,
-    *_of_a_pod(),
+    *_probe_pod_columns(),
     Column("first_line", Integer, primary_key=True),
     required("content", Text),
-    # The kubelet's time of its last line, from which another task goes on reading.
+    # The kubelet's timestamp of the part's last line, from which another task continues reading.
     required("cursor", Text),
 )
 
 probe_sections = Table(
     "probe_sections",
     metadata,
-    *_of_a_pod(),
+    *_probe_pod_columns(),
     Column("section", Integer, primary_key=True),
     required("step", Text),
     required("labels", JSONB),
@@ -756,7 +770,7 @@ probe_sections = Table(
 probe_values = Table(
     "probe_values",
     metadata,
-    *_of_a_pod("probe_sections", "section"),
+    *_probe_pod_columns("probe_sections", "section"),
     Column("position", Integer, primary_key=True),
     required("metric", Text),
     required("value", Double),
@@ -764,6 +778,8 @@ probe_values = Table(
     required("labels", JSONB),
 )
 
+
+# --- The files that power runs have pushed to an object store.
 
 power_pushes = Table(
     "power_pushes",
@@ -777,11 +793,13 @@ power_pushes = Table(
 )
 
 
+# --- Estimated splits of a point's energy. They are derived, so no bundle holds them.
+
 energy_splits = Table(
     "energy_splits",
     metadata,
     Column("point_id", Uuid, ForeignKey("points.point_id", ondelete="CASCADE"), primary_key=True),
-    # The whole that was split. Late samples can change a point's.
+    # The point's energy when it was split. Late samples can change it, which outdates the split.
     required("energy_j", Double),
     Column("idle_j", Double),
     required("tenant_j", JSONB),

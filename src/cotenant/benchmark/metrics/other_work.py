@@ -4,11 +4,11 @@ Such work harms some sharing modes far more than others, so it cannot be correct
 """
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
-from statistics import fmean
+from datetime import datetime
 from typing import Any
 
 from cotenant.benchmark.metrics.gpu_state import GpuProcess
+from cotenant.warehouse import formulas
 
 BUSY_HOST = "busy_host"
 FOREIGN_PROCESS = "foreign_process"
@@ -23,8 +23,6 @@ _OWN_CORES = 0.5
 _OWN_CORES_PER_TENANT = 0.1
 # On a large device, the node's daemons may take more than that and still do little harm.
 _HARMLESS_PART_OF_CORES = 0.05
-# A reading of CPU use covers the second before it.
-_CPU_READING = timedelta(seconds=1)
 
 
 def flag_other_work(
@@ -39,13 +37,8 @@ def flag_other_work(
     `samples` are rows of `device_samples` for the whole device, and may reach beyond the window.
     """
     inside = [each for each in samples if start <= each["sampled_at"] <= end]
-    cores = [
-        each["other_cpu_cores"]
-        for each in inside
-        if each["other_cpu_cores"] is not None and each["sampled_at"] >= start + _CPU_READING
-    ]
     reasons = {
-        BUSY_HOST: why_host_is_busy(fmean(cores) if cores else None, tenants, usable_cores),
+        BUSY_HOST: why_host_is_busy(formulas.other_cpu_cores(inside, start), tenants, usable_cores),
         FOREIGN_PROCESS: _why_gpu_is_shared(inside),
     }
     return {flag: reason for flag, reason in reasons.items() if reason}

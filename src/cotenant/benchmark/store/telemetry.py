@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
@@ -15,6 +15,7 @@ from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.levels import Level
 from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.formulas import sample_window, time_of
 from cotenant.warehouse.tables import (
     GPU_SAMPLE_METRICS,
     SAMPLE_METRICS,
@@ -23,7 +24,6 @@ from cotenant.warehouse.tables import (
     points,
 )
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 # Readings just outside a window place its edges.
 ENERGY_MARGIN = timedelta(seconds=3)
 
@@ -71,7 +71,7 @@ class Telemetry:
         found = []
         with self._engine.begin() as connection:
             windows = self._windows(connection)
-            latest_start = max((start for _, start, _ in windows), default=_EPOCH)
+            latest_start = max((start for _, start, _ in windows), default=time_of(0))
             for point, start, end in (each for each in windows if each[2] >= latest_start):
                 samples = self._device_samples(connection, point.device, start, end)
                 flags = flag_other_work(samples, start, end, tenants, usable_cores)
@@ -135,11 +135,9 @@ class Telemetry:
     def _windows(self, connection: Connection) -> list[tuple[Row[Any], datetime, datetime]]:
         """By the collector's clock."""
         offset_ms = connection.scalar(select(attempts.c.clock_offset_ms).filter_by(**self._key))
-        offset = timedelta(milliseconds=offset_ms or 0)
         own = select(points).filter_by(**self._key).where(points.c.window_start_ns.is_not(None))
         return [
-            (point, time_of(point.window_start_ns) - offset, time_of(point.window_end_ns) - offset)
-            for point in connection.execute(own)
+            (point, *sample_window(point._mapping, offset_ms)) for point in connection.execute(own)
         ]
 
 
@@ -150,10 +148,6 @@ def energy_values(
     if not (energy := window_energy(samples, start.timestamp(), end.timestamp())):
         return {}
     return energy._asdict() | {"joules_per_token": joules_per_token(energy, tokens_per_s)}
-
-
-def time_of(time_ns: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=time_ns // 1000)
 
 
 def sample_row(run_id: UUID, attempt: int, sample: Sample) -> tuple[object, ...]:

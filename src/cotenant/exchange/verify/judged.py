@@ -6,12 +6,9 @@ What the views compute in SQL for a judgement is computed here a second time.
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
-from statistics import fmean
 
 import numpy as np
 
-from cotenant.benchmark.store.telemetry import time_of
 from cotenant.exchange.bundle.contents import JUDGED, STORED, Contents, table_file
 from cotenant.exchange.bundle.table_files import TableData
 from cotenant.exchange.entries import Row
@@ -19,11 +16,7 @@ from cotenant.exchange.verify.findings import Findings
 from cotenant.study.store.facts import run_from, study_from
 from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Study
 from cotenant.study.verdict.judgement import Judgement
-
-# Of NVML's reasons for holding the clocks down.
-_THROTTLED = {"throttled_pct": 236, "overheated_pct": 232}
-_WORST_FIRST = ["fatal", "disturbed", "slowed", "survived", "isolated", "node_fault"]
-_WORST_FIRST += ["inconclusive", "not_applicable"]
+from cotenant.warehouse import formulas
 
 
 def judged_tables(contents: Contents) -> dict[str, TableData]:
@@ -66,8 +59,8 @@ def _study(contents: Contents) -> Study:
 
 
 def _faults(trials: Sequence[Row]) -> list[FaultCell]:
-    worst = {}
-    for trial in sorted(trials, key=lambda trial: -_WORST_FIRST.index(trial["verdict"])):
+    worst, rank = {}, formulas.FAULT_VERDICTS_WORST_FIRST.index
+    for trial in sorted(trials, key=lambda trial: -rank(trial["verdict"])):
         worst[trial["fault"], trial["victim"]] = FaultCell(trial["fault"], trial["verdict"])
     return list(worst.values())
 
@@ -81,7 +74,7 @@ def _point(contents: Contents, run: Row, row: Row) -> Point:
         "tenants": run["tenants"],
         "flag_reasons": row["flags"],
         "trials": row["stated_trials"] or 1,
-        "cache_hit_pct": _cache_hit_pct(row, tenants),
+        "cache_hit_pct": formulas.cache_hit_pct(row, tenants),
         "kv_cache_tokens": sum(sizes) if sizes and None not in sizes else None,
         **{
             f"worst_{name}": max(
@@ -109,31 +102,15 @@ def _latencies(requests: Iterable[Row]) -> Latencies:
     return Latencies(*map(np.array, columns.values()))
 
 
-def _cache_hit_pct(point: Row, tenants: Sequence[Row]) -> float | None:
-    if (stated := point["stated_cache_hit_pct"]) is not None:
-        return float(stated)
-    if point["cached_tokens"] is not None and point["input_tokens"]:
-        return float(100 * point["cached_tokens"] / point["input_tokens"])
-    hits, queries = (
-        [count for each in tenants if (count := each[f"prefix_cache_{kind}_tokens"]) is not None]
-        for kind in ("hit", "query")
-    )
-    return 100 * sum(hits) / sum(queries) if hits and sum(queries) else None
-
-
 def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
     """Return the point's columns that come from its device's samples."""
     if point["window_start_ns"] is None:
         return {}
-    offset = timedelta(milliseconds=attempt["clock_offset_ms"] or 0)
-    start, end = (time_of(point[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
+    start, end = formulas.sample_window(point, attempt["clock_offset_ms"])
     own = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
     samples = contents.large["device_samples"].between(start, end, **own)
-    masks = [mask for row in samples if (mask := row["clock_event_mask"]) is not None]
-    # A reading of CPU use covers the second before it.
-    later = (row for row in samples if row["sampled_at"] >= start + timedelta(seconds=1))
-    cores = [used for row in later if (used := row["other_cpu_cores"]) is not None]
-    return {"other_cpu_cores": fmean(cores) if cores else None} | {
-        name: 100 * fmean(bool(mask & bits) for mask in masks) if masks else None
-        for name, bits in _THROTTLED.items()
+    return {
+        "other_cpu_cores": formulas.other_cpu_cores(samples, start),
+        "throttled_pct": formulas.throttled_pct(samples, formulas.THROTTLED_MASK),
+        "overheated_pct": formulas.throttled_pct(samples, formulas.OVERHEATED_MASK),
     }

@@ -36,7 +36,7 @@ from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import OBSERVED, Stage, request_rows
 from cotenant.benchmark.store.runs import describe_run
-from cotenant.benchmark.store.telemetry import ENERGY_MARGIN, energy_values, sample_row, time_of
+from cotenant.benchmark.store.telemetry import ENERGY_MARGIN, energy_values, sample_row
 from cotenant.common.strict_json import decode_json
 from cotenant.config.faults import HOGS, FaultCase
 from cotenant.config.levels import Level, level_of
@@ -44,6 +44,7 @@ from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.findings import Findings
 from cotenant.kube.naming import WATCHER
+from cotenant.warehouse.formulas import sample_window, time_of
 
 
 def check_trials(contents: Contents, attempt: Row, plan: RunPlan, found: Findings) -> None:
@@ -283,8 +284,7 @@ class _Attempt:
         """Return the energy of a point with these `values`, and the flags for others' work."""
         if not values["window_start_ns"]:
             return {}
-        offset = timedelta(milliseconds=self._row["clock_offset_ms"] or 0)
-        start, end = (time_of(values[f"window_{edge}_ns"]) - offset for edge in ("start", "end"))
+        start, end = sample_window(values, self._row["clock_offset_ms"])
         own = self._key | {"device": stored["device"], "tenant": ""}
         samples = self._samples.between(start - ENERGY_MARGIN, end + ENERGY_MARGIN, **own)
         plan, found = self._plan, Row()

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `cotenant.warehouse.schema` hands it an open connection."""
+"""Alembic's entry point. `cotenant.warehouse.schema` passes it an open connection."""
 
 from alembic import context
 

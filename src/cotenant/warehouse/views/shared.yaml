@@ -1,8 +1,13 @@
-# The views of the schema `results` are in the numbered files, and are made in that order. Each is
-# read after this one, so that it can use these anchors.
-# A column is `t.<name>` unless it is listed under `computed`.
-# A key in brackets stands for a group of columns that several views share.
-# They are public: a new column goes last, and none is renamed, retyped or removed.
+# The column comments that several files share, as YAML anchors. `schema.py` reads this file in
+# front of each of the others, which define the views of the schema `results`. A view has:
+#
+#   grain:    its comment, which says what one row is and names the key
+#   from:     the SQL after FROM
+#   computed: the SQL of each column that is not simply `t.<name>`
+#   columns:  each column's comment, in order. A key in parentheses inserts a group of columns.
+#
+# In the SQL, `{{ ... }}` calls a function of `formulas.py`.
+# The views are public: a new column goes last, and none is renamed, retyped or removed.
 
 shared:
   - &run_id The run. Joins to runs.

@@ -1,4 +1,4 @@
-"""Studies, runs, points, requests, samples, evidence and artifacts."""
+"""Creates the tables of studies, runs, points, requests, samples, evidence and artifacts."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""GPU telemetry, energy, what each tenant was granted, and a study's skipped arms."""
+"""Adds GPU telemetry, energy, each tenant's granted resources, and a study's skipped arms."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fault trials, and what each did to the offender's neighbours."""
+"""Adds fault trials, and their effects on the offender's neighbours."""
 
 from typing import Any
 

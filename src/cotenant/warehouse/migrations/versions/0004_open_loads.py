@@ -1,4 +1,4 @@
-"""Points of an open loop, their service level, and the load generator's own state."""
+"""Adds open-loop points, their SLO metrics, and the load generator's own readings."""
 
 from typing import Any
 

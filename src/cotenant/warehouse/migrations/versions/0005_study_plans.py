@@ -1,4 +1,4 @@
-"""What a study expects to cost, and its searches for the most tenants."""
+"""Adds a study's estimated device time, and its searches for the highest tenant count."""
 
 import sqlalchemy as sa
 from alembic import op

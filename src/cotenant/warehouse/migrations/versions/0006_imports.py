@@ -1,4 +1,4 @@
-"""Imported results, of which much may be unknown."""
+"""Adds imported results, and allows NULL in the columns that an import may not know."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""What is derived from points: the audit, comparisons, standings and the history."""
+"""Adds the tables derived from points: the audit, comparisons, standings and the history."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Simulations, apart from all that was measured."""
+"""Adds simulations, in tables that are separate from all measurements."""
 
 from typing import Any
 

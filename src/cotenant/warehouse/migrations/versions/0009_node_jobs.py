@@ -1,4 +1,4 @@
-"""Power runs and probes, which hold a node but measure no mode."""
+"""Adds node jobs: power runs and probes, which hold a node but measure no sharing mode."""
 
 from typing import Any
 

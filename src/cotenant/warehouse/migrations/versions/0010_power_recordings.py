@@ -1,4 +1,4 @@
-"""The steps and samples of power runs."""
+"""Adds the steps and samples that power runs record."""
 
 from typing import Any
 

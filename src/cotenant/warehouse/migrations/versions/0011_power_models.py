@@ -1,4 +1,4 @@
-"""Power models, the rows that they were trained on, and their held-out predictions."""
+"""Adds power models, their training rows, and their held-out predictions."""
 
 from typing import Any
 

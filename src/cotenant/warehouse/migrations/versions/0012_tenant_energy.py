@@ -1,4 +1,4 @@
-"""Tenants' estimated parts of a device's energy, and what was pushed to an object store."""
+"""Adds each tenant's estimated share of energy, and the files pushed to an object store."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Probes, with their logs and values."""
+"""Adds probes, with their logs and values."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Indexes of rare rows, which a query would otherwise look for among those of every study."""
+"""Adds partial indexes for rare rows, so that finding them does not scan every study."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""The plans, traces and pod programs of a study, a run or a node job, as they were at its start."""
+"""Adds the copies of plans, traces and pod programs that are taken when a DAG run starts."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""Stores the recommendation, its caveats, and each point's verdict on its SLO."""
+"""Adds the recommendation, its caveats, and whether each point met its SLO."""
 
 from typing import Any
 

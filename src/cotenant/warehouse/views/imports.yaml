@@ -1,3 +1,4 @@
+# The sources of imported results.
 views:
   imports:
     grain: >-

@@ -1,4 +1,5 @@
-# Derived by `cotenant.analysis.decision`, whenever a run or a study ends.
+# The audit, comparisons and recommendations that cotenant.study.verdict derives whenever a run or a
+# study ends.
 views:
   audit:
     grain: "One row per flag of a point. Key: point_id, flag."

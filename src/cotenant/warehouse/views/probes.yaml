@@ -1,3 +1,4 @@
+# Probes, with their pods, logs and parsed values.
 views:
   probes:
     grain: >-

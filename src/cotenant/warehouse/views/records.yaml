@@ -1,3 +1,4 @@
+# The raw observations: every request, and every telemetry sample.
 views:
   requests:
     grain: "One row per request, warm-up and failed ones too. Key: run_id, request_id."
@@ -6,8 +7,10 @@ views:
       WHERE NOT EXISTS (SELECT FROM store.points p WHERE p.point_id = t.point_id AND p.superseded)
     computed:
       succeeded: t.error_type IS NULL
-      started_at: timestamptz 'epoch' + t.start_ns / 1000 * interval '1 microsecond'
-      ended_at: timestamptz 'epoch' + t.end_ns / 1000 * interval '1 microsecond'
+      started_at: >-
+        {{ timestamp_sql("t.start_ns") }}
+      ended_at: >-
+        {{ timestamp_sql("t.end_ns") }}
     columns:
       run_id: *run_id
       request_id: AIPerf's x_request_id.
@@ -40,8 +43,7 @@ views:
       energy_counter_j: t.energy_j
       throttle_reasons: >-
         CASE WHEN t.clock_event_mask IS NOT NULL THEN ARRAY(
-          SELECT reason FROM (VALUES (4, 'power_cap'), (8, 'hardware_slowdown'),
-            (32, 'software_thermal'), (64, 'hardware_thermal'), (128, 'power_brake')) r (bit, reason)
+          SELECT reason FROM ({{ throttle_reasons_sql() }}) r (bit, reason)
           WHERE t.clock_event_mask & bit <> 0) END
       xids: >-
         CASE WHEN t.details ? 'xids'

@@ -1,4 +1,4 @@
-# Nothing here is measured, and no view of measurements reads any of it.
+# The results of the simulators. Nothing here is measured, and no view of measurements reads it.
 of_simulations:
   - &simulation_id The simulation. Joins to simulations.
   - &origin Always simulated.

@@ -1,3 +1,4 @@
+# Power runs and probe jobs, which hold a node but measure no sharing mode.
 views:
   node_jobs:
     grain: "One row per DAG run of power_model or node_probe. Key: job_id."

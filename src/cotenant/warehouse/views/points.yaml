@@ -1,3 +1,5 @@
+# The metrics of each load level, for the device and for each tenant. Most are computed in
+# cotenant.benchmark.metrics and stored as columns. The views add those that need other tables.
 views:
   points:
     grain: >-
@@ -23,10 +25,7 @@ views:
       request_rate_per_s: CASE WHEN t.arrival <> 'closed' THEN t.load END
       trials: coalesce(t.stated_trials, 1)
       cache_hit_pct: >-
-        coalesce(t.stated_cache_hit_pct, 100.0::float8 * t.cached_tokens / nullif(t.input_tokens, 0),
-          (SELECT 100 * sum(o.prefix_cache_hit_tokens)::float8
-                  / nullif(sum(o.prefix_cache_query_tokens), 0)::float8
-           FROM store.tenant_points o WHERE o.point_id = t.point_id))
+        {{ cache_hit_pct_sql("t") }}
       worst_ttft_p99_ms: >-
         coalesce(t.stated_worst_ttft_p99_ms,
           (SELECT max(o.ttft_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id))
@@ -34,11 +33,7 @@ views:
         coalesce(t.stated_worst_itl_p99_ms,
           (SELECT max(o.itl_p99_ms) FROM store.tenant_points o WHERE o.point_id = t.point_id))
       overheated_pct: >-
-        (SELECT 100 * avg((s.clock_event_mask & 232 <> 0)::integer)::float8 FROM store.device_samples s
-         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
-           AND s.sampled_at
-               BETWEEN to_timestamp(t.window_start_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3)
-                   AND to_timestamp(t.window_end_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3))
+        {{ throttled_pct_sql("t", "a.clock_offset_ms", OVERHEATED_MASK) }}
       kv_cache_tokens: >-
         (SELECT CASE WHEN count(*) = count(o.kv_cache_tokens) THEN sum(o.kv_cache_tokens)::bigint END
          FROM store.tenant_points o WHERE o.point_id = t.point_id)
@@ -53,26 +48,18 @@ views:
       cost_per_million_tokens: >-
         CASE WHEN t.flags = '{}' AND NOT EXISTS (
           SELECT FROM store.audit f WHERE f.point_id = t.point_id AND 'tokens_per_s' = ANY (f.bars))
-        THEN nullif((r.settings ->> 'price_per_hour')::float8, 0) * 1e6 / 3600 / nullif(t.tokens_per_s, 0)
-        END
-      window_start: timestamptz 'epoch' + t.window_start_ns / 1000 * interval '1 microsecond'
-      window_end: timestamptz 'epoch' + t.window_end_ns / 1000 * interval '1 microsecond'
+        THEN {{ cost_per_million_tokens_sql("r.settings", "t.tokens_per_s") }} END
+      window_start: >-
+        {{ timestamp_sql("t.window_start_ns") }}
+      window_end: >-
+        {{ timestamp_sql("t.window_end_ns") }}
       window_s: (t.window_end_ns - t.window_start_ns)::float8 / 1e9::float8
       other_cpu_cores: >-
-        (SELECT avg(s.other_cpu_cores) FROM store.device_samples s
-         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
-           AND s.sampled_at
-               BETWEEN to_timestamp(t.window_start_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3 + 1)
-                   AND to_timestamp(t.window_end_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3))
+        {{ other_cpu_cores_sql("t", "a.clock_offset_ms") }}
       arm: r.arm
       clock_offset_ms: a.clock_offset_ms
       throttled_pct: >-
-        (SELECT 100 * avg((s.clock_event_mask & 236 <> 0)::integer)::float8
-         FROM store.device_samples s
-         WHERE (s.run_id, s.device, s.tenant) = (t.run_id, t.device, '')
-           AND s.sampled_at
-               BETWEEN to_timestamp(t.window_start_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3)
-                   AND to_timestamp(t.window_end_ns / 1e9 - coalesce(a.clock_offset_ms, 0) / 1e3))
+        {{ throttled_pct_sql("t", "a.clock_offset_ms", THROTTLED_MASK) }}
     columns:
       point_id: The point.
       run_id: *run_id
@@ -157,11 +144,9 @@ views:
         SELECT avg(s.cpu_used_cores) AS cpu_used_cores, max(s.memory_used_mib) AS memory_peak_mib,
                avg(s.sm_utilization_pct) AS sm_utilization_pct,
                max(s.gpu_memory_used_mib) AS gpu_memory_peak_mib
-        FROM store.device_samples s,
-             LATERAL (SELECT coalesce(p.clock_offset_ms, 0) * interval '1 millisecond') c (ahead)
+        FROM store.device_samples s
         WHERE (s.run_id, s.tenant) = (p.run_id, t.tenant) AND s.device IN (p.device, 'host')
-          AND s.sampled_at BETWEEN p.window_start + interval '1 second' - c.ahead
-                               AND p.window_end - c.ahead
+          AND {{ in_sample_window_sql("p.window_start", "p.window_end", "p.clock_offset_ms", CPU_SAMPLE_S) }}
       ) used ON true
     computed:
       run_id: p.run_id

@@ -1,3 +1,4 @@
+# Fault trials, their effect on each neighbour, and the matrix of modes and faults.
 views:
   fault_trials:
     grain: >-
@@ -10,8 +11,10 @@ views:
       mode: r.mode
       origin: r.origin
       device_kind: r.device_kind
-      injected_at: timestamptz 'epoch' + t.injected_ns / 1000 * interval '1 microsecond'
-      watched_until: timestamptz 'epoch' + t.watched_until_ns / 1000 * interval '1 microsecond'
+      injected_at: >-
+        {{ timestamp_sql("t.injected_ns") }}
+      watched_until: >-
+        {{ timestamp_sql("t.watched_until_ns") }}
     columns:
       trial_id: The trial.
       (case): &case
@@ -76,8 +79,7 @@ views:
       runs. Key: run_id, fault, victim.
     from: >-
       (SELECT f.run_id, f.study_id, f.arm, f.mode, f.origin, f.device_kind, f.fault, f.victim,
-         (array_agg(f.verdict ORDER BY array_position(ARRAY['fatal', 'disturbed', 'slowed',
-           'survived', 'isolated', 'node_fault', 'inconclusive'], f.verdict)))[1] AS verdict,
+         (array_agg(f.verdict ORDER BY {{ fault_verdict_rank_sql("f.verdict") }}))[1] AS verdict,
          count(*) FILTER (WHERE f.verdict <> 'not_applicable') AS trials,
          count(*) FILTER (WHERE c.counts) AS conclusive_trials,
          count(*) FILTER (WHERE c.counts AND f.verdict <> 'fatal') AS survived_trials,

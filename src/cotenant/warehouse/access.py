@@ -1,1 +1,0 @@
-"""The warehouse's private tables, which only its owner may touch."""
