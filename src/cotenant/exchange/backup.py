@@ -148,7 +148,7 @@ def _update_file_uris(connection: Connection, backed_up: Path, artifacts: Path) 
 
 
 def _raw_files(connection: Connection) -> Iterator[tuple[Path, str, int]]:
-    """Yield each listed raw file's path within the artifact store, its URI and its size in bytes."""
+    """Yield each listed raw file's path within the store, its URI and its size in bytes."""
     for run_id, attempt, name, uri, size in connection.execute(_FILES):
         yield Path(str(run_id), f"attempt-{attempt}", name), uri, size
 

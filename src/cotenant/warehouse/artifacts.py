@@ -130,8 +130,8 @@ def find_artifact(row: Mapping[str, Any], store: Path | None = None) -> Path:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(
-            f"the raw file {relative_path} cannot be read: {error.strerror}. If the artifact store is "
-            "not a folder of this machine, copy it here and name the copy with --artifacts"
+            f"the raw file {relative_path} cannot be read: {error.strerror}. If the artifact store "
+            "is not a folder of this machine, copy it here and name the copy with --artifacts"
         ) from None
     if sha256 != row["sha256"]:
         raise StoreError(f"{path} has changed since it was stored")
