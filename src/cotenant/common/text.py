@@ -1,24 +1,25 @@
-"""Users' text, on its way to a terminal."""
+"""Formats text, numbers and durations for people to read, and rows as CSV."""
 
+import csv
 import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from types import SimpleNamespace
 
-# Control characters, those that turn the direction of writing, and a file name's stray bytes.
-_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# What is shown in place of a missing value.
+UNKNOWN = "\N{EN DASH}"
+# Control characters, bidirectional overrides, and the undecodable bytes of a file's name.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """With escapes in place of what would steer the terminal. Lines stay lines."""
-    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-UNKNOWN = "\N{EN DASH}"
+    """Return the text with terminal control characters escaped. Line breaks are kept."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def number(value: float | Decimal | None) -> str:
-    """Three significant digits, but never fewer than the whole part has."""
+    """Format a number with three significant digits, or with all of a longer whole part."""
     if value is None:
         return UNKNOWN
     value = float(value)
@@ -30,10 +31,20 @@ def number(value: float | Decimal | None) -> str:
 
 
 def listed(items: Iterable[str], joiner: str = "and") -> str:
+    """Join one or more items as a sentence does: `a, b and c`."""
     *first, last = items
     return f"{', '.join(first)} {joiner} {last}" if first else last
 
 
 def duration(seconds: float) -> str:
+    """Format seconds as hours and minutes, and never as less than one minute."""
     minutes = max(1, round(seconds / 60))
     return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+
+
+def format_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Return the rows as CSV with Unix line ends. The caller guards cells that are formulas."""
+    lines: list[str] = []
+    # Before Python 3.13, a carriage return is quoted only if it is part of the line terminator.
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(rows)
+    return "".join(f"{line[:-2]}\n" for line in lines)

@@ -1,15 +1,13 @@
-"""A user's table, column by column. Each refusal names the file, the line and the column.
+"""A user's table as typed columns, for the planners. Errors name the file, line and column.
 
-A sheet's columns as Arrow arrays, which hold a million cells in a few megabytes.
-
-Reads a column of numbers as `sheets.Numbers` does each cell, but the plain cells all at once.
+The rows and the rules for a cell come from `sheets`. The columns are held as Arrow arrays, in which
+a million cells take a few megabytes. Plain numbers are converted all at once, and every other cell
+goes through the rules in `sheets`.
 """
 
-import csv
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,198 +17,26 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
-from cotenant.common.tables import sheets
-from cotenant.common.tables.sheets import Numbers, columns_in_other_units, has_units, unit_in_cell
+from cotenant.common.input_files import decode_text
+from cotenant.common.tables.sheets import (
+    Numbers,
+    TableReader,
+    bare_name,
+    clean_cell,
+    columns_in_other_units,
+    has_units,
+    is_blank,
+    unit_in_cell,
+)
 from cotenant.common.tables.units import split_heading
-from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.common.yaml_input import read_limited
 
-Cells = Any
-_Rows = Iterator[tuple[int, list[str]]]
-# So few that they are gone before the garbage collector looks at them.
-_BATCH_ROWS = 256
-_ENDS_OF_TOTALS = ("otal", "OTAL")
-
-
-class Columns(NamedTuple):
-    separator: str
-    # All that the file has, in its spelling.
-    headings: list[str]
-    # The known columns' headings and cells, by our name. A blank cell is empty.
-    known: dict[str, str]
-    cells: dict[str, Cells]
-    lines: NDArray[np.int64]
-    # Of the known columns whose heading has another unit than ours. Empty if it has none.
-    heading_units: dict[str, str]
-
-
-def bare_name(name: str) -> str:
-    return sheets.column_key(name).replace("_", "")
-
-
-def are_blank(cells: Cells) -> NDArray[np.bool_]:
-    return np.asarray(pc.equal(cells, ""))
-
-
-def read_columns(
-    text: str, source: str, keys: Mapping[str, tuple[str, str]], max_rows: int
-) -> Columns:
-    """Read by the rules of `read_sheet`. `keys` gives our name and unit for each known heading."""
-    spellings = {bare_name(key): name for key, (name, _) in keys.items()}
-    header_line, separator = sheets.find_header(text, source, spellings)
-    rows = sheets.raw_rows(text, separator, strict=True)
-    try:
-        header = sheets.clean_row(next(row for number, row in rows if number >= header_line))
-        known = _known(sheets.column_names(header, source), spellings, source)
-        unknown = [each for each in header if each not in known.values()]
-        alike = columns_in_other_units(unknown, keys)
-        alike = {name: columns for name, columns in alike.items() if name not in known}
-        wanted = [*known.values(), *(each.heading for found in alike.values() for each in found)]
-        places = {heading: header.index(heading) for heading in wanted}
-        lines, cells = _gather(islice(_body(rows, header, source), max_rows + 1), places)
-    except csv.Error as error:
-        raise InputError(f"{source}, {error}") from None
-    if len(lines) > max_rows:
-        raise InputError(f"{source}: past the limit of {max_rows} rows")
-    if not len(lines):
-        raise InputError(f"{source}: there is no row under the header")
-    heading_units = {}
-    for name, found in alike.items():
-        for heading, unit in found:
-            if unit or has_units(pc.unique(cells[heading]).to_pylist()):
-                if known.setdefault(name, heading) != heading:
-                    raise _given_twice(source, name, known[name], heading)
-                heading_units[name] = unit
-    by_name = {name: cells[heading] for name, heading in known.items()}
-    return Columns(separator, list(filter(None, header)), known, by_name, lines, heading_units)
-
-
-def _given_twice(source: str, name: str, first: str, second: str) -> InputError:
-    return InputError(f"{source}: the columns {first!r} and {second!r} both mean {name}; keep one")
-
-
-def _known(headings: list[str], spellings: Mapping[str, str], source: str) -> dict[str, str]:
-    known: dict[str, str] = {}
-    for heading in headings:
-        name = spellings.get(bare_name(heading))
-        if name in known:
-            raise _given_twice(source, name, known[name], heading)
-        if name:
-            known[name] = heading
-    return known
-
-
-def _body(rows: _Rows, header: list[str], source: str) -> _Rows:
-    """Most rows are plainly data, and their cells are cleaned later, all at once."""
-    width, heading = len(header), header[0]
-    last: tuple[int, list[str]] = (0, [])
-    for numbered in rows:
-        number, row = numbered
-        if row and row[0].endswith(_ENDS_OF_TOTALS):
-            _refuse_totals(number, row[:1], source)
-        if len(row) == width and row[0][:1].isalnum() and row[0].rstrip() != heading:
-            yield (last := numbered)
-        elif (cells := sheets.clean_row(row)) and cells != header:
-            yield (last := (number, sheets.fit_to_header(number, cells, header, source)))
-    _refuse_totals(*last, source)
-
-
-def _refuse_totals(number: int, row: list[str], source: str) -> None:
-    """A spreadsheet labels them `Total` or `team A Total`, in the first cell that it fills."""
-    label = next((cell.strip() for cell in row if cell.strip()), "")
-    is_total = (sheets.column_key(cell) in ("total", "grand_total") for cell in row)
-    if sheets.names_a_summary(label) or label.endswith(" Total") or any(is_total):
-        raise InputError(f"{source}, line {number}: a row of totals would count twice; delete it")
-
-
-def _gather(rows: _Rows, places: Mapping[str, int]) -> tuple[NDArray[np.int64], dict[str, Cells]]:
-    lines = [np.zeros(0, np.int64)]
-    chunks: dict[str, list[Cells]] = {name: [] for name in places}
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        numbers, cells = zip(*batch, strict=True)
-        lines.append(np.array(numbers, np.int64))
-        for name, place in places.items():
-            chunks[name].append(pa.array([row[place] for row in cells], pa.string()))
-    columns = {name: _cleaned(chunks.pop(name)) for name in places}
-    return np.concatenate(lines), columns
-
-
-def _cleaned(chunks: list[Cells]) -> Cells:
-    cells = pa.chunked_array(chunks, pa.string()).combine_chunks()
-    cells = pc.utf8_trim_whitespace(pc.utf8_trim(cells, sheets.STRAY_MARKS))
-    if pc.any(pc.starts_with(cells, "'")).as_py():
-        cells = pc.replace_substring_regex(cells, sheets.FORMULA_GUARD, r"\1")
-    is_blank = pc.is_in(pc.utf8_lower(cells), pa.array(sorted(sheets.NOTHING)))
-    return pc.if_else(is_blank, "", cells)
-
-
-_PLAIN = r"^-?[0-9]{1,30}([.,][0-9]{1,30})?([eE][-+]?[0-9]{1,2})?$"
-# Such a mark may be decimal, or for thousands.
-_DOUBTFUL = r"^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"
-# A point in a name or a time says nothing of the decimal mark.
-_NOT_NUMERIC = r"[^\PLeE]|:"
-_MARKS = ".,"
-
-
-class ColumnNumbers:
-    def __init__(self, columns: Iterable[Cells], separator: str) -> None:
-        self._numbers = Numbers((cell for each in columns for cell in _evidence(each)), separator)
-
-    def read_cell(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
-        """Raises ValueError, with the cause."""
-        if not cell:
-            raise ValueError("a number is needed")
-        return self._numbers.read(cell, unit, heading_unit)
-
-    def read(
-        self, cells: Cells, unit: str = "", heading_unit: str | None = None
-    ) -> NDArray[np.float64]:
-        """NaN where `read_cell` would refuse."""
-        is_clear = pc.and_(pc.match_substring_regex(cells, _PLAIN), heading_unit is None)
-        for mark in _MARKS:
-            if (
-                self._value(f"1{mark}500") != 1.5
-                and pc.any(pc.match_substring(cells, mark)).as_py()
-            ):
-                is_doubtful = pc.match_substring_regex(cells, _DOUBTFUL.replace(_MARKS, mark))
-                is_clear = pc.and_not(is_clear, is_doubtful)
-        clear = pc.replace_substring(pc.if_else(is_clear, cells, "0"), ",", ".")
-        values = np.array(pc.cast(clear, pa.float64()), np.float64)
-        others = cells.filter(pc.invert(is_clear)).dictionary_encode()
-        distinct = others.dictionary.to_pylist()
-        read = np.array([self._value(cell, unit, heading_unit) for cell in distinct], np.float64)
-        values[~np.asarray(is_clear)] = read[np.asarray(others.indices)]
-        return values
-
-    def _value(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
-        with suppress(ValueError):
-            return self.read_cell(cell, unit, heading_unit)
-        return np.nan
-
-
-def cells_unlike_numbers(cells: Cells) -> list[str]:
-    """Return the distinct cells that may have a unit: all but plain numbers and dates."""
-    is_other = pc.invert(
-        pc.match_substring_regex(cells, rf"{_PLAIN}|^[0-9]{{4}}[-/][0-9]{{1,2}}[-/]")
-    )
-    return list(pc.unique(cells.filter(is_other)).to_pylist())
-
-
-def _evidence(cells: Cells) -> Iterator[str]:
-    """Cells that tell of the decimal mark all that the whole column does."""
-    marked = cells.filter(pc.match_substring_regex(cells, "[.,\uff0e\uff0c]"))
-    is_plain = pc.match_substring_regex(marked, _PLAIN)
-    evident = marked.filter(pc.and_not(is_plain, pc.match_substring_regex(marked, _DOUBTFUL)))
-    for mark in _MARKS:
-        yield from evident.filter(pc.match_substring(evident, mark))[:1].to_pylist()
-    others = marked.filter(pc.invert(is_plain))
-    yield from others.filter(pc.invert(pc.match_substring_regex(others, _NOT_NUMERIC))).to_pylist()
-    may_have_unit = others.filter(pc.match_substring_regex(others, r"^[^:]*[0-9] ?\pL[^0-9]*$"))
-    yield from filter(unit_in_cell, pc.unique(may_have_unit).to_pylist())
-
+# An Arrow array of strings. pyarrow has no type annotations.
+_Cells = Any
 
 MAX_FILE_BYTES = 256 * 2**20
 _LARGEST = 1e12
-# The columns whose name does not end in their unit.
+# The units of the columns whose name does not end in their unit.
 _UNITS = {
     **dict.fromkeys(("rate", "rate_per_model_rps"), "req/s"),
     **dict.fromkeys(("gpus", "gpu", "num_gpu"), "GPUs"),
@@ -224,24 +50,31 @@ _UNITS = {
     "power_w": "W",
 }
 
-
-def unit_of(name: str) -> str:
-    """Return the unit of one of our columns, or an empty text for a plain number."""
-    return _UNITS.get(name) or split_heading(name)[1]
+_MARKS = ".,"
+_PLAIN = r"^-?[0-9]{1,30}([.,][0-9]{1,30})?([eE][-+]?[0-9]{1,2})?$"
+# In a number like 1,200, the mark may be decimal or may separate thousands.
+_AMBIGUOUS = r"^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+# A point in a name or a time says nothing of the decimal mark.
+_NOT_NUMERIC = r"[^\PLeE]|:"
+# A cell that starts with a letter or digit and ends with a digit is clean, and is never blank.
+_ALREADY_CLEAN = r"^([0-9A-Za-z].*)?[0-9]$"
 
 
 class InputFile(NamedTuple):
-    """Held whole, so that a worker on another machine can be given it."""
+    """A file's name and its bytes, held in memory so that it can be sent to another machine."""
 
     name: str
     content: bytes
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read the file at `path`, unless it is past the size limit."""
         return cls(str(path), read_limited(path, MAX_FILE_BYTES))
 
 
 class Table:
+    """The known columns of a CSV file, which can be taken as text, numbers or times."""
+
     def __init__(
         self,
         file: InputFile,
@@ -249,19 +82,47 @@ class Table:
         required: Collection[str],
         max_rows: int,
     ) -> None:
-        """`columns` has each column's other names. Any further column of the file is ignored.
+        """Read the file. `columns` maps our name for each column to its other spellings.
 
-        A heading may also have another unit than ours, or none if its cells have one.
+        Any further column of the file is ignored. A heading may also have another unit than ours,
+        or none if its cells have one.
         """
-        keys = {key: (name, unit_of(name)) for name in columns for key in (name, *columns[name])}
-        read = read_columns(decode_text(file.content), file.name, keys, max_rows)
-        self._heading_units = read.heading_units
-        self.source, self.lines = file.name, read.lines
-        self.headings, self._headings, self._cells = read.headings, read.known, read.cells
-        self.ignored = [each for each in read.headings if each not in read.known.values()]
+        self.source = file.name
+        names = {spelling: name for name in columns for spelling in (name, *columns[name])}
+        reader = TableReader(decode_text(file.content, file.name), file.name, names, max_rows)
+        # All the file's headings, as it spells them.
+        self.headings = list(filter(None, reader.header))
+        # The file's heading for each of our columns.
+        self._headings = _match_headings(self.headings, names, file.name)
+        # The unit of each heading that differs from ours. It is empty if only the cells have one.
+        self._heading_units: dict[str, str] = {}
+
+        in_other_units = columns_in_other_units(
+            self.ignored, {spelling: (name, _unit_of(name)) for spelling, name in names.items()}
+        )
+        candidates = [
+            (name, column)
+            for name, found in in_other_units.items()
+            if name not in self
+            for column in found
+        ]
+        wanted = [*self._headings.values(), *(column.heading for _, column in candidates)]
+        self.lines, cells = _read_columns(reader, wanted)
+        for name, (heading, unit) in candidates:
+            if unit or has_units(pc.unique(cells[heading]).to_pylist()):
+                if self._headings.setdefault(name, heading) != heading:
+                    raise _given_twice(file.name, name, self._headings[name], heading)
+                self._heading_units[name] = unit
+
         if missing := [name for name in required if name not in self]:
             raise self.lacks(", ".join(missing))
-        self._numbers = ColumnNumbers(read.cells.values(), read.separator)
+        self._cells = {name: cells[heading] for name, heading in self._headings.items()}
+        self._numbers = _ColumnNumbers(self._cells.values(), reader.separator)
+
+    @property
+    def ignored(self) -> list[str]:
+        """The file's headings that match none of our columns."""
+        return [each for each in self.headings if each not in self._headings.values()]
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -270,18 +131,18 @@ class Table:
         return name in self._headings
 
     def heading(self, name: str) -> str:
-        """As the file spells it."""
+        """Return the heading of one of our columns as the file spells it."""
         return self._headings.get(name, name)
 
     def only(self, wanted: NDArray[np.bool_]) -> Self:
-        """The same table, less the other rows."""
+        """Return a table of the rows for which `wanted` is true."""
         part = copy(self)
         part.lines = self.lines[wanted]
         part._cells = {name: cells.filter(wanted) for name, cells in self._cells.items()}
         return part
 
     def texts(self, name: str) -> list[str]:
-        """Empty where a cell is blank, or the file lacks the column."""
+        """Return a column as text, which is empty where a cell is blank or the column is absent."""
         if name not in self:
             return [""] * len(self)
         encoded = self._cells[name].dictionary_encode()
@@ -302,7 +163,7 @@ class Table:
 
         `units` gives the wanted unit and the heading's, where the column's name does not.
         """
-        unit, heading_unit = units or (unit_of(name), self._heading_units.get(name))
+        unit, heading_unit = units or (_unit_of(name), self._heading_units.get(name))
         given = None if heading_unit == unit else heading_unit
         values = np.full(len(self), np.nan)
         if name in self:
@@ -314,26 +175,27 @@ class Table:
                     values[row] //= 1
         is_wrong = ~((least <= values) & (values <= most)) | (whole & (np.floor(values) != values))
         if default is not None:
-            is_blank = are_blank(self._cells[name]) if name in self else is_wrong
-            values[is_blank] = default
-            is_wrong = is_wrong & ~is_blank
+            is_empty = np.asarray(pc.equal(self._cells[name], "")) if name in self else is_wrong
+            values[is_empty] = default
+            is_wrong = is_wrong & ~is_empty
         if is_wrong.any():
             row = int(is_wrong.argmax())
             cell = self._cells[name][row].as_py() if name in self else ""
-            fault = self._fault(cell, unit, given, least, most)
-            raise self.refusal(row, name, f"{cell!r:.40}: {fault}")
+            problem = self._problem(cell, unit, given, least, most)
+            raise self.refusal(row, name, f"{cell!r:.40}: {problem}")
         return values
 
     def has_units(self, name: str) -> bool:
-        """Return whether any cell of the column is a number with a unit, or a duration."""
-        return has_units(cells_unlike_numbers(self._cells[name]))
+        """Tell whether any cell of the column is a number with a unit, or a duration."""
+        return has_units(_cells_unlike_numbers(self._cells[name]))
 
     def times(self, name: str, optional: bool = False) -> NDArray[np.datetime64]:
-        """Dates start with the year, since 01/02 is ambiguous. Without a zone they are UTC.
+        """Return a column of times in UTC, which is also the zone of a time that names none.
 
+        Dates must start with the year, since 01/02 is ambiguous.
         If `optional`, an absent column and a cell that is blank, Unknown or None give NaT.
         """
-        import pandas as pd
+        import pandas as pd  # It is slow to import, and few tables have dates.
 
         if optional and name not in self:
             return np.full(len(self), np.datetime64("NaT", "s"))
@@ -352,20 +214,23 @@ class Table:
         return times
 
     def lacks(self, what: str) -> InputError:
+        """Return the error for a missing column, which lists the columns that the file has."""
         return InputError(
             f"{self.source}: no column {what}; it has {', '.join(self.headings):.300}"
         )
 
     def refusal(self, row: int, name: str, why: str) -> InputError:
-        """`row` counts from 0, as the columns' values do."""
+        """Return the error for a bad cell. `row` counts the data rows from 0."""
         return InputError(f"{self.place_of(row)}, column {self.heading(name)}: {why}")
 
     def place_of(self, row: int) -> str:
+        """Return the file and line of a data row, for a message."""
         return f"{self.source}, line {self.lines[row]}"
 
-    def _fault(
+    def _problem(
         self, cell: str, unit: str, heading_unit: str | None, least: float, most: float
     ) -> str:
+        """Return why `numbers` refuses a cell."""
         try:
             value = self._numbers.read_cell(cell, unit, heading_unit)
         except ValueError as error:
@@ -373,3 +238,114 @@ class Table:
         if value < least:
             return f"it must be at least {least:g}"
         return f"it is past the limit of {most:g}" if value > most else "it must be a whole number"
+
+
+def _unit_of(name: str) -> str:
+    """Return the unit of one of our columns, or an empty text for a plain number."""
+    return _UNITS.get(name) or split_heading(name)[1]
+
+
+def _match_headings(headings: list[str], names: Mapping[str, str], source: str) -> dict[str, str]:
+    """Return the file's heading for each of our columns. `names` maps each spelling to ours."""
+    by_bare_name = {bare_name(spelling): name for spelling, name in names.items()}
+    matched: dict[str, str] = {}
+    for heading in headings:
+        name = by_bare_name.get(bare_name(heading))
+        if name in matched:
+            raise _given_twice(source, name, matched[name], heading)
+        if name:
+            matched[name] = heading
+    return matched
+
+
+def _given_twice(source: str, name: str, first: str, second: str) -> InputError:
+    return InputError(f"{source}: the columns {first!r} and {second!r} both mean {name}; keep one")
+
+
+def _read_columns(
+    reader: TableReader, headings: Iterable[str]
+) -> tuple[NDArray[np.int64], dict[str, _Cells]]:
+    """Return the rows' line numbers, and the cleaned cells under each of the headings."""
+    places = {heading: reader.columns.index(heading) for heading in headings}
+    lines: list[NDArray[np.int64]] = []
+    chunks: dict[str, list[_Cells]] = {heading: [] for heading in places}
+    for batch in reader.batches():
+        numbers, rows = zip(*batch, strict=True)
+        lines.append(np.array(numbers, np.int64))
+        for heading, place in places.items():
+            chunks[heading].append(pa.array([row[place] for row in rows], pa.string()))
+    return np.concatenate(lines), {heading: _cleaned(chunks.pop(heading)) for heading in places}
+
+
+def _cleaned(chunks: list[_Cells]) -> _Cells:
+    """Join a column's chunks, clean its cells, and make the blank ones empty."""
+    cells = pa.chunked_array(chunks, pa.string()).combine_chunks()
+    needs_cleaning = pc.invert(pc.match_substring_regex(cells, _ALREADY_CLEAN))
+    others = cells.filter(needs_cleaning).dictionary_encode()
+    if not len(others):
+        return cells
+    distinct = map(clean_cell, others.dictionary.to_pylist())
+    cleaned = pa.array(("" if is_blank(cell) else cell for cell in distinct), pa.string())
+    return pc.replace_with_mask(cells, needs_cleaning, cleaned.take(others.indices))
+
+
+class _ColumnNumbers:
+    """Gives the results of `sheets.Numbers` for a whole column at once."""
+
+    def __init__(self, columns: Iterable[_Cells], separator: str) -> None:
+        self._numbers = Numbers(
+            (cell for each in columns for cell in _decimal_mark_samples(each)), separator
+        )
+
+    def read_cell(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
+        """Return one cell's value in `unit`. Raises ValueError, with the cause."""
+        if not cell:
+            raise ValueError("a number is needed")
+        return self._numbers.read(cell, unit, heading_unit)
+
+    def read(
+        self, cells: _Cells, unit: str = "", heading_unit: str | None = None
+    ) -> NDArray[np.float64]:
+        """Return a column's values in `unit`, with NaN for each cell that `read_cell` refuses."""
+        is_clear = pc.and_(pc.match_substring_regex(cells, _PLAIN), heading_unit is None)
+        for mark in _MARKS:
+            # Unless this is the table's decimal mark, a cell like 1,200 takes the slow path.
+            if (
+                self._value(f"1{mark}500") != 1.5
+                and pc.any(pc.match_substring(cells, mark)).as_py()
+            ):
+                is_ambiguous = pc.match_substring_regex(cells, _AMBIGUOUS.replace(_MARKS, mark))
+                is_clear = pc.and_not(is_clear, is_ambiguous)
+        clear = pc.replace_substring(pc.if_else(is_clear, cells, "0"), ",", ".")
+        values = np.array(pc.cast(clear, pa.float64()), np.float64)
+        others = cells.filter(pc.invert(is_clear)).dictionary_encode()
+        distinct = others.dictionary.to_pylist()
+        read = np.array([self._value(cell, unit, heading_unit) for cell in distinct], np.float64)
+        values[~np.asarray(is_clear)] = read[np.asarray(others.indices)]
+        return values
+
+    def _value(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
+        with suppress(ValueError):
+            return self.read_cell(cell, unit, heading_unit)
+        return np.nan
+
+
+def _cells_unlike_numbers(cells: _Cells) -> list[str]:
+    """Return the distinct cells that may have a unit: all but plain numbers and dates."""
+    is_other = pc.invert(
+        pc.match_substring_regex(cells, rf"{_PLAIN}|^[0-9]{{4}}[-/][0-9]{{1,2}}[-/]")
+    )
+    return list(pc.unique(cells.filter(is_other)).to_pylist())
+
+
+def _decimal_mark_samples(cells: _Cells) -> Iterator[str]:
+    """Yield a few cells that prove as much about the decimal mark as the whole column does."""
+    marked = cells.filter(pc.match_substring_regex(cells, "[.,\uff0e\uff0c]"))
+    is_plain = pc.match_substring_regex(marked, _PLAIN)
+    evident = marked.filter(pc.and_not(is_plain, pc.match_substring_regex(marked, _AMBIGUOUS)))
+    for mark in _MARKS:
+        yield from evident.filter(pc.match_substring(evident, mark))[:1].to_pylist()
+    others = marked.filter(pc.invert(is_plain))
+    yield from others.filter(pc.invert(pc.match_substring_regex(others, _NOT_NUMERIC))).to_pylist()
+    may_have_unit = others.filter(pc.match_substring_regex(others, r"^[^:]*[0-9] ?\pL[^0-9]*$"))
+    yield from filter(unit_in_cell, pc.unique(may_have_unit).to_pylist())

@@ -17,6 +17,7 @@ from cotenant.common.tables.sheets import (
     Line,
     Numbers,
     Sheet,
+    bare_name,
     column_key,
     columns_in_other_units,
     has_units,
@@ -122,7 +123,7 @@ _ALIASES = {
 }
 _OURS = {name: name for name in OF_A_POINT | OF_A_FAULT}
 _OURS |= {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
-_BY_LETTERS = {name.replace("_", ""): ours for name, ours in _OURS.items()}
+_BY_BARE_NAME = {name.replace("_", ""): ours for name, ours in _OURS.items()}
 KNOWN = frozenset(_OURS)
 _UNITS = {key: (name, AMOUNTS[name].unit) for key, name in sorted(_OURS.items()) if name in AMOUNTS}
 
@@ -138,19 +139,15 @@ MODE_OF_ARM: Mapping[str, str] = {
 }
 
 
-def letters(column: str) -> str:
-    return column_key(column).replace("_", "")
-
-
 def is_known(column: str) -> bool:
     """Return whether a heading is one of the known names, unit and all."""
-    return letters(column) in _BY_LETTERS
+    return bare_name(column) in _BY_BARE_NAME
 
 
 def our_names(columns: Iterable[str], source: str) -> dict[str, str]:
     """For each of our names, the table's column that holds it."""
     return _each_once(
-        ((_BY_LETTERS[letters(each)], each) for each in columns if is_known(each)), source
+        ((_BY_BARE_NAME[bare_name(each)], each) for each in columns if is_known(each)), source
     )
 
 

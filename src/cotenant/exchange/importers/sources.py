@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import decode_text
 from cotenant.common.tables.sheets import MAX_TABLE_BYTES, Numbers, read_sheet
 from cotenant.common.validation import canonical, match_keys
-from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.common.yaml_input import read_limited
 from cotenant.config.goal import Goal
 from cotenant.config.params import StudyParams
 from cotenant.exchange.entries import Row, Source
@@ -174,7 +175,7 @@ def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def _read_file(path: Path, name: str, described: Row) -> Source:
-    sheet = read_sheet(decode_text(read_limited(path, MAX_TABLE_BYTES)), name, KNOWN)
+    sheet = read_sheet(decode_text(read_limited(path, MAX_TABLE_BYTES), name), name, KNOWN)
     source = read_table(sheet, described)
     credit, setup = published.recognise(source)
     return replace(read_table(sheet, setup | described) if setup else source, credit=credit)

@@ -13,7 +13,7 @@ from unicodedata import normalize
 from uuid import UUID
 
 from cotenant.common.errors import InputError
-from cotenant.common.tables.sheets import Sheet, column_key, names_a_summary
+from cotenant.common.tables.sheets import Sheet, bare_name, column_key
 from cotenant.common.validation import canonical
 from cotenant.config.faults import FAULTS, VICTIM_KINDS
 from cotenant.config.levels import Arrival
@@ -29,7 +29,6 @@ from cotenant.exchange.importers.columns import (
     WORST_TAILS,
     Cells,
     device_kind_among,
-    letters,
     mode_of,
     names_in,
     read_cells,
@@ -193,11 +192,11 @@ def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:
     names = _with_plain_tokens({k: v for k, v in names.items() if k in valid}, sheet)
     _require_columns(sheet, {*names, *given}, is_of_faults)
     assumed = {_LENGTHS.get(name, name): value for name, value in given.items()}
-    if _SIGN_OF_MEANS in map(letters, sheet.columns):
+    if _SIGN_OF_MEANS in map(bare_name, sheet.columns):
         assumed = {"percentiles": "mean_of_tenants"} | assumed
     rows = list(_in_one_spelling(read_cells(sheet, names, assumed)))
 
-    has_gpu_column = any("gpu" in letters(column) for column in sheet.columns)
+    has_gpu_column = any("gpu" in bare_name(column) for column in sheet.columns)
     kind = device_kind_among(map(_mode, rows)) or ("gpu" if has_gpu_column else None)
     entries = [
         Entry(row.line.number, row.line.cells, run_facts(row, kind, {}), trials=stated_trials(row))
@@ -231,7 +230,7 @@ def _in_one_spelling(rows: Iterable[Cells]) -> Iterator[Cells]:
 
 
 def _with_plain_tokens(names: dict[str, str], sheet: Sheet) -> dict[str, str]:
-    are_totals = bool(_SIGNS_OF_TOTALS.intersection(map(letters, sheet.columns)))
+    are_totals = bool(_SIGNS_OF_TOTALS.intersection(map(bare_name, sheet.columns)))
     for name, length in _LENGTHS.items():
         if (column := names.pop(name, None)) is None:
             continue
@@ -259,8 +258,6 @@ def _require_columns(sheet: Sheet, present: set[str], is_of_faults: bool) -> Non
 def _mode(row: Cells) -> str:
     if not (name := row.get("mode") or row.get("arm")):
         raise row.error("it names no arm")
-    if names_a_summary(row.get("arm") or name):
-        raise row.error("it sums up other rows, and would be ranked as an arm; delete it")
     return mode_of(name)
 
 

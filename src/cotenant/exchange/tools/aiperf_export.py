@@ -3,7 +3,6 @@
 Finds the files that make up one of AIPerf's exports, under whatever names they have.
 """
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,8 @@ from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE, read_records
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.records import NS_PER_S, Phase, RequestTable, Spool, TenantLoad
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import open_text, undecodable
+from cotenant.common.tables.sheets import STRAY_MARKS
 from cotenant.common.validation import match_name
 from cotenant.config.levels import level_of
 from cotenant.exchange.tools.aiperf_summary import (
@@ -255,18 +256,21 @@ def _read_export(path: Path, tenant: str, phase_name: str | None) -> TenantLoad:
 
 
 def _lines(path: Path) -> Iterator[bytes]:
+    """Yield the lines of a file of records in UTF-8, within the limits on their size."""
+    number = 1
     try:
         if path.stat().st_size > MAX_RECORDS_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_RECORDS_BYTES // 2**30} GiB")
-        with path.open("rb") as raw:
-            is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        encoding = "utf-16" if is_utf16 else "utf-8"
-        with path.open(encoding=encoding, errors="replace") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), start=1):
+        # An undecodable byte is escaped, and then fails to encode on the line that holds it.
+        with path.open("rb") as raw, open_text(raw, "surrogateescape") as file:
+            while line := file.readline(MAX_LINE_BYTES):
                 if len(line) == MAX_LINE_BYTES:
                     limit = MAX_LINE_BYTES // 2**20
                     raise InputError(f"{path}, line {number}: longer than the limit of {limit} MiB")
-                yield line.encode()
+                yield line.lstrip(STRAY_MARKS).encode()
+                number += 1
+    except UnicodeError:
+        raise undecodable(path, number) from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 

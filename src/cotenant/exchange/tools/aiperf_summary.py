@@ -11,7 +11,8 @@ import msgspec
 
 from cotenant.benchmark.metrics.aiperf_records import Timestamp
 from cotenant.common.errors import InputError
-from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.common.input_files import decode_text
+from cotenant.common.yaml_input import read_limited
 from cotenant.exchange.tools.results import (
     Amount,
     Concurrency,
@@ -251,7 +252,7 @@ class Summary(msgspec.Struct):
 def read_json(path: Path | None, shape: type[T]) -> T | None:
     if not (path and path.exists()):
         return None
-    text = decode_text(read_limited(path, MAX_JSON_BYTES))
+    text = decode_text(read_limited(path, MAX_JSON_BYTES), str(path))
     try:
         # The standard parser names the line of a fault; msgspec then checks the shape.
         return msgspec.convert(json.loads(text), shape)

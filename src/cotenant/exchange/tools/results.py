@@ -16,7 +16,8 @@ import msgspec
 
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.common.errors import InputError
-from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.common.input_files import decode_text, peek_text
+from cotenant.common.yaml_input import read_limited
 
 Row = dict[str, Any]
 # Text and numbers that the warehouse can store.
@@ -255,7 +256,7 @@ def why_nothing_in(folder: Path) -> str | None:
 
 def json_documents(path: Path) -> Iterator[Any]:
     """Yield each of the JSON documents that follow one another in a file."""
-    text = decode_text(read_limited(path, MAX_RESULT_BYTES))
+    text = decode_text(read_limited(path, MAX_RESULT_BYTES), str(path))
     # Prompts, replies and each request's details make up most of a large report.
     decoder, place = json.JSONDecoder(object_hook=_without_texts), 0
     while found := re.compile(r"\S").search(text, place):
@@ -291,4 +292,4 @@ def _head(path: Path) -> str:
             head = file.read(_HEAD_BYTES)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    return decode_text(head.removeprefix(b"\xef\xbb\xbf"))
+    return peek_text(head)

@@ -15,8 +15,9 @@ import msgspec
 import numpy as np
 
 from cotenant.common.errors import InputError
-from cotenant.common.tables.table import InputFile, Table, bare_name
-from cotenant.common.yaml_input import decode_text
+from cotenant.common.input_files import decode_text, peek_text
+from cotenant.common.tables.sheets import bare_name
+from cotenant.common.tables.table import InputFile, Table
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.queueing.jobs import (
     NEVER_RAN,
@@ -289,15 +290,14 @@ def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = F
 
     `as_helios` is the user's word that a table is of that trace, whatever columns it has lost.
     """
-    # The start of a file shows its format, even if it is cut within a character.
-    start = file.content[:_HEAD_BYTES].decode("ascii", errors="ignore").replace("\0", "")
+    start = peek_text(file.content[:_HEAD_BYTES])
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', start):
         if re.match(r'\s*\{\s*"(jobs|meta)"', start):
             raise InputError(
                 f"{file.name}: sacct's JSON is not read. Export with: {EXPORT_COMMAND}"
             )
-        return read_philly(decode_text(file.content), file.name, completed_only)
-    if find_header(start) and (header := find_header(text := decode_text(file.content))):
+        return read_philly(decode_text(file.content, file.name), file.name, completed_only)
+    if find_header(start) and (header := find_header(text := decode_text(file.content, file.name))):
         return read_sacct(text, header, file.name, completed_only)
     if re.match(r"\s*\d.*\bcpu=\d+,", start):
         raise InputError(

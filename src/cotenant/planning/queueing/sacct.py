@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from cotenant.common.errors import InputError
+from cotenant.common.tables.sheets import STRAY_MARKS
 from cotenant.common.tables.units import duration_in_seconds
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.queueing.jobs import (
@@ -163,7 +164,7 @@ def _lines(text: str) -> Iterator[str]:
 
 def _is_row(line: str, header: Header) -> bool:
     """Return False for a blank line, a comment, a warning, or the header of a further export."""
-    text = line.strip("\ufeff\x1a \t")
+    text = line.strip(f"{STRAY_MARKS} \t")
     is_remark = text.startswith(("sacct:", "# ", "```"))
     return bool(text.strip(header.delimiter)) and not is_remark and text != header.line.strip()
 

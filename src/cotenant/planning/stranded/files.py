@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-import yaml
 
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import decode_text, peek_text
 from cotenant.common.tables.table import InputFile
-from cotenant.common.yaml_input import MAX_DEPTH, decode_text
+from cotenant.common.yaml_input import parse_yaml_stream
 from cotenant.planning.stranded.objects import KINDS, Object
 
 SAVE_COMMAND = "kubectl get nodes,pods -A -o json"
@@ -23,7 +23,7 @@ _JSON_START = re.compile(r'^[ \t]*(?=\{\s*["}]|\[\s*\{)', re.MULTILINE)
 _YAML_START = re.compile(r"^(apiVersion|kind|items):", re.MULTILINE)
 _REMAINS = re.compile(r'^[ \t]*([]},]|"[^"\n]*":)', re.MULTILINE)
 _FAILURE = re.compile(r"^(error|unable to connect)\b.*", re.MULTILINE | re.IGNORECASE)
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_HEAD_BYTES = 2**16
 
 
 def has_documents(text: str) -> bool:
@@ -97,14 +97,7 @@ def _yaml_documents(text: str, source: str) -> Iterator[Any]:
     text = (
         re.sub(r"^(?=apiVersion:)", "---\n", text, flags=re.MULTILINE) if _is_joined(text) else text
     )
-    try:
-        _check_shape(text, source)
-        yield from filter(None, yaml.load_all(text, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: not YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
-        raise InputError(f"{source}: not YAML: {error}") from None
+    yield from filter(None, parse_yaml_stream(text, source))
 
 
 def _is_joined(text: str) -> bool:
@@ -112,24 +105,9 @@ def _is_joined(text: str) -> bool:
     return any(len(re.findall(r"^apiVersion:", part, re.MULTILINE)) > 1 for part in parts)
 
 
-def _check_shape(text: str, source: str) -> None:
-    """Before anything is built: aliases can expand without end, and depth overflows C's stack."""
-    depth = 0
-    for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-            raise InputError(
-                f"{source}: it has aliases or more than {MAX_DEPTH} levels, as kubectl's never has"
-            )
-
-
-_HEAD_BYTES = 2**16
-
-
 def is_snapshot(file: InputFile) -> bool:
     """As against a table."""
-    return has_documents(decode_text(file.content[:_HEAD_BYTES]))
+    return has_documents(peek_text(file.content[:_HEAD_BYTES]))
 
 
 def reduced(file: InputFile) -> InputFile:
@@ -157,7 +135,7 @@ def read_objects(files: Sequence[InputFile]) -> list[Object]:
     """Each once, in an order that does not depend on the files'."""
     found: dict[tuple[str, str], Object] = {}
     for file in dict.fromkeys(files):
-        for document in documents(decode_text(file.content), file.name):
+        for document in documents(decode_text(file.content, file.name), file.name):
             for each in objects_in(document, file.name):
                 kind, name = key = type(each).__name__, each.metadata.full_name
                 if found.setdefault(key, each) != each:

@@ -17,9 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import decode_text
 from cotenant.common.tables import sheets, units
-from cotenant.common.tables.sheets import heading_and_unit
-from cotenant.common.yaml_input import decode_text, read_limited
+from cotenant.common.tables.sheets import heading_and_unit, is_blank
+from cotenant.common.yaml_input import read_limited
 from cotenant.power.logs.several_devices import is_no_measurement, sign_of_several_devices
 from cotenant.power.train.features import (
     IDLE,
@@ -39,7 +40,7 @@ _ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (\d+)\b")
 
 def dmon_as_csv(text: str) -> str:
     """Return the log with its lines in place. Any other text is returned as it is."""
-    first, _, rest = text.lstrip("\ufeff").partition("\n")
+    first, _, rest = text.partition("\n")
     if not (header := _HEADER.fullmatch(first[:10_000].rstrip())):
         return text
     names, lines = _cells(header[1]), rest.split("\n")
@@ -101,16 +102,13 @@ class PowerTable:
     def __init__(self, content: bytes, source: str, known: Sequence[str] = POWER_NAMES) -> None:
         """One of the `known` columns marks the header."""
         self.source = source
-        self._sheet = _read_sheet(dmon_as_csv(decode_text(content)), source, known)
+        self._sheet = _read_sheet(dmon_as_csv(decode_text(content, source)), source, known)
         self.lines = [line.number for line in self._sheet.lines]
         self.notes: list[str] = []
         self._headings: dict[str, str] = {}
         for heading in self._sheet.columns:
             if (other := self._headings.setdefault(_bare(heading), heading)) != heading:
                 raise InputError(f"{source}: the columns {other!r} and {heading!r} mean the same")
-        for line in self._sheet.lines:
-            if sheets.names_a_summary(next(filter(None, line.cells.values()), "")):
-                raise InputError(f"{source}, line {line.number}: delete this row of totals")
 
     @classmethod
     def read(cls, path: Path, known: Sequence[str] = POWER_NAMES) -> Self:
@@ -208,7 +206,7 @@ class PowerTable:
 
         @cache
         def read(cell: str) -> float:
-            if _is_blank(cell):
+            if is_blank(cell):
                 return np.nan
             if not least <= (value := self._reader.read(cell, unit, heading_unit)) <= most:
                 raise ValueError(f"it must lie between {least:g} and {most:g}")
@@ -243,7 +241,7 @@ class PowerTable:
             for heading in self._sheet.columns
             if heading not in labels
             and (
-                cells := [c for c in self._cells(heading)[:1000] if not _is_blank(c)]
+                cells := [c for c in self._cells(heading)[:1000] if not is_blank(c)]
                 or self._distinct(heading)
             )
             and 2 * sum(map(_looks_numeric, cells)) >= len(cells)
@@ -253,11 +251,11 @@ class PowerTable:
         return [line.cells[heading] for line in self._sheet.lines]
 
     def _distinct(self, heading: str) -> list[str]:
-        return [cell for cell in set(self._cells(heading)) if not _is_blank(cell)]
+        return [cell for cell in set(self._cells(heading)) if not is_blank(cell)]
 
     def _require_one_device(self, power_w: Floats) -> None:
         cells = {
-            heading: ["" if _is_blank(cell) else cell for cell in self._cells(heading)]
+            heading: ["" if is_blank(cell) else cell for cell in self._cells(heading)]
             for heading in self._sheet.columns
         }
         workloads = self.workloads() if self.names_workloads else None
@@ -317,24 +315,15 @@ class PowerTable:
 
 
 def _read_sheet(text: str, source: str, known: Sequence[str]) -> sheets.Sheet:
-    keys = [*map(sheets.column_key, known), *_LABEL_NAMES]
     try:
-        header_line, separator = sheets.find_header(text, source, keys)
-    except InputError as error:
+        return sheets.read_sheet(text, source, [*known, *_LABEL_NAMES], MAX_ROWS, _MAX_COLUMNS)
+    except sheets.NoHeaderError as error:
         raise InputError(f"{error}; it needs a header with {known[0]}") from None
-    rows = sheets.raw_rows(text[: sheets.MAX_LINE_CHARS - 1], separator, strict=False)
-    if len(next(row for number, row in rows if number >= header_line)) > _MAX_COLUMNS:
-        raise InputError(f"{source}: past the limit of {_MAX_COLUMNS} columns")
-    return sheets.read_sheet(text, source, keys, MAX_ROWS)
 
 
 def _bare(name: str) -> str:
-    return sheets.column_key(name).replace("_", "") or name
-
-
-def _is_blank(cell: str) -> bool:
-    """nvidia-smi writes `[N/A]`."""
-    return sheets.is_blank(cell.strip("[]"))
+    """Return the form in which headings are compared. A heading of symbols alone stays as it is."""
+    return sheets.bare_name(name) or name
 
 
 def _looks_numeric(cell: str) -> bool:
