@@ -1,4 +1,7 @@
-"""The same turn on the device by cotenant and by a plain script. Three benchmarks read it."""
+"""Runs the same benchmark through cotenant and through a plain script, and compares the two.
+
+The benchmarks device-time, idle-gap and start-spread each print one ratio of this comparison.
+"""
 
 import argparse
 from collections.abc import Callable
@@ -29,6 +32,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Turn], list[float]]]] = {
 
 
 def cotenant_turn(stack: RealStack) -> Turn:
+    """Run the benchmark as a DAG, and return its timings."""
     stack.up()
     run = stack.trigger(
         "bench_cpu_partition",
@@ -39,7 +43,7 @@ def cotenant_turn(stack: RealStack) -> Turn:
         output_tokens=TOKENS_OUT,
     )
     await_success(run)
-    # A little more than the lease lasts: it is taken inside the one, and given up inside the other.
+    # This is a little longer than the lease, which is taken and released inside these two tasks.
     start = datetime.fromisoformat(run.get("/taskInstances/lease")["start_date"])
     end = datetime.fromisoformat(run.get("/taskInstances/teardown")["end_date"])
     levels = {point["point_id"]: point["concurrency"] for point in run.stored("points")}
@@ -57,7 +61,7 @@ def _script_turn_without_airflow(stack: RealStack) -> Turn:
 
 
 def compare(figure: str, description: str | None) -> None:
-    """Prints all three figures, since they come from the same turns, and then this one's ratio."""
+    """Print all three timings, which come from the same runs, and then the ratio of `figure`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=2, help="each takes about 6 minutes")
     rounds = parser.parse_args().rounds

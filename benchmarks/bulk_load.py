@@ -1,4 +1,4 @@
-"""A million request records into the warehouse, against `psql \\copy` of the same rows ready-made.
+"""Times storing a million request records, against `psql \\copy` of the same rows ready-made.
 
 The last line is the ratio from parsed records. It needs about 7 GB of temporary disk space.
 """
@@ -39,6 +39,7 @@ def parsed(folder: Path) -> TenantLoad:
 
 
 def store_parsed(url: str, folders: list[Path]) -> float:
+    """Store the folders' records, and return the seconds that it took without the parsing."""
     loads = [parsed(folder) for folder in folders]
 
     def store() -> None:
@@ -49,6 +50,8 @@ def store_parsed(url: str, folders: list[Path]) -> float:
 
 
 def import_files(folders: list[Path], peaks_mb: list[float]) -> float:
+    """Run `cotenant import`, add its peak memory to `peaks_mb`, and return its seconds."""
+
     def run() -> None:
         command = [Path(sys.executable).with_name("cotenant"), "import", *folders, "--mode", "mps"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:

@@ -1,4 +1,4 @@
-"""Peak memory and time of `export`, `verify`, `import`, `backup` and `restore`, by a run's size.
+"""Measures the peak memory and time of `export`, `verify`, `import`, `backup` and `restore`.
 
 A million requests need about 12 GB of temporary disk space, and 8 GB of memory to make them up.
 """
@@ -26,7 +26,7 @@ from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
 _ROOT = Path(__file__).parents[1]
 
 
-def measured(*arguments: object, **environment: str) -> tuple[float, float, float]:
+def run_command(*arguments: object, **environment: str) -> tuple[float, float, float]:
     """Run a command, and return its peak memory in MB, its CPU seconds and its wall seconds."""
     command = [
         sys.executable,
@@ -44,7 +44,7 @@ def measured(*arguments: object, **environment: str) -> tuple[float, float, floa
     return usage.ru_maxrss * 1024 / 1e6, cpu_s, time.monotonic() - started
 
 
-def elsewhere(state: StackState) -> dict[str, str]:
+def new_warehouse_env(state: StackState) -> dict[str, str]:
     """Return the variables that lead to a new warehouse and a new home."""
     name = f"other_{uuid4().hex}"
     execute(state.database_url(SUPERUSER), f"CREATE DATABASE {name} OWNER {WAREHOUSE_ROLE}")
@@ -53,8 +53,8 @@ def elsewhere(state: StackState) -> dict[str, str]:
     return {"COTENANT_WAREHOUSE_URL": url, "COTENANT_HOME": str(home_dir() / name)}
 
 
-def stored(url: str, requests: int, points: int, samples: int) -> UUID:
-    # In a process of its own, or each command's peak would start from this one's.
+def store_in_child(url: str, requests: int, points: int, samples: int) -> UUID:
+    # Use a separate process, or each command's peak memory would start from this process's.
     with ProcessPoolExecutor(1, get_context("spawn")) as maker:
         return maker.submit(store_run, url, requests, points, samples).result()
 
@@ -62,28 +62,31 @@ def stored(url: str, requests: int, points: int, samples: int) -> UUID:
 def measure(requests: int, points: int, samples: int) -> None:
     print(f"\n{requests:,} requests in {points:,} points, and {samples:,} samples", flush=True)
     with scratch_warehouse() as state:
-        run_id = stored(state.database_url(WAREHOUSE_ROLE), requests, points, samples)
+        run_id = store_in_child(state.database_url(WAREHOUSE_ROLE), requests, points, samples)
         bundle, backup = home_dir() / "bundle", home_dir() / "backup"
         for arguments, environment in (
             (("export", run_id, "--out", bundle, "--anonymise"), {}),
             (("verify", bundle), {}),
-            (("import", bundle), elsewhere(state)),
+            (("import", bundle), new_warehouse_env(state)),
             (("backup", "--out", backup), {}),
-            (("restore", backup), elsewhere(state)),
+            (("restore", backup), new_warehouse_env(state)),
         ):
-            peak_mb, cpu_s, wall_s = measured(*arguments, **environment)
+            peak_mb, cpu_s, wall_s = run_command(*arguments, **environment)
             figures = f"{peak_mb:6.0f} MB {cpu_s:7.1f} s of CPU {wall_s:7.1f} s"
             print(f"  {arguments[0]:8}{figures}", flush=True)
 
 
-def again_with(commit: str, arguments: list[str]) -> None:
+def measure_commit(commit: str, arguments: list[str]) -> None:
+    """Run an earlier commit's own copy of this benchmark, since internal imports differ."""
     archive = subprocess.check_output(["git", "-C", _ROOT, "archive", commit])
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder, filter="data")
+        if not Path(folder, "benchmarks/bundle_cost.py").exists():
+            sys.exit(f"The commit {commit} is older than this benchmark.")
         print(f"\nWith the code of {commit}:", flush=True)
         command = [sys.executable, "-m", "benchmarks.bundle_cost", *arguments]
         environment = os.environ | {"PYTHONPATH": f"{folder}/src"}
-        subprocess.run(command, cwd=_ROOT, env=environment, check=True)
+        subprocess.run(command, cwd=folder, env=environment, check=True)
 
 
 def main() -> None:
@@ -99,7 +102,7 @@ def main() -> None:
         measure(requests, points, round(requests * given.samples))
     if given.baseline:
         size = [f"--point-size={given.point_size}"] if given.point_size else []
-        again_with(given.baseline, ["--requests=100000", f"--samples={given.samples}", *size])
+        measure_commit(given.baseline, ["--requests=100000", f"--samples={given.samples}", *size])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The queue simulator's speed on one core, beside the same rules in plain Python.
+"""Measures the queue simulator's speed on one core, beside the same rules in plain Python.
 
 Run it with: ./run bench burst-speed
-Times are CPU time, and take in the set-up and the metrics but not the compilation.
+Times are CPU time, and include the set-up and the metrics but not the compilation.
 The ratio is of the time for the same 1,000 jobs under Starburst.
 """
 
@@ -37,6 +37,7 @@ PLAIN_JOBS = 1000
 
 
 def kernel_speed(options: dict[str, Any], count: int) -> int:
+    """Return the jobs per second of the compiled simulator."""
     sweep = sweep_of(None, **{"total_jobs": count, "warmup_jobs": 0, "arrival_rate": 70} | options)
     return int(sweep.run(0).figures["jobs_per_s"])
 
@@ -49,6 +50,7 @@ def observed(options: dict[str, Any], count: int) -> Run:
 
 
 def plain_speed(options: dict[str, Any]) -> int:
+    """Return the jobs per second of the plain Python simulator."""
     run = observed(options, PLAIN_JOBS)
     oracle = Oracle(run.jobs, run.point, BEHAVIOURS.get(run.point.mode))
     return round(PLAIN_JOBS / cpu_seconds(oracle.run))

@@ -1,4 +1,4 @@
-"""`cotenant --help`, `modes` and `render`, against starting Python with nothing to do.
+"""Times `cotenant --help`, `modes` and `render`, against starting Python with nothing to do.
 
 Each is a new process, from its start to its exit. The ratio is that of the slowest command.
 """
@@ -33,7 +33,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         env = os.environ | {"COTENANT_HOME": home, "PYTHONDONTWRITEBYTECODE": ""}
         sides = {name: partial(command_seconds, each, env=env) for name, each in commands.items()}
-        # Untimed: Python writes its bytecode.
+        # Run each once untimed, so that Python writes its bytecode.
         for side in sides.values():
             side()
         print_machine()

@@ -1,4 +1,4 @@
-"""The collector's CPU use while it samples GPUs at 10 Hz, on the stand-in NVML library.
+"""Measures the collector's CPU use while it samples GPUs at 10 Hz, on the stand-in NVML library.
 
 Run it with: ./run bench collector-cost
 It needs gcc, and user namespaces to give each tenant its marker mount.
@@ -32,7 +32,7 @@ GPU_COUNTS = (2, 8)
 GPU_PERIOD_S = 0.1
 SEAL_PERIOD_S = 10
 START_LIMIT_S = 60
-# Long enough for the collector to give up on the node's other processes.
+# This is long enough for the collector to stop checking the node's other processes for a tenant.
 SETTLE_S = 7
 
 
@@ -61,7 +61,7 @@ def store_new_samples(client: httpx.Client, stored: dict[str, bytes]) -> None:
 def measure(
     settings: dict[str, Any], env: dict[str, str], seals: int
 ) -> tuple[float, list[dict[str, Any]]]:
-    """The share of a core in percent, and the samples taken meanwhile."""
+    """Run the collector, and return its CPU use in percent of a core, with its samples."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     program = PROGRAMS / "collector.py"

@@ -1,4 +1,4 @@
-"""What the benchmarks share: taking turns with a baseline, and the ratio that ends their output."""
+"""What the benchmarks share: alternating with a baseline, timing, and printing the results."""
 
 import os
 import platform
@@ -15,7 +15,10 @@ Result = TypeVar("Result")
 
 
 def alternate(sides: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
-    """Runs each side once a round. The order flips, so that drift favours neither."""
+    """Run each side once a round, and return its results.
+
+    The order flips each round, so that drift favours no side.
+    """
     results: dict[str, list[Result]] = {name: [] for name in sides}
     for number in range(rounds):
         for name in reversed(list(sides)) if number % 2 else sides:
@@ -61,5 +64,5 @@ def print_figures(figures: Mapping[str, Sequence[float]], unit: str) -> None:
 
 
 def print_ratio(ours: Sequence[float], baseline: Sequence[float]) -> None:
-    """Of the medians. It is the last line of a benchmark, and stands alone for scripts to read."""
+    """Print the ratio of the medians, alone on a benchmark's last line for scripts to read."""
     print(f"{statistics.median(ours) / statistics.median(baseline):.4f}")

@@ -1,4 +1,4 @@
-"""Parsing every DAG, against importing Airflow and the pod operator alone.
+"""Times parsing every DAG, against importing Airflow and the pod operator alone.
 
 Each side is a new process, from its start to its exit. Ours loads the plugins, as the DAG
 processor does, and fills Airflow's DagBag from `dags/`.
@@ -33,7 +33,7 @@ assert "cotenant.orchestration.plugin" in sys.modules
 bag = DagBag(load_op_links=False)
 assert "compare_modes" in bag.dags and not bag.import_errors, bag.import_errors
 """
-# What parsing costs Airflow before it has read a file.
+# Airflow pays for these imports before it has read any DAG file.
 FLOOR = IMPORT + "import airflow.dag_processing.dagbag"
 SIDES = {"import alone": IMPORT, "and Airflow's parser": FLOOR, "parse": PARSE}
 
@@ -55,7 +55,7 @@ def main() -> None:
             name: partial(command_seconds, [sys.executable, "-c", code], env=env)
             for name, code in SIDES.items()
         }
-        # Untimed: Airflow writes its settings, and Python its bytecode.
+        # Run once untimed, so that Airflow writes its settings and Python its bytecode.
         sides["parse"]()
         print_machine()
         times = alternate(sides, rounds)

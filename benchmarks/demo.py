@@ -1,4 +1,4 @@
-"""How long `cotenant demo` takes from a new home, with its downloads cached.
+"""Measures how long `cotenant demo` takes from a new home, with its downloads cached.
 
 It has no baseline, so the last line is its ratio to the five minutes that it may take.
 """

@@ -1,4 +1,4 @@
-"""How long one mode holds the device, against a plain script with kubectl and AIPerf."""
+"""Measures how long one mode holds the device, against a plain script with kubectl and AIPerf."""
 
 from benchmarks.against_script import compare
 

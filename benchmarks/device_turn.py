@@ -1,4 +1,4 @@
-"""One turn on the device: a mode, five levels and two tenants, and what it cost."""
+"""The run that cotenant and the plain script both make: one mode, five levels and two tenants."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,14 +19,17 @@ class Request(NamedTuple):
 
 
 class Turn(NamedTuple):
+    """The timings of one run: how long it held the device, its idle gaps and its start spreads."""
+
     held_s: float
-    # From a point's last response to the next one's first request.
+    # The time from each point's last response to the next point's first request.
     gaps_s: list[float]
-    # At each point, between the tenants' first requests.
+    # The time between the tenants' first requests, at each point.
     spreads_ms: list[float]
 
 
 def turn_of(held_s: float, succeeded: Iterable[Request]) -> Turn:
+    """Return a run's timings from its successful requests."""
     firsts: dict[int, dict[str, int]] = defaultdict(dict)
     ends: dict[int, int] = defaultdict(int)
     for level, tenant, start_ns, end_ns in succeeded:

@@ -1,4 +1,4 @@
-"""Whether every point that is not excluded is right, against a stub that logs its own timings.
+"""Checks that every point that is not excluded is right, against a stub that logs its timings.
 
 ./run bench generator-accuracy [--burners N] [--random N] [--seed N]
 
@@ -112,7 +112,7 @@ def measure(agent, batch_number, shape, burners):
     """Yield a row for each of the shape's loads."""
     is_closed = shape.arrival == "closed"
     levels = {"concurrency": shape.loads} if is_closed else {"rates": shape.loads}
-    made = plan(
+    run_plan = plan(
         "cpu_shared",
         **{"concurrency": [shape.tenants]} | levels,
         arrival=shape.arrival,
@@ -124,26 +124,27 @@ def measure(agent, batch_number, shape, burners):
     )
     with ExitStack() as stack:
         folder, urls, logs = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}, []
-        for tenant in made.tenants:
+        for tenant in run_plan.tenants:
             port = int(stack.enter_context(stub(folder / tenant.name)).stdout.readline())
             path = f"{shape.ttft_ms}/{shape.gap_ms}/v1/chat/completions"
             urls[tenant.name] = f"http://127.0.0.1:{port}/{path}"
             logs.append(stack.enter_context((folder / tenant.name).open()))
-        batch = (LoadBatch if is_closed else ScheduledBatch)(agent, made, batch_number)
-        batch.start(urls, made.levels)
+        batch = (LoadBatch if is_closed else ScheduledBatch)(agent, run_plan, batch_number)
+        batch.start(urls, run_plan.levels)
         batch.run_phase(WARMUP_PHASE)
-        for number, level in enumerate(made.levels):
+        for number, level in enumerate(run_plan.levels):
             with ExitStack() as others:
                 for _ in range(burners):
                     others.enter_context(burner())
                 files = dict(batch.run_level(level))
             loads = [parse_phase(files, tenant, shape.tokens) for tenant in urls]
-            point = point_values(loads, level, made).point
+            point = point_values(loads, level, run_plan).point
             yield row(shape, point, *truth(loads, logs, point), number < shape.easy and not burners)
         batch.finish()
 
 
 def row(shape, point, tokens_per_s, ttfts_ms, must_be_kept):
+    """Return a table row that compares a measured point with the stub's own timings."""
     error_pct = 100 * ((point["tokens_per_s"] or 0) / tokens_per_s - 1)
     true_ms = np.percentile(ttfts_ms, [50, 99])
     errors_ms = np.array([point["ttft_p50_ms"], point["ttft_p99_ms"]], float) - true_ms

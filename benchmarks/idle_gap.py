@@ -1,4 +1,4 @@
-"""How long the device idles between two points, against a plain script."""
+"""Measures how long the device idles between two points, against a plain script."""
 
 from benchmarks.against_script import compare
 

@@ -1,4 +1,4 @@
-"""What Airflow and the collector do to the throughput that a run measures.
+"""Measures how much Airflow and the collector change the throughput that a run measures.
 
 One real run loads one tenant, pinned to a core, with all else on another. During its point the
 two are stopped (SIGSTOP) for one half of each pair of windows, in a seeded random order. So both
@@ -28,19 +28,19 @@ from cotenant.study.verdict.statistics import log_mean
 from tests.support.real_stack import RealStack, eventually
 
 WINDOW_S = 4
-# For the warm-up, and for AIPerf to start the point.
+# This much extra time covers the warm-up and AIPerf's start of the point.
 _LEAD_S = 10
 Window = tuple[int, int]
 
 
-def family(pid_file: Path) -> list[psutil.Process]:
+def process_tree(pid_file: Path) -> list[psutil.Process]:
     leader = psutil.Process(json.loads(pid_file.read_text())["pid"])
     return [leader, *leader.children(recursive=True)]
 
 
 def pin_all_but_the_tenant(stack: RealStack, core: int) -> None:
     pid_files = [*stack.home.glob("logs/*.pid"), *stack.home.glob("node/*.pid")]
-    everything = {psutil.Process(), *(each for file in pid_files for each in family(file))}
+    everything = {psutil.Process(), *(each for file in pid_files for each in process_tree(file))}
     for process in everything - set(stack.processes("llama-server")):
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             for thread in process.threads():
@@ -61,6 +61,7 @@ def stopped(processes: Sequence[psutil.Process]) -> Iterator[None]:
 
 
 def take_windows(stack: RealStack, pairs: int) -> dict[str, list[Window]]:
+    """Alternate between windows with Airflow and the collector running and stopped."""
     windows: dict[str, list[Window]] = {"running": [], "stopped": []}
     order, [collector] = random.Random(42), stack.processes("collector.py")
     for _ in range(pairs):
@@ -68,7 +69,7 @@ def take_windows(stack: RealStack, pairs: int) -> dict[str, list[Window]]:
             airflow = [
                 each
                 for name in AIRFLOW_SERVICES
-                for each in family(stack.home / f"logs/{name}.pid")
+                for each in process_tree(stack.home / f"logs/{name}.pid")
             ]
             with stopped([*airflow, collector] if state == "stopped" else []):
                 start_ns = time.time_ns()
@@ -78,7 +79,10 @@ def take_windows(stack: RealStack, pairs: int) -> dict[str, list[Window]]:
 
 
 def tokens_per_s(requests: Sequence[dict[str, Any]], window: Window) -> float:
-    """Of the requests that lie wholly in the window, from the first's start to the last's end."""
+    """Return the throughput of the requests that lie wholly in the window.
+
+    It is taken over the time from the first request's start to the last one's end.
+    """
     own = [row for row in requests if window[0] <= row["start_ns"] and row["end_ns"] <= window[1]]
     if not own:
         raise SystemExit("A window holds no whole request, so the run gives no figure.")

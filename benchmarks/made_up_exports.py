@@ -1,4 +1,4 @@
-"""AIPerf export folders of any length: made-up figures, in records of the real shape and size."""
+"""Writes AIPerf export folders of any length, with made-up records of the real shape and size."""
 
 import json
 import random
@@ -49,20 +49,20 @@ def write_export(folder: Path, records: int, seed: int) -> None:
 
 def record_lines(seed: int) -> Iterator[str]:
     """Yield records without end, one for each `GAP_NS` from `START_NS` on."""
-    chance = random.Random(seed)
-    replies = [_reply(chance) for _ in range(_KINDS_OF_REPLY)]
+    draws = random.Random(seed)
+    replies = [_reply(draws) for _ in range(_KINDS_OF_REPLY)]
     for number in count():
-        name = str(UUID(int=chance.getrandbits(128)))
-        latency_ns, metrics = chance.choice(replies)
-        # Not quite in order of start, as AIPerf writes a record when its request has ended.
-        start = START_NS + number * GAP_NS + chance.randrange(20 * GAP_NS)
+        name = str(UUID(int=draws.getrandbits(128)))
+        latency_ns, metrics = draws.choice(replies)
+        # The starts are slightly out of order, since AIPerf writes a record when its request ends.
+        start = START_NS + number * GAP_NS + draws.randrange(20 * GAP_NS)
         times = start - 10**6, start, start + 10**6, start + latency_ns
         yield _LINE % (number, name, name, *times, name, metrics)
 
 
-def _reply(chance: random.Random) -> tuple[int, str]:
+def _reply(draws: random.Random) -> tuple[int, str]:
     def milliseconds(mean: float) -> float:
-        return round(mean * chance.lognormvariate(0, 0.3), 6)
+        return round(mean * draws.lognormvariate(0, 0.3), 6)
 
     ttft_ms, gaps_ms = milliseconds(200), [milliseconds(30) for _ in range(TOKENS - 1)]
     latency_ms = ttft_ms + sum(gaps_ms)

@@ -1,4 +1,4 @@
-"""A GPU run of any size in a warehouse, with its raw files. All figures are made up."""
+"""Stores a GPU run of any size in a warehouse, with its raw files. All values are made up."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -49,16 +49,16 @@ def store_run(url: str, requests: int, points: int, samples: int) -> UUID:
         start_ns = START_NS + number * length_ns
         folder = f"load-1/phases/{level.phase}/{tenant}"
         phase = Phase(start_ns, start_ns + length_ns + 10**9, length_ns / 1e9, each)
-        # As plain data, so that the baseline's code, which has no such field, can run this too.
+        # The generator's delays are added as plain data, in the form that the load agent writes.
         delays = dict.fromkeys(_GENERATORS_DELAYS, [0.125] * each)
         account = msgspec.to_builtins(phase) | {"generator": delays}
-        made = {
+        phase_files = {
             f"{folder}/{RECORDS_FILE}": b"".join(map(str.encode, islice(lines, each))),
             f"{folder}/phase.json": msgspec.json.encode(account),
         }
-        for name, content in made.items():
+        for name, content in phase_files.items():
             files.add("records", name, content)
-        store.add_point(level, [parse_phase(made, tenant, TOKENS)])
+        store.add_point(level, [parse_phase(phase_files, tenant, TOKENS)])
     store.telemetry.fill_in_energy()
     for stage in ("before", "after"):
         store.add_evidence(stage, [Finding(tenant, "made up", Outcome("holds", "", "", ""))])
@@ -67,7 +67,7 @@ def store_run(url: str, requests: int, points: int, samples: int) -> UUID:
 
 
 def _samples(device: str, count: int, length_ns: int) -> Iterator[Sample]:
-    """One a second is of the measured GPU, and the rest are of its neighbours."""
+    """Yield device samples: one a second of the measured GPU, and the rest of other GPUs."""
     seconds = max(1, min(count, length_ns // 10**9))
     for number in range(count):
         neighbour, second = divmod(number, seconds)

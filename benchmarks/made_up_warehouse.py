@@ -24,9 +24,9 @@ from tests.support.made_up_simulations import BURST, PLACE, simulated
 from tests.support.made_up_studies import CRASHES
 from tests.support.stored_run import StoredAttempt
 
-# Each with the wait for a first token that a request in flight adds.
+# Each mode, with the milliseconds of TTFT that every request in flight adds.
 _MODES = {"exclusive": 30, "time_slicing": 40, "mps": 25, "hami": 35, "kai": 45}
-# So that the audit has something to say.
+# This mode's GPU is throttled for heat, so that the audit has a finding.
 _TOO_HOT = "kai"
 _ROUNDS, _LOADS, _LEVEL_S = 2, [2, 4, 8, 16, 32], 60
 RUNS_PER_STUDY = len(_MODES) * _ROUNDS
@@ -44,7 +44,8 @@ _LARGE = {tables.requests: "start_ns", tables.device_samples: "sampled_at"}
 
 
 def store_first_study(engine: Engine) -> UUID:
-    study_id, chance = uuid4(), random.Random(1)
+    """Store and judge one made-up study, add two simulations, and return the study's id."""
+    study_id, draws = uuid4(), random.Random(1)
     arms = [(number, mode) for number in range(1, _ROUNDS + 1) for mode in _MODES]
     slots = [
         {"position": place, "round": number, "arm": mode}
@@ -53,10 +54,10 @@ def store_first_study(engine: Engine) -> UUID:
     ]
     open_study(engine, study_id, "made-up", {"modes": [*_MODES], "rounds": _ROUNDS} | _GOAL, slots)
     for slot in slots:
-        _store_run(engine, slot["arm"], slot["dag_run_id"], slot["position"] * _RUN_S, chance)
+        _store_run(engine, slot["arm"], slot["dag_run_id"], slot["position"] * _RUN_S, draws)
     close_study(engine, study_id)
     with engine.begin() as connection:
-        # Stored in seconds, but a report spaces its timeline by how long the runs took.
+        # The runs were stored within seconds, but a report's timeline needs realistic durations.
         connection.exec_driver_sql(
             "UPDATE store.runs r SET (started_at, ended_at) = (SELECT min(sampled_at), "
             "max(sampled_at) FROM store.device_samples s WHERE s.run_id = r.run_id)"
@@ -70,12 +71,15 @@ def store_first_study(engine: Engine) -> UUID:
 
 
 def copy_study(url: str, study_id: UUID, studies: int) -> None:
-    """Until there are so many, each a day before the last. The first stays the latest."""
-    # Only to fill them sooner: reading is the same.
+    """Copy the study until there are `studies`.
+
+    Each copy is dated a day before the last, so the original stays the latest.
+    """
+    # Unlogged tables fill faster, and are read at the same speed.
     execute(url, *(f"ALTER TABLE {table.fullname} SET UNLOGGED" for table in _LARGE))
 
     def copy(table: Table) -> None:
-        # In the order in which a run stores them.
+        # Copy the rows in the order in which a run stores them.
         order = f"ORDER BY run_id, {_LARGE[table]}" if table in _LARGE else ""
         first = f"CREATE TEMP TABLE first AS SELECT * FROM {table.fullname} {order}"
         execute(url, first, *(_copy_of(table, number) for number in range(1, studies)))
@@ -113,7 +117,7 @@ def _copy_of(table: Table, number: int) -> str:
 
 
 def _store_run(
-    engine: Engine, mode: str, dag_run_id: str, start_s: float, chance: random.Random
+    engine: Engine, mode: str, dag_run_id: str, start_s: float, draws: random.Random
 ) -> None:
     work = {"model": "smollm2-135m", "engine": "vllm", "concurrency": _LOADS, "trials": 1}
     plan = gpu_plan(mode, **work, **_GOAL)
@@ -121,7 +125,7 @@ def _store_run(
     tenants = [tenant.name for tenant in plan.tenants]
     for tenant in tenants:
         attempt.store.tenants.note(tenant, device="gpu0")
-    attempt.store.add_samples(_samples(tenants, start_s, mode == _TOO_HOT, chance))
+    attempt.store.add_samples(_samples(tenants, start_s, mode == _TOO_HOT, draws))
     attempt.prove("before")
     each = REQUESTS_PER_RUN // len(_LOADS) // len(tenants)
     for place, level in enumerate(plan.levels):
@@ -129,7 +133,7 @@ def _store_run(
         loads = []
         for tenant in tenants:
             starts = (first_s + _LEVEL_S * number / each for number in range(each))
-            waits = (wait_ms * chance.lognormvariate(0, 0.3) for _ in range(each))
+            waits = (wait_ms * draws.lognormvariate(0, 0.3) for _ in range(each))
             sent = [request(*own, 20.0, 16) for own in zip(starts, waits, strict=True)]
             loads.append(load(sent, tenant, first_s, _LEVEL_S))
         attempt.store.add_point(level, loads)
@@ -144,11 +148,11 @@ def _store_run(
 
 
 def _samples(
-    tenants: list[str], start_s: float, is_hot: bool, chance: random.Random
+    tenants: list[str], start_s: float, is_hot: bool, draws: random.Random
 ) -> list[Sample]:
     owners, samples = [None, *tenants], []
     for number in range(SAMPLES_PER_RUN):
-        owner, busy = owners[number % len(owners)], chance.uniform(60, 100)
+        owner, busy = owners[number % len(owners)], draws.uniform(60, 100)
         if owner:
             readings = {"sm_utilization_pct": busy / len(tenants), "gpu_memory_used_mib": 9000}
         else:

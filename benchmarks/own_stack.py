@@ -1,4 +1,4 @@
-"""A stack in a home of its own, so that a benchmark leaves nothing in the user's warehouse."""
+"""Gives a benchmark a temporary home, so that it leaves nothing in the user's warehouse."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ def new_home() -> Iterator[RealStack]:
     with tempfile.TemporaryDirectory(prefix="cotenant-bench-") as folder:
         os.environ["COTENANT_HOME"] = folder
         stack = RealStack(Path(folder))
-        shutil.rmtree(stack.home / "templates")  # The tests' own, which the demo would run too.
+        shutil.rmtree(stack.home / "templates")  # The demo would run the tests' templates too.
         try:
             yield stack
         finally:

@@ -1,4 +1,4 @@
-"""Where FGD's lead comes from, and whether leastwaste beats it.
+"""Shows where FGD's lead comes from, and whether leastwaste beats it.
 
 Run it with: ./run bench placement-policies [FOLDER]
 leastwaste was tuned on the list `default` alone, with seeds below 1000. The ratio is of its
@@ -32,7 +32,7 @@ RIVALS = {
 
 
 def allocations(scenario: Scenario, policy: Policy) -> Floats:
-    """By quoted percent and seed."""
+    """Return the allocation in percent, as a matrix of quoted loads by seeds."""
 
     def one(seed: int) -> list[float]:
         curve = curve_of(scenario, scenario.run(policy, seed))
@@ -43,6 +43,7 @@ def allocations(scenario: Scenario, policy: Policy) -> Floats:
 
 
 def against(ours: Floats, theirs: Floats) -> str:
+    """Return the mean difference with its paired 95% interval, as text."""
     low, high = stats.ttest_rel(ours, theirs).confidence_interval()
     return f"{(ours - theirs).mean():+.2f} ({low:+.2f} to {high:+.2f})"
 

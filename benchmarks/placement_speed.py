@@ -1,4 +1,4 @@
-"""The CPU time of one FGD run, at the trace's size and at ten times that.
+"""Measures the CPU time of one FGD run, at the trace's size and at ten times that.
 
 Run it with: ./run bench placement-speed [FOLDER]
 The baseline is the same kernel with no scores kept, so that each pod scores every node.
@@ -24,7 +24,7 @@ BASELINE = "default, baseline"
 
 
 def run_seconds(nodes: Nodes, pods: Pods, times: int, max_scores: int) -> float:
-    """From the parsed lists, repeated so many times, to the curve."""
+    """Return the CPU seconds of one FGD run, with the nodes and pods repeated `times` times."""
     nodes = Nodes(
         [*nodes.names] * times,
         *(np.tile(column, times) for column in (nodes.cpu_milli, nodes.memory_mib, nodes.gpus)),
@@ -41,7 +41,7 @@ def run_seconds(nodes: Nodes, pods: Pods, times: int, max_scores: int) -> float:
 
 
 def varied(pods: Pods, steps: int) -> Pods:
-    """As if each request had been fitted to its own pod's use."""
+    """Return the pods with their requests lowered at random, as if each had been right-sized."""
     less = np.random.default_rng(0).integers(steps, size=len(pods))
     return replace(
         pods,

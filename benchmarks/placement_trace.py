@@ -1,4 +1,4 @@
-"""Alibaba's trace, which the placement benchmarks run on."""
+"""Reads Alibaba's trace, which the placement benchmarks run on."""
 
 import argparse
 from pathlib import Path

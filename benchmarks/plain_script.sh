@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# What cotenant is compared with: two servers, each pinned to its own cores, and one AIPerf call
-# for each server and level. It proves nothing and samples nothing.
-# plain_script.py sets the variables. Into $OUT go AIPerf's files, and the device's time in `held`.
+# The baseline for cotenant: two servers, each pinned to its own cores, and one AIPerf call for
+# each server and level. It neither verifies the mode nor samples telemetry.
+# plain_script.py sets the variables. $OUT gets AIPerf's files, and `held` with the start and end.
 set -euo pipefail
 
 pod() { # NAME CPU_REQUEST MORE_KEYS COMMAND...

@@ -1,4 +1,4 @@
-"""The manual's and the dashboard's queries and a study's report, in a warehouse and in its tenth.
+"""Times the documented queries and a study's report, in a warehouse and in one a tenth as large.
 
 The last line is the worst ratio among the manual's queries and the report, when warm.
 """
@@ -41,13 +41,13 @@ def report(study_id: UUID, connection: Reader) -> None:
 
 
 def milliseconds(url: str, work: Work) -> float:
-    """In a new session, as each request for a report has."""
+    """Time `work` in a new database session, as each request for a report gets one."""
     with connect(url) as connection:
         return 1000 * comparison.seconds(partial(work, connection))
 
 
 def cold_milliseconds(state: StackState, url: str, work: Work) -> float:
-    """With none of the data in Postgres's memory or in the kernel's."""
+    """Time `work` with none of the data in Postgres's cache or in the kernel's."""
     stop_postgres()
     for path in (home_dir() / "postgres/data/base").glob("*/*"):
         with path.open("rb") as file:
@@ -57,6 +57,7 @@ def cold_milliseconds(state: StackState, url: str, work: Work) -> float:
 
 
 def measure(state: StackState, urls: list[str], name: str, work: Work, rounds: int) -> float:
+    """Print a row of warm and cold times for both warehouses, and return the warm ratio."""
     cold = [cold_milliseconds(state, url, work) for url in urls]
     milliseconds(urls[0], work)
     with contextlib.redirect_stderr(io.StringIO()):
@@ -88,7 +89,7 @@ def main() -> None:
         for url, runs in ((tenth, given.runs // 10), (whole, given.runs)):
             copy_study(url, study_id, runs // RUNS_PER_STUDY)
             print(counts(url))
-        # Python's imports and the chart engine's start are no matter of the warehouse's size.
+        # Run once untimed, since imports and the chart engine's start do not depend on the size.
         milliseconds(tenth, partial(report, study_id))
         promised = {name: query(text) for name, text in manual_questions().items()}
         promised["A study's report"] = partial(report, study_id)

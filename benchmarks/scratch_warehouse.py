@@ -1,4 +1,4 @@
-"""The embedded Postgres, with its usual settings, in a home that is removed afterwards."""
+"""Starts the embedded Postgres, with its usual settings, in a home that is removed afterwards."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""How often the count of `plan size` misses the SLO, and how far its predicted latencies err.
+"""Measures how often the count of `plan size` misses the SLO, and the error of its latencies.
 
 ./run bench sizing-error simulated
 ./run bench sizing-error [STUDY]
@@ -75,10 +75,10 @@ def compare(study, predictions):
             rungs = [rung for ladder in ladders for rung in ladder.rungs]
             met = f"{sum(rung.holds for rung in rungs)} of {len(rungs)}"
             for name in FIGURES:
-                seen = Range.over([rung.values[name] for rung in rungs])
-                foreseen = (predicted[f"{name}{end}"] for end in ("", "_low", "_high"))
-                error_pct = seen.value and 100 * (predicted[name] / seen.value - 1)
-                rows.append([arm.mode, f"{rate:g}", met, name, *foreseen, *seen, error_pct])
+                observed = Range.over([rung.values[name] for rung in rungs])
+                prediction = (predicted[f"{name}{end}"] for end in ("", "_low", "_high"))
+                error_pct = observed.value and 100 * (predicted[name] / observed.value - 1)
+                rows.append([arm.mode, f"{rate:g}", met, name, *prediction, *observed, error_pct])
     header = ["mode", "requests/s", "SLO met", "figure", "predicted", "low", "high"]
     print_table([*header, "measured", "low", "high", "error %"], rows, decimals=1)
     tails = [(row[4], row[7]) for row in rows if row[3] == "ttft_tail_ms" and row[7]]
@@ -110,7 +110,7 @@ def main():
         predictions[mode] = {rate: predict(rounds, rate / tenants) for rate in rates}
     print(json.dumps(predictions, indent=2), flush=True)
     arms = [{"mode": mode, "name": mode, "rates": [*own]} for mode, own in predictions.items()]
-    # Another seed, so that the arrivals and the prompts are new too.
+    # Use another seed, so that the arrivals and the prompts are new too.
     compare(measure(arms=arms, seed=7), predictions)
 
 

@@ -1,4 +1,4 @@
-"""How far apart the tenants' first requests are, against a plain script."""
+"""Measures how far apart the tenants' first requests are, against a plain script."""
 
 from benchmarks.against_script import compare
 

@@ -1,4 +1,4 @@
-"""What reading a large made-up cluster costs, beside parsing its JSON alone.
+"""Measures what reading a large made-up cluster costs, beside parsing its JSON alone.
 
 Times are CPU time. The ratio is that of the larger cluster.
 """
@@ -13,7 +13,10 @@ from tests.support import kube_objects as k
 
 
 def made_up(nodes):
-    """Eight GPU pods and twelve others a node, of some hundred shapes; a few pods wait."""
+    """Return a saved cluster with eight GPU pods and twelve other pods for each node.
+
+    The pods have some hundred shapes, and a few are pending.
+    """
     draw, objects = random.Random(0), []
     for number in range(nodes):
         name = f"n{number}"

@@ -31,11 +31,11 @@ WORD = event(choices=[{"index": 0, "delta": {"content": "word "}}])
 
 
 def reply(connection, head, body, received_ns, log):
-    """Answer one request. Yields the time at which to go on, before each token."""
+    """Answer one request. Before each token, yield the time at which to resume."""
     read_ns = time.time_ns()
     ttft_ms, gap_ms = map(float, head.split(b"/")[1:3])
     tokens = json.loads(body)["max_tokens"]
-    # Not all alike, so that a percentile has a spread to be right about.
+    # Vary the TTFT, so that its percentiles differ and can be checked.
     first_ns = read_ns + ttft_ms * random.uniform(0.9, 1.1) * 1e6
     usage = {"prompt_tokens": 9, "completion_tokens": tokens, "total_tokens": 9 + tokens}
     ending, written_ns = event(choices=[], usage=usage) + b"data: [DONE]\n\n", []

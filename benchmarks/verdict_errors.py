@@ -1,4 +1,4 @@
-"""How often intervals cover the truth, and verdicts err, in seeded simulated studies."""
+"""Measures the coverage of intervals and the error rate of verdicts, in simulated studies."""
 
 from cotenant.reporting.formats import print_table
 from tests.support.simulated_studies import called_different_pct, coverage_pct

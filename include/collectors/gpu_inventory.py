@@ -1,8 +1,9 @@
-"""Print what NVIDIA's driver says about each GPU, as one marked line of JSON.
+"""Prints what NVIDIA's driver says about each GPU, as one marked line of JSON.
 
 This file needs only the standard library of Python 3.8, so it can be passed to `python3 -c`.
 It makes no CUDA context and changes no setting. A value that cannot be read is null.
-`cotenant.config.devices` parses the line.
+`cotenant.config.devices` parses the line. The file lies outside the jobs' folders because users
+also run it by hand.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _INIT_FAILURES = {
 _COMPUTE_MODES = {0: "default", 1: "exclusive_thread", 2: "prohibited", 3: "exclusive_process"}
 # NVML_GPU_INSTANCE_PROFILE_COUNT is 18 in CUDA 13.5. A driver refuses the numbers that it lacks.
 _PROFILE_NUMBERS = range(32)
-# NVML counts a GPU's cores but not its SMs. These are by compute capability.
+# NVML counts a GPU's cores but not its SMs, so this converts them, by compute capability.
 _CORES_PER_SM = {
     **dict.fromkeys(("6.0", "7.0", "7.5", "8.0"), 64),
     **dict.fromkeys(("6.1", "8.6", "8.9", "9.0"), 128),
@@ -92,6 +93,8 @@ class NvmlProfileInfoV2(ctypes.Structure):
 
 
 class _Nvml:
+    """NVML's library, called through ctypes because this program may not import the binding."""
+
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libnvidia-ml.so.1")
 
@@ -185,7 +188,10 @@ def _read_gpu(nvml: _Nvml, index: int) -> dict[str, Any] | None:
 
 
 def _memory(nvml: _Nvml, device: c_void_p) -> tuple[int | None, int | None]:
-    """Return the total and the used MiB. Under MIG, only a privileged caller gets a whole GPU's."""
+    """Return the total and the used MiB.
+
+    Under MIG, NVML gives a whole GPU's figures only to a privileged caller.
+    """
     newer, older = NvmlMemoryV2(version=2 << 24 | ctypes.sizeof(NvmlMemoryV2)), NvmlMemory()
     if not nvml.call("DeviceGetMemoryInfo_v2", device, byref(newer)):
         return _mib(newer.total), _mib(newer.used)
@@ -288,7 +294,7 @@ def _instance(nvml: _Nvml, handle: c_void_p) -> dict[str, Any]:
 
 
 def _processes(nvml: _Nvml, device: c_void_p) -> list[dict[str, Any]] | None:
-    """Return each process once. A container may be shown none but its own."""
+    """Return the device's processes, each once. A container may see only its own."""
     found: dict[int, dict[str, Any]] = {}
     for kind, listing in (("graphics", "Graphics"), ("compute", "Compute"), ("mps", "MPSCompute")):
         function = f"DeviceGet{listing}RunningProcesses_v3"

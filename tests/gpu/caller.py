@@ -17,17 +17,17 @@ class Caller:
         self.words = self._read("cmdline").split("\0")[:-1]
         self.program = Path(self.words[0]).name
         self.env = dict(each.split("=", 1) for each in self._read("environ").split("\0")[:-1])
-        # One for each PID namespace, from the outermost.
+        # Its PID in each PID namespace, from the outermost.
         self.pids = [int(each) for each in re.search("NSpid:(.*)", self._read("status"))[1].split()]
         pod = re.search(r"/pods/([-0-9a-f]{36})/etc-hosts /etc/hosts ", self._read("mountinfo"))
         self.pod_uid = pod and pod[1]
 
     def path(self, path):
-        """Where the host finds what the caller knows as `path`."""
+        """Return the path on the host of a file that the caller sees at `path`."""
         return self._proc / ("root" if Path(path).is_absolute() else "cwd") / str(path).lstrip("/")
 
     def cuda_devices(self, uuids):
-        """Return the GPUs that CUDA shows it. A MIG instance's UUID stands for its GPU."""
+        """Return the GPUs that CUDA shows the caller. A MIG instance's UUID stands for its GPU."""
         listing = self.env.get("CUDA_VISIBLE_DEVICES", ",".join(uuids))
         if not listing.startswith("MIG-"):
             return select_devices(listing, uuids)

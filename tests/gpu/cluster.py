@@ -19,19 +19,19 @@ class Cluster:
         self._client = admin_client(self._state, self._plan.port)
 
     def enter_node(self):
-        """The words that run a host program in the node's PID namespace."""
+        """Return the command prefix that runs a host program in the node's PID namespace."""
         keeper = psutil.Process(json.loads((self._state.root / "node.pid").read_text())["pid"])
         launcher = keeper.children()[0]
         user = ["--user", "--preserve-credentials"] if self._plan.rootless and os.geteuid() else []
         return ["nsenter", f"--target={launcher.children()[0].pid}", *user, "--pid"]
 
     def get(self, path):
-        """None if there is no such object."""
+        """Return the API object at `path`, or None if there is none."""
         response = self._client.get(path)
         return None if response.status_code == 404 else _checked(response).json()
 
     def pods(self):
-        """Those that have not ended, oldest first."""
+        """Return the pods that have not ended, oldest first."""
         selector = "status.phase!=Succeeded,status.phase!=Failed"
         pods = self.get(f"/api/v1/pods?fieldSelector={selector}")["items"]
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])

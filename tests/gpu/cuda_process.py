@@ -25,7 +25,7 @@ _UNSIZED_ENGINE_MIB = 4096
 
 
 class CudaProcess(KernelQueue):
-    """The methods named `cu_*` answer cuda_stub.c, with up to two numbers."""
+    """One process's CUDA state. Its `cu_*` methods answer cuda_stub.c with up to two numbers."""
 
     def __init__(self, driver, caller, grant):
         self._driver, self.caller = driver, caller
@@ -68,7 +68,7 @@ class CudaProcess(KernelQueue):
         return replace(self.mps, partition_sms=partition_sms).sms
 
     def limited_use_pct(self):
-        """Return the engine's SM use under HAMi's limiter. It wants the GPU while it serves."""
+        """Return the engine's SM use under HAMi's limiter. It has demand only while it serves."""
         now = time.monotonic()
         if self._limiter is None:
             self._limiter = CoreLimiter(self.grant.core_limit_pct, self._driver.card.sms)
@@ -198,7 +198,11 @@ class CudaProcess(KernelQueue):
 
 
 def _lowered(limits, env, devices):
-    """A client's variables can only lower its limits, but a wrong one drops the memory limit."""
+    """Return the MPS limits after a client's variables are applied.
+
+    The variables can only lower the limits, but one that names a wrong device removes the memory
+    limit.
+    """
     thread_pct = min(limits.thread_pct, float(env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100)))
     sizes = [limits.memory_mib]
     for entry in filter(None, env.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "").split(",")):

@@ -1,4 +1,4 @@
-/* libcuda.so.1. It also makes the process that ENGINE_PID names behave as an engine. */
+/* A stand-in for libcuda.so.1. The process that STAND_IN_ENGINE_PID names acts as an engine. */
 #include "driver_client.h"
 
 #include <dlfcn.h>
@@ -104,7 +104,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
 
 int cuMemFree_v2(uint64_t address) { return call("free", address).status; }
 
-/* Each with the sizes of its parameters. */
+/* Each kernel's name, and the size in bytes of each of its parameters. */
 static const char *const kernels[][2] = {
     {"mix", "8444"}, {"sweep", "88"}, {"write_to", "8"}, {"trap_if", "4"}, {"fail_assert_if", "4"},
     {"compute", "84"}, {"tensor", "84"}, {"stream", "84884"},

@@ -1,6 +1,6 @@
-"""The DaemonSets that the makers' charts install, cut down to what tells them apart.
+"""The DaemonSets that the vendors' charts install, cut down to what tells them apart.
 
-Their names, labels, selectors, tolerations and variables are the makers'. The pods only sleep:
+Their names, labels, selectors, tolerations and variables are the vendors'. The pods only sleep:
 gpu_operator.py acts for each of them while it runs.
 """
 
@@ -26,7 +26,7 @@ _NVIDIA_IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.20.0"
 
 
 def daemon_sets(profile, image=None):
-    """Return the profile's DaemonSets by role. `image` replaces the makers' images."""
+    """Return the profile's DaemonSets by role. `image` replaces the vendors' images."""
     found = {name: _stack(name, profile) for name in profile.stacks}
     if profile.plugin not in (None, "host"):
         found["nvidia"] = _nvidia_plugin(profile)
@@ -99,10 +99,10 @@ def _dra_validator():
     """Return the Operator's validator, which holds a claim with admin access on every GPU node."""
     container = _container("validator", "nvcr.io/nvidia/gpu-operator:v26.7.0")
     container["resources"] = {"claims": [{"name": "gpu"}]}
-    made = _operand("nvidia-dra-validator", "nvidia.com/gpu.deploy.dra-validator", container)
+    daemon_set = _operand("nvidia-dra-validator", "nvidia.com/gpu.deploy.dra-validator", container)
     claims = [{"name": "gpu", "resourceClaimTemplateName": _VALIDATOR_CLAIM}]
-    made["spec"]["template"]["spec"]["resourceClaims"] = claims
-    return made
+    daemon_set["spec"]["template"]["spec"]["resourceClaims"] = claims
+    return daemon_set
 
 
 def _nvidia_plugin(profile):

@@ -1,4 +1,4 @@
-"""NVIDIA's DRA driver 0.4.1: a ResourceSlice, and a kubelet plugin that sets the compute mode."""
+"""Plays NVIDIA's DRA driver 0.4.1: a ResourceSlice, and a plugin that sets the compute mode."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,8 @@ class DraPlugin:
         self._driver, self._feature_gates = driver, feature_gates
         if self._server is None:
             self._serve()
-        # Not sooner, or a pod could be scheduled that the kubelet cannot yet prepare.
+        # Publish only after registration, or a pod could be scheduled that the kubelet cannot yet
+        # prepare.
         if self._is_registered and not self._is_published:
             self._cluster.apply(_SLICES, self._resource_slice())
             self._is_published = True
@@ -52,7 +53,7 @@ class DraPlugin:
             for service, calls in services.items()
         ]
         self._server = grpc.server(ThreadPoolExecutor(2), handlers)
-        # By way of a descriptor, since the folder's path may be too long for a socket's.
+        # Bind through a descriptor, since the folder's path may be too long for a socket.
         self._registry = os.open(self._cluster.kubelet_folder / "plugins_registry", os.O_PATH)
         self._server.add_insecure_port(f"unix:/proc/self/fd/{self._registry}/{DRA_DRIVER}.sock")
         self._server.start()
@@ -108,7 +109,10 @@ class DraPlugin:
 
 
 def _plugin_info(*_):
-    """Type, name and supported version. With no endpoint, the kubelet uses this same socket."""
+    """Return the plugin's type, name and version.
+
+    No endpoint is given, so the kubelet uses this same socket.
+    """
     return _field(1, b"DRAPlugin") + _field(2, DRA_DRIVER.encode()) + _field(4, b"v1.DRAPlugin")
 
 
@@ -118,18 +122,21 @@ def _claims(request):
 
 
 def _accept_claims(request):
-    """An empty result, which is a success, under each claim's UID."""
+    """Return a reply with an empty result, which means success, under each claim's UID."""
     uids = [dict(_fields(claim))[2] for _, claim in _fields(request)]
     return b"".join(_field(1, _field(1, uid) + _field(2, b"")) for uid in uids)
 
 
 def _field(number, content):
-    """A length-delimited protobuf field, of under 128 bytes."""
+    """Encode a length-delimited protobuf field of under 128 bytes."""
     return bytes([number << 3 | 2, len(content)]) + content
 
 
 def _fields(message):
-    """Of a message whose fields are all length-delimited, and under 16 KiB."""
+    """Yield the number and content of each field of a protobuf message.
+
+    All fields must be length-delimited, and under 16 KiB.
+    """
     while message:
         tag, size, message = message[0], message[1], message[2:]
         if size > 127:

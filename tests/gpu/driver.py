@@ -23,7 +23,10 @@ _UNKNOWN_ERROR = 999
 
 
 class Driver:
-    """`enter_node` are the words that run a program in the node's PID namespace."""
+    """The state of all stand-in GPUs, and the server that answers the stub libraries.
+
+    `enter_node` is the command prefix that runs a program in the node's PID namespace.
+    """
 
     def __init__(self, folder, grant_for, gpus=2, enter_node=(), on_change=lambda: None):
         self.folder = folder
@@ -35,7 +38,7 @@ class Driver:
         self.faults = set()
         self.power_follows_load = False
         self.engine_mib = self.mig_profile = None
-        # How much of the time a serving engine keeps a GPU busy, if nothing holds it back.
+        # The percentage of the time that a serving engine keeps a GPU busy, if nothing limits it.
         self.engine_demand_pct = 95
         self.processes = []
         self.contexts_created = 0

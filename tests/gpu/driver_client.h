@@ -1,4 +1,4 @@
-/* The stubs' line to driver.py, which makes every decision. */
+/* The stubs' connection to driver.py, which makes every decision. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -18,7 +18,7 @@ struct answer {
 static int driver = -1;
 
 static void connect_to_driver(void) {
-    /* By way of a descriptor, since the folder's path may be too long for a socket's. */
+    /* Connect through a descriptor, since the folder's path may be too long for a socket. */
     int folder = open(DRIVER_FOLDER, O_PATH | O_CLOEXEC);
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/driver.sock", folder);
@@ -33,7 +33,7 @@ static struct answer ask(FILE *output, const char *verb, const char *argument) {
     char line[512], letter;
     struct answer answer;
     int size = snprintf(line, sizeof line, "%s %.400s\n", verb, argument);
-    /* A signal that the caller handles breaks off no call of a real driver either. */
+    /* Retry after a signal, since a handled signal does not interrupt a real driver's call. */
     if (TEMP_FAILURE_RETRY(send(driver, line, size, MSG_NOSIGNAL)) != size ||
         TEMP_FAILURE_RETRY(recv(driver, &answer, sizeof answer, MSG_WAITALL)) != sizeof answer)
         return (struct answer){.status = SYSTEM_NOT_READY};

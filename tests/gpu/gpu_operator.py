@@ -107,6 +107,7 @@ class GpuOperator:
         self._patch_status(capacity=gone, allocatable=gone, conditions=conditions)
 
     def step(self, node):
+        """Bring the node's labels, plugins and resources in line with the pods that run now."""
         labels = node["metadata"]["labels"]
         self._record(labels)
         self._set_labels({k: v for k, v in self._operator_labels().items() if not labels.get(k)})
@@ -165,7 +166,7 @@ class GpuOperator:
             self._written |= set(changes)
 
     def _pods(self):
-        """Return the node's pod of each DaemonSet, by role, those that are ending included."""
+        """Return the node's pod of each DaemonSet, by role, including pods that are terminating."""
         roles = {each["metadata"]["name"]: role for role, each in self._daemon_sets.items()}
         here = f"/api/v1/pods?fieldSelector=spec.nodeName={self._cluster.node_name}"
         return {
@@ -202,7 +203,8 @@ class GpuOperator:
                 up["nvidia"] = (up["nvidia"][0], sharing)
         stopped = {name for name in self._started if up.get(name) != self._started[name]}
         started = sorted(name for name in up if up[name] != self._started.get(name))
-        # A plugin registers only when it starts, so one that has lost the socket stays unheard.
+        # A plugin registers only when it starts, so one that has lost the socket stays
+        # unregistered.
         lost = stopped | (_SHARE_A_SOCKET if _SHARE_A_SOCKET & {*stopped, *started} else set())
         running = {name: each for name, each in self.running.items() if name not in lost}
         if set(started) >= _SHARE_A_SOCKET:
@@ -296,9 +298,9 @@ class GpuOperator:
         self._cluster.patch(f"{self._cluster.node_path}/status", {"status": status})
 
 
-def _collection(made):
-    root = "/api/v1" if made["apiVersion"] == "v1" else f"/apis/{made['apiVersion']}"
-    return f"{root}/namespaces/{made['metadata']['namespace']}/{made['kind'].lower()}s"
+def _collection(manifest):
+    root = "/api/v1" if manifest["apiVersion"] == "v1" else f"/apis/{manifest['apiVersion']}"
+    return f"{root}/namespaces/{manifest['metadata']['namespace']}/{manifest['kind'].lower()}s"
 
 
 def _is_ready(pod):

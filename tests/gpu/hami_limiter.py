@@ -1,4 +1,4 @@
-"""HAMi-core's core limit: a bucket of thread blocks, refilled by a feedback controller.
+"""Simulates HAMi-core's core limit: a bucket of thread blocks, refilled by a feedback controller.
 
 The behaviour and constants are those of multiprocess_utilization_watcher.c in
 Project-HAMi/HAMi-core, as of June 2026. A launch takes its blocks from the bucket and waits while
@@ -17,7 +17,7 @@ _BUCKET_FACTOR = 32
 
 
 class CoreLimiter:
-    """`blocks_per_s` is what the engine launches while it keeps the GPU fully busy."""
+    """The limiter of one engine, which launches `blocks_per_s` when it keeps the GPU fully busy."""
 
     def __init__(self, limit_pct, sms=108, blocks_per_s=8e6, sample_s=1 / 6):
         self._limit_pct, self._sms, self._blocks_per_s = limit_pct, sms, blocks_per_s

@@ -1,11 +1,11 @@
-"""Whether HAMi's scheduler counts a node as its own, as in pkg/scheduler of HAMi 2.10."""
+"""Simulates whether HAMi's scheduler counts a node as its own, as in pkg/scheduler of HAMi 2.10."""
 
 REGISTER, HANDSHAKE = "hami.io/node-nvidia-register", "hami.io/node-handshake"
 _TICK_S, _HANDSHAKE_S = 15, 60
 
 
 class HamiScheduler:
-    """Reads a `SimulatedNode` on every tick. Call `step` whenever its clock has moved."""
+    """A scheduler that checks a `SimulatedNode` at each tick. Call `step` when time has passed."""
 
     def __init__(self, node, first_tick_s=0):
         self._node, self._next_tick = node, node.now + first_tick_s

@@ -56,7 +56,7 @@ UNLISTED_MIG_CARD = Card("NVIDIA Stand-in 40GB", "8.0", SMS, MEMORY_MIB, USABLE_
 
 
 class RefusedError(Exception):
-    """The reason is printed in the pod, so that a wrong manifest explains itself."""
+    """A refused driver call. Its reason is printed in the pod, to explain a wrong manifest."""
 
     def __init__(self, reason="", code=NO_DEVICE):
         super().__init__(reason)
@@ -66,7 +66,7 @@ class RefusedError(Exception):
 @dataclass(frozen=True)
 class MpsLimits:
     thread_pct: float = 100
-    memory_mib: int | None = None  # For each client, and the total seen stays the whole GPU's.
+    memory_mib: int | None = None  # For each client, which still sees the whole GPU's total.
     partition_sms: int = SMS
 
     @property
@@ -76,12 +76,14 @@ class MpsLimits:
 
 @dataclass(frozen=True)
 class Grant:
+    """The GPUs that a container may use, and the limits on it."""
+
     uuids: tuple[str, ...] = ()
     booked_mib: int | None = None  # What a scheduler set aside, enforced or not.
     cap_mib: int | None = None  # For the whole container, which sees it as the total.
     hami: bool = False
     core_limit_pct: int = 0
-    mps: MpsLimits | None = None  # Of a daemon that the stack runs itself.
+    mps: MpsLimits | None = None  # The limits of an MPS daemon that the stack runs itself.
     mig_profile: str | None = None
     mig_index: int | None = None
 
@@ -95,7 +97,7 @@ def mig_uuid(parent, profile, index):
 
 
 def mebibytes(text):
-    """Of a size as MPS writes it (20G, 512MB) or as Kubernetes does (20Gi)."""
+    """Parse a size in the form of MPS (20G, 512MB) or Kubernetes (20Gi) into MiB."""
     size = re.fullmatch(r"(\d+)([KMG])[Bi]?", str(text))
     if not size:
         raise ValueError(f"Invalid memory size {text!r}")
@@ -103,6 +105,6 @@ def mebibytes(text):
 
 
 def select_devices(listing, uuids):
-    """The devices that a comma-separated list of UUIDs and ordinals names."""
+    """Return the UUIDs that a comma-separated list of UUIDs and ordinals names."""
     names = {str(index): each for index, each in enumerate(uuids)} | {each: each for each in uuids}
     return tuple(names[name] for name in listing.split(",") if name in names)

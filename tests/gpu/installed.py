@@ -1,8 +1,8 @@
 """The API objects that the stacks' charts would install."""
 
 import re
-import time
 
+from cotenant.common.retry import wait_until
 from tests.gpu.cluster import ApiError
 
 KAI_QUEUES = "/apis/scheduling.run.ai/v2/queues"
@@ -50,7 +50,7 @@ _WEBHOOK = {
 }
 
 
-# OpenShift admits a pod that the restricted SCC does not cover only for one who may use another.
+# OpenShift admits a pod outside the restricted SCC only if its creator may use a wider SCC.
 _MAY_USE_PRIVILEGED = (
     "authorizer.group('security.openshift.io').resource('securitycontextconstraints')"
     ".namespace(request.namespace).name('privileged').check('use').allowed()"
@@ -80,13 +80,13 @@ _SCC_POLICY = {
 
 
 def install(cluster, profile):
-    """Return the paths of the objects that another profile may lack."""
+    """Install the profile's objects, and return the paths of those to delete afterwards."""
     paths = []
 
     def add(api_version, kind, name, **fields):
         plural = re.sub("ys$", "ies", kind.lower() + ("es" if kind.endswith("s") else "s"))
         body = {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
-        _once_served(lambda: cluster.apply(f"/apis/{api_version}/{plural}", body))
+        _retry_until_served(lambda: cluster.apply(f"/apis/{api_version}/{plural}", body))
         paths.append(f"/apis/{api_version}/{plural}/{name}")
 
     def define(api_version, kind, scope, spec):
@@ -127,13 +127,17 @@ def install(cluster, profile):
     return paths
 
 
-def _once_served(request):
-    """A new kind is unknown for a moment after it is defined."""
-    deadline = time.monotonic() + 30
-    while True:
+def _retry_until_served(request):
+    """Send a request, and retry on 404, since a new kind is unknown for a moment."""
+
+    def is_served():
         try:
-            return request()
+            request()
         except ApiError as error:
-            if error.status != 404 or time.monotonic() > deadline:
+            if error.status != 404:
                 raise
-        time.sleep(0.1)
+            return False
+        return True
+
+    if not wait_until(is_served, 30, 0.1):
+        request()  # Raises the server's own error.

@@ -1,4 +1,4 @@
-"""What a process's kernels do. Faults spread as the published studies report; see docs/faults.md.
+"""Simulates a process's kernels. Faults spread as published studies report; see docs/faults.md.
 
 Work takes longer when others on the GPU are busy too, except under MIG.
 """
@@ -21,16 +21,19 @@ _XIDS = {hardware.ILLEGAL_ADDRESS: 31, hardware.LAUNCH_FAILED: 43, hardware.ASSE
 
 
 class KernelQueue:
-    """The methods named `cu_*` answer cuda_stub.c. An error stays, as CUDA's do."""
+    """A process's queue of kernels.
+
+    Its `cu_*` methods answer cuda_stub.c, and an error is sticky, as in CUDA.
+    """
 
     error = 0
     _busy_until = 0
     _word = 0
-    # Of the latest stress kernels: the start, the end, and the part spent on memory.
+    # The start, the end and the memory-bound part of each of the latest stress kernels.
     _stresses = ()
 
     def stress_pct(self):
-        """For how much of the last moment its stress kernels ran, and used the memory."""
+        """Return the percentages of the last `_WINDOW_S` spent in stress kernels, and on memory."""
         now = time.monotonic()
         parts = [
             (max(0, min(end, now) - max(start, now - _WINDOW_S)) * 100 / _WINDOW_S, on_memory)
@@ -56,7 +59,7 @@ class KernelQueue:
         return (self._word + ("wrong_results" in self._driver.faults),)
 
     def cu_copy(self, address, size):
-        """Returns before it is done, as a real copy may."""
+        """Queue a copy, and return before it is done, as a real copy may."""
         if self._held_mib.get(address, 0) * 2**20 < size:
             raise RefusedError(code=hardware.INVALID_VALUE)
         self._work(size / COPY_BYTES_PER_S)
@@ -123,7 +126,7 @@ class KernelQueue:
             reached += [each for each in self._driver.processes_on(self.gpu) if each.mps]
         for each in reached:
             each.error = code
-            if each.is_engine:  # A pod of the test's own, whose server would abort.
+            if each.is_engine:  # A real server would abort. This one is in the test's own pod.
                 os.kill(each.caller.pids[0], signal.SIGKILL)
 
     def _check(self):

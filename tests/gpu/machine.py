@@ -63,7 +63,7 @@ class MachineDriver(Driver):
 
 
 class GpuMachine:
-    """A command that has `env` finds this machine's driver, and no real one."""
+    """A stand-in GPU machine. A command run with `env` finds its driver, and no real one."""
 
     def __init__(self, gpus=2, cache=None):
         self._count, self._cache = gpus, cache or cache_dir()
@@ -73,7 +73,8 @@ class GpuMachine:
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            # In the cache, which every pod mounts, so that the stubs can reach their driver.
+            # The folder lies in the cache, which every pod mounts, so that the stubs can reach
+            # their driver.
             self._cache.mkdir(parents=True, exist_ok=True)
             temporary = tempfile.TemporaryDirectory(prefix="stand-in-", dir=self._cache)
             self.folder = Path(stack.enter_context(temporary))
@@ -130,7 +131,7 @@ class GpuMachine:
 
     def _build_libraries(self):
         def build(name, *inputs, **defines):
-            """As the driver installs it: a file named by its version, and a link to that."""
+            """Build a library as the driver installs it: a versioned file, and a link to that."""
             target = self.folder / "lib" / f"{name}.so.{self.driver.version}"
             options = [f"-D{key}={json.dumps(value)}" for key, value in defines.items()]
             options += ["-shared", "-fPIC", f"-Wl,-soname,{name}.so.1,--no-as-needed"]
@@ -169,7 +170,7 @@ class GpuMachine:
 def _in_namespace(gpu, others):
     """Return the GPU as the driver shows it inside a PID namespace that lacks `others`.
 
-    From NVIDIA's open kernel modules. `gpuGetProcWithObject` leaves out a process that is not in
+    This follows NVIDIA's open kernel modules. `gpuGetProcWithObject` leaves out a process outside
     the caller's namespace. Before release 565, `gpuFindClientInfoWithPidIterator` then finds none
     of the listed ones. Before 570, utilisation samples carry the host's PIDs, and so match none.
     """

@@ -15,7 +15,7 @@ __attribute__((constructor)) static void choose_state(void) {
     setenv("NVML_STUB_STATE", on_host ? HOST_STATE : NODE_STATE, 1);
 }
 #else
-/* llama.cpp's CUDA builds and vLLM's kernels are linked against these. */
+/* llama.cpp's CUDA builds and vLLM's kernels are linked against these functions. */
 #define UNSUPPORTED(name) __attribute__((weak)) int name(void) { return 801; }
 UNSUPPORTED(cuGetErrorString)
 UNSUPPORTED(cuMemAddressFree)

@@ -1,4 +1,4 @@
-"""NVIDIA's MIG manager, step by step as in pkg/mig/reconfigure of NVIDIA/mig-parted."""
+"""Plays NVIDIA's MIG manager, step by step as in pkg/mig/reconfigure of NVIDIA/mig-parted."""
 
 from tests.gpu.daemon_sets import DEPLOY, DEPLOY_DISCOVERY
 
@@ -6,7 +6,7 @@ MIG_CONFIG = "nvidia.com/mig.config"
 MIG_STATE = "nvidia.com/mig.config.state"
 MIG_OFF = "all-disabled"
 
-# The manager stops only the Operator's own pods. These hold the GPUs open as well.
+# The manager stops only the Operator's own pods, but these plugins hold the GPUs open as well.
 _OTHER_GPU_CLIENTS = {"hami", "volcano", "gpushare", "dra"}
 _STEP_S = 0.7
 
@@ -35,7 +35,7 @@ class MigManager:
             self._work = None
 
     def _reconfigure(self, config):
-        # Whatever these become in the meantime, it writes back what it has read now.
+        # The manager writes back the labels that it reads now, even if they change in the meantime.
         stopped = {key: self._labels.get(key) == "false" for key in (DEPLOY, DEPLOY_DISCOVERY)}
 
         def set_state(state, clients):

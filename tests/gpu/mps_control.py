@@ -1,4 +1,4 @@
-"""The scripted nvidia-cuda-mps-control, in versions 2 and 3.
+"""Plays nvidia-cuda-mps-control, in versions 2 and 3.
 
 A daemon lives as long as its process does. In place of its sockets it leaves files named
 `control`, which a client must really be able to read under its pipe folder.
@@ -61,7 +61,7 @@ class MpsControl:
         self.daemons = []
 
     def run(self, caller, uuids, typed):
-        """The command's output."""
+        """Run one call of the control program, and return its output."""
         options, words = _parser().parse_known_args(caller.words[1:])
         if options.daemon:
             return self._start(caller, caller.cuda_devices(uuids), options)
@@ -84,6 +84,7 @@ class MpsControl:
         return next((each for each in found if each.token == token), None)
 
     def admit(self, caller, namespace, gpu):
+        """Return a new client's limits, or raise RefusedError as the real server would refuse."""
         daemon, server = namespace.daemon, namespace.server
         if self._pid_seen_by(daemon, caller) is None:
             reason = "The MPS server cannot start, since its daemon's pod lacks hostPID"
@@ -106,7 +107,7 @@ class MpsControl:
         return replace(namespace.limits, partition_sms=partition[1] * SMS_PER_CHUNK)
 
     def _pid_seen_by(self, daemon, caller):
-        """The daemon knows a client by its PID in the daemon's namespace, if it has one there."""
+        """Return a client's PID in the daemon's PID namespace, or None if it has none there."""
         if self._driver.shares_node_pids(daemon.caller):
             return self._driver.node_pid(caller)
         if daemon.pid_namespace and daemon.pid_namespace == _pid_namespace(caller):

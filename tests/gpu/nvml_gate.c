@@ -1,4 +1,4 @@
-/* Stands in front of nvml_stub.c in a pod, and shows it only the GPUs that its container has. */
+/* Wraps nvml_stub.c in a pod, and shows the pod only the GPUs that its container has. */
 
 #include "driver_client.h"
 #include <dlfcn.h>

@@ -147,7 +147,7 @@ static void unlock(int *unused) { (void)unused; pthread_mutex_unlock(&mutex); }
     __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&mutex); \
     refresh()
 
-/* Declares `gpu`, `slot` and `device` for the argument `handle`, or returns the ordered error. */
+/* Declares `gpu`, `slot` and `device` for the argument `handle`, or returns the injected error. */
 #define ENTER_DEVICE \
     ENTER; \
     u32 index = (handle >> 8) - 1, slot = handle & 0xff; \
@@ -420,7 +420,7 @@ int nvmlDeviceGetSupportedMemoryClocks(uintptr_t handle, u32 *count, u32 *out) {
     return SUCCESS;
 }
 
-/* An A100's: from 1410 down to 210 MHz. */
+/* These are an A100's clocks, from 1410 down to 210 MHz. */
 int nvmlDeviceGetSupportedGraphicsClocks(uintptr_t handle, u32 memory_mhz, u32 *count, u32 *out) {
     ENTER_CARD;
     u32 room = *count;
@@ -438,7 +438,7 @@ static int has_cap_sys_admin(void) {
     return effective >> 21 & 1;
 }
 
-/* Only a container is asked for the right, so that the tests need no root. */
+/* Only a container needs CAP_SYS_ADMIN here, so that the tests need no root. */
 static int request_clock(const Device *device, u32 mhz) {
     if (getenv("NVIDIA_VISIBLE_DEVICES") && !has_cap_sys_admin()) return NO_PERMISSION;
     char path[4096];

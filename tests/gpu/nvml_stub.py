@@ -1,4 +1,4 @@
-"""GPUs made to order, behind a stand-in for NVML's library that the real binding loads."""
+"""Configurable GPUs, behind a stand-in for NVML's library that the real binding loads."""
 
 import contextlib
 import math
@@ -52,7 +52,7 @@ class Gpu:
     mig_instances: list[MigInstance] = field(default_factory=list)
     # Error codes by the start of a function's name: "nvmlDevice" fails every call on this GPU.
     failing: dict[str, int] = field(default_factory=dict)
-    # A write raises the ones that the write before it did not list.
+    # Each `NvmlStub.write` raises the XIDs that the previous write did not list.
     xids: list[int] = field(default_factory=list)
     reserved_mib: int = 512
     power_limit_w: float = 400
@@ -66,7 +66,7 @@ class Gpu:
     mig_monitor: bool = False
     # The performance monitor of Hopper and later, which here repeats the two utilisations.
     gpm: bool = False
-    # Held by processes outside the caller's PID namespace, which the driver does not list.
+    # The memory of processes outside the caller's PID namespace, which the driver does not list.
     unlisted_mib: int = 0
     # NVML reports the first GPU's two versions as the driver's.
     driver_version: str = "580.65.06"
@@ -107,7 +107,11 @@ class _History:
 
 
 class NvmlStub:
-    """A pod needs `folder` mounted at the same path, and `env`. Keep the GPUs' order fixed."""
+    """The stand-in library and its state file.
+
+    A pod needs `env`, and `folder` mounted at the same path. Keep the GPUs in the same order from
+    one write to the next.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder).resolve()
@@ -132,7 +136,7 @@ class NvmlStub:
         weakref.finalize(self, os.close, self._requests)
 
     def locked_mhz(self):
-        """By UUID. As in the driver, a lock outlives the process that has set it."""
+        """Return each locked clock by GPU UUID. As in the driver, a lock outlives its process."""
         with self._lock, contextlib.suppress(BlockingIOError):
             for line in os.read(self._requests, 2**16).decode().splitlines():
                 uuid, mhz = line.split()

@@ -1,4 +1,4 @@
-"""The driver's state, as NVML would report it. Only an engine under a core limit ever idles."""
+"""Builds NVML's view of the driver's state. Only an engine under a core limit ever idles."""
 
 from tests.gpu import hardware
 from tests.gpu.nvml_stub import Gpu, MigInstance, Process

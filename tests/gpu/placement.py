@@ -13,7 +13,7 @@ _ROUNDING = 1e-6
 
 class Placed(NamedTuple):
     grant: Grant
-    books: dict[str, float]
+    bookings: dict[str, float]
     is_tenant: bool
 
 
@@ -32,7 +32,7 @@ class Placement:
             raise self._refused.get(pod_uid) or RefusedError("The caller is in no running pod")
 
     def refresh(self):
-        """Returns the pods that wait for a node."""
+        """Place the pods that are newly bound to the node, and return those still waiting."""
         with self.lock:
             pods = [Pod(each) for each in self._cluster.pods()]
             bound = {pod.uid: pod for pod in pods if "nodeName" in pod.spec}
@@ -50,7 +50,7 @@ class Placement:
         demand = self._stacks.demand_of(pod)
         # A pod that sees the node's processes is there to watch or to serve the others.
         is_tenant = demand.count == 1 and not pod.spec.get("hostPID")
-        uuids = [each for each in self._driver.uuids if self._fits(demand.books, each)]
+        uuids = [each for each in self._driver.uuids if self._fits(demand.bookings, each)]
         wanted = [each for each in uuids if demand.pins is None or each in demand.pins]
         if is_tenant and "spread" in self._driver.faults:
             wanted = sorted(uuids, key=lambda gpu: (len(self._tenants_on(gpu)), gpu not in wanted))
@@ -59,12 +59,14 @@ class Placement:
             # NVIDIA's plugin never looks at an instance's GPU, so tenants meet only by luck.
             wanted.sort(key=lambda gpu: len(self._tenants_on(gpu)))
         if len(wanted) < demand.count:
-            raise RefusedError(f"No GPU among {demand.pins or 'all'} has room for {demand.books}")
+            raise RefusedError(
+                f"No GPU among {demand.pins or 'all'} has room for {demand.bookings}"
+            )
         grant = replace(demand.grant, uuids=tuple(wanted[: demand.count]))
         if from_plugin:
             taken = {each.grant.mig_index for each in self._tenants_on(wanted[0])}
             grant = replace(grant, mig_index=next(i for i in itertools.count() if i not in taken))
-        self._placed[pod.uid] = Placed(grant, demand.books, is_tenant)
+        self._placed[pod.uid] = Placed(grant, demand.bookings, is_tenant)
 
     def _on(self, gpu):
         return [each for each in self._placed.values() if gpu in each.grant.uuids]
@@ -72,8 +74,8 @@ class Placement:
     def _tenants_on(self, gpu):
         return [each for each in self._on(gpu) if each.is_tenant]
 
-    def _fits(self, books, gpu):
+    def _fits(self, bookings, gpu):
         return all(
-            share + sum(each.books.get(name, 0) for each in self._on(gpu)) <= 1 + _ROUNDING
-            for name, share in books.items()
+            share + sum(each.bookings.get(name, 0) for each in self._on(gpu)) <= 1 + _ROUNDING
+            for name, share in bookings.items()
         )

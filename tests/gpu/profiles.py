@@ -49,7 +49,7 @@ class Profile:
     has_scc: bool = False
 
 
-# A lab with every stack installed, on which every mode can run.
+# This is a lab with every stack installed, on which every mode can run.
 EVERY_STACK = Profile("every-stack")
 
 # The GPU Operator with its chart's defaults, and HAMi's chart beside it with the values that
@@ -64,7 +64,7 @@ OPERATOR = Profile(
     toolkit="cdi",
     hami_device_list="cdi-annotations",
 )
-# As HAMi's docs install the two: the Operator's plugin is disabled, and HAMi's has the node.
+# This follows HAMi's docs: the Operator's plugin is disabled, and HAMi's has the node.
 OPERATOR_HAMI = replace(
     OPERATOR, name="operator-hami", plugin=None, labels=OPERATOR.labels | {"gpu": "on"}
 )
@@ -72,7 +72,7 @@ OPERATOR_HAMI = replace(
 OPERATOR_HAMI_DEFAULTS = replace(
     OPERATOR, name="operator-hami-defaults", hami_device_list="envvar", hami_runtime_class=None
 )
-# With cdi.nriPluginEnabled, and our namespace in NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES.
+# The Operator with cdi.nriPluginEnabled, and our namespace in NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES.
 OPERATOR_NRI = replace(
     OPERATOR,
     name="operator-nri",

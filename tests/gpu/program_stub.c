@@ -1,4 +1,4 @@
-/* nvidia-smi, nvidia-cuda-mps-control and the processes that only have to exist, by its name. */
+/* Acts as nvidia-smi, nvidia-cuda-mps-control or an idle process, depending on its own name. */
 #include "driver_client.h"
 
 #include <errno.h>

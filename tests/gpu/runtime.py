@@ -8,7 +8,7 @@ have started does start here, and gets the runtime's error at its first call int
 
 from tests.gpu.hardware import RefusedError
 
-_ON_THE_SPOT = "runtime.nvidia.com/gpu="
+_JUST_IN_TIME = "runtime.nvidia.com/gpu="
 _MANAGEMENT = "management.nvidia.com/gpu="
 START_ERROR = 128
 
@@ -40,8 +40,8 @@ class Runtime:
         if self._profile.toolkit == "hardened" and not pod.has_sys_admin:
             return None
         names = listing.split(",")
-        if all(name.startswith(_ON_THE_SPOT) for name in names):
-            return [name.removeprefix(_ON_THE_SPOT) for name in names]
+        if all(name.startswith(_JUST_IN_TIME) for name in names):
+            return [name.removeprefix(_JUST_IN_TIME) for name in names]
         if self._profile.toolkit == "cdi":
             names = [name if "=" in name else _MANAGEMENT + name for name in names]
         return _from_cdi_files(names) if any("=" in name for name in names) else names
@@ -56,7 +56,7 @@ class Runtime:
 
 
 def _from_cdi_files(names):
-    """The toolkit's own file has a single device, which stands for every GPU."""
+    """Resolve CDI device names. The toolkit's own file has one device, which means every GPU."""
     if unknown := [name for name in names if name != f"{_MANAGEMENT}all"]:
         reason = f"failed to inject CDI devices: unresolvable CDI devices {', '.join(unknown)}"
         raise RefusedError(reason, START_ERROR)

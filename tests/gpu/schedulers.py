@@ -1,4 +1,4 @@
-"""Binds the pods that name KAI's, Volcano's or HAMi's scheduler, or says in them why not."""
+"""Plays KAI's, Volcano's and HAMi's schedulers: binds their pods, or marks them unschedulable."""
 
 from tests.gpu.hardware import RefusedError
 from tests.gpu.installed import KAI_QUEUES, VOLCANO_QUEUES

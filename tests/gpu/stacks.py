@@ -1,4 +1,4 @@
-"""Each stack's reading of a pod: what it books on a GPU, and what the pod then gets.
+"""How each sharing stack reads a pod: what it books on a GPU, and what the pod then gets.
 
 These rules come from the stacks' own documentation. They use nothing of cotenant's.
 """
@@ -21,8 +21,9 @@ _KAI_HAMI_MIB = 40140  # Half of it is the 20070 MiB that was seen on this card.
 @dataclass(frozen=True)
 class Demand:
     grant: Grant = field(default_factory=Grant)
-    # Fractions of one GPU. Those of one name cannot add up to more than 1 on it.
-    books: dict[str, float] = field(default_factory=dict)
+    # Fractions of one GPU by resource name. A GPU's bookings of one name cannot add up to more than
+    # 1.
+    bookings: dict[str, float] = field(default_factory=dict)
     count: int = 1
     pins: tuple[str, ...] | None = None
 
@@ -118,7 +119,7 @@ class Stacks:
         if mig_profile and self._profile.mig_strategy == "single":
             return _instance_demand(self._card, mig_profile)
         if strategy == "none":
-            return Demand(books={"device": 1}, count=count)
+            return Demand(bookings={"device": 1}, count=count)
         grant = Grant(booked_mib=self._card.usable_mib // replicas)
         if strategy == "mps":
             if count > 1:
@@ -230,8 +231,12 @@ def _instance_demand(card, profile):
 
 def _hami_core(card, memory_mib, cores_pct, splits, **placement):
     grant = Grant(cap_mib=memory_mib, booked_mib=memory_mib, hami=True, core_limit_pct=cores_pct)
-    books = {"splits": 1 / splits, "memory": memory_mib / card.memory_mib, "cores": cores_pct / 100}
-    return Demand(grant, books, **placement)
+    bookings = {
+        "splits": 1 / splits,
+        "memory": memory_mib / card.memory_mib,
+        "cores": cores_pct / 100,
+    }
+    return Demand(grant, bookings, **placement)
 
 
 def _kai_fraction(card, pod):
@@ -249,7 +254,7 @@ def _kai_fraction(card, pod):
 
 
 def _dra_mps(parameters):
-    """As strict as the driver, which refuses fields that it does not know."""
+    """Return the MPS limits of a GpuConfig. Like the real driver, refuse unknown fields."""
     match parameters:
         case {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", **rest}:
             sharing = rest.pop("sharing", {"strategy": "TimeSlicing"})

@@ -1,4 +1,4 @@
-"""GPUs, and the stacks that hand them out, for the real local node.
+"""Gives the real local node stand-in GPUs, and the sharing stacks that hand them out.
 
 Pods, schedulers and the kubelet are real. The driver, NVML, MPS and the device plugins are
 played by the modules beside this one, so no timing taken here says anything about a GPU.
@@ -32,9 +32,9 @@ FAULTS = {
     "core_limit_not_enforced",  # A limited engine uses 95%, and an MPS client sees every SM.
     "outside_mps",  # Clients silently run without MPS.
     "mps_server_fails",  # Clients get error 805.
-    "foreign_process",  # On every GPU.
+    "foreign_process",  # A stranger's process runs on every GPU.
     "mig_stuck",  # A MIG change stays pending, until the label changes again.
-    "no_hami_library",  # And so none of its limits.
+    "no_hami_library",  # HAMi's library is not loaded, so none of its limits apply.
     "faults_do_nothing",  # A kernel that should fault runs to its end.
     "faults_reach_the_node",  # A kernel's fault hits every process on every GPU.
     "wrong_results",
@@ -45,7 +45,10 @@ _RACES = (404, 409)
 
 
 class GpuNode:
-    """Every pod needs `env`, and `host_paths` mounted read-only at the same paths."""
+    """The stand-in GPUs of a node.
+
+    Every pod needs `env`, and `host_paths` mounted read-only at the same paths.
+    """
 
     def __init__(self, node, folder, gpus=2, profile=EVERY_STACK):
         self._folder = Path(folder).resolve()
@@ -86,7 +89,7 @@ class GpuNode:
 
     @property
     def power_follows_load(self):
-        """Otherwise every GPU draws `hardware.POWER_W`."""
+        """Whether power depends on the load. If not, every GPU draws `hardware.POWER_W`."""
         return self._driver.power_follows_load
 
     @power_follows_load.setter
@@ -111,7 +114,10 @@ class GpuNode:
 
     @property
     def engine_mib(self):
-        """What each engine takes. With None, 80% of its share, or 4096 MiB if it has none."""
+        """The memory that each engine takes.
+
+        None means 80% of its share, or 4096 MiB without one.
+        """
         return self._driver.engine_mib
 
     @engine_mib.setter

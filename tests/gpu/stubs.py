@@ -29,6 +29,7 @@ def build_stubs(folder):
 
 
 def write_engine_wrapper(folder, real_program):
+    """Write a script that runs `real_program` as an engine on the stand-in, and return its path."""
     real = shlex.quote(str(real_program))
     path = folder / "bin" / f"engine-{hashlib.sha256(real.encode()).hexdigest()[:8]}"
     if not path.exists():

@@ -1,4 +1,4 @@
-/* libvgpu.so. The driver applies its limits; this only gets mapped, and talks as HAMi-core does. */
+/* A stand-in for libvgpu.so, which only prints HAMi-core's greeting. driver.py sets the limits. */
 #include <stdio.h>
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-"""The few calls of CUDA's driver API that the probes need."""
+"""A ctypes binding of the few CUDA driver calls that the pod programs need."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,10 @@ class CudaError(Exception):
 
 
 class Cuda:
-    """Device 0, as this process sees it. Raises OSError where there is no driver library."""
+    """CUDA's device 0, as this process sees it.
+
+    Creating it raises OSError if there is no driver library.
+    """
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
@@ -34,19 +37,20 @@ class Cuda:
         return count.value
 
     def physical_uuid(self) -> str:
+        """Return the UUID of the whole GPU, even if the device is a MIG instance."""
         octets = ctypes.create_string_buffer(16)
         # Under MIG, the _v2 call would name the instance instead.
         self.call("cuDeviceGetUuid", octets, self._device)
         return f"GPU-{uuid.UUID(bytes=octets.raw)}"
 
     def mig_uuid(self) -> str | None:
-        """Return the UUID of its MIG instance, or None on a whole GPU."""
+        """Return the UUID of the device's MIG instance, or None on a whole GPU."""
         if not hasattr(self._library, "cuDeviceGetUuid_v2"):  # Before CUDA 11.4.
             return None
         octets = ctypes.create_string_buffer(16)
         self.call("cuDeviceGetUuid_v2", octets, self._device)
-        own = uuid.UUID(bytes=octets.raw)
-        return None if f"GPU-{own}" == self.physical_uuid() else f"MIG-{own}"
+        device_uuid = uuid.UUID(bytes=octets.raw)
+        return None if f"GPU-{device_uuid}" == self.physical_uuid() else f"MIG-{device_uuid}"
 
     def total_mib(self) -> int:
         total = ctypes.c_size_t()
@@ -57,7 +61,7 @@ class Cuda:
         return self._attribute(_MULTIPROCESSOR_COUNT)
 
     def uses_mps(self) -> bool | None:
-        """None if the driver is too old to say."""
+        """Tell whether this process is an MPS client, or None if the driver is too old to say."""
         try:
             return bool(self._attribute(_MPS_ENABLED))
         except CudaError as error:
@@ -67,14 +71,15 @@ class Cuda:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """The primary context, which is the one that engines use."""
+        """Make the device's primary context current. Engines use the primary context too."""
         handle = ctypes.c_void_p()
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(handle), self._device)
         try:
             self.call("cuCtxSetCurrent", handle)
             yield
         finally:
-            # Unchecked: after a fault it fails too, and would hide the fault's own error.
+            # The status is ignored: after a fault this fails too, and would hide the fault's own
+            # error.
             self._library.cuDevicePrimaryCtxRelease_v2(self._device)
 
     def free_and_total_mib(self) -> tuple[int, int]:
@@ -83,6 +88,7 @@ class Cuda:
         return free.value // MIB, total.value // MIB
 
     def allocate(self, size_mib: int) -> int:
+        """Allocate device memory, and return its address."""
         address = ctypes.c_uint64()
         self.call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size_mib * MIB))
         return address.value
@@ -96,6 +102,7 @@ class Cuda:
         return value.value
 
     def call(self, function: str, *arguments: object) -> None:
+        """Call a function of the driver, and raise CudaError if it fails."""
         if code := getattr(self._library, function)(*arguments):
             name = ctypes.c_char_p()
             self._library.cuGetErrorName(code, ctypes.byref(name))

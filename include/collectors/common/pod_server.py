@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
-# What a program finds out, as it goes.
+# A stream of findings, which a program yields as it works.
 Facts = Generator[Message, None, None]
 Action = Callable[[Message], Message | bytes | None]
 
@@ -30,12 +30,14 @@ class Outbox:
         self.root.mkdir(parents=True, exist_ok=True)
 
     def listing(self, request: Message) -> Message:
+        """Describe every file under the requested folder."""
         files = sorted(
             path for path in self._inside(request["folder"]).rglob("*") if path.is_file()
         )
         return {"files": [self.describe(path) for path in files]}
 
     def describe(self, path: Path) -> Message:
+        """Return a file's name within the outbox, its size in bytes and its SHA-256."""
         digest, size = hashlib.sha256(), 0
         with path.open("rb") as file:
             while chunk := file.read(CHUNK_BYTES):
@@ -48,6 +50,7 @@ class Outbox:
         }
 
     def read(self, request: Message) -> bytes:
+        """Return up to `CHUNK_BYTES` of the requested file, from the requested offset."""
         with self._inside(request["name"]).open("rb") as file:
             file.seek(request["offset"])
             return file.read(CHUNK_BYTES)
@@ -60,6 +63,7 @@ class Outbox:
 
 
 def make_server(port: int, outbox: Outbox, actions: Mapping[str, Action]) -> ThreadingHTTPServer:
+    """Return a server on which `POST /NAME` calls the action NAME with the JSON body."""
     routes: dict[str, Action] = {"list": outbox.listing, "read": outbox.read, **actions}
 
     class Handler(BaseHTTPRequestHandler):
@@ -67,7 +71,7 @@ def make_server(port: int, outbox: Outbox, actions: Mapping[str, Action]) -> Thr
         disable_nagle_algorithm = True
 
         def handle(self) -> None:
-            # A port-forward ends with a reset, which is no fault.
+            # A port-forward normally ends with a connection reset.
             with contextlib.suppress(ConnectionError):
                 super().handle()
 
@@ -84,12 +88,13 @@ def make_server(port: int, outbox: Outbox, actions: Mapping[str, Action]) -> Thr
             self.wfile.write(body)
 
         def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-            """Quiet: a line for each chunk would bury the program's own log."""
+            """Log nothing, since a line for each chunk would bury the program's own log."""
 
     return ThreadingHTTPServer(("127.0.0.1", port), Handler)
 
 
 def serve(port: int, outbox: Outbox, actions: Mapping[str, Action]) -> None:
+    """Answer requests until the process gets SIGTERM."""
     # A container's first process ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     make_server(port, outbox, actions).serve_forever(poll_interval=5)

@@ -2,14 +2,15 @@
 # the cgroup that its first process is in. Uses shell built-ins alone, so any image with sh works.
 
 for status in /proc/[0-9]*/task/*/status; do
-    # This shell was started from outside, and is no part of the server.
+    # Skip this shell, which was started from outside and is no part of the server.
     case $status in /proc/$$/*) continue ;; esac
     while read -r key value; do
         [ "$key" = Cpus_allowed_list: ] && echo "thread_cores $value"
     done 2>/dev/null <"$status"
 done
 
-# show MOUNT PATH FILE...: a container sees either the whole hierarchy or its own cgroup alone.
+# show MOUNT PATH FILE...: prints the first line of each of a cgroup's files. A container sees
+# either the whole hierarchy or only its own cgroup.
 show() {
     folder=$1$2
     [ -d "$folder" ] || folder=$1

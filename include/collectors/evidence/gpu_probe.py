@@ -22,7 +22,7 @@ from cuda_driver import Cuda, CudaError
 
 Facts = dict[str, Any]
 
-MARK = "cotenant-probe "
+_LINE_PREFIX = "cotenant-probe "
 
 _MAX_STEP_MIB = 256
 _MIN_STEPS = 32
@@ -33,6 +33,7 @@ _RECORDED_VARIABLES = ("CUDA_", "NVIDIA_VISIBLE", "NVIDIA_GPU_", "GPU_", "ALIYUN
 
 
 def start(report_file: Path, try_mib: int, engine: list[str]) -> NoReturn:
+    """Try to allocate `try_mib`, write the outcome to `report_file`, and exec the engine."""
     # A container's first process ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     found = _in_child(lambda: _try_allocating(try_mib), _START_LIMIT_S)
@@ -45,7 +46,7 @@ def start(report_file: Path, try_mib: int, engine: list[str]) -> NoReturn:
         )
     except OSError as error:
         sys.exit(f"The probe cannot write its report: {error}")
-    # Python ignores these, and the engine would inherit that.
+    # Python ignores these signals, and the engine would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -55,6 +56,7 @@ def start(report_file: Path, try_mib: int, engine: list[str]) -> NoReturn:
 
 
 def look(report_file: Path, proc: Path = Path("/proc")) -> Facts:
+    """Return what this container sees of its GPU, together with the report of `start`."""
     processes = _container_processes(proc)
     hami = next((process["hami"] for process in processes or [] if process["hami"]), None)
     report = _start_report(report_file)
@@ -93,6 +95,7 @@ def _try_allocating(try_mib: int) -> Iterator[Facts]:
 
 
 def _fill_and_free(cuda: Cuda, try_mib: int) -> Iterator[Facts]:
+    """Allocate in steps until `try_mib` is held or CUDA refuses, and then free it all."""
     step_mib = max(1, min(_MAX_STEP_MIB, try_mib // _MIN_STEPS))
     addresses, held_mib = [], 0
     while held_mib < try_mib:
@@ -122,7 +125,10 @@ def _device_facts(cuda: Cuda) -> Iterator[Facts]:
 
 
 def _in_child(work: Callable[[], Iterator[Facts]], limit_s: int) -> Facts:
-    """All that `work` found before it ended. The driver may crash, hang, or keep state."""
+    """Run `work` in a child process, and return all that it found before it ended.
+
+    The driver may crash, hang or keep state, and none of that may reach the engine's process.
+    """
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:
@@ -164,6 +170,7 @@ def _work_and_exit(work: Callable[[], Iterator[Facts]], writer: int, limit_s: in
 
 
 def _container_processes(proc: Path) -> list[Facts] | None:
+    """Describe the container's other processes, or return None if /proc cannot be read."""
     try:
         own_mounts = (proc / "self/ns/mnt").readlink()
         pids = sorted(int(entry.name) for entry in proc.iterdir() if entry.name.isdigit())
@@ -224,7 +231,7 @@ def main(arguments: list[str]) -> None:
             start(Path(report_file), int(try_mib), engine)
         case ["look", report_file]:
             # A sharing layer may have left its own last line unfinished.
-            print(f"\n{MARK}{json.dumps(look(Path(report_file)))}", flush=True)
+            print(f"\n{_LINE_PREFIX}{json.dumps(look(Path(report_file)))}", flush=True)
         case _:
             sys.exit(__doc__)
 

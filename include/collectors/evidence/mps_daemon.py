@@ -1,4 +1,4 @@
-"""Owns an MPS control daemon for one run, and lists its clients.
+"""The MPS pod's program: it runs an MPS control daemon for one run, and lists its clients.
 
 Its pod needs `hostPID`: the daemon knows its servers and clients by the PIDs that it sees.
 """
@@ -22,7 +22,7 @@ from pod_server import Message, Outbox, serve
 
 _PROGRAM = "nvidia-cuda-mps-control"
 _COMMAND_LIMIT_S = 30
-_QUIT_LIMIT_S = 3  # Within the pod's grace period, though version 2 waits for its clients.
+_QUIT_LIMIT_S = 3  # Version 2 would wait for its clients, beyond the pod's grace period.
 _READY_LIMIT_S = 20
 _LOG_TAIL_CHARACTERS = 4000
 
@@ -30,27 +30,30 @@ Row = dict[str, str]
 
 
 class MpsError(Exception):
-    pass
+    """The control program failed, or printed something that cannot be understood."""
 
 
 class Control:
-    """Runs the control program, and keeps a transcript."""
+    """Runs nvidia-cuda-mps-control, and keeps a transcript of its commands and output."""
 
     def __init__(self, pipe_dir: Path, log_dir: Path, uuids: list[str]) -> None:
         self.pipe_dir, self.log_dir = pipe_dir, log_dir
         self.transcript = ""
         # An inherited CUDA_MPS_ variable would set limits, or override the protocol version.
-        kept = {name: text for name, text in os.environ.items() if not name.startswith("CUDA_MPS_")}
-        self._env = kept | {
+        inherited = {
+            name: text for name, text in os.environ.items() if not name.startswith("CUDA_MPS_")
+        }
+        self._env = inherited | {
             "CUDA_MPS_PIPE_DIRECTORY": str(pipe_dir),
             "CUDA_MPS_LOG_DIRECTORY": str(log_dir),
             "CUDA_VISIBLE_DEVICES": ",".join(uuids),
         }
 
     def run(self, *words: str, typed: str = "", limit_s: float = _COMMAND_LIMIT_S) -> str:
+        """Run the program with `words` as arguments and `typed` as input, and return its output."""
         command = [_PROGRAM, *words]
         self.transcript += f"$ {f'echo {typed} | ' if typed else ''}{' '.join(command)}\n"
-        # Not a pipe, which a daemon that inherits it would keep open.
+        # The output goes to a file, since a daemon that inherited a pipe would keep it open.
         with tempfile.TemporaryFile("w+", dir=self.log_dir, errors="replace") as file:
             try:
                 status = subprocess.run(
@@ -72,6 +75,7 @@ class Control:
         return output
 
     def logs(self) -> str:
+        """Return the end of each log that the daemon and its servers have written."""
         return "".join(
             f"{path.relative_to(self.log_dir)}:\n"
             f"{path.read_text(errors='replace')[-_LOG_TAIL_CHARACTERS:]}\n"
@@ -80,7 +84,10 @@ class Control:
 
 
 class Version2:
-    """The daemon starts a server, under the first client's UID, when that client connects."""
+    """The commands of MPS version 2.
+
+    Its daemon starts a server when the first client connects, under that client's UID.
+    """
 
     def __init__(self, control: Control, gpus: list[Message]) -> None:
         self._control, self._gpus = control, gpus
@@ -89,9 +96,11 @@ class Version2:
         self._control.run("-d")
 
     def check(self) -> None:
+        """Raise MpsError unless the daemon answers."""
         self._numbers("get_server_list")
 
     def admit_tenants(self) -> Message:
+        """Return how each tenant connects, which is through the daemon's one pipe folder."""
         shared = {"pipe_dir": str(self._control.pipe_dir), "partition": None, "sms": None}
         return {tenant["name"]: shared for gpu in self._gpus for tenant in gpu["tenants"]}
 
@@ -115,7 +124,7 @@ class Version2:
 
 
 class Version3:
-    """A server for each GPU, and in it a namespace for each tenant."""
+    """The commands of MPS version 3: a server for each GPU, with a namespace for each tenant."""
 
     def __init__(self, control: Control, gpus: list[Message]) -> None:
         self._control = control
@@ -128,6 +137,7 @@ class Version3:
         self._control.run("-d", "-p", "3", "-m", "-a", str(settings))
 
     def check(self) -> None:
+        """Raise MpsError unless every server is ready and has its tenants' namespaces."""
         servers = self._table(["server", "list"], "name", "status")
         ready = {row["name"] for row in servers if row["status"].lower() == "ready"}
         for server, gpu in self._servers.items():
@@ -139,6 +149,7 @@ class Version3:
                     raise MpsError(f"there is no namespace for {tenant['name']}")
 
     def admit_tenants(self) -> Message:
+        """Create any SM partitions, and return each tenant's pipe folder and partition."""
         return {
             tenant["name"]: {
                 "pipe_dir": str(self._control.pipe_dir / server / _namespace(tenant)),
@@ -195,7 +206,10 @@ class Version3:
 
 
 def parse_table(text: str, *columns: str) -> list[Row]:
-    """The rows under the header that has `columns`, whose spelling varies: SM COUNT, sm-count."""
+    """Return the CSV rows under the header that has `columns`.
+
+    Headers are reduced to lower-case letters, since their spelling varies: SM COUNT, sm-count.
+    """
     rows = [[cell.strip() for cell in row] for row in csv.reader(text.strip().splitlines()) if row]
     for index, row in enumerate(rows):
         header = [re.sub("[^a-z]", "", cell.lower()) for cell in row]
@@ -219,6 +233,8 @@ def _namespace(tenant: Message) -> str:
 
 
 class Daemon:
+    """The pod's actions on its MPS daemon, for either version."""
+
     def __init__(self, settings: Message, ready_limit_s: float = _READY_LIMIT_S) -> None:
         gpus, log_dir = settings["gpus"], Path(settings["folder"], "mps")
         log_dir.mkdir(parents=True, exist_ok=True)
@@ -230,40 +246,45 @@ class Daemon:
         self._tenants: Message | None = None
 
     def start(self, _: Message) -> Message:
+        """Start the daemon unless it runs already, and return how each tenant connects to it."""
         with self._lock:
             if self._tenants is None:
                 self._control.transcript = ""
                 try:
                     self._tenants = self._launch()
                 except MpsError as error:
-                    story = f"{self._control.transcript}{self._control.logs()}"
+                    details = f"{self._control.transcript}{self._control.logs()}"
                     self._clear()
-                    raise MpsError(f"MPS did not start: {error}\n{story}") from error
+                    raise MpsError(f"MPS did not start: {error}\n{details}") from error
             return {"tenants": self._tenants}
 
     def clients(self, _: Message) -> Message:
+        """Return the clients' PIDs (None if unknown), the SM partitions and the raw output."""
         with self._lock:
             self._control.transcript = ""
-            pids = _unless_it_fails(self._version.client_pids)
-            partitions = _unless_it_fails(self._version.partitions)
+            pids = _none_on_error(self._version.client_pids)
+            partitions = _none_on_error(self._version.partitions)
             return {"raw": self._control.transcript, "pids": pids, "partitions": partitions or []}
 
     def terminate(self, request: Message) -> Message:
-        """Whether it worked shows in the client, which gets an error of its own."""
+        """Ask MPS to terminate clients. Success shows only in the error that a client gets."""
         with self._lock:
             self._control.transcript = ""
             for pid in request["pids"]:
-                _unless_it_fails(partial(self._version.terminate, pid))
+                _none_on_error(partial(self._version.terminate, pid))
             return {"raw": self._control.transcript}
 
     def stop(self) -> None:
-        """Takes no lock, since a pod's grace period is shorter than a start may be."""
+        """Stop the daemon and print its logs.
+
+        This takes no lock, since `start` may hold it for longer than the pod's grace period.
+        """
         self._clear()
         print(self._control.logs(), end="", flush=True)
 
     def _launch(self) -> Message:
         self._control.pipe_dir.mkdir(parents=True, exist_ok=True)
-        _empty(self._control.pipe_dir)  # Of what a killed daemon left.
+        _empty(self._control.pipe_dir)  # A killed daemon may have left files there.
         self._control.pipe_dir.chmod(0o1777)  # Servers and clients may have any UID.
         self._version.launch()
         # Launching succeeds even if the settings are refused, and before the servers are up.
@@ -280,11 +301,11 @@ class Daemon:
         return self._version.admit_tenants()
 
     def _clear(self) -> None:
-        _unless_it_fails(self._version.quit)
+        _none_on_error(self._version.quit)
         _empty(self._control.pipe_dir)
 
 
-def _unless_it_fails(action: Callable[[], object]) -> object:
+def _none_on_error(action: Callable[[], object]) -> object:
     try:
         return action()
     except MpsError:
@@ -292,7 +313,10 @@ def _unless_it_fails(action: Callable[[], object]) -> object:
 
 
 def _empty(folder: Path) -> None:
-    """Keeps the folder itself, which is a mount point. A quitting daemon removes files too."""
+    """Delete a folder's contents, but not the folder, which is a mount point.
+
+    A daemon that is quitting may delete files at the same time.
+    """
     for entry in list(folder.glob("*")):
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry, ignore_errors=True)

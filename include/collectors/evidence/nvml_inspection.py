@@ -1,4 +1,4 @@
-"""How every GPU of the node is set up and what runs on it: the evidence of a sharing mode."""
+"""Reports how each GPU of the node is set up and what runs on it, as evidence of a mode."""
 
 import threading
 
@@ -7,7 +7,6 @@ from nvml_library import (
     Handle,
     MigInstance,
     XidWatch,
-    ask,
     card_memory,
     find_gpu,
     list_instances,
@@ -15,12 +14,15 @@ from nvml_library import (
     mig_enabled,
     or_none,
     read_memory,
+    try_call,
 )
 from pod_server import Message
 from sources import Missing, ProcessOwners
 
 
 class Inspector:
+    """The collector's actions that inspect the node's GPUs through NVML."""
+
     def __init__(self, markers: dict[str, str], host_pid: bool) -> None:
         self._owners, self._host_pid = ProcessOwners(markers), host_pid
         self._lock = threading.Lock()
@@ -29,19 +31,27 @@ class Inspector:
         self._xids: dict[str, list[int]] = {}
 
     def mark(self, request: Message) -> Message:
-        """The first of a name stays, as a caller may repeat itself, unless it says `anew`."""
+        """Take a snapshot of the GPUs, and save it under the requested name.
+
+        An earlier snapshot of that name stays, since a caller may retry, unless the request sets
+        `anew`.
+        """
         with self._lock:
             if request.get("anew") or request["name"] not in self._marks:
                 self._marks[request["name"]] = self._inspection()
         return {}
 
     def inspect(self, _: Message) -> Message:
+        """Return the current state of the GPUs, and all snapshots that `mark` has saved."""
         with self._lock:
             marks = dict(self._marks)
         return {"host_pid": self._host_pid, "now": self._inspection(), "marks": marks}
 
     def xids(self, request: Message) -> Message:
-        """Of each of `uuids`, all since it was first asked about. None if some may be missing."""
+        """Return each requested GPU's XIDs since it was first asked about.
+
+        A GPU's list is None if some may have been missed.
+        """
         with self._lock:
             return {uuid: self._xids_of(uuid) for uuid in request["uuids"]}
 
@@ -52,16 +62,16 @@ class Inspector:
             self._xid_watches[uuid], self._xids[uuid] = XidWatch(gpu), []
         watch = self._xid_watches[uuid]
         self._xids[uuid] += watch.take()
-        return None if watch.blind else list(self._xids[uuid])
+        return None if watch.failure else list(self._xids[uuid])
 
     def _inspection(self) -> Message:
-        """A GPU that does not answer is named in the error, and the others are still listed."""
-        count = ask(pynvml.nvmlInit) or ask(pynvml.nvmlDeviceGetCount)
+        """Describe every GPU. One that does not answer is named in `error` instead."""
+        count = try_call(pynvml.nvmlInit) or try_call(pynvml.nvmlDeviceGetCount)
         if isinstance(count, Missing):
             return {"error": count.reason, "gpus": []}
         gpus, errors = [], []
         for index in range(count):
-            handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+            handle = try_call(pynvml.nvmlDeviceGetHandleByIndex, index)
             gpu = handle if isinstance(handle, Missing) else self._gpu(handle)
             if isinstance(gpu, Missing):
                 errors.append(f"GPU {index}: {gpu.reason}")
@@ -74,8 +84,8 @@ class Inspector:
         if isinstance(instances, Missing):
             return instances
         identity = {
-            "uuid": ask(pynvml.nvmlDeviceGetUUID, handle),
-            "product": ask(pynvml.nvmlDeviceGetName, handle),
+            "uuid": try_call(pynvml.nvmlDeviceGetUUID, handle),
+            "product": try_call(pynvml.nvmlDeviceGetName, handle),
             "mig_enabled": mig_enabled(handle),
         }
         for answer in identity.values():
@@ -88,7 +98,7 @@ class Inspector:
             "memory_mib": total_mib,
             "memory_used_mib": used_mib,
             "memory_free_mib": free_mib,
-            "compute_mode": or_none(ask(pynvml.nvmlDeviceGetComputeMode, handle)),
+            "compute_mode": or_none(try_call(pynvml.nvmlDeviceGetComputeMode, handle)),
             "mig_instances": [each.summary() for each in instances],
             "processes": self._processes(handle, instances) if self._host_pid else None,
         }

@@ -1,4 +1,4 @@
-"""The work of a fault probe on a CPU: each fault, and a victim's self-checking step."""
+"""The CPU work of a fault trial: each fault, and a victim's self-checking step."""
 
 import ctypes
 import hashlib
@@ -14,23 +14,27 @@ from pod_server import Facts, Message
 _MIB = 2**20
 _STEP_MIB = 4
 _CHUNK_MIB = 32
-# So far past the container's limit, that the kernel's own killer comes first where there is one.
+# Our own cap lies this far above the container's limit, so that the kernel's OOM killer acts first
+# wherever that limit is enforced.
 _BACKSTOP_MIB = 128
 _HOG_PART_OF_CAP = 0.75
 _REPORT_EVERY_S = 0.25
 
 
 def cap_memory(cap_mib: int) -> None:
-    """Holds even on a node that ignores the limits of its containers."""
+    """Limit this process's address space, which holds even if the node ignores cgroup limits."""
     limit = (cap_mib + _BACKSTOP_MIB) * _MIB
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    # Each thread's stack counts toward that, and a core dump would fill the host's disk.
+    # Each thread's stack counts toward that limit, and a core dump would fill the host's disk.
     threading.stack_size(256 * 1024)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 class CpuWork:
-    """A fault is a generator of facts. One that goes on yields between batches of its work."""
+    """The faults and the victim's step on a CPU.
+
+    Each fault is a generator of facts, and a lasting fault yields between batches of its work.
+    """
 
     def __init__(self, cap_mib: int = 0, hog_threads: int = 1) -> None:
         self._cap_mib, self._hog_threads = cap_mib, hog_threads
@@ -38,30 +42,30 @@ class CpuWork:
         self._digest = hashlib.sha256(self._data).digest()
 
     def step(self) -> bool:
-        """Whether memory still holds what it held. Hashing lets other threads run."""
+        """Hash a buffer, and tell whether it is unchanged. Hashing releases the GIL."""
         return hashlib.sha256(self._data).digest() == self._digest
 
     def faults(self) -> dict[str, Callable[[], Facts]]:
         return {
-            "oom": self._outgrow_the_cap,
-            "illegal_address": self._write_to_nowhere,
+            "oom": self._exceed_memory_cap,
+            "illegal_address": self._write_to_bad_address,
             "kill_busy": lambda: self._keep_busy(self.step),
             "compute_hog": lambda: self._keep_busy(self.step),
             "memory_hog": self._hog_memory,
         }
 
-    def _outgrow_the_cap(self) -> Facts:
+    def _exceed_memory_cap(self) -> Facts:
         chunks: list[mmap.mmap] = []
         while (held_mib := len(chunks) * _CHUNK_MIB) < 2 * (self._cap_mib + _BACKSTOP_MIB):
             yield {"held_mib": held_mib}
             chunks.append(_resident(_CHUNK_MIB))
 
-    def _write_to_nowhere(self) -> Facts:
+    def _write_to_bad_address(self) -> Facts:
         yield {}
         ctypes.memset(8, 1, 1)
 
     def _hog_memory(self) -> Facts:
-        """Takes most of its cap, and copies it to and fro, which no cache can hold."""
+        """Take most of the memory cap, and keep copying one half to the other, past any cache."""
         half_mib = max(1, int(self._cap_mib * _HOG_PART_OF_CAP) // 2)
         halves = [_resident(half_mib), _resident(half_mib)]
         source, target = (ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in halves)
@@ -88,5 +92,6 @@ class CpuWork:
 
 
 def _resident(size_mib: int) -> mmap.mmap:
+    """Return anonymous memory whose pages are all in RAM."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
     return mmap.mmap(-1, size_mib * _MIB, flags)

@@ -13,14 +13,14 @@ from pathlib import Path
 from cuda_driver import MIB, OUT_OF_MEMORY, Cuda, CudaError
 from pod_server import Facts
 
-# A few milliseconds on a data-centre GPU.
+# A step of this many rounds takes a few milliseconds on a data-centre GPU.
 _STEP_ROUNDS = 200_000
 # A busy offender keeps half a second of work queued, in kernels that each end by themselves.
 _BUSY_KERNEL_S = 0.025
 _BUSY_KERNELS = 20
 _HOG_STEP_MIB = 256
 _SWEEPS_QUEUED = 200
-# In the first page, which no driver maps.
+# This address lies in the first page, which no driver maps.
 _BAD_ADDRESS = 8
 
 BLOCKS, THREADS = 1024, 256
@@ -31,13 +31,17 @@ _NOT_READY = 600
 
 @contextlib.contextmanager
 def cuda_work() -> Iterator["CudaWork"]:
+    """Yield a `CudaWork` inside a CUDA context."""
     cuda = Cuda()
     with cuda.context():
         yield CudaWork(cuda)
 
 
 class CudaWork:
-    """A fault is a generator of facts. One that goes on yields between batches of its work."""
+    """The faults and the victim's step on a GPU.
+
+    Each fault is a generator of facts, and a lasting fault yields between batches of its work.
+    """
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda, self._kernels = cuda, Kernels(cuda)
@@ -45,7 +49,10 @@ class CudaWork:
         self._try_harmlessly()
 
     def step(self) -> bool:
-        """Whether the GPU's answer is right. The seed changes, so that a stale one is not."""
+        """Run a kernel, and tell whether its result is right.
+
+        The seed changes at each step, so that a stale result counts as wrong.
+        """
         seed = next(self._seeds)
         return self._kernels.mixed_sum(seed, _STEP_ROUNDS) == expected_sum(seed, _STEP_ROUNDS)
 
@@ -62,7 +69,10 @@ class CudaWork:
         }
 
     def _try_harmlessly(self) -> None:
-        """So that a later error is the fault's, and not that of a kernel which cannot start."""
+        """Run each faulting kernel with a harmless argument.
+
+        A later error then comes from the fault, and not from a kernel that cannot start.
+        """
         self._kernels.launch("write_to", ctypes.c_uint64(self._kernels.scratch))
         self._kernels.launch("trap_if", ctypes.c_uint32(0))
         self._kernels.launch("fail_assert_if", ctypes.c_uint32(0))
@@ -88,7 +98,7 @@ class CudaWork:
             yield from self._await_batch()
 
     def _hog_memory(self) -> Facts:
-        """Takes all the memory that it can get, and then its bandwidth."""
+        """Allocate all the memory that is to be had, and then saturate its bandwidth."""
         blocks = []
         try:
             while True:
@@ -107,13 +117,16 @@ class CudaWork:
         try:
             yield {"busy": self._kernels.is_busy()}
         finally:
-            # Also when told to stop: leaving with kernels in flight is a fault of its own.
+            # Wait even when told to stop, since exiting with kernels in flight is itself a fault.
             self._kernels.wait()
         yield {"busy": False, "worked_ns": time.time_ns()}
 
 
 def expected_sum(seed: int, rounds: int) -> int:
-    """`mix` maps each x to a * x + c, so its sum follows from the sum of the seeds."""
+    """Return the sum that the kernel `mix` must compute.
+
+    The kernel maps each x to a * x + c, so its sum follows from the sum of the seeds.
+    """
     count = BLOCKS * THREADS
     a = pow(_FACTOR, rounds, _WORD)
     c = (pow(_FACTOR, rounds, _WORD * (_FACTOR - 1)) - 1) // (_FACTOR - 1)
@@ -121,7 +134,10 @@ def expected_sum(seed: int, rounds: int) -> int:
 
 
 class Kernels:
-    """Needs a current context. A launch only queues work; `wait` raises its errors."""
+    """Launches the kernels of fault_kernels.ptx in the current CUDA context.
+
+    A launch only queues work, and `wait` raises its errors.
+    """
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda, self._module = cuda, ctypes.c_void_p()
@@ -134,6 +150,7 @@ class Kernels:
         self.launch("mix", ctypes.c_uint64(self.scratch), *numbers, wide=True)
 
     def mixed_sum(self, seed: int, rounds: int) -> int:
+        """Run the kernel `mix` to its end, and return its sum."""
         word, address = ctypes.c_uint32(), ctypes.c_uint64(self.scratch)
         self._cuda.call("cuMemsetD32_v2", address, 0, ctypes.c_size_t(1))
         self.mix(seed, rounds)
@@ -147,6 +164,7 @@ class Kernels:
     def launch(
         self, name: str, *arguments: ctypes.c_uint32 | ctypes.c_uint64, wide: bool = False
     ) -> None:
+        """Queue a kernel on one thread, or on `BLOCKS` x `THREADS` threads if `wide` is set."""
         function = ctypes.c_void_p()
         self._cuda.call("cuModuleGetFunction", ctypes.byref(function), self._module, name.encode())
         blocks, threads = (BLOCKS, THREADS) if wide else (1, 1)

@@ -27,15 +27,16 @@ from cuda_work import cuda_work
 from pod_server import Action, Message, Outbox, serve
 
 _STOP_LIMIT_S = 20
-# A hog does not outlast a caller who has died.
+# A hog stops after this long, in case its caller has died.
 _HOG_LIMIT_S = 900
 
 CORRECT = "correct"
-# After a failure, so that a dead neighbour is not asked thousands of times.
+# A victim pauses this long after a failure, so that a dead server is not asked thousands of times.
 _PAUSE_S = 0.1
 _PROMPT = "Count to twenty."
 
-# Calls its argument whenever a piece of the answer arrives, and returns the answer.
+# An exchange is one request or compute step. It calls its argument whenever a piece of the answer
+# arrives, and returns the whole answer.
 Exchange = Callable[[Callable[[], None]], str]
 Opener = Callable[[], contextlib.AbstractContextManager[Exchange]]
 
@@ -54,14 +55,17 @@ def main(settings: Message) -> None:
             if settings["role"] == "loop":
                 opener = partial(_loop_step, settings["device_kind"])
                 loops[settings["name"]] = Victim(opener, settings["threads"])
-            watch = Watch(outbox, loops)
+            watch = VictimWatcher(outbox, loops)
             on_exit.callback(watch.close)
             actions = watch.actions()
         serve(settings["port"], outbox, actions)
 
 
-class Watch:
-    """One trial after another. A caller may repeat itself, so each trial has a name."""
+class VictimWatcher:
+    """Records the victims' work, one trial at a time.
+
+    Each trial has a name, so that a retried call changes nothing.
+    """
 
     def __init__(self, outbox: Outbox, loops: dict[str, Victim]) -> None:
         self._outbox, self._victims = outbox, dict(loops)
@@ -72,6 +76,7 @@ class Watch:
         return {"begin": self.begin, "progress": self.progress, "finish": self.finish}
 
     def begin(self, request: Message) -> Message:
+        """Start the victims' work for a trial. `servers` in the request replaces the victims."""
         with self._lock:
             if request["trial"] != self._trial:
                 self._trial = request["trial"]
@@ -86,6 +91,7 @@ class Watch:
         return {name: victim.progress() for name, victim in self._victims.items()}
 
     def finish(self, request: Message) -> Message:
+        """End the trial, write its records to a file, and return the file's description."""
         path = self._outbox.root / f"{self._trial}.json"
         with self._lock:
             if not path.exists():
@@ -111,15 +117,18 @@ def _loop_step(device_kind: str) -> Iterator[Exchange]:
     with cuda_work() if device_kind == "gpu" else contextlib.nullcontext(CpuWork()) as work:
         if not work.step():
             raise ExchangeError("its first result was wrong")
-        yield checked(work.step)
+        yield _checked_exchange(work.step)
 
 
 class Offender:
+    """Controls the child process that commits a fault, and collects the facts that prove it."""
+
     def __init__(self, settings: Message) -> None:
         self._fault = settings["fault"]
         self._facts: Message = {}
         self._lock = threading.Lock()
-        # A pipe of its own, since drivers and sharing layers write to the standard ones.
+        # Reports come through a separate pipe, since drivers and sharing layers write to stdout and
+        # stderr.
         reader, writer = os.pipe()
         program = Path(__file__).with_name("offender_process.py")
         self._process = subprocess.Popen(
@@ -138,10 +147,12 @@ class Offender:
         return {"state": self.state, "inject": self.inject, "stop": self.stop}
 
     def state(self, _: Message) -> Message:
+        """Return the facts so far, and the current time."""
         with self._lock:
             return self._facts | {"now_ns": time.time_ns()}
 
     def inject(self, request: Message) -> Message:
+        """Tell the process to commit its fault. A repeated call does nothing more."""
         with self._lock, contextlib.suppress(BrokenPipeError):
             if "injected_ns" not in self._facts and self._process.stdin:
                 self._facts["injected_ns"] = time.time_ns()
@@ -152,6 +163,7 @@ class Offender:
         return self.state(request)
 
     def stop(self, request: Message) -> Message:
+        """End a lasting fault, wait for the process to exit, and return the facts."""
         with self._lock:
             self._facts.setdefault("stopped_ns", time.time_ns())
             if self._process.stdin:
@@ -178,13 +190,18 @@ class Offender:
 
 
 class ExchangeError(Exception):
+    """A victim's request or compute step failed."""
+
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Victim:
-    """Each of its threads has one exchange in flight, from `begin` until `finish`."""
+    """Keeps a neighbour of the offender at work, and records every exchange with it.
+
+    Each thread has one exchange in flight, from `begin` until `finish`.
+    """
 
     def __init__(self, opener: Opener, threads: int = 1) -> None:
         self._changed = threading.Condition()
@@ -205,6 +222,7 @@ class Victim:
                 self._changed.notify_all()
 
     def progress(self) -> Message:
+        """Return whether the victim is ready, its count of successes and its first problem."""
         with self._changed:
             errors = [each["error"] for each in self._records if each.get("error")]
             ended = sum("end_ns" in each for each in self._records)
@@ -212,11 +230,15 @@ class Victim:
         return {"ready": self._is_ready, "completed": ended - len(errors), "problem": problem}
 
     def finish(self, since_ns: int, deadline_ns: int, may_recover: bool) -> list[Message]:
-        """Goes on until an exchange that started after `since_ns` succeeds, or none will."""
-        last_word = "output" if may_recover else "end_ns"
+        """Wait for an exchange that started after `since_ns` to end, and return all records.
+
+        With `may_recover`, that exchange must also succeed. The wait ends at `deadline_ns` in any
+        case.
+        """
+        final_key = "output" if may_recover else "end_ns"
 
         def is_settled() -> bool:
-            return any(each["start_ns"] >= since_ns and last_word in each for each in self._records)
+            return any(each["start_ns"] >= since_ns and final_key in each for each in self._records)
 
         while self._state == "working" and time.time_ns() < deadline_ns and not is_settled():
             time.sleep(0.05)
@@ -225,7 +247,7 @@ class Victim:
             return [dict(each, ticks_ns=list(each["ticks_ns"])) for each in self._records]
 
     def close(self) -> None:
-        """Waits for the work in flight: under MPS, leaving without would be a fault."""
+        """Stop, and wait for the work in flight. Under MPS, exiting sooner would be a fault."""
         with self._changed:
             self._state = "closed"
             self._changed.notify_all()
@@ -261,7 +283,9 @@ class Victim:
             time.sleep(_PAUSE_S)
 
 
-def checked(step: Callable[[], bool]) -> Exchange:
+def _checked_exchange(step: Callable[[], bool]) -> Exchange:
+    """Return an exchange that runs one compute step, and says whether it was right."""
+
     def exchange(tick: Callable[[], None]) -> str:
         is_right = step()
         tick()
@@ -273,7 +297,10 @@ def checked(step: Callable[[], bool]) -> Exchange:
 def completion(
     url: str, model: str, tokens: int, limit_s: float, extra: Message | None = None
 ) -> Exchange:
-    """Always the same greedy request, so that a sound server always gives the same text."""
+    """Return an exchange that sends one streamed chat request.
+
+    The request is always the same and greedy, so that a healthy server always gives the same text.
+    """
     request = {
         **(extra or {}),
         "model": model,
@@ -281,7 +308,7 @@ def completion(
         "max_tokens": tokens,
         "temperature": 0,
         "ignore_eos": True,
-        # Without it, vLLM streams end-of-turn tokens as chunks without text.
+        # Without `min_tokens`, vLLM streams end-of-turn tokens as chunks without text.
         "min_tokens": tokens,
         "stream": True,
     }
@@ -301,6 +328,7 @@ def completion(
 
 
 def _pieces(response: http.client.HTTPResponse, tick: Callable[[], None]) -> Iterator[str]:
+    """Yield the text of each chunk of a streamed reply, and call `tick` as it arrives."""
     if response.status != HTTPStatus.OK:
         text = response.read(200).decode(errors="replace")
         raise ExchangeError(f"HTTP {response.status}: {text}", response.status)

@@ -28,6 +28,7 @@ def _work(settings: Message) -> Iterator[CpuWork | CudaWork]:
 
 
 def _offend(settings: Message) -> Iterator[Message]:
+    """Get ready, commit the fault when a line arrives on stdin, and yield its facts."""
     with _work(settings) as work:
         fault = work.faults()[settings["fault"]]
         if not work.step():
@@ -35,8 +36,8 @@ def _offend(settings: Message) -> Iterator[Message]:
         yield {"armed": True}
         if not sys.stdin.readline():
             return
-        with contextlib.closing(fault()) as going_on:
-            for facts in going_on:
+        with contextlib.closing(fault()) as fault_facts:
+            for facts in fault_facts:
                 yield facts
                 if select.select([sys.stdin], [], [], 0)[0]:
                     return
@@ -57,7 +58,7 @@ def main(settings: Message, reports: int) -> NoReturn:
         report({"error": str(error), "error_code": error.errno})
     except (MemoryError, RuntimeError) as error:
         report({"error": repr(error)})
-    # At once, without waiting for a hog's threads.
+    # Exit at once, without waiting for a hog's threads.
     os._exit(status)
 
 

@@ -1,7 +1,7 @@
 """Does the slow part of AIPerf's start once, and then forks an AIPerf for each line of its input.
 
-Alone, each AIPerf imports `transformers` twice and tokenizes a corpus of 5 MB before its first
-request. Here that is done for all of them, and while the tenants still load their model.
+On its own, each AIPerf imports `transformers` twice and tokenizes a corpus of 5 MB before its first
+request. Here that is done once, while the tenants are still loading their model.
 """
 
 import gc
@@ -27,7 +27,7 @@ from pod_server import Message
 from request_slots import Slots
 from timed_aiperf import install_timing
 
-# What each of AIPerf's processes would import for itself.
+# These modules are imported before the fork, or each of AIPerf's processes would import them.
 _SERVICE_MODULES = (
     "aiperf.cli_commands.profile",
     "aiperf.cli_runner",
@@ -51,16 +51,18 @@ def _tokenize_corpus(tokenizer: Message) -> "array[int]":
 
 
 class Corpora:
-    """AIPerf's corpus, as each tokenizer cuts it."""
+    """A cache of AIPerf's prompt corpus, tokenized once for each tokenizer."""
 
     def __init__(self) -> None:
         self._tokens: dict[str, array[int] | None] = {}
 
     def of(self, tokenizer: Message) -> "array[int] | None":
+        """Return the tokenized corpus, or None if the tokenizer fails."""
         key = json.dumps(tokenizer, sort_keys=True)
         if key not in self._tokens:
             try:
-                # Elsewhere, since a tokenizer's threads and connections must not be forked.
+                # Use another process, since a tokenizer's threads and connections must not be
+                # forked.
                 with ProcessPoolExecutor(1) as pool:
                     self._tokens[key] = pool.submit(_tokenize_corpus, tokenizer).result()
             except Exception:  # noqa: BLE001 - AIPerf then tries for itself, and says what is wrong.
@@ -69,35 +71,37 @@ class Corpora:
         return self._tokens[key]
 
 
-def _take_corpus(generator: Any, tokens: "array[int]") -> None:
+def _set_corpus(generator: Any, tokens: "array[int]") -> None:
     generator._tokenized_corpus, generator._corpus_size = tokens.tolist(), len(tokens)
 
 
-def _become_aiperf(order: Message, corpus: "array[int] | None") -> NoReturn:
-    os.chdir(order["folder"])
+def _become_aiperf(request: Message, corpus: "array[int] | None") -> NoReturn:
+    """Run AIPerf in this process, with our gate and timing installed."""
+    os.chdir(request["folder"])
     with Path(os.devnull).open() as nothing, Path("console.log").open("ab") as console:
         os.dup2(nothing.fileno(), 0)
         os.dup2(console.fileno(), 1)
         os.dup2(console.fileno(), 2)
     slots = Slots()
-    install_gate(order["gate_port"], order["tenant"], slots)
-    install_timing(slots, order["delays_file"])
+    install_gate(request["gate_port"], request["tenant"], slots)
+    install_timing(slots, request["delays_file"])
     if corpus:
-        PromptGenerator._initialize_corpus = partialmethod(_take_corpus, corpus)
+        PromptGenerator._initialize_corpus = partialmethod(_set_corpus, corpus)
     # AIPerf notes its command line in its export.
     sys.argv = ["aiperf", "profile", "--config", "config.json"]
     sys.exit(app())
 
 
-def _run_and_note_exit(order: Message, corpus: "array[int] | None") -> NoReturn:
+def _run_and_note_exit(request: Message, corpus: "array[int] | None") -> NoReturn:
+    """Run AIPerf in a child process, and write its exit code to the requested file."""
     if not (pid := os.fork()):
-        _become_aiperf(order, corpus)
+        _become_aiperf(request, corpus)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    Path(order["exit_file"]).write_text(f"{code}\n")
+    Path(request["exit_file"]).write_text(f"{code}\n")
     os._exit(0)
 
 
-def _bury_the_ended() -> None:
+def _reap_children() -> None:
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -109,13 +113,13 @@ def main(tokenizers: list[Message]) -> None:
     corpora = Corpora()
     for tokenizer in tokenizers:
         corpora.of(tokenizer)
-    # Or a collection in any of the processes would copy all that they share.
+    # Without this, a garbage collection in any child would copy all the pages that they share.
     gc.freeze()
-    for order in map(json.loads, sys.stdin):
-        _bury_the_ended()
-        corpus = corpora.of(order["tokenizer"])
+    for request in map(json.loads, sys.stdin):
+        _reap_children()
+        corpus = corpora.of(request["tokenizer"])
         if not os.fork():
-            _run_and_note_exit(order, corpus)
+            _run_and_note_exit(request, corpus)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Makes AIPerf stop at the load agent's gate around each phase.
+"""Makes AIPerf wait for the load agent before and after each phase. That barrier is the gate.
 
 AIPerf has no barrier between processes. Its profiler hook could act as one, but only on the model
 server's own address, which would put a proxy in the path of every measured request. So this wraps
@@ -23,12 +23,12 @@ from typing import Any
 from aiperf.timing.phase.runner import PhaseRunner
 from request_slots import Slots
 
-# Spare requests make a phase end a reply later, so they are prepared only once slots have been
-# empty for this part of the time.
+# Spare requests are prepared ahead of a free slot. They make a phase end one reply later, so they
+# are used only once slots have been empty for this part of the time.
 _TOLERATED_EMPTY_PART = 0.005
-# A phase this short has them from its start, since its first gap alone could spoil it.
+# A phase this short has spare requests from its start, since its first gap alone could spoil it.
 _SHORT_PHASE_S = 30
-_MOST_SPARE_REQUESTS = 32
+_MAX_SPARE_REQUESTS = 32
 # How long before it is due an open loop's request is prepared. Its window begins that much later.
 _LEAD_S = 0.25
 
@@ -36,7 +36,7 @@ _run_phase = PhaseRunner.run
 
 
 def install_gate(port: int, tenant: str, slots: Slots) -> None:
-    """Before AIPerf forks its services."""
+    """Patch AIPerf to wait at the gate. Call this before AIPerf forks its services."""
     tell_agent = partial(_tell_agent, port, tenant)
     PhaseRunner.run = partialmethod(_run_phase_gated, tell_agent, slots, os.getpid())
 
@@ -55,10 +55,11 @@ def _tell_agent(port: int, tenant: str, action: str, **message: object) -> Any:
 
 
 async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any]) -> None:
+    """Run an open loop: issue each request `_LEAD_S` before it is due."""
     source = runner._conversation_source
     prompts = source.dataset_metadata.conversations
     start_s = runner._lifecycle.started_at_perf_ns / 1e9
-    # A phase that a search passes through has nothing to wait for.
+    # A phase that a rate search skips has no duration, and needs no lead time.
     start_s += _LEAD_S if schedule["duration_s"] else 0
     for number, due_s in enumerate(schedule["due_s"]):
         prompt = schedule["prompts"][number]
@@ -71,13 +72,14 @@ async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any])
 
 
 async def _keep_slots_full(runner: Any, slots: Slots) -> None:
+    """Run a closed loop, and allow spare requests once slots are seen to stand empty."""
     source, count = runner._conversation_source, runner._config.concurrency
     is_short = (runner._config.expected_duration_sec or math.inf) <= _SHORT_PHASE_S
     start_s = time.perf_counter()
     while await runner._credit_issuer.issue_credit(source.next().build_first_turn()):
         tolerated_s = _TOLERATED_EMPTY_PART * count * (time.perf_counter() - start_s)
         if is_short or slots.empty_s > tolerated_s:
-            allowed = count + min(count, _MOST_SPARE_REQUESTS)
+            allowed = count + min(count, _MAX_SPARE_REQUESTS)
             runner._concurrency_manager.set_session_limit(runner._phase_key, allowed)
 
 
@@ -89,6 +91,7 @@ async def _run_phase_gated(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Wait at the gate, run one phase, and report its times and counts to the agent."""
     name, duration_s = runner._config.phase_name, runner._config.expected_duration_sec
     slots.clear()
     schedule = await asyncio.to_thread(

@@ -22,16 +22,16 @@ from typing import NamedTuple
 import psutil
 from pod_server import Action, Message, Outbox, serve
 
-# For the phases that a search turns out not to need.
+# The schedule of a phase that a rate search turns out not to need.
 _NOTHING_TO_SEND: Message = {"duration_s": 0, "due_s": [], "prompts": []}
 
 RECORDS_FILE = "profile_export.jsonl"
 # How long AIPerf's file may stand still while a phase's last records are missing.
 _RECORDS_WAIT_S = 30
-# In the order in which `timed_aiperf.py` writes them.
+# The delays of a request, in the order in which `timed_aiperf.py` writes them.
 _DELAYS = ("read_lag_ms", "ttft_error_ms", "run_queue_wait_ms")
 _AIPERF_ENV = {
-    # Records are to be written as they come, not in hundreds.
+    # Write each record as it comes, and not in batches of hundreds.
     "AIPERF_RECORD_EXPORT_BATCH_SIZE": "1",
     # Long prompts take minutes to make. The caller has a limit of its own.
     "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "36000",
@@ -43,15 +43,17 @@ def main(settings: Message) -> None:
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"])
     # An open loop has a connection for each request that waits.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     outbox = Outbox(Path(settings["folder"]))
     starter = Starter(settings.get("tokenizers", []), settings["port"])
     serve(settings["port"], outbox, LoadAgent(outbox, starter).actions())
 
 
 class LoadAgent:
+    """The pod's actions. AIPerf calls `arrive` and `leave`, and cotenant calls the others."""
+
     def __init__(self, outbox: Outbox, starter: Starter) -> None:
         self._outbox, self._starter = outbox, starter
         self._lock = threading.Lock()
@@ -86,7 +88,10 @@ class LoadAgent:
 
 
 class Batch:
-    """A phase starts when every AIPerf waits for it and cotenant has asked for it."""
+    """One AIPerf for each tenant, led through the same phases in step.
+
+    A phase starts when every AIPerf waits for it and cotenant has asked for it.
+    """
 
     def __init__(
         self, configs: dict[str, Message], files: Message, folder: Path, starter: Starter
@@ -94,7 +99,7 @@ class Batch:
         self._folder = folder
         self._changed = threading.Condition()
         # The folder for the files of each phase that has been asked for.
-        self._asked: dict[str, str] = {}
+        self._requested: dict[str, str] = {}
         self._schedules: dict[str, Message] = {}
         self._meters: dict[str, BusyMeter] = {}
         self._is_finishing = False
@@ -103,19 +108,22 @@ class Batch:
         self._sealed: dict[str, set[str]] = defaultdict(set)
         self._tenants = set(configs)
         # Workers that share a core would only wait for each other.
-        most_workers = max(1, len(os.sched_getaffinity(0)) // len(configs))
+        max_workers = max(1, len(os.sched_getaffinity(0)) // len(configs))
         self._generators = {
-            tenant: Generator(tenant, config, files.get(tenant, {}), folder, starter, most_workers)
+            tenant: TenantAiperf(
+                tenant, config, files.get(tenant, {}), folder, starter, max_workers
+            )
             for tenant, config in configs.items()
         }
 
     def schedule(self, phase: str, schedules: Message) -> None:
+        """Set each tenant's open-loop schedule for a phase."""
         self._schedules[phase] = schedules
 
     def arrive(
         self, tenant: str, phase: str, duration_s: float | None, root_pid: int
     ) -> Message | None:
-        """Returns the tenant's schedule, if the phase has one."""
+        """Hold a tenant's AIPerf until the phase starts, and return its schedule if it has one."""
         meter = self._meters[tenant] = BusyMeter(root_pid)
         with self._changed:
             self._arrived[phase].add(tenant)
@@ -123,25 +131,26 @@ class Batch:
             self._changed.wait_for(
                 lambda: (
                     self._is_finishing
-                    or (phase in self._asked and self._arrived[phase] == self._tenants)
+                    or (phase in self._requested and self._arrived[phase] == self._tenants)
                 )
             )
-        if phase not in self._asked:
+        if phase not in self._requested:
             return _NOTHING_TO_SEND
         schedule: Message | None = self._schedules.get(phase, {}).get(tenant)
         meter.start(schedule["duration_s"] if schedule else duration_s)
         return schedule
 
     def leave(self, tenant: str, phase: str, account: Message, completed: int) -> None:
-        if phase not in self._asked:
+        """Hold a tenant's AIPerf until all have ended the phase, and then write its files."""
+        if phase not in self._requested:
             return
         account["busy_pct"] = self._meters[tenant].busy_pct()
-        # Held until all have ended, or an early one's export would slow the others' last requests.
+        # Without this wait, an early AIPerf's export would slow the others' last requests.
         with self._changed:
             self._left[phase].add(tenant)
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._left[phase] == self._tenants)
-        folder = self._folder / "phases" / self._asked[phase] / tenant
+        folder = self._folder / "phases" / self._requested[phase] / tenant
         folder.mkdir(parents=True)
         generator = self._generators[tenant]
         (folder / RECORDS_FILE).write_bytes(generator.take_records(phase, completed))
@@ -155,10 +164,13 @@ class Batch:
             self._changed.notify_all()
 
     def run_phase(self, phase: str, folder: str, wait_s: float) -> bool:
-        """Whether the phase's files are ready. Asking again is harmless."""
+        """Let a phase start, and tell whether its files are ready within `wait_s`.
+
+        Calling this again is harmless.
+        """
         deadline = time.monotonic() + wait_s
         with self._changed:
-            self._asked[phase] = folder
+            self._requested[phase] = folder
             self._changed.notify_all()
             while not self._changed.wait_for(lambda: self._sealed[phase] == self._tenants, 1):
                 self._require_alive()
@@ -167,7 +179,11 @@ class Batch:
         return True
 
     def finish(self, wait_s: float) -> bool:
-        """Whether every AIPerf has written its export and ended. Exit codes say nothing."""
+        """Skip the remaining phases, and tell whether every AIPerf has ended within `wait_s`.
+
+        AIPerf writes its export before it ends. Its exit code is ignored, since it says nothing
+        about the results.
+        """
         with self._changed:
             self._is_finishing = True
             self._changed.notify_all()
@@ -182,12 +198,12 @@ class Batch:
         for tenant, generator in self._generators.items():
             if (code := generator.exit_code()) is not None:
                 raise RuntimeError(
-                    f"the AIPerf of {tenant} ended early, with {code}:\n{generator.last_words()}"
+                    f"the AIPerf of {tenant} ended early, with {code}:\n{generator.console_tail()}"
                 )
 
 
 class Starter:
-    """The process of `aiperf_starter.py`. It takes orders at once, and serves them when ready."""
+    """The process of `aiperf_starter.py`, which forks an AIPerf on request."""
 
     def __init__(self, tokenizers: list[Message], gate_port: int) -> None:
         self._gate_port = gate_port
@@ -198,14 +214,17 @@ class Starter:
             text=True,
         )
 
-    def order(self, **order: object) -> None:
+    def launch(self, **request: object) -> None:
+        """Ask for a new AIPerf. The request waits in a pipe until the starter is ready."""
         if (code := self.process.poll()) is not None:
             raise RuntimeError(f"AIPerf could not be loaded (exit {code}); see the load pod's log")
-        message = json.dumps(order | {"gate_port": self._gate_port})
+        message = json.dumps(request | {"gate_port": self._gate_port})
         print(message, file=self.process.stdin, flush=True)
 
 
-class Generator:
+class TenantAiperf:
+    """One tenant's AIPerf, which the agent follows through the files that it writes."""
+
     def __init__(
         self,
         tenant: str,
@@ -213,11 +232,11 @@ class Generator:
         files: dict[str, str],
         folder: Path,
         starter: Starter,
-        most_workers: int,
+        max_workers: int,
     ) -> None:
         runtime = config["benchmark"]["runtime"]
         for service in ("workers", "record_processors"):
-            runtime[service] = min(runtime[service], most_workers)
+            runtime[service] = min(runtime[service], max_workers)
         self.workers: int = runtime["workers"]
         self._delays_file = folder / f"{tenant}.delays"
         self._folder, self._starter = folder / "export" / tenant, starter
@@ -225,10 +244,10 @@ class Generator:
         self._offset = 0
         self._by_phase: dict[str, list[bytes]] = defaultdict(list)
         self._folder.mkdir(parents=True)
-        own = {"config.json": json.dumps(config, indent=2), "console.log": ""}
-        for name, text in (own | files).items():
+        base_files = {"config.json": json.dumps(config, indent=2), "console.log": ""}
+        for name, text in (base_files | files).items():
             (self._folder / name).write_text(text)
-        starter.order(
+        starter.launch(
             tenant=tenant,
             folder=str(self._folder),
             exit_file=str(self._exit_file),
@@ -237,12 +256,16 @@ class Generator:
         )
 
     def exit_code(self) -> int | None:
-        """None while it runs, or has yet to start."""
-        noted = self._exit_file.read_text() if self._exit_file.exists() else ""
-        return int(noted) if noted else self._starter.process.poll()
+        """Return AIPerf's exit code, or None if it is running or has yet to start."""
+        text = self._exit_file.read_text() if self._exit_file.exists() else ""
+        return int(text) if text else self._starter.process.poll()
 
     def take_records(self, phase: str, expected: int) -> bytes:
-        """Gives up waiting in the end: the shortfall then shows against the count sent."""
+        """Wait for `expected` records of a phase, and return their lines.
+
+        If the file stops growing, fewer are returned, and the shortfall shows against the count of
+        requests sent.
+        """
         deadline = time.monotonic() + _RECORDS_WAIT_S
         self._read_new_lines(phase)
         while len(self._by_phase[phase]) < expected and time.monotonic() < deadline:
@@ -254,19 +277,19 @@ class Generator:
         return b"".join(self._by_phase.pop(phase))
 
     def take_delays(self, phase: str, sent: int) -> Message:
-        """Return what the workers noted of their own delay, as lists by each request's number."""
+        """Return the workers' own delays in ms, as lists indexed by request number."""
         lists: Message = {name: [None] * sent for name in _DELAYS}
         with self._delays_file.open("r+") as file:
-            for own_phase, number, *values in map(json.loads, file):
-                if own_phase == phase and number < sent:
+            for line_phase, number, *values in map(json.loads, file):
+                if line_phase == phase and number < sent:
                     for name, value in zip(_DELAYS, values, strict=True):
                         lists[name][number] = value
             file.truncate(0)
         return lists
 
-    def last_words(self) -> str:
-        said = (self._folder / "console.log").read_text(errors="replace")[-3000:]
-        return said or "It printed nothing; see the load pod's log."
+    def console_tail(self) -> str:
+        tail = (self._folder / "console.log").read_text(errors="replace")[-3000:]
+        return tail or "It printed nothing; see the load pod's log."
 
     def _read_new_lines(self, current_phase: str) -> None:
         path = self._folder / RECORDS_FILE
@@ -281,18 +304,21 @@ class Generator:
                 try:
                     phase = json.loads(line)["metadata"]["phase_name"]
                 except (ValueError, KeyError, TypeError):
-                    # Passed on, so that the reader reports it with its file and line.
+                    # Pass a malformed line on, so that the reader reports it with its file and
+                    # line.
                     phase = current_phase
                 self._by_phase[phase].append(line)
 
 
 class BusyMeter:
+    """Measures the CPU use of an AIPerf's busiest process, and the throttling of its pod."""
+
     def __init__(self, pid: int) -> None:
         root = psutil.Process(pid)
         self._processes = [root, *root.children(recursive=True)]
         self._ended = threading.Event()
         self._busy_pct: float | None = None
-        # Known once `busy_pct` has returned.
+        # This is set by the time `busy_pct` returns.
         self.throttled_pct: float | None = None
 
     def start(self, for_s: float | None) -> None:
@@ -301,6 +327,7 @@ class BusyMeter:
         self._thread.start()
 
     def busy_pct(self) -> float | None:
+        """Stop measuring, and return the busiest process's use in percent of one core."""
         self._ended.set()
         self._thread.join()
         return self._busy_pct
@@ -324,7 +351,7 @@ class BusyMeter:
 
 
 class Periods(NamedTuple):
-    """The scheduler's periods in which the cgroup ran under a limit, and those that hit it."""
+    """A cgroup's counts of scheduler periods: those under a CPU limit, and those that hit it."""
 
     limited: int
     throttled: int
@@ -335,7 +362,7 @@ class Periods(NamedTuple):
 
 
 def read_periods(root: Path = Path("/")) -> Periods | None:
-    """Return the counts so far, or None where the cgroup's files cannot be read."""
+    """Return the counts of this process's cgroup, or None if its files cannot be read."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -13,12 +13,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-# Far more than are ever prepared and not yet sent.
+# The size of the ring of due times. Far fewer requests are ever prepared and not yet sent.
 _DUE_TIMES = 2**18
 
 
 class Slots:
-    """A semaphore in the kernel. Create it before the processes are forked."""
+    """A semaphore and a table of due times, which all workers of one AIPerf share.
+
+    Create it before the processes are forked.
+    """
 
     def __init__(self) -> None:
         self._free = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_NONBLOCK)
@@ -26,7 +29,7 @@ class Slots:
         self._is_watching = False
         # When this process freed each slot that it has not filled again.
         self._freed_ns: deque[int] = deque()
-        # Shared without a lock: a lost update only makes the estimate a little low.
+        # The processes share these without a lock. A lost update only makes `empty_s` a little low.
         self._empty_s = memoryview(mmap.mmap(-1, 8)).cast("d")
         self._cleared_ns = memoryview(mmap.mmap(-1, 8)).cast("q")
         self._due_ns = memoryview(mmap.mmap(-1, 8 * _DUE_TIMES)).cast("q")
@@ -43,7 +46,7 @@ class Slots:
         self._empty_s[0], self._cleared_ns[0] = 0, time.perf_counter_ns()
 
     def set_due(self, number: int, due_ns: int) -> None:
-        """Hold the phase's request of this number until a time of `time.perf_counter_ns`."""
+        """Hold the phase's request `number` until `due_ns`, a time of `time.perf_counter_ns`."""
         self._due_ns[number % _DUE_TIMES] = due_ns
 
     def due_ns(self, number: int) -> int:
@@ -52,14 +55,16 @@ class Slots:
         return due_ns if due_ns > self._cleared_ns[0] else 0
 
     def add(self, count: int) -> None:
+        """Add free slots."""
         os.eventfd_write(self._free, count)
 
     def acquire(self, granted: Callable[[], None]) -> None:
-        """Call `granted` as soon as a slot is its own."""
+        """Call `granted` as soon as a slot has been taken for it. Callers are served in order."""
         self._waiting.append(granted)
         self._grant()
 
     def withdraw(self, granted: Callable[[], None]) -> None:
+        """Cancel an `acquire` that is still waiting."""
         if granted in self._waiting:
             self._waiting.remove(granted)
 

@@ -1,4 +1,4 @@
-"""Keeps the delay of AIPerf's workers out of their records, and notes what is left of it.
+"""Keeps the delay of AIPerf's workers out of their records, and logs the delay that remains.
 
 AIPerf reads the clock before it connects, and again whenever its event loop gets to a chunk. Here
 a request starts one handshake before it is written, and a chunk arrives when the kernel received
@@ -27,9 +27,9 @@ from aiperf.workers.worker import Worker
 from request_slots import Slots
 from timed_sockets import Poller, Read, TimedTransport
 
-# Of the services that turn replies into records, whose work can wait.
+# The niceness of the services that turn replies into records, whose work can wait.
 _BACKGROUND_NICENESS = 10
-# A line break inside a reply's text is escaped, so this cannot be part of one.
+# This matches a stream's last event. A reply's own text cannot, since its line breaks are escaped.
 _LAST_EVENT = re.compile(rb"data: ?\[DONE\]\r?\n")
 
 _send_request = InferenceClient._send_request_to_transport
@@ -54,11 +54,12 @@ class Exchange:
         self.unparsed: deque[tuple[int, Read]] = deque()
 
     def open(self, protocol: Any, make_socket: Any, addresses: list[Any], key: Any) -> Any:
+        """Return the transport that aiohttp writes the request to. Nothing is sent yet."""
         self._protocol, self._key, self._has_ended = protocol, key, False
         self.unparsed.clear()
         self._sockets = ((make_socket(address), address[4]) for address in addresses)
         self.transport = TimedTransport(_poller(), protocol, self)
-        # By then aiohttp has written the request.
+        # aiohttp has written the request by the time this callback runs.
         _poller().loop.call_soon(self._await_turn)
         return self.transport
 
@@ -70,7 +71,7 @@ class Exchange:
         self.timeout = self._deadline = None
 
     def note_data(self, data: bytes) -> None:
-        # The next request goes first, and this one's last events are parsed afterwards.
+        # Free the slot first, so that the next request goes before these last events are parsed.
         if _LAST_EVENT.search(data, max(0, len(data) - 32)):
             self.note_end()
 
@@ -89,6 +90,7 @@ class Exchange:
         self._protocol.set_exception(aiohttp.ClientConnectorError(self._key, error), error)
 
     def note_end(self) -> None:
+        """Free the request's slot, or stop waiting for one."""
         self._slots.withdraw(self._connect)
         if self._has_slot:
             self._has_slot = False
@@ -112,7 +114,7 @@ class Exchange:
 
 
 class DeferredTimeout(TimeoutHandle):
-    """Counts from when its request gets a slot."""
+    """A request timeout that starts when the request gets a slot, and not before."""
 
     def start(self) -> Any:
         if exchange := _exchange.get():
@@ -125,7 +127,7 @@ _exchange: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
 
 
 class TimedEventReader(AsyncSSEStreamReader):  # type: ignore[misc]
-    """Gives each event the time at which it arrived."""
+    """A reader of server-sent events that gives each event the time of its arrival."""
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         exchange, chunks = _exchange.get(), self._async_iter
@@ -160,7 +162,11 @@ class TimedEventReader(AsyncSSEStreamReader):  # type: ignore[misc]
 
 
 def install_timing(slots: Slots, delays_file: str) -> None:
-    """Patch AIPerf, before it forks its services. Workers add a line a request to the file."""
+    """Patch AIPerf's clocks.
+
+    Call this before AIPerf forks its services. Workers add one line for each request to
+    `delays_file`.
+    """
     delays = os.open(delays_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     InferenceClient._send_request_to_transport = partialmethod(_send_timed, slots, delays)
     aiohttp.TCPConnector._wrap_create_connection = _create_timed_connection  # type: ignore[method-assign, assignment]
@@ -193,7 +199,8 @@ async def _create_timed_connection(
 async def _send_timed(
     client: Any, slots: Slots, delays: int, request_info: Any, first_token_callback: Any = None
 ) -> Any:
-    # Before and after the longer stretches of work, so that few tokens pile up unread.
+    """Send one request through AIPerf, and correct its record with the socket's times."""
+    # Poll before and after the longer stretches of work, so that few tokens pile up unread.
     _poller().poll()
     token = _exchange.set(exchange := Exchange(slots, request_info.credit_num))
     try:
@@ -209,7 +216,7 @@ async def _send_timed(
     if exchange.due_ns:
         request_info.credit_issued_ns = record.timestamp_ns - (transport.start_ns - exchange.due_ns)
     elif exchange.had_to_wait:
-        # It was not due before it had a slot.
+        # A closed loop's request is not due until it has a slot.
         request_info.credit_issued_ns = record.timestamp_ns
     if exchange.last_read and record.error is None:
         record.end_perf_ns = max(exchange.last_read.arrived_ns, record.start_perf_ns + 1)
@@ -222,7 +229,11 @@ async def _send_timed(
 def _first_token_delays(
     endpoint: Any, record: Any, exchange: Exchange, transport: TimedTransport
 ) -> tuple[float, float, float | None] | None:
-    """Return its read lag, by how much it may be stamped late, and the wait for a CPU, in ms."""
+    """Return the generator's delays of the first token in ms, or None without a token.
+
+    They are the lag before it was read, the most by which its timestamp may be late, and the wait
+    for a CPU.
+    """
     for place, (event, read) in enumerate(zip(record.responses, exchange.events, strict=False)):
         if _has_content(endpoint, event):
             shares_its_stamp = exchange.events[place + 1 : place + 2] == [read]

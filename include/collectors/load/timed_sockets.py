@@ -19,25 +19,25 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-# From Linux's headers; Python's socket module lacks the name.
+# This constant is from Linux's headers, since Python's socket module lacks it.
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 # The fields tcpi_rtt (in microseconds) and tcpi_total_retrans of struct tcp_info.
 _TCP_INFO = struct.Struct("68xI28xI")
 _READ_BYTES = 64 * 1024
-# Idle sockets are polled as well, after this part of the newest request's age. Otherwise a
+# Idle sockets are polled too, at intervals of this part of the newest request's age. Otherwise a
 # process that was stopped for a while could not be told from a server that was silent.
 _POLL_PART_OF_AGE = 0.03
 _SHORTEST_POLL_S = 0.003
 _TIMER_STEP_S = 0.001
-# How late the loop's timers ring in a process that nothing holds up.
+# How late the loop's timers fire in a process that nothing holds up.
 _TIMER_SLACK_NS = 2_000_000
 
 
 class Read(NamedTuple):
     """One read from a socket. Its times are those of `time.perf_counter_ns`."""
 
-    # None of its bytes had arrived by then, as far as the process can tell.
+    # The last time at which the socket is known to have been empty.
     empty_ns: int
     # When its last byte arrived. Without a stamp from the kernel, when it was read.
     arrived_ns: int
@@ -48,7 +48,7 @@ class Read(NamedTuple):
 
 
 class RunQueueClock:
-    """How long the calling thread has been ready to run, but without a CPU."""
+    """A clock of the time that the calling thread has spent waiting for a CPU."""
 
     def __init__(self) -> None:
         self._file: int | None = None
@@ -64,7 +64,7 @@ class RunQueueClock:
 
 
 class Poller:
-    """Reads all of a process's timed sockets, which tells when each was last empty."""
+    """Reads all timed sockets of a process, and tracks when they were last known to be empty."""
 
     def __init__(self) -> None:
         self.loop, self.run_queue = asyncio.get_running_loop(), RunQueueClock()
@@ -84,7 +84,7 @@ class Poller:
         self._transports[descriptor] = transport
         self._epoll.register(descriptor, select.EPOLLIN)
         self._newest_ns = time.perf_counter_ns()
-        # An overdue timer is left to ring, since it is the sign that the process was held up.
+        # An overdue timer is left to fire, since it is the sign that the process was held up.
         is_far = self._timer_due_ns - self._newest_ns > _SHORTEST_POLL_S * 1e9
         if is_far or len(self._transports) == 1:
             if self._timer:
@@ -96,16 +96,21 @@ class Poller:
         self._epoll.unregister(descriptor)
 
     def call_at(self, due_ns: int, callback: Callable[[], None]) -> None:
-        """Call back at the first poll from `due_ns` on, which is sooner than a busy loop would."""
+        """Call `callback` at the first poll from `due_ns` on.
+
+        In a busy event loop, that comes sooner than a timer would.
+        """
         heapq.heappush(self._due, (due_ns, id(callback), callback))
         self._poll_at(due_ns)
 
     def poll(self) -> None:
+        """Run the callbacks that are due, and read every socket that has data."""
         while self._due and self._due[0][0] <= time.perf_counter_ns():
             heapq.heappop(self._due)[2]()
         empty_ns, waited_ns = self._note_poll()
         ready = self._epoll.poll(0, len(self._transports) + 1)
-        # Listed first, since a reply that ends may hand its descriptor's number to the next.
+        # Look all transports up first, since a reply that ends may pass its descriptor's number on
+        # to the next request.
         for transport in [self._transports[descriptor] for descriptor, _ in ready]:
             transport.read(empty_ns, waited_ns)
 
@@ -126,7 +131,7 @@ class Poller:
         self._timer_due_ns = time.perf_counter_ns() + round(delay_s * 1e9)
 
     def _poll_at(self, due_ns: int) -> None:
-        # The loop's timers count in milliseconds, and may ring early.
+        # The loop's timers count in milliseconds, and may fire early.
         if (left_s := (due_ns - time.perf_counter_ns()) / 1e9) > 0:
             self.loop.call_later(max(_TIMER_STEP_S, left_s), self._poll_at, due_ns)
         else:
@@ -140,7 +145,7 @@ class Poller:
 
 
 class Listener(Protocol):
-    """Is told what happens on a transport."""
+    """The callbacks through which a `TimedTransport` reports its events."""
 
     def note_data(self, data: bytes) -> None: ...
     def note_read(self, read: Read) -> None: ...
@@ -149,7 +154,7 @@ class Listener(Protocol):
 
 
 class TimedTransport(asyncio.Transport):
-    """Carries one request. It holds what is written until `connect` is called."""
+    """The transport of one request. It buffers what is written until `connect` is called."""
 
     def __init__(self, poller: Poller, protocol: asyncio.Protocol, listener: Listener) -> None:
         super().__init__()
@@ -248,24 +253,24 @@ class TimedTransport(asyncio.Transport):
         _ask_for_stamps(self._socket)
 
     def _begin_handshake(self) -> None:
-        if (own := self._socket) is None:
+        if (sock := self._socket) is None:
             return
         # On one node the handshake is over when the call returns, as a second call then tells.
-        code = own.connect_ex(self._address)
-        code = own.connect_ex(self._address) if code == errno.EINPROGRESS else code
+        code = sock.connect_ex(self._address)
+        code = sock.connect_ex(self._address) if code == errno.EINPROGRESS else code
         if code == errno.EALREADY:
-            self._poller.loop.add_writer(own.fileno(), self._end_handshake, own)
+            self._poller.loop.add_writer(sock.fileno(), self._end_handshake, sock)
         else:
-            self._end_handshake(own, 0 if code == errno.EISCONN else code)
+            self._end_handshake(sock, 0 if code == errno.EISCONN else code)
 
-    def _end_handshake(self, own: socket.socket, code: int = 0) -> None:
-        if code := code or own.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+    def _end_handshake(self, sock: socket.socket, code: int = 0) -> None:
+        if code := code or sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self._take_next_socket(OSError(code, os.strerror(code)))
             self._begin_handshake()
             return
         self._is_connected = True
-        self._poller.add(own.fileno(), self)
-        handshake_ns = _handshake_ns(own)
+        self._poller.add(sock.fileno(), self)
+        handshake_ns = _handshake_ns(sock)
         self.waited_ns = self._poller.run_queue.waited_ns() - self._waited_at_connect_ns
         self._arrived_ns = time.perf_counter_ns()
         if handshake_ns is not None:
@@ -305,10 +310,10 @@ class TimedTransport(asyncio.Transport):
         listener.note_end()
 
 
-def _ask_for_stamps(own: socket.socket) -> None:
+def _ask_for_stamps(sock: socket.socket) -> None:
     # A sandboxed kernel may have none. Each read then counts as uncertain by its whole delay.
     with suppress(OSError):
-        own.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
 
 
 def _handshake_ns(connected: socket.socket) -> int | None:

@@ -1,6 +1,6 @@
-"""Locks a device's clock when asked. It lets go when it is stopped, or when nobody renews a lock.
+"""Locks a device's clock on request, and restores it on exit or when the lock is not renewed.
 
-Given what an earlier keeper had saved, it only restores that, and ends.
+If its settings hold the state that an earlier process `saved`, it only restores that, and exits.
 """
 
 import json
@@ -15,10 +15,13 @@ _CPU_STEP_MHZ = 100
 
 
 class Clocks(Protocol):
-    def offered_mhz(self) -> list[int]: ...
+    """The clock controls of a GPU or of a set of CPU cores."""
+
+    def offered_mhz(self) -> list[int]:
+        """Return the frequencies that the clock can be locked at, in ascending order."""
 
     def save(self) -> Message:
-        """What `restore` needs."""
+        """Return the current settings, in the form that `restore` takes."""
 
     def lock(self, mhz: int) -> None: ...
 
@@ -26,6 +29,8 @@ class Clocks(Protocol):
 
 
 class GpuClocks:
+    """A GPU's graphics clock, locked through NVML."""
+
     def __init__(self, uuid: str) -> None:
         import pynvml  # Only a GPU run's pod has it.
 
@@ -37,7 +42,7 @@ class GpuClocks:
         return sorted(self._nvml.nvmlDeviceGetSupportedGraphicsClocks(self._gpu, memory_mhz))
 
     def save(self) -> Message:
-        """NVML cannot read a lock back, so it can only be reset."""
+        """Return no settings, since NVML cannot read a lock back. It can only be reset."""
         return {}
 
     def lock(self, mhz: int) -> None:
@@ -48,7 +53,7 @@ class GpuClocks:
 
 
 class CpuClocks:
-    """Lowers cpufreq's ceiling, which a busy core then runs at."""
+    """The clock of CPU cores, set by lowering cpufreq's ceiling, at which a busy core runs."""
 
     def __init__(self, folder: str, cores: list[int]) -> None:
         self._folder = Path(folder) / "cpufreq"
@@ -79,7 +84,9 @@ class CpuClocks:
         return int((self._folder / policy / f"scaling_{bound}_freq").read_text())
 
 
-class Keeper:
+class ClockLock:
+    """A lock on a clock that expires unless it is renewed."""
+
     def __init__(self, clocks: Clocks) -> None:
         self._clocks, self._saved, self._offered = clocks, clocks.save(), clocks.offered_mhz()
         self._mutex = threading.RLock()
@@ -94,6 +101,7 @@ class Keeper:
         }
 
     def restore(self) -> None:
+        """Restore the original settings, if the clock is locked."""
         with self._mutex:
             if self._timer:
                 self._clocks.restore(self._saved)
@@ -136,11 +144,11 @@ def main(settings: Message) -> None:
     if "saved" in settings:
         clocks.restore(settings["saved"])
         return
-    keeper = Keeper(clocks)
+    clock_lock = ClockLock(clocks)
     try:
-        serve(settings["port"], Outbox(Path(settings["folder"])), keeper.actions())
+        serve(settings["port"], Outbox(Path(settings["folder"])), clock_lock.actions())
     finally:
-        keeper.restore()
+        clock_lock.restore()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The clock of a device's cores, and the hardware counters of the whole node."""
+"""Reads the clock of a device's cores, and the hardware counters of the whole node."""
 
 import ctypes
 import os
@@ -9,16 +9,18 @@ from pathlib import Path
 
 from sources import Missing, Reading, Value
 
-# perf_event_open's type and config.
+# Each event's `type` and `config` for perf_event_open.
 _HARDWARE_EVENTS = {"cpu_cycles": (0, 0), "cpu_instructions": (0, 1), "cache_misses": (0, 3)}
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}
 _ATTRIBUTES_BYTES = 64
-# So that it counts all the time or not at all, and never takes turns with other counters.
+# A pinned counter counts all the time or not at all, and is never multiplexed with others.
 _PINNED = 4
 _EVERY_PROCESS = _NO_GROUP = -1
 
 
 class CpuActivity:
+    """The telemetry source for the CPU features of a power model."""
+
     def __init__(
         self,
         device: str,
@@ -47,6 +49,7 @@ class CpuActivity:
             return Missing("the node has no cpufreq")
 
     def _open(self, kind: int, config: int) -> list[int] | Missing:
+        """Open one event's counter on every online CPU, and return the file descriptors."""
         if (call := _PERF_EVENT_OPEN.get(platform.machine())) is None:
             return Missing(f"no counters are read on {platform.machine()}")
         fields = struct.pack("IIQQQQQ", kind, _ATTRIBUTES_BYTES, config, 0, 0, 0, _PINNED)

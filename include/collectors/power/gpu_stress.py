@@ -12,26 +12,29 @@ from pathlib import Path
 
 from cuda_driver import MIB, Cuda, CudaError
 
-# Short beside a row of samples, and uneven: an A100's or H100's sensor looks for 25 ms in every
-# 100, and in step with it would see only the bursts or only the gaps (arXiv 2312.02741).
+# The range of a burst's period, which is short compared with a row of samples. It is random because
+# an A100's or H100's sensor measures for only 25 ms in every 100. In step with a fixed period, it
+# would see only the bursts or only the gaps (arXiv 2312.02741).
 _PERIODS_S = (0.06, 0.14)
-# 1024 threads an SM, which every GPU runs at once.
+# These give 1024 threads for each SM, which every GPU can run at once.
 _THREADS, _BLOCKS_PER_SM = 256, 4
-# Several times the largest L2 cache.
+# The buffer is several times as large as the largest L2 cache.
 _BUFFER_MIB = 1024
-# Of `stream`, for each 16 bytes. With 48, arithmetic and memory take about as long on an A100.
+# The arithmetic steps that the kernel `stream` does on each 16 bytes. With 48, arithmetic and
+# memory traffic take about equally long on an A100.
 _STEPS = {"memory": 1, "mixed": 48}
-# A kernel's length follows from the one before, and grows no faster than this. So none can hang.
+# Each kernel's length is estimated from the one before, and grows by at most this factor, so that
+# none can hang the GPU.
 _MAX_GROWTH = 4
 _CALIBRATIONS = 10
 
 
 class StressError(Exception):
-    pass
+    """The stress has the wrong GPU, or a kernel gave a wrong result."""
 
 
 class Kernel:
-    """Needs a current context."""
+    """The stress kernel of one load, in the current CUDA context."""
 
     def __init__(self, cuda: Cuda, load: str) -> None:
         self._cuda, self._blocks = cuda, cuda.sm_count() * _BLOCKS_PER_SM
@@ -42,16 +45,16 @@ class Kernel:
         name = "stream" if load in _STEPS else load
         cuda.call("cuModuleGetFunction", ctypes.byref(self._function), module, name.encode())
         self._done = ctypes.c_uint64(cuda.allocate(1))
-        self._own: list[ctypes.c_uint32 | ctypes.c_uint64] = []
+        self._extra_arguments: list[ctypes.c_uint32 | ctypes.c_uint64] = []
         if load in _STEPS:
             buffer, size = ctypes.c_uint64(cuda.allocate(_BUFFER_MIB)), _BUFFER_MIB * MIB
             cuda.call("cuMemsetD32_v2", buffer, 0, ctypes.c_size_t(size // 4))
-            self._own = [buffer, ctypes.c_uint64(size), ctypes.c_uint32(_STEPS[load])]
+            self._extra_arguments = [buffer, ctypes.c_uint64(size), ctypes.c_uint32(_STEPS[load])]
 
     def run(self, rounds: int) -> float:
-        """The seconds that it took."""
+        """Run the kernel for `rounds`, check its result, and return the seconds that it took."""
         cuda, count = self._cuda, ctypes.c_uint32()
-        arguments = [self._done, ctypes.c_uint32(rounds), *self._own]
+        arguments = [self._done, ctypes.c_uint32(rounds), *self._extra_arguments]
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         shape = (self._blocks, 1, 1, _THREADS, 1, 1)
         cuda.call("cuMemsetD32_v2", self._done, 0, ctypes.c_size_t(1))
@@ -66,16 +69,17 @@ class Kernel:
 
 
 class Pacer:
-    """Sizes each kernel to fill its part of a period, whatever the clock does meanwhile."""
+    """Sizes each kernel to fill the duty cycle's part of a period, even if the clock changes."""
 
     def __init__(self, kernel: Kernel, duty_pct: float) -> None:
         self._kernel, self._duty = kernel, duty_pct / 100
-        self._rounds, self._chance = 64, random.Random(0)
-        # That of the next burst.
-        self.period_s = self._chance.uniform(*_PERIODS_S)
+        self._rounds, self._random = 64, random.Random(0)
+        # The period of the next burst.
+        self.period_s = self._random.uniform(*_PERIODS_S)
 
     def burst(self) -> int:
-        rounds, self.period_s = self._rounds, self._chance.uniform(*_PERIODS_S)
+        """Run one kernel, size the next one, and return the rounds that were run."""
+        rounds, self.period_s = self._rounds, self._random.uniform(*_PERIODS_S)
         scale = min(_MAX_GROWTH, self._duty * self.period_s / self._kernel.run(rounds))
         self._rounds = min(2**31, max(1, round(rounds * scale)))
         return rounds
@@ -83,7 +87,7 @@ class Pacer:
 
 def stress(uuid: str, load: str, duty_pct: float, limit_s: float) -> None:
     stops: list[int] = []
-    # The kernel in flight ends first.
+    # SIGTERM is only noted, so that the kernel in flight can finish.
     signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
     cuda, deadline, rounds = Cuda(), time.monotonic() + limit_s, 0
     if (found := cuda.physical_uuid()) != uuid:

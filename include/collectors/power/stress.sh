@@ -1,8 +1,8 @@
 # Starts and stops the stresses of a power run, in an image that needs no more than a shell.
-#   wait                      the pod's own process
-#   start FOLDER COMMAND...   does nothing the second time
+#   wait                      keeps the pod alive, as its main process
+#   start FOLDER COMMAND...   starts COMMAND in the background, unless FOLDER exists already
 #   look FOLDER               prints running, stopped STATUS or ended STATUS, and then its output
-#   stop FOLDER               and then looks
+#   stop FOLDER               stops the command, and then prints the same as look
 
 look() {
     if [ ! -s status ]; then

@@ -1,4 +1,7 @@
-"""Times copies to, from and within GPU 0: `COPIES SIZE_MIB...`. Prints a line of JSON for each."""
+"""Times memory copies to, from and within GPU 0, and prints each median speed as JSON.
+
+Usage: probe_gpu_copies.py COPIES SIZE_MIB...
+"""
 
 import ctypes
 import json
@@ -11,7 +14,10 @@ from cuda_driver import MIB, Cuda, CudaError
 
 
 def measure(cuda: Cuda, copies: int, sizes_mib: list[int]) -> Iterator[dict[str, object]]:
-    """All that is allocated here goes with the context."""
+    """Yield the median speed of each kind and size of copy.
+
+    The buffers are freed only when the context is released.
+    """
     largest = max(sizes_mib)
     device, other = (ctypes.c_uint64(cuda.allocate(largest)) for _ in range(2))
     pinned = ctypes.c_void_p()

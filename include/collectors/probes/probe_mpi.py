@@ -1,5 +1,7 @@
-"""Times MPI messages between a launcher and one worker: `serve PORT`, or `measure ADDRESS PORT
-LARGEST_BYTES SECONDS`.
+"""Times MPI messages between a launcher and one worker.
+
+    probe_mpi.py serve PORT
+    probe_mpi.py measure ADDRESS PORT LARGEST_BYTES SECONDS
 
 The two join with MPI_Comm_join, over a socket that carries only MPI's own handshake. That needs
 neither ssh nor DNS, and a worker has no way to run a command for whoever reaches it.
@@ -15,21 +17,22 @@ from mpi4py import MPI
 
 MAX_BYTES = 64 * 2**20
 _WARM_UP_TRIPS = 10
-# In one batch, between two looks at the clock.
-_FEWEST_TRIPS, _MOST_TRIPS = 10, 1000
+# The bounds on the round trips of one batch. The deadline is checked only between batches.
+_MIN_TRIPS, _MAX_TRIPS = 10, 1000
 _PEER = 0
 
 
 def serve(port: int) -> None:
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    with socket.create_server(("", port), family=family, dualstack_ipv6=both) as server:
+    """Act as the worker: echo the launcher's messages until it asks for no more."""
+    is_dual_stack = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual_stack else socket.AF_INET
+    with socket.create_server(("", port), family=family, dualstack_ipv6=is_dual_stack) as server:
         connection, _ = server.accept()
     peer = MPI.Comm.Join(connection.fileno())
-    buffer, order = memoryview(bytearray(MAX_BYTES)), array("q", [0, 0])
+    buffer, batch = memoryview(bytearray(MAX_BYTES)), array("q", [0, 0])
     while True:
-        peer.Recv(order, _PEER)
-        size, trips = order
+        peer.Recv(batch, _PEER)
+        size, trips = batch
         if not trips:
             break
         message = [buffer[:size], MPI.BYTE]
@@ -40,6 +43,7 @@ def serve(port: int) -> None:
 
 
 def measure(address: str, port: int, largest: int, seconds: float) -> None:
+    """Act as the launcher: time each message size for `seconds`, and print a table."""
     connection = socket.create_connection((address, port), timeout=10)
     connection.settimeout(None)
     peer = MPI.Comm.Join(connection.fileno())
@@ -50,7 +54,7 @@ def measure(address: str, port: int, largest: int, seconds: float) -> None:
         times: list[float] = []
         end = time.monotonic() + seconds
         while not times or time.monotonic() < end:
-            times += _round_trips(peer, size, min(max(len(times), _FEWEST_TRIPS), _MOST_TRIPS))
+            times += _round_trips(peer, size, min(max(len(times), _MIN_TRIPS), _MAX_TRIPS))
         one_way_s = statistics.median(times) / 2
         print(size, len(times), f"{one_way_s * 1e6:.3f}", f"{size / one_way_s / 1e6:.6g}")
         size *= 4

@@ -2,18 +2,20 @@
 # needs only a POSIX shell, date, head and sleep. No argument is ever read as shell text.
 #
 #   run FOLDER PROGRAMS SETTINGS LIMIT_S ROUNDS PAUSE_S TIMING [PHASE HEADING COUNT WORD...]...
-#   stop FOLDER       ends the run that works in FOLDER, whose last steps still run
+#   stop FOLDER       ends the run that works in FOLDER, after it has run its `last` steps
 #   listening PORT    succeeds once a worker's server is up, without connecting to it
 
 MAX_BYTES=4194304
 GRACE_S=3
 LAST_STEPS_LIMIT_S=20
 
+# mark KIND TEXT: prints a marker line with the current time.
 mark() {
     printf 'COTENANT %s %s %s\n' "$1" "$(date -u "$time_format")" "$2"
 }
 
-# Every line of a tool gets a prefix, so that none can pass for a marker.
+# quote PREFIX FILE: prints a tool's output with a prefix on every line, so that no line can pass
+# for a marker.
 quote() {
     [ -s "$folder/$2" ] || return 0
     { head -c "$MAX_BYTES" && head -c 1 >"$folder/rest"; } <"$folder/$2" |
@@ -23,15 +25,15 @@ quote() {
     [ -s "$folder/rest" ] && mark TRUNCATED "$2"
 }
 
-# after SECONDS COMMAND...: in the background, until $! is killed.
+# after SECONDS COMMAND...: runs COMMAND in the background after a delay. Killing $! cancels it.
 after() {
     (
-        trap '[ "$nap" ] && kill "$nap"; exit' TERM
-        nap=
+        trap '[ "$sleeper" ] && kill "$sleeper"; exit' TERM
+        sleeper=
         sleep "$1" &
-        nap=$!
+        sleeper=$!
         shift
-        wait "$nap" && "$@"
+        wait "$sleeper" && "$@"
     ) >/dev/null 2>&1 &
 }
 
@@ -91,13 +93,14 @@ launch() {
     tool= killer=
 }
 
-# The CPU time of all children so far. In a subshell, `times` would start from zero.
+# Sets $cpu_times to the CPU time of all children so far. It goes through a file, because in a
+# subshell `times` would start from zero.
 note_cpu_times() {
     times >"$folder/times"
     { read -r _ && read -r cpu_times; } <"$folder/times"
 }
 
-# run_step HEADING COUNT WORD...
+# run_step HEADING COUNT WORD...: runs one step, and prints its section of the log.
 run_step() {
     mark SECTION "$1"
     shift
@@ -120,9 +123,9 @@ run_phase() {
     phase=$1
     shift
     while [ $# -gt 0 ] && may_go_on; do
-        own_phase=$1
+        step_phase=$1
         shift
-        [ "$own_phase" = "$phase" ] && run_step "$@"
+        [ "$step_phase" = "$phase" ] && run_step "$@"
         shift $(($2 + 2))
     done
 }

@@ -1,4 +1,4 @@
-"""Samples its sources at steady rates, and hands the samples over in sealed batches."""
+"""The collector pod's program: it samples telemetry sources, and offers the samples as files."""
 
 import json
 import math
@@ -33,6 +33,8 @@ SOURCES: dict[str, Callable[..., Source]] = {
 
 
 class Collector:
+    """Buffers the samples of all sources, and writes them out in batches on request."""
+
     def __init__(self, sources: Sequence[Source], outbox: Outbox) -> None:
         self._sources, self._outbox = sources, outbox
         self._lock = threading.Lock()
@@ -40,12 +42,13 @@ class Collector:
         self._batches: list[Message] = []
 
     def sample(self, source: Source) -> None:
+        """Take one sample of a source. An error is logged, so that sampling goes on."""
         try:
             for reading in source.sample():
                 line = _line(reading)
                 with self._lock:
                     self._unsealed.append(line)
-        except Exception:  # noqa: BLE001 - a failed sample must not be the source's last.
+        except Exception:  # noqa: BLE001 - one failed sample must not end the source's thread.
             traceback.print_exc()
 
     def sample_forever(self, source: Source, period_s: float) -> None:
@@ -57,7 +60,10 @@ class Collector:
         return {key: value for source in self._sources for key, value in source.describe().items()}
 
     def seal(self, _: Message) -> Message:
-        """Lists every batch so far, so that a caller who missed an answer loses nothing."""
+        """Write the buffered samples to a new file, and list all files so far.
+
+        Listing them all means that a caller who missed an answer loses nothing.
+        """
         with self._lock:
             if self._unsealed:
                 path = self._outbox.root / f"samples-{len(self._batches) + 1:05}.jsonl"
@@ -68,6 +74,7 @@ class Collector:
 
 
 def _line(reading: Reading) -> str:
+    """Return a reading as a line of JSON, with missing values apart from the others."""
     values, missing = {}, {}
     for name, value in reading.values.items():
         if isinstance(value, Missing):
@@ -89,6 +96,8 @@ def _line(reading: Reading) -> str:
 
 
 def _gpu_actions(gpus: Message, collector: Collector) -> dict[str, Action]:
+    """Return the actions that only a GPU run's collector has."""
+    # Only a GPU run's pod has the binding that these import.
     from nvml_inspection import Inspector
     from nvml_library import versions
 
@@ -108,7 +117,7 @@ def main(settings: Message) -> None:
         period_s = options.pop("period_s", settings["period_s"])
         periods[SOURCES[name](**options)] = period_s
     collector = Collector(list(periods), outbox)
-    # A thread each, so that a slow source delays no other.
+    # Each source has its own thread, so that a slow one delays no other.
     for schedule in periods.items():
         threading.Thread(target=collector.sample_forever, args=schedule, daemon=True).start()
     actions: dict[str, Action] = {

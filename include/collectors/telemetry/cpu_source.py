@@ -1,4 +1,4 @@
-"""CPU and memory of each tenant, and the load on the device's cores, from the node's /proc."""
+"""Reads each tenant's CPU and memory use, and the load on the device's cores, from /proc."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from sources import Missing, ProcessOwners, Reading, Value
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
-_FIRST = Missing("a rate needs an earlier reading")
+_NO_EARLIER_READING = Missing("a rate needs an earlier reading")
 
 
 class CpuSource:
-    """With no cores named, the device is all of the node's."""
+    """The telemetry source for CPU cores. An empty `cores` means all cores of the node."""
 
     def __init__(
         self,
@@ -40,23 +40,24 @@ class CpuSource:
         cores = self._core_times()
         busy_pct = self._utilization_pct(cores)
         tenants = {tenant: self._tenant_values(tenant, owners) for tenant in self._markers}
-        others = self._others(busy_pct, len(cores), tenants)
+        others = self._other_cores(busy_pct, len(cores), tenants)
         whole = {"utilization_pct": busy_pct, "other_cpu_cores": others}
         yield Reading(self._device, None, whole, time_ns)
         for tenant, values in tenants.items():
             yield Reading(self._device, tenant, values, time_ns)
 
-    def _others(
+    def _other_cores(
         self, busy_pct: Value, core_count: int, tenants: dict[str, dict[str, Value]]
     ) -> Value:
-        """The busy cores that the tenants do not account for."""
+        """Return the number of busy cores that the tenants do not account for."""
         if not tenants:
             return Missing("without hostPID, the tenants' own use is not known")
         used = [values["cpu_used_cores"] for values in tenants.values()]
-        if isinstance(busy_pct, Missing) or _FIRST in used:
-            return busy_pct if isinstance(busy_pct, Missing) else _FIRST
+        if isinstance(busy_pct, Missing) or _NO_EARLIER_READING in used:
+            return busy_pct if isinstance(busy_pct, Missing) else _NO_EARLIER_READING
         by_tenants = sum(cores for cores in used if not isinstance(cores, Missing))
-        # The two counts tick apart, so that a quiet machine can come out just under zero.
+        # The two counters are not updated together, so a quiet machine can come out just under
+        # zero.
         return max(0.0, busy_pct / 100 * core_count - by_tenants)
 
     def _core_times(self) -> list[list[int]]:
@@ -74,7 +75,7 @@ class CpuSource:
         total, idle = sum(map(sum, ticks)), sum(row[3] + row[4] for row in ticks)
         earlier, self._core_ticks = self._core_ticks, (total, idle)
         if earlier is None or total == earlier[0]:
-            return _FIRST
+            return _NO_EARLIER_READING
         return 100 * (1 - (idle - earlier[1]) / (total - earlier[0]))
 
     def _tenant_values(self, tenant: str, owners: dict[str, str]) -> dict[str, Value]:
@@ -89,7 +90,7 @@ class CpuSource:
             gone = Missing("the tenant has no process")
             return {"cpu_used_cores": gone, "memory_used_mib": gone}
         self._tenant_ticks[tenant] = (now, ticks)
-        cores: Value = _FIRST
+        cores: Value = _NO_EARLIER_READING
         if earlier:
             then, before = earlier
             used = sum(count - before.get(pid, 0) for pid, count in ticks.items())

@@ -1,4 +1,4 @@
-"""Each GPU's load, power and clocks, from dcgm-exporter's metrics page."""
+"""Reads each GPU's load, power and clocks from dcgm-exporter's metrics page."""
 
 import math
 import re
@@ -20,9 +20,11 @@ _WHOLE_CARD = ""
 
 
 class DcgmSource:
+    """The telemetry source for dcgm-exporter. `devices` maps GPU UUIDs to device names."""
+
     def __init__(self, url: str, devices: dict[str, str]) -> None:
         self._url, self._devices = url, devices
-        # With this handler alone, it follows neither a proxy nor a redirect.
+        # An opener with only these handlers uses no proxy and follows no redirect.
         self._opener = urllib.request.OpenerDirector()
         self._opener.add_handler(urllib.request.HTTPHandler())
         if url.startswith("https:"):
@@ -47,7 +49,11 @@ class DcgmSource:
             yield Reading(self._devices[uuid], None, values | self._stale(uuid, values))
 
     def _stale(self, uuid: str, values: dict[str, Value]) -> dict[str, Value]:
-        """The page has no times, so only a change dates the readings from which energy is made."""
+        """Return a `Missing` for the energy and power readings unless they are seen to be new.
+
+        The page has no timestamps, so only a changed value shows that the exporter has refreshed
+        them.
+        """
         read = {name: values[name] for name in ("energy_j", "power_w")}
         now = {name: value for name, value in read.items() if not isinstance(value, Missing)}
         earlier, self._last[uuid] = self._last.get(uuid, {}), dict(now)
@@ -70,30 +76,34 @@ class DcgmSource:
 
 @dataclass
 class _Card:
-    """A GPU's series by field and MIG instance. Those of the pods that share it fall together."""
+    """One GPU's values by field and MIG instance. Series that differ only by pod are merged."""
 
     labels: dict[str, str] = field(default_factory=dict)
     fields: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     instances: set[str] = field(default_factory=set)
 
     def values(self) -> dict[str, Value]:
-        energy_mj = self._once("TOTAL_ENERGY_CONSUMPTION")
-        mask = self._once("CLOCKS_EVENT_REASONS", "CLOCK_THROTTLE_REASONS")
+        energy_mj = self._card_value("TOTAL_ENERGY_CONSUMPTION")
+        mask = self._card_value("CLOCKS_EVENT_REASONS", "CLOCK_THROTTLE_REASONS")
         values = {
             "utilization_pct": self._utilization("GPU_UTIL"),
             "memory_utilization_pct": self._utilization("MEM_COPY_UTIL"),
             "gpu_memory_used_mib": self._memory_used_mib(),
-            "power_w": self._once("POWER_USAGE"),
+            "power_w": self._card_value("POWER_USAGE"),
             "energy_j": energy_mj if isinstance(energy_mj, Missing) else energy_mj / 1000,
-            "sm_clock_mhz": self._once("SM_CLOCK"),
-            "memory_clock_mhz": self._once("MEM_CLOCK"),
-            "temperature_c": self._once("GPU_TEMP"),
+            "sm_clock_mhz": self._card_value("SM_CLOCK"),
+            "memory_clock_mhz": self._card_value("MEM_CLOCK"),
+            "temperature_c": self._card_value("GPU_TEMP"),
             "clock_event_mask": mask if isinstance(mask, Missing) else int(mask),
         }
-        return plausible(values, self._once("ENFORCED_POWER_LIMIT", "POWER_MGMT_LIMIT"))
+        return plausible(values, self._card_value("ENFORCED_POWER_LIMIT", "POWER_MGMT_LIMIT"))
 
-    def _once(self, *names: str) -> Value:
-        """Every MIG instance repeats the card's figure. Of a counter, the highest is the latest."""
+    def _card_value(self, *names: str) -> Value:
+        """Return the card's value of the first of `names` that is exported.
+
+        Every MIG instance repeats the card's value. The highest is taken, which for a counter is
+        the latest.
+        """
         for name in names:
             if name in self.fields:
                 return max(self.fields[name].values(), default=_BLANK)
@@ -101,12 +111,14 @@ class _Card:
 
     def _utilization(self, name: str) -> Value:
         # Some versions export a constant 0 here, which would read as idle.
-        return Missing("DCGM: not supported under MIG") if self.instances else self._once(name)
+        return (
+            Missing("DCGM: not supported under MIG") if self.instances else self._card_value(name)
+        )
 
     def _memory_used_mib(self) -> Value:
         used = self.fields.get("FB_USED")
         if not used:
-            return self._once("FB_USED")
+            return self._card_value("FB_USED")
         if _WHOLE_CARD in used:
             return used[_WHOLE_CARD]
         if used.keys() != self.instances:

@@ -1,4 +1,4 @@
-"""Each GPU's load, power and clocks, and each tenant's part of it, from NVML."""
+"""Reads each GPU's load, power and clocks, and each tenant's part of them, from NVML."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,6 @@ from nvml_library import (
     Handle,
     MigInstance,
     XidWatch,
-    ask,
     card_memory,
     find_gpu,
     is_unsupported,
@@ -18,6 +17,7 @@ from nvml_library import (
     number,
     or_none,
     sm_utilization,
+    try_call,
     versions,
 )
 from pod_server import Message
@@ -27,7 +27,10 @@ _TenantValues = dict[str, dict[str, Value]]
 
 
 class NvmlSource:
-    """Reads the cards at every tick, and surveys what is on them once a second."""
+    """The telemetry source for NVML.
+
+    It reads the cards at every sample, and lists their processes and MIG instances once a second.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,11 @@ class NvmlSource:
         clock: Callable[[], float] = time.monotonic,
         device_rows: bool = True,
     ) -> None:
-        """Without `device_rows`, it tells only of the tenants, beside another source."""
+        """Find the GPUs.
+
+        `devices` maps their UUIDs to device names. With `device_rows` off, only tenants' readings
+        are given, because another source reads the cards.
+        """
         self._device_rows = device_rows
         owners = ProcessOwners(markers, proc) if markers else None
         self._devices, self._owners, self._clock = devices, owners, clock
@@ -73,6 +80,8 @@ class NvmlSource:
 
 
 class _Card:
+    """One GPU, with what must be remembered from one sample to the next."""
+
     def __init__(self, name: str, handle: Handle, owners: ProcessOwners | None) -> None:
         self._name, self._handle, self._owners = name, handle, owners
         self._xids = XidWatch(handle)
@@ -81,14 +90,14 @@ class _Card:
         self._last_tenants: list[str] = []
         # Older drivers lack the first of each pair, and CUDA 14 drops the second.
         self._temperature = pynvml.nvmlDeviceGetTemperatureV
-        if is_unsupported(ask(self._temperature, handle, pynvml.NVML_TEMPERATURE_GPU)):
+        if is_unsupported(try_call(self._temperature, handle, pynvml.NVML_TEMPERATURE_GPU)):
             self._temperature = pynvml.nvmlDeviceGetTemperature
         self._clock_events = pynvml.nvmlDeviceGetCurrentClocksEventReasons
-        if is_unsupported(ask(self._clock_events, handle)):
+        if is_unsupported(try_call(self._clock_events, handle)):
             self._clock_events = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons
 
     def product(self) -> str | None:
-        name: str | None = or_none(ask(pynvml.nvmlDeviceGetName, self._handle))
+        name: str | None = or_none(try_call(pynvml.nvmlDeviceGetName, self._handle))
         return name
 
     def sample(self, survey: bool) -> Iterator[Reading]:
@@ -103,31 +112,32 @@ class _Card:
 
     def _values(self) -> dict[str, Value]:
         gpu, clock = self._handle, pynvml.nvmlDeviceGetClockInfo
-        # First, as the counter means nothing without its exact time.
-        energy_j = number(ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu), 1000)
-        rates = ask(pynvml.nvmlDeviceGetUtilizationRates, gpu)
+        # Energy is read first, since the counter means nothing without its exact time.
+        energy_j = number(try_call(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu), 1000)
+        rates = try_call(pynvml.nvmlDeviceGetUtilizationRates, gpu)
         no_rates = isinstance(rates, Missing)
         memory = card_memory(gpu, self._instances)
         values = {
             "utilization_pct": number(rates if no_rates else rates.gpu),
             "memory_utilization_pct": number(rates if no_rates else rates.memory),
             "gpu_memory_used_mib": memory if isinstance(memory, Missing) else memory.used_mib,
-            "power_w": number(ask(pynvml.nvmlDeviceGetPowerUsage, gpu), 1000),
+            "power_w": number(try_call(pynvml.nvmlDeviceGetPowerUsage, gpu), 1000),
             "energy_j": energy_j,
-            "sm_clock_mhz": number(ask(clock, gpu, pynvml.NVML_CLOCK_SM)),
-            "memory_clock_mhz": number(ask(clock, gpu, pynvml.NVML_CLOCK_MEM)),
-            "temperature_c": number(ask(self._temperature, gpu, pynvml.NVML_TEMPERATURE_GPU)),
-            "clock_event_mask": number(ask(self._clock_events, gpu)),
+            "sm_clock_mhz": number(try_call(clock, gpu, pynvml.NVML_CLOCK_SM)),
+            "memory_clock_mhz": number(try_call(clock, gpu, pynvml.NVML_CLOCK_MEM)),
+            "temperature_c": number(try_call(self._temperature, gpu, pynvml.NVML_TEMPERATURE_GPU)),
+            "clock_event_mask": number(try_call(self._clock_events, gpu)),
         }
         return plausible(values, self._power_limit_w)
 
     def _survey(self) -> tuple[Message, _TenantValues]:
-        limit_mw = ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, self._handle)
+        """Return the sample's details, such as the processes, and each tenant's readings."""
+        limit_mw = try_call(pynvml.nvmlDeviceGetEnforcedPowerLimit, self._handle)
         self._power_limit_w = number(limit_mw, 1000)
         instances = list_instances(self._handle)
         self._instances = or_none(instances) or []
         found: Message = {
-            "xids": self._xids.blind,
+            "xids": self._xids.failure,
             "mig_instances": [each.summary() for each in self._instances] or instances or None,
         }
         tenants: _TenantValues = {}
@@ -177,6 +187,7 @@ def _tenant_values(processes: list[tuple[Value, Value]]) -> dict[str, Value]:
 
 
 def _total(parts: Iterable[Value]) -> Value:
+    """Return the sum of the parts, or the first that is missing."""
     total: float = 0
     for part in parts:
         if isinstance(part, Missing):

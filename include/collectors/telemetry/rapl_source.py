@@ -1,4 +1,4 @@
-"""The energy of the node's processors and memory, from RAPL's counters in powercap."""
+"""Reads the energy of the node's processors and memory from RAPL's counters in powercap."""
 
 import re
 import time
@@ -9,16 +9,19 @@ from pathlib import Path
 from sources import Missing, Reading, Value
 
 COMPONENTS = ("package", "core", "uncore", "dram", "psys")
-# The narrowest counters hold 65 kJ, so a longer gap could hide a whole turn.
+# The narrowest counters wrap at 65 kJ, so a longer gap could hide a whole wrap.
 _LONGEST_GAP_S = 30
 # A counter that is reset, as on waking from sleep, looks like a wrap at an impossible power.
-_MOST_W = 3000
+_MAX_POWER_W = 3000
 _MOVES_WITHIN_S = 0.1
 _STILL = Missing("its counter does not move")
 
 
 class RaplSource:
-    """Each component's joules, over all sockets. After a break, it counts from 0 again."""
+    """The telemetry source for RAPL: each component's joules, summed over all sockets.
+
+    The count restarts from 0 after a reset of a counter or a long gap.
+    """
 
     def __init__(
         self,
@@ -31,12 +34,12 @@ class RaplSource:
         self._components = {
             name: _Component(zones) for name, zones in _zones(self._powercap).items()
         }
-        # There, `core` is the register of a single core of each socket.
+        # On AMD and Hygon processors, `core` counts only a single core of each socket.
         if re.search("AuthenticAMD|HygonGenuine", cpuinfo.read_text()):
             self._components.pop("core", None)
 
     def describe(self) -> dict[str, str]:
-        """`rapl` lists the components that work. With none, `rapl_missing` says why."""
+        """Return the components that work as `rapl`, or why none does as `rapl_missing`."""
         if not self._components:
             return {
                 "rapl_missing": "the node has no RAPL counters, as is usual on a virtual machine"
@@ -69,7 +72,11 @@ class _Component:
         self._has_moved = False
 
     def joules(self, now_s: float) -> Value:
-        """A sum with a socket left out would pass for the whole, so it is missing."""
+        """Return the joules counted so far over all sockets.
+
+        If one socket cannot be read, the result is missing, since a partial sum would look
+        complete.
+        """
         try:
             counts = [int((zone / "energy_uj").read_text()) for zone in self.zones]
             steps = self._steps_uj(now_s, counts)
@@ -83,6 +90,7 @@ class _Component:
         return self._total_uj / 1e6 if self._has_moved else _STILL
 
     def _steps_uj(self, now_s: float, counts: list[int]) -> list[int] | None:
+        """Return each zone's microjoules since the last reading, or None if they are unknown."""
         if self._last is None or now_s - self._last[0] > _LONGEST_GAP_S:
             return None
         then_s, before = self._last
@@ -90,17 +98,20 @@ class _Component:
             new - old + (int((zone / "max_energy_range_uj").read_text()) if new < old else 0)
             for zone, old, new in zip(self.zones, before, counts, strict=True)
         ]
-        most_uj = _MOST_W * 1e6 * max(now_s - then_s, _MOVES_WITHIN_S)
-        return steps if all(0 <= step <= most_uj for step in steps) else None
+        max_uj = _MAX_POWER_W * 1e6 * max(now_s - then_s, _MOVES_WITHIN_S)
+        return steps if all(0 <= step <= max_uj for step in steps) else None
 
 
 def _zones(powercap: Path) -> dict[str, list[Path]]:
-    """AMD's are under `intel-rapl` too. `intel-rapl-mmio` repeats the package, and is left out."""
+    """Return the powercap folders of each component.
+
+    AMD's zones are under `intel-rapl` too. `intel-rapl-mmio` repeats the package, and is left out.
+    """
     found = defaultdict(list)
     for pattern in ("intel-rapl/intel-rapl:*", "intel-rapl/intel-rapl:*/intel-rapl:*"):
         for zone in sorted(powercap.glob(pattern)):
             try:
-                # Such as package-0, or package-0-die-1.
+                # A zone's name looks like package-0 or package-0-die-1.
                 found[(zone / "name").read_text().strip().partition("-")[0]].append(zone)
             except OSError:
                 continue

@@ -15,11 +15,12 @@ from cotenant.kube.programs import pod_programs
 from cotenant.power.params import KERNELS
 from cotenant.selftest.assumptions import bundled_catalogue
 
-# The start of every such archive. Python skips it, and a shell can run the file by it.
+# Every archive starts with this. Python skips it, and it lets a shell run the file directly.
 HEADING = b"#!/usr/bin/env python3\n# cotenant's self-check. Run it with: python3 FILE\n"
 
-# Ending a stage that hangs, and the last look at the GPU, add at most 34 s to `limit_s`.
-_PACE = {
+# The recorder's time limits and sizes. Ending a stage that hangs, and the last inspection of the
+# GPU, add at most 34 s to `limit_s`.
+_RECORDER_DEFAULTS = {
     "limit_s": 144,
     "stage_limit_s": 60,
     "baseline_s": 1,
@@ -60,7 +61,7 @@ def _settings() -> dict[str, object]:
     catalogue = bundled_catalogue()
     drivers = [each.get("at_least", 0) for each in catalogue.get(Mode, "mps_v3").installed]
     return {
-        **_PACE,
+        **_RECORDER_DEFAULTS,
         "cotenant": version("cotenant"),
         "stresses": STRESSES,
         "idle_mib": IDLE_MIB,
@@ -78,5 +79,5 @@ def _settings() -> dict[str, object]:
 def _licences(pynvml: str) -> str:
     """Return both licences. NVIDIA's package has its own only as the comment atop pynvml.py."""
     ours = distribution("cotenant").read_text("licenses/LICENSE")
-    theirs = pynvml.partition("\n\n")[0]
-    return f"programs/pynvml.py, from nvidia-ml-py:\n\n{theirs}\n\nAll other files:\n\n{ours}"
+    nvidias = pynvml.partition("\n\n")[0]
+    return f"programs/pynvml.py, from nvidia-ml-py:\n\n{nvidias}\n\nAll other files:\n\n{ours}"

@@ -1,6 +1,7 @@
-"""An assumption that cotenant makes of a GPU, and how it fared.
+"""An assumption that cotenant makes about GPUs, and the helpers that all checks share.
 
-Plans the runs that the recorder stands in for, so that a run's own checks can judge them.
+These include the plans of the runs that the recorder imitates, so that a run's own evidence checks
+can judge a recording.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,37 +21,42 @@ class NotTriedError(Exception):
     """The result does not hold what a check needs. The message says why."""
 
 
-class Seen(NamedTuple):
+class CheckResult(NamedTuple):
+    """Whether a check passed, and what it observed, in words."""
+
     holds: bool
     text: str
-    # In place of the assumption's general words, where the check knows the very value.
+    # The exact value that was expected. If set, it replaces the assumption's general wording.
     expected: str | None = None
 
 
 class Assumption(NamedTuple):
+    """One row of the self-check's verdict. Its fields are the columns that users see."""
+
     assumption: str
     status: Status
     expected: str
     seen: str
 
 
-def assume(name: str, expected: str, check: Callable[[], Seen]) -> Assumption:
+def judge_assumption(name: str, expected: str, check: Callable[[], CheckResult]) -> Assumption:
+    """Run a check, and return whether the assumption held, was broken or was not tried."""
     try:
-        seen = check()
+        found = check()
     except NotTriedError as reason:
         return Assumption(name, "not tried", expected, str(reason))
     return Assumption(
-        name, "held" if seen.holds else "broken", seen.expected or expected, seen.text
+        name, "held" if found.holds else "broken", found.expected or expected, found.text
     )
 
 
-def worst(findings: list[Seen]) -> Seen:
+def worst(findings: list[CheckResult]) -> CheckResult:
     """Return the first finding that does not hold, or else the first."""
     return min(findings, key=lambda each: each.holds)
 
 
 _SITE = "selftest"
-# The smallest model, so that the plan fits any card. No engine is started.
+# This is the smallest model, so that the plan fits any card. No engine is started.
 _PARAMS = {"site": _SITE, "model": "smollm2-135m", "tenants": 2}
 
 

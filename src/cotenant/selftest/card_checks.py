@@ -11,14 +11,21 @@ from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MpsClients, pa
 from cotenant.common.errors import CotenantError
 from cotenant.config import devices as inventory
 from cotenant.config.devices import IDLE_MIB, MigProfile, card_of, known_cards
-from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, plan_pair
+from cotenant.selftest.assumptions import (
+    Assumption,
+    CheckResult,
+    NotTriedError,
+    judge_assumption,
+    plan_pair,
+)
 from cotenant.selftest.recorder.gpu import faults_among
 from cotenant.selftest.result import Result
 
 _AS_LISTED = "as in cards.yaml"
 
 
-def of_the_card(result: Result) -> list[Assumption]:
+def judge_card(result: Result) -> list[Assumption]:
+    """Judge what `discover` read and what cards.yaml lists against the GPU itself."""
     checks = {
         "inventory.device": ("`discover` can describe the GPU", _is_described),
         "inventory.sms": ("`discover` finds as many SMs as CUDA shows", _discovered_sms),
@@ -29,15 +36,22 @@ def of_the_card(result: Result) -> list[Assumption]:
         "card.mig_profiles": (_AS_LISTED, _mig_profiles),
         "card.idle_memory": (f"at most {IDLE_MIB} MiB in use with no process", _idle_memory),
     }
-    return [assume(name, text, partial(check, result)) for name, (text, check) in checks.items()]
+    return [
+        judge_assumption(name, text, partial(check, result))
+        for name, (text, check) in checks.items()
+    ]
 
 
-def afterwards(result: Result) -> list[Assumption]:
+def judge_aftermath(result: Result) -> list[Assumption]:
+    """Judge whether the self-check left the GPU as it had found it."""
     checks = {
         "afterwards.as_found": ("an idle GPU, in the compute mode that it had", _is_as_found),
         "afterwards.no_xids": ("no fault reported by the driver", _has_no_xids),
     }
-    return [assume(name, text, partial(check, result)) for name, (text, check) in checks.items()]
+    return [
+        judge_assumption(name, text, partial(check, result))
+        for name, (text, check) in checks.items()
+    ]
 
 
 def _discovered(result: Result) -> inventory.Gpu:
@@ -54,27 +68,29 @@ def _discovered(result: Result) -> inventory.Gpu:
     raise CotenantError(found.error or "it does not list the GPU")
 
 
-def _if_discovered(result: Result) -> inventory.Gpu:
+def _discovered_or_not_tried(result: Result) -> inventory.Gpu:
     try:
         return _discovered(result)
     except CotenantError:
         raise NotTriedError("`discover` cannot read the GPU") from None
 
 
-def _is_described(result: Result) -> Seen:
+def _is_described(result: Result) -> CheckResult:
     try:
         gpu = _discovered(result)
         card = inventory.device_entry(gpu).get("card")
     except CotenantError as error:
-        return Seen(False, str(error))
-    return Seen(True, f"{gpu.product}, " + (f"the card {card}" if card else "not in cards.yaml"))
+        return CheckResult(False, str(error))
+    return CheckResult(
+        True, f"{gpu.product}, " + (f"the card {card}" if card else "not in cards.yaml")
+    )
 
 
-def _discovered_sms(result: Result) -> Seen:
-    found, sms = _if_discovered(result).sms, _cuda_sms(result)
+def _discovered_sms(result: Result) -> CheckResult:
+    found, sms = _discovered_or_not_tried(result).sms, _cuda_sms(result)
     if found is None:
         raise NotTriedError("the driver does not give them to `discover`")
-    return Seen(found == sms, f"{found} SMs", f"{sms} SMs, as CUDA shows")
+    return CheckResult(found == sms, f"{found} SMs", f"{sms} SMs, as CUDA shows")
 
 
 def _cuda_sms(result: Result) -> int:
@@ -97,57 +113,62 @@ def _problems(gpu: Gpu, memory_mib: float | None) -> list[str]:
     return inventory_problems(plan_pair("native_pair", device), Inspection(gpus=[gpu]))
 
 
-def _memory(result: Result) -> Seen:
+def _memory(result: Result) -> CheckResult:
     listed_mib, gpu = _card(result)["memory_mib"], result.gpu
     # The collector may add up a MIG card's instances, which need not fill it.
-    total_mib = _if_discovered(result).memory_mib if gpu.mig_instances else gpu.memory_mib
+    total_mib = _discovered_or_not_tried(result).memory_mib if gpu.mig_instances else gpu.memory_mib
     unused = Gpu(gpu.uuid, memory_mib=total_mib)
     expected = f"{listed_mib} MiB, within {TOTAL_TOLERANCE:.0%}"
-    return Seen(not _problems(unused, total_mib and listed_mib), f"{total_mib:.0f} MiB", expected)
+    return CheckResult(
+        not _problems(unused, total_mib and listed_mib), f"{total_mib:.0f} MiB", expected
+    )
 
 
-def _sms(result: Result) -> Seen:
+def _sms(result: Result) -> CheckResult:
     listed, sms = _card(result)["sms"], _cuda_sms(result)
-    return Seen(sms == listed, f"{sms} SMs", f"{listed} SMs")
+    return CheckResult(sms == listed, f"{sms} SMs", f"{listed} SMs")
 
 
-def _capability(result: Result) -> Seen:
-    listed, found = _card(result)["compute_capability"], _if_discovered(result).compute_capability
+def _capability(result: Result) -> CheckResult:
+    listed, found = (
+        _card(result)["compute_capability"],
+        _discovered_or_not_tried(result).compute_capability,
+    )
     if found is None:
         raise NotTriedError("NVML does not tell it")
-    return Seen(found == listed, found, listed)
+    return CheckResult(found == listed, found, listed)
 
 
-def _sms_per_chunk(result: Result) -> Seen:
+def _sms_per_chunk(result: Result) -> CheckResult:
     listed, stage = _card(result).get("sms_per_chunk"), result.stage("mps_v3_static")
     if not listed:
         raise NotTriedError("cards.yaml gives this card none")
-    if not (stage.scenes and stage.chunks):
+    if not (stage.snapshots and stage.chunks):
         raise stage.not_reached()
-    partitions = msgspec.convert(stage.scenes[0].mps or {}, MpsClients).partitions
+    partitions = msgspec.convert(stage.snapshots[0].mps or {}, MpsClients).partitions
     if not (sizes := {each.sms for each in partitions if each.sms}):
         raise NotTriedError("the MPS daemon lists no partition")
     seen = f"{stage.chunks} chunks have {' or '.join(map(str, sorted(sizes)))} SMs"
-    return Seen(sizes == {listed * stage.chunks}, seen, f"{listed} SMs a chunk")
+    return CheckResult(sizes == {listed * stage.chunks}, seen, f"{listed} SMs a chunk")
 
 
-def _mig_profiles(result: Result) -> Seen:
+def _mig_profiles(result: Result) -> CheckResult:
     listed = [MigProfile.model_validate(each) for each in _card(result).get("mig_profiles", [])]
-    gpu = _if_discovered(result)
+    gpu = _discovered_or_not_tried(result)
     if gpu.mig_mode == "unsupported":
-        return Seen(not listed, "the card has no MIG")
+        return CheckResult(not listed, "the card has no MIG")
     if gpu.mig_profiles is None:
         raise NotTriedError("NVML does not list them, as it need not while MIG is off")
     offered = {each.name: each for each in gpu.mig_profiles}
     wrong = [
-        f"{_described(each)} is {_described(offered.get(each.name))}"
+        f"{_describe_profile(each)} is {_describe_profile(offered.get(each.name))}"
         for each in listed
-        if not _is_alike(each, offered.get(each.name))
+        if not _profiles_match(each, offered.get(each.name))
     ]
-    return Seen(not wrong, "; ".join(wrong) or f"NVML offers {', '.join(offered)}")
+    return CheckResult(not wrong, "; ".join(wrong) or f"NVML offers {', '.join(offered)}")
 
 
-def _is_alike(listed: MigProfile, offered: MigProfile | None) -> bool:
+def _profiles_match(listed: MigProfile, offered: MigProfile | None) -> bool:
     return (
         offered is not None
         and (offered.sms, offered.per_gpu) == (listed.sms, listed.per_gpu)
@@ -155,40 +176,41 @@ def _is_alike(listed: MigProfile, offered: MigProfile | None) -> bool:
     )
 
 
-def _described(profile: MigProfile | None) -> str:
+def _describe_profile(profile: MigProfile | None) -> str:
     if profile is None:
         return "not offered"
     return f"{profile.name} ({profile.per_gpu} of {profile.sms} SMs and {profile.memory_mib} MiB)"
 
 
-def _idle_memory(result: Result) -> Seen:
+def _idle_memory(result: Result) -> CheckResult:
     gpu = result.gpu
     if gpu.processes:
         raise NotTriedError("the GPU is in use")
     problems = _problems(gpu, gpu.memory_mib)
     if problems and (result.in_container or gpu.processes is None):
         raise NotTriedError(f"{problems[0]}, perhaps by processes that NVML does not show here")
-    return Seen(not problems, f"{gpu.memory_used_mib or 0:.0f} MiB")
+    return CheckResult(not problems, f"{gpu.memory_used_mib or 0:.0f} MiB")
 
 
-def _is_as_found(result: Result) -> Seen:
+def _is_as_found(result: Result) -> CheckResult:
     stage = result.stage("afterwards")
     if stage.inspection is None:
         raise stage.not_reached()
     if result.stuck_processes:
-        return Seen(False, f"{result.stuck_processes} process(es) are stuck in the driver")
+        return CheckResult(False, f"{result.stuck_processes} process(es) are stuck in the driver")
     now = parse_outside(stage.inspection).now
     if not (gpu := now.gpu(result.uuid)):
-        return Seen(False, f"NVML no longer lists the GPU: {now.error}")
+        return CheckResult(False, f"NVML no longer lists the GPU: {now.error}")
     before, after = (_compute_mode(result, name) for name in ("collector", "afterwards"))
     if before != after:
-        return Seen(False, f"its compute mode went from {before} to {after}")
+        return CheckResult(False, f"its compute mode went from {before} to {after}")
     problems = _problems(gpu, result.gpu.memory_mib)
     seen = "; ".join([f"NVML lists {each}" for each in gpu.processes or []] or problems)
-    # The recorder knows that none of its own is left, and a container may hide others' processes.
+    # None of the recorder's own processes is left by now, and a container may hide other users'
+    # processes.
     if gpu.processes or (seen and result.in_container):
         raise NotTriedError(f"another process seems to have started on the GPU: {seen}")
-    return Seen(not seen, seen or f"{gpu.memory_used_mib or 0:.0f} MiB in use")
+    return CheckResult(not seen, seen or f"{gpu.memory_used_mib or 0:.0f} MiB in use")
 
 
 def _compute_mode(result: Result, stage: str) -> object:
@@ -196,14 +218,16 @@ def _compute_mode(result: Result, stage: str) -> object:
     return {each["uuid"]: each.get("compute_mode") for each in gpus}[result.uuid]
 
 
-def _has_no_xids(result: Result) -> Seen:
+def _has_no_xids(result: Result) -> CheckResult:
     stage = result.stage("afterwards")
     trials = [trial for each in result.stages.values() for trial in each.trials.values()]
     reported = [stage.xids, *(each.xids for each in trials)]
     if xids := sorted({xid for each in reported for xid in faults_among(each)}):
-        return Seen(False, f"XID {', '.join(map(str, xids))}")
+        return CheckResult(False, f"XID {', '.join(map(str, xids))}")
     if stage.inspection is None:
         raise stage.not_reached()
     if stage.xids is None:
         raise NotTriedError("NVML does not report XIDs here")
-    return Seen(True, "only XID 45, which follows a killed process" if stage.xids else "none")
+    return CheckResult(
+        True, "only XID 45, which follows a killed process" if stage.xids else "none"
+    )

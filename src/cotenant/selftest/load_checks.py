@@ -15,15 +15,15 @@ from cotenant.probes.readers import UnreadableError, read_values
 from cotenant.selftest.archive import STRESSES
 from cotenant.selftest.assumptions import (
     Assumption,
+    CheckResult,
     NotTriedError,
-    Seen,
-    assume,
     bundled_catalogue,
+    judge_assumption,
     worst,
 )
 from cotenant.selftest.result import Result, StressStep
 
-# A run stores a reading that a card lacks as NULL, and so does not count on it.
+# These reasons mean that the card lacks a reading. A run stores it as NULL, and works without it.
 _NOT_OFFERED = (
     "NVML: Not Supported",
     "NVML: Function Not Found",
@@ -34,7 +34,7 @@ _NOT_OFFERED = (
 _LATE_SAMPLES = 1.5
 _UTILIZATION_TOLERANCE_PCT = 25
 _ENERGY_TOLERANCE = 0.15
-_LEAST_ACTIVITY_RISE_PCT = 10
+_MIN_ACTIVITY_RISE_PCT = 10
 _UNIT_OF_LOAD = {
     "compute": "sm_active_pct",
     "tensor": "tensor_active_pct",
@@ -43,17 +43,22 @@ _UNIT_OF_LOAD = {
 _COPY_KINDS = 4
 
 
-def of_the_collector(result: Result) -> list[Assumption]:
+def judge_collector(result: Result) -> list[Assumption]:
+    """Judge the versions, readings and sample rate that the collector recorded."""
     rate = f"a sample at least every {_LATE_SAMPLES * result.sample_period_s * 1000:.0f} ms"
     checks = {
         "collector.versions": ("NVML tells the driver's and CUDA's versions", _versions),
         "collector.readings": ("every reading that the card offers is plausible", _readings),
         "collector.sample_rate": (f"{rate}, as a rule", _sample_rate),
     }
-    return [assume(name, text, partial(check, result)) for name, (text, check) in checks.items()]
+    return [
+        judge_assumption(name, text, partial(check, result))
+        for name, (text, check) in checks.items()
+    ]
 
 
-def of_the_stress(result: Result) -> list[Assumption]:
+def judge_stress(result: Result) -> list[Assumption]:
+    """Judge each stress kernel, and whether the GPU's sensors followed the load."""
     within = f"within {_UTILIZATION_TOLERANCE_PCT} points"
     checks = {
         "stress.utilization": (f"the GPU's utilisation is the duty cycle, {within}", _utilization),
@@ -68,24 +73,30 @@ def of_the_stress(result: Result) -> list[Assumption]:
     expected = "the driver compiles the kernel, and every thread gives a sound result"
     return [
         *(
-            assume(f"stress.{load}", expected, partial(_kernel, result, load))
+            judge_assumption(f"stress.{load}", expected, partial(_kernel, result, load))
             for load in dict(STRESSES)
         ),
-        *(assume(name, text, partial(check, result)) for name, (text, check) in checks.items()),
+        *(
+            judge_assumption(name, text, partial(check, result))
+            for name, (text, check) in checks.items()
+        ),
     ]
 
 
-def of_the_copies(result: Result) -> list[Assumption]:
+def judge_copies(result: Result) -> list[Assumption]:
+    """Judge the output of the probe that times memory copies."""
     expected = f"a speed for each size of {_COPY_KINDS} kinds of copy, on the GPU under test"
-    return [assume("copies.speeds", expected, partial(_copies, result))]
+    return [judge_assumption("copies.speeds", expected, partial(_copies, result))]
 
 
-def _versions(result: Result) -> Seen:
+def _versions(result: Result) -> CheckResult:
     stage = result.stage("collector")
     if not result.first_inspection.now.gpus:
         raise stage.not_reached()
     driver, cuda = (stage.described.get(name) for name in ("gpu_driver", "cuda_driver"))
-    return Seen(bool(driver and cuda), f"driver {driver or 'unknown'}, CUDA {cuda or 'unknown'}")
+    return CheckResult(
+        bool(driver and cuda), f"driver {driver or 'unknown'}, CUDA {cuda or 'unknown'}"
+    )
 
 
 def _device_samples(result: Result) -> list[Sample]:
@@ -94,7 +105,7 @@ def _device_samples(result: Result) -> list[Sample]:
     return samples
 
 
-def _readings(result: Result) -> Seen:
+def _readings(result: Result) -> CheckResult:
     samples = _device_samples(result)
     reasons: dict[str, list[str]] = defaultdict(list)
     for sample in samples:
@@ -102,16 +113,16 @@ def _readings(result: Result) -> Seen:
             reasons[name].append(reason)
     failed = [
         f"{name} in {len(bad)} samples ({bad[0]})"
-        for name, own in reasons.items()
-        if (bad := [each for each in own if each not in _NOT_OFFERED])
+        for name, of_reading in reasons.items()
+        if (bad := [each for each in of_reading if each not in _NOT_OFFERED])
     ]
     if failed:
-        return Seen(False, f"missing: {'; '.join(failed)}")
+        return CheckResult(False, f"missing: {'; '.join(failed)}")
     lacking = f"; not offered: {', '.join(reasons)}" if reasons else ""
-    return Seen(True, f"{len(samples)} samples{lacking}")
+    return CheckResult(True, f"{len(samples)} samples{lacking}")
 
 
-def _sample_rate(result: Result) -> Seen:
+def _sample_rate(result: Result) -> CheckResult:
     samples = _device_samples(result)
     times_ns = [each.time_ns for each in samples if "power_w" in each.values | each.missing]
     if len(times_ns) < 10:
@@ -121,18 +132,18 @@ def _sample_rate(result: Result) -> Seen:
     if busy := [each for each in result.stages.values() if each.collector_cpu_s and each.seconds]:
         cores = sum(each.collector_cpu_s for each in busy) / sum(each.seconds for each in busy)
         seen += f", for {cores:.3f} CPU cores"
-    return Seen(usual_s <= _LATE_SAMPLES * result.sample_period_s, seen)
+    return CheckResult(usual_s <= _LATE_SAMPLES * result.sample_period_s, seen)
 
 
-def _kernel(result: Result, load: str) -> Seen:
+def _kernel(result: Result, load: str) -> CheckResult:
     stage = result.stage("stress")
     step = stage.steps.get(f"{load}_100")
     if not (step and step.output):
         raise stage.not_reached()
     if step.output.failure:
-        return Seen(False, step.output.failure)
+        return CheckResult(False, step.output.failure)
     rounds = gpu_rounds(step.output.stdout)
-    return Seen(bool(rounds), f"{rounds} rounds")
+    return CheckResult(bool(rounds), f"{rounds} rounds")
 
 
 def _steps(result: Result) -> dict[tuple[str, int], StressStep]:
@@ -150,10 +161,10 @@ def _steps(result: Result) -> dict[tuple[str, int], StressStep]:
     return {("idle", 0): stage.steps["idle"], **steps}
 
 
-def _late_values(
+def _settled_values(
     result: Result, step: StressStep, name: str, of_tenant: bool = False
 ) -> list[float]:
-    """Return the readings of a step's second half, since NVML's look back a second or more."""
+    """Return the readings of a step's second half, since NVML averages over a second or more."""
     start_ns, end_ns = step.start_ns or 0, step.end_ns or 0
     return [
         each.values[name]
@@ -164,43 +175,51 @@ def _late_values(
     ]
 
 
-def _utilization(result: Result) -> Seen:
+def _utilization(result: Result) -> CheckResult:
     means = {
         key: fmean(values)
         for key, step in _steps(result).items()
-        if (values := _late_values(result, step, "utilization_pct"))
+        if (values := _settled_values(result, step, "utilization_pct"))
     }
     if not means:
         raise NotTriedError("NVML does not tell the GPU's utilisation")
     holds = all(abs(mean - duty) <= _UTILIZATION_TOLERANCE_PCT for (_, duty), mean in means.items())
     seen = (f"{load} at {duty}%: {mean:.0f}%" for (load, duty), mean in means.items())
-    return Seen(holds, ", ".join(seen))
+    return CheckResult(holds, ", ".join(seen))
 
 
-def _process_use(result: Result) -> Seen:
+def _process_use(result: Result) -> CheckResult:
     steps = [step for (_, duty_pct), step in _steps(result).items() if duty_pct == 100]
     result.require_own_pids()
-    uses = [use for each in steps for use in _late_values(result, each, "sm_utilization_pct", True)]
+    uses = [
+        use for each in steps for use in _settled_values(result, each, "sm_utilization_pct", True)
+    ]
     if not uses:
-        return Seen(False, "NVML gave no use for the process")
-    return Seen(max(uses) >= 100 - _UTILIZATION_TOLERANCE_PCT, f"at most {max(uses):.0f}%")
+        return CheckResult(False, "NVML gave no use for the process")
+    return CheckResult(max(uses) >= 100 - _UTILIZATION_TOLERANCE_PCT, f"at most {max(uses):.0f}%")
 
 
-def _activity(result: Result) -> Seen:
+def _activity(result: Result) -> CheckResult:
     steps, findings = _steps(result), []
     for load, unit in _UNIT_OF_LOAD.items():
-        idle = _late_values(result, steps["idle", 0], unit)
-        if idle and (load, 100) in steps and (busy := _late_values(result, steps[load, 100], unit)):
-            rises = max(busy) - min(idle) >= _LEAST_ACTIVITY_RISE_PCT
-            findings.append(Seen(rises, f"{load}: {unit} from {min(idle):.0f} to {max(busy):.0f}"))
+        idle = _settled_values(result, steps["idle", 0], unit)
+        if (
+            idle
+            and (load, 100) in steps
+            and (busy := _settled_values(result, steps[load, 100], unit))
+        ):
+            rises = max(busy) - min(idle) >= _MIN_ACTIVITY_RISE_PCT
+            findings.append(
+                CheckResult(rises, f"{load}: {unit} from {min(idle):.0f} to {max(busy):.0f}")
+            )
     if not findings:
         reasons = (each.missing.get("sm_active_pct") for each in result.readings)
         usual = "NVML does not tell it here; only Hopper and later GPUs can"
         raise NotTriedError(next(filter(None, reasons), usual))
-    return Seen(worst(findings).holds, "; ".join(each.text for each in findings))
+    return CheckResult(worst(findings).holds, "; ".join(each.text for each in findings))
 
 
-def _power_meter(result: Result) -> Seen:
+def _power_meter(result: Result) -> CheckResult:
     steps = [
         Step(number, "stress" if duty else "idle", load, duty, None, *_seconds(step))
         for number, ((load, duty), step) in enumerate(_steps(result).items(), start=1)
@@ -211,14 +230,14 @@ def _power_meter(result: Result) -> Seen:
     machine = Machine(machine_id="", node_type="", device_kind="gpu", device_name="", details={})
     meters = [each for each in series if isinstance(each, Meter)]
     flags = check_recording(Recording(machine, steps, meters, [])).flags
-    return Seen(not flags, f"{reading}: {'; '.join(flags.values()) or 'accepted'}")
+    return CheckResult(not flags, f"{reading}: {'; '.join(flags.values()) or 'accepted'}")
 
 
 def _seconds(step: StressStep) -> tuple[float, float]:
     return (step.start_ns or 0) / 1e9, (step.end_ns or 0) / 1e9
 
 
-def _energy(result: Result) -> Seen:
+def _energy(result: Result) -> CheckResult:
     """Compare the energy counter with the power readings, since a run may use either."""
     times_s = [time_s for step in _steps(result).values() for time_s in _seconds(step)]
     samples = [
@@ -232,23 +251,23 @@ def _energy(result: Result) -> Seen:
         raise NotTriedError(f"NVML gives no {'power' if counted else 'energy counter that moves'}")
     by_counter_w, by_samples_w = counted.power_mean_w, sampled.power_mean_w
     seen = f"{by_counter_w:.1f} W by the counter, and {by_samples_w:.1f} W by the readings"
-    return Seen(abs(by_counter_w - by_samples_w) <= _ENERGY_TOLERANCE * by_samples_w, seen)
+    return CheckResult(abs(by_counter_w - by_samples_w) <= _ENERGY_TOLERANCE * by_samples_w, seen)
 
 
-def _copies(result: Result) -> Seen:
+def _copies(result: Result) -> CheckResult:
     stage = result.stage("copies")
     if stage.output is None:
         raise stage.not_reached()
     if stage.output.failure:
-        return Seen(False, stage.output.failure)
+        return CheckResult(False, stage.output.failure)
     reader = bundled_catalogue().get(Probe, "gpu-bandwidth").steps[0].read[0]
     try:
         found = read_values(reader, stage.output.stdout)
     except UnreadableError as error:
-        return Seen(False, str(error))
-    sound = [each for each in found if each.value > 0 and each.labels.get("gpu") == result.uuid]
-    if len(sound) != _COPY_KINDS * len(stage.sizes_mib):
-        return Seen(False, f"{len(sound)} such speeds, for {len(stage.sizes_mib)} sizes")
-    # The last of each kind is that of the largest size.
-    speeds = {each.labels.get("copy"): f"{each.value:.1f} {each.unit}" for each in sound}
-    return Seen(True, ", ".join(f"{kind} {speed}" for kind, speed in speeds.items()))
+        return CheckResult(False, str(error))
+    valid = [each for each in found if each.value > 0 and each.labels.get("gpu") == result.uuid]
+    if len(valid) != _COPY_KINDS * len(stage.sizes_mib):
+        return CheckResult(False, f"{len(valid)} such speeds, for {len(stage.sizes_mib)} sizes")
+    # The last speed of each kind of copy is that of the largest size.
+    speeds = {each.labels.get("copy"): f"{each.value:.1f} {each.unit}" for each in valid}
+    return CheckResult(True, ", ".join(f"{kind} {speed}" for kind, speed in speeds.items()))

@@ -21,6 +21,8 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
 class Output(msgspec.Struct):
+    """The exit code and the output of a program that the recorder ran."""
+
     exit_code: int
     stdout: str
     stderr: str
@@ -30,8 +32,8 @@ class Output(msgspec.Struct):
         return f"it exited with status {self.exit_code}: {self.stderr}" if self.exit_code else None
 
 
-class Scene(msgspec.Struct):
-    """What the probe, the collector and the MPS daemon said of both tenants at one moment."""
+class Snapshot(msgspec.Struct):
+    """What the probe, the collector and the MPS daemon reported of both tenants at one moment."""
 
     inside: dict[str, str]
     outside: dict[str, Any]
@@ -41,14 +43,19 @@ class Scene(msgspec.Struct):
 
 
 class Trial(msgspec.Struct):
-    scene: Scene | None = None
+    """One fault trial: the state before it, the offender's facts and the victim's records."""
+
+    scene: Snapshot | None = None
     offender: OffenderFacts | None = None
     watch: Watch | None = None
     xids: list[int] | None = None
 
 
 class StressStep(msgspec.Struct):
-    """The times are missing if the stress never began, and the idle step has no output."""
+    """One step of the stress stage.
+
+    It has no times if the stress never began, and the idle step has no output.
+    """
 
     start_ns: int | None = None
     end_ns: int | None = None
@@ -56,7 +63,7 @@ class StressStep(msgspec.Struct):
 
 
 class Stage(msgspec.Struct):
-    """A stage fills in only its own fields, and only as far as it got."""
+    """One stage of the recording. Each stage fills in only its own fields, as far as it got."""
 
     status: Literal["done", "failed", "skipped", "stopped"] = "stopped"
     error: str | None = None
@@ -74,7 +81,7 @@ class Stage(msgspec.Struct):
     sizes_mib: list[int] = []
 
     @property
-    def scenes(self) -> list[Scene]:
+    def snapshots(self) -> list[Snapshot]:
         return [each.scene for each in self.trials.values() if each.scene]
 
     def not_reached(self) -> NotTriedError:
@@ -91,6 +98,8 @@ class _Heading(msgspec.Struct):
 
 
 class Result(msgspec.Struct, dict=True):
+    """The whole result file."""
+
     cotenant: str
     python: str
     in_container: bool
@@ -102,6 +111,7 @@ class Result(msgspec.Struct, dict=True):
     samples: str = ""
 
     def stage(self, name: str) -> Stage:
+        """Return a stage, or an empty one if the self-check was cut off before it."""
         return self.stages.get(name) or Stage(error="the self-check was cut off")
 
     @cached_property
@@ -131,22 +141,24 @@ class Result(msgspec.Struct, dict=True):
         return parse_inside(stage.inside)
 
     @cached_property
-    def scenes(self) -> list[Scene]:
-        return [scene for stage in self.stages.values() for scene in stage.scenes]
+    def snapshots(self) -> list[Snapshot]:
+        return [each for stage in self.stages.values() for each in stage.snapshots]
 
     @cached_property
     def has_foreign_pids(self) -> bool:
-        """Whether it ran in a container in which NVML named no process by its PID there."""
-        gpus = [gpu for scene in self.scenes for gpu in parse_outside(scene.outside).now.gpus]
+        """Whether the self-check ran in a container whose PIDs NVML did not use."""
+        gpus = [gpu for each in self.snapshots for gpu in parse_outside(each.outside).now.gpus]
         owners = [process.tenant for gpu in gpus for process in gpu.processes or []]
         return self.in_container and not any([*owners, *(each.tenant for each in self.readings)])
 
     def require_own_pids(self) -> None:
+        """Raise NotTriedError unless NVML's PIDs can be matched with the tenants' processes."""
         if self.has_foreign_pids:
             raise NotTriedError("inside this container, NVML does not give our processes' PIDs")
 
 
 def read_result(path: Path) -> Result:
+    """Read a result file. Raise InputError if it is damaged or is something else."""
     content = read_limited(path, MAX_RESULT_BYTES)
     if b"PK\x03\x04" in content[:200]:
         raise InputError(

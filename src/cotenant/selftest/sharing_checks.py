@@ -25,18 +25,26 @@ from cotenant.benchmark.metrics.gpu_state import (
     parse_outside,
 )
 from cotenant.config.faults import Fault
-from cotenant.selftest.assumptions import Assumption, NotTriedError, Seen, assume, plan_pair, worst
+from cotenant.selftest.assumptions import (
+    Assumption,
+    CheckResult,
+    NotTriedError,
+    judge_assumption,
+    plan_pair,
+    worst,
+)
 from cotenant.selftest.recorder.gpu import TENANTS
 from cotenant.selftest.recorder.sharing import CONFIGURATIONS, OFFENDER, VICTIM
-from cotenant.selftest.result import Result, Scene
+from cotenant.selftest.result import Result, Snapshot
 
-# These go by NVML's list of each tenant's processes.
+# These checks depend on NVML's list of each tenant's processes.
 _NEED_OWN_PIDS = ("no_foreign_process", "mps_client", "no_mps")
 # The checks of a pod say nothing of the hardware, and the recorder starts only on an idle GPU.
 _LEFT_OUT = (*CHECKS, "idle_at_start")
 
 
-def of_the_tenants(result: Result) -> list[Assumption]:
+def judge_tenants(result: Result) -> list[Assumption]:
+    """Judge what NVML reported about the tenants' processes."""
     checks = {
         "tenants.process_ids": ("NVML lists each tenant's process by its PID", _process_ids),
         "tenants.process_memory": ("NVML tells each process's memory", _process_memory),
@@ -45,14 +53,18 @@ def of_the_tenants(result: Result) -> list[Assumption]:
             _context_memory,
         ),
     }
-    return [assume(name, text, partial(check, result)) for name, (text, check) in checks.items()]
+    return [
+        judge_assumption(name, text, partial(check, result))
+        for name, (text, check) in checks.items()
+    ]
 
 
-def of_a_configuration(result: Result, name: str) -> list[Assumption]:
-    recorded, configuration = _Recorded(result, name), CONFIGURATIONS[name]
+def judge_configuration(result: Result, name: str) -> list[Assumption]:
+    """Judge the evidence checks and the fault trials of one sharing configuration."""
+    recorded, configuration = _RecordedStage(result, name), CONFIGURATIONS[name]
     checks = [each.check for each in plan_pair(name).tenants[0].evidence]
     listed = [
-        assume(
+        judge_assumption(
             f"{name}.{check}",
             "a run's check of this name passes",
             partial(recorded.evidence, check),
@@ -62,30 +74,33 @@ def of_a_configuration(result: Result, name: str) -> list[Assumption]:
     ]
     if configuration.mps_version:
         expected = "the daemon lists both tenants, and CUDA tells neither that it is outside MPS"
-        listed.append(assume(f"{name}.clients", expected, recorded.clients))
+        listed.append(judge_assumption(f"{name}.clients", expected, recorded.clients))
     expected = "the fault fires, and the neighbour goes on with right results"
     return listed + [
-        assume(f"{name}.{fault}", expected, partial(recorded.fault, cast(Fault, fault)))
+        judge_assumption(f"{name}.{fault}", expected, partial(recorded.fault, cast(Fault, fault)))
         for fault in configuration.faults
     ]
 
 
-class _Recorded:
-    """One configuration's stage."""
+class _RecordedStage:
+    """The checks on the recorded stage of one sharing configuration."""
 
     def __init__(self, result: Result, name: str) -> None:
         self._result, self._name, self._stage = result, name, result.stage(name)
 
     @property
-    def _scenes(self) -> list[Scene]:
-        if not self._stage.scenes:
+    def _snapshots(self) -> list[Snapshot]:
+        if not self._stage.snapshots:
             raise self._stage.not_reached()
-        return self._stage.scenes
+        return self._stage.snapshots
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        """Judge against the GPU as measured, so that an error in cards.yaml shows only once."""
-        scenes, result = self._scenes, self._result
+        """The findings of a run's evidence checks on every snapshot.
+
+        They use the GPU's measured size, so that an error in cards.yaml breaks only one assumption.
+        """
+        snapshots, result = self._snapshots, self._result
         if not (result.inside.sms and result.gpu.memory_mib):
             raise NotTriedError(f"CUDA gave no SM count ({result.inside.error})")
         device = {
@@ -95,13 +110,15 @@ class _Recorded:
             "sms_per_chunk": self._stage.sms_per_chunk,
         }
         plan, findings = plan_pair(self._name, device), []
-        for scene in scenes:
-            seen = {name: Observation("running", 0, [], scene.inside[name]) for name in TENANTS}
-            outside = _without_pids(scene.outside) if result.has_foreign_pids else scene.outside
-            findings += judge_gpus(GpuObservations(plan, seen, outside, scene.mps))
+        for snapshot in snapshots:
+            seen = {name: Observation("running", 0, [], snapshot.inside[name]) for name in TENANTS}
+            outside = (
+                _without_pids(snapshot.outside) if result.has_foreign_pids else snapshot.outside
+            )
+            findings += judge_gpus(GpuObservations(plan, seen, outside, snapshot.mps))
         return findings
 
-    def evidence(self, check: str) -> Seen:
+    def evidence(self, check: str) -> CheckResult:
         """Judge one check. An inconclusive one is broken, since it would stop a run too."""
         outcomes = [each.outcome for each in self._findings if each.check == check]
         verdicts = {each.verdict for each in outcomes}
@@ -110,14 +127,20 @@ class _Recorded:
         if not outcomes:
             raise NotTriedError("a run would leave this check out here")
         return worst(
-            [Seen(each.verdict == "holds", each.observed, each.expected) for each in outcomes]
+            [
+                CheckResult(each.verdict == "holds", each.observed, each.expected)
+                for each in outcomes
+            ]
         )
 
-    def clients(self) -> Seen:
+    def clients(self) -> CheckResult:
         """Check that both tenants are MPS clients, without NVML's PIDs, which containers lack."""
-        return worst([_is_client(scene, name) for scene in self._scenes for name in TENANTS])
+        return worst(
+            [_is_client(snapshot, name) for snapshot in self._snapshots for name in TENANTS]
+        )
 
-    def fault(self, fault: Fault) -> Seen:
+    def fault(self, fault: Fault) -> CheckResult:
+        """Check that a fault fired, and that the victim's results stayed right."""
         trial = self._stage.trials.get(fault)
         if not (trial and trial.offender and trial.watch):
             raise self._stage.not_reached()
@@ -133,7 +156,7 @@ class _Recorded:
             seen += f" ({harm.error})"
         elif not reason and harm.slowdown:
             seen += f" (slowdown {harm.slowdown:.2f})"
-        return Seen(verdict in ("isolated", "slowed"), seen)
+        return CheckResult(verdict in ("isolated", "slowed"), seen)
 
 
 def _without_pids(inspection: dict[str, Any]) -> dict[str, Any]:
@@ -142,23 +165,25 @@ def _without_pids(inspection: dict[str, Any]) -> dict[str, Any]:
     return inspection | {"host_pid": False, "now": inspection["now"] | {"gpus": gpus}}
 
 
-def _is_client(scene: Scene, name: str) -> Seen:
-    listed = msgspec.convert(scene.mps or {}, MpsClients).pids
+def _is_client(snapshot: Snapshot, name: str) -> CheckResult:
+    listed = msgspec.convert(snapshot.mps or {}, MpsClients).pids
     if listed is None:
-        return Seen(False, f"the daemon's list cannot be read: {(scene.mps or {}).get('raw')}")
-    if not {*listed} & {*scene.pids[name]}:
-        return Seen(False, f"the daemon does not list {name}")
-    if parse_inside(scene.inside[name]).mps is False:
-        return Seen(False, f"CUDA tells {name} that it is outside MPS")
-    return Seen(True, f"the daemon lists {len(listed)} clients")
+        return CheckResult(
+            False, f"the daemon's list cannot be read: {(snapshot.mps or {}).get('raw')}"
+        )
+    if not {*listed} & {*snapshot.pids[name]}:
+        return CheckResult(False, f"the daemon does not list {name}")
+    if parse_inside(snapshot.inside[name]).mps is False:
+        return CheckResult(False, f"CUDA tells {name} that it is outside MPS")
+    return CheckResult(True, f"the daemon lists {len(listed)} clients")
 
 
 def _tenants_processes(result: Result) -> list[tuple[str, list[GpuProcess]]]:
-    """Return each tenant with the processes that NVML gives it, for every scene."""
-    if not result.scenes:
+    """Return each tenant with the processes that NVML gives it, for every snapshot."""
+    if not result.snapshots:
         raise result.stage("native_pair").not_reached()
     result.require_own_pids()
-    gpus = [parse_outside(scene.outside).now.gpu(result.uuid) for scene in result.scenes]
+    gpus = [parse_outside(snapshot.outside).now.gpu(result.uuid) for snapshot in result.snapshots]
     return [
         (name, [each for each in (gpu and gpu.processes) or [] if each.tenant == name])
         for gpu in gpus
@@ -166,28 +191,36 @@ def _tenants_processes(result: Result) -> list[tuple[str, list[GpuProcess]]]:
     ]
 
 
-def _process_ids(result: Result) -> Seen:
-    unlisted = sorted({name for name, own in _tenants_processes(result) if not own})
-    return Seen(not unlisted, f"no process of {' or '.join(unlisted)}" if unlisted else "it does")
+def _process_ids(result: Result) -> CheckResult:
+    unlisted = sorted({name for name, processes in _tenants_processes(result) if not processes})
+    return CheckResult(
+        not unlisted, f"no process of {' or '.join(unlisted)}" if unlisted else "it does"
+    )
 
 
-def _process_memory(result: Result) -> Seen:
-    if not (sizes := [each.memory_mib for _, own in _tenants_processes(result) for each in own]):
+def _process_memory(result: Result) -> CheckResult:
+    if not (
+        sizes := [
+            each.memory_mib for _, processes in _tenants_processes(result) for each in processes
+        ]
+    ):
         raise NotTriedError("NVML lists no tenant's process")
     known = [each for each in sizes if each]
     if len(known) < len(sizes):
-        return Seen(False, f"it does not in {len(sizes) - len(known)} of {len(sizes)} readings")
-    return Seen(True, f"{min(known):.0f} to {max(known):.0f} MiB")
+        return CheckResult(
+            False, f"it does not in {len(sizes) - len(known)} of {len(sizes)} readings"
+        )
+    return CheckResult(True, f"{min(known):.0f} to {max(known):.0f} MiB")
 
 
-def _context_memory(result: Result) -> Seen:
+def _context_memory(result: Result) -> CheckResult:
     """Measure a context by the GPU's used memory. Each tenant allocates only 1 MiB besides."""
     stage = result.stage("native_pair")
-    if not stage.scenes:
+    if not stage.snapshots:
         raise stage.not_reached()
-    outside = parse_outside(stage.scenes[0].outside)
+    outside = parse_outside(stage.snapshots[0].outside)
     idle, now = outside.marks[IDLE_MARK].gpu(result.uuid), outside.now.gpu(result.uuid)
     if not (idle and now) or idle.memory_used_mib is None or now.memory_used_mib is None:
         raise NotTriedError("NVML does not tell the GPU's memory")
     each_mib = (now.memory_used_mib - idle.memory_used_mib) / len(TENANTS)
-    return Seen(LEAST_CONTEXT_MIB <= each_mib <= CONTEXT_MIB, f"{each_mib:.0f} MiB")
+    return CheckResult(LEAST_CONTEXT_MIB <= each_mib <= CONTEXT_MIB, f"{each_mib:.0f} MiB")

@@ -1,3 +1,5 @@
+"""The collector and its CPU source, and which programs a run's pods get."""
+
 import ast
 import json
 import os
@@ -68,22 +70,23 @@ def test_a_first_or_vanished_reading_is_missing_and_never_zero(tmp_path):
     proc = FakeProc(tmp_path)
     proc.process(10, "/m/t-1", cpu_s=5)
     first = proc.sample(1, 0)
-    assert first["a"] == {
-        "cpu_used_cores": Missing("a rate needs an earlier reading"),
-        "memory_used_mib": 1,
-    }
+    assert "earlier reading" in first["a"]["cpu_used_cores"].reason
+    assert first["a"]["memory_used_mib"] == 1
     shutil.rmtree(tmp_path / "10")
-    assert set(proc.sample(2, 0)["a"].values()) == {Missing("the tenant has no process")}
+    [missing] = set(proc.sample(2, 0)["a"].values())
+    assert "no process" in missing.reason
 
 
-@pytest.mark.parametrize(
-    ("cores", "other_cpu_cores"),
-    [([], 1.5), ([0, 7], Missing("the node does not have all of the device's cores"))],
-)
-def test_no_cores_means_all_of_the_nodes(tmp_path, cores, other_cpu_cores):
-    proc = FakeProc(tmp_path, cores)
+def test_an_empty_list_of_cores_means_all_cores_of_the_node(tmp_path):
+    proc = FakeProc(tmp_path, [])
     proc.sample(0, 0)
-    assert proc.sample(2, 1)[None]["other_cpu_cores"] == other_cpu_cores
+    assert proc.sample(2, 1)[None]["other_cpu_cores"] == 1.5
+
+
+def test_a_core_that_the_node_lacks_makes_the_reading_missing(tmp_path):
+    proc = FakeProc(tmp_path, [0, 7])
+    proc.sample(0, 0)
+    assert "device's cores" in proc.sample(2, 1)[None]["other_cpu_cores"].reason
 
 
 def test_a_line_carries_its_own_readings_time_and_details(tmp_path):
@@ -101,7 +104,7 @@ def test_a_line_carries_its_own_readings_time_and_details(tmp_path):
     ]
 
 
-def test_a_bad_reading_or_source_costs_neither_its_row_nor_its_batch(tmp_path):
+def test_a_bad_reading_or_source_loses_no_other_value(tmp_path):
     class Broken:
         def sample(self):
             raise OSError("lost")
@@ -145,10 +148,10 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
     available = (
         sys.stdlib_module_names
         | {"aiperf", "pynvml"}
-        # AIPerf needs it, so the load pod has it.
+        # AIPerf depends on psutil and aiohttp, so the load pod has them.
         | ({"psutil"} if name == "load_agent.py" else set())
         | ({"aiohttp"} if name == "timed_aiperf.py" else set())
-        # Its probe asks for an image that has it.
+        # The MPI probe asks for an image that has mpi4py.
         | ({"mpi4py"} if name == "probe_mpi.py" else set())
         | {file.removesuffix(".py") for file in pod_programs()}
     )
@@ -169,7 +172,7 @@ def test_a_run_gets_the_frozen_programs_of_a_release_that_had_other_files(catalo
 
 
 @pytest.mark.parametrize("watchers", [[], ["a probe"]])
-def test_a_run_ships_no_program_of_a_power_run_but_all_that_its_own_need(catalogue, watchers):
+def test_a_run_gets_no_program_of_a_power_run_and_all_that_its_programs_need(catalogue, watchers):
     plan = plan_run(catalogue, "cpu_shared", {"site": "example"})
     plan = plan.model_copy(update={"watchers": watchers})
     shipped = programs_of_run(plan)

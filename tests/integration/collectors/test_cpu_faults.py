@@ -47,14 +47,14 @@ def watch(agents, **servers):
     return watcher, begin(watcher, **{name: request | {"url": url} for name, url in urls.items()})
 
 
-def test_a_server_with_a_healthy_page_and_no_tokens_is_a_casualty(agents):
-    with stub_server(reply_s=0.02) as sound, stub_server(reply_s=0.02) as stuck:
-        watcher, injected_ns = watch(agents, sound=sound, stuck=stuck)
+def test_a_server_that_hangs_is_reported_as_dead(agents):
+    with stub_server(reply_s=0.02) as healthy, stub_server(reply_s=0.02) as stuck:
+        watcher, injected_ns = watch(agents, healthy=healthy, stuck=stuck)
         stuck.hangs, sent = True, len(stuck.bodies)
         eventually(lambda: stuck.hung, "a request hangs")
         found = harms(watcher, injected_ns, limit_s=2)
         watcher.process.kill()
-    assert (found["sound"].survived, found["sound"].wrong_outputs) == (True, 0)
+    assert (found["healthy"].survived, found["healthy"].wrong_outputs) == (True, 0)
     assert (found["stuck"].effect, found["stuck"].error) == ("died", "no answer in time")
     assert len(stuck.bodies) <= sent + 1
 
@@ -74,7 +74,7 @@ def test_failed_requests_and_changed_text_are_told_apart(agents):
     assert {body["temperature"] for body in server.bodies} == {0}
 
 
-def test_a_server_that_has_gone_is_a_casualty_with_its_failures(agents):
+def test_a_server_that_has_gone_is_reported_as_dead_with_its_failures(agents):
     with stub_server(reply_s=0.02) as server:
         watcher, injected_ns = watch(agents, server=server)
     harm = harms(watcher, injected_ns)["server"]

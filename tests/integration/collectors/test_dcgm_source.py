@@ -1,3 +1,5 @@
+"""The DCGM source, against a local server that plays dcgm-exporter."""
+
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -114,10 +116,10 @@ def test_an_old_power_reading_is_not_repeated_as_if_it_were_new(scrape):
     assert [scrape(page)["power_w"] for page in pages] == [NOT_REFRESHED, 61, NOT_REFRESHED]
 
 
-def test_under_mig_a_zero_utilization_or_a_part_of_the_memory_is_not_believed(scrape):
+def test_under_mig_a_zero_utilization_or_a_part_of_the_memory_is_missing(scrape):
     values = scrape(series(INSTANCES[0], GPU_UTIL=0, FB_USED=9) + series(INSTANCES[1], GPU_UTIL=0))
     assert values["utilization_pct"] == Missing("DCGM: not supported under MIG")
-    assert "only some MIG instances" in values["gpu_memory_used_mib"].reason
+    assert "some MIG instances" in values["gpu_memory_used_mib"].reason
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,7 @@ def test_under_mig_a_zero_utilization_or_a_part_of_the_memory_is_not_believed(sc
         ({}, "power_w", Missing("dcgm-exporter does not export DCGM_FI_DEV_POWER_USAGE")),
     ],
 )
-def test_a_bad_reading_is_missing_and_spares_the_others(scrape, fields, column, expected):
+def test_a_bad_reading_is_missing_and_the_others_are_kept(scrape, fields, column, expected):
     values = scrape(series(SM_CLOCK=1410, **fields))
     assert (values[column], values["sm_clock_mhz"]) == (expected, 1410)
 

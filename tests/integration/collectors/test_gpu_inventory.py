@@ -166,7 +166,7 @@ def test_a_driver_that_lists_profiles_with_mig_off_needs_no_entry_for_them(read)
     assert [(each.name, each.per_gpu) for each in device.mig_profiles] == [("1g.16gb", 2)]
 
 
-def test_with_mig_off_only_the_same_chip_and_memory_lend_their_profiles(read):
+def test_with_mig_off_profiles_come_only_from_a_card_of_the_same_chip_and_memory(read):
     same = device_of(read(Gpu.of_card(UUID, UNLISTED_MIG_CARD)))
     listed = known_cards()["a100-40gb"]["mig_profiles"]
     assert [each.model_dump() for each in same.mig_profiles] == listed

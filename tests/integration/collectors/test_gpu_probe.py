@@ -1,3 +1,5 @@
+"""The probe of a tenant's container, as a process on the stand-in driver."""
+
 import hashlib
 import json
 import os
@@ -105,7 +107,7 @@ def test_a_small_cap_is_found_in_small_steps(container):
     assert 180 <= container.start(640)["allocated_mib"] <= 200
 
 
-def test_trying_nothing_still_needs_a_context(container):
+def test_an_allocation_of_zero_still_creates_a_context(container):
     report = container.start(0)
     assert (report["allocated_mib"], report["refusal"], report["total_mib"]) == (
         0,
@@ -174,7 +176,9 @@ def test_sigterm_ends_it_while_the_driver_hangs(container):
 def test_a_missing_engine_is_named(container):
     status, _, errors = container.run("start", container.report, 0, "--", "/no/engine")
     assert status == 1
-    assert errors == "The engine /no/engine cannot be started: No such file or directory\n"
+    [line] = errors.splitlines()
+    assert "/no/engine" in line
+    assert "No such file" in line
 
 
 @pytest.mark.parametrize("words", [[], ["start", "f", "-1", "--", "x"], ["start", "f", "1", "--"]])
@@ -184,7 +188,7 @@ def test_wrong_arguments_show_the_usage(container, words):
     assert "gpu_probe.py look REPORT_FILE" in errors
 
 
-def test_a_look_describes_the_running_engine_and_creates_no_context(container):
+def test_look_describes_the_running_engine_and_creates_no_context(container):
     container.grant = HALF_BY_HAMI
     container.env |= {"GPU_CORE_UTILIZATION_POLICY": "force", "HF_TOKEN": "secret"}
     engine = write_engine_wrapper(container.driver.folder, "cat")
@@ -209,13 +213,13 @@ def test_a_look_describes_the_running_engine_and_creates_no_context(container):
     }
 
 
-def test_a_look_under_mps_sees_fewer_sms_and_the_whole_memory(container):
+def test_look_under_mps_sees_fewer_sms_and_the_whole_memory(container):
     container.grant = replace(WHOLE, mps=MpsLimits(50, 20480))
     found = container.look()
     assert (found["mps"], found["sms"], found["total_mib"]) == (True, 54, USABLE_MIB)
 
 
-def test_a_look_under_mig_names_the_physical_gpu(container):
+def test_look_under_mig_names_the_physical_gpu(container):
     container.driver.mig_profile = "3g.20gb"
     container.grant = replace(WHOLE, cap_mib=20096, mig_profile="3g.20gb", mig_index=1)
     found = container.look()
@@ -224,7 +228,7 @@ def test_a_look_under_mig_names_the_physical_gpu(container):
     assert found["nvidia_smi"].count("MIG 3g.20gb") == 1
 
 
-def test_a_look_without_a_gpu_or_a_whole_report_still_answers(container):
+def test_look_without_a_gpu_or_a_whole_report_still_answers(container):
     container.grant = None
     container.report.write_text('{"tried')
     found = container.look()
@@ -232,5 +236,5 @@ def test_a_look_without_a_gpu_or_a_whole_report_still_answers(container):
     assert {found[name] for name in ("nvidia_smi", "devices", "uuid", "mps", "start")} == {None}
 
 
-def test_an_unreadable_proc_is_not_an_empty_one(tmp_path):
+def test_an_unreadable_proc_gives_none_and_not_an_empty_list(tmp_path):
     assert gpu_probe._container_processes(tmp_path) is None

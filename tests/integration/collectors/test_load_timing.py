@@ -112,7 +112,7 @@ def test_each_address_is_tried_and_the_last_refusal_is_reported(server, closed_p
     assert asyncio.run(exchange()) == (errno.ECONNREFUSED, None)
 
 
-def test_no_more_requests_go_than_there_are_slots_and_they_go_in_order():
+def test_requests_are_limited_by_the_slots_and_get_them_in_order():
     async def use():
         slots, granted = Slots(), []
         slots.add(2)
@@ -123,7 +123,7 @@ def test_no_more_requests_go_than_there_are_slots_and_they_go_in_order():
         slots.withdraw(waiters[2])
         slots.release()
         assert granted == [0, 1, 3]
-        # As another worker's release would.
+        # This is what a release in another worker does.
         slots.add(1)
         await until(lambda: 4 in granted)
         slots.release()

@@ -1,3 +1,5 @@
+"""The MPS pod's program, against the stand-in for nvidia-cuda-mps-control."""
+
 import json
 import os
 import subprocess
@@ -27,7 +29,7 @@ def driver(tmp_path, monkeypatch):
 
 @pytest.fixture
 def connect(driver):
-    """Starts an engine with what "start" returned for it."""
+    """A function that starts an engine with the settings that `start` returned for its tenant."""
     engines = []
 
     def connect(tenant, gpu=GPUS[0]):
@@ -67,7 +69,7 @@ def pids_of(*engines):
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_only_those_who_reach_the_pipe_are_listed_as_clients(tmp_path, connect, version):
+def test_only_processes_that_reach_the_pipe_are_listed_as_clients(tmp_path, connect, version):
     daemon = Daemon(settings(tmp_path, version, (GPUS[0], [{}, {}])))
     tenants = daemon.start({})["tenants"]
     assert daemon.clients({})["pids"] == []

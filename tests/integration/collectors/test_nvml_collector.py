@@ -14,6 +14,7 @@ import httpx
 import pytest
 from sources import GPU_CEILINGS
 
+from cotenant.common.retry import wait_until
 from tests.gpu import nvml_stub
 from tests.gpu.nvml_stub import Gpu, MigInstance, NvmlStub, Process
 from tests.support.pod_programs import PROGRAMS
@@ -32,16 +33,19 @@ class RunningCollector:
     def call(self, action, **request):
         return self._client.post(action, json=request).raise_for_status().json()
 
-    def samples_once(self, enough):
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline:
+    def wait_for_samples(self, enough):
+        """Wait until the samples so far satisfy `enough`, and return them."""
+        samples = []
+
+        def has_enough():
             with suppress(httpx.ConnectError):
                 batches = [self._folder / each["name"] for each in self.call("seal")["files"]]
                 lines = [line for batch in batches for line in batch.read_text().splitlines()]
-                if enough(samples := [json.loads(line) for line in lines]):
-                    return samples
-            time.sleep(0.02)
-        raise TimeoutError("the collector did not give the samples")
+                samples[:] = map(json.loads, lines)
+                return enough(samples)
+
+        assert wait_until(has_enough, 60, 0.02), "the collector did not give the samples"
+        return samples
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +64,7 @@ def start(stub, tmp_path):
         stack.callback(stack.enter_context(subprocess.Popen(command, env=os.environ | env)).kill)
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
         collector = RunningCollector(stack.enter_context(client), tmp_path)
-        collector.samples_once(lambda _: True)
+        collector.wait_for_samples(lambda _: True)
         return collector
 
     with ExitStack() as stack:
@@ -73,7 +77,7 @@ def test_samples_reach_a_batch_with_their_details(stub, start):
     collector = start({"nvml": NVML}, gpus=GPUS)
     gpu.xids = [31]
     stub.write([gpu])
-    card, tenant, *_ = collector.samples_once(
+    card, tenant, *_ = collector.wait_for_samples(
         lambda samples: (
             any(each.get("details", {}).get("xids") == [31] for each in samples)
             and any(each["tenant"] for each in samples)
@@ -109,7 +113,7 @@ def test_an_inspection_shows_every_gpu_and_each_process_once(stub, start):
     assert (answer["host_pid"], answer["marks"], answer["now"]["error"]) == (True, {}, None)
     whole, partitioned = answer["now"]["gpus"]
     mine = {"pid": me, "name": Path(sys.orig_argv[0]).name, "tenant": "a"}
-    nobodys = {"pid": ABSENT_PID, "name": None, "tenant": None}
+    unowned = {"pid": ABSENT_PID, "name": None, "tenant": None}
     assert whole == {
         "uuid": "GPU-0",
         "product": "NVIDIA A100-SXM4-40GB",
@@ -121,7 +125,7 @@ def test_an_inspection_shows_every_gpu_and_each_process_once(stub, start):
         "mig_instances": [],
         "processes": [
             mine | {"memory_mib": 100, "mps": True, "mig_uuid": None},
-            nobodys | {"memory_mib": None, "mps": False, "mig_uuid": None},
+            unowned | {"memory_mib": None, "mps": False, "mig_uuid": None},
         ],
     }
     assert (partitioned["mig_enabled"], partitioned["memory_used_mib"]) == (True, 64)
@@ -134,7 +138,7 @@ def test_an_inspection_shows_every_gpu_and_each_process_once(stub, start):
     ]
 
 
-def test_the_first_mark_of_a_name_stays(stub, start):
+def test_a_second_snapshot_of_the_same_name_is_ignored(stub, start):
     collector = start({}, gpus={"markers": {}, "host_pid": False})
     for name, memory_mib in (("before", 1), ("before", 2), ("after", 3), (None, 4)):
         stub.write([Gpu("GPU-0", processes=[Process(os.getpid(), memory_mib)])])
@@ -174,7 +178,7 @@ def test_an_inspection_says_what_it_could_not_see(stub, start):
 def test_without_the_library_there_are_reasons_and_no_crash(start):
     collector = start({"nvml": NVML}, env={}, gpus=GPUS)
     reason = "NVML: NVML Shared Library Not Found"
-    assert collector.samples_once(bool)[0]["missing"] == dict.fromkeys(GPU_CEILINGS, reason)
+    assert collector.wait_for_samples(bool)[0]["missing"] == dict.fromkeys(GPU_CEILINGS, reason)
     assert collector.call("inspect")["now"] == {"error": reason, "gpus": []}
     assert collector.call("describe") == {}
 
@@ -189,16 +193,18 @@ def test_an_exporter_that_hangs_holds_up_neither_sampling_nor_inspection(stub, s
         }
         collector = start(sources, gpus=GPUS)
         assert [gpu["uuid"] for gpu in collector.call("inspect")["now"]["gpus"]] == ["GPU-0"]
-        samples = collector.samples_once(lambda got: any(each["device"] == "gpu0" for each in got))
+        samples = collector.wait_for_samples(
+            lambda got: any(each["device"] == "gpu0" for each in got)
+        )
     devices = [each["device"] for each in samples]
     first_scrape = devices.index("gpu0")
     assert devices[:2] == ["host", "host"]
     assert samples[first_scrape]["missing"]["power_w"] == "dcgm-exporter: timed out"
 
 
-def test_a_cpu_run_needs_no_binding_and_tells_its_clock(start):
+def test_a_cpu_run_needs_no_binding_and_reports_its_clock(start):
     without_site_packages = ["-S"]
     cpu = {"device": "cpu", "cores": [], "markers": {}}
     collector = start({"cpu": cpu}, env={}, python_options=without_site_packages)
-    [first, *_] = collector.samples_once(bool)
+    [first, *_] = collector.wait_for_samples(bool)
     assert first["time_ns"] <= collector.call("clock")["time_ns"] <= time.time_ns()

@@ -20,7 +20,7 @@ NOT_AVAILABLE = "NVML: value not available"
 
 @pytest.fixture
 def watch(stub, tmp_path):
-    """Makes a source whose every sample is a second after the last, unless given a clock."""
+    """A function that makes a source. By default its samples are one second apart."""
     for pid, mount in MOUNTS.items():
         (tmp_path / str(pid)).mkdir()
         (tmp_path / f"{pid}/mountinfo").write_text(f"1 2 3:4 /x {mount} rw - ext4 /dev/x rw\n")
@@ -106,7 +106,7 @@ def test_energy_is_counted_once_a_card_however_many_share_it(watch, stub, monkey
         ("MigMode", []),
     ],
 )
-def test_an_unsupported_call_costs_only_its_own_columns(watch, function, columns):
+def test_an_unsupported_call_leaves_only_its_own_columns_missing(watch, function, columns):
     source = watch(Gpu("GPU-0", failing={f"nvmlDeviceGet{function}": nvml_stub.NOT_SUPPORTED}))
     assert reasons(rows(source)[None]) == dict.fromkeys(columns, UNSUPPORTED)
 
@@ -167,7 +167,7 @@ def test_a_tenant_is_charged_the_sum_of_its_own_processes_and_no_others(watch):
     ]
 
 
-def test_beside_another_source_it_tells_only_of_the_tenants(watch):
+def test_without_device_rows_only_tenants_are_reported(watch):
     assert set(rows(watch(Gpu("GPU-0", processes=[Process(10, 9)]), device_rows=False))) == {"a"}
 
 
@@ -194,7 +194,7 @@ def test_a_tenants_sum_is_missing_only_if_a_part_is(watch, second, failing, expe
     assert tenant_values(rows(source)) == {"a": expected}
 
 
-def test_a_list_of_processes_that_fails_in_part_is_not_passed_off_as_whole(watch):
+def test_a_list_of_processes_that_fails_in_part_is_missing(watch):
     failing = {"nvmlDeviceGetMPS": nvml_stub.UNKNOWN}
     found = rows(watch(Gpu("GPU-0", processes=[Process(10, 100)], failing=failing)))
     assert list(found) == [None]
@@ -246,7 +246,7 @@ def test_a_card_whose_xids_cannot_be_watched_says_so(watch):
     assert (row.details, reasons(row)) == (LIMIT | {"missing": {"xids": UNSUPPORTED}}, {})
 
 
-def test_a_lost_gpu_keeps_its_rows_and_spares_the_others(watch, stub):
+def test_a_lost_gpu_keeps_its_rows_and_does_not_affect_the_others(watch, stub):
     source = watch(Gpu("GPU-z", processes=[Process(10, 100)]), Gpu("GPU-1"))
     assert reasons(rows(source)["a"]) == {}
     stub.write([Gpu("GPU-z", xids=[79], failing={"nvml": nvml_stub.GPU_IS_LOST}), Gpu("GPU-1")])

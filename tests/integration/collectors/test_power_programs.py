@@ -59,7 +59,7 @@ def driver(tmp_path_factory):
 
 @pytest.fixture
 def stress_run(tmp_path, monkeypatch):
-    """With this machine as the pod."""
+    """A function that makes a `StressRun` whose pod is this machine."""
     monkeypatch.setattr(power_stress, "PROGRAMS_DIR", PROGRAMS)
     monkeypatch.setattr(power_stress, "STRESS_SCRIPT", str(PROGRAMS / "stress.sh"))
     monkeypatch.setattr(power_stress, "WORK_DIR", tmp_path)
@@ -106,7 +106,7 @@ def test_a_wrong_result_or_another_gpu_fails_the_stress(driver, gpu_run):
         gpu_run("memory", 20).running().__enter__()
 
 
-def test_the_pacer_fills_its_part_of_a_period_and_never_leaps():
+def test_the_pacer_fills_its_part_of_a_period_and_never_overshoots_far():
     class Kernel:
         round_s, lengths_s = 1e-8, ()
 
@@ -121,7 +121,8 @@ def test_the_pacer_fills_its_part_of_a_period_and_never_leaps():
             pacer.burst()
         assert kernel.lengths_s[-1] == pytest.approx(0.4 * periods_s[-1], rel=0.01)
     assert max(kernel.lengths_s) < 0.17
-    # Or it would keep step with a sensor that looks for a part of every 100 ms.
+    # The periods must vary, or they would keep step with a sensor that reads only a part of every
+    # 100 ms.
     phases = {int(40 * end_s) % 4 for end_s in accumulate(periods_s)}
     assert phases == {0, 1, 2, 3}
 
@@ -178,7 +179,7 @@ def start(nvml, tmp_path):
         yield start
 
 
-def test_a_gpus_lock_ends_with_its_keeper_by_itself_or_by_a_later_keeper(nvml, start):
+def test_a_gpu_clock_lock_ends_on_expiry_on_exit_or_through_a_later_process(nvml, start):
     nvml.write([Gpu(GPU_0)])
     process, keeper = start("clock_keeper.py", device={"uuid": GPU_0})
     assert keeper.call("describe")["offered_mhz"][::80] == [210, 1410]
@@ -202,8 +203,8 @@ def test_a_gpus_lock_ends_with_its_keeper_by_itself_or_by_a_later_keeper(nvml, s
 
 
 def test_a_lock_that_is_not_permitted_leaves_nothing_to_restore(nvml, start):
-    barred = dict.fromkeys(["nvmlDeviceSetGpu", "nvmlDeviceResetGpu"], nvml_stub.NO_PERMISSION)
-    nvml.write([Gpu(GPU_0, failing=barred)])
+    denied = dict.fromkeys(["nvmlDeviceSetGpu", "nvmlDeviceResetGpu"], nvml_stub.NO_PERMISSION)
+    nvml.write([Gpu(GPU_0, failing=denied)])
     _, keeper = start("clock_keeper.py", device={"uuid": GPU_0})
     with pytest.raises(CotenantError, match="Insufficient Permissions"):
         keeper.call("lock", mhz=900, for_s=600)
@@ -264,7 +265,7 @@ def test_a_cpus_clock_and_counters_are_read_or_missing(tmp_path):
     for core, khz in enumerate([1_000_000, 3_000_000]):
         (tmp_path / f"cpu{core}/cpufreq").mkdir(parents=True)
         (tmp_path / f"cpu{core}/cpufreq/scaling_cur_freq").write_text(f"{khz}\n")
-    # The kernel's own count of nanoseconds, which needs no hardware counter.
+    # `ns` is the kernel's software clock, which needs no hardware counter.
     events = {"ns": (1, 0), "unknown": (1, 999)}
     source = CpuActivity("host", [0, 1], tmp_path, events)
     [first], [second] = source.sample(), source.sample()

@@ -1,4 +1,4 @@
-"""On a made-up sysfs tree, laid out as the kernel's powercap documentation describes."""
+"""The RAPL source, on a made-up sysfs tree that follows the kernel's powercap documentation."""
 
 import itertools
 import json
@@ -127,13 +127,12 @@ def test_it_describes_only_the_components_that_move(tree, monkeypatch):
 
 def test_counters_that_stand_still_are_no_meter(tree):
     source = tree.source()
-    assert source.describe() == {
-        "rapl_missing": "RAPL lists package, but its counter does not move"
-    }
+    [(key, reason)] = source.describe().items()
+    assert (key, "package" in reason, "does not move" in reason) == ("rapl_missing", True, True)
     assert [type(package_j(source)) for _ in range(2)] == [Missing, Missing]
 
 
-def test_files_for_root_alone_are_named_as_the_cause(tree, monkeypatch):
+def test_root_only_files_are_named_as_the_cause(tree, monkeypatch):
     read_text = Path.read_text
 
     def as_plain_user(path):

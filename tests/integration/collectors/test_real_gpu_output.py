@@ -86,14 +86,17 @@ def xml_number(gpu, path):
 
 def replayed(capture, state, **more):
     """Return a stand-in GPU with the captured card, layout and processes."""
-    said, rows = query(capture, state), PROCESS_ROW.findall(section(capture, f"{state} :: nvidia"))
+    answers, rows = (
+        query(capture, state),
+        PROCESS_ROW.findall(section(capture, f"{state} :: nvidia")),
+    )
 
     def running(*ids):
         return [
             Process(int(row[2]), int(row[3])) for row in rows if row[:2] == tuple(map(str, ids))
         ]
 
-    made = [
+    mig_instances = [
         MigInstance(
             each.uuid,
             each.sms,
@@ -104,16 +107,16 @@ def replayed(capture, state, **more):
         )
         for each in instances(capture, state)
     ]
-    profiles = known_cards()[card_of(said["name"])]["mig_profiles"]
+    profiles = known_cards()[card_of(answers["name"])]["mig_profiles"]
     return Gpu(
-        said["uuid"],
-        said["name"],
-        int(said["memory.total"]),
+        answers["uuid"],
+        answers["name"],
+        int(answers["memory.total"]),
         sms=132,
-        power_w=float(said["power.draw"]),
-        compute_capability=said["compute_cap"],
+        power_w=float(answers["power.draw"]),
+        compute_capability=answers["compute_cap"],
         processes=running("N/A", "N/A"),
-        mig_instances=made,
+        mig_instances=mig_instances,
         mig_profiles={
             each["name"]: hardware.MigProfile(each["per_gpu"], each["sms"], each["memory_mib"])
             for each in profiles
@@ -134,11 +137,11 @@ def test_a_card_has_its_real_name_and_memory_and_mig_only_if_the_real_one_has(na
 
 @pytest.mark.parametrize(("capture", "whole_instances"), [(H100, 0), (H100_MIG, 4), (H200_MIG, 3)])
 def test_a_cards_mig_profiles_are_those_of_real_instances(capture, whole_instances):
-    said = query(capture, "idle")
-    card = known_cards()[card_of(said["name"])]
+    answers = query(capture, "idle")
+    card = known_cards()[card_of(answers["name"])]
     assert (card["memory_mib"], card["compute_capability"]) == (
-        int(said["memory.total"]),
-        said["compute_cap"],
+        int(answers["memory.total"]),
+        answers["compute_cap"],
     )
     profiles = {each["name"]: each for each in card["mig_profiles"]}
     whole = [each for each in instances(capture) if "c." not in each.profile]
@@ -146,7 +149,7 @@ def test_a_cards_mig_profiles_are_those_of_real_instances(capture, whole_instanc
     for real in whole:
         listed = profiles[real.profile]
         assert listed["sms"] == real.sms
-        # The file has the smallest size that any driver gives.
+        # cards.yaml has the smallest size that any driver gives.
         assert 0.98 * real.memory_mib <= listed["memory_mib"] <= real.memory_mib
 
 
@@ -218,9 +221,9 @@ def test_a_real_idle_gpu_counts_as_idle_and_a_loaded_one_does_not(capture):
 def test_a_sample_of_the_stand_in_has_the_real_readings_and_gaps(
     stub, capture, state, is_privileged
 ):
-    said = query(capture, state)
+    answers = query(capture, state)
     stub.write([replayed(capture, state, mig_monitor=is_privileged)])
-    [values] = [row.values for row in NvmlSource({said["uuid"]: "gpu0"}, {}).sample()]
+    [values] = [row.values for row in NvmlSource({answers["uuid"]: "gpu0"}, {}).sample()]
     for column, name in {
         "utilization_pct": "utilization.gpu",
         "memory_utilization_pct": "utilization.memory",
@@ -228,10 +231,12 @@ def test_a_sample_of_the_stand_in_has_the_real_readings_and_gaps(
         "sm_clock_mhz": "clocks.current.sm",
         "temperature_c": "temperature.gpu",
     }.items():
-        assert isinstance(values[column], Missing) == (said[name] == "[N/A]"), column
+        assert isinstance(values[column], Missing) == (answers[name] == "[N/A]"), column
     # A real GPU also counts a few MiB for each context, beside what the processes are listed with.
     slack_mib = 25 if state == "load" else 8
-    assert values["gpu_memory_used_mib"] == pytest.approx(int(said["memory.used"]), abs=slack_mib)
+    assert values["gpu_memory_used_mib"] == pytest.approx(
+        int(answers["memory.used"]), abs=slack_mib
+    )
 
 
 @pytest.mark.parametrize("capture", [H100_MIG, H200_MIG])
@@ -249,17 +254,17 @@ def test_a_gpus_total_is_never_the_sum_of_its_instances(stub, capture):
 
 @pytest.mark.parametrize("capture", [H100, H100_MIG, H200_MIG])
 def test_the_inventory_of_a_real_layout_gives_the_card_and_its_instances(stub, capture):
-    said = query(capture, "load")
+    answers = query(capture, "load")
     stub.write([replayed(capture, "load", mig_monitor=True)])
     output = subprocess.check_output([sys.executable, "-c", inventory_program()], env=stub.env)
     [gpu] = parse_inventory(output.decode()).gpus
     assert device_entry(gpu) == {
         "name": "gpu0",
-        "uuid": said["uuid"],
-        "card": card_of(said["name"]),
+        "uuid": answers["uuid"],
+        "card": card_of(answers["name"]),
     }
     assert (gpu.mig_mode, gpu.pending_mig_mode, gpu.compute_mode) == tuple(
-        said[name].lower() for name in ("mig.mode.current", "mig.mode.pending", "compute_mode")
+        answers[name].lower() for name in ("mig.mode.current", "mig.mode.pending", "compute_mode")
     )
     assert [(each.profile, each.sms, each.memory_mib) for each in gpu.mig_instances] == [
         (each.profile, each.sms, each.memory_mib) for each in instances(capture)

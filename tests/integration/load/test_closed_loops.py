@@ -20,27 +20,27 @@ pytestmark = pytest.mark.long
 
 
 @contextmanager
-def warmed_up(folder, made, server):
+def warmed_up(folder, run_plan, server):
     """Yield a function that measures the next level."""
-    with load_agent(folder, made) as agent:
-        batch, levels = LoadBatch(agent, made, 1), iter(made.levels)
-        batch.start(urls_of(server), made.levels)
+    with load_agent(folder, run_plan) as agent:
+        batch, levels = LoadBatch(agent, run_plan, 1), iter(run_plan.levels)
+        batch.start(urls_of(server), run_plan.levels)
         batch.run_phase(WARMUP_PHASE)
 
         def measure():
             files = dict(batch.run_level(level := next(levels)))
-            load = parse_phase(files, "tenant-1", made.params.output_tokens)
-            return load, point_values([load], level, made).point
+            load = parse_phase(files, "tenant-1", run_plan.params.output_tokens)
+            return load, point_values([load], level, run_plan).point
 
         yield measure
 
 
 def test_several_workers_with_spare_requests_share_the_slots(tmp_path):
-    made = plan(tenants=1, concurrency=[1, 3], duration_s=3, output_tokens=4)
-    site = made.site.model_copy(update={"resources": {"load": {"requests": {"cpu": "2"}}}})
+    run_plan = plan(tenants=1, concurrency=[1, 3], duration_s=3, output_tokens=4)
+    site = run_plan.site.model_copy(update={"resources": {"load": {"requests": {"cpu": "2"}}}})
     with (
         stub_server(reply_s=0.03) as server,
-        warmed_up(tmp_path, made.model_copy(update={"site": site}), server) as measure,
+        warmed_up(tmp_path, run_plan.model_copy(update={"site": site}), server) as measure,
     ):
         for slots in (1, 3):
             server.spans_ns.clear()
@@ -53,8 +53,8 @@ def test_several_workers_with_spare_requests_share_the_slots(tmp_path):
 
 
 def test_a_token_that_comes_with_the_end_of_the_reply_has_its_own_time(tmp_path):
-    made = plan(tenants=1, concurrency=[1], duration_s=3, output_tokens=4)
-    with stub_server(reply_s=0.5) as server, warmed_up(tmp_path, made, server) as measure:
+    run_plan = plan(tenants=1, concurrency=[1], duration_s=3, output_tokens=4)
+    with stub_server(reply_s=0.5) as server, warmed_up(tmp_path, run_plan, server) as measure:
         server.ends_at_once = True
         load, point = measure()
     assert point["failed_requests"] == 0
@@ -68,8 +68,8 @@ def test_a_server_that_hangs_and_then_dies_gives_errors_and_loses_no_record(
         "suites/impatient.yaml",
         "{description: x, concurrency: [2], trials: 2, duration_s: 3, request_timeout_s: 2}",
     )
-    made = plan(suite="impatient", tenants=1, output_tokens=4)
-    with stub_server(reply_s=0.02) as server, warmed_up(tmp_path, made, server) as measure:
+    run_plan = plan(suite="impatient", tenants=1, output_tokens=4)
+    with stub_server(reply_s=0.02) as server, warmed_up(tmp_path, run_plan, server) as measure:
         threading.Timer(1.5, lambda: setattr(server, "hangs", True)).start()
         hung, first = measure()
         server.shutdown()
@@ -86,7 +86,7 @@ def test_a_server_that_hangs_and_then_dies_gives_errors_and_loses_no_record(
 
 
 def test_a_generator_that_is_stopped_now_and_then_is_excluded(tmp_path):
-    made = plan(tenants=1, concurrency=[4], duration_s=5, output_tokens=8, slo_ttft_ms=300)
+    run_plan = plan(tenants=1, concurrency=[4], duration_s=5, output_tokens=8, slo_ttft_ms=300)
     done = threading.Event()
 
     def stop_now_and_then():
@@ -98,7 +98,7 @@ def test_a_generator_that_is_stopped_now_and_then_is_excluded(tmp_path):
             for process in processes:
                 process.resume()
 
-    with stub_server(reply_s=0.2) as server, warmed_up(tmp_path, made, server) as measure:
+    with stub_server(reply_s=0.2) as server, warmed_up(tmp_path, run_plan, server) as measure:
         (stopper := threading.Thread(target=stop_now_and_then)).start()
         try:
             _, point = measure()

@@ -1,10 +1,12 @@
+"""The demo's model, converted to GGUF, in the real llama.cpp server."""
+
 import httpx
 
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
 from cotenant.stack.processes import Daemon, free_port
 
 
-def test_the_converted_model_still_makes_sense(tmp_path):
+def test_the_converted_model_answers_a_simple_question(tmp_path):
     software, port, server = obtain_pod_software(), free_port(), Daemon("llama", tmp_path)
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
 

@@ -30,12 +30,14 @@ def started(batch, servers, levels):
     return batch
 
 
-def run(batch, made, level):
+def run(batch, run_plan, level):
     assert batch.can_run(level)
     files = dict(batch.run_level(level))
     assert all(f"/{level.phase}/" in name for name in files)
-    loads = [parse_phase(files, each.name, made.params.output_tokens) for each in made.tenants]
-    return loads, point_values(loads, level, made)
+    loads = [
+        parse_phase(files, each.name, run_plan.params.output_tokens) for each in run_plan.tenants
+    ]
+    return loads, point_values(loads, level, run_plan)
 
 
 def prompts_of(server):
@@ -47,14 +49,14 @@ def test_an_overload_is_sent_in_full_and_leaves_no_backlog(tmp_path, own_templat
         "suites/impatient.yaml",
         "{description: x, concurrency: [2], trials: 1, duration_s: 3, request_timeout_s: 2}",
     )
-    made = plan(suite="impatient", rates=[16, 2], load_split=[3, 1], slo_ttft_ms=1500)
+    run_plan = plan(suite="impatient", rates=[16, 2], load_split=[3, 1], slo_ttft_ms=1500)
     with (
-        load_agent(tmp_path, made) as agent,
+        load_agent(tmp_path, run_plan) as agent,
         stub_server(reply_s=0.01, queue_s=0.25) as busy,
         stub_server(reply_s=0.01) as quiet,
     ):
-        batch = started(ScheduledBatch(agent, made, 1), [busy, quiet], made.levels)
-        loads, (over, tenants) = run(batch, made, made.levels[0])
+        batch = started(ScheduledBatch(agent, run_plan, 1), [busy, quiet], run_plan.levels)
+        loads, (over, tenants) = run(batch, run_plan, run_plan.levels[0])
 
         def probe(_):
             dial = lambda: socket.create_connection(busy.server_address)  # noqa: E731
@@ -63,7 +65,7 @@ def test_an_overload_is_sent_in_full_and_leaves_no_backlog(tmp_path, own_templat
         assert not busy.queue.is_empty
         assert await_no_backlog(loads, probe)
         assert busy.queue.is_empty
-        _, (calm, _) = run(batch, made, made.levels[1])
+        _, (calm, _) = run(batch, run_plan, run_plan.levels[1])
         batch.finish()
 
     assert [len(load.measured) for load in loads] == [36, 12]
@@ -86,12 +88,14 @@ def test_an_overload_is_sent_in_full_and_leaves_no_backlog(tmp_path, own_templat
 @pytest.mark.long
 def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
     service_s, limit_s = 0.2, 1.0
-    made = plan(search="rate", rates=2, duration_s=8, slo_ttft_ms=1000 * limit_s, output_tokens=4)
+    run_plan = plan(
+        search="rate", rates=2, duration_s=8, slo_ttft_ms=1000 * limit_s, output_tokens=4
+    )
 
     def meets(rate, service_s):
         for index in range(2):
             free_s = 0
-            for due_s in due_times_s(made.params, Level(1, rate, "poisson"), 0, index):
+            for due_s in due_times_s(run_plan.params, Level(1, rate, "poisson"), 0, index):
                 free_s = max(free_s, due_s) + service_s
                 if free_s - due_s > limit_s:
                     return False
@@ -99,20 +103,20 @@ def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
 
     def ideal(service_s):
         met = {}
-        while level := next_level(made.params, met):
+        while level := next_level(run_plan.params, met):
             met[level] = meets(level.load, service_s)
         return max(level.load for level, is_met in met.items() if is_met)
 
     met = {}
     with (
-        load_agent(tmp_path, made) as agent,
+        load_agent(tmp_path, run_plan) as agent,
         stub_server(reply_s=0.005, queue_s=service_s) as first,
         stub_server(reply_s=0.005, queue_s=service_s) as second,
     ):
-        batch = ScheduledBatch(agent, made, 1)
-        started(batch, [first, second], [next_level(made.params, met)])
-        while level := next_level(made.params, met):
-            point = run(batch, made, level)[1].point
+        batch = ScheduledBatch(agent, run_plan, 1)
+        started(batch, [first, second], [next_level(run_plan.params, met)])
+        while level := next_level(run_plan.params, met):
+            point = run(batch, run_plan, level)[1].point
             met[level] = point["slo_met"] is True
             print(level.load, *(point[key] for key in SHOWN))
         batch.finish()
@@ -122,7 +126,7 @@ def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
 
     # A real server is a little slower than its ideal, and never faster.
     assert ideal(1.1 * service_s) <= found <= ideal(service_s) < 2 / service_s
-    rates = usable_rates(made.params)
+    rates = usable_rates(run_plan.params)
     assert met[Level(1, rates[rates.index(found) + 1], "poisson")] is False
     assert len(met) <= 7
     assert json.loads(exported["load-1/export/tenant-1/profile_export_aiperf.json"])["is_complete"]
@@ -135,20 +139,22 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
         for at in range(8)
     ]
     own_templates("traces/ours.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-    made, trace = plan(trace="ours", trials=2), Catalogue().trace("ours").requests
+    run_plan, trace = plan(trace="ours", trials=2), Catalogue().trace("ours").requests
     replays = []
-    with load_agent(tmp_path, made) as agent:
-        for number, level in enumerate(made.levels, start=1):
+    with load_agent(tmp_path, run_plan) as agent:
+        for number, level in enumerate(run_plan.levels, start=1):
             with stub_server(reply_s=0.02) as first, stub_server(reply_s=0.02) as second:
-                batch = started(TraceBatch(agent, made, number, trace), [first, second], [level])
+                batch = started(
+                    TraceBatch(agent, run_plan, number, trace), [first, second], [level]
+                )
                 warmups = len(first.bodies)
-                loads, (point, _) = run(batch, made, level)
+                loads, (point, _) = run(batch, run_plan, level)
                 assert not batch.can_run(level)
                 batch.finish()
             replays += [prompts_of(first)[warmups:], prompts_of(second)[warmups:]]
 
     assert (point["load"], point["requests"]) == (4, 8)
-    assert point["flags"].keys() <= GENERATOR_FLAGS  # On a busy machine.
+    assert point["flags"].keys() <= GENERATOR_FLAGS  # A busy machine may raise these.
     assert [each.output_tokens for each in loads[1].measured] == [6, 8, 10, 12]
     assert [body["min_tokens"] for body in second.bodies[warmups:]] == [6, 8, 10, 12]
     due_s = [(due_ns - loads[1].phase.start_ns) / 1e9 for due_ns in loads[1].phase.due_ns]
@@ -159,11 +165,11 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
 
 
 @pytest.mark.long
-def test_a_generator_that_cannot_keep_up_proves_nothing(tmp_path):
-    made = plan(tenants=1, rates=[5, 1000], duration_s=5, slo_ttft_ms=60_000)
-    with load_agent(tmp_path, made) as agent, stub_server(reply_s=0, first_s=0.8) as server:
-        batch = started(ScheduledBatch(agent, made, 1), [server], made.levels)
-        easy, hard = (run(batch, made, level)[1].point for level in made.levels)
+def test_a_generator_that_cannot_keep_up_gives_no_slo_verdict(tmp_path):
+    run_plan = plan(tenants=1, rates=[5, 1000], duration_s=5, slo_ttft_ms=60_000)
+    with load_agent(tmp_path, run_plan) as agent, stub_server(reply_s=0, first_s=0.8) as server:
+        batch = started(ScheduledBatch(agent, run_plan, 1), [server], run_plan.levels)
+        easy, hard = (run(batch, run_plan, level)[1].point for level in run_plan.levels)
         batch.finish()
     print(*([point[key] for key in (*SHOWN, "ttft_p50_ms", "flags")] for point in (easy, hard)))
     assert (easy["slo_met"], hard["slo_met"]) == (True, None)

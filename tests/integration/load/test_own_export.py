@@ -1,4 +1,4 @@
-"""`analyze` on what the real AIPerf and the load agent left gives the figures of the run."""
+"""Checks that `analyze` and `import` get a run's own metrics from the real AIPerf's files."""
 
 import json
 
@@ -25,15 +25,15 @@ def command_warehouse():
     ("kind", "load"), [(ScheduledBatch, {"rates": [2, 4]}), (LoadBatch, {"concurrency": [2, 4]})]
 )
 def test_analyze_and_import_agree_with_the_run(cotenant, tmp_path, kind, load):
-    made, stored = plan(duration_s=3, trials=1, output_tokens=8, **load), {}
-    with load_agent(tmp_path, made) as agent, stub_server() as one, stub_server() as other:
-        batch = kind(agent, made, 1)
-        batch.start(urls_of(one, other), made.levels)
+    run_plan, stored = plan(duration_s=3, trials=1, output_tokens=8, **load), {}
+    with load_agent(tmp_path, run_plan) as agent, stub_server() as one, stub_server() as other:
+        batch = kind(agent, run_plan, 1)
+        batch.start(urls_of(one, other), run_plan.levels)
         batch.run_phase(WARMUP_PHASE)
-        for level in made.levels:
+        for level in run_plan.levels:
             files = dict(batch.run_level(level))
-            loads = [parse_phase(files, each.name, 8) for each in made.tenants]
-            stored[level] = point_values(loads, level, made).point
+            loads = [parse_phase(files, each.name, 8) for each in run_plan.tenants]
+            stored[level] = point_values(loads, level, run_plan).point
         batch.finish()
     run = tmp_path / "out" / "load-1"
     for (level, point), imported in zip(stored.items(), points(run), strict=True):

@@ -25,17 +25,20 @@ OUTPUT_TOKENS = 8
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    """The first tenant fails three requests in ten, and the second stops early."""
-    made = plan(duration_s=4, concurrency=[2, 4], output_tokens=OUTPUT_TOKENS)
+    """Three phases of load.
+
+    The first tenant fails three requests in ten, and the second's replies are too short.
+    """
+    run_plan = plan(duration_s=4, concurrency=[2, 4], output_tokens=OUTPUT_TOKENS)
     with (
-        load_agent(tmp_path_factory.mktemp("agent"), made) as agent,
+        load_agent(tmp_path_factory.mktemp("agent"), run_plan) as agent,
         stub_server(fails=lambda count: count % 10 in (3, 6, 9)) as failing,
         stub_server(tokens=5) as terse,
     ):
-        batch, urls = LoadBatch(agent, made, 1), urls_of(failing, terse)
-        batch.start(urls, made.levels)
+        batch, urls = LoadBatch(agent, run_plan, 1), urls_of(failing, terse)
+        batch.start(urls, run_plan.levels)
         phases, sent_by_then = [], []
-        for phase in (WARMUP_PHASE, *(level.phase for level in made.levels)):
+        for phase in (WARMUP_PHASE, *(level.phase for level in run_plan.levels)):
             files = dict(batch.run_phase(phase))
             phases.append([parse_phase(files, tenant, OUTPUT_TOKENS) for tenant in urls])
             sent_by_then.append(len(terse.bodies))
@@ -50,7 +53,7 @@ def measured(tmp_path_factory):
         )
 
 
-def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measured):
+def test_errors_and_short_outputs_are_flagged_although_aiperf_reports_success(measured):
     summary = json.loads(measured.export["load-1/export/tenant-1/profile_export_aiperf.json"])
     assert summary["is_complete"]
     for loads in measured.phases[1:]:
@@ -59,15 +62,15 @@ def test_errors_and_short_outputs_are_flagged_although_aiperf_is_content(measure
         assert flags["short_outputs"] == "tenant-2: replies have 5.0 tokens on average, not 8"
 
 
-def test_the_generators_own_state_is_handed_over(measured):
+def test_the_generators_cpu_use_and_delays_are_recorded(measured):
     for loads in measured.phases[1:]:
         assert 0 < busy_pct(loads) < 90
         assert send_lag_p99_ms(loads) > 0
         assert None not in readings(loads)
         for load in loads:
-            noted = load.phase.generator.ttft_error_ms
-            assert [each is not None for each in noted].count(True) == len(load.successes)
-            assert all(0 <= noted[each.number] < each.ttft_ms for each in load.successes)
+            errors_ms = load.phase.generator.ttft_error_ms
+            assert [each is not None for each in errors_ms].count(True) == len(load.successes)
+            assert all(0 <= errors_ms[each.number] < each.ttft_ms for each in load.successes)
 
 
 def test_a_closed_loop_keeps_as_many_requests_at_the_server_as_were_asked_for(measured):
@@ -89,7 +92,7 @@ def test_no_prompt_recurs_across_points_or_tenants(measured):
     assert len(set(prompts)) == len(prompts) > 20
 
 
-def test_every_request_is_handed_over_with_its_own_phase(measured):
+def test_every_request_is_recorded_under_its_own_phase(measured):
     recorded = [len(loads[1].requests) for loads in measured.phases]
     assert [sum(recorded[: index + 1]) for index in range(3)] == measured.sent_by_then
     assert sum(len(load.requests) for loads in measured.phases for load in loads) == len(
@@ -104,7 +107,7 @@ def test_no_tenant_starts_a_phase_before_all_have_ended_the_last(measured):
         )
 
 
-def test_the_agents_clock_is_found_to_be_this_machines(measured):
+def test_the_agents_clock_has_no_offset_from_this_machines(measured):
     assert abs(measured.clock.offset_ms) <= measured.clock.uncertainty_ms
 
 

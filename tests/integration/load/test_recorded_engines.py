@@ -17,7 +17,7 @@ from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import serving
 
-# Of each recorded reply, as its last chunk says.
+# The number of tokens in each recorded reply, as its last chunk says.
 TOKENS = 32
 
 
@@ -31,7 +31,7 @@ def recorded():
 
 @contextmanager
 def replaying(stream):
-    """Answers every request with a recorded stream. `server.bodies` holds the requests."""
+    """Yield a server that answers with a recorded stream, and keeps the requests in `bodies`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -85,16 +85,16 @@ def test_the_victim_sees_every_token_of_a_real_stream(recorded, name, start, end
 
 @pytest.mark.long
 def test_aiperf_counts_every_token_of_a_real_stream(recorded, tmp_path):
-    made = plan(duration_s=2, concurrency=[2], output_tokens=TOKENS)
+    run_plan = plan(duration_s=2, concurrency=[2], output_tokens=TOKENS)
     with (
-        load_agent(tmp_path, made) as agent,
+        load_agent(tmp_path, run_plan) as agent,
         replaying(recorded / "vllm-stream.txt") as vllm,
         replaying(recorded / "dynamo-stream.txt") as dynamo,
     ):
-        batch, urls = LoadBatch(agent, made, 1), urls_of(vllm, dynamo)
-        batch.start(urls, made.levels[:1])
+        batch, urls = LoadBatch(agent, run_plan, 1), urls_of(vllm, dynamo)
+        batch.start(urls, run_plan.levels[:1])
         batch.run_phase(WARMUP_PHASE)
-        files = dict(batch.run_level(made.levels[0]))
+        files = dict(batch.run_level(run_plan.levels[0]))
         batch.finish()
     for tenant in urls:
         requests = parse_phase(files, tenant, TOKENS).requests

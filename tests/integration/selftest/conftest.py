@@ -16,8 +16,8 @@ def machine(tmp_path):
 
 @pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
-    """The result of MPS and the copies on a sound GPU."""
+    """A result file with the MPS and copy stages, recorded on a healthy stand-in GPU."""
     with Machine(tmp_path_factory.mktemp("recorded")) as machine:
         machine.run("mps", "copies")
-    assert machine.exit_code == 0, machine.said
+    assert machine.exit_code == 0, machine.stderr
     return machine.result

@@ -17,14 +17,18 @@ from tests.gpu.nvml_stub import NvmlStub
 from tests.gpu.nvml_view import nvml_gpus
 
 QUICK = {"baseline_s": 0.1, "watch_s": 0.1, "hog_s": 2, "stress_s": 2, "copy_sizes_mib": [1, 2]}
-# So that a busy test machine does not count as a GPU that hangs.
-PATIENT = {"limit_s": 500, "stage_limit_s": 200}
+# Long limits keep a busy test machine from counting as a GPU that hangs.
+LONG_LIMITS = {"limit_s": 500, "stage_limit_s": 200}
 CONTAINER = ["unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc", "--net"]
 _MARK = "STAND_IN_MACHINE"
 
 
 class Machine:
-    """Two A100s. `distort` may change what NVML says of each, and `driver` what CUDA does."""
+    """A machine with two stand-in A100s.
+
+    A test can change NVML's report of each GPU through `distort`, and CUDA's behaviour through
+    `driver`.
+    """
 
     def __init__(self, folder):
         self.folder, self.result = folder, folder / "result.json"
@@ -57,7 +61,7 @@ class Machine:
     def start(self, *stages, before=(), python=sys.executable, env=None, **settings):
         """Start the self-check, with only `stages` if any are named. It cannot import cotenant."""
         archive = self.folder / "selftest.pyz"
-        archive.write_bytes(build_archive(QUICK | PATIENT | settings))
+        archive.write_bytes(build_archive(QUICK | LONG_LIMITS | settings))
         self.update_nvml()
         only = [f"--only={stage}" for stage in stages]
         return subprocess.Popen(
@@ -71,7 +75,7 @@ class Machine:
     def run(self, *stages, **options):
         """Run the self-check, and return each assumption by its name."""
         process = self.start(*stages, **options)
-        self.said = process.communicate(timeout=600)[1]
+        self.stderr = process.communicate(timeout=600)[1]
         self.exit_code = process.returncode
         assert self.processes_left() == []
         if options.get("before") != CONTAINER:

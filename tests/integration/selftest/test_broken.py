@@ -29,6 +29,8 @@ CASES = []
 
 
 def breaks(*broken, stages=("copies",), **settings):
+    """Register a function that prepares a machine on which exactly `broken` must break."""
+
     def register(prepare):
         CASES.append(Case(prepare, stages, set(broken), settings))
         return prepare
@@ -36,7 +38,7 @@ def breaks(*broken, stages=("copies",), **settings):
     return register
 
 
-def of(modes, *checks):
+def names_of(modes, *checks):
     return [f"{mode}.{check}" for mode in modes for check in checks]
 
 
@@ -81,26 +83,26 @@ def a_rate_that_nvml_cannot_keep(machine, patch):
     pass
 
 
-@breaks(*of(MPS_MODES, "memory_cap"), stages=MPS_MODES)
+@breaks(*names_of(MPS_MODES, "memory_cap"), stages=MPS_MODES)
 def cap_not_enforced(machine, patch):
     machine.driver.faults = {"cap_not_enforced"}
 
 
-@breaks(*of(MPS_MODES, "sms_seen"), stages=MPS_MODES)
+@breaks(*names_of(MPS_MODES, "sms_seen"), stages=MPS_MODES)
 def core_limit_not_enforced(machine, patch):
     machine.driver.faults = {"core_limit_not_enforced"}
 
 
 @breaks(
-    *of(MPS_MODES, "mps_client", "clients", "memory_cap", "sms_seen"),
-    *of(["mps", "mps_v3"], "terminate_busy"),
+    *names_of(MPS_MODES, "mps_client", "clients", "memory_cap", "sms_seen"),
+    *names_of(["mps", "mps_v3"], "terminate_busy"),
     stages=MPS_MODES,
 )
 def outside_mps(machine, patch):
     machine.driver.faults = {"outside_mps"}
 
 
-@breaks(*of(MPS_MODES, "runs"), stages=MPS_MODES)
+@breaks(*names_of(MPS_MODES, "runs"), stages=MPS_MODES)
 def mps_server_fails(machine, patch):
     machine.driver.faults = {"mps_server_fails"}
 
@@ -110,15 +112,19 @@ def wrong_results(machine, patch):
     machine.driver.faults = {"wrong_results"}
 
 
-@breaks("card.sms_per_chunk", *of(["mps_v3_static"], "own_partition", "sms_seen"), stages=MODES[3:])
+@breaks(
+    "card.sms_per_chunk",
+    *names_of(["mps_v3_static"], "own_partition", "sms_seen"),
+    stages=MODES[3:],
+)
 def smaller_chunks(machine, patch):
     patch(mps_control, "SMS_PER_CHUNK", 1)
 
 
 @breaks(
-    *of(MODES, "no_hami_library", "memory_seen", "memory_cap", "same_gpu"),
-    *of(["native_pair"], "no_mps", "sms_seen"),
-    *of(MPS_MODES, "sms_seen"),
+    *names_of(MODES, "no_hami_library", "memory_seen", "memory_cap", "same_gpu"),
+    *names_of(["native_pair"], "no_mps", "sms_seen"),
+    *names_of(MPS_MODES, "sms_seen"),
     "tenants.process_memory",
     "tenants.context_memory",
     stages=MODES,
@@ -140,8 +146,8 @@ def a_sharing_layer_that_nobody_asked_for(machine, patch):
 
 
 @breaks(
-    *of(MODES, "no_foreign_process", "same_gpu"),
-    *of(MPS_MODES, "mps_client"),
+    *names_of(MODES, "no_foreign_process", "same_gpu"),
+    *names_of(MPS_MODES, "mps_client"),
     "tenants.process_ids",
     "stress.process_use",
     stages=(*MODES, "stress"),
@@ -155,7 +161,7 @@ def pids_that_are_not_the_hosts(machine, patch):
 
 
 @breaks(
-    *of(["native_pair", "mps"], "oom", "compute_hog", "memory_hog"),
+    *names_of(["native_pair", "mps"], "oom", "compute_hog", "memory_hog"),
     "native_pair.kill_busy",
     "mps_v3_static.oom",
     stages=("native_pair", "mps", "mps_v3_static"),
@@ -190,7 +196,7 @@ def a_refused_allocation_that_reaches_the_neighbour(machine, patch):
 
 
 @breaks(
-    *of(["stress"], "utilization", "process_use", "activity", "power_meter", "energy"),
+    *names_of(["stress"], "utilization", "process_use", "activity", "power_meter", "energy"),
     stages=("stress",),
 )
 def sensors_that_stand_still(machine, patch):
@@ -200,7 +206,7 @@ def sensors_that_stand_still(machine, patch):
             process.sm_pct = 0
 
     def lines(index, gpu, history):
-        history.power_w = 100  # What the counter adds up.
+        history.power_w = 100  # The energy counter grows at this rate.
         return original(index, gpu, history)
 
     original, machine.distort = nvml_stub._lines, distort

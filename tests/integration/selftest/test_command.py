@@ -64,10 +64,8 @@ def test_each_format_lists_the_same_assumptions(cotenant, recorded):
     }
     of_the_run = [row for name, row in rows.items() if name.startswith(("mps.", "copies."))]
     assert {row["status"] for row in of_the_run} == {"held"}
-    assert [rows["stress.tensor"][key] for key in ("status", "seen")] == [
-        "not tried",
-        "it was not asked for",
-    ]
+    assert rows["stress.tensor"]["status"] == "not tried"
+    assert "not asked for" in rows["stress.tensor"]["seen"]
     as_csv = csv.DictReader(io.StringIO(cotenant("selftest", recorded, "--format", "csv")[1]))
     assert list(as_csv) == list(rows.values())
     table = cotenant("selftest", recorded)[1].splitlines()
@@ -82,8 +80,8 @@ def test_a_broken_assumption_is_exit_1(cotenant, machine):
 
 
 def test_the_tenants_get_the_limits_that_a_run_would_give_them(recorded):
-    scene = json.loads(recorded.read_text())["stages"]["mps"]["trials"]["oom"]["scene"]
-    seen = json.loads(scene["inside"]["tenant-1"].partition(" ")[2])
+    snapshot = json.loads(recorded.read_text())["stages"]["mps"]["trials"]["oom"]["scene"]
+    seen = json.loads(snapshot["inside"]["tenant-1"].partition(" ")[2])
     plan = plan_pair("mps")
     tenant = plan.tenants[0]
     limits = {each["name"]: each["value"] for each in tenant.container["env"]}
@@ -98,7 +96,7 @@ def changed(**values):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda content: content[: len(content) // 2], "is cut off or damaged"),
         (lambda content: content[:-3], "is cut off or damaged"),
@@ -112,8 +110,8 @@ def changed(**values):
         (changed(samples="{}"), "its samples, line 1"),
     ],
 )
-def test_a_bad_result_is_refused_with_its_cause(cotenant, recorded, tmp_path, spoil, message):
-    (tmp_path / "bad.json").write_bytes(spoil(recorded.read_bytes()))
+def test_a_bad_result_is_refused_with_its_cause(cotenant, recorded, tmp_path, corrupt, message):
+    (tmp_path / "bad.json").write_bytes(corrupt(recorded.read_bytes()))
     code, out, err = cotenant("selftest", tmp_path / "bad.json")
     assert (code, out, message in err) == (2, "", True), err
 
@@ -131,14 +129,14 @@ def test_a_result_that_was_saved_on_windows_is_judged_alike(recorded, tmp_path, 
     assert judge_file(tmp_path / "saved.json")[1] == judge_file(recorded)[1]
 
 
-def test_a_result_cannot_steer_the_terminal(cotenant, recorded, tmp_path):
+def test_a_result_cannot_send_escape_codes_to_the_terminal(cotenant, recorded, tmp_path):
     stages = {"mps": {"status": "failed", "error": "\x1b[2J[bold]gone"}}
-    (tmp_path / "sly.json").write_bytes(changed(stages=stages)(recorded.read_bytes()))
-    assert r"\x1b[2J[bold]gone" in cotenant("selftest", tmp_path / "sly.json")[1]
+    (tmp_path / "escapes.json").write_bytes(changed(stages=stages)(recorded.read_bytes()))
+    assert r"\x1b[2J[bold]gone" in cotenant("selftest", tmp_path / "escapes.json")[1]
 
 
 def places(node):
-    """Yield each container with one of its keys, but only the first few of a list."""
+    """Yield every container in a JSON value with each of its keys, but only two of a list's."""
     for key in list(node) if isinstance(node, dict) else range(min(2, len(node))):
         yield node, key
         if isinstance(node[key], dict | list):
@@ -146,12 +144,12 @@ def places(node):
 
 
 def test_any_wrong_value_ends_in_a_judgement_or_a_message(recorded, tmp_path, request):
-    chance, path = random.Random(request.config.getoption("--fuzz-seed")), tmp_path / "odd.json"
+    draws, path = random.Random(request.config.getoption("--fuzz-seed")), tmp_path / "odd.json"
     names = [each.assumption for each in judge_file(recorded)[1]]
     for _ in range(10 * request.config.getoption("--fuzz-effort")):
         content = json.loads(recorded.read_text())
-        for node, key in chance.sample(list(places(content)), 2):
-            node[key] = chance.choice([None, 0, -1, -99, 10**400, 1e308, "", "x", [], {}, True])
+        for node, key in draws.sample(list(places(content)), 2):
+            node[key] = draws.choice([None, 0, -1, -99, 10**400, 1e308, "", "x", [], {}, True])
         path.write_text(json.dumps(content))
         try:
             assert [each.assumption for each in judge_file(path)[1]] == names

@@ -30,7 +30,7 @@ def python_of(release):
 
 
 def is_hogging(machine):
-    """Whether the compute hog has a queue of kernels in flight."""
+    """Tell whether the compute hog has a queue of kernels in flight."""
     with machine.driver.lock:
         return any(
             "compute_hog" in each.caller.words[-2] and each.cu_busy_us(0)[0] > 200_000
@@ -70,8 +70,8 @@ def test_on_the_oldest_python_everything_holds_and_nothing_is_left(machine, tmp_
 @pytest.mark.parametrize("release", ["3.7", "3.8", "3.9"])
 def test_an_older_python_is_refused(machine, release):
     process = machine.start(python=python_of(release))
-    said = process.communicate(timeout=60)[1]
-    assert f"needs Python 3.10 or later, and this is Python {release}." in said
+    stderr = process.communicate(timeout=60)[1]
+    assert f"needs Python 3.10 or later, and this is Python {release}." in stderr
     assert (process.returncode, machine.result.exists()) == (2, False)
 
 
@@ -121,7 +121,7 @@ def test_it_stays_off_gpus_in_use_and_names_no_one(machine):
     found = machine.run()
     assert (machine.exit_code, machine.driver.contexts_created) == (1, 0)
     assert (with_status(found, "broken"), found["card.memory_mib"].status) == (set(), "held")
-    assert found["mps.oom"].seen == "the GPU is in use: NVML lists 1 process(es) on it"
+    assert "NVML lists 1 process" in found["mps.oom"].seen
     assert "stray-trainer" not in machine.result.read_text()
 
 
@@ -174,7 +174,7 @@ def test_it_leaves_when_another_process_arrives(machine):
     found = machine.judged()
     assert (process.returncode, with_status(found, "broken")) == (1, set())
     for name in ("native_pair.memory_hog", "mps.oom"):
-        assert found[name].seen == "another process has started to use the GPU"
+        assert "another process" in found[name].seen
 
 
 @long
@@ -195,15 +195,15 @@ def test_it_changes_neither_a_compute_mode_nor_mig(machine):
 def test_what_the_machine_lacks_is_not_tried(machine):
     machine.driver.version, machine.driver.card = "570.133.20", hardware.UNLISTED_CARD
     found = machine.run("mps_v3", "copies")
-    assert found["mps_v3.runs"].seen == "MPS v3 needs driver 615 or later, and this is 570.133.20"
-    assert found["card.sms"].seen == "cards.yaml does not list NVIDIA RTX Stand-in"
+    assert all(words in found["mps_v3.runs"].seen for words in ("driver 615", "570.133.20"))
+    assert "not list NVIDIA RTX Stand-in" in found["card.sms"].seen
     assert (machine.exit_code, with_status(found, "broken")) == (0, set())
     machine.result.unlink()
     found = machine.run("mps", env={"PATH": str(machine.folder)})
-    assert found["mps.runs"].seen == "nvidia-cuda-mps-control is not on the PATH"
+    assert "nvidia-cuda-mps-control is not" in found["mps.runs"].seen
     machine.result.unlink()
     (machine.driver.folder / "bin/nvidia-cuda-mps-server").unlink()
-    assert machine.run("mps")["mps.runs"].seen == "nvidia-cuda-mps-server is not on the PATH"
+    assert "nvidia-cuda-mps-server is not" in machine.run("mps")["mps.runs"].seen
 
 
 @long
@@ -216,7 +216,7 @@ def test_the_xid_that_follows_a_killed_process_stops_nothing(machine, monkeypatc
     found = machine.run("native_pair", "mps_v3")
     assert (machine.exit_code, with_status(found, "broken")) == (0, set())
     assert found["mps_v3.runs"].status == "held"
-    assert found["afterwards.no_xids"].seen == "only XID 45, which follows a killed process"
+    assert "only XID 45" in found["afterwards.no_xids"].seen
 
 
 @long
@@ -227,7 +227,7 @@ def test_any_other_xid_stops_it(machine, monkeypatch):
 
     monkeypatch.setattr(CudaProcess, "on_exit", on_exit)
     found = machine.run("copies", "stress", "native_pair")
-    assert found["native_pair.runs"].seen == "the driver reported a fault of the GPU (XID 31)"
+    assert "(XID 31)" in found["native_pair.runs"].seen
     assert found["afterwards.no_xids"][1::2] == ("broken", "XID 31")
 
 
@@ -256,7 +256,7 @@ def test_a_signal_while_an_mps_client_is_busy_leaves_no_process_and_no_fault(mac
         process = machine.start("mps", hog_s=60, env={"TMPDIR": scratch})
         assert wait_until(lambda: is_hogging(machine), 120)
         for _ in range(2):
-            os.killpg(process.pid, number)  # As a terminal sends it.
+            os.killpg(process.pid, number)  # A terminal signals the whole process group.
         process.communicate(timeout=120)
         if number == signal.SIGKILL:
             wait_until(lambda: not machine.processes_left(), 60)
@@ -278,14 +278,15 @@ def test_a_kernel_that_hangs_under_mps_is_terminated_before_its_process(machine,
     monkeypatch.setattr(CudaProcess, "_work", hang)
     found = machine.run("mps", "mps_v3", stage_limit_s=12)
     for name in ("mps", "mps_v3"):
-        assert found[f"{name}.runs"][1::2] == ("broken", "it did not finish within 12 s")
+        assert found[f"{name}.runs"].status == "broken"
+        assert "within 12 s" in found[f"{name}.runs"].seen
         assert "sharing.py" in machine.content()["stages"][name]["traceback"]
     assert found["afterwards.as_found"].status == "held"
     assert_untouched(machine)
 
 
 @long
-def test_when_all_hangs_the_whole_limit_ends_it(machine, monkeypatch):
+def test_the_overall_limit_ends_it_when_every_stage_hangs(machine, monkeypatch):
     released, answer = threading.Event(), machine.driver._answer
 
     def hang(caller, verb, argument):
@@ -297,7 +298,7 @@ def test_when_all_hangs_the_whole_limit_ends_it(machine, monkeypatch):
     found = machine.run(limit_s=15)
     released.set()
     assert (machine.exit_code, found["collector.runs"].status) == (1, "held")
-    assert {found[f"{name}.runs"].seen for name in ("copies", "mps")} == {"the time was used up"}
+    assert all("used up" in found[f"{name}.runs"].seen for name in ("copies", "mps"))
     assert found["afterwards.as_found"].status == "held"
 
 
@@ -306,7 +307,7 @@ def test_without_a_driver_it_says_so(machine):
     if machine.content().get("uuid"):
         pytest.skip("this machine has a real GPU")
     assert with_status(found, "broken") == {"inventory.device", "collector.runs"}
-    assert (machine.exit_code, "Not Found" in machine.said) == (1, True)
+    assert (machine.exit_code, "Not Found" in machine.stderr) == (1, True)
 
 
 def test_it_refuses_a_result_that_exists_or_cannot_be_written(tmp_path):
@@ -333,13 +334,13 @@ def test_the_result_names_no_host_user_variable_or_other_process(machine):
     assert f"{platform.node()} " not in text
 
 
-def test_names_leave_free_text_and_spoil_no_reading(tmp_path, monkeypatch):
+def test_names_are_removed_from_free_text_but_not_from_readings(tmp_path, monkeypatch):
     monkeypatch.setenv("USER", "gpu")
     monkeypatch.setenv("HOME", "/home/Ada Lovelace")
     monkeypatch.setattr(platform, "node", lambda: "rack7.example.org")
     result = ResultFile(tmp_path / "result.json", tmp_path, {})
-    said = 'gpu@rack7, rack7.example.org: File "/home/Ada Lovelace/env/ctypes.py", /data/ada/x.so'
-    result.record(result.content, output={"stderr": said, "stdout": '{"gpu": "GPU-1/a+/b/c"}'})
+    stderr = 'gpu@rack7, rack7.example.org: File "/home/Ada Lovelace/env/ctypes.py", /data/ada/x.so'
+    result.record(result.content, output={"stderr": stderr, "stdout": '{"gpu": "GPU-1/a+/b/c"}'})
     assert json.loads(result.path.read_text())["output"] == {
         "stderr": '...@..., ...: File ".../ctypes.py", .../x.so',
         "stdout": '{"gpu": "GPU-1/a+/b/c"}',

@@ -21,8 +21,8 @@ class NotTriedError(Exception):
     """A stage does not apply to this machine."""
 
 
-class KeepOffError(Exception):
-    """The GPU must be left alone from now on."""
+class GpuUnavailableError(Exception):
+    """The GPU is in use, has faulted or is unsuitable, so no further stage may use it."""
 
 
 class Gpu:
@@ -35,7 +35,7 @@ class Gpu:
             folder.mkdir()
         self.collector: Program | None = None
         self.uuid = ""
-        # What NVML and the probe said of it while it was idle.
+        # What NVML (outside) and the probe (inside) reported while the GPU was idle.
         self.outside: Message = {}
         self.inside: Message = {}
         self.driver = ""
@@ -45,6 +45,7 @@ class Gpu:
         return {"CUDA_VISIBLE_DEVICES": self.uuid}
 
     def call(self, action: str, **request: object) -> Message:
+        """Call an action of the collector."""
         assert self.collector
         answer: Message = self.collector.call(action, **request)
         return answer
@@ -59,11 +60,11 @@ class Gpu:
             cause = inspection["now"]["error"] or "NVML lists none"
             raise ProgramError(f"found no GPU with a working NVIDIA driver; {cause}")
         gpus = self._allowed(gpus)
-        self.outside = next((each for each in gpus if not self._why_unfit(each)), gpus[0])
+        self.outside = next((each for each in gpus if not self._why_unusable(each)), gpus[0])
         self.uuid = self.outside["uuid"]
         self.result.record(self.result.content, uuid=self.uuid)
-        if reason := self._why_unfit(self.outside):
-            raise KeepOffError(reason)
+        if reason := self._why_unusable(self.outside):
+            raise GpuUnavailableError(reason)
         markers = {name: str(folder) for name, folder in self.markers.items()}
         nvml = {"devices": {self.uuid: "gpu0"}, "markers": markers}
         self.collector = self._start_collector(
@@ -73,11 +74,11 @@ class Gpu:
             }
         )
         self.result.record(stage, described=self.call("describe"))
-        if not wait_until(self._is_at_rest, _SETTLE_LIMIT_S):
+        if not wait_until(self._is_idle, _SETTLE_LIMIT_S):
             if not self.store_samples():
                 errors = self.collector.output()["stderr"]
                 raise ProgramError(f"the collector took no sample: {errors}")
-            raise KeepOffError("the GPU is in use: NVML shows that it is busy")
+            raise GpuUnavailableError("the GPU is in use: NVML shows that it is busy")
         self.require_no_xids()  # The first call starts the watch for them.
         self.inside = self.look(self.env)
         self.result.record(stage, inside=as_printed(self.inside))
@@ -85,27 +86,27 @@ class Gpu:
     def require_idle(self) -> None:
         """Wait for our own ended processes to leave the GPU, and refuse to share it with others."""
         self.require_no_xids()
-        if not wait_until(lambda: not self._why_unfit(self.now()), _SETTLE_LIMIT_S):
-            raise KeepOffError(self._why_unfit(self.now()) or "the GPU was in use")
+        if not wait_until(lambda: not self._why_unusable(self.inspect()), _SETTLE_LIMIT_S):
+            raise GpuUnavailableError(self._why_unusable(self.inspect()) or "the GPU was in use")
 
-    def require_only_ours(self, count: int, used_mib: float | None) -> float:
+    def require_no_other_user(self, count: int, used_mib: float | None) -> float:
         """Refuse to go on if more than `count` processes or `used_mib` are on the GPU.
 
         Inside a container, older drivers list the host's PIDs and newer ones hide the processes
-        outside it. So this counts processes and memory, and goes by no PID. Return the MiB in use.
+        outside it. So this counts processes and memory, and ignores PIDs. Return the MiB in use.
         """
 
         def is_ours() -> bool:
-            gpu = self.now()
+            gpu = self.inspect()
             added_mib = (gpu["memory_used_mib"] or 0) - used_mib if used_mib else 0
             return len(gpu["processes"] or []) <= count and added_mib <= self.settings["idle_mib"]
 
         if not wait_until(is_ours, _SETTLE_LIMIT_S):
-            raise KeepOffError("another process has started to use the GPU")
-        return float(self.now()["memory_used_mib"] or 0)
+            raise GpuUnavailableError("another process has started to use the GPU")
+        return float(self.inspect()["memory_used_mib"] or 0)
 
-    def now(self) -> Message:
-        """Return what NVML says of the GPU."""
+    def inspect(self) -> Message:
+        """Return NVML's current report on the GPU."""
         inspection = self.call("inspect")["now"]
         for gpu in inspection["gpus"]:
             if gpu["uuid"] == self.uuid:
@@ -119,12 +120,15 @@ class Gpu:
 
     def require_no_xids(self) -> None:
         if xids := faults_among(self.xids()):
-            raise KeepOffError(f"the driver reported a fault of the GPU (XID {xids[0]})")
+            raise GpuUnavailableError(f"the driver reported a fault of the GPU (XID {xids[0]})")
 
     def look(
         self, env: Mapping[str, str], report: Path | None = None, pids: Collection[int] = ()
     ) -> Message:
-        """Return what the probe sees under `env`, but of no other variable or process."""
+        """Run the probe under `env`, and return its report.
+
+        Variables outside `env` and processes outside `pids` are left out, for privacy.
+        """
         probe = self.processes.run("gpu_probe.py", "look", report or os.devnull, env=env)
         output = probe.finish()
         _, found, rest = output["stdout"].partition(_PROBE_MARK)
@@ -161,9 +165,9 @@ class Gpu:
         first = self.look({name: os.environ[name] for name in names if name in os.environ})
         if allowed := [each for each in gpus if each["uuid"] == first["uuid"]]:
             return allowed
-        raise KeepOffError(f"CUDA_VISIBLE_DEVICES leaves no GPU ({first['error']})")
+        raise GpuUnavailableError(f"CUDA_VISIBLE_DEVICES leaves no GPU ({first['error']})")
 
-    def _why_unfit(self, gpu: Message) -> str | None:
+    def _why_unusable(self, gpu: Message) -> str | None:
         if gpu["mig_enabled"]:
             return "the GPU is in MIG mode, which the self-check does not change"
         if gpu["memory_used_mib"] is None:
@@ -174,7 +178,7 @@ class Gpu:
             return f"the GPU is in use: {gpu['memory_used_mib']} MiB of its memory are taken"
         return None
 
-    def _is_at_rest(self) -> bool:
+    def _is_idle(self) -> bool:
         samples = [json.loads(line) for line in self.store_samples().splitlines()]
         rates = [
             each["values"].get("utilization_pct", 0)

@@ -23,6 +23,8 @@ _DORMANT_GRAPHICS_BYTES = 16 * 2**20
 
 
 class OwnersByFolder(sources.ProcessOwners):
+    """Finds the tenant of a process by its working folder, in place of a mount point."""
+
     def owner(self, pid: int | str) -> str | None:
         """Return the tenant whose marker is the process's working folder."""
         try:
@@ -38,11 +40,12 @@ class OwnersByFolder(sources.ProcessOwners):
 
 
 def _hide_dormant_graphics() -> None:
-    # Not at the top, since only the collector needs NVML's binding.
+    """Make NVML's process lists omit graphics processes that hold only a few MiB."""
+    # This import is here because only the collector needs NVML's binding.
     import nvml_library
 
     def ask_about_processes(function: Callable[..., Any], *arguments: object) -> Any:
-        found = nvml_library.ask(function, *arguments)
+        found = nvml_library.try_call(function, *arguments)
         if "Graphics" not in function.__name__ or not isinstance(found, list):
             return found
         return [

@@ -17,11 +17,10 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from .gpu import Gpu, KeepOffError, NotTriedError
-from .loads import record_copies, record_stress
-from .processes import Processes, ProgramError, Stopped, Timer
+from .gpu import TENANTS, Gpu, GpuUnavailableError, NotTriedError
+from .processes import Processes, Program, ProgramError, Stopped, Timer, wait_until
 from .result_file import Message, ResultFile
-from .sharing import CONFIGURATIONS, Pair
+from .sharing import CONFIGURATIONS, TenantPair
 
 Stage = Callable[[Gpu, Message], None]
 
@@ -29,31 +28,74 @@ Stage = Callable[[Gpu, Message], None]
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 # MPS makes sockets in the work folder, and a socket's path may have only 107 bytes.
 _LONGEST_TEMPORARY_FOLDER = 32
-# Debian keeps the MPS server in the first, and GKE mounts the driver's programs in the second.
+# Debian keeps the MPS server in /usr/sbin, and GKE mounts the driver's programs in the other
+# folder.
 _DRIVER_PROGRAM_FOLDERS = ("/usr/sbin", "/usr/local/nvidia/bin")
 # The last stage has this long even if the time is used up, since it shows what a hang has left.
 _AFTERWARDS_LIMIT_S = 8
 _SEAL_LIMIT_S = 2
+# A stress ends by itself after this long, in case the recorder has died.
+_STRESS_LIMIT_S = 60
 
 
 def _sharing(name: str) -> Stage:
-    return lambda gpu, stage: Pair(gpu, stage, CONFIGURATIONS[name]).record()
+    return lambda gpu, stage: TenantPair(gpu, stage, CONFIGURATIONS[name]).record()
 
 
 def _record_inventory(gpu: Gpu, stage: Message) -> None:
     gpu.result.record(stage, output=gpu.processes.run("gpu_inventory.py").finish())
 
 
+def _record_stress(gpu: Gpu, stage: Message) -> None:
+    """Record the times of an idle step and of each load, to match with the collector's samples."""
+    gpu.require_idle()
+    steps = gpu.result.section(stage, "steps")
+    gpu.result.record(steps, idle=_wait_one_step(gpu))
+    for load, duty_pct in gpu.settings["stresses"]:
+        gpu.require_idle()
+        arguments = (gpu.uuid, load, duty_pct, _STRESS_LIMIT_S)
+        folder = gpu.markers[TENANTS[0]]
+        stress = gpu.processes.run("gpu_stress.py", *arguments, env=gpu.env, cwd=folder)
+        step: Message = {"load": load, "duty_pct": duty_pct}
+        if _has_begun(stress):
+            step |= _wait_one_step(gpu)
+            stress.process.terminate()
+        gpu.result.record(steps, **{f"{load}_{duty_pct}": step | {"output": stress.finish()}})
+        gpu.store_samples()
+
+
+def _record_copies(gpu: Gpu, stage: Message) -> None:
+    gpu.require_idle()
+    sizes_mib = gpu.settings["copy_sizes_mib"]
+    probe = gpu.processes.run(
+        "probe_gpu_copies.py", gpu.settings["copies"], *sizes_mib, env=gpu.env
+    )
+    gpu.result.record(stage, sizes_mib=sizes_mib, output=probe.finish())
+
+
+def _has_begun(stress: Program) -> bool:
+    wait_until(lambda: "stressing" in stress.read("stdout") or stress.process.poll() is not None)
+    return stress.process.poll() is None
+
+
+def _wait_one_step(gpu: Gpu) -> Message:
+    """Sleep for the length of a stress step, and return its start and end."""
+    start_ns = time.time_ns()
+    time.sleep(gpu.settings["stress_s"])
+    return {"start_ns": start_ns, "end_ns": time.time_ns()}
+
+
 def _record_afterwards(gpu: Gpu, stage: Message) -> None:
-    with contextlib.suppress(KeepOffError):
+    with contextlib.suppress(GpuUnavailableError):
         gpu.require_idle()
     gpu.result.record(stage, inspection=gpu.call("inspect"), xids=gpu.xids())
 
 
-# The short stages without faults come first, so that a slow or failing one does not cost them.
+# The short stages without faults come first, so that they are recorded even if a later stage hangs
+# or fails.
 _OPTIONAL_STAGES: dict[str, Stage] = {
-    "copies": record_copies,
-    "stress": record_stress,
+    "copies": _record_copies,
+    "stress": _record_stress,
     "native_pair": _sharing("native_pair"),
     "mps": _sharing("mps"),
     "mps_v3": _sharing("mps_v3"),
@@ -73,10 +115,10 @@ class Recorder:
     def __init__(self, gpu: Gpu, timer: Timer, deadline: float) -> None:
         self._gpu, self._result, self._timer, self._deadline = gpu, gpu.result, timer, deadline
         # Why no further stage may use the GPU.
-        self._keep_off: str | None = None
+        self._stop_reason: str | None = None
 
     def run(self, chosen: list[str]) -> bool:
-        """Return whether every chosen stage that applies to this machine ran to its end."""
+        """Run the stages, and tell whether every chosen one that applies here ran to its end."""
         stages = self._result.section(self._result.content, "stages")
         try:
             for name in STAGES:
@@ -95,17 +137,17 @@ class Recorder:
 
     def _run_stage(self, name: str, stage: Message) -> None:
         gpu, started = self._gpu, time.monotonic()
-        if self._keep_off and not (name == "afterwards" and gpu.inside):
-            self._result.record(stage, status="stopped", error=self._keep_off)
+        if self._stop_reason and not (name == "afterwards" and gpu.inside):
+            self._result.record(stage, status="stopped", error=self._stop_reason)
             return
         self._result.record(stage, status="stopped", error="the self-check was cut off")
         cpu_s = self._collector_cpu_s()
         status, error = self._outcome(name, stage)
         self._result.record(stage, status=status, error=error)
-        if gpu.processes.clear(keep=gpu.collector):
-            self._keep_off = self._keep_off or f"a process of `{name}` is stuck in the driver"
+        if gpu.processes.clear(spare=gpu.collector):
+            self._stop_reason = self._stop_reason or f"a process of `{name}` is stuck in the driver"
         if name == "collector" and status != "done":
-            self._keep_off = self._keep_off or error
+            self._stop_reason = self._stop_reason or error
         if gpu.collector:
             with contextlib.suppress(ProgramError):
                 gpu.store_samples(_SEAL_LIMIT_S)
@@ -126,14 +168,14 @@ class Recorder:
                 STAGES[name](self._gpu, stage)
         except NotTriedError as error:
             return "skipped", str(error)
-        except KeepOffError as error:
-            self._keep_off = str(error)
+        except GpuUnavailableError as error:
+            self._stop_reason = str(error)
         except Stopped:
             self._result.record(stage, traceback=traceback.format_exc())
             if not self._timer.interruption and limit_s <= left_s:
                 return "failed", f"it did not finish within {limit_s} s"
             was_interrupted = self._timer.interruption
-            self._keep_off = "it was interrupted" if was_interrupted else "the time was used up"
+            self._stop_reason = "it was interrupted" if was_interrupted else "the time was used up"
         except ProgramError as error:
             return "failed", str(error)
         except Exception as error:  # noqa: BLE001 - the other stages are still worth recording.
@@ -141,7 +183,7 @@ class Recorder:
             return "failed", f"{type(error).__name__}: {error}"
         else:
             return "done", None
-        return "stopped", self._keep_off
+        return "stopped", self._stop_reason
 
     def _collector_cpu_s(self) -> float:
         with contextlib.suppress(OSError):
@@ -191,6 +233,7 @@ def _is_in_container() -> bool:
 
 
 def main() -> int:
+    """Record the result file, and return the exit status."""
     started, arguments, timer = time.monotonic(), _arguments(), Timer()
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), *_DRIVER_PROGRAM_FOLDERS])
     try:
@@ -212,9 +255,9 @@ def main() -> int:
             _say(f"Recording to {arguments.result}. This takes less than three minutes.")
             gpu = Gpu(Processes(work), result, settings)
             recorder = Recorder(gpu, timer, started + settings["limit_s"])
-            is_whole = recorder.run(arguments.only or list(_OPTIONAL_STAGES))
+            is_complete = recorder.run(arguments.only or list(_OPTIONAL_STAGES))
     except OSError as error:
         _say(f"error: cannot write {arguments.result} or a temporary folder: {error}")
         return 2
     _say(f"Wrote {arguments.result}. Judge it with: cotenant selftest {arguments.result}")
-    return 128 + timer.interruption if timer.interruption else int(not is_whole)
+    return 128 + timer.interruption if timer.interruption else int(not is_complete)

@@ -37,7 +37,10 @@ class Stopped(BaseException):
 
 
 class Timer:
-    """Breaks off whatever runs inside `limit`. Outside of it, a signal is only noted."""
+    """Raises `Stopped` inside `limit` when time is up or a signal arrives.
+
+    Outside `limit`, a signal is only noted in `interruption`.
+    """
 
     def __init__(self) -> None:
         self.interruption: int | None = None
@@ -69,7 +72,10 @@ class Timer:
 
 
 def wait_until(condition: Callable[[], object], limit_s: float = float("inf")) -> bool:
-    """Return whether `condition` came true in time."""
+    """Poll `condition`, and tell whether it came true in time.
+
+    The recorder cannot import cotenant's function of this name.
+    """
     deadline = time.monotonic() + limit_s
     while not condition():
         if time.monotonic() > deadline:
@@ -79,7 +85,10 @@ def wait_until(condition: Callable[[], object], limit_s: float = float("inf")) -
 
 
 class Program:
-    """A process in a session of its own, where Ctrl-C cannot end it with kernels in flight."""
+    """A running pod program.
+
+    It has a session of its own, so that Ctrl-C cannot end it with kernels in flight.
+    """
 
     def __init__(
         self,
@@ -92,7 +101,7 @@ class Program:
     ) -> None:
         self.name, self.folder = name, folder
         self._connection = connections[0] if connections else None
-        theirs = connections[1] if connections else None
+        child_end = connections[1] if connections else None
         self._numbers = itertools.count()
         with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as errors:
             self.process = subprocess.Popen(
@@ -102,13 +111,13 @@ class Program:
                 stderr=errors,
                 cwd=cwd,
                 env=env,
-                pass_fds=[theirs.fileno()] if theirs else [],
+                pass_fds=[child_end.fileno()] if child_end else [],
                 start_new_session=True,
-                # It then stops even if the recorder is killed.
+                # The program gets SIGTERM even if the recorder is killed.
                 preexec_fn=lambda: _LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
             )
-        if theirs:
-            theirs.close()
+        if child_end:
+            child_end.close()
 
     def call(self, action: str, limit_s: float | None = None, /, **request: object) -> Any:
         """Return the program's answer. Late answers to calls that were broken off are dropped."""
@@ -127,6 +136,7 @@ class Program:
         raise ProgramError(f"{self.name} did not answer `{action}` within {limit_s} s")
 
     def read(self, name: str) -> str:
+        """Return the text of a file in the program's folder, such as `stdout`."""
         return (self.folder / name).read_text(errors="replace")
 
     def output(self) -> Message:
@@ -142,13 +152,16 @@ class Program:
         return self.output()
 
     def log(self) -> Message:
-        """Return the end of what it has printed. The probe's report names others' processes."""
+        """Return the end of the program's output.
+
+        The probe's report is left out, since it names other users' processes.
+        """
         printed = "" if self.name == "gpu_probe.py" else self.read("stdout")
         streams = {"raw": printed, "stderr": self.read("stderr")}
         return {key: text[-_LOG_CHARACTERS:] for key, text in streams.items() if text.strip()}
 
     def pids(self) -> list[int]:
-        """Return its own PID and those of the processes that it has started."""
+        """Return the PIDs of the program and of the processes that it has started."""
         return [each.pid for each in _all_processes() if each.session == self.process.pid]
 
     def cpu_s(self) -> float:
@@ -175,7 +188,8 @@ class Processes:
         self._env = {
             **{name: text for name, text in os.environ.items() if not name.startswith(dropped)},
             "CUDA_CACHE_PATH": str(work / "cache"),
-            # An empty folder, or a process would join any MPS daemon that the machine runs.
+            # This folder has no pipes, so that no process joins an MPS daemon that the machine
+            # runs.
             "CUDA_MPS_PIPE_DIRECTORY": str(work / "cache"),
             "PYTHONUNBUFFERED": "1",
         }
@@ -200,20 +214,20 @@ class Processes:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
     ) -> Program:
-        """Start a pod program that answers calls. `before` are words ahead of its command."""
+        """Start a pod program that answers calls. `before` is a prefix for its command line."""
         folder, connections = self._new_folder(), Pipe()
         settings = settings | {"port": connections[1].fileno(), "folder": str(folder)}
         launcher = [sys.executable, self.programs / "launcher.py", self.programs / script]
         command = [*before, *launcher, json.dumps(settings)]
         return self._start(settings.get("name", script), command, folder, cwd, env, connections)
 
-    def clear(self, keep: Program | None = None) -> int:
-        """End every process but `keep`, and return the number that even SIGKILL did not end.
+    def clear(self, spare: Program | None = None) -> int:
+        """End every process but `spare`, and return the number that even SIGKILL did not end.
 
         MPS clients go first and the daemon last, since killing a busy client is a GPU fault.
         """
-        spared = {*self._inherited, *([keep.process.pid] if keep else [])}
-        clients = [each for each in self._started if each not in (keep, self.mps_daemon)]
+        spared = {*self._inherited, *([spare.process.pid] if spare else [])}
+        clients = [each for each in self._started if each not in (spare, self.mps_daemon)]
         sessions = {each.process.pid for each in clients}
 
         def client_pids() -> list[int]:
@@ -230,12 +244,12 @@ class Processes:
             daemon.process.terminate()
             wait_until(lambda: not _reap(spared), _QUIT_LIMIT_S)
         wait_until(lambda: not _kill([each.pid for each in _reap(spared)]), _KILL_LIMIT_S)
-        self._ended += [each for each in self._started if each is not keep]
-        self._started, self.mps_daemon = [keep] if keep else [], None
+        self._ended += [each for each in self._started if each is not spare]
+        self._started, self.mps_daemon = [spare] if spare else [], None
         return len(_reap(spared))
 
     def take_logs(self) -> list[Message]:
-        """Return what the programs printed that `clear` has ended since the last call."""
+        """Return the logs of the programs that `clear` has ended since the last call."""
         ended, self._ended = self._ended, []
         return [{"program": each.name, **log} for each in ended if (log := each.log())]
 

@@ -1,4 +1,4 @@
-"""Writes the result file, whole at every moment and with nothing that names a person or a host."""
+"""Writes the result file, which is always complete JSON and names no person or host."""
 
 import contextlib
 import json
@@ -14,12 +14,14 @@ from typing import Any
 Message = dict[str, Any]
 
 FORMAT, FORMAT_VERSION = "cotenant-selftest", 1
-# The keys under which other programs' own words are kept.
+# The keys that hold other programs' free text.
 _FREE_TEXT = ("error", "raw", "stderr", "traceback")
 _FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s"'=(\[,:])/[^\s"',:]+/""")
 
 
 class ResultFile:
+    """The result's content, which is scrubbed and saved whenever something is recorded."""
+
     def __init__(self, path: Path, work: Path, heading: Message) -> None:
         self.path = path
         self.content: Message = {"format": FORMAT, "format_version": FORMAT_VERSION, **heading}
@@ -31,7 +33,7 @@ class ResultFile:
             names.append(account.pw_name)
             folders.append(account.pw_dir)
         self._names = re.compile(rf"(?<![^\W_])({_any_of(names)})(?![^\W_])")
-        # These may hold spaces, at which the pattern for any path would stop.
+        # These folders may hold spaces, at which the general pattern for a path would stop.
         self._folders = re.compile(rf"({_any_of([each for each in folders if each != '/'])})(?=/)")
         self.save()
 
@@ -61,7 +63,7 @@ class ResultFile:
     def scrubbed(self, value: Any, is_free_text: bool = False) -> Any:
         """Return `value` without folders, and its free text without the user's and host's names.
 
-        Names are left in other text, since a user called `gpu` must not spoil a reading.
+        Names are left in other text, since a user called `gpu` must not corrupt a reading.
         """
         if isinstance(value, dict):
             return {key: self.scrubbed(each, key in _FREE_TEXT) for key, each in value.items()}

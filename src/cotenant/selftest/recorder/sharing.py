@@ -18,6 +18,8 @@ _MPS_PROGRAMS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 
 class Configuration(NamedTuple):
+    """A sharing mode with its options, and the faults that are tried under it."""
+
     mode: str
     options: dict[str, str]
     mps_version: int | None
@@ -34,8 +36,8 @@ CONFIGURATIONS = {
 }
 
 
-class Pair:
-    """A compute loop and an offender, with half of the GPU each."""
+class TenantPair:
+    """Two tenants with half of the GPU each: a compute loop as the victim, and an offender."""
 
     def __init__(self, gpu: Gpu, stage: Message, configuration: Configuration) -> None:
         self._gpu, self._stage, self._configuration = gpu, stage, configuration
@@ -47,6 +49,7 @@ class Pair:
         self._used_mib: float | None = None
 
     def record(self) -> None:
+        """Start the tenants, and record a trial of each of the configuration's faults."""
         self._require_support()
         self._gpu.require_idle()
         self._gpu.call("mark", name="idle", anew=True)
@@ -57,7 +60,7 @@ class Pair:
         self._look(VICTIM, loop)
         trials = self._result.section(self._stage, "trials")
         for fault in self._configuration.faults:
-            self._try(fault, loop, self._result.section(trials, fault))
+            self._run_trial(fault, loop, self._result.section(trials, fault))
 
     def _require_support(self) -> None:
         version, gpu = self._configuration.mps_version, self._gpu
@@ -114,7 +117,7 @@ class Pair:
             raise ProgramError(f"the compute loop failed: {progress['problem']}")
         return progress
 
-    def _try(self, fault: str, loop: Program, trial: Message) -> None:
+    def _run_trial(self, fault: str, loop: Program, trial: Message) -> None:
         gpu = self._gpu
         offender = self._start_tenant(OFFENDER, role="offender", fault=fault)
         wait_until(lambda: {"armed", "ended_ns"} & set(offender.call("state")))
@@ -125,17 +128,17 @@ class Pair:
         loop.call("begin", trial=fault)
         time.sleep(self._settings["baseline_s"])
         wait_until(lambda: self._progress(loop)["completed"] >= _BASELINE_STEPS)
-        # The tenants, and the server that MPS runs for them.
+        # Our processes on the GPU are the tenants, and any server that MPS runs for them.
         count = len(TENANTS) + bool(self._daemon)
-        used_mib = gpu.require_only_ours(count, self._used_mib)
+        used_mib = gpu.require_no_other_user(count, self._used_mib)
         self._used_mib = self._used_mib or used_mib
-        scene = {
+        snapshot = {
             "inside": self._inside,
             "outside": gpu.call("inspect"),
             "mps": self._daemon and self._daemon.call("clients"),
             "pids": {VICTIM: loop.pids(), OFFENDER: offender.pids()},
         }
-        self._result.record(trial, scene=scene)
+        self._result.record(trial, scene=snapshot)
         if fault == "terminate_busy" and self._daemon:
             termination = self._daemon.call("terminate", pids=offender.pids())
             self._result.record(trial, termination=termination)
@@ -148,15 +151,15 @@ class Pair:
         gpu.require_no_xids()
         offender.process.terminate()
         offender.finish()
-        # The next test of the memory cap needs what a hog has held.
-        gpu.require_only_ours(count, self._used_mib)
+        # Wait until a hog's memory is free, since the next test of the memory cap needs it.
+        gpu.require_no_other_user(count, self._used_mib)
 
     def _inject(self, fault: str, offender: Program) -> Message:
         """Inject the fault, watch for a while, and return the offender's account of it."""
         # An offender that MPS has failed to terminate gets busy, and would never end by itself.
-        signs = {"ended_ns"} if fault == "kill_busy" else {"ended_ns", "busy_ns"}
+        awaited_facts = {"ended_ns"} if fault == "kill_busy" else {"ended_ns", "busy_ns"}
         offender.call("inject")
-        wait_until(lambda: signs & set(offender.call("state")))
+        wait_until(lambda: awaited_facts & set(offender.call("state")))
         time.sleep(self._settings["hog_s" if fault in _HOGS else "watch_s"])
         facts: Message = offender.call("stop")
         return facts
