@@ -2,7 +2,7 @@
 # needs only a POSIX shell, date, head and sleep. No argument is ever read as shell text.
 #
 #   run FOLDER PROGRAMS SETTINGS LIMIT_S ROUNDS PAUSE_S TIMING [PHASE HEADING COUNT WORD...]...
-#   stop FOLDER       ends the run that works in FOLDER, after it has run its `last` steps
+#   stop FOLDER       ends the run that works in FOLDER. Its steps of the phase `last` still run
 #   listening PORT    succeeds once a worker's server is up, without connecting to it
 
 MAX_BYTES=4194304
