@@ -1,7 +1,4 @@
-"""Writes a bundle: whole, or not at all.
-
-Every stored row of a study or of a run, from one moment.
-"""
+"""Exports a study or a run as a bundle, which is written completely or not at all."""
 
 import gc
 import hashlib
@@ -24,13 +21,13 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.secrets import MARK, credentials_behind
 from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import STORED, Contents, raw_file, sha256_of, table_file
-from cotenant.exchange.bundle.rerun import own_templates, rerun_of
+from cotenant.exchange.bundle.rerun import bundled_templates, rerun_of
 from cotenant.exchange.bundle.scrubbing import (
     PrivateTexts,
     Scrubber,
-    after_a_line,
-    pieces,
-    whole_text,
+    last_line_end,
+    read_chunks,
+    read_text,
 )
 from cotenant.exchange.bundle.table_files import (
     BATCH_BYTES,
@@ -48,26 +45,60 @@ from cotenant.warehouse.bulk import driver_connection
 from cotenant.warehouse.tables import device_samples, runs, studies
 
 
+def export_bundle(
+    engine: Engine, subject_id: UUID, out: Path, anonymise: bool = False, store: Path | None = None
+) -> Verification:
+    """Write a bundle to `out`, verify it, and return the result of the verification.
+
+    `store` is the artifact store's folder, if that is not where the runs wrote it.
+    """
+    require_free(out)
+    try:
+        with whole_folder(out, last=layout.PROVENANCE_HASH) as draft:
+            _write(engine, subject_id, draft, anonymise, store)
+            gc.collect()  # The scrubber and its caches refer to each other.
+            return verify_bundle(draft)
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}") from None
+
+
+def require_free(out: Path) -> None:
+    """Raise an error unless `out` is absent or an empty folder."""
+    try:
+        is_taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise InputError(f"{out}: {error.strerror}") from None
+    if is_taken:
+        raise InputError(f"{out} exists and is not an empty folder; nothing is ever overwritten")
+
+
 @contextmanager
-def stored_rows(engine: Engine, subject_id: UUID) -> Iterator["StoredRows"]:
+def _stored_rows(engine: Engine, subject_id: UUID) -> Iterator["_StoredRows"]:
+    """Yield a reader for the rows of a study or a run, from one snapshot of the database."""
     with engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
         connection.exec_driver_sql("SET LOCAL TimeZone = 'UTC'")
-        # Every row will be fetched, so the quickest start is not the quickest way.
+        # Every row will be fetched, so the planner should optimise for the total time.
         connection.exec_driver_sql("SET LOCAL cursor_tuple_fraction = 1")
-        yield StoredRows(connection, subject_id)
+        yield _StoredRows(connection, subject_id)
 
 
-class StoredRows:
+class _StoredRows:
+    """The rows in the warehouse that belong to one study or run."""
+
     def __init__(self, connection: Connection, subject_id: UUID) -> None:
         self._connection = connection
         imported = select(runs.c.study_id).where(runs.c.origin != "measured")
-        # An imported run's figures can be checked only against the sources of its whole study.
+        # An imported run is exported with its whole study, since only the study's sources verify
+        # it.
         self.subject_id: UUID = (
             connection.scalar(imported.filter_by(run_id=subject_id)) or subject_id
         )
 
     def small_tables(self) -> dict[str, TableData]:
-        """Read all but the large ones. A run that is taken out of its study becomes a lone run."""
+        """Read every table except the large ones, and refuse a study that is still running.
+
+        A run that is exported without its study loses its study id and its round.
+        """
         tables = {name: self._read(each) for name, each in STORED.items() if name not in GROUPED_BY}
         for row in (*tables["studies"].rows, *tables["runs"].rows):
             if row["status"] == "running":
@@ -77,19 +108,21 @@ class StoredRows:
             raise InputError(f"{self.subject_id} has no run, so there is nothing to export")
         if not tables[studies.name].rows:
             tables["runs"].rows[0] |= {"study_id": None, "round": None}
-        # That it came here in a bundle is true of this warehouse alone.
+        # Having been imported from a bundle is a fact about this warehouse, not about the results.
         imports = tables["imports"].rows
         imports[:] = [row for row in imports if row["kind"] != "bundle"]
         return tables
 
     def batches(self, table: Table) -> Generator[list[Row], None, None]:
-        return self._fetch(self._own(table))
+        """Yield a large table's rows in batches, in the order of its primary key."""
+        return self._fetch(self._select_rows(table))
 
     def distinct_texts(self, table: Table) -> Iterator[list[Row]]:
-        own = select(*text_columns(table)).where(_belongs(table, self.subject_id))
-        return self._fetch(own.distinct())
+        """Yield the distinct values of a large table's text and JSON columns, in batches."""
+        query = select(*_text_columns(table)).where(_belongs(table, self.subject_id))
+        return self._fetch(query.distinct())
 
-    def _own(self, table: Table) -> Select[Any]:
+    def _select_rows(self, table: Table) -> Select[Any]:
         return select(table).where(_belongs(table, self.subject_id)).order_by(*table.primary_key)
 
     def _read(self, table: Table) -> TableData:
@@ -98,11 +131,12 @@ class StoredRows:
                 str(name): value.astimezone(UTC) if isinstance(value, datetime) else value
                 for name, value in row.items()
             }
-            for row in self._connection.execute(self._own(table)).mappings()
+            for row in self._connection.execute(self._select_rows(table)).mappings()
         ]
         return TableData(table.c.keys(), rows)
 
     def _fetch(self, query: Select[Any]) -> Generator[list[Row], None, None]:
+        """Yield a query's rows from a server-side cursor, in batches of about BATCH_BYTES."""
         compiled = query.compile(self._connection)
         driver = driver_connection(self._connection)
         with driver.cursor("export", row_factory=dict_row, binary=True) as cursor:
@@ -115,12 +149,13 @@ class StoredRows:
                 size = max(1, min(BATCH_ROWS, BATCH_BYTES // (8 * gaps + 1)))
 
 
-def text_columns(table: Table) -> list[Column[Any]]:
+def _text_columns(table: Table) -> list[Column[Any]]:
     """Return the columns of a large table that could hold a private text."""
     return [each for each in table.columns if isinstance(each.type, Text | JSONB)]
 
 
 def _belongs(table: Table, subject_id: UUID) -> ColumnElement[bool]:
+    """Return the condition that selects a table's rows of one study or run."""
     if table is runs:
         return or_(runs.c.run_id == subject_id, runs.c.study_id == subject_id)
     for name in ("subject_id", "study_id"):
@@ -132,33 +167,11 @@ def _belongs(table: Table, subject_id: UUID) -> ColumnElement[bool]:
     return link.parent.in_(select(link.column).where(_belongs(link.column.table, subject_id)))
 
 
-def export_bundle(
-    engine: Engine, subject_id: UUID, out: Path, anonymise: bool = False, store: Path | None = None
-) -> Verification:
-    """`store` is where the artifact store is to be found, if not where the runs wrote it."""
-    require_free(out)
-    try:
-        with whole_folder(out, last=layout.PROVENANCE_HASH) as draft:
-            _write(engine, subject_id, draft, anonymise, store)
-            gc.collect()  # The scrubber and its caches refer to each other.
-            return verify_bundle(draft)
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}") from None
-
-
-def require_free(out: Path) -> None:
-    try:
-        is_taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
-    except OSError as error:
-        raise InputError(f"{out}: {error.strerror}") from None
-    if is_taken:
-        raise InputError(f"{out} exists and is not an empty folder; nothing is ever overwritten")
-
-
 def _write(
     engine: Engine, subject_id: UUID, folder: Path, anonymise: bool, store: Path | None
 ) -> None:
-    with stored_rows(engine, subject_id) as stored:
+    """Write a bundle's tables, raw files, templates and provenance into `folder`."""
+    with _stored_rows(engine, subject_id) as stored:
         contents = Contents(folder, stored.subject_id, stored.small_tables())
         raw_files = [(row, find_artifact(row, store)) for row in contents.rows("artifacts")]
         scrubber = Scrubber(_private_texts(contents, stored, raw_files, anonymise), anonymise)
@@ -177,9 +190,9 @@ def _write(
             raise CotenantError(f"The file name {name!r} leads out of the bundle")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            for piece in [content] if isinstance(content, bytes) else content:
-                file.write(piece)
-                digest.update(piece)
+            for chunk in [content] if isinstance(content, bytes) else content:
+                file.write(chunk)
+                digest.update(chunk)
         files[name] = digest.hexdigest()
         return files[name]
 
@@ -190,7 +203,7 @@ def _write(
         if name != "artifacts":
             data.rows[:] = map(scrubber.value, data.rows)
     files |= _write_other_tables(contents)
-    for name, content in own_templates(contents):
+    for name, content in bundled_templates(contents):
         write(name, content)
     if rerun := rerun_of(contents):
         write(layout.SETTINGS, _json(rerun.conf))
@@ -200,7 +213,7 @@ def _write(
         "rules": RULES,
         "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "anonymised": anonymise,
-        **layout.described(contents),
+        **layout.provenance_fields(contents),
         "run_again": rerun and rerun.command,
         "files": dict(sorted(files.items())),
     }
@@ -211,7 +224,7 @@ def _write(
 def _scrubbed(
     table: Table, batches: Iterable[list[Row]], scrubber: Scrubber
 ) -> Iterator[list[Row]]:
-    names = [column.name for column in text_columns(table)]
+    names = [column.name for column in _text_columns(table)]
     for rows in batches:
         for row in rows:
             row.update({name: scrubber.value(row[name]) for name in names if row[name]})
@@ -229,8 +242,9 @@ def _write_other_tables(contents: Contents) -> dict[str, str]:
 
 
 def _private_texts(
-    contents: Contents, stored: StoredRows, raw_files: list[tuple[Row, Path]], anonymise: bool
+    contents: Contents, stored: _StoredRows, raw_files: list[tuple[Row, Path]], anonymise: bool
 ) -> PrivateTexts:
+    """Collect the values to scrub from all tables and raw files."""
     found = PrivateTexts()
     for name in contents.tables:
         found.search(contents.rows(name))
@@ -244,19 +258,21 @@ def _private_texts(
         each["versions"].get("gpu_product") or "" for each in contents.rows("attempts")
     )
     for artifact, path in raw_files:
-        # This finds only GPUs' UUIDs, which otherwise stay.
-        for text in pieces(path, after_a_line) if anonymise else ():
+        # This search finds only GPU UUIDs, which are replaced only when anonymising.
+        for text in read_chunks(path, last_line_end) if anonymise else ():
             found.search_text(text)
         if artifact["kind"] == "plan":
-            # A server may have echoed one into a record or an answer.
-            marks = MARK.finditer(whole_text(path))
-            found.secrets.update(credentials_behind(marks, Catalogue()).values())
+            # The plan holds only placeholders, but a server may have echoed the real credentials
+            # into a record or a reply.
+            placeholders = MARK.finditer(read_text(path))
+            found.secrets.update(credentials_behind(placeholders, Catalogue()).values())
         if artifact["name"].endswith(".json"):
             found.search_json_file(path)
     return found
 
 
 def _labelled(contents: Contents) -> dict[str, TableData]:
+    """Return the small tables, with the run's labels added to those that hold metrics."""
     return {
         name: data
         if name not in layout.LABELLED

@@ -1,3 +1,5 @@
+"""The view `capacities`, and a rate search that resumes from stored points."""
+
 from uuid import uuid4
 
 import pytest
@@ -39,17 +41,19 @@ def capacity(rows, run_id):
         (["slow", "slow", "met", "met"], "none_met", None, 1),
     ],
 )
-def test_a_runs_capacity_and_overload_as_a_result(engine, rows, kinds, outcome, met, missed):
-    made = plan(rates=list(range(1, len(kinds) + 1)), **SLO)
-    attempt = StoredAttempt(engine, uuid4(), made=made)
-    attempt.finish({level: loads(kind) for level, kind in zip(made.levels, kinds, strict=True)})
+def test_capacity_follows_from_the_loads_and_overload_fails_no_run(
+    engine, rows, kinds, outcome, met, missed
+):
+    run_plan = plan(rates=list(range(1, len(kinds) + 1)), **SLO)
+    attempt = StoredAttempt(engine, uuid4(), made=run_plan)
+    attempt.finish({level: loads(kind) for level, kind in zip(run_plan.levels, kinds, strict=True)})
     row = capacity(rows, attempt.run_id)
     found = [row[key] for key in ("outcome", "highest_load_met", "lowest_load_missed", "points")]
     assert found == [outcome, met, missed, len(kinds)]
     assert (row["rankable"], row["searched"], row["joules_per_token"]) == (True, False, None)
     assert row["goodput_tokens_per_s"] == (met and pytest.approx(28.8))
     assert row["cost_per_million_tokens"] == (met and pytest.approx(1000 / 28.8))
-    assert attempt.row.sound_levels() == set(made.levels)
+    assert attempt.row.sound_levels() == set(run_plan.levels)
 
 
 def test_a_load_counts_only_if_every_trial_met_it(engine, rows):
@@ -59,14 +63,14 @@ def test_a_load_counts_only_if_every_trial_met_it(engine, rows):
     assert (row["highest_load_met"], row["rankable"]) == (1, False)
 
 
-def test_a_search_resumes_from_its_sound_points_alone(engine, rows):
-    made, run_id = plan(search="rate", **SLO), uuid4()
+def test_a_search_resumes_from_its_valid_points_only(engine, rows):
+    run_plan, run_id = plan(search="rate", **SLO), uuid4()
 
     def search(limit, steps, after):
-        attempt, tried = StoredAttempt(engine, run_id, made=made), []
-        stored = SearchRows(engine, made, run_id, attempt.number)
+        attempt, tried = StoredAttempt(engine, run_id, made=run_plan), []
+        stored = SearchRows(engine, run_plan, run_id, attempt.number)
         stored.resume()
-        while (level := next_level(made.params, stored.met())) and len(tried) < steps:
+        while (level := next_level(run_plan.params, stored.met())) and len(tried) < steps:
             attempt.store.add_point(level, loads("met" if level.load <= limit else "down"))
             tried.append(level.load)
         if not level:

@@ -1,3 +1,5 @@
+"""Fault trials in the warehouse, and the matrix of modes and faults."""
+
 from uuid import uuid4
 
 import pytest
@@ -17,8 +19,8 @@ CASES = [FaultCase("server", "oom", trial) for trial in (1, 2, 3)]
 
 
 def start(engine, run_id):
-    made = plan(faults="oom", victims="server", fault_trials=3)
-    attempt = StoredAttempt(engine, run_id, made=made)
+    run_plan = plan(faults="oom", victims="server", fault_trials=3)
+    attempt = StoredAttempt(engine, run_id, made=run_plan)
     attempt.faults = FaultRows(engine, run_id, attempt.number)
     return attempt
 
@@ -38,11 +40,11 @@ def attempt(engine):
     return start(engine, uuid4())
 
 
-def own(rows, view, attempt):
+def rows_of_run(rows, view, attempt):
     return rows(f"SELECT * FROM results.{view} WHERE run_id = %s", attempt.run_id)
 
 
-def test_the_matrix_counts_only_trials_that_say_something_of_the_mode(attempt, rows):
+def test_the_matrix_counts_only_trials_that_are_conclusive(attempt, rows):
     results = [
         result(slowdown=2, failed_requests=0),
         result(survived=False, failed_requests=7),
@@ -52,7 +54,7 @@ def test_the_matrix_counts_only_trials_that_say_something_of_the_mode(attempt, r
         attempt.faults.add(case, each)
     attempt.faults.note_replacement(CASES[1], "tenant-1", 42.5)
     attempt.finish({LOW: pair(), HIGH: pair()})
-    [cell] = own(rows, "faults", attempt)
+    [cell] = rows_of_run(rows, "faults", attempt)
     expected = {
         "mode": "cpu_quota",
         "verdict": "fatal",
@@ -67,7 +69,7 @@ def test_the_matrix_counts_only_trials_that_say_something_of_the_mode(attempt, r
         "reason": "canary died too, on gpu1",
     }
     assert {name: cell[name] for name in expected} == expected
-    assert len(own(rows, "fault_neighbours", attempt)) == 6
+    assert len(rows_of_run(rows, "fault_neighbours", attempt)) == 6
     assert attempt.row.outcome() == ("succeeded", None)
 
 
@@ -75,7 +77,7 @@ def test_an_unfired_fault_is_never_isolated_and_a_later_attempt_tries_it_again(
     attempt, engine, rows
 ):
     attempt.faults.add(CASES[0], result(fired=False))
-    assert [each["verdict"] for each in own(rows, "faults", attempt)] == ["inconclusive"]
+    assert [each["verdict"] for each in rows_of_run(rows, "faults", attempt)] == ["inconclusive"]
     attempt.faults.add(CASES[1], result())
     attempt.finish({LOW: pair(), HIGH: pair()})
     status, failure = attempt.row.outcome()
@@ -89,9 +91,9 @@ def test_an_unfired_fault_is_never_isolated_and_a_later_attempt_tries_it_again(
     for case in (CASES[0], CASES[2]):
         again.faults.add(case, result())
     again.finish({})
-    trials = {each["trial"]: each["attempt"] for each in own(rows, "fault_trials", attempt)}
+    trials = {each["trial"]: each["attempt"] for each in rows_of_run(rows, "fault_trials", attempt)}
     assert (trials, again.row.outcome()) == ({1: 2, 2: 1, 3: 2}, ("succeeded", None))
-    failures = {each["attempt"]: each["failure"] for each in own(rows, "attempts", attempt)}
+    failures = {each["attempt"]: each["failure"] for each in rows_of_run(rows, "attempts", attempt)}
     assert failures == {1: failure, 2: None}
 
 

@@ -1,3 +1,5 @@
+"""Storing points, requests, samples and files, and the run's status that follows from them."""
+
 import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -65,14 +67,14 @@ def test_a_refused_or_broken_load_loses_nothing_and_leaves_nothing(attempt, rows
     loads = pair()
     attempt.store.add_point(LOW, loads)
     before = {view: of_run(rows, view, attempt) for view in COUNTED}
-    with pytest.raises(CotenantError, match="stored already, with other records"):
+    with pytest.raises(CotenantError, match="stored already"):
         attempt.store.add_point(LOW, pair())
     with pytest.raises(psycopg.errors.UniqueViolation):
         attempt.store.add_point(HIGH, [steady(), replace(loads[1])])
     assert {view: of_run(rows, view, attempt) for view in COUNTED} == before
 
 
-def test_a_kept_file_that_is_kept_again_stays_whole(attempt, engine, tmp_path):
+def test_storing_a_stored_file_onto_itself_leaves_it_intact(attempt, engine, tmp_path):
     files = Artifacts(engine, tmp_path, attempt.run_id, 1)
     first = files.write("aiperf", "a.jsonl", b"text")
     assert files.write("aiperf", "a.jsonl", Path(first["uri"])) == first
@@ -128,7 +130,7 @@ def test_a_run_succeeds_only_with_complete_valid_and_verified_results(
     assert any(point["rankable"] for point in of_run(rows, "points", attempt)) == verified
 
 
-def test_a_new_attempt_keeps_sound_points_and_replaces_the_rest(attempt, engine, rows):
+def test_a_new_attempt_keeps_valid_points_and_replaces_the_rest(attempt, engine, rows):
     attempt.finish({LOW: pair(), HIGH: with_errors()})
     second = StoredAttempt(engine, attempt.run_id)
     assert second.row.sound_levels() == {LOW}
@@ -179,4 +181,4 @@ def test_a_study_gathers_its_runs_and_fails_if_one_is_missing(engine, analyst, r
     judgement = judgement_at(analyst, study_id)
     assert (judgement.baselines, [arm.mode for arm in judgement.arms]) == (["cpu_shared"], modes)
     [point, _] = judgement.arms[0].runs[0].points
-    assert [len(own.ttft_ms) for own in point.latencies.values()] == [10, 10]
+    assert [len(tenant.ttft_ms) for tenant in point.latencies.values()] == [10, 10]

@@ -98,9 +98,9 @@ def test_the_next_attempt_measures_only_the_excluded_point(engine, attempt, rows
     ],
 )
 def test_a_short_job_on_one_gpu_excludes_that_gpus_point(engine, rows, process, second, flags):
-    made = gpu_plan("exclusive", model="smollm2-135m", engine="vllm", gpus=2, concurrency=[2])
-    attempt = StoredAttempt(engine, uuid4(), made=made)
-    for tenant, device in zip(made.tenants, ("gpu0", "gpu1"), strict=True):
+    run_plan = gpu_plan("exclusive", model="smollm2-135m", engine="vllm", gpus=2, concurrency=[2])
+    attempt = StoredAttempt(engine, uuid4(), made=run_plan)
+    for tenant, device in zip(run_plan.tenants, ("gpu0", "gpu1"), strict=True):
         attempt.store.tenants.note(tenant.name, device=device)
         attempt.store.add_point(LOW, [steady(tenant.name)])
     listed = {"processes": [SERVER, {"pid": 77, "tenant": None, **process}]}
@@ -120,7 +120,7 @@ def test_a_short_job_on_one_gpu_excludes_that_gpus_point(engine, rows, process, 
         ("oom", "fatal", 1.3, "fatal"),
     ],
 )
-def test_a_busy_host_voids_only_a_fault_verdict_that_rests_on_speed(
+def test_a_busy_host_voids_only_fault_verdicts_that_depend_on_speed(
     attempt, fault, verdict, cores, expected
 ):
     attempt.store.add_samples(other_cores(cores))

@@ -1,4 +1,4 @@
-"""The teardown against a real warehouse, and a cluster that fails in part."""
+"""The teardown, with a real warehouse and a cluster some of whose calls fail."""
 
 import pytest
 
@@ -14,7 +14,7 @@ from tests.support.stored_run import StoredAttempt
 
 
 class TimedOut(BaseException):
-    """Like Airflow's own timeout, this is no `Exception`."""
+    """A timeout that, like Airflow's own, does not derive from `Exception`."""
 
 
 @pytest.mark.parametrize("failure", [OSError, TimedOut])

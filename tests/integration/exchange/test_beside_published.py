@@ -1,4 +1,4 @@
-"""A rerun of a published study, beside that study's figures."""
+"""The comparison of a rerun of a published study with that study's results."""
 
 from uuid import uuid4
 
@@ -18,12 +18,12 @@ def beside_at(url, run_id):
 
 
 def rerun(engine, after="holds", suite="fixed_cache", **params):
-    made = gpu_plan("hami", suite=suite, gpus=1, **params)
-    attempt = StoredAttempt(engine, uuid4(), "hami", made=made)
-    store = Measurements(engine, made, attempt.run_id, 1)
+    run_plan = gpu_plan("hami", suite=suite, gpus=1, **params)
+    attempt = StoredAttempt(engine, uuid4(), "hami", made=run_plan)
+    store = Measurements(engine, run_plan, attempt.run_id, 1)
     loads = []
-    for tenant, ttft_ms in zip(made.tenants, (100, 300), strict=True):
-        store.tenants.note(tenant.name, device=made.devices[0].name)
+    for tenant, ttft_ms in zip(run_plan.tenants, (100, 300), strict=True):
+        store.tenants.note(tenant.name, device=run_plan.devices[0].name)
         requests = [request(second, ttft_ms, gap_ms=10, tokens=16) for second in range(10)]
         loads.append(load(requests, tenant.name))
     attempt.row.set_deviations(["gpus is 1, not 2"])
@@ -38,7 +38,7 @@ def rerun(engine, after="holds", suite="fixed_cache", **params):
         ({"core_limit": False, "execution": "eager"}, "hami_unlimited", 183.62, 180.85),
     ],
 )
-def test_each_figure_meets_its_own_kind_of_its_own_arm(
+def test_each_metric_is_compared_with_the_same_metric_of_the_matching_arm(
     engine, analyst, rows, params, arm, summed, span
 ):
     run_id = rerun(engine, **params)
@@ -56,5 +56,5 @@ def test_each_figure_meets_its_own_kind_of_its_own_arm(
 @pytest.mark.parametrize(
     "other", [{"suite": "quick"}, {"output_tokens": 16}, {"share": 0.48}, {"after": "violated"}]
 )
-def test_other_work_or_an_unproven_run_has_no_counterpart(engine, analyst, other):
+def test_another_workload_or_an_unverified_run_has_no_counterpart(engine, analyst, other):
     assert beside_at(analyst, rerun(engine, **other)) == []

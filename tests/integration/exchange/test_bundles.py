@@ -67,7 +67,7 @@ def exported(state, study_id, tmp_path_factory):
 
 @pytest.fixture
 def elsewhere(state, monkeypatch, tmp_path):
-    """Turns the commands to an empty warehouse and home, and gives its URL."""
+    """A function that points the commands at an empty warehouse and home, and returns the URL."""
 
     def move():
         name = f"other_{uuid4().hex}"
@@ -82,7 +82,7 @@ def elsewhere(state, monkeypatch, tmp_path):
     return move
 
 
-def test_a_bundle_gives_the_same_rows_elsewhere_and_the_janitor_stays_away(
+def test_a_bundle_gives_the_same_rows_elsewhere_and_the_janitor_ignores_its_sites(
     cotenant, exported, study_id, rows, engine, elsewhere, tmp_path
 ):
     before = rows_in_views(rows, study_id)
@@ -92,7 +92,7 @@ def test_a_bundle_gives_the_same_rows_elsewhere_and_the_janitor_stays_away(
     url = elsewhere()
     assert [cotenant("import", exported)[0] for _ in range(2)] == [0, 0]
     after = rows_in_views(rows_at(url), study_id)
-    # Some files lost their secrets on the way, and so their hashes.
+    # Removing the secrets has changed the hashes of some files.
     assert len(after.pop("artifacts")) == len(before.pop("artifacts"))
     assert after == before
     assert Unfinished(engine_at(url)).sites() == []
@@ -102,7 +102,7 @@ def test_a_bundle_gives_the_same_rows_elsewhere_and_the_janitor_stays_away(
         assert first.read_text() == second.read_text()
 
 
-def test_no_secret_enters_it_and_hosts_and_gpus_can_be_replaced(
+def test_a_bundle_holds_no_secret_and_hosts_and_gpus_can_be_replaced(
     cotenant, exported, study_id, tmp_path
 ):
     site = Catalogue().get(Site, "example-gpu")
@@ -117,7 +117,7 @@ def test_no_secret_enters_it_and_hosts_and_gpus_can_be_replaced(
     assert cotenant("verify", tmp_path)[0] == 0
 
 
-def test_a_secret_that_the_plan_withheld_does_not_enter_by_a_servers_answer(
+def test_a_secret_redacted_in_the_plan_is_also_removed_from_a_servers_reply(
     engine, study_id, tmp_path
 ):
     conf = CONF | {"arms": [{"mode": "exclusive"}], "rounds": 1, "baseline": []}
@@ -127,7 +127,7 @@ def test_a_secret_that_the_plan_withheld_does_not_enter_by_a_servers_answer(
     assert SECRETS[0] not in text_of(tmp_path)
 
 
-def test_its_settings_and_templates_plan_the_same_runs_in_another_home(
+def test_a_bundles_settings_and_templates_plan_the_same_runs_in_another_home(
     exported, monkeypatch, tmp_path
 ):
     def runs(conf):
@@ -159,7 +159,7 @@ def test_one_run_of_a_study_is_exported_alone(cotenant, study_id, rows, tmp_path
         ("standings", "throughput"),
     ],
 )
-def test_an_edited_gpu_figure_fails_though_its_hash_fits(exported, tmp_path, table, column):
+def test_an_edited_gpu_metric_fails_even_with_a_matching_hash(exported, tmp_path, table, column):
     copy = shutil.copytree(exported, tmp_path / "copy")
     edit_table(copy, table, raised(column))
     assert verify_bundle(copy).problems[0].startswith(f"tables/{table}.parquet: {column} of")
@@ -174,11 +174,11 @@ def test_what_cannot_be_exported_leaves_nothing_behind(
         ("nothing", tmp_path / "new", [], "no study or run"),
         (study_id, tmp_path / "new", ["--artifacts", tmp_path], "cannot be read"),
     ):
-        code, _, said = cotenant("export", subject, "--out", out, *more)
-        assert (code, cause in said, list(tmp_path.iterdir())) == (2, True, []), said
+        code, _, messages = cotenant("export", subject, "--out", out, *more)
+        assert (code, cause in messages, list(tmp_path.iterdir())) == (2, True, []), messages
 
 
-def test_imported_results_travel_with_their_sources(
+def test_imported_results_are_exported_with_their_sources(
     cotenant, aiperf_samples, rows, elsewhere, tmp_path
 ):
     (tmp_path / "t.csv").write_text("arm;concurrency;tokens_per_s;by\n=a;3;1,5;me\n")
@@ -187,21 +187,21 @@ def test_imported_results_travel_with_their_sources(
     assert cotenant("import", *sources, "--study", "mixed", "--credit", "Us")[0] == 0
     [study] = rows("SELECT study_id FROM results.studies WHERE name = 'mixed'")
     before = rows_in_views(rows, study["study_id"])
-    code, out, said = cotenant("export", "mixed", "--out", bundle := tmp_path / "bundle")
-    assert (code, "only compared with those it states" in out) == (0, True), said
+    code, out, messages = cotenant("export", "mixed", "--out", bundle := tmp_path / "bundle")
+    assert (code, "only compared" in out) == (0, True), messages
     [run, *_] = rows("SELECT run_id FROM results.runs WHERE study_id = %s", study["study_id"])
-    code, _, said = cotenant("export", run["run_id"].hex[:8], "--out", tmp_path / "by a run")
-    assert (code, f"all of {study['study_id']}" in said) == (0, True), said
+    code, _, messages = cotenant("export", run["run_id"].hex[:8], "--out", tmp_path / "by a run")
+    assert (code, f"all of {study['study_id']}" in messages) == (0, True), messages
     assert cotenant("export", "nvidia-a100", "--out", tmp_path / "published")[0] == 0
     url = elsewhere()
     assert cotenant("import", bundle)[0] == 0
     assert rows_in_views(rows_at(url), study["study_id"]) == before
     edit_table(bundle, "points", lambda found: [row.update(tokens_per_s=99.0) for row in found])
-    code, _, said = cotenant("import", bundle)
-    assert (code, said.count("tokens_per_s of")) == (2, 2)
+    code, _, messages = cotenant("import", bundle)
+    assert (code, messages.count("tokens_per_s of")) == (2, 2)
 
 
-def test_a_grid_over_a_trace_is_run_again_as_such(engine, cotenant, tmp_path, monkeypatch):
+def test_a_grid_over_a_trace_is_rerun_with_the_same_grid(engine, cotenant, tmp_path, monkeypatch):
     lines = ({"timestamp": 1100 * n, "input_length": 8, "output_length": 4} for n in range(9))
     (trace := home_dir() / "templates/traces/mine.jsonl").parent.mkdir(parents=True)
     trace.write_text("\n".join(map(json.dumps, lines)))
@@ -214,7 +214,7 @@ def test_a_grid_over_a_trace_is_run_again_as_such(engine, cotenant, tmp_path, mo
     assert plan_study(Catalogue(), json.loads((tmp_path / "settings.json").read_text())) == wanted
 
 
-def test_a_busy_hosts_flag_verifies_only_where_the_samples_bear_it_out(engine, tmp_path):
+def test_a_busy_hosts_flag_verifies_only_if_the_samples_support_it(engine, tmp_path):
     conf = {"site": "example", "modes": ["cpu_quota"], "rounds": 1, "trials": 1}
     conf |= {"concurrency": [2], "output_tokens": 4, "slo_ttft_ms": 500}
     for name, cores in (("busy", 1.5), ("idle", 0.1)):

@@ -21,8 +21,8 @@ STANDINGS = "SELECT arm, scenario FROM results.standings WHERE study_id = %s ORD
 @pytest.fixture
 def imported(cotenant):
     def call(*arguments):
-        code, out, said = cotenant("import", *arguments, "--format", "json")
-        assert code == 0, said
+        code, out, messages = cotenant("import", *arguments, "--format", "json")
+        assert code == 0, messages
         return json.loads(out)[0]
 
     return call
@@ -37,8 +37,8 @@ def test_only_like_workloads_are_compared_across_imports(imported, cotenant, row
     ]
     again = imported(tmp_path / "b.json", "--study", "lengths", "--arm", "b")
     assert again["status"] == "already there"
-    code, _, said = cotenant("export", study, "--out", tmp_path / "bundle")
-    assert code == 0, said
+    code, _, messages = cotenant("export", study, "--out", tmp_path / "bundle")
+    assert code == 0, messages
 
 
 def test_two_datasets_of_one_arm_are_two_runs_across_imports(imported, rows, tmp_path):
@@ -51,7 +51,7 @@ def test_two_datasets_of_one_arm_are_two_runs_across_imports(imported, rows, tmp
 
 
 @pytest.mark.parametrize("limit", [{}, {"concurrency": 2}])
-def test_no_plan_rests_on_a_rate_that_was_not_reached(imported, cotenant, tmp_path, limit):
+def test_no_plan_is_based_on_a_rate_that_was_not_reached(imported, cotenant, tmp_path, limit):
     asked = {"type": "poisson", "rate": 40} | limit
     folder = aiperf_export(tmp_path / "run", in_waves(2, 20), asked)
     study = imported(folder, "--study", f"missed{len(limit)}", "--mode", "exclusive")["study"]
@@ -76,11 +76,11 @@ def test_every_tools_results_export_and_verify(imported, cotenant, rows, tmp_pat
         ["report", study, "--out", tmp_path / "report.html"],
         ["export", study, "--out", tmp_path / "bundle"],
     ):
-        code, _, said = cotenant(*command)
-        assert code == 0, said
+        code, _, messages = cotenant(*command)
+        assert code == 0, messages
 
 
-def test_an_edited_figure_fails_though_it_poses_as_an_earlier_import(imported, cotenant, tmp_path):
+def test_an_edited_metric_fails_even_if_it_poses_as_an_earlier_import(imported, cotenant, tmp_path):
     folder = aiperf_export(tmp_path / "run", in_waves(2, 8), closed_loop(2))
     study = imported(folder, "--study", "edited")["study_id"]
     bundle = tmp_path / "bundle"
@@ -88,8 +88,8 @@ def test_an_edited_figure_fails_though_it_poses_as_an_earlier_import(imported, c
     edit_table(bundle, "imports", lambda rows: rows[0]["options"].pop("edition"))
     assert "version 0.1 imported it" in cotenant("verify", bundle, "--format", "csv")[1]
     edit_table(bundle, "points", raised("tokens_per_s"))
-    # A load that was given beside a stated one makes the source unreadable, which excuses nothing.
+    # Overriding a load that the source states makes it unreadable, and `verify` must still fail.
     for given, cause in (({}, "tokens_per_s of"), ({"concurrency": 2}, "the load cannot be set")):
         edit_table(bundle, "imports", lambda rows, own=given: rows[0]["options"].update(given=own))
-        code, _, said = cotenant("verify", bundle)
-        assert (code, cause in said) == (1, True), said
+        code, _, messages = cotenant("verify", bundle)
+        assert (code, cause in messages) == (1, True), messages

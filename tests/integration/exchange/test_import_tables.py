@@ -9,7 +9,7 @@ from cotenant.exchange.importers import published
 from cotenant.warehouse.reading import find_subject
 from tests.support.stored_run import HIGH, LOW, pair
 
-OWN = "arm,tenants,concurrency,tokens_per_s,note\nmps,2,4,100.5,first\nmig,2,4,90,second\n"
+TABLE = "arm,tenants,concurrency,tokens_per_s,note\nmps,2,4,100.5,first\nmig,2,4,90,second\n"
 RATIO = """
     SELECT ratio FROM results.comparisons
     WHERE (study_id, arm, baseline, figure, load) = (%s, %s, %s, %s, %s)
@@ -23,16 +23,16 @@ CACHED = """
 @pytest.fixture
 def imported(cotenant):
     def call(*arguments):
-        code, out, said = cotenant("import", *arguments, "--format", "json")
-        assert code == 0, said
-        return json.loads(out)[0] | {"said": said}
+        code, out, messages = cotenant("import", *arguments, "--format", "json")
+        assert code == 0, messages
+        return json.loads(out)[0] | {"messages": messages}
 
     return call
 
 
 @pytest.fixture
 def table(tmp_path):
-    def write(name, text=OWN):
+    def write(name, text=TABLE):
         (tmp_path / name).write_text(text)
         return tmp_path / name
 
@@ -50,7 +50,7 @@ def test_the_hami_tables_end_in_one_credited_study(imported, published_tables, r
     second = imported(published_tables / "hami_faults.csv")
     assert (first["points"], second["fault_trials"]) == (60, 36)
     assert first["study_id"] == second["study_id"]
-    assert "summed_tps_per_gpu_sd" in first["said"]
+    assert "summed_tps_per_gpu_sd" in first["messages"]
     [study] = rows("SELECT * FROM results.studies WHERE study_id = %s", first["study_id"])
     assert (study["name"], study["origin"], study["status"]) == ("hami", "imported", "succeeded")
     assert study["credit"].count("HAMi Authors") == 1
@@ -97,14 +97,14 @@ def test_a_changed_file_is_never_mixed_in_and_replaces_only_if_asked(
     imported, cotenant, table, rates
 ):
     first = imported(table("sweep.csv"))
-    saved_anew = OWN.replace(",", ";").replace(".", ",")
+    saved_anew = TABLE.replace(",", ";").replace(".", ",")
     assert imported(table("sweep.csv", saved_anew))["status"] == "already there"
-    changed = table("sweep.csv", OWN.replace("100.5", "120"))
+    changed = table("sweep.csv", TABLE.replace("100.5", "120"))
     second = imported(changed)
     assert (second["study"], imported(changed)["study"]) == ("sweep-2", "sweep-2")
     assert (rates(first), rates(second)) == ([90, 100.5], [90, 120])
-    code, _, said = cotenant("import", changed, "--study", "sweep")
-    assert (code, "--replace" in said) == (2, True)
+    code, _, messages = cotenant("import", changed, "--study", "sweep")
+    assert (code, "--replace" in messages) == (2, True)
     imported(table("sweep.csv", "arm,concurrency,tokens_per_s\nmps,4,7\n"), "--replace")
     assert rates(first) == [7]
 
@@ -112,8 +112,8 @@ def test_a_changed_file_is_never_mixed_in_and_replaces_only_if_asked(
 def test_one_bad_path_or_option_stores_nothing(cotenant, table, rows):
     good = table("whole.csv")
     for more in (
-        [table("bad.csv", OWN.replace("90", "ninety"))],
-        [table("clash.csv", OWN.replace("90", "91"))],
+        [table("bad.csv", TABLE.replace("90", "ninety"))],
+        [table("clash.csv", TABLE.replace("90", "91"))],
         ["--baseline", "nobody"],
         ["--set", "margin_pct=0"],
         ["absent.csv"],
@@ -142,7 +142,7 @@ def test_points_and_faults_come_back_from_their_own_csv(imported, cotenant, tabl
 
 
 @pytest.mark.parametrize("source", ["files", "shipped"])
-def test_the_published_ratios_follow_from_the_figures(imported, rows, request, source):
+def test_the_published_ratios_follow_from_the_imported_metrics(imported, rows, request, source):
     hami, nvidia = "hami-a100", "nvidia-a100"
     if source == "files":
         folder = request.getfixturevalue("published_tables")
@@ -171,8 +171,8 @@ def test_folders_add_arms_and_rounds_but_never_count_twice(
     pair, to = sorted(aiperf_samples.glob("pair-*")), ["--study", "folders", "--mode", "cpu_shared"]
     found = imported(*pair, *to)
     assert imported(*pair, *to)["status"] == "already there"
-    code, _, said = cotenant("import", *pair, *to, "--set", "round=2")
-    assert (code, "already holds the requests" in said) == (2, True)
+    code, _, messages = cotenant("import", *pair, *to, "--set", "round=2")
+    assert (code, "already holds the requests" in messages) == (2, True)
     imported(aiperf_samples / "single", "--study", "folders", "--mode", "cpu_exclusive")
     imported(*pair, *to, "--set", "model=named", "--replace")
     stored = rows(

@@ -1,4 +1,4 @@
-"""A bundle's commands hold no request, sample or raw file in memory."""
+"""Exporting, verifying and importing a bundle keep no request, sample or raw file in memory."""
 
 import shutil
 import tracemalloc
@@ -7,10 +7,9 @@ import pytest
 
 from benchmarks.bundle_cost import elsewhere, measured, stored
 from benchmarks.made_up_run import store_run
-from cotenant.benchmark.metrics import records as request_spool
-from cotenant.exchange import export as stored_rows
+from cotenant.benchmark.metrics import records
+from cotenant.exchange import export
 from cotenant.exchange.bundle import scrubbing, table_files
-from cotenant.exchange.bundle import scrubbing as text_pieces
 from cotenant.exchange.export import export_bundle
 from cotenant.exchange.load_bundle import open_bundle, store_bundles
 from cotenant.exchange.verify.bundle import verify_bundle
@@ -22,12 +21,12 @@ from tests.support.stored_run import rows_at
 
 @pytest.fixture(autouse=True)
 def _small_buffers(monkeypatch):
-    """So that a few hundred requests fill each buffer several times."""
+    """Shrink each buffer, so that a few hundred requests fill it several times."""
     for module, name, size in (
-        (request_spool, "_IN_MEMORY_BYTES", 2**14),
-        (text_pieces, "PIECE_CHARS", 2**14),
+        (records, "_IN_MEMORY_BYTES", 2**14),
+        (scrubbing, "PIECE_CHARS", 2**14),
         (scrubbing, "_MOST_REMEMBERED", 200),
-        (stored_rows, "BATCH_ROWS", 50),
+        (export, "BATCH_ROWS", 50),
         (table_files, "BATCH_ROWS", 50),
         (table_files, "BATCH_BYTES", 2**15),
         (table_files, "_ROW_GROUP_BYTES", 2**15),
@@ -67,7 +66,7 @@ def test_a_change_in_any_batch_is_found(state, engine, tmp_path):
     run_id = store_run(state.database_url(WAREHOUSE_ROLE), requests=240, points=3, samples=120)
     found = export_bundle(engine, run_id, bundle := tmp_path / "bundle")
     assert [found.recomputed[name] for name in ("requests", "device_samples")] == [240, 120]
-    # Its points are too short, and a failed attempt may have samples without their files.
+    # The attempt failed for its short points. Clear that, since a failure excuses missing files.
     edit_table(bundle, "attempts", lambda rows: rows[0].update(failure=None))
     assert verify_bundle(bundle).problems == []
 

@@ -29,7 +29,7 @@ def bundled_program(name, _):
 
 @pytest.fixture(scope="module")
 def saved(state, tmp_path_factory):
-    """The study and its backup. Its log is gone before that is made."""
+    """The study and its backup. Its log is gone before that is run_plan."""
     url, out = state.database_url(WAREHOUSE_ROLE), tmp_path_factory.mktemp("a") / "backup"
     study_id = record_study(engine_at(url), Catalogue(), CONF)
     next(home_dir().glob("artifacts/**/tenant-1.log")).unlink()
@@ -71,7 +71,7 @@ def test_a_restore_survives_a_damaged_dump_and_gives_every_row_and_file(
     assert (home_dir() / "templates/notes.txt").read_text() == "mine"
 
 
-def test_nothing_is_ever_replaced(saved, cotenant, rows, tmp_path):
+def test_backup_and_restore_overwrite_nothing(saved, cotenant, rows, tmp_path):
     _, backup = saved
     newer = shutil.copytree(backup, tmp_path / "newer")
     (newer / "revision").write_text("9999\n")

@@ -1,6 +1,6 @@
-"""The chaos suite's cases that need no Airflow: a full disk, no memory, and no warehouse.
+"""Commands on a full disk, without memory, or without a warehouse.
 
-Each must give one line that names the place, and leave no cut file and no damaged earlier one.
+Each must print one line that names the place, and leave no partial or damaged file.
 """
 
 import os
@@ -16,7 +16,7 @@ import pytest
 
 from benchmarks.made_up_exports import write_export
 from benchmarks.made_up_run import store_run
-from cotenant.benchmark.metrics import records as request_spool
+from cotenant.benchmark.metrics import records
 from cotenant.common.errors import NoRoomError
 from cotenant.common.paths import bundled_dir
 from cotenant.exchange.export import export_bundle
@@ -57,10 +57,10 @@ def files_in(folder):
 
 
 def assert_one_line(result, *words):
-    code, _, said = result
-    before, _, error = said.partition("error: ")
-    assert (code in (1, 2), error.count("\n"), "Traceback" in before) == (True, 1, False), said
-    assert [each for each in map(str, words) if each not in error] == [], said
+    code, _, messages = result
+    before, _, error = messages.partition("error: ")
+    assert (code in (1, 2), error.count("\n"), "Traceback" in before) == (True, 1, False), messages
+    assert [each for each in map(str, words) if each not in error] == [], messages
 
 
 @pytest.fixture
@@ -103,12 +103,12 @@ BURST = ("plan", "burst", "--jobs", EXAMPLES / "jobs.csv", "--warmup-jobs", 20)
         long((*BURST, "--report"), "burst.html"),
     ],
 )
-def test_an_earlier_file_stays_whole(
+def test_a_failed_write_leaves_the_earlier_file_intact(
     cotenant, run_id, disk, power_table, monkeypatch, arguments, name
 ):
     monkeypatch.chdir(power_table.parent)
-    code, _, said = cotenant(*arguments, disk / name)
-    assert code == 0, said
+    code, _, messages = cotenant(*arguments, disk / name)
+    assert code == 0, messages
     before = files_in(disk)
     fill(disk, leaving=0)
     assert_one_line(cotenant(*arguments, disk / name), disk / name, "No space left")
@@ -117,13 +117,13 @@ def test_an_earlier_file_stays_whole(
 
 @pytest.mark.parametrize("leaving", [2**15, long(0), long(2**19)])
 @pytest.mark.parametrize("command", ["export", "backup"])
-def test_no_part_of_a_folder_stays(cotenant, run_id, disk, command, leaving):
+def test_a_failed_write_leaves_no_partial_folder(cotenant, run_id, disk, command, leaving):
     fill(disk, leaving)
     assert_one_line(cotenant(command, "--out", disk / "new/out"), disk / "new/out", "No space left")
     assert [path.name for path in disk.iterdir()] == ["filler"]
 
 
-def test_a_bundle_may_have_a_disk_of_its_own(cotenant, run_id, disk):
+def test_a_bundle_can_be_written_to_a_mount_point(cotenant, run_id, disk):
     assert [cotenant("export", "--out", disk)[0], cotenant("verify", disk)[0]] == [0, 0]
 
 
@@ -150,7 +150,7 @@ def test_a_full_artifact_store_takes_nothing_until_it_has_room(
 
 
 def test_a_full_temporary_folder_is_not_blamed_on_the_bundle(cotenant, bundle, disk, monkeypatch):
-    monkeypatch.setattr(request_spool, "_IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(records, "_IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(disk))
     fill(disk)
     assert_one_line(cotenant("verify", bundle), disk, "No space left", "TMPDIR")
@@ -161,7 +161,7 @@ def test_a_download_that_does_not_fit_is_removed(disk, monkeypatch):
         run_checked(["dd", "if=/dev/zero", f"of={folder}/weights", "bs=1M", "count=9"])
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(disk))
-    with pytest.raises(NoRoomError, match=f"^Cannot keep downloads in {disk}.*No space left.*$"):
+    with pytest.raises(NoRoomError, match=f"^.*{disk}.*No space left.*$"):
         cached_folder("model", "", "Downloading", build)
     assert not any(files_in(disk).values())
 
@@ -238,6 +238,6 @@ def test_a_restore_that_fills_the_warehouses_disk_can_be_repeated(
             assert_one_line(cotenant("restore", backup), disk, "is full")
             assert files_in(disk.parent / "artifacts") == {}
             (disk / "filler").unlink()
-            code, _, said = cotenant("restore", backup)
-            assert code == 0, said
+            code, _, messages = cotenant("restore", backup)
+            assert code == 0, messages
             assert "300" in cotenant("sql", "SELECT count(*) FROM results.requests")[1]

@@ -35,7 +35,10 @@ def study_id(state):
 
 
 def reference(rows):
-    views = {view: list(own) for view, own in groupby(rows(COMMENTS), key=lambda row: row["view"])}
+    views = {
+        view: list(columns)
+        for view, columns in groupby(rows(COMMENTS), key=lambda row: row["view"])
+    }
     lines = ["", ", ".join(f"[`{view}`](#{view})" for view in views)]
     for view, columns in views.items():
         lines += ["", f"### {view}", "", columns[0]["grain"], ""]

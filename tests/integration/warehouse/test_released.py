@@ -1,4 +1,4 @@
-"""What `released/record.py` has kept of each release opens whole in every later version."""
+"""The dumps, bundles and backups that `released/record.py` saved of each release still open."""
 
 import json
 import lzma
@@ -51,7 +51,7 @@ def unpacked(revision, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def upgraded(state, revision):
-    """Its URL, and what reads the released views' released columns, with their rows of then."""
+    """The URL of an upgraded dump, and each relation's query with its rows before the upgrade."""
     url = new_database(state)
     with psycopg.connect(url) as connection:
         connection.execute(lzma.decompress((RELEASED / f"{revision}.sql.xz").read_bytes()))
@@ -105,7 +105,7 @@ def test_every_table_keeps_its_count_and_every_view_its_rows(revision, upgraded)
     ],
     ids=["study", "simulation", "power", "probe"],
 )
-def test_its_reports_render(upgraded, cotenant, monkeypatch, tmp_path, query, shown):
+def test_a_releases_reports_render(upgraded, cotenant, monkeypatch, tmp_path, query, shown):
     monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url := upgraded[0])
     [[subject]] = (row.values() for row in rows_at(url)(query))
     code, _, messages = cotenant("report", subject, "--out", tmp_path / "report.html")
@@ -113,7 +113,7 @@ def test_its_reports_render(upgraded, cotenant, monkeypatch, tmp_path, query, sh
     assert shown in (tmp_path / "report.html").read_text()
 
 
-def test_its_bundles_verify_and_give_the_rows_of_the_dump(
+def test_a_releases_bundles_verify_and_give_the_rows_of_the_dump(
     state, revision, unpacked, upgraded, cotenant, monkeypatch, tmp_path
 ):
     migrate(engine_at(url := new_database(state)))
@@ -126,9 +126,11 @@ def test_its_bundles_verify_and_give_the_rows_of_the_dump(
         code, out, messages = cotenant("import", unpacked / name, "--format", "json")
         assert code == 0, messages
         study_id = UUID(json.loads(out)[0]["study_id"])
-        own = "SELECT run_id FROM results.runs WHERE study_id = %s"
+        study_runs = "SELECT run_id FROM results.runs WHERE study_id = %s"
         for view in ("points", "tenant_points", "requests", "device_samples", "evidence"):
-            query = f"SELECT * FROM results.{view} t WHERE run_id IN ({own}) ORDER BY t::text"
+            query = (
+                f"SELECT * FROM results.{view} t WHERE run_id IN ({study_runs}) ORDER BY t::text"
+            )
             assert imported(query, study_id) == dumped(query, study_id)
             assert imported(query, study_id) or name != "bundle"
         # Old rows, with this version's judgement, make a bundle that verifies too.
@@ -139,7 +141,7 @@ def test_its_bundles_verify_and_give_the_rows_of_the_dump(
 
 
 @pytest.mark.long
-def test_its_backup_restores_with_its_raw_files(
+def test_a_releases_backup_restores_with_its_raw_files(
     state, revision, unpacked, upgraded, cotenant, monkeypatch, tmp_path
 ):
     if revision == "0013":

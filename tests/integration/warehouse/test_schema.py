@@ -1,12 +1,11 @@
-import importlib
-import pkgutil
+"""The migrations, the views' comments, and the limits of the analyst role."""
 
 import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from cotenant import results, warehouse
+from cotenant import results
 from cotenant.common.errors import InputError
 from cotenant.exchange.upgrade import migrate
 from cotenant.stack.postgres import create_databases
@@ -19,8 +18,6 @@ comparisons faults fault_trials fault_neighbours"""
 
 
 def test_the_migrations_build_exactly_the_tables_and_can_be_repeated(engine):
-    for module in pkgutil.iter_modules(warehouse.__path__):
-        importlib.import_module(f"cotenant.warehouse.{module.name}")
     migrate(engine)
     with engine.connect() as connection:
         options = {"include_schemas": True, "version_table_schema": SCHEMA}
@@ -112,7 +109,7 @@ def test_what_the_analyst_changes_of_its_own_role_is_undone_at_the_next_start(st
 @pytest.mark.parametrize(
     "change", [{"dbname": "airflow"}, {"user": "postgres", "password": "guess"}]
 )
-def test_the_analyst_gets_no_further_than_the_warehouse(analyst, change):
+def test_the_analyst_cannot_reach_another_database_or_role(analyst, change):
     with pytest.raises(psycopg.OperationalError, match=r"permission denied|authentication failed"):
         psycopg.connect(analyst, **change)
 

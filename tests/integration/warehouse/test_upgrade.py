@@ -1,4 +1,4 @@
-"""What an earlier release has stored opens whole in this one."""
+"""A warehouse of an earlier revision keeps all its rows when it is upgraded."""
 
 from pathlib import Path
 from uuid import UUID

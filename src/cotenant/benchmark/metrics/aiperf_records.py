@@ -1,4 +1,4 @@
-"""Parses AIPerf's `profile_export.jsonl`, one request a line."""
+"""Parses AIPerf's `profile_export.jsonl`, which has one request on each line."""
 
 import codecs
 from array import array
@@ -13,10 +13,10 @@ from cotenant.common.errors import InputError
 
 RECORDS_FILE = "profile_export.jsonl"
 
-# In the year 2116. It leaves 64 bits room for a time plus a duration.
+# The latest accepted time, in the year 2116. A time plus a duration then still fits in 64 bits.
 LAST_NS = 2**62
 Timestamp = Annotated[int, msgspec.Meta(gt=0, le=LAST_NS)]
-_Whole = Annotated[int, msgspec.Meta(ge=-LAST_NS, le=LAST_NS)]
+_Int64 = Annotated[int, msgspec.Meta(ge=-LAST_NS, le=LAST_NS)]
 _Name = Annotated[str, msgspec.Meta(max_length=500)]
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
@@ -51,8 +51,8 @@ class _Metadata(msgspec.Struct, gc=False):
     benchmark_phase: Literal["warmup", "profiling"]
     phase_name: str | None = None
     was_cancelled: bool = False
-    session_num: _Whole | None = None
-    credit_issued_ns: _Whole | None = None
+    session_num: _Int64 | None = None
+    credit_issued_ns: _Int64 | None = None
 
 
 class _Error(msgspec.Struct, gc=False):
@@ -71,14 +71,18 @@ _decoder = msgspec.json.Decoder(_Record)
 
 
 def parse_records(lines: Iterable[bytes], source: str) -> list[Request]:
+    """Parse records as `read_records` does, and return them as a list in memory."""
     return list(read_records(lines, source, Spool()))
 
 
 def read_records(lines: Iterable[bytes], source: str, spool: Spool) -> RequestTable:
-    """Every request once, in order of start. A line delivered twice counts once."""
-    kept, line_numbers, id_hashes = SpooledRequests(spool), array("q"), array("q")
+    """Parse records into a table that is sorted by start time and keeps its requests in `spool`.
 
-    def arriving() -> Iterator[Request]:
+    A line that was delivered twice counts once. Errors name the file as `source`.
+    """
+    spooled, line_numbers, id_hashes = SpooledRequests(spool), array("q"), array("q")
+
+    def parsed() -> Iterator[Request]:
         for number, line in enumerate(lines, start=1):
             if not line or line.isspace():
                 continue
@@ -88,14 +92,14 @@ def read_records(lines: Iterable[bytes], source: str, spool: Spool) -> RequestTa
                 raise InputError(
                     f"{source}, line {number}: not a whole AIPerf record: {error}"
                 ) from None
-            kept.append(request)
+            spooled.append(request)
             line_numbers.append(number)
             id_hashes.append(hash(request.request_id))
             yield request
 
-    table = RequestTable.of(kept, arriving())
+    table = RequestTable.of(spooled, parsed())
     is_first, first_of = np.ones(len(table), bool), dict[str, int]()
-    for row in _rows_that_share(np.asarray(id_hashes)):
+    for row in _duplicate_rows(np.asarray(id_hashes)):
         first = first_of.setdefault((request := table[row]).request_id, row)
         is_first[row] = first == row
         if table[first] != request:
@@ -107,14 +111,15 @@ def read_records(lines: Iterable[bytes], source: str, spool: Spool) -> RequestTa
 
 
 def _by_start_and_id(table: RequestTable) -> RequestTable:
+    """Sort a table by start time, and requests that started together by id."""
     starts, rank_of_id = table.start_ns, np.zeros(len(table), np.int32)
-    tied = sorted(_rows_that_share(starts), key=lambda row: table[row].request_id)
+    tied = sorted(_duplicate_rows(starts), key=lambda row: table[row].request_id)
     rank_of_id[tied] = range(len(tied))
     return table.take(np.lexsort((rank_of_id, starts)))
 
 
-def _rows_that_share(values: Column) -> list[int]:
-    """Those whose value is not the only one of its kind."""
+def _duplicate_rows(values: Column) -> list[int]:
+    """Return the indexes of the values that occur more than once."""
     ordered = np.sort(values)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     rows: list[int] = np.flatnonzero(np.isin(values, repeated)).tolist()

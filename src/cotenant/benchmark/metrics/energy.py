@@ -1,27 +1,30 @@
-"""The energy that a physical GPU used in a window."""
+"""Computes the energy that a physical GPU used in a window, from its telemetry."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-# Below this, the part that was seen is not taken to stand for the whole window.
+# If samples cover less of a window than this, they are not taken as representative of it.
 MIN_COVERAGE_PCT = 80
 # Power between two readings further apart than this is unknown. A counter has no such gaps.
 _MAX_POWER_GAP_S = 2.5
-# But a counter's step across a window's edge is divided by time, which holds only if it is short.
+# A counter step that crosses a window's edge is split in proportion to time, which is accurate only
+# if the step is short.
 _MAX_EDGE_STEP_S = 2.5
 
 Method = Literal["counter", "power_samples"]
 
 
 class PowerSample(NamedTuple):
+    """One reading of a GPU's cumulative energy counter and of its power. Either may be missing."""
+
     time_s: float
     energy_j: float | None
     power_w: float | None
 
 
 class Energy(NamedTuple):
-    """`energy_j` is of the covered part alone."""
+    """A window's energy. `energy_j` counts only the part of the window that samples cover."""
 
     energy_j: float
     energy_method: Method
@@ -30,23 +33,30 @@ class Energy(NamedTuple):
 
 
 def window_energy(samples: Sequence[PowerSample], start_s: float, end_s: float) -> Energy | None:
-    """By the counter where that covers enough, or else by whichever method covers more."""
+    """Return the energy used between two Unix times, or None if no sample covers any of it.
+
+    The GPU's energy counter is used if it covers enough of the window. Otherwise the counter or the
+    integrated power is used, whichever covers more.
+    """
     ordered = sorted(samples, key=lambda sample: sample.time_s)
-    counter = _over(_counter_steps(ordered, start_s, end_s), start_s, end_s, "counter")
+    counter = _integrate(_counter_steps(ordered, start_s, end_s), start_s, end_s, "counter")
     if counter and counter.energy_coverage_pct >= MIN_COVERAGE_PCT:
         return counter
-    power = _over(_power_steps(ordered), start_s, end_s, "power_samples")
+    power = _integrate(_power_steps(ordered), start_s, end_s, "power_samples")
     found = [each for each in (counter, power) if each]
     return max(found, key=lambda each: each.energy_coverage_pct, default=None)
 
 
 def joules_per_token(energy: Energy, tokens_per_s: float | None) -> float | None:
+    """Return the energy per output token, or None without throughput or enough coverage."""
     if not tokens_per_s or energy.energy_coverage_pct < MIN_COVERAGE_PCT:
         return None
     return energy.power_mean_w / tokens_per_s
 
 
 class _Step(NamedTuple):
+    """The mean power between two consecutive readings."""
+
     start_s: float
     end_s: float
     mean_w: float
@@ -60,7 +70,7 @@ def _counter_steps(samples: Sequence[PowerSample], start_s: float, end_s: float)
     return [
         _Step(then_s, now_s, (now_j - then_j) / (now_s - then_s))
         for (then_s, then_j), (now_s, now_j) in pairwise(readings)
-        # A counter falls when the driver is loaded again.
+        # The counter resets when the driver is reloaded.
         if now_s > then_s
         and now_j >= then_j
         and (now_s - then_s <= _MAX_EDGE_STEP_S or start_s <= then_s < now_s <= end_s)
@@ -76,7 +86,10 @@ def _power_steps(samples: Sequence[PowerSample]) -> list[_Step]:
     ]
 
 
-def _over(steps: Sequence[_Step], start_s: float, end_s: float, method: Method) -> Energy | None:
+def _integrate(
+    steps: Sequence[_Step], start_s: float, end_s: float, method: Method
+) -> Energy | None:
+    """Add up the energy of the steps' parts that lie inside the window."""
     inside_s = [max(0.0, min(step.end_s, end_s) - max(step.start_s, start_s)) for step in steps]
     if not (covered_s := sum(inside_s)):
         return None

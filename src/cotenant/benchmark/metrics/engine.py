@@ -1,7 +1,4 @@
-"""Reads the KV cache's size and the prefix cache's counters from an engine's own page.
-
-Reads what an engine prints: its version, and the errors in its log.
-"""
+"""Parses what an engine reports: the cache sizes on its metrics page, its version and its log."""
 
 import json
 import math
@@ -15,18 +12,39 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cotenant.config.templates import EngineMetrics
 
-# Past it, a page's numbers are no longer whole.
-_MOST_TOKENS = 2**53
+# Metrics pages hold floats, which represent integers exactly only up to this.
+_MAX_TOKENS = 2**53
+
+UNKNOWN_VERSION = "unknown"
+# For an engine without a `version_pattern`: a line such as "version: 9222 (3c585b3)" or
+# "sglang version 0.5.21", or else one that is nothing but a version, as in "Python 3.12.1".
+_VERSION_LINES = (r"(?i)^([\w.-]+ )?version( is)?:? v?\d.*$", r"^([\w.-]+ )?v?\d+\.\d+\S*$")
+# Runs that older versions stored under HAMi have its last log line as their engine's version.
+_HAMI_LOG_LINE = "[HAMI-core"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# A Python exception, the "error: ..." of an argument parser, of CUDA or of llama.cpp, or the line
+# in which llama.cpp says why it has found no GPU.
+_ERROR = re.compile(
+    r"\b([\w.]*(Error|Exception)|(CUDA )?error( [\w ]{1,40})?|failed to initialize CUDA): \S.*"
+)
+_NON_ERROR_LEVEL = re.compile(r"\b(DEBUG|INFO|WARN|WARNING)\b")
+_LAST_LINES = 10
+_FIRST_ERRORS = 3
+_MAX_LINE_CHARS = 1000
 
 
 class CacheCounters(NamedTuple):
-    """In prompt tokens."""
+    """An engine's counters of prefix cache hits and lookups, in prompt tokens."""
 
     prefix_cache_hit_tokens: int | None = None
     prefix_cache_query_tokens: int | None = None
 
     def since(self, earlier: "CacheCounters | None") -> "CacheCounters":
-        """Unknown without an earlier page. On one, a counter that is absent had not moved yet."""
+        """Return each counter's increase since an earlier scrape, or None where that is unknown.
+
+        A counter that the earlier scrape lacks was still 0. Without an earlier scrape, or if a
+        counter has fallen, the increase is unknown.
+        """
         if earlier is None:
             return CacheCounters()
         steps = (
@@ -37,32 +55,43 @@ class CacheCounters(NamedTuple):
 
 
 def cache_counters(page: str, metrics: EngineMetrics) -> CacheCounters:
+    """Read the prefix cache's counters from an engine's metrics page."""
     terms = (metrics.cache_hit_tokens, metrics.cache_query_tokens)
     return CacheCounters(*(_read(page, term) if term else None for term in terms))
 
 
 def kv_cache_tokens(page: str, metrics: EngineMetrics) -> int | None:
+    """Read the KV cache's size in tokens from an engine's metrics page, if it is there.
+
+    The engine's template lists products of metrics, and the first whose factors are all on the page
+    is used.
+    """
     for product in metrics.kv_cache_tokens:
         factors = [_read(page, term.strip()) for term in product.split("*")]
         if all(factors):
-            return _if_sound(math.prod(filter(None, factors)))
+            return _if_plausible(math.prod(filter(None, factors)))
     return None
 
 
-def _if_sound(tokens: int | None) -> int | None:
-    return tokens if tokens is not None and 0 <= tokens <= _MOST_TOKENS else None
+def _if_plausible(tokens: int | None) -> int | None:
+    return tokens if tokens is not None and 0 <= tokens <= _MAX_TOKENS else None
 
 
 def _read(page: str, term: str) -> int | None:
-    return _if_sound(_stated(page, term))
+    return _if_plausible(_parse_term(page, term))
 
 
-def _stated(page: str, term: str) -> int | None:
+def _parse_term(page: str, term: str) -> int | None:
+    """Return the value that `term` names on a metrics page, or None if it cannot be read.
+
+    On a JSON page, `term` is a dotted path. On a Prometheus page, `name` is the sum of that
+    metric's samples, and `name{label}` is the value of a label.
+    """
     try:
         if page.lstrip().startswith("{"):
             return int(reduce(getitem, term.split("."), json.loads(page)))
         name, _, label = term.rstrip("}").partition("{")
-        # Only these lines, so that an oddity elsewhere on the page costs nothing.
+        # Only this metric's lines are parsed, so that a malformed line elsewhere does no harm.
         lines = "\n".join(line for line in page.splitlines() if line.startswith(name))
         families = text_string_to_metric_families(lines)
         samples = [each for family in families for each in family.samples if each.name == name]
@@ -73,26 +102,6 @@ def _stated(page: str, term: str) -> int | None:
         )
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
-
-
-UNKNOWN_VERSION = "unknown"
-
-# For an engine without a `version_pattern`: a line such as "version: 9222 (3c585b3)" or
-# "sglang version 0.5.21", or else one that is nothing but a version, as in "Python 3.12.1".
-_VERSION_LINES = (r"(?i)^([\w.-]+ )?version( is)?:? v?\d.*$", r"^([\w.-]+ )?v?\d+\.\d+\S*$")
-# Runs under HAMi used to store its library's last log line as their engine's version.
-_HAMI_LOG_LINE = "[HAMI-core"
-
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# A Python exception, the "error: ..." of an argument parser, of CUDA or of llama.cpp, or the line
-# in which llama.cpp says why it has found no GPU.
-_ERROR = re.compile(
-    r"\b([\w.]*(Error|Exception)|(CUDA )?error( [\w ]{1,40})?|failed to initialize CUDA): \S.*"
-)
-_LESSER_LEVEL = re.compile(r"\b(DEBUG|INFO|WARN|WARNING)\b")
-_LAST_LINES = 10
-_FIRST_ERRORS = 3
-_LONGEST_LINE = 1000
 
 
 def stated_version(text: str, pattern: str | None) -> str | None:
@@ -121,12 +130,12 @@ def log_excerpt(log: str) -> str:
     The end alone is not enough: vLLM's engine core dies first, and its API server then prints a
     long traceback that only says "See root cause above".
     """
-    lines = [line[:_LONGEST_LINE] for line in _COLOUR.sub("", log).splitlines()]
+    lines = [line[:_MAX_LINE_CHARS] for line in _COLOUR.sub("", log).splitlines()]
     end = "\n".join(lines[-_LAST_LINES:])
     errors = dict.fromkeys(
         found[0]
         for line in lines[:-_LAST_LINES]
-        if (found := _ERROR.search(line)) and not _LESSER_LEVEL.search(line, 0, found.start())
+        if (found := _ERROR.search(line)) and not _NON_ERROR_LEVEL.search(line, 0, found.start())
     )
     first = "\n".join([error for error in errors if error not in end][:_FIRST_ERRORS])
     sections = {"The first errors in its log": first, "The end of its log": end}

@@ -1,6 +1,7 @@
-"""Every figure of a point, computed from its records. What cannot be known is None.
+"""Computes a point's throughput and latency from its request records. An unknown metric is None.
 
-The common window: the time during which every tenant was under load.
+`tokens_per_s` is the output tokens that arrived in the common window, divided by the window's
+length. The common window is the time during which every tenant was under load.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,14 +17,16 @@ from cotenant.benchmark.metrics.records import (
     Request,
     RequestTable,
     TenantLoad,
+    ms_to_ns,
     sum_in_order,
-    whole_ns,
 )
+
+Number = int | float | None
 
 
 @dataclass(frozen=True)
 class Window:
-    """Includes its start and excludes its end."""
+    """A span of Unix time that includes its start and excludes its end."""
 
     start_ns: int
     end_ns: int
@@ -32,100 +35,21 @@ class Window:
     def length_s(self) -> float:
         return (self.end_ns - self.start_ns) / NS_PER_S
 
-    def holds(self, time_ns: int) -> bool:
+    def contains(self, time_ns: int) -> bool:
         return self.start_ns <= time_ns < self.end_ns
 
-    def holds_each(self, times_ns: Column) -> Column:
+    def contains_each(self, times_ns: Column) -> Column:
+        """Return a mask of the times that lie inside the window."""
         return (times_ns >= self.start_ns) & (times_ns < self.end_ns)
-
-
-def sending_window(load: TenantLoad) -> Window | None:
-    """From a tenant's first measured request until it stops sending.
-
-    It does not run to the last response, because the load thins while requests drain. An open
-    loop is under way from its phase's start, however late its first request is due.
-    """
-    phase = load.phase
-    if phase.is_open and phase.duration_s is not None:
-        planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
-        return Window(
-            phase.start_ns, min(planned_end_ns, phase.end_ns) if phase.cancelled else planned_end_ns
-        )
-    if not len(starts := load.measured.start_ns):
-        return None
-    if phase.duration_s is not None and not phase.cancelled:
-        planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
-        if planned_end_ns <= phase.end_ns:
-            return Window(int(starts.min()), planned_end_ns)
-    return Window(int(starts.min()), int(starts.max()))
-
-
-def common_window(loads: Sequence[TenantLoad]) -> Window | None:
-    """None where the tenants were never all sending at once."""
-    windows = [window for load in loads if (window := sending_window(load))]
-    if not windows or len(windows) < len(loads):
-        return None
-    start_ns = max(window.start_ns for window in windows)
-    end_ns = min(window.end_ns for window in windows)
-    return Window(start_ns, end_ns) if start_ns < end_ns else None
-
-
-def tokens_in(window: Window, load: TenantLoad) -> float | None:
-    """Tokens by their time of arrival. None if a successful request has no token count."""
-    requests = load.successes
-    tokens = requests.output_tokens
-    if np.isnan(tokens).any():
-        return None
-    ttft_ms, last_ns = requests.ttft_ms, requests.last_token_ns
-    until_ms = ttft_ms + requests.streaming_ms
-    is_one_chunk = np.isnan(until_ms)
-    first_ns = np.where(is_one_chunk, last_ns, requests.start_ns + whole_ns(ttft_ms))
-    # A millisecond late, which is far more than another order of adding the gaps can change.
-    last_ns = np.where(is_one_chunk, last_ns, requests.start_ns + whole_ns(until_ms + 1))
-    is_inside = window.holds_each(first_ns) & window.holds_each(last_ns)
-    counted = np.where(is_inside, tokens, 0)
-    is_cut = ~is_inside & (first_ns < window.end_ns) & (last_ns >= window.start_ns)
-    for row in np.flatnonzero(is_cut).tolist():
-        arrivals = _chunk_arrivals_ns(requests[row])
-        # A chunk may carry several tokens; the record says only how many there were in all.
-        counted[row] = tokens[row] * sum(map(window.holds, arrivals)) / len(arrivals)
-    return sum_in_order(counted)
-
-
-def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) -> float | None:
-    """How far the window's edges move its `counted` tokens from the steady rate.
-
-    A request yields no token while its prompt is read, so one that an edge cuts counts for too
-    little or too much. The yardstick spreads each request's tokens over its whole duration.
-    An open loop starts idle, so there the yardstick is all that its requests yielded in the end.
-    """
-    if all(load.phase.is_open for load in loads):
-        in_all = sum(float(np.nansum(load.successes.output_tokens)) for load in loads)
-        return 100 * (counted / in_all - 1) if in_all else None
-    parts = []
-    for requests in (load.successes for load in loads):
-        start_ns = requests.start_ns
-        end_ns = np.maximum(requests.last_token_ns, start_ns + 1)
-        edges = window.start_ns, window.end_ns
-        inside_ns = end_ns.clip(*edges) - start_ns.clip(*edges)
-        parts.append(np.nan_to_num(requests.output_tokens) * inside_ns / (end_ns - start_ns))
-    steady = sum_in_order(np.concatenate(parts))
-    return 100 * (counted / steady - 1) if steady else None
-
-
-def _chunk_arrivals_ns(request: Request) -> list[int]:
-    if request.ttft_ms is None or request.chunk_gaps_ms is None:
-        return [request.last_token_ns]
-    offsets_ms = accumulate(request.chunk_gaps_ms, initial=request.ttft_ms)
-    return [request.start_ns + round(offset * NS_PER_MS) for offset in offsets_ms]
-
-
-Number = int | float | None
 
 
 @dataclass(frozen=True)
 class Figures:
-    """The figures of one tenant, or of all tenants of a device together."""
+    """The metrics of one tenant, or of all tenants of a device together.
+
+    The fields are columns of `points` and `tenant_points`. `warehouse/views/shared.yaml` defines
+    each one.
+    """
 
     requests: int
     failed_requests: int
@@ -146,45 +70,141 @@ class Figures:
 
 @dataclass(frozen=True)
 class PointFigures:
+    """The metrics of one point, for the whole device and for each tenant by name."""
+
     window: Window | None
     device: Figures
     tenants: dict[str, Figures]
-    # Between the first and the last tenant's start.
+    # The time between the first and the last tenant's start.
     start_spread_ms: Number
     edge_error_pct: Number
 
 
-def percentile(values: Iterable[float | None], rank: float) -> float | None:
-    """Interpolates linearly, as AIPerf and Postgres's `percentile_cont` do."""
-    column = np.asarray(values if isinstance(values, np.ndarray) else list(values), float)
-    known = column[~np.isnan(column)]
-    return float(np.percentile(known, rank)) if len(known) else None
-
-
 def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
+    """Compute the metrics of one point from the loads of a device's tenants."""
     window = common_window(loads)
     in_window = [tokens_in(window, load) if window else None for load in loads]
-    counted = _total(in_window)
-    firsts = [own.start_ns for load in loads if (own := sending_window(load))]
+    counted = _sum_if_known(in_window)
+    starts_ns = [sending.start_ns for load in loads if (sending := sending_window(load))]
     return PointFigures(
         window=window,
-        device=_figures(loads, window, counted),
+        device=_pooled_metrics(loads, window, counted),
         tenants={
-            load.tenant: _figures([load], window, tokens)
+            load.tenant: _pooled_metrics([load], window, tokens)
             for load, tokens in zip(loads, in_window, strict=True)
         },
-        start_spread_ms=(max(firsts) - min(firsts)) / 1e6 if len(firsts) == len(loads) else None,
+        start_spread_ms=(max(starts_ns) - min(starts_ns)) / 1e6
+        if len(starts_ns) == len(loads)
+        else None,
         edge_error_pct=(
             edge_error_pct(window, loads, counted) if window and counted is not None else None
         ),
     )
 
 
-def _figures(loads: Sequence[TenantLoad], window: Window | None, window_tokens: Number) -> Figures:
+def sending_window(load: TenantLoad) -> Window | None:
+    """Return the time from a tenant's first measured request until it stopped sending.
+
+    The window does not reach the last response, because the load drops while requests drain. An
+    open loop's window starts with its phase, however late its first request is due. A closed loop
+    without any request has no window.
+    """
+    phase = load.phase
+    if phase.is_open and phase.duration_s is not None:
+        planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
+        return Window(
+            phase.start_ns, min(planned_end_ns, phase.end_ns) if phase.cancelled else planned_end_ns
+        )
+    if not len(starts := load.measured.start_ns):
+        return None
+    if phase.duration_s is not None and not phase.cancelled:
+        planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
+        if planned_end_ns <= phase.end_ns:
+            return Window(int(starts.min()), planned_end_ns)
+    return Window(int(starts.min()), int(starts.max()))
+
+
+def common_window(loads: Sequence[TenantLoad]) -> Window | None:
+    """Return the time in which all tenants were sending, or None if there was no such time."""
+    windows = [window for load in loads if (window := sending_window(load))]
+    if not windows or len(windows) < len(loads):
+        return None
+    start_ns = max(window.start_ns for window in windows)
+    end_ns = min(window.end_ns for window in windows)
+    return Window(start_ns, end_ns) if start_ns < end_ns else None
+
+
+def tokens_in(window: Window, load: TenantLoad) -> float | None:
+    """Count the output tokens of a tenant's successful requests that arrived inside the window.
+
+    Returns None if a successful request has no token count.
+    """
+    requests = load.successes
+    tokens = requests.output_tokens
+    if np.isnan(tokens).any():
+        return None
+    ttft_ms, last_ns = requests.ttft_ms, requests.last_token_ns
+    until_ms = ttft_ms + requests.streaming_ms
+    is_one_chunk = np.isnan(until_ms)
+    first_ns = np.where(is_one_chunk, last_ns, requests.start_ns + ms_to_ns(ttft_ms))
+    # The last time is padded by 1 ms, far more than the rounding error from summing the gaps.
+    last_ns = np.where(is_one_chunk, last_ns, requests.start_ns + ms_to_ns(until_ms + 1))
+    is_inside = window.contains_each(first_ns) & window.contains_each(last_ns)
+    counted = np.where(is_inside, tokens, 0)
+    is_cut = ~is_inside & (first_ns < window.end_ns) & (last_ns >= window.start_ns)
+    for row in np.flatnonzero(is_cut).tolist():
+        arrivals = _chunk_arrivals_ns(requests[row])
+        # A chunk may carry several tokens; the record says only how many there were in all.
+        counted[row] = tokens[row] * sum(map(window.contains, arrivals)) / len(arrivals)
+    return sum_in_order(counted)
+
+
+def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) -> float | None:
+    """Return the percentage by which the `counted` tokens differ from the steady rate's.
+
+    A request yields no token during its prefill, so one that a window's edge cuts counts for too
+    little or too much. The steady rate spreads each request's tokens evenly over its duration. An
+    open loop starts idle, so there the reference is all the tokens that its requests yielded.
+    """
+    if all(load.phase.is_open for load in loads):
+        total = sum(float(np.nansum(load.successes.output_tokens)) for load in loads)
+        return 100 * (counted / total - 1) if total else None
+    parts = []
+    for requests in (load.successes for load in loads):
+        start_ns = requests.start_ns
+        end_ns = np.maximum(requests.last_token_ns, start_ns + 1)
+        edges = window.start_ns, window.end_ns
+        inside_ns = end_ns.clip(*edges) - start_ns.clip(*edges)
+        parts.append(np.nan_to_num(requests.output_tokens) * inside_ns / (end_ns - start_ns))
+    steady = sum_in_order(np.concatenate(parts))
+    return 100 * (counted / steady - 1) if steady else None
+
+
+def _chunk_arrivals_ns(request: Request) -> list[int]:
+    """Return the Unix time at which each chunk of a reply arrived."""
+    if request.ttft_ms is None or request.chunk_gaps_ms is None:
+        return [request.last_token_ns]
+    offsets_ms = accumulate(request.chunk_gaps_ms, initial=request.ttft_ms)
+    return [request.start_ns + round(offset * NS_PER_MS) for offset in offsets_ms]
+
+
+def percentile(values: Iterable[float | None], rank: float) -> float | None:
+    """Return a percentile (0 to 100) of the values that are not None or NaN, if there are any.
+
+    It interpolates linearly, as AIPerf and Postgres's `percentile_cont` do.
+    """
+    column = np.asarray(values if isinstance(values, np.ndarray) else list(values), float)
+    known = column[~np.isnan(column)]
+    return float(np.percentile(known, rank)) if len(known) else None
+
+
+def _pooled_metrics(
+    loads: Sequence[TenantLoad], window: Window | None, window_tokens: Number
+) -> Figures:
     tables = [load.successes for load in loads]
     requests = sum(map(len, tables))
-    # With no success at all there is no rate to speak of, only failures to show.
-    rated = window is not None and bool(requests)
+    # Without any successful request, the rate is unknown and not 0.
+    has_rate = window is not None and bool(requests)
     percentiles: dict[str, Number] = {}
     for name in ("ttft", "itl", "latency"):
         values = _pooled(tables, f"{name}_ms")
@@ -192,35 +212,38 @@ def _figures(loads: Sequence[TenantLoad], window: Window | None, window_tokens: 
     return Figures(
         requests=requests,
         failed_requests=sum(len(load.measured) for load in loads) - requests,
-        input_tokens=_tokens(_pooled(tables, "input_tokens")),
-        output_tokens=_tokens(_pooled(tables, "output_tokens")),
-        cached_tokens=_tokens(_pooled(tables, "cached_tokens")),
-        window_tokens=window_tokens if rated else None,
+        input_tokens=_sum_tokens(_pooled(tables, "input_tokens")),
+        output_tokens=_sum_tokens(_pooled(tables, "output_tokens")),
+        cached_tokens=_sum_tokens(_pooled(tables, "cached_tokens")),
+        window_tokens=window_tokens if has_rate else None,
         tokens_per_s=_rate(window_tokens, window.start_ns, window.end_ns)
-        if window and rated
+        if window and has_rate
         else None,
-        tokens_per_s_summed=_total([_own_rate(load) for load in loads if load.successes]),
+        tokens_per_s_summed=_sum_if_known([_phase_rate(load) for load in loads if load.successes]),
         tokens_per_s_span=_span_rate(tables) if requests else None,
         **percentiles,
     )
 
 
-def _own_rate(load: TenantLoad) -> Number:
-    """The rate in AIPerf's summary: all of a tenant's tokens over its whole phase."""
-    return _rate(_tokens(load.successes.output_tokens), load.phase.start_ns, load.phase.end_ns)
+def _phase_rate(load: TenantLoad) -> Number:
+    """Return a tenant's tokens per second over its whole phase, as AIPerf's summary does."""
+    return _rate(_sum_tokens(load.successes.output_tokens), load.phase.start_ns, load.phase.end_ns)
 
 
 def _span_rate(tables: Sequence[RequestTable]) -> Number:
+    """Return the tokens per second from the first request's start to the last token."""
     first_start_ns = int(_pooled(tables, "start_ns").min())
     last_finish_ns = int(_pooled(tables, "last_token_ns").max())
-    return _rate(_tokens(_pooled(tables, "output_tokens")), first_start_ns, last_finish_ns)
+    return _rate(_sum_tokens(_pooled(tables, "output_tokens")), first_start_ns, last_finish_ns)
 
 
 def _pooled(tables: Sequence[RequestTable], column: str) -> Column:
+    """Return one column of several tables, concatenated."""
     return np.concatenate([getattr(table, column) for table in tables] or [[]])
 
 
-def _tokens(counts: Column) -> int | None:
+def _sum_tokens(counts: Column) -> int | None:
+    """Add up token counts, or return None if there are none or one is unknown."""
     return None if not len(counts) or np.isnan(total := counts.sum()) else int(total)
 
 
@@ -230,6 +253,7 @@ def _rate(tokens: Number, start_ns: int, end_ns: int) -> Number:
     return tokens * NS_PER_S / (end_ns - start_ns)
 
 
-def _total(values: Sequence[Number]) -> Number:
+def _sum_if_known(values: Sequence[Number]) -> Number:
+    """Add up values, or return None if there are none or one is unknown."""
     known = [value for value in values if value is not None]
     return sum(known) if known and len(known) == len(values) else None

@@ -1,4 +1,8 @@
-"""Whether the load generator kept up. If not, a point measures it and not the device."""
+"""Checks whether the load generator kept up. If not, a point measured it and not the device.
+
+Our load generator reports on itself in each phase. Imported points have no such report, and get the
+coarser check of `why_saturated`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,41 +12,43 @@ import numpy as np
 from cotenant.benchmark.metrics.figures import Window, percentile, sending_window
 from cotenant.benchmark.metrics.records import NO_TIME, NS_PER_MS, NS_PER_S, Column, TenantLoad
 
-# A point that passes is to be right within 5% in throughput, and within 10% or 3 ms in TTFT.
-# These limits leave part of that for what the load generator cannot see.
+# A point that passes should be accurate to 5% in throughput, and to 10% or 3 ms in TTFT. These
+# limits leave some of that margin for errors that the load generator cannot see.
 MIN_LOAD_FRACTION = 0.97
-_RANKS = (50, 90, 99)
+_PERCENTILES = (50, 90, 99)
 
 
 class Allowance(NamedTuple):
-    """A delay is harmless up to a time, or up to a part of the latency that is being measured."""
+    """The delay that is harmless: `ms`, or a `fraction` of the measured latency if that is more."""
 
     ms: float
-    part: float
+    fraction: float
 
     def is_exceeded(self, delay_ms: float, latency_ms: float) -> bool:
-        return delay_ms > max(self.ms, self.part * latency_ms)
+        return delay_ms > max(self.ms, self.fraction * latency_ms)
 
 
 TTFT_ERROR = Allowance(2, 0.07)
 ITL_ERROR = Allowance(1, 0.07)
-# By percentile. Even on an idle machine, a few requests wait out another process's time slice.
+# The limits by percentile. Even on an idle machine, a few requests wait for another process's time
+# slice to end.
 RUN_QUEUE_WAIT = {50: Allowance(3, 0.1), 90: Allowance(3, 0.1), 99: Allowance(5, 0.1)}
-# A late request is still timed from its real start, but it meets another queue than it would have.
+# A late request is still timed from its real start, but it finds the server's queue in another
+# state than it would have.
 SEND_LAG = Allowance(10, 0.1)
 
-# The system's words for a client that has run out of file descriptors or of ports.
-_OWN_FAILURES = ("Too many open files", "Cannot assign requested address")
+# The operating system's messages for a client that has run out of file descriptors or ports.
+_CLIENT_FAILURES = ("Too many open files", "Cannot assign requested address")
 _WORKER_IS_BUSY_PCT = 70
 
-# For points without the load generator's own account.
+# The limits for points that have no report from the load generator.
 MAX_BUSY_PCT = 90
 MAX_LAG_MS = 100
 MAX_LAG_OF_TTFT = 0.1
 
 
 class Readings(NamedTuple):
-    """What the load generator measured of itself, by the names of the columns of `points`."""
+    """The load generator's measurements of itself, named as the columns of `points`."""
 
     concurrency_reached: float | None = None
     rate_reached_per_s: float | None = None
@@ -51,19 +57,21 @@ class Readings(NamedTuple):
     generator_throttled_pct: float | None = None
 
 
-def has_account(loads: Sequence[TenantLoad]) -> bool:
+def has_report(loads: Sequence[TenantLoad]) -> bool:
+    """Tell whether the load generator reported on itself for every tenant."""
     return bool(loads) and all(load.phase.generator for load in loads)
 
 
 def readings(loads: Sequence[TenantLoad]) -> Readings:
-    if not has_account(loads):
+    """Summarise the load generator's reports for a point. Without them, every field is None."""
+    if not has_report(loads):
         return Readings()
     windows = [(load, window) for load in loads if (window := _time_of_sending(load))]
     return Readings(
         sum(mean_in_flight(*each) for each in windows),
         sum(_sent_per_s(*each) for each in windows),
-        percentile(_noted(loads, "read_lag_ms"), 99),
-        percentile(_noted(loads, "run_queue_wait_ms"), 99),
+        percentile(_reported(loads, "read_lag_ms"), 99),
+        percentile(_reported(loads, "run_queue_wait_ms"), 99),
         _throttled_pct(loads),
     )
 
@@ -76,19 +84,19 @@ def mean_in_flight(load: TenantLoad, window: Window) -> float:
 
 
 def why_not_reached(loads: Sequence[TenantLoad]) -> str | None:
-    """Say which tenants got less load than was asked for."""
+    """Describe each tenant that got less load than was asked for, or return None."""
     found = [(load.tenant, _shortfall(load)) for load in loads if not load.phase.cancelled]
     return "; ".join(f"{tenant}: {why}" for tenant, why in found if why) or None
 
 
 def why_delayed(loads: Sequence[TenantLoad]) -> str | None:
-    """Say how the load generator's own delay may have changed the measured latencies."""
+    """Describe how the load generator's delay may have changed the latencies, or return None."""
     reasons = [f"{load.tenant}: {why}" for load in loads if (why := next(_delays([load]), None))]
     return "; ".join(reasons) or next(_delays(loads), None)
 
 
 def remedy(loads: Sequence[TenantLoad]) -> str:
-    """Say what to change, by the most likely cause."""
+    """Return advice on what to change, based on the most likely cause of the shortfall or delay."""
     if throttled_pct := _throttled_pct(loads):
         return (
             f"Its CPU limit throttled the load pod in {throttled_pct:.0f}% of the periods: raise "
@@ -99,7 +107,7 @@ def remedy(loads: Sequence[TenantLoad]) -> str:
             f"A process of the load generator used {used_pct:.0f}% of a core: raise the CPU "
             "request under resources.load in the site, which adds workers, or lower the load"
         )
-    if (percentile(_noted(loads, "run_queue_wait_ms"), 99) or 0) > RUN_QUEUE_WAIT[99].ms:
+    if (percentile(_reported(loads, "run_queue_wait_ms"), 99) or 0) > RUN_QUEUE_WAIT[99].ms:
         return (
             "Stop other work on the load pod's node, or give the pod cores or a node of its own "
             "(load_cores or load_node_selector in the site)"
@@ -111,11 +119,13 @@ def remedy(loads: Sequence[TenantLoad]) -> str:
 
 
 def busy_pct(loads: Sequence[TenantLoad]) -> float | None:
+    """Return the highest use of one core by any process of the load generator, if it is known."""
     known = [load.phase.busy_pct for load in loads if load.phase.busy_pct is not None]
     return max(known, default=None)
 
 
 def send_lag_p99_ms(loads: Sequence[TenantLoad]) -> float | None:
+    """Return the 99th percentile of how much later than due the requests were sent."""
     lags_ms = [np.empty(0)]
     for load in loads:
         due_ns = load.measured.scheduled(load.phase.due_ns)
@@ -128,7 +138,7 @@ def send_lag_p99_ms(loads: Sequence[TenantLoad]) -> float | None:
 def why_saturated(
     busy_pct: float | None, lag_p99_ms: float | None, ttft_p50_ms: float | None
 ) -> str | None:
-    """Judge a point without the load generator's own account, such as an imported one."""
+    """Return why the load generator was saturated, if it was, for a point without its report."""
     if busy_pct is not None and busy_pct >= MAX_BUSY_PCT:
         return f"a process of the load generator used {busy_pct:.0f}% of a core"
     allowed_ms = max(MAX_LAG_MS, MAX_LAG_OF_TTFT * (ttft_p50_ms or 0))
@@ -138,6 +148,7 @@ def why_saturated(
 
 
 def _shortfall(load: TenantLoad) -> str | None:
+    """Describe how a tenant's request rate or concurrency fell short, or return None."""
     phase, window = load.phase, _time_of_sending(load)
     if window is None or phase.generator is None:
         return None
@@ -154,14 +165,14 @@ def _shortfall(load: TenantLoad) -> str | None:
 
 
 def _delays(loads: Sequence[TenantLoad]) -> Iterator[str]:
-    """Yield each way in which the load generator's delay is too long for these requests."""
-    if own_failure := _own_failure(loads):
-        yield f"requests failed in the load generator itself ({own_failure})"
+    """Yield a description of each load generator delay that is too long for these requests."""
+    if client_failure := _client_failure(loads):
+        yield f"requests failed in the load generator itself ({client_failure})"
     ttft_ms, itl_ms = _of_successes(loads, "ttft_ms"), _of_successes(loads, "itl_ms")
-    error_ms = np.nan_to_num(_noted(loads, "ttft_error_ms"))
+    error_ms = np.nan_to_num(_reported(loads, "ttft_error_ms"))
     gaps = np.maximum(_of_successes(loads, "output_tokens") - 1, 1)
-    waits_ms = _noted(loads, "run_queue_wait_ms")
-    for rank in _RANKS:
+    waits_ms = _reported(loads, "run_queue_wait_ms")
+    for rank in _PERCENTILES:
         for name, recorded, other, allowance in (
             ("TTFT", ttft_ms, ttft_ms - error_ms, TTFT_ERROR),
             ("ITL", itl_ms, itl_ms + error_ms / gaps, ITL_ERROR),
@@ -188,19 +199,23 @@ def _delays(loads: Sequence[TenantLoad]) -> Iterator[str]:
             )
 
 
-def _own_failure(loads: Sequence[TenantLoad]) -> str | None:
+def _client_failure(loads: Sequence[TenantLoad]) -> str | None:
+    """Return the error text if a request failed for lack of file descriptors or ports."""
     failures = (each for load in loads for each in load.measured.take(~load.measured.succeeded))
     messages = (each.error_message or "" for each in failures if _never_connected(each.error_type))
-    return next((words for text in messages for words in _OWN_FAILURES if words in text), None)
+    return next((words for text in messages for words in _CLIENT_FAILURES if words in text), None)
 
 
 def _never_connected(error_type: str | None) -> bool:
-    """Tell our own socket errors from a server's reply, which may hold the same words."""
+    """Tell whether an error came from our own socket. A server's reply may have the same text."""
     return error_type in ("ClientConnectorError", "ClientOSError", "OSError")
 
 
 def _first_answer_p99_ms(loads: Sequence[TenantLoad]) -> float:
-    """Count a failed request until its end, so that an overloaded server's timeouts count too."""
+    """Return the p99 of TTFT, taking the full duration of a request that got no token.
+
+    This includes the timeouts of an overloaded server.
+    """
     tables = [load.measured for load in loads]
     times_ms = [
         np.where(np.isnan(each.ttft_ms), (each.end_ns - each.start_ns) / NS_PER_MS, each.ttft_ms)
@@ -210,7 +225,7 @@ def _first_answer_p99_ms(loads: Sequence[TenantLoad]) -> float:
 
 
 def _time_of_sending(load: TenantLoad) -> Window | None:
-    """Return the tenant's window, which an open loop's late requests make longer."""
+    """Return a tenant's sending window, extended to an open loop's last late request."""
     if (window := sending_window(load)) is None:
         return None
     last_start_ns = int(load.measured.start_ns.max(initial=0)) if load.phase.is_open else 0
@@ -226,18 +241,18 @@ def _of_successes(loads: Sequence[TenantLoad], column: str) -> Column:
     return np.concatenate([getattr(load.successes, column) for load in loads])
 
 
-def _noted(loads: Sequence[TenantLoad], name: str) -> Column:
-    """Return one of the account's lists for the successful requests, with NaN where it has none."""
+def _reported(loads: Sequence[TenantLoad], name: str) -> Column:
+    """Return a list from the generator's report for each successful request, NaN if missing."""
     columns = []
     for load in loads:
-        noted = np.array([*getattr(load.phase.generator, name), None], float)
+        reported = np.array([*getattr(load.phase.generator, name), None], float)
         number = load.successes.number
-        is_listed = (number >= 0) & (number < len(noted))
-        columns.append(noted[np.where(is_listed, number, -1).astype(np.intp)])
+        is_listed = (number >= 0) & (number < len(reported))
+        columns.append(reported[np.where(is_listed, number, -1).astype(np.intp)])
     return np.concatenate(columns)
 
 
 def _throttled_pct(loads: Sequence[TenantLoad]) -> float | None:
-    accounts = (load.phase.generator for load in loads)
-    known = [each.throttled_pct for each in accounts if each and each.throttled_pct is not None]
+    reports = (load.phase.generator for load in loads)
+    known = [each.throttled_pct for each in reports if each and each.throttled_pct is not None]
     return max(known, default=None)

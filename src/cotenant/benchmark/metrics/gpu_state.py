@@ -1,4 +1,4 @@
-"""Parses what the probe sees inside a GPU tenant, and what the collector sees from outside."""
+"""Parses the state of the GPUs, as seen in a tenant's container and by the host's collector."""
 
 import re
 from typing import Annotated
@@ -9,16 +9,19 @@ from cotenant.common.errors import CotenantError
 from cotenant.common.strict_json import decode_json
 
 _PROBE_PREFIX = "cotenant-probe "
-# It is the GPU's process on behalf of its clients. The kernel keeps 15 characters of a name.
+# The MPS server uses the GPU on behalf of its clients. Linux cuts process names to 15 characters.
 _MPS_SERVER = "nvidia-cuda-mps"
 _GPU_LINE = re.compile(r"^GPU \d+: .*\(UUID: (GPU-[\w-]+)\)", re.M)
 _INSTANCE_LINE = re.compile(r"^\s+MIG (\S+)\s.*\(UUID: (MIG-[\w/-]+)\)", re.M)
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Mib = Annotated[float, msgspec.Meta(ge=0, le=2**30)]
 
+# The name of the snapshot that is taken before any tenant exists.
+IDLE_MARK = "idle"
+
 
 class StartReport(msgspec.Struct):
-    """Of the allocation that was tried before the engine started."""
+    """The result of the trial allocation of GPU memory that was made before the engine started."""
 
     tried_mib: float = 0
     allocated_mib: float | None = None
@@ -27,6 +30,8 @@ class StartReport(msgspec.Struct):
 
 
 class ContainerProcess(msgspec.Struct):
+    """A process in a tenant's container, and whether it has loaded CUDA or HAMi's library."""
+
     pid: int
     name: str | None = None
     cuda: bool = False
@@ -34,12 +39,15 @@ class ContainerProcess(msgspec.Struct):
 
 
 class Inside(msgspec.Struct):
-    """None means that the value could not be read, which proves nothing either way."""
+    """What the GPU probe saw inside a tenant's container.
+
+    None means that a value could not be read, which proves nothing either way.
+    """
 
     nvidia_smi: str | None = None
     devices: _Count | None = None
     uuid: str | None = None
-    # Under MIG, that of the instance that CUDA gives it.
+    # The UUID of the MIG instance that CUDA gives the container.
     mig_uuid: str | None = None
     total_mib: _Mib | None = None
     sms: _Count | None = None
@@ -52,7 +60,7 @@ class Inside(msgspec.Struct):
 
     @property
     def gpu_uuids(self) -> list[str]:
-        """The physical GPUs that its engine can reach."""
+        """The UUIDs of the physical GPUs that the tenant's engine can reach."""
         listed = _GPU_LINE.findall(self.nvidia_smi or "")
         if len(listed) != 1 and self.devices == 1 and self.uuid:
             parents = [gpu for gpu, _, uuid in self._listed_instances if uuid == self.mig_uuid]
@@ -61,17 +69,17 @@ class Inside(msgspec.Struct):
 
     @property
     def mig_instances(self) -> list[tuple[str, str]]:
-        """Return the instances that the engine can reach, each as its profile and its UUID.
+        """The MIG instances that the engine can reach, each as its profile and its UUID.
 
         A container that has every GPU lists every instance, and CUDA_VISIBLE_DEVICES picks one.
         """
         listed = [(profile, uuid) for _, profile, uuid in self._listed_instances]
-        own = [each for each in listed if each[1] == self.mig_uuid]
-        return own if own and self.devices == 1 else listed
+        visible = [each for each in listed if each[1] == self.mig_uuid]
+        return visible if visible and self.devices == 1 else listed
 
     @property
     def _listed_instances(self) -> list[tuple[str, str, str]]:
-        """Return the GPU's UUID, the profile and the UUID of each instance in `nvidia-smi -L`."""
+        """The GPU's UUID, the profile and the UUID of each MIG instance in `nvidia-smi -L`."""
         parts = _GPU_LINE.split(self.nvidia_smi or "")
         return [
             (gpu, profile, uuid)
@@ -81,6 +89,8 @@ class Inside(msgspec.Struct):
 
 
 class GpuProcess(msgspec.Struct):
+    """A process that the driver lists on a GPU, with its tenant if that is known."""
+
     pid: int
     name: str | None = None
     tenant: str | None = None
@@ -93,6 +103,7 @@ class GpuProcess(msgspec.Struct):
 
     @property
     def is_foreign(self) -> bool:
+        """Whether the process is neither a tenant's nor the MPS server."""
         return not (self.tenant or self.is_mps_server)
 
     def __str__(self) -> str:
@@ -106,6 +117,8 @@ class MigInstance(msgspec.Struct):
 
 
 class Gpu(msgspec.Struct):
+    """One physical GPU, as the collector sees it from the host."""
+
     uuid: str
     product: str | None = None
     memory_mib: float | None = None
@@ -116,10 +129,13 @@ class Gpu(msgspec.Struct):
 
     @property
     def foreign(self) -> list[GpuProcess]:
+        """The processes on this GPU that are neither a tenant's nor the MPS server."""
         return [each for each in self.processes or [] if each.is_foreign]
 
 
 class Inspection(msgspec.Struct):
+    """A snapshot of the node's GPUs, or the error that prevented it."""
+
     error: str | None = None
     gpus: list[Gpu] = []
 
@@ -128,29 +144,33 @@ class Inspection(msgspec.Struct):
 
 
 class Outside(msgspec.Struct):
+    """What the collector sees of the GPUs from the host: their state now, and earlier snapshots."""
+
     host_pid: bool
     now: Inspection
-    # Taken before any tenant was there, and before each one started.
+    # The snapshots by name: one before any tenant existed, and one before each tenant started.
     marks: dict[str, Inspection]
 
 
 class Partition(msgspec.Struct):
+    """A static partition of a GPU's SMs under MPS."""
+
     id: str
     sms: int | None = None
 
 
 class MpsClients(msgspec.Struct):
-    """As the run's own MPS daemon lists them."""
+    """The client processes and the partitions that the run's own MPS daemon lists."""
 
     pids: list[int] | None = None
     partitions: list[Partition] = []
 
 
-IDLE_MARK = "idle"
-
-
 def parse_inside(printed: str) -> Inside:
-    """Sharing layers print their own lines around the probe's."""
+    """Parse the GPU probe's output. Output that cannot be parsed gives a result with an `error`.
+
+    Other lines are skipped, since sharing layers such as HAMi print their own around the probe's.
+    """
     for line in printed.splitlines():
         if (start := line.find(_PROBE_PREFIX)) >= 0:
             try:
@@ -161,6 +181,7 @@ def parse_inside(printed: str) -> Inside:
 
 
 def parse_outside(answer: object) -> Outside:
+    """Parse the collector's answer to an inspection, or raise an error if it is malformed."""
     try:
         return msgspec.convert(answer, Outside)
     except msgspec.ValidationError as error:

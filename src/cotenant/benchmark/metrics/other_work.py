@@ -1,4 +1,4 @@
-"""Finds other programs' work on a device during a point, which excludes the point.
+"""Detects other programs' work on a device during a point, which excludes the point.
 
 Such work harms some sharing modes far more than others, so it cannot be corrected for.
 """
@@ -12,17 +12,17 @@ from cotenant.warehouse import formulas
 
 BUSY_HOST = "busy_host"
 FOREIGN_PROCESS = "foreign_process"
-# These say nothing against the configuration, so the point is worth measuring again.
+# These flags are not caused by the configuration, so the point is worth measuring again.
 OTHER_WORK_FLAGS = frozenset({BUSY_HOST, FOREIGN_PROCESS})
 
-# How the reason begins. A fault trial has no flags, so its reason alone tells of a busy host.
+# The first words of the reason. A fault trial has no flags, so only its reason shows a busy host.
 BUSY_HOST_REASON = "the machine was busy"
 
-# What cotenant itself may need: Airflow with Kubernetes, and each tenant's load generator.
-_OWN_CORES = 0.5
-_OWN_CORES_PER_TENANT = 0.1
+# The cores that cotenant itself may use: Airflow with Kubernetes, and each load generator.
+_STACK_CORES = 0.5
+_LOAD_CORES_PER_TENANT = 0.1
 # On a large device, the node's daemons may take more than that and still do little harm.
-_HARMLESS_PART_OF_CORES = 0.05
+_HARMLESS_FRACTION_OF_CORES = 0.05
 
 
 def flag_other_work(
@@ -32,7 +32,7 @@ def flag_other_work(
     tenants: int,
     usable_cores: float | None,
 ) -> dict[str, str]:
-    """Return the flags, each with its reason, that other work between `start` and `end` earns.
+    """Return a flag and its reason for each kind of other work between `start` and `end`.
 
     `samples` are rows of `device_samples` for the whole device, and may reach beyond the window.
     """
@@ -49,7 +49,8 @@ def why_host_is_busy(
 ) -> str | None:
     """Return the reason to exclude a CPU point, if other work took too much of its cores."""
     allowed = max(
-        _OWN_CORES + _OWN_CORES_PER_TENANT * tenants, _HARMLESS_PART_OF_CORES * (usable_cores or 0)
+        _STACK_CORES + _LOAD_CORES_PER_TENANT * tenants,
+        _HARMLESS_FRACTION_OF_CORES * (usable_cores or 0),
     )
     if other_cpu_cores is None or other_cpu_cores <= allowed:
         return None
@@ -60,6 +61,7 @@ def why_host_is_busy(
 
 
 def _why_gpu_is_shared(samples: Sequence[Mapping[str, Any]]) -> str | None:
+    """Return the reason to exclude a GPU point, if a sample lists another program's process."""
     # A process without a name has just ended, and may have been a tenant's.
     named = [
         GpuProcess(each["pid"], each["name"], each["tenant"])

@@ -1,4 +1,4 @@
-"""Every value of a point's row and of its tenants' rows that follows from records and a plan."""
+"""Assembles a point's metrics and flags into its rows of `points` and `tenant_points`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 
 class PointValues(NamedTuple):
-    """By the names of the columns of `points` and, for each tenant, of `tenant_points`."""
+    """The values of a row of `points`, and of each tenant's row of `tenant_points`, by column."""
 
     point: Row
     tenants: dict[str, Row]
@@ -31,31 +31,37 @@ def point_values(
     goal: Goal | None = None,
     kv_cache_tokens: Mapping[str, int | None] | None = None,
 ) -> PointValues:
-    """Of one device's tenants. Without a plan, they are taken to have had equal loads."""
+    """Compute all values of a point that follow from its plan and its tenants' records.
+
+    `loads` are those of one device. Without a plan, the tenants are assumed to have had equal
+    loads. `goal` holds the SLO, and defaults to the plan's.
+    """
     goal = goal or (plan.params if plan else Goal())
     figures = point_figures(loads)
     window, flags = figures.window, flag_point(loads, figures)
     planned: dict[str, Row] = {load.tenant: {} for load in loads}
     if plan and level:
-        own = [each for each in plan.tenants if each.name in planned]
-        planned |= {each.name: _planned(plan, each, level) for each in own}
-        likeness = {each.name: _likeness(plan, each) for each in own}
-        sizes = {name: (kv_cache_tokens or {}).get(name) for name in likeness}
-        flags |= flag_unequal_caches(sizes, likeness)
+        on_device = [each for each in plan.tenants if each.name in planned]
+        planned |= {each.name: _planned(plan, each, level) for each in on_device}
+        cache_groups = {each.name: _cache_group(plan, each) for each in on_device}
+        sizes = {name: (kv_cache_tokens or {}).get(name) for name in cache_groups}
+        flags |= flag_unequal_caches(sizes, cache_groups)
 
-    services = [service_level.tenant_service(load, window, goal) for load in loads]
-    parts = [_part_of_load(load, planned[load.tenant]) for load in loads]
+    slo_metrics = [service_level.tenant_slo_metrics(load, window, goal) for load in loads]
+    weights = [_load_weight(load, planned[load.tenant]) for load in loads]
     busy_pct, lag_ms = generator.busy_pct(loads), generator.send_lag_p99_ms(loads)
-    if generator.has_account(loads):
-        is_spoiled = not GENERATOR_FLAGS.isdisjoint(flags)
+    if generator.has_report(loads):
+        generator_lagged = not GENERATOR_FLAGS.isdisjoint(flags)
     else:
-        is_spoiled = bool(generator.why_saturated(busy_pct, lag_ms, figures.device.ttft_p50_ms))
+        generator_lagged = bool(
+            generator.why_saturated(busy_pct, lag_ms, figures.device.ttft_p50_ms)
+        )
     point = {
         **(level._asdict() | {"concurrency": level.concurrency} if level else {}),
         **asdict(figures.device),
-        **service_level.device_service(services)._asdict(),
-        "slo_met": None if is_spoiled else service_level.slo_met(services, goal),
-        "fairness": service_level.fairness(loads, window, parts),
+        **service_level.device_service(slo_metrics)._asdict(),
+        "slo_met": None if generator_lagged else service_level.slo_met(slo_metrics, goal),
+        "fairness": service_level.fairness(loads, window, weights),
         "overlap_pct": service_level.overlap_pct(loads),
         "generator_busy_pct": busy_pct,
         "send_lag_p99_ms": lag_ms,
@@ -67,13 +73,14 @@ def point_values(
         "edge_error_pct": figures.edge_error_pct,
     }
     tenants = {
-        name: {"tenant": name} | planned[name] | asdict(own_figures) | service._asdict()
-        for (name, own_figures), service in zip(figures.tenants.items(), services, strict=True)
+        name: {"tenant": name} | planned[name] | asdict(metrics) | slo._asdict()
+        for (name, metrics), slo in zip(figures.tenants.items(), slo_metrics, strict=True)
     }
     return PointValues(point, tenants)
 
 
 def _planned(plan: RunPlan, tenant: Tenant, level: Level) -> Row:
+    """Return the columns of `tenant_points` that say what the plan gave a tenant."""
     grant = tenant.grant
     return {
         "share": tenant.share,
@@ -90,14 +97,15 @@ def _planned(plan: RunPlan, tenant: Tenant, level: Level) -> Row:
     }
 
 
-def _part_of_load(load: TenantLoad, planned: Row) -> float:
-    """Its requests in flight, or in an open loop the tokens that were asked of it."""
+def _load_weight(load: TenantLoad, planned: Row) -> float:
+    """Return a tenant's weight in fairness: its concurrency, or an open loop's asked tokens."""
     if load.phase.is_open:
         return sum(load.phase.asked_tokens or [load.offered])
     return planned.get("concurrency") or 1
 
 
-def _likeness(plan: RunPlan, tenant: Tenant) -> tuple[object, ...]:
+def _cache_group(plan: RunPlan, tenant: Tenant) -> tuple[object, ...]:
+    """Return a key that is equal for tenants whose KV caches should be the same size."""
     serving = tenant.serving
     sized = serving and (serving.max_sequences, serving.kv_cache_tokens)
     return tenant.share, plan.workload_of(tenant.name).name, sized

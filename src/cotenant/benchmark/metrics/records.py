@@ -1,8 +1,8 @@
-"""What a load generator observed: the input of every figure.
+"""The request records of a load generator, from which every request metric is computed.
 
-Requests as columns of numbers, so that a million of them are quick to reckon with.
-
-Keeps requests in a temporary file, since a million of them would take a gigabyte of memory.
+A million requests would be slow to process as objects, and would take a gigabyte of memory. So
+`RequestTable` holds their numbers as NumPy columns, and `Spool` keeps the full records in a
+temporary file.
 """
 
 import os
@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import msgspec
 import numpy as np
@@ -20,15 +20,25 @@ from numpy.typing import NDArray
 
 from cotenant.common.errors import NoRoomError
 
-if TYPE_CHECKING:
-    pass
-
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 
+Column = NDArray[Any]
+NO_TIME = -1
+_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "number")
+_ROW = np.dtype(
+    [
+        *((name, "i8") for name in ("start_ns", "end_ns", "issued_ns")),
+        *((name, "f8") for name in ("ttft_ms", "latency_ms", "streaming_ms", *_COUNTS)),
+        *((name, "?") for name in ("is_warmup", "succeeded")),
+        ("phase", "i4"),
+    ]
+)
+_IN_MEMORY_BYTES = 4 * 2**20
+
 
 class Request(NamedTuple):
-    """One request. Times are Unix nanoseconds; what was not observed is None."""
+    """One request. Times are Unix nanoseconds, and a value that was not observed is None."""
 
     request_id: str
     phase: str
@@ -43,7 +53,7 @@ class Request(NamedTuple):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    # Its place in its phase, from 0, and when the load generator decided to send it.
+    # The request's index in its phase, and when the load generator decided to send it.
     number: int | None = None
     issued_ns: int | None = None
 
@@ -60,6 +70,7 @@ class Request(NamedTuple):
 
     @property
     def last_token_ns(self) -> int:
+        """The time at which the last token arrived, or the request's end if that is unknown."""
         if self.latency_ms is None:
             return self.end_ns
         return self.start_ns + round(self.latency_ms * NS_PER_MS)
@@ -67,17 +78,17 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class GeneratorAccount:
-    """What one tenant's load generator measured of itself during a phase."""
+    """The report of one tenant's load generator on its own performance during a phase."""
 
-    # The requests that it was to keep in flight; None in an open loop.
+    # The number of requests that it was asked to keep in flight; None in an open loop.
     concurrency: int | None = None
     workers: int = 1
-    # Of the scheduler's periods, those in which the load pod hit its CPU limit.
+    # The percentage of CPU scheduler periods in which the load pod hit its CPU limit.
     throttled_pct: float | None = None
-    # The lists are by each request's number, and hold None for a request without a first token.
+    # The lists are indexed by request number, and hold None for a request without a first token.
     # How long the first token may have waited to be read.
     read_lag_ms: list[float | None] = field(default_factory=list)
-    # By how much the recorded TTFT may be too long, because later tokens hid the first one's stamp.
+    # By how much the recorded TTFT may be too long, as later tokens hid the first one's timestamp.
     ttft_error_ms: list[float | None] = field(default_factory=list)
     # How long the worker waited for a CPU, to send the request and to read its first token.
     run_queue_wait_ms: list[float | None] = field(default_factory=list)
@@ -85,15 +96,15 @@ class GeneratorAccount:
 
 @dataclass(frozen=True)
 class Phase:
-    """The load generator's account of one stretch of load, apart from its records."""
+    """The load generator's summary of one period of load: the warm-up, or one load level."""
 
     start_ns: int
     end_ns: int
-    # None where the phase ran for a number of requests instead.
+    # None if the phase ran for a number of requests, and not for a time.
     duration_s: float | None = None
     sent: int | None = None
     cancelled: bool = False
-    # Of one core, by the load generator's busiest process.
+    # The percentage of one core that the load generator's busiest process used.
     busy_pct: float | None = None
     # An open loop's schedule, by each request's number: when it was due, and its reply's length.
     due_ns: list[int] | None = None
@@ -103,6 +114,7 @@ class Phase:
 
     @property
     def is_open(self) -> bool:
+        """Whether the phase was an open loop, which sends on a schedule whatever the replies do."""
         return self.due_ns is not None
 
 
@@ -118,26 +130,24 @@ class TenantLoad:
 
     @cached_property
     def measured(self) -> "RequestTable":
-
+        """All requests except those of the warm-up."""
         requests = self.requests
         table = requests if isinstance(requests, RequestTable) else RequestTable.of(requests)
         return table.take(~table.is_warmup)
 
     @cached_property
     def successes(self) -> "RequestTable":
-        """The only requests that count toward a latency or a throughput."""
+        """The measured requests that succeeded. Only these count toward latency and throughput."""
         return self.measured.take(self.measured.succeeded)
 
     @property
     def offered(self) -> int:
-        """How many requests it should have served, with a record or without."""
+        """The number of requests that the tenant should have served, recorded or not."""
         return max(len(self.measured), self.phase.sent or 0, len(self.phase.due_ns or []))
 
     def due_ns(self, request: Request) -> int | None:
+        """Return when a request was due: by the schedule, or else when it was issued."""
         return _scheduled(self.phase.due_ns, request) or request.issued_ns
-
-    def asked_tokens(self, request: Request) -> int | None:
-        return _scheduled(self.phase.asked_tokens, request) or self.asked_output_tokens
 
 
 def _scheduled(values: list[int] | None, request: Request) -> int | None:
@@ -145,20 +155,9 @@ def _scheduled(values: list[int] | None, request: Request) -> int | None:
     return values[number] if values and number is not None and 0 <= number < len(values) else None
 
 
-Column = NDArray[Any]
-NO_TIME = -1
-_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "number")
-_ROW = np.dtype(
-    [
-        *((name, "i8") for name in ("start_ns", "end_ns", "issued_ns")),
-        *((name, "f8") for name in ("ttft_ms", "latency_ms", "streaming_ms", *_COUNTS)),
-        *((name, "?") for name in ("is_warmup", "succeeded")),
-        ("phase", "i4"),
-    ]
-)
+class _ColumnField:
+    """A descriptor that returns the column of its name, for the rows that a table selects."""
 
-
-class _Stored:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
@@ -167,14 +166,17 @@ class _Stored:
 
 
 class RequestTable(Sequence[Request]):
-    """Each column is named as in `Request`. What is None there is NaN, or NO_TIME, here."""
+    """A sequence of requests whose numeric fields can also be read as NumPy columns.
 
-    start_ns, end_ns, issued_ns = _Stored(), _Stored(), _Stored()
-    ttft_ms, latency_ms = _Stored(), _Stored()
-    # The sum of the gaps between its chunks.
-    streaming_ms = _Stored()
-    input_tokens, output_tokens, cached_tokens = _Stored(), _Stored(), _Stored()
-    number, is_warmup, succeeded = _Stored(), _Stored(), _Stored()
+    Each column is named as in `Request`. A None there is NaN here, or NO_TIME for a time.
+    """
+
+    start_ns, end_ns, issued_ns = _ColumnField(), _ColumnField(), _ColumnField()
+    ttft_ms, latency_ms = _ColumnField(), _ColumnField()
+    # The sum of the gaps between a reply's chunks.
+    streaming_ms = _ColumnField()
+    input_tokens, output_tokens, cached_tokens = _ColumnField(), _ColumnField(), _ColumnField()
+    number, is_warmup, succeeded = _ColumnField(), _ColumnField(), _ColumnField()
 
     def __init__(
         self, records: Sequence[Request], columns: Column, phases: list[str], rows: Column
@@ -183,28 +185,32 @@ class RequestTable(Sequence[Request]):
 
     @classmethod
     def of(cls, records: Sequence[Request], arriving: Iterable[Request] | None = None) -> Self:
-        """`arriving` yields the same records, as they are added to `records`."""
+        """Build a table over `records`.
+
+        If `records` is still being filled, `arriving` yields each record as it is added, so that
+        the input is read only once.
+        """
         phases: dict[str, int] = {}
         numbers = (_numbers(each, phases) for each in (records if arriving is None else arriving))
         columns = np.fromiter(numbers, _ROW)
         return cls(records, columns, list(phases), np.arange(len(columns), dtype=np.int32))
 
     def take(self, rows: Column | slice) -> Self:
-        """By a mask, or by places. The records and columns are shared."""
+        """Return the rows that a mask, indexes or a slice select, without copying any record."""
         return type(self)(self._records, self._columns, self._phases, self._rows[rows])
 
     def in_phase(self, name: str) -> Self:
         return self.take(self._columns["phase"][self._rows] == self._phases.index(name))
 
     def scheduled(self, by_number: Sequence[int] | None) -> Column:
-        """Each request's entry in an open loop's schedule, or 0 if it has none."""
+        """Return each request's entry in an open loop's schedule, or 0 if it has none."""
         entries, number = np.array([*(by_number or ()), 0], np.int64), self.number
         is_listed = (number >= 0) & (number < len(entries))
         return entries[np.where(is_listed, number, -1).astype(np.intp)]
 
     @property
     def phases(self) -> list[str]:
-        """In the order of their first requests."""
+        """The names of the phases, in the order of their first requests."""
         codes, firsts = np.unique(self._columns["phase"][self._rows], return_index=True)
         return [self._phases[code] for code in codes[np.argsort(firsts)]]
 
@@ -217,7 +223,7 @@ class RequestTable(Sequence[Request]):
     @property
     def last_token_ns(self) -> Column:
         latency_ms = self.latency_ms
-        return np.where(np.isnan(latency_ms), self.end_ns, self.start_ns + whole_ns(latency_ms))
+        return np.where(np.isnan(latency_ms), self.end_ns, self.start_ns + ms_to_ns(latency_ms))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -226,11 +232,11 @@ class RequestTable(Sequence[Request]):
         return map(self._records.__getitem__, np.ascontiguousarray(self._rows).data)
 
     @overload
-    def __getitem__(self, place: int) -> Request: ...
+    def __getitem__(self, index: int) -> Request: ...
     @overload
-    def __getitem__(self, place: slice) -> Self: ...
-    def __getitem__(self, place: int | slice) -> Request | Self:
-        return self.take(place) if isinstance(place, slice) else self._records[self._rows[place]]
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Request | Self:
+        return self.take(index) if isinstance(index, slice) else self._records[self._rows[index]]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):
@@ -238,17 +244,22 @@ class RequestTable(Sequence[Request]):
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
 
 
-def whole_ns(milliseconds: Column) -> Column:
-    """0 for NaN."""
+def ms_to_ns(milliseconds: Column) -> Column:
+    """Convert milliseconds to integer nanoseconds. NaN becomes 0."""
     return np.asarray(np.rint(np.nan_to_num(milliseconds) * NS_PER_MS), np.int64)
 
 
 def sum_in_order(values: Column) -> float:
-    """Not NumPy's pairwise sum, whose last digits would change the digests of stored imports."""
+    """Add up values from first to last.
+
+    NumPy's pairwise sum can differ in the last digits, which would change the digests of stored
+    imports.
+    """
     return float(np.cumsum(values)[-1]) if len(values) else 0.0
 
 
 def _numbers(request: Request, phases: dict[str, int]) -> tuple[object, ...]:
+    """Return a request as a row of `_ROW`, and add its phase to `phases` if it is new."""
     gaps_ms = request.chunk_gaps_ms
     return (
         request.start_ns,
@@ -267,13 +278,16 @@ def _numbers(request: Request, phases: dict[str, int]) -> tuple[object, ...]:
     )
 
 
-_IN_MEMORY_BYTES = 4 * 2**20
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Request).decode
 
 
 class Spool:
-    """One for all the exports of a command, so that a thousand folders need one open file."""
+    """An append-only byte buffer that overflows into a temporary file.
+
+    A command uses one spool for all its exports, so that a thousand folders need only one open
+    file.
+    """
 
     def __init__(self) -> None:
         self._descriptor: int | None = None
@@ -283,7 +297,7 @@ class Spool:
         return self._written + len(self._pending)
 
     def add(self, content: bytes) -> int:
-        """Returns where it ends."""
+        """Append bytes, and return the offset of their end."""
         self._pending += content
         if len(self._pending) > _IN_MEMORY_BYTES:
             self._write_out()
@@ -312,7 +326,10 @@ class Spool:
 
 
 class SpooledRequests(Sequence[Request]):
-    """It must have all its requests before another one begins in the same spool."""
+    """A list of requests that is kept in a spool.
+
+    The list must be complete before another one starts to use the same spool.
+    """
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._bounds = spool, array("q", [len(spool)])
@@ -323,6 +340,6 @@ class SpooledRequests(Sequence[Request]):
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, place: Any) -> Any:
-        """Only by a place from 0."""
-        return _decode(self._spool.read(self._bounds[place], self._bounds[place + 1]))
+    def __getitem__(self, index: Any) -> Any:
+        """Return the request at an index. Negative indexes and slices are not supported."""
+        return _decode(self._spool.read(self._bounds[index], self._bounds[index + 1]))

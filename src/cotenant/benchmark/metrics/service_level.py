@@ -1,7 +1,4 @@
-"""How well and how evenly tenants were served. What cannot be known is None.
-
-What tokens cost on a device that is paid by the hour.
-"""
+"""Computes goodput, SLO attainment, fairness and overlap. An unknown metric is None."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,12 +14,18 @@ _ROUNDING = 1e-9
 
 
 class Service(NamedTuple):
+    """The SLO metrics of a tenant or a device, named as the columns of `points`."""
+
     goodput_tokens_per_s: float | None = None
     slo_attainment_pct: float | None = None
 
 
 def within_limits(ttft_ms: Column, itl_ms: Column, goal: Goal) -> Column:
-    """Of each request. One that failed is infinite, and one without a gap has an ITL of NaN."""
+    """Return a mask of the requests that are within both latency limits of the SLO.
+
+    Pass an infinite TTFT for a failed request, which misses. Pass an ITL of NaN for a reply without
+    a gap between tokens, which meets the ITL limit.
+    """
     good: Column = ~np.isinf(ttft_ms)
     if goal.slo_ttft_ms:
         good &= ttft_ms <= goal.slo_ttft_ms
@@ -31,8 +34,11 @@ def within_limits(ttft_ms: Column, itl_ms: Column, goal: Goal) -> Column:
     return good
 
 
-def tenant_service(load: TenantLoad, window: Window | None, goal: Goal) -> Service:
-    """A request that failed, left no record or was never sent is a miss."""
+def tenant_slo_metrics(load: TenantLoad, window: Window | None, goal: Goal) -> Service:
+    """Return a tenant's goodput and SLO attainment. Both are None without an SLO.
+
+    A request that failed, left no record or was never sent counts as a miss.
+    """
     if not goal.has_slo or (is_within := _are_within(load.successes, goal)) is None:
         return Service()
     good = load.successes.take(is_within)
@@ -43,14 +49,14 @@ def tenant_service(load: TenantLoad, window: Window | None, goal: Goal) -> Servi
 
 
 def device_service(tenants: Sequence[Service]) -> Service:
-    """The tenants' goodput together, and the worst one's attainment."""
+    """Return the sum of the tenants' goodput, and the worst tenant's attainment."""
     rates = _all_known([each.goodput_tokens_per_s for each in tenants])
     attained = _all_known([each.slo_attainment_pct for each in tenants])
     return Service(sum(rates) if rates else None, min(attained, default=None))
 
 
 def slo_met(tenants: Sequence[Service], goal: Goal) -> bool | None:
-    """One tenant that misses decides it. One of which nothing is known leaves it open."""
+    """Tell whether every tenant met the SLO. Return None if none missed it but one is unknown."""
     known = [each.slo_attainment_pct for each in tenants if each.slo_attainment_pct is not None]
     if any(attained < goal.slo_percentile - _ROUNDING for attained in known):
         return False
@@ -58,18 +64,21 @@ def slo_met(tenants: Sequence[Service], goal: Goal) -> bool | None:
 
 
 def fairness(
-    loads: Sequence[TenantLoad], window: Window | None, parts: Sequence[float]
+    loads: Sequence[TenantLoad], window: Window | None, weights: Sequence[float]
 ) -> float | None:
-    """Jain's index of each tenant's tokens per second, over its part of the load."""
+    """Return Jain's index of the tenants' tokens per second, each divided by its load's weight."""
     rates = _all_known([_tokens_per_s(load, window) for load in loads])
-    served = [rate / part for rate, part in zip(rates, parts, strict=False) if part]
+    served = [rate / weight for rate, weight in zip(rates, weights, strict=False) if weight]
     if len(served) < 2 or not any(served):
         return None
     return min(1.0, sum(served) ** 2 / (len(served) * sum(each**2 for each in served)))
 
 
 def overlap_pct(loads: Sequence[TenantLoad]) -> float | None:
-    """Of the time from the first start to the last finish, the part with all tenants at work."""
+    """Return the percentage of the point's duration in which all tenants were working.
+
+    The duration runs from the first tenant's start to the last tenant's finish.
+    """
     starts, finishes = [], []
     for load in loads:
         if (sending := sending_window(load)) is None:
@@ -83,7 +92,7 @@ def overlap_pct(loads: Sequence[TenantLoad]) -> float | None:
 
 
 def _are_within(requests: RequestTable, goal: Goal) -> Column | None:
-    """None if any of them cannot be judged."""
+    """Return a mask of the requests within the SLO, or None if a needed latency is unknown."""
     # A reply of one token has no gap that could be too long.
     itl_ms = np.where(requests.output_tokens <= 1, 0, requests.itl_ms)
     for values, limit in ((requests.ttft_ms, goal.slo_ttft_ms), (itl_ms, goal.slo_itl_ms)):
@@ -98,6 +107,6 @@ def _tokens_per_s(load: TenantLoad, window: Window | None) -> float | None:
 
 
 def _all_known(values: Sequence[float | None]) -> list[float]:
-    """Empty unless all are."""
+    """Return the values if none is None, and otherwise an empty list."""
     known = [value for value in values if value is not None]
     return known if len(known) == len(values) else []

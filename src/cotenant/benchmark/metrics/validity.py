@@ -1,4 +1,4 @@
-"""Judges a point by its records. A point with any flag is stored, shown and never ranked."""
+"""Flags a point whose records show it to be invalid. A flagged point is stored but not ranked."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
@@ -14,16 +14,16 @@ MAX_OUTPUT_FRACTION = 1.25
 MIN_OVERLAP = 0.8
 MAX_EDGE_ERROR_PCT = 25
 MIN_KV_CACHE_RATIO = 0.9
-# What too high a rate brings about. In an open loop they are a result, not a failure to measure.
+# An overloaded server causes these flags. In an open loop they are a result, and fail no run.
 OVERLOAD_FLAGS = frozenset({"errors", "short_window"})
 LOAD_NOT_REACHED = "load_not_reached"
 SATURATED_GENERATOR = "saturated_generator"
-# These say that a point measured the load generator. They fail no run that has a usable point.
+# These flags mean that the load generator was the limit. They fail no run with a usable point.
 GENERATOR_FLAGS = frozenset({LOAD_NOT_REACHED, SATURATED_GENERATOR})
 
 
 def flag_point(loads: Sequence[TenantLoad], figures: PointFigures) -> dict[str, str]:
-    """Each flag with its reason."""
+    """Return the flags that a point's records call for, each with its reason."""
     reasons: dict[str, list[str]] = {}
     for load in loads:
         for flag, reason in (*_record_flags(load), *_window_flags(load, figures.window)):
@@ -44,7 +44,7 @@ def flag_point(loads: Sequence[TenantLoad], figures: PointFigures) -> dict[str, 
 def flag_unequal_caches(
     sizes: Mapping[str, int | None], kinds: Mapping[str, Hashable]
 ) -> dict[str, str]:
-    """Tenants of one kind were asked to be alike, and should have KV caches alike."""
+    """Return a flag if tenants of one kind, configured alike, differ in KV cache size."""
     for kind in dict.fromkeys(kinds.values()):
         known = {name: size for name, size in sizes.items() if size and kinds[name] == kind}
         if known and min(known.values()) < MIN_KV_CACHE_RATIO * max(known.values()):
@@ -54,10 +54,11 @@ def flag_unequal_caches(
 
 
 def _generator_flags(loads: Sequence[TenantLoad]) -> dict[str, str]:
-    """Judge the load generator by its own account, which only our own runs have."""
-    if not generator.has_account(loads):
+    """Return the flags that follow from the load generator's report, which only our runs have."""
+    if not generator.has_report(loads):
         return {}
-    # A slot whose requests fail at once is mostly empty, through no fault of the generator.
+    # If a closed loop's requests fail at once, few are in flight, and the generator is not to
+    # blame.
     served = [load for load in loads if load.phase.is_open or not _has_errors(load)]
     found = {
         LOAD_NOT_REACHED: generator.why_not_reached(served),
@@ -71,6 +72,7 @@ def _has_errors(load: TenantLoad) -> bool:
 
 
 def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
+    """Yield a flag and a reason for a tenant's errors, missing records or wrong reply lengths."""
     recorded, successes = len(load.measured), load.successes
     if _has_errors(load):
         failed = recorded - len(successes)
@@ -94,21 +96,23 @@ def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
     lengths = f"replies have {mean:.1f} tokens on average, not {wanted:g}"
     if given < MIN_OUTPUT_FRACTION * asked:
         yield "short_outputs", lengths
-    # An engine may count one more, for the end of the text. Older points keep their flags.
+    # An engine may count one extra token for the end of the text. Points without the generator's
+    # report were stored before this flag existed, or imported, and do not get it.
     elif given > MAX_OUTPUT_FRACTION * asked + len(counted) and load.phase.generator:
         yield "long_outputs", f"{lengths}: the engine ignores max_tokens"
 
 
 def _window_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
-    own = sending_window(load)
-    if window is None or own is None:
+    """Yield a flag and a reason if the common window holds too little of a tenant's load."""
+    sending = sending_window(load)
+    if window is None or sending is None:
         yield "short_window", "there is no time at which every tenant was sending"
-    elif (overlap := window.length_s / own.length_s) < MIN_OVERLAP:
+    elif (overlap := window.length_s / sending.length_s) < MIN_OVERLAP:
         yield "short_window", f"the common window covers only {overlap:.0%} of its load"
     elif load.phase.is_open:
         if not load.offered:
             yield "short_window", "no request was due to it"
-    elif not window.holds_each(load.successes.last_token_ns).any():
+    elif not window.contains_each(load.successes.last_token_ns).any():
         yield (
             "short_window",
             f"no request was completed within the window of {window.length_s:.1f} s",

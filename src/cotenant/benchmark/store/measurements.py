@@ -1,9 +1,4 @@
-"""Stores what an attempt measures. Each write is one transaction, and safe to repeat.
-
-What has been observed of an attempt's tenants: where each is, and what it really got.
-
-The rows of requests.
-"""
+"""Stores what an attempt measures. Each write is one transaction, and is safe to repeat."""
 
 import hashlib
 from collections import defaultdict
@@ -31,74 +26,17 @@ from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import runs, tenants
 
-
-def copy_requests(
-    connection: Connection,
-    run_id: UUID,
-    attempt: int,
-    point_id: UUID | None,
-    loads: Sequence[TenantLoad],
-) -> None:
-    copy_rows(connection, tables.requests, request_rows(run_id, attempt, point_id, loads))
-
-
-def request_rows(
-    run_id: UUID, attempt: int, point_id: UUID | None, loads: Sequence[TenantLoad]
-) -> Iterator[tuple[object, ...]]:
-    """In the order of the table's columns."""
-    return (
-        (
-            run_id,
-            request.request_id,
-            attempt,
-            point_id,
-            load.tenant,
-            request.is_warmup,
-            request.start_ns,
-            request.end_ns,
-            request.error_type,
-            request.error_message,
-            request.ttft_ms,
-            request.itl_ms,
-            request.latency_ms,
-            request.chunk_gaps_ms,
-            request.input_tokens,
-            request.output_tokens,
-            request.cached_tokens,
-        )
-        for load in loads
-        for request in load.requests
-    )
-
-
-class TenantRows:
-    def __init__(self, engine: Engine, run_id: UUID, attempt: int) -> None:
-        self._engine, self._key = engine, {"run_id": run_id, "attempt": attempt}
-
-    def note(self, tenant: str, **facts: object) -> None:
-        with self._engine.begin() as connection:
-            connection.execute(
-                insert(tenants)
-                .values(**self._key, tenant=tenant, **facts)
-                .on_conflict_do_update(constraint=tenants.primary_key, set_=facts)
-            )
-            placed = select(tenants.c.device).filter_by(**self._key).distinct()
-            if devices := sorted(filter(None, connection.scalars(placed))):
-                connection.execute(
-                    update(runs).filter_by(**self._key).values(device=",".join(devices))
-                )
-
-    def read(self) -> dict[str, Mapping[Any, Any]]:
-        with self._engine.connect() as connection:
-            rows = connection.execute(select(tenants).filter_by(**self._key)).mappings()
-            return {row["tenant"]: row for row in rows}
-
-
 Stage = Literal["before", "after"]
+# The columns of `tenants` that are copied into `tenant_points`.
 OBSERVED = ("gpu_memory_seen_mib", "sms", "kv_cache_tokens")
 
 
 class Measurements:
+    """The writer of one attempt's points, requests, samples and evidence.
+
+    It refuses a write once the attempt has ended.
+    """
+
     def __init__(self, engine: Engine, plan: RunPlan, run_id: UUID, attempt: int) -> None:
         self._engine, self._plan = engine, plan
         self._run_id, self._attempt = run_id, attempt
@@ -113,14 +51,18 @@ class Measurements:
         loads: Sequence[TenantLoad],
         caches: Mapping[str, CacheCounters] | None = None,
     ) -> PointValues:
-        """Of the tenants of one device."""
-        seen = self.tenants.read()
-        device = self._device_of(loads[0].tenant, seen)
-        sizes = {name: own.get("kv_cache_tokens") for name, own in seen.items()}
+        """Compute one device's point from its tenants' loads, and store it with its requests.
+
+        The point supersedes those of earlier attempts at the same level. Storing the same records
+        again changes nothing, and storing different ones is an error.
+        """
+        observed = self.tenants.read()
+        device = self._device_of(loads[0].tenant, observed)
+        sizes = {name: row.get("kv_cache_tokens") for name, row in observed.items()}
         values = point_values(loads, level, self._plan, kv_cache_tokens=sizes)
         rows = [
             row
-            | {column: seen.get(name, {}).get(column) for column in OBSERVED}
+            | {column: observed.get(name, {}).get(column) for column in OBSERVED}
             | (caches or {}).get(name, CacheCounters())._asdict()
             for name, row in values.tenants.items()
         ]
@@ -131,7 +73,7 @@ class Measurements:
             self._require_current(connection)
             stored = connection.scalar(select(points.c.digest).filter_by(point_id=point_id))
             if stored is None:
-                # On every device, since an earlier attempt may have been given other GPUs.
+                # This covers every device, since an earlier attempt may have got other GPUs.
                 earlier = update(points).filter_by(run_id=self._run_id, **level._asdict())
                 connection.execute(
                     earlier.where(points.c.attempt != self._attempt).values(superseded=True)
@@ -153,14 +95,18 @@ class Measurements:
         return values
 
     def by_device(self, loads: Sequence[TenantLoad]) -> dict[str, list[TenantLoad]]:
-        """By where each tenant was seen to be, which not every mode lets a plan decide."""
-        seen, groups = self.tenants.read(), defaultdict(list)
+        """Group loads by the device on which each tenant was observed.
+
+        The plan cannot tell, since some modes leave the choice of GPU to the cluster.
+        """
+        observed, groups = self.tenants.read(), defaultdict(list)
         for load in loads:
-            groups[self._device_of(load.tenant, seen).name].append(load)
+            groups[self._device_of(load.tenant, observed).name].append(load)
         return dict(groups)
 
     @retry_on_disconnect
     def add_warmup(self, loads: Sequence[TenantLoad]) -> None:
+        """Store the warm-up's requests, which belong to no point, unless already stored."""
         first = next((request for load in loads for request in load.requests), None)
         if first is None:
             return
@@ -174,14 +120,14 @@ class Measurements:
 
     @retry_on_disconnect
     def add_samples(self, samples: Sequence[Sample]) -> None:
-        """One of the collector's batches."""
+        """Store one batch of the collector's samples."""
         with self._engine.begin() as connection:
             self._require_current(connection)
             copy_samples(connection, self._run_id, self._attempt, samples)
 
     @retry_on_disconnect
     def add_evidence(self, stage: Stage, findings: Sequence[Finding]) -> None:
-        """The attempt is verified once every check has held at both stages."""
+        """Store a stage's checks. The attempt is verified once all have held at both stages."""
         evidence = tables.evidence
         rows = [
             {"stage": stage, "tenant": each.tenant, "check_name": each.check}
@@ -218,10 +164,77 @@ class Measurements:
     def _require_current(self, connection: Connection) -> None:
         require_current(connection, self._run_id, self._attempt)
 
-    def _device_of(self, tenant: str, seen: Mapping[str, Mapping[str, Any]]) -> Device:
+    def _device_of(self, tenant: str, observed: Mapping[str, Mapping[str, Any]]) -> Device:
         site = self._plan.site
-        name = seen.get(tenant, {}).get("device") if self._plan.on_gpu else site.device.name
+        name = observed.get(tenant, {}).get("device") if self._plan.on_gpu else site.device.name
         for device in site.devices:
             if device.name == name:
                 return device
         raise CotenantError(f"It is not known which GPU {tenant} is on")
+
+
+def copy_requests(
+    connection: Connection,
+    run_id: UUID,
+    attempt: int,
+    point_id: UUID | None,
+    loads: Sequence[TenantLoad],
+) -> None:
+    """Insert the tenants' requests. `point_id` is None for those of the warm-up."""
+    copy_rows(connection, tables.requests, request_rows(run_id, attempt, point_id, loads))
+
+
+def request_rows(
+    run_id: UUID, attempt: int, point_id: UUID | None, loads: Sequence[TenantLoad]
+) -> Iterator[tuple[object, ...]]:
+    """Yield each request's values in the column order of the table `requests`."""
+    return (
+        (
+            run_id,
+            request.request_id,
+            attempt,
+            point_id,
+            load.tenant,
+            request.is_warmup,
+            request.start_ns,
+            request.end_ns,
+            request.error_type,
+            request.error_message,
+            request.ttft_ms,
+            request.itl_ms,
+            request.latency_ms,
+            request.chunk_gaps_ms,
+            request.input_tokens,
+            request.output_tokens,
+            request.cached_tokens,
+        )
+        for load in loads
+        for request in load.requests
+    )
+
+
+class TenantRows:
+    """What was observed of an attempt's tenants: the device of each, and the resources it got."""
+
+    def __init__(self, engine: Engine, run_id: UUID, attempt: int) -> None:
+        self._engine, self._key = engine, {"run_id": run_id, "attempt": attempt}
+
+    def note(self, tenant: str, **facts: object) -> None:
+        """Store some columns of a tenant's row, and update the run's list of devices."""
+        with self._engine.begin() as connection:
+            connection.execute(
+                insert(tenants)
+                .values(**self._key, tenant=tenant, **facts)
+                .on_conflict_do_update(constraint=tenants.primary_key, set_=facts)
+            )
+            placed = select(tenants.c.device).filter_by(**self._key).distinct()
+            if devices := sorted(filter(None, connection.scalars(placed))):
+                connection.execute(
+                    update(runs).filter_by(**self._key).values(device=",".join(devices))
+                )
+
+    def read(self) -> dict[str, Mapping[Any, Any]]:
+        """Return each tenant's row by the tenant's name."""
+        with self._engine.connect() as connection:
+            rows = connection.execute(select(tenants).filter_by(**self._key)).mappings()
+            return {row["tenant"]: row for row in rows}

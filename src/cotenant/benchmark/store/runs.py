@@ -1,7 +1,4 @@
-"""The row of a run, and of each attempt at it. Its status follows from what is stored.
-
-What a rate search knows so far, from its run's points.
-"""
+"""Stores a benchmark run and its attempts. A run's status is derived from its stored results."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -34,8 +31,12 @@ from cotenant.jobs.interruptions import Ending
 from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import attempts, fault_trials, points, runs, study_slots
 
+_NOT_PROVEN = "the mode was not proven to be in force"
+
 
 class RunRow:
+    """A benchmark run's row in the warehouse, with the rows of its attempts."""
+
     def __init__(self, engine: Engine, run_id: UUID) -> None:
         self._engine, self._run_id = engine, run_id
         self._this_run = runs.c.run_id == run_id
@@ -43,6 +44,11 @@ class RunRow:
     def open_attempt(
         self, plan: RunPlan, dag_id: str, dag_run_id: str, fingerprints: Mapping[str, str]
     ) -> int:
+        """Start the run's next attempt, and return its number. The first attempt creates the run.
+
+        It raises an error if the settings or the files' `fingerprints` differ from an earlier
+        attempt's.
+        """
         running = {"status": "running", "failure": None, "ended_at": None}
         described = describe_run(plan)
         with self._engine.begin() as connection:
@@ -52,11 +58,11 @@ class RunRow:
                     dag_id=dag_id, dag_run_id=dag_run_id
                 )
             ).first()
-            place = slot._asdict() if slot else {"arm": plan.mode.name}
+            study_slot = slot._asdict() if slot else {"arm": plan.mode.name}
             number: int = connection.execute(
                 insert(runs)
                 .values(run_id=self._run_id, dag_id=dag_id, dag_run_id=dag_run_id, attempt=1)
-                .values(place | described | running)
+                .values(study_slot | described | running)
                 .on_conflict_do_update(
                     index_elements=["run_id"], set_={"attempt": runs.c.attempt + 1, **running}
                 )
@@ -65,11 +71,14 @@ class RunRow:
             abandoned = func.coalesce(attempts.c.failure, "it was cleared before it had ended")
             connection.execute(
                 update(attempts)
-                .where(self._is(number - 1), attempts.c.ended_at.is_(None))
+                .where(self._is_attempt(number - 1), attempts.c.ended_at.is_(None))
                 .values(failure=abandoned, ended_at=func.now())
             )
-            # Kept, since an attempt with nothing left to measure will not observe them all.
-            known = connection.scalar(select(attempts.c.versions).where(self._is(number - 1)))
+            # The versions carry over, since an attempt with nothing left to measure will not see
+            # them all.
+            known = connection.scalar(
+                select(attempts.c.versions).where(self._is_attempt(number - 1))
+            )
             connection.execute(
                 insert(attempts).values(
                     run_id=self._run_id,
@@ -81,12 +90,13 @@ class RunRow:
         return number
 
     def live_attempt(self) -> int | None:
-        """The number of the attempt that has been opened and not yet closed."""
+        """Return the number of the attempt that is open, if there is one."""
         with self._engine.connect() as connection:
             number: int | None = connection.scalar(_live_attempt(self._run_id))
         return number
 
     def outcome(self) -> tuple[str, str | None] | None:
+        """Return the run's status and failure, or None if it has no row yet."""
         with self._engine.connect() as connection:
             row = connection.execute(
                 select(runs.c.status, runs.c.failure).where(self._this_run)
@@ -94,36 +104,46 @@ class RunRow:
         return (row.status, row.failure) if row else None
 
     def add_versions(self, attempt: int, versions: Mapping[str, str | None]) -> dict[str, Any]:
-        """Returns all that are known by now."""
+        """Add to an attempt's versions of programs and hardware, and return all known so far."""
         merged = attempts.c.versions.concat(literal(dict(versions), JSONB))
-        change = update(attempts).where(self._is(attempt)).values(versions=merged)
+        change = update(attempts).where(self._is_attempt(attempt)).values(versions=merged)
         with self._engine.begin() as connection:
             return dict(connection.execute(change.returning(attempts.c.versions)).scalar_one())
 
     def set_deviations(self, deviations: list[str]) -> None:
+        """Record how the run differs from the published study that its suite repeats."""
         with self._engine.begin() as connection:
             connection.execute(update(runs).where(self._this_run).values(deviations=deviations))
 
     def note_load_node(self, attempt: int, node: str, **clock: float) -> None:
+        """Record the load pod's node, and the offset and uncertainty of that node's clock."""
         with self._engine.begin() as connection:
             connection.execute(
-                update(attempts).where(self._is(attempt)).values(load_node=node, **clock)
+                update(attempts).where(self._is_attempt(attempt)).values(load_node=node, **clock)
             )
 
     def note_failure(self, attempt: int, cause: str) -> None:
-        """Keeps the first cause: later ones tend to be its effects."""
+        """Record why an open attempt failed.
+
+        Only the first cause is kept, since later ones tend to be its effects.
+        """
         first = func.coalesce(attempts.c.failure, cause.replace("\0", ""))
-        still_open = update(attempts).where(self._is(attempt), attempts.c.ended_at.is_(None))
+        still_open = update(attempts).where(
+            self._is_attempt(attempt), attempts.c.ended_at.is_(None)
+        )
         with self._engine.begin() as connection:
             connection.execute(still_open.values(failure=first))
 
     def sound_levels(self) -> set[Level]:
-        """Those with a valid, verified point on every device, which need no measuring again."""
+        """Return the levels that have a valid, verified point on every device.
+
+        A later attempt need not measure these again.
+        """
         with self._engine.connect() as connection:
             devices = connection.scalar(select(runs.c.gpus).where(self._this_run)) or 1
-            judged = self._judge_points(connection)
-        sound = Counter(level for level, problem in judged if not problem)
-        return {level for level, count in sound.items() if count == devices}
+            measured = self._point_problems(connection)
+        valid = Counter(level for level, problem in measured if not problem)
+        return {level for level, count in valid.items() if count == devices}
 
     @retry_on_disconnect
     def close(
@@ -139,21 +159,23 @@ class RunRow:
             run = connection.execute(lock).first()
             if not run or run.status != "running" or attempt not in (None, run.attempt):
                 return
-            own = connection.execute(select(attempts).where(self._is(run.attempt))).one()
-            problems = self._problems(connection, own.verified)
+            latest = connection.execute(select(attempts).where(self._is_attempt(run.attempt))).one()
+            problems = self._problems(connection, latest.verified)
             if problems and why_unfinished:
                 problems.insert(0, why_unfinished)
-            status, failure = "failed", own.failure or "; ".join(problems) or None
+            status, failure = "failed", latest.failure or "; ".join(problems) or None
             if failure and ending.is_stop:
                 stop = self._describe_stop(connection, ending, problems, failure)
                 status, failure = "stopped", stop
-            elif failure and own.ended_at and ending.failed:
+            elif failure and latest.ended_at and ending.failed:
                 failure = f"{failure}\nIt could not be resumed: {ending.failed}"
             elif failure:
                 failure = ending.describe_cut_off() or failure
             closed = {"failure": failure, "ended_at": func.now()}
-            if not own.ended_at:
-                connection.execute(update(attempts).where(self._is(run.attempt)).values(closed))
+            if not latest.ended_at:
+                connection.execute(
+                    update(attempts).where(self._is_attempt(run.attempt)).values(closed)
+                )
             if not (failure and ending.resumes(self._is_disturbed(connection))):
                 closed["status"] = status if failure else "succeeded"
                 connection.execute(update(runs).where(self._this_run).values(closed))
@@ -167,6 +189,7 @@ class RunRow:
         return ending.cut_off or ending.disturbed or "Other work on the device has spoiled a point"
 
     def _is_disturbed(self, connection: Connection) -> bool:
+        """Tell whether other work on the device has excluded one of the run's current points."""
         flagged = points.c.flags.has_any(array(sorted(OTHER_WORK_FLAGS)))
         current = select(points.c.point_id).filter_by(run_id=self._run_id, superseded=False)
         return connection.scalar(current.where(flagged).limit(1)) is not None
@@ -174,20 +197,20 @@ class RunRow:
     def _describe_stop(
         self, connection: Connection, ending: Ending, problems: Sequence[str], failure: str
     ) -> str | None:
-        """Say what a stopped run had finished, or return None if that was everything.
+        """Describe what a stopped run had finished, or return None if it had finished everything.
 
-        Its tasks' own failures are effects of the stop, except for the teardown's.
+        The failures of its tasks are left out as effects of the stop, except for the teardown's.
         """
         teardown = f" Its {failure}" if failure.startswith("teardown: ") else ""
         if not (problems or teardown):
             return None
         run = connection.execute(select(runs).where(self._this_run)).one()
-        judged = self._judge_points(connection)
-        done = f"{len(judged)} of {run.planned_points} points had been measured"
+        measured = self._point_problems(connection)
+        done = f"{len(measured)} of {run.planned_points} points had been measured"
         if run.planned_fault_trials:
             tried = len(self._fault_trials(connection))
             done += f" and {tried} of {run.planned_fault_trials} fault trials had run"
-        unusable = sum(bool(problem) for _, problem in judged)
+        unusable = sum(bool(problem) for _, problem in measured)
         remark = f" Points that are flagged or not proven: {unusable}." if unusable else ""
         return f"{ending.stopped} when {done}.{remark}{teardown}"
 
@@ -199,14 +222,15 @@ class RunRow:
         ).all()
 
     def _problems(self, connection: Connection, verified: bool) -> list[str]:
+        """Return every reason why the run has not succeeded."""
         run = connection.execute(select(runs).where(self._this_run)).one()
-        judged = self._judge_points(connection)
-        if any(not problem for _, problem in judged):
-            # A load that the load generator could not make is excluded, and the others still count.
-            judged = self._judge_points(connection, GENERATOR_FLAGS)
-        problems = [f"{level.phase}: {problem}" for level, problem in judged if problem]
-        if len(judged) < run.planned_points:
-            problems.insert(0, f"only {len(judged)} of {run.planned_points} points were measured")
+        measured = self._point_problems(connection)
+        if any(not problem for _, problem in measured):
+            # A load that the generator could not reach is excluded, but does not fail the run.
+            measured = self._point_problems(connection, GENERATOR_FLAGS)
+        problems = [f"{level.phase}: {problem}" for level, problem in measured if problem]
+        if len(measured) < run.planned_points:
+            problems.insert(0, f"only {len(measured)} of {run.planned_points} points were measured")
         elif not verified and not problems:
             problems.append(_NOT_PROVEN)
         tried = self._fault_trials(connection)
@@ -218,13 +242,16 @@ class RunRow:
             if each.verdict == "inconclusive"
         )
 
-    def _is(self, attempt: int) -> ColumnElement[bool]:
+    def _is_attempt(self, attempt: int) -> ColumnElement[bool]:
         return and_(attempts.c.run_id == self._run_id, attempts.c.attempt == attempt)
 
-    def _judge_points(
+    def _point_problems(
         self, connection: Connection, excused: frozenset[str] = frozenset()
     ) -> list[tuple[Level, str]]:
-        """Return what is wrong with each point, apart from `excused` flags; empty if nothing is."""
+        """Return each current point's level and its problem, which is empty for a valid point.
+
+        The flags in `excused` do not count as problems.
+        """
         rows = connection.execute(
             select(points, attempts.c.verified)
             .join_from(points, attempts)
@@ -234,7 +261,8 @@ class RunRow:
         return [
             (
                 Level(row.trial, row.load, row.arrival),
-                _flaws(row.arrival, row.flags, excused) or ("" if row.verified else _NOT_PROVEN),
+                _failure_reasons(row.arrival, row.flags, excused)
+                or ("" if row.verified else _NOT_PROVEN),
             )
             for row in rows
         ]
@@ -261,7 +289,10 @@ class RunRow:
 
 
 def require_current(connection: Connection, run_id: UUID, attempt: int) -> None:
-    """Also locks the run, so that two deliveries of one result cannot both get in."""
+    """Raise an error if the attempt has ended, and lock the run for the rest of the transaction.
+
+    The lock keeps two deliveries of one result from both being stored.
+    """
     lock = select(runs.c.run_id).filter_by(run_id=run_id).with_for_update(key_share=True)
     connection.execute(lock)
     if connection.scalar(_live_attempt(run_id)) != attempt:
@@ -278,15 +309,14 @@ def _live_attempt(run_id: UUID) -> Select[int]:
     )
 
 
-_NOT_PROVEN = "the mode was not proven to be in force"
-
-
-def _flaws(arrival: str, flags: Mapping[str, str], excused: frozenset[str]) -> str:
-    results = excused.union(() if arrival == "closed" else OVERLOAD_FLAGS)
-    return "; ".join(reason for flag, reason in flags.items() if flag not in results)
+def _failure_reasons(arrival: str, flags: Mapping[str, str], excused: frozenset[str]) -> str:
+    """Join the reasons of the flags that count as a failure to measure."""
+    ignored = excused.union(() if arrival == "closed" else OVERLOAD_FLAGS)
+    return "; ".join(reason for flag, reason in flags.items() if flag not in ignored)
 
 
 def describe_run(plan: RunPlan) -> dict[str, object]:
+    """Return the columns of `runs` that follow from a run's plan."""
     workloads = [each.workload for each in plan.by_workload]
     revisions = [each.revision for each in workloads]
     return {
@@ -313,6 +343,8 @@ def describe_run(plan: RunPlan) -> dict[str, object]:
 
 
 class SearchRows:
+    """The state of a rate search, which is read from the run's stored points."""
+
     def __init__(self, engine: Engine, plan: RunPlan, run_id: UUID, attempt: int) -> None:
         self._engine, self._plan = engine, plan
         self._run_id, self._attempt = run_id, attempt
@@ -320,10 +352,13 @@ class SearchRows:
 
     @retry_on_disconnect
     def resume(self) -> None:
-        """Sets aside earlier attempts' unsound points, to whose rates it may never come back."""
-        sound = [level[:2] for level in RunRow(self._engine, self._run_id).sound_levels()]
-        unsound = tuple_(points.c.trial, points.c.load).not_in(sound)
-        earlier = update(points).where(self._current, points.c.attempt != self._attempt, unsound)
+        """Prepare an attempt to continue the search, by superseding earlier invalid points.
+
+        The search may never try those rates again, so no new point would replace them.
+        """
+        valid = [level[:2] for level in RunRow(self._engine, self._run_id).sound_levels()]
+        invalid = tuple_(points.c.trial, points.c.load).not_in(valid)
+        earlier = update(points).where(self._current, points.c.attempt != self._attempt, invalid)
         with self._engine.begin() as connection:
             require_current(connection, self._run_id, self._attempt)
             connection.execute(earlier.values(superseded=True))
@@ -331,7 +366,7 @@ class SearchRows:
 
     @retry_on_disconnect
     def met(self) -> dict[Level, bool]:
-        """Whether each level was shown to meet the SLO, on every device."""
+        """Return for each measured level whether it was shown to meet the SLO on every device."""
         level = (points.c.trial, points.c.load, points.c.arrival)
         shown = func.bool_and(points.c.slo_met.is_(True))
         with self._engine.connect() as connection:
@@ -340,7 +375,7 @@ class SearchRows:
 
     @retry_on_disconnect
     def conclude(self) -> None:
-        """Until now the run has planned for as many points as a search can take."""
+        """Lower the run's planned points from a search's maximum to the number that it took."""
         self._plan_for(len(self.met()))
 
     def _plan_for(self, levels: int) -> None:

@@ -1,4 +1,4 @@
-"""Stores the collector's samples, and reads back those of a point's window."""
+"""Stores the collector's samples, and derives energy and flags from those in a point's window."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,14 +24,14 @@ from cotenant.warehouse.tables import (
     points,
 )
 
-# Readings just outside a window place its edges.
+# Samples this far outside a window are read too, to interpolate the energy at its edges.
 ENERGY_MARGIN = timedelta(seconds=3)
 
 
 def copy_samples(
     connection: Connection, run_id: UUID, attempt: int, samples: Iterable[Sample]
 ) -> None:
-    """One of the collector's batches. A batch that is there already is left alone."""
+    """Insert one batch of the collector's samples, unless it is stored already."""
     rows = [sample_row(run_id, attempt, sample) for sample in samples]
     if rows:
         first_key = dict(zip(device_samples.primary_key.columns.keys(), rows[0], strict=False))
@@ -40,13 +40,13 @@ def copy_samples(
 
 
 class Telemetry:
-    """Of one attempt."""
+    """The stored telemetry samples of one attempt."""
 
     def __init__(self, engine: Engine, run_id: UUID, attempt: int) -> None:
         self._engine, self._key = engine, {"run_id": run_id, "attempt": attempt}
 
     def fill_in_energy(self) -> None:
-        """For each point whose window the samples did not yet cover in full."""
+        """Compute and store the energy of each point whose window was not yet fully covered."""
         sample = device_samples.c
         with self._engine.begin() as connection:
             for point, start, end in self._windows(connection):
@@ -83,7 +83,10 @@ class Telemetry:
         return found
 
     def why_host_was_busy(self, plan: RunPlan, start_ns: int, end_ns: int) -> str | None:
-        """Return the reason to exclude what a CPU run measured between the collector's times."""
+        """Return the reason to exclude a CPU measurement, if the host was busy during it.
+
+        The times are by the collector's clock.
+        """
         start, end = time_of(start_ns), time_of(end_ns)
         with self._engine.connect() as connection:
             samples = self._device_samples(connection, plan.site.device.name, start, end)
@@ -103,7 +106,7 @@ class Telemetry:
         return [row._asdict() for row in rows]
 
     def sm_use(self) -> dict[str, list[SmUse]] | None:
-        """Return each tenant's readings in each window, or None if nothing has been measured."""
+        """Return each tenant's SM utilization in each point's window, or None without points."""
         found = defaultdict(list)
         with self._engine.connect() as connection:
             windows = self._windows(connection)
@@ -113,7 +116,10 @@ class Telemetry:
         return dict(found) if windows else None
 
     def sm_use_between(self, tenant: str, start_ns: int, end_ns: int) -> list[SmUse]:
-        """Return its readings as one stretch, or none. The times are the collector's."""
+        """Return a tenant's SM utilization between two times of the collector's clock.
+
+        The list holds one series of readings, or is empty if there are no readings.
+        """
         with self._engine.connect() as connection:
             found = self._sm_use(connection, time_of(start_ns), time_of(end_ns))
         return [found[tenant]] if tenant in found else []
@@ -133,24 +139,26 @@ class Telemetry:
         return found
 
     def _windows(self, connection: Connection) -> list[tuple[Row[Any], datetime, datetime]]:
-        """By the collector's clock."""
+        """Return each point with the start and end of its window, by the collector's clock."""
         offset_ms = connection.scalar(select(attempts.c.clock_offset_ms).filter_by(**self._key))
-        own = select(points).filter_by(**self._key).where(points.c.window_start_ns.is_not(None))
+        query = select(points).filter_by(**self._key).where(points.c.window_start_ns.is_not(None))
         return [
-            (point, *sample_window(point._mapping, offset_ms)) for point in connection.execute(own)
+            (point, *sample_window(point._mapping, offset_ms))
+            for point in connection.execute(query)
         ]
 
 
 def energy_values(
     samples: Sequence[PowerSample], start: datetime, end: datetime, tokens_per_s: float | None
 ) -> dict[str, Any]:
-    """By the columns of `points`. Empty if the samples tell nothing of the window."""
+    """Return the energy columns of `points` for a window, or {} if no sample covers it."""
     if not (energy := window_energy(samples, start.timestamp(), end.timestamp())):
         return {}
     return energy._asdict() | {"joules_per_token": joules_per_token(energy, tokens_per_s)}
 
 
 def sample_row(run_id: UUID, attempt: int, sample: Sample) -> tuple[object, ...]:
+    """Return a sample's values in the column order of the table `device_samples`."""
     mask, details = sample.values.get("clock_event_mask"), dict(sample.details or {})
     missing = sample.missing | details.pop("missing", {})
     return (

@@ -1,1 +1,5 @@
-"""A study or a run as a folder that someone else can check, import and run again."""
+"""The bundle format: a study or a run as a folder that others can verify, import and run again.
+
+- `contents`: the folder's layout and hashes. `table_files`: its tables, as Parquet and CSV.
+- `scrubbing`: the removal of secrets. `rerun`: the settings and templates for running it again.
+"""

@@ -1,7 +1,4 @@
-"""What a bundle holds, and where.
-
-Checks a bundle's files against its provenance. Only files that are in the folder are read.
-"""
+"""The layout of a bundle, and the check of its files against the hashes in its provenance."""
 
 import hashlib
 import json
@@ -33,23 +30,30 @@ _BUNDLED = {
     *(tables.evidence, tables.artifacts, tables.fault_trials, tables.fault_neighbours),
     *(tables.imports, tables.imported_rows),
 }
-# Parents come before their children.
+# The stored tables by name, in an order that satisfies their foreign keys.
 STORED = {each.name: each for each in tables.metadata.sorted_tables if each in _BUNDLED}
-# History is left out, since it depends on every other study of its warehouse.
+# The derived tables. `history` is left out, since it depends on the warehouse's other studies.
 JUDGED: dict[str, Table] = {
     name: getattr(tables, name)
     for name in ("audit", "estimates", "comparisons", "standings", "frontier")
 }
-# Added to the tables that have figures, so that none is ever read without them.
+# These columns of `runs` are added to the tables of metrics, so that no metric is read unlabelled.
 LABELS = ("arm", "mode", "origin", "device_kind")
 LABELLED = ("points", "tenant_points", "fault_trials")
 
+_MAX_PROVENANCE_BYTES = 256 * 2**20
+MAX_FILE_BYTES = 8 * 2**30
+MAX_FILES = 1_000_000
+MAX_DEPTH = 40
+
 
 def table_file(name: str, suffix: str = "parquet") -> str:
+    """Return the path of a table's file within a bundle."""
     return f"tables/{name}.{suffix}"
 
 
 def raw_file(artifact: Mapping[str, Any]) -> str:
+    """Return the path within a bundle of the raw file that a row of `artifacts` describes."""
     return f"runs/{artifact['run_id']}/attempt-{artifact['attempt']}/{artifact['name']}"
 
 
@@ -59,31 +63,36 @@ def _large_tables() -> dict[str, LargeTable]:
 
 @dataclass
 class Contents:
+    """A bundle's tables and raw files, with lookups by column values."""
+
     folder: Path
     subject_id: UUID
-    # All but the large ones, which do not fit into the memory.
+    # The small tables. The large ones may not fit in memory.
     tables: dict[str, TableData]
     large: dict[str, LargeTable] = field(default_factory=_large_tables)
     _indexes: dict[tuple[str, ...], dict[object, list[Row]]] = field(default_factory=dict)
 
     def rows(self, table: str, **equal_to: object) -> list[Row]:
+        """Return the rows of a small table whose columns equal the given values."""
         assert table not in self.large
-        every = self.tables[table].rows if table in self.tables else []
+        all_rows = self.tables[table].rows if table in self.tables else []
         if not equal_to:
-            return every
+            return all_rows
         if (index := self._indexes.get((table, *equal_to))) is None:
             index = self._indexes[table, *equal_to] = defaultdict(list)
-            for row in every:
+            for row in all_rows:
                 index[tuple(row[name] for name in equal_to)].append(row)
         return index.get(tuple(equal_to.values()), [])
 
     def row(self, table: str, **key: object) -> Row:
+        """Return the one row with these values. Raise LookupError unless there is exactly one."""
         if len(found := self.rows(table, **key)) != 1:
             shown = ", ".join(f"{name} {value}" for name, value in key.items())
             raise LookupError(f"{table_file(table)} has {len(found)} rows for {shown}")
         return found[0]
 
     def labels_of(self, row: Row) -> Row:
+        """Return the arm, mode, origin and device kind of the run that a row belongs to."""
         owner = row if "run_id" in row else self.row("points", point_id=row["point_id"])
         run = self.row("runs", run_id=owner["run_id"])
         return {name: run[name] for name in LABELS}
@@ -92,11 +101,12 @@ class Contents:
         return self.folder / raw_file(artifact)
 
     def raw(self, artifact: Row) -> bytes:
+        """Read the raw file that a row of `artifacts` describes."""
         return self.raw_path(artifact).read_bytes()
 
 
-def described(contents: Contents) -> Row:
-    """The part of the provenance that repeats the tables."""
+def provenance_fields(contents: Contents) -> Row:
+    """Return the fields of the provenance that are derived from the bundle's tables."""
     study = next(iter(contents.rows("studies")), {})
     return {
         "subject_id": str(contents.subject_id),
@@ -112,13 +122,9 @@ def described(contents: Contents) -> Row:
     }
 
 
-_MAX_PROVENANCE_BYTES = 256 * 2**20
-MAX_FILE_BYTES = 8 * 2**30
-MAX_FILES = 1_000_000
-MAX_DEPTH = 40
+class _RequiredFields(msgspec.Struct):
+    """The fields that every provenance must have."""
 
-
-class _Listed(msgspec.Struct):
     subject_id: str
     rules: int
     files: dict[str, str]
@@ -129,7 +135,10 @@ def is_bundle(path: Path) -> bool:
 
 
 def check_hashes(folder: Path) -> tuple[Row, list[str]]:
-    """The provenance, and a line for each file that is not as it says."""
+    """Return a bundle's provenance, and a problem for each missing, changed or unlisted file.
+
+    No file outside the folder is read.
+    """
     if not is_bundle(folder):
         raise InputError(f"{folder} is not a bundle: it has no {PROVENANCE}")
     found, problems = _hashes(folder)
@@ -142,7 +151,7 @@ def check_hashes(folder: Path) -> tuple[Row, list[str]]:
         provenance = json.loads(read_limited(folder / PROVENANCE, _MAX_PROVENANCE_BYTES))
         if not problems and provenance["format"] > FORMAT:
             raise InputError(f"{folder} is of format {provenance['format']}; upgrade cotenant")
-        listed = msgspec.convert(provenance, _Listed).files
+        listed = msgspec.convert(provenance, _RequiredFields).files
     except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
         return {}, [*problems, f"{PROVENANCE}: cannot be read: {error}"]
     for name in sorted(listed.keys() | found.keys()):
@@ -159,6 +168,7 @@ def sha256_of(path: Path) -> str:
 
 
 def _hashes(folder: Path) -> tuple[dict[str, str], list[str]]:
+    """Return each regular file's SHA-256 by name, and a problem for each that cannot be hashed."""
     found, problems = {}, []
     for path in sorted(_paths(folder)):
         name = path.relative_to(folder).as_posix()
@@ -175,7 +185,7 @@ def _hashes(folder: Path) -> tuple[dict[str, str], list[str]]:
 
 
 def _paths(folder: Path) -> Iterator[Path]:
-    """No link is followed."""
+    """Yield every path in a folder without following links, up to the limits on count and depth."""
     count = 0
     for parent, folders, files in os.walk(folder):
         count += len(files) + len(folders)

@@ -1,4 +1,4 @@
-"""The settings and the templates with which a study or a run can be run again."""
+"""Derives the settings and templates with which a bundled study or run can be run again."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ from cotenant.exchange.entries import Row
 
 
 class Rerun(NamedTuple):
+    """The DAG and the params that repeat a study or a run."""
+
     dag_id: str
     conf: Row
 
@@ -24,7 +26,7 @@ class Rerun(NamedTuple):
 
 
 def rerun_of(contents: Contents) -> Rerun | None:
-    """None for imported results, of which it is not known how they were run."""
+    """Return how to repeat a bundle's runs, or None for imports, whose setup is unknown."""
     runs = contents.rows("runs", origin="measured")
     if not runs:
         return None
@@ -32,35 +34,40 @@ def rerun_of(contents: Contents) -> Rerun | None:
         return Rerun(bench_dag_id(runs[0]["mode"]), runs[0]["settings"])
     [study] = contents.rows("studies")
     settings = study["settings"]
-    firsts = {run["arm"]: run for run in sorted(runs, key=lambda run: -run["round"])}
+    first_runs = {run["arm"]: run for run in sorted(runs, key=lambda run: -run["round"])}
     if study.get("conf") and (settings.get("grid") or settings.get("max_tenants")):
-        # Which arms there are then follows from the grid, or from the search.
+        # The arms follow from the grid or the search, so the original params are used.
         return Rerun(STUDY_DAG_ID, study["conf"])
-    names = [name for name in settings.get("arms") or settings["modes"] if name in firsts]
-    # Later rounds have seeds of their own.
-    own = [
-        firsts[name]["settings"] | ({"seed": settings["seed"]} if firsts[name]["round"] > 1 else {})
+    names = [name for name in settings.get("arms") or settings["modes"] if name in first_runs]
+    # Later rounds have other seeds, so an arm without a first round takes the study's seed.
+    arm_settings = [
+        first_runs[name]["settings"]
+        | ({"seed": settings["seed"]} if first_runs[name]["round"] > 1 else {})
         for name in names
     ]
     shared = {
         key: value
-        for key, value in own[0].items()
-        if is_param(key, value) and all(each.get(key) == value for each in own)
+        for key, value in arm_settings[0].items()
+        if is_param(key, value) and all(each.get(key) == value for each in arm_settings)
     }
     arms = [
-        {"mode": firsts[name]["mode"], "name": name}
+        {"mode": first_runs[name]["mode"], "name": name}
         | {key: value for key, value in each.items() if key not in shared}
-        for name, each in zip(names, own, strict=True)
+        for name, each in zip(names, arm_settings, strict=True)
     ]
-    judged = {key: settings[key] for key in ("rounds", "margin_pct") if key in settings}
+    comparison = {key: settings[key] for key in ("rounds", "margin_pct") if key in settings}
     baseline = [name for name in settings.get("baseline", []) if name in names]
-    return Rerun(STUDY_DAG_ID, shared | judged | {"arms": arms, "baseline": baseline})
+    return Rerun(STUDY_DAG_ID, shared | comparison | {"arms": arms, "baseline": baseline})
 
 
-def own_templates(contents: Contents, shipped_too: bool = False) -> Iterator[tuple[str, bytes]]:
-    """Those that do not come with this cotenant, as the plans hold them. Never a site."""
+def bundled_templates(contents: Contents, shipped_too: bool = False) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and content of each template and trace that the runs' plans hold.
+
+    Templates that ship unchanged with this version are skipped, unless `shipped_too` is set. A site
+    is never included.
+    """
     for artifact in contents.rows("artifacts", kind="plan"):
-        if artifact["name"] != "plan.json":  # The trace that it replayed.
+        if artifact["name"] != "plan.json":  # This is the trace that the run replayed.
             yield f"templates/{artifact['name']}", contents.raw(artifact)
             continue
         plan = json.loads(contents.raw(artifact))

@@ -1,8 +1,8 @@
-"""Replaces private texts, in the same way in every file and table.
+"""Removes secrets from a bundle, and on request also host names and GPU UUIDs.
 
-Finds what must not leave with a bundle: secrets, and on request hosts and GPUs.
-
-Reads a raw file as text, in pieces that can each be searched for secrets alone.
+`PrivateTexts` first collects the private values from all tables and files. `Scrubber` then replaces
+each value in the same way everywhere, so that the bundle still verifies. The rules for what is a
+secret are in `cotenant.config.secrets`.
 """
 
 import codecs
@@ -37,15 +37,31 @@ from cotenant.config.secrets import (
 PIECE_CHARS = 2**20
 # A JSON file up to this size is parsed as a whole.
 WHOLE_JSON_BYTES = 8 * 2**20
-# With the colon that makes it a key.
-JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?')
+# A JSON string, and the colon after it if it is a key.
+_JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?')
 _THROUGH_THE_LAST_COMMA = re.compile(r'(?:(?:[^",]++|"(?:[^"\\]++|\\.)*+")*+,)*+')
 
+_HOST_KEY = re.compile(r"(?i)((load|gpu)[-_ ])?(node|host|pod(?=ip))[-_ ]?(name|ip)?")
+_URL_KEYS = frozenset({"url", "urls", "dcgm_url"})
+_SHORTEST_DOUBTFUL = 8
+REMOVED = "REMOVED"
+_VALUE = r"""[^\s"'\\&,;]+"""
+_ASSIGNED_SECRET = re.compile(
+    rf"((?<![A-Za-z0-9])(?:{SECRET_WORDS.upper()})=|(?i:(?:password|api[-_]?key)=)"
+    rf"|[?&](?i:[\w-]*(?:token|key|sig|signature|secret|credential))=)(?![01]\b){_VALUE}"
+)
+_NO_STRING = re.compile(r"(?:[\s\d\[\]{},.eE+-]++|true|false|null|NaN|Infinity)*+")
+# The maximum length of a secret that spans lines, as a private key does.
+_LONGEST_SECRET = 2**16
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 2**14, 200
+_skip_json = msgspec.json.Decoder(msgspec.Raw).decode
 
-def pieces(path: Path, end_in: Callable[[str], int]) -> Iterator[str]:
-    """Yield all of the text. `end_in` says how much of what has been read may be a piece.
 
-    No byte is lost, unless it was saved as UTF-16, in which no pattern would match.
+def read_chunks(path: Path, find_cut: Callable[[str], int]) -> Iterator[str]:
+    """Yield a file's text in chunks. `find_cut` returns where the text read so far may be cut.
+
+    Bytes that are not UTF-8 are preserved as surrogates. A UTF-16 file is decoded, since no pattern
+    would match its raw bytes.
     """
     with path.open("rb") as raw:
         is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -53,46 +69,49 @@ def pieces(path: Path, end_in: Callable[[str], int]) -> Iterator[str]:
     with path.open(encoding=encoding, errors=errors, newline="") as file:
         rest = file.read(PIECE_CHARS)
         while more := file.read(max(PIECE_CHARS, len(rest) // 2)):
-            end = end_in(rest)
+            end = find_cut(rest)
             yield rest[:end]
             rest = rest[end:] + more
         yield rest
 
 
-def whole_text(path: Path) -> str:
-    return "".join(pieces(path, len))
+def read_text(path: Path) -> str:
+    """Return a raw file's whole text, without losing bytes that are not UTF-8."""
+    return "".join(read_chunks(path, len))
 
 
-def after_a_line(text: str) -> int:
+def last_line_end(text: str) -> int:
+    """Return the index after the last newline."""
     return text.rfind("\n") + 1
 
 
-def after_a_json_value(text: str) -> int:
-    """Return the place after the last comma that is in no string."""
+def _last_json_value_end(text: str) -> int:
+    """Return the index after the last comma that is outside any JSON string."""
     found = _THROUGH_THE_LAST_COMMA.match(text)
     return found.end() if found else 0
 
 
-_HOST_KEY = re.compile(r"(?i)((load|gpu)[-_ ])?(node|host|pod(?=ip))[-_ ]?(name|ip)?")
-_URL_KEYS = frozenset({"url", "urls", "dcgm_url"})
-_SHORTEST_DOUBTFUL = 8
-
-
 @dataclass
 class PrivateTexts:
+    """The secrets, host names and GPU UUIDs that have been found in a bundle's data."""
+
     secrets: set[str] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
-    # Without their prefix.
+    # The UUIDs are kept without their GPU- or MIG- prefix.
     gpu_uuids: set[str] = field(default_factory=set)
-    # What was measured: modes, models, engines and hardware.
+    # The names of what was measured: modes, models, engines and hardware.
     labels: set[str] = field(default_factory=set)
 
     def is_in_a_label(self, name: str) -> bool:
-        """A host named after its model or its GPU: to replace that would falsify the results."""
+        """Tell whether a host's name is a word of a mode, model, engine or hardware name.
+
+        Such a name is not replaced, because that would falsify the results.
+        """
         word = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", re.IGNORECASE)
         return any(map(word.search, self.labels))
 
     def search_text(self, text: str) -> None:
+        """Collect the GPU UUIDs in a text."""
         # The pattern is slow, and gigabytes of records hold neither prefix.
         if "gpu-" in (lowered := text.lower()) or "mig-" in lowered:
             self.gpu_uuids.update(GPU_UUID.findall(lowered))
@@ -104,8 +123,8 @@ class PrivateTexts:
                 self.search(json.loads(path.read_bytes()))
             return
         key = ""
-        for piece in pieces(path, after_a_json_value):
-            for literal, colon in JSON_STRING.findall(piece):
+        for chunk in read_chunks(path, _last_json_value_end):
+            for literal, colon in _JSON_STRING.findall(chunk):
                 with suppress(ValueError):
                     if colon:
                         key = json.loads(literal)
@@ -113,7 +132,7 @@ class PrivateTexts:
                         self._search_value(key, json.loads(literal))
 
     def search(self, data: object, key: str = "") -> None:
-        """In parsed JSON, or in a table's row."""
+        """Collect the private values in parsed JSON or in table rows, which stand under `key`."""
         if isinstance(data, dict):
             self._add_secrets(_in_environment(data.get("env")))
             for name, value in data.items():
@@ -151,7 +170,7 @@ class PrivateTexts:
 
 
 def _in_environment(env: object) -> Iterator[str]:
-    """A template's is a mapping, and a pod's a list."""
+    """Yield the secret values in `env`, which is a mapping in a template and a list in a pod."""
     pairs = list(env.items()) if isinstance(env, dict) else []
     if isinstance(env, list):
         pairs = [(each.get("name"), each.get("value")) for each in env if isinstance(each, dict)]
@@ -160,36 +179,28 @@ def _in_environment(env: object) -> Iterator[str]:
             yield value
 
 
-REMOVED = "REMOVED"
-_VALUE = r"""[^\s"'\\&,;]+"""
-_ASSIGNED_SECRET = re.compile(
-    rf"((?<![A-Za-z0-9])(?:{SECRET_WORDS.upper()})=|(?i:(?:password|api[-_]?key)=)"
-    rf"|[?&](?i:[\w-]*(?:token|key|sig|signature|secret|credential))=)(?![01]\b){_VALUE}"
-)
-_NO_STRING = re.compile(r"(?:[\s\d\[\]{},.eE+-]++|true|false|null|NaN|Infinity)*+")
-# Of those that take several lines, as a private key does.
-_LONGEST_SECRET = 2**16
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 2**14, 200
-_skip_json = msgspec.json.Decoder(msgspec.Raw).decode
-
-
 class Scrubber:
+    """Replaces secrets and local paths, and with `anonymise` also host names and GPU UUIDs."""
+
     def __init__(self, found: PrivateTexts, anonymise: bool) -> None:
         self._secrets = found.secrets
-        stand_ins = _places(anonymise) | (_machines(found) if anonymise else {})
+        placeholders = _path_placeholders(anonymise) | (
+            _machine_placeholders(found) if anonymise else {}
+        )
         for secret in (each for each in found.secrets if len(each) >= SHORTEST_SECRET):
             spellings = (secret, json.dumps(secret)[1:-1], quote(secret, safe=""))
-            stand_ins |= dict.fromkeys(map(str.lower, spellings), REMOVED)
-        self._stand_ins = stand_ins
-        texts = "|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True)))
+            placeholders |= dict.fromkeys(map(str.lower, spellings), REMOVED)
+        self._placeholders = placeholders
+        texts = "|".join(map(re.escape, sorted(placeholders, key=len, reverse=True)))
         # A colour code or an escape may come right before it.
         start = r"(?:(?<![a-z0-9])|(?<=\\[nt])|(?<=\dm))"
         self._known = re.compile(rf"{start}(?:{texts})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
-        self._string = _remembering(self._whole_value)
-        self._literal = _remembering(self._json_literal)
+        self._string = _cached(self._whole_value)
+        self._literal = _cached(self._json_literal)
         self._public: set[str] = set()
 
     def value(self, data: Any) -> Any:
+        """Return a scrubbed copy of a table cell, a row or parsed JSON."""
         if isinstance(data, str):
             return self._string(data)
         if isinstance(data, dict):
@@ -199,20 +210,20 @@ class Scrubber:
         return data
 
     def file(self, name: str, path: Path) -> Iterator[bytes]:
-        """Yield the scrubbed content of the raw file `name`, which lies at `path`, in pieces."""
+        """Yield the scrubbed content of the raw file `name`, read from `path`, in chunks."""
         suffix = PurePosixPath(name).suffix
         if suffix == ".jsonl":
-            texts = map(self._json_lines, pieces(path, after_a_line))
+            texts = map(self._json_lines, read_chunks(path, last_line_end))
         elif suffix != ".json":
-            texts = map(self._text, pieces(path, self._after_a_whole_secret))
+            texts = map(self._text, read_chunks(path, self._last_safe_line_end))
         elif path.stat().st_size <= WHOLE_JSON_BYTES:
-            texts = map(self._json, [whole_text(path)])
+            texts = map(self._json, [read_text(path)])
         else:
-            texts = map(self._part_of_json, pieces(path, after_a_json_value))
+            texts = map(self._part_of_json, read_chunks(path, _last_json_value_end))
         return (text.encode(errors="surrogateescape") for text in texts)
 
-    def _after_a_whole_secret(self, text: str) -> int:
-        """Return the end of a line, near the end of `text`, that no secret reaches across."""
+    def _last_safe_line_end(self, text: str) -> int:
+        """Return the index of a line end near the end of `text` that no secret spans."""
         end = text.rfind("\n", 0, max(0, len(text) - _LONGEST_SECRET)) + 1
         near = max(0, end - _LONGEST_SECRET)
         spans = [
@@ -231,7 +242,7 @@ class Scrubber:
         )
 
     def _is_public(self, line: str) -> bool:
-        """Tell quickly that a line of JSON stays as it is, as nearly every record does."""
+        """Tell quickly whether a line of JSON needs no change, as is true of most records."""
         if "\\" in line:
             return False
         try:
@@ -247,20 +258,23 @@ class Scrubber:
         return True
 
     def _json(self, text: str) -> str:
-        """Only its strings change, so that no figure can. A failed run may leave half a file."""
+        """Scrub only the strings of a JSON text, so that no number can change.
+
+        Invalid JSON, such as the half file that a failed run may leave, is scrubbed as plain text.
+        """
         try:
             json.loads(text.removeprefix("\ufeff"))
         except (ValueError, RecursionError):
             return self._text(text)
-        return JSON_STRING.sub(lambda found: self._literal(*found.groups("")), text)
+        return _JSON_STRING.sub(lambda found: self._literal(*found.groups("")), text)
 
     def _part_of_json(self, text: str) -> str:
-        """Scrub each string as JSON, and as plain text whatever else no JSON file would hold."""
-        *parts, last = JSON_STRING.split(text)
+        """Scrub a chunk of a large JSON file: its strings as JSON, and invalid parts as text."""
+        *parts, last = _JSON_STRING.split(text)
         triples = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
         done = (
-            self._between_strings(gap) + self._literal(own, colon or "")
-            for gap, own, colon in triples
+            self._between_strings(gap) + self._literal(literal, colon or "")
+            for gap, literal, colon in triples
         )
         return "".join(done) + self._between_strings(last)
 
@@ -273,7 +287,7 @@ class Scrubber:
         return (literal if after == before else json.dumps(after)) + colon
 
     def _key(self, key: str) -> str:
-        """A field's name stays, though a host may be called `node`."""
+        """Scrub a JSON key, unless it is a plain field name: a host may be called `node`."""
         return key if re.fullmatch(r"[A-Za-z_]+", key) else self._text(key)
 
     def _whole_value(self, text: str) -> str:
@@ -281,28 +295,34 @@ class Scrubber:
 
     def _text(self, text: str) -> str:
         text = _ASSIGNED_SECRET.sub(rf"\1{REMOVED}", ALWAYS_SECRET.sub(REMOVED, text))
-        return self._known.sub(lambda found: self._stand_ins.get(found[0].lower(), REMOVED), text)
+        return self._known.sub(
+            lambda found: self._placeholders.get(found[0].lower(), REMOVED), text
+        )
 
 
-def _remembering(scrub: Callable[..., str]) -> Callable[..., str]:
-    """Cache what `scrub` gives for short texts. Long ones, such as prompts, would fill memory."""
+def _cached(scrub: Callable[..., str]) -> Callable[..., str]:
+    """Cache the results of `scrub` for short texts. Long ones, such as prompts, fill the memory."""
     cached = lru_cache(maxsize=_MOST_REMEMBERED)(scrub)
     return lambda text, *more: (cached if len(text) <= _LONGEST_REMEMBERED else scrub)(text, *more)
 
 
-def _places(anonymise: bool) -> dict[str, str]:
+def _path_placeholders(anonymise: bool) -> dict[str, str]:
+    """Return the placeholder for each local folder whose path must not appear in a bundle."""
     places = {home_dir(): "/cotenant-home", cache_dir(): "/cotenant-cache"}
     places |= {bundled_dir(): "/cotenant-code", Path.home(): "/home-folder"} if anonymise else {}
     return {str(path).lower(): name for path, name in places.items() if path.name}
 
 
-def _machines(found: PrivateTexts) -> dict[str, str]:
-    """Numbered, since a hash of a host's name could be guessed."""
-    stand_ins: dict[str, str] = {}
+def _machine_placeholders(found: PrivateTexts) -> dict[str, str]:
+    """Return the placeholder for each host name and GPU UUID.
+
+    They are numbered, because a host's name could be guessed from its hash.
+    """
+    placeholders: dict[str, str] = {}
     for number, host in enumerate(sorted(found.hosts), start=1):
         short = host.partition(".")[0]
         names = [host, *[short] * (not short.isdecimal())]
-        stand_ins |= {name: f"host-{number}" for name in names if not found.is_in_a_label(name)}
+        placeholders |= {name: f"host-{number}" for name in names if not found.is_in_a_label(name)}
     for number, uuid in enumerate(sorted(found.gpu_uuids), start=1):
-        stand_ins |= {uuid: str(UUID(int=number)), UUID(uuid).hex: UUID(int=number).hex}
-    return stand_ins
+        placeholders |= {uuid: str(UUID(int=number)), UUID(uuid).hex: UUID(int=number).hex}
+    return placeholders

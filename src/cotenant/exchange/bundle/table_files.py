@@ -1,6 +1,7 @@
-"""A table's rows as Parquet, which is read back, and as CSV, which is for people.
+"""Writes and reads a bundle's tables: Parquet for programs, and the same rows as CSV for people.
 
-Keeps a bundle's requests and samples in a temporary file, with some 30 bytes a row in memory.
+A bundle may come from anybody, and a few bytes of Parquet can unpack to terabytes. So the readers
+refuse a file that would be far larger in memory than its CSV.
 """
 
 import csv
@@ -37,12 +38,13 @@ from cotenant.exchange.entries import Row
 Batch = dict[str, list[Any]]
 Converter = Callable[[Any], Any]
 
-# A spreadsheet would run a cell that begins so.
+# A spreadsheet runs a cell as a formula if it starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-# Of a table in memory, over its CSV. A digit and a comma may become eight bytes.
+# How many times larger than its CSV a table may be in memory. A digit and a comma may become eight
+# bytes.
 _MOST_GROWTH = 16
 _TOO_LARGE = "it unpacks to far more than its CSV holds"
-# A batch is as Python's objects about ten times as large as this.
+# As Python objects, a batch takes about ten times BATCH_BYTES.
 BATCH_BYTES, BATCH_ROWS = 2**20, 512
 _ROW_GROUP_BYTES = 8 * 2**20
 _ARROW = {
@@ -57,15 +59,25 @@ _json_text = json.JSONEncoder(ensure_ascii=False, default=str).encode
 # Millions of rows share a few ids.
 _id_text, _id_of = lru_cache(maxsize=2**14)(UUID.__str__), lru_cache(maxsize=2**14)(UUID)
 
+# The large tables, each with the columns on which its rows can be filtered.
+GROUPED_BY = {
+    "requests": ("run_id", "attempt", "point_id", "tenant", "is_warmup"),
+    "device_samples": ("run_id", "attempt", "device", "tenant"),
+}
+_TIME = "sampled_at"
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+
 
 class TableData(NamedTuple):
+    """A table's column names and its rows, in memory."""
+
     columns: list[str]
     rows: list[Row]
 
 
 def write_table(table: Table, columns: list[str], batches: Iterable[list[Row]], path: Path) -> None:
-    """Write the Parquet file `path` and the CSV beside it. A column that `table` lacks is text."""
-    kinds = {name: _kind(table, name) for name in columns}
+    """Write the Parquet file `path` and its CSV twin. A column that `table` lacks is text."""
+    kinds = {name: _column_type(table, name) for name in columns}
     schema = pa.schema({name: _arrow_type(kind) for name, kind in kinds.items()})
     with (
         path.open("wb") as file,
@@ -73,59 +85,64 @@ def write_table(table: Table, columns: list[str], batches: Iterable[list[Row]], 
         path.with_suffix(".csv").open("wb") as text,
     ):
         text.write(_csv_lines([columns]))
-        waiting, size = [], 0
+        pending, size = [], 0
         for rows in batches:
             text.write(_csv_rows(TableData(columns, rows)))
             values = {
                 name: _converted(_encoder(kind), [row.get(name) for row in rows])
                 for name, kind in kinds.items()
             }
-            waiting.append(pa.table(values, schema))
-            if (size := size + waiting[-1].nbytes) > _ROW_GROUP_BYTES:
-                parquet.write_table(pa.concat_tables(waiting))
-                waiting, size = [], 0
-        if waiting:
-            parquet.write_table(pa.concat_tables(waiting))
+            pending.append(pa.table(values, schema))
+            if (size := size + pending[-1].nbytes) > _ROW_GROUP_BYTES:
+                parquet.write_table(pa.concat_tables(pending))
+                pending, size = [], 0
+        if pending:
+            parquet.write_table(pa.concat_tables(pending))
 
 
 def read_parquet(table: Table, path: Path) -> TableData:
-    """Read a whole file into memory. Raises ValueError for one that is not of this table."""
+    """Read a whole Parquet file into memory. Raise ValueError if it does not fit `table`."""
     with _as_value_error():
-        return decoded(table, _batch_of(table, _read_within(path, _most_bytes(path))))
+        return _decode_batch(table, _batch_of(table, _read_within(path, _max_unpacked_bytes(path))))
 
 
-def read_batches(table: Table, path: Path) -> Iterator[Batch]:
-    """Yield a file of any size in small batches, at least one. Fails as `read_parquet` does."""
+def _read_batches(table: Table, path: Path) -> Iterator[Batch]:
+    """Yield a Parquet file of any size in small batches.
+
+    The first batch is empty, so that even an empty file gives its columns. It raises ValueError if
+    the file does not fit `table`.
+    """
     with _as_value_error():
         file = pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
-        most_bytes, taken = _most_bytes(path), 0
-        if _stated_bytes(_chunks(file.metadata)) > most_bytes:
+        max_bytes, taken = _max_unpacked_bytes(path), 0
+        if _estimated_bytes(_chunks(file.metadata)) > max_bytes:
             raise ValueError(_TOO_LARGE)
         yield _batch_of(table, file.schema_arrow.empty_table())
         for group in range(file.num_row_groups):
             rows = _batch_rows(path, file.metadata, group)
             for batch in file.iter_batches(rows, [group], use_threads=False):
-                if (taken := taken + batch.nbytes) > 2 * most_bytes:
+                if (taken := taken + batch.nbytes) > 2 * max_bytes:
                     raise ValueError(_TOO_LARGE)
                 yield _batch_of(table, batch)
     # Arrow would keep its buffers, which Python and NumPy cannot use.
     pa.default_memory_pool().release_unused()
 
 
-def decoded(table: Table, batch: Batch) -> TableData:
-    decoders = decoders_of(table, list(batch))
+def _decode_batch(table: Table, batch: Batch) -> TableData:
+    """Convert a batch of Parquet values into rows with the warehouse's types."""
+    decoders = _decoders_of(table, list(batch))
     columns = [_converted(decoders.get(name), values) for name, values in batch.items()]
     rows = [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
     return TableData(list(batch), rows)
 
 
-def decoders_of(table: Table, columns: Sequence[str]) -> dict[str, Converter]:
-    """Return what turns a Parquet value into the warehouse's, for the columns that need it."""
-    return {name: decoder for name in columns if (decoder := _decoder(_kind(table, name)))}
+def _decoders_of(table: Table, columns: Sequence[str]) -> dict[str, Converter]:
+    """Return the function that converts a Parquet value, for each column that needs one."""
+    return {name: decoder for name in columns if (decoder := _decoder(_column_type(table, name)))}
 
 
 class CsvCheck:
-    """Tells whether a CSV file holds exactly the rows that it has been shown."""
+    """Checks that a CSV file holds exactly the rows that were passed to `add`."""
 
     def __init__(self) -> None:
         self._exact, self._unquoted = hashlib.sha256(), hashlib.sha256()
@@ -138,7 +155,11 @@ class CsvCheck:
         self._has_header, self._has_return = True, self._has_return or b"\r" in content
 
     def matches(self, path: Path) -> bool:
-        """Earlier versions may have left a cell with a carriage return without quotes."""
+        """Tell whether the file holds the added rows.
+
+        If a cell has a carriage return, quotes are ignored, since earlier versions may have left
+        such a cell unquoted.
+        """
         found = hashlib.sha256()
         with path.open("rb") as file:
             while piece := file.read(BATCH_BYTES):
@@ -147,29 +168,30 @@ class CsvCheck:
 
 
 def _csv_rows(data: TableData) -> bytes:
-    """Its spelling is part of the bundle's format, since `verify` compares the bytes."""
-    spelling = _SPELLINGS.get
+    """Encode rows as CSV. `verify` compares the bytes, so this encoding must never change."""
+    formatter = _CSV_FORMATTERS.get
     return _csv_lines(
-        [spelling(type(value), _json_text)(value) for value in map(row.get, data.columns)]
+        [formatter(type(value), _json_text)(value) for value in map(row.get, data.columns)]
         for row in data.rows
     )
 
 
 def _csv_lines(rows: Iterable[list[str]]) -> bytes:
-    # Some Pythons quote a carriage return only if it is part of the line's end.
+    # Some Python versions quote a carriage return only if it is part of the line terminator.
     lines: list[str] = []
     csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(rows)
     return "".join(f"{line[:-2]}\n" for line in lines).encode()
 
 
-def _spelled_text(text: str) -> str:
+def _escape_formula(text: str) -> str:
+    """Escape text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
-# Anything else is spelled as JSON.
-_SPELLINGS: dict[type, Converter] = {
+# How each type is written in CSV. Any other type is written as JSON.
+_CSV_FORMATTERS: dict[type, Converter] = {
     NoneType: lambda _: "",
-    str: _spelled_text,
+    str: _escape_formula,
     int: str,
     bool: lambda value: "true" if value else "false",
     float: lambda value: repr(value) if isfinite(value) else _json_text(value),
@@ -182,7 +204,7 @@ _SPELLINGS: dict[type, Converter] = {
 def _as_value_error() -> Iterator[None]:
     try:
         yield
-    except MemoryError:  # Arrow's is an ArrowException too, and no fault of the file.
+    except MemoryError:  # Arrow's MemoryError is also an ArrowException, but the file is fine.
         raise
     except (pa.ArrowException, OSError) as error:
         raise ValueError(str(error)) from None
@@ -191,52 +213,56 @@ def _as_value_error() -> Iterator[None]:
 def _batch_of(table: Table, stored: Any) -> Batch:
     batch = {}
     for name in stored.column_names:
-        kind = _kind(table, name)
+        kind = _column_type(table, name)
         batch[name] = (stored[name].cast(_arrow_type(kind)) if kind else stored[name]).to_pylist()
     return batch
 
 
-def _most_bytes(path: Path) -> int:
+def _max_unpacked_bytes(path: Path) -> int:
+    """Return how many bytes a Parquet file may unpack to, given the size of its CSV twin."""
     return _MOST_GROWTH * path.with_suffix(".csv").stat().st_size + 2**20
 
 
 def _chunks(metadata: Any, only_group: int | None = None) -> list[Any]:
+    """Return the metadata of each column chunk, in the whole file or in one row group."""
     numbers = range(metadata.num_row_groups) if only_group is None else [only_group]
     groups = map(metadata.row_group, numbers)
     return [group.column(index) for group in groups for index in range(group.num_columns)]
 
 
-def _stated_bytes(chunks: Sequence[Any]) -> int:
+def _estimated_bytes(chunks: Sequence[Any]) -> int:
+    """Estimate the unpacked size of column chunks from their metadata."""
     return sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
 
 
-def _texts_among(chunks: Sequence[Any]) -> list[str]:
+def _text_columns(chunks: Sequence[Any]) -> list[str]:
+    """Return the names of the text columns among column chunks."""
     return list({each.path_in_schema for each in chunks if each.physical_type == "BYTE_ARRAY"})
 
 
-def _read_within(path: Path, most_bytes: int) -> Any:
-    """A few bytes of Parquet can stand for terabytes, so each size is known before it is taken."""
+def _read_within(path: Path, max_bytes: int) -> Any:
+    """Read a Parquet file, checking before each step that it unpacks to at most `max_bytes`."""
     chunks = _chunks(pq.read_metadata(path))
-    if _stated_bytes(chunks) <= most_bytes:
-        stored = pq.ParquetFile(path, read_dictionary=_texts_among(chunks)).read()
-        if sum(_text_bytes(part) for each in stored.columns for part in each.chunks) <= most_bytes:
+    if _estimated_bytes(chunks) <= max_bytes:
+        stored = pq.ParquetFile(path, read_dictionary=_text_columns(chunks)).read()
+        if sum(_text_bytes(part) for each in stored.columns for part in each.chunks) <= max_bytes:
             return stored
     raise ValueError(_TOO_LARGE)
 
 
 def _batch_rows(path: Path, metadata: Any, group: int) -> int:
-    """Return how many rows of a row group fit a batch, even if each has its longest texts.
+    """Return how many rows of a row group fit in a batch, even if each has the longest texts.
 
-    Parquet stores a repeated text once, in a dictionary that comes with the group's first row.
+    Parquet stores a repeated text once, in a dictionary that is read with the group's first row.
     """
     chunks = _chunks(metadata, group)
-    texts = _texts_among(chunks)
+    texts = _text_columns(chunks)
     if any("." in name for name in texts) or any(
         each.physical_type == "FIXED_LEN_BYTE_ARRAY" or "DELTA_BYTE_ARRAY" in each.encodings
         for each in chunks
     ):
         raise ValueError("a column is stored in a way that no bundle uses")
-    row_bytes = _stated_bytes(chunks) // (metadata.row_group(group).num_rows or 1)
+    row_bytes = _estimated_bytes(chunks) // (metadata.row_group(group).num_rows or 1)
     options = {"read_dictionary": texts, "buffer_size": 2**16, "pre_buffer": False}
     firsts = pq.ParquetFile(path, metadata=metadata, **options).iter_batches(1, [group], texts)
     for column in getattr(next(firsts, None), "columns", []):
@@ -245,7 +271,7 @@ def _batch_rows(path: Path, metadata: Any, group: int) -> int:
 
 
 def _text_bytes(values: Any) -> int:
-    """Once each text stands in every row that has it."""
+    """Return the size of a dictionary-encoded column's texts once they are expanded."""
     if pa.types.is_list(values.type):
         return _text_bytes(values.flatten())
     if pa.types.is_nested(values.type) or pa.types.is_fixed_size_binary(values.type):
@@ -255,7 +281,7 @@ def _text_bytes(values: Any) -> int:
     return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
 
 
-def _kind(table: Table, name: str) -> TypeEngine[Any] | None:
+def _column_type(table: Table, name: str) -> TypeEngine[Any] | None:
     return table.c[name].type if name in table.c else None
 
 
@@ -289,41 +315,38 @@ def _decoder(kind: TypeEngine[Any] | None) -> Converter | None:
     return _id_of if kind.python_type is UUID else None
 
 
-# The columns by which each table's rows are asked for.
-GROUPED_BY = {
-    "requests": ("run_id", "attempt", "point_id", "tenant", "is_warmup"),
-    "device_samples": ("run_id", "attempt", "device", "tenant"),
-}
-_TIME = "sampled_at"
-_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
-
-
 @dataclass
 class _Group:
+    """The rows of a large table that have the same values in the columns of `GROUPED_BY`."""
+
     values: Row
-    places: Any = field(default_factory=partial(array, "I"))
-    # Of samples, in Unix seconds.
+    positions: Any = field(default_factory=partial(array, "I"))
+    # The time of each row in Unix seconds, if the rows are samples.
     times: Any = field(default_factory=partial(array, "d"))
 
 
 class LargeTable:
-    """A row is known by its place in the file. Filters take the columns in `GROUPED_BY`."""
+    """A bundle's requests or samples, kept in a temporary file.
+
+    Only about 30 bytes a row stay in memory. A row is addressed by its position in the Parquet file.
+    Filters take the columns in `GROUPED_BY`.
+    """
 
     def __init__(self, table: Table) -> None:
         self.name, self.columns = table.name, table.c.keys()
         self._table, self._key = table, table.primary_key.columns.keys()
-        self._decoders = decoders_of(table, self.columns)
+        self._decoders = _decoders_of(table, self.columns)
         self._spool, self._bounds = Spool(), array("q", [0])
         self._groups: dict[tuple[object, ...], _Group] = {}
         self._indexes: dict[tuple[str, ...], dict[object, list[_Group]]] = {}
-        # The hashes of the rows' keys in ascending order, and the place of each one's row.
-        self._hashes = self._places = memoryview(b"")
+        # The hashes of the rows' keys in ascending order, and the position of the row for each.
+        self._hashes = self._positions = memoryview(b"")
 
     def read(self, path: Path, csv: CsvCheck | None = None) -> None:
-        """Take the rows of a Parquet file, once, and show each to `csv`."""
+        """Load the rows of a Parquet file, and pass them to `csv` too. Call this only once."""
         hashes = array("q")
-        for batch in read_batches(self._table, path):
-            data = decoded(self._table, batch)
+        for batch in _read_batches(self._table, path):
+            data = _decode_batch(self._table, batch)
             self.columns = data.columns
             for values, row in zip(zip(*batch.values(), strict=True), data.rows, strict=True):
                 self._add_to_group(row, len(hashes))
@@ -331,19 +354,19 @@ class LargeTable:
                 self._bounds.append(self._spool.add(_encode(values)))
             if csv:
                 csv.add(data)
-        self._decoders = decoders_of(self._table, self.columns)
+        self._decoders = _decoders_of(self._table, self.columns)
         order = np.argsort(hashes).astype(np.uint32)
-        self._hashes, self._places = np.asarray(hashes)[order].data, order.data
+        self._hashes, self._positions = np.asarray(hashes)[order].data, order.data
         for group in (each for each in self._groups.values() if each.times):
             by_time = np.argsort(group.times, kind="stable")
-            group.places = np.asarray(group.places)[by_time].data
+            group.positions = np.asarray(group.positions)[by_time].data
             group.times = np.asarray(group.times)[by_time]
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, place: int) -> Row:
-        values = _decode(self._spool.read(self._bounds[place], self._bounds[place + 1]))
+    def __getitem__(self, position: int) -> Row:
+        values = _decode(self._spool.read(self._bounds[position], self._bounds[position + 1]))
         row = dict(zip(self.columns, values, strict=True))
         for name, decode in self._decoders.items():
             if row[name] is not None:
@@ -354,52 +377,58 @@ class LargeTable:
         return tuple(map(row.__getitem__, self._key))
 
     def find(self, key: tuple[object, ...]) -> tuple[int, Row] | None:
-        """Return the place and the row that have this primary key."""
+        """Return the position and the row that have this primary key, if there is one."""
         index = bisect_left(self._hashes, wanted := hash(key))
         while index < len(self._hashes) and self._hashes[index] == wanted:
-            if self.key_of(row := self[self._places[index]]) == key:
-                return self._places[index], row
+            if self.key_of(row := self[self._positions[index]]) == key:
+                return self._positions[index], row
             index += 1
         return None
 
     def has_a_key_twice(self) -> bool:
         hashes = np.asarray(self._hashes)
-        places = (self._places[index + 1] for index in np.flatnonzero(hashes[1:] == hashes[:-1]))
-        return any((self.find(self.key_of(self[place])) or [None])[0] != place for place in places)
+        positions = (
+            self._positions[index + 1] for index in np.flatnonzero(hashes[1:] == hashes[:-1])
+        )
+        return any(
+            (self.find(self.key_of(self[position])) or [None])[0] != position
+            for position in positions
+        )
 
     def groups(self) -> TableData:
         """Return each distinct combination of the columns in `GROUPED_BY`."""
         return TableData([*GROUPED_BY[self.name]], [each.values for each in self._groups.values()])
 
     def count(self, **equal_to: object) -> int:
-        return sum(len(group.places) for group in self._groups_with(equal_to))
+        return sum(len(group.positions) for group in self._groups_with(equal_to))
 
-    def places(self, **equal_to: object) -> Iterator[int]:
-        return (place for group in self._groups_with(equal_to) for place in group.places)
+    def positions(self, **equal_to: object) -> Iterator[int]:
+        """Yield the position of each row whose columns equal the given values."""
+        return (position for group in self._groups_with(equal_to) for position in group.positions)
 
     def rows(self, **equal_to: object) -> Iterator[Row]:
-        return map(self.__getitem__, self.places(**equal_to))
+        return map(self.__getitem__, self.positions(**equal_to))
 
     def between(self, start: datetime, end: datetime, **equal_to: object) -> list[Row]:
-        """Return the samples from `start` to `end`, both included; each attempt's are in order."""
+        """Return the samples from `start` to `end` inclusive, in time order within each group."""
         found: list[Row] = []
         for group in self._groups_with(equal_to):
             first = np.searchsorted(group.times, start.timestamp(), "left")
             last = np.searchsorted(group.times, end.timestamp(), "right")
-            found += map(self.__getitem__, group.places[first:last])
+            found += map(self.__getitem__, group.positions[first:last])
         return found
 
-    def parts(self, most_bytes: int) -> Iterator[Iterator[Row]]:
-        """Yield all rows, in parts that each take about `most_bytes` in the temporary file."""
-        starts = (bisect_left(self._bounds, at) for at in range(0, self._bounds[-1], most_bytes))
+    def parts(self, max_bytes: int) -> Iterator[Iterator[Row]]:
+        """Yield all rows, in parts that each take about `max_bytes` in the temporary file."""
+        starts = (bisect_left(self._bounds, at) for at in range(0, self._bounds[-1], max_bytes))
         for first, last in pairwise([*starts, len(self)]):
             yield map(self.__getitem__, range(first, last))
 
-    def _add_to_group(self, row: Row, place: int) -> None:
+    def _add_to_group(self, row: Row, position: int) -> None:
         names = GROUPED_BY[self.name]
         if (group := self._groups.get(values := tuple(map(row.__getitem__, names)))) is None:
             group = self._groups[values] = _Group(dict(zip(names, values, strict=True)))
-        group.places.append(place)
+        group.positions.append(position)
         if _TIME in row:
             group.times.append(row[_TIME].timestamp())
 

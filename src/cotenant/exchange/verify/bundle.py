@@ -1,4 +1,4 @@
-"""Verifies a bundle: first its hashes, then its tables, then every figure in them."""
+"""Verifies a bundle: first its hashes, then the structure of its tables, then every metric."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from sqlalchemy import Table
 from cotenant.common.errors import CotenantError, NoRoomError
 from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import Contents, check_hashes, raw_file, table_file
-from cotenant.exchange.bundle.rerun import own_templates, rerun_of
+from cotenant.exchange.bundle.rerun import bundled_templates, rerun_of
 from cotenant.exchange.bundle.table_files import CsvCheck, read_parquet
 from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.findings import Findings
@@ -24,11 +24,14 @@ from cotenant.study.store.judging import RULES
 
 @dataclass
 class Verification(Findings):
+    """The findings for a bundle, with its provenance and its contents if they could be read."""
+
     provenance: Row = field(default_factory=dict)
     contents: Contents | None = None
 
 
 def verify_bundle(folder: Path) -> Verification:
+    """Check a bundle, and return what was recomputed, what was skipped and what is wrong."""
     provenance, problems = check_hashes(folder)
     found = Verification(problems, provenance=provenance)
     if not found.problems:
@@ -55,7 +58,7 @@ def verify_bundle(folder: Path) -> Verification:
 
 @contextmanager
 def _as_problem(found: Findings, where: str) -> Iterator[None]:
-    """Rows that were edited may be of any shape."""
+    """Record an exception as a problem, since an edited bundle can break a check in any way."""
     try:
         yield
     except NoRoomError:
@@ -83,6 +86,7 @@ def _read_tables(folder: Path, found: Verification) -> Contents:
 
 
 def _read_table(contents: Contents, table: Table, found: Findings) -> None:
+    """Read a table's Parquet file, and check its CSV twin, its keys and its columns."""
     name, csv = table.name, CsvCheck()
     path = contents.folder / table_file(name)
     if (large := contents.large.get(name)) is not None:
@@ -102,6 +106,7 @@ def _read_table(contents: Contents, table: Table, found: Findings) -> None:
 
 
 def _check_files(contents: Contents, found: Verification) -> None:
+    """Check that the raw files and the provenance agree with the tables."""
     files = found.provenance["files"]
     read = [name for name in (*contents.tables, *contents.large) if table_file(name) in files]
     known = {table_file(name, suffix) for name in read for suffix in ("csv", "parquet")}
@@ -112,13 +117,14 @@ def _check_files(contents: Contents, found: Verification) -> None:
     for name in sorted(files.keys() - known):
         if name.startswith(("tables/", "runs/")):
             found.problems.append(f"{name}: this cotenant knows no such table or raw file")
-    for name, value in layout.described(contents).items():
+    for name, value in layout.provenance_fields(contents).items():
         if found.provenance.get(name) != value:
             found.problems.append(f"{layout.PROVENANCE}: {name} is not as in the tables")
 
 
 def _check_rerun(contents: Contents, found: Verification) -> None:
-    planned = set(own_templates(contents, shipped_too=True))
+    """Check that the templates, settings and command for a rerun follow from the runs."""
+    planned = set(bundled_templates(contents, shipped_too=True))
     for name in (name for name in found.provenance["files"] if name.startswith("templates/")):
         if (name, (contents.folder / name).read_bytes()) not in planned:
             found.problems.append(f"{name}: not as in any run's plan")
@@ -130,7 +136,10 @@ def _check_rerun(contents: Contents, found: Verification) -> None:
 
 
 def _check_ownership(contents: Contents, found: Findings) -> None:
-    """An import must add nothing to any other study, and no row may escape its run's check."""
+    """Check that every row belongs to a finished run of this bundle, and has that run's labels.
+
+    Otherwise an import could add rows to another study, or a row could escape verification.
+    """
     subject = contents.subject_id
     is_study = bool(contents.rows("studies"))
     valid: dict[str, set[object]] = {

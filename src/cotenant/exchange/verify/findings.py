@@ -1,4 +1,4 @@
-"""What a verification has found."""
+"""Compares a bundle's stored rows with recomputed ones, and collects the differences."""
 
 import math
 from collections import Counter
@@ -13,26 +13,32 @@ _Row = Mapping[str, Any]
 _TABLES = STORED | JUDGED
 # Another machine's arithmetic may differ in the last digits.
 _TOLERANCE = 1e-9
-_MOST_LISTED = 1000
+_MAX_LISTED = 1000
 
 
 @dataclass
 class Findings:
+    """The problems that a verification has found, and what it has recomputed or skipped."""
+
     problems: list[str] = field(default_factory=list)
-    # Rows that agreed, by table.
+    # The number of rows that agreed, by table.
     recomputed: Counter[str] = field(default_factory=Counter)
     # What was not recomputed, with the reason.
     skipped: dict[str, str] = field(default_factory=dict)
-    # A million wrong rows must not fill the memory.
+    # Problems beyond a limit are only counted, so that a million wrong rows cannot fill the memory.
     unlisted_problems: int = 0
-    # For each row of a large table, whether a raw file has it.
-    _is_explained: dict[str, bytearray] = field(default_factory=dict)
+    # For each row of each large table, whether it has been matched with a row from a raw file.
+    _is_matched: dict[str, bytearray] = field(default_factory=dict)
 
     def skip(self, what: str, why: str) -> None:
+        """Record that something could not be recomputed, and why."""
         self.skipped[what] = why
 
     def compare(self, table: str, stored: _Row, expected: _Row, source: str) -> None:
-        """A bundle of an earlier version may lack some of the columns."""
+        """Report each column in which a stored row differs from what `source` gives.
+
+        A column that the stored row lacks is skipped, since bundles of earlier versions have fewer.
+        """
         wrong = [name for name in expected if name in stored]
         wrong = [name for name in wrong if not _same(stored[name], expected[name])]
         for name in wrong:
@@ -50,15 +56,23 @@ class Findings:
         source: str,
         apart_from: Collection[str] = (),
     ) -> None:
-        """The same rows, and a column that does not follow from `source` must be empty."""
+        """Compare two sets of rows by primary key, and report extra, missing and differing rows.
+
+        A stored column that the expected row lacks must be NULL, unless it is a label or is in
+        `apart_from`.
+        """
         wanted = {_key(table, row): row for row in expected}
         for row in stored:
-            if (own := wanted.pop(_key(table, row), None)) is None:
+            if (counterpart := wanted.pop(_key(table, row), None)) is None:
                 problem = f"{_key(table, row)} does not follow from {source}"
                 self.problems.append(f"{table_file(table)}: {problem}")
                 continue
             names = (name for name in row if name not in apart_from)
-            values = {name: own.get(name) for name in names if name in own or name not in LABELS}
+            values = {
+                name: counterpart.get(name)
+                for name in names
+                if name in counterpart or name not in LABELS
+            }
             self.compare(table, row, values, source)
         for key in wanted:
             self.problems.append(f"{table_file(table)}: it lacks {key}, which is in {source}")
@@ -66,14 +80,14 @@ class Findings:
     def compare_large(
         self, table: LargeTable, expected: Iterable[Sequence[object]], source: str
     ) -> None:
-        """Look up each expected row, whose values are in the order of the warehouse's columns."""
+        """Compare each expected row, given in the table's column order, with its stored row."""
         names, file = _TABLES[table.name].c.keys(), table_file(table.name)
-        is_explained = self._explained(table)
+        is_matched = self._matched(table)
         for values in expected:
             row = dict(zip(names, values, strict=True))
-            place, stored = table.find(table.key_of(row)) or (0, None)
+            position, stored = table.find(table.key_of(row)) or (0, None)
             if stored == row:
-                self.recomputed[table.name] += not is_explained[place]
+                self.recomputed[table.name] += not is_matched[position]
             elif stored is not None:
                 self.compare(table.name, stored, row, source)
             else:
@@ -81,29 +95,32 @@ class Findings:
                     f"{file}: it lacks {_key(table.name, row)}, which is in {source}"
                 )
             if stored is not None:
-                is_explained[place] = True
+                is_matched[position] = True
             self._limit_problems()
 
     def require_compared(self, table: LargeTable, source: str, **equal_to: object) -> None:
-        """Report each of these rows that `compare_large` has not been asked for."""
-        is_explained = self._explained(table)
-        for place in (place for place in table.places(**equal_to) if not is_explained[place]):
-            problem = f"{_key(table.name, table[place])} does not follow from {source}"
+        """Report each stored row with these values that `compare_large` has not matched."""
+        is_matched = self._matched(table)
+        for position in (
+            position for position in table.positions(**equal_to) if not is_matched[position]
+        ):
+            problem = f"{_key(table.name, table[position])} does not follow from {source}"
             self.problems.append(f"{table_file(table.name)}: {problem}")
             self._limit_problems()
 
-    def _explained(self, table: LargeTable) -> bytearray:
-        if table.name not in self._is_explained:
-            self._is_explained[table.name] = bytearray(len(table))
-        return self._is_explained[table.name]
+    def _matched(self, table: LargeTable) -> bytearray:
+        if table.name not in self._is_matched:
+            self._is_matched[table.name] = bytearray(len(table))
+        return self._is_matched[table.name]
 
     def _limit_problems(self) -> None:
-        if len(self.problems) > _MOST_LISTED:
-            self.unlisted_problems += len(self.problems) - _MOST_LISTED
-            del self.problems[_MOST_LISTED:]
+        if len(self.problems) > _MAX_LISTED:
+            self.unlisted_problems += len(self.problems) - _MAX_LISTED
+            del self.problems[_MAX_LISTED:]
 
 
 def _key(table: str, row: _Row) -> str:
+    """Format a row's primary key for a message."""
     columns = _TABLES[table].primary_key
     values = (row[column.name] for column in columns)
     return " / ".join(f"{each:.12g}" if isinstance(each, float) else str(each) for each in values)

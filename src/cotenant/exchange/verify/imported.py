@@ -1,4 +1,4 @@
-"""An imported study's rows, from reading its sources again."""
+"""Verifies an imported study, by parsing its sources again and comparing the rows."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,13 +16,14 @@ from cotenant.exchange.importers.tool_sources import KEPT_AS_FILES, NOT_CHECKED,
 from cotenant.exchange.verify.findings import Findings
 
 _SOURCES = f"the sources in {table_file('imports')}"
-_FILLED = ("points", "tenant_points", "fault_trials", "fault_neighbours")
+_COMPARED_TABLES = ("points", "tenant_points", "fault_trials", "fault_neighbours")
 
 
 def check_imported(contents: Contents, found: Findings) -> None:
+    """Compare the rows of a bundle's imported runs with what their sources give."""
     expected: dict[str, list[Row]] = defaultdict(list)
     facts: dict[UUID, RunFacts] = {}
-    folders = _kept_folders(contents)
+    folders = _raw_folders(contents)
     for imported in contents.rows("imports"):
         name = imported["source"]
         for entry in _read_again(contents, imported, folders, found).entries:
@@ -47,18 +48,20 @@ def check_imported(contents: Contents, found: Findings) -> None:
     }
     for large, run_id in product(contents.large.values(), run_ids):
         found.require_compared(large, _SOURCES, run_id=run_id)
-    for table in _FILLED if run_ids else ():
+    for table in _COMPARED_TABLES if run_ids else ():
         stored = [row for row in contents.rows(table) if _owner(row) in owners]
         found.compare_all(table, stored, expected[table], _SOURCES, apart_from=["digest"])
 
 
 def _owner(row: Row) -> object:
+    """Return the id of the run, point or fault trial that a row belongs to."""
     return row.get("run_id") or row.get("point_id") or row["trial_id"]
 
 
 def _read_again(
     contents: Contents, imported: Row, folders: Mapping[str, Path], found: Findings
 ) -> Source:
+    """Parse an import's source again, from its raw files or from its stored cells."""
     options, name = imported["options"], imported["source"]
     if imported["kind"] in KEPT_AS_FILES:
         source = read_again(imported["kind"], options, partial(_folder, folders))
@@ -77,22 +80,23 @@ def _read_again(
     return source
 
 
-def _kept_folders(contents: Contents) -> dict[str, Path]:
-    """Return the place in the bundle of each folder of raw files, by its name in the store."""
+def _raw_folders(contents: Contents) -> dict[str, Path]:
+    """Return the path in the bundle of each folder of raw files, by its name in the store."""
     return {
-        str(home): contents.raw_path(artifact | {"name": home})
+        str(folder_name): contents.raw_path(artifact | {"name": folder_name})
         for artifact in reversed(contents.rows("artifacts"))
-        for home in PurePosixPath(artifact["name"]).parents
+        for folder_name in PurePosixPath(artifact["name"]).parents
     }
 
 
-def _folder(folders: Mapping[str, Path], home: str) -> Path:
-    if home not in folders:
-        raise LookupError(f"no run has the files of {home}")
-    return folders[home]
+def _folder(folders: Mapping[str, Path], folder_name: str) -> Path:
+    if folder_name not in folders:
+        raise LookupError(f"no run has the files of {folder_name}")
+    return folders[folder_name]
 
 
 def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
+    """Yield the table name and the expected row for everything that an entry was stored as."""
     of_run = {"run_id": origin["run_id"], "attempt": 1, "superseded": False}
     key = {"point_id": origin["point_id"]}
     if entry.point:

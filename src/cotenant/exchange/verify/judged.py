@@ -1,6 +1,7 @@
-"""The audit, the comparisons and the recommendation, from a bundle's tables and no warehouse.
+"""Recomputes the audit, the comparisons and the standings from a bundle, without a database.
 
-What the views compute in SQL for a judgement is computed here a second time.
+In a warehouse, the judgement reads the views. This module builds the same input from a bundle's
+tables, with the formulas that it shares with the views in `cotenant.warehouse.formulas`.
 """
 
 import math
@@ -20,13 +21,14 @@ from cotenant.warehouse import formulas
 
 
 def judged_tables(contents: Contents) -> dict[str, TableData]:
+    """Judge a bundle's results, and return the derived tables. A single run has only the audit."""
     judgement = Judgement(_study(contents))
     key = dict.fromkeys(("study_id", "subject_id"), contents.subject_id)
     return {
         name: TableData(
             table.c.keys(),
             [
-                {name: _plain((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
+                {name: _python_value((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
                 for row in getattr(judgement, name)
             ],
         )
@@ -35,11 +37,12 @@ def judged_tables(contents: Contents) -> dict[str, TableData]:
     }
 
 
-def _plain(value: object) -> object:
+def _python_value(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
 def check_judged(contents: Contents, found: Findings) -> None:
+    """Compare a bundle's derived tables with a new judgement of its results."""
     for name, data in judged_tables(contents).items():
         found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
 
@@ -48,17 +51,18 @@ def _study(contents: Contents) -> Study:
     runs = sorted(contents.rows("runs"), key=lambda run: (run["started_at"], run["run_id"]))
     judged = []
     for run in runs:
-        own = {"run_id": run["run_id"], "superseded": False}
+        key = {"run_id": run["run_id"], "superseded": False}
         latest = contents.row("attempts", run_id=run["run_id"], attempt=run["attempt"])
         rows = sorted(
-            contents.rows("points", **own), key=lambda p: (p["load"], p["trial"], p["device"])
+            contents.rows("points", **key), key=lambda p: (p["load"], p["trial"], p["device"])
         )
         points = [_point(contents, run, row) for row in rows]
-        judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **own))))
+        judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **key))))
     return study_from((contents.rows("studies") or runs)[0], judged)
 
 
 def _faults(trials: Sequence[Row]) -> list[FaultCell]:
+    """Return the worst verdict for each fault and kind of victim, as the view `faults` does."""
     worst, rank = {}, formulas.FAULT_VERDICTS_WORST_FIRST.index
     for trial in sorted(trials, key=lambda trial: -rank(trial["verdict"])):
         worst[trial["fault"], trial["victim"]] = FaultCell(trial["fault"], trial["verdict"])
@@ -66,10 +70,11 @@ def _faults(trials: Sequence[Row]) -> list[FaultCell]:
 
 
 def _point(contents: Contents, run: Row, row: Row) -> Point:
+    """Return a point with the computed columns of the view `points`, and its tenants' latencies."""
     attempt = contents.row("attempts", run_id=row["run_id"], attempt=row["attempt"])
     tenants = contents.rows("tenant_points", point_id=row["point_id"])
     sizes = [each["kv_cache_tokens"] for each in tenants]
-    viewed = {
+    computed = {
         "verified": attempt["verified"],
         "tenants": run["tenants"],
         "flag_reasons": row["flags"],
@@ -85,15 +90,16 @@ def _point(contents: Contents, run: Row, row: Row) -> Point:
         },
         **_sampled(contents, row, attempt),
     }
-    requests, own = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
-    names = sorted(each["tenant"] for each in tenants) if requests.count(**own) else []
-    latencies = {name: _latencies(requests.rows(**own, tenant=name)) for name in names}
+    requests, key = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
+    names = sorted(each["tenant"] for each in tenants) if requests.count(**key) else []
+    latencies = {name: _latencies(requests.rows(**key, tenant=name)) for name in names}
     # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
     stored = dict.fromkeys(STORED["points"].c.keys()) | row
-    return Point(row["point_id"], row["load"], stored | viewed, latencies)
+    return Point(row["point_id"], row["load"], stored | computed, latencies)
 
 
 def _latencies(requests: Iterable[Row]) -> Latencies:
+    """Return the requests' latencies, which are infinite for a failure and NaN if unknown."""
     columns = {name: array("d") for name in Latencies._fields}
     for request in requests:
         for name, column in columns.items():
@@ -107,8 +113,8 @@ def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
     if point["window_start_ns"] is None:
         return {}
     start, end = formulas.sample_window(point, attempt["clock_offset_ms"])
-    own = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
-    samples = contents.large["device_samples"].between(start, end, **own)
+    key = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
+    samples = contents.large["device_samples"].between(start, end, **key)
     return {
         "other_cpu_cores": formulas.other_cpu_cores(samples, start),
         "throttled_pct": formulas.throttled_pct(samples, formulas.THROTTLED_MASK),

@@ -2,9 +2,9 @@
 views:
   capacities:
     grain: >-
-      One row per measured run, searched or not: the highest load at which its worst tenant met the SLO, and
-      the figures at that load, as means over its trials and devices. Key: run_id.
-    # `counted` applies the rule of `count_loads` in cotenant.study.verdict.capacity. The test
+      One row per measured run, searched or not: the highest load at which its worst tenant met the
+      SLO, and the metrics at that load, as means over its trials and devices. Key: run_id.
+    # `counted` applies the rule of `count_loads` in cotenant.study.verdict.slo. The test
     # test_formulas.py compares the two on every sequence of passes, misses and unknowns.
     from: >-
       store.runs t
@@ -90,36 +90,48 @@ views:
       (labels): *labels
       tenants: Model servers on each device.
       arrival: >-
-        How requests were sent. Loads are requests in flight if it is closed, and otherwise requests
-        per second, both per device.
+        How requests were sent. With closed, a load is requests in flight, and otherwise requests
+        per second. Both are per device.
       searched: Whether a search chose the loads.
-      rankable: The run succeeded, its mode was proven and barred_by is empty. Filter on this before comparing runs.
+      rankable: >-
+        Whether the run succeeded, its mode was proven and barred_by is empty. Filter on this before
+        comparing runs.
       outcome: >-
-        bracketed (the capacity lies between the next two columns), met_at_highest (it is at least
-        the highest load tried), unproven_above (at least highest_load_met: higher loads prove
-        nothing, as when the load generator was saturated), none_met, unproven or no_slo.
+        bracketed (the capacity lies between highest_load_met and lowest_load_missed),
+        met_at_highest (it is at least the highest load tried), unproven_above (it is at least
+        highest_load_met, and higher loads prove nothing, as when the load generator was saturated),
+        none_met, unproven or no_slo.
       highest_load_met: >-
         The highest load that met the SLO in every trial and on every device, and whose throughput
         is not excluded. No lower load missed it, except those in missed_below.
-      lowest_load_missed: The lowest load at which any tenant missed it, apart from missed_below.
+      lowest_load_missed: >-
+        The lowest load at which any tenant missed the SLO, apart from those in missed_below.
       points: How many points the run measured.
       fewest_requests: >-
-        The fewest that any tenant had in a point at highest_load_met. Few say little of a high
-        percentile.
-      slo_attainment_pct: The worst tenant's at highest_load_met, in its worst trial.
+        The fewest requests that any tenant had in a point at highest_load_met. With few requests, a
+        high percentile is unreliable.
+      slo_attainment_pct: The worst tenant's SLO attainment at highest_load_met, in its worst trial.
       tokens_per_s: Output tokens per second and device at highest_load_met.
-      goodput_tokens_per_s: Those of them whose requests were within the SLO's limits.
+      goodput_tokens_per_s: tokens_per_s, counting only requests within the SLO's limits.
       fairness: Jain's index at highest_load_met, as in points.
-      joules_per_token: At highest_load_met, idle power included; NULL unless every point has it.
-      cost_per_million_tokens: The run's price_per_hour over tokens_per_s; NULL without a price.
-      barred_by: If no load counts, the audit flags that exclude its throughput below the first miss.
-      missed_below: Loads that missed the SLO below all its passes, which outnumber them and so count.
+      joules_per_token: >-
+        Energy per output token at highest_load_met, idle power included; NULL unless every point at
+        that load has it.
+      cost_per_million_tokens: >-
+        The cost of a million output tokens, from the run's price_per_hour and tokens_per_s; NULL
+        without a price.
+      barred_by: >-
+        If no load met the SLO with a usable throughput, the audit flags that exclude the throughput
+        of the loads below the first miss.
+      missed_below: >-
+        Loads that missed the SLO although they are lower than every load that met it. They are
+        ignored, since the passes above them outnumber them.
       met_above: Loads that met the SLO above lowest_load_missed. They may be luck, and do not count.
 
   tenant_steps:
     grain: >-
-      One row per count of tenants that a search for the most tenants has chosen to run.
-      Key: study_id, searched_arm, round, tenants.
+      One row per tenant count that a search for the most tenants has chosen to run. Key: study_id,
+      searched_arm, round, tenants.
     # In a failed run, request errors may have another cause than the load. So such a run counts
     # as a miss only if a tenant would miss the SLO even with all its failed requests counted as good.
     from: >-
@@ -157,7 +169,7 @@ views:
       goodput_tokens_per_s: p.goodput
     columns:
       study_id: The study. Joins to studies.
-      searched_arm: The arm whose tenants are searched.
+      searched_arm: The arm for which the tenant count is searched.
       round: The round, from 1. Each has a search of its own.
       tenants: Model servers on each device in this step.
       step: Its place in the search, from 1.
@@ -168,8 +180,8 @@ views:
         point shows that one did not) or unknown (it is running, it failed for another reason, or
         points.slo_met is NULL, as when its latencies are excluded).
       failure: Why its run failed.
-      slo_attainment_pct: That of the worst tenant in its worst point.
-      goodput_tokens_per_s: The mean of its points, per device.
+      slo_attainment_pct: The worst tenant's SLO attainment, in its worst point.
+      goodput_tokens_per_s: The mean goodput of the run's points, per device.
 
   tenant_capacities:
     grain: >-
@@ -238,7 +250,7 @@ views:
         {{ price_per_hour_sql("best.settings") }} / found.most
     columns:
       study_id: The study. Joins to studies.
-      searched_arm: The arm whose tenants are searched.
+      searched_arm: The arm for which the tenant count is searched.
       round: The round, from 1. Each has a search of its own.
       (labels): *labels
       settled: >-
@@ -247,16 +259,22 @@ views:
       most_tenants: >-
         The most tenants that were seen to meet the SLO. 0 if one alone missed it; NULL if no count
         met it and one alone was not tried.
-      fewest_missed: The fewest that were too many; NULL if none was.
+      fewest_missed: >-
+        The lowest tenant count that missed the SLO or did not fit; NULL if there is none.
       limited_by: >-
-        slo (fewest_missed ran and missed), fit (it cannot run, and was not tried) or max_tenants
-        (the most that were asked for met it, so more may). NULL until it is settled.
-      miss_reason: Why fewest_missed were too many.
+        slo (fewest_missed tenants ran and missed it), fit (that many do not fit, and were not
+        tried) or max_tenants (the highest count that was asked for met the SLO, so more may too).
+        NULL until the search is settled.
+      miss_reason: Why fewest_missed tenants were too many.
       runs: The deployments that the search has used.
       run_id: The run with most_tenants. Joins to runs.
-      arm: That run's arm.
-      slo_attainment_pct: That of its worst tenant in its worst point.
-      goodput_tokens_per_s: The mean of its points, per device.
-      cost_per_million_good_tokens: The device's price over that goodput; NULL without a price.
-      cost_per_tenant_hour: The device's price per hour over most_tenants.
-      barred_by: The audit flags that bar that run's throughput. If there is one, do not rely on it.
+      arm: The arm of the run with most_tenants.
+      slo_attainment_pct: The worst tenant's SLO attainment in that run's worst point.
+      goodput_tokens_per_s: The mean goodput of that run's points, per device.
+      cost_per_million_good_tokens: >-
+        The cost of a million tokens of goodput, from the device's price per hour; NULL without a
+        price.
+      cost_per_tenant_hour: The device's price per hour, divided by most_tenants.
+      barred_by: >-
+        The audit flags that exclude the throughput of the run with most_tenants. If there is one,
+        do not rely on this row.

@@ -22,21 +22,21 @@ views:
         study_id: The run's study. Joins to studies.
         arm: The run's arm. One mode may be several arms of a study.
         <<: *labels
-        fault: What the offender did.
+        fault: What the offender, the tenant that causes the fault, did.
         victim: "What its neighbours were: server (the model's, under load) or loop (self-checking)."
       attempt: *attempt
       trial: The repeat, from 1.
       verdict: >-
-        By the victim that fared worst: isolated, slowed, disturbed or fatal; or survived, where an
-        imported trial does not tell whether it was slowed. node_fault,
-        inconclusive and not_applicable say nothing of the mode.
-      reason: Why it says nothing of the mode.
+        The result for the worst-hit victim: isolated, slowed, disturbed or fatal; or survived, if
+        an imported trial does not say whether it was slowed. node_fault, inconclusive and
+        not_applicable say nothing about the mode.
+      reason: Why the trial says nothing about the mode.
       fired: Whether there is proof that the fault happened.
-      proof: What became of the offender.
+      proof: What happened to the offender.
       device: The offender's device.
       injected_at: When the offender was told to act, by the node's clock.
-      watched_until: When the watch ended, and a hog was stopped.
-      no_canary: Why there was no canary; NULL if there was one.
+      watched_until: When the observation ended. An offender that hogs a resource was stopped then.
+      no_canary: Why there was no canary (a neighbour on another device); NULL if there was one.
 
   fault_neighbours:
     grain: "One row per neighbour of the offender in a trial. Key: trial_id, neighbour."
@@ -48,29 +48,32 @@ views:
       device_kind: f.device_kind
     columns:
       trial_id: The trial. Joins to fault_trials.
-      neighbour: The tenant whose place it had, or canary.
+      neighbour: The tenant's name, or canary.
       run_id: *run_id
       (labels): *labels
       role: victim (on the offender's device) or canary (on another).
       device: Its device.
       effect: "unharmed, slowed, disturbed (a failed request or a wrong output) or died."
-      survived: Whether it completed a request that was sent after the watch.
+      survived: Whether it completed a request that was sent after the observation had ended.
       error: Its first error, in words.
       error_code: Its first CUDA error (of a loop) or HTTP status (of a server).
-      exit_code: Its container's, if that ended.
+      exit_code: Its container's exit code, if the container ended.
       requests: Requests, or a loop's steps, that it completed after the injection.
-      failed_requests: Those that failed. After each, the next is sent 0.1 s later.
+      failed_requests: >-
+        Its requests that failed. After each failure, the next request is sent 0.1 s later.
       wrong_outputs: >-
-        Completed ones whose output was wrong. NULL for a server whose output varied even before.
+        Its completed requests whose output was wrong. NULL for a server whose output varied even
+        before the fault.
       longest_stall_ms: >-
-        The longest time without a token or a step's result during the watch; NULL if it died.
-      baseline_stall_ms: The same before the injection.
+        The longest time without a token or a step's result during the observation; NULL if it died.
+      baseline_stall_ms: The longest such time before the fault was injected.
       slowdown: >-
-        How much longer its work took during the watch than before: 2 is half as fast. A lower bound
-        if it got next to nothing done; NULL if it died.
+        How many times longer its work took during the observation than before: 2 is half as fast.
+        It is a lower bound if almost no work was done, and NULL if it died.
       recovery_s: >-
-        Of a survivor, from the injection to its first good completion after its last bad one; 0
-        with no bad one. Of one that died, how long its replacement took to complete a request.
+        For a survivor, the time from the injection to its first good completion after its last bad
+        one, or 0 if none was bad. For a neighbour that died, how long its replacement took to
+        complete a request.
       xids: The XID errors of its GPU during the trial; NULL on a CPU, or if NVML cannot tell.
 
   faults:
@@ -104,19 +107,19 @@ views:
     columns:
       (case): *case
       verdict: >-
-        That of the worst conclusive trial: fatal, disturbed, slowed, survived or isolated. With none,
-        node_fault, inconclusive or not_applicable.
+        The verdict of the worst conclusive trial: fatal, disturbed, slowed, survived or isolated.
+        Without a conclusive trial, it is node_fault, inconclusive or not_applicable.
       trials: How often it was tried.
       conclusive_trials: >-
-        Those in which the mode was proven, the fault fired and no canary was harmed. All figures
-        below come from these alone.
-      survived_trials: Those of them that every victim survived.
-      isolated_trials: Those of them that left every victim unharmed.
+        Trials in which the mode was proven, the fault fired and no canary was harmed. The counts of
+        requests, the stalls, slowdowns and recovery times come from these alone.
+      survived_trials: Conclusive trials that every victim survived.
+      isolated_trials: Conclusive trials that left every victim unharmed.
       node_fault_trials: Trials in which a canary was harmed too. They are not conclusive.
-      failed_requests: Of all victims together.
-      wrong_outputs: Of all victims together, where that can be told.
-      longest_stall_ms: The longest of any surviving victim.
-      median_slowdown: The median, over trials, of the most slowed survivor's.
-      worst_slowdown: The highest of any survivor.
-      longest_recovery_s: The longest of any victim.
+      failed_requests: The failed requests of all victims together.
+      wrong_outputs: The wrong outputs of all victims together, where outputs could be checked.
+      longest_stall_ms: The longest stall of any surviving victim.
+      median_slowdown: The median over trials of the worst slowdown among the surviving victims.
+      worst_slowdown: The highest slowdown of any surviving victim.
+      longest_recovery_s: The longest recovery time of any victim.
       reason: Why trials are not conclusive, or why the fault does not apply.

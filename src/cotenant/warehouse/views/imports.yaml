@@ -10,8 +10,9 @@ views:
       source: The name of its file or folders.
       kind: "table, aiperf, vllm_bench, guidellm, published (it comes with cotenant) or bundle."
       digest: The SHA-256 of what was read from it.
-      options: How it was read, with what was given or assumed for all its rows.
-      unused_columns: Those that no figure came from. Their cells are in imported_rows.
+      options: How it was read, with the values that were given or assumed for all its rows.
+      unused_columns: >-
+        The source's columns that no metric came from. Their cells are in imported_rows.
       imported_at: When it was imported.
 
   imported_rows:

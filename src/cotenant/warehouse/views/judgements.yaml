@@ -17,7 +17,7 @@ views:
       load: p.load
     columns:
       point_id: The point. Joins to points.
-      flag: What is amiss, by its name in the manual.
+      flag: What is wrong with the point, by its name in the manual.
       run_id: *run_id
       study_id: The run's study. Joins to studies.
       arm: The run's arm.
@@ -25,11 +25,11 @@ views:
       round: The run's round.
       load: &load Requests in flight on the device, or in an open loop requests per second.
       reason: The flag in words.
-      bars: The figures that it keeps from being ranked; empty if it is only shown.
+      bars: The metrics that the flag excludes from ranking; empty if it is only a warning.
 
   estimates:
     grain: >-
-      One row per figure of an arm at one load, over its rounds. Key: study_id, scenario, arm, load,
+      One row per metric of an arm at one load, over its rounds. Key: study_id, scenario, arm, load,
       figure.
     from: store.estimates t
     columns:
@@ -42,16 +42,16 @@ views:
         <<: *labels
         tenants: Model servers on the device.
       load: *load
-      figure: &figure The column of points that is meant, which also gives the unit.
-      value: The mean over rounds; for a percentile, that of all their requests pooled.
+      figure: &figure The metric, as the name of a column of points, which also gives the unit.
+      value: The mean over rounds. A percentile is taken from the pooled requests of all rounds.
       low: Lower end of its 95% interval over deployments; NULL with one round.
-      high: Upper end of that.
-      rounds: The deployments that it rests on.
-      barred_by: The flags that keep it from being ranked. If there is one, do not rely on it.
+      high: Upper end of its 95% interval.
+      rounds: The number of deployments that it is based on.
+      barred_by: The flags that exclude it from ranking. If there is one, do not rely on the value.
 
   comparisons:
     grain: >-
-      One row per figure of an arm at one load, against a baseline on one basis. Key: study_id,
+      One row per metric of an arm at one load, against a baseline on one basis. Key: study_id,
       scenario, arm, baseline, basis, load, figure.
     from: store.comparisons t
     columns:
@@ -61,22 +61,22 @@ views:
       load: *load
       baseline_load: The baseline's load on its device.
       figure: *figure
-      value: The arm's figure, as in estimates, over the rounds that are compared.
-      baseline_value: The baseline's.
+      value: The arm's value, as in estimates, over the rounds that are compared.
+      baseline_value: The baseline's value, over the same rounds.
       ratio: >-
-        Arm over baseline, for the whole device: the geometric mean of each round's own ratio. 1 is
-        equal. NULL for energy that was measured by different methods.
+        The arm's value divided by the baseline's, for the whole device: the geometric mean of each
+        round's ratio. 1 means equal. NULL for energy that was measured by different methods.
       ratio_low: Lower end of its 95% interval, for this comparison alone; NULL with one round.
-      ratio_high: Upper end of that.
+      ratio_high: Upper end of the ratio's 95% interval.
       rounds: The rounds in which both were deployed and measured.
       verdict: >-
         better, worse, equivalent (within margin_pct) or too_close_to_call, Holm-adjusted over the
         study. Or no_interval, or not_ranked, whose ratio must not be relied on.
       note: Why it has no interval or is not ranked, and how many rounds are excluded.
-      p_adjusted: The Holm-adjusted p-value of there being no difference.
+      p_adjusted: The Holm-adjusted p-value for the hypothesis of no difference.
       margin_pct: The study's margin of equivalence.
       flags: Every audit flag of the points on either side.
-      setup_differences: All else in which the two sides are known to differ.
+      setup_differences: Everything else in which the arm and the baseline are known to differ.
 
   standings:
     grain: >-
@@ -86,24 +86,27 @@ views:
     columns:
       (arm): *arm
       standing: >-
-        recommended, too_close_to_call or behind; leads, trails or at_least where that is not
-        confirmed; only_candidate where no rival is left and it is not confirmed; or out of the race as ruled_out, untested (both for isolation), misses_slo or not_ranked.
+        recommended, too_close_to_call or behind. An order that is not confirmed is given as leads,
+        trails or at_least, and an unconfirmed arm without any rival left is only_candidate. An arm
+        that is no candidate is ruled_out or untested (both for isolation), misses_slo or
+        not_ranked.
       reason: The standing in words.
       caveats: Every caveat that applies to it, as sentences. Read them before relying on the row.
-      load: The load at which it delivers most within the SLO; the median over rounds.
-      figure: The kind of throughput.
+      load: The load at which it has the highest throughput within the SLO; the median over rounds.
+      figure: The kind of throughput, as the name of a column of points.
       throughput: Its tokens per second at that load; the mean over rounds. NULL if any round missed the SLO.
       throughput_low: Lower end of its 95% interval; NULL with one round.
-      throughput_high: Upper end of that.
-      rounds: The deployments that met the SLO.
+      throughput_high: Upper end of the throughput's 95% interval.
+      rounds: The number of deployments that met the SLO.
       goodput_tokens_per_s: As in points, at that load.
       fairness: As in points, at that load.
       joules_per_token: As in points, at that load.
-      cost_per_million_tokens: The study's price_per_hour over that throughput.
+      cost_per_million_tokens: >-
+        The cost of a million output tokens, from the study's price_per_hour and throughput.
       isolation: &isolation >-
         What its own fault trials show: isolated (from crashes and slowdowns, or it has no
         neighbour), survives_crashes, exposed or untested.
-      isolation_reason: That in words.
+      isolation_reason: The reason for isolation, in words.
       headline: Its scenario's verdict, as in recommendations.
       caveat_codes: The code of each of its caveats.
 
@@ -121,10 +124,10 @@ views:
       answer: use, leads, only_candidate, too_close_to_call, none_meets or cannot_tell.
       arms: The arms that the answer names.
       headline: The answer in words. It begins by saying so if the study has not succeeded.
-      sentences: What the answer rests on.
+      sentences: The reasons for the answer.
       models: Every model that the study's tenants serve.
       caveats: The caveats of the scenario and of the whole study, as sentences.
-      caveat_codes: The code of each.
+      caveat_codes: The code of each caveat.
 
   caveats:
     grain: "One row per caveat of a study or lone run. Key: subject_id, position."
@@ -134,7 +137,7 @@ views:
       subject_id: *subject_id
       study_id: *own_study
       position: Its place in the list, from 1.
-      code: Its kind, by its name in the manual. An exclusion's is the audit's flag.
+      code: Its kind, by its name in the manual. For an exclusion, it is the audit's flag.
       text: The caveat in words, as every output shows it.
       scenario: The scenario that it applies to; NULL if it applies to all.
       arms: The arms that it applies to; empty if it applies to all.
@@ -147,20 +150,20 @@ views:
     columns:
       (arm): *arm
       load: *load
-      throughput_figure: The kind of throughput.
+      throughput_figure: The kind of throughput, as the name of a column of points.
       throughput: Tokens per second, as in estimates.
-      latency_figure: ttft_p99_ms, or ttft_p50_ms if some rows' tails cannot be ranked.
-      latency_ms: That latency, as in estimates.
+      latency_figure: ttft_p99_ms, or ttft_p50_ms if the p99 of some rows cannot be ranked.
+      latency_ms: The value of latency_figure, as in estimates.
       isolation: *isolation
       on_frontier: >-
-        Whether no other row is as good in tenants, latency, throughput and isolation, and better in
-        one. Noise is not allowed for.
-      dominated_by: A row that is.
+        Whether no other row is at least as good in tenants, latency, throughput and isolation, and
+        better in one of them. Measurement noise is ignored.
+      dominated_by: A row that is at least as good in all four, and better in one.
 
   history:
     grain: >-
-      One row per figure of a measured run at one load, if it can be ranked, set against earlier
-      runs of its series. Key: run_id, load, figure.
+      One row per rankable metric of a measured run at one load, compared with earlier runs of its
+      series. Key: run_id, load, figure.
     from: store.history t JOIN store.runs r USING (run_id)
     computed:
       study_id: r.study_id
@@ -182,18 +185,23 @@ views:
       load: *load
       figure: *figure
       study_id: The run's study, whose runs of one series are judged together.
-      series: The same for all runs of one site, node, mode and workload with the same settings.
+      series: >-
+        An id that is the same for all runs of one site, node, mode and workload with the same
+        settings.
       measured_at: When the run began.
       site: Where it ran.
       (labels): *labels
-      model: The workload's name; several, separated by commas, if its tenants' differ.
+      model: >-
+        The workload's name. If the tenants serve different ones, their names separated by commas.
       tenants: Model servers on the device.
-      value: The run's figure, over its trials and GPUs.
+      value: The run's value, over its trials and GPUs.
       usual_value: The median of the reference runs.
-      reference_runs: How many of the 20 runs before it had not regressed.
-      change_pct: How far its study's runs lie from those.
+      reference_runs: >-
+        The number of reference runs: those of the previous 20 that had not regressed.
+      change_pct: The percentage by which its study's runs differ from the reference runs.
       noise_pct: The change that noise alone exceeds one time in twenty.
       verdict: "regressed, improved, steady (no change beyond the noise) or too_little_history."
       setup_changes: The versions that have changed since the last reference run.
-      method: For energy, how it was measured. Only runs with the same method are its reference.
-      caveats: Those of its study or lone run that apply to its arm.
+      method: >-
+        For energy, how it was measured. Only runs with the same method serve as its reference.
+      caveats: The caveats of its study or lone run that apply to its arm.

@@ -9,7 +9,7 @@ views:
       job_id: The job.
       kind: power or probe.
       origin: Always measured. What a power model predicts is an estimate.
-      device_kind: "gpu or cpu: the site's. A CPU figure says nothing about a GPU."
+      device_kind: The site's kind of device, gpu or cpu. A CPU result says nothing about a GPU.
       status: "running, succeeded, failed or stopped (by a person)."
       failure: Why it failed, or what it had finished when it was stopped.
       attempt: Its latest attempt, from 1. Resuming or clearing the DAG run starts another.
@@ -28,8 +28,8 @@ views:
     columns:
       job_id: The job. Joins to node_jobs.
       attempt: The attempt of the job that produced it, from 1.
-      name: Such as manifests/collector.json.
+      name: The file's name, such as manifests/collector.json.
       kind: "plan, manifest, observation or log."
-      sha256: Of the content in UTF-8.
-      content: The file. Of one beyond 8 MiB, its end.
+      sha256: The SHA-256 of the content in UTF-8.
+      content: The file's text. Only the last 8 MiB of a larger file are kept.
       stored_at: When it was stored.

@@ -77,31 +77,34 @@ views:
         unequal_kv_cache.
       flag_reasons: Each flag's reason in words.
       rankable: >-
-        Verified or imported, without flags, and not excluded as a whole by the audit. Single figures
-        may still be in barred.
+        Whether the point is verified or imported, has no flags, and is not excluded as a whole by
+        the audit. Single metrics may still be excluded: see barred.
       window_start: "Start of the common window: the last tenant's first measured request, or in an open loop its phase's start."
       window_end: "End of the common window: when the first tenant stopped sending."
       window_s: Length of the common window.
       start_spread_ms: Time between the first and the last tenant's start, as in window_start.
       edge_error_pct: >-
-        How far requests cut by the window's edges move tokens_per_s from the steady rate.
-        Negative means too low. It shrinks as the window grows. In an open loop, the part of the
-        tokens that came after the window, as a negative number.
+        The percentage by which requests cut by the window's edges move tokens_per_s from the steady
+        rate. Negative means too low. It shrinks as the window grows. In an open loop, it is the
+        percentage of tokens that came after the window, as a negative number.
       other_cpu_cores: >-
-        Mean use of a CPU device during the window by anything but its tenants: the load
-        generator, Airflow, other programs. The tenants had that much less.
+        The mean cores of a CPU device that anything but its tenants used during the window: the
+        load generator, Airflow and other programs. The tenants had that much less.
       (figures): *figures
       arm: The run's arm. One mode may be several arms of a study.
       gpu_uuid: The physical GPU.
       energy_j: Energy of the whole physical GPU, in the part of the window that samples cover.
-      energy_method: "counter (the GPU's own) or power_samples (added up over time)."
-      energy_coverage_pct: How much of the window that is.
-      power_mean_w: energy_j over the time covered.
+      energy_method: >-
+        counter (the GPU's energy counter) or power_samples (power readings integrated over time).
+      energy_coverage_pct: The percentage of the window that energy or power samples cover.
+      power_mean_w: energy_j divided by the time that the samples cover.
       joules_per_token: >-
-        power_mean_w over tokens_per_s, idle power included. NULL under 80% coverage.
-      throttled_pct: Samples in the window in which power or heat held the GPU's clocks down.
+        power_mean_w divided by tokens_per_s, idle power included. NULL under 80% coverage.
+      throttled_pct: >-
+        The percentage of the window's samples in which power or heat held the GPU's clocks down.
       clock_offset_ms: >-
-        Subtract it from the window to match device_samples. NULL if they have one clock.
+        Subtract it from the window's times to match device_samples. NULL if the load generator ran
+        on the device's node.
       round: The run's round in its study.
       arrival: "How requests were sent: closed (a loop), poisson, bursty or trace."
       load: concurrency in a closed loop, and otherwise request_rate_per_s.
@@ -111,22 +114,25 @@ views:
       slo_met: >-
         Whether every tenant met the run's SLO. NULL if it has none, or if the point proves nothing:
         its latencies are excluded, or a tenant had no request.
-      worst_ttft_p99_ms: The highest of its tenants' own.
-      worst_itl_p99_ms: The highest of its tenants' own.
+      worst_ttft_p99_ms: The highest ttft_p99_ms of any of its tenants.
+      worst_itl_p99_ms: The highest itl_p99_ms of any of its tenants.
       fairness: >-
-        Jain's index of each tenant's tokens/s for its part of the load: 1 if all are served alike,
-        1/tenants if one gets all. NULL for one tenant.
-      cost_per_million_tokens: The run's price_per_hour over its output tokens; NULL without a price, or if they are excluded.
+        Jain's index of the tenants' tokens per second, each relative to its share of the load: 1 if
+        all are served alike, and 1/tenants if one gets everything. NULL for one tenant.
+      cost_per_million_tokens: >-
+        The cost of a million output tokens, from the run's price_per_hour and tokens_per_s. NULL
+        without a price, or if the throughput is excluded.
       overlap_pct: >-
-        The part of the time from the first start to the last finish in which every tenant had begun
-        and none had finished.
-      cache_hit_pct: Prompt tokens that were read from the prefix cache.
-      generator_busy_pct: The use of one core by the load generator's busiest process.
+        The percentage of the time from the first start to the last finish in which every tenant had
+        begun and none had finished.
+      cache_hit_pct: The percentage of prompt tokens that were read from the prefix cache.
+      generator_busy_pct: The percentage of one core that the load generator's busiest process used.
       send_lag_p99_ms: 99th percentile of the time by which requests were sent later than due.
-      overheated_pct: Those of throttled_pct's samples whose cause was not the power cap alone.
+      overheated_pct: >-
+        As throttled_pct, but without the samples in which the power cap was the only cause.
       kv_cache_tokens: The KV caches of all its tenants together.
-      audit_flags: Its flags in audit, once its run has ended.
-      barred: The figures that those flags keep from being ranked.
+      audit_flags: Its flags in the view audit, once its run has ended.
+      barred: The metrics that its audit flags exclude from ranking.
       concurrency_reached: Requests that were in flight on the device, averaged over the time of sending.
       rate_reached_per_s: Requests per second that were really sent.
       read_lag_p99_ms: >-
@@ -134,7 +140,8 @@ views:
       run_queue_wait_p99_ms: >-
         99th percentile of the time for which the load generator waited for a CPU while it sent a
         request and read its first token.
-      generator_throttled_pct: The part of the load pod's CPU periods in which its limit throttled it.
+      generator_throttled_pct: >-
+        The percentage of the load pod's CPU periods in which its CPU limit throttled it.
 
   tenant_points:
     grain: "One row per tenant of a point. Key: point_id, tenant."
@@ -162,24 +169,24 @@ views:
       tenant: The tenant's name within its run.
       run_id: *run_id
       (labels): *labels
-      share: Its part of the device, as asked for. The mode decides what that means.
+      share: The share of the device that it asked for. The mode decides what a share means.
       concurrency: Its own requests in flight.
       granted_cores: The cores that the mode lets it run on.
       cpu_limit_cores: Its CPU quota; NULL if it has none.
       memory_limit_mib: Its limit on the device's memory; NULL if it has none.
       threads: Its compute threads, one per core that it may use.
       cpu_used_cores: Mean CPU use over the samples inside the common window, less its first second.
-      memory_peak_mib: Highest resident memory among those samples.
+      memory_peak_mib: Its highest resident memory in the same samples as cpu_used_cores.
       (figures): *figures
       compute_share: "What its share means for compute: whole, ceiling, floor or bookkeeping."
-      memory_share: The same for memory.
+      memory_share: What its share means for memory, with the same values as compute_share.
       gpu_memory_mib: The GPU memory that the mode grants it, enforced or not.
       gpu_memory_seen_mib: The total that CUDA showed inside its container.
       sms: The SMs that CUDA showed inside its container.
       compute_limit_pct: The limit that was asked for, on kernel time (HAMi) or on SMs (MPS).
       sm_utilization_pct: >-
-        What it was observed to use: the mean part of the time in which its kernels ran. NULL under
-        MPS and MIG, where NVML cannot tell.
+        The mean percentage of the time in which its kernels ran. NULL under MPS and MIG, where NVML
+        cannot tell.
       gpu_memory_peak_mib: The most GPU memory that its processes held together, seen from outside.
       kv_cache_tokens: The size of its KV cache, as its engine reports it.
       prefix_cache_hit_tokens: Prompt tokens that its engine counted as hits during this point.

@@ -17,16 +17,18 @@ views:
         power_steps and power_samples.
       machine_id: The machine, by the name under which its models are published.
       node_type: The device's name and power limit. A model holds for machines of one type.
-      device_kind: gpu or cpu. A CPU figure says nothing about a GPU.
+      device_kind: gpu or cpu. A CPU result says nothing about a GPU.
       device_name: The GPU's product name, or the CPU's model.
       power_limit_w: The GPU's enforced power limit.
       machine_spec: The node, its driver and the other versions.
-      energy_sources: "Those that were read: nvml, rapl or prometheus."
+      energy_sources: >-
+        The sources that were read: nvml, rapl or prometheus.
       complete: Whether every planned step was recorded and checked.
-      flags: What is amiss with its meters, each with the reason.
+      flags: The problems with its meters, each with the reason.
 
   power_steps:
-    grain: "One row per stretch of a power run under one load. Key: job_id, step."
+    grain: >-
+      One row per period of a power run under one load. Key: job_id, step.
     from: store.power_steps t
     computed:
       load: NULLIF(t.load, '')
@@ -36,7 +38,7 @@ views:
       job_id: &recorder The run that recorded it. Joins to power_runs.
       step: Its number, from 1.
       kind: idle, stress or rest.
-      load: Of a stress, such as compute, stream or serving.
+      load: The load of a stress step, such as compute, stream or serving.
       level: A kernel's duty cycle in percent, stress-ng's workers, or the requests in flight.
       locked_core_mhz: The clock that was set; NULL where the device chose its own.
       started_at: When it began, by the node's clock.
@@ -65,11 +67,13 @@ views:
     columns:
       job_id: *recorder
       series: The number of the meter or feature within its run.
-      name: A meter's component, such as gpu or dram, or the feature.
-      source: "Of a meter: nvml, rapl or prometheus. NULL for a feature."
-      scope: "Of a feature: all, or background for the part that is not the run's own load."
+      name: The meter's component, such as gpu or dram, or the feature's name.
+      source: >-
+        A meter's source: nvml, rapl or prometheus. NULL for a feature.
+      scope: >-
+        A feature's scope: all, or background for the part that is not the run's own load.
       third_party: Whether the feature comes from a Prometheus query.
-      is_counter: Whether it only grows. Take differences of a counter.
+      is_counter: Whether the series is a cumulative counter, of which you must take differences.
       sampled_at: When it was read, by the node's clock or Prometheus's.
       step: The step that it falls in; NULL between two. Joins to power_steps.
       power_w: The reading of a meter that gives power.
@@ -97,22 +101,25 @@ views:
       (machine): &of_a_machine
         machine_id: The machine that was recorded.
         node_type: The device and its power limit. A model holds for machines of this type only.
-        device_kind: "gpu or cpu. A CPU figure says nothing about a GPU."
+        device_kind: gpu or cpu. A CPU result says nothing about a GPU.
       machine: The machine's whole spec.
-      extractor: default or smooth.
+      extractor: >-
+        How samples were turned into training rows: default or smooth.
       training_rows: How many rows the extractor made.
-      features: The features that those have.
-      failure: Why the meter gave no row.
-      isolator: "none, min, profile or trainer. NULL until it has run."
-      isolation_failure: Why there is no DynPower.
-      idle_profile: What the isolator took off, in watts at each pair of clocks.
+      features: The features that the training rows have.
+      failure: Why no training row could be made for the meter.
+      isolator: >-
+        How idle and background power were removed: none, min, profile or trainer. NULL until that
+        step has run.
+      isolation_failure: Why no DynPower (dynamic power) could be derived.
+      idle_profile: The idle power that the isolator subtracted, in watts at each pair of clocks.
       notes: What was left out, and what else a reader should know.
       extracted_at: When the rows were made.
 
   power_training_rows:
     grain: >-
-      One row per stretch of a meter's readings that models were trained on.
-      Key: job_id, energy_source, component, row_number.
+      One row per interval of a meter's readings that models were trained on. Key: job_id,
+      energy_source, component, row_number.
     from: store.power_training_rows t
     computed:
       ended_at: to_timestamp(t.ended_s)
@@ -122,11 +129,12 @@ views:
       step: The number of the step in which it lies.
       kind: "idle, stress or rest."
       workload: The load and its level, whatever the clocks.
-      ended_at: When the stretch ended.
+      ended_at: When the interval ended.
       power_w: The measured mean power, which is AbsPower's label.
-      dynamic_power_w: What the isolator left of it, which is DynPower's label.
+      dynamic_power_w: The power that remains after isolation, which is DynPower's label.
       features: Each feature's mean or rate, by name.
-      background: The part of some features that is due to what also ran while idle.
+      background: >-
+        For some features, the part that is due to programs that also ran while the device was idle.
 
   power_models:
     grain: >-
@@ -144,7 +152,7 @@ views:
     columns:
       model_id: The model.
       (meter): *meter
-      output: AbsPower (the whole power) or DynPower (what the isolator left).
+      output: AbsPower (the whole power) or DynPower (the power that remains after isolation).
       feature_group: The name of its set of features.
       trainer: The kind of model.
       features: What it predicts from.
@@ -154,18 +162,26 @@ views:
         training failed. Only a model that passed is published and used.
       reason: Why its training failed, or why it did not pass.
       chosen: >-
-        The best of its meter and output. If none passed the gate, this one has not either.
-      extrapolates_wildly: It gives absurd watts for mixes of the loads. It is never chosen.
-      held_out_mae_w: Mean absolute error on clusters of workloads that it had not seen. The figure to use.
-      held_out_mape_pct: Mean percentage error on them. It says little of DynPower, whose watts may be near 0.
-      baseline_mae_w: held_out_mae_w of always predicting the other clusters' mean.
-      training_mae_w: Mean absolute error on its own training rows, which flatters it.
-      training_mape_pct: Mean percentage error on them.
-      workloads: The different stress workloads.
-      clusters: The clusters of them that were held out in turn.
-      extractor: default or smooth.
-      isolator: "Of DynPower: none, min, profile or trainer."
-      origin: That of its training rows. What it predicts is an estimate.
+        Whether it is the best model of its meter and output. If no model passed the gate, the
+        chosen one has not passed it either.
+      extrapolates_wildly: >-
+        Whether it predicts absurd watts for mixes of the loads. Such a model is never chosen.
+      held_out_mae_w: >-
+        Mean absolute error on clusters of workloads that it had not seen. This is the error to use.
+      held_out_mape_pct: >-
+        Mean absolute percentage error on the held-out clusters. It says little for DynPower, whose
+        watts may be near 0.
+      baseline_mae_w: >-
+        The held_out_mae_w of a baseline that always predicts the other clusters' mean.
+      training_mae_w: Mean absolute error on its own training rows, which is too optimistic.
+      training_mape_pct: Mean absolute percentage error on its own training rows.
+      workloads: The number of different stress workloads.
+      clusters: The number of clusters of workloads that were held out in turn.
+      extractor: >-
+        How samples were turned into training rows: default or smooth.
+      isolator: >-
+        The isolator of a DynPower model: none, min, profile or trainer.
+      origin: The origin of its training rows. What it predicts is an estimate.
       (machine): *of_a_machine
       machine: The machine's whole spec.
       trained_at: When it was stored.
@@ -192,8 +208,10 @@ views:
       output: AbsPower or DynPower.
       workload: The row's workload.
       cluster: Its cluster of similar workloads, from 1.
-      measured_w: The label.
-      predicted_w: By the same trainer and features, fitted without that cluster. An estimate.
+      measured_w: The measured power, which is the row's label.
+      predicted_w: >-
+        The power predicted by a model with the same trainer and features that was fitted without
+        this cluster. It is an estimate.
 
   tenant_energy:
     grain: >-
@@ -249,24 +267,27 @@ views:
       (labels): *labels
       verified: As in points.
       load: As in points.
-      is_estimate: Always true. origin is that of the whole; no meter reads a part.
+      is_estimate: >-
+        Always true, since no meter reads a part. origin refers to the point's total energy.
       energy_j: >-
-        This part's energy; NULL if it cannot be told. A tenant's is above idle, and leaves out
-        whatever of its own is in the unattributed part.
-      energy_pct: That, of the point's measured energy.
-      power_mean_w: That, over the time that the samples cover.
+        This part's energy; NULL if it cannot be estimated. A tenant's energy is that above idle,
+        and excludes any of its use that is in the unattributed part.
+      energy_pct: energy_j, in percent of the point's measured energy.
+      power_mean_w: energy_j, divided by the time that the samples cover.
       dynamic_joules_per_token: >-
-        A tenant's power_mean_w over its own tokens_per_s, so without idle. NULL if more than 5% of
-        the energy above idle is unattributed, or if the point's throughput is excluded.
+        A tenant's power_mean_w divided by its own tokens_per_s, so without idle power. NULL if more
+        than 5% of the energy above idle is unattributed, or if the point's throughput is excluded.
       reason: Why energy_j is NULL, or why some energy is unattributed; the largest cause first.
-      measured_power_w: The whole GPU's, as points.power_mean_w. Repeated in each of a point's rows.
-      predicted_power_w: What the model predicts for that, from the GPU's use and clocks.
-      model_id: The model that the split rests on. Joins to power_models.
-      model_job_id: The power run that trained it. Joins to node_jobs.
-      model_trainer: Its trainer.
-      model_node_type: The GPU and power limit that it was trained on.
-      model_mae_w: Its mean absolute error on workloads that were held out of its training.
-      model_caveat: What speaks against using it here.
+      measured_power_w: >-
+        The whole GPU's mean power, as in points.power_mean_w. It is repeated in each of a point's
+        rows.
+      predicted_power_w: The model's prediction of measured_power_w, from the GPU's use and clocks.
+      model_id: The model that the split is based on. Joins to power_models.
+      model_job_id: The power run that trained the model. Joins to node_jobs.
+      model_trainer: The model's trainer.
+      model_node_type: The GPU and power limit that the model was trained on.
+      model_mae_w: The model's mean absolute error on workloads that were held out of its training.
+      model_caveat: Why the model may not suit this point.
 
   power_pushes:
     grain: "One row per file of a power run in an object store. Key: job_id, conn_id, uri."
@@ -277,6 +298,6 @@ views:
       uri: The file's bucket and key.
       kind: "machine, steps, samples, model or index."
       size_bytes: Its size.
-      sha256: Of its content.
+      sha256: The SHA-256 of its content.
       pushed_at: When the store last took this content; NULL if it never has.
       failure: Why the latest push did not deliver it.

@@ -4,7 +4,8 @@ views:
     grain: >-
       One row per probe in an attempt of a node_probe job, or beside an attempt of a benchmark run.
       Key: probe_id.
-    # A crash closes no probe. It is over once its attempt is, whoever has ended that.
+    # A crash leaves a probe's status at running. So a probe counts as failed once its attempt has
+    # ended, whatever ended the attempt.
     from: >-
       store.probes t LEFT JOIN store.node_jobs j USING (job_id)
       LEFT JOIN store.runs r USING (run_id),
@@ -32,7 +33,7 @@ views:
         attempt: The attempt of that job or run, from 1.
         site: Where it ran.
         origin: Always measured.
-        device_kind: "gpu or cpu: the site's, whatever the probe looks at."
+        device_kind: The site's kind of device, gpu or cpu, whatever the probe looks at.
       shape: "alone, beside (a benchmark's tenants) or launcher (with workers)."
       nodes: The nodes that its pods ran on; NULL if none was scheduled.
       pods: How many pods were started.
@@ -40,14 +41,14 @@ views:
       failure: Why it failed.
       cut: Whether a part of any pod's log is missing; NULL while none has ended.
       options: Its options, with the defaults.
-      addons: The add-ons that were aimed at it.
-      storage: Of a probe that tests a folder, what lay behind that folder.
+      addons: The add-ons that were attached to it.
+      storage: For a probe that tests a folder, the storage behind that folder.
       started_at: When its first pod was about to be made, by the warehouse's clock.
       ended_at: When it was closed; NULL if a crash has left it open.
-      duration_s: The time between the two, which includes starting the pods.
+      duration_s: The time from started_at to ended_at, which includes starting the pods.
       template: The probe's file, as it was read.
       manifests: Its pods as they were rendered, without the values of the site's env.
-      manifests_sha256: Of that list as JSON, with sorted keys and no spaces.
+      manifests_sha256: The SHA-256 of manifests as JSON, with sorted keys and no spaces.
 
   probe_pods:
     grain: "One row per pod of a probe. Key: probe_id, pod."
@@ -73,11 +74,11 @@ views:
       image: Its image, by digest where the node tells that.
       started_at: When its collection began, by its node's clock.
       ended_at: When its collection ended; NULL if its log stops before that.
-      exit_code: The tool's; NULL if it is not known.
+      exit_code: The tool's exit code; NULL if it is not known.
       cut: Whether a part of its log is missing; NULL while it runs.
       flags: >-
-        What to know before using its values, each with the reason: cut, time_limit, no_values, and
-        the probe's own concerns.
+        Warnings about its values, each with the reason: cut, time_limit, no_values, and those that
+        the probe defines.
 
   probe_sections:
     grain: "One row per finished section of a pod's log. Key: probe_id, pod, section."
@@ -90,16 +91,17 @@ views:
       (pod): *pod
       (section): &section
         section: Its number in the pod's log.
-        step: The probe's step that printed it; or before or after, of an add-on.
+        step: The probe's step that printed it. For an add-on, it is before or after.
       (probe): *probe
       labels: Which repeat of the step it is, such as a block size or a worker.
       started_at: When the step began, by its node's clock.
       ended_at: When it ended.
-      exit_code: The step's; NULL if it was stopped.
+      exit_code: The step's exit code; NULL if it was stopped.
       content: What it printed; its standard output, then its standard error.
 
   probe_values:
-    grain: "One row per figure in a section. Key: probe_id, pod, section, position."
+    grain: >-
+      One row per value in a section. Key: probe_id, pod, section, position.
     from: >-
       store.probe_values t JOIN store.probe_sections s USING (probe_id, pod, section)
       JOIN results.probe_pods p USING (probe_id, pod)
@@ -113,9 +115,9 @@ views:
       (section): *section
       position: Its place in the section, from 1.
       metric: What was measured.
-      value: The figure. One that the tool did not give has no row.
-      unit: The figure's unit.
-      labels: Of what it is, such as a disk, a process or a message size.
+      value: The measured value. A value that the tool did not report has no row.
+      unit: The value's unit.
+      labels: What the value refers to, such as a disk, a process or a message size.
       taken_at: When its section ended, by its node's clock.
       cut: Whether a part of its pod's log is missing.
       (probe): *probe

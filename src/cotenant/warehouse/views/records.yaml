@@ -17,8 +17,8 @@ views:
       attempt: *attempt
       point_id: Its point; NULL for warm-up. Joins to points, and with tenant to tenant_points.
       tenant: The tenant that it was sent to.
-      is_warmup: Warm-up requests count toward no figure.
-      succeeded: Failed requests count toward no latency or throughput.
+      is_warmup: Whether it was a warm-up request. Those count toward no metric.
+      succeeded: Whether it succeeded. Failed requests count toward no latency or throughput.
       error_type: The kind of failure.
       error_message: The failure in words.
       started_at: When it was sent, by the load generator's clock.
@@ -57,22 +57,25 @@ views:
       tenant: The tenant; NULL in a sample of the whole device.
       sampled_at: When it was taken, by the node's clock.
       utilization_pct: >-
-        Of the device: how busy its cores were since the sample before, whoever used them. Of a
-        GPU: the part of the time in which any kernel ran, on however few SMs.
-      other_cpu_cores: "Of the device: the busy cores that its tenants do not account for."
-      cpu_used_cores: "Of a tenant: CPU time per second since the sample before."
-      memory_used_mib: "Of a tenant: resident memory. Pages that tenants share count for each."
+        For a CPU device, how busy its cores were since the previous sample, whoever used them. For
+        a GPU, the percentage of the time in which any kernel ran, on however few SMs.
+      other_cpu_cores: The device's busy cores that its tenants do not account for.
+      cpu_used_cores: A tenant's CPU time per second since the previous sample.
+      memory_used_mib: A tenant's resident memory. Pages that tenants share count for each of them.
       missing: For each reading that was tried and is NULL, the reason.
-      memory_utilization_pct: "Of a GPU: the part of the time in which its memory was read or written."
-      gpu_memory_used_mib: Of a GPU, or of all of a tenant's processes on it.
-      sm_utilization_pct: "Of a tenant: the part of the time in which its kernels ran."
-      power_w: Of the whole physical GPU, and never of a tenant or a MIG instance.
+      memory_utilization_pct: >-
+        The percentage of the time in which a GPU's memory was read or written.
+      gpu_memory_used_mib: The memory in use on a GPU, or by all of a tenant's processes on it.
+      sm_utilization_pct: The percentage of the time in which a tenant's kernels ran.
+      power_w: The power of the whole physical GPU, never of a tenant or a MIG instance.
       energy_counter_j: The GPU's energy since its driver was loaded. Take differences, not sums.
       sm_clock_mhz: The clock of the GPU's SMs.
-      memory_clock_mhz: The clock of its memory.
-      temperature_c: Its temperature.
-      clock_event_mask: NVML's reasons for its clocks, harmless ones included.
-      throttle_reasons: Those of them that mean power or heat.
+      memory_clock_mhz: The clock of the GPU's memory.
+      temperature_c: The GPU's temperature.
+      clock_event_mask: >-
+        NVML's bit mask of the reasons for the GPU's current clocks, harmless ones included.
+      throttle_reasons: The names of the reasons in clock_event_mask that mean power or heat.
       xids: XID errors since the sample before; NULL if there was none.
-      mig_instances: About once a second, each instance's uuid, sms and memory.
-      processes: About once a second, each GPU process, with its tenant if that is proven.
+      mig_instances: Each MIG instance's uuid, sms and memory. It is read about once a second.
+      processes: >-
+        Each GPU process, with its tenant if that is proven. It is read about once a second.

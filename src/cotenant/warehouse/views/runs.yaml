@@ -15,21 +15,21 @@ views:
       study_id: The study.
       dag_run_id: Its run id in Airflow.
       status: >-
-        running, succeeded (every planned run did, and every search is settled), failed, or stopped
-        (by a person).
+        running, succeeded (every planned run succeeded, and every search is settled), failed, or
+        stopped (by a person).
       failure: Why it failed, or that it was stopped and what had finished.
       modes: The mode of each arm.
       rounds: How often each mode is deployed.
       planned_runs: Arms times rounds. A search for the most tenants adds each run as it chooses it.
-      succeeded_runs: How many of them have succeeded.
+      succeeded_runs: How many of the planned runs have succeeded.
       settings: Every param, as it was really used.
       started_at: When it was planned.
       ended_at: When it ended.
       arms: The arms' names, in the order of modes.
-      skipped_arms: Arms that nobody named and that could not run, each with the reason.
+      skipped_arms: Arms that were not asked for by name and could not run, each with the reason.
       origin: "measured, imported or simulated."
       name: The name of an imported study.
-      credit: Whose figures an imported study holds. Keep it with any copy or chart.
+      credit: The authors of an imported study's results. Keep this credit with any copy or chart.
       estimated_device_s: How long it was expected to hold its devices, before it started.
 
   latest_study:
@@ -57,7 +57,7 @@ views:
     columns:
       run_id: The run.
       study_id: Its study; NULL for a run that was triggered alone. Joins to studies.
-      arm: The name of what it measures within its study.
+      arm: The name of its configuration within its study.
       round: Its round in the study, from 1.
       attempt: Its latest attempt, from 1. Clearing or retrying the DAG run starts another.
       (labels): *labels
@@ -69,15 +69,18 @@ views:
       site: Where it ran.
       node: The Kubernetes node.
       device: The device on that node; for several GPUs, their names with commas between.
-      model: The workload's name; several, separated by commas, if its tenants' differ.
-      model_revision: The model's revision on the hub, if the workload pins one; listed as model is.
+      model: >-
+        The workload's name. If the tenants serve different ones, their names separated by commas.
+      model_revision: >-
+        The model's revision on the hub, if the workload pins one. Several are listed in the order
+        of model.
       engine: The model server.
       prefix_caching: Whether the engine's prefix cache is on.
       load_shares_device: Whether the load generator could use the cores being measured.
       tenants: Model servers on each device.
       usable_cores: The cores that all tenants together may use, after pinning and quotas.
       planned_points: Levels times trials times devices.
-      stored_points: How many of them are stored.
+      stored_points: How many of the planned points are stored.
       settings: Every param, as it was really used.
       versions: Programs, images and hardware by name, each as last observed.
       fingerprints: The SHA-256 of every template and pod program of the latest attempt, by file.
@@ -90,10 +93,12 @@ views:
       load_node: Where the load generator of its latest attempt ran.
       clock_offset_ms: >-
         How far the load generator's clock was ahead of the device's. NULL if they shared a node.
-      clock_uncertainty_ms: The most by which that offset can be wrong.
+      clock_uncertainty_ms: The maximum error of clock_offset_ms.
       deviations: How it departs from the published study that its suite repeats; else NULL.
       planned_fault_trials: The faults that apply, times the kinds of victim, times their trials.
-      trace_left_out: The requests of its trace that trace_max_tokens left out; NULL without a trace.
+      trace_left_out: >-
+        How many of its trace's requests were dropped for exceeding trace_max_tokens; NULL without a
+        trace.
 
   attempts:
     grain: "One row per attempt at a run. Key: run_id, attempt."
@@ -116,10 +121,10 @@ views:
       stage: before or after the load.
       tenant: The tenant that was observed.
       check_name: The check, by its name in the manual.
-      verdict: "holds, violated or inconclusive. Only holds proves anything."
+      verdict: holds, violated or inconclusive. Only holds shows that the mode was in force.
       expected: What the mode promises.
       observed: What was found.
-      raw: The observation from which that was read.
+      raw: The raw output from which the observed value was read.
       observed_at: When it was stored.
 
   artifacts:
@@ -141,7 +146,8 @@ views:
       clear_number, event.
     from: store.run_events t WHERE t.event IN ('stopped', 'cut_off', 'resumed')
     columns:
-      subject_id: The study, run, node job or simulation. It has no row if it never began.
+      subject_id: >-
+        The study, run, node job or simulation. If that never began, no other view has this id.
       dag_id: The DAG.
       dag_run_id: Airflow's id of the DAG run.
       clear_number: How often the DAG run had been cleared by then, by a person or by resuming.

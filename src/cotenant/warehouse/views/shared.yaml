@@ -15,30 +15,36 @@ shared:
   - &labels
     mode: How the device was shared.
     origin: "measured, imported or simulated."
-    device_kind: "gpu or cpu. A CPU figure says nothing about a GPU."
+    device_kind: gpu or cpu. A CPU result says nothing about a GPU.
   - &figures
     requests: Successful measured requests.
-    failed_requests: Measured requests that failed. They count toward no other figure.
+    failed_requests: Measured requests that failed. They count toward no latency or throughput.
     input_tokens: Prompt tokens of the successful requests, as the server counted them.
     output_tokens: Output tokens of the successful requests.
     cached_tokens: Prompt tokens that the server read from its prefix cache.
     window_tokens: Output tokens that arrived inside the common window.
-    tokens_per_s: Output tokens that arrived inside the common window, per second. The figure to use.
+    tokens_per_s: >-
+      Output tokens that arrived inside the common window, per second. This is the throughput to
+      use.
     tokens_per_s_summed: >-
-      Each tenant's tokens over its own whole phase, added up, as AIPerf's summaries give it.
-      Never compare it with another kind.
+      The sum of each tenant's tokens per second over its own whole phase, as AIPerf's summaries
+      give it. Never compare it with another kind of throughput.
     tokens_per_s_span: >-
-      All tokens over the time from the first start to the last finish. Never compare it with
-      another kind.
+      All output tokens, divided by the time from the first start to the last finish. Never compare
+      it with another kind of throughput.
     ttft_p50_ms: Median time to first token, over the pooled successful requests.
-    ttft_p99_ms: 99th percentile of that. With under 100 requests it is close to the maximum.
+    ttft_p99_ms: >-
+      99th percentile of the time to first token. With under 100 requests it is close to the
+      maximum.
     itl_p50_ms: Median of the requests' mean times between tokens.
-    itl_p99_ms: 99th percentile of that. Stalls show only in requests.chunk_gaps_ms.
+    itl_p99_ms: >-
+      99th percentile of the requests' mean times between tokens. Single stalls show only in
+      requests.chunk_gaps_ms.
     latency_p50_ms: Median time from a request's start to its last token.
-    latency_p99_ms: 99th percentile of that.
+    latency_p99_ms: 99th percentile of the time from a request's start to its last token.
   - &service
     goodput_tokens_per_s: >-
-      tokens_per_s, counting only requests within both of the run's SLO limits. NULL without any.
+      tokens_per_s, counting only requests within both of the run's SLO limits. NULL without an SLO.
     slo_attainment_pct: >-
-      The part of a tenant's measured requests that succeeded within both limits. Of a point: its
-      worst tenant's.
+      The percentage of a tenant's measured requests that succeeded within both SLO limits. A point
+      has its worst tenant's value.

@@ -6,21 +6,23 @@ of_simulations:
     simulation_id: *simulation_id
     case_number: Its place in the grid, from 0.
     origin: *origin
-    device_kind: "cpu if it rests on measurements of CPU cores, which say nothing about a GPU; else gpu."
+    device_kind: >-
+      cpu if it is based on measurements of CPU cores, which say nothing about a GPU; else gpu.
   - &mode The mode whose measured behaviour was used. In ideal, sharing costs nothing.
   - &placement
     pods: The pod list.
     mode: *mode
     policy: How each pod's node was chosen.
-    repeat: From 0. Compare policies by their means over repeats.
-    seed: Fixes the order of the pods and of the nodes.
+    repeat: The repeat, from 0. Compare policies by their means over repeats.
+    seed: The random seed, which fixes the order of the pods and of the nodes.
   - &amounts
-    gpus: All that there are; allocated, idle and unknown add up to it.
-    allocated_gpus: What pods have asked for and been given, whether or not they use it.
-    idle_gpus: What no pod holds.
-    unknown_gpus: What is held or offered in a way that was not understood.
-    stranded_gpus: Of the idle, what the cluster's pods that may use it would not fit in, on average.
-    unusable_gpus: Of the idle, what none of the cluster's pods could use.
+    gpus: All GPUs. allocated_gpus, idle_gpus and unknown_gpus add up to it.
+    allocated_gpus: GPUs that pods have asked for and been given, whether or not they use them.
+    idle_gpus: GPUs that no pod holds.
+    unknown_gpus: GPUs that are held or offered in a way that was not understood.
+    stranded_gpus: >-
+      The idle GPUs that a pod would not fit in, averaged over the cluster's pods that may use them.
+    unusable_gpus: The idle GPUs that none of the cluster's pods could use.
 
 views:
   simulations:
@@ -38,15 +40,15 @@ views:
       simulation_id: The simulation.
       kind: "place, burst or size."
       origin: *origin
-      device_kind: "cpu if any of it rests on measurements of CPU cores; else gpu."
+      device_kind: cpu if any case is based on measurements of CPU cores; else gpu.
       status: "running, succeeded, failed or stopped. Until it has succeeded, cases are missing."
       failure: Why it failed.
-      modes: Those of its stored cases.
-      planned_cases: The size of its grid.
-      stored_cases: How many of them are stored.
+      modes: The modes of its stored cases.
+      planned_cases: The number of cases in its grid.
+      stored_cases: How many of the planned cases are stored.
       settings: Its options, with their defaults.
       behaviours: Each mode's measured shares and slowdowns, as they were when it began.
-      run_ids: The runs that it rests on. Each joins to runs.
+      run_ids: The runs that it is based on. Each joins to runs.
       notes: What was left out or assumed.
       dag_id: Its DAG; NULL if a command saved it.
       dag_run_id: Airflow's id of its DAG run.
@@ -64,21 +66,23 @@ views:
       origin: *origin
       param: The param or option that named it.
       name: Its name, as given.
-      sha256: Of its content; of a cluster, after that was reduced to the fields that are read.
-      size_bytes: Of the same.
+      sha256: >-
+        The SHA-256 of its content. A cluster snapshot is first reduced to the fields that are read.
+      size_bytes: The size of the content that was hashed.
 
   simulation_cases:
     grain: >-
-      One row per case of any simulation, as it was computed; the views of each kind have columns.
-      Key: simulation_id, case_number.
+      One row per case of any simulation, with its results as JSON. The views placements, bursts and
+      fleet_sizes have them as columns. Key: simulation_id, case_number.
     from: store.simulation_cases t
     computed:
       origin: "'simulated'::text"
     columns:
       (case): *case
       settings: What was simulated.
-      figures: Every figure that came of it.
-      curve: A list of rows; empty for a burst.
+      figures: Every resulting metric.
+      curve: >-
+        A list of rows: a placement's curve, or a fleet's groups. It is empty for a burst.
 
   placements:
     grain: >-
@@ -98,12 +102,16 @@ views:
       (case): *case
       (placement): *placement
       allocation_at_100: Percent of GPU capacity that is allocated when 100% of it has been asked for.
-      allocation_at_130: The same, when 130% has been asked for.
-      fragmentation_at_100: Percent of GPU capacity that is free, yet of no use to the typical pod.
-      fragmentation_at_130: The same, at 130%.
+      allocation_at_130: >-
+        Percent of GPU capacity that is allocated when 130% of it has been asked for.
+      fragmentation_at_100: >-
+        Percent of GPU capacity that is free, yet of no use to the typical pod, at 100% demand.
+      fragmentation_at_130: >-
+        Percent of GPU capacity that is free, yet of no use to the typical pod, at 130% demand.
       sharing_loss_at_100: Percent of GPU capacity that pods take beyond their requests, under the mode.
-      work_at_100: The allocation, less what the mode's slowdown keeps pods from getting.
-      slowdown_at_100: The mean over the placed GPU pods, against a GPU of their own.
+      work_at_100: allocation_at_100, less the work that pods lose to the mode's slowdown.
+      slowdown_at_100: >-
+        The mean slowdown of the placed GPU pods, relative to having a GPU of their own.
 
   placement_curves:
     grain: >-
@@ -124,19 +132,26 @@ views:
     columns:
       (case): *case
       (placement): *placement
-      arrived_pct: The demand that has arrived. It and all that follow are in percent of GPU capacity.
+      arrived_pct: >-
+        The demand that has arrived. This and the other _pct columns are in percent of GPU capacity.
       allocation_pct: The requests of the pods that were placed.
-      fragmentation_pct: What is free, yet of no use to the typical pod. The next six add up to it.
-      fragmentation_no_gpu_wanted_pct: The pod wants no GPU.
-      fragmentation_gpu_type_pct: The pod does not accept the node's model of GPU.
-      fragmentation_cpu_short_pct: The node lacks the CPU.
-      fragmentation_too_few_gpus_pct: The node has room on fewer GPUs than the pod needs.
-      fragmentation_slivers_pct: What is left of a GPU is less than the pod's share.
-      fragmentation_tenant_limit_pct: The GPU has as many tenants as the mode was measured with.
+      fragmentation_pct: >-
+        Capacity that is free, yet of no use to the typical pod. The next six columns add up to it.
+      fragmentation_no_gpu_wanted_pct: Fragmentation because the pod wants no GPU.
+      fragmentation_gpu_type_pct: >-
+        Fragmentation because the pod does not accept the node's GPU model.
+      fragmentation_cpu_short_pct: Fragmentation because the node has too little free CPU.
+      fragmentation_too_few_gpus_pct: >-
+        Fragmentation because the node has room on fewer GPUs than the pod needs.
+      fragmentation_slivers_pct: >-
+        Fragmentation because the free part of a GPU is less than the pod's share.
+      fragmentation_tenant_limit_pct: >-
+        Fragmentation because the GPU already has as many tenants as the mode was measured with.
       taken_pct: What the mode gave the placed pods, with its rounding and overhead.
       sharing_loss_pct: taken_pct less allocation_pct.
-      work_pct: The allocation, less what the mode's slowdown keeps pods from getting.
-      slowdown: A factor. The mean over the placed GPU pods, against a GPU of their own.
+      work_pct: allocation_pct, less the work that pods lose to the mode's slowdown.
+      slowdown: >-
+        The mean slowdown factor of the placed GPU pods, relative to having a GPU of their own.
 
   bursts:
     grain: "One row per point of a queueing sweep's grid. Key: simulation_id, case_number."
@@ -170,49 +185,61 @@ views:
       (case): *case
       jobs_file: The job list or trace; NULL if none was read.
       dataset: Where the jobs came from.
-      total_jobs: How many were simulated.
-      job_runtime: Their mean, in hours, if runtimes were generated.
+      total_jobs: How many jobs were simulated.
+      job_runtime: The jobs' mean runtime in hours, if runtimes were generated.
       arrival_rate: Jobs an hour, if arrivals were generated.
-      cv_factor: The coefficient of variation of the generated gaps.
-      fractional_pct: The part of the one-GPU jobs that was made to ask for a fraction.
-      seed: Fixes all that was drawn at random.
+      cv_factor: The coefficient of variation of the generated times between arrivals.
+      fractional_pct: >-
+        The percentage of one-GPU jobs that were changed to ask for a fraction of a GPU.
+      seed: The random seed.
       mode: *mode
-      cluster_size: Nodes.
-      gpus_per_node: The GPUs of each.
-      cpus_per_node: The CPUs of each.
-      warmup_jobs: So many jobs at each end were simulated but not counted.
+      cluster_size: The number of nodes.
+      gpus_per_node: The GPUs of each node.
+      cpus_per_node: The CPUs of each node.
+      warmup_jobs: The number of jobs at each end of the list that were simulated but not counted.
       waiting_policy: How long a job may queue before it goes to the cloud.
-      waiting_factor: That policy's factor.
-      waiting_budget: The share of the mean runtime from which the factor was set, if it was.
+      waiting_factor: The factor of the waiting policy.
+      waiting_budget: >-
+        The share of the mean runtime from which waiting_factor was derived, if it was.
       sched_alg: The order of the queue.
       binpack_alg: How a job's nodes were chosen.
       loop: 1 if a job that did not fit was passed over.
       backfill: 1 if GPUs were reserved for the queue's head.
-      clip_time: The longest wait that any policy allowed, in hours. Here and below, -1 is off.
+      clip_time: >-
+        The longest wait that any policy allowed, in hours. In this and the following settings, -1
+        means off.
       predict_wait: 1 if a job that timed out is booked as if it had gone at once.
       time_estimator_error: The error in predicted runtimes, in percent.
-      max_queue_length: The jobs beyond this many went to the cloud.
-      long_job_thres: Jobs of fewer hours went to the cloud at once.
-      preempt_cloud_ratio: The multiple of its remaining wait that a job had after its cloud trial.
+      max_queue_length: The queue length beyond which jobs went to the cloud.
+      long_job_thres: The runtime in hours below which a job went to the cloud at once.
+      preempt_cloud_ratio: >-
+        The multiple of its remaining wait that a job was allowed after its trial run in the cloud.
       data_gravity: The hours that a cloud job spent fetching its data.
       cloud_jobs: How many of all the jobs ended in the cloud.
-      total_cloud_cost: Of the counted jobs, in GPU-hours, with 53 CPUs as one GPU.
-      avg_cloud_cost: That, per hour of the window.
-      saving_pct: Against the same jobs with no waiting.
-      uncharged_trial_cost: The cloud trials of jobs that ended in the cloud, which the cost leaves out.
+      total_cloud_cost: >-
+        The cloud cost of the counted jobs in GPU-hours, with 53 CPUs priced as one GPU.
+      avg_cloud_cost: total_cloud_cost per hour of the counted period.
+      saving_pct: The cloud cost that was saved, against the same jobs with no waiting.
+      uncharged_trial_cost: >-
+        The cost of the cloud trial runs of jobs that ended in the cloud, which total_cloud_cost
+        leaves out.
       avg_wait_h: The mean time from arrival to the final start.
-      p90_wait_h: Its 90th percentile.
-      p99_wait_h: Its 99th percentile, without the cap of 24 that the command's 99_wait has.
+      p90_wait_h: The 90th percentile of the wait.
+      p99_wait_h: >-
+        The 99th percentile of the wait, without the cap of 24 hours that the command's 99_wait has.
       avg_jct_h: The mean time from arrival to completion.
-      p90_jct_h: Its 90th percentile.
-      p99_jct_h: Its 99th percentile.
-      cluster_utilization: The part of the cluster's GPU-hours that jobs held, from 0 to 1.
-      system_utilization: The same, with the cloud's GPU-hours added.
-      useful_utilization: What the local jobs asked for, at the speed that they got.
-      avg_slowdown: Of the local jobs that asked for a fraction.
+      p90_jct_h: The 90th percentile of the time to completion.
+      p99_jct_h: The 99th percentile of the time to completion.
+      cluster_utilization: The fraction of the cluster's GPU-hours that jobs held, from 0 to 1.
+      system_utilization: cluster_utilization, with the cloud's GPU-hours added.
+      useful_utilization: >-
+        As cluster_utilization, but counting only what the local jobs asked for, at the speed that
+        they got.
+      avg_slowdown: The mean slowdown of the local jobs that asked for a fraction of a GPU.
 
   fleet_sizes:
-    grain: "One row per way of sharing, for one demand. Key: simulation_id, case_number."
+    grain: >-
+      One row per sharing configuration, for one demand. Key: simulation_id, case_number.
     from: >-
       (SELECT simulation_id, case_number, 'simulated'::text AS origin, device_kind,
               curve::jsonb AS groups, s.*, f.*
@@ -231,26 +258,27 @@ views:
        WHERE kind = 'size') t
     columns:
       (case): *case
-      arm: The way of sharing.
+      arm: The sharing configuration.
       mode: Its mode.
       tenants: Model servers on each device; NULL if that differs between models.
       device: The device that was measured.
-      basis: "Whether the figures that it rests on were measured or imported."
+      basis: Whether the results that it is based on were measured or imported.
       verdict: "fits, risky, misses_slo or not_measured."
-      best_of_mode: Whether it is the best way that fits, of its mode and device.
-      recommended: Whether it is the best of all the ways that fit and can be compared.
+      best_of_mode: >-
+        Whether it is the best configuration that fits, among those of its mode and device.
+      recommended: Whether it is the best of all the configurations that fit and can be compared.
       gpus: >-
-        The devices to buy, with the confidence_pct or margin_pct given. A plan stored without
-        gpus_likely has the likeliest count here, and the one to buy in gpus_high.
+        The devices to buy, at confidence_pct or with margin_pct. An older plan, whose gpus_likely
+        is NULL, has the likeliest count here and the count to buy in gpus_high.
       gpus_low: &low The lower end of the range that the rounds allow; NULL if they do not bound it.
-      gpus_high: &high The upper end.
-      gpus_at_most: Where gpus is not known, so many are enough.
+      gpus_high: &high The upper end of the range that the rounds allow.
+      gpus_at_most: A number of devices that is enough, if gpus is not known.
       replicas: The model servers needed.
-      cost_per_hour: Of the fleet, in the currency of the price that was given.
+      cost_per_hour: The fleet's cost per hour, in the currency of the price that was given.
       cost_per_hour_low: *low
       cost_per_hour_high: *high
-      cost_per_million_tokens: Of the demand's output tokens.
-      energy_kwh_per_day: Of the fleet's devices.
+      cost_per_million_tokens: The fleet's cost per million output tokens of the demand.
+      energy_kwh_per_day: The energy that the fleet's devices use in a day.
       energy_kwh_per_day_low: *low
       energy_kwh_per_day_high: *high
       headroom_pct: How far all traffic may grow before another device is needed.
@@ -261,12 +289,16 @@ views:
       reason: The verdict in words.
       caveats: What else to know before relying on it.
       gap_runs: The runs that would measure what is missing.
-      run_ids: The runs that it rests on. Each joins to runs.
-      credit: Whose the imported figures are. Show it with them.
+      run_ids: The runs that it is based on. Each joins to runs.
+      credit: The authors of the imported results. Show this credit with them.
       groups: A list with the load and predicted latencies of each group of models.
-      gpus_likely: The devices at the mean capacity, with which about half of all deployments miss.
+      gpus_likely: >-
+        The devices needed at the mean capacity. With that many, about half of all deployments miss
+        the SLO.
       confidence_pct: The confidence that a new deployment on gpus devices meets the SLO.
-      margin_pct: Where one round gives no confidence, how much longer the servers may take.
+      margin_pct: >-
+        The safety margin that is used if a single round allows no confidence: how much longer the
+        servers may take than was measured.
 
   stranded_clusters:
     grain: "One row per simulation of a user's own cluster, as it stood. Key: simulation_id."
@@ -283,11 +315,12 @@ views:
       origin: *origin
       source: The file or site that was read.
       gpu_nodes: The nodes whose GPUs were counted.
-      gpu_pods: The pods that make up the mix by which idle capacity is judged.
+      gpu_pods: The number of pods in the mix against which idle capacity is judged.
       pending_pods: The pods that were waiting for GPUs.
       (amounts): *amounts
       stranded_pct: stranded_gpus, in percent of gpus.
-      answer: All of it, with the models, the pending pods and the notes on what was assumed.
+      answer: >-
+        The whole result, with the GPU models, the pending pods and the notes on what was assumed.
 
   stranded_causes:
     grain: "One row per cause, in each row of stranded_clusters. Key: simulation_id, cause."
@@ -299,10 +332,10 @@ views:
     columns:
       simulation_id: *simulation_id
       origin: *origin
-      cause: The first that applies.
+      cause: Why the capacity is stranded. Only the first cause that applies is counted.
       meaning: The cause in words.
-      stranded_gpus: What it strands.
-      pct_of_idle: That, in percent of the idle GPUs.
+      stranded_gpus: The GPUs that this cause strands.
+      pct_of_idle: stranded_gpus, in percent of the idle GPUs.
 
   stranded_nodes:
     grain: "One row per GPU node, in each row of stranded_clusters. Key: simulation_id, node."
@@ -316,9 +349,9 @@ views:
     columns:
       simulation_id: *simulation_id
       origin: *origin
-      node: Its name.
-      model: Of its GPUs.
-      mode: How it offers them.
+      node: The node's name.
+      model: The model of its GPUs.
+      mode: How it offers its GPUs to pods.
       state: Whether it takes pods.
-      main_cause: The cause that strands the most there.
+      main_cause: The cause that strands the most GPUs on this node.
       (amounts): *amounts

@@ -1,8 +1,8 @@
-"""Writes this version's dump, backup and bundles, for later versions to open. All is made up.
+"""Saves this version's dump, backup and bundles of made-up data, for later versions to open.
 
-Once for each release:
-`COTENANT_HOME=/tmp/made-up-home python -m tests.integration.warehouse.released.record`
-The home must be empty, and the backup holds its path.
+Run it once for each release, with an empty home. The backup records the home's path.
+
+    COTENANT_HOME=/tmp/made-up-home python -m tests.integration.warehouse.released.record
 """
 
 import lzma
@@ -66,8 +66,8 @@ def store_runs(engine, rows):
     search.carry_out(3)
     close_study(engine, search.id)
     judge(engine, search.id)
-    made = plan(faults="oom", victims="server", fault_trials=1)
-    attempt = StoredAttempt(engine, uuid4(), dag_run_id="made-up-faults", made=made)
+    run_plan = plan(faults="oom", victims="server", fault_trials=1)
+    attempt = StoredAttempt(engine, uuid4(), dag_run_id="made-up-faults", made=run_plan)
     proof, neighbours = Proof(True, "made up"), [Neighbour("tenant-1", "victim", "cpu", Harm(True))]
     span = Span(at(0), at(0), at(8))
     result = TrialResult(*judge_trial(proof, neighbours), proof, "cpu", span, None, neighbours)
@@ -130,17 +130,17 @@ def main(folder):
     store_node_jobs(engine)
     import_table(folder)
     import_exports(folder)
-    kept = folder / "kept"
-    cotenant("export", "made-up-table", "--out", kept / "table")
-    cotenant("export", "made-up-exports", "--out", kept / "aiperf")
+    saved = folder / "kept"
+    cotenant("export", "made-up-table", "--out", saved / "table")
+    cotenant("export", "made-up-exports", "--out", saved / "aiperf")
     for name, conf in (("cpu", ON_CPU), ("bundle", RECORDED)):
         study_id = record_study(engine, Catalogue(), conf, MADE_UP)
-        assert export_bundle(engine, study_id, kept / name).problems == []
-    cotenant("backup", "--out", kept / "backup")
+        assert export_bundle(engine, study_id, saved / name).problems == []
+    cotenant("backup", "--out", saved / "backup")
     [[version]] = (row.values() for row in rows("SELECT * FROM store.alembic_version"))
     (HERE / f"{version}.sql.xz").write_bytes(lzma.compress(dump(url).encode()))
     with tarfile.open(HERE / f"{version}-made-up-bundle.tar.xz", "w:xz") as archive:
-        for each in sorted(kept.iterdir()):
+        for each in sorted(saved.iterdir()):
             archive.add(each, each.name, filter=anonymous)
 
 
