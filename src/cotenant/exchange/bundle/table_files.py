@@ -4,7 +4,6 @@ A bundle may come from anybody, and a few bytes of Parquet can unpack to terabyt
 refuse a file that would be far larger in memory than its CSV.
 """
 
-import csv
 import hashlib
 import json
 from array import array
@@ -18,7 +17,7 @@ from functools import lru_cache, partial
 from itertools import pairwise
 from math import isfinite
 from pathlib import Path
-from types import NoneType, SimpleNamespace
+from types import NoneType
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -32,6 +31,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.types import TypeEngine
 
 from cotenant.benchmark.metrics.records import Spool
+from cotenant.common.text import format_csv
 from cotenant.exchange.entries import Row
 
 # Values by column, as Parquet holds them: ids and JSON are text.
@@ -84,7 +84,7 @@ def write_table(table: Table, columns: list[str], batches: Iterable[list[Row]], 
         pq.ParquetWriter(file, schema, compression="zstd") as parquet,
         path.with_suffix(".csv").open("wb") as text,
     ):
-        text.write(_csv_lines([columns]))
+        text.write(format_csv([columns]).encode())
         pending, size = [], 0
         for rows in batches:
             text.write(_csv_rows(TableData(columns, rows)))
@@ -149,7 +149,8 @@ class CsvCheck:
         self._has_header = self._has_return = False
 
     def add(self, data: TableData) -> None:
-        content = (b"" if self._has_header else _csv_lines([data.columns])) + _csv_rows(data)
+        header = b"" if self._has_header else format_csv([data.columns]).encode()
+        content = header + _csv_rows(data)
         self._exact.update(content)
         self._unquoted.update(content.replace(b'"', b""))
         self._has_header, self._has_return = True, self._has_return or b"\r" in content
@@ -170,17 +171,10 @@ class CsvCheck:
 def _csv_rows(data: TableData) -> bytes:
     """Encode rows as CSV. `verify` compares the bytes, so this encoding must never change."""
     formatter = _CSV_FORMATTERS.get
-    return _csv_lines(
+    return format_csv(
         [formatter(type(value), _json_text)(value) for value in map(row.get, data.columns)]
         for row in data.rows
-    )
-
-
-def _csv_lines(rows: Iterable[list[str]]) -> bytes:
-    # Some Python versions quote a carriage return only if it is part of the line terminator.
-    lines: list[str] = []
-    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(rows)
-    return "".join(f"{line[:-2]}\n" for line in lines).encode()
+    ).encode()
 
 
 def _escape_formula(text: str) -> str:
@@ -328,8 +322,8 @@ class _Group:
 class LargeTable:
     """A bundle's requests or samples, kept in a temporary file.
 
-    Only about 30 bytes a row stay in memory. A row is addressed by its position in the Parquet file.
-    Filters take the columns in `GROUPED_BY`.
+    Only about 30 bytes a row stay in memory. A row is addressed by its position in the Parquet
+    file. Filters take the columns in `GROUPED_BY`.
     """
 
     def __init__(self, table: Table) -> None:
