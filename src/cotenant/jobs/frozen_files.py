@@ -6,29 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from uuid import UUID
 
-from sqlalchemy import Column, Engine, ForeignKey, LargeBinary, Table, Text, Uuid, exists, select
+from sqlalchemy import Engine, exists, select
 from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.common.errors import CotenantError
 from cotenant.kube.programs import pod_programs
 from cotenant.warehouse.connection import retry_on_disconnect
-from cotenant.warehouse.tables import metadata, required, study_slots
-
-# Each content is stored once, however many studies use the same program or trace.
-frozen_contents = Table(
-    "frozen_contents",
-    metadata,
-    Column("sha256", Text, primary_key=True),
-    required("content", LargeBinary),
-)
-frozen_files = Table(
-    "frozen_files",
-    metadata,
-    # A study, a run that belongs to no study, or a node job. Its own row is written later.
-    Column("owner_id", Uuid, primary_key=True),
-    Column("name", Text, primary_key=True),
-    required("sha256", Text, ForeignKey(frozen_contents.c.sha256)),
-)
+from cotenant.warehouse.tables import frozen_contents, frozen_files, study_slots
 
 
 class PlaceInStudy(NamedTuple):

@@ -810,3 +810,22 @@ energy_splits = Table(
     *(Column(name, Text) for name in ("model_trainer", "model_node_type", "model_caveat")),
     *(Column(name, Double) for name in ("model_mae_w", "predicted_w")),
 )
+
+
+# Each content is stored once, however many studies use the same program or trace.
+frozen_contents = Table(
+    "frozen_contents",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    required("content", LargeBinary),
+)
+
+
+frozen_files = Table(
+    "frozen_files",
+    metadata,
+    # A study, a run that belongs to no study, or a node job. Its own row is written later.
+    Column("owner_id", Uuid, primary_key=True),
+    Column("name", Text, primary_key=True),
+    required("sha256", Text, ForeignKey(frozen_contents.c.sha256)),
+)
