@@ -189,8 +189,8 @@ services:
       - |
         passwords=$$AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE
         (umask 077; printf '{"admin": "%s"}' "$$COTENANT_ADMIN_PASSWORD" > "$$passwords")
-        exec python -m cotenant.stack.keeper api-server /opt/airflow/keeper \
-          python -m cotenant.stack.airflow_main api-server --host 0.0.0.0 --port 8080
+        exec python -m cotenant.stack.supervisor.main api-server /opt/airflow/supervisor \
+          python -m cotenant.stack.airflow.main api-server --host 0.0.0.0 --port 8080
     environment:
       <<: *airflow-environment
       COTENANT_ADMIN_PASSWORD: ${COTENANT_ADMIN_PASSWORD:?run deploy/configure.sh}
@@ -201,10 +201,10 @@ services:
 
   scheduler:
     <<: *airflow
-    # Docker restarts a container that ends, but not one that hangs. The keeper does that.
+    # Docker restarts a container that ends, but not one that hangs. The supervisor does that.
     command:
-      [python, -m, cotenant.stack.keeper, scheduler, /opt/airflow/keeper,
-       python, -m, cotenant.stack.airflow_main, scheduler, --skip-serve-logs]
+      [python, -m, cotenant.stack.supervisor.main, scheduler, /opt/airflow/supervisor,
+       python, -m, cotenant.stack.airflow.main, scheduler, --skip-serve-logs]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, cotenant.stack.compose_checks, scheduling]
@@ -212,8 +212,8 @@ services:
   dag-processor:
     <<: *airflow
     command:
-      [python, -m, cotenant.stack.keeper, dag-processor, /opt/airflow/keeper,
-       python, -m, cotenant.stack.airflow_main, dag-processor]
+      [python, -m, cotenant.stack.supervisor.main, dag-processor, /opt/airflow/supervisor,
+       python, -m, cotenant.stack.airflow.main, dag-processor]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, cotenant.stack.compose_checks, healthy, dag_processor]
@@ -221,8 +221,8 @@ services:
   triggerer:
     <<: *airflow
     command:
-      [python, -m, cotenant.stack.keeper, triggerer, /opt/airflow/keeper,
-       python, -m, cotenant.stack.airflow_main, triggerer, --skip-serve-logs]
+      [python, -m, cotenant.stack.supervisor.main, triggerer, /opt/airflow/supervisor,
+       python, -m, cotenant.stack.airflow.main, triggerer, --skip-serve-logs]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, cotenant.stack.compose_checks, healthy, triggerer]

@@ -46,9 +46,7 @@ def relay(_, settings):
 
 
 def boot(state, settings):
-    from cotenant.stack.node import init, network, runtime
-    from cotenant.stack.node import kubernetes as control_plane
-    from cotenant.stack.node import kubernetes as kubelet
+    from cotenant.stack.node import init, kubernetes, network, runtime
     from cotenant.stack.node.image import image_archive
     from cotenant.stack.node.init import Supervisor
     from cotenant.stack.node.layout import Plan
@@ -63,7 +61,7 @@ def boot(state, settings):
     init._install_programs(plan)
     _add_to_image(settings["image_folders"], plan.programs["runc"])
     init._write_settings(plan)
-    kubeconfig = control_plane.KUBECONFIG
+    kubeconfig = kubernetes.KUBECONFIG
     kubeconfig.write_text(kubeconfig.read_text().replace("127.0.0.1", settings["api_address"]))
     network.create_network(init._ENV)
     (scratch / "has-network").touch()
@@ -74,7 +72,7 @@ def boot(state, settings):
     (scratch / "image.tar").write_bytes(image_archive())
     supervisor.wait_until(layout.CONTAINERD_SOCKET.exists)
     run_checked(runtime.import_command(plan, scratch / "image.tar"), init._ENV)
-    supervisor.start(kubelet.COMMAND)
+    supervisor.start(kubernetes.KUBELET)
     supervisor.watch()
 
 

@@ -1,1 +1,4 @@
-"""Internal. The commands, kept thin. Heavy imports wait until a command needs them."""
+"""The commands, which read options, call a feature and print its result.
+
+`main` lists every command with its module.
+"""

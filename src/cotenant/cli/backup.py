@@ -7,16 +7,21 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import cotenant.exchange.backup
 from cotenant.cli.options import FormatOption
+from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.common.errors import InputError
+from cotenant.common.paths import home_dir
+from cotenant.exchange.backup import Copied, back_up
+from cotenant.exchange.upgrade import migrate_external
 from cotenant.reporting.formats import Format, print_rows
-
-if TYPE_CHECKING:
-    from cotenant.exchange.backup import Copied
+from cotenant.stack.postgres import postgres_programs
+from cotenant.stack.progress import say
+from cotenant.stack.state import WAREHOUSE_ROLE
 
 
 def backup(
@@ -24,9 +29,6 @@ def backup(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Copy the warehouse, its raw files and your templates into a folder."""
-    from cotenant.common.paths import home_dir
-    from cotenant.exchange.backup import back_up
-
     _print(back_up(_owners_url(), out, home_dir() / "templates", _program), form)
 
 
@@ -39,24 +41,21 @@ def restore(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Fill a new warehouse from a backup of this version or an earlier one."""
-    from cotenant.common.paths import home_dir
-    from cotenant.exchange import backup
-
     raw_files, templates = artifacts or home_dir() / "artifacts", home_dir() / "templates"
-    _print(backup.restore(_owners_url(), folder, raw_files.resolve(), templates, _program), form)
+    _print(
+        cotenant.exchange.backup.restore(
+            _owners_url(), folder, raw_files.resolve(), templates, _program
+        ),
+        form,
+    )
 
 
 def _owners_url() -> str:
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.stack.state import WAREHOUSE_ROLE
-
     return warehouse_url(WAREHOUSE_ROLE)
 
 
 def _program(name: str, server_version: int) -> Path:
     """The user's own, if it is of the server's major version: an older pg_dump refuses to work."""
-    from cotenant.stack.postgres import postgres_programs
-
     if theirs := shutil.which(name):
         said = subprocess.run([theirs, "--version"], capture_output=True, check=False).stdout
         if re.search(rb"\(PostgreSQL\) %d\b" % server_version, said):
@@ -64,9 +63,7 @@ def _program(name: str, server_version: int) -> Path:
     return postgres_programs() / "bin" / name
 
 
-def _print(copied: "Copied", form: Format) -> None:
-    from cotenant.stack.progress import say
-
+def _print(copied: Copied, form: Format) -> None:
     print_rows(copied._fields, [copied], form)
     if copied.raw_files_left_out:
         say(
@@ -95,9 +92,6 @@ def migrate(
     stray: Annotated[str | None, typer.Argument(hidden=True, metavar="--url URL")] = None,
 ) -> None:
     """Create or upgrade the warehouse in a Postgres database of your own. Safe to repeat."""
-    from cotenant.exchange.upgrade import migrate_external
-    from cotenant.stack.progress import say
-
     if stray or not url:
         raise InputError("name the database with --url, or in COTENANT_WAREHOUSE_URL")
     database = migrate_external(url, readers or [])

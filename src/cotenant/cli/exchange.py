@@ -1,19 +1,32 @@
 """Commands that bring results in and hand them out."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from sqlalchemy import Engine
 
 from cotenant.cli.options import FormatOption, read_params, warn
+from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import own_command
+from cotenant.exchange.bundle.contents import is_bundle
+from cotenant.exchange.export import export_bundle, require_free
+from cotenant.exchange.importers import published
+from cotenant.exchange.importers.sources import (
+    checked_text,
+    published_names,
+    read_sources,
+    split_settings,
+    study_name,
+)
+from cotenant.exchange.importers.store import Destination, Imported, store_study
+from cotenant.exchange.load_bundle import open_bundle, store_bundles
+from cotenant.exchange.verify.bundle import Verification, verify_bundle
 from cotenant.reporting.formats import Format, print_rows
-
-if TYPE_CHECKING:
-    from sqlalchemy import Engine
-
-    from cotenant.exchange.importers.store import Imported
-    from cotenant.exchange.verify.bundle import Verification
+from cotenant.stack.progress import say
+from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.warehouse.connection import owners_engine
 
 _Text = str | None
 _IMPORTED = ["study_id", "study", "source", "points", "fault_trials", "status"]
@@ -55,20 +68,15 @@ def import_(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Store results that were measured elsewhere. Importing twice changes nothing."""
-    from cotenant.exchange.bundle.contents import is_bundle
-    from cotenant.exchange.importers import published
-    from cotenant.exchange.importers import sources as importing
-    from cotenant.exchange.importers.store import Destination, store_study
-
     flags = {"baseline": baseline, "arm": arm, "mode": mode, "device_kind": device_kind}
     given = read_params(None, assignments) | {k: v for k, v in flags.items() if v is not None}
-    judged, described = importing.split_settings(given)
+    judged, described = split_settings(given)
     if any(map(is_bundle, paths)):
         if given or study or credit or phase or replace or not all(map(is_bundle, paths)):
             raise InputError("a bundle is imported as it is: with no options, and no other source")
         _import_bundles(paths, form)
         return
-    if names := importing.published_names(paths):
+    if names := published_names(paths):
         if described or study or credit or phase:
             raise InputError("a published study takes no options but a baseline, margin and goal")
         if replace:
@@ -76,9 +84,9 @@ def import_(
         engine = _warehouse()
         done = [published.store_published(engine, Destination(n, settings=judged)) for n in names]
     else:
-        sources = importing.read_sources(paths, described, judged, phase)
-        name = importing.study_name(study, paths[0])
-        credit = credit and importing.checked_text(credit)
+        sources = read_sources(paths, described, judged, phase)
+        name = study_name(study, paths[0])
+        credit = credit and checked_text(credit)
         to = Destination(name, study is not None, replace, credit, judged)
         done = [store_study(_warehouse(), sources, to)]
     _print_imported(done, form)
@@ -103,10 +111,6 @@ def export(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Write a bundle that someone else can check, import and run again."""
-    from cotenant.cli.warehouse_access import find_or_import, warehouse_url
-    from cotenant.exchange.export import export_bundle, require_free
-    from cotenant.stack.progress import say
-
     require_free(out)
     engine = _warehouse()
     subject_id = find_or_import(warehouse_url(), subject)
@@ -122,12 +126,10 @@ def verify(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Check a bundle's hashes, and recompute its figures from its raw records. Needs no stack."""
-    from cotenant.exchange.verify.bundle import verify_bundle
-
     _print_verified(verify_bundle(folder), folder, form)
 
 
-def _print_verified(checked: "Verification", folder: Path, form: Format) -> None:
+def _print_verified(checked: Verification, folder: Path, form: Format) -> None:
     if checked.problems:
         more = len(checked.problems) + checked.unlisted_problems - _MOST_PROBLEMS
         lines = [*checked.problems[:_MOST_PROBLEMS], *[f"and {more} more"] * (more > 0)]
@@ -139,8 +141,6 @@ def _print_verified(checked: "Verification", folder: Path, form: Format) -> None
 
 
 def _import_bundles(folders: list[Path], form: Format) -> None:
-    from cotenant.exchange.load_bundle import open_bundle, store_bundles
-
     bundles = [open_bundle(folder) for folder in folders]
     rows = [
         [
@@ -155,18 +155,11 @@ def _import_bundles(folders: list[Path], form: Format) -> None:
     print_rows(_IMPORTED, rows, form)
 
 
-def _warehouse() -> "Engine":
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.stack.state import WAREHOUSE_ROLE
-    from cotenant.warehouse.connection import owners_engine
-
+def _warehouse() -> Engine:
     return owners_engine(warehouse_url(WAREHOUSE_ROLE))
 
 
-def _print_imported(done: list["Imported"], form: Format) -> None:
-    from cotenant.common.paths import own_command
-    from cotenant.stack.progress import say
-
+def _print_imported(done: list[Imported], form: Format) -> None:
     rows = []
     for each in done:
         if each.clash:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cotenant.common.errors import CotenantError, NoRoomError, causes_of, full_disk_in
+from cotenant.common.paths import cache_dir, home_dir
 
 # What Python and its compiled libraries say when a limit on memory stops them.
 _NO_MEMORY = ("failed to map segment", "can't start new thread", os.strerror(errno.ENOMEM))
@@ -78,8 +79,6 @@ def _warehouse_failure(error: Exception) -> str | None:
 
 def _places() -> list[Path]:
     """Return the folders that commands write in without being told to, the home first."""
-    from cotenant.common.paths import cache_dir, home_dir
-
     try:
         temporary = tempfile.gettempdir()
     except OSError:  # None of the usual ones takes a file.

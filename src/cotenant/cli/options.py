@@ -12,7 +12,10 @@ import typer
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
 from cotenant.common.text import printable
+from cotenant.common.validation import canonical
+from cotenant.common.yaml_input import parse_mapping, parse_yaml, read_limited, within_limits
 from cotenant.reporting.formats import Format
+from cotenant.stack.progress import say
 
 FormatOption = Annotated[
     Format, typer.Option("--format", case_sensitive=False, help="How to print.")
@@ -38,9 +41,6 @@ def warn(text: str) -> None:
 
 def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, Any]:
     """`--set` beats the file, and a later `--set` an earlier one."""
-    from cotenant.common.validation import canonical
-    from cotenant.common.yaml_input import parse_mapping, parse_yaml, read_limited, within_limits
-
     params = parse_mapping(read_limited(conf), str(conf)) if conf else {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
@@ -59,8 +59,6 @@ def require_writable(option: str, out: Path) -> None:
 
 
 def write_page(option: str, out: Path, page: str) -> None:
-    from cotenant.stack.progress import say
-
     try:
         write_whole(out, page)
     except OSError as error:

@@ -1,27 +1,32 @@
 """The `power` commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from cotenant.cli.options import FormatOption, require_writable, warn, write_page
+from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
+from cotenant.common.yaml_input import read_limited
+from cotenant.power.logs.fitting import fit_table, predict_table
+from cotenant.power.logs.reading import POWER_NAMES, PowerTable
+from cotenant.power.params import TableChoices
+from cotenant.power.report.report import CHOSEN_COLUMNS, TableFit, print_fit
+from cotenant.power.store.models import chosen_models, find_model, model_content
+from cotenant.power.train.model import FORMAT, MAX_MODEL_BYTES, PowerModel
+from cotenant.power.train.outcome import Outcome
 from cotenant.reporting.formats import Format, print_rows
+from cotenant.stack.progress import say_each
+from cotenant.warehouse.reading import connect
 
-if TYPE_CHECKING:
-    from cotenant.power.train.model import PowerModel
-    from cotenant.power.train.outcome import Outcome
-
-app = typer.Typer(help="Power models: train, list, export and use them.", no_args_is_help=True)
 PowerColumn = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The column of measured watts, if it is not power_w."),
 ]
 
 
-@app.command()
 def fit(
     train: Annotated[Path, typer.Option(metavar="FILE", help="A CSV table of watts and features.")],
     test: Annotated[
@@ -52,9 +57,6 @@ def fit(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Train power models on a table, and choose one on held-out workloads. Needs no stack."""
-    from cotenant.power.logs.reading import POWER_NAMES, PowerTable
-    from cotenant.power.params import TableChoices
-
     given = {"max_mae_w": max_mae_w, "max_mape_pct": max_mape_pct, "isolator": isolator}
     choices = TableChoices.parse(given | {"trainers": ", ".join(trainer or ["all"])}, "the options")
     if out:
@@ -66,9 +68,6 @@ def fit(
     samples = tables[0].samples(power, feature or None)
     tested = tables[1].samples(power, list(samples.features)) if test else None
 
-    from cotenant.power.logs.fitting import fit_table
-    from cotenant.power.report.report import TableFit, print_fit
-
     outcome = fit_table(samples, choices.isolator, choices.trainers, choices)
     settings = {"train": train.name, "test": test and test.name} | choices.model_dump()
     result = TableFit(outcome, tested, settings, [note for each in tables for note in each.notes])
@@ -79,7 +78,6 @@ def fit(
         _write_model(out, _best_of(outcome))
 
 
-@app.command()
 def predict(
     model: Annotated[Path, typer.Option(metavar="FILE", help="From power fit or power export.")],
     data: Annotated[Path, typer.Option(metavar="FILE", help="A CSV table of its features.")],
@@ -87,12 +85,6 @@ def predict(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Estimate the watts of each row of a table. Needs no stack."""
-    from cotenant.common.yaml_input import read_limited
-    from cotenant.power.logs.fitting import predict_table
-    from cotenant.power.logs.reading import PowerTable
-    from cotenant.power.train.model import MAX_MODEL_BYTES, PowerModel
-    from cotenant.stack.progress import say_each
-
     loaded = PowerModel.from_bytes(read_limited(model, MAX_MODEL_BYTES), str(model))
     columns, notes = predict_table(
         loaded, PowerTable.read(data, loaded.feature_names), power_column
@@ -101,14 +93,8 @@ def predict(
     say_each([*notes, *_warnings(loaded)])
 
 
-@app.command()
 def models(form: FormatOption = Format.TABLE) -> None:
     """List the models that power runs have chosen, the latest first."""
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.power.report.report import CHOSEN_COLUMNS
-    from cotenant.power.store.models import chosen_models
-    from cotenant.warehouse.reading import connect
-
     with connect(warehouse_url()) as connection:
         rows = chosen_models(connection)
     ids = ("model_id", "job_id")
@@ -118,7 +104,6 @@ def models(form: FormatOption = Format.TABLE) -> None:
     print_rows(columns, [[row[name] for name in columns] for row in rows], form)
 
 
-@app.command()
 def export(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON file.")],
     subject: Annotated[
@@ -130,11 +115,6 @@ def export(
     ] = False,
 ) -> None:
     """Write a stored model to a file."""
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.power.store.models import find_model, model_content
-    from cotenant.power.train.model import PowerModel
-    from cotenant.warehouse.reading import connect
-
     _require_model_path(out)
     with connect(warehouse_url()) as connection:
         row = find_model(connection, subject, "DynPower" if dynamic else "AbsPower")
@@ -143,7 +123,7 @@ def export(
         _write_model(out, PowerModel.from_bytes(model_content(connection, row)))
 
 
-def _best_of(outcome: "Outcome") -> "PowerModel":
+def _best_of(outcome: Outcome) -> PowerModel:
     """Where only one was asked for, there is nothing to choose."""
     best = outcome.candidates[0] if len(outcome.candidates) == 1 else outcome.chosen
     if best is None or best.model is None:
@@ -152,8 +132,6 @@ def _best_of(outcome: "Outcome") -> "PowerModel":
 
 
 def _require_model_path(out: Path) -> None:
-    from cotenant.power.train.model import FORMAT
-
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise InputError(f"--out: {out} is a folder, or lies in one that does not exist")
     try:
@@ -165,9 +143,7 @@ def _require_model_path(out: Path) -> None:
         raise InputError(f"--out: {out}: {error.strerror}") from None
 
 
-def _write_model(out: Path, model: "PowerModel") -> None:
-    from cotenant.stack.progress import say_each
-
+def _write_model(out: Path, model: PowerModel) -> None:
     try:
         write_whole(out, model.to_bytes())
     except OSError as error:
@@ -175,6 +151,6 @@ def _write_model(out: Path, model: "PowerModel") -> None:
     say_each([f"Wrote {model.trainer} for {model.output} to {out.absolute()}", *_warnings(model)])
 
 
-def _warnings(model: "PowerModel") -> list[str]:
+def _warnings(model: PowerModel) -> list[str]:
     reason = model.assessment.reason
     return [] if model.assessment.gate == "passed" else [f"It has not passed the gate: {reason}."]

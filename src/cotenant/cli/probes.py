@@ -15,9 +15,10 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+import yaml
 
 from cotenant.cli.options import (
     FormatOption,
@@ -30,18 +31,24 @@ from cotenant.cli.options import (
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import bundled_dir
 from cotenant.common.text import printable
+from cotenant.common.validation import canonical, match_name
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
+from cotenant.kube.programs import write_programs
+from cotenant.probes.charts import charts_of
 from cotenant.probes.findings import Findings
 from cotenant.probes.parser import LogParser, SectionSplitter
 from cotenant.probes.report import print_findings
 from cotenant.probes.runner import Setting, expected_s, runner_config
 from cotenant.reporting.formats import Format, print_json, print_note, print_rows, print_table
-
-if TYPE_CHECKING:
-    from cotenant.config.probe_templates import Probe
+from cotenant.reporting.pages import render
+from cotenant.stack.embedded_site import probe_scratch_dir
+from cotenant.stack.pod_software import obtain
+from cotenant.stack.progress import say
 
 _LISTED = ("name", "family", "shapes", "description", "link")
+MAX_LOG_BYTES = 256 * 2**20
+_CHUNK = 2**20
 
 
 def probes(
@@ -65,9 +72,6 @@ def probes(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """List, search and describe the probes of a node; try one, or read its log."""
-    from cotenant.config.catalogue import Catalogue
-    from cotenant.config.probe_templates import Probe
-
     if sum(map(bool, (run, read, family or search))) > 1 or (name and (family or search)):
         raise InputError("choose one of: a search, describing NAME, --run and --read")
     if (assignments and not run) or (out and not read) or (run and not name):
@@ -84,14 +88,12 @@ def probes(
     return _list(_matching(catalogue.readable(Probe), family, search), form)
 
 
-def _matching(found: list["Probe"], family: str | None, search: str | None) -> list["Probe"]:
-    from cotenant.common.validation import canonical, match_name
-
+def _matching(found: list[Probe], family: str | None, search: str | None) -> list[Probe]:
     if family:
         family = match_name("family", family, {probe.family for probe in found})
         found = [probe for probe in found if probe.family == family]
 
-    def text(probe: "Probe") -> str:
+    def text(probe: Probe) -> str:
         options = (f"{name} {option.description}" for name, option in probe.options.items())
         own = (probe.name, probe.family, probe.description, *probe.shapes, *probe.value_units)
         return canonical(" ".join([*own, *options]))
@@ -100,7 +102,7 @@ def _matching(found: list["Probe"], family: str | None, search: str | None) -> l
     return [probe for probe in found if all(word in text(probe) for word in words)]
 
 
-def _list(found: list["Probe"], form: Format) -> None:
+def _list(found: list[Probe], form: Format) -> None:
     if form is Format.JSON:
         return print_json([_as_data(probe) for probe in found])
     if not found:
@@ -109,7 +111,7 @@ def _list(found: list["Probe"], form: Format) -> None:
     return print_rows(_LISTED, [[row[key] for key in _LISTED] for row in rows], form)
 
 
-def _as_data(probe: "Probe") -> dict[str, object]:
+def _as_data(probe: Probe) -> dict[str, object]:
     options = {
         name: option.model_dump(exclude_defaults=True) | {"accepts": option.accepts}
         for name, option in probe.options.items()
@@ -118,7 +120,7 @@ def _as_data(probe: "Probe") -> dict[str, object]:
     return plain | {"options": options, "values": probe.value_units}
 
 
-def _describe(probe: "Probe", form: Format) -> None:
+def _describe(probe: Probe, form: Format) -> None:
     if form is Format.JSON:
         return print_json([_as_data(probe)])
     columns = ["option", "default", "accepts", "description"]
@@ -149,11 +151,7 @@ def _describe(probe: "Probe", form: Format) -> None:
     return _print_examples(probe)
 
 
-def _print_examples(probe: "Probe") -> None:
-    import yaml
-
-    from cotenant.common.paths import bundled_dir
-
+def _print_examples(probe: Probe) -> None:
     plain = [(name, each.default) for name, each in probe.options.items() if not each.command]
     first = dict(plain[:1])
     chosen = yaml.safe_dump({probe.name: first}, default_flow_style=True, width=1000).strip()
@@ -171,15 +169,7 @@ def _print_examples(probe: "Probe") -> None:
         print(printable(f"  {os.environ.get('COTENANT_COMMAND', 'cotenant')} {shlex.join(words)}"))
 
 
-MAX_LOG_BYTES = 256 * 2**20
-_CHUNK = 2**20
-
-
 def run_here(probe: Probe, given: Mapping[str, object]) -> None:
-    from cotenant.stack.embedded_site import probe_scratch_dir
-    from cotenant.stack.pod_software import obtain
-    from cotenant.stack.progress import say
-
     if "alone" not in probe.shapes:
         raise InputError(f"--run is for a probe that can run alone; {probe.name} needs a cluster")
     limit_s = 60 + 3 * expected_s(probe, given)
@@ -193,7 +183,7 @@ def run_here(probe: Probe, given: Mapping[str, object]) -> None:
             pod=f"local-{os.getpid()}",
             time_limit_s=limit_s,
             program_folder=obtain(probe),
-            programs_dir=str(bundled_dir() / "include" / "collectors"),
+            programs_dir=str(write_programs(Path(folder) / "programs")),
             work_dir=folder,
             scratch_dir=str(scratch),
         )
@@ -225,9 +215,6 @@ def read_log(
     findings = Findings.of_log(probe, sections, summary := parser.close())
     print_findings([findings], form)
     if out:
-        from cotenant.probes.charts import charts_of
-        from cotenant.reporting.pages import render
-
         shown = {"findings": findings, "charts": charts_of(findings), "source": path.name}
         write_page("--out", out, render("probes/log.html", **shown, refresh=False))
     if summary.failure:

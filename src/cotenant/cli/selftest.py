@@ -12,6 +12,9 @@ from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
 from cotenant.common.text import printable
 from cotenant.reporting.formats import Format, print_rows
+from cotenant.selftest.archive import HEADING, build_archive
+from cotenant.selftest.assumptions import Assumption
+from cotenant.selftest.judging import judge_file
 
 
 def selftest(
@@ -34,8 +37,6 @@ def selftest(
 
 
 def _write(out: Path) -> None:
-    from cotenant.selftest.archive import HEADING, build_archive
-
     try:
         if out.is_file() and out.stat().st_size:
             with out.open("rb") as file:
@@ -48,9 +49,6 @@ def _write(out: Path) -> None:
 
 
 def _judge(path: Path, form: Format) -> None:
-    from cotenant.selftest.assumptions import Assumption
-    from cotenant.selftest.judging import judge_file
-
     result, assumptions = judge_file(path)
     print_rows(Assumption._fields, assumptions, form)
     if not result.finished:

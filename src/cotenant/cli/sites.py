@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated
 
 import typer
+import yaml
 
 from cotenant.cli.options import (
     ConfOption,
@@ -14,8 +15,19 @@ from cotenant.cli.options import (
     read_params,
     warn,
 )
+from cotenant.common.errors import InputError
+from cotenant.common.paths import home_dir
 from cotenant.common.text import printable
+from cotenant.config.site import EMBEDDED_SITE, Site
+from cotenant.kube.node.choice import located, with_chosen_node
+from cotenant.kube.rbac import rbac_objects
 from cotenant.reporting.formats import Format, print_rows, print_yaml
+from cotenant.stack.clusters import cluster_of
+from cotenant.stack.connections import catalogue_with_connections
+from cotenant.stack.site_setup.discovery import discover_by_labels, discover_site, new_site_file
+from cotenant.stack.site_setup.local_doctor import Diagnosis, diagnose
+from cotenant.stack.site_setup.site_doctor import diagnose_site
+from cotenant.stack.state import write_private
 
 
 def _tell(text: str) -> None:
@@ -37,13 +49,6 @@ def discover(
     ] = None,
 ) -> None:
     """Print the site file of a GPU node. --set and --conf give its other keys."""
-    import yaml
-
-    from cotenant.common.paths import home_dir
-    from cotenant.stack.clusters import cluster_of
-    from cotenant.stack.site_setup.discovery import discover_by_labels, discover_site, new_site_file
-    from cotenant.stack.state import write_private
-
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     describe = discover_by_labels if "=" in node else discover_site
     path = None if save is None else new_site_file(save)
@@ -57,10 +62,6 @@ def discover(
 
 def rbac(site: Annotated[str, typer.Option(help="The site's name.")]) -> None:
     """Print the namespaces, service account and least rights that a site's runs need."""
-    from cotenant.config.site import Site
-    from cotenant.kube.rbac import rbac_objects
-    from cotenant.stack.connections import catalogue_with_connections
-
     print_yaml(rbac_objects(catalogue_with_connections().get(Site, site)))
 
 
@@ -75,14 +76,6 @@ def doctor(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Say what this machine or a site can run, and what it lacks. Exits with 1 if nothing can."""
-    from cotenant.common.errors import InputError
-    from cotenant.config.site import EMBEDDED_SITE
-    from cotenant.kube.node.choice import located, with_chosen_node
-    from cotenant.stack.clusters import cluster_of
-    from cotenant.stack.connections import catalogue_with_connections
-    from cotenant.stack.site_setup.local_doctor import Diagnosis, diagnose
-    from cotenant.stack.site_setup.site_doctor import diagnose_site
-
     given = read_params(conf, assignments)
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     # Reading a chosen node's UUIDs takes a pod.

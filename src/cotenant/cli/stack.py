@@ -6,7 +6,13 @@ import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption, warn
 from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import own_command
 from cotenant.reporting.formats import Format, print_rows
+from cotenant.stack import lifecycle
+from cotenant.stack.progress import say
+from cotenant.stack.services import API_SERVER, POSTGRES, state_if_running
+from cotenant.stack.state import AIRFLOW_USER, ANALYST_ROLE
+from cotenant.stack.status import ServiceStatus, service_statuses
 
 
 def up(
@@ -20,16 +26,12 @@ def up(
     ] = None,
 ) -> None:
     """Start Postgres, Airflow and, unless you name a cluster, a one-node Kubernetes."""
-    from cotenant.stack import lifecycle
-
     lifecycle.up(kubeconfig, local, context)
     say_where_things_are()
 
 
 def down() -> None:
     """Stop everything and free the nodes. The data stays, and unfinished work resumes at up."""
-    from cotenant.stack import lifecycle
-
     lifecycle.down()
 
 
@@ -46,9 +48,6 @@ def status(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Show which services run, and how to reach them. Exits with 1 if work cannot go on."""
-    from cotenant.stack.services import API_SERVER, POSTGRES, state_if_running
-    from cotenant.stack.state import ANALYST_ROLE
-
     if analyst_url + airflow_url + airflow_password > 1:
         raise InputError("give only one of --analyst-url, --airflow-url and --airflow-password")
     if (analyst_url or airflow_url or airflow_password) and form is not Format.TABLE:
@@ -59,8 +58,6 @@ def status(
         state = state_if_running(API_SERVER, "Airflow")
         print(state.airflow_url if airflow_url else state.airflow_password)
     else:
-        from cotenant.stack.health import ServiceStatus, service_statuses
-
         statuses = service_statuses()
         if form is Format.TABLE:  # The problems are long, and follow as the error.
             print_rows(ServiceStatus._fields[:-1], [each[:-1] for each in statuses], form)
@@ -73,11 +70,6 @@ def status(
 
 
 def say_where_things_are() -> None:
-    from cotenant.common.paths import own_command
-    from cotenant.stack.progress import say
-    from cotenant.stack.services import API_SERVER, state_if_running
-    from cotenant.stack.state import AIRFLOW_USER
-
     url, us = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
     say(
         f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {us} status --airflow-password)\n"

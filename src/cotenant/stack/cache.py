@@ -20,6 +20,19 @@ from cotenant.common.paths import cache_dir
 from cotenant.stack.processes import run_checked
 from cotenant.stack.progress import step
 
+# The host's hooks would clean its package cache and rebuild its indexes.
+_APT_SETTINGS = """\
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+Acquire::Languages "none";
+"""
+# Only downloads, so it needs no lock. The libraries that the host has already are left out.
+_WITH_DEPENDENCIES = (
+    *("install", "--download-only", "--reinstall", "--no-install-recommends", "--yes"),
+    *("-o", "Debug::NoLocking=true"),
+)
+
 
 def folder_for(name: str, recipe: str) -> Path:
     """Return the path of a `cached_folder`, whether or not it has been built."""
@@ -108,20 +121,6 @@ async def _install(packages: Sequence[str], prefix: Path, cuda: str | None) -> N
         virtual_packages=rattler.VirtualPackage.detect(stated),
     )
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
-
-
-# The host's hooks would clean its package cache and rebuild its indexes.
-_APT_SETTINGS = """\
-#clear APT::Update::Pre-Invoke;
-#clear APT::Update::Post-Invoke;
-#clear APT::Update::Post-Invoke-Success;
-Acquire::Languages "none";
-"""
-# Only downloads, so it needs no lock. The libraries that the host has already are left out.
-_WITH_DEPENDENCIES = (
-    *("install", "--download-only", "--reinstall", "--no-install-recommends", "--yes"),
-    *("-o", "Debug::NoLocking=true"),
-)
 
 
 def can_unpack_package() -> bool:

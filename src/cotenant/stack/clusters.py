@@ -3,7 +3,6 @@
 Airflow's way into the local node: the same least rights as on anyone's cluster.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -15,6 +14,7 @@ from kubernetes.config import list_kube_config_contexts, new_client_from_config
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import own_command
+from cotenant.common.retry import wait_until
 from cotenant.common.yaml_input import parse_mapping, read_limited
 from cotenant.config.site import CLUSTER_CONN_ID, Site
 from cotenant.kube.client import Cluster
@@ -23,6 +23,8 @@ from cotenant.kube.rbac import SERVICE_ACCOUNT, rbac_objects
 from cotenant.stack.connections import connection_extra
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, runs_kubeconfig
 from cotenant.stack.state import write_private
+
+_TOKEN_LIFE_S = 10 * 365 * 24 * 3600
 
 
 def cluster_of(site: Site, kubeconfig: Path | None = None) -> Cluster:
@@ -70,9 +72,6 @@ def _reading(kubeconfig: Path) -> Iterator[None]:
         raise InputError(f"{kubeconfig} is not a usable kubeconfig: {error}") from None
 
 
-_TOKEN_LIFE_S = 10 * 365 * 24 * 3600
-
-
 def grant_access(admin_kubeconfig: Path, sites: Sequence[Site], target: Path) -> None:
     """Applies the sites' RBAC, and writes a kubeconfig that has those rights alone."""
     api = new_client_from_config(str(admin_kubeconfig))
@@ -106,8 +105,5 @@ def grant_access(admin_kubeconfig: Path, sites: Sequence[Site], target: Path) ->
 def _ensure_namespace(cluster: Cluster, name: str) -> None:
     if not cluster.has_namespace(name):
         cluster.create_namespace(name)
-    deadline = time.monotonic() + 60
-    while not cluster.has_service_account(name):
-        if time.monotonic() > deadline:
-            raise CotenantError(f"Kubernetes gave the namespace {name} no service account")
-        time.sleep(0.2)
+    if not wait_until(lambda: cluster.has_service_account(name), timeout_s=60, poll_s=0.2):
+        raise CotenantError(f"Kubernetes gave the namespace {name} no service account")

@@ -7,7 +7,6 @@ little: Airflow's own check commands take seconds of CPU, and even httpx takes m
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime
@@ -57,6 +56,7 @@ def dags() -> None:
     """
     import psutil
 
+    from cotenant.common.retry import wait_until
     from cotenant.config.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 
     started = datetime.fromtimestamp(psutil.Process(1).create_time(), UTC)
@@ -65,20 +65,20 @@ def dags() -> None:
         return moment is not None and datetime.fromisoformat(moment) >= started
 
     login = {"username": "admin", "password": os.environ["COTENANT_ADMIN_PASSWORD"]}
-    deadline = time.monotonic() + _PARSE_LIMIT_S
     token = _call_api("/auth/token", body=login)["access_token"]
-    while time.monotonic() < deadline:
+
+    def loaded_dags() -> list[str] | None:
         errors = _call_api("/api/v2/importErrors", token)["import_errors"]
         if traces := [error["stack_trace"] for error in errors if is_new(error["timestamp"])]:
             raise CotenantError("\n".join(traces))
         listed = _call_api("/api/v2/dags?limit=100", token)["dags"]
         found = [dag["dag_id"] for dag in listed if is_new(dag["last_parsed_time"])]
         has_a_mode = any(name.startswith(bench_dag_id("")) for name in found)
-        if has_a_mode and {STUDY_DAG_ID, *OTHER_DAG_IDS} <= set(found):
-            print(*sorted(found))
-            return
-        time.sleep(1)
-    raise CotenantError(f"Airflow had not loaded the DAGs after {_PARSE_LIMIT_S} s")
+        return found if has_a_mode and {STUDY_DAG_ID, *OTHER_DAG_IDS} <= set(found) else None
+
+    if not (dag_ids := wait_until(loaded_dags, _PARSE_LIMIT_S, poll_s=1)):
+        raise CotenantError(f"Airflow had not loaded the DAGs after {_PARSE_LIMIT_S} s")
+    print(*sorted(dag_ids))
 
 
 def views() -> None:

@@ -1,19 +1,23 @@
 """Starts a DAG run on the embedded Airflow, and follows it to its end."""
 
+import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 from uuid import UUID
 
 import psycopg
 
-from cotenant.common.errors import CotenantError
+from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import own_command
+from cotenant.common.retry import wait_until
 from cotenant.config.identity import (
+    JANITOR_DAG_ID,
     STUDY_DAG_ID,
     SWEEP_DAG_IDS,
     is_benchmark,
@@ -25,7 +29,6 @@ from cotenant.config.identity import (
 from cotenant.planning.store.simulations import describe_simulation
 from cotenant.stack.airflow.api import AirflowApi, AirflowDownError
 from cotenant.stack.connections import catalogue_with_connections
-from cotenant.stack.preview import Preview
 from cotenant.stack.progress import say
 from cotenant.stack.services import AIRFLOW_SERVICES, require_same_templates, state_if_running
 from cotenant.stack.state import ANALYST_ROLE, StackState
@@ -36,6 +39,19 @@ from cotenant.warehouse.reading import connect
 _POLL_S = 3
 _STOP_POLL_S = 1
 _OUTAGE_S = 120
+NOTHING_STORED = "It was stopped before it had begun, so it has stored nothing."
+_JANITOR_LIMIT_S = 120
+_ID_DIGITS = re.compile("[0-9a-f]{4,32}")
+_OUTCOMES = """
+    SELECT * FROM (
+        SELECT study_id AS id, 'compare_modes' AS dag_id, dag_run_id, status, failure
+        FROM results.studies
+        UNION ALL SELECT run_id, dag_id, dag_run_id, status, failure FROM results.runs
+        UNION ALL SELECT job_id, dag_id, dag_run_id, status, failure FROM results.node_jobs
+        UNION ALL SELECT simulation_id, dag_id, dag_run_id, status, failure FROM results.simulations
+    ) every
+    WHERE dag_run_id = %(text)s OR starts_with(replace(id::text, '-', ''), %(digits)s)
+"""
 
 
 @dataclass(frozen=True)
@@ -63,8 +79,16 @@ class StartedRun:
         return f"{self.dag_id} failed in {', '.join(failed_tasks) or 'no task'}; see {self.page}"
 
 
-def start(preview: Preview) -> StartedRun:
-    catalogue, dag_id = catalogue_with_connections(), preview.dag_id
+class Outcome(NamedTuple):
+    id: UUID
+    dag_id: str
+    dag_run_id: str
+    status: str
+    failure: str | None
+
+
+def start(dag_id: str, conf: Mapping[str, Any]) -> StartedRun:
+    catalogue = catalogue_with_connections()
     state = require_airflow()
     require_same_templates(state)
     api = AirflowApi(state)
@@ -74,7 +98,7 @@ def start(preview: Preview) -> StartedRun:
         api.refresh_dags(expected)
     if api.dags()[dag_id]["is_paused"]:
         raise CotenantError(f"{dag_id} is paused; unpause it at {api.url}/dags/{dag_id}")
-    created = api.trigger(dag_id, preview.conf)
+    created = api.trigger(dag_id, conf)
     run_id, run_after = created["dag_run_id"], datetime.fromisoformat(created["run_after"])
     return StartedRun(state, api, dag_id, run_id, warehouse_id(dag_id, run_id, run_after))
 
@@ -132,19 +156,23 @@ def _report_progress(run: StartedRun, poll_s: float) -> str:
 
 def _look(run: StartedRun) -> tuple[str, list[str]]:
     """Outlasts a service that is being started again, but not a stack that has been stopped."""
-    deadline = time.monotonic() + _OUTAGE_S
-    while True:
+    activities = _cases_done if run.dag_id in SWEEP_DAG_IDS else _activities
+    outages: list[AirflowDownError] = []
+
+    def try_once() -> tuple[str, list[str]] | None:
         try:
             require_airflow()
         except CotenantError as error:
             raise AirflowDownError(str(error)) from None
-        activities = _cases_done if run.dag_id in SWEEP_DAG_IDS else _activities
         try:
             return run.api.run_state(run.dag_id, run.run_id), list(activities(run))
-        except AirflowDownError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(_POLL_S)
+        except AirflowDownError as error:
+            outages.append(error)
+            return None
+
+    if answer := wait_until(try_once, _OUTAGE_S, _POLL_S):
+        return answer
+    raise outages[-1]
 
 
 def _activities(run: StartedRun) -> Iterator[str]:
@@ -197,3 +225,83 @@ def require_airflow() -> StackState:
     for name in AIRFLOW_SERVICES:
         state = state_if_running(name, f"Airflow's {name}")
     return state
+
+
+def active_runs(state: StackState, api: AirflowApi) -> list[StartedRun]:
+    """Return our DAG runs that are queued or running, oldest first."""
+    found = []
+    for run in api.active_dag_runs():
+        dag_id, run_id = run["dag_id"], run["dag_run_id"]
+        if is_stoppable(dag_id):
+            own_id = warehouse_id(dag_id, run_id, datetime.fromisoformat(run["run_after"]))
+            found.append(StartedRun(state, api, dag_id, run_id, own_id))
+    return found
+
+
+def top_level_runs(runs: Sequence[StartedRun]) -> list[StartedRun]:
+    """Leave out the runs that one of these studies has started."""
+    studies = (run.warehouse_id for run in runs if run.dag_id == STUDY_DAG_ID)
+    prefixes = tuple(map(study_run_prefix, studies))
+    return [run for run in runs if not run.run_id.startswith(prefixes)]
+
+
+def find_run(runs: Sequence[StartedRun], text: str) -> StartedRun | None:
+    """Return the run with this DAG run id, this address, or this id or its first digits."""
+    dag_id, wanted, digits = _read_id(text)
+    found = [run for run in runs if run.run_id == wanted and dag_id in (None, run.dag_id)] or [
+        run for run in runs if digits and run.warehouse_id.hex.startswith(digits)
+    ]
+    if len(found) > 1:
+        listed = ", ".join(f"{run.warehouse_id} ({run.dag_id})" for run in found)
+        raise InputError(f"{wanted!r:.80} may mean any of {len(found)}; give its id: {listed}")
+    return next(iter(found), None)
+
+
+def outcomes(state: StackState, text: str) -> list[Outcome]:
+    """Return the warehouse's rows that `text` names, in any of the ways that `find_run` takes."""
+    dag_id, wanted, digits = _read_id(text)
+    with connect(state.database_url(ANALYST_ROLE)) as connection:
+        rows = connection.execute(_OUTCOMES, {"text": wanted, "digits": digits}).fetchall()
+    return [Outcome(*row) for row in rows if dag_id in (None, row[1])]
+
+
+def _read_id(text: str) -> tuple[str | None, str, str | None]:
+    """Return an address's DAG, the id itself, and its digits if it may be part of a UUID."""
+    dag_id, wanted = None, text.strip()
+    if "://" in wanted:
+        path = re.split("[?#]", wanted)[0].rstrip("/")
+        page = re.search("/dags/([^/]+)/runs/([^/]+)", path)
+        dag_id, wanted = page.groups() if page else (None, path.rpartition("/")[2])
+    wanted = unquote(wanted)
+    digits = wanted.lower().replace("-", "")
+    return dag_id, wanted, digits if _ID_DIGITS.fullmatch(digits) else None
+
+
+def stop(run: StartedRun) -> Outcome:
+    """Mark the DAG run as failed, as a person does in Airflow's UI, and wait for its teardown."""
+    run.api.mark_failed(run.dag_id, run.run_id)
+    if run.api.get(f"/dags/{run.dag_id}")["is_paused"]:
+        raise CotenantError(
+            f"{run.dag_id} is paused, so this run's teardown waits. It is marked as stopped; "
+            f"unpause the DAG at {run.api.url}/dags/{run.dag_id}"
+        )
+    follow(run, is_stopping=True)
+    if any(each.status == "running" for each in outcomes(run.state, run.warehouse_id.hex)):
+        _run_janitor(run)
+    [outcome] = outcomes(run.state, run.warehouse_id.hex) or [
+        Outcome(run.warehouse_id, run.dag_id, run.run_id, "stopped", NOTHING_STORED)
+    ]
+    # Airflow calls a DAG run a success if all of its tasks were skipped.
+    if outcome.status != "succeeded" and run.api.run_state(run.dag_id, run.run_id) == "success":
+        run.api.mark_failed(run.dag_id, run.run_id)
+    return outcome
+
+
+def _run_janitor(run: StartedRun) -> None:
+    """Have the row closed of a run that was stopped before a task that would close it."""
+    janitor_id = run.api.trigger(JANITOR_DAG_ID, {})["dag_run_id"]
+    wait_until(
+        lambda: run.api.run_state(JANITOR_DAG_ID, janitor_id) in ("success", "failed"),
+        _JANITOR_LIMIT_S,
+        poll_s=1,
+    )

@@ -19,9 +19,14 @@ from cotenant.exchange.upgrade import migrate
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.stack import postgres
-from cotenant.stack.active_work import active_work
-from cotenant.stack.airflow import services as airflow_services
 from cotenant.stack.airflow.api import AirflowApi, LostDagsError
+from cotenant.stack.airflow.services import (
+    airflow_environment,
+    migrate_airflow,
+    needs_migration,
+    start_airflow,
+    stop_airflow,
+)
 from cotenant.stack.clusters import cluster_at, current_context, grant_access
 from cotenant.stack.embedded_site import (
     KUBERNETES_CONN_ID,
@@ -30,7 +35,6 @@ from cotenant.stack.embedded_site import (
     write_embedded_site,
 )
 from cotenant.stack.gpus.site import set_up_gpus
-from cotenant.stack.held_nodes import HeldNodes
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
 from cotenant.stack.processes import reserved_port
@@ -47,6 +51,7 @@ from cotenant.stack.services import (
     require_same_templates,
 )
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE, StackState
+from cotenant.stack.unfinished_work import HeldNodes, active_work
 from cotenant.study.plan.build import dag_ids
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import allow_reading
@@ -121,7 +126,7 @@ def pin_cluster(state: StackState, kubeconfig: Path | None, context: str | None)
     elif state.kubeconfig and not state.kube_context and Path(state.kubeconfig).exists():
         state.kube_context = current_context(Path(state.kubeconfig))
     if state.cluster_extra != before:
-        airflow_services.stop_airflow()  # It learns its connections when it starts.
+        stop_airflow()  # It learns its connections when it starts.
         say(f"Runs will use the context {state.kube_context} of {state.kubeconfig}")
 
 
@@ -138,7 +143,7 @@ def down() -> None:
         # Last in, first out; one that fails does not hold up the rest.
         stops.callback(postgres.stop_postgres)
         stops.callback(local_node().stop)
-        stops.callback(airflow_services.stop_airflow)
+        stops.callback(stop_airflow)
         was_up = any(daemon(name).pid() or daemon(name).has_died() for name in AIRFLOW_SERVICES)
         if (was_up or _unfinished_down().exists()) and (state := StackState.load()):
             _suspend_work(state)
@@ -154,7 +159,7 @@ def _suspend_work(state: StackState) -> None:
             _restart_postgres(state)
         held = HeldNodes(engine_at(state.database_url(WAREHOUSE_ROLE)))
         held.read_connections()
-        airflow_services.stop_airflow()
+        stop_airflow()
         works = active_work(state)
         for work in works:
             say(f"{work} has not finished.")
@@ -193,7 +198,7 @@ def start_warehouse(state: StackState) -> None:
     with step("Starting Postgres and migrating the warehouse"):
         if needs_start(POSTGRES):
             _restart_postgres(state)
-        else:  # Its keeper may just have started it again.
+        else:  # Its supervisor may just have started it again.
             daemon(POSTGRES).wait_until(partial(postgres.accepts_connections, state), 120)
         postgres.create_databases(state)
         warehouse = engine_at(state.database_url(WAREHOUSE_ROLE))
@@ -205,18 +210,18 @@ def _restart_postgres(state: StackState) -> None:
     daemon(POSTGRES).stop(grace_s=0)
     with reserved_port(state.postgres_port) as port:
         if port != state.postgres_port:
-            airflow_services.stop_airflow()  # It would go on calling the old port.
+            stop_airflow()  # It would go on calling the old port.
         state.postgres_port = port
         state.save()
         postgres.start_postgres(state)
 
 
 def _migrate_airflow(state: StackState) -> None:
-    if airflow_services.needs_migration(state):
-        airflow_services.stop_airflow()
+    if needs_migration(state):
+        stop_airflow()
         with step("Migrating Airflow's database"):
-            env = airflow_services.airflow_environment(state, runs_kubeconfig())
-            airflow_services.migrate_airflow(state, env)
+            env = airflow_environment(state, runs_kubeconfig())
+            migrate_airflow(state, env)
 
 
 def _admit_runs(software: PodSoftware, find_gpus: bool) -> list[int]:
@@ -241,7 +246,7 @@ def _airflow_address(state: StackState) -> Iterator[None]:
     """Unless the API server runs already, chooses its port and keeps other homes off it."""
     with contextlib.ExitStack() as reservation:
         if needs_start(API_SERVER):
-            airflow_services.stop_airflow()  # The others must learn its port, which may change.
+            stop_airflow()  # The others must learn its port, which may change.
             state.airflow_port = reservation.enter_context(reserved_port(state.airflow_port))
             state.template_folders = current_template_folders()
             state.save()
@@ -250,11 +255,11 @@ def _airflow_address(state: StackState) -> Iterator[None]:
 
 def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
     require_same_templates(state)
-    env = airflow_services.airflow_environment(state, runs_kubeconfig())
+    env = airflow_environment(state, runs_kubeconfig())
     api, began = AirflowApi(state), datetime.now(UTC)
     parses_unasked = needs_start(DAG_PROCESSOR)
     with step("Starting Airflow"):
-        airflow_services.start_airflow(state, env, spare_cores)
+        start_airflow(state, env, spare_cores)
         for name in AIRFLOW_SERVICES:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
         if not parses_unasked:
@@ -262,7 +267,7 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
                 return api.refresh_dags(dag_ids(Catalogue()))
             # A new processor parses every file.
             daemon(DAG_PROCESSOR).stop(grace_s=3)
-            airflow_services.start_airflow(state, env, spare_cores)
+            start_airflow(state, env, spare_cores)
         return api.await_dags(dag_ids(Catalogue()), parsed_since=began)
 
 

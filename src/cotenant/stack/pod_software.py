@@ -40,6 +40,7 @@ _TOKENIZER_FILES = [
 ]
 # What an engine reads. A model's repository often holds the weights in other formats too.
 _SERVING_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+_LAUNCHERS = "launchers"
 
 
 @dataclass(frozen=True)
@@ -130,9 +131,6 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         raise CotenantError(f"Could not download {model}: {error}") from error
     return Path(folder)
-
-
-_LAUNCHERS = "launchers"
 
 
 def obtain(probe: Probe) -> str:

@@ -77,7 +77,7 @@ def start_postgres(state: StackState) -> None:
     only_our_environment = ["env", "-i", *map("=".join, _ENV.items())]
     # `env` would take a path with "=" in it for a variable.
     run = ["sh", "-c", 'exec "$@"', "sh"]
-    server.keep([*only_our_environment, *run, *_unprivileged(programs, folder, command)])
+    server.supervise([*only_our_environment, *run, *_unprivileged(programs, folder, command)])
     server.wait_until(lambda: accepts_connections(state), timeout_s=120)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -19,24 +19,61 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import CotenantError
 from cotenant.common.files import write_whole
 from cotenant.common.tables.table import InputFile
-from cotenant.common.validation import match_keys, match_name
-from cotenant.config.identity import JANITOR_DAG_ID, STUDY_DAG_ID, mode_of
+from cotenant.common.validation import canonical, match_keys, match_name
+from cotenant.config.identity import (
+    JANITOR_DAG_ID,
+    POWER_DAG_ID,
+    STUDY_DAG_ID,
+    SWEEP_DAG_IDS,
+    mode_of,
+)
+from cotenant.config.job_plans import JOB_KINDS, JobPlan
 from cotenant.config.site import Site
-from cotenant.planning.behaviour import Behaviour
+from cotenant.planning.behaviour import Behaviour, notes
 from cotenant.planning.params import SweepRequest, find_input, input_folders, own_input_folder
 from cotenant.planning.simulations import Sources, plan_sweep
+from cotenant.planning.store.measurements import read_behaviours
+from cotenant.planning.stranded.live import take_snapshot
 from cotenant.planning.sweep import Simulation
+from cotenant.power.plan import EarlierRun, plan_power
+from cotenant.power.store.recordings import earlier_power_run
+from cotenant.probes.plan import plan_probes
+from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
+from cotenant.stack.gpus.engines import obtain_for
 from cotenant.stack.services import analyst_url
 from cotenant.study.plan.build import StudyPlan, dag_ids, plan_study
-from cotenant.study.plan.estimate import estimate_study
+from cotenant.study.plan.estimate import estimate_study, in_words
 from cotenant.study.store.studies import earlier_start_ups
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect
 
+_COPIES = "copies"
+# Only a run's first task reads them.
+_KEPT_S = 7 * 24 * 3600
 
-class Turn(NamedTuple):
-    """A run, or a search, whose tenants are not known yet."""
+
+_SECONDS = ("start_up_s", "load_s", "faults_s", "device_s")
+_RUN_COLUMNS = ("position", "round", "arm", "mode", "tenants", "runs", *_SECONDS, "start_up_from")
+
+
+class Preview(NamedTuple):
+    """A validated request for a DAG run, in the same form for every kind of DAG."""
+
+    dag_id: str
+    # It installs or copies whatever the run needs, and returns the DAG run's conf.
+    prepare: Callable[[], Mapping[str, Any]]
+    # The table that a dry run prints.
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    # Messages for the user: before anything else, after a dry run's table, and before a real start.
+    notes: Sequence[str] = ()
+    dry_run_notes: Sequence[str] = ()
+    start_notes: Sequence[str] = ()
+
+
+class _PlannedRun(NamedTuple):
+    """A benchmark run and its estimated time. In a search, the tenants are not known yet."""
 
     round: int | None
     arm: str
@@ -45,33 +82,72 @@ class Turn(NamedTuple):
     estimate: Estimate
 
 
-class Preview(NamedTuple):
-    dag_id: str
-    conf: dict[str, Any]
-    turns: list[Turn]
-    skipped: Mapping[str, str] = {}
-    plans: Sequence[RunPlan] = ()
-
-
 def preview(dag: str, given: Mapping[str, Any]) -> Preview:
-    """Validates too, so that a mistake is answered at once and leaves no failed run."""
+    """Validate a DAG's name and params, and describe the run that they would start.
+
+    A mistake is thus answered at once, and leaves no failed DAG run behind.
+    """
+    if canonical(dag) in SWEEP_DAG_IDS:
+        return _preview_sweep(canonical(dag), given)
+    if canonical(dag) in JOB_KINDS:
+        return _preview_job(canonical(dag), given)
     catalogue = catalogue_with_connections()
     dag_id = match_name("DAG", dag, dag_ids(catalogue))
     if dag_id == JANITOR_DAG_ID:
-        return Preview(dag_id, match_keys("param", given, []), [])
+        return _preview_runs(dag_id, match_keys("param", given, []), [], [], {})
     if dag_id == STUDY_DAG_ID:
         study = plan_study(catalogue, given)
-        return Preview(dag_id, study.conf, _turns(study), study.skipped, [*study.plans.values()])
+        plans = [*study.plans.values()]
+        return _preview_runs(dag_id, study.conf, plans, _planned_runs(study), study.skipped)
     plan = plan_run(catalogue, mode_of(dag_id), given)
     estimate = estimate_run(plan, _earlier([plan]))
-    turn = Turn(None, plan.mode.name, plan.mode.name, plan.params.tenants, estimate)
-    return Preview(dag_id, plan.settings, [turn], plans=[plan])
+    run = _PlannedRun(None, plan.mode.name, plan.mode.name, plan.params.tenants, estimate)
+    return _preview_runs(dag_id, plan.settings, [plan], [run], {})
 
 
-def _turns(study: StudyPlan) -> list[Turn]:
+def _preview_runs(
+    dag_id: str,
+    conf: Mapping[str, Any],
+    plans: Sequence[RunPlan],
+    runs: Sequence[_PlannedRun],
+    skipped: Mapping[str, str],
+) -> Preview:
+    """Describe benchmark runs. `skipped` gives the reason for each configuration left out."""
+
+    def prepare() -> Mapping[str, Any]:
+        for plan in plans:
+            obtain_for(plan)  # The run would install it too, but here the user sees the progress.
+        return conf
+
+    rows = [
+        [
+            position,
+            *(run.round, run.arm, run.mode, run.tenants, run.estimate.runs),
+            *(round(getattr(run.estimate, name)) for name in _SECONDS),
+            "earlier runs" if run.estimate.from_earlier_runs else "defaults",
+        ]
+        for position, run in enumerate(runs, start=1)
+    ]
+    cut_traces = {
+        plan.trace.name: plan.trace for plan in plans if plan.trace and plan.trace.left_out
+    }
+    summary = [
+        f"trace_max_tokens leaves out {trace.left_out} of the "
+        f"{trace.left_out + sum(trace.requests_by_tenant)} requests of {trace.name}."
+        for trace in cut_traces.values()
+    ]
+    if runs:
+        summary.append(in_words([run.estimate for run in runs]))
+    left_out = [f"Leaving out {arm}: {reason}" for arm, reason in skipped.items()]
+    return Preview(
+        dag_id, prepare, _RUN_COLUMNS, rows, dry_run_notes=left_out + summary, start_notes=summary
+    )
+
+
+def _planned_runs(study: StudyPlan) -> list[_PlannedRun]:
     tenants = {arm: plan.params.tenants for arm, plan in study.plans.items()}
     return [
-        Turn(slot.round, slot.arm, slot.mode, tenants.get(slot.arm), estimate)
+        _PlannedRun(slot.round, slot.arm, slot.mode, tenants.get(slot.arm), estimate)
         for slot, estimate in estimate_study(study, _earlier(study.plans.values()))
     ]
 
@@ -84,36 +160,50 @@ def _earlier(plans: Iterable[RunPlan]) -> list[StartUp]:
         return []
 
 
-_COPIES = "copies"
-# Only a run's first task reads them.
-_KEPT_S = 7 * 24 * 3600
+def _preview_job(dag_id: str, given: Mapping[str, Any]) -> Preview:
+    """Describe a power run or a set of probes."""
+    catalogue = catalogue_with_connections()
+    plan: JobPlan
+    if dag_id == POWER_DAG_ID:
+        plan = plan_power(catalogue, given, _earlier_power_run)
+    else:
+        plan = plan_probes(catalogue, given)
+    steps = plan.preview()
+    columns, rows = list(steps[0]) if steps else [], [list(step.values()) for step in steps]
+    return Preview(dag_id, lambda: plan.settings, columns, rows, list(plan.notes()))
 
 
-class SweepPreview(NamedTuple):
-    request: SweepRequest
-    planned: Simulation
-    cases: int
-
-    @property
-    def batches(self) -> int:
-        return min(self.cases, self.request.params.batches)
-
-    def hand_over(self) -> dict[str, Any]:
-        """The run's conf, which names a copy of each file that lies outside the input folders."""
-        conf = self.request.conf
-        _remove_old_copies()
-        for param, names in self.request.params.files.items():
-            if conf.get(param):
-                files = zip(names, self.planned.inputs[param], strict=True)
-                copies = [_copy(file) if _is_here(name) else name for name, file in files]
-                conf[param] = copies if isinstance(conf[param], list) else copies[0]
-        return conf
+def _earlier_power_run(text: str) -> EarlierRun:
+    with connect(analyst_url()) as connection:
+        return earlier_power_run(connection, text)
 
 
-def preview_sweep(dag_id: str, given: Mapping[str, Any]) -> SweepPreview:
+def _preview_sweep(dag_id: str, given: Mapping[str, Any]) -> Preview:
+    """Describe a simulator's sweep, after checking it as its first task will."""
     request = SweepRequest.parse(dag_id, given)
     planned, sweep = plan_sweep(request, Sources(_read_file, _read_site, _read_behaviours))
-    return SweepPreview(request, planned, len(sweep.cases))
+    cases = len(sweep.cases)
+    batches = min(cases, request.params.batches)
+    return Preview(
+        dag_id,
+        lambda: _conf_with_copies(request, planned),
+        ["dag_id", "cases", "batches"],
+        [[dag_id, cases, batches]],
+        [*(note for each in planned.behaviours for note in notes(each)), *planned.notes],
+        start_notes=[f"Cases: {cases}. Batches: {batches}."],
+    )
+
+
+def _conf_with_copies(request: SweepRequest, planned: Simulation) -> dict[str, Any]:
+    """Copy the user's own files into Airflow's input folder, and return a conf that names them."""
+    conf = request.conf
+    _remove_old_copies()
+    for param, names in request.params.files.items():
+        if conf.get(param):
+            files = zip(names, planned.inputs[param], strict=True)
+            copies = [_copy(file) if _is_here(name) else name for name, file in files]
+            conf[param] = copies if isinstance(conf[param], list) else copies[0]
+    return conf
 
 
 def _is_here(name: str) -> bool:
@@ -130,16 +220,11 @@ def _read_file(param: str, name: str) -> InputFile:
 
 
 def _read_site(name: str) -> InputFile:
-    from cotenant.planning.stranded.live import take_snapshot
-    from cotenant.stack.clusters import cluster_of
-
     site = catalogue_with_connections().get(Site, name)
     return take_snapshot(cluster_of(site), f"the cluster of the site {site.name}")
 
 
 def _read_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behaviour]:
-    from cotenant.planning.store.measurements import read_behaviours
-
     with connect(analyst_url()) as connection:
         return read_behaviours(connection, modes, study)
 

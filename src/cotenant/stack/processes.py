@@ -11,7 +11,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +20,235 @@ from typing import NamedTuple
 import psutil
 
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.stack.state import write_private
+
+Command = Sequence[str | Path]
+AIRFLOW_DAEMONS = ("api-server", "scheduler", "dag-processor", "triggerer")
+
+
+class Launch(NamedTuple):
+    """How a supervisor was started. Its environment is not recorded, since that holds secrets."""
+
+    command: list[str]
+    cores: list[int]
+
+
+class Restarts(NamedTuple):
+    """What a supervisor has recorded of its service."""
+
+    # None between two lives.
+    service_pid: int | None = None
+    deaths: int = 0
+    # The deaths since the service last had a long life.
+    in_a_row: int = 0
+    # What ended its last life, such as "ended with status 1".
+    last_cause: str = ""
+
+    def after_death(self, cause: str, was_stable: bool) -> "Restarts":
+        return Restarts(None, self.deaths + 1, 1 if was_stable else self.in_a_row + 1, cause)
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """A process that outlives the command that started it. Its pid and log are in `folder`."""
+
+    name: str
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.name}.log"
+
+    @property
+    def _pid_file(self) -> Path:
+        return self.folder / f"{self.name}.pid"
+
+    @property
+    def _restarts_file(self) -> Path:
+        return self.folder / f"{self.name}.restarts"
+
+    def supervise(
+        self, command: Command, env: Mapping[str, str] | None = None, prefix: Command = ()
+    ) -> None:
+        """Start the command under a supervisor, which starts it again when it dies or hangs.
+
+        `prefix` is a program, such as taskset, that the supervisor itself is run with.
+        """
+        supervisor: Command = [sys.executable, "-P", "-m", "cotenant.stack.supervisor.main"]
+        self.start(
+            [*prefix, *supervisor, self.name, self.folder, *command], env, is_supervised=True
+        )
+
+    def start(
+        self,
+        command: Command,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+        is_supervised: bool = False,
+    ) -> None:
+        self.stop()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            child = subprocess.Popen(
+                command,
+                env=env,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # The log marks the daemon's forks as its own, even if they redirect their output.
+                pass_fds=[*pass_fds, log.fileno()],
+                start_new_session=True,
+            )
+        identity = {"pid": child.pid, "boot": _boot_id(), "started": _start_ticks(child.pid)}
+        launch = Launch(list(map(str, command)), sorted(os.sched_getaffinity(0)))
+        self._pid_file.write_text(
+            json.dumps(identity | ({"launch": launch} if is_supervised else {}))
+        )
+
+    def pid(self) -> int | None:
+        """The process id while the daemon is alive."""
+        leader = self._session_id()
+        return leader if leader is not None and _is_alive(leader) else None
+
+    def has_died(self) -> bool:
+        """Return whether it has ended without `stop`: it was killed, or the machine restarted."""
+        return self._pid_file.exists() and self.pid() is None
+
+    def lost_launch(self) -> Launch | None:
+        """Return how its supervisor was started, if that has died since the machine's last boot."""
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            recorded = json.loads(self._pid_file.read_text())
+            if recorded["boot"] == _boot_id() and self.pid() is None:
+                return Launch(*recorded["launch"])
+        return None
+
+    def restarts(self) -> Restarts:
+        try:
+            return Restarts(*json.loads(self._restarts_file.read_text()))
+        except (OSError, ValueError, TypeError):
+            return Restarts()
+
+    def save_restarts(self, restarts: Restarts) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not end the supervisor.
+            write_private(self._restarts_file, json.dumps(restarts))
+
+    def awaits_restart(self) -> bool:
+        """Return whether its service has died, and its supervisor has not yet started it again."""
+        restarts = self.restarts()
+        return restarts.deaths > 0 and restarts.service_pid is None
+
+    def wait_until(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
+        deaths = self.restarts().deaths
+
+        def has_started() -> bool:
+            if is_ready():
+                return True
+            # One death may be an accident. A service that dies twice is set up wrongly.
+            if self.restarts().deaths >= deaths + 2:
+                self.stop(grace_s=0)
+            if self.pid() is None:
+                raise self._failure("stopped while starting")
+            return False
+
+        if not wait_until(has_started, timeout_s, poll_s=0.25):
+            raise self._failure(f"was not ready after {timeout_s:.0f} s")
+
+    def stop(self, first_signal: int = signal.SIGTERM, grace_s: float = 5) -> None:
+        """Ends the daemon and all that it started, even if the daemon itself has died."""
+        # Listed first: once a parent is gone, its children can no longer be traced to it.
+        family = self._family(self._session_id())
+        if pid := self.pid():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, first_signal)
+            _send(family, signal.SIGCONT)  # A stopped process would not act on the signal.
+            _wait_for_exit(family, grace_s)
+        self._kill(family | self._family(self._session_id()))
+        # Again, since a supervisor may have started its service just before it was killed.
+        self._kill(self._family(self._session_id()))
+        self._pid_file.unlink(missing_ok=True)
+        self._restarts_file.unlink(missing_ok=True)
+
+    def kill_leftovers(self) -> None:
+        """Kill every process of this daemon but the caller, which is its supervisor.
+
+        A worker that outlived the scheduler would keep its connection to Postgres open, and with
+        that the locks of any transaction that was under way.
+        """
+        supervisor = psutil.Process()
+        self._kill(
+            (self._family(supervisor.pid) | set(supervisor.children(recursive=True))) - {supervisor}
+        )
+
+    def _kill(self, processes: set[psutil.Process]) -> None:
+        _send(processes, signal.SIGKILL)
+        if not _wait_for_exit(processes, 10):
+            raise self._failure("could not be stopped")
+
+    def _session_id(self) -> int | None:
+        """The recorded pid, unless a reboot or another process has since taken that number."""
+        try:
+            recorded = json.loads(self._pid_file.read_text())
+            pid, boot, started = int(recorded["pid"]), recorded["boot"], recorded["started"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
+            return None
+        return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
+
+    def _family(self, session: int | None) -> set[psutil.Process]:
+        """Those that write to its log, those in its session, and the descendants of both."""
+        log = str(self.log.resolve())
+        pids = psutil.pids()
+        # Postgres gives each connection a session of its own.
+        members = {pid for pid in pids if _open_file(Path(f"/proc/{pid}/fd/2")) == log}
+        in_session = {pid for pid in pids if session and _session_of(pid) == session}
+        # The number of a session that has ended may since have gone to somebody else's.
+        if session in in_session or any(log in _open_files(pid) for pid in in_session):
+            members |= in_session
+        family: set[psutil.Process] = set()
+        for pid in members:
+            with contextlib.suppress(psutil.Error):
+                member = psutil.Process(pid)
+                family |= {member, *member.children(recursive=True)}
+        return family
+
+    def _failure(self, what: str) -> CotenantError:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
+        return CotenantError(f"{self.name} {what}. The end of {self.log}:\n{tail}")
+
+
+def stack_daemons(home: Path) -> list[Daemon]:
+    """Return every daemon that a home may have.
+
+    Airflow's come first, since their supervisors have the environment that `up` gave to Airflow.
+    """
+    return [
+        *(Daemon(name, home / "logs") for name in AIRFLOW_DAEMONS),
+        Daemon("node", home / "node"),
+        Daemon("postgres", home / "logs"),
+        Daemon("gpu-processes", home / "node"),
+    ]
+
+
+def will_be_recovered(daemon: Daemon) -> bool:
+    """Tell whether the daemon's supervisor was killed, and another is alive to restart it."""
+    return bool(daemon.lost_launch()) and any(map(Daemon.pid, stack_daemons(daemon.folder.parent)))
+
+
+def run_checked(
+    command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
+    """Runs a command to its end and returns its output; a failure carries the output's end."""
+    try:
+        done = subprocess.run(
+            command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except FileNotFoundError as error:
+        raise CotenantError(f"{command[0]} is needed, but is not installed") from error
+    if done.returncode != 0:
+        tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
+        raise CotenantError(f"{Path(command[0]).name} exited with {done.returncode}:\n{tail}")
+    return done.stdout
 
 
 def free_port(preferred: int = 0) -> int:
@@ -60,205 +287,6 @@ def _reserve(reservation: socket.socket, port: int) -> bool:
             raise
         return False
     return True
-
-
-Command = Sequence[str | Path]
-
-
-class Launch(NamedTuple):
-    """How a keeper was started. Its environment is not recorded, since that holds secrets."""
-
-    command: list[str]
-    cores: list[int]
-
-
-class Restarts(NamedTuple):
-    """What a keeper has recorded of its service."""
-
-    # None between two lives.
-    service_pid: int | None = None
-    deaths: int = 0
-    # The deaths since the service last had a long life.
-    in_a_row: int = 0
-    # What ended its last life, such as "ended with status 1".
-    last_cause: str = ""
-
-    def after_death(self, cause: str, had_long_life: bool) -> "Restarts":
-        return Restarts(None, self.deaths + 1, 1 if had_long_life else self.in_a_row + 1, cause)
-
-
-@dataclass(frozen=True)
-class Daemon:
-    """A process that outlives the command that started it. Its pid and log are in `folder`."""
-
-    name: str
-    folder: Path
-
-    @property
-    def log(self) -> Path:
-        return self.folder / f"{self.name}.log"
-
-    @property
-    def _pid_file(self) -> Path:
-        return self.folder / f"{self.name}.pid"
-
-    @property
-    def _restarts_file(self) -> Path:
-        return self.folder / f"{self.name}.restarts"
-
-    def keep(
-        self, command: Command, env: Mapping[str, str] | None = None, prefix: Command = ()
-    ) -> None:
-        """Start the command under a keeper, which starts it again when it dies or hangs.
-
-        `prefix` is a program, such as taskset, that the keeper itself is run with.
-        """
-        keeper: Command = [sys.executable, "-P", "-m", "cotenant.stack.keeper"]
-        self.start([*prefix, *keeper, self.name, self.folder, *command], env, is_kept=True)
-
-    def start(
-        self,
-        command: Command,
-        env: Mapping[str, str] | None = None,
-        pass_fds: Sequence[int] = (),
-        is_kept: bool = False,
-    ) -> None:
-        self.stop()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with self.log.open("ab") as log:
-            child = subprocess.Popen(
-                command,
-                env=env,
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                # The log marks the daemon's forks as its own, even if they redirect their output.
-                pass_fds=[*pass_fds, log.fileno()],
-                start_new_session=True,
-            )
-        identity = {"pid": child.pid, "boot": _boot_id(), "started": _start_ticks(child.pid)}
-        launch = Launch(list(map(str, command)), sorted(os.sched_getaffinity(0)))
-        self._pid_file.write_text(json.dumps(identity | ({"launch": launch} if is_kept else {})))
-
-    def pid(self) -> int | None:
-        """The process id while the daemon is alive."""
-        leader = self._session_id()
-        return leader if leader is not None and _is_alive(leader) else None
-
-    def has_died(self) -> bool:
-        """Return whether it has ended without `stop`: it was killed, or the machine restarted."""
-        return self._pid_file.exists() and self.pid() is None
-
-    def lost_launch(self) -> Launch | None:
-        """Return how its keeper was started, if that has died since the machine's last boot."""
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            recorded = json.loads(self._pid_file.read_text())
-            if recorded["boot"] == _boot_id() and self.pid() is None:
-                return Launch(*recorded["launch"])
-        return None
-
-    def restarts(self) -> Restarts:
-        try:
-            return Restarts(*json.loads(self._restarts_file.read_text()))
-        except (OSError, ValueError, TypeError):
-            return Restarts()
-
-    def note_restarts(self, restarts: Restarts) -> None:
-        with contextlib.suppress(OSError):  # A full disk must not end the keeper.
-            write_private(self._restarts_file, json.dumps(restarts))
-
-    def is_between_lives(self) -> bool:
-        """Return whether its service has died, and its keeper has not yet started it again."""
-        restarts = self.restarts()
-        return restarts.deaths > 0 and restarts.service_pid is None
-
-    def wait_until(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
-        deadline, deaths = time.monotonic() + timeout_s, self.restarts().deaths
-        while not is_ready():
-            # One death may be an accident. A service that dies twice is set up wrongly.
-            if self.restarts().deaths >= deaths + 2:
-                self.stop(grace_s=0)
-            if self.pid() is None:
-                raise self._failure("stopped while starting")
-            if time.monotonic() > deadline:
-                raise self._failure(f"was not ready after {timeout_s:.0f} s")
-            time.sleep(0.25)
-
-    def stop(self, first_signal: int = signal.SIGTERM, grace_s: float = 5) -> None:
-        """Ends the daemon and all that it started, even if the daemon itself has died."""
-        # Listed first: once a parent is gone, its children can no longer be traced to it.
-        family = self._family(self._session_id())
-        if pid := self.pid():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, first_signal)
-            _send(family, signal.SIGCONT)  # A stopped process would not act on the signal.
-            _wait_for_exit(family, grace_s)
-        self._kill(family | self._family(self._session_id()))
-        # Again, since a keeper may have started its service just before it was killed.
-        self._kill(self._family(self._session_id()))
-        self._pid_file.unlink(missing_ok=True)
-        self._restarts_file.unlink(missing_ok=True)
-
-    def end_all_but_caller(self) -> None:
-        """Kill whatever the service has left. For its keeper, between two of the service's lives.
-
-        A worker that outlived the scheduler would keep its connection to Postgres open, and with
-        that the locks of any transaction that was under way.
-        """
-        keeper = psutil.Process()
-        self._kill((self._family(keeper.pid) | set(keeper.children(recursive=True))) - {keeper})
-
-    def _kill(self, processes: set[psutil.Process]) -> None:
-        _send(processes, signal.SIGKILL)
-        if not _wait_for_exit(processes, 10):
-            raise self._failure("could not be stopped")
-
-    def _session_id(self) -> int | None:
-        """The recorded pid, unless a reboot or another process has since taken that number."""
-        try:
-            recorded = json.loads(self._pid_file.read_text())
-            pid, boot, started = int(recorded["pid"]), recorded["boot"], recorded["started"]
-        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
-            return None
-        return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
-
-    def _family(self, session: int | None) -> set[psutil.Process]:
-        """Those that write to its log, those in its session, and the descendants of both."""
-        log = str(self.log.resolve())
-        pids = psutil.pids()
-        # Postgres gives each connection a session of its own.
-        members = {pid for pid in pids if _open_file(Path(f"/proc/{pid}/fd/2")) == log}
-        in_session = {pid for pid in pids if session and _session_of(pid) == session}
-        # The number of a session that has ended may since have gone to somebody else's.
-        if session in in_session or any(log in _open_files(pid) for pid in in_session):
-            members |= in_session
-        family: set[psutil.Process] = set()
-        for pid in members:
-            with contextlib.suppress(psutil.Error):
-                member = psutil.Process(pid)
-                family |= {member, *member.children(recursive=True)}
-        return family
-
-    def _failure(self, what: str) -> CotenantError:
-        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
-        return CotenantError(f"{self.name} {what}. The end of {self.log}:\n{tail}")
-
-
-def run_checked(
-    command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None
-) -> str:
-    """Runs a command to its end and returns its output; a failure carries the output's end."""
-    try:
-        done = subprocess.run(
-            command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
-    except FileNotFoundError as error:
-        raise CotenantError(f"{command[0]} is needed, but is not installed") from error
-    if done.returncode != 0:
-        tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
-        raise CotenantError(f"{Path(command[0]).name} exited with {done.returncode}:\n{tail}")
-    return done.stdout
 
 
 def _boot_id() -> str:
@@ -311,9 +339,7 @@ def _send(processes: set[psutil.Process], number: int) -> None:
 
 
 def _wait_for_exit(processes: set[psutil.Process], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while any(process.is_running() and _is_alive(process.pid) for process in processes):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
+    def have_exited() -> bool:
+        return not any(each.is_running() and _is_alive(each.pid) for each in processes)
+
+    return bool(wait_until(have_exited, timeout_s, poll_s=0.05))

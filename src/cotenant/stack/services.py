@@ -4,16 +4,17 @@ import os
 
 from cotenant.common.errors import CotenantError
 from cotenant.common.paths import home_dir, own_command
+from cotenant.common.retry import wait_until
 from cotenant.config.catalogue import template_folders
-from cotenant.stack.processes import Daemon
-from cotenant.stack.revival import await_revival
-from cotenant.stack.state import ANALYST_ROLE, StackState, not_running
+from cotenant.stack.processes import Daemon, will_be_recovered
+from cotenant.stack.state import ANALYST_ROLE, StackState
 
 POSTGRES = "postgres"
 API_SERVER = "api-server"
 DAG_PROCESSOR = "dag-processor"
 SCHEDULER = "scheduler"
 AIRFLOW_SERVICES = (API_SERVER, SCHEDULER, DAG_PROCESSOR, "triggerer")
+_RECOVERY_LIMIT_S = 60
 
 
 def daemon(name: str) -> Daemon:
@@ -21,15 +22,18 @@ def daemon(name: str) -> Daemon:
 
 
 def needs_start(name: str) -> bool:
-    """Return whether it is down, or has died and would wait out its keeper's pause."""
-    return daemon(name).pid() is None or daemon(name).is_between_lives()
+    """Return whether it is down, or has died and would wait out its supervisor's pause."""
+    return daemon(name).pid() is None or daemon(name).awaits_restart()
 
 
 def state_if_running(service: str, what: str) -> StackState:
-    await_revival(daemon(service))
+    if will_be_recovered(daemon(service)):
+        wait_until(daemon(service).pid, _RECOVERY_LIMIT_S, poll_s=0.25)
     state = StackState.load()
     if state is None or daemon(service).pid() is None:
-        raise not_running(what)
+        raise CotenantError(
+            f"{what} is not running in {home_dir()}. Start it with: {own_command()} up"
+        )
     return state
 
 

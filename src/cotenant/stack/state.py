@@ -12,14 +12,7 @@ from typing import Self
 
 from cotenant.common.errors import CotenantError
 from cotenant.common.files import write_whole
-from cotenant.common.paths import home_dir, own_command
-
-
-def write_private(path: Path, text: str) -> None:
-    """Write a file that only its owner can read, whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, text, private=True)
-
+from cotenant.common.paths import home_dir
 
 SUPERUSER = "postgres"
 AIRFLOW_ROLE = "airflow"
@@ -85,10 +78,10 @@ class StackState:
         return f"postgresql://{role}:{password}@127.0.0.1:{self.postgres_port}/{database}"
 
 
-def not_running(what: str) -> CotenantError:
-    return CotenantError(
-        f"{what} is not running in {home_dir()}. Start it with: {own_command()} up"
-    )
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, text, private=True)
 
 
 def _state_file() -> Path:

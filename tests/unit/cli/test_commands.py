@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 import yaml
 
+from cotenant.cli.main import COMMANDS, load_command
 from cotenant.reporting.formats import Format, print_rows
 from cotenant.stack.progress import say
 
@@ -93,8 +94,11 @@ def test_a_quick_command_imports_only_the_libraries_that_it_needs(command, its_o
     program = """if True:
         import sys
         before = set(sys.modules)
-        from cotenant.cli.main import app
-        app(standalone_mode=False)
+        from cotenant.cli.main import main
+        try:
+            main()
+        except SystemExit as end:
+            assert not end.code
         new = [sys.modules[name] for name in set(sys.modules) - before]
         installed = [each for each in new if "site-packages" in getattr(each, "__file__", "")]
         print(*{each.__name__.split(".")[0] for each in installed}, file=sys.stderr)
@@ -105,6 +109,11 @@ def test_a_quick_command_imports_only_the_libraries_that_it_needs(command, its_o
     shared |= {"annotated_types", "typing_extensions", "typing_inspection"}
     assert "typer" in imported
     assert imported <= shared | its_own
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_list_of_commands_agrees_with_each_commands_own_help(command):
+    assert COMMANDS[command][1] == load_command(command).__doc__.splitlines()[0]
 
 
 def test_text_stays_text_in_every_format(capsys):

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 
+from cotenant.common.tables.table import InputFile
 from cotenant.planning.params import examples_folder, find_input, input_folders
-from cotenant.stack.preview import preview_sweep
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.stack.preview import preview
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def test_a_users_files_are_copied_to_where_the_dag_may_read_them(here):
     stale.mkdir(parents=True)
     os.utime(stale, (0, 0))
     given = {"nodes": "my data/nodes.csv", "pods": ["my data/pods.csv"]}
-    conf = preview_sweep("placement_sweep", given).hand_over()
+    conf = preview("placement_sweep", given).prepare()
     for name, own in ((conf["nodes"], "nodes.csv"), (conf["pods"][0], "pods.csv")):
         copy = find_input("nodes", name, input_folders())
         assert (copy.name, copy.read_bytes()) == (own, (here / "my data" / own).read_bytes())
@@ -58,7 +60,7 @@ def test_the_copy_of_a_cluster_holds_no_secret_of_its_pods(here):
     for pod in (each for each in cluster["items"] if each["kind"] == "Pod"):
         pod["spec"]["containers"][0]["env"] = [{"name": "TOKEN", "value": "hunter2"}]
     (here / "c.json").write_text(json.dumps(cluster))
-    preview = preview_sweep("placement_sweep", {"cluster": "c.json"})
-    [name] = preview.hand_over()["cluster"]
-    assert preview.planned.stranded["summary"]["gpu_pods"] > 0
-    assert b"hunter2" not in find_input("cluster", name, input_folders()).read_bytes()
+    [name] = preview("placement_sweep", {"cluster": "c.json"}).prepare()["cluster"]
+    copy = InputFile.read(find_input("cluster", name, input_folders()))
+    assert stranded([copy]).summary["gpu_pods"] > 0
+    assert b"hunter2" not in copy.content

@@ -19,7 +19,6 @@ from cotenant.config.templates import Workload
 from cotenant.stack import lifecycle
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.gpus import engines, survey
-from cotenant.stack.gpus import engines as first_use
 from cotenant.stack.gpus.demo import why_not_on_gpu
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.gpus.survey import survey_gpus
@@ -307,7 +306,7 @@ def test_the_old_builds_launcher_drops_only_the_flags_that_it_lacks(machine, mon
 def fetched(monkeypatch):
     things = []
     monkeypatch.setattr(engines.EngineBuild, "install", lambda build: things.append(build.engine))
-    monkeypatch.setattr(first_use, "obtain_weights", lambda model, _: things.append(model))
+    monkeypatch.setattr(engines, "obtain_weights", lambda model, _: things.append(model))
     return things
 
 
@@ -315,7 +314,7 @@ def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetch
     up()
     plan = plan_run(Catalogue(), "exclusive", {"model": DEFAULT_MODEL, "engine": "vllm"})
     assert fetched == []
-    first_use.obtain_for(plan)
+    engines.obtain_for(plan)
     assert fetched == ["vllm", plan.workload.model]
     folder = weights_folder(plan.workload.model, plan.workload.revision)
     assert plan.tenants[0].command[1:3] == ["serve", str(folder)]
@@ -333,5 +332,5 @@ def test_what_cannot_run_here_is_refused_before_any_download(machine, fetched, p
     machine.set(0, driver_version="570.86.15")
     up()
     with pytest.raises(InputError, match=reason):
-        first_use.obtain_for(plan_run(Catalogue(), "exclusive", params))
+        engines.obtain_for(plan_run(Catalogue(), "exclusive", params))
     assert fetched == []

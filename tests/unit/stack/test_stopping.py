@@ -6,8 +6,7 @@ from uuid import UUID
 import pytest
 
 from cotenant.common.errors import InputError
-from cotenant.stack.dag_runs import StartedRun
-from cotenant.stack.stopping import named, standing_alone
+from cotenant.stack.dag_runs import StartedRun, find_run, top_level_runs
 
 API = SimpleNamespace()
 MANUAL = "manual__2026-01-02T03:04:05.678+00:00"
@@ -40,15 +39,15 @@ PAGE = "http://127.0.0.1:8080/dags/compare_modes/runs/manual__2026-01-02T03%3A04
     ],
 )
 def test_every_id_that_a_command_prints_names_its_run(text, run):
-    assert named(ACTIVE, text) == run
+    assert find_run(ACTIVE, text) == run
 
 
 @pytest.mark.parametrize("text", ["abcd", "nightly"])
 def test_an_id_that_fits_two_runs_stops_neither(text):
     with pytest.raises(InputError, match="may mean any of 2"):
-        named(ACTIVE, text)
+        find_run(ACTIVE, text)
 
 
 def test_a_study_stands_for_its_own_runs():
-    assert standing_alone(ACTIVE) == [STUDY, *NIGHTLY]
-    assert standing_alone([ITS_RUN]) == [ITS_RUN]
+    assert top_level_runs(ACTIVE) == [STUDY, *NIGHTLY]
+    assert top_level_runs([ITS_RUN]) == [ITS_RUN]

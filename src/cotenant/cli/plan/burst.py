@@ -10,14 +10,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import pyarrow as pa
 import pyarrow.csv
 import typer
 
+from cotenant.cli.list_options import DECIMALS
 from cotenant.cli.options import FormatOption
-from cotenant.cli.plan.options import DECIMALS, StudyOption, measured_behaviours
+from cotenant.cli.plan.options import StudyOption, measured_behaviours
 from cotenant.cli.plan.simulations import (
     ReportOption,
     SaveOption,
@@ -28,17 +29,16 @@ from cotenant.cli.plan.simulations import (
 )
 from cotenant.common.errors import InputError
 from cotenant.common.files import whole_file, write_whole
+from cotenant.common.tables.table import InputFile
 from cotenant.common.text import printable
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.queueing import metrics as history
 from cotenant.planning.queueing.options import BurstOptions
 from cotenant.planning.queueing.simulation import Run
-from cotenant.planning.sweep import stop_if_abandoned
+from cotenant.planning.queueing.sweep import BurstSweep
+from cotenant.planning.sweep import Outcome, Simulation, stop_if_abandoned
 from cotenant.reporting.formats import Format, csv_text, print_rows, print_table
-from cotenant.stack.progress import say
-
-if TYPE_CHECKING:
-    from cotenant.planning.sweep import Outcome
+from cotenant.stack.progress import say, say_each
 
 _DETAIL = "Detail of each run"
 # Each panel of the help starts at this option.
@@ -53,6 +53,9 @@ _MAIN_FIGURES = {
     "avg_jct": "mean JCT h",
     "cluster_utilization": "utilisation",
 }
+# A queue that grows without end has snapshots that grow with the square of the jobs.
+MAX_SNAPSHOT_JOBS = 50_000_000
+_TOTALS = ("pending", "queued", "reserved", "running", "finished")
 
 
 def _with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -117,11 +120,6 @@ def burst(
 
     Times are in hours. Each list is an axis of the grid: --cluster-size 8 16.
     """
-    from cotenant.common.tables.table import InputFile
-    from cotenant.planning.queueing.sweep import BurstSweep
-    from cotenant.planning.sweep import Simulation
-    from cotenant.stack.progress import say_each
-
     set_options = {name: value for name, value in given.items() if value is not None}
     options = BurstOptions.parse(set_options, "the options")
     check_report_path(report)
@@ -153,7 +151,7 @@ def burst(
     keep(Simulation("burst", settings, inputs, used, outcomes, sweep.notes), save, report)
 
 
-def _print_summary(outcomes: "Sequence[Outcome]", cpu_modes: Sequence[str]) -> None:
+def _print_summary(outcomes: Sequence[Outcome], cpu_modes: Sequence[str]) -> None:
     first = outcomes[0].settings
     settings = [
         name
@@ -183,11 +181,6 @@ def _print_summary(outcomes: "Sequence[Outcome]", cpu_modes: Sequence[str]) -> N
 
 def _short(value: object) -> object:
     return f"{value:.6g}" if isinstance(value, float) else value
-
-
-# A queue that grows without end has snapshots that grow with the square of the jobs.
-MAX_SNAPSHOT_JOBS = 50_000_000
-_TOTALS = ("pending", "queued", "reserved", "running", "finished")
 
 
 @dataclass

@@ -5,7 +5,7 @@ What `plan place` reads: two kinds of file, or a user's own cluster.
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import typer
 
@@ -29,14 +29,17 @@ from cotenant.cli.plan.simulations import (
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
 from cotenant.common.tables.table import InputFile
+from cotenant.planning.behaviour import Behaviour
+from cotenant.planning.placement.curves import Summary, summarise
+from cotenant.planning.placement.fragmentation import CAUSES
+from cotenant.planning.placement.options import PlaceOptions
 from cotenant.planning.placement.replay import as_it_stands
+from cotenant.planning.placement.sweep import PlaceSweep
+from cotenant.planning.report.stranded import print_before_results
 from cotenant.planning.stranded.analysis import Stranded, stranded
 from cotenant.planning.stranded.files import reduced
+from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, csv_text, print_json, print_rows, print_table
-
-if TYPE_CHECKING:
-    from cotenant.planning.behaviour import Behaviour
-    from cotenant.planning.placement.curves import Summary
 
 _ALLOCATION_COLUMNS = {
     "at 100%": "allocation_at_100",
@@ -85,12 +88,6 @@ def place(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Simulate how much of a cluster's GPUs each placement policy puts to use."""
-    from cotenant.planning.placement.curves import summarise
-    from cotenant.planning.placement.options import PlaceOptions
-    from cotenant.planning.placement.sweep import PlaceSweep
-    from cotenant.planning.report.stranded import print_before_results
-    from cotenant.planning.sweep import Simulation
-
     given = {"policy": policy, "mode": mode, "repeats": repeats, "seed": seed}
     options = PlaceOptions.parse({k: v for k, v in given.items() if v is not None}, "bad option")
     check_report_path(report)
@@ -133,15 +130,15 @@ def _is_same_file(one: Path, other: Path) -> bool:
     return one.resolve() == other.resolve()
 
 
-def _heading(summary: "Summary", behaviours: "Mapping[str, Behaviour]") -> dict[str, Any]:
+def _heading(summary: Summary, behaviours: Mapping[str, Behaviour]) -> dict[str, Any]:
     behaviour = behaviours.get(summary.settings["mode"])
     measured_on = behaviour.device_kind if behaviour else None
     return {"origin": "simulated", **summary.settings, "measured_on": measured_on}
 
 
 def _print(
-    summaries: "Sequence[Summary]",
-    behaviours: "Mapping[str, Behaviour]",
+    summaries: Sequence[Summary],
+    behaviours: Mapping[str, Behaviour],
     form: Format,
     in_json: Mapping[str, Any],
 ) -> None:
@@ -162,8 +159,6 @@ def _print(
 
 
 def _print_tables(rows: Sequence[Mapping[str, Any]], has_modes: bool) -> None:
-    from cotenant.planning.placement.fragmentation import CAUSES
-
     causes = {"all": "fragmentation_at_100"} | {
         cause.replace("_", " "): f"fragmentation_{cause}_at_100"
         for cause in CAUSES
@@ -186,7 +181,7 @@ def _print_tables(rows: Sequence[Mapping[str, Any]], has_modes: bool) -> None:
 
 
 def _write_curves(
-    path: Path, summaries: "Sequence[Summary]", behaviours: "Mapping[str, Behaviour]"
+    path: Path, summaries: Sequence[Summary], behaviours: Mapping[str, Behaviour]
 ) -> None:
     rows = [_heading(each, behaviours) | dict(row) for each in summaries for row in each.curve]
     text = csv_text(list(rows[0]), [list(row.values()) for row in rows])

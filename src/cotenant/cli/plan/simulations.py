@@ -5,14 +5,23 @@ Runs a sweep in this process.
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.progress import track
 
 from cotenant.cli.options import require_writable, write_page
-
-if TYPE_CHECKING:
-    from cotenant.planning.sweep import Simulation
+from cotenant.cli.warehouse_access import warehouse_url
+from cotenant.common.paths import own_command
+from cotenant.planning.report.page import simulation_page
+from cotenant.planning.report.report import SimulationReport
+from cotenant.planning.simulations import with_stranded
+from cotenant.planning.store.simulations import save_simulation
+from cotenant.planning.sweep import Outcome, Simulation, Sweep, run_cases
+from cotenant.stack.progress import say
+from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.warehouse.connection import owners_engine
 
 SaveOption = Annotated[
     bool, typer.Option("--save", help="Store the results in the warehouse, labelled simulated.")
@@ -20,6 +29,9 @@ SaveOption = Annotated[
 ReportOption = Annotated[
     Path | None,
     typer.Option("--report", metavar="FILE", help="Also write a report, as one offline HTML file."),
+]
+WorkersOption = Annotated[
+    int, typer.Option(min=0, max=1024, help="How many cores to use. 0 takes them all.")
 ]
 
 
@@ -29,48 +41,23 @@ def check_report_path(path: Path | None) -> None:
         require_writable("--report", path)
 
 
-def keep(simulation: "Simulation", save: bool, report: Path | None) -> None:
+def keep(simulation: Simulation, save: bool, report: Path | None) -> None:
     """The file comes first, since it needs no warehouse."""
     if report is None and not save:
         return
-    from cotenant.planning.simulations import with_stranded
-
     simulation = with_stranded(simulation)
     if report is not None:
-        from cotenant.planning.report.page import simulation_page
-        from cotenant.planning.report.report import SimulationReport
-
         write_page("--report", report, simulation_page(SimulationReport.unsaved(simulation)))
     if save:
         _save(simulation)
 
 
-def _save(simulation: "Simulation") -> None:
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.common.paths import own_command
-    from cotenant.planning.store.simulations import save_simulation
-    from cotenant.stack.progress import say
-    from cotenant.stack.state import WAREHOUSE_ROLE
-    from cotenant.warehouse.connection import owners_engine
-
+def _save(simulation: Simulation) -> None:
     saved = save_simulation(owners_engine(warehouse_url(WAREHOUSE_ROLE)), simulation)
     say(f"Saved as the simulation {saved}. Its report: {own_command()} report {saved.hex[:8]}")
 
 
-if TYPE_CHECKING:
-    from cotenant.planning.sweep import Outcome, Sweep
-
-WorkersOption = Annotated[
-    int, typer.Option(min=0, max=1024, help="How many cores to use. 0 takes them all.")
-]
-
-
-def run_with_progress(sweep: "Sweep", workers: int) -> "list[Outcome]":
-    from rich.console import Console
-    from rich.progress import track
-
-    from cotenant.planning.sweep import run_cases
-
+def run_with_progress(sweep: Sweep, workers: int) -> list[Outcome]:
     cases = range(len(sweep.cases))
     return list(
         track(

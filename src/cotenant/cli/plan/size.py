@@ -3,19 +3,26 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from cotenant.cli.options import FormatOption
 from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, keep
+from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import InputError
+from cotenant.common.paths import own_command
+from cotenant.common.tables.table import InputFile
+from cotenant.exchange.importers.published import published_study, sizing_tables
+from cotenant.planning.report.sizing import print_fleet
+from cotenant.planning.sizing.configurations import Source
+from cotenant.planning.sizing.demand import Demand, read_demands
+from cotenant.planning.sizing.fleet import Prices, size_fleet
+from cotenant.planning.sizing.summary_table import read_summary
+from cotenant.planning.store.measurements import latest_measured, read_sources
+from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_note
-
-if TYPE_CHECKING:
-    from cotenant.common.tables.table import InputFile
-    from cotenant.planning.sizing.configurations import Source
-    from cotenant.planning.sizing.demand import Demand
+from cotenant.warehouse.reading import connect
 
 _DEMAND, _SLO, _BASIS = "Demand", "SLO and price", "Measurements"
 
@@ -70,12 +77,6 @@ def size(
     report: ReportOption = None,
 ) -> None:
     """The devices, cost, energy and headroom that a demand needs under each mode."""
-    from cotenant.common.paths import own_command
-    from cotenant.common.tables.table import InputFile
-    from cotenant.planning.report.sizing import print_fleet
-    from cotenant.planning.sizing.fleet import Prices, size_fleet
-    from cotenant.planning.sweep import Simulation
-
     check_report_path(report)
     if not 0 <= min_tau_minutes <= 1e7:
         raise InputError(f"--min-tau-minutes: expected 0 or more, got {min_tau_minutes:g}")
@@ -108,9 +109,7 @@ def size(
         )
 
 
-def _demands(file: "InputFile | None", given: dict[str, Any]) -> "list[Demand]":
-    from cotenant.planning.sizing.demand import Demand, read_demands
-
+def _demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:
     if file is None:
         return [Demand.parse(given, "the demand")]
     demands, ignored = read_demands(file, given)
@@ -121,31 +120,21 @@ def _demands(file: "InputFile | None", given: dict[str, Any]) -> "list[Demand]":
     return demands
 
 
-def _table_of_published(studies: Sequence[str], demands: "Sequence[Demand]") -> str | None:
+def _table_of_published(studies: Sequence[str], demands: Sequence[Demand]) -> str | None:
     """A published study's runs at a request rate are in its table."""
-    from cotenant.exchange.importers.published import sizing_tables
-
     is_asked = len(studies) == 1 and all(each.rate for each in demands)
     return studies[0] if is_asked and studies[0] in sizing_tables() else None
 
 
-def _table_sources(table: str, demands: "Sequence[Demand]") -> "tuple[InputFile, list[Source]]":
-    from cotenant.common.tables.table import InputFile
-    from cotenant.exchange.importers.published import published_study, sizing_tables
-    from cotenant.planning.sizing.summary_table import read_summary
-
+def _table_sources(table: str, demands: Sequence[Demand]) -> tuple[InputFile, list[Source]]:
     bundled = sizing_tables().get(table)
     file = InputFile(table, bundled.read_bytes()) if bundled else InputFile.read(Path(table))
     return file, read_summary(file, demands, published_study(table).credit if bundled else None)
 
 
 def _stored_sources(
-    studies: Sequence[str], site: str | None, demands: "Sequence[Demand]"
-) -> "list[Source]":
-    from cotenant.cli.warehouse_access import find_or_import, warehouse_url
-    from cotenant.planning.store.measurements import latest_measured, read_sources
-    from cotenant.warehouse.reading import connect
-
+    studies: Sequence[str], site: str | None, demands: Sequence[Demand]
+) -> list[Source]:
     url = warehouse_url()
     named = [find_or_import(url, each) for each in studies]
     with connect(url) as connection:

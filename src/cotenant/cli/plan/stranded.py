@@ -10,6 +10,10 @@ from cotenant.cli.options import FormatOption, KubeconfigOption
 from cotenant.cli.plan.options import ClusterOption, SiteOption, own_cluster
 from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, keep
 from cotenant.common.errors import InputError
+from cotenant.planning.report.stranded import print_notes, print_stranded
+from cotenant.planning.stranded import analysis
+from cotenant.planning.stranded.fit import PENDING_COLUMNS
+from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_json, print_rows
 
 
@@ -34,11 +38,6 @@ def stranded(
     report: ReportOption = None,
 ) -> None:
     """Say how much of your cluster's GPU capacity is stranded, and why. It changes nothing."""
-    from cotenant.planning.report.stranded import print_notes, print_stranded
-    from cotenant.planning.stranded import analysis
-    from cotenant.planning.stranded.fit import PENDING_COLUMNS
-    from cotenant.planning.sweep import Simulation
-
     check_report_path(report)
     if (file := own_cluster(cluster, site, kubeconfig)) is None:
         raise InputError("name a cluster, by --cluster FILE, --site NAME or --kubeconfig FILE")

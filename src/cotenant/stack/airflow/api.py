@@ -1,6 +1,5 @@
 """A client of Airflow's REST API, which is all that the commands use to reach Airflow."""
 
-import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -11,6 +10,7 @@ import httpx
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import bundled_dir, own_command
+from cotenant.common.retry import wait_until
 from cotenant.stack.services import API_SERVER
 from cotenant.stack.state import AIRFLOW_USER, StackState
 
@@ -72,16 +72,11 @@ class AirflowApi:
                 if not times.get(name) or datetime.fromisoformat(times[name]) < parsed_since
             ]
 
-        deadline = time.monotonic() + _PARSE_LIMIT_S
-        while stale := not_yet_parsed():
-            if time.monotonic() > deadline:
-                errors = [
-                    error["stack_trace"] for error in self.get("/importErrors")["import_errors"]
-                ]
-                raise CotenantError(
-                    "\n".join([f"Airflow did not load {', '.join(stale)}", *errors])
-                )
-            time.sleep(0.5)
+        if not wait_until(lambda: not not_yet_parsed(), _PARSE_LIMIT_S, poll_s=0.5) and (
+            stale := not_yet_parsed()
+        ):
+            errors = [error["stack_trace"] for error in self.get("/importErrors")["import_errors"]]
+            raise CotenantError("\n".join([f"Airflow did not load {', '.join(stale)}", *errors]))
 
     def trigger(self, dag_id: str, conf: Mapping[str, object]) -> dict[str, Any]:
         body = {"logical_date": None, "conf": conf}

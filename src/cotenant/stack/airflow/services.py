@@ -13,7 +13,7 @@ from psycopg import sql
 from cotenant.common.paths import bundled_dir, home_dir
 from cotenant.config.catalogue import extra_template_folders
 from cotenant.config.site import CLUSTER_CONN_ID
-from cotenant.stack import airflow_main
+from cotenant.stack.airflow import main
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.postgres import AIRFLOW_TRANSACTION_LIMITS
 from cotenant.stack.processes import run_checked
@@ -27,7 +27,7 @@ from cotenant.stack.state import (
 )
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID
 
-_AIRFLOW = [sys.executable, "-m", airflow_main.__name__]
+_AIRFLOW = [sys.executable, "-m", main.__name__]
 # Without this flag, each would open a port for its logs.
 _ARGUMENTS = {"scheduler": ["--skip-serve-logs"], "triggerer": ["--skip-serve-logs"]}
 # The user's own Airflow and cluster settings must not leak into ours.
@@ -66,7 +66,7 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
         "scheduler": {
             # Short, since the device idles between tasks; no shorter, since each loop costs CPU.
             "scheduler_idle_sleep_time": 0.4,
-            # These two are backstops: the keeper notices a dead scheduler or worker much sooner.
+            # These two are backstops: the supervisor notices a dead scheduler or worker sooner.
             # A task's heartbeats also stop while the API server restarts, which it must outlast.
             "orphaned_tasks_check_interval": 15,
             "task_instance_heartbeat_timeout": 120,
@@ -139,7 +139,7 @@ def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]
     for name in AIRFLOW_SERVICES:
         if needs_start(name):
             service = [*_AIRFLOW, name, *_ARGUMENTS.get(name, [])]
-            daemon(name).keep(service, env, prefix=pinned)
+            daemon(name).supervise(service, env, prefix=pinned)
 
 
 def stop_airflow() -> None:

@@ -5,11 +5,11 @@ import hashlib
 import json
 import os
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.stack.node.layout import StateFolder
 from cotenant.stack.state import write_private
 
@@ -113,15 +113,17 @@ def remove_cgroups(state: StateFolder) -> None:
         folders = [Path(folder) for folder in json.loads(state.cgroup_record.read_text())]
     except FileNotFoundError:
         return
+
+    def are_removed() -> bool:
+        folders[:] = [folder for folder in folders if not _remove_tree(folder)]
+        return not folders
+
     # A cgroup stays busy for a moment after its last process has died.
-    deadline = time.monotonic() + 10
-    while remaining := [folder for folder in folders if not _remove_tree(folder)]:
-        if time.monotonic() > deadline:
-            raise CotenantError(
-                f"Could not remove the cgroup {remaining[0]}. Stop the node as the user who "
-                "started it, after ending any process that is listed in its cgroup.procs files."
-            )
-        time.sleep(0.05)
+    if not wait_until(are_removed, timeout_s=10, poll_s=0.05):
+        raise CotenantError(
+            f"Could not remove the cgroup {folders[0]}. Stop the node as the user who "
+            "started it, after ending any process that is listed in its cgroup.procs files."
+        )
     state.cgroup_record.unlink()
 
 

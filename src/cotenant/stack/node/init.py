@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from cotenant.common.errors import CotenantError
-from cotenant.stack.node import api, cgroups, layout, namespaces, runtime
-from cotenant.stack.node import kubernetes as control_plane
-from cotenant.stack.node import kubernetes as kubelet
+from cotenant.stack.node import api, cgroups, kubernetes, layout, namespaces, runtime
 from cotenant.stack.node.image import image_archive
 from cotenant.stack.node.kubernetes import kubeconfig_text
 from cotenant.stack.node.layout import Plan
@@ -24,6 +22,9 @@ from cotenant.stack.node.namespaces import Namespace, unshare
 from cotenant.stack.node.network import create_network, start_relay
 from cotenant.stack.processes import run_checked
 from cotenant.stack.state import write_private
+
+# Nothing is inherited: the caller's proxy or ETCD_* settings would misdirect the daemons.
+_ENV = {"PATH": f"{layout.BIN_DIR}:{layout.SYSTEM_PATH}", "HOME": str(layout.RUN_DIR)}
 
 
 class Supervisor:
@@ -61,10 +62,6 @@ class Supervisor:
         lines = self._log(name).read_text(errors="replace").splitlines()[-8:]
         tail = "\n".join(line[:400] for line in lines)
         return CotenantError(f"{name} exited with {code}. The end of {self._log(name)}:\n{tail}")
-
-
-# Nothing is inherited: the caller's proxy or ETCD_* settings would misdirect the daemons.
-_ENV = {"PATH": f"{layout.BIN_DIR}:{layout.SYSTEM_PATH}", "HOME": str(layout.RUN_DIR)}
 
 
 def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
@@ -106,15 +103,15 @@ def _install_programs(plan: Plan) -> None:
 
 
 def _write_settings(plan: Plan) -> None:
-    write_private(control_plane.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
-    write_private(kubelet.CONFIG_FILE, kubelet.config_text(plan))
+    write_private(kubernetes.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
+    write_private(kubernetes.KUBELET_CONFIG, kubernetes.kubelet_config_text(plan))
     write_private(runtime.CONFIG_FILE, runtime.config_text(plan))
 
 
 def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket) -> NoReturn:
     supervisor = Supervisor(state.logs, _ENV)
-    api_server = [*control_plane.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
-    for command in (control_plane.ETCD, api_server, runtime.COMMAND):
+    api_server = [*kubernetes.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
+    for command in (kubernetes.ETCD, api_server, runtime.COMMAND):
         supervisor.start(command)
 
     archive = layout.INNER_STATE.scratch / "image.tar"
@@ -127,7 +124,7 @@ def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket)
         api.forget_last_boot(client)
     # Only now, so that no caller sees what the last boot left.
     start_relay(listener, layout.API_PORT)
-    for command in (kubelet.COMMAND, control_plane.CONTROLLER_MANAGER, control_plane.SCHEDULER):
+    for command in (kubernetes.KUBELET, kubernetes.CONTROLLER_MANAGER, kubernetes.SCHEDULER):
         supervisor.start(command)
     supervisor.watch()
 

@@ -89,6 +89,15 @@ CONTROLLER_MANAGER = [
 ]
 
 SCHEDULER = ["kube-scheduler", *_CONTROLLER_FLAGS]
+KUBELET_CONFIG = CONFIG_DIR / "kubelet.json"
+KUBELET = [
+    "kubelet",
+    f"--config={KUBELET_CONFIG}",
+    f"--kubeconfig={KUBECONFIG}",
+    f"--root-dir={INNER_STATE.scratch}/kubelet",
+    f"--hostname-override={NODE_NAME}",
+    f"--node-ip={NODE_IP}",
+]
 
 
 def kubeconfig_text(state: StateFolder, port: int) -> str:
@@ -112,23 +121,7 @@ def kubeconfig_text(state: StateFolder, port: int) -> str:
     )
 
 
-def _embedded(file: Path) -> str:
-    return base64.b64encode(file.read_bytes()).decode()
-
-
-CONFIG_FILE = CONFIG_DIR / "kubelet.json"
-
-COMMAND = [
-    "kubelet",
-    f"--config={CONFIG_FILE}",
-    f"--kubeconfig={KUBECONFIG}",
-    f"--root-dir={INNER_STATE.scratch}/kubelet",
-    f"--hostname-override={NODE_NAME}",
-    f"--node-ip={NODE_IP}",
-]
-
-
-def config_text(plan: Plan) -> str:
+def kubelet_config_text(plan: Plan) -> str:
     config = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -163,3 +156,7 @@ def config_text(plan: Plan) -> str:
         "localStorageCapacityIsolation": False,
     }
     return json.dumps(config, indent=2)
+
+
+def _embedded(file: Path) -> str:
+    return base64.b64encode(file.read_bytes()).decode()

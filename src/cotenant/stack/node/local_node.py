@@ -107,7 +107,7 @@ class LocalNode:
         path.parent.chmod(0o755)
         path.unlink(missing_ok=True)
         module = "cotenant.stack.node.gpu_processes"
-        self._gpu_processes.keep([sys.executable, "-P", "-m", module, str(path)])
+        self._gpu_processes.supervise([sys.executable, "-P", "-m", module, str(path)])
         self._gpu_processes.wait_until(path.exists, _RECOVERY_TIMEOUT_S)
 
     def stop(self) -> None:
@@ -167,7 +167,7 @@ class LocalNode:
         self.daemon.log.unlink(missing_ok=True)  # A failure then shows this boot alone.
         scope = scope_command(plan.rootless) if plan.in_systemd_scope else []
         init = [sys.executable, "-P", "-m", "cotenant.stack.node.init", str(self._state.root)]
-        self.daemon.keep([*scope, *init])
+        self.daemon.supervise([*scope, *init])
 
     def _wait_for_pods(self, plan: Plan, timeout_s: float) -> None:
         from cotenant.stack.node import api

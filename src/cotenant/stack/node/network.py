@@ -15,6 +15,7 @@ from cotenant.stack.processes import run_checked
 from cotenant.stack.state import write_private
 
 NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
+_CHUNK_BYTES = 256 * 1024
 
 
 def create_network(env: Mapping[str, str]) -> None:
@@ -27,16 +28,13 @@ def create_network(env: Mapping[str, str]) -> None:
         f"link set {BRIDGE} up",
     ):
         run_checked(["ip", *arguments.split()], env)
-    write_private(NETWORK_FILE, network_text())
+    write_private(NETWORK_FILE, _network_text())
 
 
-def network_text() -> str:
+def _network_text() -> str:
     addresses = {"type": "host-local", "ranges": [[{"subnet": POD_SUBNET, "gateway": NODE_IP}]]}
     bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": addresses}
     return json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})
-
-
-_CHUNK_BYTES = 256 * 1024
 
 
 def start_relay(listener: socket.socket, port: int) -> None:

@@ -36,16 +36,6 @@ _PROGRAMS = {
     ),
     "lib/cni": ("bridge", "host-local", "loopback"),
 }
-
-
-def obtain_kubernetes() -> dict[str, str]:
-    """Each program's path, by its name."""
-    prefix = conda_environment("kubernetes", _PACKAGES)
-    return {
-        name: str(prefix / folder / name) for folder, names in _PROGRAMS.items() for name in names
-    }
-
-
 _CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr")
 _OLDEST = (1, 6)  # The first with version 1 of the kubelet's runtime interface.
 _INSTALL_COMMANDS = {
@@ -54,6 +44,14 @@ _INSTALL_COMMANDS = {
     "zypper": "sudo zypper install containerd containerd-ctr",
     "pacman": "sudo pacman -S containerd",
 }
+
+
+def obtain_kubernetes() -> dict[str, str]:
+    """Each program's path, by its name."""
+    prefix = conda_environment("kubernetes", _PACKAGES)
+    return {
+        name: str(prefix / folder / name) for folder, names in _PROGRAMS.items() for name in names
+    }
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from cotenant.stack.node.layout import (
     Plan,
 )
 from cotenant.stack.node.network import NETWORK_FILE
-from cotenant.stack.node.network import network_text as network_text  # Released under this name.
 
 CONFIG_FILE = CONFIG_DIR / "containerd.toml"
 ROOTLESS_RUNC = BIN_DIR / "rootless-runc"

@@ -41,6 +41,7 @@ from cotenant.kube.trial_pods import (
     require_plain_pod,
 )
 
+_NAMESPACE = "cotenant"
 _PROVISIONAL = "being_discovered"
 _RUNTIME_CLASS = "nvidia"
 # Where Google's driver installer leaves the driver, and where Google's plugin would mount it.
@@ -70,16 +71,15 @@ def discover_site(
     `given` are the keys that the user knows already. They are kept, and never tried another way.
     Consent, such as `may_change`, is in the result only if it was given.
     """
-    own = match_keys("key", given, set(Site.model_fields) - {"name", "node", "devices"})
-    base = {"namespace": "cotenant", "node": node}
-    # The way to the GPUs may be incomplete until the platform is known.
-    cluster = connect(_provisional(base | own | {"gpu_access": "variable"}))
+    own = _given_keys(given)
+    cluster = connect(_site_for_connecting(node, own))
     found = existing_node(cluster, node)
     signs = recognise(found, cluster.pods_on(node))
     tell(f"{node} is a node of {signs}.")
     keys: Keys = {
         "description": f"The GPUs of {node}, on {signs}.",
-        **base,
+        "namespace": _NAMESPACE,
+        "node": node,
         "platform": signs.platform,
     }
     keys |= _placement(found) | ({"driver_folder": _GKE_DRIVER} if signs.platform == "gke" else {})
@@ -107,12 +107,11 @@ def discover_by_labels(
     pairs = [each.partition("=") for each in selector.split(",")]
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InputError(f"labels are written KEY=VALUE,KEY=VALUE; got {selector!r}")
-    own = match_keys("key", given, set(Site.model_fields) - {"name", "node", "devices"})
+    own = _given_keys(given)
     labels = {key.strip(): value.strip() for key, _, value in pairs}
-    base = {"namespace": "cotenant", "node": UNCHOSEN_NODE, "gpu_access": "variable"}
-    labels |= _provisional(own | base).node_selector
+    labels |= _site_for_connecting(UNCHOSEN_NODE, own).node_selector
     own.pop("node_selector", None)
-    unplaced = _provisional(own | base | {"node_selector": labels})
+    unplaced = _site_for_connecting(UNCHOSEN_NODE, own | {"node_selector": labels})
     node = with_chosen_node(connect(unplaced), unplaced).node
     keys = discover_site(node, own, connect, tell)
     del keys["node"]
@@ -140,6 +139,19 @@ def new_site_file(name: str) -> Path:
             f"file, which is usually in {folder}"
         )
     return folder / f"{name}.yaml"
+
+
+def _given_keys(given: Mapping[str, Any]) -> Keys:
+    """Return the site keys that the user gave, refusing those that only discovery may set."""
+    return match_keys("key", given, set(Site.model_fields) - {"name", "node", "devices"})
+
+
+def _site_for_connecting(node: str, given: Keys) -> Site:
+    """Return a provisional site that is complete enough to reach the cluster.
+
+    The user's `gpu_access` is set aside, since it may need keys that depend on the platform.
+    """
+    return _provisional({"namespace": _NAMESPACE, "node": node, **given, "gpu_access": "variable"})
 
 
 def _provisional(keys: Keys) -> Site:

@@ -25,31 +25,6 @@ from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.node import inspect_host
 
-
-def site_meters(site: Site) -> str:
-    power, queries = site.power, site.power.prometheus
-    meters = [
-        *["NVML"] * (site.device.kind == "gpu"),
-        *["RAPL, if the node has it"] * power.reads_rapl(site.device.kind),
-        *(f"{name} from Prometheus" for name in (queries.meters if queries else ())),
-    ]
-    if not meters:
-        return "none, so power_model cannot run; name one under power.prometheus.meters"
-    clocks = "allowed" if power.may_lock_clocks else "not allowed"
-    return f"power_model reads {'; '.join(meters)}. Clock steps are {clocks}"
-
-
-def local_meters(site: Site) -> str:
-    counter = Path(site.power.rapl_path, "powercap/intel-rapl/intel-rapl:0/energy_uj")
-    try:
-        counter.read_text()
-    except PermissionError:
-        return "only root may read RAPL here, so power_model needs root or a Prometheus meter"
-    except OSError:
-        return "this machine has no RAPL, so power_model needs a Prometheus meter"
-    return "power_model reads RAPL"
-
-
 _NEEDED_MEMORY_GIB = 4
 _NEEDED_DISK_GIB = 6
 
@@ -106,6 +81,30 @@ def diagnose_gpus(survey: Survey) -> Iterator[Diagnosis]:
         else:
             how = f"after `up`, doctor --site {EMBEDDED_GPU_SITE} starts a pod for it"
             yield Diagnosis(f"mode {name}", "info", f"not tried: {how}")
+
+
+def site_meters(site: Site) -> str:
+    power, queries = site.power, site.power.prometheus
+    meters = [
+        *["NVML"] * (site.device.kind == "gpu"),
+        *["RAPL, if the node has it"] * power.reads_rapl(site.device.kind),
+        *(f"{name} from Prometheus" for name in (queries.meters if queries else ())),
+    ]
+    if not meters:
+        return "none, so power_model cannot run; name one under power.prometheus.meters"
+    clocks = "allowed" if power.may_lock_clocks else "not allowed"
+    return f"power_model reads {'; '.join(meters)}. Clock steps are {clocks}"
+
+
+def local_meters(site: Site) -> str:
+    counter = Path(site.power.rapl_path, "powercap/intel-rapl/intel-rapl:0/energy_uj")
+    try:
+        counter.read_text()
+    except PermissionError:
+        return "only root may read RAPL here, so power_model needs root or a Prometheus meter"
+    except OSError:
+        return "this machine has no RAPL, so power_model needs a Prometheus meter"
+    return "power_model reads RAPL"
 
 
 def _diagnose_host(site: Site) -> Iterator[Diagnosis]:

@@ -61,6 +61,36 @@ from cotenant.stack.site_setup.local_doctor import Diagnosis
 
 # Those of a run's checks that need neither an engine nor the collector.
 _CHECKS: tuple[CheckName, ...] = ("memory_seen", "sms_seen", "memory_cap")
+_OWNER = "cotenant doctor"
+_SETTINGS = {
+    "plugin": "device plugin",
+    "plugin_config": "plugin config",
+    "mig_layout": "MIG layout",
+}
+
+
+def diagnose_model_cache(
+    plans: Iterable[RunPlan], run_trial: Callable[..., list[str]]
+) -> Iterator[Diagnosis]:
+    """Yield one result for each different user and model among `plans`.
+
+    `run_trial(pod, program, *arguments)` returns the lines that a Python program prints in a pod.
+    """
+    trials = {access: plan for plan in plans if (access := cache_access(plan))}
+    for access, plan in trials.items():
+        pod = cache_trial_pod(plan, AttemptId(uuid4(), 1), access)
+        try:
+            problem = cache_problem(access, run_trial(pod, CACHE_PROGRAM, *access.arguments))
+        except CotenantError as error:
+            yield Diagnosis(_NAME, "failed", f"it was not tried as user {access.user}: {error}")
+            continue
+        if not problem:
+            yield Diagnosis(_NAME, "ok", f"user {access.user} can {access.action} it")
+        elif operator_may_grant(plan, access):
+            note = "The operator's `fsGroup` does so by itself on block storage, but not on NFS"
+            yield Diagnosis(_NAME, "warning", f"{problem}. {note}")
+        else:
+            yield Diagnosis(_NAME, "failed", problem)
 
 
 def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventory | None) -> str:
@@ -152,38 +182,6 @@ def _problems(view: TenantView) -> Iterator[str]:
 
 
 _NAME = "model cache"
-
-
-def diagnose_model_cache(
-    plans: Iterable[RunPlan], run_trial: Callable[..., list[str]]
-) -> Iterator[Diagnosis]:
-    """Yield one result for each different user and model among `plans`.
-
-    `run_trial(pod, program, *arguments)` returns the lines that a Python program prints in a pod.
-    """
-    trials = {access: plan for plan in plans if (access := cache_access(plan))}
-    for access, plan in trials.items():
-        pod = cache_trial_pod(plan, AttemptId(uuid4(), 1), access)
-        try:
-            problem = cache_problem(access, run_trial(pod, CACHE_PROGRAM, *access.arguments))
-        except CotenantError as error:
-            yield Diagnosis(_NAME, "failed", f"it was not tried as user {access.user}: {error}")
-            continue
-        if not problem:
-            yield Diagnosis(_NAME, "ok", f"user {access.user} can {access.action} it")
-        elif operator_may_grant(plan, access):
-            note = "The operator's `fsGroup` does so by itself on block storage, but not on NFS"
-            yield Diagnosis(_NAME, "warning", f"{problem}. {note}")
-        else:
-            yield Diagnosis(_NAME, "failed", problem)
-
-
-_OWNER = "cotenant doctor"
-_SETTINGS = {
-    "plugin": "device plugin",
-    "plugin_config": "plugin config",
-    "mig_layout": "MIG layout",
-}
 
 
 class Verdict(NamedTuple):

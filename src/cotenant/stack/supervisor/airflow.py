@@ -1,10 +1,11 @@
-"""Finds out whether Airflow's services do their work, for their keepers and for `status`.
+"""Finds out whether Airflow's services do their work, for their supervisors and for `status`.
 
 A heartbeat does not show that. The scheduler passes over a DAG run that another session has
 locked, and hands tasks to workers that have died, and its heartbeat goes on.
 """
 
 import contextlib
+import os
 from collections.abc import Mapping
 from http.client import HTTPConnection, HTTPException
 from typing import Any, Self
@@ -14,7 +15,8 @@ import psutil
 import psycopg
 
 from cotenant.config.identity import JANITOR_DAG_ID
-from cotenant.stack.supervisor.service import START_UP_LIMIT_S, Problem
+from cotenant.stack.processes import Daemon
+from cotenant.stack.supervisor.service import START_UP_LIMIT_S, Problem, Service
 
 _JOB_TYPES = {
     "scheduler": "SchedulerJob",
@@ -25,7 +27,7 @@ _JOB_TYPES = {
 _LATE_S = 30
 _QUEUED_LIMIT_S = 20
 _LOCK_LIMIT_S = 10
-# How long a keeper must go on seeing a problem. It outlasts a task's pause between two calls.
+# How long a supervisor must go on seeing a problem. It outlasts a task's pause between two calls.
 _CONFIRM_S = 10
 # The API server also draws the reports, and a large one can keep it from answering.
 _API_SILENCE_LIMIT_S = 90
@@ -113,7 +115,7 @@ class AirflowChecks:
             env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"].replace("+psycopg:", ":", 1),
             env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"],
             env["AIRFLOW__CORE__EXECUTOR"] == "LocalExecutor",
-            # A keeper asks again and again, and notices no death while it waits.
+            # A supervisor asks again and again, and notices no death while it waits.
             api_timeout_s=5,
         )
 
@@ -243,3 +245,22 @@ def _is_alive(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class AirflowService(Service):
+    def __init__(self, daemon: Daemon, command: list[str]) -> None:
+        super().__init__(daemon, command)
+        self._checks = AirflowChecks.from_environment(os.environ)
+
+    def can_start(self) -> bool:
+        """Wait for Postgres, so that its outage does not lengthen the pause between starts."""
+        return self._checks.has_database()
+
+    def prepare(self) -> list[str]:
+        # If this fails, Airflow finds out by itself when the job's heartbeat is 30 s old.
+        with contextlib.suppress(psycopg.Error):
+            self._checks.close_dead_jobs(self.daemon.name)
+        return self.command
+
+    def problem(self) -> Problem | None:
+        return self._checks.problem(self.daemon.name)

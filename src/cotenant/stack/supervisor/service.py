@@ -1,4 +1,4 @@
-"""What the keeper must know of a service: how to prepare its start, and how to check it."""
+"""What the supervisor must know of a service: how to prepare its start, and how to check it."""
 
 import os
 import sys
@@ -18,11 +18,11 @@ START_UP_LIMIT_S = 300
 class Problem(NamedTuple):
     # A clause, such as "its last heartbeat was 40 s ago".
     cause: str
-    # The keeper restarts the service once this has lasted so long. None if that would not help.
+    # The supervisor restarts the service once this has lasted so long. None if that would not help.
     restart_after_s: float | None = None
 
 
-class KeptService:
+class Service:
     """A service that needs no preparation, and is well for as long as its process lives."""
 
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
@@ -40,13 +40,13 @@ class KeptService:
         return None
 
     @staticmethod
-    def own_processes(main: psutil.Process) -> list[psutil.Process]:
+    def processes(main: psutil.Process) -> list[psutil.Process]:
         """Return the processes that make up the service, none of which should stay stopped."""
         return [main, *main.children(recursive=True)]
 
 
 def log(message: str) -> None:
-    """Write a line of the keeper's into its service's log."""
+    """Write a line of the supervisor's into its service's log."""
     with suppress(OSError):  # The disk may be full.
         line = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} keeper: {message}\n"
         os.write(sys.stderr.fileno(), line.encode(errors="replace"))

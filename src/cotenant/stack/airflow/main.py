@@ -1,4 +1,4 @@
-"""Airflow's command line: `python -m cotenant.stack.airflow_main ARGUMENTS`.
+"""Airflow's command line: `python -m cotenant.stack.airflow.main ARGUMENTS`.
 
 It starts quicker than Airflow's own, and leaves no fork behind when it is killed.
 """

@@ -9,14 +9,13 @@ import psutil
 
 from cotenant.common.paths import own_command
 from cotenant.stack.lifecycle import local_node
-from cotenant.stack.node.kept_node import KeptNode
 from cotenant.stack.postgres import accepts_connections
-from cotenant.stack.processes import Daemon
-from cotenant.stack.revival import will_be_revived
+from cotenant.stack.processes import Daemon, will_be_recovered
 from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState
 from cotenant.stack.supervisor.airflow import AirflowChecks
-from cotenant.stack.supervisor.service import KeptService, is_frozen
+from cotenant.stack.supervisor.node import NodeService
+from cotenant.stack.supervisor.service import Service, is_frozen
 
 
 class ServiceStatus(NamedTuple):
@@ -51,7 +50,7 @@ def service_statuses() -> list[ServiceStatus]:
     with closing(AirflowChecks(_superuser_url(state), state.airflow_url)) as checks:
         return [
             postgres,
-            status("kubernetes", node.daemon, why_not_ready, str(node.kubeconfig), kind=KeptNode)
+            status("kubernetes", node.daemon, why_not_ready, str(node.kubeconfig), kind=NodeService)
             if state.local_node or node.is_running()
             else ServiceStatus("kubernetes", "external", state.kubeconfig),
             *(
@@ -73,10 +72,10 @@ def _status(
     address: str | None,
     *,
     is_needed: bool,
-    kind: type[KeptService] = KeptService,
+    kind: type[Service] = Service,
 ) -> ServiceStatus:
-    if will_be_revived(kept):
-        return ServiceStatus(name, "restarting", address, "its keeper was killed")
+    if will_be_recovered(kept):
+        return ServiceStatus(name, "restarting", address, "its supervisor was killed")
     if kept.pid() is None:
         why = "it was killed, or the machine was restarted" if kept.has_died() else None
         why = why or ("Airflow needs it" if is_needed else None)
@@ -84,7 +83,7 @@ def _status(
     restarts = kept.restarts()
     times = f", {restarts.in_a_row} times in a row" * (restarts.in_a_row > 1)
     death = f"it {restarts.last_cause}{times}; see {kept.log}"
-    if kept.is_between_lives():
+    if kept.awaits_restart():
         return ServiceStatus(name, "restarting", address, death)
     if problem := _why_not_running(kind, restarts.service_pid) or why_unwell():
         earlier = f". Before its last start, {death}" * (restarts.deaths > 0)
@@ -92,13 +91,13 @@ def _status(
     return ServiceStatus(name, "running", address)
 
 
-def _why_not_running(kind: type[KeptService], pid: int | None) -> str | None:
+def _why_not_running(kind: type[Service], pid: int | None) -> str | None:
     """Return what the process table shows at once, and a heartbeat only after 30 s."""
     if pid is None:
         return None
     with suppress(psutil.NoSuchProcess):
         if (main := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-            stopped = next(filter(is_frozen, kind.own_processes(main)), None)
+            stopped = next(filter(is_frozen, kind.processes(main)), None)
             return f"its process {stopped.pid} has been stopped by a signal" if stopped else None
     return "its process has died"
 

@@ -1,52 +1,18 @@
-"""Commands that need no stack."""
+"""The command `analyze`, which computes metrics from a load tool's result files."""
 
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
-from uuid import UUID
 
 import typer
 
-from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
-from cotenant.reporting.formats import Format, print_json, print_rows, print_table, print_yaml
-
-
-def modes(form: FormatOption = Format.TABLE) -> None:
-    """List the ways of sharing a device."""
-    from cotenant.config.catalogue import Catalogue
-    from cotenant.config.templates import Mode
-
-    catalogue = Catalogue()
-    columns = ["name", "device_kind", "gpu_cousin", "compute_share", "memory_share", "description"]
-    found = [catalogue.get(Mode, name) for name in catalogue.names(Mode)]
-    rows = [[*(getattr(mode, name) for name in columns), [*mode.options] or None] for mode in found]
-    print_rows([*columns, "options"], rows, form)
-
-
-def render(
-    mode: Annotated[str, typer.Argument(metavar="MODE", help="As `modes` lists them.")],
-    conf: ConfOption = None,
-    assignments: SetOption = None,
-) -> None:
-    """Print a mode's tenant pods as YAML, for an example site unless you set one."""
-    from cotenant.benchmark.deploy.manifests import tenant_objects
-    from cotenant.benchmark.plan.build import plan_run
-    from cotenant.common.validation import canonical
-    from cotenant.config.catalogue import Catalogue
-    from cotenant.config.site import EXAMPLE_SITES
-    from cotenant.config.templates import Mode
-    from cotenant.kube.naming import AttemptId
-
-    given = read_params(conf, assignments)
-    if "site" in map(canonical, given):
-        from cotenant.stack.connections import catalogue_with_connections
-
-        catalogue = catalogue_with_connections()
-    else:
-        catalogue = Catalogue()
-        given["site"] = EXAMPLE_SITES[catalogue.get(Mode, mode).device_kind]
-    plan, attempt = plan_run(catalogue, mode, given), AttemptId(UUID(int=0), 1)
-    print_yaml([each for tenant in plan.tenants for each in tenant_objects(plan, attempt, tenant)])
+from cotenant.benchmark.metrics.figures import Figures
+from cotenant.benchmark.metrics.service_level import Service
+from cotenant.cli.options import FormatOption, warn
+from cotenant.config.goal import Goal
+from cotenant.exchange.tools.point_values import result_values
+from cotenant.exchange.tools.reading import read_tenants
+from cotenant.reporting.formats import Format, print_json, print_rows, print_table
 
 
 def analyze(
@@ -69,12 +35,6 @@ def analyze(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Compute a device's throughput and latency from a load tool's results."""
-    from cotenant.benchmark.metrics.figures import Figures
-    from cotenant.benchmark.metrics.service_level import Service
-    from cotenant.config.goal import Goal
-    from cotenant.exchange.tools.point_values import result_values
-    from cotenant.exchange.tools.reading import read_tenants
-
     limits = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
     goal = Goal.parse(limits | {"slo_percentile": slo_percentile}, "bad option")
     if not goal.has_slo and slo_percentile != Goal().slo_percentile:

@@ -1,4 +1,4 @@
-"""Postgres under its keeper."""
+"""Postgres under its supervisor."""
 
 import os
 from contextlib import suppress
@@ -11,7 +11,7 @@ from psycopg import pq
 
 from cotenant.stack.processes import Daemon
 from cotenant.stack.state import SUPERUSER, StackState
-from cotenant.stack.supervisor.service import KeptService, Problem, log
+from cotenant.stack.supervisor.service import Problem, Service, log
 
 _SILENCE_LIMIT_S = 30
 _IDLE_BLOCKER_LIMIT_S = 30
@@ -24,7 +24,7 @@ _END_IDLE_BLOCKERS = """
 """
 
 
-class KeptPostgres(KeptService):
+class PostgresService(Service):
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         super().__init__(daemon, command)
         os.environ["COTENANT_HOME"] = str(daemon.folder.parent)

@@ -1,4 +1,4 @@
-"""Postgres under its keeper: killed, and held up by a forgotten transaction."""
+"""Postgres under its supervisor: killed, and held up by a forgotten transaction."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -7,11 +7,11 @@ import psutil
 import psycopg
 import pytest
 
-from cotenant.stack.kept_postgres import end_idle_blockers
 from cotenant.stack.lifecycle import start_warehouse
 from cotenant.stack.postgres import accepts_connections
 from cotenant.stack.services import POSTGRES, daemon
 from cotenant.stack.state import ANALYST_ROLE, SUPERUSER, WAREHOUSE_ROLE
+from cotenant.stack.supervisor.postgres import end_idle_blockers
 from tests.support.real_stack import eventually
 from tests.support.traces import survivors
 

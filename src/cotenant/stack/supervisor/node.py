@@ -1,4 +1,4 @@
-"""The node under its keeper. When one of its daemons dies, the whole node ends and boots again."""
+"""The embedded node's health check. When one of its daemons dies, the whole node reboots."""
 
 import contextlib
 import shutil
@@ -7,16 +7,20 @@ import socket
 import psutil
 
 from cotenant.common.errors import CotenantError
+from cotenant.stack.node import api
 from cotenant.stack.node.cgroups import remove_cgroups
 from cotenant.stack.node.layout import Plan, StateFolder
 from cotenant.stack.processes import Daemon
-from cotenant.stack.supervisor.service import START_UP_LIMIT_S, KeptService, Problem
+from cotenant.stack.supervisor.service import START_UP_LIMIT_S, Problem, Service
 
-# Long, since a restart ends every pod, and tenants that take all cores slow the node's daemons.
+# The limit is long, since a restart ends every pod, and tenants that take all cores slow the node's
+# daemons.
 _NOT_READY_LIMIT_S = 90
 
 
-class KeptNode(KeptService):
+class NodeService(Service):
+    """The embedded node, which is healthy while Kubernetes reports it as Ready."""
+
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         super().__init__(daemon, command)
         self._state = StateFolder(daemon.folder)
@@ -24,21 +28,20 @@ class KeptNode(KeptService):
         self._has_been_ready = False
 
     def prepare(self) -> list[str]:
+        """Remove the last boot's cgroups and scratch files, and pass on the API's socket."""
         remove_cgroups(self._state)
         shutil.rmtree(self._state.scratch, ignore_errors=True)
         self._has_been_ready = False
-        # A socket stays in the network where it was opened: this one is the only way in. It stays
-        # open between boots, so that nothing else takes the port in the kubeconfig.
+        # A socket stays in the network namespace where it was opened, so this one is the only way
+        # into the node.
         if self._listener is None:
             self._listener = socket.create_server(("127.0.0.1", self._port()))
             self._listener.set_inheritable(True)
         return [*self.command, str(self._listener.fileno())]
 
     def problem(self) -> Problem | None:
-        from cotenant.stack.node import api
-
         with api.admin_client(self._state, self._port()) as client:
-            client.timeout = 3  # The keeper notices no death while it waits here.
+            client.timeout = 3  # The supervisor notices no death while it waits here.
             if api.node_is_ready(client):
                 self._has_been_ready = True
                 return None
@@ -46,8 +49,8 @@ class KeptNode(KeptService):
         return Problem("it is not ready", limit_s)
 
     @staticmethod
-    def own_processes(main: psutil.Process) -> list[psutil.Process]:
-        """Return the launcher, process 1 and the daemons. A pod's processes are its own affair."""
+    def processes(main: psutil.Process) -> list[psutil.Process]:
+        """Return the launcher, process 1 and the daemons, but not the processes of pods."""
         found = [main]
         with contextlib.suppress(psutil.NoSuchProcess):
             for init in main.children():
