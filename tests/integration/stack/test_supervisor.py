@@ -17,10 +17,10 @@ from tests.node.harness import eventually
 from tests.support.traces import survivors
 
 # A supervisor with short limits. Its service has a problem for as long as the file `stuck` exists.
-HASTY_KEEPER = """
+FAST_SUPERVISOR = """
 import sys
 from cotenant.stack.supervisor import main
-from cotenant.stack.kept_service import Service, Problem
+from cotenant.stack.supervisor.service import Service, Problem
 
 def problem(self):
     stuck = self.daemon.folder / "stuck"
@@ -45,8 +45,8 @@ def daemon(tmp_path):
     daemon.stop(grace_s=0)
 
 
-def keep_hastily(daemon, *command):
-    daemon.start([sys.executable, "-c", HASTY_KEEPER, daemon.name, daemon.folder, *command])
+def supervise_fast(daemon, *command):
+    daemon.start([sys.executable, "-c", FAST_SUPERVISOR, daemon.name, daemon.folder, *command])
     return service_of(daemon)
 
 
@@ -67,7 +67,7 @@ def first_fork(daemon):
     "statement", ["pass", "os.setsid()", "os.setpgid(0, 0); os.closerange(2, 100)"]
 )
 def test_a_killed_service_is_started_again_once_its_forks_have_ended(daemon, statement):
-    service = keep_hastily(daemon, sys.executable, "-I", "-S", "-c", FORKS.format(statement))
+    service = supervise_fast(daemon, sys.executable, "-I", "-S", "-c", FORKS.format(statement))
     fork = first_fork(daemon)
     service.kill()
     assert service_of(daemon, deaths=1) != service
@@ -97,7 +97,7 @@ def test_the_pause_doubles_up_to_a_limit_and_a_long_life_resets_it():
 
 
 def test_a_stuck_service_is_restarted_only_if_that_can_help(daemon):
-    service = keep_hastily(daemon, "sleep", "600")
+    service = supervise_fast(daemon, "sleep", "600")
     (daemon.folder / "stuck").write_text("None")
     service.suspend()  # Continuing it takes the supervisor several checks.
     eventually(lambda: "is continued" in daemon.log.read_text(), "it is continued", 0.02)
@@ -111,7 +111,7 @@ def test_a_stuck_service_is_restarted_only_if_that_can_help(daemon):
 
 def test_a_service_whose_child_computes_in_a_thread_is_not_taken_for_stuck(daemon):
     spin = "import threading; threading.Thread(target=exec, args=['while 1: 0']).start()"
-    service = keep_hastily(daemon, sys.executable, "-I", "-S", "-c", FORKS.format(spin))
+    service = supervise_fast(daemon, sys.executable, "-I", "-S", "-c", FORKS.format(spin))
     fork = first_fork(daemon)
     eventually(lambda: not is_busy(service), "its main process sleeps", 0.02)
     assert Service.processes(service) == [service, fork]

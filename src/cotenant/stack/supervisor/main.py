@@ -90,7 +90,7 @@ class Supervisor:
             child.wait()
 
     def _watch(self, child: subprocess.Popen[bytes]) -> str:
-        """Check the service until it ends or a problem has lasted too long, and return the cause."""
+        """Check the service until it ends or a problem lasts too long, and return the cause."""
         process = psutil.Process(child.pid)
         last: Problem | None = None
         lasted_s, checked = 0.0, time.monotonic()

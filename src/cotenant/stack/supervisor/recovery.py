@@ -38,6 +38,7 @@ def _environment(name: str) -> dict[str, str]:
         return {key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW")}
     state = StackState.load() or StackState()
     # The calling supervisor may have been started by a command that named other template folders.
+    # The first two folders, the bundled one and the home's, are always there.
     os.environ["COTENANT_TEMPLATES"] = os.pathsep.join(state.template_folders[2:])
     return airflow_environment(state, runs_kubeconfig())
 
