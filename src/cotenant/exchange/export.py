@@ -36,12 +36,12 @@ from cotenant.exchange.bundle.table_files import (
     TableData,
     write_table,
 )
-from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.bundle import Verification, verify_bundle
 from cotenant.exchange.verify.judged import judged_tables
 from cotenant.study.store.judging import RULES
 from cotenant.warehouse.artifacts import find_artifact
 from cotenant.warehouse.bulk import driver_connection
+from cotenant.warehouse.reading import Row
 from cotenant.warehouse.tables import device_samples, runs, studies
 
 

@@ -11,12 +11,12 @@ from sqlalchemy import Connection, Engine, Table, insert, or_, select
 from cotenant.common.errors import InputError
 from cotenant.common.paths import home_dir
 from cotenant.exchange.bundle.contents import PROVENANCE, STORED, Contents, raw_file
-from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.bundle import verify_bundle
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.artifacts import Artifacts
 from cotenant.warehouse.bulk import copy_rows
 from cotenant.warehouse.connection import Lock
+from cotenant.warehouse.reading import Row
 from cotenant.warehouse.tables import attempts, fault_trials, imports, points, runs, studies
 
 _COPY_BYTES = 16 * 2**20

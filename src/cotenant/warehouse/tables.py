@@ -32,7 +32,7 @@ metadata = MetaData(schema=SCHEMA)
 _Time = DateTime(timezone=True)
 
 
-def required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[Any]:
+def _required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[Any]:
     """Return a NOT NULL column."""
     return Column(name, kind, *constraints, nullable=False, **options)
 
@@ -40,12 +40,12 @@ def required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[
 def _status_columns(table: str) -> list[Any]:
     """Return the status, failure and time columns of something that starts and ends."""
     return [
-        required("status", Text),
+        _required("status", Text),
         CheckConstraint(
             "status IN ('running', 'succeeded', 'failed', 'stopped')", name=f"{table}_status"
         ),
         Column("failure", Text),
-        required("started_at", _Time, server_default=func.now()),
+        _required("started_at", _Time, server_default=func.now()),
         Column("ended_at", _Time),
     ]
 
@@ -53,8 +53,8 @@ def _status_columns(table: str) -> list[Any]:
 def _attempt_columns(*, in_key: bool = False) -> list[Any]:
     """Return the columns and the foreign key that tie a row to an attempt of a run."""
     return [
-        required("run_id", Uuid, primary_key=in_key),
-        required("attempt", Integer, primary_key=in_key),
+        _required("run_id", Uuid, primary_key=in_key),
+        _required("attempt", Integer, primary_key=in_key),
         ForeignKeyConstraint(["run_id", "attempt"], ["attempts.run_id", "attempts.attempt"]),
     ]
 
@@ -78,10 +78,10 @@ studies = Table(
     metadata,
     Column("study_id", Uuid, primary_key=True),
     Column("dag_run_id", Text),
-    required("settings", JSONB),
+    _required("settings", JSONB),
     *_status_columns("studies"),
     Column("skipped_arms", JSONB),
-    required("origin", Text, server_default="measured"),
+    _required("origin", Text, server_default="measured"),
     *(Column(name, Text) for name in ("name", "credit")),
     Column("estimated_device_s", Double),
     # The params as the user gave them. A grid or a search cannot be reconstructed from its runs.
@@ -97,10 +97,10 @@ study_slots = Table(
     metadata,
     Column("study_id", Uuid, ForeignKey("studies.study_id"), primary_key=True),
     Column("position", Integer, primary_key=True),
-    required("round", Integer),
-    required("arm", Text),
-    required("dag_id", Text),
-    required("dag_run_id", Text),
+    _required("round", Integer),
+    _required("arm", Text),
+    _required("dag_id", Text),
+    _required("dag_run_id", Text),
     UniqueConstraint("dag_id", "dag_run_id"),
 )
 
@@ -110,22 +110,22 @@ runs = Table(
     Column("run_id", Uuid, primary_key=True),
     Column("study_id", Uuid, ForeignKey("studies.study_id"), index=True),
     Column("round", Integer),
-    required("arm", Text),
-    required("attempt", Integer),
-    *(required(name, Text) for name in ("mode", "origin", "device_kind")),
+    _required("arm", Text),
+    _required("attempt", Integer),
+    *(_required(name, Text) for name in ("mode", "origin", "device_kind")),
     # An imported run may lack any of these.
     *(Column(name, Text) for name in ("dag_id", "dag_run_id", "site", "node", "device")),
     *(Column(name, Text) for name in ("model", "model_revision", "engine")),
     *(Column(name, Boolean) for name in ("prefix_caching", "load_shares_device")),
     Column("tenants", Integer),
     Column("usable_cores", Double),
-    required("planned_points", Integer),
-    required("settings", JSONB),
+    _required("planned_points", Integer),
+    _required("settings", JSONB),
     *_status_columns("runs"),
     Column("gpus", Integer),
     Column("execution", Text),
     Column("deviations", ARRAY(Text)),
-    required("planned_fault_trials", Integer, server_default="0"),
+    _required("planned_fault_trials", Integer, server_default="0"),
     Column("trace_left_out", Integer),
 )
 
@@ -134,11 +134,11 @@ attempts = Table(
     metadata,
     Column("run_id", Uuid, ForeignKey("runs.run_id"), primary_key=True),
     Column("attempt", Integer, primary_key=True),
-    required("verified", Boolean, server_default=text("false")),
-    required("versions", JSONB),
-    required("fingerprints", JSONB),
+    _required("verified", Boolean, server_default=text("false")),
+    _required("versions", JSONB),
+    _required("fingerprints", JSONB),
     Column("failure", Text),
-    required("started_at", _Time, server_default=func.now()),
+    _required("started_at", _Time, server_default=func.now()),
     Column("ended_at", _Time),
     Column("load_node", Text),
     Column("clock_offset_ms", Double),
@@ -162,16 +162,16 @@ points = Table(
     metadata,
     Column("point_id", Uuid, primary_key=True),
     *_attempt_columns(),
-    required("device", Text),
-    required("trial", Integer),
-    required("arrival", Text, server_default="closed"),
+    _required("device", Text),
+    _required("trial", Integer),
+    _required("arrival", Text, server_default="closed"),
     # Requests in flight in a closed loop, and otherwise requests per second.
-    required("load", Double),
+    _required("load", Double),
     Column("concurrency", Integer),
     # A later attempt measured this level again. The row stays, but no view shows it.
-    required("superseded", Boolean, server_default=text("false")),
-    required("digest", Text),
-    required("flags", JSONB),
+    _required("superseded", Boolean, server_default=text("false")),
+    _required("digest", Text),
+    _required("flags", JSONB),
     Column("window_start_ns", BigInteger),
     Column("window_end_ns", BigInteger),
     Column("start_spread_ms", Double),
@@ -226,12 +226,12 @@ requests = Table(
     metadata,
     Column("run_id", Uuid, primary_key=True),
     Column("request_id", Text, primary_key=True),
-    required("attempt", Integer),
+    _required("attempt", Integer),
     Column("point_id", Uuid, index=True),
-    required("tenant", Text),
-    required("is_warmup", Boolean),
-    required("start_ns", BigInteger),
-    required("end_ns", BigInteger),
+    _required("tenant", Text),
+    _required("is_warmup", Boolean),
+    _required("start_ns", BigInteger),
+    _required("end_ns", BigInteger),
     Column("error_type", Text),
     Column("error_message", Text),
     *(Column(name, Double) for name in ("ttft_ms", "itl_ms", "latency_ms")),
@@ -258,7 +258,7 @@ device_samples = Table(
     # The empty string stands for the whole device, since a primary key cannot hold NULL.
     Column("tenant", Text, primary_key=True),
     Column("sampled_at", _Time, primary_key=True),
-    required("attempt", Integer),
+    _required("attempt", Integer),
     *(Column(name, Double) for name in SAMPLE_METRICS),
     Column("missing", JSONB),
     *(Column(name, Double) for name in GPU_SAMPLE_METRICS),
@@ -271,8 +271,8 @@ evidence = Table(
     metadata,
     *_attempt_columns(in_key=True),
     *(Column(name, Text, primary_key=True) for name in ("stage", "tenant", "check_name")),
-    *(required(name, Text) for name in ("verdict", "expected", "observed", "raw")),
-    required("observed_at", _Time, server_default=func.now()),
+    *(_required(name, Text) for name in ("verdict", "expected", "observed", "raw")),
+    _required("observed_at", _Time, server_default=func.now()),
 )
 
 artifacts = Table(
@@ -280,11 +280,11 @@ artifacts = Table(
     metadata,
     *_attempt_columns(in_key=True),
     Column("name", Text, primary_key=True),
-    required("kind", Text),
-    required("uri", Text),
-    required("size_bytes", BigInteger),
-    required("sha256", Text),
-    required("stored_at", _Time, server_default=func.now()),
+    _required("kind", Text),
+    _required("uri", Text),
+    _required("size_bytes", BigInteger),
+    _required("sha256", Text),
+    _required("stored_at", _Time, server_default=func.now()),
 )
 
 
@@ -295,10 +295,10 @@ fault_trials = Table(
     metadata,
     Column("trial_id", Uuid, primary_key=True),
     *_attempt_columns(),
-    *(required(name, Text) for name in ("fault", "victim", "verdict")),
-    required("trial", Integer),
+    *(_required(name, Text) for name in ("fault", "victim", "verdict")),
+    _required("trial", Integer),
     # A later attempt repeated this trial. The row stays, but no view shows it.
-    required("superseded", Boolean, server_default=text("false")),
+    _required("superseded", Boolean, server_default=text("false")),
     Column("fired", Boolean),
     *(Column(name, Text) for name in ("reason", "proof", "device", "no_canary")),
     *(Column(name, BigInteger) for name in ("injected_ns", "watched_until_ns")),
@@ -315,9 +315,9 @@ fault_neighbours = Table(
     metadata,
     Column("trial_id", Uuid, ForeignKey("fault_trials.trial_id"), primary_key=True),
     Column("neighbour", Text, primary_key=True),
-    required("role", Text),
+    _required("role", Text),
     *(Column(name, Text) for name in ("device", "effect")),
-    required("survived", Boolean),
+    _required("survived", Boolean),
     Column("error", Text),
     *(Column(name, BigInteger) for name in ("error_code", "exit_code")),
     *(Column(name, Integer) for name in ("requests", "failed_requests", "wrong_outputs")),
@@ -335,13 +335,13 @@ imports = Table(
     # The study, or the single run that a bundle held.
     Column("subject_id", Uuid, primary_key=True),
     Column("source", Text, primary_key=True),
-    required("kind", Text),
+    _required("kind", Text),
     # The hash of the parsed values, so that a file that was only saved again counts as unchanged.
-    required("digest", Text),
+    _required("digest", Text),
     # The options that are needed to read the source in the same way again.
-    required("options", JSONB),
-    required("unused_columns", ARRAY(Text)),
-    required("imported_at", DateTime(timezone=True), server_default=func.now()),
+    _required("options", JSONB),
+    _required("unused_columns", ARRAY(Text)),
+    _required("imported_at", DateTime(timezone=True), server_default=func.now()),
 )
 
 imported_rows = Table(
@@ -351,10 +351,10 @@ imported_rows = Table(
     Column("source", Text, primary_key=True),
     Column("line", Integer, primary_key=True),
     ForeignKeyConstraint(["subject_id", "source"], ["imports.subject_id", "imports.source"]),
-    required("run_id", Uuid),
+    _required("run_id", Uuid),
     Column("point_id", Uuid),
     Column("trial_ids", ARRAY(Uuid)),
-    required("cells", JSONB),
+    _required("cells", JSONB),
 )
 
 
@@ -369,9 +369,9 @@ run_events = Table(
     # Airflow's count of how often the DAG run had been cleared by then.
     Column("clear_number", Integer, primary_key=True),
     Column("event", Text, primary_key=True),
-    *(required(name, Text) for name in ("dag_id", "dag_run_id")),
+    *(_required(name, Text) for name in ("dag_id", "dag_run_id")),
     Column("cause", Text),
-    required("noted_at", DateTime(timezone=True), server_default=func.now()),
+    _required("noted_at", DateTime(timezone=True), server_default=func.now()),
     Index("run_events_dag_run", "dag_id", "dag_run_id"),
 )
 
@@ -395,7 +395,7 @@ def _columns(kind: Any, names: str) -> list[Column[Any]]:
 
 # The studies and single runs that have been judged, each with the version of the rules used.
 judged = Table(
-    "judged", metadata, Column("subject_id", Uuid, primary_key=True), required("rules", Integer)
+    "judged", metadata, Column("subject_id", Uuid, primary_key=True), _required("rules", Integer)
 )
 
 audit = Table(
@@ -403,7 +403,7 @@ audit = Table(
     metadata,
     Column("point_id", Uuid, primary_key=True),
     Column("flag", Text, primary_key=True),
-    required("subject_id", Uuid, index=True),
+    _required("subject_id", Uuid, index=True),
     Column("reason", Text),
     Column("bars", ARRAY(Text)),
 )
@@ -413,7 +413,7 @@ slo_verdicts = Table(
     "slo_verdicts",
     metadata,
     Column("point_id", Uuid, primary_key=True),
-    required("subject_id", Uuid, index=True),
+    _required("subject_id", Uuid, index=True),
     Column("met", Boolean),
 )
 
@@ -483,8 +483,8 @@ history = Table(
     Column("run_id", Uuid, primary_key=True),
     Column("load", Double, primary_key=True),
     Column("figure", Text, primary_key=True),
-    required("series", Text, index=True),
-    required("subject_id", Uuid, index=True),
+    _required("series", Text, index=True),
+    _required("subject_id", Uuid, index=True),
     *_columns(Double, "value usual_value change_pct noise_pct"),
     Column("reference_runs", Integer),
     Column("verdict", Text),
@@ -500,10 +500,10 @@ node_jobs = Table(
     "node_jobs",
     metadata,
     Column("job_id", Uuid, primary_key=True),
-    *(required(name, Text) for name in ("kind", "dag_id", "dag_run_id")),
-    *(required(name, Text) for name in ("site", "node", "device_kind")),
-    required("attempt", Integer),
-    required("settings", JSONB),
+    *(_required(name, Text) for name in ("kind", "dag_id", "dag_run_id")),
+    *(_required(name, Text) for name in ("site", "node", "device_kind")),
+    _required("attempt", Integer),
+    _required("settings", JSONB),
     *_status_columns("node_jobs"),
     # The first failure of a step. It is separate from `failure`, which the last task recomputes
     # each time it runs.
@@ -517,8 +517,8 @@ node_job_files = Table(
     Column("job_id", Uuid, ForeignKey("node_jobs.job_id"), primary_key=True),
     Column("attempt", Integer, primary_key=True),
     Column("name", Text, primary_key=True),
-    *(required(name, Text) for name in ("kind", "sha256", "content")),
-    required("stored_at", DateTime(timezone=True), server_default=func.now()),
+    *(_required(name, Text) for name in ("kind", "sha256", "content")),
+    _required("stored_at", DateTime(timezone=True), server_default=func.now()),
 )
 
 
@@ -529,15 +529,15 @@ simulations = Table(
     "simulations",
     metadata,
     Column("simulation_id", Uuid, primary_key=True),
-    required("kind", Text),
-    required("device_kind", Text),
+    _required("kind", Text),
+    _required("device_kind", Text),
     *_status_columns("simulations"),
-    required("settings", JSON),
-    required("behaviours", JSON),
-    required("run_ids", ARRAY(Uuid)),
-    required("notes", ARRAY(Text)),
+    _required("settings", JSON),
+    _required("behaviours", JSON),
+    _required("run_ids", ARRAY(Uuid)),
+    _required("notes", ARRAY(Text)),
     Column("stranded", JSON(none_as_null=True)),
-    required("planned_cases", Integer),
+    _required("planned_cases", Integer),
     *(Column(name, Text) for name in ("dag_id", "dag_run_id")),
 )
 
@@ -546,8 +546,8 @@ simulation_inputs = Table(
     metadata,
     Column("simulation_id", Uuid, ForeignKey("simulations.simulation_id"), primary_key=True),
     Column("position", Integer, primary_key=True),
-    *(required(name, Text) for name in ("param", "name", "sha256")),
-    required("size_bytes", BigInteger),
+    *(_required(name, Text) for name in ("param", "name", "sha256")),
+    _required("size_bytes", BigInteger),
     # The content is deleted once every case has been computed.
     Column("content", LargeBinary),
 )
@@ -558,9 +558,9 @@ simulation_cases = Table(
     Column("simulation_id", Uuid, ForeignKey("simulations.simulation_id"), primary_key=True),
     Column("case_number", Integer, primary_key=True),
     # The kind is repeated here so that a view can filter on it before it casts the JSON values.
-    required("kind", Text),
-    required("device_kind", Text),
-    *(required(name, JSON) for name in ("settings", "figures", "curve")),
+    _required("kind", Text),
+    _required("device_kind", Text),
+    *(_required(name, JSON) for name in ("settings", "figures", "curve")),
 )
 
 
@@ -572,8 +572,8 @@ METER_KEY = ("job_id", "energy_source", "component")
 def _meter_columns(*, in_key: bool) -> list[Any]:
     """Return the columns and the foreign key that tie a row to a meter in `power_trainings`."""
     return [
-        required("job_id", Uuid, primary_key=in_key),
-        *(required(name, Text, primary_key=in_key) for name in METER_KEY[1:]),
+        _required("job_id", Uuid, primary_key=in_key),
+        *(_required(name, Text, primary_key=in_key) for name in METER_KEY[1:]),
         ForeignKeyConstraint(
             METER_KEY, [f"power_trainings.{name}" for name in METER_KEY], ondelete="CASCADE"
         ),
@@ -586,14 +586,14 @@ power_trainings = Table(
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
     *(Column(name, Text, primary_key=True) for name in METER_KEY[1:]),
     # The hash of the training rows and the params, which tells a repeat from a change.
-    required("digest", Text),
-    required("machine", JSONB),
-    required("extractor", Text),
-    *(required(name, ARRAY(Text)) for name in ("features", "third_party", "notes")),
+    _required("digest", Text),
+    _required("machine", JSONB),
+    _required("extractor", Text),
+    *(_required(name, ARRAY(Text)) for name in ("features", "third_party", "notes")),
     Column("failure", Text),
     *(Column(name, Text) for name in ("isolator", "isolation_note", "isolation_failure")),
     Column("idle", JSONB(none_as_null=True)),
-    required("extracted_at", DateTime(timezone=True), server_default=func.now()),
+    _required("extracted_at", DateTime(timezone=True), server_default=func.now()),
 )
 
 power_training_rows = Table(
@@ -601,10 +601,10 @@ power_training_rows = Table(
     metadata,
     *_meter_columns(in_key=True),
     Column("row_number", Integer, primary_key=True),
-    required("step", Integer),
-    *(required(name, Text) for name in ("kind", "workload")),
-    *(required(name, Double) for name in ("ended_s", "power_w")),
-    *(required(name, JSONB) for name in ("features", "background")),
+    _required("step", Integer),
+    *(_required(name, Text) for name in ("kind", "workload")),
+    *(_required(name, Double) for name in ("ended_s", "power_w")),
+    *(_required(name, JSONB) for name in ("features", "background")),
     Column("dynamic_power_w", Double),
 )
 
@@ -613,16 +613,16 @@ power_models = Table(
     metadata,
     Column("model_id", Uuid, primary_key=True),
     *_meter_columns(in_key=False),
-    *(required(name, Text) for name in ("output", "feature_group", "trainer", "status")),
-    required("features", ARRAY(Text)),
+    *(_required(name, Text) for name in ("output", "feature_group", "trainer", "status")),
+    _required("features", ARRAY(Text)),
     *(Column(name, Text) for name in ("gate", "reason")),
-    required("chosen", Boolean),
+    _required("chosen", Boolean),
     Column("extrapolates_wildly", Boolean),
     *(Column(f"{on}_mae_w", Double) for on in ("held_out", "training", "baseline")),
     *(Column(f"{on}_mape_pct", Double) for on in ("held_out", "training")),
     *(Column(name, Integer) for name in ("workloads", "clusters")),
     Column("content", Text),
-    required("trained_at", DateTime(timezone=True), server_default=func.now()),
+    _required("trained_at", DateTime(timezone=True), server_default=func.now()),
     Index("power_models_of_a_meter", *METER_KEY),
 )
 
@@ -633,9 +633,9 @@ power_predictions = Table(
         "model_id", Uuid, ForeignKey("power_models.model_id", ondelete="CASCADE"), primary_key=True
     ),
     Column("row_number", Integer, primary_key=True),
-    required("workload", Text),
-    required("cluster", Integer),
-    *(required(name, Double) for name in ("measured_w", "predicted_w")),
+    _required("workload", Text),
+    _required("cluster", Integer),
+    *(_required(name, Double) for name in ("measured_w", "predicted_w")),
 )
 
 
@@ -654,12 +654,12 @@ power_recordings = Table(
     "power_recordings",
     metadata,
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
-    *(required(name, Text) for name in ("machine_id", "node_type", "device_kind", "device_name")),
+    *(_required(name, Text) for name in ("machine_id", "node_type", "device_kind", "device_name")),
     Column("power_limit_w", Double),
-    *(required(name, JSONB) for name in ("details", "flags")),
-    required("complete", Boolean),
+    *(_required(name, JSONB) for name in ("details", "flags")),
+    _required("complete", Boolean),
     # The number of the collector's batches that have been stored.
-    required("batches", Integer),
+    _required("batches", Integer),
 )
 
 power_runs = Table(
@@ -667,17 +667,17 @@ power_runs = Table(
     metadata,
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
     # The job whose samples are used. It is `job_id` itself, unless the run only retrains.
-    required("recording_id", Uuid, ForeignKey("power_recordings.job_id")),
+    _required("recording_id", Uuid, ForeignKey("power_recordings.job_id")),
 )
 
 power_steps = Table(
     "power_steps",
     metadata,
     *_recording_key("step"),
-    *(required(name, Text) for name in ("kind", "load")),
+    *(_required(name, Text) for name in ("kind", "load")),
     Column("level", Double),
     Column("locked_core_mhz", Integer),
-    *(required(name, Double) for name in ("start_s", "end_s")),
+    *(_required(name, Double) for name in ("start_s", "end_s")),
     Column("work", Double),
     Column("work_unit", Text),
 )
@@ -686,8 +686,8 @@ power_series = Table(
     "power_series",
     metadata,
     *_recording_key("series"),
-    required("name", Text),
-    *(required(name, Boolean) for name in ("is_counter", "third_party")),
+    _required("name", Text),
+    *(_required(name, Boolean) for name in ("is_counter", "third_party")),
     # A meter has a `source`, and a feature has a `scope`.
     *(Column(name, Text) for name in ("source", "scope")),
 )
@@ -698,7 +698,7 @@ power_samples = Table(
     Column("job_id", Uuid, primary_key=True),
     Column("series", Integer, primary_key=True),
     Column("time_s", Double, primary_key=True),
-    required("value", Double),
+    _required("value", Double),
 )
 
 
@@ -723,9 +723,9 @@ probes = Table(
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), index=True),
     Column("run_id", Uuid, ForeignKey(runs.c.run_id), index=True),
     CheckConstraint("(job_id IS NULL) <> (run_id IS NULL)", name="probes_one_owner"),
-    required("attempt", Integer),
-    *(required(name, Text) for name in ("probe", "shape", "site", "device_kind")),
-    *(required(name, JSONB) for name in ("options", "addons", "template", "manifests")),
+    _required("attempt", Integer),
+    *(_required(name, Text) for name in ("probe", "shape", "site", "device_kind")),
+    *(_required(name, JSONB) for name in ("options", "addons", "template", "manifests")),
     *(Column(name, Text) for name in ("storage", "manifests_sha256")),
     *_status_columns("probes"),
 )
@@ -735,7 +735,7 @@ probe_pods = Table(
     metadata,
     Column("probe_id", Uuid, ForeignKey("probes.probe_id"), primary_key=True),
     Column("pod", Text, primary_key=True),
-    required("role", Text),
+    _required("role", Text),
     Column("node", Text, index=True),
     Column("image", Text),
     *(Column(name, _Time) for name in ("started_at", "ended_at")),
@@ -750,9 +750,9 @@ probe_log_parts = Table(
     metadata,
     *_probe_pod_columns(),
     Column("first_line", Integer, primary_key=True),
-    required("content", Text),
+    _required("content", Text),
     # The kubelet's timestamp of the part's last line, from which another task continues reading.
-    required("cursor", Text),
+    _required("cursor", Text),
 )
 
 probe_sections = Table(
@@ -760,11 +760,11 @@ probe_sections = Table(
     metadata,
     *_probe_pod_columns(),
     Column("section", Integer, primary_key=True),
-    required("step", Text),
-    required("labels", JSONB),
-    *(required(name, _Time) for name in ("started_at", "ended_at")),
+    _required("step", Text),
+    _required("labels", JSONB),
+    *(_required(name, _Time) for name in ("started_at", "ended_at")),
     Column("exit_code", Integer),
-    required("content", Text),
+    _required("content", Text),
 )
 
 probe_values = Table(
@@ -772,10 +772,10 @@ probe_values = Table(
     metadata,
     *_probe_pod_columns("probe_sections", "section"),
     Column("position", Integer, primary_key=True),
-    required("metric", Text),
-    required("value", Double),
-    required("unit", Text),
-    required("labels", JSONB),
+    _required("metric", Text),
+    _required("value", Double),
+    _required("unit", Text),
+    _required("labels", JSONB),
 )
 
 
@@ -786,8 +786,8 @@ power_pushes = Table(
     metadata,
     Column("job_id", Uuid, ForeignKey(node_jobs.c.job_id), primary_key=True),
     *(Column(name, Text, primary_key=True) for name in ("conn_id", "uri")),
-    *(required(name, Text) for name in ("kind", "sha256")),
-    required("size_bytes", BigInteger),
+    *(_required(name, Text) for name in ("kind", "sha256")),
+    _required("size_bytes", BigInteger),
     Column("pushed_at", DateTime(timezone=True)),
     Column("failure", Text),
 )
@@ -800,10 +800,10 @@ energy_splits = Table(
     metadata,
     Column("point_id", Uuid, ForeignKey("points.point_id", ondelete="CASCADE"), primary_key=True),
     # The point's energy when it was split. Late samples can change it, which outdates the split.
-    required("energy_j", Double),
+    _required("energy_j", Double),
     Column("idle_j", Double),
-    required("tenant_j", JSONB),
-    required("unattributed_j", Double),
+    _required("tenant_j", JSONB),
+    _required("unattributed_j", Double),
     Column("reason", Text),
     Column("model_id", Uuid, ForeignKey(power_models.c.model_id, ondelete="CASCADE"), index=True),
     Column("model_job_id", Uuid),
@@ -812,12 +812,14 @@ energy_splits = Table(
 )
 
 
+# --- The copies of plans, traces and pod programs that are taken when a DAG run starts.
+
 # Each content is stored once, however many studies use the same program or trace.
 frozen_contents = Table(
     "frozen_contents",
     metadata,
     Column("sha256", Text, primary_key=True),
-    required("content", LargeBinary),
+    _required("content", LargeBinary),
 )
 
 
@@ -827,5 +829,5 @@ frozen_files = Table(
     # A study, a run that belongs to no study, or a node job. Its own row is written later.
     Column("owner_id", Uuid, primary_key=True),
     Column("name", Text, primary_key=True),
-    required("sha256", Text, ForeignKey(frozen_contents.c.sha256)),
+    _required("sha256", Text, ForeignKey(frozen_contents.c.sha256)),
 )

@@ -87,6 +87,7 @@ def read_records(lines: Iterable[bytes], source: str, spool: Spool) -> RequestTa
             if not line or line.isspace():
                 continue
             try:
+                # `parse_phase` passes the bytes of a run's folder, which an editor may have saved.
                 request = _request(_decoder.decode(line.removeprefix(codecs.BOM_UTF8)))
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 raise InputError(

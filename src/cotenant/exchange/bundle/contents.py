@@ -16,8 +16,8 @@ from sqlalchemy import Table
 from cotenant.common.errors import InputError
 from cotenant.common.yaml_input import read_limited
 from cotenant.exchange.bundle.table_files import GROUPED_BY, LargeTable, TableData
-from cotenant.exchange.entries import Row
 from cotenant.warehouse import tables
+from cotenant.warehouse.reading import Row
 
 FORMAT = 1
 PROVENANCE = "provenance.json"

@@ -11,7 +11,7 @@ from cotenant.common.paths import bundled_dir
 from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id
 from cotenant.config.params import is_param
 from cotenant.exchange.bundle.contents import SETTINGS, Contents
-from cotenant.exchange.entries import Row
+from cotenant.warehouse.reading import Row
 
 
 class Rerun(NamedTuple):

@@ -32,7 +32,7 @@ from sqlalchemy.types import TypeEngine
 
 from cotenant.benchmark.metrics.records import Spool
 from cotenant.common.text import format_csv
-from cotenant.exchange.entries import Row
+from cotenant.warehouse.reading import Row
 
 # Values by column, as Parquet holds them: ids and JSON are text.
 Batch = dict[str, list[Any]]

@@ -14,12 +14,12 @@ from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import Contents, check_hashes, raw_file, table_file
 from cotenant.exchange.bundle.rerun import bundled_templates, rerun_of
 from cotenant.exchange.bundle.table_files import CsvCheck, read_parquet
-from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.findings import Findings
 from cotenant.exchange.verify.imported import check_imported
 from cotenant.exchange.verify.judged import check_judged
 from cotenant.exchange.verify.measured import check_attempt
 from cotenant.study.store.judging import RULES
+from cotenant.warehouse.reading import Row
 
 
 @dataclass

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cotenant.exchange.bundle.contents import JUDGED, LABELS, STORED, table_file
 from cotenant.exchange.bundle.table_files import LargeTable
+from cotenant.warehouse.reading import Row
 
-_Row = Mapping[str, Any]
 _TABLES = STORED | JUDGED
 # Another machine's arithmetic may differ in the last digits.
 _TOLERANCE = 1e-9
@@ -34,7 +34,7 @@ class Findings:
         """Record that something could not be recomputed, and why."""
         self.skipped[what] = why
 
-    def compare(self, table: str, stored: _Row, expected: _Row, source: str) -> None:
+    def compare(self, table: str, stored: Row, expected: Row, source: str) -> None:
         """Report each column in which a stored row differs from what `source` gives.
 
         A column that the stored row lacks is skipped, since bundles of earlier versions have fewer.
@@ -51,8 +51,8 @@ class Findings:
     def compare_all(
         self,
         table: str,
-        stored: Iterable[_Row],
-        expected: Iterable[_Row],
+        stored: Iterable[Row],
+        expected: Iterable[Row],
         source: str,
         apart_from: Collection[str] = (),
     ) -> None:
@@ -119,7 +119,7 @@ class Findings:
             del self.problems[_MAX_LISTED:]
 
 
-def _key(table: str, row: _Row) -> str:
+def _key(table: str, row: Row) -> str:
     """Format a row's primary key for a message."""
     columns = _TABLES[table].primary_key
     values = (row[column.name] for column in columns)

@@ -10,10 +10,11 @@ from uuid import UUID
 from cotenant.benchmark.store.measurements import request_rows
 from cotenant.common.tables.sheets import Line, Sheet
 from cotenant.exchange.bundle.contents import Contents, table_file
-from cotenant.exchange.entries import Entry, Row, RunFacts, Source
+from cotenant.exchange.entries import Entry, RunFacts, Source
 from cotenant.exchange.importers.tables import read_table
 from cotenant.exchange.importers.tool_sources import KEPT_AS_FILES, NOT_CHECKED, read_again
 from cotenant.exchange.verify.findings import Findings
+from cotenant.warehouse.reading import Row
 
 _SOURCES = f"the sources in {table_file('imports')}"
 _COMPARED_TABLES = ("points", "tenant_points", "fault_trials", "fault_neighbours")

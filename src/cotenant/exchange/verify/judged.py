@@ -12,12 +12,12 @@ import numpy as np
 
 from cotenant.exchange.bundle.contents import JUDGED, STORED, Contents, table_file
 from cotenant.exchange.bundle.table_files import TableData
-from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.findings import Findings
 from cotenant.study.store.facts import run_from, study_from
 from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Study
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse import formulas
+from cotenant.warehouse.reading import Row
 
 
 def judged_tables(contents: Contents) -> dict[str, TableData]:

@@ -38,10 +38,10 @@ from cotenant.common.strict_json import decode_json
 from cotenant.config.faults import HOGS, FaultCase
 from cotenant.config.levels import Level, level_of
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
-from cotenant.exchange.entries import Row
 from cotenant.exchange.verify.findings import Findings
 from cotenant.kube.naming import WATCHER
 from cotenant.warehouse.formulas import sample_window, time_of
+from cotenant.warehouse.reading import Row
 
 _IDENTITY = ("run_id", "attempt", "device", "gpu_uuid", "digest", "superseded")
 _ENERGY = ("energy_j", "energy_method", "energy_coverage_pct", "power_mean_w", "joules_per_token")
