@@ -165,7 +165,7 @@ def read_result(path: Path) -> Result:
             f"{path} is a zip archive. If it is the self-check, run it on the GPU machine with "
             "python3, and name the JSON file that it writes there"
         )
-    text = decode_text(content)
+    text = decode_text(content, str(path))
     try:
         heading = decode_json(text.encode(), _Heading)
         if heading.format != FORMAT:

@@ -103,7 +103,7 @@ def changed(**values):
         (lambda _: b"", "is not a result of the self-check"),
         (lambda _: b'{"kind": "List"}', "is not a result of the self-check"),
         (lambda _: b"[" * 100_000, "is not a result of the self-check"),
-        (lambda _: bytes(range(256)), "is not a result of the self-check"),
+        (lambda _: bytes(range(256)), "bad.json, line 1"),
         (lambda content: content + b" " * MAX_RESULT_BYTES, "larger than the limit of 32 MiB"),
         (changed(format_version=2), "has format 2"),
         (changed(stages=[]), "$.stages"),
