@@ -15,7 +15,6 @@ from cotenant.planning.store.simulations import save_simulation
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse import tables
-from cotenant.warehouse import tables as derived
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import ask
 from cotenant.warehouse.tables import fault_neighbours, fault_trials
@@ -36,9 +35,9 @@ _GOAL = {"slo_ttft_ms": 900, "slo_percentile": 90, "price_per_hour": 2}
 _SMALL = (
     *(tables.studies, tables.study_slots, tables.runs, tables.attempts, tables.tenants),
     *(tables.points, tables.tenant_points, tables.evidence, fault_trials, fault_neighbours),
-    *(derived.audit, derived.estimates, derived.comparisons, derived.standings, derived.frontier),
-    *(derived.slo_verdicts, derived.recommendations, derived.caveats),
-    *(derived.history, derived.judged),
+    *(tables.audit, tables.estimates, tables.comparisons, tables.standings, tables.frontier),
+    *(tables.slo_verdicts, tables.recommendations, tables.caveats),
+    *(tables.history, tables.judged),
 )
 _LARGE = {tables.requests: "start_ns", tables.device_samples: "sampled_at"}
 

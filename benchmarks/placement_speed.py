@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.comparison import alternate, cpu_seconds, print_machine, print_ratio
 from benchmarks.placement_trace import trace_folder, trace_scenario
-from cotenant.planning.placement import engine as ranking
+from cotenant.planning.placement import engine
 from cotenant.planning.placement.curves import curve_of
 from cotenant.planning.placement.model import Nodes, Pods
 from cotenant.planning.placement.scenario import Policy, Scenario
@@ -36,7 +36,7 @@ def run_seconds(nodes: Nodes, pods: Pods, times: int, max_scores: int) -> float:
         scenario = Scenario(nodes, pods)
         curve_of(scenario, scenario.run(Policy("fgd"), 42))
 
-    with patch.object(ranking, "MAX_SCORES", max_scores):
+    with patch.object(engine, "MAX_SCORES", max_scores):
         return cpu_seconds(run)
 
 
@@ -61,8 +61,8 @@ def main() -> None:
         BASELINE: default.pods,
     }
     nodes = default.nodes
-    kept = dict.fromkeys(lists, ranking.MAX_SCORES) | {BASELINE: 0}
-    run_seconds(nodes, default.pods, 1, ranking.MAX_SCORES)  # Loads the kernel.
+    kept = dict.fromkeys(lists, engine.MAX_SCORES) | {BASELINE: 0}
+    run_seconds(nodes, default.pods, 1, engine.MAX_SCORES)  # Loads the kernel.
     print_machine()
     small, large = (
         alternate(

@@ -9,7 +9,7 @@ from cotenant.benchmark.evidence.gpu_checks import inventory_problems
 from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MpsClients, parse_outside
 from cotenant.common.errors import CotenantError
-from cotenant.config import devices as inventory
+from cotenant.config import devices
 from cotenant.config.devices import IDLE_MIB, MigProfile, card_of, known_cards
 from cotenant.selftest.assumptions import (
     Assumption,
@@ -54,21 +54,21 @@ def judge_aftermath(result: Result) -> list[Assumption]:
     ]
 
 
-def _discovered(result: Result) -> inventory.Gpu:
+def _discovered(result: Result) -> devices.Gpu:
     """Return the GPU as `discover` would read it. Raise CotenantError if it could not."""
     stage = result.stage("inventory")
     if stage.output is None:
         raise stage.not_reached()
     if stage.output.failure:
         raise CotenantError(stage.output.failure)
-    found = inventory.parse_inventory(stage.output.stdout)
+    found = devices.parse_inventory(stage.output.stdout)
     for gpu in found.gpus:
         if result.uuid in (None, gpu.uuid):
             return gpu
     raise CotenantError(found.error or "it does not list the GPU")
 
 
-def _discovered_or_not_tried(result: Result) -> inventory.Gpu:
+def _discovered_or_not_tried(result: Result) -> devices.Gpu:
     try:
         return _discovered(result)
     except CotenantError:
@@ -78,7 +78,7 @@ def _discovered_or_not_tried(result: Result) -> inventory.Gpu:
 def _is_described(result: Result) -> CheckResult:
     try:
         gpu = _discovered(result)
-        card = inventory.device_entry(gpu).get("card")
+        card = devices.device_entry(gpu).get("card")
     except CotenantError as error:
         return CheckResult(False, str(error))
     return CheckResult(

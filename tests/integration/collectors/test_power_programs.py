@@ -23,7 +23,7 @@ from cotenant.config.site import RuntimeOverride
 from cotenant.kube.agents import Agent
 from cotenant.power.params import KERNELS
 from cotenant.power.plan import Stress, plan_power
-from cotenant.power.record import pods as power_stress
+from cotenant.power.record import pods
 from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading, series_in
 from cotenant.power.record.pods import StressRun
 from cotenant.power.record.recorder import fetch_samples
@@ -60,9 +60,9 @@ def driver(tmp_path_factory):
 @pytest.fixture
 def stress_run(tmp_path, monkeypatch):
     """A function that makes a `StressRun` whose pod is this machine."""
-    monkeypatch.setattr(power_stress, "PROGRAMS_DIR", PROGRAMS)
-    monkeypatch.setattr(power_stress, "STRESS_SCRIPT", str(PROGRAMS / "stress.sh"))
-    monkeypatch.setattr(power_stress, "WORK_DIR", tmp_path)
+    monkeypatch.setattr(pods, "PROGRAMS_DIR", PROGRAMS)
+    monkeypatch.setattr(pods, "STRESS_SCRIPT", str(PROGRAMS / "stress.sh"))
+    monkeypatch.setattr(pods, "WORK_DIR", tmp_path)
 
     def execute(command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
