@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from benchmarks.bundle_cost import elsewhere, measured, stored
+from benchmarks.bundle_cost import new_warehouse_env, run_command, store_in_child
 from benchmarks.made_up_run import store_run
 from cotenant.benchmark.metrics import records
 from cotenant.exchange import export
@@ -40,7 +40,10 @@ def _small_buffers(monkeypatch):
 
 
 def test_memory_grows_by_a_few_numbers_a_request(state, engine, tmp_path):
-    url, other = state.database_url(WAREHOUSE_ROLE), elsewhere(state)["COTENANT_WAREHOUSE_URL"]
+    url, other = (
+        state.database_url(WAREHOUSE_ROLE),
+        new_warehouse_env(state)["COTENANT_WAREHOUSE_URL"],
+    )
 
     def peak_bytes(requests):
         run_id, out = store_run(url, requests, points=1, samples=requests), tmp_path / str(requests)
@@ -95,11 +98,11 @@ def test_a_change_in_any_batch_is_found(state, engine, tmp_path):
 @pytest.mark.long
 def test_each_command_would_take_a_million_requests_in_600_mb(state, tmp_path):
     def peaks_mb(requests):
-        run_id = stored(state.database_url(WAREHOUSE_ROLE), requests, 1, requests // 10)
+        run_id = store_in_child(state.database_url(WAREHOUSE_ROLE), requests, 1, requests // 10)
         out = tmp_path / str(requests)
         return [
-            measured("export", run_id, "--out", out, "--anonymise")[0],
-            measured("import", out, **elsewhere(state))[0],
+            run_command("export", run_id, "--out", out, "--anonymise")[0],
+            run_command("import", out, **new_warehouse_env(state))[0],
         ]
 
     for few, many in zip(peaks_mb(40_000), peaks_mb(200_000), strict=True):
