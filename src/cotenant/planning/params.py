@@ -1,6 +1,7 @@
-"""The params of the sweep DAGs: a simulator's options, its input, and how the work is spread.
+"""The params of the sweep DAGs, and the folders from which they may read input files.
 
-Where a DAG may read input files. The right to trigger it is no right to the worker's disk.
+The right to trigger a DAG is not a right to read the worker's disk, so a param can only name a file
+inside an input folder.
 """
 
 import os
@@ -20,22 +21,28 @@ from cotenant.config.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
 from cotenant.planning.placement.options import PlaceOptions
 from cotenant.planning.queueing.options import BurstOptions
 
-# A file whose name begins so is one of those in include/examples.
+# A name with this prefix refers to a file in include/examples.
 EXAMPLES = "examples/"
-_WHERE = "By its name within an input folder."
+_FILE_HINT = "By its name within an input folder."
+
+_Name = Annotated[str, Field(max_length=1000), BeforeValidator(lambda value: value or "")]
+
+_SETTING = "[cotenant] input_folders"
 
 
-def _names(value: object) -> object:
+def _as_name_list(value: object) -> object:
+    """Turn comma-separated text into a list of names, and an empty value into an empty list."""
     if isinstance(value, str):
         return [name.strip() for name in value.split(",") if name.strip()]
     return value or []
 
 
-_Name = Annotated[str, Field(max_length=1000), BeforeValidator(lambda value: value or "")]
-_Names = Annotated[list[_Name], Field(max_length=32), BeforeValidator(_names)]
+_Names = Annotated[list[_Name], Field(max_length=32), BeforeValidator(_as_name_list)]
 
 
 class SweepParams(Model):
+    """The params that both sweep DAGs have, apart from their simulator's options."""
+
     kind: ClassVar[Literal["place", "burst"]]
     options: ClassVar[type[PlaceOptions | BurstOptions]]
     file_params: ClassVar[tuple[str, ...]]
@@ -44,7 +51,7 @@ class SweepParams(Model):
         "", title="Study", description="The study that measured the modes. Empty is the latest."
     )
     batches: Annotated[int, Field(ge=1, le=1024), WHOLE] = Field(
-        4, title="Batches", description="The cases are dealt out to so many tasks, at most."
+        4, title="Batches", description="The cases are split among at most this many tasks."
     )
     workers: Annotated[int, Field(ge=0, le=1024), WHOLE] = Field(
         0, title="Cores per batch", description="0 takes all that the batch's machine has."
@@ -52,12 +59,14 @@ class SweepParams(Model):
 
     @property
     def files(self) -> dict[str, list[str]]:
-        """By the param that names them."""
+        """The names of the input files, by the param that gives them."""
         named = {param: getattr(self, param) for param in self.file_params}
         return {k: v if isinstance(v, list) else [v] for k, v in named.items() if v}
 
 
 class PlaceParams(SweepParams):
+    """The inputs of `placement_sweep`: a cluster and the pods to place on it."""
+
     kind = "place"
     options = PlaceOptions
     file_params = ("nodes", "pods", "cluster")
@@ -65,17 +74,17 @@ class PlaceParams(SweepParams):
     nodes: _Name = Field(
         "",
         title="Nodes",
-        description=f"A table of nodes. {_WHERE} With no input at all, a made-up example runs.",
+        description=f"A table of nodes. {_FILE_HINT} With no input at all, a made-up example runs.",
     )
     pods: _Names = Field(
         [],
         title="Pod lists",
-        description=f"Tables of pods, one to a line; by default your own cluster's. {_WHERE}",
+        description=f"Tables of pods, one to a line; by default your own cluster's. {_FILE_HINT}",
     )
     cluster: _Names = Field(
         [],
         title="Saved cluster",
-        description=f"In place of nodes: what kubectl get nodes,pods -A -o json printed. {_WHERE}",
+        description=f"In place of nodes: what kubectl get nodes,pods -A -o json printed. {_FILE_HINT}",
     )
     site: _Name = Field(
         "", title="Live site", description="In place of nodes: this site's cluster, as it is now."
@@ -94,11 +103,14 @@ class PlaceParams(SweepParams):
 
     @property
     def files(self) -> dict[str, list[str]]:
+        """The names of the input files by param, or the bundled example if no input is given."""
         example = {"nodes": [f"{EXAMPLES}nodes.csv"], "pods": [f"{EXAMPLES}pods.csv"]}
         return super().files or ({} if self.site else example)
 
 
 class BurstParams(SweepParams):
+    """The input of `burst_sweep`: an optional file of jobs."""
+
     kind = "burst"
     options = BurstOptions
     file_params = ("jobs",)
@@ -106,7 +118,7 @@ class BurstParams(SweepParams):
     jobs: _Name = Field(
         "",
         title="Jobs",
-        description=f"A table of jobs, the output of sacct, or a Philly or Helios trace. {_WHERE} "
+        description=f"A table of jobs, the output of sacct, or a Philly or Helios trace. {_FILE_HINT} "
         "Empty generates them.",
     )
 
@@ -118,19 +130,27 @@ SWEEP_PARAMS: dict[str, type[SweepParams]] = {
 
 
 class SweepRequest(NamedTuple):
+    """The validated params of one DAG run, split into inputs and simulator options."""
+
     params: SweepParams
     options: PlaceOptions | BurstOptions
 
     @classmethod
     def parse(cls, dag_id: str, given: Mapping[str, Any]) -> Self:
-        own = SWEEP_PARAMS[dag_id]
-        options = match_keys("param", given, [*own.model_fields, *own.options.model_fields])
-        params = {name: options.pop(name) for name in own.model_fields if name in options}
-        return cls(own.parse(params, "bad param"), own.options.parse(options, "bad param"))
+        """Validate the params given for a sweep DAG, or raise InputError."""
+        params_class = SWEEP_PARAMS[dag_id]
+        options = match_keys(
+            "param", given, [*params_class.model_fields, *params_class.options.model_fields]
+        )
+        params = {name: options.pop(name) for name in params_class.model_fields if name in options}
+        return cls(
+            params_class.parse(params, "bad param"),
+            params_class.options.parse(options, "bad param"),
+        )
 
     @property
     def conf(self) -> dict[str, Any]:
-        """What was given, in the types that Airflow's own check of the params expects."""
+        """The params that were given, in the types that Airflow's own validation expects."""
         return {
             name: value
             for part in (self.params, self.options)
@@ -138,26 +158,33 @@ class SweepRequest(NamedTuple):
         }
 
 
-_SETTING = "[cotenant] input_folders"
-
-
 def examples_folder() -> Path:
+    """Return the folder of the bundled example inputs."""
     return bundled_dir() / "include" / EXAMPLES
 
 
 def own_input_folder() -> Path:
+    """Return the input folder inside cotenant's home folder."""
     return home_dir() / "inputs"
 
 
 def input_folders(setting: str = "") -> list[Path]:
-    """Not the templates folders themselves, where a kubeconfig may lie."""
-    named = [resolve_folder(_SETTING, each) for each in setting.split(os.pathsep) if each]
+    """Return the folders from which a DAG may read input files.
+
+    They are those of Airflow's `setting`, or else the `inputs` folder of each templates folder and
+    of the home. A templates folder itself is never one, since it may hold a kubeconfig.
+    """
+    named = [resolve_folder(_SETTING, folder) for folder in setting.split(os.pathsep) if folder]
     beside_templates = (folder / "inputs" for folder in reversed(extra_template_folders()))
     return named or [*beside_templates, own_input_folder()]
 
 
 def find_input(param: str, name: str, folders: Sequence[Path]) -> Path:
-    """The same answer for a file that is outside as for one that is not there."""
+    """Return the path of the named file in the first input folder that has it.
+
+    A file outside the folders gets the same error as a missing one, so that the error does not
+    reveal which files exist.
+    """
     places = [(folder, folder / name) for folder in folders]
     if name.startswith(EXAMPLES):
         places = [(examples_folder(), examples_folder() / name.removeprefix(EXAMPLES))]

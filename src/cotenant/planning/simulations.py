@@ -1,8 +1,6 @@
-"""From a DAG's params to a simulation that has yet to run, and from that to its sweep.
+"""Build a simulation from a sweep DAG's params, and turn a simulation into rows.
 
-The simulators are imported late, since DAG parsing must not load Numba.
-
-A simulation as plain rows: what the warehouse stores, and what a report is made from.
+The rows are what the warehouse stores. A report of an unsaved simulation is made from them too.
 """
 
 import hashlib
@@ -18,21 +16,31 @@ from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.params import PlaceParams, SweepRequest
 from cotenant.planning.placement.options import PlaceOptions
+from cotenant.planning.placement.replay import as_it_stands
 from cotenant.planning.queueing.options import BurstOptions
+from cotenant.planning.stranded.analysis import stranded
+from cotenant.planning.stranded.files import joined, reduced
 from cotenant.planning.sweep import Outcome, Simulation, Sweep
+from cotenant.warehouse.reading import Row
 
 
 class Sources(NamedTuple):
-    # By the param and the name that it gives.
+    """The callbacks through which `plan_sweep` reads files, clusters and measurements."""
+
+    # Reads a file, given the param that names it and the name.
     file: Callable[[str, str], InputFile]
+    # Takes a snapshot of a site's live cluster.
     site: Callable[[str], InputFile]
-    # By the modes and the study.
+    # Reads the measured behaviour of some modes, given the modes and the study.
     behaviours: Callable[[Sequence[str], str | None], Mapping[str, Behaviour]]
 
 
 def plan_sweep(request: SweepRequest, sources: Sources) -> tuple[Simulation, Sweep]:
-    """Reads and checks all the input. Of a cluster, it keeps only what may be stored."""
-    params, modes = request.params, _measured(request.options.mode)
+    """Read and validate all input, and return the simulation, not yet run, with its sweep.
+
+    A cluster's objects are reduced to the fields that are safe to store.
+    """
+    params, modes = request.params, _measured_modes(request.options.mode)
     if params.study and not modes:
         raise InputError("study needs a mode, whose behaviour it has measured")
     inputs = {
@@ -50,20 +58,23 @@ def plan_sweep(request: SweepRequest, sources: Sources) -> tuple[Simulation, Swe
 
 
 def with_stranded(simulation: Simulation) -> Simulation:
-    """A placement on a user's own cluster also says what is stranded there now."""
+    """Add the cluster's current stranded capacity to a placement on a user's own cluster.
+
+    Any other simulation is returned unchanged.
+    """
     if simulation.kind != "place" or simulation.stranded:
         return simulation
-    from cotenant.planning.placement.replay import as_it_stands
-    from cotenant.planning.stranded.analysis import stranded
 
-    files = as_it_stands(_cluster(simulation.inputs), simulation.inputs.get("pods", ()))
+    files = as_it_stands(_cluster_file(simulation.inputs), simulation.inputs.get("pods", ()))
     return replace(simulation, stranded=stranded(files)._asdict()) if files else simulation
 
 
 def sweep_of(planned: Simulation) -> Sweep:
+    """Build the sweep that runs a planned simulation's cases."""
     settings = {name: value for name, value in planned.settings.items() if name != "study"}
-    behaviours = dict(zip(_measured(settings["mode"]), planned.behaviours, strict=True))
+    behaviours = dict(zip(_measured_modes(settings["mode"]), planned.behaviours, strict=True))
     inputs = planned.inputs
+    # The simulators are imported here because they load Numba, which DAG parsing must not.
     if planned.kind == "burst":
         from cotenant.planning.queueing.sweep import BurstSweep
 
@@ -72,24 +83,24 @@ def sweep_of(planned: Simulation) -> Sweep:
     from cotenant.planning.placement.sweep import PlaceSweep
 
     options = PlaceOptions.parse(settings, "the stored settings")
-    nodes = _cluster(inputs)
+    nodes = _cluster_file(inputs)
     return PlaceSweep(options, nodes, inputs.get("pods", [nodes]), behaviours)
 
 
-def _measured(modes: Sequence[str]) -> list[str]:
+def _measured_modes(modes: Sequence[str]) -> list[str]:
+    """Return the modes that need a measured behaviour, which is all but the ideal one."""
     return [mode for mode in modes if mode != IDEAL_MODE]
 
 
-def _cluster(inputs: Mapping[str, Sequence[InputFile]]) -> InputFile:
-    from cotenant.planning.stranded.files import joined
+def _cluster_file(inputs: Mapping[str, Sequence[InputFile]]) -> InputFile:
+    """Return the one file that describes the nodes, joining several saved files if need be."""
 
     first, *others = inputs.get("cluster") or inputs.get("site") or inputs["nodes"]
     return joined([first, *others]) if others else first
 
 
 def _without_secrets(inputs: Mapping[str, Sequence[InputFile]]) -> dict[str, list[InputFile]]:
-    """A pod's manifest may hold secrets."""
-    from cotenant.planning.stranded.files import joined, reduced
+    """Reduce saved Kubernetes objects to the fields that are read, since pods may hold secrets."""
 
     return {
         param: [joined([file]) if param == "cluster" else reduced(file) for file in files]
@@ -97,10 +108,8 @@ def _without_secrets(inputs: Mapping[str, Sequence[InputFile]]) -> dict[str, lis
     }
 
 
-Record = dict[str, Any]
-
-
-def simulation_record(simulation: Simulation) -> Record:
+def simulation_record(simulation: Simulation) -> Row:
+    """Return the simulation's row for the table `simulations`."""
     behaviours = simulation.behaviours
     run_ids = [
         *(run_id for each in behaviours for run_id in each.run_ids),
@@ -119,8 +128,9 @@ def simulation_record(simulation: Simulation) -> Record:
     }
 
 
-def input_records(simulation: Simulation) -> list[Record]:
-    files = [(param, file) for param, own in simulation.inputs.items() for file in own]
+def input_records(simulation: Simulation) -> list[Row]:
+    """Return a row for each input file, with its checksum and size but not its content."""
+    files = [(param, file) for param, given in simulation.inputs.items() for file in given]
     return [
         {
             "position": position,
@@ -133,7 +143,8 @@ def input_records(simulation: Simulation) -> list[Record]:
     ]
 
 
-def case_record(simulation: Simulation, case: int, outcome: Outcome) -> Record:
+def case_record(simulation: Simulation, case: int, outcome: Outcome) -> Row:
+    """Return one case's row for the table `simulation_cases`."""
     return {
         "case_number": case,
         "kind": simulation.kind,
@@ -142,22 +153,22 @@ def case_record(simulation: Simulation, case: int, outcome: Outcome) -> Record:
     }
 
 
-def case_records(simulation: Simulation) -> list[Record]:
+def case_records(simulation: Simulation) -> list[Row]:
     return [case_record(simulation, *each) for each in enumerate(simulation.outcomes)]
 
 
 def _device_kind(settings: Mapping[str, Any], behaviours: Sequence[Behaviour]) -> str:
-    """Of the measurements that the case rests on. If in doubt, it is labelled cpu."""
+    """Return the device kind of the measurements behind a case: `cpu` if any of them is."""
     if stated := settings.get("device_kind"):
         return str(stated)
     if (mode := canonical(settings.get("mode"))) == IDEAL_MODE:
         return "gpu"
-    own = [each for each in behaviours if canonical(each.mode) == mode] or behaviours
-    return "cpu" if any(each.device_kind == "cpu" for each in own) else "gpu"
+    relevant = [each for each in behaviours if canonical(each.mode) == mode] or behaviours
+    return "cpu" if any(each.device_kind == "cpu" for each in relevant) else "gpu"
 
 
 def _storable(value: Any) -> Any:
-    """Postgres's JSON has no NaN, no infinity, no NUL and no half of a surrogate pair."""
+    """Replace what Postgres's JSON cannot hold: NaN, infinity, NUL and lone surrogates."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, str):

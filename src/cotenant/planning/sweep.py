@@ -1,7 +1,4 @@
-"""A grid of simulations, and how it runs on all cores.
-
-A key for Numba's cache, which by itself notices a change only in an entry's own file.
-"""
+"""What every simulator has in common: a grid of cases that run in parallel, and their results."""
 
 import os
 import threading
@@ -16,47 +13,59 @@ from cotenant.common.tables.table import InputFile
 from cotenant.planning.behaviour import Behaviour
 
 Kind = Literal["place", "burst", "size"]
-# Plain values, which JSON can hold. A figure that is not known is None.
+# Values that JSON can hold. An unknown metric is None.
 Row = Mapping[str, Any]
 _worker = threading.local()
 
 
 class Outcome(NamedTuple):
+    """The result of one case: its settings, its metrics (`figures`) and an optional curve."""
+
     settings: Row
     figures: Row
     curve: Sequence[Row] = ()
 
 
 class Sweep(Protocol):
-    """Making one checks all its input. A case's outcome depends on nothing but its settings."""
+    """A grid of simulation cases.
+
+    Constructing a sweep validates all its input. A case's outcome depends only on its settings, so
+    cases can run in any order and on any machine.
+    """
 
     @property
-    def cases(self) -> Sequence[Row]: ...
+    def cases(self) -> Sequence[Row]:
+        """The settings of each case."""
 
     @property
-    def notes(self) -> Sequence[str]: ...
+    def notes(self) -> Sequence[str]:
+        """Sentences that tell the user what was left out or assumed."""
 
-    def run(self, case: int) -> Outcome: ...
+    def run(self, case: int) -> Outcome:
+        """Simulate the case with this index."""
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """All that one command has computed, for the warehouse and the report."""
+    """Everything that one command or DAG run computed, for the warehouse and the report."""
 
     kind: Kind
     settings: Row
-    # By the option that named them.
+    # The input files, by the option that named them.
     inputs: Mapping[str, Sequence[InputFile]]
     behaviours: Sequence[Behaviour]
     outcomes: Sequence[Outcome]
     # Sentences on what was left out or assumed.
     notes: Sequence[str] = ()
-    # Of a user's own cluster: the fields of `snapshot.stranded.Stranded`.
+    # For a placement on a user's own cluster, the fields of `stranded.analysis.Stranded`.
     stranded: Row | None = None
 
 
 def run_cases(sweep: Sweep, cases: Sequence[int], workers: int = 0) -> Iterator[Outcome]:
-    """In order. Threads are enough, since the kernels release the GIL. 0 takes every core."""
+    """Run the cases in parallel, and yield their outcomes in the order given.
+
+    `workers=0` uses every core. Threads are enough, since the kernels release the GIL.
+    """
     abandoned = threading.Event()
     pool = ThreadPoolExecutor(
         workers or _usable_cores(), initializer=lambda: setattr(_worker, "abandoned", abandoned)
@@ -69,7 +78,10 @@ def run_cases(sweep: Sweep, cases: Sequence[int], workers: int = 0) -> Iterator[
 
 
 def stop_if_abandoned() -> None:
-    """A long case calls this now and then, so that Ctrl-C need not wait for its end."""
+    """Raise CancelledError if the caller of `run_cases` has stopped waiting for outcomes.
+
+    A long case calls this regularly, so that Ctrl-C need not wait for its end.
+    """
     if hasattr(_worker, "abandoned") and _worker.abandoned.is_set():
         raise CancelledError
 
@@ -78,6 +90,10 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def checksum_beside(file: str) -> int:
-    """Of every module in that file's folder."""
+def package_checksum(file: str) -> int:
+    """Return a checksum of every module in the folder that holds `file`.
+
+    It goes into the key of Numba's cache, which otherwise notices changes only in the file of the
+    cached function, not in the functions that it calls.
+    """
     return zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(file).parent.glob("*.py")))))

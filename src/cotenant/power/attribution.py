@@ -1,9 +1,7 @@
-"""Splits a GPU's measured energy into idle, its tenants' parts, and what cannot be told.
+"""Split a GPU's measured energy into idle, each tenant's part, and an unattributed rest.
 
-The model says what is idle. What was measured above that is divided, slice by slice, by the time
-in which each process's kernels ran.
-
-Cuts the samples of a point's window into the slices in which its energy is split.
+The power model gives the idle power. A load point's window is cut into short slices, and in each
+slice the energy above idle is divided by the time for which each process's kernels ran.
 """
 
 from bisect import bisect_left
@@ -20,21 +18,29 @@ from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT, Energy, PowerSam
 from cotenant.power.train.features import Columns, Floats, as_matrix
 from cotenant.power.train.model import IdleProfile, PowerModel
 
-# The GPU's use and its processes' are read at different moments, and so differ by chance.
+# The GPU's utilization and its processes' are read at different moments, so they may differ by this
+# much by chance.
 _USE_SLACK_PCT = 10
 _NEAR_CLOCKS = 1.1
 _SAME_TIME = 0.999
 _ROUNDING = 1e-9
 
+# A benchmark samples only these features of a GPU, so a model may need no others.
+DEVICE_FEATURES = ("utilization_pct", "memory_utilization_pct", "sm_clock_mhz", "memory_clock_mhz")
+# Processes are read once a second, so a slice this long holds a reading despite jitter.
+_SLICE_S = 2
+_MARGIN_S = 3
+_USE = "sm_utilization_pct"
+
 
 @dataclass(frozen=True)
 class Slice:
-    """The means of a short stretch of a point's window. What was not read is left out."""
+    """The mean readings over a short part of a point's window. Unread values are left out."""
 
     energy: Energy | None
     device: Mapping[str, float]
     tenant_use_pct: Mapping[str, float]
-    # Of the processes that are no tenant's.
+    # The utilization by processes that belong to no tenant.
     other_use_pct: float = 0
     # Why a tenant's use was not read, if that is known.
     missing: str | None = None
@@ -42,10 +48,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Split:
-    """The parts add up to the whole. A part that is not known is left out, and never 0."""
+    """A window's energy in parts that add up to the whole. An unknown part is omitted, never 0."""
 
     unattributed_j: float
-    # Why that is not 0.
+    # Why some energy is unattributed.
     reason: str | None
     idle_j: float | None = None
     tenant_j: Mapping[str, float] = field(default_factory=dict)
@@ -56,17 +62,21 @@ class Split:
 def split(
     whole: Energy, slices: Sequence[Slice], tenants: Sequence[str], model: PowerModel
 ) -> Split:
-    slices = [each for each in slices if each.energy and each.energy.power_mean_w > 0]
+    """Split the measured energy of a window among idle and the tenants.
+
+    Energy that cannot be attributed with confidence stays unattributed, with the reason.
+    """
+    slices = [part for part in slices if part.energy and part.energy.power_mean_w > 0]
     if whole.power_mean_w <= 0:
         return Split(whole.energy_j, "the GPU's meter read 0 W")
     if whole.energy_coverage_pct < MIN_COVERAGE_PCT or not slices:
         return Split(whole.energy_j, f"samples cover under {MIN_COVERAGE_PCT}% of the window")
     names = {*model.feature_names, *(model.idle.clocks if model.idle else [])}
-    columns = {n: np.array([each.device.get(n, np.nan) for each in slices]) for n in names}
-    measured = [each.energy for each in slices if each.energy]
-    seconds = np.array([_seconds(each) for each in measured])
+    columns = {n: np.array([part.device.get(n, np.nan) for part in slices]) for n in names}
+    measured = [part.energy for part in slices if part.energy]
+    seconds = np.array([_seconds(part) for part in measured])
     predicted = model.predict(columns)
-    predicted_w = _mean(predicted, seconds, _seconds(whole))
+    predicted_w = _mean_over_time(predicted, seconds, _seconds(whole))
 
     def unsplit(reason: str) -> Split:
         return Split(whole.energy_j, reason, predicted_w=predicted_w)
@@ -74,7 +84,7 @@ def split(
     if model.idle is None:
         return unsplit("the model has no measurement of the idle GPU")
     idle = model.idle.power_w(columns)
-    if (idle_w := _mean(idle, seconds, _seconds(whole))) is None:
+    if (idle_w := _mean_over_time(idle, seconds, _seconds(whole))) is None:
         return unsplit("the GPU's clocks, on which its idle power depends, were seldom read")
     if idle_w > whole.power_mean_w:
         return unsplit(
@@ -83,37 +93,44 @@ def split(
         )
     idle_j = whole.energy_j * (idle_w / whole.power_mean_w)
     dynamic_j = whole.energy_j - idle_j
-    watts = np.array([each.power_mean_w for each in measured])
+    watts = np.array([part.power_mean_w for part in measured])
     above_idle_j = np.maximum(watts - np.where(np.isnan(idle), idle_w, idle), 0) * seconds
-    is_whole = seconds.sum() >= _SAME_TIME * _seconds(whole)
-    # Slices and whole differ a little by rounding. Only a gap may leave a remainder.
-    if (seen_j := above_idle_j.sum()) and (is_whole or seen_j > dynamic_j):
+    has_no_gap = seconds.sum() >= _SAME_TIME * _seconds(whole)
+    # The slices and the whole differ a little by rounding. Only a gap in the samples may leave a
+    # remainder.
+    if (seen_j := above_idle_j.sum()) and (has_no_gap or seen_j > dynamic_j):
         above_idle_j *= dynamic_j / seen_j
 
     facts = zip(slices, np.isnan(predicted), model.is_outside(columns), strict=True)
-    reasons = [_why_not(each, tenants, is_unread, outside) for each, is_unread, outside in facts]
-    if unseen := _never_seen(slices, reasons, tenants):
+    reasons = [
+        _why_unattributable(part, tenants, is_unread, outside) for part, is_unread, outside in facts
+    ]
+    if unseen := _unseen_tenant(slices, reasons, tenants):
         reasons = [reason or f"NVML showed no use by {unseen}" for reason in reasons]
     tenant_j, lost_j = _divide(zip(slices, above_idle_j.tolist(), reasons, strict=True), tenants)
     lost_j["the samples have a gap"] += dynamic_j - above_idle_j.sum()
     largest_first = sorted(lost_j, key=lambda reason: -lost_j[reason])
     causes = [reason for reason in largest_first if lost_j[reason] > _ROUNDING * whole.energy_j]
-    caveat = _far_from_idle(model.idle, columns)
+    caveat = _idle_clock_caveat(model.idle, columns)
     if not tenant_j:
         return Split(dynamic_j, "; ".join(causes or lost_j), idle_j, {}, predicted_w, caveat)
     rest_j = max(0.0, dynamic_j - sum(tenant_j.values())) if causes else 0.0
     return Split(rest_j, "; ".join(causes) or None, idle_j, dict(tenant_j), predicted_w, caveat)
 
 
-def _never_seen(
+def _unseen_tenant(
     slices: Sequence[Slice], reasons: Sequence[str | None], tenants: Sequence[str]
 ) -> str | None:
-    """A process that NVML leaves out reads as 0, and its neighbours would get its energy."""
-    told = [each.tenant_use_pct for each, why in zip(slices, reasons, strict=True) if not why]
-    return next((name for name in tenants if not any(use[name] for use in told)), None)
+    """Return a tenant for which NVML showed no use in any usable slice, if there is one.
+
+    A process that NVML leaves out reads as 0, and its neighbours would be charged its energy.
+    """
+    usable = [part.tenant_use_pct for part, why in zip(slices, reasons, strict=True) if not why]
+    return next((name for name in tenants if not any(use[name] for use in usable)), None)
 
 
-def _far_from_idle(idle: IdleProfile, columns: Columns) -> str | None:
+def _idle_clock_caveat(idle: IdleProfile, columns: Columns) -> str | None:
+    """Return a caveat if the GPU often ran at clocks at which idle power was not measured."""
     if not idle.clocks:
         return None
     levels = np.array([level.clocks_mhz for level in idle.levels])
@@ -127,29 +144,32 @@ def _far_from_idle(idle: IdleProfile, columns: Columns) -> str | None:
 def _divide(
     slices: Iterable[tuple[Slice, float, str | None]], tenants: Sequence[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The joules of each tenant, and those lost to each reason."""
+    """Divide each slice's joules by use, and return the totals by tenant and by reason for loss."""
     tenant_j, lost_j = defaultdict[str, float](float), defaultdict[str, float](float)
-    for each, joules, reason in slices:
+    for part, joules, reason in slices:
         if reason:
             lost_j[reason] += joules
             continue
-        seen = each.other_use_pct + sum(each.tenant_use_pct[name] for name in tenants)
-        use = max(seen, each.device.get("utilization_pct", 0) - _USE_SLACK_PCT)
+        seen = part.other_use_pct + sum(part.tenant_use_pct[name] for name in tenants)
+        use = max(seen, part.device.get("utilization_pct", 0) - _USE_SLACK_PCT)
         lost_j["the GPU was busier than its processes' use explains"] += joules * (1 - seen / use)
-        lost_j["processes that are no tenant's used the GPU"] += joules * each.other_use_pct / use
+        lost_j["processes that are no tenant's used the GPU"] += joules * part.other_use_pct / use
         for name in tenants:
-            tenant_j[name] += joules * each.tenant_use_pct[name] / use
+            tenant_j[name] += joules * part.tenant_use_pct[name] / use
     return tenant_j, lost_j
 
 
-def _why_not(each: Slice, tenants: Sequence[str], is_unread: bool, is_outside: bool) -> str | None:
-    if any(name not in each.tenant_use_pct for name in tenants):
-        return each.missing or "a tenant's use was not sampled"
+def _why_unattributable(
+    part: Slice, tenants: Sequence[str], is_unread: bool, is_outside: bool
+) -> str | None:
+    """Return why a slice's energy cannot be divided among the tenants, or None if it can."""
+    if any(name not in part.tenant_use_pct for name in tenants):
+        return part.missing or "a tenant's use was not sampled"
     if is_unread:
         return "a reading that the model needs is missing"
     if is_outside:
         return "the GPU's use or clocks were beyond what the model was trained on"
-    if not any(each.tenant_use_pct[name] for name in tenants):
+    if not any(part.tenant_use_pct[name] for name in tenants):
         return "no tenant's kernels were seen to run"
     return None
 
@@ -158,31 +178,26 @@ def _seconds(energy: Energy) -> float:
     return energy.energy_j / energy.power_mean_w
 
 
-def _mean(watts: Floats, seconds: Floats, whole_s: float) -> float | None:
-    """None unless it is known for most of the time."""
+def _mean_over_time(watts: Floats, seconds: Floats, whole_s: float) -> float | None:
+    """Return the time-weighted mean of the watts, or None unless most of the time has a value."""
     known = np.isfinite(watts)
     if 100 * seconds[known].sum() < MIN_COVERAGE_PCT * _SAME_TIME * whole_s:
         return None
     return float(np.average(watts[known], weights=seconds[known]))
 
 
-# What a benchmark samples of a GPU, and so all that a model may ask for.
-DEVICE_FEATURES = ("utilization_pct", "memory_utilization_pct", "sm_clock_mhz", "memory_clock_mhz")
-# Processes are read once a second, so this holds a reading in spite of jitter.
-_SLICE_S = 2
-_MARGIN_S = 3
-_USE = "sm_utilization_pct"
-
-
 class GpuSample(NamedTuple):
+    """One telemetry sample, of a whole GPU or of one tenant's use of it."""
+
     time_s: float
-    # Empty for the whole GPU.
+    # The tenant's name, or an empty string for the whole GPU.
     tenant: str
-    # By the columns of `device_samples`.
+    # The sample's values, under the column names of `device_samples`.
     row: Mapping[str, Any]
 
 
 def slices_of(samples: Iterable[GpuSample], start_s: float, end_s: float) -> Iterator[Slice]:
+    """Cut the samples of a window into slices of about two seconds, and average each slice."""
     ordered = sorted(samples, key=lambda each: each.time_s)
     times_s = [each.time_s for each in ordered]
 
@@ -210,16 +225,19 @@ def slices_of(samples: Iterable[GpuSample], start_s: float, end_s: float) -> Ite
 
 
 def _others_use_pct(processes: Sequence[Mapping[str, Any]]) -> float:
+    """Return the SM utilization, in percent, of the processes that belong to no tenant."""
     return float(sum(each["sm_pct"] or 0 for each in processes if not each["tenant"]))
 
 
 def _why_missing(inside: Sequence[GpuSample], details: Sequence[Mapping[str, Any]]) -> str | None:
+    """Return why the tenants' use was not read in a slice, if the samples say."""
     if any(each.get("mig_instances") for each in details):
         return "under MIG, NVML gives no process's use"
     return next(filter(None, ((each.row["missing"] or {}).get(_USE) for each in inside)), None)
 
 
 def _means(readings: Iterable[tuple[str, float | None]]) -> dict[str, float]:
+    """Return the mean of the readings under each name, ignoring those that are None."""
     found = defaultdict(list)
     for name, value in readings:
         if value is not None:

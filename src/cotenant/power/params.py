@@ -1,6 +1,7 @@
-"""The params of `power_model`. Their bounds, titles and descriptions also draw the form.
+"""The params of `power_model` and the options of `power fit`.
 
-The choices that turn a recording into power models. They need no device, so may be changed.
+Their bounds, titles and descriptions also make up Airflow's trigger form. The training params need
+no device, so a retraining may change them; the recording params cannot be changed afterwards.
 """
 
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ Isolator = Literal["none", "min", "profile", "trainer"]
 FeatureGroup = Literal[
     "utilization", "utilization_clocks", "counters", "counters_clocks", "full", "third_party"
 ]
-# The simplest first, since it wins a tie.
+# The trainers are listed simplest first, since the earlier one wins a tie.
 Trainer = Literal[
     "linear",
     "sgd",
@@ -62,6 +63,28 @@ LIST_CHOICES: dict[str, tuple[str, ...]] = {
     "dyn_trainers": TRAINERS,
 }
 
+SERVING = "serving"
+KERNELS = ("compute", "tensor", "memory", "mixed")
+# The stress-ng stressors that Kepler's training pipeline runs.
+STRESSORS = ("cpu", "branch", "regs", "l1cache", "cache", "stream", "vm-rw", "sctp")
+LOADS: dict[DeviceKind, tuple[str, ...]] = {
+    "gpu": (*KERNELS, SERVING),
+    "cpu": (*STRESSORS, SERVING),
+}
+ALL_LOADS = (*KERNELS, *STRESSORS, SERVING)
+
+_LIST = (
+    Field(max_length=16),
+    BeforeValidator(lambda value: [] if value is None else as_list(value)),
+    AfterValidator(each_once),
+)
+_Text = Annotated[
+    str,
+    Field(max_length=250),
+    BeforeValidator(lambda text: text.strip() if isinstance(text, str) else text),
+    BeforeValidator(lambda text: "" if text is None else text),
+]
+
 
 def _as_job_id(text: str | None) -> str | None:
     if text is None or not text.strip():
@@ -73,6 +96,8 @@ def _as_job_id(text: str | None) -> str | None:
 
 
 class Gate(Model):
+    """The largest errors on held-out workloads with which a power model still passes."""
+
     max_mae_w: float = Field(
         default=10,
         gt=0,
@@ -91,7 +116,9 @@ class Gate(Model):
     )
 
 
-class _Stages(Model):
+class _StageParams(Model):
+    """The params of the extraction, isolation and training stages."""
+
     energy_sources: _Sources = Field(
         default=list(ENERGY_SOURCES),
         title="Energy sources",
@@ -154,7 +181,7 @@ class _Stages(Model):
     )
 
 
-class TrainingParams(Gate, _Stages):
+class TrainingParams(Gate, _StageParams):
     """The part of `power_model`'s params that a retraining can change."""
 
 
@@ -165,38 +192,14 @@ class TableChoices(Gate):
     isolator: Annotated[Isolator, BeforeValidator(canonical)] | None
 
 
-SERVING = "serving"
-KERNELS = ("compute", "tensor", "memory", "mixed")
-# Kepler's.
-STRESSORS = ("cpu", "branch", "regs", "l1cache", "cache", "stream", "vm-rw", "sctp")
-LOADS: dict[DeviceKind, tuple[str, ...]] = {
-    "gpu": (*KERNELS, SERVING),
-    "cpu": (*STRESSORS, SERVING),
-}
-ALL_LOADS = (*KERNELS, *STRESSORS, SERVING)
-
-
 def _as_loads(value: object) -> object:
-    """`all` leaves the choice to the device."""
+    """Parse the param `loads`, turning `all` into an empty list, which means the device's own."""
     names = as_names("load", ALL_LOADS, value)
     return [] if names == list(ALL_LOADS) else names
 
 
-_LIST = (
-    Field(max_length=16),
-    BeforeValidator(lambda value: [] if value is None else as_list(value)),
-    AfterValidator(each_once),
-)
-_Text = Annotated[
-    str,
-    Field(max_length=250),
-    BeforeValidator(lambda text: text.strip() if isinstance(text, str) else text),
-    BeforeValidator(lambda text: "" if text is None else text),
-]
-
-
 class RecordingParams(Model):
-    """What is recorded. A retraining takes none of these."""
+    """The params that say what is recorded. A retraining takes none of them."""
 
     device: _Text = Field(
         default="",
@@ -251,7 +254,9 @@ class RecordingParams(Model):
     )
 
 
-class _Subject(Model):
+class _SourceParams(Model):
+    """The params that say where the samples come from: a site, or an earlier run."""
+
     site: _Text = Field(
         default="", title="Site", description="Where to run: a cluster, a node and its device."
     )
@@ -264,15 +269,17 @@ class _Subject(Model):
 
 
 # The last base's fields come first, in the form too.
-class PowerParams(TrainingParams, RecordingParams, _Subject):
-    pass
+class PowerParams(TrainingParams, RecordingParams, _SourceParams):
+    """All the params of the DAG `power_model`."""
 
 
 @dataclass(frozen=True)
 class StoreAccess:
+    """The address and credentials of an S3-compatible store."""
+
     # None stands for AWS.
     endpoint_url: str | None
-    # None stands for the credentials that boto3 finds around it.
+    # None stands for the credentials that boto3 finds in the environment.
     access_key: str | None = field(repr=False)
     secret_key: str | None = field(repr=False)
     session_token: str | None = field(default=None, repr=False)

@@ -1,4 +1,4 @@
-"""Plans a power run: its steps, checked and timed, before anything is touched."""
+"""Plan a power run: validate its params, list its stresses and estimate its time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,22 +20,26 @@ from cotenant.config.templates import DeviceKind, Runtime
 from cotenant.power.params import LOADS, SERVING, PowerParams, RecordingParams
 
 STRESS_NG = "stress-ng"
-# The one that Kepler's own pipeline runs.
+# This is the image that Kepler's own pipeline runs.
 _STRESS_NG = Runtime(image="quay.io/sustainability/stress-ng:0.16.02", program=STRESS_NG)
 _DUTY_CYCLES = [20, 40, 60, 80, 100]
 _CONCURRENCY = {"gpu": [1, 4, 16, 64], "cpu": [1, 2, 4]}
-# The fewest that can be held out in turn.
+# With fewer workloads than this, none can be held out to test a model.
 _FEWEST_WORKLOADS = 4
-# Assumed: the tasks before and after the steps, and starting and stopping one stress.
+# The assumed seconds for the tasks around the steps, and to start and stop one stress.
 _OVERHEAD_S, _PER_STRESS_S = 60, 3
 
 
 class Stress(Model):
+    """One load at one level: a duty cycle in percent on a GPU, or a worker count on a CPU."""
+
     load: str
     level: int
 
 
 class EarlierRun(NamedTuple):
+    """The power run whose stored samples a retraining uses."""
+
     job_id: str
     site: str
     node: str
@@ -43,36 +47,44 @@ class EarlierRun(NamedTuple):
 
 
 class PowerPlan(JobPlan):
+    """The frozen plan of a power run, which every one of its tasks reads."""
+
     params: PowerParams
-    # The run of one tenant on the whole device, for its pods alone. A retraining has none.
+    # A benchmark plan for one tenant on the whole device. Only its pods are used. A retraining has
+    # none.
     serving: RunPlan | None = None
-    # Those of one clock, but for the serving load.
+    # The stresses that run at each clock, apart from the serving load.
     stresses: list[Stress] = Field(default_factory=list)
 
     @property
     def run(self) -> RunPlan:
+        """The plan of the serving run. A retraining has none, and must not ask for it."""
         assert self.serving
         return self.serving
 
     @property
     def serves(self) -> bool:
+        """Whether serving a model is among the loads."""
         return SERVING in self.params.loads
 
     @property
     def stress_ng(self) -> Runtime:
+        """The image and program that run stress-ng on this site."""
         return self.site.runtime(STRESS_NG, _STRESS_NG)
 
     @property
     def step_limit_s(self) -> int:
-        """For one stress with its rest, and the requests that outlast it."""
+        """The time limit for one stress, its rest, and any requests that outlast it."""
         params = self.params
         return params.stress_s + params.rest_s + self.run.suite.request_timeout_s + 60
 
     @property
     def device_s(self) -> float:
+        """The estimated seconds for which the run holds the device."""
         return float(sum(row["device_s"] for row in self.preview()))
 
     def preview(self) -> list[dict[str, Any]]:
+        """Return a row for each part of the run, with its levels, steps and estimated seconds."""
         if not self.needs_node:
             return [{"part": "retraining", "levels": None, "steps": 0, "device_s": 0}]
         params, clocks = self.params, 1 + self.params.clock_steps
@@ -93,6 +105,7 @@ class PowerPlan(JobPlan):
         ]
 
     def notes(self) -> list[str]:
+        """Return the sentences that a dry run prints below the preview."""
         if not self.needs_node:
             return ["Device time: none, since it trains on stored samples"]
         notes = [f"Device time: about {duration(self.device_s)} (start-up assumed)"]
@@ -110,20 +123,23 @@ def plan_power(
     given: Mapping[str, Any],
     find_earlier: Callable[[str], EarlierRun] | None = None,
 ) -> PowerPlan:
-    """A retraining needs `find_earlier`, to look up the run that it names."""
+    """Validate the params of `power_model`, and return the plan or raise InputError.
+
+    A retraining needs `find_earlier`, which looks up the run that the params name.
+    """
     params = PowerParams.parse(dict(given), "bad param")
     if params.retrain_from:
         recording = set(RecordingParams.model_fields)
         if changed := params.model_dump(include=recording, exclude_defaults=True):
             raise InputError(f"{', '.join(changed)}: a retraining records nothing; leave that out")
         assert find_earlier
-        return _retraining(catalogue, params, find_earlier(params.retrain_from))
+        return _plan_retraining(catalogue, params, find_earlier(params.retrain_from))
     name = catalogue.site_name(params.site or default_site(catalogue, None))
     known = catalogue.site_if_known(name)
-    params = _resolved(params, known) if known else params
-    # It also explains an embedded site that does not exist yet.
-    run = _serving(catalogue, params, name, known.device.kind if known else "cpu")
-    # Wherever pods are made, a run's device is its site's first.
+    params = _with_site_defaults(params, known) if known else params
+    # Planning this run also raises the error for an embedded site that does not exist yet.
+    run = _plan_serving(catalogue, params, name, known.device.kind if known else "cpu")
+    # Pods are built for the site's first device, so the chosen device is moved to the front.
     devices = sorted(run.site.devices, key=lambda device: device.name != params.device)
     site = run.site.model_copy(update={"devices": devices})
     run = with_tenants(run.model_copy(update={"site": site}))
@@ -150,29 +166,34 @@ def plan_power(
 
 
 def worker_counts(cores: int) -> list[int]:
-    """Kepler's, and one that fills the cores exactly."""
+    """Return the default numbers of stress-ng workers: Kepler's, plus the number of cores."""
     few = [count for count in (1, 2, 4, 8) if count <= cores]
     counts = sorted({*few, cores, *range(16, cores + 9, 8)})
-    # On a large machine, every second or third.
+    # On a large machine, only every second or third of the higher counts is kept.
     return counts[:4] + counts[:3:-1][:: 1 + len(counts[4:]) // 12][::-1]
 
 
 def spread_clocks(offered_mhz: Sequence[int], count: int) -> list[int]:
-    """In even steps below the highest, which a free clock takes, down to 40% of it."""
+    """Choose up to `count` clocks to lock, evenly spaced down to 40% of the highest offered.
+
+    The highest is not among the targets, since the device runs at it when unlocked.
+    """
     high = max(offered_mhz)
     low = max(min(offered_mhz), 0.4 * high)
-    aims = [high - (high - low) * (index + 1) / count for index in range(count)]
-    nearest = (min(offered_mhz, key=lambda mhz: abs(mhz - aim)) for aim in aims)
+    targets = [high - (high - low) * (index + 1) / count for index in range(count)]
+    nearest = (min(offered_mhz, key=lambda mhz: abs(mhz - target)) for target in targets)
     return list(dict.fromkeys(nearest))
 
 
 def _levels(params: PowerParams, load: str, on_gpu: bool) -> list[int]:
+    """Return the levels at which a load runs."""
     if load == SERVING:
         return params.concurrency
     return params.duty_cycles if on_gpu else params.workers
 
 
-def _resolved(params: PowerParams, site: Site) -> PowerParams:
+def _with_site_defaults(params: PowerParams, site: Site) -> PowerParams:
+    """Check the params against the site's device, and fill in the defaults that depend on it."""
     kind = site.device.kind
     if foreign := [load for load in params.loads if load not in LOADS[kind]]:
         raise InputError(
@@ -204,7 +225,10 @@ def _resolved(params: PowerParams, site: Site) -> PowerParams:
     )
 
 
-def _serving(catalogue: Catalogue, params: PowerParams, site: str, kind: DeviceKind) -> RunPlan:
+def _plan_serving(
+    catalogue: Catalogue, params: PowerParams, site: str, kind: DeviceKind
+) -> RunPlan:
+    """Plan a benchmark run of one tenant on the whole device, for the serving load."""
     given: dict[str, Any] = {
         "site": site,
         "suite": DEFAULT_SUITE,
@@ -221,10 +245,11 @@ def _serving(catalogue: Catalogue, params: PowerParams, site: str, kind: DeviceK
     return run
 
 
-def _retraining(catalogue: Catalogue, params: PowerParams, earlier: EarlierRun) -> PowerPlan:
+def _plan_retraining(catalogue: Catalogue, params: PowerParams, earlier: EarlierRun) -> PowerPlan:
+    """Plan a run that trains on an earlier run's samples, and needs no node."""
     try:
         site = catalogue.get(Site, earlier.site)
-    except InputError:  # It has gone, and with it the store to push to.
+    except InputError:  # The site is gone, and with it the store to push to.
         site = catalogue.get(Site, EXAMPLE_SITES[earlier.device_kind])
     params = params.model_copy(update={"retrain_from": earlier.job_id})
     return PowerPlan(

@@ -1,8 +1,6 @@
-"""Copies a power run to an object store, and notes what has arrived. It removes nothing.
+"""Upload a power run's samples and models to an S3-compatible store, and record what arrived.
 
-The files of a power run in an object store. The layout follows Kepler's model server.
-
-A bucket of any S3-compatible store.
+The layout of the files follows Kepler's model server. Nothing is ever removed from the store.
 """
 
 import base64
@@ -35,95 +33,6 @@ from cotenant.power.train.model import PowerModel
 from cotenant.power.train.recording import Recording, Step
 from cotenant.warehouse.tables import power_pushes
 
-
-class StoredFile(NamedTuple):
-    key: str
-    kind: Literal["machine", "steps", "samples", "model", "index"]
-    content: bytes
-
-
-class ModelToPush(NamedTuple):
-    model_id: UUID
-    chosen: bool
-    content: bytes
-
-
-def data_files(recording_id: UUID, recording: Recording) -> list[StoredFile]:
-    folder = _data_folder(recording_id, recording)
-    steps = _csv([each.name for each in fields(Step)], map(astuple, recording.steps))
-    columns = ["role", "source", "name", "is_counter", "scope", "time_s", "value"]
-    # With no time in it, so that the same samples give the same file.
-    samples = gzip.compress(_csv(columns, _sample_rows(recording)), 6, mtime=0)
-    return [
-        StoredFile(f"{folder}/machine.json", "machine", _json(recording.machine.model_dump())),
-        StoredFile(f"{folder}/steps.csv", "steps", steps),
-        StoredFile(f"{folder}/samples.csv.gz", "samples", samples),
-    ]
-
-
-def model_files(
-    job_id: UUID,
-    recording_id: UUID,
-    recording: Recording,
-    flags: Mapping[str, str],
-    models: Sequence[ModelToPush],
-) -> list[StoredFile]:
-    """The index comes last, so that whoever finds it finds all that it lists."""
-    machine = recording.machine
-    folder = f"{_part(machine.machine_id)}/models/{job_id}"
-    files, entries = [], []
-    for stored in models:
-        model = PowerModel.from_bytes(stored.content)
-        name = f"{model.trainer}_{machine.node_type}"
-        parts = (model.energy_source, model.output, model.feature_group, name, model.component)
-        key = f"{folder}/{'/'.join(_part(str(each)) for each in parts)}.json"
-        files.append(StoredFile(key, "model", stored.content))
-        described = model.model_dump(exclude={"format", "version", "machine", "idle", "regressor"})
-        entries.append(
-            {"key": key, "model_id": str(stored.model_id), "chosen": stored.chosen} | described
-        )
-    index = {
-        "job_id": str(job_id),
-        "machine": machine.model_dump(),
-        "data": _data_folder(recording_id, recording),
-        "recording_flags": dict(flags),
-        "models": entries,
-    }
-    return [*files, StoredFile(f"{folder}/index.json", "index", _json(index))]
-
-
-def _data_folder(recording_id: UUID, recording: Recording) -> str:
-    return f"{_part(recording.machine.machine_id)}/data/{recording_id}"
-
-
-def _part(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip(".-") or "-"
-
-
-def _sample_rows(recording: Recording) -> Iterator[Sequence[object]]:
-    labelled = [
-        *((each, "meter", each.source, "") for each in recording.meters),
-        *(
-            (each, "feature", "prometheus" if each.third_party else "collector", each.scope)
-            for each in recording.features
-        ),
-    ]
-    for series, role, source, scope in labelled:
-        for reading in zip(series.times_s.tolist(), series.values.tolist(), strict=True):
-            yield role, source, series.name, series.is_counter, scope, *reading
-
-
-def _csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(rows)
-    return text.getvalue().encode()
-
-
-def _json(data: object) -> bytes:
-    return json.dumps(data, indent=2).encode() + b"\n"
-
-
 _CAUSES = {
     "NoSuchBucket": "has no such bucket",
     "InvalidAccessKeyId": "does not know the connection's access key",
@@ -135,13 +44,40 @@ _CAUSES = {
     "AuthorizationHeaderMalformed": "refuses the connection's region or the form of its key",
 }
 
+_NOT_FINISHED = "the push did not finish"
+
+
+class StoredFile(NamedTuple):
+    """One file to upload. `key` is its path below the store's prefix."""
+
+    key: str
+    kind: Literal["machine", "steps", "samples", "model", "index"]
+    content: bytes
+
+
+class ModelToPush(NamedTuple):
+    """A stored model's file, and whether it is the one chosen for its meter and output."""
+
+    model_id: UUID
+    chosen: bool
+    content: bytes
+
+
+class Target(Protocol):
+    """A place to which files can be uploaded, such as a `Bucket`."""
+
+    def put(self, key: str, content: bytes) -> None: ...
+
 
 class Bucket:
-    """No message of the store's or of boto3's is passed on, since either may quote a key."""
+    """A bucket in any S3-compatible store.
+
+    Its errors never quote the store's or boto3's messages, since either may contain a key.
+    """
 
     def __init__(self, access: StoreAccess, name: str, attempts: int = 3) -> None:
         secrets = (access.access_key, access.secret_key, access.session_token)
-        if not all(each.isascii() and each.isprintable() for each in secrets if each):
+        if not all(secret.isascii() and secret.isprintable() for secret in secrets if secret):
             raise InputError("a key of the store's connection holds a character that no key has")
         config = Config(
             connect_timeout=10,
@@ -167,6 +103,7 @@ class Bucket:
         self._name, self._store = name, f"the store at {self._client.meta.endpoint_url}"
 
     def put(self, key: str, content: bytes) -> None:
+        """Upload one file, or raise CotenantError with the cause."""
         md5 = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
         try:
             answer = self._client.put_object(
@@ -188,31 +125,41 @@ class Bucket:
         raise CotenantError(f"{self._store} {cause}")
 
 
-_NOT_FINISHED = "the push did not finish"
-
-
-class Target(Protocol):
-    def put(self, key: str, content: bytes) -> None: ...
+def publish(
+    warehouse: Engine,
+    store: ModelStore | None,
+    job_id: UUID,
+    find_access: Callable[[ModelStore], StoreAccess],
+) -> str:
+    """Split earlier runs' energy with the job's models, upload them, and return a log line."""
+    split_after_training(warehouse, job_id)
+    if store is None:
+        return "The site names no power.store, so the models are in the warehouse alone"
+    count = push(warehouse, job_id, store, lambda: Bucket(find_access(store), store.bucket))
+    return f"Pushed {count} files to s3://{store.bucket}/{store.prefix}"
 
 
 def push(engine: Engine, job_id: UUID, store: ModelStore, connect: Callable[[], Target]) -> int:
-    """The count of files. Each time it sends them all, since a bucket may have been emptied."""
+    """Upload all of a job's files, record each one's arrival, and return their number.
+
+    Every call sends all the files, since the bucket may have been emptied meanwhile.
+    """
     folder = f"{store.prefix}/" if store.prefix else ""
-    files = {f"s3://{store.bucket}/{folder}{each.key}": each for each in _files(engine, job_id)}
-    _list(engine, job_id, store.conn_id, files)
-    own = update(power_pushes).filter_by(job_id=job_id, conn_id=store.conn_id)
+    files = {f"s3://{store.bucket}/{folder}{file.key}": file for file in _job_files(engine, job_id)}
+    _record_pending(engine, job_id, store.conn_id, files)
+    update_job = update(power_pushes).filter_by(job_id=job_id, conn_id=store.conn_id)
     try:
         target = connect()
         for uri, file in files.items():
             target.put(folder + file.key, file.content)
             with engine.begin() as connection:
                 connection.execute(
-                    own.filter_by(uri=uri).values(pushed_at=func.now(), failure=None)
+                    update_job.filter_by(uri=uri).values(pushed_at=func.now(), failure=None)
                 )
     except CotenantError as error:
         cause = f"the push to s3://{store.bucket} failed: {error}"
         with engine.begin() as connection:
-            connection.execute(own.filter_by(failure=_NOT_FINISHED).values(failure=cause))
+            connection.execute(update_job.filter_by(failure=_NOT_FINISHED).values(failure=cause))
         raise CotenantError(
             f"The warehouse has the models and samples, but {cause}. "
             "Clear the task publish to push them again"
@@ -220,20 +167,23 @@ def push(engine: Engine, job_id: UUID, store: ModelStore, connect: Callable[[], 
     return len(files)
 
 
-def _files(engine: Engine, job_id: UUID) -> list[StoredFile]:
+def _job_files(engine: Engine, job_id: UUID) -> list[StoredFile]:
+    """Return all the files of a job: its recording, and its models that passed the gate."""
     recording_id, recording = recording_id_of(engine, job_id), load_recording(engine, job_id)
     models = [
         ModelToPush(each.model_id, each.chosen, each.content)
         for each in published_models(engine, job_id)
     ]
     return [
-        *data_files(recording_id, recording),
-        *model_files(job_id, recording_id, recording, flags_of(engine, job_id), models),
+        *_data_files(recording_id, recording),
+        *_model_files(job_id, recording_id, recording, flags_of(engine, job_id), models),
     ]
 
 
-def _list(engine: Engine, job_id: UUID, conn_id: str, files: dict[str, StoredFile]) -> None:
-    """As failed until they arrive, so that a task that is killed leaves the truth."""
+def _record_pending(
+    engine: Engine, job_id: UUID, conn_id: str, files: dict[str, StoredFile]
+) -> None:
+    """Record the files as failed until they arrive, so that a killed task leaves true rows."""
     rows = [
         {"job_id": job_id, "conn_id": conn_id, "uri": uri, "kind": file.kind}
         | {"sha256": hashlib.sha256(file.content).hexdigest(), "size_bytes": len(file.content)}
@@ -253,15 +203,82 @@ def _list(engine: Engine, job_id: UUID, conn_id: str, files: dict[str, StoredFil
         connection.execute(upsert, rows)
 
 
-def publish(
-    warehouse: Engine,
-    store: ModelStore | None,
+def _data_files(recording_id: UUID, recording: Recording) -> list[StoredFile]:
+    """Return the files that hold a recording: its machine, its steps and its samples."""
+    folder = _data_folder(recording_id, recording)
+    steps = _csv([each.name for each in fields(Step)], map(astuple, recording.steps))
+    columns = ["role", "source", "name", "is_counter", "scope", "time_s", "value"]
+    # The gzip header gets no timestamp, so that the same samples give the same file.
+    samples = gzip.compress(_csv(columns, _sample_rows(recording)), 6, mtime=0)
+    return [
+        StoredFile(f"{folder}/machine.json", "machine", _json(recording.machine.model_dump())),
+        StoredFile(f"{folder}/steps.csv", "steps", steps),
+        StoredFile(f"{folder}/samples.csv.gz", "samples", samples),
+    ]
+
+
+def _model_files(
     job_id: UUID,
-    find_access: Callable[[ModelStore], StoreAccess],
-) -> str:
-    """Put the job's models to use, push them to the site's store, and return a line for the log."""
-    split_after_training(warehouse, job_id)
-    if store is None:
-        return "The site names no power.store, so the models are in the warehouse alone"
-    count = push(warehouse, job_id, store, lambda: Bucket(find_access(store), store.bucket))
-    return f"Pushed {count} files to s3://{store.bucket}/{store.prefix}"
+    recording_id: UUID,
+    recording: Recording,
+    flags: Mapping[str, str],
+    models: Sequence[ModelToPush],
+) -> list[StoredFile]:
+    """Return a file for each model, followed by an index of them.
+
+    The index comes last, so that a reader who finds it also finds every file that it lists.
+    """
+    machine = recording.machine
+    folder = f"{_key_segment(machine.machine_id)}/models/{job_id}"
+    files, entries = [], []
+    for stored in models:
+        model = PowerModel.from_bytes(stored.content)
+        name = f"{model.trainer}_{machine.node_type}"
+        parts = (model.energy_source, model.output, model.feature_group, name, model.component)
+        key = f"{folder}/{'/'.join(_key_segment(str(part)) for part in parts)}.json"
+        files.append(StoredFile(key, "model", stored.content))
+        described = model.model_dump(exclude={"format", "version", "machine", "idle", "regressor"})
+        entries.append(
+            {"key": key, "model_id": str(stored.model_id), "chosen": stored.chosen} | described
+        )
+    index = {
+        "job_id": str(job_id),
+        "machine": machine.model_dump(),
+        "data": _data_folder(recording_id, recording),
+        "recording_flags": dict(flags),
+        "models": entries,
+    }
+    return [*files, StoredFile(f"{folder}/index.json", "index", _json(index))]
+
+
+def _data_folder(recording_id: UUID, recording: Recording) -> str:
+    return f"{_key_segment(recording.machine.machine_id)}/data/{recording_id}"
+
+
+def _key_segment(name: str) -> str:
+    """Make a name safe to use as one segment of an object key."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip(".-") or "-"
+
+
+def _sample_rows(recording: Recording) -> Iterator[Sequence[object]]:
+    labelled = [
+        *((each, "meter", each.source, "") for each in recording.meters),
+        *(
+            (each, "feature", "prometheus" if each.third_party else "collector", each.scope)
+            for each in recording.features
+        ),
+    ]
+    for series, role, source, scope in labelled:
+        for reading in zip(series.times_s.tolist(), series.values.tolist(), strict=True):
+            yield role, source, series.name, series.is_counter, scope, *reading
+
+
+def _csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def _json(data: object) -> bytes:
+    return json.dumps(data, indent=2).encode() + b"\n"

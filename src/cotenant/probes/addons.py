@@ -1,4 +1,4 @@
-"""Add-ons: volumes, timing, commands and images, each aimed at chosen probes and containers."""
+"""Add-ons, which give chosen probes and containers a volume, timing, commands or another image."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ AddonKind = Literal[
     "image",
 ]
 MAX_COMMAND_CHARS = 4096
-# Anywhere else, a volume could take the place of a program.
+# Volumes are mounted only under /mnt. Anywhere else, one could replace a program.
 _MOUNT_PATH = r"/mnt/[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}"
 _DISK_KEYS = {"path", "source", "writable", "measure"}
 _KEYS: dict[AddonKind, set[str]] = {
@@ -47,6 +47,7 @@ _SITE_LISTS: dict[AddonKind, str] = {
 
 
 def one_of(kind: str, valid: Sequence[str], value: object) -> str:
+    """Return the valid name that a value spells, or raise ValueError for pydantic to report."""
     try:
         return match_name(kind, value, valid)
     except InputError as error:
@@ -57,6 +58,8 @@ _Command = Annotated[str, Field(max_length=MAX_COMMAND_CHARS, pattern=r"^[^\x00]
 
 
 class Addon(Model):
+    """One item of the param `addons`. Which keys it takes depends on its kind, `addon`."""
+
     addon: Annotated[AddonKind, BeforeValidator(partial(one_of, "add-on", get_args(AddonKind)))]
     # Left empty, each of these means all. A container is a role, or one pod such as `worker-2`.
     probes: ProbeNames = Field(default_factory=list)
@@ -70,18 +73,18 @@ class Addon(Model):
     after: _Command = ""
 
     @model_validator(mode="after")
-    def _has_its_own_keys(self) -> Self:
-        own = _KEYS[self.addon]
+    def _check_keys(self) -> Self:
+        allowed = _KEYS[self.addon]
         given = set(self.settings) - {"addon", "probes", "containers"}
-        if others := sorted(given - own):
+        if others := sorted(given - allowed):
             raise ValueError(f"{self.addon} takes no `{others[0]}`")
-        if missing := sorted(own & {"path", "source"} - given):
+        if missing := sorted(allowed & {"path", "source"} - given):
             raise ValueError(f"{self.addon} needs a `{missing[0]}`")
         if self.addon == "commands" and not given:
             raise ValueError("commands needs `before`, `after` or both")
         if self.is_volume and not re.fullmatch(_MOUNT_PATH, self.path):
             raise ValueError(f"path: expected one such as /mnt/data, got {self.path!r}")
-        if self.measure and "writable" in own and not self.writable:
+        if self.measure and "writable" in allowed and not self.writable:
             raise ValueError("a volume that is measured must be `writable`")
         return self
 
@@ -91,12 +94,15 @@ class Addon(Model):
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The keys that have a value, as a job's settings store them."""
         return {key: value for key, value in self.model_dump().items() if value}
 
     def aims_at(self, role: str, pod: str) -> bool:
+        """Tell whether the add-on applies to the pod with this role and name."""
         return not self.containers or role in self.containers or pod in self.containers
 
     def require_allowed(self, site: Site) -> None:
+        """Raise InputError unless the site allows this add-on and its source."""
         if self.addon == "commands" and not site.probes.commands:
             refuse(site.name, "commands before or after a probe", "commands: true")
         if not (key := _SITE_LISTS.get(self.addon)):

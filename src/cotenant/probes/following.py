@@ -1,9 +1,8 @@
-"""One pod of a probe, followed from any task: its state, its log and its end.
+"""Follow one pod of a probe from any task: its state, its log as it grows, and its end.
 
-Follows a pod's log as it grows: each line once, and a word where some are lost.
-
-The kubelet rotates a log, by default at 10 MiB. A reader that is attached goes on into the new
-file, but one that attaches later is given the newest file alone.
+Each log line is delivered once, and a gap is marked where lines were lost. Lines can be lost
+because the kubelet rotates a log, by default at 10 MiB. An attached reader continues into the new
+file, but a reader that attaches later gets only the newest file.
 """
 
 import logging
@@ -37,14 +36,20 @@ MAX_LOG_BYTES = 64 * 2**20
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)
 logger = logging.getLogger(__name__)
 
+_LAST_LINES_LIMIT_S = 30
+
 
 class Line(NamedTuple):
+    """One log line, its position in the log, and whether lines were lost just before it."""
+
     cursor: str
     text: str
     after_gap: bool
 
 
 class LogStream:
+    """Reads a pod's log in a background thread, reconnecting until the pod has ended."""
+
     def __init__(
         self,
         attach: Callable[[], Iterable[bytes]],
@@ -53,7 +58,11 @@ class LogStream:
         room_bytes: int = MAX_LOG_BYTES,
         pause_s: float = 0.5,
     ) -> None:
-        """`attach` gives the newest file from its start, with the kubelet's time on each line."""
+        """Start reading after `cursor`, and stop once `room_bytes` have been read.
+
+        `attach` streams the newest log file from its start, with the kubelet's time on each line.
+        `is_over` tells whether the pod has ended.
+        """
         self._attach, self._is_over, self._pause_s = attach, is_over, pause_s
         self._cursor, self._room_bytes = cursor, room_bytes
         self._lines: list[Line] = []
@@ -63,14 +72,16 @@ class LogStream:
 
     @property
     def is_too_long(self) -> bool:
+        """Whether reading stopped because the log passed its size limit."""
         return self._room_bytes < 0
 
     def has_ended(self, within_s: float = 0) -> bool:
+        """Wait up to `within_s` seconds for the reading to end, and tell whether it has."""
         self._thread.join(within_s)
         return not self._thread.is_alive()
 
     def take(self) -> list[Line]:
-        """Those that have come since the last call."""
+        """Return the lines that have arrived since the last call."""
         taken = self._lines[:]
         del self._lines[: len(taken)]
         return taken
@@ -81,7 +92,7 @@ class LogStream:
     def _follow(self) -> None:
         while not (self._closed.is_set() or self.is_too_long):
             try:
-                # Asked first: only a reading that began after the end is sure to have it all.
+                # This is asked first, since only a read that began after the end has every line.
                 was_over = self._is_over()
                 self._read(was_over)
                 if was_over:
@@ -93,6 +104,7 @@ class LogStream:
             self._closed.wait(self._pause_s)
 
     def _read(self, is_last: bool) -> None:
+        """Attach once, and collect the lines after the cursor. Mark a gap if the cursor is gone."""
         sought = self._cursor
         for cursor, content in _with_cursors(self._split(self._attach(), is_last)):
             if sought and _time_of(cursor) <= _time_of(sought):
@@ -106,6 +118,7 @@ class LogStream:
             self._cursor, sought = cursor, None
 
     def _split(self, chunks: Iterable[bytes], with_rest: bool) -> Iterator[bytes]:
+        """Yield the lines in a stream of chunks. `with_rest` includes an unterminated last line."""
         rest = bytearray()
         for chunk in chunks:
             if self._closed.is_set():
@@ -122,8 +135,11 @@ class LogStream:
 
 
 def _with_cursors(lines: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:
-    """A line's time, and its number among those of that time: CRI-O gives many the same."""
-    # The kubelet's own complaints come in the same stream, with no time.
+    """Yield each line's content with a cursor: its time, and its number within that time.
+
+    The number is needed because CRI-O gives many lines the same time.
+    """
+    # The kubelet's own error messages come in the same stream, without a time.
     stamped = filter(None, map(_STAMPED.match, lines))
     for stamp, alike in groupby(stamped, key=lambda found: found[1]):
         for number, found in enumerate(alike, start=1):
@@ -134,10 +150,9 @@ def _time_of(cursor: str) -> datetime:
     return datetime.fromisoformat(cursor.partition(" ")[0])
 
 
-_LAST_LINES_LIMIT_S = 30
-
-
 class FollowedPod:
+    """A probe's pod in the cluster, whose log is stored as it grows."""
+
     def __init__(
         self, cluster: Cluster, namespace: str, name: str, runner: RunnerConfig, log: StoredLog
     ) -> None:
@@ -150,7 +165,7 @@ class FollowedPod:
         self._stream: LogStream | None = None
         self._noted: Manifest = {}
         self.pod: Manifest | None = None
-        # Why it will not come to its proper end.
+        # Why the pod will not come to its proper end.
         self.problem: str | None = None
         self.was_told_to_stop = self.was_lost = False
         self.known_since = time.monotonic()
@@ -158,15 +173,17 @@ class FollowedPod:
 
     @property
     def is_running(self) -> bool:
-        """Also while it is being deleted."""
+        """Whether the container runs, even if the pod is being deleted."""
         return "running" in container_status(self.pod or {}).get("state", {})
 
     @property
     def is_done(self) -> bool:
+        """Whether the pod has ended, or has a problem that rules out a proper end."""
         return bool(self.problem or ending_of(self.pod))
 
     @property
     def has_started(self) -> bool:
+        """Whether the runner has printed the first line of its log."""
         return self._log.has_started
 
     @property
@@ -174,9 +191,9 @@ class FollowedPod:
         return str((self.pod or {})["status"]["podIP"])
 
     def look(self) -> None:
-        """Stores what it has printed meanwhile."""
+        """Fetch the pod's state, store its new log lines, and note any fatal problem."""
         self.pod = pod = self._cluster.pod(*self._where)
-        self._note_place()
+        self._store_node_and_image()
         if not self._stream and (self.is_running or ending_of(pod)):
             self.running_since = time.monotonic()
             attach = partial(self._cluster.follow_log, *self._where)
@@ -184,25 +201,30 @@ class FollowedPod:
             self._stream = LogStream(attach, self._is_over, self._log.cursor, room_bytes)
         self._store_lines()
         if not ending_of(pod) or (pod or {})["metadata"].get("deletionTimestamp"):
-            # Not once it has a problem, since it is then removed on purpose.
+            # A pod that has a problem is removed on purpose, so it does not count as lost.
             self.was_lost = self.was_lost or (not self.problem and was_lost(pod, is_ours=False))
             self.give_up(why_hopeless(pod, self._cluster.events))
 
     def give_up(self, why: str | None) -> None:
+        """Record why the pod cannot end properly. Only the first reason is kept."""
         self.problem = self.problem or why
 
     def is_listening(self) -> bool:
-        asking = ["sh", "-c", '"$@" && echo listening', "-", *(self._runner.ready or [])]
-        return self.is_running and "listening\n" in self._execute(asking)
+        """Tell whether a worker pod's port accepts connections yet."""
+        command = ["sh", "-c", '"$@" && echo listening', "-", *(self._runner.ready or [])]
+        return self.is_running and "listening\n" in self._execute(command)
 
     def tell_to_stop(self) -> None:
-        """Not by deleting it, which would take its log away too."""
+        """Ask the runner to stop. Deleting the pod instead would take its log away too."""
         if self.is_running:
             self.was_told_to_stop = self.problem is None
             self._execute(self._runner.stop)
 
     def close(self, cause: str | None, is_watcher: bool) -> str | None:
-        """Removes it, and returns why it has failed. `cause` is why it was told to stop."""
+        """Store the rest of the log, delete the pod, and return why it failed, if it did.
+
+        `cause` is the reason why the pod was told to stop.
+        """
         ended = ending_of(self.pod)
         if self._stream:
             self._stream.has_ended(0 if self.is_running else _LAST_LINES_LIMIT_S)
@@ -217,13 +239,15 @@ class FollowedPod:
         return failure
 
     def is_gone(self) -> bool:
+        """Tell whether the pod has ended or no longer exists."""
         return bool(ending_of(self.pod)) or self._cluster.pod(*self._where) is None
 
     def _is_over(self) -> bool:
         pod = self._cluster.pod(*self._where)
         return pod is None or bool(ending_of(pod))
 
-    def _note_place(self) -> None:
+    def _store_node_and_image(self) -> None:
+        """Store the pod's node and image when they become known or change."""
         status = container_status(self.pod or {})
         node = (self.pod or {}).get("spec", {}).get("nodeName")
         facts = {"node": node, "image": status.get("imageID") or status.get("image")}
@@ -239,7 +263,8 @@ class FollowedPod:
             self.give_up(f"its log is past the limit of {MAX_LOG_BYTES // 2**20} MiB")
 
     def _execute(self, command: list[str]) -> str:
-        # It may have ended since the last look.
+        """Run a command in the pod and return its output, or an empty string if that fails."""
+        # The pod may have ended since its state was last fetched.
         with suppress(ApiException, CotenantError, OSError):
             return self._cluster.execute(*self._where, command)
         return ""

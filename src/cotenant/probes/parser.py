@@ -1,6 +1,7 @@
-"""Reads one pod's log as it streams: the values of each finished section, then a verdict.
+"""Parse a probe pod's log as it streams in, into the values of each section and a final summary.
 
-Cuts a probe's log into its sections as it streams in, in chunks that may end anywhere.
+The runner frames each step's output as a section between `COTENANT` marker lines. The log arrives
+in chunks that may end anywhere, even within a line.
 """
 
 import json
@@ -21,16 +22,23 @@ _ENDING = re.compile(r"(\d{1,3}) (exited|finished|stopped|timed_out)")
 _CPU_TIME = re.compile(r"(\d{1,9})m ?(\d{1,2}(?:\.\d+)?)s")
 _STREAMS = {b"|": "stdout", b"!": "stderr"}
 
+MAX_READINGS = 1_000_000
+# A log's reader inserts this where it missed lines. It drops the open section and flags the log.
+LINES_LOST = b"\nCOTENANT LOST\n"
+_EXCERPT = 600
+
 
 @dataclass
 class RawSection:
+    """One step's output, times and exit code, before any values are read from it."""
+
     step: str
     labels: dict[str, str]
     started_at: datetime
     ended_at: datetime
     exit_code: int = 0
     ending: str = "exited"
-    # User and system, with the timing add-on.
+    # The user and system CPU seconds, if the timing add-on is on.
     cpu_s: tuple[float, float] | None = None
     truncated: set[str] = field(default_factory=set)
     output: dict[str, bytearray] = field(
@@ -38,6 +46,7 @@ class RawSection:
     )
 
     def text(self, stream: str) -> str:
+        """Return the step's `stdout` or `stderr` as text that Postgres can store."""
         return self.output[stream].decode(errors="replace").replace("\0", "")
 
     def is_truncated(self, stream: str) -> bool:
@@ -45,7 +54,10 @@ class RawSection:
 
 
 class SectionSplitter:
-    """Holds one line and one section at a time, and neither grows past the limit."""
+    """Cuts a streaming log into sections.
+
+    It holds one line and one section at a time, and neither grows past MAX_OUTPUT_BYTES.
+    """
 
     def __init__(self) -> None:
         self.settings: dict[str, Any] | None = None
@@ -54,11 +66,12 @@ class SectionSplitter:
         self.exit_code: int | None = None
         self.outcome: str | None = None
         self.unfinished: RawSection | None = None
-        # Markers that are malformed or out of place.
+        # The number of markers that were malformed or out of place.
         self.damaged = 0
         self._line = bytearray()
 
     def feed(self, chunk: bytes) -> list[RawSection]:
+        """Take the next chunk of the log, and return the sections that it finishes."""
         *whole, rest = chunk.split(b"\n")
         finished = []
         for piece in whole:
@@ -70,7 +83,10 @@ class SectionSplitter:
         return finished
 
     def close(self) -> None:
-        """An editor may have dropped the last newline. Only a whole END marker counts then."""
+        """End the log. A last line without a newline counts only if it is a whole END marker.
+
+        An editor may have dropped that newline from a saved log.
+        """
         line = self._line.decode(errors="replace").rstrip()
         if re.fullmatch(rf"COTENANT END \S+ {_ENDING.pattern}", line):
             self._take(line.encode())
@@ -80,6 +96,7 @@ class SectionSplitter:
         self._line += piece[: MAX_OUTPUT_BYTES + 2 - len(self._line)]
 
     def _take(self, line: bytes) -> RawSection | None:
+        """Handle one line, and return the section that it finishes, if any."""
         if self.unfinished and line[:1] in _STREAMS and line[1:2] in (b" ", b""):
             output = self.unfinished.output[_STREAMS[line[:1]]]
             output += (line[2:] + b"\n")[: MAX_OUTPUT_BYTES - len(output)]
@@ -92,6 +109,7 @@ class SectionSplitter:
         return None
 
     def _take_marker(self, line: str) -> RawSection | None:
+        """Handle a marker line, or raise ValueError if it is malformed or out of place."""
         if not (found := _MARKER.fullmatch(line)) or self.ended_at:
             raise ValueError(line)
         kind, time, rest = found[1], datetime.fromisoformat(found[2]), found[3]
@@ -101,10 +119,10 @@ class SectionSplitter:
             self.settings, self.started_at = decode_json(rest.encode(), dict), time
         elif kind == "SECTION":
             self.damaged += self.unfinished is not None
-            self.unfinished = _opened(_mapping(rest), time)
+            self.unfinished = _open_section(_parse_object(rest), time)
         elif kind == "END":
             self.damaged += self.unfinished is not None
-            self.exit_code, self.outcome = _ending(rest)
+            self.exit_code, self.outcome = _parse_ending(rest)
             self.ended_at, self.unfinished = time, None
         else:
             return self._take_in_section(kind, time, rest)
@@ -121,46 +139,46 @@ class SectionSplitter:
             user_before, system_before, user, system = times
             section.cpu_s = (round(user - user_before, 6), round(system - system_before, 6))
             return None
-        section.exit_code, section.ending = _ending(rest)
+        section.exit_code, section.ending = _parse_ending(rest)
         section.ended_at, self.unfinished = time, None
         return section
 
 
-def _mapping(text: str) -> dict[str, Any]:
+def _parse_object(text: str) -> dict[str, Any]:
     if not isinstance(data := json.loads(text), dict):
         raise ValueError(text)
     return data
 
 
-def _opened(heading: dict[str, Any], time: datetime) -> RawSection:
+def _open_section(heading: dict[str, Any], time: datetime) -> RawSection:
+    """Start a section from the heading of its SECTION marker."""
     step, labels = heading.get("step"), heading.get("labels", {})
     if not isinstance(step, str) or not isinstance(labels, dict):
         raise ValueError(heading)
     return RawSection(step, {name: str(text) for name, text in labels.items()}, time, time)
 
 
-def _ending(text: str) -> tuple[int, str]:
+def _parse_ending(text: str) -> tuple[int, str]:
+    """Parse the exit code and the kind of ending from an EXIT or END marker."""
     if not (found := _ENDING.fullmatch(text)):
         raise ValueError(text)
     return int(found[1]), found[2]
 
 
-MAX_READINGS = 1_000_000
-# To be put where a log's reader has missed lines. It drops the open section, and flags the log.
-LINES_LOST = b"\nCOTENANT LOST\n"
-_EXCERPT = 600
-
-
 class Reading(NamedTuple):
+    """One value that a probe measured."""
+
     name: str
     value: float
     unit: str
     labels: dict[str, str]
-    # When its section ended.
+    # The time at which the reading's section ended.
     time: datetime
 
 
 class Section(NamedTuple):
+    """One finished run of a step, with the values that were read from its output."""
+
     number: int
     step: str
     labels: dict[str, str]
@@ -174,6 +192,8 @@ class Section(NamedTuple):
 
 
 class LogSummary(NamedTuple):
+    """The outcome of a whole log, with the numbers of its sections and readings."""
+
     # `cut` is a log that lacks a part, and shows no failure in what is left.
     status: Literal["succeeded", "failed", "cut"]
     failure: str | None
@@ -187,26 +207,31 @@ class LogSummary(NamedTuple):
 
 
 class LogParser:
-    """Never raises on a log's content, and keeps nothing of the sections that it has returned."""
+    """Turns a streaming log into sections with values, and finally into a summary.
+
+    No content of a log makes it raise an error, and it keeps none of the sections that it returns.
+    """
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._steps = {step.name: step for step in probe.steps}
         self._splitter = SectionSplitter()
-        # By flag: how many readings were past its bound, and the worst.
+        # For each flag, the number of readings past its threshold, and the worst of them.
         self._breaches: dict[str, tuple[int, Reading]] = {}
         self._failure: str | None = None
-        self._sections = self._readings = self._own_readings = 0
+        self._sections = self._readings = self._step_readings = 0
 
     @property
     def started(self) -> bool:
+        """Whether the log's first marker has been seen."""
         return self._splitter.started_at is not None
 
     def feed(self, chunk: bytes) -> list[Section]:
-        """The sections that this chunk finishes."""
+        """Take the next chunk of the log, and return the sections that it finishes."""
         return [self._read(section) for section in self._splitter.feed(chunk)]
 
     def close(self) -> LogSummary:
+        """End the log, and return its status, failure and flags."""
         log = self._splitter
         log.close()
         gaps, flags = self._gaps(), self._concern_flags()
@@ -217,7 +242,7 @@ class LogParser:
         elif log.exit_code:
             failure = failure or f"it ended with the exit code {log.exit_code}"
         is_worker = (log.settings or {}).get("role") == "worker"
-        if not (self._own_readings or is_worker or failure or gaps):
+        if not (self._step_readings or is_worker or failure or gaps):
             flags["no_values"] = "it ended without a value"
         flags |= {"cut": "; ".join(gaps)} if gaps else {}
         return LogSummary(
@@ -233,6 +258,7 @@ class LogParser:
         )
 
     def _gaps(self) -> list[str]:
+        """Return a phrase for each way in which the log is incomplete."""
         log = self._splitter
         place = f" in the step {storable(log.unfinished.step)}" if log.unfinished else ""
         settings = log.settings or {}
@@ -248,11 +274,11 @@ class LogParser:
 
     def _read(self, raw: RawSection) -> Section:
         labels = {storable(name): storable(text) for name, text in raw.labels.items()}
-        own = self._own_values(raw)
-        self._own_readings += len(own)
+        step_values = self._step_values(raw)
+        self._step_readings += len(step_values)
         readings = [
-            Reading(each.name, each.value, each.unit, labels | each.labels, raw.ended_at)
-            for each in (*own, *_timing(raw))
+            Reading(value.name, value.value, value.unit, labels | value.labels, raw.ended_at)
+            for value in (*step_values, *_timing(raw))
         ][: MAX_READINGS - self._readings]
         self._sections, self._readings = self._sections + 1, self._readings + len(readings)
         self._note_concerns(readings)
@@ -260,7 +286,8 @@ class LogParser:
         times, text = (raw.started_at, raw.ended_at), raw.text("stdout") + raw.text("stderr")
         return Section(self._sections, storable(raw.step), labels, *times, code, readings, text)
 
-    def _own_values(self, raw: RawSection) -> list[Found]:
+    def _step_values(self, raw: RawSection) -> list[Found]:
+        """Return the values in a step's output, recording a failure if the step or reader failed."""
         step = self._steps.get(raw.step)
         if raw.ending == "exited" and raw.exit_code:
             self._fail(raw, f"ended with the exit code {raw.exit_code}")
@@ -273,12 +300,14 @@ class LogParser:
         return []
 
     def _fail(self, raw: RawSection, what: str) -> None:
-        said = raw.text("stderr").strip() or raw.text("stdout").strip()
-        excerpt = " ".join(storable(said[-_EXCERPT:], _EXCERPT).split())
+        """Record the log's first failure, with the end of what the step printed."""
+        printed = raw.text("stderr").strip() or raw.text("stdout").strip()
+        excerpt = " ".join(storable(printed[-_EXCERPT:], _EXCERPT).split())
         cause = f"the step {storable(raw.step)} {what}"
         self._failure = self._failure or (f"{cause}: {excerpt}" if excerpt else cause)
 
     def _note_concerns(self, readings: list[Reading]) -> None:
+        """Count the readings that pass a threshold of the probe's `concerns`, and keep the worst."""
         is_beside = (self._splitter.settings or {}).get("shape") == "beside"
         for flag, concern in self._probe.concerns.items():
             if concern.only_alone and is_beside:
@@ -290,6 +319,7 @@ class LogParser:
                     self._breaches[flag] = (count + 1, each if is_worse else worst)
 
     def _concern_flags(self) -> dict[str, str]:
+        """Return a flag for each threshold that was passed, which describes the worst reading."""
         flags = {}
         for flag, (count, worst) in self._breaches.items():
             where = "".join(f", {name} {text}" for name, text in worst.labels.items())
@@ -300,12 +330,14 @@ class LogParser:
 
 
 def _values(step: Step, raw: RawSection) -> list[Found]:
+    """Apply a step's readers to its output, or raise UnreadableError."""
     if any(raw.is_truncated(reader.stream) for reader in step.read):
         raise UnreadableError(f"past the limit of {MAX_OUTPUT_BYTES // 2**20} MiB")
     return [each for reader in step.read for each in read_values(reader, raw.text(reader.stream))]
 
 
 def _timing(raw: RawSection) -> list[Found]:
+    """Return a step's wall and CPU times as values, if the timing add-on recorded them."""
     if raw.cpu_s is None:
         return []
     seconds = ((raw.ended_at - raw.started_at).total_seconds(), *raw.cpu_s)

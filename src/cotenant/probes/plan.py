@@ -1,6 +1,7 @@
-"""Plans a job of probes: everything resolved and checked, before anything is touched.
+"""The params and the plan of a `node_probe` job, which runs a list of probes on a site's nodes.
 
-The params of `node_probe`. Their bounds, titles and descriptions also draw the trigger form.
+Everything is resolved and checked here, before the cluster is touched. `planned_probe` plans each
+single probe.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,17 +26,23 @@ from cotenant.probes.runner import WINDING_UP_S
 OnePerNode = Literal["preferred", "required", "same_node"]
 MAX_PODS = 64
 MAX_TIME_LIMIT_S = 6 * 3600
-# A look at the node that takes seconds and needs no right beyond a plain pod's.
+# These take seconds, and need no permission beyond a plain pod's.
 DEFAULT_PROBES = ["hwloc", "vmstat"]
+
+# A pod has this long to start, which is enough to pull an image.
+START_LIMIT_S = 900
+_HOSTNAME = "kubernetes.io/hostname"
 
 
 def _as_addons(value: object) -> object:
-    """Accepts one add-on alone, and `timing` for `{addon: timing}`."""
+    """Accept a single add-on in place of a list, and `timing` for `{addon: timing}`."""
     listed = value if isinstance(value, list) else [value] if value else []
     return [{"addon": each} if isinstance(each, str) else each for each in listed]
 
 
 class ProbeParams(Model):
+    """The params of `node_probe`. Their bounds, titles and descriptions make up its form."""
+
     site: Name = Field(title="Site", description="Where to run: a cluster and its node.")
     probes: ProbeNames = Field(
         default=DEFAULT_PROBES,
@@ -82,20 +89,21 @@ class ProbeParams(Model):
     )
 
 
-# Long enough to pull an image.
-START_LIMIT_S = 900
-_HOSTNAME = "kubernetes.io/hostname"
-
-
 class ProbePlan(JobPlan):
+    """The frozen plan of a `node_probe` job, which every one of its tasks reads."""
+
     params: ProbeParams
     probes: list[PlannedProbe]
-    # Those that it may use, the site's own first; and why the cluster rules out the others.
+    # The nodes that the job may use, the site's own first, and why the cluster rules out each of
+    # the others.
     nodes: list[str]
     unfit_nodes: dict[str, str] = Field(default_factory=dict)
 
     def placement(self, planned: PlannedProbe) -> list[str]:
-        """The node of each of its pods. Decided here, since the job must hold each one's lease."""
+        """Return the node for each of a probe's pods, or raise an error if too few nodes fit.
+
+        The plan decides this, not the scheduler, since the job must hold each node's lease.
+        """
         nodes, count = self._nodes_for(planned), len(planned.pods)
         if len(nodes) < self.nodes_needed(planned):
             reasons = "; ".join(f"{node} {why}" for node, why in self.unfit_nodes.items())
@@ -107,20 +115,23 @@ class ProbePlan(JobPlan):
         return [used[index % len(used)] for index in range(count)]
 
     def limit_s(self, planned: PlannedProbe) -> int:
+        """Return a probe's time limit in seconds."""
         return _limit_s(self.params, planned)
 
     def nodes_needed(self, planned: PlannedProbe) -> int:
+        """Return the fewest nodes on which a probe can run."""
         return len(planned.pods) if self.params.one_per_node == "required" else 1
 
     @property
     def other_nodes(self) -> list[str]:
-        """Those beyond the site's own on which a pod will run."""
+        """The nodes besides the site's own on which a pod will run."""
         placeable = (p for p in self.probes if len(self._nodes_for(p)) >= self.nodes_needed(p))
         return sorted(
             {node for each in placeable for node in self.placement(each)} - {self.site.node}
         )
 
     def preview(self) -> list[dict[str, Any]]:
+        """Return a row for each probe, with its pods, nodes, image, times and options."""
         return [
             {
                 "probe": each.name,
@@ -137,6 +148,7 @@ class ProbePlan(JobPlan):
         ]
 
     def notes(self) -> list[str]:
+        """Return the sentences that a dry run prints below the preview."""
         total_s = sum(each.expected_s for each in self.probes)
         held = f"The probes hold {self.site.node} for about {total_s} s, and for their pods' start."
         by_label = "The node selector is tested against the cluster when the job starts."
@@ -149,10 +161,11 @@ class ProbePlan(JobPlan):
             ),
             *([by_label] if self.params.node_selector else []),
             *(f"{each.name} tests {each.storage}." for each in self.probes if each.storage),
-            *(note for each in self.probes for note in self._sharing(each)),
+            *(note for each in self.probes for note in self._contention_notes(each)),
         ]
 
-    def _sharing(self, planned: PlannedProbe) -> list[str]:
+    def _contention_notes(self, planned: PlannedProbe) -> list[str]:
+        """Return a note if a probe's pods share the node or the storage that they measure."""
         nodes = self.placement(planned)
         is_crowded = len(set(nodes)) < len(nodes)
         if planned.shape == "launcher" and nodes[0] in nodes[1:]:
@@ -163,12 +176,16 @@ class ProbePlan(JobPlan):
         return []
 
     def _nodes_for(self, planned: PlannedProbe) -> list[str]:
-        """The site describes the GPUs of its own node alone."""
+        """Return the nodes that a probe may use.
+
+        A GPU probe gets only the site's own node, since the site describes no other node's GPUs.
+        """
         needs_gpu = "gpu" in planned.probe.needs
         return [node for node in self.nodes if node == self.site.node or not needs_gpu]
 
 
 def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
+    """Validate the params of `node_probe`, and return the plan or raise InputError."""
     given = match_keys("param", given, ProbeParams.model_fields)
     name = catalogue.site_name(given["site"] if "site" in given else default_site(catalogue, None))
     params = ProbeParams.parse(given | {"site": name}, "bad param")
@@ -180,13 +197,13 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
     if not (chosen := chosen_probes(catalogue, params.probes, params.probe_options)):
         raise InputError("probes: choose at least one; `cotenant probes` lists them")
     names = [probe.name for probe, _ in chosen]
-    addons = [_aimed(addon, names) for addon in params.addons]
+    addons = [_with_canonical_targets(addon, names) for addon in params.addons]
     probes = [
-        plan_probe(site, probe, options, _shape(probe), params.pods, _for(probe, addons))
+        plan_probe(site, probe, options, _shape(probe), params.pods, _addons_for(probe, addons))
         for probe, options in chosen
     ]
     for addon in addons:
-        _require_hits(addon, probes)
+        _require_targets_exist(addon, probes)
     resolved = {
         "probes": names,
         "probe_options": {each.name: each.options for each in probes},
@@ -207,6 +224,7 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
 
 
 def _limit_s(params: ProbeParams, planned: PlannedProbe) -> int:
+    """Return the time limit that the params set, or else one derived from the expected time."""
     if params.time_limit_s:
         return params.time_limit_s
     if planned.expected_s > MAX_TIME_LIMIT_S:
@@ -214,18 +232,19 @@ def _limit_s(params: ProbeParams, planned: PlannedProbe) -> int:
             f"probe_options: {planned.name} would take about {planned.expected_s} s; "
             f"the limit is {MAX_TIME_LIMIT_S}"
         )
-    # Generous, since a slow node is what a probe is there to show.
+    # The limit is generous, since a slow node is what a probe is there to show.
     return min(3 * planned.expected_s + 120, MAX_TIME_LIMIT_S + 600)
 
 
 def _shape(probe: Probe) -> Shape:
+    """Return the shape in which a probe runs in a job of its own, not beside a benchmark."""
     if not (shapes := [shape for shape in probe.shapes if shape != "beside"]):
         raise InputError(f"probes: {probe.name} runs only beside a benchmark, as its `probes`")
     return shapes[0]
 
 
-def _aimed(addon: Addon, names: Sequence[str]) -> Addon:
-    """With its probes spelled as the catalogue does."""
+def _with_canonical_targets(addon: Addon, names: Sequence[str]) -> Addon:
+    """Return an add-on with its probe and container names in their canonical spelling."""
     try:
         probes = [match_name("probe of this job", each, names) for each in addon.probes]
     except InputError as error:
@@ -234,21 +253,23 @@ def _aimed(addon: Addon, names: Sequence[str]) -> Addon:
     return addon.model_copy(update={"probes": probes, "containers": containers})
 
 
-def _for(probe: Probe, addons: Sequence[Addon]) -> list[Addon]:
+def _addons_for(probe: Probe, addons: Sequence[Addon]) -> list[Addon]:
+    """Return the add-ons that apply to a probe."""
     return [each for each in addons if not each.probes or probe.name in each.probes]
 
 
-def _require_hits(addon: Addon, probes: Sequence[PlannedProbe]) -> None:
-    """An add-on that is aimed at nothing would be ignored in silence."""
-    aimed = [each for each in probes if _for(each.probe, [addon])]
-    valid = {name for each in aimed for pod in each.pods for name in (pod.role, pod.name)}
+def _require_targets_exist(addon: Addon, probes: Sequence[PlannedProbe]) -> None:
+    """Raise InputError if an add-on targets no container or volume, and so would do nothing."""
+    targeted = [each for each in probes if _addons_for(each.probe, [addon])]
+    valid = {name for each in targeted for pod in each.pods for name in (pod.role, pod.name)}
     for container in addon.containers:
         match_name(f"container of the add-on {addon.addon}:", container, valid)
-    if addon.measure and not any(each.storage and addon in each.addons for each in aimed):
+    if addon.measure and not any(each.storage and addon in each.addons for each in targeted):
         raise InputError(f"addons: no probe that gets {addon.path} measures a volume; fio does")
 
 
 def _require_enough_nodes(plan: ProbePlan) -> None:
+    """Raise InputError if the site does not allow the nodes that the probes need."""
     site = plan.site
     named = plan.params.node_selector.get(_HOSTNAME)
     if named and named not in (*plan.nodes, site.node_selector.get(_HOSTNAME)):

@@ -1,7 +1,4 @@
-"""The pods of a probe.
-
-Which of the nodes that a site allows can take a probe.
-"""
+"""Build the manifests of a probe's pods, and check which of a site's nodes can take them."""
 
 import hashlib
 import re
@@ -27,19 +24,26 @@ PROBE_ROLE = "probe"
 
 
 class Place(NamedTuple):
+    """The node for a probe's pod, and the user's node selector."""
+
     node: str
     selector: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
-class _OnNode:
+class _NodePlan:
+    """The parts of a plan that the pod builders read, adjusted to one probe pod's node."""
+
     site: Site
     on_gpu: bool
     time_limit_s: int
 
 
 def part_of(planned: PlannedProbe, pod: ProbePod) -> str:
-    """A probe's name may be too long for a label, or hold signs that a pod's name cannot."""
+    """Return the part of a pod's name that tells it from the attempt's other pods.
+
+    A probe's name is shortened and hashed if it is too long for a label or not valid in a name.
+    """
     name = planned.name
     if not re.fullmatch(r"[a-z0-9-]{1,16}", name):
         digest = hashlib.sha256(name.encode()).hexdigest()[:6]
@@ -55,46 +59,53 @@ def probe_pod(
     runner: RunnerConfig,
     place: Place,
 ) -> Manifest:
-    seen = _OnNode(_site_for(plan.site, planned, pod, place.node), plan.on_gpu, plan.time_limit_s)
-    site, env = seen.site, {"HOME": WORK_DIR, **runner.env}
-    container = base_container(seen, "collector", str(planned.image_of(pod)), runner.command, env)
+    """Return the manifest of one pod of a probe, with its volumes, add-ons and GPU."""
+    node_plan = _NodePlan(
+        _site_for(plan.site, planned, pod, place.node), plan.on_gpu, plan.time_limit_s
+    )
+    site, env = node_plan.site, {"HOME": WORK_DIR, **runner.env}
+    container = base_container(
+        node_plan, "collector", str(planned.image_of(pod)), runner.command, env
+    )
     volumes = [Volume.model_construct(path=path, host_path=path) for path in site.host_paths]
     uses_scratch = "scratch" in planned.probe.needs and not pod.measured
     volumes += [planned.scratch] if uses_scratch and planned.scratch else []
-    made = base_pod(seen, attempt, part_of(planned, pod), PROBE_ROLE, container, volumes)
-    made = with_programs(made, attempt)
+    manifest = base_pod(node_plan, attempt, part_of(planned, pod), PROBE_ROLE, container, volumes)
+    manifest = with_programs(manifest, attempt)
     if uses_scratch and not planned.scratch:
-        made = with_volume(made, "scratch", SCRATCH_DIR, {"emptyDir": {}})
+        manifest = with_volume(manifest, "scratch", SCRATCH_DIR, {"emptyDir": {}})
     for index, addon in enumerate(each for each in pod.addons if each.is_volume):
-        made = _with_addon(made, f"addon-{index}", addon)
+        manifest = _with_addon(manifest, f"addon-{index}", addon)
     if "gpu" in planned.probe.needs:
         device = site.devices[planned.pods.index(pod) % len(site.devices)]
-        made = with_gpus(seen, made, str(device.uuid), "compute,utility")
-    own: Manifest = {
+        manifest = with_gpus(node_plan, manifest, str(device.uuid), "compute,utility")
+    spec: Manifest = {
         "terminationGracePeriodSeconds": WINDING_UP_S,
         "nodeSelector": dict(place.selector),
     }
     if "host_pid" in planned.probe.needs:
-        own["hostPID"] = True
+        spec["hostPID"] = True
     if place.node != plan.site.node:
-        # Its hostname label need not be its name.
-        del made["spec"]["nodeSelector"][HOSTNAME_LABEL]
-        own["affinity"] = _named(place.node)
-    return merge(made, {"spec": own})
+        # Another node's hostname label need not equal its name.
+        del manifest["spec"]["nodeSelector"][HOSTNAME_LABEL]
+        spec["affinity"] = _affinity_to(place.node)
+    return merge(manifest, {"spec": spec})
 
 
 def _site_for(site: Site, planned: PlannedProbe, pod: ProbePod, node: str) -> Site:
-    # The collector's limits would be what stress-ng measures.
+    """Return the site as one probe pod may see it, with its own resources, node and variables."""
+    # The probe gets its own resources. Otherwise stress-ng would measure the collector's limits.
     changes: Manifest = {"resources": {"collector": site.probes.resources}}
     if node != site.node:
         changes |= {"node": node, "node_selector": {}, "host_paths": []}
     if planned.takes_commands(pod):
-        # A command could print them into a log that analysts read.
+        # A user's command could print the site's variables into a log that analysts read.
         changes["env"] = {}
     return site.model_copy(update=changes)
 
 
 def _with_addon(pod: Manifest, name: str, addon: Addon) -> Manifest:
+    """Return the pod with an add-on's volume mounted."""
     read_only = not (addon.writable or addon.addon == "volume_empty")
     sources: dict[str, Manifest] = {
         "volume_empty": {"emptyDir": {}},
@@ -110,7 +121,8 @@ def _with_addon(pod: Manifest, name: str, addon: Addon) -> Manifest:
     return merge(mounted, {"spec": {"volumes": [{"name": name, **sources[addon.addon]}]}})
 
 
-def _named(node: str) -> Manifest:
+def _affinity_to(node: str) -> Manifest:
+    """Return an affinity that pins a pod to the node with this name."""
     term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     return {
         "nodeAffinity": {
@@ -122,7 +134,7 @@ def _named(node: str) -> Manifest:
 def unfit_nodes(
     cluster: Cluster, site: Site, nodes: Sequence[str], selector: Mapping[str, str]
 ) -> dict[str, str]:
-    """Each with the reason."""
+    """Return the nodes that cannot take a probe's pod, each with the reason."""
     found = ((name, _why_unfit(cluster.node(name), site, selector)) for name in nodes)
     return {name: why for name, why in found if why}
 
@@ -133,13 +145,13 @@ def _why_unfit(node: Manifest | None, site: Site, selector: Mapping[str, str]) -
     labels = node["metadata"].get("labels", {})
     if lacking := [f"{key}={value}" for key, value in selector.items() if labels.get(key) != value]:
         return f"lacks the label {lacking[0]}"
-    # Whoever holds the site's own node may have fenced it, and preflight looks again.
+    # The job that holds the site's own node may have tainted it. Preflight checks it later.
     if node["metadata"]["name"] == site.node:
         return None
     if not is_ready(node):
         return "is not Ready"
     for taint in node.get("spec", {}).get("taints", []):
-        is_passing = taint["key"] == HELD_TAINT or taint["effect"] == "PreferNoSchedule"
-        if not (is_passing or any(each.tolerates(taint) for each in site.tolerations)):
+        is_harmless = taint["key"] == HELD_TAINT or taint["effect"] == "PreferNoSchedule"
+        if not (is_harmless or any(each.tolerates(taint) for each in site.tolerations)):
             return f"has the taint {taint['key']}, which the site does not tolerate"
     return None

@@ -1,6 +1,6 @@
-"""One probe as it will run: its options, its pods and their add-ons, checked against the site.
+"""Plan one probe: its options, its pods and their add-ons, checked against what the site allows.
 
-From the params `probes` and `probe_options` to probes, in a job or beside a benchmark.
+Both a `node_probe` job and a benchmark run with watchers plan their probes here.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,19 +22,25 @@ SCRATCH_DIR = "/scratch"
 
 
 class ProbePod(Model):
+    """One pod of a planned probe, with the add-ons that apply to it."""
+
     name: str
     role: Role
     addons: list[Addon] = Field(default_factory=list)
 
     def of_kind(self, kind: str) -> list[Addon]:
+        """Return the pod's add-ons of one kind."""
         return [each for each in self.addons if each.addon == kind]
 
     @property
     def measured(self) -> Addon | None:
+        """The volume add-on that a storage probe tests in this pod, if there is one."""
         return next((each for each in self.addons if each.measure), None)
 
 
 class PlannedProbe(Model):
+    """A probe as it will run, with its options, pods and image resolved."""
+
     probe: Probe
     options: dict[str, Any]
     shape: Shape
@@ -44,7 +50,7 @@ class PlannedProbe(Model):
     program: str | None
     # Whether its tools are fetched into the cache folder, for an image that has none.
     fetched: bool
-    # What it tests, unless an add-on says otherwise; None is an empty folder of the pod's.
+    # The volume that the probe tests, unless an add-on names another. None means an emptyDir.
     scratch: Volume | None
 
     @property
@@ -53,26 +59,32 @@ class PlannedProbe(Model):
 
     @property
     def addons(self) -> list[Addon]:
-        every = [each for pod in self.pods for each in pod.addons]
-        return [each for index, each in enumerate(every) if each not in every[:index]]
+        """The add-ons of all its pods, each listed once."""
+        addons = [each for pod in self.pods for each in pod.addons]
+        return [each for index, each in enumerate(addons) if each not in addons[:index]]
 
     @property
     def storage(self) -> str | None:
+        """A phrase that names the storage that the probe tests, or None if it tests none."""
         if "scratch" not in self.probe.needs:
             return None
         return "; ".join(dict.fromkeys(self._storage_of(pod) for pod in self.pods))
 
     @property
     def expected_s(self) -> int:
+        """The seconds that the probe is expected to take with its options."""
         return expected_s(self.probe, self.options, sum(pod.role == "worker" for pod in self.pods))
 
     def image_of(self, pod: ProbePod) -> str | None:
+        """Return a pod's image: that of its image add-on, or else the probe's."""
         return next((each.source for each in pod.of_kind("image")), self.image)
 
     def takes_commands(self, pod: ProbePod) -> bool:
+        """Tell whether a pod runs commands that the user wrote."""
         return self.probe.runs_any_command or bool(pod.of_kind("commands"))
 
     def setting(self, pod: ProbePod, /, **more: Any) -> Setting:
+        """Return the runner's setting for a pod. `more` sets further fields of `Setting`."""
         commands = pod.of_kind("commands")
         return Setting(
             shape=self.shape,
@@ -96,7 +108,8 @@ class PlannedProbe(Model):
         return "an empty folder of the pod's, on the kubelet's disk"
 
 
-def chosen_options(probe: Probe, given: Mapping[str, object]) -> dict[str, Any]:
+def _chosen_options(probe: Probe, given: Mapping[str, object]) -> dict[str, Any]:
+    """Validate the options given for a probe, and fill in the defaults."""
     try:
         return probe.chosen(given)
     except InputError as error:
@@ -111,35 +124,37 @@ def plan_probe(
     pods: int = 0,
     addons: Sequence[Addon] = (),
 ) -> PlannedProbe:
-    options = chosen_options(probe, given)
-    own = site.runtimes.get(probe.name, RuntimeOverride())
-    fetched = site.probes.fetch_tools and not own.image
-    bare = site.runtimes.get("collector", RuntimeOverride())
+    """Plan one probe on a site, or raise InputError. `pods=0` takes the default number of pods."""
+    options = _chosen_options(probe, given)
+    override = site.runtimes.get(probe.name, RuntimeOverride())
+    fetched = site.probes.fetch_tools and not override.image
+    collector = site.runtimes.get("collector", RuntimeOverride())
     planned = PlannedProbe(
         probe=probe,
         options=options,
         shape=shape,
         pods=[
             ProbePod(name=name, role=role, addons=[a for a in addons if a.aims_at(role, name)])
-            for role, name in _pods(probe, shape, pods)
+            for role, name in _pod_roles(probe, shape, pods)
         ],
-        image=own.image or (bare.image if fetched else probe.image),
-        program=own.program,
+        image=override.image or (collector.image if fetched else probe.image),
+        program=override.program,
         fetched=fetched,
         scratch=_scratch(site) if "scratch" in probe.needs else None,
     )
     _require_allowed(site, planned)
-    _guard_the_models(site, planned)
+    _protect_model_cache(site, planned)
     for pod in planned.pods:
         _require_no_clash(planned, pod)
-    # Finds what only filling in the steps can show, such as too many of them.
+    # Building the commands finds the errors that only show then, such as too many steps.
     workers = {pod.name: "" for pod in planned.pods if pod.role == "worker"}
     for pod in (planned.pods[0], planned.pods[-1]):
         runner_config(probe, options, planned.setting(pod, workers=workers))
     return planned
 
 
-def _pods(probe: Probe, shape: Shape, count: int) -> list[tuple[Role, str]]:
+def _pod_roles(probe: Probe, shape: Shape, count: int) -> list[tuple[Role, str]]:
+    """Return the role and the name of each of a probe's pods."""
     if shape != "launcher":
         return [("main", f"main-{number}") for number in range(1, (count or 1) + 1)]
     if count == 1:
@@ -149,12 +164,14 @@ def _pods(probe: Probe, shape: Shape, count: int) -> list[tuple[Role, str]]:
 
 
 def _scratch(site: Site) -> Volume | None:
+    """Return the volume that storage probes test: the site's choice, or a writable model cache."""
     cache = site.hub.cache
     chosen = site.probes.storage or (cache if cache and not cache.read_only else None)
     return chosen and chosen.model_copy(update={"path": SCRATCH_DIR, "read_only": False})
 
 
 def _require_allowed(site: Site, planned: PlannedProbe) -> None:
+    """Raise InputError unless the site has and allows everything that a probe needs."""
     probe, takes_commands = planned.probe, any(map(planned.takes_commands, planned.pods))
     if "gpu" in probe.needs and site.device.kind != "gpu":
         raise InputError(f"{probe.name} needs a GPU, and the site {site.name} has none")
@@ -179,8 +196,11 @@ def _require_allowed(site: Site, planned: PlannedProbe) -> None:
         )
 
 
-def _guard_the_models(site: Site, planned: PlannedProbe) -> None:
-    """Commands beside a storage probe could replace the weights that later runs load."""
+def _protect_model_cache(site: Site, planned: PlannedProbe) -> None:
+    """Refuse a user's commands in a pod that mounts the model cache, unless the site allows it.
+
+    Such commands could replace the weights that later runs load.
+    """
     cache = None if site.probes.storage else planned.scratch
     if not cache or not any(planned.takes_commands(p) and not p.measured for p in planned.pods):
         return
@@ -192,6 +212,7 @@ def _guard_the_models(site: Site, planned: PlannedProbe) -> None:
 
 
 def _require_no_clash(planned: PlannedProbe, pod: ProbePod) -> None:
+    """Raise InputError if a pod gets two images, two measured volumes, or two at one path."""
     where = f"addons: {pod.name} of {planned.name}"
     paths = [each.path for each in pod.addons if each.is_volume]
     if twice := next((path for path in paths if paths.count(path) > 1), None):
@@ -205,7 +226,7 @@ def _require_no_clash(planned: PlannedProbe, pod: ProbePod) -> None:
 def chosen_probes(
     catalogue: Catalogue, names: Sequence[str], options: Mapping[str, Mapping[str, Any]]
 ) -> list[tuple[Probe, Mapping[str, Any]]]:
-    """Each with the options that were given for it."""
+    """Look up the named probes, and return each with the options that were given for it."""
     probes = [catalogue.get(Probe, name) for name in names]
     if twice := next((each.name for each in probes if probes.count(each) > 1), None):
         raise InputError(f"probes: {twice} is listed twice")
@@ -219,7 +240,10 @@ def chosen_probes(
 
 
 def with_plain_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
-    """So that runs with the same watchers have the same settings, however they were spelled."""
+    """Return a run's params with its watchers sorted, and their names and options resolved.
+
+    Runs with the same watchers then have the same settings, however those were spelled.
+    """
     chosen = sorted(
         chosen_probes(catalogue, params.probes, params.probe_options), key=lambda e: e[0].name
     )
@@ -230,10 +254,11 @@ def with_plain_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
                 f"probes: {probe.name} would disturb the measurement, so run it with node_probe. "
                 f"These may run beside a benchmark: {', '.join(light)}"
             )
-    options = {probe.name: chosen_options(probe, given) for probe, given in chosen}
+    options = {probe.name: _chosen_options(probe, given) for probe, given in chosen}
     return params.model_copy(update={"probes": list(options), "probe_options": options})
 
 
 def plan_watchers(catalogue: Catalogue, site: Site, params: RunParams) -> list[PlannedProbe]:
+    """Plan the probes that run beside a benchmark's tenants."""
     chosen = chosen_probes(catalogue, params.probes, params.probe_options)
     return [plan_probe(site, probe, options, "beside") for probe, options in chosen]

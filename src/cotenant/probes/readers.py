@@ -1,6 +1,7 @@
-"""Finds rows in a tool's output. A row gives the value of a field, or None if it has none.
+"""Read values and labels from a tool's output, as the readers in a probe's template describe.
 
-Takes a reader's values and labels from the rows of one section.
+The output is first cut into rows, by its format. A row is a function that returns the value of a
+named field, or None if it has no such field.
 """
 
 import itertools
@@ -16,16 +17,52 @@ from cotenant.common.errors import InputError
 from cotenant.common.yaml_input import parse_yaml
 from cotenant.config.probe_templates import Label, Reader
 
-Row = Callable[[str], object]
-KEY = "$key"
+_FieldGetter = Callable[[str], object]
+_KEY = "$key"
+
+MAX_VALUES_PER_SECTION = 10_000
+MAX_LABEL = 200
+
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+# Control characters can steer a terminal, and Postgres takes neither NUL nor a lone surrogate.
+_UNSTORABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UnreadableError(Exception):
     """The output is not what the probe's reader expects."""
 
 
-def json_rows(text: str, path: str) -> Iterator[Row]:
-    """Each document that starts a line. Tools print notes around theirs."""
+class Found(NamedTuple):
+    """One value that a reader found in a tool's output."""
+
+    name: str
+    value: float
+    unit: str
+    labels: dict[str, str]
+
+
+def read_values(reader: Reader, text: str) -> list[Found]:
+    """Return the values that a reader finds in one section's text, or raise UnreadableError."""
+    rows = itertools.islice(_ROW_FINDERS[reader.kind](text, reader.rows), reader.skip, None)
+    values = (value for row in rows if _is_wanted(reader, row) for value in _values(reader, row))
+    found = list(itertools.islice(values, MAX_VALUES_PER_SECTION + 1))
+    if len(found) > MAX_VALUES_PER_SECTION:
+        raise UnreadableError(f"past the limit of {MAX_VALUES_PER_SECTION} values in a section")
+    if not found and not reader.optional:
+        raise UnreadableError(f"no {' or '.join(reader.values)} was found in it")
+    return _added_up(found) if reader.sum else found
+
+
+def storable(text: object, limit: int = MAX_LABEL) -> str:
+    """Return text cut to a limit, with spaces for characters unsafe in terminals or Postgres."""
+    return _UNSTORABLE.sub(" ", str(text)[:limit]).strip()
+
+
+def _json_rows(text: str, path: str) -> Iterator[_FieldGetter]:
+    """Yield the rows at `path` in each JSON document that starts a line.
+
+    Other text is skipped, since tools print notes around their documents.
+    """
     position = 0
     while start := re.compile(r"^(\{|\[\s*[{\[])", re.MULTILINE).search(text, position):
         try:
@@ -35,15 +72,19 @@ def json_rows(text: str, path: str) -> Iterator[Row]:
         yield from _rows_at(document, path)
 
 
-def yaml_rows(text: str, path: str) -> Iterator[Row]:
+def _yaml_rows(text: str, path: str) -> Iterator[_FieldGetter]:
+    """Return the rows at `path` in a YAML document."""
     try:
         return _rows_at(parse_yaml(text, "YAML"), path)
     except InputError as error:
         raise UnreadableError(str(error)) from None
 
 
-def table_rows(text: str, header: str) -> Iterator[Row]:
-    """The lines from a header to the next empty line. The last column may hold spaces."""
+def _table_rows(text: str, header: str) -> Iterator[_FieldGetter]:
+    """Yield a row for each line between a header and the next empty line.
+
+    Columns are separated by whitespace, and the last column may contain spaces.
+    """
     names: list[str] = []
     for line in text.split("\n"):
         if not line.strip():
@@ -54,11 +95,13 @@ def table_rows(text: str, header: str) -> Iterator[Row]:
             yield dict(zip(names, cells, strict=True)).get
 
 
-def regex_rows(text: str, pattern: str) -> Iterator[Row]:
+def _regex_rows(text: str, pattern: str) -> Iterator[_FieldGetter]:
+    """Return a row for each match of a pattern, with the named groups as its fields."""
     return (found.groupdict().get for found in re.finditer(pattern, text, re.MULTILINE))
 
 
-def xml_rows(text: str, path: str) -> Iterator[Row]:
+def _xml_rows(text: str, path: str) -> Iterator[_FieldGetter]:
+    """Return a row for each XML element that matches `path`."""
     if "<!ENTITY" in text:
         raise UnreadableError("XML that defines entities is not read")
     try:
@@ -69,25 +112,29 @@ def xml_rows(text: str, path: str) -> Iterator[Row]:
     return (partial(_xml_field, element, parents) for element in root.findall(path))
 
 
-FINDERS = {
-    "json": json_rows,
-    "yaml": yaml_rows,
-    "table": table_rows,
-    "regex": regex_rows,
-    "xml": xml_rows,
+_ROW_FINDERS = {
+    "json": _json_rows,
+    "yaml": _yaml_rows,
+    "table": _table_rows,
+    "regex": _regex_rows,
+    "xml": _xml_rows,
 }
 
 
-def _rows_at(document: object, path: str) -> Iterator[Row]:
+def _rows_at(document: object, path: str) -> Iterator[_FieldGetter]:
     return (partial(_field, key, node) for key, node in _walk(document, path))
 
 
 def _field(key: str, node: object, path: str) -> object:
-    return key if path == KEY else next((found for _, found in _walk(node, path)), None)
+    """Return the first value at a path below a node, or the node's own key for `$key`."""
+    return key if path == _KEY else next((found for _, found in _walk(node, path)), None)
 
 
 def _walk(document: object, path: str) -> list[tuple[str, object]]:
-    """Keys and indexes are parted by slashes, since keys such as 99.000000 hold dots."""
+    """Return the key and value of everything at a path, in which `*` matches any key or index.
+
+    The parts of a path are separated by slashes, since keys such as 99.000000 contain dots.
+    """
     found = [("", document)]
     for part in filter(None, path.split("/")):
         found = [pair for _, node in found for pair in _children(node) if part in ("*", pair[0])]
@@ -106,8 +153,11 @@ def _xml_field(
     parents: dict[ElementTree.Element, ElementTree.Element],
     field: str,
 ) -> str | None:
-    """`@a` is an attribute, `^a` that of the nearest element upwards that has one, `path` the
-    text of an element below, and `path/@a` its attribute."""
+    """Return a field of an XML element, or None if it has none.
+
+    `@a` is an attribute, and `^a` is that attribute of the nearest enclosing element that has it.
+    `path` is the text of an element below, and `path/@a` is that element's attribute.
+    """
     if field.startswith("^"):
         while field[1:] not in element.attrib and element in parents:
             element = parents[element]
@@ -122,45 +172,16 @@ def _xml_field(
     return found.get(parts[2]) if parts else found.text
 
 
-MAX_VALUES_A_SECTION = 10_000
-MAX_LABEL = 200
-
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-# Controls steer terminals, and Postgres takes neither NUL nor half a surrogate pair.
-_UNSTORABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-class Found(NamedTuple):
-    name: str
-    value: float
-    unit: str
-    labels: dict[str, str]
-
-
-def read_values(reader: Reader, text: str) -> list[Found]:
-    rows = itertools.islice(FINDERS[reader.kind](text, reader.rows), reader.skip, None)
-    values = (value for row in rows if _is_wanted(reader, row) for value in _values(reader, row))
-    found = list(itertools.islice(values, MAX_VALUES_A_SECTION + 1))
-    if len(found) > MAX_VALUES_A_SECTION:
-        raise UnreadableError(f"past the limit of {MAX_VALUES_A_SECTION} values in a section")
-    if not found and not reader.optional:
-        raise UnreadableError(f"no {' or '.join(reader.values)} was found in it")
-    return _added_up(found) if reader.sum else found
-
-
-def storable(text: object, limit: int = MAX_LABEL) -> str:
-    return _UNSTORABLE.sub(" ", str(text)[:limit]).strip()
-
-
-def _is_wanted(reader: Reader, row: Row) -> bool:
+def _is_wanted(reader: Reader, row: _FieldGetter) -> bool:
+    """Tell whether a row matches every pattern of the reader's `where`."""
     return all(
         (cell := row(field)) is not None and re.fullmatch(pattern, str(cell))
         for field, pattern in reader.where.items()
     )
 
 
-def _values(reader: Reader, row: Row) -> Iterator[Found]:
-    """A field that is absent, or holds no finite number, gives no value."""
+def _values(reader: Reader, row: _FieldGetter) -> Iterator[Found]:
+    """Yield a row's values, skipping any field that is absent or not a finite number."""
     labels = {name: text for name, label in reader.labels.items() if (text := _label(label, row))}
     for name, value in reader.values.items():
         cell = str(row(value.field)).strip() if value.field else "1"
@@ -173,14 +194,17 @@ def _values(reader: Reader, row: Row) -> Iterator[Found]:
             yield Found(storable(own_name or name), number, storable(unit or value.unit), labels)
 
 
-def _label(label: Label, row: Row) -> str | None:
+def _label(label: Label, row: _FieldGetter) -> str | None:
     if (cell := row(label.field)) is None:
         return None
     return storable(_bits(str(cell)) if label.bits else cell)
 
 
 def _bits(mask: str) -> str:
-    """A long mask comes in 32-bit words, parted by commas; an empty word is zero."""
+    """Turn a hexadecimal mask into the comma-separated numbers of its set bits.
+
+    A long mask comes as comma-separated 32-bit words, and an empty word is zero.
+    """
     words = [word.removeprefix("0x") for word in mask[:MAX_LABEL].split(",")]
     if not all(re.fullmatch(r"[0-9a-fA-F]*", word) for word in words):
         raise UnreadableError(f"{mask!r:.80} is no hexadecimal mask")
@@ -189,9 +213,10 @@ def _bits(mask: str) -> str:
 
 
 def _added_up(found: list[Found]) -> list[Found]:
+    """Sum the values that have the same name, unit and labels."""
     totals: dict[object, Found] = {}
-    for each in found:
-        key = (each.name, each.unit, *each.labels.items())
+    for value in found:
+        key = (value.name, value.unit, *value.labels.items())
         earlier = totals[key].value if key in totals else 0
-        totals[key] = each._replace(value=earlier + each.value)
-    return [each for each in totals.values() if math.isfinite(each.value)]
+        totals[key] = value._replace(value=earlier + value.value)
+    return [value for value in totals.values() if math.isfinite(value.value)]

@@ -1,6 +1,6 @@
-"""The rows of a probe and of its pods. Every write can be repeated, and changes nothing then.
+"""Store probes, their pods and their logs in the warehouse. Every write is safe to repeat.
 
-Parses a pod's log as it comes, and stores each section once it is finished.
+A pod's log is parsed as it arrives, and each section is stored as soon as it is finished.
 """
 
 import hashlib
@@ -26,27 +26,32 @@ from cotenant.warehouse.tables import (
 
 
 class ProbeOwner(NamedTuple):
+    """The attempt of a node job or a benchmark run to which a probe belongs."""
+
     column: Literal["job_id", "run_id"]
     id: UUID
     attempt: int
 
 
 def manifests_sha256(manifests: object) -> str:
+    """Return the SHA-256 of manifests as compact JSON with sorted keys."""
     text = json.dumps(manifests, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def latest_outcomes(engine: Engine, owner_id: UUID) -> dict[str, Row[Any]]:
-    """Each probe's `status` and `failure`, in the last attempt that ran it."""
+    """Return each probe's `status` and `failure` from the last attempt that ran it."""
     query = select(probes.c.probe, probes.c.status, probes.c.failure)
-    own = query.where(or_(probes.c.job_id == owner_id, probes.c.run_id == owner_id)).order_by(
+    of_owner = query.where(or_(probes.c.job_id == owner_id, probes.c.run_id == owner_id)).order_by(
         probes.c.attempt
     )
     with engine.connect() as connection:
-        return {row.probe: row for row in connection.execute(own)}
+        return {row.probe: row for row in connection.execute(of_owner)}
 
 
 class ProbeRow:
+    """The warehouse row of one probe in one attempt."""
+
     def __init__(self, engine: Engine, owner: ProbeOwner, probe: str) -> None:
         self._engine, self._owner, self._probe = engine, owner, probe
         self.probe_id = uuid5(owner.id, f"{owner.attempt}/{probe}")
@@ -54,6 +59,7 @@ class ProbeRow:
 
     @retry_on_disconnect
     def open(self, **described: object) -> None:
+        """Insert the probe as running, with the given columns, unless it exists already."""
         owner = {self._owner.column: self._owner.id, "attempt": self._owner.attempt}
         row = {"probe_id": self.probe_id, "probe": self._probe, "status": "running", **owner}
         with self._engine.begin() as connection:
@@ -62,12 +68,14 @@ class ProbeRow:
             )
 
     def is_open(self) -> bool:
+        """Tell whether the probe's status is still `running`."""
         with self._engine.connect() as connection:
             status: str | None = connection.scalar(select(probes.c.status).where(self._this_probe))
         return status == "running"
 
     @retry_on_disconnect
     def add_manifest(self, manifest: Mapping[str, Any]) -> None:
+        """Append a pod's manifest to those of the probe, unless it is there already."""
         with self._engine.begin() as connection:
             known = select(probes.c.manifests).where(self._this_probe).with_for_update()
             if manifest not in (manifests := connection.execute(known).scalar_one()):
@@ -79,6 +87,7 @@ class ProbeRow:
                 )
 
     def pod_names(self) -> set[str]:
+        """Return the names of the probe's pods that have a row."""
         with self._engine.connect() as connection:
             return set(
                 connection.scalars(select(probe_pods.c.pod).filter_by(probe_id=self.probe_id))
@@ -89,6 +98,7 @@ class ProbeRow:
 
     @retry_on_disconnect
     def close(self, failure: str | None) -> None:
+        """Mark a running probe as failed if there is a failure, and otherwise as succeeded."""
         with self._engine.begin() as connection:
             connection.execute(
                 update(probes)
@@ -102,6 +112,8 @@ class ProbeRow:
 
 
 class PodRow:
+    """The warehouse rows of one pod of a probe: its facts, log, sections and values."""
+
     def __init__(self, engine: Engine, probe_id: UUID, name: str) -> None:
         self._engine, self._key = engine, {"probe_id": probe_id, "pod": name}
 
@@ -114,13 +126,13 @@ class PodRow:
 
     @retry_on_disconnect
     def note(self, **facts: object) -> None:
-        """Until `cut` has been noted, which closes it."""
+        """Update columns of the pod's row, unless the row is closed. Setting `cut` closes it."""
         still_open = update(probe_pods).filter_by(**self._key).where(probe_pods.c.cut.is_(None))
         with self._engine.begin() as connection:
             connection.execute(still_open.values(facts))
 
     def log(self) -> tuple[str, str | None]:
-        """What is stored of it, and the cursor from which to go on."""
+        """Return the log stored so far, and the cursor from which to continue reading."""
         query = select(probe_log_parts).filter_by(**self._key).order_by("first_line")
         with self._engine.connect() as connection:
             parts = connection.execute(query).all()
@@ -130,7 +142,7 @@ class PodRow:
     def add_lines(
         self, first_line: int, content: str, cursor: str, sections: Sequence[Section]
     ) -> None:
-        """With the sections that they finish, or not at all."""
+        """Store log lines and the sections that they finish, in one transaction."""
         part = {"first_line": first_line, "content": content, "cursor": cursor, **self._key}
         adding = insert(probe_log_parts).values(part).on_conflict_do_nothing()
         with self._engine.begin() as connection:
@@ -139,6 +151,7 @@ class PodRow:
                 copy_rows(connection, probe_values, self._value_rows(sections))
 
     def close(self, log: LogSummary) -> None:
+        """Store the log's times, exit code and flags, which closes the row."""
         times = {"started_at": log.started_at, "ended_at": log.ended_at}
         self.note(**times, exit_code=log.exit_code, flags=log.flags, cut="cut" in log.flags)
 
@@ -155,7 +168,7 @@ class PodRow:
 
 
 class StoredLog:
-    """Goes on from whatever an earlier task has stored."""
+    """A pod's log, which is parsed and stored as it grows, resuming from any earlier task."""
 
     def __init__(self, row: PodRow, probe: Probe) -> None:
         self.row, self._parser = row, LogParser(probe)
@@ -165,6 +178,7 @@ class StoredLog:
         self._unstored: list[tuple[int, str, str, list[Section]]] = []
 
     def add(self, lines: str, cursor: str) -> None:
+        """Parse and store more whole lines. `cursor` is the position of the last one."""
         sections = self._parser.feed(lines.encode())
         self._unstored.append((self._lines, lines, cursor, sections))
         self._lines += lines.count("\n")
@@ -172,12 +186,14 @@ class StoredLog:
 
     @property
     def has_started(self) -> bool:
+        """Whether the runner has printed the first line of its log."""
         return self._parser.started
 
     def close(self, cause: str | None, ended_early: bool = False) -> str | None:
-        """Returns why the pod has failed. `cause` is what is known of its end from outside.
+        """End the log, and return why the pod failed, or None if it did not.
 
-        A watcher's log looks whole whoever has stopped it, so `ended_early` has to say otherwise.
+        `cause` is what is known about the pod's end from outside the log. A watcher's log looks
+        complete whoever stopped it, so `ended_early` must say if it ended before its run.
         """
         self._store()
         log = self._parser.close()
@@ -190,7 +206,7 @@ class StoredLog:
         return log.failure or log.flags.get("cut")
 
     def _store(self) -> None:
-        # The parser cannot give a section twice, so one that a failed write held is tried again.
+        # The parser returns a section only once, so lines stay queued until their write succeeds.
         while self._unstored:
             self.row.add_lines(*self._unstored[0])
             del self._unstored[0]

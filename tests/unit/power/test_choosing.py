@@ -10,7 +10,7 @@ from cotenant.power.params import FEATURE_GROUPS, TRAINERS, Gate
 from cotenant.power.train import trainers
 from cotenant.power.train.features import feature_groups, role_of
 from cotenant.power.train.model import Errors
-from cotenant.power.train.training import HeldOut, hold_out, why_too_wrong
+from cotenant.power.train.training import HeldOut, hold_out, why_inaccurate
 from tests.support.power_tables import LAWS, samples_of
 
 TREES = ("gradient_boosting", "xgboost")
@@ -113,7 +113,7 @@ def test_a_trainer_that_fails_is_recorded_and_stops_no_other(monkeypatch):
 )
 def test_the_gate(output, mae_w, mape_pct, mean_power_w, passes):
     errors = (Errors(rows=9, mae_w=each, mape_pct=mape_pct) for each in (mae_w, 1000))
-    assert (why_too_wrong(HeldOut(*errors, mean_power_w), output, Gate()) is None) == passes
+    assert (why_inaccurate(HeldOut(*errors, mean_power_w), output, Gate()) is None) == passes
 
 
 def test_roles_and_groups_follow_from_the_names():

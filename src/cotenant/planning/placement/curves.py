@@ -1,8 +1,6 @@
-"""A run's figures at each whole percent of arrived demand.
+"""The metrics of a placement run at each percent of arrived demand, and their mean over repeats.
 
-How much slower the placed pods run under a mode, and what they still get done.
-
-Averages a placement sweep's repeats.
+The metrics include how much a sharing mode slows the placed pods, and how much work they still do.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,93 +13,34 @@ from cotenant.planning.behaviour import WHOLE, Behaviour
 from cotenant.planning.placement.engine import NOWHERE
 from cotenant.planning.placement.fragmentation import CAUSES
 from cotenant.planning.placement.model import MAX_GPUS_PER_NODE, TARGET_PCT, Floats, Ints, Pods
-from cotenant.planning.placement.scenario import Run, Scenario
+from cotenant.planning.placement.scenario import PlacementRun, Scenario
 from cotenant.planning.sweep import Outcome, Row
+
+_AXES = ("pods", "mode", "policy")
+
+QUOTED_PCTS = (100, TARGET_PCT)
+
+
+class Summary(NamedTuple):
+    """The averaged results of the repeats of one pod list, mode and policy."""
+
+    # `pods`, `mode`, `policy`, `repeats`, and the first repeat's `seed`.
+    settings: Row
+    means: Row
+    # The standard deviations over the repeats. They are None if there is only one repeat.
+    deviations: Row
+    curve: list[Row]
 
 
 class WorkChanges(NamedTuple):
-    """By step: what it adds to the sum over the cluster."""
+    """How much each step adds to the cluster's total work and to its sum of pod slowdowns."""
 
     work_milli: Floats
     slowdowns: Floats
 
 
-def work_changes(run: Run, pods: Pods, behaviour: Behaviour) -> WorkChanges:
-    """A pod that asks for 40% of a GPU wants 40% of the speed that it would have there alone.
-
-    So its work is its share, or 1 / slowdown if that is less. Dividing the share by the slowdown
-    would count the sharing twice. A pod on several GPUs is a tenant of each.
-    """
-    steps = len(run.rows)
-    step = np.repeat(np.arange(steps), pods.gpus[run.rows] * (run.node_of != NOWHERE))
-    gpu = run.node_of[step] * MAX_GPUS_PER_NODE + run.seats
-    order = np.argsort(gpu, kind="stable")
-    step, gpu = step[order], gpu[order]
-    first = np.searchsorted(gpu, gpu)
-    place, at_last = np.arange(len(gpu)) - first, np.searchsorted(gpu, gpu, side="right") - first
-    asked, parts = pods.gpu_milli[run.rows[step]], pods.gpus[run.rows[step]]
-    by_share = behaviour.slowdown_by_share(behaviour.grant(asked))
-    changes, standing = np.zeros((2, steps)), np.zeros((2, len(gpu)))
-    for tenants, crowding in enumerate(behaviour.slowdown_by_tenants()[1:], start=1):
-        # When a GPU gains its nth tenant, all n take the slowdown of n.
-        there = np.flatnonzero((place < tenants) & (at_last >= tenants))
-        slowdown = by_share[there] * crowding
-        now = np.array([np.minimum(asked[there], WHOLE / slowdown), slowdown / parts[there]])
-        for total, change in zip(changes, now - standing[:, there], strict=True):
-            np.add.at(total, step[first[there] + tenants - 1], change)
-        standing[:, there] = now
-    return WorkChanges(*changes)
-
-
-_AXES = ("pods", "mode", "policy")
-
-
-class Summary(NamedTuple):
-    """Of one pod list, mode and policy."""
-
-    # `pods`, `mode`, `policy`, `repeats`, and the first repeat's `seed`.
-    settings: Row
-    means: Row
-    # Over the repeats. None where there is only one.
-    deviations: Row
-    curve: list[Row]
-
-
-def summarise(outcomes: Iterable[Outcome]) -> list[Summary]:
-    """In the order in which each combination first appears."""
-    groups: dict[tuple[str, ...], list[Outcome]] = {}
-    for outcome in outcomes:
-        groups.setdefault(tuple(outcome.settings[axis] for axis in _AXES), []).append(outcome)
-    return [_summary(repeats) for repeats in groups.values()]
-
-
-def _summary(repeats: Sequence[Outcome]) -> Summary:
-    settings = {axis: repeats[0].settings[axis] for axis in _AXES}
-    seed = min(each.settings["seed"] for each in repeats)
-    figures = [each.figures for each in repeats]
-    return Summary(
-        settings | {"repeats": len(repeats), "seed": seed},
-        _means(figures),
-        {name: stdev(known) if len(known) > 1 else None for name, known in _known(figures).items()},
-        [
-            {**_means(rows), "arrived_pct": rows[0]["arrived_pct"]}
-            for rows in zip(*(each.curve for each in repeats), strict=True)
-        ],
-    )
-
-
-def _means(rows: Sequence[Row]) -> Row:
-    return {name: fmean(known) if known else None for name, known in _known(rows).items()}
-
-
-def _known(rows: Sequence[Row]) -> dict[str, list[float]]:
-    return {name: [row[name] for row in rows if row[name] is not None] for name in rows[0]}
-
-
-QUOTED_PCTS = (100, TARGET_PCT)
-
-
-def curve_of(scenario: Scenario, run: Run) -> list[Row]:
+def curve_of(scenario: Scenario, run: PlacementRun) -> list[Row]:
+    """Return a row of metrics for each percent of arrived demand, from 0 to `TARGET_PCT`."""
     pods, is_placed = scenario.pods, run.node_of != NOWHERE
     demand = pods.demand_milli[run.rows]
     asked, gpu_pods = demand * is_placed, (demand > 0) & is_placed
@@ -134,6 +73,7 @@ def curve_of(scenario: Scenario, run: Run) -> list[Row]:
 
 
 def figures_of(curve: list[Row]) -> Row:
+    """Return the curve's values at `QUOTED_PCTS`, under names such as `allocation_at_100`."""
     return {
         f"{name.removesuffix('_pct')}_at_{pct}": curve[pct][name]
         for name in curve[0]
@@ -142,21 +82,90 @@ def figures_of(curve: list[Row]) -> Row:
     }
 
 
+def summarise(outcomes: Iterable[Outcome]) -> list[Summary]:
+    """Average the repeats of each pod list, mode and policy, in order of first appearance."""
+    groups: dict[tuple[str, ...], list[Outcome]] = {}
+    for outcome in outcomes:
+        groups.setdefault(tuple(outcome.settings[axis] for axis in _AXES), []).append(outcome)
+    return [_summary(repeats) for repeats in groups.values()]
+
+
+def work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkChanges:
+    """Return how each placement changes the cluster's work and slowdowns under a sharing mode.
+
+    A pod that asks for 40% of a GPU wants 40% of the speed that it would have there alone. So its
+    work is its share, or 1 / slowdown if that is less. Dividing the share by the slowdown would
+    count the sharing twice. A pod on several GPUs is a tenant of each.
+    """
+    steps = len(run.rows)
+    step = np.repeat(np.arange(steps), pods.gpus[run.rows] * (run.node_of != NOWHERE))
+    gpu = run.node_of[step] * MAX_GPUS_PER_NODE + run.gpu_indexes
+    order = np.argsort(gpu, kind="stable")
+    step, gpu = step[order], gpu[order]
+    first = np.searchsorted(gpu, gpu)
+    place, final_tenants = (
+        np.arange(len(gpu)) - first,
+        np.searchsorted(gpu, gpu, side="right") - first,
+    )
+    asked, gpu_counts = pods.gpu_milli[run.rows[step]], pods.gpus[run.rows[step]]
+    by_share = behaviour.slowdown_by_share(behaviour.grant(asked))
+    changes, current = np.zeros((2, steps)), np.zeros((2, len(gpu)))
+    for tenants, crowding in enumerate(behaviour.slowdown_by_tenants()[1:], start=1):
+        # When a GPU gains its nth tenant, all n tenants get the slowdown measured for n.
+        affected = np.flatnonzero((place < tenants) & (final_tenants >= tenants))
+        slowdown = by_share[affected] * crowding
+        now = np.array(
+            [np.minimum(asked[affected], WHOLE / slowdown), slowdown / gpu_counts[affected]]
+        )
+        for total, change in zip(changes, now - current[:, affected], strict=True):
+            np.add.at(total, step[first[affected] + tenants - 1], change)
+        current[:, affected] = now
+    return WorkChanges(*changes)
+
+
+def _summary(repeats: Sequence[Outcome]) -> Summary:
+    settings = {axis: repeats[0].settings[axis] for axis in _AXES}
+    seed = min(each.settings["seed"] for each in repeats)
+    figures = [each.figures for each in repeats]
+    return Summary(
+        settings | {"repeats": len(repeats), "seed": seed},
+        _means(figures),
+        {
+            name: stdev(known) if len(known) > 1 else None
+            for name, known in _known_values(figures).items()
+        },
+        [
+            {**_means(rows), "arrived_pct": rows[0]["arrived_pct"]}
+            for rows in zip(*(each.curve for each in repeats), strict=True)
+        ],
+    )
+
+
+def _means(rows: Sequence[Row]) -> Row:
+    return {name: fmean(known) if known else None for name, known in _known_values(rows).items()}
+
+
+def _known_values(rows: Sequence[Row]) -> dict[str, list[float]]:
+    """Return each column's values, leaving out those that are None."""
+    return {name: [row[name] for row in rows if row[name] is not None] for name in rows[0]}
+
+
 def _totals(changes: Ints | Floats) -> Floats:
-    """Before the first step, and after each."""
+    """Return the running total before the first step and after each step."""
     return np.concatenate([[0.0], changes.cumsum()])
 
 
 def _spans(arrived_pct: Floats) -> list[slice]:
-    """The records that round to each percent, or else to its neighbours.
+    """Return, for each whole percent of arrived demand, the slice of records to average.
 
-    On a small cluster one pod may leap over all three. The last record before then stands.
+    It holds the records that round to that percent, or else to a neighbouring one. On a small
+    cluster one pod may jump over all three, and then the last record before the jump is used.
     """
     rounded = np.rint(arrived_pct[1:])
     starts = (np.searchsorted(rounded, np.arange(-1, TARGET_PCT + 3)) + 1).tolist()
     spans = []
     for pct in range(TARGET_PCT + 1):
-        below, own, above, past = starts[pct : pct + 4]
-        choices = ((own, above), (below, past), (own - 1, own))
+        below, start_of_pct, above, past = starts[pct : pct + 4]
+        choices = ((start_of_pct, above), (below, past), (start_of_pct - 1, start_of_pct))
         spans.append(next(slice(start, end) for start, end in choices if start < end))
     return spans

@@ -1,9 +1,8 @@
-"""Offers each pod once to the cluster.
+"""The main placement loop, which offers each pod to the cluster once and finds its best node.
 
-Finds a pod's best node without scoring every node.
-
-Each shape of pod keeps its score on every node, and the best of each block of nodes. When the
-shape comes again, only the nodes that have changed since are scored anew.
+Pods with the same requests have the same shape. Each shape caches its score on every node, and the
+best score in each block of nodes. When a shape arrives again, only the nodes that have changed
+since are scored again.
 """
 
 from typing import NamedTuple, Self
@@ -15,16 +14,22 @@ from cotenant.planning.placement.fleet import (
     SOURCES,
     Fleet,
     Pod,
-    entry,
+    bind_pod,
+    entry_point,
     inlined,
+    inlined_early,
     is_feasible,
     kernel,
-    seat,
-    spliced,
 )
 from cotenant.planning.placement.fragmentation import TENANT_LIMIT, Classes, count_losses
 from cotenant.planning.placement.model import Floats, Ints
-from cotenant.planning.placement.policies import HIGHEST_SCORE, Rule, pick_gpus, score, weigh
+from cotenant.planning.placement.policies import (
+    HIGHEST_SCORE,
+    Scorer,
+    pick_gpus,
+    score,
+    update_worth,
+)
 
 MAX_SCORES = 2**27
 NOWHERE = -1
@@ -34,30 +39,37 @@ _NEVER = -1
 Scores = NDArray[np.int16]
 
 
-def shapes_kept(nodes: int) -> int:
-    """Any further shape has to score every node each time."""
+def cacheable_shapes(nodes: int) -> int:
+    """Return how many pod shapes can have their scores cached on a cluster of this size.
+
+    Any further shape has to score every node each time that it arrives.
+    """
     return MAX_SCORES // (nodes + _BLOCK)
 
 
-class Ranking(NamedTuple):
-    # By shape and node, or block. The shapes that are not kept take turns in the last row.
+class ScoreCache(NamedTuple):
+    """The cache of node scores for each pod shape, and the order in which nodes have changed."""
+
+    # The scores by shape and node, or by shape and block. Uncached shapes share the last row.
     scores: Scores
     block_best: Scores
     block_ties: Scores
     scored_at: Ints
-    # By node: a list linked from the latest change to the oldest. Its head is the last entry.
+    # A doubly linked list of the nodes, from the latest change to the oldest. The arrays' last
+    # entry is the list's head.
     changed_at: Ints
     older: Ints
     newer: Ints
-    # Nodes of one build score alike until they are touched.
-    build_of: Ints
-    build_score: Ints
-    build_scored_at: Ints
+    # Nodes of one type have the same score until a pod is placed on them.
+    type_of: Ints
+    type_score: Ints
+    type_scored_at: Ints
 
     @classmethod
-    def blank(cls, shapes: int, build_of: Ints) -> Self:
-        nodes, builds = len(build_of), build_of.max() + 1
-        rows, blocks = min(shapes, shapes_kept(nodes)) + 1, -(-nodes // _BLOCK)
+    def blank(cls, shapes: int, type_of: Ints) -> Self:
+        """Return an empty cache for this many shapes, given each node's type."""
+        nodes, node_types = len(type_of), type_of.max() + 1
+        rows, blocks = min(shapes, cacheable_shapes(nodes)) + 1, -(-nodes // _BLOCK)
         ring = np.arange(nodes + 1)
         return cls(
             np.full((rows, blocks * _BLOCK), _NO_FIT, np.int16),
@@ -67,79 +79,89 @@ class Ranking(NamedTuple):
             np.full(nodes + 1, _NEVER),
             np.roll(ring, -1),
             np.roll(ring, 1),
-            build_of,
-            np.zeros(builds, np.int64),
-            np.full(builds, _NEVER),
+            type_of,
+            np.zeros(node_types, np.int64),
+            np.full(node_types, _NEVER),
         )
 
 
 @kernel
-def note_change(ranking: Ranking, node: int, step: int) -> None:
-    older, newer, head = ranking.older, ranking.newer, len(ranking.older) - 1
+def _note_change(cache: ScoreCache, node: int, step: int) -> None:
+    """Record that a node changed at this step, by moving it to the front of the change list."""
+    older, newer, head = cache.older, cache.newer, len(cache.older) - 1
     older[newer[node]], newer[older[node]] = older[node], newer[node]
     older[node], newer[node] = older[head], head
     newer[older[head]] = node
     older[head] = node
-    ranking.changed_at[node] = step
+    cache.changed_at[node] = step
 
 
-@spliced
-def refresh(ranking: Ranking, rule: Rule, fleet: Fleet, pod: Pod, shape: int, step: int) -> int:
-    """Brings the shape's scores up to date, and returns their row."""
-    shared_row = len(ranking.scores) - 1
+@inlined_early
+def _refresh_scores(
+    cache: ScoreCache, scorer: Scorer, fleet: Fleet, pod: Pod, shape: int, step: int
+) -> int:
+    """Bring a shape's cached scores up to date, and return their row in the cache."""
+    shared_row = len(cache.scores) - 1
     row = min(shape, shared_row)
-    since, ranking.scored_at[row] = ranking.scored_at[row], step
+    since, cache.scored_at[row] = cache.scored_at[row], step
     if since == _NEVER or row == shared_row:
-        _score_all(ranking, rule, fleet, pod, row, step)
+        _score_all(cache, scorer, fleet, pod, row, step)
         return row
-    node = ranking.older[len(fleet.gpus)]
-    while ranking.changed_at[node] >= since:
+    node = cache.older[len(fleet.gpus)]
+    while cache.changed_at[node] >= since:
         # Pods never leave, so a node that did not fit never will.
-        before = ranking.scores[row, node]
+        before = cache.scores[row, node]
         if before != _NO_FIT:
-            now = _score_or_no_fit(rule, fleet, node, pod)
-            ranking.scores[row, node] = now
-            if now != before and max(now, before) >= ranking.block_best[row, node // _BLOCK]:
-                _sum_up(ranking, row, node // _BLOCK)
-        node = ranking.older[node]
+            now = _score_or_no_fit(scorer, fleet, node, pod)
+            cache.scores[row, node] = now
+            if now != before and max(now, before) >= cache.block_best[row, node // _BLOCK]:
+                _update_block_best(cache, row, node // _BLOCK)
+        node = cache.older[node]
     return row
 
 
-@spliced
-def _score_or_no_fit(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
-    return score(rule, fleet, node, pod) if is_feasible(fleet, node, pod) else _NO_FIT
+@inlined_early
+def _score_or_no_fit(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
+    return score(scorer, fleet, node, pod) if is_feasible(fleet, node, pod) else _NO_FIT
 
 
-@spliced
-def _score_all(ranking: Ranking, rule: Rule, fleet: Fleet, pod: Pod, row: int, step: int) -> None:
+@inlined_early
+def _score_all(
+    cache: ScoreCache, scorer: Scorer, fleet: Fleet, pod: Pod, row: int, step: int
+) -> None:
+    """Score every node for a pod, scoring the unchanged nodes of each type only once."""
     for node in range(len(fleet.gpus)):
-        build, is_untouched = ranking.build_of[node], ranking.changed_at[node] == _NEVER
-        if is_untouched and ranking.build_scored_at[build] == step:
-            ranking.scores[row, node] = ranking.build_score[build]
+        node_type, is_untouched = cache.type_of[node], cache.changed_at[node] == _NEVER
+        if is_untouched and cache.type_scored_at[node_type] == step:
+            cache.scores[row, node] = cache.type_score[node_type]
             continue
-        now = _score_or_no_fit(rule, fleet, node, pod)
-        ranking.scores[row, node] = now
+        now = _score_or_no_fit(scorer, fleet, node, pod)
+        cache.scores[row, node] = now
         if is_untouched:
-            ranking.build_score[build], ranking.build_scored_at[build] = now, step
-    for block in range(ranking.block_best.shape[1]):
-        _sum_up(ranking, row, block)
+            cache.type_score[node_type], cache.type_scored_at[node_type] = now, step
+    for block in range(cache.block_best.shape[1]):
+        _update_block_best(cache, row, block)
 
 
 @inlined
-def _sum_up(ranking: Ranking, row: int, block: int) -> None:
-    scores = ranking.scores[row, block * _BLOCK :]
+def _update_block_best(cache: ScoreCache, row: int, block: int) -> None:
+    """Recompute a block's best score and the number of nodes that have it."""
+    scores = cache.scores[row, block * _BLOCK :]
     best, ties = _NO_FIT, 0
-    for place in range(_BLOCK):
-        best = max(best, scores[place])
-    for place in range(_BLOCK):
-        ties += scores[place] == best
-    ranking.block_best[row, block], ranking.block_ties[row, block] = best, ties
+    for offset in range(_BLOCK):
+        best = max(best, scores[offset])
+    for offset in range(_BLOCK):
+        ties += scores[offset] == best
+    cache.block_best[row, block], cache.block_ties[row, block] = best, ties
 
 
 @kernel
-def best_node(ranking: Ranking, row: int, draw: float) -> int:
-    """`draw`, from 0 up to 1, chooses among the best; 0 takes the first."""
-    bests, block_ties = ranking.block_best[row], ranking.block_ties[row]
+def _best_node(cache: ScoreCache, row: int, draw: float) -> int:
+    """Return a node with the highest score in a row of the cache, or NOWHERE if none fits.
+
+    `draw`, from 0 up to 1, chooses among tied nodes. A draw of 0 takes the first.
+    """
+    bests, block_ties = cache.block_best[row], cache.block_ties[row]
     best, ties = _NO_FIT, 0
     for block in range(len(bests)):
         best = max(best, bests[block])
@@ -154,60 +176,66 @@ def best_node(ranking: Ranking, row: int, draw: float) -> int:
     node = block * _BLOCK - 1
     while to_skip >= 0:
         node += 1
-        to_skip -= ranking.scores[row, node] == best
+        to_skip -= cache.scores[row, node] == best
     return node
 
 
-class Offers(NamedTuple):
-    # By shape: the fields of a `Pod`.
+class Arrivals(NamedTuple):
+    """The pods of one run in their order of arrival, with the random numbers for their choices."""
+
+    # The fields of a `Pod`, for each shape.
     shapes: Ints
-    # By step. A draw of 0 takes the first choice.
+    # These three have an entry for each step. A draw of 0 takes the first choice.
     shape_of: Ints
     node_draws: Floats
     gpu_draws: Floats
 
 
-class Ledger(NamedTuple):
-    # By step.
+class PlacementLog(NamedTuple):
+    """The arrays into which the main loop writes its results."""
+
+    # The node of each step's pod, or NOWHERE.
     node_of: Ints
-    # The GPUs of the placed pods, one pod's after another's.
-    seats: Ints
-    # As `counted_losses` has them: by node as they stand, and by step what it changed.
+    # The indexes of the GPUs that the placed pods got, concatenated in order of arrival.
+    gpu_indexes: Ints
+    # The fragmentation in the units of `counted_losses`: each node's current value, and each step's
+    # change.
     losses: Ints
     loss_changes: Ints
 
 
-@entry
-def offer_all(
-    offers: Offers,
-    rule: Rule,
+@entry_point
+def place_all(
+    arrivals: Arrivals,
+    scorer: Scorer,
     classes: Classes,
     fleet: Fleet,
-    ranking: Ranking,
-    ledger: Ledger,
+    cache: ScoreCache,
+    log: PlacementLog,
     _sources: int = SOURCES,
 ) -> None:
+    """Place each arriving pod on its best node, if any fits, and write the results to `log`."""
     for node in range(len(fleet.gpus)):
-        weigh(rule, fleet, node)
-    seated = 0
-    for step, shape in enumerate(offers.shape_of):
-        fields = offers.shapes[shape]
+        update_worth(scorer, fleet, node)
+    gpus_logged = 0
+    for step, shape in enumerate(arrivals.shape_of):
+        fields = arrivals.shapes[shape]
         pod = Pod(fields[0], fields[1], fields[2], fields[3], fields[4])
-        row = refresh(ranking, rule, fleet, pod, shape, step)
-        node = ledger.node_of[step] = best_node(ranking, row, offers.node_draws[step])
+        row = _refresh_scores(cache, scorer, fleet, pod, shape, step)
+        node = log.node_of[step] = _best_node(cache, row, arrivals.node_draws[step])
         if node == NOWHERE:
             continue
-        pick_gpus(rule, fleet, node, pod, offers.gpu_draws[step])
-        for place in range(pod.gpus):
-            ledger.seats[seated] = fleet.picked[place]
-            seated += 1
-        change = ledger.loss_changes[step]
-        change[TENANT_LIMIT] = seat(fleet, node, pod) * rule.pods_covered
+        pick_gpus(scorer, fleet, node, pod, arrivals.gpu_draws[step])
+        for index in range(pod.gpus):
+            log.gpu_indexes[gpus_logged] = fleet.picked[index]
+            gpus_logged += 1
+        change = log.loss_changes[step]
+        change[TENANT_LIMIT] = bind_pod(fleet, node, pod) * scorer.pods_covered
         count_losses(
-            classes, fleet.model[node], fleet.free_cpu[node], fleet.open_milli[node], change
+            classes, fleet.model[node], fleet.free_cpu[node], fleet.available_milli[node], change
         )
         for cause in range(TENANT_LIMIT):
-            before, ledger.losses[node, cause] = ledger.losses[node, cause], change[cause]
+            before, log.losses[node, cause] = log.losses[node, cause], change[cause]
             change[cause] -= before
-        weigh(rule, fleet, node)
-        note_change(ranking, node, step)
+        update_worth(scorer, fleet, node)
+        _note_change(cache, node, step)

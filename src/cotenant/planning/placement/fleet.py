@@ -1,6 +1,6 @@
-"""The nodes during a run, and how a pod is seated on one.
+"""The state of the nodes during a placement run, and the kernels that put a pod on a node.
 
-How the placement kernels are compiled.
+The decorators that compile all the placement kernels with Numba are here too.
 """
 
 from collections.abc import Callable
@@ -11,63 +11,74 @@ from numba import njit
 
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.placement.model import ClusterState, Flags, Floats, Ints, Nodes
-from cotenant.planning.sweep import checksum_beside
+from cotenant.planning.sweep import package_checksum
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-# The kernels allocate nothing. Without Numba's runtime they count no references to the arrays
-# that they hand each other, which would cost more than their arithmetic.
-_LEAN: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_INNER: dict[str, Any] = _LEAN | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# The kernels allocate nothing, so Numba's runtime is off. It would count references to the arrays
+# that they pass each other, which costs more than their arithmetic.
+_NUMBA_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_INNER_OPTIONS: dict[str, Any] = _NUMBA_OPTIONS | {
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 
-# As an argument's default, this is part of the cache's key.
-SOURCES = checksum_beside(__file__)
+# An entry point has this as an argument's default, which makes it part of the cache's key.
+SOURCES = package_checksum(__file__)
 
 
-def entry(function: _Function) -> _Function:
-    """The only kind that Python can call."""
-    return cast(_Function, njit(cache=True, **_LEAN)(function))
+def entry_point(function: _Function) -> _Function:
+    """Compile a cached kernel that Python can call. Python cannot call the other kinds."""
+    return cast(_Function, njit(cache=True, **_NUMBA_OPTIONS)(function))
 
 
 def kernel(function: _Function) -> _Function:
-    return cast(_Function, njit(**_INNER)(function))
+    """Compile a kernel that only other kernels call."""
+    return cast(_Function, njit(**_INNER_OPTIONS)(function))
 
 
 def inlined(function: _Function) -> _Function:
-    return cast(_Function, njit(forceinline=True, **_INNER)(function))
+    """Compile a kernel that LLVM always inlines into its callers."""
+    return cast(_Function, njit(forceinline=True, **_INNER_OPTIONS)(function))
 
 
-def spliced(function: _Function) -> _Function:
-    """Inlined before typing, so that all that it calls is not optimised once more for it."""
-    return cast(_Function, njit(inline="always", **_INNER)(function))
+def inlined_early(function: _Function) -> _Function:
+    """Compile a kernel that Numba inlines before typing.
+
+    This saves compile time, since the functions that it calls are not optimised again for it.
+    """
+    return cast(_Function, njit(inline="always", **_INNER_OPTIONS)(function))
 
 
 class Pod(NamedTuple):
+    """One pod's requests, as the kernels take them."""
+
     cpu_milli: int
     memory_mib: int
     gpus: int
-    # As granted.
+    # The share of each GPU that the sharing mode grants, which may exceed the request.
     gpu_milli: int
+    # The row of `Fleet.accepts` for the GPU models that the pod accepts.
     spec: int
 
 
 class Fleet(NamedTuple):
-    """By node, in the order that breaks ties."""
+    """The resources left on each node during a run. Nodes are in the order that breaks ties."""
 
     gpus: Ints
     model: Ints
     free_cpu: Ints
     free_memory: Ints
-    # By node and GPU. Nothing is open on one that may hold no more tenants.
-    open_milli: Ints
+    # These two are by node and GPU. A GPU at its limit of tenants has no share available.
+    available_milli: Ints
     tenants: Ints
-    # By node and `kind_of` pod.
+    # Whether each node hosts a pod of each kind (see `kind_of`).
     hosted: Flags
-    # To the policy, if it weighs nodes.
+    # Each node's value under the FGD and leastwaste policies.
     worth: Floats
-    # By spec and model.
+    # Whether each GPU spec accepts each GPU model.
     accepts: Flags
     most_tenants: int
-    # The GPUs picked for the pod in hand, and room for what they would leave.
+    # Scratch space: the GPUs picked for the current pod, and the shares that it would leave.
     picked: Ints
     left: Ints
 
@@ -75,7 +86,8 @@ class Fleet(NamedTuple):
     def empty(
         cls, nodes: Nodes, model_of: Ints, order: Ints, accepts: Flags, most_tenants: int
     ) -> Self:
-        cpu, memory, free, tenants = (each[order] for each in ClusterState.empty(nodes))
+        """Return the fleet with no pods on it, and with its nodes in the given order."""
+        cpu, memory, free, tenants = (column[order] for column in ClusterState.empty(nodes))
         widest = free.shape[1]
         return cls(
             nodes.gpus[order],
@@ -95,32 +107,37 @@ class Fleet(NamedTuple):
 
 @inlined
 def is_sharing(pod: Pod) -> bool:
+    """Tell whether the pod asks for a fraction of one GPU."""
     return pod.gpus == 1 and pod.gpu_milli < WHOLE
 
 
 @inlined
 def kind_of(pod: Pod) -> int:
+    """Return the pod's kind for the clustering policy: 0 if it shares, else its GPU count."""
     return 0 if is_sharing(pod) else pod.gpus
 
 
 @inlined
 def count_fitting(fleet: Fleet, node: int, milli: int) -> int:
+    """Return how many of a node's GPUs have at least `milli` thousandths available."""
     count = 0
     for gpu in range(fleet.gpus[node]):
-        count += fleet.open_milli[node, gpu] >= milli
+        count += fleet.available_milli[node, gpu] >= milli
     return count
 
 
 @inlined
-def open_total(fleet: Fleet, node: int) -> int:
+def available_total(fleet: Fleet, node: int) -> int:
+    """Return the thousandths of a GPU that are available on the whole node."""
     total = 0
     for gpu in range(fleet.gpus[node]):
-        total += fleet.open_milli[node, gpu]
+        total += fleet.available_milli[node, gpu]
     return total
 
 
 @inlined
 def is_feasible(fleet: Fleet, node: int, pod: Pod) -> bool:
+    """Tell whether the node has the CPU, memory, GPU model and GPU shares that the pod needs."""
     if fleet.free_cpu[node] < pod.cpu_milli or fleet.free_memory[node] < pod.memory_mib:
         return False
     if not fleet.accepts[pod.spec, fleet.model[node]]:
@@ -130,60 +147,70 @@ def is_feasible(fleet: Fleet, node: int, pod: Pod) -> bool:
 
 @inlined
 def pick_tightest(fleet: Fleet, node: int, pod: Pod) -> None:
-    """Ties go to the lowest index, so whole pods take the first untouched GPUs."""
+    """Pick the node's fullest GPUs that fit the pod, into `fleet.picked`.
+
+    Ties go to the lowest index, so pods that need whole GPUs take the first unused ones.
+    """
     gpus = fleet.gpus[node]
     floor = pod.gpu_milli * gpus
-    for place in range(pod.gpus):
+    for index in range(pod.gpus):
         least = (WHOLE + 1) * gpus
         for gpu in range(gpus):
-            key = fleet.open_milli[node, gpu] * gpus + gpu
+            key = fleet.available_milli[node, gpu] * gpus + gpu
             if floor <= key < least:
-                least, fleet.picked[place] = key, gpu
+                least, fleet.picked[index] = key, gpu
         floor = least + 1
 
 
 @kernel
 def pick_any(fleet: Fleet, node: int, pod: Pod, draw: float) -> None:
+    """Pick a random GPU that fits the pod, into `fleet.picked`. `draw` is from 0 up to 1."""
     to_skip = int(draw * count_fitting(fleet, node, pod.gpu_milli))
     for gpu in range(fleet.gpus[node]):
-        if fleet.open_milli[node, gpu] >= pod.gpu_milli:
+        if fleet.available_milli[node, gpu] >= pod.gpu_milli:
             if to_skip == 0:
                 fleet.picked[0] = gpu
             to_skip -= 1
 
 
 @inlined
-def list_left(fleet: Fleet, node: int, pod: Pod) -> int:
-    """Puts what the pod would leave open into `fleet.left`, falling, and counts those above 0."""
+def list_shares_left(fleet: Fleet, node: int, pod: Pod) -> int:
+    """List the GPU shares that would be available on the node with the pod on its picked GPUs.
+
+    The shares above 0 are written to `fleet.left` in descending order, and their count is returned.
+    """
     left, count, milli = fleet.left, 0, pod.gpu_milli
     for gpu in range(fleet.gpus[node]):
-        left[gpu] = fleet.open_milli[node, gpu]
-    for place in range(pod.gpus):
-        gpu = fleet.picked[place]
+        left[gpu] = fleet.available_milli[node, gpu]
+    for index in range(pod.gpus):
+        gpu = fleet.picked[index]
         left[gpu] = left[gpu] - milli if fleet.tenants[node, gpu] + 1 < fleet.most_tenants else 0
     for gpu in range(fleet.gpus[node]):
-        share, place = left[gpu], count
+        share, index = left[gpu], count
         if share:
-            while place and left[place - 1] < share:
-                left[place] = left[place - 1]
-                place -= 1
-            left[place] = share
+            while index and left[index - 1] < share:
+                left[index] = left[index - 1]
+                index -= 1
+            left[index] = share
             count += 1
     return count
 
 
 @kernel
-def seat(fleet: Fleet, node: int, pod: Pod) -> int:
-    """On the picked GPUs. Returns the free share that the limit on tenants now shuts away."""
+def bind_pod(fleet: Fleet, node: int, pod: Pod) -> int:
+    """Put the pod on the picked GPUs of a node.
+
+    Return the free thousandths of a GPU that become unusable because of the limit on tenants.
+    """
     fleet.free_cpu[node] -= pod.cpu_milli
     fleet.free_memory[node] -= pod.memory_mib
-    shut = 0
-    for place in range(pod.gpus):
-        gpu = fleet.picked[place]
+    blocked = 0
+    for index in range(pod.gpus):
+        gpu = fleet.picked[index]
         fleet.hosted[node, kind_of(pod)] = True
-        fleet.open_milli[node, gpu] -= pod.gpu_milli
+        fleet.available_milli[node, gpu] -= pod.gpu_milli
         fleet.tenants[node, gpu] += 1
         if fleet.tenants[node, gpu] == fleet.most_tenants:
-            shut += fleet.open_milli[node, gpu]
-            fleet.open_milli[node, gpu] = 0
-    return shut
+            blocked += fleet.available_milli[node, gpu]
+            fleet.available_milli[node, gpu] = 0
+    return blocked

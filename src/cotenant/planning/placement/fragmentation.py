@@ -1,8 +1,7 @@
-"""How much of a node's free GPU the typical pods could not use, and why.
+"""Fragmentation: how much of a node's free GPU capacity the typical pods could not use, and why.
 
-What the typical pods could use of a node: all that is free, less its fragmentation.
-
-A policy asks this millions of times, so it is looked up, not summed over the classes.
+The usable capacity is the rest of what is free. Policies ask for it millions of times, so it is
+looked up in a table instead of being summed over the pod classes.
 """
 
 from typing import NamedTuple, Self
@@ -11,13 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.planning.behaviour import WHOLE
-from cotenant.planning.placement.fleet import entry, inlined, kernel
+from cotenant.planning.placement.fleet import entry_point, inlined, kernel
 from cotenant.planning.placement.model import (
-    ClusterState,
     Flags,
-    Floats,
     Ints,
-    Nodes,
     TypicalPods,
     accepted_models,
 )
@@ -27,15 +23,17 @@ from cotenant.planning.placement.model import (
 CAUSES = ("no_gpu_wanted", "gpu_type", "cpu_short", "too_few_gpus", "slivers", "tenant_limit")
 _NO_GPU_WANTED, _GPU_TYPE, _CPU_SHORT, _TOO_FEW_GPUS, _SLIVERS, TENANT_LIMIT = range(len(CAUSES))
 
+MAX_CELLS = 2**22
+
 
 class Classes(NamedTuple):
-    """The typical pods as the kernels take them, by rising CPU."""
+    """The classes of typical pods as arrays for the kernels, sorted by CPU request."""
 
     cpu_milli: Ints
     gpu_milli: Ints
     gpus: Ints
     counts: Ints
-    # By model and class.
+    # Whether each class accepts a GPU model, by model and class.
     accepts: Flags
 
     @classmethod
@@ -47,74 +45,63 @@ class Classes(NamedTuple):
         return cls(cpu_milli, gpu_milli, gpus, counts, accepts)
 
 
-def fragmentation_by_cause(
-    nodes: Nodes, state: ClusterState, typical: TypicalPods, most_tenants: int | None = None
-) -> Floats:
-    """In thousandths of a GPU, by node and by each of `CAUSES`. A row adds up to the node's."""
-    models, model_of = nodes.numbered_models()
-    open_milli = np.where(state.tenants < (most_tenants or np.inf), state.free_gpu_milli, 0)
-    counted = counted_losses(
-        Classes.of(typical, models), model_of, state.free_cpu_milli, open_milli
-    )
-    lost: Floats = counted / typical.counts.sum()
-    lost[:, TENANT_LIMIT] = (state.free_gpu_milli - open_milli).sum(axis=1)
-    return lost
+def counted_losses(classes: Classes, model_of: Ints, free_cpu: Ints, available_milli: Ints) -> Ints:
+    """Return the fragmentation by node and cause, in thousandths of a GPU times pods.
 
-
-def counted_losses(classes: Classes, model_of: Ints, free_cpu: Ints, open_milli: Ints) -> Ints:
-    """By node and cause, with each class weighing its count, so that sums are exact."""
+    Each class is weighted by its count of pods, not its fraction, so that sums are exact integers.
+    """
     lost = np.zeros((len(model_of), len(CAUSES)), np.int64)
-    _count_all(classes, model_of, free_cpu, open_milli, lost)
+    _count_all(classes, model_of, free_cpu, available_milli, lost)
     return lost
 
 
-@entry
+@entry_point
 def _count_all(
-    classes: Classes, model_of: Ints, free_cpu: Ints, open_milli: Ints, lost: Ints
+    classes: Classes, model_of: Ints, free_cpu: Ints, available_milli: Ints, lost: Ints
 ) -> None:
     for node in range(len(model_of)):
-        count_losses(classes, model_of[node], free_cpu[node], open_milli[node], lost[node])
+        count_losses(classes, model_of[node], free_cpu[node], available_milli[node], lost[node])
 
 
 @kernel
 def count_losses(classes: Classes, model: int, free_cpu: int, shares: Ints, lost: Ints) -> None:
-    """Of one node, into `lost`, whose `TENANT_LIMIT` stays as it is."""
+    """Write one node's fragmentation by cause into `lost`, but leave `TENANT_LIMIT` alone."""
     free = 0
     for share in shares:
         free += share
     for cause in range(TENANT_LIMIT):
         lost[cause] = 0
-    for each in range(len(classes.counts) if free else 0):
+    for pod_class in range(len(classes.counts) if free else 0):
         cause, amount = _SLIVERS, free
-        if classes.gpus[each] == 0:
+        if classes.gpus[pod_class] == 0:
             cause = _NO_GPU_WANTED
-        elif not classes.accepts[model, each]:
+        elif not classes.accepts[model, pod_class]:
             cause = _GPU_TYPE
-        elif classes.cpu_milli[each] > free_cpu:
+        elif classes.cpu_milli[pod_class] > free_cpu:
             cause = _CPU_SHORT
         else:
             fitting, slivers = 0, 0
             for share in shares:
-                fitting += share >= classes.gpu_milli[each]
-                slivers += share * (share < classes.gpu_milli[each])
-            is_too_few = 0 < fitting < classes.gpus[each]
+                fitting += share >= classes.gpu_milli[pod_class]
+                slivers += share * (share < classes.gpu_milli[pod_class])
+            is_too_few = 0 < fitting < classes.gpus[pod_class]
             cause, amount = (_TOO_FEW_GPUS, free) if is_too_few else (_SLIVERS, slivers)
-        lost[cause] += classes.counts[each] * amount
-
-
-MAX_CELLS = 2**22
+        lost[cause] += classes.counts[pod_class] * amount
 
 
 class UsableTable(NamedTuple):
-    # Only those that want a GPU.
+    """Cumulative counts of the typical GPU pods, from which `usable` reads its answer."""
+
+    # The classes that ask for a GPU.
     classes: Classes
-    # The numbers of GPUs that they want, rising.
+    # The distinct numbers of GPUs that they ask for, in ascending order.
     sizes: Ints
-    # By free share: how many of the shares that they want are no larger.
+    # For each free share, how many of the distinct requested shares fit into it.
     share_rank: Ints
-    # Only every so many classes have a row, if all would not fit into MAX_CELLS.
+    # The number of classes per row. It is above 1 if a row for each would exceed MAX_CELLS.
     stride: int
-    # By model, row, size and share rank: the pods of the first row * stride classes that fit.
+    # The number of pods that fit among the first `row * stride` classes, by model, row, size and
+    # share rank.
     pods_within: NDArray[np.int32]
 
     @classmethod
@@ -139,6 +126,7 @@ class UsableTable(NamedTuple):
 
 @inlined
 def classes_within(table: UsableTable, free_cpu: int) -> int:
+    """Return how many pod classes ask for at most `free_cpu` thousandths of a core."""
     low, high = 0, len(table.classes.cpu_milli)
     while low < high:
         middle = (low + high) >> 1
@@ -149,21 +137,24 @@ def classes_within(table: UsableTable, free_cpu: int) -> int:
 
 @inlined
 def usable(table: UsableTable, model: int, within: int, shares: Ints) -> int:
-    """Each class weighs its count. `within` is by `classes_within`, and `shares` fall.
+    """Return the GPU share of a node that each typical pod could use, summed over those pods.
 
-    A class of n GPUs can use a GPU if its share fits both that one and the nth freest.
+    `within` comes from `classes_within`, and `shares` are the free shares in descending order. A
+    class that needs n GPUs can use a GPU if its share fits both that GPU and the nth freest.
     """
     total, row = 0, within // table.stride
-    for place, size in enumerate(table.sizes):
+    for size_index, size in enumerate(table.sizes):
         if size > len(shares):
             break
         for share in shares:
             rank = table.share_rank[min(share, shares[size - 1])]
-            total += share * table.pods_within[model, row, place, rank]
+            total += share * table.pods_within[model, row, size_index, rank]
     classes = table.classes
-    for each in range(row * table.stride, within):
-        if classes.accepts[model, each] and classes.gpus[each] <= len(shares):
+    for pod_class in range(row * table.stride, within):
+        if classes.accepts[model, pod_class] and classes.gpus[pod_class] <= len(shares):
             for share in shares:
-                fits = min(share, shares[classes.gpus[each] - 1]) >= classes.gpu_milli[each]
-                total += share * classes.counts[each] * fits
+                fits = (
+                    min(share, shares[classes.gpus[pod_class] - 1]) >= classes.gpu_milli[pod_class]
+                )
+                total += share * classes.counts[pod_class] * fits
     return total

@@ -1,7 +1,4 @@
-"""Reads a sweep's nodes and pod lists.
-
-What is refused, or pointed out, before any pod is placed.
-"""
+"""Read a placement sweep's nodes and pod lists, and check them before any pod is placed."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +9,7 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile, Table
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.placement import replay
-from cotenant.planning.placement.engine import shapes_kept
+from cotenant.planning.placement.engine import cacheable_shapes
 from cotenant.planning.placement.model import (
     MAX_GPUS_PER_NODE,
     MAX_NODES,
@@ -42,30 +39,49 @@ _POD_COLUMNS = {
     "gpu_milli": (),
     "gpu_spec": ("gpu_model", "gpu_type"),
 }
-# A million cores, or a thousand TiB.
+# The largest CPU or memory value: a million cores, or a thousand TiB.
 _LARGEST = 10**9
+
+MAX_MODELS = 100
+MAX_ARRIVALS = 2_000_000
+MAX_CLASSES = 20_000
+MAX_CASES = 5_000
+# These are in the units of `estimate_effort`. A core does at least 50 million a second.
+MAX_RUN_EFFORT = 10**10
+MAX_SWEEP_EFFORT = 10**12
+_MOST_NAMED = 5
+_UNPLACEABLE_REASONS = (
+    ("gpu_spec", "no node has such a GPU model"),
+    ("num_gpu", "no node that it accepts has so many GPUs"),
+    ("cpu_milli", "no node with the GPUs that it needs has so much CPU"),
+    ("memory_mib", "no node with the GPUs and CPU that it needs has so much memory"),
+)
 
 
 class PodList(NamedTuple):
+    """The pods of one input file, with notes for the user on any that were left out."""
+
     source: str
     pods: Pods
-    # Given a pod's row, the column at fault and a sentence, says where the pod is written.
+    # Makes a message that points to a pod in its file, from its row, a column and a reason.
     locate: Callable[[int, str, str], str]
     notes: Sequence[str] = ()
 
 
 def read_inputs(nodes: InputFile, pods: Sequence[InputFile]) -> tuple[Nodes, list[PodList]]:
-    """Each is a table, or what kubectl printed."""
+    """Read the nodes and each pod list. Every file is a table or saved kubectl output."""
     if is_snapshot(nodes):
         cluster = replay.simulated_nodes(replay.snapshot_of_nodes(nodes, pods), nodes.name)
     else:
         cluster = read_nodes(nodes)
     return cluster, [
-        _own_pods(file, nodes, cluster) if is_snapshot(file) else read_pods(file) for file in pods
+        _pods_of_cluster(file, nodes, cluster) if is_snapshot(file) else read_pods(file)
+        for file in pods
     ]
 
 
-def _own_pods(file: InputFile, nodes: InputFile, cluster: Nodes) -> PodList:
+def _pods_of_cluster(file: InputFile, nodes: InputFile, cluster: Nodes) -> PodList:
+    """Return the GPU pods of a saved cluster as a pod list."""
     snapshot = replay.snapshot_of_pods(nodes, file)
     pods, notes = replay.simulated_pods(snapshot, cluster, file.name)
     return PodList(
@@ -74,6 +90,7 @@ def _own_pods(file: InputFile, nodes: InputFile, cluster: Nodes) -> PodList:
 
 
 def read_nodes(file: InputFile) -> Nodes:
+    """Read a table of nodes, with the columns of Alibaba's GPU trace or their synonyms."""
     table = Table(file, _NODE_COLUMNS, ("cpu_milli", "memory_mib", "gpu"), MAX_NODES)
     names, seen = table.texts("sn"), set()
     for row, name in enumerate(names):
@@ -82,16 +99,17 @@ def read_nodes(file: InputFile) -> Nodes:
         seen.add(name)
     return Nodes(
         names,
-        _counts(table, "cpu_milli"),
-        _counts(table, "memory_mib"),
-        _counts(table, "gpu", MAX_GPUS_PER_NODE),
+        _whole_numbers(table, "cpu_milli"),
+        _whole_numbers(table, "memory_mib"),
+        _whole_numbers(table, "gpu", MAX_GPUS_PER_NODE),
         table.texts("model"),
     )
 
 
 def read_pods(file: InputFile) -> PodList:
+    """Read a table of pods, with the columns of Alibaba's GPU trace or their synonyms."""
     table = Table(file, _POD_COLUMNS, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), MAX_PODS)
-    gpus = _counts(table, "num_gpu", MAX_GPUS_PER_NODE)
+    gpus = _whole_numbers(table, "num_gpu", MAX_GPUS_PER_NODE)
     shares = table.numbers("gpu_milli", most=WHOLE, whole=True, default=0).astype(np.int64)
     for row in np.flatnonzero((gpus > 0) & (shares == 0))[:1]:
         why = f"a pod with GPUs needs its share of each, from 1 to {WHOLE} (a whole one)"
@@ -101,8 +119,8 @@ def read_pods(file: InputFile) -> PodList:
         raise table.refusal(int(row), "num_gpu", why)
     pods = Pods(
         table.texts("name"),
-        _counts(table, "cpu_milli"),
-        _counts(table, "memory_mib"),
+        _whole_numbers(table, "cpu_milli"),
+        _whole_numbers(table, "memory_mib"),
         gpus,
         np.where(gpus > 0, shares, 0),
         table.texts("gpu_spec"),
@@ -110,87 +128,86 @@ def read_pods(file: InputFile) -> PodList:
     return PodList(file.name, pods, lambda row, column, why: str(table.refusal(row, column, why)))
 
 
-def _counts(table: Table, name: str, most: int = _LARGEST) -> Ints:
+def _whole_numbers(table: Table, name: str, most: int = _LARGEST) -> Ints:
+    """Return a column of whole numbers, refusing any above `most`."""
     return table.numbers(name, most=most, whole=True).astype(np.int64)
 
 
-MAX_MODELS = 100
-MAX_ARRIVALS = 2_000_000
-MAX_CLASSES = 20_000
-MAX_CASES = 5_000
-# In steps of `estimate_effort`, of which a core does some 50 million a second or more.
-MAX_RUN_EFFORT = 10**10
-MAX_SWEEP_EFFORT = 10**12
-_MOST_NAMED = 5
-_LACKS = (
-    ("gpu_spec", "no node has such a GPU model"),
-    ("num_gpu", "no node that it accepts has so many GPUs"),
-    ("cpu_milli", "no node with the GPUs that it needs has so much CPU"),
-    ("memory_mib", "no node with the GPUs and CPU that it needs has so much memory"),
-)
-
-
 def check_nodes(nodes: Nodes, source: str) -> None:
+    """Raise InputError if no node has a GPU, or there are too many GPU models."""
     if not nodes.capacity_milli:
         raise InputError(f"{source}: no node has a GPU")
     if (models := len(set(nodes.models))) > MAX_MODELS:
         raise InputError(f"{source}: {models} GPU models are past the limit of {MAX_MODELS}")
 
 
-def check_pods(nodes: Nodes, listed: PodList) -> list[str]:
-    """Returns what the user should know of pods that fit no node even while it is empty."""
-    pods = listed.pods
+def check_pods(nodes: Nodes, pod_list: PodList) -> list[str]:
+    """Return notes on the pods that would fit no node even in an empty cluster.
+
+    Raise InputError if the list cannot be simulated at all.
+    """
+    pods = pod_list.pods
     if not pods.gpus.any():
         raise InputError(
-            f"{listed.source}: no pod asks for a GPU, so the demand never reaches the capacity"
+            f"{pod_list.source}: no pod asks for a GPU, so the demand never reaches the capacity"
         )
     if (arrivals := expected_arrivals(pods, nodes.capacity_milli)) > MAX_ARRIVALS:
         raise InputError(
-            f"{listed.source}: its pods ask for so little GPU that {arrivals:,.0f} would have to "
+            f"{pod_list.source}: its pods ask for so little GPU that {arrivals:,.0f} would have to "
             f"arrive to reach {TARGET_PCT}% of the capacity; the limit is {MAX_ARRIVALS:,}"
         )
-    lacks = _lacks(nodes, listed)
-    rows = [row for row, lack in enumerate(lacks) if lack]
-    notes = [listed.locate(row, *lack) for row in rows[:_MOST_NAMED] if (lack := lacks[row])]
+    reasons = _why_unplaceable(nodes, pod_list)
+    rows = [row for row, reason in enumerate(reasons) if reason]
+    notes = [
+        pod_list.locate(row, *reason) for row in rows[:_MOST_NAMED] if (reason := reasons[row])
+    ]
     lost, demand = int(pods.demand_milli[rows].sum()), int(pods.demand_milli.sum())
     if lost == demand:
         raise InputError(f"{notes[0]}; no GPU pod of this list fits any node")
     if rows:
         notes.append(
-            f"{listed.source}: {len(rows)} of {len(pods)} pods, with {100 * lost / demand:.2g}% of "
+            f"{pod_list.source}: {len(rows)} of {len(pods)} pods, with {100 * lost / demand:.2g}% of "
             "the GPU demand, can never be placed. They count as arrived, and are dropped."
         )
     return notes
 
 
-def _lacks(nodes: Nodes, listed: PodList) -> list[tuple[str, str] | None]:
-    """By pod: the column at fault and why, if no node could ever hold it."""
-    pods, (models, model_of) = listed.pods, nodes.numbered_models()
-    builds = np.unique(
+def _why_unplaceable(nodes: Nodes, pod_list: PodList) -> list[tuple[str, str] | None]:
+    """Return, for each pod that no node could ever hold, the column at fault and the reason.
+
+    The entry of a pod that fits some node is None.
+    """
+    pods, (models, model_of) = pod_list.pods, nodes.numbered_models()
+    node_types = np.unique(
         np.column_stack([model_of, nodes.gpus, nodes.cpu_milli, nodes.memory_mib]), axis=0
     )
-    asks = np.column_stack([pods.gpus, pods.cpu_milli, pods.memory_mib])
+    requests = np.column_stack([pods.gpus, pods.cpu_milli, pods.memory_mib])
     is_accepted = accepted_models(pods.gpu_specs, models)
     met, waiting = np.zeros(len(pods), np.int64), np.arange(len(pods))
-    # The largest builds come first, and leave few pods to try on the others.
-    for build in builds[np.lexsort(-builds.T[[0, 3, 2, 1]])]:
-        tests = np.column_stack([is_accepted[waiting, build[0]], asks[waiting] <= build[1:]])
+    # The largest node types come first, which leaves few pods to try on the others.
+    for node_type in node_types[np.lexsort(-node_types.T[[0, 3, 2, 1]])]:
+        tests = np.column_stack(
+            [is_accepted[waiting, node_type[0]], requests[waiting] <= node_type[1:]]
+        )
         met[waiting] = np.maximum(met[waiting], tests.cumprod(axis=1).sum(axis=1))
-        waiting = waiting[met[waiting] < len(_LACKS)]
-    return [(*_LACKS, None)[count] for count in met.tolist()]
+        waiting = waiting[met[waiting] < len(_UNPLACEABLE_REASONS)]
+    return [(*_UNPLACEABLE_REASONS, None)[count] for count in met.tolist()]
 
 
 def estimate_effort(scenario: Scenario, source: str) -> float:
-    """At most how often one run looks at a node or a class. Too much is refused."""
+    """Return an upper bound on how often one run evaluates a node or a pod class.
+
+    Raise InputError if the run would be too slow.
+    """
     nodes, classes = len(scenario.nodes), len(scenario.typical.counts)
     arrivals = expected_arrivals(scenario.pods, scenario.nodes.capacity_milli)
-    comings = np.bincount(scenario.shape_of) * arrivals / len(scenario.pods)
-    looks, kept = comings * nodes, shapes_kept(nodes)
-    looks[:kept] = np.minimum(looks[:kept], nodes + arrivals)
-    effort = float(looks.sum()) + (nodes + arrivals) * classes
+    arrivals_by_shape = np.bincount(scenario.shape_of) * arrivals / len(scenario.pods)
+    evaluations, kept = arrivals_by_shape * nodes, cacheable_shapes(nodes)
+    evaluations[:kept] = np.minimum(evaluations[:kept], nodes + arrivals)
+    effort = float(evaluations.sum()) + (nodes + arrivals) * classes
     if classes > MAX_CLASSES or effort > MAX_RUN_EFFORT:
         raise InputError(
-            f"{source}: {len(comings):,} different requests are too many to simulate on "
+            f"{source}: {len(arrivals_by_shape):,} different requests are too many to simulate on "
             f"{nodes:,} nodes; round cpu_milli and memory_mib, so that more pods are alike"
         )
     return effort

@@ -1,8 +1,6 @@
-"""Nodes, pods and what is free. 1000 is one core or one GPU.
+"""The nodes and pods of a placement simulation, the order of arrival, and the typical pods.
 
-Shuffles a pod list, and grows or thins it to 130% of the cluster's GPUs.
-
-The classes of pod by which fragmentation is judged.
+Amounts named `_milli` are thousandths of a core or of a GPU.
 """
 
 from collections import Counter
@@ -23,15 +21,21 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
+TARGET_PCT = 130
+
+COVERED_PCT = 95
+
 
 @dataclass(frozen=True)
 class Nodes:
+    """A cluster's nodes, as one array or list for each attribute."""
+
     names: Sequence[str]
     cpu_milli: Ints
     memory_mib: Ints
-    # May be 0.
+    # A node may have no GPUs.
     gpus: Ints
-    # Of the GPUs. Empty if there are none, or it is not known.
+    # Each node's GPU model. It is empty if the node has no GPUs or the model is unknown.
     models: Sequence[str]
 
     def __len__(self) -> int:
@@ -39,23 +43,26 @@ class Nodes:
 
     @property
     def capacity_milli(self) -> int:
+        """The cluster's GPUs, in thousandths."""
         return int(self.gpus.sum()) * WHOLE
 
     def numbered_models(self) -> tuple[list[str], Ints]:
-        """Each model once, and each node's place among them."""
-        places = {model: place for place, model in enumerate(dict.fromkeys(self.models))}
-        return list(places), np.array([places[model] for model in self.models], dtype=np.int64)
+        """Return the distinct GPU models, and each node's index into them."""
+        indexes = {model: index for index, model in enumerate(dict.fromkeys(self.models))}
+        return list(indexes), np.array([indexes[model] for model in self.models], dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Pods:
+    """A list of pods, as one array or list for each attribute."""
+
     names: Sequence[str]
     cpu_milli: Ints
     memory_mib: Ints
     # A pod needs `gpu_milli` on each of `gpus` GPUs of one node. Both are 0, or neither is.
     gpus: Ints
     gpu_milli: Ints
-    # The models that it accepts, joined by `|`. Empty accepts any.
+    # The GPU models that each pod accepts, joined by `|`. An empty spec accepts any.
     gpu_specs: Sequence[str]
 
     def __len__(self) -> int:
@@ -63,9 +70,11 @@ class Pods:
 
     @property
     def demand_milli(self) -> Ints:
+        """Each pod's total GPU request, in thousandths of a GPU."""
         return self.gpus * self.gpu_milli
 
     def take(self, rows: Ints) -> Self:
+        """Return the pods at these row indexes."""
         return type(self)(
             [self.names[row] for row in rows],
             self.cpu_milli[rows],
@@ -77,7 +86,10 @@ class Pods:
 
 
 class ClusterState(NamedTuple):
-    """By node. The last two are by node and GPU, and 0 past a node's own GPUs."""
+    """The free resources of each node, and the number of tenants on each GPU.
+
+    The last two arrays are by node and GPU, and hold 0 where a node has no such GPU.
+    """
 
     free_cpu_milli: Ints
     free_memory_mib: Ints
@@ -92,7 +104,7 @@ class ClusterState(NamedTuple):
 
 
 def accepted_models(gpu_specs: Sequence[str], models: Sequence[str]) -> Flags:
-    """By spec and model."""
+    """Return a matrix that tells whether each GPU spec (row) accepts each GPU model (column)."""
     rows = {}
     for spec in set(gpu_specs):
         listed = {name.strip() for name in spec.split("|")} - {""}
@@ -100,11 +112,12 @@ def accepted_models(gpu_specs: Sequence[str], models: Sequence[str]) -> Flags:
     return np.array([rows[spec] for spec in gpu_specs], np.bool_).reshape(-1, len(models))
 
 
-TARGET_PCT = 130
-
-
 def draw_arrivals(pods: Pods, capacity_milli: int, generator: np.random.Generator) -> Ints:
-    """Rows of `pods`, of which one at least wants a GPU."""
+    """Return the rows of `pods` in a random order of arrival, up to `TARGET_PCT` of the capacity.
+
+    A list that asks for more is thinned, and one that asks for less is grown by drawing from it
+    again. At least one pod must ask for a GPU.
+    """
     target, demand = capacity_milli * TARGET_PCT // 100, pods.demand_milli
     rows = generator.permutation(len(pods))
     total = int(demand.sum())
@@ -115,7 +128,7 @@ def draw_arrivals(pods: Pods, capacity_milli: int, generator: np.random.Generato
     while True:
         drawn = generator.integers(len(pods), size=int((target - total) / demand.mean()) + 100)
         before = total + demand[drawn].cumsum() - demand[drawn]
-        # As published, a pod of several GPUs is judged by the share of one.
+        # As in FGD's published simulator, only one GPU of a multi-GPU pod counts in this test.
         too_many = np.flatnonzero(before + pods.gpu_milli[drawn] > target)
         if len(too_many):
             return np.concatenate([*parts, drawn[: too_many[0]]])
@@ -124,14 +137,15 @@ def draw_arrivals(pods: Pods, capacity_milli: int, generator: np.random.Generato
 
 
 def expected_arrivals(pods: Pods, capacity_milli: int) -> float:
+    """Return how many pods arrive, on average, before the demand reaches `TARGET_PCT`."""
     return capacity_milli * TARGET_PCT / 100 / float(pods.demand_milli.mean())
 
 
-COVERED_PCT = 95
-
-
 class TypicalPods(NamedTuple):
-    """By class, commonest first. A class weighs its share of `counts`."""
+    """The commonest classes of pod, against which fragmentation is measured.
+
+    Each field has an entry per class, commonest first. A class's weight is its share of `counts`.
+    """
 
     cpu_milli: Ints
     gpu_milli: Ints
@@ -141,7 +155,7 @@ class TypicalPods(NamedTuple):
 
 
 def typical_pods(pods: Pods, covered_pct: int = COVERED_PCT) -> TypicalPods:
-    """The fewest classes that cover so many of the pods, of which there must be one."""
+    """Return the fewest classes that cover `covered_pct` of the pods. `pods` must not be empty."""
     columns = (pods.cpu_milli.tolist(), pods.gpu_milli.tolist(), pods.gpus.tolist())
     classes = Counter(zip(*columns, pods.gpu_specs, strict=True))
     ranked = sorted(((count, key) for key, count in classes.items()), reverse=True)

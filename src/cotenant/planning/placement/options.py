@@ -19,6 +19,7 @@ _OTHER_SPELLINGS = {
 
 
 def _policy(name: str) -> str:
+    """Return a policy's canonical name, accepting the spellings of the FGD paper too."""
     bare = re.sub(r"[\s_]", "", canonical(name))
     try:
         return match_name("policy", _OTHER_SPELLINGS.get(bare, bare), POLICIES)
@@ -31,6 +32,8 @@ _Mode = Annotated[str, Field(min_length=1, max_length=100), MODE_OR_IDEAL]
 
 
 class PlaceOptions(Model):
+    """The options of `plan place` and of the DAG `placement_sweep`."""
+
     policy: Annotated[list[_Policy], Field(min_length=1, max_length=16), *LISTED] = Field(
         default=list(POLICIES),
         title="Policies",
@@ -44,10 +47,10 @@ class PlaceOptions(Model):
     repeats: Annotated[int, Field(ge=1, le=1000), WHOLE] = Field(
         default=10,
         title="Repeats",
-        description="How many orders of arrival are tried. Every policy and mode meets the same.",
+        description="How many orders of arrival are tried. All policies and modes get the same.",
     )
     seed: Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE] = Field(
         default=42,
         title="Seed",
-        description="Of the first repeat. Each further one takes the next number.",
+        description="The first repeat's seed. Each further repeat takes the next number.",
     )

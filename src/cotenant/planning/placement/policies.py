@@ -1,6 +1,7 @@
-"""Each policy's score for a pod on a node, and its choice of GPUs there.
+"""The placement policies: how each one scores a node for a pod, and which GPUs it picks there.
 
-Our own policy: what a node is worth, as the GPU share that it will yet put to use.
+All but leastwaste are from the FGD paper. Leastwaste is cotenant's: it values a node by the GPU
+share that the node is likely to put to use later, and picks the node that loses the least value.
 """
 
 from math import exp, floor
@@ -12,160 +13,180 @@ from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.placement.fleet import (
     Fleet,
     Pod,
+    available_total,
     count_fitting,
     inlined,
+    inlined_early,
     is_sharing,
     kernel,
     kind_of,
-    list_left,
-    open_total,
+    list_shares_left,
     pick_any,
     pick_tightest,
-    spliced,
 )
 from cotenant.planning.placement.fragmentation import Classes, UsableTable, classes_within, usable
 from cotenant.planning.placement.model import Floats, Ints
 
+# These are in the order of `options.POLICIES`.
+RANDOM, DOTPROD, CLUSTERING, PACKING, BESTFIT, FGD, LEASTWASTE = range(7)
+# Scores are held in 16 bits.
+HIGHEST_SCORE = 2**15 - 1
+# The largest node of the trace, by which the published scores are scaled.
+CPU_SCALE, GPU_SCALE = 128_000, 8_000
+# This keeps rounding errors from taking an exactly whole score down to the next lower one.
+_FLOAT_SLACK = 1e-11
+
 
 class Weights(NamedTuple):
-    """Tuned on the trace's `default` list, except `scarcity`, on which it has no bearing."""
+    """The parameters of the leastwaste policy.
 
-    # A gap is offered so many pods, and leans so much toward those that fill it well.
+    They were tuned on the `default` pod list of Alibaba's trace, except for `scarcity`, which has
+    no effect on that list.
+    """
+
+    # A free share is offered to `offers` pods. `choosiness` is its bias toward a tight fit.
     offers: float = 50.0
     choosiness: float = 2.0
-    # The fill is lost this many times over on a node with no CPU; the loss decays with its CPU.
+    # A node with no free CPU loses its expected fill `starving` times over. The loss decays
+    # exponentially with free CPU, at the rate `cpu_decay`.
     starving: float = 2.0
     cpu_decay: float = 4.6
-    # Of FGD's own measure.
+    # The weight of FGD's measure of usable capacity.
     usable: float = 0.25
-    # Of the square of the untouched GPUs, which keeps them together for large pods.
+    # The weight of the squared number of unused GPUs, which keeps them together for large pods.
     whole_nodes: float = 1.3
     scarcity: float = 0.5
 
 
-class Outlook(NamedTuple):
+class DemandForecast(NamedTuple):
+    """What the leastwaste policy expects of future pods, derived from the typical pods."""
+
     weights: Weights
-    # By a GPU's free share: how much of it is likely to be filled.
+    # For each free share of a GPU, how many thousandths are likely to be filled.
     fill_milli: Floats
-    # By model: what a share of it is worth to the pods that have no other choice.
+    # For each GPU model, what a share of it is worth to the pods that accept few others.
     scarcity: Floats
     cpu_per_gpu: float
     gpu_pods: int
 
     @classmethod
     def of(cls, classes: Classes, gpus_by_model: Floats, weights: Weights) -> Self:
-        """`classes` are those that want a GPU."""
+        """Build the forecast from the pod classes that ask for a GPU."""
         demand = classes.counts * classes.gpus * classes.gpu_milli
         return cls(
             weights,
             _likely_fill(classes, weights),
-            weights.scarcity * _pressure(classes, gpus_by_model) ** 2,
+            weights.scarcity * _model_pressure(classes, gpus_by_model) ** 2,
             max(float(classes.counts @ classes.cpu_milli), 1.0) / max(int(demand.sum()), 1),
             max(int(classes.counts.sum()), 1),
         )
 
 
 def _likely_fill(classes: Classes, weights: Weights) -> Floats:
+    """Return, for each free share of a GPU, how many thousandths future pods are likely to fill."""
     fill = np.zeros(WHOLE + 1)
     wanted = np.bincount(classes.gpu_milli, classes.counts * classes.gpus)
     sizes = np.flatnonzero(wanted)
     smallest = sizes.min(initial=WHOLE + 1)
-    # No gap depends on one that is less than the smallest pod below it.
+    # A gap's fill depends only on gaps at least one smallest pod below it, so that many gaps can be
+    # computed at once.
     for start in range(smallest, WHOLE + 1, smallest):
         gaps = np.arange(start, min(start + smallest, WHOLE + 1))[:, None]
         chances = (sizes <= gaps) * wanted[sizes] / wanted.sum()
         filled = np.minimum(sizes + fill[np.maximum(gaps - sizes, 0)], gaps)
-        liking = chances * np.exp(weights.choosiness * (filled - gaps) / WHOLE)
+        preference = chances * np.exp(weights.choosiness * (filled - gaps) / WHOLE)
         is_ever_met = 1 - np.maximum(1 - chances.sum(axis=1), 0) ** weights.offers
-        fill[gaps[:, 0]] = is_ever_met * np.average(filled, axis=1, weights=liking)
+        fill[gaps[:, 0]] = is_ever_met * np.average(filled, axis=1, weights=preference)
     return fill
 
 
-def _pressure(classes: Classes, gpus_by_model: Floats) -> Floats:
-    """By model: how much of it the choosy pods would take in a full cluster, spread evenly."""
+def _model_pressure(classes: Classes, gpus_by_model: Floats) -> Floats:
+    """Return, for each GPU model, the fraction of it that model-restricted pods would take.
+
+    This assumes a full cluster, with each pod spread evenly over the models that it accepts.
+    """
     demand = classes.counts * classes.gpus * classes.gpu_milli
     reach = gpus_by_model @ classes.accepts / gpus_by_model.sum()
-    is_choosy = (reach > 0) & (reach < 1)
-    load = demand[is_choosy] / max(demand.sum(), 1) / reach[is_choosy]
-    pressure: Floats = classes.accepts[:, is_choosy] @ load
+    is_restricted = (reach > 0) & (reach < 1)
+    load = demand[is_restricted] / max(demand.sum(), 1) / reach[is_restricted]
+    pressure: Floats = classes.accepts[:, is_restricted] @ load
     return np.minimum(pressure, 1.0)
 
 
 @inlined
-def likely_use(outlook: Outlook, model: int, free_cpu: int, shares: Ints, usable: int) -> float:
-    """In thousandths of a GPU."""
-    weights, fill, free, untouched = outlook.weights, 0.0, 0, 0
+def _likely_use(
+    forecast: DemandForecast, model: int, free_cpu: int, shares: Ints, usable: int
+) -> float:
+    """Return a node's value to leastwaste: its likely future use, in thousandths of a GPU."""
+    weights, fill, free, untouched = forecast.weights, 0.0, 0, 0
     for share in shares:
-        fill += outlook.fill_milli[share]
+        fill += forecast.fill_milli[share]
         free += share
         untouched += share == WHOLE
-    worth = weights.usable * usable / outlook.gpu_pods + weights.whole_nodes * untouched**2
+    worth = weights.usable * usable / forecast.gpu_pods + weights.whole_nodes * untouched**2
     if fill > 0:
-        cpu_cover = free_cpu / (outlook.cpu_per_gpu * fill)
+        cpu_cover = free_cpu / (forecast.cpu_per_gpu * fill)
         worth += fill * (1 - weights.starving * exp(-weights.cpu_decay * cpu_cover))
-    return worth + float(outlook.scarcity[model]) * free
+    return worth + float(forecast.scarcity[model]) * free
 
 
-# In the order of `spec.place_options.POLICIES`.
-RANDOM, DOTPROD, CLUSTERING, PACKING, BESTFIT, FGD, LEASTWASTE = range(7)
-# Scores are held in 16 bits.
-HIGHEST_SCORE = 2**15 - 1
-# The largest node of the trace, by which the published scores are scaled.
-CPU_SCALE, GPU_SCALE = 128_000, 8_000
-# So that a score which is whole on paper is not rounded down past it.
-_FLOAT_SLACK = 1e-11
+class Scorer(NamedTuple):
+    """A policy with everything that it needs to score nodes."""
 
-
-class Rule(NamedTuple):
     policy: int
     # FGD's highest score, 100 as published.
     fgd_steps: int
     cpu_scale: int
     gpu_scale: int
-    # That the typical pods stand for.
+    # The number of pods that the typical classes stand for.
     pods_covered: int
     table: UsableTable
-    outlook: Outlook
+    forecast: DemandForecast
 
 
 @kernel
-def score(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
-    """Of a feasible node. FGD and leastwaste leave their choice of GPUs in `fleet.picked`."""
-    if rule.policy >= FGD:
-        return _best_descent(rule, fleet, node, pod)
-    if rule.policy in (DOTPROD, BESTFIT):
-        return _by_room(rule, fleet, node, pod)
-    if rule.policy == RANDOM or pod.gpus == 0:
+def score(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
+    """Return the policy's score for a pod on a node that it fits. Higher is better.
+
+    FGD and leastwaste also leave their choice of GPUs in `fleet.picked`.
+    """
+    if scorer.policy >= FGD:
+        return _best_descent(scorer, fleet, node, pod)
+    if scorer.policy in (DOTPROD, BESTFIT):
+        return _score_by_free_room(scorer, fleet, node, pod)
+    if scorer.policy == RANDOM or pod.gpus == 0:
         return 0
-    if rule.policy == CLUSTERING:
-        return _clustering(rule, fleet, node, pod)
-    return _packing(fleet, node, pod)
+    if scorer.policy == CLUSTERING:
+        return _score_clustering(scorer, fleet, node, pod)
+    return _score_packing(fleet, node, pod)
 
 
-@spliced
-def pick_gpus(rule: Rule, fleet: Fleet, node: int, pod: Pod, draw: float) -> None:
-    if rule.policy >= FGD:
-        score(rule, fleet, node, pod)
-    elif rule.policy == RANDOM and is_sharing(pod):
+@inlined_early
+def pick_gpus(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, draw: float) -> None:
+    """Write the policy's choice of GPUs for a pod on a node into `fleet.picked`."""
+    if scorer.policy >= FGD:
+        score(scorer, fleet, node, pod)
+    elif scorer.policy == RANDOM and is_sharing(pod):
         pick_any(fleet, node, pod, draw)
     else:
         pick_tightest(fleet, node, pod)
 
 
 @kernel
-def weigh(rule: Rule, fleet: Fleet, node: int) -> None:
-    """Needed at the start, and after each change of the node."""
-    if rule.policy >= FGD:
-        within = classes_within(rule.table, fleet.free_cpu[node])
-        fleet.worth[node] = _worth_after(rule, fleet, node, Pod(0, 0, 0, 0, 0), within)
+def update_worth(scorer: Scorer, fleet: Fleet, node: int) -> None:
+    """Recompute a node's value for FGD or leastwaste. Call it at the start and after each change."""
+    if scorer.policy >= FGD:
+        within = classes_within(scorer.table, fleet.free_cpu[node])
+        fleet.worth[node] = _worth_after(scorer, fleet, node, Pod(0, 0, 0, 0, 0), within)
 
 
 @inlined
-def _by_room(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
-    cpu, cpu_asked = fleet.free_cpu[node] / rule.cpu_scale, pod.cpu_milli / rule.cpu_scale
-    gpu = open_total(fleet, node) / rule.gpu_scale
-    gpu_asked = pod.gpus * pod.gpu_milli / rule.gpu_scale
-    if rule.policy == DOTPROD:
+def _score_by_free_room(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
+    """Return the dotprod or bestfit score, which favours nodes with little CPU and GPU free."""
+    cpu, cpu_asked = fleet.free_cpu[node] / scorer.cpu_scale, pod.cpu_milli / scorer.cpu_scale
+    gpu = available_total(fleet, node) / scorer.gpu_scale
+    gpu_asked = pod.gpus * pod.gpu_milli / scorer.gpu_scale
+    if scorer.policy == DOTPROD:
         room = cpu * cpu_asked + gpu * gpu_asked
     else:
         room = cpu - cpu_asked + gpu - gpu_asked
@@ -173,7 +194,8 @@ def _by_room(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
 
 
 @inlined
-def _clustering(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
+def _score_clustering(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
+    """Return the clustering score, which favours nodes that host only pods of the same kind."""
     kinds = 0
     for is_hosted in fleet.hosted[node]:
         kinds += is_hosted
@@ -181,11 +203,12 @@ def _clustering(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
         base = 75 if kinds == 1 else 50
     else:
         base = 25 if kinds == 0 else 0
-    return base + 25 * (rule.gpu_scale - open_total(fleet, node)) // rule.gpu_scale
+    return base + 25 * (scorer.gpu_scale - available_total(fleet, node)) // scorer.gpu_scale
 
 
 @inlined
-def _packing(fleet: Fleet, node: int, pod: Pod) -> int:
+def _score_packing(fleet: Fleet, node: int, pod: Pod) -> int:
+    """Return the packing score, which favours used GPUs, then used nodes, then empty nodes."""
     untouched = count_fitting(fleet, node, WHOLE)
     if untouched == fleet.gpus[node]:
         return 33 - untouched
@@ -193,22 +216,23 @@ def _packing(fleet: Fleet, node: int, pod: Pod) -> int:
     if opened > 0:
         return 50 - opened
     pick_tightest(fleet, node, pod)
-    return 100 - int(fleet.open_milli[node, fleet.picked[0]]) // 100
+    return 100 - int(fleet.available_milli[node, fleet.picked[0]]) // 100
 
 
-@spliced
-def _best_descent(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
-    within = classes_within(rule.table, fleet.free_cpu[node] - pod.cpu_milli)
+@inlined_early
+def _best_descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
+    """Return the best FGD or leastwaste score over a node's GPUs, and pick the GPUs that give it."""
+    within = classes_within(scorer.table, fleet.free_cpu[node] - pod.cpu_milli)
     if not is_sharing(pod):
         pick_tightest(fleet, node, pod)
-        return _descent(rule, fleet, node, pod, within)
+        return _descent(scorer, fleet, node, pod, within)
     best, best_gpu, has_tried_untouched = -HIGHEST_SCORE - 1, 0, False
     for gpu in range(fleet.gpus[node]):
-        share = fleet.open_milli[node, gpu]
+        share = fleet.available_milli[node, gpu]
         if share >= pod.gpu_milli and not (share == WHOLE and has_tried_untouched):
             has_tried_untouched |= share == WHOLE
             fleet.picked[0] = gpu
-            found = _descent(rule, fleet, node, pod, within)
+            found = _descent(scorer, fleet, node, pod, within)
             if found > best:
                 best, best_gpu = found, gpu
     fleet.picked[0] = best_gpu
@@ -216,19 +240,23 @@ def _best_descent(rule: Rule, fleet: Fleet, node: int, pod: Pod) -> int:
 
 
 @inlined
-def _descent(rule: Rule, fleet: Fleet, node: int, pod: Pod, within: int) -> int:
-    gain = _worth_after(rule, fleet, node, pod, within) - float(fleet.worth[node])
+def _descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, within: int) -> int:
+    """Return the FGD or leastwaste score of putting the pod on the GPUs in `fleet.picked`."""
+    gain = _worth_after(scorer, fleet, node, pod, within) - float(fleet.worth[node])
     taken = pod.gpus * pod.gpu_milli
-    if rule.policy == FGD:
-        fall = taken + gain / rule.pods_covered
-        return floor(rule.fgd_steps / (1 + exp(-fall / WHOLE)))
+    if scorer.policy == FGD:
+        fragmentation_drop = taken + gain / scorer.pods_covered
+        return floor(scorer.fgd_steps / (1 + exp(-fragmentation_drop / WHOLE)))
     return max(-HIGHEST_SCORE, min(floor(taken + gain + 0.5), HIGHEST_SCORE))
 
 
 @inlined
-def _worth_after(rule: Rule, fleet: Fleet, node: int, pod: Pod, within: int) -> float:
-    shares, model = fleet.left[: list_left(fleet, node, pod)], fleet.model[node]
-    of_use = usable(rule.table, model, within, shares)
-    if rule.policy == FGD:
-        return float(of_use)
-    return likely_use(rule.outlook, model, fleet.free_cpu[node] - pod.cpu_milli, shares, of_use)
+def _worth_after(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, within: int) -> float:
+    """Return the value that the node would have with the pod on the GPUs in `fleet.picked`."""
+    shares, model = fleet.left[: list_shares_left(fleet, node, pod)], fleet.model[node]
+    usable_milli = usable(scorer.table, model, within, shares)
+    if scorer.policy == FGD:
+        return float(usable_milli)
+    return _likely_use(
+        scorer.forecast, model, fleet.free_cpu[node] - pod.cpu_milli, shares, usable_milli
+    )

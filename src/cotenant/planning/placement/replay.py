@@ -1,4 +1,4 @@
-"""A cluster as the placement simulator's nodes and pods, to place its own pods afresh."""
+"""Convert a real cluster into the simulator's nodes and pods, so that its pods are placed anew."""
 
 import math
 from collections import Counter
@@ -10,33 +10,38 @@ import numpy as np
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.config.devices import ROUNDING
+from cotenant.config.quantities import MIB, Amounts
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.placement.model import MAX_GPUS_PER_NODE, Nodes, Pods
 from cotenant.planning.stranded.analysis import require_gpus
 from cotenant.planning.stranded.cluster_state import Host, Snapshot
-from cotenant.planning.stranded.devices import Ask, Choice, some_of, whole_gpus
+from cotenant.planning.stranded.devices import GpuFilter, GpuRequest, abbreviate_names, whole_gpus
 from cotenant.planning.stranded.files import is_snapshot, read_objects
 from cotenant.planning.stranded.fit import NodeRules
-from cotenant.planning.stranded.objects import MIB, Amounts, Node, Pod
+from cotenant.planning.stranded.objects import Node, Pod
 from cotenant.planning.stranded.pods import Tenant
-from cotenant.planning.stranded.vgpu import STACKS, recorded
+from cotenant.planning.stranded.vgpu import VGPU_SCHEDULERS, recorded_shares
 
 _LARGEST = 10**9
 
 
 def as_it_stands(nodes: InputFile, pods: Sequence[InputFile]) -> list[InputFile]:
-    """The files, if any, that have these nodes with the pods that are on them now."""
+    """Return the input files that together hold the cluster's nodes and its current pods.
+
+    The list is empty if the inputs do not describe a real cluster with its pods.
+    """
     if not is_snapshot(nodes):
         return []
-    if _has(nodes, Pod):
+    if _has_kind(nodes, Pod):
         return [nodes]
     for file in filter(is_snapshot, pods):
-        if not _has(file, Node):
+        if not _has_kind(file, Node):
             return [nodes, file]
     return []
 
 
 def snapshot_of_nodes(nodes: InputFile, pods: Sequence[InputFile]) -> Snapshot:
+    """Read the cluster whose nodes are simulated, with its current pods if the inputs have them."""
     objects = read_objects(as_it_stands(nodes, pods) or [nodes])
     snapshot = Snapshot.of(objects, nodes.name, needs_pods=False)
     require_gpus(snapshot, nodes.name)
@@ -44,7 +49,10 @@ def snapshot_of_nodes(nodes: InputFile, pods: Sequence[InputFile]) -> Snapshot:
 
 
 def snapshot_of_pods(nodes: InputFile, pods: InputFile) -> Snapshot:
-    """A share can be read only against the nodes that it was asked of."""
+    """Read a saved list of pods, with the nodes of the other file if it has none of its own.
+
+    A request for a share of a GPU can be interpreted only against the nodes that it was made for.
+    """
     objects = read_objects([pods])
     if is_snapshot(nodes) and not any(isinstance(each, Node) for each in objects):
         objects += [each for each in read_objects([nodes]) if not isinstance(each, Pod)]
@@ -67,8 +75,8 @@ def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
         freed = (sum(t.requests[name] for t in host.tenants if t.is_in_mix) for host in hosts)
         rooms = (host.free[name] + more for host, more in zip(hosts, freed, strict=True))
         return [
-            min(max(each, 0) * host.gpus // whole[host.name].gpus // unit, _LARGEST)
-            for host, each in zip(hosts, rooms, strict=True)
+            min(max(amount, 0) * host.gpus // whole[host.name].gpus // unit, _LARGEST)
+            for host, amount in zip(hosts, rooms, strict=True)
         ]
 
     return Nodes(
@@ -81,7 +89,7 @@ def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
 
 
 def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods, list[str]]:
-    """Its GPU pods, and sentences that name those which are left out."""
+    """Return the cluster's GPU pods for the simulator, and notes that name those left out."""
     parts = [part for host in snapshot.hosts for part in host.by_model()]
     share_of, spec_of = _share_reader(snapshot), _spec_reader(parts)
 
@@ -92,7 +100,7 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
 
     rows, unfit = [], []
     for tenant in snapshot.mix:
-        share, spec = share_of(tenant), spec_of(NodeRules.of(tenant.pod.spec), tenant.asks)
+        share, spec = share_of(tenant), spec_of(NodeRules.of(tenant.pod.spec), tenant.gpu_requests)
         cpu, memory = _cpu_and_memory(tenant.requests)
         if share and spec is not None and fits(cpu, memory, share[0], spec):
             rows.append((tenant.name, cpu, memory, *share, spec))
@@ -106,11 +114,11 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
     left_out = {
         "no node could take, even if empty": unfit,
         "ask for GPUs in a way that is not understood": [
-            each.name for each in snapshot.tenants if each.trouble or each.attached
+            each.name for each in snapshot.tenants if each.problem or each.attached
         ],
     }
     notes = [
-        f"{source}: the simulation leaves out pods that {why} ({some_of(names)})"
+        f"{source}: the simulation leaves out pods that {why} ({abbreviate_names(names)})"
         for why, names in left_out.items()
         if names
     ]
@@ -120,79 +128,106 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
     if mixed := [host.name for host in snapshot.hosts if host.by_model()[1:]]:
         notes.append(
             f"{source}: a node with several models of GPU is simulated as one node for each, "
-            f"with its share of the CPUs and memory ({some_of(mixed)})"
+            f"with its share of the CPUs and memory ({abbreviate_names(mixed)})"
         )
     names, *numbers, specs = zip(*rows, strict=True)
     cpu_milli, memory_mib, gpus, gpu_milli = np.array(numbers, dtype=np.int64)
     return Pods(list(names), cpu_milli, memory_mib, gpus, gpu_milli, list(specs)), notes
 
 
-def _has(file: InputFile, kind: type) -> bool:
+def _has_kind(file: InputFile, kind: type) -> bool:
     return any(isinstance(each, kind) for each in read_objects([file]))
 
 
 def _working_gpus(host: Host) -> int:
+    """Return how many of a node's GPUs are healthy, or 0 if it offers no healthy device."""
     unhealthy = sum(each.size for each in host.devices if not each.is_healthy)
     is_offered = any(each.is_healthy for each in host.devices)
     return host.gpus - math.floor(unhealthy + ROUNDING) if is_offered else 0
 
 
 def _cpu_and_memory(requests: Amounts) -> tuple[int, int]:
+    """Return a pod's CPU request in thousandths of a core, and its memory request in MiB."""
     # Memory rounds down, as a node's does, so that pods which fit together still do.
     return min(requests["cpu"], _LARGEST + 1), min(requests["memory"] // MIB, _LARGEST + 1)
 
 
 def _share_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, int] | None]:
-    """How many GPUs a pod takes, and how many thousandths of each."""
+    """Return a function that gives a pod's GPU count and its thousandths of each GPU.
+
+    That function returns None for a pod that no device can serve.
+    """
     hosts = {host.name: host for host in snapshot.hosts}
-    mixed = {host.name for host in snapshot.hosts if host.by_model()[1:] and not host.is_in_doubt}
+    mixed = {
+        host.name for host in snapshot.hosts if host.by_model()[1:] and not host.is_usage_unknown
+    }
     sharers = Counter(name for tenant in snapshot.mix for name in tenant.claims)
 
     @cache
-    def part_of(ask: Ask, node: str, rules: NodeRules) -> tuple[float, int] | None:
-        """On its own node, or else on the first that could take it. With the GPUs that it spans."""
-        near = (
+    def part_of(request: GpuRequest, node: str, rules: NodeRules) -> tuple[float, int] | None:
+        """Return a request's size in GPUs, and the number of physical GPUs that it spans.
+
+        It is measured on the pod's own node, or else on the first node that could take the pod.
+        """
+        candidates = (
             [hosts[node]] if node in hosts else [h for h in hosts.values() if rules.allow(h.node)]
         )
-        for device in (each for host in near for each in host.devices):
-            if device.serves(ask._replace(compute_mode="")) and ask.choice.allows(device):
-                part = max(device.parts_for(ask))
+        for device in (each for host in candidates for each in host.devices):
+            if device.serves(request._replace(compute_mode="")) and request.gpu_filter.allows(
+                device
+            ):
+                part = max(device.fractions_for(request))
                 if part <= 1 + ROUNDING:
-                    return ask.devices * part * device.size, ask.devices * (device.size == 1)
+                    return request.devices * part * device.size, request.devices * (
+                        device.size == 1
+                    )
         return None
 
     def share_of(tenant: Tenant) -> tuple[int, int] | None:
-        asks = [(ask, 1) for ask in tenant.own_asks]
-        asks += [(ask, sharers[name]) for name, asked in tenant.claims.items() for ask in asked]
+        gpu_requests = [(request, 1) for request in tenant.direct_requests]
+        gpu_requests += [
+            (request, sharers[name]) for name, asked in tenant.claims.items() for request in asked
+        ]
         total, gpus, rules = 0.0, 1, NodeRules.of(tenant.pod.spec)
-        # A share in MiB is another part of each of a node's unlike GPUs.
+        # On a node with mixed GPUs, a share in MiB is a different fraction of each model.
         is_mixed = tenant.node in mixed
         ids = (
-            [gpu for stack in STACKS for gpu, _ in recorded(tenant.pod, stack)] if is_mixed else []
+            [
+                gpu
+                for scheduler in VGPU_SCHEDULERS
+                for gpu, _ in recorded_shares(tenant.pod, scheduler)
+            ]
+            if is_mixed
+            else []
         )
-        for ask, among in asks:
-            held = ask._replace(choice=Choice(ids=tuple(ids))) if ids else ask
+        for request, claim_sharers in gpu_requests:
+            held = request._replace(gpu_filter=GpuFilter(ids=tuple(ids))) if ids else request
             if (found := part_of(held, tenant.node, rules)) is None:
                 return None
-            total, gpus = total + found[0] / among, max(gpus, found[1])
+            total, gpus = total + found[0] / claim_sharers, max(gpus, found[1])
         gpus = max(gpus, whole_gpus(total))
-        # Down, so that three thirds are one GPU.
+        # Round down, so that three thirds fit on one GPU.
         return gpus, max(math.floor(WHOLE * total / gpus + WHOLE * ROUNDING), 1)
 
     return share_of
 
 
-def _spec_reader(hosts: Sequence[Host]) -> Callable[[NodeRules, tuple[Ask, ...]], str | None]:
-    """The models that a pod accepts. Empty for any, and None for none."""
+def _spec_reader(
+    hosts: Sequence[Host],
+) -> Callable[[NodeRules, tuple[GpuRequest, ...]], str | None]:
+    """Return a function that gives the GPU models that a pod accepts, joined by `|`.
+
+    That function returns an empty string if the pod accepts any model, and None if it accepts none.
+    """
     models = {host.model for host in hosts}
 
     @cache
-    def spec_of(rules: NodeRules, asks: tuple[Ask, ...]) -> str | None:
+    def spec_of(rules: NodeRules, gpu_requests: tuple[GpuRequest, ...]) -> str | None:
         accepted = {
             host.model
             for host in hosts
             if rules.allow_gpu_type(host.node)
-            and all(ask.choice.allows_product(_product(host)) for ask in asks)
+            and all(request.gpu_filter.allows_product(_product(host)) for request in gpu_requests)
         }
         if accepted == models:
             return ""

@@ -1,4 +1,4 @@
-"""Every pod list under every mode and policy, several times over."""
+"""The placement sweep, which runs every pod list under every mode and policy, with repeats."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -8,15 +8,23 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.placement import inputs as checks
 from cotenant.planning.placement.curves import curve_of, figures_of
-from cotenant.planning.placement.inputs import read_inputs
+from cotenant.planning.placement.inputs import (
+    MAX_CASES,
+    MAX_SWEEP_EFFORT,
+    check_nodes,
+    check_pods,
+    estimate_effort,
+    read_inputs,
+)
 from cotenant.planning.placement.options import PlaceOptions
 from cotenant.planning.placement.scenario import Policy, Scenario
 from cotenant.planning.sweep import Outcome, Row
 
 
 class PlaceSweep:
+    """The grid of a placement sweep. Constructing it reads and validates all the input."""
+
     def __init__(
         self,
         options: PlaceOptions,
@@ -24,28 +32,28 @@ class PlaceSweep:
         pods: Sequence[InputFile],
         behaviours: Mapping[str, Behaviour],
     ) -> None:
-        runs_each = len(options.policy) * options.repeats
-        if (count := len(pods) * len(options.mode) * runs_each) > checks.MAX_CASES:
+        runs_per_scenario = len(options.policy) * options.repeats
+        if (count := len(pods) * len(options.mode) * runs_per_scenario) > MAX_CASES:
             raise InputError(
                 f"{count:,} runs (pod lists x modes x policies x repeats) are past the limit of "
-                f"{checks.MAX_CASES:,}"
+                f"{MAX_CASES:,}"
             )
         cluster, lists = read_inputs(nodes, pods)
-        checks.check_nodes(cluster, nodes.name)
-        # For the user to read, such as the pods that can never be placed.
+        check_nodes(cluster, nodes.name)
+        # Sentences for the user, such as on the pods that can never be placed.
         self.notes = [
-            note for each in lists for note in (*each.notes, *checks.check_pods(cluster, each))
+            note for pod_list in lists for note in (*pod_list.notes, *check_pods(cluster, pod_list))
         ]
         self._scenarios: dict[tuple[str, str], Scenario] = {}
         effort = 0.0
-        labelled = zip(_labels([each.source for each in lists]), lists, strict=True)
+        labelled = zip(_labels([pod_list.source for pod_list in lists]), lists, strict=True)
         for (label, listed), mode in product(labelled, options.mode):
             behaviour = None if mode == IDEAL_MODE else behaviours[mode]
             scenario = self._scenarios[label, mode] = Scenario(cluster, listed.pods, behaviour)
-            effort += runs_each * checks.estimate_effort(scenario, listed.source)
-        if effort > checks.MAX_SWEEP_EFFORT:
+            effort += runs_per_scenario * estimate_effort(scenario, listed.source)
+        if effort > MAX_SWEEP_EFFORT:
             raise InputError(
-                f"this sweep is {effort / checks.MAX_SWEEP_EFFORT:.1f} times the limit on work; "
+                f"this sweep is {effort / MAX_SWEEP_EFFORT:.1f} times the limit on work; "
                 "ask for fewer repeats, policies, modes or pod lists"
             )
         self.cases: Sequence[Row] = [
@@ -56,6 +64,7 @@ class PlaceSweep:
         ]
 
     def run(self, case: int) -> Outcome:
+        """Simulate one case, and return its metrics and its curve."""
         settings = self.cases[case]
         scenario = self._scenarios[settings["pods"], settings["mode"]]
         curve = curve_of(scenario, scenario.run(Policy(settings["policy"]), settings["seed"]))
@@ -63,7 +72,7 @@ class PlaceSweep:
 
 
 def _labels(sources: list[str]) -> list[str]:
-    """Files go by their own names, unless two have the same."""
+    """Return a label for each pod list: its file name, or its path if two file names are equal."""
     if not sources:
         raise InputError("a pod list is needed")
     if twice := [source for source in sources if sources.count(source) > 1]:

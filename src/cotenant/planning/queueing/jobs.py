@@ -1,9 +1,4 @@
-"""The jobs of one simulation, by arrival. Times are in hours.
-
-Which of a file's jobs are simulated, and a note on those that are not.
-
-One point of the grid. The fields are the settings of its result, in their order.
-"""
+"""The queue simulator's inputs: the jobs, and the settings of one grid point. Times are in hours."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -22,28 +17,36 @@ Flags = NDArray[np.bool_]
 # What the cloud charges for one GPU, in CPUs.
 CPUS_PER_GPU_PRICE = 53
 
+NEVER_RAN = "never ran"
+NOT_COMPLETED = "did not complete (job_states is completed)"
+# A job that reached its time limit has done all the work that it was allowed.
+_COMPLETED = ("COMPLETED", "TIMEOUT", "PASS")
+
 
 def hourly_price(gpus: Floats, cpus: Floats) -> Floats:
-    """Clouds rent whole GPUs."""
+    """Return each job's cloud price per hour, in GPUs. A fraction rents a whole GPU."""
     return np.asarray(np.ceil(gpus) + cpus / CPUS_PER_GPU_PRICE)
 
 
 @dataclass(frozen=True)
 class Jobs:
+    """A list of jobs, as one array for each attribute."""
+
     arrival: Floats
-    # Alone, on whole GPUs.
+    # The runtime without neighbours, on whole GPUs.
     runtime: Floats
     # A whole number, or a fraction of one GPU.
     gpus: Floats
     cpus: Floats
     nodes: Ints
-    # Of running in the cloud, in GPU-hours.
+    # The cost of running in the cloud, in GPU-hours.
     cost: Floats
-    # Where the job is in its file: a table's line, or a JSON list's entry. 0 if it is made up.
+    # The job's place in its file: a table's line or a JSON list's entry. It is 0 if generated.
     line: Ints
 
     @classmethod
     def of_gpus(cls, arrival: Floats, runtime: Floats, gpus: Floats, line: Ints) -> Self:
+        """Return jobs that ask only for GPUs, and cost their GPU-hours in the cloud."""
         count = len(arrival)
         cost = np.ceil(gpus) * runtime
         return cls(arrival, runtime, gpus, np.zeros(count), np.ones(count, np.int64), cost, line)
@@ -53,36 +56,39 @@ class Jobs:
 
     @property
     def whole_gpus(self) -> Floats:
+        """Each job's GPUs, rounded up."""
         return np.ceil(self.gpus)
 
     @property
     def is_fraction(self) -> Flags:
+        """Whether each job asks for a fraction of one GPU."""
         return (self.gpus > 0) & (self.gpus < 1)
 
     def take(self, rows: Ints) -> Self:
-        return replace(self, **{each.name: getattr(self, each.name)[rows] for each in fields(self)})
+        """Return the jobs at these indexes."""
+        return replace(
+            self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)}
+        )
 
     def by_arrival(self) -> Self:
+        """Return the jobs sorted by arrival, keeping the order of simultaneous ones."""
         is_sorted = (np.diff(self.arrival) >= 0).all()
         return self if is_sorted else self.take(np.argsort(self.arrival, kind="stable"))
 
 
 class JobFile(NamedTuple):
-    # The dataset that replays it: jobs, philly or helios.
+    """The jobs that were read from a file, with notes for the user on any that were left out."""
+
+    # The name of the dataset that replays the file: jobs, philly or helios.
     form: str
     jobs: Jobs
-    # Names the file, the line and the column, given the line and our name for the column.
+    # Describes a place in the file for a message, given the line and our name for the column.
     where: Callable[[int, str], str]
     notes: Sequence[str] = ()
 
 
-NEVER_RAN = "never ran"
-NOT_COMPLETED = "did not complete (job_states is completed)"
-# A job that reached its time limit has done all the work that it was allowed.
-_COMPLETED = ("COMPLETED", "TIMEOUT", "PASS")
-
-
 def has_completed(state: str) -> bool:
+    """Tell whether a job's state, as Slurm or a trace spells it, counts as completed."""
     return state.strip().upper() in _COMPLETED
 
 
@@ -104,9 +110,11 @@ def notes_on_jobs(
 
 
 class Point(NamedTuple):
+    """The settings of one point of the grid, in the order in which its result lists them."""
+
     jobs_file: str | None
     dataset: str
-    # None where the dataset does not use them.
+    # The generator's options are None where the dataset does not use them.
     total_jobs: int
     job_runtime: float | None
     arrival_rate: float | None
@@ -135,10 +143,11 @@ class Point(NamedTuple):
 
     @property
     def is_cloud_first(self) -> bool:
+        """Whether a job that does not fit first tries the cloud, and then returns to the queue."""
         return self.preempt_cloud_ratio > 0
 
     def without_waiting(self) -> "Point":
-        """What a saving is measured against: each job has one try, on arrival."""
+        """Return the baseline for savings, in which a job starts on arrival or goes to the cloud."""
         return self._replace(
             waiting_policy="zero",
             waiting_factor=0.0,

@@ -1,7 +1,4 @@
-"""What became of each job, and the figures of a run.
-
-A run in detail: each job's fate, each event, and the queue at each time.
-"""
+"""The results of a queue simulation: its metrics, and detailed tables of its jobs and events."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -12,26 +9,47 @@ from numpy.typing import NDArray
 
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.queueing.jobs import Flags, Floats, hourly_price
-from cotenant.planning.queueing.kernel import state as kernel
-from cotenant.planning.queueing.kernel.state import FINISHED, TIMED_OUT
+from cotenant.planning.queueing.kernel.state import (
+    CLAIMED,
+    EVENTS,
+    EVICTED,
+    FINISHED,
+    QUEUED,
+    RESERVED,
+    RETURNED,
+    SENT,
+    STARTED,
+    TIMED_OUT,
+    TRIAL,
+    Records,
+)
 from cotenant.planning.queueing.simulation import Run
 
-# Starburst reports no longer a 99th percentile.
+# Starburst caps the 99th percentile of the wait at this many hours.
 _WAIT_CAP_H = 24.0
 
+Columns = dict[str, NDArray[Any]]
+_JOINS = (QUEUED, RETURNED)
+_LEAVES = (TRIAL, RESERVED, STARTED, TIMED_OUT, EVICTED)
+_TO_CLOUD = (SENT, TIMED_OUT, EVICTED)
+_NAMES = np.array(EVENTS, dtype=object)
 
-class Fates(NamedTuple):
+
+class JobOutcomes(NamedTuple):
+    """Where and when each job ran and what it cost, as one array for each attribute."""
+
     is_local: Flags
-    # Of the run that completed the job.
+    # These describe the run that completed the job, not an earlier cloud trial.
     start: Floats
     duration: Floats
     gpus_held: Floats
     cloud_cost: Floats
-    # Of the work that a job did in the cloud and then lost.
+    # The cost of the work that a job did in a cloud trial and then lost.
     trial_cost: Floats
 
 
-def fates(run: Run) -> Fates:
+def job_outcomes(run: Run) -> JobOutcomes:
+    """Read each job's outcome from the final state of a run."""
     point, jobs, records = run.point, run.jobs, run.state.jobs
     is_local = records["last_event"] == FINISHED
     start = records["start"].copy()
@@ -42,7 +60,7 @@ def fates(run: Run) -> Fates:
     fetching = max(point.data_gravity, 0)
     is_sharing = is_local & (records["share"] > 0)
     unshared = np.where(is_local, jobs.runtime, jobs.runtime + fetching)
-    return Fates(
+    return JobOutcomes(
         is_local=is_local,
         start=start,
         duration=np.where(is_sharing, records["finish"] - start, unshared),
@@ -52,48 +70,66 @@ def fates(run: Run) -> Fates:
     )
 
 
-def counted(run: Run) -> slice:
-    """As in Starburst, this takes in one job of the last warm-up."""
+def _counted_jobs(run: Run) -> slice:
+    """Return the slice of jobs that count toward the metrics, which omits the warm-ups.
+
+    As in Starburst, it includes one job of the closing warm-up.
+    """
     return slice(run.point.warmup_jobs, len(run.jobs) - run.point.warmup_jobs + 1)
 
 
-def cloud_cost(run: Run, fate: Fates) -> float:
-    return float((fate.cloud_cost + fate.trial_cost * fate.is_local)[counted(run)].sum())
+def cloud_cost(run: Run, outcomes: JobOutcomes) -> float:
+    """Return the counted jobs' cloud cost in GPU-hours, as Starburst defines it.
+
+    That leaves out the trials of jobs that also end in the cloud.
+    """
+    return float(
+        (outcomes.cloud_cost + outcomes.trial_cost * outcomes.is_local)[_counted_jobs(run)].sum()
+    )
 
 
 def figures(run: Run) -> dict[str, float | None]:
-    jobs, fate, kept = run.jobs, fates(run), counted(run)
+    """Return a run's cost, waiting time, job completion time (JCT) and utilization metrics."""
+    jobs, outcomes, kept = run.jobs, job_outcomes(run), _counted_jobs(run)
     warmup = run.point.warmup_jobs
-    opens, closes = jobs.arrival[warmup], jobs.arrival[-1 - warmup]
-    inside = (np.minimum(fate.start + fate.duration, closes) - fate.start.clip(opens)).clip(0)
-    held = inside * fate.gpus_held
-    speed = np.divide(jobs.runtime, fate.duration, out=np.ones(len(jobs)), where=fate.duration > 0)
-    capacity = run.state.gpus.size * (closes - opens)
-    cost = cloud_cost(run, fate)
-    wait = (fate.start - jobs.arrival)[kept]
-    jct = wait + fate.duration[kept]
+    window_start, window_end = jobs.arrival[warmup], jobs.arrival[-1 - warmup]
+    inside = (
+        np.minimum(outcomes.start + outcomes.duration, window_end)
+        - outcomes.start.clip(window_start)
+    ).clip(0)
+    held = inside * outcomes.gpus_held
+    speed = np.divide(
+        jobs.runtime, outcomes.duration, out=np.ones(len(jobs)), where=outcomes.duration > 0
+    )
+    capacity = run.state.gpus.size * (window_end - window_start)
+    cost = cloud_cost(run, outcomes)
+    wait = (outcomes.start - jobs.arrival)[kept]
+    jct = wait + outcomes.duration[kept]
     (wait_90, wait_99), (jct_90, jct_99) = _percentiles(wait), _percentiles(jct)
-    slowdowns = 1 / speed[kept][(fate.is_local & jobs.is_fraction & (jobs.runtime > 0))[kept]]
+    slowdowns = 1 / speed[kept][(outcomes.is_local & jobs.is_fraction & (jobs.runtime > 0))[kept]]
     return {
-        "cloud_jobs": int((~fate.is_local).sum()),
+        "cloud_jobs": int((~outcomes.is_local).sum()),
         "total_cloud_cost": cost,
-        "avg_cloud_cost": _ratio(cost, closes - opens),
+        "avg_cloud_cost": _ratio(cost, window_end - window_start),
         "avg_wait": float(wait.mean()),
         "90_wait": wait_90,
         "99_wait": min(wait_99, _WAIT_CAP_H),
         "avg_jct": float(jct.mean()),
         "90_jct": jct_90,
         "99_jct": jct_99,
-        "cluster_utilization": _ratio(held[fate.is_local].sum(), capacity),
+        "cluster_utilization": _ratio(held[outcomes.is_local].sum(), capacity),
         "system_utilization": _ratio(held.sum(), capacity),
-        "useful_utilization": _ratio((inside * jobs.gpus * speed)[fate.is_local].sum(), capacity),
+        "useful_utilization": _ratio(
+            (inside * jobs.gpus * speed)[outcomes.is_local].sum(), capacity
+        ),
         "avg_slowdown": _ratio(slowdowns.sum(), len(slowdowns)),
         "99_wait_uncapped": wait_99,
-        "uncharged_trial_cost": float((fate.trial_cost * ~fate.is_local)[kept].sum()),
+        "uncharged_trial_cost": float((outcomes.trial_cost * ~outcomes.is_local)[kept].sum()),
     }
 
 
 def _percentiles(values: Floats) -> list[float]:
+    """Return the 90th and 99th percentiles, as the nearest values without interpolation."""
     places = [round(share * (len(values) - 1)) for share in (0.9, 0.99)]
     return [float(value) for value in np.partition(values, places)[places]]
 
@@ -102,18 +138,12 @@ def _ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-Columns = dict[str, NDArray[Any]]
-_JOINS = (kernel.QUEUED, kernel.RETURNED)
-_LEAVES = (kernel.TRIAL, kernel.RESERVED, kernel.STARTED, kernel.TIMED_OUT, kernel.EVICTED)
-_TO_CLOUD = (kernel.SENT, kernel.TIMED_OUT, kernel.EVICTED)
-_NAMES = np.array(kernel.EVENTS, dtype=object)
-
-
 def job_columns(run: Run) -> Columns:
-    jobs, records, fate = run.jobs, run.state.jobs, fates(run)
+    """Return a table with a row for each job: its request, times, placement and cost."""
+    jobs, records, outcomes = run.jobs, run.state.jobs, job_outcomes(run)
     timeout = run.state.entries["timeout"][records["entry"]]
     is_counted = np.zeros(len(jobs), np.bool_)
-    is_counted[counted(run)] = True
+    is_counted[_counted_jobs(run)] = True
     return {
         "job": np.arange(len(jobs)),
         "line": np.where(jobs.line > 0, jobs.line, np.nan),
@@ -124,43 +154,46 @@ def job_columns(run: Run) -> Columns:
         "nodes": jobs.nodes,
         "cost": jobs.cost,
         "deadline_h": np.where(records["skips_queue"], jobs.arrival, timeout) + jobs.runtime,
-        "start_h": fate.start,
-        "finish_h": fate.start + fate.duration,
-        "state": np.array(["cloud", "local"], dtype=object)[fate.is_local.astype(int)],
+        "start_h": outcomes.start,
+        "finish_h": outcomes.start + outcomes.duration,
+        "state": np.array(["cloud", "local"], dtype=object)[outcomes.is_local.astype(int)],
         "last_event": _NAMES[records["last_event"]],
-        "gpus_held": fate.gpus_held,
+        "gpus_held": outcomes.gpus_held,
         "placement": np.array(list(_placements(run)), dtype=object),
-        "cloud_cost": fate.cloud_cost,
-        "trial_cost": fate.trial_cost,
+        "cloud_cost": outcomes.cloud_cost,
+        "trial_cost": outcomes.trial_cost,
         "counted": is_counted,
     }
 
 
 def event_columns(run: Run) -> Columns:
-    """The totals are those after the event, over all jobs, with every trial charged."""
-    log, fate = _log(run), fates(run)
+    """Return a table with a row for each logged event, and the running totals after it.
+
+    The totals cover all jobs, warm-ups too, and charge every cloud trial.
+    """
+    log, outcomes = _log(run), job_outcomes(run)
     job, kind = log["job"], log["kind"]
 
     def so_far(*kinds: int) -> NDArray[np.int64]:
         return np.cumsum(np.isin(kind, kinds))
 
-    spent = np.isin(kind, _TO_CLOUD) * fate.cloud_cost[job]
-    spent += (kind == kernel.TRIAL) * fate.trial_cost[job]
+    spent = np.isin(kind, _TO_CLOUD) * outcomes.cloud_cost[job]
+    spent += (kind == TRIAL) * outcomes.trial_cost[job]
     return {
         "time_h": log["time"],
         "job": job,
         "event": _NAMES[kind],
         "cloud_cost": np.cumsum(spent),
-        "pending": len(run.jobs) - so_far(*_JOINS, kernel.SENT) + so_far(kernel.TRIAL),
+        "pending": len(run.jobs) - so_far(*_JOINS, SENT) + so_far(TRIAL),
         "queued": so_far(*_JOINS) - so_far(*_LEAVES),
-        "reserved": so_far(kernel.RESERVED) - so_far(kernel.CLAIMED),
-        "running": so_far(kernel.STARTED, kernel.CLAIMED) - so_far(kernel.FINISHED),
-        "finished": so_far(kernel.FINISHED, *_TO_CLOUD),
+        "reserved": so_far(RESERVED) - so_far(CLAIMED),
+        "running": so_far(STARTED, CLAIMED) - so_far(FINISHED),
+        "finished": so_far(FINISHED, *_TO_CLOUD),
     }
 
 
 def queues(run: Run) -> Iterator[tuple[float, list[int]]]:
-    """The queue, head first, once all the events of a time have happened."""
+    """Yield each event time with the queue, head first, after all the events at that time."""
     log, count = _log(run), len(run.jobs)
     ranks = run.state.entries["rank"]
     rank_of: dict[int, int] = {}
@@ -169,7 +202,7 @@ def queues(run: Run) -> Iterator[tuple[float, list[int]]]:
     for event, ends_its_time in zip(log, is_last, strict=True):
         time, job, kind = event.item()
         if kind in _JOINS:
-            rank_of[job] = int(ranks[job + count * (kind == kernel.RETURNED)])
+            rank_of[job] = int(ranks[job + count * (kind == RETURNED)])
             insort(queue, job, key=rank_of.__getitem__)
         elif kind in _LEAVES:
             del queue[bisect_left(queue, rank_of[job], key=rank_of.__getitem__)]
@@ -178,18 +211,21 @@ def queues(run: Run) -> Iterator[tuple[float, list[int]]]:
             yield time, queue.copy()
 
 
-def _log(run: Run) -> kernel.Records:
-    return run.state.log[: run.state.tally["logged"]]
+def _log(run: Run) -> Records:
+    return run.state.log[: run.state.counters["logged"]]
 
 
 def _placements(run: Run) -> Iterator[str]:
-    """Such as `0:0+1 3:4`: GPUs 0 and 1 of node 0, and GPU 4 of node 3."""
+    """Yield each job's GPUs as text, which is empty for a job that ran in the cloud.
+
+    `0:0+1 3:4` means GPUs 0 and 1 of node 0, and GPU 4 of node 3.
+    """
     records, pieces = run.state.jobs, run.state.pieces
     nodes, masks = pieces["node"].tolist(), pieces["gpus"].tolist()
-    places = range(run.point.gpus_per_node)
-    spelled = {mask: "+".join(str(at) for at in places if mask >> at & 1) for mask in set(masks)}
+    gpus = range(run.point.gpus_per_node)
+    gpu_lists = {mask: "+".join(str(gpu) for gpu in gpus if mask >> gpu & 1) for mask in set(masks)}
     firsts = records["first_piece"].tolist()
-    is_local = records["last_event"] == kernel.FINISHED
+    is_local = records["last_event"] == FINISHED
     for first, end, ran_here in zip(firsts, [*firsts[1:], len(pieces)], is_local, strict=True):
-        own = range(first, end) if ran_here else ()
-        yield " ".join(f"{nodes[piece]}:{spelled[masks[piece]]}" for piece in own)
+        job_pieces = range(first, end) if ran_here else ()
+        yield " ".join(f"{nodes[piece]}:{gpu_lists[masks[piece]]}" for piece in job_pieces)

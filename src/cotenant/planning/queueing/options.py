@@ -1,6 +1,6 @@
-"""The options of a queueing sweep. Each list is an axis of its grid, and -1 turns a rule off.
+"""The options of a queueing sweep, and the filter rules that keep only some points of its grid.
 
-Rules that keep only some points of a queueing sweep's grid.
+Each list option is an axis of the grid. A value of -1 turns a scheduling rule off.
 """
 
 import math
@@ -26,13 +26,51 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 _CONDITION = re.compile(r"([\w-]+)\s*(!=|<=|>=|=|<|>)\s*([^\s,;=<>!]+)[\s,;]*")
 
+_IN_ORDER, _LOOP = "loop=0", "loop=1"
+_NO_LIMIT, _SHORT_QUEUE = "max_queue_length=-1", "max_queue_length>=0 max_queue_length<100"
+_NO_TRIAL = "preempt_cloud_ratio=-1"
+_PLAIN = f"{_NO_TRIAL} long_job_thres=-1"
+_CLOUD_FIRST = "preempt_cloud_ratio>0 long_job_thres>0"
+
+OFF = -1
+MAX_JOBS = 2_000_000
+MAX_HOURS = 1e12
+MAX_GPUS_PER_NODE = 32
+DEFAULT_FACTOR = 1.25
+DATASETS = ("auto", "jobs", "synthetic", "philly", "helios", "philly_gen", "helios_gen", "gen_gpu")
+JOB_STATES = ("all", "completed")
+WAITING_POLICIES = (
+    "zero",
+    "infinite",
+    "constant",
+    "linear_runtime",
+    "linear_cost",
+    "linear_capacity",
+    "quad_capacity",
+    "log_capacity",
+    "linear_runtime_cap",
+    "linear_runtime_filter_cpu",
+    "linear_cost_filter_cpu",
+    "linear_capacity_filter_cpu",
+)
+QUEUE_ORDERS = (
+    *("fifo", "sjf", "svjf", "edf", "evdf", "swf", "svwf"),
+    *("lifo", "ljf", "lvjf", "ldf", "lwf"),
+)
+PACKING_RULES = ("first-fit", "best-fit", "worst-fit")
+_Switch = Annotated[int, Field(ge=0, le=1)]
+_Amount = Annotated[float, Field(ge=0, le=MAX_HOURS)]
+
 
 class Condition(NamedTuple):
+    """One comparison in a filter rule, such as `loop=0`."""
+
     setting: str
     comparison: str
     value: str | float
 
     def holds(self, point: Mapping[str, Any]) -> bool:
+        """Tell whether a grid point meets the condition. An unset setting meets only `!=`."""
         found = point[self.setting]
         if found is None:
             return self.comparison == "!="
@@ -41,7 +79,10 @@ class Condition(NamedTuple):
 
 
 def read_rule(text: str, numeric: Collection[str], textual: Collection[str]) -> list[Condition]:
-    """Such as `waiting_policy=constant,loop=0`. A point meets a rule by meeting all of it."""
+    """Parse a filter rule such as `waiting_policy=constant,loop=0` into its conditions.
+
+    A point meets the rule if it meets every condition. `numeric` and `textual` name the settings.
+    """
     if not text.strip() or len(text) > 1000 or _CONDITION.sub("", text.strip()):
         raise InputError(f"{text!r:.80} is no rule; write one as waiting_policy=constant,loop=0")
     conditions = []
@@ -64,19 +105,14 @@ def _number(text: str, setting: str) -> float:
 
 
 def _rule(policy: str, *conditions: str) -> str:
+    """Return the text of a rule for a policy, given as NAME or NAME-FACTOR, and more conditions."""
     name, _, factor = policy.partition("-")
     with_factor = [f"waiting_factor={factor}"] if factor else []
     return " ".join([f"waiting_policy={name}", *with_factor, *conditions])
 
 
-_IN_ORDER, _LOOP = "loop=0", "loop=1"
-_NO_LIMIT, _SHORT_QUEUE = "max_queue_length=-1", "max_queue_length>=0 max_queue_length<100"
-_NO_TRIAL = "preempt_cloud_ratio=-1"
-_PLAIN = f"{_NO_TRIAL} long_job_thres=-1"
-_CLOUD_FIRST = "preempt_cloud_ratio>0 long_job_thres>0"
-
-
 def _end_to_end(constant: str, cost: str, capacity: str, limit: int) -> list[str]:
+    """Return the rules that select the four systems of Starburst's end-to-end comparison."""
     return [
         _rule("zero", _IN_ORDER, _NO_LIMIT, _PLAIN),
         _rule(constant, _IN_ORDER, _NO_LIMIT, _NO_TRIAL),
@@ -86,6 +122,7 @@ def _end_to_end(constant: str, cost: str, capacity: str, limit: int) -> list[str
 
 
 def _frontier(form: str, *constant: str) -> list[str]:
+    """Return the rules that select the three policies of Starburst's Pareto plots."""
     return [
         _rule("constant", *constant),
         _rule(f"linear_cost{form}", _LOOP, _PLAIN),
@@ -153,49 +190,24 @@ NAMED_FILTERS: dict[str, list[str]] = {
 }
 
 
-OFF = -1
-MAX_JOBS = 2_000_000
-MAX_HOURS = 1e12
-MAX_GPUS_PER_NODE = 32
-DEFAULT_FACTOR = 1.25
-DATASETS = ("auto", "jobs", "synthetic", "philly", "helios", "philly_gen", "helios_gen", "gen_gpu")
-JOB_STATES = ("all", "completed")
-WAITING_POLICIES = (
-    "zero",
-    "infinite",
-    "constant",
-    "linear_runtime",
-    "linear_cost",
-    "linear_capacity",
-    "quad_capacity",
-    "log_capacity",
-    "linear_runtime_cap",
-    "linear_runtime_filter_cpu",
-    "linear_cost_filter_cpu",
-    "linear_capacity_filter_cpu",
-)
-QUEUE_ORDERS = (
-    *("fifo", "sjf", "svjf", "edf", "evdf", "swf", "svwf"),
-    *("lifo", "ljf", "lvjf", "ldf", "lwf"),
-)
-PACKING_RULES = ("first-fit", "best-fit", "worst-fit")
 _FILTERS = ("none", *NAMED_FILTERS)
 
 
 def split_policy(written: str) -> tuple[str, float | None]:
-    """`linear_cost-0.076` is a name and a factor; the factor may be left out."""
-    for place in (place for place, letter in enumerate(written) if letter == "-"):
+    """Split a policy such as `linear_cost-0.076` into its name and its factor, if it has one."""
+    for index in (index for index, letter in enumerate(written) if letter == "-"):
         try:
-            factor = float(written[place + 1 :])
+            factor = float(written[index + 1 :])
         except ValueError:
             continue
         if not (math.isfinite(factor) and 0 <= factor <= MAX_HOURS):
             raise InputError(f"the factor of {written!r:.80} must be from 0 to {MAX_HOURS:g}")
-        return match_name("waiting policy", written[:place], WAITING_POLICIES), factor
+        return match_name("waiting policy", written[:index], WAITING_POLICIES), factor
     return match_name("waiting policy", written, WAITING_POLICIES), None
 
 
 def _policy(written: str) -> str:
+    """Validate a waiting policy, and return it in its canonical spelling."""
     try:
         name, factor = split_policy(written)
     except InputError as error:
@@ -204,7 +216,7 @@ def _policy(written: str) -> str:
 
 
 def _one_of(kind: str, valid: Collection[str]) -> BeforeValidator:
-    """The first is the default, which an empty field of the form stands for."""
+    """Return a validator that accepts the names in `valid`, and takes the first for a blank."""
 
     def match(name: object) -> str:
         try:
@@ -221,26 +233,27 @@ def _off_or_amount(value: float) -> float:
     return value
 
 
-def _listed(value: object) -> object:
+def _as_list_or_empty(value: object) -> object:
     return [] if value is None else as_list(value)
 
 
-def _rules(value: object) -> object:
+def _as_rules(value: object) -> object:
     return [value] if isinstance(value, str) and value else value or []
 
 
 def _axis(default: list[Any], title: str, description: str) -> Any:
+    """Return the field for a list option. It may be empty only if its default is."""
     least = min(1, len(default))
     return Field(default, min_length=least, max_length=1000, title=title, description=description)
 
 
-_LIST, _ONCE = BeforeValidator(_listed), AfterValidator(each_once)
-_Switch = Annotated[int, Field(ge=0, le=1)]
-_Amount = Annotated[float, Field(ge=0, le=MAX_HOURS)]
+_LIST, _ONCE = BeforeValidator(_as_list_or_empty), AfterValidator(each_once)
 _AmountOrOff = Annotated[float, Field(ge=OFF, le=MAX_HOURS), AfterValidator(_off_or_amount)]
 
 
 class BurstOptions(Model):
+    """The options of `plan burst` and of the DAG `burst_sweep`."""
+
     dataset: Annotated[str, _one_of("dataset", DATASETS)] = Field(
         "auto",
         title="Dataset",
@@ -265,7 +278,7 @@ class BurstOptions(Model):
         100_000, ge=2, le=MAX_JOBS, title="Total jobs", description="How many jobs to generate."
     )
     job_runtime: float = Field(
-        4.0, ge=1e-6, le=1e6, title="Mean runtime", description="Of generated jobs, in hours."
+        4.0, ge=1e-6, le=1e6, title="Mean runtime", description="In hours, for generated jobs."
     )
     fractional_pct: Annotated[list[Annotated[float, Field(ge=0, le=100)]], _LIST, _ONCE] = _axis(
         [0.0], "Fractional jobs", "The percentage of one-GPU jobs that ask for a fraction instead."
@@ -306,10 +319,10 @@ class BurstOptions(Model):
     )
     sched_alg: Annotated[
         list[Annotated[str, _one_of("queue order", QUEUE_ORDERS)]], _LIST, _ONCE
-    ] = _axis(["fifo"], "Queue orders", f"Of {', '.join(QUEUE_ORDERS)}.")
+    ] = _axis(["fifo"], "Queue orders", f"Any of {', '.join(QUEUE_ORDERS)}.")
     binpack_alg: Annotated[
         list[Annotated[str, _one_of("packing rule", PACKING_RULES)]], _LIST, _ONCE
-    ] = _axis(["first-fit"], "Packing rules", f"Of {', '.join(PACKING_RULES)}.")
+    ] = _axis(["first-fit"], "Packing rules", f"Any of {', '.join(PACKING_RULES)}.")
     loop: Annotated[list[_Switch], _LIST, _ONCE] = _axis(
         [0], "Out of order", "1 passes over a job that does not fit; 0 stops at it."
     )
@@ -345,7 +358,7 @@ class BurstOptions(Model):
         ge=0,
         le=MAX_JOBS,
         title="Warm-up",
-        description="So many jobs at each end are simulated but not counted.",
+        description="This many jobs at each end are simulated but not counted.",
     )
     filter_name: Annotated[str, _one_of("filter", _FILTERS)] = Field(
         "none",
@@ -353,9 +366,9 @@ class BurstOptions(Model):
         description="Keeps the combinations of one figure of the Starburst paper.",
         examples=list(_FILTERS),
     )
-    include: Annotated[list[str], BeforeValidator(_rules)] = _axis(
+    include: Annotated[list[str], BeforeValidator(_as_rules)] = _axis(
         [], "Include", "Keeps only points that meet a rule, such as waiting_policy=zero,loop=0."
     )
-    exclude: Annotated[list[str], BeforeValidator(_rules)] = _axis(
+    exclude: Annotated[list[str], BeforeValidator(_as_rules)] = _axis(
         [], "Exclude", "Drops the points that meet a rule."
     )

@@ -1,6 +1,6 @@
-"""Runs one grid point: lays out the kernel's state, and drives it to the end.
+"""Run one grid point: work out what each job needs, build the kernel's state, and run the loop.
 
-What each job needs of a cluster: pieces on distinct nodes, or a share of one GPU.
+A job needs either pieces on distinct nodes, or a share of one GPU.
 """
 
 import time
@@ -12,19 +12,26 @@ from numba.core import event
 
 from cotenant.planning.behaviour import WHOLE, Behaviour
 from cotenant.planning.queueing.jobs import Flags, Floats, Ints, Jobs, Point
-from cotenant.planning.queueing.kernel import state as layout
+from cotenant.planning.queueing.kernel import state as kernel_state
 from cotenant.planning.queueing.kernel.events import advance
 from cotenant.planning.queueing.kernel.state import NONE, Records, State
 from cotenant.planning.queueing.options import MAX_GPUS_PER_NODE, PACKING_RULES
-from cotenant.planning.queueing.workloads import Stays, plan_stays, queue_order
+from cotenant.planning.queueing.waiting import QueueEntries, plan_queue_entries, queue_order
 from cotenant.planning.sweep import stop_if_abandoned
 
 # CPUs are counted in whole millionths, so that giving them back leaves no rounding behind.
 CPU_PARTS = 10**6
 
+# The compiled kernel cannot handle signals, so it returns to Python about this often.
+_KERNEL_CALL_S = 0.05
+
 
 class Pieces(NamedTuple):
-    """`full` pieces of `size` GPUs, and one of `rest` unless that is 0. Each needs the `cpus`."""
+    """How each job is split over nodes, with one piece on each node.
+
+    A job has `full` pieces of `size` GPUs, and one more of `rest` GPUs unless that is 0. Every
+    piece needs `cpus`, in millionths of a CPU.
+    """
 
     size: Ints
     full: Ints
@@ -33,10 +40,11 @@ class Pieces(NamedTuple):
 
     @property
     def number(self) -> Ints:
+        """The number of nodes that each job spans."""
         return self.full + (self.rest > 0)
 
     def too_large(self, nodes: int, gpus_per_node: int, cpus_per_node: int) -> dict[str, Flags]:
-        """The jobs that an empty cluster could not hold, by what is short."""
+        """Return, by resource, which jobs need more of it than even an empty cluster has."""
         return {
             "gpus": self.size > gpus_per_node,
             "cpus": self.cpus > cpus_per_node * CPU_PARTS,
@@ -44,14 +52,17 @@ class Pieces(NamedTuple):
         }
 
 
-class Shares(NamedTuple):
-    # In thousandths; 0 for a job that has its GPUs to itself.
+class _Shares(NamedTuple):
+    """The share of a GPU that each job is granted, and the slowdowns that sharing causes."""
+
+    # The share in thousandths, or 0 for a job that has its GPUs to itself.
     granted: Ints
     slowdown_by_share: Floats
     slowdown_by_tenants: Floats
 
 
 def cut_into_pieces(jobs: Jobs, gpus_per_node: int) -> Pieces:
+    """Split each job over the nodes that it asks for, or else over as few nodes as possible."""
     gpus, is_spread = jobs.whole_gpus.astype(np.int64), jobs.nodes > 1
     return Pieces(
         size=np.where(is_spread, gpus // jobs.nodes, gpus.clip(max=gpus_per_node)),
@@ -61,45 +72,48 @@ def cut_into_pieces(jobs: Jobs, gpus_per_node: int) -> Pieces:
     )
 
 
-def grant_shares(jobs: Jobs, behaviour: Behaviour | None) -> Shares:
-    """Without a behaviour, sharing is free."""
+def _grant_shares(jobs: Jobs, behaviour: Behaviour | None) -> _Shares:
+    """Return the shares that a mode grants. Without a behaviour, sharing costs nothing."""
     asked = np.where(jobs.is_fraction, np.rint(jobs.gpus * WHOLE), 0).astype(np.int64)
     if behaviour is None:
-        return Shares(asked % WHOLE, np.ones(len(jobs)), np.ones(WHOLE + 1))
+        return _Shares(asked % WHOLE, np.ones(len(jobs)), np.ones(WHOLE + 1))
     granted = behaviour.grant(asked)
     by_share, by_tenants = behaviour.slowdown_by_share(granted), behaviour.slowdown_by_tenants()
-    return Shares(granted % WHOLE, by_share, by_tenants)
-
-
-# The kernel hears no signal, so it returns about this often.
-_BURST_S = 0.05
+    return _Shares(granted % WHOLE, by_share, by_tenants)
 
 
 class Run(NamedTuple):
+    """A finished queue simulation: its settings, its jobs and the kernel's final state."""
+
     point: Point
     jobs: Jobs
     state: State
 
 
 def simulate(jobs: Jobs, point: Point, behaviour: Behaviour | None, logs: bool = False) -> Run:
-    state = _initial_state(jobs, point, grant_shares(jobs, behaviour), logs)
+    """Simulate the jobs to their end under a point's settings. `logs` records every event."""
+    state = _initial_state(jobs, point, _grant_shares(jobs, behaviour), logs)
     steps, is_unfinished = 1024, True
     while is_unfinished:
         stop_if_abandoned()
         began = time.monotonic()
         is_unfinished = advance(state, steps)
-        steps = min(2 * steps, 2**16) if time.monotonic() - began < _BURST_S else steps // 2 + 1
+        steps = (
+            min(2 * steps, 2**16) if time.monotonic() - began < _KERNEL_CALL_S else steps // 2 + 1
+        )
     return Run(point, jobs, state)
 
 
 def load_kernel(point: Point, on_compiling: Callable[[], None]) -> None:
-    """From Numba's cache, if it is there."""
+    """Load the compiled kernel from Numba's cache, or call `on_compiling` and compile it."""
     one = np.ones(1)
-    with event.install_listener("numba:compile", _FirstStart(on_compiling)):
+    with event.install_listener("numba:compile", _OnFirstCompile(on_compiling)):
         simulate(Jobs.of_gpus(one, one, one, np.zeros(1, np.int64)), point, None)
 
 
-class _FirstStart(event.Listener):
+class _OnFirstCompile(event.Listener):
+    """A Numba listener that calls an action once, when the first compilation starts."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         self._actions = [action]
 
@@ -111,21 +125,21 @@ class _FirstStart(event.Listener):
         pass
 
 
-def _initial_state(jobs: Jobs, point: Point, shares: Shares, logs: bool) -> State:
-    count, stays = len(jobs), plan_stays(jobs, point)
+def _initial_state(jobs: Jobs, point: Point, shares: _Shares, logs: bool) -> State:
+    count, queue_entries = len(jobs), plan_queue_entries(jobs, point)
     pieces = cut_into_pieces(jobs, point.gpus_per_node)
-    shapes, shape_of = _shapes(pieces, shares, len(stays.entry) // count)
+    shapes, shape_of = _shapes(pieces, shares, len(queue_entries.entry) // count)
     piece_counts = np.where(pieces.number > point.cluster_size, 0, pieces.number)
-    records = _job_records(jobs, stays, shares)
+    records = _job_records(jobs, queue_entries, shares)
     records["cpus"], records["shape"] = pieces.cpus, shape_of
     records["first_piece"] = np.cumsum(piece_counts) - piece_counts
-    entries, slot_entries = _entries(jobs, stays, point.sched_alg, shape_of)
+    entries, slot_entries = _entries(jobs, queue_entries, point.sched_alg, shape_of)
     leaves = 1 << (len(entries) - 1).bit_length() if point.loop or point.backfill else 0
-    gpus = _filled((point.cluster_size, point.gpus_per_node), layout.GPU, first_tenant=NONE)
+    gpus = _filled((point.cluster_size, point.gpus_per_node), kernel_state.GPU, first_tenant=NONE)
     return State(
         rules=_filled(
             1,
-            layout.RULES,
+            kernel_state.RULES,
             packing=PACKING_RULES.index(point.binpack_alg),
             queue_limit=point.max_queue_length,
             most_tenants=len(shares.slowdown_by_tenants) - 1,
@@ -133,53 +147,55 @@ def _initial_state(jobs: Jobs, point: Point, shares: Shares, logs: bool) -> Stat
             backfill=point.backfill,
             logs=logs,
         )[0],
-        tally=_filled(1, layout.TALLY, idle_gpus=gpus.size, has_freed=True)[0],
+        counters=_filled(1, kernel_state.COUNTERS, idle_gpus=gpus.size, has_freed=True)[0],
         jobs=records,
         entries=entries,
         shapes=shapes,
-        pieces=np.zeros(piece_counts.sum(), layout.PIECE),
+        pieces=np.zeros(piece_counts.sum(), kernel_state.PIECE),
         nodes=_filled(
             point.cluster_size,
-            layout.NODE,
+            kernel_state.NODE,
             idle=2**point.gpus_per_node - 1,
             idle_count=point.gpus_per_node,
             cpus=point.cpus_per_node * CPU_PARTS,
         ),
         gpus=gpus,
         slowdowns=shares.slowdown_by_tenants,
-        heaps=np.zeros((layout.HEAPS, count), layout.HEAP_ITEM),
-        heap_places=np.zeros((layout.HEAPS, count), np.int64),
-        heap_sizes=np.zeros(layout.HEAPS, np.int64),
+        heaps=np.zeros((kernel_state.HEAPS, count), kernel_state.HEAP_ITEM),
+        heap_places=np.zeros((kernel_state.HEAPS, count), np.int64),
+        heap_sizes=np.zeros(kernel_state.HEAPS, np.int64),
         slot_entries=slot_entries,
         least_needs=np.full((2 * leaves, 3), np.inf),
         running=np.zeros(count, np.int64),
-        log=np.zeros(count * layout.MOST_EVENTS_A_JOB * logs, layout.EVENT),
+        log=np.zeros(count * kernel_state.MAX_EVENTS_PER_JOB * logs, kernel_state.EVENT),
     )
 
 
 def _filled(shape: int | tuple[int, int], dtype: np.dtype[Any], **fields: Any) -> Records:
+    """Return an array of records with the given fields set and the others zero."""
     records = np.zeros(shape, dtype)
     for name, values in fields.items():
         records[name] = values
     return records
 
 
-def _job_records(jobs: Jobs, stays: Stays, shares: Shares) -> Records:
+def _job_records(jobs: Jobs, queue_entries: QueueEntries, shares: _Shares) -> Records:
     alone = jobs.runtime * shares.slowdown_by_share
     return _filled(
         len(jobs),
-        layout.JOB,
+        kernel_state.JOB,
         arrival=jobs.arrival,
         alone=alone,
         longest=np.where(shares.granted, alone * shares.slowdown_by_tenants.max(), alone),
-        returns_at=stays.returns_at,
-        skips_queue=stays.skips_queue,
+        returns_at=queue_entries.returns_at,
+        skips_queue=queue_entries.skips_queue,
         share=shares.granted,
     )
 
 
-def _shapes(pieces: Pieces, shares: Shares, stays_a_job: int) -> tuple[Records, Ints]:
-    # No node holds a larger piece, however much larger.
+def _shapes(pieces: Pieces, shares: _Shares, entries_per_job: int) -> tuple[Records, Ints]:
+    """Group jobs with the same pieces into shapes, and return those with each job's shape."""
+    # All sizes too large for any node can share one code.
     base = MAX_GPUS_PER_NODE + 2
     size, is_shared = pieces.size.clip(max=base - 1), shares.granted > 0
     codes = ((pieces.full * base + size) * base + pieces.rest) * 2 + is_shared
@@ -187,10 +203,10 @@ def _shapes(pieces: Pieces, shares: Shares, stays_a_job: int) -> tuple[Records, 
     shape_of = np.searchsorted(distinct, codes)
     sample = np.zeros(len(distinct), np.int64)
     sample[shape_of] = np.arange(len(codes))
-    slots = np.bincount(shape_of) * stays_a_job
+    slots = np.bincount(shape_of) * entries_per_job
     shapes = _filled(
         len(distinct),
-        layout.SHAPE,
+        kernel_state.SHAPE,
         size=size[sample],
         full=pieces.full[sample],
         rest=pieces.rest[sample],
@@ -201,12 +217,17 @@ def _shapes(pieces: Pieces, shares: Shares, stays_a_job: int) -> tuple[Records, 
     return shapes, shape_of
 
 
-def _entries(jobs: Jobs, stays: Stays, sched_alg: str, shape_of: Ints) -> tuple[Records, Records]:
-    """Slots are in the order of shapes, and within a shape in the queue's."""
-    by_rank = queue_order(jobs, stays, sched_alg)
+def _entries(
+    jobs: Jobs, queue_entries: QueueEntries, sched_alg: str, shape_of: Ints
+) -> tuple[Records, Records]:
+    """Return the queue entries, and the entry in each slot.
+
+    Slots are ordered by shape, and within a shape by queue order.
+    """
+    by_rank = queue_order(jobs, queue_entries, sched_alg)
     # NumPy sorts narrow integers in linear time.
     narrow = shape_of.astype(np.min_scalar_type(shape_of.max()))
     by_slot = by_rank[np.argsort(narrow[by_rank % len(jobs)], kind="stable")]
-    entries = _filled(len(by_rank), layout.ENTRY, timeout=stays.timeout)
+    entries = _filled(len(by_rank), kernel_state.ENTRY, timeout=queue_entries.timeout)
     entries["rank"][by_rank] = entries["slot"][by_slot] = np.arange(len(entries))
     return entries, by_slot

@@ -1,8 +1,6 @@
-"""A grid of queue simulations.
+"""The queueing sweep: build the grid of points, check the jobs against it, and run each point.
 
-The points of a sweep: every combination of the options, less those that are filtered out.
-
-Refuses jobs that a grid cannot simulate, and notes what would surprise in its results.
+The grid is every combination of the options, less those that are filtered out or not allowed.
 """
 
 import math
@@ -43,41 +41,147 @@ from cotenant.planning.queueing.simulation import (
     load_kernel,
     simulate,
 )
+from cotenant.planning.queueing.waiting import FILTER_CPU, UNLIMITED_HOURS, factor_for_budget
 from cotenant.planning.queueing.workloads import (
-    FILTER_CPU,
     GENERATOR_OPTIONS,
-    UNLIMITED_HOURS,
     Workloads,
-    factor_for_budget,
 )
 from cotenant.planning.sweep import Outcome, Row
 
 MAX_PIECES = 50_000_000
 
+MAX_COMBINATIONS = 100_000
+MAX_POINTS = 10_000
+MAX_SIMULATED_JOBS = 5 * 10**9
+_POLICY_FIELDS = ("waiting_policy", "waiting_factor", "waiting_budget")
+_NAMES = {
+    "waiting_policy": WAITING_POLICIES,
+    "sched_alg": QUEUE_ORDERS,
+    "binpack_alg": PACKING_RULES,
+}
+_TEXTUAL = ("mode", *_NAMES)
+_NUMERIC = [name for name in Point._fields if name not in (*_TEXTUAL, "jobs_file", "dataset")]
+# Starburst's scripts write this for a queue without a limit.
+_NO_QUEUE_LIMIT = 1_000_000
+_Policy = tuple[str, float, float | None]
 
-def check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
-    """Gives the notes."""
+# An observer gets each case's number and its run with the event log, on the case's thread.
+Observer = Callable[[int, Run], None]
+
+
+class BurstSweep:
+    """The grid of a queueing sweep. Constructing it reads and validates all the input."""
+
+    def __init__(
+        self,
+        options: BurstOptions,
+        jobs: InputFile | None,
+        behaviours: Mapping[str, Behaviour],
+        observer: Observer | None = None,
+    ) -> None:
+        if unknown := [mode for mode in options.mode if mode not in (IDEAL_MODE, *behaviours)]:
+            raise InputError(f"nothing is known of how the mode {unknown[0]!r:.80} shares a GPU")
+        workloads = Workloads(options, jobs)
+        self._behaviours, self._observer = behaviours, observer
+        self._points, left_out = make_grid(
+            options, workloads, PurePath(jobs.name).name if jobs else None
+        )
+        file_notes = workloads.file.notes if workloads.file else ()
+        # Sentences for the user.
+        self.notes = [
+            *file_notes,
+            *left_out,
+            *_unused_option_notes(options, self._points),
+            *_check_jobs(workloads, self._points),
+        ]
+        self.cases: Sequence[Row] = [point._asdict() for point in self._points]
+        self._jobs = lru_cache(maxsize=2)(workloads.make)
+        self._cost = lru_cache(maxsize=None)(self._cloud_cost)
+
+    def load_kernel(self, on_compiling: Callable[[], None]) -> None:
+        """Load or compile the kernel now, rather than in the first case.
+
+        This is optional. Called on the main thread, it lets Ctrl-C interrupt the compiler.
+        """
+        load_kernel(self._points[0], on_compiling)
+
+    def run(self, case: int) -> Outcome:
+        """Simulate one case, and return its metrics with its saving against never waiting."""
+        point = self._points[case]
+        # The baseline runs first, so that loading the kernel is not part of the time measured.
+        cost_without_waiting = self._cost(point.without_waiting())
+        began = time.thread_time()
+        run = self._simulate(point, logs=self._observer is not None)
+        figures = metrics.figures(run)
+        seconds = time.thread_time() - began
+        cost = (figures["total_cloud_cost"] or 0.0) + (figures["uncharged_trial_cost"] or 0.0)
+        figures |= {
+            "saving_pct": 100 * (1 - cost / cost_without_waiting) if cost_without_waiting else None,
+            "jobs_per_s": round(point.total_jobs / seconds) if seconds else None,
+        }
+        if self._observer:
+            self._observer(case, run)
+        return Outcome(self.cases[case], figures)
+
+    def _simulate(self, point: Point, logs: bool) -> Run:
+        jobs = self._jobs(point.arrival_rate, point.cv_factor, point.fractional_pct)
+        return simulate(jobs, point, self._behaviours.get(point.mode), logs)
+
+    def _cloud_cost(self, point: Point) -> float:
+        run = self._simulate(point, logs=False)
+        return metrics.cloud_cost(run, metrics.job_outcomes(run))
+
+
+def make_grid(
+    options: BurstOptions, workloads: Workloads, jobs_file: str | None
+) -> tuple[list[Point], list[str]]:
+    """Return the points of the grid, and notes on the combinations that were left out."""
+    axes = _axes(options, workloads, jobs_file)
+    if (combinations := math.prod(map(len, axes.values()))) > MAX_COMBINATIONS:
+        raise InputError(
+            f"the options have {combinations} combinations, past the limit of {MAX_COMBINATIONS}"
+        )
+    wanted = list(_filtered(_combine(axes), options))
+    reasons = Counter(reason for point in wanted if (reason := _why_invalid(point)))
+    points = [point for point in wanted if not _why_invalid(point)]
+    if not points:
+        why = "; ".join(reasons) or f"none of the {combinations} combinations passes the filters"
+        raise InputError(f"there is nothing to simulate: {why}")
+    most = min(MAX_POINTS, MAX_SIMULATED_JOBS // len(workloads.sizes))
+    if len(points) > most:
+        raise InputError(
+            f"the grid has {len(points)} points, past the limit of {most} "
+            f"for {len(workloads.sizes)} jobs; shorten a list or add a filter"
+        )
+    notes = [f"Left out {count} of {len(wanted)} points: {why}." for why, count in reasons.items()]
+    if len(wanted) < combinations:
+        notes.insert(0, f"The filters keep {len(wanted)} of {combinations} combinations.")
+    return points, notes
+
+
+def _check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
+    """Return notes on what may surprise in the results, or raise InputError for unusable jobs."""
     jobs, first = workloads.sizes, points[0]
     _check_warmup(len(jobs), first.warmup_jobs)
     pieces = cut_into_pieces(jobs, first.gpus_per_node)
     largest = max(point.cluster_size for point in points)
     if pieces.number[pieces.number <= largest].sum() > MAX_PIECES:
         raise InputError(f"the jobs span more than {MAX_PIECES} nodes in all, which is the limit")
-    if endless := [point for point in points if _waits_for_good(point)]:
+    if endless := [point for point in points if _waits_forever(point)]:
         point = min(endless, key=lambda each: each.cluster_size)
-        if (misfits := _never_fit(pieces, point)).any():
+        if (too_large := _never_fit(pieces, point)).any():
             raise InputError(
-                f"{_describe_first(workloads, pieces, misfits, point)}, so under the policy "
+                f"{_describe_first(workloads, pieces, too_large, point)}, so under the policy "
                 "infinite it would wait for ever. Set clip_time, or enlarge the cluster"
             )
-    notes = list(_surprises(jobs, points))
+    notes = list(_option_caveats(jobs, points))
     smallest = min(points, key=lambda each: each.cluster_size)
-    if (misfits := _never_fit(pieces, smallest)).any():
+    if (too_large := _never_fit(pieces, smallest)).any():
         notes.append(
-            f"{misfits.sum()} of {len(jobs)} jobs can run only in the cloud at cluster_size "
+            f"{too_large.sum()} of {len(jobs)} jobs can run only in the cloud at cluster_size "
             f"{smallest.cluster_size}. Each waits out its time first, and without loop holds up "
             "the jobs behind it, which can multiply the cost. The first is "
-            f"{_describe_first(workloads, pieces, misfits, smallest)}."
+            f"{_describe_first(workloads, pieces, too_large, smallest)}."
         )
     if (uneven := jobs.whole_gpus % jobs.nodes > 0).any():
         notes.append(
@@ -87,8 +191,8 @@ def check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
     return notes
 
 
-def idle_options(options: BurstOptions, points: Sequence[Point]) -> Iterator[str]:
-    """Notes on options that are set, but that no point reads."""
+def _unused_option_notes(options: BurstOptions, points: Sequence[Point]) -> Iterator[str]:
+    """Yield a note for each option that is set but that no point of the grid uses."""
     has_factor = any(point.waiting_policy not in ("zero", "infinite") for point in points)
     is_read = {
         "fractions": (any(options.fractional_pct), "fractional_pct"),
@@ -101,6 +205,7 @@ def idle_options(options: BurstOptions, points: Sequence[Point]) -> Iterator[str
 
 
 def _check_warmup(count: int, warmup: int) -> None:
+    """Raise InputError unless at least two jobs are left between the warm-ups."""
     if count < 2:
         raise InputError("there is only one job; a simulation needs at least two")
     if count <= 2 * warmup + 1:
@@ -110,18 +215,21 @@ def _check_warmup(count: int, warmup: int) -> None:
         )
 
 
-def _waits_for_good(point: Point) -> bool:
+def _waits_forever(point: Point) -> bool:
+    """Tell whether jobs wait without any limit under this point's settings."""
     is_clipped = point.clip_time != OFF and point.clip_time < UNLIMITED_HOURS
     return point.waiting_policy == "infinite" and not is_clipped
 
 
 def _never_fit(pieces: Pieces, point: Point) -> Flags:
+    """Return which jobs would not fit into the point's cluster even if it were empty."""
     short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
     return np.asarray(np.logical_or.reduce(list(short.values())))
 
 
-def _describe_first(workloads: Workloads, pieces: Pieces, misfits: Flags, point: Point) -> str:
-    job = int(misfits.argmax())
+def _describe_first(workloads: Workloads, pieces: Pieces, too_large: Flags, point: Point) -> str:
+    """Describe the first job that can never fit: where it is in its file, and what it needs."""
+    job = int(too_large.argmax())
     short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
     column = next(name for name in short if short[name][job])
     needs = {
@@ -134,7 +242,8 @@ def _describe_first(workloads: Workloads, pieces: Pieces, misfits: Flags, point:
     return f"{workloads.where(job, column)}: the job needs {needs}"
 
 
-def _surprises(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
+def _option_caveats(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
+    """Yield notes on combinations of options whose results are easy to misread."""
     if any(p.time_estimator_error and not p.waiting_policy.endswith(FILTER_CPU) for p in points):
         yield f"time_estimator_error changes only the {FILTER_CPU} policies."
     estimated = {p.waiting_policy for p in points if p.time_estimator_error}
@@ -155,50 +264,8 @@ def _surprises(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
         yield "No job asks for a fraction of a GPU, so modes change nothing; see fractional_pct."
 
 
-MAX_COMBINATIONS = 100_000
-MAX_POINTS = 10_000
-MAX_SIMULATED_JOBS = 5 * 10**9
-_POLICY_FIELDS = ("waiting_policy", "waiting_factor", "waiting_budget")
-_NAMES = {
-    "waiting_policy": WAITING_POLICIES,
-    "sched_alg": QUEUE_ORDERS,
-    "binpack_alg": PACKING_RULES,
-}
-_TEXTUAL = ("mode", *_NAMES)
-_NUMERIC = [name for name in Point._fields if name not in (*_TEXTUAL, "jobs_file", "dataset")]
-# Starburst's scripts write this for a queue without a limit.
-_NO_QUEUE_LIMIT = 1_000_000
-_Policy = tuple[str, float, float | None]
-
-
-def make_grid(
-    options: BurstOptions, workloads: Workloads, jobs_file: str | None
-) -> tuple[list[Point], list[str]]:
-    """The points, and notes on what was left out."""
-    axes = _axes(options, workloads, jobs_file)
-    if (combinations := math.prod(map(len, axes.values()))) > MAX_COMBINATIONS:
-        raise InputError(
-            f"the options have {combinations} combinations, past the limit of {MAX_COMBINATIONS}"
-        )
-    wanted = list(_filtered(_combine(axes), options))
-    faults = Counter(fault for point in wanted if (fault := _fault(point)))
-    points = [point for point in wanted if not _fault(point)]
-    if not points:
-        why = "; ".join(faults) or f"none of the {combinations} combinations passes the filters"
-        raise InputError(f"there is nothing to simulate: {why}")
-    most = min(MAX_POINTS, MAX_SIMULATED_JOBS // len(workloads.sizes))
-    if len(points) > most:
-        raise InputError(
-            f"the grid has {len(points)} points, past the limit of {most} "
-            f"for {len(workloads.sizes)} jobs; shorten a list or add a filter"
-        )
-    notes = [f"Left out {count} of {len(wanted)} points: {why}." for why, count in faults.items()]
-    if len(wanted) < combinations:
-        notes.insert(0, f"The filters keep {len(wanted)} of {combinations} combinations.")
-    return points, notes
-
-
 def _axes(options: BurstOptions, workloads: Workloads, jobs_file: str | None) -> dict[str, Any]:
+    """Return the values of each setting. A policy, its factor and its budget are one axis."""
     given = options.model_dump() | {
         **{name: None for name in GENERATOR_OPTIONS if name not in workloads.options_used},
         "jobs_file": jobs_file,
@@ -211,12 +278,13 @@ def _axes(options: BurstOptions, workloads: Workloads, jobs_file: str | None) ->
 
 
 def _combine(axes: dict[str, Any]) -> Iterator[Point]:
-    place = list(axes).index("waiting_policy")
+    index = list(axes).index("waiting_policy")
     for values in product(*axes.values()):
-        yield Point._make((*values[:place], *values[place], *values[place + 1 :]))
+        yield Point._make((*values[:index], *values[index], *values[index + 1 :]))
 
 
 def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
+    """Return each waiting policy with its factor, and with the budget that set the factor."""
     written = [split_policy(policy) for policy in options.waiting_policy]
     budgets = options.waiting_budget
     if (options.waiting_factor or budgets) and all(factor is not None for _, factor in written):
@@ -238,8 +306,12 @@ def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
 
 
 def _filtered(points: Iterator[Point], options: BurstOptions) -> Iterator[Point]:
-    named = _rules(NAMED_FILTERS.get(options.filter_name, []), options)
-    include, exclude = _rules(options.include, options), _rules(options.exclude, options)
+    """Yield the points that pass the named filter and the include and exclude rules."""
+    named = _parse_rules(NAMED_FILTERS.get(options.filter_name, []), options)
+    include, exclude = (
+        _parse_rules(options.include, options),
+        _parse_rules(options.exclude, options),
+    )
     for point in points:
         is_unlimited = point.max_queue_length >= _NO_QUEUE_LIMIT
         as_named = point._replace(max_queue_length=OFF) if is_unlimited else point
@@ -251,8 +323,8 @@ def _filtered(points: Iterator[Point], options: BurstOptions) -> Iterator[Point]
             yield point
 
 
-def _rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condition]]:
-    """A misspelt name would silently match nothing."""
+def _parse_rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condition]]:
+    """Parse filter rules, and refuse unknown names, which would silently match nothing."""
     rules = [read_rule(text, _NUMERIC, _TEXTUAL) for text in texts]
     valid = {**_NAMES, "mode": options.mode}
     for condition in (each for rule in rules for each in rule if each.setting in valid):
@@ -261,74 +333,15 @@ def _rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condition]]
 
 
 def _meets(point: Point, rules: list[list[Condition]]) -> bool:
+    """Tell whether a point meets at least one of the rules."""
     settings = point._asdict()
     return any(all(condition.holds(settings) for condition in rule) for rule in rules)
 
 
-def _fault(point: Point) -> str | None:
+def _why_invalid(point: Point) -> str | None:
+    """Return why a point's settings cannot be combined, or None if they can."""
     if point.loop and point.backfill:
         return "backfill is not allowed with loop"
     if point.is_cloud_first and point.long_job_thres <= 0:
         return "preempt_cloud_ratio needs a long_job_thres above 0"
     return None
-
-
-# Is given each case's number and its run, with the log of events, on the thread that ran it.
-Observer = Callable[[int, Run], None]
-
-
-class BurstSweep:
-    def __init__(
-        self,
-        options: BurstOptions,
-        jobs: InputFile | None,
-        behaviours: Mapping[str, Behaviour],
-        observer: Observer | None = None,
-    ) -> None:
-        if unknown := [mode for mode in options.mode if mode not in (IDEAL_MODE, *behaviours)]:
-            raise InputError(f"nothing is known of how the mode {unknown[0]!r:.80} shares a GPU")
-        workloads = Workloads(options, jobs)
-        self._behaviours, self._observer = behaviours, observer
-        self._points, left_out = make_grid(
-            options, workloads, PurePath(jobs.name).name if jobs else None
-        )
-        of_file = workloads.file.notes if workloads.file else ()
-        # Sentences for the user.
-        self.notes = [
-            *of_file,
-            *left_out,
-            *idle_options(options, self._points),
-            *check_jobs(workloads, self._points),
-        ]
-        self.cases: Sequence[Row] = [point._asdict() for point in self._points]
-        self._jobs = lru_cache(maxsize=2)(workloads.make)
-        self._cost = lru_cache(maxsize=None)(self._cloud_cost)
-
-    def load_kernel(self, on_compiling: Callable[[], None]) -> None:
-        """Optional. On the main thread, Ctrl-C can interrupt the compiler."""
-        load_kernel(self._points[0], on_compiling)
-
-    def run(self, case: int) -> Outcome:
-        point = self._points[case]
-        # First, so that loading the kernel is not part of the time.
-        cost_without_waiting = self._cost(point.without_waiting())
-        began = time.thread_time()
-        run = self._simulate(point, logs=self._observer is not None)
-        figures = metrics.figures(run)
-        seconds = time.thread_time() - began
-        cost = (figures["total_cloud_cost"] or 0.0) + (figures["uncharged_trial_cost"] or 0.0)
-        figures |= {
-            "saving_pct": 100 * (1 - cost / cost_without_waiting) if cost_without_waiting else None,
-            "jobs_per_s": round(point.total_jobs / seconds) if seconds else None,
-        }
-        if self._observer:
-            self._observer(case, run)
-        return Outcome(self.cases[case], figures)
-
-    def _simulate(self, point: Point, logs: bool) -> Run:
-        jobs = self._jobs(point.arrival_rate, point.cv_factor, point.fractional_pct)
-        return simulate(jobs, point, self._behaviours.get(point.mode), logs)
-
-    def _cloud_cost(self, point: Point) -> float:
-        run = self._simulate(point, logs=False)
-        return metrics.cloud_cost(run, metrics.fates(run))

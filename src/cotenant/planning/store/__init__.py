@@ -1,0 +1,1 @@
+"""The warehouse side of planning: saved simulations, and the measurements that plans use."""

@@ -1,4 +1,7 @@
-"""How much of a cluster's GPU capacity is stranded, and why. Of requests, not of use."""
+"""Compute how much of a cluster's GPU capacity is stranded, and why.
+
+The analysis counts what pods request, not what they use.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,18 +16,18 @@ from cotenant.planning.stranded.devices import in_words
 from cotenant.planning.stranded.files import names_of, read_objects
 from cotenant.planning.stranded.fit import (
     CAUSES,
-    FIRST_LACK,
+    FIRST_SHORTAGE,
     USABLE,
-    Fit,
+    FitChecker,
     Floats,
     Shape,
     pending_rows,
 )
 from cotenant.planning.sweep import Row
 
-# gpus = allocated + idle + unknown. Of the idle, `stranded` is what the pods that may use it could
-# not, on average; `unusable` is what none of them could; and `fragmentation` is the average over
-# all the GPU pods, as in the simulator.
+# gpus = allocated + idle + unknown. Three amounts are parts of the idle GPUs. `stranded` is what
+# the pods that are eligible for a GPU could not use, on average. `unusable` is what none of them
+# could use. `fragmentation` is the average over all GPU pods, as in the placement simulator.
 AMOUNTS = (
     "gpus",
     "allocated_gpus",
@@ -39,36 +42,39 @@ _BY_CAUSE = -len(CAUSES)
 
 
 class Stranded(NamedTuple):
-    """Plain values. The summary, each model and each node has all of AMOUNTS."""
+    """The result of the analysis, in values that JSON can hold.
+
+    The summary, each model and each node has all the keys in AMOUNTS.
+    """
 
     summary: Row
-    # cause, meaning, stranded_gpus, pct_of_idle; the largest first.
+    # Rows of cause, meaning, stranded_gpus and pct_of_idle, the largest first.
     causes: list[Row]
-    # Both with the most stranded first.
+    # These two have the most stranded first.
     models: list[Row]
     nodes: list[Row]
     pending: list[Row]
-    # kind, text, names; `notes.in_words` makes a sentence of one.
+    # Rows of kind, text and names. `in_words` makes a sentence of one.
     notes: list[Row]
 
     def as_row(self) -> Row:
-        """The summary, with each list under its name."""
+        """Return the summary with each of the lists added under its name."""
         return {**self.summary, **{name: getattr(self, name) for name in self._fields[1:]}}
 
 
 def stranded(files: Sequence[InputFile]) -> Stranded:
-    """Of the files of one cluster, which between them have its nodes and its pods."""
+    """Analyse one cluster, from files that together hold its nodes and its pods."""
     source = names_of(files)
     snapshot = Snapshot.of(read_objects(files), source)
     require_gpus(snapshot, source)
     hosts, mix = snapshot.hosts, Counter(map(Shape.of, snapshot.mix))
-    fit = Fit(hosts)
+    fit = FitChecker(hosts)
     table = _amounts(fit, mix)
     if not mix:
         snapshot.notes.add("warning", "no pod asks for a GPU, so there is no mix to judge by")
     pending = list(pending_rows(snapshot.tenants, hosts, fit))
     counted = [index for index, host in enumerate(hosts) if host.gpus]
-    total = _named(table.sum(axis=0))
+    total = _amounts_by_name(table.sum(axis=0))
     summary = {
         "origin": "simulated",
         "source": source,
@@ -85,7 +91,7 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
             by_model[part.model or None].append(row)
             by_node[index].append(row)
     models = [
-        {"model": model, "gpu_nodes": len(rows), **_named(table[rows].sum(axis=0))}
+        {"model": model, "gpu_nodes": len(rows), **_amounts_by_name(table[rows].sum(axis=0))}
         for model, rows in by_model.items()
     ]
     nodes = [_node_row(hosts[index], table[by_node[index]].sum(axis=0)) for index in counted]
@@ -100,29 +106,32 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
 
 
 def require_gpus(snapshot: Snapshot, source: str) -> None:
+    """Raise InputError, with what was not understood, if no node has GPUs that can be counted."""
     if not any(host.gpus for host in snapshot.hosts):
         notes = (in_words(row) for row in snapshot.notes.rows() if row["kind"] == "not_understood")
         raise InputError(" ".join([f"{source}: no node has GPUs that can be counted.", *notes]))
 
 
-def _amounts(fit: Fit, mix: Counter[Shape]) -> Floats:
+def _amounts(fit: FitChecker, mix: Counter[Shape]) -> Floats:
     """Return a row of AMOUNTS for each part of a node in the fit, with NaN where unknown."""
     pods, devices = np.zeros((len(fit.left), USABLE + 1)), np.arange(len(fit.left))
-    # Sorted, since what is found for one set of asks is not kept for long.
-    for shape, count in sorted(mix.items(), key=lambda each: hash(each[0].asks)):
-        pods[devices, fit.of_devices(shape)] += count
-    # Or else a cluster with a pool for each kind of work would be stranded even while empty.
-    judges = pods.copy()
-    judges[pods[:, FIRST_LACK:].any(axis=1), :FIRST_LACK] = 0
-    lost, over_all = (fit.lost(each) for each in (judges, pods))
+    # Sorting puts equal requests together, since the cache of their results is small.
+    for shape, count in sorted(mix.items(), key=lambda item: hash(item[0].gpu_requests)):
+        pods[devices, fit.causes_by_device(shape)] += count
+    # Only eligible pods count for a device. Otherwise a cluster with a pool for each kind of work
+    # would be stranded even while empty.
+    eligible = pods.copy()
+    eligible[pods[:, FIRST_SHORTAGE:].any(axis=1), :FIRST_SHORTAGE] = 0
+    lost, over_all = (fit.lost(item) for item in (eligible, pods))
     unusable = fit.lost(np.where(pods[:, USABLE:] > 0, np.eye(USABLE + 1)[USABLE], pods))
     held = np.array([[host.gpus, host.allocated, host.idle, host.unknown] for _, host in fit.parts])
-    totals = (each.sum(axis=1) for each in (lost, unusable, over_all))
+    totals = (item.sum(axis=1) for item in (lost, unusable, over_all))
     return np.column_stack([held, *totals, lost])
 
 
-def _named(amounts: Floats) -> Row:
-    values = (None if np.isnan(each) else round(float(each), 6) + 0.0 for each in amounts)
+def _amounts_by_name(amounts: Floats) -> Row:
+    """Turn a row of amounts into a dict with the keys of AMOUNTS, with None for NaN."""
+    values = (None if np.isnan(amount) else round(float(amount), 6) + 0.0 for amount in amounts)
     return dict(zip(AMOUNTS, values, strict=True)) | {"gpus": int(amounts[0])}
 
 
@@ -134,7 +143,7 @@ def _node_row(host: Host, amounts: Floats) -> Row:
         "mode": host.mode,
         "state": host.state,
         "main_cause": list(CAUSES)[by_cause.argmax()] if by_cause.any() else None,
-        **_named(amounts),
+        **_amounts_by_name(amounts),
     }
 
 

@@ -1,7 +1,4 @@
-"""A whole cluster as it stands: its GPU nodes, and the pods that hold or await GPUs.
-
-A node, and what its pods leave of it.
-"""
+"""The current state of a cluster: its GPU nodes, their pods, and what those leave free."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,54 +9,51 @@ from typing import NamedTuple, Self
 
 from cotenant.common.errors import InputError
 from cotenant.config.devices import ROUNDING
+from cotenant.config.quantities import Amounts, QuantityError, amounts
 from cotenant.planning.stranded.devices import (
     DRA,
     GPU,
     GPUSHARE,
     HAMI,
     KAI,
-    Ask,
     Device,
+    GpuRequest,
     Notes,
     NotUnderstoodError,
+    book_requests,
     model_name,
-    placed,
 )
 from cotenant.planning.stranded.dra import HOW_TO_ADD, Dra
 from cotenant.planning.stranded.files import SAVE_COMMAND
-from cotenant.planning.stranded.objects import (
-    SOME_DEVICES,
-    Amounts,
-    Node,
-    Object,
-    Pod,
-    QuantityError,
-    amounts,
-)
+from cotenant.planning.stranded.objects import SOME_DEVICES, Node, Object, Pod
 from cotenant.planning.stranded.offers import NodeReader
 from cotenant.planning.stranded.pods import Tenant, gpu_groups
-from cotenant.planning.stranded.vgpu import STACKS, recorded
+from cotenant.planning.stranded.vgpu import VGPU_SCHEDULERS, recorded_shares
 
 _DRA_LABELS = ("nvidia.com/dra-kubelet-plugin", "cloud.google.com/gke-nvidia-gpu-dra-driver")
 
 
 @dataclass
 class Host:
+    """A node with its GPU devices, its pods and what they leave free."""
+
     node: Node
     model: str
-    # Less what its pods request.
+    # The allocatable resources, less what the node's pods request.
     free: Amounts
     gpus: int = 0
     mode: str = "unknown"
     devices: list[Device] = field(default_factory=list)
     tenants: list[Tenant] = field(default_factory=list)
-    # Whether any GPU that is not known to be allocated may be in use.
-    is_in_doubt: bool = False
+    # If set, any GPU that is not known to be allocated may still be in use.
+    is_usage_unknown: bool = False
 
     @classmethod
     def of(cls, node: Node, tenants: list[Tenant], dra: Dra, notes: Notes) -> Self:
+        """Read a node's devices and book its pods on them, noting what is not understood."""
         has_sharing_pods = any(
-            "hami-device-plugin" in each.name or any(ask.way == HAMI for ask in each.own_asks)
+            "hami-device-plugin" in each.name
+            or any(request.mechanism == HAMI for request in each.direct_requests)
             for each in tenants
         )
         reader = NodeReader(node, notes, has_sharing_pods)
@@ -73,7 +67,7 @@ class Host:
             host._check_offer(reader, dra, notes)
         except NotUnderstoodError as error:
             host.gpus = max(host.gpus, reader.known_gpus(dra))
-            host._doubt(notes, str(error), host.name)
+            host._mark_usage_unknown(notes, str(error), host.name)
         else:
             host._book_all(notes)
         host.model = reader.product
@@ -85,6 +79,7 @@ class Host:
 
     @property
     def state(self) -> str:
+        """One of `ready`, `cordoned` and `not ready`."""
         if not any(each.holds for each in self.node.status.conditions):
             return "not ready"
         return "cordoned" if self.node.spec.unschedulable else "ready"
@@ -95,23 +90,26 @@ class Host:
 
     @property
     def allocated(self) -> float:
+        """The GPUs that pods are known to hold."""
         return sum(each.allocated for each in self.devices)
 
     @property
     def unknown(self) -> float:
-        if self.is_in_doubt:
+        """The GPUs of which it is not known whether they are in use."""
+        if self.is_usage_unknown:
             return self.gpus - self.allocated
-        return sum(each.left for each in self.devices if each.is_in_doubt)
+        return sum(each.left for each in self.devices if each.is_usage_unknown)
 
     @property
     def idle(self) -> float:
+        """The GPUs that are known to be free."""
         idle = self.gpus - self.allocated - self.unknown
         return idle if idle > ROUNDING else 0
 
     @property
-    def on_offer(self) -> list[Device]:
-        """The devices of which something is known to be left."""
-        if self.is_in_doubt:
+    def idle_devices(self) -> list[Device]:
+        """The healthy devices that are known to have some capacity left."""
+        if self.is_usage_unknown:
             return []
         return [each for each in self.devices if each.is_idle and each.is_healthy]
 
@@ -125,9 +123,9 @@ class Host:
             return [self]
         parts = []
         for model in self._models:
-            own = [each for each in self.devices if model_name(each.product) == model]
-            gpus = len({each.parent or each.id or index for index, each in enumerate(own)})
-            parts.append(replace(self, model=model, gpus=gpus, devices=own))
+            devices = [each for each in self.devices if model_name(each.product) == model]
+            gpus = len({each.parent or each.id or index for index, each in enumerate(devices)})
+            parts.append(replace(self, model=model, gpus=gpus, devices=devices))
         if (unlisted := self.gpus - sum(each.gpus for each in parts)) > 0:
             parts.append(replace(self, model="", gpus=unlisted, devices=[]))
         return parts
@@ -137,6 +135,7 @@ class Host:
         return list(dict.fromkeys(model_name(each.product) for each in self.devices))
 
     def _check_offer(self, reader: NodeReader, dra: Dra, notes: Notes) -> None:
+        """Note GPU resources that are not understood, and raise an error if they hide all GPUs."""
         if not self.devices and reader.foreign_resources:
             raise NotUnderstoodError(f"the resource {reader.foreign_resources[0]}")
         for name in reader.foreign_resources:
@@ -148,62 +147,78 @@ class Host:
             raise NotUnderstoodError(f"a DRA driver without its ResourceSlices; {HOW_TO_ADD}")
 
     def _book_all(self, notes: Notes) -> None:
-        """What is recorded comes first, then whole devices, and the shares that must be guessed."""
+        """Book every pod's GPU requests on the node's devices.
+
+        Recorded allocations come first, then whole devices, then shares whose GPU must be guessed.
+        """
         unrecorded = []
         for tenant in self.tenants:
             try:
-                if tenant.trouble:
-                    raise NotUnderstoodError(tenant.trouble)
-                if tenant.asks_to_book and not self._book_as_recorded(tenant):
+                if tenant.problem:
+                    raise NotUnderstoodError(tenant.problem)
+                if tenant.requests_to_book and not self._book_as_recorded(tenant):
                     unrecorded.append(tenant)
             except NotUnderstoodError as error:
-                self._doubt(notes, str(error), tenant.name)
+                self._mark_usage_unknown(notes, str(error), tenant.name)
         for tenant in sorted(unrecorded, key=_largest_first):
             self._book_by_fit(tenant, notes)
         if any(each.is_overbooked for each in self.devices):
-            self._doubt(notes, "more is booked on a GPU than it has", self.name)
-        self._set_attached_aside(notes)
+            self._mark_usage_unknown(notes, "more is booked on a GPU than it has", self.name)
+        self._mark_attached_devices(notes)
 
     def _book_as_recorded(self, tenant: Tenant) -> bool:
-        pod, asks = tenant.pod, tenant.asks_to_book
-        grants = [grant for stack in STACKS for grant in recorded(pod, stack)]
+        """Book a pod on the GPUs that its scheduler recorded, and tell whether it has a record."""
+        pod, gpu_requests = tenant.pod, tenant.requests_to_book
+        grants = [
+            grant for scheduler in VGPU_SCHEDULERS for grant in recorded_shares(pod, scheduler)
+        ]
         index = pod.metadata.annotations.get("ALIYUN_COM_GPU_MEM_IDX", "")
-        if asks[0].way == GPUSHARE and index.isdigit():
-            grants = [(index, asks[0])]
-        elif tenant.is_reservation or asks[0].way == KAI:
-            # A reservation takes nothing itself, but keeps those out that need the whole GPU.
-            shares = [Ask(KAI, fraction=0)] if tenant.is_reservation else asks
-            grants = [(self._group(name), ask) for name in gpu_groups(pod) for ask in shares]
+        if gpu_requests[0].mechanism == GPUSHARE and index.isdigit():
+            grants = [(index, gpu_requests[0])]
+        elif tenant.is_reservation or gpu_requests[0].mechanism == KAI:
+            # A reservation takes no share itself, but keeps out pods that need the whole GPU.
+            shares = [GpuRequest(KAI, fraction=0)] if tenant.is_reservation else gpu_requests
+            grants = [
+                (self._assign_kai_group(name), request)
+                for name in gpu_groups(pod)
+                for request in shares
+            ]
         ids = [each.id for each in self.devices]
         if any(gpu not in ids for gpu, _ in grants):
             raise NotUnderstoodError("a share of a GPU that its node does not list")
-        for gpu, ask in grants:
+        for gpu, request in grants:
             device = self.devices[ids.index(gpu)]
-            if ask.memory and device.memory is None:
+            if request.memory and device.memory is None:
                 raise NotUnderstoodError("a share in MiB, on a node without nvidia.com/gpu.memory")
-            self.devices[ids.index(gpu)] = device.with_tenant(ask)
+            self.devices[ids.index(gpu)] = device.with_tenant(request)
         return bool(grants)
 
-    def _group(self, name: str) -> str:
-        """Gives a KAI group a GPU, unless it has one."""
+    def _assign_kai_group(self, name: str) -> str:
+        """Assign a GPU to a KAI GPU group unless it has one, and return the group's name."""
         if all(each.id != name for each in self.devices):
             for index, each in enumerate(self.devices):
-                if KAI in each.ways and not each.id:
+                if KAI in each.mechanisms and not each.id:
                     self.devices[index] = replace(each, id=name)
                     break
         return name
 
     def _book_by_fit(self, tenant: Tenant, notes: Notes) -> None:
-        if (after := placed(self.devices, tenant.asks_to_book)) is None:
-            ways = " and ".join(sorted({ask.way for ask in tenant.asks_to_book}))
-            self._doubt(notes, f"more of {ways} is held than its node offers", tenant.name)
+        """Book a pod that has no recorded allocation on the fullest devices that have room."""
+        if (after := book_requests(self.devices, tenant.requests_to_book)) is None:
+            mechanisms = " and ".join(
+                sorted({request.mechanism for request in tenant.requests_to_book})
+            )
+            self._mark_usage_unknown(
+                notes, f"more of {mechanisms} is held than its node offers", tenant.name
+            )
             return
         self.devices = after
-        if any(ask.fraction < 1 or ask.memory for ask in tenant.asks_to_book):
+        if any(request.fraction < 1 or request.memory for request in tenant.requests_to_book):
             text = "a share lies on the fullest GPU with room for it, as its pod records none"
             notes.add("assumed", text, tenant.name)
 
-    def _set_attached_aside(self, notes: Notes) -> None:
+    def _mark_attached_devices(self, notes: Notes) -> None:
+        """Mark the GPUs that pods take through NVIDIA_VISIBLE_DEVICES as being of unknown use."""
         attaching = [each for each in self.tenants if each.attached]
         if not attaching or not (self.gpus or self.devices):
             return
@@ -211,23 +226,27 @@ class Host:
         notes.add("not_understood", text, *(each.name for each in attaching))
         named = {name for each in attaching for name in each.attached}
         if not self.devices or named & {"all", SOME_DEVICES}:
-            self.is_in_doubt = True
+            self.is_usage_unknown = True
             return
-        for index in _may_be(named, self.devices):
-            self.devices[index] = replace(self.devices[index], is_in_doubt=True)
+        for index in _candidate_devices(named, self.devices):
+            self.devices[index] = replace(self.devices[index], is_usage_unknown=True)
 
-    def _doubt(self, notes: Notes, text: str, name: str) -> None:
+    def _mark_usage_unknown(self, notes: Notes, text: str, name: str) -> None:
+        """Note something that is not understood, and stop counting any of the node as idle."""
         notes.add("not_understood", text, name)
-        self.is_in_doubt = True
+        self.is_usage_unknown = True
 
 
 def _largest_first(tenant: Tenant) -> tuple[bool, float, float]:
-    ask = tenant.asks_to_book[0]
-    return bool(ask.memory), -ask.memory, -ask.fraction
+    request = tenant.requests_to_book[0]
+    return bool(request.memory), -request.memory, -request.fraction
 
 
-def _may_be(named: set[str], devices: Sequence[Device]) -> list[int]:
-    """Where the node lists no such id, the emptiest devices that make up as many GPUs."""
+def _candidate_devices(named: set[str], devices: Sequence[Device]) -> list[int]:
+    """Return the indexes of the devices that the given GPU ids may refer to.
+
+    For ids that the node does not list, it takes the emptiest devices that add up to as many GPUs.
+    """
     found = [index for index, each in enumerate(devices) if each.id in named]
     missing = float(len(named) - len(found))
     for index in sorted(range(len(devices)), key=lambda index: devices[index].allocated):
@@ -238,7 +257,9 @@ def _may_be(named: set[str], devices: Sequence[Device]) -> list[int]:
 
 
 class Snapshot(NamedTuple):
-    # Those that have GPUs, or may have.
+    """A cluster's GPU nodes and pods at one moment, with notes on how they were interpreted."""
+
+    # The nodes that have GPUs, or may have.
     hosts: list[Host]
     # Every pod that has not finished.
     tenants: list[Tenant]
@@ -246,6 +267,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, objects: Sequence[Object], source: str, needs_pods: bool = True) -> Self:
+        """Interpret a cluster's objects. `source` names their file in error messages."""
         nodes = [each for each in objects if isinstance(each, Node)]
         pods = [each for each in objects if isinstance(each, Pod)]
         if not nodes or (needs_pods and not pods):
@@ -260,26 +282,29 @@ class Snapshot(NamedTuple):
             by_node[tenant.node].append(tenant)
         hosts = []
         for node in nodes:
-            with _naming(source, node):
+            with _locating_errors(source, node):
                 hosts.append(Host.of(node, by_node.pop(node.metadata.name, []), dra, notes))
-        if any(ask.way == GPU for tenant in tenants for ask in tenant.own_asks):
+        if any(
+            request.mechanism == GPU for tenant in tenants for request in tenant.direct_requests
+        ):
             for host in (each for each in hosts if each.mode == DRA):
                 if text := dra.assumption(host.node):
                     notes.add("assumed", text, host.name)
-        _note_the_homeless([each for homeless in by_node.values() for each in homeless], notes)
-        if uncounted := [host.name for host in hosts if host.is_in_doubt and not host.gpus]:
+        _note_pods_without_host([each for unhosted in by_node.values() for each in unhosted], notes)
+        if uncounted := [host.name for host in hosts if host.is_usage_unknown and not host.gpus]:
             notes.add("warning", "no figure has these nodes, whose GPUs are not known", *uncounted)
-        return cls([host for host in hosts if host.gpus or host.is_in_doubt], tenants, notes)
+        return cls([host for host in hosts if host.gpus or host.is_usage_unknown], tenants, notes)
 
     @property
     def mix(self) -> list[Tenant]:
+        """The GPU pods that stand for the cluster's future work."""
         return [each for each in self.tenants if each.is_in_mix]
 
 
 def _tenants(pods: Sequence[Pod], dra: Dra, notes: Notes, source: str) -> Iterator[Tenant]:
     for pod in pods:
         if pod.status.phase not in ("Succeeded", "Failed"):
-            with _naming(source, pod):
+            with _locating_errors(source, pod):
                 yield Tenant.of(pod, dra, notes)
 
 
@@ -293,21 +318,23 @@ def _warn_of_one_namespace(pods: Sequence[Pod], notes: Notes) -> None:
         notes.add("warning", text, *namespaces)
 
 
-def _note_the_homeless(tenants: Sequence[Tenant], notes: Notes) -> None:
+def _note_pods_without_host(tenants: Sequence[Tenant], notes: Notes) -> None:
+    """Note what is not understood about pods that are pending or on an unlisted node."""
     for tenant in tenants:
-        if tenant.node and (tenant.asks or tenant.trouble):
+        if tenant.node and (tenant.gpu_requests or tenant.problem):
             notes.add("not_understood", "GPUs held on a node that is not listed", tenant.name)
-        elif tenant.trouble:
-            notes.add("not_understood", tenant.trouble, tenant.name)
+        elif tenant.problem:
+            notes.add("not_understood", tenant.problem, tenant.name)
         elif tenant.attached and not tenant.node:
             text = "GPUs taken by NVIDIA_VISIBLE_DEVICES, of which the scheduler knows nothing"
             notes.add("not_understood", text, tenant.name)
 
 
 @contextmanager
-def _naming(source: str, each: Object) -> Iterator[None]:
+def _locating_errors(source: str, item: Object) -> Iterator[None]:
+    """Turn a bad quantity into an InputError that names the file and the object."""
     try:
         yield
     except QuantityError as error:
-        where = f"{source}, {type(each).__name__} {each.metadata.full_name}"
+        where = f"{source}, {type(item).__name__} {item.metadata.full_name}"
         raise InputError(f"{where}: {error}") from None

@@ -1,8 +1,7 @@
-"""What a node offers and a pod asks for, in one form for every way of sharing.
+"""One model of GPU devices and of requests for them, whatever mechanism shares the GPU.
 
-How much of a GPU a MIG instance is, and how many GPUs some instances must lie on.
-
-What the reader of an answer must know about how it was reached.
+The module also sizes MIG instances, and collects the notes that tell the user how a cluster was
+interpreted.
 """
 
 import math
@@ -15,7 +14,7 @@ from typing import Literal, NamedTuple, Self
 from cotenant.config.devices import ROUNDING, known_cards
 from cotenant.planning.sweep import Row
 
-# The ways of asking. A device plugin's own is the name of its resource.
+# The mechanisms through which pods request GPUs. A device plugin's is its resource's name.
 GPU = "nvidia.com/gpu"
 HAMI, VOLCANO, GPUSHARE, KAI, DRA = "HAMi", "Volcano", "gpushare", "KAI", "DRA"
 
@@ -24,30 +23,50 @@ _GPU_LIKE = re.compile(
     r"(nvidia\.com/|.*(gpu|cuda|mig-|ascend|gaudi|neuron|/tpu|/v?npu|mlu|/dcu))",
     re.IGNORECASE,
 )
-# HAMi's rank of a task, and network cards of NVIDIA's.
+# These NVIDIA resources are not GPUs: HAMi's task priority, and network cards.
 _NO_GPU = re.compile(r"nvidia\.com/(priority|hostdev|mlnx|sriov|roce|ib|bf_)")
+
+Kind = Literal["warning", "not_understood", "assumed"]
+_ORDER = ("warning", "not_understood", "assumed")
+_NAMES_SHOWN = 10
+
+# A MIG profile, which may have a compute instance in front or media engines behind: 1c.3g.20gb,
+# 1g.10gb+me.
+MIG_PROFILE = r"(?:\d+c\.)?\d+g\.\d+gb(?:[.+_-]me(?:\.all)?|[.+_]gfx)?"
+# The number of compute slices of each GPU family, from NVIDIA's MIG user guide.
+_SLICES = {r"A30|RTX.PRO.6000": 4, r"[AH][18]00|G?H200?|G?B[23]00": 7}
 
 
 class NotUnderstoodError(Exception):
-    """The message says what, in words that hold for every object with the same trouble."""
+    """A node or pod uses GPUs in a way that the analysis cannot interpret.
+
+    The message names no object, so that all objects with the same problem share one note.
+    """
 
 
 def is_gpu_resource(name: str) -> bool:
-    """Of any maker, and whether it is understood or not."""
+    """Tell whether a resource name looks like an accelerator of any maker, understood or not."""
     return bool(_GPU_LIKE.match(name)) and not _NO_GPU.match(name)
 
 
 def whole_gpus(size: float) -> int:
+    """Round an amount of GPUs up to a whole number, ignoring rounding errors."""
     return math.ceil(size - ROUNDING)
 
 
 def model_name(product: str) -> str:
-    """Return the name as a label has it. HAMi and Volcano may put the maker before NVML's."""
+    """Return a GPU's product name as a node label spells it.
+
+    HAMi and Volcano may put the maker in front of NVML's name, and that prefix is removed.
+    """
     return re.sub(r"^NVIDIA-(?=NVIDIA|Tesla|GeForce|Quadro)", "", product).replace(" ", "-")
 
 
-class Choice(NamedTuple):
-    """Of GPUs, by HAMi's and Volcano's annotations. An empty list rules nothing out."""
+class GpuFilter(NamedTuple):
+    """The GPU ids and products that a pod's HAMi or Volcano annotations allow or forbid.
+
+    An empty list rules nothing out.
+    """
 
     ids: tuple[str, ...] = ()
     not_ids: tuple[str, ...] = ()
@@ -66,31 +85,33 @@ class Choice(NamedTuple):
         return is_named and not any(each.upper() in name for each in self.not_products)
 
 
-class Ask(NamedTuple):
-    way: str
-    # So many devices, and of each either `memory` in the device's own unit, or else `fraction`.
+class GpuRequest(NamedTuple):
+    """A pod's request for some devices, or for a share of each, through one mechanism."""
+
+    mechanism: str
+    # The number of devices. Of each it takes `memory` in the device's unit, or else `fraction`.
     devices: int = 1
     fraction: float = 1.0
     memory: float = 0
     cores_pct: float = 0
-    choice: Choice = Choice()
-    # GPU Fractioning never mixes these on one GPU.
+    gpu_filter: GpuFilter = GpuFilter()
+    # NVIDIA's GPU Fractioning never mixes different compute modes on one GPU.
     compute_mode: str = ""
 
     def __str__(self) -> str:
-        unit = "units" if self.way == GPUSHARE else "MiB"
+        unit = "units" if self.mechanism == GPUSHARE else "MiB"
         parts = [f"{self.memory:g} {unit}"] if self.memory else []
         parts += [f"{self.fraction:g} GPU"] if self.fraction < 1 and not self.memory else []
         parts += [f"{self.cores_pct:g}% of cores"] if self.cores_pct else []
-        return f"{self.devices} x {self.way}" + (f" ({', '.join(parts)})" if parts else "")
+        return f"{self.devices} x {self.mechanism}" + (f" ({', '.join(parts)})" if parts else "")
 
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """One thing that a scheduler hands out: a GPU, a replica of one, or a MIG instance."""
+    """One unit that a scheduler hands out: a GPU, a replica of a GPU, or a MIG instance."""
 
-    ways: tuple[str, ...]
-    # The part of a GPU that it is.
+    mechanisms: tuple[str, ...]
+    # The fraction of a GPU that the device is.
     size: float = 1.0
     id: str = ""
     # The id of the GPU that a MIG instance lies on, where that is known.
@@ -102,21 +123,22 @@ class Device:
     is_healthy: bool = True
 
     tenants: int = 0
-    # As parts of the device's own.
+    # These two are fractions of the device's own memory and cores.
     memory_taken: float = 0
     cores_taken: float = 0
     compute_mode: str = ""
     # Something may be using what is left, and it is not known how much.
-    is_in_doubt: bool = False
+    is_usage_unknown: bool = False
 
     @property
     def allocated(self) -> float:
-        """By whichever of memory and cores has less left."""
+        """The GPUs that are booked on the device, by the fuller of its memory and its cores."""
         taken = max(self.memory_taken, self.cores_taken)
         return self.size * (1 if taken > 1 - ROUNDING else taken)
 
     @property
     def left(self) -> float:
+        """The unallocated part of the device, in GPUs."""
         return self.size - self.allocated
 
     @property
@@ -125,61 +147,71 @@ class Device:
 
     @property
     def is_idle(self) -> bool:
-        return self.left > 0 and not self.is_in_doubt
+        """Whether some of the device is known to be free."""
+        return self.left > 0 and not self.is_usage_unknown
 
-    def serves(self, ask: Ask) -> bool:
+    def serves(self, request: GpuRequest) -> bool:
+        """Tell whether the device is of the kind that a request needs, however full it is."""
         return (
-            ask.way in self.ways
-            and (self.memory is not None or not ask.memory)
-            and self.compute_mode in ("", ask.compute_mode or self.compute_mode)
+            request.mechanism in self.mechanisms
+            and (self.memory is not None or not request.memory)
+            and self.compute_mode in ("", request.compute_mode or self.compute_mode)
         )
 
-    def has_room(self, ask: Ask) -> bool:
-        memory, cores = self.parts_for(ask)
+    def has_room(self, request: GpuRequest) -> bool:
+        """Tell whether the device has the memory, cores and tenant slot for a request."""
+        memory, cores = self.fractions_for(request)
         if max(memory, cores) > 1 - ROUNDING and self.tenants:
             return False
         most = max(self.memory_taken + memory, self.cores_taken + cores)
         return most <= 1 + ROUNDING and self.left > 0 and self.tenants < self.most_tenants
 
-    def parts_for(self, ask: Ask) -> tuple[float, float]:
-        """Of its memory, and of its cores."""
-        memory = ask.memory / self.memory if ask.memory and self.memory else ask.fraction
-        return memory, ask.cores_pct / self.cores_pct
+    def fractions_for(self, request: GpuRequest) -> tuple[float, float]:
+        """Return the fractions of the device's memory and of its cores that a request takes."""
+        memory = (
+            request.memory / self.memory if request.memory and self.memory else request.fraction
+        )
+        return memory, request.cores_pct / self.cores_pct
 
-    def with_tenant(self, ask: Ask) -> Self:
-        memory, cores = self.parts_for(ask)
+    def with_tenant(self, request: GpuRequest) -> Self:
+        """Return a copy of the device with one more request booked on it."""
+        memory, cores = self.fractions_for(request)
         return replace(
             self,
             tenants=self.tenants + 1,
             memory_taken=self.memory_taken + memory,
             cores_taken=self.cores_taken + cores,
-            compute_mode=ask.compute_mode or self.compute_mode,
+            compute_mode=request.compute_mode or self.compute_mode,
         )
 
 
-def placed(devices: Sequence[Device], asks: Sequence[Ask]) -> list[Device] | None:
-    """With each ask on the fullest devices that have room, healthy ones first. None if none has."""
+def book_requests(
+    devices: Sequence[Device], gpu_requests: Sequence[GpuRequest]
+) -> list[Device] | None:
+    """Return the devices with all the requests booked, or None if one does not fit.
+
+    Each request goes to the fullest devices that have room, healthy ones first.
+    """
     after = list(devices)
-    for ask in sorted(asks, key=lambda each: (each.memory, each.fraction), reverse=True):
+    for request in sorted(
+        gpu_requests, key=lambda item: (item.memory, item.fraction), reverse=True
+    ):
         fitting = [
             index
-            for index, each in enumerate(after)
-            if each.serves(ask) and ask.choice.allows(each) and each.has_room(ask)
+            for index, item in enumerate(after)
+            if item.serves(request) and request.gpu_filter.allows(item) and item.has_room(request)
         ]
-        if len(fitting) < ask.devices:
+        if len(fitting) < request.devices:
             return None
         fitting.sort(key=lambda index: (not after[index].is_healthy, after[index].left))
-        for index in fitting[: ask.devices]:
-            after[index] = after[index].with_tenant(ask)
+        for index in fitting[: request.devices]:
+            after[index] = after[index].with_tenant(request)
     return after
 
 
-Kind = Literal["warning", "not_understood", "assumed"]
-_ORDER = ("warning", "not_understood", "assumed")
-_NAMES_SHOWN = 10
-
-
 class Notes:
+    """Warnings and assumptions for the user, each with the names of the objects that it concerns."""
+
     def __init__(self) -> None:
         self._names: dict[tuple[Kind, str], dict[str, None]] = defaultdict(dict)
 
@@ -187,6 +219,7 @@ class Notes:
         self._names[kind, text].update(dict.fromkeys(names))
 
     def rows(self) -> list[Row]:
+        """Return each note as its kind, text and names, with warnings first."""
         ordered = sorted(self._names, key=lambda key: _ORDER.index(key[0]))
         return [
             {"kind": kind, "text": text, "names": list(self._names[kind, text])}
@@ -195,43 +228,45 @@ class Notes:
 
 
 def in_words(note: Row) -> str:
-    listed = f" ({some_of(note['names'])})" * bool(note["names"])
+    """Return a row of `Notes.rows` as a sentence."""
+    listed = f" ({abbreviate_names(note['names'])})" * bool(note["names"])
     return f"{note['kind'].replace('_', ' ').capitalize()}: {note['text']}{listed}."
 
 
-def some_of(names: Sequence[str]) -> str:
+def abbreviate_names(names: Sequence[str]) -> str:
+    """Join the first few names with commas, and say how many more there are."""
     more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-# With a compute instance before it, or media engines after it: 1c.3g.20gb, 1g.10gb+me.
-PROFILE = r"(?:\d+c\.)?\d+g\.\d+gb(?:[.+_-]me(?:\.all)?|[.+_]gfx)?"
-# Compute slices, from NVIDIA's MIG user guide.
-_SLICES = {r"A30|RTX.PRO.6000": 4, r"[AH][18]00|G?H200?|G?B[23]00": 7}
-
-
 def instance_size(profile: str, product: str) -> float:
-    """By compute slices, which unlike memory add up to the whole GPU in every full layout."""
+    """Return the fraction of a GPU that a MIG instance is, by its compute slices.
+
+    Unlike memory, slices add up to the whole GPU in every full layout.
+    """
     for names, slices in _SLICES.items():
         if re.search(rf"(?<![a-z0-9])({names})(?![0-9])", product, re.IGNORECASE):
             return int(re.split("[cg]", profile)[0]) / slices
     raise NotUnderstoodError(f"MIG on a GPU whose slices are not known ({product or 'unnamed'})")
 
 
-def gpus_under(instances: Mapping[str, float], product: str) -> int:
-    """The fewest that can hold so many of each profile."""
+def gpus_for_instances(instances: Mapping[str, float], product: str) -> int:
+    """Return the fewest GPUs that can hold the given number of instances of each MIG profile."""
     by_slices = sum(count * instance_size(name, product) for name, count in instances.items())
     by_profile = [count / _per_gpu(name, product) for name, count in instances.items()]
     return whole_gpus(max([by_slices, *by_profile]))
 
 
 def _per_gpu(profile: str, product: str) -> int:
-    """Memory may run out before slices do."""
+    """Return how many instances of a MIG profile fit on one GPU.
+
+    The card's own table comes first, since memory may run out before slices do.
+    """
     for card in known_cards().values():
         if product in (name.replace(" ", "-") for name in card["products"]):
-            for each in card.get("mig_profiles", []):
-                if each["name"] == profile:
-                    return int(each["per_gpu"])
+            for known in card.get("mig_profiles", []):
+                if known["name"] == profile:
+                    return int(known["per_gpu"])
     size = instance_size(profile, product)
     if not 0 < size <= 1:
         raise NotUnderstoodError(f"the MIG profile {profile}, which {product} cannot have")

@@ -1,4 +1,4 @@
-"""NVIDIA's DRA driver: the devices in its slices, and those that claims ask for and hold."""
+"""GPUs under Dynamic Resource Allocation (DRA), as NVIDIA's driver offers and allocates them."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,9 +8,9 @@ from dataclasses import replace
 from cotenant.planning.stranded.devices import (
     DRA,
     GPU,
-    PROFILE,
-    Ask,
+    MIG_PROFILE,
     Device,
+    GpuRequest,
     NotUnderstoodError,
     instance_size,
 )
@@ -35,36 +35,38 @@ _ANY_MIG = f"{DRA} MIG"
 _CLASSES = {DRIVER: DRA, "mig.nvidia.com": _ANY_MIG}
 # Every class can also be asked for as a resource of this name.
 IMPLICIT_RESOURCES = {
-    f"deviceclass.resource.kubernetes.io/{name}": way for name, way in _CLASSES.items()
+    f"deviceclass.resource.kubernetes.io/{name}": mechanism for name, mechanism in _CLASSES.items()
 }
 # The first Kubernetes in which DRA serves extended resources by default.
 _SERVES_BY_DEFAULT = (1, 36)
-_PROFILE_SELECTOR = re.compile(rf"""\.profile\s*==\s*['"]({PROFILE})['"]""")
+_PROFILE_SELECTOR = re.compile(rf"""\.profile\s*==\s*['"]({MIG_PROFILE})['"]""")
 
 
 class Dra:
+    """An index of a cluster's DRA objects: the devices in its slices, and the claims on them."""
+
     def __init__(self, objects: Sequence[Object]) -> None:
-        slices = [each for each in objects if isinstance(each, ResourceSlice)]
-        claims = [each for each in objects if isinstance(each, ResourceClaim)]
+        slices = [item for item in objects if isinstance(item, ResourceSlice)]
+        claims = [item for item in objects if isinstance(item, ResourceClaim)]
         self._served = _served_resources(objects)
         self.has_slices = bool(slices)
         self._claims = {claim.metadata.full_name: claim for claim in claims}
-        ours = [each.spec for each in slices if each.spec.driver == DRIVER]
+        nvidia_slices = [item.spec for item in slices if item.spec.driver == DRIVER]
         newest = Counter[str]()
-        for each in ours:
-            newest[each.pool.name] = max(newest[each.pool.name], each.pool.generation)
+        for item in nvidia_slices:
+            newest[item.pool.name] = max(newest[item.pool.name], item.pool.generation)
         self._offered: dict[str, dict[str, SliceDevice]] = defaultdict(dict)
         self._node_of: dict[str, str] = {}
-        current = [each for each in ours if each.pool.generation == newest[each.pool.name]]
-        for each in current:
-            for device in each.devices:
-                self._offered[each.node_name][f"{each.pool.name}/{device.name}"] = device
-                self._node_of[f"{each.pool.name}/{device.name}"] = each.node_name
-        seen = Counter(each.pool.name for each in current)
+        current = [item for item in nvidia_slices if item.pool.generation == newest[item.pool.name]]
+        for item in current:
+            for device in item.devices:
+                self._offered[item.node_name][f"{item.pool.name}/{device.name}"] = device
+                self._node_of[f"{item.pool.name}/{device.name}"] = item.node_name
+        seen = Counter(item.pool.name for item in current)
         self._incomplete = {
-            each.node_name
-            for each in current
-            if seen[each.pool.name] < each.pool.resource_slice_count
+            item.node_name
+            for item in current
+            if seen[item.pool.name] < item.pool.resource_slice_count
         }
         self._held = {name for claim in claims for name in _held_by(claim)}
 
@@ -76,13 +78,15 @@ class Dra:
         if node.metadata.name in self._incomplete:
             raise NotUnderstoodError("a DRA pool that lacks some of its ResourceSlices")
         devices: dict[str, Device] = {}
-        for name, each in self._offered.get(node.metadata.name, {}).items():
-            device = _device(each)
-            resources = (resource for resource, way in served.items() if way in device.ways)
-            device = replace(device, ways=(*device.ways, *resources))
+        for name, listed in self._offered.get(node.metadata.name, {}).items():
+            device = _device(listed)
+            resources = (
+                resource for resource, mechanism in served.items() if mechanism in device.mechanisms
+            )
+            device = replace(device, mechanisms=(*device.mechanisms, *resources))
             # Two pools may list one device.
             if name in self._held:
-                devices[device.id or name] = device.with_tenant(Ask(DRA))
+                devices[device.id or name] = device.with_tenant(GpuRequest(DRA))
             else:
                 devices.setdefault(device.id or name, device)
         return _whole_or_divided(list(devices.values()))
@@ -99,11 +103,13 @@ class Dra:
 
     def resources_held_by_claim(self, pod: Pod) -> set[str]:
         """Return the pod's resources whose devices are counted already, as those of a claim."""
-        made = pod.status.extended_resource_claim_status
-        claim = made and self._claims.get(f"{pod.metadata.namespace}/{made.resource_claim_name}")
-        if not (made and claim and _held_by(claim)):
+        generated = pod.status.extended_resource_claim_status
+        claim = generated and self._claims.get(
+            f"{pod.metadata.namespace}/{generated.resource_claim_name}"
+        )
+        if not (generated and claim and _held_by(claim)):
             return set()
-        return {each.resource_name for each in made.request_mappings}
+        return {each.resource_name for each in generated.request_mappings}
 
     def gpus(self, node: str) -> int:
         """Return the number of physical GPUs behind the node's devices, or 0 if it is not known."""
@@ -112,24 +118,29 @@ class Dra:
         return 0 if "" in cards or node in self._incomplete else len(cards)
 
     def claims_of(self, pod: Pod) -> list[ResourceClaim]:
-        made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+        """Return a pod's ResourceClaims, or raise NotUnderstoodError if one is missing."""
+        generated = {
+            each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses
+        }
         names = [
-            each.resource_claim_name or made.get(each.name) for each in pod.spec.resource_claims
+            each.resource_claim_name or generated.get(each.name)
+            for each in pod.spec.resource_claims
         ]
         try:
             return [self._claims[f"{pod.metadata.namespace}/{name}"] for name in names]
         except KeyError:
             raise NotUnderstoodError(f"a ResourceClaim that is not there; {HOW_TO_ADD}") from None
 
-    def asks(self, claim: ResourceClaim) -> list[Ask]:
+    def gpu_requests(self, claim: ResourceClaim) -> list[GpuRequest]:
+        """Return the GPUs that a claim holds, or those that it requests if it is not allocated."""
         if claim.status.allocation is None:
             requests = (each.exactly or each for each in claim.spec.devices.requests)
-            return [ask for each in requests for ask in _asked(each)]
-        ways = Counter(_device(self._find(name)).ways[0] for name in _held_by(claim))
-        return [Ask(way, count) for way, count in ways.items()]
+            return [request for each in requests for request in _gpu_requests_of(each)]
+        mechanisms = Counter(_device(self._find(name)).mechanisms[0] for name in _held_by(claim))
+        return [GpuRequest(mechanism, count) for mechanism, count in mechanisms.items()]
 
     def node_of(self, claim: ResourceClaim) -> str:
-        """Empty until it holds a GPU."""
+        """Return the node of a claim's GPUs, or an empty string while it holds none."""
         return next((self._node_of.get(name, "") for name in _held_by(claim)), "")
 
     def _find(self, name: str) -> SliceDevice:
@@ -140,13 +151,13 @@ class Dra:
 
 def _card(device: SliceDevice) -> str:
     """Return a name for the physical GPU that a device is or lies on. Empty if it is not known."""
-    if _text(device, "type") == "gpu":
-        return _text(device, "uuid") or device.name
-    return _text(device, "parentUUID")
+    if _attribute(device, "type") == "gpu":
+        return _attribute(device, "uuid") or device.name
+    return _attribute(device, "parentUUID")
 
 
 def _whole_or_divided(devices: list[Device]) -> list[Device]:
-    """Return each GPU once. Some versions of the driver list one beside its MIG instances."""
+    """List each GPU either whole or as its MIG instances, since some driver versions list both."""
     divided = {each.parent for each in devices} - {""}
     held_whole = {each.id for each in devices if each.tenants} & divided
     if any(each.tenants and each.parent in held_whole for each in devices):
@@ -159,6 +170,7 @@ def _whole_or_divided(devices: list[Device]) -> list[Device]:
 
 
 def has_unread_selectors(claim: ResourceClaim) -> bool:
+    """Tell whether a claim for GPUs has CEL selectors beyond a plain choice of MIG profile."""
     requests = (each.exactly or each for each in claim.spec.devices.requests)
     return any(
         "&&" in text or "||" in text or not _PROFILE_SELECTOR.search(text)
@@ -172,25 +184,34 @@ def _served_resources(objects: Sequence[Object]) -> dict[str, str] | None:
     """Return the kind of DRA device behind each extended resource, or None if nothing shows it."""
     classes = [each for each in objects if isinstance(each, DeviceClass)]
     if classes:
-        ways = {
-            each.spec.extended_resource_name: _way(each.metadata.name, each.spec.selectors)
+        mechanisms = {
+            each.spec.extended_resource_name: _mechanism_of(each.metadata.name, each.spec.selectors)
             for each in classes
         }
-        return {resource: way for resource, way in ways.items() if resource and way}
-    made = (each.status.extended_resource_claim_status for each in objects if isinstance(each, Pod))
-    seen = {each.resource_name for claim in made if claim for each in claim.request_mappings}
+        return {
+            resource: mechanism
+            for resource, mechanism in mechanisms.items()
+            if resource and mechanism
+        }
+    generated = (
+        each.status.extended_resource_claim_status for each in objects if isinstance(each, Pod)
+    )
+    seen = {each.resource_name for claim in generated if claim for each in claim.request_mappings}
     profiles = {name: name.removeprefix("nvidia.com/mig-") for name in seen}
-    ways = {name: f"{_ANY_MIG} {profile}" for name, profile in profiles.items() if name != profile}
-    return ways | ({GPU: DRA} if GPU in seen else {}) or None
+    mechanisms = {
+        name: f"{_ANY_MIG} {profile}" for name, profile in profiles.items() if name != profile
+    }
+    return mechanisms | ({GPU: DRA} if GPU in seen else {}) or None
 
 
 def _serves_by_default(node: Node) -> bool:
+    """Tell whether DRA serves extended resources by default in a node's Kubernetes version."""
     info = node.status.node_info
     version = re.match(r"v(\d{1,3})\.(\d{1,3})", info.kubelet_version if info else "")
     return bool(version and (int(version[1]), int(version[2])) >= _SERVES_BY_DEFAULT)
 
 
-def _way(class_name: str, selectors: Sequence[DeviceSelector]) -> str:
+def _mechanism_of(class_name: str, selectors: Sequence[DeviceSelector]) -> str:
     """Return the kind of device that a class or a request selects. Empty if it is not NVIDIA's."""
     expression = " ".join(each.cel.expression for each in selectors)
     if profile := _PROFILE_SELECTOR.search(expression):
@@ -200,6 +221,7 @@ def _way(class_name: str, selectors: Sequence[DeviceSelector]) -> str:
 
 
 def _held_by(claim: ResourceClaim) -> list[str]:
+    """Return the NVIDIA devices that a claim holds, as POOL/DEVICE, except for admin access."""
     results = claim.status.allocation.devices.results if claim.status.allocation else []
     return [
         f"{each.pool}/{each.device}"
@@ -208,7 +230,8 @@ def _held_by(claim: ResourceClaim) -> list[str]:
     ]
 
 
-def _asked(request: ExactRequest) -> Iterator[Ask]:
+def _gpu_requests_of(request: ExactRequest) -> Iterator[GpuRequest]:
+    """Yield the GPU request that a claim's device request amounts to, if there is one."""
     name = request.device_class_name
     if request.admin_access or "compute-domain" in name:
         return
@@ -218,34 +241,38 @@ def _asked(request: ExactRequest) -> Iterator[Ask]:
         )
     if request.allocation_mode != "ExactCount" or request.count < 1:
         raise NotUnderstoodError("a claim for no fixed number of GPUs")
-    yield Ask(_way(name, request.selectors), request.count)
+    yield GpuRequest(_mechanism_of(name, request.selectors), request.count)
 
 
 def _device(offered: SliceDevice) -> Device:
+    """Convert a ResourceSlice's entry into a device, or raise NotUnderstoodError."""
     facts, kind, profile = (
         offered.basic or offered,
-        _text(offered, "type"),
-        _text(offered, "profile"),
+        _attribute(offered, "type"),
+        _attribute(offered, "profile"),
     )
     if facts.consumes_counters or facts.allow_multiple_allocations:
         raise NotUnderstoodError("DRA devices that overlap, or that several claims can hold")
     device = Device(
-        ways=(DRA,),
-        id=_text(offered, "uuid"),
-        product=_text(offered, "productName"),
+        mechanisms=(DRA,),
+        id=_attribute(offered, "uuid"),
+        product=_attribute(offered, "productName"),
         is_healthy=not any(each.effect in ("NoSchedule", "NoExecute") for each in facts.taints),
     )
     if kind == "gpu":
         return device
-    if kind != "mig" or not re.fullmatch(PROFILE, profile):
+    if kind != "mig" or not re.fullmatch(MIG_PROFILE, profile):
         raise NotUnderstoodError(f"a DRA device of the type {kind or 'none'}")
     if not (parent := _card(offered)):
         raise NotUnderstoodError("a MIG instance whose ResourceSlice does not name its GPU")
-    ways = (f"{_ANY_MIG} {profile}", _ANY_MIG)
-    return replace(device, ways=ways, parent=parent, size=instance_size(profile, device.product))
+    mechanisms = (f"{_ANY_MIG} {profile}", _ANY_MIG)
+    return replace(
+        device, mechanisms=mechanisms, parent=parent, size=instance_size(profile, device.product)
+    )
 
 
-def _text(device: SliceDevice, name: str) -> str:
+def _attribute(device: SliceDevice, name: str) -> str:
+    """Return a device's string attribute, named with or without the driver's prefix."""
     attributes = (device.basic or device).attributes
     found = attributes.get(name) or attributes.get(f"{DRIVER}/{name}")
     return found.string if found else ""

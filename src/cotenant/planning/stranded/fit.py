@@ -1,8 +1,6 @@
-"""Of each node's idle GPUs, how much one pod could not use, and why.
+"""Check which idle devices a pod could use, and name the first cause that rules out each other.
 
-Where a pod may go: its node selector, required node affinity and tolerations.
-
-Why each pod that waits for GPUs fits on no node.
+The same check explains why each pending GPU pod fits on no node.
 """
 
 import re
@@ -15,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.planning.stranded.cluster_state import Host
-from cotenant.planning.stranded.devices import Ask, Device, placed
+from cotenant.planning.stranded.devices import Device, GpuRequest, book_requests
 from cotenant.planning.stranded.objects import Node, PodSpec, Requirement, Taint, Term, Toleration
 from cotenant.planning.stranded.offers import PRODUCT_LABELS
 from cotenant.planning.stranded.pods import Tenant
@@ -29,78 +27,8 @@ _TYPE_LABELS = {
 }
 _ANY_NODE = (Term(),)
 
-
-class NodeRules(NamedTuple):
-    selector: tuple[Requirement, ...]
-    # One of them must hold.
-    terms: tuple[Term, ...]
-    tolerations: tuple[Toleration, ...]
-
-    @classmethod
-    def of(cls, spec: PodSpec) -> Self:
-        selector = (
-            Requirement(key, "In", (value,)) for key, value in sorted(spec.node_selector.items())
-        )
-        affinity = spec.affinity.node_affinity if spec.affinity else None
-        required = (
-            affinity.required_during_scheduling_ignored_during_execution if affinity else None
-        )
-        # An empty term matches no node.
-        terms = (
-            tuple(each for each in required.node_selector_terms if each != Term())
-            if required
-            else _ANY_NODE
-        )
-        return cls(tuple(selector), terms, spec.tolerations)
-
-    def allow_gpu_type(self, node: Node) -> bool:
-        return self._hold(node, _TYPE_LABELS.__contains__)
-
-    def allow(self, node: Node) -> bool:
-        barring = (each for each in node.spec.taints if each.effect != "PreferNoSchedule")
-        return self._hold(node, lambda _: True) and all(map(self._tolerate, barring))
-
-    def _hold(self, node: Node, counts: Callable[[str], bool]) -> bool:
-        labels, fields = node.metadata.labels, {"metadata.name": node.metadata.name}
-
-        def all_hold(requirements: tuple[Requirement, ...], values: Mapping[str, str]) -> bool:
-            return all(_holds(each, values) for each in requirements if counts(each.key))
-
-        return all_hold(self.selector, labels) and any(
-            all_hold(term.match_expressions, labels) and all_hold(term.match_fields, fields)
-            for term in self.terms
-        )
-
-    def _tolerate(self, taint: Taint) -> bool:
-        return any(
-            each.key in ("", taint.key)
-            and each.effect in ("", taint.effect)
-            and (each.operator == "Exists" or each.value == taint.value)
-            for each in self.tolerations
-        )
-
-
-def _holds(requirement: Requirement, values: Mapping[str, str]) -> bool:
-    value = values.get(requirement.key)
-    match requirement.operator, requirement.values:
-        case "In", listed:
-            return value in listed
-        case "NotIn", listed:
-            return value not in listed
-        case "Exists", _:
-            return value is not None
-        case "DoesNotExist", _:
-            return value is None
-        case "Gt" | "Lt" as operator, (bound,) if value and _is_whole(value) and _is_whole(bound):
-            return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
-    return False
-
-
-def _is_whole(text: str) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]{1,18}", text))
-
-
-# In the order in which they are tried. Those that the simulator has too are named as there.
+# The causes, in the order in which they are tested. Those that the placement simulator also has are
+# named as they are there.
 CAUSES = {
     "node_unavailable": "the node is cordoned or not ready",
     "not_offered": "no plugin offers it: unhealthy, or in no MIG instance",
@@ -128,55 +56,147 @@ CAUSES = {
     _SLIVERS,
     USABLE,
 ) = range(len(CAUSES) + 1)
-# A pod that gets as far as this cause may use the device, if only there is room.
-FIRST_LACK = _TENANT_LIMIT
+# From this cause on, a pod is eligible for the device and lacks only room.
+FIRST_SHORTAGE = _TENANT_LIMIT
 Codes = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+PENDING_COLUMNS = ("pod", "asks", "cause", "why", "scheduler_says")
+_NAMES = (*CAUSES, "fits")
+# The causes, from the furthest that a node can be from taking the pod to the nearest.
+_NEARNESS = (*_NAMES[:5], "gpus_taken", *_NAMES[5:-1], "not_understood", "fits")
+
+
+class NodeRules(NamedTuple):
+    """A pod's rules on where it may run: node selector, required affinity and tolerations."""
+
+    selector: tuple[Requirement, ...]
+    # The terms of the required node affinity, of which one must hold.
+    terms: tuple[Term, ...]
+    tolerations: tuple[Toleration, ...]
+
+    @classmethod
+    def of(cls, spec: PodSpec) -> Self:
+        selector = (
+            Requirement(key, "In", (value,)) for key, value in sorted(spec.node_selector.items())
+        )
+        affinity = spec.affinity.node_affinity if spec.affinity else None
+        required = (
+            affinity.required_during_scheduling_ignored_during_execution if affinity else None
+        )
+        # An empty term matches no node.
+        terms = (
+            tuple(each for each in required.node_selector_terms if each != Term())
+            if required
+            else _ANY_NODE
+        )
+        return cls(tuple(selector), terms, spec.tolerations)
+
+    def allow_gpu_type(self, node: Node) -> bool:
+        """Tell whether a node passes the rules on labels that describe its GPU model."""
+        return self._match(node, _TYPE_LABELS.__contains__)
+
+    def allow(self, node: Node) -> bool:
+        """Tell whether a node passes all the rules, and has no taint that the pod cannot bear."""
+        blocking = (each for each in node.spec.taints if each.effect != "PreferNoSchedule")
+        return self._match(node, lambda _: True) and all(map(self._tolerate, blocking))
+
+    def _match(self, node: Node, counts: Callable[[str], bool]) -> bool:
+        """Tell whether the selector and affinity hold, testing only the keys that `counts`."""
+        labels, fields = node.metadata.labels, {"metadata.name": node.metadata.name}
+
+        def all_hold(requirements: tuple[Requirement, ...], values: Mapping[str, str]) -> bool:
+            return all(_holds(each, values) for each in requirements if counts(each.key))
+
+        return all_hold(self.selector, labels) and any(
+            all_hold(term.match_expressions, labels) and all_hold(term.match_fields, fields)
+            for term in self.terms
+        )
+
+    def _tolerate(self, taint: Taint) -> bool:
+        return any(
+            each.key in ("", taint.key)
+            and each.effect in ("", taint.effect)
+            and (each.operator == "Exists" or each.value == taint.value)
+            for each in self.tolerations
+        )
+
+
+def _holds(requirement: Requirement, values: Mapping[str, str]) -> bool:
+    """Tell whether a node's labels or fields meet one requirement of a selector."""
+    value = values.get(requirement.key)
+    match requirement.operator, requirement.values:
+        case "In", listed:
+            return value in listed
+        case "NotIn", listed:
+            return value not in listed
+        case "Exists", _:
+            return value is not None
+        case "DoesNotExist", _:
+            return value is None
+        case "Gt" | "Lt" as operator, (bound,) if (
+            value and _is_integer(value) and _is_integer(bound)
+        ):
+            return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    return False
+
+
+def _is_integer(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,18}", text))
+
 
 class Shape(NamedTuple):
-    """All of a pod that decides where it fits."""
+    """Everything about a pod that decides where it fits. Pods of one shape are checked once."""
 
-    asks: tuple[Ask, ...]
+    gpu_requests: tuple[GpuRequest, ...]
     rules: NodeRules
     requests: tuple[tuple[str, int], ...]
 
     @classmethod
     def of(cls, tenant: Tenant) -> Self:
         requests = tuple(sorted(tenant.requests.items()))
-        return cls(tenant.asks, NodeRules.of(tenant.pod.spec), requests)
+        return cls(tenant.gpu_requests, NodeRules.of(tenant.pod.spec), requests)
 
 
-class Fit:
-    """Over all the devices that are on offer, in one row: node by node."""
+class FitChecker:
+    """Checks pod shapes against every device in the cluster that has capacity left.
+
+    Its arrays by device list those devices node by node.
+    """
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._hosts = hosts
-        offers = [tuple(host.on_offer) for host in hosts]
-        # Most nodes are like some other.
+        offers = [tuple(host.idle_devices) for host in hosts]
+        # Most nodes have the same free devices as some other, so each distinct set is checked once.
         kinds = {offer: number for number, offer in enumerate(dict.fromkeys(offers))}
         self._kinds, self._kind_of = list(kinds), [kinds[offer] for offer in offers]
         self.host_of = np.repeat(np.arange(len(hosts)), [len(offer) for offer in offers])
-        # Each node once for each of its models of GPU, with its place among the nodes.
+        # Each node appears once for each of its GPU models, with its index among the nodes.
         self.parts = [(index, part) for index, host in enumerate(hosts) for part in host.by_model()]
-        places = {
-            (index, part.model): at for at, (index, part) in reversed([*enumerate(self.parts)])
+        rows = {
+            (index, part.model): row for row, (index, part) in reversed([*enumerate(self.parts)])
         }
         self._part_of = np.array(
             [
-                places[i, hosts[i].model_of(each)]
+                rows[i, hosts[i].model_of(device)]
                 for i, offer in enumerate(offers)
-                for each in offer
+                for device in offer
             ],
             dtype=np.int64,
         )
-        self.left = np.array([each.left for offer in offers for each in offer], dtype=np.float64)
-        self._by_rules = lru_cache(maxsize=None)(self._judge_rules)
-        self._by_asks = lru_cache(maxsize=256)(self._judge_asks)
+        self.left = np.array(
+            [device.left for offer in offers for device in offer], dtype=np.float64
+        )
+        self._by_rules = lru_cache(maxsize=None)(self._check_rules)
+        self._by_gpu_requests = lru_cache(maxsize=256)(self._check_gpu_requests)
         self._free = lru_cache(maxsize=None)(self._free_of)
 
     def lost(self, pods: Floats) -> Floats:
-        """GPUs by part and cause, given how many pods each device is lost to for each cause."""
+        """Return the stranded GPUs for each entry of `parts` and each cause.
+
+        `pods` counts, for each device, the pods that each cause rules out, and then the usable
+        ones.
+        """
         lost = np.zeros((len(self.parts), USABLE))
         with np.errstate(invalid="ignore"):  # Without pods it is not known.
             shares = pods[:, :USABLE] / pods.sum(axis=1, keepdims=True)
@@ -190,12 +210,14 @@ class Fit:
                 lost[index, _UNAVAILABLE] = host.idle
         return lost
 
-    def of_devices(self, shape: Shape) -> Codes:
-        """For each device, the first cause that applies, or USABLE."""
-        return np.minimum(self.of_nodes(shape)[self.host_of], self._by_asks(shape.asks))
+    def causes_by_device(self, shape: Shape) -> Codes:
+        """Return, for each device, the first cause that keeps a pod from it, or USABLE."""
+        return np.minimum(
+            self.causes_by_node(shape)[self.host_of], self._by_gpu_requests(shape.gpu_requests)
+        )
 
-    def of_nodes(self, shape: Shape) -> Codes:
-        """As far as the node is concerned, whatever its GPUs."""
+    def causes_by_node(self, shape: Shape) -> Codes:
+        """Return, for each node, why a pod does not fit there, ignoring GPUs, or USABLE."""
         codes = self._by_rules(shape.rules)
         for name, amount in shape.requests:
             cause = {"cpu": _CPU_SHORT, "memory": _MEMORY_SHORT}.get(name, _OTHER_SHORT)
@@ -203,7 +225,8 @@ class Fit:
         return codes
 
     def _free_of(self, name: str) -> Floats:
-        # A node that names no number of pods, as one written by hand, has no limit on them.
+        """Return each node's free amount of a resource, in thousandths."""
+        # A node that gives no number of pods, such as one written by hand, has no limit on them.
         return np.array(
             [
                 host.free[name]
@@ -214,15 +237,16 @@ class Fit:
             dtype=np.float64,
         )
 
-    def _judge_rules(self, rules: NodeRules) -> Codes:
+    def _check_rules(self, rules: NodeRules) -> Codes:
         return np.array([_against_rules(host, rules) for host in self._hosts], dtype=np.int64)
 
-    def _judge_asks(self, asks: tuple[Ask, ...]) -> Codes:
-        judged = [against_devices(devices, asks) for devices in self._kinds]
-        return np.array([code for kind in self._kind_of for code in judged[kind]], dtype=np.int64)
+    def _check_gpu_requests(self, gpu_requests: tuple[GpuRequest, ...]) -> Codes:
+        causes = [_against_devices(devices, gpu_requests) for devices in self._kinds]
+        return np.array([code for kind in self._kind_of for code in causes[kind]], dtype=np.int64)
 
 
 def _against_rules(host: Host, rules: NodeRules) -> int:
+    """Return the cause if a node's state, labels or taints keep a pod away, or USABLE."""
     if not host.takes_pods:
         return _UNAVAILABLE
     if rules.allow(host.node):
@@ -230,74 +254,83 @@ def _against_rules(host: Host, rules: NodeRules) -> int:
     return _NODE_RULES if rules.allow_gpu_type(host.node) else _GPU_TYPE
 
 
-def against_devices(devices: Sequence[Device], asks: Sequence[Ask]) -> list[int]:
-    """Of one node's devices."""
-    codes = [max(_against_device(each, ask) for ask in asks) for each in devices]
+def _against_devices(devices: Sequence[Device], gpu_requests: Sequence[GpuRequest]) -> list[int]:
+    """Return, for each device of one node, why a pod's requests cannot use it, or USABLE."""
+    codes = [max(_against_device(each, request) for request in gpu_requests) for each in devices]
     usable = codes.count(USABLE)
     if not usable:
         return codes
-    fits = usable >= asks[0].devices if len(asks) == 1 else placed(devices, asks) is not None
+    fits = (
+        usable >= gpu_requests[0].devices
+        if len(gpu_requests) == 1
+        else book_requests(devices, gpu_requests) is not None
+    )
     return codes if fits else [min(code, _TOO_FEW_GPUS) for code in codes]
 
 
-def _against_device(device: Device, ask: Ask) -> int:
-    if not device.serves(ask):
+def _against_device(device: Device, request: GpuRequest) -> int:
+    if not device.serves(request):
         return _OTHER_MODE
-    if not ask.choice.allows(device):
-        return _NODE_RULES if ask.choice.allows_product(device.product) else _GPU_TYPE
+    if not request.gpu_filter.allows(device):
+        return _NODE_RULES if request.gpu_filter.allows_product(device.product) else _GPU_TYPE
     if device.tenants >= device.most_tenants:
         return _TENANT_LIMIT
-    return USABLE if device.has_room(ask) else _SLIVERS
+    return USABLE if device.has_room(request) else _SLIVERS
 
 
-PENDING_COLUMNS = ("pod", "asks", "cause", "why", "scheduler_says")
-_NAMES = (*CAUSES, "fits")
-# From the furthest that a node can be from taking the pod, to the nearest.
-_NEARNESS = (*_NAMES[:5], "gpus_taken", *_NAMES[5:-1], "not_understood", "fits")
+def pending_rows(
+    tenants: Sequence[Tenant], hosts: Sequence[Host], fit: FitChecker
+) -> Iterator[Row]:
+    """Yield a row for each pending GPU pod that says why it does not fit.
 
-
-def pending_rows(tenants: Sequence[Tenant], hosts: Sequence[Host], fit: Fit) -> Iterator[Row]:
-    """Each is judged as if it were the only one."""
-    ways = [{way for device in host.devices for way in device.ways} for host in hosts]
+    Each pod is checked as if it were the only pending one.
+    """
+    mechanisms = [
+        {mechanism for device in host.devices for mechanism in device.mechanisms} for host in hosts
+    ]
 
     @cache
     def explain(shape: Shape, claimed_node: str) -> tuple[str, str]:
-        causes = _by_node(shape, hosts, ways, fit)
+        causes = _causes_by_node(shape, hosts, mechanisms, fit)
         if claimed_node:
-            # Its claim holds the GPUs already, so only that node counts, and not its GPUs.
-            names = (_NAMES[code] for code in fit.of_nodes(shape))
+            # The pod's claim holds its GPUs already, so only that node's other resources count.
+            names = (_NAMES[code] for code in fit.causes_by_node(shape))
             pairs = zip(hosts, names, strict=True)
             causes = {host.name: name for host, name in pairs if host.name == claimed_node}
-        return _in_words(causes)
+        return _summarise_causes(causes)
 
     for tenant in tenants:
-        if tenant.node or tenant.is_terminating or not (tenant.asks or tenant.trouble):
+        if tenant.node or tenant.is_terminating or not (tenant.gpu_requests or tenant.problem):
             continue
-        if tenant.trouble:
-            cause, why = "not_understood", tenant.trouble
+        if tenant.problem:
+            cause, why = "not_understood", tenant.problem
         elif gates := tenant.pod.spec.scheduling_gates:
             cause, why = "gated", f"held back by {', '.join(each.name for each in gates)}"
         else:
             cause, why = explain(Shape.of(tenant), tenant.claimed_node)
-        said = next((each.message for each in tenant.pod.status.conditions), "")
-        asks = ", ".join(map(str, tenant.asks))
-        values = (tenant.name, asks or None, cause, why, said or None)
+        scheduler_message = next((each.message for each in tenant.pod.status.conditions), "")
+        gpu_requests = ", ".join(map(str, tenant.gpu_requests))
+        values = (tenant.name, gpu_requests or None, cause, why, scheduler_message or None)
         yield dict(zip(PENDING_COLUMNS, values, strict=True))
 
 
-def _by_node(
-    shape: Shape, hosts: Sequence[Host], ways: Sequence[set[str]], fit: Fit
+def _causes_by_node(
+    shape: Shape, hosts: Sequence[Host], mechanisms: Sequence[set[str]], fit: FitChecker
 ) -> dict[str, str]:
+    """Return, for each node by name, the cause that keeps a pod from it, or `fits`."""
     nearest = np.full(len(hosts), -1)
-    np.maximum.at(nearest, fit.host_of, fit.of_devices(shape))
-    other_mode, asked = _NAMES.index("other_mode"), {ask.way for ask in shape.asks}
+    np.maximum.at(nearest, fit.host_of, fit.causes_by_device(shape))
+    other_mode, asked = (
+        _NAMES.index("other_mode"),
+        {request.mechanism for request in shape.gpu_requests},
+    )
     causes = {}
     for host, offered, by_node, by_device in zip(
-        hosts, ways, fit.of_nodes(shape).tolist(), nearest.tolist(), strict=True
+        hosts, mechanisms, fit.causes_by_node(shape).tolist(), nearest.tolist(), strict=True
     ):
         if by_node < other_mode:
             causes[host.name] = _NAMES[by_node]
-        elif host.is_in_doubt or (by_device != USABLE and host.unknown):
+        elif host.is_usage_unknown or (by_device != USABLE and host.unknown):
             causes[host.name] = "not_understood"
         elif not asked <= offered:
             causes[host.name] = "other_mode" if offered else "not_offered"
@@ -306,7 +339,8 @@ def _by_node(
     return causes
 
 
-def _in_words(causes: dict[str, str]) -> tuple[str, str]:
+def _summarise_causes(causes: dict[str, str]) -> tuple[str, str]:
+    """Return the cause on the node that came closest to fitting, and a summary of all nodes."""
     if not causes:
         return "not_offered", "no node has GPUs"
     counts = Counter(causes.values())

@@ -1,22 +1,19 @@
-"""The fields of Kubernetes objects that are read. Decoding drops all others, secrets among them.
+"""The fields of Kubernetes objects that the analysis reads.
 
-Kubernetes quantities, and what a pod takes of a node as the scheduler counts it.
+Decoding into these types drops all other fields, and with them any secrets. The classes are named
+after the parts of the Kubernetes API that they mirror.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, field
 
-Quantities = dict[str, str | int | float]
+from cotenant.config.quantities import Quantities
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 GPU_GROUP_LABEL = "runai-gpu-group"
-# Stands for a value that is not in the pod, or is no list of GPUs.
+# This replaces a value that is not written in the pod, or that is not a list of GPUs.
 SOME_DEVICES = "unknown"
 _DEVICE = r"(\d{1,2}(:\d{1,2})?|(GPU|MIG)-[0-9a-fA-F-]{1,36})"
 _DEVICE_LIST = re.compile(rf"|all|none|void|{_DEVICE}(,{_DEVICE})*")
@@ -30,11 +27,11 @@ _ANNOTATIONS = re.compile(
 
 
 class _Part(Struct, rename="camel", omit_defaults=True, kw_only=True, gc=False):
-    pass
+    """The base of the mutable structs, whose fields are camelCase in JSON."""
 
 
 class _Fixed(Struct, rename="camel", omit_defaults=True, frozen=True, gc=False):
-    pass
+    """The base of the immutable structs, which can be hashed."""
 
 
 class Owner(_Part):
@@ -42,6 +39,8 @@ class Owner(_Part):
 
 
 class Metadata(_Part):
+    """An object's metadata, with only the annotations that concern GPUs."""
+
     name: str
     namespace: str = ""
     labels: dict[str, str] = field(default_factory=dict)
@@ -85,6 +84,8 @@ class NodeInfo(_Part):
 
 
 class NodeStatus(_Part):
+    """A node's status, with only its Ready condition."""
+
     node_info: NodeInfo | None = None
     allocatable: Quantities = field(default_factory=dict)
     capacity: Quantities = field(default_factory=dict)
@@ -116,6 +117,8 @@ class Resources(_Part):
 
 
 class Container(_Part):
+    """A container, with no environment variable but NVIDIA_VISIBLE_DEVICES."""
+
     name: str = ""
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
@@ -130,6 +133,7 @@ class Container(_Part):
 
 
 def _device_list(variable: Variable) -> str:
+    """Return the value of NVIDIA_VISIBLE_DEVICES if it lists GPUs, and else SOME_DEVICES."""
     text = "" if variable.value is None else str(variable.value).replace(" ", "")
     text = text.replace("runtime.nvidia.com/gpu=", "")  # The same devices, under their CDI names.
     return text if _DEVICE_LIST.fullmatch(text) and not variable.value_from else SOME_DEVICES
@@ -200,6 +204,8 @@ class ExtendedResourceClaim(_Part):
 
 
 class PodStatus(_Part):
+    """A pod's status, with only the condition that says why it is not scheduled."""
+
     phase: str = ""
     conditions: list[Condition] = field(default_factory=list)
     resource_claim_statuses: list[PodClaim] = field(default_factory=list)
@@ -212,6 +218,8 @@ class PodStatus(_Part):
 
 
 class Pod(_Part, tag_field="kind", tag="Pod"):
+    """A pod, with only the labels that name its KAI GPU groups."""
+
     metadata: Metadata
     spec: PodSpec
     status: PodStatus = field(default_factory=PodStatus)
@@ -246,7 +254,7 @@ class DeviceFacts(_Part):
 
 class SliceDevice(DeviceFacts, kw_only=True):
     name: str
-    # Where v1beta1 has the rest.
+    # In v1beta1 the inherited fields are nested in here.
     basic: DeviceFacts | None = None
 
 
@@ -285,7 +293,7 @@ class ExactRequest(_Part):
 
 
 class DeviceRequest(ExactRequest):
-    # v1beta1 has its fields in the request itself.
+    # In v1beta1 these fields are in the request itself.
     exactly: ExactRequest | None = None
 
 
@@ -343,80 +351,3 @@ Object = Node | Pod | ResourceSlice | ResourceClaim | DeviceClass
 KINDS: dict[str, type[Object]] = {
     each.__name__: each for each in (Node, Pod, ResourceSlice, ResourceClaim, DeviceClass)
 }
-
-
-# In thousandths, which is as fine as the scheduler counts.
-Amounts = Counter[str]
-ONE = 1000
-MIB = 2**20 * ONE
-
-_QUANTITY = re.compile(
-    r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([KMGTPE]i|[numkMGTPE]|[eE][-+]?\d\d?)?"
-)
-_FACTORS = {
-    "": Decimal(1),
-    **{name: Decimal(1000) ** -power for power, name in enumerate("mun", 1)},
-    **{name: Decimal(1000) ** power for power, name in enumerate("kMGTPE", 1)},
-    **{f"{name}i": Decimal(1024) ** power for power, name in enumerate("KMGTPE", 1)},
-}
-
-
-class QuantityError(ValueError):
-    pass
-
-
-@lru_cache(maxsize=2**16)
-def thousandths(quantity: str | int | float) -> int:
-    """Rounded up, as Kubernetes does."""
-    if not (found := _QUANTITY.fullmatch(str(quantity).strip())):
-        raise QuantityError(f"{quantity!r:.40} is no quantity, such as 2, 500m or 16Gi")
-    suffix = found[2] or ""
-    factor = _FACTORS.get(suffix) or Decimal(f"1{suffix}")
-    return int((Decimal(found[1]) * factor * ONE).to_integral_value("ROUND_CEILING"))
-
-
-def amounts(quantities: Quantities) -> Amounts:
-    """Less those that are 0."""
-    found = Amounts()
-    for name, quantity in quantities.items():
-        try:
-            found[name] = thousandths(quantity)
-        except QuantityError as error:
-            raise QuantityError(f"{name}: {error}") from None
-    return +found
-
-
-def container_requests(container: Container) -> Amounts:
-    """A limit stands for a request that is left out."""
-    return amounts(container.resources.limits | container.resources.requests)
-
-
-def lasting_containers(spec: PodSpec) -> list[Container]:
-    return [*filter(is_sidecar, spec.init_containers), *spec.containers]
-
-
-def is_sidecar(container: Container) -> bool:
-    return container.restart_policy == "Always"
-
-
-def pod_requests(spec: PodSpec) -> Amounts:
-    """The most that runs at one time: an init container runs beside the sidecars before it."""
-    total = _sum(map(container_requests, lasting_containers(spec)))
-    sidecars = Amounts()
-    for container in spec.init_containers:
-        if is_sidecar(container):
-            sidecars += container_requests(container)
-        else:
-            total |= sidecars + container_requests(container)
-    if spec.resources:
-        own = amounts(spec.resources.limits).items()
-        by_limit = {name: amount for name, amount in own if name not in total}
-        total = Amounts({**total, **by_limit, **amounts(spec.resources.requests)})
-    return _sum([total, amounts(spec.overhead), {"pods": ONE}])
-
-
-def _sum(parts: Iterable[Mapping[str, int]]) -> Amounts:
-    total = Amounts()
-    for part in parts:
-        total.update(part)
-    return total

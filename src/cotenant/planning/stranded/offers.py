@@ -1,6 +1,7 @@
-"""The GPUs that a node has, and the form in which it offers them.
+"""Work out how many GPUs a node has, and as which devices it offers them to pods.
 
-The NVIDIA GPUs of the clouds' machine types. Types with a part of one GPU are not listed.
+Where labels do not give the count, it comes from a table of the clouds' machine types. Types that
+have only a part of one GPU are not in that table.
 """
 
 import re
@@ -9,31 +10,33 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from cotenant.planning.stranded import devices as mig
+from cotenant.config.quantities import ONE, amounts
 from cotenant.planning.stranded.devices import (
     DRA,
     GPU,
     GPUSHARE,
     KAI,
+    MIG_PROFILE,
     Device,
     Notes,
     NotUnderstoodError,
+    gpus_for_instances,
+    instance_size,
     is_gpu_resource,
     model_name,
     whole_gpus,
 )
 from cotenant.planning.stranded.dra import IMPLICIT_RESOURCES, Dra
-from cotenant.planning.stranded.objects import ONE, Node, amounts
-from cotenant.planning.stranded.vgpu import HAMI_STACK, STACKS, Stack, registered, registered_gpus
+from cotenant.planning.stranded.objects import Node
+from cotenant.planning.stranded.vgpu import (
+    HAMI_SCHEDULER,
+    VGPU_SCHEDULERS,
+    VgpuScheduler,
+    registered_devices,
+    registered_gpus,
+)
 
-_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
-
-
-class Machine(NamedTuple):
-    gpus: int = 0
-    # As the cloud's own label would name it.
-    model: str = ""
-
+_INSTANCE_TYPE_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 
 _AWS_SMALL = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "16xlarge": 1}
 _AWS_G5 = _AWS_SMALL | {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
@@ -73,24 +76,8 @@ _FAMILIES: dict[str, tuple[str, Mapping[str, int]]] = {
     r"standard_nd(\d+)isr_h200_v5": ("H200", {"96": 8}),
 }
 
-
-def machine_of(labels: Mapping[str, str]) -> Machine:
-    """Return the GPUs of a node's instance type. Their number is 0 if the type is not listed."""
-    return _machine(next((labels[key] for key in _LABELS if key in labels), ""))
-
-
-@lru_cache(maxsize=256)
-def _machine(instance_type: str) -> Machine:
-    # SageMaker's types are EC2's with a prefix.
-    name = instance_type.lower().removeprefix("ml.")
-    for pattern, (model, sizes) in _FAMILIES.items():
-        if (found := re.fullmatch(pattern, name)) and found[1] in sizes:
-            return Machine(sizes[found[1]], model)
-    return Machine()
-
-
 GPUSHARE_MEMORY, GPUSHARE_COUNT = "aliyun.com/gpu-mem", "aliyun.com/gpu-count"
-PLUGIN_RESOURCE = re.compile(rf"nvidia\.com/(?:gpu|mig-({mig.PROFILE}))(\.shared)?")
+PLUGIN_RESOURCE = re.compile(rf"nvidia\.com/(?:gpu|mig-({MIG_PROFILE}))(\.shared)?")
 PRODUCT_LABELS = (
     f"{GPU}.product",
     "cloud.google.com/gke-accelerator",
@@ -110,7 +97,7 @@ _CLOUD_COUNTS = {
 _GKE_COUNT = "cloud.google.com/gke-accelerator-count"
 _GKE_REPLICAS = "cloud.google.com/gke-max-shared-clients-per-gpu"
 _GKE_PROFILE = "cloud.google.com/gke-gpu-partition-size"
-_PRODUCT = re.compile(rf"(.*?)(?:-MIG-({mig.PROFILE}|INVALID))?(-SHARED)?", re.DOTALL)
+_PRODUCT = re.compile(rf"(.*?)(?:-MIG-({MIG_PROFILE}|INVALID))?(-SHARED)?", re.DOTALL)
 _MOST_DEVICES = 4096
 _MOST_GPUS = 16
 _STRATEGY_LABELS = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
@@ -123,24 +110,56 @@ _SIGNS_OF_SHARING = {
     "kubernetes.azure.com/gpu-instance-profile": "",
 }
 _HAMI_HANDSHAKES = ("hami.io/node-handshake", "4pd.io/node-handshake")
-_OTHERS = {GPUSHARE_MEMORY, GPUSHARE_COUNT, *(name for each in STACKS for name in each.resources)}
+_OTHER_KNOWN_RESOURCES = {
+    GPUSHARE_MEMORY,
+    GPUSHARE_COUNT,
+    *(name for each in VGPU_SCHEDULERS for name in each.resources),
+}
+
+
+class Machine(NamedTuple):
+    """The NVIDIA GPUs of a cloud machine type."""
+
+    gpus: int = 0
+    # The GPU model, as the cloud's own label would name it.
+    model: str = ""
+
+
+def _machine_of(labels: Mapping[str, str]) -> Machine:
+    """Return the GPUs of a node's instance type. Their number is 0 if the type is not listed."""
+    return _machine(next((labels[key] for key in _INSTANCE_TYPE_LABELS if key in labels), ""))
+
+
+@lru_cache(maxsize=256)
+def _machine(instance_type: str) -> Machine:
+    # SageMaker's types are EC2's with a prefix.
+    name = instance_type.lower().removeprefix("ml.")
+    for pattern, (model, sizes) in _FAMILIES.items():
+        if (found := re.fullmatch(pattern, name)) and found[1] in sizes:
+            return Machine(sizes[found[1]], model)
+    return Machine()
 
 
 class Offer(NamedTuple):
+    """A node's number of physical GPUs, the devices that it offers, and its sharing mode."""
+
     gpus: int
     devices: list[Device]
     mode: str
 
 
 def is_understood(resource: str) -> bool:
-    is_named = resource in _OTHERS or resource in IMPLICIT_RESOURCES
+    """Tell whether the analysis knows what a GPU resource of this name means."""
+    is_named = resource in _OTHER_KNOWN_RESOURCES or resource in IMPLICIT_RESOURCES
     return is_named or bool(PLUGIN_RESOURCE.fullmatch(resource))
 
 
 class NodeReader:
+    """Reads a node's GPUs from its resources, labels and annotations."""
+
     def __init__(self, node: Node, notes: Notes, has_sharing_pods: bool = False) -> None:
         self._node, self._notes, self._labels = node, notes, node.metadata.labels
-        self._machine = machine_of(self._labels)
+        self._machine = _machine_of(self._labels)
         self._allocatable = _counts(amounts(node.status.allocatable))
         # The kubelet leaves an unhealthy device in the capacity.
         self._capacity = _counts(amounts(node.status.capacity) | amounts(node.status.allocatable))
@@ -151,7 +170,7 @@ class NodeReader:
         found = _PRODUCT.fullmatch(named)
         assert found
         self.product: str = found[1]
-        # Under MIG's single strategy, which makes the labels speak of instances.
+        # The profile is set under MIG's single strategy, where the labels describe instances.
         self._profile = found[2] or self._labels.get(_GKE_PROFILE, "")
         self._may_be_shared = (
             has_sharing_pods
@@ -163,42 +182,49 @@ class NodeReader:
     @property
     def labelled_gpus(self) -> int:
         """The number of physical GPUs, or 0 if the labels do not say."""
-        return self._gpus_by_cloud() or (0 if self._profile else self._label(f"{GPU}.count"))
+        return self._gpus_by_cloud() or (0 if self._profile else self._number_label(f"{GPU}.count"))
 
     def known_gpus(self, dra: Dra) -> int:
         """Return the number of physical GPUs by every list of them, or 0 if there is none."""
-        listed = (registered_gpus(self._node, stack) for stack in STACKS)
+        listed = (registered_gpus(self._node, scheduler) for scheduler in VGPU_SCHEDULERS)
         return max(self.labelled_gpus, dra.gpus(self._node.metadata.name), *listed)
 
     def _gpus_by_cloud(self) -> int:
+        """Return the number of GPUs by the cloud's labels or the machine type, or 0."""
         # GKE counts TPUs with the same label.
-        if self._label(_GKE_COUNT) and "cloud.google.com/gke-accelerator" in self._labels:
-            return self._label(_GKE_COUNT)
+        if self._number_label(_GKE_COUNT) and "cloud.google.com/gke-accelerator" in self._labels:
+            return self._number_label(_GKE_COUNT)
         labelled = max(
-            self._label(count) if self._labels.get(maker, "nvidia").lower() == "nvidia" else 0
+            self._number_label(count)
+            if self._labels.get(maker, "nvidia").lower() == "nvidia"
+            else 0
             for count, maker in _CLOUD_COUNTS.items()
         )
         return labelled or self._machine.gpus
 
     @property
     def foreign_resources(self) -> list[str]:
+        """The node's accelerator resources that the analysis does not understand."""
         return [name for name in self._allocatable if not is_understood(name)]
 
     def offer(self, dra: Dra) -> Offer:
-        """Raises NotUnderstoodError."""
+        """Return what the node offers, or raise NotUnderstoodError if that is ambiguous."""
         name = self._node.metadata.name
-        vgpus = {stack: self._vgpus(stack) for stack in STACKS}
+        vgpus = {scheduler: self._vgpus(scheduler) for scheduler in VGPU_SCHEDULERS}
         offers = [
-            *(Offer(len(devices), devices, stack.way) for stack, devices in vgpus.items()),
+            *(
+                Offer(len(devices), devices, scheduler.mechanism)
+                for scheduler, devices in vgpus.items()
+            ),
             Offer(dra.gpus(name), dra.devices(self._node), DRA),
             self._gpushare(),
-            *([] if vgpus[HAMI_STACK] else [self._of_plugin()]),
+            *([] if vgpus[HAMI_SCHEDULER] else [self._plugin_offer()]),
         ]
-        offers = [each for each in offers if each.devices]
+        offers = [found for found in offers if found.devices]
         # A plugin that has stopped leaves its annotation, and for a while its capacity.
-        running = [each for each in offers if any(device.is_healthy for device in each.devices)]
+        running = [found for found in offers if any(device.is_healthy for device in found.devices)]
         if len(running) > 1:
-            modes = " and ".join(each.mode for each in running)
+            modes = " and ".join(found.mode for found in running)
             raise NotUnderstoodError(f"GPUs offered in two ways at once, {modes}")
         if not offers:
             return Offer(self.labelled_gpus, [], "none")
@@ -206,42 +232,56 @@ class NodeReader:
         self.product = self.product or model_name(offer.devices[0].product)
         return offer._replace(gpus=max(offer.gpus, self.labelled_gpus))
 
-    def _vgpus(self, stack: Stack) -> list[Device]:
-        advertised = self._allocatable.get(stack.number, 0)
-        if stack.register not in self._node.metadata.annotations:
-            if any(name in self._allocatable for name in stack.resources if name != GPU):
-                raise NotUnderstoodError(f"{stack.way} without its annotation {stack.register}")
+    def _vgpus(self, scheduler: VgpuScheduler) -> list[Device]:
+        """Return the GPUs that HAMi or Volcano offers, ignoring an annotation that is stale."""
+        advertised = self._allocatable.get(scheduler.number, 0)
+        if scheduler.register not in self._node.metadata.annotations:
+            if any(name in self._allocatable for name in scheduler.resources if name != GPU):
+                raise NotUnderstoodError(
+                    f"{scheduler.mechanism} without its annotation {scheduler.register}"
+                )
             return []
         if not advertised:
             return []
-        devices = registered(self._node, stack)
+        devices = registered_devices(self._node, scheduler)
         splits = sum(each.most_tenants for each in devices)
-        by_plugin = len(devices) * max(self._label(f"{GPU}.replicas"), 1)
-        is_left_behind = stack is HAMI_STACK and advertised == by_plugin != splits
-        return [] if is_left_behind else devices
+        by_plugin = len(devices) * max(self._number_label(f"{GPU}.replicas"), 1)
+        is_stale = scheduler is HAMI_SCHEDULER and advertised == by_plugin != splits
+        return [] if is_stale else devices
 
     def _gpushare(self) -> Offer:
+        """Return what Alibaba's gpushare plugin offers, with its memory split evenly over GPUs."""
         if not (memory := self._allocatable.get(GPUSHARE_MEMORY)):
             return Offer(0, [], GPUSHARE)
         gpus = self._capacity.get(GPUSHARE_COUNT) or self.labelled_gpus
         if not 0 < gpus <= min(memory, _MOST_DEVICES):
             raise NotUnderstoodError(f"{GPUSHARE_MEMORY} without a number of GPUs")
-        each = self._capacity[GPUSHARE_MEMORY] // gpus
+        memory_per_gpu = self._capacity[GPUSHARE_MEMORY] // gpus
         devices = [
-            Device((GPUSHARE,), id=str(index), memory=each, is_healthy=index < memory // each)
+            Device(
+                (GPUSHARE,),
+                id=str(index),
+                memory=memory_per_gpu,
+                is_healthy=index < memory // memory_per_gpu,
+            )
             for index in range(gpus)
         ]
         return Offer(gpus, devices, GPUSHARE)
 
-    def _of_plugin(self) -> Offer:
-        """NVIDIA's. The scheduler only counts its devices, so it matters not which a pod has."""
+    def _plugin_offer(self) -> Offer:
+        """Return what NVIDIA's device plugin offers.
+
+        The scheduler only counts these devices, so it does not matter which one a pod has.
+        """
         counts = {key: n for key, n in self._capacity.items() if PLUGIN_RESOURCE.fullmatch(key)}
         if sum(counts.values()) > _MOST_DEVICES:
             raise NotUnderstoodError(f"more than {_MOST_DEVICES} devices on one node")
-        offer = self._counted(counts)
+        offer = self._offer_from_counts(counts)
         if len(counts) > 1 and not 0 < offer.gpus <= self.labelled_gpus:
             # What the plugin offered under its last configuration lingers in the capacity.
-            offer = self._counted({key: n for key, n in counts.items() if key in self._allocatable})
+            offer = self._offer_from_counts(
+                {key: n for key, n in counts.items() if key in self._allocatable}
+            )
         if offer.gpus > self.labelled_gpus > 0:
             raise NotUnderstoodError("more GPUs offered than the node's labels count")
         if offer.devices and not self.labelled_gpus:
@@ -249,7 +289,7 @@ class NodeReader:
         return offer
 
     def _check_unlabelled(self, offer: Offer) -> None:
-        """Take a node at its word, unless what it offers may be replicas of fewer GPUs."""
+        """Trust the offer of a node without a GPU count, unless it may be replicas of fewer GPUs."""
         has_replicas = any(
             key.endswith(".replicas") or key == _GKE_REPLICAS for key in self._labels
         )
@@ -265,7 +305,8 @@ class NodeReader:
             else f"the node has just the GPUs that it offers, as it lacks the label {GPU}.count"
         )
 
-    def _counted(self, counts: Mapping[str, int]) -> Offer:
+    def _offer_from_counts(self, counts: Mapping[str, int]) -> Offer:
+        """Build the offer from the number of devices under each of the plugin's resources."""
         devices, whole, modes = [], 0.0, set()
         instances: dict[str, float] = {}
         for name, count in counts.items():
@@ -276,28 +317,30 @@ class NodeReader:
                 whole += count / replicas
             modes.add(self._mode(profile, replicas))
             device = Device(
-                (name,), (mig.instance_size(profile, self.product) if profile else 1) / replicas
+                (name,), (instance_size(profile, self.product) if profile else 1) / replicas
             )
             if name == GPU and not profile and replicas == 1:
-                device = Device((GPU, KAI), memory=self._label(f"{GPU}.memory") or None)
+                device = Device((GPU, KAI), memory=self._number_label(f"{GPU}.memory") or None)
             healthy = self._allocatable.get(name, 0)
             devices += [device] * healthy + [replace(device, is_healthy=False)] * (count - healthy)
-        gpus = whole_gpus(whole) + mig.gpus_under(instances, self.product)
+        gpus = whole_gpus(whole) + gpus_for_instances(instances, self.product)
         return Offer(gpus, devices, " + ".join(sorted(modes)))
 
     def _profile_of(self, resource: str) -> str:
+        """Return the MIG profile behind a resource, or an empty string for whole GPUs."""
         found = PLUGIN_RESOURCE.fullmatch(resource)
         profile = (found and found[1]) or self._profile
-        if profile and not re.fullmatch(mig.PROFILE, profile):
+        if profile and not re.fullmatch(MIG_PROFILE, profile):
             raise NotUnderstoodError(f"the MIG profile {profile}")
         return profile
 
     def _replicas(self, resource: str) -> int:
+        """Return how many replicas of each GPU or MIG instance a resource counts."""
         base = resource.removesuffix(".shared")
         if resource == base and f"{base}.shared" in self._allocatable:
             return 1
         # Feature discovery knows nothing of the sharing that GKE's own plugin does.
-        labelled = max(self._label(f"{base}.replicas"), self._label(_GKE_REPLICAS))
+        labelled = max(self._number_label(f"{base}.replicas"), self._number_label(_GKE_REPLICAS))
         if labelled < 2:
             labelled = self._replicas_by_count(resource) or labelled
         if not labelled and resource != base:
@@ -324,7 +367,8 @@ class NodeReader:
         sharing = "MPS" if "mps" in map(self._labels.get, _STRATEGY_LABELS) else "time-slicing"
         return "MIG" if profile else sharing if replicas > 1 else "whole"
 
-    def _label(self, key: str) -> int:
+    def _number_label(self, key: str) -> int:
+        """Return a label's value as a whole number, or 0 if it is missing or not a number."""
         text = self._labels.get(key, "")
         return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else 0
 
@@ -333,4 +377,5 @@ class NodeReader:
 
 
 def _counts(found: Mapping[str, int]) -> dict[str, int]:
+    """Return the GPU resources among some amounts, in whole units instead of thousandths."""
     return {name: n // ONE for name, n in found.items() if is_gpu_resource(name) and n >= ONE}

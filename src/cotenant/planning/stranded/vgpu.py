@@ -1,23 +1,35 @@
-"""HAMi's and Volcano's annotations: the GPUs that a node registers, and those that a pod got."""
+"""Read HAMi's and Volcano's annotations: the GPUs that a node registers, and those a pod got."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cotenant.planning.stranded.devices import GPU, HAMI, VOLCANO, Ask, Device, NotUnderstoodError
-from cotenant.planning.stranded.objects import Node, Pod, is_sidecar
+from cotenant.config.quantities import is_sidecar
+from cotenant.planning.stranded.devices import (
+    GPU,
+    HAMI,
+    VOLCANO,
+    Device,
+    GpuRequest,
+    NotUnderstoodError,
+)
+from cotenant.planning.stranded.objects import Node, Pod
 
 
-class Stack(NamedTuple):
-    way: str
+class VgpuScheduler(NamedTuple):
+    """The names of the annotations and resources that HAMi or Volcano uses."""
+
+    mechanism: str
+    # The annotations that list a node's GPUs, and the shares that a pod was given.
     register: str
     record: str
+    # The resources for the number of GPUs, and for the memory and cores of each.
     number: str
     memory: str
     memory_pct: str
     cores: str
-    # Of a GPU in the register's older form, which is text.
+    # The fields of one GPU in the older, comma-separated form of the node's annotation.
     fields: tuple[str, ...]
 
     @property
@@ -25,7 +37,7 @@ class Stack(NamedTuple):
         return self.number, self.memory, self.memory_pct, self.cores
 
 
-HAMI_STACK = Stack(
+HAMI_SCHEDULER = VgpuScheduler(
     HAMI,
     "hami.io/node-nvidia-register",
     "hami.io/vgpu-devices-allocated",
@@ -35,7 +47,7 @@ HAMI_STACK = Stack(
     "nvidia.com/gpucores",
     ("id", "count", "devmem", "devcore", "type", "numa", "health", "index", "mode"),
 )
-VOLCANO_STACK = Stack(
+VOLCANO_SCHEDULER = VgpuScheduler(
     VOLCANO,
     "volcano.sh/node-vgpu-register",
     "volcano.sh/vgpu-ids-new",
@@ -45,44 +57,46 @@ VOLCANO_STACK = Stack(
     "volcano.sh/vgpu-cores",
     ("id", "count", "devmem", "type", "health", "mode"),
 )
-STACKS = (HAMI_STACK, VOLCANO_STACK)
+VGPU_SCHEDULERS = (HAMI_SCHEDULER, VOLCANO_SCHEDULER)
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
-def registered(node: Node, stack: Stack) -> list[Device]:
-    text = node.metadata.annotations.get(stack.register, "").strip()
+def registered_devices(node: Node, scheduler: VgpuScheduler) -> list[Device]:
+    """Return the GPUs that a node's annotation registers, or raise NotUnderstoodError."""
+    text = node.metadata.annotations.get(scheduler.register, "").strip()
     try:
-        devices = [_device(card, stack) for card in _cards(text, stack)]
+        devices = [_device(card, scheduler) for card in _cards(text, scheduler)]
         return list({each.id: each for each in devices}.values())
     except _UNREADABLE:
-        raise NotUnderstoodError(f"the annotation {stack.register} cannot be read") from None
+        raise NotUnderstoodError(f"the annotation {scheduler.register} cannot be read") from None
 
 
-def registered_gpus(node: Node, stack: Stack) -> int:
+def registered_gpus(node: Node, scheduler: VgpuScheduler) -> int:
     """Return the number of GPUs in the register, in whatever mode. 0 if it cannot be read."""
     try:
-        cards = _cards(node.metadata.annotations.get(stack.register, "").strip(), stack)
+        cards = _cards(node.metadata.annotations.get(scheduler.register, "").strip(), scheduler)
         return len({card["id"] for card in cards if int(card["devmem"]) > 0})
     except _UNREADABLE:
         return 0
 
 
-def _cards(text: str, stack: Stack) -> list[dict[str, Any]]:
+def _cards(text: str, scheduler: VgpuScheduler) -> list[dict[str, Any]]:
+    """Parse a node's annotation, in its JSON or its older text form, into a dict for each GPU."""
     if text.startswith("["):
         # Go leaves out a field that is false.
         return [{"health": False} | card for card in json.loads(text)]
     entries = (entry.split(",") for entry in text.split(":") if entry)
-    return [dict(zip(stack.fields, entry, strict=False)) for entry in entries]
+    return [dict(zip(scheduler.fields, entry, strict=False)) for entry in entries]
 
 
-def _device(card: dict[str, Any], stack: Stack) -> Device:
+def _device(card: dict[str, Any], scheduler: VgpuScheduler) -> Device:
     if card.get("mode", "") not in ("", "hami-core", "mps"):
-        raise NotUnderstoodError(f"{stack.way} in its {card['mode']!s:.40} mode")
+        raise NotUnderstoodError(f"{scheduler.mechanism} in its {card['mode']!s:.40} mode")
     memory, cores = int(card["devmem"]), int(card.get("devcore", 100))
     if min(memory, cores) <= 0:
         raise ValueError
     return Device(
-        ways=(stack.way, stack.number),
+        mechanisms=(scheduler.mechanism, scheduler.number),
         id=str(card["id"]),
         product=str(card["type"]),
         memory=float(memory),
@@ -92,29 +106,38 @@ def _device(card: dict[str, Any], stack: Stack) -> Device:
     )
 
 
-def recorded(pod: Pod, stack: Stack) -> list[tuple[str, Ask]]:
-    """What the scheduler gave it, by the GPU's id."""
-    sections = pod.metadata.annotations.get(stack.record, "").removesuffix(";").split(";")
-    first = pod.spec.init_containers
+def recorded_shares(pod: Pod, scheduler: VgpuScheduler) -> list[tuple[str, GpuRequest]]:
+    """Return the shares that the scheduler gave a pod, each with the id of its GPU.
+
+    An init container counts only for what it takes beyond the containers that run after it.
+    """
+    sections = pod.metadata.annotations.get(scheduler.record, "").removesuffix(";").split(";")
+    init_containers = pod.spec.init_containers
     try:
-        grants = [list(_grants(section, stack)) for section in sections]
+        grants = [list(_grants(section, scheduler)) for section in sections]
     except ValueError:
-        raise NotUnderstoodError(f"the annotation {stack.record} cannot be read") from None
+        raise NotUnderstoodError(f"the annotation {scheduler.record} cannot be read") from None
     # Newer releases list init containers first.
-    if len(grants) != len(first) + len(pod.spec.containers):
+    if len(grants) != len(init_containers) + len(pod.spec.containers):
         return [grant for section in grants for grant in section]
-    brief = [index for index, each in enumerate(first) if not is_sidecar(each)]
-    lasting = [each for at, section in enumerate(grants) if at not in brief for each in section]
-    for gpu, ask in (each for index in brief for each in grants[index]):
-        held = [each for name, each in lasting if name == gpu]
-        memory = max(0, ask.memory - sum(each.memory for each in held))
-        cores = max(0, ask.cores_pct - sum(each.cores_pct for each in held))
+    transient = [index for index, item in enumerate(init_containers) if not is_sidecar(item)]
+    lasting = [
+        item
+        for position, section in enumerate(grants)
+        if position not in transient
+        for item in section
+    ]
+    for gpu, request in (item for index in transient for item in grants[index]):
+        held = [item for name, item in lasting if name == gpu]
+        memory = max(0, request.memory - sum(item.memory for item in held))
+        cores = max(0, request.cores_pct - sum(item.cores_pct for item in held))
         if memory or cores:
-            lasting.append((gpu, ask._replace(memory=memory, cores_pct=cores)))
+            lasting.append((gpu, request._replace(memory=memory, cores_pct=cores)))
     return lasting
 
 
-def _grants(section: str, stack: Stack) -> Iterator[tuple[str, Ask]]:
+def _grants(section: str, scheduler: VgpuScheduler) -> Iterator[tuple[str, GpuRequest]]:
+    """Parse one container's section of a pod's annotation into GPU ids and shares."""
     for entry in filter(None, section.split(":")):
         if not (found := re.fullmatch(r"([^,]*),[^,]*,(\d{1,12}),(\d{1,6})(,.*)?", entry.strip())):
             raise ValueError
@@ -122,5 +145,7 @@ def _grants(section: str, stack: Stack) -> Iterator[tuple[str, Ask]]:
         if found[1]:
             yield (
                 found[1],
-                Ask(stack.way, fraction=0, memory=int(found[2]), cores_pct=int(found[3])),
+                GpuRequest(
+                    scheduler.mechanism, fraction=0, memory=int(found[2]), cores_pct=int(found[3])
+                ),
             )

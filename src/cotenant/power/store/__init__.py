@@ -1,0 +1,1 @@
+"""The warehouse side of power: recordings, training rows, models and the tenants' energy."""

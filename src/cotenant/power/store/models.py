@@ -1,7 +1,4 @@
-"""Stores power models, and finds those that are fit to use.
-
-Power models for people, read from the views.
-"""
+"""Store power models, find the best one for a device, and read them from the views for reports."""
 
 import json
 import re
@@ -27,11 +24,15 @@ from cotenant.warehouse.tables import (
     power_trainings,
 )
 
-_NAME = ("energy_source", "component", "output", "feature_group", "trainer")
+_KEY_COLUMNS = ("energy_source", "component", "output", "feature_group", "trainer")
 _NODE_TYPE = power_trainings.c.machine["node_type"].astext
+
+_METER_COLUMNS = "energy_source, component"
 
 
 class StoredModel(NamedTuple):
+    """A model's row in the warehouse, with its file as `content`."""
+
     model_id: UUID
     job_id: UUID
     energy_source: str
@@ -45,16 +46,20 @@ class StoredModel(NamedTuple):
     content: bytes
 
     def load(self) -> PowerModel:
+        """Parse the model's file."""
         return PowerModel.from_bytes(self.content, f"the model {self.model_id}")
 
 
 @retry_on_disconnect
 def store_outcome(engine: Engine, job_id: UUID, outcome: Outcome) -> None:
-    """All of its candidates or none. Those that are there stay as they are."""
+    """Store every candidate of a training in one transaction, skipping any already stored.
+
+    The chosen model's held-out predictions are stored too.
+    """
     with engine.begin() as connection:
         for candidate in outcome.candidates:
             record = model_record(outcome, candidate)
-            model_id = uuid5(job_id, json.dumps([record[part] for part in _NAME]))
+            model_id = uuid5(job_id, json.dumps([record[part] for part in _KEY_COLUMNS]))
             content = candidate.model and candidate.model.to_bytes().decode()
             added = insert(power_models).values(
                 record | {"model_id": model_id, "job_id": job_id, "content": content}
@@ -63,25 +68,27 @@ def store_outcome(engine: Engine, job_id: UUID, outcome: Outcome) -> None:
                 added.on_conflict_do_nothing().returning(power_models.c.model_id)
             )
             if is_new and candidate is outcome.chosen:
-                points = ((model_id, *each.values()) for each in prediction_records(outcome))
+                points = (
+                    (model_id, *prediction.values()) for prediction in prediction_records(outcome)
+                )
                 copy_rows(connection, power_predictions, points)
 
 
 def trained_outputs(engine: Engine, job_id: UUID) -> set[tuple[str, ...]]:
-    """Each as its source, component and output."""
-    query = select(*power_models.c[_NAME[:3]]).filter_by(job_id=job_id).distinct()
+    """Return the (energy source, component, output) of each training that a job has stored."""
+    query = select(*power_models.c[_KEY_COLUMNS[:3]]).filter_by(job_id=job_id).distinct()
     with engine.connect() as connection:
         return set(map(tuple, connection.execute(query)))
 
 
 def trained_models(engine: Engine, job_id: UUID, output: Output) -> list[StoredModel]:
-    """Whatever the gate said of them."""
-    return _found(engine, _models(job_id=job_id, output=output, status="trained"))
+    """Return a job's models of one output, whether or not they passed the gate."""
+    return _fetch_models(engine, _select_models(job_id=job_id, output=output, status="trained"))
 
 
 def published_models(engine: Engine, job_id: UUID) -> list[StoredModel]:
-    """All of a job's that passed the gate."""
-    return _found(engine, _models(job_id=job_id, gate="passed"))
+    """Return a job's models that passed the gate."""
+    return _fetch_models(engine, _select_models(job_id=job_id, gate="passed"))
 
 
 def best_model(
@@ -93,9 +100,10 @@ def best_model(
     features: Collection[str] | None = None,
     gpu_uuid: str | None = None,
 ) -> StoredModel | None:
-    """Of those that passed and need no other `features`, the best of the latest recording.
+    """Return the best model for a node type that passed the gate, or None.
 
-    That GPU's own come first. Of one recording's trainings, the latest counts.
+    With `features`, only models that need no others count. Models recorded on `gpu_uuid` come
+    first, then the latest recording, then its latest training, then the lowest error.
     """
     recorded_s = (
         select(func.max(power_steps.c.end_s))
@@ -103,78 +111,93 @@ def best_model(
         .where(power_runs.c.job_id == power_models.c.job_id)
         .scalar_subquery()
     )
-    is_own = power_trainings.c.machine["details"]["gpu_uuid"].astext == (gpu_uuid or "")
-    first = (is_own.is_(True).desc(), recorded_s.desc().nulls_last())
-    query = _models(*first, output=output, energy_source=energy_source, gate="passed")
+    is_same_gpu = power_trainings.c.machine["details"]["gpu_uuid"].astext == (gpu_uuid or "")
+    first = (is_same_gpu.is_(True).desc(), recorded_s.desc().nulls_last())
+    query = _select_models(*first, output=output, energy_source=energy_source, gate="passed")
     if features is not None:
         query = query.where(power_models.c.features.contained_by(list(features)))
-    return next(iter(_found(engine, query.where(node_type == _NODE_TYPE).limit(1))), None)
+    return next(iter(_fetch_models(engine, query.where(node_type == _NODE_TYPE).limit(1))), None)
 
 
-def _models(*first: ColumnElement[Any], **equal_to: object) -> Select[Any]:
-    own, machine_id = power_models.c, power_trainings.c.machine["machine_id"].astext
+def _select_models(*first: ColumnElement[Any], **equal_to: object) -> Select[Any]:
+    """Build a query for models whose columns equal `equal_to`, ordered first by `first`."""
+    columns, machine_id = power_models.c, power_trainings.c.machine["machine_id"].astext
     return (
         select(
-            own.model_id, own.job_id, *own[_NAME], own.chosen, machine_id, _NODE_TYPE, own.content
+            columns.model_id,
+            columns.job_id,
+            *columns[_KEY_COLUMNS],
+            columns.chosen,
+            machine_id,
+            _NODE_TYPE,
+            columns.content,
         )
         .join_from(power_models, power_trainings)
-        .where(*(own[name] == value for name, value in equal_to.items()))
+        .where(*(columns[name] == value for name, value in equal_to.items()))
         .order_by(*first)
-        .order_by(power_trainings.c.extracted_at.desc(), own.chosen.desc(), own.held_out_mae_w)
-        .order_by(*own[_NAME])
+        .order_by(
+            power_trainings.c.extracted_at.desc(), columns.chosen.desc(), columns.held_out_mae_w
+        )
+        .order_by(*columns[_KEY_COLUMNS])
     )
 
 
-def _found(engine: Engine, query: Select[Any]) -> list[StoredModel]:
+def _fetch_models(engine: Engine, query: Select[Any]) -> list[StoredModel]:
     with engine.connect() as connection:
         rows = connection.execute(query).all()
     return [StoredModel._make([*row[:-1], row.content.encode()]) for row in rows]
 
 
-_METER = "energy_source, component"
-
-
 def recording_row(connection: Reader, job_id: UUID) -> Row | None:
+    """Return a job's row of `results.power_runs`, or None if it has no recording."""
     query = "SELECT * FROM results.power_runs WHERE job_id = %s"
     return next(iter(rows_of(connection, query, job_id)), None)
 
 
 def training_rows(connection: Reader, job_id: UUID) -> list[Row]:
-    query = f"SELECT * FROM results.power_trainings WHERE job_id = %s ORDER BY {_METER}"
+    """Return a row for each meter that a job trained on."""
+    query = f"SELECT * FROM results.power_trainings WHERE job_id = %s ORDER BY {_METER_COLUMNS}"
     return rows_of(connection, query, job_id)
 
 
 def model_rows(connection: Reader, job_id: UUID) -> list[Row]:
+    """Return a row for each model that a job tried, by meter, output, features and trainer."""
     query = f"""
         SELECT * FROM results.power_models WHERE job_id = %s
-        ORDER BY {_METER}, output, array_position(%s::text[], feature_group),
+        ORDER BY {_METER_COLUMNS}, output, array_position(%s::text[], feature_group),
             array_position(%s::text[], trainer)"""
     return rows_of(connection, query, job_id, list(FEATURE_GROUPS), list(TRAINERS))
 
 
 def prediction_rows(connection: Reader, job_id: UUID) -> list[Row]:
+    """Return the held-out predictions of a job's chosen models."""
     query = f"""
         SELECT * FROM results.power_predictions WHERE job_id = %s
-        ORDER BY {_METER}, output, row_number"""
+        ORDER BY {_METER_COLUMNS}, output, row_number"""
     return rows_of(connection, query, job_id)
 
 
 def sample_rows(connection: Reader, job_id: UUID) -> list[Row]:
+    """Return the rows of power and features that a job trained on."""
     query = f"""
-        SELECT * FROM results.power_training_rows WHERE job_id = %s ORDER BY {_METER}, row_number"""
+        SELECT * FROM results.power_training_rows WHERE job_id = %s ORDER BY {_METER_COLUMNS}, row_number"""
     return rows_of(connection, query, job_id)
 
 
 def chosen_models(connection: Reader) -> list[Row]:
-    """The latest first."""
+    """Return the chosen models of all jobs, the latest job first."""
     query = f"""
         SELECT * FROM results.power_models WHERE chosen
-        ORDER BY max(trained_at) OVER (PARTITION BY job_id) DESC, {_METER}, output"""
+        ORDER BY max(trained_at) OVER (PARTITION BY job_id) DESC, {_METER_COLUMNS}, output"""
     return rows_of(connection, query)
 
 
 def find_model(connection: Reader, text: str | None, output: Output) -> Row:
-    """By its id's first digits, or the `output` that a job chose: by default the latest job."""
+    """Return the one model that a user's text names, or raise InputError.
+
+    The text is the start of a model's id, or a job, whose chosen model of `output` is meant. None
+    means the latest job.
+    """
     found = _models_named(connection, text, output)
     if len(found) > 1:
         listed = (f"{m['model_id'].hex[:8]} ({m['energy_source']} {m['component']})" for m in found)
@@ -202,6 +225,7 @@ def _models_named(connection: Reader, text: str | None, output: Output) -> list[
 
 
 def model_content(connection: Reader, model: Row) -> bytes:
+    """Return a model's file, or raise InputError if its training failed."""
     query = "SELECT content FROM results.power_model_files WHERE model_id = %s"
     if not (found := rows_of(connection, query, model["model_id"])):
         raise InputError(f"that model could not be trained: {model['reason']}")

@@ -1,7 +1,4 @@
-"""Stores what a power run records, and gives it back for training.
-
-Finds the power run that a retraining names, in the views.
-"""
+"""Store what a power run records, and load it again for training or retraining."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,11 +25,18 @@ from cotenant.warehouse.tables import (
     power_steps,
 )
 
-# A reading that is fetched twice from Prometheus comes with two estimates of its clock's offset.
+# Readings this close in time are the same one. A reading fetched twice from Prometheus comes with
+# two estimates of the clock's offset.
 _SAME_S = 0.05
+
+_RUNS = """
+    SELECT job_id::text, site, node, j.device_kind
+    FROM results.power_runs JOIN results.node_jobs j USING (job_id)"""
 
 
 class Progress(NamedTuple):
+    """How far a recording has come, from which a later task continues."""
+
     details: dict[str, Any]
     steps: list[Step]
     batches: int
@@ -40,21 +44,24 @@ class Progress(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a stress got done, which shows that it ran."""
+    """The amount of work that a stress did, which shows that it really ran."""
 
     amount: float
     unit: str
 
 
 class RecordingRows:
-    """A recording as it grows. Every write is safe to repeat."""
+    """Writes a job's recording as it grows. Every write is safe to repeat.
+
+    With an `attempt`, writes are refused once that attempt has ended.
+    """
 
     def __init__(self, engine: Engine, job_id: UUID, attempt: int | None = None) -> None:
         self._engine, self._job_id, self._attempt = engine, job_id, attempt
 
     @retry_on_disconnect
     def begin(self, machine: Machine) -> None:
-        """In place of whatever an earlier attempt has recorded."""
+        """Start the recording, deleting whatever an earlier attempt recorded."""
         row = machine.model_dump() | {"flags": {}, "complete": False, "batches": 0}
         with self._writing() as connection:
             for table in (power_samples, power_series, power_steps):
@@ -68,6 +75,7 @@ class RecordingRows:
 
     @retry_on_disconnect
     def add_step(self, step: Step, work: Work | None = None) -> None:
+        """Store a finished step."""
         row = asdict(step) | {"job_id": self._job_id, "step": step.number}
         del row["number"]
         if work:
@@ -77,30 +85,36 @@ class RecordingRows:
 
     @retry_on_disconnect
     def extend(self, series: Iterable[Meter | Feature], batches: int = 0) -> None:
-        """Takes the readings of each that are later than its last stored one."""
+        """Append each series' readings that are later than its last stored one.
+
+        `batches` is the number of the collector's batches that have been read so far.
+        """
         with self._writing() as connection:
             self._update(connection, batches=func.greatest(power_recordings.c.batches, batches))
-            for each in series:
-                key = {"job_id": self._job_id, "series": self._number_of(connection, each)}
+            for one_series in series:
+                key = {"job_id": self._job_id, "series": self._number_of(connection, one_series)}
                 last_s = connection.scalar(
                     select(func.max(power_samples.c.time_s)).filter_by(**key)
                 )
-                readings = dict(zip(each.times_s.tolist(), each.values.tolist(), strict=True))
+                readings = dict(
+                    zip(one_series.times_s.tolist(), one_series.values.tolist(), strict=True)
+                )
                 new = [item for item in readings.items() if item[0] > (last_s or -1) + _SAME_S]
                 copy_rows(connection, power_samples, ((*key.values(), *item) for item in new))
 
     @retry_on_disconnect
     def conclude(self, flags: Mapping[str, str]) -> None:
+        """Mark the recording as complete, and store the problems found in it."""
         with self._writing() as connection:
             self._update(connection, flags=dict(flags), complete=True)
 
     def progress(self) -> Progress | None:
-        """None until the recording has begun."""
+        """Return what has been recorded so far, or None if the recording has not begun."""
         with self._engine.connect() as connection:
             row = connection.execute(
                 select(power_recordings).filter_by(job_id=self._job_id)
             ).first()
-            steps = _steps(connection, self._job_id)
+            steps = _load_steps(connection, self._job_id)
         return Progress(row.details, steps, row.batches, row.complete) if row else None
 
     def _update(self, connection: Connection, **values: object) -> None:
@@ -114,6 +128,7 @@ class RecordingRows:
             yield connection
 
     def _number_of(self, connection: Connection, series: Meter | Feature) -> int:
+        """Return a series' number within the recording, inserting the series if it is new."""
         key = {"job_id": self._job_id, "name": series.name} | (
             {"source": series.source, "scope": None, "third_party": False}
             if isinstance(series, Meter)
@@ -130,14 +145,14 @@ class RecordingRows:
 
 
 def reuse_recording(engine: Engine, job_id: UUID, earlier_job_id: UUID) -> None:
-    """The job trains on the earlier one's samples, which are not copied."""
+    """Make a job train on an earlier job's recording, without copying the samples."""
     recording_id = recording_id_of(engine, earlier_job_id)
     with engine.begin() as connection:
         _link(connection, job_id, recording_id)
 
 
 def recording_id_of(engine: Engine, job_id: UUID) -> UUID:
-    """The job that recorded the samples on which this one trains."""
+    """Return the id of the job that recorded the samples on which this job trains."""
     with engine.connect() as connection:
         found: UUID | None = connection.scalar(
             select(power_runs.c.recording_id).filter_by(job_id=job_id)
@@ -148,7 +163,7 @@ def recording_id_of(engine: Engine, job_id: UUID) -> UUID:
 
 
 def flags_of(engine: Engine, job_id: UUID) -> dict[str, str]:
-    """What is amiss with the recording, each with the reason."""
+    """Return the problems of a job's recording, as a reason for each flag."""
     key = recording_id_of(engine, job_id)
     with engine.connect() as connection:
         row = connection.execute(select(power_recordings).filter_by(job_id=key)).one()
@@ -156,21 +171,23 @@ def flags_of(engine: Engine, job_id: UUID) -> dict[str, str]:
 
 
 def load_recording(engine: Engine, job_id: UUID) -> Recording:
+    """Load the whole recording on which a job trains."""
     key = recording_id_of(engine, job_id)
     with engine.connect() as connection:
         columns = (power_recordings.c[name] for name in Machine.model_fields)
         machine = connection.execute(select(*columns).filter_by(job_id=key)).mappings().one()
         listed = select(power_series).filter_by(job_id=key).order_by("series")
-        series = [_series(connection, row) for row in connection.execute(listed).all()]
+        series = [_load_series(connection, row) for row in connection.execute(listed).all()]
         return Recording(
             Machine.model_validate(dict(machine)),
-            _steps(connection, key),
+            _load_steps(connection, key),
             [each for each in series if isinstance(each, Meter)],
             [each for each in series if isinstance(each, Feature)],
         )
 
 
 def _link(connection: Connection, job_id: UUID, recording_id: UUID) -> None:
+    """Record which recording a job trains on."""
     link = {"recording_id": recording_id}
     connection.execute(
         insert(power_runs)
@@ -179,7 +196,7 @@ def _link(connection: Connection, job_id: UUID, recording_id: UUID) -> None:
     )
 
 
-def _steps(connection: Connection, job_id: UUID) -> list[Step]:
+def _load_steps(connection: Connection, job_id: UUID) -> list[Step]:
     rows = connection.execute(select(power_steps).filter_by(job_id=job_id).order_by("step"))
     return [
         Step(row.step, row.kind, row.load, row.level, row.locked_core_mhz, row.start_s, row.end_s)
@@ -187,25 +204,21 @@ def _steps(connection: Connection, job_id: UUID) -> list[Step]:
     ]
 
 
-def _series(connection: Connection, row: Any) -> Meter | Feature:
+def _load_series(connection: Connection, row: Any) -> Meter | Feature:
     in_order = (
         func.array_agg(aggregate_order_by(column, power_samples.c.time_s))
         for column in (power_samples.c.time_s, power_samples.c.value)
     )
     query = select(*in_order).select_from(power_samples)
     found = connection.execute(query.filter_by(job_id=row.job_id, series=row.series)).one()
-    times_s, values = (np.array(each or [], dtype=np.float64) for each in found)
+    times_s, values = (np.array(column_values or [], dtype=np.float64) for column_values in found)
     if row.source:
         return Meter(row.name, row.is_counter, times_s, values, row.source)
     return Feature(row.name, row.is_counter, times_s, values, row.scope, row.third_party)
 
 
-_RUNS = """
-    SELECT job_id::text, site, node, j.device_kind
-    FROM results.power_runs JOIN results.node_jobs j USING (job_id)"""
-
-
 def earlier_power_run(connection: Reader, text: str) -> EarlierRun:
+    """Return the power run that `retrain_from` names, or raise InputError listing recent ones."""
     if found := rows_of(connection, f"{_RUNS} WHERE job_id = %s", job_in(connection, text)):
         return EarlierRun(**found[0])
     latest = rows_of(connection, f"{_RUNS} ORDER BY started_at DESC LIMIT 5")

@@ -1,8 +1,6 @@
-"""Keeps each GPU point's split in step with the stored points and power models.
+"""Store how each GPU load point's energy splits among its tenants, and read that for reports.
 
-Finds the power model on which the split of a GPU's energy may rest.
-
-The splits that a report shows, read from the view.
+The split is recomputed whenever a run's points are judged or a new power model is published.
 """
 
 import logging
@@ -38,25 +36,54 @@ from cotenant.warehouse.tables import (
 
 _OTHER_METERS = ("rapl", "prometheus")
 
+logger = logging.getLogger(__name__)
+_PRODUCT = attempts.c.versions["gpu_product"].astext
+_SAMPLED = (*DEVICE_FEATURES, "sm_utilization_pct", "energy_j", "power_w", "missing", "details")
 
-class Basis(NamedTuple):
+
+class _SplitModel(NamedTuple):
+    """The power model that a split uses, with the caveats that come with it."""
+
     model: PowerModel
-    # Of `energy_splits`.
+    # The columns of `energy_splits` that describe the model.
     columns: dict[str, Any]
     caveats: list[str]
 
 
-def basis_for(
+def split_energy(engine: Engine, study_or_run: UUID) -> None:
+    """Recompute the energy split of every point of a study or a run."""
+    _split_runs(engine, or_(runs.c.run_id == study_or_run, runs.c.study_id == study_or_run))
+
+
+def split_after_training(engine: Engine, job_id: UUID) -> None:
+    """Recompute the split of all runs on the kind of GPU that a job has just modelled."""
+    trained = select(power_trainings.c.machine["device_name"].astext).filter_by(job_id=job_id)
+    _split_runs(engine, _PRODUCT.in_(trained))
+
+
+def tenant_energy_rows(connection: Reader, subject_id: UUID) -> list[Row]:
+    """Return the rows of `results.tenant_energy` for a study or a run."""
+    query = """
+        SELECT * FROM results.tenant_energy WHERE %s IN (study_id, run_id)
+        ORDER BY arm, load, point_id, part, length(tenant), tenant
+    """
+    return rows_of(connection, query, subject_id)
+
+
+def _find_split_model(
     engine: Engine, product: str | None, limit_w: float | None, gpu_uuid: str | None
-) -> Basis:
-    """Raises CotenantError, with the reason why there is none."""
+) -> _SplitModel:
+    """Find the power model for a GPU product and power limit, preferring the same card's.
+
+    Raise CotenantError, with the reason, if there is no suitable model.
+    """
     recorded = select(*power_recordings.c["node_type", "power_limit_w"]).distinct()
     with engine.connect() as connection:
         kinds = connection.execute(recorded.filter_by(device_kind="gpu", device_name=product)).all()
     node_types = {
         node_type
-        for node_type, own_w in kinds
-        if limit_w is None or (own_w is not None and round(own_w) == round(limit_w))
+        for node_type, recorded_w in kinds
+        if limit_w is None or (recorded_w is not None and round(recorded_w) == round(limit_w))
     }
     found = [
         best
@@ -91,38 +118,16 @@ def basis_for(
         "model_node_type": stored.node_type,
         "model_mae_w": held_out and held_out.mae_w,
     }
-    return Basis(model, columns, caveats)
+    return _SplitModel(model, columns, caveats)
 
 
-def tenant_energy_rows(connection: Reader, subject_id: UUID) -> list[Row]:
-    query = """
-        SELECT * FROM results.tenant_energy WHERE %s IN (study_id, run_id)
-        ORDER BY arm, load, point_id, part, length(tenant), tenant
-    """
-    return rows_of(connection, query, subject_id)
-
-
-logger = logging.getLogger(__name__)
-_PRODUCT = attempts.c.versions["gpu_product"].astext
-_SAMPLED = (*DEVICE_FEATURES, "sm_utilization_pct", "energy_j", "power_w", "missing", "details")
-
-
-def split_energy(engine: Engine, study_or_run: UUID) -> None:
-    _split_runs(engine, or_(runs.c.run_id == study_or_run, runs.c.study_id == study_or_run))
-
-
-def split_after_training(engine: Engine, job_id: UUID) -> None:
-    """So that earlier runs on that kind of GPU get the new model's split."""
-    trained = select(power_trainings.c.machine["device_name"].astext).filter_by(job_id=job_id)
-    _split_runs(engine, _PRODUCT.in_(trained))
-
-
-def _split_runs(engine: Engine, test: ColumnElement[bool]) -> None:
+def _split_runs(engine: Engine, condition: ColumnElement[bool]) -> None:
+    """Recompute the split of the runs that meet a condition, logging any failure."""
     # The view explains a point that has no row, so a GPU that was never modelled costs nothing.
     modelled = _PRODUCT.in_(select(power_recordings.c.device_name))
     query = select(runs.c.run_id).join(attempts, attempts.c.run_id == runs.c.run_id)
     with engine.connect() as connection:
-        run_ids = connection.scalars(query.where(modelled, test).distinct()).all()
+        run_ids = connection.scalars(query.where(modelled, condition).distinct()).all()
     for run_id in run_ids:
         try:
             with engine.begin() as connection:
@@ -132,10 +137,11 @@ def _split_runs(engine: Engine, test: ColumnElement[bool]) -> None:
 
 
 def _split_run(connection: Connection, run_id: UUID) -> None:
+    """Replace the stored splits of one run's current points."""
     Lock.SPLITTING.hold(connection)
-    basis = cache(partial(basis_for, connection.engine))
-    own = select(points.c.point_id).filter_by(run_id=run_id)
-    connection.execute(delete(energy_splits).where(energy_splits.c.point_id.in_(own)))
+    find_model = cache(partial(_find_split_model, connection.engine))
+    point_ids = select(points.c.point_id).filter_by(run_id=run_id)
+    connection.execute(delete(energy_splits).where(energy_splits.c.point_id.in_(point_ids)))
     measured = (
         select(points, attempts.c.clock_offset_ms, _PRODUCT.label("product"))
         .join(attempts)
@@ -145,13 +151,14 @@ def _split_run(connection: Connection, run_id: UUID) -> None:
     for point in connection.execute(measured).all():
         row = {"point_id": point.point_id, "energy_j": point.energy_j}
         connection.execute(
-            insert(energy_splits).values(row | _split_point(connection, point, basis))
+            insert(energy_splits).values(row | _split_point(connection, point, find_model))
         )
 
 
 def _split_point(
-    connection: Connection, point: sqlalchemy.Row[Any], basis: Callable[..., Basis]
+    connection: Connection, point: sqlalchemy.Row[Any], find_model: Callable[..., _SplitModel]
 ) -> dict[str, Any]:
+    """Return the columns of `energy_splits` for one point, from its stored samples."""
     offset = timedelta(milliseconds=point.clock_offset_ms or 0)
     start, end = time_of(point.window_start_ns) - offset, time_of(point.window_end_ns) - offset
     rows = connection.execute(
@@ -161,7 +168,7 @@ def _split_point(
     ).mappings()
     samples = [GpuSample(row["sampled_at"].timestamp(), row["tenant"], dict(row)) for row in rows]
     try:
-        found = basis(point.product, _power_limit_w(samples), point.gpu_uuid)
+        found = find_model(point.product, _power_limit_w(samples), point.gpu_uuid)
     except CotenantError as error:
         return _columns(Split(point.energy_j, str(error)), [])
     tenants = connection.scalars(
@@ -173,12 +180,14 @@ def _split_point(
 
 
 def _columns(found: Split, caveats: Sequence[str]) -> dict[str, Any]:
+    """Return a split as columns of `energy_splits`, with all caveats joined into one."""
     columns = asdict(found)
-    every = filter(None, [*caveats, columns.pop("caveat")])
-    return columns | {"model_caveat": "; ".join(every) or None}
+    all_caveats = filter(None, [*caveats, columns.pop("caveat")])
+    return columns | {"model_caveat": "; ".join(all_caveats) or None}
 
 
 def _power_limit_w(samples: Sequence[GpuSample]) -> float | None:
+    """Return the GPU's power limit in the samples, or raise CotenantError if it changed."""
     limits = {(each.row["details"] or {}).get("power_limit_w") for each in samples} - {None}
     if len(limits) > 1:
         raise CotenantError("the GPU's power limit changed during the window")

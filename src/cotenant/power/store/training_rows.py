@@ -1,4 +1,4 @@
-"""What one stage of training leaves for the next, which may run on another machine."""
+"""Store what each stage of training hands to the next, which may run on another machine."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import METER_KEY, power_training_rows, power_trainings
 
 MeterName = tuple[EnergySource, str]
-_LABEL = text("""
+_SET_DYNAMIC_POWER = text("""
     UPDATE store.power_training_rows r SET dynamic_power_w = given.watts
     FROM unnest(CAST(:watts AS float8[])) WITH ORDINALITY given (watts, number)
     WHERE (job_id, energy_source, component, row_number)
@@ -30,7 +30,7 @@ _LABEL = text("""
 
 @dataclass(frozen=True)
 class Training:
-    """One meter's rows in one job."""
+    """The training rows of one meter in one job."""
 
     job_id: UUID
     energy_source: EnergySource
@@ -42,6 +42,7 @@ class Training:
 
     @property
     def key(self) -> dict[str, Any]:
+        """The values that identify the training in the warehouse."""
         return {name: getattr(self, name) for name in METER_KEY}
 
 
@@ -53,8 +54,15 @@ def store_extracted(
     params: TrainingParams,
     meters: Mapping[MeterName, Extracted | str],
 ) -> None:
-    """A text is why a meter gave no rows. Other rows or params than before undo all training."""
-    rows = {name: _rows(each) for name, each in meters.items() if isinstance(each, Extracted)}
+    """Store each meter's extracted rows, or the text that says why it gave none.
+
+    If the rows or params differ from those stored before, the job's earlier training is deleted.
+    """
+    rows = {
+        name: _rows(extracted)
+        for name, extracted in meters.items()
+        if isinstance(extracted, Extracted)
+    }
     choices = params.model_dump(include=set(TrainingParams.model_fields))
     content = json.dumps([machine.model_dump(), choices, list(meters), list(rows.values())])
     shared = {
@@ -68,9 +76,13 @@ def store_extracted(
         if set(connection.scalars(digests)) == {shared["digest"]}:
             return
         connection.execute(delete(power_trainings).filter_by(job_id=job_id))
-        for (source, component), each in meters.items():
-            own = shared | {"energy_source": source, "component": component} | _described(each)
-            connection.execute(insert(power_trainings).values(own))
+        for (source, component), extracted in meters.items():
+            header = (
+                shared
+                | {"energy_source": source, "component": component}
+                | _extraction_columns(extracted)
+            )
+            connection.execute(insert(power_trainings).values(header))
             keyed = ((job_id, source, component, *row) for row in rows.get((source, component), []))
             copy_rows(connection, power_training_rows, keyed)
 
@@ -79,7 +91,7 @@ def store_extracted(
 def store_isolated(
     engine: Engine, training: Training, isolator: str, result: Isolated | str
 ) -> None:
-    """A text is why it failed."""
+    """Store the isolator's dynamic power for a training, or the text that says why it failed."""
     change = update(power_trainings).filter_by(**training.key).values(isolator=isolator)
     with engine.begin() as connection:
         if isinstance(result, str):
@@ -89,17 +101,20 @@ def store_isolated(
         connection.execute(
             change.values(isolation_failure=None, isolation_note=result.note, idle=idle)
         )
-        connection.execute(_LABEL, training.key | {"watts": result.samples.power_w.tolist()})
+        connection.execute(
+            _SET_DYNAMIC_POWER, training.key | {"watts": result.samples.power_w.tolist()}
+        )
 
 
 def load_trainings(engine: Engine, job_id: UUID) -> list[Training]:
-    """Those of its meters that have rows."""
+    """Load the training of each of a job's meters that gave rows."""
     query = select(power_trainings).filter_by(job_id=job_id, failure=None).order_by(*METER_KEY)
     with engine.connect() as connection:
-        return [_training(connection, own) for own in connection.execute(query).all()]
+        return [_load_training(connection, header) for header in connection.execute(query).all()]
 
 
-def _described(extracted: Extracted | str) -> dict[str, Any]:
+def _extraction_columns(extracted: Extracted | str) -> dict[str, Any]:
+    """Return the columns of `power_trainings` that describe one meter's extraction."""
     if isinstance(extracted, str):
         return {"features": [], "third_party": [], "notes": [], "failure": extracted}
     return {
@@ -110,7 +125,7 @@ def _described(extracted: Extracted | str) -> dict[str, Any]:
 
 
 def _rows(extracted: Extracted) -> list[tuple[Any, ...]]:
-    """In the order of the table's columns, after the meter's key."""
+    """Return a meter's rows in the column order of `power_training_rows`, without the key."""
     samples = extracted.samples
     plain = (extracted.steps, samples.kinds, samples.workloads, extracted.times_s, samples.power_w)
     return [
@@ -125,21 +140,21 @@ def _rows(extracted: Extracted) -> list[tuple[Any, ...]]:
     ]
 
 
-def _training(connection: Connection, own: Any) -> Training:
-    key = {name: getattr(own, name) for name in METER_KEY}
+def _load_training(connection: Connection, header: Any) -> Training:
+    key = {name: getattr(header, name) for name in METER_KEY}
     query = select(power_training_rows).filter_by(**key).order_by("row_number")
     rows = connection.execute(query).all()
     samples = Samples(
         np.array([row.power_w for row in rows]),
-        {name: np.array([row.features[name] for row in rows], float) for name in own.features},
+        {name: np.array([row.features[name] for row in rows], float) for name in header.features},
         np.array([row.workload for row in rows]),
         np.array([row.kind for row in rows]),
         {n: np.array([row.background[n] for row in rows], float) for n in rows[0].background},
-        tuple(own.third_party),
+        tuple(header.third_party),
     )
     isolated = None
     if rows[0].dynamic_power_w is not None:
-        left = with_label(samples, own.isolator, np.array([row.dynamic_power_w for row in rows]))
-        idle = own.idle and IdleProfile.model_validate(own.idle)
-        isolated = Isolated(left, own.isolator, idle, own.isolation_note)
-    return Training(**key, machine=Machine(**own.machine), samples=samples, isolated=isolated)
+        left = with_label(samples, header.isolator, np.array([row.dynamic_power_w for row in rows]))
+        idle = header.idle and IdleProfile.model_validate(header.idle)
+        isolated = Isolated(left, header.isolator, idle, header.isolation_note)
+    return Training(**key, machine=Machine(**header.machine), samples=samples, isolated=isolated)

@@ -1,6 +1,6 @@
-"""What a model may predict from: each feature's role, and the groups that are trained.
+"""The features from which a model predicts power, their groups, and the rows to train on.
 
-Rows to train on: the power of one meter, and the features at the same time.
+A feature is either a clock or a "use", which is any measure of activity, such as a utilization.
 """
 
 import re
@@ -37,9 +37,16 @@ _FAMILIES: dict[FeatureGroup, list[tuple[str, ...]]] = {
 _CLOCK_WORD = re.compile(r"clocks?|clk|freq(uency)?|[kmg]hz")
 _MEMORY_WORD = re.compile(r"mem|mclk|[dv]ram|hbm|cache_?miss")
 
+IDLE, REST, STRESS = "idle", "rest", "stress"
+MAX_ROWS = 50_000
+Mask = NDArray[np.bool_]
+
 
 def role_of(name: str) -> Role:
-    """By the words in its name, so that a user's own columns need no declaring."""
+    """Tell from a feature's name whether it is a clock or a use, and of the cores or of memory.
+
+    Going by the name means that a user's own columns need not be declared.
+    """
     key = column_key(name)
     # Shared memory lies in the SMs, and runs on their clock.
     of_memory = _MEMORY_WORD.search(key) and "shared" not in key
@@ -53,18 +60,22 @@ def is_clock(name: str) -> bool:
 
 
 def uses_among(names: Iterable[str]) -> list[str]:
+    """Return the names of the features that are not clocks."""
     return [name for name in names if not is_clock(name)]
 
 
 def feature_groups(
     names: Collection[str], third_party: Collection[str], wanted: Collection[FeatureGroup]
 ) -> dict[FeatureGroup, list[str]]:
-    """Those that have a feature of each of their families, and are not another one over again."""
-    own = [name for name in names if name not in third_party]
+    """Return the features of each wanted group that can be trained.
+
+    A group needs a feature from each of its families, and must differ from the groups before it.
+    """
+    builtin = [name for name in names if name not in third_party]
     groups: dict[FeatureGroup, list[str]] = {}
     for group, families in _FAMILIES.items():
-        found = [[name for name in family if name in own] for family in families]
-        members = [name for each in found for name in each]
+        found = [[name for name in family if name in builtin] for family in families]
+        members = [name for family in found for name in family]
         is_new = set(members) not in map(set, groups.values())
         if group in wanted and all(found) and uses_among(members) and is_new:
             groups[group] = members
@@ -74,27 +85,26 @@ def feature_groups(
 
 
 def as_matrix(columns: Columns, names: Iterable[str]) -> Floats:
+    """Return the named columns side by side as a matrix."""
     return np.column_stack([np.asarray(columns[name], np.float64) for name in names])
 
 
 def scaled_uses(columns: Columns) -> Floats:
-    """Each as a part of its highest value. Where there are only clocks, those."""
+    """Return the uses, or the clocks if there are no uses, each divided by its largest value."""
     uses = as_matrix(columns, uses_among(columns) or columns)
     return uses / np.where(uses.any(axis=0), np.abs(uses).max(axis=0), 1)
 
 
-IDLE, REST, STRESS = "idle", "rest", "stress"
-MAX_ROWS = 50_000
-Mask = NDArray[np.bool_]
-
-
 @dataclass(frozen=True)
 class Samples:
+    """Rows to train on: one meter's power, and the features at the same times."""
+
     power_w: Floats
     features: Mapping[str, Floats]
-    # One name for all rows of one load, whatever their clocks.
+    # Each row's workload. A load at one level has one name, whatever the clocks.
     workloads: NDArray[np.str_]
-    # As a step's kind. Only stress is ever held out: a model will always have seen an idle device.
+    # The kind of each row's step. Only stress rows are ever held out, since a model in use will
+    # always have seen an idle device.
     kinds: NDArray[np.str_]
     # The part of some features that is due to what also ran while the device was idle.
     background: Mapping[str, Floats] = field(default_factory=dict)
@@ -104,6 +114,7 @@ class Samples:
         return len(self.power_w)
 
     def only(self, wanted: Mask) -> Self:
+        """Return the rows that a mask selects."""
         return replace(
             self,
             power_w=self.power_w[wanted],
@@ -115,5 +126,8 @@ class Samples:
 
 
 def thinned(count: int, most: int) -> NDArray[np.int64]:
-    """The places of at most `most` rows, in order. Every nth might hit only some of the clocks."""
+    """Return the sorted indexes of at most `most` rows, drawn at random with a fixed seed.
+
+    Taking every nth row instead might hit only some of the clocks.
+    """
     return np.sort(np.random.default_rng(0).permutation(count)[:most])

@@ -1,4 +1,4 @@
-"""Takes off the power that no load caused, which leaves DynPower's label."""
+"""Subtract the power that no load caused, which leaves the label that DynPower models learn."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +15,17 @@ _LEAST_CORRELATION = 0.7
 
 @dataclass(frozen=True)
 class Isolated:
+    """Training rows whose power is only the dynamic part, and how that was isolated."""
+
     samples: Samples
     isolator: Isolator
-    # What was taken off.
+    # The idle power that was subtracted.
     idle: IdleProfile | None
     note: str | None = None
 
 
 def idle_profile(samples: Samples) -> IdleProfile | None:
+    """Return the idle power at each clock from the idle rows, or None if there are none."""
     idle = samples.only(samples.kinds == IDLE)
     return IdleProfile.of(idle.features, idle.power_w) if len(idle) else None
 
@@ -30,6 +33,11 @@ def idle_profile(samples: Samples) -> IdleProfile | None:
 def isolate(
     samples: Samples, isolator: Isolator, abs_models: Sequence[PowerModel] = ()
 ) -> Isolated:
+    """Subtract idle power from the rows by the named method.
+
+    `min` subtracts the lowest reading, `profile` the idle power at the same clocks, and `trainer`
+    what one of `abs_models` predicts for the background activity.
+    """
     if isolator == "none":
         return Isolated(samples, isolator, None)
     if isolator == "min":
@@ -44,30 +52,33 @@ def isolate(
 
 
 def with_label(samples: Samples, isolator: Isolator, dynamic_power_w: Floats) -> Samples:
-    """What `isolate` gave, from its watts alone."""
-    own = _less_background(samples) if isolator in ("profile", "trainer") else samples
-    return replace(own, power_w=dynamic_power_w)
+    """Rebuild the rows that `isolate` returned from the original rows and the dynamic watts."""
+    foreground = _less_background(samples) if isolator in ("profile", "trainer") else samples
+    return replace(foreground, power_w=dynamic_power_w)
 
 
 def less_idle(samples: Samples, idle: IdleProfile) -> Samples:
-    return _less(samples, idle.power_w(samples.features))
+    """Return the rows with the idle power at their clocks subtracted, down to 0."""
+    return _subtract_power(samples, idle.power_w(samples.features))
 
 
-def _less(samples: Samples, watts: Floats) -> Samples:
+def _subtract_power(samples: Samples, watts: Floats) -> Samples:
     return replace(samples, power_w=np.maximum(samples.power_w - watts, 0))
 
 
 def _less_background(samples: Samples) -> Samples:
-    own = {
+    """Return the rows with the background's part subtracted from each use."""
+    foreground = {
         name: np.maximum(samples.features[name] - samples.background[name], 0)
         for name in uses_among(samples.background)
     }
-    return replace(samples, features={**samples.features, **own}, background={})
+    return replace(samples, features={**samples.features, **foreground}, background={})
 
 
 def _note_on_clocks(samples: Samples, profile: IdleProfile) -> str | None:
-    for place, clock in enumerate(profile.clocks):
-        highest = max(level.clocks_mhz[place] for level in profile.levels)
+    """Return a note if the loads ran at clocks well above any at which idle was measured."""
+    for index, clock in enumerate(profile.clocks):
+        highest = max(level.clocks_mhz[index] for level in profile.levels)
         if samples.features[clock].max() > 1.25 * highest:
             return (
                 f"Idle power was measured only up to {clock} = {highest:g}, so DynPower includes "
@@ -77,15 +88,19 @@ def _note_on_clocks(samples: Samples, profile: IdleProfile) -> str | None:
 
 
 def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
-    """By the most accurate model whose remainder follows some use; failing that, most closely."""
-    own, background = _less_background(samples), _background(samples)
+    """Subtract the power that an AbsPower model predicts for the background.
+
+    It takes the most accurate model whose remainder correlates well with some use. If there is
+    none, it takes the model whose remainder correlates best.
+    """
+    foreground, background = _less_background(samples), _background(samples)
     ranked = []
     for model in abs_models:
         held_out = model.assessment.held_out or model.assessment.training
         if model.assessment.gate == "failed" or not set(model.feature_names) <= set(background):
             continue
         if np.isfinite(watts := model.predict(background)).all():
-            correlation = _highest_correlation(_less(own, watts))
+            correlation = _highest_correlation(_subtract_power(foreground, watts))
             ranked.append(((-min(correlation, _LEAST_CORRELATION), held_out.mae_w), model, watts))
     if not ranked:
         raise CotenantError(
@@ -93,7 +108,7 @@ def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
             "gate, and whose features are known for the background; there is none"
         )
     _, model, watts = min(ranked, key=lambda each: each[0])
-    isolated = _less(own, watts)
+    isolated = _subtract_power(foreground, watts)
     note = (
         f"The isolator took off what {model.trainer} on {model.feature_group} predicts for the "
         f"background. The rest correlates {_highest_correlation(isolated):.2f} with a feature."
@@ -102,7 +117,10 @@ def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
 
 
 def _background(samples: Samples) -> Columns:
-    """Where a use was not recorded for the background, it is what it was while idle."""
+    """Return the features of the background alone.
+
+    A use that was not recorded for the background is taken to be its median while idle.
+    """
     is_idle = samples.kinds == IDLE
     known = {name: values for name, values in samples.features.items() if is_clock(name)}
     if is_idle.any():
@@ -112,6 +130,7 @@ def _background(samples: Samples) -> Columns:
 
 
 def _highest_correlation(samples: Samples) -> float:
+    """Return the highest correlation between the power and any use, or 0 if none varies."""
     uses = [samples.features[name] for name in uses_among(samples.features)]
     if not uses or not np.ptp(samples.power_w):
         return 0

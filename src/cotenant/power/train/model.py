@@ -1,7 +1,4 @@
-"""A stored power model: one JSON document, of numbers and names only.
-
-What a device draws with nothing to do, which depends on its clocks.
-"""
+"""The stored form of a power model: one JSON document that holds only numbers and names."""
 
 import json
 from collections import defaultdict
@@ -21,17 +18,29 @@ from cotenant.power.train.regressors import Regressor, Stored
 MAX_LEVELS = 2000
 # Clocks within about this ratio count as one.
 _CLOCK_STEP = 1.02
-# Fewer rows at some clocks are the device on its way between two states.
+# Clocks with fewer rows than this are taken for a transition between two states.
 _STEADY_ROWS = 3
+
+FORMAT = "cotenant-power-model"
+VERSION = 1
+MAX_MODEL_BYTES = 32 * 2**20
+# A value is outside a feature's trained range once it exceeds it by this fraction of the feature's
+# scale.
+_RANGE_SLACK = 0.05
+Verdict = Literal["passed", "failed", "not_gated"]
 
 
 class IdleLevel(Stored):
+    """A device's idle power at one combination of clocks."""
+
     clocks_mhz: list[float]
     power_w: float = Field(ge=0)
 
 
 class IdleProfile(Stored):
-    # The features that `clocks_mhz` holds. With none, there is one level.
+    """A device's idle power, which depends on its clocks."""
+
+    # The names of the features in each level's `clocks_mhz`. With none, there is one level.
     clocks: list[str] = Field(max_length=32)
     levels: list[IdleLevel] = Field(min_length=1, max_length=MAX_LEVELS)
 
@@ -45,43 +54,49 @@ class IdleProfile(Stored):
 
     @classmethod
     def flat(cls, power_w: float) -> Self:
+        """Return a profile with the same idle power at all clocks."""
         return cls(clocks=[], levels=[IdleLevel(clocks_mhz=[], power_w=power_w)])
 
     @classmethod
     def of(cls, columns: Columns, power_w: Floats) -> Self:
-        """From idle rows. Medians, since one spike would move a midrange."""
+        """Build a profile from idle rows, with the median at each combination of clocks.
+
+        Unlike a midrange, a median is not moved by one spike.
+        """
         clocks = [name for name in columns if is_clock(name)]
         if not clocks:
             return cls.flat(float(np.median(power_w)))
-        at = as_matrix(columns, clocks)
+        clocks_mhz = as_matrix(columns, clocks)
         rows = defaultdict(list)
-        for row, key in enumerate(np.round(_logarithms(at) / np.log(_CLOCK_STEP))):
+        for row, key in enumerate(np.round(_logarithms(clocks_mhz) / np.log(_CLOCK_STEP))):
             rows[tuple(key)].append(row)
         fullest = sorted(rows.values(), key=len, reverse=True)[:MAX_LEVELS]
         levels = [
             IdleLevel(
-                clocks_mhz=np.median(at[each], axis=0).tolist(), power_w=np.median(power_w[each])
+                clocks_mhz=np.median(clocks_mhz[group], axis=0).tolist(),
+                power_w=np.median(power_w[group]),
             )
-            for each in fullest
-            if len(each) >= min(_STEADY_ROWS, len(fullest[0]))
+            for group in fullest
+            if len(group) >= min(_STEADY_ROWS, len(fullest[0]))
         ]
         return cls(clocks=clocks, levels=sorted(levels, key=lambda level: level.clocks_mhz))
 
     def power_w(self, columns: Columns) -> Floats:
-        """For each row, the level with the nearest clocks; NaN where a clock is missing."""
+        """Return each row's idle power at the nearest clocks, or NaN where a clock is missing."""
         count = len(next(iter(columns.values())))
         watts = np.array([level.power_w for level in self.levels])
         if len(watts) == 1:
             return np.full(count, watts[0])
+        # SciPy is slow to import, and DAG parsing and light commands load this module.
         from scipy.spatial import KDTree
 
-        at = as_matrix(
+        clocks_mhz = as_matrix(
             {n: columns.get(n, np.full(count, np.nan)) for n in self.clocks}, self.clocks
         )
-        is_known = np.isfinite(at).all(axis=1)
+        is_known = np.isfinite(clocks_mhz).all(axis=1)
         known = _logarithms(np.array([level.clocks_mhz for level in self.levels]))
         found = np.full(count, np.nan)
-        found[is_known] = watts[KDTree(known).query(_logarithms(at[is_known]))[1]]
+        found[is_known] = watts[KDTree(known).query(_logarithms(clocks_mhz[is_known]))[1]]
         return found
 
 
@@ -89,35 +104,32 @@ def _logarithms(clocks: Floats) -> Floats:
     return np.log(np.maximum(clocks, 1e-3))
 
 
-FORMAT = "cotenant-power-model"
-VERSION = 1
-MAX_MODEL_BYTES = 32 * 2**20
-# A row counts as outside a feature's trained range once it is this part of its scale beyond it.
-_RANGE_SLACK = 0.05
-Verdict = Literal["passed", "failed", "not_gated"]
-
-
 class Errors(Stored):
+    """A model's mean absolute error in watts, and in percent, over some rows."""
+
     rows: int
     mae_w: float
-    # Of the rows whose power is above 0.
+    # The percentage covers only the rows whose power is above 0.
     mape_pct: float | None
 
     @classmethod
     def between(cls, measured_w: Floats, predicted_w: Floats) -> Self:
-        off, is_drawing = np.abs(predicted_w - measured_w), measured_w > 0
-        parts = off[is_drawing] / measured_w[is_drawing]
-        mape = 100 * parts.mean() if len(parts) else None
-        return cls(rows=len(off), mae_w=off.mean(), mape_pct=mape)
+        errors_w, is_drawing = np.abs(predicted_w - measured_w), measured_w > 0
+        relative = errors_w[is_drawing] / measured_w[is_drawing]
+        mape = 100 * relative.mean() if len(relative) else None
+        return cls(rows=len(errors_w), mae_w=errors_w.mean(), mape_pct=mape)
 
 
 class Assessment(Stored):
+    """How well a model did in training and on held-out workloads, and whether it passed."""
+
     gate: Verdict
-    # Why it did not pass.
+    # Why the model did not pass.
     reason: str | None
     extrapolates_wildly: bool
     training: Errors
-    # These two are missing if there were too few workloads to hold any out.
+    # The errors on held-out workloads, of the model and of always predicting the mean. They are
+    # None if there were too few workloads to hold any out.
     held_out: Errors | None
     held_out_of_mean: Errors | None
     workloads: int
@@ -125,16 +137,21 @@ class Assessment(Stored):
 
 
 class TrainedRange(Stored):
+    """The range of values that a feature had in training."""
+
     name: str
     least: float
     most: float
 
     @property
     def scale(self) -> float:
+        """The largest absolute value in training, by which the feature is divided."""
         return max(abs(self.least), abs(self.most)) or 1
 
 
 class PowerModel(Stored):
+    """A trained model of a device's power, with what it was trained on and how well it did."""
+
     format: Literal["cotenant-power-model"] = "cotenant-power-model"
     version: Literal[1] = 1
     output: Output
@@ -145,7 +162,7 @@ class PowerModel(Stored):
     energy_source: EnergySource | None
     component: str | None
     machine: Machine | None
-    # Only for DynPower.
+    # Only a DynPower model has an isolator.
     isolator: Isolator | None
     # For DynPower, what the isolator took off. For AbsPower, what was measured while idle.
     idle: IdleProfile | None
@@ -161,6 +178,7 @@ class PowerModel(Stored):
 
     @classmethod
     def from_bytes(cls, content: bytes, source: str = "the model") -> Self:
+        """Parse and validate a model's file, or raise an InputError that names `source`."""
         if len(content) > MAX_MODEL_BYTES:
             raise InputError(f"{source}: larger than the limit of {MAX_MODEL_BYTES // 2**20} MiB")
         try:
@@ -181,6 +199,7 @@ class PowerModel(Stored):
             raise InputError(f"{source} is damaged: {where:.80}: {why:.200}") from None
 
     def to_bytes(self) -> bytes:
+        """Return the model's file."""
         return self.model_dump_json().encode() + b"\n"
 
     @property
@@ -188,17 +207,17 @@ class PowerModel(Stored):
         return [feature.name for feature in self.features]
 
     def predict(self, columns: Columns) -> Floats:
-        """Watts, at least 0, for each row. NaN where a feature is NaN or the result overflows."""
+        """Return each row's watts, at least 0, or NaN if a feature is NaN or the result overflows."""
         with np.errstate(all="ignore"):
             rows = self._matrix(columns) / [feature.scale for feature in self.features]
-            is_whole = np.isfinite(rows).all(axis=1)
+            is_complete = np.isfinite(rows).all(axis=1)
             watts = np.full(len(rows), np.nan)
-            if is_whole.any():
-                watts[is_whole] = self.regressor.predict(rows[is_whole])
+            if is_complete.any():
+                watts[is_complete] = self.regressor.predict(rows[is_complete])
         return np.where(np.isfinite(watts), np.maximum(watts, 0), np.nan)
 
     def is_outside(self, columns: Columns) -> NDArray[np.bool_]:
-        """The rows with a feature beyond what the model was trained on."""
+        """Tell for each row whether a feature is beyond the range that the model was trained on."""
         least, most, scale = np.array([(f.least, f.most, f.scale) for f in self.features]).T
         rows, slack = self._matrix(columns), _RANGE_SLACK * scale
         return np.asarray(((rows < least - slack) | (rows > most + slack)).any(axis=1))

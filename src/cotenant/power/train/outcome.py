@@ -1,7 +1,4 @@
-"""What training gives.
-
-An outcome as plain rows, the same for the warehouse and for a report that needs none.
-"""
+"""The result of a training, and its form as rows for the warehouse and for reports."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -16,7 +13,7 @@ from cotenant.power.train.recording import Machine
 
 
 class Subject(NamedTuple):
-    """What is modelled, as `PowerModel` names it."""
+    """What a training models. The fields are copied into each `PowerModel`."""
 
     output: Output
     origin: Literal["measured", "imported"]
@@ -29,11 +26,13 @@ class Subject(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """One trainer's model on one feature group, or the reason why it could not be trained."""
+
     feature_group: FeatureGroup
     trainer: Trainer
     features: list[str]
     model: PowerModel | None = None
-    # For each row, by a model that had not seen its cluster. NaN if it was never held out.
+    # Each row's prediction by a model that had not seen its cluster, or NaN if never held out.
     held_out_w: Floats | None = None
     # Why there is no model.
     failure: str | None = None
@@ -41,19 +40,19 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Outcome:
+    """Every candidate that was trained for one meter and output, and the chosen one."""
+
     subject: Subject
     samples: Samples
-    # Each row's cluster; below 0 if it was never held out.
+    # Each row's cluster of workloads, which is negative if the row was never held out.
     clusters: NDArray[np.int64]
     candidates: list[Candidate]
     chosen: Candidate | None
 
 
-Record = dict[str, Any]
-
-
-def model_record(outcome: Outcome, candidate: Candidate) -> Record:
-    own = candidate.model.assessment if candidate.model else None
+def model_record(outcome: Outcome, candidate: Candidate) -> dict[str, Any]:
+    """Return a candidate's row for the table `power_models`, without its ids and its file."""
+    assessment = candidate.model.assessment if candidate.model else None
     return {
         "energy_source": outcome.subject.energy_source,
         "component": outcome.subject.component,
@@ -61,28 +60,31 @@ def model_record(outcome: Outcome, candidate: Candidate) -> Record:
         "feature_group": candidate.feature_group,
         "trainer": candidate.trainer,
         "features": candidate.features,
-        "status": "trained" if own else "failed",
-        "gate": own and own.gate,
-        "reason": own.reason if own else candidate.failure,
+        "status": "trained" if assessment else "failed",
+        "gate": assessment and assessment.gate,
+        "reason": assessment.reason if assessment else candidate.failure,
         "chosen": candidate is outcome.chosen,
-        "extrapolates_wildly": own and own.extrapolates_wildly,
-        **error_columns("held_out", own.held_out if own else None),
-        **error_columns("training", own.training if own else None),
-        "baseline_mae_w": own and own.held_out_of_mean and own.held_out_of_mean.mae_w,
-        "workloads": own and own.workloads,
-        "clusters": own and own.clusters,
+        "extrapolates_wildly": assessment and assessment.extrapolates_wildly,
+        **error_columns("held_out", assessment.held_out if assessment else None),
+        **error_columns("training", assessment.training if assessment else None),
+        "baseline_mae_w": assessment
+        and assessment.held_out_of_mean
+        and assessment.held_out_of_mean.mae_w,
+        "workloads": assessment and assessment.workloads,
+        "clusters": assessment and assessment.clusters,
     }
 
 
-def error_columns(prefix: str, errors: Errors | None) -> Record:
+def error_columns(prefix: str, errors: Errors | None) -> dict[str, Any]:
+    """Return the columns PREFIX_mae_w and PREFIX_mape_pct, which are None without errors."""
     return {
         f"{prefix}_mae_w": errors and errors.mae_w,
         f"{prefix}_mape_pct": errors and errors.mape_pct,
     }
 
 
-def prediction_records(outcome: Outcome) -> list[Record]:
-    """The chosen model's, for each row that was held out."""
+def prediction_records(outcome: Outcome) -> list[dict[str, Any]]:
+    """Return the chosen model's prediction for each row that was held out."""
     if outcome.chosen is None or (predicted_w := outcome.chosen.held_out_w) is None:
         return []
     return [

@@ -1,7 +1,4 @@
-"""What a power run has collected, as it was read. Training needs nothing else.
-
-Finds the meters of a recording that must not be trained on, and what else is amiss with it.
-"""
+"""The raw readings of a power run, which are all that training needs, and the checks on them."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -12,12 +9,24 @@ from numpy.typing import NDArray
 from cotenant.common.validation import Model
 from cotenant.power.params import EnergySource
 
-# Whose use a feature counts: everyone's, or that of what also ran while the device was idle.
+# A feature counts either all activity, or only that of the processes that also ran while the device
+# was idle.
 Scope = Literal["all", "background"]
+
+# A pause between readings is a gap if it exceeds both this many seconds and this many of the
+# meter's usual intervals.
+_GAP_S, _GAP_INTERVALS = 2.5, 3
+_MOST_STEPS_WITH_GAPS = 0.2
+# A working meter's highest and lowest steps differ by more than this fraction of the highest.
+_LEAST_RESPONSE = 0.01
+_CLOCK_TOLERANCE = 0.05
 
 
 class Machine(Model):
-    """A model holds for machines of one `node_type`: the device's name and its power limit."""
+    """The machine on which a recording was made.
+
+    A model applies to machines of the same `node_type`: the device's name and its power limit.
+    """
 
     machine_id: str
     node_type: str
@@ -29,11 +38,11 @@ class Machine(Model):
 
 @dataclass(frozen=True)
 class Step:
-    """One stretch under one load. Times are Unix seconds, by the same clock as the series."""
+    """A period under one load. Times are Unix seconds, by the same clock as the series."""
 
     number: int
     kind: Literal["idle", "stress", "rest"]
-    # Such as `compute` or `serving`; empty unless it is a stress.
+    # The load's name, such as `compute` or `serving`. It is empty unless the step is a stress.
     load: str
     # The duty cycle in percent, the count of workers, or the requests in flight.
     level: float | None
@@ -44,7 +53,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Series:
-    """A reading that is missing is left out. A counter gives its rate once it is differenced."""
+    """Readings over time, with the missing ones left out. A counter's values are cumulative."""
 
     name: str
     is_counter: bool
@@ -54,14 +63,17 @@ class Series:
 
 @dataclass(frozen=True)
 class Meter(Series):
-    """Joules if it is a counter, otherwise watts. Its name is the component, such as `dram`."""
+    """An energy counter in joules, or else a gauge in watts, named for its component (`dram`)."""
 
     source: EnergySource
 
 
 @dataclass(frozen=True)
 class Feature(Series):
-    """Named as in `features`, unless a third party supplies it. A counter has its rate's name."""
+    """A series from which power is predicted, such as a utilization or a clock.
+
+    It has a name from `features` unless a third party supplies it. A counter is named for its rate.
+    """
 
     scope: Scope = "all"
     third_party: bool = False
@@ -69,27 +81,24 @@ class Feature(Series):
 
 @dataclass(frozen=True)
 class Recording:
+    """Everything that a power run read: its machine, steps, meters and features."""
+
     machine: Machine
     steps: list[Step]
     meters: list[Meter]
     features: list[Feature]
 
 
-# A wait for a reading is a gap if it is longer than both: so many seconds, and so many intervals.
-_GAP_S, _GAP_INTERVALS = 2.5, 3
-_MOST_STEPS_WITH_GAPS = 0.2
-# Between the hungriest step and the lightest, as a part of the first.
-_LEAST_RESPONSE = 0.01
-_CLOCK_TOLERANCE = 0.05
+class CheckedRecording(NamedTuple):
+    """A recording without its unusable meters, and a reason for each problem found in it."""
 
-
-class Checked(NamedTuple):
     # Without the meters that are refused.
     recording: Recording
     flags: dict[str, str]
 
 
-def check_recording(recording: Recording) -> Checked:
+def check_recording(recording: Recording) -> CheckedRecording:
+    """Drop the meters that must not be trained on, and flag gaps and missed clock locks."""
     steps = [step for step in recording.steps if step.kind != "rest"]
     meters, flags = [], {}
     for meter in recording.meters:
@@ -100,13 +109,14 @@ def check_recording(recording: Recording) -> Checked:
             continue
         meters.append(meter)
         if gaps:
-            flags[name] = f"it has gaps, or stands still, in {_listed(gaps)}"
-    if loose := [step for step in steps if _missed_its_clock(recording, step)]:
-        flags["clock"] = f"it was not at its locked value in {_listed(loose)}"
-    return Checked(replace(recording, meters=meters), flags)
+            flags[name] = f"it has gaps, or stands still, in {_name_steps(gaps)}"
+    if off_clock := [step for step in steps if _missed_its_clock(recording, step)]:
+        flags["clock"] = f"it was not at its locked value in {_name_steps(off_clock)}"
+    return CheckedRecording(replace(recording, meters=meters), flags)
 
 
 def _why_refused(meter: Meter, steps: list[Step], gaps: list[Step]) -> str | None:
+    """Return why a meter must not be trained on, or None if it is usable."""
     if not steps:
         return "no step was recorded"
     if meter.is_counter and len(np.unique(meter.values)) == 1:
@@ -121,13 +131,14 @@ def _why_refused(meter: Meter, steps: list[Step], gaps: list[Step]) -> str | Non
 
 
 def _fresh_times_s(meter: Meter) -> np.ndarray:
-    """A counter that has not risen has not been read anew."""
+    """Return the times of a meter's new readings. A counter that has not risen has none."""
     if not meter.is_counter:
         return meter.times_s
     return meter.times_s[np.diff(meter.values, prepend=-np.inf) > 0]
 
 
 def _has_gap(meter: Meter, step: Step) -> bool:
+    """Tell whether a meter gave too few new readings in a step, or paused for too long."""
     times_s = _fresh_times_s(meter)
     inside = times_s[(step.start_s <= times_s) & (times_s <= step.end_s)]
     if len(inside) < 2:
@@ -137,6 +148,7 @@ def _has_gap(meter: Meter, step: Step) -> bool:
 
 
 def _mean_w(meter: Meter, step: Step) -> float:
+    """Return a meter's mean power during a step."""
     inside = (step.start_s <= meter.times_s) & (meter.times_s <= step.end_s)
     times_s, values = meter.times_s[inside], meter.values[inside]
     if not meter.is_counter:
@@ -147,7 +159,10 @@ def _mean_w(meter: Meter, step: Step) -> float:
 
 
 def _missed_its_clock(recording: Recording, step: Step) -> bool:
-    """Only a busy GPU must run at its lock. A CPU's is a ceiling, which idle cores stay below."""
+    """Tell whether a stress step ran at another clock than the locked one.
+
+    Only a busy GPU must run at its lock. A CPU's lock is a ceiling, which idle cores stay below.
+    """
     if step.kind != "stress" or not step.locked_core_mhz:
         return False
     for clock in recording.features:
@@ -158,6 +173,7 @@ def _missed_its_clock(recording: Recording, step: Step) -> bool:
     return False
 
 
-def _listed(steps: list[Step]) -> str:
+def _name_steps(steps: list[Step]) -> str:
+    """Return a phrase such as `steps 3, 4` that names at most ten steps."""
     numbers = [str(step.number) for step in steps]
     return f"step{'s' * (len(steps) > 1)} {', '.join(numbers[:10] + ['...'] * (len(steps) > 10))}"

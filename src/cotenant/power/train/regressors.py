@@ -1,6 +1,7 @@
-"""Fitted functions as plain numbers, so that loading one runs no code.
+"""Fitted regression functions stored as plain numbers, so that loading one runs no code.
 
-Each takes rows of features that were divided by their largest absolute value in training.
+Each one's `predict` takes rows of features that were divided by their largest absolute value in
+training, and returns watts. Its `takes` tells whether its numbers fit rows of a given width.
 """
 
 from itertools import combinations_with_replacement
@@ -20,6 +21,8 @@ Shape = Literal["logarithmic", "exponential", "logistic"]
 
 
 class Stored(BaseModel):
+    """The base of every part of a model file: immutable, finite and without unknown keys."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
 
 
@@ -28,6 +31,8 @@ def _weighted(terms: Floats, weights: list[float]) -> Floats:
 
 
 class Linear(Stored):
+    """A weighted sum of the features."""
+
     form: Literal["linear"] = "linear"
     intercept: float
     weights: list[float]
@@ -40,11 +45,14 @@ class Linear(Stored):
 
 
 def quadratic_terms(rows: Floats) -> Floats:
+    """Return the features followed by the product of every pair of them, squares included."""
     pairs = combinations_with_replacement(rows.T, 2)
     return np.column_stack([rows, *(one * other for one, other in pairs)])
 
 
 class Quadratic(Stored):
+    """A polynomial of degree two in the features."""
+
     form: Literal["quadratic"] = "quadratic"
     intercept: float
     weights: list[float]
@@ -57,7 +65,10 @@ class Quadratic(Stored):
 
 
 def clocked_terms(rows: Floats, roles: list[Role]) -> Floats:
-    """Each clock, and each use times its own clock. The core's is squared: its voltage follows."""
+    """Return a term for each clock, and for each use times the clock that drives it.
+
+    The core clock is squared, since the voltage rises with it.
+    """
     core, memory = (
         rows[:, roles.index(clock)] if clock in roles else np.ones(len(rows))
         for clock in ("core_clock", "memory_clock")
@@ -68,10 +79,12 @@ def clocked_terms(rows: Floats, roles: list[Role]) -> Floats:
         "core_use": lambda column: column * core**2,
         "memory_use": lambda column: column * memory,
     }
-    return np.column_stack([terms[role](rows[:, at]) for at, role in enumerate(roles)])
+    return np.column_stack([terms[role](rows[:, index]) for index, role in enumerate(roles)])
 
 
 class ClockAware(Stored):
+    """A weighted sum of the clocks, and of each use times its clock (see `clocked_terms`)."""
+
     form: Literal["clock_aware"] = "clock_aware"
     intercept: float
     weights: list[float]
@@ -85,6 +98,7 @@ class ClockAware(Stored):
 
 
 def curve(shape: Shape, x: Floats, rate: float, middle: float) -> Floats:
+    """Evaluate a logarithmic, exponential or logistic curve. Only the logistic uses `middle`."""
     if shape == "logarithmic":
         return np.log1p(rate * x)
     if shape == "exponential":
@@ -94,6 +108,8 @@ def curve(shape: Shape, x: Floats, rate: float, middle: float) -> Floats:
 
 
 class Curve(Stored):
+    """A logarithmic, exponential or logistic function of one feature."""
+
     form: Literal["curve"] = "curve"
     shape: Shape
     feature: int = Field(ge=0)
@@ -111,6 +127,8 @@ class Curve(Stored):
 
 
 class Neighbours(Stored):
+    """A k-nearest-neighbours regression, which stores its training rows."""
+
     form: Literal["neighbours"] = "neighbours"
     count: int = Field(ge=1, le=100)
     rows: _Rows
@@ -121,6 +139,7 @@ class Neighbours(Stored):
         return is_even and self.count <= len(self.rows) == len(self.power_w)
 
     def predict(self, rows: Floats) -> Floats:
+        # scikit-learn is slow to import, and DAG parsing and light commands load this module.
         from sklearn.neighbors import KNeighborsRegressor
 
         nearest = KNeighborsRegressor(self.count).fit(np.array(self.rows), self.power_w)
@@ -128,6 +147,8 @@ class Neighbours(Stored):
 
 
 class Kernels(Stored):
+    """A support vector regression: a weighted sum of Gaussian kernels around the stored rows."""
+
     form: Literal["kernels"] = "kernels"
     intercept: float
     gamma: float = Field(gt=0)
@@ -138,6 +159,7 @@ class Kernels(Stored):
         return all(len(row) == width for row in self.rows) and len(self.rows) == len(self.weights)
 
     def predict(self, rows: Floats) -> Floats:
+        # SciPy is slow to import, and DAG parsing and light commands load this module.
         from scipy.spatial.distance import cdist
 
         centres, weights = np.reshape(self.rows, (-1, rows.shape[1])), np.array(self.weights)
@@ -149,7 +171,10 @@ class Kernels(Stored):
 
 
 class Tree(Stored):
-    """By node. A row goes left if its feature is at most `value`. A leaf points at itself."""
+    """A decision tree, as lists with an entry for each node.
+
+    A row goes left if its feature is at most the node's `value`. A leaf points at itself.
+    """
 
     feature: list[int] = Field(min_length=1, max_length=2 ** (_MAX_DEPTH + 1))
     left: list[int]
@@ -161,23 +186,27 @@ class Tree(Stored):
         nodes = len(self.feature)
         return (
             nodes == len(self.left) == len(self.right) == len(self.value)
-            and all(0 <= each < width for each in self.feature)
-            and all(0 <= each < nodes for each in (*self.left, *self.right))
+            and all(0 <= index < width for index in self.feature)
+            and all(0 <= index < nodes for index in (*self.left, *self.right))
         )
 
     def predict(self, rows: Floats) -> Floats:
         feature, left, right, value = map(
             np.array, (self.feature, self.left, self.right, self.value)
         )
-        every, at = np.arange(len(rows)), np.zeros(len(rows), np.int64)
+        row_indexes, node = np.arange(len(rows)), np.zeros(len(rows), np.int64)
         for _ in range(_MAX_DEPTH):
-            if (left[at] == at).all():
+            if (left[node] == node).all():
                 break
-            at = np.where(rows[every, feature[at]] <= value[at], left[at], right[at])
-        return np.asarray(value[at], np.float64)
+            node = np.where(
+                rows[row_indexes, feature[node]] <= value[node], left[node], right[node]
+            )
+        return np.asarray(value[node], np.float64)
 
 
 class Trees(Stored):
+    """A gradient-boosted ensemble, which adds up the watts of its trees."""
+
     form: Literal["trees"] = "trees"
     intercept: float
     trees: list[Tree] = Field(min_length=1, max_length=_MAX_TREES)
@@ -186,7 +215,7 @@ class Trees(Stored):
         return all(tree.takes(width) for tree in self.trees)
 
     def predict(self, rows: Floats) -> Floats:
-        # Both libraries split on single precision.
+        # scikit-learn and XGBoost both compare features in single precision.
         rounded = rows.astype(np.float32).astype(np.float64)
         return sum(
             (tree.predict(rounded) for tree in self.trees), np.full(len(rows), self.intercept)

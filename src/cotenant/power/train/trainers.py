@@ -1,4 +1,8 @@
-"""Kepler's ten trainers, with its settings, and the clock-aware one. Each gives plain numbers."""
+"""The functions that fit a model: Kepler's ten trainers with its settings, and a clock-aware one.
+
+Each takes scaled rows of features, their watts and the features' roles, and returns a regressor of
+plain numbers. It raises ValueError if the data do not suit it.
+"""
 
 import json
 from collections.abc import Callable
@@ -53,11 +57,15 @@ def _clock_aware(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
 
 
 def _weights(fitted: Any) -> dict[str, Any]:
+    """Return a fitted scikit-learn linear model's intercept and weights as plain numbers."""
     return {"intercept": np.ravel(fitted.intercept_)[0], "weights": fitted.coef_.tolist()}
 
 
 def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    """Only the rate and middle are searched for. Height and intercept follow by least squares."""
+    """Fit a curve of one feature.
+
+    Only the rate and the middle are searched for. Height and intercept follow by least squares.
+    """
     feature = _main_feature(rows, power_w, roles)
     x = rows[:, feature]
     if shape == "logarithmic" and x.min() < 0:
@@ -72,7 +80,7 @@ def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Re
     starts = map(np.array, product(rates, (0.25, 0.5, 0.75) if shape == "logistic" else (0.0,)))
     start = min(starts, key=lambda form: float(np.square(line(form)[1]).sum()))
     bounds = ([least, -1], [most, 2])
-    form = least_squares(lambda each: line(each)[1], start, bounds=bounds, max_nfev=50).x
+    form = least_squares(lambda guess: line(guess)[1], start, bounds=bounds, max_nfev=50).x
     height, intercept = line(form)[0]
     return regressors.Curve(
         shape=shape,
@@ -85,11 +93,15 @@ def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Re
 
 
 def _main_feature(rows: Floats, power_w: Floats, roles: list[Role]) -> int:
-    """The use that the power follows most closely."""
-    varying = [at for at, role in enumerate(roles) if role.endswith("use") and np.ptp(rows[:, at])]
+    """Return the index of the use that correlates most strongly with the power."""
+    varying = [
+        index for index, role in enumerate(roles) if role.endswith("use") and np.ptp(rows[:, index])
+    ]
     if not varying:
         raise ValueError("it needs a feature that varies and is no clock")
-    return max(varying, key=lambda at: abs(np.cov(rows[:, at], power_w)[0, 1]) / rows[:, at].std())
+    return max(
+        varying, key=lambda index: abs(np.cov(rows[:, index], power_w)[0, 1]) / rows[:, index].std()
+    )
 
 
 def _knn(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
@@ -103,9 +115,9 @@ def _knn(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
 
 def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     kept = thinned(len(rows), MAX_SVR_ROWS)
-    # As scikit-learn's default, which it does not give back.
+    # This is scikit-learn's default gamma, which a fitted model does not expose.
     gamma = 1 / (rows.shape[1] * rows.var()) if rows.var() else 1
-    # Each row that is kept counts for those that are not.
+    # Each kept row is weighted to stand for the rows that were dropped.
     cost = len(rows) / len(kept)
     fitted = SVR(C=cost, epsilon=0.2, gamma=gamma).fit(rows[kept], power_w[kept])
     return regressors.Kernels(
@@ -122,30 +134,46 @@ def _gradient_boosting(rows: Floats, power_w: Floats, roles: list[Role]) -> Regr
     kept = thinned(len(rows), MAX_SLOW_ROWS)
     fitted = GradientBoostingRegressor(**settings).fit(rows[kept], power_w[kept])
     trees = [
-        _tree(t.feature, t.children_left, t.children_right, t.threshold, rate * t.value[:, 0, 0])
-        for t in (each.tree_ for each in fitted.estimators_[:, 0])
+        _tree(
+            tree.feature,
+            tree.children_left,
+            tree.children_right,
+            tree.threshold,
+            rate * tree.value[:, 0, 0],
+        )
+        for tree in (estimator.tree_ for estimator in fitted.estimators_[:, 0])
     ]
     return Trees(intercept=np.ravel(fitted.init_.constant_)[0], trees=trees)
 
 
 def _xgboost(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
+    # XGBoost is slow to import, and `power fit` need not wait for it unless it is a trainer.
     import xgboost
 
     start = float(np.float32(power_w.mean()))
     settings = {"eta": 0.1, "base_score": start, "nthread": 1, "verbosity": 0}
     fitted = xgboost.train(settings, xgboost.DMatrix(rows, power_w, nthread=1), 100)
     trees = []
-    for t in json.loads(fitted.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]:
-        values = np.array(t["split_conditions"], np.float32)
+    for tree in json.loads(fitted.save_raw("json"))["learner"]["gradient_booster"]["model"][
+        "trees"
+    ]:
+        values = np.array(tree["split_conditions"], np.float32)
         # XGBoost goes left only below its threshold.
         at_most = np.nextafter(values, np.float32(-np.inf))
         trees.append(
-            _tree(t["split_indices"], t["left_children"], t["right_children"], at_most, values)
+            _tree(
+                tree["split_indices"],
+                tree["left_children"],
+                tree["right_children"],
+                at_most,
+                values,
+            )
         )
     return Trees(intercept=start, trees=trees)
 
 
 def _tree(feature: Any, left: Any, right: Any, at_most: Any, leaf_w: Any) -> Tree:
+    """Convert a library's tree, whose leaves have negative children, into the stored form."""
     is_leaf, itself = np.array(left) < 0, np.arange(len(left))
     return Tree(
         feature=np.where(is_leaf, 0, feature).tolist(),

@@ -1,13 +1,7 @@
-"""Trains every candidate for one meter and output, judges each, and chooses one.
+"""Train every candidate model for one meter and output, test each one, and choose the best.
 
-What a model is tried on: clusters of workloads that it has not seen.
-
-Whether a model is good enough to use.
-
-Finds, from the training rows alone, a model that would run away on real workloads.
-
-Stress loads mostly use one part of a device at a time, and tenants use several. A model that owes
-its fit to large terms which cancel out gives absurd watts as soon as two loads meet.
+A model is tested on clusters of workloads that it has not seen. It passes the gate if its error
+there is small, and if it does not extrapolate wildly.
 """
 
 import warnings
@@ -37,94 +31,41 @@ from cotenant.power.train.trainers import FIT
 _PAIRS = 500
 _HEAVIER = 1.1
 
-
-def why_wild(regressor: Regressor, rows: Floats, power_w: Floats, roles: list[Role]) -> str | None:
-    one, other = rows[np.random.default_rng(0).integers(len(rows), size=(2, _PAIRS))]
-    is_use = [role.endswith("use") for role in roles]
-    least, most = power_w.min(), power_w.max()
-    # Each with how far outside the measured watts it may lead. Two loads at once may draw double.
-    trials = {
-        "two loads that take turns": ((one + other) / 2, max(most - least, most / 10)),
-        "two loads side by side": (np.maximum(one, other), most),
-        "a load a tenth heavier": (one * _HEAVIER, most),
-    }
-    for what, (uses, leeway_w) in trials.items():
-        predicted_w = regressor.predict(np.where(is_use, uses, one))
-        beyond_w = np.nan_to_num(np.maximum(least - predicted_w, predicted_w - most), nan=np.inf)
-        if beyond_w.max() > leeway_w:
-            return (
-                f"it extrapolates wildly: {predicted_w[beyond_w.argmax()]:,.0f} W for {what}, "
-                f"where {least:,.0f} to {most:,.0f} W were measured"
-            )
-    return None
-
-
 # A model's error may be at most this part of the error of always predicting the training mean.
-_OF_THE_MEANS_ERROR = 0.8
+_MAX_FRACTION_OF_BASELINE_ERROR = 0.8
 _CEILING_IN_LIMITS = 10
 _CEILING_PCT = 100
-
-
-class HeldOut(NamedTuple):
-    errors: Errors
-    of_mean: Errors
-    mean_power_w: float
-
-
-def why_too_wrong(held_out: HeldOut, output: Output, gate: Gate) -> str | None:
-    mae_w, mean_mae_w = held_out.errors.mae_w, held_out.of_mean.mae_w
-    if not mae_w < _OF_THE_MEANS_ERROR * mean_mae_w or mean_mae_w <= 1e-9 * held_out.mean_power_w:
-        return (
-            f"it is not clearly better than the training mean, which is off by {mean_mae_w:.3g} W"
-        )
-    pct = held_out.errors.mape_pct
-    if output == "DynPower" or pct is None:
-        pct = 100 * mae_w / held_out.mean_power_w if held_out.mean_power_w else np.inf
-    off = f"it is off by {mae_w:.3g} W and {pct:.3g}%"
-    if mae_w > gate.max_mae_w and pct > gate.max_mape_pct:
-        return f"{off}; the limit is {gate.max_mae_w:g} W or {gate.max_mape_pct:g}%"
-    if mae_w > (ceiling_w := _CEILING_IN_LIMITS * gate.max_mae_w) or pct > _CEILING_PCT:
-        return f"{off}; no model passes beyond {ceiling_w:g} W or {_CEILING_PCT}%"
-    return None
-
 
 CLUSTERS = 5
 LEAST_WORKLOADS = 4
 NEVER_HELD_OUT = -1
 
+# Errors within this ratio of the lowest are a tie, and so are those within a milliwatt.
+_TIE = 1.03
+_TIE_W = 1e-3
+
+
+class HeldOut(NamedTuple):
+    """The errors on held-out workloads of a model, and of always predicting the mean."""
+
+    errors: Errors
+    of_mean: Errors
+    mean_power_w: float
+
 
 @dataclass(frozen=True)
 class Holdout:
-    # Those under stress, and that their features tell apart.
+    """The clusters of workloads that are left out of training in turn, to test a model."""
+
+    # The number of stress workloads that their features tell apart.
     workloads: int
-    # For each row.
+    # Each row's cluster, or NEVER_HELD_OUT.
     clusters: NDArray[np.int64]
 
     @property
     def count(self) -> int:
+        """The number of clusters, which is 0 if there are too few workloads."""
         return len(set(self.clusters.tolist()) - {NEVER_HELD_OUT})
-
-
-def hold_out(samples: Samples) -> Holdout:
-    """Clusters workloads by their mean use, so that none is judged beside its near twin."""
-    is_stress = samples.kinds == STRESS
-    clusters = np.full(len(samples), NEVER_HELD_OUT)
-    uses = scaled_uses(samples.features)[is_stress]
-    _, workload, counts = np.unique(
-        samples.workloads[is_stress], return_inverse=True, return_counts=True
-    )
-    means = np.column_stack([np.bincount(workload, use, len(counts)) / counts for use in uses.T])
-    # Sorted, so that neither the rows' order nor the workloads' names play a part.
-    distinct, place = np.unique(means.round(9), axis=0, return_inverse=True)
-    if len(distinct) >= LEAST_WORKLOADS:
-        found = KMeans(min(CLUSTERS, len(distinct)), n_init=10, random_state=0).fit(distinct)
-        clusters[is_stress] = found.labels_[place.ravel()][workload]
-    return Holdout(len(distinct), clusters)
-
-
-# Errors within this ratio of the lowest are a tie, and so are those within a milliwatt.
-_TIE = 1.03
-_TIE_W = 1e-3
 
 
 def train(
@@ -134,40 +75,55 @@ def train(
     trainers: Iterable[Trainer],
     gate: Gate,
 ) -> Outcome:
-    trial = _Trial(samples, subject, hold_out(samples), gate)
+    """Train each trainer on each feature group, and choose the best of the candidates."""
+    validation = _CrossValidation(samples, subject, hold_out(samples), gate)
     wanted = sorted(trainers, key=TRAINERS.index)
     candidates = [
-        trial.candidate(group, names, trainer)
+        validation.candidate(group, names, trainer)
         for group, names in groups.items()
         for trainer in wanted
     ]
-    return Outcome(subject, samples, trial.holdout.clusters, candidates, _choose(candidates))
+    return Outcome(subject, samples, validation.holdout.clusters, candidates, _choose(candidates))
 
 
 def _choose(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The simplest of those with the lowest held-out error. Never a wild one."""
-    judged = [
-        (each, each.model.assessment, each.model.assessment.held_out.mae_w)
-        for each in candidates
-        if each.model and each.model.assessment.held_out
+    """Return the simplest candidate among those tied for the lowest held-out error.
+
+    Candidates that passed the gate come first. One that extrapolates wildly is never chosen.
+    """
+    tested = [
+        (candidate, candidate.model.assessment, candidate.model.assessment.held_out.mae_w)
+        for candidate in candidates
+        if candidate.model and candidate.model.assessment.held_out
     ]
-    passed = [(each, mae_w) for each, own, mae_w in judged if own.gate == "passed"]
-    field = passed or [(each, mae_w) for each, own, mae_w in judged if not own.extrapolates_wildly]
-    lowest_w = min((mae_w for _, mae_w in field), default=0)
-    tied = [each for each, mae_w in field if mae_w <= _TIE * lowest_w + _TIE_W]
+    passed = [
+        (candidate, mae_w) for candidate, assessment, mae_w in tested if assessment.gate == "passed"
+    ]
+    eligible = passed or [
+        (candidate, mae_w)
+        for candidate, assessment, mae_w in tested
+        if not assessment.extrapolates_wildly
+    ]
+    lowest_w = min((mae_w for _, mae_w in eligible), default=0)
+    tied = [candidate for candidate, mae_w in eligible if mae_w <= _TIE * lowest_w + _TIE_W]
     return min(
-        tied, key=lambda each: (TRAINERS.index(each.trainer), len(each.features)), default=None
+        tied,
+        key=lambda candidate: (TRAINERS.index(candidate.trainer), len(candidate.features)),
+        default=None,
     )
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _CrossValidation:
+    """Trains and tests candidates on one set of rows."""
+
     samples: Samples
     subject: Subject
     holdout: Holdout
     gate: Gate
 
     def candidate(self, group: FeatureGroup, names: Sequence[str], trainer: Trainer) -> Candidate:
+        """Train and test one candidate, recording any error as its failure."""
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 return self._train(group, names, trainer)
@@ -188,20 +144,25 @@ class _Trial:
             is_out = self.holdout.clusters == cluster
             without = FIT[trainer](rows[~is_out], power_w[~is_out], roles)
             held_out_w[is_out] = without.predict(rows[is_out])
-        wild = why_wild(regressor, rows, power_w, roles)
+        extrapolation = _why_extrapolates(regressor, rows, power_w, roles)
         held_out_w = np.maximum(held_out_w, 0)
-        assessment = self._assess(np.maximum(regressor.predict(rows), 0), held_out_w, wild)
-        own: dict[str, Any] = {"trainer": trainer, "feature_group": group, "features": ranges}
+        assessment = self._assess(np.maximum(regressor.predict(rows), 0), held_out_w, extrapolation)
+        identity: dict[str, Any] = {"trainer": trainer, "feature_group": group, "features": ranges}
         model = PowerModel(
-            **self.subject._asdict(), **own, assessment=assessment, regressor=regressor
+            **self.subject._asdict(), **identity, assessment=assessment, regressor=regressor
         )
         return Candidate(group, trainer, list(names), model, held_out_w)
 
-    def _assess(self, fitted_w: Floats, held_out_w: Floats, wild: str | None) -> Assessment:
+    def _assess(
+        self, fitted_w: Floats, held_out_w: Floats, extrapolation: str | None
+    ) -> Assessment:
+        """Compute a model's errors, and decide whether it passes the gate."""
         held_out = self._held_out(held_out_w) if self.holdout.count else None
-        reason = wild or (held_out and why_too_wrong(held_out, self.subject.output, self.gate))
+        reason = extrapolation or (
+            held_out and why_inaccurate(held_out, self.subject.output, self.gate)
+        )
         verdict: Verdict = "failed" if reason else "passed"
-        if not (held_out or wild):
+        if not (held_out or extrapolation):
             verdict = "not_gated"
             reason = (
                 f"holding out takes {LEAST_WORKLOADS} different workloads besides idle, "
@@ -210,7 +171,7 @@ class _Trial:
         return Assessment(
             gate=verdict,
             reason=reason,
-            extrapolates_wildly=wild is not None,
+            extrapolates_wildly=extrapolation is not None,
             training=Errors.between(self.samples.power_w, fitted_w),
             held_out=held_out and held_out.errors,
             held_out_of_mean=held_out and held_out.of_mean,
@@ -223,10 +184,82 @@ class _Trial:
         measured_w, clusters = self.samples.power_w[is_out], self.holdout.clusters[is_out]
         if not np.isfinite(predicted_w[is_out]).all():
             raise ValueError("its predictions for held-out workloads overflow")
-        # Of the loaded rows only: with idle ones, the mean would be too easy to beat.
+        # The baseline is the mean of the stress rows only. With idle rows it would be too easy to
+        # beat.
         means_w = np.array([measured_w[clusters != c].mean() for c in range(self.holdout.count)])
         return HeldOut(
             Errors.between(measured_w, predicted_w[is_out]),
             Errors.between(measured_w, means_w[clusters]),
             float(measured_w.mean()),
         )
+
+
+def hold_out(samples: Samples) -> Holdout:
+    """Cluster the stress workloads by their mean use, for cross-validation.
+
+    Similar workloads are held out together, so that none is tested on a model trained on its twin.
+    """
+    is_stress = samples.kinds == STRESS
+    clusters = np.full(len(samples), NEVER_HELD_OUT)
+    uses = scaled_uses(samples.features)[is_stress]
+    _, workload, counts = np.unique(
+        samples.workloads[is_stress], return_inverse=True, return_counts=True
+    )
+    means = np.column_stack([np.bincount(workload, use, len(counts)) / counts for use in uses.T])
+    # Sorted, so that neither the rows' order nor the workloads' names play a part.
+    distinct, distinct_index = np.unique(means.round(9), axis=0, return_inverse=True)
+    if len(distinct) >= LEAST_WORKLOADS:
+        found = KMeans(min(CLUSTERS, len(distinct)), n_init=10, random_state=0).fit(distinct)
+        clusters[is_stress] = found.labels_[distinct_index.ravel()][workload]
+    return Holdout(len(distinct), clusters)
+
+
+def why_inaccurate(held_out: HeldOut, output: Output, gate: Gate) -> str | None:
+    """Return why a model's held-out error fails the gate, or None if it passes."""
+    mae_w, mean_mae_w = held_out.errors.mae_w, held_out.of_mean.mae_w
+    if (
+        not mae_w < _MAX_FRACTION_OF_BASELINE_ERROR * mean_mae_w
+        or mean_mae_w <= 1e-9 * held_out.mean_power_w
+    ):
+        return (
+            f"it is not clearly better than the training mean, which is off by {mean_mae_w:.3g} W"
+        )
+    pct = held_out.errors.mape_pct
+    if output == "DynPower" or pct is None:
+        pct = 100 * mae_w / held_out.mean_power_w if held_out.mean_power_w else np.inf
+    off = f"it is off by {mae_w:.3g} W and {pct:.3g}%"
+    if mae_w > gate.max_mae_w and pct > gate.max_mape_pct:
+        return f"{off}; the limit is {gate.max_mae_w:g} W or {gate.max_mape_pct:g}%"
+    if mae_w > (ceiling_w := _CEILING_IN_LIMITS * gate.max_mae_w) or pct > _CEILING_PCT:
+        return f"{off}; no model passes beyond {ceiling_w:g} W or {_CEILING_PCT}%"
+    return None
+
+
+def _why_extrapolates(
+    regressor: Regressor, rows: Floats, power_w: Floats, roles: list[Role]
+) -> str | None:
+    """Return how a model predicts absurd watts for mixed or heavier loads, or None if it does not.
+
+    Stress loads mostly use one part of a device at a time, and tenants use several. A model that
+    owes its fit to large terms which cancel out goes wrong as soon as two loads meet. The test
+    makes up such loads from pairs of training rows.
+    """
+    one, other = rows[np.random.default_rng(0).integers(len(rows), size=(2, _PAIRS))]
+    is_use = [role.endswith("use") for role in roles]
+    least, most = power_w.min(), power_w.max()
+    # Each test load has the watts by which a prediction may leave the measured range. Two loads at
+    # once may draw double.
+    trials = {
+        "two loads that take turns": ((one + other) / 2, max(most - least, most / 10)),
+        "two loads side by side": (np.maximum(one, other), most),
+        "a load a tenth heavier": (one * _HEAVIER, most),
+    }
+    for what, (uses, leeway_w) in trials.items():
+        predicted_w = regressor.predict(np.where(is_use, uses, one))
+        beyond_w = np.nan_to_num(np.maximum(least - predicted_w, predicted_w - most), nan=np.inf)
+        if beyond_w.max() > leeway_w:
+            return (
+                f"it extrapolates wildly: {predicted_w[beyond_w.argmax()]:,.0f} W for {what}, "
+                f"where {least:,.0f} to {most:,.0f} W were measured"
+            )
+    return None

@@ -19,20 +19,24 @@ PUBLISHED = POLICIES[:6]
 def assert_agrees_with_oracle(scenario, policy, seed):
     most_tenants = scenario.behaviour.most_tenants if scenario.behaviour else 1000
     oracle = Oracle(scenario.nodes, scenario.granted, most_tenants)
-    node_of, seats, fragmentation = oracle.run(policy, scenario.chance(seed))
+    node_of, gpu_indexes, fragmentation = oracle.run(policy, scenario.random_draws(seed))
     run = scenario.run(Policy(policy), seed)
     assert run.node_of.tolist() == node_of
-    assert run.seats.tolist() == seats
+    assert run.gpu_indexes.tolist() == gpu_indexes
     assert run.fragmentation_milli[-1].sum() == pytest.approx(fragmentation)
 
 
 def end_state(scenario, run):
-    state, pods, seats = ClusterState.empty(scenario.nodes), scenario.granted, iter(run.seats)
+    state, pods, gpu_indexes = (
+        ClusterState.empty(scenario.nodes),
+        scenario.granted,
+        iter(run.gpu_indexes),
+    )
     for row, node in zip(run.rows, run.node_of, strict=True):
         if node >= 0:
             spec = pods.gpu_specs[row]
             assert not spec or scenario.nodes.models[node] in spec.split("|")
-            gpus = list({next(seats) for _ in range(pods.gpus[row])})
+            gpus = list({next(gpu_indexes) for _ in range(pods.gpus[row])})
             assert len(gpus) == pods.gpus[row]
             state.free_cpu_milli[node] -= pods.cpu_milli[row]
             state.free_memory_mib[node] -= pods.memory_mib[row]

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kubernetes.utils import parse_quantity
 
+from cotenant.config.quantities import pod_requests, thousandths
 from cotenant.planning.placement import fragmentation
 from cotenant.planning.placement.inputs import read_inputs
 from cotenant.planning.placement.model import ClusterState, typical_pods
 from cotenant.planning.stranded.files import read_objects
-from cotenant.planning.stranded.objects import pod_requests, thousandths
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, answer, causes, held, node, noted, pod
 

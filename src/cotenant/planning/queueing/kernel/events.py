@@ -1,11 +1,11 @@
-"""The event loop: time jumps to the next arrival, finish, reservation or timeout.
+"""The event loop, in which time jumps to the next arrival, finish, reservation or timeout.
 
-Starts queued jobs: in order, or every one that fits.
+At each event the scheduler starts queued jobs, either in order or every one that fits. Trying each
+job of a long queue at each event would take quadratic time. But a job that does not fit shows that
+others of its shape cannot fit either until something is freed, so those are skipped.
 
-Trying each job of a long queue at each event would take quadratic time. But a job that fails shows
-that others of its shape must fail too, until something is freed, and those are never looked at.
-
-Backfill's reservations: GPUs and CPUs that are promised to a job from a later time.
+With backfill, the job at the head of the queue gets a reservation: GPUs and CPUs that are promised
+to it from a later time.
 """
 
 import math
@@ -55,40 +55,46 @@ from cotenant.planning.queueing.kernel.state import (
     compiled,
     record,
 )
-from cotenant.planning.sweep import checksum_beside
+from cotenant.planning.sweep import package_checksum
 
 
 @compiled
-def reserve(state: State, job: int) -> bool:
-    """Goes through the running jobs' finishes until nodes list exactly what the job needs."""
-    own = state.jobs[job]
-    shape = state.shapes[own.shape]
+def _reserve(state: State, job: int) -> bool:
+    """Reserve the earliest future room for a job, and tell whether that succeeded.
+
+    It goes through the running jobs in order of their latest finish, until enough nodes would have
+    exactly the idle GPUs that the job needs. It gives up at the job's timeout.
+    """
+    job_state = state.jobs[job]
+    shape = state.shapes[job_state.shape]
     if not shape.size or count_pieces(shape) > len(state.nodes):
         return False
-    full, rest = _list_idle(state.nodes, shape, own.cpus)
-    for place in range(state.tally.running):
-        other = state.running[place]
-        if state.jobs[other].latest > state.entries[own.entry].timeout:
+    full, rest = _forecast_idle(state.nodes, shape, job_state.cpus)
+    for position in range(state.counters.running):
+        other = state.running[position]
+        if state.jobs[other].latest > state.entries[job_state.entry].timeout:
             break
-        more_full, more_rest = _list_freed(state, other, shape, own.cpus)
+        more_full, more_rest = _forecast_freed(state, other, shape, job_state.cpus)
         full, rest = full + more_full, rest + more_rest
         if full >= shape.full and (rest or not shape.rest):
             _choose_nodes(state, job)
-            _mark(state, job, state.jobs[other].latest, 1)
+            _toggle_reservation(state, job, state.jobs[other].latest, 1)
             push(state, RESERVATIONS, job, state.jobs[other].latest)
             return True
     return False
 
 
 @compiled
-def end_reservation(state: State, job: int) -> None:
+def _end_reservation(state: State, job: int) -> None:
+    """Release the GPUs and CPUs that are reserved for a job."""
     remove(state, RESERVATIONS, job)
-    _mark(state, job, 0.0, -1)
+    _toggle_reservation(state, job, 0.0, -1)
 
 
 @compiled
 def _suits(node: Any, size: int, cpus: int) -> int:
-    return int(node.listed_count == size and node.listed_cpus >= cpus)
+    """Return 1 if a node's forecast has exactly `size` idle GPUs and enough CPUs, else 0."""
+    return int(node.forecast_count == size and node.forecast_cpus >= cpus)
 
 
 @compiled
@@ -101,33 +107,39 @@ def _count_bits(mask: int) -> int:
 
 
 @compiled
-def _list_idle(nodes: Records, shape: Any, cpus: int) -> tuple[int, int]:
-    """How many nodes suit a full piece, and how many the rest."""
+def _forecast_idle(nodes: Records, shape: Any, cpus: int) -> tuple[int, int]:
+    """Reset each node's forecast to what is idle and unreserved now.
+
+    Return how many nodes suit a full piece of the shape, and how many suit its remainder.
+    """
     full = rest = 0
     for index in range(len(nodes)):
         node = nodes[index]
-        node.listed = node.idle & ~node.reserved
-        node.listed_count = _count_bits(node.listed)
-        node.listed_cpus = node.cpus - node.reserved_cpus
+        node.forecast_idle = node.idle & ~node.reserved
+        node.forecast_count = _count_bits(node.forecast_idle)
+        node.forecast_cpus = node.cpus - node.reserved_cpus
         full += _suits(node, shape.size, cpus)
         rest += _suits(node, shape.rest, cpus)
     return full, rest
 
 
 @compiled
-def _list_freed(state: State, job: int, shape: Any, cpus: int) -> tuple[int, int]:
-    """The change in those counts when a running job ends."""
-    own = state.jobs[job]
+def _forecast_freed(state: State, job: int, shape: Any, cpus: int) -> tuple[int, int]:
+    """Add what a running job will free to the forecast, and return the change in suitable nodes.
+
+    The two counts are those of `_forecast_idle`.
+    """
+    job_state = state.jobs[job]
     full = rest = 0
-    for index in range(count_pieces(state.shapes[own.shape])):
-        piece = state.pieces[own.first_piece + index]
+    for index in range(count_pieces(state.shapes[job_state.shape])):
+        piece = state.pieces[job_state.first_piece + index]
         node = state.nodes[piece.node]
         full -= _suits(node, shape.size, cpus)
         rest -= _suits(node, shape.rest, cpus)
-        node.listed_cpus += own.cpus
-        if not own.share or _is_last_tenant(state.jobs, first_gpu(state.gpus, piece), job):
-            node.listed |= piece.gpus & ~node.reserved
-            node.listed_count = _count_bits(node.listed)
+        node.forecast_cpus += job_state.cpus
+        if not job_state.share or _is_last_tenant(state.jobs, first_gpu(state.gpus, piece), job):
+            node.forecast_idle |= piece.gpus & ~node.reserved
+            node.forecast_count = _count_bits(node.forecast_idle)
         full += _suits(node, shape.size, cpus)
         rest += _suits(node, shape.rest, cpus)
     return full, rest
@@ -135,6 +147,7 @@ def _list_freed(state: State, job: int, shape: Any, cpus: int) -> tuple[int, int
 
 @compiled
 def _is_last_tenant(jobs: Records, gpu: Any, job: int) -> bool:
+    """Tell whether a job has the latest finish among the tenants of a GPU."""
     tenant = gpu.first_tenant
     while tenant != NONE and not ends_before(jobs, job, tenant):
         tenant = jobs[tenant].next_tenant
@@ -143,50 +156,54 @@ def _is_last_tenant(jobs: Records, gpu: Any, job: int) -> bool:
 
 @compiled
 def _choose_nodes(state: State, job: int) -> None:
-    own = state.jobs[job]
-    shape = state.shapes[own.shape]
+    """Assign each piece of a job to the first node whose forecast suits it."""
+    job_state = state.jobs[job]
+    shape = state.shapes[job_state.shape]
     for index in range(count_pieces(shape)):
         chosen = 0
-        while not _suits(state.nodes[chosen], piece_size(shape, index), own.cpus):
+        while not _suits(state.nodes[chosen], piece_size(shape, index), job_state.cpus):
             chosen += 1
-        piece = state.pieces[own.first_piece + index]
-        piece.node, piece.gpus = chosen, state.nodes[chosen].listed
-        state.nodes[chosen].listed_count = NONE
+        piece = state.pieces[job_state.first_piece + index]
+        piece.node, piece.gpus = chosen, state.nodes[chosen].forecast_idle
+        state.nodes[chosen].forecast_count = NONE
 
 
 @compiled
-def _mark(state: State, job: int, start: float, sign: int) -> None:
-    own = state.jobs[job]
-    for index in range(count_pieces(state.shapes[own.shape])):
-        piece = state.pieces[own.first_piece + index]
+def _toggle_reservation(state: State, job: int, start: float, sign: int) -> None:
+    """Reserve a job's pieces from the time `start` (`sign` is 1), or release them (-1)."""
+    job_state = state.jobs[job]
+    for index in range(count_pieces(state.shapes[job_state.shape])):
+        piece = state.pieces[job_state.first_piece + index]
         node = state.nodes[piece.node]
         node.reserved ^= piece.gpus
-        node.reserved_cpus += sign * own.cpus
+        node.reserved_cpus += sign * job_state.cpus
         # A piece's CPUs are booked once, with its first GPU.
-        first_gpu(state.gpus, piece).reserved_cpus += sign * own.cpus
-        for place in range(state.gpus.shape[1]):
-            if piece.gpus >> place & 1:
-                state.gpus[piece.node, place].reserved_from = start
+        first_gpu(state.gpus, piece).reserved_cpus += sign * job_state.cpus
+        for position in range(state.gpus.shape[1]):
+            if piece.gpus >> position & 1:
+                state.gpus[piece.node, position].reserved_from = start
 
 
 @compiled
-def start_in_order(state: State) -> None:
+def _start_in_order(state: State) -> None:
+    """Start jobs from the head of the queue until one does not fit."""
     while state.heap_sizes[HEAD] and _try_start(state, least_job(state, HEAD)):
         pass
 
 
 @compiled
-def start_all_that_fit(state: State) -> None:
+def _start_all_that_fit(state: State) -> None:
+    """Start every queued job that fits, in queue order, skipping those known not to fit."""
     for index in range(len(state.shapes)):
         shape = state.shapes[index]
-        if state.tally.has_freed:
+        if state.counters.has_freed:
             shape.cpus_bound = shape.hours_bound = shape.share_bound = math.inf
         shape.next_slot = NONE
         if shape.queued and shape.cpus_bound:
             find_candidate(state, index, shape.first_slot)
-    state.tally.has_freed = False
+    state.counters.has_freed = False
     while True:
-        index = _foremost_shape(state.shapes)
+        index = _next_shape(state.shapes)
         if index == NONE:
             return
         shape = state.shapes[index]
@@ -200,8 +217,9 @@ def start_all_that_fit(state: State) -> None:
 
 @compiled
 def _try_start(state: State, job: int) -> bool:
-    own = state.jobs[job]
-    if not find_room(state, job, own.cpus, own.longest, own.share):
+    """Start a queued job if there is room, and tell whether it started."""
+    job_state = state.jobs[job]
+    if not find_room(state, job, job_state.cpus, job_state.longest, job_state.share):
         return False
     dequeue(state, job)
     occupy(state, job)
@@ -210,7 +228,8 @@ def _try_start(state: State, job: int) -> bool:
 
 
 @compiled
-def _foremost_shape(shapes: Records) -> int:
+def _next_shape(shapes: Records) -> int:
+    """Return the shape whose next candidate is nearest the head of the queue, or NONE."""
     best = NONE
     for index in range(len(shapes)):
         shape = shapes[index]
@@ -221,22 +240,26 @@ def _foremost_shape(shapes: Records) -> int:
 
 @compiled
 def _lower_bounds(state: State, job: int) -> None:
-    """Finds out which needs of the job that has just failed are too much by themselves."""
-    own = state.jobs[job]
-    shape, backfill = state.shapes[own.shape], state.rules.backfill
-    if not (own.share or backfill) or not find_room(state, job, own.cpus, 0.0, 0):
-        shape.cpus_bound = state.tally.too_many_cpus
+    """Tighten a shape's bounds after one of its jobs did not fit.
+
+    Each of the job's needs (CPUs, hours, share) becomes a bound if it is too much by itself.
+    """
+    job_state = state.jobs[job]
+    shape, backfill = state.shapes[job_state.shape], state.rules.backfill
+    if not (job_state.share or backfill) or not find_room(state, job, job_state.cpus, 0.0, 0):
+        shape.cpus_bound = state.counters.too_many_cpus
         if not shape.cpus_bound:
             return
-    if backfill and not find_room(state, job, 0, own.longest, 0):
-        shape.hours_bound = own.longest
-    if own.share and not find_room(state, job, 0, 0.0, own.share):
-        shape.share_bound = own.share
+    if backfill and not find_room(state, job, 0, job_state.longest, 0):
+        shape.hours_bound = job_state.longest
+    if job_state.share and not find_room(state, job, 0, 0.0, job_state.share):
+        shape.share_bound = job_state.share
 
 
 @compiled
 def _next_time(state: State) -> float:
-    arrived = state.tally.arrived
+    """Return the time of the next event, or infinity if none is left."""
+    arrived = state.counters.arrived
     time = state.jobs[arrived].arrival if arrived < len(state.jobs) else math.inf
     for heap in (FINISHES, RESERVATIONS, TIMEOUTS, RETURNS):
         time = min(time, least_key(state, heap))
@@ -245,33 +268,35 @@ def _next_time(state: State) -> float:
 
 @compiled
 def _is_due(state: State, heap: int) -> bool:
-    return bool(least_key(state, heap) <= state.tally.now)
+    return bool(least_key(state, heap) <= state.counters.now)
 
 
 @compiled
 def _release(state: State) -> None:
+    """Finish the jobs that are due, then start those whose reservation begins."""
     while _is_due(state, FINISHES):
         job = least_job(state, FINISHES)
         vacate(state, job)
         record(state, job, FINISHED)
-        state.tally.has_freed = True
+        state.counters.has_freed = True
     while _is_due(state, RESERVATIONS):
         job = least_job(state, RESERVATIONS)
-        end_reservation(state, job)
+        _end_reservation(state, job)
         occupy(state, job)
         record(state, job, CLAIMED)
         # A fraction had reserved its whole GPU.
-        state.tally.has_freed = True
+        state.counters.has_freed = True
 
 
 @compiled
 def _time_out(state: State) -> None:
+    """Send the jobs whose wait is over to the cloud, for a trial or to completion."""
     while _is_due(state, TIMEOUTS):
         job = least_job(state, TIMEOUTS)
-        own = state.jobs[job]
+        job_state = state.jobs[job]
         dequeue(state, job)
-        if own.entry == job and own.returns_at < math.inf:
-            push(state, RETURNS, job, own.returns_at)
+        if job_state.entry == job and job_state.returns_at < math.inf:
+            push(state, RETURNS, job, job_state.returns_at)
             record(state, job, TRIAL)
         else:
             _to_cloud(state, job, TIMED_OUT)
@@ -279,10 +304,11 @@ def _time_out(state: State) -> None:
 
 @compiled
 def _admit(state: State) -> None:
-    tally, count = state.tally, len(state.jobs)
-    while tally.arrived < count and state.jobs[tally.arrived].arrival <= tally.now:
-        job = tally.arrived
-        tally.arrived += 1
+    """Queue the jobs that arrive now, and those that return from a cloud trial."""
+    counters, count = state.counters, len(state.jobs)
+    while counters.arrived < count and state.jobs[counters.arrived].arrival <= counters.now:
+        job = counters.arrived
+        counters.arrived += 1
         if state.jobs[job].skips_queue:
             _to_cloud(state, job, SENT)
         else:
@@ -297,19 +323,21 @@ def _admit(state: State) -> None:
 
 @compiled
 def _schedule(state: State) -> None:
+    """Start and reserve jobs as the rules `loop` and `backfill` allow."""
     if not state.rules.loop:
-        start_in_order(state)
+        _start_in_order(state)
     if state.rules.backfill and state.heap_sizes[HEAD]:
         job = least_job(state, HEAD)
-        if reserve(state, job):
+        if _reserve(state, job):
             dequeue(state, job)
             record(state, job, RESERVED)
     if (state.rules.loop or state.rules.backfill) and state.heap_sizes[TIMEOUTS]:
-        start_all_that_fit(state)
+        _start_all_that_fit(state)
 
 
 @compiled
 def _evict(state: State) -> None:
+    """Send jobs from the tail of the queue to the cloud while the queue is over its limit."""
     limit = state.rules.queue_limit
     while limit != NONE and state.heap_sizes[TAIL] > limit:
         job = least_job(state, TAIL)
@@ -319,18 +347,20 @@ def _evict(state: State) -> None:
 
 @compiled
 def _to_cloud(state: State, job: int, event: int) -> None:
-    state.jobs[job].start = state.tally.now
+    state.jobs[job].start = state.counters.now
     record(state, job, event)
 
 
 def _compile(sources: int) -> Callable[[State, int], bool]:
+    """Return the compiled event loop, cached under the checksum of the kernel's sources."""
+
     def advance(state: State, steps: int) -> bool:
-        """Whether anything is left to happen after so many steps."""
+        """Process up to `steps` event times, and return False once nothing is left to happen."""
         # A value that is closed over is part of the cache's key.
         _ = sources
         for _step in range(steps):
-            state.tally.now = _next_time(state)
-            if state.tally.now == math.inf:
+            state.counters.now = _next_time(state)
+            if state.counters.now == math.inf:
                 return False
             _release(state)
             _time_out(state)
@@ -342,4 +372,4 @@ def _compile(sources: int) -> Callable[[State, int], bool]:
     return njit(cache=True, nogil=True)(advance)
 
 
-advance = _compile(checksum_beside(__file__))
+advance = _compile(package_checksum(__file__))

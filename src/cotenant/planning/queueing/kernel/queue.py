@@ -1,6 +1,7 @@
-"""The queue. Every entry's rank is known before the run, so nothing is ever sorted.
+"""The queue of waiting jobs, and the binary heaps behind it and behind the pending events.
 
-Binary heaps of jobs from which any job can be taken. Ties go to the lower job number.
+Every queue entry's rank is known before the run, so nothing is ever sorted. Any job can be removed
+from a heap, not only the least. Ties go to the lower job number.
 """
 
 import math
@@ -18,11 +19,13 @@ from cotenant.planning.queueing.kernel.state import (
 
 @compiled
 def least_key(state: State, heap: int) -> float:
+    """Return the smallest key in a heap, or infinity if it is empty."""
     return state.heaps[heap, 0].key if state.heap_sizes[heap] else math.inf
 
 
 @compiled
 def least_job(state: State, heap: int) -> int:
+    """Return the job with the smallest key in a heap that is not empty."""
     job: int = state.heaps[heap, 0].job
     return job
 
@@ -31,26 +34,26 @@ def least_job(state: State, heap: int) -> int:
 def push(state: State, heap: int, job: int, key: float) -> None:
     size = state.heap_sizes[heap]
     state.heap_sizes[heap] = size + 1
-    _settle(state.heaps[heap], state.heap_places[heap], size + 1, size, job, key)
+    _sift(state.heaps[heap], state.heap_places[heap], size + 1, size, job, key)
 
 
 @compiled
 def remove(state: State, heap: int, job: int) -> None:
     size = state.heap_sizes[heap] - 1
     state.heap_sizes[heap] = size
-    last, places = state.heaps[heap, size], state.heap_places[heap]
+    last, positions = state.heaps[heap, size], state.heap_places[heap]
     if last.job != job:
-        _settle(state.heaps[heap], places, size, places[job], last.job, last.key)
+        _sift(state.heaps[heap], positions, size, positions[job], last.job, last.key)
 
 
 @compiled
-def _settle(items: Records, places: Records, size: int, hole: int, job: int, key: float) -> None:
-    """Moves the hole up or down to where the job belongs."""
+def _sift(items: Records, positions: Records, size: int, hole: int, job: int, key: float) -> None:
+    """Sift a hole in a heap up or down to where the job belongs, and put the job there."""
     while hole:
         parent = (hole - 1) // 2
         if _is_before(items[parent].key, items[parent].job, key, job):
             break
-        _put(items, places, hole, items[parent].job, items[parent].key)
+        _put(items, positions, hole, items[parent].job, items[parent].key)
         hole = parent
     while 2 * hole + 1 < size:
         child = 2 * hole + 1
@@ -58,9 +61,9 @@ def _settle(items: Records, places: Records, size: int, hole: int, job: int, key
         child += _is_before(right.key, right.job, left.key, left.job)
         if _is_before(key, job, items[child].key, items[child].job):
             break
-        _put(items, places, hole, items[child].job, items[child].key)
+        _put(items, positions, hole, items[child].job, items[child].key)
         hole = child
-    _put(items, places, hole, job, key)
+    _put(items, positions, hole, job, key)
 
 
 @compiled
@@ -69,55 +72,70 @@ def _is_before(key: float, job: int, other_key: float, other_job: int) -> bool:
 
 
 @compiled
-def _put(items: Records, places: Records, place: int, job: int, key: float) -> None:
-    items[place].key, items[place].job = key, job
-    places[job] = place
+def _put(items: Records, positions: Records, position: int, job: int, key: float) -> None:
+    items[position].key, items[position].job = key, job
+    positions[job] = position
 
 
 @compiled
 def enqueue(state: State, job: int, entry: int) -> None:
-    own, place, rules = state.jobs[job], state.entries[entry], state.rules
-    own.entry = entry
-    push(state, TIMEOUTS, job, place.timeout)
+    """Add a job to the queue, with the rank and timeout of the given entry."""
+    job_state, entry_state, rules = state.jobs[job], state.entries[entry], state.rules
+    job_state.entry = entry
+    push(state, TIMEOUTS, job, entry_state.timeout)
     if not rules.loop:
-        push(state, HEAD, job, float(place.rank))
+        push(state, HEAD, job, float(entry_state.rank))
     if rules.queue_limit != NONE:
-        push(state, TAIL, job, -float(place.rank))
+        push(state, TAIL, job, -float(entry_state.rank))
     if rules.loop or rules.backfill:
-        state.shapes[own.shape].queued += 1
-        hours = own.longest if rules.backfill else 0.0
-        _set_needs(state.least_needs, place.slot, float(own.cpus), hours, float(own.share))
+        state.shapes[job_state.shape].queued += 1
+        hours = job_state.longest if rules.backfill else 0.0
+        _set_needs(
+            state.least_needs,
+            entry_state.slot,
+            float(job_state.cpus),
+            hours,
+            float(job_state.share),
+        )
 
 
 @compiled
 def dequeue(state: State, job: int) -> None:
-    own, rules = state.jobs[job], state.rules
+    job_state, rules = state.jobs[job], state.rules
     remove(state, TIMEOUTS, job)
     if not rules.loop:
         remove(state, HEAD, job)
     if rules.queue_limit != NONE:
         remove(state, TAIL, job)
     if rules.loop or rules.backfill:
-        state.shapes[own.shape].queued -= 1
-        _set_needs(state.least_needs, state.entries[own.entry].slot, math.inf, math.inf, math.inf)
+        state.shapes[job_state.shape].queued -= 1
+        _set_needs(
+            state.least_needs, state.entries[job_state.entry].slot, math.inf, math.inf, math.inf
+        )
 
 
 @compiled
 def find_candidate(state: State, shape: int, first_slot: int) -> None:
-    """Sets the shape's next slot and rank: its first queued job that is within its bounds."""
-    own, tree = state.shapes[shape], state.least_needs
-    own.next_slot = NONE
+    """Find a shape's first queued job, from `first_slot` on, that is within the shape's bounds.
+
+    The result goes into the shape's `next_slot` and `next_rank`. `next_slot` is NONE if there is no
+    such job.
+    """
+    shape_state, tree = state.shapes[shape], state.least_needs
+    shape_state.next_slot = NONE
     leaves = len(tree) // 2
     branch, width = leaves + first_slot, 1
-    while branch * width - leaves < own.end_slot:
+    while branch * width - leaves < shape_state.end_slot:
         if (
-            tree[branch, 0] < own.cpus_bound
-            and tree[branch, 1] < own.hours_bound
-            and tree[branch, 2] < own.share_bound
+            tree[branch, 0] < shape_state.cpus_bound
+            and tree[branch, 1] < shape_state.hours_bound
+            and tree[branch, 2] < shape_state.share_bound
         ):
             if width == 1:
-                own.next_slot = branch - leaves
-                own.next_rank = state.entries[state.slot_entries[own.next_slot]].rank
+                shape_state.next_slot = branch - leaves
+                shape_state.next_rank = state.entries[
+                    state.slot_entries[shape_state.next_slot]
+                ].rank
                 return
             branch, width = 2 * branch, width // 2
         else:
@@ -130,6 +148,7 @@ def find_candidate(state: State, shape: int, first_slot: int) -> None:
 
 @compiled
 def _set_needs(tree: Records, slot: int, cpus: float, hours: float, share: float) -> None:
+    """Set a slot's needs in the tree `least_needs`, and update the minimums above it."""
     branch = len(tree) // 2 + slot
     while branch:
         if tree[branch, 0] == cpus and tree[branch, 1] == hours and tree[branch, 2] == share:
