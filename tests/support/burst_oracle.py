@@ -217,7 +217,11 @@ class Oracle:
             for node in job.place:
                 cpus[node] += job.cpus
             listed = [
-                [gpu for gpu in gpus if {each.number for each in self.tenants[node][gpu]} <= gone]
+                [
+                    gpu
+                    for gpu in gpus
+                    if {tenant.number for tenant in self.tenants[node][gpu]} <= gone
+                ]
                 for node, gpus in enumerate(usable)
             ]
             nodes = [node for node in range(len(cpus)) if cpus[node] >= head.cpus]

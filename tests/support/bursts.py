@@ -2,7 +2,7 @@
 
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.behaviour import Behaviour, FixedShare, Sharing
-from cotenant.planning.queueing import metrics as history
+from cotenant.planning.queueing import metrics
 from cotenant.planning.queueing.options import BurstOptions
 from cotenant.planning.queueing.sweep import BurstSweep
 
@@ -23,7 +23,7 @@ BEHAVIOURS = {
 
 
 def jobs_file(rows):
-    """A row is an arrival, a runtime and GPUs, and may go on with CPUs and nodes."""
+    """Return a table of jobs from rows of arrival, runtime, GPUs, and optionally CPUs and nodes."""
     lines = [
         ",".join(map(str, [*row, 0, 1][:5] if len(row) == 3 else [*row, 1][:5])) for row in rows
     ]
@@ -35,7 +35,7 @@ def sweep_of(file, observer=None, **options):
 
 
 class Simulated:
-    """One run, by default on one node and without a warm-up."""
+    """One finished simulation, by default on one node and without a warm-up."""
 
     def __init__(self, rows, **options):
         runs = []
@@ -45,4 +45,4 @@ class Simulated:
         assert len(sweep.cases) == 1
         self.settings, self.figures, _ = sweep.run(0)
         [self.run] = runs
-        self.jobs = {name: list(cells) for name, cells in history.job_columns(self.run).items()}
+        self.jobs = {name: list(cells) for name, cells in metrics.job_columns(self.run).items()}

@@ -1,9 +1,23 @@
-"""The placement rules in plain Python, node by node and class by class."""
+"""The placement rules in plain Python, against which the kernels are tested."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+
+import numpy as np
+
+from cotenant.planning.placement.fragmentation import TENANT_LIMIT, Classes, counted_losses
+
+
+def fragmentation_by_cause(nodes, state, typical, most_tenants=None):
+    """Return the kernel's fragmentation of any state, in thousandths of a GPU by node and cause."""
+    models, model_of = nodes.numbered_models()
+    available = np.where(state.tenants < (most_tenants or np.inf), state.free_gpu_milli, 0)
+    counted = counted_losses(Classes.of(typical, models), model_of, state.free_cpu_milli, available)
+    lost = counted / typical.counts.sum()
+    lost[:, TENANT_LIMIT] = (state.free_gpu_milli - available).sum(axis=1)
+    return lost
 
 
 @dataclass(frozen=True)
@@ -52,11 +66,11 @@ class Oracle:
                 self.typical.append((Pod(key[0], 0, key[2], key[1], key[3]), classes[key]))
                 self.covered += classes[key]
 
-    def run(self, policy, chance):
+    def run(self, policy, random_draws):
         """Each pod's node or -1, the GPUs taken, and the fragmentation at the end."""
-        nodes = [self.nodes[row] for row in chance.tie_order]
+        nodes = [self.nodes[row] for row in random_draws.tie_order]
         node_of, seats = [], []
-        draws = zip(chance.rows, chance.node_draws, chance.gpu_draws, strict=True)
+        draws = zip(random_draws.rows, random_draws.node_draws, random_draws.gpu_draws, strict=True)
         for row, node_draw, gpu_draw in draws:
             pod = self.pods[row]
             feasible = [node for node in nodes if self.can_run(node, pod)]

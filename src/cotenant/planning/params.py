@@ -23,7 +23,7 @@ from cotenant.planning.queueing.options import BurstOptions
 
 # A name with this prefix refers to a file in include/examples.
 EXAMPLES = "examples/"
-_FILE_HINT = "By its name within an input folder."
+_HINT = "By its name within an input folder."
 
 _Name = Annotated[str, Field(max_length=1000), BeforeValidator(lambda value: value or "")]
 
@@ -74,17 +74,17 @@ class PlaceParams(SweepParams):
     nodes: _Name = Field(
         "",
         title="Nodes",
-        description=f"A table of nodes. {_FILE_HINT} With no input at all, a made-up example runs.",
+        description=f"A table of nodes. {_HINT} With no input at all, a made-up example runs.",
     )
     pods: _Names = Field(
         [],
         title="Pod lists",
-        description=f"Tables of pods, one to a line; by default your own cluster's. {_FILE_HINT}",
+        description=f"Tables of pods, one to a line; by default your own cluster's. {_HINT}",
     )
     cluster: _Names = Field(
         [],
         title="Saved cluster",
-        description=f"In place of nodes: what kubectl get nodes,pods -A -o json printed. {_FILE_HINT}",
+        description=f"In place of nodes: what kubectl get nodes,pods -A -o json printed. {_HINT}",
     )
     site: _Name = Field(
         "", title="Live site", description="In place of nodes: this site's cluster, as it is now."
@@ -118,7 +118,7 @@ class BurstParams(SweepParams):
     jobs: _Name = Field(
         "",
         title="Jobs",
-        description=f"A table of jobs, the output of sacct, or a Philly or Helios trace. {_FILE_HINT} "
+        description=f"A table of jobs, the output of sacct, or a Philly or Helios trace. {_HINT} "
         "Empty generates them.",
     )
 

@@ -112,16 +112,20 @@ def simulation_record(simulation: Simulation) -> Row:
     """Return the simulation's row for the table `simulations`."""
     behaviours = simulation.behaviours
     run_ids = [
-        *(run_id for each in behaviours for run_id in each.run_ids),
-        *(run_id for each in simulation.outcomes for run_id in each.figures.get("run_ids") or ()),
+        *(run_id for behaviour in behaviours for run_id in behaviour.run_ids),
+        *(
+            run_id
+            for outcome in simulation.outcomes
+            for run_id in outcome.figures.get("run_ids") or ()
+        ),
     ]
-    kinds = {each.device_kind for each in behaviours}
-    kinds |= {each.settings.get("device_kind", "gpu") for each in simulation.outcomes}
+    kinds = {behaviour.device_kind for behaviour in behaviours}
+    kinds |= {outcome.settings.get("device_kind", "gpu") for outcome in simulation.outcomes}
     return {
         "kind": simulation.kind,
         "device_kind": "cpu" if "cpu" in kinds else "gpu",
         "settings": _storable(simulation.settings),
-        "behaviours": [_storable(each.model_dump(mode="json")) for each in behaviours],
+        "behaviours": [_storable(behaviour.model_dump(mode="json")) for behaviour in behaviours],
         "run_ids": sorted(set(map(str, run_ids))),
         "notes": _storable(simulation.notes),
         "stranded": _storable(simulation.stranded),
@@ -154,7 +158,7 @@ def case_record(simulation: Simulation, case: int, outcome: Outcome) -> Row:
 
 
 def case_records(simulation: Simulation) -> list[Row]:
-    return [case_record(simulation, *each) for each in enumerate(simulation.outcomes)]
+    return [case_record(simulation, *outcome) for outcome in enumerate(simulation.outcomes)]
 
 
 def _device_kind(settings: Mapping[str, Any], behaviours: Sequence[Behaviour]) -> str:
@@ -163,8 +167,10 @@ def _device_kind(settings: Mapping[str, Any], behaviours: Sequence[Behaviour]) -
         return str(stated)
     if (mode := canonical(settings.get("mode"))) == IDEAL_MODE:
         return "gpu"
-    relevant = [each for each in behaviours if canonical(each.mode) == mode] or behaviours
-    return "cpu" if any(each.device_kind == "cpu" for each in relevant) else "gpu"
+    relevant = [
+        behaviour for behaviour in behaviours if canonical(behaviour.mode) == mode
+    ] or behaviours
+    return "cpu" if any(behaviour.device_kind == "cpu" for behaviour in relevant) else "gpu"
 
 
 def _storable(value: Any) -> Any:

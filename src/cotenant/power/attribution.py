@@ -198,8 +198,8 @@ class GpuSample(NamedTuple):
 
 def slices_of(samples: Iterable[GpuSample], start_s: float, end_s: float) -> Iterator[Slice]:
     """Cut the samples of a window into slices of about two seconds, and average each slice."""
-    ordered = sorted(samples, key=lambda each: each.time_s)
-    times_s = [each.time_s for each in ordered]
+    ordered = sorted(samples, key=lambda sample: sample.time_s)
+    times_s = [sample.time_s for sample in ordered]
 
     def between(from_s: float, to_s: float) -> list[GpuSample]:
         return ordered[bisect_left(times_s, from_s) : bisect_left(times_s, to_s)]
@@ -207,18 +207,20 @@ def slices_of(samples: Iterable[GpuSample], start_s: float, end_s: float) -> Ite
     count = max(1, int((end_s - start_s) / _SLICE_S))
     for from_s, to_s in pairwise(np.linspace(start_s, end_s, count + 1).tolist()):
         power = [
-            PowerSample(each.time_s, each.row["energy_j"], each.row["power_w"])
-            for each in between(from_s - _MARGIN_S, to_s + _MARGIN_S)
-            if not each.tenant
+            PowerSample(sample.time_s, sample.row["energy_j"], sample.row["power_w"])
+            for sample in between(from_s - _MARGIN_S, to_s + _MARGIN_S)
+            if not sample.tenant
         ]
         inside = between(from_s, to_s)
-        whole = [each.row for each in inside if not each.tenant]
+        whole = [sample.row for sample in inside if not sample.tenant]
         details = [row["details"] for row in whole if row["details"]]
-        others = [_others_use_pct(each["processes"]) for each in details if "processes" in each]
+        others = [
+            _others_use_pct(detail["processes"]) for detail in details if "processes" in detail
+        ]
         yield Slice(
             window_energy(power, from_s, to_s),
             _means((name, row[name]) for row in whole for name in DEVICE_FEATURES),
-            _means((each.tenant, each.row[_USE]) for each in inside if each.tenant),
+            _means((sample.tenant, sample.row[_USE]) for sample in inside if sample.tenant),
             fmean(others or [0]),
             _why_missing(inside, details),
         )
@@ -226,14 +228,14 @@ def slices_of(samples: Iterable[GpuSample], start_s: float, end_s: float) -> Ite
 
 def _others_use_pct(processes: Sequence[Mapping[str, Any]]) -> float:
     """Return the SM utilization, in percent, of the processes that belong to no tenant."""
-    return float(sum(each["sm_pct"] or 0 for each in processes if not each["tenant"]))
+    return float(sum(process["sm_pct"] or 0 for process in processes if not process["tenant"]))
 
 
 def _why_missing(inside: Sequence[GpuSample], details: Sequence[Mapping[str, Any]]) -> str | None:
     """Return why the tenants' use was not read in a slice, if the samples say."""
-    if any(each.get("mig_instances") for each in details):
+    if any(detail.get("mig_instances") for detail in details):
         return "under MIG, NVML gives no process's use"
-    return next(filter(None, ((each.row["missing"] or {}).get(_USE) for each in inside)), None)
+    return next(filter(None, ((sample.row["missing"] or {}).get(_USE) for sample in inside)), None)
 
 
 def _means(readings: Iterable[tuple[str, float | None]]) -> dict[str, float]:

@@ -66,12 +66,12 @@ LIST_CHOICES: dict[str, tuple[str, ...]] = {
 SERVING = "serving"
 KERNELS = ("compute", "tensor", "memory", "mixed")
 # The stress-ng stressors that Kepler's training pipeline runs.
-STRESSORS = ("cpu", "branch", "regs", "l1cache", "cache", "stream", "vm-rw", "sctp")
+_STRESSORS = ("cpu", "branch", "regs", "l1cache", "cache", "stream", "vm-rw", "sctp")
 LOADS: dict[DeviceKind, tuple[str, ...]] = {
     "gpu": (*KERNELS, SERVING),
-    "cpu": (*STRESSORS, SERVING),
+    "cpu": (*_STRESSORS, SERVING),
 }
-ALL_LOADS = (*KERNELS, *STRESSORS, SERVING)
+ALL_LOADS = (*KERNELS, *_STRESSORS, SERVING)
 
 _LIST = (
     Field(max_length=16),

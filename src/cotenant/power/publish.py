@@ -171,8 +171,8 @@ def _job_files(engine: Engine, job_id: UUID) -> list[StoredFile]:
     """Return all the files of a job: its recording, and its models that passed the gate."""
     recording_id, recording = recording_id_of(engine, job_id), load_recording(engine, job_id)
     models = [
-        ModelToPush(each.model_id, each.chosen, each.content)
-        for each in published_models(engine, job_id)
+        ModelToPush(model.model_id, model.chosen, model.content)
+        for model in published_models(engine, job_id)
     ]
     return [
         *_data_files(recording_id, recording),
@@ -206,7 +206,7 @@ def _record_pending(
 def _data_files(recording_id: UUID, recording: Recording) -> list[StoredFile]:
     """Return the files that hold a recording: its machine, its steps and its samples."""
     folder = _data_folder(recording_id, recording)
-    steps = _csv([each.name for each in fields(Step)], map(astuple, recording.steps))
+    steps = _csv([field.name for field in fields(Step)], map(astuple, recording.steps))
     columns = ["role", "source", "name", "is_counter", "scope", "time_s", "value"]
     # The gzip header gets no timestamp, so that the same samples give the same file.
     samples = gzip.compress(_csv(columns, _sample_rows(recording)), 6, mtime=0)
@@ -262,10 +262,15 @@ def _key_segment(name: str) -> str:
 
 def _sample_rows(recording: Recording) -> Iterator[Sequence[object]]:
     labelled = [
-        *((each, "meter", each.source, "") for each in recording.meters),
+        *((meter, "meter", meter.source, "") for meter in recording.meters),
         *(
-            (each, "feature", "prometheus" if each.third_party else "collector", each.scope)
-            for each in recording.features
+            (
+                feature,
+                "feature",
+                "prometheus" if feature.third_party else "collector",
+                feature.scope,
+            )
+            for feature in recording.features
         ),
     ]
     for series, role, source, scope in labelled:

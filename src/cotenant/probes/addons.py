@@ -23,7 +23,7 @@ AddonKind = Literal[
     "commands",
     "image",
 ]
-MAX_COMMAND_CHARS = 4096
+_MAX_COMMAND_CHARS = 4096
 # Volumes are mounted only under /mnt. Anywhere else, one could replace a program.
 _MOUNT_PATH = r"/mnt/[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}"
 _DISK_KEYS = {"path", "source", "writable", "measure"}
@@ -54,7 +54,7 @@ def one_of(kind: str, valid: Sequence[str], value: object) -> str:
         raise ValueError(str(error)) from None
 
 
-_Command = Annotated[str, Field(max_length=MAX_COMMAND_CHARS, pattern=r"^[^\x00]*$")]
+_Command = Annotated[str, Field(max_length=_MAX_COMMAND_CHARS, pattern=r"^[^\x00]*$")]
 
 
 class Addon(Model):

@@ -287,7 +287,7 @@ class LogParser:
         return Section(self._sections, storable(raw.step), labels, *times, code, readings, text)
 
     def _step_values(self, raw: RawSection) -> list[Found]:
-        """Return the values in a step's output, recording a failure if the step or reader failed."""
+        """Return the values in a step's output, and record any failure of the step or reader."""
         step = self._steps.get(raw.step)
         if raw.ending == "exited" and raw.exit_code:
             self._fail(raw, f"ended with the exit code {raw.exit_code}")
@@ -307,16 +307,16 @@ class LogParser:
         self._failure = self._failure or (f"{cause}: {excerpt}" if excerpt else cause)
 
     def _note_concerns(self, readings: list[Reading]) -> None:
-        """Count the readings that pass a threshold of the probe's `concerns`, and keep the worst."""
+        """Count the readings past a threshold of the probe's `concerns`, and keep the worst."""
         is_beside = (self._splitter.settings or {}).get("shape") == "beside"
         for flag, concern in self._probe.concerns.items():
             if concern.only_alone and is_beside:
                 continue
-            for each in readings:
-                if each.name == concern.value and concern.excess(each.value) > 0:
-                    count, worst = self._breaches.get(flag, (0, each))
-                    is_worse = concern.excess(each.value) > concern.excess(worst.value)
-                    self._breaches[flag] = (count + 1, each if is_worse else worst)
+            for reading in readings:
+                if reading.name == concern.value and concern.excess(reading.value) > 0:
+                    count, worst = self._breaches.get(flag, (0, reading))
+                    is_worse = concern.excess(reading.value) > concern.excess(worst.value)
+                    self._breaches[flag] = (count + 1, reading if is_worse else worst)
 
     def _concern_flags(self) -> dict[str, str]:
         """Return a flag for each threshold that was passed, which describes the worst reading."""
@@ -333,7 +333,7 @@ def _values(step: Step, raw: RawSection) -> list[Found]:
     """Apply a step's readers to its output, or raise UnreadableError."""
     if any(raw.is_truncated(reader.stream) for reader in step.read):
         raise UnreadableError(f"past the limit of {MAX_OUTPUT_BYTES // 2**20} MiB")
-    return [each for reader in step.read for each in read_values(reader, raw.text(reader.stream))]
+    return [value for reader in step.read for value in read_values(reader, raw.text(reader.stream))]
 
 
 def _timing(raw: RawSection) -> list[Found]:

@@ -25,9 +25,9 @@ from cotenant.probes.runner import WINDING_UP_S
 
 OnePerNode = Literal["preferred", "required", "same_node"]
 MAX_PODS = 64
-MAX_TIME_LIMIT_S = 6 * 3600
+_MAX_TIME_LIMIT_S = 6 * 3600
 # These take seconds, and need no permission beyond a plain pod's.
-DEFAULT_PROBES = ["hwloc", "vmstat"]
+_DEFAULT_PROBES = ["hwloc", "vmstat"]
 
 # A pod has this long to start, which is enough to pull an image.
 START_LIMIT_S = 900
@@ -37,7 +37,7 @@ _HOSTNAME = "kubernetes.io/hostname"
 def _as_addons(value: object) -> object:
     """Accept a single add-on in place of a list, and `timing` for `{addon: timing}`."""
     listed = value if isinstance(value, list) else [value] if value else []
-    return [{"addon": each} if isinstance(each, str) else each for each in listed]
+    return [{"addon": item} if isinstance(item, str) else item for item in listed]
 
 
 class ProbeParams(Model):
@@ -45,7 +45,7 @@ class ProbeParams(Model):
 
     site: Name = Field(title="Site", description="Where to run: a cluster and its node.")
     probes: ProbeNames = Field(
-        default=DEFAULT_PROBES,
+        default=_DEFAULT_PROBES,
         title="Probes",
         description="They run one after the other, in this order. One that fails stops no other.",
     )
@@ -54,7 +54,7 @@ class ProbeParams(Model):
         title="Probe options",
         description='By probe, such as {"vmstat": {"samples": 9}}. Listed by: cotenant probes NAME',
     )
-    time_limit_s: Annotated[int, Field(ge=0, le=MAX_TIME_LIMIT_S), WHOLE] = Field(
+    time_limit_s: Annotated[int, Field(ge=0, le=_MAX_TIME_LIMIT_S), WHOLE] = Field(
         default=0,
         title="Time limit, seconds",
         description="For each probe, from when its pod runs. One that takes longer is stopped "
@@ -127,41 +127,41 @@ class ProbePlan(JobPlan):
         """The nodes besides the site's own on which a pod will run."""
         placeable = (p for p in self.probes if len(self._nodes_for(p)) >= self.nodes_needed(p))
         return sorted(
-            {node for each in placeable for node in self.placement(each)} - {self.site.node}
+            {node for probe in placeable for node in self.placement(probe)} - {self.site.node}
         )
 
     def preview(self) -> list[dict[str, Any]]:
         """Return a row for each probe, with its pods, nodes, image, times and options."""
         return [
             {
-                "probe": each.name,
-                "shape": each.shape,
-                "pods": len(each.pods),
-                "nodes": ", ".join(dict.fromkeys(self.placement(each))),
-                "image": ", ".join(dict.fromkeys(str(each.image_of(pod)) for pod in each.pods)),
-                "expected_s": each.expected_s,
-                "time_limit_s": self.limit_s(each),
-                "options": each.options,
-                "addons": ", ".join(addon.addon for addon in each.addons),
+                "probe": probe.name,
+                "shape": probe.shape,
+                "pods": len(probe.pods),
+                "nodes": ", ".join(dict.fromkeys(self.placement(probe))),
+                "image": ", ".join(dict.fromkeys(str(probe.image_of(pod)) for pod in probe.pods)),
+                "expected_s": probe.expected_s,
+                "time_limit_s": self.limit_s(probe),
+                "options": probe.options,
+                "addons": ", ".join(addon.addon for addon in probe.addons),
             }
-            for each in self.probes
+            for probe in self.probes
         ]
 
     def notes(self) -> list[str]:
         """Return the sentences that a dry run prints below the preview."""
-        total_s = sum(each.expected_s for each in self.probes)
+        total_s = sum(probe.expected_s for probe in self.probes)
         held = f"The probes hold {self.site.node} for about {total_s} s, and for their pods' start."
         by_label = "The node selector is tested against the cluster when the job starts."
         return [
             held,
             *(
-                f"{each.name} takes about {each.expected_s} s, so its time limit will cut it."
-                for each in self.probes
-                if each.expected_s > self.limit_s(each)
+                f"{probe.name} takes about {probe.expected_s} s, so its time limit will cut it."
+                for probe in self.probes
+                if probe.expected_s > self.limit_s(probe)
             ),
             *([by_label] if self.params.node_selector else []),
-            *(f"{each.name} tests {each.storage}." for each in self.probes if each.storage),
-            *(note for each in self.probes for note in self._contention_notes(each)),
+            *(f"{probe.name} tests {probe.storage}." for probe in self.probes if probe.storage),
+            *(note for probe in self.probes for note in self._contention_notes(probe)),
         ]
 
     def _contention_notes(self, planned: PlannedProbe) -> list[str]:
@@ -206,14 +206,14 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
         _require_targets_exist(addon, probes)
     resolved = {
         "probes": names,
-        "probe_options": {each.name: each.options for each in probes},
-        "addons": [each.settings for each in addons],
+        "probe_options": {probe.name: probe.options for probe in probes},
+        "addons": [addon.settings for addon in addons],
     }
     plan = ProbePlan(
         site=site,
         settings=params.model_dump(mode="json") | resolved,
         # A worker also waits while its launcher's image is pulled.
-        time_limit_s=max(_limit_s(params, each) for each in probes)
+        time_limit_s=max(_limit_s(params, probe) for probe in probes)
         + 2 * (START_LIMIT_S + WINDING_UP_S),
         params=params,
         probes=probes,
@@ -227,13 +227,13 @@ def _limit_s(params: ProbeParams, planned: PlannedProbe) -> int:
     """Return the time limit that the params set, or else one derived from the expected time."""
     if params.time_limit_s:
         return params.time_limit_s
-    if planned.expected_s > MAX_TIME_LIMIT_S:
+    if planned.expected_s > _MAX_TIME_LIMIT_S:
         raise InputError(
             f"probe_options: {planned.name} would take about {planned.expected_s} s; "
-            f"the limit is {MAX_TIME_LIMIT_S}"
+            f"the limit is {_MAX_TIME_LIMIT_S}"
         )
     # The limit is generous, since a slow node is what a probe is there to show.
-    return min(3 * planned.expected_s + 120, MAX_TIME_LIMIT_S + 600)
+    return min(3 * planned.expected_s + 120, _MAX_TIME_LIMIT_S + 600)
 
 
 def _shape(probe: Probe) -> Shape:
@@ -246,25 +246,25 @@ def _shape(probe: Probe) -> Shape:
 def _with_canonical_targets(addon: Addon, names: Sequence[str]) -> Addon:
     """Return an add-on with its probe and container names in their canonical spelling."""
     try:
-        probes = [match_name("probe of this job", each, names) for each in addon.probes]
+        probes = [match_name("probe of this job", probe, names) for probe in addon.probes]
     except InputError as error:
         raise InputError(f"addons: {error}") from None
-    containers = [each.strip().lower().replace("_", "-") for each in addon.containers]
+    containers = [item.strip().lower().replace("_", "-") for item in addon.containers]
     return addon.model_copy(update={"probes": probes, "containers": containers})
 
 
 def _addons_for(probe: Probe, addons: Sequence[Addon]) -> list[Addon]:
     """Return the add-ons that apply to a probe."""
-    return [each for each in addons if not each.probes or probe.name in each.probes]
+    return [addon for addon in addons if not addon.probes or probe.name in addon.probes]
 
 
 def _require_targets_exist(addon: Addon, probes: Sequence[PlannedProbe]) -> None:
     """Raise InputError if an add-on targets no container or volume, and so would do nothing."""
-    targeted = [each for each in probes if _addons_for(each.probe, [addon])]
-    valid = {name for each in targeted for pod in each.pods for name in (pod.role, pod.name)}
+    targeted = [probe for probe in probes if _addons_for(probe.probe, [addon])]
+    valid = {name for probe in targeted for pod in probe.pods for name in (pod.role, pod.name)}
     for container in addon.containers:
         match_name(f"container of the add-on {addon.addon}:", container, valid)
-    if addon.measure and not any(each.storage and addon in each.addons for each in targeted):
+    if addon.measure and not any(probe.storage and addon in probe.addons for probe in targeted):
         raise InputError(f"addons: no probe that gets {addon.path} measures a volume; fio does")
 
 
@@ -274,9 +274,9 @@ def _require_enough_nodes(plan: ProbePlan) -> None:
     named = plan.params.node_selector.get(_HOSTNAME)
     if named and named not in (*plan.nodes, site.node_selector.get(_HOSTNAME)):
         refuse(site.name, f"probes on the node {named}", f"nodes: [{named}]")
-    for each in plan.probes:
-        if (needed := plan.nodes_needed(each)) > 1 and "gpu" in each.probe.needs:
-            raise InputError(f"one_per_node: {each.name} runs only on the site's own node")
+    for probe in plan.probes:
+        if (needed := plan.nodes_needed(probe)) > 1 and "gpu" in probe.probe.needs:
+            raise InputError(f"one_per_node: {probe.name} runs only on the site's own node")
         if needed > len(plan.nodes):
-            what = f"the {needed} nodes that one_per_node=required takes for {each.name}"
+            what = f"the {needed} nodes that one_per_node=required takes for {probe.name}"
             refuse(site.name, f"{what}, but only {', '.join(plan.nodes)}", "nodes: [NAME, ...]")

@@ -20,7 +20,7 @@ from cotenant.probes.addons import Addon
 from cotenant.probes.probe_plan import SCRATCH_DIR, PlannedProbe, ProbePod
 from cotenant.probes.runner import WINDING_UP_S, RunnerConfig
 
-PROBE_ROLE = "probe"
+_PROBE_ROLE = "probe"
 
 
 class Place(NamedTuple):
@@ -48,7 +48,7 @@ def part_of(planned: PlannedProbe, pod: ProbePod) -> str:
     if not re.fullmatch(r"[a-z0-9-]{1,16}", name):
         digest = hashlib.sha256(name.encode()).hexdigest()[:6]
         name = f"{re.sub(r'[^a-z0-9]', '-', name[:10])}-{digest}"
-    return f"{PROBE_ROLE}-{name}-{pod.name}"
+    return f"{_PROBE_ROLE}-{name}-{pod.name}"
 
 
 def probe_pod(
@@ -70,11 +70,11 @@ def probe_pod(
     volumes = [Volume.model_construct(path=path, host_path=path) for path in site.host_paths]
     uses_scratch = "scratch" in planned.probe.needs and not pod.measured
     volumes += [planned.scratch] if uses_scratch and planned.scratch else []
-    manifest = base_pod(node_plan, attempt, part_of(planned, pod), PROBE_ROLE, container, volumes)
+    manifest = base_pod(node_plan, attempt, part_of(planned, pod), _PROBE_ROLE, container, volumes)
     manifest = with_programs(manifest, attempt)
     if uses_scratch and not planned.scratch:
         manifest = with_volume(manifest, "scratch", SCRATCH_DIR, {"emptyDir": {}})
-    for index, addon in enumerate(each for each in pod.addons if each.is_volume):
+    for index, addon in enumerate(addon for addon in pod.addons if addon.is_volume):
         manifest = _with_addon(manifest, f"addon-{index}", addon)
     if "gpu" in planned.probe.needs:
         device = site.devices[planned.pods.index(pod) % len(site.devices)]
@@ -152,6 +152,6 @@ def _why_unfit(node: Manifest | None, site: Site, selector: Mapping[str, str]) -
         return "is not Ready"
     for taint in node.get("spec", {}).get("taints", []):
         is_harmless = taint["key"] == HELD_TAINT or taint["effect"] == "PreferNoSchedule"
-        if not (is_harmless or any(each.tolerates(taint) for each in site.tolerations)):
+        if not (is_harmless or any(toleration.tolerates(taint) for toleration in site.tolerations)):
             return f"has the taint {taint['key']}, which the site does not tolerate"
     return None

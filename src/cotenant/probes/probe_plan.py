@@ -30,12 +30,12 @@ class ProbePod(Model):
 
     def of_kind(self, kind: str) -> list[Addon]:
         """Return the pod's add-ons of one kind."""
-        return [each for each in self.addons if each.addon == kind]
+        return [addon for addon in self.addons if addon.addon == kind]
 
     @property
     def measured(self) -> Addon | None:
         """The volume add-on that a storage probe tests in this pod, if there is one."""
-        return next((each for each in self.addons if each.measure), None)
+        return next((addon for addon in self.addons if addon.measure), None)
 
 
 class PlannedProbe(Model):
@@ -60,8 +60,8 @@ class PlannedProbe(Model):
     @property
     def addons(self) -> list[Addon]:
         """The add-ons of all its pods, each listed once."""
-        addons = [each for pod in self.pods for each in pod.addons]
-        return [each for index, each in enumerate(addons) if each not in addons[:index]]
+        addons = [addon for pod in self.pods for addon in pod.addons]
+        return [addon for index, addon in enumerate(addons) if addon not in addons[:index]]
 
     @property
     def storage(self) -> str | None:
@@ -77,7 +77,7 @@ class PlannedProbe(Model):
 
     def image_of(self, pod: ProbePod) -> str | None:
         """Return a pod's image: that of its image add-on, or else the probe's."""
-        return next((each.source for each in pod.of_kind("image")), self.image)
+        return next((addon.source for addon in pod.of_kind("image")), self.image)
 
     def takes_commands(self, pod: ProbePod) -> bool:
         """Tell whether a pod runs commands that the user wrote."""
@@ -89,8 +89,8 @@ class PlannedProbe(Model):
         return Setting(
             shape=self.shape,
             role=pod.role,
-            before=[["sh", "-c", each.before] for each in commands if each.before],
-            after=[["sh", "-c", each.after] for each in commands if each.after],
+            before=[["sh", "-c", command.before] for command in commands if command.before],
+            after=[["sh", "-c", command.after] for command in commands if command.after],
             timing=bool(pod.of_kind("timing")),
             scratch_dir=pod.measured.path if pod.measured else SCRATCH_DIR,
             **{"program": self.program, **more},
@@ -214,12 +214,12 @@ def _protect_model_cache(site: Site, planned: PlannedProbe) -> None:
 def _require_no_clash(planned: PlannedProbe, pod: ProbePod) -> None:
     """Raise InputError if a pod gets two images, two measured volumes, or two at one path."""
     where = f"addons: {pod.name} of {planned.name}"
-    paths = [each.path for each in pod.addons if each.is_volume]
+    paths = [addon.path for addon in pod.addons if addon.is_volume]
     if twice := next((path for path in paths if paths.count(path) > 1), None):
         raise InputError(f"{where} gets two volumes at {twice}")
     if len(pod.of_kind("image")) > 1:
         raise InputError(f"{where} gets two images")
-    if sum(each.measure for each in pod.addons) > 1:
+    if sum(addon.measure for addon in pod.addons) > 1:
         raise InputError(f"{where} gets two volumes to measure")
 
 
@@ -228,15 +228,15 @@ def chosen_probes(
 ) -> list[tuple[Probe, Mapping[str, Any]]]:
     """Look up the named probes, and return each with the options that were given for it."""
     probes = [catalogue.get(Probe, name) for name in names]
-    if twice := next((each.name for each in probes if probes.count(each) > 1), None):
+    if twice := next((probe.name for probe in probes if probes.count(probe) > 1), None):
         raise InputError(f"probes: {twice} is listed twice")
     try:
         given = match_keys("probe", options, catalogue.names(Probe) if options else [])
     except InputError as error:
         raise InputError(f"probe_options: {error}") from None
-    if others := sorted(given.keys() - {each.name for each in probes}):
+    if others := sorted(given.keys() - {probe.name for probe in probes}):
         raise InputError(f"probe_options: {others[0]} is not among `probes`")
-    return [(each, given.get(each.name, {})) for each in probes]
+    return [(probe, given.get(probe.name, {})) for probe in probes]
 
 
 def with_plain_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
@@ -249,7 +249,7 @@ def with_plain_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
     )
     for probe, _ in chosen:
         if "beside" not in probe.shapes:
-            light = (each.name for each in catalogue.readable(Probe) if "beside" in each.shapes)
+            light = (probe.name for probe in catalogue.readable(Probe) if "beside" in probe.shapes)
             raise InputError(
                 f"probes: {probe.name} would disturb the measurement, so run it with node_probe. "
                 f"These may run beside a benchmark: {', '.join(light)}"

@@ -20,8 +20,8 @@ from cotenant.config.probe_templates import Label, Reader
 _FieldGetter = Callable[[str], object]
 _KEY = "$key"
 
-MAX_VALUES_PER_SECTION = 10_000
-MAX_LABEL = 200
+_MAX_VALUES_PER_SECTION = 10_000
+_MAX_LABEL = 200
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # Control characters can steer a terminal, and Postgres takes neither NUL nor a lone surrogate.
@@ -45,15 +45,15 @@ def read_values(reader: Reader, text: str) -> list[Found]:
     """Return the values that a reader finds in one section's text, or raise UnreadableError."""
     rows = itertools.islice(_ROW_FINDERS[reader.kind](text, reader.rows), reader.skip, None)
     values = (value for row in rows if _is_wanted(reader, row) for value in _values(reader, row))
-    found = list(itertools.islice(values, MAX_VALUES_PER_SECTION + 1))
-    if len(found) > MAX_VALUES_PER_SECTION:
-        raise UnreadableError(f"past the limit of {MAX_VALUES_PER_SECTION} values in a section")
+    found = list(itertools.islice(values, _MAX_VALUES_PER_SECTION + 1))
+    if len(found) > _MAX_VALUES_PER_SECTION:
+        raise UnreadableError(f"past the limit of {_MAX_VALUES_PER_SECTION} values in a section")
     if not found and not reader.optional:
         raise UnreadableError(f"no {' or '.join(reader.values)} was found in it")
     return _added_up(found) if reader.sum else found
 
 
-def storable(text: object, limit: int = MAX_LABEL) -> str:
+def storable(text: object, limit: int = _MAX_LABEL) -> str:
     """Return text cut to a limit, with spaces for characters unsafe in terminals or Postgres."""
     return _UNSTORABLE.sub(" ", str(text)[:limit]).strip()
 
@@ -185,7 +185,7 @@ def _values(reader: Reader, row: _FieldGetter) -> Iterator[Found]:
     labels = {name: text for name, label in reader.labels.items() if (text := _label(label, row))}
     for name, value in reader.values.items():
         cell = str(row(value.field)).strip() if value.field else "1"
-        if len(cell) > MAX_LABEL or not _NUMBER.fullmatch(cell):
+        if len(cell) > _MAX_LABEL or not _NUMBER.fullmatch(cell):
             continue
         number = float(cell) * value.times / value.per
         own_name = row(value.name_field) if value.name_field else None
@@ -205,7 +205,7 @@ def _bits(mask: str) -> str:
 
     A long mask comes as comma-separated 32-bit words, and an empty word is zero.
     """
-    words = [word.removeprefix("0x") for word in mask[:MAX_LABEL].split(",")]
+    words = [word.removeprefix("0x") for word in mask[:_MAX_LABEL].split(",")]
     if not all(re.fullmatch(r"[0-9a-fA-F]*", word) for word in words):
         raise UnreadableError(f"{mask!r:.80} is no hexadecimal mask")
     number = int("".join(word.zfill(8) for word in words), 16)

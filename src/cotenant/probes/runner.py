@@ -11,9 +11,9 @@ from cotenant.config.expressions import fill
 from cotenant.config.probe_templates import AFTER, BEFORE, Phase, Probe, Shape, Step
 
 Role = Literal["main", "launcher", "worker"]
-LOG_FORMAT = 1
-RUNNER = "probe_runner.sh"
-WORKER_STEP = "serve"
+_LOG_FORMAT = 1
+_RUNNER = "probe_runner.sh"
+_WORKER_STEP = "serve"
 # Past its time limit, the runner may take this long to end a tool and to run the last steps.
 WINDING_UP_S = 30
 MAX_STEPS = 256
@@ -85,9 +85,9 @@ def runner_config(probe: Probe, given: Mapping[str, object], setting: Setting) -
         rounds = _UNTIL_STOPPED
     pause_s = _whole_number(probe.pause_s, names, f"{source}: pause_s", least=0)
 
-    settings: dict[str, Any] = {"format": LOG_FORMAT, "probe": probe.name, "options": options}
+    settings: dict[str, Any] = {"format": _LOG_FORMAT, "probe": probe.name, "options": options}
     settings |= {key: getattr(setting, key) for key in ("shape", "role", "pod", "time_limit_s")}
-    runner = ["sh", f"{setting.programs_dir}/{RUNNER}"]
+    runner = ["sh", f"{setting.programs_dir}/{_RUNNER}"]
     words = [*runner, "run", setting.work_dir, setting.program_folder, json.dumps(settings)]
     words += map(str, (setting.time_limit_s, rounds, pause_s, int(setting.timing)))
     for phase, step, labels, arguments in commands:
@@ -129,7 +129,7 @@ def _commands(
     steps = probe.steps
     if setting.role == "worker":
         assert probe.workers
-        steps = [Step(name=WORKER_STEP, command=probe.workers.command)]
+        steps = [Step(name=_WORKER_STEP, command=probe.workers.command)]
     expanded = (command for step in steps for command in _expanded(step, names, source))
     commands = [
         *(_Command("once", BEFORE, {}, words) for words in setting.before),

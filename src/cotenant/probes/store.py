@@ -156,15 +156,15 @@ class PodRow:
         self.note(**times, exit_code=log.exit_code, flags=log.flags, cut="cut" in log.flags)
 
     def _section_rows(self, sections: Sequence[Section]) -> Iterator[tuple[object, ...]]:
-        for each in sections:
-            heading = (*self._key.values(), each.number, each.step, each.labels)
-            yield (*heading, each.started_at, each.ended_at, each.exit_code, each.text)
+        for section in sections:
+            heading = (*self._key.values(), section.number, section.step, section.labels)
+            yield (*heading, section.started_at, section.ended_at, section.exit_code, section.text)
 
     def _value_rows(self, sections: Sequence[Section]) -> Iterator[tuple[object, ...]]:
         for section in sections:
-            for position, each in enumerate(section.readings, start=1):
+            for position, reading in enumerate(section.readings, start=1):
                 place = (*self._key.values(), section.number, position)
-                yield (*place, each.name, each.value, each.unit, each.labels)
+                yield (*place, reading.name, reading.value, reading.unit, reading.labels)
 
 
 class StoredLog:

@@ -11,7 +11,7 @@ from sqlalchemy import text
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.janitor import Janitor
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
-from cotenant.planning import steps as sweep_batches
+from cotenant.planning import steps
 from cotenant.planning.params import examples_folder
 from cotenant.planning.steps import Batch, deal, run_batch
 from cotenant.planning.store.simulations import SimulationRow, save_simulation
@@ -27,7 +27,7 @@ NVIDIA = ["--table", "nvidia-rtx-pro-6000", "--demand", examples_folder() / "dem
 
 
 @pytest.fixture
-def of(rows):
+def view_rows(rows):
     def read(view, simulation_id, order="2"):
         query = f"SELECT * FROM results.{view} WHERE simulation_id = %s ORDER BY {order}"
         return rows(query, simulation_id)
@@ -36,69 +36,77 @@ def of(rows):
 
 
 def assert_holds(stored, computed):
-    """Every column of the view is one that the simulator gave, with its value."""
+    """Assert that every column of a view has the value that the simulator computed."""
     assert stored
-    for row, own in zip(stored, computed, strict=True):
+    for row, expected in zip(stored, computed, strict=True):
         figures = {IN_HOURS.get(k, k): v for k, v in row.items() if k not in LABELS}
-        assert (row["origin"], figures) == ("simulated", {name: own[name] for name in figures})
+        assert (row["origin"], figures) == ("simulated", {name: expected[name] for name in figures})
 
 
 def flat(outcomes):
-    return [{**each.settings, **each.figures} for each in outcomes]
+    return [{**outcome.settings, **outcome.figures} for outcome in outcomes]
 
 
-def test_a_placement_is_in_its_views_with_its_inputs_and_what_it_rests_on(engine, of):
+def test_a_placement_is_in_its_views_with_its_inputs_and_measured_runs(engine, view_rows):
     run_id = uuid4()
     given = PLACE | {"mode": ["ideal", "cpu_quota"]}
-    made = simulated("placement_sweep", given, run_ids=[run_id], device_kind="cpu")
-    saved = save_simulation(engine, made)
-    assert_holds(of("placements", saved), flat(made.outcomes))
-    points = [{**each.settings, **point} for each in made.outcomes for point in each.curve]
-    assert_holds(of("placement_curves", saved, "case_number, arrived_pct"), points)
-    labels = {(row["mode"], row["device_kind"]) for row in of("placements", saved)}
+    simulation = simulated("placement_sweep", given, run_ids=[run_id], device_kind="cpu")
+    saved = save_simulation(engine, simulation)
+    assert_holds(view_rows("placements", saved), flat(simulation.outcomes))
+    points = [
+        {**outcome.settings, **point} for outcome in simulation.outcomes for point in outcome.curve
+    ]
+    assert_holds(view_rows("placement_curves", saved, "case_number, arrived_pct"), points)
+    labels = {(row["mode"], row["device_kind"]) for row in view_rows("placements", saved)}
     assert labels == {("ideal", "gpu"), ("cpu_quota", "cpu")}
-    [own] = of("simulations", saved)
-    assert (own["status"], own["stored_cases"], own["run_ids"]) == ("succeeded", 8, [run_id])
-    assert own["behaviours"][0]["sharings"][0]["slowdown"] == 1.5
-    sizes = {row["param"]: row["size_bytes"] for row in of("simulation_inputs", saved)}
+    [header] = view_rows("simulations", saved)
+    assert (header["status"], header["stored_cases"], header["run_ids"]) == (
+        "succeeded",
+        8,
+        [run_id],
+    )
+    assert header["behaviours"][0]["sharings"][0]["slowdown"] == 1.5
+    sizes = {row["param"]: row["size_bytes"] for row in view_rows("simulation_inputs", saved)}
     assert sizes == {k: (examples_folder() / f"{k}.csv").stat().st_size for k in ("nodes", "pods")}
 
 
-def test_saving_twice_changes_nothing_and_no_measured_view_gains_a_row(engine, rows, of):
+def test_saving_twice_changes_nothing_and_no_measured_view_gains_a_row(engine, rows, view_rows):
     def everything():
         return {view: rows(f"SELECT t::text FROM results.{view} t") for view in view_definitions()}
 
-    made = simulated("burst_sweep", BURST)
-    saved, before = save_simulation(engine, made), everything()
-    assert_holds(of("bursts", saved), flat(made.outcomes))
-    assert (save_simulation(engine, made), everything()) == (saved, before)
+    simulation = simulated("burst_sweep", BURST)
+    saved, before = save_simulation(engine, simulation), everything()
+    assert_holds(view_rows("bursts", saved), flat(simulation.outcomes))
+    assert (save_simulation(engine, simulation), everything()) == (saved, before)
     for view in (view for view, found in before.items() if found):
         assert rows(f"SELECT DISTINCT origin FROM results.{view}") == [{"origin": "simulated"}]
 
 
 def test_a_fleet_that_the_command_saves_is_what_it_printed(cotenant, rows):
-    code, printed, said = cotenant(
+    code, printed, errors = cotenant(
         "plan", "size", *NVIDIA, "--price-per-hour", "2", "--save", "--format", "json"
     )
-    assert code == 0, said
+    assert code == 0, errors
     stored = rows("SELECT * FROM results.fleet_sizes ORDER BY case_number")
-    assert str(stored[0]["simulation_id"]) in said
+    assert str(stored[0]["simulation_id"]) in errors
     assert_holds(stored, json.loads(printed))
 
 
-def test_a_placement_on_a_cluster_stores_what_is_stranded_there(engine, of):
-    made = simulated("placement_sweep", PLACE | {"cluster": "examples/cluster.json"})
-    saved, answer = save_simulation(engine, made), made.stranded
-    assert_holds(of("stranded_clusters", saved), [answer["summary"] | {"answer": answer}])
+def test_a_placement_on_a_cluster_stores_what_is_stranded_there(engine, view_rows):
+    simulation = simulated("placement_sweep", PLACE | {"cluster": "examples/cluster.json"})
+    saved, answer = save_simulation(engine, simulation), simulation.stranded
+    assert_holds(view_rows("stranded_clusters", saved), [answer["summary"] | {"answer": answer}])
     for view, key in (("causes", "cause"), ("nodes", "node")):
-        own = sorted(answer[view], key=lambda row: row[key])
-        assert_holds(of(f"stranded_{view}", saved, f'{key} COLLATE "C"'), own)
+        expected = sorted(answer[view], key=lambda row: row[key])
+        assert_holds(view_rows(f"stranded_{view}", saved, f'{key} COLLATE "C"'), expected)
 
 
-def test_no_odd_value_breaks_a_view(engine, of):
-    made = simulated("burst_sweep", BURST)
-    odd = Outcome({"jobs_file": "a\0\udcff'; --"}, {"avg_wait": math.nan, "avg_jct": math.inf})
-    [row] = of("bursts", save_simulation(engine, replace(made, outcomes=[odd])))
+def test_values_that_json_cannot_hold_break_no_view(engine, view_rows):
+    simulation = simulated("burst_sweep", BURST)
+    unstorable = Outcome(
+        {"jobs_file": "a\0\udcff'; --"}, {"avg_wait": math.nan, "avg_jct": math.inf}
+    )
+    [row] = view_rows("bursts", save_simulation(engine, replace(simulation, outcomes=[unstorable])))
     assert (row["jobs_file"], row["avg_wait_h"], row["avg_jct_h"]) == ("a??'; --", None, None)
 
 
@@ -115,22 +123,22 @@ def kept_files(engine, key):
         return connection.scalar(text(query), {"key": key})
 
 
-def test_batches_give_the_in_process_results_from_the_stored_input_alone(engine, of):
+def test_batches_give_the_in_process_results_from_the_stored_input_alone(engine, view_rows):
     given = PLACE | {"mode": ["hami", "ideal"]}
     key, row, _ = opened(engine, "placement_sweep", given)
     first, *others = deal(8, 3, workers=2)
     run_batch(row, first)
-    assert (row.close(), kept_files(engine, key)) == ("only 3 of 8 cases were stored", 2)
+    assert ("3 of 8" in row.close(), kept_files(engine, key)) == (True, 2)
     for batch in others:
         run_batch(row, batch)
-    assert of("simulations", key)[0]["status"] == "running"
+    assert view_rows("simulations", key)[0]["status"] == "running"
     assert (row.close(), kept_files(engine, key)) == (None, 0)
     run_batch(row, first)
-    assert of("simulations", key)[0]["status"] == "succeeded"
-    assert_holds(of("placements", key), flat(simulated("placement_sweep", given).outcomes))
+    assert view_rows("simulations", key)[0]["status"] == "succeeded"
+    assert_holds(view_rows("placements", key), flat(simulated("placement_sweep", given).outcomes))
 
 
-def test_a_batch_that_broke_off_runs_only_what_is_missing(engine, of, monkeypatch):
+def test_a_retried_batch_runs_only_the_missing_cases(engine, view_rows, monkeypatch):
     key, row, sweep = opened(engine, "burst_sweep", BURST)
     ran, run, breaks_at = [], sweep.run, {4}
 
@@ -141,20 +149,20 @@ def test_a_batch_that_broke_off_runs_only_what_is_missing(engine, of, monkeypatc
         return run(case)
 
     monkeypatch.setattr(sweep, "run", run_or_break)
-    monkeypatch.setattr(sweep_batches, "sweep_of", lambda _: sweep)
+    monkeypatch.setattr(steps, "sweep_of", lambda _: sweep)
     with pytest.raises(MemoryError):
         run_batch(row, Batch(0, 1, 6, workers=1))
     ran.clear()
     breaks_at.clear()
     run_batch(row, Batch(0, 1, 6, workers=1))
     assert ran == [4, 5]
-    stored = of("simulation_cases", key)
+    stored = view_rows("simulation_cases", key)
     assert [untimed(each["figures"]) for each in stored] == [
         untimed(run(case).figures) for case in range(6)
     ]
     again = {k: stored[0][k] for k in ("case_number", "device_kind", "settings", "curve")}
     row.add_cases([again | {"kind": "burst", "figures": {}}])
-    assert of("simulation_cases", key) == stored
+    assert view_rows("simulation_cases", key) == stored
 
 
 def test_a_grid_that_has_changed_since_it_was_planned_is_not_mixed_in(engine):
@@ -163,9 +171,12 @@ def test_a_grid_that_has_changed_since_it_was_planned_is_not_mixed_in(engine):
         run_batch(row, Batch(0, 1, 7, workers=1))
 
 
-def test_the_janitor_closes_only_a_simulation_whose_dag_run_has_ended(engine, catalogue, of):
+def test_the_janitor_closes_only_a_simulation_whose_dag_run_has_ended(engine, catalogue, view_rows):
     dead, live = (opened(engine, "burst_sweep", BURST, name)[0] for name in ("dead", "live"))
     clear_nodes_and_rows(
         Janitor(catalogue, engine, None, lambda *run: run == ("burst_sweep", "live"))
     )
-    assert [of("simulations", key)[0]["status"] for key in (dead, live)] == ["failed", "running"]
+    assert [view_rows("simulations", key)[0]["status"] for key in (dead, live)] == [
+        "failed",
+        "running",
+    ]

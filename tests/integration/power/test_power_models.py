@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.power import steps as power_training
+from cotenant.power import steps
 from cotenant.power.store.models import best_model, published_models
 from cotenant.power.train.recording import Meter
 from tests.support.power_jobs import power_job
@@ -40,7 +40,7 @@ def of_type(node_type, **settings):
     return gpu_recording(machine=MACHINE.model_copy(update={"node_type": node_type}), **settings)
 
 
-def test_the_stored_models_give_back_the_law_of_the_recording(engine, rows):
+def test_the_stored_models_recover_the_recordings_true_power(engine, rows):
     job_id = trained_job(engine, of_type("lawful"))
     chosen = models_of(rows, job_id, "chosen ORDER BY output")
     assert [(m["output"], m["trainer"], m["feature_group"], m["gate"]) for m in chosen] == [
@@ -71,7 +71,7 @@ def test_a_repeat_changes_nothing_and_a_new_recording_replaces_all(engine, rows)
     assert all(before)
     trained_job(engine, job_id=job_id)
     assert everything(rows, job_id) == before
-    power_training.extract(engine, job_id, gpu_recording(clocks=[900]), quick_params())
+    steps.extract(engine, job_id, gpu_recording(clocks=[900]), quick_params())
     assert not models_of(rows, job_id)
 
 
@@ -83,7 +83,7 @@ def test_only_models_that_passed_are_published_or_found(engine, rows):
     assert {m["gate"] for m in models_of(rows, few)} == {"not_gated", None}
     assert published_models(engine, strict) == published_models(engine, few) == []
     passed = {m["model_id"] for m in models_of(rows, old, "gate = 'passed'")}
-    assert {each.model_id for each in published_models(engine, old)} == passed != set()
+    assert {model.model_id for model in published_models(engine, old)} == passed != set()
     best = best_model(engine, "found", "AbsPower")
     assert (best.job_id, best.chosen, best.machine_id) == (new, True, "node-1")
     assert best_model(engine, "found", "AbsPower", features=["sm_clock_mhz"]) is None
@@ -92,34 +92,34 @@ def test_only_models_that_passed_are_published_or_found(engine, rows):
 
 
 def test_the_trainer_isolator_takes_its_own_or_an_earlier_runs_models(engine, rows):
-    own = trained_job(engine, isolator="trainer")
-    later = trained_job(engine, isolator="trainer", abs_models_from=str(own), abs_trainers=[])
+    first = trained_job(engine, isolator="trainer")
+    later = trained_job(engine, isolator="trainer", abs_models_from=str(first), abs_trainers=[])
     labels = [
-        [row["dynamic_power_w"] for row in everything(rows, job_id)[1]] for job_id in (own, later)
+        [row["dynamic_power_w"] for row in everything(rows, job_id)[1]] for job_id in (first, later)
     ]
     assert labels[0] == labels[1]
     assert max(labels[0]) == pytest.approx(true_power_w(100, 5, 1500) - idle_w(1500), abs=4)
     assert {m["output"] for m in models_of(rows, later)} == {"DynPower"}
-    other = trained_job(engine, of_type("other"), isolator="trainer", abs_models_from=str(own))
+    other = trained_job(engine, of_type("other"), isolator="trainer", abs_models_from=str(first))
     assert "not of other" in everything(rows, other)[0][0]["isolation_failure"]
     assert {m["output"] for m in models_of(rows, other)} == {"AbsPower"}
     with pytest.raises(InputError, match="has no AbsPower model"):
-        power_training.check_abs_models(
+        steps.check_abs_models(
             engine, quick_params(isolator="trainer", abs_models_from=str(uuid4()))
         )
 
 
-def test_a_dead_meter_stops_only_itself(engine, rows):
+def test_a_dead_meter_does_not_stop_the_training_of_the_others(engine, rows):
     recording = gpu_recording()
     times_s = recording.meters[0].times_s
     dead = Meter("dram", True, times_s, np.zeros(len(times_s)), "rapl")
     job_id = trained_job(engine, replace(recording, meters=[dead, *recording.meters]))
     assert {m["energy_source"] for m in models_of(rows, job_id)} == {"nvml"}
-    assert power_training.why_unsound(engine, job_id) is None
+    assert steps.why_unsound(engine, job_id) is None
     job_id = power_job(engine)
     with pytest.raises(CotenantError, match="No meter gave a row"):
         trained_job(engine, replace(recording, meters=[dead]), job_id)
-    assert "rapl dram: no step has readings" in power_training.why_unsound(engine, job_id)
+    assert "rapl dram: no step has readings" in steps.why_unsound(engine, job_id)
     with pytest.raises(CotenantError, match="no feature group was trained"):
         trained_job(engine, feature_groups=["counters"])
 

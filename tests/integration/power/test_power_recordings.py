@@ -1,3 +1,5 @@
+"""Storing a power recording in a real warehouse, and finding it again for a retraining."""
+
 from dataclasses import replace
 from uuid import uuid4
 
@@ -40,7 +42,7 @@ def plain(recording):
     return recording.machine, recording.steps, listed
 
 
-def test_a_recording_comes_back_as_it_was_also_to_a_run_that_reuses_it(engine, rows):
+def test_a_recording_loads_unchanged_also_for_a_run_that_reuses_it(engine, rows):
     first, second, third = (power_job(engine) for _ in range(3))
     store_recording(engine, first, RECORDING)
     reuse_recording(engine, second, first)
@@ -87,10 +89,10 @@ def test_the_command_finds_the_run_to_retrain_from_or_lists_those_with_samples(e
     def dry_run(name):
         return cotenant("run", "power_model", "--set", f"retrain_from=' {name}'", "--dry-run")
 
-    code, _, said = dry_run(job.hex[:8].upper())
+    code, _, errors = dry_run(job.hex[:8].upper())
     assert not code
-    assert "Device time: none" in said
+    assert "Device time: none" in errors
     for name in ("x'' OR true --", power_job(engine)):
-        code, _, said = dry_run(name)
+        code, _, errors = dry_run(name)
         assert code == 2
-        assert f"the latest are {job}" in said
+        assert f"the latest are {job}" in errors

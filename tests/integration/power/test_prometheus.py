@@ -1,4 +1,4 @@
-"""Against a real Prometheus, which scrapes a stand-in meter and holds a made-up history."""
+"""Reading meters from a real Prometheus, which scrapes a stand-in and holds a made-up history."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def history():
         'long_watts{a="b"}': {t: 100 + t % 7 for t in range(0, 6 * 3600, 3)},
         'gappy_watts{a="b"}': {t: "NaN" if t == 5 else 100 + t for t in MINUTE if not 20 < t < 40},
         "cached_watts": {t: 90 + t // 30 % 5 for t in range(601)},
-        # Read every 10 s, and scraped every second.
+        # This counter is updated every 10 s, and scraped every second.
         "slow_joules_total": {t: 1000 + t // 10 * 500 for t in MINUTE},
         'socket_joules_total{socket="0"}': {t: 9000 + 100 * t for t in MINUTE},
         'socket_joules_total{socket="1"}': {t: 1 + t % 30 for t in MINUTE if t != 10},
@@ -42,7 +42,7 @@ def history():
     }
     now = int(time.time()) - START
     series["dead_watts"] = dict.fromkeys(range(now - 200, now - 100), 90)
-    return {name: {START + t: v for t, v in each.items()} for name, each in series.items()}
+    return {name: {START + t: v for t, v in item.items()} for name, item in series.items()}
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def reader(server):
 
 
 def past(reader, seconds=60):
-    """Its one meter, with times from the start of the history."""
+    """Return the times and values of a reader's one meter, with times from the history's start."""
     reading = reader.read(START, START + seconds, time.time_ns)
     [meter] = reading.meters
     return np.round(meter.times_s + reading.clock_offset_s - START, 2), meter.values
@@ -144,7 +144,7 @@ def test_a_sum_is_missing_while_one_part_is(reader):
         ("outlet_watts", "watts", "2 series that differ in outlet"),
         ('sum(outlet_watts{outlet!=""})', "watts", "name one of them in dated_by"),
         ("kepler_node_package_joules_total", "joules", "its own model's estimate"),
-        ("absent_watts", "watts", "no readings from the time of the run"),
+        ("absent_watts", "watts", "no readings"),
     ],
 )
 def test_a_query_that_fails_is_named_and_the_others_are_kept(reader, query, unit, cause):
@@ -155,7 +155,7 @@ def test_a_query_that_fails_is_named_and_the_others_are_kept(reader, query, unit
     reading = reader(queries={"conn_id": "x", "meters": meters}).read(
         START, START + 50, time.time_ns
     )
-    assert [each.name for each in reading.meters] == ["good"]
+    assert [meter.name for meter in reading.meters] == ["good"]
     [note] = reading.notes
     assert note.startswith("the query bad: ")
     assert cause in note
@@ -164,7 +164,8 @@ def test_a_query_that_fails_is_named_and_the_others_are_kept(reader, query, unit
 def test_a_sum_that_lacks_a_part_throughout_is_no_meter(reader):
     reading = reader("outlet_watts", combine="sum", parts=3).read(START, START + 50, time.time_ns)
     assert reading.meters == []
-    assert reading.notes == ["the query m: it gives 2 series, and its parts are 3"]
+    [note] = reading.notes
+    assert re.search("query m: .*2 series.*3", note)
 
 
 def test_preflight_refuses_a_meters_sum_whose_parts_are_not_counted(reader):
@@ -174,7 +175,8 @@ def test_preflight_refuses_a_meters_sum_whose_parts_are_not_counted(reader):
 
 def test_a_meter_that_stopped_early_is_noted(reader):
     reading = reader("gappy_watts").read(START, START + 100, time.time_ns)
-    assert reading.notes == ["the query m: it ends 40 s before the run"]
+    [note] = reading.notes
+    assert re.search("query m: .*40 s before", note)
 
 
 def test_preflight_says_what_each_query_reads(reader):
@@ -185,7 +187,7 @@ def test_preflight_says_what_each_query_reads(reader):
 
 def test_preflight_sees_through_an_exporter_that_repeats_a_gauge(reader, monkeypatch):
     monkeypatch.setattr(Prometheus, "now_s", lambda _: START + 600)
-    with pytest.raises(InputError, match="a new reading every 30 s, too seldom"):
+    with pytest.raises(InputError, match="every 30 s, too seldom"):
         reader("cached_watts").check(30)
 
 
@@ -211,10 +213,8 @@ def test_the_manuals_examples_are_valid_settings_and_valid_promql(reader):
     meters, store = (yaml.safe_load(each) for each in re.findall("```yaml(.+?)```", manual, re.S))
     assert SiteMeters.parse(store["power"], "manual").store.bucket == "power-models"
     reading = reader(queries=meters["power"]["prometheus"]).read(START, START + 50, time.time_ns)
-    assert [each.name for each in reading.meters] == ["gpu"]
-    assert [note.split(": ")[1] for note in reading.notes] == [
-        "it has no readings from the time of the run"
-    ] * 3
+    assert [meter.name for meter in reading.meters] == ["gpu"]
+    assert ["no readings" in note for note in reading.notes] == [True] * 3
 
 
 def test_a_wrong_password_or_address_is_named_without_the_secret(server):

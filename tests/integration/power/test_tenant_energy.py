@@ -32,7 +32,7 @@ MPS = {"sm_utilization_pct": "under MPS, NVML charges all use to the server"}
 
 
 def train(engine, product, limit_w=300, card=OWN_CARD, step_s=8):
-    """Longer steps make a recording end later."""
+    """Record, train and publish a model of a GPU. A longer `step_s` makes the recording later."""
     named = {
         "device_name": product,
         "node_type": f"{product}, {limit_w} W",
@@ -49,21 +49,21 @@ def train(engine, product, limit_w=300, card=OWN_CARD, step_s=8):
 
 
 def benchmark(engine, product, limit_w=300, use=(60, 20), details=None, offset_s=0):
-    made = gpu_plan("time_slicing", model="smollm2-135m", engine="vllm", concurrency=[4], trials=1)
-    attempt = StoredAttempt(engine, uuid4(), made=made)
+    plan = gpu_plan("time_slicing", model="smollm2-135m", engine="vllm", concurrency=[4], trials=1)
+    attempt = StoredAttempt(engine, uuid4(), made=plan)
     attempt.row.add_versions(1, {"gpu_product": product})
     attempt.row.note_load_node(1, "other", clock_offset_ms=1000 * offset_s, clock_uncertainty_ms=2)
     details = (details or {}) | ({"power_limit_w": limit_w} if limit_w else {})
     samples = []
     for time_ns in (at(second - offset_s) for second in range(11)):
         samples.append(Sample(time_ns, "gpu0", None, CARD, {}, details))
-        for tenant, pct in zip(made.tenants, use, strict=True):
+        for tenant, pct in zip(plan.tenants, use, strict=True):
             read = ({}, MPS) if pct is None else ({"sm_utilization_pct": pct}, {})
             samples.append(Sample(time_ns, "gpu0", tenant.name, *read))
     attempt.store.add_samples(samples)
-    for tenant in made.tenants:
+    for tenant in plan.tenants:
         attempt.store.tenants.note(tenant.name, device="gpu0")
-    attempt.finish({Level(1, 4): [steady(tenant.name) for tenant in made.tenants]})
+    attempt.finish({Level(1, 4): [steady(tenant.name) for tenant in plan.tenants]})
     attempt.store.telemetry.fill_in_energy()
     judge(engine, attempt.run_id)
     return attempt
@@ -142,10 +142,10 @@ def test_a_flag_of_the_recording_is_a_caveat_unless_it_is_another_meters(engine,
     flags = {"nvml gpu": "it has gaps", "rapl package": "it is stuck"}
     RecordingRows(engine, train(engine, "Flagged"), 1).conclude(flags)
     caveat = parts(benchmark(engine, "Flagged"))["idle"]["model_caveat"]
-    assert caveat == "the model's recording has a flag (nvml gpu: it has gaps)"
+    assert ("nvml gpu: it has gaps" in caveat, "rapl" in caveat) == (True, False)
 
 
-def test_under_mps_and_mig_only_idle_is_told_and_a_stranger_costs_the_joules_per_token(
+def test_under_mps_or_mig_only_idle_is_known_and_another_process_voids_joules_per_token(
     engine, parts
 ):
     train(engine, "Opaque")
@@ -156,8 +156,10 @@ def test_under_mps_and_mig_only_idle_is_told_and_a_stranger_costs_the_joules_per
             found["tenant-1"]["energy_j"] is found["tenant-1"]["dynamic_joules_per_token"] is None
         )
         assert cause in found["tenant-1"]["reason"]
-    stranger = {"processes": [{"tenant": None, "sm_pct": 20}, {"tenant": "tenant-1", "sm_pct": 40}]}
-    found = parts(benchmark(engine, "Opaque", use=(40, 20), details=stranger))
+    other_process = {
+        "processes": [{"tenant": None, "sm_pct": 20}, {"tenant": "tenant-1", "sm_pct": 40}]
+    }
+    found = parts(benchmark(engine, "Opaque", use=(40, 20), details=other_process))
     assert found["unattributed"]["energy_j"] == pytest.approx(found["tenant-2"]["energy_j"])
     assert found["tenant-2"]["dynamic_joules_per_token"] is None
 

@@ -1,4 +1,7 @@
-"""gpu-bandwidth against the stand-in, whose copies take a set time. No GPU is measured here."""
+"""The probe gpu-bandwidth against a stand-in GPU whose copies take a set time.
+
+No real GPU is measured here.
+"""
 
 import itertools
 import os
@@ -31,14 +34,14 @@ def run(tmp_path, catalogue):
 def test_each_copy_is_waited_for(run):
     found = run({"size_mib": [1, 16], "copies": 3})
     assert (found.summary.status, len(found.readings)) == ("succeeded", 8)
-    assert {each.labels["gpu"] for each in found.readings} == {gpu_uuid(1)}
-    assert all(0 < each.value <= COPY_BYTES_PER_S / 1e9 for each in found.readings)
+    assert {reading.labels["gpu"] for reading in found.readings} == {gpu_uuid(1)}
+    assert all(0 < reading.value <= COPY_BYTES_PER_S / 1e9 for reading in found.readings)
     if os.environ.get("RECORD_PROBE_LOGS"):
         note = b"From the tests' stand-in for a GPU. Its figures say nothing about any hardware.\n"
         STAND_IN_SAMPLE.write_bytes(note + found.log)
 
 
-def test_a_full_gpu_is_a_failure_with_cuda_s_error(run):
+def test_a_full_gpu_fails_with_the_cuda_error(run):
     found = run({"size_mib": [1024]}, cap_mib=2048)
     assert (found.readings, "CUDA_ERROR_OUT_OF_MEMORY" in found.summary.failure) == ([], True)
 
@@ -53,5 +56,5 @@ def test_speed_is_bytes_over_the_median_time_without_the_warm_up(monkeypatch):
 
     clock = itertools.cycle([0, 50, 0, 0.001, 0, 0.002, 0, 9])
     monkeypatch.setattr(probe_gpu_copies.time, "perf_counter", lambda: next(clock))
-    speeds = [each["median_gb_per_s"] for each in probe_gpu_copies.measure(Idle(), 3, [4])]
+    speeds = [result["median_gb_per_s"] for result in probe_gpu_copies.measure(Idle(), 3, [4])]
     assert speeds == [pytest.approx(2.097152)] * 4

@@ -1,3 +1,5 @@
+"""Probes, their pods and their logs in a real warehouse."""
+
 import hashlib
 import json
 
@@ -22,49 +24,53 @@ VIEWS = ("probes", "probe_pods", "probe_sections", "probe_values", "probe_logs")
 
 
 @pytest.fixture
-def of(rows):
+def view_rows(rows):
     return lambda view, probe_id: rows(
         f"SELECT * FROM results.{view} t WHERE probe_id = %s ORDER BY t", probe_id
     )
 
 
-def test_a_value_knows_its_node_and_its_job(engine, of):
+def test_a_value_is_labelled_with_its_node_and_its_job(engine, view_rows):
     owner = open_probe_job(engine)
     stored = store_probe(engine, owner, "custom", {"main-1": LOG}, node="other")
-    values = of("probe_values", stored)
+    values = view_rows("probe_values", stored)
     assert [(each["section"], each["value"]) for each in values] == [(1, 1.5), (3, 3.0)]
     labels = {"node": "other", "site": "example", "origin": "measured", "device_kind": "cpu"}
     assert all(labels.items() <= each.items() for each in values)
     assert {(each["job_id"], each["run_id"]) for each in values} == {(owner.id, None)}
-    [probe], [log] = of("probes", stored), of("probe_logs", stored)
+    [probe], [log] = view_rows("probes", stored), view_rows("probe_logs", stored)
     assert (probe["status"], probe["cut"], probe["nodes"]) == ("succeeded", False, ["other"])
     assert log["content"] == LOG
     text = json.dumps(probe["manifests"], sort_keys=True, separators=(",", ":"))
     assert hashlib.sha256(text.encode()).hexdigest() == probe["manifests_sha256"]
 
 
-def test_storing_twice_changes_nothing(engine, of):
+def test_storing_twice_changes_nothing(engine, view_rows):
     owner, pods = open_probe_job(engine), {"launcher-1": LOG, "worker-1": custom_log()}
     stored = store_probe(engine, owner, "custom", pods)
-    before = [of(view, stored) for view in VIEWS]
+    before = [view_rows(view, stored) for view in VIEWS]
     store_probe(engine, owner, "custom", pods, node="other")
-    assert [of(view, stored) for view in VIEWS] == before
+    assert [view_rows(view, stored) for view in VIEWS] == before
 
 
 @pytest.mark.parametrize("ending", ["job closed", "job cleared", "run closed"])
-def test_what_a_crash_leaves_open_ends_with_its_attempt(engine, of, attempt, ending):
+def test_what_a_crash_leaves_open_ends_with_its_attempt(engine, view_rows, attempt, ending):
     owner = beside(attempt) if ending == "run closed" else open_probe_job(engine)
     stored = store_probe(engine, owner, "custom", {"main-1": LOG}, close=False)
-    assert [(each["status"], each["cut"]) for each in of("probes", stored)] == [("running", None)]
+    assert [(each["status"], each["cut"]) for each in view_rows("probes", stored)] == [
+        ("running", None)
+    ]
     if ending == "job closed":
         close_probe_job(engine, owner, "the janitor closed it")
     elif ending == "job cleared":
         open_probe_job(engine, job_id=owner.id)
     else:
         attempt.finish({LOW: pair(), HIGH: pair()})
-    assert [(each["status"], each["cut"]) for each in of("probes", stored)] == [("failed", True)]
-    assert [each["cut"] for each in of("probe_values", stored)] == [True] * 2
-    assert "before it was closed" in of("probe_pods", stored)[0]["flags"]["cut"]
+    assert [(each["status"], each["cut"]) for each in view_rows("probes", stored)] == [
+        ("failed", True)
+    ]
+    assert [each["cut"] for each in view_rows("probe_values", stored)] == [True] * 2
+    assert "before it was closed" in view_rows("probe_pods", stored)[0]["flags"]["cut"]
 
 
 def test_the_janitor_looks_at_the_other_nodes_of_an_open_job(engine):
@@ -99,16 +105,16 @@ def test_the_last_attempt_that_ran_a_probe_counts(engine):
     ],
     ids=["killed", "time limit", "watcher deleted", "watcher stopped", "rotated"],
 )
-def test_a_log_goes_on_in_another_task_and_a_cut_one_keeps_its_sections(
-    engine, of, log, cause, ended_early, flag
+def test_a_log_resumes_in_another_task_and_a_cut_log_keeps_its_sections(
+    engine, view_rows, log, cause, ended_early, flag
 ):
     owner, middle = open_probe_job(engine), log.index("COTENANT EXIT")
     stored = store_probe(engine, owner, "custom", {"main-1": log[:middle]}, close=False)
-    assert of("probe_values", stored) == []
+    assert view_rows("probe_values", stored) == []
     later = StoredLog(PodRow(engine, stored, "main-1"), Catalogue().get(Probe, "custom"))
     later.add(log[middle:], "2027-01-15T12:01:00Z 1")
-    assert [each["value"] for each in of("probe_values", stored)] == [1]
+    assert [each["value"] for each in view_rows("probe_values", stored)] == [1]
     assert bool(later.close(cause, ended_early)) == (flag is not None)
-    [pod] = of("probe_pods", stored)
-    assert (pod["cut"], of("probe_logs", stored)[0]["content"]) == (flag is not None, log)
+    [pod] = view_rows("probe_pods", stored)
+    assert (pod["cut"], view_rows("probe_logs", stored)[0]["content"]) == (flag is not None, log)
     assert flag is None or flag in pod["flags"]["cut"]

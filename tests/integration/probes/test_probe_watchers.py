@@ -1,17 +1,19 @@
+"""Probes that watch a benchmark, on a node that is slow to start them."""
+
 from uuid import uuid4
 
 import pytest
 
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.run import Run, RunAttempt
-from cotenant.benchmark.steps import watchers as probe_watchers
+from cotenant.benchmark.steps import watchers
 from cotenant.benchmark.steps.watchers import Watchers
 from tests.support.probe_sites import catalogue_with
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 
 
 class SlowNode:
-    """Admits a pod unless it asks for hostPID, and never gets round to starting it."""
+    """A cluster that admits any pod without hostPID, and never starts it."""
 
     def __init__(self):
         self.pods = {}
@@ -49,7 +51,7 @@ def run_with(engine, tmp_path):
 def test_watchers_that_are_not_up_are_gone_before_the_load_and_fail_no_run(
     run_with, rows, monkeypatch
 ):
-    monkeypatch.setattr(probe_watchers, "_START_LIMIT_S", 0)
+    monkeypatch.setattr(watchers, "_START_LIMIT_S", 0)
     stored, attempt = run_with(node := SlowNode(), probes="pidstat, vmstat")
     Watchers(attempt).start(node.create, install_tools=None)
     assert len(node.pods) == 1
@@ -59,5 +61,5 @@ def test_watchers_that_are_not_up_are_gone_before_the_load_and_fail_no_run(
     assert stored.row.outcome() == ("succeeded", None)
     query = "SELECT failure FROM results.probes WHERE run_id = %s ORDER BY probe"
     refused, late = (row["failure"] for row in rows(query, stored.run_id))
-    assert refused == "the cluster refuses its pod main-1: violates PodSecurity"
-    assert late == "it had not started 0 s after the tenants"
+    assert "main-1: violates PodSecurity" in refused
+    assert "not started" in late

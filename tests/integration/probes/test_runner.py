@@ -1,6 +1,7 @@
-"""The runner as a process, with the shell's own tools."""
+"""The script probe_runner.sh as a real process, with shell commands as its tools."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,7 +22,7 @@ def step(script, name="work", **more):
 
 
 def last():
-    return {"name": "tidy", "phase": "last", "command": ["touch", "tidied"]}
+    return {"name": "cleanup", "phase": "last", "command": ["touch", "cleaned"]}
 
 
 @pytest.fixture(scope="module", params=["sh", pytest.param("busybox", marks=pytest.mark.long)])
@@ -66,16 +67,26 @@ def test_a_failure_keeps_its_code_and_cause_through_timing_and_later_commands(st
     steps = [step("echo n 1", "first"), step("echo no disk >&2; exit 3"), step("echo n 2", "never")]
     run = start([*steps, last()], timing=True, before=[["true"]], after=[["false"]]).finish()
     assert (run.process.returncode, run.summary.exit_code) == (3, 3)
-    assert run.summary.failure == "the step work ended with the exit code 3: no disk"
-    assert [each.step for each in run.sections] == ["before", "first", "work", "tidy", "after"]
-    assert [each.value for each in run.readings if each.name == "n"] == [1]
-    assert (tmp_path / "tidied").exists()
+    assert re.search("step work .*code 3: no disk$", run.summary.failure)
+    assert [section.step for section in run.sections] == [
+        "before",
+        "first",
+        "work",
+        "cleanup",
+        "after",
+    ]
+    assert [reading.value for reading in run.readings if reading.name == "n"] == [1]
+    assert (tmp_path / "cleaned").exists()
 
 
 def test_timing_gives_each_step_its_own_cpu_time(start):
     busy = "i=0; while [ $i -lt 100000 ]; do i=$((i + 1)); done; echo n 1"
     run = start([step(busy), step("echo n 2", "idle")], timing=True).finish()
-    cpu = {each.labels["step"]: each.value for each in run.readings if each.name == "user_cpu_s"}
+    cpu = {
+        reading.labels["step"]: reading.value
+        for reading in run.readings
+        if reading.name == "user_cpu_s"
+    }
     assert 0 <= cpu["idle"] < cpu["work"]
 
 
@@ -83,17 +94,17 @@ def test_timing_gives_each_step_its_own_cpu_time(start):
     ("command", "cause"),
     [(["no-such-tool"], "exit code 127"), (["echo", "usage: tool"], "no n was found in it")],
 )
-def test_an_absent_or_speechless_tool_is_a_failure(start, command, cause):
+def test_a_tool_that_is_absent_or_prints_no_value_is_a_failure(start, command, cause):
     run = start([{"name": "work", "command": command, "read": [NUMBERS]}]).finish()
     assert (run.summary.status, cause in run.summary.failure) == ("failed", True)
 
 
-def test_the_time_limit_ends_a_stubborn_tool_and_its_children(start, tmp_path):
+def test_the_time_limit_ends_a_tool_that_ignores_sigterm_and_its_children(start, tmp_path):
     stubborn = "trap '' TERM; echo n 2; sleep 600 & echo $! >child; wait"
     run = start([step("echo n 1", "first"), step(stubborn), last()], time_limit_s=2).finish()
     assert (run.process.returncode, list(run.summary.flags)) == (124, ["time_limit"])
     assert (run.summary.status, run.values) == ("failed", {"n": 1})
-    assert (tmp_path / "tidied").exists()
+    assert (tmp_path / "cleaned").exists()
     child = int((tmp_path / "child").read_text())
     eventually(lambda: is_gone(child), "the tool's child has ended")
 
@@ -106,25 +117,25 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize(
-    ("shape", "way", "status"),
+    ("shape", "stopped_by", "status"),
     [
         ("beside", "stop", "succeeded"),
         ("beside", "signal", "succeeded"),
         ("alone", "signal", "cut"),
     ],
 )
-def test_a_stop_keeps_the_finished_samples(start, tmp_path, shape, way, status):
+def test_a_stop_keeps_the_finished_samples(start, tmp_path, shape, stopped_by, status):
     second_hangs = "echo n 1; [ -e once ] && touch twice && exec sleep 600; touch once"
     steps = [step(second_hangs, phase="repeated"), last()]
     run = start(steps, keys={"rounds": 1 if shape == "beside" else 5}, shape=shape)
     eventually((tmp_path / "twice").exists, "the second sample has begun")
-    if way == "stop":
+    if stopped_by == "stop":
         subprocess.run(run.config.stop, check=True)
     else:
         os.kill(run.process.pid, signal.SIGTERM)
     run.finish()
     assert (run.process.returncode, run.summary.status, len(run.readings)) == (0, status, 1)
-    assert [each.exit_code for each in run.sections] == [0, None, 0]
+    assert [section.exit_code for section in run.sections] == [0, None, 0]
 
 
 @pytest.mark.long

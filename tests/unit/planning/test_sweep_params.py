@@ -1,3 +1,5 @@
+"""The params of the sweep DAGs, and the files that they may name."""
+
 import os
 
 import pytest
@@ -6,7 +8,7 @@ from cotenant.common.errors import InputError
 from cotenant.planning.params import SweepRequest, find_input, input_folders
 
 
-def test_params_are_read_as_typed_and_handed_on_in_the_forms_types():
+def test_loosely_typed_params_are_converted_to_the_forms_types():
     given = {"Cluster-Size": "8, 16", "loop": 1, "jobs": None, "batches": "2"}
     assert SweepRequest.parse("burst_sweep", given).conf == {
         "cluster_size": [8, 16],
@@ -18,7 +20,7 @@ def test_params_are_read_as_typed_and_handed_on_in_the_forms_types():
     assert request.params.files == {"nodes": ["my n.csv"], "pods": ["a b.csv", "c"]}
 
 
-def test_the_example_stands_in_only_when_no_input_is_named():
+def test_the_example_is_used_only_when_no_input_is_named():
     def files(**given):
         return SweepRequest.parse("placement_sweep", given).params.files
 
@@ -43,13 +45,22 @@ def test_a_bad_param_is_named(given, message):
 
 
 def test_a_dag_reads_only_files_within_its_input_folders(own_templates):
-    inside, beside = own_templates("inputs/q1/n.csv", "x"), own_templates("kubeconfig", "secret")
+    inside, kubeconfig = (
+        own_templates("inputs/q1/n.csv", "x"),
+        own_templates("kubeconfig", "secret"),
+    )
     folder = inside.parents[1]
-    (folder / "link.csv").symlink_to(beside)
+    (folder / "link.csv").symlink_to(kubeconfig)
     os.mkfifo(folder / "pipe.csv")
     for name in ("q1/n.csv", str(inside)):
         assert find_input("nodes", name, input_folders()) == inside
-    outside = (str(beside), "../kubeconfig", "kubeconfig", "link.csv", "examples/../../README.md")
+    outside = (
+        str(kubeconfig),
+        "../kubeconfig",
+        "kubeconfig",
+        "link.csv",
+        "examples/../../README.md",
+    )
     for name in (*outside, "pipe.csv", "q1", "absent.csv", "a\0b", "x" * 900):
         with pytest.raises(InputError, match="nodes: there is no file"):
             find_input("nodes", name, input_folders())

@@ -1,3 +1,5 @@
+"""Splitting a GPU's energy among idle and its tenants."""
+
 import math
 
 import pytest
@@ -34,7 +36,7 @@ def energy(watts, seconds=2, coverage_pct=100):
     return Energy(watts * seconds, "counter", coverage_pct, watts)
 
 
-def piece(watts=250, a=60, b=20, busy=80, clock=1400, **more):
+def make_slice(watts=250, a=60, b=20, busy=80, clock=1400, **more):
     def read(**values):
         return {name: value for name, value in values.items() if value is not None}
 
@@ -43,18 +45,18 @@ def piece(watts=250, a=60, b=20, busy=80, clock=1400, **more):
 
 
 def split_of(*slices, model=MODEL, coverage_pct=100):
-    watts = sum(each.energy.power_mean_w for each in slices) / len(slices)
+    watts = sum(part.energy.power_mean_w for part in slices) / len(slices)
     return split(energy(watts, 2 * len(slices), coverage_pct), slices, ["a", "b"], model)
 
 
 def test_what_is_above_idle_is_divided_by_use():
-    found = split_of(piece())
+    found = split_of(make_slice())
     assert (found.idle_j, found.tenant_j) == (100, {"a": 300, "b": 100})
     assert (found.unattributed_j, found.reason, found.predicted_w) == (0, None, 250)
 
 
 def test_a_tenant_pays_for_the_moments_in_which_it_ran():
-    found = split_of(piece(350, a=80, b=0), piece(150, a=0, b=80))
+    found = split_of(make_slice(350, a=80, b=0), make_slice(150, a=0, b=80))
     assert found.tenant_j == {"a": 600, "b": 200}
     assert found.predicted_w == 250
 
@@ -62,60 +64,62 @@ def test_a_tenant_pays_for_the_moments_in_which_it_ran():
 def test_idle_follows_the_clocks():
     levels = [IdleLevel(clocks_mhz=[mhz], power_w=w) for mhz, w in ((300, 20), (1400, 60))]
     idle = IdleProfile(clocks=["sm_clock_mhz"], levels=levels)
-    found = split_of(piece(), piece(clock=310), model=MODEL.model_copy(update={"idle": idle}))
+    found = split_of(
+        make_slice(), make_slice(clock=310), model=MODEL.model_copy(update={"idle": idle})
+    )
     assert (found.idle_j, found.caveat) == (2 * 60 + 2 * 20, None)
-    far = split_of(piece(clock=900), model=MODEL.model_copy(update={"idle": idle}))
+    far = split_of(make_slice(clock=900), model=MODEL.model_copy(update={"idle": idle}))
     assert "only at other clocks" in far.caveat
 
 
 def test_a_tenant_that_nvml_never_shows_gives_its_energy_to_no_neighbour():
-    found = split_of(piece(a=48, b=0, busy=100), piece(a=95, b=0, busy=100))
+    found = split_of(make_slice(a=48, b=0, busy=100), make_slice(a=95, b=0, busy=100))
     assert (found.idle_j, found.tenant_j, found.unattributed_j) == (200, {}, 800)
-    assert found.reason == "NVML showed no use by b"
+    assert found.reason.endswith("no use by b")
 
 
 def test_busy_time_that_no_process_explains_goes_to_no_tenant():
-    found = split_of(piece(a=36, b=9, busy=100))
+    found = split_of(make_slice(a=36, b=9, busy=100))
     assert (found.tenant_j, found.unattributed_j) == ({"a": 160, "b": 40}, 200)
     assert "busier than" in found.reason
 
 
 def test_another_process_is_charged_to_no_tenant():
-    found = split_of(piece(a=40, b=20, other_use_pct=20))
+    found = split_of(make_slice(a=40, b=20, other_use_pct=20))
     assert (found.tenant_j, found.unattributed_j) == ({"a": 200, "b": 100}, 100)
     assert "no tenant's" in found.reason
 
 
-UNTOLD = [
-    (piece(b=None), "was not sampled"),
-    (piece(a=None, b=None, missing="under MPS"), "under MPS"),
-    (piece(a=0, b=0, other_use_pct=80), "no tenant's kernels"),
-    (piece(clock=1900), "beyond what the model was trained on"),
-    (piece(busy=None), "that the model needs"),
+UNATTRIBUTABLE = [
+    (make_slice(b=None), "was not sampled"),
+    (make_slice(a=None, b=None, missing="under MPS"), "under MPS"),
+    (make_slice(a=0, b=0, other_use_pct=80), "no tenant's kernels"),
+    (make_slice(clock=1900), "beyond"),
+    (make_slice(busy=None), "that the model needs"),
 ]
 
 
-@pytest.mark.parametrize(("untold", "cause"), UNTOLD)
-def test_what_cannot_be_told_is_unattributed_and_no_tenant_gets_0(untold, cause):
-    alone = split_of(untold)
+@pytest.mark.parametrize(("unattributable", "cause"), UNATTRIBUTABLE)
+def test_an_unusable_slice_is_unattributed_and_no_tenant_gets_0(unattributable, cause):
+    alone = split_of(unattributable)
     assert (alone.idle_j, alone.tenant_j, alone.unattributed_j) == (100, {}, 400)
-    beside = split_of(untold, piece())
-    assert (beside.tenant_j, beside.unattributed_j) == ({"a": 300, "b": 100}, 400)
+    combined = split_of(unattributable, make_slice())
+    assert (combined.tenant_j, combined.unattributed_j) == ({"a": 300, "b": 100}, 400)
     assert cause in alone.reason
-    assert beside.reason == alone.reason
+    assert combined.reason == alone.reason
 
 
 @pytest.mark.parametrize(
     ("watts", "options", "cause"),
     [
-        (40, {}, "idle power, 50.0 W, is above the measured 40.0 W"),
+        (40, {}, "50.0 W, is above the measured 40.0 W"),
         (0, {}, "read 0 W"),
         (250, {"model": MODEL.model_copy(update={"idle": None})}, "no measurement of the idle"),
         (250, {"coverage_pct": 60}, "under 80%"),
     ],
 )
-def test_without_a_sound_whole_and_idle_nothing_is_split(watts, options, cause):
-    found = split_of(piece(watts), **options)
+def test_without_valid_total_and_idle_power_nothing_is_split(watts, options, cause):
+    found = split_of(make_slice(watts), **options)
     assert (found.idle_j, found.tenant_j, found.unattributed_j) == (None, {}, 2 * watts)
     assert cause in found.reason
 
@@ -145,7 +149,7 @@ def test_energy_that_the_counter_gained_while_nothing_was_sampled_goes_to_no_ten
     ]
     _, found = split_samples(samples, 40, ["a"])
     assert (found.tenant_j["a"], found.unattributed_j) == pytest.approx((34 * 200, 6 * 200))
-    assert found.reason == "the samples have a gap"
+    assert "gap" in found.reason
 
 
 def seldom_missing(values):

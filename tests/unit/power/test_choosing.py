@@ -32,8 +32,10 @@ def test_the_trainer_that_suits_the_data_wins(law, seed):
 
 
 def test_a_model_that_only_remembers_its_workloads_does_not_pass():
-    own_w = np.repeat(np.random.default_rng(1).uniform(95, 105, 30), 6)
-    _, candidates = fit(samples_of(lambda _: own_w, noise_w=0.01), ["linear", "knn", "xgboost"])
+    workload_w = np.repeat(np.random.default_rng(1).uniform(95, 105, 30), 6)
+    _, candidates = fit(
+        samples_of(lambda _: workload_w, noise_w=0.01), ["linear", "knn", "xgboost"]
+    )
     assert candidates["xgboost"].model.assessment.training.mae_w < 0.2
     for candidate in candidates.values():
         assessment = candidate.model.assessment
@@ -43,7 +45,7 @@ def test_a_model_that_only_remembers_its_workloads_does_not_pass():
 
 def test_a_meter_that_is_stuck_gives_no_model_that_passes():
     _, candidates = fit(samples_of(lambda _: 70.1, noise_w=0), ["linear", "logistic", "knn"])
-    assert {each.model.assessment.gate for each in candidates.values()} == {"failed"}
+    assert {candidate.model.assessment.gate for candidate in candidates.values()} == {"failed"}
 
 
 def test_a_wild_model_loses_although_its_held_out_error_is_the_lowest():
@@ -57,7 +59,7 @@ def test_a_wild_model_loses_although_its_held_out_error_is_the_lowest():
     best, candidates = fit(
         replace(samples, features=columns, power_w=law(columns)), ["linear", "polynomial"]
     )
-    linear, wild = (each.model.assessment for each in candidates.values())
+    linear, wild = (candidate.model.assessment for candidate in candidates.values())
     assert wild.held_out.mae_w < linear.held_out.mae_w / 10
     assert (best, wild.gate, wild.extrapolates_wildly) == ("linear", "failed", True)
 
@@ -77,7 +79,7 @@ def test_too_few_workloads_are_never_a_pass():
     assert (best, assessment.gate, assessment.held_out) == (None, "not_gated", None)
 
 
-def test_twins_are_held_out_together_idle_never_and_the_order_plays_no_part():
+def test_similar_workloads_are_held_out_together_in_any_row_order_and_idle_never():
     samples = samples_of("linear")
     twins = np.char.add(samples.workloads, np.tile(["a", "b"], len(samples) // 2))
     kinds = np.where(samples.workloads == "w0", "idle", "stress")
@@ -111,7 +113,9 @@ def test_a_trainer_that_fails_is_recorded_and_stops_no_other(monkeypatch):
         ("DynPower", 30, 5, 100, False),
     ],
 )
-def test_the_gate(output, mae_w, mape_pct, mean_power_w, passes):
+def test_the_gate_limits_the_error_in_watts_or_in_percent(
+    output, mae_w, mape_pct, mean_power_w, passes
+):
     errors = (Errors(rows=9, mae_w=each, mape_pct=mape_pct) for each in (mae_w, 1000))
     assert (why_inaccurate(HeldOut(*errors, mean_power_w), output, Gate()) is None) == passes
 
@@ -120,10 +124,10 @@ def test_roles_and_groups_follow_from_the_names():
     names = "clocks.current.sm_mhz mem_mhz util_dram memory_utilization_pct shared_mem util_l2"
     roles = "core_clock memory_clock memory_use memory_use core_use core_use"
     assert list(map(role_of, names.split())) == roles.split()
-    own = ["cpu_used_cores", "cpu_clock_mhz", "fan"]
-    assert feature_groups(own, ["fan"], FEATURE_GROUPS) == {
-        "utilization": own[:1],
-        "utilization_clocks": own[:2],
+    features = ["cpu_used_cores", "cpu_clock_mhz", "fan"]
+    assert feature_groups(features, ["fan"], FEATURE_GROUPS) == {
+        "utilization": features[:1],
+        "utilization_clocks": features[:2],
         "third_party": ["fan"],
     }
-    assert feature_groups(own, ["fan"], ["full", "counters"]) == {"full": own[:2]}
+    assert feature_groups(features, ["fan"], ["full", "counters"]) == {"full": features[:2]}

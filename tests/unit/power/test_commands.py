@@ -1,4 +1,4 @@
-"""`power fit` and `power predict`."""
+"""The commands `power fit` and `power predict`, and the tables that they read."""
 
 import json
 from pathlib import Path
@@ -95,7 +95,7 @@ def test_the_report_and_the_table_keep_text_as_text(cotenant, file, tmp_path):
     assert (html.count("<svg"), "<script" in html, "(imported)" in html) == (2, False, True)
 
 
-def test_a_log_of_nvidia_smi_is_read_without_what_follows_from_the_power():
+def test_an_nvidia_smi_log_is_read_without_the_columns_that_are_effects_of_power():
     text = (
         "timestamp, index, name, power.draw [W], power.limit [W], utilization.gpu [%], "
         "clocks.current.sm [MHz], temperature.gpu\n"
@@ -171,6 +171,6 @@ def test_a_spreadsheets_file_gives_the_same_rows():
 )
 def test_bad_input_is_refused(cotenant, file, monkeypatch, text, arguments, message):
     monkeypatch.chdir(file(text).parent)
-    code, _, said = cotenant("power", "fit", "--train", "train.csv", *arguments)
-    assert (code, message in said) == (2, True), said
+    code, _, errors = cotenant("power", "fit", "--train", "train.csv", *arguments)
+    assert (code, message in errors) == (2, True), errors
     assert Path("train.csv").read_text() == text

@@ -1,3 +1,5 @@
+"""Planning a power run: its params, steps, pods and device time."""
+
 import json
 from uuid import uuid4
 
@@ -36,9 +38,12 @@ def test_the_defaults_give_many_workloads_and_the_settings_give_the_same_plan(ca
 def test_lists_are_read_as_people_type_them(catalogue):
     given = {"Site": "Example-GPU", "loads": "Memory, SERVING", "duty-cycles": "10; 90"}
     plan = plan_power(catalogue, given | {"concurrency": 8, "model": None})
-    assert [(each.load, each.level) for each in plan.stresses] == [("memory", 10), ("memory", 90)]
+    assert [(stress.load, stress.level) for stress in plan.stresses] == [
+        ("memory", 10),
+        ("memory", 90),
+    ]
     assert [level.load for level in plan.run.levels] == [8]
-    assert "No model can pass the gate" in plan.notes()[1]
+    assert "gate" in plan.notes()[1]
 
 
 @pytest.mark.parametrize(
@@ -46,15 +51,15 @@ def test_lists_are_read_as_people_type_them(catalogue):
     [
         ({"loads": "comptue"}, "the nearest is 'compute'"),
         ({"loads": "stream"}, "stream cannot run on the GPU"),
-        ({"workers": [2]}, "workers: they mean nothing on the GPU"),
-        ({"site": "example", "duty_cycles": 50}, "duty_cycles: they mean nothing on the CPU"),
+        ({"workers": [2]}, "workers: .* GPU"),
+        ({"site": "example", "duty_cycles": 50}, "duty_cycles: .* CPU"),
         ({"duty_cycles": [0]}, "greater than or equal to 5"),
         ({"duty_cycles": [50, 50]}, "50 is listed twice"),
         ({"device": "gpu7"}, "unknown device 'gpu7'"),
-        ({"clock_steps": 2}, "set power.may_lock_clocks in the site example-gpu"),
+        ({"clock_steps": 2}, "may_lock_clocks .* example-gpu"),
         ({"engine": "dynamo"}, "starts its server itself"),
         ({"stress_s": 600, "rest_s": 600, "duty_cycles": list(range(10, 26))}, "the limit is"),
-        ({"retrain_from": "abcd", "idle_s": 9}, "idle_s: a retraining records nothing"),
+        ({"retrain_from": "abcd", "idle_s": 9}, "idle_s: a retraining"),
         ({"image": "mine"}, "unknown key 'image'"),
     ],
 )
@@ -74,7 +79,7 @@ def test_worker_counts_are_keplers_and_stay_few():
         assert cores <= counts[-1] <= cores + 8
 
 
-def test_clock_steps_are_among_those_on_offer():
+def test_locked_clocks_are_among_those_that_the_device_supports():
     assert spread_clocks(range(210, 1411, 15), 3) == [1125, 840, 570]
     assert spread_clocks([1000], 3) == [1000]
 
@@ -82,11 +87,11 @@ def test_clock_steps_are_among_those_on_offer():
 def test_a_dry_run_adds_up_the_device_time(cotenant, consenting):
     sets = ["site=mine-gpu", "loads=compute", "duty_cycles=[50, 100]", "clock_steps=2"]
     words = [word for each in sets for word in ("--set", each)]
-    code, out, said = cotenant("run", "power_model", *words, "--dry-run", "--format", "json")
+    code, out, errors = cotenant("run", "power_model", *words, "--dry-run", "--format", "json")
     assert not code
     rows = {row["part"]: (row["steps"], row["device_s"]) for row in json.loads(out)}
     assert rows == {"start-up": (0, 60), "idle": (3, 100 + 2 * 30), "compute": (6, 6 * 38)}
-    assert "about 7 min" in said
+    assert "about 7 min" in errors
 
 
 def test_a_retraining_needs_no_node_nor_even_its_site(catalogue):

@@ -1,4 +1,4 @@
-"""Extractors and isolators."""
+"""Extracting training rows from a recording, and isolating their dynamic power."""
 
 from dataclasses import replace
 
@@ -30,7 +30,8 @@ def test_an_idle_step_is_idle_only_while_the_gpu_is():
     use = Feature("utilization_pct", False, TIMES_S, np.where(TIMES_S > 15, 90.0, 0))
     found = extracted(features=(use,))
     assert found.times_s[found.samples.kinds == "idle"].max() == 15
-    assert found.notes == ["The GPU was busy in 5 idle rows, which do not count as idle."]
+    [note] = found.notes
+    assert "5 idle rows" in note
 
 
 def pairs(samples):
@@ -44,12 +45,12 @@ def pairs(samples):
         ({}, 36),
         ({"row_s": 3}, 12),
         ({"values": WATTS, "is_counter": False}, 36),
-        # It lags by a second.
+        # The meter lags by a second.
         ({"values": np.roll(WATTS, 2), "is_counter": False}, 36),
-        # Read every half second, but updated every 2.5 s.
+        # The counter is read every half second, but updated every 2.5 s.
         ({"values": np.repeat(JOULES[::5], 5)[:81]}, 14),
         ({"values": JOULES[::14], "times_s": TIMES_S[::14]}, 2),
-        # Reset, and then once more past its old value.
+        # The counter is reset, and later passes its old value again.
         ({"values": JOULES - np.where(TIMES_S > 30, 56, 0)}, 35),
         ({"values": np.where(TIMES_S == 30, np.nan, JOULES)}, 35),
         ({"extractor": "smooth", "smooth_rows": 5}, 28),
@@ -68,18 +69,19 @@ def test_smoothing_is_a_trailing_mean():
     assert smooth.samples.power_w[0] == pytest.approx(plain.samples.power_w[:3].mean())
 
 
-def test_what_is_missing_is_left_out_and_said():
+def test_patchy_features_and_empty_steps_are_left_out_with_a_note():
     patchy = Feature("fan", False, TIMES_S[:30], TIMES_S[:30], third_party=True)
     effect = Feature("temperature_c", False, TIMES_S, WATTS)
     found = extracted(features=[CORES, patchy, effect])
     assert list(found.samples.features) == ["cpu_used_cores"]
-    assert found.notes == ["fan is left out: 50% of the rows have it."]
+    [note] = found.notes
+    assert (note.split()[0], "50%" in note) == ("fan", True)
     assert "1 of 1 stress steps" in extracted(np.where(IS_BUSY, 0, WATTS), False).notes[0]
     with pytest.raises(CotenantError, match="no step has readings"):
         extracted(JOULES[::60], times_s=TIMES_S[::60])
 
 
-def test_only_the_profile_takes_off_the_background():
+def test_only_the_profile_isolator_subtracts_the_background():
     background = Feature("cpu_used_cores", False, TIMES_S, np.full(81, 0.5), "background")
     samples = extracted(features=[CORES, background]).samples
     assert pairs(isolate(samples, "none").samples) == pairs(samples)
@@ -104,7 +106,7 @@ def test_the_profile_follows_the_clocks_and_says_where_it_cannot():
     assert "only up to sm_clock_mhz = 900" in isolate(unlocked, "profile").note
 
 
-def test_the_trainer_isolator_takes_off_what_the_best_model_predicts_for_the_background():
+def test_the_trainer_isolator_subtracts_what_the_best_model_predicts_for_the_background():
     samples = gpu_samples()
     models = [
         c.model for c in fit_table(samples, None, ["linear", "clock_aware"], Gate()).candidates

@@ -199,7 +199,7 @@ def test_dmons_log_is_read_if_it_is_of_one_device(log, use):
 def test_a_logs_cells_may_have_other_units_than_its_headings():
     found = samples(["0.06 kW,0%,900 MHz", "300000 mW,95%,1.4 GHz"], "power,use,clock")
     assert found.power_w.tolist() == [60, 300]
-    assert [each.tolist() for each in found.features.values()] == [[0, 95], [900, 1400]]
+    assert [feature.tolist() for feature in found.features.values()] == [[0, 95], [900, 1400]]
     assert samples(["300 W,1", "0.2,2"], "Power (kW),use").power_w.tolist() == [300, 200]
     table = PowerTable(b"use,clock (GHz)\n50%,1.2\n", "new", ["use"])
     assert [*map(list, table.columns(["use_pct", "clock_mhz"]).values())] == [[50], [1200]]

@@ -47,10 +47,10 @@ def test_a_loaded_model_predicts_what_the_fitted_one_did(models, trainer):
     loaded = PowerModel.from_bytes(models[trainer].to_bytes())
     assert loaded == models[trainer]
     if trainer in LIBRARIES:
-        own = make_pipeline(MaxAbsScaler(), *LIBRARIES[trainer])
-        own.fit(as_matrix(SAMPLES.features, OTHERS), SAMPLES.power_w - SAMPLES.power_w.min())
+        pipeline = make_pipeline(MaxAbsScaler(), *LIBRARIES[trainer])
+        pipeline.fit(as_matrix(SAMPLES.features, OTHERS), SAMPLES.power_w - SAMPLES.power_w.min())
         for columns in (SAMPLES.features, OTHERS):
-            expected_w = np.maximum(own.predict(as_matrix(columns, OTHERS)), 0)
+            expected_w = np.maximum(pipeline.predict(as_matrix(columns, OTHERS)), 0)
             assert loaded.predict(columns) == pytest.approx(expected_w, abs=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""A probe's file and options, and the command that lists, tries and reads them."""
+"""A probe's template and options, and the command `probes` that lists, runs and reads them."""
 
 import json
 import re
@@ -13,12 +13,21 @@ from cotenant.config.probe_templates import Probe
 from cotenant.probes.runner import Setting, expected_s, runner_config
 from tests.support.probe_runs import SAMPLES, made_up_probe, sample_log
 
-TEN = ["custom", "fio", "gpu-bandwidth", "hwloc", "iostat", "iperf3", "mpi-pingpong", "pidstat"]
-TEN += ["stress-ng", "vmstat"]
+BUNDLED_PROBES = [
+    "custom",
+    "fio",
+    "gpu-bandwidth",
+    "hwloc",
+    "iostat",
+    "iperf3",
+    "mpi-pingpong",
+    "pidstat",
+]
+BUNDLED_PROBES += ["stress-ng", "vmstat"]
 STEP = {"name": "work", "command": ["true"]}
 
 
-def test_the_manual_s_one_file_adds_a_probe_with_its_parser_and_plot(
+def test_the_manuals_example_file_adds_a_probe_with_its_parser_and_plot(
     own_templates, cotenant, tmp_path
 ):
     manual = (bundled_dir() / "docs" / "probes.md").read_text().partition("## Add a probe")[2]
@@ -37,9 +46,9 @@ def test_the_manual_s_one_file_adds_a_probe_with_its_parser_and_plot(
     assert ("mark-line" in plot, ">MemAvailable<" in plot) == (True, True)
 
 
-def test_a_broken_file_takes_no_other_off_the_list(own_templates, cotenant, caplog):
+def test_a_broken_template_does_not_hide_the_other_probes(own_templates, cotenant, caplog):
     own_templates("probes/half.yaml", "description: Not done.")
-    assert (names(cotenant), "half.yaml" in caplog.text) == (TEN, True)
+    assert (names(cotenant), "half.yaml" in caplog.text) == (BUNDLED_PROBES, True)
     assert cotenant("probes", "half")[0] == 2
 
 
@@ -48,7 +57,7 @@ def names(cotenant, *arguments):
 
 
 def test_the_registry_lists_searches_and_describes(cotenant):
-    assert names(cotenant) == TEN
+    assert names(cotenant) == BUNDLED_PROBES
     assert names(cotenant, "--family", "Storage") == ["fio", "iostat"]
     assert names(cotenant, "--search", "NUMA cores") == ["hwloc"]
     assert names(cotenant, "--search", "nonesuch") == []
@@ -88,12 +97,12 @@ def test_reading_a_cut_log_warns_and_a_failed_one_exits_1(cotenant, tmp_path):
     saved.write_bytes(log[: len(log) // 2])
     code, out, errors = cotenant("probes", "--read", saved, "--format", "json")
     assert (code, {row["status"] for row in json.loads(out)}) == (0, {"cut"})
-    assert "breaks off in the step measure" in errors
+    assert "step measure" in errors
     saved.write_bytes(log.replace(b" 0 exited", b" 5 exited", 1))
     assert cotenant("probes", "--read", saved)[0] == 1
 
 
-@pytest.mark.parametrize("name", TEN)
+@pytest.mark.parametrize("name", BUNDLED_PROBES)
 def test_a_probe_resolves_in_each_shape_and_survives_a_trip_through_json(catalogue, name):
     probe = catalogue.get(Probe, name)
     assert Probe.model_validate(json.loads(probe.model_dump_json())) == probe

@@ -1,3 +1,5 @@
+"""Following a pod's log across reconnections and rotations."""
+
 import pytest
 
 from cotenant.probes.following import LogStream
@@ -11,7 +13,7 @@ def stamped(*numbers, stamp=None):
 
 
 def follow(*readings, **options):
-    """Each reading is what one connection gives, or a list that may end in an error."""
+    """Read a log to its end. Each reading is one connection's bytes, or its chunks and an error."""
     left = list(readings)
 
     def attach():
@@ -43,11 +45,11 @@ def shown(lines):
     ],
     ids=["again", "reset", "bytewise", "rotated", "removed", "one time", "no last newline"],
 )
-def test_each_line_comes_once_and_a_loss_is_told(readings, expected):
+def test_each_line_arrives_once_and_a_gap_is_marked(readings, expected):
     assert shown(follow(*readings).take()) == expected
 
 
-def test_another_task_goes_on_from_the_cursor():
+def test_another_task_resumes_from_the_cursor():
     cursor = follow(stamped(1, 2)).take()[-1].cursor
     assert shown(follow(stamped(1, 2, 3), cursor=cursor).take()) == "3"
 

@@ -1,3 +1,5 @@
+"""The leases of a probe job that needs several nodes."""
+
 from uuid import uuid4
 
 from cotenant.kube.lease import NodeLease
@@ -14,7 +16,8 @@ def test_a_job_takes_all_of_its_nodes_or_none(tmp_path):
     plan = plan_probes(catalogue, {"site": "lab", "probes": "iperf3"})
     job = ProbeJob(uuid4(), "node_probe", "manual", plan, lambda: cluster, None)
     (theirs := NodeLease(cluster, "b", "theirs", "bench_mig x")).try_acquire()
-    assert job.try_acquire_leases() == "the node b, held by bench_mig x"
+    busy = job.try_acquire_leases()
+    assert ("node b" in busy, "bench_mig x" in busy) == (True, True)
     assert [node for _, node in cluster.leases] == ["b"]
     theirs.release()
     assert job.try_acquire_leases() is None

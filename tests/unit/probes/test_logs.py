@@ -25,7 +25,9 @@ def parse(name, *chunks):
 
 
 def values(sections, name, **labels):
-    found = (each for section in sections for each in section.readings if each.name == name)
+    found = (
+        reading for section in sections for reading in section.readings if reading.name == name
+    )
     return [each.value for each in found if labels.items() <= each.labels.items()]
 
 
@@ -40,7 +42,7 @@ def log_of(step, output):
 def test_a_sample_is_whole_and_has_what_its_plots_need(name):
     sections, summary = parse(name, sample_log(name))
     assert (summary.status, summary.settings["probe"]) == ("succeeded", name)
-    times = [time for each in sections for time in (each.started_at, each.ended_at)]
+    times = [time for section in sections for time in (section.started_at, section.ended_at)]
     assert sorted(times := [summary.started_at, *times, summary.ended_at]) == times
     plots = BUNDLED.get(Probe, name).plots
     plotted = {value for plot in plots for value in plot.values} - {"gpus"}
@@ -49,10 +51,10 @@ def test_a_sample_is_whole_and_has_what_its_plots_need(name):
 
 
 @each_probe
-def test_where_chunks_end_changes_nothing(name):
-    log, chance = sample_log(name), random.Random(1)
+def test_chunk_boundaries_do_not_change_the_result(name):
+    log, rng = sample_log(name), random.Random(1)
     for count in (3, 40, len(log) // 3):
-        cuts = [0, *sorted(chance.sample(range(len(log)), count)), len(log)]
+        cuts = [0, *sorted(rng.sample(range(len(log)), count)), len(log)]
         assert parse(name, *(log[a:b] for a, b in itertools.pairwise(cuts))) == parse(name, log)
 
 
@@ -72,9 +74,9 @@ def test_a_lost_start_or_middle_is_flagged_and_joins_no_two_sections():
     log = sample_log("vmstat")
     whole, _ = parse("vmstat", log)
     lines = log.splitlines(keepends=True)
-    # From the first section's since-boot line to the second's.
+    # The lines are lost from the first section's since-boot line to the second's.
     sections, summary = parse("vmstat", *lines[:5], LINES_LOST, *lines[10:])
-    assert [each.readings for each in sections] == [each.readings for each in whole[2:]]
+    assert [section.readings for section in sections] == [each.readings for each in whole[2:]]
     assert summary.status == "cut"
     sections, summary = parse("vmstat", *lines[3:])
     assert (len(sections), summary.status, summary.settings) == (len(whole) - 1, "cut", None)
@@ -86,18 +88,18 @@ def test_a_marker_counts_only_at_the_start_of_a_line():
 
 
 @each_probe
-def test_no_damage_raises_or_gives_what_cannot_be_stored(name):
-    chance, log = random.Random(3), sample_log(name)
+def test_a_damaged_log_never_raises_and_gives_only_storable_values(name):
+    rng, log = random.Random(3), sample_log(name)
     junk = [b"\0", b"\xff", b"\n", b"NaN", b"1e999", b"9" * 5000, b"[" * 3000, b'"\\ud800"', b"*a"]
     junk += [b"\nCOTENANT ", b"\\u0000", b"\n| ", b"-", b"null", b"\r", b"<", b"{", b"\n! "]
     for _ in range(40):
         damaged = bytearray(log)
-        for _ in range(chance.randint(1, 4)):
-            at = chance.randrange(len(damaged))
-            damaged[at : at + chance.choice([0, 1, 5, 200])] = chance.choice(junk)
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(damaged))
+            damaged[at : at + rng.choice([0, 1, 5, 200])] = rng.choice(junk)
         sections, summary = parse(name, bytes(damaged))
         stored = [summary.failure, summary.flags]
-        stored += [[each[:4] for each in section.readings] for section in sections]
+        stored += [[reading[:4] for reading in section.readings] for section in sections]
         text = json.dumps(stored, allow_nan=False, ensure_ascii=False)
         assert b"\\u0000" not in text.encode().replace(b"\\\\", b"")
 
@@ -153,7 +155,7 @@ def test_iostat_gives_no_latency_without_a_request():
     assert values(sections, "write_mib_per_s") == [0.5]
 
 
-def test_fio_s_throughput_is_its_requests_times_their_size():
+def test_fio_throughput_is_its_request_rate_times_the_block_size():
     sections, _ = parse("fio", sample_log("fio"))
     for kib in (128, 1024, 4096):
         [mib_per_s], [rate], [p50] = (
@@ -174,7 +176,7 @@ def test_pidstat_adds_up_a_tenant_and_keeps_it_apart_from_the_rest():
 
 
 def test_hwloc_finds_the_numa_node_of_each_gpu():
-    """Made up: the sample's machine has one NUMA node and no GPU."""
+    """The topology is made up, since the sample's machine has one NUMA node and no GPU."""
 
     def package(node, mask, *devices):
         inside = "".join(
@@ -191,7 +193,7 @@ def test_hwloc_finds_the_numa_node_of_each_gpu():
     first = package(0, "0x00000001", ("03:00.0", "0300 [1a03:2000]"), ("07", "0302 [10de:20b0]"))
     far = package(33, "0x00000002,0x0", ("87", "0302 [10de:20b0]"), ("88", "0680 [10de:1af1]"))
     sections, summary = parse("hwloc", log_of("topology", f"<topology>{first}{far}</topology>"))
-    gpus = [each.labels for each in sections[0].readings if each.name == "gpus"]
+    gpus = [reading.labels for reading in sections[0].readings if reading.name == "gpus"]
     assert gpus == [
         {"numa_node": "0", "pci_address": "07"},
         {"numa_node": "33", "pci_address": "87"},
@@ -203,7 +205,7 @@ def test_hwloc_finds_the_numa_node_of_each_gpu():
 def test_custom_reads_only_lines_that_are_a_name_and_a_number():
     output = "a 1.5 MiB/s\nb=2\nc: -3e2\nversion 1.2.3\nd 1,5\ne 1 234\nit took 4 s\nf nan"
     [section], _ = parse("custom", log_of("command", output))
-    assert [each[:3] for each in section.readings] == [
+    assert [reading[:3] for reading in section.readings] == [
         ("a", 1.5, "MiB/s"),
         ("b", 2, ""),
         ("c", -300, ""),

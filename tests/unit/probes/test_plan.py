@@ -1,3 +1,5 @@
+"""Planning probes, in a job of their own and beside a benchmark."""
+
 import pytest
 import yaml
 
@@ -38,18 +40,18 @@ def test_pods_that_share_what_they_measure_are_pointed_out(plan):
         plan(site={"like": "example-gpu"}, probes="gpu-bandwidth", pods=17)
 
 
-def test_its_settings_plan_the_same_again_and_it_survives_an_xcom(plan, tmp_path):
-    made = plan(
+def test_a_plans_settings_give_the_same_plan_and_the_plan_survives_json(plan, tmp_path):
+    result = plan(
         OPEN,
         probes="Stress_NG, custom",
         probe_options={"STRESS-NG": {"duration_s": "7"}},
         addons=["Timing", {"addon": "commands", "before": "sync", "probes": "stress_ng"}],
     )
-    assert [each.name for each in made.probes] == ["stress-ng", "custom"]
-    assert made.settings["probe_options"]["stress-ng"]["duration_s"] == 7
-    assert [len(each.addons) for each in made.probes] == [2, 1]
-    assert plan_probes(catalogue_with(tmp_path, OPEN), made.settings).probes == made.probes
-    assert ProbePlan.model_validate(made.model_dump(mode="json")).preview() == made.preview()
+    assert [probe.name for probe in result.probes] == ["stress-ng", "custom"]
+    assert result.settings["probe_options"]["stress-ng"]["duration_s"] == 7
+    assert [len(probe.addons) for probe in result.probes] == [2, 1]
+    assert plan_probes(catalogue_with(tmp_path, OPEN), result.settings).probes == result.probes
+    assert ProbePlan.model_validate(result.model_dump(mode="json")).preview() == result.preview()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_its_settings_plan_the_same_again_and_it_survives_an_xcom(plan, tmp_path
     ],
 )
 def test_a_refusal_gives_the_line_that_would_allow_it(plan, given, line):
-    with pytest.raises(InputError, match="the site lab does not allow") as refusal:
+    with pytest.raises(InputError, match="lab does not allow") as refusal:
         plan(**given)
     assert str(refusal.value).endswith(f"probes: {{{line}}}")
     assert plan(yaml.safe_load(f"{{{line}}}"), **given).probes
@@ -90,13 +92,13 @@ def test_a_refusal_gives_the_line_that_would_allow_it(plan, given, line):
         ({}, {"probes": "fioo"}, "the nearest is 'fio'"),
         ({}, {"probes": []}, "choose at least one"),
         ({}, {"probes": ["fio", "FIO"]}, "fio is listed twice"),
-        ({}, {"probes": "gpu-bandwidth"}, "needs a GPU, and the site lab has none"),
+        ({}, {"probes": "gpu-bandwidth"}, "needs a GPU"),
         ({}, {"probe_options": {"fio": {}}}, "fio is not among `probes`"),
         ({}, {"probe_options": {"vmstat": {"samples": 0}}}, "vmstat: samples: expected a whole"),
         ({}, {"probe_options": {"vmstat": {"samples": 9999, "interval_s": 600}}}, "the limit is"),
         ({}, {"probes": "iperf3", "pods": 1}, "needs at least 2"),
         ({}, {"probes": "iperf3", "one_per_node": "required"}, "the 2 nodes .* but only a\\."),
-        ({}, {"pods": 65}, "pods: input should be less than or equal to 64"),
+        ({}, {"pods": 65}, "pods: .* 64"),
         ({}, {"addons": "timeing"}, "the nearest is 'timing'"),
         ({}, {"addons": {"addon": "timing", "before": "id"}}, "timing takes no `before`"),
         ({}, {"addons": {"addon": "volume_claim", "path": "/mnt/a"}}, "needs a `source`"),
@@ -105,7 +107,7 @@ def test_a_refusal_gives_the_line_that_would_allow_it(plan, given, line):
         ({}, {"addons": {"addon": "volume_empty", "path": "/mnt/a", "measure": True}}, "fio does"),
     ],
 )
-def test_a_mistake_is_named(plan, allowed, given, message):
+def test_a_bad_param_is_named(plan, allowed, given, message):
     with pytest.raises(InputError, match=message):
         plan(allowed, **given)
 
@@ -127,7 +129,7 @@ def test_a_site_must_name_an_image_where_the_makers_have_none_and_may_forbid_hos
     ],
 )
 def test_fio_tests_the_model_cache_where_it_may_write_there(plan, site, allowed, tested):
-    [note] = [each for each in plan(allowed, site, probes="fio").notes() if each.startswith("fio")]
+    [note] = [note for note in plan(allowed, site, probes="fio").notes() if note.startswith("fio")]
     assert note.startswith(f"fio tests {tested}")
 
 
@@ -141,17 +143,17 @@ def test_fio_tests_the_model_cache_where_it_may_write_there(plan, site, allowed,
     ],
 )
 def test_pods_are_placed_and_only_their_nodes_are_leased(plan, rule, pods, nodes):
-    made = plan({"nodes": ["b", "c"]}, probes="iperf3", pods=pods, one_per_node=rule)
-    assert made.placement(made.probes[0]) == list(nodes)
-    assert made.other_nodes == sorted(set(nodes) - {"a"})
+    result = plan({"nodes": ["b", "c"]}, probes="iperf3", pods=pods, one_per_node=rule)
+    assert result.placement(result.probes[0]) == list(nodes)
+    assert result.other_nodes == sorted(set(nodes) - {"a"})
 
 
 def test_a_probe_without_enough_fit_nodes_fails_alone(plan):
-    made = plan({"nodes": ["b"]}, probes="iperf3, hwloc", one_per_node="required")
-    made = made.model_copy(update={"nodes": ["b"], "unfit_nodes": {"a": "lacks the label x=y"}})
+    result = plan({"nodes": ["b"]}, probes="iperf3, hwloc", one_per_node="required")
+    result = result.model_copy(update={"nodes": ["b"], "unfit_nodes": {"a": "lacks the label x=y"}})
     with pytest.raises(CotenantError, match=r"needs 2 .* 1 will do \(a lacks the label x=y\)"):
-        made.placement(made.probes[0])
-    assert (made.placement(made.probes[1]), made.other_nodes) == (["b"], ["b"])
+        result.placement(result.probes[0])
+    assert (result.placement(result.probes[1]), result.other_nodes) == (["b"], ["b"])
 
 
 class TestBesideABenchmark:
@@ -159,12 +161,12 @@ class TestBesideABenchmark:
     def catalogue(self, tmp_path):
         return catalogue_with(tmp_path)
 
-    def test_without_probes_its_settings_and_fingerprints_do_not_name_them(self, catalogue):
+    def test_a_run_without_probes_has_none_in_its_settings_or_fingerprints(self, catalogue):
         for given in ({}, {"probes": None, "probe_options": None}, {"probes": "none"}):
-            made = plan_run(catalogue, "cpu_shared", {"site": "lab", **given})
-            assert not [key for key in (*made.settings, *made.fingerprints) if "probe" in key]
+            result = plan_run(catalogue, "cpu_shared", {"site": "lab", **given})
+            assert not [key for key in (*result.settings, *result.fingerprints) if "probe" in key]
 
-    def test_watchers_are_settings_in_one_spelling(self, catalogue):
+    def test_watchers_give_the_same_settings_however_they_are_spelled(self, catalogue):
         one, other = (
             plan_run(catalogue, "cpu_shared", {"site": "lab", "probes": names})
             for names in ("vmstat, IOSTAT", ["iostat", "vmstat"])
@@ -177,24 +179,24 @@ class TestBesideABenchmark:
     @pytest.mark.parametrize(
         ("name", "message"), [("fio", "would disturb .* iostat"), ("custom", "commands: true")]
     )
-    def test_only_light_and_allowed_ones_may_run(self, catalogue, name, message):
+    def test_only_light_and_allowed_probes_may_run(self, catalogue, name, message):
         with pytest.raises(InputError, match=message):
             plan_run(catalogue, "cpu_shared", {"site": "lab", "probes": name})
 
-    def test_a_study_hands_them_to_each_run_or_sweeps_them(self, catalogue):
+    def test_a_study_passes_probes_to_each_run_or_sweeps_them(self, catalogue):
         given = {"site": "lab", "modes": ["cpu_exclusive", "cpu_shared"]}
         study = plan_study(catalogue, given | {"probes": "vmstat"})
         assert [slot.conf["probes"] for slot in study.slots] == [["vmstat"]] * 2
         swept = plan_study(catalogue, given | {"grid": {"probes": [[], ["vmstat"]]}})
-        assert sorted(len(each.watchers) for each in swept.plans.values()) == [0, 0, 1, 1]
+        assert sorted(len(plan.watchers) for plan in swept.plans.values()) == [0, 0, 1, 1]
 
-    def test_a_mode_with_an_option_of_that_name_keeps_it(self, tmp_path):
+    def test_a_mode_with_its_own_option_named_probes_keeps_it(self, tmp_path):
         option = {"probes": {"description": "Liveness probes.", "default": True}}
         catalogue = catalogue_with(tmp_path, mode_options=option)
-        made = plan_run(catalogue, "ours", {"site": "lab", "probes": False})
-        assert (made.settings["probes"], made.watchers) == (False, [])
+        result = plan_run(catalogue, "ours", {"site": "lab", "probes": False})
+        assert (result.settings["probes"], result.watchers) == (False, [])
         given = {"site": "lab", "modes": ["ours", "cpu_shared"]}
         study = plan_study(catalogue, given | {"probes": "vmstat", "probe_options": {"vmstat": {}}})
-        assert [each.settings["probes"] for each in study.plans.values()] == [True, ["vmstat"]]
+        assert [plan.settings["probes"] for plan in study.plans.values()] == [True, ["vmstat"]]
         swept = plan_study(catalogue, given | {"grid": {"probes": [True, False]}})
-        assert [each.settings.get("probes") for each in swept.plans.values()] == [True, False, None]
+        assert [plan.settings.get("probes") for plan in swept.plans.values()] == [True, False, None]

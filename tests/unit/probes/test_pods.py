@@ -1,10 +1,11 @@
+"""The manifests of probe pods, and the nodes that can take them."""
+
 import re
 
 import pytest
 
 from cotenant.config.secrets import redacted
 from cotenant.kube.node.facts import visiting_load_pod
-from cotenant.kube.pods import without_site_env
 from cotenant.kube.rbac import rights_for
 from cotenant.probes.plan import plan_probes
 from cotenant.probes.pods import Place, part_of, probe_pod, unfit_nodes
@@ -25,13 +26,13 @@ def plan(tmp_path):
 
 def pods(plan):
     [planned] = plan.probes
-    made = []
+    manifests = []
     for pod, node in zip(planned.pods, plan.placement(planned), strict=True):
         setting = planned.setting(pod, workers={"worker-1": "10.0.0.2"})
         runner = runner_config(planned.probe, planned.options, setting)
         place = Place(node, plan.params.node_selector)
-        made.append(probe_pod(plan, ATTEMPT, planned, pod, runner, place))
-    return made
+        manifests.append(probe_pod(plan, ATTEMPT, planned, pod, runner, place))
+    return manifests
 
 
 def mounted(pod):
@@ -47,17 +48,17 @@ def env(pod):
 
 
 def test_a_pod_has_no_privilege_that_its_probe_does_not_need(plan):
-    [plain], [seeing] = pods(plan(probes="vmstat")), pods(plan(probes="pidstat"))
-    assert ("hostPID" in plain["spec"], seeing["spec"]["hostPID"]) == (False, True)
+    [plain], [with_host_pid] = pods(plan(probes="vmstat")), pods(plan(probes="pidstat"))
+    assert ("hostPID" in plain["spec"], with_host_pid["spec"]["hostPID"]) == (False, True)
     assert plain["spec"]["automountServiceAccountToken"] is False
     assert "securityContext" not in str(plain)
     assert plain["spec"]["activeDeadlineSeconds"] > 0
     assert ATTEMPT.labels.items() <= plain["metadata"]["labels"].items()
 
 
-def test_a_pod_on_another_node_is_pinned_to_it_and_is_that_nodes_to_clear(plan):
-    made = plan({"nodes": ["b"]}, probes="iperf3", node_selector={"zone": "x"})
-    launcher, worker = pods(made)
+def test_a_pod_on_another_node_is_pinned_to_it_and_labelled_with_it(plan):
+    job_plan = plan({"nodes": ["b"]}, probes="iperf3", node_selector={"zone": "x"})
+    launcher, worker = pods(job_plan)
     assert launcher["spec"]["nodeSelector"] == {"kubernetes.io/hostname": "a", "zone": "x"}
     assert worker["spec"]["nodeSelector"] == {"zone": "x"}
     [term] = worker["spec"]["affinity"]["nodeAffinity"][
@@ -66,7 +67,9 @@ def test_a_pod_on_another_node_is_pinned_to_it_and_is_that_nodes_to_clear(plan):
     assert term["matchFields"][0]["values"] == ["b"]
     assert [pod["metadata"]["labels"]["cotenant/node"] for pod in (launcher, worker)] == ["a", "b"]
     assert ["/srv/models" in mounted(pod) for pod in (launcher, worker)] == [True, False]
-    assert ("a", "b") in [each.names for each in rights_for(made.site) if each.resource == "leases"]
+    assert ("a", "b") in [
+        right.names for right in rights_for(job_plan.site) if right.resource == "leases"
+    ]
 
 
 def test_volumes_are_read_only_unless_asked_and_reach_only_their_containers(plan):
@@ -76,16 +79,16 @@ def test_volumes_are_read_only_unless_asked_and_reach_only_their_containers(plan
         {"addon": "volume_secret", "source": "s", "path": "/mnt/s", "containers": "worker-2"},
         {"addon": "volume_host_path", "source": "/data", "path": "/mnt/d", "writable": True},
     ]
-    made = pods(plan(allowed, probes="iperf3", pods=3, addons=addons))
+    manifests = pods(plan(allowed, probes="iperf3", pods=3, addons=addons))
     assert [
-        {path: each["readOnly"] for path, each in mounted(pod).items() if path.startswith("/mnt/")}
-        for pod in made
+        {path: item["readOnly"] for path, item in mounted(pod).items() if path.startswith("/mnt/")}
+        for pod in manifests
     ] == [
         {"/mnt/d": False},
         {"/mnt/c": True, "/mnt/d": False},
         {"/mnt/c": True, "/mnt/s": True, "/mnt/d": False},
     ]
-    assert mounted(made[2])["/mnt/s"]["secret"] == {"secretName": "s"}
+    assert mounted(manifests[2])["/mnt/s"]["secret"] == {"secretName": "s"}
 
 
 def test_fio_writes_to_the_model_cache_and_has_none_of_the_collectors_limits(plan):
@@ -100,24 +103,24 @@ def test_fio_writes_to_the_model_cache_and_has_none_of_the_collectors_limits(pla
 
 def test_the_sites_variables_reach_neither_the_warehouse_nor_a_users_command(plan):
     site = {"env": {"HTTPS_PROXY": "http://me:hunter2@proxy"}}
-    [pod] = pods(made := plan(site=site, probes="vmstat"))
+    [pod] = pods(job_plan := plan(site=site, probes="vmstat"))
     assert "hunter2" in env(pod)["HTTPS_PROXY"]
-    assert "hunter2" not in str([pods(redacted(made)), without_site_env(pod, made.site)])
+    assert "hunter2" not in str(pods(redacted(job_plan)))
     options = {"custom": {"command": ["echo", "$(HOME)"]}}
-    [own] = pods(plan({"commands": True}, site, probes="custom", probe_options=options))
-    assert "hunter2" not in str(own)
-    assert own["spec"]["containers"][0]["command"][-1] == "$$(HOME)"
+    [custom] = pods(plan({"commands": True}, site, probes="custom", probe_options=options))
+    assert "hunter2" not in str(custom)
+    assert custom["spec"]["containers"][0]["command"][-1] == "$$(HOME)"
 
 
 def test_each_gpu_pod_sees_one_gpu_of_the_sites_own_node(plan):
-    made = plan({"nodes": ["b"]}, {"like": "example-gpu"}, probes="gpu-bandwidth", pods=2)
-    assert [env(pod)["NVIDIA_VISIBLE_DEVICES"] for pod in pods(made)] == [
-        device.uuid for device in made.site.devices
+    job_plan = plan({"nodes": ["b"]}, {"like": "example-gpu"}, probes="gpu-bandwidth", pods=2)
+    assert [env(pod)["NVIDIA_VISIBLE_DEVICES"] for pod in pods(job_plan)] == [
+        device.uuid for device in job_plan.site.devices
     ]
-    assert made.other_nodes == []
+    assert job_plan.other_nodes == []
 
 
-def test_any_probes_name_gives_a_valid_part_of_its_own(plan):
+def test_any_probe_name_gives_a_valid_and_distinct_pod_name(plan):
     [planned] = plan(probes="iperf3", pods=64).probes
     renamed = (
         planned.model_copy(update={"probe": planned.probe.model_copy(update={"name": name})})

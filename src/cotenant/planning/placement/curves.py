@@ -46,7 +46,7 @@ def curve_of(scenario: Scenario, run: PlacementRun) -> list[Row]:
     asked, gpu_pods = demand * is_placed, (demand > 0) & is_placed
     taken = scenario.granted.demand_milli[run.rows] * is_placed
     if scenario.behaviour:
-        work = work_changes(run, pods, scenario.behaviour)
+        work = _work_changes(run, pods, scenario.behaviour)
     else:
         work = WorkChanges(asked.astype(np.float64), gpu_pods.astype(np.float64))
     milli = {
@@ -90,7 +90,7 @@ def summarise(outcomes: Iterable[Outcome]) -> list[Summary]:
     return [_summary(repeats) for repeats in groups.values()]
 
 
-def work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkChanges:
+def _work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkChanges:
     """Return how each placement changes the cluster's work and slowdowns under a sharing mode.
 
     A pod that asks for 40% of a GPU wants 40% of the speed that it would have there alone. So its
@@ -125,8 +125,8 @@ def work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkCha
 
 def _summary(repeats: Sequence[Outcome]) -> Summary:
     settings = {axis: repeats[0].settings[axis] for axis in _AXES}
-    seed = min(each.settings["seed"] for each in repeats)
-    figures = [each.figures for each in repeats]
+    seed = min(repeat.settings["seed"] for repeat in repeats)
+    figures = [repeat.figures for repeat in repeats]
     return Summary(
         settings | {"repeats": len(repeats), "seed": seed},
         _means(figures),
@@ -136,7 +136,7 @@ def _summary(repeats: Sequence[Outcome]) -> Summary:
         },
         [
             {**_means(rows), "arrived_pct": rows[0]["arrived_pct"]}
-            for rows in zip(*(each.curve for each in repeats), strict=True)
+            for rows in zip(*(repeat.curve for repeat in repeats), strict=True)
         ],
     )
 

@@ -166,8 +166,9 @@ def check_pods(nodes: Nodes, pod_list: PodList) -> list[str]:
         raise InputError(f"{notes[0]}; no GPU pod of this list fits any node")
     if rows:
         notes.append(
-            f"{pod_list.source}: {len(rows)} of {len(pods)} pods, with {100 * lost / demand:.2g}% of "
-            "the GPU demand, can never be placed. They count as arrived, and are dropped."
+            f"{pod_list.source}: {len(rows)} of {len(pods)} pods, with "
+            f"{100 * lost / demand:.2g}% of the GPU demand, can never be placed. "
+            "They count as arrived, and are dropped."
         )
     return notes
 

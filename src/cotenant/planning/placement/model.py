@@ -23,7 +23,7 @@ Flags = NDArray[np.bool_]
 
 TARGET_PCT = 130
 
-COVERED_PCT = 95
+_COVERED_PCT = 95
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class TypicalPods(NamedTuple):
     counts: Ints
 
 
-def typical_pods(pods: Pods, covered_pct: int = COVERED_PCT) -> TypicalPods:
+def typical_pods(pods: Pods, covered_pct: int = _COVERED_PCT) -> TypicalPods:
     """Return the fewest classes that cover `covered_pct` of the pods. `pods` must not be empty."""
     columns = (pods.cpu_milli.tolist(), pods.gpu_milli.tolist(), pods.gpus.tolist())
     classes = Counter(zip(*columns, pods.gpu_specs, strict=True))

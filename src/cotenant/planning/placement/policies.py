@@ -174,7 +174,7 @@ def pick_gpus(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, draw: float) ->
 
 @kernel
 def update_worth(scorer: Scorer, fleet: Fleet, node: int) -> None:
-    """Recompute a node's value for FGD or leastwaste. Call it at the start and after each change."""
+    """Recompute a node's value for FGD or leastwaste, at the start and after each change."""
     if scorer.policy >= FGD:
         within = classes_within(scorer.table, fleet.free_cpu[node])
         fleet.worth[node] = _worth_after(scorer, fleet, node, Pod(0, 0, 0, 0, 0), within)
@@ -221,7 +221,7 @@ def _score_packing(fleet: Fleet, node: int, pod: Pod) -> int:
 
 @inlined_early
 def _best_descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
-    """Return the best FGD or leastwaste score over a node's GPUs, and pick the GPUs that give it."""
+    """Return a node's best FGD or leastwaste score, and pick the GPUs that give it."""
     within = classes_within(scorer.table, fleet.free_cpu[node] - pod.cpu_milli)
     if not is_sharing(pod):
         pick_tightest(fleet, node, pod)

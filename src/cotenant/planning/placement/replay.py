@@ -54,8 +54,8 @@ def snapshot_of_pods(nodes: InputFile, pods: InputFile) -> Snapshot:
     A request for a share of a GPU can be interpreted only against the nodes that it was made for.
     """
     objects = read_objects([pods])
-    if is_snapshot(nodes) and not any(isinstance(each, Node) for each in objects):
-        objects += [each for each in read_objects([nodes]) if not isinstance(each, Pod)]
+    if is_snapshot(nodes) and not any(isinstance(item, Node) for item in objects):
+        objects += [item for item in read_objects([nodes]) if not isinstance(item, Pod)]
     return Snapshot.of(objects, pods.name)
 
 
@@ -114,7 +114,7 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
     left_out = {
         "no node could take, even if empty": unfit,
         "ask for GPUs in a way that is not understood": [
-            each.name for each in snapshot.tenants if each.problem or each.attached
+            tenant.name for tenant in snapshot.tenants if tenant.problem or tenant.attached
         ],
     }
     notes = [
@@ -136,13 +136,13 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
 
 
 def _has_kind(file: InputFile, kind: type) -> bool:
-    return any(isinstance(each, kind) for each in read_objects([file]))
+    return any(isinstance(item, kind) for item in read_objects([file]))
 
 
 def _working_gpus(host: Host) -> int:
     """Return how many of a node's GPUs are healthy, or 0 if it offers no healthy device."""
-    unhealthy = sum(each.size for each in host.devices if not each.is_healthy)
-    is_offered = any(each.is_healthy for each in host.devices)
+    unhealthy = sum(device.size for device in host.devices if not device.is_healthy)
+    is_offered = any(device.is_healthy for device in host.devices)
     return host.gpus - math.floor(unhealthy + ROUNDING) if is_offered else 0
 
 
@@ -172,7 +172,7 @@ def _share_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, int] | No
         candidates = (
             [hosts[node]] if node in hosts else [h for h in hosts.values() if rules.allow(h.node)]
         )
-        for device in (each for host in candidates for each in host.devices):
+        for device in (device for host in candidates for device in host.devices):
             if device.serves(request._replace(compute_mode="")) and request.gpu_filter.allows(
                 device
             ):
@@ -237,4 +237,4 @@ def _spec_reader(
 
 
 def _product(host: Host) -> str:
-    return next((each.product for each in host.devices if each.product), host.model)
+    return next((device.product for device in host.devices if device.product), host.model)

@@ -1,4 +1,4 @@
-"""The queue simulator's inputs: the jobs, and the settings of one grid point. Times are in hours."""
+"""The queue simulator's inputs: the jobs, and one grid point's settings. Times are in hours."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -15,7 +15,7 @@ Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 # What the cloud charges for one GPU, in CPUs.
-CPUS_PER_GPU_PRICE = 53
+_CPUS_PER_GPU_PRICE = 53
 
 NEVER_RAN = "never ran"
 NOT_COMPLETED = "did not complete (job_states is completed)"
@@ -25,7 +25,7 @@ _COMPLETED = ("COMPLETED", "TIMEOUT", "PASS")
 
 def hourly_price(gpus: Floats, cpus: Floats) -> Floats:
     """Return each job's cloud price per hour, in GPUs. A fraction rents a whole GPU."""
-    return np.asarray(np.ceil(gpus) + cpus / CPUS_PER_GPU_PRICE)
+    return np.asarray(np.ceil(gpus) + cpus / _CPUS_PER_GPU_PRICE)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Point(NamedTuple):
         return self.preempt_cloud_ratio > 0
 
     def without_waiting(self) -> "Point":
-        """Return the baseline for savings, in which a job starts on arrival or goes to the cloud."""
+        """Return the baseline for savings, where a job starts at once or goes to the cloud."""
         return self._replace(
             waiting_policy="zero",
             waiting_factor=0.0,

@@ -37,8 +37,8 @@ MAX_JOBS = 2_000_000
 MAX_HOURS = 1e12
 MAX_GPUS_PER_NODE = 32
 DEFAULT_FACTOR = 1.25
-DATASETS = ("auto", "jobs", "synthetic", "philly", "helios", "philly_gen", "helios_gen", "gen_gpu")
-JOB_STATES = ("all", "completed")
+_DATASETS = ("auto", "jobs", "synthetic", "philly", "helios", "philly_gen", "helios_gen", "gen_gpu")
+_JOB_STATES = ("all", "completed")
 WAITING_POLICIES = (
     "zero",
     "infinite",
@@ -254,19 +254,19 @@ _AmountOrOff = Annotated[float, Field(ge=OFF, le=MAX_HOURS), AfterValidator(_off
 class BurstOptions(Model):
     """The options of `plan burst` and of the DAG `burst_sweep`."""
 
-    dataset: Annotated[str, _one_of("dataset", DATASETS)] = Field(
+    dataset: Annotated[str, _one_of("dataset", _DATASETS)] = Field(
         "auto",
         title="Dataset",
         description="Where the jobs come from. auto replays the jobs file, or is synthetic "
         "without one; philly_gen, helios_gen and gen_gpu draw from the trace in that file.",
-        examples=list(DATASETS),
+        examples=list(_DATASETS),
     )
-    job_states: Annotated[str, _one_of("choice of job states", JOB_STATES)] = Field(
+    job_states: Annotated[str, _one_of("choice of job states", _JOB_STATES)] = Field(
         "all",
         title="Job states",
         description="all takes every job that ran, since one that failed or was cancelled held its "
         "GPUs too. completed takes only COMPLETED, TIMEOUT and Pass, as the Starburst paper does.",
-        examples=list(JOB_STATES),
+        examples=list(_JOB_STATES),
     )
     arrival_rate: Annotated[list[Annotated[float, Field(ge=1e-3, le=1e6)]], _LIST, _ONCE] = _axis(
         [64.0], "Arrival rate", "Generated jobs an hour. 64 loads the default cluster to 90%."

@@ -48,7 +48,7 @@ from cotenant.planning.queueing.workloads import (
 )
 from cotenant.planning.sweep import Outcome, Row
 
-MAX_PIECES = 50_000_000
+_MAX_PIECES = 50_000_000
 
 MAX_COMBINATIONS = 100_000
 MAX_POINTS = 10_000
@@ -165,17 +165,17 @@ def _check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
     _check_warmup(len(jobs), first.warmup_jobs)
     pieces = cut_into_pieces(jobs, first.gpus_per_node)
     largest = max(point.cluster_size for point in points)
-    if pieces.number[pieces.number <= largest].sum() > MAX_PIECES:
-        raise InputError(f"the jobs span more than {MAX_PIECES} nodes in all, which is the limit")
+    if pieces.number[pieces.number <= largest].sum() > _MAX_PIECES:
+        raise InputError(f"the jobs span more than {_MAX_PIECES} nodes in all, which is the limit")
     if endless := [point for point in points if _waits_forever(point)]:
-        point = min(endless, key=lambda each: each.cluster_size)
+        point = min(endless, key=lambda point: point.cluster_size)
         if (too_large := _never_fit(pieces, point)).any():
             raise InputError(
                 f"{_describe_first(workloads, pieces, too_large, point)}, so under the policy "
                 "infinite it would wait for ever. Set clip_time, or enlarge the cluster"
             )
     notes = list(_option_caveats(jobs, points))
-    smallest = min(points, key=lambda each: each.cluster_size)
+    smallest = min(points, key=lambda point: point.cluster_size)
     if (too_large := _never_fit(pieces, smallest)).any():
         notes.append(
             f"{too_large.sum()} of {len(jobs)} jobs can run only in the cloud at cluster_size "
@@ -248,7 +248,7 @@ def _option_caveats(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
         yield f"time_estimator_error changes only the {FILTER_CPU} policies."
     estimated = {p.waiting_policy for p in points if p.time_estimator_error}
     if changed := sorted(
-        estimated & {f"linear_{each}{FILTER_CPU}" for each in ("runtime", "capacity")}
+        estimated & {f"linear_{basis}{FILTER_CPU}" for basis in ("runtime", "capacity")}
     ):
         yield (
             f"With any time_estimator_error, {' and '.join(changed)} waits by estimated cost, as "
@@ -300,7 +300,7 @@ def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
         elif factor is not None:
             policies.append((name, factor, None))
         else:
-            policies += [(name, each, None) for each in factors]
+            policies += [(name, factor, None) for factor in factors]
             policies += [(name, factor_for_budget(name, b, workloads.sizes), b) for b in budgets]
     return list(dict.fromkeys(policies))
 
@@ -327,7 +327,9 @@ def _parse_rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condi
     """Parse filter rules, and refuse unknown names, which would silently match nothing."""
     rules = [read_rule(text, _NUMERIC, _TEXTUAL) for text in texts]
     valid = {**_NAMES, "mode": options.mode}
-    for condition in (each for rule in rules for each in rule if each.setting in valid):
+    for condition in (
+        condition for rule in rules for condition in rule if condition.setting in valid
+    ):
         match_name(condition.setting, condition.value, valid[condition.setting])
     return rules
 

@@ -59,7 +59,7 @@ class SimulationRow:
     def open(self, planned: Simulation, cases: int, dag_id: str, dag_run_id: str) -> None:
         """Insert the simulation as running, with its input files, since workers share no disk."""
         header = simulation_record(planned) | {"status": "running", "planned_cases": cases}
-        files = (file for each in planned.inputs.values() for file in each)
+        files = (file for item in planned.inputs.values() for file in item)
         inputs = [
             record | {"content": file.content}
             for record, file in zip(input_records(planned), files, strict=True)
@@ -86,7 +86,7 @@ class SimulationRow:
             header = connection.execute(select(simulations).filter_by(**self._key)).one()
             for file in connection.execute(files):
                 inputs[file.param].append(InputFile(file.name, file.content))
-        behaviours = [Behaviour.model_validate(each) for each in header.behaviours]
+        behaviours = [Behaviour.model_validate(behaviour) for behaviour in header.behaviours]
         return Simulation(header.kind, header.settings, dict(inputs), behaviours, [])
 
     def stored_cases(self) -> set[int]:
@@ -131,12 +131,12 @@ class SimulationRow:
         added = insert(simulations).values(values).on_conflict_do_nothing()
         if connection.scalar(added.returning(simulations.c.simulation_id)) is None:
             return False
-        for each in inputs:
-            connection.execute(insert(simulation_inputs).values(each | self._key))
+        for item in inputs:
+            connection.execute(insert(simulation_inputs).values(item | self._key))
         return True
 
     def insert_cases(self, connection: Connection, cases: Sequence[Row]) -> None:
-        if rows := [each | self._key for each in cases]:
+        if rows := [case | self._key for case in cases]:
             connection.execute(insert(simulation_cases).on_conflict_do_nothing(), rows)
 
 

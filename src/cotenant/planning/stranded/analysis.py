@@ -139,7 +139,7 @@ def _node_row(host: Host, amounts: Floats) -> Row:
     by_cause = np.nan_to_num(amounts[_BY_CAUSE:]).round(6)
     return {
         "node": host.name,
-        "model": " + ".join(each.model for each in host.by_model() if each.model) or None,
+        "model": " + ".join(part.model for part in host.by_model() if part.model) or None,
         "mode": host.mode,
         "state": host.state,
         "main_cause": list(CAUSES)[by_cause.argmax()] if by_cause.any() else None,

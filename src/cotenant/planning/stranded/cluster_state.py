@@ -52,9 +52,9 @@ class Host:
     def of(cls, node: Node, tenants: list[Tenant], dra: Dra, notes: Notes) -> Self:
         """Read a node's devices and book its pods on them, noting what is not understood."""
         has_sharing_pods = any(
-            "hami-device-plugin" in each.name
-            or any(request.mechanism == HAMI for request in each.direct_requests)
-            for each in tenants
+            "hami-device-plugin" in tenant.name
+            or any(request.mechanism == HAMI for request in tenant.direct_requests)
+            for tenant in tenants
         )
         reader = NodeReader(node, notes, has_sharing_pods)
         host = cls(
@@ -80,7 +80,7 @@ class Host:
     @property
     def state(self) -> str:
         """One of `ready`, `cordoned` and `not ready`."""
-        if not any(each.holds for each in self.node.status.conditions):
+        if not any(condition.holds for condition in self.node.status.conditions):
             return "not ready"
         return "cordoned" if self.node.spec.unschedulable else "ready"
 
@@ -91,14 +91,14 @@ class Host:
     @property
     def allocated(self) -> float:
         """The GPUs that pods are known to hold."""
-        return sum(each.allocated for each in self.devices)
+        return sum(device.allocated for device in self.devices)
 
     @property
     def unknown(self) -> float:
         """The GPUs of which it is not known whether they are in use."""
         if self.is_usage_unknown:
             return self.gpus - self.allocated
-        return sum(each.left for each in self.devices if each.is_usage_unknown)
+        return sum(device.left for device in self.devices if device.is_usage_unknown)
 
     @property
     def idle(self) -> float:
@@ -111,7 +111,7 @@ class Host:
         """The healthy devices that are known to have some capacity left."""
         if self.is_usage_unknown:
             return []
-        return [each for each in self.devices if each.is_idle and each.is_healthy]
+        return [device for device in self.devices if device.is_idle and device.is_healthy]
 
     def model_of(self, device: Device) -> str:
         """Return the name under which `by_model` lists the device."""
@@ -123,16 +123,18 @@ class Host:
             return [self]
         parts = []
         for model in self._models:
-            devices = [each for each in self.devices if model_name(each.product) == model]
-            gpus = len({each.parent or each.id or index for index, each in enumerate(devices)})
+            devices = [device for device in self.devices if model_name(device.product) == model]
+            gpus = len(
+                {device.parent or device.id or index for index, device in enumerate(devices)}
+            )
             parts.append(replace(self, model=model, gpus=gpus, devices=devices))
-        if (unlisted := self.gpus - sum(each.gpus for each in parts)) > 0:
+        if (unlisted := self.gpus - sum(part.gpus for part in parts)) > 0:
             parts.append(replace(self, model="", gpus=unlisted, devices=[]))
         return parts
 
     @cached_property
     def _models(self) -> list[str]:
-        return list(dict.fromkeys(model_name(each.product) for each in self.devices))
+        return list(dict.fromkeys(model_name(device.product) for device in self.devices))
 
     def _check_offer(self, reader: NodeReader, dra: Dra, notes: Notes) -> None:
         """Note GPU resources that are not understood, and raise an error if they hide all GPUs."""
@@ -141,7 +143,8 @@ class Host:
         for name in reader.foreign_resources:
             notes.add("not_understood", f"the resource {name}, which is left out", self.name)
         runs_driver = "true" in map(self.node.metadata.labels.get, _DRA_LABELS) or any(
-            "dra-driver" in each.name and "kubelet-plugin" in each.name for each in self.tenants
+            "dra-driver" in tenant.name and "kubelet-plugin" in tenant.name
+            for tenant in self.tenants
         )
         if runs_driver and not self.devices and not dra.has_slices:
             raise NotUnderstoodError(f"a DRA driver without its ResourceSlices; {HOW_TO_ADD}")
@@ -162,7 +165,7 @@ class Host:
                 self._mark_usage_unknown(notes, str(error), tenant.name)
         for tenant in sorted(unrecorded, key=_largest_first):
             self._book_by_fit(tenant, notes)
-        if any(each.is_overbooked for each in self.devices):
+        if any(device.is_overbooked for device in self.devices):
             self._mark_usage_unknown(notes, "more is booked on a GPU than it has", self.name)
         self._mark_attached_devices(notes)
 
@@ -183,7 +186,7 @@ class Host:
                 for name in gpu_groups(pod)
                 for request in shares
             ]
-        ids = [each.id for each in self.devices]
+        ids = [device.id for device in self.devices]
         if any(gpu not in ids for gpu, _ in grants):
             raise NotUnderstoodError("a share of a GPU that its node does not list")
         for gpu, request in grants:
@@ -195,10 +198,10 @@ class Host:
 
     def _assign_kai_group(self, name: str) -> str:
         """Assign a GPU to a KAI GPU group unless it has one, and return the group's name."""
-        if all(each.id != name for each in self.devices):
-            for index, each in enumerate(self.devices):
-                if KAI in each.mechanisms and not each.id:
-                    self.devices[index] = replace(each, id=name)
+        if all(device.id != name for device in self.devices):
+            for index, device in enumerate(self.devices):
+                if KAI in device.mechanisms and not device.id:
+                    self.devices[index] = replace(device, id=name)
                     break
         return name
 
@@ -219,12 +222,12 @@ class Host:
 
     def _mark_attached_devices(self, notes: Notes) -> None:
         """Mark the GPUs that pods take through NVIDIA_VISIBLE_DEVICES as being of unknown use."""
-        attaching = [each for each in self.tenants if each.attached]
+        attaching = [tenant for tenant in self.tenants if tenant.attached]
         if not attaching or not (self.gpus or self.devices):
             return
         text = "GPUs taken by NVIDIA_VISIBLE_DEVICES, of which the scheduler knows nothing"
-        notes.add("not_understood", text, *(each.name for each in attaching))
-        named = {name for each in attaching for name in each.attached}
+        notes.add("not_understood", text, *(tenant.name for tenant in attaching))
+        named = {name for tenant in attaching for name in tenant.attached}
         if not self.devices or named & {"all", SOME_DEVICES}:
             self.is_usage_unknown = True
             return
@@ -247,7 +250,7 @@ def _candidate_devices(named: set[str], devices: Sequence[Device]) -> list[int]:
 
     For ids that the node does not list, it takes the emptiest devices that add up to as many GPUs.
     """
-    found = [index for index, each in enumerate(devices) if each.id in named]
+    found = [index for index, device in enumerate(devices) if device.id in named]
     missing = float(len(named) - len(found))
     for index in sorted(range(len(devices)), key=lambda index: devices[index].allocated):
         if missing > ROUNDING and index not in found:
@@ -268,8 +271,8 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, objects: Sequence[Object], source: str, needs_pods: bool = True) -> Self:
         """Interpret a cluster's objects. `source` names their file in error messages."""
-        nodes = [each for each in objects if isinstance(each, Node)]
-        pods = [each for each in objects if isinstance(each, Pod)]
+        nodes = [item for item in objects if isinstance(item, Node)]
+        pods = [item for item in objects if isinstance(item, Pod)]
         if not nodes or (needs_pods and not pods):
             lacking = "pods" if nodes else "nodes"
             raise InputError(f"{source} has no {lacking}. Both come from: {SAVE_COMMAND}")
@@ -287,10 +290,12 @@ class Snapshot(NamedTuple):
         if any(
             request.mechanism == GPU for tenant in tenants for request in tenant.direct_requests
         ):
-            for host in (each for each in hosts if each.mode == DRA):
+            for host in (host for host in hosts if host.mode == DRA):
                 if text := dra.assumption(host.node):
                     notes.add("assumed", text, host.name)
-        _note_pods_without_host([each for unhosted in by_node.values() for each in unhosted], notes)
+        _note_pods_without_host(
+            [tenant for unhosted in by_node.values() for tenant in unhosted], notes
+        )
         if uncounted := [host.name for host in hosts if host.is_usage_unknown and not host.gpus]:
             notes.add("warning", "no figure has these nodes, whose GPUs are not known", *uncounted)
         return cls([host for host in hosts if host.gpus or host.is_usage_unknown], tenants, notes)
@@ -298,7 +303,7 @@ class Snapshot(NamedTuple):
     @property
     def mix(self) -> list[Tenant]:
         """The GPU pods that stand for the cluster's future work."""
-        return [each for each in self.tenants if each.is_in_mix]
+        return [tenant for tenant in self.tenants if tenant.is_in_mix]
 
 
 def _tenants(pods: Sequence[Pod], dra: Dra, notes: Notes, source: str) -> Iterator[Tenant]:

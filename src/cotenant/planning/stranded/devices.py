@@ -81,8 +81,8 @@ class GpuFilter(NamedTuple):
 
     def allows_product(self, product: str) -> bool:
         name = product.upper()
-        is_named = not self.products or any(each.upper() in name for each in self.products)
-        return is_named and not any(each.upper() in name for each in self.not_products)
+        is_named = not self.products or any(part.upper() in name for part in self.products)
+        return is_named and not any(part.upper() in name for part in self.not_products)
 
 
 class GpuRequest(NamedTuple):
@@ -210,7 +210,7 @@ def book_requests(
 
 
 class Notes:
-    """Warnings and assumptions for the user, each with the names of the objects that it concerns."""
+    """Warnings and assumptions for the user, each with the objects that it concerns."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[Kind, str], dict[str, None]] = defaultdict(dict)

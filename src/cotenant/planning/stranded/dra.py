@@ -109,22 +109,22 @@ class Dra:
         )
         if not (generated and claim and _held_by(claim)):
             return set()
-        return {each.resource_name for each in generated.request_mappings}
+        return {mapping.resource_name for mapping in generated.request_mappings}
 
     def gpus(self, node: str) -> int:
         """Return the number of physical GPUs behind the node's devices, or 0 if it is not known."""
         offered = self._offered.get(node, {})
-        cards = {_card(each) for each in offered.values()}
+        cards = {_card(entry) for entry in offered.values()}
         return 0 if "" in cards or node in self._incomplete else len(cards)
 
     def claims_of(self, pod: Pod) -> list[ResourceClaim]:
         """Return a pod's ResourceClaims, or raise NotUnderstoodError if one is missing."""
         generated = {
-            each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses
+            status.name: status.resource_claim_name for status in pod.status.resource_claim_statuses
         }
         names = [
-            each.resource_claim_name or generated.get(each.name)
-            for each in pod.spec.resource_claims
+            entry.resource_claim_name or generated.get(entry.name)
+            for entry in pod.spec.resource_claims
         ]
         try:
             return [self._claims[f"{pod.metadata.namespace}/{name}"] for name in names]
@@ -134,8 +134,14 @@ class Dra:
     def gpu_requests(self, claim: ResourceClaim) -> list[GpuRequest]:
         """Return the GPUs that a claim holds, or those that it requests if it is not allocated."""
         if claim.status.allocation is None:
-            requests = (each.exactly or each for each in claim.spec.devices.requests)
-            return [request for each in requests for request in _gpu_requests_of(each)]
+            device_requests = (
+                request.exactly or request for request in claim.spec.devices.requests
+            )
+            return [
+                request
+                for device_request in device_requests
+                for request in _gpu_requests_of(device_request)
+            ]
         mechanisms = Counter(_device(self._find(name)).mechanisms[0] for name in _held_by(claim))
         return [GpuRequest(mechanism, count) for mechanism, count in mechanisms.items()]
 
@@ -158,35 +164,37 @@ def _card(device: SliceDevice) -> str:
 
 def _whole_or_divided(devices: list[Device]) -> list[Device]:
     """List each GPU either whole or as its MIG instances, since some driver versions list both."""
-    divided = {each.parent for each in devices} - {""}
-    held_whole = {each.id for each in devices if each.tenants} & divided
-    if any(each.tenants and each.parent in held_whole for each in devices):
+    divided = {device.parent for device in devices} - {""}
+    held_whole = {device.id for device in devices if device.tenants} & divided
+    if any(device.tenants and device.parent in held_whole for device in devices):
         raise NotUnderstoodError("claims on a GPU and on its MIG instances at once")
     return [
-        each
-        for each in devices
-        if each.parent not in held_whole and each.id not in divided - held_whole
+        device
+        for device in devices
+        if device.parent not in held_whole and device.id not in divided - held_whole
     ]
 
 
 def has_unread_selectors(claim: ResourceClaim) -> bool:
     """Tell whether a claim for GPUs has CEL selectors beyond a plain choice of MIG profile."""
-    requests = (each.exactly or each for each in claim.spec.devices.requests)
+    requests = (request.exactly or request for request in claim.spec.devices.requests)
     return any(
         "&&" in text or "||" in text or not _PROFILE_SELECTOR.search(text)
         for request in requests
         if request.device_class_name in _CLASSES
-        for text in (each.cel.expression for each in request.selectors)
+        for text in (selector.cel.expression for selector in request.selectors)
     )
 
 
 def _served_resources(objects: Sequence[Object]) -> dict[str, str] | None:
     """Return the kind of DRA device behind each extended resource, or None if nothing shows it."""
-    classes = [each for each in objects if isinstance(each, DeviceClass)]
+    classes = [item for item in objects if isinstance(item, DeviceClass)]
     if classes:
         mechanisms = {
-            each.spec.extended_resource_name: _mechanism_of(each.metadata.name, each.spec.selectors)
-            for each in classes
+            device_class.spec.extended_resource_name: _mechanism_of(
+                device_class.metadata.name, device_class.spec.selectors
+            )
+            for device_class in classes
         }
         return {
             resource: mechanism
@@ -194,9 +202,11 @@ def _served_resources(objects: Sequence[Object]) -> dict[str, str] | None:
             if resource and mechanism
         }
     generated = (
-        each.status.extended_resource_claim_status for each in objects if isinstance(each, Pod)
+        item.status.extended_resource_claim_status for item in objects if isinstance(item, Pod)
     )
-    seen = {each.resource_name for claim in generated if claim for each in claim.request_mappings}
+    seen = {
+        mapping.resource_name for claim in generated if claim for mapping in claim.request_mappings
+    }
     profiles = {name: name.removeprefix("nvidia.com/mig-") for name in seen}
     mechanisms = {
         name: f"{_ANY_MIG} {profile}" for name, profile in profiles.items() if name != profile
@@ -213,7 +223,7 @@ def _serves_by_default(node: Node) -> bool:
 
 def _mechanism_of(class_name: str, selectors: Sequence[DeviceSelector]) -> str:
     """Return the kind of device that a class or a request selects. Empty if it is not NVIDIA's."""
-    expression = " ".join(each.cel.expression for each in selectors)
+    expression = " ".join(selector.cel.expression for selector in selectors)
     if profile := _PROFILE_SELECTOR.search(expression):
         return f"{_ANY_MIG} {profile[1]}"
     is_whole = DRIVER in expression and re.search(r"""\.type\s*==\s*['"]gpu['"]""", expression)
@@ -224,9 +234,9 @@ def _held_by(claim: ResourceClaim) -> list[str]:
     """Return the NVIDIA devices that a claim holds, as POOL/DEVICE, except for admin access."""
     results = claim.status.allocation.devices.results if claim.status.allocation else []
     return [
-        f"{each.pool}/{each.device}"
-        for each in results
-        if each.driver == DRIVER and not each.admin_access
+        f"{result.pool}/{result.device}"
+        for result in results
+        if result.driver == DRIVER and not result.admin_access
     ]
 
 
@@ -257,7 +267,7 @@ def _device(offered: SliceDevice) -> Device:
         mechanisms=(DRA,),
         id=_attribute(offered, "uuid"),
         product=_attribute(offered, "productName"),
-        is_healthy=not any(each.effect in ("NoSchedule", "NoExecute") for each in facts.taints),
+        is_healthy=not any(taint.effect in ("NoSchedule", "NoExecute") for taint in facts.taints),
     )
     if kind == "gpu":
         return device

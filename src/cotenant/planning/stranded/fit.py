@@ -86,7 +86,7 @@ class NodeRules(NamedTuple):
         )
         # An empty term matches no node.
         terms = (
-            tuple(each for each in required.node_selector_terms if each != Term())
+            tuple(term for term in required.node_selector_terms if term != Term())
             if required
             else _ANY_NODE
         )
@@ -98,7 +98,7 @@ class NodeRules(NamedTuple):
 
     def allow(self, node: Node) -> bool:
         """Tell whether a node passes all the rules, and has no taint that the pod cannot bear."""
-        blocking = (each for each in node.spec.taints if each.effect != "PreferNoSchedule")
+        blocking = (taint for taint in node.spec.taints if taint.effect != "PreferNoSchedule")
         return self._match(node, lambda _: True) and all(map(self._tolerate, blocking))
 
     def _match(self, node: Node, counts: Callable[[str], bool]) -> bool:
@@ -106,7 +106,11 @@ class NodeRules(NamedTuple):
         labels, fields = node.metadata.labels, {"metadata.name": node.metadata.name}
 
         def all_hold(requirements: tuple[Requirement, ...], values: Mapping[str, str]) -> bool:
-            return all(_holds(each, values) for each in requirements if counts(each.key))
+            return all(
+                _holds(requirement, values)
+                for requirement in requirements
+                if counts(requirement.key)
+            )
 
         return all_hold(self.selector, labels) and any(
             all_hold(term.match_expressions, labels) and all_hold(term.match_fields, fields)
@@ -115,10 +119,10 @@ class NodeRules(NamedTuple):
 
     def _tolerate(self, taint: Taint) -> bool:
         return any(
-            each.key in ("", taint.key)
-            and each.effect in ("", taint.effect)
-            and (each.operator == "Exists" or each.value == taint.value)
-            for each in self.tolerations
+            toleration.key in ("", taint.key)
+            and toleration.effect in ("", taint.effect)
+            and (toleration.operator == "Exists" or toleration.value == taint.value)
+            for toleration in self.tolerations
         )
 
 
@@ -256,7 +260,9 @@ def _against_rules(host: Host, rules: NodeRules) -> int:
 
 def _against_devices(devices: Sequence[Device], gpu_requests: Sequence[GpuRequest]) -> list[int]:
     """Return, for each device of one node, why a pod's requests cannot use it, or USABLE."""
-    codes = [max(_against_device(each, request) for request in gpu_requests) for each in devices]
+    codes = [
+        max(_against_device(device, request) for request in gpu_requests) for device in devices
+    ]
     usable = codes.count(USABLE)
     if not usable:
         return codes
@@ -305,10 +311,12 @@ def pending_rows(
         if tenant.problem:
             cause, why = "not_understood", tenant.problem
         elif gates := tenant.pod.spec.scheduling_gates:
-            cause, why = "gated", f"held back by {', '.join(each.name for each in gates)}"
+            cause, why = "gated", f"held back by {', '.join(gate.name for gate in gates)}"
         else:
             cause, why = explain(Shape.of(tenant), tenant.claimed_node)
-        scheduler_message = next((each.message for each in tenant.pod.status.conditions), "")
+        scheduler_message = next(
+            (condition.message for condition in tenant.pod.status.conditions), ""
+        )
         gpu_requests = ", ".join(map(str, tenant.gpu_requests))
         values = (tenant.name, gpu_requests or None, cause, why, scheduler_message or None)
         yield dict(zip(PENDING_COLUMNS, values, strict=True))

@@ -93,9 +93,9 @@ class NodeStatus(_Part):
 
     def __post_init__(self) -> None:
         self.conditions = [
-            Condition(type=each.type, status=each.status)
-            for each in self.conditions
-            if each.type == "Ready"
+            Condition(type=condition.type, status=condition.status)
+            for condition in self.conditions
+            if condition.type == "Ready"
         ]
 
 
@@ -126,9 +126,9 @@ class Container(_Part):
 
     def __post_init__(self) -> None:
         self.env = [
-            Variable(name=each.name, value=_device_list(each))
-            for each in self.env
-            if each.name == VISIBLE_DEVICES
+            Variable(name=variable.name, value=_device_list(variable))
+            for variable in self.env
+            if variable.name == VISIBLE_DEVICES
         ][-1:]
 
 
@@ -213,7 +213,9 @@ class PodStatus(_Part):
 
     def __post_init__(self) -> None:
         self.conditions = [
-            each for each in self.conditions if each.type == "PodScheduled" and not each.holds
+            condition
+            for condition in self.conditions
+            if condition.type == "PodScheduled" and not condition.holds
         ]
 
 
@@ -349,5 +351,5 @@ class DeviceClass(_Part, tag_field="kind", tag="DeviceClass"):
 
 Object = Node | Pod | ResourceSlice | ResourceClaim | DeviceClass
 KINDS: dict[str, type[Object]] = {
-    each.__name__: each for each in (Node, Pod, ResourceSlice, ResourceClaim, DeviceClass)
+    kind.__name__: kind for kind in (Node, Pod, ResourceSlice, ResourceClaim, DeviceClass)
 }

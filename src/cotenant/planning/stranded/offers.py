@@ -113,7 +113,7 @@ _HAMI_HANDSHAKES = ("hami.io/node-handshake", "4pd.io/node-handshake")
 _OTHER_KNOWN_RESOURCES = {
     GPUSHARE_MEMORY,
     GPUSHARE_COUNT,
-    *(name for each in VGPU_SCHEDULERS for name in each.resources),
+    *(name for scheduler in VGPU_SCHEDULERS for name in scheduler.resources),
 }
 
 
@@ -244,7 +244,7 @@ class NodeReader:
         if not advertised:
             return []
         devices = registered_devices(self._node, scheduler)
-        splits = sum(each.most_tenants for each in devices)
+        splits = sum(device.most_tenants for device in devices)
         by_plugin = len(devices) * max(self._number_label(f"{GPU}.replicas"), 1)
         is_stale = scheduler is HAMI_SCHEDULER and advertised == by_plugin != splits
         return [] if is_stale else devices
@@ -289,7 +289,7 @@ class NodeReader:
         return offer
 
     def _check_unlabelled(self, offer: Offer) -> None:
-        """Trust the offer of a node without a GPU count, unless it may be replicas of fewer GPUs."""
+        """Trust the offer of a node with no GPU count, unless it may be replicas of fewer GPUs."""
         has_replicas = any(
             key.endswith(".replicas") or key == _GKE_REPLICAS for key in self._labels
         )

@@ -66,7 +66,7 @@ class Tenant:
         tenant = cls(pod, others, is_reservation(pod, requests))
         try:
             tenant.direct_requests = _direct_requests(pod, requests)
-            held = {IMPLICIT_RESOURCES.get(each, each) for each in dra.resources_held_by_claim(pod)}
+            held = {IMPLICIT_RESOURCES.get(name, name) for name in dra.resources_held_by_claim(pod)}
             tenant.requests_to_book = tuple(
                 request for request in tenant.direct_requests if request.mechanism not in held
             )
@@ -98,7 +98,7 @@ class Tenant:
     def is_daemon(self) -> bool:
         """Whether the pod belongs to a DaemonSet or is a static pod."""
         owners = self.pod.metadata.owner_references
-        return any(each.kind in ("DaemonSet", "Node") for each in owners)
+        return any(owner.kind in ("DaemonSet", "Node") for owner in owners)
 
     @property
     def is_terminating(self) -> bool:
@@ -165,7 +165,9 @@ def is_reservation(pod: Pod, requests: Amounts) -> bool:
 
 def _attached_devices(pod: Pod) -> set[str]:
     """Return the GPUs that a pod takes through NVIDIA_VISIBLE_DEVICES, unseen by schedulers."""
-    values = (each.value for container in lasting_containers(pod.spec) for each in container.env)
+    values = (
+        variable.value for container in lasting_containers(pod.spec) for variable in container.env
+    )
     return {name for value in values for name in value.split(",")} - {"", "none", "void"}
 
 
@@ -196,7 +198,9 @@ def _vgpu_requests(pod: Pod, scheduler: VgpuScheduler) -> list[GpuRequest]:
     for containers in (lasting_containers(pod.spec), pod.spec.init_containers):
         requests = map(container_requests, containers)
         if gpu_requests := [
-            to_request(each) for each in requests if not each.keys().isdisjoint(scheduler.resources)
+            to_request(request)
+            for request in requests
+            if not request.keys().isdisjoint(scheduler.resources)
         ]:
             return (
                 gpu_requests if containers is not pod.spec.init_containers else [max(gpu_requests)]
@@ -246,5 +250,5 @@ def _kai_shares(annotations: Mapping[str, str]) -> Iterator[tuple[float, float]]
     else:
         # Sorted, so that a container's request replaces its limit.
         found = filter(None, map(_KAI_MEMORY.fullmatch, sorted(annotations)))
-        sizes = {each[1]: thousandths(annotations[each[0]]) / MIB for each in found}
+        sizes = {key[1]: thousandths(annotations[key[0]]) / MIB for key in found}
         yield from ((1, size) for size in sizes.values())

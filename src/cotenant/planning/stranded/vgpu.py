@@ -66,7 +66,7 @@ def registered_devices(node: Node, scheduler: VgpuScheduler) -> list[Device]:
     text = node.metadata.annotations.get(scheduler.register, "").strip()
     try:
         devices = [_device(card, scheduler) for card in _cards(text, scheduler)]
-        return list({each.id: each for each in devices}.values())
+        return list({device.id: device for device in devices}.values())
     except _UNREADABLE:
         raise NotUnderstoodError(f"the annotation {scheduler.register} cannot be read") from None
 

@@ -180,7 +180,8 @@ def prediction_rows(connection: Reader, job_id: UUID) -> list[Row]:
 def sample_rows(connection: Reader, job_id: UUID) -> list[Row]:
     """Return the rows of power and features that a job trained on."""
     query = f"""
-        SELECT * FROM results.power_training_rows WHERE job_id = %s ORDER BY {_METER_COLUMNS}, row_number"""
+        SELECT * FROM results.power_training_rows WHERE job_id = %s
+        ORDER BY {_METER_COLUMNS}, row_number"""
     return rows_of(connection, query, job_id)
 
 

@@ -181,8 +181,8 @@ def load_recording(engine: Engine, job_id: UUID) -> Recording:
         return Recording(
             Machine.model_validate(dict(machine)),
             _load_steps(connection, key),
-            [each for each in series if isinstance(each, Meter)],
-            [each for each in series if isinstance(each, Feature)],
+            [item for item in series if isinstance(item, Meter)],
+            [item for item in series if isinstance(item, Feature)],
         )
 
 

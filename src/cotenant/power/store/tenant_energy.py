@@ -6,7 +6,6 @@ The split is recomputed whenever a run's points are judged or a new power model 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from datetime import timedelta
 from functools import cache, partial
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -15,13 +14,14 @@ import sqlalchemy
 from sqlalchemy import ColumnElement, Connection, Engine, delete, insert, or_, select
 
 from cotenant.benchmark.metrics.energy import Energy
-from cotenant.benchmark.store.telemetry import ENERGY_MARGIN, time_of
+from cotenant.benchmark.store.telemetry import ENERGY_MARGIN
 from cotenant.common.errors import CotenantError
 from cotenant.power.attribution import DEVICE_FEATURES, GpuSample, Split, slices_of, split
 from cotenant.power.store.models import best_model
 from cotenant.power.store.recordings import flags_of
 from cotenant.power.train.model import PowerModel
 from cotenant.warehouse.connection import Lock
+from cotenant.warehouse.formulas import sample_window
 from cotenant.warehouse.reading import Reader, Row, rows_of
 from cotenant.warehouse.tables import (
     attempts,
@@ -159,8 +159,7 @@ def _split_point(
     connection: Connection, point: sqlalchemy.Row[Any], find_model: Callable[..., _SplitModel]
 ) -> dict[str, Any]:
     """Return the columns of `energy_splits` for one point, from its stored samples."""
-    offset = timedelta(milliseconds=point.clock_offset_ms or 0)
-    start, end = time_of(point.window_start_ns) - offset, time_of(point.window_end_ns) - offset
+    start, end = sample_window(point._asdict(), point.clock_offset_ms)
     rows = connection.execute(
         select(*device_samples.c["sampled_at", "tenant", *_SAMPLED])
         .filter_by(run_id=point.run_id, attempt=point.attempt, device=point.device)
@@ -188,7 +187,7 @@ def _columns(found: Split, caveats: Sequence[str]) -> dict[str, Any]:
 
 def _power_limit_w(samples: Sequence[GpuSample]) -> float | None:
     """Return the GPU's power limit in the samples, or raise CotenantError if it changed."""
-    limits = {(each.row["details"] or {}).get("power_limit_w") for each in samples} - {None}
+    limits = {(sample.row["details"] or {}).get("power_limit_w") for sample in samples} - {None}
     if len(limits) > 1:
         raise CotenantError("the GPU's power limit changed during the window")
     return next(iter(limits), None)

@@ -19,17 +19,17 @@ Columns = Mapping[str, Floats]
 Role = Literal["core_clock", "memory_clock", "core_use", "memory_use"]
 MAX_FEATURES = 32
 
-UTILIZATION = ("utilization_pct", "memory_utilization_pct", "cpu_used_cores")
+_UTILIZATION = ("utilization_pct", "memory_utilization_pct", "cpu_used_cores")
 CLOCKS = ("sm_clock_mhz", "memory_clock_mhz", "cpu_clock_mhz")
 COUNTERS = (
     *(f"{unit}_active_pct" for unit in ("sm", "tensor", "fp32", "dram")),
     *(f"{event}_per_s" for event in ("cpu_cycles", "cpu_instructions", "cache_misses")),
 )
-OWN_FEATURES = (*UTILIZATION, *COUNTERS, *CLOCKS)
+OWN_FEATURES = (*_UTILIZATION, *COUNTERS, *CLOCKS)
 
 _FAMILIES: dict[FeatureGroup, list[tuple[str, ...]]] = {
-    "utilization": [UTILIZATION],
-    "utilization_clocks": [UTILIZATION, CLOCKS],
+    "utilization": [_UTILIZATION],
+    "utilization_clocks": [_UTILIZATION, CLOCKS],
     "counters": [COUNTERS],
     "counters_clocks": [COUNTERS, CLOCKS],
     "full": [OWN_FEATURES],

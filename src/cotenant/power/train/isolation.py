@@ -107,7 +107,7 @@ def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
             "the trainer isolator needs an AbsPower model of this meter that did not fail the "
             "gate, and whose features are known for the background; there is none"
         )
-    _, model, watts = min(ranked, key=lambda each: each[0])
+    _, model, watts = min(ranked, key=lambda entry: entry[0])
     isolated = _subtract_power(foreground, watts)
     note = (
         f"The isolator took off what {model.trainer} on {model.feature_group} predicts for the "

@@ -15,7 +15,7 @@ from cotenant.power.train.features import MAX_FEATURES, Columns, Floats, as_matr
 from cotenant.power.train.recording import Machine
 from cotenant.power.train.regressors import Regressor, Stored
 
-MAX_LEVELS = 2000
+_MAX_LEVELS = 2000
 # Clocks within about this ratio count as one.
 _CLOCK_STEP = 1.02
 # Clocks with fewer rows than this are taken for a transition between two states.
@@ -42,7 +42,7 @@ class IdleProfile(Stored):
 
     # The names of the features in each level's `clocks_mhz`. With none, there is one level.
     clocks: list[str] = Field(max_length=32)
-    levels: list[IdleLevel] = Field(min_length=1, max_length=MAX_LEVELS)
+    levels: list[IdleLevel] = Field(min_length=1, max_length=_MAX_LEVELS)
 
     @model_validator(mode="after")
     def _has_each_clock(self) -> Self:
@@ -70,7 +70,7 @@ class IdleProfile(Stored):
         rows = defaultdict(list)
         for row, key in enumerate(np.round(_logarithms(clocks_mhz) / np.log(_CLOCK_STEP))):
             rows[tuple(key)].append(row)
-        fullest = sorted(rows.values(), key=len, reverse=True)[:MAX_LEVELS]
+        fullest = sorted(rows.values(), key=len, reverse=True)[:_MAX_LEVELS]
         levels = [
             IdleLevel(
                 clocks_mhz=np.median(clocks_mhz[group], axis=0).tolist(),
@@ -207,7 +207,7 @@ class PowerModel(Stored):
         return [feature.name for feature in self.features]
 
     def predict(self, columns: Columns) -> Floats:
-        """Return each row's watts, at least 0, or NaN if a feature is NaN or the result overflows."""
+        """Return each row's watts, at least 0, or NaN if a feature is NaN or they overflow."""
         with np.errstate(all="ignore"):
             rows = self._matrix(columns) / [feature.scale for feature in self.features]
             is_complete = np.isfinite(rows).all(axis=1)

@@ -21,11 +21,11 @@ from cotenant.power.train import regressors
 from cotenant.power.train.features import Floats, Role, thinned
 from cotenant.power.train.regressors import Regressor, Shape, Tree, Trees
 
-NEIGHBOURS = 6
+_NEIGHBOURS = 6
 # SVR's time grows with the square of its rows.
-MAX_SVR_ROWS = 3000
+_MAX_SVR_ROWS = 3000
 # With many features, the polynomial and gradient boosting are slow too.
-MAX_SLOW_ROWS = 10_000
+_MAX_SLOW_ROWS = 10_000
 # The starting points of each curve's rate, and its bounds.
 _RATES: dict[Shape, tuple[tuple[float, ...], tuple[float, float]]] = {
     "logarithmic": ((1, 10, 100), (1e-3, 1e5)),
@@ -44,7 +44,7 @@ def _sgd(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
 
 
 def _polynomial(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    kept = thinned(len(rows), MAX_SLOW_ROWS)
+    kept = thinned(len(rows), _MAX_SLOW_ROWS)
     fitted = LinearRegression().fit(regressors.quadratic_terms(rows[kept]), power_w[kept])
     return regressors.Quadratic(**_weights(fitted))
 
@@ -105,16 +105,16 @@ def _main_feature(rows: Floats, power_w: Floats, roles: list[Role]) -> int:
 
 
 def _knn(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    if len(rows) < NEIGHBOURS:
-        raise ValueError(f"it needs {NEIGHBOURS} rows to train on, and has {len(rows)}")
+    if len(rows) < _NEIGHBOURS:
+        raise ValueError(f"it needs {_NEIGHBOURS} rows to train on, and has {len(rows)}")
     kept = thinned(len(rows), regressors.MAX_STORED_ROWS)
     return regressors.Neighbours(
-        count=NEIGHBOURS, rows=rows[kept].tolist(), power_w=power_w[kept].tolist()
+        count=_NEIGHBOURS, rows=rows[kept].tolist(), power_w=power_w[kept].tolist()
     )
 
 
 def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    kept = thinned(len(rows), MAX_SVR_ROWS)
+    kept = thinned(len(rows), _MAX_SVR_ROWS)
     # This is scikit-learn's default gamma, which a fitted model does not expose.
     gamma = 1 / (rows.shape[1] * rows.var()) if rows.var() else 1
     # Each kept row is weighted to stand for the rows that were dropped.
@@ -131,7 +131,7 @@ def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
 def _gradient_boosting(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     rate = 0.1
     settings = {"n_estimators": 100, "max_depth": 3, "learning_rate": rate, "random_state": 0}
-    kept = thinned(len(rows), MAX_SLOW_ROWS)
+    kept = thinned(len(rows), _MAX_SLOW_ROWS)
     fitted = GradientBoostingRegressor(**settings).fit(rows[kept], power_w[kept])
     trees = [
         _tree(

@@ -36,9 +36,9 @@ _MAX_FRACTION_OF_BASELINE_ERROR = 0.8
 _CEILING_IN_LIMITS = 10
 _CEILING_PCT = 100
 
-CLUSTERS = 5
-LEAST_WORKLOADS = 4
-NEVER_HELD_OUT = -1
+_CLUSTERS = 5
+_LEAST_WORKLOADS = 4
+_NEVER_HELD_OUT = -1
 
 # Errors within this ratio of the lowest are a tie, and so are those within a milliwatt.
 _TIE = 1.03
@@ -59,13 +59,13 @@ class Holdout:
 
     # The number of stress workloads that their features tell apart.
     workloads: int
-    # Each row's cluster, or NEVER_HELD_OUT.
+    # Each row's cluster, or _NEVER_HELD_OUT.
     clusters: NDArray[np.int64]
 
     @property
     def count(self) -> int:
         """The number of clusters, which is 0 if there are too few workloads."""
-        return len(set(self.clusters.tolist()) - {NEVER_HELD_OUT})
+        return len(set(self.clusters.tolist()) - {_NEVER_HELD_OUT})
 
 
 def train(
@@ -136,7 +136,7 @@ class _CrossValidation:
     def _train(self, group: FeatureGroup, names: Sequence[str], trainer: Trainer) -> Candidate:
         columns = {name: self.samples.features[name] for name in names}
         ranges = [TrainedRange(name=n, least=c.min(), most=c.max()) for n, c in columns.items()]
-        scales, roles = [each.scale for each in ranges], list(map(role_of, names))
+        scales, roles = [feature.scale for feature in ranges], list(map(role_of, names))
         rows, power_w = as_matrix(columns, names) / scales, self.samples.power_w
         regressor = FIT[trainer](rows, power_w, roles)
         held_out_w = np.full(len(rows), np.nan)
@@ -165,7 +165,7 @@ class _CrossValidation:
         if not (held_out or extrapolation):
             verdict = "not_gated"
             reason = (
-                f"holding out takes {LEAST_WORKLOADS} different workloads besides idle, "
+                f"holding out takes {_LEAST_WORKLOADS} different workloads besides idle, "
                 f"and there are {self.holdout.workloads}"
             )
         return Assessment(
@@ -180,7 +180,7 @@ class _CrossValidation:
         )
 
     def _held_out(self, predicted_w: Floats) -> HeldOut:
-        is_out = self.holdout.clusters != NEVER_HELD_OUT
+        is_out = self.holdout.clusters != _NEVER_HELD_OUT
         measured_w, clusters = self.samples.power_w[is_out], self.holdout.clusters[is_out]
         if not np.isfinite(predicted_w[is_out]).all():
             raise ValueError("its predictions for held-out workloads overflow")
@@ -200,7 +200,7 @@ def hold_out(samples: Samples) -> Holdout:
     Similar workloads are held out together, so that none is tested on a model trained on its twin.
     """
     is_stress = samples.kinds == STRESS
-    clusters = np.full(len(samples), NEVER_HELD_OUT)
+    clusters = np.full(len(samples), _NEVER_HELD_OUT)
     uses = scaled_uses(samples.features)[is_stress]
     _, workload, counts = np.unique(
         samples.workloads[is_stress], return_inverse=True, return_counts=True
@@ -208,8 +208,8 @@ def hold_out(samples: Samples) -> Holdout:
     means = np.column_stack([np.bincount(workload, use, len(counts)) / counts for use in uses.T])
     # Sorted, so that neither the rows' order nor the workloads' names play a part.
     distinct, distinct_index = np.unique(means.round(9), axis=0, return_inverse=True)
-    if len(distinct) >= LEAST_WORKLOADS:
-        found = KMeans(min(CLUSTERS, len(distinct)), n_init=10, random_state=0).fit(distinct)
+    if len(distinct) >= _LEAST_WORKLOADS:
+        found = KMeans(min(_CLUSTERS, len(distinct)), n_init=10, random_state=0).fit(distinct)
         clusters[is_stress] = found.labels_[distinct_index.ravel()][workload]
     return Holdout(len(distinct), clusters)
 

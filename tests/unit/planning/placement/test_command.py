@@ -1,3 +1,5 @@
+"""The command `plan place`: its output, its notes and its refusals."""
+
 import csv
 import io
 import json
@@ -6,7 +8,6 @@ import pytest
 
 from cotenant.cli.plan import place as command
 from cotenant.common.paths import bundled_dir
-from cotenant.planning.placement import inputs as checks
 from cotenant.planning.placement.options import POLICIES
 from tests.support.placement_inputs import SLICED
 
@@ -27,7 +28,7 @@ def place(cotenant, tmp_path, monkeypatch):
     return run
 
 
-def test_one_combination_is_one_object(place):
+def test_one_combination_is_printed_as_one_json_object(place):
     code, out, err = place("--policy", "GpuPacking", "--format", "json")
     found = json.loads(out)
     assert (code, err) == (0, "")
@@ -37,7 +38,7 @@ def test_one_combination_is_one_object(place):
     assert found["curve"][130]["allocation_pct"] == found["allocation_at_130"]
 
 
-def test_several_are_a_list_whatever_the_workers(place, tmp_path):
+def test_several_combinations_are_a_json_list_that_does_not_depend_on_the_workers(place, tmp_path):
     (tmp_path / "whole.csv").write_text(HEADER + "p,1000,10,1,1000,\n")
     words = ("--pods", "whole.csv", "--policy", "FGD,Best-Fit", "--format", "json")
     found = json.loads(place(*words)[1])
@@ -60,7 +61,7 @@ def test_the_examples_run_under_every_policy(cotenant, tmp_path):
     ]
 
 
-def test_a_mode_is_set_beside_the_ideal_and_says_what_it_was_measured_on(place, monkeypatch):
+def test_a_mode_is_compared_with_the_ideal_and_labelled_with_its_device_kind(place, monkeypatch):
     on_cpu = SLICED.model_copy(update={"device_kind": "cpu"})
     monkeypatch.setattr(command, "measured_behaviours", lambda *_: {"sliced": on_cpu})
     words = ("--policy", "fgd", "--mode", "ideal", "sliced")
@@ -70,7 +71,7 @@ def test_a_mode_is_set_beside_the_ideal_and_says_what_it_was_measured_on(place, 
     assert "cpu" in place(*words)[1].splitlines()[-1]
 
 
-def test_a_spreadsheet_s_export_gives_the_same(place):
+def test_a_spreadsheet_export_gives_the_same_result(place):
     saved = (
         "Our pods\n\nGPU Milli;Num GPU;Team;GPU Spec;Memory (MiB);CPU Milli\n"
         "400;1;x;;10;1000\n1000;1;y;T4|A10;10;2000\n;0;z;;10;500\n"
@@ -103,7 +104,7 @@ def test_a_pod_that_fits_no_node_is_pointed_out(place, pod, column):
         ({"pods": PODS + "s,1,1,1,,\n"}, "line 5, column gpu_milli"),
         ({"pods": PODS + "s,1,1,0,500,\n"}, "line 5, column num_gpu"),
         ({"pods": HEADER + "s,1,1,0,0,\n"}, "no pod asks for a GPU"),
-        ({"pods": HEADER + "s,1,1,1,1000,H100\n"}, "no GPU pod of this list fits"),
+        ({"pods": HEADER + "s,1,1,1,1000,H100\n"}, "fits any node"),
         ({"pods": HEADER + "s,1,1,1,1,\n" + "t,1,1,0,0,\n" * 200}, "would have to arrive"),
         ({"pods": NODES}, "no column"),
         ({"nodes": NODES + "c,1,-1,1,T4\n"}, "nodes.csv, line 4, column memory_mib"),
@@ -140,10 +141,13 @@ def test_bad_options_are_refused(place, tmp_path, words, message):
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [("MAX_RUN_EFFORT", "3 different requests"), ("MAX_SWEEP_EFFORT", "the limit on work")],
+    [
+        ("inputs.MAX_RUN_EFFORT", "3 different requests"),
+        ("sweep.MAX_SWEEP_EFFORT", "the limit on work"),
+    ],
 )
 def test_too_much_work_is_refused(place, monkeypatch, limit, message):
-    monkeypatch.setattr(checks, limit, 10)
+    monkeypatch.setattr(f"cotenant.planning.placement.{limit}", 10)
     code, _, err = place()
     assert code == 2
     assert message in err

@@ -21,7 +21,8 @@ def curve(nodes, pods, behaviour=None, policy="packing"):
     ("behaviour", "pod", "expected"),
     [
         (None, (1, 200), {"allocation": 100, "taken": 100, "work": 100, "slowdown": 1}),
-        # Three a GPU, each at a quarter of its speed, which is more than the fifth asked for.
+        # Three pods fit on a GPU. Each runs at a quarter of its speed, more than the fifth it asked
+        # for.
         (
             SLICED,
             (1, 200),
@@ -36,7 +37,7 @@ def curve(nodes, pods, behaviour=None, policy="packing"):
         (Behaviour(mode="exclusive"), (1, 250), {"allocation": 25, "sharing_loss": 75}),
     ],
 )
-def test_a_cluster_full_of_one_pod(behaviour, pod, expected):
+def test_metrics_of_a_cluster_filled_with_identical_pods(behaviour, pod, expected):
     figures = figures_of(curve(ROOMY, pods_of((1000, 1, *pod, "")), behaviour))
     assert {name: figures[f"{name}_at_130"] for name in expected} == pytest.approx(expected)
 
@@ -53,14 +54,14 @@ def test_the_parts_of_a_curve_add_up(behaviour):
         assert row["taken_pct"] + row["fragmentation_pct"] <= 100 + 1e-9
 
 
-def test_where_a_pod_leaps_over_several_percent_the_last_state_stands():
+def test_percents_that_one_pod_jumps_over_repeat_the_previous_state():
     rows = curve(nodes_of((8000, 8, 4, "A")), pods_of((1000, 1, 1, 1000, "")))
     allocations = [rows[pct]["allocation_pct"] for pct in (0, 23, 24, 40, 100, 130)]
     assert allocations == [0, 0, 25, 25, 100, 100]
     assert rows[0]["slowdown"] is None
 
 
-def test_repeats_are_averaged_and_what_is_unknown_stays_so():
+def test_repeats_are_averaged_and_unknown_values_stay_unknown():
     def outcome(policy, seed, value):
         settings = {"pods": "p", "mode": "ideal", "policy": policy, "seed": seed}
         return Outcome(settings, {"x": value, "y": None}, [{"arrived_pct": 7, "x_pct": value}])

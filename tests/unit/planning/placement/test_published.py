@@ -1,4 +1,4 @@
-"""Against the results that FGD's authors published for Alibaba's trace."""
+"""The placement simulator against the results that FGD's authors published for Alibaba's trace."""
 
 import csv
 from pathlib import Path
@@ -7,12 +7,12 @@ import pytest
 
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.placement.curves import summarise
-from cotenant.planning.placement.fragmentation import fragmentation_by_cause
 from cotenant.planning.placement.inputs import read_nodes, read_pods
 from cotenant.planning.placement.model import ClusterState, typical_pods
 from cotenant.planning.placement.options import POLICIES, PlaceOptions
 from cotenant.planning.placement.sweep import PlaceSweep
 from cotenant.planning.sweep import run_cases
+from tests.support.placement_oracle import fragmentation_by_cause
 
 FOLDER = Path(__file__).resolve().parents[5] / "shared" / "data" / "openb"
 pytestmark = pytest.mark.skipif(
@@ -49,7 +49,7 @@ def test_ten_repeats_match_the_published_curves(name):
     node_file, pod_file = trace_files(name)
     sweep = PlaceSweep(PlaceOptions(policy=POLICIES[:6]), node_file, [pod_file], {})
     summaries = summarise(run_cases(sweep, range(len(sweep.cases))))
-    curves = {each.settings["policy"]: each.curve for each in summaries}
+    curves = {summary.settings["policy"]: summary.curve for summary in summaries}
     with (FOLDER / "expected_allocation.csv").open() as file:
         published = [row for row in csv.DictReader(file) if row["pod_list"].endswith(f"{name}.csv")]
     assert len(published) == 6 * 13

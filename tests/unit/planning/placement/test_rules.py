@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from cotenant.planning.placement import engine as ranking
-from cotenant.planning.placement import fragmentation as usable
-from cotenant.planning.placement.fragmentation import CAUSES, fragmentation_by_cause
+from cotenant.planning.placement import engine, fragmentation
+from cotenant.planning.placement.fragmentation import CAUSES
 from cotenant.planning.placement.model import ClusterState, draw_arrivals, typical_pods
 from cotenant.planning.placement.options import POLICIES
 from cotenant.planning.placement.scenario import Policy, Scenario
 from tests.support.placement_inputs import PROFILED, SLICED, drawn_cluster, nodes_of, pods_of
-from tests.support.placement_oracle import Oracle
+from tests.support.placement_oracle import Oracle, fragmentation_by_cause
 
 BEHAVIOURS = [None, SLICED, PROFILED]
 PUBLISHED = POLICIES[:6]
@@ -19,11 +18,11 @@ PUBLISHED = POLICIES[:6]
 def assert_agrees_with_oracle(scenario, policy, seed):
     most_tenants = scenario.behaviour.most_tenants if scenario.behaviour else 1000
     oracle = Oracle(scenario.nodes, scenario.granted, most_tenants)
-    node_of, gpu_indexes, fragmentation = oracle.run(policy, scenario.random_draws(seed))
+    node_of, gpu_indexes, fragmentation_milli = oracle.run(policy, scenario.random_draws(seed))
     run = scenario.run(Policy(policy), seed)
     assert run.node_of.tolist() == node_of
     assert run.gpu_indexes.tolist() == gpu_indexes
-    assert run.fragmentation_milli[-1].sum() == pytest.approx(fragmentation)
+    assert run.fragmentation_milli[-1].sum() == pytest.approx(fragmentation_milli)
 
 
 def end_state(scenario, run):
@@ -58,16 +57,16 @@ def test_the_tie_order_holds_across_blocks_of_nodes(policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_too_little_room_for_its_tables_changes_no_result(policy, monkeypatch):
+def test_small_caches_change_no_result(policy, monkeypatch):
     scenario = Scenario(*drawn_cluster(2, node_count=200))
     roomy = scenario.run(Policy(policy), 5)
-    monkeypatch.setattr(ranking, "MAX_SCORES", 1000)
-    monkeypatch.setattr(usable, "MAX_CELLS", 100)
+    monkeypatch.setattr(engine, "MAX_SCORES", 1000)
+    monkeypatch.setattr(fragmentation, "MAX_CELLS", 100)
     assert all(map(np.array_equal, scenario.run(Policy(policy), 5), roomy))
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_nothing_is_overcommitted_and_the_curve_ends_at_the_state_s_fragmentation(policy):
+def test_nothing_is_overcommitted_and_the_final_fragmentation_matches_the_end_state(policy):
     for seed in range(18):
         behaviour = BEHAVIOURS[seed % 3]
         scenario = Scenario(*drawn_cluster(100 + seed), behaviour)

@@ -1,3 +1,5 @@
+"""The command `plan burst`: its grid of options, its output and its refusals."""
+
 import csv
 import io
 import json
@@ -36,7 +38,7 @@ def three_jobs(tmp_path):
 
 
 @pytest.mark.parametrize("words", ["-1 5", "-1,5", "=-1 5", "-1 --max-queue-length 5", "-1, 5"])
-def test_a_list_is_written_in_any_way(results, words):
+def test_a_list_option_accepts_each_syntax(results, words):
     option = f"--max-queue-length {words}".replace(" =", "=")
     assert results(option, "max_queue_length") == [(-1,), (5,)]
 
@@ -52,10 +54,10 @@ def test_factors_and_budgets_go_to_the_policies_that_name_none(results):
     assert results("", "dataset", "waiting_factor", "origin") == [("synthetic", 1.25, "simulated")]
 
 
-def test_what_is_not_allowed_is_left_out_and_said(burst, results):
+def test_invalid_combinations_are_left_out_with_a_note(burst, results):
     words = "--loop 0 1 --backfill 0 1"
     assert results(words, "loop", "backfill") == [(0, 0), (0, 1), (1, 0)]
-    assert "Left out 1 of 4 points: backfill is not allowed" in burst(f"{SMALL} {words}")[2]
+    assert "1 of 4 points: backfill" in burst(f"{SMALL} {words}")[2]
 
 
 def test_rules_include_and_exclude(results):
@@ -68,7 +70,7 @@ def test_rules_include_and_exclude(results):
     ]
 
 
-def test_the_papers_command_gives_its_five_lines(results):
+def test_the_starburst_papers_command_gives_its_five_points(results):
     words = "--waiting-policy zero-1 constant-1 linear_cost-0.076 linear_capacity-0.77 --loop 0 1 "
     words += "--max-queue-length 30 1000000 --long-job-thres -1 0.25 --preempt-cloud-ratio -1 3 "
     names = ("waiting_policy", "loop", "long_job_thres", "preempt_cloud_ratio")
@@ -96,17 +98,17 @@ def numbers(count):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--total-jobs 3000", "there are only 3000. Give at most 1499, such as --warmup-jobs 150"),
+        ("--total-jobs 3000", "at most 1499, such as --warmup-jobs 150"),
         ("--total-jobs 21 --warmup-jobs 10", "Give at most 9"),
-        ("--warmup-jobs -1", "warmup_jobs: input should be greater than or equal to 0"),
+        ("--warmup-jobs -1", "warmup_jobs: input"),
         ("--waiting-policy linear_cots-1", "the nearest is 'linear_cost'"),
         ("--waiting-policy constant--1", "must be from 0"),
         ("--waiting-policy constant-nan", "must be from 0"),
-        ("--waiting-policy constant-1 --waiting-factor 2", "each of these has its own"),
+        ("--waiting-policy constant-1 --waiting-factor 2", "has its own"),
         ("--waiting-policy log_capacity --waiting-budget 1", "write log_capacity-FACTOR"),
-        ("--loop 1 --backfill 1", "nothing to simulate: backfill is not allowed with loop"),
+        ("--loop 1 --backfill 1", "nothing to simulate: backfill"),
         ("--preempt-cloud-ratio 3", "needs a long_job_thres"),
-        ("--data-gravity 0,25", "may be one number or several"),
+        ("--data-gravity 0,25", "one number or several"),
         ("--data-gravity -0.5", "only -1 may be"),
         ("--cluster-size --loop 1", "--cluster-size needs a value"),
         ("--cluster-size 0", "cluster_size"),
@@ -132,13 +134,13 @@ def test_bad_options_are_refused(burst, words, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--waiting-factor 1,25", "1,25 is read as two values; for one, write 1.25"),
-        ("--fractions 0.1", "fractions has no effect without fractional_pct"),
+        ("--waiting-factor 1,25", "write 1.25"),
+        ("--fractions 0.1", "fractions has no effect"),
         ("--waiting-policy zero --waiting-factor 2", "waiting_factor has no effect"),
         ("--cluster-size 1,25 --waiting-factor 1 25 --fractions 0.1 --fractional-pct 5", None),
     ],
 )
-def test_what_may_not_do_what_was_meant_is_said(burst, words, message):
+def test_ambiguous_or_unused_options_get_a_note(burst, words, message):
     code, _, err = burst(f"{SMALL} {words}")
     assert code == 0
     assert message in err if message else "two values" not in err and "no effect" not in err

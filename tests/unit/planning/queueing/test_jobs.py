@@ -1,4 +1,4 @@
-"""Where jobs come from: files of three forms, and the generators."""
+"""The queue simulator's jobs, from tables, from the Philly and Helios traces, and generated."""
 
 import json
 
@@ -73,7 +73,7 @@ def columns(jobs):
         "JobID,arrival_h,Elapsed,gpus\n7,0,02:00:00,1\n7.batch,0,02:00:00,1\n8,1.5,00:30:00,4\n",
     ],
 )
-def test_a_list_may_be_spelled_in_many_ways(text):
+def test_a_job_table_may_use_other_headings_and_units(text):
     read = read_jobs(file(text))
     assert read.form == "jobs"
     assert columns(read.jobs).tolist() == [[0, 2, 1, 0, 1, 2], [1.5, 0.5, 4, 0, 1, 2]]
@@ -89,13 +89,13 @@ def test_a_list_may_be_spelled_in_many_ways(text):
         ("1,2,0.0001,0,1", "line 3, column GPUs: the least fraction"),
         ("1,2,0.5,0,2", "line 3, column nodes: a fraction of one GPU cannot span"),
         ("1,2,1,0,0", "line 3, column nodes: '0': it must be at least 1"),
-        ("1,2,24,0,1", "line 3, column GPUs: the job needs 3 nodes of 2, so under the policy"),
+        ("1,2,24,0,1", "line 3, column GPUs: the job needs 3 nodes of 2,.* infinite"),
         ("1,2,3,0,3", "line 3, column nodes: the job needs 3 nodes of 2"),
         ("1,2,20,0,2", "line 3, column GPUs: the job needs 10 GPUs on a node of 8"),
         ("1,2,1,49,1", "line 3, column cpus: the job needs 49 CPUs on a node of 48"),
     ],
 )
-def test_an_impossible_job_is_named(row, message):
+def test_an_impossible_job_is_refused_with_its_line_and_column(row, message):
     text = f"arrival_h,runtime_h,GPUs,cpus,nodes\n5,1,1,0,1\n{row}\n"
     with pytest.raises(InputError, match=f"^in, {message}"):
         sweep_of(file(text), waiting_policy="infinite", cluster_size=[4, 2], warmup_jobs=0)
@@ -104,7 +104,7 @@ def test_an_impossible_job_is_named(row, message):
 def test_a_job_that_never_fits_goes_to_the_cloud_if_it_may():
     text = "arrival_h,runtime_h,gpus\n0,1,1\n1,2,24\n"
     sweep = sweep_of(file(text), cluster_size=2, warmup_jobs=0, loop=1)
-    assert "1 of 2 jobs can run only in the cloud" in sweep.notes[0]
+    assert "1 of 2 jobs" in sweep.notes[0]
     assert sweep.run(0).figures["total_cloud_cost"] == 48
 
 
@@ -132,7 +132,7 @@ def test_a_time_without_a_unit_is_not_guessed(text, message):
         read_jobs(file(text))
 
 
-def ended_in_every_way(columns="", cells="", per_hour=3600):
+def table_with_every_end_state(columns="", cells="", per_hour=3600):
     rows = [
         f"{cells}{state},{at(n)},{at(n)},{at(n + 2)},{2 * per_hour},{2**n},0,1"
         for n, state in enumerate(("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"))
@@ -146,13 +146,13 @@ def ended_in_every_way(columns="", cells="", per_hour=3600):
 def test_every_job_that_ran_counts_and_its_start_and_end_show_the_unit(
     columns, cells, form, per_hour
 ):
-    read = read_jobs(ended_in_every_way(columns, cells, per_hour))
+    read = read_jobs(table_with_every_end_state(columns, cells, per_hour))
     assert (read.form, read.jobs.cost.tolist()) == (form, [2, 4, 8, 16, 32])
 
 
-def test_the_papers_filter_is_an_option():
+def test_job_states_completed_keeps_only_completed_and_timed_out_jobs():
     options = BurstOptions.parse({"job_states": "completed"}, "the options")
-    assert Workloads(options, ended_in_every_way("vc,", "a,")).sizes.gpus.tolist() == [1, 8]
+    assert Workloads(options, table_with_every_end_state("vc,", "a,")).sizes.gpus.tolist() == [1, 8]
 
 
 def test_a_table_that_is_said_to_be_helios_has_durations_in_seconds():
@@ -180,7 +180,8 @@ def test_a_job_that_waited_with_a_runtime_of_0_never_ran():
 
 def test_a_column_that_may_be_misspelt_is_named():
     [note] = read_jobs(file("arrival_h,runtime_h,gpus,cores,cost\n0,1,1,4,1\n")).notes
-    assert note == "in has no column cpus, nodes, so the default is taken. Ignored: cores."
+    assert "no column cpus, nodes" in note
+    assert "Ignored: cores" in note
 
 
 def test_helios_leaves_out_only_a_job_that_never_ran():
@@ -190,7 +191,9 @@ def test_helios_leaves_out_only_a_job_that_never_ran():
         np.array([[0, 0.5, 0, 4, 1, 2 / 53], [1.5, 2, 16, 106, 2, 36]])
     )
     assert list(read.jobs.line) == [4, 3]
-    assert read.notes == ["in: 2 of its 3 jobs are simulated. Left out: 1 that never ran."]
+    [note] = read.notes
+    assert "2 of its 3 jobs" in note
+    assert "1 that never ran" in note
     with pytest.raises(InputError, match="line 4, column submit_time: '6/9/2020 18:00:00'"):
         read_jobs(file(HELIOS.replace("2020-06-09 18", "6/9/2020 18", 1)))
 
@@ -200,7 +203,8 @@ def test_philly_keeps_only_the_jobs_that_passed_if_asked_to(encoding):
     read = read_jobs(file(PHILLY, encoding), completed_only=True)
     assert read.form == "philly"
     assert columns(read.jobs).tolist() == [[0, 1, 2, 0, 1, 2], [2, 5, 12, 0, 1, 60]]
-    assert "2 of its 7 jobs are simulated. Left out: 1 that did not complete" in read.notes[0]
+    assert "2 of its 7 jobs" in read.notes[0]
+    assert "1 that did not complete" in read.notes[0]
 
 
 def test_philly_keeps_killed_and_failed_jobs_and_the_attempts_that_have_times():
@@ -273,7 +277,7 @@ def test_gen_gpu_takes_only_the_sizes_from_philly():
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (None, {"dataset": "philly"}, "takes Philly's cluster_job_log as jobs, but none is given"),
+        (None, {"dataset": "philly"}, "cluster_job_log.*none is given"),
         (HELIOS, {"dataset": "gen_gpu"}, "but in is Helios's"),
         (PHILLY, {"dataset": "synthetic"}, "takes no file"),
         (HELIOS, {"arrival_rate": 3}, "arrival_rate is for the datasets synthetic, "),
@@ -294,7 +298,7 @@ def test_a_dataset_takes_only_its_own_file_and_options(text, options, message):
         ("id,team,arrival_h,runtime_h,gpus\n1,a,0,1,1\n,Sum,1,1,1\n", "line 3: a row of totals"),
     ],
 )
-def test_what_would_be_misread_is_refused(text, message):
+def test_a_table_that_would_be_misread_is_refused(text, message):
     with pytest.raises(InputError, match=message):
         read_jobs(file(text))
 

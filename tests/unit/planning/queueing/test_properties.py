@@ -1,4 +1,4 @@
-"""Random jobs under random options: what must always hold, and agreement with the plain rules."""
+"""Invariants of random queue simulations, and their agreement with the plain Python rules."""
 
 import random
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from cotenant.planning.queueing import metrics as history
+from cotenant.planning.queueing import metrics
 from cotenant.planning.queueing.options import PACKING_RULES, QUEUE_ORDERS, WAITING_POLICIES
 from cotenant.planning.sweep import run_cases
 from tests.support.burst_oracle import Oracle
@@ -72,12 +72,12 @@ def test_the_kernel_agrees_with_the_plain_rules(runs):
         assert found["placement"] == placements, seed
         assert np.allclose(found["start_h"], [job.start for job in expected], 1e-12, 0), seed
         assert np.allclose(found["finish_h"], finishes, 1e-12, 0), seed
-        assert dict(history.queues(simulated.run)) == oracle.queues, seed
+        assert dict(metrics.queues(simulated.run)) == oracle.queues, seed
 
 
 def test_the_random_runs_meet_every_kind_of_event(runs):
     kinds = Counter(
-        kind for each in runs.values() for kind in history.event_columns(each.run)["event"]
+        kind for run in runs.values() for kind in metrics.event_columns(run.run)["event"]
     )
     assert len(kinds) == 10
     assert min(kinds.values()) > 100
@@ -110,7 +110,7 @@ def test_nothing_is_ever_overcommitted(runs):
 
 def test_every_job_ends_exactly_once_and_never_starts_early(runs):
     for seed, simulated in runs.items():
-        events, jobs = history.event_columns(simulated.run), simulated.jobs
+        events, jobs = metrics.event_columns(simulated.run), simulated.jobs
         is_end = np.isin(events["event"], ["finished", "sent", "timed_out", "evicted"])
         assert sorted(events["job"][is_end]) == list(range(100)), seed
         totals = [events[name] for name in ("pending", "queued", "reserved", "running", "finished")]
@@ -136,7 +136,7 @@ def test_a_seed_fixes_the_result_on_any_number_of_threads():
             time_estimator_error=[0, 50],
         )
         outcomes = run_cases(sweep, range(len(sweep.cases)), workers)
-        return [{**each.figures, "jobs_per_s": None} for each in outcomes]
+        return [{**outcome.figures, "jobs_per_s": None} for outcome in outcomes]
 
     first = figures(1, 1)
     assert first == figures(1, 4)

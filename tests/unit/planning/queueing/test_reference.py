@@ -1,4 +1,4 @@
-"""The command's figures against those of Starburst's own simulator."""
+"""The metrics of `plan burst` against those of Starburst's own simulator."""
 
 import csv
 import json

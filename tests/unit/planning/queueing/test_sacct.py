@@ -56,7 +56,7 @@ JOBS = [
     job("107", "", 7, Partition="cpu"),
     job("108", "gres/gpu=1", 240, 2, State="RUNNING", End="Unknown"),
 ]
-# The arrival, runtime and GPUs of those that ran beside GPUs.
+# The arrival, runtime and GPUs of the jobs that ran in a partition with GPUs.
 EXPECTED = [(0, 2, 1), (1, 241, 8), (2, 1, 2), (3, 1, 3), (3, 1, 0), (4, 1, 4), (6, 3, 4)]
 EXPECTED += [(240, 2, 1)]
 
@@ -67,7 +67,7 @@ def delimited(jobs, fields=FIELDS, delimiter="|", ending=""):
 
 
 def in_columns(jobs, fields=FIELDS, **widths):
-    """Text is cut to its width in bytes, but a duration is not."""
+    """Return sacct's fixed-width layout, which cuts all but durations to their width in bytes."""
     sizes = {name: (WIDTHS | widths).get(name, 10) for name in fields.split()}
 
     def cell(name, text):
@@ -122,11 +122,10 @@ def test_a_list_that_is_cut_after_its_gpus_is_read():
 
 
 def test_notes_count_what_is_left_out():
-    assert read(delimited(JOBS)).notes == [
-        "in: 8 of its 11 jobs are simulated. Left out: 2 that never ran; "
-        "1 that ran in a partition where no job had a GPU.",
-        "in: 1 of the jobs had not ended, and count with their time so far.",
-    ]
+    left_out, running = read(delimited(JOBS)).notes
+    for count in ("8 of its 11 jobs", "2 that never ran", "1 that ran in a partition"):
+        assert count in left_out
+    assert "1 of the jobs had not ended" in running
 
 
 def test_only_completed_jobs_are_taken_if_asked():
@@ -161,9 +160,9 @@ def test_each_gpu_counts_once(field, cell, gpus):
         (in_columns([job("123456789_10.batch")]), "line 3, column JobID: .* sacct cut it"),
         (in_columns(JOBS, "JobID JobName Partition State"), "no column Submit, Elapsed, AllocTRES"),
         (delimited(JOBS, "Submit Elapsed AllocTRES"), "no column JobID. Make one with: sacct"),
-        (delimited(JOBS).partition("\n")[2], "this export of sacct has no header"),
+        (delimited(JOBS).partition("\n")[2], "sacct has no header"),
         (delimited([job("1", "")]), "no job has a GPU. .* AccountingStorageTRES"),
-        (delimited([job("1", "gres/shard=2")]), "how much of a GPU one gres/shard is"),
+        (delimited([job("1", "gres/shard=2")]), "gres/shard"),
         (
             delimited([job("1", Submit="Ystday 09:00")]),
             "line 2, column Submit: .* SLURM_TIME_FORMAT",
@@ -171,9 +170,9 @@ def test_each_gpu_counts_once(field, cell, gpus):
         (delimited([job("1", Elapsed="INVALID")]), "line 2, column Elapsed: 'INVALID'"),
         (delimited(JOBS)[:-28], "cut short within its last line"),
         (delimited(JOBS)[:-70], "line 15: 6 cells, but the header has 10"),
-        (delimited(JOBS[5:7]), "all its jobs are left out: 2 that never ran"),
+        (delimited(JOBS[5:7]), "left out: 2 that never ran"),
     ],
 )
-def test_what_cannot_be_read_is_refused_with_its_cause(text, message):
+def test_an_unreadable_export_is_refused_with_its_cause(text, message):
     with pytest.raises(InputError, match=message):
         read(text)

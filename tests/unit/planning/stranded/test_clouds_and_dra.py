@@ -40,7 +40,7 @@ def test_whole_gpus_need_no_assumption_and_one_that_is_not_offered_is_counted():
     assert (held(found), causes(found), found.notes) == ((4, 1, 3, 0), {"not_offered": 1}, [])
 
 
-def test_replicas_are_told_from_the_capacity_when_a_gpu_is_unhealthy():
+def test_replicas_are_derived_from_the_capacity_when_a_gpu_is_unhealthy():
     found = answer(cloud_node(2, {GPU: 10}, capacity={GPU: 20}), pod("p"))
     assert (held(found), causes(found)) == ((2, 0.1, 1.9, 0), {"not_offered": 1})
 
@@ -70,9 +70,9 @@ def test_a_selector_on_the_clouds_gpu_name_is_a_choice_of_model():
 
 
 def dra_node(version="v1.34.3"):
-    made = node(offers={})
-    made["status"]["nodeInfo"] = {"kubeletVersion": version, "machineID": "private"}
-    return made
+    manifest = node(offers={})
+    manifest["status"]["nodeInfo"] = {"kubeletVersion": version, "machineID": "private"}
+    return manifest
 
 
 def device_class(name=k.DRIVER, **spec):
@@ -106,7 +106,7 @@ def test_without_device_classes_the_version_decides_and_a_note_says_so(version, 
 
 
 @pytest.mark.parametrize("claims", [[k.claim("made", k.allocation("gpu-1"))], []])
-def test_a_pod_that_dra_serves_holds_its_gpu_once_and_shows_that_the_rest_is_on_offer(claims):
+def test_a_pod_that_dra_serves_holds_its_gpu_once_and_shows_that_dra_serves_the_resource(claims):
     found = answer(dra_node(), k.dra_slice(), served_pod("p", "made"), *claims)
     assert (held(found), causes(found), found.notes) == ((2, 1, 1, 0), {}, [])
 
@@ -133,7 +133,7 @@ def test_a_pod_can_ask_by_the_implicit_resource_of_a_class():
     assert (pending["asks"], pending["cause"]) == ("2 x DRA", "fits")
 
 
-def test_a_stored_snapshot_keeps_what_decides_this_and_no_more():
+def test_a_reduced_snapshot_keeps_the_dra_fields_and_drops_private_ones():
     objects = (dra_node("v1.36.0"), k.dra_slice(), k.claim("made", k.allocation("gpu-1")))
     file = k.saved(*objects, served_pod("p", "made"), device_class(extendedResourceName=GPU))
     assert stranded([reduced(file)]) == stranded([file])

@@ -1,4 +1,4 @@
-"""The commands, on the example cluster."""
+"""The commands `plan stranded` and `plan place`, on the example cluster."""
 
 import csv
 import io
@@ -20,14 +20,14 @@ def test_the_manual_shows_what_the_example_gives(cotenant):
 
 
 def test_json_and_csv_are_labelled_and_add_up(cotenant):
-    ask = ("plan", "stranded", "--cluster", EXAMPLE, "--format")
-    found = json.loads(cotenant(*ask, "json")[1])
+    command = ("plan", "stranded", "--cluster", EXAMPLE, "--format")
+    found = json.loads(cotenant(*command, "json")[1])
     assert found["origin"] == "simulated"
     assert found["allocated_gpus"] + found["idle_gpus"] + found["unknown_gpus"] == pytest.approx(
         found["gpus"]
     )
     for part in ("summary", "causes", "models", "nodes"):
-        rows = list(csv.DictReader(io.StringIO(cotenant(*ask, "csv", "--only", part)[1])))
+        rows = list(csv.DictReader(io.StringIO(cotenant(*command, "csv", "--only", part)[1])))
         assert {row["origin"] for row in rows} == {"simulated"}
         total = sum(float(row["stranded_gpus"]) for row in rows)
         assert total == pytest.approx(found["stranded_gpus"], abs=1e-4)
@@ -50,7 +50,7 @@ def test_names_cannot_steer_the_terminal_or_a_spreadsheet(cotenant, tmp_path):
         (["--site", "nowhere"], "nowhere"),
     ],
 )
-def test_refusals(cotenant, words, message):
+def test_a_bad_source_of_the_cluster_is_refused(cotenant, words, message):
     code, output, errors = cotenant("plan", "stranded", *words)
     assert (code, output) == (2, "")
     assert message in errors
@@ -69,7 +69,7 @@ def test_place_takes_a_cluster_in_each_way_and_says_what_is_stranded(cotenant, t
     items = json.loads(EXAMPLE.read_text())["items"]
     nodes, pods = tmp_path / "nodes.json", tmp_path / "pods.json"
     for path, kind in ((nodes, "Node"), (pods, "Pod")):
-        path.write_text(k.listing(*(each for each in items if each["kind"] == kind)))
+        path.write_text(k.listing(*(item for item in items if item["kind"] == kind)))
     expected = figures("--cluster", EXAMPLE)
     assert figures("--cluster", nodes, pods) == expected
     assert figures("--nodes", nodes, "--pods", pods) == expected
@@ -79,9 +79,9 @@ def test_place_takes_a_cluster_in_each_way_and_says_what_is_stranded(cotenant, t
 
 
 def test_place_needs_one_source_of_nodes_and_never_writes_over_it(cotenant, tmp_path):
-    (own := tmp_path / "cluster.json").write_bytes(EXAMPLE.read_bytes())
-    for words in ([], ["--nodes", own], ["--nodes", own, "--cluster", own]):
+    (saved := tmp_path / "cluster.json").write_bytes(EXAMPLE.read_bytes())
+    for words in ([], ["--nodes", saved], ["--nodes", saved, "--cluster", saved]):
         code, _, errors = cotenant("plan", "place", *words)
         assert (code, "give --nodes and --pods" in errors) == (2, True)
-    assert cotenant("plan", "place", "--cluster", own, "--curves", own)[0] == 2
-    assert own.read_bytes() == EXAMPLE.read_bytes()
+    assert cotenant("plan", "place", "--cluster", saved, "--curves", saved)[0] == 2
+    assert saved.read_bytes() == EXAMPLE.read_bytes()

@@ -1,4 +1,4 @@
-"""kubectl's output as people save it, and what is kept of it."""
+"""Reading kubectl's output as people save it, and reducing it to what may be stored."""
 
 import json
 
@@ -7,7 +7,7 @@ import yaml
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.stranded import files as documents
+from cotenant.planning.stranded import files
 from cotenant.planning.stranded.analysis import stranded
 from cotenant.planning.stranded.files import is_snapshot, reduced
 from tests.support import kube_objects as k
@@ -20,7 +20,7 @@ WARNING = "Warning: v1 ComponentStatus is deprecated in v1.19+\n"
 
 
 def as_the_api_lists(kind, objects):
-    items = [{key: value for key, value in each.items() if key != "kind"} for each in objects]
+    items = [{key: value for key, value in item.items() if key != "kind"} for item in objects]
     return json.dumps({"kind": f"{kind}List", "metadata": {"resourceVersion": "7"}, "items": items})
 
 
@@ -29,7 +29,7 @@ def as_yaml(text):
 
 
 def read(*contents):
-    encoded = (each.encode() if isinstance(each, str) else each for each in contents)
+    encoded = (content.encode() if isinstance(content, str) else content for content in contents)
     return stranded([InputFile("cluster.json", each) for each in encoded])
 
 
@@ -52,7 +52,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_as_people_save_it(name):
+def test_every_way_of_saving_a_cluster_gives_the_same_result(name):
     assert read(*SAVED[name]) == read(CLEAN)
     first = SAVED[name][0]
     assert is_snapshot(InputFile("", first.encode() if isinstance(first, str) else first))
@@ -89,7 +89,7 @@ def test_a_refusal_names_the_file_and_the_cause(message):
 
 
 def test_yaml_has_a_limit_of_its_own(monkeypatch):
-    monkeypatch.setattr(documents, "MAX_YAML_BYTES", 100)
+    monkeypatch.setattr(files, "MAX_YAML_BYTES", 100)
     with pytest.raises(InputError, match=r"limit.*-o json"):
         read(as_yaml(CLEAN))
 
@@ -99,15 +99,15 @@ def test_pods_of_one_namespace_suggest_that_others_are_missing():
     assert read(CLEAN).notes == []
 
 
-def test_what_is_kept_gives_the_same_answer_and_holds_no_secret():
+def test_a_reduced_file_gives_the_same_result_and_holds_no_secret():
     secret = "hunter2"
     env = [{"name": name, "value": secret} for name in ("TOKEN", "NVIDIA_VISIBLE_DEVICES")]
     notes = {"kubectl.kubernetes.io/last-applied-configuration": secret}
     metadata = {"annotations": notes, "labels": {"owner": secret}}
-    telling = pod("t", "b", {}, env=env, metadata=metadata, status={"message": secret})
-    telling["spec"]["containers"][0] |= {"args": [secret], "image": secret}
+    leaky = pod("t", "b", {}, env=env, metadata=metadata, status={"message": secret})
+    leaky["spec"]["containers"][0] |= {"args": [secret], "image": secret}
     other = {"kind": "Secret", "metadata": {"name": "s"}, "data": {"key": secret}}
-    file = k.saved(*NODES, node("c", annotations=notes), *PODS, telling, other)
+    file = k.saved(*NODES, node("c", annotations=notes), *PODS, leaky, other)
     kept = reduced(file)
     assert secret.encode() not in kept.content
     assert stranded([kept]) == stranded([file])

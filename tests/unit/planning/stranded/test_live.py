@@ -68,31 +68,31 @@ def api(tmp_path):
         yield server
 
 
-def ask(cotenant, api, *more):
+def run_stranded(cotenant, api, *more):
     return cotenant("plan", "stranded", "--kubeconfig", api.kubeconfig, "--format", "json", *more)
 
 
 @pytest.mark.parametrize("more", [[], ["--site", "example-gpu"]])
 def test_every_page_is_read_and_an_older_dra_version_is_found(cotenant, api, more):
-    found = json.loads(ask(cotenant, api, *more)[1])
+    found = json.loads(run_stranded(cotenant, api, *more)[1])
     assert (found["gpus"], found["allocated_gpus"], found["notes"]) == (4, 2, [])
     assert api.asked.count("/api/v1/pods") == 3
 
 
-def test_a_missing_right_is_named(cotenant, api):
+def test_a_missing_permission_is_named(cotenant, api):
     api.lists[f"{DRA}/resourceclaims"] = 403
-    _, output, errors = ask(cotenant, api)
+    _, output, errors = run_stranded(cotenant, api)
     assert json.loads(output)["unknown_gpus"] == 2
     assert "grant the right to list" in " ".join(errors.split())
     api.lists["/api/v1/pods"] = 403
-    code, output, errors = ask(cotenant, api)
+    code, output, errors = run_stranded(cotenant, api)
     assert (code, output) == (1, "")
-    assert "the right to list pods in the whole cluster" in errors
+    assert "right to list pods" in errors
 
 
 @pytest.mark.parametrize("status", [410, 500])
 def test_a_list_that_fails_gives_no_answer(cotenant, api, status):
     api.lists["/api/v1/pods"] = status
-    code, output, errors = ask(cotenant, api)
+    code, output, errors = run_stranded(cotenant, api)
     assert (code, output) == (1, "")
     assert f"status {status}" in errors

@@ -1,4 +1,4 @@
-"""Each way of offering and asking for a share of a GPU."""
+"""Each mechanism through which nodes offer, and pods request, a share of a GPU."""
 
 import pytest
 import yaml
@@ -32,12 +32,12 @@ def rendered_and_bound(cotenant, mode, options):
     code, output, errors = cotenant("render", mode, *settings)
     assert code == 0, errors
     objects = list(yaml.safe_load_all(output))
-    for each in objects:
-        if each["kind"] == "Pod":
-            each["spec"]["nodeName"] = "a"
-        elif each["kind"] == "ResourceClaim":
-            each["status"] = k.allocation("gpu-0")
-    return objects, [each for each in objects if each["kind"] == "Pod"]
+    for item in objects:
+        if item["kind"] == "Pod":
+            item["spec"]["nodeName"] = "a"
+        elif item["kind"] == "ResourceClaim":
+            item["status"] = k.allocation("gpu-0")
+    return objects, [item for item in objects if item["kind"] == "Pod"]
 
 
 @pytest.mark.parametrize(("mode", "options"), VARIANTS, ids=str)
@@ -74,7 +74,7 @@ def test_what_a_plugin_offered_before_it_renamed_its_resource_is_not_counted():
     assert held(answer(renamed, pod("p", limits={f"{GPU}.shared": 2}))) == (2, 0.5, 1.5, 0)
 
 
-def test_gkes_labels_stand_in_for_nvidias():
+def test_gke_labels_are_used_where_nvidia_labels_are_missing():
     labels = {
         "cloud.google.com/gke-accelerator": "nvidia-tesla-a100",
         "cloud.google.com/gke-gpu-partition-size": "1g.5gb",
@@ -92,8 +92,11 @@ def test_more_devices_than_the_labels_explain_are_not_taken_for_gpus():
 
 
 def test_unhealthy_gpus_and_a_stopped_plugins_are_not_offered():
-    sick, stopped = node(offers={GPU: 3}, gpus=4, capacity={GPU: 4}), node("b", offers={GPU: 0})
-    found = answer(sick, stopped, pod("p"))
+    unhealthy, stopped = (
+        node(offers={GPU: 3}, gpus=4, capacity={GPU: 4}),
+        node("b", offers={GPU: 0}),
+    )
+    found = answer(unhealthy, stopped, pod("p"))
     assert held(found) == (6, 1, 5, 0)
     assert causes(found) == {"not_offered": 3}
 
@@ -147,7 +150,7 @@ def test_hamis_older_register_names_the_model_where_no_label_does():
     assert (held(found), found.models[0]["model"]) == ((2, 0.25, 1.75, 0), "Tesla-V100-PCIE-32GB")
 
 
-def test_a_register_that_hami_left_behind_is_passed_over():
+def test_a_stale_hami_annotation_is_ignored():
     left = k.hami_node()
     left["status"] = node()["status"]
     assert answer(left, pod("p")).nodes[0]["mode"] == "whole"
@@ -170,7 +173,7 @@ def test_an_init_container_in_hamis_record_is_not_added_to_the_others():
         ({"nvidia.com/use-gpuuuid": UUIDS[1]}, {"node_rules": 1}),
     ],
 )
-def test_hamis_choice_of_gpus(annotations, expected):
+def test_hami_annotations_restrict_the_gpus_that_a_pod_may_use(annotations, expected):
     assert causes(answer(k.hami_node(), k.hami_pod("p", None, annotations=annotations))) == expected
 
 
@@ -181,13 +184,13 @@ def test_hamis_choice_of_gpus(annotations, expected):
         (f"{UUIDS[5]},NVIDIA,1024,0:;", "does not list"),
     ],
 )
-def test_a_record_that_makes_no_sense_leaves_the_node_unknown(record, words):
-    odd = k.hami_pod("odd", annotations={"hami.io/vgpu-devices-allocated": record})
-    found = answer(k.hami_node(), odd, k.hami_pod("p", gpu=0))
+def test_a_malformed_allocation_record_makes_the_nodes_use_unknown(record, words):
+    malformed = k.hami_pod("odd", annotations={"hami.io/vgpu-devices-allocated": record})
+    found = answer(k.hami_node(), malformed, k.hami_pod("p", gpu=0))
     assert (held(found), noted(found, words)) == ((2, 0.5, 0, 1.5), ["work/odd"])
 
 
-def test_volcanos_and_gpushares_records():
+def test_volcano_and_gpushare_records_say_which_gpu_a_share_is_on():
     def volcano(name, gpu):
         annotations = {"volcano.sh/vgpu-ids-new": f"{UUIDS[gpu]},NVIDIA,16384,0:"}
         limits = {"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 16384}
@@ -225,12 +228,12 @@ def test_a_reservation_alone_keeps_out_a_pod_that_needs_the_whole_gpu():
         ({"gpu-fraction": "0.3", "gpu-fraction-num-devices": "2"}, ["x", "y"], 0.6),
     ],
 )
-def test_kais_other_ways_of_asking(annotations, groups, allocated):
+def test_kai_requests_by_memory_or_for_several_gpus(annotations, groups, allocated):
     assert held(answer(node(), k.kai_pod("p", "a", groups, annotations)))[1] == allocated
 
 
 @pytest.mark.parametrize("fraction", ["half", "0", "1.5", "nan", "0,5"])
-def test_a_fraction_that_is_none_is_named(fraction):
+def test_an_invalid_kai_fraction_is_not_understood(fraction):
     found = answer(node(), k.kai_pod("p", annotations={"gpu-fraction": fraction}))
     assert (held(found), noted(found, "no share")) == ((2, 0, 0, 2), ["work/p"])
 

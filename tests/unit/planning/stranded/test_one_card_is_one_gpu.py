@@ -94,7 +94,7 @@ def test_a_claim_on_a_gpu_that_is_listed_beside_its_instances_holds_all_of_it():
 def test_partitionable_devices_are_counted_by_their_gpu():
     devices = [WHOLE_GPU, *map(instance, range(7)), instance(7, "7g.40gb")]
     counters = {"consumesCounters": [{"counterSet": "gpu-0"}]}
-    found = answer(bare_node({}), k.dra_slice(devices=[each | counters for each in devices]))
+    found = answer(bare_node({}), k.dra_slice(devices=[device | counters for device in devices]))
     assert (held(found), noted(found, "overlap")) == ((1, 0, 0, 1), ["a"])
 
 
@@ -142,16 +142,16 @@ def test_hamis_register_counts_each_card_once_in_any_mode():
     assert held(answer(hami_node(L40S, T4, mode="mig"))) == (2, 0, 0, 2)
 
 
-def test_unlike_cards_on_a_hami_node_keep_their_models():
-    choosy = k.hami_pod("p", mib=8000, gpu=1, annotations={"nvidia.com/use-gputype": "T4"})
-    found = answer(hami_node(L40S, T4), choosy)
+def test_mixed_cards_on_a_hami_node_keep_their_models():
+    t4_only = k.hami_pod("p", mib=8000, gpu=1, annotations={"nvidia.com/use-gputype": "T4"})
+    found = answer(hami_node(L40S, T4), t4_only)
     assert by_model(found) == {"NVIDIA-L40S": (1, 0), "Tesla-T4": (1, 0.5)}
     assert [row["stranded_gpus"] for row in found.models] == [1, 0]
     [row] = found.nodes
     assert (row["model"], row["gpus"], row["stranded_gpus"]) == ("NVIDIA-L40S + Tesla-T4", 2, 1)
 
 
-def test_unlike_cards_on_a_dra_node_keep_their_models():
+def test_mixed_cards_on_a_dra_node_keep_their_models():
     devices = [instance(0, "3g.20gb"), instance(1, "4g.20gb")]
     devices.append(k.dra_device("gpu-1", uuid=UUIDS[1], productName="NVIDIA L4"))
     found = answer(bare_node({}), k.dra_slice(devices=devices), k.claim("c", k.allocation("gpu-1")))
@@ -159,8 +159,8 @@ def test_unlike_cards_on_a_dra_node_keep_their_models():
 
 
 def test_a_pod_is_placed_with_its_share_of_the_card_that_it_is_on():
-    choosy = k.hami_pod("p", mib=8000, gpu=1, annotations={"nvidia.com/use-gputype": "T4"})
-    file = k.saved(hami_node(L40S, T4), choosy, k.hami_pod("q", mib=4000, gpu=1))
+    t4_only = k.hami_pod("p", mib=8000, gpu=1, annotations={"nvidia.com/use-gputype": "T4"})
+    file = k.saved(hami_node(L40S, T4), t4_only, k.hami_pod("q", mib=4000, gpu=1))
     nodes, [listed] = read_inputs(file, [file])
     assert (list(nodes.models), [*nodes.gpus, *nodes.cpu_milli]) == (
         ["NVIDIA-L40S", "Tesla-T4"],

@@ -1,4 +1,4 @@
-"""A cluster as the simulator's input."""
+"""Converting a real cluster into the placement simulator's input."""
 
 import pytest
 
@@ -45,7 +45,7 @@ def test_gpu_pods_are_placed_afresh_on_open_nodes_and_the_others_stay(files):
     assert listed.notes[-1].endswith("have 4 GPUs; the cluster has 6")
 
 
-def test_a_cluster_goes_with_a_table_on_either_side():
+def test_a_saved_cluster_combines_with_a_table_of_nodes_or_of_pods():
     cluster = saved(*NODES, *PODS)
     planned = InputFile("nodes.csv", b"cpu_milli,memory_mib,gpu,model\n96000,500000,8,H100\n")
     nodes, (listed,) = read_inputs(planned, [cluster])
@@ -57,7 +57,7 @@ def test_a_cluster_goes_with_a_table_on_either_side():
         read_inputs(planned, [saved(*PODS)])
 
 
-def test_with_nothing_to_place_it_says_so():
+def test_a_cluster_with_nothing_to_place_is_refused():
     for objects, message in (
         ([node(), PODS[0]], "no pod asks"),
         ([NODES[2], pod("p", None)], "no node is ready"),

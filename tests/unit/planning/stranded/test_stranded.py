@@ -1,4 +1,4 @@
-"""What pods take, where they may go, and what that strands."""
+"""What pods request, where they may run, and which GPUs that strands."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from cotenant.planning.placement.model import ClusterState, typical_pods
 from cotenant.planning.stranded.files import read_objects
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, answer, causes, held, node, noted, pod
+from tests.support.placement_oracle import fragmentation_by_cause
 
 PRODUCT = f"{GPU}.product"
 TAINT = {"key": "team", "value": "vision", "effect": "NoSchedule"}
@@ -128,7 +129,7 @@ def test_without_a_gpu_pod_what_is_stranded_is_unknown_and_not_zero():
     assert causes(found) == {"node_unavailable": 2}
 
 
-def test_a_pending_pod_is_told_its_nearest_miss_and_the_schedulers_own_word():
+def test_a_pending_pod_lists_its_causes_nearest_first_with_the_schedulers_message():
     condition = {"type": "PodScheduled", "status": "False", "message": "0/3 nodes are available"}
     found = answer(
         node("full", gpus=1),
@@ -139,10 +140,10 @@ def test_a_pending_pod_is_told_its_nearest_miss_and_the_schedulers_own_word():
         pod("gated", None, schedulingGates=[{"name": "kueue.x-k8s.io/admission"}]),
         pod("odd", None, {"amd.com/gpu": 1}),
     )
-    big, gated, odd = found.pending
+    big, gated, foreign = found.pending
     assert big["why"] == "cpu_short on 1, gpus_taken on 1, node_unavailable on 1"
     assert big["scheduler_says"] == condition["message"]
-    assert (gated["cause"], odd["cause"]) == ("gated", "not_understood")
+    assert (gated["cause"], foreign["cause"]) == ("gated", "not_understood")
 
 
 def test_a_pod_whose_claim_is_allocated_needs_only_room_on_that_node():
@@ -164,21 +165,21 @@ def test_a_pod_on_a_node_that_is_not_listed_is_named():
 
 
 MODELS = st.sampled_from(["A", "B"])
-ASKS = st.sampled_from([(1, 125), (1, 250), (1, 625), (1, 1000), (2, 1000), (4, 1000)])
+REQUESTS = st.sampled_from([(1, 125), (1, 250), (1, 625), (1, 1000), (2, 1000), (4, 1000)])
 
 
 @given(
     st.lists(st.tuples(st.sampled_from([1, 2, 4]), st.integers(2, 12), MODELS), max_size=4),
-    st.lists(st.tuples(ASKS, st.integers(1, 6), st.none() | MODELS), min_size=1, max_size=20),
+    st.lists(st.tuples(REQUESTS, st.integers(1, 6), st.none() | MODELS), min_size=1, max_size=20),
 )
-def test_where_both_apply_the_measure_is_the_simulators(shapes, asks):
+def test_fragmentation_equals_that_of_the_placement_simulator(shapes, requests):
     shapes = [(4, 8, "A"), (4, 8, "B"), *shapes]
     objects = [
         node(f"n{n}", gpus, product=model, cpu=cpu) for n, (gpus, cpu, model) in enumerate(shapes)
     ]
     cpu_left = np.array([1000 * cpu for _, cpu, _ in shapes])
     left = np.array([[1000 * (n < gpus) for n in range(4)] for gpus, _, _ in shapes])
-    for number, ((count, share), cpu, model) in enumerate(asks):
+    for number, ((count, share), cpu, model) in enumerate(requests):
         at = number % len(shapes)
         gpus = np.flatnonzero(left[at] >= share)[:count]
         fits = len(gpus) == count and cpu_left[at] >= 1000 * cpu and model in (None, shapes[at][2])
@@ -195,10 +196,10 @@ def test_where_both_apply_the_measure_is_the_simulators(shapes, asks):
     nodes, (listed,) = read_inputs(file, [file])
     state = ClusterState(cpu_left, nodes.memory_mib, left, np.zeros_like(left))
     typical = typical_pods(listed.pods, 100)
-    lost = fragmentation.fragmentation_by_cause(nodes, state, typical).sum(axis=0) / 1000
+    lost = fragmentation_by_cause(nodes, state, typical).sum(axis=0) / 1000
     summary = answer(*objects).summary
     assert summary["fragmentation_gpus"] == pytest.approx(lost.sum(), abs=1e-5)
-    if not any(model for _, _, model in asks):
+    if not any(model for _, _, model in requests):
         ours = [summary.get(f"stranded_{cause}_gpus", 0) for cause in fragmentation.CAUSES]
         assert ours == pytest.approx(lost, abs=1e-5)
     assert summary["idle_gpus"] == pytest.approx(left.sum() / 1000)

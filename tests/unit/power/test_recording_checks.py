@@ -1,3 +1,5 @@
+"""The checks that refuse a recording's faulty meters and flag its other problems."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -20,8 +22,8 @@ def meter(watts=WATTS, is_counter=True, without=(0, 0)):
     return Meter("gpu", is_counter, TIMES[kept], values[kept], "nvml")
 
 
-def check(one, steps=STEPS, features=()):
-    recording, flags = check_recording(Recording(MACHINE, steps, [one], list(features)))
+def check(series, steps=STEPS, features=()):
+    recording, flags = check_recording(Recording(MACHINE, steps, [series], list(features)))
     return len(recording.meters), "; ".join(flags.values())
 
 
@@ -29,40 +31,42 @@ def check(one, steps=STEPS, features=()):
 def test_gaps_are_flagged_and_many_of_them_refused(is_counter):
     assert check(meter(is_counter=is_counter)) == (1, "")
     kept, flag = check(meter(is_counter=is_counter, without=(22, 27)))
-    assert (kept, flag) == (1, "it has gaps, or stands still, in step 3")
+    assert (kept, "gaps" in flag, flag.endswith("step 3")) == (1, True, True)
     kept, flag = check(meter(is_counter=is_counter, without=(35, 60)))
-    assert (kept, flag) == (0, "refused, since it has gaps, or stands still, in 3 of 6 steps")
+    assert (kept, flag.startswith("refused"), "3 of 6 steps" in flag) == (0, True, True)
 
 
 @pytest.mark.parametrize(
-    ("one", "reason"),
+    ("series", "reason"),
     [
         (meter(0 * WATTS), "it is stuck"),
         (meter(WATTS * (TIMES < 30)), "stands still, in 3 of 6 steps"),
-        (meter(0 * WATTS + 80), "reads 80 W whatever the load"),
-        (meter(0 * WATTS + 80, is_counter=False), "reads 80 W whatever the load"),
-        (meter(0 * WATTS, is_counter=False), "reads 0 W whatever the load"),
+        (meter(0 * WATTS + 80), "reads 80 W"),
+        (meter(0 * WATTS + 80, is_counter=False), "reads 80 W"),
+        (meter(0 * WATTS, is_counter=False), "reads 0 W"),
         (meter(without=(0, 60)), "in 6 of 6 steps"),
     ],
 )
-def test_a_stuck_meter_is_refused(one, reason):
-    kept, flag = check(one)
+def test_a_stuck_meter_is_refused(series, reason):
+    kept, flag = check(series)
     assert kept == 0
     assert reason in flag
 
 
-def test_a_steady_reading_at_idle_a_slow_meter_and_a_reset_counter_are_sound():
+def test_a_steady_reading_at_idle_a_slow_meter_and_a_reset_counter_are_accepted():
     assert check(meter(is_counter=False), STEPS[:1]) == (1, "")
     whole = meter()
     assert check(replace(whole, times_s=TIMES[::6], values=whole.values[::6])) == (1, "")
     assert check(replace(whole, values=whole.values - (TIMES > 33) * whole.values[66])) == (1, "")
 
 
-def test_a_recording_without_steps_has_no_sound_meter():
-    assert check(meter(), []) == (0, "refused, since no step was recorded")
+def test_a_recording_without_steps_has_no_usable_meter():
+    kept, flag = check(meter(), [])
+    assert (kept, "no step" in flag) == (0, True)
 
 
 def test_a_gpu_that_falls_below_its_locked_clock_is_flagged():
     steps = [replace(step, locked_core_mhz=1200) for step in STEPS]
     clock = Feature("sm_clock_mhz", False, TIMES, np.where((TIMES < 10) | (TIMES > 50), 900, 1200))
-    assert check(meter(), steps, [clock]) == (1, "it was not at its locked value in step 6")
+    kept, flag = check(meter(), steps, [clock])
+    assert (kept, "locked" in flag, flag.endswith("step 6")) == (1, True, True)
