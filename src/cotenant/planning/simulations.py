@@ -74,7 +74,7 @@ def sweep_of(planned: Simulation) -> Sweep:
     settings = {name: value for name, value in planned.settings.items() if name != "study"}
     behaviours = dict(zip(_measured_modes(settings["mode"]), planned.behaviours, strict=True))
     inputs = planned.inputs
-    # The simulators are imported here because they load Numba, which DAG parsing must not.
+    # The simulators are imported here because they load Numba, which reports do not need.
     if planned.kind == "burst":
         from cotenant.planning.queueing.sweep import BurstSweep
 

@@ -4,14 +4,13 @@ The layout of the files follows Kepler's model server. Nothing is ever removed f
 """
 
 import base64
-import csv
 import gzip
 import hashlib
-import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, fields
+from itertools import chain
 from typing import Literal, NamedTuple, Protocol
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -24,6 +23,7 @@ from sqlalchemy import Engine, case, delete, func, update
 from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.text import format_csv
 from cotenant.config.site import ModelStore
 from cotenant.power.params import StoreAccess
 from cotenant.power.store.models import published_models
@@ -279,10 +279,7 @@ def _sample_rows(recording: Recording) -> Iterator[Sequence[object]]:
 
 
 def _csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(rows)
-    return text.getvalue().encode()
+    return format_csv(chain([columns], rows)).encode()
 
 
 def _json(data: object) -> bytes:

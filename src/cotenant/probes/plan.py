@@ -109,7 +109,7 @@ class ProbePlan(JobPlan):
             reasons = "; ".join(f"{node} {why}" for node, why in self.unfit_nodes.items())
             raise CotenantError(
                 f"it is unschedulable: it needs {self.nodes_needed(planned)} of the nodes that the "
-                f"site allows, and {len(nodes)} will do ({reasons})"
+                f"site allows, and {len(nodes)} can take it ({reasons})"
             )
         used = nodes[:1] if self.params.one_per_node == "same_node" else nodes
         return [used[index % len(used)] for index in range(count)]

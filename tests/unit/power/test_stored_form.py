@@ -67,9 +67,9 @@ def test_a_row_without_a_feature_has_no_watts_and_one_beyond_the_ranges_is_marke
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-20], "not whole JSON"),
-        (lambda _: pickle.dumps({}).decode("latin-1"), "not whole JSON"),
-        (lambda _: "[" * 100_000, "not whole JSON"),
+        (lambda text: text[:-20], "not valid JSON"),
+        (lambda _: pickle.dumps({}).decode("latin-1"), "not valid JSON"),
+        (lambda _: "[" * 100_000, "not valid JSON"),
         (lambda _: "{}", "format is not"),
         (lambda text: text.replace('"version":1', '"version":2'), "version 2"),
         (lambda text: text.replace('"weights":[', '"weights":[1,'), "do not fit"),

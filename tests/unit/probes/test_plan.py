@@ -151,7 +151,7 @@ def test_pods_are_placed_and_only_their_nodes_are_leased(plan, rule, pods, nodes
 def test_a_probe_without_enough_fit_nodes_fails_alone(plan):
     result = plan({"nodes": ["b"]}, probes="iperf3, hwloc", one_per_node="required")
     result = result.model_copy(update={"nodes": ["b"], "unfit_nodes": {"a": "lacks the label x=y"}})
-    with pytest.raises(CotenantError, match=r"needs 2 .* 1 will do \(a lacks the label x=y\)"):
+    with pytest.raises(CotenantError, match=r"needs 2 .* 1 can take it \(a lacks the label x=y\)"):
         result.placement(result.probes[0])
     assert (result.placement(result.probes[1]), result.other_nodes) == (["b"], ["b"])
 

@@ -103,16 +103,14 @@ def _work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkCh
     order = np.argsort(gpu, kind="stable")
     step, gpu = step[order], gpu[order]
     first = np.searchsorted(gpu, gpu)
-    place, final_tenants = (
-        np.arange(len(gpu)) - first,
-        np.searchsorted(gpu, gpu, side="right") - first,
-    )
+    earlier_tenants = np.arange(len(gpu)) - first
+    final_tenants = np.searchsorted(gpu, gpu, side="right") - first
     asked, gpu_counts = pods.gpu_milli[run.rows[step]], pods.gpus[run.rows[step]]
     by_share = behaviour.slowdown_by_share(behaviour.grant(asked))
     changes, current = np.zeros((2, steps)), np.zeros((2, len(gpu)))
     for tenants, crowding in enumerate(behaviour.slowdown_by_tenants()[1:], start=1):
         # When a GPU gains its nth tenant, all n tenants get the slowdown measured for n.
-        affected = np.flatnonzero((place < tenants) & (final_tenants >= tenants))
+        affected = np.flatnonzero((earlier_tenants < tenants) & (final_tenants >= tenants))
         slowdown = by_share[affected] * crowding
         now = np.array(
             [np.minimum(asked[affected], WHOLE / slowdown), slowdown / gpu_counts[affected]]

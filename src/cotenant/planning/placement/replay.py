@@ -173,14 +173,12 @@ def _share_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, int] | No
             [hosts[node]] if node in hosts else [h for h in hosts.values() if rules.allow(h.node)]
         )
         for device in (device for host in candidates for device in host.devices):
-            if device.serves(request._replace(compute_mode="")) and request.gpu_filter.allows(
-                device
-            ):
+            is_served = device.serves(request._replace(compute_mode=""))
+            if is_served and request.gpu_filter.allows(device):
                 part = max(device.fractions_for(request))
                 if part <= 1 + ROUNDING:
-                    return request.devices * part * device.size, request.devices * (
-                        device.size == 1
-                    )
+                    spanned = request.devices * (device.size == 1)
+                    return request.devices * part * device.size, spanned
         return None
 
     def share_of(tenant: Tenant) -> tuple[int, int] | None:

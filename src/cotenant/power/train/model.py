@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, ValidationError, model_validator
 
 from cotenant.common.errors import InputError
-from cotenant.common.yaml_input import decode_text
+from cotenant.common.input_files import decode_text
 from cotenant.power.params import EnergySource, FeatureGroup, Isolator, Output, Trainer
 from cotenant.power.train.features import MAX_FEATURES, Columns, Floats, as_matrix, is_clock
 from cotenant.power.train.recording import Machine
@@ -182,9 +182,9 @@ class PowerModel(Stored):
         if len(content) > MAX_MODEL_BYTES:
             raise InputError(f"{source}: larger than the limit of {MAX_MODEL_BYTES // 2**20} MiB")
         try:
-            data = json.loads(decode_text(content))
+            data = json.loads(decode_text(content, source))
         except (ValueError, RecursionError):
-            raise InputError(f"{source} is not a power model: it is not whole JSON") from None
+            raise InputError(f"{source} is not a power model: it is not valid JSON") from None
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise InputError(f"{source} is not a power model: its format is not {FORMAT}")
         if data.get("version") != VERSION:
