@@ -10,8 +10,8 @@ import msgspec
 from pydantic import Field
 
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import decode_text
 from cotenant.common.validation import Model, canonical
-from cotenant.common.yaml_input import decode_text
 
 MAX_TRACE_BYTES = 32 * 2**20
 MAX_TRACE_REQUESTS = 200_000

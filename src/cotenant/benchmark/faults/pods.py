@@ -15,7 +15,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.benchmark.plan.tenants import restarted
 from cotenant.benchmark.run import RunAttempt
-from cotenant.benchmark.steps.tenants import fitted_to_node, mps_access, start_mps, start_tenant
+from cotenant.benchmark.steps.deploy import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import Fault, VictimKind
 from cotenant.config.templates import Runtime
