@@ -13,7 +13,7 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from cotenant.benchmark.run import RunAttempt
-from cotenant.benchmark.steps.prepare import note_tenants
+from cotenant.benchmark.steps.deploy import note_tenants
 from cotenant.benchmark.steps.samples import sampling
 from cotenant.jobs.interruptions import latest_ending
 from cotenant.jobs.job import Job

@@ -10,7 +10,7 @@ import pytest
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
-from cotenant.benchmark.steps.prepare import note_tenants
+from cotenant.benchmark.steps.deploy import note_tenants
 from cotenant.common.errors import CotenantError
 from cotenant.kube.client import CommandTimeoutError
 from cotenant.kube.pod_status import why_hopeless

@@ -16,9 +16,8 @@ from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.plan.rate_search import next_level
 from cotenant.benchmark.plan.run_plan import BACKLOG_LIMIT_S
 from cotenant.benchmark.run import RunAttempt
-from cotenant.benchmark.steps.deploy import start_load_pod
+from cotenant.benchmark.steps.deploy import image_of, start_load_pod
 from cotenant.benchmark.steps.load_batch import LoadBatch, PodFile, ScheduledBatch, TraceBatch
-from cotenant.benchmark.steps.prepare import image_of
 from cotenant.benchmark.steps.samples import periodic_sample_store, store_samples
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.benchmark.store.runs import SearchRows

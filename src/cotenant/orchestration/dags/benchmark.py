@@ -10,10 +10,15 @@ from cotenant.benchmark.faults.steps import run_fault_trials
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.run import Run, RunAttempt
-from cotenant.benchmark.steps.deploy import deploy_tenants, start_collector, start_mps_daemon
+from cotenant.benchmark.steps.deploy import (
+    deploy_tenants,
+    preflight,
+    prepare_node,
+    start_collector,
+    start_mps_daemon,
+)
 from cotenant.benchmark.steps.evidence import take_evidence
 from cotenant.benchmark.steps.load import drive_load
-from cotenant.benchmark.steps.prepare import preflight, prepare_node
 from cotenant.benchmark.steps.teardown import last_steps, log_failed_probes
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.config.catalogue import Catalogue
