@@ -192,7 +192,7 @@ class Scrubber:
             placeholders |= dict.fromkeys(map(str.lower, spellings), REMOVED)
         self._placeholders = placeholders
         texts = "|".join(map(re.escape, sorted(placeholders, key=len, reverse=True)))
-        # A colour code or an escape may come right before it.
+        # A private value may directly follow a terminal colour code, or an escape such as \n.
         start = r"(?:(?<![a-z0-9])|(?<=\\[nt])|(?<=\dm))"
         self._known = re.compile(rf"{start}(?:{texts})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
         self._string = _cached(self._whole_value)
