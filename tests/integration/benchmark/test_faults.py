@@ -9,7 +9,7 @@ from cotenant.benchmark.faults.verdicts import Harm, Neighbour, Proof, Span, jud
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import FaultCase
 from cotenant.reporting.formats import Format
-from cotenant.study.report.report import fault_rows
+from cotenant.study.report.content import fault_rows
 from cotenant.study.report.terminal import print_faults
 from cotenant.warehouse.reading import connect
 from tests.support.builders import at, plan
