@@ -16,7 +16,8 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__API__SECRET_KEY: ${COTENANT_API_SECRET:?run deploy/configure.sh}
   AIRFLOW__API_AUTH__JWT_SECRET: ${COTENANT_JWT_SECRET:?run deploy/configure.sh}
   AIRFLOW__CELERY__BROKER_URL: redis://:${COTENANT_BROKER_PASSWORD:?run deploy/configure.sh}@broker:6379/0
-  # Imported before a worker forks. Otherwise each task would import it while the device waits.
+  # This module is imported before a worker forks. Otherwise each task would import it while the
+  # device waits.
   AIRFLOW__CELERY__EXTRA_CELERY_CONFIG: '{"imports": ["cotenant.orchestration.preload"]}'
   AIRFLOW__CELERY__SYNC_PARALLELISM: "1"
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "4"
@@ -28,18 +29,21 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__CORE__EXECUTOR: CeleryExecutor
   AIRFLOW__CORE__FERNET_KEY: ${COTENANT_FERNET_KEY:?run deploy/configure.sh}
   AIRFLOW__CORE__LOAD_EXAMPLES: "false"
-  # The workers' places. A task for which there is none stays scheduled, and is not queued.
+  # This is the number of worker slots. A task that finds none free stays scheduled, and is not
+  # queued.
   AIRFLOW__CORE__PARALLELISM: "8"
   AIRFLOW__CORE__PLUGINS_FOLDER: /opt/cotenant/plugins
   AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE: /opt/airflow/passwords.json
   AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS: admin:admin # The name and the role.
   AIRFLOW__COTENANT__ARTIFACTS: /var/lib/cotenant/artifacts
   AIRFLOW__COTENANT__MODES: ${COTENANT_MODES:-}
-  # Of each sweep DAG, so that two of the eight workers' places are always left to benchmarks.
+  # Each sweep DAG may run this many tasks, so that two of the eight worker slots are always left to
+  # benchmarks.
   AIRFLOW__COTENANT__SWEEP_TASKS: "3"
   AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL: "120"
   AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg://airflow:${COTENANT_AIRFLOW_DB_PASSWORD:?run deploy/configure.sh}@postgres:5432/airflow
-  # A shared volume, from which the UI reads them. So no service needs to serve its logs.
+  # The logs are on a shared volume, from which the UI reads them. So no service needs to serve its
+  # logs.
   AIRFLOW__LOGGING__BASE_LOG_FOLDER: /var/lib/cotenant/logs
   # A task that a dying worker took from the broker is queued again. That does no harm to one that
   # only waits for a free worker, so it may happen any number of times.
@@ -50,7 +54,7 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT: "40"
   AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT_DETECTION_INTERVAL: "2"
   AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL: "15"
-  # Short, since the device idles between tasks.
+  # This is short, since the device idles between tasks.
   AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME: "0.4"
   # By default a task gives up on the API server in 10 s, which is less than its restart takes.
   AIRFLOW__WORKERS__EXECUTION_API_RETRIES: "20"
@@ -63,7 +67,7 @@ x-airflow-environment: &airflow-environment
   COTENANT_HOME: /opt/airflow/cotenant
   COTENANT_TEMPLATES: /etc/cotenant/templates
   COTENANT_WAREHOUSE_URL: postgresql://analyst:${COTENANT_ANALYST_PASSWORD:?run deploy/configure.sh}@postgres:5432/cotenant
-  # The simulators' compiled code. The installed package is not writable.
+  # The simulators' compiled code goes here, since the installed package is not writable.
   NUMBA_CACHE_DIR: /opt/airflow/numba
 
 x-mounts:
@@ -90,7 +94,8 @@ x-health: &health
 
 x-airflow: &airflow
   <<: *image
-  # Your own user, who can read your kubeconfig. The image takes any user of group 0.
+  # The services run as your own user, who can read your kubeconfig. The image takes any user of
+  # group 0.
   user: ${COTENANT_UID:?run deploy/configure.sh}:0
   environment: *airflow-environment
   volumes: [*logs, *artifacts, *templates]
@@ -120,7 +125,8 @@ services:
     restart: unless-stopped
     healthcheck:
       <<: *health
-      # Over TCP: on its first start, the image runs a temporary server on the socket.
+      # The check goes over TCP: on its first start, the image runs a temporary server on the
+      # socket.
       test: [CMD, pg_isready, --dbname, "postgresql://postgres@postgres:5432/postgres"]
 
   broker:

@@ -71,7 +71,7 @@ warn_if_kubeconfig_has '(^|[ "])exec"?:' \
 warn_if_kubeconfig_has 'https?://(127\.|localhost|0\.0\.0\.0|\[::1\])' \
     "names a server on loopback, which in a container is the container itself"
 
-# Written aside and then renamed, so that an interruption loses no secret.
+# The file is written aside and then renamed, so that an interruption loses no secret.
 umask 077
 draft=$(mktemp "$env_file.XXXXXX")
 trap 'rm -f "$draft"' EXIT

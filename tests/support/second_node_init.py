@@ -48,7 +48,7 @@ def relay(_, settings):
 def boot(state, settings):
     from cotenant.stack.node import init, kubernetes, network, runtime
     from cotenant.stack.node.image import image_archive
-    from cotenant.stack.node.init import Supervisor
+    from cotenant.stack.node.init import NodeDaemons
     from cotenant.stack.node.layout import Plan
     from cotenant.stack.node.namespaces import mount
     from cotenant.stack.processes import run_checked
@@ -66,14 +66,14 @@ def boot(state, settings):
     network.create_network(init._ENV)
     (scratch / "has-network").touch()
 
-    supervisor = Supervisor(state.logs, init._ENV)
-    supervisor.wait_until((scratch / "is-connected").exists)
-    supervisor.start(runtime.COMMAND)
+    daemons = NodeDaemons(state.logs, init._ENV)
+    daemons.wait_until((scratch / "is-connected").exists)
+    daemons.start(runtime.COMMAND)
     (scratch / "image.tar").write_bytes(image_archive())
-    supervisor.wait_until(layout.CONTAINERD_SOCKET.exists)
+    daemons.wait_until(layout.CONTAINERD_SOCKET.exists)
     run_checked(runtime.import_command(plan, scratch / "image.tar"), init._ENV)
-    supervisor.start(kubernetes.KUBELET)
-    supervisor.watch()
+    daemons.start(kubernetes.KUBELET)
+    daemons.watch()
 
 
 def _add_to_image(folders, runc):

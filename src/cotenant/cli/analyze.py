@@ -55,8 +55,8 @@ def analyze(
     shown += [*Service._fields, "slo_met"] if goal.has_slo else []
     device = {key: (point | window).get(key) for key in shown}
     tenants = [
-        {"tenant": name} | {key: (own | window).get(key) for key in shown}
-        for name, own in by_tenant.items()
+        {"tenant": name} | {key: (tenant_values | window).get(key) for key in shown}
+        for name, tenant_values in by_tenant.items()
     ]
     if form is Format.JSON:
         print_json(
@@ -74,5 +74,9 @@ def analyze(
     else:
         header = ["imported figures", "device", *by_tenant]
         print_table(
-            header, [[key, value, *(own[key] for own in tenants)] for key, value in device.items()]
+            header,
+            [
+                [key, value, *(tenant_values[key] for tenant_values in tenants)]
+                for key, value in device.items()
+            ],
         )

@@ -1,7 +1,4 @@
-"""Commands that save a warehouse and bring it back.
-
-Commands for a warehouse and an Airflow that cotenant did not start.
-"""
+"""The commands that maintain a warehouse: `backup`, `restore` and `migrate`."""
 
 import re
 import shutil
@@ -29,7 +26,7 @@ def backup(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Copy the warehouse, its raw files and your templates into a folder."""
-    _print(back_up(_owners_url(), out, home_dir() / "templates", _program), form)
+    _print_copied(back_up(_owner_url(), out, home_dir() / "templates", _postgres_program), form)
 
 
 def restore(
@@ -42,28 +39,32 @@ def restore(
 ) -> None:
     """Fill a new warehouse from a backup of this version or an earlier one."""
     raw_files, templates = artifacts or home_dir() / "artifacts", home_dir() / "templates"
-    _print(
+    _print_copied(
         cotenant.exchange.backup.restore(
-            _owners_url(), folder, raw_files.resolve(), templates, _program
+            _owner_url(), folder, raw_files.resolve(), templates, _postgres_program
         ),
         form,
     )
 
 
-def _owners_url() -> str:
+def _owner_url() -> str:
     return warehouse_url(WAREHOUSE_ROLE)
 
 
-def _program(name: str, server_version: int) -> Path:
-    """The user's own, if it is of the server's major version: an older pg_dump refuses to work."""
-    if theirs := shutil.which(name):
-        said = subprocess.run([theirs, "--version"], capture_output=True, check=False).stdout
-        if re.search(rb"\(PostgreSQL\) %d\b" % server_version, said):
-            return Path(theirs)
+def _postgres_program(name: str, server_version: int) -> Path:
+    """Return the path of a Postgres client program, such as pg_dump.
+
+    The user's own is taken only if it has the server's major version, since an older pg_dump
+    refuses to work. Otherwise ours is installed.
+    """
+    if installed := shutil.which(name):
+        banner = subprocess.run([installed, "--version"], capture_output=True, check=False).stdout
+        if re.search(rb"\(PostgreSQL\) %d\b" % server_version, banner):
+            return Path(installed)
     return postgres_programs() / "bin" / name
 
 
-def _print(copied: Copied, form: Format) -> None:
+def _print_copied(copied: Copied, form: Format) -> None:
     print_rows(copied._fields, [copied], form)
     if copied.raw_files_left_out:
         say(
@@ -88,7 +89,7 @@ def migrate(
             "--reader", metavar="ROLE", help="An existing role to let read the views. Repeatable."
         ),
     ] = None,
-    # Taken here, since the usual complaint about a stray argument would print its password.
+    # A stray argument is accepted here, since Typer's own complaint would print the URL's password.
     stray: Annotated[str | None, typer.Argument(hidden=True, metavar="--url URL")] = None,
 ) -> None:
     """Create or upgrade the warehouse in a Postgres database of your own. Safe to repeat."""

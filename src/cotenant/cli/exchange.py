@@ -1,4 +1,4 @@
-"""Commands that bring results in and hand them out."""
+"""The commands that exchange results with others: `import`, `export` and `verify`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -31,7 +31,7 @@ from cotenant.warehouse.connection import owners_engine
 _Text = str | None
 _IMPORTED = ["study_id", "study", "source", "points", "fault_trials", "status"]
 _STATUS = {True: "imported", False: "already there"}
-_MOST_PROBLEMS = 100
+_MAX_PROBLEMS_SHOWN = 100
 
 
 def import_(
@@ -70,26 +70,29 @@ def import_(
     """Store results that were measured elsewhere. Importing twice changes nothing."""
     flags = {"baseline": baseline, "arm": arm, "mode": mode, "device_kind": device_kind}
     given = read_params(None, assignments) | {k: v for k, v in flags.items() if v is not None}
-    judged, described = split_settings(given)
+    judging_settings, row_values = split_settings(given)
     if any(map(is_bundle, paths)):
         if given or study or credit or phase or replace or not all(map(is_bundle, paths)):
             raise InputError("a bundle is imported as it is: with no options, and no other source")
         _import_bundles(paths, form)
         return
     if names := published_names(paths):
-        if described or study or credit or phase:
+        if row_values or study or credit or phase:
             raise InputError("a published study takes no options but a baseline, margin and goal")
         if replace:
             warn("--replace has no effect on a published study")
         engine = _warehouse()
-        done = [published.store_published(engine, Destination(n, settings=judged)) for n in names]
+        imported = [
+            published.store_published(engine, Destination(n, settings=judging_settings))
+            for n in names
+        ]
     else:
-        sources = read_sources(paths, described, judged, phase)
+        sources = read_sources(paths, row_values, judging_settings, phase)
         name = study_name(study, paths[0])
         credit = credit and checked_text(credit)
-        to = Destination(name, study is not None, replace, credit, judged)
-        done = [store_study(_warehouse(), sources, to)]
-    _print_imported(done, form)
+        destination = Destination(name, study is not None, replace, credit, judging_settings)
+        imported = [store_study(_warehouse(), sources, destination)]
+    _print_imported(imported, form)
 
 
 def export(
@@ -114,11 +117,11 @@ def export(
     require_free(out)
     engine = _warehouse()
     subject_id = find_or_import(warehouse_url(), subject)
-    checked = export_bundle(engine, subject_id, out, anonymise, artifacts)
-    if (exported := checked.provenance.get("subject_id", str(subject_id))) != str(subject_id):
+    verification = export_bundle(engine, subject_id, out, anonymise, artifacts)
+    if (exported := verification.provenance.get("subject_id", str(subject_id))) != str(subject_id):
         say(f"An imported run needs its study's sources, so all of {exported} was exported.")
     say(f"The bundle is in {out}.")
-    _print_verified(checked, out, form)
+    _print_verified(verification, out, form)
 
 
 def verify(
@@ -129,14 +132,17 @@ def verify(
     _print_verified(verify_bundle(folder), folder, form)
 
 
-def _print_verified(checked: Verification, folder: Path, form: Format) -> None:
-    if checked.problems:
-        more = len(checked.problems) + checked.unlisted_problems - _MOST_PROBLEMS
-        lines = [*checked.problems[:_MOST_PROBLEMS], *[f"and {more} more"] * (more > 0)]
+def _print_verified(verification: Verification, folder: Path, form: Format) -> None:
+    """Print what was verified, or raise an error that lists the bundle's problems."""
+    if verification.problems:
+        more = len(verification.problems) + verification.unlisted_problems - _MAX_PROBLEMS_SHOWN
+        lines = [*verification.problems[:_MAX_PROBLEMS_SHOWN], *[f"and {more} more"] * (more > 0)]
         raise CotenantError("\n".join([f"{folder} does not verify:", *lines]))
-    rows = [["files", "hashes match", len(checked.provenance["files"]), None]]
-    rows += [[table, "rows recomputed", n, None] for table, n in sorted(checked.recomputed.items())]
-    rows += [[what, "not recomputed", None, why] for what, why in checked.skipped.items()]
+    rows = [["files", "hashes match", len(verification.provenance["files"]), None]]
+    rows += [
+        [table, "rows recomputed", n, None] for table, n in sorted(verification.recomputed.items())
+    ]
+    rows += [[what, "not recomputed", None, why] for what, why in verification.skipped.items()]
     print_rows(["what", "result", "count", "reason"], rows, form)
 
 
@@ -156,12 +162,14 @@ def _import_bundles(folders: list[Path], form: Format) -> None:
 
 
 def _warehouse() -> Engine:
+    """Return an engine that may write to the warehouse, starting Postgres if need be."""
     return owners_engine(warehouse_url(WAREHOUSE_ROLE))
 
 
-def _print_imported(done: list[Imported], form: Format) -> None:
+def _print_imported(imported: list[Imported], form: Format) -> None:
+    """Print a row for each imported source, and say its notes and credit on standard error."""
     rows = []
-    for each in done:
+    for each in imported:
         if each.clash:
             say(f"Since {each.clash}, this is the study {each.name}; see --replace.")
         for source, is_new in each.sources:
@@ -174,4 +182,4 @@ def _print_imported(done: list[Imported], form: Format) -> None:
             rows.append([each.study_id, each.name, source.name, points, trials, _STATUS[is_new]])
         say(f"Credit: {each.credit or 'none; if it is owed, give it with --credit'}")
     print_rows(_IMPORTED, rows, form)
-    say(f"See it with: {own_command()} report {done[-1].study_id.hex[:8]} --out report.html")
+    say(f"See it with: {own_command()} report {imported[-1].study_id.hex[:8]} --out report.html")

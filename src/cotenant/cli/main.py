@@ -12,7 +12,7 @@ from importlib import import_module
 
 import typer
 
-from cotenant.cli.failures import explained
+from cotenant.cli.failures import explain_machine_failures
 from cotenant.cli.list_options import ListCommand
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.text import printable
@@ -127,7 +127,7 @@ def main() -> None:
     # Python's garbage collections on the way out would take a fifth of a short command's time.
     atexit.register(gc.freeze)
     try:
-        with explained():
+        with explain_machine_failures():
             _app_for(sys.argv[1:])(prog_name=os.environ.get("COTENANT_COMMAND", "cotenant"))
     except CotenantError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -142,7 +142,7 @@ def load_command(command: str) -> Callable[..., None]:
 
 
 def _app_for(arguments: Sequence[str]) -> typer.Typer:
-    """Return an app with the command that `arguments` name. The others are there to be listed."""
+    """Return an app in which only the command named in `arguments` is loaded and can run."""
     app = typer.Typer(
         help="Measures how to share GPUs between model servers. Start with: demo",
         no_args_is_help=True,

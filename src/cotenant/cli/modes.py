@@ -1,4 +1,4 @@
-"""Commands that need no stack."""
+"""The commands that show the sharing modes, `modes` and `render`. Both must start quickly."""
 
 from typing import Annotated
 from uuid import UUID
@@ -33,6 +33,7 @@ def render(
     """Print a mode's tenant pods as YAML, for an example site unless you set one."""
     given = read_params(conf, assignments)
     if "site" in map(canonical, given):
+        # Imported here, since it loads the stack's libraries and most calls name no site.
         from cotenant.stack.connections import catalogue_with_connections
 
         catalogue = catalogue_with_connections()

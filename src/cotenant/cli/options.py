@@ -1,7 +1,4 @@
-"""Options that several commands share.
-
-Writes a report to the file that an option names.
-"""
+"""The options that several commands share, and the functions that read and check them."""
 
 import sys
 from pathlib import Path
@@ -40,18 +37,21 @@ def warn(text: str) -> None:
 
 
 def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, Any]:
-    """`--set` beats the file, and a later `--set` an earlier one."""
+    """Merge the params of `--conf` and `--set`. A later `--set` overrides all before it."""
     params = parse_mapping(read_limited(conf), str(conf)) if conf else {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set needs KEY=VALUE, such as tenants=2; got {assignment!r}")
-        params = {name: kept for name, kept in params.items() if canonical(name) != canonical(key)}
+        params = {
+            name: earlier for name, earlier in params.items() if canonical(name) != canonical(key)
+        }
         params[key] = parse_yaml(value, f"--set {key}")
     return within_limits(params, "the params")
 
 
 def require_writable(option: str, out: Path) -> None:
+    """Refuse a path for an HTML page if it cannot be written or names another kind of file."""
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise InputError(f"{option}: {out} is a folder, or lies in one that does not exist")
     if out.suffix.lower() not in (".html", ".htm") and out.is_file():
@@ -59,6 +59,7 @@ def require_writable(option: str, out: Path) -> None:
 
 
 def write_page(option: str, out: Path, page: str) -> None:
+    """Write an HTML page to the path that `option` gave, and say where it is."""
     try:
         write_whole(out, page)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The `power` commands."""
+"""The `power` commands, which train, list, export and apply power models."""
 
 from pathlib import Path
 from typing import Annotated
@@ -75,7 +75,7 @@ def fit(
     if report:
         write_page("--report", report, result.report.page())
     if out:
-        _write_model(out, _best_of(outcome))
+        _write_model(out, _model_to_write(outcome))
 
 
 def predict(
@@ -90,7 +90,7 @@ def predict(
         loaded, PowerTable.read(data, loaded.feature_names), power_column
     )
     print_rows(list(columns), list(zip(*columns.values(), strict=True)), form)
-    say_each([*notes, *_warnings(loaded)])
+    say_each([*notes, *_gate_warnings(loaded)])
 
 
 def models(form: FormatOption = Format.TABLE) -> None:
@@ -123,8 +123,8 @@ def export(
         _write_model(out, PowerModel.from_bytes(model_content(connection, row)))
 
 
-def _best_of(outcome: Outcome) -> PowerModel:
-    """Where only one was asked for, there is nothing to choose."""
+def _model_to_write(outcome: Outcome) -> PowerModel:
+    """Return the chosen model, or the only candidate if just one trainer was asked for."""
     best = outcome.candidates[0] if len(outcome.candidates) == 1 else outcome.chosen
     if best is None or best.model is None:
         raise InputError("--out: no model is chosen, so none is written; --trainer names one")
@@ -132,6 +132,7 @@ def _best_of(outcome: Outcome) -> PowerModel:
 
 
 def _require_model_path(out: Path) -> None:
+    """Refuse a path for a model if it cannot be written or names another kind of file."""
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise InputError(f"--out: {out} is a folder, or lies in one that does not exist")
     try:
@@ -148,9 +149,11 @@ def _write_model(out: Path, model: PowerModel) -> None:
         write_whole(out, model.to_bytes())
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
-    say_each([f"Wrote {model.trainer} for {model.output} to {out.absolute()}", *_warnings(model)])
+    say_each(
+        [f"Wrote {model.trainer} for {model.output} to {out.absolute()}", *_gate_warnings(model)]
+    )
 
 
-def _warnings(model: PowerModel) -> list[str]:
+def _gate_warnings(model: PowerModel) -> list[str]:
     reason = model.assessment.reason
     return [] if model.assessment.gate == "passed" else [f"It has not passed the gate: {reason}."]

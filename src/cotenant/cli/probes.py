@@ -1,7 +1,4 @@
-"""`probes`: the registry, and what the author of a probe needs. None of it needs a stack.
-
-Tries a probe with no stack: runs it on this machine, or reads a log that was saved.
-"""
+"""The command `probes`, which lists and describes probes, runs one here, or reads its log."""
 
 import codecs
 import io
@@ -48,7 +45,7 @@ from cotenant.stack.progress import say
 
 _LISTED = ("name", "family", "shapes", "description", "link")
 MAX_LOG_BYTES = 256 * 2**20
-_CHUNK = 2**20
+_CHUNK_CHARS = 2**20
 
 
 def probes(
@@ -79,24 +76,31 @@ def probes(
     catalogue = Catalogue()
     if run or read:
         if read:
-            return read_log(catalogue, name, read, out, form)
+            return _read_log(catalogue, name, read, out, form)
         if form is not Format.TABLE:
             warn("--format has no effect on a log; --read gives its figures")
-        return run_here(catalogue.get(Probe, name), read_params(None, assignments))
+        return _run_locally(catalogue.get(Probe, name), read_params(None, assignments))
     if name:
         return _describe(catalogue.get(Probe, name), form)
     return _list(_matching(catalogue.readable(Probe), family, search), form)
 
 
 def _matching(found: list[Probe], family: str | None, search: str | None) -> list[Probe]:
+    """Return the probes of this family that mention every word of the search."""
     if family:
         family = match_name("family", family, {probe.family for probe in found})
         found = [probe for probe in found if probe.family == family]
 
     def text(probe: Probe) -> str:
         options = (f"{name} {option.description}" for name, option in probe.options.items())
-        own = (probe.name, probe.family, probe.description, *probe.shapes, *probe.value_units)
-        return canonical(" ".join([*own, *options]))
+        words_of_probe = (
+            probe.name,
+            probe.family,
+            probe.description,
+            *probe.shapes,
+            *probe.value_units,
+        )
+        return canonical(" ".join([*words_of_probe, *options]))
 
     words = canonical(search or "").split()
     return [probe for probe in found if all(word in text(probe) for word in words)]
@@ -152,13 +156,16 @@ def _describe(probe: Probe, form: Format) -> None:
 
 
 def _print_examples(probe: Probe) -> None:
+    """Print command lines that run this probe or read its sample log."""
     plain = [(name, each.default) for name, each in probe.options.items() if not each.command]
     first = dict(plain[:1])
     chosen = yaml.safe_dump({probe.name: first}, default_flow_style=True, width=1000).strip()
     examples = []
     if {"alone", "launcher"} & set(probe.shapes):
-        own = ["--set", f"probe_options={chosen}"] if first else []
-        examples.append(["run", "node_probe", "--set", f"probes={probe.name}", *own, "--wait"])
+        words_of_probe = ["--set", f"probe_options={chosen}"] if first else []
+        examples.append(
+            ["run", "node_probe", "--set", f"probes={probe.name}", *words_of_probe, "--wait"]
+        )
     if "beside" in probe.shapes:
         examples.append(["run", "bench_cpu_shared", "--set", f"probes={probe.name}", "--wait"])
     sample = bundled_dir() / "include" / "examples" / "probe-logs" / f"{probe.name}.log"
@@ -169,11 +176,12 @@ def _print_examples(probe: Probe) -> None:
         print(printable(f"  {os.environ.get('COTENANT_COMMAND', 'cotenant')} {shlex.join(words)}"))
 
 
-def run_here(probe: Probe, given: Mapping[str, object]) -> None:
+def _run_locally(probe: Probe, given: Mapping[str, object]) -> None:
+    """Run the probe on this machine, outside any pod, with its log on standard output."""
     if "alone" not in probe.shapes:
         raise InputError(f"--run is for a probe that can run alone; {probe.name} needs a cluster")
     limit_s = 60 + 3 * expected_s(probe, given)
-    # The temporary folder may lie in memory.
+    # The scratch folder is in the cache, since the temporary folder may lie in memory.
     scratch = probe_scratch_dir()
     if "scratch" in probe.needs:
         scratch.mkdir(parents=True, exist_ok=True)
@@ -192,7 +200,7 @@ def run_here(probe: Probe, given: Mapping[str, object]) -> None:
             try:
                 runner.wait()
             except KeyboardInterrupt:
-                # Its tool is in a session of its own, which only the runner can end.
+                # The probe's tool is in a session of its own, which only the runner can end.
                 runner.send_signal(signal.SIGTERM)
                 runner.wait()
                 raise
@@ -200,15 +208,18 @@ def run_here(probe: Probe, given: Mapping[str, object]) -> None:
         raise CotenantError(f"{probe.name} ended with the exit code {runner.returncode}")
 
 
-def read_log(
+def _read_log(
     catalogue: Catalogue, name: str | None, path: Path, out: Path | None, form: Format
 ) -> None:
-    """Exits 1 if the probe failed. A log that is only cut is flagged."""
+    """Print the findings in a saved log, and raise an error if the probe failed.
+
+    A log that is merely cut short is flagged, and is no error.
+    """
     if out:
         require_writable("--out", out)
-    chunks = _chunks(path)
+    chunks = _read_chunks(path)
     first = next(chunks, b"")
-    probe = _probe_of(catalogue, name, path, first)
+    probe = _probe_of_log(catalogue, name, path, first)
     parser = LogParser(probe)
     finished = (each for chunk in itertools.chain([first], chunks) for each in parser.feed(chunk))
     sections = [each._replace(text="") for each in finished if each.readings]
@@ -221,7 +232,8 @@ def read_log(
         raise CotenantError(f"{path} is the log of a probe that failed")
 
 
-def _probe_of(catalogue: Catalogue, name: str | None, path: Path, head: bytes) -> Probe:
+def _probe_of_log(catalogue: Catalogue, name: str | None, path: Path, head: bytes) -> Probe:
+    """Return the named probe, or else the one that the settings at the log's `head` name."""
     splitter = SectionSplitter()
     sections = splitter.feed(head)
     if splitter.settings is None and not sections:
@@ -234,14 +246,14 @@ def _probe_of(catalogue: Catalogue, name: str | None, path: Path, head: bytes) -
     return catalogue.get(Probe, name)
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    """In UTF-8, also if PowerShell has saved it."""
+def _read_chunks(path: Path) -> Iterator[bytes]:
+    """Yield a log in chunks of UTF-8, also if PowerShell has saved it as UTF-16."""
     try:
         with path.open("rb") as file:
             is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", "replace", "\n")
             size = 0
-            while chunk := text.read(_CHUNK).encode():
+            while chunk := text.read(_CHUNK_CHARS).encode():
                 size += len(chunk)
                 if max(size, os.fstat(file.fileno()).st_size) > MAX_LOG_BYTES:
                     raise InputError(f"{path}: larger than the limit of {MAX_LOG_BYTES >> 20} MiB")

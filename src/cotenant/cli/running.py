@@ -1,11 +1,4 @@
-"""Commands that start runs and ask for their results.
-
-Lists what `run` would start.
-
-`run`, for the DAGs that hold a node but measure no mode.
-
-`run`, for the DAGs that simulate.
-"""
+"""The commands that start and stop DAG runs: `demo`, `run` and `stop`."""
 
 from contextlib import suppress
 from typing import Annotated, Any
@@ -14,7 +7,7 @@ import typer
 
 from cotenant.benchmark.plan.build import site_gap
 from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
-from cotenant.cli.stack import say_where_things_are
+from cotenant.cli.stack import say_addresses
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import own_command
 from cotenant.common.text import printable
@@ -41,8 +34,13 @@ from cotenant.study.report.report import Report, describe_subject
 from cotenant.study.report.terminal import print_result
 from cotenant.warehouse.reading import connect
 
-# One load level, since a shorter point would hold too few requests on a slow machine.
-_DEMO = {"concurrency": [2], "faults": ["compute_hog"], "victims": ["server"], "fault_trials": 1}
+# The demo has one load level, since a shorter point would hold too few requests on a slow machine.
+_CPU_DEMO_PARAMS = {
+    "concurrency": [2],
+    "faults": ["compute_hog"],
+    "victims": ["server"],
+    "fault_trials": 1,
+}
 
 
 def demo(
@@ -60,12 +58,12 @@ def demo(
     lifecycle.up(local=True, find_gpus=not cpu)
     if cpu:
         say("The demo runs on the CPU, as --cpu asks.")
-    params = (None if cpu else gpu_demo_params(given)) or _cpu_demo()
+    params = (None if cpu else gpu_demo_params(given)) or _cpu_demo_params()
     try:
         _trigger(STUDY_DAG_ID, params | given, wait=True, dry_run=False, form=form)
     finally:
         with suppress(CotenantError):  # Airflow may be down, and the first error says so.
-            say_where_things_are()
+            say_addresses()
 
 
 def run(
@@ -113,8 +111,8 @@ def stop(
     state = require_airflow()
     api = AirflowApi(state)
     active = dag_runs.active_runs(state, api)
-    alone = dag_runs.top_level_runs(active)
-    run = next(reversed(alone), None) if subject is None else dag_runs.find_run(active, subject)
+    top_level = dag_runs.top_level_runs(active)
+    run = next(reversed(top_level), None) if subject is None else dag_runs.find_run(active, subject)
     if run:
         say(f"Stopping {run}")
         found = [dag_runs.stop(run)]
@@ -124,7 +122,7 @@ def stop(
     elif found := dag_runs.outcomes(state, subject):
         say("Its DAG run has already ended, so there is nothing to stop.")
     else:
-        others = f"; these are: {', '.join(map(str, alone))}" if alone else ""
+        others = f"; these are: {', '.join(map(str, top_level))}" if top_level else ""
         raise InputError(
             f"nothing with the id {subject.strip()!r:.80} is queued or running{others}"
         )
@@ -183,10 +181,11 @@ def _print_result(started: StartedRun, form: Format) -> list[str]:
     return [cause for cause in causes if cause]
 
 
-def _cpu_demo() -> dict[str, Any]:
+def _cpu_demo_params() -> dict[str, Any]:
+    """Say which CPU modes this machine cannot run, and return the CPU demo's params."""
     catalogue = Catalogue()
     site = catalogue.get(Site, EMBEDDED_SITE)
     for mode in catalogue.readable(Mode):
         if mode.device_kind == site.device.kind and (gap := site_gap(site, mode)):
             say(f"Leaving out {mode.name}: {gap}")
-    return _DEMO
+    return _CPU_DEMO_PARAMS

@@ -37,6 +37,7 @@ def selftest(
 
 
 def _write(out: Path) -> None:
+    """Write the self-check, unless that would overwrite another kind of file."""
     try:
         if out.is_file() and out.stat().st_size:
             with out.open("rb") as file:
@@ -49,6 +50,7 @@ def _write(out: Path) -> None:
 
 
 def _judge(path: Path, form: Format) -> None:
+    """Print whether each assumption held on the recorded machine. Exit with 1 if any broke."""
     result, assumptions = judge_file(path)
     print_rows(Assumption._fields, assumptions, form)
     if not result.finished:

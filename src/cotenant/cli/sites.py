@@ -1,4 +1,4 @@
-"""Commands for a site: describe it, grant it its rights, and see what it can run."""
+"""The commands that set a site up: `discover`, `rbac` and `doctor`."""
 
 import sys
 from functools import partial
@@ -30,7 +30,7 @@ from cotenant.stack.site_setup.site_doctor import diagnose_site
 from cotenant.stack.state import write_private
 
 
-def _tell(text: str) -> None:
+def _say(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
@@ -52,12 +52,12 @@ def discover(
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     describe = discover_by_labels if "=" in node else discover_site
     path = None if save is None else new_site_file(save)
-    print_yaml([site := describe(node, read_params(conf, assignments), connect, _tell)])
+    print_yaml([site := describe(node, read_params(conf, assignments), connect, _say)])
     if path:
         write_private(path, yaml.safe_dump(site, sort_keys=False))
-        _tell(f"Saved as {path}")
+        _say(f"Saved as {path}")
     else:
-        _tell(f"Save it as {home_dir() / 'templates/sites/NAME.yaml'}, or add --save NAME")
+        _say(f"Save it as {home_dir() / 'templates/sites/NAME.yaml'}, or add --save NAME")
 
 
 def rbac(site: Annotated[str, typer.Option(help="The site's name.")]) -> None:
@@ -89,7 +89,7 @@ def doctor(
             warn(f"--kubeconfig has no effect on the site {EMBEDDED_SITE}")
         found = list(diagnose())
     else:
-        found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods, _tell))
+        found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods, _say))
     print_rows(Diagnosis._fields, found, form)
     if any(each.result == "failed" for each in found):
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""Commands for the embedded stack."""
+"""The commands that control the embedded stack: `up`, `down` and `status`."""
 
 from typing import Annotated
 
@@ -27,7 +27,7 @@ def up(
 ) -> None:
     """Start Postgres, Airflow and, unless you name a cluster, a one-node Kubernetes."""
     lifecycle.up(kubeconfig, local, context)
-    say_where_things_are()
+    say_addresses()
 
 
 def down() -> None:
@@ -66,13 +66,14 @@ def status(
         if problems := [f"{each.service}: {each.problem}" for each in statuses if each.problem]:
             raise CotenantError("\n  ".join(["the stack is not working:", *problems]))
         if form is Format.TABLE and all(each.state in ("running", "external") for each in statuses):
-            say_where_things_are()
+            say_addresses()
 
 
-def say_where_things_are() -> None:
-    url, us = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
+def say_addresses() -> None:
+    """Tell the user how to reach Airflow and the warehouse, and how to stop them."""
+    url, command = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
     say(
-        f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {us} status --airflow-password)\n"
-        f"Warehouse:  {us} sql 'select * from results.points'  (or: {us} status --analyst-url)\n"
-        f"To stop:    {us} down"
+        f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {command} status --airflow-password)\n"
+        f"Warehouse:  {command} sql 'select * from results.points'  (or: {command} status --analyst-url)\n"
+        f"To stop:    {command} down"
     )

@@ -1,4 +1,4 @@
-"""The warehouse for commands that need no Airflow."""
+"""Access to the warehouse for the commands that need no Airflow."""
 
 import os
 from uuid import UUID
@@ -11,14 +11,17 @@ from cotenant.warehouse.reading import find_subject
 
 
 def warehouse_url(role: str = ANALYST_ROLE) -> str:
-    """The one that `COTENANT_WAREHOUSE_URL` names, or else the embedded one, started if need be."""
+    """Return `COTENANT_WAREHOUSE_URL`, or else the embedded warehouse's URL for this role.
+
+    The embedded Postgres is started if it is down.
+    """
     if named := os.environ.get("COTENANT_WAREHOUSE_URL"):
         return named
     return running_warehouse().database_url(role)
 
 
 def find_or_import(url: str, subject: str | None) -> UUID:
-    """A published study is imported when it is named."""
+    """Return the id of a study or run. A published study is imported when it is named."""
     if subject in published.names():
         return published.import_published(owners_engine(warehouse_url(WAREHOUSE_ROLE)), subject)
     return find_subject(url, subject)

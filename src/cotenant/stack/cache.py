@@ -1,6 +1,7 @@
-"""Things that are fetched or built once and kept in the user's cache folder.
+"""Software that is downloaded or built once, and kept in the user's cache folder.
 
-The distribution's own packages, unpacked without root, for programs that conda-forge lacks.
+It comes from conda-forge. What conda-forge lacks comes from the distribution's own packages, which
+are unpacked without root.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ _APT_SETTINGS = """\
 #clear APT::Update::Post-Invoke-Success;
 Acquire::Languages "none";
 """
-# Only downloads, so it needs no lock. The libraries that the host has already are left out.
+# This only downloads, so it needs no lock.
 _WITH_DEPENDENCIES = (
     *("install", "--download-only", "--reinstall", "--no-install-recommends", "--yes"),
     *("-o", "Debug::NoLocking=true"),
@@ -40,10 +41,11 @@ def folder_for(name: str, recipe: str) -> Path:
 
 
 def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills, built once for each `recipe`.
+    """Return the folder that `build` fills, building it once for each `recipe`.
 
-    It is built in place, since environments record their own path. The marker comes last, so
-    an interrupted build is redone, from whatever downloads it had finished.
+    `what` is the progress message. The folder is built in place, since environments record their
+    own path. Its marker is written last, so an interrupted build is redone, from whatever downloads
+    it had finished.
     """
     folder = folder_for(name, recipe)
     marker = folder / ".complete"
@@ -64,7 +66,7 @@ def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], Non
             folder.mkdir(exist_ok=True)
             with step(what), _removed_if_full(folder):
                 build(folder)
-            # Else a power cut could keep the marker and lose the files.
+            # Without a sync, a power cut could keep the marker and lose the files.
             run_checked(["sync", "--file-system", folder])
             marker.touch()
     return folder
@@ -72,10 +74,11 @@ def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], Non
 
 @contextmanager
 def _removed_if_full(folder: Path) -> Iterator[None]:
+    """Delete the half-built folder if the disk fills up, and say which folder lacks room."""
     try:
         yield
     except Exception as error:
-        if not (words := full_disk_in(error)):
+        if not (reason := full_disk_in(error)):
             raise
         # An installer unpacks in the temporary folder, too.
         places = folder.parent, Path(tempfile.gettempdir())
@@ -83,7 +86,7 @@ def _removed_if_full(folder: Path) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
         setting = "XDG_CACHE_HOME" if place == folder.parent else "TMPDIR"
         raise NoRoomError(
-            f"Cannot keep downloads in {place}: {words}. {setting} names another place."
+            f"Cannot keep downloads in {place}: {reason}. {setting} names another place."
         ) from None
 
 
@@ -108,26 +111,28 @@ def conda_environment(name: str, packages: Sequence[str], cuda: str | None = Non
 
 
 async def _install(packages: Sequence[str], prefix: Path, cuda: str | None) -> None:
-    import rattler
+    import rattler  # It is slow to import, and the DAG parser loads this module.
 
-    stated = rattler.VirtualPackageOverrides()
+    overrides = rattler.VirtualPackageOverrides()
     if cuda:
-        stated.cuda = rattler.Override.string(cuda)
+        overrides.cuda = rattler.Override.string(cuda)
     downloads = cache_dir() / "conda"
     records = await rattler.solve(
         ["conda-forge"],
         list(packages),
         gateway=rattler.Gateway(cache_dir=downloads / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(stated),
+        virtual_packages=rattler.VirtualPackage.detect(overrides),
     )
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
 
 
 def can_unpack_package() -> bool:
+    """Tell whether this machine has the tools to download and unpack Debian packages."""
     return all(shutil.which(program) for program in ("apt-get", "dpkg-deb"))
 
 
 def distribution() -> str:
+    """Return the name and version of this Linux distribution, or "unknown"."""
     try:
         return platform.freedesktop_os_release()["PRETTY_NAME"]
     except OSError:
@@ -135,7 +140,8 @@ def distribution() -> str:
 
 
 def unpack_packages(names: Sequence[str], folder: Path, with_dependencies: bool = False) -> None:
-    # Inside the folder, so that what a killed download leaves goes when the folder is redone.
+    """Download the distribution's packages of these names, and unpack them into `folder`."""
+    # The downloads go inside the folder, so that a killed try's remains go when it is rebuilt.
     with tempfile.TemporaryDirectory(prefix="apt-", dir=folder) as downloads:
         action = _WITH_DEPENDENCIES if with_dependencies else ("download",)
         for package in _download([*action, *names], Path(downloads)):
@@ -143,7 +149,10 @@ def unpack_packages(names: Sequence[str], folder: Path, with_dependencies: bool 
 
 
 def _download(arguments: Sequence[str], folder: Path) -> list[Path]:
-    """Uses package lists of its own: the host's may be stale, and only root can renew them."""
+    """Run apt-get in `folder`, and return the package files that it has downloaded.
+
+    It uses package lists of its own, since the host's may be stale and only root can renew them.
+    """
     for name in ("lists", "archives"):
         (folder / name / "partial").mkdir(parents=True)
     (folder / "apt.conf").write_text(_APT_SETTINGS)

@@ -1,7 +1,4 @@
-"""How a command reaches a site's cluster.
-
-Airflow's way into the local node: the same least rights as on anyone's cluster.
-"""
+"""Access to Kubernetes clusters: a client for commands, and Airflow's rights on the node."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,7 +25,7 @@ _TOKEN_LIFE_S = 10 * 365 * 24 * 3600
 
 
 def cluster_of(site: Site, kubeconfig: Path | None = None) -> Cluster:
-    """As the site's connection would, unless a kubeconfig is given."""
+    """Return a client of the site's cluster, through `kubeconfig` or else its connection."""
     conn_id = site.kubernetes_conn_id
     if kubeconfig:
         return cluster_at(kubeconfig)
@@ -53,7 +50,10 @@ def current_context(kubeconfig: Path) -> str:
 
 @cache
 def cluster_at(kubeconfig: Path, context: str | None = None) -> Cluster:
-    """Fails at once on a file that is no kubeconfig, or a cluster that does not answer."""
+    """Return a client of a kubeconfig's cluster, by default that of its current context.
+
+    It fails at once on a file that is no kubeconfig, or on a cluster that does not answer.
+    """
     context = context or current_context(kubeconfig)
     connect = partial(new_client_from_config, str(kubeconfig), context, persist_config=False)
     with _reading(kubeconfig):
@@ -65,6 +65,7 @@ def cluster_at(kubeconfig: Path, context: str | None = None) -> Cluster:
 
 @contextmanager
 def _reading(kubeconfig: Path) -> Iterator[None]:
+    """Check that the file is YAML, and turn the client's errors about it into an InputError."""
     parse_mapping(read_limited(kubeconfig), str(kubeconfig))
     try:
         yield
@@ -73,7 +74,10 @@ def _reading(kubeconfig: Path) -> Iterator[None]:
 
 
 def grant_access(admin_kubeconfig: Path, sites: Sequence[Site], target: Path) -> None:
-    """Applies the sites' RBAC, and writes a kubeconfig that has those rights alone."""
+    """Apply the sites' RBAC, and write to `target` a kubeconfig that has only those rights.
+
+    Airflow thus has the same least rights on the embedded node as on a user's cluster.
+    """
     api = new_client_from_config(str(admin_kubeconfig))
     cluster, core, custom = (
         Cluster(lambda: api),
@@ -103,6 +107,7 @@ def grant_access(admin_kubeconfig: Path, sites: Sequence[Site], target: Path) ->
 
 
 def _ensure_namespace(cluster: Cluster, name: str) -> None:
+    """Create the namespace if it is missing, and wait for its default service account."""
     if not cluster.has_namespace(name):
         cluster.create_namespace(name)
     if not wait_until(lambda: cluster.has_service_account(name), timeout_s=60, poll_s=0.2):

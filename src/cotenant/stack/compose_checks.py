@@ -1,7 +1,8 @@
-"""What docker-compose.yaml's health checks and deploy/smoke.sh ask, from inside a container.
+"""The checks that docker-compose.yaml and deploy/smoke.sh run inside a container.
 
-They read the container's environment. Six health checks run all the time, so this module imports
-little: Airflow's own check commands take seconds of CPU, and even httpx takes most of one.
+They read the container's environment. Six health checks run all the time, so each check imports
+only what it needs: Airflow's own check commands take seconds of CPU, and even httpx takes most of a
+second.
 """
 
 import json
@@ -17,12 +18,13 @@ from urllib.parse import urlsplit
 
 from cotenant.common.errors import CotenantError
 
-# Longer than the 120 s that docker-compose.yaml leaves between two parses of a file.
+# This is longer than the 120 s that docker-compose.yaml leaves between two parses of a file.
 _PARSE_LIMIT_S = 180
 _PING_LIMIT_S = 5
 
 
 def healthy(component: str) -> None:
+    """Fail unless Airflow's health endpoint reports this component as healthy."""
     status = _call_api("/api/v2/monitor/health")[component]["status"]
     if status != "healthy":
         raise CotenantError(f"Airflow reports its {component} as {status or 'not started'}")
@@ -39,6 +41,7 @@ def scheduling() -> None:
 
 
 def workers(*names: str) -> None:
+    """Fail unless each of these Celery workers answers a ping."""
     from celery import Celery
 
     nodes = {f"celery@{name}" for name in names}
@@ -82,6 +85,7 @@ def dags() -> None:
 
 
 def views() -> None:
+    """Fail unless the analyst can read every view of the warehouse."""
     from cotenant.warehouse.reading import ask
     from cotenant.warehouse.schema import view_definitions
 
@@ -90,6 +94,7 @@ def views() -> None:
 
 
 def mounts() -> None:
+    """Fail unless the container's user can read or write each mounted path as needed."""
     cluster = json.loads(os.environ["AIRFLOW_CONN_COTENANT_CLUSTER"])
     for path, verb, access in (
         (cluster["extra"]["kube_config_path"], "read", os.R_OK),
@@ -117,7 +122,7 @@ def context() -> None:
 
 def _call_api(path: str, token: str | None = None, body: dict[str, str] | None = None) -> Any:
     """Return the API server's answer to a GET, or to a POST of `body`."""
-    # The address that the workers call, so that a wrong one shows here.
+    # This is the address that the workers call, so that a wrong one shows here.
     server = urlsplit(os.environ["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]).netloc
     headers = {"Content-Type": "application/json"}
     if token:
@@ -137,6 +142,7 @@ def _call_api(path: str, token: str | None = None, body: dict[str, str] | None =
 
 
 def main(name: str, *arguments: str) -> None:
+    """Run the check of this name, and exit with its message if it fails."""
     checks: list[Callable[..., None]] = [healthy, scheduling, workers, dags, views, mounts, context]
     try:
         {check.__name__: check for check in checks}[name](*arguments)

@@ -1,4 +1,4 @@
-"""Airflow's connections, for commands, which run outside Airflow."""
+"""Read Airflow's connections from a command, which runs outside Airflow."""
 
 import json
 import os
@@ -11,11 +11,13 @@ from cotenant.config.site import CLUSTER_CONN_ID, SITE_CONN_PREFIX, Site, site_i
 from cotenant.stack.services import API_SERVER, daemon
 from cotenant.stack.state import StackState
 
-# What Airflow's API puts in place of a value whose key sounds secret.
+# Airflow's API puts this in place of a value whose key sounds secret.
 _MASKED = "***"
 
 
 def catalogue_with_connections(locate: Callable[[Site], Site] = lambda site: site) -> Catalogue:
+    """Return a catalogue that also finds the sites that Airflow's connections define."""
+
     def site_elsewhere(name: str) -> dict[str, Any] | None:
         extra = connection_extra(f"{SITE_CONN_PREFIX}{name}")
         return None if extra is None else site_in_connection(name, extra)
@@ -24,7 +26,10 @@ def catalogue_with_connections(locate: Callable[[Site], Site] = lambda site: sit
 
 
 def connection_extra(conn_id: str) -> dict[str, Any] | None:
-    """From the environment, as in a Compose container, or else from the running Airflow."""
+    """Return a connection's `extra` field, or None if there is no such connection.
+
+    It comes from the environment, as in a Compose container, or else from the running Airflow.
+    """
     state = StackState.load()
     try:
         if text := os.environ.get(f"AIRFLOW_CONN_{conn_id.upper()}"):
@@ -32,6 +37,7 @@ def connection_extra(conn_id: str) -> dict[str, Any] | None:
         elif conn_id == CLUSTER_CONN_ID and state and state.kubeconfig:
             extra = state.cluster_extra
         elif state and daemon(API_SERVER).pid():
+            # Imported here, so that `render` loads httpx only while Airflow is running.
             from cotenant.stack.airflow.api import AirflowApi
 
             if (connection := AirflowApi(state).connection(conn_id)) is None:
@@ -45,6 +51,7 @@ def connection_extra(conn_id: str) -> dict[str, Any] | None:
 
 
 def _unmasked(value: Any) -> Any:
+    """Return the value without the entries that Airflow has masked as secret."""
     if not isinstance(value, dict):
         return value
     return {key: _unmasked(inner) for key, inner in value.items() if inner != _MASKED}

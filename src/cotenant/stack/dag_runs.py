@@ -1,4 +1,4 @@
-"""Starts a DAG run on the embedded Airflow, and follows it to its end."""
+"""Start a DAG run on the embedded Airflow, follow it to its end, find it again and stop it."""
 
 import re
 import time
@@ -35,7 +35,7 @@ from cotenant.stack.state import ANALYST_ROLE, StackState
 from cotenant.study.plan.build import dag_ids
 from cotenant.warehouse.reading import connect
 
-# Each look costs the API server CPU time, on cores that may be under measurement.
+# Each poll costs the API server CPU time, on cores that may be under measurement.
 _POLL_S = 3
 _STOP_POLL_S = 1
 _OUTAGE_S = 120
@@ -56,6 +56,8 @@ _OUTCOMES = """
 
 @dataclass(frozen=True)
 class StartedRun:
+    """A DAG run in Airflow, with the id under which the warehouse stores its results."""
+
     state: StackState
     api: AirflowApi
     dag_id: str
@@ -64,6 +66,7 @@ class StartedRun:
 
     @property
     def page(self) -> str:
+        """The URL of the run's page in Airflow's UI."""
         return self.api.run_page(self.dag_id, self.run_id)
 
     @property
@@ -74,12 +77,15 @@ class StartedRun:
         return f"{self.short_id} ({self.dag_id} {self.run_id})"
 
     def failure(self, failed_tasks: list[str]) -> str:
+        """Return the message for a run that did not succeed: it was stopped, or tasks failed."""
         if _was_stopped(self):
             return f"{self} was stopped. To resume it, clear its DAG run at {self.page}"
         return f"{self.dag_id} failed in {', '.join(failed_tasks) or 'no task'}; see {self.page}"
 
 
 class Outcome(NamedTuple):
+    """The stored status of a study, a run, a node job or a simulation."""
+
     id: UUID
     dag_id: str
     dag_run_id: str
@@ -88,6 +94,7 @@ class Outcome(NamedTuple):
 
 
 def start(dag_id: str, conf: Mapping[str, Any]) -> StartedRun:
+    """Trigger a DAG run, after having the DAG files parsed again if a DAG is missing."""
     catalogue = catalogue_with_connections()
     state = require_airflow()
     require_same_templates(state)
@@ -104,7 +111,7 @@ def start(dag_id: str, conf: Mapping[str, Any]) -> StartedRun:
 
 
 def follow(run: StartedRun, is_stopping: bool = False) -> list[str] | None:
-    """Reports progress until the run ends. Returns None on success, else the failed tasks."""
+    """Report progress until the run ends. Return None on success, or else the failed tasks."""
     say(f"Following {run.page}")
     try:
         state = _report_progress(run, _STOP_POLL_S if is_stopping else _POLL_S)
@@ -112,9 +119,9 @@ def follow(run: StartedRun, is_stopping: bool = False) -> list[str] | None:
         say(f"\n{_after_ctrl_c(run, is_stopping)}")
         raise
     except AirflowDownError as error:
-        fate = "Its teardown" if is_stopping else "It"
+        subject = "Its teardown" if is_stopping else "It"
         raise CotenantError(
-            f"{error}\n{run} has not ended. {fate} resumes by itself once the stack is up."
+            f"{error}\n{run} has not ended. {subject} resumes by itself once the stack is up."
         ) from None
     say("")
     # Airflow calls a DAG run a success if a stop has skipped all of its tasks.
@@ -126,7 +133,7 @@ def follow(run: StartedRun, is_stopping: bool = False) -> list[str] | None:
 
 
 def _after_ctrl_c(run: StartedRun, is_stopping: bool) -> str:
-    """Say what is still running, what will become of it, and how to stop or follow it."""
+    """Return a message on what is still running, and how to stop or follow it."""
     if is_stopping:
         return f"{run} is marked as stopped, and its teardown goes on.\nFollow it: {run.page}"
     lines = [
@@ -140,10 +147,10 @@ def _after_ctrl_c(run: StartedRun, is_stopping: bool) -> str:
 
 
 def _report_progress(run: StartedRun, poll_s: float) -> str:
-    """Return the run's last state."""
+    """Say each new activity of the run until it ends, and return its final state."""
     started, shown = time.monotonic(), set[str]()
     while True:
-        state, activities = _look(run)
+        state, activities = _poll(run)
         if state in ("success", "failed"):
             return state
         for activity in activities:
@@ -154,8 +161,11 @@ def _report_progress(run: StartedRun, poll_s: float) -> str:
         time.sleep(poll_s)
 
 
-def _look(run: StartedRun) -> tuple[str, list[str]]:
-    """Outlasts a service that is being started again, but not a stack that has been stopped."""
+def _poll(run: StartedRun) -> tuple[str, list[str]]:
+    """Return the run's state and its current activities.
+
+    It waits out a service that is being restarted, but fails at once if the stack was stopped.
+    """
     activities = _cases_done if run.dag_id in SWEEP_DAG_IDS else _activities
     outages: list[AirflowDownError] = []
 
@@ -176,7 +186,7 @@ def _look(run: StartedRun) -> tuple[str, list[str]]:
 
 
 def _activities(run: StartedRun) -> Iterator[str]:
-    """The tasks at work in this run, or in the runs that this study has started."""
+    """Yield a line for each resumption and running task of this run, or of a study's runs."""
     prefix, resumed = study_run_prefix(run.warehouse_id), Counter[tuple[str, str]]()
     for dag_id, run_id, cause in _resumptions(run):
         resumed[dag_id, run_id] += 1
@@ -198,16 +208,16 @@ def _resumptions(run: StartedRun) -> list[tuple[str, str, str]]:
     query = """SELECT dag_id, dag_run_id, cause FROM results.interruptions
         WHERE event = 'resumed' AND (subject_id = %s OR starts_with(dag_run_id, %s))
         ORDER BY noted_at"""
-    return _ask(run, query, run.warehouse_id, study_run_prefix(run.warehouse_id))
+    return _query(run, query, run.warehouse_id, study_run_prefix(run.warehouse_id))
 
 
 def _was_stopped(run: StartedRun) -> bool:
     query = "SELECT FROM results.interruptions WHERE event = 'stopped' AND subject_id = %s"
-    return bool(_ask(run, query, run.warehouse_id))
+    return bool(_query(run, query, run.warehouse_id))
 
 
-def _ask(run: StartedRun, query: str, *values: object) -> list[Any]:
-    """Return no row while the warehouse is away, since only messages depend on them."""
+def _query(run: StartedRun, query: str, *values: object) -> list[Any]:
+    """Return a query's rows, or none while the warehouse is down: only messages need them."""
     url = run.state.database_url(ANALYST_ROLE)
     with suppress(CotenantError, psycopg.OperationalError), connect(url) as connection:
         return connection.execute(query, values).fetchall()
@@ -215,6 +225,7 @@ def _ask(run: StartedRun, query: str, *values: object) -> list[Any]:
 
 
 def _cases_done(run: StartedRun) -> Iterator[str]:
+    """Yield a line that says how many of a sweep's cases are stored."""
     url = run.state.database_url(ANALYST_ROLE)
     with suppress(CotenantError, psycopg.OperationalError), connect(url) as connection:
         if row := describe_simulation(connection, run.warehouse_id):
@@ -222,6 +233,7 @@ def _cases_done(run: StartedRun) -> Iterator[str]:
 
 
 def require_airflow() -> StackState:
+    """Return the stack's state, or raise an error if any of Airflow's services is down."""
     for name in AIRFLOW_SERVICES:
         state = state_if_running(name, f"Airflow's {name}")
     return state
@@ -233,13 +245,13 @@ def active_runs(state: StackState, api: AirflowApi) -> list[StartedRun]:
     for run in api.active_dag_runs():
         dag_id, run_id = run["dag_id"], run["dag_run_id"]
         if is_stoppable(dag_id):
-            own_id = warehouse_id(dag_id, run_id, datetime.fromisoformat(run["run_after"]))
-            found.append(StartedRun(state, api, dag_id, run_id, own_id))
+            stored_id = warehouse_id(dag_id, run_id, datetime.fromisoformat(run["run_after"]))
+            found.append(StartedRun(state, api, dag_id, run_id, stored_id))
     return found
 
 
 def top_level_runs(runs: Sequence[StartedRun]) -> list[StartedRun]:
-    """Leave out the runs that one of these studies has started."""
+    """Return the runs that were not started by one of the studies among them."""
     studies = (run.warehouse_id for run in runs if run.dag_id == STUDY_DAG_ID)
     prefixes = tuple(map(study_run_prefix, studies))
     return [run for run in runs if not run.run_id.startswith(prefixes)]
@@ -247,7 +259,7 @@ def top_level_runs(runs: Sequence[StartedRun]) -> list[StartedRun]:
 
 def find_run(runs: Sequence[StartedRun], text: str) -> StartedRun | None:
     """Return the run with this DAG run id, this address, or this id or its first digits."""
-    dag_id, wanted, digits = _read_id(text)
+    dag_id, wanted, digits = _parse_id(text)
     found = [run for run in runs if run.run_id == wanted and dag_id in (None, run.dag_id)] or [
         run for run in runs if digits and run.warehouse_id.hex.startswith(digits)
     ]
@@ -258,15 +270,15 @@ def find_run(runs: Sequence[StartedRun], text: str) -> StartedRun | None:
 
 
 def outcomes(state: StackState, text: str) -> list[Outcome]:
-    """Return the warehouse's rows that `text` names, in any of the ways that `find_run` takes."""
-    dag_id, wanted, digits = _read_id(text)
+    """Return the stored outcomes that `text` names, in any form that `find_run` takes."""
+    dag_id, wanted, digits = _parse_id(text)
     with connect(state.database_url(ANALYST_ROLE)) as connection:
         rows = connection.execute(_OUTCOMES, {"text": wanted, "digits": digits}).fetchall()
     return [Outcome(*row) for row in rows if dag_id in (None, row[1])]
 
 
-def _read_id(text: str) -> tuple[str | None, str, str | None]:
-    """Return an address's DAG, the id itself, and its digits if it may be part of a UUID."""
+def _parse_id(text: str) -> tuple[str | None, str, str | None]:
+    """Return the DAG id if `text` is a URL, the id in it, and its digits if it may be a UUID."""
     dag_id, wanted = None, text.strip()
     if "://" in wanted:
         path = re.split("[?#]", wanted)[0].rstrip("/")
@@ -298,7 +310,7 @@ def stop(run: StartedRun) -> Outcome:
 
 
 def _run_janitor(run: StartedRun) -> None:
-    """Have the row closed of a run that was stopped before a task that would close it."""
+    """Run the janitor, which closes the row of a run that was stopped before its teardown."""
     janitor_id = run.api.trigger(JANITOR_DAG_ID, {})["dag_run_id"]
     wait_until(
         lambda: run.api.run_state(JANITOR_DAG_ID, janitor_id) in ("success", "failed"),

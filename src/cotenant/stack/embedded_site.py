@@ -1,4 +1,4 @@
-"""The site file that describes the embedded node."""
+"""The site file that describes the embedded node's CPU cores."""
 
 import os
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _MAX_DEVICE_MEMORY_MIB = 4096
 
 
 def physical_cores() -> list[list[int]]:
-    """The CPUs that this process may use, grouped by the core whose hyperthreads they are."""
+    """Return the CPUs that this process may use, grouped by their physical core."""
     groups: dict[str, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -33,10 +33,10 @@ def physical_cores() -> list[list[int]]:
 
 
 def divide_cores(cores: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-    """The device's CPUs, and those for the load generator, if any core can be spared.
+    """Return the CPUs of the measured device, and those that are left for the load generator.
 
-    The device gets an even number, so that two tenants can halve it, and one hyperthread of each
-    of its cores. Only a machine with a single core has to make do with that core's two.
+    The device gets an even number, so that two tenants can halve it, and one hyperthread of each of
+    its cores. Only a machine with a single core has to make do with that core's two.
     """
     if len(cores) == 1:
         return cores[0][:2], []
@@ -46,7 +46,7 @@ def divide_cores(cores: Sequence[list[int]]) -> tuple[list[int], list[int]]:
 
 
 def embedded_site(node: LocalNode) -> Site:
-    """As far as it can be known before anything is downloaded."""
+    """Return the node's site, without the runtimes and models that must first be downloaded."""
     cores, load_cores = divide_cores(physical_cores())
     memory_mib = min(_MAX_DEVICE_MEMORY_MIB, psutil.virtual_memory().total // 2**21)
     gaps: dict[Capability, str | None] = {
@@ -68,8 +68,11 @@ def embedded_site(node: LocalNode) -> Site:
 
 
 def _probes() -> SiteProbes:
-    """Commands are allowed: its pods reach no network, and whoever can log in owns the machine."""
-    # Beside the models, whose own folder pods may only read.
+    """Return the site's settings for probes.
+
+    Any command is allowed, since the pods reach no network and whoever can log in owns the machine.
+    """
+    # The scratch folder lies beside the models, whose own folder pods may only read.
     storage = Volume(path="/scratch", host_path=str(probe_scratch_dir()), read_only=False)
     return SiteProbes(commands=True, fetch_tools=True, storage=storage)
 
@@ -79,7 +82,10 @@ def probe_scratch_dir() -> Path:
 
 
 def llamacpp_engines() -> list[str]:
-    """The node pulls no image, but its own build can stand in for a user's copy of that engine."""
+    """Return the names of the engines that run llama.cpp, a user's own copies included.
+
+    The node pulls no image, but its own build of llama.cpp can stand in for each of them.
+    """
     engines = Catalogue().readable(Engine)
     return [
         "llamacpp",
@@ -88,6 +94,7 @@ def llamacpp_engines() -> list[str]:
 
 
 def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
+    """Write and return the node's site, with the programs and the model in `software`."""
     python = RuntimeOverride(image=node.image, program=str(software.python))
     server = RuntimeOverride(image=node.image, program=str(software.llama_server))
     files = ModelFiles(
@@ -108,6 +115,7 @@ def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
 
 
 def write_site(site: Site) -> None:
+    """Write a site's file into the home's templates, marked as generated."""
     content = site.model_dump(exclude={"name"}, exclude_unset=True)
     path = _site_file(site.name)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,4 +134,5 @@ def _site_file(name: str) -> Path:
 
 
 def runs_kubeconfig() -> Path:
+    """Return the path of the kubeconfig with which Airflow's tasks reach the embedded node."""
     return home_dir() / "node" / "runs.kubeconfig"

@@ -1,4 +1,4 @@
-"""Converts a small Llama-architecture model from the hub's format to a Q8_0 GGUF file.
+"""Convert a small Llama-architecture model from the hub's format to a Q8_0 GGUF file.
 
 llama.cpp's own converter needs PyTorch, which would be most of the download.
 """
@@ -13,11 +13,12 @@ import numpy.typing as npt
 import safetensors
 
 Weights = npt.NDArray[np.float32]
-# The fastest of the formats on the plain CPU build, and close to the original in quality.
+# This is the fastest format on the plain CPU build, and close to the original in quality.
 _QUANTISATION = gguf.GGMLQuantizationType.Q8_0
 
 
 def convert_to_gguf(source: Path, target: Path) -> None:
+    """Convert the model and tokenizer in the folder `source` into the GGUF file `target`."""
     config = _read(source / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     _add_architecture(writer, config)
@@ -44,14 +45,17 @@ def convert_to_gguf(source: Path, target: Path) -> None:
 
 
 def from_bfloat16(data: bytes, shape: list[int]) -> Weights:
-    """A bfloat16 is the upper half of a float32."""
+    """Widen bfloat16 values to float32. A bfloat16 is the upper half of a float32."""
     upper_halves = np.frombuffer(data, dtype="<u2").astype(np.uint32)
     weights: Weights = (upper_halves << np.uint32(16)).view(np.float32).reshape(shape)
     return weights
 
 
 def interleave_halves(weights: Weights, heads: int) -> Weights:
-    """The hub pairs row i of a head with row i + half for rotation; llama.cpp pairs neighbours."""
+    """Reorder each attention head's rows for llama.cpp's rotary position embedding.
+
+    The hub's format pairs row i of a head with row i + half, and llama.cpp pairs neighbours.
+    """
     rows_per_head = len(weights) // heads
     within_head = np.arange(rows_per_head).reshape(2, -1).T.ravel()
     order = np.concatenate([head * rows_per_head + within_head for head in range(heads)])

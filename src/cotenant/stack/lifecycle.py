@@ -1,4 +1,4 @@
-"""Brings the whole stack up, and down. Both can be repeated, and `up` mends what has died."""
+"""Bring the whole stack up, and down. Both can be repeated, and `up` restarts what has died."""
 
 import contextlib
 from collections.abc import Iterator
@@ -62,6 +62,7 @@ def local_node() -> LocalNode:
 
 
 def local_cluster() -> Cluster:
+    """Return a client of the embedded node, with an administrator's rights."""
     return Cluster(lambda: new_client_from_config(str(local_node().kubeconfig)))
 
 
@@ -82,7 +83,7 @@ def up(
         kubeconfig = kubeconfig.expanduser().absolute()
         context = context or context_to_pin(StackState.load(), kubeconfig)
         cluster_at(kubeconfig, context)
-    with _sole_use_of_home(), _explaining_ctrl_c():
+    with _home_lock(), _explaining_ctrl_c():
         state = StackState.load() or StackState()
         state.local_node = local or (state.local_node and not kubeconfig)
         if state.local_node and (problems := inspect_host().problems):
@@ -93,18 +94,18 @@ def up(
             start_warehouse(state)
             state.save()
             _migrate_airflow(state)
-        spare_cores = _admit_runs(software, find_gpus) if software else []
+        spare_cores = _prepare_node(software, find_gpus) if software else []
         with _airflow_address(state):
             cut_off = active_work(state) if needs_start(SCHEDULER) else []
             _start_airflow(state, spare_cores)
-        _unfinished_down().unlink(missing_ok=True)
+        _unfinished_down_marker().unlink(missing_ok=True)
     for work in cut_off:
         say(f"{work} resumes now: it {work.how_it_resumes}.")
         say(f"  To end it: {own_command()} stop {work.short_id}")
 
 
 def context_to_pin(state: StackState | None, kubeconfig: Path) -> str:
-    """Return the kubeconfig's current context, unless that would leave the pinned one unasked.
+    """Return the kubeconfig's current context, or refuse if another one is already pinned.
 
     Repeating `up` after working on another cluster must not move a running study there.
     """
@@ -119,7 +120,10 @@ def context_to_pin(state: StackState | None, kubeconfig: Path) -> str:
 
 
 def pin_cluster(state: StackState, kubeconfig: Path | None, context: str | None) -> None:
-    """Keep the context's name, since kubectl and the clouds' tools rewrite the current one."""
+    """Record the user's kubeconfig and context in `state`, and stop Airflow if they changed.
+
+    The context is kept by name, since kubectl and the clouds' tools rewrite the current one.
+    """
     before = state.cluster_extra
     if kubeconfig:
         state.kubeconfig, state.kube_context = str(kubeconfig), context
@@ -135,57 +139,60 @@ def down() -> None:
     if not home_dir().is_dir():
         return
     with (
-        _sole_use_of_home(),
+        _home_lock(),
         _explaining_ctrl_c(),
         step("Stopping the stack"),
         contextlib.ExitStack() as stops,
     ):
-        # Last in, first out; one that fails does not hold up the rest.
+        # These run in reverse order, and one that fails does not hold up the rest.
         stops.callback(postgres.stop_postgres)
         stops.callback(local_node().stop)
         stops.callback(stop_airflow)
         was_up = any(daemon(name).pid() or daemon(name).has_died() for name in AIRFLOW_SERVICES)
-        if (was_up or _unfinished_down().exists()) and (state := StackState.load()):
+        if (was_up or _unfinished_down_marker().exists()) and (state := StackState.load()):
             _suspend_work(state)
 
 
 def _suspend_work(state: StackState) -> None:
     """Stop Airflow, say what that has cut off, and give back the nodes that it held."""
     with contextlib.suppress(OSError):  # The disk may be full.
-        _unfinished_down().touch()
-    again = f"To try again, repeat: {own_command()} down"
+        _unfinished_down_marker().touch()
+    retry_advice = f"To try again, repeat: {own_command()} down"
     try:
         if not postgres.accepts_connections(state):
             _restart_postgres(state)
         held = HeldNodes(engine_at(state.database_url(WAREHOUSE_ROLE)))
         held.read_connections()
         stop_airflow()
-        works = active_work(state)
-        for work in works:
+        unfinished = active_work(state)
+        for work in unfinished:
             say(f"{work} has not finished.")
             say(f"  It resumes at the next `{own_command()} up`: it {work.how_it_resumes}.")
             say(f"  To end it for good, run after that: {own_command()} stop {work.short_id}")
-        if works and local_node().is_running():
+        if unfinished and local_node().is_running():
             say("Any pods on the embedded node end with that node.")
         still_held = list(held.give_back())
     except (CotenantError, psycopg.Error, SQLAlchemyError) as error:
         raise CotenantError(
             f"Cannot tell whether unfinished work still has pods on a cluster: {error}\n"
-            f"The stack has stopped. {again}"
+            f"The stack has stopped. {retry_advice}"
         ) from None
     if still_held:
-        raise CotenantError("\n".join([*still_held, f"The stack has stopped. {again}"]))
-    _unfinished_down().unlink(missing_ok=True)
+        raise CotenantError("\n".join([*still_held, f"The stack has stopped. {retry_advice}"]))
+    _unfinished_down_marker().unlink(missing_ok=True)
 
 
-def _unfinished_down() -> Path:
+def _unfinished_down_marker() -> Path:
     """Return the file that exists while a `down` has yet to give the nodes back."""
     return home_dir() / "down.unfinished"
 
 
 def running_warehouse() -> StackState:
-    """Starts Postgres alone if it is down: importing and reporting need nothing else."""
-    with _sole_use_of_home():
+    """Return the stack's state, starting Postgres alone if it is down.
+
+    Importing and reporting need no other service.
+    """
+    with _home_lock():
         state = StackState.load() or StackState()
         if needs_start(POSTGRES):
             start_warehouse(state)
@@ -194,6 +201,7 @@ def running_warehouse() -> StackState:
 
 
 def start_warehouse(state: StackState) -> None:
+    """Start Postgres if it is down, create its roles and databases, and migrate the warehouse."""
     postgres.postgres_programs()
     with step("Starting Postgres and migrating the warehouse"):
         if needs_start(POSTGRES):
@@ -207,6 +215,7 @@ def start_warehouse(state: StackState) -> None:
 
 
 def _restart_postgres(state: StackState) -> None:
+    """Start Postgres afresh, on its last port if that is still free."""
     daemon(POSTGRES).stop(grace_s=0)
     with reserved_port(state.postgres_port) as port:
         if port != state.postgres_port:
@@ -224,8 +233,8 @@ def _migrate_airflow(state: StackState) -> None:
             migrate_airflow(state, env)
 
 
-def _admit_runs(software: PodSoftware, find_gpus: bool) -> list[int]:
-    """Gives the local node its sites and RBAC. Returns the cores that the CPU site leaves free."""
+def _prepare_node(software: PodSoftware, find_gpus: bool) -> list[int]:
+    """Give the local node its sites and RBAC, and return the cores that are not measured."""
     node = local_node()
     embedded = write_embedded_site(node, software)
     if NodeLease(local_cluster(), node.name, "", "").owner():
@@ -234,16 +243,16 @@ def _admit_runs(software: PodSoftware, find_gpus: bool) -> list[int]:
         set_up_gpus(node, embedded)
     elif not node.offers_gpus():
         remove_site(EMBEDDED_GPU_SITE)
-    here = [
+    local_sites = [
         each for each in Catalogue().readable(Site) if each.kubernetes_conn_id == KUBERNETES_CONN_ID
     ]
-    grant_access(node.kubeconfig, here, runs_kubeconfig())
+    grant_access(node.kubeconfig, local_sites, runs_kubeconfig())
     return embedded.load_cores
 
 
 @contextlib.contextmanager
 def _airflow_address(state: StackState) -> Iterator[None]:
-    """Unless the API server runs already, chooses its port and keeps other homes off it."""
+    """Choose and reserve the API server's port for the block, unless that server already runs."""
     with contextlib.ExitStack() as reservation:
         if needs_start(API_SERVER):
             stop_airflow()  # The others must learn its port, which may change.
@@ -254,15 +263,16 @@ def _airflow_address(state: StackState) -> Iterator[None]:
 
 
 def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
+    """Start Airflow's services, and wait until they are healthy and have parsed every DAG."""
     require_same_templates(state)
     env = airflow_environment(state, runs_kubeconfig())
     api, began = AirflowApi(state), datetime.now(UTC)
-    parses_unasked = needs_start(DAG_PROCESSOR)
+    is_new_processor = needs_start(DAG_PROCESSOR)
     with step("Starting Airflow"):
         start_airflow(state, env, spare_cores)
         for name in AIRFLOW_SERVICES:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
-        if not parses_unasked:
+        if not is_new_processor:
             with contextlib.suppress(LostDagsError):
                 return api.refresh_dags(dag_ids(Catalogue()))
             # A new processor parses every file.
@@ -273,20 +283,22 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
 
 @contextlib.contextmanager
 def _explaining_ctrl_c() -> Iterator[None]:
+    """Say what is still running if Ctrl-C interrupts the block."""
     try:
         yield
     except KeyboardInterrupt:
         daemons = [daemon(POSTGRES), local_node().daemon, *map(daemon, AIRFLOW_SERVICES)]
         running = ", ".join(each.name for each in daemons if each.pid())
         say(f"Interrupted. Still running: {running or 'no service'}.")
-        if _unfinished_down().exists():
+        if _unfinished_down_marker().exists():
             say("Unfinished work may still have pods on your cluster, which `down` removes.")
         say(f"`{own_command()} up` starts everything, and `{own_command()} down` stops everything.")
         raise
 
 
 @contextlib.contextmanager
-def _sole_use_of_home() -> Iterator[None]:
+def _home_lock() -> Iterator[None]:
+    """Create the home if need be, and keep other commands from starting or stopping its stack."""
     try:
         home_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         (home_dir() / "stack.lock").touch()

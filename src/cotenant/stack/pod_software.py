@@ -1,6 +1,6 @@
-"""What the embedded node's pods run. With no registry to pull from, it all lies in the cache.
+"""The programs, models and probe tools that the embedded node's pods run.
 
-The tools that probes run on the embedded node, each fetched on its first use.
+The node has no registry to pull from, so everything lies in the cache folder.
 """
 
 import os
@@ -38,21 +38,25 @@ _TOKENIZER_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
 ]
-# What an engine reads. A model's repository often holds the weights in other formats too.
+# These are the files that an engine reads. A repository often holds the weights in other formats
+# too.
 _SERVING_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 _LAUNCHERS = "launchers"
 
 
 @dataclass(frozen=True)
 class PodSoftware:
+    """The paths of what a run on the embedded node's CPU cores needs."""
+
     llama_server: Path
-    # Has AIPerf, and also runs the collector.
+    # This Python has AIPerf, and also runs the collector.
     python: Path
     workload: Workload
     model_folder: Path
 
 
 def obtain_pod_software() -> PodSoftware:
+    """Return llama.cpp, AIPerf and the default model, installing each on first use."""
     llama_cpp = conda_environment("llama.cpp", ["llama.cpp 9222.* cpu*"])
     workload = Catalogue([bundled_dir() / "include" / "templates"]).get(Workload, DEFAULT_MODEL)
     python, model_folder = _aiperf_python(), _model_folder(workload)
@@ -62,7 +66,8 @@ def obtain_pod_software() -> PodSoftware:
 def install_pins(python: Path, pins: Path, folder: Path) -> None:
     """Make `folder` a virtual environment of that Python, with the pinned packages."""
     run_checked([python, "-m", "venv", "--without-pip", folder])
-    # Reinstalled, since the uv of a killed try may have written on into the emptied folder.
+    # Everything is reinstalled, since the uv of a killed try may have written on into the emptied
+    # folder.
     install = [uv.find_uv_bin(), "pip", "install", "--reinstall", "--compile-bytecode"]
     run_checked([*install, "--python", folder / "bin" / "python3", "-r", pins], cwd=folder)
 
@@ -87,7 +92,10 @@ def obtain_weights(model: str, revision: str | None) -> Path:
 
 
 def _aiperf_python() -> Path:
-    """An environment of its own, because AIPerf holds back packages that Airflow needs."""
+    """Return the Python of AIPerf's environment, installing it on first use.
+
+    AIPerf has an environment of its own, because it holds back packages that Airflow needs.
+    """
     base = conda_environment("python", [PYTHON_PACKAGE]) / "bin" / "python3"
     pins = bundled_dir() / "include" / "environments" / "aiperf.txt"
     build = partial(install_pins, base, pins)
@@ -96,7 +104,10 @@ def _aiperf_python() -> Path:
 
 
 def _model_folder(workload: Workload) -> Path:
+    """Return a folder with the model as GGUF and its tokenizer, converting it on first use."""
+
     def build(folder: Path) -> None:
+        # Imported here, since it loads NumPy and the DAG parser loads this module.
         from cotenant.stack.gguf_conversion import convert_to_gguf
 
         files = [*_TOKENIZER_FILES, "model.safetensors"]
@@ -112,8 +123,10 @@ def _model_folder(workload: Workload) -> Path:
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    """Download a model's files that match `patterns` from the hub, and return their folder."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Imported here, since it reads those variables as it loads.
     from huggingface_hub import snapshot_download
 
     # The hub's client never returns to the part of a file that a killed download has left.
@@ -134,10 +147,13 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def obtain(probe: Probe) -> str:
-    """The folders that hold its tools, as for PATH. Pods see them at the same paths."""
+    """Install a probe's tools on first use, and return their folders in the form of PATH.
+
+    Pods see the folders at the same paths.
+    """
     folders = []
     if packages := probe.packages.conda:
-        # Named after a package, so that probes with the same tools share them.
+        # The environment is named after a package, so that probes with the same tools share it.
         name = packages[0].partition("=")[0]
         folders.append(conda_environment(f"probe-{name}", packages) / "bin")
     if packages := probe.packages.debian:
@@ -146,10 +162,12 @@ def obtain(probe: Probe) -> str:
 
 
 def stress_ng() -> Path:
+    """Return the path of stress-ng, which is installed on first use."""
     return _distribution_programs(["stress-ng"], "stress-ng") / "stress-ng"
 
 
 def _distribution_programs(packages: Sequence[str], program: str) -> Path:
+    """Return a folder with the programs of these Debian packages, unpacking them on first use."""
     names = " ".join(packages)
     if not can_unpack_package():
         # Pods see nothing of the host but its system folders and the cache.
@@ -173,7 +191,7 @@ def _distribution_programs(packages: Sequence[str], program: str) -> Path:
 
 
 def _write_launchers(root: Path) -> None:
-    """A script for each program, which points it at the libraries that came with it."""
+    """Write a script for each program that points it at the libraries that came with it."""
     libraries = sorted({str(file.parent) for file in root.glob("**/lib/*/lib*.so*")})
     search = shlex.quote(os.pathsep.join([*libraries, str(root / "usr" / "lib")]))
     (root / _LAUNCHERS).mkdir()

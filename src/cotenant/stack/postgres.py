@@ -55,10 +55,12 @@ _ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 
 
 def postgres_programs() -> Path:
+    """Return the prefix of Postgres's installation, which is downloaded on first use."""
     return conda_environment("postgres", ["postgresql=18.6"])
 
 
 def start_postgres(state: StackState) -> None:
+    """Start Postgres under a supervisor, creating its data on first use, and wait for it."""
     programs, folder = postgres_programs(), home_dir() / "postgres"
     if not (folder / "data").exists():
         _initialise(programs, folder, state.database_passwords[SUPERUSER])
@@ -68,7 +70,8 @@ def start_postgres(state: StackState) -> None:
         "unix_socket_directories": "",
         "timezone": "UTC",
         "jit": "off",
-        # Else a session that waits for a lock would outlive its client, and keep its own locks.
+        # Without this, a session that waits for a lock would outlive its client and keep its own
+        # locks.
         "client_connection_check_interval": "5s",
     }
     options = [f"--{name}={value}" for name, value in settings.items()]
@@ -95,7 +98,10 @@ def accepts_connections(state: StackState) -> bool:
 
 
 def create_databases(state: StackState) -> None:
-    """Each role can reach one database, and the analyst can leave nothing in it."""
+    """Create the roles and databases that are missing, and set their rights anew.
+
+    Each role can reach one database, and the analyst can leave nothing in it.
+    """
     with psycopg.connect(state.database_url(SUPERUSER), autocommit=True) as admin:
         roles = {row[0] for row in admin.execute("SELECT rolname FROM pg_roles")}
         databases = {row[0] for row in admin.execute("SELECT datname FROM pg_database")}
@@ -131,7 +137,9 @@ def create_databases(state: StackState) -> None:
 
 
 def _initialise(programs: Path, folder: Path, password: str) -> None:
-    # Made aside and then renamed, so that an interrupted start leaves no half-made database.
+    """Create the data folder with initdb."""
+    # The data is made aside and then renamed, so that an interrupted start leaves no half-made
+    # database.
     # Each try has its own folder, since the initdb of a killed one may still be at work.
     fresh, password_file = folder / f"data.partial-{secrets.token_hex(4)}", folder / "password"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -158,6 +166,7 @@ def _initialise(programs: Path, folder: Path, password: str) -> None:
 
 
 def _unprivileged(programs: Path, folder: Path, command: Command) -> Command:
+    """Return the command, wrapped to run as the user `nobody` if this process is root."""
     if os.geteuid() != 0:
         return command
     nobody = pwd.getpwnam("nobody")
@@ -167,6 +176,7 @@ def _unprivileged(programs: Path, folder: Path, command: Command) -> Command:
 
 
 def _first_closed_parent(path: Path) -> str:
+    """Return the topmost folder above `path` that other users cannot enter, or "" if none."""
     closed = (
         parent for parent in reversed(path.parents) if not parent.stat().st_mode & stat.S_IXOTH
     )

@@ -1,7 +1,4 @@
-"""What triggering a DAG would do, worked out without Airflow.
-
-Checks a sweep's params as its first task will, and hands the embedded Airflow its files.
-"""
+"""Validate a request for a DAG run, and work out what it would do, without Airflow."""
 
 import hashlib
 import os
@@ -49,8 +46,8 @@ from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect
 
 _COPIES = "copies"
-# Only a run's first task reads them.
-_KEPT_S = 7 * 24 * 3600
+# Only a run's first task reads the copies of a user's files, so they need not last.
+_COPY_LIFETIME_S = 7 * 24 * 3600
 
 
 _SECONDS = ("start_up_s", "load_s", "faults_s", "device_s")
@@ -100,7 +97,7 @@ def preview(dag: str, given: Mapping[str, Any]) -> Preview:
         plans = [*study.plans.values()]
         return _preview_runs(dag_id, study.conf, plans, _planned_runs(study), study.skipped)
     plan = plan_run(catalogue, mode_of(dag_id), given)
-    estimate = estimate_run(plan, _earlier([plan]))
+    estimate = estimate_run(plan, _earlier_start_ups([plan]))
     run = _PlannedRun(None, plan.mode.name, plan.mode.name, plan.params.tenants, estimate)
     return _preview_runs(dag_id, plan.settings, [plan], [run], {})
 
@@ -148,12 +145,15 @@ def _planned_runs(study: StudyPlan) -> list[_PlannedRun]:
     tenants = {arm: plan.params.tenants for arm, plan in study.plans.items()}
     return [
         _PlannedRun(slot.round, slot.arm, slot.mode, tenants.get(slot.arm), estimate)
-        for slot, estimate in estimate_study(study, _earlier(study.plans.values()))
+        for slot, estimate in estimate_study(study, _earlier_start_ups(study.plans.values()))
     ]
 
 
-def _earlier(plans: Iterable[RunPlan]) -> list[StartUp]:
-    """None without a warehouse, and the estimate then says that its start-up is assumed."""
+def _earlier_start_ups(plans: Iterable[RunPlan]) -> list[StartUp]:
+    """Return the start-up times of similar earlier runs, or none if the warehouse is down.
+
+    The estimate then says that its start-up time is assumed.
+    """
     try:
         return earlier_start_ups(engine_at(analyst_url()), plans)
     except (CotenantError, DBAPIError):
@@ -201,18 +201,18 @@ def _conf_with_copies(request: SweepRequest, planned: Simulation) -> dict[str, A
     for param, names in request.params.files.items():
         if conf.get(param):
             files = zip(names, planned.inputs[param], strict=True)
-            copies = [_copy(file) if _is_here(name) else name for name, file in files]
+            copies = [_copy(file) if _is_local_path(name) else name for name, file in files]
             conf[param] = copies if isinstance(conf[param], list) else copies[0]
     return conf
 
 
-def _is_here(name: str) -> bool:
+def _is_local_path(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 - these never raise.
 
 
 def _read_file(param: str, name: str) -> InputFile:
-    """A path of the user's own comes before a name in an input folder."""
-    if _is_here(name):
+    """Read a sweep's input. A path of the user's comes before a name in an input folder."""
+    if _is_local_path(name):
         path = Path(name).expanduser()
     else:
         path = find_input(param, name, [Path.cwd(), *input_folders()])
@@ -230,16 +230,17 @@ def _read_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behav
 
 
 def _copy(file: InputFile) -> str:
+    """Copy a file into the home's input folder, and return its name there."""
     digest = hashlib.sha256(file.content).hexdigest()[:12]
     name = PurePath(_COPIES, digest, PurePath(file.name).name)
     path = own_input_folder() / name
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Whole or not at all: an earlier run may be reading the same file.
+    # The write is atomic, since an earlier run may be reading the same file.
     write_whole(path, file.content)
     return str(name)
 
 
 def _remove_old_copies() -> None:
     for folder in (own_input_folder() / _COPIES).glob("*"):
-        if time.time() - folder.stat().st_mtime > _KEPT_S:
+        if time.time() - folder.stat().st_mtime > _COPY_LIFETIME_S:
             shutil.rmtree(folder, ignore_errors=True)

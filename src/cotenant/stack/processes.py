@@ -1,7 +1,4 @@
-"""Starting, watching and stopping the stack's processes.
-
-Choosing a port on loopback, also for a service that will open it only many seconds later.
-"""
+"""Start, watch and stop the stack's processes, and choose their ports."""
 
 import contextlib
 import errno
@@ -28,21 +25,21 @@ AIRFLOW_DAEMONS = ("api-server", "scheduler", "dag-processor", "triggerer")
 
 
 class Launch(NamedTuple):
-    """How a supervisor was started. Its environment is not recorded, since that holds secrets."""
+    """The command and cores of a supervisor. Its environment holds secrets, and is not kept."""
 
     command: list[str]
     cores: list[int]
 
 
 class Restarts(NamedTuple):
-    """What a supervisor has recorded of its service."""
+    """A supervisor's record of its service's process and restarts."""
 
-    # None between two lives.
+    # This is None while the service awaits its restart.
     service_pid: int | None = None
     deaths: int = 0
-    # The deaths since the service last had a long life.
+    # The number of deaths since the service last ran long enough to count as stable.
     in_a_row: int = 0
-    # What ended its last life, such as "ended with status 1".
+    # A clause on what ended its last process, such as "ended with status 1".
     last_cause: str = ""
 
     def after_death(self, cause: str, was_stable: bool) -> "Restarts":
@@ -87,6 +84,7 @@ class Daemon:
         pass_fds: Sequence[int] = (),
         is_supervised: bool = False,
     ) -> None:
+        """Stop any earlier process of this daemon, and start `command` in a session of its own."""
         self.stop()
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
@@ -108,16 +106,16 @@ class Daemon:
         )
 
     def pid(self) -> int | None:
-        """The process id while the daemon is alive."""
+        """Return the daemon's process id, or None if it is not alive."""
         leader = self._session_id()
         return leader if leader is not None and _is_alive(leader) else None
 
     def has_died(self) -> bool:
-        """Return whether it has ended without `stop`: it was killed, or the machine restarted."""
+        """Tell whether the daemon ended without `stop`: it was killed, or the machine restarted."""
         return self._pid_file.exists() and self.pid() is None
 
     def lost_launch(self) -> Launch | None:
-        """Return how its supervisor was started, if that has died since the machine's last boot."""
+        """Return how the supervisor was started, if it has died since the machine's last boot."""
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             recorded = json.loads(self._pid_file.read_text())
             if recorded["boot"] == _boot_id() and self.pid() is None:
@@ -135,11 +133,12 @@ class Daemon:
             write_private(self._restarts_file, json.dumps(restarts))
 
     def awaits_restart(self) -> bool:
-        """Return whether its service has died, and its supervisor has not yet started it again."""
+        """Tell whether the service has died, and its supervisor has not yet restarted it."""
         restarts = self.restarts()
         return restarts.deaths > 0 and restarts.service_pid is None
 
     def wait_until(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
+        """Wait until `is_ready()`. If the daemon dies or is late, raise with the end of its log."""
         deaths = self.restarts().deaths
 
         def has_started() -> bool:
@@ -156,17 +155,17 @@ class Daemon:
             raise self._failure(f"was not ready after {timeout_s:.0f} s")
 
     def stop(self, first_signal: int = signal.SIGTERM, grace_s: float = 5) -> None:
-        """Ends the daemon and all that it started, even if the daemon itself has died."""
-        # Listed first: once a parent is gone, its children can no longer be traced to it.
-        family = self._family(self._session_id())
+        """End the daemon and all that it started, even if the daemon itself has died."""
+        # They are listed first: once a parent is gone, its children can no longer be traced to it.
+        processes = self._find_processes(self._session_id())
         if pid := self.pid():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, first_signal)
-            _send(family, signal.SIGCONT)  # A stopped process would not act on the signal.
-            _wait_for_exit(family, grace_s)
-        self._kill(family | self._family(self._session_id()))
-        # Again, since a supervisor may have started its service just before it was killed.
-        self._kill(self._family(self._session_id()))
+            _send(processes, signal.SIGCONT)  # A stopped process would not act on the signal.
+            _wait_for_exit(processes, grace_s)
+        self._kill(processes | self._find_processes(self._session_id()))
+        # Look again, since a supervisor may have started its service just before it was killed.
+        self._kill(self._find_processes(self._session_id()))
         self._pid_file.unlink(missing_ok=True)
         self._restarts_file.unlink(missing_ok=True)
 
@@ -178,7 +177,8 @@ class Daemon:
         """
         supervisor = psutil.Process()
         self._kill(
-            (self._family(supervisor.pid) | set(supervisor.children(recursive=True))) - {supervisor}
+            (self._find_processes(supervisor.pid) | set(supervisor.children(recursive=True)))
+            - {supervisor}
         )
 
     def _kill(self, processes: set[psutil.Process]) -> None:
@@ -187,7 +187,7 @@ class Daemon:
             raise self._failure("could not be stopped")
 
     def _session_id(self) -> int | None:
-        """The recorded pid, unless a reboot or another process has since taken that number."""
+        """Return the recorded pid, unless a reboot or another process has since taken that number."""
         try:
             recorded = json.loads(self._pid_file.read_text())
             pid, boot, started = int(recorded["pid"]), recorded["boot"], recorded["started"]
@@ -195,8 +195,8 @@ class Daemon:
             return None
         return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
 
-    def _family(self, session: int | None) -> set[psutil.Process]:
-        """Those that write to its log, those in its session, and the descendants of both."""
+    def _find_processes(self, session: int | None) -> set[psutil.Process]:
+        """Return the processes that write to the log or are in `session`, with their descendants."""
         log = str(self.log.resolve())
         pids = psutil.pids()
         # Postgres gives each connection a session of its own.
@@ -205,12 +205,12 @@ class Daemon:
         # The number of a session that has ended may since have gone to somebody else's.
         if session in in_session or any(log in _open_files(pid) for pid in in_session):
             members |= in_session
-        family: set[psutil.Process] = set()
+        processes: set[psutil.Process] = set()
         for pid in members:
             with contextlib.suppress(psutil.Error):
                 member = psutil.Process(pid)
-                family |= {member, *member.children(recursive=True)}
-        return family
+                processes |= {member, *member.children(recursive=True)}
+        return processes
 
     def _failure(self, what: str) -> CotenantError:
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
@@ -238,7 +238,7 @@ def will_be_recovered(daemon: Daemon) -> bool:
 def run_checked(
     command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> str:
-    """Runs a command to its end and returns its output; a failure carries the output's end."""
+    """Run a command and return its output. If it fails, raise with the end of that output."""
     try:
         done = subprocess.run(
             command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
@@ -252,7 +252,7 @@ def run_checked(
 
 
 def free_port(preferred: int = 0) -> int:
-    """`preferred` if it is free on loopback, else any port that is."""
+    """Return `preferred` if it is free on loopback, or else any free port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -264,15 +264,16 @@ def free_port(preferred: int = 0) -> int:
 
 @contextmanager
 def reserved_port(preferred: int) -> Iterator[int]:
-    """A free port, `preferred` if possible, that no other home chooses until the block ends.
+    """Yield a free port, `preferred` if possible, that no other home chooses during the block.
 
-    The reservation is a name in Linux's abstract socket namespace. Unlike a lock file, it is
-    seen by every user, and ends with this process.
+    This is for a service that opens its port only many seconds later. The reservation is a name in
+    Linux's abstract socket namespace. Unlike a lock file, it is seen by every user, and ends with
+    this process.
     """
     port = preferred
     while True:
         with socket.socket(socket.AF_UNIX) as reservation:
-            # In this order, since another home keeps its reservation until its service listens.
+            # The order matters, since another home keeps its reservation until its service listens.
             if _reserve(reservation, port) and free_port(port) == port:
                 yield port
                 return
@@ -322,7 +323,8 @@ def _stat_fields(pid: int) -> list[str]:
 
 
 def _start_ticks(pid: int) -> str | None:
-    # Ticks since boot, because psutil's start time moves when the clock is set.
+    """Return a process's start time in clock ticks since boot, or None if it is gone."""
+    # psutil's start time will not do, since it moves when the clock is set.
     fields = _stat_fields(pid)
     return fields[19] if fields else None
 
@@ -339,6 +341,8 @@ def _send(processes: set[psutil.Process], number: int) -> None:
 
 
 def _wait_for_exit(processes: set[psutil.Process], timeout_s: float) -> bool:
+    """Wait for the processes to end, and tell whether they did in time."""
+
     def have_exited() -> bool:
         return not any(each.is_running() and _is_alive(each.pid) for each in processes)
 

@@ -13,6 +13,7 @@ _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft
 
 
 def say(message: str) -> None:
+    """Print a message on standard error, with its control characters escaped."""
     _console.print(printable(message))
 
 
@@ -23,7 +24,7 @@ def say_each(messages: Iterable[str]) -> None:
 
 @contextmanager
 def step(what: str) -> Iterator[None]:
-    """Shows a step while it runs, and how long it took."""
+    """Show a message while the block runs, and then how many seconds it took."""
     started = time.monotonic()
     if not _console.is_terminal:
         say(f"{what} ...")

@@ -18,15 +18,20 @@ _RECOVERY_LIMIT_S = 60
 
 
 def daemon(name: str) -> Daemon:
+    """Return the daemon of Postgres, or of one of Airflow's services, in the current home."""
     return Daemon(name, home_dir() / "logs")
 
 
 def needs_start(name: str) -> bool:
-    """Return whether it is down, or has died and would wait out its supervisor's pause."""
+    """Tell whether a service is down, or has died and is waiting out its back-off."""
     return daemon(name).pid() is None or daemon(name).awaits_restart()
 
 
 def state_if_running(service: str, what: str) -> StackState:
+    """Return the stack's state, or raise an error that says `what` is not running.
+
+    If the service's supervisor was killed and is about to be restarted, this waits for it.
+    """
     if will_be_recovered(daemon(service)):
         wait_until(daemon(service).pid, _RECOVERY_LIMIT_S, poll_s=0.25)
     state = StackState.load()
@@ -42,7 +47,10 @@ def current_template_folders() -> list[str]:
 
 
 def require_same_templates(state: StackState) -> None:
-    """Else a command would validate one file, and Airflow run another."""
+    """Raise an error if Airflow was started with other template folders than this command's.
+
+    The command would otherwise validate one file, and Airflow run another.
+    """
     if state.template_folders != current_template_folders():
         raise CotenantError(
             f"Airflow is running with the templates in {', '.join(state.template_folders)}, but "
@@ -52,6 +60,6 @@ def require_same_templates(state: StackState) -> None:
 
 
 def analyst_url() -> str:
-    """The warehouse that `COTENANT_WAREHOUSE_URL` names, or else the embedded one."""
+    """Return `COTENANT_WAREHOUSE_URL`, or else the running embedded warehouse's read-only URL."""
     named = os.environ.get("COTENANT_WAREHOUSE_URL")
     return named or state_if_running(POSTGRES, "The warehouse").database_url(ANALYST_ROLE)

@@ -1,7 +1,4 @@
-"""The stack's ports and generated credentials, kept in a file that only the owner can read.
-
-Files that hold credentials.
-"""
+"""The stack's ports and generated credentials, kept in a file that only the owner can read."""
 
 import base64
 import json
@@ -28,9 +25,11 @@ def _secret() -> str:
 
 @dataclass
 class StackState:
+    """The settings and secrets of one home's stack, as stored in its stack.json."""
+
     postgres_port: int = 54329
     airflow_port: int = 8080
-    # Those that Airflow was started with.
+    # The template folders that Airflow was started with.
     template_folders: list[str] = field(default_factory=list)
     # The user's cluster, and whether `up` also starts the local node.
     kubeconfig: str | None = None
@@ -48,6 +47,7 @@ class StackState:
 
     @classmethod
     def load(cls) -> Self | None:
+        """Return the home's stored state, or None if its stack has never been started."""
         path = _state_file()
         try:
             return cls(**json.loads(path.read_text()))
@@ -61,7 +61,7 @@ class StackState:
 
     @property
     def cluster_extra(self) -> dict[str, str] | None:
-        """Return the extra of the Airflow connection to the user's cluster, if there is one."""
+        """The `extra` field of Airflow's connection to the user's cluster, if there is one."""
         if not self.kubeconfig:
             return None
         context = {"cluster_context": self.kube_context} if self.kube_context else {}
@@ -72,7 +72,7 @@ class StackState:
         return f"http://127.0.0.1:{self.airflow_port}"
 
     def database_url(self, role: str) -> str:
-        """Each role has one database of its own name, but the analyst reads the warehouse."""
+        """Return a role's URL: for the database of its own name, or the warehouse for the analyst."""
         database = WAREHOUSE_ROLE if role == ANALYST_ROLE else role
         password = self.database_passwords[role]
         return f"postgresql://{role}:{password}@127.0.0.1:{self.postgres_port}/{database}"

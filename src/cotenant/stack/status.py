@@ -1,4 +1,4 @@
-"""What is running and whether it does its work, for `status`."""
+"""Find out which services are running and whether they do their work, for `status`."""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -19,6 +19,8 @@ from cotenant.stack.supervisor.service import Service, is_frozen
 
 
 class ServiceStatus(NamedTuple):
+    """One row of `status`. `problem` is None unless the service keeps work from going on."""
+
     service: str
     # running, external, stopped, restarting or unhealthy.
     state: str
@@ -27,7 +29,7 @@ class ServiceStatus(NamedTuple):
 
 
 def service_statuses() -> list[ServiceStatus]:
-    """Return each service's state. One that `down` has stopped, or `up` never started, is well."""
+    """Return each service's state. Being stopped by `down`, or never started, is no problem."""
     state, node = StackState.load() or StackState(), local_node()
     is_needed = any(daemon(name).pid() for name in AIRFLOW_SERVICES)
     status = partial(_status, is_needed=is_needed)
@@ -67,32 +69,36 @@ def service_statuses() -> list[ServiceStatus]:
 
 def _status(
     name: str,
-    kept: Daemon,
-    why_unwell: Callable[[], str | None],
+    supervised: Daemon,
+    why_unhealthy: Callable[[], str | None],
     address: str | None,
     *,
     is_needed: bool,
     kind: type[Service] = Service,
 ) -> ServiceStatus:
-    if will_be_recovered(kept):
+    """Return one service's row. `is_needed` says that being stopped is a problem."""
+    if will_be_recovered(supervised):
         return ServiceStatus(name, "restarting", address, "its supervisor was killed")
-    if kept.pid() is None:
-        why = "it was killed, or the machine was restarted" if kept.has_died() else None
+    if supervised.pid() is None:
+        why = "it was killed, or the machine was restarted" if supervised.has_died() else None
         why = why or ("Airflow needs it" if is_needed else None)
         return ServiceStatus(name, "stopped", None, why and f"{why}; run: {own_command()} up")
-    restarts = kept.restarts()
+    restarts = supervised.restarts()
     times = f", {restarts.in_a_row} times in a row" * (restarts.in_a_row > 1)
-    death = f"it {restarts.last_cause}{times}; see {kept.log}"
-    if kept.awaits_restart():
+    death = f"it {restarts.last_cause}{times}; see {supervised.log}"
+    if supervised.awaits_restart():
         return ServiceStatus(name, "restarting", address, death)
-    if problem := _why_not_running(kind, restarts.service_pid) or why_unwell():
+    if problem := _why_not_running(kind, restarts.service_pid) or why_unhealthy():
         earlier = f". Before its last start, {death}" * (restarts.deaths > 0)
         return ServiceStatus(name, "unhealthy", address, problem + earlier)
     return ServiceStatus(name, "running", address)
 
 
 def _why_not_running(kind: type[Service], pid: int | None) -> str | None:
-    """Return what the process table shows at once, and a heartbeat only after 30 s."""
+    """Return whether and how the service's process is dead or stopped by a signal.
+
+    The process table shows that at once, and a heartbeat only after 30 s.
+    """
     if pid is None:
         return None
     with suppress(psutil.NoSuchProcess):
@@ -103,5 +109,5 @@ def _why_not_running(kind: type[Service], pid: int | None) -> str | None:
 
 
 def _superuser_url(state: StackState) -> str:
-    """Return a way into Airflow's database from which every role's sessions can be seen."""
+    """Return the superuser's URL of Airflow's database, which shows every role's sessions."""
     return f"{state.database_url(SUPERUSER).rpartition('/')[0]}/{AIRFLOW_ROLE}"

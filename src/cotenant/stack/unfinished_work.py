@@ -1,4 +1,8 @@
-"""The DAG runs that have not ended, read from Airflow's database so that no service need be up."""
+"""The work that `down` cuts off: which DAG runs it is, and how its nodes are given back.
+
+Nothing else would give them back before the next `up`, since the teardown and the janitor need
+Airflow. The work loses nothing by it: a run that resumes deploys fresh pods in any case.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,7 +37,7 @@ _ACTIVE = """
     SELECT dag_id, run_id, run_after FROM dag_run
     WHERE state IN ('queued', 'running') AND dag_id <> %s ORDER BY id
 """
-# By DAG: what such work is called, and what it does when it resumes.
+# For each DAG: what its work is called, and what it does when it resumes.
 _KINDS = {
     STUDY_DAG_ID: ("study", "keeps its verified points, and measures the rest"),
     POWER_DAG_ID: ("power run", "starts its recording again, unless that had ended"),
@@ -44,9 +48,11 @@ _RUN = ("run", _KINDS[STUDY_DAG_ID][1])
 
 
 class Work(NamedTuple):
+    """A DAG run that is queued or running."""
+
     dag_id: str
     run_id: str
-    # As `stop` takes it.
+    # The id in the form that `stop` takes.
     short_id: str
 
     def __str__(self) -> str:
@@ -59,57 +65,68 @@ class Work(NamedTuple):
 
 
 def active_work(state: StackState) -> list[Work]:
-    """Return what is queued or running, oldest first. A study stands for its own runs."""
+    """Return the queued and running DAG runs, oldest first, without the runs of a study.
+
+    They are read from Airflow's database, so none of its services need be up.
+    """
     options = "-c statement_timeout=10s"
     with psycopg.connect(
         state.database_url(AIRFLOW_ROLE), connect_timeout=5, options=options
     ) as db:
         rows = db.execute(_ACTIVE, [JANITOR_DAG_ID]).fetchall()
-    of_studies = tuple(
+    study_prefixes = tuple(
         study_run_prefix(warehouse_id(*row)) for row in rows if row[0] == STUDY_DAG_ID
     )
     return [
         Work(dag_id, run_id, warehouse_id(dag_id, run_id, run_after).hex[:8])
         for dag_id, run_id, run_after in rows
-        if not run_id.startswith(of_studies)
+        if not run_id.startswith(study_prefixes)
     ]
 
 
-class _Reached(NamedTuple):
+class _ConnectedSite(NamedTuple):
     site: Site
     cluster: Cluster
 
 
 class HeldNodes:
+    """The nodes that unfinished work holds, by a lease, by pods or by changed settings."""
+
     def __init__(self, warehouse: Engine) -> None:
         self._warehouse, self._unfinished = warehouse, Unfinished(warehouse)
-        self._reached: dict[str, _Reached | None] = {}
+        self._connected: dict[str, _ConnectedSite | None] = {}
 
     def read_connections(self) -> None:
         """Look the sites up while Airflow runs, since its connections may define them."""
         for name in self._site_names():
             with suppress(Exception):  # `give_back` tries again, and reports it.
-                self._reach(name)
+                self._connect(name)
 
     def give_back(self) -> Iterator[str]:
         """Clear each site, once Airflow has stopped. Yield what stays held, and why."""
         for name in self._site_names():
             try:
-                if reached := self._reach(name):
+                if connected := self._connect(name):
                     with step(f"Giving back the site {name}"):
-                        self._clear(*reached)
+                        self._clear(*connected)
             except Exception as error:  # noqa: BLE001 - one site must not hold up the others.
                 yield self._still_held(name, error)
 
-    def _reach(self, name: str) -> _Reached | None:
-        """Return None for a site on the embedded node that leaves nothing when the node stops."""
-        if name not in self._reached:
+    def _connect(self, name: str) -> _ConnectedSite | None:
+        """Return a site with its cluster, or None if stopping the embedded node clears it anyway."""
+        if name not in self._connected:
             site = catalogue_with_connections().get(Site, name)
-            is_needless = site.kubernetes_conn_id == KUBERNETES_CONN_ID and not may_patch_node(site)
-            self._reached[name] = None if is_needless else _Reached(site, cluster_of(site))
-        return self._reached[name]
+            needs_no_cleanup = site.kubernetes_conn_id == KUBERNETES_CONN_ID and not may_patch_node(
+                site
+            )
+            self._connected[name] = (
+                None if needs_no_cleanup else _ConnectedSite(site, cluster_of(site))
+            )
+        return self._connected[name]
 
     def _clear(self, site: Site, cluster: Cluster) -> None:
+        """Release our leases on the site's nodes, delete our pods, and restore the nodes' settings."""
+
         def is_ours(holder: str) -> bool:
             return self._unfinished.dag_run_of(holder) is not None
 
@@ -128,18 +145,21 @@ class HeldNodes:
     def _site_names(self) -> list[str]:
         """Return the sites of open runs, jobs and studies. A study marks nodes between runs too."""
         is_open, chosen = studies.c.status == "running", studies.c.settings["site"].astext
-        of_runs = select(runs.c.site).join(studies).where(is_open, runs.c.origin == "measured")
+        sites_of_runs = (
+            select(runs.c.site).join(studies).where(is_open, runs.c.origin == "measured")
+        )
         with self._warehouse.connect() as connection:
-            names = set(connection.scalars(of_runs.union(select(chosen).where(is_open))))
+            names = set(connection.scalars(sites_of_runs.union(select(chosen).where(is_open))))
         names |= {row.site for row in (*self._unfinished.runs(), *self._unfinished.jobs())}
         return sorted(filter(None, names))
 
     def _still_held(self, name: str, error: Exception) -> str:
-        told = f"The site {name} could not be given back: {error}"
+        """Return the message for a site that could not be cleared, with how to do it by hand."""
+        message = f"The site {name} could not be given back: {error}"
         rows = (*self._unfinished.runs(), *self._unfinished.jobs())
         if not (ids := ",".join(str(row.run_id) for row in rows if row.site == name)):
-            return f"{told}\nIts node may still be marked so that autoscalers do not remove it."
+            return f"{message}\nIts node may still be marked so that autoscalers do not remove it."
         return (
-            f"{told}\nIts pods may still hold their GPUs, and its node keeps the run's settings. "
+            f"{message}\nIts pods may still hold their GPUs, and its node keeps the run's settings. "
             f"To free the GPUs yourself: kubectl delete pods -A -l '{RUN_LABEL} in ({ids})'"
         )

@@ -1,4 +1,4 @@
-"""What a crash or a reboot leaves of a daemon: all of it is ended, and nothing else."""
+"""After a crash or a reboot, `stop` ends all that is left of a daemon, and nothing else."""
 
 import json
 import sys

@@ -83,7 +83,7 @@ def test_a_service_that_ends_by_itself_just_after_its_start_is_started_again(dae
 
 
 @pytest.mark.parametrize("command", [["sh", "-c", "echo no such port; exit 2"], ["no such port"]])
-def test_whoever_starts_a_service_that_cannot_run_is_told_why(daemon, command):
+def test_starting_a_service_that_cannot_run_raises_with_its_log(daemon, command):
     daemon.supervise(command)
     with pytest.raises(CotenantError, match=r"(?s)stopped while starting.*no such port"):
         daemon.wait_until(lambda: False, timeout_s=600)
@@ -128,7 +128,7 @@ def test_the_keeper_passes_its_signal_on_even_to_a_stopped_service(daemon):
 
 
 @pytest.mark.parametrize("fate", ["killed", "stopped", "rebooted"])
-def test_only_a_keeper_that_was_killed_in_this_boot_is_started_by_another(tmp_path, fate):
+def test_only_a_keeper_that_was_killed_in_this_boot_is_started_by_another(tmp_path, event):
     (tmp_path / "stack.json").write_text("{}")
     caller, other = (
         Daemon("postgres", tmp_path / "logs"),
@@ -140,16 +140,16 @@ def test_only_a_keeper_that_was_killed_in_this_boot_is_started_by_another(tmp_pa
         old = service_of(other)
         os.kill(other.pid(), signal.SIGKILL)
         eventually(other.has_died, "the supervisor has died", 0.02)
-        if fate == "stopped":
+        if event == "stopped":
             other.stop()
-        elif fate == "rebooted":
+        elif event == "rebooted":
             record = other.folder / "gpu-processes.pid"
             record.write_text(json.dumps(json.loads(record.read_text()) | {"boot": "the last"}))
 
         recover_dead_supervisors(caller)
 
-        assert bool(other.pid()) == (fate == "killed")
-        if fate == "killed":
+        assert bool(other.pid()) == (event == "killed")
+        if event == "killed":
             assert (survivors([old]), service_of(other).cmdline()) == ([], ["sleep", "600"])
             assert psutil.Process(other.pid()) not in psutil.Process().children()
     finally:

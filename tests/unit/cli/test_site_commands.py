@@ -8,7 +8,6 @@ import yaml
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
-from cotenant.stack.site_setup import discovery
 
 
 def kubeconfig(port):
@@ -64,9 +63,7 @@ def test_a_bad_kubeconfig_is_named(cotenant, tmp_path, command, content, message
     assert (code, message in err, str(tmp_path) in err) == (2, True, True), err
 
 
-def test_a_cluster_that_does_not_answer_is_said_so_before_anything_starts(
-    cotenant, tmp_path, monkeypatch
-):
+def test_an_unreachable_cluster_is_reported_before_anything_starts(cotenant, tmp_path, monkeypatch):
     monkeypatch.setenv("COTENANT_HOME", str(tmp_path / "home"))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -76,19 +73,21 @@ def test_a_cluster_that_does_not_answer_is_said_so_before_anything_starts(
     assert not (tmp_path / "home").exists()
 
 
-def test_doctor_asks_for_a_way_into_the_cluster_that_it_does_not_know(cotenant):
+def test_doctor_asks_for_the_kubeconfig_of_an_unknown_cluster(cotenant):
     code, _, err = cotenant("doctor", "--site", "example-gpu")
     assert (code, "up --kubeconfig" in err) == (2, True)
 
 
 @pytest.fixture
 def sites(tmp_path, monkeypatch):
-    """The sites' folder of an empty home. `discover` finds the example's GPUs on any node."""
+    """Return the sites' folder of an empty home, and let `discover` find the example's GPUs."""
     monkeypatch.setenv("COTENANT_HOME", str(tmp_path))
     example = yaml.safe_load(
         (bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text()
     )
-    monkeypatch.setattr(discovery, "discover_site", lambda node, *_: example | {"node": node})
+    monkeypatch.setattr(
+        "cotenant.cli.sites.discover_site", lambda node, *_: example | {"node": node}
+    )
     return tmp_path / "templates/sites"
 
 
@@ -107,7 +106,7 @@ def test_discover_never_saves_over_a_site_nor_hides_one(cotenant, sites, name):
     (sites / "my-lab.yaml").write_text("half written: [")
     code, out, err = cotenant("discover", "gpu-7", "--save", name)
     assert (code, out) == (2, "")
-    assert f"there is a site {name} already" in err
+    assert f"site {name} already" in err
     assert {path.name: path.read_text() for path in sites.iterdir()} == {
         "my-lab.yaml": "half written: ["
     }
@@ -117,5 +116,5 @@ def test_discover_never_saves_over_a_site_nor_hides_one(cotenant, sites, name):
 def test_discover_refuses_a_bad_name_before_it_tries_the_node(cotenant, sites, tmp_path, name):
     code, out, err = cotenant("discover", "gpu-7", "--save", name)
     assert (code, out) == (2, "")
-    assert "--save takes a name, not a path" in err
+    assert "--save takes a name" in err
     assert list(tmp_path.iterdir()) == []

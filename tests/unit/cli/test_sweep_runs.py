@@ -1,4 +1,4 @@
-"""`run` for the sweep DAGs, as far as it goes without Airflow."""
+"""Tests of `run` for the sweep DAGs, as far as it goes without Airflow."""
 
 import json
 import os
@@ -39,8 +39,8 @@ def test_a_dry_run_counts_the_grid_and_leaves_nothing(here, cotenant):
     ],
 )
 def test_bad_input_is_refused_before_airflow_is_asked(here, cotenant, arguments, message):
-    code, _, said = cotenant("run", *arguments)
-    assert (code, message in said) == (2, True), said
+    code, _, messages = cotenant("run", *arguments)
+    assert (code, message in messages) == (2, True), messages
 
 
 def test_a_users_files_are_copied_to_where_the_dag_may_read_them(here):
@@ -49,9 +49,12 @@ def test_a_users_files_are_copied_to_where_the_dag_may_read_them(here):
     os.utime(stale, (0, 0))
     given = {"nodes": "my data/nodes.csv", "pods": ["my data/pods.csv"]}
     conf = preview("placement_sweep", given).prepare()
-    for name, own in ((conf["nodes"], "nodes.csv"), (conf["pods"][0], "pods.csv")):
+    for name, original in ((conf["nodes"], "nodes.csv"), (conf["pods"][0], "pods.csv")):
         copy = find_input("nodes", name, input_folders())
-        assert (copy.name, copy.read_bytes()) == (own, (here / "my data" / own).read_bytes())
+        assert (copy.name, copy.read_bytes()) == (
+            original,
+            (here / "my data" / original).read_bytes(),
+        )
     assert not stale.exists()
 
 

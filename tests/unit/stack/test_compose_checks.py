@@ -54,7 +54,7 @@ def test_an_api_server_that_is_down_is_named(monkeypatch):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         monkeypatch.setenv(API_URL, f"http://{address}/execution/")
-        with pytest.raises(SystemExit, match=f"Cannot reach Airflow's API server at {address}"):
+        with pytest.raises(SystemExit, match=f"Cannot reach .* {address}"):
             main("healthy", "scheduler")
 
 

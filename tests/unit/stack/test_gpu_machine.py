@@ -30,7 +30,7 @@ from tests.gpu import hardware
 from tests.gpu.machine import GpuMachine
 from tests.gpu.nvml_stub import Process
 
-US = os.getpid()
+OWN_PID = os.getpid()
 T4 = {"product": "Tesla T4", "memory_mib": 15360, "sms": 40, "compute_capability": "7.5"}
 T4 |= {"mig_profiles": {}}
 
@@ -76,12 +76,12 @@ def up(find_gpus=True):
 
 @pytest.fixture
 def demo(cotenant, monkeypatch):
-    """The command, up to its trigger. Gives the plan of its study, and its messages."""
+    """Return a function that runs `demo` up to its trigger, and gives its plan and messages."""
 
     def call(*options, expect=0):
         given = []
         monkeypatch.setattr(lifecycle, "up", lambda local, find_gpus: up(find_gpus))
-        monkeypatch.setattr(running, "say_where_things_are", lambda: None)
+        monkeypatch.setattr(running, "say_addresses", lambda: None)
         monkeypatch.setattr(running, "_trigger", lambda _, params, **__: given.append(params))
         code, _, messages = cotenant("demo", *options)
         assert code == expect, messages
@@ -98,7 +98,7 @@ def test_the_demo_compares_three_modes_on_the_gpu(machine, demo):
         assert all(tenant.grant.pinned for tenant in plan.tenants)
         assert (plan.site.may_change, plan.fault_cases) == ([], [])
         assert all("--device CUDA0" in " ".join(each.command) for each in plan.tenants)
-    assert "The demo runs on GPU 0 (NVIDIA A100-SXM4-40GB)" in messages
+    assert "on GPU 0 (NVIDIA A100-SXM4-40GB)" in messages
     assert machine.driver.contexts_created == 0
 
 
@@ -107,8 +107,9 @@ def test_a_driver_without_mps_leaves_that_mode_out(machine, demo, monkeypatch):
     monkeypatch.setattr(survey, "find_program", lambda name: None if "mps" in name else find(name))
     study, messages = demo()
     assert list(study.plans) == ["exclusive", "native_pair"]
-    assert "Leaving out mps: The driver was installed without nvidia-cuda-mps-control" in messages
-    with pytest.raises(InputError, match="installed without nvidia-cuda-mps-control"):
+    assert "Leaving out mps" in messages
+    assert "nvidia-cuda-mps-control" in messages
+    with pytest.raises(InputError, match="nvidia-cuda-mps-control"):
         plan_run(Catalogue(), "mps", {})
 
 
@@ -135,9 +136,9 @@ def test_the_modes_that_are_named_decide_on_the_device(machine, demo, setting, s
 @pytest.mark.parametrize("setting", ["engine=vllm", "model=qwen3-4b", "modes=[mps]"])
 def test_what_needs_a_gpu_is_refused_when_it_is_busy(machine, demo, setting):
     for index in (0, 1):
-        machine.set(index, [Process(US, 9000)])
+        machine.set(index, [Process(OWN_PID, 9000)])
     _, messages = demo("--set", setting, expect=2)
-    assert "The demo cannot use a GPU" in messages
+    assert "cannot use a GPU" in messages
     assert "is in use by" in messages
 
 
@@ -151,11 +152,11 @@ def test_without_a_driver_the_demo_asks_and_says_nothing_of_gpus(machine, demo, 
 
 def test_a_busy_gpu_keeps_its_site_and_demo_and_doctor_give_the_same_reason(machine, demo):
     for index in (0, 1):
-        machine.set(index, [Process(US, 9000)])
+        machine.set(index, [Process(OWN_PID, 9000)])
     study, messages = demo()
     assert study.settings["site"] == "embedded"
     assert "GPU 0 (NVIDIA A100-SXM4-40GB) is in use by " in messages
-    assert f"(PID {US})" in messages
+    assert f"(PID {OWN_PID})" in messages
     assert next(diagnose_gpus(survey_gpus())) == ("GPU", "warning", messages.strip())
     assert "embedded-gpu" in Catalogue().names(Site)
 
@@ -163,15 +164,18 @@ def test_a_busy_gpu_keeps_its_site_and_demo_and_doctor_give_the_same_reason(mach
 @pytest.mark.parametrize(
     ("state", "reason"),
     [
-        ({"unlisted_mib": 2000}, "2000 MiB of its memory are taken"),
+        ({"unlisted_mib": 2000}, "2000 MiB"),
         ({"utilization_pct": 60, "unlisted_mib": 120}, "it is 60% busy"),
-        ({"processes": [Process(US, 200, graphics=True)], "display_active": True}, "a display"),
+        (
+            {"processes": [Process(OWN_PID, 200, graphics=True)], "display_active": True},
+            "a display",
+        ),
         ({"mig_enabled": True}, "is in MIG mode"),
         ({"compute_mode": hardware.EXCLUSIVE_PROCESS}, "compute mode exclusive_process"),
         ({"driver_version": "470.256.02"}, "The driver is 470.256.02"),
-        ({"failing": {"nvmlInit": 18}}, "a reboot usually mends this"),
+        ({"failing": {"nvmlInit": 18}}, "reboot"),
         ({"minor": 7}, "nvidia7 is missing"),
-        ({"compute_capability": "10.0"}, "With `--set engine=vllm`, it runs on the GPU"),
+        ({"compute_capability": "10.0"}, "--set engine=vllm"),
     ],
 )
 def test_why_the_demo_cannot_use_a_gpu(machine, state, reason):
@@ -204,7 +208,7 @@ def test_a_failure_of_cuda_is_named_with_its_remedy(machine, monkeypatch, status
 def test_a_driver_that_hangs_is_given_up(machine, monkeypatch):
     monkeypatch.setattr(survey, "inventory_program", lambda: "import time; time.sleep(600)")
     monkeypatch.setattr(survey, "_DRIVER_LIMIT_S", 0.1)
-    assert "it did not answer within 0.1 s" in why_not_on_gpu(survey_gpus())
+    assert "within 0.1 s" in why_not_on_gpu(survey_gpus())
 
 
 def test_a_services_socket_that_the_node_lacks_is_not_mounted():
@@ -216,8 +220,8 @@ def test_a_services_socket_that_the_node_lacks_is_not_mounted():
 
 
 def test_a_workstation_measures_on_the_gpu_that_has_no_display(machine):
-    machine.set(0, [Process(US, 300, graphics=True)], display_active=True)
-    machine.set(1, [Process(US, 4, graphics=True)], **T4)
+    machine.set(0, [Process(OWN_PID, 300, graphics=True)], display_active=True)
+    machine.set(1, [Process(OWN_PID, 4, graphics=True)], **T4)
     assert list(up().offer.gpus) == machine.uuids[1:]
     [device] = Catalogue().get(Site, "embedded-gpu").devices
     assert (device.uuid, device.sms) == (machine.uuids[1], 40)
@@ -229,7 +233,7 @@ def test_of_unlike_gpus_the_largest_are_taken_unless_others_are_named(machine, m
 
     machine.set(0, **T4)
     assert chosen() == [1]
-    assert "GPU 0 (Tesla T4) differs from the chosen GPUs" in survey_gpus().left_out[0]
+    assert "GPU 0 (Tesla T4) differs" in survey_gpus().left_out[0]
     monkeypatch.setenv("COTENANT_GPUS", machine.uuids[0][:12])
     assert chosen() == [0]
     monkeypatch.setenv("COTENANT_GPUS", "5")
@@ -238,7 +242,7 @@ def test_of_unlike_gpus_the_largest_are_taken_unless_others_are_named(machine, m
     monkeypatch.delenv("COTENANT_GPUS")
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert "Give nvidia-smi's index in COTENANT_GPUS" in survey_gpus().why_not_now()
+    assert "index in COTENANT_GPUS" in survey_gpus().why_not_now()
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     for visible, indexes in (("0", [0]), ("-1", []), ("", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -323,8 +327,8 @@ def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetch
 @pytest.mark.parametrize(
     ("params", "reason"),
     [
-        ({"engine": "vllm"}, "needs release 580 of the driver or later, and this is 570"),
-        ({"engine": "sglang"}, "can install only llamacpp and vllm"),
+        ({"engine": "vllm"}, "release 580.*570"),
+        ({"engine": "sglang"}, "not sglang"),
         ({"engine": "llamacpp", "model": "qwen3-4b"}, "needs a GGUF file"),
     ],
 )

@@ -30,7 +30,7 @@ def test_a_slow_image_is_not_taken_for_a_node_without_gpus(monkeypatch, error, r
     monkeypatch.setattr(site_trials, "planned_switch", lambda *_: Switch())
     plan = gpu_plan("mps")
     trials = site_trials.SiteTrials(None, plan.site, uuid4(), lambda _: None)
-    rows = trials.own_pods(plan, [])
+    rows = trials.check_site(plan, [])
     assert [(row.check, row.result) for row in rows] == [("GPUs", result), ("load", result)]
     assert trials.mode("mps", plan).state == state
 

@@ -1,4 +1,4 @@
-"""The ids that `stop` takes."""
+"""Tests of the forms of id that `stop` takes."""
 
 from types import SimpleNamespace
 from uuid import UUID
@@ -11,12 +11,14 @@ from cotenant.stack.dag_runs import StartedRun, find_run, top_level_runs
 API = SimpleNamespace()
 MANUAL = "manual__2026-01-02T03:04:05.678+00:00"
 STUDY = StartedRun(None, API, "compare_modes", MANUAL, UUID("abcd1234" + "0" * 24))
-ITS_RUN = StartedRun(None, API, "bench_mps", "study_abcd12340000_round1", UUID("abcd9" + "1" * 27))
+STUDY_RUN = StartedRun(
+    None, API, "bench_mps", "study_abcd12340000_round1", UUID("abcd9" + "1" * 27)
+)
 NIGHTLY = [
     StartedRun(None, API, dag_id, "nightly", UUID(digit * 32))
     for dag_id, digit in (("node_probe", "2"), ("burst_sweep", "3"))
 ]
-ACTIVE = [STUDY, ITS_RUN, *NIGHTLY]
+ACTIVE = [STUDY, STUDY_RUN, *NIGHTLY]
 PAGE = "http://127.0.0.1:8080/dags/compare_modes/runs/manual__2026-01-02T03%3A04%3A05.678%2B00%3A00"
 
 
@@ -30,7 +32,7 @@ PAGE = "http://127.0.0.1:8080/dags/compare_modes/runs/manual__2026-01-02T03%3A04
         (PAGE, STUDY),
         (f"{PAGE}/tasks/run_mode?view=log", STUDY),
         ("http://127.0.0.1:8080/cotenant/studies/abcd1234/", STUDY),
-        (ITS_RUN.run_id, ITS_RUN),
+        (STUDY_RUN.run_id, STUDY_RUN),
         ("http://127.0.0.1:8080/dags/burst_sweep/runs/nightly", NIGHTLY[1]),
         ("abc", None),
         ("", None),
@@ -48,6 +50,6 @@ def test_an_id_that_fits_two_runs_stops_neither(text):
         find_run(ACTIVE, text)
 
 
-def test_a_study_stands_for_its_own_runs():
+def test_a_studys_runs_are_listed_only_without_their_study():
     assert top_level_runs(ACTIVE) == [STUDY, *NIGHTLY]
-    assert top_level_runs([ITS_RUN]) == [ITS_RUN]
+    assert top_level_runs([STUDY_RUN]) == [STUDY_RUN]

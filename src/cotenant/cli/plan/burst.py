@@ -1,7 +1,4 @@
-"""`plan burst`.
-
-Writes or prints the detail of each run of `plan burst`.
-"""
+"""The command `plan burst`, and the logs that it can write of each simulated run."""
 
 import inspect
 import sys
@@ -24,15 +21,15 @@ from cotenant.cli.plan.simulations import (
     SaveOption,
     WorkersOption,
     check_report_path,
-    keep,
     run_with_progress,
+    save_outputs,
 )
 from cotenant.common.errors import InputError
 from cotenant.common.files import whole_file, write_whole
 from cotenant.common.tables.table import InputFile
 from cotenant.common.text import printable
 from cotenant.config.identity import IDEAL_MODE
-from cotenant.planning.queueing import metrics as history
+from cotenant.planning.queueing import metrics
 from cotenant.planning.queueing.options import BurstOptions
 from cotenant.planning.queueing.simulation import Run
 from cotenant.planning.queueing.sweep import BurstSweep
@@ -44,7 +41,7 @@ _DETAIL = "Detail of each run"
 # Each panel of the help starts at this option.
 _PANELS = {"dataset": "Jobs", "cluster_size": "Cluster", "waiting_policy": "Policy"}
 _PANELS |= {"warmup_jobs": "Counting and filters"}
-_MAIN_FIGURES = {
+_MAIN_METRICS = {
     "cloud_jobs": "cloud jobs",
     "total_cloud_cost": "cloud cost",
     "saving_pct": "saving %",
@@ -59,8 +56,8 @@ _TOTALS = ("pending", "queued", "reserved", "running", "finished")
 
 
 def _with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
-    """One option for each field of `BurstOptions`, which also reads and checks the values."""
-    *own, _ = inspect.signature(command).parameters.values()
+    """Give the command one option for each field of `BurstOptions`, which validates the values."""
+    *parameters, _ = inspect.signature(command).parameters.values()
     panel = ""
     for name, field in BurstOptions.model_fields.items():
         panel = _PANELS.get(name, panel)
@@ -76,8 +73,8 @@ def _with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
             Annotated[list[str] | None, option] if is_list else Annotated[str | None, option]
         )
         kind = inspect.Parameter.KEYWORD_ONLY
-        own.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
-    command.__dict__["__signature__"] = inspect.Signature(own)
+        parameters.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
+    command.__dict__["__signature__"] = inspect.Signature(parameters)
     return command
 
 
@@ -88,7 +85,7 @@ def _metavar(annotation: object) -> str:
     return DECIMALS if float in get_args(item) else "LIST"
 
 
-def _detail(name: str, text: str, metavar: str | None = None) -> Any:
+def _detail_option(name: str, text: str, metavar: str | None = None) -> Any:
     return typer.Option(name, help=text, metavar=metavar, rich_help_panel=_DETAIL)
 
 
@@ -108,12 +105,19 @@ def burst(
     save: SaveOption = False,
     report: ReportOption = None,
     log: Annotated[
-        Path | None, _detail("--log", "A new folder for the results and each job's fate.", "DIR")
+        Path | None,
+        _detail_option("--log", "A new folder for the results and each job's fate.", "DIR"),
     ] = None,
-    events: Annotated[bool, _detail("--events", "With --log, also every event.")] = False,
-    snapshot: Annotated[bool, _detail("--snapshot", "With --log, also each time's queue.")] = False,
-    verbose: Annotated[bool, _detail("--verbose", "Print every event on standard error.")] = False,
-    debug: Annotated[bool, _detail("--debug", "Also show the queue, and wait for Enter.")] = False,
+    events: Annotated[bool, _detail_option("--events", "With --log, also every event.")] = False,
+    snapshot: Annotated[
+        bool, _detail_option("--snapshot", "With --log, also each time's queue.")
+    ] = False,
+    verbose: Annotated[
+        bool, _detail_option("--verbose", "Print every event on standard error.")
+    ] = False,
+    debug: Annotated[
+        bool, _detail_option("--debug", "Also show the queue, and wait for Enter.")
+    ] = False,
     **given: Any,
 ) -> None:
     """Simulate a job queue that overflows to the cloud: cost against waiting, for each policy.
@@ -123,14 +127,14 @@ def burst(
     set_options = {name: value for name, value in given.items() if value is not None}
     options = BurstOptions.parse(set_options, "the options")
     check_report_path(report)
-    detail = Detail(log, events, snapshot, verbose or debug, debug)
+    logger = RunLogger(log, events, snapshot, verbose or debug, debug)
     file = InputFile.read(jobs) if jobs else None
     behaviours = measured_behaviours(options.mode, study)
-    sweep = BurstSweep(options, file, behaviours, detail.observe if detail.is_wanted else None)
+    sweep = BurstSweep(options, file, behaviours, logger.observe if logger.is_wanted else None)
     say_each(sweep.notes)
-    detail.prepare(len(sweep.cases))
+    logger.prepare(len(sweep.cases))
     sweep.load_kernel(lambda: say_each(["Compiling the simulator. This happens only once."]))
-    if detail.verbose:
+    if logger.verbose:
         outcomes = [sweep.run(case) for case in range(len(sweep.cases))]
     else:
         outcomes = run_with_progress(sweep, workers)
@@ -144,14 +148,15 @@ def burst(
         _print_summary(outcomes, [mode for mode in devices if devices[mode] == "cpu"])
     else:
         print_rows(list(rows[0]), [list(row.values()) for row in rows], form)
-    detail.finish(rows)
+    logger.finish(rows)
     inputs = {"jobs": [file]} if file else {}
     used = list(behaviours.values())
     settings = options.model_dump()
-    keep(Simulation("burst", settings, inputs, used, outcomes, sweep.notes), save, report)
+    save_outputs(Simulation("burst", settings, inputs, used, outcomes, sweep.notes), save, report)
 
 
 def _print_summary(outcomes: Sequence[Outcome], cpu_modes: Sequence[str]) -> None:
+    """Print the main metrics of each case, beside the settings that differ between cases."""
     first = outcomes[0].settings
     settings = [
         name
@@ -159,13 +164,13 @@ def _print_summary(outcomes: Sequence[Outcome], cpu_modes: Sequence[str]) -> Non
         if name in ("waiting_policy", "waiting_factor")
         or any(each.settings[name] != first[name] for each in outcomes)
     ]
-    figures = dict(_MAIN_FIGURES)
+    figures = dict(_MAIN_METRICS)
     if any(each.settings["mode"] != IDEAL_MODE for each in outcomes):
         figures |= {"useful_utilization": "useful", "avg_slowdown": "slowdown"}
     if any(each.figures["uncharged_trial_cost"] for each in outcomes):
         figures |= {"uncharged_trial_cost": "uncharged trials"}
     rows = [
-        [*(_short(each.settings[name]) for name in settings), *map(each.figures.get, figures)]
+        [*(_rounded(each.settings[name]) for name in settings), *map(each.figures.get, figures)]
         for each in outcomes
     ]
     print_table([*(name.replace("_", " ") for name in settings), *figures.values()], rows)
@@ -179,12 +184,14 @@ def _print_summary(outcomes: Sequence[Outcome], cpu_modes: Sequence[str]) -> Non
         print(printable(f"The sharing of {', '.join(cpu_modes)} was measured on CPUs, not a GPU."))
 
 
-def _short(value: object) -> object:
+def _rounded(value: object) -> object:
     return f"{value:.6g}" if isinstance(value, float) else value
 
 
 @dataclass
-class Detail:
+class RunLogger:
+    """Writes or prints the detail of each simulated run, as `--log` and `--verbose` ask."""
+
     folder: Path | None
     events: bool
     snapshot: bool
@@ -207,6 +214,7 @@ class Detail:
         return bool(self.folder or self.verbose)
 
     def prepare(self, cases: int) -> None:
+        """Create the log folder, and refuse `--verbose` for a grid of several cases."""
         if self.verbose and cases > 1:
             raise InputError(
                 f"--verbose and --debug follow one run, and the grid has {cases}; "
@@ -217,17 +225,19 @@ class Detail:
                 self.folder.mkdir(parents=True, exist_ok=True)
 
     def observe(self, case: int, run: Run) -> None:
+        """Write or print the detail of one case that has just been simulated."""
         if self.folder:
             with self._writing():
-                _write_columns(self.folder / f"{case}-jobs.csv", history.job_columns(run))
+                _write_columns(self.folder / f"{case}-jobs.csv", metrics.job_columns(run))
                 if self.events:
-                    _write_columns(self.folder / f"{case}-events.csv", history.event_columns(run))
+                    _write_columns(self.folder / f"{case}-events.csv", metrics.event_columns(run))
                 if self.snapshot:
                     _write_queues(self.folder / f"{case}-queue.csv", run)
         if self.verbose:
-            self._replay(run)
+            self._print_events(run)
 
     def finish(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Write the results of all cases into the log folder, if there is one."""
         if self.folder:
             numbered = [[case, *row.values()] for case, row in enumerate(rows)]
             text = csv_text(["case", *rows[0]], numbered)
@@ -242,14 +252,15 @@ class Detail:
         except OSError as error:
             raise InputError(f"--log: cannot write in {self.folder}: {error.strerror}") from None
 
-    def _replay(self, run: Run) -> None:
-        columns = history.event_columns(run)
+    def _print_events(self, run: Run) -> None:
+        """Print every event in order. With `--debug`, wait for Enter after each point in time."""
+        columns = metrics.event_columns(run)
         events = (
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         )
-        queues = history.queues(run)
-        for time, together in groupby(events, lambda event: event["time_h"]):
-            for event in together:
+        queues = metrics.queues(run)
+        for time, simultaneous in groupby(events, lambda event: event["time_h"]):
+            for event in simultaneous:
                 totals = "  ".join(f"{name} {event[name]}" for name in _TOTALS)
                 what = f"{time:.6f} h  job {event['job']} {event['event']:<9}"
                 print(f"{what}  cloud_cost {event['cloud_cost']:.3f}  {totals}", file=sys.stderr)
@@ -258,7 +269,7 @@ class Detail:
                 self.pauses = sys.stdin.readline().strip(" ").lower() not in ("", "c\n")
 
 
-def _write_columns(path: Path, columns: history.Columns) -> None:
+def _write_columns(path: Path, columns: metrics.Columns) -> None:
     table = pa.table({name: pa.array(cells, from_pandas=True) for name, cells in columns.items()})
     with whole_file(path) as file:
         file.write(f"{','.join(columns)}\n".encode())
@@ -267,10 +278,11 @@ def _write_columns(path: Path, columns: history.Columns) -> None:
 
 
 def _write_queues(path: Path, run: Run) -> None:
+    """Write the queue's jobs at each point in time as CSV, up to `MAX_SNAPSHOT_JOBS` in all."""
     written = 0
     with whole_file(path) as file:
         file.write(b"time_h,queued,jobs\n")
-        for time, queue in history.queues(run):
+        for time, queue in metrics.queues(run):
             stop_if_abandoned()
             if (written := written + len(queue)) > MAX_SNAPSHOT_JOBS:
                 say(f"{path} ends at {time:g} h, at its limit of {MAX_SNAPSHOT_JOBS} jobs.")

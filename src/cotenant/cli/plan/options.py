@@ -1,11 +1,4 @@
-"""Lets an option take a list: `--size 8 16`, `--size 8,16` and `--size 8 --size 16` are the same.
-
-Register with `app.command(cls=ListCommand)`, and type such options as lists.
-
-The options that name a user's own cluster, saved or live.
-
-Gives a simulator the modes' measured behaviour.
-"""
+"""The inputs that several `plan` commands share: a user's cluster, and measured modes."""
 
 import sys
 from collections.abc import Sequence
@@ -52,18 +45,21 @@ StudyOption = Annotated[
 ]
 
 
-def own_cluster(
+def read_cluster(
     files: Sequence[Path] | None, site: str | None, kubeconfig: Path | None
 ) -> InputFile | None:
-    """Reduced to the fields that are read. None if no option names one."""
+    """Return the saved or live cluster that the options name, or None if they name none.
+
+    The result holds only the fields that the simulators read.
+    """
     if files and (site is not None or kubeconfig):
         raise InputError("--cluster is a saved cluster, and --site or --kubeconfig a live one")
     if files:
         return joined([InputFile.read(path) for path in files])
-    return _live(site, kubeconfig) if site is not None or kubeconfig else None
+    return _live_snapshot(site, kubeconfig) if site is not None or kubeconfig else None
 
 
-def _live(name: str | None, kubeconfig: Path | None) -> InputFile:
+def _live_snapshot(name: str | None, kubeconfig: Path | None) -> InputFile:
     if name is None:
         assert kubeconfig
         return take_snapshot(cluster_at(kubeconfig), f"the cluster of {kubeconfig.name}")
@@ -72,7 +68,10 @@ def _live(name: str | None, kubeconfig: Path | None) -> InputFile:
 
 
 def measured_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behaviour]:
-    """By each name as given, less `ideal`. Only a mode that is named starts the warehouse."""
+    """Return the measured behaviour of each mode but `ideal`, by its name as given.
+
+    The warehouse is started only if such a mode is named.
+    """
     if not (named := [mode for mode in modes if mode != IDEAL_MODE]):
         if study:
             raise InputError("--study needs a --mode, whose behaviour it has measured")

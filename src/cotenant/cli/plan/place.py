@@ -1,7 +1,4 @@
-"""The `plan place` command.
-
-What `plan place` reads: two kinds of file, or a user's own cluster.
-"""
+"""The command `plan place`, which simulates placement policies on a cluster."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,15 +13,15 @@ from cotenant.cli.plan.options import (
     SiteOption,
     StudyOption,
     measured_behaviours,
-    own_cluster,
+    read_cluster,
 )
 from cotenant.cli.plan.simulations import (
     ReportOption,
     SaveOption,
     WorkersOption,
     check_report_path,
-    keep,
     run_with_progress,
+    save_outputs,
 )
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
@@ -103,16 +100,17 @@ def place(
 
     outcomes = run_with_progress(sweep, workers)
     summaries = summarise(outcomes)
-    _print(summaries, behaviours, form, {"stranded": answer.summary} if answer else {})
+    _print_summaries(summaries, behaviours, form, {"stranded": answer.summary} if answer else {})
     if curves:
         _write_curves(curves, summaries, behaviours)
     inputs = read.by_option
     used = [*behaviours.values()]
     simulation = Simulation("place", options.model_dump(), inputs, used, outcomes, sweep.notes)
-    keep(simulation, save, report)
+    save_outputs(simulation, save, report)
 
 
 def _check_outputs(outputs: Mapping[str, Path | None], inputs: Sequence[Path]) -> None:
+    """Refuse an output path that cannot be written, or that is also an input or another output."""
     used = list(inputs)
     for option, path in outputs.items():
         if path is None:
@@ -130,25 +128,26 @@ def _is_same_file(one: Path, other: Path) -> bool:
     return one.resolve() == other.resolve()
 
 
-def _heading(summary: Summary, behaviours: Mapping[str, Behaviour]) -> dict[str, Any]:
+def _identifying_columns(summary: Summary, behaviours: Mapping[str, Behaviour]) -> dict[str, Any]:
+    """Return the first columns of a summary's row: its settings, and where it comes from."""
     behaviour = behaviours.get(summary.settings["mode"])
     measured_on = behaviour.device_kind if behaviour else None
     return {"origin": "simulated", **summary.settings, "measured_on": measured_on}
 
 
-def _print(
+def _print_summaries(
     summaries: Sequence[Summary],
     behaviours: Mapping[str, Behaviour],
     form: Format,
-    in_json: Mapping[str, Any],
+    extra_json: Mapping[str, Any],
 ) -> None:
-    rows = [_heading(summary, behaviours) for summary in summaries]
+    rows = [_identifying_columns(summary, behaviours) for summary in summaries]
     for row, summary in zip(rows, summaries, strict=True):
         for name, mean in summary.means.items():
             row |= {name: mean, f"{name}_sd": summary.deviations[name]}
     if form is Format.JSON:
         found = [
-            {**row, **in_json, "curve": each.curve}
+            {**row, **extra_json, "curve": each.curve}
             for row, each in zip(rows, summaries, strict=True)
         ]
         print_json(found[0] if len(found) == 1 else found)
@@ -183,7 +182,11 @@ def _print_tables(rows: Sequence[Mapping[str, Any]], has_modes: bool) -> None:
 def _write_curves(
     path: Path, summaries: Sequence[Summary], behaviours: Mapping[str, Behaviour]
 ) -> None:
-    rows = [_heading(each, behaviours) | dict(row) for each in summaries for row in each.curve]
+    rows = [
+        _identifying_columns(each, behaviours) | dict(row)
+        for each in summaries
+        for row in each.curve
+    ]
     text = csv_text(list(rows[0]), [list(row.values()) for row in rows])
     try:
         write_whole(path, text)
@@ -192,9 +195,12 @@ def _write_curves(
 
 
 class PlaceInputs(NamedTuple):
+    """The nodes and the lists of pods to simulate, read from files or from a live cluster."""
+
     nodes: InputFile
     pods: list[InputFile]
-    # As they may be stored: a cluster's files hold only the fields that are read.
+    # The same files by option, as they may be stored. A cluster's files hold only the fields that
+    # are read.
     by_option: dict[str, list[InputFile]]
 
     @classmethod
@@ -206,18 +212,19 @@ class PlaceInputs(NamedTuple):
         site: str | None,
         kubeconfig: Path | None,
     ) -> Self:
-        is_own = bool(cluster or site is not None or kubeconfig)
-        if is_own == bool(nodes) or not (is_own or pods):
+        is_own_cluster = bool(cluster or site is not None or kubeconfig)
+        if is_own_cluster == bool(nodes) or not (is_own_cluster or pods):
             raise InputError(
                 "give --nodes and --pods, or else your own cluster by --cluster, --site or "
                 "--kubeconfig"
             )
         lists = [reduced(InputFile.read(path)) for path in pods]
-        file = reduced(InputFile.read(nodes)) if nodes else own_cluster(cluster, site, kubeconfig)
+        file = reduced(InputFile.read(nodes)) if nodes else read_cluster(cluster, site, kubeconfig)
         assert file
         option = "nodes" if nodes else "cluster" if cluster else "site"
         return cls(file, lists or [file], {option: [file]} | ({"pods": lists} if lists else {}))
 
     def stranded(self) -> Stranded | None:
+        """Return the capacity that is stranded today, or None if the inputs are no real cluster."""
         files = as_it_stands(self.nodes, self.pods)
         return stranded(files) if files else None

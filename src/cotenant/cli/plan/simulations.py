@@ -1,7 +1,4 @@
-"""Keeps what a command has simulated: in the warehouse, or as a report.
-
-Runs a sweep in this process.
-"""
+"""What every `plan` command does with a simulation: run it, save it and write its report."""
 
 import sys
 from pathlib import Path
@@ -36,13 +33,16 @@ WorkersOption = Annotated[
 
 
 def check_report_path(path: Path | None) -> None:
-    """Before any work."""
+    """Refuse a bad `--report` path, so that the user hears of it before the simulation runs."""
     if path is not None:
         require_writable("--report", path)
 
 
-def keep(simulation: Simulation, save: bool, report: Path | None) -> None:
-    """The file comes first, since it needs no warehouse."""
+def save_outputs(simulation: Simulation, save: bool, report: Path | None) -> None:
+    """Write the report and store the simulation, as far as the options ask for each.
+
+    The report comes first, since it needs no warehouse.
+    """
     if report is None and not save:
         return
     simulation = with_stranded(simulation)
@@ -58,6 +58,7 @@ def _save(simulation: Simulation) -> None:
 
 
 def run_with_progress(sweep: Sweep, workers: int) -> list[Outcome]:
+    """Simulate every case on this machine, with a progress bar if there is a terminal."""
     cases = range(len(sweep.cases))
     return list(
         track(

@@ -1,4 +1,4 @@
-"""`plan size`."""
+"""The command `plan size`, which says how many devices a demand needs under each mode."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cotenant.cli.options import FormatOption
-from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, keep
+from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, save_outputs
 from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import InputError
 from cotenant.common.paths import own_command
@@ -88,9 +88,9 @@ def size(
     options |= {"slo_percentile": slo_percentile, "burstiness": burstiness}
     given = {name: value for name, value in options.items() if value is not None}
     inputs = {"demand": [InputFile.read(demand)]} if demand else {}
-    demands = _demands(inputs["demand"][0] if demand else None, given)
+    demands = _read_demands(inputs["demand"][0] if demand else None, given)
     prices = Prices(price_per_hour or ())
-    if table := table or _table_of_published(study or (), demands):
+    if table := table or _published_table(study or (), demands):
         file, sources = _table_sources(table, demands)
         inputs["table"] = [file]
     else:
@@ -99,7 +99,7 @@ def size(
     print_fleet(outcomes, form)
     settings = {"demand": [each.model_dump() for each in demands], "study": study, "site": site}
     asked = {"price_per_hour": price_per_hour, "min_tau_minutes": min_tau_minutes}
-    keep(Simulation("size", settings | asked, inputs, (), outcomes), save, report)
+    save_outputs(Simulation("size", settings | asked, inputs, (), outcomes), save, report)
     verdicts = {each.figures["verdict"] for each in outcomes}
     if "fits" not in verdicts and "not_measured" in verdicts:
         gap = next(run for each in outcomes for run in each.figures["gap_runs"])
@@ -109,7 +109,8 @@ def size(
         )
 
 
-def _demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:
+def _read_demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:
+    """Return the rows of the `--demand` table, or the one demand that the options describe."""
     if file is None:
         return [Demand.parse(given, "the demand")]
     demands, ignored = read_demands(file, given)
@@ -120,13 +121,17 @@ def _demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:
     return demands
 
 
-def _table_of_published(studies: Sequence[str], demands: Sequence[Demand]) -> str | None:
-    """A published study's runs at a request rate are in its table."""
-    is_asked = len(studies) == 1 and all(each.rate for each in demands)
-    return studies[0] if is_asked and studies[0] in sizing_tables() else None
+def _published_table(studies: Sequence[str], demands: Sequence[Demand]) -> str | None:
+    """Return the name of the bundled table to use in place of a published study, if any.
+
+    A published study's runs at a request rate are only in its table.
+    """
+    is_rate_question = len(studies) == 1 and all(each.rate for each in demands)
+    return studies[0] if is_rate_question and studies[0] in sizing_tables() else None
 
 
 def _table_sources(table: str, demands: Sequence[Demand]) -> tuple[InputFile, list[Source]]:
+    """Read measurements from a bundled table of this name, or else from the user's file."""
     bundled = sizing_tables().get(table)
     file = InputFile(table, bundled.read_bytes()) if bundled else InputFile.read(Path(table))
     return file, read_summary(file, demands, published_study(table).credit if bundled else None)
@@ -135,6 +140,7 @@ def _table_sources(table: str, demands: Sequence[Demand]) -> tuple[InputFile, li
 def _stored_sources(
     studies: Sequence[str], site: str | None, demands: Sequence[Demand]
 ) -> list[Source]:
+    """Read measurements from the named studies, or from the latest for the demanded models."""
     url = warehouse_url()
     named = [find_or_import(url, each) for each in studies]
     with connect(url) as connection:

@@ -1,4 +1,4 @@
-"""`plan stranded`: a cluster as it stands."""
+"""The command `plan stranded`, which finds the GPU capacity that a cluster cannot use."""
 
 import sys
 from enum import StrEnum
@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption
-from cotenant.cli.plan.options import ClusterOption, SiteOption, own_cluster
-from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, keep
+from cotenant.cli.plan.options import ClusterOption, SiteOption, read_cluster
+from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, save_outputs
 from cotenant.common.errors import InputError
 from cotenant.planning.report.stranded import print_notes, print_stranded
 from cotenant.planning.stranded import analysis
@@ -18,6 +18,8 @@ from cotenant.reporting.formats import Format, print_json, print_rows
 
 
 class Part(StrEnum):
+    """A table of the answer, which `--only` can select."""
+
     SUMMARY = "summary"
     CAUSES = "causes"
     MODELS = "models"
@@ -39,10 +41,12 @@ def stranded(
 ) -> None:
     """Say how much of your cluster's GPU capacity is stranded, and why. It changes nothing."""
     check_report_path(report)
-    if (file := own_cluster(cluster, site, kubeconfig)) is None:
+    if (file := read_cluster(cluster, site, kubeconfig)) is None:
         raise InputError("name a cluster, by --cluster FILE, --site NAME or --kubeconfig FILE")
     answer = analysis.stranded([file])
-    keep(Simulation("place", {}, {"cluster": [file]}, (), (), (), answer._asdict()), save, report)
+    save_outputs(
+        Simulation("place", {}, {"cluster": [file]}, (), (), (), answer._asdict()), save, report
+    )
     if only is None and form is Format.TABLE:
         print_stranded(answer)
         return

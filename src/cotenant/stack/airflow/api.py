@@ -1,4 +1,4 @@
-"""A client of Airflow's REST API, which is all that the commands use to reach Airflow."""
+"""A client of Airflow's REST API, which is how the commands reach Airflow."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -18,21 +18,23 @@ _PARSE_LIMIT_S = 120
 
 
 class AirflowDownError(CotenantError):
-    """Its API server does not answer, or cannot reach its database."""
+    """Airflow's API server does not answer, or cannot reach its database."""
 
 
 class LostDagsError(CotenantError):
-    """The REST API has only files parsed of which Airflow knows a DAG."""
+    """Airflow knows no DAG of some file, so the REST API cannot have that file parsed again."""
 
 
 class AirflowApi:
+    """The embedded Airflow's REST API, logged in as its admin."""
+
     def __init__(self, state: StackState) -> None:
         self.url = state.airflow_url
         self._login = {"username": AIRFLOW_USER, "password": state.airflow_password}
         self._http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
     def is_healthy(self, service: str) -> bool:
-        """By its last heartbeat; the API server by whether it reaches the database."""
+        """Tell whether a service has a recent heartbeat, or the API server reaches its database."""
         try:
             report = self._http.get("/api/v2/monitor/health", timeout=10).raise_for_status().json()
         except (httpx.HTTPError, ValueError):
@@ -41,6 +43,7 @@ class AirflowApi:
         return bool(report[component]["status"] == "healthy")
 
     def dags(self) -> dict[str, Any]:
+        """Return Airflow's description of each DAG, by its id."""
         return {dag["dag_id"]: dag for dag in self.get("/dags", limit=100)["dags"]}
 
     def connection(self, conn_id: str) -> dict[str, Any] | None:
@@ -49,9 +52,9 @@ class AirflowApi:
         return None if answer.is_error else dict(answer.json())
 
     def refresh_dags(self, expected: list[str]) -> None:
-        """Has the DAG files parsed again, so that the DAGs and forms follow the templates."""
+        """Have the DAG files parsed again, so that the DAGs and forms follow the templates."""
         asked = datetime.now(UTC)
-        # A stale DAG still names its file. One that was deleted does not.
+        # Stale DAGs are listed too, since they still name their files. Deleted ones do not.
         known = self.get("/dags", limit=100, exclude_stale=False)["dags"]
         tokens = {dag["relative_fileloc"]: dag["file_token"] for dag in known}
         files = sorted(path.name for path in (bundled_dir() / "dags").glob("*.py"))
@@ -64,6 +67,8 @@ class AirflowApi:
         self.await_dags(expected, parsed_since=asked)
 
     def await_dags(self, expected: list[str], parsed_since: datetime) -> None:
+        """Wait until every expected DAG has been parsed since that time, or raise its errors."""
+
         def not_yet_parsed() -> list[str]:
             times = {name: dag["last_parsed_time"] for name, dag in self.dags().items()}
             return [
@@ -79,11 +84,12 @@ class AirflowApi:
             raise CotenantError("\n".join([f"Airflow did not load {', '.join(stale)}", *errors]))
 
     def trigger(self, dag_id: str, conf: Mapping[str, object]) -> dict[str, Any]:
+        """Start a DAG run, and return Airflow's description of it."""
         body = {"logical_date": None, "conf": conf}
         return dict(self._request("POST", f"/dags/{dag_id}/dagRuns", json=body).json())
 
     def run_state(self, dag_id: str, run_id: str) -> str:
-        return str(self.get(run_path(dag_id, run_id))["state"])
+        return str(self.get(_run_path(dag_id, run_id))["state"])
 
     def active_dag_runs(self) -> list[dict[str, Any]]:
         """Return the DAG runs that are queued or running, oldest first."""
@@ -94,13 +100,14 @@ class AirflowApi:
         return found
 
     def mark_failed(self, dag_id: str, run_id: str) -> None:
-        self._request("PATCH", run_path(dag_id, run_id), json={"state": "failed"})
+        self._request("PATCH", _run_path(dag_id, run_id), json={"state": "failed"})
 
     def task_instances(self, dag_id: str, run_id: str, *states: str) -> list[dict[str, Any]]:
-        path = f"{run_path(dag_id, run_id)}/taskInstances"
+        path = f"{_run_path(dag_id, run_id)}/taskInstances"
         return list(self.get(path, state=list(states), limit=100)["task_instances"])
 
     def run_page(self, dag_id: str, run_id: str) -> str:
+        """Return the URL of a DAG run's page in Airflow's UI."""
         return f"{self.url}/dags/{dag_id}/runs/{quote(run_id, safe='')}"
 
     def get(self, path: str, **query: Any) -> Any:
@@ -109,6 +116,7 @@ class AirflowApi:
     def _request(
         self, method: str, path: str, tolerate: int | None = None, **options: Any
     ) -> httpx.Response:
+        """Send a request, logging in as needed. Raise on any error status but `tolerate`."""
         try:
             if "Authorization" not in self._http.headers:
                 self._log_in()
@@ -130,5 +138,5 @@ class AirflowApi:
         self._http.headers["Authorization"] = f"Bearer {token['access_token']}"
 
 
-def run_path(dag_id: str, run_id: str) -> str:
+def _run_path(dag_id: str, run_id: str) -> str:
     return f"/dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"

@@ -28,18 +28,18 @@ from cotenant.stack.state import (
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID
 
 _AIRFLOW = [sys.executable, "-m", main.__name__]
-# Without this flag, each would open a port for its logs.
+# Without this flag, each of these services would open a port for its logs.
 _ARGUMENTS = {"scheduler": ["--skip-serve-logs"], "triggerer": ["--skip-serve-logs"]}
 # The user's own Airflow and cluster settings must not leak into ours.
 _FOREIGN_PREFIXES = ("AIRFLOW", "KUBECONFIG", "PG", "PYTHONDONTWRITEBYTECODE")
 
 
 def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
-    """One environment for all services, so that they share their secrets and addresses."""
+    """Return the one environment of all services, so that they share secrets and addresses."""
     folder = home_dir() / "airflow"
     database = state.database_url(AIRFLOW_ROLE).replace("postgresql:", "postgresql+psycopg:")
     settings: dict[str, dict[str, object]] = {
-        # `up` has migrated it, so no service need load every migration to check.
+        # `up` has migrated the database, so no service need load every migration to check.
         "database": {"sql_alchemy_conn": database, "check_migrations": False},
         "core": {
             "executor": "LocalExecutor",
@@ -64,7 +64,7 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
         "cotenant": {"modes": "", "sweep_tasks": 1},
         "api_auth": {"jwt_secret": state.jwt_secret},
         "scheduler": {
-            # Short, since the device idles between tasks; no shorter, since each loop costs CPU.
+            # The device idles between tasks, so this is short. Any shorter would cost too much CPU.
             "scheduler_idle_sleep_time": 0.4,
             # These two are backstops: the supervisor notices a dead scheduler or worker sooner.
             # A task's heartbeats also stop while the API server restarts, which it must outlast.
@@ -114,6 +114,7 @@ def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
 
 
 def needs_migration(state: StackState) -> bool:
+    """Tell whether Airflow's database has yet to be migrated by the installed version."""
     with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
         query = (
             "SELECT shobj_description(oid, 'pg_database') FROM pg_database "
@@ -123,17 +124,22 @@ def needs_migration(state: StackState) -> bool:
 
 
 def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
+    """Create or upgrade Airflow's tables, and record the version that did it."""
     # A migration holds its lock in a transaction that idles until the end.
     unlimited = {"PGOPTIONS": " ".join(f"-c {name}=0" for name in AIRFLOW_TRANSACTION_LIMITS)}
     run_checked([*_AIRFLOW, "db", "migrate"], env=env | unlimited, cwd=Path("/"))
-    # Noted in the database itself, so that the next start can skip these ten seconds.
+    # The version is noted in the database itself, so that the next start can skip these ten
+    # seconds.
     with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
         note = sql.SQL("COMMENT ON DATABASE {} IS {}")
         connection.execute(note.format(sql.Identifier(AIRFLOW_ROLE), _migration_note()))
 
 
 def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]) -> None:
-    """Starts whichever services are not running, off the measured cores if there are others."""
+    """Start the services that are not running, on `spare_cores` if there are any.
+
+    Those are the cores that are not measured.
+    """
     pinned = ["taskset", "--cpu-list", ",".join(map(str, spare_cores))] if spare_cores else []
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
     for name in AIRFLOW_SERVICES:

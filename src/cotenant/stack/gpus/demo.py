@@ -66,13 +66,17 @@ def why_not_on_gpu(survey: Survey, engine: str = LLAMACPP) -> str | None:
 
 
 def _kinds_of_named_modes(catalogue: Catalogue, given: Mapping[str, Any]) -> set[str]:
+    """Return the device kinds, "cpu" or "gpu", of the modes that the user's params name."""
     named = {key: given[key] for key in ("modes", "arms") if given.get(key)}
     arms = outline_study(catalogue, named | {"site": EMBEDDED_SITE}).arms if named else []
     return {arm.mode.device_kind for arm in arms}
 
 
 def _why_site_is_stale(catalogue: Catalogue, survey: Survey) -> str | None:
-    """Compare the site with the GPUs that are idle now. `up` does not rewrite it during a run."""
+    """Return why the site does not list the GPUs that are idle now, or None if it does.
+
+    `up` does not rewrite the site during a run.
+    """
     has_site = EMBEDDED_GPU_SITE in catalogue.names(Site)
     if has_site and catalogue.get(Site, EMBEDDED_GPU_SITE).device.uuid == survey.gpus[0].uuid:
         return None

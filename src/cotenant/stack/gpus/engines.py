@@ -1,4 +1,4 @@
-"""The engines that serve on this machine's GPUs. Each is installed on its first use.
+"""The engines that serve on this machine's GPUs. Engines and models are fetched on first use.
 
 A site names a launcher script as the engine's program. The script's path is known before anything
 is installed, so `up` downloads nothing for a GPU.
@@ -33,19 +33,19 @@ class EngineBuild:
     engine: str
     title: str
     min_driver: int
-    # It has machine code for these compute capabilities. CUDA runs such code on the later GPUs
-    # of the same major version too.
+    # The build has machine code for these compute capabilities.
     capabilities: tuple[tuple[int, int], ...]
     script: str
     install_packages: Callable[[], object]
 
     @property
     def program(self) -> Path:
+        """The path of the launcher script, whether or not it has been written."""
         return folder_for(f"{self.engine}-launcher", self.script) / self.engine
 
     def has_code_for(self, gpu: Gpu) -> bool:
         major, minor = capability(gpu)
-        return any(major == own[0] and minor >= own[1] for own in self.capabilities)
+        return any(major == built[0] and minor >= built[1] for built in self.capabilities)
 
     def install(self) -> None:
         def write(_: Path) -> None:
@@ -68,7 +68,8 @@ def engine_builds() -> list[EngineBuild]:
     # request of the load turns the prompt cache off.
     unknown_to_6800 = {"--fit": 1, "--no-cache-prompt": 0}
     return [
-        # Its kernels are compressed in a format that drivers read only from release 550 on.
+        # This build's kernels are compressed in a format that drivers read only from release 550
+        # on.
         _llamacpp(7880, "12.9", 550, ((8, 6), (12, 0)), {}),
         _llamacpp(6800, "12.6", 525, up_to_hopper, unknown_to_6800),
         _vllm(((8, 0), (9, 0), (12, 0)), []),
@@ -148,17 +149,17 @@ exec {shlex.quote(str(server))} "$@"
 
 
 def _vllm(capabilities: tuple[tuple[int, int], ...], flags: list[str]) -> EngineBuild:
-    """Return the makers' wheel, whose launcher adds `flags` to `vllm serve`."""
+    """Return the build of vLLM's official wheel, whose launcher adds `flags` to `vllm serve`."""
     # Triton and torch.compile build small extensions at run time, and the host may lack compilers.
     tools = "vllm-tools", [PYTHON_PACKAGE, "gcc=14.3.0", "gxx=14.3.0"]
     pins = bundled_dir() / "include" / "environments" / "vllm.txt"
     programs = conda_prefix(*tools) / "bin"
     recipe = f"{programs}\n{pins.read_text()}"
-    own_programs = folder_for(VLLM, recipe) / "bin"
+    vllm_programs = folder_for(VLLM, recipe) / "bin"
     env = {
         "CC": programs / "gcc",
         "CXX": programs / "g++",
-        # The pod's own empty folder, so that every tenant of every mode starts with cold caches.
+        # This is the pod's own empty folder, so that every tenant starts with cold caches.
         "HOME": WORK_DIR,
         "TRITON_LIBCUDA_PATH": POD_LIBRARIES,
         # FlashInfer's sampler is compiled on its first use, which takes a whole CUDA toolkit.
@@ -170,9 +171,9 @@ def _vllm(capabilities: tuple[tuple[int, int], ...], flags: list[str]) -> Engine
     exports = "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in env.items())
     script = f"""\
 #!/bin/sh
-{exports}export PATH={shlex.quote(f"{own_programs}:{programs}")}:"$PATH"
+{exports}export PATH={shlex.quote(f"{vllm_programs}:{programs}")}:"$PATH"
 [ "$1" = serve ] && set -- "$@" {shlex.join(flags)}
-exec {shlex.quote(str(own_programs / "vllm"))} "$@"
+exec {shlex.quote(str(vllm_programs / "vllm"))} "$@"
 """
 
     def install() -> None:
@@ -180,12 +181,15 @@ exec {shlex.quote(str(own_programs / "vllm"))} "$@"
         what = "Installing vLLM, which takes 9 GB of disk"
         cached_folder(VLLM, recipe, what, lambda folder: install_pins(python, pins, folder))
 
-    # The makers' wheel is built for CUDA 13.
+    # The official wheel is built for CUDA 13.
     return EngineBuild(VLLM, "vLLM for CUDA 13", 580, capabilities, script, install)
 
 
 def obtain_for(plan: RunPlan) -> None:
-    """Fetch what is missing. On a cluster this does nothing, since pods fetch their own there."""
+    """Install the engine and download the models that a run on this machine's GPUs needs.
+
+    On a user's cluster this does nothing, since pods fetch their own there.
+    """
     if not plan.on_gpu or plan.site.kubernetes_conn_id != KUBERNETES_CONN_ID:
         return
     if plan.engine.name not in plan.site.runtimes:
@@ -205,6 +209,7 @@ def obtain_for(plan: RunPlan) -> None:
 
 
 def _check_files(plan: RunPlan) -> None:
+    """Refuse a model that the node's pods could not load, before anything is downloaded."""
     name, files = plan.workload.name, plan.files
     for location in (files.model, files.tokenizer):
         if not location.startswith("/"):

@@ -48,14 +48,14 @@ def gpu_site(survey: Survey, cpu_site: Site) -> Site:
             "lacks": {"mps": no_mps} if no_mps else {},
             # The node has no device plugin.
             "mode_options": {"exclusive": {"attach": "uuid"}},
-            # What a GPU image sets. A tenant's evidence is taken with the `python3` on its PATH.
+            # A GPU image would set these. A tenant is verified with the `python3` on its PATH.
             "env": {
                 "PATH": os.pathsep.join(
                     [POD_PROGRAMS, str(Path(python.program or "").resolve().parent), SYSTEM_PATH]
                 ),
                 "LD_LIBRARY_PATH": POD_LIBRARIES,
             },
-            # The usual proportion, scaled down so that the pods fit a machine with few cores.
+            # The requests keep their usual ratio, scaled down to fit a machine with few cores.
             "resources": {
                 "tenant": {"requests": {"cpu": "100m"}},
                 "load": {"requests": {"cpu": "200m"}},
@@ -66,6 +66,7 @@ def gpu_site(survey: Survey, cpu_site: Site) -> Site:
 
 
 def _engines(survey: Survey, image: str | None) -> dict[str, RuntimeOverride]:
+    """Return the runtime of each engine that has a build for these GPUs and this driver."""
     runtimes: dict[str, RuntimeOverride] = {}
     for engine, names in ((LLAMACPP, llamacpp_engines()), (VLLM, [VLLM])):
         with contextlib.suppress(InputError):  # `doctor`, and a run that asks for it, say why.

@@ -27,7 +27,7 @@ _IDLE_PCT = 5
 _MISMATCH = (
     f"{CUDA_LIBRARY} does not match the kernel module. Reboot, or remove a second copy of it."
 )
-# By the error of cuInit.
+# The advice for each error code of cuInit.
 _CUDA_REMEDIES = {
     "802": "Start nvidia-fabricmanager, of the driver's version.",
     "803": _MISMATCH,
@@ -38,6 +38,8 @@ _START_CUDA = f"import ctypes; print(ctypes.CDLL({CUDA_LIBRARY!r}).cuInit(0))"
 
 @dataclass(frozen=True)
 class Survey:
+    """The GPUs that were chosen on this machine, and the reasons for leaving out the others."""
+
     # The GPUs of the site, which are all alike. They are idle, unless no usable GPU is.
     gpus: list[Gpu] = field(default_factory=list)
     # A sentence for each GPU that is left out, or one for the whole machine.
@@ -47,6 +49,7 @@ class Survey:
 
     @property
     def driver_release(self) -> int:
+        """The driver's major version, such as 580, or 0 if it is unknown."""
         return _release(self.driver)
 
     def why_not_now(self) -> str | None:
@@ -55,6 +58,7 @@ class Survey:
         return " ".join([*busy, *self.left_out]) if busy or not self.gpus else None
 
     def why_no_mps(self) -> str | None:
+        """Return why MPS cannot be used on these GPUs, or None if it can."""
         if missing := [name for name in MPS_PROGRAMS if not find_program(name)]:
             return (
                 f"The driver was installed without {' and '.join(missing)}. The package is "
@@ -100,16 +104,19 @@ def survey_gpus() -> Survey:
 
 
 def label(gpu: Gpu) -> str:
+    """Return the GPU's name for messages, such as "GPU 0 (Tesla T4)"."""
     return f"GPU {gpu.index} ({gpu.product})"
 
 
 def capability(gpu: Gpu) -> tuple[int, int]:
+    """Return the GPU's compute capability as (major, minor), or (0, 0) if it is unknown."""
     major, _, minor = (gpu.compute_capability or "0.0").partition(".")
     return int(major), int(minor)
 
 
 def why_busy(gpu: Gpu) -> str | None:
     """Return what else uses the GPU, as the rest of a sentence that starts with its label."""
+    # Imported here, since the DAG parser loads this module and needs neither NVML nor the checks.
     from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB
     from cotenant.config.devices import IDLE_MIB
     from cotenant.stack.node.gpu_processes import DORMANT_GRAPHICS_MIB, program_name
@@ -192,6 +199,7 @@ def _selected(gpus: list[Gpu], variable: str, selection: str) -> list[Gpu]:
 
 
 def _why_unusable(gpu: Gpu) -> str | None:
+    """Return why the GPU cannot be measured on, as the rest of a sentence after its label."""
     if gpu.mig_mode == "enabled":
         return f"is in MIG mode. To end that: `sudo nvidia-smi -i {gpu.index} -mig 0`."
     if gpu.compute_mode not in ("default", None):
@@ -220,7 +228,10 @@ def _largest_alike(gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _cuda_problem(gpus: list[Gpu]) -> str | None:
-    """Start CUDA once on the host, which loads nvidia-uvm if need be. A pod may not do that."""
+    """Start CUDA once on the host, and return why that failed, if it did.
+
+    Starting it also loads nvidia-uvm if need be, which a pod may not do.
+    """
     visible = ",".join(gpu.uuid for gpu in gpus)
     try:
         # A pipe folder that cannot exist keeps the process from joining an MPS server.

@@ -1,4 +1,4 @@
-"""The few things that starting the node asks of its API server."""
+"""The few requests to the node's API server that starting and checking the node needs."""
 
 import ssl
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ _NODE = f"/api/v1/nodes/{NODE_NAME}"
 
 
 def admin_client(state: StateFolder, port: int) -> httpx.Client:
+    """Return an HTTP client that logs in to the API server with the admin's certificate."""
     tls = ssl.create_default_context(cafile=state.authority)
     tls.load_cert_chain(state.admin.certificate, state.admin.key)
     url = f"https://127.0.0.1:{port}"
@@ -28,8 +29,9 @@ def node_is_ready(client: httpx.Client) -> bool:
 
 
 def accepts_pods(client: httpx.Client) -> bool:
+    """Tell whether the node is Ready, has no start-up taint, and has a default service account."""
     node = _get(client, _NODE) if node_is_ready(client) else None
-    # Taints that a user has set are theirs to keep; Kubernetes lifts its own in a moment.
+    # Taints that a user has set are not waited for. Kubernetes lifts its own in a moment.
     return (
         node is not None
         and not any(
@@ -41,7 +43,7 @@ def accepts_pods(client: httpx.Client) -> bool:
 
 
 def forget_last_boot(client: httpx.Client) -> None:
-    """Drops the pods and the Ready condition that etcd remembers.
+    """Delete the pods and the Ready condition that etcd remembers from the last boot.
 
     Left there, old pods would start again and hold their cores, and the node would seem ready
     before its kubelet runs.
@@ -73,6 +75,7 @@ def label_node(client: httpx.Client, labels: Mapping[str, str]) -> None:
 
 
 def _get(client: httpx.Client, path: str) -> httpx.Response | None:
+    """Return the response to a GET, or None on any error."""
     try:
         return client.get(path).raise_for_status()
     except httpx.HTTPError:

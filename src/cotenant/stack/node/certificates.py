@@ -23,10 +23,11 @@ _ADMIN = x509.Name(
 
 
 def ensure_certificates(state: StateFolder) -> None:
-    """Issues a whole new set unless a valid one exists. The authority's key is never stored."""
+    """Issue a whole new set unless a valid one exists. The authority's key is never stored."""
     if _is_usable(state):
         return
-    # The authority goes first and returns last, so that a half-written set is never used.
+    # The authority's file is deleted first and written last, so that a half-written set is never
+    # used.
     state.authority.unlink(missing_ok=True)
     signer = _new_key()
     addresses = [x509.IPAddress(ipaddress.ip_address(ip)) for ip in ("127.0.0.1", NODE_IP)]
@@ -70,6 +71,7 @@ def _certificate_text(
     signer: ec.EllipticCurvePrivateKey,
     *extensions: x509.ExtensionType,
 ) -> str:
+    """Return a certificate in PEM. It is the authority's own if `key` is the signer."""
     is_authority = key is signer
     usage = x509.KeyUsage(
         digital_signature=True,

@@ -1,4 +1,4 @@
-"""The node's own cgroups: finding a place for them, joining them and removing them."""
+"""The node's own cgroups: where they go, and how they are joined and removed."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,7 @@ NEEDED_V2 = {"cpu", "memory", "pids"}
 
 @dataclass(frozen=True)
 class Membership:
-    """Where a process is in one hierarchy. The v2 hierarchy has no controllers in its name."""
+    """A process's cgroup in one hierarchy. `controllers` is empty for the v2 hierarchy."""
 
     controllers: tuple[str, ...]
     folder: Path
@@ -31,6 +31,7 @@ def cgroup_version() -> int:
 
 
 def own_memberships() -> list[Membership]:
+    """Return this process's cgroup in each mounted hierarchy."""
     cgroups, mounts = Path("/proc/self/cgroup"), Path("/proc/self/mountinfo")
     return parse_memberships(
         cgroups.read_text(), mounts.read_text(errors="replace"), cgroup_version()
@@ -38,17 +39,19 @@ def own_memberships() -> list[Membership]:
 
 
 def parse_memberships(cgroups: str, mountinfo: str, version: int) -> list[Membership]:
-    """Pairs the lines of /proc/PID/cgroup with the mounts that show them."""
+    """Pair the lines of /proc/PID/cgroup with the mounts that show those cgroups."""
     memberships = []
     for line in cgroups.splitlines():
         _, names, path = line.split(":", 2)
         controllers = tuple(names.split(",")) if names else ()
-        if (version == 1) == bool(controllers) and (folder := _find(controllers, path, mountinfo)):
+        if (version == 1) == bool(controllers) and (
+            folder := _find_folder(controllers, path, mountinfo)
+        ):
             memberships.append(Membership(controllers, folder))
     return memberships
 
 
-def _find(controllers: tuple[str, ...], path: str, mountinfo: str) -> Path | None:
+def _find_folder(controllers: tuple[str, ...], path: str, mountinfo: str) -> Path | None:
     for line in reversed(mountinfo.splitlines()):
         fields = line.split(" ")
         root, target = (Path(_unescape(field)) for field in fields[3:5])
@@ -68,7 +71,7 @@ def _unescape(field: str) -> str:
 
 
 def delegating_ancestor(folder: Path) -> Path | None:
-    """The nearest v2 cgroup, from `folder` upwards, whose children can be given limits."""
+    """Return the nearest v2 cgroup, from `folder` upwards, whose children can be given limits."""
     for candidate in (folder, *folder.parents):
         control = candidate / "cgroup.subtree_control"
         if os.access(control, os.W_OK) and set(control.read_text().split()) >= NEEDED_V2:
@@ -81,12 +84,12 @@ def cgroup_name(state: StateFolder) -> str:
 
 
 def join_new_cgroups(state: StateFolder, in_systemd_scope: bool) -> list[Membership]:
-    """Moves this process into a new cgroup in each hierarchy."""
+    """Move this process into a new cgroup in each hierarchy, and return those cgroups."""
     joined = [
         Membership(own.controllers, _parent_for(own, in_systemd_scope) / cgroup_name(state))
         for own in own_memberships()
     ]
-    # Recorded first, so that a crash cannot leave a cgroup that `stop` does not know.
+    # They are recorded first, so that a crash cannot leave a cgroup that `stop` does not know.
     write_private(state.cgroup_record, json.dumps([str(each.folder) for each in joined]))
     for membership in joined:
         folder = membership.folder
@@ -101,7 +104,10 @@ def join_new_cgroups(state: StateFolder, in_systemd_scope: bool) -> list[Members
 
 
 def make_room_for_pods(folder: Path) -> None:
-    """In v2, a cgroup that limits its children may hold no process itself."""
+    """Move this process into a child of the v2 cgroup, so that pods in it can have limits.
+
+    In v2, a cgroup that limits its children may hold no process itself.
+    """
     leaf = folder / "daemons"
     leaf.mkdir(exist_ok=True)
     _join(leaf)
@@ -109,6 +115,7 @@ def make_room_for_pods(folder: Path) -> None:
 
 
 def remove_cgroups(state: StateFolder) -> None:
+    """Delete the cgroups that `join_new_cgroups` recorded, with all their children."""
     try:
         folders = [Path(folder) for folder in json.loads(state.cgroup_record.read_text())]
     except FileNotFoundError:
@@ -145,6 +152,7 @@ def _pass_controllers_down(folder: Path) -> None:
 
 
 def _remove_tree(folder: Path) -> bool:
+    """Try to delete a cgroup and its children, and tell whether it is gone."""
     for child, _, _ in os.walk(folder, topdown=False):
         with contextlib.suppress(OSError):
             Path(child).rmdir()

@@ -12,17 +12,18 @@ from cotenant.stack.node.layout import INNER_STATE, SYSTEM_PATH
 from cotenant.stack.state import write_private
 
 RUNTIME_CLASS = "nvidia"
-# Where a pod finds the driver, wherever the host keeps it.
+# A pod finds the driver in these folders, wherever the host keeps it.
 POD_LIBRARIES = "/opt/nvidia/lib"
 POD_PROGRAMS = "/opt/nvidia/bin"
-# `include/collectors/host_processes.py` looks for the socket here.
+# `include/collectors/common/nvml_library.py` looks for the socket here.
 POD_PROCESS_FOLDER = "/run/cotenant-gpu-processes"
 
 NVML_LIBRARY = "libnvidia-ml.so.1"
 CUDA_LIBRARY = "libcuda.so.1"
 MPS_PROGRAMS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
-# By capability, after the lists in libnvidia-container's nvc_info.c. OpenCL is left out.
+# The libraries of each driver capability follow libnvidia-container's nvc_info.c. OpenCL is left
+# out.
 _LIBRARIES = {
     "utility": ("libnvidia-ml", "libnvidia-cfg", "libnvidia-nscq"),
     "compute": (
@@ -45,9 +46,11 @@ _HOST_FILES = {
 
 @dataclass(frozen=True)
 class GpuOffer:
+    """The device nodes and driver files that pods of the RuntimeClass `nvidia` may get."""
+
     # Each GPU's device node, by its UUID.
     gpus: dict[str, str]
-    # Both by capability. The files are the host's paths, by their paths in a pod.
+    # These two are keyed by driver capability. `files` maps a path in a pod to the host's path.
     control_devices: dict[str, list[str]]
     files: dict[str, dict[str, str]]
 
@@ -96,6 +99,7 @@ def find_library(name: str) -> Path | None:
 
 
 def _files(capability: str, library_folders: list[Path]) -> dict[str, str]:
+    """Return the host's files of one driver capability, by the paths that they get in a pod."""
     libraries = {
         f"{POD_LIBRARIES}/{path.name}": path.resolve()
         for folder in library_folders

@@ -3,10 +3,11 @@
 NVIDIA's driver answers in the caller's PID namespace and leaves out every process that is not in
 it. A collector on the node would therefore miss a job that somebody starts on the host. Older
 drivers do worse there: before release 565 they find no details of any listed process, and before
-570 their utilisation samples carry the host's PIDs. On the host, every release answers rightly.
+570 their utilisation samples carry the host's PIDs. On the host, every release answers correctly.
 
 Run as `python -m cotenant.stack.node.gpu_processes SOCKET`. A request is one line of JSON that
-names one of NVML's functions and a GPU. `include/collectors/host_processes.py` is the client.
+names one of NVML's functions and a GPU. The client is
+`include/collectors/common/nvml_library.py`.
 """
 
 import contextlib
@@ -37,6 +38,7 @@ _NS_GET_PARENT = 0xB702
 
 
 def program_name(pid: int) -> str | None:
+    """Return a process's command name, or None if it cannot be read."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
     return None
@@ -45,12 +47,12 @@ def program_name(pid: int) -> str | None:
 def pid_as_seen_by(viewer: int, pid: int) -> int | None:
     """Return a process's PID in the viewer's namespace, or None if it is outside that."""
     try:
-        own, theirs = _pids(pid), _pids(viewer)
+        pids, viewer_pids = _pids(pid), _pids(viewer)
         namespace = os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY)
     except OSError:  # It has ended, or is another user's.
         return None
     try:
-        for _ in range(len(own) - len(theirs)):
+        for _ in range(len(pids) - len(viewer_pids)):
             child, namespace = namespace, fcntl.ioctl(namespace, _NS_GET_PARENT)
             os.close(child)
         is_inside = os.path.samestat(os.fstat(namespace), Path(f"/proc/{viewer}/ns/pid").stat())
@@ -58,7 +60,7 @@ def pid_as_seen_by(viewer: int, pid: int) -> int | None:
         return None
     finally:
         os.close(namespace)
-    return own[len(theirs) - 1] if is_inside else None
+    return pids[len(viewer_pids) - 1] if is_inside else None
 
 
 def _pids(pid: int) -> list[int]:
@@ -110,7 +112,10 @@ class _Handler(socketserver.StreamRequestHandler):
 
 
 class _Server(socketserver.UnixStreamServer):
-    """Holds NVML open only during a run, since that keeps a GPU from being reset or unloaded."""
+    """A socket server that holds NVML open only while requests keep coming.
+
+    An open NVML keeps a GPU from being reset, and the driver from being unloaded.
+    """
 
     timeout = 10
     _is_open = False
@@ -128,8 +133,9 @@ class _Server(socketserver.UnixStreamServer):
 
 
 def serve(path: Path) -> None:
+    """Answer requests on the Unix socket at `path`, until the process is killed."""
     os.chdir(path.parent)  # The whole path may be too long for a socket's.
-    path.unlink(missing_ok=True)  # A life that was killed leaves it.
+    path.unlink(missing_ok=True)  # A server that was killed leaves it.
     with _Server(path.name, _Handler) as server:
         path.chmod(0o666)  # For a pod of any user. The node's folder keeps the host's users out.
         while True:

@@ -1,7 +1,4 @@
-"""What this host offers the node, and what it lacks.
-
-How much of a node this user can run on this host.
-"""
+"""What this host and this user can offer the node, and what they lack."""
 
 import os
 import platform
@@ -36,6 +33,8 @@ _USER_NAMESPACE_SWITCHES = {
 
 @dataclass(frozen=True)
 class Privileges:
+    """How the node runs here. `limits_gap` says why it can enforce no CPU and memory limits."""
+
     rootless: bool
     limits_gap: str | None
     in_systemd_scope: bool = False
@@ -43,6 +42,8 @@ class Privileges:
 
 @dataclass(frozen=True)
 class HostSupport:
+    """Whether and how the node can run on this host."""
+
     rootless: bool
     cgroup_version: int
     limits_gap: str | None
@@ -54,7 +55,7 @@ class HostSupport:
 
 
 def inspect_host() -> HostSupport:
-    """Starts no service and downloads nothing."""
+    """Find out whether the node can run here, without starting or downloading anything."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         problem = (
             f"The embedded node needs Linux on x86-64, and this is {platform.system()} on "
@@ -83,6 +84,7 @@ def inspect_host() -> HostSupport:
 
 
 def choose_privileges() -> Privileges:
+    """Choose between root and a user namespace, so that limits are enforced if they can be."""
     is_root = _is_real_root()
     if is_root and namespace_failure(rootless=False):
         gap = f"{_NOT_ENFORCED}, because root lacks CAP_SYS_ADMIN: use a privileged container."
@@ -97,13 +99,13 @@ def choose_privileges() -> Privileges:
 
 
 def scope_command(rootless: bool) -> list[str]:
-    """Runs the command that follows it in a cgroup that systemd leaves to that command."""
+    """Return a prefix that runs a command in a cgroup that systemd delegates to it."""
     manager = "--user" if rootless else "--system"
     return [*_SYSTEMD_SCOPE, manager, "--description=cotenant node", "--"]
 
 
 def namespace_failure(rootless: bool) -> str | None:
-    """The kernel's objection to the node's namespaces, found by trying them in a child."""
+    """Try the node's namespaces in a child process, and return the kernel's error, if any."""
     program = Path(__file__).with_name("namespaces.py")
     trial = subprocess.run(
         [sys.executable, "-P", program, "rootless" if rootless else "root"],
@@ -115,6 +117,7 @@ def namespace_failure(rootless: bool) -> str | None:
 
 
 def _is_real_root() -> bool:
+    """Tell whether this process is the host's root, and not just a user namespace's."""
     whole_range = ["0", "0", str(2**32 - 1)]
     uid_map = Path("/proc/self/uid_map")
     return os.geteuid() == 0 and (
@@ -135,6 +138,7 @@ def _systemd_delegates(rootless: bool) -> bool:
 
 
 def _plain_user_gap() -> str:
+    """Return why a user other than root cannot enforce limits here, with the fix."""
     if cgroups.cgroup_version() == 1:
         return f"{_NOT_ENFORCED}, because cgroup v1 lets only root set them: run as root."
     return (
@@ -144,6 +148,7 @@ def _plain_user_gap() -> str:
 
 
 def _root_gap() -> str | None:
+    """Return why even root cannot enforce limits here, with the fix, or None if it can."""
     memberships = cgroups.own_memberships()
     if not memberships or not all(os.access(each.folder, os.W_OK) for each in memberships):
         return f"{_NOT_ENFORCED}, because {cgroups.CGROUP_ROOT} is read-only: mount it writable."
@@ -161,6 +166,7 @@ def _root_gap() -> str | None:
 
 
 def explain_namespace_failure(failure: str, sysctls: Path) -> str:
+    """Return a message that names the sysctl that forbids user namespaces, if one does."""
     for name, (forbidding, allowing) in _USER_NAMESPACE_SWITCHES.items():
         setting = sysctls / name.replace(".", "/")
         if setting.exists() and setting.read_text().strip() == forbidding:

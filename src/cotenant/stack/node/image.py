@@ -22,13 +22,14 @@ _ETC_FILES = {
 
 
 def host_program_folders() -> list[str]:
+    """Return the host's folders that a pod must mount to run the host's programs."""
     # Commands such as awk are links that lead through /etc/alternatives.
     folders = [*_SYSTEM_FOLDERS, Path("/etc/alternatives")]
     return [str(folder) for folder in folders if folder.is_dir() and not folder.is_symlink()]
 
 
 def image_archive() -> bytes:
-    """The image, in the format of `docker save`."""
+    """Return the image as a tar archive in the format of `docker save`."""
     sandbox_files, sandbox_command = _sandbox()
     layer = _tar(
         {**_ETC_FILES, **sandbox_files},
@@ -52,7 +53,10 @@ def image_archive() -> bytes:
 
 
 def _sandbox() -> tuple[dict[str, bytes], list[str]]:
-    """`sleep` with its libraries, since the container that holds a pod open gets no mounts."""
+    """Return the files and the command of a pod's sandbox container.
+
+    That container gets no mounts, so the image holds `sleep` with its libraries.
+    """
     sleep = shutil.which("sleep", path=SYSTEM_PATH)
     if sleep is None:
         raise CotenantError("The node needs the program `sleep`: install coreutils")

@@ -1,6 +1,6 @@
 """The node's first process: `python -m cotenant.stack.node.init STATE_FOLDER LISTENER_FD`.
 
-Process 1's duties: it starts the node's daemons, reaps orphans and notices a death.
+As process 1 of the node, it starts the daemons, reaps orphans, and exits when a daemon dies.
 """
 
 import os
@@ -27,7 +27,9 @@ from cotenant.stack.state import write_private
 _ENV = {"PATH": f"{layout.BIN_DIR}:{layout.SYSTEM_PATH}", "HOME": str(layout.RUN_DIR)}
 
 
-class Supervisor:
+class NodeDaemons:
+    """The node's daemons, such as etcd and the kubelet, as children of this process."""
+
     def __init__(self, logs: Path, env: Mapping[str, str]) -> None:
         self._logs = logs
         self._env = env
@@ -41,34 +43,35 @@ class Supervisor:
         self._daemons[daemon.pid] = (name, daemon)
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
-        """Has no time limit, because whoever started the node keeps one."""
+        """Wait until `is_ready()`, or fail if a daemon exits. The node's starter keeps the time."""
         while not is_ready():
             for name, daemon in self._daemons.values():
                 if daemon.poll() is not None:
-                    raise self._death(name, daemon.returncode)
+                    raise self._exit_error(name, daemon.returncode)
             time.sleep(0.1)
 
     def watch(self) -> NoReturn:
-        """Fails when any daemon ends: half a node would only spoil measurements."""
+        """Reap children for ever, and fail when a daemon ends: half a node would spoil results."""
         while True:
             pid, status = os.wait()
             if pid in self._daemons:
-                raise self._death(self._daemons[pid][0], os.waitstatus_to_exitcode(status))
+                raise self._exit_error(self._daemons[pid][0], os.waitstatus_to_exitcode(status))
 
     def _log(self, name: str) -> Path:
         return self._logs / f"{name}.log"
 
-    def _death(self, name: str, code: int) -> CotenantError:
+    def _exit_error(self, name: str, code: int) -> CotenantError:
         lines = self._log(name).read_text(errors="replace").splitlines()[-8:]
         tail = "\n".join(line[:400] for line in lines)
         return CotenantError(f"{name} exited with {code}. The end of {self._log(name)}:\n{tail}")
 
 
 def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
+    """Set the node up and run its daemons. `listener` is the API's socket on the host."""
     plan = Plan.load(state.plan)
     if plan is None:
         raise CotenantError(f"{state.plan} is missing or damaged: start the node again")
-    os.umask(0o022)  # The caller's would otherwise reach into containers.
+    os.umask(0o022)  # Containers would otherwise inherit the caller's umask.
     _isolate(state, plan)
     _install_programs(plan)
     _write_settings(plan)
@@ -77,6 +80,7 @@ def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
 
 
 def _isolate(state: layout.StateFolder, plan: Plan) -> None:
+    """Move this process into the node's own cgroups, namespaces and view of the file system."""
     if plan.enforces_limits:
         memberships = cgroups.join_new_cgroups(state, plan.in_systemd_scope)
     else:
@@ -109,24 +113,24 @@ def _write_settings(plan: Plan) -> None:
 
 
 def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket) -> NoReturn:
-    supervisor = Supervisor(state.logs, _ENV)
+    daemons = NodeDaemons(state.logs, _ENV)
     api_server = [*kubernetes.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
     for command in (kubernetes.ETCD, api_server, runtime.COMMAND):
-        supervisor.start(command)
+        daemons.start(command)
 
     archive = layout.INNER_STATE.scratch / "image.tar"
     archive.write_bytes(image_archive())
-    supervisor.wait_until(layout.CONTAINERD_SOCKET.exists)
+    daemons.wait_until(layout.CONTAINERD_SOCKET.exists)
     run_checked(runtime.import_command(plan, archive), _ENV)
 
     with api.admin_client(layout.INNER_STATE, layout.API_PORT) as client:
-        supervisor.wait_until(lambda: api.is_serving(client))
+        daemons.wait_until(lambda: api.is_serving(client))
         api.forget_last_boot(client)
-    # Only now, so that no caller sees what the last boot left.
+    # The relay starts only now, so that no caller sees what the last boot left.
     start_relay(listener, layout.API_PORT)
     for command in (kubernetes.KUBELET, kubernetes.CONTROLLER_MANAGER, kubernetes.SCHEDULER):
-        supervisor.start(command)
-    supervisor.watch()
+        daemons.start(command)
+    daemons.watch()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-"""The command lines of etcd and the Kubernetes control plane.
-
-The kubelet's settings.
-
-The administrator's kubeconfig.
-"""
+"""The settings of etcd, the Kubernetes control plane and the kubelet."""
 
 import base64
 import json
@@ -101,13 +96,14 @@ KUBELET = [
 
 
 def kubeconfig_text(state: StateFolder, port: int) -> str:
+    """Return a self-contained kubeconfig of the node's administrator."""
     cluster = {
         "server": f"https://127.0.0.1:{port}",
-        "certificate-authority-data": _embedded(state.authority),
+        "certificate-authority-data": _base64_of(state.authority),
     }
     user = {
-        "client-certificate-data": _embedded(state.admin.certificate),
-        "client-key-data": _embedded(state.admin.key),
+        "client-certificate-data": _base64_of(state.admin.certificate),
+        "client-key-data": _base64_of(state.admin.key),
     }
     return yaml.safe_dump(
         {
@@ -122,6 +118,7 @@ def kubeconfig_text(state: StateFolder, port: int) -> str:
 
 
 def kubelet_config_text(plan: Plan) -> str:
+    """Return the kubelet's configuration file."""
     config = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -158,5 +155,5 @@ def kubelet_config_text(plan: Plan) -> str:
     return json.dumps(config, indent=2)
 
 
-def _embedded(file: Path) -> str:
+def _base64_of(file: Path) -> str:
     return base64.b64encode(file.read_bytes()).decode()

@@ -1,8 +1,6 @@
-"""The node's names, addresses and folders.
+"""The node's names, addresses and folders, and the plan that it boots from.
 
 Addresses and inner paths can be fixed, since they exist only in the node's namespaces.
-
-What was decided on the host, handed to the node's first process.
 """
 
 import json
@@ -37,6 +35,8 @@ class KeyPair:
 
 @dataclass(frozen=True)
 class StateFolder:
+    """The paths in the folder that holds the node's state."""
+
     root: Path
 
     @property
@@ -69,7 +69,7 @@ class StateFolder:
 
     @property
     def scratch(self) -> Path:
-        """Containers, volumes and pod logs, none of which outlive the node."""
+        """The folder of containers, volumes and pod logs, none of which outlive the node."""
         return self.root / "scratch"
 
     @property
@@ -95,6 +95,8 @@ INNER_STATE = StateFolder(RUN_DIR / "state")
 
 @dataclass(frozen=True)
 class Plan:
+    """The choices made on the host for one boot, which the node's first process reads."""
+
     port: int
     rootless: bool
     limits_gap: str | None
@@ -112,6 +114,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: Path) -> "Plan | None":
+        """Return the saved plan, or None if its file is missing or damaged."""
         try:
             return cls(**json.loads(path.read_text()))
         except (FileNotFoundError, ValueError, TypeError):

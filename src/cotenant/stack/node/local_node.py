@@ -1,4 +1,4 @@
-"""Starting and stopping the node, from the host's side."""
+"""Start and stop the node, from the host's side."""
 
 import contextlib
 import shutil
@@ -27,8 +27,8 @@ _RECOVERY_TIMEOUT_S = 30
 class LocalNode:
     """A one-node Kubernetes whose state is in `folder`.
 
-    The HTTP, YAML and certificate libraries are imported where they are used, so that a command
-    which only asks whether the node runs does not wait for them.
+    The HTTP, YAML and certificate libraries are imported where they are used, since the DAG parser
+    and the node's helper processes load this module.
     """
 
     name: str = NODE_NAME
@@ -43,26 +43,26 @@ class LocalNode:
 
     @property
     def limits_gap(self) -> str | None:
-        """Why the running node enforces no limits, or why the next one to start would not."""
+        """The reason why the running node, or else the next to start, enforces no limits."""
         plan = self._running_plan()
         return plan.limits_gap if plan else inspect_host().limits_gap
 
     def host_paths(self) -> list[str]:
-        """The folders that a pod mounts read-only, at the same path, to run host programs."""
+        """Return the folders that a pod mounts read-only, at the same path, to run host programs."""
         return host_program_folders()
 
     def start(self) -> None:
-        """Returns when pods can run. A node that already works is left as it is."""
+        """Start the node, and return when pods can run. A working node is left as it is."""
         with self.starting():
             pass
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """As `start`, but the block runs while the node boots."""
+        """Start the node as `start` does, and run the block while it boots."""
         self._state.root.mkdir(parents=True, exist_ok=True)
         self._state.root.chmod(0o700)
         with self._lock():
-            if self._works():
+            if self._is_working():
                 yield
                 return
             self._tear_down()
@@ -111,7 +111,7 @@ class LocalNode:
         self._gpu_processes.wait_until(path.exists, _RECOVERY_TIMEOUT_S)
 
     def stop(self) -> None:
-        """Leaves nothing running, and keeps etcd's data and the certificates."""
+        """End every process of the node. etcd's data and the certificates stay."""
         if self._state.root.is_dir():
             with self._lock():
                 self._tear_down()
@@ -134,7 +134,8 @@ class LocalNode:
     def _running_plan(self) -> Plan | None:
         return Plan.load(self._state.plan) if self.is_running() else None
 
-    def _works(self) -> bool:
+    def _is_working(self) -> bool:
+        """Tell whether the node is running and accepts pods, allowing it a short time to recover."""
         if plan := self._running_plan():
             with contextlib.suppress(CotenantError):
                 self._wait_for_pods(plan, _RECOVERY_TIMEOUT_S)

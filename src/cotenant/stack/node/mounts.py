@@ -33,12 +33,13 @@ _KUBELET_SYSCTLS = {
 
 
 def arrange_mounts(state: StateFolder, plan: Plan, cgroups: list[Membership]) -> None:
+    """Give the node its private folders, its state folder, its own cgroups and its sysctls."""
     if state.scratch.exists():
         shutil.rmtree(state.scratch)
     state.scratch.mkdir()
-    with _held(state.root) as state_root:
+    with _stable_path(state.root) as state_root:
         for folder, hidden in PRIVATE_FOLDERS.items():
-            cover(folder, hidden)
+            _make_private(folder, hidden)
         _bind_folder(state_root, INNER_STATE.root)
     _show_only_own_cgroups(cgroups, plan)
     _fake_sysctls()
@@ -46,9 +47,12 @@ def arrange_mounts(state: StateFolder, plan: Plan, cgroups: list[Membership]) ->
     mount("", "/", Mount.SHARED | Mount.RECURSIVE)
 
 
-def cover(folder: Path, hidden: set[str]) -> None:
-    """Makes `folder` private, but keeps its other subfolders: pods may mount any of them."""
-    with _held(folder) as original:
+def _make_private(folder: Path, hidden: set[str]) -> None:
+    """Cover `folder` with a tmpfs, and put back its subfolders that are not `hidden`.
+
+    Pods may mount any of those subfolders.
+    """
+    with _stable_path(folder) as original:
         kept = [entry for entry in original.iterdir() if entry.name not in hidden]
         mount("tmpfs", folder, kind="tmpfs", options="mode=755")
         for entry in kept:
@@ -61,6 +65,7 @@ def cover(folder: Path, hidden: set[str]) -> None:
 
 
 def _show_only_own_cgroups(cgroups: list[Membership], plan: Plan) -> None:
+    """Replace /sys/fs/cgroup by a tree whose roots are the node's own cgroups."""
     staged = RUN_DIR / "cgroup"
     staged.mkdir()
     if all(membership.controllers for membership in cgroups):
@@ -81,6 +86,7 @@ def _show_only_own_cgroups(cgroups: list[Membership], plan: Plan) -> None:
 
 
 def _fake_sysctls() -> None:
+    """Cover some sysctls with the values that the kubelet wants, so that it changes none."""
     for name, value in _KUBELET_SYSCTLS.items():
         real, fake = Path("/proc/sys", name), RUN_DIR / "sysctl" / name
         if real.exists():
@@ -95,8 +101,8 @@ def _bind_folder(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _held(folder: Path) -> Iterator[Path]:
-    """A path that still leads to `folder` after something is mounted over it."""
+def _stable_path(folder: Path) -> Iterator[Path]:
+    """Yield a path that still leads to `folder` after something is mounted over it."""
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield Path(f"/proc/self/fd/{descriptor}")

@@ -1,6 +1,6 @@
-"""Entering the node's namespaces. Run as a program, it tries that and exits.
+"""Enter the node's namespaces, with the Linux calls that Python 3.11's `os` lacks.
 
-The Linux calls that Python 3.11's `os` lacks.
+Run as a program, it tries to enter them and exits, which shows whether the host allows that.
 """
 
 import ctypes
@@ -17,6 +17,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Namespace(IntFlag):
+    """The CLONE_NEW flags of unshare(2)."""
+
     MOUNT = 0x00020000
     CGROUP = 0x02000000
     UTS = 0x04000000
@@ -27,6 +29,8 @@ class Namespace(IntFlag):
 
 
 class Mount(IntFlag):
+    """The MS_ flags of mount(2)."""
+
     READ_ONLY = 1
     NO_SUID = 2
     NO_DEV = 4
@@ -57,10 +61,12 @@ def mount(
 
 
 def detach(target: Path) -> None:
+    """Unmount `target` lazily, even if it is in use."""
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies."""
     _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)), "prctl")
 
 
@@ -71,7 +77,10 @@ def _check(result: int, what: str) -> None:
 
 
 def become_root_of_user_namespace() -> None:
-    """Maps the caller alone, which needs neither subordinate ids nor a setuid program."""
+    """Enter a new user namespace in which the calling user is root.
+
+    Only that user is mapped, which needs neither subordinate ids nor a setuid program.
+    """
     user, group = os.geteuid(), os.getegid()
     unshare(Namespace.USER)
     Path("/proc/self/setgroups").write_text("deny")
@@ -80,10 +89,10 @@ def become_root_of_user_namespace() -> None:
 
 
 def continue_as_init() -> None:
-    """Returns in a child that is process 1 of new namespaces. The parent only waits for it.
+    """Fork, and return in the child as process 1 of new namespaces. The parent only waits.
 
-    When either is killed, the kernel ends every process inside, and with them go the mounts
-    and the network devices.
+    When either is killed, the kernel ends every process inside, and with them go the mounts and the
+    network devices.
     """
     unshare(Namespace.PID)
     if child := os.fork():

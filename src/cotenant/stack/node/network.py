@@ -1,7 +1,4 @@
-"""The pods' network: one bridge, which leads nowhere else.
-
-Carries connections from a socket in the host's network to a port in the node's.
-"""
+"""The pods' network, which is one bridge that leads nowhere else, and the relay into it."""
 
 import contextlib
 import json
@@ -19,6 +16,7 @@ _CHUNK_BYTES = 256 * 1024
 
 
 def create_network(env: Mapping[str, str]) -> None:
+    """Create the bridge, and write the CNI configuration that attaches pods to it."""
     prefix_length = POD_SUBNET.partition("/")[2]
     for arguments in (
         "link set lo up",
@@ -38,7 +36,11 @@ def _network_text() -> str:
 
 
 def start_relay(listener: socket.socket, port: int) -> None:
-    """Relays until `listener` is closed. Its threads block, so an idle relay costs nothing."""
+    """Forward the connections of `listener` to a loopback port, until `listener` is closed.
+
+    The listener is in the host's network and the port in the node's. The threads block, so an idle
+    relay costs nothing.
+    """
     threading.Thread(target=_accept, args=(listener, port), daemon=True).start()
 
 
@@ -71,7 +73,7 @@ def _copy(source: socket.socket, sink: socket.socket) -> None:
             sink.sendall(chunk)
         sink.shutdown(socket.SHUT_WR)
     except OSError:
-        # Wakes the thread that copies in the other direction.
+        # This wakes the thread that copies in the other direction.
         for side in (source, sink):
             with contextlib.suppress(OSError):
                 side.shutdown(socket.SHUT_RDWR)

@@ -1,6 +1,7 @@
-"""The node's programs that come from conda-forge.
+"""Find or install the node's programs.
 
-Finding containerd, which conda-forge lacks: on PATH, or in the distribution's package.
+Kubernetes comes from conda-forge. That lacks containerd, which is taken from PATH or from the
+distribution's package.
 """
 
 import re
@@ -37,7 +38,7 @@ _PROGRAMS = {
     "lib/cni": ("bridge", "host-local", "loopback"),
 }
 _CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr")
-_OLDEST = (1, 6)  # The first with version 1 of the kubelet's runtime interface.
+_OLDEST = (1, 6)  # This is the first containerd with version 1 of the CRI.
 _INSTALL_COMMANDS = {
     "apt-get": "sudo apt-get install containerd",
     "dnf": "sudo dnf install containerd",
@@ -47,7 +48,7 @@ _INSTALL_COMMANDS = {
 
 
 def obtain_kubernetes() -> dict[str, str]:
-    """Each program's path, by its name."""
+    """Install Kubernetes if need be, and return each program's path by its name."""
     prefix = conda_environment("kubernetes", _PACKAGES)
     return {
         name: str(prefix / folder / name) for folder, names in _PROGRAMS.items() for name in names
@@ -61,7 +62,7 @@ class Containerd:
 
 
 def find_containerd(search_path: str | None = None) -> Containerd | None:
-    """The containerd on `search_path` (by default PATH), if it is whole and recent enough."""
+    """Return the containerd on `search_path` (by default PATH), if it is complete and recent."""
     found = {name: shutil.which(name, path=search_path) for name in _CONTAINERD_PROGRAMS}
     programs = {name: str(Path(path).resolve()) for name, path in found.items() if path}
     if len(programs) < len(_CONTAINERD_PROGRAMS):
@@ -76,6 +77,7 @@ def find_containerd(search_path: str | None = None) -> Containerd | None:
 
 
 def install_advice() -> str:
+    """Return a sentence on how to install containerd on this distribution."""
     wanted = f"Install containerd {_OLDEST[0]}.{_OLDEST[1]} or later, with ctr, on PATH"
     commands = [command for tool, command in _INSTALL_COMMANDS.items() if shutil.which(tool)]
     return f"{wanted}: {commands[0]}" if commands else f"{wanted}."
@@ -86,6 +88,7 @@ def obtain_containerd() -> Containerd:
 
 
 def unpacked_containerd() -> Containerd:
+    """Return the distribution's containerd, which is unpacked into the cache on first use."""
     if not can_unpack_package():
         raise CotenantError(f"The node needs containerd. {install_advice()}")
     what = "Unpacking the distribution's containerd package"
@@ -103,4 +106,4 @@ def _unpack_package(folder: Path) -> None:
         unpack_packages(["containerd"], folder)
     except CotenantError as error:
         raise CotenantError(f"Could not fetch containerd: {error}\n{install_advice()}") from error
-    _found_in(folder)  # Fails here, so that an unusable package is not kept.
+    _found_in(folder)  # This fails now, so that an unusable package is not kept.

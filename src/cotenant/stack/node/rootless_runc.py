@@ -1,4 +1,4 @@
-"""Does for runc what it cannot do in a user namespace that maps one user and one group.
+"""Do for runc what it cannot do in a user namespace that maps one user and one group.
 
 It runs before every container starts, so it imports only the standard library.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 
 def adapt(spec: dict[str, Any], keep_limits: bool) -> None:
+    """Remove from an OCI spec the unmapped groups and, unless `keep_limits`, the cgroup."""
     spec["process"]["user"].pop("additionalGids", None)
     for mount in spec["mounts"]:
         options = mount.get("options", [])
@@ -32,7 +33,7 @@ def adapt(spec: dict[str, Any], keep_limits: bool) -> None:
 
 
 def kill_all_rooted_in(rootfs: Path) -> None:
-    """Ends a `hostPID` container's processes, which runc can find only if it has a cgroup.
+    """Kill a `hostPID` container's processes, which runc can find only if it has a cgroup.
 
     Survivors would hold its output open, and its pod could never be deleted.
     """
@@ -43,6 +44,7 @@ def kill_all_rooted_in(rootfs: Path) -> None:
 
 
 def main(limits: str, *runc_arguments: str) -> None:
+    """Prepare for the call of runc with these arguments, which creates or kills a container."""
     following = dict(itertools.pairwise(runc_arguments))
     if "--bundle" in following:
         file = Path(following["--bundle"], "config.json")

@@ -29,7 +29,7 @@ _CREATE = '*" create --bundle "*'
 
 
 def config_text(plan: Plan) -> str:
-    """In format 2, which containerd 1.6 and 1.7 read and containerd 2 converts."""
+    """Return containerd's configuration, in format 2, which 1.6 and 1.7 read and 2 converts."""
     return f"""\
 version = 2
 root = "{INNER_STATE.scratch}/containerd"
@@ -76,7 +76,7 @@ def gpu_runc_text(plan: Plan) -> str:
 
 
 def rootless_runc_text(plan: Plan) -> str:
-    """A script that stands in for runc, and calls `rootless_runc` first where needed."""
+    """Return a script that stands in for runc, and calls `rootless_runc` first where needed."""
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
     calls = _CREATE
     # With a cgroup, runc finds every process itself. Starting Python would only use up the 10 s
@@ -98,6 +98,7 @@ def _python_command(*words: str) -> str:
 
 
 def _wrapper(calls: str, helper: str, runc: Path) -> str:
+    """Return a script that runs `helper` if the arguments match `calls`, and then runs runc."""
     return f"""\
 #!/bin/sh
 case " $* " in
@@ -108,6 +109,7 @@ exec {runc} "$@"
 
 
 def import_command(plan: Plan, archive: Path) -> list[str]:
+    """Return the command that loads an image archive into containerd."""
     # From version 2, ctr hands imports to a service that unpacks only for overlayfs.
     local = ["--local"] if plan.containerd_major >= 2 else []
     ctr = ["ctr", f"--address={CONTAINERD_SOCKET}", "--namespace=k8s.io"]

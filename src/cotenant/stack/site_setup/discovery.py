@@ -1,4 +1,4 @@
-"""Writes the site of a GPU node, by trying how a pod gets a GPU there and reading what it sees."""
+"""Describe a GPU node as a site, by trying how a pod gets a GPU there and reading what it sees."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -64,31 +64,33 @@ def discover_site(
     node: str,
     given: Mapping[str, Any],
     connect: Callable[[Site], Cluster],
-    tell: Callable[[str], None] = lambda _: None,
+    say: Callable[[str], None] = lambda _: None,
 ) -> Keys:
-    """Return the content of a node's site file, and `tell` what is tried on the way.
+    """Return the content of a node's site file, and `say` what is tried meanwhile.
 
-    `given` are the keys that the user knows already. They are kept, and never tried another way.
-    Consent, such as `may_change`, is in the result only if it was given.
+    `given` are the keys that the user knows already. They are kept, and no alternative to them is
+    tried. Consent, such as `may_change`, is in the result only if it was given.
     """
-    own = _given_keys(given)
-    cluster = connect(_site_for_connecting(node, own))
+    user_keys = _given_keys(given)
+    cluster = connect(_site_for_connecting(node, user_keys))
     found = existing_node(cluster, node)
-    signs = recognise(found, cluster.pods_on(node))
-    tell(f"{node} is a node of {signs}.")
+    platform = recognise(found, cluster.pods_on(node))
+    say(f"{node} is a node of {platform}.")
     keys: Keys = {
-        "description": f"The GPUs of {node}, on {signs}.",
+        "description": f"The GPUs of {node}, on {platform}.",
         "namespace": _NAMESPACE,
         "node": node,
-        "platform": signs.platform,
+        "platform": platform.platform,
     }
-    keys |= _placement(found) | ({"driver_folder": _GKE_DRIVER} if signs.platform == "gke" else {})
-    keys |= own
+    keys |= _placement(found) | (
+        {"driver_folder": _GKE_DRIVER} if platform.platform == "gke" else {}
+    )
+    keys |= user_keys
     _require_usable(cluster, _provisional(keys), found)
 
-    way, inventory = _find_way(cluster, keys, signs, tell)
-    keys |= way
-    if keys["gpu_access"] != "privileged" and "driver_folder" not in own:
+    candidate, inventory = _find_gpu_access(cluster, keys, platform, say)
+    keys |= candidate
+    if keys["gpu_access"] != "privileged" and "driver_folder" not in user_keys:
         keys.pop("driver_folder", None)
     keys["devices"] = _devices(cluster, _provisional(keys), inventory)
     options = _mode_options(cluster, keys, NodeFacts.of(found))
@@ -101,22 +103,24 @@ def discover_by_labels(
     selector: str,
     given: Mapping[str, Any],
     connect: Callable[[Site], Cluster],
-    tell: Callable[[str], None] = lambda _: None,
+    say: Callable[[str], None] = lambda _: None,
 ) -> Keys:
     """Return the content of a site file that names no node or UUID, and chooses by labels."""
     pairs = [each.partition("=") for each in selector.split(",")]
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InputError(f"labels are written KEY=VALUE,KEY=VALUE; got {selector!r}")
-    own = _given_keys(given)
+    user_keys = _given_keys(given)
     labels = {key.strip(): value.strip() for key, _, value in pairs}
-    labels |= _site_for_connecting(UNCHOSEN_NODE, own).node_selector
-    own.pop("node_selector", None)
-    unplaced = _site_for_connecting(UNCHOSEN_NODE, own | {"node_selector": labels})
+    labels |= _site_for_connecting(UNCHOSEN_NODE, user_keys).node_selector
+    user_keys.pop("node_selector", None)
+    unplaced = _site_for_connecting(UNCHOSEN_NODE, user_keys | {"node_selector": labels})
     node = with_chosen_node(connect(unplaced), unplaced).node
-    keys = discover_site(node, own, connect, tell)
+    keys = discover_site(node, user_keys, connect, say)
     del keys["node"]
     return keys | {
-        "description": own.get("description", f"The GPUs of a node with the labels {selector}."),
+        "description": user_keys.get(
+            "description", f"The GPUs of a node with the labels {selector}."
+        ),
         "node_selector": labels,
         "devices": [{k: v for k, v in each.items() if k != "uuid"} for each in keys["devices"]],
     }
@@ -156,8 +160,8 @@ def _site_for_connecting(node: str, given: Keys) -> Site:
 
 def _provisional(keys: Keys) -> Site:
     """Return a site with these keys, and with made-up GPUs until the real ones have been read."""
-    stand_by = Catalogue().get(Site, EXAMPLE_SITES["gpu"]).device.model_dump()
-    return Site.parse({"devices": [stand_by], **keys, "name": _PROVISIONAL}, "the site")
+    placeholder = Catalogue().get(Site, EXAMPLE_SITES["gpu"]).device.model_dump()
+    return Site.parse({"devices": [placeholder], **keys, "name": _PROVISIONAL}, "the site")
 
 
 def _placement(node: Manifest) -> Keys:
@@ -166,7 +170,7 @@ def _placement(node: Manifest) -> Keys:
     tolerations = [
         {"key": taint["key"], "effect": taint["effect"]}
         | ({"value": taint["value"]} if taint.get("value") else {"operator": "Exists"})
-        for taint in _barring_taints(node)
+        for taint in _blocking_taints(node)
         if _GPU_TAINT.search(f"{taint['key']}={taint.get('value', '')}")
     ]
     if tolerations:
@@ -177,7 +181,8 @@ def _placement(node: Manifest) -> Keys:
     return keys
 
 
-def _barring_taints(node: Manifest) -> list[Manifest]:
+def _blocking_taints(node: Manifest) -> list[Manifest]:
+    """Return the node's taints that keep pods off it, other than ours and Kubernetes' own."""
     return [
         taint
         for taint in node.get("spec", {}).get("taints", [])
@@ -187,10 +192,11 @@ def _barring_taints(node: Manifest) -> list[Manifest]:
 
 
 def _require_usable(cluster: Cluster, site: Site, node: Manifest) -> None:
+    """Raise an error if the node is not ready, has a taint not tolerated, or is held by a run."""
     if problems := site_problems(cluster, site):
         raise CotenantError("; ".join(problems))
     # Another taint may keep the node for someone else, so it is for the user to tolerate it.
-    taints = _barring_taints(node)
+    taints = _blocking_taints(node)
     for taint in taints:
         if not any(each.tolerates(taint) for each in site.tolerations):
             listing = ", ".join(f"{{key: {each['key']}, operator: Exists}}" for each in taints)
@@ -202,16 +208,19 @@ def _require_usable(cluster: Cluster, site: Site, node: Manifest) -> None:
         raise CotenantError(f"{owner} has {site.node}, and may have changed it. Try again later.")
 
 
-def _find_way(
-    cluster: Cluster, keys: Keys, signs: Recognised, tell: Callable[[str], None]
+def _find_gpu_access(
+    cluster: Cluster, keys: Keys, platform: Recognised, say: Callable[[str], None]
 ) -> tuple[Keys, Inventory]:
-    """Return the least privileged way that gives a pod all GPUs, and one GPU by its UUID."""
+    """Return the least privileged settings that give a pod all GPUs, and one GPU by its UUID.
+
+    The GPUs that the pod saw are returned too.
+    """
     failures: list[str] = []
-    tell("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
-    # This pulls the image, so that a later failure can only be that of the way itself.
+    say("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
+    # This pulls the image, so that a later failure can only be due to the GPU settings.
     require_plain_pod(cluster, _provisional(keys | {"gpu_access": "variable"}))
-    for way in _ways(cluster, keys, signs):
-        site = _provisional(keys | way)
+    for candidate in _access_candidates(cluster, keys, platform):
+        site = _provisional(keys | candidate)
         words = f"gpu_access: {site.gpu_access}, runtime_class: {site.runtime_class or 'null'}"
         try:
             with _claim_template(cluster, site):
@@ -225,21 +234,22 @@ def _find_way(
             ) from None
         except CotenantError as error:
             failures.append(f"{words}: {error}")
-            tell(f"Ruled out {failures[-1]}")
+            say(f"Ruled out {failures[-1]}")
         else:
-            tell(f"A pod gets its GPUs with {words}.")
+            say(f"A pod gets its GPUs with {words}.")
             if privilege := _PRIVILEGES.get(site.gpu_access):
-                tell(f"In modes that name a GPU by UUID, such as mps, the engine {privilege}.")
-            return way, inventory
+                say(f"In modes that name a GPU by UUID, such as mps, the engine {privilege}.")
+            return candidate, inventory
     raise CotenantError(
         f"No pod on {keys['node']} got its GPUs. The last try was with {failures[-1]}. "
-        f"{_remedy(signs, keys['namespace'])}"
+        f"{_remedy(platform, keys['namespace'])}"
     )
 
 
-def _ways(cluster: Cluster, keys: Keys, signs: Recognised) -> Iterator[Keys]:
+def _access_candidates(cluster: Cluster, keys: Keys, platform: Recognised) -> Iterator[Keys]:
+    """Yield each `gpu_access` and `runtime_class` worth trying, the least privileged first."""
     is_possible = {
-        "nri": signs.stack.startswith("operator"),
+        "nri": platform.stack.startswith("operator"),
         "dra": cluster.exists(f"resource.k8s.io/v1/deviceclasses/{DRA_CLASS}")
         and DRA_CLASS in cluster.dra_drivers(keys["node"]),
         "privileged": bool(keys.get("driver_folder")),
@@ -268,13 +278,14 @@ def _claim_template(cluster: Cluster, site: Site) -> Iterator[None]:
         raise
 
 
-def _remedy(signs: Recognised, namespace: str) -> str:
-    if signs.stack == "operator_dra":
+def _remedy(platform: Recognised, namespace: str) -> str:
+    """Return advice for a node on which no pod got a GPU."""
+    if platform.stack == "operator_dra":
         return (
             "A claim with admin access needs a label on its namespace: "
             f"kubectl label namespace {namespace} {ADMIN_ACCESS_LABEL}=true"
         )
-    if signs.stack == "operator_nri":
+    if platform.stack == "operator_nri":
         return (
             f"The NRI plugin serves only the namespaces on its list: add {namespace} to "
             "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES in the GPU Operator's toolkit.env."
@@ -288,6 +299,7 @@ def _remedy(signs: Recognised, namespace: str) -> str:
 
 
 def _devices(cluster: Cluster, site: Site, inventory: Inventory) -> list[Keys]:
+    """Return the site's entry for each GPU. GPUs in MIG mode may need a second, privileged read."""
     try:
         return [device_entry(gpu) for gpu in inventory.gpus]
     except CotenantError:

@@ -1,7 +1,4 @@
-"""What this machine could run, for `doctor`.
-
-For `doctor`: the meters that a power run would read. Only its preflight tries them.
-"""
+"""The checks of `doctor` for this machine: what it can run, and what it lacks."""
 
 import shutil
 from collections.abc import Iterator
@@ -30,8 +27,10 @@ _NEEDED_DISK_GIB = 6
 
 
 class Diagnosis(NamedTuple):
+    """One row of `doctor`'s table."""
+
     check: str
-    # ok, info, warning (less can be measured, or less well) or failed (nothing can run).
+    # One of ok, info, warning (less can be measured, or less well) and failed (nothing can run).
     result: str
     detail: str
 
@@ -58,6 +57,7 @@ def diagnose() -> Iterator[Diagnosis]:
 
 
 def diagnose_gpus(survey: Survey) -> Iterator[Diagnosis]:
+    """Yield whether the demo can use a GPU, and which engines and modes can run on it."""
     if not survey.has_driver:
         yield Diagnosis("GPU", "info", f"The demo runs on the CPU. {survey.why_not_now()}")
         return
@@ -84,6 +84,7 @@ def diagnose_gpus(survey: Survey) -> Iterator[Diagnosis]:
 
 
 def site_meters(site: Site) -> str:
+    """Describe the meters that a power run would read on a site. Only its preflight tries them."""
     power, queries = site.power, site.power.prometheus
     meters = [
         *["NVML"] * (site.device.kind == "gpu"),
@@ -97,6 +98,7 @@ def site_meters(site: Site) -> str:
 
 
 def local_meters(site: Site) -> str:
+    """Describe whether a power run can read this machine's RAPL counters."""
     counter = Path(site.power.rapl_path, "powercap/intel-rapl/intel-rapl:0/energy_uj")
     try:
         counter.read_text()
@@ -132,6 +134,7 @@ def _diagnose_host(site: Site) -> Iterator[Diagnosis]:
 
 
 def _enough(check: str, size_bytes: int, needed_gib: int, where: str) -> Diagnosis:
+    """Return a row that warns if this size of memory or disk is below what is needed."""
     result = "ok" if size_bytes >= needed_gib * 2**30 else "warning"
     return Diagnosis(
         check, result, f"{size_bytes / 2**30:.0f} GiB {where}; about {needed_gib} are needed"

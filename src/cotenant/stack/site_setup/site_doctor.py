@@ -1,4 +1,4 @@
-"""`doctor --site`: which modes a site can run, what each lacks, and what a study would change."""
+"""The checks of `doctor --site`: which modes a site can run, and what a study would change."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,9 @@ from cotenant.study.plan.arms import Arm
 from cotenant.study.plan.build import outline_study
 
 
-class _Checked(NamedTuple):
+class _CheckedArm(NamedTuple):
+    """A configuration, with its plan if it could be planned, and what the site lacks for it."""
+
     name: str
     plan: RunPlan | None
     gaps: Sequence[str]
@@ -40,9 +42,9 @@ def diagnose_site(
     given: Mapping[str, Any],
     connect: Callable[[Site], Cluster],
     start_pods: bool,
-    tell: Callable[[str], None] = lambda _: None,
+    say: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Diagnosis]:
-    """Check a site for the study that `given` describes, and `tell` which pods are started.
+    """Check a site for the study that `given` describes, and `say` which pods are started.
 
     It changes nothing on the node. A mode is ready only if a trial tenant has shown that.
     """
@@ -68,12 +70,12 @@ def diagnose_site(
     if site.device.kind == "gpu":
         yield _platform(cluster, site)
 
-    def check_arm(arm: Arm) -> _Checked:
+    def check_arm(arm: Arm) -> _CheckedArm:
         try:
             plan = plan_run(catalogue, arm.mode.name, outline.conf(catalogue, arm))
-            return _Checked(arm.name, plan, plan_gaps(connect(plan.site), plan))
+            return _CheckedArm(arm.name, plan, plan_gaps(connect(plan.site), plan))
         except CotenantError as error:
-            return _Checked(arm.name, None, [str(error)])
+            return _CheckedArm(arm.name, None, [str(error)])
 
     with ThreadPoolExecutor(4) as pool:
         checked = list(pool.map(check_arm, outline.arms))
@@ -83,8 +85,11 @@ def diagnose_site(
     yield from _neighbours(cluster, site)
     for name, first in {plan.site.name: plan for plan in reversed(plans)}.items():
         here = {arm: plan for arm, plan in candidates.items() if plan.site.name == name}
-        with SiteTrials.on(connect(first.site), first.site, start_pods, tell) as trials:
-            rows = [_collector(connect(first.site), first), *trials.own_pods(first, here.values())]
+        with SiteTrials.on(connect(first.site), first.site, start_pods, say) as trials:
+            rows = [
+                _collector(connect(first.site), first),
+                *trials.check_site(first, here.values()),
+            ]
             verdicts |= {arm: trials.mode(arm, plan) for arm, plan in here.items()}
         yield from rows if name == site.name else ()
     yield from _modes(verdicts)
@@ -97,6 +102,7 @@ def diagnose_site(
 
 
 def _platform(cluster: Cluster, site: Site) -> Diagnosis:
+    """Return the row that names the node's platform, with a warning if the site disagrees."""
     found = recognise(existing_node(cluster, site.node), cluster.pods_on(site.node))
     if found.platform == "openshift" and site.platform != "openshift":
         fix = "set `platform: openshift` in the site, so that its rights include an SCC"
@@ -105,6 +111,7 @@ def _platform(cluster: Cluster, site: Site) -> Diagnosis:
 
 
 def _neighbours(cluster: Cluster, site: Site) -> Iterator[Diagnosis]:
+    """Yield a row that says whether other pods use the node's GPUs."""
     if site.device.kind == "gpu":
         if pods := foreign_gpu_pods(cluster, site.node):
             yield Diagnosis("in use", "failed", f"a run would refuse the node: {', '.join(pods)}")
@@ -113,12 +120,14 @@ def _neighbours(cluster: Cluster, site: Site) -> Iterator[Diagnosis]:
 
 
 def _collector(cluster: Cluster, plan: RunPlan) -> Diagnosis:
-    if barred := why_no_host_pid(cluster, plan, AttemptId(uuid4(), 1)):
-        return Diagnosis("collector", "warning", f"device-level metrics only: {barred}")
+    """Return the row that says whether the collector can map GPU use to tenants."""
+    if refusal := why_no_host_pid(cluster, plan, AttemptId(uuid4(), 1)):
+        return Diagnosis("collector", "warning", f"device-level metrics only: {refusal}")
     return Diagnosis("collector", "ok", "hostPID is allowed, so use is mapped to tenants")
 
 
 def _modes(verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
+    """Yield each mode's verdict, and then what the trials of the ready modes showed."""
     any_may_run = any(each.state != "not ready" for each in verdicts.values())
     results = {"not tried": "info", "not ready": "warning" if any_may_run else "failed"}
     for name, (state, reason) in verdicts.items():
@@ -147,6 +156,7 @@ def _study(arms: Sequence[Arm], verdicts: Mapping[str, Verdict]) -> Iterator[Dia
 def _changes(
     ready: Mapping[str, RunPlan], connect: Callable[[Site], Cluster]
 ) -> Iterator[Diagnosis]:
+    """Yield a row for each change that these runs would make to their nodes."""
     for node in dict.fromkeys(plan.site.node for plan in ready.values() if plan.on_gpu):
         fence = f"the taint {HELD_TAINT}:NoSchedule and the annotation {RESTORE_ANNOTATION}"
         yield Diagnosis("change", "info", f"every run gives {node} {fence} until it ends")
@@ -160,6 +170,7 @@ def _changes(
 
 
 def _images(plans: Sequence[RunPlan]) -> list[str]:
+    """Return every container image that these runs would pull."""
     objects = [each for plan in plans for each in all_objects(plan, AttemptId(uuid4(), 1))]
     pods = [each for each in objects if each["kind"] == "Pod"]
     return sorted({container["image"] for pod in pods for container in pod["spec"]["containers"]})

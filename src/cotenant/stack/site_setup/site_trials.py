@@ -1,12 +1,4 @@
-"""The part of `doctor --site` that starts pods: for the GPUs, for the load, and for each mode.
-
-The part of `doctor --site` that tries the model cache as each engine's user.
-
-Proves a mode on a node that is set up for it, by starting one pod as its first tenant.
-
-The pod is the tenant's own, with its image, volumes and share. In place of the engine it runs
-the probe that a run's evidence comes from, so it loads no model.
-"""
+"""The trial pods of `doctor --site`: for the GPUs, the load, the model cache and each mode."""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator
@@ -59,7 +51,7 @@ from cotenant.kube.trial_pods import (
 )
 from cotenant.stack.site_setup.local_doctor import Diagnosis
 
-# Those of a run's checks that need neither an engine nor the collector.
+# These are the checks of a run that need neither an engine nor the collector.
 _CHECKS: tuple[CheckName, ...] = ("memory_seen", "sms_seen", "memory_cap")
 _OWNER = "cotenant doctor"
 _SETTINGS = {
@@ -82,19 +74,24 @@ def diagnose_model_cache(
         try:
             problem = cache_problem(access, run_trial(pod, CACHE_PROGRAM, *access.arguments))
         except CotenantError as error:
-            yield Diagnosis(_NAME, "failed", f"it was not tried as user {access.user}: {error}")
+            yield Diagnosis(
+                _CACHE_CHECK, "failed", f"it was not tried as user {access.user}: {error}"
+            )
             continue
         if not problem:
-            yield Diagnosis(_NAME, "ok", f"user {access.user} can {access.action} it")
+            yield Diagnosis(_CACHE_CHECK, "ok", f"user {access.user} can {access.action} it")
         elif operator_may_grant(plan, access):
             note = "The operator's `fsGroup` does so by itself on block storage, but not on NFS"
-            yield Diagnosis(_NAME, "warning", f"{problem}. {note}")
+            yield Diagnosis(_CACHE_CHECK, "warning", f"{problem}. {note}")
         else:
-            yield Diagnosis(_NAME, "failed", problem)
+            yield Diagnosis(_CACHE_CHECK, "failed", problem)
 
 
 def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventory | None) -> str:
-    """Return what the pod got, or raise with what went wrong. The caller holds the node's lease.
+    """Start a mode's first tenant as a trial, and return what it got or raise what went wrong.
+
+    The pod is the tenant's own, with its image, volumes and share. In place of the engine it runs
+    the probe that verifies a run, so it loads no model. The caller holds the node's lease.
 
     `idle` is what the driver said of the GPUs before the trial, and None on a site without any.
     """
@@ -105,7 +102,7 @@ def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventor
         remove_run(cluster, str(attempt.run_id), plan)
     if idle is None:
         return "a trial tenant has started"
-    view = _view(plan, output, idle)
+    view = _tenant_view(plan, output, idle)
     if problems := list(_problems(view)):
         raise CotenantError("; ".join(problems))
     assert view.device
@@ -137,6 +134,7 @@ def _first_tenant(plan: RunPlan, idle: Inventory | None) -> Tenant:
 
 
 def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> str:
+    """Run the tenant's pod with the probe in place of its engine, and return its output."""
     mps = None
     steps = [["echo", END_OF_TRIAL]]
     if plan.on_gpu:
@@ -154,7 +152,7 @@ def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: AttemptId, tenan
     return await_end(cluster, pod, plan.site.image_pull_limit_s).output
 
 
-def _view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
+def _tenant_view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
     """Return the trial as a run's checks would see it, with the idle GPUs as the outside view."""
     tenant = plan.tenants[0]
     gpus: list[Manifest] = [
@@ -168,6 +166,7 @@ def _view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
 
 
 def _problems(view: TenantView) -> Iterator[str]:
+    """Yield each way in which the trial tenant did not get the GPU or share that it should."""
     wanted = view.scene.plan.site.devices[view.tenant.slot]
     if view.device is None or (view.tenant.grant.pinned and view.device != wanted):
         seen = ", ".join(view.inside.gpu_uuids) or f"no GPU ({view.inside.error})"
@@ -181,22 +180,24 @@ def _problems(view: TenantView) -> Iterator[str]:
             yield f"{check} is {verdict} for a trial tenant: expected {expected}, found {observed}"
 
 
-_NAME = "model cache"
+_CACHE_CHECK = "model cache"
 
 
 class Verdict(NamedTuple):
+    """Whether a mode is ready on a site, and why."""
+
     state: Literal["ready", "not tried", "not ready"]
     # What the trial showed, why there was none, or what is lacking.
     reason: str
 
 
 class SiteTrials:
-    """Starts trial pods on a site's node. Call `own_pods` first, which reads the GPUs."""
+    """The trial pods on one site's node. Call `check_site` first, which reads the GPUs."""
 
     def __init__(
-        self, cluster: Cluster, site: Site, run_id: UUID, tell: Callable[[str], None]
+        self, cluster: Cluster, site: Site, run_id: UUID, say: Callable[[str], None]
     ) -> None:
-        self._cluster, self._site, self._tell = cluster, site, tell
+        self._cluster, self._site, self._say = cluster, site, say
         self._attempts = (AttemptId(run_id, number) for number in count(1))
         self._inventory: Inventory | None = None
         # Why no pod may start, and why no tenant may.
@@ -209,11 +210,11 @@ class SiteTrials:
     @classmethod
     @contextmanager
     def on(
-        cls, cluster: Cluster, site: Site, start_pods: bool, tell: Callable[[str], None]
+        cls, cluster: Cluster, site: Site, start_pods: bool, say: Callable[[str], None]
     ) -> Iterator[Self]:
-        """Hold the node's lease for the trials, so that they and a run never meet."""
+        """Yield the trials while holding the node's lease, so that they never meet a run."""
         run_id = uuid4()
-        trials = cls(cluster, site, run_id, tell)
+        trials = cls(cluster, site, run_id, say)
         lease = NodeLease(cluster, site.node, str(run_id), _OWNER)
         trials._no_pods = (
             _why_not_acquired(cluster, site, lease) if start_pods else "no pod was started"
@@ -225,16 +226,16 @@ class SiteTrials:
             with lease.heartbeat():
                 yield trials
         except KeyboardInterrupt:
-            tell(f"Interrupted. The trial pods on {site.node} have been deleted, and none goes on.")
+            say(f"Interrupted. The trial pods on {site.node} have been deleted, and none goes on.")
             raise
         finally:
             lease.release()
 
-    def own_pods(self, plan: RunPlan, candidates: Iterable[RunPlan]) -> list[Diagnosis]:
-        """Try the GPUs and the load for a plan, and the model cache for those that may run."""
+    def check_site(self, plan: RunPlan, candidates: Iterable[RunPlan]) -> list[Diagnosis]:
+        """Try the GPUs and the load for `plan`, and the model cache for each of `candidates`."""
         if self._no_pods:
             return [Diagnosis("load", "warning", f"not tried: {self._no_pods}")]
-        self._tell(f"Starting trial pods on {self._site.node}. Their images may take minutes.")
+        self._say(f"Starting trial pods on {self._site.node}. Their images may take minutes.")
         return [
             *([self._gpus()] if plan.on_gpu else []),
             self._load(plan),
@@ -252,7 +253,7 @@ class SiteTrials:
             return Verdict("not ready", "; ".join(gaps))
         if why := self._why_it_needs_a_change(plan) or self._no_pods or self._no_tenants:
             return Verdict("not tried", why)
-        self._tell(f"Starting a trial tenant for {name}.")
+        self._say(f"Starting a trial tenant for {name}.")
         try:
             return Verdict(
                 "ready", try_mode(self._cluster, plan, next(self._attempts), self._inventory)
@@ -273,6 +274,7 @@ class SiteTrials:
         ]
 
     def _gpus(self) -> Diagnosis:
+        """Read the GPUs with a pod, return their row, and note what that rules out for the modes."""
         site = self._site
         fix = (
             f"the site has gpu_access: {site.gpu_access}; find a way that works with: "
@@ -306,6 +308,7 @@ class SiteTrials:
         return Diagnosis("GPUs", "ok", f"{found}, idle, as the site lists")
 
     def _load(self, plan: RunPlan) -> Diagnosis:
+        """Return the row that says whether a load pod can reach a server."""
         stays = why_load_stays(self._cluster, plan)
         try:
             reached = try_load_pod(self._cluster, plan, not stays)
@@ -318,6 +321,7 @@ class SiteTrials:
         return Diagnosis("load", "ok", f"{reached} reaches port {port} of a server{where}")
 
     def _why_it_needs_a_change(self, plan: RunPlan) -> str | None:
+        """Return why trying this plan would change the node, which only a run may do."""
         if not plan.on_gpu:
             return None
         if changes := planned_switch(self._cluster, plan).changes:
@@ -329,7 +333,10 @@ class SiteTrials:
 
 
 def _why_not_acquired(cluster: Cluster, site: Site, lease: NodeLease) -> str | None:
-    """Take the lease if the node is at rest. A run whose lease has lapsed may still be alive."""
+    """Take the lease and return None, or return why the node is not free for trials.
+
+    A run whose lease has lapsed may still be alive, so only an earlier `doctor`'s is taken over.
+    """
     holding = lease.holding()
     if holding and holding.owner != _OWNER:
         return f"{holding.owner} has the node"

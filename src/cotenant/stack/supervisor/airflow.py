@@ -1,7 +1,7 @@
-"""Finds out whether Airflow's services do their work, for their supervisors and for `status`.
+"""The health checks of Airflow's services, for their supervisors and for `status`.
 
-A heartbeat does not show that. The scheduler passes over a DAG run that another session has
-locked, and hands tasks to workers that have died, and its heartbeat goes on.
+A heartbeat does not show that a service does its work. The scheduler passes over a DAG run that
+another session has locked, and hands tasks to workers that have died, while its heartbeat goes on.
 """
 
 import contextlib
@@ -96,7 +96,10 @@ _SILENT_TASKS = f"""
 
 
 class AirflowChecks:
-    """Keeps its connection between checks, since they run on cores that may be measured."""
+    """Checks Airflow's services through its database and its API server.
+
+    It keeps its connection between checks, since they run on cores that may be measured.
+    """
 
     def __init__(
         self,
@@ -124,7 +127,7 @@ class AirflowChecks:
             self._connection.close()
 
     def has_database(self) -> bool:
-        for _ in range(2):  # The connection may be one to the last Postgres.
+        for _ in range(2):  # The connection may date from before a restart of Postgres.
             with contextlib.suppress(psycopg.OperationalError):
                 return bool(self._rows("SELECT 1"))
         return False
@@ -148,9 +151,11 @@ class AirflowChecks:
             if service not in _JOB_TYPES:
                 return self._api_problem()
             if service == "scheduler":
-                return self._lock() or self._silence(service) or self._stalled_work()
-            silence = self._silence(service)
-            return silence and (self._lock() or silence)
+                return (
+                    self._lock_problem() or self._heartbeat_problem(service) or self._stalled_work()
+                )
+            no_heartbeat = self._heartbeat_problem(service)
+            return no_heartbeat and (self._lock_problem() or no_heartbeat)
         except psycopg.Error as error:
             return Problem(f"its database gives no answer: {str(error).splitlines()[0]}")
 
@@ -160,18 +165,19 @@ class AirflowChecks:
         except ConnectionRefusedError:
             return Problem("it has not started yet", START_UP_LIMIT_S)
         except (OSError, HTTPException):
-            return self._lock() or Problem("it does not answer", _API_SILENCE_LIMIT_S)
+            return self._lock_problem() or Problem("it does not answer", _API_SILENCE_LIMIT_S)
         return None
 
-    def _silence(self, service: str) -> Problem | None:
+    def _heartbeat_problem(self, service: str) -> Problem | None:
         for age_s, has_beaten in self._rows(_HEARTBEAT, job_type=_JOB_TYPES[service]):
             if age_s <= _LATE_S:
                 return None
-            retry_timeout_s = _CONFIRM_S if has_beaten else START_UP_LIMIT_S
-            return Problem(f"its last heartbeat was {age_s:.0f} s ago", retry_timeout_s)
+            restart_after_s = _CONFIRM_S if has_beaten else START_UP_LIMIT_S
+            return Problem(f"its last heartbeat was {age_s:.0f} s ago", restart_after_s)
         return Problem("it has not started yet", START_UP_LIMIT_S)
 
-    def _lock(self) -> Problem | None:
+    def _lock_problem(self) -> Problem | None:
+        """Return the oldest transaction that has locked one of Airflow's tables for too long."""
         for pid, client, state, table, age_s in self._rows(_OLDEST_LOCK):
             return Problem(
                 f"the Postgres session {pid} ({client}, {state}) has held a lock on Airflow's "
@@ -180,7 +186,9 @@ class AirflowChecks:
         return None
 
     def _stalled_work(self) -> Problem | None:
-        # Its first heartbeat follows its first round, in which it takes over what was cut off.
+        """Return the first DAG run or task that the scheduler should have moved on by now."""
+        # The scheduler's first heartbeat follows its first loop, in which it takes over orphaned
+        # work.
         if not any(
             beaten for _, beaten in self._rows(_HEARTBEAT, job_type=_JOB_TYPES["scheduler"])
         ):
@@ -200,7 +208,7 @@ class AirflowChecks:
         return None
 
     def _lost_task(self) -> Problem | None:
-        """Find a task whose worker has died. LocalExecutor notices that neither now nor later."""
+        """Return a task whose worker has died or never started it. LocalExecutor never notices."""
         causes = []
         if self._has_local_workers:
             causes = [
@@ -248,12 +256,16 @@ def _is_alive(pid: int) -> bool:
 
 
 class AirflowService(Service):
+    """One of Airflow's services, on the embedded stack or in Compose."""
+
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         super().__init__(daemon, command)
         self._checks = AirflowChecks.from_environment(os.environ)
 
     def can_start(self) -> bool:
-        """Wait for Postgres, so that its outage does not lengthen the pause between starts."""
+        """Tell whether Postgres is up. Waiting for it keeps its outage from lengthening the
+        back-off.
+        """
         return self._checks.has_database()
 
     def prepare(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Postgres under its supervisor."""
+"""The health check of the embedded Postgres."""
 
 import os
 from contextlib import suppress
@@ -25,23 +25,27 @@ _END_IDLE_BLOCKERS = """
 
 
 class PostgresService(Service):
+    """Postgres, which is healthy while it answers. Its check also ends idle lock holders."""
+
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         super().__init__(daemon, command)
         os.environ["COTENANT_HOME"] = str(daemon.folder.parent)
 
     def prepare(self) -> list[str]:
-        # No server of this home runs, so a lock file is a crash's. Its pid may be anyone's by now.
+        # No server of this home runs, so a lock file was left by a crash. Its pid may be anyone's
+        # by now.
         data = Path(self.command[self.command.index("-D") + 1])
         (data / "postmaster.pid").unlink(missing_ok=True)
         return self.command
 
     def problem(self) -> Problem | None:
-        """Ask without logging in. A server that is recovering from a crash answers too."""
+        """Ping the server without logging in. One that is recovering from a crash answers too."""
         [port] = (each.partition("=")[2] for each in self.command if each.startswith("--port="))
         address = f"host=127.0.0.1 port={port} user=postgres connect_timeout=5 sslmode=disable"
         if pq.PGconn.ping(address.encode()) == pq.Ping.NO_RESPONSE:
             return Problem("it does not answer", _SILENCE_LIMIT_S)
-        # Only while a process shows that it waits, since a login costs time on measured cores.
+        # Log in only while a backend shows that it waits, since a login costs time on measured
+        # cores.
         if self._has_waiting_backend():
             with suppress(psycopg.OperationalError):
                 self._free_locks()

@@ -1,4 +1,4 @@
-"""What the supervisor must know of a service: how to prepare its start, and how to check it."""
+"""What a supervisor must know of a service: how to prepare its start, and how to check it."""
 
 import os
 import sys
@@ -16,6 +16,8 @@ START_UP_LIMIT_S = 300
 
 
 class Problem(NamedTuple):
+    """The result of a failed health check."""
+
     # A clause, such as "its last heartbeat was 40 s ago".
     cause: str
     # The supervisor restarts the service once this has lasted so long. None if that would not help.
@@ -23,13 +25,13 @@ class Problem(NamedTuple):
 
 
 class Service:
-    """A service that needs no preparation, and is well for as long as its process lives."""
+    """A service that needs no preparation, and is healthy for as long as its process lives."""
 
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         self.daemon, self.command = daemon, command
 
     def can_start(self) -> bool:
-        """Return whether the services that it needs are there."""
+        """Tell whether the services that this one depends on are up."""
         return True
 
     def prepare(self) -> list[str]:
@@ -37,6 +39,7 @@ class Service:
         return self.command
 
     def problem(self) -> Problem | None:
+        """Check the service's health, and return what is wrong or None."""
         return None
 
     @staticmethod
@@ -46,14 +49,14 @@ class Service:
 
 
 def log(message: str) -> None:
-    """Write a line of the supervisor's into its service's log."""
+    """Write a supervisor's line into its service's log, with the documented tag `keeper:`."""
     with suppress(OSError):  # The disk may be full.
         line = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} keeper: {message}\n"
         os.write(sys.stderr.fileno(), line.encode(errors="replace"))
 
 
 def is_busy(process: psutil.Process) -> bool:
-    """Return whether any of its threads is running, or is waiting for a core or the disk."""
+    """Tell whether any thread of the process is running, or is waiting for a core or the disk."""
     with suppress(OSError):
         return any(
             (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] in (b"R", b"D")
@@ -63,7 +66,7 @@ def is_busy(process: psutil.Process) -> bool:
 
 
 def is_frozen(process: psutil.Process) -> bool:
-    """Return whether a signal such as SIGSTOP has stopped it. A debugger's stop does not count."""
+    """Tell whether a signal such as SIGSTOP has stopped the process. A debugger does not count."""
     try:
         return process.status() == psutil.STATUS_STOPPED
     except psutil.NoSuchProcess:

@@ -20,7 +20,7 @@ def adapted(bundle: Path, limits: str) -> dict[str, Any]:
     return json.loads((bundle / "config.json").read_text())
 
 
-def test_with_a_delegated_cgroup_only_unmapped_groups_go(tmp_path: Path) -> None:
+def test_with_a_delegated_cgroup_only_unmapped_groups_are_removed(tmp_path: Path) -> None:
     spec = adapted(tmp_path, "keep-limits")
 
     assert spec["process"]["user"] == {"uid": 0}
@@ -28,7 +28,7 @@ def test_with_a_delegated_cgroup_only_unmapped_groups_go(tmp_path: Path) -> None
     assert spec["linux"]["resources"] == {"cpu": {"quota": 25000}}
 
 
-def test_without_one_the_container_shares_the_nodes_cgroups(tmp_path: Path) -> None:
+def test_without_a_delegated_cgroup_the_container_shares_the_nodes(tmp_path: Path) -> None:
     spec = adapted(tmp_path, "drop-limits")
 
     assert spec["linux"] == {"namespaces": [{"type": "pid"}]}
