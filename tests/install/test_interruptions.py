@@ -15,7 +15,7 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.common.paths import cache_dir
-from cotenant.stack.airflow import services as airflow_services
+from cotenant.stack.airflow.services import airflow_environment, migrate_airflow, needs_migration
 from cotenant.stack.cache import cached_folder, can_unpack_package, conda_environment
 from cotenant.stack.lifecycle import start_warehouse
 from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software, stress_ng
@@ -87,7 +87,7 @@ def test_the_creation_of_the_databases(home):
 @pytest.mark.long
 def test_airflows_migration(home):
     start_warehouse(state := StackState(postgres_port=0))
-    env = airflow_services.airflow_environment(state, home / "kubeconfig")
+    env = airflow_environment(state, home / "kubeconfig")
     migrate = [sys.executable, "-m", "airflow", "db", "migrate"]
     with psycopg.connect(state.database_url(AIRFLOW_ROLE), autocommit=True) as database:
         for sign in (
@@ -95,10 +95,10 @@ def test_airflows_migration(home):
             "SELECT FROM pg_tables WHERE tablename = 'task_instance'",
         ):
             kill(migrate, lambda sign=sign: database.execute(sign).rowcount, env=env)
-            assert airflow_services.needs_migration(state)
+            assert needs_migration(state)
 
-        airflow_services.migrate_airflow(state, env)
-        assert not airflow_services.needs_migration(state)
+        migrate_airflow(state, env)
+        assert not needs_migration(state)
         assert database.execute("SELECT pool FROM slot_pool").fetchall() == [("default_pool",)]
         assert database.execute("SELECT FROM alembic_version").rowcount == 1
         assert database.execute("SELECT FROM log_template").rowcount

@@ -46,14 +46,14 @@ class Harness:
     def api(self) -> client.CoreV1Api:
         return client.CoreV1Api(config.new_client_from_config(str(self.node.kubeconfig)))
 
-    def keeper(self) -> psutil.Process:
+    def supervisor(self) -> psutil.Process:
         return psutil.Process(json.loads((self.folder / "node.pid").read_text())["pid"])
 
     def launcher(self) -> psutil.Process:
         return psutil.Process(self.node.daemon.restarts().service_pid)
 
     def processes(self) -> list[psutil.Process]:
-        return [self.keeper(), *self.keeper().children(recursive=True)]
+        return [self.supervisor(), *self.supervisor().children(recursive=True)]
 
     def create_pod(
         self,

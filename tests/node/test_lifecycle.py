@@ -50,7 +50,7 @@ DAEMONS = ["etcd", "kube-apiserver", "kubelet", "containerd", "kube-controller",
 def test_the_node_boots_again_by_itself_after_sigkill(harness: Harness, victim: str) -> None:
     harness.create_pod("cut-off", ["sleep", "1000"])
     harness.wait_for("cut-off", "Running")
-    keeper, *processes = harness.processes()
+    supervisor, *processes = harness.processes()
     [init] = harness.launcher().children()
     by_name = {each.name()[:15]: each for each in init.children()}
 
@@ -58,21 +58,21 @@ def test_the_node_boots_again_by_itself_after_sigkill(harness: Harness, victim: 
     eventually(lambda: not survivors(processes), "the node's processes have ended")
     eventually(harness.node.is_ready, "the node is ready again")
 
-    assert harness.keeper() == keeper
+    assert harness.supervisor() == supervisor
     assert harness.pod_names() == []
     assert harness.output_of("back", ["echo", "back"]) == "back\n"
     harness.api().delete_namespaced_pod("back", "default")
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victims", ["keeper", "everything"])
+@pytest.mark.parametrize("victims", ["supervisor", "everything"])
 def test_stop_clears_what_a_crash_has_left(harness: Harness, victims: str) -> None:
     harness.api().create_namespaced_config_map("default", {"metadata": {"name": victims}})
     harness.create_pod(victims, ["sleep", "1000"])
     harness.wait_for(victims, "Running")
     processes = harness.processes()
 
-    kill_at_once(processes if victims == "everything" else [harness.keeper()])
+    kill_at_once(processes if victims == "everything" else [harness.supervisor()])
     eventually(lambda: not harness.node.is_running(), "the node has ended")
     harness.call("node.stop()")
 

@@ -19,8 +19,10 @@ from tests.support.probe_runs import SAMPLES, parse_log
 pytestmark = pytest.mark.long
 
 _OBTAIN = """(lambda module: [
-    module("stack.probe_software").obtain(module("spec.probe_templates").Probe(**{probe!r})),
-    str(module("paths").cache_dir()),
+    module("stack.pod_software").obtain_probe_tools(
+        module("config.probe_templates").Probe(**{probe!r})
+    ),
+    str(module("common.paths").cache_dir()),
 ])(lambda name: __import__("importlib").import_module("cotenant." + name))"""
 _BRIEF = {
     "fio": {"size_mib": 256, "duration_s": 2},

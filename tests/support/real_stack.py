@@ -90,7 +90,7 @@ class RealStack:
         return DagRun(self, dag_id, answer.json()["dag_run_id"])
 
     def service(self, name):
-        """Return the process of a service, whose parent is its keeper."""
+        """Return the process of a service, whose parent is its supervisor."""
         daemon = Daemon(name, self.home / ("node" if name == "node" else "logs"))
         return psutil.Process(eventually(lambda: daemon.restarts().service_pid, 120, 0.1))
 

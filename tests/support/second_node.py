@@ -114,7 +114,7 @@ def _in_network_of(pid):
 
 
 def _init_pid(state):
-    daemon = Daemon("node", state.root)  # Only the first node has a keeper.
+    daemon = Daemon("node", state.root)  # Only the first node has a supervisor.
     return psutil.Process(daemon.restarts().service_pid or daemon.pid()).children()[0].pid
 
 

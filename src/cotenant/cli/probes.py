@@ -1,7 +1,5 @@
 """The command `probes`, which lists and describes probes, runs one here, or reads its log."""
 
-import codecs
-import io
 import itertools
 import json
 import os
@@ -26,6 +24,7 @@ from cotenant.cli.options import (
     write_page,
 )
 from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.input_files import open_text
 from cotenant.common.paths import bundled_dir
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical, match_name
@@ -250,8 +249,7 @@ def _read_chunks(path: Path) -> Iterator[bytes]:
     """Yield a log in chunks of UTF-8, also if PowerShell has saved it as UTF-16."""
     try:
         with path.open("rb") as file:
-            is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", "replace", "\n")
+            text = open_text(file, "replace", "\n")
             size = 0
             while chunk := text.read(_CHUNK_CHARS).encode():
                 size += len(chunk)

@@ -1,6 +1,5 @@
 """The command that writes the self-check of a GPU machine, and judges its result."""
 
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +9,11 @@ import typer
 from cotenant.cli.options import FormatOption, warn
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
-from cotenant.common.text import printable
 from cotenant.reporting.formats import Format, print_rows
 from cotenant.selftest.archive import HEADING, build_archive
 from cotenant.selftest.assumptions import Assumption
 from cotenant.selftest.judging import judge_file
+from cotenant.stack.progress import say
 
 
 def selftest(
@@ -46,7 +45,7 @@ def _write(out: Path) -> None:
         write_whole(out, build_archive())
     except OSError as error:
         raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
-    _say(f"Wrote {out}. Copy it to the GPU machine, and run it there with: python3 {out.name}")
+    say(f"Wrote {out}. Copy it to the GPU machine, and run it there with: python3 {out.name}")
 
 
 def _judge(path: Path, form: Format) -> None:
@@ -56,10 +55,6 @@ def _judge(path: Path, form: Format) -> None:
     if not result.finished:
         warn("the self-check was cut off; what it had recorded until then is judged")
     counts = Counter(each.status for each in assumptions)
-    _say(f"{counts['held']} held, {counts['broken']} broken, {counts['not tried']} not tried.")
+    say(f"{counts['held']} held, {counts['broken']} broken, {counts['not tried']} not tried.")
     if counts["broken"]:
         raise typer.Exit(1)
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)

@@ -1,6 +1,5 @@
 """The commands that set a site up: `discover`, `rbac` and `doctor`."""
 
-import sys
 from functools import partial
 from typing import Annotated
 
@@ -17,21 +16,17 @@ from cotenant.cli.options import (
 )
 from cotenant.common.errors import InputError
 from cotenant.common.paths import home_dir
-from cotenant.common.text import printable
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.kube.node.choice import located, with_chosen_node
 from cotenant.kube.rbac import rbac_objects
 from cotenant.reporting.formats import Format, print_rows, print_yaml
 from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
+from cotenant.stack.progress import say
 from cotenant.stack.site_setup.discovery import discover_by_labels, discover_site, new_site_file
 from cotenant.stack.site_setup.local_doctor import Diagnosis, diagnose
 from cotenant.stack.site_setup.site_doctor import diagnose_site
 from cotenant.stack.state import write_private
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
 
 
 def discover(
@@ -52,12 +47,12 @@ def discover(
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     describe = discover_by_labels if "=" in node else discover_site
     path = None if save is None else new_site_file(save)
-    print_yaml([site := describe(node, read_params(conf, assignments), connect, _say)])
+    print_yaml([site := describe(node, read_params(conf, assignments), connect, say)])
     if path:
         write_private(path, yaml.safe_dump(site, sort_keys=False))
-        _say(f"Saved as {path}")
+        say(f"Saved as {path}")
     else:
-        _say(f"Save it as {home_dir() / 'templates/sites/NAME.yaml'}, or add --save NAME")
+        say(f"Save it as {home_dir() / 'templates/sites/NAME.yaml'}, or add --save NAME")
 
 
 def rbac(site: Annotated[str, typer.Option(help="The site's name.")]) -> None:
@@ -89,7 +84,7 @@ def doctor(
             warn(f"--kubeconfig has no effect on the site {EMBEDDED_SITE}")
         found = list(diagnose())
     else:
-        found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods, _say))
+        found = list(diagnose_site(catalogue, given | {"site": name}, connect, pods, say))
     print_rows(Diagnosis._fields, found, form)
     if any(each.result == "failed" for each in found):
         raise typer.Exit(1)

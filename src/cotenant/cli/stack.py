@@ -71,9 +71,10 @@ def status(
 
 def say_addresses() -> None:
     """Tell the user how to reach Airflow and the warehouse, and how to stop them."""
-    url, command = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
+    url, prog = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
     say(
-        f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {command} status --airflow-password)\n"
-        f"Warehouse:  {command} sql 'select * from results.points'  (or: {command} status --analyst-url)\n"
-        f"To stop:    {command} down"
+        f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {prog} status --airflow-password)\n"
+        f"Warehouse:  {prog} sql 'select * from results.points'  "
+        f"(or: {prog} status --analyst-url)\n"
+        f"To stop:    {prog} down"
     )

@@ -28,7 +28,7 @@ _APT_SETTINGS = """\
 #clear APT::Update::Post-Invoke-Success;
 Acquire::Languages "none";
 """
-# This only downloads, so it needs no lock.
+# This only downloads, so it needs no lock. It leaves out the libraries that the host has already.
 _WITH_DEPENDENCIES = (
     *("install", "--download-only", "--reinstall", "--no-install-recommends", "--yes"),
     *("-o", "Debug::NoLocking=true"),

@@ -187,7 +187,7 @@ class Daemon:
             raise self._failure("could not be stopped")
 
     def _session_id(self) -> int | None:
-        """Return the recorded pid, unless a reboot or another process has since taken that number."""
+        """Return the recorded pid, unless a reboot or another process has since taken it."""
         try:
             recorded = json.loads(self._pid_file.read_text())
             pid, boot, started = int(recorded["pid"]), recorded["boot"], recorded["started"]
@@ -196,7 +196,7 @@ class Daemon:
         return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
 
     def _find_processes(self, session: int | None) -> set[psutil.Process]:
-        """Return the processes that write to the log or are in `session`, with their descendants."""
+        """Return the processes that write to the log or are in `session`, with descendants."""
         log = str(self.log.resolve())
         pids = psutil.pids()
         # Postgres gives each connection a session of its own.

@@ -72,7 +72,7 @@ class StackState:
         return f"http://127.0.0.1:{self.airflow_port}"
 
     def database_url(self, role: str) -> str:
-        """Return a role's URL: for the database of its own name, or the warehouse for the analyst."""
+        """Return the URL of the database named after a role. The analyst's is the warehouse."""
         database = WAREHOUSE_ROLE if role == ANALYST_ROLE else role
         password = self.database_passwords[role]
         return f"postgresql://{role}:{password}@127.0.0.1:{self.postgres_port}/{database}"

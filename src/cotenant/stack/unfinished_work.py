@@ -113,7 +113,7 @@ class HeldNodes:
                 yield self._still_held(name, error)
 
     def _connect(self, name: str) -> _ConnectedSite | None:
-        """Return a site with its cluster, or None if stopping the embedded node clears it anyway."""
+        """Return a site with its cluster, or None if stopping the embedded node clears it."""
         if name not in self._connected:
             site = catalogue_with_connections().get(Site, name)
             needs_no_cleanup = site.kubernetes_conn_id == KUBERNETES_CONN_ID and not may_patch_node(
@@ -125,7 +125,7 @@ class HeldNodes:
         return self._connected[name]
 
     def _clear(self, site: Site, cluster: Cluster) -> None:
-        """Release our leases on the site's nodes, delete our pods, and restore the nodes' settings."""
+        """Release our leases on the site's nodes, delete our pods, and restore the settings."""
 
         def is_ours(holder: str) -> bool:
             return self._unfinished.dag_run_of(holder) is not None
@@ -155,11 +155,12 @@ class HeldNodes:
 
     def _still_held(self, name: str, error: Exception) -> str:
         """Return the message for a site that could not be cleared, with how to do it by hand."""
-        message = f"The site {name} could not be given back: {error}"
+        failure = f"The site {name} could not be given back: {error}"
         rows = (*self._unfinished.runs(), *self._unfinished.jobs())
         if not (ids := ",".join(str(row.run_id) for row in rows if row.site == name)):
-            return f"{message}\nIts node may still be marked so that autoscalers do not remove it."
+            return f"{failure}\nIts node may still be marked so that autoscalers do not remove it."
         return (
-            f"{message}\nIts pods may still hold their GPUs, and its node keeps the run's settings. "
+            f"{failure}\n"
+            "Its pods may still hold their GPUs, and its node keeps the run's settings. "
             f"To free the GPUs yourself: kubectl delete pods -A -l '{RUN_LABEL} in ({ids})'"
         )

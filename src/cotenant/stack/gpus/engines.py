@@ -33,7 +33,8 @@ class EngineBuild:
     engine: str
     title: str
     min_driver: int
-    # The build has machine code for these compute capabilities.
+    # The build has machine code for these compute capabilities. CUDA runs such code on the later
+    # GPUs of the same major version too.
     capabilities: tuple[tuple[int, int], ...]
     script: str
     install_packages: Callable[[], object]

@@ -6,6 +6,7 @@ Addresses and inner paths can be fixed, since they exist only in the node's name
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Self
 
 from cotenant.stack.state import write_private
 
@@ -113,7 +114,7 @@ class Plan:
         write_private(path, json.dumps(asdict(self), indent=2))
 
     @classmethod
-    def load(cls, path: Path) -> "Plan | None":
+    def load(cls, path: Path) -> Self | None:
         """Return the saved plan, or None if its file is missing or damaged."""
         try:
             return cls(**json.loads(path.read_text()))

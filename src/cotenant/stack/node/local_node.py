@@ -48,7 +48,7 @@ class LocalNode:
         return plan.limits_gap if plan else inspect_host().limits_gap
 
     def host_paths(self) -> list[str]:
-        """Return the folders that a pod mounts read-only, at the same path, to run host programs."""
+        """Return the folders that a pod mounts read-only, at the same path, for host programs."""
         return host_program_folders()
 
     def start(self) -> None:
@@ -135,7 +135,7 @@ class LocalNode:
         return Plan.load(self._state.plan) if self.is_running() else None
 
     def _is_working(self) -> bool:
-        """Tell whether the node is running and accepts pods, allowing it a short time to recover."""
+        """Tell whether the node runs and accepts pods, allowing it a short time to recover."""
         if plan := self._running_plan():
             with contextlib.suppress(CotenantError):
                 self._wait_for_pods(plan, _RECOVERY_TIMEOUT_S)

@@ -74,21 +74,21 @@ def discover_site(
     user_keys = _given_keys(given)
     cluster = connect(_site_for_connecting(node, user_keys))
     found = existing_node(cluster, node)
-    platform = recognise(found, cluster.pods_on(node))
-    say(f"{node} is a node of {platform}.")
+    recognised = recognise(found, cluster.pods_on(node))
+    say(f"{node} is a node of {recognised}.")
     keys: Keys = {
-        "description": f"The GPUs of {node}, on {platform}.",
+        "description": f"The GPUs of {node}, on {recognised}.",
         "namespace": _NAMESPACE,
         "node": node,
-        "platform": platform.platform,
+        "platform": recognised.platform,
     }
     keys |= _placement(found) | (
-        {"driver_folder": _GKE_DRIVER} if platform.platform == "gke" else {}
+        {"driver_folder": _GKE_DRIVER} if recognised.platform == "gke" else {}
     )
     keys |= user_keys
     _require_usable(cluster, _provisional(keys), found)
 
-    candidate, inventory = _find_gpu_access(cluster, keys, platform, say)
+    candidate, inventory = _find_gpu_access(cluster, keys, recognised, say)
     keys |= candidate
     if keys["gpu_access"] != "privileged" and "driver_folder" not in user_keys:
         keys.pop("driver_folder", None)
@@ -209,7 +209,7 @@ def _require_usable(cluster: Cluster, site: Site, node: Manifest) -> None:
 
 
 def _find_gpu_access(
-    cluster: Cluster, keys: Keys, platform: Recognised, say: Callable[[str], None]
+    cluster: Cluster, keys: Keys, recognised: Recognised, say: Callable[[str], None]
 ) -> tuple[Keys, Inventory]:
     """Return the least privileged settings that give a pod all GPUs, and one GPU by its UUID.
 
@@ -219,7 +219,7 @@ def _find_gpu_access(
     say("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
     # This pulls the image, so that a later failure can only be due to the GPU settings.
     require_plain_pod(cluster, _provisional(keys | {"gpu_access": "variable"}))
-    for candidate in _access_candidates(cluster, keys, platform):
+    for candidate in _access_candidates(cluster, keys, recognised):
         site = _provisional(keys | candidate)
         words = f"gpu_access: {site.gpu_access}, runtime_class: {site.runtime_class or 'null'}"
         try:
@@ -242,14 +242,14 @@ def _find_gpu_access(
             return candidate, inventory
     raise CotenantError(
         f"No pod on {keys['node']} got its GPUs. The last try was with {failures[-1]}. "
-        f"{_remedy(platform, keys['namespace'])}"
+        f"{_remedy(recognised, keys['namespace'])}"
     )
 
 
-def _access_candidates(cluster: Cluster, keys: Keys, platform: Recognised) -> Iterator[Keys]:
+def _access_candidates(cluster: Cluster, keys: Keys, recognised: Recognised) -> Iterator[Keys]:
     """Yield each `gpu_access` and `runtime_class` worth trying, the least privileged first."""
     is_possible = {
-        "nri": platform.stack.startswith("operator"),
+        "nri": recognised.stack.startswith("operator"),
         "dra": cluster.exists(f"resource.k8s.io/v1/deviceclasses/{DRA_CLASS}")
         and DRA_CLASS in cluster.dra_drivers(keys["node"]),
         "privileged": bool(keys.get("driver_folder")),
@@ -278,14 +278,14 @@ def _claim_template(cluster: Cluster, site: Site) -> Iterator[None]:
         raise
 
 
-def _remedy(platform: Recognised, namespace: str) -> str:
+def _remedy(recognised: Recognised, namespace: str) -> str:
     """Return advice for a node on which no pod got a GPU."""
-    if platform.stack == "operator_dra":
+    if recognised.stack == "operator_dra":
         return (
             "A claim with admin access needs a label on its namespace: "
             f"kubectl label namespace {namespace} {ADMIN_ACCESS_LABEL}=true"
         )
-    if platform.stack == "operator_nri":
+    if recognised.stack == "operator_nri":
         return (
             f"The NRI plugin serves only the namespaces on its list: add {namespace} to "
             "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES in the GPU Operator's toolkit.env."

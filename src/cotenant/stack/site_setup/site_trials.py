@@ -274,7 +274,7 @@ class SiteTrials:
         ]
 
     def _gpus(self) -> Diagnosis:
-        """Read the GPUs with a pod, return their row, and note what that rules out for the modes."""
+        """Read the GPUs with a pod, return their row, and note which trials that rules out."""
         site = self._site
         fix = (
             f"the site has gpu_access: {site.gpu_access}; find a way that works with: "

@@ -27,7 +27,7 @@ _JOB_TYPES = {
 _LATE_S = 30
 _QUEUED_LIMIT_S = 20
 _LOCK_LIMIT_S = 10
-# How long a supervisor must go on seeing a problem. It outlasts a task's pause between two calls.
+# A supervisor must see a problem for this long, which outlasts a task's pause between two calls.
 _CONFIRM_S = 10
 # The API server also draws the reports, and a large one can keep it from answering.
 _API_SILENCE_LIMIT_S = 90

@@ -33,7 +33,8 @@ class NodeService(Service):
         shutil.rmtree(self._state.scratch, ignore_errors=True)
         self._has_been_ready = False
         # A socket stays in the network namespace where it was opened, so this one is the only way
-        # into the node.
+        # into the node. It stays open between boots, so that nothing else takes the port in the
+        # kubeconfig.
         if self._listener is None:
             self._listener = socket.create_server(("127.0.0.1", self._port()))
             self._listener.set_inheritable(True)
