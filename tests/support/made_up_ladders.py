@@ -2,7 +2,7 @@
 
 from cotenant.planning.sizing.configurations import Source
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.fleet import Prices, size_fleet
+from cotenant.planning.sizing.fleet import Prices, size_fleet, size_parts
 from tests.support.made_up_studies import judged, point, run
 
 OPEN_LOOP = {"site": "example-gpu", "model": "smollm2-135m", "engine": "vllm", "share": "equal"}
@@ -10,7 +10,10 @@ OPEN_LOOP |= {"arrival": "poisson", "concurrency": [12]}
 
 
 def deployment(arm, tenants, waits_ms, number=1, settings=(), product="A100", **row):
-    """`waits_ms` has the TTFT at each tenant's rate. Each rate adds 100 W to an idle 50."""
+    """Return a run with the TTFTs in `waits_ms`, by each tenant's rate.
+
+    The device draws 50 W when idle, and 100 W more for each request per second of a tenant.
+    """
     plain = {"concurrency": None, "arrival": "poisson", "window_s": 600}
     points = [
         point(
@@ -26,10 +29,17 @@ def deployment(arm, tenants, waits_ms, number=1, settings=(), product="A100", **
 
 
 def sized(*studies, demands=({},), prices=(), **demand):
-    """Each way's row, by name. A study is a list of runs; the newest comes first."""
+    """Return each fleet's row by its name. A study is a list of runs; the newest comes first."""
     asked = [Demand.parse({"slo_ttft_ms": 1000} | demand | each, "demand") for each in demands]
     outcomes = size_fleet(asked, [Source(judged(*runs)) for runs in studies], Prices(prices))
     return {
         each.settings["arm"]: {**each.settings, **each.figures, "groups": each.curve}
         for each in outcomes
     }
+
+
+def reason(runs, **demand):
+    """Return the coded reason for the verdict on the last configuration of a study."""
+    asked = Demand.parse({"slo_ttft_ms": 1000} | demand, "demand")
+    [part] = size_parts([asked], [Source(judged(*runs))])[-1]
+    return part.reason

@@ -1,13 +1,11 @@
-"""What sharing costs under one mode, as measured: the shares that it gives, and its slowdown.
-
-A mode's measured behaviour in words.
-"""
+"""The measured cost of sharing under one mode: the shares that it gives, and its slowdown."""
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from cotenant.common.validation import Model
+from cotenant.reporting.caveats import cpu_caveat
 
 # Shares are in thousandths of a device.
 WHOLE = 1000
@@ -16,7 +14,7 @@ Factors = NDArray[np.float64]
 
 
 class Sharing(Model):
-    """So many tenants in equal shares, each against one that has the device to itself."""
+    """The slowdown of a tenant among `tenants` equal ones, against one alone on the device."""
 
     tenants: int = Field(ge=2)
     share_milli: int = Field(gt=0, le=WHOLE)
@@ -24,12 +22,12 @@ class Sharing(Model):
     # The 95% interval over rounds, if there were several.
     slowdown_low: float | None = None
     slowdown_high: float | None = None
-    # The requests in flight per tenant at which it was taken.
+    # The requests in flight per tenant at which the slowdown was measured.
     load: float | None = None
 
 
 class FixedShare(Model):
-    """Such as a MIG profile, which may take more of a device than it gives."""
+    """A share of fixed size, such as a MIG profile. It may take more of a device than it gives."""
 
     name: str
     gives_milli: int = Field(gt=0, le=WHOLE)
@@ -37,17 +35,19 @@ class FixedShare(Model):
 
 
 class Behaviour(Model):
+    """What the simulators know of one mode, from the runs that measured it."""
+
     mode: str
-    # Of the measurements; what is computed from them is simulated.
+    # The origin of the measurements. Whatever is computed from them is simulated.
     origin: str = "measured"
     device_kind: str = "gpu"
     run_ids: list[str] = Field(default_factory=list)
     credit: str | None = None
-    # By rising count. Empty for a mode that does not share.
+    # Ordered by their number of tenants. It is empty for a mode that does not share.
     sharings: list[Sharing] = Field(default_factory=list)
     # Whether a tenant is held to its share even while it has no neighbour.
     is_capped: bool = False
-    # Empty if any share can be had.
+    # The only shares that the mode can give. It is empty if the mode can give any share.
     fixed_shares: list[FixedShare] = Field(default_factory=list)
     # Memory that each tenant costs beyond its share. None if that was not measured.
     overhead_milli: int | None = None
@@ -55,11 +55,11 @@ class Behaviour(Model):
 
     @property
     def most_tenants(self) -> int:
-        """No more are put on one device, since nothing is known of more."""
+        """The most tenants that were measured on a device. The simulators never place more."""
         return max((each.tenants for each in self.sharings), default=1)
 
     def grant(self, asked_milli: Shares) -> Shares:
-        """The part of a device that each request takes. 0 stays 0, and a whole one stays whole."""
+        """Return the thousandths of a device that each request takes. 0 and 1000 are unchanged."""
         if not self.sharings:
             return np.where(asked_milli > 0, WHOLE, 0)
         needed = np.minimum(asked_milli + (self.overhead_milli or 0), WHOLE)
@@ -73,7 +73,10 @@ class Behaviour(Model):
         return np.where(asked_milli > 0, taken, 0)
 
     def slowdown_by_share(self, granted_milli: Shares) -> Factors:
-        """What a cap costs, with or without neighbours. Multiply it by `slowdown_by_tenants`."""
+        """Return the slowdown that a compute cap causes at each share, even with no neighbour.
+
+        A job's whole slowdown is this times `slowdown_by_tenants`.
+        """
         if not self.is_capped:
             return np.ones(len(granted_milli))
         known = sorted((WHOLE / each.share_milli, each.slowdown) for each in self.sharings)
@@ -82,7 +85,7 @@ class Behaviour(Model):
         return np.asarray(np.interp(asked, parts, slowdowns))
 
     def slowdown_by_tenants(self) -> Factors:
-        """Indexed by the tenants on a device, up to `most_tenants`."""
+        """Return the slowdown that neighbours cause, indexed by the tenants on a device."""
         counts = np.arange(self.most_tenants + 1)
         if self.is_capped:
             return np.ones(len(counts))
@@ -92,29 +95,34 @@ class Behaviour(Model):
 
 
 def notes(behaviour: Behaviour) -> list[str]:
+    """Describe a mode's measured behaviour and its source, in sentences for a report."""
     name, kind = behaviour.mode, behaviour.device_kind.upper()
-    said = [f"{name} rests on {behaviour.origin} {kind} runs: {', '.join(behaviour.run_ids)}."]
+    sentences = [f"{name} rests on {behaviour.origin} {kind} runs: {', '.join(behaviour.run_ids)}."]
     if behaviour.credit:
-        said.append(f"Figures from: {behaviour.credit}")
+        sentences.append(f"Figures from: {behaviour.credit}")
     if behaviour.device_kind == "cpu":
-        said.append(f"{name} was measured on CPU cores. Nothing here carries over to a GPU.")
+        sentences.append(cpu_caveat(f"{name} was measured on").text)
     if not behaviour.sharings:
-        return [*said, f"{name} does not share: each request takes a whole device."]
+        return [*sentences, f"{name} does not share: each request takes a whole device."]
     when = "even with no neighbour" if behaviour.is_capped else "while the neighbours are there"
-    said += [
+    sentences += [
         f"{name} slows a job {when}: {'; '.join(map(_slowdown, behaviour.sharings))}.",
         f"{name} gets at most {behaviour.most_tenants} tenants on a device, the most measured.",
     ]
     if any((each.slowdown_high or each.slowdown) < 1 for each in behaviour.sharings):
-        said.append(f"{name} ran faster than a tenant alone. Check that study before you trust it.")
+        sentences.append(
+            f"{name} ran faster than a tenant alone. Check that study before you trust it."
+        )
     if behaviour.fixed_shares:
-        said.append(f"{name} gives only: {', '.join(s.name for s in behaviour.fixed_shares)}.")
+        sentences.append(f"{name} gives only: {', '.join(s.name for s in behaviour.fixed_shares)}.")
     elif behaviour.overhead_milli is None:
-        said.append(f"{name}'s memory overhead was not measured, so none is added.")
+        sentences.append(f"{name}'s memory overhead was not measured, so none is added.")
     else:
         overhead_pct = 100 * behaviour.overhead_milli / WHOLE
-        said.append(f"{name} costs each tenant {overhead_pct:g}% of the memory beyond its share.")
-    return [*said, *behaviour.caveats]
+        sentences.append(
+            f"{name} costs each tenant {overhead_pct:g}% of the memory beyond its share."
+        )
+    return [*sentences, *behaviour.caveats]
 
 
 def _slowdown(sharing: Sharing) -> str:

@@ -21,20 +21,23 @@ from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.comparisons import Pairing
 from cotenant.study.verdict.facts import THROUGHPUTS
 from cotenant.study.verdict.judgement import Judgement
+from cotenant.study.verdict.wording import causes
 
 # MIG divides a card's memory in eighths; what an instance reports is a little less.
 _MEMORY_SLICES = 8
 
 
-class Memory(NamedTuple):
-    """Of one GPU, during one run."""
+class MemoryUse(NamedTuple):
+    """The memory of one GPU during one run."""
 
-    # In use, but within no tenant's share.
+    # The memory that was in use, but within no tenant's share.
     outside_shares_mib: float
     seen_by_a_tenant_mib: float
 
 
-class _Finding(NamedTuple):
+class _Slowdown(NamedTuple):
+    """A shared arm's throughput, paired with a lone tenant's at equal load per tenant."""
+
     arm: Arm
     alone: Arm
     figure: str
@@ -42,12 +45,13 @@ class _Finding(NamedTuple):
     pairing: Pairing
 
     @property
-    def slowdown(self) -> float:
+    def factor(self) -> float:
+        """How many times slower a tenant is than it would be alone."""
         return (self.arm.tenants or 1) / (self.pairing.ratio or 1)
 
 
-def arms_named(judgement: Judgement, name: str) -> list[Arm]:
-    """A mode's, or else one arm's."""
+def _arms_named(judgement: Judgement, name: str) -> list[Arm]:
+    """Return the closed-loop arms with equal tenants of the mode `name`, or else of that arm."""
     arms = [
         arm
         for arm in map(succeeded, judgement.arms)
@@ -61,13 +65,16 @@ def behaviour_in(
     judgement: Judgement,
     name: str,
     modes: Mapping[str, Mode],
-    memory: Mapping[UUID, Memory],
+    memory: Mapping[UUID, MemoryUse],
 ) -> Behaviour:
-    """Raises InputError, with what the study lacks."""
-    if not (arms := arms_named(judgement, name)):
+    """Derive the behaviour of the mode or arm `name` from a study.
+
+    It raises InputError, saying what is missing, if the study cannot give it.
+    """
+    if not (arms := _arms_named(judgement, name)):
         named = (a for a in judgement.arms if canonical(name) in map(canonical, (a.mode, a.name)))
-        if ended := [run for arm in named for run in arm.runs if run.status != "succeeded"]:
-            raise InputError(f"{name} has no run that succeeded: {why_set_aside(ended[0])}")
+        if unfinished := [run for arm in named for run in arm.runs if run.status != "succeeded"]:
+            raise InputError(f"{name} has no run that succeeded: {why_set_aside(unfinished[0])}")
         known = ", ".join(dict.fromkeys(arm.name for arm in judgement.arms))
         raise InputError(f"it has no closed loop of {name!r:.80} with equal tenants, only {known}")
     example = arms[0].example
@@ -77,8 +84,8 @@ def behaviour_in(
     by_count = defaultdict(list)
     for arm in shared:
         by_count[arm.tenants or 1].append(arm)
-    choices = [_findings(judgement, name, own) for _, own in sorted(by_count.items())]
-    worst = [max(own, key=lambda each: each.slowdown) for own in choices]
+    choices = [_slowdowns(judgement, name, alike) for _, alike in sorted(by_count.items())]
+    worst = [max(alike, key=lambda each: each.factor) for alike in choices]
     mode = modes.get(example.mode)
     card = _card(worst[0].arm) if mode and mode.shares == "mig_profiles" else None
     sharings = [_sharing(each, card) for each in worst]
@@ -89,7 +96,7 @@ def behaviour_in(
         sharings=sharings,
         is_capped=mode is None or _caps_compute(mode, example.settings),
         fixed_shares=fixed,
-        # A fixed share's memory is its own.
+        # A fixed share has its own memory, so it needs no allowance for overhead.
         overhead_milli=None if fixed else _overhead_milli(worst, memory),
         caveats=_caveats(name, choices, worst, mode),
     )
@@ -107,8 +114,11 @@ def _run_ids(arms: Sequence[Arm]) -> list[str]:
     return list(dict.fromkeys(str(run.run_id) for arm in arms for run in arm.runs))
 
 
-def _findings(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Finding]:
-    """One for each kind of work, at its highest sound load: a job keeps its device busy."""
+def _slowdowns(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Slowdown]:
+    """Return a slowdown for each kind of work, at the highest load that is not excluded.
+
+    The highest load is used because a simulated job keeps its device busy.
+    """
     if len({arm.scenario for arm in arms}) < len(arms) or len({*map(_device, arms)}) > 1:
         names = ", ".join(dict.fromkeys(arm.name for arm in arms))
         raise InputError(f"{name} may mean any of its arms {names}; name one")
@@ -120,12 +130,12 @@ def _findings(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Fin
         if alone.tenants == 1 and alone.scenario == arm.scenario and _is_whole(alone)
         for each in _by_falling_load(judgement, arm, alone)
     ]
-    if sound := {each.alone: each for each in reversed(found) if not each.pairing.barred_by}:
-        return list(sound.values())
+    if usable := {each.alone: each for each in reversed(found) if not each.pairing.barred_by}:
+        return list(usable.values())
     lack = f"throughput of {name} with {arms[0].tenants} tenants and of one tenant alone"
     if flags := sorted({flag for each in found for flag in each.pairing.barred_by}):
         raise InputError(
-            f"the {lack}, at the same load per tenant, is barred by {', '.join(flags)}"
+            f"the {lack}, at the same load per tenant, is excluded because {causes(flags)}"
         )
     raise InputError(f"it has no {lack}, at the same load per tenant, from runs that succeeded")
 
@@ -135,21 +145,22 @@ def _device(arm: Arm) -> str:
 
 
 def _is_whole(arm: Arm) -> bool:
+    """Tell whether an arm ran a closed loop with no reduced share of its device."""
     return arm.example.settings.get("share") in (None, "equal", 1) and not arm.is_open_loop
 
 
-def _by_falling_load(judgement: Judgement, arm: Arm, alone: Arm) -> Iterator[_Finding]:
-    """Each by the soundest kind of throughput that both have."""
-    own, base = judgement.readings.of(arm), judgement.readings.of(alone)
+def _by_falling_load(judgement: Judgement, arm: Arm, alone: Arm) -> Iterator[_Slowdown]:
+    """Yield the slowdown at each load, from the most reliable throughput that both arms have."""
+    shared, base = judgement.readings.of(arm), judgement.readings.of(alone)
     for load in sorted(alone.loads, reverse=True):
         for figure in THROUGHPUTS:
-            series = own.get((load * (arm.tenants or 1), figure), {})
+            series = shared.get((load * (arm.tenants or 1), figure), {})
             if (pairing := Pairing.of(series, base.get((load, figure), {}))) and pairing.ratio:
-                yield _Finding(arm, alone, figure, load, pairing)
+                yield _Slowdown(arm, alone, figure, load, pairing)
                 break
 
 
-def _sharing(finding: _Finding, card: Device | None) -> Sharing:
+def _sharing(finding: _Slowdown, card: Device | None) -> Sharing:
     tenants, asked = finding.arm.tenants or 1, finding.arm.example.settings.get("share")
     share = asked if isinstance(asked, int | float) else 1 / tenants
     profile = card and card.mig_profile_for(share)
@@ -158,19 +169,20 @@ def _sharing(finding: _Finding, card: Device | None) -> Sharing:
     return Sharing(
         tenants=tenants,
         share_milli=next(iter(taken), _milli(share)),
-        slowdown=finding.slowdown,
-        slowdown_low=reach and finding.slowdown / reach,
-        slowdown_high=reach and finding.slowdown * reach,
+        slowdown=finding.factor,
+        slowdown_low=reach and finding.factor / reach,
+        slowdown_high=reach and finding.factor * reach,
         load=finding.load,
     )
 
 
 def _milli(share: float) -> int:
-    """Rounded down, so that three thirds fit."""
+    """Return a share in thousandths, rounded down so that three thirds fit on a device."""
     return max(1, int(WHOLE * share + ROUNDING))
 
 
 def _card(arm: Arm) -> Device | None:
+    """Return the description of the GPU model that an arm ran on, or None if it is unknown."""
     product = arm.example.setup.get("gpu_product")
     names = [name for name, card in known_cards().items() if product in card["products"]]
     anonymous = {"name": "gpu", "uuid": "GPU-00000000-0000-0000-0000-000000000000"}
@@ -178,7 +190,7 @@ def _card(arm: Arm) -> Device | None:
 
 
 def _profiles(card: Device | None) -> list[FixedShare]:
-    """Each takes the larger of its parts of the slices and of the memory."""
+    """Return a card's MIG profiles. Each takes the larger of its shares of slices and memory."""
     if card is None:
         return []
     slices = max((profile.slices for profile in card.mig_profiles), default=1)
@@ -193,6 +205,7 @@ def _profiles(card: Device | None) -> list[FixedShare]:
 def _fixed_shares(
     mode: Mode | None, card: Device | None, sharings: Sequence[Sharing]
 ) -> list[FixedShare]:
+    """Return the fixed shares whose speed is known, or none if the mode can give any share."""
     if mode is None or mode.shares == "any":
         return []
     least = min(each.share_milli for each in sharings)
@@ -202,24 +215,30 @@ def _fixed_shares(
     ]
 
 
-def _overhead_milli(findings: Sequence[_Finding], memory: Mapping[UUID, Memory]) -> int | None:
-    """The driver's own memory is there for a tenant alone too, and is no cost of sharing."""
-    found = []
+def _overhead_milli(findings: Sequence[_Slowdown], memory: Mapping[UUID, MemoryUse]) -> int | None:
+    """Return the memory that sharing costs each tenant, in thousandths of a device.
+
+    The driver's memory is subtracted, since a lone tenant has it too. None means it was not
+    measured.
+    """
+    overheads = []
     for each in findings:
-        own, base = (
+        shared, base = (
             [memory[run.run_id] for run in arm.runs if run.run_id in memory]
             for arm in (each.arm, each.alone)
         )
-        if own and base:
-            extra_mib = median(m.outside_shares_mib for m in own) - median(
+        if shared and base:
+            extra_mib = median(m.outside_shares_mib for m in shared) - median(
                 m.outside_shares_mib for m in base
             )
-            found.append(max(0, extra_mib) / (each.arm.tenants or 1) / base[0].seen_by_a_tenant_mib)
-    return int(WHOLE * max(found)) if found else None
+            overheads.append(
+                max(0, extra_mib) / (each.arm.tenants or 1) / base[0].seen_by_a_tenant_mib
+            )
+    return int(WHOLE * max(overheads)) if overheads else None
 
 
 def _caveats(
-    name: str, choices: Sequence[Sequence[_Finding]], worst: Sequence[_Finding], mode: Mode | None
+    name: str, choices: Sequence[Sequence[_Slowdown]], worst: Sequence[_Slowdown], mode: Mode | None
 ) -> list[str]:
     example = worst[0].arm.example
     loads = ", ".join(dict.fromkeys(f"{each.load:g}" for each in worst))
@@ -228,12 +247,12 @@ def _caveats(
         f"{device_of(example)}, with {loads} in flight for each tenant. Other work and other "
         "devices may differ."
     ]
-    for own, chosen in zip(choices, worst, strict=True):
-        if len(own) > 1:
+    for alternatives, chosen in zip(choices, worst, strict=True):
+        if len(alternatives) > 1:
             caveats.append(
-                f"{name} with {chosen.arm.tenants} tenants was measured in {len(own)} ways; the "
-                f"slowest counts ({chosen.arm.scenario}), and the fastest gave "
-                f"{min(each.slowdown for each in own):.2f}."
+                f"{name} with {chosen.arm.tenants} tenants was measured in {len(alternatives)} "
+                f"ways; the slowest counts ({chosen.arm.scenario}), and the fastest gave "
+                f"{min(each.factor for each in alternatives):.2f}."
             )
     if kinds := sorted({each.figure for each in worst} - {THROUGHPUTS[0]}):
         caveats.append(f"{name}'s slowdown comes from {' and '.join(kinds)}, the best published.")

@@ -56,14 +56,14 @@ def test_a_rate_is_refused_until_a_run_has_measured_it(cotenant, study, engine):
     assert code == 2
     assert "--set search=rate" in err
 
-    made = gpu_plan("mps", model="smollm2-135m", engine="vllm", rates=[2, 4], trials=1)
-    attempt = StoredAttempt(engine, uuid4(), "mps", made=made)
-    for tenant in made.tenants:
+    run_plan = gpu_plan("mps", model="smollm2-135m", engine="vllm", rates=[2, 4], trials=1)
+    attempt = StoredAttempt(engine, uuid4(), "mps", made=run_plan)
+    for tenant in run_plan.tenants:
         attempt.store.tenants.note(tenant.name, device="gpu0")
     points = {}
-    for level, wait_ms in zip(made.levels, (300, 700), strict=True):
+    for level, wait_ms in zip(run_plan.levels, (300, 700), strict=True):
         due_s = [2 * number / level.load for number in range(round(5 * level.load))]
-        points[level] = [scheduled(due_s, tenant.name, wait_ms) for tenant in made.tenants]
+        points[level] = [scheduled(due_s, tenant.name, wait_ms) for tenant in run_plan.tenants]
     attempt.finish(points)
     # Twenty requests cannot show a p99.
     assert "risky" in {row["verdict"] for row in json.loads(cotenant(*arguments)[1])}
@@ -96,11 +96,11 @@ def test_the_overhead_is_the_memory_in_use_outside_the_shares(engine, behaviours
         for place, mode in enumerate(used_mib, start=1)
     ]
     open_study(engine, study_id, "memory", {"modes": [*used_mib], "rounds": 1}, slots)
-    for (mode, own), outside_mib in zip(used_mib.items(), (500, 500 + 2 * 410), strict=True):
-        made = gpu_plan(mode, concurrency=[len(own)], trials=1)
-        attempt = StoredAttempt(engine, uuid4(), mode, "m", made=made)
-        readings = {None: sum(own) + outside_mib}
-        for tenant, mib in zip(made.tenants, own, strict=True):
+    for (mode, tenant_mib), outside_mib in zip(used_mib.items(), (500, 500 + 2 * 410), strict=True):
+        run_plan = gpu_plan(mode, concurrency=[len(tenant_mib)], trials=1)
+        attempt = StoredAttempt(engine, uuid4(), mode, "m", made=run_plan)
+        readings = {None: sum(tenant_mib) + outside_mib}
+        for tenant, mib in zip(run_plan.tenants, tenant_mib, strict=True):
             attempt.store.tenants.note(tenant.name, device="gpu0", gpu_memory_seen_mib=40_960)
             readings[tenant.name] = mib
         attempt.store.add_samples(
@@ -109,7 +109,7 @@ def test_the_overhead_is_the_memory_in_use_outside_the_shares(engine, behaviours
                 for who, mib in readings.items()
             ]
         )
-        attempt.finish({made.levels[0]: [steady(tenant.name) for tenant in made.tenants]})
+        attempt.finish({run_plan.levels[0]: [steady(tenant.name) for tenant in run_plan.tenants]})
     assert behaviours(["mps"])["mps"].overhead_milli == 10
 
 

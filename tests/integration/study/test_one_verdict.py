@@ -12,6 +12,7 @@ import pytest
 from sqlalchemy import update
 
 from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.planning.sizing.latency_curve import ladder_of
 from cotenant.reporting.formats import Format
 from cotenant.study.report.report import Report
 from cotenant.study.report.terminal import print_result
@@ -96,7 +97,7 @@ STUDIES = {
 }
 
 
-def squeezed(text):
+def without_spaces(text):
     """Remove all white space, since a terminal may wrap a line at a hyphen."""
     return "".join(text.split())
 
@@ -106,7 +107,7 @@ def texts_of(page, css_class):
     return {html.unescape(text).strip() for text in found}
 
 
-def said_by(rows):
+def headlines_and_caveats(rows):
     return {row["headline"] for row in rows}, {text for row in rows for text in row["caveats"]}
 
 
@@ -118,22 +119,28 @@ def one_verdict(get, rows, cotenant, tmp_path):
         def stored(view):
             return rows(f"SELECT * FROM results.{view} WHERE study_id = %s", study_id)
 
-        headlines, caveats = verdict = said_by(stored("recommendations"))
-        assert said_by(stored("standings")) == verdict
+        headlines, caveats = verdict = headlines_and_caveats(stored("recommendations"))
+        assert headlines_and_caveats(stored("standings")) == verdict
         assert {row["text"] for row in stored("caveats")} == caveats
 
         data = get(f"/reports/{study_id}/report.json").json()
-        assert said_by(data["recommendations"]) == said_by(data["standings"]) == verdict
+        assert (
+            headlines_and_caveats(data["recommendations"])
+            == headlines_and_caveats(data["standings"])
+            == verdict
+        )
         table = csv.DictReader(io.StringIO(get(f"/reports/{study_id}/caveats.csv").text))
         assert {row["text"] for row in table} == caveats
 
         out = tmp_path / "report.html"
         assert (
-            said_by(json.loads(cotenant("report", study_id, "--out", out, "--format", "json")[1]))
+            headlines_and_caveats(
+                json.loads(cotenant("report", study_id, "--out", out, "--format", "json")[1])
+            )
             == verdict
         )
-        printed = squeezed(cotenant("report", study_id, "--out", out)[1])
-        assert not [text for text in headlines | caveats if squeezed(text) not in printed]
+        printed = without_spaces(cotenant("report", study_id, "--out", out)[1])
+        assert not [text for text in headlines | caveats if without_spaces(text) not in printed]
         for page in (out.read_text(), get(f"/reports/{study_id}").text):
             assert (texts_of(page, "headline"), texts_of(page, "caveat")) == verdict
 
@@ -159,11 +166,16 @@ def test_every_output_of_a_measured_study_says_the_same(name, engine, analyst, o
     with connect(analyst) as connection:
         report = Report.of(connection, study_id, {})
         print_result(report, Format.TABLE)
-        printed = squeezed(capsys.readouterr().out)
+        printed = without_spaces(capsys.readouterr().out)
         print_result(report, Format.JSON)
-    assert not [text for text in (headline, *caveats.values()) if squeezed(text) not in printed]
+    assert not [
+        text for text in (headline, *caveats.values()) if without_spaces(text) not in printed
+    ]
     points = json.loads(capsys.readouterr().out)
-    assert said_by(points) == ({headline}, {row["text"] for row in report.judgement.caveats})
+    assert headlines_and_caveats(points) == (
+        {headline},
+        {row["text"] for row in report.judgement.caveats},
+    )
     if name == "stopped":
         assert caveats["stopped"] == STOPPED.replace("It was", "The study was")
 
@@ -172,7 +184,7 @@ def study_named(rows, name):
     return rows("SELECT study_id FROM results.studies WHERE name = %s", name)[0]["study_id"]
 
 
-def test_so_does_every_output_of_an_imported_one(cotenant, rows, one_verdict):
+def test_every_output_of_an_imported_study_says_the_same(cotenant, rows, one_verdict):
     cotenant("import", "hami-a100")
     headlines, caveats = one_verdict(study_named(rows, "hami-a100"))
     assert len(headlines) > 1
@@ -185,7 +197,7 @@ def standings(cotenant, tmp_path, study, **goal):
     return json.loads(cotenant("report", study, "--out", out, "--format", "json", *options)[1])
 
 
-def test_the_published_p99s_that_are_excluded_miss_nothing(cotenant, tmp_path):
+def test_an_excluded_published_p99_is_not_a_miss(cotenant, tmp_path):
     found = standings(cotenant, tmp_path, "hami-a100", slo_ttft_ms=500)
     assert {row["standing"] for row in found if row["arm"] == "mps_v2"} == {"not_ranked"}
     assert not [row for row in found if row["standing"] == "misses_slo" and "p99" in row["reason"]]
@@ -210,10 +222,10 @@ def test_energy_of_two_methods_is_excluded_in_every_output(cotenant, rows, one_v
 
 @pytest.mark.parametrize("ttft_ms", [100, 900])
 def test_an_excluded_point_gives_no_pass_miss_capacity_or_cost_in_sql(engine, rows, ttft_ms):
-    made = plan(rates=[1], slo_ttft_ms=500, price_per_hour=3.6, duration_s=10)
-    make_busy(attempt := StoredAttempt(engine, uuid4(), made=made))
+    run_plan = plan(rates=[1], slo_ttft_ms=500, price_per_hour=3.6, duration_s=10)
+    make_busy(attempt := StoredAttempt(engine, uuid4(), made=run_plan))
     loads = [scheduled(range(9), tenant, ttft_ms=ttft_ms) for tenant in ("tenant-1", "tenant-2")]
-    attempt.finish({made.levels[0]: loads})
+    attempt.finish({run_plan.levels[0]: loads})
     judge(engine, attempt.run_id)
     [point], [capacity] = (
         rows(f"SELECT * FROM results.{view} WHERE run_id = %s", attempt.run_id)
@@ -225,18 +237,26 @@ def test_an_excluded_point_gives_no_pass_miss_capacity_or_cost_in_sql(engine, ro
     assert {capacity[key] for key in decided} == {None}
 
 
-@pytest.mark.parametrize("marks", ["-++-", "--++", "-+-+", "+-++", "--+++", "?-+", "+?+-", "-?+"])
-def test_sql_and_the_report_give_one_capacity(engine, analyst, rows, marks):
+@pytest.mark.parametrize(
+    "outcomes", ["-++-", "--++", "-+-+", "+-++", "--+++", "?-+", "+?+-", "-?+"]
+)
+def test_sql_the_standings_and_sizing_agree_on_the_highest_load_within_the_slo(
+    engine, analyst, rows, outcomes
+):
     kinds = {"+": {}, "-": {"ttft_ms": 900}, "?": {"busy_pct": 99}}
-    made = plan(rates=list(range(1, len(marks) + 1)), slo_ttft_ms=500, duration_s=10)
-    attempt = StoredAttempt(engine, uuid4(), made=made)
-    loads = ([scheduled(range(9)), scheduled(range(9), "tenant-2", **kinds[m])] for m in marks)
-    attempt.finish(dict(zip(made.levels, loads, strict=True)))
+    run_plan = plan(rates=list(range(1, len(outcomes) + 1)), slo_ttft_ms=500, duration_s=10)
+    attempt = StoredAttempt(engine, uuid4(), made=run_plan)
+    loads = ([scheduled(range(9)), scheduled(range(9), "tenant-2", **kinds[m])] for m in outcomes)
+    attempt.finish(dict(zip(run_plan.levels, loads, strict=True)))
     judge(engine, attempt.run_id)
     with connect(analyst) as connection:
         report = Report.of(connection, attempt.run_id, {})
         [row], [capacity] = report.judgement.standings, report.capacities
     assert row["load"] == capacity["highest_load_met"]
+    judgement = report.judgement
+    [run] = judgement.study.runs
+    curve = ladder_of(run, judgement.goal, judgement.readings)
+    assert curve.highest_pass * run.tenants == (capacity["highest_load_met"] or 0)
     assert (row["standing"] == "misses_slo") == (capacity["outcome"] == "none_met")
     assert ("missed_at_lower_load" in row["caveat_codes"]) == bool(capacity["missed_below"])
     assert ("met_above_a_miss" in row["caveat_codes"]) == bool(capacity["met_above"])
@@ -265,8 +285,8 @@ def test_history_shows_the_caveats_and_an_excluded_run_raises_no_alarm(engine, r
         query = "SELECT caveats FROM results.recommendations WHERE subject_id = %s"
         last = json.loads(printed)[-1]
         assert last["caveats"] == rows(query, attempt.run_id)[0]["caveats"]
-        table = squeezed(cotenant("history", "--mode", "cpu_partition")[1])
-        assert all(squeezed(text) in table for text in last["caveats"])
+        table = without_spaces(cotenant("history", "--mode", "cpu_partition")[1])
+        assert all(without_spaces(text) in table for text in last["caveats"])
         return code, last["verdict"]
 
     assert measure(is_busy=False) == (0, "too_little_history")
@@ -275,9 +295,9 @@ def test_history_shows_the_caveats_and_an_excluded_run_raises_no_alarm(engine, r
 
 def test_a_mixed_run_is_labelled_and_found_by_each_of_its_models(engine, get, cotenant, tmp_path):
     models = ["smollm2-135m", "qwen3-4b"]
-    made = gpu_plan("mps", models=models, engine="vllm", concurrency=[2], trials=1)
-    attempt = StoredAttempt(engine, uuid4(), "mps", made=made)
-    for tenant in made.tenants:
+    run_plan = gpu_plan("mps", models=models, engine="vllm", concurrency=[2], trials=1)
+    attempt = StoredAttempt(engine, uuid4(), "mps", made=run_plan)
+    for tenant in run_plan.tenants:
         attempt.store.tenants.note(tenant.name, device="gpu0")
     attempt.finish({LOW: pair()})
     judge(engine, attempt.run_id)

@@ -1,5 +1,6 @@
 """A search for the most tenants, judged from stored requests."""
 
+import re
 from uuid import uuid4
 
 import pytest
@@ -17,7 +18,7 @@ CONF = {"site": "example", "modes": ["cpu_shared"], "concurrency": 1, "duration_
 CONF |= {"max_tenants": 7, "slo_ttft_ms": 200, "price_per_hour": 6}
 
 
-class Study:
+class SearchStudy:
     def __init__(self, engine, rows, **conf):
         self.engine, self.rows, self.id, self.run_ids = engine, rows, uuid4(), {}
         self.plan = plan_study(Catalogue(), CONF | conf)
@@ -25,12 +26,12 @@ class Study:
         self.search = StoredSearch.load(engine, self.id, "cpu_shared", 1)
 
     def run(self, count, worst_ttft_ms=100, failures=0, proof="holds"):
-        """All tenants but the last are fast."""
+        """Store a run with this many tenants, of which all but the last are fast."""
         self.search.choose(count)
-        made = self.plan.plans[self.search.plan.arms[count]]
+        run_plan = self.plan.plans[self.search.plan.arms[count]]
         run_id = self.run_ids.setdefault(count, uuid4())
         attempt = StoredAttempt(
-            self.engine, run_id, "cpu_shared", self.search.dag_run_id(count), made=made
+            self.engine, run_id, "cpu_shared", self.search.dag_run_id(count), made=run_plan
         )
         loads = [
             load(
@@ -40,9 +41,9 @@ class Study:
             )
             for index, ttft_ms in enumerate([100] * (count - 1) + [worst_ttft_ms])
         ]
-        attempt.finish({made.levels[0]: loads}, proof)
+        attempt.finish({run_plan.levels[0]: loads}, proof)
 
-    def carry_out(self, capacity):
+    def run_search(self, capacity):
         while count := self.search.plan.next_count(self.search.verdicts()):
             self.run(count, 100 if count <= capacity else 300)
 
@@ -55,7 +56,7 @@ class Study:
 @pytest.mark.parametrize(
     ("capacity", "conf", "expected", "reason"),
     [
-        (5, {}, (5, 6, "slo", 3), "its worst tenant had 0.0% of requests within the limits"),
+        (5, {}, (5, 6, "slo", 3), "worst tenant had 0.0%"),
         (0, {}, (0, 1, "slo", 3), "its worst tenant had 0.0%"),
         (9, {}, (7, None, "max_tenants", 3), "None"),
         (9, {"share": 0.3}, (3, 4, "fit", 2), "adds up to 1.2"),
@@ -64,17 +65,17 @@ class Study:
     ],
 )
 def test_the_worst_tenant_decides_the_capacity(engine, rows, capacity, conf, expected, reason):
-    study = Study(engine, rows, **conf)
+    study = SearchStudy(engine, rows, **conf)
     assert study.capacity("settled", "most_tenants", "limited_by") == (False, None, None)
-    study.carry_out(capacity)
+    study.run_search(capacity)
     assert study.capacity("most_tenants", "fewest_missed", "limited_by", "runs") == expected
     assert reason in str(*study.capacity("miss_reason"))
     assert close_study(engine, study.id) is None
 
 
-def test_goodput_and_cost_are_those_of_the_run_with_the_most(engine, rows):
-    study = Study(engine, rows)
-    study.carry_out(3)
+def test_goodput_and_cost_are_those_of_the_run_with_the_most_tenants(engine, rows):
+    study = SearchStudy(engine, rows)
+    study.run_search(3)
     assert study.capacity("run_id", "arm") == (study.run_ids[3], "cpu_shared-tenants_3")
     figures = ("goodput_tokens_per_s", "cost_per_million_good_tokens", "cost_per_tenant_hour")
     assert study.capacity(*figures) == pytest.approx((48, 6e6 / 3600 / 48, 2))
@@ -88,32 +89,36 @@ def test_goodput_and_cost_are_those_of_the_run_with_the_most(engine, rows):
         ({"worst_ttft_ms": 300, "failures": 5}, "missed"),
     ],
 )
-def test_a_failed_run_is_a_miss_only_if_its_sound_requests_show_one(engine, rows, trouble, verdict):
-    study = Study(engine, rows, max_tenants=1)
+def test_a_failed_run_is_a_miss_only_if_its_usable_requests_show_one(
+    engine, rows, trouble, verdict
+):
+    study = SearchStudy(engine, rows, max_tenants=1)
     study.run(1, **trouble)
     assert study.search.verdicts() == {1: verdict}
     assert (close_study(engine, study.id) is None) == (verdict == "missed")
 
 
 def test_a_failure_leaves_a_lower_bound_until_its_run_is_resumed(engine, rows):
-    study = Study(engine, rows, max_tenants=3)
+    study = SearchStudy(engine, rows, max_tenants=3)
     study.run(2, failures=5)
     study.run(1)
     assert study.capacity("settled", "most_tenants", "limited_by") == (False, 1, None)
-    assert close_study(engine, study.id).endswith("not settled: no verdict on 2 tenants")
-    study.carry_out(2)
+    assert "no verdict on 2 tenants" in close_study(engine, study.id)
+    study.run_search(2)
     assert study.capacity("settled", "most_tenants", "fewest_missed", "runs") == (True, 2, 3, 3)
     assert close_study(engine, study.id) is None
 
 
 def test_a_study_that_ended_before_a_rounds_search_has_failed(engine, rows):
-    study = Study(engine, rows, max_tenants=1, rounds=2)
-    study.carry_out(1)
-    assert close_study(engine, study.id) == "the search of cpu_shared in round 2 is not settled"
+    study = SearchStudy(engine, rows, max_tenants=1, rounds=2)
+    study.run_search(1)
+    assert re.findall(r"(\w+) in round (\d)", close_study(engine, study.id)) == [
+        ("cpu_shared", "2")
+    ]
 
 
-def test_a_run_that_succeeded_at_once_tells_its_start_up(engine, rows):
-    study = Study(engine, rows, max_tenants=2)
+def test_only_a_run_that_succeeded_in_its_first_attempt_gives_a_start_up_time(engine, rows):
+    study = SearchStudy(engine, rows, max_tenants=2)
     plans = study.plan.plans.values()
     before = earlier_start_ups(engine, plans)
     study.run(1, failures=5)
@@ -130,7 +135,7 @@ def test_a_run_that_succeeded_at_once_tells_its_start_up(engine, rows):
 
 @pytest.mark.parametrize("worst_ttft_ms", [100, 300])
 def test_a_count_whose_latencies_are_excluded_neither_meets_nor_misses(engine, rows, worst_ttft_ms):
-    study = Study(engine, rows)
+    study = SearchStudy(engine, rows)
     study.run(4, worst_ttft_ms)
     assert study.search.verdicts() != {4: "unknown"}
     with engine.begin() as connection:

@@ -1,3 +1,5 @@
+"""Which flags the audit raises, and which metrics each of them excludes."""
+
 from collections import defaultdict
 
 import pytest
@@ -13,9 +15,11 @@ TAILS = {"ttft_p99_ms", "itl_p99_ms"}
 
 
 def bars(*runs):
-    """Of the last run's first point."""
-    own = runs[-1].points[0].point_id
-    return {row["flag"]: set(row["bars"]) for row in judged(*runs).audit if row["point_id"] == own}
+    """Return the metrics that each flag excludes at the last run's first point."""
+    point_id = runs[-1].points[0].point_id
+    return {
+        row["flag"]: set(row["bars"]) for row in judged(*runs).audit if row["point_id"] == point_id
+    }
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_trials_that_are_too_short_alone_may_be_enough_together():
     assert (barred_by(1), barred_by(2)) == (["few_requests"], [])
 
 
-def test_a_published_total_of_requests_is_divided_among_those_who_made_the_percentiles():
+def test_a_published_total_of_requests_is_divided_among_tenants_trials_and_gpus():
     summary = point(10, ttft_ms=None, requests=480, trials=3, verified=False)
     settings = {"percentiles": "mean_of_tenants", "gpus": 2}
     found = judged(run("a", summary, settings=settings, origin="imported")).audit
@@ -58,7 +62,7 @@ def test_a_published_total_of_requests_is_divided_among_those_who_made_the_perce
 
 
 @pytest.mark.parametrize(
-    ("odd", "expected"),
+    ("difference", "expected"),
     [
         ({"gpu_driver": "595"}, {"differing_setup": ALL}),
         ({"engine_version": "2"}, {"differing_setup": ALL}),
@@ -68,12 +72,12 @@ def test_a_published_total_of_requests_is_divided_among_those_who_made_the_perce
         ({"model_revision": "a,b", "tenants": 1, "settings": {"models": ["a"]}}, {}),
     ],
 )
-def test_the_run_whose_setup_differs_from_its_peers_is_flagged(odd, expected):
+def test_the_run_whose_setup_differs_from_its_peers_is_flagged(difference, expected):
     usual = {"gpu_driver": "615", "engine_version": "1", "device": "gpu0", "model_revision": "a"}
     peers = [run(arm, point(10), **usual) for arm in "ab"]
-    stranger = run("c", point(10), **usual | odd)
-    assert bars(*peers, stranger) == expected
-    assert bars(stranger, *peers) == {}
+    outlier = run("c", point(10), **usual | difference)
+    assert bars(*peers, outlier) == expected
+    assert bars(outlier, *peers) == {}
 
 
 def test_of_two_setups_that_are_equally_common_neither_is_trusted():
@@ -96,17 +100,14 @@ def test_a_smaller_kv_cache_than_other_arms_have_bars_only_a_load_that_overflows
 def test_a_barred_comparison_keeps_its_ratio_and_gets_no_verdict():
     rows = judged(run("a", point(20, cache_hit_pct=99)), run("b", point(10))).comparisons
     rate = only(rows, figure="tokens_per_s", basis="per_device")
-    assert (rate["ratio"], rate["verdict"], rate["note"]) == (
-        0.5,
-        "not_ranked",
-        "excluded because prompts were read from the prefix cache",
-    )
-    pace = only(rows, figure="itl_p50_ms", basis="per_device")
-    assert (pace["verdict"], pace["flags"]) == ("no_interval", ["cache_hits"])
+    assert (rate["ratio"], rate["verdict"]) == (0.5, "not_ranked")
+    assert "prefix cache" in rate["note"]
+    itl = only(rows, figure="itl_p50_ms", basis="per_device")
+    assert (itl["verdict"], itl["flags"]) == ("no_interval", ["cache_hits"])
 
 
 def stored(arm, **versions):
-    """A run as it is read from its row of `results.runs`."""
+    """Return a run as it is read from its row of `results.runs`."""
     row = vars(run(arm)) | {"versions": versions, "fingerprints": {}, "deviations": None}
     return run_from(defaultdict(lambda: None, row), [point(10)], [])
 

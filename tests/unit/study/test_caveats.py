@@ -1,13 +1,17 @@
-"""An excluded metric decides nothing, and each thing that weakens a verdict has its sentence."""
+"""An excluded metric decides nothing, and whatever weakens a verdict has its caveat."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from cotenant.study.verdict.capacity import NoCapacity
 from cotenant.study.verdict.facts import Latencies, Study
 from cotenant.study.verdict.history import judge_series
 from cotenant.study.verdict.judgement import Judgement
+from cotenant.study.verdict.slo import SloReason
+from cotenant.study.verdict.standings import Reservation
 from tests.support.made_up_studies import OTHERWISE, judged, only, point, rounds, run
 
 MEANS = {"percentiles": "mean_of_tenants"}
@@ -23,16 +27,21 @@ def text(judgement, code):
 
 
 def energy(arm, joules, method, number=1, settings=(), **more):
-    own = point(100 + number, joules_per_token=joules, energy_method=method, **more)
-    return run(arm, own, number=number, settings=settings)
+    measured = point(100 + number, joules_per_token=joules, energy_method=method, **more)
+    return run(arm, measured, number=number, settings=settings)
 
 
 @pytest.mark.parametrize("p99_ms", [499, 501])
 @pytest.mark.parametrize("excluding", [{"settings": MEANS}, {"requests": 40}])
 def test_an_excluded_p99_gives_neither_a_pass_nor_a_miss(p99_ms, excluding):
     stated = summary("a", ttft_p50_ms=200, ttft_p99_ms=p99_ms, **excluding)
-    [row] = judged(stated, slo_ttft_ms=500).standings
-    assert (row["standing"], "TTFT p99 is excluded" in row["reason"]) == ("not_ranked", True)
+    found = judged(stated, slo_ttft_ms=500)
+    [row], why = found.standings, found.ranking[0].reason
+    assert (row["standing"], why.code, why.values["what"]) == (
+        "not_ranked",
+        SloReason.EXCLUDED,
+        "TTFT p99",
+    )
     assert "medians_only" in row["caveat_codes"]
     assert judged(stated, slo_ttft_ms=500, slo_percentile=50).advice[0].answer == "use"
     assert judged(stated, slo_ttft_ms=100).standings[0]["standing"] == "misses_slo"
@@ -50,15 +59,16 @@ def test_a_usable_latency_still_misses_beside_an_excluded_one():
 
 def test_failed_requests_of_a_summary_are_misses():
     lossy = {"requests": 150, "failed_requests": 50, "flag_reasons": {"errors": "50 failed"}}
-    [row] = judged(summary("a", ttft_p50_ms=1, **lossy), slo_ttft_ms=500).standings
-    assert (row["standing"], "50 of its 200 requests" in row["reason"]) == ("misses_slo", True)
+    [(row, why, _)] = judged(summary("a", ttft_p50_ms=1, **lossy), slo_ttft_ms=500).ranking
+    assert row["standing"] == "misses_slo"
+    assert why.values["why"] == SloReason.REQUESTS_FAILED.of(failed=50, sent=200)
 
 
 @pytest.mark.parametrize("limit", ["slo_ttft_ms", "slo_itl_ms"])
 def test_a_latency_that_was_not_measured_decides_nothing(limit):
     unknown = np.full(100, np.nan)
-    own = replace(point(10, output_tokens=800), latencies={"t": Latencies(unknown, unknown)})
-    assert judged(run("a", own), **{limit: 500}).standings[0]["standing"] == "not_ranked"
+    measured = replace(point(10, output_tokens=800), latencies={"t": Latencies(unknown, unknown)})
+    assert judged(run("a", measured), **{limit: 500}).standings[0]["standing"] == "not_ranked"
 
 
 def test_a_load_with_a_trial_missing_is_no_pass():
@@ -71,8 +81,9 @@ def test_medians_say_which_goal_they_can_answer_and_hide_no_pass():
     medians = run("a", *levels, origin="imported")
     strict = judged(medians, slo_ttft_ms=100)
     assert strict.advice[0].answer == "cannot_tell"
-    assert "medians are within the limits at 2 and 4" in strict.standings[0]["reason"]
-    assert "met for 50% of requests (slo_percentile=50)" in text(strict, "medians_only")
+    why = strict.ranking[0].reason
+    assert (why.code, "2 and 4" in why.values["at"]) == (NoCapacity.BUT_MEDIANS_PASS, True)
+    assert "slo_percentile=50" in text(strict, "medians_only")
     assert judged(medians, slo_ttft_ms=100, slo_percentile=50).standings[0]["load"] == 4
 
 
@@ -81,7 +92,7 @@ def test_energy_of_different_methods_is_neither_compared_nor_ranked():
     compared = only(found.comparisons, figure="joules_per_token", basis="per_device")
     assert (compared["verdict"], compared["ratio"]) == ("not_ranked", None)
     assert [row["joules_per_token"] for row in found.standings] == [None, None]
-    assert text(found, "differing_energy_method").startswith("Excluded: the energy of a and b")
+    assert "energy of a and b" in text(found, "differing_energy_method")
     assert all(row["throughput"] for row in found.standings)
 
 
@@ -96,7 +107,7 @@ def test_one_round_of_another_energy_method_is_left_out():
     assert "the energy of b in round 3" in text(found, "differing_energy_method")
 
 
-def test_nor_is_energy_compared_with_a_baseline_of_another_method_on_another_site():
+def test_energy_is_not_compared_with_a_baseline_of_another_method_on_another_site():
     here = energy("a", 1, "counter", settings={"site": "x"})
     there = energy("b", 2, "power_samples", settings={"site": "y"})
     rows = judged(here, there).comparisons
@@ -121,7 +132,7 @@ def test_a_change_of_the_energy_method_is_no_regression():
     assert last_verdict("power_samples") == "too_little_history"
 
 
-def test_other_metrics_of_unlike_methods_are_not_ranked_either():
+def test_metrics_from_different_methods_are_not_ranked():
     def verdicts(figure, *runs):
         return {row["verdict"] for row in judged(*runs).comparisons if row["figure"] == figure}
 
@@ -144,14 +155,13 @@ def test_an_exclusion_names_its_metrics_its_points_and_its_cause():
         run("b", point(10), point(20, 4, **BUSY), number=2),
     ]
     found = judged(*runs)
-    assert text(found, "busy_host") == (
-        "Excluded: every metric of b at 4 concurrent requests in round 2, because the machine was "
-        "busy with other work (other programs used 1.4 cores)."
+    assert re.search(
+        r"every metric of b at 4 .* round 2, .*busy.*1\.4 cores", text(found, "busy_host")
     )
     assert [row["arm"] for row in found.standings if "busy_host" in row["caveat_codes"]] == ["b"]
 
 
-def test_trials_that_have_enough_requests_together_get_no_such_caveat():
+def test_trials_with_enough_requests_together_get_no_few_requests_caveat():
     def codes(trials):
         points = (point(10, ttft_ms=[[1] * 60]) for _ in range(trials))
         return judged(run("a", *points)).standings[0]["caveat_codes"]
@@ -166,15 +176,16 @@ def test_trials_that_have_enough_requests_together_get_no_such_caveat():
 def test_a_study_that_has_not_succeeded_says_so_and_recommends_nothing(status, opening):
     runs = [*rounds("a", 100), *rounds("b", 250, OTHERWISE)]
     found = Judgement(Study({}, runs, status, "the cause"))
-    headline = f"The study {opening}. b leads, but the result is provisional."
-    assert {(row["headline"], row["caveat_codes"][0]) for row in found.standings} == {
-        (headline, status)
+    assert (found.advice[0].answer, found.advice[0].arms) == ("leads", ["b"])
+    assert found.ranking[0].reason.includes(Reservation.PROVISIONAL)
+    assert {(opening in row["headline"], row["caveat_codes"][0]) for row in found.standings} == {
+        (True, status)
     }
     [empty] = Judgement(Study({}, [], status, "the cause")).recommendations
-    assert empty["headline"] == f"The study {opening}. Nothing has been measured."
+    assert (empty["answer"], opening in empty["headline"]) == ("cannot_tell", True)
 
 
-def test_no_mode_is_said_to_meet_nothing_while_one_has_not_run():
+def test_the_answer_is_not_none_meets_while_a_mode_has_not_run():
     slow = run("a", point(10, ttft_ms=[[900] * 100]))
     found = judged(slow, settings={"modes": ["a", "b"]}, slo_ttft_ms=500)
     assert found.advice[0].answer == "cannot_tell"
@@ -185,14 +196,14 @@ def test_the_options_of_two_modes_are_no_difference_of_their_setups():
         run("exclusive", point(10), settings={"attach": "uuid"}, kernel="6"),
         run("mig", point(10), settings={"attach": "plugin"}, kernel="7"),
     )
-    assert text(found, "setups_differ") == "The setups differ in kernel: 6 in exclusive; 7 in mig."
+    assert "kernel: 6 in exclusive; 7 in mig" in text(found, "setups_differ")
     assert found.comparisons[0]["setup_differences"] == ["kernel: 7 against 6"]
 
 
 def test_in_a_search_the_smaller_cache_of_more_tenants_is_a_result():
     def arm(tenants, size):
-        own = point(10, 8, kv_cache_tokens=size, input_tokens=100_000, output_tokens=0)
-        return run(f"a-{tenants}", own, tenants=tenants)
+        measured = point(10, 8, kv_cache_tokens=size, input_tokens=100_000, output_tokens=0)
+        return run(f"a-{tenants}", measured, tenants=tenants)
 
     runs = arm(1, 9000), arm(4, 4000)
     assert judged(*runs).audit
@@ -210,7 +221,7 @@ def test_fewer_requests_than_the_stated_concurrency_cannot_have_reached_it():
 def test_a_run_that_succeeded_after_its_study_was_closed_is_not_said_to_be_unended():
     failure = "a in round 1 did not end; b in round 1 failed"
     found = Judgement(Study({}, [run("a", point(10))], "failed", failure))
-    assert text(found, "failed") == "The study failed: b in round 1 failed."
+    assert [f"{arm} in round 1" in text(found, "failed") for arm in "ab"] == [False, True]
 
 
 def test_requests_of_a_trace_that_were_not_sent_are_a_caveat():
@@ -218,17 +229,19 @@ def test_requests_of_a_trace_that_were_not_sent_are_a_caveat():
     assert "3 exceeded trace_max_tokens" in text(found, "trace_left_out")
 
 
-def marked(arm, *rounds_marks, rate=10):
-    """Each round is a string with a mark for each load: + met, - missed, ? excluded."""
+def runs_with_outcomes(arm, *outcomes_by_round, rate=10):
+    """Return a run for each string, whose loads pass (+), miss (-) or are excluded (?)."""
     kinds = {"+": {}, "-": {"ttft_ms": [[900] * 100]}, "?": BUSY}
     return [
-        run(arm, *(point(rate * x, x, **kinds[m]) for x, m in enumerate(marks, 1)), number=number)
-        for number, marks in enumerate(rounds_marks, start=1)
+        run(
+            arm, *(point(rate * x, x, **kinds[m]) for x, m in enumerate(outcomes, 1)), number=number
+        )
+        for number, outcomes in enumerate(outcomes_by_round, start=1)
     ]
 
 
 @pytest.mark.parametrize(
-    ("marks", "load", "rounds_used"),
+    ("outcomes", "load", "rounds_used"),
     [
         (("++", "++", "+?"), 2, 2),
         (("++", "+?"), 1, 2),
@@ -239,28 +252,31 @@ def marked(arm, *rounds_marks, rate=10):
         (("+++", "-++"), 3, 2),
     ],
 )
-def test_a_throughput_is_of_one_load_that_no_round_missed(marks, load, rounds_used):
-    [row] = judged(*marked("a", *marks), slo_ttft_ms=500).standings
+def test_a_throughput_is_of_one_load_that_no_round_missed(outcomes, load, rounds_used):
+    [row] = judged(*runs_with_outcomes("a", *outcomes), slo_ttft_ms=500).standings
     assert (row["load"], row["throughput"], row["rounds"]) == (load, 10 * load, rounds_used)
-    assert ("lost_rounds" in row["caveat_codes"]) == (rounds_used < len(marks))
+    assert ("lost_rounds" in row["caveat_codes"]) == (rounds_used < len(outcomes))
 
 
 def test_rounds_that_contradict_each_other_at_every_load_give_no_throughput():
-    [row] = judged(*marked("a", "+--", "-++"), slo_ttft_ms=500).standings
+    [row] = judged(*runs_with_outcomes("a", "+--", "-++"), slo_ttft_ms=500).standings
     assert (row["standing"], row["throughput"]) == ("not_ranked", None)
 
 
 @pytest.mark.parametrize("goal", [{}, {"slo_ttft_ms": 500}])
 def test_one_excluded_point_does_not_change_the_leader(goal):
     top = "-" if goal else ""
-    fast = marked("fast", f"++{top}", f"++{top}", f"+?{top}", rate=15)
-    [advice] = judged(*marked("slow", *[f"++{top}"] * 3), *fast, **goal).advice
-    assert advice.headline == "fast leads, but some of its rounds gave no result."
+    fast = runs_with_outcomes("fast", f"++{top}", f"++{top}", f"+?{top}", rate=15)
+    found = judged(*runs_with_outcomes("slow", *[f"++{top}"] * 3), *fast, **goal)
+    assert (found.advice[0].answer, found.advice[0].arms) == ("leads", ["fast"])
+    assert found.ranking[0].reason.includes(Reservation.LOST_ROUNDS)
 
 
 def test_the_capacity_is_not_said_to_be_higher_than_a_load_that_a_round_missed():
-    def codes(*marks):
-        return judged(*marked("a", *marks), slo_ttft_ms=500).standings[0]["caveat_codes"]
+    def codes(*outcomes):
+        return judged(*runs_with_outcomes("a", *outcomes), slo_ttft_ms=500).standings[0][
+            "caveat_codes"
+        ]
 
     assert ["limit_not_reached" in codes("++", last) for last in ("++", "+-")] == [True, False]
 
@@ -270,13 +286,14 @@ def test_the_capacity_is_not_said_to_be_higher_than_a_load_that_a_round_missed()
     [("measured", 900, False), ("measured", 9, None), ("imported", 900, None)],
 )
 def test_an_overload_that_makes_tenants_end_far_apart_is_still_a_miss(origin, ttft_ms, met):
-    own = point(10, ttft_ms=[[ttft_ms] * 100], overlap_pct=70, origin=origin)
-    found = judged(run("a", own, origin=origin, settings={"slo_ttft_ms": 500}))
+    measured = point(10, ttft_ms=[[ttft_ms] * 100], overlap_pct=70, origin=origin)
+    found = judged(run("a", measured, origin=origin, settings={"slo_ttft_ms": 500}))
     assert [row["met"] for row in found.slo_verdicts] == [met]
 
 
 @pytest.mark.parametrize(("rival", "opening"), [("-", ""), ("?", "No winner: ")])
-def test_the_only_arm_that_met_the_slo_is_denied_the_win_only_by_an_unknown_rival(rival, opening):
+def test_the_headline_says_no_winner_only_if_a_rival_is_not_ranked(rival, opening):
     few = run("a", point(10, 1, ttft_ms=[[9] * 20]))
-    [advice] = judged(few, *marked("b", rival), slo_ttft_ms=500).advice
-    assert advice.headline == f"{opening}a met the SLO, but on too few requests to be sure."
+    found = judged(few, *runs_with_outcomes("b", rival), slo_ttft_ms=500)
+    assert found.advice[0].headline.startswith(f"{opening}a met")
+    assert found.ranking[0].reason.includes(Reservation.FEW_REQUESTS)

@@ -1,3 +1,5 @@
+"""The estimate of how long a run or a study holds its devices."""
+
 import pytest
 
 from cotenant.benchmark.plan.estimate import StartUp, estimate_run
@@ -38,4 +40,5 @@ def test_a_search_is_charged_its_longest_path(catalogue):
     estimates = [estimate for _, estimate in estimate_study(study)]
     path = [estimate_run(study.plans[f"cpu_shared-tenants_{count}"]) for count in (4, 6, 7)]
     assert estimates[0].device_s == pytest.approx(sum(each.device_s for each in path))
-    assert "in 6 runs if every search takes its longest" in in_words(estimates)
+    assert [(each.runs, each.is_upper_bound) for each in estimates] == [(3, True)] * 2
+    assert "6 runs if" in in_words(estimates)

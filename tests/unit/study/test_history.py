@@ -1,3 +1,5 @@
+"""How a change in a series of like runs is told from noise."""
+
 import numpy as np
 import pytest
 
@@ -28,15 +30,15 @@ def test_a_drop_after_an_upgrade_is_flagged_with_what_changed():
     assert second["setup_changes"] == ["gpu_driver: 580 to 581"]
 
 
-def test_the_same_drop_in_a_noisy_series_is_not():
+def test_a_drop_within_the_noise_is_steady():
     assert verdicts([100, 125, 80], [85])[-1] == "steady"
 
 
-def test_a_change_that_is_certain_but_tiny_is_not():
+def test_a_significant_change_within_the_margin_is_steady():
     assert verdicts([100, 100.01, 99.99], [98, 98.01])[-1] == "steady"
 
 
-def test_for_a_latency_it_is_a_rise_that_counts():
+def test_a_rise_in_latency_is_a_regression():
     assert verdicts(USUAL, [150, 151], figure="ttft_p50_ms")[-1] == "regressed"
     assert verdicts(USUAL, [50, 51], figure="ttft_p50_ms")[-1] == "improved"
 
@@ -53,7 +55,7 @@ def test_noise_alone_rarely_raises_an_alarm():
     assert sum(verdicts(*each)[-1] == "regressed" for each in series) <= 10
 
 
-def test_a_series_outlives_seeds_and_new_params_but_not_another_workload():
+def test_a_series_ignores_seeds_and_default_params_but_not_the_workload():
     def series(**settings):
         return series_of(run("a", settings=settings))
 

@@ -1,3 +1,5 @@
+"""The next step of a study's task, for a single run and for a search."""
+
 import pytest
 
 from cotenant.study.plan.next_step import (
@@ -23,7 +25,7 @@ def runs(**states):
 
 
 @pytest.mark.parametrize(
-    ("own", "state", "action", "cause"),
+    ("this_turn", "state", "action", "cause"),
     [
         (turn(), {}, "start_run", None),
         (turn(is_next=False), {}, "wait_for_turn", None),
@@ -37,8 +39,8 @@ def runs(**states):
         (turn(used=5), {}, "start_run", None),
     ],
 )
-def test_a_single_run(own, state, action, cause):
-    step = next_step_of_run(own, RunState("run", **state))
+def test_the_next_step_of_a_single_run_follows_from_its_state(this_turn, state, action, cause):
+    step = next_step_of_run(this_turn, RunState("run", **state))
     assert (step.action, step.cause) == (action, cause)
 
 

@@ -1,6 +1,12 @@
+"""How arms are ranked against a goal, and what is recommended."""
+
+import re
+
 import numpy as np
 import pytest
 
+from cotenant.study.verdict.slo import SloReason
+from cotenant.study.verdict.standings import PlaceReason, Reservation, SoleCandidate
 from tests.support.made_up_studies import CRASHES, OTHERWISE, judged, only, point, rounds, run
 
 FAST, SLOW = [100] * 100, [900] * 100
@@ -21,35 +27,52 @@ def advice(judgement):
     return found
 
 
+def reason(judgement, arm):
+    [found] = [each.reason for each in judgement.ranking if each.row["arm"] == arm]
+    return found
+
+
+def answer(judgement):
+    return advice(judgement).answer, advice(judgement).arms
+
+
+def reservation(judgement):
+    """Return the code of the reservation about the highest arm, which must only lead."""
+    assert advice(judgement).answer == "leads"
+    return judgement.ranking[0].reason.values["reservation"].code
+
+
 def test_a_clear_leader_is_recommended_with_its_interval_and_cost():
     found = judged(*rounds("a", 100), *rounds("b", 250, OTHERWISE), price_per_hour=1.8)
     assert standings(found) == {"b": "recommended", "a": "behind"}
     assert found.standings[0]["cost_per_million_tokens"] == pytest.approx(2)
-    assert advice(found).headline == "Use b."
-    assert "250 tokens/s (95% interval 247 to 253, from 3 rounds)" in advice(found).sentences[0]
+    assert answer(found) == ("use", ["b"])
+    assert all(
+        part in advice(found).sentences[0] for part in ("250 tokens/s", "247 to 253", "3 rounds")
+    )
 
 
 def test_a_lead_within_the_noise_is_too_close_to_call():
     found = judged(*rounds("a", 100), *rounds("b", 110, (1, 0.8, 1.2)), *rounds("c", 1, OTHERWISE))
-    assert advice(found).headline == "Too close to call between b and a."
+    assert answer(found) == ("too_close_to_call", ["b", "a"])
 
 
-def test_so_is_a_certain_one_within_the_margin():
+def test_a_significant_lead_within_the_margin_is_too_close_to_call():
     found = judged(*rounds("a", 100), *rounds("b", 103, (1, 1.0101, 0.9901)))
-    assert only(found.standings, arm="a")["reason"] == "2.9% below b, within the margin of 5%"
+    assert reason(found, "a") == PlaceReason.WITHIN_MARGIN.of(gap="2.9% below b", margin_pct=5)
 
 
-@pytest.mark.parametrize(("rate", "answer"), [(200, "leads"), (102, "too_close_to_call")])
-def test_one_round_never_gives_a_firm_winner(rate, answer):
-    assert advice(judged(run("a", point(100)), run("b", point(rate)))).answer == answer
+@pytest.mark.parametrize(("rate", "expected"), [(200, "leads"), (102, "too_close_to_call")])
+def test_one_round_never_gives_a_firm_winner(rate, expected):
+    assert advice(judged(run("a", point(100)), run("b", point(rate)))).answer == expected
 
 
-def test_the_worst_tenant_decides_and_no_mode_meeting_it_is_an_answer():
+def test_the_worst_tenant_decides_whether_a_mode_meets_the_slo():
     # Pooled, over 99% of the requests are fast.
-    lopsided = run("a", point(100, ttft_ms=[[100] * 1000, [900] * 5]))
-    found = judged(lopsided, slo_ttft_ms=500)
-    assert advice(found).headline == "No mode meets this."
-    assert "0% of the worst tenant's" in found.standings[0]["reason"]
+    one_slow_tenant = run("a", point(100, ttft_ms=[[100] * 1000, [900] * 5]))
+    found = judged(one_slow_tenant, slo_ttft_ms=500)
+    assert advice(found).answer == "none_meets"
+    assert reason(found, "a").values["why"] == SloReason.SHARE_WITHIN_LIMITS.of(pct=0)
 
 
 def test_a_failed_request_is_a_miss():
@@ -59,17 +82,24 @@ def test_a_failed_request_is_a_miss():
 
 
 def test_an_arm_counts_up_to_its_first_miss():
-    levels = [point(10 * load, load, [own]) for load, own in ((2, FAST), (4, SLOW), (8, FAST))]
+    levels = [
+        point(10 * load, load, [measured]) for load, measured in ((2, FAST), (4, SLOW), (8, FAST))
+    ]
     row = judged(run("a", *levels), slo_ttft_ms=500).standings[0]
     assert (row["load"], row["throughput"]) == (2, 20)
-    assert "met at 8 concurrent requests, but missed at 4" in caveat(row, "met_above_a_miss")
+    assert re.search("met at 8 .* missed at 4 ", caveat(row, "met_above_a_miss"))
 
 
-def ladder(arm, outcomes, rate=10, number=1):
+def run_with_outcomes(arm, outcomes, rate=10, number=1):
     """Make a run whose loads 1, 2, 3 and so on pass (+), miss (-) or are excluded (?)."""
     levels = [
-        point(rate * load, load, [SLOW if mark == "-" else FAST], **(BUSY if mark == "?" else {}))
-        for load, mark in enumerate(outcomes, start=1)
+        point(
+            rate * load,
+            load,
+            [SLOW if outcome == "-" else FAST],
+            **(BUSY if outcome == "?" else {}),
+        )
+        for load, outcome in enumerate(outcomes, start=1)
     ]
     return run(arm, *levels, number=number)
 
@@ -87,19 +117,19 @@ def ladder(arm, outcomes, rate=10, number=1):
     ],
 )
 def test_a_miss_never_hides_the_passes_above_it(outcomes, standing, load, code):
-    [row] = judged(ladder("a", outcomes), slo_ttft_ms=500).standings
+    [row] = judged(run_with_outcomes("a", outcomes), slo_ttft_ms=500).standings
     assert (row["standing"], row["load"], code in row["caveat_codes"]) == (standing, load, True)
 
 
 def test_passes_and_misses_that_contradict_each_other_give_no_firm_winner():
     def study(first, second):
-        runs = [ladder("a", first, 100 + number, number) for number in (1, 2, 3)]
-        runs += [ladder("b", second, 10 - number / 10, number) for number in (1, 2, 3)]
-        return advice(judged(*runs, slo_ttft_ms=500)).headline
+        runs = [run_with_outcomes("a", first, 100 + number, number) for number in (1, 2, 3)]
+        runs += [run_with_outcomes("b", second, 10 - number / 10, number) for number in (1, 2, 3)]
+        return judged(*runs, slo_ttft_ms=500)
 
-    assert study("+++-", "+---") == "Use a."
-    assert study("-++-", "+---") == "a leads, but it missed the SLO at a lower load."
-    assert study("+++-", "+-++") == "a leads, but another may do better at a higher load."
+    assert answer(study("+++-", "+---")) == ("use", ["a"])
+    assert reservation(study("-++-", "+---")) is Reservation.MISSED_AT_LOWER_LOAD
+    assert reservation(study("+++-", "+-++")) is Reservation.RIVAL_MAY_DO_BETTER
 
 
 def test_an_arm_counts_at_one_load_and_not_at_whichever_was_lucky_in_each_round():
@@ -119,24 +149,26 @@ def test_in_an_open_loop_each_round_has_a_highest_rate_of_its_own():
     assert row["throughput"] == 25
 
 
-def test_missing_it_in_one_round_is_missing_it():
+def test_an_arm_that_misses_the_slo_in_one_round_has_no_capacity():
     runs = run("a", point(10)), run("a", point(10, ttft_ms=[SLOW]), number=2)
-    row = judged(*runs, slo_ttft_ms=500).standings[0]
-    assert (row["standing"], row["reason"][:16]) == ("misses_slo", "in 1 of 2 rounds")
+    [(row, why, _)] = judged(*runs, slo_ttft_ms=500).ranking
+    assert (row["standing"], why.values["missed"], why.values["rounds"]) == ("misses_slo", 1, 2)
     priced = judged(*runs, slo_ttft_ms=500, price_per_hour=2).standings[0]
     assert {priced[key] for key in ("load", "throughput", "cost_per_million_tokens")} == {None}
 
 
 def test_a_pass_on_few_requests_or_at_the_top_load_carries_its_caveats():
-    [row] = judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500).standings
-    assert row["headline"] == "a met the SLO, but on too few requests to be sure."
+    found = judged(run("a", point(10, ttft_ms=[[1] * 7])), slo_ttft_ms=500)
+    [row] = found.standings
+    assert reason(found, "a").includes(Reservation.FEW_REQUESTS)
     assert "under 100 requests" in caveat(row, "slo_from_few_requests")
-    assert "highest load tried" in caveat(row, "limit_not_reached")
+    assert "limit_not_reached" in row["caveat_codes"]
 
 
 def test_an_excluded_latency_gives_neither_a_pass_nor_a_miss():
     runs = (
-        run(arm, point(10, 2, [own], cache_hit_pct=90)) for arm, own in (("a", FAST), ("b", SLOW))
+        run(arm, point(10, 2, [measured], cache_hit_pct=90))
+        for arm, measured in (("a", FAST), ("b", SLOW))
     )
     found = judged(*runs, slo_ttft_ms=500)
     assert standings(found) == {"a": "not_ranked", "b": "not_ranked"}
@@ -178,25 +210,30 @@ def test_an_arm_whose_higher_loads_are_barred_is_never_behind():
 @pytest.mark.parametrize("points", [(), (point(5, flag_reasons={"errors": "many"}),)])
 def test_an_arm_that_lost_a_round_is_not_recommended_on_the_others(points):
     found = judged(*rounds("a", 100), *rounds("b", 200, OTHERWISE), run("b", *points, number=4))
-    assert advice(found).headline == "b leads, but some of its rounds gave no result."
-    assert "1 of 4 rounds gave no result" in caveat(found.standings[0], "lost_rounds")
+    assert (advice(found).arms, reservation(found)) == (["b"], Reservation.LOST_ROUNDS)
+    assert "1 of 4" in caveat(found.standings[0], "lost_rounds")
 
 
-def test_nor_is_one_whose_rival_failed_or_never_ran():
+def test_an_arm_is_not_recommended_if_its_rival_failed_or_never_ran():
     failed = judged(*rounds("a", 100), run("b"))
     absent = judged(*rounds("a", 100), settings={"modes": ["a", "b"]})
     excluded = judged(*rounds("a", 100), run("b", point(500, **BUSY)))
     for each in (failed, absent, excluded):
-        assert advice(each).headline == "No winner: a is the only configuration that can be ranked."
+        assert advice(each).headline.startswith("No winner")
+        assert reason(each, "a").includes(SoleCandidate.ONLY_RANKABLE)
         assert standings(each)["a"] == "only_candidate"
     with_a_rival = judged(*rounds("a", 100), run("b"), *rounds("c", 10, OTHERWISE))
-    assert advice(with_a_rival).headline == "a leads, but b cannot be ranked."
+    assert reason(with_a_rival, "a").values["reservation"] == Reservation.RIVALS_NOT_RANKED.of(
+        rivals="b"
+    )
 
 
 def test_in_a_search_a_miss_with_fewer_tenants_counts_against_more():
     def step(count, number, latencies):
-        own = point(10 * count + number / 10, count, [latencies])
-        return run(f"a-{count}", own, number=number, tenants=count, settings={"tenants": count})
+        measured = point(10 * count + number / 10, count, [latencies])
+        return run(
+            f"a-{count}", measured, number=number, tenants=count, settings={"tenants": count}
+        )
 
     runs = [step(2, number, FAST) for number in (1, 2, 3)] + [step(1, n, FAST) for n in (1, 2, 3)]
     runs += [step(4, 1, FAST), step(5, 1, FAST), step(4, 2, SLOW), step(4, 3, SLOW)]
@@ -211,8 +248,8 @@ def test_in_a_search_a_miss_with_fewer_tenants_counts_against_more():
 
 def test_an_arm_is_judged_by_its_own_slo_and_price():
     def arm(limit, price):
-        own = {"slo_ttft_ms": limit, "price_per_hour": price}
-        return run(f"a-{limit}", point(1000), settings=own)
+        settings = {"slo_ttft_ms": limit, "price_per_hour": price}
+        return run(f"a-{limit}", point(1000), settings=settings)
 
     rows = judged(arm(50, 1), arm(500, 3.6)).standings
     found = [(row["standing"], row["cost_per_million_tokens"]) for row in rows]
@@ -233,21 +270,21 @@ def test_every_trial_must_meet_the_slo():
     ],
 )
 def test_isolation_rests_on_each_arms_own_trials(need, expected):
-    calm = dict.fromkeys([*CRASHES, "compute_hog", "memory_hog"], "isolated")
+    harmless = dict.fromkeys([*CRASHES, "compute_hog", "memory_hog"], "isolated")
     runs = [
-        run("mps-v3", point(500), faults=calm | {"trap": "fatal"}),
+        run("mps-v3", point(500), faults=harmless | {"trap": "fatal"}),
         run("mps-v2", point(400), faults={"oom": "isolated", "trap": "inconclusive"}),
-        run("hami", point(300), faults=calm | {"compute_hog": "slowed"}),
-        run("mig", point(200), faults=calm),
+        run("hami", point(300), faults=harmless | {"compute_hog": "slowed"}),
+        run("mig", point(200), faults=harmless),
         run("exclusive", point(100), tenants=1),
     ]
     found = standings(judged(*runs, isolation=need))
     assert [found[each.arm] for each in runs] == expected.split()
 
 
-def test_if_one_model_a_device_wins_the_best_way_to_share_is_named_too():
+def test_if_an_unshared_arm_wins_the_best_shared_one_is_named_too():
     found = judged(*rounds("one", 300, tenants=1), *rounds("two", 100, OTHERWISE))
-    assert any("must share one, the highest is two" in each for each in advice(found).sentences)
+    assert any("highest is two" in each for each in advice(found).sentences)
 
 
 def test_the_frontier_keeps_whatever_is_best_in_some_way():

@@ -1,9 +1,12 @@
+"""The ratios, intervals and verdicts of comparisons, and the choice of baselines."""
+
 import math
 
+import numpy as np
 import pytest
 from scipy import stats
 
-from cotenant.study.verdict.statistics import holm
+from cotenant.study.verdict.statistics import confidence_interval, holm, prediction_bound
 from tests.support.made_up_studies import OTHERWISE, judged, only, point, rounds, run
 from tests.support.simulated_studies import called_different_pct, coverage_pct
 
@@ -26,14 +29,29 @@ def test_a_real_difference_is_found():
 
 
 def test_the_interval_is_that_of_a_paired_t_test_on_logarithms():
-    base, own = (100, 140, 90, 120), (121, 160, 115, 139)
-    found = judged(*rounds("a", 1, base), *rounds("b", 1, own))
+    base, values = (100, 140, 90, 120), (121, 160, 115, 139)
+    found = judged(*rounds("a", 1, base), *rounds("b", 1, values))
     row = only(found.comparisons, **RATE)
-    test = stats.ttest_rel(*([math.log(value) for value in side] for side in (own, base)))
+    test = stats.ttest_rel(*([math.log(value) for value in side] for side in (values, base)))
     interval = [math.exp(end) for end in test.confidence_interval()]
     assert [row["ratio_low"], row["ratio_high"]] == pytest.approx(interval)
     # The only test with noise, although it is listed on both bases.
     assert row["p_adjusted"] == pytest.approx(test.pvalue)
+
+
+@pytest.mark.parametrize(("mean", "truth"), [(np.mean, math.exp(0.3**2 / 2)), (stats.gmean, 1)])
+def test_an_interval_covers_the_kind_of_mean_on_which_it_is_centred(mean, truth):
+    samples = np.random.default_rng(1).lognormal(sigma=0.3, size=(1500, 20))
+    means = mean(samples, axis=1)
+    intervals = map(confidence_interval, means, samples.tolist())
+    assert 0.93 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.97
+
+
+def test_a_prediction_bound_holds_for_the_next_value():
+    samples = np.random.default_rng(1).lognormal(sigma=0.3, size=(1500, 4)).tolist()
+    below = [new <= prediction_bound(known, 0.9, upper=True) for new, *known in samples]
+    above = [new >= prediction_bound(known, 0.9, upper=False) for new, *known in samples]
+    assert [np.mean(below), np.mean(above)] == pytest.approx([0.9, 0.9], abs=0.025)
 
 
 def test_holm_steps_down_and_keeps_the_order():
@@ -49,7 +67,7 @@ def test_holm_steps_down_and_keeps_the_order():
         (110, (1, 0.8, 1.2), "too_close_to_call"),
     ],
 )
-def test_each_verdict(rate, noise, verdict):
+def test_the_verdict_follows_from_the_ratio_and_the_noise(rate, noise, verdict):
     found = judged(*rounds("a", 100), *rounds("b", rate, noise))
     assert only(found.comparisons, **RATE)["verdict"] == verdict
 
@@ -70,7 +88,7 @@ def test_trials_of_one_deployment_give_no_interval_and_that_is_said():
     )
     row = only(found.comparisons, **RATE)
     assert (row["ratio"], row["ratio_low"], row["rounds"]) == (pytest.approx(5), None, 1)
-    assert (row["verdict"], row["note"]) == ("no_interval", "one round gives no interval")
+    assert (row["verdict"], "one round" in row["note"]) == ("no_interval", True)
 
 
 @pytest.mark.parametrize(("noise", "note"), [((1, 1, 1), "same ratio"), ((1, 0, 1), "is 0")])
@@ -87,7 +105,7 @@ def test_the_two_bases_match_different_loads():
     assert ratios == pytest.approx({"per_device": 0.75, "per_tenant": 1.5})
 
 
-def test_one_kind_of_throughput_is_never_set_against_another():
+def test_different_kinds_of_throughput_are_never_compared():
     summed = run("b", point(None, tokens_per_s_summed=30), origin="imported")
     rows = judged(run("a", point(10, tokens_per_s_summed=20)), summed).comparisons
     ratios = {row["figure"]: row["ratio"] for row in rows if "tokens" in row["figure"]}
@@ -100,12 +118,12 @@ def test_percentiles_are_pooled_and_never_averaged():
 
 
 def test_an_unproven_arm_is_in_no_comparison_and_a_barred_round_is_left_out():
-    spoilt = run("b", point(900, cache_hit_pct=80), number=4)
-    runs = *rounds("a", 100, (1, 1.01, 0.99, 1)), *rounds("b", 50, OTHERWISE), spoilt
+    excluded = run("b", point(900, cache_hit_pct=80), number=4)
+    runs = *rounds("a", 100, (1, 1.01, 0.99, 1)), *rounds("b", 50, OTHERWISE), excluded
     rows = judged(*runs, run("c", point(99, verified=False))).comparisons
     row = only(rows, **RATE)
     assert (row["arm"], row["rounds"], round(row["ratio"], 2)) == ("b", 3, 0.5)
-    assert row["note"] == "1 of 4 rounds are excluded"
+    assert "1 of 4" in row["note"]
     assert only(rows, figure="itl_p50_ms", basis="per_device")["rounds"] == 4
 
 
@@ -120,7 +138,7 @@ def test_the_native_pair_is_a_baseline_too_unless_one_is_chosen():
     assert baselines(baseline=["native_pair"]) == {"native_pair"}
 
 
-def test_in_a_sweep_each_arm_meets_the_baseline_that_did_the_same_work():
+def test_in_a_sweep_each_arm_is_compared_with_the_baseline_that_did_the_same_work():
     runs = [
         run(f"{mode}-{execution}", point(10), settings={"execution": execution})
         for execution in ("graph", "eager")
@@ -145,7 +163,7 @@ def pairs(*runs):
     return {(row["arm"], row["baseline"]) for row in judged(*runs).comparisons}
 
 
-def test_on_another_site_an_arm_meets_that_sites_control():
+def test_on_another_site_an_arm_is_compared_with_that_sites_control():
     assert pairs(
         run("exclusive", point(100), tenants=1, settings={"site": "a"}),
         run("mig", point(117), settings={"site": "b"}),
@@ -153,12 +171,12 @@ def test_on_another_site_an_arm_meets_that_sites_control():
     ) == {("mig", "exclusive-control"), ("exclusive-control", "exclusive")}
 
 
-def test_in_a_sweep_of_loads_an_arm_meets_the_baseline_with_its_load():
+def test_in_a_sweep_of_loads_an_arm_is_compared_with_the_baseline_with_its_load():
     runs = [run(f"{mode}-{load}", point(10, load)) for mode in "ab" for load in (2, 8)]
     assert pairs(*runs) == {("b-2", "a-2"), ("b-8", "a-8")}
 
 
-def test_one_tenant_races_in_each_split_of_the_load():
+def test_a_single_tenant_is_ranked_in_the_scenario_of_each_load_split():
     shared = [run(f"b-{n}", point(10), settings={"load_split": [n, 1]}) for n in (2, 3)]
     found = judged(run("a", point(20), tenants=1, settings={"load_split": "equal"}), *shared)
     assert [row["arm"] for row in found.standings] == ["a", "b-2", "a", "b-3"]

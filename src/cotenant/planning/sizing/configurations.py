@@ -1,7 +1,4 @@
-"""The ways of sharing that studies have measured, and the work with which they did.
-
-Models that may share devices: those with the same work and the same SLO.
-"""
+"""Matches the sharing configurations that studies have measured with the work that is demanded."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,13 +18,16 @@ from cotenant.study.verdict.facts import Run
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings
 
-# With a mode's own options, these tell one deployment from another.
+# These settings and a mode's options distinguish measured configurations from each other.
 _DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use")
+# These settings distinguish imported configurations.
 _IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
+# This allows for floating-point error: 0.3 requests/s must need three replicas of 0.1, not four.
+_ROUNDING = 1e-6
 
 
 class Source(NamedTuple):
-    """A study, a lone run or a table."""
+    """A study, a lone run or a summary table on which a sizing may rest."""
 
     judgement: Judgement
     credit: str | None = None
@@ -38,6 +38,8 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
+    """One study's runs of one sharing configuration, with the work that they served."""
+
     arm: Arm
     readings: Readings
     work: Work
@@ -49,20 +51,22 @@ class Measurement:
         return succeeded(self.arm).runs
 
     def covers(self, work: Work) -> bool:
-        """What a summary leaves unsaid is taken to be what is wanted."""
+        """Tell whether this measured the given work. An unstated model or length matches any."""
         pairs = zip(self.work[:3], work[:3], strict=True)
         return self.work.burstiness == work.burstiness and all(
-            own in (None, wanted) for own, wanted in pairs
+            measured in (None, wanted) for measured, wanted in pairs
         )
 
 
 @dataclass(eq=False)
 class SharingConfig:
+    """A mode with its settings on one kind of device, and all of its measurements."""
+
     name: str
     example: Run
-    # The params and options that deploy it again.
+    # The params and options that would deploy this configuration again.
     deployment: Mapping[str, Any]
-    # The newest first.
+    # The newest measurement comes first.
     measurements: list[Measurement] = field(default_factory=list)
 
     @property
@@ -87,6 +91,7 @@ def why_set_aside(run: Run) -> str:
 
 
 def device_of(run: Run) -> str:
+    """Return the name of the kind of device that a run used, such as its GPU product."""
     product = run.setup.get("gpu_product" if run.device_kind == "gpu" else "cpu_model")
     site = run.settings.get("site")
     if run.device_kind == "cpu":
@@ -96,13 +101,15 @@ def device_of(run: Run) -> str:
 
 
 def has_equal_tenants(run: Run) -> bool:
+    """Tell whether all of a run's tenants had the same model, share and load."""
     settings = run.settings
     is_listed = (isinstance(settings.get(name), list) for name in ("share", "load_split"))
     return bool(run.tenants) and not any(is_listed) and len(set(settings.get("models") or ())) < 2
 
 
-def find_ways(sources: Iterable[Source]) -> list[SharingConfig]:
-    ways: dict[str, SharingConfig] = {}
+def find_configs(sources: Iterable[Source]) -> list[SharingConfig]:
+    """Return the configurations with equal tenants that were measured, except with traces."""
+    configs: dict[str, SharingConfig] = {}
     for source in sources:
         for arm in source.judgement.arms:
             if not arm.runs or not has_equal_tenants(run := arm.runs[0]) or _is_trace(run):
@@ -110,29 +117,41 @@ def find_ways(sources: Iterable[Source]) -> list[SharingConfig]:
             name = run.mode if run.origin == "measured" else run.arm
             deployment = _deployment(run)
             key = repr((name, run.origin, device_of(run), sorted(deployment.items())))
-            way = ways.setdefault(key, SharingConfig(name, run, deployment))
-            way.measurements.append(Measurement(arm, source.judgement.readings, _work(run), source))
-    return list(ways.values())
+            config = configs.setdefault(key, SharingConfig(name, run, deployment))
+            config.measurements.append(
+                Measurement(arm, source.judgement.readings, _work(run), source)
+            )
+    return list(configs.values())
 
 
-def name_apart(ways: Sequence[SharingConfig]) -> None:
-    """Adds to a name whatever tells it from its namesakes."""
+def disambiguate_names(configs: Sequence[SharingConfig]) -> None:
+    """Extend each name that several configurations share with the settings in which they differ."""
     namesakes = defaultdict(list)
-    for way in ways:
-        namesakes[way.name].append(way)
-    for same in namesakes.values():
-        facts = [{**way.deployment, "origin": way.example.origin} for way in same]
-        if len({way.device for way in same}) > len({each.get("site") for each in facts}):
-            facts = [own | {"device": way.device} for own, way in zip(facts, same, strict=True)]
-        keys = dict.fromkeys(key for own in facts for key in own)
-        varying = [key for key in keys if len({str(own.get(key)) for own in facts}) > 1]
-        for way, own in zip(same, facts, strict=True):
-            way.name = " ".join([way.name, *(f"{k}={own[k]}" for k in varying if k in own)])
+    for config in configs:
+        namesakes[config.name].append(config)
+    for alike in namesakes.values():
+        facts = [{**config.deployment, "origin": config.example.origin} for config in alike]
+        if len({config.device for config in alike}) > len({each.get("site") for each in facts}):
+            facts = [
+                fact_values | {"device": config.device}
+                for fact_values, config in zip(facts, alike, strict=True)
+            ]
+        keys = dict.fromkeys(key for fact_values in facts for key in fact_values)
+        varying = [
+            key for key in keys if len({str(fact_values.get(key)) for fact_values in facts}) > 1
+        ]
+        for config, fact_values in zip(alike, facts, strict=True):
+            config.name = " ".join(
+                [config.name, *(f"{k}={fact_values[k]}" for k in varying if k in fact_values)]
+            )
 
 
-def settle_work(wanted: Work, ways: Sequence[SharingConfig]) -> Work:
-    """Takes what the demand leaves unsaid from the measurements, if they leave no doubt."""
-    works = {each.work for way in ways for each in way.measurements}
+def _complete_work(wanted: Work, configs: Sequence[SharingConfig]) -> Work:
+    """Fill in the model and lengths that a demand leaves out, from the measurements.
+
+    It raises InputError if the measurements offer more than one choice.
+    """
+    works = {each.work for config in configs for each in config.measurements}
     models = {canonical(each.model): each.model for each in works if each.model}
     if not wanted.model and len(models) > 1:
         raise InputError(f"name the model: one of {', '.join(sorted(models.values()))}")
@@ -151,14 +170,16 @@ def settle_work(wanted: Work, ways: Sequence[SharingConfig]) -> Work:
     if len(lengths) > 1:
         listed = ", ".join(sorted(f"{prompt} and {reply}" for prompt, reply in lengths))
         raise InputError(f"give input_tokens and output_tokens: {model} was measured with {listed}")
-    _require_one_kind_of_request(ways, alike)
+    _require_one_kind_of_request(configs, alike)
     prompt, reply = next(iter(lengths), (wanted.input_tokens, wanted.output_tokens))
     return Work(model, prompt, reply, wanted.burstiness)
 
 
-def _require_one_kind_of_request(ways: Sequence[SharingConfig], works: Sequence[Work]) -> None:
+def _require_one_kind_of_request(configs: Sequence[SharingConfig], works: Sequence[Work]) -> None:
     """Refuse imported runs of several datasets or endpoints, since the easiest one would win."""
-    runs = [each.arm.runs[0] for way in ways for each in way.measurements if each.work in works]
+    runs = [
+        each.arm.runs[0] for config in configs for each in config.measurements if each.work in works
+    ]
     for name, usual in (("dataset", "synthetic"), ("endpoint", "chat")):
         if len(found := {str(run.settings.get(name) or usual) for run in runs}) > 1:
             raise InputError(
@@ -168,6 +189,7 @@ def _require_one_kind_of_request(ways: Sequence[SharingConfig], works: Sequence[
 
 
 def _deployment(run: Run) -> dict[str, Any]:
+    """Return the settings that identify a run's configuration, leaving out its work."""
     settings = run.settings
     if run.origin != "measured":
         known = {name: settings[name] for name in _IMPORTED if settings.get(name) not in (None, "")}
@@ -197,15 +219,13 @@ def _work(run: Run) -> Work:
     return Work(model, settings.get("input_tokens"), settings.get("output_tokens"), burstiness)
 
 
-# 0.3 requests/s must need three replicas of 0.1, and not four.
-_ROUNDING = 1e-6
-
-
 @dataclass(frozen=True, eq=False)
 class Group:
+    """Models that may share devices, because they have the same work and the same SLO."""
+
     work: Work
     goal: Goal
-    # So many models have each load.
+    # `counts[i]` models each have the load `loads[i]`.
     counts: NDArray[np.int64]
     loads: NDArray[np.float64]
 
@@ -224,19 +244,20 @@ class Group:
         return f"{self.work.model or 'the model'} within {slo} at p{self.goal.slo_percentile:g}"
 
     def replicas(self, capacity: float) -> int:
+        """Return how many replicas all the models need if one replica takes the load `capacity`."""
         return int(self.counts @ self._replicas_of_each(capacity))
 
     def busiest_replica(self, capacity: float) -> float:
-        """Its load, where each model's traffic is spread evenly over its replicas."""
+        """Return the highest load of a replica, with each model's traffic spread evenly."""
         loads = self.loads / self._replicas_of_each(capacity)
         return float((np.ceil(loads) if self.work.is_closed else loads).max())
 
-    def headroom_pct(self, capacity: float, places: int) -> float:
-        """How far all traffic may grow before so many replicas are too few."""
-        low, high = 0.0, places * capacity / self.total_load
+    def headroom_pct(self, capacity: float, replicas: int) -> float:
+        """Return the percentage by which all traffic may grow before `replicas` are too few."""
+        low, high = 0.0, replicas * capacity / self.total_load
         for _ in range(50):
             middle = (low + high) / 2
-            fits = self.replicas(capacity / middle) <= places
+            fits = self.replicas(capacity / middle) <= replicas
             low, high = (middle, high) if fits else (low, middle)
         return round(100 * (low - 1), 2) + 0.0
 
@@ -244,8 +265,9 @@ class Group:
         return np.ceil(self.loads / capacity * (1 - _ROUNDING))
 
 
-def group_demands(demands: Sequence[Demand], ways: Sequence[SharingConfig]) -> list[Group]:
-    works = {work: settle_work(work, ways) for work in {each.work for each in demands}}
+def group_demands(demands: Sequence[Demand], configs: Sequence[SharingConfig]) -> list[Group]:
+    """Group the demands that have the same work and the same SLO."""
+    works = {work: _complete_work(work, configs) for work in {each.work for each in demands}}
     members = defaultdict(list)
     for demand in demands:
         members[works[demand.work], demand.goal].append(demand)
@@ -253,8 +275,8 @@ def group_demands(demands: Sequence[Demand], ways: Sequence[SharingConfig]) -> l
         Group(
             work,
             goal,
-            np.array([each.count for each in own]),
-            np.array([each.load for each in own], dtype=float),
+            np.array([each.count for each in alike]),
+            np.array([each.load for each in alike], dtype=float),
         )
-        for (work, goal), own in members.items()
+        for (work, goal), alike in members.items()
     ]

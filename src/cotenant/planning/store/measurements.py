@@ -1,7 +1,4 @@
-"""Reads what the simulators need to know of a mode.
-
-Reads the studies and lone runs on which a fleet's size may rest.
-"""
+"""Reads from the warehouse the measurements on which simulations and sizings rest."""
 
 from collections.abc import Collection, Sequence
 from uuid import UUID
@@ -12,9 +9,9 @@ from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.site import EMBEDDED_SITE
 from cotenant.config.templates import Mode
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.measured_behaviour import Memory, behaviour_in
+from cotenant.planning.measured_behaviour import MemoryUse, behaviour_in
 from cotenant.planning.sizing.configurations import Source
-from cotenant.planning.sizing.device_counts import run_words
+from cotenant.planning.sizing.gap_runs import run_words
 from cotenant.study.store.facts import credit_of, read_study
 from cotenant.study.verdict.facts import Study
 from cotenant.study.verdict.judgement import Judgement
@@ -45,12 +42,29 @@ _MEMORY = """
     WHERE p.study_id = %s AND p.rankable AND used.mib IS NOT NULL AND own.seen > 0
     GROUP BY 1
 """
+_LATEST_PER_MODEL = 10
+_LATEST_STUDIES = """
+    SELECT id FROM (
+        SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
+               row_number() OVER (
+                   PARTITION BY model, settings ->> 'arrival', bool_or(status = 'succeeded')
+                   ORDER BY max(started_at) DESC) AS age
+        FROM results.runs
+        WHERE origin = 'measured' AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
+          AND (%s OR replace(lower(model), '-', '_') = ANY (%s))
+        GROUP BY 1, model, settings ->> 'arrival') found
+    WHERE age <= %s GROUP BY id ORDER BY max(at) DESC
+"""
 
 
 def read_behaviours(
     connection: Reader, modes: Sequence[str], study: str | None
 ) -> dict[str, Behaviour]:
-    """All from one study, so that they can be compared: by default the latest that has them."""
+    """Return the measured behaviour of each mode, by the name that was given.
+
+    All come from one study, so that they can be compared. By default it is the latest that has them
+    all.
+    """
     catalogue = Catalogue()
     known = {mode.name: mode for mode in catalogue.readable(Mode)}
     if study:
@@ -58,32 +72,33 @@ def read_behaviours(
     else:
         names = [canonical(mode) for mode in modes]
         candidates = [row["study_id"] for row in rows_of(connection, _LATEST, names, _MOST_TRIED)]
-    lacks = []
+    problems = []
     for study_id in candidates:
         judgement = Judgement(read_study(connection, study_id))
         memory = _memory(connection, study_id)
         try:
             found = {mode: behaviour_in(judgement, mode, known, memory) for mode in modes}
         except InputError as error:
-            lacks.append(f"the study {study or study_id} will not do: {error}")
+            problems.append(f"the study {study or study_id} cannot be used: {error}")
             continue
         credit = {"credit": credit_of(connection, study_id)}
         return {mode: each.model_copy(update=credit) for mode, each in found.items()}
-    lack = lacks[0] if lacks else f"no study has measured {' and '.join(modes)}"
-    if lacks and not all(canonical(mode) in known for mode in modes):
-        raise InputError(lack)
+    problem = problems[0] if problems else f"no study has measured {' and '.join(modes)}"
+    if problems and not all(canonical(mode) in known for mode in modes):
+        raise InputError(problem)
     wanted = [known[match_name("mode", mode, known)] for mode in modes]
-    raise InputError(f"{lack}. This would: cotenant {_gap_run(catalogue, wanted)}")
+    raise InputError(f"{problem}. To measure it, run: cotenant {_gap_run(catalogue, wanted)}")
 
 
-def _memory(connection: Reader, study_id: UUID) -> dict[UUID, Memory]:
+def _memory(connection: Reader, study_id: UUID) -> dict[UUID, MemoryUse]:
     return {
-        row["run_id"]: Memory(float(row["outside_shares_mib"]), float(row["seen"]))
+        row["run_id"]: MemoryUse(float(row["outside_shares_mib"]), float(row["seen"]))
         for row in rows_of(connection, _MEMORY, study_id)
     }
 
 
 def _gap_run(catalogue: Catalogue, modes: Sequence[Mode]) -> str:
+    """Return the arguments of the `cotenant` command that would measure these modes."""
     is_gpu = modes[0].device_kind == "gpu"
     names = ["exclusive" if is_gpu else "cpu_exclusive", *(mode.name for mode in modes)]
     [site, *_] = usual_sites(catalogue, modes[0].device_kind)
@@ -99,33 +114,23 @@ def _gap_run(catalogue: Catalogue, modes: Sequence[Mode]) -> str:
     )
 
 
-LATEST_PER_MODEL = 10
-_LATEST_STUDIES = """
-    SELECT id FROM (
-        SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
-               row_number() OVER (
-                   PARTITION BY model, settings ->> 'arrival', bool_or(status = 'succeeded')
-                   ORDER BY max(started_at) DESC) AS age
-        FROM results.runs
-        WHERE origin = 'measured' AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
-          AND (%s OR replace(lower(model), '-', '_') = ANY (%s))
-        GROUP BY 1, model, settings ->> 'arrival') found
-    WHERE age <= %s GROUP BY id ORDER BY max(at) DESC
-"""
-
-
 def latest_measured(connection: Reader, models: Collection[str], site: str | None) -> list[UUID]:
-    """Of these models, where an empty name is any. If they have none, of the others."""
+    """Return the ids of the latest studies and lone runs that measured these models.
+
+    An empty name means any model. If none of the models was measured, those of all models are
+    returned.
+    """
     names = [canonical(model) for model in models]
     for takes_any in ("" in names, True):
         if rows := rows_of(
-            connection, _LATEST_STUDIES, site, site, takes_any, names, LATEST_PER_MODEL
+            connection, _LATEST_STUDIES, site, site, takes_any, names, _LATEST_PER_MODEL
         ):
             return [row["id"] for row in rows]
     return []
 
 
 def read_sources(connection: Reader, ids: Sequence[UUID], site: str | None) -> list[Source]:
+    """Read studies and lone runs for sizing, keeping only the runs of `site` if it is given."""
     sources = []
     for subject_id in ids:
         study = read_study(connection, subject_id)

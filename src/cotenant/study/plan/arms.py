@@ -1,4 +1,4 @@
-"""An arm of a study: a mode with its settings and its site."""
+"""Builds and names the arms of a study. An arm is a mode with its settings and its site."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import PROBE_PARAMS, RunParams, is_param
 from cotenant.config.templates import Mode, Suite
 
-# By UUID, since a node that is set up for another stack has no stock plugin to ask.
+# The control arm for each kind of device. A GPU is attached by its UUID, since a node that is set
+# up for another sharing layer has no stock device plugin.
 _CONTROLS = {"gpu": {"mode": "exclusive", "attach": "uuid"}, "cpu": {"mode": "cpu_exclusive"}}
 MAX_NAME_LENGTH = 100
 # The params that can hold a value for each tenant.
@@ -20,11 +21,13 @@ PER_TENANT_PARAMS = ("share", "load_split", "models")
 
 @dataclass(frozen=True)
 class Arm:
+    """One configuration that a study is asked to run, before its runs are planned."""
+
     mode: Mode
     # The params and options in which it differs from its study.
-    own: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
     name: str = ""
-    # Left out, with the reason, where it cannot run.
+    # Whether the arm is skipped, and not refused, if it cannot run.
     optional: bool = False
     # In a grid: the arm that it is a cell of, and the values that it takes from the grid.
     swept_from: "Arm | None" = None
@@ -32,55 +35,62 @@ class Arm:
 
     @property
     def origin(self) -> "Arm":
+        """The arm as it was given, before it was swept over a grid."""
         return self.swept_from or self
 
     def conf(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.taken_from(shared), **self.own}
+        """Return the params of the arm's runs: the study's that apply, and then its overrides."""
+        return {**self.inherited_from(shared), **self.overrides}
 
-    def taken_from(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        taken = {key: value for key, value in shared.items() if self._follows(key, value)}
+    def inherited_from(self, shared: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of the study's params and options that apply to this arm."""
+        taken = {key: value for key, value in shared.items() if self._inherits(key, value)}
         if self.mode.single_tenant and taken.get("models"):
             taken["models"] = taken["models"][:1]
         return taken
 
-    def _follows(self, key: str, value: object) -> bool:
-        """Whether its study's value for a param or option applies to it."""
-        if key in self.own:
+    def _inherits(self, key: str, value: object) -> bool:
+        """Tell whether the study's value of a param or option applies to this arm."""
+        if key in self.overrides:
             return False
         if self.mode.single_tenant and key in ("tenants", "share", "load_split"):
             return False
         if key == "tenants":
-            return not any(isinstance(self.own.get(each), list) for each in PER_TENANT_PARAMS)
+            return not any(isinstance(self.overrides.get(each), list) for each in PER_TENANT_PARAMS)
         if not is_param(key, value):
             return key in self.mode.options
         return key not in PROBE_PARAMS or PROBE_PARAMS.isdisjoint(self.mode.options)
 
     def name_without(self, key: str) -> str:
+        """Return the name that the arm would have if the grid did not sweep `key`."""
         parts = (name_part(each, value) for each, value in self.swept.items() if each != key)
         return "-".join([self.origin.name, *parts])
 
 
 def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> Arm:
+    """Build an arm from an item of the param `arms`. An unknown mode or key is refused."""
     mode_name = next((value for key, value in given.items() if canonical(key) == "mode"), None)
     if mode_name is None:
         raise InputError(f"arms: {dict(given)!r:.80} names no `mode`")
     mode = catalogue.get(Mode, mode_name)
     valid = ["mode", "name", *RunParams.model_fields, *mode.options]
-    own = match_keys(f"key of an arm of {mode.name}", given, valid)
-    del own["mode"]
-    if "site" in own:
-        own["site"] = catalogue.site_name(own["site"])
-    name = str(own.pop("name", ""))
+    overrides = match_keys(f"key of an arm of {mode.name}", given, valid)
+    del overrides["mode"]
+    if "site" in overrides:
+        overrides["site"] = catalogue.site_name(overrides["site"])
+    name = str(overrides.pop("name", ""))
     if not re.fullmatch(rf"[\w.-]{{0,{MAX_NAME_LENGTH}}}", name, re.ASCII):
         raise InputError(f"arms: the name {name!r:.80} may hold only letters, digits and _ . -")
-    return Arm(mode, own, name)
+    return Arm(mode, overrides, name)
 
 
 def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) -> list[Arm]:
-    """Each of the suite's arms in each of its executions. What the user chose beats both."""
+    """Return each arm of a suite in each of its executions. The user's params override both."""
     listed = [replace(arm_from(catalogue, each), optional=True) for each in suite.arms]
     arms = [
-        replace(arm, own={key: value for key, value in arm.own.items() if key not in chosen})
+        replace(
+            arm, overrides={key: value for key, value in arm.overrides.items() if key not in chosen}
+        )
         for arm in listed
     ]
     if "execution" in chosen or not suite.executions:
@@ -88,7 +98,7 @@ def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) ->
     return [
         replace(
             arm,
-            own={**arm.own, "execution": execution},
+            overrides={**arm.overrides, "execution": execution},
             name=f"{arm.name or arm.mode.name}-{execution}",
         )
         for execution in suite.executions
@@ -97,9 +107,12 @@ def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) ->
 
 
 def controls_for(catalogue: Catalogue, arms: Sequence[Arm], study_site: str) -> list[Arm]:
-    """Where arms run on several sites, the unshared mode on each shows how the nodes differ."""
-    kinds = {arm.own.get("site", study_site): arm.mode.device_kind for arm in arms}
-    covered = {arm.own.get("site", study_site) for arm in arms if arm.mode.single_tenant}
+    """Return an unshared control arm for each site that has none, if there are several sites.
+
+    The controls show how the nodes themselves differ.
+    """
+    kinds = {arm.overrides.get("site", study_site): arm.mode.device_kind for arm in arms}
+    covered = {arm.overrides.get("site", study_site) for arm in arms if arm.mode.single_tenant}
     return [
         replace(
             arm_from(catalogue, _CONTROLS[kind] | {"site": site}),
@@ -112,6 +125,7 @@ def controls_for(catalogue: Catalogue, arms: Sequence[Arm], study_site: str) -> 
 
 
 def with_names(arms: Sequence[Arm], study_site: str) -> list[Arm]:
+    """Give each unnamed arm a name from its mode and overrides, and refuse a repeated name."""
     named = [replace(arm, name=arm.name or _name(arm, study_site)) for arm in arms]
     names = [canonical(arm.name) for arm in named]
     for arm in named:
@@ -121,11 +135,12 @@ def with_names(arms: Sequence[Arm], study_site: str) -> list[Arm]:
 
 
 def in_stored_order(values: Mapping[str, Any]) -> dict[str, Any]:
-    """As Postgres orders the keys of a DAG run's conf, so that a name is the same everywhere."""
+    """Order keys as Postgres does in a DAG run's conf, so that a name is the same everywhere."""
     return {key: values[key] for key in sorted(values, key=lambda key: (len(key), key))}
 
 
 def name_part(key: str, value: object) -> str:
+    """Return the part of an arm's name for one swept value, such as `tenants_2`."""
     items = value if isinstance(value, list) else [value]
     words = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in items]
     text = "_".join([key, *(words or ["none"])]).lower()
@@ -134,9 +149,11 @@ def name_part(key: str, value: object) -> str:
 
 
 def _name(arm: Arm, study_site: str) -> str:
-    own = {key: value for key, value in arm.own.items() if (key, value) != ("site", study_site)}
+    overrides = {
+        key: value for key, value in arm.overrides.items() if (key, value) != ("site", study_site)
+    }
     words = [
         arm.mode.name,
-        *(f"{key}_{value}".lower() for key, value in in_stored_order(own).items()),
+        *(f"{key}_{value}".lower() for key, value in in_stored_order(overrides).items()),
     ]
     return re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII).strip("_")[:MAX_NAME_LENGTH]

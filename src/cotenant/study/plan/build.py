@@ -1,7 +1,4 @@
-"""The plan of a study: which runs, and in what order.
-
-A study's arms, before it is known which of them can run.
-"""
+"""Plans a study: which runs it starts, with which settings, and in what order."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -33,18 +30,55 @@ from cotenant.study.plan.tenant_search import TenantSearch
 DEFAULT_ROUNDS = 1
 # The params that hold a load on the whole device.
 _LOADS = {"concurrency", "rates"}
+# This stays under Airflow's default for `[core] max_map_length`, 1024.
+MAX_RUNS = 1000
+# This leaves room below 2**31 for what each tenant and batch adds to its run's seed.
+_ROUND_SEEDS = 2**30
+# A function that lists why a run cannot go ahead on its cluster.
+FindGaps = Callable[[RunPlan], Sequence[str]]
+
+
+class Slot(Model):
+    """One run that a study will start, or one search, which chooses its runs as it goes."""
+
+    position: int
+    round: int
+    arm: str
+    mode: str
+    # The run's params. For a search, only those that it changes in its arms' settings.
+    conf: dict[str, Any]
+
+
+class StudyPlan(Model):
+    """Everything that a study needs to start its runs, frozen when the study starts."""
+
+    settings: dict[str, Any]
+    slots: list[Slot]
+    # The plan for round 1 of each arm that may run.
+    plans: dict[str, RunPlan]
+    # The searches for the most tenants, by the name that their slots have as `arm`.
+    searches: dict[str, TenantSearch] = Field(default_factory=dict)
+    retries: int = 0
+    # Arms that nobody named and that the site cannot run, each with the reason.
+    skipped: dict[str, str] = Field(default_factory=dict)
+    # The params that were given, in their plain form.
+    conf: dict[str, Any] = Field(default_factory=dict)
 
 
 class Outline(NamedTuple):
+    """A study's arms and params, before it is known which of the arms can run."""
+
     arms: list[Arm]
     params: RunParams
     study: StudyParams
-    # Only the params that were given: an arm with its own model or site has defaults of its own.
+    # Only the run params that were given, since an arm with its own model or site has its own
+    # defaults.
     chosen: dict[str, Any]
-    own: dict[str, Any]
+    # The study-level params that were given, and always `rounds`.
+    study_conf: dict[str, Any]
 
     def conf(self, catalogue: Catalogue, arm: Arm) -> dict[str, Any]:
-        """The params of the arm's runs."""
+        """Return the params of an arm's runs, with a load per tenant scaled to the whole device."""
         conf = arm.conf(self.chosen)
         if self.study.load_per == "device":
             return conf
@@ -59,116 +93,13 @@ class Outline(NamedTuple):
         }
 
 
-def default_study_params(catalogue: Catalogue, site_name: str | None = None) -> StudyParams:
-    """Every mode that the site can run, with the unshared one first, as the baseline."""
-    site_name = site_name or usual_sites(catalogue, None)[0]
-    site = catalogue.site_if_known(site_name)
-    usable = [
-        mode.name
-        for mode in sorted(catalogue.readable(Mode), key=lambda mode: not mode.single_tenant)
-        if (not site_gap(site, mode) if site else mode.device_kind == "cpu")
-    ]
-    if not usable:
-        raise InputError(f"the site {site_name} can run none of the modes")
-    return StudyParams(modes=usable, rounds=DEFAULT_ROUNDS)
-
-
-def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
-    shared = match_keys("param", given, [*RunParams.model_fields, *StudyParams.model_fields])
-    own = {key: shared.pop(key) for key in StudyParams.model_fields if key in shared}
-    study = StudyParams.parse(default_study_params(catalogue).model_dump() | own, "bad param")
-    axes = {canonical(key): values for key, values in study.grid.items()}
-    # The form sends a site, chosen or not.
-    if both := sorted(axes.keys() & shared.keys() - {"site"}):
-        raise InputError(f"{both[0]} is given both as a param and in the grid; leave one out")
-    named = [*({"mode": name} for name in study.modes if "modes" in own), *study.arms]
-    arms = [arm_from(catalogue, each) for each in named]
-    if "site" in axes:
-        shared["site"] = as_values("grid: site", axes["site"])[0]
-    if arms and "site" not in shared:
-        shared["site"] = arms[0].own.get("site") or default_site(
-            catalogue, arms[0].mode.device_kind
-        )
-    # An arrival is refused without these, which the grid may be what gives.
-    swept_load = {key: as_values(key, axes[key])[0] for key in ("rates", "trace") if key in axes}
-    params = resolve_params(catalogue, None, shared | swept_load)
-    chosen = params.model_dump(include={*shared, "site"})
-    arms = with_names(arms or _implied_arms(catalogue, params, chosen | axes), params.site)
-    grid = study.grid
-    if study.max_tenants:
-        _require_searchable(chosen, axes, own, study)
-        study = study.model_copy(update={"load_per": "tenant"})
-        grid = grid | {"tenants": list(range(1, study.max_tenants + 1))}
-    arms = Grid.of(catalogue, arms, grid).swept(study.include, study.exclude)
-    arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
-    return Outline(arms, params, study, chosen, study.model_dump(include={*own, "rounds"}))
-
-
-def _implied_arms(catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]) -> list[Arm]:
-    if (suite := catalogue.get(Suite, params.suite)).arms:
-        return suite_arms(catalogue, suite, chosen)
-    modes = default_study_params(catalogue, params.site).modes
-    # Which GPU modes a site can run shows only on its cluster. A CPU site's file says it all.
-    found = [catalogue.get(Mode, name) for name in modes]
-    return [Arm(mode, optional=mode.device_kind == "gpu") for mode in found]
-
-
-def _require_searchable(
-    chosen: Mapping[str, Any], axes: Mapping[str, Any], own: Mapping[str, Any], study: StudyParams
-) -> None:
-    if "tenants" in chosen or "tenants" in axes:
-        raise InputError("max_tenants searches for the number of tenants; leave `tenants` out")
-    if "load_per" in own and study.load_per == "device":
-        raise InputError("max_tenants gives each tenant the same load; leave `load_per` out")
-    for key in PER_TENANT_PARAMS:
-        values = [chosen.get(key), *(as_values(key, axes[key]) if key in axes else [])]
-        if any(isinstance(value, list) and value for value in values):
-            raise InputError(f"max_tenants: a list under `{key}` fixes the number of tenants")
-
-
-# Under Airflow's default for `[core] max_map_length`, 1024.
-MAX_RUNS = 1000
-# Leaves room beneath 2**31 for what each tenant and batch adds to its run's seed.
-_ROUND_SEEDS = 2**30
-
-# Why a run cannot go ahead on its cluster; nothing if it can.
-FindGaps = Callable[[RunPlan], Sequence[str]]
-
-
-def dag_ids(catalogue: Catalogue) -> list[str]:
-    benchmarks = [bench_dag_id(mode.name) for mode in catalogue.readable(Mode)]
-    return [STUDY_DAG_ID, *benchmarks, *OTHER_DAG_IDS]
-
-
-class Slot(Model):
-    """One run that a study will start, or one search, which chooses its runs as it goes."""
-
-    position: int
-    round: int
-    arm: str
-    mode: str
-    # Of a search, only what it changes in its arms' settings.
-    conf: dict[str, Any]
-
-
-class StudyPlan(Model):
-    settings: dict[str, Any]
-    slots: list[Slot]
-    # Of each arm that may run, in round 1.
-    plans: dict[str, RunPlan]
-    # By the name that their slots have as `arm`.
-    searches: dict[str, TenantSearch] = Field(default_factory=dict)
-    retries: int = 0
-    # Arms that nobody named and that the site cannot run, each with the reason.
-    skipped: dict[str, str] = Field(default_factory=dict)
-    # The params that were given, in their plain form.
-    conf: dict[str, Any] = Field(default_factory=dict)
-
-
 def plan_study(
     catalogue: Catalogue, given: Mapping[str, Any], find_gaps: FindGaps = lambda _: ()
 ) -> StudyPlan:
-    """Plans every arm now, so that a bad one is found before the first has used the device."""
+    """Plan a study from its params.
+
+    Every arm is planned now, so that a bad one is found before the first has used the device.
+    """
     outline = outline_study(catalogue, given)
     study, params = outline.study, outline.params
     if not study.max_tenants:
@@ -195,22 +126,103 @@ def plan_study(
         searches=searches,
         retries=study.retries,
         skipped=skipped,
-        conf=outline.chosen | outline.own,
+        conf=outline.chosen | outline.study_conf,
     )
 
 
-def round_seed(seed: int, number: int) -> int:
-    """With the same prompts and arrivals in every round, no interval would show their luck."""
-    return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
+def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
+    """Check a study's params, and expand its modes, arms and grid into named arms."""
+    shared = match_keys("param", given, [*RunParams.model_fields, *StudyParams.model_fields])
+    study_conf = {key: shared.pop(key) for key in StudyParams.model_fields if key in shared}
+    study = StudyParams.parse(
+        _default_study_params(catalogue).model_dump() | study_conf, "bad param"
+    )
+    axes = {canonical(key): values for key, values in study.grid.items()}
+    # The form always sends a site, whether or not the user chose one.
+    if both := sorted(axes.keys() & shared.keys() - {"site"}):
+        raise InputError(f"{both[0]} is given both as a param and in the grid; leave one out")
+    named = [*({"mode": name} for name in study.modes if "modes" in study_conf), *study.arms]
+    arms = [arm_from(catalogue, each) for each in named]
+    if "site" in axes:
+        shared["site"] = as_values("grid: site", axes["site"])[0]
+    if arms and "site" not in shared:
+        shared["site"] = arms[0].overrides.get("site") or default_site(
+            catalogue, arms[0].mode.device_kind
+        )
+    # An open-loop arrival is refused without rates or a trace, and only the grid may give them.
+    swept_load = {key: as_values(key, axes[key])[0] for key in ("rates", "trace") if key in axes}
+    params = resolve_params(catalogue, None, shared | swept_load)
+    chosen = params.model_dump(include={*shared, "site"})
+    arms = with_names(arms or _implied_arms(catalogue, params, chosen | axes), params.site)
+    grid = study.grid
+    if study.max_tenants:
+        _require_searchable(chosen, axes, study_conf, study)
+        study = study.model_copy(update={"load_per": "tenant"})
+        grid = grid | {"tenants": list(range(1, study.max_tenants + 1))}
+    arms = Grid.of(catalogue, arms, grid).swept(study.include, study.exclude)
+    arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
+    return Outline(arms, params, study, chosen, study.model_dump(include={*study_conf, "rounds"}))
 
 
 def in_round(plan: RunPlan, number: int) -> RunPlan:
     """Return a configuration's plan for one round. Only the seed differs from the first round's."""
-    params = plan.params.model_copy(update={"seed": round_seed(plan.params.seed, number)})
+    params = plan.params.model_copy(update={"seed": _round_seed(plan.params.seed, number)})
     later = plan.model_copy(update={"params": params})
     # The tenants are kept as they were planned, unless a template's expression may use the seed.
     may_use_seed = "seed" in plan.mode.model_dump_json() + plan.engine.model_dump_json()
     return with_tenants(later) if may_use_seed and later != plan else later
+
+
+def dag_ids(catalogue: Catalogue) -> list[str]:
+    """Return the id of every DAG that cotenant defines."""
+    benchmarks = [bench_dag_id(mode.name) for mode in catalogue.readable(Mode)]
+    return [STUDY_DAG_ID, *benchmarks, *OTHER_DAG_IDS]
+
+
+def _default_study_params(catalogue: Catalogue, site_name: str | None = None) -> StudyParams:
+    """Default to every mode that the site can run, with the unshared one first as the baseline."""
+    site_name = site_name or usual_sites(catalogue, None)[0]
+    site = catalogue.site_if_known(site_name)
+    usable = [
+        mode.name
+        for mode in sorted(catalogue.readable(Mode), key=lambda mode: not mode.single_tenant)
+        if (not site_gap(site, mode) if site else mode.device_kind == "cpu")
+    ]
+    if not usable:
+        raise InputError(f"the site {site_name} can run none of the modes")
+    return StudyParams(modes=usable, rounds=DEFAULT_ROUNDS)
+
+
+def _implied_arms(catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]) -> list[Arm]:
+    """Return the arms of a study that names none: its suite's, or else all that can run."""
+    if (suite := catalogue.get(Suite, params.suite)).arms:
+        return suite_arms(catalogue, suite, chosen)
+    modes = _default_study_params(catalogue, params.site).modes
+    # Which GPU modes a site can run shows only on its cluster. For a CPU site, its file tells.
+    found = [catalogue.get(Mode, name) for name in modes]
+    return [Arm(mode, optional=mode.device_kind == "gpu") for mode in found]
+
+
+def _require_searchable(
+    chosen: Mapping[str, Any],
+    axes: Mapping[str, Any],
+    study_conf: Mapping[str, Any],
+    study: StudyParams,
+) -> None:
+    """Refuse params that contradict a search for the most tenants."""
+    if "tenants" in chosen or "tenants" in axes:
+        raise InputError("max_tenants searches for the number of tenants; leave `tenants` out")
+    if "load_per" in study_conf and study.load_per == "device":
+        raise InputError("max_tenants gives each tenant the same load; leave `load_per` out")
+    for key in PER_TENANT_PARAMS:
+        values = [chosen.get(key), *(as_values(key, axes[key]) if key in axes else [])]
+        if any(isinstance(value, list) and value for value in values):
+            raise InputError(f"max_tenants: a list under `{key}` fixes the number of tenants")
+
+
+def _round_seed(seed: int, number: int) -> int:
+    """Return a round's seed. With one seed for all rounds, no interval would show its luck."""
+    return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
 
 
 def _require_few_runs(per_round: int, rounds: int) -> None:
@@ -223,6 +235,7 @@ def _require_few_runs(per_round: int, rounds: int) -> None:
 def _plan_arms(
     catalogue: Catalogue, outline: Outline, find_gaps: FindGaps
 ) -> tuple[dict[str, RunPlan], dict[str, str]]:
+    """Return the run plan of each arm that can run, and the reason for each that is skipped."""
     plans, skipped = {}, {}
     for arm in outline.arms:
         try:
@@ -234,7 +247,7 @@ def _plan_arms(
             if not arm.optional and not arm.swept:
                 raise InputError(f"{arm.name}: {error}") from None
             skipped[arm.name] = str(error)
-    # Which also catches a mistake in an arm's own settings: it is in each of its cells.
+    # An arm must run in some cell. This also catches a mistake in the arm's own settings.
     running = {arm.origin.name for arm in outline.arms if arm.name in plans}
     for arm in outline.arms:
         if not arm.optional and arm.origin.name not in running:
@@ -253,7 +266,10 @@ def _plan_arms(
 def _searches(
     arms: Sequence[Arm], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
 ) -> dict[str, TenantSearch]:
-    """One for each arm of the grid without its tenants. An arm with its own tenants has none."""
+    """Return a search for each group of arms that differ only in their swept count of tenants.
+
+    An arm that sets its own number of tenants is not searched.
+    """
     groups: dict[str, list[Arm]] = {}
     for arm in arms:
         if arm.swept_from and ("tenants" in arm.swept or arm.mode.single_tenant):
@@ -272,6 +288,7 @@ def _searches(
 
 
 def _require_one_goal(name: str, plan: RunPlan) -> None:
+    """Refuse a search that has no SLO, or more than one load for each tenant."""
     if not plan.params.has_slo:
         raise InputError(f"max_tenants: {name} has no SLO; set slo_ttft_ms, slo_itl_ms or both")
     if plan.is_search or len(plan.levels) != plan.params.trials:
@@ -284,6 +301,7 @@ def _require_one_goal(name: str, plan: RunPlan) -> None:
 def _slots(
     plans: Mapping[str, RunPlan], searches: Mapping[str, TenantSearch], seed: int, rounds: int
 ) -> list[Slot]:
+    """Return a slot for each arm or search in each round, in the order in which they run."""
     search_of = {arm: name for name, search in searches.items() for arm in search.arms.values()}
     entries = {search_of.get(arm, arm): plan for arm, plan in plans.items()}
     # A fresh order in each round, so that drift over time favours no mode.
@@ -300,7 +318,7 @@ def _slots(
             arm=name,
             mode=plan.mode.name,
             conf=({} if name in searches else plan.settings)
-            | {"seed": round_seed(plan.params.seed, number)},
+            | {"seed": _round_seed(plan.params.seed, number)},
         )
         for position, (number, name, plan) in enumerate(order, start=1)
     ]
@@ -313,17 +331,19 @@ def _baseline(
     skipped: Mapping[str, str],
     searches: Mapping[str, TenantSearch],
 ) -> list[str]:
-    """The name of a mode, or of an arm that is swept, stands for its first arm."""
+    """Return the arms that the param `baseline` names. A mode or swept arm means its first arm."""
     last_first = [arm for arm in reversed(arms) if arm.name in plans]
     arm_of = {arm.mode.name: arm.name for arm in last_first}
     arm_of |= {arm.origin.name: arm.name for arm in last_first}
     arm_of |= {arm: arm for arm in plans}
-    unsure = {arm for each in searches.values() if len(each.arms) > 1 for arm in each.arms.values()}
+    may_not_run = {
+        arm for each in searches.values() if len(each.arms) > 1 for arm in each.arms.values()
+    }
     names = [match_name("baseline", each, {*arm_of, *skipped}) for each in given]
     for name in names:
         if name not in arm_of:
             raise InputError(f"baseline: {name} cannot run: {skipped[name]}")
-        if arm_of[name] in unsure:
+        if arm_of[name] in may_not_run:
             raise InputError(
                 f"baseline: the search for the most tenants may never run {arm_of[name]}"
             )

@@ -1,12 +1,8 @@
-"""How long a run or a study will hold its devices, before it starts."""
+"""Estimates how long a study will hold its devices, before it starts."""
 
 from collections.abc import Sequence
 
-from cotenant.benchmark.plan.estimate import (
-    Estimate,
-    StartUp,
-    estimate_run,
-)
+from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.common.text import duration
 from cotenant.study.plan.build import Slot, StudyPlan
 
@@ -14,6 +10,7 @@ from cotenant.study.plan.build import Slot, StudyPlan
 def estimate_study(
     study: StudyPlan, earlier: Sequence[StartUp] = ()
 ) -> list[tuple[Slot, Estimate]]:
+    """Return each slot with its estimate, using the start-up times of `earlier` runs if any."""
     by_arm = {arm: estimate_run(plan, earlier) for arm, plan in study.plans.items()}
     by_search = {
         name: _longest_path([by_arm[arm] for _, arm in sorted(search.arms.items())])
@@ -23,6 +20,7 @@ def estimate_study(
 
 
 def in_words(estimates: Sequence[Estimate]) -> str:
+    """Sum up the device time of all these estimates in one line."""
     runs = sum(each.runs for each in estimates)
     time = duration(sum(each.device_s for each in estimates))
     known = sum(each.runs for each in estimates if each.from_earlier_runs)
@@ -32,7 +30,7 @@ def in_words(estimates: Sequence[Estimate]) -> str:
 
 
 def _longest_path(counts: Sequence[Estimate]) -> Estimate:
-    """Of a bisection over these runs."""
+    """Return the estimate of the longest bisection over these runs."""
     if len(counts) == 1:
         return counts[0]
     middle = (len(counts) - 1) // 2

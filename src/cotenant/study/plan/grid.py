@@ -1,7 +1,4 @@
-"""Sweeps a study's arms over a grid of params, and filters the cells.
-
-The values of a grid's params, checked one by one and put in the form that a run stores.
-"""
+"""Sweeps a study's arms over a grid of param values, and filters the resulting cells."""
 
 import hashlib
 import json
@@ -25,15 +22,121 @@ from cotenant.config.templates import Engine, Mode, Suite, Template, Workload
 from cotenant.study.plan.arms import MAX_NAME_LENGTH, Arm, in_stored_order, name_part
 
 _TEMPLATES: dict[str, type[Template]] = {"model": Workload, "engine": Engine, "suite": Suite}
+MAX_CELLS = 10_000
+MAX_VALUES = 100
+MAX_ARMS = 256
+Filter = Mapping[str, Any]
 
 
-def sweepable(modes: Sequence[Mode]) -> set[str]:
+class _Cell(NamedTuple):
+    """One arm with one value of each axis of the grid."""
+
+    arm: Arm
+    values: dict[str, Any]
+
+    def matches(self, wanted: Mapping[str, list[Any]]) -> bool:
+        return all(self.values[key] in values for key, values in wanted.items())
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The arms of a study, and the values of each param (an axis) to sweep them over."""
+
+    catalogue: Catalogue
+    arms: Sequence[Arm]
+    axes: dict[str, list[Any]]
+
+    @classmethod
+    def of(cls, catalogue: Catalogue, arms: Sequence[Arm], given: Mapping[str, Any]) -> "Grid":
+        """Build a grid from the param `grid`, and check its size and each of its values."""
+        modes = [arm.mode for arm in arms]
+        with _prefix_errors("grid"):
+            if {"mode", "modes"} & {canonical(key) for key in given}:
+                raise InputError("list the modes under `modes`; each is swept over the grid")
+            matched = in_stored_order(match_keys("param", given, _sweepable(modes)))
+            raw = {key: as_values(key, values) for key, values in matched.items()}
+            _require_small(len(arms), raw)
+            axes = {
+                key: [_canonical_value(catalogue, modes, key, value) for value in values]
+                for key, values in raw.items()
+            }
+            for key, values in axes.items():
+                if repeated := [value for value in values if values.count(value) > 1]:
+                    raise InputError(f"{key}: {repeated[0]} is listed twice")
+        return cls(catalogue, arms, axes)
+
+    def swept(self, include: Sequence[Filter], exclude: Sequence[Filter]) -> list[Arm]:
+        """Return an arm for each cell that `include` keeps and `exclude` does not remove.
+
+        The filters see every cell. Only then are cells that give the same arm merged.
+        """
+        cells = list(self._cells())
+        wanted = self._matched("include", include, cells) if include else set(range(len(cells)))
+        kept = sorted(wanted - self._matched("exclude", exclude, cells))
+        if not kept:
+            raise InputError("exclude: no arm is left")
+        distinct: dict[tuple[str, str], Arm] = {}
+        for arm, values in (cells[index] for index in kept):
+            applied = arm.inherited_from({key: values[key] for key in self.axes})
+            distinct.setdefault((arm.name, json.dumps(applied)), _swept_arm(arm, applied))
+        if len(distinct) > MAX_ARMS:
+            raise InputError(f"grid: it has {len(distinct)} arms; the limit is {MAX_ARMS}")
+        return _with_unique_names(list(distinct.values()))
+
+    def _cells(self) -> Iterator[_Cell]:
+        for arm in self.arms:
+            with _prefix_errors(arm.name):
+                fixed = {
+                    key: self._canonical(key, arm.overrides[key])
+                    for key in self.axes
+                    if key in arm.overrides
+                }
+            fixed |= {"mode": arm.mode.name, "arm": arm.name}
+            for values in product(*self.axes.values()):
+                yield _Cell(arm, dict(zip(self.axes, values, strict=True)) | fixed)
+
+    def _matched(self, param: str, filters: Sequence[Filter], cells: Sequence[_Cell]) -> set[int]:
+        """Return the indexes of the cells that match any filter. Each filter must match some."""
+        matched = set[int]()
+        for given in filters:
+            with _prefix_errors(param):
+                wanted = self._read_filter(given, cells)
+                found = {index for index, cell in enumerate(cells) if cell.matches(wanted)}
+                if not wanted or not found:
+                    raise InputError(f"{dict(given)!r:.200} matches no arm")
+            matched |= found
+        return matched
+
+    def _read_filter(self, given: Filter, cells: Sequence[_Cell]) -> dict[str, list[Any]]:
+        wanted = {}
+        for key, listed in match_keys("key", given, ["mode", "arm", *self.axes]).items():
+            if len(values := as_values(key, listed)) > MAX_VALUES:
+                raise InputError(f"{key}: {len(values)} values; the limit is {MAX_VALUES}")
+            wanted[key] = [self._canonical(key, value) for value in values]
+            for value in wanted[key]:
+                if not any(cell.values[key] == value for cell in cells):
+                    raise InputError(f"no arm has {key} {value}")
+        return wanted
+
+    def _canonical(self, key: str, value: object) -> Any:
+        if key == "mode":
+            return self.catalogue.get(Mode, value).name
+        if key == "arm":
+            return match_name("arm", value, [arm.name for arm in self.arms])
+        return _canonical_value(self.catalogue, [arm.mode for arm in self.arms], key, value)
+
+
+def _sweepable(modes: Sequence[Mode]) -> set[str]:
+    """Return the names of the params and options that a grid of these modes may sweep."""
     unused = frozenset() if any(mode.device_kind == "gpu" for mode in modes) else GPU_ONLY_PARAMS
     return {*RunParams.model_fields, *(name for mode in modes for name in mode.options)} - unused
 
 
 def as_values(key: str, given: object) -> list[Any]:
-    """Each item is one value, also of a param that takes a list. `2, 3` will do for `[2, 3]`."""
+    """Return an axis or a filter as a list of values. The text `2, 3` means `[2, 3]`.
+
+    Each item is one value, even for a param that itself takes a list.
+    """
     values = given if isinstance(given, list) else [given]
     if isinstance(given, str):
         if re.search(r"\d,\d", given) and not re.fullmatch(r"[1-9]\d?(,[1-9]\d?){2,}", given):
@@ -47,8 +150,8 @@ def as_values(key: str, given: object) -> list[Any]:
     return values
 
 
-def plain_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, value: object) -> Any:
-    """So that `Eager` is `eager` and `"2"` is 2, in names and to filters."""
+def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, value: object) -> Any:
+    """Check one value and return it as a run stores it, so that `Eager` is `eager` and "2" is 2."""
     if key == "site":
         return catalogue.get(Site, catalogue.site_name(value)).name
     if key in _TEMPLATES:
@@ -69,105 +172,15 @@ def plain_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, value: ob
 
 @cache
 def _model_of(key: str) -> type[Model]:
+    """Return a model with only this field of `RunParams`, to check a value by itself."""
     field = RunParams.model_fields[key]
     alone: dict[str, Any] = {key: Annotated[field.annotation, field]}
     return create_model(key, __base__=Model, **alone)
 
 
-MAX_CELLS = 10_000
-MAX_VALUES = 100
-MAX_ARMS = 256
-
-Filter = Mapping[str, Any]
-
-
-class _Cell(NamedTuple):
-    arm: Arm
-    values: dict[str, Any]
-
-    def matches(self, wanted: Mapping[str, list[Any]]) -> bool:
-        return all(self.values[key] in values for key, values in wanted.items())
-
-
-@dataclass(frozen=True)
-class Grid:
-    catalogue: Catalogue
-    arms: Sequence[Arm]
-    axes: dict[str, list[Any]]
-
-    @classmethod
-    def of(cls, catalogue: Catalogue, arms: Sequence[Arm], given: Mapping[str, Any]) -> "Grid":
-        modes = [arm.mode for arm in arms]
-        with _blaming("grid"):
-            if {"mode", "modes"} & {canonical(key) for key in given}:
-                raise InputError("list the modes under `modes`; each is swept over the grid")
-            matched = in_stored_order(match_keys("param", given, sweepable(modes)))
-            raw = {key: as_values(key, values) for key, values in matched.items()}
-            _require_small(len(arms), raw)
-            axes = {
-                key: [plain_value(catalogue, modes, key, value) for value in values]
-                for key, values in raw.items()
-            }
-            for key, values in axes.items():
-                if twice := [value for value in values if values.count(value) > 1]:
-                    raise InputError(f"{key}: {twice[0]} is listed twice")
-        return cls(catalogue, arms, axes)
-
-    def swept(self, include: Sequence[Filter], exclude: Sequence[Filter]) -> list[Arm]:
-        """Filters see the whole product. Only then do cells that come to the same become one."""
-        cells = list(self._cells())
-        wanted = self._matched("include", include, cells) if include else set(range(len(cells)))
-        kept = sorted(wanted - self._matched("exclude", exclude, cells))
-        if not kept:
-            raise InputError("exclude: no arm is left")
-        distinct: dict[tuple[str, str], Arm] = {}
-        for arm, values in (cells[index] for index in kept):
-            own = arm.taken_from({key: values[key] for key in self.axes})
-            distinct.setdefault((arm.name, json.dumps(own)), _swept_arm(arm, own))
-        if len(distinct) > MAX_ARMS:
-            raise InputError(f"grid: it has {len(distinct)} arms; the limit is {MAX_ARMS}")
-        return _with_unique_names(list(distinct.values()))
-
-    def _cells(self) -> Iterator[_Cell]:
-        for arm in self.arms:
-            with _blaming(arm.name):
-                fixed = {key: self._plain(key, arm.own[key]) for key in self.axes if key in arm.own}
-            fixed |= {"mode": arm.mode.name, "arm": arm.name}
-            for values in product(*self.axes.values()):
-                yield _Cell(arm, dict(zip(self.axes, values, strict=True)) | fixed)
-
-    def _matched(self, param: str, filters: Sequence[Filter], cells: Sequence[_Cell]) -> set[int]:
-        matched = set[int]()
-        for given in filters:
-            with _blaming(param):
-                wanted = self._read_filter(given, cells)
-                found = {index for index, cell in enumerate(cells) if cell.matches(wanted)}
-                if not wanted or not found:
-                    raise InputError(f"{dict(given)!r:.200} matches no arm")
-            matched |= found
-        return matched
-
-    def _read_filter(self, given: Filter, cells: Sequence[_Cell]) -> dict[str, list[Any]]:
-        wanted = {}
-        for key, listed in match_keys("key", given, ["mode", "arm", *self.axes]).items():
-            if len(values := as_values(key, listed)) > MAX_VALUES:
-                raise InputError(f"{key}: {len(values)} values; the limit is {MAX_VALUES}")
-            wanted[key] = [self._plain(key, value) for value in values]
-            for value in wanted[key]:
-                if not any(cell.values[key] == value for cell in cells):
-                    raise InputError(f"no arm has {key} {value}")
-        return wanted
-
-    def _plain(self, key: str, value: object) -> Any:
-        if key == "mode":
-            return self.catalogue.get(Mode, value).name
-        if key == "arm":
-            return match_name("arm", value, [arm.name for arm in self.arms])
-        return plain_value(self.catalogue, [arm.mode for arm in self.arms], key, value)
-
-
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _prefix_errors(param: str) -> Iterator[None]:
+    """Put the param's name before the message of an InputError."""
     try:
         yield
     except InputError as error:
@@ -188,18 +201,20 @@ def _require_small(arms: int, axes: Mapping[str, Sequence[object]]) -> None:
 
 def _swept_arm(arm: Arm, values: Mapping[str, Any]) -> Arm:
     name = "-".join([arm.name, *(name_part(key, value) for key, value in values.items())])
-    return replace(arm, own={**arm.own, **values}, name=name, swept_from=arm, swept=values)
+    return replace(
+        arm, overrides={**arm.overrides, **values}, name=name, swept_from=arm, swept=values
+    )
 
 
 def _with_unique_names(arms: Sequence[Arm]) -> list[Arm]:
-    """A name that is too long or taken ends in a hash of its arm's settings."""
+    """Drop repeated arms, and end a name that is too long or taken with a hash of its settings."""
     named: dict[str, Arm] = {}
     for arm in arms:
         name, earlier = arm.name, named.get(canonical(arm.name))
-        if earlier and (earlier.mode, earlier.own) == (arm.mode, arm.own):
+        if earlier and (earlier.mode, earlier.overrides) == (arm.mode, arm.overrides):
             continue
         if earlier or len(name) > MAX_NAME_LENGTH:
-            settings = json.dumps([name, arm.mode.name, arm.own], sort_keys=True, default=str)
+            settings = json.dumps([name, arm.mode.name, arm.overrides], sort_keys=True, default=str)
             digest = hashlib.sha256(settings.encode()).hexdigest()[:8]
             name = f"{name[: MAX_NAME_LENGTH - len(digest) - 1]}-{digest}"
         named[canonical(name)] = replace(arm, name=name)

@@ -17,15 +17,16 @@ class TenantSearch(Model):
     mode: str
     # The name of the arm that runs each count.
     arms: dict[int, str]
-    # Why each of the others cannot run.
+    # Why each of the other counts cannot run.
     unfit: dict[int, str] = Field(default_factory=dict)
 
     @property
     def most_runs(self) -> int:
+        """The most runs that the bisection can take."""
         return len(self.arms).bit_length()
 
     def undecided(self, verdicts: Mapping[int, Verdict]) -> list[int]:
-        """Those between the most that met it and the fewest that missed. None once it is over."""
+        """Return the counts between the highest pass and the lowest miss, which are still open."""
         missed = [count for count, verdict in verdicts.items() if verdict == "missed"]
         below = [count for count in sorted(self.arms) if not missed or count < min(missed)]
         most = max((count for count in below if verdicts.get(count) == "met"), default=0)
@@ -34,7 +35,10 @@ class TenantSearch(Model):
     def next_count(
         self, verdicts: Mapping[int, Verdict], given_up: Collection[int] = ()
     ) -> int | None:
-        """A count that is given up is no miss, but only those beneath it are still worth a run."""
+        """Return the count of tenants to run next, or None if no run would help.
+
+        A count that was given up is not a miss, but only the counts below it are still tried.
+        """
         undecided = self.undecided(verdicts)
         ceiling = min((count for count in undecided if count in given_up), default=None)
         left = [count for count in undecided if ceiling is None or count < ceiling]

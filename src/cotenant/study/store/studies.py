@@ -1,9 +1,4 @@
-"""Opens and closes the row of a study.
-
-The state of a search for the most tenants, which is all in the warehouse.
-
-How long earlier runs took to start, for an estimate of the next.
-"""
+"""Records the progress of a study: its row, its planned runs and its searches for tenants."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +13,44 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.jobs.interruptions import latest_ending, was_stopped
 from cotenant.study.plan.tenant_search import TenantSearch, Verdict
+from cotenant.study.verdict.wording import STOPPED_OPENING, run_outcome
 from cotenant.warehouse.tables import runs, studies, study_slots
+
+_HEADINGS = {
+    "succeeded": "Succeeded",
+    "failed": "Failed",
+    "stopped": "Stopped",
+    "running": "Still running",
+    None: "Not started",
+}
+_MOST_NAMED = 12
+_SEARCHED_ARMS = text("SELECT arm FROM results.tenant_steps WHERE study_id = :study")
+_UNSETTLED = text("""
+    SELECT searched_arm, round,
+           (SELECT string_agg(tenants::text, ' or ' ORDER BY tenants) FROM results.tenant_steps s
+            WHERE (s.study_id, s.searched_arm, s.round) = (c.study_id, c.searched_arm, c.round)
+              AND verdict = 'unknown')
+    FROM results.tenant_capacities c
+    WHERE study_id = :study AND NOT settled
+    ORDER BY round, searched_arm
+""")
+_VERDICTS = text("""
+    SELECT tenants, verdict FROM results.tenant_steps
+    WHERE (study_id, searched_arm, round) = (:study, :name, :round)
+""")
+# This reads the views, since a command has only the analyst's rights.
+_START_UPS = text("""
+    SELECT site, mode, model, tenants * coalesce(gpus, 1),
+           extract(epoch FROM p.first_request - started_at)::float8
+    FROM (SELECT * FROM results.runs
+          WHERE origin = 'measured' AND status = 'succeeded' AND attempt = 1
+            AND site = ANY(:sites) AND mode = ANY(:modes) AND model = ANY(:models)
+          ORDER BY started_at DESC LIMIT 2000) r
+    JOIN (SELECT run_id, min(window_start) AS first_request
+          FROM results.points GROUP BY run_id) p USING (run_id)
+    WHERE p.first_request > started_at
+    ORDER BY started_at DESC
+""")
 
 
 class RunningStudy(NamedTuple):
@@ -51,6 +83,7 @@ def running_study_of(engine: Engine, dag_id: str, dag_run_id: str) -> RunningStu
 
 
 def runs_of_study(engine: Engine, study_id: UUID) -> list[SlotRun]:
+    """Return the runs that a study has planned, in their order."""
     same_run = and_(*(runs.c[key] == study_slots.c[key] for key in ("dag_id", "dag_run_id")))
     query = (
         select(*(study_slots.c[name] for name in SlotRun._fields[:4]), runs.c.run_id, runs.c.status)
@@ -73,6 +106,7 @@ def open_study(
     estimated_device_s: float | None = None,
     conf: Mapping[str, Any] | None = None,
 ) -> None:
+    """Store a study as running, with a slot for each planned run, or reopen it if it exists."""
     searched = {name: each.model_dump(mode="json") for name, each in (searches or {}).items()}
     running = {"status": "running", "failure": None, "ended_at": None}
     with engine.begin() as connection:
@@ -88,7 +122,7 @@ def open_study(
 
 
 def close_study(engine: Engine, study_id: UUID) -> str | None:
-    """Set its status from its runs' rows, and return why it is incomplete, if it is."""
+    """Set a study's final status from its runs, and return why it is incomplete, if it is."""
     stopped, slots = latest_ending(engine, study_id).stopped, runs_of_study(engine, study_id)
     statuses = [
         slot.status or ("stopped" if was_stopped(engine, slot.dag_id, slot.dag_run_id) else None)
@@ -98,7 +132,7 @@ def close_study(engine: Engine, study_id: UUID) -> str | None:
         # A search is judged as a whole: an overloaded run fails, and is an answer all the same.
         searched = set(connection.scalars(_SEARCHED_ARMS, {"study": study_id}))
         problems = [
-            f"{slot.arm} in round {slot.round} {_WORDING[status]}"
+            run_outcome(slot.arm, slot.round, status)
             for slot, status in zip(slots, statuses, strict=True)
             if status != "succeeded" and slot.arm not in searched
         ]
@@ -126,7 +160,7 @@ def _describe_stop(slots: Sequence[SlotRun], statuses: Sequence[str | None], uns
     done = statuses.count("succeeded")
     # A search chooses its runs as it goes, so their number is not known.
     total = f"{done} of its" if unsettled else f"{done} of {len(slots)}"
-    sentences = [f"It was stopped when {total} runs had succeeded."]
+    sentences = [f"{STOPPED_OPENING} when {total} runs had succeeded."]
     for wanted, heading in _HEADINGS.items():
         names = [
             f"{slot.arm} in round {slot.round}"
@@ -141,40 +175,10 @@ def _describe_stop(slots: Sequence[SlotRun], statuses: Sequence[str | None], uns
     return " ".join(sentences)
 
 
-_WORDING = {
-    None: "never got the node",
-    "running": "did not end",
-    "failed": "failed",
-    "stopped": "was stopped",
-}
-_HEADINGS = {
-    "succeeded": "Succeeded",
-    "failed": "Failed",
-    "stopped": "Stopped",
-    "running": "Still running",
-    None: "Not started",
-}
-_MOST_NAMED = 12
-_SEARCHED_ARMS = text("SELECT arm FROM results.tenant_steps WHERE study_id = :study")
-_UNSETTLED = text("""
-    SELECT searched_arm, round,
-           (SELECT string_agg(tenants::text, ' or ' ORDER BY tenants) FROM results.tenant_steps s
-            WHERE (s.study_id, s.searched_arm, s.round) = (c.study_id, c.searched_arm, c.round)
-              AND verdict = 'unknown')
-    FROM results.tenant_capacities c
-    WHERE study_id = :study AND NOT settled
-    ORDER BY round, searched_arm
-""")
-
-
-_VERDICTS = text("""
-    SELECT tenants, verdict FROM results.tenant_steps
-    WHERE (study_id, searched_arm, round) = (:study, :name, :round)
-""")
-
-
 @dataclass(frozen=True)
 class StoredSearch:
+    """One round of a search for the most tenants. All of its state is in the warehouse."""
+
     engine: Engine
     study_id: UUID
     name: str
@@ -190,7 +194,7 @@ class StoredSearch:
         return cls(engine, study_id, name, round_number, TenantSearch.model_validate(stored))
 
     def verdicts(self) -> dict[int, Verdict]:
-        """Of each count that has been chosen."""
+        """Return the SLO verdict of each count of tenants that has been chosen so far."""
         which = {"study": self.study_id, "name": self.name, "round": self.round}
         with self.engine.connect() as connection:
             return {row.tenants: row.verdict for row in connection.execute(_VERDICTS, which)}
@@ -199,7 +203,7 @@ class StoredSearch:
         return study_run_id(self.study_id, self.plan.mode, self.plan.arms[count], self.round)
 
     def choose(self, count: int) -> None:
-        """Gives its run a slot, by which that finds its study. Safe to repeat."""
+        """Add a slot for this count's run, by which the run finds its study. Safe to repeat."""
         with self.engine.begin() as connection:
             this_study = select(studies.c.study_id).filter_by(study_id=self.study_id)
             connection.execute(this_study.with_for_update(key_share=True))
@@ -215,25 +219,10 @@ class StoredSearch:
             connection.execute(slot.on_conflict_do_nothing())
 
 
-# On the views, since a command has only the analyst's rights.
-_LATEST = text("""
-    SELECT site, mode, model, tenants * coalesce(gpus, 1),
-           extract(epoch FROM p.first_request - started_at)::float8
-    FROM (SELECT * FROM results.runs
-          WHERE origin = 'measured' AND status = 'succeeded' AND attempt = 1
-            AND site = ANY(:sites) AND mode = ANY(:modes) AND model = ANY(:models)
-          ORDER BY started_at DESC LIMIT 2000) r
-    JOIN (SELECT run_id, min(window_start) AS first_request
-          FROM results.points GROUP BY run_id) p USING (run_id)
-    WHERE p.first_request > started_at
-    ORDER BY started_at DESC
-""")
-
-
 def earlier_start_ups(engine: Engine, plans: Iterable[RunPlan]) -> list[StartUp]:
-    """The latest first."""
+    """Return how long earlier runs like these plans took to start, the latest first."""
     setups = {(plan.site.name, plan.mode.name, plan.workload.name) for plan in plans}
     sites, modes, models = map(list, zip(*setups, strict=True))
     with engine.connect() as connection:
-        rows = connection.execute(_LATEST, {"sites": sites, "modes": modes, "models": models})
+        rows = connection.execute(_START_UPS, {"sites": sites, "modes": modes, "models": models})
         return [StartUp(*row) for row in rows]

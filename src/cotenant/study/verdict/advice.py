@@ -1,26 +1,26 @@
-"""The recommendation in plain words, from the standings."""
+"""Turns the standings into a recommendation in plain words."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from cotenant.common.text import listed, number
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, by_scenario
 from cotenant.study.verdict.caveats import status_sentence
 from cotenant.study.verdict.facts import FIGURES, Study
-from cotenant.study.verdict.standings import THE_HIGHEST
+from cotenant.study.verdict.rows import Answer, RankingRow
+from cotenant.study.verdict.standings import RankedArm
 from cotenant.study.verdict.wording import at_loads
 
-Standing = Mapping[str, Any]
 _ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")
-_IN_THE_RACE = (*_ON_TOP, "at_least", "trails", "behind")
-_OUT = {
+_QUALIFYING = (*_ON_TOP, "at_least", "trails", "behind")
+_DISQUALIFIED = {
     "ruled_out": "Ruled out",
     "untested": "Isolation untested",
     "misses_slo": "Misses the SLO",
     "not_ranked": "Cannot be ranked",
 }
-_BESIDE_A_FAULT = {
+_ISOLATION_SENTENCES = {
     "isolated": "Its tenants are isolated",
     "survives_crashes": "Its tenants survive each other's crashes",
     "exposed": "Its tenants can harm each other",
@@ -29,43 +29,45 @@ _BESIDE_A_FAULT = {
 
 
 class Advice(NamedTuple):
+    """The recommendation for one scenario. `arms` are the arms that share the top place."""
+
     scenario: str
-    # use, leads, only_candidate, too_close_to_call, none_meets or cannot_tell.
-    answer: str
+    answer: Answer
     arms: list[str]
     headline: str
     sentences: list[str]
 
 
 def advise(
-    study: Study, arms: Sequence[Arm], standings: Sequence[Standing], goal_of: Callable[[Arm], Goal]
+    study: Study, arms: Sequence[Arm], ranking: Sequence[RankedArm], goal_of: Callable[[Arm], Goal]
 ) -> list[Advice]:
-    """One for each scenario. The standings are in their order, the best first."""
-    found = []
+    """Return the recommendation for each scenario. `ranking` must have the best arm first."""
+    advice = []
     for scenario, peers in (by_scenario(arms) or {ONLY_SCENARIO: []}).items():
-        is_open = {arm.name: arm.is_open_loop for arm in peers}
-        rows = [
-            {**row, "is_open_loop": is_open[row["arm"]]}
-            for row in standings
-            if row["scenario"] == scenario
-        ]
-        racing = [row for row in rows if row["standing"] in _IN_THE_RACE]
+        ranked = [each for each in ranking if each.row["scenario"] == scenario]
+        rows = [each.row for each in ranked]
+        candidates = [each for each in ranked if each.row["standing"] in _QUALIFYING]
         names = [row["arm"] for row in rows if row["standing"] in _ON_TOP]
         has_slo = bool(peers) and goal_of(peers[0]).has_slo
         answer, headline = (
-            _with_a_candidate(rows, names, study)
-            if racing
+            _with_a_candidate(ranked, names, study)
+            if candidates
             else _without_a_candidate(rows, has_slo, study)
         )
         headline = " ".join(filter(None, [status_sentence(study), headline]))
-        sentences = [*(_of_the_race(racing) if racing else []), *_of_the_rest(rows)]
+        sentences = [
+            *(_describe_candidates(candidates) if candidates else []),
+            *_describe_disqualified(rows),
+        ]
         if rows and study.absent_arms:
             sentences.append(f"Not measured: {listed(study.absent_arms)}.")
-        found.append(Advice(scenario, answer, names, headline, sentences))
-    return found
+        advice.append(Advice(scenario, answer, names, headline, sentences))
+    return advice
 
 
-def _without_a_candidate(rows: Sequence[Standing], has_slo: bool, study: Study) -> tuple[str, str]:
+def _without_a_candidate(
+    rows: Sequence[RankingRow], has_slo: bool, study: Study
+) -> tuple[Answer, str]:
     standings = {row["standing"] for row in rows}
     if not standings:
         return "cannot_tell", "Nothing has been measured."
@@ -77,43 +79,50 @@ def _without_a_candidate(rows: Sequence[Standing], has_slo: bool, study: Study) 
 
 
 def _with_a_candidate(
-    rows: Sequence[Standing], names: Sequence[str], study: Study
-) -> tuple[str, str]:
-    name, standing, reason = (rows[0][key] for key in ("arm", "standing", "reason"))
+    ranked: Sequence[RankedArm], names: Sequence[str], study: Study
+) -> tuple[Answer, str]:
+    rows = [each.row for each in ranked]
+    name, standing, reason = rows[0]["arm"], rows[0]["standing"], ranked[0].reason
     if len(names) > 1:
         return "too_close_to_call", f"Too close to call between {listed(names)}."
     if standing == "leads":
-        return "leads", f"{name} leads{reason.removeprefix(THE_HIGHEST)}."
+        return "leads", f"{name} leads, but {reason.values['reservation']}."
     if standing == "only_candidate":
         opening = "No winner: " if _has_open_question(rows, study) else ""
-        return standing, f"{opening}{name}{reason.removeprefix('it')}."
+        return standing, f"{opening}{name} {reason.values['predicate']}."
     return "use", f"Use {name}." if len(rows) > 1 else f"{name} meets this."
 
 
-def _has_open_question(rows: Sequence[Standing], study: Study) -> bool:
-    """Return whether an arm is neither in the race nor shown to fail the goal."""
+def _has_open_question(rows: Sequence[RankingRow], study: Study) -> bool:
+    """Tell whether some arm has neither qualified nor been shown to fail the goal."""
     return bool(study.absent_arms) or any(r["standing"] in ("untested", "not_ranked") for r in rows)
 
 
-def _of_the_race(racing: Sequence[Standing]) -> Iterator[str]:
-    first, *others = racing
-    shares = (first["tenants"] or 0) > 1
-    yield f"{_delivers(first)} {_beside_a_fault(first)}" if shares else _delivers(first)
+def _describe_candidates(candidates: Sequence[RankedArm]) -> Iterator[str]:
+    """Describe the best arm, the runner-up, and the best that shares a device if that differs."""
+    first, *others = candidates
+    sharing = next((each for each in candidates if (each.row["tenants"] or 0) > 1), None)
+    delivers = _throughput_sentence(first)
+    yield f"{delivers} {_isolation_sentence(first.row)}" if sharing is first else delivers
     if others:
-        yield f"Next is {others[0]['arm']}, {others[0]['reason']}."
-    sharing = next((row for row in racing if (row["tenants"] or 0) > 1), None)
-    if sharing and first["tenants"] == 1:
+        yield f"Next is {others[0].row['arm']}, {others[0].reason}."
+    if sharing and first.row["tenants"] == 1:
         yield (
-            f"{first['arm']} serves one model on a device. If models must share one, the highest "
-            f"is {_delivers(sharing, ', which')} {_beside_a_fault(sharing)}"
+            f"{first.row['arm']} serves one model on a device. If models must share one, the "
+            f"highest is {_throughput_sentence(sharing, ', which')} "
+            f"{_isolation_sentence(sharing.row)}"
         )
 
 
-def _beside_a_fault(row: Standing) -> str:
-    return f"{_BESIDE_A_FAULT[row['isolation']]} ({row['isolation_reason']})."
+def _isolation_sentence(row: RankingRow) -> str:
+    return f"{_ISOLATION_SENTENCES[row['isolation']]} ({row['isolation_reason']})."
 
 
-def _delivers(row: Standing, joiner: str = "") -> str:
+def _throughput_sentence(ranked: RankedArm, joiner: str = "") -> str:
+    row = ranked.row
+    # An arm that qualifies always has a capacity.
+    assert row["figure"] is not None
+    assert row["load"] is not None
     text = (
         f"{row['arm']}{joiner} delivers {number(row['throughput'])} {FIGURES[row['figure']].label}"
     )
@@ -124,7 +133,7 @@ def _delivers(row: Standing, joiner: str = "") -> str:
         )
     else:
         text += " (one round, so no interval)" if row["rounds"] == 1 else " (no interval)"
-    text += f" {at_loads([row['load']], row['is_open_loop'])}"
+    text += f" {at_loads([row['load']], ranked.is_open_loop)}"
     if (row["tenants"] or 0) > 1:
         text += f" with {row['tenants']} tenants"
     if row["cost_per_million_tokens"] is not None:
@@ -132,8 +141,9 @@ def _delivers(row: Standing, joiner: str = "") -> str:
     return f"{text}."
 
 
-def _of_the_rest(rows: Sequence[Standing]) -> Iterator[str]:
-    for standing, label in _OUT.items():
+def _describe_disqualified(rows: Sequence[RankingRow]) -> Iterator[str]:
+    """Yield a sentence for each kind of disqualification, with its arms and their reasons."""
+    for standing, label in _DISQUALIFIED.items():
         by_reason: dict[str, list[str]] = {}
         for row in (row for row in rows if row["standing"] == standing):
             by_reason.setdefault(row["reason"], []).append(row["arm"])

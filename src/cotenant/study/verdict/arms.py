@@ -1,8 +1,7 @@
-"""Groups a study's runs into arms, and its arms into scenarios: those that did the same work.
+"""Groups a study's runs into arms and scenarios, and finds baselines and differences of setup.
 
-The arms to which an arm is compared.
-
-How the setups of runs differ, apart from their modes.
+An arm is one configuration with its runs of all rounds. A scenario is a set of arms that did the
+same work on the same site with the same goal, and so can be ranked together.
 """
 
 from collections import Counter, defaultdict
@@ -13,30 +12,47 @@ from typing import Any, NamedTuple
 from cotenant.config.goal import Goal
 from cotenant.config.params import is_param
 from cotenant.study.verdict.facts import FaultCell, Run, Study
+from cotenant.study.verdict.rows import ArmLabels
 
 ONLY_SCENARIO = "all"
-_WORK = (
+# The settings that define the work that an arm was given.
+_WORK_KEYS = (
     *("suite", "model", "execution", "input_tokens", "output_tokens", "arrival", "burstiness"),
     *("dataset", "endpoint", "streaming"),
 )
-# Arms on other nodes, or with goals of their own, are not in one race either.
-_APART = (*_WORK, "trace", "trace_max_tokens", "site", *Goal.model_fields)
-# One tenant cannot have these, and is still the others' baseline.
-_SHARED_WORK = ("models", "load_split")
+# Arms that differ in one of these are in different scenarios, and are not ranked together.
+_SCENARIO_KEYS = (*_WORK_KEYS, "trace", "trace_max_tokens", "site", *Goal.model_fields)
+# A single tenant cannot have these settings, but is still the baseline of arms that do.
+_MULTI_TENANT_KEYS = ("models", "load_split")
 # These say which points are measured, or how they are judged, and not what a point is.
-_INCIDENTAL = frozenset({"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields})
-_INCIDENTAL |= {"faults", "victims", "fault_trials"}
+_INCIDENTAL_KEYS = frozenset(
+    {"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields}
+)
+_INCIDENTAL_KEYS |= {"faults", "victims", "fault_trials"}
+# This mode has two engines and no sharing layer, so a ratio to it shows what a layer costs.
+_NATIVE_PAIR = "native_pair"
+# A difference in hardware or software can move a metric by more than a mode does.
+_HARDWARE = ("gpu_product", "gpu_driver", "cpu_model")
+_SOFTWARE = ("engine_version", "engine_image", "engine_tuning", "model_revision", "prefix_caching")
+# Tools define and count their metrics differently.
+_METHODS = ("load_tool",)
+# A difference in these is reported, but excludes nothing.
+_CIRCUMSTANCES = ("node", "device", "load_node", "date", "kernel", "aiperf")
+_SET_BY_THE_MODE = frozenset({"tenants", "share", "percentiles"})
 
 
 @dataclass(frozen=True, eq=False)
 class Arm:
+    """One configuration of a study within one scenario, with its runs and fault trials."""
+
     scenario: str
     name: str
-    # Those that have points.
+    # The runs that have points.
     runs: Sequence[Run]
     faults: Sequence[FaultCell]
+    # The first run, which gives the settings and labels of all.
     example: Run
-    # With the runs that stored no point.
+    # The number of rounds, including those whose run stored no point.
     deployments: int
 
     @property
@@ -53,20 +69,21 @@ class Arm:
 
     @property
     def variant(self) -> dict[str, Any]:
-        """What it is, apart from the work that it was given."""
+        """The mode and settings that identify the arm, leaving out the work that it was given."""
         run = self.example
         if run.origin == "imported":
             return {"arm": run.arm}
-        apart = {*_APART, *_SHARED_WORK, *_INCIDENTAL}
-        return {"mode": run.mode} | {k: v for k, v in run.settings.items() if k not in apart}
+        ignored = {*_SCENARIO_KEYS, *_MULTI_TENANT_KEYS, *_INCIDENTAL_KEYS}
+        return {"mode": run.mode} | {k: v for k, v in run.settings.items() if k not in ignored}
 
     @property
     def is_open_loop(self) -> bool:
+        """Whether its loads are request rates rather than numbers of concurrent requests."""
         return any(p.get("concurrency") is None for run in self.runs for p in run.points)
 
     @property
-    def labels(self) -> dict[str, Any]:
-        """The columns with which every derived row begins."""
+    def labels(self) -> ArmLabels:
+        """The columns with which every row about the arm begins."""
         return {
             "scenario": self.scenario,
             "arm": self.name,
@@ -78,48 +95,59 @@ class Arm:
 
 
 def group_arms(study: Study) -> list[Arm]:
-    """Fault trials that name no work count in every scenario, for the arm of their own name."""
+    """Group a study's runs into arms, ordered by scenario.
+
+    A run with one tenant joins every scenario that differs only in multi-tenant settings. A run
+    that has only fault trials and names no work joins the arm of its name in every scenario.
+    """
     order = study.arm_names
     runs = sorted(
-        study.runs, key=lambda run: (order.index(run.arm), _scenario(run, _WORK), run.round)
+        study.runs, key=lambda run: (order.index(run.arm), _scenario(run, _WORK_KEYS), run.round)
     )
-    working = [run for run in runs if run.points or _work(run.settings)]
+    working = [run for run in runs if run.points or _names_work(run.settings)]
     sharing = [run for run in working if run.tenants != 1]
-    apart = _varying(working, _APART)
-    varying = apart + _varying(sharing, _SHARED_WORK)
+    varying_for_all = _varying(working, _SCENARIO_KEYS)
+    varying = varying_for_all + _varying(sharing, _MULTI_TENANT_KEYS)
     groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in working:
         alike = (
-            [each for each in sharing if _scenario(each, apart) == _scenario(run, apart)]
+            [
+                other
+                for other in sharing
+                if _scenario(other, varying_for_all) == _scenario(run, varying_for_all)
+            ]
             if run.tenants == 1
             else []
         )
-        for scenario in dict.fromkeys(_scenario(each, varying) for each in alike or [run]):
+        for scenario in dict.fromkeys(_scenario(other, varying) for other in alike or [run]):
             groups[scenario, run.arm].append(run)
     scenarios = list(dict.fromkeys(scenario for scenario, _ in groups)) or [ONLY_SCENARIO]
-    for run in (run for run in runs if not (run.points or _work(run.settings))):
+    for run in (run for run in runs if not (run.points or _names_work(run.settings))):
         for scenario in scenarios:
             groups[scenario, run.arm].append(run)
     return [
         Arm(
             scenario,
             name,
-            [run for run in own if run.points],
-            [cell for run in own for cell in run.faults],
-            own[0],
-            len({run.round for run in own}),
+            [run for run in arm_runs if run.points],
+            [cell for run in arm_runs for cell in run.faults],
+            arm_runs[0],
+            len({run.round for run in arm_runs}),
         )
         for scenario in scenarios
-        for (found, name), own in groups.items()
+        for (found, name), arm_runs in groups.items()
         if found == scenario
     ]
 
 
 def essential_settings(run: Run) -> dict[str, Any]:
-    """In an open loop, `concurrency` is no level but the size of the servers."""
+    """Return the settings that decide what a run's points measure.
+
+    In an open loop they include `concurrency`, which there sets the size of the servers.
+    """
     is_open = run.settings.get("arrival", "closed") != "closed"
-    apart = _INCIDENTAL - {"concurrency"} if is_open else _INCIDENTAL
-    return {key: value for key, value in run.settings.items() if key not in apart}
+    ignored = _INCIDENTAL_KEYS - {"concurrency"} if is_open else _INCIDENTAL_KEYS
+    return {key: value for key, value in run.settings.items() if key not in ignored}
 
 
 def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
@@ -129,24 +157,23 @@ def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
     return dict(groups)
 
 
-def _work(settings: Mapping[str, Any]) -> bool:
-    return any(key in settings for key in _WORK)
+def _names_work(settings: Mapping[str, Any]) -> bool:
+    return any(key in settings for key in _WORK_KEYS)
 
 
 def _varying(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+    """Return the keys whose setting is not the same in all the runs."""
     return [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
 
 
 def _scenario(run: Run, varying: Sequence[str]) -> str:
+    """Name a run's scenario by its values of the varying settings."""
     parts = [f"{key}={run.settings[key]}" for key in varying if run.settings.get(key) is not None]
     return ", ".join(parts) or ONLY_SCENARIO
 
 
-# Two engines with no sharing layer: against it, a ratio shows what the layer itself costs.
-_NATIVE_PAIR = "native_pair"
-
-
 def baseline_names(study: Study) -> list[str]:
+    """Return the study's chosen baselines, or else its first arm and its native pair."""
     if chosen := study.settings.get("baseline"):
         return list(chosen)
     # A search for the most tenants lists arms that it never runs.
@@ -156,74 +183,72 @@ def baseline_names(study: Study) -> list[str]:
 
 
 def baselines_of(arm: Arm, arms: Sequence[Arm], names: Sequence[str]) -> list[Arm]:
-    """An arm that is a baseline itself is among them."""
+    """Return the arms that `arm` is compared with. They include `arm` if it is a baseline."""
     named = (next((each for each in arms if each.name == name), None) for name in names)
-    return list(dict.fromkeys(_twin(each, arm, arms) for each in named if each))
+    return list(dict.fromkeys(_matching_baseline(each, arm, arms) for each in named if each))
 
 
-def _twin(named: Arm, arm: Arm, arms: Sequence[Arm]) -> Arm:
-    """The baseline's like in the arm's own scenario, or failing that the baseline itself."""
-    peers = [each for each in arms if each.scenario == arm.scenario]
-    twins = [each for each in peers if each.variant == named.variant]
+def _matching_baseline(named: Arm, arm: Arm, arms: Sequence[Arm]) -> Arm:
+    """Return the arm in `arm`'s scenario that matches the named baseline, or else that baseline."""
+    peers = [other for other in arms if other.scenario == arm.scenario]
+    matches = [other for other in peers if other.variant == named.variant]
     if arm.example.settings.get("site") != named.example.settings.get("site"):
-        # The site's control, whose own ratio to the baseline shows how the nodes differ.
+        # Fall back on the site's control arm, whose ratio to the baseline shows how nodes differ.
         controls = [p for p in peers if (p.mode, p.tenants) == (named.mode, named.tenants)]
-        twins = [each for each in twins or controls if each is not arm]
+        matches = [other for other in matches or controls if other is not arm]
     return min(
-        twins,
-        key=lambda each: (not each.loads & arm.loads, each.name != named.name),
+        matches,
+        key=lambda other: (not other.loads & arm.loads, other.name != named.name),
         default=named,
     )
 
 
-# Each of these can move a figure by more than a mode does.
-_HARDWARE = ("gpu_product", "gpu_driver", "cpu_model")
-_SOFTWARE = ("engine_version", "engine_image", "engine_tuning", "model_revision", "prefix_caching")
-# Tools define and count their metrics differently.
-_METHODS = ("load_tool",)
-_CIRCUMSTANCES = ("node", "device", "load_node", "date", "kernel", "aiperf")
-_OF_THE_MODE = frozenset({"tenants", "share", "percentiles"})
+class SetupMismatch(NamedTuple):
+    """One way in which a run's setup differs from that of the other runs."""
 
-
-class Oddity(NamedTuple):
     text: str
-    is_material: bool
+    affects_results: bool
 
 
-def oddities(run: Run, peers: Sequence[Run]) -> Iterator[Oddity]:
-    """Where its setup is not the most common among its peers. In a tie, none is."""
+def setup_mismatches(run: Run, peers: Sequence[Run]) -> Iterator[SetupMismatch]:
+    """Yield each fact of a run's setup that is not the most common among its peers.
+
+    In a tie no value is the most common, so the runs on both sides have a mismatch.
+    """
     # An arm with an engine or models of its own is meant to differ in those.
-    alike = [peer for peer in peers if _served(peer) == _served(run)]
+    alike = [peer for peer in peers if _engine_and_models(peer) == _engine_and_models(run)]
     for key in (*_HARDWARE, *_SOFTWARE, *_METHODS, *_CIRCUMSTANCES):
         counts = Counter(peer.setup.get(key) for peer in (alike if key in _SOFTWARE else peers))
-        own = run.setup.get(key)
-        rivals = [value for value, _ in counts.most_common() if value not in (own, None)]
-        if own is not None and rivals and counts[rivals[0]] >= counts[own]:
+        observed = run.setup.get(key)
+        other_values = [value for value, _ in counts.most_common() if value not in (observed, None)]
+        if observed is not None and other_values and counts[other_values[0]] >= counts[observed]:
             only_hosts = key == "cpu_model" and run.device_kind == "gpu"
-            is_material = key not in _CIRCUMSTANCES and not only_hosts
-            yield Oddity(f"{key} is {own}, and {rivals[0]} in other runs", is_material)
+            affects_results = key not in _CIRCUMSTANCES and not only_hosts
+            yield SetupMismatch(
+                f"{key} is {observed}, and {other_values[0]} in other runs", affects_results
+            )
 
 
-def _served(run: Run) -> object:
+def _engine_and_models(run: Run) -> object:
     return run.settings.get("engine"), run.settings.get("models")
 
 
 def differences(runs: Sequence[Run], others: Sequence[Run]) -> list[str]:
-    """Everything that is known of both sides and is not the same."""
-    own, theirs = (
+    """Describe each setting or setup fact that is known for both sets of runs and differs."""
+    ours, theirs = (
         {key: sorted(values) for key, values in arms_by_fact(side).items()}
         for side in (runs, others)
     )
     # A run without probes does not say so in its settings.
     if any(isinstance(run.settings.get("probes"), list) for run in (*runs, *others)):
-        own, theirs = ({"probes": ["none"], **side} for side in (own, theirs))
+        ours, theirs = ({"probes": ["none"], **side} for side in (ours, theirs))
     # Two modes may each have an option of one name, and need not share its default.
     both = [*runs, *others]
     options = _mode_options(both) if len({run.mode for run in both}) > 1 else set()
     return [
-        f"{key}: {', '.join(own[key])} against {', '.join(theirs[key])}"
-        for key in sorted(own.keys() & theirs.keys() - options)
-        if own[key] != theirs[key]
+        f"{key}: {', '.join(ours[key])} against {', '.join(theirs[key])}"
+        for key in sorted(ours.keys() & theirs.keys() - options)
+        if ours[key] != theirs[key]
     ]
 
 
@@ -235,15 +260,21 @@ def unintended_differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str]
 
 
 def _mode_options(runs: Sequence[Run]) -> set[str]:
+    """Return the names of the runs' settings that are options of a mode, and not params."""
     measured = (run.settings for run in runs if run.origin == "measured")
-    return {key for own in measured for key, value in own.items() if not is_param(key, value)}
+    return {
+        key for settings in measured for key, value in settings.items() if not is_param(key, value)
+    }
 
 
 def arms_by_fact(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
-    """For each fact, the arms that had each value. What differs comes first, and files last."""
+    """Return, for each setting and setup fact, the arms that had each of its values.
+
+    Facts that differ come first, and the fingerprints of files last.
+    """
     facts: dict[str, dict[str, list[str]]] = {}
     for run in runs:
-        for key, value in _described(run).items():
+        for key, value in _setup_facts(run).items():
             if run.arm not in (arms := facts.setdefault(key, {}).setdefault(str(value), [])):
                 arms.append(run.arm)
     return dict(
@@ -251,7 +282,9 @@ def arms_by_fact(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
     )
 
 
-def _described(run: Run) -> Mapping[str, Any]:
+def _setup_facts(run: Run) -> Mapping[str, Any]:
     known = {**essential_settings(run), **run.setup, "model": ", ".join(run.models) or None}
     known.pop("models", None)
-    return {k: value for k, value in known.items() if k not in _OF_THE_MODE and value is not None}
+    return {
+        k: value for k, value in known.items() if k not in _SET_BY_THE_MODE and value is not None
+    }

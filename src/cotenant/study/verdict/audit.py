@@ -1,4 +1,7 @@
-"""Flags each point. A flag is always shown, and bars from ranking only the figures it affects."""
+"""Audits each point of a study, and flags what makes its metrics unreliable.
+
+A flag is always shown, but excludes from rankings only the metrics that it affects.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +13,7 @@ from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
 from cotenant.benchmark.metrics.generator import why_saturated
 from cotenant.benchmark.metrics.other_work import BUSY_HOST, why_host_is_busy
 from cotenant.benchmark.metrics.validity import MIN_KV_CACHE_RATIO, MIN_OVERLAP
-from cotenant.study.verdict.arms import Arm, by_scenario, oddities
+from cotenant.study.verdict.arms import Arm, by_scenario, setup_mismatches
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, TAILS, THROUGHPUTS, Point, Run, Study
 
 REQUESTS_FOR_A_P99 = 100
@@ -19,14 +22,14 @@ MAX_CACHE_HIT_PCT = 5
 MAX_THROTTLED_PCT = 5
 NOT_PROVEN = "mode_not_proven"
 DIFFERING_ENERGY = "differing_energy_method"
-# These come from setting a run against the others of its study.
+# These flags come from comparing a run with the other runs of its study.
 FLAGS_FROM_PEERS = (DIFFERING_ENERGY, "differing_setup", "unequal_kv_cache")
 
 _ALL = tuple(FIGURES)
 _RATES = (*THROUGHPUTS, "goodput_tokens_per_s", "joules_per_token")
-# For the flags that a point gets when it is stored.
+# The metrics that each flag stored with a point excludes. A flag not listed here excludes all.
 _BARS = {
-    # Goodput counts a failure as a miss; the rest leave it out, and so see only the lucky ones.
+    # Goodput counts a failed request as a miss. The other metrics see only those that succeeded.
     "errors": tuple(name for name in _ALL if name != "goodput_tokens_per_s"),
     "short_outputs": _RATES,
     "long_outputs": _RATES,
@@ -35,6 +38,8 @@ _BARS = {
 
 
 class Flag(NamedTuple):
+    """One finding of the audit: its code, its reason in words, and the metrics that it excludes."""
+
     flag: str
     reason: str
     bars: tuple[str, ...]
@@ -44,19 +49,22 @@ Audit = Mapping[UUID, Sequence[Flag]]
 
 
 def audit_points(arms: Sequence[Arm], study: Study) -> Audit:
+    """Return the flags of every point, by the point's id."""
     # In a search for the most tenants, the smaller KV cache of more tenants is a result.
     searches_tenants = bool(study.settings.get("max_tenants"))
-    found = {}
+    audit = {}
     for peers in by_scenario(arms).values():
         runs = [run for arm in peers for run in arm.runs]
         methods = Counter(filter(None, (energy_method(p) for run in runs for p in run.points)))
         for run in runs:
-            alike = [each for each in runs if not searches_tenants or each.tenants == run.tenants]
+            alike = [
+                other for other in runs if not searches_tenants or other.tenants == run.tenants
+            ]
             caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
-            of_run = list(_setup_flags(run, runs))
+            setup_flags = list(_setup_flags(run, runs))
             for point in run.points:
                 flags = [
-                    *_known_flags(point, study),
+                    *_flags_from_peers(point, study),
                     *_stored_flags(run, point),
                     *_load_flags(point),
                     *_host_flags(run, point),
@@ -64,20 +72,22 @@ def audit_points(arms: Sequence[Arm], study: Study) -> Audit:
                     *_energy_flags(point, methods),
                     *_throttling_flags(point),
                     *_cache_size_flags(point, caches),
-                    *of_run,
+                    *setup_flags,
                 ]
-                # The first of a name is the gravest.
-                found[point.point_id] = sorted({f.flag: f for f in reversed(flags)}.values())
-    return found
+                # Where a flag is raised twice, keep the first, which is the more serious.
+                audit[point.point_id] = sorted({f.flag: f for f in reversed(flags)}.values())
+    return audit
 
 
-def _known_flags(point: Point, study: Study) -> Iterator[Flag]:
+def _flags_from_peers(point: Point, study: Study) -> Iterator[Flag]:
+    """Yield the flags that a run judged alone got from the comparison with its study's runs."""
     for row in study.flags_from_peers:
         if row["point_id"] == point.point_id:
             yield Flag(row["flag"], row["reason"], tuple(row["bars"]))
 
 
 def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
+    """Yield the flags stored with a point, and flag an unverified mode or an unreached load."""
     if run.origin != "imported" and not point.get("verified"):
         yield Flag(NOT_PROVEN, "the mode was not proven in force before and after the load", _ALL)
     for flag, reason in (point.get("flag_reasons") or {}).items():
@@ -88,14 +98,15 @@ def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
 
 
 def _load_flags(point: Point) -> Iterator[Flag]:
+    """Flag tenants that were not loaded together, cache hits and a saturated load generator."""
     overlap_pct = point.get("overlap_pct")
     if overlap_pct is not None and overlap_pct < 100 * MIN_OVERLAP:
         # In an open loop a tenant is often idle by design, and its neighbour is meant to gain.
-        flattered = () if point.get("concurrency") is None else tuple(PERCENTILES)
+        biased = () if point.get("concurrency") is None else tuple(PERCENTILES)
         yield Flag(
             "low_overlap",
             f"all tenants were under load for only {overlap_pct:.0f}% of the time",
-            ("tokens_per_s_summed", *flattered),
+            ("tokens_per_s_summed", *biased),
         )
     if (hit_pct := point.get("cache_hit_pct") or 0) > MAX_CACHE_HIT_PCT:
         # A trace's shared prefixes are the user's own traffic, and no accident.
@@ -106,7 +117,7 @@ def _load_flags(point: Point) -> Iterator[Flag]:
             bars,
         )
     readings = ("generator_busy_pct", "send_lag_p99_ms", "ttft_p50_ms")
-    # A point with the newer readings was judged by them when it was stored.
+    # A point that has `concurrency_reached` was already checked for this when it was stored.
     is_older = point.get("concurrency_reached") is None
     if is_older and (reason := why_saturated(*map(point.get, readings))):
         yield Flag("saturated_generator", reason, _ALL)
@@ -120,17 +131,18 @@ def _host_flags(run: Run, point: Point) -> Iterator[Flag]:
 
 
 def _tail_flags(run: Run, point: Point, peers: Sequence[Run]) -> Iterator[Flag]:
-    requests, each = point.get("requests"), ""
+    """Flag percentiles that were averaged over tenants, or that rest on too few requests."""
+    requests, scope = point.get("requests"), ""
     if _averages_percentiles(run):
         reason, bars = "its percentiles are means of its tenants' own", TAILS
-        # A mean of medians can be set against another, but not against a pooled median.
+        # A mean of medians can be compared against another, but not against a pooled median.
         if not all(_averages_percentiles(peer) or peer.tenants == 1 for peer in peers):
             reason, bars = f"{reason}, and those of other runs are pooled", tuple(PERCENTILES)
         yield Flag("mean_of_percentiles", reason, bars)
         parts = (point.get("trials") or 1) * (run.tenants or 1) * (run.settings.get("gpus") or 1)
-        requests, each = requests and requests // parts, " for each tenant and trial"
+        requests, scope = requests and requests // parts, " for each tenant and trial"
     if requests is not None and requests < REQUESTS_FOR_A_P99:
-        reason = f"{requests} requests{each}; a p99 needs {REQUESTS_FOR_A_P99}"
+        reason = f"{requests} requests{scope}; a p99 needs {REQUESTS_FOR_A_P99}"
         yield Flag("few_requests", reason, TAILS)
 
 
@@ -139,22 +151,27 @@ def _averages_percentiles(run: Run) -> bool:
 
 
 def energy_method(point: Point) -> str | None:
-    """Return how its joules per token were measured, if it has any and says so."""
+    """Return how a point's joules per token were measured, or None if that is unknown."""
     method: str | None = point.get("energy_method")
     return None if point.get("joules_per_token") is None else method
 
 
 def _energy_flags(point: Point, methods: Counter[str]) -> Iterator[Flag]:
-    """Exclude energy that was not measured by the most common method, or all of it in a tie."""
+    """Flag energy that covers too little of the window, or that has an unusual method.
+
+    If two methods are equally common in the scenario, both are flagged.
+    """
     if point.get("joules_per_token") is None:
         return
     if (pct := point.get("energy_coverage_pct")) is not None and pct < MIN_COVERAGE_PCT:
         reason = f"energy covers {pct:.0f}% of the window, and needs {MIN_COVERAGE_PCT}%"
         yield Flag("low_energy_coverage", reason, ("joules_per_token",))
-    own = energy_method(point)
-    rivals = [method for method, _ in methods.most_common() if method != own]
-    if own and rivals and methods[rivals[0]] >= methods[own]:
-        reason = f"its energy method is {own}, and that of other points is {rivals[0]}"
+    point_method = energy_method(point)
+    other_methods = [method for method, _ in methods.most_common() if method != point_method]
+    if point_method and other_methods and methods[other_methods[0]] >= methods[point_method]:
+        reason = (
+            f"its energy method is {point_method}, and that of other points is {other_methods[0]}"
+        )
         yield Flag(DIFFERING_ENERGY, reason, ("joules_per_token",))
 
 
@@ -168,20 +185,23 @@ def _throttling_flags(point: Point) -> Iterator[Flag]:
 
 
 def _cache_size_flags(point: Point, sizes: Sequence[int]) -> Iterator[Flag]:
-    """Between arms. A smaller cache harms only a point whose requests do not all fit in it."""
-    if not (own := point.get("kv_cache_tokens")) or min(sizes) >= MIN_KV_CACHE_RATIO * max(sizes):
+    """Flag a KV cache whose size differs from that of the other runs.
+
+    A smaller cache excludes the point only if the concurrent requests do not all fit in it.
+    """
+    if not (size := point.get("kv_cache_tokens")) or min(sizes) >= MIN_KV_CACHE_RATIO * max(sizes):
         return
     tokens = (point.get("input_tokens") or 0) + (point.get("output_tokens") or 0)
     needed = (point.get("concurrency") or 0) * tokens / (point.get("requests") or 1)
-    is_cramped = own < min(needed, MIN_KV_CACHE_RATIO * max(sizes))
-    usual = max(sizes) if is_cramped else median_low(sizes)
-    if min(own, usual) < MIN_KV_CACHE_RATIO * max(own, usual):
-        reason = f"the device holds {own} tokens of KV cache, and {usual} in other runs"
-        reason += f"; this load needs {needed:.0f}" * is_cramped
-        yield Flag("unequal_kv_cache", reason, _ALL if is_cramped else ())
+    is_too_small = size < min(needed, MIN_KV_CACHE_RATIO * max(sizes))
+    usual = max(sizes) if is_too_small else median_low(sizes)
+    if min(size, usual) < MIN_KV_CACHE_RATIO * max(size, usual):
+        reason = f"the device holds {size} tokens of KV cache, and {usual} in other runs"
+        reason += f"; this load needs {needed:.0f}" * is_too_small
+        yield Flag("unequal_kv_cache", reason, _ALL if is_too_small else ())
 
 
 def _setup_flags(run: Run, peers: Sequence[Run]) -> Iterator[Flag]:
-    if found := list(oddities(run, peers)):
-        bars = _ALL if any(each.is_material for each in found) else ()
-        yield Flag("differing_setup", "; ".join(each.text for each in found), bars)
+    if mismatches := list(setup_mismatches(run, peers)):
+        bars = _ALL if any(mismatch.affects_results for mismatch in mismatches) else ()
+        yield Flag("differing_setup", "; ".join(mismatch.text for mismatch in mismatches), bars)

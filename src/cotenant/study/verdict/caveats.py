@@ -1,4 +1,7 @@
-"""What a reader must know before relying on a verdict. Every output shows these same sentences."""
+"""Builds the caveats that a reader must know before relying on a study's verdict.
+
+Every output shows these same sentences.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,12 +9,13 @@ from textwrap import shorten
 from typing import NamedTuple
 
 from cotenant.common.text import listed
+from cotenant.reporting.caveats import Caveat, cpu_caveat, origin_caveat
 from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
 from cotenant.study.verdict.audit import Flag
 from cotenant.study.verdict.capacity import Capacity
 from cotenant.study.verdict.facts import FIGURES, Point, Run, Study
 from cotenant.study.verdict.readings import Readings
-from cotenant.study.verdict.wording import at_loads, causes, sentence
+from cotenant.study.verdict.wording import STOPPED_OPENING, at_loads, causes, run_outcome, sentence
 
 _LONGEST_DETAIL = 300
 _METRICS = {
@@ -28,19 +32,6 @@ _METRICS = {
 _STATUSES = {"running": "is still running", "stopped": "was stopped", "failed": "failed"}
 
 
-class Caveat(NamedTuple):
-    code: str
-    text: str
-    # None if it holds for the whole study.
-    scenario: str | None = None
-    # Empty if it holds for every arm.
-    arms: tuple[str, ...] = ()
-
-    def applies_to(self, scenario: str, arm: str | None = None) -> bool:
-        is_of_arm = arm is None or not self.arms or arm in self.arms
-        return self.scenario in (None, scenario) and is_of_arm
-
-
 class _Flagged(NamedTuple):
     run: Run
     point: Point
@@ -50,23 +41,23 @@ class _Flagged(NamedTuple):
 def caveats_of(
     study: Study, arms: Sequence[Arm], capacities: Mapping[Arm, Capacity], readings: Readings
 ) -> list[Caveat]:
-    """Return a study's caveats, the gravest first."""
+    """Return a study's caveats, the most serious first."""
     scenarios = by_scenario(arms)
-    of_scenarios = [
+    scenario_caveats = [
         caveat._replace(scenario=name)
         for name, peers in scenarios.items()
         for caveat in (
-            *_of_medians(peers, readings),
-            *_of_capacities(peers, capacities),
-            *_of_measurement(peers, study.margin_pct),
+            *_medians_caveats(peers, readings),
+            *_capacities_caveats(peers, capacities),
+            *_measurement_caveats(peers, study.margin_pct),
         )
     ]
     return [
-        *_of_status(study),
-        *_of_origin(study.runs),
-        *_of_flags(scenarios, readings),
-        *_merged(of_scenarios, len(scenarios)),
-        *_of_plan(study),
+        *_status_caveats(study),
+        *_origin_caveats(study.runs),
+        *_audit_caveats(scenarios, readings),
+        *_merged(scenario_caveats, len(scenarios)),
+        *_plan_caveats(study),
     ]
 
 
@@ -77,24 +68,24 @@ def status_sentence(study: Study) -> str | None:
 
 
 def _merged(caveats: Sequence[Caveat], scenarios: int) -> list[Caveat]:
-    """Give a caveat that every scenario has once, for the whole study."""
+    """Replace a caveat that every scenario has by a single one for the whole study."""
     alike = defaultdict(list)
     for caveat in caveats:
         alike[caveat._replace(scenario=None)].append(caveat)
     return [
         each
-        for general, own in alike.items()
-        for each in ([general] if len(own) == scenarios else own)
+        for general, copies in alike.items()
+        for each in ([general] if len(copies) == scenarios else copies)
     ]
 
 
-def _of_status(study: Study) -> Iterator[Caveat]:
+def _status_caveats(study: Study) -> Iterator[Caveat]:
     if opening := status_sentence(study):
         opening, detail = opening.removesuffix("."), _failure(study)
         if study.status == "running":
             text = f"{opening}, so its results are provisional"
-        elif detail.startswith("It was stopped"):
-            text = opening + detail.removeprefix("It was stopped")
+        elif detail.startswith(STOPPED_OPENING):
+            text = opening + detail.removeprefix(STOPPED_OPENING)
         else:
             text = f"{opening}: {detail}" if detail else opening
         yield Caveat(study.status, sentence(text))
@@ -108,35 +99,31 @@ def _of_status(study: Study) -> Iterator[Caveat]:
 
 
 def _failure(study: Study) -> str:
-    """Return why it failed, without the runs that were under way then and have succeeded since."""
+    """Return a study's failure, less the runs that were unfinished then and have succeeded."""
     outdated = {
-        f"{run.arm} in round {run.round} did not end"
+        run_outcome(run.arm, run.round, "running")
         for run in study.runs
         if run.status == "succeeded"
     }
     return "; ".join(part for part in (study.failure or "").split("; ") if part not in outdated)
 
 
-def _of_origin(runs: Sequence[Run]) -> Iterator[Caveat]:
+def _origin_caveats(runs: Sequence[Run]) -> Iterator[Caveat]:
     for origin in sorted({run.origin for run in runs} - {"measured"}):
-        yield Caveat(
-            origin,
-            f"These results were {origin}: cotenant did not measure them, and has no proof that "
-            "any mode was in force.",
-        )
+        yield origin_caveat(origin, ending=", and has no proof that any mode was in force.")
     if any(run.device_kind == "cpu" for run in runs):
-        yield Caveat("cpu", "These are CPU cores. Nothing here carries over to a GPU.")
+        yield cpu_caveat()
 
 
-def _of_plan(study: Study) -> Iterator[Caveat]:
+def _plan_caveats(study: Study) -> Iterator[Caveat]:
     for arm, reason in sorted(study.skipped_arms.items()):
         yield Caveat("left_out", sentence(f"Left out {arm}: {reason}"))
     if deviations := dict.fromkeys(each for run in study.runs for each in run.deviations or []):
         yield Caveat("deviations", sentence(f"Unlike the published study: {'; '.join(deviations)}"))
 
 
-def _of_flags(scenarios: Mapping[str, Sequence[Arm]], readings: Readings) -> Iterator[Caveat]:
-    """Give one caveat for each audit flag and scenario, or just one if every point has it."""
+def _audit_caveats(scenarios: Mapping[str, Sequence[Arm]], readings: Readings) -> Iterator[Caveat]:
+    """Yield a caveat for each audit flag and scenario, or just one if every point has the flag."""
     groups: dict[tuple[str, tuple[str, ...]], dict[str, list[_Flagged]]] = defaultdict(dict)
     for name, peers in scenarios.items():
         for each in (each for arm in peers for each in _flagged(arm, readings)):
@@ -144,13 +131,13 @@ def _of_flags(scenarios: Mapping[str, Sequence[Arm]], readings: Readings) -> Ite
     arms = [arm for peers in scenarios.values() for arm in peers]
     every = {point.point_id for arm in arms for point in _points(arm)}
     for key in sorted(groups, key=lambda key: (-len(key[1]), key)):
-        found = [each for own in groups[key].values() for each in own]
-        if {each.point.point_id for each in found} == every:
-            yield _flag_caveat(found, arms)
+        flagged = [each for in_scenario in groups[key].values() for each in in_scenario]
+        if {each.point.point_id for each in flagged} == every:
+            yield _flag_caveat(flagged, arms)
             continue
-        for name, own in groups[key].items():
+        for name, in_scenario in groups[key].items():
             scenario = name if len(scenarios) > 1 else None
-            yield _flag_caveat(own, scenarios[name])._replace(scenario=scenario)
+            yield _flag_caveat(in_scenario, scenarios[name])._replace(scenario=scenario)
 
 
 def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
@@ -168,6 +155,7 @@ def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
 def _excluded_by(
     flag: Flag, point: Point, level: Sequence[Point], readings: Readings
 ) -> tuple[str, ...]:
+    """Return the metrics that a flag excludes at a point. `level` is all points of its load."""
     if set(flag.bars) == set(FIGURES):
         return flag.bars
     bars = tuple(name for name in FIGURES if name in flag.bars and point.get(name) is not None)
@@ -180,15 +168,16 @@ def _excluded_by(
     return tuple(name for name, each in pooled.items() if each and flag.flag in each.barred_by)
 
 
-def _flag_caveat(found: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
-    code, reason, bars = found[0].flag
+def _flag_caveat(flagged: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
+    """Build one caveat for points that share a flag and the metrics that it excludes."""
+    code, reason, bars = flagged[0].flag
     cause = causes([code])
     # Some reasons begin with the cause's own words.
     opening, _, rest = reason.partition(": ")
     detail = _detail(rest if rest and cause.startswith(opening) else reason)
-    if len({each.flag.reason for each in found}) > 1:
+    if len({each.flag.reason for each in flagged}) > 1:
         detail = f"for example, {detail}"
-    names, where = _where(found, arms)
+    names, where = _where(flagged, arms)
     if not bars:
         return Caveat(code, f"For {where}, {cause} ({detail}). This excludes nothing.", None, names)
     what = "every metric" if len(bars) == len(FIGURES) else _metrics_in_words(bars)
@@ -201,27 +190,29 @@ def _metrics_in_words(bars: Sequence[str]) -> str:
     return f"the {listed(_METRICS[name] for name in names)}"
 
 
-def _where(found: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str, ...], str]:
+def _where(findings: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str, ...], str]:
     """Return the names of the arms that have these points, and the points in words."""
-    flagged = {each.point.point_id for each in found}
+    flagged = {each.point.point_id for each in findings}
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for arm in arms:
-        own = [(run, p) for run in arm.runs for p in run.points if p.point_id in flagged]
-        if not own:
+        members = [(run, p) for run in arm.runs for p in run.points if p.point_id in flagged]
+        if not members:
             continue
-        loads, rounds = {p.load for _, p in own}, {run.round for run, _ in own}
+        loads, rounds = {p.load for _, p in members}, {run.round for run, _ in members}
         spanned = [p for r in arm.runs if r.round in rounds for p in r.points if p.load in loads]
         place = f" {at_loads(loads, arm.is_open_loop)}" * (loads != arm.loads)
         place += f" {_in_rounds(rounds)}" * (len(rounds) < len(arm.runs))
-        place += f" ({len(own)} of {len(spanned)} points)" * (len(own) < len(spanned))
+        place += f" ({len(members)} of {len(spanned)} points)" * (len(members) < len(spanned))
         places[place][arm.name] = None
-    names = tuple(name for own_names in places.values() for name in own_names)
+    names = tuple(name for place_arms in places.values() for name in place_arms)
     if list(places) == [""] and len(names) == len({arm.name for arm in arms if arm.runs}) > 2:
         return (), "every configuration"
-    return names, ", and of ".join(listed(own) + place for place, own in places.items())
+    return names, ", and of ".join(listed(members) + place for place, members in places.items())
 
 
-def _of_medians(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:
+def _medians_caveats(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:
+    """Yield a caveat for imported arms whose latencies have a usable median but no p99."""
+
     def has(arm: Arm, figure: str) -> bool:
         usable = (p for p in _points(arm) if not readings.flags([p], figure))
         return any(point.get(f"worst_{figure}") or point.get(figure) for point in usable)
@@ -231,27 +222,32 @@ def _of_medians(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:
         names = [n for n in ("ttft", "itl") if has(arm, f"{n}_p50_ms") > has(arm, f"{n}_p99_ms")]
         if names:
             groups[listed(name.upper() for name in names)].append(arm.name)
-    for what, own in groups.items():
-        is_of_all = len(own) == sum(has(a, "ttft_p50_ms") or has(a, "itl_p50_ms") for a in arms)
+    for what, arm_names in groups.items():
+        is_of_all = len(arm_names) == sum(
+            has(a, "ttft_p50_ms") or has(a, "itl_p50_ms") for a in arms
+        )
         yield Caveat(
             "medians_only",
-            f"{'These results' if is_of_all else f'The results of {listed(own)}'} have only "
+            f"{'These results' if is_of_all else f'The results of {listed(arm_names)}'} have only "
             f"medians of {what} that can be used. They can show that an SLO is met for 50% of "
             "requests (slo_percentile=50), but not for more.",
-            arms=() if is_of_all else tuple(own),
+            arms=() if is_of_all else tuple(arm_names),
         )
 
 
-def _of_capacities(arms: Sequence[Arm], capacities: Mapping[Arm, Capacity]) -> Iterator[Caveat]:
+def _capacities_caveats(
+    arms: Sequence[Arm], capacities: Mapping[Arm, Capacity]
+) -> Iterator[Caveat]:
     groups = defaultdict(list)
     for arm in arms:
-        for code, clause in capacities[arm].caveats:
-            groups[code, clause].append(arm.name)
+        for reason in capacities[arm].caveats:
+            groups[reason.code.name.lower(), str(reason)].append(arm.name)
     for (code, clause), names in groups.items():
         yield Caveat(code, f"For {listed(names)}, {clause}.", arms=tuple(names))
 
 
-def _of_measurement(arms: Sequence[Arm], margin_pct: float) -> Iterator[Caveat]:
+def _measurement_caveats(arms: Sequence[Arm], margin_pct: float) -> Iterator[Caveat]:
+    """Yield the caveats on how a scenario was measured, such as with only one round."""
     runs = [run for arm in arms for run in arm.runs]
     if once := [arm.name for arm in arms if len(arm.runs) == 1]:
         clause = "one round gives no interval, so a small difference may be noise."
@@ -275,8 +271,10 @@ def _of_measurement(arms: Sequence[Arm], margin_pct: float) -> Iterator[Caveat]:
             f"{min(errors):+.0f}% to {max(errors):+.0f}%.",
         )
     for name, values in unintended_differences(runs).items():
-        found = "; ".join(f"{value} in {', '.join(own)}" for value, own in values.items())
-        yield Caveat("setups_differ", f"The setups differ in {name}: {found}.")
+        values_in_words = "; ".join(
+            f"{value} in {', '.join(names)}" for value, names in values.items()
+        )
+        yield Caveat("setups_differ", f"The setups differ in {name}: {values_in_words}.")
 
 
 def _points(arm: Arm) -> Iterator[Point]:

@@ -1,148 +1,204 @@
-"""Each arm's ratio to a baseline, its interval, and a verdict that holds across the whole study."""
+"""Compares each arm with its baselines, giving a ratio, its interval and a verdict.
+
+The tests are adjusted together, so that their error rate holds for the whole study.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, geometric_mean
-from typing import Any
+from typing import NamedTuple
 
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import Arm, baselines_of, differences
 from cotenant.study.verdict.audit import DIFFERING_ENERGY, energy_method
 from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS
-from cotenant.study.verdict.readings import Reading, Readings, Series, overall
-from cotenant.study.verdict.statistics import ALPHA, LogMean, holm, log_mean
+from cotenant.study.verdict.readings import Reading, Readings, Series, across_rounds
+from cotenant.study.verdict.rows import ComparisonRow, ComparisonVerdict
+from cotenant.study.verdict.statistics import ALPHA, LogMean, confidence_interval, holm, log_mean
 from cotenant.study.verdict.wording import causes
 
 
 @dataclass(frozen=True, eq=False)
 class Pairing:
-    """Two arms' readings from the same rounds, so that drift between rounds cancels."""
+    """The readings of an arm and a baseline from the same rounds, so that drift cancels."""
 
-    own: Sequence[Reading]
+    arm: Sequence[Reading]
     base: Sequence[Reading]
-    # The rounds in which either was barred.
+    # The number of rounds that are left out because either reading is excluded.
     left_out: int
 
     @classmethod
-    def of(cls, own: Series, base: Series) -> "Pairing | None":
-        pairs = [(own[number], base[number]) for number in own if number in base]
+    def of(cls, arm: Series, base: Series) -> "Pairing | None":
+        """Pair the rounds that both have, or return None. Excluded rounds are a last resort."""
+        pairs = [(arm[number], base[number]) for number in arm if number in base]
         used = [pair for pair in pairs if not (pair[0].barred_by or pair[1].barred_by)] or pairs
         sides = [pair[0] for pair in used], [pair[1] for pair in used]
         return cls(*sides, len(pairs) - len(used)) if used else None
 
     @cached_property
     def barred_by(self) -> list[str]:
-        flags = {flag for each in (*self.own, *self.base) for flag in each.barred_by}
+        flags = {flag for each in (*self.arm, *self.base) for flag in each.barred_by}
         return sorted(flags | {DIFFERING_ENERGY} if self._mixes_methods else flags)
 
     @cached_property
     def _mixes_methods(self) -> bool:
-        """The audit looks within one scenario, and a baseline may be in another."""
-        energies = [each for each in (*self.own, *self.base) if each.figure == "joules_per_token"]
+        """Whether the two sides measured energy by different methods.
+
+        The audit cannot always tell, since it looks within a scenario and a baseline may be in
+        another.
+        """
+        energies = [each for each in (*self.arm, *self.base) if each.figure == "joules_per_token"]
         return len({energy_method(p) for each in energies for p in each.points} - {None}) > 1
 
     @cached_property
     def _ratios(self) -> list[float]:
-        """Empty if any value is 0, or if they come from different methods."""
+        """The ratio in each round. It is empty if any value is 0 or the energy methods differ."""
         if self._mixes_methods:
             return []
-        pairs = [(own.value, base.value) for own, base in zip(self.own, self.base, strict=True)]
-        return [own / base for own, base in pairs] if min(map(min, pairs)) > 0 else []
+        pairs = [(arm.value, base.value) for arm, base in zip(self.arm, self.base, strict=True)]
+        return [arm / base for arm, base in pairs] if min(map(min, pairs)) > 0 else []
 
     @cached_property
     def ratio(self) -> float | None:
+        """The arm over the baseline, as the geometric mean of the rounds' ratios.
+
+        If a value is 0, it is the ratio of the two means instead.
+        """
         if self._ratios:
             return geometric_mean(self._ratios)
-        own, base = (fmean(each.value for each in side) for side in (self.own, self.base))
-        return own / base if base and not self._mixes_methods else None
+        arm, base = (fmean(each.value for each in side) for side in (self.arm, self.base))
+        return arm / base if base and not self._mixes_methods else None
 
     @cached_property
     def spread(self) -> LogMean | None:
+        """The mean log ratio and its standard error, or None if the rounds show no noise."""
         return log_mean(self._ratios)
 
     @property
+    def ratio_interval(self) -> tuple[float, float] | None:
+        """The 95% interval of `ratio`, or None if the rounds show no noise."""
+        return confidence_interval(self.ratio, self._ratios) if self.ratio else None
+
+    @property
     def why_no_interval(self) -> str:
-        if len(self.own) == 1:
+        if len(self.arm) == 1:
             return "one round gives no interval"
         if self._ratios:
             return "every round gave exactly the same ratio, which says nothing of the noise"
         return "a value is 0 in some round"
 
 
+class _Comparison(NamedTuple):
+    """One metric of an arm and its baseline, at equal load per device or per tenant (`basis`)."""
+
+    arm: Arm
+    base: Arm
+    basis: str
+    figure: str
+    load: float
+    base_load: float
+    setup_differences: list[str]
+    pairing: Pairing
+
+
 def comparison_rows(
     arms: Sequence[Arm], baselines: Sequence[str], readings: Readings, margin_pct: float
-) -> list[dict[str, Any]]:
-    found = [
+) -> list[ComparisonRow]:
+    """Return a row for each arm, baseline, basis, load and metric that can be compared."""
+    comparisons = [
         each
         for arm in arms
         for base in baselines_of(arm, arms, baselines)
         if base.name != arm.name and arm.is_open_loop == base.is_open_loop
         for each in _pairings(arm, base, readings)
     ]
-    # Each test once: between arms of equally many tenants, both bases are the same test.
+    # With equally many tenants, the bases per device and per tenant share one pairing and test.
     tests = {
-        pairing: pairing.spread for _, pairing in found if pairing.spread and not pairing.barred_by
+        p: p.spread for p in (each.pairing for each in comparisons) if p.spread and not p.barred_by
     }
     different = holm([each.p_different() for each in tests.values()])
     equivalent = holm([each.p_equivalent(margin_pct) for each in tests.values()])
     adjusted = dict(zip(tests, zip(different, equivalent, strict=True), strict=True))
-    return [
-        labels
-        | _numbers(pairing)
-        | _verdict(pairing, adjusted.get(pairing))
-        | {"margin_pct": margin_pct}
-        for labels, pairing in found
-    ]
+    return [_row(each, adjusted.get(each.pairing), margin_pct, readings) for each in comparisons]
 
 
-def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[tuple[dict[str, Any], Pairing]]:
-    own, theirs = readings.of(arm), readings.of(base)
-    unlike = differences(arm.runs, base.runs)
+def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[_Comparison]:
+    """Yield a comparison of each metric at each load that has a match in the baseline."""
+    arm_series, base_series = readings.of(arm), readings.of(base)
+    setup_differences = differences(arm.runs, base.runs)
     scales = {"per_device": 1.0}
     if arm.tenants and base.tenants:
         scales["per_tenant"] = base.tenants / arm.tenants
-    base_loads = dict.fromkeys(load for load, _ in theirs)
-    for (load, figure), series in own.items():
+    base_loads = dict.fromkeys(load for load, _ in base_series)
+    for (load, figure), series in arm_series.items():
         if figure == "goodput_tokens_per_s" and slo_limits(arm) != slo_limits(base):
             continue
-        made: dict[float, Pairing | None] = {}
+        pairings: dict[float, Pairing | None] = {}
         for basis, scale in scales.items():
             base_load = next(
                 (x for x in base_loads if math.isclose(x, load * scale, rel_tol=1e-3)), None
             )
-            if base_load is None or (base_load, figure) not in theirs:
+            if base_load is None or (base_load, figure) not in base_series:
                 continue
-            has_window = (load, THROUGHPUTS[0]) in own and (base_load, THROUGHPUTS[0]) in theirs
+            has_window = (load, THROUGHPUTS[0]) in arm_series and (
+                base_load,
+                THROUGHPUTS[0],
+            ) in base_series
             if has_window and figure in THROUGHPUTS[1:]:
                 continue
-            if pairing := made.setdefault(base_load, Pairing.of(series, theirs[base_load, figure])):
-                points = [p for each in (*pairing.own, *pairing.base) for p in each.points]
-                labels = {"baseline": base.name, "basis": basis, "figure": figure, "load": load}
-                labels |= {"baseline_load": base_load, "setup_differences": unlike}
-                yield arm.labels | labels | {"flags": sorted(readings.flags(points))}, pairing
+            if pairing := pairings.setdefault(
+                base_load, Pairing.of(series, base_series[base_load, figure])
+            ):
+                yield _Comparison(
+                    arm, base, basis, figure, load, base_load, setup_differences, pairing
+                )
 
 
 def slo_limits(arm: Arm) -> tuple[float, float]:
-    """Return the limits with which it ran, which its goodput is counted by."""
+    """Return the TTFT and ITL limits in ms that an arm ran with, which define its goodput."""
     goal = Goal.among(arm.example.settings)
     return goal.slo_ttft_ms, goal.slo_itl_ms
 
 
-def _numbers(pairing: Pairing) -> dict[str, Any]:
-    ratio, spread = pairing.ratio, pairing.spread
+def _row(
+    comparison: _Comparison,
+    adjusted: tuple[float, float] | None,
+    margin_pct: float,
+    readings: Readings,
+) -> ComparisonRow:
+    pairing = comparison.pairing
+    points = [point for reading in (*pairing.arm, *pairing.base) for point in reading.points]
+    low, high = pairing.ratio_interval or (None, None)
+    verdict, note = _verdict(pairing, adjusted)
     return {
-        "value": overall(pairing.own),
-        "baseline_value": overall(pairing.base),
-        "ratio": ratio,
-        "ratio_low": ratio / spread.reach if ratio and spread else None,
-        "ratio_high": ratio * spread.reach if ratio and spread else None,
-        "rounds": len(pairing.own),
+        **comparison.arm.labels,
+        "baseline": comparison.base.name,
+        "basis": comparison.basis,
+        "figure": comparison.figure,
+        "load": comparison.load,
+        "baseline_load": comparison.base_load,
+        "setup_differences": comparison.setup_differences,
+        "flags": sorted(readings.flags(points)),
+        "value": across_rounds(pairing.arm),
+        "baseline_value": across_rounds(pairing.base),
+        "ratio": pairing.ratio,
+        "ratio_low": low,
+        "ratio_high": high,
+        "rounds": len(pairing.arm),
+        "verdict": verdict,
+        "note": note,
+        "p_adjusted": adjusted[0] if adjusted else None,
+        "margin_pct": margin_pct,
     }
 
 
-def _verdict(pairing: Pairing, adjusted: tuple[float, float] | None) -> dict[str, Any]:
+def _verdict(
+    pairing: Pairing, adjusted: tuple[float, float] | None
+) -> tuple[ComparisonVerdict, str | None]:
+    """Return a verdict and its note, from the adjusted p-values of difference and equivalence."""
+    verdict: ComparisonVerdict
     note = None
     if pairing.barred_by:
         verdict, note = "not_ranked", f"excluded because {causes(pairing.barred_by)}"
@@ -151,11 +207,11 @@ def _verdict(pairing: Pairing, adjusted: tuple[float, float] | None) -> dict[str
     elif adjusted[1] <= ALPHA:
         verdict = "equivalent"
     elif adjusted[0] <= ALPHA:
-        more_is_better = FIGURES[pairing.own[0].figure].more_is_better
+        more_is_better = FIGURES[pairing.arm[0].figure].more_is_better
         verdict = "better" if (pairing.spread.mean > 0) == more_is_better else "worse"
     else:
         verdict = "too_close_to_call"
     if pairing.left_out:
-        rounds = f"{pairing.left_out} of {pairing.left_out + len(pairing.own)} rounds"
+        rounds = f"{pairing.left_out} of {pairing.left_out + len(pairing.arm)} rounds"
         note = "; ".join(filter(None, [note, f"{rounds} are excluded"]))
-    return {"verdict": verdict, "note": note, "p_adjusted": adjusted[0] if adjusted else None}
+    return verdict, note

@@ -1,4 +1,4 @@
-"""Follows each site, mode and workload over time, and finds a change beyond the noise."""
+"""Tracks each series of like runs over time, and finds changes beyond the noise."""
 
 import hashlib
 import json
@@ -14,20 +14,21 @@ from cotenant.study.verdict.arms import Arm, essential_settings
 from cotenant.study.verdict.audit import energy_method
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, Run
 from cotenant.study.verdict.readings import Readings
+from cotenant.study.verdict.rows import HistoryEntry
 from cotenant.study.verdict.statistics import LogMean, holm, log_change
 
-# Stricter than a study's, since one check covers many series and is repeated for ever.
+# This is stricter than in a study, since one check covers many series and is repeated for ever.
 HISTORY_ALPHA = 0.01
+# A result is compared with at most this many earlier runs.
 REFERENCE_RUNS = 20
-_FOLLOWED = ("tokens_per_s", *PERCENTILES, "joules_per_token")
+_TRACKED = ("tokens_per_s", *PERCENTILES, "joules_per_token")
 
-Row = dict[str, Any]
-# A load, a figure, and the method by which that was measured.
+# A load, a metric, and the method by which the metric was measured.
 _Level = tuple[float, str, str | None]
 
 
-def history_entries(arms: Sequence[Arm], readings: Readings) -> list[Row]:
-    """One for each measured run, load and figure that can be ranked."""
+def history_entries(arms: Sequence[Arm], readings: Readings) -> list[HistoryEntry]:
+    """Return an entry for each measured run, load and metric that is not excluded."""
     runs = {run.run_id: run for arm in arms for run in arm.runs}
     return [
         {
@@ -41,13 +42,16 @@ def history_entries(arms: Sequence[Arm], readings: Readings) -> list[Row]:
         for run in runs.values()
         if run.origin == "measured"
         for load, points in readings.levels(run).items()
-        for figure in _FOLLOWED
+        for figure in _TRACKED
         if (reading := readings.read(points, figure)) and not reading.barred_by and reading.value
     ]
 
 
 def series_of(run: Run) -> str:
-    """A param at its default is left out, so that a new param does not end every series."""
+    """Return the id of a run's series, which is a hash of its mode, node and settings.
+
+    A param at its default is left out, so that adding a param does not end every series.
+    """
     fields = RunParams.model_fields
     kept = {
         key: value
@@ -58,18 +62,18 @@ def series_of(run: Run) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
-def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[Row]:
-    """The entries of one series, oldest first, each with its `occasion` and its `versions`.
+def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Compare each entry of one series with earlier ones, and return it with a verdict.
 
-    The runs of one occasion, a study or a lone run, are judged together against the runs before
-    them. Those that had regressed are no yardstick, so a regression stays one until all others
-    have passed out of the reference.
+    The entries come oldest first, each with `versions` and an `occasion`, the id of its study or
+    lone run. The runs of one occasion are judged together. Regressed runs are left out of the
+    reference, so a regression is reported until the good runs have aged out of it.
     """
     occasions: dict[object, dict[_Level, list[Mapping[str, Any]]]] = {}
     for entry in entries:
         levels = occasions.setdefault(entry["occasion"], defaultdict(list))
         levels[entry["load"], entry["figure"], entry.get("method")].append(entry)
-    past: dict[_Level, list[Row]] = defaultdict(list)
+    past: dict[_Level, list[dict[str, Any]]] = defaultdict(list)
     for levels in occasions.values():
         references = {
             level: [row for row in past[level][-REFERENCE_RUNS:] if row["verdict"] != "regressed"]
@@ -77,20 +81,22 @@ def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[Row]:
         }
         changes = {
             level: change
-            for level, own in levels.items()
-            if (change := log_change(_values(references[level]), _values(own)))
+            for level, level_entries in levels.items()
+            if (change := log_change(_values(references[level]), _values(level_entries)))
         }
         p_values = holm([change.p_different() for change in changes.values()])
         adjusted = dict(zip(changes, p_values, strict=True))
-        for level, own in levels.items():
-            judged = _judged(level[1], references[level], changes.get(level), adjusted.get(level))
+        for level, level_entries in levels.items():
+            judged = _change_columns(
+                level[1], references[level], changes.get(level), adjusted.get(level)
+            )
             past[level] += [
                 {
                     **entry,
                     **judged,
                     "setup_changes": setup_changes([entry, *references[level]][-1], entry),
                 }
-                for entry in own
+                for entry in level_entries
             ]
     return [row for rows in past.values() for row in rows]
 
@@ -99,9 +105,12 @@ def _values(rows: Sequence[Mapping[str, Any]]) -> list[float]:
     return [row["value"] for row in rows]
 
 
-def _judged(
-    figure: str, reference: Sequence[Row], change: LogMean | None, p_adjusted: float | None
-) -> Row:
+def _change_columns(
+    figure: str,
+    reference: Sequence[dict[str, Any]],
+    change: LogMean | None,
+    p_adjusted: float | None,
+) -> dict[str, Any]:
     if change is None or p_adjusted is None:
         verdict, change_pct = "too_little_history", None
     else:
@@ -119,6 +128,7 @@ def _judged(
 
 
 def setup_changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> list[str]:
+    """Describe each hardware or software version that differs between two runs."""
     then, now = known_versions(earlier["versions"]), known_versions(later["versions"])
     return [
         f"{key}: {then[key]} to {now[key]}"

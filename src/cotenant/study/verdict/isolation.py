@@ -1,10 +1,11 @@
-"""TODO."""
+"""Tells how well an arm isolates its tenants, from the fault trials of that arm alone."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cotenant.config.faults import HOGS
 from cotenant.study.verdict.arms import Arm
+from cotenant.study.verdict.rows import IsolationLevel
 
 _CRASHES = {
     "cpu": ("oom", "illegal_address", "kill_busy"),
@@ -18,37 +19,43 @@ _HARMED = ("fatal", "disturbed")
 _UNHARMED = ("slowed", "survived", "isolated")
 
 
-# For the frontier, the weakest first.
+# The levels of isolation, the weakest first.
 LEVELS = ("exposed", "untested", "survives_crashes", "isolated")
 
 
-class Finding(NamedTuple):
-    """`holds` is None where the trials do not tell."""
+class IsolationFinding(NamedTuple):
+    """Whether one kind of isolation holds, and why. `holds` is None if the trials cannot tell."""
 
     holds: bool | None
     reason: str
 
 
 class Isolation(NamedTuple):
-    crashes: Finding
-    slowdowns: Finding
+    """Whether an arm protects its tenants from a neighbour's crashes, and from its slowdowns."""
+
+    crashes: IsolationFinding
+    slowdowns: IsolationFinding
 
     @property
-    def level(self) -> str:
+    def level(self) -> IsolationLevel:
         if self.slowdowns.holds:
             return "isolated"
-        return {True: "survives_crashes", None: "untested", False: "exposed"}[self.crashes.holds]
+        if self.crashes.holds is None:
+            return "untested"
+        return "survives_crashes" if self.crashes.holds else "exposed"
 
     @property
     def reason(self) -> str:
+        """The finding on crashes in words, and that on slowdowns too if crashes do no harm."""
         return "; ".join(
-            dict.fromkeys(each.reason for each in self[: 2 if self.crashes.holds else 1])
+            dict.fromkeys(finding.reason for finding in self[: 2 if self.crashes.holds else 1])
         )
 
 
 def isolation_of(arm: Arm) -> Isolation:
+    """Return what an arm's fault trials show of its isolation. A single tenant is isolated."""
     if arm.tenants == 1:
-        alone = Finding(True, "it has no neighbour")
+        alone = IsolationFinding(True, "it has no neighbour")
         return Isolation(alone, alone)
     needed = _CRASHES[arm.example.device_kind]
     crashes = _finding(arm, needed, _HARMED, _UNHARMED, "harmed")
@@ -60,10 +67,11 @@ def isolation_of(arm: Arm) -> Isolation:
 
 def _finding(
     arm: Arm, needed: Sequence[str], bad: Collection[str], good: Collection[str], harm: str
-) -> Finding:
+) -> IsolationFinding:
+    """Find that isolation holds if no trial was `bad` and each needed fault had a `good` one."""
     if failed := sorted({cell.fault for cell in arm.faults if cell.verdict in bad}):
-        return Finding(False, f"a neighbour was {harm} by {', '.join(failed)}")
+        return IsolationFinding(False, f"a neighbour was {harm} by {', '.join(failed)}")
     passed = {cell.fault for cell in arm.faults if cell.verdict in good}
     if untried := [fault for fault in needed if fault not in passed]:
-        return Finding(None, f"no conclusive trial of {', '.join(untried)}")
-    return Finding(True, f"no neighbour was {harm} by {', '.join(sorted(passed))}")
+        return IsolationFinding(None, f"no conclusive trial of {', '.join(untried)}")
+    return IsolationFinding(True, f"no neighbour was {harm} by {', '.join(sorted(passed))}")

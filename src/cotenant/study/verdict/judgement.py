@@ -1,27 +1,42 @@
-"""Everything that follows from a study's stored results, as the rows of its views."""
+"""The entry point of this package: everything that follows from a study's stored results."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from cotenant.config.goal import Goal
+from cotenant.reporting.caveats import Caveat
 from cotenant.study.verdict.advice import Advice, advise
 from cotenant.study.verdict.arms import Arm, baseline_names, by_scenario, group_arms
 from cotenant.study.verdict.audit import audit_points
 from cotenant.study.verdict.capacity import Capacity, capacities
-from cotenant.study.verdict.caveats import Caveat, caveats_of
+from cotenant.study.verdict.caveats import caveats_of
 from cotenant.study.verdict.comparisons import comparison_rows
 from cotenant.study.verdict.facts import Study
 from cotenant.study.verdict.history import history_entries
 from cotenant.study.verdict.readings import Readings, estimate_rows
+from cotenant.study.verdict.rows import (
+    AuditRow,
+    CaveatColumns,
+    CaveatRow,
+    ComparisonRow,
+    EstimateRow,
+    FrontierRow,
+    HistoryEntry,
+    RecommendationRow,
+    SloVerdictRow,
+    StandingRow,
+)
 from cotenant.study.verdict.slo import point_attainment
-from cotenant.study.verdict.standings import frontier_rows, standing_rows
-
-Rows = list[dict[str, Any]]
+from cotenant.study.verdict.standings import RankedArm, frontier_rows, rank_arms
 
 
 class Judgement:
-    """By the study's own goal and baselines, unless others, or parts of a goal, are given."""
+    """The audit, comparisons, standings and recommendation of one study, computed on demand.
+
+    A property that returns rows is named after the view that stores them. The study's own goal and
+    baselines are used, unless `goal` replaces parts of the goal or `baselines` names others.
+    """
 
     def __init__(
         self, study: Study, goal: Mapping[str, Any] | None = None, baselines: Sequence[str] = ()
@@ -34,7 +49,7 @@ class Judgement:
         self.readings = Readings(audit_points(self.arms, study))
 
     @cached_property
-    def audit(self) -> Rows:
+    def audit(self) -> list[AuditRow]:
         return [
             {"point_id": point_id, "flag": flag, "reason": reason, "bars": list(bars)}
             for point_id, flags in self.readings.audit.items()
@@ -42,8 +57,8 @@ class Judgement:
         ]
 
     @cached_property
-    def slo_verdicts(self) -> Rows:
-        """Whether each point met the SLO with which it ran, so that the views agree with this."""
+    def slo_verdicts(self) -> list[SloVerdictRow]:
+        """Whether each point met the SLO that it ran with. The views read this, and so agree."""
         return [
             {"point_id": point.point_id, "met": point_attainment(point, goal, self.readings).met}
             for run in self.study.runs
@@ -52,54 +67,70 @@ class Judgement:
         ]
 
     @cached_property
-    def estimates(self) -> Rows:
+    def estimates(self) -> list[EstimateRow]:
         return estimate_rows(self.arms, self.readings)
 
     @cached_property
-    def comparisons(self) -> Rows:
+    def comparisons(self) -> list[ComparisonRow]:
         return comparison_rows(self.arms, self.baselines, self.readings, self.study.margin_pct)
 
     @cached_property
-    def standings(self) -> Rows:
-        """Return each arm's standing, with its scenario's headline and its own caveats."""
+    def standings(self) -> list[StandingRow]:
+        """Each arm's standing, with its scenario's headline and the arm's caveats."""
         headlines = {each.scenario: each.headline for each in self.advice}
         return [
-            row
-            | {"headline": headlines[row["scenario"]]}
-            | self.caveat_columns(row["scenario"], row["arm"])
-            for row in self._places
+            {
+                **row,
+                "headline": headlines[row["scenario"]],
+                **self.caveat_columns(row["scenario"], row["arm"]),
+            }
+            for row, _, _ in self.ranking
         ]
 
     @cached_property
     def advice(self) -> list[Advice]:
-        return advise(self.study, self.arms, self._places, self._goal_of)
+        return advise(self.study, self.arms, self.ranking, self._goal_of)
 
     @cached_property
-    def recommendations(self) -> Rows:
+    def recommendations(self) -> list[RecommendationRow]:
         return [
-            each._asdict() | {"models": self.study.models} | self.caveat_columns(each.scenario)
+            {
+                "scenario": each.scenario,
+                "answer": each.answer,
+                "arms": each.arms,
+                "headline": each.headline,
+                "sentences": each.sentences,
+                "models": self.study.models,
+                **self.caveat_columns(each.scenario),
+            }
             for each in self.advice
         ]
 
     @cached_property
-    def caveats(self) -> Rows:
+    def caveats(self) -> list[CaveatRow]:
         return [
-            {"position": position} | each._asdict() | {"arms": list(each.arms)}
+            {
+                "position": position,
+                "code": each.code,
+                "text": each.text,
+                "scenario": each.scenario,
+                "arms": list(each.arms),
+            }
             for position, each in enumerate(self._caveats, start=1)
         ]
 
     @cached_property
-    def frontier(self) -> Rows:
+    def frontier(self) -> list[FrontierRow]:
         return frontier_rows(self.arms, self.readings)
 
     @cached_property
-    def history(self) -> Rows:
+    def history(self) -> list[HistoryEntry]:
         return history_entries(self.arms, self.readings)
 
-    def caveat_columns(self, scenario: str, arm: str | None = None) -> dict[str, list[str]]:
+    def caveat_columns(self, scenario: str, arm: str | None = None) -> CaveatColumns:
         """Return the sentences and the codes of a scenario's caveats, or of one arm's in it."""
-        own = [each for each in self._caveats if each.applies_to(scenario, arm)]
-        return {"caveats": [c.text for c in own], "caveat_codes": [c.code for c in own]}
+        caveats = [each for each in self._caveats if each.applies_to(scenario, arm)]
+        return {"caveats": [c.text for c in caveats], "caveat_codes": [c.code for c in caveats]}
 
     @cached_property
     def _capacities(self) -> dict[Arm, Capacity]:
@@ -110,13 +141,15 @@ class Judgement:
         }
 
     @cached_property
-    def _places(self) -> Rows:
-        return standing_rows(self.study, self._capacities, self._goal_of, self.readings)
+    def ranking(self) -> list[RankedArm]:
+        """Each arm's standing with its coded reason, by scenario and with the best first."""
+        return rank_arms(self.study, self._capacities, self._goal_of, self.readings)
 
     @cached_property
     def _caveats(self) -> list[Caveat]:
         return caveats_of(self.study, self.arms, self._capacities, self.readings)
 
     def _goal_of(self, arm: Arm) -> Goal:
-        own = arm.example.settings if arm.example.origin == "measured" else {}
-        return Goal.among({**self.study.settings, **own, **self._chosen})
+        """Return an arm's goal: the study's, overridden by the arm's and then by the caller's."""
+        arm_settings = arm.example.settings if arm.example.origin == "measured" else {}
+        return Goal.among({**self.study.settings, **arm_settings, **self._chosen})

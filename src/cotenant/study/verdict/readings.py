@@ -1,28 +1,31 @@
-"""A figure of an arm at one load: in each deployment, and over all of them."""
+"""Reads an arm's metrics from its audited points, for each round and over all rounds."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN, REQUESTS_FOR_A_P99, Audit
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, Point, Run
-from cotenant.study.verdict.statistics import log_mean
+from cotenant.study.verdict.rows import EstimateRow
+from cotenant.study.verdict.statistics import confidence_interval
 from cotenant.study.verdict.wording import causes
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Trials and GPUs of one deployment are not independent, so together they give one value."""
+    """The value of one metric in one run at one load.
+
+    The trials and GPUs of one run are not independent, so together they give a single value.
+    """
 
     figure: str
     points: Sequence[Point]
-    # The flags that keep it from being ranked.
+    # The flags that exclude the reading from rankings.
     barred_by: frozenset[str]
 
     @cached_property
@@ -30,19 +33,19 @@ class Reading:
         return combined(self.figure, self.points)
 
 
-# By round.
+# The readings of one metric of an arm at one load, by round.
 Series = Mapping[int, Reading]
 
 
 class Readings:
-    """Of the points whose mode was proven, or that were imported."""
+    """A study's metrics as the audit leaves them. Points of an unverified mode are left out."""
 
     def __init__(self, audit: Audit) -> None:
         self.audit = audit
         self._known: dict[Arm, dict[tuple[float, str], Series]] = {}
 
     def levels(self, run: Run) -> dict[float, list[Point]]:
-        """In rising order of load."""
+        """Return a run's verified or imported points, grouped by load in rising order."""
         levels = defaultdict(list)
         for point in run.points:
             if NOT_PROVEN not in self.flags([point]):
@@ -50,8 +53,12 @@ class Readings:
         return dict(sorted(levels.items()))
 
     def flags(self, points: Iterable[Point], barring: str | None = None) -> set[str]:
-        found = (flag for point in points for flag in self.audit[point.point_id])
-        return {each.flag for each in found if barring is None or barring in each.bars}
+        """Return the codes of the points' flags, or of those that exclude the metric `barring`.
+
+        The codes are those of the audit, such as "busy_host".
+        """
+        raised = (flag for point in points for flag in self.audit[point.point_id])
+        return {flag.flag for flag in raised if barring is None or barring in flag.bars}
 
     def why_excluded(self, points: Iterable[Point], figure: str) -> str | None:
         """Say why a metric of these points is excluded, as a clause to follow "because"."""
@@ -59,10 +66,13 @@ class Readings:
         return causes(flags) if flags else None
 
     def read(self, points: Sequence[Point], figure: str) -> Reading | None:
-        """From the points that no flag bars, or if there is none, from the others."""
+        """Return a metric of these points, or None if none of them has it.
+
+        Excluded points are used only if there are no others, and the reading is then excluded too.
+        """
         known = [point for point in points if point.get(figure) is not None]
-        sound = [point for point in known if not self.flags([point], figure) - {"few_requests"}]
-        if not (used := sound or known):
+        usable = [point for point in known if not self.flags([point], figure) - {"few_requests"}]
+        if not (used := usable or known):
             return None
         barred_by = self.flags(used, figure)
         pooled = sum(point.get("requests") or 0 for point in used if point.latencies)
@@ -71,40 +81,51 @@ class Readings:
         return Reading(figure, used, frozenset(barred_by))
 
     def of(self, arm: Arm) -> Mapping[tuple[float, str], Series]:
-        """By load and figure."""
+        """Return all the readings of an arm, keyed by load and metric."""
         if arm not in self._known:
-            found: dict[tuple[float, str], dict[int, Reading]] = defaultdict(dict)
+            series: dict[tuple[float, str], dict[int, Reading]] = defaultdict(dict)
             for run in arm.runs:
                 for load, points in self.levels(run).items():
                     for figure in FIGURES:
                         if reading := self.read(points, figure):
-                            found[load, figure][run.round] = reading
-            self._known[arm] = dict(sorted(found.items(), key=lambda item: item[0][0]))
+                            series[load, figure][run.round] = reading
+            self._known[arm] = dict(sorted(series.items(), key=lambda item: item[0][0]))
         return self._known[arm]
 
 
 def combined(figure: str, points: Sequence[Point]) -> float:
-    """A mean, but never of percentiles: those are pooled, or else the worst is taken."""
+    """Combine a metric of several points into one value, usually their mean.
+
+    Percentiles are never averaged. They come from the pooled requests, or else the worst is taken.
+    """
     if figure not in PERCENTILES:
         return fmean(point.get(figure) for point in points)
     if len(points) == 1 or not all(point.latencies for point in points):
         return float(max(point.get(figure) for point in points))
     records, rank = PERCENTILES[figure]
-    pooled = np.concatenate([getattr(own, records) for p in points for own in p.latencies.values()])
+    pooled = np.concatenate(
+        [getattr(tenant, records) for p in points for tenant in p.latencies.values()]
+    )
     return float(np.percentile(pooled[np.isfinite(pooled)], rank))
 
 
-def overall(readings: Sequence[Reading]) -> float:
-    figure, points = readings[0].figure, [point for each in readings for point in each.points]
+def across_rounds(readings: Sequence[Reading]) -> float:
+    """Combine the readings of several rounds into one value, usually their mean.
+
+    A percentile comes from the pooled requests, or without records is the median of the rounds.
+    """
+    figure, points = readings[0].figure, [point for reading in readings for point in reading.points]
     if figure not in PERCENTILES:
-        return fmean(each.value for each in readings)
+        return fmean(reading.value for reading in readings)
     if all(point.latencies for point in points):
         return combined(figure, points)
-    return median(each.value for each in readings)
+    return median(reading.value for reading in readings)
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MetricEstimate:
+    """A metric over all rounds, with its 95% interval and the flags that exclude it."""
+
     value: float
     low: float | None
     high: float | None
@@ -112,21 +133,29 @@ class Estimate:
     barred_by: list[str]
 
 
-def estimate(series: Series) -> Estimate:
+def estimate(series: Series) -> MetricEstimate:
+    """Estimate a metric from the rounds that are not excluded, or from all if every one is."""
     used = [each for each in series.values() if not each.barred_by] or list(series.values())
-    value, spread = overall(used), log_mean([each.value for each in used])
-    return Estimate(
-        value=value,
-        low=value / spread.reach if spread else None,
-        high=value * spread.reach if spread else None,
-        rounds=len(used),
-        barred_by=sorted({flag for each in used for flag in each.barred_by}),
-    )
+    value = across_rounds(used)
+    low, high = confidence_interval(value, [reading.value for reading in used]) or (None, None)
+    barred_by = sorted({flag for reading in used for flag in reading.barred_by})
+    return MetricEstimate(value, low, high, len(used), barred_by)
 
 
-def estimate_rows(arms: Sequence[Arm], readings: Readings) -> list[dict[str, Any]]:
+def estimate_rows(arms: Sequence[Arm], readings: Readings) -> list[EstimateRow]:
+    """Return a row for each arm, load and metric."""
     return [
-        arm.labels | {"load": load, "figure": figure} | vars(estimate(series))
+        {
+            **arm.labels,
+            "load": load,
+            "figure": figure,
+            "value": result.value,
+            "low": result.low,
+            "high": result.high,
+            "rounds": result.rounds,
+            "barred_by": result.barred_by,
+        }
         for arm in arms
         for (load, figure), series in readings.of(arm).items()
+        for result in [estimate(series)]
     ]

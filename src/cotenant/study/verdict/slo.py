@@ -1,4 +1,7 @@
-"""TODO."""
+"""Judges whether a run met an SLO at each load, and which loads count toward its capacity.
+
+The SLO need not be the one with which the run was measured.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,19 +14,43 @@ from cotenant.common.text import listed
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.facts import Point
 from cotenant.study.verdict.readings import Readings
-from cotenant.study.verdict.wording import causes
+from cotenant.study.verdict.wording import Reason, ReasonCode, causes
 
 _RANKS = (50, 99)
 
 
+class SloReason(ReasonCode):
+    """Why a load met its SLO, missed it, or cannot be judged."""
+
+    NO_SLO = "there is no SLO"
+    SHARE_WITHIN_LIMITS = "{pct:.4g}% of the worst tenant's requests were within the limits"
+    PERCENTILES_WITHIN_LIMITS = "its stated percentiles are within the limits"
+    PERCENTILE_TOO_HIGH = "its {latency} p{rank} is {value_ms:.4g} ms"
+    REQUESTS_FAILED = "{failed} of its {sent} requests failed"
+    EXCLUDED = "its {what} {verb} excluded because {causes}"
+    NOT_MEASURED = "its {latency} was not measured"
+    NOT_IN_SUMMARY = "its summary has no {what}"
+    IDLE_TENANT = "a tenant had no request"
+    POINTS_MISSING = "only {measured} of its {planned} points there were measured"
+
+
+class PassCaveat(ReasonCode):
+    """Why a pass of the SLO is weaker than it looks. A name in lower case is a caveat's code."""
+
+    SLO_FROM_SUMMARY = "the SLO is judged by a summary's percentiles, not by each tenant's requests"
+    SLO_FROM_FEW_REQUESTS = "a tenant had under {needed} requests, too few to show a p{rank:g}"
+    SLO_FROM_MEDIAN_ITL = (
+        "only the median ITL is known; it is under half the limit, which is taken as enough"
+    )
+
+
 class Attainment(NamedTuple):
-    """`met` is None where that cannot be told."""
+    """Whether a load met an SLO, and why. `met` is None if that cannot be told."""
 
     met: bool | None
-    reason: str
-    # Why a pass is weaker than it looks, and that caveat's code.
-    caveat: str | None = None
-    caveat_code: str | None = None
+    reason: Reason
+    # A `PassCaveat`, if the pass is weaker than it looks.
+    caveat: Reason | None = None
     # A summary's median is within the limits, but the SLO asks for a higher percentile.
     median_is_within: bool = False
 
@@ -32,7 +59,7 @@ class CountedLoads(NamedTuple):
     """Which loads of one deployment count toward its capacity. Each list is in rising order."""
 
     passed: list[float]
-    # The miss that ends them, or the lowest miss if none counts. Infinite if there is no miss.
+    # The first miss above the passes, or the lowest miss if no pass counts. Infinite with no miss.
     limit: float
     # Misses below all the passes, which outnumber them.
     outweighed: list[float]
@@ -45,7 +72,8 @@ def count_loads(met: Mapping[float, bool | None]) -> CountedLoads:
 
     A pass above that miss may be luck. Misses below every pass are set aside only if more loads
     passed than missed there: latency rises with load, so the passes are the stronger evidence.
-    The view `capacities` applies the same rule.
+    The standings and sizing both use this rule. The view `capacities` repeats it in SQL, and a test
+    holds the two together.
     """
     passes, misses = (sorted(x for x in met if met[x] is wanted) for wanted in (True, False))
     first_pass = min(passes, default=math.inf)
@@ -58,26 +86,32 @@ def count_loads(met: Mapping[float, bool | None]) -> CountedLoads:
 
 
 def attainment(points: Sequence[Point], goal: Goal, readings: Readings) -> Attainment:
-    """Judge one load, which every trial and GPU must meet.
+    """Judge the points of one load. It passes only if every trial and GPU meets the SLO.
 
     An excluded latency gives neither a pass nor a miss.
     """
     judged = [point_attainment(point, goal, readings) for point in points]
-    if misses := [each for each in judged if each.met is False]:
+    if misses := [verdict for verdict in judged if verdict.met is False]:
         return misses[0]
-    if unknown := [each for each in judged if each.met is None]:
-        return min(unknown, key=lambda each: each.median_is_within)
-    if not all(point.latencies for point in points):
-        caveat = "the SLO is judged by a summary's percentiles, not by each tenant's requests"
-        return judged[0]._replace(caveat=caveat, caveat_code="slo_from_summary")
-    # The trials together are what a pass rests on.
-    fewest = min(len(own.ttft_ms) for point in points for own in point.latencies.values())
-    fewest *= len({point.get("trial") for point in points})
-    needed = round(100 / (100 - goal.slo_percentile)) if goal.slo_percentile < 100 else 0
-    if fewest < needed:
-        caveat = f"a tenant had under {needed} requests, too few to show a p{goal.slo_percentile:g}"
-        return judged[0]._replace(caveat=caveat, caveat_code="slo_from_few_requests")
+    if unknown := [verdict for verdict in judged if verdict.met is None]:
+        return min(unknown, key=lambda verdict: verdict.median_is_within)
+    if (fewest := fewest_requests(points)) is None or not all(p.latencies for p in points):
+        return judged[0]._replace(caveat=PassCaveat.SLO_FROM_SUMMARY.of())
+    if fewest < (needed := requests_needed(goal.slo_percentile)):
+        caveat = PassCaveat.SLO_FROM_FEW_REQUESTS.of(needed=needed, rank=goal.slo_percentile)
+        return judged[0]._replace(caveat=caveat)
     return judged[0]
+
+
+def requests_needed(percentile: float) -> int:
+    """Return how many requests it takes to show a percentile, or 0 for p100, which none can."""
+    return round(100 / (100 - percentile)) if percentile < 100 else 0
+
+
+def fewest_requests(points: Sequence[Point]) -> int | None:
+    """Return the least busy tenant's requests over all trials, or None without records."""
+    counts = [len(tenant.ttft_ms) for point in points for tenant in point.latencies.values()]
+    return min(counts) * len({point.get("trial") for point in points}) if counts else None
 
 
 def point_attainment(point: Point, goal: Goal, readings: Readings) -> Attainment:
@@ -91,27 +125,30 @@ def point_attainment(point: Point, goal: Goal, readings: Readings) -> Attainment
 def _from_records(
     point: Point, limits: Mapping[str, float], goal: Goal, readings: Readings
 ) -> Attainment:
+    """Judge a point by the share of its worst tenant's requests that were within the limits."""
     # A failed request is counted as a miss here, so failures hide nothing.
     flags = {name: readings.flags([point], f"{name}_p50_ms") - {"errors"} for name in limits}
     # Measured tenants start together, so it is slow replies that make them end far apart. A request
     # that was too slow even so is a miss: otherwise the worst overload would never count as one.
     harmless = {"low_overlap"} if point.get("origin") == "measured" else set()
-    excluded = [name for name, own in flags.items() if own - harmless]
+    excluded = [name for name, codes in flags.items() if codes - harmless]
     if limits and len(excluded) == len(limits):
         return Attainment(None, _excluded("latency", set().union(*flags.values())))
     unmeasured = [name for name in limits if _is_unmeasured(point, name)]
-    doubts = {name: _excluded(name.upper(), own) for name, own in flags.items() if own}
-    doubts |= {name: f"its {name.upper()} was not measured" for name in unmeasured}
+    unknowns = {name: _excluded(name.upper(), codes) for name, codes in flags.items() if codes}
+    unknowns |= {name: SloReason.NOT_MEASURED.of(latency=name.upper()) for name in unmeasured}
     usable = goal.model_copy(update={f"slo_{name}_ms": 0 for name in (*excluded, *unmeasured)})
-    counts = [within_limits(*own, usable) for own in point.latencies.values()]
-    worst_pct = min((100 * int(own.sum()) / len(own) for own in counts if len(own)), default=100)
-    reason = f"{worst_pct:.4g}% of the worst tenant's requests were within the limits"
+    counts = [within_limits(*tenant, usable) for tenant in point.latencies.values()]
+    worst_pct = min(
+        (100 * int(tenant.sum()) / len(tenant) for tenant in counts if len(tenant)), default=100
+    )
+    reason = SloReason.SHARE_WITHIN_LIMITS.of(pct=worst_pct)
     if worst_pct < goal.slo_percentile:
         return Attainment(False, reason)
-    if doubts:
-        return Attainment(None, next(iter(doubts.values())))
+    if unknowns:
+        return Attainment(None, next(iter(unknowns.values())))
     if not all(map(len, counts)):
-        return Attainment(None, "a tenant had no request")
+        return Attainment(None, SloReason.IDLE_TENANT.of())
     return Attainment(True, reason)
 
 
@@ -119,39 +156,45 @@ def _is_unmeasured(point: Point, name: str) -> bool:
     """Return whether successful requests lack this latency, as when replies were not streamed."""
     tenants = point.latencies.values()
     if name == "ttft":
-        return any(np.isnan(own.ttft_ms).any() for own in tenants)
+        return any(np.isnan(tenant.ttft_ms).any() for tenant in tenants)
     # A reply of one token has no gap that could be too long.
     has_single_tokens = point.get("output_tokens") == point.get("requests")
-    return not has_single_tokens and not any(np.isfinite(own.itl_ms).any() for own in tenants)
+    return not has_single_tokens and not any(np.isfinite(tenant.itl_ms).any() for tenant in tenants)
 
 
 def _from_summary(
     point: Point, limits: Mapping[str, float], goal: Goal, readings: Readings
 ) -> Attainment:
-    """A stated percentile settles it only from one side, unless it is the very one asked for."""
+    """Judge a point that has no request records by the percentiles that it states.
+
+    A lower percentile than the SLO's can only show a miss, and a higher one only a pass.
+    """
     percentile, unsettled, medians_are_within = goal.slo_percentile, [], True
     failed, succeeded = point.get("failed_requests"), point.get("requests")
     # The audit excludes a point's latencies for its failures, but their count is a fact.
     if failed and succeeded is not None and not readings.flags([point], "goodput_tokens_per_s"):
         sent = failed + succeeded
         if 100 * succeeded / sent < percentile:
-            return Attainment(False, f"{failed} of its {sent} requests failed")
+            return Attainment(False, SloReason.REQUESTS_FAILED.of(failed=failed, sent=sent))
     for name, limit in limits.items():
         known, flags = _stated_percentiles(point, name, readings)
         for rank, value in known.items():
             if rank <= percentile and value > limit:
-                return Attainment(False, f"its {name.upper()} p{rank} is {value:.4g} ms")
+                too_high = SloReason.PERCENTILE_TOO_HIGH.of(
+                    latency=name.upper(), rank=rank, value_ms=value
+                )
+                return Attainment(False, too_high)
         medians_are_within &= any(value <= limit for value in known.values())
         if not any(rank >= percentile and value <= limit for rank, value in known.items()):
             what = f"{name.upper()} p{percentile:g}" if known else name.upper()
             unsettled.append((what, flags))
     if not unsettled:
-        return Attainment(True, "its stated percentiles are within the limits")
-    flags = {flag for _, own in unsettled for flag in own}
-    if excluded := [what for what, own in unsettled if own]:
+        return Attainment(True, SloReason.PERCENTILES_WITHIN_LIMITS.of())
+    flags = {flag for _, codes in unsettled for flag in codes}
+    if excluded := [what for what, codes in unsettled if codes]:
         reason = _excluded(listed(excluded), flags, are_several=len(excluded) > 1)
     else:
-        reason = f"its summary has no {listed((what for what, _ in unsettled), 'or')}"
+        reason = SloReason.NOT_IN_SUMMARY.of(what=listed((what for what, _ in unsettled), "or"))
     return Attainment(None, reason, median_is_within=medians_are_within)
 
 
@@ -165,12 +208,14 @@ def _stated_percentiles(
         if (value := point.get(f"worst_{column}") or point.get(column)) is None:
             continue
         if barring := readings.flags([point], column):
-            # What excludes the median excludes more than the tail, and is the cause to name.
+            # Name the median's flags if it has any, since they exclude more than the tail's.
             flags = flags or barring - {"few_requests"} or barring
         else:
             known[rank] = value
     return known, flags
 
 
-def _excluded(what: str, flags: set[str], are_several: bool = False) -> str:
-    return f"its {what} {'are' if are_several else 'is'} excluded because {causes(flags)}"
+def _excluded(what: str, flags: set[str], are_several: bool = False) -> Reason:
+    return SloReason.EXCLUDED.of(
+        what=what, verb="are" if are_several else "is", causes=causes(flags)
+    )

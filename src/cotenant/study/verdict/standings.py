@@ -1,123 +1,170 @@
-"""Where each arm stands, given the user's goal: the data behind the recommendation.
-
-What an arm's own fault trials show of its isolation. Nothing is taken from another arm.
-
-The Pareto frontier over density, latency, throughput and isolation.
-"""
+"""Ranks the arms of each scenario by the user's goal, and finds their Pareto frontier."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, permutations
-from typing import Any
+from typing import NamedTuple, get_args
 
 from cotenant.common.text import listed
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import Arm, by_scenario
 from cotenant.study.verdict.capacity import (
-    LOST_ROUNDS,
-    MET_ABOVE,
-    MISSED_BELOW,
     Capacity,
+    CapacityCaveat,
+    NoCapacity,
     common_throughput,
 )
 from cotenant.study.verdict.comparisons import Pairing, slo_limits
 from cotenant.study.verdict.facts import Study
-from cotenant.study.verdict.isolation import LEVELS, Finding, isolation_of
+from cotenant.study.verdict.isolation import LEVELS, IsolationFinding, isolation_of
 from cotenant.study.verdict.readings import Readings, estimate
+from cotenant.study.verdict.rows import FrontierCandidate, FrontierRow, RankingRow, Standing
+from cotenant.study.verdict.slo import PassCaveat
 from cotenant.study.verdict.statistics import ALPHA, holm
-from cotenant.study.verdict.wording import at_loads
+from cotenant.study.verdict.wording import Reason, ReasonCode, at_loads
 from cotenant.warehouse.formulas import cost_per_million_tokens
 
-# In the order in which they are listed.
-STANDINGS = (
-    "recommended",
-    "leads",
-    "only_candidate",
-    "too_close_to_call",
-    "at_least",
-    "trails",
-    "behind",
-    "untested",
-    "misses_slo",
-    "ruled_out",
-    "not_ranked",
-)
-THE_HIGHEST = "the highest"
-# By a caveat's code, why the highest arm is not recommended.
-_DOUBTS = {
-    LOST_ROUNDS: "some of its rounds gave no result",
-    MISSED_BELOW: "it missed the SLO at a lower load",
-    "slo_from_few_requests": "on too few requests to be sure",
-}
-# A standing, and the reason for it.
-Place = tuple[str, str]
+
+class PlaceReason(ReasonCode):
+    """Why an arm has its standing."""
+
+    CLEARLY_HIGHEST = "clearly the highest"
+    NOT_CLEARLY_HIGHEST = "the highest, but not clearly so"
+    HIGHEST_BUT = "the highest, but {reservation}"
+    ONLY_QUALIFIER = "the only one that qualifies"
+    ALONE = "it {predicate}"
+    BELOW = "{gap}"
+    WITHIN_MARGIN = "{gap}, within the margin of {margin_pct:g}%"
+    WITHIN_NOISE = "{gap}, which may be noise; more rounds would tell"
+    NO_INTERVAL = "{gap}, with no interval"
+    UNKNOWN_AT_LEADERS_LOAD = "{gap}, but it has no usable result {at}"
+    MET_ABOVE_A_MISS = "{gap}, but it also met the SLO above its first miss"
+    LIMIT_NOT_REACHED = "{gap}, but its limit was not reached"
+    MISSED_IN_ROUNDS = "in {missed} of {rounds} rounds: {why}"
+    ISOLATION = "{finding}"
+    NO_THROUGHPUT = "no throughput was measured"
 
 
-def standing_rows(
+class SoleCandidate(ReasonCode):
+    """What is said of an arm that has no rival. Each follows "it", or the arm's name."""
+
+    MET_SLO_BUT = "met the SLO, but {reservation}"
+    MET_SLO_BUT_MISSED_BELOW = "met the SLO, but missed it at a lower load"
+    ONLY_RANKABLE = "is the only configuration that can be ranked"
+    ONLY_ARM = "is the only configuration here"
+    QUALIFIES_BUT = "is the only one that qualifies, but {reservation}"
+
+
+class Reservation(ReasonCode):
+    """Why the highest arm is not recommended. Each is a clause that can follow "but"."""
+
+    LOST_ROUNDS = "some of its rounds gave no result"
+    MISSED_AT_LOWER_LOAD = "it missed the SLO at a lower load"
+    FEW_REQUESTS = "on too few requests to be sure"
+    RIVALS_NOT_RANKED = "{rivals} cannot be ranked"
+    RIVAL_MAY_DO_BETTER = "another may do better at a higher load"
+    NO_INTERVAL = "with no interval to say how surely"
+    PROVISIONAL = "the result is provisional"
+
+
+class Place(NamedTuple):
+    """An arm's standing, and the reason for it."""
+
+    standing: Standing
+    reason: Reason
+
+
+class RankedArm(NamedTuple):
+    """An arm's row of the standings, with the coded reason that the row gives in words."""
+
+    row: RankingRow
+    reason: Reason
+    is_open_loop: bool
+
+
+def rank_arms(
     study: Study,
     capacities: Mapping[Arm, Capacity],
     goal_of: Callable[[Arm], Goal],
     readings: Readings,
-) -> list[dict[str, Any]]:
-    rows = []
+) -> list[RankedArm]:
+    """Return every arm with its standing, by scenario and with the best first."""
+    ranked: list[RankedArm] = []
     for peers in by_scenario(capacities).values():
         goal = goal_of(peers[0])
-        found = {arm: capacities[arm] for arm in peers}
-        # Then more tenants within the SLO is the very thing that is asked for.
+        peer_capacities = {arm: capacities[arm] for arm in peers}
+        # With a load for each tenant, the question is how many tenants fit within the SLO.
         per_tenant = goal.has_slo and study.settings.get("load_per") == "tenant"
         if per_tenant:
-            _carry_misses_up(found)
-        places = {arm: place for arm in peers if (place := _why_out(arm, found[arm], goal))}
-        entrants = {arm: found[arm] for arm in peers if arm not in places}
+            _carry_misses_up(peer_capacities)
+        places = {
+            arm: place
+            for arm in peers
+            if (place := _disqualification(arm, peer_capacities[arm], goal))
+        }
+        candidates = {arm: peer_capacities[arm] for arm in peers if arm not in places}
         unknown = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
         unknown += study.absent_arms
-        if entrants:
-            leader, others = _race(entrants, study.margin_pct, goal.has_slo, per_tenant)
-            doubt = _doubt(study, found[leader], others, unknown)
+        if candidates:
+            leader, others = _rank(candidates, study.margin_pct, goal.has_slo, per_tenant)
+            reservation = _reservation(study, peer_capacities[leader], others, unknown)
             place = (
-                _leaders_place(others, doubt)
+                _leaders_place(others, reservation)
                 if others
-                else _lone_place(doubt, goal, bool(places), bool(unknown))
+                else _lone_place(reservation, goal, bool(places), bool(unknown))
             )
             places |= others | {leader: place}
-        own = [_row(arm, found[arm], places[arm], goal, readings) for arm in peers]
-        rows += sorted(own, key=lambda r: (STANDINGS.index(r["standing"]), -(r["throughput"] or 0)))
-    return rows
+        rows = {arm: _row(arm, peer_capacities[arm], places[arm], goal, readings) for arm in peers}
+        in_scenario = (RankedArm(rows[arm], places[arm].reason, arm.is_open_loop) for arm in peers)
+        ranked += sorted(in_scenario, key=_listing_order)
+    return ranked
 
 
-def _carry_misses_up(found: Mapping[Arm, Capacity]) -> None:
-    """A search that misses with some count never tries a higher one in that round."""
-    for fewer, more in permutations(found, 2):
+def _listing_order(ranked: RankedArm) -> tuple[int, float]:
+    return get_args(Standing).index(ranked.row["standing"]), -(ranked.row["throughput"] or 0)
+
+
+def _carry_misses_up(capacities: Mapping[Arm, Capacity]) -> None:
+    """Count a miss with fewer tenants as a miss with more tenants in the same round.
+
+    A search that misses with some count never tries a higher one in that round.
+    """
+    for fewer, more in permutations(capacities, 2):
         is_same = fewer.variant | {"tenants": None} == more.variant | {"tenants": None}
         if is_same and (fewer.tenants or 0) < (more.tenants or 0):
-            for number in found[fewer].misses.keys() - found[more].best.keys():
-                found[more].misses.setdefault(number, f"{fewer.tenants} tenants already missed it")
+            for number in capacities[fewer].misses.keys() - capacities[more].best.keys():
+                reason = NoCapacity.FEWER_TENANTS_MISSED.of(tenants=fewer.tenants)
+                capacities[more].misses.setdefault(number, reason)
 
 
-def _why_out(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
-    needed: Finding | None = getattr(isolation_of(arm), goal.isolation, None)
+def _disqualification(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
+    """Return the place of an arm that fails the goal or cannot be judged, or else None."""
+    needed: IsolationFinding | None = getattr(isolation_of(arm), goal.isolation, None)
     if needed and needed.holds is False:
-        return "ruled_out", needed.reason
+        return Place("ruled_out", PlaceReason.ISOLATION.of(finding=needed.reason))
     if misses := list(capacity.misses.values()):
         rounds = len(misses) + len(capacity.best)
-        return "misses_slo", f"in {len(misses)} of {rounds} rounds: " * (rounds > 1) + misses[0]
+        in_rounds = PlaceReason.MISSED_IN_ROUNDS.of(
+            missed=len(misses), rounds=rounds, why=misses[0]
+        )
+        return Place("misses_slo", in_rounds if rounds > 1 else misses[0])
     if needed and needed.holds is None:
-        return "untested", needed.reason
+        return Place("untested", PlaceReason.ISOLATION.of(finding=needed.reason))
     if not capacity.best:
-        return "not_ranked", next(iter(capacity.doubts), "no throughput was measured")
+        return Place("not_ranked", next(iter(capacity.unknowns), PlaceReason.NO_THROUGHPUT.of()))
     return None
 
 
-def _race(
-    entrants: Mapping[Arm, Capacity], margin_pct: float, has_slo: bool, per_tenant: bool
+def _rank(
+    candidates: Mapping[Arm, Capacity], margin_pct: float, has_slo: bool, per_tenant: bool
 ) -> tuple[Arm, dict[Arm, Place]]:
     """Return the highest arm, and the places of the others.
 
     The leader is picked after the fact, so the tests of all pairs are adjusted together.
     """
-    values = {arm: estimate(own.best).value for arm, own in entrants.items()}
-    leader, *others = order = sorted(entrants, key=lambda arm: -values[arm])
+    values = {arm: estimate(capacity.best).value for arm, capacity in candidates.items()}
+    leader, *others = order = sorted(candidates, key=lambda arm: -values[arm])
     pairings = {
-        (first, second): Pairing.of(entrants[first].best, entrants[second].best)
+        (first, second): Pairing.of(candidates[first].best, candidates[second].best)
         for first, second in combinations(order, 2)
     }
     tests = {pair: each.spread for pair, each in pairings.items() if each and each.spread}
@@ -125,85 +172,95 @@ def _race(
 
     places, limit_is_sought = {}, has_slo and not per_tenant
     for arm in others:
-        pair, load = (leader, arm), entrants[leader].load or 0
+        pair, load = (leader, arm), candidates[leader].ranked_load or 0
         load *= (arm.tenants or 1) / (leader.tenants or 1) if per_tenant else 1
         gap_pct = 100 * (1 - values[arm] / values[leader]) if values[leader] else 0
         gap = f"{gap_pct:.1f}% below {leader.name}"
         if gap_pct < margin_pct:
-            places[arm] = "too_close_to_call", f"{gap}, within the margin of {margin_pct:g}%"
-        elif entrants[arm].is_unknown_at(load):
+            places[arm] = Place(
+                "too_close_to_call", PlaceReason.WITHIN_MARGIN.of(gap=gap, margin_pct=margin_pct)
+            )
+        elif candidates[arm].is_unknown_at(load):
             there = at_loads([load], arm.is_open_loop)
-            places[arm] = "at_least", f"{gap}, but it has no usable result {there}"
-        elif entrants[arm].has_caveat(MET_ABOVE):
-            places[arm] = "at_least", f"{gap}, but it also met the SLO above its first miss"
-        elif limit_is_sought and entrants[arm].has_no_miss:
-            places[arm] = "at_least", f"{gap}, but its limit was not reached"
+            places[arm] = Place(
+                "at_least", PlaceReason.UNKNOWN_AT_LEADERS_LOAD.of(gap=gap, at=there)
+            )
+        elif candidates[arm].has_caveat(CapacityCaveat.MET_ABOVE_A_MISS):
+            places[arm] = Place("at_least", PlaceReason.MET_ABOVE_A_MISS.of(gap=gap))
+        elif limit_is_sought and candidates[arm].has_no_miss:
+            places[arm] = Place("at_least", PlaceReason.LIMIT_NOT_REACHED.of(gap=gap))
         elif pair not in tests:
-            places[arm] = "trails", f"{gap}, with no interval"
+            places[arm] = Place("trails", PlaceReason.NO_INTERVAL.of(gap=gap))
         elif adjusted[pair] <= ALPHA and tests[pair].mean > 0:
-            places[arm] = "behind", gap
+            places[arm] = Place("behind", PlaceReason.BELOW.of(gap=gap))
         else:
-            places[arm] = "too_close_to_call", f"{gap}, which may be noise; more rounds would tell"
+            places[arm] = Place("too_close_to_call", PlaceReason.WITHIN_NOISE.of(gap=gap))
     return leader, places
 
 
-def _doubt(
+def _reservation(
     study: Study, leader: Capacity, others: Mapping[Arm, Place], unknown: Sequence[str]
-) -> str | None:
+) -> Reason | None:
     """Say why the highest arm cannot be recommended, as a clause that can follow "but"."""
     standings = {standing for standing, _ in others.values()}
     named = listed(unknown) if 0 < len(unknown) <= 2 else f"{len(unknown)} others"
-    doubts = {
-        **{text: leader.has_caveat(code) for code, text in _DOUBTS.items()},
-        f"{named} cannot be ranked": bool(unknown),
-        "another may do better at a higher load": "at_least" in standings,
-        "with no interval to say how surely": "trails" in standings,
-        # To stop when the verdicts look good would break their error rate.
-        "the result is provisional": study.status != "succeeded",
+    applies = {
+        Reservation.LOST_ROUNDS: leader.has_caveat(CapacityCaveat.LOST_ROUNDS),
+        Reservation.MISSED_AT_LOWER_LOAD: leader.has_caveat(CapacityCaveat.MISSED_AT_LOWER_LOAD),
+        Reservation.FEW_REQUESTS: leader.has_caveat(PassCaveat.SLO_FROM_FEW_REQUESTS),
+        Reservation.RIVALS_NOT_RANKED: bool(unknown),
+        Reservation.RIVAL_MAY_DO_BETTER: "at_least" in standings,
+        Reservation.NO_INTERVAL: "trails" in standings,
+        # Stopping a study when its verdicts look good would raise their error rate.
+        Reservation.PROVISIONAL: study.status != "succeeded",
     }
-    return next((text for text, holds in doubts.items() if holds), None)
+    return next((code.of(rivals=named) for code, holds in applies.items() if holds), None)
 
 
-def _leaders_place(others: Mapping[Arm, Place], doubt: str | None) -> Place:
+def _leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> Place:
     if any(standing == "too_close_to_call" for standing, _ in others.values()):
-        return "too_close_to_call", "the highest, but not clearly so"
-    if doubt:
-        return "leads", f"{THE_HIGHEST}, but {doubt}"
-    return "recommended", "clearly the highest"
+        return Place("too_close_to_call", PlaceReason.NOT_CLEARLY_HIGHEST.of())
+    if reservation:
+        return Place("leads", PlaceReason.HIGHEST_BUT.of(reservation=reservation))
+    return Place("recommended", PlaceReason.CLEARLY_HIGHEST.of())
 
 
-def _lone_place(doubt: str | None, goal: Goal, others_are_out: bool, has_unranked: bool) -> Place:
-    """Place an arm that has no rival left in the race, and so does not lead it."""
-    if goal.has_slo and doubt:
-        doubt = doubt.replace("it missed the SLO", "missed it")
-        return "only_candidate", f"it met the SLO, but {doubt}"
-    if has_unranked:
-        return "only_candidate", "it is the only configuration that can be ranked"
-    if not (goal.has_slo or others_are_out):
-        return "only_candidate", "it is the only configuration here"
-    if doubt:
-        return "only_candidate", f"it is the only one that qualifies, but {doubt}"
-    return "recommended", "the only one that qualifies"
+def _lone_place(
+    reservation: Reason | None, goal: Goal, others_are_out: bool, has_unranked: bool
+) -> Place:
+    """Place the only arm that qualifies. With no rival, it is never said to lead."""
+    if goal.has_slo and reservation and reservation.code is Reservation.MISSED_AT_LOWER_LOAD:
+        code = SoleCandidate.MET_SLO_BUT_MISSED_BELOW
+    elif goal.has_slo and reservation:
+        code = SoleCandidate.MET_SLO_BUT
+    elif has_unranked:
+        code = SoleCandidate.ONLY_RANKABLE
+    elif not (goal.has_slo or others_are_out):
+        code = SoleCandidate.ONLY_ARM
+    elif reservation:
+        code = SoleCandidate.QUALIFIES_BUT
+    else:
+        return Place("recommended", PlaceReason.ONLY_QUALIFIER.of())
+    return Place("only_candidate", PlaceReason.ALONE.of(predicate=code.of(reservation=reservation)))
 
 
-def _row(
-    arm: Arm, capacity: Capacity, place: Place, goal: Goal, readings: Readings
-) -> dict[str, Any]:
+def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal, readings: Readings) -> RankingRow:
     rounds_met = len(capacity.best)
     # The rounds that happened to meet the SLO say nothing of an arm that misses it in others.
     capacity = Capacity() if capacity.misses else capacity
     best = list(capacity.best.values())
-    found = estimate(capacity.best) if best else None
+    throughput = estimate(capacity.best) if best else None
     isolation = isolation_of(arm)
     same_limits = (goal.slo_ttft_ms, goal.slo_itl_ms) == slo_limits(arm)
-    return arm.labels | {
-        "standing": place[0],
-        "reason": place[1],
-        "load": capacity.load,
+    return {
+        **arm.labels,
+        "standing": place.standing,
+        "reason": str(place.reason),
+        "load": capacity.ranked_load,
         "figure": best[0].figure if best else None,
-        "throughput": found and found.value,
-        "throughput_low": found and found.low,
-        "throughput_high": found and found.high,
+        "throughput": throughput.value if throughput else None,
+        "throughput_low": throughput.low if throughput else None,
+        "throughput_high": throughput.high if throughput else None,
         "rounds": rounds_met,
         "goodput_tokens_per_s": capacity.mean("goodput_tokens_per_s", readings)
         if same_limits and goal.has_slo
@@ -211,61 +268,70 @@ def _row(
         "fairness": capacity.mean("fairness", readings),
         "joules_per_token": capacity.mean("joules_per_token", readings),
         "cost_per_million_tokens": cost_per_million_tokens(
-            goal.price_per_hour, found.value if found else None
+            goal.price_per_hour, throughput.value if throughput else None
         ),
         "isolation": isolation.level,
         "isolation_reason": isolation.reason,
     }
 
 
-Row = dict[str, Any]
+def frontier_rows(arms: Sequence[Arm], readings: Readings) -> list[FrontierRow]:
+    """Return a row for each arm and load with a usable throughput and latency.
 
-
-def frontier_rows(arms: Sequence[Arm], readings: Readings) -> list[Row]:
-    """One for each arm and load whose throughput and latency can both be ranked."""
-    rows = []
+    A row is on the frontier if no other dominates it in throughput, latency, tenants and isolation.
+    """
+    rows: list[FrontierRow] = []
     for peers in by_scenario(arms).values():
-        # The tail, unless too few requests would keep an entry out that the median lets in.
-        by_latency = (list(_entries(peers, f"ttft_p{rank}_ms", readings)) for rank in (99, 50))
+        # Use the TTFT p99, unless the median is usable at more loads.
+        by_latency = (
+            list(_frontier_candidates(peers, f"ttft_p{rank}_ms", readings)) for rank in (99, 50)
+        )
         entries = max(by_latency, key=len)
         scores = [_score(entry) for entry in entries]
-        for entry, own in zip(entries, scores, strict=True):
-            better = (e for e, score in zip(entries, scores, strict=True) if _beats(score, own))
+        for entry, entry_score in zip(entries, scores, strict=True):
+            better = (
+                e
+                for e, score in zip(entries, scores, strict=True)
+                if _dominates(score, entry_score)
+            )
             best = max(better, key=_score, default=None)
             rows.append(
-                entry
-                | {
+                {
+                    **entry,
                     "on_frontier": best is None,
-                    "dominated_by": best and f"{best['arm']} at load {best['load']:g}",
+                    "dominated_by": f"{best['arm']} at load {best['load']:g}" if best else None,
                 }
             )
     return rows
 
 
-def _entries(arms: Sequence[Arm], latency: str, readings: Readings) -> Iterator[Row]:
+def _frontier_candidates(
+    arms: Sequence[Arm], latency: str, readings: Readings
+) -> Iterator[FrontierCandidate]:
     throughput = common_throughput(arms)
     for arm in arms:
         known = readings.of(arm)
         for load in (load for load, figure in known if figure == latency):
             if (load, throughput) not in known:
                 continue
-            rate, wait = estimate(known[load, throughput]), estimate(known[load, latency])
-            if not (rate.barred_by or wait.barred_by):
-                yield arm.labels | {
+            rate, ttft = estimate(known[load, throughput]), estimate(known[load, latency])
+            if not (rate.barred_by or ttft.barred_by):
+                yield {
+                    **arm.labels,
                     "load": load,
                     "throughput_figure": throughput,
                     "throughput": rate.value,
                     "latency_figure": latency,
-                    "latency_ms": wait.value,
+                    "latency_ms": ttft.value,
                     "isolation": isolation_of(arm).level,
                 }
 
 
-def _score(entry: Mapping[str, Any]) -> tuple[float, ...]:
-    """More is better in each place."""
+def _score(entry: FrontierCandidate) -> tuple[float, ...]:
+    """Return the values that the frontier compares, signed so that higher is better in each."""
     isolation = LEVELS.index(entry["isolation"])
     return entry["throughput"], -entry["latency_ms"], entry["tenants"] or 0, isolation
 
 
-def _beats(score: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    return score != other and all(own >= theirs for own, theirs in zip(score, other, strict=True))
+def _dominates(score: tuple[float, ...], other: tuple[float, ...]) -> bool:
+    return score != other and all(ours >= theirs for ours, theirs in zip(score, other, strict=True))

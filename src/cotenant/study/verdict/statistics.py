@@ -1,21 +1,23 @@
-"""Student's t on logarithms, since noise and effects are both proportional; and Holm's method."""
+"""Confidence intervals, prediction bounds and significance tests over a study's rounds.
+
+They use Student's t on logarithms, since both noise and effects are proportional.
+"""
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, geometric_mean, stdev
 from typing import NamedTuple
 
-from scipy.special import stdtr, stdtrit
-
 ALPHA = 0.05
-# Less than this is rounding, not noise.
+# A standard deviation of logarithms below this is rounding, not noise.
 _LEAST_SPREAD = 1e-12
-# An open loop that keeps up can repeat exactly, and a later change must still be found.
+# The least noise that is assumed when looking for a change. An open loop that keeps up can repeat
+# its result exactly, and a later change must still be testable.
 _LEAST_NOISE = 1e-3
 
 
 class LogMean(NamedTuple):
-    """The logarithm of a ratio, as estimated."""
+    """The mean of a sample's logarithms, with what a t-test of that mean needs."""
 
     mean: float
     standard_error: float
@@ -23,28 +25,61 @@ class LogMean(NamedTuple):
 
     @property
     def reach(self) -> float:
-        """The factor by which its 95% interval extends to either side."""
-        width = float(stdtrit(self.degrees_of_freedom, 1 - ALPHA / 2)) * self.standard_error
+        """The factor by which the 95% interval extends to either side of its centre."""
+        width = _t_quantile(self.degrees_of_freedom, 1 - ALPHA / 2) * self.standard_error
         return math.exp(min(width, 700))
 
     def p_above(self, bound: float = 0) -> float:
-        """One-sided: small if the truth is above the bound."""
-        return float(stdtr(self.degrees_of_freedom, (bound - self.mean) / self.standard_error))
+        """Return the one-sided p-value, which is small if the true mean is above `bound`."""
+        return _t_cdf(self.degrees_of_freedom, (bound - self.mean) / self.standard_error)
 
     def p_below(self, bound: float = 0) -> float:
-        return float(stdtr(self.degrees_of_freedom, (self.mean - bound) / self.standard_error))
+        """Return the one-sided p-value, which is small if the true mean is below `bound`."""
+        return _t_cdf(self.degrees_of_freedom, (self.mean - bound) / self.standard_error)
 
     def p_different(self) -> float:
+        """Return the two-sided p-value, which is small if the true ratio is not 1."""
         return min(1.0, 2 * min(self.p_above(), self.p_below()))
 
     def p_equivalent(self, margin_pct: float) -> float:
-        """Two one-sided tests: small if the truth is within the margin, either way."""
+        """Return the p-value of an equivalence test (two one-sided tests).
+
+        It is small if the true ratio is within `margin_pct` of 1, in both directions.
+        """
         bound = math.log1p(margin_pct / 100)
         return max(self.p_above(-bound), self.p_below(bound))
 
 
+def confidence_interval(estimate: float, values: Sequence[float]) -> tuple[float, float] | None:
+    """Return the 95% interval of an estimate, or None if the rounds' values show no noise.
+
+    The width comes from the spread of the values' logarithms, and the centre is the estimate
+    itself. That is exact for a geometric mean, and right to first order for an arithmetic mean,
+    which an interval around the geometric mean would miss too often.
+    """
+    if (spread := log_mean(values)) is None:
+        return None
+    return estimate / spread.reach, estimate * spread.reach
+
+
+def prediction_bound(values: Sequence[float], probability: float, *, upper: bool) -> float:
+    """Return a bound that the next value stays below (`upper`) or above, with this probability.
+
+    If the values show no noise, the bound is their geometric mean.
+    """
+    centre = geometric_mean(values)
+    if (spread := log_mean(values)) is None:
+        return centre
+    quantile = _t_quantile(spread.degrees_of_freedom, probability)
+    factor = math.exp(min(quantile * spread.standard_error * math.sqrt(len(values) + 1), 20))
+    return centre * factor if upper else centre / factor
+
+
 def log_mean(values: Sequence[float]) -> LogMean | None:
-    """None unless the values show their noise: two or more, all above 0 and not all the same."""
+    """Return the mean of the values' logarithms, or None if they show no noise.
+
+    That takes two or more values, all above 0 and not all the same.
+    """
     if len(values) < 2 or min(values) <= 0:
         return None
     logs = [math.log(value) for value in values]
@@ -54,7 +89,11 @@ def log_mean(values: Sequence[float]) -> LogMean | None:
 
 
 def log_change(earlier: Sequence[float], later: Sequence[float]) -> LogMean | None:
-    """Between two groups with the same noise, of which the later may have one member."""
+    """Return the log of the ratio of later values to earlier ones, for a two-sample t-test.
+
+    Both groups are assumed to have the same noise, so one later value is enough. The result is None
+    with fewer than two earlier values.
+    """
     groups = [[math.log(value) for value in group] for group in (earlier, later)]
     if len(earlier) < 2:
         return None
@@ -66,8 +105,21 @@ def log_change(earlier: Sequence[float], later: Sequence[float]) -> LogMean | No
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted, so that all the tests together err with no more than the chosen chance."""
+    """Adjust p-values by Holm's method, which bounds the chance of any false finding among them."""
     adjusted, floor = [1.0] * len(p_values), 0.0
     for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         floor = adjusted[index] = min(1.0, max(floor, (len(p_values) - place) * p_values[index]))
     return adjusted
+
+
+def _t_cdf(degrees_of_freedom: int, t: float) -> float:
+    # The DAG parser imports this module before every task, and SciPy is slow to import.
+    from scipy.special import stdtr
+
+    return float(stdtr(degrees_of_freedom, t))
+
+
+def _t_quantile(degrees_of_freedom: int, probability: float) -> float:
+    from scipy.special import stdtrit  # Imported late for the same reason as in `_t_cdf`.
+
+    return float(stdtrit(degrees_of_freedom, probability))

@@ -1,10 +1,17 @@
-"""Numbers, lists, loads and audit flags in the words that every output uses."""
+"""Reasons, loads and audit flags in the words that every output uses.
 
-from collections.abc import Iterable
+A judgement stores these words, and `verify` compares them with those in a bundle. So a change of
+any sentence in this package needs a higher `RULES` in `study.store.judging`.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
 
 from cotenant.common.text import listed
 
-# Each completes the sentence "It is excluded because ...".
+# The cause behind each audit flag. It completes the sentence "It is excluded because ...".
 _CAUSES = {
     "busy_host": "the machine was busy with other work",
     "cache_hits": "prompts were read from the prefix cache",
@@ -30,6 +37,44 @@ _CAUSES = {
 }
 
 
+# The failure of a study is stored as text. The store writes it and the caveats read it, both with
+# these words.
+STOPPED_OPENING = "It was stopped"
+_RUN_OUTCOMES = {
+    None: "never got the node",
+    "running": "did not end",
+    "failed": "failed",
+    "stopped": "was stopped",
+}
+
+
+class ReasonCode(Enum):
+    """The base of the enums that list reasons. A member's value is its sentence's template."""
+
+    def of(self, **values: Any) -> "Reason":
+        """Return this reason with the values that its template needs."""
+        return Reason(self, values)
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A reason as a code with values. Code branches on `code`, and `str` gives the words.
+
+    A value may itself be a reason.
+    """
+
+    code: ReasonCode
+    values: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return str(self.code.value.format_map(self.values))
+
+    def includes(self, code: ReasonCode) -> bool:
+        """Tell whether this reason, or one nested in it, has the code."""
+        nested = (value for value in self.values.values() if isinstance(value, Reason))
+        return self.code is code or any(reason.includes(code) for reason in nested)
+
+
 def at_loads(loads: Iterable[float], is_open_loop: bool) -> str:
     """Name loads with their unit, such as "at 2 and 4 concurrent requests"."""
     numbers = [f"{load:g}" for load in sorted(set(loads))]
@@ -42,6 +87,11 @@ def causes(flags: Iterable[str]) -> str:
     return listed(
         _CAUSES.get(flag, f"the audit found {flag.replace('_', ' ')}") for flag in sorted(flags)
     )
+
+
+def run_outcome(arm: str, round_number: int, status: str | None) -> str:
+    """Say what became of a study's run that has not succeeded. None means it never started."""
+    return f"{arm} in round {round_number} {_RUN_OUTCOMES[status]}"
 
 
 def sentence(text: str) -> str:

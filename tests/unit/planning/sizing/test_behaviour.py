@@ -1,4 +1,4 @@
-"""What a study says of a mode, and what that makes of a request."""
+"""The behaviour that a study gives a mode, and the shares and slowdowns that follow from it."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.config.templates import Mode
-from cotenant.planning.measured_behaviour import Memory, behaviour_in
+from cotenant.planning.measured_behaviour import MemoryUse, behaviour_in
 from tests.support.made_up_studies import judged, point, run
 
 A100 = {"gpu_product": "NVIDIA A100-SXM4-40GB"}
@@ -21,7 +21,7 @@ def behaviour(catalogue):
 
 
 def shared(mode, tenants, rate, **row):
-    """At 4 requests in flight for each, and a lighter load that must not count."""
+    """Return a run at 4 concurrent requests per tenant, with a lighter load that must not count."""
     points = point(1, 2 * tenants), point(rate, 4 * tenants, **row)
     return run(f"{mode}-{tenants}", *points, tenants=tenants, **A100)
 
@@ -54,14 +54,14 @@ def test_mig_rounds_up_to_a_profile_whose_speed_is_known(behaviour):
     assert granted(found, 125, 126) == [142, 250]
 
 
-def test_equal_parts_are_those_that_were_measured(behaviour):
+def test_a_mode_of_equal_parts_gives_only_the_measured_share(behaviour):
     found = behaviour("mps_plugin", ALONE, shared("mps_plugin", 3, 90))
     assert granted(found, 100, 333, 334) == [333, 333, 1000]
 
 
 def test_memory_outside_the_shares_is_charged_to_each_tenant(behaviour):
     pair = shared("mps", 2, 100)
-    memory = {ALONE.run_id: Memory(500, 40_000), pair.run_id: Memory(1300, 40_000)}
+    memory = {ALONE.run_id: MemoryUse(500, 40_000), pair.run_id: MemoryUse(1300, 40_000)}
     found = behaviour("mps", ALONE, pair, memory=memory)
     assert granted(found, 100, 600, 995) == [500, 610, 1000]
     assert behaviour("mps", ALONE, pair).overhead_milli is None
@@ -71,15 +71,15 @@ def test_a_mode_that_does_not_share_gives_whole_devices(behaviour):
     assert granted(behaviour("exclusive", ALONE), 0, 1, 1000) == [0, 1000, 1000]
 
 
-def test_a_barred_point_gives_way_to_a_lighter_load(behaviour):
+def test_a_lighter_load_is_used_if_the_highest_is_excluded(behaviour):
     found = behaviour("mps", ALONE, shared("mps", 2, 100, generator_busy_pct=99))
     assert [(each.load, each.slowdown) for each in found.sharings] == [(2, pytest.approx(120))]
 
 
 def test_what_is_lacking_or_ambiguous_is_named(behaviour):
-    with pytest.raises(InputError, match="has no throughput of mps with 2 tenants and of one"):
+    with pytest.raises(InputError, match="no throughput of mps with 2 tenants"):
         behaviour("mps", shared("mps", 2, 100))
-    with pytest.raises(InputError, match="barred by cache_hits"):
+    with pytest.raises(InputError, match=r"excluded .* prefix cache"):
         behaviour("mps", ALONE, run("mps", point(90, 8, cache_hit_pct=50), **A100))
     other = run("mps-free", point(90, 8), **A100)
     with pytest.raises(InputError, match="any of its arms mps-2, mps-free"):
@@ -89,12 +89,12 @@ def test_what_is_lacking_or_ambiguous_is_named(behaviour):
 
 @pytest.mark.parametrize("status", ["failed", "stopped", "running"])
 def test_a_run_that_has_not_succeeded_gives_no_slowdown(behaviour, status):
-    sound = shared("mps", 2, 80)
+    succeeded = shared("mps", 2, 80)
     lucky = replace(shared("mps", 2, 200), round=2, status=status)
-    found = behaviour("mps", ALONE, replace(ALONE, round=2), sound, lucky)
+    found = behaviour("mps", ALONE, replace(ALONE, round=2), succeeded, lucky)
     assert found.sharings[0].slowdown == pytest.approx(2.5)
     assert str(lucky.run_id) not in found.run_ids
     with pytest.raises(InputError, match="mps has no run that succeeded"):
         behaviour("mps", ALONE, lucky)
     with pytest.raises(InputError, match="from runs that succeeded"):
-        behaviour("mps", replace(ALONE, status=status), sound)
+        behaviour("mps", replace(ALONE, status=status), succeeded)

@@ -2,12 +2,13 @@
 
 import csv
 import json
+import re
 
 import pytest
 
 from cotenant.common.paths import bundled_dir
 
-NVIDIAS = ("--models", 30, "--rate", 0.1, "--slo-ttft-ms", 20_000, "--slo-itl-ms", 100)
+NVIDIA_DEMAND = ("--models", 30, "--rate", 0.1, "--slo-ttft-ms", 20_000, "--slo-itl-ms", 100)
 BUNDLED = ("--table", "nvidia-rtx-pro-6000")
 CONCLUSIONS = ("gpus_for_30_models", "usd_per_1m_output_tokens", "meets_requirements")
 
@@ -24,7 +25,7 @@ def size(cotenant):
 
 @pytest.fixture
 def nvidia(published_tables, tmp_path):
-    """Their table without its conclusions, and the conclusions."""
+    """Return the path of NVIDIA's table without its conclusions, and its complete rows."""
     with (published_tables / "nvidia_sizing_poisson.csv").open() as file:
         rows = list(csv.DictReader(file))
     with (path := tmp_path / "runs.csv").open("w") as file:
@@ -36,37 +37,39 @@ def nvidia(published_tables, tmp_path):
 
 
 @pytest.mark.parametrize("is_bundled", [False, True])
-def test_it_arrives_at_nvidias_conclusions_without_reading_them(size, nvidia, is_bundled):
+def test_sizing_reproduces_nvidias_conclusions_without_reading_them(size, nvidia, is_bundled):
     path, published = nvidia
     table = BUNDLED if is_bundled else ("--table", path, "--output-tokens", 256)
-    rows = size(*table, *NVIDIAS, "--price-per-hour", 1)
+    rows = size(*table, *NVIDIA_DEMAND, "--price-per-hour", 1)
     assert [row["gpus"] for row in rows.values()] == [30, 15, 6, 5]
     for theirs in published:
-        own = rows[theirs["packing"]]
-        assert own["gpus"] == int(theirs["gpus_for_30_models"])
-        assert round(own["cost_per_million_tokens"], 2) == float(theirs["usd_per_1m_output_tokens"])
-        assert (own["verdict"] == "fits") == (theirs["meets_requirements"] == "true")
-        assert (own["origin"], own["basis"], own["gpus_high"]) == ("simulated", "imported", None)
-        assert own["groups"][0]["ttft_p50_ms"] == pytest.approx(float(theirs["ttft_p50_ms"]))
+        ours = rows[theirs["packing"]]
+        assert ours["gpus"] == int(theirs["gpus_for_30_models"])
+        assert round(ours["cost_per_million_tokens"], 2) == float(
+            theirs["usd_per_1m_output_tokens"]
+        )
+        assert (ours["verdict"] == "fits") == (theirs["meets_requirements"] == "true")
+        assert (ours["origin"], ours["basis"], ours["gpus_high"]) == ("simulated", "imported", None)
+        assert ours["groups"][0]["ttft_p50_ms"] == pytest.approx(float(theirs["ttft_p50_ms"]))
     assert [name for name, row in rows.items() if row["recommended"]] == ["optimal"]
 
 
-def test_six_on_a_gpu_passed_and_are_risky(cotenant, size):
-    code, out, _ = cotenant("plan", "size", "--study", "nvidia-rtx-pro-6000", *NVIDIAS)
-    said = " ".join(out.split())
+def test_six_models_on_a_gpu_passed_their_run_but_are_risky(cotenant, size):
+    code, out, _ = cotenant("plan", "size", "--study", "nvidia-rtx-pro-6000", *NVIDIA_DEMAND)
+    table = " ".join(out.split())
     assert code == 0
-    assert "overpack: it passed its run, but a TTFT miss is predicted every 39 minutes" in said
-    assert "21% of runs of 60 minutes see none" in said
-    assert "NVIDIA CORPORATION" in said
-    assert size(*BUNDLED, *NVIDIAS, "--min-tau-minutes", 30)["overpack"]["recommended"]
+    assert re.search(r"overpack: [^.]* every 39 minutes", table)
+    assert "21% of runs of 60 minutes" in table
+    assert "NVIDIA CORPORATION" in table
+    assert size(*BUNDLED, *NVIDIA_DEMAND, "--min-tau-minutes", 30)["overpack"]["recommended"]
 
 
-def test_a_tighter_slo_needs_more(size):
+def test_a_tighter_slo_rules_out_the_densest_packings(size):
     rows = size(*BUNDLED, "--models", 30, "--rate", 0.1, "--slo-ttft-ms", 2000)
     assert [row["verdict"] for row in rows.values()] == ["fits", "fits", *["misses_slo"] * 2]
 
 
-def test_a_prediction_for_a_looser_limit_is_no_comfort(size, published_tables):
+def test_a_time_between_misses_for_a_looser_limit_is_not_relied_on(size, published_tables):
     with (published_tables / "nvidia_sizing_packing.csv").open() as file:
         theirs = [row for row in csv.DictReader(file) if row["rate_per_model_rps"] == "0.10"]
     for row in theirs[:2]:
@@ -100,7 +103,7 @@ def test_a_rate_that_nobody_ran_is_refused(cotenant, nvidia):
     assert [row["gpus"] for row in json.loads(out)] == [None] * 4
 
 
-def test_a_demand_as_a_spreadsheet_saves_it(size, tmp_path):
+def test_a_demand_saved_by_a_spreadsheet_gives_the_same_fleet(size, tmp_path):
     saved = tmp_path / "demand.csv"
     saved.write_text(
         "Our models;;;;\n\nOwner;Rate (rps);Count;TTFT max (s);Name\n"

@@ -11,20 +11,21 @@ from hypothesis import strategies as st
 
 from cotenant.cli.options import read_params
 from cotenant.common.errors import InputError
+from cotenant.planning.sizing.device_counts import SizeReason
 from cotenant.study.plan.build import plan_study
-from tests.support.made_up_ladders import OPEN_LOOP, deployment, sized
+from tests.support.made_up_ladders import OPEN_LOOP, deployment, reason, sized
 from tests.support.made_up_studies import point, run
 
 # With a limit of 1000 ms, a replica takes 5 requests/s alone and 1.5 as one of four.
 ALONE = deployment("exclusive", 1, {1: 100, 4: 500, 6: 1500})
 FOUR = deployment("mps", 4, {0.5: 200, 1: 400, 2: 1600})
 STUDY = [ALONE, FOUR]
-# Rounds that agree exactly are safe at the loads that passed: 4 requests/s alone, and 1 of four.
+# If rounds agree exactly, the loads that passed are safe: 4 requests/s alone, 1 as one of four.
 AGREEING = [*STUDY, *(replace(each, round=2) for each in STUDY)]
 
 
 def planned(catalogue, command):
-    """The plans of the study that a suggested command would start."""
+    """Return the run plans of the study that a suggested command would start."""
     words = shlex.split(command)
     assert words[:3] == ["cotenant", "run", "compare_modes"]
     return list(plan_study(catalogue, read_params(None, words[4::2])).plans.values())
@@ -42,7 +43,7 @@ def test_devices_cost_energy_and_headroom():
     assert shared["run_ids"] == [str(FOUR.run_id)]
 
 
-def test_a_busy_model_gets_replicas_and_spare_places_count_as_headroom():
+def test_a_busy_model_gets_replicas_and_spare_replicas_count_as_headroom():
     rows = sized(AGREEING, rate=9)
     assert [(row["replicas"], row["gpus"]) for row in rows.values()] == [(3, 3), (9, 3)]
     assert rows["mps"]["headroom_pct"] == pytest.approx(100 * (12 / 9 - 1), abs=0.01)
@@ -84,15 +85,23 @@ def test_a_light_load_fits_but_its_energy_and_latency_are_not_extrapolated(catal
 @pytest.mark.parametrize(
     ("demand", "cause", "expected"),
     [
-        ({"rate": 1, "output_tokens": 64}, "64 out", {"output_tokens": 64, "arrival": "poisson"}),
-        ({"rate": 1, "burstiness": 0.5}, "burstiness", {"burstiness": 0.5, "arrival": "bursty"}),
-        ({"concurrency": 2}, "closed loop", {"concurrency": [4, 8, 16, 32, 64]}),
+        (
+            {"rate": 1, "output_tokens": 64},
+            SizeReason.OTHER_LENGTHS,
+            {"output_tokens": 64, "arrival": "poisson"},
+        ),
+        (
+            {"rate": 1, "burstiness": 0.5},
+            SizeReason.OTHER_BURSTINESS,
+            {"burstiness": 0.5, "arrival": "bursty"},
+        ),
+        ({"concurrency": 2}, SizeReason.ONLY_OPEN_LOOP, {"concurrency": [4, 8, 16, 32, 64]}),
     ],
 )
 def test_other_work_than_was_measured_is_refused(catalogue, demand, cause, expected):
     row = sized(STUDY, **demand)["mps"]
     assert (row["verdict"], row["gpus"]) == ("not_measured", None)
-    assert cause in row["reason"]
+    assert reason(STUDY, **demand).code is cause
     assert expected.items() <= planned(catalogue, *row["gap_runs"])[0].settings.items()
 
 
@@ -102,7 +111,7 @@ def test_a_closed_loop_sizes_users_in_flight_but_no_rate():
     study = [run("mps", *points, settings=OPEN_LOOP | {"arrival": "closed"})]
     row = sized(study, concurrency=21)["mps"]
     assert (row["groups"][0]["capacity_per_replica"], row["gpus_likely"]) == (5, 3)
-    assert "hides the queueing" in sized(study, rate=0.01)["mps"]["reason"]
+    assert reason(study, rate=0.01).code is SizeReason.ONLY_CLOSED_LOOP
 
 
 def test_a_miss_at_the_lowest_load_says_nothing_of_a_lower_one():
@@ -118,7 +127,7 @@ def test_rounds_that_disagree_at_the_lowest_load_are_risky():
     assert (row["verdict"], row["gpus"], row["recommended"]) == ("risky", None, False)
 
 
-def test_narrow_passes_are_risky():
+def test_passes_near_the_limit_are_risky():
     def high(*waits_ms):
         study = [deployment("mps", 2, {1: each}, n) for n, each in enumerate(waits_ms, start=1)]
         row = sized(study, rate=1)["mps"]
@@ -175,21 +184,21 @@ def test_a_plan_never_predicts_a_latency_past_its_own_limit():
     assert (group["gpus"] > 1, (group["ttft_tail_ms"] or 0) <= 1000) == (True, True)
 
 
-def test_a_way_is_not_recommended_where_another_is_known_to_need_fewer():
+def test_a_configuration_is_not_recommended_where_another_is_known_to_need_fewer():
     rows = sized([ALONE, deployment("mps", 4, {4: 100})], rate=40)
     assert (rows["exclusive"]["gpus"], rows["mps"]["gpus_at_most"]) == (14, 4)
     assert not any(row["recommended"] for row in rows.values())
 
 
-def test_each_model_may_take_the_way_that_suits_it():
+def test_each_model_may_take_the_configuration_that_suits_it():
     large = [deployment("exclusive", 1, {2: 100}, settings={"model": "qwen3-4b"})]
     demands = [{"model": "SmolLM2-135M", "count": 8}, {"model": "qwen3-4b", "count": 3}]
     rows = sized(AGREEING, large, demands=demands, rate=1)
     found = {name: (row["gpus"], row["recommended"]) for name, row in rows.items()}
     assert found == {"exclusive": (11, False), "mps": (None, False), "mps + exclusive": (5, True)}
-    with pytest.raises(InputError, match="name the model: one of qwen3-4b, smollm2-135m"):
+    with pytest.raises(InputError, match=r"model: .*qwen3-4b, smollm2-135m"):
         sized(STUDY, large, rate=1)
-    with pytest.raises(InputError, match=r"nothing has been measured of llama.*model=llama"):
+    with pytest.raises(InputError, match=r"measured of llama.*model=llama"):
         sized(STUDY, rate=1, model="llama")
     with pytest.raises(InputError, match="model=llama"):
         sized(rate=1, model="llama")
@@ -219,7 +228,7 @@ def test_different_devices_are_compared_only_by_their_prices():
 
 
 def test_the_range_holds_the_true_need_at_least_19_times_in_20():
-    noise, held, rates = np.random.default_rng(1), 0, np.geomspace(1.3, 3, 11).tolist()
+    noise, covered, rates = np.random.default_rng(1), 0, np.geomspace(1.3, 3, 11).tolist()
     for _ in range(40):
         capacities = 2 * np.exp(0.1 * noise.normal(size=4))
         study = [
@@ -227,8 +236,8 @@ def test_the_range_holds_the_true_need_at_least_19_times_in_20():
             for number, each in enumerate(capacities, start=1)
         ]
         row = sized(study, rate=2000)["exclusive"]
-        held += row["gpus_low"] <= 1000 <= row["gpus"]
-    assert held >= 38
+        covered += row["gpus_low"] <= 1000 <= row["gpus"]
+    assert covered >= 38
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 40)), min_size=1, max_size=4))

@@ -1,4 +1,4 @@
-"""The count that leads is a safe one, and rests only on sound runs."""
+"""The headline count is a safe one, and rests only on runs that succeeded."""
 
 import csv
 import io
@@ -10,9 +10,10 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.planning.report.sizing import fleet_parts, print_fleet
+from cotenant.planning.sizing.device_counts import SizeReason
 from cotenant.planning.sweep import Outcome
 from cotenant.reporting.formats import Format
-from tests.support.made_up_ladders import OPEN_LOOP, deployment, sized
+from tests.support.made_up_ladders import OPEN_LOOP, deployment, reason, sized
 from tests.support.made_up_studies import point, run
 from tests.support.simulated_fleets import plan_outcomes
 
@@ -30,9 +31,9 @@ def test_every_output_leads_with_the_safe_count(capsys):
         print_fleet([Outcome({}, row, row["groups"])], form)
         return capsys.readouterr().out
 
-    said = " ".join(printed(Format.TABLE).split())
-    assert "mps does it with 40 GPUs" in said
-    assert "with 95% confidence. With 20, about half" in said
+    table = " ".join(printed(Format.TABLE).split())
+    assert "mps does it with 40 GPUs" in table
+    assert "with 95% confidence. With 20, about half" in table
     assert json.loads(printed(Format.JSON))[0]["gpus"] == 40
     assert next(csv.DictReader(io.StringIO(printed(Format.CSV))))["gpus"] == "40"
     [answer] = fleet_parts([row | {"case_number": 0}])["recommended"]
@@ -55,7 +56,7 @@ def test_one_round_fits_only_with_a_margin_that_it_states(waits_ms, safe):
     row = sized(rounds(1, waits_ms), count=20, rate=1.4)["mps"]
     assert row["groups"][0]["safe_load_per_replica"] == pytest.approx(safe, rel=0.01)
     assert (row["verdict"], row["margin_pct"], row["confidence_pct"]) == ("fits", 50, None)
-    assert "with a margin of 50%" in row["reason"]
+    assert "margin of 50%" in row["reason"]
 
 
 def test_a_closed_loops_margin_is_on_its_latency():
@@ -88,15 +89,15 @@ def test_the_count_seldom_misses_in_simulated_deployments(count):
     [("failed", "failed: no luck"), ("stopped", "was stopped"), ("running", "has not ended")],
 )
 def test_a_run_that_has_not_succeeded_sizes_nothing(status, words):
-    unsound = replace(deployment("mps", 1, {9: 100}, 3), status=status, failure="no luck")
-    row = sized([unsound], rate=1)["mps"]
+    unfinished = replace(deployment("mps", 1, {9: 100}, 3), status=status, failure="no luck")
+    row = sized([unfinished], rate=1)["mps"]
     assert (row["verdict"], row["gpus"], row["gpus_at_most"]) == ("not_measured", None, None)
     assert (words in row["reason"], row["run_ids"]) == (True, [])
 
-    sound = rounds(2, {1: 100, 2: 1900})
-    for studies in ([[*sound, unsound]], [[unsound], sound]):
+    succeeded = rounds(2, {1: 100, 2: 1900})
+    for studies in ([[*succeeded, unfinished]], [[unfinished], succeeded]):
         row = sized(*studies, rate=9)["mps"]
-        assert (row["gpus"], row["run_ids"]) == (9, [str(each.run_id) for each in sound])
+        assert (row["gpus"], row["run_ids"]) == (9, [str(each.run_id) for each in succeeded])
 
 
 def test_a_failed_rounds_miss_is_not_forgotten():
@@ -114,8 +115,8 @@ def test_a_percentile_needs_enough_requests_over_all_rounds():
 
 
 def test_an_excluded_metric_is_not_predicted():
-    patchy = {"joules_per_token": 1, "flag_reasons": {"short_window": "it was short"}}
-    assert sized(rounds(2, {1: 100}, **patchy), rate=1)["mps"]["energy_kwh_per_day"] is None
+    short_window = {"joules_per_token": 1, "flag_reasons": {"short_window": "it was short"}}
+    assert sized(rounds(2, {1: 100}, **short_window), rate=1)["mps"]["energy_kwh_per_day"] is None
     cached = rounds(2, {3: 100}, cache_hit_pct=50)
     assert sized(cached, rate=1)["mps"]["verdict"] == "not_measured"
     [group] = sized(cached, rate=3, slo_ttft_ms=0, slo_itl_ms=50)["mps"]["groups"]
@@ -125,7 +126,7 @@ def test_an_excluded_metric_is_not_predicted():
 def test_a_miss_at_a_low_load_is_read_as_in_the_report():
     row = sized(rounds(2, {1: 1100, 2: 500, 4: 600, 6: 1400}), rate=8)["mps"]
     assert (row["groups"][0]["capacity_per_replica"], row["gpus"]) == (pytest.approx(5), 2)
-    assert any("missed the SLO at 1 requests/s" in caveat for caveat in row["caveats"])
+    assert any("missed the SLO at 1 " in caveat for caveat in row["caveats"])
     assert sized(rounds(2, {1: 1100, 2: 500}), rate=8)["mps"]["verdict"] == "misses_slo"
 
 
@@ -135,19 +136,24 @@ def test_a_replica_does_not_fit_at_the_low_load_at_which_it_missed(rate, verdict
     assert row["verdict"] == verdict
 
 
-def test_a_capped_rate_says_what_the_rate_that_was_served_would_take():
+def test_a_closed_loop_gives_the_count_that_its_own_request_rate_would_need():
     capped = point(16, 2, [(100,) * 40], tokens_per_s_summed=16, output_tokens=160)
     study = [run("exclusive", capped, tenants=1, origin="imported")]
     row = sized(study, rate=35, slo_percentile=90)["exclusive"]
     assert (row["verdict"], row["gpus"]) == ("not_measured", None)
-    assert "At the 4 requests/s that a replica served" in row["reason"]
-    assert "takes 9 GPUs" in row["reason"]
+    why = reason(study, rate=35, slo_percentile=90)
+    assert (why.code, why.values["rate"], why.values["devices"]) == (
+        SizeReason.AT_THE_RATE_SERVED,
+        4,
+        9,
+    )
 
 
 @pytest.mark.parametrize("arrival", ["constant", "gamma", "user_centric"])
 def test_even_arrivals_prove_nothing_of_random_ones(arrival):
-    row = sized(rounds(2, {1: 100}, arrival=arrival), rate=1)["mps"]
-    assert (row["verdict"], "even arrivals" in row["reason"]) == ("not_measured", True)
+    study = rounds(2, {1: 100}, arrival=arrival)
+    assert sized(study, rate=1)["mps"]["verdict"] == "not_measured"
+    assert reason(study, rate=1).code is SizeReason.ONLY_EVEN_ARRIVALS
 
 
 def test_the_easier_of_two_datasets_does_not_size_the_fleet():
@@ -155,5 +161,5 @@ def test_the_easier_of_two_datasets_does_not_size_the_fleet():
         replace(deployment(name, 1, {1: 100}, settings={"dataset": name}), origin="imported")
         for name in ("easy", "hard")
     ]
-    with pytest.raises(InputError, match=r"differ in their dataset \(easy, hard\)"):
+    with pytest.raises(InputError, match=r"dataset \(easy, hard\)"):
         sized(study, rate=1)
