@@ -1,4 +1,4 @@
-"""Failures whose message is meant for the user, without a traceback."""
+"""The errors whose message is shown to the user without a traceback."""
 
 import errno
 import os
@@ -8,11 +8,11 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class CotenantError(Exception):
-    """Something could not be done; the message says why."""
+    """The base of all expected failures. The message says what failed and why."""
 
 
 class InputError(CotenantError):
-    """The user's input is at fault: a param, a template, a file or a query."""
+    """The user's input is invalid: a param, a template, a file or a query."""
 
 
 class CutOffError(CotenantError):
@@ -38,13 +38,14 @@ def causes_of(error: BaseException) -> Iterator[BaseException]:
 
 
 def full_disk_in(error: BaseException) -> str | None:
-    """Return the system's words for a full disk, if `error` or one of its causes has them.
+    """Return the system's message for a full disk, if `error` or one of its causes contains it.
 
-    The words are searched for, since other programs and compiled libraries pass on nothing else.
+    The text is searched, since other programs and compiled libraries pass on no error number.
     """
     texts = " ".join(map(str, causes_of(error)))
     return next((words for words in map(os.strerror, _FULL_DISK) if words in texts), None)
 
 
 def describe_failure(error: BaseException) -> str:
+    """Return the error's message, prefixed with its type if it is not an expected failure."""
     return str(error) if isinstance(error, CotenantError) else f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""Where things live on disk."""
+"""The folders that cotenant uses, and the name of its command."""
 
 import os
 from pathlib import Path
@@ -9,13 +9,13 @@ from cotenant.common.errors import InputError
 
 
 def home_dir() -> Path:
-    """State: databases, credentials, raw files and the user's own templates."""
+    """Return the folder of all state: databases, credentials, raw files and the user's templates."""
     chosen = os.environ.get("COTENANT_HOME") or platformdirs.user_data_dir("cotenant")
     return resolve_folder("COTENANT_HOME", chosen)
 
 
 def resolve_folder(setting: str, value: str) -> Path:
-    """A folder that a setting names. It need not exist yet."""
+    """Return the absolute path of the folder that a setting names. It need not exist yet."""
     try:
         folder = Path(value).expanduser().resolve()
         if folder.exists() and not folder.is_dir():
@@ -26,17 +26,17 @@ def resolve_folder(setting: str, value: str) -> Path:
 
 
 def cache_dir() -> Path:
-    """Downloads, which every home of this user shares."""
+    """Return the folder of downloads, which all of this user's home folders share."""
     return platformdirs.user_cache_path("cotenant").resolve()
 
 
 def own_command() -> str:
-    """How the user called us, for the hints that we print."""
+    """Return the command by which the user called cotenant, for use in printed hints."""
     return os.environ.get("COTENANT_COMMAND", "cotenant")
 
 
 def bundled_dir() -> Path:
-    """The folder that holds `dags/`, `plugins/` and `include/`, in a wheel or in a checkout."""
+    """Return the folder that holds `dags/`, `plugins/` and `include/`, in a wheel or a checkout."""
     package = Path(__file__).resolve().parents[1]
     in_wheel = package / "_bundled"
     return in_wheel if in_wheel.is_dir() else package.parents[1]

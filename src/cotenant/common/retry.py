@@ -15,6 +15,10 @@ logger = logging.getLogger(__name__)
 def with_retry(
     call: Callable[P, T], outage: type[Exception], retry_timeout_s: float
 ) -> Callable[P, T]:
+    """Wrap `call` so that it is retried on an `outage` error, for up to `retry_timeout_s`.
+
+    The pause doubles from 0.5 s to 4 s. The last error is raised when the time is up.
+    """
     return tenacity.retry(
         retry=tenacity.retry_if_exception_type(outage),
         wait=tenacity.wait_exponential(multiplier=0.5, max=4),

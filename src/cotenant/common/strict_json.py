@@ -1,4 +1,4 @@
-"""Decodes what a pod prints as JSON, into nothing that the warehouse would refuse."""
+"""Decodes the JSON that a pod prints, and refuses values that the warehouse cannot store."""
 
 import re
 from typing import TypeVar
@@ -11,7 +11,10 @@ _NUL = re.compile(rb"(?<!\\)(?:\\\\)*\\u0000")
 
 
 def decode_json(content: bytes, shape: type[T]) -> T:
-    """Raises ValueError. msgspec itself takes neither NaN nor half a surrogate pair."""
+    """Decode JSON into `shape`, or raise ValueError.
+
+    NUL characters are refused here. msgspec itself refuses NaN and half a surrogate pair.
+    """
     if rb"\u0000" in content and _NUL.search(content):
         raise ValueError("it holds a NUL character")
     try:

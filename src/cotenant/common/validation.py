@@ -1,4 +1,4 @@
-"""Strict models, whose errors name the field and the nearest valid spelling."""
+"""Validates users' input, with errors that name the field and the nearest valid spelling."""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -8,17 +8,20 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from cotenant.common.errors import InputError
 
-# An error does not quote their values, since it may be logged.
+# Errors may be logged, so they never quote the values of these fields.
 _MAY_BE_PRIVATE = frozenset({"env", "args", "dcgm_url"})
 
 
 def canonical(name: object) -> str:
-    """The form in which names are compared: case, hyphens and outer spaces do not matter."""
+    """Return a name as it is compared: without letter case, outer spaces, or `-` versus `_`."""
     return str(name).strip().lower().replace("-", "_")
 
 
 def match_name(kind: str, name: object, valid: Collection[str]) -> str:
-    """The valid name that `name` spells, or an error that names the nearest one."""
+    """Return the valid name that `name` spells, or raise InputError with the nearest one.
+
+    `kind` says in the message what is being named, such as `mode`.
+    """
     by_canonical = {canonical(candidate): candidate for candidate in valid}
     if canonical(name) in by_canonical:
         return by_canonical[canonical(name)]
@@ -33,6 +36,7 @@ def match_name(kind: str, name: object, valid: Collection[str]) -> str:
 
 
 def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> dict[str, Any]:
+    """Return the mapping with its keys validly spelled. Unknown and repeated keys are refused."""
     matched: dict[str, Any] = {}
     for key, value in given.items():
         name = key if key in valid else match_name(kind, key, valid)
@@ -52,9 +56,9 @@ def _match_choice(annotation: object, value: object) -> object:
 
 
 class Model(BaseModel):
-    """Immutable, and closed to unknown keys, so that a typo never runs on a default."""
+    """The base of all input models: immutable, and closed to unknown keys so that a typo shows."""
 
-    # Built on first use, since a command or a DAG file needs few of the models that it imports.
+    # Schemas are built on first use, since a command or DAG file needs few of those it imports.
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
@@ -73,6 +77,7 @@ class Model(BaseModel):
 
     @classmethod
     def parse(cls, data: object, source: str) -> Self:
+        """Validate `data`, or raise InputError with `source` and the first five problems."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -81,6 +86,7 @@ class Model(BaseModel):
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
+    """Return one of pydantic's errors as `field: problem`."""
     where = ".".join(str(part) for part in problem["loc"])
     what = str(problem["msg"]).removeprefix("Value error, ")
     if problem["type"] not in ("value_error", "missing"):

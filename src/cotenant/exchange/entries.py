@@ -1,4 +1,4 @@
-"""What has been read from a source and is about to be stored, whatever its format."""
+"""The data that an import has read and is about to store, whatever the source's format."""
 
 import hashlib
 import json
@@ -11,15 +11,18 @@ from uuid import UUID, uuid5
 from cotenant.benchmark.metrics.records import TenantLoad
 
 Row = dict[str, Any]
-# Runs that differ in one of these did different work.
+# Runs that differ in one of these settings did different work.
 WORKLOAD = ("suite", "execution", "model", "input_tokens", "output_tokens", "arrival")
-# So do these. They are absent for plain streamed chat, which keeps the ids of its stored runs.
+# These tell workloads apart too. They are absent for plain streamed chat, so that the ids of runs
+# that were stored without them stay the same.
 FURTHER_WORKLOAD = ("dataset", "endpoint", "streaming", "burstiness")
 UNNAMED_DEVICE = "device"
 
 
 @dataclass(frozen=True)
 class RunFacts:
+    """The description of an imported run: its arm, mode, round, device and settings."""
+
     arm: str
     mode: str
     round: int
@@ -39,7 +42,7 @@ class Lengths(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """Its row of `fault_trials`, and its rows of `fault_neighbours`."""
+    """One fault trial: its row of `fault_trials`, and its rows of `fault_neighbours`."""
 
     row: Row
     neighbours: list[Row]
@@ -47,7 +50,7 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """A point, or the trials of one fault."""
+    """One imported point, or the trials of one fault, with the input line that it came from."""
 
     line: int
     cells: Mapping[str, Any]
@@ -60,27 +63,30 @@ class Entry:
     files: Mapping[str, Path] = field(default_factory=dict)
 
     def run_id(self, study_id: UUID) -> UUID:
+        """Return the id of the entry's run, which depends only on its arm, round and workload."""
         settings = self.run.settings
         work = [settings.get(key) for key in WORKLOAD]
         work += [[key, settings[key]] for key in FURTHER_WORKLOAD if key in settings]
         return uuid5(study_id, json.dumps([self.run.arm, self.run.round, not self.point, work]))
 
     def point_id(self, study_id: UUID) -> UUID | None:
+        """Return the id of the entry's point, or None if it holds fault trials."""
         if self.point is None:
             return None
-        place = [self.point["device"], self.point["trial"], float(self.point["load"])]
-        return uuid5(self.run_id(study_id), json.dumps(place))
+        position = [self.point["device"], self.point["trial"], float(self.point["load"])]
+        return uuid5(self.run_id(study_id), json.dumps(position))
 
     def trial_ids(self, study_id: UUID) -> list[UUID]:
         cases = (f"{row['fault']}/{row['victim']}/{row['trial']}" for row, _ in self.trials)
         return [uuid5(self.run_id(study_id), case) for case in cases]
 
     def key(self, study_id: UUID) -> UUID:
-        """A study holds one entry for each."""
+        """Return the id that identifies the entry. A study holds at most one entry with each."""
         return self.point_id(study_id) or self.trial_ids(study_id)[0]
 
     @property
     def what(self) -> str:
+        """The entry's name in messages, such as `mps at load 4 (round 1, trial 1)`."""
         if self.point is None:
             return f"the fault {self.trials[0].row['fault']} of {self.run.arm}"
         return (
@@ -91,6 +97,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Source:
+    """The entries of one table or of one load tool's results, which are imported together."""
+
     name: str
     # table, published, or the tool whose files are kept: aiperf, vllm_bench or guidellm.
     kind: str
@@ -98,13 +106,15 @@ class Source:
     options: Row = field(default_factory=dict)
     unused_columns: Sequence[str] = ()
     credit: str | None = None
-    # What the user should know of how it was read.
+    # Notes to the user on how the source was read.
     notes: Sequence[str] = ()
-    # Where lengths are measured means: returns it with those of a study's runs that are close.
+    # Set where lengths are measured means. It returns the source with each length replaced by a
+    # close one among the study's runs, so that both count as one workload.
     with_lengths: Callable[[Sequence[Lengths]], "Source"] | None = None
 
     @property
     def digest(self) -> str:
+        """A hash of the source's values, by which a repeated import is recognised."""
         read = [
             [
                 asdict(entry.run),

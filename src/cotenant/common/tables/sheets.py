@@ -344,7 +344,7 @@ class Numbers:
 
     def __init__(self, cells: Iterable[str], separator: str) -> None:
         numbers = (units.split_unit(_normalised(cell))[0] for cell in cells if ":" not in cell)
-        marks = {mark for number in numbers if (mark := _evident_mark(number))}
+        marks = {mark for number in numbers if (mark := _proven_mark(number))}
         self._takes_point = separator == "," and not marks
         self._mark = marks.pop() if len(marks) == 1 else None
 
@@ -360,14 +360,14 @@ class Numbers:
                 return units.convert(seconds, "s", unit)
             if re.fullmatch(r"\d+:\d\d", text):
                 raise ValueError("it may be hours and minutes, or minutes and seconds; use H:MM:SS")
-        number, own_unit = units.split_unit(text)
+        number, cell_unit = units.split_unit(text)
         value = self._number(number)
-        if unit and heading_unit == "" and not own_unit:
+        if unit and heading_unit == "" and not cell_unit:
             raise ValueError(f"neither it nor its heading has a unit; add one, such as {unit}")
-        return units.convert(value, own_unit or heading_unit or unit, unit)
+        return units.convert(value, cell_unit or heading_unit or unit, unit)
 
     def _number(self, text: str) -> float:
-        known = _evident_mark(text) or self._mark
+        known = _proven_mark(text) or self._mark
         if not known and ("," in text or ("." in text and not self._takes_point)):
             raise ValueError("its mark may be decimal (add a 0) or for thousands (drop it)")
         mark = known or "."
@@ -394,7 +394,7 @@ def _normalised(cell: str) -> str:
     return re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(\D|$))", "", text)
 
 
-def _evident_mark(text: str) -> str | None:
+def _proven_mark(text: str) -> str | None:
     """Return the decimal mark that a number proves, or None if it has none or is ambiguous."""
     present = [mark for mark in ".," if mark in text]
     if len(present) != 1:

@@ -1,4 +1,4 @@
-"""Units in a table's cells and headings, such as `20000 ms`, `40 GiB` and `TTFT (s)`."""
+"""Parses and converts the units in a table's cells and headings, as in `40 GiB` and `TTFT (s)`."""
 
 import re
 from fractions import Fraction
@@ -6,10 +6,12 @@ from functools import lru_cache
 
 
 def _scales(scales: dict[str, int | Fraction]) -> dict[str, Fraction]:
+    """Return the size of each unit, from keys that list a unit's spellings between spaces."""
     return {name: Fraction(scale) for names, scale in scales.items() for name in names.split()}
 
 
 def _rates(*things: str) -> dict[str, Fraction]:
+    """Return the size, in events per second, of each unit of the form `thing/time`."""
     times = ("s", "sec", "second", "min", "minute", "h", "hr", "hour", "day")
     return {f"{thing}/{time}": 1 / _TIMES[time] for thing in (*things, "") for time in times}
 
@@ -40,7 +42,7 @@ _QUANTITIES = {
     "GPUs": _scales({"GPUs GPU": 1, "%": Fraction(1, 100)}),
     "temperature": _scales({"°C C": 1}),
 }
-# Their letter case matters: MW is not mW, and 3M may be three months or three million.
+# In these units the letter case matters: MW is not mW, and 3M may be three months or three million.
 _CASE_MATTERS = {"MW", "Mw", "MJ", "Mj", "M", "Ms", "mHz"}
 _DECIMAL_OR_BINARY = re.compile(r"[kKMGT]|(?i:[kmgt]b)")
 # In a heading, these are more often a minimum, a label or part of a name than a unit.
@@ -77,14 +79,14 @@ def convert(value: float, unit: str, wanted: str) -> float:
     """Return the value in the wanted unit. Raises ValueError if it has no certain value there."""
     ratio = _ratio(unit, wanted)
     try:
-        # By way of its digits, so that 1.1 s is exactly 1100 ms.
+        # Convert the decimal digits, so that 1.1 s is exactly 1100 ms.
         return value if ratio == 1 else float(Fraction(repr(value)) * ratio)
     except OverflowError:
         raise ValueError("it is too large") from None
 
 
 def converts(unit: str, wanted: str) -> bool:
-    """Return whether the unit measures what the wanted one does, even if its size is in doubt."""
+    """Tell whether `unit` measures the same quantity as `wanted`, even if its size is ambiguous."""
     quantity = quantity_of(wanted)
     is_memory = quantity == "memory" and _DECIMAL_OR_BINARY.fullmatch(unit)
     return bool(is_memory or _scale(unit, quantity))
@@ -118,6 +120,7 @@ def split_heading(key: str, has_brackets: bool = False) -> tuple[str, str]:
 
 @lru_cache(maxsize=1024)
 def _ratio(unit: str, wanted: str) -> Fraction:
+    """Return the factor that converts `unit` to `wanted`. Raises ValueError, with the cause."""
     quantity = quantity_of(wanted)
     if unit.lower() == wanted.lower() and (unit == wanted or unit not in _CASE_MATTERS):
         return Fraction(1)
@@ -134,6 +137,7 @@ def _ratio(unit: str, wanted: str) -> Fraction:
 
 
 def _scale(unit: str, quantity: str) -> Fraction | None:
+    """Return the size of a unit of this quantity, or None if it is not one."""
     scales = _QUANTITIES.get(quantity, {})
     if unit in _CASE_MATTERS:
         return None

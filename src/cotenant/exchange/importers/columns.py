@@ -1,8 +1,7 @@
-"""The columns that a table may have: those of the views, and other people's names for them.
+"""Maps the columns of an imported table to our names, and checks the value in each cell.
 
-A row of a table under our own names, with every value checked.
-
-The mode and the kind of device of results that do not state them.
+A table may use the column names of the `results` views, or other people's names for them. This
+module also infers the mode and the kind of device of results that do not state them.
 """
 
 import json
@@ -28,40 +27,9 @@ from cotenant.common.validation import match_name
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.templates import Mode
 
-
-class Amount(NamedTuple):
-    least: float = 0
-    most: float = 1e12
-    whole: bool = False
-    # A cell or a heading may have another, and is converted.
-    unit: str = ""
-
-
-_COUNT = Amount(most=2**31 - 1, whole=True)
-_ORDINAL = Amount(1, 100_000, whole=True)
-_TRIALS = Amount(0, 1000, whole=True)
-_TOKENS = Amount(whole=True, unit="tokens")
-_PERCENT = Amount(most=100, unit="%")
-_MILLISECONDS = Amount(unit="ms")
-
 THROUGHPUTS = ("tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span")
 LATENCIES = tuple(f"{name}_p{rank}_ms" for name in ("ttft", "itl", "latency") for rank in (50, 99))
 WORST_TAILS = ("worst_ttft_p99_ms", "worst_itl_p99_ms")
-# Stored under the same names.
-FIGURES = {
-    **dict.fromkeys((*THROUGHPUTS, "goodput_tokens_per_s"), Amount(unit="tokens/s")),
-    "window_tokens": Amount(unit="tokens"),
-    **dict.fromkeys((*LATENCIES, "start_spread_ms", "send_lag_p99_ms"), _MILLISECONDS),
-    **dict.fromkeys(("requests", "failed_requests"), _COUNT),
-    "energy_j": Amount(unit="J"),
-    "power_mean_w": Amount(unit="W"),
-    "joules_per_token": Amount(unit="J/token"),
-    **dict.fromkeys(("overlap_pct", "slo_attainment_pct", "energy_coverage_pct"), _PERCENT),
-    "cached_tokens": _TOKENS,
-    "generator_busy_pct": Amount(unit="%"),
-    "edge_error_pct": Amount(-100, unit="%"),
-    "fairness": Amount(most=1.000001),
-}
 FAULT_COUNTS = (
     "conclusive_trials",
     "survived_trials",
@@ -69,28 +37,11 @@ FAULT_COUNTS = (
     "node_fault_trials",
     "canary_healthy_trials",
 )
-AMOUNTS = {
-    **FIGURES,
-    **dict.fromkeys(("round", "trial", "tenants", "gpus"), _ORDINAL),
-    **dict.fromkeys(("concurrency", "concurrency_per_tenant"), _ORDINAL),
-    "load": Amount(1e-9, 1e6),
-    "request_rate_per_s": Amount(1e-9, 1e6, unit="req/s"),
-    **dict.fromkeys(("input_tokens", "output_tokens", "isl", "osl"), _TOKENS),
-    **dict.fromkeys(("total_input_tokens", "total_output_tokens"), _TOKENS),
-    **dict.fromkeys(("trials", *FAULT_COUNTS), _TRIALS),
-    "cache_hit_pct": _PERCENT,
-    "overlap_fraction": Amount(most=1, unit="fraction"),
-    **dict.fromkeys(("longest_stall_ms", *WORST_TAILS), _MILLISECONDS),
-    "error_code": _COUNT,
-}
 VERSIONS = ("gpu_product", "gpu_driver", "date")
-_OF_ANY_ROW = {"arm", "mode", "round", "origin", "device_kind", "tenants", "trials", *VERSIONS}
-_OF_ANY_ROW |= {"suite", "execution", "model", "isl", "osl", "dataset", "endpoint", "streaming"}
-OF_A_FAULT = {*_OF_ANY_ROW, *FAULT_COUNTS, "fault", "victim", "verdict"}
-OF_A_FAULT |= {"longest_stall_ms", "error", "error_code"}
-OF_A_POINT = {*_OF_ANY_ROW, *(AMOUNTS.keys() - OF_A_FAULT), "arrival", "device", "percentiles"}
-OF_A_POINT |= {"flags", "flag_reasons", "verified", "slo_met", "energy_method", "gpu_uuid"}
-OF_A_POINT |= {"rankable", "audit_flags", "barred"}
+_COMMON_COLUMNS = {"arm", "mode", "round", "origin", "device_kind", "tenants", "trials", *VERSIONS}
+_COMMON_COLUMNS |= {"suite", "execution", "model", "isl", "osl", "dataset", "endpoint", "streaming"}
+FAULT_COLUMNS = {*_COMMON_COLUMNS, *FAULT_COUNTS, "fault", "victim", "verdict"}
+FAULT_COLUMNS |= {"longest_stall_ms", "error", "error_code"}
 
 _ALIASES = {
     "arm": "packing",
@@ -121,11 +72,6 @@ _ALIASES = {
     "error": "victim_error",
     "error_code": "victim_error_code",
 }
-_OURS = {name: name for name in OF_A_POINT | OF_A_FAULT}
-_OURS |= {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
-_BY_BARE_NAME = {name.replace("_", ""): ours for name, ours in _OURS.items()}
-KNOWN = frozenset(_OURS)
-_UNITS = {key: (name, AMOUNTS[name].unit) for key, name in sorted(_OURS.items()) if name in AMOUNTS}
 
 # Other people's names for arms that are plainly one of our modes.
 MODE_OF_ARM: Mapping[str, str] = {
@@ -138,34 +84,104 @@ MODE_OF_ARM: Mapping[str, str] = {
     "kai_gpu_fractioning": "fractions",
 }
 
+_MAX_TEXT_LENGTH = 200
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
-def is_known(column: str) -> bool:
-    """Return whether a heading is one of the known names, unit and all."""
+ASSUMED_GPU = "nothing says on what it ran, so it is labelled gpu; if not, give --device-kind cpu"
+
+
+class _Amount(NamedTuple):
+    """The range and the unit of a numeric column."""
+
+    least: float = 0
+    most: float = 1e12
+    whole: bool = False
+    # A cell or a heading in another unit is converted to this one.
+    unit: str = ""
+
+
+_COUNT = _Amount(most=2**31 - 1, whole=True)
+_ORDINAL = _Amount(1, 100_000, whole=True)
+_TRIALS = _Amount(0, 1000, whole=True)
+_TOKENS = _Amount(whole=True, unit="tokens")
+_PERCENT = _Amount(most=100, unit="%")
+_MILLISECONDS = _Amount(unit="ms")
+# The metrics that are stored under the same names in `points`.
+FIGURES = {
+    **dict.fromkeys((*THROUGHPUTS, "goodput_tokens_per_s"), _Amount(unit="tokens/s")),
+    "window_tokens": _Amount(unit="tokens"),
+    **dict.fromkeys((*LATENCIES, "start_spread_ms", "send_lag_p99_ms"), _MILLISECONDS),
+    **dict.fromkeys(("requests", "failed_requests"), _COUNT),
+    "energy_j": _Amount(unit="J"),
+    "power_mean_w": _Amount(unit="W"),
+    "joules_per_token": _Amount(unit="J/token"),
+    **dict.fromkeys(("overlap_pct", "slo_attainment_pct", "energy_coverage_pct"), _PERCENT),
+    "cached_tokens": _TOKENS,
+    "generator_busy_pct": _Amount(unit="%"),
+    "edge_error_pct": _Amount(-100, unit="%"),
+    "fairness": _Amount(most=1.000001),
+}
+AMOUNTS = {
+    **FIGURES,
+    **dict.fromkeys(("round", "trial", "tenants", "gpus"), _ORDINAL),
+    **dict.fromkeys(("concurrency", "concurrency_per_tenant"), _ORDINAL),
+    "load": _Amount(1e-9, 1e6),
+    "request_rate_per_s": _Amount(1e-9, 1e6, unit="req/s"),
+    **dict.fromkeys(("input_tokens", "output_tokens", "isl", "osl"), _TOKENS),
+    **dict.fromkeys(("total_input_tokens", "total_output_tokens"), _TOKENS),
+    **dict.fromkeys(("trials", *FAULT_COUNTS), _TRIALS),
+    "cache_hit_pct": _PERCENT,
+    "overlap_fraction": _Amount(most=1, unit="fraction"),
+    **dict.fromkeys(("longest_stall_ms", *WORST_TAILS), _MILLISECONDS),
+    "error_code": _COUNT,
+}
+POINT_COLUMNS = {
+    *_COMMON_COLUMNS,
+    *(AMOUNTS.keys() - FAULT_COLUMNS),
+    "arrival",
+    "device",
+    "percentiles",
+}
+POINT_COLUMNS |= {"flags", "flag_reasons", "verified", "slo_met", "energy_method", "gpu_uuid"}
+POINT_COLUMNS |= {"rankable", "audit_flags", "barred"}
+_OUR_NAME_OF = {name: name for name in POINT_COLUMNS | FAULT_COLUMNS}
+_OUR_NAME_OF |= {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
+_BY_BARE_NAME = {name.replace("_", ""): ours for name, ours in _OUR_NAME_OF.items()}
+KNOWN = frozenset(_OUR_NAME_OF)
+_UNITS = {
+    key: (name, AMOUNTS[name].unit) for key, name in sorted(_OUR_NAME_OF.items()) if name in AMOUNTS
+}
+
+
+def _is_known(column: str) -> bool:
+    """Tell whether a heading is exactly one of the known names, including its unit."""
     return bare_name(column) in _BY_BARE_NAME
 
 
-def our_names(columns: Iterable[str], source: str) -> dict[str, str]:
-    """For each of our names, the table's column that holds it."""
-    return _each_once(
-        ((_BY_BARE_NAME[bare_name(each)], each) for each in columns if is_known(each)), source
+def _our_names(columns: Iterable[str], source: str) -> dict[str, str]:
+    """Return the table's heading for each of our names that it spells exactly."""
+    return _without_duplicates(
+        ((_BY_BARE_NAME[bare_name(each)], each) for each in columns if _is_known(each)), source
     )
 
 
 def names_in(sheet: Sheet) -> dict[str, str]:
-    """Return the column for each of our names, also where its heading has another unit or none."""
+    """Return the table's heading for each of our names, even if it has another unit or none."""
     columns = [column for column in sheet.columns if column not in sheet.skipped]
-    exact = our_names(columns, sheet.source)
-    alike = columns_in_other_units((each for each in columns if not is_known(each)), _UNITS)
+    exact = _our_names(columns, sheet.source)
+    alike = columns_in_other_units((each for each in columns if not _is_known(each)), _UNITS)
     converted = (
         (name, column)
         for name, found in alike.items()
         for column, unit in found
         if name not in exact and (unit or has_units(line.cells[column] for line in sheet.lines))
     )
-    return exact | _each_once(converted, sheet.source)
+    return exact | _without_duplicates(converted, sheet.source)
 
 
-def _each_once(pairs: Iterable[tuple[str, str]], source: str) -> dict[str, str]:
+def _without_duplicates(pairs: Iterable[tuple[str, str]], source: str) -> dict[str, str]:
+    """Return the (our name, heading) pairs as a mapping, and refuse two headings for one name."""
     found: dict[str, str] = {}
     for ours, column in pairs:
         if found.setdefault(ours, column) != column:
@@ -173,13 +189,10 @@ def _each_once(pairs: Iterable[tuple[str, str]], source: str) -> dict[str, str]:
     return found
 
 
-_MAX_TEXT_LENGTH = 200
-_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
-_TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
-
-
 @dataclass(frozen=True)
 class Cells:
+    """One row of a table, with its values parsed and keyed by our column names."""
+
     source: str
     line: Line
     values: Mapping[str, Any]
@@ -188,10 +201,12 @@ class Cells:
         return self.values.get(name)
 
     def error(self, problem: str) -> InputError:
+        """Return the error for a problem with this row, which names the file and line."""
         line = f", line {self.line.number}" if self.line.number else ""
         return InputError(f"{self.source}{line}: {problem}")
 
     def choice(self, name: str, valid: Collection[str]) -> str | None:
+        """Return the `valid` name that a cell spells, or None if it is blank. Others are refused."""
         try:
             return match_name(name, column_key(self.get(name)), valid) if self.get(name) else None
         except InputError as error:
@@ -199,12 +214,12 @@ class Cells:
 
 
 def read_cells(sheet: Sheet, names: Mapping[str, str], given: Mapping[str, Any]) -> Iterator[Cells]:
-    """`given` holds for every row that says nothing else."""
+    """Yield each row's checked values. `given` supplies those that a row lacks or leaves blank."""
     numeric = [column for name, column in names.items() if name in AMOUNTS]
     numbers = Numbers(
         (line.cells[column] for line in sheet.lines for column in numeric), sheet.separator
     )
-    heading_units = {each: heading_and_unit(each)[1] for each in numeric if not is_known(each)}
+    heading_units = {each: heading_and_unit(each)[1] for each in numeric if not _is_known(each)}
     for line in sheet.lines:
         values = dict(given)
         for name, column in names.items():
@@ -219,13 +234,13 @@ def read_cells(sheet: Sheet, names: Mapping[str, str], given: Mapping[str, Any])
 
 
 def read_value(name: str, cell: str, numbers: Numbers, heading_unit: str | None = None) -> Any:
-    """Raises ValueError, with the cause."""
+    """Return a cell's value for one of our columns. Raises ValueError, with the cause."""
     if amount := AMOUNTS.get(name):
         return _within(numbers.read(cell, amount.unit, heading_unit), amount)
     if name in ("verified", "slo_met", "rankable", "streaming"):
-        if cell.lower() not in _TRUTHS:
+        if cell.lower() not in _BOOLEANS:
             raise ValueError("it must be true or false")
-        return _TRUTHS[cell.lower()]
+        return _BOOLEANS[cell.lower()]
     if name in ("flags", "flag_reasons", "audit_flags", "barred"):
         return _flags(cell)
     if len(cell) > _MAX_TEXT_LENGTH:
@@ -233,7 +248,7 @@ def read_value(name: str, cell: str, numbers: Numbers, heading_unit: str | None 
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", cell).split())
 
 
-def _within(value: float, amount: Amount) -> float:
+def _within(value: float, amount: _Amount) -> float:
     if not amount.least <= value <= amount.most:
         raise ValueError(f"it must be from {amount.least:g} to {amount.most:g}")
     if amount.whole and not value.is_integer():
@@ -242,7 +257,7 @@ def _within(value: float, amount: Amount) -> float:
 
 
 def _flags(cell: str) -> dict[str, str]:
-    """An object of reasons, or names in any kind of list."""
+    """Return each flag with its reason, from a JSON object or from any kind of list of names."""
     if re.match(r'\{\s*"[^"]*"\s*:', cell):
         if "\\u0000" in cell:
             raise ValueError("it holds a NUL character")
@@ -250,16 +265,14 @@ def _flags(cell: str) -> dict[str, str]:
     return dict.fromkeys(re.findall(r"\w+", cell), "so the imported table says")
 
 
-ASSUMED_GPU = "nothing says on what it ran, so it is labelled gpu; if not, give --device-kind cpu"
-
-
 def mode_of(name: str) -> str:
-    """Ours, where the name plainly means one; or else the name itself."""
+    """Return our mode that an arm's name clearly means, or else the name itself."""
     key = column_key(name)
     return key if key in _device_kinds() else MODE_OF_ARM.get(key, name)
 
 
 def device_kind_among(modes: Iterable[str]) -> str | None:
+    """Return the kind of device of the known modes among these, or None unless they agree."""
     kinds = {_device_kinds().get(mode) for mode in modes} - {None}
     return kinds.pop() if len(kinds) == 1 else None
 

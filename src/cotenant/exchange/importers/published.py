@@ -1,6 +1,6 @@
-"""Other people's figures that come with cotenant, each study in a file of `include/published`.
+"""The published studies that ship with cotenant, one file each in `include/published`.
 
-A rerun's figures beside those of the published study that its suite repeats.
+They can be imported, recognised in a user's table, and compared with a rerun of their suite.
 """
 
 from collections import defaultdict
@@ -24,7 +24,7 @@ from cotenant.exchange.importers.store import Destination, Imported, store_study
 from cotenant.exchange.importers.tables import read_table
 from cotenant.warehouse.reading import Reader, rows_of
 
-_MEANS = "a mean of each tenant's own percentile in each trial, on both sides"
+_MEAN_OF_PERCENTILES = "a mean of each tenant's own percentile in each trial, on both sides"
 _POINTS = f"""
     SELECT r.arm, r.mode, r.tenants, r.execution, r.settings, p.load,
            {", ".join(f"p.{name}" for name in THROUGHPUTS)},
@@ -37,56 +37,14 @@ _POINTS = f"""
     ORDER BY r.execution DESC, r.arm, p.load, p.point_id
 """
 
-
-def measured_points(connection: Reader, study_or_run: UUID) -> list[Row]:
-    """The sound ones, with their tenants' percentiles averaged as the published ones are."""
-    return rows_of(connection, _POINTS, study_or_run)
-
-
-def pair_up(
-    points: Sequence[Row], entries: Sequence[Entry], arms: Mapping[str, Row]
-) -> Iterator[Row]:
-    """`arms` holds the mode and the options of each published arm."""
-    groups: dict[tuple[str, int], list[Row]] = {}
-    for point in points:
-        for place, entry in enumerate(entries):
-            if entry.run.arm in arms and _repeats(point, entry, arms[entry.run.arm]):
-                groups.setdefault((point["arm"], place), []).append(point)
-    for (arm, place), own in groups.items():
-        entry = entries[place]
-        for figure in (*THROUGHPUTS, *LATENCIES):
-            usable = [point for point in own if figure not in point["barred"]]
-            values = [point[figure] for point in usable if point[figure] is not None]
-            if values and (stated := (entry.point or {}).get(figure)):
-                yield {
-                    "arm": arm,
-                    "published_arm": entry.run.arm,
-                    "execution": own[0]["execution"],
-                    "load": own[0]["load"],
-                    "figure": figure,
-                    "measured": fmean(values),
-                    "published": stated,
-                    "ratio": fmean(values) / stated,
-                    "note": _MEANS if figure in LATENCIES else None,
-                }
-
-
-def _repeats(point: Row, entry: Entry, arm: Row) -> bool:
-    """The same work, by the same arm. Other differences are the run's `deviations`."""
-    if entry.point is None or point["load"] != entry.point["load"]:
-        return False
-    own = point["settings"] | {"mode": point["mode"], "execution": point["execution"]}
-    work = ("suite", "execution", "model", "input_tokens", "output_tokens")
-    wanted = {name: entry.run.settings[name] for name in work} | arm
-    return bool(point["tenants"] == entry.run.tenants and wanted.items() <= own.items())
-
-
-# So many rows agree with a study's by no accident.
+# This many rows do not agree with a published study's by accident.
 _ROWS_TO_RECOGNISE = 3
 _ROUNDING = 0.006
 
 
 class PublishedStudy(NamedTuple):
+    """A published study's results, with the credit that must accompany them."""
+
     credit: str
     sources: list[Source]
     # The mode and the options with which cotenant's suites repeat each arm.
@@ -94,27 +52,13 @@ class PublishedStudy(NamedTuple):
 
 
 def names() -> list[str]:
+    """Return the names of the published studies."""
     return sorted(path.stem for path in (bundled_dir() / "include" / "published").glob("*.yaml"))
-
-
-def sizing_tables() -> dict[str, Path]:
-    """By study: its runs at a request rate, which have no throughput and so are no points."""
-    folder = bundled_dir() / "include" / "published" / "sizing"
-    return {path.stem: path for path in folder.glob("*.csv")}
-
-
-def import_published(engine: Engine, name: str) -> UUID:
-    """Safe to repeat."""
-    return store_published(engine, Destination(name)).study_id
-
-
-def store_published(engine: Engine, to: Destination) -> Imported:
-    name = match_name("published study", to.name, names())
-    return store_study(engine, published_study(name).sources, replace(to, name=name, replace=True))
 
 
 @cache
 def published_study(name: str) -> PublishedStudy:
+    """Read the published study of this name."""
     file = yaml.safe_load((bundled_dir() / "include" / "published" / f"{name}.yaml").read_bytes())
     credit = f"{file['credit']}. {file['licence']}. Source: {file['source']}"
     sources = [
@@ -128,16 +72,110 @@ def published_study(name: str) -> PublishedStudy:
     return PublishedStudy(credit, sources, file.get("repeated_by", {}))
 
 
+def sizing_tables() -> dict[str, Path]:
+    """Return the path of each study's table of runs at a request rate, for `plan size`.
+
+    Those runs have no throughput, so they are not imported as points.
+    """
+    folder = bundled_dir() / "include" / "published" / "sizing"
+    return {path.stem: path for path in folder.glob("*.csv")}
+
+
+def import_published(engine: Engine, name: str) -> UUID:
+    """Import a published study and return its id. Importing it again changes nothing."""
+    return store_published(engine, Destination(name)).study_id
+
+
+def store_published(engine: Engine, to: Destination) -> Imported:
+    """Store the published study that `to` names, in place of any earlier import of it."""
+    name = match_name("published study", to.name, names())
+    return store_study(engine, published_study(name).sources, replace(to, name=name, replace=True))
+
+
 def beside(connection: Reader, study_or_run: UUID) -> list[Row]:
-    """Each figure of a rerun beside the published one. Empty if its suite repeats no study."""
-    points = measured_points(connection, study_or_run)
+    """Return each metric of a rerun with its published value, or nothing if it repeats no study."""
+    points = _measured_points(connection, study_or_run)
     return [
         row | {"study": name, "credit": study.credit}
         for name in (names() if points else ())
         if (study := published_study(name)).repeated_by
         for source in study.sources
-        for row in pair_up(points, source.entries, study.repeated_by)
+        for row in _pair_up(points, source.entries, study.repeated_by)
     ]
+
+
+def recognise(source: Source) -> tuple[str | None, Row]:
+    """Return the credit and the setup of the published study whose values the source contains.
+
+    The credit is None if there is no such study. The setup is empty unless all of the source's rows
+    are the study's.
+    """
+    fingerprints = [_fingerprint(entry) for entry in source.entries]
+    for name in names():
+        for known in published_study(name).sources:
+            published_values = defaultdict(list)
+            for place, figure in map(_fingerprint, known.entries):
+                published_values[place].append(figure)
+            same = [
+                figure
+                for place, figure in fingerprints
+                if any(abs(each - figure) <= _ROUNDING for each in published_values.get(place, []))
+            ]
+            # Counts of survivors alone may well be the same in someone's own trials.
+            if sum(map(bool, same)) >= _ROWS_TO_RECOGNISE:
+                return known.credit, known.options["given"] if len(same) == len(
+                    fingerprints
+                ) else {}
+    return None, {}
+
+
+def _measured_points(connection: Reader, study_or_run: UUID) -> list[Row]:
+    """Return the rankable points, with tenants' percentiles averaged as the published ones are."""
+    return rows_of(connection, _POINTS, study_or_run)
+
+
+def _pair_up(
+    points: Sequence[Row], entries: Sequence[Entry], arms: Mapping[str, Row]
+) -> Iterator[Row]:
+    """Yield each measured metric with the published value of the same arm, workload and load.
+
+    `arms` holds the mode and the options of each published arm.
+    """
+    groups: dict[tuple[str, int], list[Row]] = {}
+    for point in points:
+        for place, entry in enumerate(entries):
+            if entry.run.arm in arms and _repeats(point, entry, arms[entry.run.arm]):
+                groups.setdefault((point["arm"], place), []).append(point)
+    for (arm, place), group in groups.items():
+        entry = entries[place]
+        for figure in (*THROUGHPUTS, *LATENCIES):
+            usable = [point for point in group if figure not in point["barred"]]
+            values = [point[figure] for point in usable if point[figure] is not None]
+            if values and (stated := (entry.point or {}).get(figure)):
+                yield {
+                    "arm": arm,
+                    "published_arm": entry.run.arm,
+                    "execution": group[0]["execution"],
+                    "load": group[0]["load"],
+                    "figure": figure,
+                    "measured": fmean(values),
+                    "published": stated,
+                    "ratio": fmean(values) / stated,
+                    "note": _MEAN_OF_PERCENTILES if figure in LATENCIES else None,
+                }
+
+
+def _repeats(point: Row, entry: Entry, arm: Row) -> bool:
+    """Tell whether a measured point repeats a published one: the same arm, workload and load.
+
+    Any other differences are listed in the run's `deviations`.
+    """
+    if entry.point is None or point["load"] != entry.point["load"]:
+        return False
+    settings = point["settings"] | {"mode": point["mode"], "execution": point["execution"]}
+    work = ("suite", "execution", "model", "input_tokens", "output_tokens")
+    wanted = {name: entry.run.settings[name] for name in work} | arm
+    return bool(point["tenants"] == entry.run.tenants and wanted.items() <= settings.items())
 
 
 def _sheet(source: str, table: dict[str, Any]) -> Sheet:
@@ -154,27 +192,8 @@ def _rows(table: dict[str, Any]) -> Iterator[Row]:
         yield from (shared | dict(zip(table["columns"], row, strict=True)) for row in run["rows"])
 
 
-def recognise(source: Source) -> tuple[str | None, Row]:
-    """The credit of the study whose figures it holds. If it holds no others, their setup too."""
-    own = [_mark(entry) for entry in source.entries]
-    for name in names():
-        for known in published_study(name).sources:
-            marks = defaultdict(list)
-            for place, figure in map(_mark, known.entries):
-                marks[place].append(figure)
-            same = [
-                figure
-                for place, figure in own
-                if any(abs(each - figure) <= _ROUNDING for each in marks.get(place, []))
-            ]
-            # Counts of survivors alone may well be the same in someone's own trials.
-            if sum(map(bool, same)) >= _ROWS_TO_RECOGNISE:
-                return known.credit, known.options["given"] if len(same) == len(own) else {}
-    return None, {}
-
-
-def _mark(entry: Entry) -> tuple[tuple[object, ...], float]:
-    """Its place in its study, and one figure."""
+def _fingerprint(entry: Entry) -> tuple[tuple[object, ...], float]:
+    """Return a key for the entry's position in its study, and one of its values."""
     arm = column_key(entry.run.arm)
     if point := entry.point:
         return (arm, point["load"]), next(filter(None, map(point.get, THROUGHPUTS)), 0)

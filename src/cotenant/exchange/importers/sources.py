@@ -27,8 +27,8 @@ from cotenant.exchange.tools.reading import FILE_READERS, result_files_in
 from cotenant.exchange.tools.results import file_kind, why_nothing_in, why_unreadable
 
 MAX_NAME_LENGTH = 100
-_OF_THE_STUDY = ("baseline", "margin_pct")
-_OF_EVERY_ROW = (
+_STUDY_SETTINGS = ("baseline", "margin_pct")
+_ROW_SETTINGS = (
     *("arm", "mode", "round", "trial", "tenants", "device", "device_kind", "gpus", "percentiles"),
     *("suite", "execution", "model", "input_tokens", "output_tokens", "arrival"),
     *("gpu_product", "gpu_driver", "date", "concurrency", "request_rate_per_s"),
@@ -36,15 +36,46 @@ _OF_EVERY_ROW = (
 )
 
 
+def read_sources(
+    paths: Sequence[Path], described: Row, judged: Row, phase: str | None = None
+) -> list[Source]:
+    """Read the files as sources: one for each table, and one for each load tool's results."""
+    tables, exports, files = [], dict[str, ExportFiles](), defaultdict[str, dict[str, Path]](dict)
+    for name, path in _by_name(list(dict.fromkeys(map(_export_or_itself, paths)))).items():
+        found_exports, found_files = _results_at(path, name)
+        if not (found_exports or found_files):
+            tables.append(_read_csv(path, name, described))
+        # A folder may be given beside one that holds it.
+        exports |= {
+            key: result for key, result in found_exports.items() if result not in exports.values()
+        }
+        for key, (result, kind) in found_files.items():
+            if result not in files[kind].values():
+                files[kind][key] = result
+    if phase and not exports:
+        raise InputError("--phase is for AIPerf's folders, and none is given")
+    slo = {key: value for key, value in judged.items() if key.startswith("slo_")}
+    return [
+        *tables,
+        *([read_folders(exports, described, slo, phase)] if exports else []),
+        *(
+            read_result_files(
+                kind, result, described, slo, _notes_on_skipped_files(result.values(), paths)
+            )
+            for kind, result in files.items()
+        ),
+    ]
+
+
 def split_settings(given: Mapping[str, Any]) -> tuple[Row, Row]:
-    """Those by which the study is judged, and those that describe its rows."""
-    known = match_keys("setting", given, [*_OF_THE_STUDY, *Goal.model_fields, *_OF_EVERY_ROW])
-    own = {key: known[key] for key in _OF_THE_STUDY if key in known}
-    study = StudyParams.parse({"modes": ["any"], "rounds": 1} | own, "bad setting")
-    judged = study.model_dump(include=set(own))
+    """Split the `--set` values into the study's settings and those that describe its rows."""
+    known = match_keys("setting", given, [*_STUDY_SETTINGS, *Goal.model_fields, *_ROW_SETTINGS])
+    of_study = {key: known[key] for key in _STUDY_SETTINGS if key in known}
+    study = StudyParams.parse({"modes": ["any"], "rounds": 1} | of_study, "bad setting")
+    judged = study.model_dump(include=set(of_study))
     judged |= Goal.among(known, "bad setting").model_dump(include=set(known))
     described = {}
-    for name in filter(known.__contains__, _OF_EVERY_ROW):
+    for name in filter(known.__contains__, _ROW_SETTINGS):
         try:
             described[name] = read_value(name, checked_text(known[name]), Numbers([], ","))
         except ValueError as error:
@@ -53,6 +84,7 @@ def split_settings(given: Mapping[str, Any]) -> tuple[Row, Row]:
 
 
 def checked_text(value: object) -> str:
+    """Return the value as stripped text, and refuse it if it is empty or unprintable."""
     text = "" if value is None else str(value).strip()
     if not text or not text.isprintable():
         raise InputError(f"{value!r:.80} is empty, or holds a character that cannot be printed")
@@ -60,8 +92,12 @@ def checked_text(value: object) -> str:
 
 
 def study_name(given: str | None, first: Path) -> str:
-    """Unless it is given: the first path's name, less a last word that says what it holds."""
-    stem = _shown(first.resolve().name if first.is_dir() else first.stem)
+    """Return the given name for the study, or else one from the first path.
+
+    A last word such as `_faults` is dropped, so that a study's tables share one name. The name of a
+    published study is never used.
+    """
+    stem = _escaped(first.resolve().name if first.is_dir() else first.stem)
     name = re.sub(r"(?i)(?<=.)[ _-](throughput|points|faults)$", "", stem)[:MAX_NAME_LENGTH]
     name = name or "imported" if given is None else checked_text(given)
     if len(name) > MAX_NAME_LENGTH:
@@ -74,7 +110,7 @@ def study_name(given: str | None, first: Path) -> str:
 
 
 def published_names(paths: Sequence[Path]) -> list[str]:
-    """If the paths name published studies, and no files."""
+    """Return the published studies that the paths name, or nothing if they are all files."""
     absent = [path for path in paths if not os.path.exists(path)]  # noqa: PTH110 - it never raises.
     known = {canonical(name): name for name in published.names()}
     for path in absent:
@@ -88,38 +124,11 @@ def published_names(paths: Sequence[Path]) -> list[str]:
     return [known[canonical(path)] for path in absent]
 
 
-def read_sources(
-    paths: Sequence[Path], described: Row, judged: Row, phase: str | None = None
-) -> list[Source]:
-    """Read the files as sources: one for each table, and one for each load tool's results."""
-    tables, exports, files = [], dict[str, ExportFiles](), defaultdict[str, dict[str, Path]](dict)
-    for name, path in _by_name(list(dict.fromkeys(map(_export_or_itself, paths)))).items():
-        found_exports, found_files = _results_at(path, name)
-        if not (found_exports or found_files):
-            tables.append(_read_file(path, name, described))
-        # A folder may be given beside one that holds it.
-        exports |= {key: own for key, own in found_exports.items() if own not in exports.values()}
-        for key, (own, kind) in found_files.items():
-            if own not in files[kind].values():
-                files[kind][key] = own
-    if phase and not exports:
-        raise InputError("--phase is for AIPerf's folders, and none is given")
-    slo = {key: value for key, value in judged.items() if key.startswith("slo_")}
-    return [
-        *tables,
-        *([read_folders(exports, described, slo, phase)] if exports else []),
-        *(
-            read_result_files(kind, own, described, slo, _left_out(own.values(), paths))
-            for kind, own in files.items()
-        ),
-    ]
-
-
-def _left_out(read: Iterable[Path], given: Sequence[Path]) -> list[str]:
+def _notes_on_skipped_files(read: Iterable[Path], given: Sequence[Path]) -> list[str]:
     """Name the other JSON files in the folders that were searched; one may be a lost result."""
     searched = {path.parent for path in read} - {path.resolve().parent for path in given}
     others = [
-        _shown(path.name)
+        _escaped(path.name)
         for folder in sorted(searched)
         if not exports_in(folder)
         for path in sorted(set(folder.glob("*.json")) - result_files_in(folder).keys())
@@ -128,7 +137,7 @@ def _left_out(read: Iterable[Path], given: Sequence[Path]) -> list[str]:
 
 
 def _export_or_itself(path: Path) -> Path:
-    """Return the folder of an export's file, unless other exports share that folder."""
+    """Return the folder of a file that belongs to its only AIPerf export, or else the path."""
     path = path.resolve()
     is_of_export = (
         path.suffix in (".json", ".jsonl", ".csv") and path.is_file() and exports_at(path)
@@ -143,19 +152,19 @@ def _results_at(
     if not path.is_dir():
         if (kind := file_kind(path) or "") in FILE_READERS:
             return {}, {name: (path, kind)}
-        if own := exports_at(path):
-            return dict(zip([name], own.values(), strict=False)), {}
+        if result := exports_at(path):
+            return dict(zip([name], result.values(), strict=False)), {}
         if cause := why_unreadable(path):
             raise InputError(cause)
         return {}, {}
     exports, files, folders = {}, {}, []
     for folder, found in folders_under(path):
         folders.append(folder)
-        shown = _shown(Path(name, folder.relative_to(path)).as_posix())
-        for own_name, export in found.items():
-            exports[f"{shown}/{_shown(own_name)}" if len(found) > 1 else shown] = export
+        shown = _escaped(Path(name, folder.relative_to(path)).as_posix())
+        for export_name, export in found.items():
+            exports[f"{shown}/{_escaped(export_name)}" if len(found) > 1 else shown] = export
         for file, tool in result_files_in(folder).items():
-            files[f"{shown}/{_shown(file.name)}"] = file, tool
+            files[f"{shown}/{_escaped(file.name)}"] = file, tool
     if not (exports or files):
         raise InputError(
             next(filter(None, map(why_nothing_in, folders)), None)
@@ -166,21 +175,22 @@ def _results_at(
 
 
 def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
-    """With as many of their parent folders as it takes to tell them apart."""
+    """Name each path, with as many of its parent folders as it takes to tell them apart."""
     for parts in count(1):
-        named = {_shown("/".join(path.parts[1:][-parts:])): path for path in paths}
+        named = {_escaped("/".join(path.parts[1:][-parts:])): path for path in paths}
         if len(named) == len(paths):
             break
     return named
 
 
-def _read_file(path: Path, name: str, described: Row) -> Source:
+def _read_csv(path: Path, name: str, described: Row) -> Source:
+    """Read a CSV table. One that copies a published study gets that study's credit and setup."""
     sheet = read_sheet(decode_text(read_limited(path, MAX_TABLE_BYTES), name), name, KNOWN)
     source = read_table(sheet, described)
     credit, setup = published.recognise(source)
     return replace(read_table(sheet, setup | described) if setup else source, credit=credit)
 
 
-def _shown(name: str) -> str:
-    """A file's name may hold bytes that are no text."""
+def _escaped(name: str) -> str:
+    """Return a file's name with its undecodable bytes escaped."""
     return name.encode(errors="backslashreplace").decode()

@@ -1,7 +1,4 @@
-"""Stores sources as one imported study: all of them, or nothing.
-
-Writes sources into an imported study, within the caller's transaction.
-"""
+"""Stores sources as one imported study, in one transaction: all of them, or none."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -34,16 +31,106 @@ from cotenant.warehouse.tables import (
 )
 
 
-class ClashError(InputError):
-    """The study holds something else in the same place."""
+@dataclass(frozen=True)
+class Destination:
+    """The study into which sources are imported, and the options of the import."""
+
+    name: str
+    # Whether the user chose the name. If not, sources that clash with the study get a new one.
+    is_chosen: bool = True
+    replace: bool = False
+    credit: str | None = None
+    # Any of the baseline, the margin and the goal that the user gave.
+    settings: Row = field(default_factory=dict)
 
 
-class StudyWriter:
+class Imported(NamedTuple):
+    """The outcome of an import."""
+
+    study_id: UUID
+    name: str
+    credit: str | None
+    # Each source, and whether it is new to the study.
+    sources: list[tuple[Source, bool]]
+    # The clash that made the study take another name, if any.
+    clash: str | None
+
+
+def store_study(engine: Engine, sources: Sequence[Source], to: Destination) -> Imported:
+    """Store the sources in the destination's study, and then compute its verdicts."""
+    with engine.begin() as connection:
+        Lock.IMPORT.hold(connection)
+        imported = _store_under_free_name(connection, sources, to)
+    judge(engine, imported.study_id)
+    return imported
+
+
+def _store_under_free_name(
+    connection: Connection, sources: Sequence[Source], to: Destination
+) -> Imported:
+    """Store the sources in the named study or, after a clash, under a numbered name."""
+    clash, numbers = None, count(2)
+    name = to.name
+    while True:
+        study_id = uuid5(NAMESPACE_URL, f"cotenant:import/{canonical(name)}")
+        is_new = not connection.scalar(select(studies.c.study_id).filter_by(study_id=study_id))
+        try:
+            with connection.begin_nested():
+                return _store(connection, study_id, name, sources, to)._replace(clash=clash)
+        except _ClashError as error:
+            if is_new or to.is_chosen or to.replace:
+                advice = "Tell them apart by arm, round or trial, or name another --study"
+                advice += "" if is_new or to.replace else "; --replace takes a source anew"
+                raise _ClashError(f"{error}. {advice}") from None
+            clash, name = clash or str(error), f"{to.name}-{next(numbers)}"
+
+
+def _store(
+    connection: Connection, study_id: UUID, name: str, sources: Sequence[Source], to: Destination
+) -> Imported:
+    """Create the study if it is new, and add the sources, their settings and their files to it."""
+    kinds = set(connection.scalars(select(imports.c.kind).filter_by(subject_id=study_id)))
+    if "bundle" in kinds:
+        raise _ClashError(f"the study {name} came in a bundle, and takes nothing more")
+    fresh = {"name": name, "origin": "imported", "status": "succeeded", "ended_at": func.now()}
+    connection.execute(
+        insert(studies).values(study_id=study_id, settings={}, **fresh).on_conflict_do_nothing()
+    )
+    writer = _StudyWriter(connection, study_id, name)
+    added = []
+    for read in sources:
+        source = read.with_lengths(writer.stored_lengths()) if read.with_lengths else read
+        added.append((source, writer.add(source, to.replace)))
+    study = connection.execute(select(studies).filter_by(study_id=study_id)).one()
+    settings = _settings(connection, study_id, study.settings | to.settings, sources)
+    credit = _credit(study.credit, to.credit, *(source.credit for source in sources))
+    connection.execute(
+        update(studies).filter_by(study_id=study_id).values(settings=settings, credit=credit)
+    )
+    if "price_per_hour" in settings:
+        price = literal({"price_per_hour": settings["price_per_hour"]}, JSONB)
+        priced = update(runs).values(settings=runs.c.settings.concat(price))
+        connection.execute(priced.filter_by(study_id=study_id))
+    for source in (source for source, is_new in added if is_new):
+        _save_files(connection, study_id, source)
+    return Imported(study_id, study.name, credit, added, None)
+
+
+class _ClashError(InputError):
+    """The study already holds different data for the same source, run or point."""
+
+
+class _StudyWriter:
+    """Writes sources into an imported study, within the caller's transaction."""
+
     def __init__(self, connection: Connection, study_id: UUID, name: str) -> None:
         self._connection, self._id, self._name = connection, study_id, name
 
     def add(self, source: Source, replace: bool) -> bool:
-        """False if the study holds it already."""
+        """Add a source, and return False if the study already holds the same contents.
+
+        With `replace`, a stored source of the same name is removed first.
+        """
         stored = select(imports.c.source, imports.c.digest).filter_by(subject_id=self._id)
         digests = {row.source: row.digest for row in self._connection.execute(stored)}
         digest = source.digest
@@ -53,7 +140,7 @@ class StudyWriter:
             if not replace:
                 raise self._clash(f"a {source.name} with other contents or options")
             self._remove(source.name)
-        self._require_room(source)
+        self._require_no_overlap(source)
         self._add_runs(source)
         self._add_points([entry for entry in source.entries if entry.point], digest)
         self._add_trials(source.entries)
@@ -66,15 +153,16 @@ class StudyWriter:
 
     def stored_lengths(self) -> list[Lengths]:
         """Return the lengths of the study's runs, the earliest first."""
-        own = select(runs.c.settings).filter_by(study_id=self._id)
-        stored = self._connection.scalars(own.order_by(runs.c.started_at, runs.c.run_id))
+        query = select(runs.c.settings).filter_by(study_id=self._id)
+        stored = self._connection.scalars(query.order_by(runs.c.started_at, runs.c.run_id))
         found = (Lengths(*map(settings.get, Lengths._fields)) for settings in stored)
         return list(dict.fromkeys(found))
 
-    def _clash(self, what: str) -> ClashError:
-        return ClashError(f"the study {self._name} already holds {what}")
+    def _clash(self, what: str) -> _ClashError:
+        return _ClashError(f"the study {self._name} already holds {what}")
 
-    def _require_room(self, source: Source) -> None:
+    def _require_no_overlap(self, source: Source) -> None:
+        """Refuse a source that has a point or a fault that the study already holds."""
         rows = self._connection.execute(select(imported_rows).filter_by(subject_id=self._id))
         taken = {row.point_id or row.trial_ids[0]: row.source for row in rows}
         for entry in source.entries:
@@ -82,8 +170,9 @@ class StudyWriter:
                 raise self._clash(f"{entry.what} from {other}, which {source.name} gives too")
 
     def _add_runs(self, source: Source) -> None:
-        own = select(runs, attempts.c.versions).join_from(runs, attempts)
-        rows = self._connection.execute(own.where(runs.c.study_id == self._id)).mappings()
+        """Insert the source's new runs, and refuse rows that describe one run differently."""
+        query = select(runs, attempts.c.versions).join_from(runs, attempts)
+        rows = self._connection.execute(query.where(runs.c.study_id == self._id)).mappings()
         stored = {row["run_id"]: dict(row) for row in rows}
         new: dict[UUID, Row] = {}
         kinds = {run["device_kind"] for run in stored.values()}
@@ -92,10 +181,10 @@ class StudyWriter:
             earlier = stored.get(run_id) or new.setdefault(run_id, facts)
             if problem := _difference(earlier, facts):
                 where = f"{source.name}, line {entry.line}: {entry.run.arm} has {problem}"
-                error = ClashError if run_id in stored else InputError
+                error = _ClashError if run_id in stored else InputError
                 raise error(f"{where}; rows that differ so need an arm or a round of their own")
             if len(kinds := kinds | {entry.run.device_kind}) > 1:
-                error = ClashError if stored else InputError
+                error = _ClashError if stored else InputError
                 raise error(f"{source.name}: a study cannot hold both CPU and GPU figures")
         ended = {"attempt": 1, "ended_at": self._connection.scalar(select(func.now()))}
         self._insert(runs, [_run_row(key, self._id, facts) | ended for key, facts in new.items()])
@@ -108,19 +197,19 @@ class StudyWriter:
         )
 
     def _add_points(self, entries: Sequence[Entry], digest: str) -> None:
-        own, of_tenants = [], []
+        point_rows, tenant_rows = [], []
         for entry in entries:
             run_id, key = entry.run_id(self._id), {"point_id": entry.point_id(self._id)}
-            own.append({**(entry.point or {}), **key, "run_id": run_id})
-            of_tenants += [row | key for row in entry.tenant_points]
+            point_rows.append({**(entry.point or {}), **key, "run_id": run_id})
+            tenant_rows += [row | key for row in entry.tenant_points]
             if entry.loads:
                 self._require_new_requests(entry)
                 copy_requests(self._connection, run_id, 1, key["point_id"], entry.loads)
-        self._insert(points, [row | {"attempt": 1, "digest": digest} for row in own])
-        self._insert(tenant_points, of_tenants)
+        self._insert(points, [row | {"attempt": 1, "digest": digest} for row in point_rows])
+        self._insert(tenant_points, tenant_rows)
 
     def _require_new_requests(self, entry: Entry) -> None:
-        """One measurement must not pass for two."""
+        """Refuse requests that the study already holds, so that no measurement counts twice."""
         firsts = [load.requests[0].request_id for load in entry.loads]
         same = select(runs.c.arm).join(tables.requests, tables.requests.c.run_id == runs.c.run_id)
         same = same.where(runs.c.study_id == self._id, tables.requests.c.request_id.in_(firsts))
@@ -138,6 +227,7 @@ class StudyWriter:
         self._insert(fault_neighbours, neighbours)
 
     def _origin_of(self, entry: Entry) -> Row:
+        """Return the entry's row of `imported_rows`, which links its input to what was stored."""
         return {
             "line": entry.line,
             "run_id": entry.run_id(self._id),
@@ -147,6 +237,7 @@ class StudyWriter:
         }
 
     def _count_contents(self) -> None:
+        """Set each run's planned numbers of points and fault trials to the numbers stored."""
         of_points = select(func.count()).where(points.c.run_id == runs.c.run_id)
         of_trials = select(func.count()).where(
             fault_trials.c.run_id == runs.c.run_id, fault_trials.c.verdict != "not_applicable"
@@ -159,6 +250,7 @@ class StudyWriter:
         )
 
     def _remove(self, source: str) -> None:
+        """Delete all that a source added, and then the runs and files that no source uses."""
         key = {"subject_id": self._id, "source": source}
         rows = self._connection.execute(select(imported_rows).filter_by(**key)).all()
         point_ids = [row.point_id for row in rows if row.point_id]
@@ -174,8 +266,8 @@ class StudyWriter:
             imported_rows.c.run_id == files.c.run_id,
             imported_rows.c.cells["artifacts"].has_key(files.c.name),
         )
-        of_its_runs = files.c.run_id.in_({row.run_id for row in rows})
-        self._connection.execute(delete(files).where(of_its_runs, ~is_read))
+        belongs_to_source = files.c.run_id.in_({row.run_id for row in rows})
+        self._connection.execute(delete(files).where(belongs_to_source, ~is_read))
         is_used = exists().where(imported_rows.c.run_id == runs.c.run_id)
         empty = select(runs.c.run_id).filter_by(study_id=self._id).where(~is_used)
         for table in (attempts, runs):
@@ -188,14 +280,17 @@ class StudyWriter:
 
 
 def _difference(earlier: Row, facts: Row) -> str | None:
-    """Between two accounts of one run. Its day may change as it goes on."""
+    """Describe the first difference between two descriptions of a run, or return None.
+
+    The date is ignored, since a run may pass midnight. So is the price, which is set for the study.
+    """
 
     def flat(run: Row) -> dict[str, Any]:
         plain: Row = {name: run[name] for name in ("mode", "origin", "device_kind", "tenants")}
         return {**plain, **run["settings"], **run["versions"], "date": None, "price_per_hour": None}
 
     before, now = flat(earlier), flat(facts)
-    # Earlier versions of cotenant did not store it.
+    # Earlier versions of cotenant did not store the load tool.
     before.setdefault("load_tool", now.get("load_tool"))
     changed = sorted(name for name in before | now if before.get(name) != now.get(name))
     return next(
@@ -214,87 +309,10 @@ def _run_row(run_id: UUID, study_id: UUID, facts: Row) -> Row:
     }
 
 
-@dataclass(frozen=True)
-class Destination:
-    name: str
-    # If not, and the study holds something else in their place, the sources get a new study.
-    is_chosen: bool = True
-    replace: bool = False
-    credit: str | None = None
-    # The baseline, the margin and the goal, as far as they were given.
-    settings: Row = field(default_factory=dict)
-
-
-class Imported(NamedTuple):
-    study_id: UUID
-    name: str
-    credit: str | None
-    # Each with whether it is new to the study.
-    sources: list[tuple[Source, bool]]
-    # Why the study has another name than was meant.
-    clash: str | None
-
-
-def store_study(engine: Engine, sources: Sequence[Source], to: Destination) -> Imported:
-    with engine.begin() as connection:
-        Lock.IMPORT.hold(connection)
-        imported = _store_where_it_fits(connection, sources, to)
-    judge(engine, imported.study_id)
-    return imported
-
-
-def _store_where_it_fits(
-    connection: Connection, sources: Sequence[Source], to: Destination
-) -> Imported:
-    clash, numbers = None, count(2)
-    name = to.name
-    while True:
-        study_id = uuid5(NAMESPACE_URL, f"cotenant:import/{canonical(name)}")
-        is_new = not connection.scalar(select(studies.c.study_id).filter_by(study_id=study_id))
-        try:
-            with connection.begin_nested():
-                return _store(connection, study_id, name, sources, to)._replace(clash=clash)
-        except ClashError as error:
-            if is_new or to.is_chosen or to.replace:
-                advice = "Tell them apart by arm, round or trial, or name another --study"
-                advice += "" if is_new or to.replace else "; --replace takes a source anew"
-                raise ClashError(f"{error}. {advice}") from None
-            clash, name = clash or str(error), f"{to.name}-{next(numbers)}"
-
-
-def _store(
-    connection: Connection, study_id: UUID, name: str, sources: Sequence[Source], to: Destination
-) -> Imported:
-    kinds = set(connection.scalars(select(imports.c.kind).filter_by(subject_id=study_id)))
-    if "bundle" in kinds:
-        raise ClashError(f"the study {name} came in a bundle, and takes nothing more")
-    fresh = {"name": name, "origin": "imported", "status": "succeeded", "ended_at": func.now()}
-    connection.execute(
-        insert(studies).values(study_id=study_id, settings={}, **fresh).on_conflict_do_nothing()
-    )
-    writer = StudyWriter(connection, study_id, name)
-    added = []
-    for read in sources:
-        source = read.with_lengths(writer.stored_lengths()) if read.with_lengths else read
-        added.append((source, writer.add(source, to.replace)))
-    study = connection.execute(select(studies).filter_by(study_id=study_id)).one()
-    settings = _settings(connection, study_id, study.settings | to.settings, sources)
-    credit = _credit(study.credit, to.credit, *(source.credit for source in sources))
-    connection.execute(
-        update(studies).filter_by(study_id=study_id).values(settings=settings, credit=credit)
-    )
-    if "price_per_hour" in settings:
-        price = literal({"price_per_hour": settings["price_per_hour"]}, JSONB)
-        priced = update(runs).values(settings=runs.c.settings.concat(price))
-        connection.execute(priced.filter_by(study_id=study_id))
-    for source in (source for source, is_new in added if is_new):
-        _keep_files(connection, study_id, source)
-    return Imported(study_id, study.name, credit, added, None)
-
-
 def _settings(connection: Connection, study_id: UUID, known: Row, sources: Sequence[Source]) -> Row:
-    own = select(runs.c.arm, runs.c.mode, runs.c.round).filter_by(study_id=study_id)
-    rows = connection.execute(own).all()
+    """Return the study's settings, with its arms, modes, rounds and baseline as now stored."""
+    query = select(runs.c.arm, runs.c.mode, runs.c.round).filter_by(study_id=study_id)
+    rows = connection.execute(query).all()
     mode_of = {row.arm: row.mode for row in rows}
     listed = [*known.get("arms", []), *(e.run.arm for source in sources for e in source.entries)]
     arms = [arm for arm in dict.fromkeys(listed) if arm in mode_of]
@@ -310,14 +328,15 @@ def _settings(connection: Connection, study_id: UUID, known: Row, sources: Seque
 
 
 def _credit(*credits: str | None) -> str | None:
-    """None is ever dropped."""
+    """Join the credits into one text, without dropping or repeating any."""
     whole = ""
     for credit in filter(None, credits):
         whole = whole if credit in whole else f"{whole} | {credit}".removeprefix(" | ")
     return whole or None
 
 
-def _keep_files(connection: Connection, study_id: UUID, source: Source) -> None:
+def _save_files(connection: Connection, study_id: UUID, source: Source) -> None:
+    """Copy the source's raw files into the artifact store."""
     files = {
         (entry.run_id(study_id), name): path
         for entry in source.entries

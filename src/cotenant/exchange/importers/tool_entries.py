@@ -21,10 +21,10 @@ from cotenant.exchange.tools.results import AskedLoad, ToolResult, label
 # widely; where none is named, the lengths are all that tells workloads apart.
 SAME_LENGTH_OF_NAMED_DATA = 1.5
 SAME_LENGTH = 1.05
-# A chat template or an end token may add as many.
+# A chat template or an end token may add this many tokens.
 _SPARE_TOKENS = 2
 _LENGTHS = ("input_tokens", "output_tokens")
-# Of a tenant's time. Up to here, it is only the edge of a neighbour's earlier or later phase.
+# A fraction of a tenant's time. A smaller overlap is only the edge of a neighbour's other phase.
 _MAX_STRAY_OVERLAP = 0.05
 
 
@@ -47,7 +47,7 @@ def draft_entry(
     files: Mapping[str, Path],
     checks_load: bool = True,
 ) -> Draft:
-    """Make the point of these tenants. `given` beats what their results say."""
+    """Make the draft of one point from its tenants' results. `given` overrides what they state."""
     source = ", ".join(each.tenant for each in group)
     if given.get("tenants", len(group)) != len(group):
         raise InputError(f"tenants is {given['tenants']}, but those that ran together are {source}")
@@ -57,7 +57,7 @@ def draft_entry(
     checked = [_with_given_load(group[0], given)] if checks_load and len(group) == 1 else group
     values = result_values(checked, Goal.among(slo))
     offered = {} if is_given else _level(source, group, values.offered)
-    described, measured = _described(group, values)
+    described, measured = _describe_workload(group, values)
     cells = Cells(source, Line(0, {}), described | given | offered)
     level = stated_level(cells)
     place = {"device": given.get("device", UNNAMED_DEVICE), "trial": given.get("trial", 1)}
@@ -70,9 +70,9 @@ def draft_entry(
         values.point | level | place,
         tenant_points=[
             values.tenants[each.tenant]
-            | {name: own.get(name) for name in ("concurrency", "request_rate_per_s")}
+            | {name: offer.get(name) for name in ("concurrency", "request_rate_per_s")}
             | {"model": each.workload.model}
-            for each, own in zip(group, values.offered, strict=True)
+            for each, offer in zip(group, values.offered, strict=True)
         ],
         loads=loads if len(loads) == len(group) else [],
         files=files,
@@ -82,7 +82,7 @@ def draft_entry(
         entry,
         [name for name in measured if name not in given],
         SAME_LENGTH_OF_NAMED_DATA if is_named else SAME_LENGTH,
-        {name: _together([each.labels.get(name) for each in group]) for name in group[0].labels},
+        {name: _combined([each.labels.get(name) for each in group]) for name in group[0].labels},
         values.notes,
     )
 
@@ -90,11 +90,11 @@ def draft_entry(
 def stray_flags(group: Sequence[ToolResult], others: Sequence[ToolResult]) -> dict[str, str]:
     """Flag a point whose tenants shared the device with the load of another point."""
     reasons = [
-        f"{own.tenant}: for {own.seconds_with(other) / own.length_s:.0%} of its load, "
+        f"{result.tenant}: for {result.seconds_with(other) / result.length_s:.0%} of its load, "
         f"{other.tenant} ran {other.phase} of another point"
-        for own in group
+        for result in group
         for other in others
-        if own.seconds_with(other) > _MAX_STRAY_OVERLAP * own.length_s
+        if result.seconds_with(other) > _MAX_STRAY_OVERLAP * result.length_s
     ]
     return {"stray_load": "; ".join(reasons)} if reasons else {}
 
@@ -102,7 +102,7 @@ def stray_flags(group: Sequence[ToolResult], others: Sequence[ToolResult]) -> di
 def finish_entries(drafts: Sequence[Draft], known: Sequence[Lengths]) -> list[Entry]:
     """Give runs of one workload the same lengths, and number the repeats of a point as trials."""
     entries = list(_with_shared_lengths(drafts, list(known)))
-    entries = list(_with_telling_labels(entries, [each.labels for each in drafts]))
+    entries = list(_split_arms_by_label(entries, [each.labels for each in drafts]))
     trials, numbered = Counter[UUID](), []
     for entry in entries:
         point, place = entry.point or {}, entry.key(UUID(int=0))
@@ -112,17 +112,19 @@ def finish_entries(drafts: Sequence[Draft], known: Sequence[Lengths]) -> list[En
 
 
 def _with_shared_lengths(drafts: Sequence[Draft], known: list[Lengths]) -> Iterator[Entry]:
+    """Replace each measured mean length by a close one in `known`, or else add it to `known`."""
     for draft in drafts:
         run = draft.entry.run
-        own = Lengths(*map(run.settings.get, Lengths._fields))
-        if not (shared := next((each for each in known if _are_close(draft, own, each)), None)):
-            known.append(shared := own)
+        lengths = Lengths(*map(run.settings.get, Lengths._fields))
+        if not (shared := next((each for each in known if _are_close(draft, lengths, each)), None)):
+            known.append(shared := lengths)
         settings = run.settings | {name: getattr(shared, name) for name in draft.measured}
         yield replace(draft.entry, run=replace(run, settings=settings))
 
 
-def _are_close(draft: Draft, own: Lengths, other: Lengths) -> bool:
-    for name, ours, theirs in zip(Lengths._fields, own, other, strict=True):
+def _are_close(draft: Draft, lengths: Lengths, other: Lengths) -> bool:
+    """Tell whether two sets of lengths are one workload. Only measured means may differ."""
+    for name, ours, theirs in zip(Lengths._fields, lengths, other, strict=True):
         if name in draft.measured and isinstance(ours, int) and isinstance(theirs, int):
             if not _is_within(ours, theirs, draft.tolerance):
                 return False
@@ -135,27 +137,29 @@ def _is_within(one: int, other: int, ratio: float) -> bool:
     return max(one, other) <= ratio * min(one, other) + _SPARE_TOKENS
 
 
-def _with_telling_labels(
+def _split_arms_by_label(
     entries: Sequence[Entry], labels: Sequence[Mapping[str, str]]
 ) -> Iterator[Entry]:
-    """Make arms of results that have one workload and load, but were labelled as different."""
-    at_one_place = defaultdict(list)
-    for entry, own in zip(entries, labels, strict=True):
-        at_one_place[entry.key(UUID(int=0))].append(own)
-    telling = {
+    """Split results of one workload and load into arms, by the user's labels that differ."""
+    labels_by_point = defaultdict(list)
+    for entry, entry_labels in zip(entries, labels, strict=True):
+        labels_by_point[entry.key(UUID(int=0))].append(entry_labels)
+    differing = {
         name
-        for alike in at_one_place.values()
+        for alike in labels_by_point.values()
         for name in set[str]().union(*alike)
-        if len({own.get(name) for own in alike}) > 1
+        if len({entry_labels.get(name) for entry_labels in alike}) > 1
     }
-    for entry, own in zip(entries, labels, strict=True):
-        words = [f"{name}={own[name]}" for name in sorted(telling) if own.get(name)]
+    for entry, entry_labels in zip(entries, labels, strict=True):
+        words = [
+            f"{name}={entry_labels[name]}" for name in sorted(differing) if entry_labels.get(name)
+        ]
         arm = label(" ".join([entry.run.arm, *words])) if words else entry.run.arm
         yield replace(entry, run=replace(entry.run, arm=arm))
 
 
 def _with_given_load(result: ToolResult, given: Row) -> ToolResult:
-    """Let the load that the user states be checked against the records, as a summary's is."""
+    """Return the result with the load that the user states, so that the load is checked too."""
     if result.asked or not any(name in given for name in LOADS):
         return result
     level = stated_level(Cells(result.tenant, Line(0, {}), given))
@@ -170,30 +174,30 @@ def _level(source: str, group: Sequence[ToolResult], offered: Sequence[Row]) -> 
             f"{source}: no summary tells the load; give the whole device's, with "
             "--set concurrency=N or --set request_rate_per_s=R"
         )
-    if len(arrivals := sorted({own["arrival"] for own in offered})) > 1:
+    if len(arrivals := sorted({offer["arrival"] for offer in offered})) > 1:
         raise InputError(f"{source}: a point cannot mix the arrivals {' and '.join(arrivals)}")
     if arrivals == ["closed"]:
-        return {"arrival": "closed", "concurrency": sum(own["concurrency"] for own in offered)}
-    rate = round(sum(own["request_rate_per_s"] for own in offered), 9)
+        return {"arrival": "closed", "concurrency": sum(offer["concurrency"] for offer in offered)}
+    rate = round(sum(offer["request_rate_per_s"] for offer in offered), 9)
     # Our own open loops send a whole number of requests to each tenant.
     first = group[0]
     if (level := level_of(first.phase)) and first.load and first.load.phase.is_open:
         is_whole_device = abs(level.load - rate) * (first.load.phase.duration_s or 0) <= len(group)
         rate = level.load if is_whole_device else rate
-    shapes = {own["burstiness"] for own in offered}
+    shapes = {offer["burstiness"] for offer in offered}
     burstiness = shapes.pop() if len(shapes) == 1 else None
     return {"arrival": arrivals[0], "request_rate_per_s": rate, "burstiness": burstiness}
 
 
-def _described(group: Sequence[ToolResult], values: ResultValues) -> tuple[Row, list[str]]:
+def _describe_workload(group: Sequence[ToolResult], values: ResultValues) -> tuple[Row, list[str]]:
     """Return what the results say of their workload, and which of its lengths are measured."""
     workloads = [each.workload for each in group]
     datasets = [each.dataset for each in workloads]
     described = {
         "tenants": len(group),
-        **{name: _together([getattr(w, name) for w in workloads]) for name in ("model", *_LENGTHS)},
-        "dataset": _together([each or "synthetic" for each in datasets]) if any(datasets) else None,
-        "endpoint": _together([each.endpoint or "chat" for each in workloads]),
+        **{name: _combined([getattr(w, name) for w in workloads]) for name in ("model", *_LENGTHS)},
+        "dataset": _combined([each or "synthetic" for each in datasets]) if any(datasets) else None,
+        "endpoint": _combined([each.endpoint or "chat" for each in workloads]),
         "streaming": values.is_streamed,
     }
     point, means = values.point, {}
@@ -202,25 +206,29 @@ def _described(group: Sequence[ToolResult], values: ResultValues) -> tuple[Row, 
             continue
         mean, stated = round(point[name] / point["requests"]), described[name]
         # A stated length of replies may be only a limit. A chat template lengthens prompts.
-        is_belied = (
+        is_contradicted = (
             name == "output_tokens"
             and isinstance(stated, int)
             and not _is_within(mean, stated, SAME_LENGTH_OF_NAMED_DATA)
             and "short_outputs" not in point["flags"]
         )
-        if stated is None or is_belied:
+        if stated is None or is_contradicted:
             means[name] = mean
     return described | means, list(means)
 
 
-def _together(values: Sequence[Any]) -> Any:
-    """Unequal tenants' values are listed, so that their work is never taken for another's."""
+def _combined(values: Sequence[Any]) -> Any:
+    """Return the tenants' common value, or their values joined by `+`, or None if one has none.
+
+    Listing unequal values keeps their workload from being taken for another.
+    """
     if None in values:
         return None
     return values[0] if len(set(values)) == 1 else " + ".join(map(str, sorted(values)))
 
 
 def _run(group: Sequence[ToolResult], cells: Cells, settings: Row) -> RunFacts:
+    """Return the description of the tenants' run. An unnamed arm is named after their number."""
     unnamed = f"{len(group)}_tenant{'s' * (len(group) > 1)}"
     arm = cells.get("arm") or cells.get("mode") or unnamed
     lengths = {"isl": cells.get("input_tokens"), "osl": cells.get("output_tokens")}
@@ -228,6 +236,6 @@ def _run(group: Sequence[ToolResult], cells: Cells, settings: Row) -> RunFacts:
     kind = device_kind_among([mode_of(cells.get("mode") or arm)])
     facts = run_facts(named, kind, settings)
     versions = {
-        name: _together([each.versions.get(name) for each in group]) for name in group[0].versions
+        name: _combined([each.versions.get(name) for each in group]) for name in group[0].versions
     }
     return replace(facts, versions=facts.versions | {k: v for k, v in versions.items() if v})

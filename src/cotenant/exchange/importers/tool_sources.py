@@ -1,9 +1,8 @@
-"""Reads all that one load tool wrote as one source, and reads it again from the kept files.
+"""Reads all that one load tool wrote as one source, and reads it again from the stored files.
 
-Reads AIPerf's exports as version 0.1 did, so that every figure of its bundles is verified.
-
-That version did not check that a load was reached, told workloads apart only by their model and
-stated lengths, and read no settings from the summaries of AIPerf before 0.9.
+So that every value in a bundle of version 0.1 can be verified, AIPerf's exports can also be read as
+that version did. It did not check that a load was reached, told workloads apart only by their model
+and stated lengths, and read no settings from the summaries of AIPerf before 0.9.
 """
 
 import hashlib
@@ -29,8 +28,147 @@ NOT_CHECKED = (
     "complete; import its files again"
 )
 
+KEPT_AS_FILES = ("aiperf", *FILE_READERS)
+# The version of the reading rules. Each import stores it, so that `verify` applies the same rules.
+_EDITION = 2
+_STORED_FILE = "result.json"
 
-def read_as_earlier(exports: Mapping[str, ExportFiles], options: Row) -> list[Entry]:
+
+def read_folders(
+    exports: Mapping[str, ExportFiles], given: Row, slo: Row, phase: str | None = None
+) -> Source:
+    """Read AIPerf's exports, which are keyed by tenant name, as one source."""
+    groups = points_among(dict(sorted(exports.items())), phase)
+    files = {tenant: export.by_usual_name() for tenant, export in exports.items()}
+    return _source("aiperf", groups, files, {"given": given, "slo": slo, "phase": phase})
+
+
+def read_result_files(
+    kind: str, paths: Mapping[str, Path], given: Row, slo: Row, notes: Sequence[str] = ()
+) -> Source:
+    """Read the files of vllm bench serve or GuideLLM as a sweep."""
+    results: dict[str, ToolResult] = {}
+    for name, path in sorted(paths.items()):
+        for each in FILE_READERS[kind](path, name):
+            # A sweep's summary repeats its runs' files.
+            results.setdefault(repr((each.times, each.asked, each.stated, each.workload)), each)
+    ordered = sorted(results.values(), key=lambda each: each.span)
+    together = [(one, other) for one, other in combinations(ordered, 2) if one.ran_with(other)]
+    if _are_tenants(together, given):
+        groups = group_by_time(ordered)
+    else:
+        groups = [[each] for each in ordered]
+        notes = [*notes] + [
+            f"{one.tenant} and {other.tenant} ran at the same time, and each is taken to have had "
+            "a device to itself. For tenants of one device, give --set tenants=N"
+            for one, other in together[:1]
+        ]
+    files = {name: {_STORED_FILE: path} for name, path in paths.items()}
+    return _source(kind, groups, files, {"given": given, "slo": slo, "phase": None}, notes)
+
+
+def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Source:
+    """Read a stored source from its kept files; `folder_of` finds their folder by its name."""
+    folders = {name: folder_of(stored) for name, stored in options["folders"].items()}
+    if kind == "aiperf":
+        exports = {name: _only_export(folder) for name, folder in folders.items()}
+        if "edition" not in options:
+            return Source("", kind, _read_as_earlier(exports, options), options)
+        source = read_folders(exports, options["given"], options["slo"], options["phase"])
+    else:
+        paths = {name: folder / _STORED_FILE for name, folder in folders.items()}
+        source = read_result_files(kind, paths, options["given"], options["slo"])
+    known = [Lengths(*each) for each in options.get("lengths", [])]
+    return source.with_lengths(known) if source.with_lengths else source
+
+
+def _are_tenants(together: Sequence[tuple[ToolResult, ToolResult]], given: Row) -> bool:
+    """Tell whether results that ran at the same time shared a device, which no file says."""
+    if "tenants" in given:
+        return bool(given["tenants"] > 1)
+    mode = mode_of(given.get("mode") or given.get("arm") or "")
+    is_shared = bool(device_kind_among([mode])) and "exclusive" not in mode
+    return is_shared and bool(together) and all(one.asked == other.asked for one, other in together)
+
+
+def _only_export(folder: Path) -> ExportFiles:
+    for files in exports_in(folder).values():
+        return files
+    raise InputError(f"{folder} has none of AIPerf's files")
+
+
+def _source(
+    kind: str,
+    groups: Sequence[Sequence[ToolResult]],
+    files: Mapping[str, Mapping[str, Path]],
+    options: Row,
+    notes: Sequence[str] = (),
+) -> Source:
+    """Return the source of these results. Each group holds the tenants of one point."""
+    given, used = options["given"], {each.tenant for group in groups for each in group}
+    artifact_folders = {
+        tenant: _artifact_folder(paths) for tenant, paths in files.items() if tenant in used
+    }
+    drafts = []
+    for number, group in enumerate(groups, start=1):
+        artifacts = {
+            f"{artifact_folders[each.tenant]}/{name}": path
+            for each in group
+            for name, path in files[each.tenant].items()
+        }
+        drafts.append(draft := draft_entry(number, group, given, options["slo"], artifacts))
+        if (kind == "aiperf" or len(group) > 1) and draft.entry.point:
+            others = [each for other in groups if other is not group for each in other]
+            draft.entry.point["flags"] |= stray_flags(group, others)
+    if "device_kind" not in given and not device_kind_among([drafts[0].entry.run.mode]):
+        notes = [*notes, ASSUMED_GPU]
+    numbers = [f"{key} {given[key]}" for key in ("round", "trial") if key in given]
+    tool = None if kind == "aiperf" else groups[0][0].versions["load_tool"]
+    labels = [tool, given.get("arm") or given.get("mode"), *numbers, options["phase"]]
+    top_folders = ", ".join(sorted({tenant.partition("/")[0] for tenant in files}))
+    name = f"{top_folders:.200} ({', '.join(filter(None, labels))})".removesuffix(" ()")
+    unfinished = Source(
+        name, kind, [], options | {"folders": artifact_folders, "edition": _EDITION}, notes=notes
+    )
+    return _finished(unfinished, drafts, [])
+
+
+def _finished(unfinished: Source, drafts: Sequence[Draft], known: Sequence[Lengths]) -> Source:
+    """Return the source with its entries, whose measured lengths are matched to `known`."""
+    entries = finish_entries(drafts, known)
+    return replace(
+        unfinished,
+        entries=entries,
+        options=unfinished.options | {"lengths": [list(each) for each in known]},
+        notes=[*_notes(entries, drafts), *unfinished.notes],
+        with_lengths=partial(_finished, unfinished, drafts),
+    )
+
+
+def _notes(entries: Sequence[Entry], drafts: Sequence[Draft]) -> Iterator[str]:
+    """Yield what the user is told of each entry: its tenants, its flags and how it was read."""
+    for entry, draft in zip(entries, drafts, strict=True):
+        point = entry.point or {}
+        basis = "" if entry.loads else "; from a summary, without records of single requests"
+        yield f"{entry.what}: {', '.join(entry.cells['phases'])}{basis}"
+        yield from draft.notes
+        yield from (f"flagged {flag}: {reason}" for flag, reason in point["flags"].items())
+    keys = (*WORKLOAD, *FURTHER_WORKLOAD)
+    settings = [entry.run.settings for entry in entries]
+    if differing := [key for key in keys if len({each.get(key) for each in settings}) > 1]:
+        yield f"they differ in {', '.join(differing)}, so they are stored and compared apart"
+
+
+def _artifact_folder(files: Mapping[str, Path]) -> str:
+    """Name a folder for the files after their contents, so that no later import overwrites them."""
+    digest = hashlib.sha256()
+    for path in files.values():
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"imported/{digest.hexdigest()[:16]}"
+
+
+def _read_as_earlier(exports: Mapping[str, ExportFiles], options: Row) -> list[Entry]:
     """Return the entries that version 0.1 made of these exports, with an import's options."""
     exports = {name: replace(files, must_be_whole=False) for name, files in exports.items()}
     groups = [
@@ -51,6 +189,7 @@ def read_as_earlier(exports: Mapping[str, ExportFiles], options: Row) -> list[En
 
 
 def _as_earlier(result: ToolResult, files: ExportFiles) -> ToolResult:
+    """Return the result without the settings and checks that version 0.1 did not have."""
     summary = read_json(files.summary, Summary) or Summary()
     manifest = read_json(files.manifest, Manifest) or Manifest()
     asked, stated, load = result.asked, result.stated, result.load
@@ -78,138 +217,3 @@ def _timed_as_earlier(load: TenantLoad, summary: Summary) -> TenantLoad:
         length = summary.end_time.replace(tzinfo=None) - summary.start_time.replace(tzinfo=None)
         start_ns = min(start_ns, load.phase.end_ns - round(length.total_seconds() * NS_PER_S))
     return replace(load, phase=replace(load.phase, start_ns=start_ns))
-
-
-KEPT_AS_FILES = ("aiperf", *FILE_READERS)
-# Numbers the rules for reading. It is stored with each import, so that `verify` applies the same.
-EDITION = 2
-_KEPT_FILE = "result.json"
-
-
-def read_folders(
-    exports: Mapping[str, ExportFiles], given: Row, slo: Row, phase: str | None = None
-) -> Source:
-    """Read AIPerf's exports, which are by their tenants' names."""
-    groups = points_among(dict(sorted(exports.items())), phase)
-    files = {tenant: export.by_usual_name() for tenant, export in exports.items()}
-    return _source("aiperf", groups, files, {"given": given, "slo": slo, "phase": phase})
-
-
-def read_result_files(
-    kind: str, paths: Mapping[str, Path], given: Row, slo: Row, notes: Sequence[str] = ()
-) -> Source:
-    """Read the files of vllm bench serve or GuideLLM as a sweep."""
-    results: dict[str, ToolResult] = {}
-    for name, path in sorted(paths.items()):
-        for each in FILE_READERS[kind](path, name):
-            # A sweep's summary repeats its runs' files.
-            results.setdefault(repr((each.times, each.asked, each.stated, each.workload)), each)
-    ordered = sorted(results.values(), key=lambda each: each.span)
-    together = [(one, other) for one, other in combinations(ordered, 2) if one.ran_with(other)]
-    if _are_tenants(together, given):
-        groups = group_by_time(ordered)
-    else:
-        groups = [[each] for each in ordered]
-        notes = [*notes] + [
-            f"{one.tenant} and {other.tenant} ran at the same time, and each is taken to have had "
-            "a device to itself. For tenants of one device, give --set tenants=N"
-            for one, other in together[:1]
-        ]
-    files = {name: {_KEPT_FILE: path} for name, path in paths.items()}
-    return _source(kind, groups, files, {"given": given, "slo": slo, "phase": None}, notes)
-
-
-def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Source:
-    """Read a stored source from its kept files; `folder_of` finds their folder by its name."""
-    folders = {name: folder_of(home) for name, home in options["folders"].items()}
-    if kind == "aiperf":
-        exports = {name: _only_export(folder) for name, folder in folders.items()}
-        if "edition" not in options:
-            return Source("", kind, read_as_earlier(exports, options), options)
-        source = read_folders(exports, options["given"], options["slo"], options["phase"])
-    else:
-        paths = {name: folder / _KEPT_FILE for name, folder in folders.items()}
-        source = read_result_files(kind, paths, options["given"], options["slo"])
-    known = [Lengths(*each) for each in options.get("lengths", [])]
-    return source.with_lengths(known) if source.with_lengths else source
-
-
-def _are_tenants(together: Sequence[tuple[ToolResult, ToolResult]], given: Row) -> bool:
-    """Return whether results that ran at the same time shared a device, which no file says."""
-    if "tenants" in given:
-        return bool(given["tenants"] > 1)
-    mode = mode_of(given.get("mode") or given.get("arm") or "")
-    is_shared = bool(device_kind_among([mode])) and "exclusive" not in mode
-    return is_shared and bool(together) and all(one.asked == other.asked for one, other in together)
-
-
-def _only_export(folder: Path) -> ExportFiles:
-    for files in exports_in(folder).values():
-        return files
-    raise InputError(f"{folder} has none of AIPerf's files")
-
-
-def _source(
-    kind: str,
-    groups: Sequence[Sequence[ToolResult]],
-    files: Mapping[str, Mapping[str, Path]],
-    options: Row,
-    notes: Sequence[str] = (),
-) -> Source:
-    given, used = options["given"], {each.tenant for group in groups for each in group}
-    homes = {tenant: _home_of(own) for tenant, own in files.items() if tenant in used}
-    drafts = []
-    for number, group in enumerate(groups, start=1):
-        kept = {
-            f"{homes[each.tenant]}/{name}": path
-            for each in group
-            for name, path in files[each.tenant].items()
-        }
-        drafts.append(draft := draft_entry(number, group, given, options["slo"], kept))
-        if (kind == "aiperf" or len(group) > 1) and draft.entry.point:
-            others = [each for other in groups if other is not group for each in other]
-            draft.entry.point["flags"] |= stray_flags(group, others)
-    if "device_kind" not in given and not device_kind_among([drafts[0].entry.run.mode]):
-        notes = [*notes, ASSUMED_GPU]
-    numbers = [f"{key} {given[key]}" for key in ("round", "trial") if key in given]
-    tool = None if kind == "aiperf" else groups[0][0].versions["load_tool"]
-    labels = [tool, given.get("arm") or given.get("mode"), *numbers, options["phase"]]
-    tops = ", ".join(sorted({tenant.partition("/")[0] for tenant in files}))
-    name = f"{tops:.200} ({', '.join(filter(None, labels))})".removesuffix(" ()")
-    unfinished = Source(
-        name, kind, [], options | {"folders": homes, "edition": EDITION}, notes=notes
-    )
-    return _finished(unfinished, drafts, [])
-
-
-def _finished(unfinished: Source, drafts: Sequence[Draft], known: Sequence[Lengths]) -> Source:
-    entries = finish_entries(drafts, known)
-    return replace(
-        unfinished,
-        entries=entries,
-        options=unfinished.options | {"lengths": [list(each) for each in known]},
-        notes=[*_notes(entries, drafts), *unfinished.notes],
-        with_lengths=partial(_finished, unfinished, drafts),
-    )
-
-
-def _notes(entries: Sequence[Entry], drafts: Sequence[Draft]) -> Iterator[str]:
-    for entry, draft in zip(entries, drafts, strict=True):
-        point = entry.point or {}
-        basis = "" if entry.loads else "; from a summary, without records of single requests"
-        yield f"{entry.what}: {', '.join(entry.cells['phases'])}{basis}"
-        yield from draft.notes
-        yield from (f"flagged {flag}: {reason}" for flag, reason in point["flags"].items())
-    keys = (*WORKLOAD, *FURTHER_WORKLOAD)
-    settings = [entry.run.settings for entry in entries]
-    if apart := [key for key in keys if len({own.get(key) for own in settings}) > 1]:
-        yield f"they differ in {', '.join(apart)}, so they are stored and compared apart"
-
-
-def _home_of(files: Mapping[str, Path]) -> str:
-    """Name a folder for the files after their contents, so that no later import overwrites them."""
-    digest = hashlib.sha256()
-    for path in files.values():
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return f"imported/{digest.hexdigest()[:16]}"

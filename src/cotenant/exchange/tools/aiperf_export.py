@@ -1,7 +1,4 @@
-"""Reads tenants' loads from AIPerf's export folders.
-
-Finds the files that make up one of AIPerf's exports, under whatever names they have.
-"""
+"""Finds the files of AIPerf's exports, under whatever names they have, and reads their loads."""
 
 import os
 import re
@@ -27,32 +24,37 @@ from cotenant.exchange.tools.aiperf_summary import (
 )
 from cotenant.exchange.tools.results import file_kind, why_nothing_in, why_unreadable
 
-ACCOUNT_FILE = "phase.json"
-# Where an import keeps the phases of one of cotenant's own runs.
+_PHASE_FILE = "phase.json"
+# The folder in which an import stores the phases of one of cotenant's own runs.
 KEPT_LEVELS = "levels"
-_USUAL_NAME = Path(RECORDS_FILE).stem
+_DEFAULT_NAME = Path(RECORDS_FILE).stem
+
+MAX_RECORDS_BYTES = 8 * 2**30
+MAX_LINE_BYTES = 16 * 2**20
+_OWN_OPEN_LOOP = re.compile(r"scheduled\d+")
 
 
 @dataclass(frozen=True)
 class ExportFiles:
-    """Any of the files may be absent."""
+    """The paths of one AIPerf export. Any of the files may be absent."""
 
     records: Path
     summary: Path
     # None where several exports share a folder, since each overwrote the one before.
     manifest: Path | None = None
-    # For one of cotenant's own runs, each level's folder with its records and its account.
+    # For one of cotenant's own runs, each level's folder with its records and `phase.json`.
     levels: Mapping[str, Path] = field(default_factory=dict)
     # False to verify what version 0.1 imported, which did not always notice that part was missing.
     must_be_whole: bool = True
 
     def phase_summary(self, phase: str) -> Path:
+        """Return the path of the summary that covers one phase alone."""
         folder = self.summary.parent / "phases" / Path(phase).name
         renamed = folder / self.summary.name
         return renamed if renamed.is_file() else folder / SUMMARY_FILE
 
     def by_usual_name(self) -> dict[str, Path]:
-        """Return the files that figures come from, by the names under which they read the same."""
+        """Return the files that metrics come from, keyed by AIPerf's default names for them."""
         named = {RECORDS_FILE: self.records} if not self.levels else {}
         named[SUMMARY_FILE] = self.summary
         if self.manifest:
@@ -60,86 +62,16 @@ class ExportFiles:
             for folder in sorted(self.summary.parent.glob("phases/*/")):
                 named[f"phases/{folder.name}/{SUMMARY_FILE}"] = self.phase_summary(folder.name)
         for level, folder in self.levels.items():
-            for name in (RECORDS_FILE, ACCOUNT_FILE):
+            for name in (RECORDS_FILE, _PHASE_FILE):
                 named[f"{KEPT_LEVELS}/{level}/{name}"] = folder / name
         return {name: path for name, path in named.items() if path.is_file()}
 
 
-def exports_in(folder: Path) -> dict[str, ExportFiles]:
-    """Return a folder's exports by the name that `--profile-export-file` gave each."""
-    if own := _own_export(folder.resolve()):
-        return {_USUAL_NAME: own}
-    records, summaries = dict[str, Path](), dict[str, Path]()
-    for path in sorted(folder.glob("*.json*")):
-        usual = {RECORDS_FILE: "aiperf_records", SUMMARY_FILE: "aiperf_summary"}.get(path.name)
-        if (kind := usual or file_kind(path)) == "aiperf_records":
-            records[path.stem] = path
-        elif kind == "aiperf_summary":
-            summaries[path.stem.removesuffix("_aiperf")] = path
-    if len(records) == len(summaries) == 1:
-        summaries = dict(zip(records, summaries.values(), strict=True))
-    names = sorted(records | summaries)
-    # A file that was cut too early to be known by its content is still found by its name.
-    return {
-        name: ExportFiles(
-            records.get(name, folder / f"{name}.jsonl"),
-            summaries.get(name) or _summary_named(folder, name),
-            folder / MANIFEST_FILE if len(names) == 1 else None,
-        )
-        for name in names
-    }
-
-
-def exports_at(path: Path) -> dict[str, ExportFiles]:
-    """Return a folder's exports, or the export that a file belongs to."""
-    if os.path.isdir(path):  # noqa: PTH112 - unlike pathlib, it never raises.
-        return exports_in(path)
-    if not os.path.isfile(path):  # noqa: PTH113
-        return {}
-    found = exports_in(path.parent)
-    name = path.stem.removesuffix("_aiperf")
-    return {
-        own: files
-        for own, files in found.items()
-        if path in (files.records, files.summary) or (own, path.suffix) == (name, ".csv")
-    }
-
-
-def _summary_named(folder: Path, name: str) -> Path:
-    plain = folder / f"{name}.json"
-    return plain if name != _USUAL_NAME and plain.is_file() else folder / f"{name}_aiperf.json"
-
-
-def _own_export(folder: Path) -> ExportFiles | None:
-    """Find the phases of a run's `export/TENANT` or `phases/LEVEL/TENANT`.
-
-    AIPerf's own files do not tell when an open loop's requests were due, and the phases do.
-    """
-    export = folder
-    if (folder / ACCOUNT_FILE).is_file() and level_of(folder.parent.name):
-        export = folder.parent.parent.parent / "export" / folder.name
-        found = {folder.parent.name: folder}
-    elif folder.parent.name == "export":
-        found = {each.name: each / folder.name for each in folder.parent.parent.glob("phases/*/")}
-    else:
-        found = {each.name: each for each in folder.glob(f"{KEPT_LEVELS}/*/")}
-    levels = {
-        name: own
-        for name, own in sorted(found.items())
-        if level_of(name) and (own / ACCOUNT_FILE).is_file()
-    }
-    if not levels:
-        return None
-    return ExportFiles(folder / RECORDS_FILE, export / SUMMARY_FILE, levels=levels)
-
-
-MAX_RECORDS_BYTES = 8 * 2**30
-MAX_LINE_BYTES = 16 * 2**20
-_OWN_OPEN_LOOP = re.compile(r"scheduled\d+")
-
-
 def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list[TenantLoad]:
-    """One folder per tenant. `phase_name` is needed where they hold several measured phases."""
+    """Return each tenant's load from its export folder.
+
+    `phase_name` is needed where the folders hold several measured phases.
+    """
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in folders]
@@ -155,31 +87,6 @@ def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list
             source_of[request.request_id] = folder
         loads.append(load)
     return loads
-
-
-def export_at(path: Path) -> ExportFiles:
-    """Return the one export with records that a path names, or say why there is none."""
-    found = exports_at(path)
-    if len(found) > 1:
-        names = ", ".join(each.records.name for each in found.values())
-        raise InputError(f"{path} holds several exports; name one of {names}")
-    for files in found.values():
-        if files.levels or files.records.is_file():
-            return files
-        raise InputError(
-            f"{path} has AIPerf's summary but not its records, {files.records.name}. "
-            "`import` reads a summary alone"
-        )
-    if not os.path.exists(path):  # noqa: PTH110 - unlike pathlib, it never raises.
-        raise InputError(f"{path} is not an AIPerf export folder: there is no such folder")
-    if not path.is_dir():
-        raise InputError(why_unreadable(path) or f"{path} is not a file of one of AIPerf's exports")
-    inner = [str(each) for each in sorted(path.glob("*/")) if exports_in(each)]
-    hint = f". These are: {', '.join(inner):.400}" if inner else ""
-    raise InputError(
-        why_nothing_in(path)
-        or f"{path} is not an AIPerf export folder: it has no {RECORDS_FILE}{hint}"
-    )
 
 
 def read_phases(
@@ -227,15 +134,108 @@ def read_phases(
     return loads
 
 
+def export_at(path: Path) -> ExportFiles:
+    """Return the one export with records that a path names, or say why there is none."""
+    found = exports_at(path)
+    if len(found) > 1:
+        names = ", ".join(each.records.name for each in found.values())
+        raise InputError(f"{path} holds several exports; name one of {names}")
+    for files in found.values():
+        if files.levels or files.records.is_file():
+            return files
+        raise InputError(
+            f"{path} has AIPerf's summary but not its records, {files.records.name}. "
+            "`import` reads a summary alone"
+        )
+    if not os.path.exists(path):  # noqa: PTH110 - unlike pathlib, it never raises.
+        raise InputError(f"{path} is not an AIPerf export folder: there is no such folder")
+    if not path.is_dir():
+        raise InputError(why_unreadable(path) or f"{path} is not a file of one of AIPerf's exports")
+    inner = [str(each) for each in sorted(path.glob("*/")) if exports_in(each)]
+    hint = f". These are: {', '.join(inner):.400}" if inner else ""
+    raise InputError(
+        why_nothing_in(path)
+        or f"{path} is not an AIPerf export folder: it has no {RECORDS_FILE}{hint}"
+    )
+
+
+def exports_at(path: Path) -> dict[str, ExportFiles]:
+    """Return a folder's exports, or the export that a file belongs to."""
+    if os.path.isdir(path):  # noqa: PTH112 - unlike pathlib, it never raises.
+        return exports_in(path)
+    if not os.path.isfile(path):  # noqa: PTH113
+        return {}
+    found = exports_in(path.parent)
+    name = path.stem.removesuffix("_aiperf")
+    return {
+        export_name: files
+        for export_name, files in found.items()
+        if path in (files.records, files.summary) or (export_name, path.suffix) == (name, ".csv")
+    }
+
+
+def exports_in(folder: Path) -> dict[str, ExportFiles]:
+    """Return a folder's exports by the name that `--profile-export-file` gave each."""
+    if of_run := _cotenant_export(folder.resolve()):
+        return {_DEFAULT_NAME: of_run}
+    records, summaries = dict[str, Path](), dict[str, Path]()
+    for path in sorted(folder.glob("*.json*")):
+        usual = {RECORDS_FILE: "aiperf_records", SUMMARY_FILE: "aiperf_summary"}.get(path.name)
+        if (kind := usual or file_kind(path)) == "aiperf_records":
+            records[path.stem] = path
+        elif kind == "aiperf_summary":
+            summaries[path.stem.removesuffix("_aiperf")] = path
+    if len(records) == len(summaries) == 1:
+        summaries = dict(zip(records, summaries.values(), strict=True))
+    names = sorted(records | summaries)
+    # A file that was cut too early to be known by its content is still found by its name.
+    return {
+        name: ExportFiles(
+            records.get(name, folder / f"{name}.jsonl"),
+            summaries.get(name) or _summary_named(folder, name),
+            folder / MANIFEST_FILE if len(names) == 1 else None,
+        )
+        for name in names
+    }
+
+
+def _summary_named(folder: Path, name: str) -> Path:
+    plain = folder / f"{name}.json"
+    return plain if name != _DEFAULT_NAME and plain.is_file() else folder / f"{name}_aiperf.json"
+
+
+def _cotenant_export(folder: Path) -> ExportFiles | None:
+    """Return the export in a cotenant run's `export/TENANT` or `phases/LEVEL/TENANT`, or None.
+
+    AIPerf's own files do not tell when an open loop's requests were due, but the run's phases do.
+    """
+    export = folder
+    if (folder / _PHASE_FILE).is_file() and level_of(folder.parent.name):
+        export = folder.parent.parent.parent / "export" / folder.name
+        found = {folder.parent.name: folder}
+    elif folder.parent.name == "export":
+        found = {each.name: each / folder.name for each in folder.parent.parent.glob("phases/*/")}
+    else:
+        found = {each.name: each for each in folder.glob(f"{KEPT_LEVELS}/*/")}
+    levels = {
+        name: level_folder
+        for name, level_folder in sorted(found.items())
+        if level_of(name) and (level_folder / _PHASE_FILE).is_file()
+    }
+    if not levels:
+        return None
+    return ExportFiles(folder / RECORDS_FILE, export / SUMMARY_FILE, levels=levels)
+
+
 def _read_levels(
     files: ExportFiles, tenant: str, only: str | None, summary: Summary | None
 ) -> dict[str, TenantLoad]:
-    """Read the phases of one of cotenant's own runs just as the run read them."""
+    """Read the phases of one of cotenant's own runs exactly as the run read them."""
     asked = (summary.asked_length if summary else None) or 0
     loads = {}
     for name in [only] if only and only in files.levels else files.levels:
         folder = files.levels[name]
-        paths = (folder / RECORDS_FILE, folder / ACCOUNT_FILE)
+        paths = (folder / RECORDS_FILE, folder / _PHASE_FILE)
         present = {str(path.absolute()): path for path in paths if path.is_file()}
         loads[name] = replace(parse_phase(present, folder.name, asked), tenant=tenant)
     if only is None:
@@ -278,6 +278,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 def _expected_records(
     listed: ManifestPhase | None, summary: Summary | None, in_other_phases: int
 ) -> int | None:
+    """Return how many records AIPerf counted for a phase, or None if no file says."""
     if listed:
         return listed.total_request_count
     return None if summary is None or summary.records is None else summary.records - in_other_phases
@@ -290,6 +291,7 @@ def _phase(
     summary: Summary | None,
     is_alone: bool,
 ) -> Phase:
+    """Return a phase's times, from the manifest, or else the summary, or else its requests."""
     start_ns, end_ns = requests[0].start_ns, int(requests.end_ns.max())
     if listed:
         start_ns, end_ns = listed.start_ns, listed.end_ns

@@ -39,7 +39,7 @@ def folders_under(root: Path) -> Iterator[tuple[Path, dict[str, ExportFiles]]]:
             raise InputError(f"{root}: past the limit of {MAX_FOLDERS} folders")
         folder = Path(name)
         yield folder, (exports := exports_in(folder))
-        # An export covers its own phases, and a run's exports cover the run's.
+        # Skip the folders of phases, since the export or the run's exports already hold them.
         is_run = "export" in inner and any(map(exports_in, folder.glob("export/*/")))
         covered = {"phases", KEPT_LEVELS} if exports or is_run else set()
         covered |= {"warmup"} if folder.name == "phases" else set()
@@ -50,12 +50,17 @@ def folders_under(root: Path) -> Iterator[tuple[Path, dict[str, ExportFiles]]]:
 def points_among(
     exports: Mapping[str, ExportFiles], phase: str | None = None
 ) -> list[list[ToolResult]]:
-    """Phases that ran at the same time are the tenants of one point. The earliest is first."""
+    """Group the exports' phases into points, the earliest first.
+
+    Phases that ran at the same time are the tenants of one point.
+    """
     spool = Spool()
     found = [each for name, files in exports.items() for each in _phases(name, files, phase, spool)]
     _require_distinct(found)
     if len(exports) > 1 and not all(each.times for each, _ in found):
-        return group_by_time([replace(each, times=_wall_times(each, own)) for each, own in found])
+        return group_by_time(
+            [replace(each, times=_wall_times(each, summary)) for each, summary in found]
+        )
     return group_by_time([each for each, _ in found])
 
 
@@ -91,10 +96,18 @@ def _phases(
     configured = export.input_config.phases if export else []
     names = [*loads] or [each.name for each in configured if each.is_measured] or ["profiling"]
     for name in [match_name("phase", wanted, names)] if wanted else names:
-        own = files.phase_summary(name)
-        summary = export if len(names) == 1 else read_json(own, Summary) if files.manifest else None
+        summary_path = files.phase_summary(name)
+        summary = (
+            export
+            if len(names) == 1
+            else read_json(summary_path, Summary)
+            if files.manifest
+            else None
+        )
         if not (summary or loads):
-            raise InputError(f"{own.parents[2]} has several phases, but neither records nor {own}")
+            raise InputError(
+                f"{summary_path.parents[2]} has several phases, but neither records nor {summary_path}"
+            )
         result = result_of(tenant, name, export, loads.get(name))
         if not loads and (timed := manifest.phase(name)):
             result = replace(result, times=(timed.start_ns / NS_PER_S, timed.end_ns / NS_PER_S))
@@ -103,13 +116,14 @@ def _phases(
 
 
 def _asked(phase: ConfiguredPhase, load: TenantLoad | None) -> AskedLoad | None:
+    """Return the load that AIPerf was asked to apply in a phase, or None if nothing says."""
     level = level_of(phase.name)
     if load and load.phase.due_ns is not None:
         rate = len(load.phase.due_ns) / load.phase.duration_s if load.phase.duration_s else None
         return AskedLoad(level.arrival if level else "poisson", rate=rate, is_own=True)
     if load and load.phase.generator:
         return AskedLoad("closed", load.phase.generator.concurrency, is_own=True)
-    # Only our own account of a phase says how many requests were sent.
+    # Only cotenant's own `phase.json` says how many requests were sent.
     is_own = bool(load and load.phase.sent is not None)
     arrival, burstiness = _ARRIVALS.get(phase.type or "", phase.type), None
     # Earlier runs of ours made a closed loop from a fast constant rate with a limit.
@@ -124,6 +138,10 @@ def _asked(phase: ConfiguredPhase, load: TenantLoad | None) -> AskedLoad | None:
 
 
 def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> Stated | None:
+    """Return the metrics in a phase's `summary`, or None if it counts no request.
+
+    `export` is the summary of the whole export, which holds the settings.
+    """
     if not (summary.request_count or summary.error_request_count):
         return None
     rate, duration_s = summary.output_token_throughput, summary.duration_s
@@ -134,7 +152,7 @@ def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> State
     }
     if units := {each.unit for each in latencies.values() if each} - {"ms"}:
         raise InputError(f"{tenant}: its summary has latencies in {units.pop()!r:.20}, not in ms")
-    # AIPerf leaves out a count of nothing.
+    # AIPerf omits a count that is zero.
     requests = _count(summary.request_count) or 0
     figures = {
         "requests": requests,
@@ -153,7 +171,7 @@ def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> State
         figures,
         duration_s,
         mean_in_flight=requests * mean_ms / 1000 / duration_s if mean_ms and duration_s else None,
-        # A number of requests may have ended it earlier.
+        # A limit on the number of requests may have ended the phase before its time limit.
         time_limit_s=limit_s if limit_s and limit_s <= (duration_s or 0) else None,
         is_complete=export.is_complete and not export.was_cancelled,
         asked_length=export.asked_length,
@@ -165,7 +183,10 @@ def _count(scalar: Scalar | None) -> int | None:
 
 
 def _wall_times(result: ToolResult, summary: Summary | None) -> tuple[float, float]:
-    """A summary's times have no zone, so they can be compared only with those of another."""
+    """Return a phase's start and end in seconds, from its summary.
+
+    A summary's times have no zone, so they can be compared only with those of another summary.
+    """
     if not (summary and summary.start_time and summary.end_time):
         raise InputError(f"{result.tenant} does not say when it ran; import it by itself")
     return _seconds(summary.start_time), _seconds(summary.end_time)
@@ -176,10 +197,13 @@ def _seconds(time: datetime) -> float:
 
 
 def _require_distinct(found: Sequence[tuple[ToolResult, Summary | None]]) -> None:
-    for (one, its), (other, others) in combinations(found, 2):
+    """Refuse two exports of the same requests, such as a folder and its copy."""
+    for (one, summary), (other, other_summary) in combinations(found, 2):
         loads = [each.load for each in (one, other) if each.load and each.load.requests]
         firsts = [load.requests[0].request_id for load in loads]
-        if (its and its.start_time and its == others) or len(set(firsts)) < len(firsts):
+        if (summary and summary.start_time and summary == other_summary) or len(set(firsts)) < len(
+            firsts
+        ):
             raise InputError(
                 f"{one.tenant} and {other.tenant} hold the same requests; give each folder once"
             )

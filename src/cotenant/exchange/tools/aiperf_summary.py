@@ -51,6 +51,8 @@ _VARIED_LENGTHS = re.compile(r"osl\.|sequence_distribution|random_range_ratio|pa
 
 
 class ManifestPhase(msgspec.Struct):
+    """One phase as it ran: its times and its number of requests."""
+
     phase_name: Name
     start_ns: Timestamp
     end_ns: Timestamp
@@ -59,6 +61,8 @@ class ManifestPhase(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct):
+    """AIPerf's `phase_manifest.json`, which lists the phases that ran."""
+
     phases: list[ManifestPhase] = []
 
     def phase(self, name: str) -> ManifestPhase | None:
@@ -70,6 +74,8 @@ class _Ramp(msgspec.Struct):
 
 
 class ConfiguredPhase(msgspec.Struct):
+    """One phase as it was configured. Durations are in seconds, and rates in requests/s."""
+
     name: Name
     duration: _Seconds | None = None
     kind: Name | None = None
@@ -89,7 +95,7 @@ class ConfiguredPhase(msgspec.Struct):
 
     @property
     def ramp_s(self) -> float:
-        """Return the seconds for which the load was still ramping up."""
+        """The seconds for which the load was ramping up, or infinity if it never settled."""
         if self.rate_series:
             return math.inf
         ramps = (self.concurrency_ramp, self.prefill_ramp, self.rate_ramp)
@@ -97,7 +103,7 @@ class ConfiguredPhase(msgspec.Struct):
 
 
 class _LoadGenerator(msgspec.Struct):
-    """The load, as versions without phases state it."""
+    """The load settings of AIPerf versions that have no phases."""
 
     concurrency: Concurrency | None = None
     request_rate: Rate | None = None
@@ -111,6 +117,7 @@ class _LoadGenerator(msgspec.Struct):
     request_rate_ramp_duration: _Seconds | None = None
 
     def phase(self, has_fixed_schedule: bool) -> ConfiguredPhase:
+        """Return these settings as the one phase that later versions would state."""
         pattern = (self.arrival_pattern or self.request_rate_mode or "poisson").lower()
         pattern = pattern if self.request_rate else "concurrency"
         pattern = "user_centric" if self.user_centric_rate else pattern
@@ -143,6 +150,8 @@ class _Endpoint(msgspec.Struct):
 
 
 class _Config(msgspec.Struct):
+    """The settings that AIPerf ran with, from any of its versions."""
+
     phases: list[ConfiguredPhase] = []
     datasets: list[dict[str, Any]] = []
     models: _Models = msgspec.field(default_factory=_Models)
@@ -165,7 +174,7 @@ class _Config(msgspec.Struct):
 
     @property
     def dataset_settings(self) -> dict[str, Any]:
-        """The settings that bear on the work, under the names that the latest version uses."""
+        """The dataset settings that affect the workload, under the latest version's names."""
         if len(self.datasets) > 1:
             return {"datasets": [dict(flat_settings(each)) for each in self.datasets]}
         found = {}
@@ -193,10 +202,14 @@ class _Config(msgspec.Struct):
 
 
 class Scalar(msgspec.Struct):
+    """A metric of the summary that has a single value."""
+
     avg: Amount
 
 
-class Latency(msgspec.Struct):
+class _Latency(msgspec.Struct):
+    """A latency of the summary, with its mean and percentiles."""
+
     unit: Name = "ms"
     avg: Amount | None = None
     p50: Amount | None = None
@@ -204,6 +217,8 @@ class Latency(msgspec.Struct):
 
 
 class Summary(msgspec.Struct):
+    """AIPerf's `profile_export_aiperf.json`: its settings and its summary metrics."""
+
     input_config: _Config = msgspec.field(default_factory=_Config)
     aiperf_version: Name | None = None
     start_time: datetime | None = None
@@ -218,27 +233,27 @@ class Summary(msgspec.Struct):
     total_isl: Scalar | None = None
     total_osl: Scalar | None = None
     total_usage_prompt_cache_read_tokens: Scalar | None = None
-    time_to_first_token: Latency | None = None
-    inter_token_latency: Latency | None = None
-    request_latency: Latency | None = None
+    time_to_first_token: _Latency | None = None
+    inter_token_latency: _Latency | None = None
+    request_latency: _Latency | None = None
 
     @property
     def asked_length(self) -> int | None:
-        """None unless one fixed length was asked of every reply."""
+        """The tokens asked of every reply, or None if the length was unset or varied."""
         settings = self.input_config.dataset_settings
         varies = any(_VARIED_LENGTHS.match(name) for name in settings)
         return None if varies else stated_length(settings.get("osl"))
 
     @property
     def records(self) -> int | None:
-        """How many measured requests it counts, the failed ones included."""
+        """The number of measured requests, including the failed ones."""
         counts = [self.request_count, self.error_request_count]
         counts = [self.completed_request_count] if self.completed_request_count else counts
         return sum(round(each.avg) for each in counts if each) if any(counts) else None
 
     @property
     def duration_s(self) -> float | None:
-        """The time by which it divided its totals. Versions differ in which time that is."""
+        """The seconds by which AIPerf divided its totals. Versions differ in which span that is."""
         whole_s = None
         if self.start_time and self.end_time:
             start, end = (each.replace(tzinfo=None) for each in (self.start_time, self.end_time))
@@ -250,11 +265,12 @@ class Summary(msgspec.Struct):
 
 
 def read_json(path: Path | None, shape: type[T]) -> T | None:
+    """Return a JSON file's contents as `shape`, or None if there is no such file."""
     if not (path and path.exists()):
         return None
     text = decode_text(read_limited(path, MAX_JSON_BYTES), str(path))
     try:
-        # The standard parser names the line of a fault; msgspec then checks the shape.
+        # The standard parser names the line of a syntax error; msgspec then checks the shape.
         return msgspec.convert(json.loads(text), shape)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not whole JSON: {error.msg}") from None

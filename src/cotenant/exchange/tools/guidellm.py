@@ -12,6 +12,7 @@ import msgspec
 
 from cotenant.benchmark.metrics.records import NS_PER_S
 from cotenant.common.errors import InputError
+from cotenant.exchange.entries import Row
 from cotenant.exchange.tools.results import (
     Amount,
     AskedLoad,
@@ -19,7 +20,6 @@ from cotenant.exchange.tools.results import (
     Count,
     Name,
     Rate,
-    Row,
     Stated,
     ToolResult,
     Workload,
@@ -33,7 +33,7 @@ from cotenant.exchange.tools.results import (
 
 TOOL = "GuideLLM"
 LATEST_VERSION = 2
-# Our ITL leaves out the first token, as its ITL does. Its time per output token includes it.
+# GuideLLM's ITL leaves out the first token, as ours does; its time per output token does not.
 _LATENCIES = {
     "ttft": ("time_to_first_token_ms", 1),
     "itl": ("inter_token_latency_ms", 1),
@@ -160,6 +160,7 @@ def read_guidellm_results(path: Path, name: str) -> list[ToolResult]:
 
 
 def _result(report: _Report, benchmark: _Benchmark, name: str, phase: str) -> ToolResult:
+    """Return one benchmark's result. Versions differ in where they put each setting."""
     config = benchmark.config or benchmark.args
     totals = benchmark.metrics.request_totals or benchmark.request_totals
     if not (config and totals):
@@ -194,12 +195,13 @@ def _result(report: _Report, benchmark: _Benchmark, name: str, phase: str) -> To
 
 
 def _asked(strategy: _Strategy, benchmark: _Benchmark) -> AskedLoad:
+    """Return the load that a GuideLLM strategy asks for."""
     kind, limit = strategy.type_, strategy.max_concurrency
     ramp_s = max(0, strategy.rampup_duration - benchmark.warmup_duration)
     if kind in ("synchronous", "concurrent"):
         return AskedLoad("closed", strategy.streams or 1, ramp_s=ramp_s)
     if kind == "throughput":
-        # It sends as many as it may, and older reports do not say how many that is.
+        # This strategy sends as many requests as it may, and older reports omit that limit.
         peak = min(benchmark.metrics.request_concurrency.total.max or 1, 10**6)
         return AskedLoad("closed", limit or math.ceil(peak), ramp_s=ramp_s)
     if kind in ("constant", "poisson") and strategy.rate:
@@ -217,6 +219,7 @@ def _stated(
     times: tuple[float, float] | None,
     is_streamed: bool,
 ) -> Stated:
+    """Return a benchmark's metrics, over its successful requests and in our units."""
     metrics, count = benchmark.metrics, totals.successful
 
     def tokens(lengths: _ByStatus) -> int | None:
@@ -232,9 +235,12 @@ def _stated(
         "tokens_per_s_summed": metrics.output_tokens_per_second.successful.mean if count else None,
     }
     for ours, (theirs, to_ms) in _LATENCIES.items():
-        own = getattr(metrics, theirs).successful
-        for rank, value in ((50, own.percentiles.p50 or own.median), (99, own.percentiles.p99)):
-            # It writes 0 for a latency that it could not measure.
+        distribution = getattr(metrics, theirs).successful
+        for rank, value in (
+            (50, distribution.percentiles.p50 or distribution.median),
+            (99, distribution.percentiles.p99),
+        ):
+            # GuideLLM writes 0 for a latency that it could not measure.
             is_measured = value and (is_streamed or ours == "latency")
             figures[f"{ours}_p{rank}_ms"] = to_ms * value if is_measured else None
     ended_by = " ".join(benchmark.scheduler_state.end_processing_constraints)
@@ -260,6 +266,7 @@ def _stated(
 
 
 def _workload(data: Any, model: str | None, endpoint: str | None) -> Workload:
+    """Return the workload that a report's `--data` arguments describe."""
     sources = [_settings(each) for each in (data if isinstance(data, list) else [data]) if each]
     details = sources[0] if len(sources) == 1 else {"sources": sources} if sources else {}
     source = details.pop("path", None) or details.pop("source", None)

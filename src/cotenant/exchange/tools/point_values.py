@@ -1,8 +1,6 @@
-"""A point's values from other tools' results. `analyze` and `import` both use them.
+"""Computes a point's metrics from load tools' results, for both `analyze` and `import`.
 
-A point from its tenants' summaries alone: no common window, and no pooled percentile.
-
-Compares the load that another tool was asked for with the load that it really applied.
+It also checks that the load that a tool was asked for is the load that it really applied.
 """
 
 import math
@@ -25,25 +23,88 @@ from cotenant.benchmark.metrics.validity import (
 )
 from cotenant.common.errors import InputError
 from cotenant.config.goal import Goal
-from cotenant.exchange.tools.results import AskedLoad, Row, Stated, ToolResult
+from cotenant.exchange.entries import Row
+from cotenant.exchange.tools.results import AskedLoad, Stated, ToolResult
 
-# Of the requests that a closed loop was to keep in flight. A summary allows only an estimate.
+# Fractions of the concurrency that a closed loop was to hold. A summary allows only an estimate.
 MIN_IN_FLIGHT_BY_RECORDS = 0.9
 MIN_IN_FLIGHT_BY_SUMMARY = 0.8
 MAX_IN_FLIGHT_BY_RECORDS = 1.25
 # A rate may fall short by two standard errors of its random arrivals, within these bounds.
 RATE_TOLERANCES = (0.05, 0.25)
-# The wait for a free slot is in no latency, and from this part of the requests on a p99 shows it.
+# No latency includes the wait for a free slot. If more than this fraction wait, a p99 is too low.
 MAX_TIME_AT_LIMIT = 0.01
 MAX_RAMP_OF_RUN = 0.1
 # Where a summary has no tail of its latency: how much longer than the mean the last reply may be.
 _LONGEST_REPLY = 4
 _RANDOM_ARRIVALS = ("poisson", "bursty", "gamma", "trace")
 
+_COUNTS = ("requests", "failed_requests", "input_tokens", "output_tokens", "cached_tokens")
+
+NO_TOKENS = "no_tokens"
+_WITHOUT_TEXT = re.compile("embed|rank|pooling|image|video")
+_SLO_COLUMNS = ("goodput_tokens_per_s", "slo_attainment_pct", "slo_met", "fairness")
+TOKEN_COLUMNS = (
+    *("output_tokens", "window_tokens", "edge_error_pct"),
+    *("tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span"),
+    *("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms"),
+    *_SLO_COLUMNS,
+)
+
+
+class ResultValues(NamedTuple):
+    """The metrics of a point and of its tenants, with the load on each and notes for the user."""
+
+    point: Row
+    tenants: dict[str, Row]
+    # The load on each tenant, by the names of a point's columns; empty where nothing tells it.
+    offered: list[Row]
+    # False if any tenant's replies were not streamed.
+    is_streamed: bool
+    notes: list[str]
+
+
+def result_values(results: Sequence[ToolResult], goal: Goal) -> ResultValues:
+    """Return the values of the tenants of one point, from their records if they all have some."""
+    has_records = all(each.load for each in results)
+    offered, missed, notes = _loads(results)
+    point, tenants = (
+        _from_records(results, offered, goal) if has_records else _summary_values(results)
+    )
+    if missed:
+        point["flags"] = point["flags"] | {LOAD_NOT_REACHED: "; ".join(missed)}
+        point["slo_met"] = None
+
+    tokenless = [each for each in results if _has_no_tokens(each, tenants[each.tenant])]
+    unstreamed = [
+        each.tenant
+        for each in results
+        if each not in tokenless and tenants[each.tenant]["requests"]
+        if not _has_token_times(each, tenants[each.tenant])
+    ]
+    notes += [
+        f"{name}: its replies were not streamed, so it has no TTFT or ITL" for name in unstreamed
+    ]
+    reasons = [_why_no_tokens(each, tenants[each.tenant]) for each in tokenless]
+    for each in tokenless:
+        _clear(tenants[each.tenant], TOKEN_COLUMNS)
+    if len(tokenless) == len(results):
+        _clear(point, TOKEN_COLUMNS)
+        kept = {
+            flag: reason
+            for flag, reason in point["flags"].items()
+            if flag != "short_outputs" and not reason.endswith("have no token count")
+        }
+        point["flags"] = kept | {NO_TOKENS: "; ".join(reasons)}
+    elif tokenless:
+        _clear(point, _SLO_COLUMNS)
+        notes += reasons
+    return ResultValues(point, tenants, offered, not unstreamed, notes)
+
 
 @dataclass(frozen=True)
-class Reached:
-    """What the records show, or what follows from a summary. None is not known."""
+class _AppliedLoad:
+    """The load that a tool really applied, from its records or its summary. None is unknown."""
 
     requests: int
     duration_s: float | None = None
@@ -51,22 +112,22 @@ class Reached:
     rate: float | None = None
     rate_at_most: float | None = None
     in_flight: float | None = None
-    # The part of the asked concurrency below which `in_flight` shows that it was not kept up.
+    # The fraction of the asked concurrency below which `in_flight` shows that it was not kept up.
     min_in_flight: float = MIN_IN_FLIGHT_BY_RECORDS
-    # The part of the time for which an open loop's limit on concurrency left no slot free.
+    # The fraction of the time for which an open loop's limit on concurrency left no slot free.
     time_at_limit: float = 0
     has_records: bool = False
 
 
-def reached_load(result: ToolResult) -> Reached:
+def _reached_load(result: ToolResult) -> _AppliedLoad:
     asked = result.asked or AskedLoad("closed")
     if result.load:
         return _load_from_records(result.load, asked.concurrency)
-    return _from_summary(result.stated, asked) if result.stated else Reached(0)
+    return _from_summary(result.stated, asked) if result.stated else _AppliedLoad(0)
 
 
-def ran_as_closed_loop(asked: AskedLoad, reached: Reached) -> bool:
-    """Return whether a limit on concurrency, and not the rate, decided when requests were sent."""
+def _ran_as_closed_loop(asked: AskedLoad, reached: _AppliedLoad) -> bool:
+    """Tell whether a limit on concurrency, and not the rate, decided when requests were sent."""
     return bool(
         asked.concurrency
         and asked.arrival != "user_centric"
@@ -77,8 +138,8 @@ def ran_as_closed_loop(asked: AskedLoad, reached: Reached) -> bool:
     )
 
 
-def why_not_reached(asked: AskedLoad, reached: Reached) -> str | None:
-    """Say how the load that ran differs from the one that was asked for."""
+def _why_not_reached(asked: AskedLoad, reached: _AppliedLoad) -> str | None:
+    """Return how the load that ran differs from the one that was asked for, or None."""
     if _ramps(asked, reached):
         if asked.ramp_s >= (reached.duration_s or 0):
             return "its load was changing all the time, so its figures belong to no one load"
@@ -97,7 +158,8 @@ def why_not_reached(asked: AskedLoad, reached: Reached) -> str | None:
     return None
 
 
-def _why_not_kept_up(concurrency: int, reached: Reached) -> str | None:
+def _why_not_kept_up(concurrency: int, reached: _AppliedLoad) -> str | None:
+    """Return why a closed loop did not hold its concurrency, or None if it did."""
     asked = f"{concurrency} requests in flight were asked for"
     if reached.requests < concurrency:
         return f"{asked}, but there were only {reached.requests} requests in all"
@@ -113,7 +175,8 @@ def _why_not_kept_up(concurrency: int, reached: Reached) -> str | None:
     return f"{asked}, but on average {reached.in_flight:.3g} were in flight"
 
 
-def _misses_rate(asked: AskedLoad, reached: Reached) -> bool:
+def _misses_rate(asked: AskedLoad, reached: _AppliedLoad) -> bool:
+    """Tell whether the request rate fell short by more than chance explains."""
     if not asked.rate or reached.rate_at_most is None:
         return False
     least, most = RATE_TOLERANCES
@@ -122,14 +185,15 @@ def _misses_rate(asked: AskedLoad, reached: Reached) -> bool:
     return reached.rate_at_most < asked.rate * (1 - min(max(chance, least), most))
 
 
-def _ramps(asked: AskedLoad, reached: Reached) -> bool:
+def _ramps(asked: AskedLoad, reached: _AppliedLoad) -> bool:
+    """Tell whether the load was ramping for too much of the run to count as one load."""
     return asked.ramp_s > MAX_RAMP_OF_RUN * (reached.duration_s or 0)
 
 
-def _load_from_records(load: TenantLoad, limit: int | None) -> Reached:
+def _load_from_records(load: TenantLoad, limit: int | None) -> _AppliedLoad:
     starts, ends = load.measured.start_ns, load.measured.end_ns
     if not (count := len(starts)) or ends.max() == starts.min():
-        return Reached(count, has_records=True)
+        return _AppliedLoad(count, has_records=True)
     whole = Window(int(starts.min()), int(ends.max()))
     sending = sending_window(load)
     # Where every request starts at once, the load is only ever draining.
@@ -137,7 +201,7 @@ def _load_from_records(load: TenantLoad, limit: int | None) -> Reached:
     window = whole if is_one_wave or sending is None else sending
     sending_s = float(starts.max() - starts.min()) / NS_PER_S
     rate = (count - 1) / sending_s if sending_s else None
-    return Reached(
+    return _AppliedLoad(
         count,
         whole.length_s,
         rate,
@@ -150,11 +214,15 @@ def _load_from_records(load: TenantLoad, limit: int | None) -> Reached:
 
 
 def _has_errors(succeeded: int, ended: int) -> bool:
-    """Requests that fail at once leave their slots empty, and have a flag of their own."""
+    """Tell whether so many requests failed that the mean number in flight says nothing.
+
+    Requests that fail at once leave their slots empty. The flag `errors` covers that case.
+    """
     return ended - succeeded > MAX_ERROR_RATE * ended
 
 
 def _time_at_limit(load: TenantLoad, window: Window, limit: int) -> float:
+    """Return the fraction of the window in which `limit` or more requests were in flight."""
     requests = load.measured
     times = np.concatenate([requests.end_ns, requests.start_ns])
     order = np.argsort(times, kind="stable")
@@ -163,13 +231,16 @@ def _time_at_limit(load: TenantLoad, window: Window, limit: int) -> float:
     return float(lasting_ns[in_flight[:-1] >= limit].sum()) / NS_PER_S / window.length_s
 
 
-def _from_summary(stated: Stated, asked: AskedLoad) -> Reached:
-    """Allow for the end of the run, when nothing more is sent and the last replies arrive."""
+def _from_summary(stated: Stated, asked: AskedLoad) -> _AppliedLoad:
+    """Estimate the applied load from a summary.
+
+    This allows for the end of the run, when nothing more is sent and the last replies arrive.
+    """
     figures, limit = stated.figures, asked.concurrency
     count = figures["requests"] + figures["failed_requests"] + stated.unfinished
     ended = count - stated.unfinished
     if not (stated.duration_s and figures["requests"]):
-        return Reached(count)
+        return _AppliedLoad(count)
     sending = 1 - _drain_s(stated) / stated.duration_s
     rate = ended / stated.duration_s
     in_flight = None if _has_errors(figures["requests"], ended) else stated.mean_in_flight
@@ -181,7 +252,7 @@ def _from_summary(stated: Stated, asked: AskedLoad) -> Reached:
         latency_s = in_flight / rate
         bounds.append(limit / latency_s)
         time_at_limit = _chance_of_at_least(limit, min((asked.rate or rate) * latency_s, count))
-    return Reached(
+    return _AppliedLoad(
         count,
         stated.duration_s,
         rate,
@@ -194,27 +265,31 @@ def _from_summary(stated: Stated, asked: AskedLoad) -> Reached:
 
 def _drain_s(stated: Stated) -> float:
     """Estimate how long the last replies took, apart from any queue that overload built up."""
-    own = stated.figures
-    first_ms = own["ttft_p50_ms"] or 0
-    if own["latency_p99_ms"]:
-        longest_ms = own["latency_p99_ms"] - (own["ttft_p99_ms"] or 0) + first_ms
-        return float(max(longest_ms, own["latency_p50_ms"] or 0) / 1000)
-    tokens = (own["output_tokens"] or 0) / own["requests"]
-    longest_ms = first_ms + _LONGEST_REPLY * tokens * (own["itl_p50_ms"] or 0)
-    return float(max(longest_ms, own["latency_p50_ms"] or 0) / 1000)
+    figures = stated.figures
+    first_ms = figures["ttft_p50_ms"] or 0
+    if figures["latency_p99_ms"]:
+        longest_ms = figures["latency_p99_ms"] - (figures["ttft_p99_ms"] or 0) + first_ms
+        return float(max(longest_ms, figures["latency_p50_ms"] or 0) / 1000)
+    tokens = (figures["output_tokens"] or 0) / figures["requests"]
+    longest_ms = first_ms + _LONGEST_REPLY * tokens * (figures["itl_p50_ms"] or 0)
+    return float(max(longest_ms, figures["latency_p50_ms"] or 0) / 1000)
 
 
 def _chance_of_at_least(count: int, mean: float) -> float:
-    """Use the Poisson distribution, which requests in flight follow under random arrivals."""
-    from scipy.special import gammainc
+    """Return the probability that `count` or more requests are in flight, given their `mean`.
+
+    Under random arrivals, that number follows the Poisson distribution.
+    """
+    from scipy.special import gammainc  # SciPy is slow to import, and is rarely needed here.
 
     return float(gammainc(count, mean))
 
 
-_COUNTS = ("requests", "failed_requests", "input_tokens", "output_tokens", "cached_tokens")
+def _summary_values(results: Sequence[ToolResult]) -> PointValues:
+    """Return a point's metrics from its tenants' summaries alone.
 
-
-def summary_values(results: Sequence[ToolResult]) -> PointValues:
+    Such a point has no common window and no pooled percentile.
+    """
     tenants, reasons, of_device = {}, dict[str, list[str]](), Row()
     for each in results:
         if not each.stated:
@@ -233,8 +308,13 @@ def summary_values(results: Sequence[ToolResult]) -> PointValues:
 
 
 def _flags(stated: Stated) -> Iterator[tuple[str, str]]:
-    own, asked = stated.figures, stated.asked_length
-    succeeded, failed, tokens = own["requests"], own["failed_requests"], own["output_tokens"]
+    """Yield each validity flag that a summary supports, with its reason."""
+    figures, asked = stated.figures, stated.asked_length
+    succeeded, failed, tokens = (
+        figures["requests"],
+        figures["failed_requests"],
+        figures["output_tokens"],
+    )
     if failed > MAX_ERROR_RATE * (succeeded + failed):
         yield "errors", f"{failed} of {succeeded + failed} requests failed"
     if not stated.is_complete:
@@ -251,69 +331,12 @@ def _total(rows: Sequence[Row], name: str) -> float | None:
     return None if None in values else sum(values)
 
 
-NO_TOKENS = "no_tokens"
-_WITHOUT_TEXT = re.compile("embed|rank|pooling|image|video")
-_OF_SERVICE = ("goodput_tokens_per_s", "slo_attainment_pct", "slo_met", "fairness")
-TOKEN_COLUMNS = (
-    *("output_tokens", "window_tokens", "edge_error_pct"),
-    *("tokens_per_s", "tokens_per_s_summed", "tokens_per_s_span"),
-    *("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms"),
-    *_OF_SERVICE,
-)
-
-
-class ResultValues(NamedTuple):
-    point: Row
-    tenants: dict[str, Row]
-    # The load on each tenant, by the names of a point's columns; empty where nothing tells it.
-    offered: list[Row]
-    # False if any tenant's replies came whole.
-    is_streamed: bool
-    notes: list[str]
-
-
-def result_values(results: Sequence[ToolResult], goal: Goal) -> ResultValues:
-    """Return the values of the tenants of one point, from their records if they all have some."""
-    has_records = all(each.load for each in results)
-    offered, missed, notes = _loads(results)
-    point, tenants = (
-        _from_records(results, offered, goal) if has_records else summary_values(results)
-    )
-    if missed:
-        point["flags"] = point["flags"] | {LOAD_NOT_REACHED: "; ".join(missed)}
-        point["slo_met"] = None
-
-    silent = [each for each in results if _has_no_tokens(each, tenants[each.tenant])]
-    unstreamed = [
-        each.tenant
-        for each in results
-        if each not in silent and tenants[each.tenant]["requests"]
-        if not _has_token_times(each, tenants[each.tenant])
-    ]
-    notes += [
-        f"{name}: its replies were not streamed, so it has no TTFT or ITL" for name in unstreamed
-    ]
-    reasons = [_why_no_tokens(each, tenants[each.tenant]) for each in silent]
-    for each in silent:
-        _clear(tenants[each.tenant], TOKEN_COLUMNS)
-    if len(silent) == len(results):
-        _clear(point, TOKEN_COLUMNS)
-        kept = {
-            flag: reason
-            for flag, reason in point["flags"].items()
-            if flag != "short_outputs" and not reason.endswith("have no token count")
-        }
-        point["flags"] = kept | {NO_TOKENS: "; ".join(reasons)}
-    elif silent:
-        _clear(point, _OF_SERVICE)
-        notes += reasons
-    return ResultValues(point, tenants, offered, not unstreamed, notes)
-
-
 def _loads(results: Sequence[ToolResult]) -> tuple[list[Row], list[str], list[str]]:
     """Return the load on each tenant, the reasons why any was not reached, and notes."""
-    measured = [(each, reached_load(each)) for each in results]
-    are_closed = all(each.asked and ran_as_closed_loop(each.asked, own) for each, own in measured)
+    measured = [(each, _reached_load(each)) for each in results]
+    are_closed = all(
+        each.asked and _ran_as_closed_loop(each.asked, reached) for each, reached in measured
+    )
     offered, missed, notes = list[Row](), [], []
     for each, reached in measured:
         if (asked := each.asked) is None:
@@ -327,13 +350,14 @@ def _loads(results: Sequence[ToolResult]) -> tuple[list[Row], list[str], list[st
                 f"a closed loop of {asked.concurrency}"
             )
             asked = AskedLoad("closed", asked.concurrency)
-        if not asked.is_own and (reason := why_not_reached(asked, reached)):
+        if not asked.is_own and (reason := _why_not_reached(asked, reached)):
             missed.append(f"{each.tenant}: {reason}")
         offered.append(_level(asked, reached.rate))
     return offered, missed, notes
 
 
 def _level(asked: AskedLoad, reached_rate: float | None) -> Row:
+    """Return a tenant's load by the names of a point's columns, or nothing if it is unknown."""
     if asked.arrival == "closed":
         return {"arrival": "closed", "concurrency": asked.concurrency}
     # A trace or a ramp states no rate.
@@ -344,34 +368,43 @@ def _level(asked: AskedLoad, reached_rate: float | None) -> Row:
 
 
 def _from_records(results: Sequence[ToolResult], offered: Sequence[Row], goal: Goal) -> PointValues:
+    """Return a point's metrics from the records of its tenants' requests."""
     loads = [each.load for each in results if each.load]
     values = point_values(loads, goal=goal)
     if all(load.phase.is_open for load in loads):
         return values
-    # An open loop's tenants get what they ask for, and the export does not say how much that is.
-    parts = [own.get("concurrency") or 0 for own in offered]
+    # Fairness needs each tenant's share of the load, which only closed loops state in an export.
+    parts = [offer.get("concurrency") or 0 for offer in offered]
     fairness = service_level.fairness(loads, common_window(loads), parts) if all(parts) else None
     return values._replace(point=values.point | {"fairness": fairness})
 
 
-def _has_no_tokens(result: ToolResult, own: Row) -> bool:
+def _has_no_tokens(result: ToolResult, figures: Row) -> bool:
+    """Tell whether a result has no output tokens, as with an embedding model."""
     if result.asked and result.asked.is_own:
         return False
     if _WITHOUT_TEXT.search(result.workload.endpoint or ""):
         return True
-    counts = [own["output_tokens"], own["tokens_per_s_summed"]]
-    return bool(own["requests"]) and not any(counts) and (0 in counts or not own["ttft_p50_ms"])
+    counts = [figures["output_tokens"], figures["tokens_per_s_summed"]]
+    return (
+        bool(figures["requests"])
+        and not any(counts)
+        and (0 in counts or not figures["ttft_p50_ms"])
+    )
 
 
-def _has_token_times(result: ToolResult, own: Row) -> bool:
-    """Allow for `vllm bench serve`, which always streams, but may be told to report no TTFT."""
-    return own["ttft_p50_ms"] is not None or bool(result.stated and result.stated.is_streamed)
+def _has_token_times(result: ToolResult, figures: Row) -> bool:
+    """Tell whether a result's replies were streamed.
+
+    `vllm bench serve` always streams, but may be told to report no TTFT.
+    """
+    return figures["ttft_p50_ms"] is not None or bool(result.stated and result.stated.is_streamed)
 
 
-def _why_no_tokens(result: ToolResult, own: Row) -> str:
-    endpoint, duration_s = result.workload.endpoint, reached_load(result).duration_s
+def _why_no_tokens(result: ToolResult, figures: Row) -> str:
+    endpoint, duration_s = result.workload.endpoint, _reached_load(result).duration_s
     what = f"it is a run of {endpoint}" if endpoint else "no reply has a token"
-    served = f"; it served {own['requests'] / duration_s:.3g} requests/s" if duration_s else ""
+    served = f"; it served {figures['requests'] / duration_s:.3g} requests/s" if duration_s else ""
     return f"{result.tenant}: {what}, so it has no token rate, TTFT or ITL{served}"
 
 

@@ -1,6 +1,7 @@
-"""What a load tool reports of one load on one server, in the same terms for every tool.
+"""A load tool's result, in the same terms for every tool, and helpers that their readers share.
 
-Tells by its first bytes which load tool wrote a file, so that a cut file is still known.
+The tool that wrote a file is recognised by its first bytes, so that a truncated file is still
+reported as that tool's.
 """
 
 import hashlib
@@ -18,8 +19,8 @@ from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import decode_text, peek_text
 from cotenant.common.yaml_input import read_limited
+from cotenant.exchange.entries import Row
 
-Row = dict[str, Any]
 # Text and numbers that the warehouse can store.
 Name = Annotated[str, msgspec.Meta(max_length=500, pattern="^[^\0\ud800-\udfff]*$")]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -28,17 +29,55 @@ Concurrency = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-9, le=1e6)]
 
 _MAX_LABEL_LENGTH = 200
-# Of the shorter of two results. Less is one's tail meeting the other's start.
-_TOGETHER_FROM = 0.5
+# A fraction of the shorter of two results. Less overlap is one's end meeting the other's start.
+_MIN_OVERLAP = 0.5
 _ENDPOINTS = {
     **dict.fromkeys(("chat", "chat_completions", "openai_chat"), None),
     **dict.fromkeys(("text_completions", "openai", "vllm"), "completions"),
 }
 
+MAX_RESULT_BYTES = 2**30
+_READABLE = (
+    "cotenant imports CSV tables, AIPerf's export folders, the JSON files of vllm bench serve "
+    "and GuideLLM, and its own bundles"
+)
+
+_FileKind = Literal["aiperf_records", "aiperf_summary", "vllm_bench", "guidellm"]
+_HEAD_BYTES = 2**16
+_JSON = r'\A\s*(?:\[\s*)?\{\s*["}]'
+# What cannot be read, by its name or its first bytes. Some would pass for what can.
+_UNREADABLE = {
+    r'_genai_perf\.(json|csv)\n|"perf_analyzer"\s*:|\n\{\s*"experiments"\s*:': (
+        "an export of GenAI-Perf, which cotenant does not read. Measure with its successor, "
+        "AIPerf, or put the figures into a CSV table"
+    ),
+    r"\A.*\n\"?Metric\"?[,;\t]\"?(avg|Value)\b": (
+        "the CSV summary of AIPerf or GenAI-Perf, which does not tell the load. Give AIPerf's "
+        "export folder, with profile_export_aiperf.json"
+    ),
+    r'\A.*_(timeslices\.json|raw\.jsonl)\n(?![\s\S]*"model_id")'
+    r'|"(timeslices|aggregation_type)"\s*:': (
+        "one of AIPerf's additional exports. Give its export folder"
+    ),
+    r"\A.*\.pytorch\.json\n": "a copy of a result for PyTorch's dashboard. Give the result itself",
+    r"\A.*\n(args:\s+\w|benchmarks:\s+-|Run Info,|Type,Run Id,Id,Name)": (
+        "a GuideLLM report as YAML or CSV. Give the JSON report"
+    ),
+}
+_SIGNATURES: dict[_FileKind, tuple[str, ...]] = {
+    "guidellm": (r'"guidellm_version"\s*:|"generative_benchmark"',),
+    "aiperf_records": (r'"request_start_ns"\s*:', r'"metrics"\s*:'),
+    "aiperf_summary": (r'"(error_)?request_(count|latency|throughput)"\s*:\s*\{\s*"(unit|avg)"',),
+    "vllm_bench": (
+        r'"(model_id|num_prompts)"\s*:|"date"\s*:\s*"\d{8}-',
+        r'"(completed|tokenizer_id)"\s*:|"date"\s*:\s*"\d{8}-',
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Workload:
-    """What the tool was told to send. None is not stated, or for `endpoint` is chat."""
+    """What the tool was told to send. None means not stated, or for `endpoint` means chat."""
 
     model: str | None = None
     input_tokens: int | None = None
@@ -52,23 +91,25 @@ class Workload:
 
 @dataclass(frozen=True)
 class AskedLoad:
+    """The load that a tool was asked to apply. `rate` is in requests per second."""
+
     arrival: str
     # The requests to keep in flight in a closed loop, and in an open one the most allowed.
     concurrency: int | None = None
     rate: float | None = None
     # The shape of the gamma distribution of the gaps between requests, unless it is 1.
     burstiness: float | None = None
-    # For how long the load was changing.
+    # The seconds for which the load was changing.
     ramp_s: float = 0
-    # One of our own runs, whose account of its load is judged as it was in the run.
+    # True for one of cotenant's own runs, whose load is checked as it was in the run.
     is_own: bool = False
 
 
 @dataclass(frozen=True)
 class Stated:
-    """The figures in a tool's summary."""
+    """The metrics that a tool's summary states."""
 
-    # By the names of the columns of `tenant_points`.
+    # The metrics, by the names of the columns of `tenant_points`.
     figures: Row
     duration_s: float | None = None
     mean_in_flight: float | None = None
@@ -81,13 +122,13 @@ class Stated:
     is_streamed: bool = False
     # The length that every reply should have, where one was asked for.
     asked_length: int | None = None
-    # Further columns of `points`, which hold only where it is the device's one tenant.
+    # Further columns of `points`, which apply only if this is the device's only tenant.
     of_device: Row = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class ToolResult:
-    """What one tenant adds to a point. It has records, a summary or both."""
+    """One tenant's result at one load. It has records of requests, a summary, or both."""
 
     tenant: str
     phase: str
@@ -103,9 +144,11 @@ class ToolResult:
 
     @property
     def span(self) -> tuple[float, float]:
+        """The start and end in Unix seconds, or zeros if they are unknown."""
         return self.times or (0, 0)
 
     def seconds_with(self, other: "ToolResult") -> float:
+        """Return the seconds for which the two results ran at the same time."""
         return max(0, min(self.span[1], other.span[1]) - max(self.span[0], other.span[0]))
 
     @property
@@ -113,7 +156,8 @@ class ToolResult:
         return self.seconds_with(self)
 
     def ran_with(self, other: "ToolResult") -> bool:
-        enough_s = _TOGETHER_FROM * min(self.length_s, other.length_s)
+        """Tell whether another tenant's result overlaps this one enough to share its point."""
+        enough_s = _MIN_OVERLAP * min(self.length_s, other.length_s)
         return self.tenant != other.tenant and self.seconds_with(other) > enough_s
 
 
@@ -121,13 +165,15 @@ def group_by_time(results: Sequence[ToolResult]) -> list[list[ToolResult]]:
     """Group the results that ran at the same time, as the tenants of one point, earliest first."""
     groups: list[list[ToolResult]] = []
     for result in sorted(results, key=lambda each: each.span):
-        met = [group for group in groups if any(map(result.ran_with, group))]
-        if not met:
+        overlapping = [group for group in groups if any(map(result.ran_with, group))]
+        if not overlapping:
             groups.append([result])
-        elif len(met) == 1 and all(map(result.ran_with, met[0])):
-            met[0].append(result)
+        elif len(overlapping) == 1 and all(map(result.ran_with, overlapping[0])):
+            overlapping[0].append(result)
         else:
-            others = ", ".join(f"{each.tenant} ({each.phase})" for group in met for each in group)
+            others = ", ".join(
+                f"{each.tenant} ({each.phase})" for group in overlapping for each in group
+            )
             raise InputError(
                 f"{result.tenant} ({result.phase}) ran beside only some of {others}, so it is "
                 "not clear which are the tenants of one point; import one point at a time"
@@ -185,72 +231,33 @@ def dataset_name(source: object, details: Mapping[str, Any]) -> str | None:
     return label(f"{source or 'synthetic'} ({listed})")
 
 
-MAX_RESULT_BYTES = 2**30
-READABLE = (
-    "cotenant imports CSV tables, AIPerf's export folders, the JSON files of vllm bench serve "
-    "and GuideLLM, and its own bundles"
-)
-
-FileKind = Literal["aiperf_records", "aiperf_summary", "vllm_bench", "guidellm"]
-_HEAD_BYTES = 2**16
-_JSON = r'\A\s*(?:\[\s*)?\{\s*["}]'
-# What cannot be read, by its name or its first bytes. Some would pass for what can.
-_UNREADABLE = {
-    r'_genai_perf\.(json|csv)\n|"perf_analyzer"\s*:|\n\{\s*"experiments"\s*:': (
-        "an export of GenAI-Perf, which cotenant does not read. Measure with its successor, "
-        "AIPerf, or put the figures into a CSV table"
-    ),
-    r"\A.*\n\"?Metric\"?[,;\t]\"?(avg|Value)\b": (
-        "the CSV summary of AIPerf or GenAI-Perf, which does not tell the load. Give AIPerf's "
-        "export folder, with profile_export_aiperf.json"
-    ),
-    r'\A.*_(timeslices\.json|raw\.jsonl)\n(?![\s\S]*"model_id")'
-    r'|"(timeslices|aggregation_type)"\s*:': (
-        "one of AIPerf's additional exports. Give its export folder"
-    ),
-    r"\A.*\.pytorch\.json\n": "a copy of a result for PyTorch's dashboard. Give the result itself",
-    r"\A.*\n(args:\s+\w|benchmarks:\s+-|Run Info,|Type,Run Id,Id,Name)": (
-        "a GuideLLM report as YAML or CSV. Give the JSON report"
-    ),
-}
-_SIGNS: dict[FileKind, tuple[str, ...]] = {
-    "guidellm": (r'"guidellm_version"\s*:|"generative_benchmark"',),
-    "aiperf_records": (r'"request_start_ns"\s*:', r'"metrics"\s*:'),
-    "aiperf_summary": (r'"(error_)?request_(count|latency|throughput)"\s*:\s*\{\s*"(unit|avg)"',),
-    "vllm_bench": (
-        r'"(model_id|num_prompts)"\s*:|"date"\s*:\s*"\d{8}-',
-        r'"(completed|tokenizer_id)"\s*:|"date"\s*:\s*"\d{8}-',
-    ),
-}
-
-
-def file_kind(path: Path) -> FileKind | None:
+def file_kind(path: Path) -> _FileKind | None:
     """Return which kind of readable result a file is, if any."""
     head = _head(path)
-    if not re.match(_JSON, head) or _known_as(path, head):
+    if not re.match(_JSON, head) or _unreadable_kind(path, head):
         return None
-    found = (kind for kind, signs in _SIGNS.items() if all(re.search(s, head) for s in signs))
+    found = (kind for kind, signs in _SIGNATURES.items() if all(re.search(s, head) for s in signs))
     return next(found, None)
 
 
 def why_unreadable(path: Path) -> str | None:
-    """Say what a file is, if it is neither a readable result nor possibly a table."""
+    """Return a message on what a file is, unless it is a readable result or may be a table."""
     head = _head(path)
-    if what := _known_as(path, head):
+    if what := _unreadable_kind(path, head):
         return f"{path} is {what}"
     if re.match(_JSON, head) and not file_kind(path):
         keys = ", ".join(list(dict.fromkeys(re.findall(r'"(\w{1,40})"\s*:', head)))[:5])
         return (
             f"{path} is JSON, but not the result of a tool that cotenant knows "
-            f"(its first keys are {keys or 'none'}). {READABLE}"
+            f"(its first keys are {keys or 'none'}). {_READABLE}"
         )
     return None
 
 
 def why_nothing_in(folder: Path) -> str | None:
-    """Say what a folder holds in place of readable results, if any of its files is known."""
+    """Return a message that says what a folder holds in place of readable results, or None."""
     paths = [*sorted(folder.glob("*.json")), *sorted(folder.glob("*.[cy]*"))]
-    known = [path for path in paths if _known_as(path, _head(path))]
+    known = [path for path in paths if _unreadable_kind(path, _head(path))]
     return next(filter(None, map(why_unreadable, known or paths)), None)
 
 
@@ -272,18 +279,21 @@ def json_documents(path: Path) -> Iterator[Any]:
 
 
 def _without_texts(value: dict[str, Any]) -> dict[str, Any]:
+    """Drop the bulky parts of a JSON object while it is being parsed."""
     if "request_id" in value:
         return {"request_type": value.get("request_type")}
     value.pop("generated_texts", None)
     return value
 
 
-def _known_as(path: Path, head: str) -> str | None:
+def _unreadable_kind(path: Path, head: str) -> str | None:
+    """Return what a file is, if it is one of the known kinds that cannot be read."""
     named = f"{path.name}\n{head}"
     return next((what for sign, what in _UNREADABLE.items() if re.search(sign, named)), None)
 
 
 def _head(path: Path) -> str:
+    """Return the start of a regular file as text, and nothing for any other path."""
     # A pipe can be read only once, and is left to the reader of tables.
     if not os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it never raises.
         return ""

@@ -14,13 +14,13 @@ import msgspec
 from cotenant.benchmark.metrics.figures import percentile
 from cotenant.benchmark.metrics.records import NS_PER_S, Phase, Request, TenantLoad
 from cotenant.common.errors import InputError
+from cotenant.exchange.entries import Row
 from cotenant.exchange.tools.results import (
     Amount,
     AskedLoad,
     Concurrency,
     Count,
     Name,
-    Row,
     Stated,
     ToolResult,
     Workload,
@@ -41,6 +41,8 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
 class _Result(msgspec.Struct):
+    """The fields of one result of `vllm bench serve` that cotenant reads."""
+
     duration: Annotated[float, msgspec.Meta(ge=1e-6, le=1e7)]
     completed: Count
     date: Name | None = None
@@ -58,7 +60,7 @@ class _Result(msgspec.Struct):
     total_output_tokens: Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None = None
     output_throughput: Amount | None = None
     max_concurrent_requests: Amount | None = None
-    # One item for each request, in seconds, with --save-detailed.
+    # With --save-detailed, these have one item for each request. Times are in seconds.
     input_lens: list[Count] = []
     output_lens: list[Count] = []
     ttfts: list[_Seconds] = []
@@ -69,7 +71,7 @@ class _Result(msgspec.Struct):
 
     @property
     def failures(self) -> int:
-        """Older versions, and runs of embeddings, do not count them."""
+        """The number of failed requests, which older versions and embedding runs do not state."""
         if self.failed is not None:
             return self.failed
         return max(0, (len(self.errors) or self.num_prompts or 0) - self.completed)
@@ -117,6 +119,7 @@ def _result(document: Any, name: str, phase: str) -> ToolResult:
 
 
 def _asked(result: _Result) -> AskedLoad:
+    """Return the load that the result's rate, burstiness and concurrency limit ask for."""
     rate = math.inf if result.request_rate is None else float(result.request_rate)
     shape = float(result.burstiness or 1)
     if not (1e-9 <= rate <= 1e6 or rate == math.inf) or not shape >= 1e-9:
@@ -131,8 +134,10 @@ def _asked(result: _Result) -> AskedLoad:
 
 
 def _stated(result: _Result, document: Row, successes: list[Request]) -> Stated:
+    """Return the result's metrics. A percentile that it omits is computed from `successes`."""
+
     def milliseconds(key: str) -> float | None:
-        # It writes 0 for a latency that it could not measure.
+        # vLLM writes 0 for a latency that it could not measure.
         value: float | None = msgspec.convert(
             document.get(f"{key}_ms"), Amount | None, strict=False
         )
@@ -188,8 +193,8 @@ def _requests(result: _Result, times: tuple[float, float] | None, phase: str) ->
         end_ns = start_ns + round(latencies[number] * NS_PER_S)
         request = Request(f"{run}-{number}", phase, False, start_ns, end_ns, number=number)
         if errors[number] or not (reply or first):
-            said = label((errors[number] or "").strip().rpartition("\n")[2])
-            requests.append(request._replace(error_type="Failed", error_message=said or None))
+            message = label((errors[number] or "").strip().rpartition("\n")[2])
+            requests.append(request._replace(error_type="Failed", error_message=message or None))
             continue
         requests.append(
             request._replace(
@@ -226,6 +231,6 @@ def _labels(document: Row) -> Iterator[tuple[str, str]]:
     of_sweep = dropwhile(lambda key: key != "run_number", keys)
     for key in ("label", *_DATASET_LABELS, *named, *of_sweep):
         name = label(key).replace("-", "_").lstrip("_")
-        is_own = name in _Result.__struct_fields__ or _REPEATS.fullmatch(name)
-        if document.get(key) is not None and not is_own:
+        is_builtin = name in _Result.__struct_fields__ or _REPEATS.fullmatch(name)
+        if document.get(key) is not None and not is_builtin:
             yield name, label(document[key])

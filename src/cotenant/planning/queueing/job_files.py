@@ -1,8 +1,7 @@
 """Reads a user's jobs: a table, an export of Slurm's sacct, or a trace of Helios or Philly.
 
-The arrivals and runtimes in a table of jobs, in hours. No unit is guessed.
-
-Reads `cluster_job_log`, the JSON list of jobs of Microsoft's Philly trace.
+Times are converted to hours, and no unit is guessed. The Philly trace is Microsoft's
+`cluster_job_log`, a JSON list of jobs.
 """
 
 import re
@@ -45,7 +44,7 @@ _TIME_NAMES = {
     "runtime": ("runtime", "duration", "elapsed"),
 }
 _WITHOUT_UNIT = {"arrival": ("arrival", "submit_time"), "runtime": _TIME_NAMES["runtime"]}
-TIME_COLUMNS = {
+_TIME_COLUMNS = {
     **{
         f"{time}_{unit}": [f"{name}_{suffix}" for name in names for suffix in _UNIT_NAMES[unit]]
         for time, names in _TIME_NAMES.items()
@@ -61,217 +60,13 @@ _PLAIN_NUMBER = re.compile(r"[-+]?[\d\s.,'\u2019]*([eE][-+]?\d+)?")
 _WAITING_STATES = ("PENDING", "QUEUED", "CANCELLED", "CANCELED")
 _HOUR = np.timedelta64(1, "h")
 
-
-class Runtimes(NamedTuple):
-    # NaN for a job that never ran.
-    hours: Floats
-    is_running: Flags
-
-
-def arrivals(table: Table) -> Floats:
-    name = _column(table, "arrival")
-    if name is None:
-        raise _lacks(table, "arrival")
-    if name not in _WITHOUT_UNIT["arrival"]:
-        return _hours(table, name)
-    if _is_plain(table, name):
-        raise _without_unit(table, "arrival")
-    if table.has_units(name):
-        return _hours(table, name, "")
-    times = table.times(name)
-    return np.asarray((times - times.min()) / _HOUR)
-
-
-def runtimes(table: Table, states: list[str], known_unit: str) -> Runtimes:
-    """Return the runtimes, from their column or else from each job's start and end.
-
-    `known_unit` is that of a known trace's durations. It applies if the table shows no other.
-    """
-    name = _column(table, "runtime")
-    if name is None and not ("start_time" in table and "end_time" in table):
-        raise _lacks(table, "runtime")
-    hours = np.full(len(table), np.nan)
-    if name:
-        unit = _unit_of_runtime(table, name, known_unit) if name in _TIME_NAMES["runtime"] else None
-        hours = _hours(table, name, unit, default=np.nan)
-    is_blank, is_zero = np.isnan(hours), hours == 0
-    if not (is_blank | is_zero).any():
-        return Runtimes(hours, is_blank)
-    words = np.array([state.upper().partition(" ")[0] for state in states])
-    is_waiting = np.isin(words, _WAITING_STATES)
-    # Schedulers write a runtime of 0 for a job that has not started.
-    unstarted = is_zero & is_waiting
-    hours = np.where(unstarted, np.nan, hours)
-    if not is_blank.any():
-        return Runtimes(hours, is_blank)
-    start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
-    never_ran = np.isnat(start) if "start_time" in table else is_waiting
-    never_ran = unstarted | (never_ran & is_blank & (words != "COMPLETED"))
-    is_running = is_blank & ~np.isnat(start) & np.isnat(end) & (words == "RUNNING")
-    if is_running.any():
-        end = np.where(is_running, np.nanmax(np.concatenate([start, end])), end)
-    hours = np.where(is_blank, (end - start) / _HOUR, hours)
-    for row in np.flatnonzero(~(hours >= 0) & ~never_ran)[:1].tolist():
-        if name:
-            raise table.refusal(row, name, "'': a number is needed")
-        raise table.refusal(row, "end_time", "the job needs a start, and an end not before it")
-    return Runtimes(hours, is_running)
-
-
-def _column(table: Table, time: str) -> str | None:
-    """Return the column that gives this time. One whose heading has a unit is preferred."""
-    names = [name for unit in _PER_HOUR if (name := f"{time}_{unit}") in table]
-    if names[1:]:
-        both = f"{table.heading(names[0])!r} and {table.heading(names[1])!r}"
-        raise InputError(f"{table.source}: the columns {both} both give the {time}; keep one")
-    return next((name for name in (*names, *_WITHOUT_UNIT[time]) if name in table), None)
-
-
-def _hours(
-    table: Table, name: str, heading_unit: str | None = None, default: float | None = None
-) -> Floats:
-    unit = name.partition("_")[2] if heading_unit is None else heading_unit or "h"
-    units = None if heading_unit is None else (unit, heading_unit)
-    per_hour = _PER_HOUR.get(unit, 3_600_000)
-    return table.numbers(name, most=_MAX_HOURS * per_hour, default=default, units=units) / per_hour
-
-
-def _unit_of_runtime(table: Table, name: str, known_unit: str) -> str:
-    """Return the unit of a column whose heading has none. It is empty if the cells have theirs."""
-    if not _is_plain(table, name):
-        return ""
-    if unit := _unit_by_start_and_end(table, name) or known_unit:
-        return unit
-    raise _without_unit(table, "runtime")
-
-
-def _unit_by_start_and_end(table: Table, name: str) -> str:
-    """Return the unit in which most durations are within a factor of 2 of end less start."""
-    try:
-        start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
-    except InputError:
-        return ""
-    hours = (end - start) / _HOUR
-    stated = table.numbers(name, default=np.nan, units=("s", "s"))
-    ratios = stated[hours > 0] / hours[hours > 0]
-    for unit, per_hour in (_PER_HOUR | {"ms": 3_600_000}).items():
-        if 2 * ((per_hour / 2 <= ratios) & (ratios <= per_hour * 2)).sum() > len(ratios):
-            return unit
-    return ""
-
-
-def _is_plain(table: Table, name: str) -> bool:
-    """Return whether the column starts with a number, and none of its cells has a unit."""
-    first = next(filter(None, table.texts(name)), "")
-    return bool(_PLAIN_NUMBER.fullmatch(first)) and not table.has_units(name)
-
-
-def _lacks(table: Table, time: str) -> InputError:
-    return table.lacks(f"{time}_h, {time}_min or {time}_s, whose name gives the unit")
-
-
-def _without_unit(table: Table, time: str) -> InputError:
-    """Return one refusal for both times, so that one edit mends the table."""
-    names = [_column(table, each) for each in _WITHOUT_UNIT if time in (each, "runtime")]
-    headings = [
-        table.heading(name)
-        for name in names
-        if name and name in sum(_WITHOUT_UNIT.values(), ()) and _is_plain(table, name)
-    ]
-    renamed = " and ".join(f"{heading} to {heading}_s" for heading in headings)
-    return InputError(
-        f"{table.source}: the numbers in {' and '.join(headings)} have no unit. If they are "
-        f"seconds, rename {renamed}; end the name in _min for minutes, or in _h for hours"
-    )
-
-
 _UNTIMED = "lack a start, or an end that is not before it"
-
-
-class _Server(msgspec.Struct):
-    gpus: list[msgspec.Raw]
-
-
-class _Attempt(msgspec.Struct):
-    detail: list[_Server]
-    start_time: str | None = None
-    end_time: str | None = None
-
-
-class _Job(msgspec.Struct):
-    status: str
-    attempts: list[_Attempt]
-    submitted_time: str | None
-
-
-def read_philly(text: str, source: str, completed_only: bool) -> JobFile:
-    def where(entry: int, key: str) -> str:
-        return f"{source}, entry {entry}, key {'attempts' if key == 'gpus' else key}"
-
-    try:
-        entries = msgspec.json.decode(text, type=list[_Job])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{source} is not a Philly cluster_job_log: {error}") from None
-    if len(entries) > MAX_JOBS:
-        raise InputError(f"{source}: past the limit of {MAX_JOBS} jobs")
-    rows, left_out = [], Counter[str]()
-    for entry, job in enumerate(entries, 1):
-        try:
-            if not _has_passed(job) and completed_only:
-                left_out[NOT_COMPLETED] += 1
-            elif row := _row(job, job.attempts if completed_only else _timed(job.attempts)):
-                rows.append((*row, entry))
-            else:
-                left_out[_UNTIMED if job.attempts else NEVER_RAN] += 1
-        except ValueError as error:
-            raise InputError(where(entry, str(error))) from None
-    notes = notes_on_jobs(source, len(rows), left_out)
-    submitted, seconds, gpus, lines = np.array(rows, np.float64).T.copy()
-    arrival = (submitted - submitted.min()) / 3600
-    jobs = Jobs.of_gpus(arrival, seconds / 3600, gpus, lines.astype(np.int64))
-    return JobFile("philly", jobs.by_arrival(), where, notes)
-
-
-def _has_passed(job: _Job) -> bool:
-    if (status := job.status.strip().lower()) not in ("pass", "killed", "failed"):
-        raise ValueError(f"status: {job.status!r:.40} is none of Pass, Killed and Failed")
-    return status == "pass"
-
-
-def _timed(attempts: list[_Attempt]) -> list[_Attempt]:
-    """Return the attempts from the first with a start to the last with an end."""
-    starts = [at for at, each in enumerate(attempts) if _seconds(each.start_time, "start_time")]
-    ends = [at for at, each in enumerate(attempts) if _seconds(each.end_time, "end_time")]
-    return attempts[starts[0] : ends[-1] + 1] if starts and ends else []
-
-
-def _row(job: _Job, attempts: list[_Attempt]) -> tuple[float, float, int] | None:
-    """A job runs from its first attempt's start to its last attempt's end."""
-    if not attempts:
-        return None
-    submitted = _seconds(job.submitted_time, "submitted_time")
-    start = _seconds(attempts[0].start_time, "start_time")
-    end = _seconds(attempts[-1].end_time, "end_time")
-    if submitted is None or start is None or end is None or end < start:
-        return None
-    return submitted, end - start, sum(len(server.gpus) for server in attempts[-1].detail)
-
-
-def _seconds(text: str | None, key: str) -> float | None:
-    if text is None or text.strip() in ("", "None"):
-        return None
-    try:
-        time = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise ValueError(f"{key}: {text!r:.40} is not a time like 2017-10-07 01:12:09") from None
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-
 
 _MAX_COUNT = 1e6
 _COST_TOLERANCE = 0.05
 _HEAD_BYTES = 2**16
 _COLUMNS = {
-    **TIME_COLUMNS,
+    **_TIME_COLUMNS,
     "job_id": [],
     "state": [],
     "status": [],
@@ -288,7 +83,8 @@ _HELIOS_COLUMNS = {"vc", "gpunum", "cpunum", "nodenum", "state", "submittime", "
 def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = False) -> JobFile:
     """Return every job that ran, however it ended, since it held its GPUs meanwhile.
 
-    `as_helios` is the user's word that a table is of that trace, whatever columns it has lost.
+    With `as_helios`, a table is taken as the Helios trace even if it lacks some of that trace's
+    columns.
     """
     start = peek_text(file.content[:_HEAD_BYTES])
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', start):
@@ -296,7 +92,7 @@ def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = F
             raise InputError(
                 f"{file.name}: sacct's JSON is not read. Export with: {EXPORT_COMMAND}"
             )
-        return read_philly(decode_text(file.content, file.name), file.name, completed_only)
+        return _read_philly(decode_text(file.content, file.name), file.name, completed_only)
     if find_header(start) and (header := find_header(text := decode_text(file.content, file.name))):
         return read_sacct(text, header, file.name, completed_only)
     if re.match(r"\s*\d.*\bcpu=\d+,", start):
@@ -310,7 +106,7 @@ def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = F
 
 
 def _without_steps(table: Table) -> Table:
-    """Drop the steps that a table made from sacct's still has, as they repeat their job's GPUs."""
+    """Drop the job steps in a table made from sacct's output, as they repeat their job's GPUs."""
     ids = table.texts("job_id") if "job_id" in table else []
     if not any(each.endswith((".batch", ".extern")) for each in ids):
         return table
@@ -321,6 +117,7 @@ def _without_steps(table: Table) -> Table:
 
 
 def _read_table(whole: Table, form: str, completed_only: bool) -> JobFile:
+    """Return the jobs of a CSV table, with notes on the rows and columns that are not used."""
     state = "state" if "state" in whole else "status"
     left_out = {NOT_COMPLETED: 0}
     if completed_only:
@@ -330,19 +127,19 @@ def _read_table(whole: Table, form: str, completed_only: bool) -> JobFile:
         whole, left_out[NOT_COMPLETED] = whole.only(is_completed), int((~is_completed).sum())
         if not len(whole):
             raise InputError(f"{whole.source}: no job's state is COMPLETED or TIMEOUT")
-    runtime, is_running = runtimes(whole, whole.texts(state), "s" if form == "helios" else "")
+    runtime, is_running = _runtimes(whole, whole.texts(state), "s" if form == "helios" else "")
     has_run = ~np.isnan(runtime)
     table = whole if has_run.all() else whole.only(has_run)
     left_out[NEVER_RAN] = len(whole) - len(table)
     notes = notes_on_jobs(table.source, len(table), left_out, int(is_running.sum()))
-    absent = [name for name in ("cpus", "nodes", "cost") if _counted(table, name) not in table]
+    absent = [name for name in ("cpus", "nodes", "cost") if _count_column(table, name) not in table]
     if absent and table.ignored and form != "helios":
         notes.append(
             f"{table.source} has no column {', '.join(absent)}, so the default is taken. "
             f"Ignored: {', '.join(table.ignored):.200}."
         )
     # Schedulers' traces record no node for some jobs.
-    jobs = _jobs(table, arrivals(table), runtime[has_run], least_nodes=int(state not in table))
+    jobs = _jobs(table, _arrivals(table), runtime[has_run], least_nodes=int(state not in table))
     costs = _costs(table, jobs)
     if not np.isclose(costs.sum(), jobs.cost.sum(), rtol=_COST_TOLERANCE):
         notes.append(
@@ -354,7 +151,11 @@ def _read_table(whole: Table, form: str, completed_only: bool) -> JobFile:
 
 
 def _costs(table: Table, jobs: Jobs) -> Floats:
-    """Policies and budgets take a cost to be GPU-hours, so money would change the waits."""
+    """Return each job's cost in GPU-hours, from the table or else computed.
+
+    A column of money is refused: policies and budgets take a cost as GPU-hours, so money would
+    change the waits.
+    """
     given = table.numbers("cost", default=np.nan)
     costs = np.where(np.isnan(given), jobs.cost, given)
     if re.search("[$€£¥]", table.heading("cost")):
@@ -366,9 +167,11 @@ def _costs(table: Table, jobs: Jobs) -> Floats:
 
 
 def _job_file(form: str, table: Table, jobs: Jobs, notes: list[str]) -> JobFile:
-    """The table itself is large, and is let go."""
+    """Return the jobs with a way to name their cells that does not keep the large table alive."""
     source = table.source
-    headings = {name: table.heading(_counted(table, name)) for name in ("gpus", "cpus", "nodes")}
+    headings = {
+        name: table.heading(_count_column(table, name)) for name in ("gpus", "cpus", "nodes")
+    }
 
     def where(line: int, name: str) -> str:
         return f"{source}, line {line}, column {headings[name]}"
@@ -377,17 +180,22 @@ def _job_file(form: str, table: Table, jobs: Jobs, notes: list[str]) -> JobFile:
 
 
 def _jobs(table: Table, arrival: Floats, runtime: Floats, least_nodes: int) -> Jobs:
-    column = _counted(table, "gpus")
+    """Return the table's jobs, and refuse GPU counts that no cluster could grant."""
+    column = _count_column(table, "gpus")
     if column not in table:
         raise table.lacks("gpus")
     gpus = table.numbers(column, most=_MAX_COUNT)
-    cpus = table.numbers(_counted(table, "cpus"), most=_MAX_COUNT, default=0)
+    cpus = table.numbers(_count_column(table, "cpus"), most=_MAX_COUNT, default=0)
     nodes = table.numbers("nodes", least=least_nodes, most=_MAX_COUNT, whole=True, default=1)
-    is_part = gpus % 1 > 0
+    is_fraction = gpus % 1 > 0
     for wrong, name, why in (
-        (is_part & (gpus > 1), column, "only one GPU can be divided; above 1, give a whole number"),
-        (is_part & (gpus < 1 / WHOLE), column, f"the least fraction of a GPU is {1 / WHOLE}"),
-        (is_part & (nodes > 1), "nodes", "a fraction of one GPU cannot span nodes"),
+        (
+            is_fraction & (gpus > 1),
+            column,
+            "only one GPU can be divided; above 1, give a whole number",
+        ),
+        (is_fraction & (gpus < 1 / WHOLE), column, f"the least fraction of a GPU is {1 / WHOLE}"),
+        (is_fraction & (nodes > 1), "nodes", "a fraction of one GPU cannot span nodes"),
     ):
         if wrong.any():
             raise table.refusal(int(wrong.argmax()), name, why)
@@ -395,7 +203,224 @@ def _jobs(table: Table, arrival: Floats, runtime: Floats, least_nodes: int) -> J
     return Jobs(arrival, runtime, gpus, cpus, nodes.clip(1).astype(np.int64), cost, table.lines)
 
 
-def _counted(table: Table, name: str) -> str:
-    """Beside `gpus`, a column `gpu` is more likely the model's name."""
+def _count_column(table: Table, name: str) -> str:
+    """Return the column that counts `gpus` or `cpus`: the plural, or else the singular.
+
+    Beside `gpus`, a column `gpu` is more likely the name of the model.
+    """
     singular = name.removesuffix("s")
     return singular if name not in table and singular in table else name
+
+
+class _Runtimes(NamedTuple):
+    """Each job's runtime in hours, and whether the job was still running at the export."""
+
+    # NaN for a job that never ran.
+    hours: Floats
+    is_running: Flags
+
+
+def _arrivals(table: Table) -> Floats:
+    """Return each job's arrival in hours. Dates are counted from the earliest one."""
+    name = _column(table, "arrival")
+    if name is None:
+        raise _lacks(table, "arrival")
+    if name not in _WITHOUT_UNIT["arrival"]:
+        return _hours(table, name)
+    if _is_plain(table, name):
+        raise _without_unit(table, "arrival")
+    if table.has_units(name):
+        return _hours(table, name, "")
+    times = table.times(name)
+    return np.asarray((times - times.min()) / _HOUR)
+
+
+def _runtimes(table: Table, states: list[str], known_unit: str) -> _Runtimes:
+    """Return the runtimes, from their column or else from each job's start and end.
+
+    `known_unit` is that of a known trace's durations. It applies if the table shows no other.
+    """
+    name = _column(table, "runtime")
+    if name is None and not ("start_time" in table and "end_time" in table):
+        raise _lacks(table, "runtime")
+    hours = np.full(len(table), np.nan)
+    if name:
+        unit = _unit_of_runtime(table, name, known_unit) if name in _TIME_NAMES["runtime"] else None
+        hours = _hours(table, name, unit, default=np.nan)
+    is_blank, is_zero = np.isnan(hours), hours == 0
+    if not (is_blank | is_zero).any():
+        return _Runtimes(hours, is_blank)
+    words = np.array([state.upper().partition(" ")[0] for state in states])
+    is_waiting = np.isin(words, _WAITING_STATES)
+    # Schedulers write a runtime of 0 for a job that has not started.
+    unstarted = is_zero & is_waiting
+    hours = np.where(unstarted, np.nan, hours)
+    if not is_blank.any():
+        return _Runtimes(hours, is_blank)
+    start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
+    never_ran = np.isnat(start) if "start_time" in table else is_waiting
+    never_ran = unstarted | (never_ran & is_blank & (words != "COMPLETED"))
+    is_running = is_blank & ~np.isnat(start) & np.isnat(end) & (words == "RUNNING")
+    if is_running.any():
+        end = np.where(is_running, np.nanmax(np.concatenate([start, end])), end)
+    hours = np.where(is_blank, (end - start) / _HOUR, hours)
+    for row in np.flatnonzero(~(hours >= 0) & ~never_ran)[:1].tolist():
+        if name:
+            raise table.refusal(row, name, "'': a number is needed")
+        raise table.refusal(row, "end_time", "the job needs a start, and an end not before it")
+    return _Runtimes(hours, is_running)
+
+
+def _column(table: Table, time: str) -> str | None:
+    """Return the column that gives this time. One whose heading has a unit is preferred."""
+    names = [name for unit in _PER_HOUR if (name := f"{time}_{unit}") in table]
+    if names[1:]:
+        both = f"{table.heading(names[0])!r} and {table.heading(names[1])!r}"
+        raise InputError(f"{table.source}: the columns {both} both give the {time}; keep one")
+    return next((name for name in (*names, *_WITHOUT_UNIT[time]) if name in table), None)
+
+
+def _hours(
+    table: Table, name: str, heading_unit: str | None = None, default: float | None = None
+) -> Floats:
+    """Return a column of times in hours. `heading_unit` is its unit where the name has none."""
+    unit = name.partition("_")[2] if heading_unit is None else heading_unit or "h"
+    units = None if heading_unit is None else (unit, heading_unit)
+    per_hour = _PER_HOUR.get(unit, 3_600_000)
+    return table.numbers(name, most=_MAX_HOURS * per_hour, default=default, units=units) / per_hour
+
+
+def _unit_of_runtime(table: Table, name: str, known_unit: str) -> str:
+    """Return the unit of a column whose heading has none. It is empty if the cells have theirs."""
+    if not _is_plain(table, name):
+        return ""
+    if unit := _unit_by_start_and_end(table, name) or known_unit:
+        return unit
+    raise _without_unit(table, "runtime")
+
+
+def _unit_by_start_and_end(table: Table, name: str) -> str:
+    """Return the unit in which most durations are within a factor of 2 of end minus start."""
+    try:
+        start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
+    except InputError:
+        return ""
+    hours = (end - start) / _HOUR
+    stated = table.numbers(name, default=np.nan, units=("s", "s"))
+    ratios = stated[hours > 0] / hours[hours > 0]
+    for unit, per_hour in (_PER_HOUR | {"ms": 3_600_000}).items():
+        if 2 * ((per_hour / 2 <= ratios) & (ratios <= per_hour * 2)).sum() > len(ratios):
+            return unit
+    return ""
+
+
+def _is_plain(table: Table, name: str) -> bool:
+    """Tell whether the column starts with a number, and none of its cells has a unit."""
+    first = next(filter(None, table.texts(name)), "")
+    return bool(_PLAIN_NUMBER.fullmatch(first)) and not table.has_units(name)
+
+
+def _lacks(table: Table, time: str) -> InputError:
+    return table.lacks(f"{time}_h, {time}_min or {time}_s, whose name gives the unit")
+
+
+def _without_unit(table: Table, time: str) -> InputError:
+    """Return the error for times without a unit. It names both columns, for one fix."""
+    names = [_column(table, each) for each in _WITHOUT_UNIT if time in (each, "runtime")]
+    headings = [
+        table.heading(name)
+        for name in names
+        if name and name in sum(_WITHOUT_UNIT.values(), ()) and _is_plain(table, name)
+    ]
+    renamed = " and ".join(f"{heading} to {heading}_s" for heading in headings)
+    return InputError(
+        f"{table.source}: the numbers in {' and '.join(headings)} have no unit. If they are "
+        f"seconds, rename {renamed}; end the name in _min for minutes, or in _h for hours"
+    )
+
+
+class _PhillyServer(msgspec.Struct):
+    gpus: list[msgspec.Raw]
+
+
+class _PhillyAttempt(msgspec.Struct):
+    detail: list[_PhillyServer]
+    start_time: str | None = None
+    end_time: str | None = None
+
+
+class _PhillyJob(msgspec.Struct):
+    status: str
+    attempts: list[_PhillyAttempt]
+    submitted_time: str | None
+
+
+def _read_philly(text: str, source: str, completed_only: bool) -> JobFile:
+    """Return the jobs of a Philly trace that ran or, if `completed_only`, those that passed."""
+
+    def where(entry: int, key: str) -> str:
+        return f"{source}, entry {entry}, key {'attempts' if key == 'gpus' else key}"
+
+    try:
+        entries = msgspec.json.decode(text, type=list[_PhillyJob])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{source} is not a Philly cluster_job_log: {error}") from None
+    if len(entries) > MAX_JOBS:
+        raise InputError(f"{source}: past the limit of {MAX_JOBS} jobs")
+    rows, left_out = [], Counter[str]()
+    for entry, job in enumerate(entries, 1):
+        try:
+            if not _has_passed(job) and completed_only:
+                left_out[NOT_COMPLETED] += 1
+            elif row := _philly_row(
+                job, job.attempts if completed_only else _timed_attempts(job.attempts)
+            ):
+                rows.append((*row, entry))
+            else:
+                left_out[_UNTIMED if job.attempts else NEVER_RAN] += 1
+        except ValueError as error:
+            raise InputError(where(entry, str(error))) from None
+    notes = notes_on_jobs(source, len(rows), left_out)
+    submitted, seconds, gpus, lines = np.array(rows, np.float64).T.copy()
+    arrival = (submitted - submitted.min()) / 3600
+    jobs = Jobs.of_gpus(arrival, seconds / 3600, gpus, lines.astype(np.int64))
+    return JobFile("philly", jobs.by_arrival(), where, notes)
+
+
+def _has_passed(job: _PhillyJob) -> bool:
+    if (status := job.status.strip().lower()) not in ("pass", "killed", "failed"):
+        raise ValueError(f"status: {job.status!r:.40} is none of Pass, Killed and Failed")
+    return status == "pass"
+
+
+def _timed_attempts(attempts: list[_PhillyAttempt]) -> list[_PhillyAttempt]:
+    """Return the attempts from the first with a start to the last with an end."""
+    starts = [at for at, each in enumerate(attempts) if _seconds(each.start_time, "start_time")]
+    ends = [at for at, each in enumerate(attempts) if _seconds(each.end_time, "end_time")]
+    return attempts[starts[0] : ends[-1] + 1] if starts and ends else []
+
+
+def _philly_row(job: _PhillyJob, attempts: list[_PhillyAttempt]) -> tuple[float, float, int] | None:
+    """Return a job's submission time, runtime in seconds and GPUs, or None if it lacks a time.
+
+    A job runs from its first attempt's start to its last attempt's end.
+    """
+    if not attempts:
+        return None
+    submitted = _seconds(job.submitted_time, "submitted_time")
+    start = _seconds(attempts[0].start_time, "start_time")
+    end = _seconds(attempts[-1].end_time, "end_time")
+    if submitted is None or start is None or end is None or end < start:
+        return None
+    return submitted, end - start, sum(len(server.gpus) for server in attempts[-1].detail)
+
+
+def _seconds(text: str | None, key: str) -> float | None:
+    """Return a time as seconds since 1970, or None if it is missing. Raises ValueError."""
+    if text is None or text.strip() in ("", "None"):
+        return None
+    try:
+        time = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise ValueError(f"{key}: {text!r:.40} is not a time like 2017-10-07 01:12:09") from None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()

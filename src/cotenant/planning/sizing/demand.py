@@ -1,4 +1,4 @@
-"""What is to be served: models, their traffic and their SLOs."""
+"""The demand to size for: models with their traffic and SLOs, and the reader of a demand table."""
 
 import math
 from collections.abc import Mapping
@@ -27,17 +27,17 @@ _NUMBERS = {
     "slo_itl_ms": ("itl_ms", "itl_max_ms"),
     "slo_percentile": ("percentile",),
 }  # fmt: skip
-# Were a column with such a word ignored, the fleet would be sized for less than was meant.
-_TELLING_WORDS = {"ttft", "itl", "tpot", "tokens", "replicas"}
+# Ignoring a column with one of these words would size the fleet for less than the user meant.
+_SIZING_WORDS = {"ttft", "itl", "tpot", "tokens", "replicas"}
 
 
 class Work(NamedTuple):
-    """What a server is given. None is not stated."""
+    """The requests that a server gets: their model, lengths and arrivals. None means not stated."""
 
     model: str | None
     input_tokens: int | None
     output_tokens: int | None
-    # As in a run: 1 is Poisson. None is a closed loop.
+    # The gamma shape of the gaps between requests: 1 is Poisson. None means a closed loop.
     burstiness: float | None
 
     @property
@@ -45,6 +45,7 @@ class Work(NamedTuple):
         return self.burstiness is None
 
     def load_in_words(self, load: float) -> str:
+        """Return a load with its unit, such as `8 in flight` or `3 requests/s`."""
         return f"{load:.3g} {'in flight' if self.is_closed else 'requests/s'}"
 
 
@@ -75,6 +76,7 @@ class Demand(Model):
 
     @property
     def load(self) -> float:
+        """The load on each model: requests per second, or requests in flight."""
         return self.rate or self.concurrency or 0
 
     @property
@@ -88,12 +90,15 @@ class Demand(Model):
 
 
 def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Demand], list[str]]:
-    """And the ignored columns. `defaults` stand in for the cells that are blank or absent."""
+    """Return the table's demands and the headings that were ignored.
+
+    `defaults` stand in for the cells that are blank or absent.
+    """
     table = Table(file, _TEXTS | _NUMBERS, (), MAX_ROWS)
     if "slo_ttft_s" in table and "slo_ttft_ms" in table:
         raise InputError(f"{file.name}: it limits the TTFT both in s and in ms; keep one")
     for heading in table.ignored:
-        if _TELLING_WORDS.intersection(column_key(heading).split("_")):
+        if _SIZING_WORDS.intersection(column_key(heading).split("_")):
             raise InputError(
                 f"{file.name}: the column {heading!r:.80} may bear on the size, but its meaning is "
                 f"not certain. Remove it, or call it one of: {', '.join(_NUMBERS)}"
@@ -108,8 +113,9 @@ def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Dem
 
 
 def _demand(table: Table, row: int, cells: dict[str, Any], defaults: Mapping[str, Any]) -> Demand:
+    """Return one row's demand. A row that has a load takes neither default for a load."""
     blank = (name for name, cell in cells.items() if cell == "" or str(cell) == "nan")
-    own = {name: cells[name] for name in cells.keys() - blank}
-    has_load = "rate" in own or "concurrency" in own
+    stated = {name: cells[name] for name in cells.keys() - blank}
+    has_load = "rate" in stated or "concurrency" in stated
     taken = {k: v for k, v in defaults.items() if not (has_load and k in ("rate", "concurrency"))}
-    return Demand.parse(taken | own, table.place_of(row))
+    return Demand.parse(taken | stated, table.place_of(row))

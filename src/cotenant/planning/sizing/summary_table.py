@@ -1,4 +1,4 @@
-"""A table of runs that were made elsewhere, with a row for each packing and load."""
+"""Reads a table of runs that were measured elsewhere, with a row for each packing and load."""
 
 import math
 from collections import defaultdict
@@ -38,20 +38,25 @@ _AMOUNTS = {
     "tau_minutes": (),
     "tau_ttft_ms": (),
 }
-_AS_THEY_ARE: tuple[str, ...] = (
+_COPIED_COLUMNS = (
     "ttft_p50_ms",
     "worst_ttft_p99_ms",
     "itl_p50_ms",
     "worst_itl_p99_ms",
+    "tau_minutes",
+    "tau_ttft_ms",
 )
-_AS_THEY_ARE += ("tau_minutes", "tau_ttft_ms")
-# Of a Poisson count.
+# How far a Poisson count of requests may be from its mean and still agree with a rate.
 _STANDARD_DEVIATIONS = 2
-Cells = Mapping[str, Any]
+_Cells = Mapping[str, Any]
 
 
 def read_summary(file: InputFile, demands: Sequence[Demand], credit: str | None) -> list[Source]:
-    """What it leaves unsaid is read against the demand."""
+    """Return one source of measurements for each packing and workload in the table.
+
+    Where the table states no request rate, a rate of `demands` that agrees with its count of
+    requests is taken as the measured one.
+    """
     rates = {each.rate for each in demands if each.rate}
     table = Table(file, _TEXTS | _COUNTS | _AMOUNTS, ("arm", "tenants"), MAX_ROWS)
     columns: dict[str, list[Any]] = {name: table.texts(name) for name in _TEXTS}
@@ -74,20 +79,22 @@ def read_summary(file: InputFile, demands: Sequence[Demand], credit: str | None)
         if runs[key].setdefault(point.load, point) is not point:
             raise table.refusal(number, "arm", "an earlier row has the same packing and load")
         examples[key] = row
-    studies = (Study({}, [_run(examples[key], list(own.values()))]) for key, own in runs.items())
+    studies = (
+        Study({}, [_run(examples[key], list(points.values()))]) for key, points in runs.items()
+    )
     caveats = _caveats(rows)
     return [Source(Judgement(each), credit or file.name, caveats, False) for each in studies]
 
 
-def _load(table: Table, number: int, row: Cells, rates: Collection[float]) -> float:
-    """Of one tenant."""
+def _load(table: Table, number: int, row: _Cells, rates: Collection[float]) -> float:
+    """Return a row's load on one tenant: requests in flight, or requests per second."""
     if stated := row["concurrency_per_model"] or row["rate_per_model_rps"]:
         return float(stated)
     if not (row["requests"] and row["run_minutes"]):
         needed = "a load is needed: this, concurrency_per_model, or requests with run_minutes"
         raise table.refusal(number, "rate_per_model_rps", needed)
     seconds, seen = 60 * row["run_minutes"] * row["tenants"], row["requests"]
-    # The rate that was offered is not the one that came about.
+    # Random arrivals make the observed rate differ from the offered one.
     plausible = (
         rate
         for rate in rates
@@ -96,9 +103,9 @@ def _load(table: Table, number: int, row: Cells, rates: Collection[float]) -> fl
     return float(max([seen / seconds, *plausible]))
 
 
-def _point(row: Cells, load: float) -> Point:
+def _point(row: _Cells, load: float) -> Point:
     is_closed = bool(row["concurrency_per_model"])
-    known = {name: row[name] for name in _AS_THEY_ARE} | {
+    known = {name: row[name] for name in _COPIED_COLUMNS} | {
         "arrival": "closed" if is_closed else "poisson",
         "concurrency": load * row["tenants"] if is_closed else None,
         "power_mean_w": row["power_w"],
@@ -109,14 +116,15 @@ def _point(row: Cells, load: float) -> Point:
     return Point(uuid4(), load * row["tenants"], known)
 
 
-def _run(row: Cells, points: list[Point]) -> Run:
+def _run(row: _Cells, points: list[Point]) -> Run:
     work = {name: row[name] or None for name in ("model", "input_tokens", "output_tokens")}
     setup = {"gpu_product": row["device"] or None}
     mode = row["mode"] or row["arm"]
     return Run(uuid4(), row["arm"], mode, 1, "imported", "gpu", row["tenants"], work, setup, points)
 
 
-def _caveats(rows: Sequence[Cells]) -> list[str]:
+def _caveats(rows: Sequence[_Cells]) -> list[str]:
+    """Return what had to be assumed because the table does not say it."""
     caveats = []
     if not all(row["model"] and row["input_tokens"] and row["output_tokens"] for row in rows):
         caveats.append("the table does not name its model and lengths, so they are taken as yours")

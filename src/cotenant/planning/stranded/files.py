@@ -1,6 +1,6 @@
-"""Reads the objects in saved `kubectl get` output, and writes them back with nothing else.
+"""Reads the Kubernetes objects in saved `kubectl get` output, and writes them back reduced.
 
-The JSON or YAML documents in what a terminal saved, which may have other lines around them.
+The output is JSON or YAML as a terminal saved it, so it may have prompts and warnings around it.
 """
 
 import json
@@ -21,121 +21,16 @@ MAX_YAML_BYTES = 16 * 2**20
 
 _JSON_START = re.compile(r'^[ \t]*(?=\{\s*["}]|\[\s*\{)', re.MULTILINE)
 _YAML_START = re.compile(r"^(apiVersion|kind|items):", re.MULTILINE)
-_REMAINS = re.compile(r'^[ \t]*([]},]|"[^"\n]*":)', re.MULTILINE)
+_JSON_FRAGMENT = re.compile(r'^[ \t]*([]},]|"[^"\n]*":)', re.MULTILINE)
 _FAILURE = re.compile(r"^(error|unable to connect)\b.*", re.MULTILINE | re.IGNORECASE)
 _HEAD_BYTES = 2**16
 
 
-def has_documents(text: str) -> bool:
-    return bool(_JSON_START.search(text) or _YAML_START.search(text))
-
-
-def documents(text: str, source: str) -> Iterator[Any]:
-    as_json = _JSON_START.search(text)
-    as_yaml = _YAML_START.search(text, 0, as_json.start() if as_json else len(text))
-    start = as_yaml or as_json
-    _refuse_failure(text[: start.start()] if start else text, source)
-    if start is None:
-        what = "is neither JSON nor YAML of Kubernetes objects" if text.strip() else "is empty"
-        raise InputError(f"{source} {what}. Save the output of: {SAVE_COMMAND}")
-    try:
-        if as_yaml:
-            # Blank lines in place of what came before keep the lines' numbers.
-            above = "\n" * text.count("\n", 0, start.start())
-            yield from _yaml_documents(above + text[start.start() :], source)
-        else:
-            yield from _json_documents(text, start.end(), source)
-    except RecursionError:
-        raise InputError(f"{source}: nested too deeply to be Kubernetes objects") from None
-
-
-def _refuse_failure(text: str, source: str) -> None:
-    """kubectl prints the kinds that it may list, even if it may not list them all."""
-    if failure := _FAILURE.search(text):
-        raise InputError(f"{source}: kubectl failed, so it is not whole: {failure[0].strip():.300}")
-
-
-def _pass_over(text: str, start: int, end: int, source: str) -> None:
-    """Prompts and warnings, but not what is left of a list whose top has scrolled away."""
-    _refuse_failure(text[start:end], source)
-    if remains := _REMAINS.search(text[start:end]):
-        line = text.count("\n", 0, start + remains.start()) + 1
-        raise InputError(
-            f"{source}, line {line}: JSON outside any list; a part seems to be missing"
-        )
-
-
-def _json_documents(text: str, position: int, source: str) -> Iterator[Any]:
-    decoder = json.JSONDecoder()
-    _pass_over(text, 0, position, source)
-    while True:
-        try:
-            document, end = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            cut = "; it seems cut short" * (not text[error.pos :].strip())
-            where = f"{source}, line {error.lineno}, column {error.colno}"
-            raise InputError(f"{where}: not JSON: {error.msg}{cut}") from None
-        except ValueError as error:  # A number of thousands of digits.
-            raise InputError(f"{source}: not JSON: {error}") from None
-        yield document
-        if text.startswith(("{", "["), end):
-            position = end
-            continue
-        following = _JSON_START.search(text, end)
-        _pass_over(text, end, following.start() if following else len(text), source)
-        if following is None:
-            return
-        position = following.end()
-
-
-def _yaml_documents(text: str, source: str) -> Iterator[Any]:
-    if len(text) > MAX_YAML_BYTES:
-        limit = f"the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML"
-        raise InputError(f"{source}: larger than {limit}. Save the output of: {SAVE_COMMAND}")
-    _refuse_failure(text, source)
-    # Two outputs in one file would otherwise be one mapping, in which the second hides the first.
-    text = (
-        re.sub(r"^(?=apiVersion:)", "---\n", text, flags=re.MULTILINE) if _is_joined(text) else text
-    )
-    yield from filter(None, parse_yaml_stream(text, source))
-
-
-def _is_joined(text: str) -> bool:
-    parts = re.split(r"^---", text, flags=re.MULTILINE)
-    return any(len(re.findall(r"^apiVersion:", part, re.MULTILINE)) > 1 for part in parts)
-
-
-def is_snapshot(file: InputFile) -> bool:
-    """As against a table."""
-    return has_documents(peek_text(file.content[:_HEAD_BYTES]))
-
-
-def reduced(file: InputFile) -> InputFile:
-    """With only the fields that are read, so that it may be stored. A table stays as it is."""
-    return snapshot_file(file.name, read_objects([file])) if is_snapshot(file) else file
-
-
-def joined(files: Sequence[InputFile]) -> InputFile:
-    """The files of one cluster as one, reduced."""
-    return snapshot_file(names_of(files), read_objects(files))
-
-
-def snapshot_file(name: str, objects: Iterable[Object]) -> InputFile:
-    try:
-        return InputFile(name, msgspec.json.encode({"kind": "List", "items": list(objects)}))
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name}: {error.object!a:.80} is not valid Unicode") from None
-
-
-def names_of(files: Sequence[InputFile]) -> str:
-    return " + ".join(dict.fromkeys(file.name for file in files))
-
-
 def read_objects(files: Sequence[InputFile]) -> list[Object]:
-    """Each once, in an order that does not depend on the files'."""
+    """Return each object in the files once, sorted by kind and name."""
     found: dict[tuple[str, str], Object] = {}
     for file in dict.fromkeys(files):
-        for document in documents(decode_text(file.content, file.name), file.name):
+        for document in _documents(decode_text(file.content, file.name), file.name):
             for each in objects_in(document, file.name):
                 kind, name = key = type(each).__name__, each.metadata.full_name
                 if found.setdefault(key, each) != each:
@@ -146,8 +41,39 @@ def read_objects(files: Sequence[InputFile]) -> list[Object]:
     return [found[key] for key in sorted(found)]
 
 
+def is_snapshot(file: InputFile) -> bool:
+    """Tell whether the file holds Kubernetes objects, and not a CSV table."""
+    return _has_documents(peek_text(file.content[:_HEAD_BYTES]))
+
+
+def reduced(file: InputFile) -> InputFile:
+    """Return the file with only the fields that are read, so that it is safe to store.
+
+    A CSV table is returned unchanged.
+    """
+    return snapshot_file(file.name, read_objects([file])) if is_snapshot(file) else file
+
+
+def joined(files: Sequence[InputFile]) -> InputFile:
+    """Return the files of one cluster as one file, with only the fields that are read."""
+    return snapshot_file(names_of(files), read_objects(files))
+
+
+def snapshot_file(name: str, objects: Iterable[Object]) -> InputFile:
+    """Return the objects as a file that holds one JSON list."""
+    try:
+        return InputFile(name, msgspec.json.encode({"kind": "List", "items": list(objects)}))
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name}: {error.object!a:.80} is not valid Unicode") from None
+
+
+def names_of(files: Sequence[InputFile]) -> str:
+    """Return the files' distinct names, joined by `+`."""
+    return " + ".join(dict.fromkeys(file.name for file in files))
+
+
 def objects_in(document: Any, source: str) -> Iterator[Object]:
-    """Of a list, an array or one object. Kinds that say nothing of capacity are passed over."""
+    """Yield the objects of a list, an array or one object, less the kinds that are not read."""
     items, implied = _items(document, source)
     for number, item in enumerate(items, 1):
         kind = item.get("kind", implied) if isinstance(item, dict) else None
@@ -166,7 +92,7 @@ def objects_in(document: Any, source: str) -> Iterator[Object]:
 
 
 def _items(document: Any, source: str) -> tuple[list[Any], str]:
-    """With their kind, which the API's own lists give only once."""
+    """Return a document's items and their implied kind, which the API's lists give only once."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document], ""
     if document.get("kind") == "Status":
@@ -188,3 +114,87 @@ def _label(kind: str, item: dict[str, Any]) -> str:
     return (
         f"{kind} {metadata.get('name', '')!s:.253}".strip() if isinstance(metadata, dict) else kind
     )
+
+
+def _has_documents(text: str) -> bool:
+    return bool(_JSON_START.search(text) or _YAML_START.search(text))
+
+
+def _documents(text: str, source: str) -> Iterator[Any]:
+    """Yield the JSON or YAML documents in the text, and refuse output that is incomplete."""
+    as_json = _JSON_START.search(text)
+    as_yaml = _YAML_START.search(text, 0, as_json.start() if as_json else len(text))
+    start = as_yaml or as_json
+    _refuse_failure(text[: start.start()] if start else text, source)
+    if start is None:
+        what = "is neither JSON nor YAML of Kubernetes objects" if text.strip() else "is empty"
+        raise InputError(f"{source} {what}. Save the output of: {SAVE_COMMAND}")
+    try:
+        if as_yaml:
+            # Blank lines in place of what came before keep the lines' numbers.
+            above = "\n" * text.count("\n", 0, start.start())
+            yield from _yaml_documents(above + text[start.start() :], source)
+        else:
+            yield from _json_documents(text, start.end(), source)
+    except RecursionError:
+        raise InputError(f"{source}: nested too deeply to be Kubernetes objects") from None
+
+
+def _refuse_failure(text: str, source: str) -> None:
+    """Refuse text with an error of kubectl, which still prints the kinds that it may list."""
+    if failure := _FAILURE.search(text):
+        raise InputError(f"{source}: kubectl failed, so it is not whole: {failure[0].strip():.300}")
+
+
+def _check_between_documents(text: str, start: int, end: int, source: str) -> None:
+    """Refuse a fragment of JSON between documents, where only prompts and warnings belong.
+
+    A fragment is what remains of a list whose top has scrolled away.
+    """
+    _refuse_failure(text[start:end], source)
+    if fragment := _JSON_FRAGMENT.search(text[start:end]):
+        line = text.count("\n", 0, start + fragment.start()) + 1
+        raise InputError(
+            f"{source}, line {line}: JSON outside any list; a part seems to be missing"
+        )
+
+
+def _json_documents(text: str, position: int, source: str) -> Iterator[Any]:
+    decoder = json.JSONDecoder()
+    _check_between_documents(text, 0, position, source)
+    while True:
+        try:
+            document, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            cut = "; it seems cut short" * (not text[error.pos :].strip())
+            where = f"{source}, line {error.lineno}, column {error.colno}"
+            raise InputError(f"{where}: not JSON: {error.msg}{cut}") from None
+        except ValueError as error:  # A number of thousands of digits.
+            raise InputError(f"{source}: not JSON: {error}") from None
+        yield document
+        if text.startswith(("{", "["), end):
+            position = end
+            continue
+        following = _JSON_START.search(text, end)
+        _check_between_documents(text, end, following.start() if following else len(text), source)
+        if following is None:
+            return
+        position = following.end()
+
+
+def _yaml_documents(text: str, source: str) -> Iterator[Any]:
+    if len(text) > MAX_YAML_BYTES:
+        limit = f"the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML"
+        raise InputError(f"{source}: larger than {limit}. Save the output of: {SAVE_COMMAND}")
+    _refuse_failure(text, source)
+    # Two outputs in one file would otherwise be one mapping, in which the second hides the first.
+    text = (
+        re.sub(r"^(?=apiVersion:)", "---\n", text, flags=re.MULTILINE) if _is_joined(text) else text
+    )
+    yield from filter(None, parse_yaml_stream(text, source))
+
+
+def _is_joined(text: str) -> bool:
+    """Tell whether several YAML outputs were appended without `---` between them."""
+    parts = re.split(r"^---", text, flags=re.MULTILINE)
+    return any(len(re.findall(r"^apiVersion:", part, re.MULTILINE)) > 1 for part in parts)

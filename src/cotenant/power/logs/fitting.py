@@ -1,7 +1,4 @@
-"""Trains on one table, and only then looks at another.
-
-A stored model's estimates for the rows of a user's table.
-"""
+"""Trains power models on a user's table, tests a model on another, and estimates a table's watts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,23 +18,31 @@ from cotenant.power.train.training import train
 
 @dataclass(frozen=True)
 class Tested:
+    """A model's predictions and errors on a table that it was not trained on."""
+
     samples: Samples
     predicted_w: Floats
-    # Missing if a prediction overflowed.
+    # None if a prediction overflowed.
     errors: Errors | None
+    # The percentage of rows that lie outside the model's trained ranges.
     outside_pct: float
 
 
 def fit_table(
     samples: Samples, isolator: Isolator | None, trainers: Sequence[Trainer], gate: Gate
 ) -> Outcome:
-    """AbsPower, or with an isolator DynPower, from all of the features."""
+    """Train models on all of the samples' features, and choose one.
+
+    They predict absolute power (AbsPower) or, with an `isolator`, power above idle (DynPower).
+    """
     if isolator is None:
         subject = Subject("AbsPower", "imported", idle=idle_profile(samples))
     else:
-        whole = fit_table(samples, None, trainers, gate).candidates if isolator == "trainer" else []
+        absolute = (
+            fit_table(samples, None, trainers, gate).candidates if isolator == "trainer" else []
+        )
         try:
-            isolated = isolate(samples, isolator, [each.model for each in whole if each.model])
+            isolated = isolate(samples, isolator, [each.model for each in absolute if each.model])
         except CotenantError as error:
             raise InputError(str(error)) from None
         samples = isolated.samples
@@ -46,6 +51,7 @@ def fit_table(
 
 
 def try_on(model: PowerModel, samples: Samples) -> Tested:
+    """Test a model on samples. For a DynPower model, its idle power is subtracted first."""
     if model.output == "DynPower" and model.idle:
         samples = less_idle(samples, model.idle)
     predicted_w = model.predict(samples.features)
@@ -60,7 +66,7 @@ def try_on(model: PowerModel, samples: Samples) -> Tested:
 def predict_table(
     model: PowerModel, table: PowerTable, power_column: str | None
 ) -> tuple[dict[str, list[Any]], list[str]]:
-    """The columns to print, and what to say of them."""
+    """Return the columns of a model's estimates for a table's rows, and notes for the user."""
     features = table.columns(model.feature_names)
     watts = {"estimated_power_w": model.predict(features)}
     if model.output == "DynPower":
@@ -74,15 +80,15 @@ def predict_table(
             watts["idle_w"] = idle_w
         watts["estimated_power_w"] = dynamic_w if idle_w is None else dynamic_w + idle_w
     is_outside = model.is_outside(features)
-    of = model.machine.node_type if model.machine else "an imported table"
-    notes = [f"These are estimates, by a {model.trainer} model of {of}."]
+    trained_on = model.machine.node_type if model.machine else "an imported table"
+    notes = [f"These are estimates, by a {model.trainer} model of {trained_on}."]
     if is_outside.any():
         notes.append(
             f"{is_outside.sum()} of {len(is_outside)} rows lie outside its trained ranges."
         )
     if power_column or table.heading(POWER_NAMES):
         watts["measured_w"] = table.power_w([power_column] if power_column else POWER_NAMES)
-        notes += _errors(watts["measured_w"], watts["estimated_power_w"])
+        notes += _error_notes(watts["measured_w"], watts["estimated_power_w"])
     columns: dict[str, list[Any]] = {"line": table.lines}
     if table.names_workloads:
         columns["workload"] = table.workloads()
@@ -91,9 +97,12 @@ def predict_table(
     return columns | {"outside_trained_range": is_outside.tolist()}, notes
 
 
-def _errors(measured_w: Floats, estimated_w: Floats) -> list[str]:
+def _error_notes(measured_w: Floats, estimated_w: Floats) -> list[str]:
+    """Return a note on how far the estimates are from the measured watts, if any were measured."""
     has_both = (measured_w > 0) & (estimated_w < 1e100)
     if not has_both.any():
         return []
-    off = Errors.between(measured_w[has_both], estimated_w[has_both])
-    return [f"In {off.rows} measured rows, it is off by {off.mae_w:.3g} W ({off.mape_pct:.3g}%)."]
+    error = Errors.between(measured_w[has_both], estimated_w[has_both])
+    return [
+        f"In {error.rows} measured rows, it is off by {error.mae_w:.3g} W ({error.mape_pct:.3g}%)."
+    ]

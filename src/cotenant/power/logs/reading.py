@@ -1,9 +1,4 @@
-"""Reads a user's table of power and features.
-
-Turns the aligned columns of `nvidia-smi dmon` and `dcgmi dmon` into CSV.
-
-Makes workloads of rows that name none, so that a steady load does not count as many.
-"""
+"""Reads a user's table of watts and features: CSV, or a `dmon` log of nvidia-smi or dcgmi."""
 
 import re
 from collections.abc import Sequence
@@ -34,55 +29,23 @@ from cotenant.power.train.features import (
     uses_among,
 )
 
-_HEADER = re.compile(r"\s*#\s*((date|time|gpu|entity)\b.*\b(pwr|power)\b.*)", re.IGNORECASE)
-_ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (\d+)\b")
+_DMON_HEADER = re.compile(r"\s*#\s*((date|time|gpu|entity)\b.*\b(pwr|power)\b.*)", re.IGNORECASE)
+_DMON_ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (\d+)\b")
 
-
-def dmon_as_csv(text: str) -> str:
-    """Return the log with its lines in place. Any other text is returned as it is."""
-    first, _, rest = text.partition("\n")
-    if not (header := _HEADER.fullmatch(first[:10_000].rstrip())):
-        return text
-    names, lines = _cells(header[1]), rest.split("\n")
-    # Both repeat the header, and put the units under it.
-    rows = [[] if line.lstrip().startswith(("#", "ID")) else _cells(line) for line in lines]
-    widths = {len(row) for row in rows[:10] if row}
-    if len(names) not in widths:
-        return text
-    return "\n".join(",".join(row) for row in (names, *rows))
-
-
-def _cells(line: str) -> list[str]:
-    return _ENTITY.sub(r"\1-\2", line).replace(",", " ").split()
-
-
-# Of each use's highest value.
+# Rows are similar if no utilisation differs by more than this fraction of its highest value.
 _ALIKE_WITHIN = 0.15
-# Beyond so many, merging the rest would change little and take long.
-_MOST_MERGED = 200
-
-
-def workloads_by_likeness(features: Columns) -> NDArray[np.str_]:
-    # Sorted, so that the rows' order plays no part.
-    distinct, place = np.unique(scaled_uses(features), axis=0, return_inverse=True)
-    groups, left = np.arange(len(distinct)) + _MOST_MERGED, np.arange(len(distinct))
-    for number in range(_MOST_MERGED):
-        if not len(left):
-            break
-        is_alike = np.abs(distinct[left] - distinct[left[0]]).max(axis=1) <= _ALIKE_WITHIN
-        groups[left[is_alike]], left = number, left[~is_alike]
-    return np.array([f"group {number + 1}" for number in groups[place.ravel()]])
-
+# After this many groups, grouping the other rows would change little and take long.
+_MAX_GROUPS = 200
 
 POWER_NAMES = (
     *("power_w", "power", "watts", "power_watts", "power_draw_w", "power_draw", "pwr"),
     *("power_draw_average_w", "power_draw_instant_w", "dcgm_fi_dev_power_usage"),
     *("power_kw", "power_mw"),
 )
-# The first that a table has says which rows belong together.
+# The first of these columns that a table has says which rows belong together.
 _WORKLOAD_NAMES = ("workload", "workload_id", "benchmark", "application", "kernel", "load_name")
 _LABEL_NAMES = (*_WORKLOAD_NAMES, "name", "label")
-# Numbers that say where a row stands, or that follow from the power and would give it away.
+# Columns that only number or date a row, or that follow from the power and would leak it.
 _NO_FEATURE = re.compile(
     r"(column|unnamed)_\d+|(row|run|trial|round|step|sample|gpu|no|time(_m?s)?)(_number)?|"
     r"(.*_)?(id|index|idx|timestamp|date|elapsed|seed)(_.*)?|"
@@ -93,16 +56,18 @@ _NO_FEATURE = re.compile(
 )
 _BRACKETED = re.compile(r"\s*[\[(].*[\])]\s*$")
 _LARGEST = 1e18
-_MOST_POWER_W = 1e6
+_MAX_POWER_W = 1e6
 _MAX_COLUMNS = 200
-_MOST_LETTERS = 200
+_MAX_NAME_CHARS = 200
 
 
 class PowerTable:
+    """A user's table of measured watts and of the features that may predict them."""
+
     def __init__(self, content: bytes, source: str, known: Sequence[str] = POWER_NAMES) -> None:
-        """One of the `known` columns marks the header."""
+        """Read the table. Its header is the row that has one of the `known` columns."""
         self.source = source
-        self._sheet = _read_sheet(dmon_as_csv(decode_text(content, source)), source, known)
+        self._sheet = _read_sheet(_dmon_as_csv(decode_text(content, source)), source, known)
         self.lines = [line.number for line in self._sheet.lines]
         self.notes: list[str] = []
         self._headings: dict[str, str] = {}
@@ -116,22 +81,29 @@ class PowerTable:
 
     @property
     def names_workloads(self) -> bool:
+        """Whether a column says which workload each row belongs to."""
         return self._workload_heading is not None
 
     @cached_property
     def _workload_heading(self) -> str | None:
-        """One `name` throughout is that of the device, as in nvidia-smi's logs."""
+        """The heading of the column that names the workloads, if any.
+
+        A `name` that is the same in every row is the device's, as in nvidia-smi's logs.
+        """
         name = self.heading(_LABEL_NAMES)
         return self.heading(_WORKLOAD_NAMES) or (
             name if name and self._distinct(name)[1:] else None
         )
 
     def heading(self, names: Sequence[str]) -> str | None:
-        """Of the first of these that the table has."""
+        """Return the table's heading for the first of the names that it has, or None."""
         return next(filter(None, (self._headings.get(_bare(name)) for name in names)), None)
 
     def _feature_heading(self, name: str) -> str | None:
-        """The unit may be left out, be another, or be in the cells, where that leaves no doubt."""
+        """Return the heading of a feature's column, or None unless exactly one matches.
+
+        The heading may omit the unit, have another unit, or leave the unit to its cells.
+        """
         alike = [h for h in self._sheet.columns if _bare(_BRACKETED.sub("", h)) == _bare(name)]
         stem, unit = heading_and_unit(name)
         alike = alike or [
@@ -142,7 +114,11 @@ class PowerTable:
         return self.heading([name]) or (alike[0] if len(alike) == 1 else None)
 
     def samples(self, power_names: Sequence[str], features: Sequence[str] | None) -> Samples:
-        """Without `features`, each column of numbers is one, unless it could not be a cause."""
+        """Return the rows that have a power above 0 and all the features, as training samples.
+
+        Without `features`, each column of numbers is a feature, unless it could not cause the
+        power.
+        """
         power_w, power = self.power_w(power_names), self.heading(power_names)
         self._require_one_device(power_w)
         if features is None:
@@ -152,30 +128,32 @@ class PowerTable:
         if len(features) > MAX_FEATURES:
             raise InputError(f"{self.source}: past the limit of {MAX_FEATURES} features")
         columns = self.columns(features)
-        is_whole = (power_w > 0) & np.isfinite(list(columns.values())).all(axis=0)
-        if not is_whole.any():
+        is_complete = (power_w > 0) & np.isfinite(list(columns.values())).all(axis=0)
+        if not is_complete.any():
             raise InputError(f"{self.source}: no row has a power above 0 and all the features")
-        if left_out := [self.lines[row] for row in np.flatnonzero(~is_whole)]:
+        if left_out := [self.lines[row] for row in np.flatnonzero(~is_complete)]:
             self.notes.append(
-                f"{self.source}: {len(left_out)} of {len(is_whole)} rows lack a feature or a power "
+                f"{self.source}: {len(left_out)} of {len(is_complete)} rows lack a feature or a power "
                 f"above 0, and are left out. The first is line {left_out[0]}."
             )
         kinds = np.where(self._is_idle(columns), IDLE, STRESS)
-        found = Samples(power_w, columns, np.array(self.workloads()), kinds).only(is_whole)
+        found = Samples(power_w, columns, np.array(self.workloads()), kinds).only(is_complete)
         if self.names_workloads:
             return found
         self.notes.append(
             f"{self.source}: no column names the workloads, so rows of similar use count as one."
         )
-        workloads = np.where(found.kinds == IDLE, IDLE, workloads_by_likeness(found.features))
+        workloads = np.where(found.kinds == IDLE, IDLE, _group_similar_rows(found.features))
         return replace(found, workloads=workloads)
 
     def power_w(self, names: Sequence[str]) -> Floats:
+        """Return the watts in the first of the named columns that the table has."""
         if (heading := self.heading(names)) is None:
             raise self._lacks(f"{names[0]} (--power-column names another)")
-        return self.numbers(heading, "W", least=0, most=_MOST_POWER_W)
+        return self.numbers(heading, "W", least=0, most=_MAX_POWER_W)
 
     def columns(self, names: Sequence[str]) -> dict[str, Floats]:
+        """Return each named feature's values, in the unit that its name has."""
         headings = {name: self._feature_heading(name) for name in names}
         if missing := [name for name, heading in headings.items() if heading is None]:
             raise self._lacks(", ".join(missing))
@@ -186,7 +164,7 @@ class PowerTable:
         }
 
     def workloads(self) -> list[str]:
-        """Where nothing names them, each row is its own."""
+        """Return each row's workload. If no column names them, each row is a workload."""
         if (heading := self._workload_heading) is None:
             return [f"line {number}" for number in self.lines]
         if "" in (names := self._cells(heading)):
@@ -195,7 +173,7 @@ class PowerTable:
         if (label := self.heading(["name", "label"])) not in (None, heading):
             labels = dict(zip(names, self._cells(str(label)), strict=True))
             names = [f"{name} {labels[name]}".strip() for name in names]
-        return [name[:_MOST_LETTERS] for name in names]
+        return [name[:_MAX_NAME_CHARS] for name in names]
 
     def numbers(
         self, heading: str, unit: str = "", least: float = -_LARGEST, most: float = _LARGEST
@@ -228,13 +206,17 @@ class PowerTable:
 
     @cached_property
     def _reader(self) -> sheets.Numbers:
+        """The parser of the table's numbers."""
         # A point in a name says nothing of the decimal mark.
         cells = {cell for heading in self._numeric for cell in self._distinct(heading)}
         return sheets.Numbers(cells, self._sheet.separator)
 
     @cached_property
     def _numeric(self) -> list[str]:
-        """By most of their cells, so that a typo is refused and does not lose a column."""
+        """The headings of the columns in which at least half of the cells are numbers.
+
+        Going by the majority means that a typo is refused, and does not silently drop a column.
+        """
         labels = {self.heading([name]) for name in _LABEL_NAMES}
         return [
             heading
@@ -281,6 +263,7 @@ class PowerTable:
                 )
 
     def _features(self, power: str | None) -> list[str]:
+        """Return the names of the numeric columns that may cause the power."""
         keys = {
             heading: sheets.column_key(heading) for heading in self._numeric if heading != power
         }
@@ -299,6 +282,7 @@ class PowerTable:
         return in_cells not in ("power", "energy", "temperature", "memory")
 
     def _is_idle(self, columns: dict[str, Floats]) -> list[bool]:
+        """Tell for each row whether it is labelled idle, or its workload never uses the device."""
         labels = [heading for name in _LABEL_NAMES if (heading := self.heading([name]))]
         uses = [columns[name] for name in uses_among(columns)]
         # One row without use among others of its workload is a pause, not an idle device.
@@ -312,6 +296,40 @@ class PowerTable:
     def _lacks(self, what: str) -> InputError:
         found = ", ".join(self._sheet.columns)
         return InputError(f"{self.source}: no column {what:.300}; it has {found:.300}")
+
+
+def _dmon_as_csv(text: str) -> str:
+    """Convert a `dmon` log to CSV with the same line numbers. Other text is returned unchanged."""
+    first, _, rest = text.partition("\n")
+    if not (header := _DMON_HEADER.fullmatch(first[:10_000].rstrip())):
+        return text
+    names, lines = _dmon_cells(header[1]), rest.split("\n")
+    # Both tools repeat the header, and put the units under it.
+    rows = [[] if line.lstrip().startswith(("#", "ID")) else _dmon_cells(line) for line in lines]
+    widths = {len(row) for row in rows[:10] if row}
+    if len(names) not in widths:
+        return text
+    return "\n".join(",".join(row) for row in (names, *rows))
+
+
+def _dmon_cells(line: str) -> list[str]:
+    return _DMON_ENTITY.sub(r"\1-\2", line).replace(",", " ").split()
+
+
+def _group_similar_rows(features: Columns) -> NDArray[np.str_]:
+    """Name a workload for each row, by grouping rows of similar utilisation.
+
+    This is for tables that name no workloads, so that a steady load does not count as many.
+    """
+    # `unique` sorts the rows, so that their order in the file plays no part.
+    distinct, place = np.unique(scaled_uses(features), axis=0, return_inverse=True)
+    groups, left = np.arange(len(distinct)) + _MAX_GROUPS, np.arange(len(distinct))
+    for number in range(_MAX_GROUPS):
+        if not len(left):
+            break
+        is_alike = np.abs(distinct[left] - distinct[left[0]]).max(axis=1) <= _ALIKE_WITHIN
+        groups[left[is_alike]], left = number, left[~is_alike]
+    return np.array([f"group {number + 1}" for number in groups[place.ravel()]])
 
 
 def _read_sheet(text: str, source: str, known: Sequence[str]) -> sheets.Sheet:

@@ -1,8 +1,7 @@
 """Looks for signs that a power log has rows of more than one device.
 
-A model that is fitted to two devices at once is wrong for both, and may still pass the gate.
-
-When each row of a power log was read, and how precisely the log says so.
+A model that is fitted to two devices at once is wrong for both, and may still pass the gate. The
+signs are in columns that identify a device, in the rows' times, and in the pattern of the watts.
 """
 
 import re
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.common.tables import units
-from cotenant.common.tables.sheets import column_key, heading_and_unit
+from cotenant.common.tables.sheets import bare_name, heading_and_unit
 from cotenant.power.train.features import Floats
 
 _TIME = re.compile(
@@ -26,76 +25,8 @@ _CLOCK = re.compile(
     r"(.*?)[ T]?(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9}))?)? ?([AP]M)?(Z|[-+]\d\d:?\d\d| UTC)?"
 )
 _NUMBER = re.compile(r"(\d{1,19})(?:[.,](\d{1,20}))?")
-_LEAST_EPOCH_S = 1e9
+_MIN_EPOCH_S = 1e9
 _DAY_S = 86400
-
-
-class LogTimes(NamedTuple):
-    heading: str
-    # NaN where a cell cannot be read.
-    seconds: Floats
-    # The smallest step that the cells can show.
-    resolution_s: float
-    # False for times that may start again with each run.
-    is_absolute: bool
-
-
-def is_time(heading: str) -> bool:
-    return bool(_TIME.fullmatch(heading_and_unit(heading)[0]))
-
-
-def read_times(cells: Mapping[str, Sequence[str]]) -> LogTimes | None:
-    """Return the times of the first column that has some. `cells` are by heading."""
-    dates = next((column for heading, column in cells.items() if heading.lower() == "date"), None)
-    for heading in filter(is_time, cells):
-        column = cells[heading]
-        if _CLOCK.fullmatch(next(filter(None, column), "")[:60]):
-            return _of_clock(heading, column, dates)
-        times = None if heading.lower() == "date" else _of_numbers(heading, column)
-        # Small numbers under `epoch` count the passes of a training run.
-        if times and (times.is_absolute or heading.lower() != "epoch"):
-            return times
-    return None
-
-
-def _of_clock(heading: str, cells: Sequence[str], dates: Sequence[str] | None) -> LogTimes:
-    days: dict[str, float] = {}
-    seconds, digits, is_dated = np.full(len(cells), np.nan), 0, False
-    for row, cell in enumerate(cells):
-        if found := _CLOCK.fullmatch(cell[:60]):
-            date, hour, minute, second, fraction, half, _ = found.groups("")
-            date = date or (dates[row] if dates else "")
-            day = days.setdefault(date, _day(date) or len(days) * _DAY_S)
-            hours = int(hour) % 12 + 12 * (half == "PM") if half else int(hour)
-            seconds[row] = day + 3600 * hours + 60 * int(minute) + float(f"0{second}.{fraction}")
-            digits, is_dated = max(digits, len(fraction)), is_dated or bool(date)
-    is_in_minutes = not digits and not np.nansum(seconds % 60)
-    return LogTimes(heading, seconds, 60 if is_in_minutes else 10**-digits, is_dated)
-
-
-@lru_cache(maxsize=1024)
-def _day(date: str) -> float | None:
-    try:
-        return datetime.fromisoformat(date.replace("/", "-")).replace(tzinfo=UTC).timestamp()
-    except ValueError:
-        return None
-
-
-def _of_numbers(heading: str, cells: Sequence[str]) -> LogTimes | None:
-    """Read numbers as times: in the heading's unit, one that makes them dates, or seconds."""
-    found = [_NUMBER.fullmatch(units.split_unit(cell)[0]) for cell in cells]
-    if not any(found):
-        return None
-    values = np.array([float(f"{each[1]}.{each[2] or 0}") if each else np.nan for each in found])
-    digits = max(len((each[2] or "").rstrip("0")) for each in found if each)
-    unit = heading_and_unit(heading)[1] or units.split_unit(cells[0])[1]
-    least = float(np.nanmin(values))
-    if units.quantity_of(unit) == "time":
-        scale = units.convert(1.0, unit, "s")
-    else:
-        scale = next((each for each in (1e-9, 1e-6, 1e-3) if least * each >= _LEAST_EPOCH_S), 1)
-    return LogTimes(heading, values * scale, scale * 10**-digits, least * scale >= _LEAST_EPOCH_S)
-
 
 _UUID = re.compile(r"(gpu|device)?uuid")
 # One board may carry several GPUs under one serial number.
@@ -110,50 +41,121 @@ _POSITION = re.compile(r"(gpu|device)?(index|idx|id|minornumber|(pci)?busid)|gpu
 _PRODUCT = re.compile(r"NVIDIA |Tesla |GeForce |Quadro ")
 # These name devices only if their cells look so: a model may also be a language model.
 _BY_CELLS = {"name": _PRODUCT, "modelname": _PRODUCT, "instance": re.compile(r"\S+:\d+")}
-_MOST_DEVICES = 64
-_MOST_ON_ONE_HOST = 16
+_MAX_DEVICES = 64
+_MAX_ON_ONE_HOST = 16
 # A tool reads all the GPUs of a host within this time, and a script's loop within the longer one.
 _TOOL_SPREAD_S, _LOOP_SPREAD_S = 0.05, 0.25
-Rows = NDArray[np.intp]
-
-
-def is_no_measurement(heading: str) -> bool:
-    """Return whether a column says which device a row is of, or when it was read."""
-    return bool(_DEVICE.fullmatch(_letters(heading))) or is_time(heading)
+_Rows = NDArray[np.intp]
 
 
 def sign_of_several_devices(
     cells: Mapping[str, Sequence[str]], workloads: Sequence[str] | None, power_w: Floats
 ) -> str:
-    """Return the sign in words, or an empty text if there is none. `cells` are by heading."""
+    """Describe the first sign of several devices, or return an empty text if there is none.
+
+    `cells` are the table's columns by heading.
+    """
     is_nvidia_smi = any(heading.startswith("power.draw") for heading in cells)
-    constant = [_letters(each) for each in cells if all(cells[each]) and len({*cells[each]}) == 1]
+    constant = [bare_name(each) for each in cells if all(cells[each]) and len({*cells[each]}) == 1]
     has_one_uuid = any(map(_UUID.fullmatch, constant))
     for heading, column in cells.items():
         # DCGM gives each MIG instance the uuid and the power of the whole GPU.
-        if has_one_uuid and _letters(heading) != "gpuiid":
+        if has_one_uuid and bare_name(heading) != "gpuiid":
             continue
-        if _names_devices(_letters(heading), column, is_nvidia_smi, workloads is not None):
+        if _names_devices(bare_name(heading), column, is_nvidia_smi, workloads is not None):
             first, second, *_ = dict.fromkeys(filter(None, column))
             return f"its column {heading} has {first!r:.50} and {second!r:.50}"
     if has_one_uuid:
         return ""
-    if times := read_times(cells):
+    if times := _read_times(cells):
         has_one_index = any(map(_POSITION.fullmatch, constant))
         return _sign_in_times(times, workloads, power_w, has_one_index)
-    is_numbered = any(_letters(each) == "index" or is_no_measurement(each) for each in cells)
+    is_numbered = any(bare_name(each) == "index" or is_no_measurement(each) for each in cells)
     if is_nvidia_smi and not workloads and not is_numbered and (count := _period(power_w)):
         return f"its rows take turns among {count} levels of power"
     return ""
 
 
-def _letters(heading: str) -> str:
-    return column_key(heading).replace("_", "")
+def is_no_measurement(heading: str) -> bool:
+    """Tell whether a column only says which device a row is of, or when it was read."""
+    return bool(_DEVICE.fullmatch(bare_name(heading))) or _is_time(heading)
+
+
+class _LogTimes(NamedTuple):
+    """The time at which each row of a log was read, and how precisely the log gives it."""
+
+    heading: str
+    # The time is NaN where a cell cannot be parsed.
+    seconds: Floats
+    # The smallest step that the cells can show.
+    resolution_s: float
+    # False for times that may start again with each run.
+    is_absolute: bool
+
+
+def _is_time(heading: str) -> bool:
+    return bool(_TIME.fullmatch(heading_and_unit(heading)[0]))
+
+
+def _read_times(cells: Mapping[str, Sequence[str]]) -> _LogTimes | None:
+    """Return the times of the first column that has some, or None. `cells` are by heading."""
+    dates = next((column for heading, column in cells.items() if heading.lower() == "date"), None)
+    for heading in filter(_is_time, cells):
+        column = cells[heading]
+        if _CLOCK.fullmatch(next(filter(None, column), "")[:60]):
+            return _clock_times(heading, column, dates)
+        times = None if heading.lower() == "date" else _numeric_times(heading, column)
+        # Small numbers under `epoch` count the passes of a training run.
+        if times and (times.is_absolute or heading.lower() != "epoch"):
+            return times
+    return None
+
+
+def _clock_times(heading: str, cells: Sequence[str], dates: Sequence[str] | None) -> _LogTimes:
+    """Parse a column of clock times, whose dates are in the same cells or in `dates`."""
+    days: dict[str, float] = {}
+    seconds, digits, is_dated = np.full(len(cells), np.nan), 0, False
+    for row, cell in enumerate(cells):
+        if found := _CLOCK.fullmatch(cell[:60]):
+            date, hour, minute, second, fraction, half, _ = found.groups("")
+            date = date or (dates[row] if dates else "")
+            day = days.setdefault(date, _day(date) or len(days) * _DAY_S)
+            hours = int(hour) % 12 + 12 * (half == "PM") if half else int(hour)
+            seconds[row] = day + 3600 * hours + 60 * int(minute) + float(f"0{second}.{fraction}")
+            digits, is_dated = max(digits, len(fraction)), is_dated or bool(date)
+    is_in_minutes = not digits and not np.nansum(seconds % 60)
+    return _LogTimes(heading, seconds, 60 if is_in_minutes else 10**-digits, is_dated)
+
+
+@lru_cache(maxsize=1024)
+def _day(date: str) -> float | None:
+    """Return the start of a date in seconds since 1970, or None if it cannot be parsed."""
+    try:
+        return datetime.fromisoformat(date.replace("/", "-")).replace(tzinfo=UTC).timestamp()
+    except ValueError:
+        return None
+
+
+def _numeric_times(heading: str, cells: Sequence[str]) -> _LogTimes | None:
+    """Parse numbers as times, in the heading's unit, or one that makes them dates, or seconds."""
+    found = [_NUMBER.fullmatch(units.split_unit(cell)[0]) for cell in cells]
+    if not any(found):
+        return None
+    values = np.array([float(f"{each[1]}.{each[2] or 0}") if each else np.nan for each in found])
+    digits = max(len((each[2] or "").rstrip("0")) for each in found if each)
+    unit = heading_and_unit(heading)[1] or units.split_unit(cells[0])[1]
+    least = float(np.nanmin(values))
+    if units.quantity_of(unit) == "time":
+        scale = units.convert(1.0, unit, "s")
+    else:
+        scale = next((each for each in (1e-9, 1e-6, 1e-3) if least * each >= _MIN_EPOCH_S), 1)
+    return _LogTimes(heading, values * scale, scale * 10**-digits, least * scale >= _MIN_EPOCH_S)
 
 
 def _names_devices(
     name: str, cells: Sequence[str], is_nvidia_smi: bool, has_workloads: bool
 ) -> bool:
+    """Tell whether a column's heading and cells identify two or more devices."""
     counts = Counter(filter(None, cells))
     if len(counts) < 2:
         return False
@@ -164,7 +166,7 @@ def _names_devices(
     if name not in _MAYBE_DEVICE:
         return False
     is_small = all(
-        re.fullmatch(r"[0-9]{1,2}(\.0)?", c) and float(c) < _MOST_ON_ONE_HOST for c in counts
+        re.fullmatch(r"[0-9]{1,2}(\.0)?", c) and float(c) < _MAX_ON_ONE_HOST for c in counts
     )
     if name == "gpu":
         return is_small or all(cell[0].isalpha() for cell in counts)
@@ -173,8 +175,9 @@ def _names_devices(
 
 
 def _sign_in_times(
-    times: LogTimes, workloads: Sequence[str] | None, power_w: Floats, has_one_index: bool
+    times: _LogTimes, workloads: Sequence[str] | None, power_w: Floats, has_one_index: bool
 ) -> str:
+    """Describe what the rows' times show of several devices, or return an empty text."""
     seconds = times.seconds
     if times.is_absolute and _overlaps_itself(seconds):
         return f"its column {times.heading} goes through the same period more than once"
@@ -192,7 +195,7 @@ def _sign_in_times(
         is_precise = np.median(gaps[gaps > spread]) >= 2 * times.resolution_s
         is_ambiguous = (
             not has_one_index
-            and (not spread or rounds.shape[1] <= _MOST_ON_ONE_HOST)
+            and (not spread or rounds.shape[1] <= _MAX_ON_ONE_HOST)
             and _could_be_devices(power_w[rows], gaps > spread)
         )
         if (
@@ -206,7 +209,7 @@ def _sign_in_times(
 
 
 def _overlaps_itself(seconds: Floats) -> bool:
-    """Return whether evenly sampled logs of one period have been put one after another."""
+    """Tell whether evenly sampled logs of one period have been put one after another."""
     known = seconds[np.isfinite(seconds)]
     gaps = np.diff(known)
     if not (gaps < 0).any() or not (gaps > 0).any():
@@ -221,7 +224,7 @@ def _overlaps_itself(seconds: Floats) -> bool:
     return bool(1 - crowded < 0.8 * (1 - in_file))
 
 
-def _rounds(rows: Rows, gaps: Floats, spread: float) -> Rows | None:
+def _rounds(rows: _Rows, gaps: Floats, spread: float) -> _Rows | None:
     """Return groups of rows that were read together, if equal groups come at a steady pace."""
     between, within = gaps[gaps > spread], gaps[gaps <= spread]
     if not (len(between) and len(within)):
@@ -233,20 +236,20 @@ def _rounds(rows: Rows, gaps: Floats, spread: float) -> Rows | None:
     sizes = np.diff(starts, append=len(rows))
     size = int(np.bincount(sizes[sizes > 1]).argmax())
     firsts = starts[sizes == size]
-    if (spread and size > _MOST_DEVICES) or size * len(firsts) < len(rows) / 5:
+    if (spread and size > _MAX_DEVICES) or size * len(firsts) < len(rows) / 5:
         return None
     return np.asarray(rows[firsts[:, None] + np.arange(size)])
 
 
 def _could_be_devices(power_w: Floats, is_new_time: NDArray[np.bool_]) -> bool:
-    """Return whether each time has a multiple of n rows, whose power does not form one curve.
+    """Tell whether each time has a multiple of n rows, whose power does not form one curve.
 
     One device's power is nearer to the row before than to the row n before. It also changes at any
     row, while that of n devices under one load changes only at every nth.
     """
     starts = np.flatnonzero(is_new_time)
     sizes = np.diff(starts)
-    counts = [n for n in range(2, _MOST_DEVICES + 1) if (sizes % n == 0).sum() > 0.9 * len(sizes)]
+    counts = [n for n in range(2, _MAX_DEVICES + 1) if (sizes % n == 0).sum() > 0.9 * len(sizes)]
     if not counts:
         return False
     steps, over_a_round = (np.nan_to_num(power_w[n:] - power_w[:-n]) ** 2 for n in (1, counts[-1]))
@@ -258,20 +261,20 @@ def _could_be_devices(power_w: Floats, is_new_time: NDArray[np.bool_]) -> bool:
 
 
 def _differ_by_place(rounds_w: Floats) -> bool:
-    """Return whether a row's power depends on its place in the round, and not on the row before."""
+    """Tell whether a row's power depends on its place in the round, and not on the row before."""
     whole = rounds_w[np.isfinite(rounds_w).all(axis=1)]
     return len(whole) > 3 and (_has_steady_place(whole) or _has_steady_offset(whole))
 
 
 def _has_steady_place(values: Floats) -> bool:
-    """Return whether some place changes far less between rounds than it differs from the next."""
+    """Tell whether a position in the round changes far less over time than from its neighbour."""
     over_time = np.quantile(np.abs(np.diff(values, axis=0)), 0.8, axis=0)
     to_next = np.quantile(np.abs(np.diff(values, axis=1)), 0.2, axis=0)
     return bool((np.minimum(over_time[:-1], over_time[1:]) < to_next / 5).any())
 
 
 def _has_steady_offset(values: Floats) -> bool:
-    """Return whether the values nearly always rise at one place and fall at another."""
+    """Tell whether the watts nearly always rise at one position in a round and fall at another."""
     if len(values) < 12:
         return False
     steps = np.diff(values.ravel(), append=np.nan).reshape(values.shape)[:-1]
@@ -280,7 +283,7 @@ def _has_steady_offset(values: Floats) -> bool:
 
 def _period(power_w: Floats) -> int:
     """Return the number of devices that take turns in a log without times, or 0."""
-    for count in range(2, min(_MOST_ON_ONE_HOST, len(power_w) // 16) + 1):
+    for count in range(2, min(_MAX_ON_ONE_HOST, len(power_w) // 16) + 1):
         values = power_w[: len(power_w) // count * count].reshape(-1, count)
         values = values[np.isfinite(values).all(axis=1)]
         # One device that repeats a cycle of loads has a steady power at every place.
