@@ -37,7 +37,7 @@ def test_sacct_is_read_and_numeric_times_get_their_renaming():
 def test_only_the_log_of_one_gpu_is_fitted():
     folder = CASES / "power-several-gpus"
     assert PowerTable.read(folder / "one-gpu.csv").samples(POWER_NAMES, None).power_w.min() > 55
-    with pytest.raises(InputError, match="2 rows at a time have the same timestamp"):
+    with pytest.raises(InputError, match=r"2 rows .* same timestamp"):
         PowerTable.read(folder / "no-index.csv").samples(POWER_NAMES, None)
 
 

@@ -9,7 +9,7 @@ from cotenant.common.errors import InputError
 
 
 def home_dir() -> Path:
-    """Return the folder of all state: databases, credentials, raw files and the user's templates."""
+    """Return the folder of all state: databases, credentials, raw files and user templates."""
     chosen = os.environ.get("COTENANT_HOME") or platformdirs.user_data_dir("cotenant")
     return resolve_folder("COTENANT_HOME", chosen)
 

@@ -1,4 +1,7 @@
-"""`verify` on bundles that were damaged, and whose hashes were then made to fit again."""
+"""Fuzzes `verify` with damaged bundles whose hashes were updated to match.
+
+A case fails if `verify` raises anything but one of cotenant's own errors.
+"""
 
 import tarfile
 from pathlib import Path
@@ -9,7 +12,7 @@ from cotenant.exchange.verify.bundle import verify_bundle
 from tests.support.bundles import edit_table, reseal, sha256
 from tests.support.damage import damaged
 
-ODD = {
+EXTREME_VALUES = {
     int: [None, 0, -1, 2**31, 2**63 - 1],
     float: [None, 0.0, -1.0, 1e308, 1e-320, float("nan"), float("inf")],
     str: [None, "", "../../x", "/x", "\0", "x" * 5000],
@@ -21,7 +24,7 @@ ODD = {
 
 @pytest.fixture
 def verified(tmp_path):
-    """Applies a change to the bundle, verifies it, and undoes the change."""
+    """Return a function that applies a change to the bundle, verifies it, and undoes the change."""
     with tarfile.open(Path(__file__).parents[2] / "unit/exchange/format_1.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     files = {path: path.read_bytes() for path in sorted(tmp_path.rglob("*")) if path.is_file()}
@@ -39,7 +42,7 @@ def verified(tmp_path):
     return after
 
 
-def test_a_damaged_file(fuzz, verified):
+def test_a_damaged_file_does_not_crash_verify(fuzz, verified):
     def attempt(random):
         def change(folder, files):
             path = random.choice([each for each in files if each.suffix not in (".csv", ".sha256")])
@@ -47,7 +50,7 @@ def test_a_damaged_file(fuzz, verified):
             if path.name == "provenance.json":
                 (folder / "provenance.sha256").write_text(f"{sha256(path)}  provenance.json\n")
             elif folder / "runs" in path.parents:
-                edit_table(folder, "artifacts", lambda rows: relist(folder, rows))
+                edit_table(folder, "artifacts", lambda rows: update_hashes(folder, rows))
             else:
                 reseal(folder)
 
@@ -56,22 +59,24 @@ def test_a_damaged_file(fuzz, verified):
     fuzz(5, attempt)
 
 
-def relist(folder, artifacts):
+def update_hashes(folder, artifacts):
     for row in artifacts:
         row["sha256"] = sha256(folder / row["uri"])
 
 
-def test_an_odd_value_in_a_table(fuzz, verified):
+def test_an_extreme_value_in_a_table_does_not_crash_verify(fuzz, verified):
     def attempt(random):
         def change_a_cell(rows):
             if rows:
                 row = random.choice(rows)
                 name = random.choice([name for name in row if row[name] is not None])
-                kinds = (odd for kind, odd in ODD.items() if type(row[name]) is kind)
+                kinds = (
+                    extreme for kind, extreme in EXTREME_VALUES.items() if type(row[name]) is kind
+                )
                 is_json = isinstance(row[name], dict) and row[name] and random.random() < 0.7
                 if is_json:
-                    odd = [each for values in ODD.values() for each in values]
-                    row[name] = row[name] | {random.choice(list(row[name])): random.choice(odd)}
+                    extreme = [each for values in EXTREME_VALUES.values() for each in values]
+                    row[name] = row[name] | {random.choice(list(row[name])): random.choice(extreme)}
                 else:
                     row[name] = random.choice(next(kinds, [None]))
 

@@ -4,8 +4,8 @@ import re
 import resource
 import tarfile
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 
 import numpy as np
 import psutil
@@ -34,42 +34,45 @@ from tests.support.bundles import reseal
 TESTS = Path(__file__).parents[2]
 HEADROOM_BYTES = 400 * 2**20
 UNITS = {"MiB": 2**20, "GiB": 2**30, "hours": 3600}
-# In the order of the page. A name without a module is of the module before it.
+# The limits in the page's order. A name without a module is in the module named before it.
 STATED = """
-spec.yaml_input:MAX_BYTES MAX_VALUES MAX_DEPTH tenants spec.plan_checks:MAX_TENANTS MAX_LOAD_S
-spec.params:MAX_DURATION_S spec.schedules:MAX_POINT_REQUESTS spec.traces:MAX_TRACE_BYTES
-MAX_TRACE_REQUESTS spec.plan_checks:MAX_PROMPT_TOKENS spec.grid:MAX_VALUES MAX_CELLS MAX_ARMS
-spec.study:MAX_RUNS
+common.yaml_input:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS MAX_LOAD_S
+config.params:MAX_DURATION_S benchmark.plan.schedules:MAX_POINT_REQUESTS
+config.traces:MAX_TRACE_BYTES MAX_TRACE_REQUESTS benchmark.plan.build:MAX_PROMPT_TOKENS
+study.plan.grid:MAX_VALUES MAX_CELLS MAX_ARMS study.plan.build:MAX_RUNS
 
-analysis.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES analysis.aiperf_summary:MAX_JSON_BYTES
-analysis.result_files:MAX_RESULT_BYTES
-analysis.aiperf_stretches:MAX_FOLDERS MAX_DEPTH analysis.sheets:MAX_COLUMNS MAX_LINES MAX_LINE_CHARS
-MAX_TABLE_BYTES MAX_ROWS MAX_TABLE_BYTES power.samples:MAX_ROWS power.tables:_MAX_COLUMNS
-power.features:MAX_FEATURES power.model:MAX_MODEL_BYTES exchange.bundle.hashes:MAX_FILES
-MAX_FILE_BYTES MAX_DEPTH exchange.bundle.table_files:_MOST_GROWTH selftest.result:MAX_RESULT_BYTES
+exchange.tools.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES
+exchange.tools.aiperf_summary:MAX_JSON_BYTES exchange.tools.results:MAX_RESULT_BYTES
+exchange.tools.aiperf_points:MAX_FOLDERS MAX_DEPTH
+common.tables.sheets:MAX_COLUMNS MAX_LINES MAX_LINE_CHARS MAX_TABLE_BYTES MAX_ROWS MAX_TABLE_BYTES
+power.train.features:MAX_ROWS power.logs.reading:MAX_COLUMNS power.train.features:MAX_FEATURES
+power.train.model:MAX_MODEL_BYTES exchange.bundle.contents:MAX_FILES MAX_FILE_BYTES MAX_DEPTH
+exchange.bundle.table_files:MOST_GROWTH selftest.result:MAX_RESULT_BYTES
 
-planning.table:MAX_FILE_BYTES planning.snapshot.documents:MAX_YAML_BYTES
-planning.placement.model:MAX_NODES planning.placement.checks:MAX_MODELS
-planning.placement.model:MAX_PODS planning.placement.checks:MAX_CLASSES MAX_ARRIVALS MAX_CASES
-MAX_RUN_EFFORT MAX_SWEEP_EFFORT spec.burst_options:MAX_JOBS planning.burst.grid:MAX_COMBINATIONS
-MAX_POINTS MAX_SIMULATED_JOBS planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS
+common.tables.table:MAX_FILE_BYTES planning.stranded.files:MAX_YAML_BYTES
+planning.placement.model:MAX_NODES planning.placement.inputs:MAX_MODELS
+planning.placement.model:MAX_PODS planning.placement.inputs:MAX_CLASSES MAX_ARRIVALS MAX_CASES
+MAX_RUN_EFFORT MAX_SWEEP_EFFORT planning.queueing.options:MAX_JOBS
+planning.queueing.sweep:MAX_COMBINATIONS MAX_POINTS MAX_SIMULATED_JOBS
+planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS
 planning.sizing.summary_table:MAX_ROWS
 
-spec.params:MAX_PROBES spec.probe_params:MAX_PODS spec.probe_templates_runner:MAX_STEPS
-analysis.probe_sections:MAX_OUTPUT_BYTES analysis.probe_values:MAX_VALUES_A_SECTION
-cluster.probe_stream:MAX_LOG_BYTES analysis.probe_log:MAX_READINGS cli.probe_trials:MAX_LOG_BYTES
+config.params:MAX_PROBES probes.plan:MAX_PODS probes.runner:MAX_STEPS probes.parser:MAX_OUTPUT_BYTES
+probes.readers:MAX_VALUES_A_SECTION probes.following:MAX_LOG_BYTES probes.parser:MAX_READINGS
+cli.probes:MAX_LOG_BYTES
 """
 
 
 def in_the_code():
+    """Yield the value of each limit in STATED, whose constant may be public or private."""
     module = None
     for word in STATED.split():
         if word == "tenants":
             yield RunParams.model_json_schema()["properties"][word]["maximum"]
             continue
         named, _, name = word.rpartition(":")
-        module = named or module
-        yield resolve_name(f"cotenant.{module}:{name}")
+        module = import_module(f"cotenant.{named}") if named else module
+        yield getattr(module, name if hasattr(module, name) else f"_{name}")
 
 
 def test_the_page_states_each_limit_as_the_code_has_it():
@@ -80,7 +83,8 @@ def test_the_page_states_each_limit_as_the_code_has_it():
 
 
 @contextmanager
-def capped():
+def limited_memory():
+    """Limit the address space, so that reading too much raises MemoryError."""
     earlier = resource.getrlimit(resource.RLIMIT_AS)
     cap = psutil.Process().memory_info().vms + HEADROOM_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, earlier[1]))
@@ -97,9 +101,9 @@ def nested(levels):
 @pytest.mark.parametrize(
     ("conf", "cause"),
     [
-        ({"tenants": 10**9}, "less than or equal to 32"),
-        ({"share": [1e-9] * 1000}, "less than or equal to 32"),
-        ({"rates": 1000, "duration_s": 3600}, "in one point; the limit is 200000"),
+        ({"tenants": 10**9}, "equal to 32"),
+        ({"share": [1e-9] * 1000}, "equal to 32"),
+        ({"rates": 1000, "duration_s": 3600}, "one point.* 200000"),
         ({"concurrency": list(range(2, 30)), "duration_s": 3600}, "the limit is 43200 s"),
         ({"grid": {key: [*range(5000)] for key in ("seed", "trials")}}, "limit is 10000"),
         ({"grid": {"seed": [*range(100)]}, "rounds": 20}, "runs; the limit is 1000"),
@@ -109,36 +113,36 @@ def nested(levels):
         ({"model": "a\0"}, "NUL"),
     ],
 )
-def test_params_past_a_limit(conf, cause):
+def test_params_past_a_limit_are_refused(conf, cause):
     conf = {"site": "example", "modes": ["cpu_shared"], **conf}
-    with capped(), pytest.raises(InputError, match=cause):
+    with limited_memory(), pytest.raises(InputError, match=cause):
         plan_study(Catalogue(), chosen_by_user(conf, {}))
 
 
-def test_a_sweep_past_a_limit():
+def test_a_sweep_past_a_limit_is_refused():
     axes = dict.fromkeys(["cluster_size", "arrival_rate", "cv_factor", "clip_time"], "1 2 3 4 5")
     axes |= dict.fromkeys(["waiting_factor", "fractional_pct", "data_gravity"], "1 2 3 4 5 6 7 8")
-    with capped(), pytest.raises(InputError, match=r"limit.* 100,?000"):
+    with limited_memory(), pytest.raises(InputError, match=r"limit.* 100,?000"):
         BurstSweep(BurstOptions.parse(axes, "options"), None, {})
 
 
-def a_template(path):
+def read_template(path):
     parse_mapping(read_limited(path), "file")
 
 
-def a_table(path):
+def read_import(path):
     read_sources([path], {}, {})
 
 
-def a_cluster(path):
+def read_cluster(path):
     read_objects([InputFile.read(path)])
 
 
-def nodes(path):
+def read_node_table(path):
     read_nodes(InputFile.read(path))
 
 
-def an_export(path):
+def read_export(path):
     read_exports([path.rename(path.with_name("profile_export.jsonl")).parent])
 
 
@@ -146,29 +150,29 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 POINTS, NODES = "arm,tenants,concurrency,tokens_per_s", "cpu_milli,memory_mib,gpu"
 # A number is the size of a file of zeros, which takes no room on the disk.
 FILES = [
-    (a_template, 2**40, "1 MiB"),
-    (a_template, ALIASES, "20000 values"),
-    (a_template, "a: " + "[" * 10**5, "40 levels"),
-    (a_table, 2**40, "16 MiB"),
-    (a_table, f"{POINTS}\n" + "mps,2,4,1\n" * 20_001, "20000 rows"),
-    (a_table, POINTS + ",x" * 10**4 + "\nmps,2,4,1\n", "line 1: past the limit of 1000 columns"),
-    (a_table, f"{POINTS}\n" + "," * 10**7, "line 2: past the limit of 1048576 characters"),
+    (read_template, 2**40, "1 MiB"),
+    (read_template, ALIASES, "20000 values"),
+    (read_template, "a: " + "[" * 10**5, "40 levels"),
+    (read_import, 2**40, "16 MiB"),
+    (read_import, f"{POINTS}\n" + "mps,2,4,1\n" * 20_001, "20000 rows"),
+    (read_import, POINTS + ",x" * 10**4 + "\nmps,2,4,1\n", "line 1: .* 1000 columns"),
+    (read_import, f"{POINTS}\n" + "," * 10**7, "line 2: .* 1048576 characters"),
     (PowerTable.read, "power_w" + ",x" * 10**4 + "\n1\n", "200 columns"),
-    (nodes, 2**40, "256 MiB"),
-    (nodes, NODES + "\n" * 10**7, "5000000 lines"),
-    (nodes, f"{NODES}\n" + "1,1,1\n" * 100_001, "100000 rows"),
-    (a_cluster, '{"items": ' + "[" * 10**6, "nested too deeply"),
-    (a_cluster, f"kind: List\n{ALIASES}", "aliases"),
-    (an_export, 2**40, "8 GiB"),
-    (an_export, 2**32, "line 1: longer than the limit of 16 MiB"),
+    (read_node_table, 2**40, "256 MiB"),
+    (read_node_table, NODES + "\n" * 10**7, "5000000 lines"),
+    (read_node_table, f"{NODES}\n" + "1,1,1\n" * 100_001, "100000 rows"),
+    (read_cluster, '{"items": ' + "[" * 10**6, "nested too deeply"),
+    (read_cluster, f"kind: List\n{ALIASES}", "aliases"),
+    (read_export, 2**40, "8 GiB"),
+    (read_export, 2**32, "line 1: .* 16 MiB"),
 ]
 
 
 @pytest.mark.parametrize(("read", "content", "cause"), FILES, ids=[each[2] for each in FILES])
-def test_a_file_past_a_limit(tmp_path, read, content, cause):
+def test_a_file_past_a_limit_is_refused(tmp_path, read, content, cause):
     with (path := tmp_path / "file.csv").open("w") as file:
         file.truncate(content) if isinstance(content, int) else file.write(content)
-    with capped(), pytest.raises(InputError, match=cause):
+    with limited_memory(), pytest.raises(InputError, match=cause):
         read(path)
 
 
@@ -178,8 +182,8 @@ def test_a_spreadsheets_empty_columns_do_not_count(tmp_path):
     assert [entry.point["tokens_per_s"] for entry in source.entries] == [7]
 
 
-def test_a_range_of_cores_is_not_spelled_out_without_end():
-    with capped():
+def test_a_huge_range_of_cores_is_not_expanded():
+    with limited_memory():
         assert parse_cpu_state("thread_cores 0-99999999999\nend\n").cores is None
 
 
@@ -206,18 +210,18 @@ def write_deep_folders(path):
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (write_many_rows, "points.parquet: it unpacks to far more"),
-        (write_one_text_many_times, "points.parquet: it unpacks to far more"),
-        (write_a_huge_file, "huge: larger than the limit of 8 GiB"),
+        (write_many_rows, "points.parquet: it unpacks"),
+        (write_one_text_many_times, "points.parquet: it unpacks"),
+        (write_a_huge_file, "huge: .* 8 GiB"),
         (write_deep_folders, "40 levels"),
     ],
 )
-def test_a_bundle_past_a_limit(tmp_path, write, cause):
+def test_a_bundle_past_a_limit_is_refused(tmp_path, write, cause):
     with tarfile.open(TESTS / "unit/exchange/format_1.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
-    # Before the cap, since Arrow reserves addresses for its threads on its first reading.
+    # Read once before the cap, since Arrow reserves addresses for its threads on its first reading.
     pq.read_table(tmp_path / "tables/points.parquet")
     write(tmp_path / "tables/points.parquet")
     reseal(tmp_path)
-    with capped(), pytest.raises(InputError, match=cause):
+    with limited_memory(), pytest.raises(InputError, match=cause):
         open_bundle(tmp_path)

@@ -1,4 +1,4 @@
-"""Each parser on damaged copies of what it usually reads."""
+"""Fuzzes each parser with damaged input: it must refuse it, or give what can be stored."""
 
 import json
 import math
@@ -171,7 +171,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", PARSERS)
-def test_a_file_or_a_tools_output(fuzz, name):
+def test_a_damaged_file_is_refused_or_storable(fuzz, name):
     sample, parse = PARSERS[name]
     assert parse(sample)
     fuzz(10, lambda random: assert_storable(parse(damaged(sample, random))))
@@ -191,7 +191,7 @@ def test_a_probes_log_reads_the_same_in_any_two_chunks(fuzz, name):
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_an_imported_table(fuzz, tmp_path, name):
+def test_a_damaged_table_is_refused_or_storable(fuzz, tmp_path, name):
     def read(content):
         (tmp_path / "table.csv").write_bytes(content)
         return read_sources([tmp_path / "table.csv"], {}, {})
@@ -203,7 +203,7 @@ def test_an_imported_table(fuzz, tmp_path, name):
 @pytest.mark.parametrize(
     "names", [list(EXPORT), list(EXPORT)[::2], ["profile_export_aiperf.json"]], ids=len
 )
-def test_aiperfs_folder(fuzz, tmp_path, names):
+def test_a_damaged_aiperf_export_is_refused_or_storable(fuzz, tmp_path, names):
     def read(changed):
         for name in names:
             (tmp_path / name).write_bytes(changed.get(name, EXPORT[name]))
@@ -228,7 +228,7 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_another_load_tools_result(fuzz, tmp_path, name):
+def test_a_damaged_tool_result_is_refused_or_storable(fuzz, tmp_path, name):
     def read(content):
         (tmp_path / "result.json").write_bytes(content)
         return read_sources([tmp_path / "result.json"], {}, {"slo_ttft_ms": 50})
@@ -238,7 +238,7 @@ def test_another_load_tools_result(fuzz, tmp_path, name):
     fuzz(20, lambda random: assert_storable(read(damaged(sample, random))))
 
 
-def test_a_phase_from_the_load_pod(fuzz):
+def test_a_damaged_phase_from_the_load_pod_is_refused_or_storable(fuzz):
     files = {
         "a/t/profile_export.jsonl": RECORDS,
         "a/t/phase.json": as_json(PHASE | {"duration_s": 2.5}),

@@ -50,16 +50,16 @@ def test_a_cell_is_converted(cell, unit, value):
 @pytest.mark.parametrize(
     ("cell", "unit", "cause"),
     [
-        ("300 W", "ms", "W measures power, but the column is in ms"),
+        ("300 W", "ms", "W measures power.* ms"),
         ("5 tok/s", "req/s", "measures a token rate"),
-        ("4 ms", "", "the column takes a plain number"),
-        ("95%", "", "the column takes a plain number"),
-        ("40 GB", "MiB", "1000s or in 1024s; write KiB"),
+        ("4 ms", "", "plain number"),
+        ("95%", "", "plain number"),
+        ("40 GB", "MiB", "1024s; write KiB"),
         ("40G", "MiB", "1000s or in 1024s"),
-        ("8k", "tokens", "1000s or in 1024s; write the whole number"),
+        ("8k", "tokens", "1024s.* whole number"),
         ("5 m", "ms", "ambiguous"),
         ("3 MW", "W", "ambiguous"),
-        ("1:30", "h", "hours and minutes, or minutes and seconds"),
+        ("1:30", "h", "H:MM:SS"),
         ("1,500 ms", "ms", "decimal"),
         ("3 furlongs", "ms", "not a number"),
         ("1e308 h", "ms", "too large"),
@@ -93,9 +93,9 @@ def test_demand_may_have_units_in_its_cells_or_headings(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("rate,ttft\n2,1 s\n3,500\n", "line 3, column ttft: '500': neither it nor its heading"),
-        ("rate,ttft\n2,500\n", "the column 'ttft' may bear on the size"),
-        ("rate,ttft_min\n2,500\n", "the column 'ttft_min' may bear on the size"),
+        ("rate,ttft\n2,1 s\n3,500\n", "line 3, column ttft: '500': .* unit"),
+        ("rate,ttft\n2,500\n", "column 'ttft' .* size"),
+        ("rate,ttft_min\n2,500\n", "column 'ttft_min' .* size"),
         ("rate,slo_ttft_ms\n2,40 GiB\n", "line 2, column slo_ttft_ms: '40 GiB': GiB measures"),
     ],
 )

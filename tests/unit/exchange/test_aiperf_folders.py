@@ -15,7 +15,7 @@ def entries(*paths, phase=None, judged=None, **described):
 
 
 def export(folder, *phases):
-    """Each phase is (its start in seconds, its settings), and lasts 10 s."""
+    """Write an export. Each phase is given as (start in seconds, settings), and lasts 10 s."""
     folder.mkdir(parents=True)
     lines = (
         record_line(f"{folder}/{start_s + second}", start_s + second, f"p{number}")
@@ -23,7 +23,7 @@ def export(folder, *phases):
         for second in range(10)
     )
     (folder / "profile_export.jsonl").write_bytes(b"".join(lines))
-    configured = [{"name": f"p{number}"} | own for number, (_, own) in enumerate(phases)]
+    configured = [{"name": f"p{number}"} | settings for number, (_, settings) in enumerate(phases)]
     summary = {"input_config": {"phases": configured}}
     (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
     return folder
@@ -84,17 +84,17 @@ def test_load_from_another_point_is_flagged(tmp_path):
     assert ["stray_load" in entry.point["flags"] for entry in found] == [True] * 2
 
 
-def test_what_cannot_be_told_is_refused(tmp_path):
+def test_ambiguous_tenants_and_unknown_loads_are_refused(tmp_path):
     drifting = [export(tmp_path / f"t{start}", (start, closed(1))) for start in (0, 4, 8)]
     bursty = export(tmp_path / "open", (0, {"type": "gamma", "rate": 2, "smoothness": 0.2}))
     unstated = export(tmp_path / "unstated", (0, {}))
     (tmp_path / "empty").mkdir()
     for paths, cause in (
-        (drifting, "not clear which are the tenants"),
-        ([drifting[0], bursty], "cannot mix the arrivals bursty and closed"),
+        (drifting, "one point at a time"),
+        ([drifting[0], bursty], "bursty and closed"),
         ([drifting[0], shutil.copytree(drifting[0], tmp_path / "copy")], "the same requests"),
         ([unstated], "--set concurrency"),
-        ([tmp_path / "empty"], "neither it nor a folder in it"),
+        ([tmp_path / "empty"], "no bundle"),
     ):
         with pytest.raises(InputError, match=cause):
             entries(*paths)

@@ -21,7 +21,7 @@ from tests.support.tool_results import (
 OLD = {"endpoint": {"model_names": ["demo"]}}
 
 
-def test_the_shared_cases():
+def test_old_renamed_and_truncated_real_exports():
     entries = source(case("aiperf-before-0.10") / "sweep").entries
     assert [(e.point["load"], e.point["tokens_per_s_summed"]) for e in entries] == [
         (1, 10),
@@ -58,9 +58,9 @@ def test_the_load_of_versions_without_phases(tmp_path, config, level):
     assert (point["arrival"], point["load"], point["flags"]) == (*level, {})
 
 
-def test_a_trace_that_an_old_version_replayed_unasked_is_no_closed_loop(tmp_path):
+def test_a_trace_that_an_old_version_replayed_silently_is_flagged(tmp_path):
     [point] = points(aiperf_export(tmp_path, in_waves(3, 9), loadgen={"concurrency": 1}, **OLD))
-    assert "on average 3 were in flight" in point["flags"]["load_not_reached"]
+    assert "on average 3 " in point["flags"]["load_not_reached"]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_an_export_under_any_name(tmp_path, names):
     ],
 )
 def test_aiperfs_own_sweep_gives_each_run_once(tmp_path, run, aggregate, records):
-    """Its two layouts for `--concurrency 2,10 --num-profile-runs 2`, with their aggregates."""
+    """These are the two layouts of `--concurrency 2,10 --num-profile-runs 2`, with aggregates."""
     means = {"request_count": {"unit": "requests", "avg": 24}}
     for load, trial in product((2, 10), (1, 2)):
         folder = tmp_path / run.format(load=load, trial=trial)
@@ -108,7 +108,7 @@ def test_aiperfs_own_sweep_gives_each_run_once(tmp_path, run, aggregate, records
         (each["load"], each["trial"], each["tokens_per_s_summed"]) for each in points(tmp_path)
     ]
     assert found == [(2, 1, 20), (10, 1, 100), (2, 2, 20), (10, 2, 100)]
-    with pytest.raises(InputError, match="one of AIPerf's additional exports"):
+    with pytest.raises(InputError, match="additional exports"):
         source(tmp_path / "sweep_aggregate")
 
 
@@ -127,13 +127,13 @@ def test_several_exports_in_one_folder_are_a_sweep(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kept", "cause"),
     [
-        ("a.jsonl", 5, "5 records of the phase 'profiling', but AIPerf counted 8"),
-        ("a.jsonl", 0, "ends before any measured request"),
+        ("a.jsonl", 5, "5 records .* 'profiling'.* counted 8"),
+        ("a.jsonl", 0, "before any measured"),
         ("a.json", 9, "not whole JSON"),
         ("a.json", 1, "not whole JSON"),
     ],
 )
-def test_a_renamed_file_that_is_cut_at_a_lines_end(tmp_path, name, kept, cause):
+def test_a_renamed_file_cut_at_a_line_end_is_refused(tmp_path, name, kept, cause):
     aiperf_export(tmp_path, in_waves(2, 4), closed_loop(2), names=("a.jsonl", "a.json"))
     lines = (tmp_path / name).read_text().splitlines(keepends=True)
     (tmp_path / name).write_text("".join(lines[:kept]))
@@ -142,14 +142,14 @@ def test_a_renamed_file_that_is_cut_at_a_lines_end(tmp_path, name, kept, cause):
             read(tmp_path)
 
 
-def test_a_file_that_is_cut_between_two_phases(tmp_path):
+def test_a_file_cut_between_two_phases_is_refused(tmp_path):
     (tmp_path / "profile_export.jsonl").write_bytes(record_line(phase="low"))
     listed = [
         {"phase_name": name, "start_ns": at(at_s), "end_ns": at(at_s + 1), "total_request_count": 1}
         for name, at_s in (("warmup", -5), ("low", 0), ("high", 5))
     ]
     (tmp_path / "phase_manifest.json").write_text(json.dumps({"phases": listed}))
-    with pytest.raises(InputError, match="0 records of the phase 'high', but AIPerf counted 1"):
+    with pytest.raises(InputError, match=r"0 records .* 'high'.* counted 1"):
         source(tmp_path, concurrency=1)
 
 
@@ -165,7 +165,7 @@ def test_a_file_that_is_cut_between_two_phases(tmp_path):
         ("other.json", '[\n {"tps": 9, "p99": 2}]', "JSON, but .* keys are tps, p99.* GuideLLM"),
     ],
 )
-def test_what_cannot_be_read_is_called_by_its_name(tmp_path, name, text, cause):
+def test_an_unsupported_format_is_named_in_the_error(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     for path in (tmp_path, tmp_path / name):
         for read in (source, lambda path: read_exports([path])):

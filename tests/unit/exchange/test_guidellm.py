@@ -1,4 +1,4 @@
-"""GuideLLM's reports."""
+"""How GuideLLM's reports become points."""
 
 import json
 
@@ -58,7 +58,7 @@ def test_the_figures_are_of_successful_requests_and_in_our_units(report):
         ({"type_": "trace"}, {}, ("trace", 4, [])),
     ],
 )
-def test_each_strategys_load(report, strategy, more, expected):
+def test_each_strategy_gives_its_load(report, strategy, more, expected):
     [point] = points(report(guidellm_benchmark(strategy, **more)))
     assert (point["arrival"], point["load"], list(point["flags"])) == expected
 
@@ -68,9 +68,9 @@ def test_a_slow_reply_does_not_excuse_requests_that_were_never_sent(report):
     assert list(points(report(stalled))[0]["flags"]) == ["load_not_reached"]
 
 
-def test_its_zeros_are_no_latencies(report):
-    whole = guidellm_benchmark(EIGHT, time_to_first_token_ms=0, inter_token_latency_ms=0)
-    [entry] = source(report(whole)).entries
+def test_a_latency_of_zero_is_missing(report):
+    unstreamed = guidellm_benchmark(EIGHT, time_to_first_token_ms=0, inter_token_latency_ms=0)
+    [entry] = source(report(unstreamed)).entries
     assert (entry.point["ttft_p99_ms"], entry.point["itl_p50_ms"]) == (None, None)
     assert entry.run.settings["streaming"] is False
 
@@ -84,19 +84,19 @@ def test_its_zeros_are_no_latencies(report):
         ({"kind": "json_file", "path": "a.json"}, {"input_tokens": 520, "dataset": "a.json"}),
     ],
 )
-def test_its_data(report, data, settings):
+def test_the_data_argument_gives_the_workload(report, data, settings):
     [entry] = source(report(guidellm_benchmark(EIGHT), data=data)).entries
     assert entry.run.settings == {"model": "demo", "output_tokens": 100} | settings
 
 
 def test_analyze_takes_one_benchmark_by_number(cotenant, report):
     path = report(guidellm_benchmark(EIGHT), guidellm_benchmark(EIGHT, 5, minute=1))
-    assert "choose one with --phase 1 to 2" in cotenant("analyze", path)[2]
+    assert "--phase 1 to 2" in cotenant("analyze", path)[2]
     _, out, _ = cotenant("analyze", path, "--phase", 2, "--format", "json")
     assert json.loads(out)["tokens_per_s_summed"] == 500
 
 
-def test_what_it_cannot_know_is_refused(report):
+def test_an_unknown_version_or_strategy_or_an_empty_report_is_refused(report):
     for path, cause in (
         (lambda: report(guidellm_benchmark(EIGHT), version=3), "of version 3"),
         (lambda: report(guidellm_benchmark({"type_": "waves"})), "strategy 'waves'"),

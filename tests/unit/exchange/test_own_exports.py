@@ -18,19 +18,19 @@ LEVELS = {"trial1_poisson0.6": ("scheduled1", 3), "trial2_poisson0.6": ("schedul
 
 @pytest.fixture
 def batch(tmp_path):
-    """Two open loops of 10 s, whose requests all come within 2 s."""
+    """Write a run's files for two open loops of 10 s, whose requests all come within 2 s."""
     for tenant in TENANTS:
         (export := tmp_path / "load-1" / "export" / tenant).mkdir(parents=True)
         records = b""
         for number, (level, (phase, first_s)) in enumerate(LEVELS.items()):
             due_s = [first_s + each for each in range(3)]
-            own = b"".join(record_line(f"{tenant}/{each}", each, phase) for each in due_s)
+            level_records = b"".join(record_line(f"{tenant}/{each}", each, phase) for each in due_s)
             times = {"start_ns": at(20 * number), "end_ns": at(20 * number + 10)}
-            account = times | {"duration_s": 10, "sent": 3, "due_ns": list(map(at, due_s))}
+            phase_file = times | {"duration_s": 10, "sent": 3, "due_ns": list(map(at, due_s))}
             (folder := tmp_path / "load-1" / "phases" / level / tenant).mkdir(parents=True)
-            (folder / "profile_export.jsonl").write_bytes(own)
-            (folder / "phase.json").write_text(json.dumps(account))
-            records += own
+            (folder / "profile_export.jsonl").write_bytes(level_records)
+            (folder / "phase.json").write_text(json.dumps(phase_file))
+            records += level_records
         (export / "profile_export.jsonl").write_bytes(records)
         phases = [{"name": name, "type": "constant", "rate": 1} for name, _ in LEVELS.values()]
         summary = {"input_config": {"phases": phases}}
@@ -68,7 +68,7 @@ def test_import_gives_each_level_once(batch, place):
     assert found == [("poisson", 0.6, 1, 1.8), ("poisson", 0.6, 2, 1.8)]
 
 
-def test_the_kept_files_read_the_same(batch, tmp_path):
+def test_the_stored_files_read_the_same(batch, tmp_path):
     first = source(batch)
     for name, path in first.entries[0].files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -78,5 +78,5 @@ def test_the_kept_files_read_the_same(batch, tmp_path):
 
 def test_an_open_loop_without_its_schedule_is_refused(cotenant, batch):
     shutil.rmtree(batch / "phases")
-    code, _, said = cotenant("analyze", batch / "export" / "tenant-1", "--phase", "scheduled1")
-    assert (code, "beside the folder phases" in said) == (2, True)
+    code, _, stderr = cotenant("analyze", batch / "export" / "tenant-1", "--phase", "scheduled1")
+    assert (code, "folder phases" in stderr) == (2, True)

@@ -1,4 +1,4 @@
-"""A load that AIPerf was asked for is stored only if it ran, by records and by a summary alone."""
+"""A point is flagged unless its load really ran, as judged from records or from a summary alone."""
 
 import json
 import random
@@ -17,12 +17,12 @@ def evenly(rate, count=200):
 
 
 def at_random(rate, count=200, seed=1):
-    chance = random.Random(seed)
-    return list(accumulate((chance.expovariate(rate) for _ in range(count - 1)), initial=0))
+    generator = random.Random(seed)
+    return list(accumulate((generator.expovariate(rate) for _ in range(count - 1)), initial=0))
 
 
 def with_slots(due_s, slots):
-    """Return when requests of 0.5 s start, if each waits for one of so many slots."""
+    """Return when requests of 0.5 s start, if each must wait for one of `slots` free slots."""
     starts = []
     for each in due_s:
         starts.append(max(each, starts[-slots] + 0.5) if len(starts) >= slots else each)
@@ -52,7 +52,7 @@ def test_a_load_that_ran_is_not_flagged(tmp_path, records, phase, starts, level)
 @pytest.mark.parametrize(
     ("phase", "starts", "reason"),
     [
-        (closed_loop(64), in_waves(10, 1), "64 requests in flight .* only 10 requests in all"),
+        (closed_loop(64), in_waves(10, 1), "64 requests .* only 10 "),
         # Users who think between the turns of a conversation.
         (closed_loop(8), in_waves(8, 20, every_s=2), r"on average 2\.?\d* were in flight"),
         (closed_loop(4) | {"concurrency_ramp": {"duration": 3}}, in_waves(4, 20), "3 of its 10 s"),
@@ -65,7 +65,7 @@ def test_a_load_that_ran_is_not_flagged(tmp_path, records, phase, starts, level)
         (
             {"type": "poisson", "rate": 5, "concurrency": 4},
             with_slots(at_random(5), 4),
-            "limit of 4 in flight held requests back",
+            "limit of 4 .* held",
         ),
         ({"type": "fixed_schedule", "concurrency": 2}, in_waves(2, 20), "held requests back"),
     ],
@@ -83,7 +83,7 @@ def test_a_rate_that_a_limit_always_held_back_is_a_closed_loop(tmp_path, records
     [entry] = found.entries
     assert [entry.point[name] for name in ("arrival", "load", "flags")] == ["closed", 2, {}]
     assert entry.tenant_points[0]["request_rate_per_s"] is None
-    assert "let only 4 through, so it ran as a closed loop of 2" in " ".join(found.notes)
+    assert re.search("only 4 .* closed loop of 2", " ".join(found.notes))
 
 
 def test_one_held_back_tenant_flags_the_point(tmp_path, records):
@@ -104,8 +104,8 @@ def test_the_shared_case_and_analyze_say_what_ran(cotenant, tmp_path, records):
     folder = case("aiperf-rate-with-cap") / "capped"
     assert [(each["arrival"], each["load"]) for each in points(folder)] == [("closed", 2)]
     missed = aiperf_export(tmp_path, evenly(5), {"type": "constant", "rate": 50}, records=records)
-    code, out, said = cotenant("analyze", missed, "--slo-ttft-ms", 500, "--format", "json")
+    code, out, stderr = cotenant("analyze", missed, "--slo-ttft-ms", 500, "--format", "json")
     if records:
-        assert (json.loads(out)["slo_met"], "but 5 were sent" in said) == (None, True)
+        assert (json.loads(out)["slo_met"], "but 5 were sent" in stderr) == (None, True)
     else:
-        assert (code, "summary but not its records" in said) == (2, True)
+        assert (code, "not its records" in stderr) == (2, True)

@@ -1,4 +1,4 @@
-"""What the real load tools wrote, against each tool's own figures.
+"""Imports of what the real load tools wrote agree with each tool's own metrics.
 
 `real_results.tar.xz` holds their runs on a loopback stub, which sends its first token after
 100 ms and the others 50 ms apart, and fails every fifth request of the model `flaky`. The machine
@@ -7,6 +7,7 @@ were shortened to one, and its prompts and messages were removed.
 """
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -29,7 +30,7 @@ def real(tmp_path_factory):
 
 @pytest.mark.parametrize("with_records", [True, False])
 @pytest.mark.parametrize("version", AIPERF_VERSIONS)
-def test_aiperfs_own_figures(real, tmp_path, version, with_records):
+def test_metrics_agree_with_aiperf(real, tmp_path, version, with_records):
     left_out = None if with_records else shutil.ignore_patterns("*.jsonl")
     folder = shutil.copytree(real / "aiperf" / f"{version}-flaky", tmp_path / "a", ignore=left_out)
     summary = json.loads((folder / "profile_export_aiperf.json").read_text())
@@ -44,7 +45,7 @@ def test_aiperfs_own_figures(real, tmp_path, version, with_records):
 
 
 @pytest.mark.parametrize("version", AIPERF_VERSIONS)
-def test_aiperfs_records_without_their_last_line(real, tmp_path, version):
+def test_aiperfs_records_without_their_last_line_are_refused(real, tmp_path, version):
     folder = shutil.copytree(real / "aiperf" / f"{version}-flaky", tmp_path / "a")
     records = folder / "profile_export.jsonl"
     records.write_text("".join(records.read_text().splitlines(keepends=True)[:-1]))
@@ -54,7 +55,7 @@ def test_aiperfs_records_without_their_last_line(real, tmp_path, version):
 
 def test_aiperfs_renamed_export_of_a_rate_under_a_limit(real):
     [point] = points(real / "aiperf" / "0.13.0-capped")
-    assert "40 requests/s were asked for, but 5.2 were sent" in point["flags"]["load_not_reached"]
+    assert re.search(r"40 requests/s .* 5\.2 were sent", point["flags"]["load_not_reached"])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_aiperfs_renamed_export_of_a_rate_under_a_limit(real):
         ("0.8.1-sweep", [1, 16, 16.5, 31], [[], [], ["load_not_reached"], []]),
     ],
 )
-def test_guidellms_own_figures(real, name, levels, flags):
+def test_metrics_agree_with_guidellm(real, name, levels, flags):
     path = real / "guidellm" / f"{name}.json"
     entries = source(path).entries
     assert [each.point["load"] for each in entries] == pytest.approx(levels, abs=1e-3)
@@ -100,7 +101,7 @@ def test_guidellms_own_figures(real, name, levels, flags):
         ),
     ],
 )
-def test_vllms_own_figures(real, name, levels):
+def test_metrics_agree_with_vllm(real, name, levels):
     path = real / "vllm" / f"{name}.json"
     found = points(path)
     assert [(each["arrival"], each["load"], list(each["flags"])) for each in found] == levels

@@ -1,10 +1,10 @@
+"""Secrets and host names are removed from a bundle's files, and nothing else changes."""
+
 import json
 
 import pytest
 
 from cotenant.exchange.bundle import scrubbing
-from cotenant.exchange.bundle import scrubbing as private_texts
-from cotenant.exchange.bundle import scrubbing as text_pieces
 from cotenant.exchange.bundle.scrubbing import PrivateTexts, Scrubber
 
 SECRET = 'pa"ss/word'
@@ -43,9 +43,7 @@ def scrubbed(tmp_path):
         ("a.log", b"\xff \x1b[32mGPU7 " + json.dumps(POD).encode()),
     ],
 )
-def test_a_private_text_goes_from_any_kind_of_file_and_settings_stay(
-    scrubber, scrubbed, name, content
-):
+def test_private_text_is_removed_from_any_file_and_settings_stay(scrubber, scrubbed, name, content):
     text = scrubbed(scrubber, name, content).decode(errors="replace").lower()
     assert [each for each in ("ss/word", "from the flag", "gpu7", "10.1.2.3") if each in text] == []
     assert all(each in text for each in ("123456", "qwen-tokens", "127.0.0.1", "host-2"))
@@ -110,13 +108,13 @@ def test_a_file_in_pieces_is_scrubbed_as_the_whole_is(
     monkeypatch.setattr(scrubbing, "WHOLE_JSON_BYTES", 0)
     monkeypatch.setattr(scrubbing, "_LONGEST_SECRET", len(KEY))
     for size in range(1, 200, 7):
-        monkeypatch.setattr(text_pieces, "PIECE_CHARS", size)
+        monkeypatch.setattr(scrubbing, "PIECE_CHARS", size)
         assert scrubbed(scrubber, name, content) == whole, size
 
 
 def test_a_json_file_too_large_to_parse_is_searched_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(private_texts, "WHOLE_JSON_BYTES", 0)
-    monkeypatch.setattr(text_pieces, "PIECE_CHARS", 20)
+    monkeypatch.setattr(scrubbing, "WHOLE_JSON_BYTES", 0)
+    monkeypatch.setattr(scrubbing, "PIECE_CHARS", 20)
     (tmp_path / "inputs.json").write_text(json.dumps(POD | {"api_key": "open-sesame"}))
     (found := PrivateTexts()).search_json_file(tmp_path / "inputs.json")
     assert found.secrets == {"open-sesame", "from the flag"}

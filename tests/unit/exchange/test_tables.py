@@ -45,7 +45,7 @@ def test_another_spelling_gives_the_same_points(read, saved):
     ("text", "cause"),
     [
         ("", "empty"),
-        ("a,b\n1,2\n", "no row names a column"),
+        ("a,b\n1,2\n", "no row names"),
         ("arm,concurrency,total_tps\na,1,2\n", "no column tokens_per_s"),
         ("arm;load;tokens_per_s\na;1;1.200\n", "line 2: .* decimal"),
         (CLEAN + "Grand Total,4,12,2500.5,\n", "line 4: a row of totals"),
@@ -53,7 +53,7 @@ def test_another_spelling_gives_the_same_points(read, saved):
         (CLEAN + 'mps,"2,9,1,1\n', "not valid CSV"),
         (CLEAN.replace("1300", "-1"), "line 3: tokens_per_s cannot be '-1'"),
         (CLEAN.replace("1300", "1e999"), "too large"),
-        (CLEAN.replace(",8,", ",4,"), "lines 2 and 3 are both mps at load 4"),
+        (CLEAN.replace(",8,", ",4,"), "lines 2 and 3 .* mps at load 4"),
         (CLEAN.replace("tenants", "load"), "both 2 and 4"),
         (CLEAN.replace("ttft_p50_ms", "window_tps_per_gpu"), "keep one"),
         ("arm,load,tokens_per_s\na,0.5,1\n", "needs the column arrival"),
@@ -63,7 +63,7 @@ def test_another_spelling_gives_the_same_points(read, saved):
         pytest.param(CLEAN + "a,1,1,1,1\n" * 20_000, "limit of 20000 rows", id="long"),
     ],
 )
-def test_what_is_wrong_or_in_doubt_is_named(read, text, cause):
+def test_a_wrong_or_ambiguous_table_is_refused_with_the_cause(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
 
@@ -79,7 +79,7 @@ def test_labels_come_from_columns_then_options_then_the_mode(read):
     assert read(unknown, device_kind="CPU").entries[0].run.device_kind == "cpu"
 
 
-def test_a_harmed_canary_makes_a_trial_say_nothing(read):
+def test_a_harmed_canary_makes_the_trial_a_node_fault(read):
     [entry] = read(FAULT + "a,trap,4,2,3,70\n").entries
     verdicts = [trial.row["verdict"] for trial in entry.trials]
     assert verdicts == ["fatal", "survived", "survived", "node_fault"]
@@ -106,32 +106,32 @@ def test_the_shipped_figures_are_the_published_ones(read, published_tables, file
     source = read((published_tables / f"{file}.csv").read_bytes())
     shipped = published.published_study(name).sources[place]
     assert source.credit == shipped.credit
-    for own, kept in zip(source.entries, shipped.entries, strict=True):
-        assert kept.run == own.run
+    for users, bundled in zip(source.entries, shipped.entries, strict=True):
+        assert bundled.run == users.run
         rows = [
             [entry.point | {"flags": None}] if entry.point else
             [row for trial in entry.trials for row in (trial.row, *trial.neighbours)]
-            for entry in (own, kept)
+            for entry in (users, bundled)
         ]  # fmt: skip
         assert rows[1] == [pytest.approx(row, abs=0.0051) for row in rows[0]]
 
 
 def test_credit_follows_the_figures_and_not_the_columns(read, published_tables):
     header, *lines = (published_tables / "nvidia_a100_sweep.csv").read_text().splitlines()
-    own = "exclusive,8,1,615.71.09,64,64,1,5,6,7,,"
-    assert read(f"{header}\n{own}").credit is None
-    mixed = read("\n".join([header, *lines, own]))
+    users = "exclusive,8,1,615.71.09,64,64,1,5,6,7,,"
+    assert read(f"{header}\n{users}").credit is None
+    mixed = read("\n".join([header, *lines, users]))
     assert "NVIDIA" in mixed.credit
     assert "gpu_product" not in mixed.entries[-1].run.versions
 
 
 @pytest.mark.parametrize("file", ["nvidia_a100_cost", "nvidia_mps_faults", "nvidia_sizing_poisson"])
-def test_another_kind_of_table_is_told_what_it_lacks(read, published_tables, file):
-    with pytest.raises(InputError, match=r"is not a table of .* It has no column"):
+def test_another_kind_of_table_is_refused_with_the_missing_columns(read, published_tables, file):
+    with pytest.raises(InputError, match=r"not a table .* no column"):
         read((published_tables / f"{file}.csv").read_bytes())
 
 
-def test_what_the_audit_had_found_and_the_worst_tenant_come_along(read):
+def test_audit_flags_and_the_worst_tenants_latency_are_imported(read):
     table = "arm,concurrency,tokens_per_s,worst_ttft_p99_ms,rankable,audit_flags,barred\n"
     table += 'a,2,9,3000,true,"[""few_requests"", ""throttling""]","[""tokens_per_s""]"\n'
     table += 'a,4,9,,true,"[""throttling""]",[]\nb,2,9,,false,,\n'
@@ -140,6 +140,6 @@ def test_what_the_audit_had_found_and_the_worst_tenant_come_along(read):
     assert points[0]["stated_worst_ttft_p99_ms"] == 3000
 
 
-def test_among_both_decimal_marks_a_doubtful_number_is_refused(read):
+def test_with_both_decimal_marks_an_ambiguous_number_is_refused(read):
     with pytest.raises(InputError, match="decimal"):
         read('arm,concurrency,tokens_per_s\na,1,"1.200"\na,2,"950,5"\na,3,0.95\n')

@@ -84,19 +84,19 @@ def test_an_edited_row_fails_though_its_hash_fits(bundle, table, change, cause):
     assert cause in found
 
 
-def test_so_do_an_edited_csv_settings_and_records(bundle):
+def test_an_edited_csv_settings_or_records_fail_though_their_hashes_match(bundle):
     for name in ("tables/points.csv", "settings.json"):
         before = (bundle / name).read_text()
         (bundle / name).write_text(before.replace("cpu_shared", "cpu_quota"))
         reseal(bundle)
         assert problems(bundle).startswith(name)
         (bundle / name).write_text(before)
-    path, was = records(bundle), sha256(records(bundle))
+    path, old_hash = records(bundle), sha256(records(bundle))
     path.write_text(path.read_text().partition("\n")[2])
     edit_table(
         bundle,
         "artifacts",
-        lambda rows: [row.update(sha256=sha256(path)) for row in rows if row["sha256"] == was],
+        lambda rows: [row.update(sha256=sha256(path)) for row in rows if row["sha256"] == old_hash],
     )
     assert "points.parquet: requests of" in problems(bundle)
 
@@ -113,7 +113,7 @@ def test_a_later_format_or_no_bundle_is_refused(bundle):
             verify_bundle(folder)
 
 
-def test_a_failed_attempt_is_no_excuse_for_a_ranked_point_without_records(bundle):
+def test_a_ranked_point_needs_its_records_even_after_a_failed_attempt(bundle):
     def drop_records(rows):
         rows[:] = [row for row in rows if "/phases/trial" not in row["name"]]
 
@@ -130,7 +130,7 @@ def test_a_failed_attempt_is_no_excuse_for_a_ranked_point_without_records(bundle
     assert "lacks the records of" in problems(bundle)
 
 
-def test_what_a_reader_is_told_to_run_is_checked_too(bundle):
+def test_the_templates_and_the_rerun_command_are_checked(bundle):
     template = min(bundle.glob("templates/*/*.yaml"))
     template.write_text(template.read_text() + "image: another\n")
     reseal(bundle, run_again="something else")

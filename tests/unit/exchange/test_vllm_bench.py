@@ -1,4 +1,4 @@
-"""The result files of `vllm bench serve`."""
+"""How the result files of `vllm bench serve` become points."""
 
 import json
 import math
@@ -16,7 +16,10 @@ def level(point):
 
 
 def detailed(**changes):
-    """Two slots for 10 s. Every tenth request waits 0.3 s for its first token, the rest 0.1 s."""
+    """Return a `--save-detailed` result of 2 requests in flight for 10 s.
+
+    Every tenth request waits 0.3 s for its first token, and the rest 0.1 s.
+    """
     slow = [number % 10 == 0 for number in range(40)]
     return (
         vllm_result(
@@ -50,7 +53,7 @@ def test_the_figures_of_a_result_with_tpot_as_itl(tmp_path):
     assert entry.run.settings == {"model": "demo/model", "input_tokens": 512, "output_tokens": 100}
 
 
-def test_the_shared_case(cotenant):
+def test_a_real_result_is_imported_and_analysed(cotenant):
     path = case("import-vllm-bench-json") / "result.json"
     [point] = points(path)
     assert [point[name] for name in LATENCIES[:3]] == [120, 410, 15]
@@ -87,11 +90,11 @@ OPEN = {"max_concurrency": None, "request_rate": 4.0, "duration": 42.0}
         ({"completed": 150, "failed": "absent"}, ("closed", 8, ["errors"])),
     ],
 )
-def test_its_load(tmp_path, changes, expected):
+def test_the_settings_give_the_load_and_its_flags(tmp_path, changes, expected):
     assert level(points(saved(tmp_path / "r.json", vllm_result(**changes)))[0]) == expected
 
 
-def test_the_zeros_of_failures_and_embeddings_are_no_figures(tmp_path):
+def test_the_zeros_of_failures_and_embeddings_are_missing_values(tmp_path):
     zeros = {key: 0.0 for key in vllm_result() if key.endswith(("_ms", "throughput"))}
     failed = vllm_result(completed=0, failed=160, total_output_tokens=0, **zeros)
     embedded = vllm_result(minute=1, backend="openai-embeddings", total_output_tokens=0, **zeros)
@@ -119,7 +122,7 @@ def test_files_appended_lines_and_a_sweeps_folder_make_one_sweep(tmp_path):
     "other",
     [{"prompt": 600}, {"model_id": "b"}, {"backend": "openai"}, {"metadata": {"dataset": "rag"}}],
 )
-def test_another_workload_is_no_trial(tmp_path, other):
+def test_another_workload_is_not_counted_as_a_repeat(tmp_path, other):
     path = saved(tmp_path / "r.json", vllm_result(), vllm_result(minute=5, **other))
     assert [each["trial"] for each in points(path)] == [1, 1]
 
@@ -166,10 +169,10 @@ def test_a_detailed_results_failures_count_toward_no_latency(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (json.dumps(vllm_result())[:300], "line 1: not whole JSON, so it was cut"),
+        (json.dumps(vllm_result())[:300], "line 1: not whole JSON"),
         (f"{json.dumps(vllm_result())}\n{json.dumps(vllm_result())[:-9]}", "line 2: not whole"),
         (json.dumps(vllm_result())[:30], "not whole JSON"),
-        (json.dumps(detailed(completed=50)), "lists 40 completed requests, but counts 50"),
+        (json.dumps(detailed(completed=50)), "40 completed .* 50"),
         (json.dumps(detailed(ttfts=[0.1])), "differ in length"),
         (json.dumps(vllm_result(completed="absent")), "missing required field `completed`"),
     ],

@@ -34,18 +34,20 @@ def runs_of(found):
         ({"datasets": [{"type": "file", "path": "rag.jsonl"}]}, "dataset"),
     ],
 )
-def test_another_workload_is_no_trial(tmp_path, records, other, setting):
+def test_another_workload_is_not_counted_as_a_repeat(tmp_path, records, other, setting):
     aiperf_export(tmp_path / "a", STARTS, LOOP, records=records)
     aiperf_export(tmp_path / "b", STARTS, LOOP, records=records, begun_s=60, **other)
     found = source(tmp_path)
     assert (runs_of(found), [each.point["trial"] for each in found.entries]) == (2, [1, 1])
-    assert f"they differ in {setting}, so they are stored and compared apart" in found.notes
+    assert any(f"differ in {setting}, so" in note for note in found.notes)
 
 
 def test_seeds_and_numbers_of_prompts_make_no_other_workload(tmp_path):
     for number in (1, 2):
-        own = [prompts()[0] | {"entries": 50 * number, "random_seed": number, "turns": {"mean": 1}}]
-        aiperf_export(tmp_path / str(number), STARTS, LOOP, begun_s=60 * number, datasets=own)
+        settings = [
+            prompts()[0] | {"entries": 50 * number, "random_seed": number, "turns": {"mean": 1}}
+        ]
+        aiperf_export(tmp_path / str(number), STARTS, LOOP, begun_s=60 * number, datasets=settings)
     assert [each["trial"] for each in points(tmp_path)] == [1, 2]
 
 
@@ -60,8 +62,8 @@ def test_one_files_samples_are_one_workload_unless_it_was_rewritten(tmp_path, to
 @pytest.mark.parametrize("asked", [None, {"mean": 500, "stddev": 9}])
 def test_replies_of_another_length_are_another_workload_whatever_was_asked(tmp_path, asked):
     for tokens in (4, 500):
-        own = {"tokens": tokens, "begun_s": tokens * 9, "datasets": prompts(osl=asked)}
-        aiperf_export(tmp_path / str(tokens), STARTS, LOOP, records=False, **own)
+        settings = {"tokens": tokens, "begun_s": tokens * 9, "datasets": prompts(osl=asked)}
+        aiperf_export(tmp_path / str(tokens), STARTS, LOOP, records=False, **settings)
     assert [each.run.settings["output_tokens"] for each in source(tmp_path).entries] == [4, 500]
 
 
@@ -78,7 +80,7 @@ def test_the_shared_case_of_two_datasets():
     assert (runs_of(found), rates) == (2, {"chat": 1200, "rag.": 20})
 
 
-def test_a_tables_workloads(tmp_path):
+def test_a_tables_columns_tell_workloads_apart(tmp_path):
     (table := tmp_path / "t.csv").write_text(
         "arm,concurrency,requests,tokens_per_s,dataset_name,endpoint_type,stream\n"
         "a,4,99,10,chat,/v1/chat/completions,yes\n"
@@ -108,11 +110,11 @@ def test_a_run_without_tokens_has_no_token_figures(tmp_path, records, endpoint):
 
 def test_analyze_on_the_shared_case_of_embeddings(cotenant):
     folder = case("aiperf-embeddings") / "embed"
-    _, out, said = cotenant("analyze", folder, "--slo-itl-ms", 1, "--format", "json")
+    _, out, stderr = cotenant("analyze", folder, "--slo-itl-ms", 1, "--format", "json")
     result = json.loads(out)
     assert [result[key] for key in ("tokens_per_s", "slo_attainment_pct", "slo_met")] == [None] * 3
-    assert "a run of embeddings" in said
-    assert "8 requests/s" in said
+    assert "a run of embeddings" in stderr
+    assert "8 requests/s" in stderr
 
 
 def test_embeddings_beside_chat_leave_the_chats_tokens_but_no_slo(tmp_path):
@@ -127,7 +129,7 @@ def test_embeddings_beside_chat_leave_the_chats_tokens_but_no_slo(tmp_path):
 @pytest.mark.parametrize("limit", ["--slo-ttft-ms", "--slo-itl-ms"])
 def test_a_run_that_was_not_streamed_meets_no_slo(cotenant, tmp_path, limit):
     folder = aiperf_export(tmp_path, STARTS, LOOP, streamed=False)
-    _, out, said = cotenant("analyze", folder, limit, 10_000, "--format", "json")
+    _, out, stderr = cotenant("analyze", folder, limit, 10_000, "--format", "json")
     result = json.loads(out)
     assert [result[key] for key in ("ttft_p50_ms", "itl_p50_ms", "slo_met")] == [None] * 3
-    assert (result["tokens_per_s_summed"], "were not streamed" in said) == (20, True)
+    assert (result["tokens_per_s_summed"], "were not streamed" in stderr) == (20, True)

@@ -206,7 +206,7 @@ class Cells:
         return InputError(f"{self.source}{line}: {problem}")
 
     def choice(self, name: str, valid: Collection[str]) -> str | None:
-        """Return the `valid` name that a cell spells, or None if it is blank. Others are refused."""
+        """Return the `valid` name that a cell spells, or None if it is blank."""
         try:
             return match_name(name, column_key(self.get(name)), valid) if self.get(name) else None
         except InputError as error:

@@ -308,6 +308,6 @@ def _require_distinct(entries: Sequence[Entry], source: str, unused: Sequence[st
             hint = f" They differ in {', '.join(differing[:4])}, which cotenant does not read."
             raise InputError(
                 f"{source}: lines {first.line} and {entry.line} are both {entry.what}."
-                f"{hint * bool(differing)} Tell them apart with a column arm, round, trial, device, "
-                "suite, execution, model or dataset"
+                f"{hint * bool(differing)} Tell them apart with a column arm, round, trial, "
+                "device, suite, execution, model or dataset"
             )

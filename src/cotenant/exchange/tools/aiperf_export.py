@@ -11,7 +11,6 @@ from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.records import NS_PER_S, Phase, RequestTable, Spool, TenantLoad
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import open_text, undecodable
-from cotenant.common.tables.sheets import STRAY_MARKS
 from cotenant.common.validation import match_name
 from cotenant.config.levels import level_of
 from cotenant.exchange.tools.aiperf_summary import (
@@ -267,7 +266,7 @@ def _lines(path: Path) -> Iterator[bytes]:
                 if len(line) == MAX_LINE_BYTES:
                     limit = MAX_LINE_BYTES // 2**20
                     raise InputError(f"{path}, line {number}: longer than the limit of {limit} MiB")
-                yield line.lstrip(STRAY_MARKS).encode()
+                yield line.encode()
                 number += 1
     except UnicodeError:
         raise undecodable(path, number) from None

@@ -106,7 +106,8 @@ def _phases(
         )
         if not (summary or loads):
             raise InputError(
-                f"{summary_path.parents[2]} has several phases, but neither records nor {summary_path}"
+                f"{summary_path.parents[2]} has several phases, but neither records nor "
+                f"{summary_path}"
             )
         result = result_of(tenant, name, export, loads.get(name))
         if not loads and (timed := manifest.phase(name)):

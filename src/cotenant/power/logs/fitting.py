@@ -1,4 +1,4 @@
-"""Trains power models on a user's table, tests a model on another, and estimates a table's watts."""
+"""Trains and tests power models on a user's tables, and estimates the watts of a table's rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

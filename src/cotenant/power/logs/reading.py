@@ -133,8 +133,8 @@ class PowerTable:
             raise InputError(f"{self.source}: no row has a power above 0 and all the features")
         if left_out := [self.lines[row] for row in np.flatnonzero(~is_complete)]:
             self.notes.append(
-                f"{self.source}: {len(left_out)} of {len(is_complete)} rows lack a feature or a power "
-                f"above 0, and are left out. The first is line {left_out[0]}."
+                f"{self.source}: {len(left_out)} of {len(is_complete)} rows lack a feature or a "
+                f"power above 0, and are left out. The first is line {left_out[0]}."
             )
         kinds = np.where(self._is_idle(columns), IDLE, STRESS)
         found = Samples(power_w, columns, np.array(self.workloads()), kinds).only(is_complete)
