@@ -1,8 +1,8 @@
-# What a site's `card` stands for. `products` are the names that NVML gives the card.
-# No card needs an entry: `discover` reads its facts from the driver. These serve for planning
-# without a GPU, and for MIG profiles where the driver does not list them.
-# The figures are from public listings of `nvidia-smi` and of CUDA's device properties; where they
-# differ, the smaller memory. A run reads the real figures back, and stops if they are not these.
+# The facts that a site's `card` fills in. `products` are the names that NVML gives the card.
+# No card needs an entry: `discover` reads its facts from the driver. Entries serve for
+# planning without a GPU, and for MIG profiles where the driver does not list them.
+# The values are from public listings of `nvidia-smi` and of CUDA's device properties. Where listings
+# differ, the smaller memory is given. A run reads the real values, and stops if they differ.
 
 a100-40gb:
   products: [NVIDIA A100-SXM4-40GB, NVIDIA A100-PCIE-40GB]
@@ -98,7 +98,7 @@ h200:
     - {name: 4g.71gb, sms: 64, memory_mib: 71168, per_gpu: 1}
     - {name: 7g.141gb, sms: 132, memory_mib: 143104, per_gpu: 1}
 
-# It has MIG, whose profiles come from the driver: their sizes differ by 7% between listings.
+# The B200's MIG profiles are left to the driver, since their sizes differ by 7% between listings.
 b200: {products: [NVIDIA B200], compute_capability: "10.0", memory_mib: 183359, sms: 148}
 
 rtx-pro-6000:

@@ -1,13 +1,14 @@
-# What a workload's `args` and `env`, and a site's `env`, may not contradict, for each kind of server.
-# An engine is of a kind if its command has that kind's `sign`, so your copies are covered too.
+# The flags that a run's plan decides, for each kind of server. A workload's `args` and `env`, and a
+# site's `env`, may not contradict them. An engine is of a kind if its command has the flag under
+# that kind's `sign`, so your own copies of an engine are covered too.
 #
 # names     every spelling of one flag; `--no-` forms, underscores and `=` are understood
 # env       the variables that do the same
-# sets      who decides it; `workload` where the workload may
-# when      a condition without which the flag is free
+# sets      what the flag sets, which says who decides it; `workload` leaves it to the workload
+# when      a condition; if it is false, the flag is not checked
 # accepts   the values that agree with the plan, besides the plan's own
-# refuses   for a flag of many settings, the only values that do not
-# at_most   a lower value takes the place of the plan's
+# refuses   for a flag of many settings, a pattern for the only values that contradict the plan
+# at_most   the highest value that is allowed; a lower one replaces the plan's
 
 vllm:
   sign: --gpu-memory-utilization

@@ -33,6 +33,7 @@ _FOLDERS: dict[type[Template], str] = {
 
 
 def extra_template_folders(must_exist: bool = True) -> list[Path]:
+    """Return the folders that the variable COTENANT_TEMPLATES names."""
     named = os.environ.get("COTENANT_TEMPLATES", "").split(os.pathsep)
     folders = [resolve_folder("COTENANT_TEMPLATES", folder) for folder in named if folder]
     if must_exist and (absent := [str(folder) for folder in folders if not folder.is_dir()]):
@@ -41,7 +42,7 @@ def extra_template_folders(must_exist: bool = True) -> list[Path]:
 
 
 def template_folders(must_exist: bool = True) -> list[Path]:
-    """In rising priority."""
+    """Return every folder of templates. A later folder's file replaces an earlier one's."""
     return [bundled_folder(), home_dir() / "templates", *extra_template_folders(must_exist)]
 
 
@@ -51,7 +52,10 @@ def bundled_folder() -> Path:
 
 @lru_cache(maxsize=256)
 def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tuple[Template, str]:
-    """With its SHA-256. Every DAG's form lists the same templates."""
+    """Parse a template, and return it with its SHA-256.
+
+    The result is cached, since every DAG's form lists the same templates.
+    """
     data = parse_mapping(content, str(path), is_bundled=path.parent.parent == bundled_folder())
     if canonical(stated := data.pop("name", name)) != canonical(name):
         raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
@@ -59,6 +63,8 @@ def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tupl
 
 
 class TraceFile(NamedTuple):
+    """A trace's bytes, and the requests that were parsed from them."""
+
     content: bytes
     requests: list[TraceRequest]
 
@@ -68,7 +74,7 @@ class TraceFile(NamedTuple):
 
 
 class Catalogue:
-    """A template's name is its file's name. A later folder's file replaces an earlier one's."""
+    """The templates and traces that can be named. A template's name is its file's name."""
 
     def __init__(
         self,
@@ -78,8 +84,8 @@ class Catalogue:
     ) -> None:
         """Read templates from `folders`, or else from the bundled and the user's own folders.
 
-        `site_elsewhere` gives the content of a site that has no file, if there is one.
-        `locate` completes a site from its cluster. Previews, which need no cluster, leave it out.
+        `site_elsewhere` returns the content of a site that has no file, if there is one. `locate`
+        completes a site from its cluster. Previews, which need no cluster, leave it out.
         """
         self._locate = locate
         self._located: dict[str, Site] = {}
@@ -92,6 +98,7 @@ class Catalogue:
         return sorted(self._files(kind))
 
     def get(self, kind: type[T], name: object) -> T:
+        """Return the template of this name, in any spelling, or raise `InputError`."""
         template, _ = self._load(kind, name)
         assert isinstance(template, kind)
         return template
@@ -109,17 +116,18 @@ class Catalogue:
         return {site.name: site.node_selector for site in sites if site.awaits_node}
 
     def site_name(self, spelling: object) -> str:
-        """The embedded site is a valid name even before `up` has written its file."""
+        """Return a site's exact name. `embedded` is valid even before `up` has written its file."""
         if found := self._load_elsewhere(spelling):
             return found[0].name
         return match_name("site", spelling, {EMBEDDED_SITE, *self.names(Site)})
 
     def site_if_known(self, name: str) -> Site | None:
+        """Return the site, or None for the embedded site before `up` has written its file."""
         absent = name == EMBEDDED_SITE and name not in self.names(Site)
         return None if absent else self.get(Site, name)
 
     def readable(self, kind: type[T]) -> list[T]:
-        """Leaves out broken files, so that one of them does not take every DAG away."""
+        """Return the templates of a kind that parse, so that one broken file breaks no DAG."""
         templates = []
         for name, path in sorted(self._files(kind).items()):
             try:
@@ -129,7 +137,7 @@ class Catalogue:
         return templates
 
     def fingerprints(self, *templates: Template) -> dict[str, str]:
-        """The SHA-256 of the very bytes that each template was read from."""
+        """Return, by path, the SHA-256 of the exact bytes that each template was read from."""
         digests = {}
         for template in templates:
             kind = type(template)
@@ -141,7 +149,11 @@ class Catalogue:
         return sorted(self._trace_files())
 
     def trace_name(self, spelling: str) -> str:
-        """Only ever a name: who may trigger a DAG may not read any file that a worker can."""
+        """Return a trace's exact name.
+
+        A path is never accepted, since someone who may trigger a DAG must not be able to read every
+        file that a worker can.
+        """
         return match_name("trace", re.sub(r"(?i)\.jsonl\s*$", "", spelling), self._trace_files())
 
     def trace(self, name: str) -> TraceFile:
@@ -166,6 +178,7 @@ class Catalogue:
         }
 
     def _load_elsewhere(self, spelling: object) -> tuple[Template, str] | None:
+        """Return a site that a connection describes, with its hash. A site's file comes first."""
         name = canonical(spelling)
         has_file = name in map(canonical, [EMBEDDED_SITE, *self.names(Site)])
         if has_file or not re.fullmatch(r"\w{1,50}", name, re.ASCII):
@@ -189,7 +202,10 @@ class Catalogue:
 
 
 def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
-    """The embedded one where it exists and will do; else those of the user's that will."""
+    """Return the sites that could be the default for this kind of device.
+
+    That is the embedded site if it has such a device, and otherwise the user's sites that do.
+    """
     sites = [
         site.name
         for site in catalogue.readable(Site)
@@ -201,7 +217,7 @@ def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
 
 
 def default_site(catalogue: Catalogue, kind: DeviceKind | None) -> str:
-    """Never a guess between several, since a run may change its node."""
+    """Return the default site. Refuse to guess among several, since a run may change its node."""
     site, *others = usual_sites(catalogue, kind)
     if others:
         raise InputError(f"site: choose one of {', '.join([site, *others])}")

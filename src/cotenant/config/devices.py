@@ -1,6 +1,6 @@
-"""A device: a set of CPU cores, or a GPU.
+"""The devices of a site (a set of CPU cores, or GPUs), and how they follow from a GPU inventory.
 
-What the driver says about a machine's GPUs, and the devices of a site that follow from it.
+An inventory is what the NVIDIA driver says about a machine's GPUs, as `gpu_inventory.py` prints it.
 """
 
 import json
@@ -18,11 +18,24 @@ from cotenant.config.templates import DeviceKind
 
 # The device under which a GPU run's CPU and memory samples are stored.
 HOST_DEVICE = "host"
-# Three shares of 1/3 must neither exceed 1 nor round down to less than a third.
+# The tolerance for shares: three shares of 1/3 must neither exceed 1 nor round down to less.
 ROUNDING = 1e-9
+
+# The start of the line on which `gpu_inventory.py` prints its JSON.
+MARK = "COTENANT_GPU_INVENTORY "
+# One card's total differs by a few MiB between drivers. Cards with other profiles differ by 2%.
+_SAME_MEMORY = 0.005
+
+MigMode = Literal["enabled", "disabled", "unsupported"]
+
+# The most memory in use on a GPU that counts as idle, which is more than an MPS server takes. On a
+# small card a CUDA context can take less, and then only the list of processes shows it.
+IDLE_MIB = 256
 
 
 class MigProfile(Model):
+    """A size of MIG instance, such as 3g.20gb, and how many of them fit on one GPU."""
+
     name: str = Field(pattern=r"^\d+g\.\d+gb$")
     sms: PositiveInt
     memory_mib: PositiveInt
@@ -34,13 +47,15 @@ class MigProfile(Model):
 
 
 class Device(Model):
+    """One device of a site: a set of CPU cores, or a GPU."""
+
     name: str = Field(pattern=r"^[\w.-]+$", max_length=63)
     kind: DeviceKind
     memory_mib: int = Field(gt=0)
     cores: list[NonNegativeInt] = Field(default_factory=list, max_length=4096)
 
     uuid: str | None = Field(default=None, pattern=r"^GPU-[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}$")
-    # A name from `cards.yaml`, which fills in whatever is left out of the rest.
+    # The card's name in `cards.yaml`, whose entry fills in the fields that are left out.
     card: str | None = None
     sms: PositiveInt | None = None
     sms_per_chunk: PositiveInt | None = None
@@ -48,7 +63,7 @@ class Device(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_its_card(cls, data: object) -> object:
+    def _fill_from_card(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
         try:
@@ -63,7 +78,7 @@ class Device(Model):
 
     @field_validator("uuid", mode="before")
     @classmethod
-    def _as_nvml_writes_it(cls, uuid: object) -> object:
+    def _normalize_uuid(cls, uuid: object) -> object:
         return (
             uuid.strip()[:4].upper() + uuid.strip()[4:].lower() if isinstance(uuid, str) else uuid
         )
@@ -74,7 +89,7 @@ class Device(Model):
         return sorted(set(cores))
 
     @model_validator(mode="after")
-    def _is_described(self) -> Self:
+    def _require_fields_of_kind(self) -> Self:
         if self.kind == "cpu" and not self.cores:
             raise ValueError("a CPU device needs `cores`")
         if self.kind == "gpu" and not (self.uuid and self.sms):
@@ -84,7 +99,7 @@ class Device(Model):
         return self
 
     def mig_profile_for(self, share: float) -> MigProfile | None:
-        """The largest that takes no more than `share` of either the slices or the memory."""
+        """Return the largest MIG profile that takes at most `share` of both slices and memory."""
         slices = max((profile.slices for profile in self.mig_profiles), default=0)
         fitting = [
             profile
@@ -97,6 +112,7 @@ class Device(Model):
 
 @cache
 def known_cards() -> dict[str, Any]:
+    """Return the content of `cards.yaml`: the facts of common GPUs, by card name."""
     path = bundled_dir() / "include" / "templates" / "cards.yaml"
     return parse_mapping(path.read_bytes(), str(path), is_bundled=True)
 
@@ -106,20 +122,17 @@ def card_of(product: str | None) -> str | None:
     return next((name for name, card in known_cards().items() if product in card["products"]), None)
 
 
-MARK = "COTENANT_GPU_INVENTORY "
-# One card's total differs by a few MiB between drivers. Cards with other profiles differ by 2%.
-_SAME_MEMORY = 0.005
-
-MigMode = Literal["enabled", "disabled", "unsupported"]
-
-
 class GpuProcess(Model):
+    """A process that NVML lists on a GPU."""
+
     pid: int
     kind: Literal["compute", "graphics", "mps"]
     memory_mib: int | None
 
 
 class MigInstance(Model):
+    """One MIG instance of a GPU. None means that the value could not be read."""
+
     uuid: str | None
     profile: str | None
     sms: int | None
@@ -155,6 +168,8 @@ class Gpu(Model):
 
 
 class Inventory(Model):
+    """What the driver says about itself and about a machine's GPUs."""
+
     # Why GPUs may be missing from `gpus`.
     error: str | None
     driver: str | None
@@ -189,15 +204,17 @@ def device_entry(gpu: Gpu) -> dict[str, Any]:
     """
     cards, name = known_cards(), card_of(gpu.product)
     profiles = gpu.model_dump()["mig_profiles"]
-    read = {"memory_mib": gpu.memory_mib, "sms": gpu.sms, "mig_profiles": profiles}
-    read = {key: value for key, value in read.items() if value is not None}
+    reported = {"memory_mib": gpu.memory_mib, "sms": gpu.sms, "mig_profiles": profiles}
+    reported = {key: value for key, value in reported.items() if value is not None}
     entry = {"name": f"gpu{gpu.index}", "uuid": gpu.uuid}
     if name:
-        differing = {key: value for key, value in read.items() if value != cards[name].get(key, [])}
+        differing = {
+            key: value for key, value in reported.items() if value != cards[name].get(key, [])
+        }
         return entry | {"card": name} | differing
-    if missing := [key for key in ("memory_mib", "sms") if key not in read]:
+    if missing := [key for key in ("memory_mib", "sms") if key not in reported]:
         raise CotenantError(_why_unreadable(gpu, missing))
-    facts = _facts_of_same_chip(gpu) | read
+    facts = _facts_of_same_chip(gpu) | reported
     return entry | {"kind": "gpu"} | {key: value for key, value in facts.items() if value}
 
 
@@ -226,8 +243,3 @@ def _why_unreadable(gpu: Gpu, missing: list[str]) -> str:
         f"The driver did not give the {keys} of {gpu.product} ({gpu.uuid}). "
         f"{remedy} the site's device by hand."
     )
-
-
-# More than an MPS server takes. On a small card a CUDA context can take less, and then only the
-# list of processes shows it.
-IDLE_MIB = 256

@@ -20,7 +20,11 @@ _jinja = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=T
 
 
 def fill(template: Any, names: Mapping[str, object], source: str) -> Any:
-    """A value that is one expression keeps that expression's type, and `none` drops it."""
+    """Return a template with its expressions evaluated over `names`, in keys and values alike.
+
+    A value that is one expression keeps that expression's type, and is dropped if that yields
+    `none`. `source` names the template in errors.
+    """
     if isinstance(template, dict):
         pairs = ((fill(k, names, source), fill(v, names, source)) for k, v in template.items())
         return {key: value for key, value in pairs if value is not None}
@@ -36,7 +40,7 @@ def fill(template: Any, names: Mapping[str, object], source: str) -> Any:
 
 
 def merge(base: dict[str, Any], *patches: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge, lists grow, and other values are replaced."""
+    """Apply patches to a copy of `base`: mappings merge, lists grow, other values are replaced."""
     merged = dict(base)
     for key, value in (item for patch in patches for item in patch.items()):
         current = merged.get(key)

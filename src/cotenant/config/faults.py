@@ -20,7 +20,7 @@ _GPU_ONLY: tuple[Fault, ...] = ("trap", "device_assert", "terminate_busy")
 
 
 class FaultCase(NamedTuple):
-    """What one trial tries."""
+    """One fault trial: the kind of victim, the fault to inject, and the trial's number."""
 
     victim: VictimKind
     fault: Fault
@@ -32,6 +32,7 @@ class FaultCase(NamedTuple):
 
 
 def why_not_applicable(fault: Fault, tenants: int, on_gpu: bool, own_mps: bool) -> str | None:
+    """Return why a fault cannot be injected in such a run, or None if it can."""
     if tenants == 1:
         return "its one tenant has no neighbour"
     if fault in _GPU_ONLY and not on_gpu:
@@ -42,10 +43,13 @@ def why_not_applicable(fault: Fault, tenants: int, on_gpu: bool, own_mps: bool) 
 
 
 def needs_consent(fault: Fault, on_gpu: bool) -> bool:
-    """All that run a kernel. An oversized allocation is refused before it takes anything."""
+    """Tell whether a site must allow a fault, as it must for any fault that runs a GPU kernel.
+
+    `oom` needs no consent, since an oversized allocation is refused before it takes anything.
+    """
     return on_gpu and fault != "oom"
 
 
 def ends_a_context(fault: Fault) -> bool:
-    """By force, which can leave an MPS server in a state that only a restart clears."""
+    """Tell whether a fault kills a CUDA context, after which an MPS server may need a restart."""
     return fault != "oom" and fault not in HOGS

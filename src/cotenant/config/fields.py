@@ -18,11 +18,12 @@ def _refuse_boolean(value: object) -> object:
 
 
 def may_be_one_number(text: str) -> bool:
+    """Tell whether a comma in the text could be a thousands separator or a decimal mark."""
     return bool(re.search(r"\d,(\d{3}(?![\d.])|0\d)", text))
 
 
 def as_list(value: object) -> object:
-    """Accepts `4` and `2, 4` where a list is meant."""
+    """Return a list for input such as `4` or `2, 4`. Any other value is left to pydantic."""
     if isinstance(value, str):
         if may_be_one_number(value):
             raise ValueError(
@@ -33,7 +34,7 @@ def as_list(value: object) -> object:
 
 
 def as_names(kind: str, valid: Sequence[str], value: object) -> object:
-    """Accepts `oom, trap`, `all` and `none` too."""
+    """Return the valid names that input such as `oom, trap`, `all` or `none` stands for."""
     listed = [] if value is None else as_list(value)
     if not isinstance(listed, list) or len(listed) > 100:
         return listed
@@ -47,13 +48,16 @@ def as_names(kind: str, valid: Sequence[str], value: object) -> object:
 
 
 def each_once(values: list[Any]) -> list[Any]:
+    """Return the list, or raise `ValueError` if a value is in it twice."""
     for value in values:
         if values.count(value) > 1:
             raise ValueError(f"{value} is listed twice")
     return values
 
 
+# This refuses true and false, which pydantic would read as 1 and 0.
 WHOLE = BeforeValidator(_refuse_boolean)
-# In a simulation: `Ideal` is `ideal`.
+# This accepts the simulators' pseudo-mode `ideal` in any letter case.
 MODE_OR_IDEAL = AfterValidator(lambda name: IDEAL_MODE if canonical(name) == IDEAL_MODE else name)
+# These make a field a list that can be typed as text, and has no value twice.
 LISTED = (BeforeValidator(as_list), AfterValidator(each_once))

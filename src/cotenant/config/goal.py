@@ -27,6 +27,8 @@ _Amount = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_zero_if_absent)
 
 
 class Goal(Model):
+    """The SLO, the price of a device, and the isolation by which results are judged."""
+
     slo_ttft_ms: _Amount = Field(
         default=0,
         title="SLO: time to first token, ms",
@@ -63,4 +65,5 @@ class Goal(Model):
 
     @classmethod
     def among(cls, settings: Mapping[str, Any], source: str = "bad goal") -> Self:
+        """Return the goal that is stated in `settings`, ignoring every other key."""
         return cls.parse({k: v for k, v in settings.items() if k in cls.model_fields}, source)

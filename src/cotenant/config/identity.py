@@ -11,7 +11,7 @@ POWER_DAG_ID = "power_model"
 PROBE_DAG_ID = "node_probe"
 SWEEP_DAG_IDS = (PLACEMENT_DAG_ID, BURST_DAG_ID)
 OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
-# In a simulation: any share can be had, and sharing costs nothing.
+# The simulators' pseudo-mode, in which any share can be had and sharing costs nothing.
 IDEAL_MODE = "ideal"
 _BENCH_PREFIX = "bench_"
 
@@ -21,6 +21,7 @@ def bench_dag_id(mode_name: str) -> str:
 
 
 def is_benchmark(dag_id: str) -> bool:
+    """Tell whether a DAG is the study DAG or the benchmark of one mode."""
     return dag_id == STUDY_DAG_ID or dag_id.startswith(_BENCH_PREFIX)
 
 
@@ -30,19 +31,28 @@ def is_stoppable(dag_id: str) -> bool:
 
 
 def mode_of(dag_id: str) -> str:
+    """Return the name of the mode that a `bench_<mode>` DAG measures."""
     return dag_id.removeprefix(_BENCH_PREFIX)
 
 
 def warehouse_id(dag_id: str, dag_run_id: str, run_after: datetime) -> UUID:
-    """Of a run or a study. It survives clearing, yet is new if a deleted run's id is used again."""
+    """Return the id under which a DAG run is stored as a run or a study.
+
+    The id stays the same when the DAG run is cleared, but is new if a deleted DAG run's id is used
+    again.
+    """
     return uuid5(NAMESPACE_URL, f"cotenant:{dag_id}/{dag_run_id}/{run_after.timestamp()}")
 
 
 def study_run_prefix(study_id: UUID) -> str:
+    """Return how the ids of all the DAG runs that a study triggers begin."""
     return f"study_{study_id.hex[:12]}_"
 
 
 def study_run_id(study_id: UUID, mode: str, arm: str, round_number: int) -> str:
-    """Unique within the mode's DAG, which a study may run as several arms."""
+    """Return the DAG run id for one arm and round of a study.
+
+    It is unique within the mode's DAG, which a study may run as several arms.
+    """
     which = "" if arm == mode else f"{arm}_"
     return f"{study_run_prefix(study_id)}{which}round{round_number}"

@@ -1,4 +1,8 @@
-"""A node job holds a node like a run, but measures no mode: a power run, or a set of probes."""
+"""What the lower layers need to know of any plan, and the base of a node job's plan.
+
+A node job holds a node as a benchmark run does, but measures no sharing mode. It is a power run or
+a set of probes.
+"""
 
 from typing import Any, Literal, Protocol
 
@@ -15,7 +19,7 @@ JOB_KINDS: dict[str, JobKind] = {POWER_DAG_ID: "power", PROBE_DAG_ID: "probe"}
 
 
 class PodPlan(Protocol):
-    """What any pod of ours needs to know of a run's or a job's plan."""
+    """What is needed of any job's plan in order to build its pods and clean up after them."""
 
     @property
     def site(self) -> Site: ...
@@ -50,12 +54,14 @@ class ModePlan(PodPlan, Protocol):
 
 
 class JobPlan(Model):
+    """The base of the plans of power runs and probes."""
+
     site: Site
     # The params as they were resolved. Triggering with them does the same again.
     settings: dict[str, Any]
-    # The deadline of its pods.
+    # The longest that the job's pods may live.
     time_limit_s: int
-    # False for a job that works from stored data, and so takes no lease.
+    # This is false for a job that works from stored data, and so takes no lease.
     needs_node: bool = True
 
     @property
@@ -67,9 +73,9 @@ class JobPlan(Model):
         return []
 
     def preview(self) -> list[dict[str, Any]]:
-        """The rows that `run --dry-run` prints."""
+        """Return the rows that `run --dry-run` prints."""
         raise NotImplementedError
 
     def notes(self) -> list[str]:
-        """What `run` says before it starts, such as the device time."""
+        """Return the lines that `run` prints before it starts, such as the expected device time."""
         return []

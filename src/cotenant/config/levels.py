@@ -10,22 +10,24 @@ class Level(NamedTuple):
     """One load level in one trial: what a point measures."""
 
     trial: int
-    # Per device: requests in flight in a closed loop, and otherwise requests per second.
+    # The load on the whole device: requests in flight in a closed loop, else requests per second.
     load: float
     arrival: Arrival = "closed"
 
     @property
     def concurrency(self) -> int | None:
+        """The requests in flight on the device, or None for an open loop."""
         return int(self.load) if self.arrival == "closed" else None
 
     @property
     def phase(self) -> str:
+        """The name of the AIPerf phase, and of its folder, such as `trial1_concurrency8`."""
         unit = "concurrency" if self.arrival == "closed" else self.arrival
         return f"trial{self.trial}_{unit}{self.load:.12g}"
 
 
 def level_of(phase: str) -> Level | None:
-    """The level that a phase's folder is named after; None for any other, such as a warm-up."""
+    """Return the level that a phase is named after, or None for a warm-up or other phase."""
     units: dict[str, Arrival] = {
         "concurrency": "closed",
         "poisson": "poisson",

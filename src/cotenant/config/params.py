@@ -1,8 +1,6 @@
-"""The params of the DAGs. Their bounds, titles and descriptions also draw the trigger form.
+"""The params of the benchmark and study DAGs.
 
-The params that say how requests arrive, and how they are divided among tenants.
-
-The params that `compare_modes` adds to those of a run.
+The bounds, titles and descriptions of the fields also draw Airflow's trigger form.
 """
 
 import math
@@ -21,6 +19,64 @@ from cotenant.config.levels import Arrival
 EQUAL_SPLIT: Literal["equal"] = "equal"
 MIN_RATE, MAX_RATE = 0.001, 1024
 DEFAULT_BURSTINESS = 0.25
+
+ArrivalName = Annotated[Arrival, BeforeValidator(canonical)]
+
+TraceName = Annotated[
+    str, Field(max_length=60), BeforeValidator(lambda name: "" if name is None else name)
+]
+
+EQUAL_SHARES: Literal["equal"] = "equal"
+MAX_DURATION_S = 3600
+GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
+# These params are newer than users' modes. So a mode may have an option of the same name, which
+# then takes the param's place.
+PROBE_PARAMS = frozenset({"probes", "probe_options"})
+MAX_PROBES = 32
+
+Name = Annotated[str, Field(min_length=1, max_length=50)]
+_ConcurrencyLevel = Annotated[int, Field(ge=1, le=4096), WHOLE]
+Concurrency = Annotated[list[_ConcurrencyLevel], Field(min_length=1, max_length=32), *LISTED]
+InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
+# With fewer tokens a reply often holds no text, which AIPerf counts as an error.
+OutputTokens = Annotated[int, Field(ge=4, le=100_000), WHOLE]
+Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
+DurationS = Annotated[int, Field(ge=2, le=MAX_DURATION_S), WHOLE]
+
+Gpus = Annotated[int, Field(ge=1, le=16), WHOLE]
+Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
+Faults = Annotated[
+    list[Fault], BeforeValidator(partial(as_names, "fault", FAULTS)), AfterValidator(each_once)
+]
+Victims = Annotated[
+    list[VictimKind],
+    Field(min_length=1),
+    BeforeValidator(partial(as_names, "victim", VICTIM_KINDS)),
+    AfterValidator(each_once),
+]
+ProbeNames = Annotated[
+    list[Name],
+    Field(max_length=MAX_PROBES),
+    *LISTED,
+    BeforeValidator(lambda value: [] if value is None or canonical(value) == "none" else value),
+]
+ProbeOptions = Annotated[
+    dict[Name, Annotated[dict[str, Any], Field(max_length=64)]],
+    Field(max_length=MAX_PROBES),
+    BeforeValidator(lambda value: {} if value is None else value),
+]
+
+MAX_RETRIES = 3
+DEFAULT_MARGIN_PCT = 5.0
+
+ArmName = Annotated[str, Field(min_length=1, max_length=100)]
+# The trigger form sends null for a field that is left empty.
+_MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
+_Filters = Annotated[
+    list[dict[str, Any]],
+    Field(max_length=32),
+    BeforeValidator(lambda value: [value] if isinstance(value, dict) and value else value or []),
+]
 
 
 def _refuse_boolean(value: object) -> object:
@@ -49,7 +105,8 @@ _NUMBER = BeforeValidator(_refuse_boolean)
 _WEIGHTS = TypeAdapter(list[Annotated[float, Field(ge=1e-6, le=1e6), _NUMBER]])
 
 
-def parse_split(value: object) -> Literal["equal"] | list[float]:
+def _parse_split(value: object) -> Literal["equal"] | list[float]:
+    """Parse `load_split`: `equal`, or one weight for each tenant, such as `3:1` or `[3, 1]`."""
     if canonical(value) == EQUAL_SPLIT:
         return EQUAL_SPLIT
     try:
@@ -65,19 +122,15 @@ def parse_split(value: object) -> Literal["equal"] | list[float]:
     return weights
 
 
-# Rounded, so that a level's name gives its very rate back.
+# A rate is rounded, so that it can be read back exactly from the name of its phase.
 _Rate = Annotated[
     float, Field(ge=MIN_RATE, le=MAX_RATE), _NUMBER, AfterValidator(lambda rate: round(rate, 6))
 ]
 Rates = Annotated[
     list[_Rate], Field(max_length=32), BeforeValidator(_as_rates), AfterValidator(each_once)
 ]
-ArrivalName = Annotated[Arrival, BeforeValidator(canonical)]
 Burstiness = Annotated[float, Field(ge=0.01, le=1), _NUMBER]
-TraceName = Annotated[
-    str, Field(max_length=60), BeforeValidator(lambda name: "" if name is None else name)
-]
-LoadSplit = Annotated[Any, PlainValidator(parse_split)]
+LoadSplit = Annotated[Any, PlainValidator(_parse_split)]
 Models = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=50)]],
     Field(max_length=32),
@@ -87,6 +140,8 @@ Search = Annotated[Literal["none", "rate"], BeforeValidator(_as_search)]
 
 
 class LoadParams(Model):
+    """The params that say how requests arrive, and how they are divided among tenants."""
+
     arrival: ArrivalName = Field(
         default="closed",
         title="Arrival",
@@ -135,14 +190,6 @@ class LoadParams(Model):
     )
 
 
-EQUAL_SHARES: Literal["equal"] = "equal"
-MAX_DURATION_S = 3600
-GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
-# Newer than users' modes, so a mode may have an option of such a name, which then stands for it.
-PROBE_PARAMS = frozenset({"probes", "probe_options"})
-MAX_PROBES = 32
-
-
 def _one_share(value: Any) -> float:
     try:
         share = math.nan if isinstance(value, bool) else float(value)
@@ -156,6 +203,7 @@ def _one_share(value: Any) -> float:
 
 
 def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
+    """Parse `share`: `equal`, one share for every tenant, or a list with one for each."""
     if isinstance(value, str) and value.strip().lower() == EQUAL_SHARES:
         return EQUAL_SHARES
     parts = as_list(value)
@@ -164,41 +212,11 @@ def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
     return _one_share(value)
 
 
-Name = Annotated[str, Field(min_length=1, max_length=50)]
-Level = Annotated[int, Field(ge=1, le=4096), WHOLE]
-Concurrency = Annotated[list[Level], Field(min_length=1, max_length=32), *LISTED]
-InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
-# With fewer tokens a reply often holds no text, which AIPerf counts as an error.
-OutputTokens = Annotated[int, Field(ge=4, le=100_000), WHOLE]
-Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
-DurationS = Annotated[int, Field(ge=2, le=MAX_DURATION_S), WHOLE]
 Share = Annotated[Any, PlainValidator(parse_shares)]
-Gpus = Annotated[int, Field(ge=1, le=16), WHOLE]
-Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
-Faults = Annotated[
-    list[Fault], BeforeValidator(partial(as_names, "fault", FAULTS)), AfterValidator(each_once)
-]
-Victims = Annotated[
-    list[VictimKind],
-    Field(min_length=1),
-    BeforeValidator(partial(as_names, "victim", VICTIM_KINDS)),
-    AfterValidator(each_once),
-]
-ProbeNames = Annotated[
-    list[Name],
-    Field(max_length=MAX_PROBES),
-    *LISTED,
-    BeforeValidator(lambda value: [] if value is None or canonical(value) == "none" else value),
-]
-ProbeOptions = Annotated[
-    dict[Name, Annotated[dict[str, Any], Field(max_length=64)]],
-    Field(max_length=MAX_PROBES),
-    BeforeValidator(lambda value: {} if value is None else value),
-]
 
 
-class _Deployment(Model):
-    """What is deployed, loaded and harmed."""
+class _DeploymentParams(Model):
+    """The params that say what is deployed, how long it is loaded, and which faults follow."""
 
     site: Name = Field(title="Site", description="Where to run: a cluster, a node and its device.")
     model: Name = Field(title="Model", description="The workload that every tenant serves.")
@@ -286,42 +304,31 @@ class _Deployment(Model):
 
 
 # The last base's fields come first, in the form too.
-class RunParams(Goal, LoadParams, _Deployment):
+class RunParams(Goal, LoadParams, _DeploymentParams):
     """The params of `bench_<mode>`."""
 
     @property
     def load_parts(self) -> list[float]:
-        """Each tenant's part of its device's load."""
+        """The fraction of a device's load that goes to each of its tenants."""
         weights = [1] * self.tenants if self.load_split == EQUAL_SPLIT else self.load_split
         return [weight / sum(weights) for weight in weights]
 
     def for_kind(self, device_kind: str) -> dict[str, Any]:
-        """Return those that apply to this kind of device, but no optional one that is unset."""
+        """Return the params that apply to this kind of device, without unset optional ones."""
         unused = set() if device_kind == "gpu" else set(GPU_ONLY_PARAMS)
         unused |= {name for name in (*PROBE_PARAMS, "trace_max_tokens") if not getattr(self, name)}
         return self.model_dump(mode="json", exclude=unused)
 
 
 def is_param(key: str, value: object) -> bool:
-    """Whether one of a run's settings is a common param, and not an option of its mode."""
+    """Tell whether one of a run's settings is a common param, and not an option of its mode."""
     is_option = key in PROBE_PARAMS and isinstance(value, bool | str)
     return key in RunParams.model_fields and not is_option
 
 
-MAX_RETRIES = 3
-DEFAULT_MARGIN_PCT = 5.0
-
-ArmName = Annotated[str, Field(min_length=1, max_length=100)]
-# The trigger form sends null for a field that is left empty.
-_MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
-_Filters = Annotated[
-    list[dict[str, Any]],
-    Field(max_length=32),
-    BeforeValidator(lambda value: [value] if isinstance(value, dict) and value else value or []),
-]
-
-
 class StudyParams(Model):
+    """The params that `compare_modes` adds to those of a run."""
+
     modes: Annotated[list[Name], Field(min_length=1, max_length=32), *LISTED] = Field(
         title="Modes",
         description="The ways of sharing to compare. A mode for one tenant "

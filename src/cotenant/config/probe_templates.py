@@ -1,9 +1,4 @@
-"""A probe's file: what it runs, what it needs, and how its output is read and plotted.
-
-A probe's own options. The default's type is the option's type.
-
-The parts of a probe's file that say how its output is read, judged and plotted.
-"""
+"""The schema of a probe's file: its options, what it runs, and how its output is read."""
 
 import re
 import shlex
@@ -33,6 +28,20 @@ OptionValue = Scalar | list[StrictInt | StrictFloat | str]
 MAX_ITEMS = 64
 MAX_TEXT = 4096
 
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=63)]
+
+# How a probe runs: alone on its node, beside a run's tenants, or as a launcher with workers.
+Shape = Literal["alone", "beside", "launcher"]
+Need = Literal["gpu", "host_pid", "scratch"]
+Phase = Literal["once", "repeated", "last"]
+
+# The steps that add-ons put around a probe's own, and the values of the timing add-on.
+BEFORE, AFTER = "before", "after"
+TIMING_VALUES = ("elapsed_s", "user_cpu_s", "system_cpu_s")
+
+_SHELL = re.compile(r"(.*/)?(a|ba|da|k|z)?sh")
+Package = Annotated[str, Field(pattern=r"^[a-z0-9][\w.+*=<>,-]*$")]
+
 
 def _compiles(pattern: str) -> str:
     try:
@@ -46,8 +55,11 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 class ProbeOption(Model):
-    """A switch, a number within bounds, one of `choices`, text that fits a `pattern`, a list of
-    one of these, or the words of a `command`."""
+    """An option of a probe, whose type is the type of its default.
+
+    It is a switch, a number within bounds, one of `choices`, text that fits a `pattern`, a list of
+    one of these, or the words of a `command`.
+    """
 
     description: str
     default: OptionValue
@@ -79,7 +91,7 @@ class ProbeOption(Model):
 
     @property
     def accepts(self) -> str:
-        """In words, for help and errors."""
+        """The values that the option takes, in words, for help and for errors."""
         if self.command:
             return "a program and its arguments"
         return f"a list, each {self._each}" if isinstance(self.default, list) else self._each
@@ -94,6 +106,7 @@ class ProbeOption(Model):
         return f"one of {', '.join(self.choices)}" if self.choices else f"text like {self.pattern}"
 
     def chosen(self, name: str, value: object) -> OptionValue:
+        """Return a given value in the option's type. Raise `InputError` if it is not allowed."""
         if not isinstance(self.default, list):
             return self._item(name, value)
         try:
@@ -144,22 +157,24 @@ class ProbeOption(Model):
         return int(number) if number.is_integer() else None
 
 
-Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=63)]
-
-
 class Value(Model):
-    """A number in each row. Without a `field`, the rows are counted."""
+    """A number that is read from each row, scaled by `times` / `per`.
+
+    Without a `field`, the rows are counted.
+    """
 
     field: str | None = None
     unit: str = Field(default="", max_length=30)
     times: float = 1
     per: float = Field(default=1, gt=0)
-    # For output that names its own values and units.
+    # These are for output that names its own values and units.
     name_field: str | None = None
     unit_field: str | None = None
 
 
 class Label(Model):
+    """A field of each row that says what the row's values belong to, such as a disk."""
+
     field: str
     # Turns a mask such as 0x5 into the list 0,2.
     bits: bool = False
@@ -170,7 +185,7 @@ def _field_alone(value: object) -> object:
 
 
 class Reader(Model):
-    """Cuts a step's output into rows of named fields, and takes values and labels from each."""
+    """A rule that cuts a step's output into rows, and takes values and labels from each."""
 
     kind: Literal["json", "yaml", "table", "regex", "xml"]
     stream: Literal["stdout", "stderr"] = "stdout"
@@ -184,7 +199,7 @@ class Reader(Model):
     values: dict[Name, Annotated[Value, BeforeValidator(_field_alone)]] = Field(min_length=1)
     # Adds up the rows of a section that have the same labels.
     sum: bool = False
-    # Otherwise, finding nothing is a failure.
+    # Unless this is set, output without any row is a failure.
     optional: bool = False
 
     @model_validator(mode="after")
@@ -205,17 +220,17 @@ class Reader(Model):
     def _fields(self) -> set[str]:
         named = [(each.field, each.name_field, each.unit_field) for each in self.values.values()]
         labelled = (label.field for label in self.labels.values())
-        return {*self.where, *labelled, *(field for own in named for field in own if field)}
+        return {*self.where, *labelled, *(field for fields in named for field in fields if field)}
 
 
 class Concern(Model):
-    """Flags a log in which any reading of a value is past a bound."""
+    """A warning that is raised if any reading of a value is above or below a bound."""
 
     value: Name
     above: float | None = None
     below: float | None = None
     means: str
-    # Beside the tenants, it may be what is expected.
+    # If set, it is not raised beside tenants, where such readings may be expected.
     only_alone: bool = False
 
     @model_validator(mode="after")
@@ -225,35 +240,24 @@ class Concern(Model):
         return self
 
     def excess(self, number: float) -> float:
-        """How far it is past the bound."""
+        """Return how far a reading is past the bound. It is negative within the bound."""
         return (self.below or 0) - number if self.above is None else number - self.above
 
 
 class Plot(Model):
-    """Lines over time or over a numeric label, or a bar for each set of labels."""
+    """A chart of a probe's values: lines over time or a numeric label, or a bar per label set."""
 
     title: str
     kind: Literal["line", "bar"]
-    # With none, all of the probe's values.
+    # An empty list plots all of the probe's values.
     values: list[Name] = Field(default_factory=list)
     x: Name = "time"
-    # Both axes of a line.
+    # This makes both axes of a line chart logarithmic.
     log: bool = False
 
 
-Shape = Literal["alone", "beside", "launcher"]
-Need = Literal["gpu", "host_pid", "scratch"]
-Phase = Literal["once", "repeated", "last"]
-
-# The steps that add-ons put around a probe's own, and the values of the timing add-on.
-BEFORE, AFTER = "before", "after"
-TIMING_VALUES = ("elapsed_s", "user_cpu_s", "system_cpu_s")
-
-_SHELL = re.compile(r"(.*/)?(a|ba|da|k|z)?sh")
-Package = Annotated[str, Field(pattern=r"^[a-z0-9][\w.+*=<>,-]*$")]
-
-
 def _refuse_values_in_shell_text(command: list[str]) -> None:
+    """Refuse a command that would fill an option's value into the text of `sh -c`."""
     from_shell = dropwhile(lambda word: not _SHELL.fullmatch(word), command)
     from_flag = dropwhile(lambda word: not re.fullmatch(r"-\w*c\w*", word), from_shell)
     if any("{{" in word for word in from_flag):
@@ -274,7 +278,7 @@ class Step(Model):
     # The step runs for each combination of these lists, whose items label its values.
     for_each: dict[Name, Any] = Field(default_factory=dict)
     read: list[Reader] = Field(default_factory=list)
-    # Whether what it had printed counts when the probe is stopped in the middle of it.
+    # Whether the output so far is read if the probe is stopped in the middle of this step.
     read_if_stopped: bool = False
 
     @model_validator(mode="after")
@@ -288,7 +292,7 @@ class Step(Model):
 
 
 class Workers(Model):
-    """What each worker serves, until the launcher is done."""
+    """The server that each worker pod runs until the launcher is done."""
 
     port: int = Field(ge=1024, le=65535)
     command: list[str] = Field(min_length=1)
@@ -300,19 +304,21 @@ class Workers(Model):
 
 
 class Packages(Model):
-    """What the embedded node fetches on first use."""
+    """The packages that the embedded node fetches when the probe is first used."""
 
     conda: list[Package] = Field(default_factory=list)
     debian: list[Package] = Field(default_factory=list)
 
 
 class Probe(Template):
+    """A tool that is run on a node to measure or watch it, from a file under `probes/`."""
+
     family: Annotated[Name, BeforeValidator(lambda name: name and canonical(name))]
     link: str = Field(pattern=r"^https?://\S+$")
-    # The first is the default.
+    # The first shape is the default.
     shapes: list[Shape] = Field(default=["alone"], min_length=1)
     needs: list[Need] = Field(default_factory=list)
-    # Without one, a site has to name an image that holds `program`.
+    # Without an image, a site has to name one that holds `program`.
     image: str | None = None
     program: str = "sh"
     packages: Packages = Packages()
@@ -324,7 +330,8 @@ class Probe(Template):
     # How often the repeated steps run; beside the tenants, they run until these are done.
     rounds: int | str = 1
     pause_s: int | str = 0
-    # About how long it takes, unless beside the tenants. The default time limit follows from it.
+    # About how long the probe takes, unless it runs beside tenants. The default time limit follows
+    # from this.
     expected_s: int | str = 60
 
     concerns: dict[Name, Concern] = Field(default_factory=dict)
@@ -358,18 +365,18 @@ class Probe(Template):
 
     @property
     def value_units(self) -> dict[str, str]:
-        """Of the values whose names are known beforehand."""
+        """The unit of each value whose name is known before the probe runs."""
         readers = (reader for step in self.steps for reader in step.read)
         values = (pair for reader in readers for pair in reader.values.items())
         return {name: value.unit for name, value in values if not value.name_field}
 
     @property
     def runs_any_command(self) -> bool:
-        """Whoever sets its options then chooses what runs, which a site has to allow."""
+        """Whether whoever sets the options chooses what runs, which a site has to allow."""
         return any(option.command for option in self.options.values())
 
     def chosen(self, given: Mapping[str, object]) -> dict[str, OptionValue]:
-        """Every option's validated value."""
+        """Return the validated value of every option, with the default where none is given."""
         if given and not self.options:
             raise InputError(f"the probe {self.name} has no options; got {next(iter(given))!r:.80}")
         values = match_keys(f"option of {self.name}", given, self.options)

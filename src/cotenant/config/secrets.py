@@ -1,9 +1,9 @@
-"""Keeps templates' private values out of a plan, and so out of all that is made from it.
+"""Recognises secrets, and redacts them from a plan and so from everything that is built from it.
 
-A mark takes each value's place and says where it is written. Only the call that sends a manifest
-to the cluster puts the value back.
-
-Knows a credential by its name, by the flag before it or by its shape.
+A credential is recognised by its name, by the flag before it, or by its shape. In a plan, each
+private value is replaced by a placeholder, `<withheld:KIND/NAME/PLACE>`, that says in which
+template it is written. Only the call that sends a manifest to the cluster resolves the placeholders
+(see `cotenant.kube.private_values`).
 """
 
 import hashlib
@@ -23,6 +23,7 @@ from cotenant.config.templates import Engine, FilledTemplate, Template, Workload
 
 SECRET_WORDS = "token|secret|password|passwd|pass|pwd|credentials?|apikey|key|auth|cookie|dsn"
 GPU_UUID = re.compile(r"(?:GPU|MIG)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+# Text that is a secret wherever it stands: a URL's login, well-known token formats, private keys.
 ALWAYS_SECRET = re.compile(
     "|".join(
         [
@@ -35,10 +36,17 @@ ALWAYS_SECRET = re.compile(
         ]
     )
 )
+# NAME=value in a log line or in a URL's query. Group 1 is everything before the value.
+ASSIGNED_SECRET = re.compile(
+    rf"((?<![A-Za-z0-9])(?:{SECRET_WORDS.upper()})=|(?i:(?:password|api[-_]?key)=)"
+    r"|[?&](?i:[\w-]*(?:token|key|sig|signature|secret|credential))=)(?![01]\b)"
+    r"""[^\s"'\\&,;]+"""
+)
+# The names of JSON fields and HTTP headers that always hold a secret.
 SECRET_KEY = re.compile(r"(?i)([\w-]*[-_])?(api[-_]?key|password|authorization|access_token)")
-# Also the ends of figures' names, such as joules_per_token.
+# Names that may hold a secret, but that also end the names of metrics, such as joules_per_token.
 DOUBTFUL_KEY = re.compile(r"(?i)([\w -]*[-_ ])?(token|cookie|client[-_ ]secret)|secret")
-# A shorter one turns up by chance, so it is replaced only where it is a whole value.
+# Shorter text turns up by chance, so a shorter secret is redacted only where it is a whole value.
 SHORTEST_SECRET = 6
 
 _SECRET_NAME = re.compile(rf"(?i)(^|[-_])({SECRET_WORDS})([-_]|$)|password|secret")
@@ -48,23 +56,44 @@ _SWITCHES = frozenset(
     {"", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "enabled", "disabled"}
 )
 _SHORTEST_RANDOM_TEXT = 16
-# From a letter to a digit, or from a small letter to a capital.
+# Random text has at least this many changes from a letter to a digit, or from lower to upper case.
 _CHANGES_IN_RANDOM_TEXT = 3
+
+P = TypeVar("P", bound=BaseModel)
+
+PLACEHOLDER_START = "<withheld:"
+# The kinds of template that can hold private values, by their name in a placeholder.
+KINDS: dict[str, type[Template]] = {
+    kind.__name__.lower(): kind for kind in (Site, Workload, Engine, Probe)
+}
+MARK = re.compile(rf"{PLACEHOLDER_START}(?P<kind>{'|'.join(KINDS)})/(?P<name>[\w.-]+)/[^\s<>]+>")
+# The fields that may hold a template's private value, in the template itself or in a tenant.
+_REDACTED_FIELDS = ("env", "args", "launcher", "command", "container", "pod", "objects", "dcgm_url")
+_LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]+(?=@)|(?<=\?).+")
 
 
 def is_switch(value: str) -> bool:
+    """Tell whether a value only turns something on or off, and so cannot be a secret."""
     return value.lower() in _SWITCHES
 
 
-def is_secret_name(name: str) -> bool:
+def _is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def is_secret_field(key: str, text: str) -> bool:
+    """Tell whether a JSON field holds a secret. Under an ambiguous key, only a long word does."""
+    is_word = re.search(r"[A-Za-z]", text) and len(text) >= 8
+    return bool(SECRET_KEY.fullmatch(key) or (is_word and DOUBTFUL_KEY.fullmatch(key)))
+
+
 def is_secret_variable(name: str, value: str) -> bool:
-    return is_secret_name(name) or _looks_random(value)
+    """Tell whether an environment variable holds a secret, by its name or its random look."""
+    return _is_secret_name(name) or _looks_random(value)
 
 
 def secrets_after_flags(words: Sequence[str]) -> Iterator[str]:
+    """Yield the values of a command's flags and headers that are named like secrets."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, equals, value = word.partition("=")
         if _SECRET_FLAG.fullmatch(flag) and (equals or not following.startswith("--")):
@@ -79,7 +108,7 @@ def secrets_after_flags(words: Sequence[str]) -> Iterator[str]:
 
 
 def _looks_random(value: str) -> bool:
-    """Letters and digits in one long word, which is no path, address, size or device."""
+    """Tell whether a value is a long mix of letters and digits, and no path or GPU UUID."""
     is_word = re.fullmatch(r"[A-Za-z0-9][\w+/=.-]*", value) and not GPU_UUID.search(value)
     longest = max(re.findall(r"[A-Za-z0-9+]+", value), key=len, default="")
     changes = len(re.findall(r"[a-zA-Z]\d|[a-z][A-Z]", value))
@@ -87,41 +116,37 @@ def _looks_random(value: str) -> bool:
     return bool(is_word) and is_long and changes >= _CHANGES_IN_RANDOM_TEXT
 
 
-P = TypeVar("P", bound=BaseModel)
-
-MARK_START = "<withheld:"
-KINDS: dict[str, type[Template]] = {
-    kind.__name__.lower(): kind for kind in (Site, Workload, Engine, Probe)
-}
-MARK = re.compile(rf"{MARK_START}(?P<kind>{'|'.join(KINDS)})/(?P<name>[\w.-]+)/[^\s<>]+>")
-# Where a template's value may stand: in the template itself, or filled into a tenant.
-_HOLDERS = ("env", "args", "launcher", "command", "container", "pod", "objects", "dcgm_url")
-_LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]+(?=@)|(?<=\?).+")
-
-
 def redacted(plan: P) -> P:
-    """Without its credentials, nor the other variables of its site, which may be such as well."""
-    if MARK_START in plan.model_dump_json():
+    """Return the plan with placeholders in place of its credentials.
+
+    The site's other variables are redacted too, since any of them may be a credential.
+    """
+    if PLACEHOLDER_START in plan.model_dump_json():
         raise InputError(
-            f"a param or a template holds {MARK_START!r}, which only stands for a private value"
+            f"a param or a template holds {PLACEHOLDER_START!r}, "
+            "which only stands for a private value"
         )
-    marks = {value: mark for each in _models(plan) for mark, value in credentials(each).items()}
+    placeholders = {
+        value: placeholder
+        for each in _models(plan)
+        for placeholder, value in _credentials(each).items()
+    }
 
     def without_values(model: BaseModel) -> dict[str, Any]:
         if isinstance(model, Site):
-            own = {value: mark for mark, value in private_values(model).items()}
-            return {"env": {name: own.get(value, value) for name, value in model.env.items()}}
+            by_value = {value: placeholder for placeholder, value in private_values(model).items()}
+            return {"env": {name: by_value.get(value, value) for name, value in model.env.items()}}
         if not isinstance(model, Template | FilledTemplate | Telemetry):
             return {}
-        holders = {name: part for name, part in model if name in _HOLDERS}
-        return dict(each_text(holders, lambda _, text: _replaced(text, marks)))
+        fields = {name: part for name, part in model if name in _REDACTED_FIELDS}
+        return dict(map_strings(fields, lambda _, text: _redact_text(text, placeholders)))
 
-    changed: P = _each_model(plan, without_values)
+    changed: P = _map_models(plan, without_values)
     return changed
 
 
-def credentials(model: BaseModel) -> dict[str, str]:
-    """By their marks, which stay the same when a token is renewed."""
+def _credentials(model: BaseModel) -> dict[str, str]:
+    """Return a template's credentials by placeholder. A renewed token keeps its placeholder."""
     if not isinstance(model, Site | Workload | Engine | Probe):
         return {}
     found = {
@@ -137,77 +162,91 @@ def credentials(model: BaseModel) -> dict[str, str]:
         found |= {f"dcgm_url/{number}": value for number, value in enumerate(in_url, start=1)}
     has_expressions = isinstance(model, Engine | Probe)
     return {
-        _mark(model, place): value
+        _placeholder(model, place): value
         for place, value in found.items()
         if not is_switch(value) and not (has_expressions and "{{" in value)
     }
 
 
-def credentials_behind(marks: Iterable[re.Match[str]], catalogue: Catalogue) -> dict[str, str]:
-    """Of the marks' templates, as far as those can still be read."""
+def credentials_behind(
+    placeholders: Iterable[re.Match[str]], catalogue: Catalogue
+) -> dict[str, str]:
+    """Return the credentials of the templates that these placeholders name, if still readable."""
     found: dict[str, str] = {}
-    for kind, name in {(mark["kind"], mark["name"]) for mark in marks}:
+    for kind, name in {(placeholder["kind"], placeholder["name"]) for placeholder in placeholders}:
         with suppress(CotenantError):
-            found |= credentials(catalogue.get(KINDS[kind], name))
+            found |= _credentials(catalogue.get(KINDS[kind], name))
     return found
 
 
 def private_values(template: Template) -> dict[str, str]:
-    """Its credentials, and a site's other variables by marks that tell when one has changed."""
-    found = credentials(template)
+    """Return a template's credentials, and a site's other variables, by placeholder.
+
+    The placeholders of those other variables have check digits, which reveal a changed value.
+    """
+    found = _credentials(template)
     variables = template.env if isinstance(template, Site) else {}
     return found | {
-        _mark(template, f"env/{quote(name, safe='')}#{_check_digits(value)}"): value
+        _placeholder(template, f"env/{quote(name, safe='')}#{_check_digits(value)}"): value
         for name, value in variables.items()
         if value not in found.values() and not is_switch(value) and not _is_small_number(value)
     }
 
 
-def is_credential(mark: str) -> bool:
-    """Tell a credential's mark from that of a site's other variables, which has check digits."""
-    return "#" not in mark
+def is_credential(placeholder: str) -> bool:
+    """Tell whether a placeholder stands for a credential, not for another variable of a site."""
+    return "#" not in placeholder
 
 
 def private_values_in(plan: BaseModel) -> dict[str, str]:
-    """Return, by their marks, the values that `redacted` takes out of a plan."""
+    """Return the values that `redacted` takes out of a plan, by placeholder."""
     templates = (each for each in _models(plan) if isinstance(each, Template))
-    return {mark: value for each in templates for mark, value in private_values(each).items()}
-
-
-def with_renewals(frozen: Mapping[str, str], written: Mapping[str, str]) -> dict[str, str]:
-    """Return one template's frozen values, with the credentials that its file has renewed since.
-
-    A token may expire during a long study. Any other value that is withheld may be a setting, and
-    so stays as it was.
-    """
-    # A credential in `args` or in a URL is known only by its number among the others there.
-    numbered = [{mark for mark in each if "/env/" not in mark} for each in (frozen, written)]
-
-    def is_renewal(mark: str, old: str, new: str) -> bool:
-        if old.isdecimal() or new.isdecimal():
-            return False
-        if "/env/" not in mark:
-            return numbered[0] == numbered[1]
-        is_named_secret = is_secret_name(mark.rpartition("/")[2].removesuffix(">"))
-        return is_named_secret or ALWAYS_SECRET.sub("", old) == ALWAYS_SECRET.sub("", new)
-
     return {
-        mark: written[mark] if mark in written and is_renewal(mark, old, written[mark]) else old
-        for mark, old in frozen.items()
+        placeholder: value
+        for each in templates
+        for placeholder, value in private_values(each).items()
     }
 
 
-def each_text(data: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """`change` gets each text with the key under which it stands."""
+def with_renewals(frozen: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
+    """Return one template's frozen values, with the credentials that its file has renewed since.
+
+    A token may expire during a long study. Any other redacted value may be a setting, and so stays
+    as it was.
+    """
+    # A credential in `args` or in a URL is known only by its number among the others there.
+    numbered = [
+        {placeholder for placeholder in each if "/env/" not in placeholder}
+        for each in (frozen, current)
+    ]
+
+    def is_renewal(placeholder: str, old: str, new: str) -> bool:
+        if old.isdecimal() or new.isdecimal():
+            return False
+        if "/env/" not in placeholder:
+            return numbered[0] == numbered[1]
+        is_named_secret = _is_secret_name(placeholder.rpartition("/")[2].removesuffix(">"))
+        return is_named_secret or ALWAYS_SECRET.sub("", old) == ALWAYS_SECRET.sub("", new)
+
+    return {
+        placeholder: current[placeholder]
+        if placeholder in current and is_renewal(placeholder, old, current[placeholder])
+        else old
+        for placeholder, old in frozen.items()
+    }
+
+
+def map_strings(data: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """Return JSON-like data with each string replaced by `change(its key, the string)`."""
     if isinstance(data, dict):
-        return {name: each_text(value, change, name) for name, value in data.items()}
+        return {name: map_strings(value, change, name) for name, value in data.items()}
     if isinstance(data, list):
-        return [each_text(item, change, key) for item in data]
+        return [map_strings(item, change, key) for item in data]
     return change(key, data) if isinstance(data, str) else data
 
 
-def _mark(template: Template, place: str) -> str:
-    return f"{MARK_START}{type(template).__name__.lower()}/{template.name}/{place}>"
+def _placeholder(template: Template, place: str) -> str:
+    return f"{PLACEHOLDER_START}{type(template).__name__.lower()}/{template.name}/{place}>"
 
 
 def _is_small_number(value: str) -> bool:
@@ -215,16 +254,20 @@ def _is_small_number(value: str) -> bool:
 
 
 def _check_digits(value: str) -> str:
-    """Too few to find the value by."""
+    """Return four hex digits of the value's hash, which are too few to recover the value from."""
     return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:4]
 
 
-def _replaced(text: str, marks: Mapping[str, str]) -> str:
+def _redact_text(text: str, placeholders: Mapping[str, str]) -> str:
     flag, equals, value = text.partition("=")
-    if text in marks or (equals and value in marks):
-        return marks.get(text) or f"{flag}={marks[value]}"
-    long = sorted((each for each in marks if len(each) >= SHORTEST_SECRET), key=len, reverse=True)
-    return re.sub("|".join(map(re.escape, long)), lambda m: marks[m[0]], text) if long else text
+    if text in placeholders or (equals and value in placeholders):
+        return placeholders.get(text) or f"{flag}={placeholders[value]}"
+    long = sorted(
+        (each for each in placeholders if len(each) >= SHORTEST_SECRET), key=len, reverse=True
+    )
+    return (
+        re.sub("|".join(map(re.escape, long)), lambda m: placeholders[m[0]], text) if long else text
+    )
 
 
 def _models(data: object) -> Iterator[BaseModel]:
@@ -235,8 +278,9 @@ def _models(data: object) -> Iterator[BaseModel]:
         yield from (model for item in data for model in _models(item))
 
 
-def _each_model(data: Any, changes: Callable[[BaseModel], dict[str, Any]]) -> Any:
+def _map_models(data: Any, changes: Callable[[BaseModel], dict[str, Any]]) -> Any:
+    """Return a copy of nested pydantic models, each updated with what `changes` returns for it."""
     if isinstance(data, BaseModel):
-        parts = {name: _each_model(part, changes) for name, part in data}
+        parts = {name: _map_models(part, changes) for name, part in data}
         return data.model_copy(update=parts | changes(data))
-    return [_each_model(item, changes) for item in data] if isinstance(data, list) else data
+    return [_map_models(item, changes) for item in data] if isinstance(data, list) else data

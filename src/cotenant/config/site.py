@@ -1,12 +1,6 @@
-"""A site: where a run happens.
+"""The schema of a site: a cluster connection, a namespace, and a node with its devices.
 
-A site's meters, and what a power run may do there.
-
-A site's meters beside NVML, and the store to which its power models are pushed.
-
-What a site allows its probes. Whoever triggers a DAG chooses among these, and no further.
-
-The kinds of cluster that a site can be on, and the ways in which a pod gets a GPU there.
+A site also says what its owner allows there: changes to the node, faults, probes and clock locks.
 """
 
 import re
@@ -47,36 +41,7 @@ GIVES_EVERY_GPU: tuple[GpuAccess, ...] = ("nri", "dra", "privileged")
 
 NodeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=63)]
 
-
-class SiteProbes(Model):
-    # `custom`, and commands before and after a probe.
-    commands: bool = False
-    # The same in a probe that sees the node's processes, which is as good as root on the node.
-    commands_with_host_pid: bool = False
-    images: list[str] = Field(default_factory=list)
-    # Apart from the site's own. A job takes the lease of each one that it uses.
-    nodes: list[NodeName] = Field(default_factory=list, max_length=63)
-    claims: list[ObjectName] = Field(default_factory=list)
-    config_maps: list[ObjectName] = Field(default_factory=list)
-    secrets: list[ObjectName] = Field(default_factory=list)
-    # Exactly these folders: one inside them could be a link that leads out.
-    host_paths: list[AbsolutePath] = Field(default_factory=list)
-    writable_host_paths: list[AbsolutePath] = Field(default_factory=list)
-    # What a storage probe tests, if not the hub's cache.
-    storage: Volume | None = None
-    resources: dict[Literal["requests", "limits"], dict[str, str]] = Field(default_factory=dict)
-    # Only on the embedded node, whose pods find the tools in this machine's cache folder.
-    fetch_tools: bool = False
-
-
-def refuse(site_name: str, what: str, line: str) -> NoReturn:
-    raise InputError(
-        f"the site {site_name} does not allow {what}. To allow it, its owner adds to the site: "
-        f"probes: {{{line}}}"
-    )
-
-
-# Joules or watts in one of each.
+# The joules in each unit of energy, and the watts in each unit of power.
 ENERGY_UNITS = {
     "microjoules": 1e-6,
     "millijoules": 1e-3,
@@ -103,9 +68,59 @@ PromQl = Annotated[
 SeriesName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=40)]
 ConnectionId = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=200)]
 
+# A machine's id names its folder in the model store.
+MachineId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
+
+EMBEDDED_SITE = "embedded"
+EMBEDDED_GPU_SITE = "embedded-gpu"
+EXAMPLE_SITE = "example"
+EXAMPLE_SITES = {"cpu": EXAMPLE_SITE, "gpu": "example-gpu"}
+# The connection that `up --kubeconfig` and Compose make.
+CLUSTER_CONN_ID = "cotenant_cluster"
+SITE_CONN_PREFIX = "cotenant_site_"
+NVIDIA_PLUGIN = "nvidia"
+# What a site that chooses its node by labels has in place of a name, until a run starts.
+UNCHOSEN_NODE = "not-yet-chosen"
+
+NodeSetting = Literal["plugin", "plugin_config", "mig_layout", "reboot"]
+Role = Literal["tenant", "load", "collector"]
+
+
+class SiteProbes(Model):
+    """What a site allows its probes. Whoever triggers a DAG can choose only among these."""
+
+    # This allows the probe `custom`, and commands before and after any probe.
+    commands: bool = False
+    # This allows commands in a probe that sees the node's processes too, which is as good as root
+    # on the node.
+    commands_with_host_pid: bool = False
+    images: list[str] = Field(default_factory=list)
+    # Further nodes that probes may use. A job takes the lease of each one that it uses.
+    nodes: list[NodeName] = Field(default_factory=list, max_length=63)
+    claims: list[ObjectName] = Field(default_factory=list)
+    config_maps: list[ObjectName] = Field(default_factory=list)
+    secrets: list[ObjectName] = Field(default_factory=list)
+    # Only exactly these folders may be mounted, since a folder inside one could be a link that
+    # leads out.
+    host_paths: list[AbsolutePath] = Field(default_factory=list)
+    writable_host_paths: list[AbsolutePath] = Field(default_factory=list)
+    # What a storage probe tests, if not the hub's cache.
+    storage: Volume | None = None
+    resources: dict[Literal["requests", "limits"], dict[str, str]] = Field(default_factory=dict)
+    # This is for the embedded node only, whose pods find the tools in this machine's cache folder.
+    fetch_tools: bool = False
+
+
+def refuse(site_name: str, what: str, line: str) -> NoReturn:
+    """Raise the error for something that a site forbids, with the line that would allow it."""
+    raise InputError(
+        f"the site {site_name} does not allow {what}. To allow it, its owner adds to the site: "
+        f"probes: {{{line}}}"
+    )
+
 
 class Query(Model):
-    """`$node` and `$gpu_uuid` stand for the run's node and GPU."""
+    """A PromQL query, in which `$node` and `$gpu_uuid` stand for the run's node and GPU."""
 
     query: PromQl
     # With `one`, series that disagree are refused.
@@ -130,18 +145,19 @@ class Query(Model):
 
     @property
     def is_selector(self) -> bool:
+        """Whether the query is a plain metric with optional labels, and not an expression."""
         return bool(_SELECTOR.fullmatch(self.query))
 
     @property
     def scraped(self) -> str:
-        """The selector whose samples give the times."""
+        """The selector whose scrape times are taken as the times of the query's values."""
         if self.is_selector:
             return self.query
         return self.dated_by or _LABELLED_SELECTOR.findall(self.query)[0]
 
 
 class MeterQuery(Query):
-    """A unit of energy makes it a counter, and a unit of power a gauge."""
+    """The query for a meter. A unit of energy makes it a counter, and a unit of power a gauge."""
 
     unit: Annotated[
         Literal[
@@ -170,10 +186,13 @@ class MeterQuery(Query):
 
     @property
     def scale(self) -> float:
+        """The factor that turns a reading into joules or watts."""
         return (ENERGY_UNITS | POWER_UNITS)[self.unit]
 
 
 class FeatureQuery(Query):
+    """The query for an input of a power model, such as a utilisation."""
+
     kind: Annotated[Literal["counter", "gauge"], Word]
 
     @property
@@ -182,6 +201,8 @@ class FeatureQuery(Query):
 
 
 class PrometheusMeters(Model):
+    """The Prometheus connection of a site, and the meters and features that are read from it."""
+
     conn_id: ConnectionId
     # By component, such as `package` or `platform`.
     meters: dict[SeriesName, MeterQuery] = Field(default_factory=dict, max_length=8)
@@ -197,6 +218,8 @@ class PrometheusMeters(Model):
 
 
 class ModelStore(Model):
+    """The S3 bucket to which a site's power models are pushed."""
+
     conn_id: ConnectionId
     bucket: str = Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")
     prefix: Annotated[
@@ -209,9 +232,10 @@ class ModelStore(Model):
 class SiteMeters(Model):
     """The keys of a site's `power` that say where energy is read and where models go."""
 
-    # Left out, RAPL is read where the device is a CPU. It takes a read-only host path.
+    # If this is left out, RAPL is read where the device is a CPU. That takes a read-only host path.
     rapl: bool | None = None
-    # The node's folder that holds `powercap`. That itself cannot be mounted where it is absent.
+    # The node's folder that holds `powercap`. It is mounted because `powercap` itself may be
+    # absent.
     rapl_path: str = Field(default="/sys/devices/virtual", pattern=r"^(/[\w.-]+)+$")
     prometheus: PrometheusMeters | None = None
     store: ModelStore | None = None
@@ -220,32 +244,15 @@ class SiteMeters(Model):
         return device_kind == "cpu" if self.rapl is None else self.rapl
 
 
-# It names a folder of the model store.
-MachineId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
-
-
 class SitePower(SiteMeters):
+    """A site's `power` section: its meters, and what a power run may do there."""
+
     # By default, the node's name.
     machine_id: MachineId | None = None
-    # Consent to clock steps, and to the pod with the rights that they take.
+    # This allows a power run to lock clocks, with a pod that has the rights to do so.
     may_lock_clocks: bool = False
     # Gives the collector CAP_PERFMON, with which it reads a CPU's hardware counters.
     cpu_counters: bool = False
-
-
-EMBEDDED_SITE = "embedded"
-EMBEDDED_GPU_SITE = "embedded-gpu"
-EXAMPLE_SITE = "example"
-EXAMPLE_SITES = {"cpu": EXAMPLE_SITE, "gpu": "example-gpu"}
-# The connection that `up --kubeconfig` and Compose make.
-CLUSTER_CONN_ID = "cotenant_cluster"
-SITE_CONN_PREFIX = "cotenant_site_"
-NVIDIA_PLUGIN = "nvidia"
-# What a site that chooses its node by labels has in place of a name, until a run starts.
-UNCHOSEN_NODE = "not-yet-chosen"
-
-NodeSetting = Literal["plugin", "plugin_config", "mig_layout", "reboot"]
-Role = Literal["tenant", "load", "collector"]
 
 
 def _refuse_boolean(value: object) -> object:
@@ -261,6 +268,8 @@ Labels = dict[Annotated[str, Field(pattern=r"^([a-z0-9.-]+/)?\w([\w.-]*\w)?$")],
 
 
 class RuntimeOverride(Model):
+    """A site's own image or program for an engine, the load generator or the collector."""
+
     image: str | None = None
     program: str | None = None
     # For an engine: the oldest release of NVIDIA's driver on which this image runs.
@@ -278,6 +287,8 @@ class ModelFiles(Model):
 
 
 class Toleration(Model):
+    """A Kubernetes toleration that all of the site's pods get."""
+
     key: str | None = None
     operator: Literal["Exists", "Equal"] = "Equal"
     value: LabelValue | None = None
@@ -310,10 +321,13 @@ class Hub(Model):
 
 
 class Telemetry(Model):
+    """How the collector samples the site's GPUs."""
+
     rate_hz: float = Field(default=10, ge=1, le=10)
     # dcgm-exporter's page on the site's node, as a pod there reaches it. Without it, NVML is read.
     dcgm_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
-    # False where it is forbidden. Left true, a run finds that out by itself.
+    # Set this to false where hostPID is forbidden. If it is left true, a run finds that out by
+    # itself.
     host_pid: bool = True
 
 
@@ -323,6 +337,8 @@ def _default_plugins() -> dict[str, dict[str, str]]:
 
 
 class Site(Template):
+    """Where jobs run: a cluster connection, a namespace, and one node with its devices."""
+
     description: str = ""
     kubernetes_conn_id: str = CLUSTER_CONN_ID
     namespace: str = Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=63)
@@ -334,9 +350,10 @@ class Site(Template):
     load_cores: list[NonNegativeInt] = Field(default_factory=list)
     # Mounted read-only in every pod, at the same path.
     host_paths: list[str] = Field(default_factory=list)
-    # By engine name, and `aiperf` and `collector`.
+    # The keys are engine names, `aiperf` and `collector`.
     runtimes: dict[str, RuntimeOverride] = Field(default_factory=dict)
-    # By hub name. A workload uses the copy only if it names the same revision.
+    # Local copies of models, by hub name. A workload uses a copy only if it names the same
+    # revision.
     models: dict[str, ModelFiles] = Field(default_factory=dict)
     # What the node cannot do, each with the reason.
     lacks: dict[Capability, str] = Field(default_factory=dict)
@@ -361,16 +378,18 @@ class Site(Template):
     telemetry: Telemetry = Telemetry()
     power: SitePower = SitePower()
     probes: SiteProbes = SiteProbes()
+    # Names within the sharing stacks on this cluster, which override those in a mode's `stack`.
     stack: dict[str, str] = Field(default_factory=dict)
     # By mode, the defaults of its options on this site. A value that a run is given wins.
     mode_options: dict[str, dict[str, bool | str]] = Field(default_factory=dict)
 
     # The faults that may be injected on its GPUs, although they can reach other work there.
     may_inject: Faults = Field(default_factory=list)
+    # The settings of the node that a run may change, and will restore.
     may_change: list[NodeSetting] = Field(default_factory=list)
     # The node's labels under which each device plugin, and no other, runs there.
     plugins: dict[str, Labels] = Field(default_factory=_default_plugins)
-    # From the names that modes use to those in the plugin's and the MIG manager's ConfigMaps.
+    # These map the names that modes use to those in the plugin's and the MIG manager's ConfigMaps.
     plugin_configs: dict[str, LabelValue] = Field(default_factory=dict)
     mig_layouts: dict[str, LabelValue] = Field(default_factory=dict)
     switch_limit_s: int = Field(default=600, ge=5, le=1800)
@@ -410,11 +429,12 @@ class Site(Template):
 
     @property
     def device(self) -> Device:
-        """The first. All are of one kind and size."""
+        """The first device. All of a site's devices are of one kind and size."""
         return self.devices[0]
 
     @property
     def awaits_node(self) -> bool:
+        """Whether the site's node has yet to be chosen by `node_selector`."""
         return self.node == UNCHOSEN_NODE
 
     def with_uuids(self, uuids: list[str]) -> Self:
@@ -430,8 +450,11 @@ class Site(Template):
         return self.model_copy(update={"devices": devices})
 
     def runtime(self, name: str, default: Runtime) -> Runtime:
-        own = self.runtimes.get(name, RuntimeOverride())
-        return Runtime(image=own.image or default.image, program=own.program or default.program)
+        """Return the image and program for an engine or agent: the site's, or else the default."""
+        override = self.runtimes.get(name, RuntimeOverride())
+        return Runtime(
+            image=override.image or default.image, program=override.program or default.program
+        )
 
     @property
     def is_example(self) -> bool:
@@ -439,6 +462,7 @@ class Site(Template):
 
     @property
     def load_shares_device(self) -> bool:
+        """Whether the load generator can run on the cores that are being measured."""
         if self.device.kind == "gpu":
             return False
         return not self.load_cores or not set(self.load_cores).isdisjoint(self.device.cores)
@@ -459,7 +483,10 @@ def _with_placeholder(index: int, device: object) -> object:
 
 
 def site_in_connection(name: str, extra: object) -> dict[str, Any]:
-    """A Kubernetes connection can describe a site of its own cluster, under `site` in its extra."""
+    """Return the site that a Kubernetes connection describes under `site` in its extra.
+
+    Unless the site names another connection, it uses this one to reach its cluster.
+    """
     conn_id = f"{SITE_CONN_PREFIX}{name}"
     content = extra.get("site") if isinstance(extra, dict) else None
     if not isinstance(content, dict):

@@ -1,9 +1,4 @@
-"""The files under `include/templates/`: modes, engines, workloads and suites.
-
-The parts of a mode's file: its options, what it needs of a cluster, and its evidence.
-
-The parts of a suite's file that let it repeat a published study.
-"""
+"""The schemas of the template files for modes, engines, workloads and suites."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -52,6 +47,21 @@ GpuCheck = Literal[
 CheckName = CpuCheck | GpuCheck
 WHOLE_GPUS = "whole"
 
+Patch = dict[str, Any]
+
+DeviceKind = Literal["cpu", "gpu"]
+ShareMeaning = Literal["whole", "ceiling", "floor", "bookkeeping"]
+Capability = Literal["limits", "several_cores", "mps"]
+
+# AIPerf expands braces in its configuration, and offers no way to escape them.
+Location = Annotated[str, Field(pattern=r"^[^{}\n]+$", max_length=1024)]
+AbsolutePath = Annotated[str, Field(pattern=r"^/[^\n:]+$", max_length=1024)]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
+
+_PARALLELISM_FLAG = re.compile(
+    r"--?((tensor|pipeline|data)[-_]parallel([-_]size)?|(tp|pp|dp)([-_]size)?)(=(?P<value>.*))?"
+)
+
 
 class Option(Model):
     """A param that only this mode has: a switch, or one of `choices`."""
@@ -71,6 +81,7 @@ class Option(Model):
         return self
 
     def chosen(self, name: str, value: object) -> bool | str:
+        """Return a given value as a switch or a choice. Raise `InputError` if it is neither."""
         if self.choices:
             return match_name(name, value, self.choices)
         return match_name(name, value, ["true", "false"]) == "true"
@@ -84,6 +95,8 @@ class Requirement(Model):
 
 
 class Check(Model):
+    """One verification that a mode was in force, with the value that it expects."""
+
     check: CheckName
     expect: list[int] | float | None = None
 
@@ -103,7 +116,7 @@ class Installed(Model):
     label: str | None = None
     equals: str | None = None
     at_least: int | None = None
-    # For a label that only some clusters have, where the mode's evidence would show the lack.
+    # Set this for a label that only some clusters have, if the mode's checks would show the lack.
     may_be_unset: bool = False
     # A condition of the node that is True.
     condition: str | None = None
@@ -117,15 +130,15 @@ class Installed(Model):
 
 
 class NodeTarget(Model):
-    """The node's settings that a mode needs, and the signs that they have taken effect."""
+    """The node settings that a mode needs, and what the node shows once they are in effect."""
 
     plugin: str | None = None
     plugin_config: str | None = None
-    # One for each tenant of a GPU. With none, MIG is off.
+    # The MIG profile of each tenant of a GPU. With none, MIG is off.
     mig_profiles: list[str] = Field(default_factory=list)
     advertises: dict[str, int] = Field(default_factory=dict)
     advertises_at_least: dict[str, int] = Field(default_factory=dict)
-    # The values that will do for each label; an empty one stands for its absence.
+    # The acceptable values of each label. An empty value stands for the label's absence.
     labels: dict[str, list[str]] = Field(default_factory=dict)
     annotations: list[str] = Field(default_factory=list)
     dra_driver: str | None = None
@@ -137,11 +150,8 @@ class MpsDaemon(Model):
     version: Literal[2, 3]
 
 
-Patch = dict[str, Any]
-
-
 class RequestCounts(Model):
-    """Ends a point after so many requests to each tenant, not after a time."""
+    """A rule that ends a point after a number of requests to each tenant, not after a time."""
 
     per_slot: int = Field(ge=1, le=10_000)
     at_least: int = Field(ge=1, le=1_000_000)
@@ -149,14 +159,16 @@ class RequestCounts(Model):
     warmup_at_most: int = Field(ge=1, le=10_000)
 
     def measured(self, concurrency: int) -> int:
+        """Return how many requests are measured for a tenant with this many in flight."""
         return max(self.at_least, self.per_slot * concurrency)
 
     def warmup(self, concurrency: int) -> int:
+        """Return how many warm-up requests a tenant with this many in flight gets."""
         return min(self.warmup_at_most, self.warmup_per_slot * concurrency)
 
 
 class Published(Model):
-    """The study that a suite repeats."""
+    """The published study that a suite repeats."""
 
     source: str
     # Text that the run's own `versions` should contain, by name.
@@ -165,21 +177,9 @@ class Published(Model):
     always_differs: list[str] = Field(default_factory=list)
 
 
-DeviceKind = Literal["cpu", "gpu"]
-ShareMeaning = Literal["whole", "ceiling", "floor", "bookkeeping"]
-Capability = Literal["limits", "several_cores", "mps"]
-
-# AIPerf expands braces in its configuration, and offers no way to escape them.
-Location = Annotated[str, Field(pattern=r"^[^{}\n]+$", max_length=1024)]
-AbsolutePath = Annotated[str, Field(pattern=r"^/[^\n:]+$", max_length=1024)]
-ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
-
-_PARALLELISM_FLAG = re.compile(
-    r"--?((tensor|pipeline|data)[-_]parallel([-_]size)?|(tp|pp|dp)([-_]size)?)(=(?P<value>.*))?"
-)
-
-
 class Template(Model):
+    """The base of everything that the catalogue loads from a file."""
+
     name: str = Field(pattern=r"^[a-z0-9][a-z0-9_.-]*$", max_length=50)
     description: str
 
@@ -189,12 +189,15 @@ class FilledTemplate(Model):
 
 
 class Mode(Template):
+    """One way to share a device: what it needs, what it grants each tenant, and its checks."""
+
     device_kind: DeviceKind
+    # For a CPU mode: the GPU mode that it resembles.
     gpu_cousin: str | None = None
     single_tenant: bool = False
     compute_share: ShareMeaning
     memory_share: ShareMeaning
-    # The shares that it can give, for the simulators.
+    # The shares that the mode can give, for the simulators.
     shares: Literal["any", "equal_parts", "mig_profiles"] = "any"
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Option] = Field(
         default_factory=dict
@@ -206,11 +209,12 @@ class Mode(Template):
     requires: list[Requirement] = Field(default_factory=list)
     node: Patch = Field(default_factory=dict)
     mps_daemon: MpsDaemon | None = None
+    # This and the fields below it may hold expressions, which are filled in for each tenant.
     grant: Patch = Field(default_factory=dict)
     launcher: list[str] = Field(default_factory=list)
     pod: Patch = Field(default_factory=dict)
     container: Patch = Field(default_factory=dict)
-    # Made once for each device, before its tenants.
+    # Objects that are created once for each device, before its tenants.
     objects: list[Patch] = Field(default_factory=list)
     # Merged into the collector's container where the site allows `hostPID`.
     collector: Patch = Field(default_factory=dict)
@@ -236,7 +240,10 @@ class Runtime(Model):
 
 
 class EngineMetrics(Model):
-    """Where an engine tells of its caches. A term is a metric, `metric{label}` or a JSON path."""
+    """Where an engine reports on its caches.
+
+    Each term is a metric, `metric{label}` or a JSON path.
+    """
 
     port: int | None = Field(default=None, ge=1, le=65535)
     path: str = "/metrics"
@@ -247,7 +254,7 @@ class EngineMetrics(Model):
 
 
 class Operator(Model):
-    """For an engine whose pods are made by an operator, from an object that we make."""
+    """How to deploy an engine whose pods a Kubernetes operator creates from a custom object."""
 
     frontend_args: list[str]
     # Filled in with `worker` and `frontend`, the two pod templates.
@@ -255,6 +262,8 @@ class Operator(Model):
 
 
 class Engine(Template):
+    """A model server, such as vLLM: its image, its command, and how to read its metrics."""
+
     runtime: Runtime
     gpu_image: str | None = None
     device_kinds: list[DeviceKind]
@@ -267,7 +276,8 @@ class Engine(Template):
     request: dict[str, JsonValue] = Field(default_factory=dict)
     # Flags for what the engine would otherwise choose by the memory that it sees, with values.
     pinned: dict[str, str] = Field(default_factory=dict)
-    # On a device with less memory it chooses those alike in every mode, so a suite may let it.
+    # On a device with less memory than this, the engine chooses the same values for `pinned` in
+    # every mode, so a suite may leave the choice to it.
     tunes_alike_below_mib: NonNegativeInt = 0
     # The version is read from this page of the server, or else printed by `program version_args`.
     version_page: AbsolutePath | None = None
@@ -311,6 +321,8 @@ class Volume(Model):
 
 
 class Workload(Template):
+    """A model with its engine, its settings, its memory needs and its request lengths."""
+
     model: Location
     revision: str | None = Field(default=None, pattern=r"^[\w./-]+$")
     tokenizer: Location | None = None
@@ -348,6 +360,8 @@ class Workload(Template):
 
 
 class Suite(Template):
+    """A preset for a run: its load, the sizing of its servers, and its faults."""
+
     concurrency: Concurrency
     trials: Trials
     duration_s: DurationS
@@ -381,7 +395,7 @@ class Suite(Template):
     # where the engine then chooses the same in every mode.
     engine_tuning: Literal["pinned", "automatic"] = "pinned"
     force_output_length: bool = True
-    # With counts, each point has an AIPerf and a warm-up of its own, and the same prompts.
+    # With counts, each point has an AIPerf process and a warm-up of its own, and the same prompts.
     request_counts: RequestCounts | None = None
 
     arms: list[dict[str, Any]] = Field(default_factory=list)

@@ -15,21 +15,24 @@ from cotenant.common.validation import Model, canonical
 
 MAX_TRACE_BYTES = 32 * 2**20
 MAX_TRACE_REQUESTS = 200_000
-# What one of `hash_ids` stands for in AIPerf.
+# The prompt tokens that one of `hash_ids` stands for in AIPerf.
 BLOCK_TOKENS = 512
 # With fewer tokens a reply often holds no text, which AIPerf counts as an error.
 MIN_OUTPUT_TOKENS = 4
-_OWN_TEXT = {"text_input", "messages", "payload", "tools", "extra"}
+_CONTENT_KEYS = {"text_input", "messages", "payload", "tools", "extra"}
 
 
 class TraceRequest(NamedTuple):
-    # From the trace's first request.
+    """One request of a trace."""
+
+    # Seconds since the trace's first request.
     at_s: float
     input_tokens: int
     output_tokens: int
-    # Requests that begin with the same ones share that much of their prompts.
+    # The trace's `hash_ids`. Requests that begin with the same blocks share that much of their
+    # prompts.
     blocks: tuple[int, ...]
-    # Of its file; 0 for a request that is made up.
+    # The line number in the trace's file, or 0 for a generated request.
     line: int = 0
 
     @property
@@ -38,7 +41,7 @@ class TraceRequest(NamedTuple):
 
 
 class TraceFacts(Model):
-    """What a plan keeps of the part of a trace that it replays."""
+    """What a plan records about the part of a trace that it replays."""
 
     name: str
     sha256: str
@@ -64,16 +67,16 @@ class _Line(msgspec.Struct):
 
 
 def parse_trace(content: bytes, source: str) -> list[TraceRequest]:
-    """In order of time."""
+    """Return a trace's requests in order of time. `source` names the file in errors."""
     lines: list[tuple[int, _Line]] = []
     sessions: set[object] = set()
     for number, text in enumerate(
-        decode_text(content).replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1
+        decode_text(content, source).replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1
     ):
         if not text.strip():
             continue
         try:
-            line = _line(text)
+            line = _parse_line(text)
             if line.session_id is not None and line.session_id in sessions:
                 raise ValueError("a session has a second turn; only single requests are replayed")
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -98,7 +101,7 @@ def parse_trace(content: bytes, source: str) -> list[TraceRequest]:
 
 
 def length_s(trace: Sequence[TraceRequest]) -> int:
-    """With one mean gap after the last request, and in whole seconds."""
+    """Return a trace's length in whole seconds, with one mean gap after its last request."""
     last_s = trace[-1].at_s
     with_gap_s = round(last_s * len(trace) / max(1, len(trace) - 1), 6)
     return max(2, math.ceil(with_gap_s), math.floor(last_s) + 1)
@@ -123,25 +126,27 @@ def most_in_flight(
     periods = defaultdict(list)
     for request in requests:
         periods[int(request.at_s // timeout_s)].append(size_of(request.tokens))
-    pairs = ([*own, *periods.get(period + 1, ())] for period, own in periods.items())
+    pairs = ([*sizes, *periods.get(period + 1, ())] for period, sizes in periods.items())
     return max((sum(heapq.nlargest(slots, pair)) for pair in pairs), default=0)
 
 
 def deal(trace: Sequence[TraceRequest], parts: Sequence[float]) -> list[list[TraceRequest]]:
-    """Each request goes to the tenant that is furthest behind its part."""
-    hands: list[list[TraceRequest]] = [[] for _ in parts]
-    for dealt, request in enumerate(trace, start=1):
-        behind = [part * dealt - len(hand) for part, hand in zip(parts, hands, strict=True)]
-        hands[behind.index(max(behind))].append(request)
-    return hands
+    """Split requests among tenants. Each goes to the tenant that is furthest behind its part."""
+    by_tenant: list[list[TraceRequest]] = [[] for _ in parts]
+    for count, request in enumerate(trace, start=1):
+        behind = [
+            part * count - len(requests) for part, requests in zip(parts, by_tenant, strict=True)
+        ]
+        by_tenant[behind.index(max(behind))].append(request)
+    return by_tenant
 
 
-def _line(text: str) -> _Line:
+def _parse_line(text: str) -> _Line:
     data = msgspec.json.decode(text, type=dict[str, Any])
     given = {canonical(key): value for key, value in data.items() if value is not None}
-    if own_text := sorted(_OWN_TEXT & set(given)):
+    if content_keys := sorted(_CONTENT_KEYS & set(given)):
         raise ValueError(
-            f"{own_text[0]} cannot be replayed; give timestamp, input_length and output_length"
+            f"{content_keys[0]} cannot be replayed; give timestamp, input_length and output_length"
         )
     line = msgspec.convert(given, _Line, strict=False)
     if (blocks := len(line.hash_ids or ())) > math.ceil(line.input_length / BLOCK_TOKENS):

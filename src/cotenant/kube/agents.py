@@ -1,6 +1,7 @@
-"""HTTP to a pod through the Kubernetes API, and whole files out of it.
+"""Agents are the pods that run cotenant's own programs. This module builds them and calls them.
 
-The offset between the load generator's clock and the collector's, when they are two.
+An agent serves HTTP on its pod's loopback, and is reached by a port-forward through the Kubernetes
+API. So pods need no route to Airflow.
 """
 
 import hashlib
@@ -37,8 +38,19 @@ from cotenant.kube.programs import (
 Message = dict[str, Any]
 BROKEN_CONNECTION = (OSError, http.client.HTTPException)
 
+_ROUND_TRIPS = 15
+
+AGENT_PORT = 8710
+
+AIPERF = Runtime(image="nvcr.io/nvidia/ai-dynamo/aiperf:0.13.0", program="python3")
+
+# The default image of every agent but the load generator.
+PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
+
 
 class PodConnection(http.client.HTTPConnection):
+    """An HTTP connection over a socket that `open_socket` supplies, such as a port-forward."""
+
     def __init__(self, open_socket: Callable[[], socket.socket], timeout_s: float) -> None:
         super().__init__("localhost", timeout=timeout_s)
         self._open_socket = open_socket
@@ -64,7 +76,7 @@ class PodConnection(http.client.HTTPConnection):
 
 
 class Agent:
-    """The client of `pod_server.py`. Its actions are safe to repeat, so calls are retried."""
+    """The client of an agent's `pod_server.py`. Its actions are idempotent, so calls retry."""
 
     def __init__(
         self,
@@ -73,23 +85,25 @@ class Agent:
         require_alive: Callable[[], None],
         retry_timeout_s: float = 60,
     ) -> None:
+        """Prepare the client. `require_alive` must raise an error if the pod has died."""
         self._name = name
         self._connection = PodConnection(open_socket, timeout_s=60)
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(BROKEN_CONNECTION),
             wait=tenacity.wait_exponential(multiplier=0.1, max=2),
-            # More than twice, since an outage of the API may use up the time between two tries.
+            # Try at least three times, since an API outage may use up the time between two tries.
             stop=tenacity.stop_after_delay(retry_timeout_s) & tenacity.stop_after_attempt(3),
-            # No use in waiting for a pod that has died.
+            # Stop at once if the pod has died.
             before_sleep=lambda _: require_alive(),
             reraise=True,
         )
 
     def call(self, action: str, **message: object) -> Any:
+        """Run one of the agent's actions, and return its JSON answer."""
         return json.loads(self._post(action, message))
 
     def fetch(self, file: Message) -> bytes:
-        """A file of a listing, whole or not at all."""
+        """Download a file that `files` has listed. Raise an error if its checksum differs."""
         content = bytearray()
         while len(content) < file["size"]:
             chunk = self._post("read", {"name": file["name"], "offset": len(content)})
@@ -106,6 +120,7 @@ class Agent:
         return bytes(content)
 
     def files(self, folder: str) -> list[Message]:
+        """List the files in a folder of the agent's output, each with name, size and SHA-256."""
         return list(self.call("list", folder=folder)["files"])
 
     def close(self) -> None:
@@ -121,41 +136,11 @@ class Agent:
         return body
 
 
-_ROUND_TRIPS = 15
-
-
 class ClockOffset(NamedTuple):
-    """The load generator's clock is ahead by `offset_ms`, give or take `uncertainty_ms`."""
+    """How far the load generator's clock is ahead of the collector's, and the error bound."""
 
     offset_ms: float
     uncertainty_ms: float
-
-
-def measure_offset(
-    read_load_ns: Callable[[], int],
-    read_collector_ns: Callable[[], int],
-    own_ns: Callable[[], int] = time.monotonic_ns,
-) -> ClockOffset:
-    """Each is set against our own clock by its quickest round trip, as NTP does."""
-
-    def round_trip(read_ns: Callable[[], int]) -> tuple[int, int]:
-        sent_ns, theirs_ns, back_ns = own_ns(), read_ns(), own_ns()
-        return back_ns - sent_ns, theirs_ns - (sent_ns + back_ns) // 2
-
-    (load_trip, load_ahead), (collector_trip, collector_ahead) = (
-        min(round_trip(read_ns) for _ in range(_ROUND_TRIPS))
-        for read_ns in (read_load_ns, read_collector_ns)
-    )
-    return ClockOffset((load_ahead - collector_ahead) / 1e6, (load_trip + collector_trip) / 2e6)
-
-
-AGENT_PORT = 8710
-
-
-AIPERF = Runtime(image="nvcr.io/nvidia/ai-dynamo/aiperf:0.13.0", program="python3")
-
-
-PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
 
 
 def agent_pod(
@@ -166,6 +151,7 @@ def agent_pod(
     settings: Manifest,
     volumes: Sequence[Volume],
 ) -> Manifest:
+    """Return the manifest of a pod that runs one of cotenant's scripts with these settings."""
     is_load = part == LOAD
     site = plan.site
     runtime = site.runtime("aiperf", AIPERF) if is_load else site.runtime(COLLECTOR, PYTHON)
@@ -178,5 +164,27 @@ def agent_pod(
 
 
 def agent_command(runtime: Runtime, script: str, settings: Manifest) -> list[str]:
+    """Return the command that starts an agent's script, with its settings as one JSON argument."""
     argument = json.dumps({"port": AGENT_PORT, "folder": f"{WORK_DIR}/out", **settings})
     return [runtime.program, f"{PROGRAMS_DIR}/{script}", argument]
+
+
+def measure_offset(
+    read_load_ns: Callable[[], int],
+    read_collector_ns: Callable[[], int],
+    local_ns: Callable[[], int] = time.monotonic_ns,
+) -> ClockOffset:
+    """Measure the offset between the load generator's and the collector's clocks.
+
+    Each clock is compared with this machine's by its quickest round trip, as NTP does.
+    """
+
+    def round_trip(read_ns: Callable[[], int]) -> tuple[int, int]:
+        sent_ns, remote_ns, back_ns = local_ns(), read_ns(), local_ns()
+        return back_ns - sent_ns, remote_ns - (sent_ns + back_ns) // 2
+
+    (load_trip, load_ahead), (collector_trip, collector_ahead) = (
+        min(round_trip(read_ns) for _ in range(_ROUND_TRIPS))
+        for read_ns in (read_load_ns, read_collector_ns)
+    )
+    return ClockOffset((load_ahead - collector_ahead) / 1e6, (load_trip + collector_trip) / 2e6)

@@ -1,9 +1,4 @@
-"""The few Kubernetes calls that a run makes, with objects as plain data.
-
-How a call to the Kubernetes API is sent, repeated, and turned into one of our errors.
-
-The calls that reach into a running pod: its log, a command, a port.
-"""
+"""The Kubernetes API calls that cotenant makes, with objects as plain dicts."""
 
 import json
 import socket
@@ -15,6 +10,7 @@ from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any
 
+import tenacity
 from kubernetes import client
 from kubernetes.stream import portforward, stream
 from pydantic import ValidationError
@@ -27,8 +23,8 @@ from cotenant.kube.naming import CONTAINER
 from cotenant.kube.pods import Manifest
 from cotenant.kube.private_values import PrivateValues
 
-CALL_LIMIT_S = 30
-REFUSALS = (
+_CALL_LIMIT_S = 30
+_REFUSALS = (
     HTTPStatus.BAD_REQUEST,
     HTTPStatus.UNAUTHORIZED,
     HTTPStatus.FORBIDDEN,
@@ -41,9 +37,10 @@ _OUTAGES = (
     HTTPStatus.SERVICE_UNAVAILABLE,
     HTTPStatus.GATEWAY_TIMEOUT,
 )
+# A followed log that stays silent for this long is given up.
 _SILENCE_LIMIT_S = 600
-_HANDSHAKE_LIMIT_S = CALL_LIMIT_S
-# Longer than the two steps of `gpu_probe.py look`, each of which gives up after 20 s.
+_HANDSHAKE_LIMIT_S = _CALL_LIMIT_S
+# This is longer than the two steps of `gpu_probe.py look`, each of which gives up after 20 s.
 _COMMAND_LIMIT_S = 60
 # A handshake swaps out its client's transport, so threads take turns.
 _ONE_HANDSHAKE = threading.Lock()
@@ -59,23 +56,40 @@ class UnreachableError(CutOffError):
 
 
 class RefusedError(CotenantError):
-    """RBAC, an admission policy or the object's schema stands in the way."""
+    """The API server refused a call, because of RBAC, admission or the object's schema."""
 
 
 class CommandTimeoutError(CotenantError):
     """A command in a pod did not end, so what it has printed may be incomplete."""
 
 
+# Decorates a read-modify-write of an object, so that it starts again if another writer was first.
+retry_on_conflict = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(ConflictError),
+    stop=tenacity.stop_after_attempt(20),
+    reraise=True,
+)
+
+
 class Cluster:
+    """A client for one cluster, which retries during an outage and raises cotenant's own errors.
+
+    It resolves private values in what it creates, and redacts them from the logs that it reads. A
+    method that reads one object returns None if there is no such object.
+    """
+
     def __init__(
         self,
         connect: Callable[[], Any],
         retry_timeout_s: float = 0,
         private: PrivateValues | None = None,
     ) -> None:
-        """`connect` makes a new `ApiClient`. Calls outlast an outage of up to `retry_timeout_s`."""
+        """Prepare a client whose calls outlast an outage of up to `retry_timeout_s`.
+
+        `connect` returns a new `ApiClient`, and is not called before the first request.
+        """
         self._connect, self.private = connect, private or PrivateValues()
-        self._send = with_retry(send_once, UnreachableError, retry_timeout_s)
+        self._send = with_retry(_send_once, UnreachableError, retry_timeout_s)
 
     def versions(self) -> dict[str, str]:
         return {"kubernetes": self._call(client.VersionApi(self._client).get_code)["gitVersion"]}
@@ -87,30 +101,34 @@ class Cluster:
         return list(self._call(self._core.list_node)["items"])
 
     def pages(self, plural: str, api_version: str = "", fields: str = "") -> Iterator[Manifest]:
-        """Of all namespaces, as the server writes them. There are none if it lacks the kind."""
+        """Yield the pages of a list across all namespaces, as the server's raw JSON.
+
+        There are no pages if the cluster lacks the kind.
+        """
         core = {"nodes": self._core.list_node, "pods": self._core.list_pod_for_all_namespaces}
         custom = partial(self._custom.list_cluster_custom_object, *api_version.split("/"), plural)
         options: dict[str, Any] = {"limit": _PAGE_SIZE, "field_selector": fields}
         while True:
             try:
                 response = self._send(
-                    _read_whole, custom if api_version else core[plural], **options
+                    _read_json, custom if api_version else core[plural], **options
                 )
             except client.ApiException as error:
                 if error.status == HTTPStatus.NOT_FOUND:
                     return
-                refused = error.status in REFUSALS
-                raise (RefusedError if refused else CotenantError)(message_of(error)) from error
+                refused = error.status in _REFUSALS
+                raise (RefusedError if refused else CotenantError)(_message_of(error)) from error
             yield response
             if not (token := response["metadata"].get("continue")):
                 return
             options["_continue"] = token
 
     def patch_node(self, name: str, patch: Manifest) -> None:
-        """As a JSON merge patch: None removes a key, and a list replaces a list."""
+        """Apply a JSON merge patch to a node: None removes a key, and a list replaces a list."""
         self._call(self._core.patch_node, name, patch, _content_type="application/merge-patch+json")
 
     def dra_drivers(self, node: str) -> frozenset[str]:
+        """Return the DRA drivers that publish a ResourceSlice for the node."""
         slices = self._find(
             self._custom.list_cluster_custom_object,
             *("resource.k8s.io", "v1", "resourceslices"),
@@ -119,7 +137,10 @@ class Cluster:
         return frozenset(each["spec"]["driver"] for each in (slices or {}).get("items", []))
 
     def exists(self, path: str) -> bool:
-        """A cluster-wide object as group/version/plural/name, or a kind without the name."""
+        """Tell whether the cluster-wide object `group/version/plural/name` exists.
+
+        Without the name, tell whether the cluster has that kind.
+        """
         group, version, plural, *name = path.split("/")
         if name:
             get = self._custom.get_cluster_custom_object
@@ -128,7 +149,7 @@ class Cluster:
         return any(kind["name"] == plural for kind in kinds.get("resources", []))
 
     def allows(self, attributes: Mapping[str, str]) -> bool:
-        """Whether we have a right, by the API server's own word."""
+        """Ask the API server whether this account has the right that `attributes` describe."""
         review = {"spec": {"resourceAttributes": dict(attributes)}}
         ask = client.AuthorizationV1Api(self._client).create_self_subject_access_review
         return bool(self._call(ask, review)["status"]["allowed"])
@@ -144,7 +165,7 @@ class Cluster:
         return self._find(self._core.read_namespaced_config_map, name, namespace)
 
     def create(self, manifest: Manifest, **options: str) -> None:
-        """A pod, a ConfigMap, or an object of any API group."""
+        """Create a pod, a ConfigMap, or a namespaced object of any API group."""
         namespace, kind = manifest["metadata"]["namespace"], manifest["kind"]
         manifest = self.private.reveal(manifest)
         options |= {"field_validation": "Strict"}
@@ -157,7 +178,7 @@ class Cluster:
             self._call(self._custom.create_namespaced_custom_object, *where, manifest, **options)
 
     def refusal(self, manifest: Manifest) -> str | None:
-        """Why the API server would not take it, by a dry run that goes through admission."""
+        """Return why a dry run through admission refuses the object, or None if it is accepted."""
         try:
             self.create(manifest, dry_run="All")
         except ConflictError:  # It has passed admission, and only its name is taken.
@@ -169,7 +190,7 @@ class Cluster:
     def objects(
         self, api_version: str, kind: str, namespace: str, labels: Mapping[str, str]
     ) -> list[Manifest]:
-        """Of an API group. Empty if the cluster lacks that kind."""
+        """List the custom objects that have these labels, or none if the cluster lacks the kind."""
         found = self._find(
             self._custom.list_namespaced_custom_object,
             *_address(api_version, kind, namespace),
@@ -185,6 +206,7 @@ class Cluster:
         return self._find(self._core.read_namespace, name) is not None
 
     def has_service_account(self, namespace: str) -> bool:
+        """Tell whether the namespace has its default service account yet."""
         return (
             self._find(self._core.read_namespaced_service_account, "default", namespace) is not None
         )
@@ -199,10 +221,11 @@ class Cluster:
         return self._find(self._core.read_namespaced_pod, name, namespace)
 
     def pods(self, labels: Mapping[str, str]) -> list[Manifest]:
-        """In every namespace, since two sites may share a node."""
+        """List the pods with these labels in every namespace, since two sites may share a node."""
         return self._list(self._core.list_pod_for_all_namespaces, labels)
 
     def pods_on(self, node: str) -> list[Manifest]:
+        """List the pods of every namespace that are bound to the node."""
         here = f"spec.nodeName={node}"
         return list(
             self._call(self._core.list_pod_for_all_namespaces, field_selector=here)["items"]
@@ -233,7 +256,7 @@ class Cluster:
         return self._find(self._coordination.read_namespaced_lease, name, namespace)
 
     def write_lease(self, lease: Manifest) -> None:
-        """Creates it, or replaces exactly the version that was read."""
+        """Create the lease, or replace exactly the version that was read."""
         metadata = lease["metadata"]
         if "resourceVersion" in metadata:
             replace = self._coordination.replace_namespaced_lease
@@ -242,6 +265,7 @@ class Cluster:
             self._call(self._coordination.create_namespaced_lease, metadata["namespace"], lease)
 
     def delete_lease(self, lease: Manifest) -> None:
+        """Delete the lease, unless it has changed since it was read."""
         metadata = lease["metadata"]
         unchanged = {"preconditions": {"resourceVersion": metadata["resourceVersion"]}}
         delete = self._coordination.delete_namespaced_lease
@@ -250,7 +274,7 @@ class Cluster:
     def log(self, namespace: str, name: str, previous: bool = False) -> bytes:
         """Return the container's log, or its log before its last restart. Empty if it has none."""
         try:
-            return self.private.conceal(
+            return self.private.redact(
                 self._send(
                     self._core.read_namespaced_pod_log,
                     name,
@@ -258,7 +282,7 @@ class Cluster:
                     container=CONTAINER,
                     previous=previous or None,
                     _preload_content=False,
-                    _request_timeout=CALL_LIMIT_S,
+                    _request_timeout=_CALL_LIMIT_S,
                 ).data
             )
         except client.ApiException as error:
@@ -267,9 +291,12 @@ class Cluster:
             raise
 
     def follow_log(self, namespace: str, name: str) -> Iterator[bytes]:
-        """With a time on each line, until the container ends. Empty if it has not started."""
+        """Yield the container's log, with a timestamp on each line, until the container ends.
+
+        Nothing is yielded if the container has not started.
+        """
         try:
-            response = send_once(
+            response = _send_once(
                 self._core.read_namespaced_pod_log,
                 name,
                 namespace,
@@ -277,14 +304,14 @@ class Cluster:
                 follow=True,
                 timestamps=True,
                 _preload_content=False,
-                _request_timeout=(CALL_LIMIT_S, _SILENCE_LIMIT_S),
+                _request_timeout=(_CALL_LIMIT_S, _SILENCE_LIMIT_S),
             )
         except client.ApiException as error:
             if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
                 return
             raise
         try:
-            yield from self.private.conceal_stream(response.stream(2**16))
+            yield from self.private.redact_stream(response.stream(2**16))
         finally:
             response.close()
 
@@ -317,7 +344,7 @@ class Cluster:
             session.close()
 
     def connect(self, namespace: str, name: str, port: int) -> socket.socket:
-        """A connection to a port on a pod's own loopback, through the API server."""
+        """Open a socket to a port on a pod's loopback, forwarded through the API server."""
         try:
             connection: socket.socket = self._open_websocket(
                 lambda api: portforward(
@@ -337,15 +364,16 @@ class Cluster:
         return client.CoreV1Api(self._client)
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest:
+        """Send a request with retries, and return the answer as a plain dict."""
         try:
             found: Manifest = self._client.sanitize_for_serialization(
-                self._send(method, *args, **kwargs, _request_timeout=CALL_LIMIT_S)
+                self._send(method, *args, **kwargs, _request_timeout=_CALL_LIMIT_S)
             )
         except client.ApiException as error:
             if error.status == HTTPStatus.CONFLICT:
                 raise ConflictError(str(error.body)) from error
-            if error.status in REFUSALS:
-                raise RefusedError(self.private.conceal_text(message_of(error))) from None
+            if error.status in _REFUSALS:
+                raise RefusedError(self.private.conceal_text(_message_of(error))) from None
             raise
         except ValidationError as error:  # The client checks types before it sends.
             problem = error.errors()[0]
@@ -355,6 +383,7 @@ class Cluster:
         return found
 
     def _find(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Manifest | None:
+        """Send a request as `_call` does, but return None if the object is not found."""
         try:
             return self._call(method, *args, **kwargs)
         except client.ApiException as error:
@@ -400,11 +429,13 @@ class Cluster:
 
     @cached_property
     def _streaming(self) -> Any:
-        # A client of its own: streaming swaps out its transport, under the feet of other threads.
+        # Streaming needs a client of its own, since it swaps out the transport that other threads
+        # are using.
         return client.CoreV1Api(self._connect())
 
 
-def send_once(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _send_once(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Send a request, and raise `UnreachableError` for any failure that a retry may mend."""
     try:
         return method(*args, **kwargs)
     except HTTPError as error:
@@ -414,11 +445,12 @@ def send_once(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # A websocket that could not be opened has the status 0, and so has one that was refused.
         unopened = error.status == 0 and "Handshake status" not in str(error.reason)
         if unopened or error.status in _OUTAGES:
-            raise UnreachableError(f"The Kubernetes API fails: {message_of(error)}") from error
+            raise UnreachableError(f"The Kubernetes API fails: {_message_of(error)}") from error
         raise
 
 
-def message_of(error: Any) -> str:
+def _message_of(error: Any) -> str:
+    """Return the message of an API error, with a hint if it is about a missing right."""
     try:
         message = str(json.loads(error.body)["message"])
     except (ValueError, KeyError, TypeError):
@@ -431,9 +463,9 @@ def message_of(error: Any) -> str:
     )
 
 
-def _read_whole(method: Callable[..., Any], **options: Any) -> Manifest:
-    """Without the client's models, which take many times longer to build than JSON to read."""
-    response = method(**options, _preload_content=False, _request_timeout=CALL_LIMIT_S)
+def _read_json(method: Callable[..., Any], **options: Any) -> Manifest:
+    """Return a response as parsed JSON, since building the client's models is many times slower."""
+    response = method(**options, _preload_content=False, _request_timeout=_CALL_LIMIT_S)
     return dict(json.loads(response.data))
 
 

@@ -1,4 +1,4 @@
-"""TODO."""
+"""Gives a pod access to GPUs without a device plugin, as the site's `gpu_access` says."""
 
 from cotenant.config.expressions import merge
 from cotenant.config.job_plans import PodPlan
@@ -14,7 +14,8 @@ from cotenant.kube.pods import (
     with_container,
 )
 
-# Where HAMi is installed, its webhook would hand every pod that asks for a GPU to its scheduler.
+# A patch that hides a pod from HAMi's webhook, which would otherwise hand every pod that asks for a
+# GPU to HAMi's scheduler.
 PAST_HAMI = {"metadata": {"labels": {"hami.io/webhook": "ignore"}}}
 
 
@@ -35,11 +36,11 @@ _CDI_KIND = "runtime.nvidia.com/gpu"
 _NRI_ANNOTATION = {f"nvidia.cdi.k8s.io/container.{CONTAINER}": "management.nvidia.com/gpu=all"}
 
 
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def with_gpus(plan: PodPlan, pod: Manifest, visible: str, capabilities: str | None) -> Manifest:
-    """Give a pod GPUs in the site's own way, past every device plugin, so that it books no share.
+    """Return the pod with access to GPUs, past every device plugin, so it reserves no share.
 
     `visible` is `all`, or the UUIDs of GPUs or MIG instances with commas between them. With
     `capabilities` of None, the image's own NVIDIA_DRIVER_CAPABILITIES stay in force.
@@ -91,10 +92,10 @@ def _with_host_driver(pod: Manifest, folder: Volume) -> Manifest:
     if pod["metadata"]["labels"][ROLE_LABEL] == "tenant":
         # An engine's image looks in /usr/local/nvidia already, and needs the rest of its own paths.
         return pod
-    own = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+    current = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
     paths = {
-        "PATH": [own.get("PATH", _USUAL_PATH), f"{folder.path}/bin"],
-        "LD_LIBRARY_PATH": [own.get("LD_LIBRARY_PATH"), f"{folder.path}/lib64"],
+        "PATH": [current.get("PATH", _DEFAULT_PATH), f"{folder.path}/bin"],
+        "LD_LIBRARY_PATH": [current.get("LD_LIBRARY_PATH"), f"{folder.path}/lib64"],
     }
     return _with_variables(
         pod, {name: ":".join(filter(None, each)) for name, each in paths.items()}

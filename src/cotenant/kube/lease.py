@@ -1,6 +1,6 @@
-"""The lease that keeps two runs off one node, even runs of different Airflow installations.
+"""The Kubernetes Lease that keeps two jobs off one node, even across Airflow installations.
 
-Keeps a run that has lost its node from changing anything there.
+`fenced` wraps a client so that a job that has lost its lease cannot change anything.
 """
 
 import contextlib
@@ -20,19 +20,26 @@ _RENEW_EVERY_S = 30
 _OWNER_ANNOTATION = "cotenant/owner"
 logger = logging.getLogger(__name__)
 
+# The methods of `Cluster` that change something have names that start with one of these.
+_WRITES = ("create", "patch_", "delete_")
+
 
 class LeaseLostError(CutOffError):
-    """The run does not hold its node, and must leave it alone."""
+    """The job no longer holds its node, and must leave the node alone."""
 
 
 class Holding(NamedTuple):
+    """Who holds a node's lease: the job's id, and its description for people."""
+
     holder: str
     owner: str
-    # How long ago it expired. Negative while it holds.
+    # How long ago the lease expired. It is negative while the lease is valid.
     lapsed: timedelta
 
 
 class NodeLease:
+    """One job's view of the lease on one node."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -41,12 +48,12 @@ class NodeLease:
         owner: str,
         now: Callable[[], datetime] = lambda: datetime.now(UTC),
     ) -> None:
-        """`holder` identifies the run; `owner` describes it to whoever has to wait."""
+        """Prepare a lease. `holder` is the job's id; `owner` describes it to those who wait."""
         self._cluster, self.node, self._now = cluster, node, now
         self._holder, self._owner = holder, owner
 
     def try_acquire(self) -> str | None:
-        """None once the lease is ours; else who has it. A dead owner's lease expires."""
+        """Take a free or expired lease and return None, or else return who holds it."""
         current = self._read()
         if current and not self._is_ours(current) and not self._has_expired(current):
             return _owner_of(current)
@@ -57,16 +64,18 @@ class NodeLease:
         return None
 
     def owner(self) -> str | None:
-        """Who has the node now, if anyone does."""
+        """Return the description of the job that holds the node now, or None if it is free."""
         holding = self.holding()
         return holding.owner if holding and holding.lapsed <= timedelta() else None
 
     def holding(self) -> Holding | None:
+        """Return who holds or last held the lease, or None if there is no lease."""
         if not (current := self._read()):
             return None
         return Holding(current["spec"]["holderIdentity"], _owner_of(current), self._lapsed(current))
 
     def renew(self) -> None:
+        """Extend the lease. Raise `LeaseLostError` if this job does not hold it."""
         # A conflict is most likely another task of this run, renewing at the same moment.
         for _ in range(3):
             current = self._read()
@@ -79,7 +88,7 @@ class NodeLease:
         raise CotenantError(f"The lease on {self.node} keeps changing, and could not be renewed")
 
     def release(self) -> None:
-        """Does nothing to a successor's lease."""
+        """Delete the lease if this job holds it. Another job's lease is left alone."""
         current = self._read()
         if current and self._is_ours(current):
             with contextlib.suppress(ConflictError):
@@ -87,7 +96,7 @@ class NodeLease:
 
     @contextlib.contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Renews the lease while a step runs. A step that ends without it has failed."""
+        """Renew the lease while the block runs. Fail at its end if the lease was lost."""
         self.renew()
         finished = threading.Event()
         renewer = threading.Thread(target=self._renew_until, args=(finished,), daemon=True)
@@ -145,9 +154,6 @@ def _owner_of(lease: Manifest) -> str:
     return str(annotations.get(_OWNER_ANNOTATION, lease["spec"].get("holderIdentity")))
 
 
-_WRITES = ("create", "patch_", "delete_")
-
-
 class _Fenced:
     def __init__(self, cluster: Cluster, lease: NodeLease) -> None:
         self._cluster, self._lease = cluster, lease
@@ -159,5 +165,8 @@ class _Fenced:
 
 
 def fenced(cluster: Cluster, lease: NodeLease) -> Cluster:
-    """Each write renews the lease first. A task may have been frozen while the lease passed on."""
+    """Return a client that renews the lease before each write, and so fails once the lease is lost.
+
+    A task may have been suspended for so long that another job has taken the node.
+    """
     return cast(Cluster, _Fenced(cluster, lease))

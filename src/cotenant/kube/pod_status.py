@@ -1,7 +1,4 @@
-"""Reads a pod's status: is it running, and if it never will, why not?
-
-Finds the true cause of a step's failure when its pods were ended from outside.
-"""
+"""Reads a pod's status: whether it runs, why it never will, or if it was ended from outside."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +23,7 @@ _ENDED_BY_NODE = ("Evicted", "Preempting", "Terminated", "Shutdown", "NodeShutdo
 _STATUS_LOST = ("Unknown", "ContainerStatusUnknown")
 # The exit codes of SIGKILL and SIGTERM.
 _KILLED = (137, 143)
-_HOPELESS_WAITS = {
+_FATAL_WAIT_REASONS = {
     "ImagePullBackOff": "its image cannot be pulled",
     "ErrImageNeverPull": "its image is missing",
     "InvalidImageName": "its image's name is not valid",
@@ -35,15 +32,19 @@ _HOPELESS_WAITS = {
     "RunContainerError": "its container cannot be started",
 }
 
+ALL_PODS_LOST = (
+    "All of the run's pods were ended from outside, as happens when a node is restarted or drained"
+)
+
 
 def container_status(pod: Manifest) -> Manifest:
-    """Of our own container: a cluster's webhooks may have added others."""
+    """Return the status of cotenant's own container, since a webhook may have added others."""
     statuses = pod.get("status", {}).get("containerStatuses") or []
     return dict(next((each for each in statuses if each.get("name", CONTAINER) == CONTAINER), {}))
 
 
 def container_state(pod: Manifest | None) -> str:
-    """`running`, `waiting`, `terminated` or `deleted`."""
+    """Return the container's state: `running`, `waiting`, `terminated` or `deleted`."""
     if pod is None or pod["metadata"].get("deletionTimestamp"):
         return "deleted"
     return str(next(iter(container_status(pod).get("state") or ["waiting"])))
@@ -56,7 +57,7 @@ def running_since(pod: Manifest) -> datetime | None:
 
 
 def ending_of(pod: Manifest | None) -> Manifest | None:
-    """How its container has ended, if it has."""
+    """Return the `terminated` state of the pod's container, or None if it has not ended."""
     ended: Manifest | None = container_status(pod or {}).get("state", {}).get("terminated")
     return ended
 
@@ -64,8 +65,8 @@ def ending_of(pod: Manifest | None) -> Manifest | None:
 def was_lost(pod: Manifest | None, is_ours: bool = True) -> bool:
     """Tell whether a pod was ended from outside, so that a new one may well keep running.
 
-    A signal counts only for a pod of `is_ours`, which runs one of cotenant's own programs. A
-    model server that dies of one has more likely crashed, and would do so again.
+    Death by a signal counts only with `is_ours`, which says that the pod runs one of cotenant's own
+    programs. A model server that dies of a signal has more likely crashed, and would do so again.
     """
     if pod is None or container_state(pod) == "deleted":
         return True
@@ -80,7 +81,10 @@ def was_lost(pod: Manifest | None, is_ours: bool = True) -> bool:
 def fatal_problem(
     pod: Manifest | None, now: datetime, grace: timedelta = _UNSCHEDULABLE_GRACE
 ) -> str | None:
-    """None while the pod runs or still may. None of a run's pods is meant to end by itself."""
+    """Return why the pod's status rules out that it runs, or None if it runs or still may.
+
+    Any exit is a problem, since none of a run's pods is meant to end by itself.
+    """
     if pod is None or container_state(pod) == "deleted":
         return "it was deleted"
     status, state = pod.get("status", {}), container_status(pod).get("state", {})
@@ -90,8 +94,8 @@ def fatal_problem(
         if ended.get("reason") == "OOMKilled":
             return "it ran out of memory"
         return f"it exited with code {ended['exitCode']} {ended.get('message', '')}".strip()
-    if (waiting := state.get("waiting", {})).get("reason") in _HOPELESS_WAITS:
-        return f"{_HOPELESS_WAITS[waiting['reason']]}: {waiting.get('message', '')}"
+    if (waiting := state.get("waiting", {})).get("reason") in _FATAL_WAIT_REASONS:
+        return f"{_FATAL_WAIT_REASONS[waiting['reason']]}: {waiting.get('message', '')}"
     for condition in status.get("conditions", []):
         if condition.get("reason") == "Unschedulable":
             since = datetime.fromisoformat(condition["lastTransitionTime"])
@@ -105,16 +109,16 @@ def why_hopeless(
     events_of: Callable[[Manifest], Sequence[Manifest]],
     grace: timedelta = _UNSCHEDULABLE_GRACE,
 ) -> str | None:
-    """By its status or, while it waits, by its events."""
+    """Return why the pod will never run, from its status or its events, or None if it still may."""
     now = datetime.now(UTC)
     problem = fatal_problem(pod, now, grace)
     if pod and not problem and container_state(pod) == "waiting":
         events = events_of(pod)
-        return set_up_problem(pod, events) or creation_problem(pod, events, now)
+        return set_up_problem(pod, events) or _creation_problem(pod, events, now)
     return problem
 
 
-def creation_problem(pod: Manifest, events: Sequence[Manifest], now: datetime) -> str | None:
+def _creation_problem(pod: Manifest, events: Sequence[Manifest], now: datetime) -> str | None:
     """Return the runtime's message if it has kept failing to create the pod's container.
 
     The kubelet retries for ever, for example when a CDI device is unknown. A single failure is
@@ -135,7 +139,7 @@ def creation_problem(pod: Manifest, events: Sequence[Manifest], now: datetime) -
 
 
 def set_up_problem(pod: Manifest, events: Sequence[Manifest]) -> str | None:
-    """A sandbox or a volume that keeps failing shows only in the pod's events."""
+    """Return why a pod's sandbox, volume or claim keeps failing, which only its events show."""
     created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
     for event in events:
         if event.get("reason") in _SET_UP_FAILURES:
@@ -145,12 +149,8 @@ def set_up_problem(pod: Manifest, events: Sequence[Manifest]) -> str | None:
     return None
 
 
-ALL_PODS_LOST = (
-    "All of the run's pods were ended from outside, as happens when a node is restarted or drained"
-)
-
-
 def are_all_lost(cluster: Cluster, attempt: AttemptId) -> bool:
+    """Tell whether every pod of the attempt is gone or was ended from outside."""
     return all(was_lost(pod) for pod in cluster.pods(attempt.labels))
 
 

@@ -1,11 +1,11 @@
-"""What all of a run's pods have in common: their labels, their node and the site's settings."""
+"""Builds what all of cotenant's pods have in common: labels, node and the site's settings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cotenant.config.expressions import merge
 from cotenant.config.job_plans import PodPlan
-from cotenant.config.site import Role, Site
+from cotenant.config.site import Role
 from cotenant.config.templates import Volume
 from cotenant.kube.naming import (
     CONTAINER,
@@ -19,8 +19,9 @@ from cotenant.kube.naming import (
 
 Manifest = dict[str, Any]
 
-# The same in every mode, and highest for the load generator: were it kept waiting for a core,
-# its delay would be measured as the server's. A heavy load raises its request (`load_size.py`).
+# The default CPU requests, by kind of device and role. They are the same in every mode, and highest
+# for the load generator: if it had to wait for a core, its delay would be measured as the server's.
+# A heavy load raises its request (see `benchmark/deploy/aiperf_config.py`).
 CPU_REQUESTS: dict[str, dict[Role, str]] = {
     "cpu": {"tenant": "50m", "collector": "50m", "load": "500m"},
     "gpu": {"tenant": "1", "collector": "50m", "load": "2"},
@@ -29,17 +30,21 @@ CPU_REQUESTS: dict[str, dict[Role, str]] = {
 _GRACE_S = {"cpu": 5, "gpu": 30}
 # OpenShift would give each pod the strictest SCC that admits it, so that an engine would run as
 # root in one mode and under a random user id in another.
-_ONE_SCC = {"openshift.io/required-scc": "privileged"}
+_REQUIRED_SCC = {"openshift.io/required-scc": "privileged"}
 # These keep Karpenter and the cluster autoscaler from removing a node while the pod runs there.
 _NOT_EVICTABLE = {
     "karpenter.sh/do-not-disrupt": "true",
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
 }
 
+# A function that creates an object on the cluster, given the part's name and the manifest.
+Create = Callable[[str, Manifest], None]
+
 
 def base_container(
     plan: PodPlan, role: Role, image: str, command: Sequence[str], env: Mapping[str, str]
 ) -> Manifest:
+    """Return a container with the site's variables, and its resources for this role."""
     requests = {"requests": {"cpu": CPU_REQUESTS[plan.site.device.kind][role]}}
     return {
         "name": CONTAINER,
@@ -62,6 +67,7 @@ def base_pod(
     container: Manifest,
     volumes: Sequence[Volume],
 ) -> Manifest:
+    """Return a pod with one container, sent to the site's node and limited to the plan's time."""
     site = plan.site
     mounts = [
         {"name": f"host-{index}", "mountPath": volume.path, "readOnly": volume.read_only}
@@ -75,16 +81,18 @@ def base_pod(
         ],
         "imagePullSecrets": [{"name": name} for name in site.image_pull_secrets],
     }
-    # A tenant stays as its mode's template has it. The collector beside it keeps its node.
-    marks = {} if role == "tenant" else {"annotations": dict(_NOT_EVICTABLE)}
+    # A tenant stays as its mode's template has it. The collector beside it keeps the node from
+    # being scaled down.
+    annotations = {} if role == "tenant" else {"annotations": dict(_NOT_EVICTABLE)}
     if site.platform == "openshift":
-        marks = merge(marks, {"annotations": dict(_ONE_SCC)})
+        annotations = merge(annotations, {"annotations": dict(_REQUIRED_SCC)})
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": metadata(plan, attempt, part, role) | marks,
+        "metadata": metadata(plan, attempt, part, role) | annotations,
         "spec": {
-            # Not `nodeName`, which would bypass the schedulers that some modes rely on.
+            # A selector is used because `nodeName` would bypass the schedulers that some modes rely
+            # on.
             "nodeSelector": {HOSTNAME_LABEL: site.node, **site.node_selector},
             "restartPolicy": "Never",
             "activeDeadlineSeconds": plan.time_limit_s,
@@ -101,6 +109,7 @@ def base_pod(
 
 
 def metadata(plan: PodPlan, attempt: AttemptId, part: str, role: str) -> Manifest:
+    """Return the name, namespace and labels of the object for one part of an attempt."""
     return {
         "name": attempt.name(part),
         "namespace": plan.site.namespace,
@@ -115,26 +124,19 @@ def metadata(plan: PodPlan, attempt: AttemptId, part: str, role: str) -> Manifes
 
 
 def with_container(pod: Manifest, *patches: Mapping[str, Any]) -> Manifest:
+    """Return the pod with the patches merged into its only container."""
     [container] = pod["spec"]["containers"]
     return pod | {"spec": pod["spec"] | {"containers": [merge(container, *patches)]}}
 
 
 def with_volume(pod: Manifest, name: str, path: str, source: Manifest) -> Manifest:
+    """Return the pod with one more volume, mounted at `path`."""
     mounted = with_container(pod, {"volumeMounts": [{"name": name, "mountPath": path}]})
     return merge(mounted, {"spec": {"volumes": [{"name": name, **source}]}})
 
 
-def without_site_env(pod: Manifest, site: Site) -> Manifest:
-    """For callers that store a pod of a plan which has not been `withheld`."""
-    [container] = pod["spec"]["containers"]
-    withheld = {"value": "(the site's)"}
-    env = [
-        each | withheld if each["name"] in site.env else each for each in container.get("env", [])
-    ]
-    return pod | {"spec": pod["spec"] | {"containers": [container | {"env": env}]}}
-
-
 def env_patch(**variables: str) -> Manifest:
+    """Return a patch for `with_container` that adds these variables."""
     return {"env": [{"name": name, "value": value} for name, value in variables.items()]}
 
 
@@ -145,13 +147,10 @@ def _source(volume: Volume) -> Manifest:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in commands and variables, unless the sign is doubled."""
+    """Double each `$`, since Kubernetes would expand `$(NAME)` in commands and variables."""
     return text.replace("$", "$$")
 
 
-# Makes an object on the cluster, as that part of the run.
-Create = Callable[[str, Manifest], None]
-
-
 def host_volumes(plan: PodPlan) -> list[Volume]:
+    """Return the site's `host_paths` as volumes, each mounted read-only at the same path."""
     return [Volume.model_construct(path=path, host_path=path) for path in plan.site.host_paths]

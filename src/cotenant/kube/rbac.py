@@ -13,7 +13,9 @@ _RBAC_GROUP = "rbac.authorization.k8s.io"
 
 
 class Right(NamedTuple):
-    # None for the whole cluster.
+    """One RBAC rule: the verbs that are allowed on a resource, or on the named objects only."""
+
+    # The namespace is None for a right across the whole cluster.
     namespace: str | None
     group: str
     resource: str
@@ -22,18 +24,19 @@ class Right(NamedTuple):
 
 
 def rights_for(site: Site) -> list[Right]:
-    own, make = site.namespace, ("create", "list", "delete")
+    """Return the rights that runs on this site need."""
+    namespace, manage = site.namespace, ("create", "list", "delete")
     # A node that is chosen by labels has no name yet, so its rights cover every node.
     node = () if site.awaits_node else (site.node,)
     common = [
-        Right(own, "", "pods", ("create", "get", "delete")),
-        Right(own, "", "pods/log", ("get",)),
+        Right(namespace, "", "pods", ("create", "get", "delete")),
+        Right(namespace, "", "pods/log", ("get",)),
         # A websocket opens with GET, which newer API servers also count as `create`.
-        Right(own, "", "pods/exec", ("get", "create")),
-        Right(own, "", "pods/portforward", ("get", "create")),
-        Right(own, "", "configmaps", make),
-        Right(own, "", "events", ("list",)),
-        Right(own, "", "persistentvolumeclaims", ("get",)),
+        Right(namespace, "", "pods/exec", ("get", "create")),
+        Right(namespace, "", "pods/portforward", ("get", "create")),
+        Right(namespace, "", "configmaps", manage),
+        Right(namespace, "", "events", ("list",)),
+        Right(namespace, "", "persistentvolumeclaims", ("get",)),
         Right(LEASE_NAMESPACE, "coordination.k8s.io", "leases", ("create",)),
         Right(
             LEASE_NAMESPACE,
@@ -42,26 +45,26 @@ def rights_for(site: Site) -> list[Right]:
             ("get", "update", "delete"),
             (*node, *site.probes.nodes) if node else (),
         ),
-        # To see whether anyone else uses the node, and where the load can run.
+        # These show whether anyone else uses the node, and where the load pod can run.
         Right(None, "", "pods", ("list",)),
         Right(None, "", "nodes", ("get", "list")),
-        Right(None, "", "namespaces", ("get",), (own, LEASE_NAMESPACE)),
+        Right(None, "", "namespaces", ("get",), (namespace, LEASE_NAMESPACE)),
     ]
     if site.platform == "openshift":
         # No other default SCC admits hostPID together with SYS_ADMIN.
         scc = "security.openshift.io", "securitycontextconstraints"
-        common.append(Right(own, *scc, ("use",), ("privileged",)))
+        common.append(Right(namespace, *scc, ("use",), ("privileged",)))
     if site.gpu_access == "dra":
-        common.append(Right(own, "resource.k8s.io", "resourceclaimtemplates", ("list",)))
+        common.append(Right(namespace, "resource.k8s.io", "resourceclaimtemplates", ("list",)))
     change_node = Right(None, "", "nodes", ("patch",), node)
     if site.device.kind == "cpu":
         return [*common, change_node] if site.power.may_lock_clocks else common
     return [
         *common,
-        Right(own, "resource.k8s.io", "resourceclaims", make),
-        Right(own, "nvidia.com", "dynamographdeployments", make),
+        Right(namespace, "resource.k8s.io", "resourceclaims", manage),
+        Right(namespace, "nvidia.com", "dynamographdeployments", manage),
         change_node,
-        # To see which sharing stacks are installed.
+        # These show which sharing stacks are installed.
         Right(None, "node.k8s.io", "runtimeclasses", ("get",)),
         Right(None, "admissionregistration.k8s.io", "mutatingwebhookconfigurations", ("get",)),
         Right(None, "scheduling.run.ai", "queues", ("get",)),
@@ -70,13 +73,16 @@ def rights_for(site: Site) -> list[Right]:
         Right(None, "resource.k8s.io", "resourceslices", ("list",)),
         Right(None, "apps", "daemonsets", ("list",)),
         Right(None, "", "configmaps", ("get",), ("volcano-vgpu-device-config",)),
-        # To tell whether another pod's claim reserves a GPU.
+        # This shows whether another pod's claim reserves a GPU.
         Right(None, "resource.k8s.io", "resourceclaims", ("get",)),
     ]
 
 
 def rbac_objects(site: Site) -> list[Manifest]:
-    """Roles are named after the site, so that several sites' rights add up."""
+    """Return the namespaces, service account, roles and bindings that a site needs.
+
+    Roles are named after the site, so that the rights of several sites add up.
+    """
     rights, name = rights_for(site), f"cotenant-{site.name}"
     account = {"name": SERVICE_ACCOUNT, "namespace": LEASE_NAMESPACE}
     objects: list[Manifest] = [
@@ -104,6 +110,7 @@ def rbac_objects(site: Site) -> list[Manifest]:
 
 
 def missing_rights(cluster: Cluster, site: Site) -> Iterator[str]:
+    """Yield each right that the site needs and this account lacks, as "verbs resource"."""
     for right in rights_for(site):
         resource, _, subresource = right.resource.partition("/")
         asked = {

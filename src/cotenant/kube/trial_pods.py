@@ -1,12 +1,12 @@
 """Short-lived pods that try a site: they read its GPUs, and see whether load can reach a server."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 from uuid import uuid4
 
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.config.devices import (
     IDLE_MIB,
     Gpu,
@@ -27,7 +27,7 @@ from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes,
 
 # A trial's program prints this line when it has done its work.
 END_OF_TRIAL = "end of trial"
-# Long enough to pull the images of our own pods.
+# This is long enough to pull the images of cotenant's own pods.
 _LIMIT_S = 300
 _GONE_LIMIT_S = 60
 _POLL_S = 0.3
@@ -51,10 +51,12 @@ print("AIPerf", importlib.metadata.version("aiperf"))
 
 
 class TrialTimeoutError(CotenantError):
-    """A trial pod neither failed nor got to its end in time."""
+    """A trial pod neither failed nor finished in time."""
 
 
-class Finished(NamedTuple):
+class TrialResult(NamedTuple):
+    """A trial pod that has finished its work, with what it printed before `END_OF_TRIAL`."""
+
     pod: Manifest
     output: str
 
@@ -73,7 +75,7 @@ def read_gpus(
     `monitors_mig` it gets SYS_ADMIN, without which a GPU in MIG mode hides its memory.
     """
     program = f"{inventory_program()}\n{_PRINT_END}"
-    plan = _job_plan(site)
+    plan = _trial_plan(site)
     pod = with_gpus(
         plan, _python_pod(plan, attempt, COLLECTOR, program), visible, "compute,utility"
     )
@@ -94,7 +96,7 @@ def read_gpus(
 def require_gpu_by_uuid(cluster: Cluster, site: Site, inventory: Inventory) -> None:
     """Raise unless a pod that names one GPU gets that one alone.
 
-    That a pod gets `all` does not show this: under the GPU Operator's CDI, a bare UUID fails.
+    A pod that gets `all` does not prove this: under the GPU Operator's CDI, a bare UUID fails.
     """
     if site.gpu_access not in GIVES_EVERY_GPU:
         uuid = inventory.gpus[-1].uuid
@@ -106,7 +108,7 @@ def require_gpu_by_uuid(cluster: Cluster, site: Site, inventory: Inventory) -> N
 def require_plain_pod(cluster: Cluster, site: Site) -> None:
     """Raise unless a pod of ours that asks for no GPU runs on the node."""
     try:
-        with _running(cluster, _python_pod(_job_plan(site), None, COLLECTOR, _PRINT_END)):
+        with _running(cluster, _python_pod(_trial_plan(site), None, COLLECTOR, _PRINT_END)):
             return
     except CotenantError as error:
         raise CotenantError(f"Not even a pod without a GPU runs on {site.node}: {error}") from None
@@ -126,8 +128,11 @@ def gpu_problems(site: Site, found: Sequence[Gpu]) -> list[str]:
 
 
 def try_connection(cluster: Cluster, site: Site, load: Manifest, port: int) -> str:
-    """Connect from a load pod to a pod that listens as a tenant would. Say what ran, and where."""
-    server = _python_pod(_job_plan(site), None, "tenant", _SERVE, str(port))
+    """Connect from the pod `load` to a pod that listens as a tenant would.
+
+    Return AIPerf's version and the node on which the load pod ran, as one phrase.
+    """
+    server = _python_pod(_trial_plan(site), None, "tenant", _SERVE, str(port))
     with _running(cluster, server) as listening:
         address = _await_address(cluster, listening.pod)
         client = _with_program(load, _CONNECT, address, str(port))
@@ -141,26 +146,29 @@ def output_of_trial(cluster: Cluster, pod: Manifest, program: str, *arguments: s
         return finished.output.strip().splitlines()
 
 
-def await_end(cluster: Cluster, made: Manifest, limit_s: int = _LIMIT_S) -> Finished:
+def await_end(cluster: Cluster, created: Manifest, limit_s: int = _LIMIT_S) -> TrialResult:
     """Wait until a pod has printed `END_OF_TRIAL`. Raise with the cause if it never will."""
-    where = made["metadata"]["namespace"], made["metadata"]["name"]
-    patience = {"grace": GPU_UNSCHEDULABLE_GRACE} if "schedulerName" in made["spec"] else {}
-    deadline = time.monotonic() + limit_s
-    while time.monotonic() < deadline:
-        # The pod before its log, so that one which has ended has printed all that it will.
+    where = created["metadata"]["namespace"], created["metadata"]["name"]
+    options = {"grace": GPU_UNSCHEDULABLE_GRACE} if "schedulerName" in created["spec"] else {}
+
+    def result() -> TrialResult | None:
+        # Read the pod before its log, so that the log of a pod that has ended is complete.
         pod = cluster.pod(*where)
         log = cluster.log(*where).decode(errors="replace")
         output, has_ended, _ = f"\n{log}".partition(f"\n{END_OF_TRIAL}\n")
         if has_ended and pod and pod["spec"].get("nodeName"):
-            return Finished(pod, output)
-        if problem := why_hopeless(pod, cluster.events, **patience):
+            return TrialResult(pod, output)
+        if problem := why_hopeless(pod, cluster.events, **options):
             last_lines = " ".join(log.splitlines()[-2:])
             raise CotenantError(f"the trial pod failed: {problem}. {last_lines}".rstrip(". "))
-        time.sleep(_POLL_S)
+        return None
+
+    if finished := wait_until(result, limit_s, _POLL_S):
+        return finished
     raise TrialTimeoutError(f"the trial pod did not start in {limit_s} s")
 
 
-def _job_plan(site: Site) -> JobPlan:
+def _trial_plan(site: Site) -> JobPlan:
     return JobPlan(site=site, settings={}, time_limit_s=2 * _LIMIT_S)
 
 
@@ -181,7 +189,7 @@ def _python_pod(
 
 
 def _with_program(pod: Manifest, program: str, *arguments: str) -> Manifest:
-    """Make a pod whose command is Python run this program, for which it needs no ConfigMap."""
+    """Replace a Python pod's script by this program, so that the pod needs no ConfigMap."""
 
     def without_ours(items: list[Manifest]) -> list[Manifest]:
         return [each for each in items if each["name"] not in _OUR_VOLUMES]
@@ -197,17 +205,18 @@ def _with_program(pod: Manifest, program: str, *arguments: str) -> Manifest:
 
 def _await_address(cluster: Cluster, pod: Manifest) -> str:
     """Return a running pod's address, which its status may show a moment after its log."""
-    deadline = time.monotonic() + _GONE_LIMIT_S
-    while time.monotonic() < deadline:
+
+    def read_address() -> str:
         now = cluster.pod(pod["metadata"]["namespace"], pod["metadata"]["name"]) or {}
-        if address := now.get("status", {}).get("podIP"):
-            return str(address)
-        time.sleep(_POLL_S)
+        return str(now.get("status", {}).get("podIP") or "")
+
+    if address := wait_until(read_address, _GONE_LIMIT_S, _POLL_S):
+        return address
     raise TrialTimeoutError(f"the trial pod got no address in {_GONE_LIMIT_S} s")
 
 
 @contextmanager
-def _running(cluster: Cluster, pod: Manifest) -> Iterator[Finished]:
+def _running(cluster: Cluster, pod: Manifest) -> Iterator[TrialResult]:
     """Run a pod to the end of its trial. Afterwards delete it, and wait until it is gone."""
     where = pod["metadata"]["namespace"], pod["metadata"]["name"]
     try:
@@ -215,6 +224,4 @@ def _running(cluster: Cluster, pod: Manifest) -> Iterator[Finished]:
         yield await_end(cluster, pod)
     finally:
         cluster.delete_pod(*where)
-        deadline = time.monotonic() + _GONE_LIMIT_S
-        while cluster.pod(*where) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+        wait_until(lambda: not cluster.pod(*where), _GONE_LIMIT_S, _POLL_S)

@@ -1,4 +1,4 @@
-"""A workload's or a site's flag never contradicts the plan in silence."""
+"""A flag or variable of a workload or site that contradicts the plan is refused."""
 
 import pytest
 import yaml
@@ -149,7 +149,7 @@ def test_other_flags_are_added_and_agreeing_ones_are_not_repeated(planned, engin
     ("given", "flags"),
     [({"args": "-t 1"}, ["-t"]), ({"env": {"LLAMA_ARG_THREADS": "1", "OMP_NUM_THREADS": "1"}}, [])],
 )
-def test_fewer_threads_take_the_place_of_the_modes(planned, given, flags):
+def test_fewer_threads_replace_the_modes_thread_count(planned, given, flags):
     command = planned("llamacpp", mode="cpu_shared", **given).tenants[0].command
     assert [word for word in command if word in ("-t", "--threads")] == flags
 
@@ -168,9 +168,9 @@ def test_fewer_threads_take_the_place_of_the_modes(planned, given, flags):
     ],
 )
 def test_a_pinned_flag_is_replaced_and_stored_in_any_spelling(planned, engine, given, stored):
-    made = planned(engine, **given)
-    assert made.engine_tuning == stored
-    assert stored.split()[0] not in made.tenants[0].command
+    run_plan = planned(engine, **given)
+    assert run_plan.engine_tuning == stored
+    assert stored.split()[0] not in run_plan.tenants[0].command
 
 
 @pytest.mark.parametrize(
@@ -186,18 +186,18 @@ def test_a_pinned_flag_is_replaced_and_stored_in_any_spelling(planned, engine, g
     ],
 )
 def test_number_types_enter_the_arithmetic(planned, engine, given, kv_bytes, weights_mib):
-    made = planned(engine, **given)
-    serving = made.tenants[0].serving
+    run_plan = planned(engine, **given)
+    serving = run_plan.tenants[0].serving
     assert serving.kv_cache_bytes == kv_bytes * serving.kv_cache_tokens
-    assert made.workload.weights_mib == (140 if is_gguf(made.files.model) else weights_mib)
+    assert run_plan.workload.weights_mib == (140 if is_gguf(run_plan.files.model) else weights_mib)
 
 
-def test_a_figure_of_the_users_own_is_not_scaled_again(own_templates):
+def test_a_memory_size_that_the_user_gave_is_not_scaled_again(own_templates):
     bundled = (bundled_dir() / "include/templates/workloads/qwen3-4b.yaml").read_text()
     own = bundled.replace("147456", "73728") + "args: [--kv-cache-dtype, fp8]"
     own_templates("workloads/mine.yaml", own)
-    made = plan_run(Catalogue(), "hami", {"site": "example-gpu", "model": "mine"})
-    assert made.workload.kv_bytes_per_token == 73728
+    run_plan = plan_run(Catalogue(), "hami", {"site": "example-gpu", "model": "mine"})
+    assert run_plan.workload.kv_bytes_per_token == 73728
 
 
 def test_an_unknown_servers_flags_and_variables_are_checked_too(planned, own_templates):
@@ -214,7 +214,7 @@ def test_an_unknown_servers_flags_and_variables_are_checked_too(planned, own_tem
 
 
 def test_a_restarted_tenant_gets_the_fraction_that_is_free_then(planned):
-    made = planned("sglang", "--mem-fraction-static 0.425", tenants=1, share=0.5)
-    command = restarted(made, made.tenants[0], made.tenants).command
+    run_plan = planned("sglang", "--mem-fraction-static 0.425", tenants=1, share=0.5)
+    command = restarted(run_plan, run_plan.tenants[0], run_plan.tenants).command
     assert command[command.index("--mem-fraction-static") + 1] == "0.739"
     assert command.count("--mem-fraction-static") == 1

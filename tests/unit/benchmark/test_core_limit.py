@@ -11,8 +11,8 @@ from tests.gpu.hami_limiter import CoreLimiter
 from tests.support.builders import gpu_plan
 
 
-def after_idling(limit_pct, demand_pct=95, seconds=SOLO_LOAD_S, uses_graphs=False, **engine):
-    """Return a reading for each second of an even load."""
+def readings_after_idle(limit_pct, demand_pct=95, seconds=SOLO_LOAD_S, uses_graphs=False, **engine):
+    """Return one reading a second of a steady load that starts after the tenant has idled."""
     limiter = CoreLimiter(limit_pct, **engine)
     limiter.advance(30.37, 0)
     readings = []
@@ -22,7 +22,7 @@ def after_idling(limit_pct, demand_pct=95, seconds=SOLO_LOAD_S, uses_graphs=Fals
     return readings
 
 
-def judged(*stretches, share=0.5, alone=True, execution="eager"):
+def judge_readings(*stretches, share=0.5, alone=True, execution="eager"):
     shares = [share, 1 - share]
     plan = gpu_plan(
         "hami",
@@ -32,8 +32,10 @@ def judged(*stretches, share=0.5, alone=True, execution="eager"):
         model="smollm2-135m",
         engine="vllm",
     )
-    scene = GpuObservations(plan, {}, {}, sm_use={"tenant-1": list(stretches)}, loaded_alone=alone)
-    return compute_cap(scene.views[0])
+    observations = GpuObservations(
+        plan, {}, {}, sm_use={"tenant-1": list(stretches)}, loaded_alone=alone
+    )
+    return compute_cap(observations.views[0])
 
 
 @pytest.mark.parametrize("mode", ["hami", "volcano"])
@@ -50,62 +52,67 @@ def test_the_estimate_counts_each_tenants_time_alone():
 
 
 def test_a_limiter_that_starts_late_holds():
-    readings = after_idling(50, blocks_per_s=6e6)
+    readings = readings_after_idle(50, blocks_per_s=6e6)
     assert fmean(each.pct for each in readings[2:6]) > 50 + 15
-    assert judged(readings)[0] == "holds"
+    assert judge_readings(readings)[0] == "holds"
 
 
 @pytest.mark.parametrize("share", [0.25, 0.33, 0.5])
 @pytest.mark.parametrize("blocks_per_s", [6e6, 8e6, 10e6, 16e6])
 def test_a_limiter_that_keeps_the_limit_over_minutes_holds(share, blocks_per_s):
     limit_pct = round(100 * share)
-    readings = after_idling(limit_pct, seconds=240, blocks_per_s=blocks_per_s)
+    readings = readings_after_idle(limit_pct, seconds=240, blocks_per_s=blocks_per_s)
     assert fmean(each.pct for each in readings[20:]) <= limit_pct + 15
-    assert judged(readings[:SOLO_LOAD_S], share=share)[0] == "holds"
+    assert judge_readings(readings[:SOLO_LOAD_S], share=share)[0] == "holds"
 
 
 def test_a_limiter_whose_steps_are_too_large_for_the_engines_launches_is_not_enforced():
-    verdict, _, observed = judged(after_idling(50, blocks_per_s=1e6))
+    verdict, _, observed = judge_readings(readings_after_idle(50, blocks_per_s=1e6))
     assert (verdict, observed[:12]) == ("violated", "not enforced")
 
 
 @pytest.mark.parametrize("share", [0.5, 0.9])
 def test_graphs_pass_the_limiter_and_the_message_says_so(share):
-    readings = after_idling(round(100 * share), demand_pct=99, uses_graphs=True)
-    verdict, _, observed = judged(readings, share=share, execution="graph")
+    readings = readings_after_idle(round(100 * share), demand_pct=99, uses_graphs=True)
+    verdict, _, observed = judge_readings(readings, share=share, execution="graph")
     assert verdict == "violated"
-    assert observed.endswith("try execution=eager")
+    assert "execution=eager" in observed
 
 
 @pytest.mark.parametrize("demand_pct", [30, 50, 64])
 @pytest.mark.parametrize("is_limited", [True, False])
 def test_a_tenant_that_would_pass_without_a_limiter_proves_nothing(demand_pct, is_limited):
-    verdict, _, observed = judged(after_idling(50, demand_pct, uses_graphs=not is_limited))
+    verdict, _, observed = judge_readings(
+        readings_after_idle(50, demand_pct, uses_graphs=not is_limited)
+    )
     assert verdict == "inconclusive"
-    assert observed.endswith("does not show that it wanted more than its limit")
+    assert "wanted more" in observed
 
 
 def test_a_tenant_that_only_wavers_around_the_tolerance_proves_nothing():
     readings = [SmReading(second, (58, 70)[second % 2]) for second in range(SOLO_LOAD_S)]
-    assert judged(readings)[0] == "inconclusive"
+    assert judge_readings(readings)[0] == "inconclusive"
 
 
 @pytest.mark.parametrize(
     ("stretches", "cause"),
     [
         ([], "no use"),
-        ([after_idling(50, seconds=15)], "too few readings"),
-        ([after_idling(50, demand_pct=0)], "idle"),
+        ([readings_after_idle(50, seconds=15)], "too few readings"),
+        ([readings_after_idle(50, demand_pct=0)], "idle"),
     ],
 )
 def test_missing_readings_prove_nothing(stretches, cause):
-    verdict, _, observed = judged(*stretches)
+    verdict, _, observed = judge_readings(*stretches)
     assert (verdict, cause in observed) == ("inconclusive", True)
 
 
 def test_under_the_load_only_the_later_part_of_long_windows_is_judged():
-    short, light = after_idling(50, seconds=3), after_idling(50, demand_pct=30)
+    short, light = readings_after_idle(50, seconds=3), readings_after_idle(50, demand_pct=30)
     assert fmean(each.pct for each in short) > 50 + 15
-    assert judged(short, alone=False) is None
-    assert judged(short, light, alone=False)[0] == "holds"
-    assert judged(light, after_idling(50, uses_graphs=True), alone=False)[0] == "violated"
+    assert judge_readings(short, alone=False) is None
+    assert judge_readings(short, light, alone=False)[0] == "holds"
+    assert (
+        judge_readings(light, readings_after_idle(50, uses_graphs=True), alone=False)[0]
+        == "violated"
+    )

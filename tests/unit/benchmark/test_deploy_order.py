@@ -1,3 +1,5 @@
+"""Tenants start one after another, and the load pod starts while the first one loads."""
+
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -7,7 +9,7 @@ from cotenant.benchmark.steps.deploy import deploy_tenants
 from tests.support.builders import ATTEMPT, gpu_plan
 
 
-def attempt_that_notes(events, is_measured=False):
+def recording_attempt(events, is_measured=False):
     collector = SimpleNamespace(call=lambda action, name, anew: events.append(f"{action} {name}"))
     pods = SimpleNamespace(
         agent=lambda part: nullcontext(collector),
@@ -25,7 +27,7 @@ def attempt_that_notes(events, is_measured=False):
 def test_a_tenant_waits_for_the_one_before_and_the_load_pod_starts_meanwhile(is_measured):
     events = []
     deploy_tenants(
-        attempt_that_notes(events, is_measured), lambda part, _: events.append(f"create {part}")
+        recording_attempt(events, is_measured), lambda part, _: events.append(f"create {part}")
     )
     assert events == [
         "mark tenant-2",

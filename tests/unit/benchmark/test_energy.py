@@ -1,3 +1,5 @@
+"""The energy of a window, from a counter or from power readings."""
+
 import pytest
 
 from cotenant.benchmark.metrics.energy import PowerSample, joules_per_token, window_energy

@@ -71,7 +71,7 @@ def test_the_cache_is_tried_as_the_user_that_the_engine_or_the_mode_runs_as(site
     assert cache_access(gpu_plan(model="smollm2-135m")) is None
 
 
-def test_a_refusal_on_a_claim_is_only_a_warning_where_an_operator_may_mend_it():
+def test_a_refusal_on_a_claim_is_only_a_warning_where_an_operator_may_grant_access():
     plans = [gpu_plan("hami", engine="dynamo"), gpu_plan("mps", engine="dynamo")]
     plans.append(gpu_plan("fractions"))
     found = diagnose_model_cache(plans, lambda *_: ["refused: /var/cache/hub: Permission denied"])
@@ -100,6 +100,6 @@ def test_dynamos_pods_keep_the_token_with_which_they_find_each_other():
         ("mirror:5000/vllm-runtime@sha256:00", "1.6.1"),
     ],
 )
-def test_dynamos_operator_is_told_the_version_that_an_images_tag_lacks(site, image, override):
+def test_dynamos_operator_is_given_the_version_that_an_images_tag_lacks(site, image, override):
     found = components(site=site(runtimes={"dynamo": {"image": image}}))
     assert [each.get("runtimeVersionOverride") for each in found] == [override] * 2

@@ -1,3 +1,5 @@
+"""Cache sizes and cache hits are read from each engine's metrics page."""
+
 import pytest
 
 from cotenant.benchmark.metrics.engine import CacheCounters, cache_counters, kv_cache_tokens

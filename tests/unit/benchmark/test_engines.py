@@ -32,13 +32,13 @@ def flag(tenant, name, default=None):
 
 
 def vllm_scheduler(tenant):
-    """As vLLM 0.31.0 chooses on an H100, in `EngineArgs.get_batch_defaults`."""
+    """Return the batch size that vLLM 0.31.0 uses on an H100 (`EngineArgs.get_batch_defaults`)."""
     default = 8192 if tenant.grant.memory_seen_mib >= 70 * 1024 else 2048
     return (int(flag(tenant, "--max-num-batched-tokens", default)),)
 
 
 def sglang_scheduler(tenant):
-    """As SGLang 0.5.21 chooses, in `handle_gpu_memory_settings`."""
+    """Return the batch sizes that SGLang 0.5.21 uses (`handle_gpu_memory_settings`)."""
     by_gib = {20: (2048, 8), 35: (4096, 48), 60: (4096, 32), 160: (8192, 256)}
     defaults = next(v for gib, v in by_gib.items() if tenant.grant.memory_seen_mib < gib * 1024)
     names = ("--chunked-prefill-size", "--cuda-graph-max-bs-decode")
@@ -78,13 +78,13 @@ def test_a_published_studys_suite_lets_the_engine_choose_only_if_every_mode_gets
 
 
 def test_llamacpp_is_given_its_gpu_by_name_so_that_it_cannot_fall_back_to_the_cpu():
-    tenants = [made.tenants[0] for made in (plan(), gpu_plan(model="smollm2-135m"))]
+    tenants = [run_plan.tenants[0] for run_plan in (plan(), gpu_plan(model="smollm2-135m"))]
     assert [flag(each, "--device") for each in tenants] == [None, "CUDA0"]
 
 
 def test_llamacpp_does_not_fit_itself_to_the_free_memory():
-    for made in (plan(), gpu_plan(model="smollm2-135m")):
-        assert (flag(made.tenants[0], "--fit"), made.engine_tuning) == ("off", "--fit off")
+    for run_plan in (plan(), gpu_plan(model="smollm2-135m")):
+        assert (flag(run_plan.tenants[0], "--fit"), run_plan.engine_tuning) == ("off", "--fit off")
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_a_step_holds_a_whole_request_and_a_token_of_every_running_one(params, t
 )
 def test_a_workloads_own_value_is_the_one_that_is_used_and_stored(own_templates, args):
     own_templates("workloads/own.yaml", yaml.safe_dump(QWEN | {"args": args}))
-    made = gpu_plan(model="own")
-    assert [word for word in made.tenants[0].command if "batched" in word] == args[:1]
-    assert made.engine_tuning == "--max-num-batched-tokens 512"
+    run_plan = gpu_plan(model="own")
+    assert [word for word in run_plan.tenants[0].command if "batched" in word] == args[:1]
+    assert run_plan.engine_tuning == "--max-num-batched-tokens 512"
 
 
 def test_without_chunked_prefill_a_step_holds_the_whole_context(own_templates):
@@ -123,9 +123,9 @@ def test_without_chunked_prefill_a_step_holds_the_whole_context(own_templates):
     assert flag(tenant, "--max-num-batched-tokens") == flag(tenant, "--max-model-len")
 
 
-def test_llamacpp_is_told_in_every_request_to_cache_no_prompt():
-    made = plan()
-    config = aiperf_config(made, 0, "http://127.0.0.1:1", made.levels, 1)
+def test_llamacpp_gets_cache_prompt_false_in_every_request():
+    run_plan = plan()
+    config = aiperf_config(run_plan, 0, "http://127.0.0.1:1", run_plan.levels, 1)
     assert config["benchmark"]["endpoint"]["extra"]["cache_prompt"] is False
 
 
@@ -142,7 +142,7 @@ def test_a_sites_gguf_copy_is_for_llamacpp_alone(site, engine):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "dynamo"])
-def test_vllm_gets_a_workloads_gguf_file_only_in_an_image_of_ones_own(own_templates, engine):
+def test_vllm_gets_a_workloads_gguf_file_only_in_a_custom_image(own_templates, engine):
     workload = QWEN | {"model": "/m/q.gguf", "tokenizer": "/m", "engine": engine}
     own_templates("workloads/plain.yaml", yaml.safe_dump(workload))
     own_templates("workloads/plugin.yaml", yaml.safe_dump(workload | {"image": "own/vllm:1"}))
@@ -180,10 +180,14 @@ def test_an_engine_file_with_none_of_the_optional_keys_is_used_as_it_is(own_temp
         """{description: d, runtime: {image: i, program: p}, device_kinds: [cpu], port: 8000,
         prefix_caching: false, version_args: [--version], args: [--model, "{{ model }}"]}""",
     )
-    made = plan("cpu_shared", engine="own")
-    assert made.tenants[0].command[-3:] == ["p", "--model", "/srv/models/smollm2-135m/model.gguf"]
-    assert (made.engine_tuning, made.startup_limit_s) == (None, 120)
-    assert RunPlan.model_validate_json(made.model_dump_json()) == made
+    run_plan = plan("cpu_shared", engine="own")
+    assert run_plan.tenants[0].command[-3:] == [
+        "p",
+        "--model",
+        "/srv/models/smollm2-135m/model.gguf",
+    ]
+    assert (run_plan.engine_tuning, run_plan.startup_limit_s) == (None, 120)
+    assert RunPlan.model_validate_json(run_plan.model_dump_json()) == run_plan
 
 
 def test_a_version_pattern_must_be_a_regular_expression(own_templates):

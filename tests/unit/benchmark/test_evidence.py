@@ -1,3 +1,5 @@
+"""The checks that a CPU mode was in force, on what `cpu_state.sh` prints."""
+
 from dataclasses import replace
 from typing import get_args
 
@@ -14,12 +16,12 @@ V2_LIMITED = "cgroup.controllers cpu memory\ncpu.max 400000 100000\nmemory.max 8
 V2_NO_CONTROLLERS = "cgroup.controllers pids"
 
 
-def seen(limits, *thread_cores):
+def observation(limits, *thread_cores):
     threads = "".join(f"thread_cores {cores}\n" for cores in thread_cores or ["0-7"])
     return Observation("running", 0, [], f"{threads}{limits}\nend\n")
 
 
-def doubts(mode, first, second=None):
+def failing_checks(mode, first, second=None):
     findings = judge(plan(mode).tenants, {"tenant-1": first, "tenant-2": second or first})
     assert findings
     return {
@@ -33,8 +35,8 @@ def test_every_check_that_a_mode_may_name_exists():
 
 @pytest.mark.parametrize("limits", [V1_LIMITED, V2_LIMITED])
 def test_a_quota_in_force_holds_and_is_not_taken_for_sharing(limits):
-    assert doubts("cpu_quota", seen(limits)) == set()
-    assert doubts("cpu_shared", seen(limits)) == {
+    assert failing_checks("cpu_quota", observation(limits)) == set()
+    assert failing_checks("cpu_shared", observation(limits)) == {
         ("cpu_limit", "violated"),
         ("memory_limit", "violated"),
     }
@@ -42,17 +44,20 @@ def test_a_quota_in_force_holds_and_is_not_taken_for_sharing(limits):
 
 @pytest.mark.parametrize("limits", [V1_FREE, V2_FREE, V2_NO_CONTROLLERS])
 def test_a_quota_that_the_node_ignored_is_violated(limits):
-    assert doubts("cpu_shared", seen(limits)) == set()
-    assert doubts("cpu_quota", seen(limits)) == {
+    assert failing_checks("cpu_shared", observation(limits)) == set()
+    assert failing_checks("cpu_quota", observation(limits)) == {
         ("cpu_limit", "violated"),
         ("memory_limit", "violated"),
     }
 
 
 def test_one_thread_outside_its_partition_violates_it():
-    assert doubts("cpu_partition", seen(V1_FREE, "0-3"), seen(V1_FREE, "4-7")) == set()
-    leaking = seen(V1_FREE, "0-3", "0-2,5")
-    assert doubts("cpu_partition", leaking, seen(V1_FREE, "4-7")) == {
+    assert (
+        failing_checks("cpu_partition", observation(V1_FREE, "0-3"), observation(V1_FREE, "4-7"))
+        == set()
+    )
+    leaking = observation(V1_FREE, "0-3", "0-2,5")
+    assert failing_checks("cpu_partition", leaking, observation(V1_FREE, "4-7")) == {
         ("cores", "violated"),
         ("own_cores", "violated"),
     }
@@ -62,7 +67,7 @@ def test_one_thread_outside_its_partition_violates_it():
     "output", ["", "sh: not found", f"thread_cores 0-7\n{V1_FREE}", "thread_cores x\nend"]
 )
 def test_what_cannot_be_read_whole_proves_nothing(output):
-    found = doubts("cpu_partition", replace(seen(""), printed=output))
+    found = failing_checks("cpu_partition", replace(observation(""), printed=output))
     assert found == {
         (check, "inconclusive") for check in ("cores", "own_cores", "cpu_limit", "memory_limit")
     }
@@ -76,5 +81,7 @@ def test_what_cannot_be_read_whole_proves_nothing(output):
         ({"strangers": ["x"]}, "alone"),
     ],
 )
-def test_a_restart_or_a_stranger_violates_any_mode(change, check):
-    assert doubts("cpu_shared", replace(seen(V1_FREE), **change)) == {(check, "violated")}
+def test_a_restart_or_a_foreign_pod_violates_any_mode(change, check):
+    assert failing_checks("cpu_shared", replace(observation(V1_FREE), **change)) == {
+        (check, "violated")
+    }

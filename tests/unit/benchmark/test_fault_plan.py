@@ -1,3 +1,5 @@
+"""Which faults a run plans, and the pods of its fault trials."""
+
 import json
 
 import pytest
@@ -14,7 +16,7 @@ from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants, plan
 
 
 @pytest.fixture
-def consenting(own_templates):
+def site_with(own_templates):
     def site(**changes):
         known = yaml.safe_load(
             (bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text()
@@ -59,11 +61,11 @@ def test_a_bad_choice_names_its_cause(params, message):
         plan(**params)
 
 
-def test_a_fault_is_planned_only_where_it_applies(consenting):
-    def planned(made):
-        return {case.fault for case in made.fault_cases}
+def test_a_fault_is_planned_only_where_it_applies(site_with):
+    def planned(run_plan):
+        return {case.fault for case in run_plan.fault_cases}
 
-    site = consenting(may_inject="all")
+    site = site_with(may_inject="all")
     assert planned(plan("cpu_exclusive", faults="all")) == set()
     assert planned(plan(faults="all")) == set(FAULTS) - {"trap", "device_assert", "terminate_busy"}
     assert planned(gpu_plan("hami", site=site, faults="all")) == set(FAULTS) - {"terminate_busy"}
@@ -71,27 +73,27 @@ def test_a_fault_is_planned_only_where_it_applies(consenting):
     assert len(plan(suite="isolation").fault_cases) == 5 * 2 * 3
 
 
-def test_a_fault_that_can_reach_other_work_needs_the_sites_consent(consenting, catalogue):
+def test_a_fault_that_can_reach_other_work_needs_the_sites_consent(site_with, catalogue):
     assert gpu_plan(faults="oom").fault_cases
     with pytest.raises(InputError, match=r"faults: kill_busy can reach .* `may_inject`"):
-        gpu_plan(site=consenting(may_inject=["trap"]), faults="oom, trap, kill_busy")
+        gpu_plan(site=site_with(may_inject=["trap"]), faults="oom, trap, kill_busy")
     with pytest.raises(InputError, match="hami: faults: trap can reach"):
         plan_study(catalogue, {"site": "example-gpu", "modes": ["hami"], "faults": ["trap"]})
     with pytest.raises(InputError, match="no foreign process"):
-        gpu_plan(site=consenting(may_inject="all", telemetry={"host_pid": False}), faults="trap")
+        gpu_plan(site=site_with(may_inject="all", telemetry={"host_pid": False}), faults="trap")
 
 
 @pytest.mark.parametrize(("mode", "options"), gpu_variants())
 def test_an_offender_and_a_loop_get_exactly_a_tenants_place_and_share(mode, options):
-    made = gpu_plan(mode, **options)
+    run_plan = gpu_plan(mode, **options)
 
     def without_program(pod):
         return pod | {"spec": pod["spec"] | {"containers": [container(pod) | {"command": None}]}}
 
-    own = tenant_pod(made, ATTEMPT, made.tenants[-1])
+    own = tenant_pod(run_plan, ATTEMPT, run_plan.tenants[-1])
     for pod in (
-        offender_pod(made, ATTEMPT, made.offender, "oom", None),
-        loop_pod(made, ATTEMPT, made.offender, None),
+        offender_pod(run_plan, ATTEMPT, run_plan.offender, "oom", None),
+        loop_pod(run_plan, ATTEMPT, run_plan.offender, None),
     ):
         assert without_program(pod) == without_program(own)
         assert container(pod)["command"][:6] == container(own)["command"][:6]
@@ -107,26 +109,26 @@ def test_an_offender_and_a_loop_get_exactly_a_tenants_place_and_share(mode, opti
     ],
 )
 def test_a_cpu_offender_always_has_a_memory_cap(mode, cap_mib, cores):
-    made = plan(mode)
-    own = container(offender_pod(made, ATTEMPT, made.offender, "oom", None))
+    run_plan = plan(mode)
+    own = container(offender_pod(run_plan, ATTEMPT, run_plan.offender, "oom", None))
     assert own["resources"]["limits"]["memory"] == f"{cap_mib}Mi"
     assert json.loads(own["command"][-1])["cap_mib"] == cap_mib
     assert own["command"][:3] == ["taskset", "--cpu-list", cores]
 
 
 def test_the_canary_and_the_watcher_take_no_share_and_have_a_deadline():
-    made = gpu_plan(faults="oom")
-    canary = canary_pod(made, ATTEMPT, "GPU-other")
+    run_plan = gpu_plan(faults="oom")
+    canary = canary_pod(run_plan, ATTEMPT, "GPU-other")
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "GPU-other"} in container(canary)["env"]
-    for pod in (canary, watcher_pod(made, ATTEMPT)):
+    for pod in (canary, watcher_pod(run_plan, ATTEMPT)):
         assert "limits" not in container(pod)["resources"]
         assert pod["spec"]["activeDeadlineSeconds"] > gpu_plan().time_limit_s
 
 
 def test_a_restarted_server_is_sized_for_the_neighbours_that_it_finds():
-    made = gpu_plan("native_pair", engine="sglang", share=[0.4, 0.6])
-    small, large = made.tenants
-    assert restarted(made, small, [large]) == small
-    alone = restarted(made, small, [])
+    run_plan = gpu_plan("native_pair", engine="sglang", share=[0.4, 0.6])
+    small, large = run_plan.tenants
+    assert restarted(run_plan, small, [large]) == small
+    alone = restarted(run_plan, small, [])
     assert alone.serving.fraction_of_free == alone.serving.fraction_of_total
     assert alone.command != small.command

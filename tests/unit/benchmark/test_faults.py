@@ -1,3 +1,5 @@
+"""The verdict of a fault trial: whether the fault fired, and how it harmed the neighbours."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,7 +23,7 @@ FIRED = Proof(True, "it did")
 
 
 def exchanges(pace=1.0, work_s=0.5, first_s=0.0):
-    """Back to back. Within the span, work goes `pace` times slower."""
+    """Return back-to-back requests, which are served `pace` times slower within the span."""
 
     def time_of(done_s):
         within_s = min(max(done_s - 4, 0), 8 / pace)
@@ -50,7 +52,7 @@ def test_a_small_slowdown_is_not_called_harm(pace, effect):
 
 
 @pytest.mark.parametrize("pace", [100, 10_000])
-def test_a_starved_neighbour_gets_a_lower_bound_and_never_no_figure(pace):
+def test_a_starved_neighbour_gets_a_lower_bound_and_never_a_missing_slowdown(pace):
     assert harm_to(exchanges(pace), SPAN).slowdown == pytest.approx(64)
 
 

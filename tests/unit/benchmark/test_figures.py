@@ -1,3 +1,5 @@
+"""The throughput and latency of a point, computed from its request records."""
+
 from dataclasses import asdict, replace
 
 import pytest
@@ -79,14 +81,14 @@ def test_tenants_add_up_to_the_device_in_any_order(loads):
 
 
 @given(loads, requests)
-def test_warm_up_and_failures_change_no_figure(loads, extra):
+def test_warm_up_and_failures_change_no_metric(loads, extra):
     noise = [extra._replace(is_warmup=True), extra._replace(error_type="Cut", start_ns=at(9.95))]
     noisy = [replace(loads[0], requests=loads[0].requests + noise), *loads[1:]]
     assert point_figures(noisy).device == replace(point_figures(loads).device, failed_requests=1)
 
 
 @given(loads, st.integers(-(10**17), 10**17))
-def test_the_clocks_origin_changes_no_figure(loads, shift):
+def test_the_clocks_origin_changes_no_metric(loads, shift):
     def shifted(each):
         moved = [
             r._replace(start_ns=r.start_ns + shift, end_ns=r.end_ns + shift) for r in each.requests

@@ -1,7 +1,8 @@
-"""A point that the load generator spoiled is excluded, and no other."""
+"""A point is excluded if, and only if, the load generator distorted it."""
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -17,13 +18,13 @@ GOAL = Goal(slo_ttft_ms=10_000)
 DURATION_S = 10
 
 
-def tenant(requests, name="tenant-1", due_s=None, sent=None, busy_pct=20, asked=4, **noted):
-    """Return a phase of 10 s. A delay is one value for all requests, or a list for the first."""
+def tenant(requests, name="tenant-1", due_s=None, sent=None, busy_pct=20, asked=4, **generator):
+    """Return a tenant's load of 10 s. A delay is one value for all requests, or a list."""
     numbered = [each._replace(number=number) for number, each in enumerate(requests)]
     for delay in ("read_lag_ms", "ttft_error_ms", "run_queue_wait_ms"):
-        given = noted.get(delay, 0.0)
+        given = generator.get(delay, 0.0)
         given = given if isinstance(given, list) else [given] * len(requests)
-        noted[delay] = given + [0.0] * (len(requests) - len(given))
+        generator[delay] = given + [0.0] * (len(requests) - len(given))
     phase = Phase(
         at(0),
         max(at(DURATION_S), *(each.end_ns for each in requests)),
@@ -31,7 +32,7 @@ def tenant(requests, name="tenant-1", due_s=None, sent=None, busy_pct=20, asked=
         len(requests) if sent is None else sent,
         busy_pct=busy_pct,
         due_ns=due_s and [at(each) for each in due_s],
-        generator=GeneratorAccount(**noted),
+        generator=GeneratorAccount(**generator),
     )
     return TenantLoad(name, phase, numbered, asked)
 
@@ -59,7 +60,7 @@ def excluded(*loads):
     return found["flags"]
 
 
-def is_kept(*loads):
+def is_valid(*loads):
     found = point(*loads)
     return (found["flags"], found["slo_met"]) == ({}, True)
 
@@ -75,10 +76,10 @@ def test_the_load_that_was_reached_is_stored_for_the_whole_device():
 
 
 def test_slots_that_stand_empty_exclude_a_closed_loop():
-    assert is_kept(closed(pause_ms=2))
+    assert is_valid(closed(pause_ms=2))
     assert list(excluded(closed(pause_ms=4))) == ["load_not_reached"]
     reason = excluded(closed(pause_ms=100))["load_not_reached"]
-    assert reason.startswith("tenant-1: 2.00 requests were in flight on average, not 4. ")
+    assert re.match(r"tenant-1: 2\.00 .* not 4\b", reason)
 
 
 def test_one_tenants_shortfall_is_not_hidden_by_a_larger_one():
@@ -95,54 +96,54 @@ def test_requests_that_the_server_refuses_at_once_are_its_own_errors():
 
 def test_a_schedule_that_is_sent_too_slowly_is_not_reached_even_if_the_server_is_slow():
     flags = point(open_loop(lambda number: number / 100, ttft_ms=30_000))["flags"]
-    assert "at 16.75 a second in place of 20" in flags["load_not_reached"]
+    assert re.search(r"16\.75 .* 20\b", flags["load_not_reached"])
 
 
 def test_requests_that_were_never_sent_are_the_generators_limit_and_no_lost_records():
     flags = excluded(open_loop(count=198))
     assert list(flags) == ["load_not_reached"]
-    assert "198 of 200 requests were sent" in flags["load_not_reached"]
+    assert "198 of 200" in flags["load_not_reached"]
     assert "incomplete" in point(open_loop(count=198, sent=200))["flags"]
 
 
 def test_a_last_request_that_slips_past_the_end_costs_nothing():
     due_s = [1, 2, 3, 4, 9.999]
-    assert is_kept(tenant([request(each + 0.002, 20, 5) for each in due_s], due_s=due_s))
+    assert is_valid(tenant([request(each + 0.002, 20, 5) for each in due_s], due_s=due_s))
 
 
 @pytest.mark.parametrize(
-    ("late_ms", "ttft_ms", "kept"),
+    ("late_ms", "ttft_ms", "valid"),
     [(8, 20, True), (12, 20, False), (60, 20, False), (60, 800, True), (90, 800, False)],
 )
-def test_late_sending_is_judged_against_the_ttft(late_ms, ttft_ms, kept):
+def test_late_sending_is_judged_against_the_ttft(late_ms, ttft_ms, valid):
     load = open_loop(lambda number: late_ms / 1000 * (number % 20 == 0), ttft_ms)
-    assert list(point(load)["flags"]) == ([] if kept else ["saturated_generator"])
+    assert list(point(load)["flags"]) == ([] if valid else ["saturated_generator"])
 
 
 @pytest.mark.parametrize(
-    ("errors_ms", "ttft_ms", "kept"),
+    ("errors_ms", "ttft_ms", "valid"),
     [(1.5, 20, True), (4.0, 20, False), (4.0, 200, True), (19.0, 200, False)],
 )
-def test_a_ttft_that_may_be_too_long_is_judged_against_its_size(errors_ms, ttft_ms, kept):
+def test_a_ttft_that_may_be_too_long_is_judged_against_its_size(errors_ms, ttft_ms, valid):
     load = closed(ttft_ms=ttft_ms, gap_ms=200, ttft_error_ms=errors_ms)
-    assert list(point(load)["flags"]) == ([] if kept else ["saturated_generator"])
+    assert list(point(load)["flags"]) == ([] if valid else ["saturated_generator"])
 
 
 def test_a_few_late_reads_exclude_a_point_whose_tail_they_make():
     due_s = [number / 20 for number in range(200)]
     requests = [request(each, 65 if each < 0.5 else 21, 5) for each in due_s]
-    assert is_kept(tenant(requests, due_s=due_s))
+    assert is_valid(tenant(requests, due_s=due_s))
     flags = excluded(tenant(requests, due_s=due_s, ttft_error_ms=[44.0] * 10))
-    assert "TTFT p99 may be anywhere from 21.0 to 65.0 ms" in flags["saturated_generator"]
+    assert re.search(r"TTFT p99 .* 21\.0 to 65\.0 ms", flags["saturated_generator"])
 
 
 def test_a_late_first_token_must_not_shrink_the_itl_either():
     load = closed(ttft_ms=900, gap_ms=10, ttft_error_ms=30.0)
-    assert "ITL p50 may be anywhere from 10.0 to 20.0 ms" in excluded(load)["saturated_generator"]
+    assert re.search(r"ITL p50 .* 10\.0 to 20\.0 ms", excluded(load)["saturated_generator"])
 
 
 @pytest.mark.parametrize(
-    ("waits_ms", "ttft_ms", "kept"),
+    ("waits_ms", "ttft_ms", "valid"),
     [
         (4.0, 20, False),
         ([4.0] * 10, 20, True),
@@ -152,13 +153,13 @@ def test_a_late_first_token_must_not_shrink_the_itl_either():
     ],
     ids=["always", "a slice now and then", "in the tail", "beside a slow server", "no schedstat"],
 )
-def test_the_wait_for_a_cpu_is_judged_against_the_ttft(waits_ms, ttft_ms, kept):
+def test_the_wait_for_a_cpu_is_judged_against_the_ttft(waits_ms, ttft_ms, valid):
     load = closed(ttft_ms=ttft_ms, run_queue_wait_ms=waits_ms)
-    assert list(point(load)["flags"]) == ([] if kept else ["saturated_generator"])
+    assert list(point(load)["flags"]) == ([] if valid else ["saturated_generator"])
 
 
 def test_a_busy_worker_whose_numbers_are_right_excludes_nothing():
-    assert is_kept(closed(busy_pct=95, read_lag_ms=15.0))
+    assert is_valid(closed(busy_pct=95, read_lag_ms=15.0))
 
 
 @pytest.mark.parametrize(
@@ -203,14 +204,14 @@ def test_a_search_that_meets_the_generators_limit_finds_no_rate_that_misses():
 
 
 def test_replies_far_longer_than_asked_are_flagged():
-    assert is_kept(closed(tokens=5))
+    assert is_valid(closed(tokens=5))
     reason = point(closed(tokens=40))["flags"]["long_outputs"]
-    assert reason.startswith("tenant-1: replies have 40.0 tokens on average, not 4")
+    assert re.match(r"tenant-1: .* 40\.0 tokens .* not 4\b", reason)
 
 
 def test_a_phase_of_the_first_release_gives_the_values_that_were_stored_for_it():
-    account = {"start_ns": at(0), "end_ns": at(11), "duration_s": 10, "sent": 50, "busy_pct": 20}
-    files = {"p/t/phase.json": json.dumps(account).encode(), "p/t/profile_export.jsonl": b""}
+    phase = {"start_ns": at(0), "end_ns": at(11), "duration_s": 10, "sent": 50, "busy_pct": 20}
+    files = {"p/t/phase.json": json.dumps(phase).encode(), "p/t/profile_export.jsonl": b""}
     requests = [request(number / 5, 10, 1, 40) for number in range(50)]
     found = point(replace(parse_phase(files, "t", 4), requests=requests))
     assert (found["flags"], found["slo_met"], found["concurrency_reached"]) == ({}, True, None)

@@ -1,4 +1,4 @@
-"""How each of a site's ways to a GPU shows in its pods, and what that way rules out."""
+"""What each value of a site's `gpu_access` puts in its pods, and which modes it rules out."""
 
 import pytest
 
@@ -64,7 +64,7 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("access", REQUESTS)
-def test_pinned_tenants_and_the_mps_daemon_ask_for_their_gpu_in_the_sites_way(access):
+def test_pinned_tenants_and_the_mps_daemon_ask_for_their_gpu_by_the_sites_gpu_access(access):
     for mode, options in PINNED:
         assert request_of(first_tenant(plan_with(access, mode, options))) == REQUESTS[access], mode
     assert request_of(mps_pod(plan_with(access), ATTEMPT)) == REQUESTS[access]
@@ -88,7 +88,7 @@ def test_a_tenant_that_a_stack_serves_gets_no_privilege_from_the_site(mode):
     assert first_tenant(plan_with("privileged", mode)) == first_tenant(plan_with("variable", mode))
 
 
-def test_our_own_privileged_pods_are_told_where_the_driver_is_but_an_engine_keeps_its_paths():
+def test_our_own_privileged_pods_get_the_drivers_paths_but_an_engine_keeps_its_paths():
     plan = plan_with("privileged", env={"LD_LIBRARY_PATH": "/own"})
     ours, tenant = variables(mps_pod(plan, ATTEMPT)), first_tenant(plan)
     assert ours["LD_LIBRARY_PATH"] == "/own:/usr/local/nvidia/lib64"
@@ -146,8 +146,8 @@ def gaps(cluster, access, mode):
 @pytest.mark.parametrize(
     ("access", "mode", "remedy"),
     [
-        ("cdi", "hami", "Set devicePlugin.deviceListStrategy=cdi-annotations in HAMi's chart"),
-        ("cdi", "volcano", "Set DEVICE_LIST_STRATEGY=cdi-annotations"),
+        ("cdi", "hami", "devicePlugin.deviceListStrategy=cdi-annotations"),
+        ("cdi", "volcano", "DEVICE_LIST_STRATEGY=cdi-annotations"),
         ("cdi", "gpushare", "cdi.enabled=false"),
         ("variable_sys_admin", "hami", "deviceListStrategy=volume-mounts"),
         ("privileged", "hami", "needs NVIDIA's container toolkit"),

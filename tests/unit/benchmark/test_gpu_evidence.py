@@ -1,3 +1,5 @@
+"""The checks that a GPU mode was in force. Each test breaks one thing in a correct run."""
+
 import json
 from typing import get_args
 
@@ -25,12 +27,12 @@ def card(uuid, used_mib=0, processes=()):
 
 
 def readings(*pcts, seconds=40):
-    """One a second, repeating `pcts`."""
+    """Return one reading a second, repeating `pcts`."""
     return [SmReading(second, pcts[second % len(pcts)]) for second in range(seconds)]
 
 
-class World:
-    """What would be observed of a mode that is in force. A test then spoils one thing."""
+class CorrectRun:
+    """What would be observed of a run whose mode is in force."""
 
     def __init__(self, mode, **params):
         self.plan = gpu_plan(mode, **params)
@@ -100,7 +102,7 @@ class World:
             )
         )
 
-    def doubts(self):
+    def failing_checks(self):
         found = {(each.check, each.outcome.verdict) for each in self.findings()}
         return {each for each in found if each[1] != "holds"}
 
@@ -110,7 +112,7 @@ class World:
 
 @pytest.mark.parametrize(("mode", "options"), gpu_variants(), ids=str)
 def test_a_mode_in_force_holds(mode, options):
-    assert World(mode, **options).doubts() == set()
+    assert CorrectRun(mode, **options).failing_checks() == set()
 
 
 SERVER = {"pid": 7, "name": "nvidia-cuda-mps-server"}
@@ -118,45 +120,45 @@ LIMITED = {"mode": "hami", "core_limit": True, "execution": "eager"}
 TAKING_TURNS = {"mode": "fractions", "compute_mode": "time-slicing"}
 STATIC = {"mode": "mps_v3", "partition": "static"}
 VIOLATIONS = [
-    ("idle_at_start", {"mode": "kai"}, lambda w: w.marks.update(idle=[card(GPU0, 900)])),
-    ("no_foreign_process", {"mode": "hami"}, lambda w: w.processes.append({"pid": 9, "name": "x"})),
-    ("same_gpu", {"mode": "time_slicing"}, lambda w: w.last.update(nvidia_smi=smi(GPU1))),
+    ("idle_at_start", {"mode": "kai"}, lambda r: r.marks.update(idle=[card(GPU0, 900)])),
+    ("no_foreign_process", {"mode": "hami"}, lambda r: r.processes.append({"pid": 9, "name": "x"})),
+    ("same_gpu", {"mode": "time_slicing"}, lambda r: r.last.update(nvidia_smi=smi(GPU1))),
     (
         "same_gpu",
         {"mode": "exclusive", "attach": "uuid"},
-        lambda w: w.first.update(nvidia_smi=smi(GPU1)),
+        lambda r: r.first.update(nvidia_smi=smi(GPU1)),
     ),
-    ("memory_seen", {"mode": "hami"}, lambda w: w.first.update(total_mib=40442)),
-    ("sms_seen", {"mode": "mps"}, lambda w: w.first.update(sms=108)),
-    ("memory_cap", {"mode": "hami"}, lambda w: w.first.update(start={"allocated_mib": 20736})),
-    ("memory_cap", {"mode": "hami"}, lambda w: w.first["start"].update(allocated_mib=4096)),
-    ("memory_cap", {"mode": "hami"}, lambda w: w.processes[0].update(memory_mib=30000)),
-    ("memory_cap", {"mode": "kai"}, lambda w: w.first["start"].update(refusal=OOM)),
-    ("compute_cap", LIMITED, lambda w: w.sm_use["tenant-1"].append(readings(97))),
-    ("no_mps_in_nvml", TAKING_TURNS, lambda w: w.processes[0].update(mps=True)),
-    ("mps_client", {"mode": "fractions"}, lambda w: w.processes[0].update(mps=False)),
-    ("hami_library", {"mode": "volcano"}, lambda w: w.first["processes"][1].update(cuda=True)),
-    ("no_hami_library", {"mode": "exclusive"}, lambda w: w.first["processes"][0].update(hami="/l")),
-    ("mps_client", {"mode": "mps"}, lambda w: w.mps["pids"].pop()),
-    ("mps_client", {"mode": "mps_plugin"}, lambda w: w.processes[0].update(mps=False)),
-    ("no_mps", {"mode": "native_pair"}, lambda w: w.first.update(mps=True)),
-    ("no_mps", {"mode": "native_pair"}, lambda w: w.processes[0].update(mps=True)),
-    ("own_partition", STATIC, lambda w: w.last.update(env=w.first["env"])),
-    ("own_partition", STATIC, lambda w: w.mps["partitions"][0].update(sms=8)),
-    ("mig_instance", {"mode": "mig"}, lambda w: w.last.update(nvidia_smi=w.first["nvidia_smi"])),
+    ("memory_seen", {"mode": "hami"}, lambda r: r.first.update(total_mib=40442)),
+    ("sms_seen", {"mode": "mps"}, lambda r: r.first.update(sms=108)),
+    ("memory_cap", {"mode": "hami"}, lambda r: r.first.update(start={"allocated_mib": 20736})),
+    ("memory_cap", {"mode": "hami"}, lambda r: r.first["start"].update(allocated_mib=4096)),
+    ("memory_cap", {"mode": "hami"}, lambda r: r.processes[0].update(memory_mib=30000)),
+    ("memory_cap", {"mode": "kai"}, lambda r: r.first["start"].update(refusal=OOM)),
+    ("compute_cap", LIMITED, lambda r: r.sm_use["tenant-1"].append(readings(97))),
+    ("no_mps_in_nvml", TAKING_TURNS, lambda r: r.processes[0].update(mps=True)),
+    ("mps_client", {"mode": "fractions"}, lambda r: r.processes[0].update(mps=False)),
+    ("hami_library", {"mode": "volcano"}, lambda r: r.first["processes"][1].update(cuda=True)),
+    ("no_hami_library", {"mode": "exclusive"}, lambda r: r.first["processes"][0].update(hami="/l")),
+    ("mps_client", {"mode": "mps"}, lambda r: r.mps["pids"].pop()),
+    ("mps_client", {"mode": "mps_plugin"}, lambda r: r.processes[0].update(mps=False)),
+    ("no_mps", {"mode": "native_pair"}, lambda r: r.first.update(mps=True)),
+    ("no_mps", {"mode": "native_pair"}, lambda r: r.processes[0].update(mps=True)),
+    ("own_partition", STATIC, lambda r: r.last.update(env=r.first["env"])),
+    ("own_partition", STATIC, lambda r: r.mps["partitions"][0].update(sms=8)),
+    ("mig_instance", {"mode": "mig"}, lambda r: r.last.update(nvidia_smi=r.first["nvidia_smi"])),
     (
         "mig_instance",
         {"mode": "mig"},
-        lambda w: w.last.update(nvidia_smi=smi(GPU0, ("4g.20gb", 5))),
+        lambda r: r.last.update(nvidia_smi=smi(GPU0, ("4g.20gb", 5))),
     ),
 ]
 
 
-@pytest.mark.parametrize(("check", "conf", "spoil"), VIOLATIONS)
-def test_each_check_fails_alone_on_its_own_fault(check, conf, spoil):
-    world = World(**conf)
-    spoil(world)
-    assert world.doubts() == {(check, "violated")}
+@pytest.mark.parametrize(("check", "conf", "damage"), VIOLATIONS)
+def test_each_check_fails_alone_on_its_own_violation(check, conf, damage):
+    run = CorrectRun(**conf)
+    damage(run)
+    assert run.failing_checks() == {(check, "violated")}
 
 
 def test_every_check_has_a_case_in_which_it_fails():
@@ -164,73 +166,76 @@ def test_every_check_has_a_case_in_which_it_fails():
 
 
 @pytest.mark.parametrize(
-    ("check", "mode", "spoil"),
+    ("check", "mode", "damage"),
     [
         # An engine that has fallen back to the CPU.
-        ("same_gpu", "exclusive", lambda w: w.processes.clear()),
+        ("same_gpu", "exclusive", lambda r: r.processes.clear()),
         # Any allocation fails on a full GPU, cap or no cap.
-        ("memory_cap", "mps", lambda w: w.marks.update({"tenant-2": [card(GPU0, 20000)]})),
-        ("memory_cap", "hami", lambda w: w.first["start"].update(refusal="CUDA_ERROR_UNKNOWN")),
-        ("memory_cap", "hami", lambda w: w.first.update(start=None)),
-        ("hami_library", "hami", lambda w: w.first.update(processes=[])),
+        ("memory_cap", "mps", lambda r: r.marks.update({"tenant-2": [card(GPU0, 20000)]})),
+        ("memory_cap", "hami", lambda r: r.first["start"].update(refusal="CUDA_ERROR_UNKNOWN")),
+        ("memory_cap", "hami", lambda r: r.first.update(start=None)),
+        ("hami_library", "hami", lambda r: r.first.update(processes=[])),
     ],
 )
-def test_what_could_not_have_failed_proves_nothing(check, mode, spoil):
-    world = World(mode)
-    spoil(world)
-    assert world.doubts() == {(check, "inconclusive")}
+def test_what_could_not_have_failed_proves_nothing(check, mode, damage):
+    run = CorrectRun(mode)
+    damage(run)
+    assert run.failing_checks() == {(check, "inconclusive")}
 
 
 @pytest.mark.parametrize(
     ("check", "conf"), [("mps_client", {"mode": "mps"}), ("no_mps_in_nvml", TAKING_TURNS)]
 )
 def test_a_tenant_without_a_gpu_process_is_neither_in_nor_outside_mps(check, conf):
-    world = World(**conf)
-    world.processes.clear()
-    assert world.doubts() == {(check, "inconclusive"), ("same_gpu", "inconclusive")}
+    run = CorrectRun(**conf)
+    run.processes.clear()
+    assert run.failing_checks() == {(check, "inconclusive"), ("same_gpu", "inconclusive")}
 
 
 @pytest.mark.parametrize("attribute", [True, False, None])
 def test_fractions_that_take_turns_need_no_mps_client_whatever_cuda_says(attribute):
-    world = World(**TAKING_TURNS)
-    for inside, process in zip(world.inside, world.processes, strict=True):
+    run = CorrectRun(**TAKING_TURNS)
+    for inside, process in zip(run.inside, run.processes, strict=True):
         inside["mps"], process["mps"] = attribute, False
-    assert world.doubts() == set()
+    assert run.failing_checks() == set()
 
 
 def test_a_container_with_every_gpu_is_on_the_instance_that_cuda_names():
-    world = World("mig")
+    run = CorrectRun("mig")
     gpus = [smi(GPU1, ("3g.20gb", 2), ("3g.20gb", 3)), smi(GPU0, ("3g.20gb", 0), ("3g.20gb", 1))]
-    for number, inside in enumerate(world.inside):
+    for number, inside in enumerate(run.inside):
         inside |= {"nvidia_smi": "\n".join(gpus), "devices": 1, "uuid": GPU0}
         inside["mig_uuid"] = f"MIG-{number}"
-    assert world.doubts() == set()
-    world.last["mig_uuid"] = "MIG-0"
-    assert world.doubts() == {("mig_instance", "violated")}
+    assert run.failing_checks() == set()
+    run.last["mig_uuid"] = "MIG-0"
+    assert run.failing_checks() == {("mig_instance", "violated")}
 
 
 def test_instances_that_the_plugin_has_spread_are_not_blamed_on_its_policy():
-    world = World("mig", attach="plugin")
-    world.last["nvidia_smi"] = smi(GPU1, ("3g.20gb", 5))
-    assert world.doubts() == {("same_gpu", "violated")}
-    assert world.observed("same_gpu").endswith("cannot pack MIG instances, so use attach=uuid")
+    run = CorrectRun("mig", attach="plugin")
+    run.last["nvidia_smi"] = smi(GPU1, ("3g.20gb", 5))
+    assert run.failing_checks() == {("same_gpu", "violated")}
+    assert run.observed("same_gpu").endswith("cannot pack MIG instances, so use attach=uuid")
 
 
 @pytest.mark.parametrize(
     ("used_mib", "instances", "is_idle"), [(300, 7, True), (300, 0, False), (900, 7, False)]
 )
 def test_idle_mig_instances_may_hold_more_memory_than_a_whole_gpu(used_mib, instances, is_idle):
-    world = World("mig")
+    run = CorrectRun("mig")
     gpu = card(GPU0, used_mib) | {"mig_instances": [{"uuid": f"MIG-{n}"} for n in range(instances)]}
-    world.marks["idle"] = [gpu, card(GPU1)]
-    at_start = parse_outside(world.inspection()).marks["idle"]
-    assert (not world.doubts(), not inventory_problems(world.plan, at_start)) == (is_idle, is_idle)
+    run.marks["idle"] = [gpu, card(GPU1)]
+    at_start = parse_outside(run.inspection()).marks["idle"]
+    assert (not run.failing_checks(), not inventory_problems(run.plan, at_start)) == (
+        is_idle,
+        is_idle,
+    )
 
 
-def test_a_probe_that_prints_nothing_of_use_leaves_no_check_of_the_tenant_standing():
-    world = World(**LIMITED)
-    world.first.clear()
-    own = [each for each in world.findings() if each.tenant == "tenant-1"]
+def test_a_probe_that_prints_nothing_of_use_passes_no_check_that_needs_its_output():
+    run = CorrectRun(**LIMITED)
+    run.first.clear()
+    own = [each for each in run.findings() if each.tenant == "tenant-1"]
     assert {each.check for each in own if each.outcome.verdict == "holds"} == {
         "running",
         "alone",
@@ -239,36 +244,36 @@ def test_a_probe_that_prints_nothing_of_use_leaves_no_check_of_the_tenant_standi
 
 
 def test_an_mps_cap_is_said_to_be_per_process_and_a_pods_use_is_the_sum():
-    world = World("mps_plugin")
-    world.processes.append(world.processes[0] | {"pid": 300})
-    assert world.observed("memory_cap").startswith("per process: ")
-    assert "2 GPU process(es) hold 18000 MiB" in world.observed("memory_cap")
-    assert world.doubts() == set()
-    world.processes[-1]["memory_mib"] = 19000
-    assert world.doubts() == {("memory_cap", "violated")}
+    run = CorrectRun("mps_plugin")
+    run.processes.append(run.processes[0] | {"pid": 300})
+    assert run.observed("memory_cap").startswith("per process: ")
+    assert "2 GPU process(es) hold 18000 MiB" in run.observed("memory_cap")
+    assert run.failing_checks() == set()
+    run.processes[-1]["memory_mib"] = 19000
+    assert run.failing_checks() == {("memory_cap", "violated")}
 
 
-def test_an_mps_server_that_no_tenant_uses_is_no_fault():
-    world = World("exclusive")
-    world.processes.append(SERVER)
-    assert world.doubts() == set()
+def test_an_mps_server_that_no_tenant_uses_is_no_violation():
+    run = CorrectRun("exclusive")
+    run.processes.append(SERVER)
+    assert run.failing_checks() == set()
 
 
 def test_plain_kai_finds_no_memory_limit_and_that_is_no_error():
-    assert World("kai").observed("memory_cap").startswith("no memory limit")
+    assert CorrectRun("kai").observed("memory_cap").startswith("no memory limit")
 
 
 def test_equal_tenants_may_pair_up_in_any_way_and_unequal_ones_may_not():
-    for share, doubts in (("equal", set()), ([0.6, 0.4], {("same_gpu", "violated")})):
-        world = World("time_slicing", gpus=2, share=share)
-        world.inside[1]["nvidia_smi"], world.inside[2]["nvidia_smi"] = smi(GPU1), smi(GPU0)
-        assert world.doubts() == doubts
+    for share, failing_checks in (("equal", set()), ([0.6, 0.4], {("same_gpu", "violated")})):
+        run = CorrectRun("time_slicing", gpus=2, share=share)
+        run.inside[1]["nvidia_smi"], run.inside[2]["nvidia_smi"] = smi(GPU1), smi(GPU0)
+        assert run.failing_checks() == failing_checks
 
 
 def test_a_tenant_that_sees_every_gpu_is_on_none_for_sure():
-    world = World("exclusive")
-    world.first["nvidia_smi"] = f"{smi(GPU0)}\n{smi(GPU1)}"
-    assert ("same_gpu", "violated") in world.doubts()
+    run = CorrectRun("exclusive")
+    run.first["nvidia_smi"] = f"{smi(GPU0)}\n{smi(GPU1)}"
+    assert ("same_gpu", "violated") in run.failing_checks()
 
 
 @pytest.mark.parametrize(
@@ -279,23 +284,23 @@ def test_only_a_whole_card_may_lack_the_drivers_reserve(own_templates, mode, see
     device = {"name": "gpu0", "uuid": GPU0, "kind": "gpu", "memory_mib": 8151, "sms": 30}
     site = gpu_plan().site.model_dump(exclude={"name"}, exclude_unset=True) | {"devices": [device]}
     own_templates("sites/small.yaml", json.dumps(site))
-    world = World(mode, site="small", model="smollm2-135m")
-    world.first["total_mib"] = seen_mib
-    [found, *_] = [each for each in world.findings() if each.check == "memory_seen"]
+    run = CorrectRun(mode, site="small", model="smollm2-135m")
+    run.first["total_mib"] = seen_mib
+    [found, *_] = [each for each in run.findings() if each.check == "memory_seen"]
     assert found.outcome.verdict == verdict
 
 
 def test_without_host_pid_an_engine_on_the_cpu_shows_in_the_gpus_memory():
-    world = World("exclusive")
-    world.host_pid, world.used_mib = False, 4
-    assert world.doubts() == {("same_gpu", "inconclusive")}
+    run = CorrectRun("exclusive")
+    run.host_pid, run.used_mib = False, 4
+    assert run.failing_checks() == {("same_gpu", "inconclusive")}
 
 
 def test_without_host_pid_processes_are_not_claimed_to_have_been_checked():
-    world = World("native_pair")
-    world.host_pid = False
-    assert world.doubts() == set()
-    assert "no_foreign_process" not in {each.check for each in world.findings()}
+    run = CorrectRun("native_pair")
+    run.host_pid = False
+    assert run.failing_checks() == set()
+    assert "no_foreign_process" not in {each.check for each in run.findings()}
 
 
 @pytest.mark.parametrize(

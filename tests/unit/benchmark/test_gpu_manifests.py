@@ -1,3 +1,5 @@
+"""The manifests of GPU runs: each mode's tenants, the load pod and the collector."""
+
 import json
 
 import pytest
@@ -97,7 +99,7 @@ def test_pods_that_download_from_the_hub_report_nothing_to_it():
         assert variables.count(("HF_HUB_DISABLE_TELEMETRY", "1")) == 1
 
 
-def test_ones_own_model_on_a_volume_needs_one_file_and_no_hub(own_templates):
+def test_a_private_model_on_a_volume_needs_one_file_and_no_hub(own_templates):
     own_templates(
         "workloads/awq.yaml",
         """{description: d, engine: vllm, model: /m/awq, tokenizer: /m/tok, weights_mib: 5000,

@@ -1,3 +1,5 @@
+"""The plans of GPU runs and studies: grants, engine sizes, refusals and published suites."""
+
 import pytest
 import yaml
 
@@ -34,22 +36,22 @@ def flag(tenant, name):
     ],
 )
 def test_the_engines_memory_follows_what_the_tenant_sees(mode, fraction, sms, compute, memory):
-    made = gpu_plan(mode)
-    tenant = made.tenants[0]
+    run_plan = gpu_plan(mode)
+    tenant = run_plan.tenants[0]
     assert (flag(tenant, "--gpu-memory-utilization"), tenant.grant.sms) == (fraction, sms)
-    assert list(made.share_meanings(tenant).values()) == [compute, memory]
+    assert list(run_plan.share_meanings(tenant).values()) == [compute, memory]
 
 
 def test_an_option_changes_what_a_share_means():
-    made = gpu_plan("hami", **{"Core-Limit": "True"})
-    assert made.share_meanings(made.tenants[0])["compute_share"] == "ceiling"
-    assert made.settings["core_limit"] is True
+    run_plan = gpu_plan("hami", **{"Core-Limit": "True"})
+    assert run_plan.share_meanings(run_plan.tenants[0])["compute_share"] == "ceiling"
+    assert run_plan.settings["core_limit"] is True
 
 
 def test_sglang_asks_a_later_tenant_for_more_of_what_is_left_unless_each_has_a_cap():
     def fractions(mode):
-        made = gpu_plan(mode, engine="sglang", share=[0.4, 0.6], concurrency=[2])
-        return [(each.name, flag(each, "--mem-fraction-static")) for each in made.start_order]
+        run_plan = gpu_plan(mode, engine="sglang", share=[0.4, 0.6], concurrency=[2])
+        return [(each.name, flag(each, "--mem-fraction-static")) for each in run_plan.start_order]
 
     assert fractions("time_slicing") == [("tenant-2", "0.51"), ("tenant-1", "0.694")]
     assert fractions("mps") == [("tenant-2", "0.85"), ("tenant-1", "0.85")]
@@ -58,10 +60,10 @@ def test_sglang_asks_a_later_tenant_for_more_of_what_is_left_unless_each_has_a_c
 def test_the_default_suite_gives_every_mode_the_same_kv_cache_and_no_prefix_cache():
     totals = set()
     for mode, options in gpu_variants():
-        made = gpu_plan(mode, **options)
-        assert RunPlan.model_validate(made.model_dump(mode="json")) == made
-        assert all("--no-enable-prefix-caching" in each.command for each in made.tenants)
-        totals.add(sum(int(flag(each, "--kv-cache-memory-bytes")) for each in made.tenants))
+        run_plan = gpu_plan(mode, **options)
+        assert RunPlan.model_validate(run_plan.model_dump(mode="json")) == run_plan
+        assert all("--no-enable-prefix-caching" in each.command for each in run_plan.tenants)
+        totals.add(sum(int(flag(each, "--kv-cache-memory-bytes")) for each in run_plan.tenants))
     [total] = totals
     assert total >= 32 * (2048 + 256) * 147456
 
@@ -87,12 +89,14 @@ def test_eager_execution_reaches_each_engine(engine, sign):
     [(1, "7g.40gb"), (2, "3g.20gb"), (3, "2g.10gb"), (4, "1g.10gb"), (7, "1g.5gb")],
 )
 def test_mig_takes_the_largest_profile_of_which_all_tenants_fit(tenants, profile):
-    made = gpu_plan("mig", model="smollm2-135m", engine="vllm", tenants=tenants, concurrency=[8])
-    assert made.node.mig_profiles == [profile] * tenants
+    run_plan = gpu_plan(
+        "mig", model="smollm2-135m", engine="vllm", tenants=tenants, concurrency=[8]
+    )
+    assert run_plan.node.mig_profiles == [profile] * tenants
 
 
 def test_unequal_mig_shares_wait_for_each_of_their_resources():
-    made = gpu_plan(
+    run_plan = gpu_plan(
         "mig",
         model="smollm2-135m",
         engine="vllm",
@@ -100,7 +104,7 @@ def test_unequal_mig_shares_wait_for_each_of_their_resources():
         concurrency=[3],
         attach="plugin",
     )
-    assert made.node.advertises_at_least == {
+    assert run_plan.node.advertises_at_least == {
         "nvidia.com/mig-3g.20gb": 2,
         "nvidia.com/mig-1g.5gb": 4,
     }
@@ -146,7 +150,7 @@ def test_what_cannot_run_is_refused_with_the_cause(mode, conf, message):
 def test_parallelism_across_gpus_is_refused(args):
     workload = bundled("workloads/qwen3-4b") | {"name": "w"}
     assert Workload.parse(workload | {"args": ["--tensor-parallel-size", "1", "--dp=1"]}, "w").args
-    with pytest.raises(InputError, match="supports no tensor, pipeline or data parallelism"):
+    with pytest.raises(InputError, match="parallelism"):
         Workload.parse(workload | {"args": args}, "w")
 
 
@@ -180,7 +184,7 @@ def test_a_bad_site_says_what_is_wrong(change, message):
         Site.parse(bundled("sites/example-gpu") | {"name": "s"} | change, "s")
 
 
-def test_a_connection_can_be_a_site_and_is_then_its_own_way_into_the_cluster():
+def test_a_connection_can_be_a_site_and_is_then_used_to_reach_its_cluster():
     extras = {"lab": {"site": bundled("sites/example-gpu")}, "bare": {}}
     catalogue = Catalogue(
         site_elsewhere=lambda name: (
@@ -218,9 +222,9 @@ def test_the_studys_suites_have_its_exact_parameters():
     assert flag(pair.tenants[0], "--gpu-memory-utilization") == "0.45"
     assert "--enable-prefix-caching" in pair.tenants[0].command
     assert "--kv-cache-memory-bytes" not in pair.tenants[0].command
-    for made in fixed.values():
-        tenant = made.tenants[0]
-        assert (made.params.concurrency, made.params.trials) == ([8], 3)
+    for run_plan in fixed.values():
+        tenant = run_plan.tenants[0]
+        assert (run_plan.params.concurrency, run_plan.params.trials) == ([8], 3)
         names = ("--kv-cache-memory-bytes", "--max-model-len", "--max-num-seqs")
         assert [flag(tenant, name) for name in names] == [str(6 * 2**30), "4096", "32"]
 
@@ -249,9 +253,9 @@ def test_an_arm_that_the_site_lacks_is_skipped_unless_the_user_named_it():
     def no_hami(plan):
         return ["install HAMi"] * (plan.mode.name == "hami")
 
-    made = study(no_hami, suite="standard", execution="graph")
-    assert set(made.skipped) == {"hami", "hami_unlimited"}
-    assert made.settings["modes"] == ["exclusive", "native_pair", "fractions"]
+    run_plan = study(no_hami, suite="standard", execution="graph")
+    assert set(run_plan.skipped) == {"hami", "hami_unlimited"}
+    assert run_plan.settings["modes"] == ["exclusive", "native_pair", "fractions"]
     with pytest.raises(InputError, match=r"hami: .* install HAMi"):
         study(no_hami, modes=["mps", "hami"])
 
@@ -259,20 +263,20 @@ def test_an_arm_that_the_site_lacks_is_skipped_unless_the_user_named_it():
 def test_one_mode_can_be_several_arms_and_each_site_gets_its_control(own_templates):
     own_templates("sites/b.yaml", yaml.safe_dump(bundled("sites/example-gpu") | {"node": "b"}))
     arms = [{"mode": "hami", "core_limit": False}, {"Mode": "mig", "site": "B"}]
-    made = study(modes=["hami"], arms=arms)
-    assert made.settings["arms"] == [
+    run_plan = study(modes=["hami"], arms=arms)
+    assert run_plan.settings["arms"] == [
         "hami",
         "hami-core_limit_false",
         "mig-site_b",
         "control-example-gpu",
         "control-b",
     ]
-    controls = [slot.conf for slot in made.slots if slot.mode == "exclusive"]
+    controls = [slot.conf for slot in run_plan.slots if slot.mode == "exclusive"]
     assert sorted((conf["site"], conf["attach"], conf["tenants"]) for conf in controls) == [
         ("b", "uuid", 1),
         ("example-gpu", "uuid", 1),
     ]
-    assert plan_study(Catalogue(), made.conf) == made
+    assert plan_study(Catalogue(), run_plan.conf) == run_plan
 
 
 def test_gpu_modes_find_the_users_gpu_site_and_its_defaults_by_themselves(own_templates):

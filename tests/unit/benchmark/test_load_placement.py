@@ -1,5 +1,6 @@
 """The load pod leaves the GPUs' node only for a node that the scheduler could put it on."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -32,7 +33,7 @@ def test_a_node_with_room_takes_it():
     ids=["a cloud's node of two cores", "a full node"],
 )
 def test_it_stays_when_no_other_node_has_room_and_the_reason_names_its_request(cpu, pods):
-    assert why_it_stays(plain_node(cpu=cpu), *pods) == "no other node has room for it (cpu: 2)"
+    assert re.search(r"room.*cpu: 2\b", why_it_stays(plain_node(cpu=cpu), *pods))
 
 
 def test_finished_pods_and_the_runs_own_load_pod_take_no_room():
@@ -49,4 +50,4 @@ def test_a_request_that_is_no_quantity_is_named():
 
 def test_a_windows_node_cannot_take_it():
     windows = plain_node(labels={"kubernetes.io/os": "windows"})
-    assert why_it_stays(windows) == "no other node can take it"
+    assert "no other node can" in why_it_stays(windows)

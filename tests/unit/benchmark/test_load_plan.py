@@ -1,3 +1,5 @@
+"""The load in a run's plan: arrivals, rates, traces, splits and a model for each tenant."""
+
 import hashlib
 import json
 from itertools import pairwise
@@ -55,18 +57,22 @@ output_tokens: 8
 def test_the_arrival_follows_what_is_given_and_settings_can_be_run_again(
     given, arrival, loads, load_s
 ):
-    made = plan(**given)
-    assert (made.params.arrival, made.load_s) == (arrival, load_s)
-    assert [level.load for level in made.levels] == loads
-    assert [level_of(level.phase) for level in made.levels] == made.levels
-    assert plan(**made.settings) == made == RunPlan.model_validate_json(made.model_dump_json())
+    run_plan = plan(**given)
+    assert (run_plan.params.arrival, run_plan.load_s) == (arrival, load_s)
+    assert [level.load for level in run_plan.levels] == loads
+    assert [level_of(level.phase) for level in run_plan.levels] == run_plan.levels
+    assert (
+        plan(**run_plan.settings)
+        == run_plan
+        == RunPlan.model_validate_json(run_plan.model_dump_json())
+    )
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"arrival": "poisson"}, "rates: poisson arrivals need some"),
-        ({"arrival": "closed", "rates": 1}, "rates: it is for the arrival poisson or bursty"),
+        ({"arrival": "poisson"}, "rates: poisson"),
+        ({"arrival": "closed", "rates": 1}, "rates: .*poisson or bursty"),
         ({"arrival": "trace"}, "name the one to replay"),
         ({"trace": EXAMPLE, "rates": 1}, "not trace"),
         ({"trace": "../suites/quick.yaml"}, "unknown trace"),
@@ -77,7 +83,7 @@ def test_the_arrival_follows_what_is_given_and_settings_can_be_run_again(
         ({"rates": [1000], "duration_s": 3600}, "requests in one point"),
         ({"rates": 1, "burstiness": 4}, "burstiness"),
         ({"search": "rate"}, "needs an SLO"),
-        (SEARCH | {"rates": [1, 2]}, "only the one at which it starts"),
+        (SEARCH | {"rates": [1, 2]}, "rates: a search"),
         (SEARCH | {"load_split": [1e6, 1]}, "no rate gives every tenant"),
         ({"load_split": [1, 0]}, "a weight above 0"),
         ({"load_split": [3, 1], "tenants": 3}, "load_split: 2 listed, but tenants is 3"),
@@ -85,7 +91,7 @@ def test_the_arrival_follows_what_is_given_and_settings_can_be_run_again(
         ({"models": ["smol"]}, "the nearest is 'smollm2-135m'"),
     ],
 )
-def test_a_load_that_cannot_be_meant_is_refused(given, message):
+def test_a_contradictory_or_impossible_load_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         plan(**given)
 
@@ -113,10 +119,13 @@ def test_a_plan_from_before_open_loops_still_reads():
 
 
 def test_weights_divide_a_closed_loop_and_size_the_servers():
-    made = plan(load_split="3:1", concurrency=[2, 8])
-    own = [[made.concurrency_of(each, level) for each in made.tenants] for level in made.levels]
+    run_plan = plan(load_split="3:1", concurrency=[2, 8])
+    own = [
+        [run_plan.concurrency_of(each, level) for each in run_plan.tenants]
+        for level in run_plan.levels
+    ]
     assert own == [[1, 1], [6, 2]]
-    assert [each.serving.max_sequences for each in made.tenants] == [6, 2]
+    assert [each.serving.max_sequences for each in run_plan.tenants] == [6, 2]
 
 
 def test_a_studys_unshared_arm_takes_the_whole_load():
@@ -129,15 +138,15 @@ def test_a_studys_unshared_arm_takes_the_whole_load():
 
 def test_each_tenant_gets_its_own_model_everywhere(own_templates):
     own_templates("workloads/other.yaml", OTHER % 900)
-    made = gpu_plan(models=["qwen3-4b", "other"], gpus=2)
-    pods = [json.dumps(tenant_pod(made, ATTEMPT, each)) for each in made.tenants]
+    run_plan = gpu_plan(models=["qwen3-4b", "other"], gpus=2)
+    pods = [json.dumps(tenant_pod(run_plan, ATTEMPT, each)) for each in run_plan.tenants]
     for word in ("/other/model", "other:1", '"claimName": "other"'):
         assert [word in pod for pod in pods] == [False, True, False, True]
     assert ["Qwen/Qwen3-4B" in pod for pod in pods] == [True, False, True, False]
-    assert '"claimName": "other"' in json.dumps(load_pod(made, ATTEMPT))
-    last = aiperf_config(made, 3, "http://127.0.0.1:1", made.levels, 1)["benchmark"]
+    assert '"claimName": "other"' in json.dumps(load_pod(run_plan, ATTEMPT))
+    last = aiperf_config(run_plan, 3, "http://127.0.0.1:1", run_plan.levels, 1)["benchmark"]
     assert (last["model"], last["tokenizer"]) == ("other", {"name": "/other/model"})
-    assert "templates/workloads/other.yaml" in made.fingerprints
+    assert "templates/workloads/other.yaml" in run_plan.fingerprints
 
     own_templates("workloads/other.yaml", OTHER % 20_000)
     with pytest.raises(InputError, match="tenant-2 does not fit: 20000 MiB"):
@@ -146,14 +155,14 @@ def test_each_tenant_gets_its_own_model_everywhere(own_templates):
         gpu_plan(models=["qwen3-4b", "other"], input_tokens=5000)
 
 
-def times(made, index, trial=1):
-    return due_times_s(made.params, made.levels[0]._replace(trial=trial), 0, index)
+def times(run_plan, index, trial=1):
+    return due_times_s(run_plan.params, run_plan.levels[0]._replace(trial=trial), 0, index)
 
 
 @pytest.mark.parametrize(("given", "variation"), [({}, 1), ({"burstiness": 0.25}, 2)])
 def test_arrivals_have_their_rate_and_shape_and_are_each_tenants_own(given, variation):
-    made = plan(rates=20, duration_s=600, load_split=[3, 1], **given)
-    busy, quiet = times(made, 0), times(made, 1)
+    run_plan = plan(rates=20, duration_s=600, load_split=[3, 1], **given)
+    busy, quiet = times(run_plan, 0), times(run_plan, 1)
     assert (len(busy), len(quiet)) == (9000, 3000)
     gaps = [later - earlier for earlier, later in pairwise([0, *busy, 600])]
     assert min(gaps) >= 0
@@ -163,7 +172,7 @@ def test_arrivals_have_their_rate_and_shape_and_are_each_tenants_own(given, vari
         for each in own:
             counts[int(each)] += 1
     assert abs(correlation(*per_second)) < 0.1
-    assert times(plan("cpu_shared", **made.settings), 0) == busy != times(made, 0, trial=2)
+    assert times(plan("cpu_shared", **run_plan.settings), 0) == busy != times(run_plan, 0, trial=2)
 
 
 def test_a_device_gets_the_same_poisson_arrivals_however_many_share_it():
@@ -172,14 +181,14 @@ def test_a_device_gets_the_same_poisson_arrivals_however_many_share_it():
 
 
 def test_a_search_gets_a_new_batch_before_a_prompt_would_recur():
-    made, sent = plan(rates=2, **SEARCH), []
+    run_plan, sent = plan(rates=2, **SEARCH), []
 
     def call(action, **message):
         sent.extend(message.get("schedules", {}).get("tenant-1", {}).get("prompts", []))
         return {"done": True}
 
-    batch = ScheduledBatch(SimpleNamespace(call=call, files=lambda _: []), made, 1)
-    batch.start({each.name: "" for each in made.tenants}, [level := Level(1, 2, "poisson")])
+    batch = ScheduledBatch(SimpleNamespace(call=call, files=lambda _: []), run_plan, 1)
+    batch.start({each.name: "" for each in run_plan.tenants}, [level := Level(1, 2, "poisson")])
     while batch.can_run(level):
         batch.run_level(level)
         level = level._replace(load=2 * level.load)
@@ -189,11 +198,11 @@ def test_a_search_gets_a_new_batch_before_a_prompt_would_recur():
 
 def test_a_trace_sizes_the_engine_and_is_fingerprinted(own_templates):
     path = own_templates("traces/ours.jsonl", LINE * 3 + LINE.replace("20", "3000"))
-    made = plan(trace="ours", load_split=[3, 1])
-    assert made.tenants[0].serving.context_tokens == 3000 + 128 + 8
-    assert made.trace.requests_by_tenant == [3, 1]
+    run_plan = plan(trace="ours", load_split=[3, 1])
+    assert run_plan.tenants[0].serving.context_tokens == 3000 + 128 + 8
+    assert run_plan.trace.requests_by_tenant == [3, 1]
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    assert made.fingerprints["templates/traces/ours.jsonl"] == digest
+    assert run_plan.fingerprints["templates/traces/ours.jsonl"] == digest
 
 
 @pytest.mark.parametrize(

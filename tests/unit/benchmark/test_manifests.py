@@ -1,3 +1,5 @@
+"""The manifests of CPU runs, and what all of a run's pods have in common."""
+
 import json
 
 import pytest
@@ -11,9 +13,9 @@ from tests.support.builders import ATTEMPT, plan
 MODES = ["cpu_exclusive", "cpu_shared", "cpu_quota", "cpu_partition"]
 
 
-def all_pods(made, attempt=ATTEMPT):
-    tenants = [tenant_pod(made, attempt, tenant) for tenant in made.tenants]
-    return [*tenants, collector_pod(made, attempt), load_pod(made, attempt)]
+def all_pods(run_plan, attempt=ATTEMPT):
+    tenants = [tenant_pod(run_plan, attempt, tenant) for tenant in run_plan.tenants]
+    return [*tenants, collector_pod(run_plan, attempt), load_pod(run_plan, attempt)]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -64,15 +66,15 @@ def test_a_workloads_text_reaches_the_server_as_text(own_templates):
         "env": {"A": text},
     }
     own_templates("workloads/mine.yaml", json.dumps(workload))
-    made = plan(model="mine")
-    [container] = tenant_pod(made, ATTEMPT, made.tenants[0])["spec"]["containers"]
+    run_plan = plan(model="mine")
+    [container] = tenant_pod(run_plan, ATTEMPT, run_plan.tenants[0])["spec"]["containers"]
     assert container["command"][-1] == container["env"][-1]["value"] == f"${text}"
 
 
 def test_a_level_is_split_among_tenants_and_outlasts_its_slowest_request():
-    made = plan(concurrency=[2, 5], trials=2)
+    run_plan = plan(concurrency=[2, 5], trials=2)
     configs = [
-        aiperf_config(made, index, "http://127.0.0.1:1", made.levels, 1)["benchmark"]
+        aiperf_config(run_plan, index, "http://127.0.0.1:1", run_plan.levels, 1)["benchmark"]
         for index in (0, 1)
     ]
     measured = [config["phases"][1:] for config in configs]

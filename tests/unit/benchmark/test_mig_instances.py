@@ -1,4 +1,4 @@
-"""MIG tenants share a GPU because each is given an instance of it, and never by luck."""
+"""MIG tenants share a GPU because each is assigned an instance of it, and never by luck."""
 
 import json
 

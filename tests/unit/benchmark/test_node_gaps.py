@@ -112,8 +112,8 @@ def test_a_plugin_that_could_not_come_back_past_a_taint_is_not_stopped():
 
 
 def test_one_label_may_not_swap_plugins_that_no_taint_holds_back():
-    def adapt(made):
-        pod, name = made["spec"]["template"]["spec"], made["metadata"]["name"]
+    def adapt(daemon_set):
+        pod, name = daemon_set["spec"]["template"]["spec"], daemon_set["metadata"]["name"]
         pod["tolerations"] = [{"operator": "Exists"}]
         pod["nodeSelector"] = {"gpu": "off" if "nvdp" in name else "on"}
 
@@ -206,8 +206,8 @@ def test_volcanos_default_unit_of_memory_is_refused_on_a_large_node(is_running):
     ],
 )
 def test_mps_under_dra_needs_a_driver_that_resets_the_compute_mode(gates, tag, gap):
-    def retag(made):
-        for container in made["spec"]["template"]["spec"]["containers"]:
+    def retag(daemon_set):
+        for container in daemon_set["spec"]["template"]["spec"]["containers"]:
             container["image"] = container["image"].replace("v0.4.1", tag)
 
     node = SimulatedNode(replace(EVERY_STACK, dra_feature_gates=gates), retag, plugins=PLUGINS)
@@ -217,11 +217,14 @@ def test_mps_under_dra_needs_a_driver_that_resets_the_compute_mode(gates, tag, g
 
 
 def pod(namespace="prod", phase="Running", container=None, claim=None, **metadata):
-    made = [{"name": "c", "resourceClaimName": claim}] if claim else []
+    statuses = [{"name": "c", "resourceClaimName": claim}] if claim else []
     return {
         "metadata": {"name": "p", "namespace": namespace, **metadata},
-        "spec": {"containers": [container or {}], "resourceClaims": [{"name": "c"} for _ in made]},
-        "status": {"phase": phase, "resourceClaimStatuses": made},
+        "spec": {
+            "containers": [container or {}],
+            "resourceClaims": [{"name": "c"} for _ in statuses],
+        },
+        "status": {"phase": phase, "resourceClaimStatuses": statuses},
     }
 
 

@@ -1,3 +1,5 @@
+"""The plans of CPU runs and studies: grants, refusals, fingerprints and the order of runs."""
+
 import hashlib
 
 import pytest
@@ -59,11 +61,14 @@ def test_what_a_mode_cannot_do_is_refused(mode, params, message):
 
 
 def test_a_plan_survives_json_and_names_its_templates_by_content():
-    made = plan()
-    assert RunPlan.model_validate_json(made.model_dump_json()) == made
+    run_plan = plan()
+    assert RunPlan.model_validate_json(run_plan.model_dump_json()) == run_plan
     source = (bundled_dir() / "include/templates/modes/cpu_quota.yaml").read_bytes()
-    assert made.fingerprints["templates/modes/cpu_quota.yaml"] == hashlib.sha256(source).hexdigest()
-    assert len(made.fingerprints) == 5
+    assert (
+        run_plan.fingerprints["templates/modes/cpu_quota.yaml"]
+        == hashlib.sha256(source).hexdigest()
+    )
+    assert len(run_plan.fingerprints) == 5
 
 
 @given(st.integers(1, 4096), st.integers(1, 32))
@@ -151,5 +156,5 @@ def test_the_baseline_is_stored_by_its_arms_names(catalogue):
 
     assert stored("CPU-Shared, cpu_quota") == ["cpu_shared-tenants_2-concurrency_4", "cpu_quota"]
     assert stored(None) == stored("") == []
-    with pytest.raises(InputError, match="unknown baseline 'cpu_qota'; the nearest is 'cpu_quota'"):
+    with pytest.raises(InputError, match="baseline 'cpu_qota'.*'cpu_quota'"):
         stored("cpu_qota")

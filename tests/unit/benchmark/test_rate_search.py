@@ -1,3 +1,5 @@
+"""The search for the highest request rate that meets the SLO."""
+
 import math
 import random
 from statistics import mean
@@ -26,7 +28,7 @@ def params(**given):
     return plan(**{"search": "rate", "slo_ttft_ms": 500, "duration_s": 60} | given).params
 
 
-def test_it_finds_what_the_grid_would_in_a_tenth_of_the_points():
+def test_a_search_finds_what_the_grid_would_in_a_tenth_of_the_points():
     rates, draws, points = usable_rates(params()), random.Random(1), []
     grid = [rate for rate in rates if 0.25 <= rate <= 128]
     for _ in range(500):
@@ -34,18 +36,18 @@ def test_it_finds_what_the_grid_would_in_a_tenth_of_the_points():
         met = search(rates, capacity.__ge__)
         assert max(filter(met.get, met)) == max(rate for rate in grid if rate <= capacity)
         points.append(len(met))
-    # The figures in docs/load.md.
+    # These are the numbers that docs/load.md gives.
     assert (len(grid), round(mean(points), 1), max(points)) == (73, 7.5, 11)
 
 
-def test_none_and_all_are_answers_within_the_cap():
+def test_a_search_ends_within_its_cap_if_no_rate_or_every_rate_meets_the_slo():
     rates = usable_rates(params())
     assert min(search(rates, lambda _: False)) == rates[0]
     assert max(search(rates, lambda _: True)) == rates[-1]
     assert len(search(LATTICE, lambda _: True, start=0.002)) == MAX_SEARCH_RATES
 
 
-def test_noise_never_leads_it_above_a_miss():
+def test_noise_never_leads_a_search_above_a_miss():
     draws, rates = random.Random(2), usable_rates(params())
     for _ in range(200):
         met = search(rates, lambda rate: rate < 8 * draws.lognormvariate(0, 0.5))
@@ -53,9 +55,9 @@ def test_noise_never_leads_it_above_a_miss():
 
 
 def test_a_rate_must_hold_in_every_trial_and_any_step_can_be_resumed():
-    made, met = params(trials=2, rates=3.9), {}
-    while level := next_level(made, met):
-        assert next_level(made, dict(reversed(met.items()))) == level
+    search_params, met = params(trials=2, rates=3.9), {}
+    while level := next_level(search_params, met):
+        assert next_level(search_params, dict(reversed(met.items()))) == level
         met[level] = level.load <= (10 if level.trial == 1 else 5)
     assert [level[:2] for level in met][:4] == [(1, 4), (2, 4), (1, 8), (2, 8)]
     assert [level.load for level in met][4::2] == [5.66, 4.76, 5.19]

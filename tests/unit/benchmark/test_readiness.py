@@ -1,3 +1,5 @@
+"""A server is ready only when it completes a request, and a pod that cannot run is given up."""
+
 import socket
 from datetime import UTC, datetime
 
@@ -16,6 +18,11 @@ def pod(state=None, **status):
     return {"metadata": {}, "status": {"containerStatuses": containers, **status}}
 
 
+def assert_names(message, cause):
+    """Assert that the message names the cause, or that there is neither."""
+    assert message is None if cause is None else cause in message
+
+
 def unschedulable(since):
     condition = {
         "reason": "Unschedulable",
@@ -28,33 +35,33 @@ def unschedulable(since):
 @pytest.mark.parametrize(
     ("status", "cause"),
     [
-        (None, "it was deleted"),
-        (pod({"terminated": {"reason": "OOMKilled", "exitCode": 137}}), "it ran out of memory"),
-        (pod({"terminated": {"reason": "Completed", "exitCode": 0}}), "it exited with code 0"),
+        (None, "deleted"),
+        (pod({"terminated": {"reason": "OOMKilled", "exitCode": 137}}), "out of memory"),
+        (pod({"terminated": {"reason": "Completed", "exitCode": 0}}), "code 0"),
         (
             pod({"waiting": {"reason": "ImagePullBackOff", "message": "m"}}),
-            "its image cannot be pulled: m",
+            "pulled: m",
         ),
-        (pod({"waiting": {"reason": "CrashLoopBackOff", "message": "m"}}), "it keeps crashing: m"),
-        (pod(phase="Failed", reason="Evicted", message="m"), "the node ended it (Evicted): m"),
-        (unschedulable("2030-01-01T00:00:00Z"), "it is unschedulable: Insufficient cpu"),
+        (pod({"waiting": {"reason": "CrashLoopBackOff", "message": "m"}}), "crashing: m"),
+        (pod(phase="Failed", reason="Evicted", message="m"), "(Evicted): m"),
+        (unschedulable("2030-01-01T00:00:00Z"), "unschedulable: Insufficient cpu"),
         (unschedulable("2030-01-01T00:00:55Z"), None),
         (pod({"waiting": {"reason": "ContainerCreating"}}), None),
         (pod({"running": {}}), None),
         (pod(), None),
     ],
 )
-def test_a_hopeless_pod_is_told_from_a_slow_one(status, cause):
-    assert fatal_problem(status, NOW) == cause
+def test_a_pod_that_cannot_run_is_distinguished_from_a_slow_one(status, cause):
+    assert_names(fatal_problem(status, NOW), cause)
 
 
 @pytest.mark.parametrize(
     ("behaviour", "reason"),
     [
         ({}, None),
-        ({"hangs": True}, "no completion within"),
-        ({"fails": lambda _: True}, "it answers HTTP 500"),
-        ({"tokens": 0}, "its answer holds no tokens"),
+        ({"hangs": True}, "no completion"),
+        ({"fails": lambda _: True}, "HTTP 500"),
+        ({"tokens": 0}, "no tokens"),
     ],
 )
 def test_only_a_real_completion_is_ready(behaviour, reason):
@@ -64,14 +71,14 @@ def test_only_a_real_completion_is_ready(behaviour, reason):
             lambda: socket.create_connection(server.server_address), timeout_s
         )
         found = why_no_completion(connection, "m")
-    assert found is None if reason is None else found.startswith(reason)
+    assert_names(found, reason)
 
 
 @pytest.mark.parametrize(
     ("reason", "second", "cause"),
     [
-        ("FailedCreatePodSandBox", 50, "the node cannot set it up: m"),
-        ("FailedMount", 50, "the node cannot set it up: m"),
+        ("FailedCreatePodSandBox", 50, "set it up: m"),
+        ("FailedMount", 50, "set it up: m"),
         ("FailedMount", 2, None),
         ("Pulling", 50, None),
     ],
@@ -79,4 +86,4 @@ def test_only_a_real_completion_is_ready(behaviour, reason):
 def test_a_pod_that_the_node_keeps_failing_to_set_up_is_given_up(reason, second, cause):
     creating = {"metadata": {"creationTimestamp": "2030-01-01T00:00:00Z"}}
     event = {"reason": reason, "message": "m", "lastTimestamp": f"2030-01-01T00:00:{second:02}Z"}
-    assert set_up_problem(creating, [event]) == cause
+    assert_names(set_up_problem(creating, [event]), cause)

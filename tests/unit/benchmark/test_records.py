@@ -1,10 +1,12 @@
+"""AIPerf's request records are read whole, or refused by file and line."""
+
 import tempfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.benchmark.metrics import records as request_spool
+from cotenant.benchmark.metrics import records
 from cotenant.benchmark.metrics.aiperf_records import parse_records, read_records
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.exchange.tools.aiperf_export import read_exports
@@ -70,15 +72,15 @@ def test_records_that_wait_on_disk_come_back_whole_by_start_and_then_by_id(monke
     names = [f"{number:02}" for number in range(40)]
     lines = [record_line(name, int(name) // 3) for name in reversed(names)]
     in_memory = parse_records(lines, "f")
-    monkeypatch.setattr(request_spool, "_IN_MEMORY_BYTES", 500)
-    spool = request_spool.Spool()
+    monkeypatch.setattr(records, "_IN_MEMORY_BYTES", 500)
+    spool = records.Spool()
     first, second = (read_records(own, "f", spool) for own in (lines + lines[:5], LINES))
     assert [each.request_id for each in first] == names
     assert (first, second) == (in_memory, parse_records(LINES, "f"))
 
 
 def test_a_temporary_folder_that_takes_nothing_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(request_spool, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(records, "_IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(CotenantError, match=r"gone while they are read.*TMPDIR"):
         parse_records(LINES, "f")

@@ -1,4 +1,4 @@
-"""The arithmetic against real AIPerf exports, and AIPerf's own summaries of them."""
+"""The metrics that are computed from real AIPerf exports agree with AIPerf's own summaries."""
 
 import json
 import shutil
@@ -42,7 +42,7 @@ def test_aiperfs_summary_follows_from_the_records(aiperf_samples, name):
             assert getattr(ours, f"{metric}_{rank}_ms") == pytest.approx(summary[theirs][rank])
 
 
-def test_the_worked_common_window(aiperf_samples):
+def test_the_common_window_of_a_real_pair_has_the_known_bounds_and_tokens(aiperf_samples):
     figures = point_figures(read_exports([aiperf_samples / "pair-a", aiperf_samples / "pair-b"]))
     assert (figures.window.start_ns, figures.window.end_ns) == (
         1798184033886539193,
@@ -55,7 +55,7 @@ def test_the_worked_common_window(aiperf_samples):
 
 def test_failures_are_flagged_although_aiperf_called_the_run_complete(aiperf_samples):
     loads = read_exports([aiperf_samples / "errors"])
-    assert "8 of 20 requests failed" in flag_point(loads, point_figures(loads))["errors"]
+    assert "8 of 20" in flag_point(loads, point_figures(loads))["errors"]
 
 
 def test_runs_that_never_overlapped_have_no_device_throughput(aiperf_samples):

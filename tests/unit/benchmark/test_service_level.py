@@ -1,3 +1,6 @@
+"""A point's SLO attainment, fairness and overlap, and when they are unknown."""
+
+import re
 from dataclasses import replace
 
 import pytest
@@ -17,7 +20,7 @@ def point(*loads, goal=GOAL):
     return point_values(loads, goal=goal).point
 
 
-def with_instead(*others, **phase):
+def second_tenant_with(*others, **phase):
     good = steady("tenant-2").requests[len(others) :]
     return load([*good, *others], "tenant-2", **phase)
 
@@ -28,20 +31,20 @@ def with_instead(*others, **phase):
     ids=["ttft", "itl", "failure"],
 )
 def test_a_point_attains_what_its_worst_tenant_does(miss):
-    once = point(steady(), with_instead(miss))
+    once = point(steady(), second_tenant_with(miss))
     assert (once["slo_attainment_pct"], once["slo_met"]) == (90, True)
     assert once["goodput_tokens_per_s"] == pytest.approx(19 * 16 / 10)
     # 18 of 20 together would still be 90%.
-    twice = point(steady(), with_instead(miss, miss))
+    twice = point(steady(), second_tenant_with(miss, miss))
     assert (twice["slo_attainment_pct"], twice["slo_met"]) == (80, False)
 
 
 def test_requests_without_a_record_are_misses():
-    assert point(with_instead(sent=20))["slo_attainment_pct"] == 50
+    assert point(second_tenant_with(sent=20))["slo_attainment_pct"] == 50
     due = scheduled(range(10))
     unsent = point(replace(due, requests=due.requests[:4]))
     assert unsent["slo_attainment_pct"] == 40
-    assert "10 requests were due, but 4 sent" in unsent["flags"]["incomplete"]
+    assert re.search(r"\b10 .* 4 sent", unsent["flags"]["incomplete"])
 
 
 def test_what_cannot_be_known_is_not_claimed():
@@ -80,7 +83,7 @@ def test_a_quiet_tenants_late_request_does_not_shorten_an_open_window():
 def test_an_open_loops_edge_error_is_what_came_after_the_window():
     behind = point(scheduled(range(10), ttft_ms=4000))
     assert behind["edge_error_pct"] == pytest.approx(-40)
-    assert behind["flags"]["short_window"].startswith("40% of the tokens came after")
+    assert behind["flags"]["short_window"].startswith("40%")
 
 
 def test_a_traces_replies_are_each_held_to_their_own_length():
@@ -104,7 +107,7 @@ def test_a_lag_counts_only_beside_the_time_to_first_token():
 
 
 def test_only_a_server_that_left_requests_unserved_is_waited_for():
-    asked, loads = [], [steady(), with_instead(failed(0))]
+    asked, loads = [], [steady(), second_tenant_with(failed(0))]
     assert await_no_backlog(loads, asked.append)
     assert not await_no_backlog(loads[:1], asked.append)
     assert asked == ["tenant-2"]

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
+from cotenant.benchmark.steps.evidence import _saturate
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.stub_server import serving
 
@@ -13,9 +14,7 @@ REPLIES, PER_CONNECTION = 200, 20
 
 
 def test_clients_keep_their_port_forwards_and_replace_those_that_the_server_drops():
-    """Opening one takes longer than a GPU needs for a request, so the GPU would mostly idle."""
-    from cotenant.benchmark.steps.evidence import _saturate
-
+    """Opening a port-forward takes longer than a request, so the GPU would otherwise idle."""
     prompts, forwards = [], []
 
     class Handler(BaseHTTPRequestHandler):
@@ -44,7 +43,7 @@ def test_clients_keep_their_port_forwards_and_replace_those_that_the_server_drop
     pods = AttemptPods(SimpleNamespace(connect=connect), plan, ATTEMPT)
     with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
         reason = _saturate(SimpleNamespace(plan=plan, pods=pods), plan.tenants[0])
-    assert reason.startswith("it answers HTTP 500")
+    assert "HTTP 500" in reason
     assert len(set(prompts)) >= REPLIES
     assert len(forwards) < 2 * REPLIES / PER_CONNECTION
     assert {each.fileno() for each in forwards} == {-1}

@@ -35,8 +35,8 @@ def caches(plan):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "dynamo"])
 def test_one_long_prompt_is_counted_once(planned, engine):
-    made = planned([LONG, *[SHORT] * 99], engine=engine)
-    assert caches(made) == [LONG_TOKENS + 15 * SHORT_TOKENS, 16 * SHORT_TOKENS]
+    run_plan = planned([LONG, *[SHORT] * 99], engine=engine)
+    assert caches(run_plan) == [LONG_TOKENS + 15 * SHORT_TOKENS, 16 * SHORT_TOKENS]
 
 
 def test_a_copy_of_an_engine_is_sized_like_the_engine(planned, own_templates):
@@ -70,13 +70,13 @@ def test_requests_further_apart_than_their_timeout_are_never_in_flight_together(
 
 
 def test_llamacpp_keeps_room_for_the_longest_request_in_each_slot(planned):
-    made = planned([(3872, 208), *[SHORT] * 9], model="smollm2-135m", concurrency=4)
-    assert caches(made) == [2 * 4224] * 2
+    run_plan = planned([(3872, 208), *[SHORT] * 9], model="smollm2-135m", concurrency=4)
+    assert caches(run_plan) == [2 * 4224] * 2
 
 
 def test_the_context_is_that_of_the_longest_request(planned):
-    made = planned([(40_000, 10), (100, 5000)], concurrency=2)
-    assert made.tenants[0].serving.context_tokens == 40_138
+    run_plan = planned([(40_000, 10), (100, 5000)], concurrency=2)
+    assert run_plan.tenants[0].serving.context_tokens == 40_138
 
 
 def test_a_cache_that_cannot_fit_names_the_trace_and_the_params(planned):
@@ -92,9 +92,9 @@ def test_requests_beyond_the_context_are_named_by_line_and_can_be_left_out(plann
     )
     with pytest.raises(InputError, match=message):
         planned(lengths)
-    made = planned(lengths, trace_max_tokens=40_832)
-    assert (made.trace.left_out, made.trace.requests_by_tenant) == (2, [2, 2])
-    assert plan_run(Catalogue(), "hami", made.settings) == made
+    run_plan = planned(lengths, trace_max_tokens=40_832)
+    assert (run_plan.trace.left_out, run_plan.trace.requests_by_tenant) == (2, [2, 2])
+    assert plan_run(Catalogue(), "hami", run_plan.settings) == run_plan
     requests = first_seconds(Catalogue().trace("ours").requests, 6, 40_832)
     assert [each.at_s for each in requests] == [0, 2, 3, 5]
     with pytest.raises(InputError, match="every request of ours is longer than 9"):

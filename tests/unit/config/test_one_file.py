@@ -1,4 +1,4 @@
-"""A mode, an engine or a probe is one file in a user's folder: here, the manual's examples."""
+"""The manual's examples show that a mode, an engine or a probe is one file in a user's folder."""
 
 import json
 import re
@@ -19,8 +19,8 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.fixture
-def follow(own_templates):
-    """Saves the file that a section of the manual gives, and no other."""
+def save_example(own_templates):
+    """Return a function that saves the example file from one section of the manual."""
 
     def save(page, heading, name=None):
         section = (DOCS / page).read_text().partition(f"## {heading}\n")[2]
@@ -53,8 +53,8 @@ def commands(cotenant, *words):
 
 
 @pytest.mark.parametrize("name", ["cpu_nice", "Nice-v1.2"])
-def test_a_mode(follow, cotenant, name):
-    follow("templates.md", "Add a mode", None if name == "cpu_nice" else f"modes/{name}.yml")
+def test_a_mode_from_one_file_is_listed_rendered_and_gets_a_dag(save_example, cotenant, name):
+    save_example("templates.md", "Add a mode", None if name == "cpu_nice" else f"modes/{name}.yml")
     name = name.lower()
     assert name in [row["name"] for row in json.loads(cotenant("modes", "--format", "json")[1])]
     first, second = commands(cotenant, name, "--set", "step=1")
@@ -69,14 +69,17 @@ def test_a_mode(follow, cotenant, name):
     assert study.plans[name].mode.name == name
 
 
-def test_an_engine(follow, cotenant, monkeypatch, tmp_path):
-    follow("templates.md", "Add an engine")
+def test_an_engine_from_one_file_is_rendered_and_offered(
+    save_example, cotenant, monkeypatch, tmp_path
+):
+    save_example("templates.md", "Add an engine")
     engine = "llamacpp_small_batch"
     for command in commands(cotenant, "cpu_quota", "--set", f"engine={engine}"):
         assert "/app/llama-server --model" in command
         assert "--batch-size 64" in command
 
-    # As `up` does. The embedded site's file is generated, so nobody could add an engine to it.
+    # Write the embedded site as `up` does. Its file is generated, so a user cannot add an engine to
+    # it.
     for name in ("COTENANT_HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     (tmp_path / "cotenant").mkdir()
@@ -91,9 +94,9 @@ def test_an_engine(follow, cotenant, monkeypatch, tmp_path):
     assert engine in offered(parsed("bench_modes.py")["bench_cpu_quota"], "engine")
 
 
-def test_a_probe(follow, cotenant):
-    """tests/unit/probes/test_files.py runs it, and reads and plots its log."""
-    follow("probes.md", "Add a probe")
+def test_a_probe_from_one_file_is_listed_offered_and_planned(save_example, cotenant):
+    """The example is also run, parsed and plotted, in tests/unit/probes/test_files.py."""
+    save_example("probes.md", "Add a probe")
     assert "memory" in [row["name"] for row in json.loads(cotenant("probes", "--format=json")[1])]
     assert "memory" in offered(parsed("node_probe.py")["node_probe"], "probes")
     assert "memory" in offered(parsed("bench_modes.py")["bench_cpu_shared"], "probes")

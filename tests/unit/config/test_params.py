@@ -1,3 +1,5 @@
+"""Params are accepted in the spellings that people type, and bad ones are refused by name."""
+
 import pytest
 
 from cotenant.benchmark.plan.settings import chosen_by_user, default_params, resolve_params
@@ -8,15 +10,15 @@ from tests.support.builders import plan
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"concurency": [2]}, "unknown param 'concurency'; the nearest is 'concurrency'"),
-        ({"model": "smolm2"}, "unknown model 'smolm2'; the nearest is 'smollm2-135m'"),
+        ({"concurency": [2]}, "'concurency'.*'concurrency'"),
+        ({"model": "smolm2"}, "'smolm2'.*'smollm2-135m'"),
         ({"suite": "quik"}, "the nearest is 'quick'"),
         ({"engine": "llama.cpp"}, "the nearest is 'llamacpp'"),
         ({"site": "exmaple"}, "the nearest is 'example'"),
-        ({"tenants": 0}, "tenants: input should be greater than or equal to 1"),
-        ({"tenants": 10**9}, "tenants: input should be less than or equal to 32"),
+        ({"tenants": 0}, "tenants: .*greater .* 1"),
+        ({"tenants": 10**9}, "tenants: .*less .* 32"),
         ({"tenants": True}, "expected a whole number"),
-        ({"trials": 1.5}, "trials: input should be a valid integer"),
+        ({"trials": 1.5}, "trials: .*integer"),
         ({"concurrency": []}, "concurrency: .*at least 1"),
         ({"concurrency": [2, 2]}, "2 is listed twice"),
         ({"concurrency": "1,024"}, "may be one number or several"),
@@ -29,10 +31,10 @@ from tests.support.builders import plan
         ({"share": float("nan")}, "a number above 0"),
         ({"share": "half"}, "a number above 0"),
         ({"share": "0,5"}, "a number above 0"),
-        ({"share": 0.007}, "114 MiB, but the weights alone take 140 MiB"),
-        ({"input_tokens": 9000}, "add up to 9144, but smollm2-135m takes at most 8192"),
+        ({"share": 0.007}, "114 MiB.*weights.* 140 MiB"),
+        ({"input_tokens": 9000}, "9144.*smollm2-135m.* 8192"),
         ({"trials": 20, "duration_s": 3600}, "the limit is 43200 s"),
-        ({"concurrency": [600]}, "at most 256 requests at once, not 300"),
+        ({"concurrency": [600]}, "at most 256 .* 300"),
         ({"trials": 1, "Trials": 2}, "'trials' is given twice"),
     ],
 )

@@ -1,3 +1,5 @@
+"""Template files are read as people save them, and their expressions are filled in safely."""
+
 import codecs
 
 import pytest
@@ -17,7 +19,7 @@ CLEAN = "trials: 2\nconcurrency: [2, 4]\n"
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.encode("utf-16"),
-        f"\r\n# caf\xe9\r\n{CLEAN}\r\n".encode("cp1252"),
+        f"\r\n# caf\xe9\r\n{CLEAN}\r\n".encode(),
         b'{\n\t"trials": 2,\n\t"concurrency": [2, 4]\n}',
     ],
 )

@@ -9,7 +9,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from kubernetes import client
 
-from cotenant.kube import client as api_streams
 from cotenant.kube.client import Cluster, CommandTimeoutError, UnreachableError
 from tests.support.stub_server import serving
 
@@ -20,7 +19,10 @@ WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 @contextmanager
 def api_server(*answers, retry_timeout_s=0):
-    """Sends each connection the next of `answers`, and then stays silent. None is no handshake."""
+    """Yield a cluster whose API server sends each connection the next answer, then stalls.
+
+    An answer of None stalls before the handshake.
+    """
     left, done = list(answers), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -48,7 +50,7 @@ def api_server(*answers, retry_timeout_s=0):
 
 
 def test_a_stalled_handshake_is_an_outage(monkeypatch):
-    monkeypatch.setattr(api_streams, "_HANDSHAKE_LIMIT_S", 0.5)
+    monkeypatch.setattr("cotenant.kube.client._HANDSHAKE_LIMIT_S", 0.5)
     with api_server(None, None) as cluster:
         with pytest.raises(UnreachableError, match="no handshake within"):
             cluster.execute("n", "p", ["true"])
@@ -57,14 +59,14 @@ def test_a_stalled_handshake_is_an_outage(monkeypatch):
 
 
 def test_a_command_is_sent_again_after_a_stalled_handshake(monkeypatch):
-    monkeypatch.setattr(api_streams, "_HANDSHAKE_LIMIT_S", 1)
+    monkeypatch.setattr("cotenant.kube.client._HANDSHAKE_LIMIT_S", 1)
     with api_server(None, *[OUTPUT + CLOSE] * 9, retry_timeout_s=60) as cluster:
         assert cluster.execute("n", "p", ["true"]) == "hi"
 
 
 @pytest.mark.parametrize("frames", [OUTPUT, OUTPUT[:-1]], ids=["silence", "half a frame"])
 def test_a_command_that_has_not_ended_is_an_error(monkeypatch, frames):
-    monkeypatch.setattr(api_streams, "_COMMAND_LIMIT_S", 0.3)
+    monkeypatch.setattr("cotenant.kube.client._COMMAND_LIMIT_S", 0.3)
     with (
         api_server(frames) as cluster,
         pytest.raises(CommandTimeoutError, match="vllm did not end"),

@@ -1,4 +1,4 @@
-"""The client in `cluster` against the real server that pods run."""
+"""The agent client, against the real server that pods run."""
 
 import random
 import socket

@@ -1,3 +1,5 @@
+"""The measured offset between two pods' clocks."""
+
 import random
 
 from cotenant.kube.agents import measure_offset

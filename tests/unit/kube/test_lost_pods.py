@@ -1,4 +1,4 @@
-"""Which ends of a pod earn its run another attempt."""
+"""A run gets another attempt only if its pods were ended from outside."""
 
 from uuid import uuid4
 

@@ -1,4 +1,4 @@
-"""The marks that keep autoscalers from removing a node."""
+"""The annotations that keep autoscalers from removing a node."""
 
 from uuid import uuid4
 
@@ -34,40 +34,40 @@ class LeasedNode(SimulatedNode):
         return self.object["metadata"]["annotations"]
 
     @property
-    def is_kept(self):
+    def is_protected(self):
         return self.annotations.get(KARPENTER) == self.annotations.get(AUTOSCALER) == "true"
 
 
 @pytest.mark.parametrize("in_study", [True, False])
-def test_a_node_is_kept_for_a_run_and_for_as_long_as_its_study_lasts(in_study):
+def test_a_node_is_protected_for_a_run_and_for_as_long_as_its_study_lasts(in_study, tmp_path):
     node = LeasedNode()
     run = Run(
-        uuid4(), "bench_exclusive", "manual", node.plan("exclusive"), lambda: node, None, None
+        uuid4(), "bench_exclusive", "manual", node.plan("exclusive"), lambda: node, None, tmp_path
     )
     run.try_acquire_leases()
     if in_study:
         keep_node(node, node.node_name, "study")
     run.attempt(1).clear_nodes()
-    assert node.is_kept
+    assert node.is_protected
     give_node_back(node, run.lease, run.plan, str(run.id))
-    assert node.is_kept == in_study
+    assert node.is_protected == in_study
     release_holder(node, node.node_name, "study")
     assert node.annotations == {}
 
 
 @pytest.mark.parametrize("own", [{KARPENTER: "true"}, {AUTOSCALER: "false"}])
-def test_an_administrators_own_marks_stay(own):
+def test_an_administrators_own_annotations_stay(preset):
     node = LeasedNode()
-    node.annotations.update(own)
+    node.annotations.update(preset)
     for holder in ("one", "two"):
         keep_node(node, node.node_name, holder)
     release_holder(node, node.node_name, "one")
-    assert node.is_kept
+    assert node.is_protected
     release_holder(node, node.node_name, "two")
-    assert node.annotations == own
+    assert node.annotations == preset
 
 
-def test_two_holders_that_come_at_once_are_both_noted():
+def test_two_holders_that_come_at_once_are_both_recorded():
     node = LeasedNode()
     patch_node = node.patch_node
 
@@ -79,10 +79,12 @@ def test_two_holders_that_come_at_once_are_both_noted():
     node.patch_node = overtaken
     keep_node(node, node.node_name, "slower")
     release_holder(node, node.node_name, "slower")
-    assert node.is_kept
+    assert node.is_protected
 
 
-def test_the_load_pod_keeps_its_own_node():
-    marks = load_pod(gpu_plan(), AttemptId(uuid4(), 1), elsewhere=True)["metadata"]["annotations"]
-    assert marks[KARPENTER] == "true"
-    assert marks["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
+def test_the_load_pod_protects_its_own_node_from_scale_down():
+    annotations = load_pod(gpu_plan(), AttemptId(uuid4(), 1), elsewhere=True)["metadata"][
+        "annotations"
+    ]
+    assert annotations[KARPENTER] == "true"
+    assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"

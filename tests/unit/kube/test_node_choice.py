@@ -9,7 +9,6 @@ import yaml
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
-from cotenant.kube.node import choice as node_choice
 from cotenant.kube.node.choice import located, require_chosen_node
 from cotenant.kube.rbac import rights_for
 from cotenant.probes.plan import plan_probes
@@ -60,7 +59,7 @@ def _pods_see_their_nodes_gpus(monkeypatch):
         gpus = [SimpleNamespace(uuid=uuid_on(site.node), **each) for each in cluster.gpus]
         return SimpleNamespace(gpus=gpus)
 
-    monkeypatch.setattr(node_choice, "read_gpus", read_gpus)
+    monkeypatch.setattr("cotenant.kube.node.choice.read_gpus", read_gpus)
 
 
 def test_the_first_node_that_can_take_a_run_is_chosen():

@@ -1,4 +1,4 @@
-"""Taking a node for a run and giving it back, against the stand-in GPU Operator."""
+"""A run takes a node and restores it afterwards, tested against a simulated GPU Operator."""
 
 import json
 import re
@@ -35,13 +35,13 @@ WITH_CONFIGS = replace(OPERATOR, has_plugin_configs=True)
 MIG_CONSENT = ["plugin", "mig_layout"]
 
 
-def give_back(node):
+def assert_restores(node):
     assert node.hold.restore()
     assert node.state() == node.at_rest
     assert not node.hold.restore()
 
 
-def rivals_met(node):
+def competing_plugins_overlapped(node):
     return any(
         {HAMI_POD} < {name for name in pods if "device-plugin" in name}
         for pods in node.ran_together
@@ -97,8 +97,8 @@ def test_a_run_changes_only_what_it_needs_and_leaves_the_node_as_it_was(
     # The taint would keep away whatever had not come back by now.
     assert {"gpu-feature-discovery", "nvidia-mig-manager"} <= set(node.daemon_pods)
     assert (NVIDIA_POD in node.daemon_pods) == (running in (None, {"nvidia"}))
-    give_back(node)
-    assert not rivals_met(node)
+    assert_restores(node)
+    assert not competing_plugins_overlapped(node)
 
 
 def test_hami_installed_as_its_docs_say_needs_no_consent():
@@ -113,12 +113,12 @@ def test_the_old_plugins_count_does_not_pass_for_the_new_ones():
     assert NodeFacts.of(node.object).resources[GPU] == 8
     node.take("hami")
     assert NodeFacts.of(node.object).resources[GPU] == 20
-    give_back(node)
+    assert_restores(node)
 
 
-def one_label_for_both(made):
-    pod = made["spec"]["template"]["spec"]
-    if "nvdp" in made["metadata"]["name"]:
+def one_label_for_both(daemon_set):
+    pod = daemon_set["spec"]["template"]["spec"]
+    if "nvdp" in daemon_set["metadata"]["name"]:
         terms = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
         for term in terms["nodeSelectorTerms"]:
             term["matchExpressions"].append({"key": "gpu", "operator": "NotIn", "values": ["on"]})
@@ -128,18 +128,18 @@ def test_where_one_label_swaps_two_plugins_the_taint_holds_the_new_one_back():
     node = SimulatedNode(replace(HELM, stacks=("hami",)), one_label_for_both)
     assert node.take("hami") == {"gpu": "on"}
     assert set(node.operator.running) == {"hami"}
-    give_back(node)
-    assert not rivals_met(node)
+    assert_restores(node)
+    assert not competing_plugins_overlapped(node)
 
 
 def test_plugins_that_tolerate_every_taint_are_kept_apart_by_their_labels():
-    def tolerate_all(made):
-        made["spec"]["template"]["spec"]["tolerations"] = [{"operator": "Exists"}]
+    def tolerate_all(daemon_set):
+        daemon_set["spec"]["template"]["spec"]["tolerations"] = [{"operator": "Exists"}]
 
     node = SimulatedNode(OPERATOR, tolerate_all)
     node.take("hami")
-    give_back(node)
-    assert not rivals_met(node)
+    assert_restores(node)
+    assert not competing_plugins_overlapped(node)
 
 
 @pytest.mark.parametrize("later", ["hami", "nvidia"])
@@ -156,18 +156,18 @@ def test_where_both_plugins_run_the_one_that_had_the_socket_gets_it_back(later, 
     node.take(mode)
     assert HAMI_POD not in node.daemon_pods or NVIDIA_POD not in node.daemon_pods
     assert mode == "mig" or set(node.operator.running) == {plugin}
-    give_back(node)
+    assert_restores(node)
 
 
 @pytest.mark.parametrize("profile", [OPERATOR, OPERATOR_HAMI], ids=lambda each: each.name)
-def test_a_node_that_rests_with_mig_on_serves_hami_and_gets_its_instances_back(profile):
+def test_a_node_that_normally_has_mig_on_serves_hami_and_gets_its_instances_back(profile):
     node = SimulatedNode(profile)
     node.settle({"gpu": None})
     node.settle({MIG_LABEL: "all-1g.5gb"})
     node.settle(profile.labels)
     node.take("hami")
     assert (node.driver.mig_profile, set(node.operator.running)) == (None, {"hami"})
-    give_back(node)
+    assert_restores(node)
     assert node.driver.mig_profile == "1g.5gb"
 
 
@@ -176,14 +176,14 @@ def test_under_the_single_strategy_an_unchanged_count_does_not_end_the_wait_for_
     node.take("mig", **BY_PLUGIN, strategy="single", tenants=1)
     assert NodeFacts.of(node.object).resources == {GPU: 2}
     assert node.operator.running["nvidia"].mig_profile == "7g.40gb"
-    give_back(node)
+    assert_restores(node)
 
 
 def test_another_mig_profile_is_not_taken_for_the_one_that_the_run_needs():
     node = SimulatedNode(OPERATOR)
     node.settle({MIG_LABEL: "all-1g.5gb"})
     assert node.take("mig") == {MIG_LABEL: HALVES}
-    give_back(node)
+    assert_restores(node)
 
 
 def test_a_layout_that_the_manager_lacks_fails_at_once_with_its_log():
@@ -192,7 +192,7 @@ def test_a_layout_that_the_manager_lacks_fails_at_once_with_its_log():
     with pytest.raises(SwitchError, match=r"state is failed.*logs nvidia-mig-manager-\d"):
         node.take("mig")
     assert node.now - began < 10
-    give_back(node)
+    assert_restores(node)
 
 
 def test_a_mig_change_that_never_ends_fails_with_the_nodes_state_and_is_undone():
@@ -200,17 +200,17 @@ def test_a_mig_change_that_never_ends_fails_with_the_nodes_state_and_is_undone()
     node.driver.faults = {"mig_stuck"}
     with pytest.raises(SwitchError, match=f"in 120 s: {MIG_STATE_LABEL} is pending.*={HALVES}"):
         node.take("mig")
-    give_back(node)
+    assert_restores(node)
 
 
 def test_the_clients_that_a_failed_mig_change_leaves_paused_are_started_again():
     node = SimulatedNode(OPERATOR)
     node.take("mig")
-    give_back(node)
+    assert_restores(node)
     node.driver.faults = {"mig_stuck"}
     with pytest.raises(SwitchError, match="is pending"):
         node.take("mig")
-    give_back(node)
+    assert_restores(node)
 
 
 @pytest.mark.parametrize("stop_s", [6, 30])
@@ -261,7 +261,7 @@ def test_a_run_that_dies_at_any_moment_of_a_switch_or_its_undoing_is_restored(
     node.on_step = lambda: None
     node.hold.restore()
     assert node.state() == node.at_rest
-    assert not rivals_met(node)
+    assert not competing_plugins_overlapped(node)
 
 
 VIRTUAL_MACHINE = replace(OPERATOR, can_reset_gpus=False)
@@ -275,7 +275,7 @@ def test_a_manager_that_reboots_needs_the_sites_separate_consent():
     assert (node.patches, node.gaps("hami")) == ([], "")
     node = SimulatedNode(REBOOTING, may_change=[*MIG_CONSENT, "reboot"])
     node.take("mig")
-    give_back(node)
+    assert_restores(node)
     assert node.operator.mig_manager.reboots == 2
 
 
@@ -305,10 +305,10 @@ def test_a_mig_mode_that_a_virtual_machine_may_not_reset_changes_only_with_conse
         assert not any(MIG_LABEL in each["metadata"].get("labels", {}) for each in node.patches)
     else:
         node.take(mode)
-    give_back(node)
+    assert_restores(node)
 
 
-def test_a_mig_mode_that_is_left_pending_fails_every_restore_until_it_is_mended():
+def test_a_mig_mode_that_is_left_pending_fails_every_restore_until_it_is_repaired():
     node = SimulatedNode(VIRTUAL_MACHINE, may_change=[*MIG_CONSENT, "reboot"])
     with pytest.raises(SwitchError, match="state is failed"):
         node.take("mig")
@@ -317,7 +317,7 @@ def test_a_mig_mode_that_is_left_pending_fails_every_restore_until_it_is_mended(
             node.hold.restore()
         assert node.object["spec"] == {}
     node.driver.pending_mig = None
-    give_back(node)
+    assert_restores(node)
 
 
 def test_a_compute_mode_that_a_run_leaves_behind_fails_its_teardown_with_the_command():
@@ -352,7 +352,7 @@ def test_exclusive_process_mode_is_refused_where_it_would_shut_a_tenant_out(mode
         assert node.operator.history == []
     else:
         node.take(mode)
-    give_back(node)
+    assert_restores(node)
 
 
 def test_the_compute_mode_of_the_plugins_own_mps_goes_with_its_config():
@@ -360,7 +360,7 @@ def test_the_compute_mode_of_the_plugins_own_mps_goes_with_its_config():
     node.settle({PLUGIN_CONFIG_LABEL: "mps-2"})
     assert set(node.driver.compute_modes.values()) == {EXCLUSIVE_PROCESS}
     assert node.take("native_pair") == {PLUGIN_CONFIG_LABEL: None}
-    give_back(node)
+    assert_restores(node)
 
 
 @pytest.mark.parametrize(
@@ -376,7 +376,7 @@ def test_no_label_changes_under_a_pending_mig_mode_or_a_foreign_process(change, 
     node.settle()
     with pytest.raises(CotenantError, match=message):
         node.take("mig")
-    give_back(node)
+    assert_restores(node)
     assert node.operator.history == []
 
 
@@ -407,7 +407,7 @@ def test_the_labels_that_a_mig_manager_brings_to_a_node_without_the_operator_go_
     node.settle()
     node.take("mig")
     assert labels[DEPLOY] == "true"
-    give_back(node)
+    assert_restores(node)
 
 
 def test_a_run_waits_for_the_cuda_program_that_the_operator_runs_after_a_mig_change():
@@ -432,7 +432,7 @@ def test_a_run_waits_for_the_cuda_program_that_the_operator_runs_after_a_mig_cha
     node.on_step = restart_validator_as_the_manager_does
     node.take("mig")
     assert node.daemon_pods[name]["status"]["phase"] == "Running"
-    give_back(node)
+    assert_restores(node)
     assert node.daemon_pods[name]["status"]["phase"] == "Running"
     assert layouts == [None, "3g.20gb", None]
 
@@ -470,7 +470,7 @@ def test_a_node_that_does_not_come_back_stays_cordoned_and_a_later_run_finishes_
         node.hold.restore()
     assert node.object["spec"] == {"unschedulable": True}
     node.installed[NVIDIA_POD] = removed
-    give_back(node)
+    assert_restores(node)
 
 
 def test_while_a_run_has_the_node_preflight_judges_it_as_it_will_be_afterwards():
@@ -491,7 +491,7 @@ def test_the_labels_that_a_site_may_choose_by_are_known_while_the_node_is_switch
     assert now.at_rest().labels == before
 
 
-def leave_as_released(node, labels, resources=None):
+def leave_as_first_release_did(node, labels, resources=None):
     """Switch the node, and write the annotation as the first release did."""
     facts = NodeFacts.of(node.object)
     note = {
@@ -520,15 +520,15 @@ def leave_as_released(node, labels, resources=None):
 )
 def test_what_the_first_release_left_on_a_node_is_restored_even_with_its_rights(labels, may_list):
     node = SimulatedNode()
-    leave_as_released(node, labels, {"aliyun.com/gpu-count": 2})
+    leave_as_first_release_did(node, labels, {"aliyun.com/gpu-count": 2})
     node.may_list_daemon_sets = may_list
-    give_back(node)
-    assert not rivals_met(node)
+    assert_restores(node)
+    assert not competing_plugins_overlapped(node)
 
 
 def test_no_old_annotation_reboots_a_node_without_consent():
     node = SimulatedNode(REBOOTING)
-    leave_as_released(node, {MIG_LABEL: HALVES})
+    leave_as_first_release_did(node, {MIG_LABEL: HALVES})
     command = re.escape(f"--overwrite {MIG_LABEL}=all-disabled; kubectl taint node")
     with pytest.raises(SwitchError, match=f"Add reboot.*{command}"):
         node.hold.restore()
@@ -542,7 +542,7 @@ def test_an_api_server_that_is_silent_for_a_while_does_not_strand_the_node():
     node.on_step = lambda: setattr(node, "silent_until", until)
     node.take("mig")
     assert node.now > until
-    give_back(node)
+    assert_restores(node)
 
 
 def test_an_administrators_cordon_and_taint_outlast_the_run():

@@ -56,20 +56,20 @@ def stored(plan):
 
 def manifests(plan):
     tenants = [*plan.tenants, restarted(plan, plan.tenants[0], plan.tenants[1:])]
-    made = [each for tenant in tenants for each in tenant_objects(plan, ATTEMPT, tenant)]
-    return [*made, collector_pod(plan, ATTEMPT), load_pod(plan, ATTEMPT)]
+    objects = [each for tenant in tenants for each in tenant_objects(plan, ATTEMPT, tenant)]
+    return [*objects, collector_pod(plan, ATTEMPT), load_pod(plan, ATTEMPT)]
 
 
 @pytest.mark.parametrize(
     ("mode", "given"),
     [("hami", {}), ("mps", {"models": "qwen3-4b, mine"}), ("hami", {"engine": "dynamo"})],
 )
-def test_the_cluster_gets_the_very_pods_whose_stored_form_has_no_secret(write, mode, given):
+def test_the_cluster_gets_the_real_values_but_the_stored_pods_have_no_secret(write, mode, given):
     plain = planned(mode, **given)
     plan, masked = stored(plain), []
-    kept = json.dumps([plan.model_dump(mode="json"), manifests(plan)])
+    saved = json.dumps([plan.model_dump(mode="json"), manifests(plan)])
     assert [each for each in SECRETS if each in json.dumps(manifests(plain))] == SECRETS
-    assert [each for each in SECRETS if each in kept] == []
+    assert [each for each in SECRETS if each in saved] == []
     assert plan.site.env["OMP_NUM_THREADS"] == "4"
     private = PrivateValues(plan, mask=masked.append)
     assert [private.reveal(each) for each in manifests(plan)] == manifests(plain)
@@ -89,9 +89,9 @@ def test_what_a_pod_prints_loses_its_credentials_wherever_a_chunk_ends(write):
         b'args: ["<withheld:workload/mine/args/1>", "<withheld:workload/mine/env/HF_TOKEN>"]\n'
         b"as <withheld:site/lab/env/HTTPS_PROXY>\nlast <withheld:workload/mine/args/1>"
     )
-    assert private.conceal(log) == expected
+    assert private.redact(log) == expected
     for cut in range(len(log)):
-        assert b"".join(private.conceal_stream([log[:cut], log[cut:]])) == expected
+        assert b"".join(private.redact_stream([log[:cut], log[cut:]])) == expected
 
 
 def test_a_token_may_be_renewed_during_a_run_but_a_setting_may_not_change(write):
@@ -104,7 +104,7 @@ def test_a_token_may_be_renewed_during_a_run_but_a_setting_may_not_change(write)
         PrivateValues(plan).reveal(pod)
 
 
-def test_a_param_cannot_ask_for_a_value_by_its_mark(write):
+def test_a_param_cannot_ask_for_a_value_by_its_placeholder(write):
     command = "echo '<with''held:site/lab/env/HTTPS_PROXY>'"
     given = {"site": "lab", "probes": "custom", "probe_options": {"custom": {"command": command}}}
     with pytest.raises(InputError, match="only stands for a private value"):

@@ -1,4 +1,4 @@
-"""The pods that run our own programs: the collector, the load generator and an MPS daemon."""
+"""Builds a run's agent pods: the collector, the load generator and an MPS daemon."""
 
 from collections.abc import Mapping
 
@@ -35,12 +35,16 @@ from cotenant.kube.programs import (
 )
 
 SAMPLE_PERIOD_S = 1.0
-# On the node. One will do, since a node has one run at a time.
+# This folder is on the node. One is enough, since a node has one run at a time.
 MPS_PIPE_DIR = "/run/cotenant-mps"
 
 
 def collector_pod(plan: RunPlan, attempt: AttemptId, host_pid: bool = True) -> Manifest:
-    """It watches the tenants from outside, where no sharing layer can alter what it reads."""
+    """Return the pod that samples the devices and the tenants' processes.
+
+    It watches from outside the tenants, where no sharing layer can alter what it reads. Without
+    `host_pid` it sees only whole devices.
+    """
     device = plan.site.device
     markers = {each.name: attempt.marker(each.name) for each in plan.tenants if host_pid}
     cpu = {"device": HOST_DEVICE if plan.on_gpu else device.name, "cores": device.cores}
@@ -60,27 +64,35 @@ def collector_pod(plan: RunPlan, attempt: AttemptId, host_pid: bool = True) -> M
 
 
 def load_pod(plan: RunPlan, attempt: AttemptId, elsewhere: bool = False) -> Manifest:
-    """One pod for all tenants' AIPerf processes, so that they share a clock and a gate."""
+    """Return the pod that runs every tenant's AIPerf, so that they share a clock and a start.
+
+    With `elsewhere`, it is sent to a node other than the tenants'.
+    """
     with_host_paths = not elsewhere or load_needs_host_paths(plan)
     volumes = [*(host_volumes(plan) if with_host_paths else []), *tokenizer_volumes(plan)]
     settings = {"cores": plan.site.load_cores, "tokenizers": tokenizer_configs(plan)}
     pod = agent_pod(plan, attempt, LOAD, "load_agent.py", settings, volumes)
     pod = with_container(pod, hub_access(plan, volumes, *tokenizers(plan)))
     sized = {"requests": {"cpu": cpu_request(plan)}}
-    own = {"resources": plan.site.resources.get("load", {})}
-    pod = with_container(pod, {"resources": sized}, own)
+    of_site = {"resources": plan.site.resources.get("load", {})}
+    pod = with_container(pod, {"resources": sized}, of_site)
     if elsewhere:
-        ours = pod["spec"]["nodeSelector"][HOSTNAME_LABEL]
-        pod["spec"] |= {"nodeSelector": plan.site.load_node_selector, "affinity": _avoiding(ours)}
+        tenants_node = pod["spec"]["nodeSelector"][HOSTNAME_LABEL]
+        pod["spec"] |= {
+            "nodeSelector": plan.site.load_node_selector,
+            "affinity": _affinity_avoiding(tenants_node),
+        }
     return pod
 
 
 def load_needs_host_paths(plan: RunPlan) -> bool:
+    """Tell whether a tokenizer or AIPerf's program lies in one of the site's `host_paths`."""
     needed = (*tokenizers(plan), plan.runtime("aiperf", AIPERF).program)
     return any(lies_in(path, volume) for path in needed for volume in host_volumes(plan))
 
 
 def mps_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
+    """Return the pod that runs the run's own MPS daemon, with each tenant's limits."""
     assert plan.mode.mps_daemon
     devices = plan.devices
     gpus = [
@@ -109,6 +121,7 @@ def mps_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
 
 
 def _gpu_sources(plan: RunPlan, markers: dict[str, str]) -> Manifest:
+    """Return the collector's settings for its sources of GPU samples: NVML, or dcgm-exporter."""
     telemetry = plan.site.telemetry
     names = {"devices": {device.uuid: device.name for device in plan.possible_devices}}
     if not telemetry.dcgm_url:
@@ -118,7 +131,8 @@ def _gpu_sources(plan: RunPlan, markers: dict[str, str]) -> Manifest:
     return {"dcgm": names | {"url": telemetry.dcgm_url}, **by_tenant}
 
 
-def _avoiding(hostname: str) -> Manifest:
+def _affinity_avoiding(hostname: str) -> Manifest:
+    """Return an affinity for any Linux node but this one, preferably one without GPUs."""
     other = {"key": HOSTNAME_LABEL, "operator": "NotIn", "values": [hostname]}
     no_windows = {"key": "kubernetes.io/os", "operator": "NotIn", "values": ["windows"]}
     no_gpu = {"key": "nvidia.com/gpu.count", "operator": "DoesNotExist"}

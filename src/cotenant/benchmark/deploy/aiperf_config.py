@@ -1,9 +1,8 @@
-"""AIPerf's configuration for one tenant: a warm-up, then each level as a phase.
+"""Configures AIPerf for one tenant, and sizes the load generator for a run's load.
 
-Sizes the load generator from a run's load: AIPerf's workers, and the load pod's CPU request.
-
-A server's speed is not known before the run, so a fast one is assumed. If that falls short, the
-point is excluded, and its reason says to raise the request.
+A configuration has a warm-up, and then one phase for each level. The sizes are AIPerf's workers and
+the load pod's CPU request. A server's speed is not known before the run, so a fast server is
+assumed. If that falls short, the point is excluded, and its reason says to raise the request.
 """
 
 import math
@@ -19,10 +18,10 @@ from cotenant.config.params import RunParams
 from cotenant.config.quantities import QuantityError, amounts
 from cotenant.kube.pods import CPU_REQUESTS
 
-# What a worker spends, rounded up from `./run bench generator-accuracy`.
+# The CPU seconds that a worker spends, rounded up from `./run bench generator-accuracy`.
 _CPU_S_PER_REQUEST = 3e-3
 _CPU_S_PER_TOKEN = 50e-6
-# A busier worker reads its replies late.
+# The fraction of a CPU that a worker should use at most. A busier worker reads its replies late.
 _WORKER_USE = 0.5
 # AIPerf's other processes together need as much as its workers.
 _CPUS_PER_WORKER_CPU = 2
@@ -33,9 +32,85 @@ _FASTEST_TTFT_S = 0.02
 _TOKENS_PER_S_OF_A_REPLY = {"cpu": 50, "gpu": 200}
 _TOKENS_PER_S_OF_A_DEVICE = {"cpu": 1000, "gpu": 20_000}
 
+Config = dict[str, Any]
+
+WARMUP_PHASE = "warmup"
+_AIPERF_DEFAULT_PROMPTS = 100
+_MAX_PROMPTS = 100_000
+# How long after its end a schedule's late requests are still sent.
+_LATE_LIMIT_S = 30
+
+
+def aiperf_config(
+    plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
+) -> Config:
+    """Return AIPerf's configuration for one tenant of a closed loop, with a phase per level."""
+    params, counts = plan.params, plan.suite.request_counts
+    place = tenant_index % params.tenants
+    concurrencies = [split_concurrency(int(level.load), params)[place] for level in levels]
+    measured = [
+        _measured_phase(plan, level.phase, params.duration_s)
+        | ({"requests": counts.measured(concurrency)} if counts else {})
+        | _closed_loop(concurrency)
+        for level, concurrency in zip(levels, concurrencies, strict=True)
+    ]
+    warmup = _warmup_phase(
+        counts.warmup(max(concurrencies)) if counts else max(concurrencies), max(concurrencies)
+    )
+    dataset = synthetic(
+        params, _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, concurrencies)
+    )
+    return _config(plan, place, url, seed, dataset, [warmup, *measured])
+
+
+def scheduled_config(
+    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, warmups: int, steps: int
+) -> Config:
+    """Return AIPerf's configuration for one tenant of an open loop, with `steps` phases.
+
+    The constant rate in each phase is only a stand-in. The load agent gives each phase its real
+    schedule just before the phase starts.
+    """
+    measured = [
+        _measured_phase(plan, step_name(step), plan.params.duration_s + _LATE_LIMIT_S)
+        | {"type": "constant", "rate": 1}
+        for step in range(1, steps + 1)
+    ]
+    phases = [_warmup_phase(warmups, warmups), *measured]
+    return _config(plan, place, url, seed, dataset, phases)
+
+
+def step_name(number: int) -> str:
+    """Return the name of an open loop's phase with this number."""
+    return f"scheduled{number}"
+
+
+def most_prompts(params: RunParams) -> int:
+    """Return the most prompts that a tenant may have, since AIPerf generates them up front."""
+    return min(_MAX_PROMPTS, MAX_PROMPT_TOKENS // params.input_tokens)
+
+
+def synthetic(params: RunParams, entries: int) -> Config:
+    """Return AIPerf's dataset of `entries` generated prompts, which are sent in order."""
+    return {
+        "type": "synthetic",
+        "entries": entries,
+        "sampling": "sequential",
+        "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
+    }
+
+
+def tokenizer_configs(plan: RunPlan) -> list[Config]:
+    """Return AIPerf's settings for each distinct tokenizer of the run."""
+    each = [_tokenizer(plan.for_place(place)) for place in range(plan.params.tenants)]
+    return [config for index, config in enumerate(each) if config not in each[:index]]
+
 
 def worker_count(plan: RunPlan, place: int) -> int:
-    """Return the workers for a device's tenant at `place`. A site's larger request adds some."""
+    """Return how many AIPerf workers the tenant at `place` on a device gets.
+
+    A site that requests more CPUs for the load pod gets more workers.
+    """
     granted = (_site_cpus(plan, "requests") or 0) / len(plan.tenants) / _CPUS_PER_WORKER_CPU
     needed = math.ceil(_worker_cpus(plan, place) / _WORKER_USE)
     return min(_MOST_WORKERS, max(1, needed, math.floor(granted / _WORKER_USE)))
@@ -48,7 +123,7 @@ def cpu_request(plan: RunPlan) -> str:
         _CPUS_PER_WORKER_CPU * _worker_cpus(plan, tenant.index) + _IDLE_CPUS_PER_TENANT
         for tenant in plan.tenants
     )
-    # On a CPU device it has only the spare cores, or else shares the tenants'.
+    # With a CPU device, the load pod has only the spare cores, or else shares the tenants' cores.
     usable = len(plan.site.load_cores) or (math.inf if plan.on_gpu else 1)
     millicores = 100 * math.ceil(round(10 * max(least, min(needed, usable)), 6))
     if limit := _site_cpus(plan, "limits"):
@@ -59,7 +134,8 @@ def cpu_request(plan: RunPlan) -> str:
 def _worker_cpus(plan: RunPlan, place: int) -> float:
     """Return the CPUs that a tenant's workers need together, at the run's highest load."""
     params, kind = plan.params, plan.site.device.kind
-    # In an open loop too, since `concurrency` is how many requests the servers work on at once.
+    # This holds in an open loop too, where `concurrency` is how many requests the servers work on
+    # at once.
     slots = split_concurrency(max(params.concurrency), params)[place]
     reply_s = _FASTEST_TTFT_S + params.output_tokens / _TOKENS_PER_S_OF_A_REPLY[kind]
     part = params.load_parts[place]
@@ -80,69 +156,6 @@ def _site_cpus(plan: RunPlan, kind: Literal["requests", "limits"]) -> float | No
 
 def _cpus(quantity: str) -> float:
     return amounts({"cpu": quantity})["cpu"] / 1000
-
-
-Config = dict[str, Any]
-
-WARMUP_PHASE = "warmup"
-_AIPERF_DEFAULT_PROMPTS = 100
-_MAX_PROMPTS = 100_000
-# How long after its end a schedule's late requests are still sent.
-_LATE_LIMIT_S = 30
-
-
-def aiperf_config(
-    plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
-) -> Config:
-    """For a closed loop."""
-    params, counts = plan.params, plan.suite.request_counts
-    place = tenant_index % params.tenants
-    own = [split_concurrency(int(level.load), params)[place] for level in levels]
-    measured = [
-        _measured(plan, level.phase, params.duration_s)
-        | ({"requests": counts.measured(concurrency)} if counts else {})
-        | _closed_loop(concurrency)
-        for level, concurrency in zip(levels, own, strict=True)
-    ]
-    warmup = _warmup(counts.warmup(max(own)) if counts else max(own), max(own))
-    dataset = synthetic(params, _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, own))
-    return _config(plan, place, url, seed, dataset, [warmup, *measured])
-
-
-def scheduled_config(
-    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, warmups: int, steps: int
-) -> Config:
-    """For an open loop. Each step gets its schedule at the gate, in place of this pace."""
-    measured = [
-        _measured(plan, step_name(step), plan.params.duration_s + _LATE_LIMIT_S)
-        | {"type": "constant", "rate": 1}
-        for step in range(1, steps + 1)
-    ]
-    phases = [_warmup(warmups, warmups), *measured]
-    return _config(plan, place, url, seed, dataset, phases)
-
-
-def step_name(number: int) -> str:
-    return f"scheduled{number}"
-
-
-def most_prompts(params: RunParams) -> int:
-    """They are all made up front."""
-    return min(_MAX_PROMPTS, MAX_PROMPT_TOKENS // params.input_tokens)
-
-
-def synthetic(params: RunParams, entries: int) -> Config:
-    return {
-        "type": "synthetic",
-        "entries": entries,
-        "sampling": "sequential",
-        "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
-    }
-
-
-def tokenizer_configs(plan: RunPlan) -> list[Config]:
-    each = [_tokenizer(plan.for_place(place)) for place in range(plan.params.tenants)]
-    return [config for index, config in enumerate(each) if config not in each[:index]]
 
 
 def _tokenizer(plan: RunPlan) -> Config:
@@ -189,19 +202,19 @@ def _config(
     }
 
 
-def _warmup(requests: int, slots: int) -> Config:
+def _warmup_phase(requests: int, slots: int) -> Config:
     return {"name": WARMUP_PHASE, "kind": "warmup", "requests": requests, **_closed_loop(slots)}
 
 
-def _measured(plan: RunPlan, name: str, duration_s: int) -> Config:
-    # One still in flight at its end leaves no record. A closed loop's spare request may have to
-    # wait for another one's timeout before its own begins.
+def _measured_phase(plan: RunPlan, name: str, duration_s: int) -> Config:
+    # A request that is still in flight when the grace period ends leaves no record. A closed loop's
+    # spare request may have to wait for another's timeout before its own begins.
     grace_s = 2 * plan.suite.request_timeout_s + 5
     return {"name": name, "kind": "profiling", "duration": duration_s, "grace_period": grace_s}
 
 
 def _prompt_count(params: RunParams, concurrencies: Sequence[int]) -> int:
-    """Enough that a very fast server sees none twice, up to a cap."""
+    """Return enough prompts that even a very fast server sees none twice, up to a cap."""
     requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
     enough = requests_per_slot_s * params.duration_s * sum(concurrencies) + max(concurrencies)
     return min(enough, most_prompts(params))

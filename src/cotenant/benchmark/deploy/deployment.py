@@ -1,6 +1,6 @@
-"""The pods of one attempt, as they stand on the cluster.
+"""Watches and talks to the pods of one attempt while they run on the cluster.
 
-A server is ready when it completes a request. Health pages answer even when it cannot.
+A server counts as ready when it completes a request, since health pages answer even when it cannot.
 """
 
 import json
@@ -17,6 +17,7 @@ from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError, CutOffError
+from cotenant.common.retry import wait_until
 from cotenant.config.expressions import merge
 from cotenant.config.site import Site
 from cotenant.kube.agents import AGENT_PORT, BROKEN_CONNECTION, Agent, PodConnection
@@ -50,14 +51,19 @@ from cotenant.kube.pods import (
 )
 from cotenant.kube.programs import PROBE, PROBE_REPORT
 
-PROBE_TOKENS = 4
-PROBE_PROMPT = "Count to ten."
+_PROBE_TOKENS = 4
+_PROBE_PROMPT = "Count to ten."
+
+_COMPLETION_LIMIT_S = 30
+_POLL_S = 0.25
+
+_VOLCANO_MEMORY = "volcano.sh/vgpu-memory"
 
 
 def why_no_completion(
-    connection: PodConnection, model: str, tokens: int = PROBE_TOKENS, prompt: str = PROBE_PROMPT
+    connection: PodConnection, model: str, tokens: int = _PROBE_TOKENS, prompt: str = _PROBE_PROMPT
 ) -> str | None:
-    """Return None if the server produced tokens within the connection's time limit."""
+    """Send one chat request. Return None if the server produced tokens, or else why it did not."""
     request = {
         "model": model,
         "messages": [{"role": "user", "content": prompt}],
@@ -81,12 +87,8 @@ def why_no_completion(
     return f"its answer holds no tokens: {text[:200]}"
 
 
-_COMPLETION_LIMIT_S = 30
-_POLL_S = 0.25
-
-
 class AttemptPods:
-    """A pod is known by its part in the run: a tenant's name, `collector`, `load` and so on."""
+    """The pods of one attempt, each named by its part, such as `tenant-1` or `collector`."""
 
     def __init__(
         self,
@@ -95,20 +97,22 @@ class AttemptPods:
         attempt: AttemptId,
         log_file: Callable[[str], str] | None = None,
     ) -> None:
-        """`log_file` gives the name under which a part's whole log will be kept."""
+        """Prepare to reach the pods. `log_file` names a part's saved log, for errors."""
         self._log_file = log_file
         self._cluster, self._plan, self._attempt = cluster, plan, attempt
         self._namespace = plan.site.namespace
 
     @property
     def parts(self) -> list[str]:
+        """The names of all the parts that the attempt can have."""
         tenants = [tenant.name for tenant in self._plan.tenants]
         daemon = [MPS] if self._plan.mode.mps_daemon else []
-        servers = dict.fromkeys([*tenants, *map(self._front, tenants)])
+        servers = dict.fromkeys([*tenants, *map(self._frontend, tenants)])
         probes = [WATCHER, CANARY] if self._plan.fault_cases else []
         return [*servers, *daemon, *probes, LOAD, COLLECTOR]
 
     def pod(self, part: str) -> Manifest | None:
+        """Return the part's pod, or the newest one if an operator creates them, or None."""
         if not self._is_operated(part):
             return self._cluster.pod(self._namespace, self._attempt.name(part))
         pods = self._cluster.pods(self._attempt.labels | {PART_LABEL: part})
@@ -130,10 +134,10 @@ class AttemptPods:
         return container_state(self.pod(part)) == "running"
 
     def live_pod(self, part: str) -> Manifest:
-        """Fails, with the cause and the end of the log, if the pod cannot or can no longer run."""
+        """Return the part's pod. Raise an error that quotes its log if it cannot run."""
         pod = self.pod(part)
-        patience = {"grace": GPU_UNSCHEDULABLE_GRACE} if self._plan.on_gpu else {}
-        problem = why_hopeless(pod, self._cluster.events, **patience)
+        options = {"grace": GPU_UNSCHEDULABLE_GRACE} if self._plan.on_gpu else {}
+        problem = why_hopeless(pod, self._cluster.events, **options)
         if problem or pod is None:
             self._require_not_lost(part, pod)
             raise self._failure(part, f"The pod of {part} failed: {problem}")
@@ -152,10 +156,15 @@ class AttemptPods:
         raise CutOffError(f"The pod of {part} was ended from outside: {problem}")
 
     def why_not_ready(self, tenant: str) -> str | None:
-        """None once a tenant completes a request. Fails if waiting longer is of no use."""
-        parts = dict.fromkeys([tenant, self._front(tenant)])
-        made = self._operated_object(tenant) if self._is_operated(tenant) else self.live_pod(tenant)
-        since = datetime.fromisoformat(made["metadata"]["creationTimestamp"])
+        """Return None once a tenant completes a request, or else why it has not yet.
+
+        Raise an error if waiting longer is of no use.
+        """
+        parts = dict.fromkeys([tenant, self._frontend(tenant)])
+        created = (
+            self._operated_object(tenant) if self._is_operated(tenant) else self.live_pod(tenant)
+        )
+        since = datetime.fromisoformat(created["metadata"]["creationTimestamp"])
         place = next(each.index for each in self._plan.tenants if each.name == tenant)
         limit_s = self._plan.for_place(place).startup_limit_s
         pull_limit_s = self._plan.site.image_pull_limit_s
@@ -175,7 +184,8 @@ class AttemptPods:
             raise self._failure(tenant, message)
         return reason
 
-    def why_no_completion(self, tenant: str, tokens: int = PROBE_TOKENS) -> str | None:
+    def why_no_completion(self, tenant: str, tokens: int = _PROBE_TOKENS) -> str | None:
+        """Send the tenant one request. Return None if it produced tokens, or else why not."""
         with self.client(tenant, tokens) as request:
             return request()
 
@@ -185,25 +195,26 @@ class AttemptPods:
 
         Its requests share one port-forward.
         """
-        dial = self._dial(self._front(tenant), self._plan.engine.port)
+        dial = self._dial(self._frontend(tenant), self._plan.engine.port)
         with closing(PodConnection(dial, _COMPLETION_LIMIT_S + tokens // 4)) as connection:
             yield partial(
                 why_no_completion, connection, self._plan.workload_of(tenant).name, tokens
             )
 
     def why_not_serving(self, tenant: str, tokens: int) -> str | None:
-        """As `why_no_completion`, but fails if the tenant's pod has died."""
+        """Do as `why_no_completion` does, but raise an error if the tenant's pod has died."""
         self.live_pod(tenant)
         return self.why_no_completion(tenant, tokens)
 
     def await_ready(self, tenant: str, on_poll: Callable[[], None] = lambda: None) -> None:
+        """Wait until the tenant completes a request, and call `on_poll` between the tries."""
         while self.why_not_ready(tenant):
             on_poll()
             # A GPU's server takes minutes, on a cluster that others use too.
             time.sleep(1 if self._plan.on_gpu else _POLL_S)
 
     def metrics_page(self, tenant: str) -> str | None:
-        """None if the engine has none, or does not answer."""
+        """Return the engine's metrics page, or None if it has none or does not answer."""
         if not (metrics := self._plan.engine.metrics):
             return None
         return self._page(tenant, metrics.port or self._plan.engine.port, metrics.path)
@@ -212,7 +223,7 @@ class AttemptPods:
         """Return the version that the tenant's engine states, or None if it states none in time."""
         engine, text = self._plan.engine, None
         if engine.version_page:
-            text = self._page(self._front(tenant), engine.port, engine.version_page)
+            text = self._page(self._frontend(tenant), engine.port, engine.version_page)
         elif engine.version_args:
             command = [self._plan.engine_runtime.program, *engine.version_args]
             with suppress(CommandTimeoutError):
@@ -220,20 +231,24 @@ class AttemptPods:
         return stated_version(text or "", engine.version_pattern)
 
     def url(self, tenant: str) -> str:
-        address = self.live_pod(self._front(tenant))["status"]["podIP"]
+        """Return the address at which other pods reach the tenant's server."""
+        address = self.live_pod(self._frontend(tenant))["status"]["podIP"]
         host = f"[{address}]" if ":" in address else address
         return f"http://{host}:{self._plan.engine.port}"
 
     def await_running(self, part: str) -> None:
+        """Wait until the part's container runs, for at most the site's `image_pull_limit_s`."""
         limit_s = self._plan.site.image_pull_limit_s
-        deadline = time.monotonic() + limit_s
-        while container_state(self.live_pod(part)) != "running":
-            if time.monotonic() > deadline:
-                raise CotenantError(f"The pod of {part} did not start in {limit_s} s")
-            time.sleep(_POLL_S)
+
+        def has_started() -> bool:
+            return container_state(self.live_pod(part)) == "running"
+
+        if not wait_until(has_started, limit_s, _POLL_S):
+            raise CotenantError(f"The pod of {part} did not start in {limit_s} s")
 
     @contextmanager
     def agent(self, part: str) -> Iterator[Agent]:
+        """Wait until an agent pod runs, and yield a client for it."""
         self.await_running(part)
 
         def require_alive() -> None:
@@ -245,21 +260,26 @@ class AttemptPods:
             yield agent
 
     def execute(self, part: str, command: list[str]) -> str:
+        """Run a command in the part's pod, and return what it prints."""
         return self._cluster.execute(self._namespace, self._name(part), command)
 
     def observe(
         self, cpu_state_script: str, pod_uids: Mapping[str, str] | None = None
     ) -> dict[str, Observation]:
-        """Of every tenant, by name. `pod_uids` are those of the pods that became ready."""
+        """Return what each tenant's container sees of its device and limits, by tenant name.
+
+        `pod_uids` are the UIDs of the pods that became ready, so that a replaced pod counts as a
+        restart.
+        """
         node = self._plan.site.node
         on_node = self._cluster.pods({NODE_LABEL: node})
-        strangers = [
+        foreign_pods = [
             pod["metadata"]["name"] for pod in on_node if not belongs_to(pod, self._attempt)
         ]
-        look = ["sh", "-c", cpu_state_script]
+        command = ["sh", "-c", cpu_state_script]
         if self._plan.on_gpu:
-            strangers += foreign_gpu_pods(self._cluster, node)
-            look = ["python3", PROBE, "look", PROBE_REPORT]
+            foreign_pods += foreign_gpu_pods(self._cluster, node)
+            command = ["python3", PROBE, "look", PROBE_REPORT]
         observations = {}
         for name in (tenant.name for tenant in self._plan.tenants):
             pod = self.pod(name)
@@ -269,15 +289,15 @@ class AttemptPods:
                 replaced = (pod_uids or {}).get(name) not in (None, pod["metadata"]["uid"])
                 restarts = container_status(pod).get("restartCount", 0) + replaced
             try:
-                printed = self.execute(name, look) if state == "running" else ""
+                printed = self.execute(name, command) if state == "running" else ""
             except CommandTimeoutError as error:
                 # The checks that need its output are then inconclusive, and are stored as such.
                 printed = str(error)
-            observations[name] = Observation(state, restarts, strangers, printed)
+            observations[name] = Observation(state, restarts, foreign_pods, printed)
         return observations
 
     def _failure(self, part: str, message: str) -> CotenantError:
-        """Return an error that adds the telling lines of the part's log to `message`."""
+        """Return an error that adds the first errors and the end of the part's log to `message`."""
         if excerpt := log_excerpt(self.log(part).decode(errors="replace")):
             message += f"\n{excerpt}"
             if self._log_file:
@@ -293,10 +313,11 @@ class AttemptPods:
         return body.decode(errors="replace") if status == HTTPStatus.OK else None
 
     def _is_operated(self, part: str) -> bool:
+        """Tell whether the part's pod is created by the engine's operator."""
         ours = (COLLECTOR, LOAD, MPS, WATCHER, CANARY)
         return self._plan.engine.operator is not None and part not in ours
 
-    def _front(self, tenant: str) -> str:
+    def _frontend(self, tenant: str) -> str:
         return frontend_of(tenant) if self._plan.engine.operator else tenant
 
     def _name(self, part: str) -> str:
@@ -304,6 +325,7 @@ class AttemptPods:
         return str(pod["metadata"]["name"]) if pod else self._attempt.name(part)
 
     def _operated_object(self, tenant: str) -> Manifest:
+        """Return the custom object of a tenant. Raise an error if it is gone or has failed."""
         assert self._plan.engine.operator
         api_version, kind = (
             self._plan.engine.operator.object[key] for key in ("apiVersion", "kind")
@@ -321,22 +343,24 @@ class AttemptPods:
         return partial(self._cluster.connect, self._namespace, self._name(part), port)
 
 
-_MEMORY = "volcano.sh/vgpu-memory"
-
-
 def in_volcano_units(cluster: Cluster, site: Site, tenant: Tenant) -> Tenant:
-    """Return the tenant with its memory in the node's units, if it asks Volcano for it in MiB."""
-    asked_mib = tenant.container.get("resources", {}).get("limits", {}).get(_MEMORY)
+    """Return the tenant with its memory request in the node's units, if it asks Volcano in MiB.
+
+    A unit is `gpuMemoryFactor` MiB, which shows only once the plugin runs on the node, so a plan
+    asks in MiB. Percentages are no way round that: no node advertises them, and since release 1.13
+    Volcano finds no room for a pod that asks for them.
+    """
+    asked_mib = tenant.container.get("resources", {}).get("limits", {}).get(_VOLCANO_MEMORY)
     if asked_mib is None or asked_mib != tenant.grant.memory_limit_mib:
         return tenant
-    offered = NodeFacts.of(existing_node(cluster, site.node)).resources.get(_MEMORY, 0)
+    offered = NodeFacts.of(existing_node(cluster, site.node)).resources.get(_VOLCANO_MEMORY, 0)
     total_mib = sum(device.memory_mib for device in site.devices)
     # Rounded down, so that shares which fill a GPU still fit on it.
     if not (units := asked_mib * offered // total_mib):
         raise CotenantError(
-            f"{site.node} offers {offered} units of {_MEMORY} for its {total_mib} MiB, so "
+            f"{site.node} offers {offered} units of {_VOLCANO_MEMORY} for its {total_mib} MiB, so "
             f"{tenant.name} would get none for its {asked_mib} MiB. Check Volcano's plugin and its "
             "gpuMemoryFactor"
         )
-    container = merge(tenant.container, {"resources": {"limits": {_MEMORY: units}}})
+    container = merge(tenant.container, {"resources": {"limits": {_VOLCANO_MEMORY: units}}})
     return tenant.model_copy(update={"container": container})

@@ -17,7 +17,8 @@ from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes
 DRIVER_LABEL = "nvidia.com/cuda.driver-version.major"
 
 _REFUSED = "refused: "
-# Arguments: `read` or `write`, then folders. It leaves no file behind.
+# A program that tries the model cache. Its arguments are `read` or `write`, and then folders. It
+# leaves no file behind.
 CACHE_PROGRAM = f"""
 import os, sys, tempfile
 for folder in sys.argv[2:]:
@@ -48,14 +49,16 @@ def driver_gap(plan: RunPlan, driver_version: str | None) -> str | None:
 
 
 def require_driver(plan: RunPlan, driver_version: str | None) -> None:
+    """Raise an error if the node's driver is too old for the engine's image."""
     if gap := driver_gap(plan, driver_version):
         raise CotenantError(f"The engine {plan.engine.name} cannot run on {plan.site.node}: {gap}")
 
 
 def _min_driver(plan: RunPlan) -> int:
-    """Return what the site says, or else what the engine says of its default image.
+    """Return the oldest driver release that the engine's image runs on, or 0 if that is unknown.
 
-    A mirror's copy is known by its name and tag. Nothing is assumed of any other image.
+    The site's word comes first, and then the engine's for its default image. A mirror's copy is
+    known by its name and tag. Nothing is assumed of any other image.
     """
     engine, override = plan.engine, plan.site.runtimes.get(plan.engine.name)
     if override and override.min_driver is not None:
@@ -118,7 +121,7 @@ def cache_trial_pod(plan: RunPlan, attempt: AttemptId, access: CacheAccess) -> M
 
 
 def cache_problem(access: CacheAccess, printed: Sequence[str]) -> str | None:
-    """Return what `CACHE_PROGRAM` was refused, with the remedy, or None if it was allowed all."""
+    """Return which access `CACHE_PROGRAM` was denied, with the remedy, or None if it had all."""
     refusals = [line.removeprefix(_REFUSED) for line in printed if line.startswith(_REFUSED)]
     if not refusals:
         return None
@@ -131,7 +134,7 @@ def cache_problem(access: CacheAccess, printed: Sequence[str]) -> str | None:
 
 
 def operator_may_grant(plan: RunPlan, access: CacheAccess) -> bool:
-    """Return whether a refusal may not hold for the real pods.
+    """Tell whether the real pods may get access to the cache although the trial pod did not.
 
     Dynamo's operator gives its pods an `fsGroup`, with which the kubelet changes the owner of every
     file on some kinds of claim. A trial must change nothing, so its pod has none.

@@ -1,11 +1,4 @@
-"""Renders a run's pods as plain data. It needs no cluster and imports no Kubernetes client.
-
-Turns a tenant's GPU memory into the units in which Volcano's plugin counts it.
-
-A unit is `gpuMemoryFactor` MiB, which shows only once the plugin runs on the node. So a plan asks
-in MiB. Percentages are no way round that: no node advertises them, and since release 1.13 Volcano
-finds no room for a pod that asks for them.
-"""
+"""Builds the manifests of a run's tenants as plain data, without a cluster."""
 
 from cotenant.benchmark.deploy.agent_pods import MPS_PIPE_DIR
 from cotenant.benchmark.deploy.model_access import hub_access, server_volumes
@@ -26,43 +19,54 @@ from cotenant.kube.pods import (
 )
 from cotenant.kube.programs import PROBE, PROBE_REPORT, with_programs
 
-# A Deployment's pods may have neither of the first two. Dynamo's find each other through the
-# Kubernetes API, with the token of a service account that its operator makes for them.
+# These are left out of an operator's pod templates. A Deployment's pods may have neither of the
+# first two. Dynamo's pods find each other through the Kubernetes API, with the token of a service
+# account that its operator creates for them.
 _NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken")
 
 
 def tenant_objects(
     plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None = None
 ) -> list[Manifest]:
-    """All that is made for a tenant, in order. The last is its pod, or what yields its pods."""
-    own = metadata(plan, attempt, tenant.name, "tenant")
+    """Return every object to create for a tenant, in order.
+
+    The last is its pod, or the custom object from which an operator creates its pods.
+    """
+    tenant_metadata = metadata(plan, attempt, tenant.name, "tenant")
     shared = shared_objects(plan, attempt, tenant)
     pod = tenant_pod(plan, attempt, tenant, mps)
     if not (operator := plan.engine.operator):
         return [*shared, pod]
     names = {
-        "worker": _template(pod),
-        "frontend": _template(frontend_pod(plan, attempt, tenant)),
+        "worker": _pod_template(pod),
+        "frontend": _pod_template(frontend_pod(plan, attempt, tenant)),
         "uses_mps": tenant.checks("mps_client"),
         "image_version": version_in_tag(pod["spec"]["containers"][0]["image"]),
         "default_image_version": version_in_tag(plan.engine.runtime.image),
     }
-    return [*shared, fill(operator.object, names, f"engine {plan.engine.name}") | {"metadata": own}]
+    return [
+        *shared,
+        fill(operator.object, names, f"engine {plan.engine.name}") | {"metadata": tenant_metadata},
+    ]
 
 
 def shared_objects(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> list[Manifest]:
-    """Return what a device's first tenant makes for all of them, such as a claim."""
-    own = metadata(plan, attempt, tenant.name, "tenant")
-    return [merge({"metadata": own}, each) for each in tenant.objects]
+    """Return the objects that a device's first tenant creates for all of them, such as a claim."""
+    tenant_metadata = metadata(plan, attempt, tenant.name, "tenant")
+    return [merge({"metadata": tenant_metadata}, each) for each in tenant.objects]
 
 
 def tenant_pod(
     plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None = None
 ) -> Manifest:
-    """`mps` is what the run's own daemon, once started, has set up for this tenant."""
+    """Return the pod of a tenant's model server, with its mode's patches applied.
+
+    `mps` is what the run's own MPS daemon, once started, has set up for this tenant.
+    """
     plan, command = plan.for_place(tenant.index), tenant.command
     if plan.on_gpu:
-        # Before the engine, since afterwards the GPU is too full for a refusal to prove a cap.
+        # The memory cap is tested before the engine starts, since afterwards the GPU is too full
+        # for a refusal to prove a cap.
         try_mib = tenant.grant.allocation_to_try_mib(plan.site.device)
         command = ["python3", PROBE, "start", PROBE_REPORT, str(try_mib), "--", *command]
     pod = _server_pod(plan, attempt, tenant.name, command, tenant.env)
@@ -92,6 +96,7 @@ def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
 
 
 def frontend_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> Manifest:
+    """Return the pod that takes a tenant's requests, for an engine that an operator runs."""
     plan = plan.for_place(tenant.index)
     assert plan.engine.operator
     names, source = {"port": plan.engine.port}, f"engine {plan.engine.name}"
@@ -107,7 +112,7 @@ def _server_pod(
 ) -> Manifest:
     volumes = server_volumes(plan)
     container = base_container(plan, "tenant", plan.engine_runtime.image, command, env)
-    # First, so that a workload's own variables win.
+    # These come first, so that a workload's own variables win.
     hub = hub_access(plan, volumes, plan.files.model, plan.files.tokenizer)
     container["env"][:0] = hub.get("env", [])
     return base_pod(plan, attempt, part, "tenant", container, volumes)
@@ -121,7 +126,7 @@ def _as_mps_client(pod: Manifest, mps: Manifest) -> Manifest:
 
 
 def _with_amounts_as_text(container: Manifest) -> Manifest:
-    """The API server takes numbers too, but its Python client does not."""
+    """Turn resource amounts into strings, since the Python client refuses numbers."""
     amounts = {
         kind: {name: str(amount) for name, amount in listed.items()}
         for kind, listed in container.get("resources", {}).items()
@@ -130,11 +135,13 @@ def _with_amounts_as_text(container: Manifest) -> Manifest:
     return merge(container, {"resources": amounts})
 
 
-def _template(pod: Manifest) -> Manifest:
-    # With `args` of its own, or the operator's default ones would follow the command.
+def _pod_template(pod: Manifest) -> Manifest:
+    """Turn a pod into the pod template that an operator's custom object takes."""
+    # The container needs `args` of its own, or the operator's default ones would follow the
+    # command.
     command = pod["spec"]["containers"][0]["command"]
-    own = pod["spec"]["containers"][0] | {"command": command[:1], "args": command[1:]}
-    pod = pod | {"spec": pod["spec"] | {"containers": [own]}}
+    container = pod["spec"]["containers"][0] | {"command": command[:1], "args": command[1:]}
+    pod = pod | {"spec": pod["spec"] | {"containers": [container]}}
     return {
         "metadata": {k: v for k, v in pod["metadata"].items() if k in ("labels", "annotations")},
         "spec": {key: value for key, value in pod["spec"].items() if key not in _NOT_FOR_OPERATORS},

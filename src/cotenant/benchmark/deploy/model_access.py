@@ -6,21 +6,23 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.templates import Volume
 from cotenant.kube.pods import Manifest, env_patch, host_volumes
 
-# Else the hub's client, in every engine and in AIPerf, reports on its downloads.
-_NO_REPORTS = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+# Without this, the hub's client in every engine and in AIPerf sends telemetry about its downloads.
+_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def server_volumes(plan: RunPlan) -> list[Volume]:
+    """Return the volumes of a model server: host paths, its workload's, and the hub's cache."""
     cache = plan.site.hub.cache if _uses_hub(plan.files.model, plan.files.tokenizer) else None
     return [*host_volumes(plan), *plan.workload.volumes, *filter(None, [cache])]
 
 
 def tokenizers(plan: RunPlan) -> list[str]:
+    """Return the path or hub name of each workload's tokenizer."""
     return [each.files.tokenizer for each in plan.by_workload]
 
 
 def tokenizer_volumes(plan: RunPlan) -> list[Volume]:
-    """Those that the load pod needs, apart from the site's `host_paths`."""
+    """Return the volumes that the load pod needs for tokenizers, apart from `host_paths`."""
     hub, needed = plan.site.hub, []
     for each in plan.by_workload:
         if not _uses_hub(tokenizer := each.files.tokenizer):
@@ -31,14 +33,15 @@ def tokenizer_volumes(plan: RunPlan) -> list[Volume]:
 
 
 def hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifest:
-    """A container's variables, for the locations that it has to open."""
+    """Return a container patch with the hub's variables, for opening these paths or hub names."""
     hub = plan.site.hub
     if not _uses_hub(*locations):
-        # Not even HF_HUB_OFFLINE, under which AIPerf takes a tokenizer's path for a hub name.
-        return env_patch(**_NO_REPORTS)
+        # HF_HUB_OFFLINE is not set here, since AIPerf would then take a tokenizer's path for a hub
+        # name.
+        return env_patch(**_NO_TELEMETRY)
     cache = {"HF_HOME": hub.cache.path} if hub.cache and hub.cache in volumes else {}
     offline = {"HF_HUB_OFFLINE": "1"} if hub.offline else {}
-    patch = env_patch(**_NO_REPORTS, **cache, **offline)
+    patch = env_patch(**_NO_TELEMETRY, **cache, **offline)
     if hub.token_secret and not hub.offline:
         secret = {"name": hub.token_secret, "key": hub.token_key}
         patch["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret}})
@@ -46,6 +49,7 @@ def hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifes
 
 
 def lies_in(location: str, volume: Volume) -> bool:
+    """Tell whether a path is inside the volume's mount point."""
     return PurePosixPath(location).is_relative_to(volume.path)
 
 

@@ -1,8 +1,8 @@
-"""Checks, without changing anything, that a site is what its file says and can run a plan.
+"""Checks, without changing anything, that a cluster can run a plan.
 
-Settings of the DRA driver and of Volcano's plugin that would spoil a run, or the node.
-
-What a site's platform rules out, as far as can be told without starting a pod.
+A gap is one thing that the cluster lacks, as a sentence with its remedy. The checks cover what is
+installed, the settings of the DRA driver and of Volcano's plugin, what the site's platform rules
+out, and whether admission would accept the run's objects.
 """
 
 import math
@@ -47,66 +47,6 @@ _VOLCANO_CONFIG = "volcano-vgpu-device-config"
 # The DRA driver's releases were numbered by year, from 25.3, before it went on from 0.4.
 _DRA_FIXED, _DRA_BY_YEAR = (0, 5), (25, 0)
 
-
-def plugin_setting_gaps(cluster: Cluster, plan: RunPlan, node: NodeFacts) -> Iterator[str]:
-    """Yield what is wrong with the plan's plugin, whether it runs or has yet to be started."""
-    plugin = plan.node.plugin
-    daemons = of_plugin(node.daemons, plugin) or of_plugin(node.daemon_sets, plugin)
-    if daemons and plugin == DRA and plan.tenants[0].checks("mps_client"):
-        yield from _dra_mps_gaps(daemons[0])
-    if daemons and plugin == VOLCANO and "volcano.sh/vgpu-memory" not in node.resources:
-        total_mib = sum(device.memory_mib for device in plan.site.devices)
-        needed = math.ceil(total_mib / _VOLCANO_MOST_UNITS)
-        runs_without_memory = "volcano.sh/vgpu-number" in node.resources
-        if needed > 1 and (
-            runs_without_memory or (_factor(cluster, daemons[0]) or needed) < needed
-        ):
-            yield (
-                f"Volcano's plugin can offer at most {_VOLCANO_MOST_UNITS} units of memory on a "
-                f"node, and this one has {total_mib} MiB: set gpuMemoryFactor to {needed} or more "
-                f"in the ConfigMap {_VOLCANO_CONFIG}, and restart {daemons[0]}"
-            )
-
-
-def _dra_mps_gaps(driver: Daemon) -> Iterator[str]:
-    if (text := driver.env.get("FEATURE_GATES", "")) is None:
-        return
-    gates = (gate.strip().partition("=") for gate in text.split(","))
-    enabled = {name for name, _, value in gates if value.lower() == "true"}
-    if "MPSSupport" not in enabled:
-        yield (
-            f"{driver} does not serve MPS: turn on its feature gates MPSSupport and "
-            "TimeSlicingSettings"
-        )
-    elif "TimeSlicingSettings" not in enabled and not _resets_compute_mode(driver):
-        yield (
-            f"{driver} would leave the GPU in exclusive-process mode after MPS, unless it is "
-            "release 0.5 or later: upgrade it, or also turn on its feature gate TimeSlicingSettings"
-        )
-
-
-def _resets_compute_mode(driver: Daemon) -> bool:
-    """Return whether the image's tag shows a release that resets the compute mode by itself."""
-    image = next(each["image"] for each in driver.pod_spec["containers"] if each["name"] == "gpus")
-    tag = re.search(r":v?(\d+)\.(\d+)\.\d+[^/]*$", image)
-    return tag is not None and _DRA_FIXED <= (int(tag[1]), int(tag[2])) < _DRA_BY_YEAR
-
-
-def _factor(cluster: Cluster, plugin: Daemon) -> int | None:
-    """Return the MiB in a unit of Volcano's memory, from where its plugin reads that, or None."""
-    flags = re.findall(r"--gpu-memory-factor[= ](\d+)", " ".join(plugin.words))
-    if given := next(filter(None, (*flags, plugin.env.get("GPU_MEMORY_FACTOR"))), None):
-        return int(given) if given.isdecimal() else None
-    try:
-        for namespace in ("kube-system", "volcano-system"):
-            if found := cluster.config_map(namespace, _VOLCANO_CONFIG):
-                config = yaml.safe_load(found["data"]["device-config.yaml"])
-                return int(config["nvidia"]["gpuMemoryFactor"])
-    except (RefusedError, yaml.YAMLError, KeyError, TypeError, ValueError):
-        return None
-    return None
-
-
 ADMIN_ACCESS_LABEL = "resource.kubernetes.io/admin-access"
 # Unless they are set up otherwise, these hand a pod its GPU as a UUID in NVIDIA_VISIBLE_DEVICES.
 PLUGINS_WITH_BARE_UUIDS = (HAMI, VOLCANO, "gpushare")
@@ -122,6 +62,77 @@ _HAMI_UNDER_THE_OPERATOR = (
     "devicePlugin.nvidiaHookPath=/usr/local/nvidia/toolkit/nvidia-ctk and "
     "devicePlugin.runtimeClassName=nvidia"
 )
+
+# These checks need a collector that sees the node's processes.
+_NEED_HOST_PID: tuple[CheckName, ...] = (
+    "mps_client",
+    "no_mps_in_nvml",
+    "compute_cap",
+    "mig_instance",
+)
+
+
+def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
+    """Return what the cluster lacks for this run, each with its remedy.
+
+    The answer does not depend on whether another run holds the node now.
+    """
+    if not plan.on_gpu:
+        return [*_missing_claims(cluster, plan), *_no_room_for_load(cluster, plan)]
+    node = NodeFacts.read(cluster, plan.site.node).at_rest()
+    lacking = [gap for each in plan.installed if (gap := _why_missing(cluster, node, each))]
+    runtime = plan.site.runtime_class
+    if runtime and not cluster.exists(f"node.k8s.io/v1/runtimeclasses/{runtime}"):
+        lacking.append(
+            f"there is no RuntimeClass {runtime}: find the site's `runtime_class` and `gpu_access` "
+            f"with: cotenant discover {plan.site.node}"
+        )
+    # Without the stack itself, the later findings would only be its effects.
+    return lacking or [
+        *plugin_setting_gaps(cluster, plan, node),
+        *planned_switch(cluster, plan).gaps,
+        *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
+        *platform_gaps(cluster, plan),
+        *instance_spread_gaps(plan),
+        *_missing_claims(cluster, plan),
+        *_untolerated(cluster, plan.site),
+        *_no_room_for_load(cluster, plan),
+        *_refusals(cluster, plan),
+    ]
+
+
+def planned_switch(cluster: Cluster, plan: RunPlan) -> Switch:
+    """Return the label changes that the run would make once the node is free."""
+    node = NodeFacts.read(cluster, plan.site.node, with_dra=bool(plan.node.dra_driver))
+    return plan_switch(plan.node, node.at_rest(), plan.site)
+
+
+def all_objects(
+    plan: RunPlan, attempt: AttemptId, host_pid: bool = True, load_elsewhere: bool = False
+) -> list[Manifest]:
+    """Return every object that the run would create.
+
+    The pods that an operator would create are included, since its custom object hides them from
+    admission.
+    """
+    objects = [collector_pod(plan, attempt, host_pid), load_pod(plan, attempt, load_elsewhere)]
+    if plan.mode.mps_daemon:
+        objects.append(mps_pod(plan, attempt))
+    for tenant in plan.tenants:
+        objects += tenant_objects(plan, attempt, tenant)
+        if plan.engine.operator:
+            objects += [tenant_pod(plan, attempt, tenant), frontend_pod(plan, attempt, tenant)]
+    return objects
+
+
+def node_versions(cluster: Cluster, site: Site) -> dict[str, str]:
+    """Return the versions of Kubernetes and of the node's kubelet, container runtime and kernel."""
+    info = (cluster.node(site.node) or {}).get("status", {}).get("nodeInfo", {})
+    return cluster.versions() | {
+        "kubelet": info.get("kubeletVersion"),
+        "container_runtime": info.get("containerRuntimeVersion"),
+        "kernel": info.get("kernelVersion"),
+    }
 
 
 def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
@@ -141,18 +152,79 @@ def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
     if (
         sees_other_gpus
         and named_gpus(plan, plan.tenants[0])
-        and (barred := why_no_host_pid(cluster, plan, AttemptId(uuid4(), 1)))
+        and (why_not := why_no_host_pid(cluster, plan, AttemptId(uuid4(), 1)))
     ):
         yield (
             f"with gpu_access: {site.gpu_access} a tenant can reach every GPU, so only a "
-            f"collector with hostPID can show that it keeps to its own, but {barred}"
+            f"collector with hostPID can show that it keeps to its own, but {why_not}"
         )
 
 
 def has_admin_claim_template(cluster: Cluster, site: Site) -> bool:
+    """Tell whether the site's namespace has the claim template that `gpu_access: dra` needs."""
     template = admin_claim_template(site.namespace)
     found = cluster.objects(template["apiVersion"], template["kind"], site.namespace, {})
     return any(each["metadata"]["name"] == ADMIN_CLAIM for each in found)
+
+
+def plugin_setting_gaps(cluster: Cluster, plan: RunPlan, node: NodeFacts) -> Iterator[str]:
+    """Yield what is wrong with the plan's plugin, whether it runs or has yet to be started."""
+    plugin = plan.node.plugin
+    daemons = of_plugin(node.daemons, plugin) or of_plugin(node.daemon_sets, plugin)
+    if daemons and plugin == DRA and plan.tenants[0].checks("mps_client"):
+        yield from _dra_mps_gaps(daemons[0])
+    if daemons and plugin == VOLCANO and "volcano.sh/vgpu-memory" not in node.resources:
+        total_mib = sum(device.memory_mib for device in plan.site.devices)
+        needed = math.ceil(total_mib / _VOLCANO_MOST_UNITS)
+        runs_without_memory = "volcano.sh/vgpu-number" in node.resources
+        if needed > 1 and (
+            runs_without_memory or (_volcano_memory_factor(cluster, daemons[0]) or needed) < needed
+        ):
+            yield (
+                f"Volcano's plugin can offer at most {_VOLCANO_MOST_UNITS} units of memory on a "
+                f"node, and this one has {total_mib} MiB: set gpuMemoryFactor to {needed} or more "
+                f"in the ConfigMap {_VOLCANO_CONFIG}, and restart {daemons[0]}"
+            )
+
+
+def _dra_mps_gaps(driver: Daemon) -> Iterator[str]:
+    """Yield the feature gates that the DRA driver lacks for MPS, or for cleaning up after it."""
+    if (text := driver.env.get("FEATURE_GATES", "")) is None:
+        return
+    gates = (gate.strip().partition("=") for gate in text.split(","))
+    enabled = {name for name, _, value in gates if value.lower() == "true"}
+    if "MPSSupport" not in enabled:
+        yield (
+            f"{driver} does not serve MPS: turn on its feature gates MPSSupport and "
+            "TimeSlicingSettings"
+        )
+    elif "TimeSlicingSettings" not in enabled and not _resets_compute_mode(driver):
+        yield (
+            f"{driver} would leave the GPU in exclusive-process mode after MPS, unless it is "
+            "release 0.5 or later: upgrade it, or also turn on its feature gate TimeSlicingSettings"
+        )
+
+
+def _resets_compute_mode(driver: Daemon) -> bool:
+    """Tell whether the image's tag shows a release that resets the compute mode by itself."""
+    image = next(each["image"] for each in driver.pod_spec["containers"] if each["name"] == "gpus")
+    tag = re.search(r":v?(\d+)\.(\d+)\.\d+[^/]*$", image)
+    return tag is not None and _DRA_FIXED <= (int(tag[1]), int(tag[2])) < _DRA_BY_YEAR
+
+
+def _volcano_memory_factor(cluster: Cluster, plugin: Daemon) -> int | None:
+    """Return the MiB in one unit of Volcano's GPU memory, or None if that cannot be read."""
+    flags = re.findall(r"--gpu-memory-factor[= ](\d+)", " ".join(plugin.words))
+    if given := next(filter(None, (*flags, plugin.env.get("GPU_MEMORY_FACTOR"))), None):
+        return int(given) if given.isdecimal() else None
+    try:
+        for namespace in ("kube-system", "volcano-system"):
+            if found := cluster.config_map(namespace, _VOLCANO_CONFIG):
+                config = yaml.safe_load(found["data"]["device-config.yaml"])
+                return int(config["nvidia"]["gpuMemoryFactor"])
+    except (RefusedError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        return None
+    return None
 
 
 def _hami_scheduler_gaps(cluster: Cluster, site: Site) -> Iterator[str]:
@@ -203,7 +275,10 @@ def _plugin_gaps(cluster: Cluster, site: Site, plugin: str) -> Iterator[str]:
 
 
 def _passes_bare_uuids(daemon: Daemon) -> bool:
-    """Return False where the strategy cannot be read, since a trial or the run will show it."""
+    """Tell whether a plugin hands out GPUs as bare UUIDs in NVIDIA_VISIBLE_DEVICES.
+
+    A strategy that cannot be read counts as no, since a trial or the run will show it.
+    """
     flags = _STRATEGY_FLAG.findall(" ".join(daemon.words))
     strategies = ",".join(flags) or daemon.env.get("DEVICE_LIST_STRATEGY", "")
     return strategies in ("", "envvar")
@@ -222,69 +297,8 @@ def _remedy(site: Site, plugin: str) -> str:
     return f"Set {_STRATEGY_SETTINGS[plugin].format(strategy)}{others}"
 
 
-_NEED_HOST_PID: tuple[CheckName, ...] = (
-    "mps_client",
-    "no_mps_in_nvml",
-    "compute_cap",
-    "mig_instance",
-)
-
-
-def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
-    """What the cluster lacks for this run, each with the remedy, whoever has the node now."""
-    if not plan.on_gpu:
-        return [*_missing_claims(cluster, plan), *_no_room_for_load(cluster, plan)]
-    node = NodeFacts.read(cluster, plan.site.node).at_rest()
-    lacking = [gap for each in plan.installed if (gap := _why_missing(cluster, node, each))]
-    runtime = plan.site.runtime_class
-    if runtime and not cluster.exists(f"node.k8s.io/v1/runtimeclasses/{runtime}"):
-        lacking.append(
-            f"there is no RuntimeClass {runtime}: find the site's `runtime_class` and `gpu_access` "
-            f"with: cotenant discover {plan.site.node}"
-        )
-    # Without the stack itself, the later findings would only be its effects.
-    return lacking or [
-        *plugin_setting_gaps(cluster, plan, node),
-        *planned_switch(cluster, plan).gaps,
-        *filter(None, [driver_gap(plan, node.labels.get(DRIVER_LABEL))]),
-        *platform_gaps(cluster, plan),
-        *instance_spread_gaps(plan),
-        *_missing_claims(cluster, plan),
-        *_untolerated(cluster, plan.site),
-        *_no_room_for_load(cluster, plan),
-        *_refusals(cluster, plan),
-    ]
-
-
-def planned_switch(cluster: Cluster, plan: RunPlan) -> Switch:
-    node = NodeFacts.read(cluster, plan.site.node, with_dra=bool(plan.node.dra_driver))
-    return plan_switch(plan.node, node.at_rest(), plan.site)
-
-
-def all_objects(
-    plan: RunPlan, attempt: AttemptId, host_pid: bool = True, load_elsewhere: bool = False
-) -> list[Manifest]:
-    """Also the pods that an operator would make, which its own object hides from admission."""
-    objects = [collector_pod(plan, attempt, host_pid), load_pod(plan, attempt, load_elsewhere)]
-    if plan.mode.mps_daemon:
-        objects.append(mps_pod(plan, attempt))
-    for tenant in plan.tenants:
-        objects += tenant_objects(plan, attempt, tenant)
-        if plan.engine.operator:
-            objects += [tenant_pod(plan, attempt, tenant), frontend_pod(plan, attempt, tenant)]
-    return objects
-
-
-def node_versions(cluster: Cluster, site: Site) -> dict[str, str]:
-    info = (cluster.node(site.node) or {}).get("status", {}).get("nodeInfo", {})
-    return cluster.versions() | {
-        "kubelet": info.get("kubeletVersion"),
-        "container_runtime": info.get("containerRuntimeVersion"),
-        "kernel": info.get("kernelVersion"),
-    }
-
-
 def _why_missing(cluster: Cluster, node: NodeFacts, needed: Installed) -> str | None:
+    """Return how the cluster lacks something that must be installed, or None if it has it."""
     if needed.object:
         return (
             None if cluster.exists(needed.object) else f"there is no {needed.object}: {needed.fix}"
@@ -320,20 +334,21 @@ def _no_room_for_load(cluster: Cluster, plan: RunPlan) -> list[str]:
 
 def _untolerated(cluster: Cluster, site: Site) -> Iterator[str]:
     for taint in (cluster.node(site.node) or {}).get("spec", {}).get("taints", []):
-        passing = taint["key"].startswith(("cotenant/", "node.kubernetes.io/"))
+        is_ignored = taint["key"].startswith(("cotenant/", "node.kubernetes.io/"))
         tolerated = any(each.tolerates(taint) for each in site.tolerations)
-        if not (passing or tolerated or taint["effect"] == "PreferNoSchedule"):
+        if not (is_ignored or tolerated or taint["effect"] == "PreferNoSchedule"):
             yield f"the node has the taint {taint['key']}: add it to the site's `tolerations`"
 
 
 def _refusals(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
+    """Yield why admission would refuse the run's objects, as found by a dry run."""
     attempt = AttemptId(uuid4(), 1)
-    barred = why_no_host_pid(cluster, plan, attempt)
+    why_not = why_no_host_pid(cluster, plan, attempt)
     needing = [name for name in _NEED_HOST_PID if plan.tenants[0].checks(name)]
-    if barred and needing:
-        yield f"its proof ({', '.join(needing)}) needs a collector with hostPID, but {barred}"
+    if why_not and needing:
+        yield f"its proof ({', '.join(needing)}) needs a collector with hostPID, but {why_not}"
         return
-    for each in all_objects(plan, attempt, not barred, why_load_stays(cluster, plan) is None):
+    for each in all_objects(plan, attempt, not why_not, why_load_stays(cluster, plan) is None):
         if refusal := cluster.refusal(each):
             role = each["metadata"]["labels"][ROLE_LABEL]
             yield f"the cluster refuses the {role}'s {each['kind']}: {refusal}"

@@ -1,4 +1,4 @@
-"""Where a run's own pods go, and what the cluster lets them do."""
+"""Decides on which node a run's load pod goes, and whether its collector may use hostPID."""
 
 from uuid import uuid4
 
@@ -16,14 +16,24 @@ from cotenant.kube.pods import Manifest
 from cotenant.kube.trial_pods import try_connection
 
 
+def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
+    """Check that the plan's load pod can reach a tenant's port. Return what ran, and where."""
+    pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
+    return try_connection(cluster, plan.site, pod, plan.engine.port)
+
+
 def why_no_host_pid(cluster: Cluster, plan: RunPlan, attempt: AttemptId) -> str | None:
+    """Return why the collector cannot see the node's processes, or None if it can."""
     if not plan.site.telemetry.host_pid:
         return "the site's telemetry.host_pid is false"
     return cluster.refusal(collector_pod(plan, attempt))
 
 
 def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
-    """None if the load pod goes to another node. The answer is the same for every mode."""
+    """Return why the load pod must stay on the tenants' node, or None if it goes to another.
+
+    The answer is the same for every mode.
+    """
     site = plan.site
     if site.load_cores:
         return "the site gives it cores of this node"
@@ -42,7 +52,7 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
         needed = manifest_requests(pod)
     except QuantityError as error:
         raise InputError(f"the site's resources.load: {error}") from None
-    if not any(needed <= _room(cluster, node, site) for node in others):
+    if not any(needed <= _free_resources(cluster, node, site) for node in others):
         requests = pod["spec"]["containers"][0]["resources"]["requests"]
         listed = ", ".join(f"{name}: {amount}" for name, amount in requests.items())
         return f"no other node has room for it ({listed})"
@@ -50,7 +60,7 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
 
 
 def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manifest]) -> str | None:
-    """Say why the load pod fits neither beside `neighbours` nor on another node, if so."""
+    """Return why the load pod fits neither beside `neighbours` nor on another node, or None."""
     node = cluster.node(plan.site.node) or {}
     offered = amounts(node.get("status", {}).get("allocatable", {}))["cpu"]
     needed = manifest_requests(load_pod(plan, AttemptId(uuid4(), 1)))["cpu"]
@@ -65,8 +75,11 @@ def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manif
     )
 
 
-def _room(cluster: Cluster, node: Manifest, site: Site) -> Amounts:
-    """Return what the node's pods leave of it. This site's own are left out, for a retry's sake."""
+def _free_resources(cluster: Cluster, node: Manifest, site: Site) -> Amounts:
+    """Return the resources that a node's pods leave free.
+
+    This site's own pods are not counted, so that a retry is not blocked by the attempt before it.
+    """
     room = amounts(node["status"].get("allocatable", {}))
     for pod in cluster.pods_on(node["metadata"]["name"]):
         is_own = pod["metadata"].get("labels", {}).get(NODE_LABEL) == site.node
@@ -76,24 +89,20 @@ def _room(cluster: Cluster, node: Manifest, site: Site) -> Amounts:
 
 
 def _reaches_other_nodes(cluster: Cluster, site: Site, volume: Volume) -> bool:
+    """Tell whether a volume is a claim that pods on several nodes can mount."""
     claim = cluster.volume_claim(site.namespace, volume.claim) if volume.claim else None
     return bool(claim and {"ReadWriteMany", "ReadOnlyMany"} & set(claim["spec"]["accessModes"]))
 
 
 def _takes_load(node: Manifest, site: Site) -> bool:
+    """Tell whether the load pod could be scheduled on this other node, if it has room."""
     spec, labels = node.get("spec", {}), node["metadata"].get("labels", {})
-    barring = [taint for taint in spec.get("taints", []) if taint["effect"] != "PreferNoSchedule"]
+    blocking = [taint for taint in spec.get("taints", []) if taint["effect"] != "PreferNoSchedule"]
     return (
         node["metadata"]["name"] != site.node
         and is_ready(node)
         and not spec.get("unschedulable")
         and labels.get("kubernetes.io/os") != "windows"
         and site.load_node_selector.items() <= labels.items()
-        and all(any(each.tolerates(taint) for each in site.tolerations) for taint in barring)
+        and all(any(each.tolerates(taint) for each in site.tolerations) for taint in blocking)
     )
-
-
-def try_load_pod(cluster: Cluster, plan: RunPlan, elsewhere: bool) -> str:
-    """Check that the plan's load pod can reach a tenant's port. Say what ran, and where."""
-    pod = load_pod(plan, AttemptId(uuid4(), 1), elsewhere)
-    return try_connection(cluster, plan.site, pod, plan.engine.port)

@@ -1,6 +1,7 @@
-"""Verdicts on whether a mode was in force, from what was observed in its tenants.
+"""Judges whether a CPU mode was in force, and defines the types that all checks share.
 
-Parses what `cpu_state.sh` reads from the kernel inside a tenant's container.
+The CPU checks read what `cpu_state.sh` prints from inside a tenant's container. Each takes the
+expected value, the tenant's observation, and the other tenants' observations.
 """
 
 import math
@@ -12,16 +13,21 @@ from typing import Any, Literal, NamedTuple
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.config.templates import CheckName
 
-UNLIMITED = math.inf
+_UNLIMITED = math.inf
 # cgroup v1 has no word for "no limit", only a number near the top of 63 bits.
 _V1_UNLIMITED_BYTES = 2**62
-# Linux can be built for no more.
+# Linux cannot be built for more cores than this.
 _MOST_CORES = 8192
+
+Verdict = Literal["holds", "violated", "inconclusive"]
 
 
 @dataclass(frozen=True)
-class CpuState:
-    """None means that the value could not be read, which proves nothing either way."""
+class _CpuState:
+    """The cores and cgroup limits of a container.
+
+    None means that the value could not be read, which proves nothing either way.
+    """
 
     # The cores that any thread of the container may run on.
     cores: list[int] | None
@@ -29,8 +35,8 @@ class CpuState:
     memory_limit_mib: float | None
 
 
-def parse_core_list(text: str) -> list[int]:
-    """The kernel's list format, such as `0-2,5`."""
+def _parse_core_list(text: str) -> list[int]:
+    """Parse the kernel's format for a list of cores, such as `0-2,5`."""
     cores: list[int] = []
     for part in text.split(","):
         first, _, last = part.partition("-")
@@ -40,7 +46,8 @@ def parse_core_list(text: str) -> list[int]:
     return cores
 
 
-def parse_cpu_state(output: str) -> CpuState:
+def parse_cpu_state(output: str) -> _CpuState:
+    """Parse the output of `cpu_state.sh`. Incomplete or damaged output gives None throughout."""
     lines: dict[str, list[str]] = defaultdict(list)
     for line in output.splitlines():
         key, _, value = line.partition(" ")
@@ -48,13 +55,13 @@ def parse_cpu_state(output: str) -> CpuState:
     try:
         if "end" in lines:
             first = {key: values[0] for key, values in lines.items()}
-            cores = {core for each in lines["thread_cores"] for core in parse_core_list(each)}
-            return CpuState(
+            cores = {core for each in lines["thread_cores"] for core in _parse_core_list(each)}
+            return _CpuState(
                 sorted(cores) or None, _parse_cpu_limit(first), _parse_memory_limit(first)
             )
     except (ValueError, KeyError, ArithmeticError):
         pass
-    return CpuState(None, None, None)
+    return _CpuState(None, None, None)
 
 
 def _parse_cpu_limit(files: dict[str, str]) -> float | None:
@@ -64,7 +71,7 @@ def _parse_cpu_limit(files: dict[str, str]) -> float | None:
         quota, period = files["cpu.cfs_quota_us"], files["cpu.cfs_period_us"]
     else:
         return _without_controller(files, "cpu")
-    return UNLIMITED if quota in ("max", "-1") else _amount(quota) / _amount(period)
+    return _UNLIMITED if quota in ("max", "-1") else _amount(quota) / _amount(period)
 
 
 def _parse_memory_limit(files: dict[str, str]) -> float | None:
@@ -72,7 +79,7 @@ def _parse_memory_limit(files: dict[str, str]) -> float | None:
     if limit is None:
         return _without_controller(files, "memory")
     is_unlimited = limit == "max" or _amount(limit) > _V1_UNLIMITED_BYTES
-    return UNLIMITED if is_unlimited else _amount(limit) / 2**20
+    return _UNLIMITED if is_unlimited else _amount(limit) / 2**20
 
 
 def _amount(text: str) -> int:
@@ -82,27 +89,29 @@ def _amount(text: str) -> int:
 
 
 def _without_controller(files: dict[str, str], controller: str) -> float | None:
-    """A v2 cgroup for which a controller is switched off has no limit, and no file to say so."""
+    """Return no limit if a v2 cgroup has the controller switched off, and otherwise None.
+
+    Such a cgroup has no limit, and no file that says so.
+    """
     enabled = files.get("cgroup.controllers")
-    return UNLIMITED if enabled is not None and controller not in enabled.split() else None
-
-
-Verdict = Literal["holds", "violated", "inconclusive"]
+    return _UNLIMITED if enabled is not None and controller not in enabled.split() else None
 
 
 @dataclass(frozen=True)
 class Observation:
-    """Raw facts about one tenant at one moment."""
+    """The raw facts about one tenant at one moment."""
 
     container_state: str
     restarts: int
-    # Pods on the node of another run or attempt, and anyone's that use its GPUs.
+    # The pods on the node that belong to another run or attempt, or to anyone who uses its GPUs.
     strangers: list[str]
-    # By the probe that was run inside it.
+    # What the probe printed when it was run inside the tenant's container.
     printed: str
 
 
 class Outcome(NamedTuple):
+    """A check's verdict, what it expected and observed in words, and the raw data behind it."""
+
     verdict: Verdict
     expected: str
     observed: str
@@ -111,6 +120,8 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check for one tenant."""
+
     tenant: str
     check: str
     outcome: Outcome
@@ -121,12 +132,13 @@ class Finding:
 
 
 def judge(tenants: Sequence[Tenant], observations: Mapping[str, Observation]) -> list[Finding]:
+    """Run every check of each tenant of a CPU run, given the observations by tenant name."""
     findings = []
     for tenant in tenants:
-        own = observations[tenant.name]
+        observation = observations[tenant.name]
         others = [seen for name, seen in observations.items() if name != tenant.name]
         for check in tenant.evidence:
-            outcome = CHECKS[check.check](check.expect, own, others)
+            outcome = CHECKS[check.check](check.expect, observation, others)
             findings.append(Finding(tenant.name, check.check, outcome))
     return findings
 
@@ -135,59 +147,66 @@ def verdict_of(holds: bool) -> Verdict:
     return "holds" if holds else "violated"
 
 
-def _unreadable(expected: str, own: Observation) -> Outcome:
-    return Outcome("inconclusive", expected, "nothing readable", own.printed)
+def _unreadable(expected: str, observation: Observation) -> Outcome:
+    return Outcome("inconclusive", expected, "nothing readable", observation.printed)
 
 
 def _listed(cores: Sequence[int]) -> str:
     return "cores " + ",".join(map(str, cores))
 
 
-def _running(_: Any, own: Observation, __: Sequence[Observation]) -> Outcome:
-    expected, observed = "running, 0 restarts", f"{own.container_state}, {own.restarts} restarts"
+def _running(_: Any, observation: Observation, __: Sequence[Observation]) -> Outcome:
+    expected, observed = (
+        "running, 0 restarts",
+        f"{observation.container_state}, {observation.restarts} restarts",
+    )
     return Outcome(verdict_of(observed == expected), expected, observed, observed)
 
 
-def _alone(_: Any, own: Observation, __: Sequence[Observation]) -> Outcome:
+def _alone(_: Any, observation: Observation, __: Sequence[Observation]) -> Outcome:
     expected = "no pod of another run"
-    observed = ", ".join(own.strangers) or expected
-    return Outcome(verdict_of(not own.strangers), expected, observed, observed)
+    observed = ", ".join(observation.strangers) or expected
+    return Outcome(verdict_of(not observation.strangers), expected, observed, observed)
 
 
-def _cores(expect: Any, own: Observation, _: Sequence[Observation]) -> Outcome:
-    cores = parse_cpu_state(own.printed).cores
+def _cores(expect: Any, observation: Observation, _: Sequence[Observation]) -> Outcome:
+    cores = parse_cpu_state(observation.printed).cores
     if cores is None:
-        return _unreadable(_listed(expect), own)
-    return Outcome(verdict_of(cores == expect), _listed(expect), _listed(cores), own.printed)
+        return _unreadable(_listed(expect), observation)
+    return Outcome(
+        verdict_of(cores == expect), _listed(expect), _listed(cores), observation.printed
+    )
 
 
-def _own_cores(_: Any, own: Observation, others: Sequence[Observation]) -> Outcome:
+def _own_cores(_: Any, observation: Observation, others: Sequence[Observation]) -> Outcome:
     expected = "no core in common with another tenant"
-    reachable = [set(parse_cpu_state(seen.printed).cores or []) for seen in (own, *others)]
+    reachable = [set(parse_cpu_state(seen.printed).cores or []) for seen in (observation, *others)]
     if not all(reachable):
-        return _unreadable(expected, own)
+        return _unreadable(expected, observation)
     common = sorted(reachable[0] & set[int]().union(*reachable[1:]))
     observed = f"{_listed(common)} in common" if common else expected
-    return Outcome(verdict_of(not common), expected, observed, own.printed)
+    return Outcome(verdict_of(not common), expected, observed, observation.printed)
 
 
-def _limit(expect: Any, actual: float | None, unit: str, own: Observation) -> Outcome:
+def _limit(expect: Any, actual: float | None, unit: str, observation: Observation) -> Outcome:
     def described(limit: float) -> str:
-        return "no limit" if limit == UNLIMITED else f"{limit:.10g} {unit}"
+        return "no limit" if limit == _UNLIMITED else f"{limit:.10g} {unit}"
 
-    wanted = UNLIMITED if expect is None else float(expect)
+    wanted = _UNLIMITED if expect is None else float(expect)
     if actual is None:
-        return _unreadable(described(wanted), own)
+        return _unreadable(described(wanted), observation)
     holds = math.isclose(actual, wanted, rel_tol=1e-3)
-    return Outcome(verdict_of(holds), described(wanted), described(actual), own.printed)
+    return Outcome(verdict_of(holds), described(wanted), described(actual), observation.printed)
 
 
-def _cpu_limit(expect: Any, own: Observation, _: Sequence[Observation]) -> Outcome:
-    return _limit(expect, parse_cpu_state(own.printed).cpu_limit_cores, "cores", own)
+def _cpu_limit(expect: Any, observation: Observation, _: Sequence[Observation]) -> Outcome:
+    return _limit(
+        expect, parse_cpu_state(observation.printed).cpu_limit_cores, "cores", observation
+    )
 
 
-def _memory_limit(expect: Any, own: Observation, _: Sequence[Observation]) -> Outcome:
-    return _limit(expect, parse_cpu_state(own.printed).memory_limit_mib, "MiB", own)
+def _memory_limit(expect: Any, observation: Observation, _: Sequence[Observation]) -> Outcome:
+    return _limit(expect, parse_cpu_state(observation.printed).memory_limit_mib, "MiB", observation)
 
 
 CHECKS: dict[CheckName, Callable[[Any, Observation, Sequence[Observation]], Outcome]] = {

@@ -1,4 +1,7 @@
-"""Verdicts on whether a GPU mode was in force. A check that does not apply gives None."""
+"""Judges whether a GPU mode was in force, and whether the GPUs are fit for a run to start.
+
+Each check takes one tenant's view of the observations, and returns None if it does not apply.
+"""
 
 import math
 from collections import Counter
@@ -15,10 +18,11 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.devices import IDLE_MIB
 from cotenant.config.templates import CheckName
 
-# Idle instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
+# Idle MIG instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
 # test there, and a MIG run always has it.
-MIG_IDLE_MIB = 512
-# Less than any process with a CUDA context holds, and more than an idle GPU's use varies by.
+_MIG_IDLE_MIB = 512
+# This is less than any process with a CUDA context holds, and more than an idle GPU's use varies
+# by.
 LEAST_CONTEXT_MIB = 32
 # NVML's total includes what the driver keeps for itself, such as 448 MiB on a T4, and CUDA's does
 # not. On a card of 8 GB, that is more than the tolerance.
@@ -27,24 +31,25 @@ _DRIVER_RESERVE_MIB = 512
 _SM_TOLERANCE = 2
 
 
-def judge_gpus(scene: GpuObservations) -> list[Finding]:
+def judge_gpus(observed: GpuObservations) -> list[Finding]:
+    """Run every check of each tenant of a GPU run."""
     findings = []
-    for view in scene.views:
+    for view in observed.views:
         name = view.tenant.name
         for check in (each.check for each in view.tenant.evidence):
             if check in CHECKS:
                 findings.append(
-                    Finding(name, check, CHECKS[check](None, scene.observations[name], []))
+                    Finding(name, check, CHECKS[check](None, observed.observations[name], []))
                 )
             elif judged := GPU_CHECKS[check](view):
-                mark = {"idle_at_start": IDLE_MARK, "memory_cap": name}.get(check)
-                raw = view.raw(mark, with_sm_use=check == "compute_cap")
+                snapshot = {"idle_at_start": IDLE_MARK, "memory_cap": name}.get(check)
+                raw = view.raw(snapshot, with_sm_use=check == "compute_cap")
                 findings.append(Finding(name, check, Outcome(*judged, raw)))
     return findings
 
 
 def inventory_problems(plan: RunPlan, inspection: Inspection) -> list[str]:
-    """Why no tenant should be started: the GPUs are not the site's, or are in use."""
+    """Return why no tenant should be started: the GPUs are not the site's, or are in use."""
     if inspection.error:
         return [f"NVML does not work in the collector: {inspection.error}"]
     problems = []
@@ -57,14 +62,32 @@ def inventory_problems(plan: RunPlan, inspection: Inspection) -> list[str]:
             problems.append(f"{device.name} has {gpu.memory_mib:.0f} MiB, not {device.memory_mib}")
         elif gpu.foreign:
             problems.append(f"{device.name} is in use by {', '.join(map(str, gpu.foreign))}")
-        elif (gpu.memory_used_mib or 0) > idle_limit_mib(bool(gpu.mig_instances)):
+        elif (gpu.memory_used_mib or 0) > _idle_limit_mib(bool(gpu.mig_instances)):
             problems.append(f"{gpu.memory_used_mib:.0f} MiB of {device.name} are in use")
     return problems
 
 
-def idle_limit_mib(has_mig_instances: bool) -> int:
+def assign_instances(plan: RunPlan, inspection: Inspection) -> dict[str, str]:
+    """Return the UUID of each tenant's instance, by the tenant's name.
+
+    The tenants of one device get instances of one GPU. The run takes the first of the site's GPUs
+    that have the instances, since a layout may partition only some of them.
+    """
+    found = [gpu for device in plan.site.devices if (gpu := inspection.gpu(device.uuid))]
+    usable = [uuids for gpu in found if (uuids := _instances_on(plan, gpu))]
+    if len(usable) < plan.params.gpus:
+        listed = "; ".join(f"{gpu.uuid} has {_describe_instances(gpu)}" for gpu in found)
+        raise CotenantError(
+            f"The run needs the MIG instances {', '.join(plan.node.mig_profiles)} on "
+            f"{plan.params.gpus} GPU(s), but {inspection.error or listed or 'NVML shows no GPU'}. "
+            "Check the layout in the MIG manager's ConfigMap, and `mig_layouts` in the site"
+        )
+    return {tenant.name: usable[tenant.slot][tenant.index] for tenant in plan.tenants}
+
+
+def _idle_limit_mib(has_mig_instances: bool) -> int:
     """Return the most memory that may be in use on a GPU that counts as idle."""
-    return MIG_IDLE_MIB if has_mig_instances else IDLE_MIB
+    return _MIG_IDLE_MIB if has_mig_instances else IDLE_MIB
 
 
 def _is_about(found_mib: float, wanted_mib: float) -> bool:
@@ -77,8 +100,9 @@ def _unreadable(expected: str, view: TenantView) -> Judged:
 
 
 def _idle_at_start(view: TenantView) -> Judged:
+    """Check that the tenant's GPU was idle before the first tenant started."""
     gpu = view.gpu_at(IDLE_MARK)
-    limit_mib = idle_limit_mib(bool(gpu and gpu.mig_instances))
+    limit_mib = _idle_limit_mib(bool(gpu and gpu.mig_instances))
     expected = f"at most {limit_mib} MiB in use before the first tenant"
     if gpu is None or gpu.memory_used_mib is None:
         return _unreadable(expected, view)
@@ -86,6 +110,7 @@ def _idle_at_start(view: TenantView) -> Judged:
 
 
 def _no_foreign_process(view: TenantView) -> Judged | None:
+    """Check that only tenants run on the GPU. Without hostPID this cannot be checked."""
     expected = "only the tenants' processes on its GPU"
     if not view.scene.outside.host_pid:
         return None
@@ -96,7 +121,8 @@ def _no_foreign_process(view: TenantView) -> Judged | None:
 
 
 def _same_gpu(view: TenantView) -> Judged:
-    plan, tenant = view.scene.plan, view.tenant
+    """Check that the tenant uses the planned GPU, together with the planned neighbours."""
+    plan, tenant = view.plan, view.tenant
     pin = plan.site.devices[tenant.slot].uuid if tenant.grant.pinned else None
     expected = f"{plan.params.tenants} of the tenants on {pin or 'one of the listed GPUs'}"
     if not (uuids := view.inside.gpu_uuids):
@@ -149,15 +175,17 @@ def _sign_of_cpu_fallback(view: TenantView) -> str | None:
 
 
 def _memory_seen(view: TenantView) -> Judged:
+    """Check that CUDA shows the tenant the total memory that its mode promises."""
     wanted, seen = view.tenant.grant.memory_seen_mib or 0, view.inside.total_mib
     if seen is None:
         return _unreadable(f"{wanted} MiB", view)
-    is_whole_card = wanted == view.scene.plan.site.device.memory_mib
+    is_whole_card = wanted == view.plan.site.device.memory_mib
     holds = _is_about(seen, wanted) or (is_whole_card and 0 <= wanted - seen <= _DRIVER_RESERVE_MIB)
     return verdict_of(holds), f"{wanted} MiB", f"{seen:.0f} MiB"
 
 
 def _sms_seen(view: TenantView) -> Judged:
+    """Check that CUDA shows the tenant the number of SMs that its mode promises."""
     grant, seen = view.tenant.grant, view.inside.sms
     if seen is None:
         return _unreadable(f"{grant.sms} SMs", view)
@@ -166,6 +194,7 @@ def _sms_seen(view: TenantView) -> Judged:
 
 
 def _hami_library(view: TenantView, wanted: bool = True) -> Judged:
+    """Check that HAMi's library is in every CUDA process of the tenant, or else in none."""
     expected = f"libvgpu.so in {'every' if wanted else 'no'} process that uses CUDA"
     users = [each for each in view.inside.processes or [] if each.cuda]
     if not users:
@@ -177,6 +206,7 @@ def _hami_library(view: TenantView, wanted: bool = True) -> Judged:
 
 
 def _mps_client(view: TenantView) -> Judged:
+    """Check that each of the tenant's GPU processes is an MPS client."""
     expected, processes = "each of its GPU processes an MPS client", view.processes
     if not processes:
         return "inconclusive", expected, "NVML shows no process of it"
@@ -186,12 +216,15 @@ def _mps_client(view: TenantView) -> Judged:
     ]
     if outside:
         return "violated", expected, f"{', '.join(map(str, outside))} outside MPS"
-    witness = "NVML" if listed is None else "the daemon"
-    return "holds", expected, f"{witness} lists {', '.join(map(str, processes))}"
+    source = "NVML" if listed is None else "the daemon"
+    return "holds", expected, f"{source} lists {', '.join(map(str, processes))}"
 
 
 def _no_mps(view: TenantView) -> Judged:
-    """A server alone proves nothing: some stacks keep one running for those who ask."""
+    """Check that the tenant is not an MPS client.
+
+    A running MPS server proves nothing, since some stacks keep one for the pods that ask for it.
+    """
     expected = "not an MPS client"
     if view.inside.mps or any(each.mps for each in view.processes):
         return "violated", expected, "an MPS client"
@@ -201,9 +234,10 @@ def _no_mps(view: TenantView) -> Judged:
 
 
 def _no_mps_in_nvml(view: TenantView) -> Judged:
-    """Judge by NVML's list alone, for a stack that uses MPS only to account for memory.
+    """Check by NVML's list alone that the tenant is not an MPS client.
 
-    What CUDA's own MPS attribute says in such a container is not known.
+    This is for a stack that uses MPS only to account for memory. What CUDA's own MPS attribute says
+    in such a container is not known.
     """
     expected = "none of its GPU processes among NVML's MPS clients"
     if not view.processes:
@@ -214,23 +248,28 @@ def _no_mps_in_nvml(view: TenantView) -> Judged:
 
 
 def _own_partition(view: TenantView) -> Judged:
+    """Check that the tenant has a static MPS partition of the planned size to itself."""
+
     def partition_of(each: TenantView) -> str | None:
         return each.inside.env.get("CUDA_MPS_SM_PARTITION")
 
     expected = f"a partition of {view.tenant.grant.sms} SMs to itself"
     if view.inside.sms is None or not view.scene.mps.partitions:
         return _unreadable(expected, view)
-    own = partition_of(view)
-    known = next((each for each in view.scene.mps.partitions if each.id == own), None)
+    partition = partition_of(view)
+    known = next((each for each in view.scene.mps.partitions if each.id == partition), None)
     if known is None:
-        return "violated", expected, f"the daemon has no partition {own}"
-    shared = [each.tenant.name for each in view.others if partition_of(each) == own]
-    observed = f"{own}, of {known.sms} SMs" + "".join(f", shared with {name}" for name in shared)
+        return "violated", expected, f"the daemon has no partition {partition}"
+    shared = [each.tenant.name for each in view.others if partition_of(each) == partition]
+    observed = f"{partition}, of {known.sms} SMs" + "".join(
+        f", shared with {name}" for name in shared
+    )
     return verdict_of(not shared and known.sms == view.tenant.grant.sms), expected, observed
 
 
 def _mig_instance(view: TenantView) -> Judged:
-    profile = view.scene.plan.node.mig_profiles[view.tenant.index]
+    """Check that the tenant has one MIG instance of the planned profile to itself."""
+    profile = view.plan.node.mig_profiles[view.tenant.index]
     expected, instances = f"one {profile} instance to itself", view.inside.mig_instances
     if not view.inside.nvidia_smi:
         return _unreadable(expected, view)
@@ -264,24 +303,6 @@ GPU_CHECKS: dict[CheckName, Callable[[TenantView], Judged | None]] = {
 }
 
 
-def assign_instances(plan: RunPlan, inspection: Inspection) -> dict[str, str]:
-    """Return the UUID of each tenant's instance, by the tenant's name.
-
-    The tenants of one device get instances of one GPU. The run takes the first of the site's GPUs
-    that have the instances, since a layout may partition only some of them.
-    """
-    found = [gpu for device in plan.site.devices if (gpu := inspection.gpu(device.uuid))]
-    usable = [uuids for gpu in found if (uuids := _instances_on(plan, gpu))]
-    if len(usable) < plan.params.gpus:
-        listed = "; ".join(f"{gpu.uuid} has {_described(gpu)}" for gpu in found)
-        raise CotenantError(
-            f"The run needs the MIG instances {', '.join(plan.node.mig_profiles)} on "
-            f"{plan.params.gpus} GPU(s), but {inspection.error or listed or 'NVML shows no GPU'}. "
-            "Check the layout in the MIG manager's ConfigMap, and `mig_layouts` in the site"
-        )
-    return {tenant.name: usable[tenant.slot][tenant.index] for tenant in plan.tenants}
-
-
 def _instances_on(plan: RunPlan, gpu: Gpu) -> list[str] | None:
     """Return one instance for each of a device's tenants, or None if the GPU lacks any."""
     profiles = {each.name: each for each in plan.site.device.mig_profiles}
@@ -300,6 +321,6 @@ def _instances_on(plan: RunPlan, gpu: Gpu) -> list[str] | None:
     return chosen
 
 
-def _described(gpu: Gpu) -> str:
+def _describe_instances(gpu: Gpu) -> str:
     sizes = [f"{each.sms} SMs with {each.memory_mib or 0:.0f} MiB" for each in gpu.mig_instances]
     return ", ".join(sizes) or "none"

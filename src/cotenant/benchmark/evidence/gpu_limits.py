@@ -1,6 +1,6 @@
-"""Whether a GPU tenant's limits are enforced. What a stack advertises proves nothing.
+"""Judges whether a GPU tenant's memory and compute limits were enforced.
 
-Assigns the MIG instances that the collector has found to a run's tenants.
+Only behaviour counts, since what a stack advertises proves nothing.
 """
 
 from heapq import nlargest
@@ -16,22 +16,26 @@ TOTAL_TOLERANCE = 0.05
 CONTEXT_MIB = 768
 # HAMi's limiter works in bursts, and overshoots.
 _SM_USE_TOLERANCE_PCT = 15
-IDLE_SM_USE_PCT = 1
-# An idle tenant's bucket is full, and HAMi delays nothing until the load has emptied it.
+_IDLE_SM_USE_PCT = 1
+# An idle tenant's token bucket is full, and HAMi delays nothing until the load has emptied it.
 _SETTLING_S = 10
 # Readings come once a second, and a burst with its pause can take several seconds.
 _FEWEST_READINGS = 18
 # At first and in each burst the tenant runs freely, so its highest readings show its demand.
 _DEMAND_READINGS = 3
 
-# With what was expected, and what was observed.
+# A verdict, with what was expected and what was observed.
 Judged = tuple[Verdict, str, str]
 
 
 def memory_cap(view: TenantView) -> Judged | None:
-    """A refusal shows a cap only if the GPU itself still had room."""
+    """Judge the memory limit by the allocation that was tried before the engine started.
+
+    A refusal proves a cap only if the GPU itself still had room. A tenant with a whole GPU is not
+    judged.
+    """
     grant, report = view.tenant.grant, view.inside.start
-    if not grant.allocation_to_try_mib(view.scene.plan.site.device):
+    if not grant.allocation_to_try_mib(view.plan.site.device):
         return None
     cap_mib = grant.memory_limit_mib
     expected = (
@@ -51,6 +55,7 @@ def memory_cap(view: TenantView) -> Judged | None:
 
 
 def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: str) -> Judged:
+    """Judge an allocation that ran out of memory, by how much the GPU itself had free."""
     grant, gpu = view.tenant.grant, view.gpu_at(view.tenant.name)
     cap_mib = grant.memory_limit_mib
     free_mib = gpu.memory_free_mib if gpu else None
@@ -71,7 +76,10 @@ def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: s
 
 
 def _held_within(view: TenantView, cap_mib: int, expected: str, got: str) -> Judged:
-    """The probe is another client than the engine, so the engine's own use is read from outside."""
+    """Check that the engine's own memory is within a cap that has refused the probe.
+
+    The probe is another client than the engine, so the engine's use is read from outside.
+    """
     covers = view.tenant.grant.memory_limit_covers
     observed = f"per {covers}: a new client was refused after {got}"
     sizes = [each.memory_mib for each in view.processes if each.memory_mib is not None]
@@ -102,11 +110,11 @@ def compute_cap(view: TenantView) -> Judged | None:
     if not means_pct:
         return ("inconclusive", expected, "NVML gave too few readings") if is_alone else None
     used_pct = max(means_pct)
-    if used_pct < IDLE_SM_USE_PCT:
+    if used_pct < _IDLE_SM_USE_PCT:
         return "inconclusive", expected, "it left the GPU idle"
     if used_pct > limit_pct + tolerance_pct:
         observed = f"not enforced: {used_pct:.0f}%"
-        if view.scene.plan.params.execution == "graph":
+        if view.plan.params.execution == "graph":
             observed += "; HAMi lets CUDA graphs past its limiter, so try execution=eager"
         return "violated", expected, observed
     if not is_alone:

@@ -24,7 +24,8 @@ from cotenant.config.devices import Device
 
 
 class SmReading(NamedTuple):
-    # Since the stretch of load began.
+    """One reading of a tenant's GPU use, in percent, `at_s` seconds into a stretch of load."""
+
     at_s: float
     pct: float
 
@@ -35,6 +36,8 @@ SmUse = list[SmReading]
 
 @dataclass(frozen=True)
 class GpuObservations:
+    """What the tenants, the collector and the MPS daemon reported at one stage of a run."""
+
     plan: RunPlan
     observations: Mapping[str, Observation]
     # The answers of the collector and of the run's own MPS daemon, as they came.
@@ -46,6 +49,7 @@ class GpuObservations:
 
     @cached_property
     def outside(self) -> Outside:
+        """The collector's inspection of the GPUs, parsed."""
         return parse_outside(self.inspection)
 
     @cached_property
@@ -59,8 +63,14 @@ class GpuObservations:
 
 @dataclass(frozen=True)
 class TenantView:
+    """The part of a stage's observations that concerns one tenant."""
+
     scene: GpuObservations
     tenant: Tenant
+
+    @property
+    def plan(self) -> RunPlan:
+        return self.scene.plan
 
     @property
     def printed(self) -> str:
@@ -68,11 +78,12 @@ class TenantView:
 
     @cached_property
     def inside(self) -> Inside:
+        """What the probe saw from inside the tenant's container, parsed."""
         return parse_inside(self.printed)
 
     @property
     def uuid(self) -> str | None:
-        """Of the one GPU that it is on."""
+        """The UUID of the tenant's GPU, or None unless it sees exactly one."""
         uuids = self.inside.gpu_uuids
         return uuids[0] if len(uuids) == 1 else None
 
@@ -82,10 +93,12 @@ class TenantView:
 
     @property
     def gpu(self) -> Gpu | None:
+        """The tenant's GPU as the collector sees it now."""
         return self.scene.outside.now.gpu(self.uuid)
 
     @property
     def processes(self) -> list[GpuProcess]:
+        """The tenant's processes on its GPU, as the collector lists them."""
         listed = self.gpu.processes if self.gpu else None
         return [each for each in listed or [] if each.tenant == self.tenant.name]
 
@@ -93,21 +106,22 @@ class TenantView:
     def others(self) -> list["TenantView"]:
         return [view for view in self.scene.views if view.tenant.name != self.tenant.name]
 
-    def gpu_at(self, mark: str) -> Gpu | None:
-        inspection = self.scene.outside.marks.get(mark)
+    def gpu_at(self, snapshot: str) -> Gpu | None:
+        """Return the tenant's GPU as it was in the collector's earlier snapshot of this name."""
+        inspection = self.scene.outside.marks.get(snapshot)
         return inspection.gpu(self.uuid) if inspection else None
 
     @property
     def sm_use(self) -> list[SmUse]:
         return (self.scene.sm_use or {}).get(self.tenant.name, [])
 
-    def raw(self, mark: str | None = None, with_sm_use: bool = False) -> str:
-        """All that a verdict on this tenant can rest on."""
+    def raw(self, snapshot: str | None = None, with_sm_use: bool = False) -> str:
+        """Return, as JSON, all the data on which a verdict about this tenant can rest."""
         inspection = self.scene.inspection
         parts = {
             "inside": self.printed,
             "outside": inspection["now"],
-            f"outside at {mark}": inspection["marks"].get(mark),
+            f"outside at {snapshot}": inspection["marks"].get(snapshot),
             "mps": self.scene.mps_answer,
             "sm use": self.sm_use if with_sm_use else None,
         }

@@ -1,9 +1,4 @@
-"""Plans one run: everything resolved and checked, before anything is touched.
-
-Refuses a run that cannot fit its site, or that the site has not consented to.
-
-Works out what a run's servers need for the part of a trace that it replays.
-"""
+"""Builds the plan of one run, with everything resolved and checked before anything is touched."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,20 +28,79 @@ from cotenant.config.traces import TraceFacts, TraceRequest, deal, first_seconds
 from cotenant.probes.probe_plan import plan_watchers, with_plain_probes
 
 MAX_LOAD_S = 12 * 3600
-# Each has an AIPerf in the one load pod, which takes about half a GiB.
-MAX_TENANTS = 64
+# Each tenant has an AIPerf process in the one load pod, which takes about half a GiB.
+_MAX_TENANTS = 64
 # AIPerf makes a tenant's prompts up front, in memory.
 MAX_PROMPT_TOKENS = 20_000_000
 
+_MOST_LINES_NAMED = 10
 
-def check_fit(plan: RunPlan) -> None:
+
+def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> RunPlan:
+    """Return the plan for a run of this mode with the given params.
+
+    Raise `InputError` if the run cannot fit its site, or needs a consent that the site has not
+    given.
+    """
+    mode = catalogue.get(Mode, mode_name)
+    common, options = split_options(mode, given)
+    params = with_plain_probes(catalogue, resolve_params(catalogue, mode, common))
+    engine, workload = catalogue.get(Engine, params.engine), catalogue.get(Workload, params.model)
+    if params.site == EMBEDDED_SITE and mode.device_kind == "gpu":
+        raise InputError(
+            f"{mode.name} needs a site with a GPU, and the embedded one has no GPU device. "
+            "Describe your node with: cotenant discover NODE"
+        )
+    if params.site == EMBEDDED_SITE and EMBEDDED_SITE not in catalogue.names(Site):
+        raise CotenantError(
+            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+        )
+    suite, site = catalogue.get(Suite, params.suite), catalogue.located_site(params.site)
+    workloads = [catalogue.get(Workload, name) for name in params.models]
+    watchers = plan_watchers(catalogue, site, params)
+    probes = (each.probe for each in watchers)
+    fingerprints = catalogue.fingerprints(mode, engine, workload, *workloads, suite, site, *probes)
+    if trace := _trace_facts(catalogue, params, engine, suite, workloads or [workload]):
+        fingerprints[f"templates/{trace.file_name}"] = trace.sha256
+    plan = RunPlan(
+        params=params,
+        options=default_options(catalogue, mode, site) | options,
+        mode=mode,
+        engine=engine,
+        workload=workload,
+        suite=suite,
+        site=site,
+        fingerprints=fingerprints,
+        workloads=workloads,
+        trace=trace,
+        watchers=watchers,
+        tenants=[],
+    )
+    if gap := site_gap(site, mode):
+        raise InputError(f"the site {site.name} cannot run {mode.name}: {gap}")
+    plan = _with_loaded_sizes(plan)
+    _check_fit(plan)
+    _check_load(plan)
+    _check_consent(plan)
+    return with_tenants(plan)
+
+
+def site_gap(site: Site, mode: Mode) -> str | None:
+    """Return why a site cannot run a mode with any params, or None if it can."""
+    if mode.device_kind != site.device.kind:
+        return f"it has no {mode.device_kind.upper()} device"
+    return next((site.lacks[need] for need in mode.needs if need in site.lacks), None)
+
+
+def _check_fit(plan: RunPlan) -> None:
+    """Refuse a run whose tenants, models or requests are too large for its site or suite."""
     params, site = plan.params, plan.site
     if site.device.kind not in plan.engine.device_kinds:
         raise InputError(f"engine: {plan.engine.name} does not run on a {site.device.kind.upper()}")
     if params.gpus > len(site.devices):
         raise InputError(f"gpus: {params.gpus}, but the site {site.name} has {len(site.devices)}")
-    if (servers := params.gpus * params.tenants) > MAX_TENANTS:
-        raise InputError(f"gpus x tenants is {servers} servers; the limit is {MAX_TENANTS}")
+    if (servers := params.gpus * params.tenants) > _MAX_TENANTS:
+        raise InputError(f"gpus x tenants is {servers} servers; the limit is {_MAX_TENANTS}")
     workloads = plan.workloads or [plan.workload] * params.tenants
     sizes = [each.weights_mib for each in workloads]
     if sum(sizes) > site.device.memory_mib:
@@ -71,7 +125,8 @@ def check_fit(plan: RunPlan) -> None:
             raise InputError(f"models: their workloads mount different volumes at {volume.path}")
 
 
-def check_load(plan: RunPlan) -> None:
+def _check_load(plan: RunPlan) -> None:
+    """Refuse a load that is too long or too large, or that leaves a tenant without requests."""
     params = plan.params
     if plan.load_s > MAX_LOAD_S:
         levels = "concurrency" if params.arrival == "closed" else "rates"
@@ -105,12 +160,13 @@ def check_load(plan: RunPlan) -> None:
             )
 
 
-def check_consent(plan: RunPlan) -> None:
+def _check_consent(plan: RunPlan) -> None:
+    """Refuse faults that could reach other work on a GPU, unless the site allows them."""
     site, faults = plan.site, dict.fromkeys(case.fault for case in plan.fault_cases)
     risky = [fault for fault in faults if needs_consent(fault, plan.on_gpu)]
-    if barred := [fault for fault in risky if fault not in site.may_inject]:
+    if refused := [fault for fault in risky if fault not in site.may_inject]:
         raise InputError(
-            f"faults: {', '.join(barred)} can reach other work on the GPU. To consent, list them "
+            f"faults: {', '.join(refused)} can reach other work on the GPU. To consent, list them "
             f"under `may_inject` in the site {site.name}"
         )
     if risky and not site.telemetry.host_pid:
@@ -120,23 +176,21 @@ def check_consent(plan: RunPlan) -> None:
         )
 
 
-_MOST_LINES_NAMED = 10
-
-
-def trace_facts(
+def _trace_facts(
     catalogue: Catalogue,
     params: RunParams,
     engine: Engine,
     suite: Suite,
     workloads: Sequence[Workload],
 ) -> TraceFacts | None:
+    """Return what the servers need for the replayed part of the trace, or None without a trace."""
     if not params.trace:
         return None
     file = catalogue.trace(params.trace)
     replayed = first_seconds(file.requests, params.duration_s, params.trace_max_tokens)
     _require_within_context(params.trace, replayed, [*workloads, suite])
-    hands = deal(replayed, params.load_parts)
-    tokens = max(sum(request.input_tokens for request in hand) for hand in hands)
+    by_tenant = deal(replayed, params.load_parts)
+    tokens = max(sum(request.input_tokens for request in requests) for requests in by_tenant)
     if tokens > MAX_PROMPT_TOKENS:
         raise InputError(
             f"trace: {params.trace} gives one tenant {tokens} tokens of prompts, and the limit is "
@@ -150,13 +204,13 @@ def trace_facts(
     return TraceFacts(
         name=params.trace,
         sha256=file.sha256,
-        requests_by_tenant=[len(hand) for hand in hands],
+        requests_by_tenant=[len(requests) for requests in by_tenant],
         longest_tokens=max(request.tokens for request in replayed),
         peak_tokens_by_tenant=[
             most_in_flight(
-                hand, suite.max_sequences or slots, suite.request_timeout_s, cache_tokens
+                requests, suite.max_sequences or slots, suite.request_timeout_s, cache_tokens
             )
-            for hand, slots in zip(hands, most_concurrency(params), strict=True)
+            for requests, slots in zip(by_tenant, most_concurrency(params), strict=True)
         ],
         left_out=len(first_seconds(file.requests, params.duration_s)) - len(replayed),
     )
@@ -165,6 +219,7 @@ def trace_facts(
 def _require_within_context(
     name: str, requests: Sequence[TraceRequest], limited: Sequence[Workload | Suite]
 ) -> None:
+    """Refuse a trace with requests that are longer than a workload or the suite allows."""
     context, owner = min(
         (each.context_tokens, each.name) for each in limited if each.context_tokens
     )
@@ -180,60 +235,6 @@ def _require_within_context(
         f"chat template, which is too few for {len(long)} of the {len(requests)} requests of "
         f"{name}: {', '.join(named)}{more}. To leave such requests out, set trace_max_tokens={most}"
     )
-
-
-__all__ = ["RunPlan", "plan_run", "site_gap"]
-
-
-def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> RunPlan:
-    mode = catalogue.get(Mode, mode_name)
-    common, options = split_options(mode, given)
-    params = with_plain_probes(catalogue, resolve_params(catalogue, mode, common))
-    engine, workload = catalogue.get(Engine, params.engine), catalogue.get(Workload, params.model)
-    if params.site == EMBEDDED_SITE and mode.device_kind == "gpu":
-        raise InputError(
-            f"{mode.name} needs a site with a GPU, and the embedded one has no GPU device. "
-            "Describe your node with: cotenant discover NODE"
-        )
-    if params.site == EMBEDDED_SITE and EMBEDDED_SITE not in catalogue.names(Site):
-        raise CotenantError(
-            f"The embedded site does not exist yet. Start it with: {own_command()} up"
-        )
-    suite, site = catalogue.get(Suite, params.suite), catalogue.located_site(params.site)
-    workloads = [catalogue.get(Workload, name) for name in params.models]
-    watchers = plan_watchers(catalogue, site, params)
-    probes = (each.probe for each in watchers)
-    fingerprints = catalogue.fingerprints(mode, engine, workload, *workloads, suite, site, *probes)
-    if trace := trace_facts(catalogue, params, engine, suite, workloads or [workload]):
-        fingerprints[f"templates/{trace.file_name}"] = trace.sha256
-    plan = RunPlan(
-        params=params,
-        options=default_options(catalogue, mode, site) | options,
-        mode=mode,
-        engine=engine,
-        workload=workload,
-        suite=suite,
-        site=site,
-        fingerprints=fingerprints,
-        workloads=workloads,
-        trace=trace,
-        watchers=watchers,
-        tenants=[],
-    )
-    if gap := site_gap(site, mode):
-        raise InputError(f"the site {site.name} cannot run {mode.name}: {gap}")
-    plan = _with_loaded_sizes(plan)
-    check_fit(plan)
-    check_load(plan)
-    check_consent(plan)
-    return with_tenants(plan)
-
-
-def site_gap(site: Site, mode: Mode) -> str | None:
-    """Why a site cannot run a mode, whatever the params."""
-    if mode.device_kind != site.device.kind:
-        return f"it has no {mode.device_kind.upper()} device"
-    return next((site.lacks[need] for need in mode.needs if need in site.lacks), None)
 
 
 def _with_loaded_sizes(plan: RunPlan) -> RunPlan:

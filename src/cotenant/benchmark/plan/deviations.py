@@ -18,7 +18,10 @@ _FIXED_BY_A_SUITE = (
 
 
 def deviations(plan: RunPlan, versions: Mapping[str, str | None]) -> list[str] | None:
-    """None if the suite repeats no study. `versions` are those observed so far."""
+    """Return how a run differs from the published study, or None if its suite repeats no study.
+
+    `versions` holds the software and hardware versions that have been observed so far.
+    """
     suite, study = plan.suite, plan.suite.published
     if study is None:
         return None
@@ -41,6 +44,7 @@ def deviations(plan: RunPlan, versions: Mapping[str, str | None]) -> list[str] |
 
 
 def _arm_deviations(plan: RunPlan) -> list[str]:
+    """Return how the run differs from the published configuration that it is closest to."""
     defaults = {name: option.default for name, option in plan.mode.options.items()}
     defaults |= {"memory_use": type(plan.params).model_fields["memory_use"].default}
     wanted = {"tenants": 1 if plan.mode.single_tenant else 2, "share": "equal", **defaults}

@@ -11,6 +11,7 @@ from cotenant.common.paths import bundled_dir
 from cotenant.common.validation import Model
 from cotenant.common.yaml_input import parse_mapping
 
+# What a flag sets, which says who decides its value. `tenants.py` has the remedy for each.
 Decider = Literal[
     "memory", "kv_cache", "context", "sequences", "prefix_caching", "no_prompt_cache", "execution",
     "model", "gpus", "cores", "device", "engine", "unreadable", "workload",
@@ -20,7 +21,7 @@ _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:[=\s]\s*(.*))?", re.DOTAL
 
 
 class Rule(Model):
-    """One entry of `engine_flags.yaml`, which explains the keys."""
+    """One flag of `engine_flags.yaml`, whose header explains the keys."""
 
     names: list[str] = Field(default_factory=list)
     env: list[str] = Field(default_factory=list)
@@ -36,6 +37,9 @@ class Rule(Model):
 
 
 class ServerKind(Model):
+    """How one kind of server, such as vLLM, reads its flags."""
+
+    # The flag by which an engine's command is recognised as this kind.
     sign: str = ""
     # Whether it takes the start of a long flag for the whole, as Python's argparse does.
     abbreviates: bool = False
@@ -64,18 +68,23 @@ def _server_kinds() -> list[ServerKind]:
 
 
 class FlagReader:
-    """Knows the flags of one engine: those of its kind of server, and those in its own command."""
+    """A parser for the flags of an engine's kind of server, and those in its own command."""
 
     def __init__(self, engine_args: Sequence[str], engine_flags: Iterable[str] = ()) -> None:
-        """`engine_args` may still hold expressions. `engine_flags` are its other flags' names."""
-        own = set(
+        """Recognise the engine by its arguments, which may still hold expressions.
+
+        `engine_flags` are the names of its other flags.
+        """
+        in_command = set(
             re.findall(r"(?<![\w-])--[A-Za-z][\w-]*", " ".join([*engine_args, *engine_flags]))
         )
-        own = {name.replace("_", "-") for name in own}
-        self.kind = next((each for each in _server_kinds() if each.sign in own), ServerKind())
+        in_command = {name.replace("_", "-") for name in in_command}
+        self.kind = next(
+            (each for each in _server_kinds() if each.sign in in_command), ServerKind()
+        )
         self.rules = {rule.name: rule for rule in self.kind.flags}
         self._names = {name: rule.name for rule in self.kind.flags for name in rule.names}
-        for name in sorted(each.replace("--no-", "--", 1) for each in own):
+        for name in sorted(each.replace("--no-", "--", 1) for each in in_command):
             self._names.setdefault(name, name)
 
     def flags(self, words: Sequence[str]) -> list[Setting]:

@@ -8,14 +8,14 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 
 
 class _Costs(NamedTuple):
-    """In seconds. docs/studies.md says where they come from."""
+    """The assumed durations of a run's steps, in seconds. docs/studies.md gives their sources."""
 
     # From getting the node to the first measured request, with the warm-up.
     start_up: float
     start_up_per_server: float
-    # Only for points that a count of requests ends.
+    # This is used only for points that end after a count of requests.
     per_token: float
-    # Beyond the trial's two watches.
+    # This is in addition to the time for which victims are watched before and after the fault.
     per_fault_trial: float
     wrap_up: float
 
@@ -47,7 +47,7 @@ class StartUp(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """Of one run, or the upper bound of one search."""
+    """The expected device time of one or more runs. For a search it is an upper bound."""
 
     runs: int
     start_up_s: float
@@ -63,7 +63,11 @@ class Estimate(NamedTuple):
 
 
 def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
-    """`earlier` has the latest first."""
+    """Estimate how long a run will hold its device.
+
+    The start-up time is scaled by that of the most similar `earlier` runs, which must be listed
+    latest first.
+    """
     costs, servers = _COSTS[plan.mode.device_kind], len(plan.tenants)
 
     solo_s = SOLO_LOAD_S if plan.tenants[0].checks("compute_cap") else 0

@@ -1,4 +1,4 @@
-"""Which MIG instance each tenant gets.
+"""Gives each tenant of a MIG run its instance.
 
 NVIDIA's device plugin ignores an instance's parent GPU when it allocates, under every policy. So a
 mode names the instance by UUID. That is known only once the layout is in place, and until then the
@@ -8,12 +8,12 @@ tenant's manifest holds a placeholder.
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
 
-# As the value of a variable in a mode's `container.env`.
+# A mode writes this as the value of a variable in its `container.env`.
 INSTANCE_PLACEHOLDER = "MIG-of-this-tenant"
 
 
 def needs_instance(tenant: Tenant) -> bool:
-    """Return whether the tenant's container still lacks the UUID of its instance."""
+    """Tell whether the tenant's container still lacks the UUID of its instance."""
     return any(
         each.get("value") == INSTANCE_PLACEHOLDER for each in tenant.container.get("env", [])
     )

@@ -1,6 +1,7 @@
-"""Chooses the rates of a search: doubles or halves until the limit is bracketed, then bisects.
+"""Chooses the next rate in a search for the highest rate that meets the SLO.
 
-What a rate search measures next. It depends only on the stored points, so it can resume.
+The search doubles or halves the rate until the limit is bracketed, and then bisects. The choice
+depends only on the stored points, so a search can resume.
 """
 
 import math
@@ -15,10 +16,11 @@ from cotenant.config.params import MAX_RATE, MIN_RATE, RunParams
 MAX_SEARCH_RATES = 12
 STEPS_PER_DOUBLING = 8
 DEFAULT_START = 1.0
-# Fewer say too little of a tenant.
+# Fewer requests than this say too little about a tenant.
 MIN_TENANT_REQUESTS = 3
 
-# The same for every run, so that arms and rounds share their loads.
+# The rates that a search may try. They are the same for every run, so that arms and rounds can be
+# compared at equal loads.
 LATTICE = [
     float(f"{2 ** (step / STEPS_PER_DOUBLING):.3g}")
     if step % STEPS_PER_DOUBLING
@@ -30,23 +32,28 @@ LATTICE = [
 ]
 
 
-def usable_rates(params: RunParams) -> list[float]:
-    """Of rates that would send the same number of requests, only the one nearest to it."""
-    nearest: dict[int, float] = {}
-    for rate in sorted(LATTICE, key=lambda rate: -abs(math.remainder(rate * params.duration_s, 1))):
-        counts = request_counts(params, rate)
-        if min(counts) >= MIN_TENANT_REQUESTS and sum(counts) <= MAX_POINT_REQUESTS:
-            nearest[sum(counts)] = rate
-    if not nearest:
-        raise InputError(
-            f"search: no rate gives every tenant {MIN_TENANT_REQUESTS} requests in "
-            f"{params.duration_s} s; even out load_split, or raise duration_s"
-        )
-    return sorted(nearest.values())
+def next_level(params: RunParams, met: Mapping[Level, bool]) -> Level | None:
+    """Return the next level to measure, or None when the search is over.
+
+    `met` says, for each level that was measured, whether it was shown to meet the SLO on every
+    device.
+    """
+    by_rate = {}
+    for rate in sorted({level.load for level in met}):
+        levels = [Level(trial, rate, params.arrival) for trial in range(1, params.trials + 1)]
+        if missing := [level for level in levels if level not in met]:
+            return missing[0]
+        by_rate[rate] = all(met[level] for level in levels)
+    start = params.rates[0] if params.rates else DEFAULT_START
+    chosen = next_rate(usable_rates(params), start, by_rate)
+    return None if chosen is None else Level(1, chosen, params.arrival)
 
 
 def next_rate(rates: Sequence[float], start: float, met: Mapping[float, bool]) -> float | None:
-    """None when the search is over. `met`: whether each rate tried was shown to meet the SLO."""
+    """Return the next rate to try, or None when the search is over.
+
+    `met` says, for each rate that was tried, whether it was shown to meet the SLO.
+    """
     if len(met) >= MAX_SEARCH_RATES:
         return None
     high = min((rate for rate, is_met in met.items() if not is_met), default=math.inf)
@@ -62,14 +69,20 @@ def next_rate(rates: Sequence[float], start: float, met: Mapping[float, bool]) -
     return min(between, key=lambda rate: round(abs(math.log(rate / aim)), 2))
 
 
-def next_level(params: RunParams, met: Mapping[Level, bool]) -> Level | None:
-    """`met` says, of each level measured, whether it was shown to meet the SLO on every device."""
-    by_rate = {}
-    for rate in sorted({level.load for level in met}):
-        levels = [Level(trial, rate, params.arrival) for trial in range(1, params.trials + 1)]
-        if missing := [level for level in levels if level not in met]:
-            return missing[0]
-        by_rate[rate] = all(met[level] for level in levels)
-    start = params.rates[0] if params.rates else DEFAULT_START
-    chosen = next_rate(usable_rates(params), start, by_rate)
-    return None if chosen is None else Level(1, chosen, params.arrival)
+def usable_rates(params: RunParams) -> list[float]:
+    """Return the rates of the lattice that give each tenant enough requests, and not too many.
+
+    Of several rates that would send the same number of requests, only the one that is nearest to
+    that number is kept.
+    """
+    nearest: dict[int, float] = {}
+    for rate in sorted(LATTICE, key=lambda rate: -abs(math.remainder(rate * params.duration_s, 1))):
+        counts = request_counts(params, rate)
+        if min(counts) >= MIN_TENANT_REQUESTS and sum(counts) <= MAX_POINT_REQUESTS:
+            nearest[sum(counts)] = rate
+    if not nearest:
+        raise InputError(
+            f"search: no rate gives every tenant {MIN_TENANT_REQUESTS} requests in "
+            f"{params.duration_s} s; even out load_split, or raise duration_s"
+        )
+    return sorted(nearest.values())

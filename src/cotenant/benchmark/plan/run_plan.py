@@ -1,4 +1,4 @@
-"""All that is known of a run before it starts, and what follows from that."""
+"""The plan of one benchmark run, and the values that follow from it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,15 +29,18 @@ from cotenant.config.templates import (
 from cotenant.config.traces import TraceFacts
 from cotenant.probes.probe_plan import PlannedProbe
 
-# For one tenant's AIPerf, on a core that it may have to share with the others.
+# The time for one tenant's AIPerf to generate its prompts, on a core that it may have to share.
 PROMPT_MAKING_LIMIT_S = 300
-# For servers to work off the requests that an overload has left with them.
+# The time for servers to work off the requests that an overload has left with them.
 BACKLOG_LIMIT_S = 900
 _OFFENDER_CAP_MIB = 1024
 
 
 class RunPlan(Model):
-    """Made once, by a run's first task, so that editing a template cannot alter a live run."""
+    """Everything that is known of a run before it starts.
+
+    The run's first task builds it once, so that editing a template cannot alter a live run.
+    """
 
     params: RunParams
     options: dict[str, bool | str] = Field(default_factory=dict)
@@ -50,10 +53,11 @@ class RunPlan(Model):
     tenants: list[Tenant]
     installed: list[Installed] = Field(default_factory=list)
     node: NodeTarget = NodeTarget()
-    # One for each of a device's tenants, where `models` names them. `workload` is the first.
+    # The workload of each of a device's tenants, if `models` names them. `workload` is then the
+    # first.
     workloads: list[Workload] = Field(default_factory=list)
     trace: TraceFacts | None = None
-    # The probes beside the tenants.
+    # The probes that run beside the tenants.
     watchers: list[PlannedProbe] = Field(default_factory=list)
 
     @property
@@ -62,7 +66,7 @@ class RunPlan(Model):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Every param, as it is really used."""
+        """Every param and mode option, with the value that is really used."""
         return self.params.for_kind(self.mode.device_kind) | self.options
 
     @property
@@ -71,7 +75,7 @@ class RunPlan(Model):
 
     @property
     def levels(self) -> list[Level]:
-        """Those that are known beforehand: none of a search."""
+        """The load levels that are known before the run. A search has none."""
         params = self.params
         loads: Sequence[float] = params.concurrency if params.arrival == "closed" else params.rates
         if self.trace:
@@ -81,6 +85,7 @@ class RunPlan(Model):
 
     @property
     def most_levels(self) -> int:
+        """The most levels that the run can measure, also for a search."""
         return MAX_SEARCH_RATES * self.params.trials if self.is_search else len(self.levels)
 
     @property
@@ -90,12 +95,12 @@ class RunPlan(Model):
 
     @property
     def by_workload(self) -> list["RunPlan"]:
-        """The plan as each of its different workloads sees it."""
+        """A copy of the plan for each distinct workload, with `workload` set to that one."""
         different = {each.name: each for each in self.workloads or [self.workload]}
         return [self.model_copy(update={"workload": each}) for each in different.values()]
 
     def for_place(self, index: int) -> "RunPlan":
-        """With the `workload`, and so the files and the image, of a device's tenant at `index`."""
+        """Return the plan with the `workload` of the tenant at `index` on a device."""
         return (
             self.model_copy(update={"workload": self.workloads[index]}) if self.workloads else self
         )
@@ -106,7 +111,7 @@ class RunPlan(Model):
 
     @property
     def fault_cases(self) -> list[FaultCase]:
-        """Those that apply. Servers come first, since they are running already."""
+        """The fault trials that apply. Server victims come first, since they already run."""
         return [
             FaultCase(victim, fault, trial)
             for victim in VICTIM_KINDS
@@ -117,28 +122,29 @@ class RunPlan(Model):
         ]
 
     def why_not_injected(self, fault: Fault) -> str | None:
+        """Return why this run cannot inject a fault, or None if it can."""
         own_mps = self.mode.mps_daemon is not None
         return why_not_applicable(fault, self.params.tenants, self.on_gpu, own_mps)
 
     @property
     def offender(self) -> Tenant:
-        """The tenant whose place and share an offender takes."""
+        """The tenant whose place and share the faulty process takes in a fault trial."""
         return self.tenants[-1]
 
     @property
     def offender_cap_mib(self) -> int:
-        """On a CPU, the mode's own limit on memory, or else one that protects the host."""
+        """A CPU offender's memory limit: the mode's, or else one that protects the host."""
         share_mib = int(self.offender.share * self.site.device.memory_mib)
         return self.offender.grant.memory_limit_mib or max(128, min(share_mib, _OFFENDER_CAP_MIB))
 
     @property
     def devices(self) -> list[Device]:
-        """One for each slot."""
+        """The devices that the run measures, indexed by a tenant's `slot`."""
         return self.site.devices[: self.params.gpus]
 
     @property
     def possible_devices(self) -> list[Device]:
-        """Those that the tenants may get: any of the node's, where the mode cannot name one."""
+        """The devices that tenants may get: any of the node's, if the mode cannot name one."""
         return self.devices if self.tenants[0].grant.pinned else self.site.devices
 
     @property
@@ -163,26 +169,31 @@ class RunPlan(Model):
 
     @property
     def start_order(self) -> list[Tenant]:
-        """On a GPU the largest first, so that the last still has room to test its memory cap."""
+        """The tenants in the order in which they are started.
+
+        On a GPU the largest is first, so that the last still has room to test its memory cap.
+        """
         if not self.on_gpu:
             return self.tenants
         return sorted(self.tenants, key=lambda tenant: (tenant.slot, -tenant.share))
 
     @property
     def files(self) -> ModelFiles:
-        own = self.workload
-        copy = self.site.models.get(own.model)
+        """The model and tokenizer to load: the site's copy if it fits, else the workload's."""
+        workload = self.workload
+        copy = self.site.models.get(workload.model)
         if copy and is_gguf(copy.model) and not self.engine.reads_gguf:
             folder = copy.safetensors
             copy = (
                 copy.model_copy(update={"model": folder, "tokenizer": folder}) if folder else None
             )
-        if copy and copy.revision == own.revision:
-            return copy.model_copy(update={"tokenizer": own.tokenizer or copy.tokenizer})
-        return ModelFiles(model=own.model, tokenizer=own.tokenizer or own.model)
+        if copy and copy.revision == workload.revision:
+            return copy.model_copy(update={"tokenizer": workload.tokenizer or copy.tokenizer})
+        return ModelFiles(model=workload.model, tokenizer=workload.tokenizer or workload.model)
 
     @property
     def usable_cores(self) -> float | None:
+        """How many cores the tenants can use together, or None on a GPU."""
         if self.on_gpu:
             return None
         grants = [tenant.grant for tenant in self.tenants]
@@ -191,6 +202,7 @@ class RunPlan(Model):
 
     @property
     def engine_runtime(self) -> Runtime:
+        """The engine's image and program, with the site's and the workload's overrides."""
         default = self.engine.runtime
         if self.on_gpu and self.engine.gpu_image:
             default = Runtime(image=self.engine.gpu_image, program=default.program)
@@ -199,7 +211,10 @@ class RunPlan(Model):
 
     @property
     def engine_tunes_itself(self) -> bool:
-        """Whether the suite leaves the `pinned` flags out, and the engine then chooses alike."""
+        """Whether the engine's `pinned` flags are left out.
+
+        The suite must ask for that, and the engine must then choose the same values in every mode.
+        """
         is_alike = self.site.device.memory_mib < self.engine.tunes_alike_below_mib
         return self.suite.engine_tuning == "automatic" and is_alike
 
@@ -236,21 +251,27 @@ class RunPlan(Model):
         return pulls_s + starting + (self.most_levels + warmups) * per_phase + faults_s + 1800
 
     def runtime(self, name: str, default: Runtime) -> Runtime:
+        """Return the image and program for an engine or agent: the site's, or else the default."""
         return self.site.runtime(name, default)
 
     def concurrency_of(self, tenant: Tenant, level: Level) -> int | None:
+        """Return a tenant's requests in flight at a level, or None for an open loop."""
         if level.concurrency is None:
             return None
         return split_concurrency(level.concurrency, self.params)[tenant.index]
 
     def rate_of(self, tenant: Tenant, level: Level) -> float | None:
+        """Return a tenant's requests per second at a level, or None for a closed loop."""
         if self.trace:
             return self.trace.requests_by_tenant[tenant.index] / self.params.duration_s
         is_closed = level.arrival == "closed"
         return None if is_closed else level.load * self.params.load_parts[tenant.index]
 
     def share_meanings(self, tenant: Tenant) -> dict[str, ShareMeaning]:
-        """Of this run, since an option can turn a ceiling into bookkeeping, or back."""
+        """Return what a tenant's compute and memory shares mean in this run.
+
+        They can differ from the mode's file, since an option can turn a limit on or off.
+        """
         mode, grant = self.mode, tenant.grant
         meanings = {"compute_share": mode.compute_share, "memory_share": mode.memory_share}
         if self.on_gpu:

@@ -1,7 +1,7 @@
-"""When each request of an open loop is due.
+"""Computes when each request of an open loop is due.
 
-A point gets just the number of requests that its rate names, since a short one's count would
-otherwise stray far from it. Their times depend only on the seed, the trial and the tenant.
+A point gets exactly the number of requests that its rate implies, since the count of a short point
+would otherwise stray far from that. The times depend only on the seed, the trial and the tenant.
 """
 
 import math
@@ -16,7 +16,10 @@ MAX_POINT_REQUESTS = 200_000
 
 
 def apportion(total: int, parts: Sequence[float]) -> list[int]:
-    """As near to `parts` as whole numbers allow; of equals, the first get the remainder."""
+    """Split `total` into whole numbers in proportion to `parts`, by largest remainder.
+
+    Among equal remainders, the first parts get the extra one.
+    """
     exact = [round(total * part, 9) for part in parts]
     counts = [math.floor(each) for each in exact]
     by_remainder = sorted(range(len(parts)), key=lambda index: counts[index] - exact[index])
@@ -26,12 +29,15 @@ def apportion(total: int, parts: Sequence[float]) -> list[int]:
 
 
 def request_counts(params: RunParams, rate: float) -> list[int]:
-    """Of each of a device's tenants, in one point."""
+    """Return how many requests each of a device's tenants gets in one point at this rate."""
     return apportion(round(rate * params.duration_s), params.load_parts)
 
 
 def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[float]:
-    """From the phase's start, for the tenant at `index` of the device in `slot`."""
+    """Return when a tenant's requests are due, in seconds from the start of the phase.
+
+    The tenant is the one at `index` on the device in `slot`.
+    """
     counts = request_counts(params, level.load)
     stream = f"{params.seed}/{level.trial}/{slot}"
     if level.arrival == "poisson":
@@ -41,7 +47,8 @@ def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[
         times_s = [draws.random() * params.duration_s for _ in range(sum(counts[: index + 1]))]
         return sorted(times_s[sum(counts[:index]) :])
     draws = random.Random(f"{stream}/{index}")
-    # On a circle, turned at random, so that no burst favours the phase's start or end.
+    # The arrivals are laid on a circle and rotated at random, so that bursts favour neither end of
+    # the phase.
     turn = draws.random()
     ends = list(accumulate(draws.gammavariate(params.burstiness, 1) for _ in range(counts[index])))
     return sorted((end / (ends[-1] or 1) + turn) % 1 * params.duration_s for end in ends)

@@ -1,6 +1,6 @@
 """Sizes an engine for what its tenant is granted and can see, and refuses what cannot fit.
 
-Works out how a server's flags change the memory that its weights and its KV cache take.
+The sizes allow for the server flags that change how much memory the weights and the KV cache take.
 """
 
 import math
@@ -17,7 +17,7 @@ from cotenant.config.templates import Engine, Suite, Workload
 from cotenant.config.traces import TraceFacts
 
 _USUAL_BLOCK_TOKENS = 16
-# The bundled workloads' figures are for numbers of this size.
+# The sizes in the bundled workloads are for numbers of this many bits.
 _USUAL_BITS = 16
 # llama.cpp's quantised types include their scales. A type that is not listed counts as 16 bits.
 _BITS = {
@@ -31,8 +31,21 @@ _BITS = {
     "iq4_nl": 4.5,
 }
 
+# Room in each request's context for what the chat template adds to the prompt.
+CHAT_TEMPLATE_TOKENS = 128
+# Activations and graphs, which an engine keeps inside its own budget. A low estimate.
+_WORKING_MIB = 512
+_MIB = 2**20
+_NUMBER = "(?:0|[1-9][0-9]*)"
+_LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+_VERSION_TAG = re.compile(rf":[vV]?({_NUMBER}(?:\.{_NUMBER}){{2}})(?:-{_LABEL}(?:\.{_LABEL})*)?$")
+# The range of vLLM's and SGLang's own defaults on cards of less than 160 GiB.
+_FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 2048, 8192
+# SGLang's defaults on its larger cards. It captures no graph for more requests than it may run.
+_SMALLER_GRAPH_BATCH, _LARGER_GRAPH_BATCH = 256, 512
 
-def shares_kv_cache(engine: Engine) -> bool:
+
+def _shares_kv_cache(engine: Engine) -> bool:
     return FlagReader(engine.args, engine.pinned).kind.shares_kv_cache
 
 
@@ -50,9 +63,10 @@ def cache_tokens_of(tokens: int, block: int) -> int:
 
 
 def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str, str]) -> Workload:
-    """Scale the figures that a workload has kept from a bundled one to the types that flags choose.
+    """Scale a workload's memory sizes to the number types that its flags choose.
 
-    A figure that the user has worked out stands, since it allows for those types already.
+    Only sizes that equal those of a bundled workload are scaled. A size that the user has worked
+    out allows for those types already.
     """
     flags = _flags(engine, workload, site_env)
     weight_bits = max(_USUAL_BITS, _BITS.get(flags.get("--dtype", ""), 0))
@@ -65,9 +79,9 @@ def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str,
     if set(bits.values()) == {_USUAL_BITS}:
         return workload
     scaled = {
-        name: math.ceil(getattr(workload, name) * own / _USUAL_BITS)
+        name: math.ceil(getattr(workload, name) * bits_used / _USUAL_BITS)
         for bundled in Catalogue([bundled_folder()]).readable(Workload)
-        for name, own in bits.items()
+        for name, bits_used in bits.items()
         if (bundled.model, getattr(bundled, name)) == (workload.model, getattr(workload, name))
     }
     return workload.model_copy(update=scaled)
@@ -81,22 +95,8 @@ def _flags(engine: Engine, workload: Workload, site_env: Mapping[str, str]) -> d
     return {each.name: each.value.partition(" ")[0].lower() for each in settings}
 
 
-# Room in each request's context for what the chat template adds to the prompt.
-CHAT_TEMPLATE_TOKENS = 128
-# Activations and graphs, which an engine keeps inside its own budget. A low estimate.
-_WORKING_MIB = 512
-_MIB = 2**20
-_NUMBER = "(?:0|[1-9][0-9]*)"
-_LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
-_VERSION_TAG = re.compile(rf":[vV]?({_NUMBER}(?:\.{_NUMBER}){{2}})(?:-{_LABEL}(?:\.{_LABEL})*)?$")
-# The range of vLLM's and SGLang's own defaults on cards of less than 160 GiB.
-_FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 2048, 8192
-# SGLang's defaults on its larger cards. It captures no graph for more requests than it may run.
-_SMALLER_GRAPH_BATCH, _LARGER_GRAPH_BATCH = 256, 512
-
-
 class Serving(Model):
-    """What an engine's template needs to know. The memory figures are None on a CPU."""
+    """The sizes that an engine's template fills into its flags. Memory sizes are None on a CPU."""
 
     context_tokens: int
     max_sequences: int
@@ -122,6 +122,7 @@ def request_tokens(params: RunParams, trace: TraceFacts | None = None) -> int:
 
 
 def prefix_caching(engine: Engine, suite: Suite) -> bool:
+    """Tell whether prefix caching is on: the engine decides, unless it defers to the suite."""
     return suite.prefix_caching if engine.prefix_caching == "as_suite" else engine.prefix_caching
 
 
@@ -144,6 +145,10 @@ def size_engine(
     grant: Grant,
     trace: TraceFacts | None = None,
 ) -> Serving:
+    """Return the context, batch and memory sizes for one tenant's engine.
+
+    Raise `InputError` if the weights and the KV cache do not fit in the tenant's share.
+    """
     context_tokens = suite.context_tokens or request_tokens(params, trace)
     # The device's total, since a tenant's own number depends on how many tenants there are.
     sequences = suite.max_sequences or max(params.concurrency)
@@ -160,9 +165,10 @@ def size_engine(
         return common
     budget_mib = int(params.memory_use * grant.memory_mib)
     longest = cache_tokens_of(context_tokens, block_tokens(engine, workload))
-    # By the slot, so that a device's total is the same however many tenants divide it.
+    # The cache is sized per request in flight, so that a device's total is the same for any number
+    # of tenants.
     for_load = portion.max_concurrency * longest
-    if trace and trace.peak_tokens_by_tenant and shares_kv_cache(engine):
+    if trace and trace.peak_tokens_by_tenant and _shares_kv_cache(engine):
         for_load = max(trace.peak_tokens_by_tenant[portion.index], longest)
     tokens, size_bytes = _kv_cache(workload, suite, for_load)
     # An automatic cache takes what is left, which must hold one request at least.
@@ -174,7 +180,7 @@ def size_engine(
             f"cache + {_WORKING_MIB} to work in = {total_mib} MiB, but a share of "
             f"{portion.share:.3g} gives its engine {budget_mib} MiB (memory_use "
             f"{params.memory_use:g} of {grant.memory_mib})"
-            + _smaller_cache(
+            + _cache_advice(
                 params, suite, engine, portion, workload.weights_mib + _WORKING_MIB < budget_mib
             )
         )
@@ -191,17 +197,17 @@ def size_engine(
     )
 
 
-def _smaller_cache(
+def _cache_advice(
     params: RunParams, suite: Suite, engine: Engine, portion: Portion, weights_fit: bool
 ) -> str:
-    """Say what has sized a KV cache that is too large, and which params would shrink it."""
+    """Return advice on what has sized a KV cache that is too large, and how to shrink it."""
     if not weights_fit or suite.kv_cache != "for_load":
         return ""
     slots = f"{portion.max_concurrency} requests"
     lower = f"Lower `concurrency` (now {max(params.concurrency)} on the device)"
     if not params.trace:
         return f". The cache holds {slots} at once. {lower}, or the requests' lengths"
-    if suite.max_sequences and shares_kv_cache(engine):
+    if suite.max_sequences and _shares_kv_cache(engine):
         slots, lower = f"{suite.max_sequences} requests", "Lower the suite's `max_sequences`"
     return (
         f". The cache holds the {slots} of the trace {params.trace} that are the longest at one "
@@ -219,6 +225,7 @@ def _batch_tokens(context_tokens: int, sequences: int) -> int:
 
 
 def _kv_cache(workload: Workload, suite: Suite, for_load: int) -> tuple[int | None, int | None]:
+    """Return the KV cache's size in tokens and in bytes. Either is None if it is not set."""
     per_token = workload.kv_bytes_per_token
     if suite.kv_cache == "automatic":
         return None, None

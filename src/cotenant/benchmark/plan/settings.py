@@ -1,7 +1,4 @@
-"""Turns the params that a user gave into the full settings of a run.
-
-Settles the params of the load, which depend on one another.
-"""
+"""Turns the params that a user gave into the full settings of a run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -34,80 +31,6 @@ _USES: dict[Arrival, set[str]] = {
 }
 _BY_ARRIVAL = set[str]().union(*_USES.values())
 
-
-def resolve_load(
-    catalogue: Catalogue, suite: Suite, given: Mapping[str, Any], single_tenant: bool
-) -> LoadParams:
-    """What is given decides the arrival; of the suite's presets, those that suit it are kept."""
-    own = {key: value for key, value in given.items() if key in _DEFAULTS}
-    chosen = LoadParams.parse(own, "bad param").model_dump(include=set(own))
-    preset = suite.model_dump(include=set(_DEFAULTS), exclude_none=True)
-    if single_tenant:
-        preset |= {"load_split": EQUAL_SPLIT, "models": preset.get("models", [])[:1]}
-    if "model" in given:
-        preset.pop("models", None)
-    if chosen.get("rates"):
-        preset.pop("search", None)
-    elif chosen.get("search") == "rate" and preset.get("search") != "rate":
-        preset.pop("rates", None)
-
-    arrival = chosen.get("arrival") or _implied(
-        chosen, _implied(preset, preset.get("arrival", "closed"))
-    )
-    for name in sorted(_in_use(chosen) - _USES[arrival]):
-        suited = " or ".join(each for each, uses in _USES.items() if name in uses)
-        raise InputError(f"{name}: it is for the arrival {suited}, not {arrival}")
-    kept = {key: value for key, value in preset.items() if key not in _BY_ARRIVAL - _USES[arrival]}
-    load = _DEFAULTS | kept | chosen | {"arrival": arrival}
-    if arrival == "trace":
-        if not load["trace"]:
-            raise InputError("trace: name the one to replay")
-        load["trace"] = catalogue.trace_name(load["trace"])
-    elif arrival != "closed" and load["search"] == "none" and not load["rates"]:
-        raise InputError(f"rates: {arrival} arrivals need some, or search: rate")
-    if load["search"] == "rate" and len(load["rates"]) > 1:
-        raise InputError("rates: a search takes only the one at which it starts")
-    load["models"] = [catalogue.get(Workload, name).name for name in load["models"]]
-    return LoadParams.parse(load, "bad param")
-
-
-def fitted_to_trace(catalogue: Catalogue, params: RunParams, is_cut: bool) -> RunParams:
-    """A point lasts as long as the trace, and the servers are sized for its longest requests."""
-    trace = catalogue.trace(params.trace).requests
-    duration_s = min(length_s(trace), params.duration_s) if is_cut else length_s(trace)
-    if duration_s > MAX_DURATION_S:
-        raise InputError(
-            f"trace: {params.trace} lasts {duration_s} s, and the limit is {MAX_DURATION_S} s; "
-            "set duration_s to replay its beginning"
-        )
-    if not (replayed := first_seconds(trace, duration_s, params.trace_max_tokens)):
-        raise InputError(
-            f"trace_max_tokens: every request of {params.trace} is longer than "
-            f"{params.trace_max_tokens} tokens"
-        )
-    return params.model_copy(
-        update={
-            "duration_s": duration_s,
-            "input_tokens": max(request.input_tokens for request in replayed),
-            "output_tokens": max(request.output_tokens for request in replayed),
-        }
-    )
-
-
-def _in_use(settings: Mapping[str, Any]) -> set[str]:
-    return {name for name in _BY_ARRIVAL if settings.get(name, _DEFAULTS[name]) != _DEFAULTS[name]}
-
-
-def _implied(settings: Mapping[str, Any], otherwise: Arrival) -> Arrival:
-    """The arrival that has a use for what is set."""
-    used = _in_use(settings)
-    if used & _USES["trace"]:
-        return "trace"
-    if "burstiness" in used or ("burstiness" in settings and "arrival" not in settings and used):
-        return "bursty"
-    return otherwise if used <= _USES[otherwise] else "poisson"
-
-
 DEFAULT_MODEL = "smollm2-135m"
 DEFAULT_SUITE = "quick"
 DEFAULT_TENANTS = 2
@@ -117,40 +40,8 @@ _MODELS = {"cpu": DEFAULT_MODEL, "gpu": "qwen3-4b"}
 _SUITES = {"cpu": DEFAULT_SUITE, "gpu": "default"}
 
 
-def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
-    """Return the params of a run that is given none."""
-    site = usual_sites(catalogue, mode.device_kind if mode else None)[0]
-    return resolve_params(catalogue, mode, {"site": site})
-
-
-def split_options(
-    mode: Mode, given: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, bool | str]]:
-    """Split what was given into the params that all modes have and this mode's own options."""
-    common = match_keys("param", given, [*RunParams.model_fields, *mode.options])
-    options = {
-        name: option.chosen(name, common.pop(name))
-        for name, option in mode.options.items()
-        if name in common
-    }
-    return common, options
-
-
-def default_options(catalogue: Catalogue, mode: Mode, site: Site | None) -> dict[str, bool | str]:
-    """Return the default of each of the mode's options: the site's, or else the mode's own."""
-    defaults = {name: option.default for name, option in mode.options.items()}
-    if site is None:
-        return defaults
-    try:
-        by_mode = match_keys("mode", site.mode_options, {mode.name, *catalogue.names(Mode)})
-        given = match_keys(f"option of {mode.name}", by_mode.get(mode.name, {}), mode.options)
-        return defaults | {name: mode.options[name].chosen(name, given[name]) for name in given}
-    except InputError as error:
-        raise InputError(f"the site {site.name}: mode_options: {error}") from None
-
-
 def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, Any]) -> RunParams:
-    """A given param beats the suite, which beats the workload."""
+    """Return every param of a run. A given value beats the suite, which beats the workload."""
     given = match_keys("param", given, RunParams.model_fields)
     if "site" not in given:
         given["site"] = default_site(catalogue, mode.device_kind if mode else None)
@@ -159,7 +50,7 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
     kind = mode.device_kind if mode else known.device.kind if known else "cpu"
     suite = catalogue.get(Suite, given.pop("suite", _SUITES[kind]))
     single = mode is not None and mode.single_tenant
-    load = resolve_load(catalogue, suite, given, single)
+    load = _resolve_load(catalogue, suite, given, single)
     named = catalogue.get(Workload, given.pop("model", suite.model or _MODELS[kind]))
     workload, *others = [catalogue.get(Workload, name) for name in load.models] or [named]
     engines = sorted({each.engine for each in (workload, *others)})
@@ -197,16 +88,39 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
         listed = getattr(params, name)
         if listed and listed != EQUAL_SPLIT and len(listed) != params.tenants:
             raise InputError(f"{name}: {len(listed)} listed, but tenants is {params.tenants}")
-    return fitted_to_trace(catalogue, params, "duration_s" in given) if params.trace else params
+    return _fitted_to_trace(catalogue, params, "duration_s" in given) if params.trace else params
 
 
-def _default_tenants(share: object, load: LoadParams) -> int:
+def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
+    """Return the params of a run that is given none."""
+    site = usual_sites(catalogue, mode.device_kind if mode else None)[0]
+    return resolve_params(catalogue, mode, {"site": site})
+
+
+def split_options(
+    mode: Mode, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, bool | str]]:
+    """Split what was given into the params that all modes have and this mode's own options."""
+    common = match_keys("param", given, [*RunParams.model_fields, *mode.options])
+    options = {
+        name: option.chosen(name, common.pop(name))
+        for name, option in mode.options.items()
+        if name in common
+    }
+    return common, options
+
+
+def default_options(catalogue: Catalogue, mode: Mode, site: Site | None) -> dict[str, bool | str]:
+    """Return the default of each of the mode's options: the site's, or else the mode's own."""
+    defaults = {name: option.default for name, option in mode.options.items()}
+    if site is None:
+        return defaults
     try:
-        shares = parse_shares(share)
-    except ValueError:  # Reported with the other params.
-        shares = EQUAL_SHARES
-    listed = (each for each in (shares, load.load_split, load.models) if isinstance(each, list))
-    return next((len(each) for each in listed if each), DEFAULT_TENANTS)
+        by_mode = match_keys("mode", site.mode_options, {mode.name, *catalogue.names(Mode)})
+        given = match_keys(f"option of {mode.name}", by_mode.get(mode.name, {}), mode.options)
+        return defaults | {name: mode.options[name].chosen(name, given[name]) for name in given}
+    except InputError as error:
+        raise InputError(f"the site {site.name}: mode_options: {error}") from None
 
 
 def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -222,3 +136,93 @@ def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) ->
         for key, value in within_limits(dict(conf), "the params").items()
         if key != FORM_MARKER and not (value is None and key in may_be_left_out)
     }
+
+
+def _resolve_load(
+    catalogue: Catalogue, suite: Suite, given: Mapping[str, Any], single_tenant: bool
+) -> LoadParams:
+    """Return the params of the load, which depend on one another.
+
+    The given params decide the arrival. Of the suite's presets, only those that suit that arrival
+    are used.
+    """
+    load_given = {key: value for key, value in given.items() if key in _DEFAULTS}
+    chosen = LoadParams.parse(load_given, "bad param").model_dump(include=set(load_given))
+    preset = suite.model_dump(include=set(_DEFAULTS), exclude_none=True)
+    if single_tenant:
+        preset |= {"load_split": EQUAL_SPLIT, "models": preset.get("models", [])[:1]}
+    if "model" in given:
+        preset.pop("models", None)
+    if chosen.get("rates"):
+        preset.pop("search", None)
+    elif chosen.get("search") == "rate" and preset.get("search") != "rate":
+        preset.pop("rates", None)
+
+    arrival = chosen.get("arrival") or _implied_arrival(
+        chosen, _implied_arrival(preset, preset.get("arrival", "closed"))
+    )
+    for name in sorted(_in_use(chosen) - _USES[arrival]):
+        suited = " or ".join(each for each, uses in _USES.items() if name in uses)
+        raise InputError(f"{name}: it is for the arrival {suited}, not {arrival}")
+    kept = {key: value for key, value in preset.items() if key not in _BY_ARRIVAL - _USES[arrival]}
+    load = _DEFAULTS | kept | chosen | {"arrival": arrival}
+    if arrival == "trace":
+        if not load["trace"]:
+            raise InputError("trace: name the one to replay")
+        load["trace"] = catalogue.trace_name(load["trace"])
+    elif arrival != "closed" and load["search"] == "none" and not load["rates"]:
+        raise InputError(f"rates: {arrival} arrivals need some, or search: rate")
+    if load["search"] == "rate" and len(load["rates"]) > 1:
+        raise InputError("rates: a search takes only the one at which it starts")
+    load["models"] = [catalogue.get(Workload, name).name for name in load["models"]]
+    return LoadParams.parse(load, "bad param")
+
+
+def _fitted_to_trace(catalogue: Catalogue, params: RunParams, is_cut: bool) -> RunParams:
+    """Return the params with the trace's duration and its longest prompt and reply.
+
+    With `is_cut`, the user has given a duration, and only that much of the trace is replayed.
+    """
+    trace = catalogue.trace(params.trace).requests
+    duration_s = min(length_s(trace), params.duration_s) if is_cut else length_s(trace)
+    if duration_s > MAX_DURATION_S:
+        raise InputError(
+            f"trace: {params.trace} lasts {duration_s} s, and the limit is {MAX_DURATION_S} s; "
+            "set duration_s to replay its beginning"
+        )
+    if not (replayed := first_seconds(trace, duration_s, params.trace_max_tokens)):
+        raise InputError(
+            f"trace_max_tokens: every request of {params.trace} is longer than "
+            f"{params.trace_max_tokens} tokens"
+        )
+    return params.model_copy(
+        update={
+            "duration_s": duration_s,
+            "input_tokens": max(request.input_tokens for request in replayed),
+            "output_tokens": max(request.output_tokens for request in replayed),
+        }
+    )
+
+
+def _in_use(settings: Mapping[str, Any]) -> set[str]:
+    """Return the names of the arrival-specific params that differ from their defaults."""
+    return {name for name in _BY_ARRIVAL if settings.get(name, _DEFAULTS[name]) != _DEFAULTS[name]}
+
+
+def _implied_arrival(settings: Mapping[str, Any], otherwise: Arrival) -> Arrival:
+    """Return the arrival that the params in use imply, or `otherwise` if that one suits them."""
+    used = _in_use(settings)
+    if used & _USES["trace"]:
+        return "trace"
+    if "burstiness" in used or ("burstiness" in settings and "arrival" not in settings and used):
+        return "bursty"
+    return otherwise if used <= _USES[otherwise] else "poisson"
+
+
+def _default_tenants(share: object, load: LoadParams) -> int:
+    try:
+        shares = parse_shares(share)
+    except ValueError:  # Reported with the other params.
+        shares = EQUAL_SHARES
+    listed = (each for each in (shares, load.load_split, load.models) if isinstance(each, list))
+    return next((len(each) for each in listed if each), DEFAULT_TENANTS)

@@ -11,6 +11,7 @@ from cotenant.common.validation import Model
 from cotenant.config.devices import ROUNDING, Device, MigProfile
 from cotenant.config.params import EQUAL_SHARES, RunParams
 
+# The size of each allocation with which `gpu_probe.py` tests a memory cap.
 PROBE_STEP_MIB = 256
 
 
@@ -21,6 +22,7 @@ class Portion(Model):
     slot: int
     index: int
     share: float
+    # The summed shares of the device's tenants that start before this one.
     share_started_before: float
     own_cores: list[int]
     memory_mib: int
@@ -30,27 +32,31 @@ class Portion(Model):
 
 
 class Grant(Model):
-    """What a mode really gives a tenant. No limit is None."""
+    """What a mode really gives a tenant. A limit of None means that there is no limit."""
 
     cores: list[int] = Field(default_factory=list)
     cpu_limit_cores: float | None = None
     memory_limit_mib: int | None = None
 
-    # Whether the tenant gets the very GPU that the plan names.
+    # Whether the tenant gets exactly the GPU that the plan names.
     pinned: bool = False
     # The GPU memory that it may count on, and the total that CUDA shows it.
     memory_mib: PositiveInt | None = None
     memory_seen_mib: PositiveInt | None = None
     memory_limit_covers: Literal["container", "process", "instance"] = "container"
     sms: PositiveInt | None = None
-    # Of kernel time (HAMi), of the SMs (MPS), and in whole chunks of SMs (static partitions).
+    # The compute limit: in percent of kernel time (HAMi), in percent of the SMs (MPS), or in whole
+    # chunks of SMs (static partitions).
     compute_limit_pct: PositiveInt | None = None
     thread_pct: PositiveInt | None = None
     sm_chunks: PositiveInt | None = None
 
     @classmethod
     def of_mode(cls, stated: Any, device: Device, portion: Portion, source: str) -> Self:
-        """A GPU mode states only how it differs from a whole GPU with no limits."""
+        """Return the grant that a mode's filled-in `grant` states, with the rest worked out.
+
+        A GPU mode states only how it differs from a whole GPU with no limits.
+        """
         grant = cls.parse(stated, f"{source}: grant")
         if device.sms is None:
             if not grant.cores:
@@ -71,7 +77,10 @@ class Grant(Model):
         )
 
     def allocation_to_try_mib(self, device: Device) -> int:
-        """Just past the share: a cap must refuse it, and only a cap. 0 for a whole GPU."""
+        """Return the allocation that tests the memory cap, or 0 for a whole GPU.
+
+        It is just past the share, so a cap must refuse it, and nothing but a cap does.
+        """
         share_mib = self.memory_limit_mib or self.memory_mib or 0
         return share_mib + PROBE_STEP_MIB if share_mib < device.memory_mib else 0
 
@@ -81,12 +90,12 @@ class Grant(Model):
 
     @property
     def threads(self) -> int:
-        """One for each core that the tenant may use."""
+        """The threads that the engine should run: one for each core that the tenant may use."""
         return math.ceil(self.usable_cores - ROUNDING)
 
 
 def split_concurrency(total: int, params: RunParams) -> list[int]:
-    """By `load_split`, as far as whole numbers allow and no tenant is left idle."""
+    """Split a device's concurrency among its tenants by `load_split`, giving each at least 1."""
     counts = apportion(total, params.load_parts)
     while 0 in counts:
         if max(counts) > 1:
@@ -97,12 +106,13 @@ def split_concurrency(total: int, params: RunParams) -> list[int]:
 
 def most_concurrency(params: RunParams) -> list[int]:
     """Return the most requests that each tenant's server works on at once."""
-    # Not only of the highest level: by weights, a higher total can give one tenant fewer.
+    # Every level counts, since with weights a higher total can give one tenant fewer requests.
     splits = [split_concurrency(total, params) for total in params.concurrency]
-    return [max(own) for own in zip(*splits, strict=True)]
+    return [max(counts) for counts in zip(*splits, strict=True)]
 
 
 def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
+    """Return each tenant's portion of a device: its share, cores, memory and MIG profile."""
     shares = _shares(params)
     if params.arrival == "closed" and min(params.concurrency) < params.tenants:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Fills in a mode's and an engine's templates for one tenant."""
+"""One tenant of a plan, and the helpers that fill in a mode's and an engine's templates for it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
@@ -31,7 +31,7 @@ _EVERY_GPU_MODE: list[CheckName] = [
     "sms_seen",
     "memory_cap",
 ]
-# A layer that a mode does not claim must be shown to be absent.
+# A sharing layer that a mode does not claim must be shown to be absent, by the check on the right.
 _UNLESS_CLAIMED: dict[CheckName, CheckName] = {
     "hami_library": "no_hami_library",
     "mps_client": "no_mps",
@@ -60,17 +60,19 @@ class Tenant(FilledTemplate):
     evidence: list[Check]
 
     def checks(self, name: CheckName) -> bool:
+        """Tell whether the tenant's evidence includes this check."""
         return any(check.check == name for check in self.evidence)
 
 
 def require(requirements: Sequence[Requirement], names: Mapping[str, object], source: str) -> None:
+    """Raise `InputError`, with the template's own message, for the first unmet requirement."""
     for requirement in requirements:
         if not _is_true(requirement.that, names, source):
             raise InputError(f"{source}: {fill(requirement.otherwise, names, source)}")
 
 
 def fill_entries(entries: Sequence[Patch], names: Mapping[str, object], source: str) -> list[Patch]:
-    """Leaves out those whose `when` is false."""
+    """Fill in a template's list of entries, leaving out any whose `when` is false."""
     return [
         fill({key: value for key, value in entry.items() if key != "when"}, names, source)
         for entry in entries
@@ -79,12 +81,16 @@ def fill_entries(entries: Sequence[Patch], names: Mapping[str, object], source: 
 
 
 def fill_words(words: list[str], names: Mapping[str, object], source: str) -> list[object]:
-    """An expression that yields a list stands for its words, so that a flag can be optional."""
+    """Fill in a command's words. An expression may yield a list, so that a flag can be optional."""
     filled = fill(words, names, source)
     return [word for item in filled for word in (item if isinstance(item, list) else [item])]
 
 
 def evidence_for(mode: Mode, grant: Grant, names: Mapping[str, object]) -> list[Check]:
+    """Return a tenant's checks: the mode's own, and those that every GPU mode must pass.
+
+    Raise `InputError` if the mode grants a limit that none of its checks would verify.
+    """
     source = f"mode {mode.name}"
     checks = [Check.parse(each, source) for each in fill_entries(mode.evidence, names, source)]
     listed = {check.check for check in checks}

@@ -1,9 +1,8 @@
-"""Makes a plan's tenants from its mode, its engine and their workloads.
+"""Builds a plan's tenants from its mode, its engine and their workloads.
 
-Joins a workload's flags and variables to the engine's, and refuses those that contradict them.
-
-A server takes the last of two values without a word, and the run would then be stored, and its
-memory worked out, with the one that was not used.
+A workload's flags and variables are joined to the engine's, and any that contradict the plan are
+refused. A server silently takes the last of two values, and the run would then be stored, and its
+memory worked out, with the value that was not used.
 """
 
 import re
@@ -25,6 +24,7 @@ from cotenant.benchmark.plan.tenant_plan import (
 )
 from cotenant.common.errors import InputError
 from cotenant.config.expressions import fill, merge
+from cotenant.config.site import GIVES_EVERY_GPU
 from cotenant.config.templates import Installed, NodeTarget
 
 # Who decides each kind of flag, and what to do in place of setting it.
@@ -47,21 +47,58 @@ _SHARING_VARIABLE = re.compile(
     r"(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_CORE_UTILIZATION_POLICY|CUDA_DISABLE_CONTROL"
     r"|CUDA_OVERSUBSCRIBE|CUDA_DEVICE_(MEMORY|SM)_LIMIT(_\d+)?|CUDA_MPS_(?!LOG_)\w+"
 )
-# With these ways of access a pod sees every GPU, so the number 0 need not be its own.
-_SEES_EVERY_GPU = ("nri", "dra", "privileged")
 # A mode sets these only so that an image works under its user.
-_OF_THE_USER = ("HOME", "USER")
+_USER_VARIABLES = ("HOME", "USER")
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "enabled", ON), ON)
 _SWITCH_WORDS |= dict.fromkeys(("0", "false", "disabled", OFF), OFF)
 
 
-def flag_reader(plan: RunPlan) -> FlagReader:
+def with_tenants(plan: RunPlan) -> RunPlan:
+    """Return the plan with its tenants. Its workloads' flags are checked the first time only."""
+    in_mode, in_engine = f"mode {plan.mode.name}", f"engine {plan.engine.name}"
+    by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
+    scopes = [
+        (each, _template_names(plan, each, portions)) for portions in by_device for each in portions
+    ]
+    for _, names in scopes:
+        require(plan.mode.requires, names, in_mode)
+    tenants = [_build_tenant(plan, portion, names, not plan.tenants) for portion, names in scopes]
+
+    first = scopes[0][1]
+    installed = [
+        *fill_entries(plan.mode.installed, first, in_mode),
+        *fill_entries(plan.engine.installed, first, in_engine),
+    ]
+    # Tenants of unequal shares may each wait for a resource of their own.
+    targets = [fill(plan.mode.node, names, in_mode) for _, names in scopes]
+    awaited = [{k: v for k, v in each.items() if k.startswith("advertises")} for each in targets]
+    return plan.model_copy(
+        update={
+            "tenants": tenants,
+            "installed": [Installed.parse(each, f"{in_mode}: installed") for each in installed],
+            "node": NodeTarget.parse(merge(targets[0], *awaited), f"{in_mode}: node"),
+        }
+    )
+
+
+def restarted(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]) -> Tenant:
+    """Return a tenant as it must be to start again beside the `running` tenants.
+
+    Some engines size themselves by the memory that is free when they start.
+    """
+    portions = divide(plan.devices[tenant.slot], plan.params, tenant.slot)
+    taken = sum(each.share for each in running if each.slot == tenant.slot)
+    portion = portions[tenant.index].model_copy(update={"share_started_before": taken})
+    return _build_tenant(plan, portion, _template_names(plan, portion, portions), is_checked=False)
+
+
+def _flag_reader(plan: RunPlan) -> FlagReader:
     return FlagReader(plan.engine.args, plan.engine.pinned)
 
 
 @dataclass(frozen=True)
-class ServerSettings:
-    """What the templates ask of one tenant's server. `plan` has that tenant's workload."""
+class _ServerSettings:
+    """The flags and variables of one tenant's server. `plan` has that tenant's workload."""
 
     plan: RunPlan
     # What the templates' expressions can use.
@@ -78,13 +115,13 @@ class ServerSettings:
         engine = self._reader.flags([*self.engine_words, *pinned])
         kept = [each for each in engine if each.name not in replaced]
         taken = {each.name for each in kept if each.name}
-        own = (
+        added = (
             each for each in self._reader.flags(self.plan.workload.args) if each.name not in taken
         )
-        return [word for each in (*kept, *own) for word in each.words]
+        return [word for each in (*kept, *added) for word in each.words]
 
     def pinned_values(self) -> dict[str, str]:
-        """Return the value of each of the engine's `pinned` flags that is set, by whomever."""
+        """Return the value of each of the engine's `pinned` flags that any template sets."""
         given = {each.name: each.value for _, each in self._given}
         values = {
             flag: given.get(self._reader.flags([flag])[0].name, self.pinned.get(flag))
@@ -102,7 +139,7 @@ class ServerSettings:
 
     @cached_property
     def _reader(self) -> FlagReader:
-        return flag_reader(self.plan)
+        return _flag_reader(self.plan)
 
     @cached_property
     def _given(self) -> list[tuple[str, Setting]]:
@@ -110,14 +147,15 @@ class ServerSettings:
         site, workload, read = self.plan.site, self.plan.workload, self._reader
         # A site's variables are for all its pods. The engine's own take their place in a tenant.
         site_env = {name: value for name, value in site.env.items() if name not in self.engine_env}
-        own = [*read.variables(workload.env), *read.flags(workload.args)]
+        of_workload = [*read.variables(workload.env), *read.flags(workload.args)]
         return [
             *((f"the site {site.name}", each) for each in read.variables(site_env)),
-            *((f"the workload {workload.name}", each) for each in own if each.name),
+            *((f"the workload {workload.name}", each) for each in of_workload if each.name),
         ]
 
     @cached_property
     def _planned(self) -> dict[str, Setting]:
+        """The settings that the engine's template makes, by flag."""
         found = (*self._reader.variables(self.engine_env), *self._reader.flags(self.engine_words))
         return {each.name: each for each in found}
 
@@ -137,12 +175,13 @@ class ServerSettings:
         return bool(rule and (rule.sets == "workload" or rule.at_most))
 
     def _problem(self, given: Setting) -> str | None:
+        """Return how a given setting contradicts the plan, with the remedy, or None."""
         rule, planned = self._rule(given.name), self._planned.get(given.name)
         if rule is None or rule.sets == "workload":
             return None
         if rule.sets == "unreadable":
             return (
-                f"sets {_shown(given)}, a file whose settings cannot be checked against the "
+                f"sets {_describe(given)}, a file whose settings cannot be checked against the "
                 "mode's. Put them in the workload's `args`"
             )
         most = rule.at_most and fill(rule.at_most, self.names, "engine_flags.yaml")
@@ -153,19 +192,20 @@ class ServerSettings:
         decider = decider.format(
             mode=plan.mode.name, suite=plan.suite.name, engine=plan.engine.name
         )
-        wanted = f"sets {_shown(planned)}" if planned else "does not allow that"
+        wanted = f"sets {_describe(planned)}" if planned else "does not allow that"
         wanted = f"allows at most {most}" if most else wanted
-        return f"sets {_shown(given)}, but {decider} {wanted}. Remove it; to change it, {remedy}"
+        return f"sets {_describe(given)}, but {decider} {wanted}. Remove it; to change it, {remedy}"
 
     def _problems_of_variables(self, mode_env: Mapping[str, object]) -> Iterator[str]:
+        """Yield each variable of the site or workload that overrides the mode's or the engine's."""
         plan, site, workload = self.plan, self.plan.site, self.plan.workload
         sources = {f"the site {site.name}": site.env, f"the workload {workload.name}": workload.env}
         for source, env in sources.items():
             for name, value in env.items():
-                if name in _OF_THE_USER or value == str(mode_env.get(name)):
+                if name in _USER_VARIABLES or value == str(mode_env.get(name)):
                     continue
                 is_own_gpu = (name, value) == ("CUDA_VISIBLE_DEVICES", "0")
-                is_own_gpu = is_own_gpu and site.gpu_access not in _SEES_EVERY_GPU
+                is_own_gpu = is_own_gpu and site.gpu_access not in GIVES_EVERY_GPU
                 is_sharing = plan.on_gpu and _SHARING_VARIABLE.fullmatch(name) and not is_own_gpu
                 if is_sharing or name in mode_env:
                     yield (
@@ -183,6 +223,7 @@ class ServerSettings:
 
 
 def _agrees(given: Setting, planned: Setting | None, rule: Rule, most: object) -> bool:
+    """Tell whether a given setting has the planned value, or another that its rule allows."""
     if rule.refuses is not None:
         return not re.search(rule.refuses, given.value)
     if rule.accepts and re.fullmatch(rule.accepts, given.value):
@@ -196,8 +237,8 @@ def _agrees(given: Setting, planned: Setting | None, rule: Rule, most: object) -
     return (_SWITCH_WORDS.get(given.value.lower()) if is_switch else given.value) == wanted
 
 
-def _shown(setting: Setting) -> str:
-    """Return it as it was written. Only a number's value is shown, since another may be private."""
+def _describe(setting: Setting) -> str:
+    """Return a setting as it was written. Only a number is shown, since text may be private."""
     flag = re.split(r"[=\s]", setting.words[0])[0]
     flag = f"the variable {flag}" if setting.is_variable else flag
     if re.fullmatch(r"-?[\d.]{1,15}[a-zA-Z]?", setting.value):
@@ -205,42 +246,10 @@ def _shown(setting: Setting) -> str:
     return flag if setting.value in (ON, OFF) else f"{flag} to its own value"
 
 
-def restarted(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]) -> Tenant:
-    """For a start beside `running`: some engines size themselves by the memory that is free."""
-    portions = divide(plan.devices[tenant.slot], plan.params, tenant.slot)
-    taken = sum(each.share for each in running if each.slot == tenant.slot)
-    own = portions[tenant.index].model_copy(update={"share_started_before": taken})
-    return _tenant(plan, own, _names(plan, own, portions), is_checked=False)
-
-
-def with_tenants(plan: RunPlan) -> RunPlan:
-    """Return the plan with its tenants. Its workloads' flags are checked the first time only."""
-    in_mode, in_engine = f"mode {plan.mode.name}", f"engine {plan.engine.name}"
-    by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
-    scopes = [(each, _names(plan, each, portions)) for portions in by_device for each in portions]
-    for _, names in scopes:
-        require(plan.mode.requires, names, in_mode)
-    tenants = [_tenant(plan, portion, names, not plan.tenants) for portion, names in scopes]
-
-    first = scopes[0][1]
-    installed = [
-        *fill_entries(plan.mode.installed, first, in_mode),
-        *fill_entries(plan.engine.installed, first, in_engine),
-    ]
-    # Tenants of unequal shares may each wait for a resource of their own.
-    targets = [fill(plan.mode.node, names, in_mode) for _, names in scopes]
-    awaited = [{k: v for k, v in each.items() if k.startswith("advertises")} for each in targets]
-    return plan.model_copy(
-        update={
-            "tenants": tenants,
-            "installed": [Installed.parse(each, f"{in_mode}: installed") for each in installed],
-            "node": NodeTarget.parse(merge(targets[0], *awaited), f"{in_mode}: node"),
-        }
-    )
-
-
-def _names(plan: RunPlan, portion: Portion, neighbours: Sequence[Portion]) -> dict[str, object]:
-    """What the expressions in a template can use."""
+def _template_names(
+    plan: RunPlan, portion: Portion, neighbours: Sequence[Portion]
+) -> dict[str, object]:
+    """Return the names that the expressions in a mode's or an engine's template can use."""
     plan = plan.for_place(portion.index)
     return {
         "tenant": portion,
@@ -257,14 +266,14 @@ def _names(plan: RunPlan, portion: Portion, neighbours: Sequence[Portion]) -> di
         "port": plan.engine.port,
         "request_tokens": request_tokens(plan.params, plan.trace),
         "workload_flags": {
-            each.name: each.value for each in flag_reader(plan).flags(plan.workload.args)
+            each.name: each.value for each in _flag_reader(plan).flags(plan.workload.args)
         },
-        # The lease makes it unique: a node has one run at a time.
+        # The lease makes this name unique, since a node has one run at a time.
         "object_name": f"cotenant-{plan.site.node}-{portion.slot + 1}",
     }
 
 
-def _tenant(
+def _build_tenant(
     plan: RunPlan, portion: Portion, names: Mapping[str, object], is_checked: bool
 ) -> Tenant:
     plan, mode, engine = plan.for_place(portion.index), plan.mode, plan.engine
@@ -278,7 +287,7 @@ def _tenant(
     launcher = fill(mode.launcher, names, in_mode)
     flags = fill(engine.pinned, names, in_engine) if not plan.engine_tunes_itself else {}
     env, container = fill(engine.env, names, in_engine), fill(mode.container, names, in_mode)
-    server = ServerSettings(
+    server = _ServerSettings(
         plan,
         names,
         [str(word) for word in fill_words(engine.args, names, in_engine)],

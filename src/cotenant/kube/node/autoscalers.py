@@ -1,37 +1,39 @@
 """Keeps Karpenter and the cluster autoscaler from removing a node while it is needed.
 
-A study and its runs each hold the marks, and a study holds no lease. So the annotation
-`cotenant/keep` lists the holders, with the marks' earlier values, and the last holder to leave
-puts those back.
+Two node annotations forbid scale-down. A study and each of its runs all need them, and a study
+holds no lease. So the annotation `cotenant/keep` lists the holders, with the earlier values of
+those two annotations, and the last holder to leave puts the values back.
 """
 
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-import tenacity
-
 from cotenant.config.site import Site
-from cotenant.kube.client import Cluster, ConflictError
+from cotenant.kube.client import Cluster, retry_on_conflict
 
 KEEP_ANNOTATION = "cotenant/keep"
 MARKS = ("karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/scale-down-disabled")
 
-# By the id of each study, run or job: since when it has held the marks.
+# When each holder began to protect the node, by the id of its study, run or job.
 Holders = dict[str, datetime]
 
 
 def may_patch_node(site: Site) -> bool:
-    """Return whether the site's rights allow a change to its node. Most CPU sites' do not."""
+    """Tell whether the site's rights allow a change to its node. Most CPU sites' do not."""
     return site.device.kind == "gpu" or site.power.may_lock_clocks
 
 
 def keep_node(cluster: Cluster, node: str, holder: str) -> None:
+    """Protect the node from scale-down until `holder`, and every other holder, is released."""
     _update(cluster, node, lambda holders: holders | {holder: datetime.now(UTC)})
 
 
 def release_node(cluster: Cluster, node: str, is_done: Callable[[str, datetime], bool]) -> bool:
-    """Drop the holders that are done, and with the last one the marks. Return whether any was."""
+    """Drop the holders for which `is_done(id, since)` is true, and tell whether there were any.
+
+    When the last holder goes, the node can be scaled down again.
+    """
     return _update(
         cluster,
         node,
@@ -42,36 +44,36 @@ def release_node(cluster: Cluster, node: str, is_done: Callable[[str, datetime],
 
 
 def release_holder(cluster: Cluster, node: str, holder: str) -> None:
+    """Drop one holder. When the last holder goes, the node can be scaled down again."""
     release_node(cluster, node, lambda name, _: name == holder)
 
 
 def kept_nodes(cluster: Cluster) -> list[str]:
+    """Return the names of the nodes that cotenant protects from scale-down."""
     every = (node["metadata"] for node in cluster.nodes())
     return [each["name"] for each in every if KEEP_ANNOTATION in each.get("annotations", {})]
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(ConflictError),
-    stop=tenacity.stop_after_attempt(20),
-    reraise=True,
-)
+@retry_on_conflict
 def _update(cluster: Cluster, name: str, change: Callable[[Holders], Holders]) -> bool:
+    """Apply `change` to the node's holders in one write, and tell whether they changed."""
     if (node := cluster.node(name)) is None:
         return False
     now = node["metadata"].get("annotations", {})
-    note = json.loads(now.get(KEEP_ANNOTATION, '{"holders": {}, "before": {}}'))
-    old = {holder: datetime.fromisoformat(since) for holder, since in note["holders"].items()}
+    record = json.loads(now.get(KEEP_ANNOTATION, '{"holders": {}, "before": {}}'))
+    old = {holder: datetime.fromisoformat(since) for holder, since in record["holders"].items()}
     if (holders := change(old)) == old:
         return False
     annotations: dict[str, str | None]
     if holders:
-        # A mark that is there already, and is not on our record, is an administrator's.
-        before = note["before"] | {key: now.get(key) for key in MARKS if now.get(key) != "true"}
+        # An annotation that is already "true", and is not on our record, was set by an
+        # administrator.
+        before = record["before"] | {key: now.get(key) for key in MARKS if now.get(key) != "true"}
         times = {holder: since.isoformat() for holder, since in holders.items()}
         text = json.dumps({"holders": times, "before": before})
         annotations = {**dict.fromkeys(before, "true"), KEEP_ANNOTATION: text}
     else:
-        ours = {key: value for key, value in note["before"].items() if now.get(key) == "true"}
+        ours = {key: value for key, value in record["before"].items() if now.get(key) == "true"}
         annotations = ours | {KEEP_ANNOTATION: None}
     version = node["metadata"]["resourceVersion"]
     cluster.patch_node(name, {"metadata": {"resourceVersion": version, "annotations": annotations}})

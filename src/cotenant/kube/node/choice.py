@@ -1,10 +1,10 @@
 """Chooses the node of a site that selects it by labels, and reads the UUIDs of its GPUs."""
 
 import math
-import time
 from collections.abc import Mapping
 
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.config.devices import Gpu, card_of
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster
@@ -42,7 +42,7 @@ def require_chosen_node(cluster: Cluster, name: str, labels: Mapping[str, str]) 
 def with_chosen_node(cluster: Cluster, site: Site) -> Site:
     """Return the site on the first node, by name, that has its labels and can take a run.
 
-    A node on which others use the GPUs comes last. The UUIDs are still placeholders.
+    A node on which others use the GPUs comes last. The site's GPU UUIDs are still placeholders.
     """
     if not site.awaits_node:
         return site
@@ -66,13 +66,11 @@ def with_chosen_node(cluster: Cluster, site: Site) -> Site:
 
 def _await_end_of_switch(cluster: Cluster, site: Site) -> None:
     """Wait while another run changes the node, since MIG cannot change while a pod uses NVML."""
-    deadline = time.monotonic() + site.switch_limit_s
-    while time.monotonic() < deadline and _is_switching(existing_node(cluster, site.node)):
-        time.sleep(1)
+    wait_until(lambda: not _is_switching(existing_node(cluster, site.node)), site.switch_limit_s, 1)
 
 
 def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
-    """Refuse other cards than the site's, since shares and memory are planned from its file."""
+    """Refuse GPUs that differ from the site's file, from which shares and memory are planned."""
     device = site.device
 
     def is_alike(gpu: Gpu) -> bool:
@@ -94,7 +92,7 @@ def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
 
 
 def _matches(labels: Mapping[str, str], node: Manifest) -> bool:
-    """Compare with the labels that the node had before any run switched it."""
+    """Tell whether the node had these labels before any run switched it."""
     return labels.items() <= NodeFacts.of(node).at_rest().labels.items()
 
 

@@ -1,11 +1,15 @@
-"""The pod that locks a device's clock, and the note on the node by which anyone can undo that."""
+"""Builds the pod that locks a device's clock, and undoes a lock that a dead power run has left.
+
+The settings from before the lock are saved in an annotation of the node, so that the next holder of
+the node's lease can restore them.
+"""
 
 import json
-import time
 from contextlib import suppress
 from uuid import uuid4
 
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.config.job_plans import JobPlan, PodPlan
 from cotenant.config.site import Site
 from cotenant.kube.agents import PYTHON, agent_command
@@ -30,15 +34,17 @@ from cotenant.kube.programs import pod_programs, programs_config_map, with_progr
 CLOCKS = "clocks"
 CLOCKS_ANNOTATION = "cotenant/restore-clocks"
 _CPUS_ON_HOST, _CPUS_IN_POD = "/sys/devices/system/cpu", "/host/cpus"
-# Long enough to pull the image.
+# This is long enough to pull the image.
 _RESTORE_LIMIT_S = 300
 
 
 def clock_device(site: Site) -> Manifest:
+    """Return how `clock_keeper.py` identifies the site's device: by UUID, or by its cores."""
     return {"uuid": site.device.uuid} if site.device.uuid else {"cores": site.device.cores}
 
 
 def clocks_pod(plan: PodPlan, attempt: AttemptId, settings: Manifest) -> Manifest:
+    """Return the manifest of the pod that locks or restores a clock, with the rights that takes."""
     runtime = plan.site.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, "clock_keeper.py", settings | {"sys": _CPUS_IN_POD})
     container = base_container(plan, "collector", runtime.image, command, {"PYTHONUNBUFFERED": "1"})
@@ -52,57 +58,66 @@ def clocks_pod(plan: PodPlan, attempt: AttemptId, settings: Manifest) -> Manifes
 
 
 def note_clocks(cluster: Cluster, site: Site, saved: Manifest | None) -> None:
-    """Before a clock is locked, with what restores it; and afterwards with None."""
+    """Save on the node what restores its clock, before a lock. With None, remove that record."""
     note = None if saved is None else json.dumps({"device": clock_device(site), "saved": saved})
     cluster.patch_node(site.node, {"metadata": {"annotations": {CLOCKS_ANNOTATION: note}}})
 
 
 def restore_clocks(cluster: Cluster, site: Site, node: NodeFacts) -> bool:
-    """Only for the holder of the node's lease. False if no clock is noted as locked."""
+    """Restore a clock that the node's annotation records as locked, and tell whether there was one.
+
+    Only the holder of the node's lease may call this.
+    """
     if not (text := node.annotations.get(CLOCKS_ANNOTATION)):
         return False
-    note = json.loads(text)
+    record = json.loads(text)
     plan = JobPlan(site=site, settings={}, time_limit_s=2 * _RESTORE_LIMIT_S)
     attempt = AttemptId(uuid4(), 1)
-    programs = programs_config_map(plan, attempt, pod_programs("uuid" in note["device"]))
-    pod = clocks_pod(plan, attempt, {key: note[key] for key in ("device", "saved")})
-    # Past the scheduler, which would keep it off a cordoned node.
+    programs = programs_config_map(plan, attempt, pod_programs("uuid" in record["device"]))
+    pod = clocks_pod(plan, attempt, {key: record[key] for key in ("device", "saved")})
+    # This bypasses the scheduler, which would keep the pod off a cordoned node.
     pod["spec"]["nodeName"] = site.node
     try:
         for each in (programs, pod):
-            # Or the janitor would take it for a dead run's. The next run removes what is left.
+            # With this label the janitor would take the object for a dead run's. If it is left
+            # behind, the next run removes it.
             del each["metadata"]["labels"][ATTEMPT_LABEL]
             cluster.create(each)
-        problem = _why_it_failed(cluster, site.namespace, pod["metadata"]["name"])
-    except (RefusedError, ValueGoneError) as error:
-        problem = str(error)
+        _await_success(cluster, site.namespace, pod["metadata"]["name"])
+    except (RefusedError, ValueGoneError, _RestoreError) as error:
+        raise SwitchError(
+            f"A power run has left a clock of {site.node} locked, and the pod that restores it "
+            f"failed: {error}. On the node, {_manual_remedy(record)}; and then: "
+            f"kubectl annotate node {site.node} {CLOCKS_ANNOTATION}-"
+        ) from None
     finally:
         with suppress(CotenantError):
             remove_run(cluster, str(attempt.run_id), plan)
-    if problem:
-        raise SwitchError(
-            f"A power run has left a clock of {site.node} locked, and the pod that restores it "
-            f"failed: {problem}. On the node, {_by_hand(note)}; and then: "
-            f"kubectl annotate node {site.node} {CLOCKS_ANNOTATION}-"
-        )
     note_clocks(cluster, site, None)
     return True
 
 
-def _why_it_failed(cluster: Cluster, namespace: str, name: str) -> str | None:
-    deadline = time.monotonic() + _RESTORE_LIMIT_S
-    while time.monotonic() < deadline:
+class _RestoreError(CotenantError):
+    """The pod that restores a clock did not succeed."""
+
+
+def _await_success(cluster: Cluster, namespace: str, name: str) -> None:
+    """Wait until the pod has exited with 0. Raise `_RestoreError` if it fails or takes too long."""
+
+    def has_succeeded() -> bool:
         pod = cluster.pod(namespace, name)
         if (ending := ending_of(pod)) and ending["exitCode"] == 0:
-            return None
+            return True
         if problem := why_hopeless(pod, cluster.events):
             lines = cluster.log(namespace, name).decode(errors="replace").splitlines()
-            return " ".join([problem, *(f"({line})" for line in lines[-1:])])
-        time.sleep(0.25)
-    return f"it did not end in {_RESTORE_LIMIT_S} s"
+            raise _RestoreError(" ".join([problem, *(f"({line})" for line in lines[-1:])]))
+        return False
+
+    if not wait_until(has_succeeded, _RESTORE_LIMIT_S, 0.25):
+        raise _RestoreError(f"it did not end in {_RESTORE_LIMIT_S} s")
 
 
-def _by_hand(note: Manifest) -> str:
+def _manual_remedy(note: Manifest) -> str:
     if uuid := note["device"].get("uuid"):
         return f"run: nvidia-smi -i {uuid} --reset-gpu-clocks"
     ceilings = ", ".join(f"{khz} for {policy}" for policy, khz in note["saved"].items())

@@ -1,7 +1,4 @@
-"""What a node's object, and the daemons that run there, say about its GPUs.
-
-Finds the pods of others that use a node's GPUs, under any sharing stack.
-"""
+"""Reads what a node's object and its pods say about its GPUs, and who else is using them."""
 
 import json
 from collections.abc import Sequence
@@ -30,37 +27,46 @@ PRODUCT_LABEL = "nvidia.com/gpu.product"
 MIG_LABEL = "nvidia.com/mig.config"
 MIG_STATE_LABEL = "nvidia.com/mig.config.state"
 MIG_OFF = "all-disabled"
-# What the node was like before a run took it. On the node itself, so that it outlives the run.
+# This records the node as it was before a run took it. It is on the node itself, so that it
+# outlives the run.
 RESTORE_ANNOTATION = "cotenant/restore"
 
 # gpushare's plugin writes this into the node's status itself, and never removes it.
-_LEFT_FOR_GOOD = "aliyun.com/gpu-count"
+_STALE_RESOURCE = "aliyun.com/gpu-count"
 # DaemonSets ignore Kubernetes' own taints, and a run lifts its own for a switch.
-_PASSING_TAINTS = ("node.kubernetes.io/", "cotenant/")
+_IGNORED_TAINTS = ("node.kubernetes.io/", "cotenant/")
+
+# These pods hold GPUs but are nobody's work: KAI's reservations for fraction pods, which are
+# counted themselves, and the GPU Operator's self-test.
+_HELPER_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
+_HELPER_APPS = ("nvidia-device-plugin-validator", "nvidia-cuda-validator")
+_DRA_DRIVER = "gpu.nvidia.com"
 
 
 @dataclass(frozen=True)
 class NodeFacts:
+    """A snapshot of a node's labels, GPU resources and GPU daemons."""
+
     labels: dict[str, str]
     annotations: dict[str, str]
-    # GPU resources of which it has any.
+    # The allocatable GPU resources whose count is not 0.
     resources: dict[str, int]
     true_conditions: frozenset[str] = frozenset()
     dra_drivers: frozenset[str] = frozenset()
     # The taints that a new pod of a DaemonSet must tolerate.
     taints: Sequence[Manifest] = ()
     daemons: Sequence[Daemon] = ()
-    # Those of the whole cluster. None if they have not been listed.
+    # The recognised DaemonSets of the whole cluster, or None if they have not been listed.
     daemon_sets: Sequence[Daemon] | None = None
 
     @classmethod
     def of(cls, node: Manifest) -> Self:
-        """Return what the node's object alone says."""
+        """Return the facts that the node's object alone gives, without its daemons."""
         status = node.get("status", {})
         counts = {
             name: thousandths(amount) // ONE
             for name, amount in status.get("allocatable", {}).items()
-            if name.startswith(GPU_RESOURCES) and name != _LEFT_FOR_GOOD
+            if name.startswith(GPU_RESOURCES) and name != _STALE_RESOURCE
         }
         return cls(
             labels=node["metadata"].get("labels", {}),
@@ -73,12 +79,13 @@ class NodeFacts:
                 each
                 for each in node.get("spec", {}).get("taints", [])
                 if each["effect"] != "PreferNoSchedule"
-                and not each["key"].startswith(_PASSING_TAINTS)
+                and not each["key"].startswith(_IGNORED_TAINTS)
             ],
         )
 
     @classmethod
     def read(cls, cluster: Cluster, name: str, with_dra: bool = False) -> Self:
+        """Read the node, its daemons' pods and the cluster's DaemonSets."""
         return cls({}, {}, {}, daemon_sets=daemon_sets(cluster, name)).reread(
             cluster, name, with_dra
         )
@@ -94,7 +101,7 @@ class NodeFacts:
 
     @property
     def plugins(self) -> dict[str, bool]:
-        """Return the GPU plugins that have a pod on the node, each with whether it is ready."""
+        """The GPU plugins that have a pod on the node, each with whether it is ready."""
         pods = of_plugin(self.daemons, *GPU_PLUGINS)
         return {
             name: any(each.is_ready for each in of_plugin(pods, name))
@@ -102,6 +109,7 @@ class NodeFacts:
         }
 
     def daemon_set_of(self, daemon: Daemon) -> Daemon | None:
+        """Return the DaemonSet that owns a daemon's pod, if it is known."""
         return next((each for each in self.daemon_sets or [] if str(each) == str(daemon)), None)
 
     def placement_of(self, daemon: Daemon) -> Daemon:
@@ -110,24 +118,25 @@ class NodeFacts:
 
     @property
     def departing(self) -> list[Daemon]:
-        """Return the daemons that still have a pod there, although no label selects them now."""
+        """The daemons that still have a pod on the node, which they no longer select."""
         return [each for each in self.daemons if not self.placement_of(each).selects(self.labels)]
 
     @property
     def saved(self) -> Manifest | None:
+        """The record of how a run found the node (see `hold`), or None if there is none."""
         if not (text := self.annotations.get(RESTORE_ANNOTATION)):
             return None
         saved = dict(json.loads(text))
-        saved.get("resources", {}).pop(_LEFT_FOR_GOOD, None)
+        saved.get("resources", {}).pop(_STALE_RESOURCE, None)
         return saved
 
     @property
     def awaits_gpu_repair(self) -> bool:
-        """Return whether a run has given the node back, but with a GPU's mode changed."""
+        """Whether a run has given the node back with a GPU's compute mode or MIG mode changed."""
         return (saved := self.saved) is not None and "resources" not in saved
 
     def at_rest(self) -> Self:
-        """Return the node as it will be once the run that has it now has given it back."""
+        """Return the node as it will be once the run that holds it now has restored it."""
         if not ((saved := self.saved) and saved["labels"]):
             return self
         labels = self.labels | saved["labels"] | saved["signs"]
@@ -146,6 +155,7 @@ class NodeFacts:
 
 
 def existing_node(cluster: Cluster, name: str) -> Manifest:
+    """Return the node's object. Raise an error if the cluster has no such node."""
     if (node := cluster.node(name)) is None:
         raise CotenantError(f"The cluster has no node {name}")
     return node
@@ -166,21 +176,16 @@ def is_ready(node: Manifest) -> bool:
     return "Ready" in NodeFacts.of(node).true_conditions
 
 
-# KAI's stand-in for fraction pods, which count themselves, and the GPU Operator's own self-test.
-_HELPER_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
-_HELPER_APPS = ("nvidia-device-plugin-validator", "nvidia-cuda-validator")
-_DRA_DRIVER = "gpu.nvidia.com"
-
-
 def foreign_gpu_pods(cluster: Cluster, node: str) -> list[str]:
+    """Return, as namespace/name, the pods of others that use the node's GPUs under any stack."""
     return [
         f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
         for pod in cluster.pods_on(node)
-        if _is_someones_work(pod) and (_uses_gpu(pod) or _claims_gpu(cluster, pod))
+        if _is_foreign_workload(pod) and (_uses_gpu(pod) or _claims_gpu(cluster, pod))
     ]
 
 
-def _is_someones_work(pod: Manifest) -> bool:
+def _is_foreign_workload(pod: Manifest) -> bool:
     labels = pod["metadata"].get("labels", {})
     return (
         pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
@@ -191,6 +196,7 @@ def _is_someones_work(pod: Manifest) -> bool:
 
 
 def _uses_gpu(pod: Manifest) -> bool:
+    """Tell whether a pod gets a GPU by a resource limit, an annotation or a variable."""
     spec, metadata = pod["spec"], pod["metadata"]
     containers = [*spec["containers"], *spec.get("initContainers", [])]
     asks = any(
@@ -236,6 +242,7 @@ def _is_daemon(pod: Manifest) -> bool:
 
 
 def site_problems(cluster: Cluster, site: Site) -> list[str]:
+    """Return how the cluster contradicts the site's file: its namespaces, node, labels or cores."""
     problems = [
         f"the namespace {name} is missing; create it with: kubectl create namespace {name}"
         for name in (site.namespace, LEASE_NAMESPACE)
@@ -262,9 +269,12 @@ def site_problems(cluster: Cluster, site: Site) -> list[str]:
 
 
 def visiting_load_pod(cluster: Cluster, node: str) -> str | None:
-    """The load generator of a run on another node, which no lease on this one protects."""
+    """Describe a load pod that a run on another node has put on this node, or return None.
+
+    Such a pod is not covered by this node's lease.
+    """
     for pod in cluster.pods_on(node):
-        home = pod["metadata"].get("labels", {}).get(NODE_LABEL, node)
-        if home != node and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
-            return f"{pod['metadata']['name']}, of the run on {home}"
+        run_node = pod["metadata"].get("labels", {}).get(NODE_LABEL, node)
+        if run_node != node and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
+            return f"{pod['metadata']['name']}, of the run on {run_node}"
     return None

@@ -1,4 +1,4 @@
-"""TODO."""
+"""Checks the GPU settings that outlast a run: the compute mode and the MIG mode."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,12 +13,56 @@ from cotenant.kube.node.settings import plan_switch
 _SETTINGS = ("compute_mode", "mig_mode", "pending_mig_mode")
 
 
-# By UUID. A setting that could not be read is None.
+# Each GPU's settings by its UUID. A setting that could not be read is None.
 GpuSettings = Mapping[str, Mapping[str, str | None]]
 
 
+def unfit_gpus_at_rest(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
+    """Return why the node may not be switched for the plan, or would be unfit even afterwards."""
+    unfit = _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
+    return [*unfit, *_resets_without_consent(plan, node, gpus)]
+
+
+def unfit_gpus(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
+    """Return why the plan's tenants may not start on these GPUs, each with the remedy."""
+    return [*_pending_mig_changes(gpus), *_wrong_compute_modes(plan, gpus)]
+
+
+def sets_compute_mode(node: NodeFacts) -> bool:
+    """Tell whether the plugin's MPS daemon runs, which resets the compute mode when it stops."""
+    return node.labels.get(SHARING_LABEL) == "mps"
+
+
 def settings_of(gpus: Sequence[Gpu]) -> GpuSettings:
+    """Return the compute mode, MIG mode and pending MIG mode of each GPU."""
     return {gpu.uuid: {name: getattr(gpu, name) for name in _SETTINGS} for gpu in gpus}
+
+
+def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Yield how the GPUs differ from before, each with the command that mends it."""
+    after = settings_of(gpus)
+    for uuid, old in before.items():
+        if uuid not in after:
+            yield f"{uuid} is no longer listed by the driver: reset it, or reboot the node"
+            continue
+        new = after[uuid]
+        changed = {name for name in _SETTINGS if old[name] and new[name] and old[name] != new[name]}
+        if "compute_mode" in changed:
+            mode = old["compute_mode"]
+            yield (
+                f"the compute mode of {uuid} is {new['compute_mode']}, and was {mode}: on the node "
+                f"run {_compute_command(uuid, mode)}"
+            )
+        if "mig_mode" in changed:
+            yield (
+                f"MIG is {new['mig_mode']} on {uuid}, and was {old['mig_mode']}: on the node run "
+                f"{_mig_command(uuid, old['mig_mode'])}"
+            )
+        elif "pending_mig_mode" in changed:
+            yield (
+                f"MIG would be {new['pending_mig_mode']} on {uuid} after the next reboot: on the "
+                f"node run {_mig_command(uuid, old['pending_mig_mode'])}"
+            )
 
 
 def _pending_mig_changes(gpus: Sequence[Gpu]) -> list[str]:
@@ -43,49 +87,6 @@ def _wrong_compute_modes(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
         for gpu in gpus
         if gpu.uuid in used and gpu.compute_mode not in allowed
     ]
-
-
-def unfit_gpus(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
-    """Return why the plan's tenants may not start on these GPUs, each with the remedy."""
-    return [*_pending_mig_changes(gpus), *_wrong_compute_modes(plan, gpus)]
-
-
-def unfit_gpus_at_rest(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
-    """Return why the node may not be switched for the plan, or would be unfit even afterwards."""
-    unfit = _pending_mig_changes(gpus) if sets_compute_mode(node) else unfit_gpus(plan, gpus)
-    return [*unfit, *_resets_without_consent(plan, node, gpus)]
-
-
-def sets_compute_mode(node: NodeFacts) -> bool:
-    """Return whether the plugin's MPS daemon runs, which resets the compute mode when it stops."""
-    return node.labels.get(SHARING_LABEL) == "mps"
-
-
-def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
-    """Yield how the GPUs differ from before, each with the command that mends it."""
-    after = settings_of(gpus)
-    for uuid, old in before.items():
-        if uuid not in after:
-            yield f"{uuid} is no longer listed by the driver: reset it, or reboot the node"
-            continue
-        new = after[uuid]
-        moved = {name for name in _SETTINGS if old[name] and new[name] and old[name] != new[name]}
-        if "compute_mode" in moved:
-            mode = old["compute_mode"]
-            yield (
-                f"the compute mode of {uuid} is {new['compute_mode']}, and was {mode}: on the node "
-                f"run {_compute_command(uuid, mode)}"
-            )
-        if "mig_mode" in moved:
-            yield (
-                f"MIG is {new['mig_mode']} on {uuid}, and was {old['mig_mode']}: on the node run "
-                f"{_mig_command(uuid, old['mig_mode'])}"
-            )
-        elif "pending_mig_mode" in moved:
-            yield (
-                f"MIG would be {new['pending_mig_mode']} on {uuid} after the next reboot: on the "
-                f"node run {_mig_command(uuid, old['pending_mig_mode'])}"
-            )
 
 
 def _resets_without_consent(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:

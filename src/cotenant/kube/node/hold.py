@@ -23,13 +23,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
-import tenacity
-
 from cotenant.common.errors import CotenantError
 from cotenant.config.devices import Gpu, Inventory
 from cotenant.config.job_plans import ModePlan
 from cotenant.config.site import Site
-from cotenant.kube.client import Cluster, ConflictError
+from cotenant.kube.client import Cluster, retry_on_conflict
 from cotenant.kube.naming import HELD_TAINT, AttemptId
 from cotenant.kube.node.clock_lock import restore_clocks
 from cotenant.kube.node.facts import (
@@ -67,13 +65,14 @@ from cotenant.kube.trial_pods import gpu_problems, read_gpus
 _REGISTRATIONS = ("hami.io/node-", "volcano.sh/node-vgpu-")
 _MIG_CLIENTS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm", "nvsm", "client")
 # The MIG manager writes these with every change, even on a node that never had them.
-_MANAGERS_LABELS = (MIG_STATE_LABEL, *(f"{DEPLOY_PREFIX}{name}" for name in _MIG_CLIENTS))
-_SIGNS = (SHARING_LABEL, PRODUCT_LABEL, *_MANAGERS_LABELS)
+_MIG_MANAGER_LABELS = (MIG_STATE_LABEL, *(f"{DEPLOY_PREFIX}{name}" for name in _MIG_CLIENTS))
+_DAEMON_LABELS = (SHARING_LABEL, PRODUCT_LABEL, *_MIG_MANAGER_LABELS)
 # Feature discovery rewrites these under MIG and sharing, and a site may choose its node by them.
 _DISCOVERED = ("nvidia.com/gpu.", "nvidia.com/mig.", "nvidia.com/mig-", "nvidia.com/mps.")
 # How long a node that was not switched may differ, which is enough for a plugin to restart.
 _UNSWITCHED_LIMIT_S = 60
 
+# How new pods are kept off the node.
 Fence = Literal["tainted", "cordoned", "open"]
 
 
@@ -93,7 +92,10 @@ class NodeHold:
         self._read_gpus = partial(read_gpus, cluster, site)
 
     def take(self, plan: ModePlan, attempt: AttemptId | None = None) -> list[Change]:
-        """Record the node, fence it and set it up for the plan. Call `restore` if this fails."""
+        """Record the node's state, close it to others' pods, and set it up for the plan.
+
+        Return the label changes that were made. Call `restore` if this fails.
+        """
         self._refuse_if_in_use()
         before = NodeFacts.read(self._cluster, self._node, bool(plan.node.dra_driver))
         if before.saved:
@@ -103,7 +105,7 @@ class NodeHold:
             raise CotenantError(f"The node {self._node} is not set up: {'; '.join(switch.gaps)}")
         self._fence(self._record(before, Switch()), "tainted")
         gpus = self._read_gpus(attempt).gpus
-        # Again, for a pod that came in just before the fence.
+        # Check again, for a pod that was scheduled just before the taint.
         self._refuse_if_in_use()
         self._refuse_gpus(
             # A switch affects every GPU of the node, so all must be idle.
@@ -126,7 +128,7 @@ class NodeHold:
         if (node := self._cluster.node(self._node)) is None:
             return False
         now = NodeFacts.of(node)
-        # First, so that the node stays fenced for as long as its clock is locked.
+        # The clock comes first, so that the node stays closed for as long as it is locked.
         unlocked = restore_clocks(self._cluster, self._site, now)
         if not (saved := now.saved):
             return unlocked
@@ -154,6 +156,7 @@ class NodeHold:
         return True
 
     def _record(self, node: NodeFacts, switch: Switch) -> Manifest:
+        """Return the content of the annotation `cotenant/restore` for the node as it is now."""
         changed = {
             change.label: change.before
             for change in (*switch.changes, *switch.pause, *switch.pause_back)
@@ -161,7 +164,7 @@ class NodeHold:
         choosing = {key for labels in self._site.plugins.values() for key in labels}
         others = sorted({*choosing, PLUGIN_CONFIG_LABEL, MIG_LABEL} - set(changed))
         discovered = [key for key in node.labels if key.startswith(_DISCOVERED)]
-        signs = {*_SIGNS, *(key for key in discovered if not key.startswith(DEPLOY_PREFIX))}
+        signs = {*_DAEMON_LABELS, *(key for key in discovered if not key.startswith(DEPLOY_PREFIX))}
         return {
             "labels": changed,
             "pause": _labels(switch.pause_back),
@@ -174,6 +177,7 @@ class NodeHold:
         }
 
     def _switch(self, plan: ModePlan, planned: Switch, saved: Manifest) -> None:
+        """Stop the old plugins, change the MIG layout, start the new plugins, and wait for them."""
         labels, pause = _labels(planned.changes), _labels(planned.pause)
         switch = self._new_switch(NodeFacts.read(self._cluster, self._node), "switch")
         switch.stop_plugins(labels, pause)
@@ -191,6 +195,7 @@ class NodeHold:
         self._fence(saved, "tainted")
 
     def _switch_back(self, saved: Manifest) -> None:
+        """Set the recorded labels again, and wait until the node is as it was found."""
         start, labels = NodeFacts.read(self._cluster, self._node), saved["labels"]
         switch = self._new_switch(start, "recover")
         undo = _differing(labels, start)
@@ -215,9 +220,9 @@ class NodeHold:
                 now = NodeFacts.of(existing_node(self._cluster, self._node))
                 switch.set_labels(_managers_labels_as_found(saved, now))
             switch.start_plugins(labels, pause)
-            switch.wait(partial(_not_yet_back, saved))
+            switch.wait(partial(_pending_restoration, saved))
         except SwitchError as error:
-            commands = "; ".join(self._mending_commands(saved, start))
+            commands = "; ".join(self._repair_commands(saved, start))
             raise SwitchError(
                 f"{error} It stays closed to new pods, and the janitor or the next run tries "
                 f"again. To mend it by hand: {commands}"
@@ -233,7 +238,7 @@ class NodeHold:
         limit_s = min(_UNSWITCHED_LIMIT_S, self._site.switch_limit_s)
         try:
             switch = self._new_switch(start, "return to what the run found")
-            switch.wait(partial(_not_yet_back, saved), limit_s=limit_s)
+            switch.wait(partial(_pending_restoration, saved), limit_s=limit_s)
         except SwitchError as error:
             commands = (
                 "; ".join(_restart_commands(start, saved["plugins"])) or "restart it on the node"
@@ -242,14 +247,14 @@ class NodeHold:
         return []
 
     def _label_differences(self, saved: Manifest) -> list[str]:
-        """Return the choices of plugin, config or layout that others made. They are not undone."""
+        """Report a plugin, config or layout that others chose meanwhile. It is not undone."""
         now = NodeFacts.of(existing_node(self._cluster, self._node))
-        if not (moved := _differing(saved.get("untouched", {}), now)):
+        if not (changed := _differing(saved.get("untouched", {}), now)):
             return []
-        shown = " and ".join(f"{key} is {now.labels.get(key, 'unset')}" for key in moved)
+        shown = " and ".join(f"{key} is {now.labels.get(key, 'unset')}" for key in changed)
         return [
             f"Someone else changed {self._node} while a run had it: {shown} now. If that was not "
-            f"meant, undo it with: {self._label_command(moved)}"
+            f"meant, undo it with: {self._label_command(changed)}"
         ]
 
     def _label_command(self, labels: Labels) -> str:
@@ -265,7 +270,8 @@ class NodeHold:
             return [f"they cannot be read ({error})"]
         return list(differences(saved["gpus"], gpus))
 
-    def _mending_commands(self, saved: Manifest, start: NodeFacts) -> Iterator[str]:
+    def _repair_commands(self, saved: Manifest, start: NodeFacts) -> Iterator[str]:
+        """Yield the kubectl commands with which an administrator can restore the node."""
         now = start.reread(self._cluster, self._node)
         # The manager tries a layout again only when it starts.
         if now.labels.get(MIG_STATE_LABEL) == "failed":
@@ -283,7 +289,7 @@ class NodeHold:
 
     def _refuse_gpus(self, *problems: str) -> None:
         if problems:
-            raise CotenantError(f"The GPUs of {self._node} will not do: {'; '.join(problems)}")
+            raise CotenantError(f"The GPUs of {self._node} cannot be used: {'; '.join(problems)}")
 
     def _refuse_if_in_use(self) -> None:
         if pods := foreign_gpu_pods(self._cluster, self._node):
@@ -292,13 +298,9 @@ class NodeHold:
                 "Move them, or choose another node."
             )
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(ConflictError),
-        stop=tenacity.stop_after_attempt(20),
-        reraise=True,
-    )
+    @retry_on_conflict
     def _fence(self, saved: Manifest | None, fence: Fence) -> None:
-        """Set the fence and the record in one write, so that the fence can always be undone."""
+        """Write the taint or cordon together with the record, so it can always be undone."""
         node = existing_node(self._cluster, self._node)
         spec = node.get("spec", {})
         taints = [each for each in spec.get("taints", []) if each["key"] != HELD_TAINT]
@@ -308,13 +310,13 @@ class NodeHold:
         ours = (NodeFacts.of(node).saved or {}).get("cordoned")
         by_others = bool(spec.get("unschedulable")) and not ours
         cordons = fence == "cordoned"
-        note = json.dumps(saved | {"cordoned": cordons and not by_others}) if saved else None
+        record = json.dumps(saved | {"cordoned": cordons and not by_others}) if saved else None
         self._cluster.patch_node(
             self._node,
             {
                 "metadata": {
                     "resourceVersion": node["metadata"]["resourceVersion"],
-                    "annotations": {RESTORE_ANNOTATION: note},
+                    "annotations": {RESTORE_ANNOTATION: record},
                 },
                 "spec": {"taints": taints, "unschedulable": cordons or by_others},
             },
@@ -345,23 +347,25 @@ def _restart_commands(node: NodeFacts, plugins: Iterable[str]) -> list[str]:
 def _managers_labels_as_found(saved: Manifest, now: NodeFacts) -> Labels:
     """Return the changes that remove the labels which the MIG manager added, and end its pauses.
 
-    After a change that failed, it leaves the plugin and the other daemons paused.
+    After a change that failed, the manager leaves the plugin and the other daemons paused.
     """
     signs = saved["signs"]
     return {
         key: signs.get(key, "true")
-        for key in _MANAGERS_LABELS
+        for key in _MIG_MANAGER_LABELS
         if now.labels.get(key) == "paused-for-mig-change"
         or (key in now.labels and signs.get(key, "") is None)
     }
 
 
 def _awaits_manager(saved: Manifest, now: NodeFacts) -> bool:
+    """Tell whether the MIG manager has yet to finish a change of layout that the run asked for."""
     at_rest = ("success", saved["signs"][MIG_STATE_LABEL])
     return MIG_LABEL in saved["labels"] and now.labels.get(MIG_STATE_LABEL) not in at_rest
 
 
-def _not_yet_back(saved: Manifest, now: NodeFacts) -> list[str]:
+def _pending_restoration(saved: Manifest, now: NodeFacts) -> list[str]:
+    """Return the ways in which the node still differs from its record."""
     found = [f"{each} has not stopped" for each in now.departing]
     if _awaits_manager(saved, now):
         found.append(f"{MIG_STATE_LABEL} is {now.labels.get(MIG_STATE_LABEL, 'unset')}")

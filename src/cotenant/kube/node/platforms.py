@@ -1,12 +1,12 @@
-"""Recognises a node's platform and GPU stack by what their makers put on it."""
+"""Recognises a node's platform and GPU stack from the labels and pods that vendors put on it."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from cotenant.config.site import Platform
+from cotenant.kube.node.plugins import DEPLOY_PREFIX
 from cotenant.kube.pods import Manifest
 
-_DEPLOY = "nvidia.com/gpu.deploy."
 _TITLES: dict[Platform, str] = {
     "kubernetes": "Kubernetes",
     "eks": "EKS",
@@ -17,7 +17,8 @@ _TITLES: dict[Platform, str] = {
     "openshift": "OpenShift",
 }
 
-# What hands out a node's GPUs. A plain `operator` has CDI off, or uses the host's own toolkit.
+# The software that hands out a node's GPUs. A plain `operator` has CDI off, or uses the host's own
+# toolkit.
 Stack = Literal[
     "operator", "operator_cdi", "operator_nri", "operator_dra", "plugin", "gke", "host", "unknown"
 ]
@@ -34,6 +35,8 @@ _STACKS: dict[Stack, str] = {
 
 
 class Recognised(NamedTuple):
+    """A node's platform and GPU stack. As text, it reads like "EKS with the GPU Operator"."""
+
     platform: Platform
     stack: Stack
 
@@ -53,16 +56,16 @@ def recognise(node: Manifest, pods: Sequence[Manifest]) -> Recognised:
         if each["name"] == "nvidia-container-toolkit-ctr"
         for variable in each.get("env", [])
     }
-    signs: dict[Stack, bool] = {
-        "operator_dra": f"{_DEPLOY}dra-driver" in labels,
+    matches: dict[Stack, bool] = {
+        "operator_dra": f"{DEPLOY_PREFIX}dra-driver" in labels,
         "operator_nri": toolkit.get("ENABLE_NRI_PLUGIN") == "true",
         "operator_cdi": toolkit.get("CDI_ENABLED") == "true",
-        "operator": any(key.startswith(_DEPLOY) for key in labels),
+        "operator": any(key.startswith(DEPLOY_PREFIX) for key in labels),
         "gke": "nvidia-gpu-device-plugin" in names,
         "plugin": any(name.startswith("nvidia-device-plugin") for name in names),
         "host": platform == "bottlerocket",
     }
-    return Recognised(platform, next((stack for stack in signs if signs[stack]), "unknown"))
+    return Recognised(platform, next((stack for stack in matches if matches[stack]), "unknown"))
 
 
 def _platform(labels: dict[str, str], info: dict[str, str]) -> Platform:
@@ -71,7 +74,7 @@ def _platform(labels: dict[str, str], info: dict[str, str]) -> Platform:
 
     kubelet = info.get("kubeletVersion", "")
     # OpenShift and Bottlerocket come first, since they run on the clouds too.
-    signs: dict[Platform, bool] = {
+    matches: dict[Platform, bool] = {
         "openshift": has_label("node.openshift.io/"),
         "bottlerocket": "Bottlerocket" in info.get("osImage", "") or has_label("bottlerocket.aws/"),
         "eks": has_label("eks.amazonaws.com/") or "-eks-" in kubelet,
@@ -79,4 +82,4 @@ def _platform(labels: dict[str, str], info: dict[str, str]) -> Platform:
         "aks": has_label("kubernetes.azure.com/"),
         "k3s": labels.get("node.kubernetes.io/instance-type") == "k3s" or "+k3s" in kubelet,
     }
-    return next((platform for platform in signs if signs[platform]), "kubernetes")
+    return next((platform for platform in matches if matches[platform]), "kubernetes")

@@ -9,18 +9,20 @@ from cotenant.kube.client import Cluster, RefusedError
 from cotenant.kube.pods import Manifest
 
 HAMI, VOLCANO, DRA, MIG_MANAGER = "hami", "volcano", "dra", "mig-manager"
-# A device plugin that is not known by name, which need not be one for GPUs.
+# Any device plugin that is not known by name. It need not be a plugin for GPUs.
 OTHER_PLUGIN = "other"
 # A daemon that stops and starts with NVIDIA's plugin, such as dcgm-exporter.
 OPERAND = "operand"
 GPU_PLUGINS = frozenset({NVIDIA_PLUGIN, HAMI, VOLCANO, DRA, "gpushare"})
-# Both offer nvidia.com/gpu on one socket file, which each deletes when it starts or stops.
+# These plugins cannot run together. Both offer nvidia.com/gpu on one socket file, which each
+# deletes when it starts or stops.
 RIVALS = frozenset({NVIDIA_PLUGIN, HAMI})
 # The GPU Operator's DaemonSets each select a label with this prefix.
 DEPLOY_PREFIX = "nvidia.com/gpu.deploy."
 
 GOOGLES_PLUGIN = "nvidia-gpu-device-plugin"
-# By the container's name, which the makers' charts fix, unlike the pod's name and its image.
+# Daemons are recognised by a container's name, which the vendors' charts fix, unlike the pod's name
+# and its image.
 _CONTAINERS = {
     "nvidia-device-plugin": NVIDIA_PLUGIN,
     "nvidia-device-plugin-ctr": NVIDIA_PLUGIN,
@@ -40,7 +42,10 @@ Labels = Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class Daemon:
-    """A DaemonSet, or one pod. `name` is the DaemonSet's in both cases, if the pod has one."""
+    """A device plugin or another GPU daemon, as a DaemonSet or as one pod.
+
+    `name` is the DaemonSet's in both cases, unless the pod has no DaemonSet.
+    """
 
     plugin: str
     namespace: str
@@ -54,7 +59,7 @@ class Daemon:
 
     @cached_property
     def env(self) -> dict[str, str | None]:
-        """Return all its containers' variables. One that is set by reference has the value None."""
+        """The variables of all its containers. A variable that is set by reference is None."""
         return {
             each["name"]: None if "valueFrom" in each else each.get("value", "")
             for container in self.pod_spec["containers"]
@@ -63,7 +68,7 @@ class Daemon:
 
     @property
     def words(self) -> list[str]:
-        """Return all its containers' commands and arguments, split at white space."""
+        """The commands and arguments of all its containers, split at white space."""
         return [
             word
             for container in self.pod_spec["containers"]
@@ -83,7 +88,7 @@ class Daemon:
 
     @property
     def is_validating(self) -> bool:
-        """Return whether it is the Operator's validator, and has yet to run its CUDA program."""
+        """Whether this is the GPU Operator's validator, and has yet to run its CUDA program."""
         statuses = (self.pod or {}).get("status", {}).get("initContainerStatuses", [])
         passed = {
             each["name"]
@@ -95,7 +100,7 @@ class Daemon:
 
     @property
     def state(self) -> str:
-        """Return a pod's state in the words of `kubectl get pods`."""
+        """The pod's state, in the words of `kubectl get pods`."""
         status = (self.pod or {}).get("status", {})
         containers = [
             *status.get("initContainerStatuses", []),
@@ -107,12 +112,12 @@ class Daemon:
 
     @property
     def label_keys(self) -> set[str]:
-        """Return the node labels that decide whether it runs on a node."""
+        """The keys of the node labels that decide whether the daemon runs on a node."""
         needs = [each for term in self._terms for each in term.get("matchExpressions", [])]
         return {*self.pod_spec.get("nodeSelector", {}), *(each["key"] for each in needs)}
 
     def selects(self, labels: Labels) -> bool:
-        """Return whether its node selector and its required affinity match these labels."""
+        """Tell whether the daemon's node selector and required affinity match these labels."""
         selector = self.pod_spec.get("nodeSelector", {})
         return all(labels.get(key) == value for key, value in selector.items()) and any(
             all(
@@ -123,7 +128,7 @@ class Daemon:
         )
 
     def untolerated(self, taints: Iterable[Manifest]) -> list[str]:
-        """Return the keys of the taints that would keep a new pod of it off the node."""
+        """Return the keys of the taints that would keep a new pod of the daemon off the node."""
         tolerations = self.pod_spec.get("tolerations", [])
         return [
             taint["key"]
@@ -166,10 +171,12 @@ def daemon_sets(cluster: Cluster, node: str) -> list[Daemon] | None:
 
 
 def of_plugin(daemons: Sequence[Daemon] | None, *plugins: str | None) -> list[Daemon]:
+    """Return the daemons that belong to any of the named plugins."""
     return [each for each in daemons or [] if each.plugin in plugins]
 
 
 def _recognise(pod: Manifest) -> str | None:
+    """Return which plugin or GPU daemon a pod is, or None if it is neither."""
     spec, labels = pod["spec"], pod.get("metadata", {}).get("labels", {})
     if labels.get("app.kubernetes.io/component") == "hami-device-plugin":
         return HAMI

@@ -1,11 +1,9 @@
-"""Whether a node is set up for a mode, and which of its labels would set it up.
+"""Tells whether a node is set up for a mode, and plans the label changes that would set it up.
 
-Works out which labels stop and start device plugins, from the selectors of their DaemonSets.
-
-Only labels that the site lists under `plugins` are ever changed. A switch is refused unless the
-selectors show that it would work, and that setting the labels back would undo it.
-
-The settings of a node's GPUs that outlast a run: the compute mode and the MIG mode.
+Labels choose the device plugin, its config and the MIG layout. The labels that stop and start
+plugins are worked out from the selectors of their DaemonSets, and only those that the site lists
+under `plugins` are ever changed. A switch is refused unless the selectors show that it would work,
+and that setting the labels back would undo it.
 """
 
 from collections import Counter
@@ -42,47 +40,154 @@ _PAUSED_FOR_MIG = {f"{DEPLOY_PREFIX}device-plugin", f"{DEPLOY_PREFIX}client"}
 
 LabelChanges = dict[str, str | None]
 
+REBOOT_WARNING = (
+    "the node's MIG manager runs with WITH_REBOOT, so a change of layout may reboot the node, "
+    "which ends all its pods without a drain"
+)
+# The values that the MIG manager's flag parser reads as false.
+_FALSE = ("", "0", "f", "false")
+
 
 @dataclass
-class PluginSwitch:
+class _PluginSwitch:
+    """The label changes that stop and start device plugins, or the reasons why there are none."""
+
     labels: LabelChanges = field(default_factory=dict)
-    # These hold only during the switch, and during the switch back: they restart a plugin.
+    # These labels restart a plugin. They hold only during the switch, and during the switch back.
     pause: LabelChanges = field(default_factory=dict)
     pause_back: LabelChanges = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
 
 
-def rivals_of(plugin: str | None, node: NodeFacts) -> list[Daemon]:
+class Change(NamedTuple):
+    """The change of one node label, with the setting of `may_change` that permits it."""
+
+    setting: NodeSetting
+    label: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        return f"{self.label} from {self.before or '(unset)'} to {self.after or '(unset)'}"
+
+
+class Switch(NamedTuple):
+    """The label changes that set a node up for a mode."""
+
+    changes: Sequence[Change] = ()
+    # The reasons why the switch cannot be made, each with its remedy.
+    gaps: Sequence[str] = ()
+    # Changes that last only while the node is switched, and while it is switched back.
+    pause: Sequence[Change] = ()
+    pause_back: Sequence[Change] = ()
+
+
+def plan_switch(target: NodeTarget, node: NodeFacts, site: Site) -> Switch:
+    """Return the changes that set the node up: none if it is set up, by whatever means."""
+    if not (missing := unmet(target, node, site) or _selected_otherwise(target, node, site)):
+        return Switch()
+    gaps: list[str] = []
+
+    def changes_of(setting: NodeSetting, labels: dict[str, str | None]) -> list[Change]:
+        every = (Change(setting, key, node.labels.get(key), to) for key, to in labels.items())
+        return [each for each in every if each.before != each.after]
+
+    layout = changes_of("mig_layout", _mig_layout(target, node, site, gaps))
+    if layout:
+        gaps += _mig_gaps(node, site)
+    plugins = _plan_plugins(target.plugin, node, site, bool(layout) and not gaps)
+    gaps += plugins.gaps
+    config = {} if plugins.gaps else _config(target, node, site, plugins, gaps)
+    changes = [*changes_of("plugin", plugins.labels), *changes_of("plugin_config", config), *layout]
+    pause, pause_back = (
+        changes_of("plugin", plugins.pause),
+        changes_of("plugin", plugins.pause_back),
+    )
+    # Consent would not help where something else is lacking.
+    gaps = gaps or list(_lacking_consent([*changes, *pause, *pause_back], node, site))
+    if not changes and not gaps:
+        gaps.append(
+            f"{'; '.join(missing)}, and no label would mend that: check the device plugin, and "
+            "that the site lists every GPU of the node"
+        )
+    return Switch(changes, gaps, pause, pause_back)
+
+
+def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
+    """Return each way in which the node is not set up for the target."""
+    return [
+        *_unmet_resources(target, node),
+        *(
+            f"{key} is {node.labels.get(key, 'unset')}, not {' or '.join(filter(None, values))}"
+            for key, values in target.labels.items()
+            if node.labels.get(key, "") not in values
+        ),
+        *(
+            f"it lacks the annotation {key}"
+            for key in target.annotations
+            if key not in node.annotations
+        ),
+        *(f"{each} runs there" for each in _rivals_of(target.plugin, node)),
+        *(
+            f"{each} is not ready"
+            for each in of_plugin(node.daemons, target.plugin)
+            if each.pod and not each.is_ready
+        ),
+        *_unmet_mig(target, node, site),
+    ]
+
+
+def may_reboot(node: NodeFacts) -> bool:
+    """Tell whether the node's MIG manager may reboot it. An unreadable setting counts as yes."""
+    for manager in of_plugin(node.daemons, MIG_MANAGER):
+        setting = manager.env.get("WITH_REBOOT", "")
+        flags = (word.lower().partition("=") for word in manager.words)
+        if (
+            setting is None
+            or setting.lower() not in _FALSE
+            or any(each.get("envFrom") for each in manager.pod_spec["containers"])
+            or any(
+                name.lstrip("-") in ("with-reboot", "r") and (value or "true") not in _FALSE
+                for name, _, value in flags
+            )
+        ):
+            return True
+    return False
+
+
+def _rivals_of(plugin: str | None, node: NodeFacts) -> list[Daemon]:
     """Return the node's pods that compete with this plugin for the resource nvidia.com/gpu."""
     return of_plugin(node.daemons, *(RIVALS - {plugin})) if plugin in RIVALS else []
 
 
-def plan_plugins(
+def _plan_plugins(
     wanted: str | None, node: NodeFacts, site: Site, changes_mig: bool
-) -> PluginSwitch:
-    """Return the switch after which `wanted` runs with no rival. None needs no plugin.
+) -> _PluginSwitch:
+    """Return the switch after which `wanted`, if given, runs without a competing plugin.
 
     With `changes_mig`, it also stops the plugins that the MIG manager does not know of. They keep
     the GPUs open, and so would make the change fail.
     """
-    return _Planner(wanted, node, site, changes_mig).plan()
+    return _PluginPlanner(wanted, node, site, changes_mig).plan()
 
 
-class _Planner:
+class _PluginPlanner:
+    """Works out a `_PluginSwitch` from the node's pods and the cluster's DaemonSets."""
+
     def __init__(self, wanted: str | None, node: NodeFacts, site: Site, changes_mig: bool) -> None:
         self._wanted, self._node, self._site = wanted, node, site
         self._changes_mig = changes_mig
         pods = of_plugin(node.daemons, *GPU_PLUGINS, OTHER_PLUGIN)
         self._running = [node.placement_of(each) for each in pods]
         self._installed = of_plugin(node.daemon_sets, *GPU_PLUGINS)
-        self._switch = PluginSwitch()
+        self._switch = _PluginSwitch()
 
-    def plan(self) -> PluginSwitch:
+    def plan(self) -> _PluginSwitch:
         switch, wanted = self._switch, self._wanted
-        rivals = [self._node.placement_of(each) for each in rivals_of(wanted, self._node)]
+        rivals = [self._node.placement_of(each) for each in _rivals_of(wanted, self._node)]
         starts = wanted is not None and not self._runs(wanted)
-        in_the_way = [*rivals, *self._blocking_mig()]
-        if not (starts or in_the_way):
+        blocking = [*rivals, *self._blocking_mig()]
+        if not (starts or blocking):
             return switch
         if self._node.daemon_sets is None:
             switch.gaps.append(
@@ -94,7 +199,7 @@ class _Planner:
             self._start(wanted)
         if switch.gaps:
             return switch
-        for daemon in in_the_way:
+        for daemon in blocking:
             if daemon.plugin == wanted:
                 switch.pause |= self._stop(daemon)
             elif daemon.selects(self._after):
@@ -108,11 +213,12 @@ class _Planner:
 
     @property
     def _after(self) -> LabelChanges:
+        """The node's labels with the changes that are planned so far."""
         return self._node.labels | self._switch.labels
 
     @property
     def _has_unseen_plugin(self) -> bool:
-        """Return whether GPUs are offered by a host's service, or by a pod that is not known."""
+        """Whether GPUs are offered by a service of the host, or by a pod that is not recognised."""
         offers = any(name.startswith("nvidia.com/") for name in self._node.resources)
         return offers and not of_plugin(self._running, *RIVALS)
 
@@ -128,10 +234,12 @@ class _Planner:
         return any(not each.selects(self._node.labels | labels) for each in unknown)
 
     def _blocking_mig(self) -> list[Daemon]:
+        """Return the running plugins that the MIG manager would not pause for its change."""
         plugins = of_plugin(self._running, *GPU_PLUGINS) if self._changes_mig else []
         return [each for each in plugins if not each.label_keys & _PAUSED_FOR_MIG]
 
     def _start(self, plugin: str) -> None:
+        """Plan the labels that start a plugin, or record why no label would."""
         switch, given = self._switch, self._site.plugins.get(plugin)
         sets = of_plugin(self._installed, plugin)
         if plugin in GPU_PLUGINS and not sets:
@@ -147,11 +255,12 @@ class _Planner:
             )
             return
         if plugin not in GPU_PLUGINS:
-            # The plugin of a user's own mode, whose DaemonSet cannot be told from any other.
+            # This is the plugin of a user's own mode, whose DaemonSet cannot be told from any
+            # other.
             switch.labels |= given
             return
-        heeded = {key for each in (*sets, *self._running) for key in each.label_keys}
-        switch.labels |= {key: value for key, value in given.items() if key in heeded}
+        selected_keys = {key for each in (*sets, *self._running) for key in each.label_keys}
+        switch.labels |= {key: value for key, value in given.items() if key in selected_keys}
         if not any(each.selects(self._after) for each in sets):
             switch.gaps.append(
                 f"the labels under plugins.{plugin} in the site would not start {sets[0]}, which "
@@ -190,7 +299,7 @@ class _Planner:
         return {}
 
     def _restart_after_rival(self) -> None:
-        """Order the starts on a node where both rivals run, since the later one gets the socket."""
+        """Plan restarts where two competing plugins run. The last to start gets the socket."""
         node, switch = self._node, self._switch
         is_split = node.resources.get("nvidia.com/gpu", 0) > len(self._site.devices)
         is_hami = is_split and node.labels.get(SHARING_LABEL, "none") == "none"
@@ -247,107 +356,8 @@ def _listed(keys: set[str]) -> str:
     return " and ".join(sorted(keys)) or "no label"
 
 
-REBOOT_WARNING = (
-    "the node's MIG manager runs with WITH_REBOOT, so a change of layout may reboot the node, "
-    "which ends all its pods without a drain"
-)
-# The values that the MIG manager's flag parser reads as false.
-_FALSE = ("", "0", "f", "false")
-
-
-class Change(NamedTuple):
-    setting: NodeSetting
-    label: str
-    before: str | None
-    after: str | None
-
-    def __str__(self) -> str:
-        return f"{self.label} from {self.before or '(unset)'} to {self.after or '(unset)'}"
-
-
-class Switch(NamedTuple):
-    changes: Sequence[Change] = ()
-    # Why it cannot be made, each with the remedy.
-    gaps: Sequence[str] = ()
-    # Changes that last only while the node is switched, and while it is switched back.
-    pause: Sequence[Change] = ()
-    pause_back: Sequence[Change] = ()
-
-
-def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
-    """Return the signs that the node is not set up for the target."""
-    return [
-        *_unmet_resources(target, node),
-        *(
-            f"{key} is {node.labels.get(key, 'unset')}, not {' or '.join(filter(None, values))}"
-            for key, values in target.labels.items()
-            if node.labels.get(key, "") not in values
-        ),
-        *(
-            f"it lacks the annotation {key}"
-            for key in target.annotations
-            if key not in node.annotations
-        ),
-        *(f"{each} runs there" for each in rivals_of(target.plugin, node)),
-        *(
-            f"{each} is not ready"
-            for each in of_plugin(node.daemons, target.plugin)
-            if each.pod and not each.is_ready
-        ),
-        *_unmet_mig(target, node, site),
-    ]
-
-
-def plan_switch(target: NodeTarget, node: NodeFacts, site: Site) -> Switch:
-    """Return the changes that set the node up: none if it is set up, by whatever means."""
-    if not (missing := unmet(target, node, site) or _selected_otherwise(target, node, site)):
-        return Switch()
-    gaps: list[str] = []
-
-    def changes_of(setting: NodeSetting, labels: dict[str, str | None]) -> list[Change]:
-        every = (Change(setting, key, node.labels.get(key), to) for key, to in labels.items())
-        return [each for each in every if each.before != each.after]
-
-    layout = changes_of("mig_layout", _mig_layout(target, node, site, gaps))
-    if layout:
-        gaps += _mig_gaps(node, site)
-    plugins = plan_plugins(target.plugin, node, site, bool(layout) and not gaps)
-    gaps += plugins.gaps
-    config = {} if plugins.gaps else _config(target, node, site, plugins, gaps)
-    changes = [*changes_of("plugin", plugins.labels), *changes_of("plugin_config", config), *layout]
-    pause, pause_back = (
-        changes_of("plugin", plugins.pause),
-        changes_of("plugin", plugins.pause_back),
-    )
-    # Consent would not help where something else is lacking.
-    gaps = gaps or list(_lacking_consent([*changes, *pause, *pause_back], node, site))
-    if not changes and not gaps:
-        gaps.append(
-            f"{'; '.join(missing)}, and no label would mend that: check the device plugin, and "
-            "that the site lists every GPU of the node"
-        )
-    return Switch(changes, gaps, pause, pause_back)
-
-
-def may_reboot(node: NodeFacts) -> bool:
-    """Return whether the node's MIG manager may reboot it. A setting that cannot be read counts."""
-    for manager in of_plugin(node.daemons, MIG_MANAGER):
-        setting = manager.env.get("WITH_REBOOT", "")
-        flags = (word.lower().partition("=") for word in manager.words)
-        if (
-            setting is None
-            or setting.lower() not in _FALSE
-            or any(each.get("envFrom") for each in manager.pod_spec["containers"])
-            or any(
-                name.lstrip("-") in ("with-reboot", "r") and (value or "true") not in _FALSE
-                for name, _, value in flags
-            )
-        ):
-            return True
-    return False
-
-
 def _lacking_consent(changes: Sequence[Change], node: NodeFacts, site: Site) -> Iterator[str]:
+    """Yield a refusal for each change that the site's `may_change` does not list."""
     settings = dict.fromkeys(change.setting for change in changes)
     for setting in settings:
         if setting not in site.may_change:
@@ -402,7 +412,7 @@ def _has_mig(node: NodeFacts) -> bool:
 
 
 def _has_layout(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
-    """Return whether the node has the instances, by its manager's word or by what it offers."""
+    """Tell whether the node has the target's MIG instances, by its labels or its resources."""
     if (name := _layout_name(target, site)) and node.labels.get(MIG_LABEL) == name:
         return True
     given = site.stack.get("mig_gpus", "")
@@ -427,6 +437,7 @@ def _layout_name(target: NodeTarget, site: Site) -> str | None:
 def _mig_layout(
     target: NodeTarget, node: NodeFacts, site: Site, gaps: list[str]
 ) -> dict[str, str | None]:
+    """Return the label that requests the target's MIG layout. Add to `gaps` if there is none."""
     if not target.mig_profiles:
         return {MIG_LABEL: MIG_OFF} if _has_mig(node) else {}
     if _has_layout(target, node, site):
@@ -463,10 +474,12 @@ def _mig_gaps(node: NodeFacts, site: Site) -> Iterator[str]:
 
 
 def _config(
-    target: NodeTarget, node: NodeFacts, site: Site, plugins: PluginSwitch, gaps: list[str]
+    target: NodeTarget, node: NodeFacts, site: Site, plugins: _PluginSwitch, gaps: list[str]
 ) -> dict[str, str | None]:
     """Return the label that gives NVIDIA's plugin the config which the target needs."""
-    if not (name := target.plugin_config) or (name == WHOLE_GPUS and _is_whole(target, node, site)):
+    if not (name := target.plugin_config) or (
+        name == WHOLE_GPUS and _is_unshared(target, node, site)
+    ):
         return {}
     strategy, _, replicas = name.rpartition("-")
     what = f"{strategy} with {replicas} replicas" if strategy else "no sharing"
@@ -502,12 +515,12 @@ def _config(
     return {}
 
 
-def _is_whole(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
-    """Return whether NVIDIA's plugin shares the GPUs in no way that the target minds."""
+def _is_unshared(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
+    """Tell whether NVIDIA's plugin shares the GPUs in no way that the target rules out."""
     allowed = target.labels.get(SHARING_LABEL, ["", "none"])
     strategy = node.labels.get(SHARING_LABEL)
     # Without feature discovery, only the count shows that the plugin time-slices.
-    if strategy is None and not _has_mig(node) and not rivals_of(NVIDIA_PLUGIN, node):
+    if strategy is None and not _has_mig(node) and not _rivals_of(NVIDIA_PLUGIN, node):
         is_split = node.resources.get("nvidia.com/gpu", 0) > len(site.devices)
         strategy = "time-slicing" if is_split else None
     return (strategy or "") in allowed

@@ -28,22 +28,23 @@ from cotenant.kube.node.plugins import (
 
 logger = logging.getLogger(__name__)
 _POLL_S = 0.5
-# Longer than the MIG manager's checks, during which its state is still that of the change before.
+# This is longer than the MIG manager's checks, during which it still shows its previous state.
 _MIG_CHECKS_S = 20
 HAMI_REGISTER, _HAMI_HANDSHAKE = "hami.io/node-nvidia-register", "hami.io/node-handshake"
 _EXPIRED_HANDSHAKE = "Requesting_2000-01-01 00:00:00"
 # HAMi's scheduler reads the nodes every 15 s.
 _HAMI_ROUND_S = 20
 
-# The signs that a node still lacks.
-Missing = Callable[[NodeFacts], Sequence[str]]
+# A function that lists what has yet to happen on a node. A wait ends when the list is empty.
+FindPending = Callable[[NodeFacts], Sequence[str]]
 
 
 class SwitchError(CotenantError):
-    """The node did not get to where its labels ask it to be."""
+    """The node did not reach the state that its labels ask for."""
 
 
 def changes_mig(node: NodeFacts, labels: Labels) -> bool:
+    """Tell whether setting these labels would change the node's MIG layout."""
     now = node.labels.get(MIG_LABEL, MIG_OFF)
     return (labels.get(MIG_LABEL, now) or MIG_OFF) != now
 
@@ -77,7 +78,7 @@ class NodeSwitch:
         if not first:
             return
 
-        def missing(now: NodeFacts) -> list[str]:
+        def pending(now: NodeFacts) -> list[str]:
             found = [f"{each} has not stopped" for each in now.departing]
             if PLUGIN_CONFIG_LABEL in first and now.labels.get(SHARING_LABEL) == "mps":
                 found.append("the plugin still runs MPS")
@@ -88,7 +89,7 @@ class NodeSwitch:
             return found
 
         self.set_labels(first)
-        self.wait(missing)
+        self.wait(pending)
 
     def leave_hami(self) -> None:
         """Make HAMi's scheduler forget the node, or it would send pods that nothing limits.
@@ -107,14 +108,14 @@ class NodeSwitch:
         self._annotate({_HAMI_HANDSHAKE: _EXPIRED_HANDSHAKE})
         until = self._clock() + _HAMI_ROUND_S
 
-        def missing(now: NodeFacts) -> list[str]:
+        def pending(now: NodeFacts) -> list[str]:
             # It removes the handshake with the node, and leaves that of a node that it never had.
             is_unanswered = now.annotations.get(_HAMI_HANDSHAKE) == _EXPIRED_HANDSHAKE
             return ["HAMi's scheduler may still have it"] * (
                 is_unanswered and self._clock() < until
             )
 
-        self.wait(missing)
+        self.wait(pending)
 
     def change_mig(self, labels: Labels, may_reboot: bool) -> None:
         """Ask the MIG manager for the layout among `labels`, if any, and wait for its answer."""
@@ -130,7 +131,7 @@ class NodeSwitch:
         steady_s = 0 if was_idle else min(_MIG_CHECKS_S, self._site.switch_limit_s / 4)
         last_state, since = "", self._clock()
 
-        def missing(now: NodeFacts) -> list[str]:
+        def pending(now: NodeFacts) -> list[str]:
             nonlocal last_state, since
             state = now.labels.get(MIG_STATE_LABEL, "unset")
             if state != last_state:
@@ -145,7 +146,7 @@ class NodeSwitch:
                 raise SwitchError(f"{self._failure}: {MIG_STATE_LABEL} is {state}. It {now}.{logs}")
             return [] if state == "success" and is_steady else [f"{MIG_STATE_LABEL} is {state}"]
 
-        self.wait(missing)
+        self.wait(pending)
 
     def start_plugins(self, labels: Labels, pause: Labels) -> None:
         """Set the remaining labels, and wait until each daemon that they select has its pod."""
@@ -161,7 +162,13 @@ class NodeSwitch:
             logger.info("Setting %s", dict(labels))
             self._cluster.patch_node(self._site.node, {"metadata": {"labels": dict(labels)}})
 
-    def wait(self, missing: Missing, with_dra: bool = False, limit_s: int | None = None) -> None:
+    def wait(
+        self, pending: FindPending, with_dra: bool = False, limit_s: int | None = None
+    ) -> None:
+        """Poll the node until `pending` lists nothing. Raise `SwitchError` at the time limit.
+
+        The limit counts from the start of the whole switch, not from this call.
+        """
         limit_s = limit_s or self._site.switch_limit_s
         while True:
             try:
@@ -169,7 +176,7 @@ class NodeSwitch:
             except (CotenantError, ApiException) as error:  # It may answer again in time.
                 state = f"it cannot be read: {error}"
             else:
-                if not (found := missing(now)):
+                if not (found := pending(now)):
                     return
                 state = f"{'; '.join(found)}. It {now}"
             if self._clock() > self._began + limit_s:
@@ -193,16 +200,18 @@ class NodeSwitch:
         """
         start = self._start
         new = [each for each in start.daemon_sets or [] if not each.selects(start.labels)]
-        there = {
+        present = {
             str(each)
             for each in now.daemons
             if each.is_ready or not (each.is_ending or each.plugin in must_be_ready)
         }
-        worked = {str(each) for each in start.daemons if each.is_ready}
-        validating = [each for each in now.daemons if each.is_validating and str(each) in worked]
+        were_ready = {str(each) for each in start.daemons if each.is_ready}
+        validating = [
+            each for each in now.daemons if each.is_validating and str(each) in were_ready
+        ]
         return [f"{each} has not validated CUDA" for each in validating] + [
             f"{each} has not started"
             for each in (*map(start.placement_of, start.daemons), *new)
             if each.selects(now.labels) and not each.untolerated(now.taints)
-            if str(each) not in there
+            if str(each) not in present
         ]
