@@ -156,5 +156,5 @@ def test_the_baseline_is_stored_by_its_arms_names(catalogue):
 
     assert stored("CPU-Shared, cpu_quota") == ["cpu_shared-tenants_2-concurrency_4", "cpu_quota"]
     assert stored(None) == stored("") == []
-    with pytest.raises(InputError, match="baseline 'cpu_qota'.*'cpu_quota'"):
+    with pytest.raises(InputError, match=r"baseline 'cpu_qota'.*'cpu_quota'"):
         stored("cpu_qota")
