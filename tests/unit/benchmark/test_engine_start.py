@@ -163,7 +163,7 @@ def failed(seconds_ago, message=f"Error: {CDI}"):
 
 
 @pytest.mark.parametrize(
-    ("age_s", "events", "is_hopeless"),
+    ("age_s", "events", "is_fatal"),
     [
         (60, [failed(55)], True),
         (600, [failed(2), failed(55, "Error: an earlier message")], True),

@@ -55,7 +55,7 @@ def test_a_node_is_protected_for_a_run_and_for_as_long_as_its_study_lasts(in_stu
     assert node.annotations == {}
 
 
-@pytest.mark.parametrize("own", [{KARPENTER: "true"}, {AUTOSCALER: "false"}])
+@pytest.mark.parametrize("preset", [{KARPENTER: "true"}, {AUTOSCALER: "false"}])
 def test_an_administrators_own_annotations_stay(preset):
     node = LeasedNode()
     node.annotations.update(preset)
