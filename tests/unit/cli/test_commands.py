@@ -85,7 +85,7 @@ def test_status_doctor_and_down_work_on_an_empty_home(cotenant):
 
 
 @pytest.mark.parametrize(
-    ("command", "its_own"),
+    ("command", "allowed"),
     [
         ("--help", {"markdown_it", "mdurl", "linkify_it", "uc_micro", "pygments", "attr"}),
         ("modes", PLANNING_LIBRARIES),
@@ -114,7 +114,7 @@ def test_a_quick_command_imports_only_the_libraries_that_it_needs(command, allow
     assert imported <= shared | allowed
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", list(COMMANDS))
 def test_the_list_of_commands_agrees_with_each_commands_own_help(command):
     assert COMMANDS[command][1] == load_command(command).__doc__.splitlines()[0]
 
