@@ -161,13 +161,15 @@ def _tenant_view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
         if gpu.memory_mib
     ]
     outside = {"host_pid": False, "now": {"gpus": gpus}, "marks": {tenant.name: {"gpus": gpus}}}
-    scene = GpuObservations(plan, {tenant.name: Observation("running", 0, [], output)}, outside)
-    return TenantView(scene, tenant)
+    observations = GpuObservations(
+        plan, {tenant.name: Observation("running", 0, [], output)}, outside
+    )
+    return TenantView(observations, tenant)
 
 
 def _problems(view: TenantView) -> Iterator[str]:
     """Yield each way in which the trial tenant did not get the GPU or share that it should."""
-    wanted = view.scene.plan.site.devices[view.tenant.slot]
+    wanted = view.plan.site.devices[view.tenant.slot]
     if view.device is None or (view.tenant.grant.pinned and view.device != wanted):
         seen = ", ".join(view.inside.gpu_uuids) or f"no GPU ({view.inside.error})"
         expected = wanted.uuid if view.tenant.grant.pinned else "one of the site's GPUs"
