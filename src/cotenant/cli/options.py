@@ -8,9 +8,10 @@ import typer
 
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
+from cotenant.common.input_files import read_limited
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical
-from cotenant.common.yaml_input import parse_mapping, parse_yaml, read_limited, within_limits
+from cotenant.common.yaml_input import parse_mapping, parse_yaml, within_limits
 from cotenant.reporting.formats import Format
 from cotenant.stack.progress import say
 

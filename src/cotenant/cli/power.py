@@ -9,7 +9,7 @@ from cotenant.cli.options import FormatOption, require_writable, warn, write_pag
 from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
-from cotenant.common.yaml_input import read_limited
+from cotenant.common.input_files import read_limited
 from cotenant.power.logs.fitting import fit_table, predict_table
 from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 from cotenant.power.params import TableChoices

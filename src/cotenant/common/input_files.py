@@ -6,6 +6,7 @@ code pages are refused: nothing in a file says which one it uses, and a guess wo
 
 import io
 from json import detect_encoding
+from pathlib import Path
 
 from cotenant.common.errors import InputError
 
@@ -42,3 +43,15 @@ def open_text(file: io.BufferedReader, errors: str, newline: str | None = None) 
     `errors` and `newline` are as for `open`.
     """
     return io.TextIOWrapper(file, detect_encoding(file.peek(4)), errors, newline)
+
+
+def read_limited(path: Path, max_bytes: int = 2**20) -> bytes:
+    """Return a file's bytes. A file of more than `max_bytes` is refused without being read."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")
+    return content

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -81,18 +80,6 @@ def _is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def read_limited(path: Path, max_bytes: int = 2**20) -> bytes:
-    """Return a file's bytes. A file of more than `max_bytes` is refused without being read."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(content) > max_bytes:
-        raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")
-    return content
 
 
 class _Loader(_SafeLoader):  # type: ignore[misc]

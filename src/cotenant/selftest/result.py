@@ -10,9 +10,8 @@ from cotenant.benchmark.faults.verdicts import OffenderFacts, Watch
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inside, Outside, parse_inside, parse_outside
 from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text
+from cotenant.common.input_files import decode_text, read_limited
 from cotenant.common.strict_json import decode_json
-from cotenant.common.yaml_input import read_limited
 from cotenant.selftest.assumptions import NotTriedError
 from cotenant.selftest.recorder.result_file import FORMAT, FORMAT_VERSION
 

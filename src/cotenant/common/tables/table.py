@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text
+from cotenant.common.input_files import decode_text, read_limited
 from cotenant.common.tables.sheets import (
     Numbers,
     TableReader,
@@ -29,7 +29,6 @@ from cotenant.common.tables.sheets import (
     unit_in_cell,
 )
 from cotenant.common.tables.units import split_heading
-from cotenant.common.yaml_input import read_limited
 
 # An Arrow array of strings. pyarrow has no type annotations.
 _Cells = Any

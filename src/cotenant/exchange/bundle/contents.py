@@ -14,7 +14,7 @@ import msgspec
 from sqlalchemy import Table
 
 from cotenant.common.errors import InputError
-from cotenant.common.yaml_input import read_limited
+from cotenant.common.input_files import read_limited
 from cotenant.exchange.bundle.table_files import GROUPED_BY, LargeTable, TableData
 from cotenant.warehouse import tables
 from cotenant.warehouse.reading import Row

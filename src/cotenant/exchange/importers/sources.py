@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text
+from cotenant.common.input_files import decode_text, read_limited
 from cotenant.common.tables.sheets import MAX_TABLE_BYTES, Numbers, read_sheet
 from cotenant.common.validation import canonical, match_keys
-from cotenant.common.yaml_input import read_limited
 from cotenant.config.goal import Goal
 from cotenant.config.params import StudyParams
 from cotenant.exchange.entries import Row, Source

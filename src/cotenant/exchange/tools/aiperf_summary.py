@@ -11,8 +11,7 @@ import msgspec
 
 from cotenant.benchmark.metrics.aiperf_records import Timestamp
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text
-from cotenant.common.yaml_input import read_limited
+from cotenant.common.input_files import decode_text, read_limited
 from cotenant.exchange.tools.results import (
     Amount,
     Concurrency,

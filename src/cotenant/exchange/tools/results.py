@@ -17,8 +17,7 @@ import msgspec
 
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text, peek_text
-from cotenant.common.yaml_input import read_limited
+from cotenant.common.input_files import decode_text, peek_text, read_limited
 from cotenant.exchange.entries import Row
 
 # Text and numbers that the warehouse can store.

@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text
+from cotenant.common.input_files import decode_text, read_limited
 from cotenant.common.tables import sheets, units
 from cotenant.common.tables.sheets import heading_and_unit, is_blank
-from cotenant.common.yaml_input import read_limited
 from cotenant.power.logs.several_devices import is_no_measurement, sign_of_several_devices
 from cotenant.power.train.features import (
     IDLE,
