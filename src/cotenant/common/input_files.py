@@ -11,7 +11,7 @@ from pathlib import Path
 from cotenant.common.errors import InputError
 
 
-def decode_text(content: bytes, source: str = "the file") -> str:
+def decode_text(content: bytes, source: str) -> str:
     """Return a file's text. Bytes that are not Unicode text are refused, by file and line."""
     try:
         return content.decode(detect_encoding(content))
@@ -46,7 +46,7 @@ def open_text(file: io.BufferedReader, errors: str, newline: str | None = None) 
 
 
 def read_limited(path: Path, max_bytes: int = 2**20) -> bytes:
-    """Return a file's bytes. A file of more than `max_bytes` is refused without being read."""
+    """Return a file's bytes. A file of more than `max_bytes` is refused before it is all read."""
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
