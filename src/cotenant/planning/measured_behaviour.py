@@ -160,19 +160,19 @@ def _by_falling_load(judgement: Judgement, arm: Arm, alone: Arm) -> Iterator[_Sl
                 break
 
 
-def _sharing(finding: _Slowdown, card: Device | None) -> Sharing:
-    tenants, asked = finding.arm.tenants or 1, finding.arm.example.settings.get("share")
+def _sharing(slowdown: _Slowdown, card: Device | None) -> Sharing:
+    tenants, asked = slowdown.arm.tenants or 1, slowdown.arm.example.settings.get("share")
     share = asked if isinstance(asked, int | float) else 1 / tenants
     profile = card and card.mig_profile_for(share)
     taken = [each.takes_milli for each in _profiles(card) if profile and each.name == profile.name]
-    reach = finding.pairing.spread and finding.pairing.spread.reach
+    ratios = slowdown.pairing.ratio_interval
     return Sharing(
         tenants=tenants,
         share_milli=next(iter(taken), _milli(share)),
-        slowdown=finding.factor,
-        slowdown_low=reach and finding.factor / reach,
-        slowdown_high=reach and finding.factor * reach,
-        load=finding.load,
+        slowdown=slowdown.factor,
+        slowdown_low=tenants / ratios[1] if ratios else None,
+        slowdown_high=tenants / ratios[0] if ratios else None,
+        load=slowdown.load,
     )
 
 
@@ -215,14 +215,14 @@ def _fixed_shares(
     ]
 
 
-def _overhead_milli(findings: Sequence[_Slowdown], memory: Mapping[UUID, MemoryUse]) -> int | None:
+def _overhead_milli(slowdowns: Sequence[_Slowdown], memory: Mapping[UUID, MemoryUse]) -> int | None:
     """Return the memory that sharing costs each tenant, in thousandths of a device.
 
     The driver's memory is subtracted, since a lone tenant has it too. None means it was not
     measured.
     """
     overheads = []
-    for each in findings:
+    for each in slowdowns:
         shared, base = (
             [memory[run.run_id] for run in arm.runs if run.run_id in memory]
             for arm in (each.arm, each.alone)

@@ -27,7 +27,8 @@ _LATEST = """
     ORDER BY max(started_at) DESC LIMIT %s
 """
 _MEMORY = """
-    SELECT p.run_id, max(used.mib - own.mib) AS outside_shares_mib, max(own.seen) AS seen
+    SELECT p.run_id, max(used.mib - in_shares.mib) AS outside_shares_mib,
+           max(in_shares.seen) AS seen
     FROM results.points p
     CROSS JOIN LATERAL (
         SELECT max(s.gpu_memory_used_mib) AS mib FROM results.device_samples s
@@ -38,8 +39,8 @@ _MEMORY = """
         SELECT sum(least(t.gpu_memory_peak_mib, t.gpu_memory_mib)) AS mib,
                max(t.gpu_memory_seen_mib) AS seen
         FROM results.tenant_points t WHERE t.point_id = p.point_id
-        HAVING count(*) = count(t.gpu_memory_peak_mib)) own
-    WHERE p.study_id = %s AND p.rankable AND used.mib IS NOT NULL AND own.seen > 0
+        HAVING count(*) = count(t.gpu_memory_peak_mib)) in_shares
+    WHERE p.study_id = %s AND p.rankable AND used.mib IS NOT NULL AND in_shares.seen > 0
     GROUP BY 1
 """
 _LATEST_PER_MODEL = 10

@@ -37,6 +37,8 @@ class RunState:
 
 
 class Step(NamedTuple):
+    """What a study's task does next, and the run that this concerns."""
+
     action: Literal["start_run", "wait_for_run", "wait_for_turn", "retry", "finish", "fail"]
     dag_run_id: str = ""
     # For `fail`: what has happened to that run.

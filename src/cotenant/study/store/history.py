@@ -13,11 +13,7 @@ from cotenant.warehouse.reading import Reader, Row, rows_of
 
 # The verdicts of a run with no usable metric: it may have regressed badly, or it was disturbed.
 NO_FIGURE = "no_figure"
-
-
 NOT_CHECKED = "not_checked"
-
-
 # These flags mean that the measurement was disturbed, and say nothing against the mode itself.
 _DISTURBANCE_FLAGS = {*OTHER_WORK_FLAGS, "load_not_reached", "saturated_generator"}
 _RUNS = """

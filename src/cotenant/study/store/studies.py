@@ -187,6 +187,7 @@ class StoredSearch:
 
     @classmethod
     def load(cls, engine: Engine, study_id: UUID, name: str, round_number: int) -> "StoredSearch":
+        """Read the plan of a search from the row of its study."""
         with engine.connect() as connection:
             stored = connection.scalar(
                 select(studies.c.searches[name]).filter_by(study_id=study_id)

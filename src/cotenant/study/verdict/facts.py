@@ -30,18 +30,12 @@ FIGURES = {
     "itl_p99_ms": Figure("ITL p99, ms", False),
     "joules_per_token": Figure("joules per token", False),
 }
-
-
 # The kinds of throughput, the most reliable first. One kind is never compared with another.
 THROUGHPUTS = ("tokens_per_s", "tokens_per_s_span", "tokens_per_s_summed")
-
-
 # For each percentile metric: its field of `Latencies`, and its percentile.
 PERCENTILES = {
     f"{name}_p{rank}_ms": (f"{name}_ms", rank) for name in ("ttft", "itl") for rank in (50, 99)
 }
-
-
 TAILS: tuple[str, ...] = ("ttft_p99_ms", "itl_p99_ms")
 
 

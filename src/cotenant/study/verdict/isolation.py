@@ -11,14 +11,8 @@ _CRASHES = {
     "cpu": ("oom", "illegal_address", "kill_busy"),
     "gpu": ("oom", "illegal_address", "trap", "kill_busy"),
 }
-
-
 _HARMED = ("fatal", "disturbed")
-
-
 _UNHARMED = ("slowed", "survived", "isolated")
-
-
 # The levels of isolation, the weakest first.
 LEVELS = ("exposed", "untested", "survives_crashes", "isolated")
 

@@ -102,15 +102,15 @@ def rank_arms(
             if (place := _disqualification(arm, peer_capacities[arm], goal))
         }
         candidates = {arm: peer_capacities[arm] for arm in peers if arm not in places}
-        unknown = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
-        unknown += study.absent_arms
+        unranked = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
+        unranked += study.absent_arms
         if candidates:
             leader, others = _rank(candidates, study.margin_pct, goal.has_slo, per_tenant)
-            reservation = _reservation(study, peer_capacities[leader], others, unknown)
+            reservation = _reservation(study, peer_capacities[leader], others, unranked)
             place = (
                 _leaders_place(others, reservation)
                 if others
-                else _lone_place(reservation, goal, bool(places), bool(unknown))
+                else _lone_place(reservation, goal, bool(places), bool(unranked))
             )
             places |= others | {leader: place}
         rows = {arm: _row(arm, peer_capacities[arm], places[arm], goal, readings) for arm in peers}
@@ -199,16 +199,16 @@ def _rank(
 
 
 def _reservation(
-    study: Study, leader: Capacity, others: Mapping[Arm, Place], unknown: Sequence[str]
+    study: Study, leader: Capacity, others: Mapping[Arm, Place], unranked: Sequence[str]
 ) -> Reason | None:
     """Say why the highest arm cannot be recommended, as a clause that can follow "but"."""
     standings = {standing for standing, _ in others.values()}
-    named = listed(unknown) if 0 < len(unknown) <= 2 else f"{len(unknown)} others"
+    named = listed(unranked) if 0 < len(unranked) <= 2 else f"{len(unranked)} others"
     applies = {
         Reservation.LOST_ROUNDS: leader.has_caveat(CapacityCaveat.LOST_ROUNDS),
         Reservation.MISSED_AT_LOWER_LOAD: leader.has_caveat(CapacityCaveat.MISSED_AT_LOWER_LOAD),
         Reservation.FEW_REQUESTS: leader.has_caveat(PassCaveat.SLO_FROM_FEW_REQUESTS),
-        Reservation.RIVALS_NOT_RANKED: bool(unknown),
+        Reservation.RIVALS_NOT_RANKED: bool(unranked),
         Reservation.RIVAL_MAY_DO_BETTER: "at_least" in standings,
         Reservation.NO_INTERVAL: "trails" in standings,
         # Stopping a study when its verdicts look good would raise their error rate.
@@ -218,6 +218,7 @@ def _reservation(
 
 
 def _leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> Place:
+    """Place the highest arm. It is recommended only with no close rival and no reservation."""
     if any(standing == "too_close_to_call" for standing, _ in others.values()):
         return Place("too_close_to_call", PlaceReason.NOT_CLEARLY_HIGHEST.of())
     if reservation:
