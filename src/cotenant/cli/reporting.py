@@ -1,4 +1,7 @@
-"""Commands that judge stored results."""
+"""The commands `report` and `history`, which judge stored results.
+
+They import the reports inside their bodies, so that other commands need not load pandas and SciPy.
+"""
 
 import sys
 from datetime import UTC, datetime
@@ -9,10 +12,14 @@ from uuid import UUID
 import typer
 
 from cotenant.cli.options import FormatOption, read_params, require_writable, write_page
+from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.reporting.formats import Format, print_note, print_rows
+from cotenant.reporting.formats import Format, print_note, print_records
+from cotenant.stack.progress import say
+from cotenant.warehouse.reading import ask, connect, job_in, simulation_in
 
-_NEWCOMERS_STUDY = "hami-a100"
+# The published study that `report` shows while the warehouse is empty.
+_DEFAULT_STUDY = "hami-a100"
 _HISTORY_COLUMNS = (
     "series",
     "site",
@@ -55,22 +62,23 @@ def report(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Write a report as one offline HTML file, and print its recommendation."""
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.study.report.page import report_page
-    from cotenant.study.report.report import Report, check_choices
-    from cotenant.study.report.terminal import print_standings
-    from cotenant.warehouse.reading import connect
+    from cotenant.reports import find_result
+    from cotenant.study.report.content import check_choices
 
     choices = check_choices(read_params(None, assignments))
     require_writable("--out", out)
     url = warehouse_url()
-    if any(each(url, subject, out, choices, form) for each in (_report_simulation, _report_job)):
-        return
-    subject_id = _find_or_import(url, subject)
+    result_id = _result_id(url, subject)
     with connect(url) as connection:
-        found = Report.of(connection, subject_id, choices)
-        write_page("--out", out, report_page(found))
-        print_standings(found, form)
+        if (result := find_result(connection, result_id)) is None:
+            raise InputError(f"there is no study or run {result_id}")
+        if choices and result.kind == "simulation":
+            raise InputError("--set judges measurements again; a simulation must be run again")
+        if choices and result.kind != "study":
+            raise InputError("--set judges a study or run again; a power run or probe has no SLO")
+        found = result.report(connection, choices)
+        write_page("--out", out, found.page())
+        found.print(form)
 
 
 def history(
@@ -83,11 +91,8 @@ def history(
     ] = None,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Set the latest runs against earlier ones. Exits with 1 if any has regressed."""
-    from cotenant.cli.warehouse_access import warehouse_url
-    from cotenant.stack.progress import say
+    """Compare the latest runs with earlier ones. Exits with 1 if any has regressed."""
     from cotenant.study.store.history import NO_FIGURE, NOT_CHECKED, latest_history
-    from cotenant.warehouse.reading import connect
 
     wanted = {"site": site, "mode": mode, "model": model}
     with connect(warehouse_url()) as connection:
@@ -109,7 +114,7 @@ def history(
 def _print_history(rows: list[dict[str, Any]], form: Format) -> None:
     """Print the history. Caveats do not fit in a table, so they are listed below it."""
     columns = (*_HISTORY_COLUMNS, *(() if form is Format.TABLE else ("caveats",)))
-    print_rows(columns, [[row[name] for name in columns] for row in rows], form)
+    print_records(rows, form, columns)
     caveats: dict[str, dict[str, None]] = {}
     for row in rows if form is Format.TABLE else ():
         for text in row["caveats"]:
@@ -118,52 +123,12 @@ def _print_history(rows: list[dict[str, Any]], form: Format) -> None:
         print_note(f"{text} (Series {', '.join(series)}.)", sys.stdout)
 
 
-def _report_simulation(
-    url: str, subject: str | None, out: Path, choices: dict[str, Any], form: Format
-) -> bool:
-    """Returns whether the subject is one."""
-    from cotenant.planning.report.page import simulation_page
-    from cotenant.planning.report.report import SimulationReport
-    from cotenant.planning.report.terminal import print_simulation
-    from cotenant.warehouse.reading import connect, simulation_in
-
+def _result_id(url: str, subject: str | None) -> UUID:
+    """Return the id of the result that the user means, importing a published study if need be."""
     with connect(url) as connection:
-        if (simulation_id := simulation_in(connection, subject)) is None:
-            return False
-        if choices:
-            raise InputError("--set judges measurements again; a simulation must be run again")
-        found = SimulationReport.of(connection, simulation_id)
-    write_page("--out", out, simulation_page(found))
-    print_simulation(found, form)
-    return True
-
-
-def _report_job(
-    url: str, subject: str | None, out: Path, choices: dict[str, Any], form: Format
-) -> bool:
-    """Returns whether the subject is a power run or a probe."""
-    from cotenant.jobs.store import describe_job
-    from cotenant.orchestration.reports import job_report
-    from cotenant.warehouse.reading import connect, job_in
-
-    with connect(url) as connection:
-        job_id = job_in(connection, subject)
-        if not (job := job_id and describe_job(connection, job_id)):
-            return False
-        if choices:
-            raise InputError("--set judges a study or run again; a power run or probe has no SLO")
-        found = job_report(connection, job)
-    write_page("--out", out, found.page())
-    found.print(form)
-    return True
-
-
-def _find_or_import(url: str, subject: str | None) -> UUID:
-    from cotenant.cli.warehouse_access import find_or_import
-    from cotenant.stack.progress import say
-    from cotenant.warehouse.reading import ask
-
+        if found := simulation_in(connection, subject) or job_in(connection, subject):
+            return found
     if subject is None and not ask(url, "SELECT FROM results.runs LIMIT 1").rows:
-        say(f"Nothing has been measured yet, so this is the published study {_NEWCOMERS_STUDY}.")
-        subject = _NEWCOMERS_STUDY
+        say(f"Nothing has been measured yet, so this is the published study {_DEFAULT_STUDY}.")
+        subject = _DEFAULT_STUDY
     return find_or_import(url, subject)

@@ -1,133 +1,34 @@
-"""One execution of a probe, as pages and terminals show it.
-
-Findings from the warehouse.
-
-Probes for a report, read from the views.
-"""
+"""What one execution of a probe found, read from the views or from a log, ready to be shown."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple, NotRequired, Self, TypedDict, cast
 from uuid import UUID
 
 from cotenant.config.probe_templates import TIMING_VALUES, Probe
 from cotenant.probes.parser import LogSummary, Section
-from cotenant.reporting.formats import grouped
+from cotenant.reporting.caveats import Caveat, status_caveats
+from cotenant.reporting.formats import AnyRow, grouped
 from cotenant.warehouse.reading import Reader, Row, can_read, rows_of
 
 _SAME_NODE = "it shared the launcher's node, so its figures crossed no network"
-
-
-@dataclass(frozen=True)
-class Findings:
-    # As in the views `probes` and `probe_pods`.
-    probe: Row
-    pods: Sequence[Row]
-    # Each is one sample of a series, or several neighbouring ones.
-    stretches: Sequence[Row]
-
-    @classmethod
-    def of_log(cls, probe: Probe, sections: Sequence[Section], summary: LogSummary) -> "Findings":
-        settings = summary.settings or {}
-        where = {"pod": str(settings.get("pod", "main")), "node": None}
-        row = {
-            "probe": probe.name,
-            "template": probe.model_dump(mode="json"),
-            "options": options if isinstance(options := settings.get("options"), dict) else {},
-            "status": summary.status,
-            "failure": summary.failure,
-        }
-        stretches = [
-            where
-            | {"metric": each.name, "unit": each.unit, "labels": each.labels}
-            | {"taken_at": each.time, "samples": 1}
-            | dict.fromkeys(("mean", "lowest", "highest"), each.value)
-            for section in sections
-            for each in section.readings
-        ]
-        return cls(row, [where | summary._asdict()], stretches)
-
-    @cached_property
-    def flags(self) -> list[dict[str, str]]:
-        own = [
-            {"pod": pod["pod"], "flag": flag, "reason": reason}
-            for pod in self.pods
-            for flag, reason in (pod["flags"] or {}).items()
-        ]
-        launchers = {pod["node"] for pod in self.pods if pod.get("role") == "launcher"} - {None}
-        return own + [
-            {"pod": pod["pod"], "flag": "same_node", "reason": _SAME_NODE}
-            for pod in self.pods
-            if pod.get("role") == "worker" and pod["node"] in launchers
-        ]
-
-    @cached_property
-    def caveats(self) -> list[str]:
-        counts = {row["samples"] for row in self.figures if row["metric"] not in TIMING_VALUES}
-        caveats = {
-            "Its means and flags cover the whole run, start-up and pauses included.": (
-                self.probe.get("shape") == "beside" and counts
-            ),
-            "A mean leaves out the samples that lack its figure, such as an idle program's.": (
-                len(counts) > 1
-            ),
-        }
-        return [caveat for caveat, applies in caveats.items() if applies]
-
-    @cached_property
-    def _from_several_pods(self) -> set[str]:
-        pods = Counter(metric for metric, _ in {(r["metric"], r["pod"]) for r in self.stretches})
-        return {metric for metric, count in pods.items() if count > 1}
-
-    @cached_property
-    def figures(self) -> list[dict[str, Any]]:
-        """Each series over its whole time. What is plotted comes first."""
-        series: dict[object, list[Row]] = {}
-        for row in self.stretches:
-            key = (row["pod"], row["metric"], row["unit"], *sorted(row["labels"].items()))
-            series.setdefault(key, []).append(row)
-        plots = self.probe["template"].get("plots", [])
-        plotted = [name for plot in plots for name in plot["values"]]
-        metrics = dict.fromkeys([*plotted, *(row["metric"] for row in self.stretches)])
-        place = {metric: index for index, metric in enumerate(metrics)}
-        return sorted(map(_whole, series.values()), key=lambda row: place[row["metric"]])
-
-    def subject_of(self, row: Row) -> str:
-        """Such as `sda` or `block kib 4`, led by the pod and its node if several gave values."""
-        source = [" on ".join(filter(None, (row["pod"], row["node"])))]
-        labels = [
-            text if text[:1].isalpha() else f"{name.replace('_', ' ')} {text}"
-            for name, text in row["labels"].items()
-        ]
-        return ", ".join([*(source if row["metric"] in self._from_several_pods else []), *labels])
-
-
-def _whole(rows: Sequence[Row]) -> dict[str, Any]:
-    samples = sum(row["samples"] for row in rows)
-    lowest, highest = min(row["lowest"] for row in rows), max(row["highest"] for row in rows)
-    mean = sum(row["mean"] * (row["samples"] / samples) for row in rows)
-    return {key: rows[0][key] for key in ("pod", "node", "metric", "labels", "unit")} | {
-        # Rounding must not carry a steady figure past its own bounds.
-        "mean": min(max(mean, lowest), highest),
-        "lowest": lowest,
-        "highest": highest,
-        "samples": samples,
-    }
-
-
-# A cleared job runs only its failed probes again.
+# The most points in one line of a chart.
+POINTS_A_LINE = 240
+_BULKY_COLUMNS = ("template", "manifests")
+# A cleared job runs only its failed probes again, so each probe has its own last attempt.
 _OF_JOB = """
     SELECT * FROM (
         SELECT DISTINCT ON (probe) * FROM results.probes WHERE job_id = %s
         ORDER BY probe, attempt DESC) latest
     ORDER BY started_at, probe"""
-# Of every attempt, since a resumed run keeps the points of its earlier ones.
+# This takes every attempt, since a resumed run keeps the points of its earlier ones.
 _BESIDE = """
     SELECT p.*, r.arm, r.round FROM results.probes p JOIN results.runs r USING (run_id)
     WHERE run_id = ANY (%s) ORDER BY p.started_at, p.probe"""
-# The site counts too, since two clusters may each have a node of one name.
+# The site must match too, since two clusters may have nodes of the same name.
 _NEAREST = """
     WITH spans AS (
         SELECT site, node, min(started_at) AS first, max(coalesce(ended_at, now())) AS last
@@ -142,7 +43,7 @@ _NEAREST = """
             SELECT FROM results.probe_values v WHERE v.probe_id = p.probe_id AND v.node = s.node))
     SELECT DISTINCT ON (site, node, probe) * FROM candidates
     ORDER BY site, node, probe, abs(after_runs_s), started_at DESC"""
-_STRETCHES = """
+_BUCKETS = """
     SELECT pod, node, metric, unit, labels, max(taken_at) AS taken_at, count(*) AS samples,
         avg(value::numeric)::double precision AS mean, min(value) AS lowest, max(value) AS highest
     FROM results.probe_values JOIN (
@@ -151,54 +52,234 @@ _STRETCHES = """
     WHERE probe_id = %s
     GROUP BY pod, node, metric, unit, labels, (section - 1) * %s::bigint / sections
     ORDER BY pod, min(ARRAY[section, position])"""
-_KEYS = {
+_ORDER_BY_VIEW = {
     "pods": "pod",
     "sections": "pod, section",
     "values": "pod, section, position",
 }
 
 
-def probes_of_job(connection: Reader, job_id: UUID) -> list[Row]:
-    return rows_of(connection, _OF_JOB, job_id)
+# Each row type names the columns that Python code reads. The rows have more.
+class ProbeRow(TypedDict):
+    """A row of `results.probes`. A probe that was read from a log has only the first four."""
+
+    probe: str
+    template: Row
+    status: str
+    failure: str | None
+    probe_id: UUID
+    shape: NotRequired[str]
+    nodes: NotRequired[list[str]]
+    storage: NotRequired[str | None]
+    # Set by `nearest_probes`: only the pods on this node are shown.
+    node: NotRequired[str]
 
 
-def probes_beside(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
-    return rows_of(connection, _BESIDE, list(run_ids)) if can_read(connection, "probes") else []
+class PodRow(TypedDict):
+    """A row of `results.probe_pods`."""
+
+    pod: str
+    node: str | None
+    role: NotRequired[str]
+    flags: dict[str, str] | None
 
 
-def nearest_probes(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
-    """Of each kind, the one with values from the runs' node that is nearest to them in time."""
-    return rows_of(connection, _NEAREST, list(run_ids)) if can_read(connection, "probes") else []
+class SeriesRow(TypedDict):
+    """A summary of samples of one series, which is one pod's metric with one set of labels."""
+
+    pod: str
+    node: str | None
+    metric: str
+    labels: dict[str, str]
+    unit: str
+    mean: float
+    lowest: float
+    highest: float
+    samples: int
+    # The time of the last sample. A summary of a whole series has none.
+    taken_at: NotRequired[datetime]
 
 
-def read_stretches(connection: Reader, probe_id: UUID, most: int) -> list[Row]:
-    """Each series, with neighbouring samples joined until it has at most `most` points."""
-    return rows_of(connection, _STRETCHES, probe_id, probe_id, most)
+class PodFlag(NamedTuple):
+    """A warning about one pod of a probe."""
+
+    pod: str
+    flag: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The status, pods and measured values of one execution of a probe."""
+
+    probe: ProbeRow
+    pods: Sequence[PodRow]
+    # Each bucket summarises one sample of a series, or several consecutive ones.
+    buckets: Sequence[SeriesRow]
+
+    @classmethod
+    def of_log(cls, probe: Probe, sections: Sequence[Section], summary: LogSummary) -> Self:
+        """Build the findings from a parsed log, without a warehouse."""
+        settings = summary.settings or {}
+        source = {"pod": str(settings.get("pod", "main")), "node": None}
+        row = {
+            "probe": probe.name,
+            "template": probe.model_dump(mode="json"),
+            "options": options if isinstance(options := settings.get("options"), dict) else {},
+            "status": summary.status,
+            "failure": summary.failure,
+        }
+        buckets = [
+            source
+            | {"metric": each.name, "unit": each.unit, "labels": each.labels}
+            | {"taken_at": each.time, "samples": 1}
+            | dict.fromkeys(("mean", "lowest", "highest"), each.value)
+            for section in sections
+            for each in section.readings
+        ]
+        return cls(
+            cast(ProbeRow, row),
+            [cast(PodRow, source | summary._asdict())],
+            cast(list[SeriesRow], buckets),
+        )
+
+    @cached_property
+    def flags(self) -> list[PodFlag]:
+        """The pods' stored flags, and a flag for each worker that ran on the launcher's node."""
+        stored = [
+            PodFlag(pod["pod"], flag, reason)
+            for pod in self.pods
+            for flag, reason in (pod["flags"] or {}).items()
+        ]
+        launchers = {pod["node"] for pod in self.pods if pod.get("role") == "launcher"} - {None}
+        return stored + [
+            PodFlag(pod["pod"], "same_node", _SAME_NODE)
+            for pod in self.pods
+            if pod.get("role") == "worker" and pod["node"] in launchers
+        ]
+
+    @property
+    def failure_caveat(self) -> Caveat | None:
+        """Why the probe failed or was stopped, or None if it has no failure."""
+        status = "stopped" if self.probe["status"] == "stopped" else "failed"
+        return next(iter(status_caveats("It", status, self.probe["failure"])), None)
+
+    @cached_property
+    def caveats(self) -> list[Caveat]:
+        """What a reader must know about how the means were taken."""
+        counts = {row["samples"] for row in self.figures if row["metric"] not in TIMING_VALUES}
+        caveats = []
+        if self.probe.get("shape") == "beside" and counts:
+            text = "Its means and flags cover the whole run, start-up and pauses included."
+            caveats.append(Caveat("whole_run", text))
+        if len(counts) > 1:
+            text = "A mean leaves out the samples that lack its figure, such as an idle program's."
+            caveats.append(Caveat("missing_samples", text))
+        return caveats
+
+    @cached_property
+    def _metrics_of_several_pods(self) -> set[str]:
+        pods = Counter(metric for metric, _ in {(r["metric"], r["pod"]) for r in self.buckets})
+        return {metric for metric, count in pods.items() if count > 1}
+
+    @cached_property
+    def figures(self) -> list[SeriesRow]:
+        """A summary of each whole series, with the metrics that are plotted first."""
+        series: dict[object, list[SeriesRow]] = {}
+        for row in self.buckets:
+            key = (row["pod"], row["metric"], row["unit"], *sorted(row["labels"].items()))
+            series.setdefault(key, []).append(row)
+        plots = self.probe["template"].get("plots", [])
+        plotted = [name for plot in plots for name in plot["values"]]
+        metrics = dict.fromkeys([*plotted, *(row["metric"] for row in self.buckets)])
+        position = {metric: index for index, metric in enumerate(metrics)}
+        return sorted(
+            map(_summary_of_series, series.values()), key=lambda row: position[row["metric"]]
+        )
+
+    def subject_of(self, row: SeriesRow) -> str:
+        """Name what a series measures, such as "sda" or "block kib 4".
+
+        The pod and its node come first if several pods gave values of the metric.
+        """
+        source = [" on ".join(filter(None, (row["pod"], row["node"])))]
+        labels = [
+            text if text[:1].isalpha() else f"{name.replace('_', ' ')} {text}"
+            for name, text in row["labels"].items()
+        ]
+        return ", ".join(
+            [*(source if row["metric"] in self._metrics_of_several_pods else []), *labels]
+        )
+
+
+def _summary_of_series(rows: Sequence[SeriesRow]) -> SeriesRow:
+    """Merge the buckets of one series into a single summary."""
+    samples = sum(row["samples"] for row in rows)
+    lowest, highest = min(row["lowest"] for row in rows), max(row["highest"] for row in rows)
+    mean = sum(row["mean"] * (row["samples"] / samples) for row in rows)
+    first = rows[0]
+    return {
+        "pod": first["pod"],
+        "node": first["node"],
+        "metric": first["metric"],
+        "labels": first["labels"],
+        "unit": first["unit"],
+        # Rounding must not move the mean of a constant series outside its bounds.
+        "mean": min(max(mean, lowest), highest),
+        "lowest": lowest,
+        "highest": highest,
+        "samples": samples,
+    }
+
+
+def probes_of_job(connection: Reader, job_id: UUID) -> list[ProbeRow]:
+    """Return the last attempt of each probe of a job."""
+    return cast(list[ProbeRow], rows_of(connection, _OF_JOB, job_id))
+
+
+def probes_beside(connection: Reader, run_ids: Sequence[UUID]) -> list[ProbeRow]:
+    """Return the probes that ran beside these benchmark runs, the earliest first."""
+    return _probes_of_runs(connection, _BESIDE, run_ids)
+
+
+def nearest_probes(connection: Reader, run_ids: Sequence[UUID]) -> list[ProbeRow]:
+    """Return, for each kind of probe, the execution on the runs' node that is nearest in time."""
+    return _probes_of_runs(connection, _NEAREST, run_ids)
+
+
+def _probes_of_runs(connection: Reader, query: str, run_ids: Sequence[UUID]) -> list[ProbeRow]:
+    rows = rows_of(connection, query, list(run_ids)) if can_read(connection, "probes") else []
+    return cast(list[ProbeRow], rows)
 
 
 def rows_under(connection: Reader, view: str, probe_ids: Sequence[UUID]) -> list[Row]:
-    order = _KEYS[view]
+    """Return these probes' rows of `results.probe_<view>`: "pods", "sections" or "values"."""
+    order = _ORDER_BY_VIEW[view]
     query = f"SELECT * FROM results.probe_{view} WHERE probe_id = ANY (%s) ORDER BY probe, {order}"
     return rows_of(connection, query, list(probe_ids)) if probe_ids else []
 
 
-POINTS_A_LINE = 240
-_BULKY = ("template", "manifests")
+def read_findings(
+    connection: Reader, probes: Sequence[ProbeRow], with_values: bool = True
+) -> list[Findings]:
+    """Read each probe's pods, and its series averaged down to at most `POINTS_A_LINE` points.
 
-
-def read_findings(connection: Reader, probes: Sequence[Row]) -> list[Findings]:
-    """A probe whose row names a `node` is shown as that node's pods saw it."""
-    ids = [probe["probe_id"] for probe in probes]
-    pods = grouped(rows_under(connection, "pods", ids), "probe_id")
+    If a probe's row names a `node`, only the pods and values of that node are kept.
+    """
+    pod_rows = rows_under(connection, "pods", [probe["probe_id"] for probe in probes])
+    pods_by_probe = grouped(cast(list[PodRow], pod_rows), "probe_id")
     found = []
     for probe in probes:
-        stretches = read_stretches(connection, probe["probe_id"], POINTS_A_LINE)
-        own = pods.get((probe["probe_id"],), [])
+        key = probe["probe_id"]
+        rows = rows_of(connection, _BUCKETS, key, key, POINTS_A_LINE) if with_values else []
+        buckets, pods = cast(list[SeriesRow], rows), pods_by_probe.get((key,), [])
         if node := probe.get("node"):
-            stretches, own = ([r for r in rows if r["node"] == node] for rows in (stretches, own))
-        found.append(Findings(probe, own, stretches))
+            buckets = [row for row in buckets if row["node"] == node]
+            pods = [row for row in pods if row["node"] == node]
+        found.append(Findings(probe, pods, buckets))
     return found
 
 
-def without_bulk(probes: Sequence[Row]) -> list[Row]:
-    return [{key: value for key, value in row.items() if key not in _BULKY} for row in probes]
+def without_bulk(probes: Sequence[AnyRow]) -> list[Row]:
+    """Return the probes' rows without their large columns: the template and the manifests."""
+    return [{k: v for k, v in row.items() if k not in _BULKY_COLUMNS} for row in probes]

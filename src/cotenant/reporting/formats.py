@@ -1,7 +1,4 @@
-"""Rows as a table for people, or as CSV or JSON for programs.
-
-Rows in groups, in the order in which they came.
-"""
+"""Prints rows as a table for people, or as CSV, JSON or YAML for programs."""
 
 import csv
 import json
@@ -18,13 +15,24 @@ from enum import StrEnum
 from types import SimpleNamespace
 from typing import Any, TextIO, TypeVar
 
+import yaml
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from cotenant.common.text import printable
 
-Row = Sequence[object]
+# A row of any table, by column name. Code that reads fixed columns takes a TypedDict instead.
+AnyRow = Mapping[str, Any]
+Cells = Sequence[object]
+_R = TypeVar("_R", bound=AnyRow)
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
 
 
 class Format(StrEnum):
+    """The values of a command's option `--format`."""
+
     TABLE = "table"
     CSV = "csv"
     JSON = "json"
@@ -34,9 +42,10 @@ class NumberText(str):
     """A number that is already formatted, and that a table aligns as a number."""
 
 
-def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> None:
+def print_rows(columns: Sequence[str], rows: Sequence[Cells], form: Format) -> None:
+    """Print rows, each a sequence of cells in the order of `columns`, in the given format."""
     if form is Format.JSON:
-        names = _distinct(columns)
+        names = _unique_names(columns)
         print_json([dict(zip(names, row, strict=True)) for row in rows])
     elif form is Format.CSV:
         text = csv_text(columns, rows)
@@ -45,15 +54,30 @@ def print_rows(columns: Sequence[str], rows: Sequence[Row], form: Format) -> Non
         print_table(columns, rows)
 
 
+def print_records(
+    rows: Sequence[AnyRow], form: Format, columns: Sequence[str] | None = None
+) -> None:
+    """Print rows that are mappings. The columns are by default those of the first row."""
+    names = list(rows[0] if rows else ()) if columns is None else columns
+    print_rows(names, cells_of(rows, names), form)
+
+
+def cells_of(rows: Iterable[AnyRow], columns: Sequence[str]) -> list[Cells]:
+    """Return the values of the named columns, row by row."""
+    return [[row[name] for name in columns] for row in rows]
+
+
 def print_json(data: object) -> None:
     print(json_text(data))
 
 
 def json_text(data: object) -> str:
-    return json.dumps(_plain(data), indent=2)
+    """Return indented JSON, with times, ids and non-finite numbers as strings."""
+    return json.dumps(_json_value(data), indent=2)
 
 
-def csv_text(columns: Sequence[str], rows: Sequence[Row]) -> str:
+def csv_text(columns: Sequence[str], rows: Sequence[Cells]) -> str:
+    """Return CSV with a header. Text that a spreadsheet would run gets a leading quote."""
     lines: list[str] = []
     # Older Pythons quote a carriage return only if it is among the characters that end a line.
     writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
@@ -61,18 +85,14 @@ def csv_text(columns: Sequence[str], rows: Sequence[Row]) -> str:
     return "".join(f"{line[:-2]}\n" for line in lines)
 
 
-def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+def print_table(columns: Sequence[str], rows: Sequence[Cells], decimals: int = 3) -> None:
+    """Print an aligned table that fits the terminal's width where its words allow."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     cells = [[_table_cell(value, decimals) for value in row] for row in rows]
     narrowest = 0
     for index, name in enumerate(map(printable, columns)):
         numeric = any(_is_number(row[index]) for row in rows)
-        # Text may wrap between words, but no figure or id is ever cut to fit.
+        # Text may wrap between words, but no number or id is ever cut to fit.
         words = [word for text in (name, *(row[index] for row in cells)) for word in text.split()]
         width = max(map(len, words), default=1)
         narrowest += width + 2
@@ -84,6 +104,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Row], decimals: int = 3) 
 
 
 def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
+    """Print text after a bullet, wrapped at 88 columns, with control characters escaped."""
     indent = " " * len(bullet)
     print(
         textwrap.fill(printable(text), 88, initial_indent=bullet, subsequent_indent=indent),
@@ -91,15 +112,35 @@ def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
     )
 
 
+def note_stream(form: Format) -> TextIO:
+    """Return where notes go: standard error if a program reads standard output."""
+    return sys.stdout if form is Format.TABLE else sys.stderr
+
+
+def print_yaml(documents: Sequence[object]) -> None:
+    """Print each item as one YAML document."""
+    # A round trip through JSON keeps YAML from writing a value that occurs twice as an alias.
+    yaml.safe_dump_all(json.loads(json.dumps(documents)), sys.stdout, sort_keys=False)
+
+
+def grouped(rows: Iterable[_R], *keys: str) -> dict[tuple[Any, ...], list[_R]]:
+    """Group rows by their values in the columns `keys`, in order of first appearance."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return dict(groups)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float | Decimal | NumberText) and not isinstance(value, bool)
 
 
-def _plain(value: object) -> object:
+def _json_value(value: object) -> object:
+    """Convert a value, and everything in it, to types that JSON can hold."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if isinstance(value, float | Decimal):
         if not math.isfinite(value):
             return str(value)
@@ -111,24 +152,24 @@ def _plain(value: object) -> object:
 
 
 def _text(value: object) -> str:
-    plain = _plain(value)
+    plain = _json_value(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
 def _csv_cell(value: object) -> str:
     if isinstance(value, str) and _FORMULA_START.match(value):
-        return f"'{value}"  # A spreadsheet would run it.
+        return f"'{value}"  # A spreadsheet would run the text as a formula.
     return "" if value is None else _text(value)
 
 
 def _table_cell(value: object, decimals: int) -> str:
-    if isinstance(number := _plain(value), float):
+    if isinstance(number := _json_value(value), float):
         return f"{number:.{decimals}f}" if number == 0 or abs(number) >= 0.1 else f"{number:.3g}"
     return "-" if value is None else printable(_text(value))
 
 
-def _distinct(columns: Sequence[str]) -> list[str]:
-    """A join may yield one name twice, and an object would keep only the last."""
+def _unique_names(columns: Sequence[str]) -> list[str]:
+    """Number repeated column names, as a join can give. A JSON object would keep only one."""
     names: list[str] = []
     for column in columns:
         name, count = column, 1
@@ -137,20 +178,3 @@ def _distinct(columns: Sequence[str]) -> list[str]:
             name = f"{column}_{count}"
         names.append(name)
     return names
-
-
-def print_yaml(documents: Sequence[object]) -> None:
-    import yaml
-
-    # By way of JSON, since YAML would write a value that occurs twice as an alias.
-    yaml.safe_dump_all(json.loads(json.dumps(documents)), sys.stdout, sort_keys=False)
-
-
-R = TypeVar("R", bound=Mapping[str, Any])
-
-
-def grouped(rows: Iterable[R], *keys: str) -> dict[tuple[Any, ...], list[R]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
-    return dict(groups)

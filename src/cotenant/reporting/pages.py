@@ -1,67 +1,85 @@
-"""Renders HTML pages from templates."""
+"""Renders HTML pages from Jinja templates, and builds the two pages that belong to no feature."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from functools import cache
-from typing import Any
+from functools import cached_property
 
 import jinja2
 
 from cotenant.common.text import UNKNOWN, duration, listed, number
-from cotenant.planning.report.charts import as_typed
 from cotenant.reporting import wording
-from cotenant.reporting.formats import grouped
-from cotenant.study.verdict.facts import FIGURES
-from cotenant.study.verdict.wording import causes
+from cotenant.reporting.caveats import NOTICE_CODES
+from cotenant.reporting.formats import AnyRow, grouped
 
-Row = Mapping[str, Any]
-REFRESH_S = 30
-# No script, and nothing from anywhere.
+_REFRESH_S = 30
+# A page may run no script and load nothing from the network.
 CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'"
+_FILTERS: dict[str, Callable[..., object]] = {
+    "amount": wording.amount,
+    "as_typed": wording.as_typed,
+    "duration": duration,
+    "grouped": grouped,
+    "listed": listed,
+    "load": lambda value: None if value is None else f"{value:g}",
+    "number": number,
+    "percent": wording.percent,
+    "simulation_title": wording.simulation_title,
+    "time": lambda time: time and f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
+    "words": wording.words,
+}
+
+
+class Templates:
+    """The shared HTML templates and filters, together with those of some features.
+
+    With the feature "power", the name "power/parts.html" means the file
+    `cotenant/power/report/templates/parts.html`.
+    """
+
+    def __init__(self, *features: str, **filters: Callable[..., object]) -> None:
+        self._features, self._filters = features, filters
+
+    def render(self, template: str, **values: object) -> str:
+        """Return a template's HTML. Every value is escaped, and None is shown as a dash."""
+        return self._environment.get_template(template).render(values, now=datetime.now(UTC))
+
+    @cached_property
+    def _environment(self) -> jinja2.Environment:
+        by_feature = {
+            name: jinja2.PackageLoader(f"cotenant.{name}.report") for name in self._features
+        }
+        environment = jinja2.Environment(
+            loader=jinja2.ChoiceLoader(
+                [jinja2.PrefixLoader(by_feature), jinja2.PackageLoader("cotenant.reporting")]
+            ),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            finalize=lambda value: UNKNOWN if value is None else value,
+        )
+        environment.filters.update(_FILTERS | self._filters)
+        environment.globals.update(
+            refresh_s=_REFRESH_S, content_policy=CONTENT_POLICY, notice_codes=NOTICE_CODES
+        )
+        return environment
+
+
+_TEMPLATES = Templates()
 
 
 def list_page(
-    subjects: Sequence[Row], simulations: Sequence[Row], base: str, jobs: Sequence[Row] = ()
+    subjects: Sequence[AnyRow],
+    simulations: Sequence[AnyRow],
+    base: str,
+    jobs: Sequence[AnyRow] = (),
 ) -> str:
-    is_live = any(each["status"] == "running" for each in (*subjects, *simulations, *jobs))
-    listed = {"subjects": subjects, "simulations": simulations, "jobs": jobs}
-    return render("list.html", **listed, base=base, refresh=is_live)
+    """Return the plugin's start page, which lists studies, lone runs, jobs and simulations."""
+    is_live = any(row["status"] == "running" for row in (*subjects, *simulations, *jobs))
+    lists = {"subjects": subjects, "simulations": simulations, "jobs": jobs}
+    return _TEMPLATES.render("list.html", **lists, base=base, refresh=is_live)
 
 
 def message_page(title: str, text: str, base: str, refresh: bool = False) -> str:
-    return render("message.html", title=title, text=text, base=base, refresh=refresh)
-
-
-def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values, now=datetime.now(UTC))
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: UNKNOWN if value is None else value,
-    )
-    filters: dict[str, Callable[..., object]] = {
-        "number": number,
-        "amount": wording.amount,
-        "as_typed": as_typed,
-        "listed": listed,
-        "simulation_title": wording.simulation_title,
-        "percent": wording.percent,
-        "duration": duration,
-        "causes": causes,
-        "words": wording.words,
-        "goal_in_words": wording.goal_in_words,
-        "grouped": grouped,
-        "load": lambda value: None if value is None else f"{value:g}",
-        "label": lambda figure: FIGURES[figure].label if figure in FIGURES else figure,
-        "time": lambda time: time and f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
-    }
-    environment.filters.update(filters)
-    environment.globals.update(refresh_s=REFRESH_S, content_policy=CONTENT_POLICY)
-    return environment
+    """Return a page with one message, such as why there is no report."""
+    return _TEMPLATES.render("message.html", title=title, text=text, base=base, refresh=refresh)

@@ -1,51 +1,42 @@
-"""Numbers, lists and goals as people read them."""
+"""Formats numbers, settings and names for people to read."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from cotenant.common.text import UNKNOWN, listed, number
-from cotenant.config.goal import Goal
+from cotenant.common.text import UNKNOWN, number
+from cotenant.reporting.formats import AnyRow
 
 _SIMULATION_TITLES = {
     "place": "Placement",
     "burst": "Queueing and cloud bursting",
     "size": "Fleet size",
 }
-_NEEDS = {
-    "crashes": "a neighbour's crash must do no harm",
-    "slowdowns": "a neighbour must neither harm nor slow it",
-}
 
 
 def amount(value: float | None) -> str:
-    """As `number`, but a whole one has no decimals."""
+    """Format a whole number without decimals, and any other to three significant digits."""
     return f"{value:,.0f}" if value is not None and value == round(value) else number(value)
 
 
 def percent(ratio: float | None) -> str:
+    """Format a ratio as a percentage, so that 0.5 gives "50.0%"."""
     if ratio is None:
         return UNKNOWN
     return f"{100 * ratio:.1f}%" if ratio < 10 else f"{number(100 * ratio)}%"
 
 
-def simulation_title(simulation: Mapping[str, Any]) -> str:
-    has_cases = simulation["planned_cases"] > 0
-    return _SIMULATION_TITLES[simulation["kind"]] if has_cases else "Stranded capacity"
+def as_typed(value: object) -> str:
+    """Format a setting as a user would type it: 2.0 as "2", and a list with commas."""
+    if isinstance(value, list):
+        return ", ".join(map(as_typed, value)) or "none"
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else f"{value:.6g}"
+    return "none" if value is None or value == "" else str(value)
 
 
 def words(name: str) -> str:
+    """Turn a code into words, so that "misses_slo" gives "misses SLO"."""
     return name.replace("_", " ").replace("slo", "SLO", name.endswith("_slo"))
 
 
-def goal_in_words(goal: Goal) -> str:
-    limits = [
-        *([f"{goal.slo_ttft_ms:g} ms to the first token"] if goal.slo_ttft_ms else []),
-        *([f"{goal.slo_itl_ms:g} ms between tokens"] if goal.slo_itl_ms else []),
-    ]
-    slo = (
-        f"{goal.slo_percentile:g}% of every tenant's requests within {listed(limits)}"
-        if limits
-        else "no limit on latency"
-    )
-    need = _NEEDS.get(goal.isolation, "no need for isolation")
-    return f"The most tokens from one device, with {slo}; {need}."
+def simulation_title(simulation: AnyRow) -> str:
+    """Return a simulation's title. A simulation with no cases only analyses stranded capacity."""
+    has_cases = simulation["planned_cases"] > 0
+    return _SIMULATION_TITLES[simulation["kind"]] if has_cases else "Stranded capacity"

@@ -1,23 +1,33 @@
-"""A placement's means over its repeats, as tables and charts."""
+"""Prepares the tables and charts of a placement simulation, from the means over its repeats."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from cotenant.planning.placement.curves import Summary, summarise
 from cotenant.planning.report import charts
 from cotenant.planning.report.charts import spread
 from cotenant.planning.sweep import Outcome
-from cotenant.reporting.formats import grouped
+from cotenant.reporting.formats import AnyRow, grouped
 
-Row = dict[str, Any]
-_MOST_PANELS = 8
-# Below it, every policy places nearly all that arrives.
+_MAX_PANELS = 8
+# Below this demand, in percent of capacity, every policy places nearly every pod.
 _CURVES_FROM_PCT = 70
 _FULL_PCT = 100
 
 
-def mean_rows(outcomes: Sequence[Row]) -> list[Row]:
-    """A row for each pod list, mode and policy, with the columns that `plan place` prints."""
+class CaseRow(TypedDict):
+    """One case of any simulation, as in `results.simulation_cases`."""
+
+    case_number: int
+    device_kind: str
+    # The keys of these three depend on the kind of simulation.
+    settings: AnyRow
+    figures: AnyRow
+    curve: list[AnyRow]
+
+
+def mean_rows(outcomes: Sequence[CaseRow]) -> list[dict[str, Any]]:
+    """Return a row for each pod list, mode and policy, with the columns that `plan place` prints."""
     kinds = {each["settings"]["mode"]: each["device_kind"] for each in outcomes}
     rows = []
     for summary in summarise(Outcome(each["settings"], each["figures"]) for each in outcomes):
@@ -28,9 +38,10 @@ def mean_rows(outcomes: Sequence[Row]) -> list[Row]:
     return rows
 
 
-def placement_parts(outcomes: Sequence[Row], means: Sequence[Row]) -> dict[str, Any]:
+def placement_parts(outcomes: Sequence[CaseRow], means: Sequence[AnyRow]) -> dict[str, Any]:
+    """Return the values for `place.html`: tables and charts for each pod list and mode."""
     settings = grouped(means, "pods", "mode")
-    cases = grouped((each | each["settings"] for each in outcomes), "pods", "mode")
+    cases = grouped(({**each, **each["settings"]} for each in outcomes), "pods", "mode")
     policies = list(dict.fromkeys(row["policy"] for row in means))
     return {
         "settings": [
@@ -39,13 +50,13 @@ def placement_parts(outcomes: Sequence[Row], means: Sequence[Row]) -> dict[str, 
         ],
         "panels": [
             {"first": settings[key][0], "charts": _charts(_summaries(cases[key]), policies)}
-            for key in spread(list(settings), _MOST_PANELS)
+            for key in spread(list(settings), _MAX_PANELS)
         ],
         "colour": charts.series_colours(policies),
     }
 
 
-def _summaries(cases: Sequence[Row]) -> list[Summary]:
+def _summaries(cases: Sequence[AnyRow]) -> list[Summary]:
     return summarise(Outcome(each["settings"], each["figures"], each["curve"]) for each in cases)
 
 
@@ -67,10 +78,11 @@ def _charts(summaries: Sequence[Summary], policies: list[str]) -> list[object]:
     ]
 
 
-def _by_cause(point: Mapping[str, Any]) -> dict[str, float]:
+def _by_cause(point: AnyRow) -> dict[str, float]:
+    """Return the `fragmentation_<cause>_pct` values of a curve's point, by the cause in words."""
     words = {name: name.split("_") for name in point}
     return {
-        " ".join(own[1:-1]): point[name]
-        for name, own in words.items()
-        if own[0] == "fragmentation" and own[1:-1]
+        " ".join(parts[1:-1]): point[name]
+        for name, parts in words.items()
+        if parts[0] == "fragmentation" and parts[1:-1]
     }

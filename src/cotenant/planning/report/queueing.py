@@ -1,32 +1,48 @@
-"""Cost against waiting time. Policies are set against each other only on the same work."""
+"""Prepares the tables and charts of a queueing simulation: cloud cost against waiting time.
+
+Policies are compared only on the same workload and cluster.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from cotenant.planning.report import charts
-from cotenant.planning.report.charts import as_typed, spread, varying
-from cotenant.reporting.formats import grouped
+from cotenant.planning.report.charts import spread, varying
+from cotenant.reporting.formats import AnyRow, grouped
+from cotenant.reporting.wording import as_typed
 
-Row = dict[str, Any]
-# What an operator chooses. Every other setting describes the work, the cluster or what is known.
+# The settings that an operator chooses. The others are conditions: the workload, the cluster, and
+# what the scheduler knows about the jobs.
 _CHOICES = (
     *("waiting_policy", "waiting_factor", "waiting_budget", "sched_alg", "binpack_alg", "loop"),
     *("backfill", "clip_time", "max_queue_length", "long_job_thres", "preempt_cloud_ratio"),
 )
-_MOST_PANELS, _MOST_ROWS, _MOST_LISTED = 12, 12, 200
-# Of one chart. Beyond it, marks only cover each other.
-_MOST_MARKS = 1500
+_MAX_PANELS, _MAX_ROWS, _MAX_LISTED = 12, 12, 200
+# More marks than this in one chart would only cover each other.
+_MAX_MARKS = 1500
 
 
-def bursting_parts(cases: Sequence[Row], settings: Sequence[str]) -> dict[str, Any]:
-    cases = list(map(_with_all_trials, cases))
+class _Case(TypedDict):
+    """A case whose wait and cost are known. Its settings are further columns."""
+
+    case_number: int
+    # In hours, and in GPU-hours an hour.
+    avg_wait: float
+    avg_cloud_cost: float
+    total_cloud_cost: float
+    uncharged_trial_cost: NotRequired[float]
+
+
+def bursting_parts(rows: Sequence[AnyRow], settings: Sequence[str]) -> dict[str, Any]:
+    """Return the values for `burst.html`, with a panel for each combination of conditions."""
+    cases = [_with_all_trials(row) for row in cast(Sequence[_Case], rows)]
     axes = varying(cases, settings)
     choices = [name for name in axes if name in _CHOICES]
     conditions = [name for name in axes if name not in _CHOICES]
     known = [row for row in cases if None not in (row["avg_wait"], row["avg_cloud_cost"])]
     series = "waiting_policy" if choices or not conditions else conditions[0]
-    names = list(dict.fromkeys(as_typed(row[series]) for row in cases))
+    names = list(dict.fromkeys(as_typed(row.get(series)) for row in cases))
     groups = list(grouped(known, *(conditions if choices else [])).values())
     return {
         "axes": axes,
@@ -34,42 +50,43 @@ def bursting_parts(cases: Sequence[Row], settings: Sequence[str]) -> dict[str, A
         "conditions": conditions,
         "group_count": len(groups),
         "panels": [
-            _panel(rows, series, names, is_contest=bool(choices))
-            for rows in spread(groups, _MOST_PANELS)
+            _panel(group, series, names, has_choices=bool(choices))
+            for group in spread(groups, _MAX_PANELS)
         ],
-        "listed": cases[:_MOST_LISTED],
+        "listed": cases[:_MAX_LISTED],
     }
 
 
-def _with_all_trials(row: Row) -> Row:
+def _with_all_trials(row: _Case) -> _Case:
     """Add the trials that Starburst's cost leaves out, so that cloud first cannot win by them."""
     if not (row.get("uncharged_trial_cost") and row["avg_cloud_cost"]):
         return row
     billed = row["total_cloud_cost"] + row["uncharged_trial_cost"]
-    return row | {"avg_cloud_cost": row["avg_cloud_cost"] * billed / row["total_cloud_cost"]}
+    return {**row, "avg_cloud_cost": row["avg_cloud_cost"] * billed / row["total_cloud_cost"]}
 
 
-def unbeaten(rows: Sequence[Row]) -> list[Row]:
-    """By rising wait: each costs less than all that wait no longer. Of equals, the first."""
-    kept, lowest = [], math.inf
+def unbeaten(rows: Sequence[_Case]) -> list[_Case]:
+    """Return the Pareto-optimal cases on wait and cost, by rising wait. A tie keeps the first."""
+    optimal, lowest = [], math.inf
     for row in sorted(rows, key=lambda row: (row["avg_wait"], row["avg_cloud_cost"])):
         if row["avg_cloud_cost"] < lowest:
-            kept.append(row)
+            optimal.append(row)
             lowest = row["avg_cloud_cost"]
-    return kept
+    return optimal
 
 
-def _panel(rows: list[Row], series: str, names: list[str], is_contest: bool) -> dict[str, Any]:
-    best = unbeaten(rows) if is_contest else []
-    marked = {row["case_number"] for row in best}
-    beaten = [row for row in rows if row["case_number"] not in marked]
-    drawn = spread(beaten, _MOST_MARKS) + spread(best, _MOST_MARKS)
+def _panel(rows: list[_Case], series: str, names: list[str], has_choices: bool) -> dict[str, Any]:
+    """Return the chart of cases with equal conditions, and the best if their choices differ."""
+    best = unbeaten(rows) if has_choices else []
+    best_numbers = {row["case_number"] for row in best}
+    beaten = [row for row in rows if row["case_number"] not in best_numbers]
+    drawn = spread(beaten, _MAX_MARKS) + spread(best, _MAX_MARKS)
     marks = [
         {
-            "series": as_typed(row[series]),
+            "series": as_typed(row.get(series)),
             "wait": row["avg_wait"],
             "cost": row["avg_cloud_cost"],
-            "unbeaten": row["case_number"] in marked,
+            "unbeaten": row["case_number"] in best_numbers,
         }
         for row in drawn
     ]
@@ -78,6 +95,6 @@ def _panel(rows: list[Row], series: str, names: list[str], is_contest: bool) -> 
         "count": len(rows),
         "drawn": len(drawn),
         "unbeaten": len(best),
-        "rows": spread(best, _MOST_ROWS),
+        "rows": spread(best, _MAX_ROWS),
         "chart": charts.waiting_chart(marks, series, names),
     }

@@ -1,62 +1,109 @@
-"""The content of a simulation's report: named tables of plain rows, stored or not."""
+"""The report of a simulation, stored or not: its tables, its page and its terminal output."""
 
+import hashlib
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, Self, TypedDict, cast
 from uuid import UUID
 
 from cotenant.common.errors import InputError
+from cotenant.common.tables.table import InputFile
 from cotenant.common.validation import match_name
-from cotenant.planning.report.placement import mean_rows
+from cotenant.planning.behaviour import Behaviour, notes
+from cotenant.planning.params import examples_folder
+from cotenant.planning.queueing.workloads import unused_options
+from cotenant.planning.report.caveats import simulation_caveats
+from cotenant.planning.report.charts import varying
+from cotenant.planning.report.placement import CaseRow, mean_rows, placement_parts
+from cotenant.planning.report.queueing import bursting_parts
+from cotenant.planning.report.sizing import fleet_parts
+from cotenant.planning.report.stranded import print_stranded
 from cotenant.planning.simulations import case_records, input_records, simulation_record
-from cotenant.planning.store import simulations as queries
+from cotenant.planning.store import simulations as store
+from cotenant.planning.stranded.analysis import Stranded
+from cotenant.planning.stranded.devices import in_words
+from cotenant.planning.stranded.files import reduced
 from cotenant.planning.sweep import Simulation
-from cotenant.study.report.report import run_rows
+from cotenant.reporting.caveats import Caveat
+from cotenant.reporting.formats import Format, cells_of, print_note, print_records, print_table
+from cotenant.reporting.pages import Templates
+from cotenant.reporting.report import OFFLINE, PageContext, Report
+from cotenant.study.report.content import run_rows
 from cotenant.warehouse.reading import Reader, Row
 
 TABLES = ("results", "cases", "curves", "stranded_nodes", "inputs", "runs")
 _ORIGIN = "simulated"
-_OF_A_RUN = ("run_id", "study_id", "arm", "mode", "round", "origin", "device_kind", "started_at")
+_RUN_COLUMNS = ("run_id", "study_id", "arm", "mode", "round", "origin", "device_kind", "started_at")
+_MAX_PRINTED_ROWS = 100
+# The metrics that the terminal's table shows for each kind of simulation.
+_MAIN_COLUMNS = {
+    "place": "policy repeats allocation_at_100 allocation_at_130 fragmentation_at_100 work_at_100",
+    "burst": "avg_cloud_cost saving_pct avg_wait 90_wait avg_jct cluster_utilization",
+    "size": "arm tenants verdict recommended gpus gpus_low gpus_high cost_per_hour headroom_pct",
+}
+_TEMPLATES = Templates("planning")
+
+
+class SimulationSubject(TypedDict):
+    """The columns of `results.simulations` that Python code reads."""
+
+    kind: str
+    status: str
+    planned_cases: int
+    behaviours: list[Row]
 
 
 @dataclass(frozen=True)
-class SimulationReport:
-    # As in results.simulations. Its `simulation_id` is None unless it is stored.
-    subject: Row
+class SimulationReport(Report):
+    """The report of a placement, queueing, sizing or stranded-capacity simulation."""
+
+    # Its `simulation_id` is None unless the simulation is stored.
+    subject: SimulationSubject
     inputs: list[Row]
-    outcomes: list[Row]
+    outcomes: list[CaseRow]
     stranded: Row | None
+    # The measured runs that the simulation rests on.
     runs: list[Row]
 
     @classmethod
-    def of(cls, connection: Reader, simulation_id: UUID) -> "SimulationReport":
-        if queries.describe_simulation(connection, simulation_id) is None:
+    def of(cls, connection: Reader, simulation_id: UUID) -> Self:
+        """Read a stored simulation's report."""
+        if store.describe_simulation(connection, simulation_id) is None:
             raise InputError(f"there is no simulation {simulation_id}")
-        subject = queries.detail_row(connection, simulation_id)
+        subject = store.detail_row(connection, simulation_id)
         known = {run["run_id"]: run for run in run_rows(connection, subject["run_ids"])}
         return cls(
-            subject,
-            queries.input_rows(connection, simulation_id),
-            queries.case_rows(connection, simulation_id),
-            queries.stranded_answer(connection, simulation_id),
-            [_run(run_id, known.get(run_id, {})) for run_id in subject["run_ids"]],
+            cast(SimulationSubject, subject),
+            store.input_rows(connection, simulation_id),
+            cast(list[CaseRow], store.case_rows(connection, simulation_id)),
+            store.stranded_answer(connection, simulation_id),
+            [_run_summary(run_id, known.get(run_id, {})) for run_id in subject["run_ids"]],
         )
 
     @classmethod
-    def unsaved(cls, simulation: Simulation) -> "SimulationReport":
+    def unsaved(cls, simulation: Simulation) -> Self:
+        """Build the report of a simulation that a command has just run, without a warehouse."""
         subject, cases = simulation_record(simulation), case_records(simulation)
         stranded = subject.pop("stranded")
         subject |= {"simulation_id": None, "origin": _ORIGIN, "status": "succeeded"}
         subject |= {"failure": None, "planned_cases": len(cases), "stored_cases": len(cases)}
-        runs = [_run(run_id, {}) for run_id in subject["run_ids"]]
-        return cls(subject, input_records(simulation), cases, stranded, runs)
+        runs = [_run_summary(run_id, {}) for run_id in subject["run_ids"]]
+        return cls(
+            cast(SimulationSubject, subject),
+            input_records(simulation),
+            cast(list[CaseRow], cases),
+            stranded,
+            runs,
+        )
 
     def table(self, name: str) -> list[Row]:
         rows: list[Row] = getattr(self, match_name("table", name, TABLES))
-        return _rectangular(rows)
+        return _with_same_columns(rows)
 
     def as_data(self) -> dict[str, Any]:
-        """Without the curves, which may be a hundred times all the rest."""
+        """Return all but the curves, which may be a hundred times as large as the rest."""
         tables = {
             name: self.table(name) for name in TABLES if name not in ("curves", "stranded_nodes")
         }
@@ -64,15 +111,16 @@ class SimulationReport:
 
     @cached_property
     def cases(self) -> list[Row]:
+        """One flat row for each case, with its settings and its metrics."""
         return [
-            {"case_number": each["case_number"], **each["settings"], **each["figures"]}
-            | _labels(each)
-            for each in self.outcomes
+            {"case_number": case["case_number"], **case["settings"], **case["figures"]}
+            | _labels(case)
+            for case in self.outcomes
         ]
 
     @cached_property
     def results(self) -> list[Row]:
-        """A placement's cases are repeats, and only their means count."""
+        """The cases, or for a placement their means, since its cases are repeats."""
         if self.subject["kind"] == "place":
             return mean_rows(self.outcomes)
         return self.cases
@@ -80,24 +128,91 @@ class SimulationReport:
     @cached_property
     def curves(self) -> list[Row]:
         return [
-            {"case_number": each["case_number"], **each["settings"], **row} | _labels(each)
-            for each in self.outcomes
-            for row in each["curve"]
+            {"case_number": case["case_number"], **case["settings"], **row} | _labels(case)
+            for case in self.outcomes
+            for row in case["curve"]
         ]
 
     @property
     def stranded_nodes(self) -> list[Row]:
         return [row | {"origin": _ORIGIN} for row in (self.stranded or {}).get("nodes", [])]
 
+    @cached_property
+    def caveats(self) -> list[Caveat]:
+        has_example_input = any(file["sha256"] in _example_hashes() for file in self.inputs)
+        return simulation_caveats(self.subject, self.cases, has_example_input)
 
-def _labels(outcome: Row) -> Row:
+    def page(self, context: PageContext = OFFLINE) -> str:
+        behaviours = [Behaviour.model_validate(stored) for stored in self.subject["behaviours"]]
+        # A replayed job file does not use the generators' settings, so the page leaves them out.
+        dataset = self.outcomes[0]["settings"].get("dataset") if self.outcomes else None
+        return _TEMPLATES.render(
+            "planning/report.html",
+            report=self,
+            subject=self.subject,
+            base=context.base,
+            refresh=context.should_refresh(self.subject["status"]),
+            behaviours=[(behaviour, notes(behaviour)) for behaviour in behaviours],
+            stranded_notes=[in_words(note) for note in (self.stranded or {}).get("notes", [])],
+            unused=unused_options(dataset) if dataset else set(),
+            **self._values_of_its_kind(),
+        )
+
+    def print(self, form: Format) -> None:
+        """Print the settings that vary and the main metrics, or every column as CSV or JSON."""
+        has_cases = self.subject["planned_cases"] > 0
+        rows = self.table("results" if has_cases else "stranded_nodes")
+        if form is not Format.TABLE:
+            print_records(rows, form)
+            return
+        if self.stranded:
+            print_stranded(Stranded(**self.stranded))
+            print()
+        if self.outcomes:
+            self._print_main_columns(rows)
+        elif has_cases:
+            print_note("No case has been stored.", sys.stdout, "")
+        for caveat in self.caveats:
+            print_note(caveat.text, sys.stdout)
+
+    def _print_main_columns(self, rows: Sequence[Row]) -> None:
+        axes = varying(rows, self.outcomes[0]["settings"])
+        wanted = dict.fromkeys([*axes, *_MAIN_COLUMNS[self.subject["kind"]].split()])
+        columns = [name for name in wanted if name in rows[0]]
+        print_table(columns, cells_of(rows[:_MAX_PRINTED_ROWS], columns))
+        print()
+        if len(rows) > _MAX_PRINTED_ROWS:
+            shown = f"These are the first {_MAX_PRINTED_ROWS} of {len(rows)} rows"
+            print_note(f"{shown}; --format csv gives all.", sys.stdout)
+
+    def _values_of_its_kind(self) -> dict[str, Any]:
+        """Return the values for the template of this kind of simulation."""
+        if not self.outcomes:
+            return {}
+        if self.subject["kind"] == "place":
+            return placement_parts(self.outcomes, self.results)
+        if self.subject["kind"] == "burst":
+            return bursting_parts(self.cases, list(self.outcomes[0]["settings"]))
+        return fleet_parts(self.table("cases"))
+
+
+def _labels(outcome: CaseRow) -> Row:
     return {"origin": _ORIGIN, "device_kind": outcome["device_kind"]}
 
 
-def _run(run_id: object, stored: Row) -> Row:
-    return {name: stored.get(name) for name in _OF_A_RUN} | {"run_id": run_id}
+def _run_summary(run_id: object, stored: Row) -> Row:
+    """Return the summary of a run. Only its id is known if `stored` is empty."""
+    return {name: stored.get(name) for name in _RUN_COLUMNS} | {"run_id": run_id}
 
 
-def _rectangular(rows: list[Row]) -> list[Row]:
+def _with_same_columns(rows: list[Row]) -> list[Row]:
+    """Give every row the same columns, with None for those that it lacks."""
     columns = dict.fromkeys(name for row in rows for name in row)
     return [columns | row for row in rows]
+
+
+@cache
+def _example_hashes() -> set[str]:
+    """Return the SHA-256 of each bundled example file, as a simulation would store it."""
+    files = (InputFile.read(path) for path in examples_folder().iterdir() if path.is_file())
+    return {hashlib.sha256(reduced(file).content).hexdigest() for file in files}

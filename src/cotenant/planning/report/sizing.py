@@ -1,20 +1,26 @@
-"""A fleet's size, for the terminal and for programs.
-
-The fleet that each way of sharing needs.
-"""
+"""Shows the fleet that each sharing configuration needs, in the terminal and on the page."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cotenant.common.text import printable
 from cotenant.planning.report import charts
-from cotenant.planning.sweep import Outcome, Row
+from cotenant.planning.report.caveats import measurement_caveats
+from cotenant.planning.sizing.rows import FleetRow, GroupRow
+from cotenant.planning.sweep import Outcome
 from cotenant.reporting.charts import mode_colours
-from cotenant.reporting.formats import Format, print_json, print_note, print_rows, print_table
+from cotenant.reporting.formats import (
+    AnyRow,
+    Format,
+    print_json,
+    print_note,
+    print_records,
+    print_table,
+)
 
-_MOST_GROUPS_SHOWN = 10
+_MAX_GROUPS_SHOWN = 10
 _AMOUNTS = {
     "cost_per_hour": "cost/h",
     "cost_per_million_tokens": "per 1M tokens",
@@ -23,22 +29,23 @@ _AMOUNTS = {
 
 
 def print_fleet(outcomes: Sequence[Outcome], form: Format) -> None:
+    """Print the result of `plan size`. JSON also has each fleet's groups of models."""
     rows = [{"origin": "simulated", **each.settings, **each.figures} for each in outcomes]
     if form is Format.JSON:
-        print_json([row | {"groups": own.curve} for row, own in zip(rows, outcomes, strict=True)])
+        print_json([row | {"groups": each.curve} for row, each in zip(rows, outcomes, strict=True)])
     elif form is Format.CSV:
-        print_rows(list(rows[0]), [list(row.values()) for row in rows], form)
+        print_records(rows, form)
     else:
-        for group in outcomes[0].curve[:_MOST_GROUPS_SHOWN]:
-            print_note(_demand(group), sys.stdout, bullet="For ")
-        if more := outcomes[0].curve[_MOST_GROUPS_SHOWN:]:
+        for group in outcomes[0].curve[:_MAX_GROUPS_SHOWN]:
+            print_note(_demand(cast(GroupRow, group)), sys.stdout, bullet="For ")
+        if more := outcomes[0].curve[_MAX_GROUPS_SHOWN:]:
             print(f"And {len(more)} more groups of models.")
         print()
-        _print_for_people(rows)
+        _print_tables(cast(list[FleetRow], rows))
 
 
-def _demand(group: Row) -> str:
-    """As it was read, with what was taken from the measurements."""
+def _demand(group: GroupRow) -> str:
+    """Describe a group's demand, including the values that were taken from the measurements."""
     unit = "in flight" if group["burstiness"] is None else "requests/s"
     parts = [
         f"{group['models']} x {group['model'] or 'a model'}",
@@ -47,17 +54,18 @@ def _demand(group: Row) -> str:
     names = {"input_tokens": "{} tokens in", "output_tokens": "{} out"}
     names |= {"slo_ttft_ms": "TTFT {:g} ms", "slo_itl_ms": "ITL {:g} ms", "slo_percentile": "p{:g}"}
     return ", ".join(
-        [*parts, *(form.format(group[key]) for key, form in names.items() if group[key])]
+        [*parts, *(form.format(value) for key, form in names.items() if (value := group.get(key)))]
     )
 
 
-def _print_for_people(rows: Sequence[Row]) -> None:
+def _print_tables(rows: Sequence[FleetRow]) -> None:
+    """Print a table for each type of device, then the recommendation and the notes."""
     devices = defaultdict(list)
     for row in rows:
         devices[row["device"], row["basis"], row["device_kind"]].append(row)
-    for (device, basis, kind), own in devices.items():
+    for (device, basis, kind), fleets in devices.items():
         print(printable(f"Simulated from {basis} {kind.upper()} results: {device}\n"))
-        shown = [name for name in _AMOUNTS if any(row[name] is not None for row in own)]
+        shown = [name for name in _AMOUNTS if any(row.get(name) is not None for row in fleets)]
         header = ["way", "tenants", "verdict", "GPUs" if kind == "gpu" else "devices"]
         print_table(
             [*header, *map(_AMOUNTS.__getitem__, shown), "headroom %"],
@@ -65,7 +73,7 @@ def _print_for_people(rows: Sequence[Row]) -> None:
                 [row["arm"], row["tenants"], row["verdict"], _devices(row)]
                 + [_with_interval(row, name, "{:,.2f}".format) for name in shown]
                 + [_headroom(row)]
-                for row in own
+                for row in fleets
             ],
         )
         print()
@@ -73,9 +81,9 @@ def _print_for_people(rows: Sequence[Row]) -> None:
         print_note(_recommendation(row, rows), sys.stdout, bullet="")
     enough = [row for row in rows if row["gpus_at_most"]]
     if enough and not any(row["recommended"] for row in rows):
-        fewest = min(enough, key=lambda row: row["gpus_at_most"])
-        said = f"{fewest['gpus_at_most']} are enough with {fewest['arm']}, but fewer may do"
-        print_note(f"None is recommended: {said}, which only a run can tell.", sys.stdout, "")
+        fewest = min(enough, key=lambda row: row["gpus_at_most"] or 0)
+        text = f"{fewest['gpus_at_most']} are enough with {fewest['arm']}, but fewer may do"
+        print_note(f"None is recommended: {text}, which only a run can tell.", sys.stdout, "")
     for note in _notes(rows):
         print_note(note, sys.stdout)
     if gaps := [(row["arm"], run) for row in rows for run in row["gap_runs"]]:
@@ -84,19 +92,20 @@ def _print_for_people(rows: Sequence[Row]) -> None:
         print(printable(f"  {arm}: {run}"))
 
 
-def _devices(row: Row) -> str | None:
+def _devices(row: FleetRow) -> str | None:
     if row["gpus_at_most"]:
         return f"at most {row['gpus_at_most']}"
     return _with_interval(row, "gpus", str)
 
 
-def _headroom(row: Row) -> str | None:
+def _headroom(row: FleetRow) -> str | None:
     if row["headroom_is_lower_bound"]:
         return f"at least {row['headroom_pct']:.0f}"
     return _with_interval(row, "headroom_pct", "{:.0f}".format)
 
 
-def _with_interval(row: Row, name: str, write: Callable[[float], str]) -> str | None:
+def _with_interval(row: AnyRow, name: str, write: Callable[[float], str]) -> str | None:
+    """Format a column as "value (low to high)", with "?" for an end that is not known."""
     if row[name] is None:
         return None
     ends = [row.get(f"{name}_{end}") for end in ("low", "high")]
@@ -106,43 +115,43 @@ def _with_interval(row: Row, name: str, write: Callable[[float], str]) -> str | 
     return f"{write(row[name])} ({low} to {high})"
 
 
-def _recommendation(best: Row, rows: Sequence[Row]) -> str:
-    unit = "GPU" if best["device_kind"] == "gpu" else "device"
-    said = f"{best['arm']} does it with {best['gpus']} {unit}{'s' * (best['gpus'] > 1)}"
-    said += f" ({best['device']}), the best of the ways that fit."
-    said = " ".join([said, *count_in_words(best)])
+def _recommendation(best: FleetRow, rows: Sequence[FleetRow]) -> str:
+    """Say how many devices the best configuration needs, and which others may need no more."""
+    unit, count = "GPU" if best["device_kind"] == "gpu" else "device", best["gpus"] or 0
+    text = f"{best['arm']} does it with {count} {unit}{'s' * (count > 1)}"
+    text += f" ({best['device']}), the best of the ways that fit."
+    text = " ".join([text, *_count_safety(best)])
     rivals = [
         row["arm"]
         for row in rows
         if row is not best and row["verdict"] == "fits" and row["device"] == best["device"]
-        if (row["gpus_low"] or row["gpus_likely"]) <= best["gpus"]
+        if (row["gpus_low"] or row["gpus_likely"] or 0) <= count
     ]
-    return said + f" {' and '.join(rivals)} may need no more." * bool(rivals)
+    return text + f" {' and '.join(rivals)} may need no more." * bool(rivals)
 
 
-def count_in_words(row: Row) -> list[str]:
-    """Say how safe a way's count is, for the terminal and the page."""
-    if row.get("gpus_likely") is None:
+def _count_safety(row: FleetRow) -> list[str]:
+    """Say how safe a fleet's count of devices is, for the terminal and the page."""
+    if (likely := row.get("gpus_likely")) is None:
         return [
             "An earlier version stored this plan. Its counts are the likeliest ones and have no "
             "margin. Buy the upper end of the range, or run `plan size` again for a safe count."
         ]
-    said = []
+    sentences = []
     if row.get("confidence_pct"):
-        said.append(f"That count meets the SLO with {row['confidence_pct']:g}% confidence.")
+        sentences.append(f"That count meets the SLO with {row['confidence_pct']:g}% confidence.")
     elif row.get("margin_pct"):
-        said.append(
+        sentences.append(
             f"That count has a margin for servers that take {row['margin_pct']:g}% longer than "
             "those measured; more rounds would give a confidence."
         )
-    if row["gpus_likely"] < row["gpus"]:
-        said.append(
-            f"With {row['gpus_likely']:g}, about half of all deployments could miss the SLO."
-        )
-    return said
+    if likely < (row["gpus"] or 0):
+        sentences.append(f"With {likely:g}, about half of all deployments could miss the SLO.")
+    return sentences
 
 
-def _notes(rows: Sequence[Row]) -> Iterator[str]:
+def _notes(rows: Sequence[FleetRow]) -> Iterator[str]:
+    """Yield the reasons and caveats of the fleets, and the notes that explain the table."""
     arms_by_remark: dict[str, list[str]] = {row["reason"]: [] for row in rows}
     for row in rows:
         for remark in (row["reason"], *row["caveats"]):
@@ -152,14 +161,14 @@ def _notes(rows: Sequence[Row]) -> Iterator[str]:
         yield "Brackets hold the range that the rounds allow. ? is an end that they do not bound."
     if any(row["headroom_pct"] is not None for row in rows):
         yield "Headroom is how far all traffic may grow before another device is needed."
-    if any(row["device_kind"] == "cpu" for row in rows):
-        yield "A CPU device is a set of cores. Nothing here carries over to a GPU."
     for row in (row for row in rows if row["run_ids"]):
         yield f"{row['arm']} rests on the runs {', '.join(each[:8] for each in row['run_ids'])}."
-    yield from (f"Figures from: {each}" for each in {r["credit"]: 0 for r in rows} if each)
+    yield from (caveat.text for caveat in measurement_caveats(rows))
 
 
-def fleet_parts(cases: Sequence[Row]) -> dict[str, Any]:
+def fleet_parts(rows: Sequence[AnyRow]) -> dict[str, Any]:
+    """Return the values for `size.html`. A plan of an earlier version lacks some columns."""
+    cases = cast(Sequence[FleetRow], rows)
     colours = mode_colours(row["mode"] for row in cases)
     sized = [row for row in cases if row.get("gpus") is not None]
     is_priced = any(row.get("cost_per_hour") is not None for row in sized)
@@ -173,18 +182,18 @@ def fleet_parts(cases: Sequence[Row]) -> dict[str, Any]:
         "unit": unit,
         "has_safe_counts": all(row.get("gpus_likely") is not None for row in sized),
         "recommended": [
-            {**row, "safety": count_in_words(row)} for row in cases if row.get("recommended")
+            {**row, "safety": _count_safety(row)} for row in cases if row.get("recommended")
         ],
         "charts": list(filter(None, drawn)),
         "colours": colours,
-        "credits": list(dict.fromkeys(row["credit"] for row in cases if row.get("credit"))),
     }
 
 
-def _bar(row: Row, figure: str, colours: dict[str, str]) -> Row:
+def _bar(row: FleetRow, figure: str, colours: dict[str, str]) -> AnyRow:
+    """Return the chart's bar for one metric of a fleet, pale unless the fleet meets the SLO."""
     fits = row["verdict"] == "fits"
     return {
-        "case": row["case_number"],
+        "case": row.get("case_number"),
         "label": row["arm"] + ("" if fits else f" ({row['verdict'].replace('_', ' ')})"),
         "colour": colours[row["mode"]],
         "opacity": 1 if fits else 0.4,

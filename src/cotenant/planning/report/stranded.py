@@ -1,4 +1,4 @@
-"""What is stranded in a cluster, in words and in the terminal's tables."""
+"""Prints a cluster's stranded GPU capacity in the terminal."""
 
 import sys
 from collections.abc import Sequence
@@ -7,14 +7,16 @@ from typing import TextIO
 from cotenant.planning.stranded.analysis import Stranded
 from cotenant.planning.stranded.devices import in_words
 from cotenant.planning.sweep import Row
-from cotenant.reporting.formats import Format, print_note, print_table
+from cotenant.reporting.formats import Format, cells_of, print_note, print_table
 
-BASIS = "Computed from what pods request, not from what they use; labelled simulated."
+_BASIS = "Computed from what pods request, not from what they use; labelled simulated."
 _ROWS_SHOWN = 10
 _AMOUNTS = ("gpus", "allocated_gpus", "idle_gpus", "unknown_gpus", "stranded_gpus", "unusable_gpus")
 
 
-def headline(summary: Row) -> str:
+def _headline(summary: Row) -> str:
+    """Say how many of the cluster's GPUs are allocated, idle and stranded."""
+
     def gpus(key: str) -> str:
         return f"{round(summary[key], 2):g}"
 
@@ -34,26 +36,29 @@ def headline(summary: Row) -> str:
 
 
 def print_stranded(answer: Stranded) -> None:
-    print_note(f"{headline(answer.summary)} {BASIS}", sys.stdout, "")
+    """Print the headline, then the tables by cause, GPU model, node and pending pod."""
+    print_note(f"{_headline(answer.summary)} {_BASIS}", sys.stdout, "")
     amounts = [key for key in _AMOUNTS if key != "unknown_gpus" or answer.summary[key]]
     causes = [row for row in answer.causes if row["stranded_gpus"]]
     worst = [row for row in answer.nodes if row["stranded_gpus"] or row["unknown_gpus"]]
-    _print_part("Stranded, by cause", ["cause", "stranded_gpus", "pct_of_idle", "meaning"], causes)
-    _print_part("By GPU model", ["model", "gpu_nodes", *amounts], answer.models)
-    _print_part("The worst nodes", ["node", "mode", *amounts, "main_cause"], worst, _ROWS_SHOWN)
-    _print_part("Pending GPU pods", ["pod", "asks", "why"], answer.pending, _ROWS_SHOWN)
+    _print_section(
+        "Stranded, by cause", ["cause", "stranded_gpus", "pct_of_idle", "meaning"], causes
+    )
+    _print_section("By GPU model", ["model", "gpu_nodes", *amounts], answer.models)
+    _print_section("The worst nodes", ["node", "mode", *amounts, "main_cause"], worst, _ROWS_SHOWN)
+    _print_section("Pending GPU pods", ["pod", "asks", "why"], answer.pending, _ROWS_SHOWN)
     if answer.notes:
         print()
         print_notes(answer.notes, sys.stdout)
 
 
 def print_before_results(answer: Stranded, form: Format) -> None:
-    """For programs, standard output holds the results alone."""
+    """Print the analysis ahead of a placement's results. CSV and JSON get a summary on stderr."""
     if form is Format.TABLE:
         print_stranded(answer)
         print()
     else:
-        print_note(f"{headline(answer.summary)} {BASIS}", sys.stderr, "")
+        print_note(f"{_headline(answer.summary)} {_BASIS}", sys.stderr, "")
         print_notes(answer.notes, sys.stderr)
 
 
@@ -62,14 +67,15 @@ def print_notes(notes: Sequence[Row], file: TextIO) -> None:
         print_note(in_words(note), file)
 
 
-def _print_part(
+def _print_section(
     title: str, columns: Sequence[str], rows: Sequence[Row], most: int | None = None
 ) -> None:
+    """Print a titled table of at most `most` rows, or nothing if there is no row."""
     if shown := rows[:most]:
         more = f" ({len(shown)} of {len(rows)}; --format json has all)" * (len(shown) < len(rows))
         print(f"\n{title}{more}\n")
         headings = [name.removesuffix("_gpus").replace("_", " ") for name in columns]
-        print_table(headings, [[row[name] for name in columns] for row in shown], decimals=2)
+        print_table(headings, cells_of(shown, columns), decimals=2)
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,77 +1,236 @@
-"""The content of a report of power models: named tables of plain rows, stored or not.
-
-The report of power models as HTML.
-
-Power models, for the terminal.
-
-What a reader must know before trusting a power model.
-
-The report of models that were trained on a user's table.
-"""
+"""The report of power models: its tables, caveats, page and terminal output."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self, TypedDict, TypeVar, cast
+from uuid import UUID
 
 from markupsafe import Markup
 
 from cotenant.common.validation import match_name
-from cotenant.power.logs.fitting import Tested, try_on
-from cotenant.power.report.charts import MOST_MARKS, agreement_chart, steps_chart
-from cotenant.power.train.features import Samples
-from cotenant.power.train.outcome import (
-    Candidate,
-    Outcome,
-    error_columns,
-    model_record,
-    prediction_records,
+from cotenant.power.report.charts import (
+    MAX_MARKS,
+    PredictionRow,
+    TrainingRow,
+    agreement_chart,
+    steps_chart,
+)
+from cotenant.power.store import models as store
+from cotenant.reporting.caveats import (
+    STATUS_CODES,
+    Caveat,
+    cpu_caveat,
+    origin_caveat,
+    status_caveats,
 )
 from cotenant.reporting.formats import (
+    AnyRow,
     Format,
+    cells_of,
     grouped,
-    print_json,
     print_note,
-    print_rows,
+    print_records,
     print_table,
 )
-from cotenant.reporting.pages import render
+from cotenant.reporting.pages import Templates
+from cotenant.reporting.report import OFFLINE, PageContext, Report
+from cotenant.warehouse.reading import Reader, Row
 
-Row = dict[str, Any]
+TABLES = ("models", "meters", "workloads", "predictions", "training_rows")
+# The columns that say what a model predicts.
+MODELLED = ("energy_source", "component", "output")
+HELD_OUT_COLUMNS = ("held_out_mae_w", "held_out_mape_pct")
+CHOSEN_COLUMNS = (*MODELLED, "trainer", "feature_group", "gate", *HELD_OUT_COLUMNS)
+# Errors that rest on fewer workloads than this get a caveat.
 _FEW_WORKLOADS = 10
+_CHART_TITLES = {"held_out": "Held-out workloads", "test": "The test file"}
+_TEMPLATES = Templates("power")
+_R = TypeVar("_R", bound=AnyRow)
 
 
-def name_of(row: Row) -> str:
-    """Such as `nvml gpu AbsPower`. A table has no meter."""
-    return " ".join(filter(None, map(row.get, ("energy_source", "component", "output"))))
+# Each row type names the columns that Python code reads. The rows have more.
+class PowerSubject(TypedDict):
+    """A row of `results.node_jobs`. A fit to a table has no job and no kind of device."""
+
+    origin: str
+    device_kind: str | None
+    status: str
+    failure: str | None
 
 
-def caveats(
-    subject: Row, recording: Row | None, meters: Sequence[Row], models: Sequence[Row]
-) -> Iterator[str]:
-    for rows in grouped(models, "energy_source", "component", "output").values():
-        if problem := _why_none_is_fit(rows):
-            yield f"{name_of(rows[0])}: {problem}"
-    if subject["origin"] == "imported":
-        yield "These figures are imported: they rest on a table, which cotenant did not measure."
-    if subject["device_kind"] == "cpu" and models:
-        yield "These are models of a CPU node. They say nothing about a GPU."
-    if recording:
-        yield from _of_the_recording(recording)
-    for meter in meters:
-        yield from _of_a_meter(meter)
-    if counts := [row["workloads"] for row in models if row["chosen"]]:
+class ModelRow(TypedDict):
+    """One candidate model, as in `results.power_models`."""
+
+    trainer: str
+    # "passed", "failed" or "not_gated", or None if the model could not be trained.
+    gate: str | None
+    reason: str | None
+    chosen: bool
+    held_out_mae_w: float | None
+    training_mae_w: float | None
+    workloads: int | None
+
+
+class RecordingRow(TypedDict):
+    """A row of `results.power_recordings`."""
+
+    job_id: UUID
+    recorded_by: UUID
+    complete: bool
+    flags: dict[str, str]
+
+
+class MeterRow(TypedDict):
+    """The training for one meter and component, as in `results.power_trainings`."""
+
+    failure: str | None
+    isolation_failure: str | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class PowerReport(Report):
+    """The report of a power run, or of models that were fitted to a table."""
+
+    subject: PowerSubject
+    models: list[ModelRow]
+    predictions: list[PredictionRow]
+    recording: RecordingRow | None = None
+    meters: list[MeterRow] = field(default_factory=list)
+    training_rows: list[TrainingRow] = field(default_factory=list)
+    # Caveats about the user's tables.
+    input_caveats: list[Caveat] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, connection: Reader, job: Row) -> Self:
+        """Read the report of a power run. `job` is its row, as `describe_job` gives it."""
+        job_id = job["job_id"]
+        subject = {name: value for name, value in job.items() if name not in ("id", "dag_ids")}
+        held_out = [row | {"on": "held_out"} for row in store.prediction_rows(connection, job_id)]
+        return cls(
+            cast(PowerSubject, subject),
+            cast(list[ModelRow], store.model_rows(connection, job_id)),
+            cast(list[PredictionRow], held_out),
+            cast(RecordingRow | None, store.recording_row(connection, job_id)),
+            cast(list[MeterRow], store.training_rows(connection, job_id)),
+            cast(list[TrainingRow], store.sample_rows(connection, job_id)),
+        )
+
+    @property
+    def chosen(self) -> list[ModelRow]:
+        """The best model for each meter, component and output."""
+        return [row for row in self.models if row["chosen"]]
+
+    @cached_property
+    def caveats(self) -> list[Caveat]:
+        if_running = "Models appear once the recording is over and they are trained."
+        status, failure = self.subject["status"], self.subject["failure"]
+        return [
+            *status_caveats("This run", status, failure, if_running),
+            *_model_caveats(self),
+            *self.input_caveats,
+        ]
+
+    @cached_property
+    def workloads(self) -> list[Row]:
+        """The chosen models' mean errors for each workload, the worst first."""
+        means: list[Row] = [
+            {name: rows[0].get(name) for name in (*MODELLED, "on", "workload", "cluster")}
+            | {
+                "rows": len(rows),
+                "measured_w": fmean(row["measured_w"] for row in rows),
+                "predicted_w": fmean(row["predicted_w"] for row in rows),
+                "mae_w": fmean(abs(row["predicted_w"] - row["measured_w"]) for row in rows),
+            }
+            for rows in grouped(self.predictions, *MODELLED, "on", "workload").values()
+        ]
+        return sorted(means, key=lambda row: -row["mae_w"])
+
+    def table(self, name: str) -> list[Row]:
+        rows: list[Row] = getattr(self, match_name("table", name, TABLES))
+        labels = {"origin": self.subject["origin"], "device_kind": self.subject["device_kind"]}
+        return [row | labels for row in rows]
+
+    def as_data(self) -> dict[str, Any]:
+        """Return all but the two tables that have a row for each second."""
+        tables = {name: self.table(name) for name in ("models", "meters", "workloads")}
+        return {
+            "subject": self.subject,
+            "recording": self.recording,
+            # The subject already has the status and the failure.
+            "caveats": [caveat.text for caveat in self.caveats if caveat.code not in STATUS_CODES],
+        } | tables
+
+    def page(self, context: PageContext = OFFLINE) -> str:
+        by_meter = grouped(self.training_rows, "energy_source", "component")
+        return _TEMPLATES.render(
+            "power/report.html",
+            report=self,
+            subject=self.subject,
+            base=context.base,
+            refresh=context.should_refresh(self.subject["status"]),
+            sections=[_section(self, rows) for rows in grouped(self.models, *MODELLED).values()],
+            timelines=[_timeline(self, rows) for rows in by_meter.values()],
+            tables=TABLES,
+            max_marks=MAX_MARKS,
+        )
+
+    def print(self, form: Format) -> None:
+        """Print the chosen models and the caveats, or as CSV or JSON every candidate."""
+        if form is not Format.TABLE:
+            print_records(self.table("models"), form)
+            return
+        if self.chosen:
+            print_table(CHOSEN_COLUMNS, cells_of(self.chosen, CHOSEN_COLUMNS), decimals=2)
+            print()
+        gates = [row["gate"] for row in self.models]
+        counts = (
+            f"Of {len(gates)} candidates, {gates.count('passed')} passed the gate and "
+            f"{gates.count(None)} could not be trained."
+        )
+        print_note(counts if gates else "No model has been trained.", sys.stdout)
+        for caveat in self.caveats:
+            print_note(caveat.text, sys.stdout)
+
+    def failure_causes(self) -> list[str]:
+        return [self.subject["failure"]] if self.subject["failure"] else []
+
+
+def model_order(model: ModelRow) -> tuple[bool, bool, bool, float]:
+    """Return a sort key: the chosen model, the rest by error, then failed and untrained ones."""
+    error_w = model["held_out_mae_w"] or model["training_mae_w"] or 0
+    return not model["chosen"], model["gate"] is None, model["gate"] == "failed", error_w
+
+
+def _model_caveats(report: PowerReport) -> Iterator[Caveat]:
+    """Yield what a reader must know before trusting the models, the gravest first."""
+    for candidates in grouped(report.models, *MODELLED).values():
+        if problem := _why_none_passed(candidates):
+            yield Caveat("no_model_passed", f"{_name_of(candidates[0])}: {problem}")
+    if report.subject["origin"] == "imported":
+        yield origin_caveat("imported", "The samples")
+    if report.subject["device_kind"] == "cpu" and report.models:
+        yield cpu_caveat("These are models of")
+    if report.recording:
+        yield from _recording_caveats(report.recording)
+    for meter in report.meters:
+        yield from _meter_caveats(meter)
+    if counts := [row["workloads"] or 0 for row in report.chosen]:
         if min(counts) < _FEW_WORKLOADS:
-            yield f"The errors rest on only {min(counts)} workloads, so are rough."
-        yield (
+            text = f"The errors rest on only {min(counts)} workloads, so are rough."
+            yield Caveat("few_workloads", text)
+        yield Caveat(
+            "estimate",
             "A model's watts are estimates, for this type of device and loads like these. The "
-            "held-out error that chose a model flatters it a little."
+            "held-out error that chose a model flatters it a little.",
         )
 
 
-def _why_none_is_fit(candidates: Sequence[Row]) -> str | None:
+def _why_none_passed(candidates: Sequence[ModelRow]) -> str | None:
+    """Say why no candidate passed the accuracy gate, or return None if one did."""
     gates = [row["gate"] for row in candidates]
     if "passed" in gates:
         return None
@@ -84,277 +243,58 @@ def _why_none_is_fit(candidates: Sequence[Row]) -> str | None:
     return "no model is chosen, since each one failed to train or extrapolates wildly."
 
 
-def _of_the_recording(recording: Row) -> Iterator[str]:
+def _recording_caveats(recording: RecordingRow) -> Iterator[Caveat]:
     if not recording["complete"]:
-        yield "The recording is incomplete."
+        yield Caveat("incomplete", "The recording is incomplete.")
     for flag, reason in recording["flags"].items():
-        yield f"The recording is flagged {flag}: {reason.rstrip('.')}."
+        yield Caveat(flag, f"The recording is flagged {flag}: {reason.rstrip('.')}.")
     if recording["recorded_by"] != recording["job_id"]:
-        yield f"This is a retraining, on the samples of the run {recording['recorded_by']}."
+        text = f"This is a retraining, on the samples of the run {recording['recorded_by']}."
+        yield Caveat("retrained", text)
 
 
-def _of_a_meter(meter: Row) -> Iterator[str]:
-    if meter["failure"]:
-        yield f"{name_of(meter)} has no model: {meter['failure']}."
-    if meter["isolation_failure"]:
-        yield f"{name_of(meter)} has no DynPower model: {meter['isolation_failure']}."
-    yield from (f"{name_of(meter)}: {note}" for note in meter["notes"])
+def _meter_caveats(meter: MeterRow) -> Iterator[Caveat]:
+    name = _name_of(meter)
+    if failure := meter["failure"]:
+        yield Caveat("no_model", f"{name} has no model: {failure}.")
+    if failure := meter["isolation_failure"]:
+        yield Caveat("no_dynamic_model", f"{name} has no DynPower model: {failure}.")
+    yield from (Caveat("note", f"{name}: {note}") for note in meter["notes"])
 
 
-if TYPE_CHECKING:
-    from cotenant.warehouse.reading import Reader
-
-TABLES = ("models", "meters", "workloads", "predictions", "training_rows")
-MODELLED = ("energy_source", "component", "output")
-
-
-@dataclass(frozen=True)
-class PowerReport:
-    # As in results.node_jobs. That of a table has no `job_id`.
-    subject: Row
-    models: list[Row]
-    # Each says whether it is of a `held_out` or a `test` row.
-    predictions: list[Row]
-    recording: Row | None = None
-    meters: list[Row] = field(default_factory=list)
-    training_rows: list[Row] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, connection: "Reader", job: Row) -> "PowerReport":
-        from cotenant.power.store import models as queries
-
-        job_id = job["job_id"]
-        return cls(
-            {name: value for name, value in job.items() if name not in ("id", "dag_ids")},
-            queries.model_rows(connection, job_id),
-            [row | {"on": "held_out"} for row in queries.prediction_rows(connection, job_id)],
-            queries.recording_row(connection, job_id),
-            queries.training_rows(connection, job_id),
-            queries.sample_rows(connection, job_id),
-        )
-
-    @property
-    def chosen(self) -> list[Row]:
-        return [row for row in self.models if row["chosen"]]
-
-    @cached_property
-    def caveats(self) -> list[str]:
-        return [*caveats(self.subject, self.recording, self.meters, self.models), *self.notes]
-
-    @cached_property
-    def workloads(self) -> list[Row]:
-        """The chosen models' errors, the worst workload first."""
-        summed = [
-            {name: rows[0][name] for name in (*MODELLED, "on", "workload", "cluster")}
-            | {
-                "rows": len(rows),
-                "measured_w": fmean(row["measured_w"] for row in rows),
-                "predicted_w": fmean(row["predicted_w"] for row in rows),
-                "mae_w": fmean(abs(row["predicted_w"] - row["measured_w"]) for row in rows),
-            }
-            for rows in grouped(self.predictions, *MODELLED, "on", "workload").values()
-        ]
-        return sorted(summed, key=lambda row: -row["mae_w"])
-
-    def table(self, name: str) -> list[Row]:
-        rows: list[Row] = getattr(self, match_name("table", name, TABLES))
-        labels = {name: self.subject[name] for name in ("origin", "device_kind")}
-        return [row | labels for row in rows]
-
-    def as_data(self) -> dict[str, Any]:
-        """Without the two tables that have a row for each second."""
-        tables = {name: self.table(name) for name in ("models", "meters", "workloads")}
-        return {
-            "subject": self.subject,
-            "recording": self.recording,
-            "caveats": self.caveats,
-        } | tables
-
-    def page(self, base: str | None = None) -> str:
-
-        return power_page(self, base)
-
-    def print(self, form: Format) -> None:
-
-        print_power_run(self, form)
-
-
-_HELD_OUT = ("held_out_mae_w", "held_out_mape_pct")
-CHOSEN_COLUMNS = (*MODELLED, "trainer", "feature_group", "gate", *_HELD_OUT)
-
-
-def print_power_run(report: PowerReport, form: Format) -> None:
-    """A table has the chosen models; CSV and JSON have every candidate."""
-    if form is not Format.TABLE:
-        _print_all(report, form)
-        return
-    if report.chosen:
-        _print_columns(report.chosen, CHOSEN_COLUMNS)
-    gates = [row["gate"] for row in report.models]
-    counts = (
-        f"Of {len(gates)} candidates, {gates.count('passed')} passed the gate and "
-        f"{gates.count(None)} could not be trained."
-    )
-    for note in (counts if gates else "No model has been trained.", *report.caveats):
-        print_note(note, sys.stdout)
-
-
-def print_fit(report: PowerReport, summary: Row, form: Format) -> None:
-    if form is Format.JSON:
-        print_json(summary)
-        return
-    if form is Format.CSV:
-        _print_all(report, form)
-        return
-    tested = ("test_mae_w", "test_mape_pct") if summary["test_rows"] else ()
-    ranked = sorted(report.models, key=rank)
-    _print_columns(ranked, ("trainer", "gate", *_HELD_OUT, *tested))
-    if summary["best"]:
-        features = ", ".join(summary["features"])
-        print_note(
-            f"Best: {summary['best']}, for {summary['output']} from {features}.", sys.stdout, ""
-        )
-    reasons = [
-        f"{row['trainer']}: {row['reason']}." for row in ranked if row["gate"] in ("failed", None)
-    ]
-    for note in (*reasons, *report.caveats):
-        print_note(note, sys.stdout)
-
-
-def rank(model: Row) -> tuple[bool, bool, bool, float]:
-    """The chosen one first, and those that could not be trained last."""
-    error_w = model["held_out_mae_w"] or model["training_mae_w"] or 0
-    return not model["chosen"], model["gate"] is None, model["gate"] == "failed", error_w
-
-
-def _print_all(report: PowerReport, form: Format) -> None:
-    rows = report.table("models")
-    print_rows(list(rows[0]) if rows else [], [list(row.values()) for row in rows], form)
-
-
-def _print_columns(rows: Sequence[Row], columns: Sequence[str]) -> None:
-    print_table(columns, [[row[name] for name in columns] for row in rows], decimals=2)
-    print()
-
-
-@dataclass(frozen=True)
-class TableFit:
-    outcome: Outcome
-    test: Samples | None
-    settings: Row
-    notes: Sequence[str]
-
-    @cached_property
-    def report(self) -> PowerReport:
-        subject = dict.fromkeys(("job_id", "device_kind", "failure"))
-        subject |= {"origin": "imported", "status": "succeeded", "settings": self.settings}
-        models = list(map(self._model, self.outcome.candidates))
-        of_model = {name: models[0][name] for name in MODELLED}
-        held_out = [row | {"on": "held_out"} for row in prediction_records(self.outcome)]
-        predictions = [of_model | row for row in (*held_out, *self._test_predictions())]
-        return PowerReport(subject, models, predictions, notes=[*self._test_notes(), *self.notes])
-
-    def summary(self) -> dict[str, Any]:
-        best = next(iter(self.report.chosen), {})
-        return {
-            "best": best.get("trainer"),
-            "output": self.outcome.subject.output,
-            "gate": best.get("gate"),
-            "held_out_mape": best.get("held_out_mape_pct"),
-            "held_out_mae_w": best.get("held_out_mae_w"),
-            "test_mape": best.get("test_mape_pct"),
-            "test_mae_w": best.get("test_mae_w"),
-            "origin": self.report.subject["origin"],
-            "features": list(self.outcome.samples.features),
-            "train_rows": len(self.outcome.samples),
-            "test_rows": None if self.test is None else len(self.test),
-            "caveats": self.report.caveats,
-            "models": self.report.table("models"),
-        }
-
-    @cached_property
-    def _tested(self) -> dict[Candidate | None, Tested]:
-        if self.test is None:
-            return {}
-        return {
-            each: try_on(each.model, self.test) for each in self.outcome.candidates if each.model
-        }
-
-    def _model(self, candidate: Candidate) -> Row:
-        tested = self._tested.get(candidate)
-        return model_record(self.outcome, candidate) | error_columns(
-            "test", tested.errors if tested else None
-        )
-
-    def _test_predictions(self) -> list[Row]:
-        if not (tested := self._tested.get(self.outcome.chosen)) or not tested.errors:
-            return []
-        columns = (tested.samples.workloads, tested.samples.power_w, tested.predicted_w)
-        return [
-            {"row_number": number, "workload": workload, "cluster": None}
-            | {"measured_w": measured_w, "predicted_w": predicted_w, "on": "test"}
-            for number, (workload, measured_w, predicted_w) in enumerate(
-                zip(*(column.tolist() for column in columns), strict=True), start=1
-            )
-        ]
-
-    def _test_notes(self) -> list[str]:
-        if (tested := self._tested.get(self.outcome.chosen)) is None:
-            return []
-        notes = ["The test file played no part in the choice."]
-        if tested.outside_pct:
-            notes.append(f"{tested.outside_pct:.3g}% of its rows lie outside the trained ranges.")
-        return [" ".join(notes)]
-
-
-_TITLES = {"held_out": "Held-out workloads", "test": "The test file"}
-
-
-def power_page(report: PowerReport, base: str | None) -> str:
-    subject = report.subject
-    return render(
-        "power/report.html",
-        report=report,
-        subject=subject,
-        base=base,
-        refresh=base is not None and subject["status"] == "running",
-        sections=[_section(report, rows) for rows in grouped(report.models, *MODELLED).values()],
-        timelines=[
-            _timeline(report, rows)
-            for rows in grouped(report.training_rows, *MODELLED[:2]).values()
-        ],
-        tables=TABLES,
-        most_marks=MOST_MARKS,
-    )
-
-
-def _section(report: PowerReport, candidates: Sequence[Any]) -> dict[str, Any]:
-    name = name_of(candidates[0])
+def _section(report: PowerReport, candidates: Sequence[ModelRow]) -> dict[str, Any]:
+    """Return what the page shows of the candidates for one meter, component and output."""
+    name = _name_of(candidates[0])
     return {
         "name": name,
         "chosen": next((row for row in candidates if row["chosen"]), None),
-        "candidates": sorted(candidates, key=rank),
+        "candidates": sorted(candidates, key=model_order),
         "is_tested": any(row.get("test_mae_w") is not None for row in candidates),
         "charts": [
-            agreement_chart(points, f"{_TITLES[on]}: {name} ({_label(report)})")
+            agreement_chart(points, f"{_CHART_TITLES[on]}: {name} ({_chart_label(report)})")
             for (on,), points in grouped(_named(report.predictions, name), "on").items()
         ],
         "workloads": _named(report.workloads, name),
     }
 
 
-def _timeline(report: PowerReport, samples: Sequence[Any]) -> Markup:
-    meter = name_of(samples[0])
-    whole = _named(report.predictions, f"{meter} AbsPower")
-    predicted_w = {row["row_number"]: row["predicted_w"] for row in whole}
-    return steps_chart(samples, predicted_w, f"{meter} ({_label(report)})")
+def _timeline(report: PowerReport, samples: Sequence[TrainingRow]) -> Markup:
+    """Draw one meter's power over the run, with what its AbsPower model predicts."""
+    meter = _name_of(samples[0])
+    predictions = _named(report.predictions, f"{meter} AbsPower")
+    predicted_w = {row["row_number"]: row["predicted_w"] for row in predictions}
+    return steps_chart(samples, predicted_w, f"{meter} ({_chart_label(report)})")
 
 
-def _named(rows: Iterable[Row], name: str) -> list[Row]:
-    return [row for row in rows if name_of(row) == name]
+def _named(rows: Iterable[_R], name: str) -> list[_R]:
+    return [row for row in rows if _name_of(row) == name]
 
 
-def _label(report: PowerReport) -> str:
-    """A chart says on its face what it shows, as it may be cut out."""
-    return "CPU" if report.subject["device_kind"] == "cpu" else str(report.subject["origin"])
+def _chart_label(report: PowerReport) -> str:
+    """Return "CPU" or the origin, for the title of a chart, which may be copied out of its page."""
+    return "CPU" if report.subject["device_kind"] == "cpu" else report.subject["origin"]
+
+
+def _name_of(row: AnyRow) -> str:
+    """Name what a row is about, such as "nvml gpu AbsPower". A table's models have no meter."""
+    return " ".join(filter(None, map(row.get, MODELLED)))

@@ -1,33 +1,52 @@
-"""The report's section on how a shared GPU's power divides among its tenants."""
+"""Prepares the section of a study's page that splits a shared GPU's power among its tenants."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict, cast
+from uuid import UUID
 
 from markupsafe import Markup
 
 from cotenant.reporting.charts import draw
-from cotenant.reporting.formats import grouped
+from cotenant.reporting.formats import AnyRow, grouped
 
-Row = Mapping[str, Any]
-_MOST_BARS = 30
+_MAX_BARS = 30
 _TENANT_COLOURS = ("#3f8fd2", "#2fa58b", "#8d78d6", "#6fb7e8", "#79b94f", "#c57bc0")
 _IDLE_COLOUR, _UNATTRIBUTED_COLOUR, _PREDICTED_COLOUR = "#8a919c", "#e0b04a", "#e0483e"
 
 
-def energy_section(rows: Sequence[Row]) -> dict[str, Any] | None:
-    """None unless a model was applied to some point. `rows` are of `results.tenant_energy`."""
+class _EnergyRow(TypedDict):
+    """One part of one point's energy, as in `results.tenant_energy`."""
+
+    arm: str
+    load: float
+    verified: bool
+    # "idle", "tenant" or "unattributed", in that order within a point.
+    part: str
+    tenant: str | None
+    energy_j: float | None
+    power_mean_w: float | None
+    dynamic_joules_per_token: float | None
+    measured_power_w: float | None
+    predicted_power_w: float | None
+    reason: str | None
+    model_id: UUID | None
+    model_caveat: str | None
+
+
+def energy_section(view_rows: Sequence[AnyRow]) -> dict[str, Any] | None:
+    """Return the values for `tenant_energy.html`, or None if no model was applied to any point."""
+    rows = cast(Sequence[_EnergyRow], view_rows)
     models = {row["model_id"]: row for row in rows if row["model_id"]}
     if not models:
         return None
-    # A mean over points with different parts known would not add up.
+    # Average only points for which the same parts are known, or the means would not add up.
     alike = defaultdict(list)
     for point in grouped(rows, "point_id").values():
         known = tuple((row["part"], row["tenant"], row["energy_j"] is None) for row in point)
-        alike[(*(point[0][key] for key in ("arm", "load", "verified", "model_id")), known)].append(
-            point
-        )
+        row = point[0]
+        alike[row["arm"], row["load"], row["verified"], row["model_id"], known].append(point)
     lines = [_line(points) for points in alike.values()]
     return {
         "lines": lines,
@@ -35,11 +54,12 @@ def energy_section(rows: Sequence[Row]) -> dict[str, Any] | None:
         "caveats": sorted(
             {each for row in rows for each in (row["model_caveat"] or "").split("; ")} - {""}
         ),
-        "chart": _chart(lines) if len(lines) <= _MOST_BARS else None,
+        "chart": _chart(lines) if len(lines) <= _MAX_BARS else None,
     }
 
 
-def _line(points: Sequence[Sequence[Row]]) -> dict[str, Any]:
+def _line(points: Sequence[Sequence[_EnergyRow]]) -> dict[str, Any]:
+    """Return one line of the table: the mean watts of each part over these points."""
     firsts = [point[0] for point in points]
     idle, *tenants, rest = (
         {
@@ -50,7 +70,10 @@ def _line(points: Sequence[Sequence[Row]]) -> dict[str, Any]:
         for rows in zip(*points, strict=True)
     )
     reasons = (each for point in points for each in (point[-1]["reason"] or "").split("; "))
-    return {key: firsts[0][key] for key in ("arm", "load", "verified")} | {
+    return {
+        "arm": firsts[0]["arm"],
+        "load": firsts[0]["load"],
+        "verified": firsts[0]["verified"],
         "points": len(points),
         "measured_w": _mean(row["measured_power_w"] for row in firsts),
         "predicted_w": _mean(row["predicted_power_w"] for row in firsts),
@@ -62,11 +85,13 @@ def _line(points: Sequence[Sequence[Row]]) -> dict[str, Any]:
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
+    """Return the mean, or None if any value is unknown."""
     listed = list(values)
     return None if None in listed else fmean(each or 0 for each in listed)
 
 
-def _chart(lines: Sequence[Row]) -> Markup:
+def _chart(lines: Sequence[AnyRow]) -> Markup:
+    """Draw each line's measured watts as a stacked bar, with a tick at the predicted total."""
     labels = [f"{line['arm']}, load {line['load']:g}" for line in lines]
     # Vega-Lite would stack two lines of one label into one bar.
     labels = [

@@ -1,29 +1,33 @@
-"""A report's verdicts and recommendation, for the terminal.
-
-The points of a study or a run side by side, with each excluded metric marked.
-
-The mode x fault matrix of a study or a run.
-"""
+"""Prints a study's report in the terminal: its points, verdicts, faults and recommendation."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 from cotenant.common.text import listed, printable
 from cotenant.config.goal import Goal
-from cotenant.reporting.formats import Format, NumberText, print_note, print_rows, print_table
-from cotenant.reporting.wording import goal_in_words, percent, words
-from cotenant.study.report.report import Report
+from cotenant.reporting.formats import (
+    AnyRow,
+    Format,
+    NumberText,
+    cells_of,
+    note_stream,
+    print_note,
+    print_records,
+    print_table,
+)
+from cotenant.reporting.wording import percent, words
+from cotenant.study.report.content import FaultRow, StudyContent
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, baselines_of
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, Point, Run
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings, combined
+from cotenant.study.verdict.rows import ArmLabels
 from cotenant.study.verdict.slo import attainment
 
-Row = dict[str, Any]
-# Of one arm: by load, GPU, and whether they are kept from ranking.
-_Groups = dict[tuple[float, str, bool], list[Point]]
+# One arm's points, grouped by load, by GPU, and by whether their throughput is excluded.
+_PointGroups = dict[tuple[float, str, bool], list[Point]]
 _COLUMNS = (
     "concurrency",
     "mode",
@@ -53,38 +57,94 @@ _COLUMNS = (
     "caveat_codes",
 )
 _AUDITED = ("tokens_per_s", *PERCENTILES, "joules_per_token", "goodput_tokens_per_s")
+_FAULT_HEADINGS = (
+    "fault",
+    "victim",
+    "mode",
+    "verdict",
+    "survived",
+    "slowdown",
+    "stall ms",
+    "back in s",
+)
+_ISOLATION_NEEDS = {
+    "crashes": "a neighbour's crash must do no harm",
+    "slowdowns": "a neighbour must neither harm nor slow it",
+}
+
+
+class LevelRow(ArmLabels):
+    """An arm's metrics at one load, over all trials and rounds. It has all of `_COLUMNS`."""
+
+    load: float
+    concurrency: int | None
+    device: str
+    tokens_per_s: float | None
+    of_baseline_pct: float | None
+    requests: int | None
+    failed_requests: int | None
+    other_cpu_cores: float | None
+    # The metrics that are excluded at every point of this row.
+    excluded: list[str]
+    # The audit flags that exclude its throughput.
+    unranked: list[str]
+
+
+def print_result(report: StudyContent, form: Format) -> None:
+    """Print all results of a finished DAG run. As CSV or JSON, only the points go to stdout."""
+    print_comparison(report.judgement, form)
+    if form is Format.TABLE:
+        _print_verdicts(report)
+        _print_published(report)
+    print_faults(report.faults, form)
+    if form is Format.TABLE:
+        print()
+    _print_advice(report, form)
+
+
+def print_standings(report: StudyContent, form: Format) -> None:
+    """Print the recommendation and its caveats. As CSV or JSON, print the standings too."""
+    if form is not Format.TABLE:
+        print_records(report.judgement.standings, form)
+    _print_advice(report, form)
 
 
 def print_comparison(judgement: Judgement, form: Format) -> None:
+    """Print the arms side by side at each load, with each excluded metric marked."""
     rows = level_rows(judgement)
     if form is not Format.TABLE:
-        print_rows(_COLUMNS, [[row[name] for name in _COLUMNS] for row in rows], form)
+        print_records(rows, form, _COLUMNS)
     elif rows:
         print(printable(_title([run for run in judgement.study.runs if run.points])), end="\n\n")
-        # Where there are intervals, a table of their own gives the ratios.
-        _print_table(rows, not any(row["ratio_low"] for row in judgement.comparisons))
+        # Ratios that have intervals are printed in a separate table.
+        _print_levels(rows, not any(row["ratio_low"] for row in judgement.comparisons))
         print()
         for note in _notes(judgement, rows):
             print_note(note, sys.stdout)
 
 
-def level_rows(judgement: Judgement) -> list[Row]:
-    """One for each load and arm. Points that cannot be ranked get a row of their own."""
+def level_rows(judgement: Judgement) -> list[LevelRow]:
+    """Return a row for each arm and load. Points that cannot be ranked get a separate row."""
     arms, runs = judgement.arms, judgement.study.runs
     per_device = any(len({point.get("device") for point in run.points}) > 1 for run in runs)
-    groups = {arm: _groups(judgement, arm, per_device) for arm in arms}
-    # One that is in several scenarios is shown once.
+    groups = {arm: _group_points(judgement, arm, per_device) for arm in arms}
+    # An arm that is in several scenarios is shown once.
     shown = {arm.name: arm for arm in arms}.values()
     standings = {(row["scenario"], row["arm"]): row for row in judgement.standings}
-    rows = []
+    rows: list[LevelRow] = []
     for arm in shown:
         standing = standings[arm.scenario, arm.name]
-        verdict = {k: standing[k] for k in ("standing", "headline", "caveats", "caveat_codes")}
+        verdict = {k: standing.get(k) for k in ("standing", "headline", "caveats", "caveat_codes")}
         base = next(iter(baselines_of(arm, arms, judgement.baselines[:1])), None)
         for (load, device, is_unranked), points in sorted(groups[arm].items()):
-            row: Row = arm.labels | {"load": load, "device": device, "models": arm.example.models}
-            row |= _figures(points) | _audited_figures(arm, points, judgement.readings) | verdict
-            reference = None if is_unranked or not base else _rate(groups[base], load, device)
+            columns = {**arm.labels, "load": load, "device": device, "models": arm.example.models}
+            columns |= _unaudited_columns(points) | _audited_metrics(
+                arm, points, judgement.readings
+            )
+            row = cast(LevelRow, columns | verdict)
+            reference = (
+                None if is_unranked or not base else _baseline_rate(groups[base], load, device)
+            )
             rate = row["tokens_per_s"]
             row["of_baseline_pct"] = (
                 100 * rate / reference if reference and rate is not None else None
@@ -94,7 +154,7 @@ def level_rows(judgement: Judgement) -> list[Row]:
     return sorted(rows, key=lambda row: row["load"])
 
 
-def _groups(judgement: Judgement, arm: Arm, per_device: bool) -> _Groups:
+def _group_points(judgement: Judgement, arm: Arm, per_device: bool) -> _PointGroups:
     groups = defaultdict(list)
     for point in (point for run in arm.runs for point in run.points):
         is_unranked = bool(judgement.readings.flags([point], "tokens_per_s"))
@@ -102,18 +162,27 @@ def _groups(judgement: Judgement, arm: Arm, per_device: bool) -> _Groups:
     return groups
 
 
-def _rate(groups: _Groups, load: float, device: str) -> float | None:
-    """On the same GPU where there is one, but not every mode can choose its GPUs."""
-    anywhere = [p for (at, _, out), own in groups.items() if at == load and not out for p in own]
+def _baseline_rate(groups: _PointGroups, load: float, device: str) -> float | None:
+    """Return the baseline's tokens/s at a load: on the same GPU if it ran there, or else on all.
+
+    Not every mode can choose its GPUs.
+    """
+    anywhere = [
+        point
+        for (group_load, _, is_unranked), points in groups.items()
+        if group_load == load and not is_unranked
+        for point in points
+    ]
     return _combined("tokens_per_s", groups.get((load, device, False), anywhere))
 
 
 def _combined(column: str, points: Sequence[Point]) -> float | None:
+    """Combine a column over the points that have a value for it, or return None if none has."""
     known = [point for point in points if point.get(column) is not None]
     return combined(column, known) if known else None
 
 
-def _figures(points: Sequence[Point]) -> Row:
+def _unaudited_columns(points: Sequence[Point]) -> dict[str, Any]:
     means = ("other_cpu_cores", "edge_error_pct", "slo_attainment_pct")
     return {
         "concurrency": points[0].get("concurrency"),
@@ -128,12 +197,17 @@ def _total(column: str, points: Sequence[Point]) -> int | None:
     return None if None in counts else sum(counts)
 
 
-def _audited_figures(arm: Arm, points: Sequence[Point], readings: Readings) -> Row:
-    """Take each metric from the points where it is not excluded. If it is in all, say so."""
-    row: Row = {"excluded": []}
+def _audited_metrics(arm: Arm, points: Sequence[Point], readings: Readings) -> dict[str, Any]:
+    """Combine each metric over the points where it is not excluded.
+
+    A metric that is excluded at every point is combined over all, and listed under "excluded".
+    """
+    row: dict[str, Any] = {"excluded": []}
     for name in _AUDITED:
-        rounds = ([p for p in points if any(p is own for own in run.points)] for run in arm.runs)
-        found = [reading for own in rounds if (reading := readings.read(own, name))]
+        rounds = (
+            [p for p in points if any(p is other for other in run.points)] for run in arm.runs
+        )
+        found = [reading for of_round in rounds if (reading := readings.read(of_round, name))]
         usable = [reading for reading in found if not reading.barred_by]
         row[name] = _combined(name, [p for reading in usable or found for p in reading.points])
         row["excluded"] += [name] * bool(found and not usable)
@@ -144,33 +218,35 @@ def _audited_figures(arm: Arm, points: Sequence[Point], readings: Readings) -> R
 
 
 def _title(runs: Sequence[Run]) -> str:
-    def said(key: str) -> str:
+    def setting(key: str) -> str:
         return "/".join(dict.fromkeys(str(run.settings[key]) for run in runs))
 
     first, models = runs[0], dict.fromkeys(name for run in runs for name in run.models)
     return (
         f"{first.device_kind.upper()} results, {first.origin}: {listed(models)} on "
-        f"{said('engine')}, {said('input_tokens')} tokens in, {said('output_tokens')} out, "
-        f"{'at most ' * (first.deviations is not None)}{said('duration_s')} s a point"
+        f"{setting('engine')}, {setting('input_tokens')} tokens in, {setting('output_tokens')} out, "
+        f"{'at most ' * (first.deviations is not None)}{setting('duration_s')} s a point"
     )
 
 
-def _print_table(rows: Sequence[Row], with_ratio: bool) -> None:
-    def metric(name: str, form: str) -> Callable[[Row], object]:
-        def cell(row: Row) -> object:
+def _print_levels(rows: Sequence[LevelRow], with_ratio: bool) -> None:
+    """Print the table of arms and loads, without the columns that have no value."""
+
+    def metric(name: str, form: str) -> Callable[[AnyRow], object]:
+        def cell(row: AnyRow) -> object:
             if row[name] is None:
                 return None
             return NumberText(f"{row[name]:{form}}" + "*" * (name in row["excluded"]))
 
         return cell
 
-    columns: dict[str, Callable[[Row], object]] = {
+    columns: dict[str, Callable[[LevelRow], object]] = {
         "load": lambda row: row["concurrency"] or f"{row['load']:.3g}/s",
         "mode": lambda row: row["arm"],
         "GPU": lambda row: row["device"] or None,
         "tenants": lambda row: row["tenants"],
         "tokens/s": metric("tokens_per_s", ".1f"),
-        "% of\nbase": lambda row: _whole(row["of_baseline_pct"]) if with_ratio else None,
+        "% of\nbase": lambda row: _rounded(row["of_baseline_pct"]) if with_ratio else None,
         "TTFT ms\np50": metric("ttft_p50_ms", ".0f"),
         "\np99": metric("ttft_p99_ms", ".0f"),
         "ITL ms\np50": metric("itl_p50_ms", ".1f"),
@@ -186,12 +262,12 @@ def _print_table(rows: Sequence[Row], with_ratio: bool) -> None:
     print_table(list(known), [[cell(row) for cell in known.values()] for row in rows], decimals=1)
 
 
-def _whole(value: float | None) -> int | None:
+def _rounded(value: float | None) -> int | None:
     return None if value is None else round(value)
 
 
-def _notes(judgement: Judgement, rows: Sequence[Row]) -> Iterator[str]:
-    """Explain the table. What weakens its numbers is among the judgement's caveats."""
+def _notes(judgement: Judgement, rows: Sequence[LevelRow]) -> Iterator[str]:
+    """Yield the notes that explain the table. The judgement's caveats are printed separately."""
     load = "in flight on" if rows[0]["concurrency"] else "per second to"
     base = f" Base is {judgement.baselines[0]}, at equal load per device."
     yield (
@@ -204,76 +280,50 @@ def _notes(judgement: Judgement, rows: Sequence[Row]) -> Iterator[str]:
         yield "* Excluded, so it decides nothing. The caveats below say why."
 
 
-# A row of the view `faults`, added up over a study's rounds.
-Cell = Mapping[str, Any]
+def print_faults(faults: Sequence[FaultRow], form: Format) -> None:
+    """Print the outcome of each fault in each arm.
 
-
-def print_faults(cells: Sequence[Cell], form: Format) -> None:
-    """Standard output holds one table for programs, so they are pointed to the view."""
-    if not cells:
+    CSV and JSON have room for only one table, so with them a note names the view instead.
+    """
+    if not faults:
         return
     if form is not Format.TABLE:
         print("- The fault trials are in the view results.faults.", file=sys.stderr)
         return
-    if tried := [cell for cell in cells if cell["trials"]]:
+    if tried := [fault for fault in faults if fault["trials"]]:
         kind = tried[0]["device_kind"].upper()
         print(f"\n{kind} faults, {tried[0]['origin']}: what became of the offender's neighbours\n")
-        columns = [
-            "fault",
-            "victim",
-            "mode",
-            "verdict",
-            "survived",
-            "slowdown",
-            "stall ms",
-            "back in s",
-        ]
-        print_table(columns, [_row(cell) for cell in tried], decimals=1)
+        print_table(_FAULT_HEADINGS, [_fault_cells(fault) for fault in tried], decimals=1)
         print("\n- Survived counts conclusive trials. Each figure is that of the worst trial.")
-    for note in dict.fromkeys(_note(cell) for cell in cells if cell["reason"]):
+    for note in dict.fromkeys(_fault_note(fault) for fault in faults if fault["reason"]):
         print(printable(f"- {note}."))
 
 
-def _row(cell: Cell) -> list[object]:
-    stall_ms = cell["longest_stall_ms"]
+def _fault_cells(fault: FaultRow) -> list[object]:
+    stall_ms = fault["longest_stall_ms"]
     return [
-        *(cell[name] for name in ("fault", "victim", "arm", "verdict")),
-        f"{cell['survived_trials']}/{cell['conclusive_trials']}",
-        cell["worst_slowdown"],
+        fault["fault"],
+        fault["victim"],
+        fault["arm"],
+        fault["verdict"],
+        f"{fault['survived_trials']}/{fault['conclusive_trials']}",
+        fault["worst_slowdown"],
         stall_ms and round(stall_ms),
-        cell["longest_recovery_s"] or None,
+        fault["longest_recovery_s"] or None,
     ]
 
 
-def _note(cell: Cell) -> str:
-    if not cell["trials"]:
-        return f"{cell['fault']} does not apply to {cell['arm']}: {cell['reason']}"
-    return f"Not all trials of {cell['fault']} count in {cell['arm']}: {cell['reason']}"
+def _fault_note(fault: FaultRow) -> str:
+    """Say why a fault was not tried in an arm, or why some of its trials do not count."""
+    if not fault["trials"]:
+        return f"{fault['fault']} does not apply to {fault['arm']}: {fault['reason']}"
+    return f"Not all trials of {fault['fault']} count in {fault['arm']}: {fault['reason']}"
 
 
-def print_result(report: Report, form: Format) -> None:
-    """Of a DAG run that has ended. For programs, standard output holds its points alone."""
-    print_comparison(report.judgement, form)
-    if form is Format.TABLE:
-        _print_verdicts(report)
-        _print_published(report)
-    print_faults(report.faults, form)
-    if form is Format.TABLE:
-        print()
-    _print_advice(report, form)
-
-
-def print_standings(report: Report, form: Format) -> None:
-    if form is not Format.TABLE:
-        rows = report.judgement.standings
-        print_rows(list(rows[0]) if rows else [], [list(row.values()) for row in rows], form)
-    _print_advice(report, form)
-
-
-def _print_advice(report: Report, form: Format) -> None:
+def _print_advice(report: StudyContent, form: Format) -> None:
     """Print the verdict and its caveats; to standard error if a program reads the output."""
     subject, judgement = report.subject, report.judgement
-    file = sys.stdout if form is Format.TABLE else sys.stderr
+    file = note_stream(form)
     if subject["device_kind"]:
         models = f": {listed(subject['models'])}" if subject["models"] else ""
         title = f"{subject['device_kind'].upper()} results, {subject['origin']}{models}."
@@ -283,10 +333,10 @@ def _print_advice(report: Report, form: Format) -> None:
         scenario = "" if advice.scenario == ONLY_SCENARIO else f"With {advice.scenario}: "
         print(file=file)
         print_note(scenario + advice.headline, file, "")
-        own = [row["text"] for row in judgement.caveats if row["scenario"] == advice.scenario]
-        for sentence in (*advice.sentences, *own):
+        caveats = [caveat.text for caveat in report.caveats if caveat.scenario == advice.scenario]
+        for sentence in (*advice.sentences, *caveats):
             print_note(sentence, file)
-    if general := [row["text"] for row in judgement.caveats if row["scenario"] is None]:
+    if general := [caveat.text for caveat in report.caveats if caveat.scenario is None]:
         print("\nCaveats of every scenario:" if has_scenarios else "\nCaveats:", file=file)
         for text in general:
             print_note(text, file)
@@ -295,16 +345,17 @@ def _print_advice(report: Report, form: Format) -> None:
         print_note(f"Credit: {subject['credit']}", file, "")
 
 
-def _print_published(report: Report) -> None:
+def _print_published(report: StudyContent) -> None:
+    """Print the measured throughput next to that of the published study, if there is one."""
     columns = ["arm", "load", "figure", "measured", "published", "ratio"]
     if rows := [row for row in report.published if row["figure"] in THROUGHPUTS]:
         print("\nBeside the published study, whose figures are imported\n")
-        print_table(columns, [[row[name] for name in columns] for row in rows])
+        print_table(columns, cells_of(rows, columns))
         print_note(f"Credit: {rows[0]['credit']}", sys.stdout)
 
 
-def _print_verdicts(report: Report) -> None:
-    """Of throughput, where there are intervals. The report has the rest."""
+def _print_verdicts(report: StudyContent) -> None:
+    """Print the throughput comparisons that have intervals. The page has the other metrics."""
     rows = [
         [
             f"{row['load']:g}",
@@ -322,3 +373,18 @@ def _print_verdicts(report: Report) -> None:
     if rows:
         print()
         print_table(["load", "arm", "against", "figure", "ratio", "95% interval", "verdict"], rows)
+
+
+def goal_in_words(goal: Goal) -> str:
+    """Describe a study's goal, with its SLO and its need for isolation, in one sentence."""
+    limits = [
+        *([f"{goal.slo_ttft_ms:g} ms to the first token"] if goal.slo_ttft_ms else []),
+        *([f"{goal.slo_itl_ms:g} ms between tokens"] if goal.slo_itl_ms else []),
+    ]
+    slo = (
+        f"{goal.slo_percentile:g}% of every tenant's requests within {listed(limits)}"
+        if limits
+        else "no limit on latency"
+    )
+    need = _ISOLATION_NEEDS.get(goal.isolation, "no need for isolation")
+    return f"The most tokens from one device, with {slo}; {need}."

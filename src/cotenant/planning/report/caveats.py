@@ -1,0 +1,44 @@
+"""The caveats of a simulation, which its page and the terminal both show."""
+
+from collections.abc import Sequence
+
+from cotenant.reporting.caveats import Caveat, cpu_caveat, origin_caveat, status_caveats
+from cotenant.reporting.formats import AnyRow
+
+
+def simulation_caveats(
+    subject: AnyRow, cases: Sequence[AnyRow], has_example_input: bool
+) -> list[Caveat]:
+    """Return the caveats of a simulation, from its row of `results.simulations` and its cases."""
+    text = origin_caveat("simulated").text
+    if any(case.get("mode") == "ideal" for case in cases):
+        text += " In the mode ideal, sharing a GPU is taken to cost nothing."
+    if has_example_input:
+        text += " An input is a made-up example."
+    return [
+        Caveat("simulated", text),
+        # Before any case is stored, only the simulation's own row tells the kind of device.
+        *measurement_caveats([subject, *cases]),
+        *status_caveats(
+            "This simulation",
+            subject["status"],
+            subject["failure"],
+            if_running=f"{subject['stored_cases']} of {subject['planned_cases']} cases are stored.",
+            if_failed="The results leave the other cases out. Clear its failed tasks, and it runs "
+            "only what is missing.",
+        ),
+        *(Caveat("note", note) for note in subject["notes"] or ()),
+    ]
+
+
+def measurement_caveats(rows: Sequence[AnyRow]) -> list[Caveat]:
+    """Return the caveats of the measurements behind simulated rows: CPU cores and imports."""
+    caveats = []
+    kinds = {row["device_kind"] for row in rows}
+    if "cpu" in kinds:
+        is_mixed = "gpu" in kinds
+        opening = f"{'Some of these' if is_mixed else 'These'} results rest on measurements of"
+        caveats.append(cpu_caveat(opening, has_gpu_results=is_mixed))
+    credits = dict.fromkeys(row["credit"] for row in rows if row.get("credit"))
+    what = "Results that went into this"
+    return caveats + [origin_caveat("imported", what, f". Credit: {name}") for name in credits]

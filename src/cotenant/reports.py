@@ -1,0 +1,86 @@
+"""Finds the report of an id or of a DAG run, whichever kind of result it is.
+
+The commands and the Airflow plugin both use this lookup. It lies above the features, so it also
+gives a study's report the results that come from higher packages.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+from uuid import UUID
+
+from cotenant.config.identity import SWEEP_DAG_IDS, is_benchmark
+from cotenant.config.job_plans import JOB_KINDS
+from cotenant.exchange.importers import published
+from cotenant.jobs.store import describe_job, job_of_dag_run
+from cotenant.planning.report.report import SimulationReport
+from cotenant.planning.store.simulations import (
+    describe_simulation,
+    simulation_of_dag_run,
+    simulations_resting_on,
+)
+from cotenant.power.report.report import PowerReport
+from cotenant.probes.report.report import ProbeReport
+from cotenant.reporting.report import Report
+from cotenant.study.report.content import RelatedResults, describe_subject, subject_of_dag_run
+from cotenant.study.report.report import StudyReport
+from cotenant.warehouse.reading import Reader, Row
+
+
+class StoredResult(NamedTuple):
+    """A result whose report has not been read yet, so that a caller can check rights first."""
+
+    # A single run counts as a study.
+    kind: Literal["study", "simulation", "power", "probe"]
+    # Its summary, with its `id`, and in `dag_id` and `dag_ids` the DAGs that a reader must see.
+    subject: Row
+
+    def report(self, connection: Reader, choices: Mapping[str, Any] | None = None) -> Report:
+        """Read the report. `choices` replace a study's goal or baseline; other kinds have none."""
+        match self.kind:
+            case "study":
+                return study_report(connection, self.subject["id"], choices)
+            case "simulation":
+                return SimulationReport.of(connection, self.subject["id"])
+            case "power":
+                return PowerReport.of(connection, self.subject)
+            case "probe":
+                return ProbeReport.of(connection, self.subject)
+
+
+def find_result(connection: Reader, result_id: UUID) -> StoredResult | None:
+    """Return the study, run, simulation, power run or probe job with this id, or None."""
+    if simulation := describe_simulation(connection, result_id):
+        return StoredResult("simulation", simulation)
+    if job := describe_job(connection, result_id):
+        return StoredResult("power" if job["kind"] == "power" else "probe", job)
+    if study := describe_subject(connection, result_id):
+        return StoredResult("study", study)
+    return None
+
+
+def find_report(connection: Reader, result_id: UUID) -> Report | None:
+    """Return the report of the result with this id, or None if nothing is stored under it."""
+    result = find_result(connection, result_id)
+    return result.report(connection) if result else None
+
+
+def study_report(
+    connection: Reader, subject_id: UUID, choices: Mapping[str, Any] | None = None
+) -> StudyReport:
+    """Return the report of a study or run. `choices` replace the goal and baseline it ran with."""
+    related = RelatedResults(published.beside, simulations_resting_on)
+    return StudyReport.of(connection, subject_id, choices or {}, related)
+
+
+def has_reports(dag_id: str) -> bool:
+    """Tell whether the runs of a DAG store results. Those of the janitor do not."""
+    return dag_id in SWEEP_DAG_IDS or dag_id in JOB_KINDS or is_benchmark(dag_id)
+
+
+def result_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
+    """Return the id of the result that a DAG run has stored, or None if it has stored none."""
+    if dag_id in SWEEP_DAG_IDS:
+        return simulation_of_dag_run(connection, dag_id, dag_run_id)
+    if dag_id in JOB_KINDS:
+        return job_of_dag_run(connection, dag_id, dag_run_id)
+    return subject_of_dag_run(connection, dag_id, dag_run_id) if is_benchmark(dag_id) else None

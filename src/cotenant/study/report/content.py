@@ -1,0 +1,398 @@
+"""Reads what a study's report shows from the views, as named tables of plain rows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypedDict, cast
+from uuid import UUID
+
+from cotenant.common.errors import InputError
+from cotenant.common.validation import match_keys, match_name
+from cotenant.config.goal import Goal
+from cotenant.power.store.tenant_energy import tenant_energy_rows
+from cotenant.probes.findings import ProbeRow, nearest_probes, probes_beside, without_bulk
+from cotenant.reporting.caveats import Caveat
+from cotenant.reporting.formats import AnyRow
+from cotenant.study.store.facts import read_study
+from cotenant.study.verdict.arms import ONLY_SCENARIO, baseline_names
+from cotenant.study.verdict.judgement import Judgement
+from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
+
+TABLES = (
+    "standings",
+    "recommendations",
+    "caveats",
+    "comparisons",
+    "estimates",
+    "capacities",
+    "tenant_capacities",
+    "frontier",
+    "faults",
+    "audit",
+    "points",
+    "runs",
+    "evidence",
+    "timeline",
+    "injections",
+    "published",
+    "tenant_energy",
+    "probes",
+)
+_CHOICES = (*Goal.model_fields, "baseline")
+_TIMELINE_STEPS = 400
+_SUBJECTS = """
+    SELECT * FROM (
+        SELECT study_id AS id, 'study' AS kind, true AS is_listed, NULL::uuid AS study_id,
+               coalesce(name, dag_run_id) AS name, origin, credit, status, failure, arms, rounds,
+               planned_runs, succeeded_runs, skipped_arms, estimated_device_s, settings,
+               started_at, ended_at, 'compare_modes' AS dag_id, dag_run_id,
+               of_runs.device_kind, of_runs.dag_ids
+        FROM results.studies s, LATERAL (
+            SELECT min(device_kind) AS device_kind,
+                   array_remove(array_agg(DISTINCT dag_id), NULL) AS dag_ids
+            FROM results.runs r WHERE r.study_id = s.study_id) of_runs
+        UNION ALL
+        SELECT run_id, 'run', study_id IS NULL, study_id,
+               coalesce(dag_run_id, arm), origin,
+               (SELECT credit FROM results.studies s WHERE s.study_id = r.study_id),
+               status, failure, ARRAY[arm], 1, 1, (status = 'succeeded')::integer, '{}', NULL,
+               settings, started_at, ended_at, coalesce(dag_id, 'compare_modes'), dag_run_id,
+               device_kind, NULL
+        FROM results.runs r) subjects
+    WHERE true
+"""
+_EVIDENCE = """
+    SELECT r.arm, r.round, e.run_id, stage, tenant, check_name, verdict, expected, observed
+    FROM results.evidence e JOIN results.runs r USING (run_id, attempt)
+    WHERE run_id = ANY (%s) ORDER BY r.started_at, stage DESC, tenant, check_name
+"""
+_FAULTS = """
+    SELECT fault, victim, arm, min(mode) AS mode, origin, device_kind,
+           (array_agg(verdict ORDER BY array_position(ARRAY['fatal', 'disturbed', 'slowed',
+               'survived', 'isolated', 'node_fault', 'inconclusive'], verdict)))[1] AS verdict,
+           sum(trials) AS trials, sum(conclusive_trials) AS conclusive_trials,
+           sum(survived_trials) AS survived_trials, max(worst_slowdown) AS worst_slowdown,
+           max(longest_stall_ms) AS longest_stall_ms, max(longest_recovery_s) AS longest_recovery_s,
+           string_agg(DISTINCT reason, '; ') AS reason
+    FROM results.faults
+    WHERE %s IN (study_id, run_id)
+    GROUP BY fault, victim, arm, origin, device_kind
+    ORDER BY fault, victim DESC, arm
+"""
+_INJECTIONS = """
+    SELECT run_id, arm, fault, victim, verdict, injected_at, watched_until
+    FROM results.fault_trials WHERE run_id = ANY (%s) AND injected_at IS NOT NULL
+    ORDER BY injected_at
+"""
+_SPAN = """
+    SELECT extract(epoch FROM max(coalesce(ended_at, now())) - min(started_at)) AS seconds
+    FROM results.runs WHERE run_id = ANY (%s)
+"""
+_TIMELINE = """
+    SELECT run_id, attempt, device,
+           min(sampled_at) AS sampled_at, avg(utilization_pct) AS utilization_pct,
+           avg(other_cpu_cores) AS other_cpu_cores, avg(power_w) AS power_w,
+           avg(gpu_memory_used_mib) AS gpu_memory_used_mib, avg(temperature_c) AS temperature_c
+    FROM (SELECT *, date_bin(%s * interval '1 second', sampled_at, 'epoch') AS step
+          FROM results.device_samples
+          WHERE run_id = ANY (%s) AND tenant IS NULL AND device <> 'host') s
+    GROUP BY run_id, attempt, device, step ORDER BY 4
+"""
+
+
+# Each row type names the columns that Python code reads. The query may give more.
+class SubjectRow(TypedDict):
+    """The study or run that a report is about."""
+
+    id: UUID
+    # "study" or "run".
+    kind: str
+    status: str
+    failure: str | None
+    origin: str
+    device_kind: str | None
+    credit: str | None
+    models: list[str]
+
+
+class RunRow(TypedDict):
+    """A row of `results.runs`."""
+
+    run_id: UUID
+    arm: str
+    failure: str | None
+
+
+class PointRow(TypedDict):
+    """A row of `results.points`. An imported summary has no window."""
+
+    load: float
+    window_start: datetime | None
+    window_end: datetime | None
+    clock_offset_ms: float | None
+
+
+class FaultRow(TypedDict):
+    """The trials of one fault against one kind of victim in one arm, added up over all rounds."""
+
+    fault: str
+    victim: str
+    arm: str
+    origin: str
+    device_kind: str
+    verdict: str
+    trials: Decimal
+    conclusive_trials: Decimal
+    survived_trials: Decimal
+    worst_slowdown: float | None
+    longest_stall_ms: float | None
+    longest_recovery_s: float | None
+    reason: str | None
+
+
+class InjectionRow(TypedDict):
+    """The moment at which a fault was injected."""
+
+    fault: str
+    injected_at: datetime
+
+
+class TimelineRow(TypedDict):
+    """The mean telemetry of one device over one time step."""
+
+    run_id: UUID
+    attempt: int
+    device: str
+    sampled_at: datetime
+
+
+class PublishedRow(TypedDict):
+    """One metric of a rerun, next to its value in the published study."""
+
+    arm: str
+    load: float
+    figure: str
+    measured: float | None
+    published: float | None
+    ratio: float | None
+    credit: str
+
+
+class RelatedResults(NamedTuple):
+    """Queries for results that belong to packages above `study`. `cotenant.reports` gives them."""
+
+    # Takes the id of a study or run, and compares it with the published study that it repeats.
+    published: Callable[[Reader, UUID], Sequence[AnyRow]]
+    # Takes run ids, and lists the simulations that rest on those runs.
+    simulations: Callable[[Reader, Sequence[UUID]], Sequence[AnyRow]]
+
+
+@dataclass(frozen=True)
+class StudyContent:
+    """The judgement and the tables of a study, or of one run.
+
+    A table is read when it is first used, so the connection must stay open until then.
+    """
+
+    connection: Reader
+    subject: SubjectRow
+    judgement: Judgement
+    related: RelatedResults
+
+    @classmethod
+    def of(
+        cls,
+        connection: Reader,
+        subject_id: UUID,
+        choices: Mapping[str, Any],
+        related: RelatedResults,
+    ) -> Self:
+        """Read and judge a study or run. `choices` replace the goal and baseline it ran with."""
+        if (subject := describe_subject(connection, subject_id)) is None:
+            raise InputError(f"there is no study or run {subject_id}")
+        study = read_study(connection, subject_id)
+        goal = check_choices(choices)
+        baseline = goal.pop("baseline", None)
+        baselines = [match_name("arm", baseline, study.arm_names)] if baseline else []
+        row = cast(SubjectRow, subject | {"models": study.models})
+        return cls(connection, row, Judgement(study, goal, baselines), related)
+
+    def table(self, name: str) -> Sequence[AnyRow]:
+        """Return the rows of one of `TABLES`, which this class or the judgement provides."""
+        name = match_name("table", name, TABLES)
+        is_from_judgement = name == "caveats" or not hasattr(StudyContent, name)
+        rows: Sequence[AnyRow] = getattr(self.judgement if is_from_judgement else self, name)
+        return rows
+
+    def as_data(self) -> dict[str, Any]:
+        """Return the subject, the goal, the baselines and every table."""
+        return {
+            "subject": {k: v for k, v in self.subject.items() if k not in ("is_listed", "dag_ids")},
+            "goal": self.judgement.goal.model_dump(),
+            "baselines": self.judgement.baselines,
+            **{name: self.table(name) for name in TABLES},
+        }
+
+    @cached_property
+    def caveats(self) -> list[Caveat]:
+        """The judgement's caveats, the gravest first."""
+        return [
+            Caveat(row["code"], row["text"], row["scenario"], tuple(row["arms"]))
+            for row in self.judgement.caveats
+        ]
+
+    @property
+    def is_rejudged(self) -> bool:
+        """Whether the goal or the baselines differ from those that the study ran with."""
+        used, study = self.judgement, self.judgement.study
+        return (used.goal, used.baselines) != (Goal.among(study.settings), baseline_names(study))
+
+    @cached_property
+    def runs(self) -> list[RunRow]:
+        return cast(list[RunRow], run_rows(self.connection, self._run_ids))
+
+    @cached_property
+    def points(self) -> list[PointRow]:
+        stored = (point.row for run in self.judgement.study.runs for point in run.points)
+        rows = [{k: v for k, v in row.items() if k != "tenant_names"} for row in stored]
+        return cast(list[PointRow], rows)
+
+    @cached_property
+    def audit(self) -> list[Row]:
+        """Each audit flag, with the arm, round and load of its point."""
+        points = {
+            point.point_id: {**arm.labels, "round": run.round, "load": point.load}
+            for arm in self.judgement.arms
+            for run in arm.runs
+            for point in run.points
+        }
+        return [
+            {**points[row["point_id"]], **row, "bars": tuple(row["bars"])}
+            for row in self.judgement.audit
+        ]
+
+    @cached_property
+    def faults(self) -> list[FaultRow]:
+        return fault_rows(self.connection, self.subject["id"])
+
+    @cached_property
+    def evidence(self) -> list[Row]:
+        """Each check that a run's sharing mode was in force, with its verdict."""
+        return rows_of(self.connection, _EVIDENCE, self._run_ids)
+
+    @cached_property
+    def injections(self) -> list[InjectionRow]:
+        return cast(list[InjectionRow], rows_of(self.connection, _INJECTIONS, self._run_ids))
+
+    @cached_property
+    def timeline(self) -> list[TimelineRow]:
+        """The telemetry, averaged over steps so wide that all runs together make about 400."""
+        [span] = rows_of(self.connection, _SPAN, self._run_ids)
+        if span["seconds"] is None:
+            return []
+        step_s = max(1.0, float(span["seconds"]) / _TIMELINE_STEPS)
+        return cast(list[TimelineRow], rows_of(self.connection, _TIMELINE, step_s, self._run_ids))
+
+    @cached_property
+    def published(self) -> list[PublishedRow]:
+        """The comparison with the published study that this one repeats, if it repeats one."""
+        return cast(list[PublishedRow], self.related.published(self.connection, self.subject["id"]))
+
+    @cached_property
+    def capacities(self) -> list[Row]:
+        """The highest load at which each run met its SLO."""
+        query = "SELECT * FROM results.capacities WHERE run_id = ANY (%s) AND outcome <> 'no_slo'"
+        return rows_of(self.connection, f"{query} ORDER BY arm, round", self._run_ids)
+
+    @cached_property
+    def tenant_capacities(self) -> list[Row]:
+        """The most tenants that met the SLO, for each search and round."""
+        query = "SELECT * FROM results.tenant_capacities WHERE study_id = %s"
+        return rows_of(self.connection, f"{query} ORDER BY searched_arm, round", self.subject["id"])
+
+    @cached_property
+    def tenant_energy(self) -> list[Row]:
+        """The estimated split of each point's energy among its tenants."""
+        return tenant_energy_rows(self.connection, self.subject["id"])
+
+    @cached_property
+    def sidecar_probes(self) -> list[ProbeRow]:
+        """The probes that ran beside the runs."""
+        return probes_beside(self.connection, self._run_ids)
+
+    @property
+    def probes(self) -> list[Row]:
+        """The probes that ran beside the runs, without their templates and manifests."""
+        return without_bulk(self.sidecar_probes)
+
+    @cached_property
+    def simulations(self) -> Sequence[AnyRow]:
+        """The simulations that rest on the runs. They need other rights, so they are no table."""
+        return self.related.simulations(self.connection, self._run_ids)
+
+    @cached_property
+    def nearest_probes(self) -> list[ProbeRow]:
+        """The node's probes nearest in time. They need other rights, so they are no table."""
+        return nearest_probes(self.connection, self._run_ids)
+
+    @property
+    def _run_ids(self) -> list[UUID]:
+        return [run.run_id for run in self.judgement.study.runs]
+
+
+def check_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate a user's goal and baseline, and return them under their canonical names."""
+    chosen = match_keys("choice", choices, _CHOICES)
+    Goal.among(chosen)
+    return chosen
+
+
+def list_subjects(connection: Reader) -> list[Row]:
+    """Return studies and lone runs, the latest first, each with its stored verdict and caveats."""
+    query = f"{_SUBJECTS} AND is_listed ORDER BY started_at DESC LIMIT %s"
+    subjects, verdicts = rows_of(connection, query, MAX_LISTED), defaultdict(list)
+    if can_read(connection, "recommendations"):
+        query = (
+            "SELECT * FROM results.recommendations WHERE subject_id = ANY (%s) ORDER BY scenario"
+        )
+        for row in rows_of(connection, query, [each["id"] for each in subjects]):
+            verdicts[row["subject_id"]].append(row)
+    return [row | _verdict_columns(row, verdicts[row["id"]]) for row in subjects]
+
+
+def _verdict_columns(subject: Row, scenarios: Sequence[Row]) -> Row:
+    """Return a study's models, headlines and caveats. It has no verdict until a run has ended."""
+    planned = subject["settings"].get("models") or [subject["settings"].get("model")]
+    return {
+        "models": (scenarios and scenarios[0]["models"]) or list(filter(None, planned)),
+        "headlines": [
+            f"With {row['scenario']}: " * (row["scenario"] != ONLY_SCENARIO) + row["headline"]
+            for row in scenarios
+        ],
+        "caveats": list(dict.fromkeys(text for row in scenarios for text in row["caveats"])),
+    }
+
+
+def describe_subject(connection: Reader, subject_id: UUID) -> Row | None:
+    """Return the summary row of a study or run, or None if the id is neither."""
+    return next(iter(rows_of(connection, f"{_SUBJECTS} AND id = %s", subject_id)), None)
+
+
+def subject_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
+    """Return the id of the study or run that a DAG run has stored, if there is one."""
+    query = f"{_SUBJECTS} AND (dag_id, dag_run_id) = (%s, %s) ORDER BY started_at DESC LIMIT 1"
+    return next((row["id"] for row in rows_of(connection, query, dag_id, dag_run_id)), None)
+
+
+def run_rows(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
+    """Return these runs' rows of `results.runs`, in the order in which they started."""
+    query = "SELECT * FROM results.runs WHERE run_id = ANY (%s) ORDER BY started_at, arm"
+    return rows_of(connection, query, list(run_ids))
+
+
+def fault_rows(connection: Reader, subject_id: UUID) -> list[FaultRow]:
+    """Return the outcome of each fault in each arm of a study or run, added up over rounds."""
+    return cast(list[FaultRow], rows_of(connection, _FAULTS, subject_id))
