@@ -1,6 +1,5 @@
 """Prints rows as a table for people, or as CSV, JSON or YAML for programs."""
 
-import csv
 import json
 import math
 import re
@@ -12,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from enum import StrEnum
-from types import SimpleNamespace
 from typing import Any, TextIO, TypeVar
 
 import yaml
@@ -21,7 +19,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cotenant.common.text import printable
+from cotenant.common.text import format_csv, printable
 
 # A row of any table, by column name. Code that reads fixed columns takes a TypedDict instead.
 AnyRow = Mapping[str, Any]
@@ -78,11 +76,7 @@ def json_text(data: object) -> str:
 
 def csv_text(columns: Sequence[str], rows: Sequence[Cells]) -> str:
     """Return CSV with a header. Text that a spreadsheet would run gets a leading quote."""
-    lines: list[str] = []
-    # Older Pythons quote a carriage return only if it is among the characters that end a line.
-    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
-    writer.writerows([_csv_cell(value) for value in row] for row in (columns, *rows))
-    return "".join(f"{line[:-2]}\n" for line in lines)
+    return format_csv([_csv_cell(value) for value in row] for row in (columns, *rows))
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Cells], decimals: int = 3) -> None:

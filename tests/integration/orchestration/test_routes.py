@@ -1,4 +1,4 @@
-"""What the plugin's routes answer for an id, a run or a file that is or is not there."""
+"""The status and content type of the plugin's routes, for ids, runs and files that exist or not."""
 
 import subprocess
 import sys
@@ -24,15 +24,15 @@ def study_id(state):
 
 @pytest.fixture(scope="module")
 def get(state, study_id, request):
-    """Asks as a browser does. Airflow knows three runs that have stored nothing."""
+    """Yield a function that requests a path as a browser. Three DAG runs have stored nothing."""
     from airflow import settings
     from airflow.models import DagRun
 
     table = DagRun.__table__
     table.create(settings.engine)
-    request.addfinalizer(lambda: table.drop(settings.engine))  # noqa: PT021 - also if this fails.
+    request.addfinalizer(lambda: table.drop(settings.engine))  # noqa: PT021 - runs if setup fails too.
     with settings.engine.connect() as connection:
-        # The runs need none of the rows that they would refer to.
+        # The runs refer to rows of other tables, which this test does not need.
         connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
         for dag_id, state_of_run in (
             ("compare_modes", "queued"),
@@ -102,10 +102,10 @@ for path in {*described, *own} - {""}:
 
 @pytest.mark.long
 def test_the_manual_names_each_of_airflows_routes_that_needs_no_login():
-    said = subprocess.check_output([sys.executable, "-c", _OPEN_PATHS], text=True)
-    paths = {line.removeprefix("open ") for line in said.splitlines() if line.startswith("open ")}
+    output = subprocess.check_output([sys.executable, "-c", _OPEN_PATHS], text=True)
+    paths = {line.removeprefix("open ") for line in output.splitlines() if line.startswith("open ")}
     manual = (bundled_dir() / "docs/security.md").read_text()
     assert "/api/v2/version" in paths
-    # It needs a login, but first writes to Airflow's database, which this test has not made.
+    # This route needs a login, but first writes to Airflow's database, which does not exist here.
     paths.discard("/ui/auth/token")
     assert sorted(path for path in paths if f"`{path}`" not in manual and "{" not in path) == []

@@ -1,6 +1,7 @@
 """A simulation's report: from the commands, through the plugin's routes and in a real browser."""
 
 import csv
+import html
 import json
 import re
 from dataclasses import replace
@@ -10,9 +11,9 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import text
 
-from cotenant.planning.report.page import simulation_page
 from cotenant.planning.report.report import TABLES, SimulationReport
 from cotenant.planning.store.simulations import SimulationRow, save_simulation
+from cotenant.reporting.formats import Format
 from cotenant.stack.state import ANALYST_ROLE, WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import allow_reading
@@ -53,7 +54,9 @@ def get(state):
         yield get
 
 
-def test_it_needs_the_rights_of_its_dag_and_of_the_runs_that_it_rests_on(saved, study_id, get):
+def test_a_simulation_needs_the_rights_of_its_dag_and_of_the_runs_that_it_rests_on(
+    saved, study_id, get
+):
     for path in ("", "/report.html", "/report.json", "/curves.csv"):
         rights = (None, "placement_sweep", "burst_sweep,bench_hami", "placement_sweep,bench_hami")
         statuses = [get(f"/reports/{saved}{path}", may).status_code for may in rights]
@@ -84,9 +87,19 @@ def test_the_page_is_the_same_with_and_without_a_warehouse(saved, placement, get
         shown = page.partition("<body>")[2].partition('<section id="grounds">')[0]
         return re.findall(r'<td class="n">.*|<p class="headline">.*| d="[^"]*"', shown)
 
-    unsaved = figures(simulation_page(SimulationReport.unsaved(placement)))
+    unsaved = figures(SimulationReport.unsaved(placement).page())
     assert len(unsaved) > 50
     assert figures(get(f"/reports/{saved}/report.html").text) == unsaved
+
+
+def test_the_page_and_the_terminal_show_the_same_caveats(capsys):
+    given = BURST | {"mode": ["cpu_quota"], "fractional_pct": [50]}
+    report = SimulationReport.unsaved(simulated("burst_sweep", given, device_kind="cpu"))
+    assert [caveat.code for caveat in report.caveats][:2] == ["simulated", "cpu"]
+    report.print(Format.TABLE)
+    for output in (capsys.readouterr().out, html.unescape(report.page())):
+        squeezed = "".join(output.split())
+        assert [c.code for c in report.caveats if "".join(c.text.split()) not in squeezed] == []
 
 
 def test_a_dag_runs_tab_shows_its_progress_and_then_what_is_missing(engine, get):
@@ -101,7 +114,7 @@ def test_a_dag_runs_tab_shows_its_progress_and_then_what_is_missing(engine, get)
     assert "failed: only 0 of 6 cases were stored" in get(path).text
 
 
-def test_only_its_id_means_a_simulation_and_export_says_what_to_do(
+def test_a_simulation_is_reported_only_when_named_and_export_points_to_report(
     saved, study_id, cotenant, tmp_path
 ):
     out = tmp_path / "r.html"
@@ -148,7 +161,7 @@ def test_each_kind_of_page_in_a_real_browser(saved, engine, cotenant, tmp_path):
             assert not re.search(r"<script|url\((?!#)|(src|href)=\"(?!#|data:)", page.read_text())
             browser.get(page.as_uri())
             shown = browser.one("body").text
-            assert [each for each in ("are simulated", *phrases) if each not in shown] == []
+            assert [each for each in ("were simulated", *phrases) if each not in shown] == []
             assert all(chart.size["width"] > 300 for chart in browser.all("figure svg"))
             browser.check_legible_and_self_contained()
 
@@ -156,4 +169,4 @@ def test_each_kind_of_page_in_a_real_browser(saved, engine, cotenant, tmp_path):
 @pytest.mark.parametrize(("cases", "phrase"), [([0], "of 1 repeat."), ([0, 2, 3], "from chance")])
 def test_a_placement_with_cases_missing_has_a_page(placement, cases, phrase):
     partial = replace(placement, outcomes=[placement.outcomes[case] for case in cases])
-    assert phrase in simulation_page(SimulationReport.unsaved(partial))
+    assert phrase in SimulationReport.unsaved(partial).page()

@@ -1,4 +1,4 @@
-"""Probes in reports: a job's own, and the section in a benchmark's."""
+"""Probes in reports: the report of a probe job, and the probes' section in a study's report."""
 
 import csv
 import json
@@ -10,7 +10,7 @@ from sqlalchemy import text
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
 from cotenant.probes.findings import POINTS_A_LINE
-from cotenant.probes.report import MOST_DRAWN
+from cotenant.probes.report.report import MOST_DRAWN
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.connection import engine_at
 from tests.support.browser import open_browser
@@ -46,7 +46,7 @@ def job_id(state):
     return owner.id
 
 
-def one_job(engine, log, probe="custom", **more):
+def store_job(engine, log, probe="custom", **more):
     owner = open_probe_job(engine)
     probe_id = store_probe(engine, owner, probe, {"main-1": log}, **{"node": "elsewhere"} | more)
     return owner, probe_id
@@ -79,7 +79,7 @@ def test_the_tables_agree_with_the_views(job_id, get, rows):
     assert get(f"/reports/{job_id}/manifests.csv").status_code == 400
 
 
-def test_a_long_series_is_thinned_in_its_plot_and_whole_in_its_figures(engine, get):
+def test_a_long_series_is_downsampled_in_its_plot_but_not_in_its_summary(engine, get):
     count = 2 * POINTS_A_LINE + 17
     lines = custom_log("n 0").splitlines(keepends=True)
     times = [f"2027-01-15T12:{n // 60:02}:{n % 60:02}Z" for n in range(count)]
@@ -87,7 +87,7 @@ def test_a_long_series_is_thinned_in_its_plot_and_whole_in_its_figures(engine, g
         re.sub(r"\S+Z", time, "".join(lines[1:-1])).replace("n 0", f"n {n}")
         for n, time in enumerate(times)
     )
-    owner, _ = one_job(engine, "".join([lines[0], *body, lines[-1]]))
+    owner, _ = store_job(engine, "".join([lines[0], *body, lines[-1]]))
     [row] = get(f"/reports/{owner.id}/figures.json").json()
     assert (row["samples"], row["lowest"], row["highest"]) == (count, 0, count - 1)
     assert row["mean"] == pytest.approx((count - 1) / 2)
@@ -95,25 +95,27 @@ def test_a_long_series_is_thinned_in_its_plot_and_whole_in_its_figures(engine, g
 
 
 @pytest.mark.parametrize("samples", [1, 2])
-def test_a_tool_s_text_and_extreme_numbers_stay_harmless(engine, get, samples):
+def test_a_tools_text_and_extreme_numbers_stay_harmless(engine, get, samples):
     log = custom_log(*[f"a 1 {HOSTILE}\n| huge 1.7e308\n| tiny 5e-324"] * samples)
-    owner, _ = one_job(engine, log, options={"command": [HOSTILE]})
+    owner, _ = store_job(engine, log, options={"command": [HOSTILE]})
     answer = get(f"/reports/{owner.id}")
     assert (answer.status_code, "<b>{{" in answer.text) == (200, False)
     assert "&lt;b&gt;{{7*7}}" in re.search(r"<svg.*?</svg>", answer.text, re.DOTALL)[0]
 
 
-def test_a_job_that_runs_or_has_failed_empty_has_a_report(engine, get, cotenant, tmp_path):
-    running, _ = one_job(engine, custom_log(end=None), close=False)
+def test_a_running_job_and_a_failed_job_without_values_have_reports(
+    engine, get, cotenant, tmp_path
+):
+    running, _ = store_job(engine, custom_log(end=None), close=False)
     assert "No section has finished yet" in get(f"/reports/{running.id}").text
     close_probe_job(engine, failed := open_probe_job(engine), "no such image")
     assert "no such image" in get(f"/reports/{failed.id}").text
-    code, out, _ = cotenant("report", failed.id, "--out", tmp_path / "r.html", "--format", "json")
-    assert (code, json.loads(out)) == (0, [])
+    code, out, err = cotenant("report", failed.id, "--out", tmp_path / "r.html", "--format", "json")
+    assert (code, json.loads(out), "no such image" in err) == (0, [], True)
 
 
 @pytest.mark.parametrize("apart", [False, True])
-def test_a_worker_on_the_launcher_s_node_is_flagged(engine, get, apart):
+def test_a_worker_on_the_launchers_node_is_flagged(engine, get, apart):
     owner, pods = open_probe_job(engine), {"launcher-1": custom_log(), "worker-1": custom_log()}
     probe_id = store_probe(engine, owner, "custom", pods, node="elsewhere")
     moved = "UPDATE store.probe_pods SET node = 'far' WHERE (probe_id, role) = (:id, 'worker')"
@@ -124,7 +126,7 @@ def test_a_worker_on_the_launcher_s_node_is_flagged(engine, get, apart):
 
 
 def test_a_cleared_job_shows_the_last_attempt_of_each_probe(engine, get):
-    first, _ = one_job(engine, custom_log("old 1", end="1 finished"))
+    first, _ = store_job(engine, custom_log("old 1", end="1 finished"))
     store_probe(engine, first, "vmstat", {"main-1": sample_log("vmstat")}, node="elsewhere")
     again = open_probe_job(engine, job_id=first.id)
     store_probe(engine, again, "custom", {"main-1": custom_log("new 2")}, node="elsewhere")
@@ -132,7 +134,9 @@ def test_a_cleared_job_shows_the_last_attempt_of_each_probe(engine, get):
     assert [(each["probe"], each["attempt"]) for each in shown] == [("vmstat", 1), ("custom", 2)]
 
 
-def test_a_run_shows_its_watchers_and_the_nearest_probe_of_its_own_node(engine, get, attempt, rows):
+def test_a_run_shows_its_sidecar_probes_and_the_nearest_probe_of_its_own_node(
+    engine, get, attempt, rows
+):
     [run] = rows("SELECT site, node FROM results.runs WHERE run_id = %s", attempt.run_id)
     store_probe(engine, beside(attempt), "pidstat", {"main-1": sample_log("pidstat")}, **run)
     attempt.finish({LOW: pair(), HIGH: pair()})
@@ -164,7 +168,7 @@ def test_a_run_shows_its_watchers_and_the_nearest_probe_of_its_own_node(engine, 
     ]
 
 
-def test_a_watcher_that_is_not_drawn_still_shows_its_flags(engine, get, attempt):
+def test_a_sidecar_probe_that_is_not_drawn_still_shows_its_flags(engine, get, attempt):
     for number in range(MOST_DRAWN + 1):
         probe = Catalogue().get(Probe, "custom").model_copy(update={"name": f"w{number}"})
         log = custom_log(end="0 finished" if number else None, shape="beside")

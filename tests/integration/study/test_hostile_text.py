@@ -9,15 +9,18 @@ import pytest
 from cotenant import results
 from cotenant.reporting.formats import csv_text
 from cotenant.reporting.pages import list_page
-from cotenant.study.report.page import report_page
-from cotenant.study.report.report import TABLES, Report, list_subjects
+from cotenant.reporting.report import PageContext
+from cotenant.reports import study_report
+from cotenant.study.report.content import TABLES, list_subjects
 from cotenant.warehouse.reading import connect
 
 HOSTILE = "=1'\"); DROP TABLE x;--%s</text><owned owned=1>{{7*7}}\\"
 FORMULAS = ["=1+1", "+1", "-1", "@SUM(1)", "\t=1", "\r=1", " =1", "\n=1", "a\r=1", "a\n=1", "a,=1"]
 
 
-class Markup(HTMLParser):
+class ParsedPage(HTMLParser):
+    """The names of a page's tags and attributes, and its pieces of text."""
+
     def __init__(self, page):
         super().__init__()
         self.names, self.texts = set(), []
@@ -55,14 +58,14 @@ def test_every_label_of_an_import_stays_text(cotenant, analyst, tmp_path):
     assert run["mode"] == run["model"] == HOSTILE
     with connect(analyst) as connection:
         [subject] = list_subjects(connection)
-        report = Report.of(connection, subject["id"], {"baseline": HOSTILE})
+        report = study_report(connection, subject["id"], {"baseline": HOSTILE})
         pages = (
-            report_page(report, "/cotenant", f"baseline={HOSTILE}"),
+            report.page(PageContext("/cotenant", f"baseline={HOSTILE}")),
             list_page([subject], [], ""),
         )
         tables = [rows for name in TABLES if (rows := report.table(name))]
     assert "<svg" in pages[0]
-    for page in map(Markup, pages):
+    for page in map(ParsedPage, pages):
         assert not page.names & {"owned", "script"}
         assert any(HOSTILE in text for text in page.texts)
     exported = [csv_text(list(rows[0]), [list(row.values()) for row in rows]) for rows in tables]

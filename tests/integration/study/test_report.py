@@ -11,9 +11,10 @@ import pytest
 from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.planning.store.simulations import save_simulation
 from cotenant.planning.sweep import Simulation
+from cotenant.reporting.report import PageContext
+from cotenant.reports import study_report
 from cotenant.stack.state import WAREHOUSE_ROLE
-from cotenant.study.report.page import report_page
-from cotenant.study.report.report import TABLES, Report
+from cotenant.study.report.content import TABLES
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect
@@ -32,7 +33,7 @@ EVERY_DAG = ",".join(["compare_modes", *(f"bench_{mode}" for mode in SPEEDS)])
 @pytest.fixture(scope="module")
 def study_id(state):
     engine = engine_at(state.database_url(WAREHOUSE_ROLE))
-    # So that the other lists have something to guard.
+    # Store a job and a simulation too, so that their lists have something to hide.
     open_probe_job(engine)
     save_simulation(engine, Simulation("place", {}, {}, (), ()))
     return store_study(engine, NAME)
@@ -45,6 +46,7 @@ def get(state):
 
 
 def paths(study_id):
+    """Return a concrete path for each of the plugin's routes."""
     from cotenant.orchestration.web import app
 
     names = {"subject_id": study_id, "table": "standings", "form": "csv"}
@@ -52,7 +54,7 @@ def paths(study_id):
     return [route.path_format.format(**names) for route in app.routes]
 
 
-def test_every_route_needs_a_login_and_fails_shut(study_id, get):
+def test_every_route_needs_a_login_and_fails_closed(study_id, get):
     assert len(paths(study_id)) >= 7
     for path in paths(study_id):
         statuses = [get(path, may).status_code for may in (None, "broken", EVERY_DAG)]
@@ -97,20 +99,19 @@ def test_one_query_gives_what_the_report_shows(study_id, get, rows, table):
 
 
 def test_the_goal_changes_the_answer(study_id, get):
-    def headline(query):
-        return get(f"/reports/{study_id}/report.json?{query}").json()["recommendations"][0][
-            "headline"
-        ]
+    def answer(query):
+        [row] = get(f"/reports/{study_id}/report.json?{query}").json()["recommendations"]
+        return row["answer"], row["arms"]
 
-    assert headline("") == "Use mps."
-    assert headline("isolation=required") == "Use hami."
-    assert headline("slo_ttft_ms=900") == "mps leads, but another may do better at a higher load."
-    assert headline("slo_ttft_ms=10") == "No mode meets this."
+    assert answer("") == ("use", ["mps"])
+    assert answer("isolation=required") == ("use", ["hami"])
+    assert answer("slo_ttft_ms=900") == ("leads", ["mps"])
+    assert answer("slo_ttft_ms=10") == ("none_meets", [])
     against = get(f"/reports/{study_id}/comparisons.json?baseline=HAMI").json()
     assert {row["baseline"] for row in against} == {"hami"}
 
 
-def test_judged_again_at_its_own_slo_a_run_has_its_stored_capacity(study_id, rows):
+def test_the_load_of_a_standing_equals_the_stored_capacity_at_the_same_slo(study_id, rows):
     query = """
         SELECT s.load, c.highest_load_met FROM results.standings s
         JOIN results.capacities c USING (study_id, arm) WHERE study_id = %s"""
@@ -190,7 +191,7 @@ def test_history_exits_with_1_after_a_regression_until_it_is_accepted(
     assert "the nearest is 'hami'" in cotenant("history", "--mode", "hammi")[2]
 
 
-def test_history_exits_with_1_if_a_series_has_stopped_giving_figures(engine, cotenant):
+def test_history_exits_with_1_if_a_series_has_stopped_giving_values(engine, cotenant):
     def measure(after):
         attempt = StoredAttempt(engine, uuid4())
         attempt.finish({LOW: pair(), HIGH: pair()}, after)
@@ -212,15 +213,17 @@ def test_a_busy_machine_excludes_a_point_that_was_stored_without_the_flag(
     )
     attempt.finish({LOW: pair()})
     with connect(analyst) as connection:
-        page = " ".join(report_page(Report.of(connection, attempt.run_id, {})).split())
+        report = study_report(connection, attempt.run_id)
+        page = " ".join(report.page().split())
+    assert ("busy_host" in [caveat.code for caveat in report.caveats]) == is_busy
     assert (f"used {cores:.2f} of the measured cores" in page) == is_busy
-    assert ("cpu_quota is the only configuration here." in page) != is_busy
+    assert ("only configuration" in page) != is_busy
 
 
 def test_a_running_study_shows_its_progress_and_reloads(engine, analyst):
     live = store_study(engine, rounds=1, running=True)
     with connect(analyst) as connection:
-        page = " ".join(report_page(Report.of(connection, live, {}), "/cotenant").split())
+        page = " ".join(study_report(connection, live).page(PageContext("/cotenant")).split())
     for phrase in ('http-equiv="refresh"', "2 of 3 runs have succeeded", "2 of 2 points stored"):
         assert phrase in page
     assert "The study is still running. hami leads, but mps cannot be ranked" in page

@@ -1,3 +1,5 @@
+"""The tables and charts of queueing and sizing simulations."""
+
 import re
 
 from hypothesis import given
@@ -27,7 +29,7 @@ def test_a_spread_keeps_both_ends_and_nothing_twice(count, most):
 
 
 def grid(sizes, factors):
-    """A larger cluster is better in every way, and waiting longer costs less."""
+    """Return cases in which a larger cluster is better in every way, and waiting costs less."""
     points = [(size, factor) for size in sizes for factor in factors]
     return [
         {"case_number": case, "cluster_size": size, "waiting_policy": "constant"}
@@ -74,8 +76,11 @@ def test_a_thousand_points_make_a_page_of_bounded_size():
 
 
 def test_a_fleets_chart_draws_its_interval_and_counts_gpus_where_there_is_no_price():
-    way = {"arm": "hami", "mode": "hami", "device_kind": "gpu", "verdict": "fits", "gpus": 10}
-    ways = [way | {"case_number": 0, "gpus_low": 8, "gpus_high": 14}, way | {"case_number": 1}]
-    [chart] = fleet_parts(ways)["charts"]
+    fleet = {"arm": "hami", "mode": "hami", "device_kind": "gpu", "verdict": "fits", "gpus": 10}
+    fleets = [
+        fleet | {"case_number": 0, "gpus_low": 8, "gpus_high": 14},
+        fleet | {"case_number": 1},
+    ]
+    [chart] = fleet_parts(fleets)["charts"]
     assert re.findall(r'aria-label="GPUs needed: (\d+)[^"]*?high: (\d+)', chart) == [("8", "14")]
     assert chart.count(">hami</text>") == 2

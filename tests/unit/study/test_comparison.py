@@ -1,3 +1,5 @@
+"""The terminal's table of a study's arms at each load."""
+
 import json
 
 from cotenant.reporting.formats import Format
@@ -29,7 +31,7 @@ def test_flagged_and_unproven_points_are_shown_but_never_ranked():
     ]
 
 
-def test_nothing_is_measured_against_an_unproven_baseline_or_another_load():
+def test_nothing_is_compared_with_an_unproven_baseline_or_another_load():
     found = judged(run("a", point(10, verified=False), point(10, 4)), run("b", point(20)))
     assert [row["of_baseline_pct"] for row in level_rows(found) if row["mode"] == "b"] == [None]
 
@@ -55,7 +57,7 @@ def test_the_printed_table_has_its_labels_and_marks_each_excluded_metric(capsys)
     assert "cache_hits" in b["caveat_codes"]
 
 
-def test_each_gpu_is_set_against_the_same_one_of_the_baseline_or_else_against_all():
+def test_each_gpu_is_compared_with_the_same_gpu_of_the_baseline_or_else_with_all():
     base = run("a", point(10, device="gpu0"), point(30, device="gpu3"))
     other = run("b", point(5, device="gpu0"), point(5, device="gpu1"))
     rows = [(row["device"], row["of_baseline_pct"]) for row in level_rows(judged(base, other))]

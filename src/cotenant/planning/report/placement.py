@@ -27,7 +27,7 @@ class CaseRow(TypedDict):
 
 
 def mean_rows(outcomes: Sequence[CaseRow]) -> list[dict[str, Any]]:
-    """Return a row for each pod list, mode and policy, with the columns that `plan place` prints."""
+    """Return a row for each pod list, mode and policy, with the columns of `plan place`."""
     kinds = {each["settings"]["mode"]: each["device_kind"] for each in outcomes}
     rows = []
     for summary in summarise(Outcome(each["settings"], each["figures"]) for each in outcomes):

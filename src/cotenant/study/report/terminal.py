@@ -267,7 +267,7 @@ def _rounded(value: float | None) -> int | None:
 
 
 def _notes(judgement: Judgement, rows: Sequence[LevelRow]) -> Iterator[str]:
-    """Yield the notes that explain the table. The judgement's caveats are printed separately."""
+    """Yield the notes that explain the table. The caveats are printed separately."""
     load = "in flight on" if rows[0]["concurrency"] else "per second to"
     base = f" Base is {judgement.baselines[0]}, at equal load per device."
     yield (
