@@ -224,7 +224,8 @@ def _title(runs: Sequence[Run]) -> str:
     first, models = runs[0], dict.fromkeys(name for run in runs for name in run.models)
     return (
         f"{first.device_kind.upper()} results, {first.origin}: {listed(models)} on "
-        f"{setting('engine')}, {setting('input_tokens')} tokens in, {setting('output_tokens')} out, "
+        f"{setting('engine')}, {setting('input_tokens')} tokens in, "
+        f"{setting('output_tokens')} out, "
         f"{'at most ' * (first.deviations is not None)}{setting('duration_s')} s a point"
     )
 
