@@ -59,7 +59,7 @@ planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS
 planning.sizing.summary_table:MAX_ROWS
 
 config.params:MAX_PROBES probes.plan:MAX_PODS probes.runner:MAX_STEPS probes.parser:MAX_OUTPUT_BYTES
-probes.readers:MAX_VALUES_A_SECTION probes.following:MAX_LOG_BYTES probes.parser:MAX_READINGS
+probes.readers:MAX_VALUES_PER_SECTION probes.following:MAX_LOG_BYTES probes.parser:MAX_READINGS
 cli.probes:MAX_LOG_BYTES
 """
 
