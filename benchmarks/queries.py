@@ -18,10 +18,10 @@ from benchmarks.scratch_warehouse import execute, scratch_warehouse
 from cotenant.common.paths import home_dir
 from cotenant.reporting import charts
 from cotenant.reporting.pages import list_page
+from cotenant.reports import study_report
 from cotenant.stack.postgres import start_postgres, stop_postgres
 from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
-from cotenant.study.report.page import report_page
-from cotenant.study.report.report import Report, list_subjects
+from cotenant.study.report.content import list_subjects
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import Reader, connect
@@ -37,7 +37,7 @@ def query(text: str) -> Work:
 
 def report(study_id: UUID, connection: Reader) -> None:
     charts._svg.cache_clear()
-    report_page(Report.of(connection, study_id, {}))
+    study_report(connection, study_id).page()
 
 
 def milliseconds(url: str, work: Work) -> float:

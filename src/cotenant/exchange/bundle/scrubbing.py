@@ -24,11 +24,10 @@ import msgspec
 from cotenant.common.paths import bundled_dir, cache_dir, home_dir
 from cotenant.config.secrets import (
     ALWAYS_SECRET,
-    DOUBTFUL_KEY,
+    ASSIGNED_SECRET,
     GPU_UUID,
-    SECRET_KEY,
-    SECRET_WORDS,
     SHORTEST_SECRET,
+    is_secret_field,
     is_secret_variable,
     is_switch,
     secrets_after_flags,
@@ -43,13 +42,7 @@ _THROUGH_THE_LAST_COMMA = re.compile(r'(?:(?:[^",]++|"(?:[^"\\]++|\\.)*+")*+,)*+
 
 _HOST_KEY = re.compile(r"(?i)((load|gpu)[-_ ])?(node|host|pod(?=ip))[-_ ]?(name|ip)?")
 _URL_KEYS = frozenset({"url", "urls", "dcgm_url"})
-_SHORTEST_DOUBTFUL = 8
 REMOVED = "REMOVED"
-_VALUE = r"""[^\s"'\\&,;]+"""
-_ASSIGNED_SECRET = re.compile(
-    rf"((?<![A-Za-z0-9])(?:{SECRET_WORDS.upper()})=|(?i:(?:password|api[-_]?key)=)"
-    rf"|[?&](?i:[\w-]*(?:token|key|sig|signature|secret|credential))=)(?![01]\b){_VALUE}"
-)
 _NO_STRING = re.compile(r"(?:[\s\d\[\]{},.eE+-]++|true|false|null|NaN|Infinity)*+")
 # The maximum length of a secret that spans lines, as a private key does.
 _LONGEST_SECRET = 2**16
@@ -146,8 +139,7 @@ class PrivateTexts:
 
     def _search_value(self, key: str, text: str) -> None:
         self.search_text(text)
-        is_word = re.search(r"[A-Za-z]", text) and len(text) >= _SHORTEST_DOUBTFUL
-        if SECRET_KEY.fullmatch(key) or (is_word and DOUBTFUL_KEY.fullmatch(key)):
+        if is_secret_field(key, text):
             self._add_secrets(iter([text]))
         if key == "cli_command":
             with suppress(ValueError):
@@ -294,7 +286,7 @@ class Scrubber:
         return REMOVED if text in self._secrets else self._text(text)
 
     def _text(self, text: str) -> str:
-        text = _ASSIGNED_SECRET.sub(rf"\1{REMOVED}", ALWAYS_SECRET.sub(REMOVED, text))
+        text = ASSIGNED_SECRET.sub(rf"\1{REMOVED}", ALWAYS_SECRET.sub(REMOVED, text))
         return self._known.sub(
             lambda found: self._placeholders.get(found[0].lower(), REMOVED), text
         )
