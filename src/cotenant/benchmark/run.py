@@ -105,5 +105,6 @@ class RunAttempt(Attempt[RunPlan]):
         return next(name for name in names if name not in taken)
 
     def _describe_log_file(self, part: str) -> str:
+        """Return where a pod's log will be stored, for use in an error message."""
         name = self._unused_name(f"logs/{part}", "log")
         return f"{self.job.id}/attempt-{self.number}/{name}, among the raw files"

@@ -1,4 +1,4 @@
-"""Keeps the plans, traces and pod programs of a study, a run or a node job from its start on."""
+"""Stores the plans, traces and pod programs that a study or a job had when it started."""
 
 import hashlib
 from collections.abc import Mapping
@@ -14,8 +14,12 @@ from cotenant.kube.programs import pod_programs
 from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import frozen_contents, frozen_files, study_slots
 
+PROGRAMS_FOLDER = "collectors/"
+
 
 class PlaceInStudy(NamedTuple):
+    """The study that started a run, with the run's configuration and round."""
+
     study_id: UUID
     arm: str
     round: int
@@ -32,7 +36,7 @@ def place_in_study(engine: Engine, dag_id: str, dag_run_id: str) -> PlaceInStudy
 
 @retry_on_disconnect
 def files_named(engine: Engine, name: str) -> dict[UUID, bytes]:
-    """Return every owner's file of this name."""
+    """Return the content of each frozen file with this name, by the id of its owner."""
     query = select(frozen_files.c.owner_id, frozen_contents.c.content).join(frozen_contents)
     with engine.connect() as connection:
         rows = connection.execute(query.where(frozen_files.c.name == name))
@@ -41,6 +45,8 @@ def files_named(engine: Engine, name: str) -> dict[UUID, bytes]:
 
 @dataclass(frozen=True)
 class FrozenFiles:
+    """The frozen files of one study or job. Equal contents are stored only once."""
+
     engine: Engine
     owner_id: UUID
 
@@ -52,7 +58,7 @@ class FrozenFiles:
         with self.engine.begin() as connection:
             connection.execute(
                 insert(frozen_contents).on_conflict_do_nothing(),
-                # In one order, so that two studies that start together cannot deadlock.
+                # The rows are sorted, so that two studies that start together cannot deadlock.
                 [{"sha256": each, "content": contents[each]} for each in sorted(contents)],
             )
             connection.execute(
@@ -97,9 +103,6 @@ def frozen_files_of(engine: Engine, own_id: UUID, dag_id: str, dag_run_id: str) 
     return FrozenFiles(engine, place.study_id if place else own_id)
 
 
-PROGRAMS_FOLDER = "collectors/"
-
-
 def frozen_programs(files: FrozenFiles, with_nvml: bool = False) -> dict[str, str]:
     """Return the pod programs as they were at the start, even if cotenant has been upgraded."""
     stored = {name: text.decode() for name, text in files.read_folder(PROGRAMS_FOLDER).items()}
@@ -109,6 +112,7 @@ def frozen_programs(files: FrozenFiles, with_nvml: bool = False) -> dict[str, st
 
 
 def frozen_trace(files: FrozenFiles, file_name: str) -> bytes:
+    """Return the content of a request trace as it was at the start."""
     if (content := files.read(file_name)) is None:
         raise CotenantError(f"The warehouse has no copy of {file_name}. Clear the whole DAG run.")
     return content

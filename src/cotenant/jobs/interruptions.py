@@ -25,17 +25,18 @@ STOPPED_BY_HAND = "It was stopped"
 # `awaited` means that a study is waiting for the run. A task that fails has either been `cut_off`,
 # been `disturbed` by other work on the device, or `failed` in a way that would only repeat.
 Event = Literal["started", "awaited", "stopped", "cut_off", "disturbed", "failed", "resumed"]
+_Events = dict[int, dict[str, str | None]]
 
 
 @dataclass(frozen=True)
 class Ending:
-    """What has happened to a DAG run since it was last cleared. Each text is a cause."""
+    """What has happened to a DAG run since it was last cleared. Each text field is a cause."""
 
     stopped: str | None = None
     cut_off: str | None = None
     failed: str | None = None
     disturbed: str | None = None
-    # The tasks whose states date from before that, or None if its first task has not run since.
+    # The tasks whose states date from before the clearing, or None if `validate` has not run since.
     uncleared: frozenset[str] | None = None
     is_awaited: bool = False
     resumes_left: int = 0
@@ -49,7 +50,7 @@ class Ending:
 
     @property
     def is_stop(self) -> bool:
-        """Tell whether its status is `stopped`. A run that had already failed stays failed."""
+        """Whether the run's status is `stopped`. A run that had already failed stays failed."""
         return bool(self.stopped and not self.failed)
 
     def resumes(self, is_disturbed: bool = False) -> bool:
@@ -64,6 +65,7 @@ class Ending:
         return bool(is_disturbed or self.disturbed) and self.repeats_left > 0
 
     def describe_cut_off(self) -> str | None:
+        """Return why the run was cut off, if it was, and say so if it has no resume left."""
         if self.cut_off and self.resumes_left <= 0:
             return f"It was resumed {MOST_RESUMES} times, and cut off again: {self.cut_off}"
         return self.cut_off
@@ -103,6 +105,7 @@ class Interruptions:
                     self.note(event, earlier[event])
 
     def ending(self) -> Ending:
+        """Return what has happened to the DAG run since this clearing."""
         return _ending(_events(self.engine, self.subject_id), self.clear_number)
 
 
@@ -127,9 +130,6 @@ def was_stopped(engine: Engine, dag_id: str, dag_run_id: str) -> bool:
     return bool(subject_id and latest_ending(engine, subject_id).stopped)
 
 
-_Events = dict[int, dict[str, str | None]]
-
-
 @retry_on_disconnect
 def _events(engine: Engine, subject_id: UUID) -> _Events:
     """Return each event's cause, by the clear number and the event's name."""
@@ -141,7 +141,8 @@ def _events(engine: Engine, subject_id: UUID) -> _Events:
 
 
 def _ending(events: _Events, clear_number: int) -> Ending:
-    own = events.get(clear_number, {})
+    """Summarize the events of one clearing, and count the resumes that led up to it."""
+    current = events.get(clear_number, {})
     # Clearing one task raises the number while the others go on running.
     stops = (each.get("stopped") for number, each in events.items() if number >= clear_number)
     # Only an unbroken series counts, so a person who clears the run grants it a new allowance.
@@ -150,11 +151,11 @@ def _ending(events: _Events, clear_number: int) -> Ending:
     cut_offs = sum("cut_off" in each for each in series)
     return Ending(
         stopped=next(filter(None, stops), None),
-        cut_off=own.get("cut_off"),
-        failed=own.get("failed"),
-        disturbed=own.get("disturbed"),
-        uncleared=frozenset((own["started"] or "").split()) if "started" in own else None,
-        is_awaited="awaited" in own,
+        cut_off=current.get("cut_off"),
+        failed=current.get("failed"),
+        disturbed=current.get("disturbed"),
+        uncleared=frozenset((current["started"] or "").split()) if "started" in current else None,
+        is_awaited="awaited" in current,
         resumes_left=MOST_RESUMES - cut_offs,
         repeats_left=MOST_REPEATS - (len(series) - cut_offs),
     )

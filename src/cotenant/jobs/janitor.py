@@ -33,68 +33,29 @@ from cotenant.warehouse.tables import (
 )
 
 logger = logging.getLogger(__name__)
-# Between two tasks nobody renews a lease, and a busy Airflow can keep a live run waiting.
+# How long a job that may be live keeps an expired lease. Nobody renews a lease between two tasks,
+# and a busy Airflow can delay the next task.
 LAPSE_ALLOWED = timedelta(minutes=30)
-
-
 _HOLDER_PREFIX = "janitor-"
+# How long to honour the marks against autoscalers of another installation, which may be gone.
+_UNKNOWN_HOLDER_LIMIT = timedelta(days=7)
 
 
 @dataclass
-class Tidied:
-    # The run that has the node, and the one from which the lease was taken.
+class NodeCleanup:
+    """What the janitor has found and done on one node."""
+
+    # The id of the live job that has the node.
     live: str | None = None
-    ousted: str | None = None
+    # The id of the dead job whose lease was taken over.
+    expired_holder: str | None = None
     removed: list[str] = field(default_factory=list)
     restored: bool = False
 
 
-def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> Tidied:
-    """Remove dead runs' objects from the site's node, and restore it unless a live run has it.
-
-    `is_over` tells whether a run is known to have ended. Another installation's is not.
-    """
-    lease = NodeLease(cluster, site.node, f"{_HOLDER_PREFIX}{uuid4()}", "the janitor")
-    # Before the lease is read: whoever makes an object after this has the lease by then.
-    found = attempts_on(cluster, site)
-    holding = lease.holding()
-    if holding and _is_live(holding, is_over):
-        dead = {each for each in found if each.run != holding.holder}
-        return Tidied(live=holding.holder, removed=remove_attempts(cluster, site, dead))
-    if not (found or holding or _is_changed(cluster, site)):
-        return Tidied()
-    if lease.try_acquire():  # A run was quicker, and clears the node itself.
-        return Tidied(live=now.holder if (now := lease.holding()) else None)
-    try:
-        with lease.heartbeat():
-            ours = fenced(cluster, lease)
-            removed = remove_attempts(ours, site, found)
-            restored = may_patch_node(site) and _restore(ours, site)
-    finally:
-        lease.release()
-    return Tidied(ousted=holding.holder if holding else None, removed=removed, restored=restored)
-
-
-def _restore(cluster: Cluster, site: Site) -> bool:
-    """Restore the node by its own record, since a site may name neither it nor its GPUs."""
-    node = cluster.node(site.node)
-    return node is not None and NodeHold(cluster, pinned_to(site, node)).restore()
-
-
-def _is_live(holding: Holding, is_over: Callable[[str], bool]) -> bool:
-    if holding.lapsed <= timedelta():
-        return True
-    is_janitor = holding.holder.startswith(_HOLDER_PREFIX)
-    return holding.lapsed < LAPSE_ALLOWED and not (is_janitor or is_over(holding.holder))
-
-
-def _is_changed(cluster: Cluster, site: Site) -> bool:
-    node = cluster.node(site.node) if may_patch_node(site) else None
-    facts = NodeFacts.of(node) if node else None
-    return bool(facts and (facts.saved or CLOCKS_ANNOTATION in facts.annotations))
-
-
 class OpenRun(NamedTuple):
+    """A benchmark run or a node job whose row still has the status `running`."""
+
     run_id: UUID
     attempt: int
     site: str
@@ -103,6 +64,8 @@ class OpenRun(NamedTuple):
 
 
 class Unfinished:
+    """Queries for the work that the warehouse has as running, and for the nodes that were used."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -118,6 +81,7 @@ class Unfinished:
             return [OpenRun(*row) for row in found]
 
     def studies(self) -> list[tuple[UUID, str]]:
+        """Return the id and the DAG run id of each running study."""
         query = select(studies.c.study_id, studies.c.dag_run_id).filter_by(status="running")
         with self._engine.connect() as connection:
             return [(row[0], row[1]) for row in connection.execute(query)]
@@ -130,19 +94,21 @@ class Unfinished:
             return list(connection.scalars(query))
 
     def simulations(self) -> list[tuple[UUID, str, str]]:
+        """Return the id, the DAG id and the DAG run id of each running sweep."""
         query = select(simulations.c.simulation_id, simulations.c.dag_id, simulations.c.dag_run_id)
         with self._engine.connect() as connection:
             found = connection.execute(query.filter_by(status="running"))
             return [(row[0], row[1], row[2]) for row in found]
 
     def sites(self) -> list[tuple[str, str]]:
-        """With their nodes. A run has its row before it makes or changes anything.
+        """Return each site and node on which a job may have left something.
 
-        A run that came in a bundle was on someone else's cluster, whatever its site is called.
+        A job has its row before it creates or changes anything. Runs from a bundle are left out,
+        since they ran on someone else's cluster, whatever their site is called.
         """
         from_elsewhere = exists().where(imports.c.subject_id.in_([runs.c.run_id, runs.c.study_id]))
         query = select(runs.c.site, runs.c.node).filter_by(origin="measured").distinct()
-        # Only while their job is open: the site may later lose its right to those nodes.
+        # Probed nodes count only while their job is open, since the site may later lose access.
         probed = (
             select(probes.c.site, probe_pods.c.node)
             .select_from(probe_pods.join(probes).join(node_jobs))
@@ -167,16 +133,14 @@ class Unfinished:
         return (row[0], row[1]) if row else None
 
 
-# For the marks against autoscalers that were set by another installation, which may be gone.
-_UNKNOWN_HOLDER_LIMIT = timedelta(days=7)
-
-
 @dataclass(frozen=True)
 class Janitor:
+    """Cleans up on every site after jobs that have ended without their teardown."""
+
     catalogue: Catalogue
     warehouse: Engine
     connect: Callable[[Site], Cluster]
-    # Whether Airflow has that run of that DAG queued or running.
+    # Tells whether a DAG run is queued or running, given the DAG's id and the run's.
     is_active: Callable[[str, str], bool]
 
     def clear_nodes(self) -> tuple[list[OpenRun], list[str]]:
@@ -185,13 +149,13 @@ class Janitor:
         One site's failure does not hold up the others.
         """
         unfinished, problems = Unfinished(self.warehouse), []
-        # Before any lease is read: a run that starts later is not among these.
-        runs, jobs, results = unfinished.runs(), unfinished.jobs(), list[Tidied]()
+        # The rows are read before any lease, so a job that starts later is not taken for dead.
+        runs, jobs, results = unfinished.runs(), unfinished.jobs(), list[NodeCleanup]()
         for site in self._sites(unfinished.sites()):
             try:
-                results.append(self._tidy(site, unfinished))
+                results.append(self._clear_site(site, unfinished))
             except Exception as error:
-                logger.exception("Could not look after %s", site.name)
+                logger.exception("Could not clear the site %s", site.name)
                 is_needed = any(row.site == site.name for row in (*runs, *jobs))
                 if is_needed or not isinstance(error, UnreachableError):
                     problems.append(f"{site.name}: {describe_failure(error)}")
@@ -215,17 +179,21 @@ class Janitor:
                         if release_node(cluster, node, is_done):
                             logger.warning("Lifted dead work's marks against autoscalers: %s", node)
 
-    def _is_done(self, unfinished: Unfinished, is_ours: bool, holder: str, since: datetime) -> bool:
+    def _is_done(
+        self, unfinished: Unfinished, is_our_node: bool, holder: str, since: datetime
+    ) -> bool:
+        """Tell whether the holder of a mark against autoscalers no longer needs the node."""
         if unfinished.dag_run_of(holder):
             return self._is_over(unfinished, holder)
-        return is_ours and datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
+        return is_our_node and datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
 
     def _is_over(self, unfinished: Unfinished, holder: str) -> bool:
+        """Tell whether `holder` is a job or study of this warehouse whose DAG run has ended."""
         place = unfinished.dag_run_of(holder)
         return place is not None and not self.is_active(*place)
 
     def _sites(self, used: Sequence[tuple[str, str]]) -> list[Site]:
-        """Those that runs have used, each with the node that it had then."""
+        """Return the sites that jobs have used, each with the node that it had at the time."""
         sites = []
         for name, node in used:
             try:
@@ -234,7 +202,7 @@ class Janitor:
                 logger.warning("Cannot look at %s: %s", node, error)
         return sites
 
-    def _tidy(self, site: Site, unfinished: Unfinished) -> Tidied:
+    def _clear_site(self, site: Site, unfinished: Unfinished) -> NodeCleanup:
         result = tidy_node(self.connect(site), site, partial(self._is_over, unfinished))
         if result.live:
             logger.info("%s is held by the live run %s", site.node, result.live)
@@ -244,14 +212,66 @@ class Janitor:
             logger.warning("Restored the settings of %s", site.node)
         return result
 
-    def _dead(self, rows: Sequence[OpenRun], results: Sequence[Tidied]) -> list[OpenRun]:
-        live, ousted = {each.live for each in results}, {each.ousted for each in results}
+    def _dead(self, rows: Sequence[OpenRun], results: Sequence[NodeCleanup]) -> list[OpenRun]:
+        """Return the jobs that hold no node, and have lost their lease or their DAG run."""
+        live = {each.live for each in results}
+        expired = {each.expired_holder for each in results}
         return [
             row
             for row in rows
             if str(row.run_id) not in live
-            and (str(row.run_id) in ousted or not self.is_active(row.dag_id, row.dag_run_id))
+            and (str(row.run_id) in expired or not self.is_active(row.dag_id, row.dag_run_id))
         ]
+
+
+def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> NodeCleanup:
+    """Remove dead runs' objects from the site's node, and restore it unless a live run has it.
+
+    `is_over` tells whether a run is known to have ended, which is never so for a run of another
+    installation.
+    """
+    lease = NodeLease(cluster, site.node, f"{_HOLDER_PREFIX}{uuid4()}", "the janitor")
+    # The objects are listed before the lease is read, so a job that starts meanwhile keeps its own.
+    found = attempts_on(cluster, site)
+    holding = lease.holding()
+    if holding and _is_live(holding, is_over):
+        dead = {each for each in found if each.run != holding.holder}
+        return NodeCleanup(live=holding.holder, removed=remove_attempts(cluster, site, dead))
+    if not (found or holding or _is_changed(cluster, site)):
+        return NodeCleanup()
+    if lease.try_acquire():  # A run was quicker, and clears the node itself.
+        return NodeCleanup(live=now.holder if (now := lease.holding()) else None)
+    try:
+        with lease.heartbeat():
+            fenced_cluster = fenced(cluster, lease)
+            removed = remove_attempts(fenced_cluster, site, found)
+            restored = may_patch_node(site) and _restore(fenced_cluster, site)
+    finally:
+        lease.release()
+    return NodeCleanup(
+        expired_holder=holding.holder if holding else None, removed=removed, restored=restored
+    )
+
+
+def _restore(cluster: Cluster, site: Site) -> bool:
+    """Restore the node by its own record, since a site may name neither it nor its GPUs."""
+    node = cluster.node(site.node)
+    return node is not None and NodeHold(cluster, pinned_to(site, node)).restore()
+
+
+def _is_live(holding: Holding, is_over: Callable[[str], bool]) -> bool:
+    """Tell whether a lease's holder may still be at work, even if the lease has just expired."""
+    if holding.lapsed <= timedelta():
+        return True
+    is_janitor = holding.holder.startswith(_HOLDER_PREFIX)
+    return holding.lapsed < LAPSE_ALLOWED and not (is_janitor or is_over(holding.holder))
+
+
+def _is_changed(cluster: Cluster, site: Site) -> bool:
+    """Tell whether the node carries a record of settings or clocks that await restoring."""
+    node = cluster.node(site.node) if may_patch_node(site) else None
+    facts = NodeFacts.of(node) if node else None
+    return bool(facts and (facts.saved or CLOCKS_ANNOTATION in facts.annotations))
 
 
 @contextmanager

@@ -62,7 +62,7 @@ class Job(ABC, Generic[P, A]):
     dag_id: str
     dag_run_id: str
     plan: P
-    # It is called on first use, so a job that works from stored data never reaches the cluster.
+    # This is called on first use, so a job that works from stored data never reaches the cluster.
     connect: Callable[[], Cluster]
     warehouse: Engine
 
@@ -94,6 +94,7 @@ class Job(ABC, Generic[P, A]):
 
     @property
     def needs_node(self) -> bool:
+        """Whether the job uses a node at all. A retraining works from stored data."""
         return True
 
     @property
@@ -128,7 +129,7 @@ class Job(ABC, Generic[P, A]):
 
     @cached_property
     def programs(self) -> dict[str, str]:
-        """The source of the programs for its pods by file name, as it was at the start."""
+        """The source code of the job's pod programs by file name, as it was at the start."""
         return frozen_programs(self.frozen, self.plan.on_gpu)
 
     def try_acquire_leases(self) -> str | None:

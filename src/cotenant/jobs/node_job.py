@@ -15,6 +15,8 @@ P = TypeVar("P", bound=JobPlan)
 
 
 class NodeJob(Job[P, "NodeJobAttempt[P]"]):
+    """A job that is stored in the table `node_jobs`: a power run or a set of probes."""
+
     id_column = "job_id"
 
     @property
@@ -47,6 +49,8 @@ class NodeJob(Job[P, "NodeJobAttempt[P]"]):
 
 
 class NodeJobAttempt(Attempt[P]):
+    """An attempt of a node job. Its raw files are stored in the warehouse as text."""
+
     job: NodeJob[P]
 
     def save_file(self, kind: FileKind, name: str, content: bytes) -> None:

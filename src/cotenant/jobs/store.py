@@ -1,7 +1,4 @@
-"""The row of a node job, and its files.
-
-Node jobs for a report, read from the views.
-"""
+"""Writes and reads the rows of node jobs (power runs and probes), and stores their files."""
 
 import hashlib
 from typing import Any
@@ -22,11 +19,14 @@ _MAX_FILE_BYTES = 8 * 2**20
 
 
 class JobRow:
+    """One node job's row in the warehouse, with its status and its latest attempt."""
+
     def __init__(self, engine: Engine, job_id: UUID) -> None:
         self._engine, self._job_id = engine, job_id
         self._this_job = node_jobs.c.job_id == job_id
 
     def open_attempt(self, plan: JobPlan, dag_id: str, dag_run_id: str) -> int:
+        """Create the row, or reset it for another attempt, and return the attempt's number."""
         site = plan.site
         fresh = {"status": "running", "settings": plan.settings}
         fresh |= {"site": site.name, "node": site.node, "device_kind": site.device.kind}
@@ -47,27 +47,30 @@ class JobRow:
         return self._attempt(self._this_job)
 
     def live_attempt(self) -> int | None:
-        """The one that may use the node."""
+        """Return the number of the attempt that may use the node, or None after its teardown."""
         return self._attempt(self._this_job & node_jobs.c.released_at.is_(None))
 
     def outcome(self) -> tuple[str, str | None] | None:
+        """Return the job's status and failure, or None if it has no row yet."""
         query = select(node_jobs.c.status, node_jobs.c.failure).where(self._this_job)
         with self._engine.connect() as connection:
             row = connection.execute(query).first()
         return (row.status, row.failure) if row else None
 
     def step_failure(self) -> str | None:
+        """Return the first failure of a step on the node in the latest attempt, if any."""
         query = select(node_jobs.c.step_failure).where(self._this_job)
         with self._engine.connect() as connection:
             cause: str | None = connection.scalar(query)
         return cause
 
     def note_failure(self, attempt: int, cause: str) -> None:
-        """Keeps the first cause: later ones tend to be its effects."""
+        """Record why a live attempt failed. Later causes are dropped, as likely effects."""
         first = func.coalesce(node_jobs.c.step_failure, cause.replace("\0", ""))
         self._change(attempt, node_jobs.c.released_at.is_(None), step_failure=first)
 
     def release(self, attempt: int) -> None:
+        """Record that the attempt has given the node back."""
         self._change(attempt, node_jobs.c.released_at.is_(None), released_at=func.now())
 
     def close(
@@ -80,8 +83,8 @@ class JobRow:
         if (attempt := attempt or self.latest_attempt()) is None:
             return
         ending = ending or Ending()
-        listed = (why_unfinished or "").replace("\0", "") or None
-        failure = self.step_failure() or listed
+        unfinished = (why_unfinished or "").replace("\0", "") or None
+        failure = self.step_failure() or unfinished
         status = "failed" if failure else "succeeded"
         if failure and ending.is_stop:
             status, failure = "stopped", f"{ending.stopped} {self._progress()}."
@@ -97,6 +100,7 @@ class JobRow:
 
     @retry_on_disconnect
     def save_file(self, attempt: int, kind: FileKind, name: str, content: bytes) -> None:
+        """Store the last 8 MiB of a file as text, replacing the attempt's file of that name."""
         text = content[-_MAX_FILE_BYTES:].decode(errors="replace").replace("\0", "\ufffd")
         file = {"kind": kind, "content": text, "sha256": hashlib.sha256(text.encode()).hexdigest()}
         with self._engine.begin() as connection:
@@ -124,43 +128,50 @@ class JobRow:
             else "before any probe had succeeded"
         )
 
-    def _attempt(self, test: ColumnElement[bool]) -> int | None:
+    def _attempt(self, condition: ColumnElement[bool]) -> int | None:
         with self._engine.connect() as connection:
-            number: int | None = connection.scalar(select(node_jobs.c.attempt).where(test))
+            number: int | None = connection.scalar(select(node_jobs.c.attempt).where(condition))
         return number
 
     @retry_on_disconnect
-    def _change(self, number: int, *tests: ColumnElement[bool], **values: Any) -> None:
-        own = update(node_jobs).where(self._this_job, node_jobs.c.attempt == number, *tests)
+    def _change(self, number: int, *conditions: ColumnElement[bool], **values: Any) -> None:
+        statement = update(node_jobs).where(
+            self._this_job, node_jobs.c.attempt == number, *conditions
+        )
         with self._engine.begin() as connection:
-            connection.execute(own.values(values))
+            connection.execute(statement.values(values))
 
 
 def require_live(connection: Connection, job_id: UUID, attempt: int) -> None:
-    """Also locks the job, so that nothing is stored for an attempt that has been replaced."""
+    """Raise an error unless this is the job's live attempt, and lock the job's row.
+
+    The lock lasts for the transaction, so the attempt cannot be replaced while it stores a result.
+    """
     live = select(node_jobs.c.attempt).filter_by(job_id=job_id, released_at=None)
     if connection.scalar(live.with_for_update(key_share=True)) != attempt:
         raise CotenantError(f"Attempt {attempt} has ended, and takes no more results")
 
 
 def list_jobs(connection: Reader) -> list[Row]:
-    """The latest first."""
+    """Return the most recent node jobs, with the latest first."""
     return _find(connection, "true")
 
 
 def describe_job(connection: Reader, job_id: UUID) -> Row | None:
+    """Return a job's row of `results.node_jobs`, or None if there is no such job."""
     return next(iter(_find(connection, "job_id = %s", job_id)), None)
 
 
 def job_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
+    """Return the id of a DAG run's node job, or None if it has none."""
     found = _find(connection, "(dag_id, dag_run_id) = (%s, %s)", dag_id, dag_run_id)
     return next((row["id"] for row in found), None)
 
 
-def _find(connection: Reader, test: str, *params: object) -> list[Row]:
+def _find(connection: Reader, condition: str, *params: object) -> list[Row]:
     if not can_read(connection, "node_jobs"):
         return []
     query = f"""
         SELECT job_id AS id, *, ARRAY[]::text[] AS dag_ids FROM results.node_jobs
-        WHERE {test} ORDER BY started_at DESC LIMIT {MAX_LISTED}"""
+        WHERE {condition} ORDER BY started_at DESC LIMIT {MAX_LISTED}"""
     return rows_of(connection, query, *params)

@@ -24,12 +24,12 @@ def new_dag(
     **options: Any,
 ) -> DAG:
     """Return an empty DAG whose tasks have a time limit and no retries, unless they say so."""
-    usual = {"owner": "cotenant", "retries": 0, "execution_timeout": TASK_LIMIT}
+    defaults = {"owner": "cotenant", "retries": 0, "execution_timeout": TASK_LIMIT}
     return DAG(
         dag_id=dag_id,
         description=description,
         doc_md=doc,
-        default_args=usual | (task_defaults or {}),
+        default_args=defaults | (task_defaults or {}),
         tags={"cotenant", *tags},
         schedule=schedule,
         **options,

@@ -1,4 +1,7 @@
-"""The trigger form, drawn from the same models that validate the params."""
+"""Builds the DAGs' trigger forms from the same models that validate the params.
+
+A field is a dict of the JSON Schema keywords that Airflow's `Param` takes.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -26,7 +29,7 @@ from cotenant.orchestration.modes import chosen_modes
 from cotenant.orchestration.task_context import FORM_DEFAULTS
 from cotenant.study.plan.build import DEFAULT_ROUNDS
 
-_NAMED: dict[str, type[Template]] = {
+_TEMPLATE_FIELDS: dict[str, type[Template]] = {
     "site": Site,
     "model": Workload,
     "engine": Engine,
@@ -54,7 +57,7 @@ _IF_EMPTY = {
     "load_split": "the suite's, or else equal",
     "gpus": "the suite's, or else 1",
 }
-# The other fields stay on top, always in view.
+# The sections of the form. The other fields stay on top, always in view.
 _SECTIONS: dict[str, Iterable[str]] = {
     "SLO, price and isolation": Goal.model_fields,
     "Load": ["concurrency", "duration_s", "trials", "input_tokens", "output_tokens", "seed"],
@@ -76,10 +79,13 @@ _SECTIONS: dict[str, Iterable[str]] = {
 
 
 def with_form(dag: DAG, form: ParamsDict) -> DAG:
-    """After its tasks are made, or Airflow would copy and store the whole form with each."""
+    """Attach a trigger form to a DAG, and return the DAG.
+
+    Call it after the tasks are made, or Airflow would copy and store the whole form with each task.
+    """
     dag.params = form
-    # Before a task runs, Airflow writes the run's conf into these very params.
-    # Not by `dump`, which would check each field's schema against JSON Schema's own.
+    # The defaults are copied, since Airflow writes a run's conf into the params before each task.
+    # `dump` is avoided, since it would validate every field's schema.
     dag.user_defined_macros = {FORM_DEFAULTS: {name: form.get_param(name).value for name in form}}
     return dag
 
@@ -99,22 +105,13 @@ def bench_form(catalogue: Catalogue, mode: Mode, *in_use: Mode) -> ParamsDict:
         name: _option_field(name, option, is_checked=not in_use)
         for name, option in mode.options.items()
     }
-    # An option of the name of a newer param stands for it, and stays on top.
+    # A mode's option replaces a param of the same name, and stays on top of the form.
     layout = {key: [n for n in names if n not in options] for key, names in _SECTIONS.items()}
     return as_params(options | fields | options, layout)
 
 
-def _option_field(name: str, option: Option, is_checked: bool) -> dict[str, Any]:
-    field = {"title": name.replace("_", " ").capitalize(), "description": option.description}
-    choices = option.choices or ["true", "false"]
-    drawing: dict[str, Any] = {"type": "string", "enum": choices}
-    if not option.choices or not is_checked:
-        # Airflow's switch cannot be empty, and its list of choices cannot show true or false.
-        drawing = {"type": ["string", "boolean"], "examples": choices}
-    return _left_empty(field | drawing, f"the site's, or else {_shown(option.default)}")
-
-
 def study_form(catalogue: Catalogue) -> ParamsDict:
+    """Return the form of `compare_modes`: a study's own fields, and then a run's."""
     modes = chosen_modes(catalogue)
     fields = {name: dict(field) for name, field in _schemas(StudyParams).items()}
     fields["rounds"]["default"] = DEFAULT_ROUNDS
@@ -125,6 +122,61 @@ def study_form(catalogue: Catalogue) -> ParamsDict:
     for name in ("include", "exclude"):
         fields[name]["items"] = {"type": "object"}
     return as_params(fields | _run_fields(catalogue, None), _SECTIONS)
+
+
+def site_field(catalogue: Catalogue, field: dict[str, Any]) -> dict[str, Any]:
+    """Return the field with the user's sites as suggestions."""
+    return _suggesting(field, [each for each in catalogue.readable(Site) if _suits(each, None)])
+
+
+def probe_fields(
+    catalogue: Catalogue, fields: Mapping[str, dict[str, Any]], shapes: Sequence[Shape]
+) -> dict[str, dict[str, Any]]:
+    """Return the fields `probes` and `probe_options`, suggesting the probes of these shapes."""
+    choices = [each for each in catalogue.readable(Probe) if set(shapes) & set(each.shapes)]
+    listed = {"type": ["array", "null"], "items": {"type": "string"}}
+    options = {key: fields["probe_options"][key] for key in ("title", "description", "default")}
+    return {
+        "probes": _suggesting(fields["probes"] | listed, choices),
+        "probe_options": options | {"type": ["object", "null"]},
+    }
+
+
+def fields_of(defaults: Model) -> dict[str, dict[str, Any]]:
+    """Return a field for each attribute of a model, with this instance's values as defaults."""
+    schemas = _schemas(type(defaults))
+    return {
+        name: schemas[name] | {"default": value} for name, value in defaults.model_dump().items()
+    }
+
+
+def as_params(
+    fields: Mapping[str, dict[str, Any]], layout: Mapping[str, Iterable[str]]
+) -> ParamsDict:
+    """Turn fields into Airflow params. `layout` lists the fields of each section of the form."""
+    sections = {name: section for section, names in layout.items() for name in names}
+    params = {name: Param(**field) for name, field in fields.items() if name not in sections}
+    for name, section in sections.items():
+        if name in fields:
+            params[name] = Param(**fields[name], section=section)
+    marker = Param(
+        True,
+        type="boolean",
+        const=True,
+        description="Sent by the form: an empty field is one that was not chosen.",
+    )
+    return ParamsDict(params | {FORM_MARKER: marker})
+
+
+def _option_field(name: str, option: Option, is_checked: bool) -> dict[str, Any]:
+    """Return the field of a mode's option. With `is_checked`, Airflow refuses other choices."""
+    field = {"title": name.replace("_", " ").capitalize(), "description": option.description}
+    choices = option.choices or ["true", "false"]
+    widget: dict[str, Any] = {"type": "string", "enum": choices}
+    if not option.choices or not is_checked:
+        # Airflow's switch cannot be empty, and its list of choices cannot show true or false.
+        widget = {"type": ["string", "boolean"], "examples": choices}
+    return _left_empty(field | widget, f"the site's, or else {_shown(option.default)}")
 
 
 def _left_empty(field: dict[str, Any], otherwise: str) -> dict[str, Any]:
@@ -141,6 +193,7 @@ def _left_empty(field: dict[str, Any], otherwise: str) -> dict[str, Any]:
 
 
 def _shown(default: object) -> str:
+    """Return a default value as the form's help text shows it."""
     if isinstance(default, list | dict):
         return " and ".join(map(str, default)) or "none"
     return str(default).lower()
@@ -159,7 +212,7 @@ def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[st
     fields["rates"]["type"] = ["array", "number", "string", "null"]
     fields["load_split"]["type"] = ["string", "array"]
     fields["trace"] |= {"type": ["string", "null"], "examples": catalogue.trace_names()}
-    # No multi-select, which could not name one model twice.
+    # This is no multi-select, since that could not name one model twice.
     fields["models"]["type"] = ["array", "string", "null"]
     fields = {
         name: _left_empty(field, _IF_EMPTY.get(name) or _shown(field["default"]))
@@ -167,30 +220,15 @@ def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[st
     }
     if (site := usual_sites(catalogue, device_kind)[0]) != EMBEDDED_SITE:
         fields["site"] = _schemas(RunParams)["site"] | {"default": site}
-    for name, kind in _NAMED.items():
+    for name, kind in _TEMPLATE_FIELDS.items():
         choices = [each for each in catalogue.readable(kind) if _suits(each, device_kind)]
         fields[name] = _suggesting(fields[name], choices)
     return fields | probe_fields(catalogue, fields, ["beside"])
 
 
-def site_field(catalogue: Catalogue, field: dict[str, Any]) -> dict[str, Any]:
-    return _suggesting(field, [each for each in catalogue.readable(Site) if _suits(each, None)])
-
-
-def probe_fields(
-    catalogue: Catalogue, fields: Mapping[str, dict[str, Any]], shapes: Sequence[Shape]
-) -> dict[str, dict[str, Any]]:
-    choices = [each for each in catalogue.readable(Probe) if set(shapes) & set(each.shapes)]
-    listed = {"type": ["array", "null"], "items": {"type": "string"}}
-    options = {key: fields["probe_options"][key] for key in ("title", "description", "default")}
-    return {
-        "probes": _suggesting(fields["probes"] | listed, choices),
-        "probe_options": options | {"type": ["object", "null"]},
-    }
-
-
 def _suggesting(field: dict[str, Any], choices: Sequence[Template]) -> dict[str, Any]:
-    # Suggestions, not an enum: a template may be newer than the last parse, and the first
+    """Return the field with these templates as suggestions, each described in its help text."""
+    # An enum would not do: a template may be newer than the last parse, and the first
     # task can name the nearest valid choice, where Airflow would only refuse.
     field = field | {"examples": [choice.name for choice in choices]}
     field["description_md"] = _with_choices(field.pop("description"), choices)
@@ -198,16 +236,10 @@ def _suggesting(field: dict[str, Any], choices: Sequence[Template]) -> dict[str,
 
 
 def _suits(choice: Template, device_kind: DeviceKind | None) -> bool:
+    """Tell whether the form for this kind of device should suggest a template."""
     if isinstance(choice, Site):
         return not choice.is_example and device_kind in (None, choice.device.kind)
     return not isinstance(choice, Engine) or device_kind in (None, *choice.device_kinds)
-
-
-def fields_of(defaults: Model) -> dict[str, dict[str, Any]]:
-    schemas = _schemas(type(defaults))
-    return {
-        name: schemas[name] | {"default": value} for name, value in defaults.model_dump().items()
-    }
 
 
 @cache
@@ -219,20 +251,3 @@ def _with_choices(description: str, choices: Sequence[Template]) -> str:
     return "\n".join(
         [description, "", *(f"- **{each.name}**: {each.description}" for each in choices)]
     )
-
-
-def as_params(
-    fields: Mapping[str, dict[str, Any]], layout: Mapping[str, Iterable[str]]
-) -> ParamsDict:
-    sections = {name: section for section, names in layout.items() for name in names}
-    params = {name: Param(**field) for name, field in fields.items() if name not in sections}
-    for name, section in sections.items():
-        if name in fields:
-            params[name] = Param(**fields[name], section=section)
-    marker = Param(
-        True,
-        type="boolean",
-        const=True,
-        description="Sent by the form: an empty field is one that was not chosen.",
-    )
-    return ParamsDict(params | {FORM_MARKER: marker})

@@ -30,7 +30,7 @@ from cotenant.jobs.janitor import Unfinished
 from cotenant.kube.node.choice import require_chosen_node
 from cotenant.kube.programs import pod_programs
 from cotenant.orchestration import services
-from cotenant.orchestration.modes import KEPT_S, keep_modes, release_modes
+from cotenant.orchestration.modes import RETENTION_S, release_modes, save_modes
 from cotenant.study.plan.build import StudyPlan, in_round
 
 P = TypeVar("P", bound=BaseModel)
@@ -40,88 +40,89 @@ _PLAN = "plan.json"
 _ARMS = "arms/"
 _ARM_ORDER = "arms.json"
 _SITES = "sites/"
-# By site, the labels that chose its node.
+# The file with the labels by which each site chose its node.
 _NODE_LABELS = "node-labels.json"
-# When the owner's Variable of private values was written. The file is deleted with the Variable.
+# The file with the time when the Variable of private values was written. Both are deleted together.
 _VARIABLE_TIME = "variable-written-at"
 
 
 def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> StudyPlan:
     """Return the study's plan without its private values. Only the first call makes it."""
-    files = _own_files(context)
+    files = _files_of(context)
     if (study := _read(files, _PLAN, StudyPlan)) is None:
         catalogue = services.catalogue()
         study = make(catalogue)
         plans = {arm: redacted(plan) for arm, plan in study.plans.items()}
-        own = {f"{_ARMS}{arm}": _encoded(plan) for arm, plan in plans.items()}
-        own[_PLAN] = _encoded(study.model_copy(update={"plans": {}}))
-        own[_NODE_LABELS] = json.dumps(catalogue.node_selectors()).encode()
-        own[_ARM_ORDER] = json.dumps(list(plans)).encode()
-        own |= {f"{_SITES}{plan.site.name}": _encoded(plan.site) for plan in plans.values()}
-        _freeze(files, own | _traces(catalogue, plans.values()), study.plans.values())
+        contents = {f"{_ARMS}{arm}": _encoded(plan) for arm, plan in plans.items()}
+        contents[_PLAN] = _encoded(study.model_copy(update={"plans": {}}))
+        contents[_NODE_LABELS] = json.dumps(catalogue.node_selectors()).encode()
+        contents[_ARM_ORDER] = json.dumps(list(plans)).encode()
+        contents |= {f"{_SITES}{plan.site.name}": _encoded(plan.site) for plan in plans.values()}
+        _freeze(files, contents | _traces(catalogue, plans.values()), study.plans.values())
     else:
         stored = files.read_folder(_ARMS)
         arms = json.loads(files.read(_ARM_ORDER) or "[]")
         plans = {arm: RunPlan.model_validate(json.loads(stored[arm])) for arm in arms}
-    keep_modes(files.owner_id, {plan.mode.name: plan.mode for plan in plans.values()}.values())
+    save_modes(files.owner_id, {plan.mode.name: plan.mode for plan in plans.values()}.values())
     return study.model_copy(update={"plans": plans})
 
 
 def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPlan:
     """Return the run's plan without its private values: its study's, or else its own first one."""
-    files, dag_run = _own_files(context), context["dag_run"]
+    files, dag_run = _files_of(context), context["dag_run"]
     place = place_in_study(files.engine, dag_run.dag_id, dag_run.run_id)
     if place and (plan := _plan_in_study(FrozenFiles(files.engine, place.study_id), place)):
-        keep_modes(place.study_id, [plan.mode])
+        save_modes(place.study_id, [plan.mode])
         return plan
     if (plan := _read(files, _PLAN, RunPlan)) is None:
         catalogue = services.catalogue()
-        plain = make(catalogue)
-        plan = redacted(plain)
-        _freeze(files, {_PLAN: _encoded(plan)} | _traces(catalogue, [plan]), [plain])
-    keep_modes(files.owner_id, [plan.mode])
+        unredacted = make(catalogue)
+        plan = redacted(unredacted)
+        _freeze(files, {_PLAN: _encoded(plan)} | _traces(catalogue, [plan]), [unredacted])
+    save_modes(files.owner_id, [plan.mode])
     return plan
 
 
 def frozen_job(context: Context, plan_type: type[J], make: Callable[[Catalogue], J]) -> J:
     """Return the node job's plan without its private values. Only the first call makes it."""
-    files = _own_files(context)
+    files = _files_of(context)
     if (plan := _read(files, _PLAN, plan_type)) is None:
-        plain = make(services.catalogue())
-        plan = redacted(plain)
-        _freeze(files, {_PLAN: _encoded(plan)}, [plain])
+        unredacted = make(services.catalogue())
+        plan = redacted(unredacted)
+        _freeze(files, {_PLAN: _encoded(plan)}, [unredacted])
     return plan
 
 
 def frozen_site(context: Context, name: str) -> Site:
     """Return one of a study's sites as the study was planned with it."""
-    site = _read(_own_files(context), f"{_SITES}{name}", Site)
+    site = _read(_files_of(context), f"{_SITES}{name}", Site)
     return site or services.catalogue().get(Site, name)
 
 
 def release_frozen(context: Context) -> None:
     """Delete what only a resume would need, once a study, a lone run or a job has succeeded."""
-    files = _own_files(context)
+    files = _files_of(context)
     release_modes(files.owner_id)
     if files.read(_VARIABLE_TIME):
-        _forget_private_values(files)
+        _delete_private_values(files)
 
 
-def _forget_private_values(files: FrozenFiles) -> None:
-    services.forget_private_values(files.owner_id)
+def _delete_private_values(files: FrozenFiles) -> None:
+    services.delete_private_values(files.owner_id)
     files.delete(_VARIABLE_TIME)
 
 
-def _forget_old_private_values(engine: Engine) -> None:
+def _delete_old_private_values(engine: Engine) -> None:
     """Delete the Variables of work that failed or was stopped long ago, and was never resumed."""
     unfinished = Unfinished(engine)
     running = {row[0] for row in (*unfinished.studies(), *unfinished.runs(), *unfinished.jobs())}
     for owner_id, written_at in files_named(engine, _VARIABLE_TIME).items():
-        if time.time() - float(written_at) > KEPT_S and owner_id not in running:
-            _forget_private_values(FrozenFiles(engine, owner_id))
+        if time.time() - float(written_at) > RETENTION_S and owner_id not in running:
+            _delete_private_values(FrozenFiles(engine, owner_id))
 
 
 def _plan_in_study(files: FrozenFiles, place: PlaceInStudy) -> RunPlan | None:
+    """Return a run's plan from its study's files, after checking that its node still fits."""
     if (plan := _read(files, f"{_ARMS}{place.arm}", RunPlan)) is None:
         return None
     site = plan.site
@@ -131,15 +132,19 @@ def _plan_in_study(files: FrozenFiles, place: PlaceInStudy) -> RunPlan | None:
     return in_round(plan, place.round)
 
 
-def _freeze(files: FrozenFiles, own: Mapping[str, bytes], plans: Iterable[BaseModel]) -> None:
-    """Store `own` and the pod programs, after the private values that `plans` still hold."""
+def _freeze(files: FrozenFiles, contents: Mapping[str, bytes], plans: Iterable[BaseModel]) -> None:
+    """Store the plans' private values in a Variable, and then `contents` and the pod programs."""
     programs = pod_programs(with_nvml=True)
-    kept = {f"{PROGRAMS_FOLDER}{name}": text.encode() for name, text in programs.items()}
-    if values := {mark: value for plan in plans for mark, value in private_values_in(plan).items()}:
-        services.keep_private_values(files.owner_id, values)
-        kept[_VARIABLE_TIME] = str(time.time()).encode()
-    files.write(kept | dict(own))
-    _forget_old_private_values(files.engine)
+    extra = {f"{PROGRAMS_FOLDER}{name}": text.encode() for name, text in programs.items()}
+    if values := {
+        placeholder: value
+        for plan in plans
+        for placeholder, value in private_values_in(plan).items()
+    }:
+        services.save_private_values(files.owner_id, values)
+        extra[_VARIABLE_TIME] = str(time.time()).encode()
+    files.write(extra | dict(contents))
+    _delete_old_private_values(files.engine)
 
 
 def _traces(catalogue: Catalogue, plans: Iterable[RunPlan]) -> dict[str, bytes]:
@@ -147,7 +152,7 @@ def _traces(catalogue: Catalogue, plans: Iterable[RunPlan]) -> dict[str, bytes]:
     return {trace.file_name: catalogue.trace(trace.name).content for trace in traces}
 
 
-def _own_files(context: Context) -> FrozenFiles:
+def _files_of(context: Context) -> FrozenFiles:
     return FrozenFiles(services.connect_warehouse(), services.dag_run_uuid(context))
 
 

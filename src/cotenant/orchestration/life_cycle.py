@@ -24,7 +24,7 @@ from cotenant.orchestration import services
 from cotenant.orchestration.dag_defaults import REPEATABLE, SWITCH_LIMIT
 from cotenant.orchestration.freezing import release_frozen
 from cotenant.orchestration.pod_operator import StartPodsOperator
-from cotenant.orchestration.resuming import attended, ending_of, resume, validating
+from cotenant.orchestration.resuming import ending_of, monitored, resume, validating
 from cotenant.orchestration.sensors import NodeLeaseSensor
 from cotenant.orchestration.task_context import VALIDATE_TASK, fail_without_retry
 
@@ -61,6 +61,8 @@ class LifeCycle(ABC, Generic[J, A]):
         """Update whatever depends on the job's final status."""
 
     def validate_task(self) -> BaseOperator:
+        """Return the first task, whose XCom is the plan that all later tasks read."""
+
         @task(multiple_outputs=False, show_return_value_in_logs=False, **REPEATABLE)
         def validate() -> dict[str, Any]:
             """Check the params and templates, and freeze them as a plan."""
@@ -70,6 +72,7 @@ class LifeCycle(ABC, Generic[J, A]):
         return operator_of(validate())
 
     def lease_task(self) -> BaseOperator:
+        """Return the task that waits until the job holds its nodes."""
         return NodeLeaseSensor(task_id="lease", load_job=self.load_job, **REPEATABLE)
 
     def job_task(self, task_id: str, step: Callable[[J], None], **options: Any) -> BaseOperator:
@@ -77,7 +80,7 @@ class LifeCycle(ABC, Generic[J, A]):
 
         @task(task_id=task_id, do_xcom_push=False, show_return_value_in_logs=False, **options)
         def run_step() -> None:
-            with attended(context := get_current_context()):
+            with monitored(context := get_current_context()):
                 step(self.load_job(context))
 
         return operator_of(run_step())
@@ -99,14 +102,17 @@ class LifeCycle(ABC, Generic[J, A]):
         opens_attempt: bool = False,
         **options: Any,
     ) -> BaseOperator:
-        """Return a task like `attempt_task`'s, whose step can also start pods."""
+        """Return a task that calls `step(attempt, create)`, in which `create` starts a pod.
+
+        With `opens_attempt`, the task first opens a new attempt.
+        """
         enter_attempt = partial(self.enter_attempt, opens=opens_attempt)
         return StartPodsOperator(task_id=task_id, enter_attempt=enter_attempt, step=step, **options)
 
     @contextmanager
     def enter_attempt(self, context: Context, opens: bool = False) -> Iterator[A | None]:
         """Yield the live attempt under the lease, or None for a job that needs no node."""
-        with attended(context):
+        with monitored(context):
             job = self.load_job(context)
             if opens:
                 job.open_attempt()
@@ -146,6 +152,7 @@ class LifeCycle(ABC, Generic[J, A]):
         tear_down(job, self.last_steps, partial(ending_of, get_current_context()))
 
     def _conclude_or_resume(self, context: Context) -> None:
+        """Finish any teardown that is due, and then resume the job or give it its final status."""
         job, ending = self.load_job(context), ending_of(context)
         with suppress(CotenantError):  # The janitor clears what is left.
             if job.row.live_attempt():

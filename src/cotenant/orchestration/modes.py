@@ -1,9 +1,8 @@
-"""Keeps a mode's DAG in Airflow for unfinished runs, even if the mode's file is edited or deleted.
+"""Decides which sharing modes get a DAG: those in `[cotenant] modes`, and those still in use.
 
-Parsing a DAG cannot ask the warehouse, so the modes are copied to a folder that the workers and
-the DAG processor both see: beside the raw files, or in the home if those go to an object store.
-
-Which modes get a DAG: Airflow's setting `[cotenant] modes`.
+An unfinished run needs its DAG even if the mode's file is edited or deleted. Parsing a DAG cannot
+ask the warehouse, so such modes are copied to a folder that the workers and the DAG processor both
+see: beside the raw files, or in the home if those go to an object store.
 """
 
 import logging
@@ -23,67 +22,21 @@ from cotenant.config.templates import Mode
 
 logger = logging.getLogger(__name__)
 # How long a study that has not succeeded keeps what a resume needs.
-KEPT_S = 14 * 24 * 3600
+RETENTION_S = 14 * 24 * 3600
 
 
-def keep_modes(owner_id: UUID, modes: Iterable[Mode]) -> None:
-    """Note the modes that a study or a lone run needs, and drop the notes that have expired."""
-    folder = _folder()
+def chosen_modes(catalogue: Catalogue) -> list[Mode]:
+    """Return the modes that `[cotenant] modes` names, in its order, or all if it names none."""
+    setting = conf.get("cotenant", "modes", fallback="") or ""
+    names = [name.strip() for name in setting.split(",") if name.strip()]
+    if not names:
+        return catalogue.readable(Mode)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for mode in modes:
-            draft = folder / f"{owner_id}.{mode.name}.draft"
-            draft.write_text(mode.model_dump_json())
-            draft.replace(draft.with_suffix(".json"))
-        for path in folder.glob(f"{owner_id}.*"):
-            path.touch()
-        for path in set(folder.iterdir()) - set(_notes()):
-            if path.suffix == ".json":
-                path.unlink(missing_ok=True)
-    except OSError as error:
-        logger.warning("Cannot keep a copy of the modes; do not delete their files: %s", error)
-
-
-def release_modes(owner_id: UUID) -> None:
-    for path in _folder().glob(f"{owner_id}.*"):
-        with suppress(OSError):
-            path.unlink()
-
-
-def modes_in_use() -> dict[str, list[Mode]]:
-    """Return, by name, each version of a mode that an unfinished study or run was planned with."""
-    found: dict[str, list[Mode]] = {}
-    for path in _notes():
-        with suppress(OSError, ValueError):  # It has just been released.
-            mode = Mode.model_validate_json(path.read_bytes())
-            if mode not in found.setdefault(mode.name, []):
-                found[mode.name].append(mode)
-    return found
-
-
-def catalogue_for_parsing() -> Catalogue:
-    """Return the templates for building DAGs. A folder that has gone must not stop a study."""
-    try:
-        return Catalogue()
-    except InputError:
-        if not _notes():
-            raise
-        return Catalogue(template_folders(must_exist=False))
-
-
-def _notes() -> list[Path]:
-    fresh = []
-    for path in sorted(_folder().glob("*.json")):
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime < KEPT_S:
-                fresh.append(path)
-    return fresh
-
-
-def _folder() -> Path:
-    store = (conf.get("cotenant", "artifacts", fallback="") or "").removeprefix("file://")
-    is_folder = store and "://" not in store
-    return (Path(store) if is_folder else home_dir() / "artifacts") / ".modes-in-use"
+        in_use = modes_in_use()
+        modes = [mode_versions(catalogue, name, in_use)[0] for name in names]
+    except InputError as error:
+        raise InputError(f"Airflow's setting [cotenant] modes: {error}") from None
+    return list({mode.name: mode for mode in modes}.values())
 
 
 def mode_versions(catalogue: Catalogue, name: str, in_use: Mapping[str, list[Mode]]) -> list[Mode]:
@@ -98,15 +51,63 @@ def mode_versions(catalogue: Catalogue, name: str, in_use: Mapping[str, list[Mod
     return [current, *(each for each in used if each != current)]
 
 
-def chosen_modes(catalogue: Catalogue) -> list[Mode]:
-    """Those that the setting names, each once and in its order; all, if it names none."""
-    setting = conf.get("cotenant", "modes", fallback="") or ""
-    names = [name.strip() for name in setting.split(",") if name.strip()]
-    if not names:
-        return catalogue.readable(Mode)
+def catalogue_for_parsing() -> Catalogue:
+    """Return the templates for building DAGs. A folder that has gone must not stop a study."""
     try:
-        in_use = modes_in_use()
-        modes = [mode_versions(catalogue, name, in_use)[0] for name in names]
-    except InputError as error:
-        raise InputError(f"Airflow's setting [cotenant] modes: {error}") from None
-    return list({mode.name: mode for mode in modes}.values())
+        return Catalogue()
+    except InputError:
+        if not _saved_copies():
+            raise
+        return Catalogue(template_folders(must_exist=False))
+
+
+def modes_in_use() -> dict[str, list[Mode]]:
+    """Return, by name, each version of a mode that an unfinished study or run was planned with."""
+    found: dict[str, list[Mode]] = {}
+    for path in _saved_copies():
+        with suppress(OSError, ValueError):  # The copy has just been deleted.
+            mode = Mode.model_validate_json(path.read_bytes())
+            if mode not in found.setdefault(mode.name, []):
+                found[mode.name].append(mode)
+    return found
+
+
+def save_modes(owner_id: UUID, modes: Iterable[Mode]) -> None:
+    """Save a copy of the modes that a study or a lone run needs, and delete expired copies."""
+    folder = _folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for mode in modes:
+            draft = folder / f"{owner_id}.{mode.name}.draft"
+            draft.write_text(mode.model_dump_json())
+            draft.replace(draft.with_suffix(".json"))
+        for path in folder.glob(f"{owner_id}.*"):
+            path.touch()
+        for path in set(folder.iterdir()) - set(_saved_copies()):
+            if path.suffix == ".json":
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        logger.warning("Cannot keep a copy of the modes; do not delete their files: %s", error)
+
+
+def release_modes(owner_id: UUID) -> None:
+    """Delete the copies of the modes that a study or a lone run had saved."""
+    for path in _folder().glob(f"{owner_id}.*"):
+        with suppress(OSError):
+            path.unlink()
+
+
+def _saved_copies() -> list[Path]:
+    """Return the paths of the modes' copies that have not expired."""
+    fresh = []
+    for path in sorted(_folder().glob("*.json")):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime < RETENTION_S:
+                fresh.append(path)
+    return fresh
+
+
+def _folder() -> Path:
+    store = (conf.get("cotenant", "artifacts", fallback="") or "").removeprefix("file://")
+    is_folder = store and "://" not in store
+    return (Path(store) if is_folder else home_dir() / "artifacts") / ".modes-in-use"

@@ -12,7 +12,7 @@ from airflow.sdk import conf
 import cotenant.orchestration.builders
 from cotenant.orchestration import stop_listener
 
-# These commands of Airflow fork the processes that run tasks. No other needs their code.
+# These commands of Airflow fork the processes that run tasks. Only they gain by preloading.
 if {"scheduler", "worker"} & set(sys.argv[1:3]):
     import cotenant.orchestration.preload  # noqa: F401
 
@@ -24,7 +24,10 @@ _ICON = (
 
 
 class _ReportApp:
-    """Every process of Airflow loads its plugins; only the API server needs these imports."""
+    """The ASGI app of the reports, which imports its code on the first request.
+
+    Every Airflow process loads the plugins, but only the API server needs the reports' libraries.
+    """
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         from cotenant.orchestration.web import app
@@ -33,6 +36,7 @@ class _ReportApp:
 
 
 def _views() -> list[dict[str, Any]]:
+    """Return the entries in Airflow's UI: the page of studies, and a DAG run's Report tab."""
     root = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + _PREFIX
     icon = f"data:image/svg+xml;base64,{b64encode(_ICON).decode()}"
     return [

@@ -1,4 +1,7 @@
-"""Warms up a process that forks Airflow's workers, so that no task does while the device waits."""
+"""Imports and warms up the tasks' code in a process that forks Airflow's workers.
+
+Otherwise every task would spend seconds on that while the device waits.
+"""
 
 from contextlib import suppress
 

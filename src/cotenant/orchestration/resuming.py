@@ -37,7 +37,7 @@ _NETWORK_OUTAGES = (ConnectionError, HTTPError, WebSocketException)
 
 
 @contextmanager
-def attended(context: Context) -> Iterator[None]:
+def monitored(context: Context) -> Iterator[None]:
     """Run a task's work so that a stop ends it, and record why it failed if it does.
 
     A teardown runs to its end even in a DAG run that was stopped.
@@ -51,7 +51,7 @@ def attended(context: Context) -> Iterator[None]:
         except Stopped:
             raise CotenantError("This run was stopped. To resume it, clear the DAG run.") from None
         except BaseException as error:
-            cause = why_cut_off(error)
+            cause = _why_cut_off(error)
             if task.is_teardown or not task.retries:
                 _note_failure(context, error, cause)
             elif _is_last_try(context, error, cause):
@@ -85,7 +85,51 @@ def validating(
         raise AirflowFailException("It was stopped. To resume it, clear the DAG run.")
 
 
-def why_cut_off(error: BaseException) -> str | None:
+def ending_of(context: Context) -> Ending:
+    """Return what has happened to the DAG run, after recording any task that died silently."""
+    # The states come first, since a cause is recorded before the state that it leads to.
+    record, all_states = interruptions_of(context["dag_run"]), task_states(context)
+    why_stopped(context, record)
+    if (ending := record.ending()).stopped or ending.uncleared is None:
+        return ending
+    states = {task: state for task, state in all_states.items() if task not in ending.uncleared}
+    # None of our tasks skips another, so this shows a stop even if the listener has missed it.
+    if "skipped" in states.values():
+        record.note("stopped", STOPPED_BY_HAND)
+        return record.ending()
+    if ending.has_cause:
+        return ending
+    for task in context["dag"].topological_sort():
+        if states.get(task.task_id) == "failed" and not task.retries:
+            record.note(
+                "cut_off",
+                f"The task {task.task_id} was cut off: its process or its worker was killed, or "
+                "lost contact with Airflow",
+            )
+            return record.ending()
+    return ending
+
+
+def resume(context: Context, cause: str) -> NoReturn:
+    """Clear this task's own DAG run, which starts a new attempt and ends this task."""
+    run = context["dag_run"]
+    interruptions_of(run).note("resumed", cause)
+    logger.warning("Resuming this run, which ends this try of the task. %s", cause)
+    raise DagRunTriggerException(
+        trigger_dag_id=run.dag_id,
+        dag_run_id=run.run_id,
+        conf=run.conf,
+        reset_dag_run=True,
+        skip_when_already_exists=False,
+        wait_for_completion=False,
+        allowed_states=[],
+        failed_states=[],
+        poke_interval=0,
+        deferrable=False,
+    )
+
+
+def _why_cut_off(error: BaseException) -> str | None:
     """Return the cause if a process, pod or service went away, or None for any other failure."""
     if isinstance(error, CutOffError):
         return str(error)
@@ -132,47 +176,3 @@ def _note_failure(context: Context, error: BaseException, cut_off: str | None) -
     except Exception:
         # It must not hide the failure itself. A task that has left no record counts as cut off.
         logger.exception("Cannot record why this task failed")
-
-
-def ending_of(context: Context) -> Ending:
-    """Return what has happened to the DAG run, after recording any task that died silently."""
-    # The states come first, since a cause is recorded before the state that it leads to.
-    record, every = interruptions_of(context["dag_run"]), task_states(context)
-    why_stopped(context, record)
-    if (ending := record.ending()).stopped or ending.uncleared is None:
-        return ending
-    states = {task: state for task, state in every.items() if task not in ending.uncleared}
-    # None of our tasks skips another, so this shows a stop even if the listener has missed it.
-    if "skipped" in states.values():
-        record.note("stopped", STOPPED_BY_HAND)
-        return record.ending()
-    if ending.has_cause:
-        return ending
-    for task in context["dag"].topological_sort():
-        if states.get(task.task_id) == "failed" and not task.retries:
-            record.note(
-                "cut_off",
-                f"The task {task.task_id} was cut off: its process or its worker was killed, or "
-                "lost contact with Airflow",
-            )
-            return record.ending()
-    return ending
-
-
-def resume(context: Context, cause: str) -> NoReturn:
-    """Clear this task's own DAG run, which starts a new attempt and ends this task."""
-    run = context["dag_run"]
-    interruptions_of(run).note("resumed", cause)
-    logger.warning("Resuming this run, which ends this try of the task. %s", cause)
-    raise DagRunTriggerException(
-        trigger_dag_id=run.dag_id,
-        dag_run_id=run.run_id,
-        conf=run.conf,
-        reset_dag_run=True,
-        skip_when_already_exists=False,
-        wait_for_completion=False,
-        allowed_states=[],
-        failed_states=[],
-        poke_interval=0,
-        deferrable=False,
-    )

@@ -44,7 +44,7 @@ from cotenant.study.store.studies import StoredSearch, runs_of_study
 
 logger = logging.getLogger(__name__)
 # Airflow fixes a task's retries when it parses the DAG, so the study's own number is a limit
-# within them. They also cover this task's own death, which must not fail a sound run.
+# within them. They also cover this task's own death, which must not fail a healthy run.
 _TASK_RETRIES = 20
 RETRY_SETTINGS: dict[str, Any] = {"retries": _TASK_RETRIES, "retry_delay": timedelta(seconds=5)}
 # An XCom of `validate`: the settings of each arm that a search may choose.
@@ -78,7 +78,7 @@ class RunModeOperator(TriggerDagRunOperator):
             self._continue_search(context, self.search)
         else:
             run = self._state_of(context, str(self.trigger_run_id))
-            self._take(context, next_step_of_run(self._turn(context), run))
+            self._carry_out(context, next_step_of_run(self._turn(context), run))
 
     def execute_complete(self, context: Context, event: tuple[str, dict[str, Any]]) -> None:
         """Go on after the run for which the task had deferred has ended."""
@@ -89,9 +89,10 @@ class RunModeOperator(TriggerDagRunOperator):
             super().execute_complete(context, event)
         except AirflowException:
             run = self._state_of(context, event[1]["run_ids"][0])
-            self._take(context, step_after_failure(self._turn(context), run))
+            self._carry_out(context, step_after_failure(self._turn(context), run))
 
     def _continue_search(self, context: Context, which: dict[str, Any]) -> None:
+        """Take the next step of the search that `which` names by its configuration and round."""
         ti, study_id = context["ti"], services.dag_run_uuid(context)
         search = StoredSearch.load(
             services.connect_warehouse(), study_id, which["arm"], which["round"]
@@ -103,17 +104,17 @@ class RunModeOperator(TriggerDagRunOperator):
         # The verdicts are read after the states, so a run that has just ended has its verdict.
         verdicts, turn = search.verdicts(), self._turn(context)
         self.log.info("By tenants, so far: %s", verdicts)
-        noted = ti.xcom_pull(self.task_id, key=_STARTED_KEY, map_indexes=ti.map_index) or []
-        started = counts_started(turn, runs, noted)
+        pushed = ti.xcom_pull(self.task_id, key=_STARTED_KEY, map_indexes=ti.map_index) or []
+        started = counts_started(turn, runs, pushed)
         step = next_step_of_search(turn, search.plan, verdicts, runs, started)
         if step.tenants is not None:
             search.choose(step.tenants)
             ti.xcom_push(_STARTED_KEY, [*started, step.tenants])
             settings = ti.xcom_pull(VALIDATE_TASK, key=SEARCHED_ARMS_KEY)
             self.conf = settings[search.plan.arms[step.tenants]] | self.conf
-        self._take(context, step)
+        self._carry_out(context, step)
 
-    def _take(self, context: Context, step: Step) -> None:
+    def _carry_out(self, context: Context, step: Step) -> None:
         """Carry out a step. All but `finish` leave the task by one of Airflow's exceptions."""
         names = {"run": step.dag_run_id, "dag": self.trigger_dag_id}
         match step.action:
@@ -136,6 +137,7 @@ class RunModeOperator(TriggerDagRunOperator):
                 raise AirflowFailException(_FAILURES[step.cause or "failed"].format(**names))
 
     def _start_run(self, context: Context, dag_run_id: str) -> None:
+        """Trigger the run, or clear it if it exists, and defer until it has ended."""
         # A study that is resumed has given its nodes up to the autoscalers.
         on_kept_nodes(context, keep_node)
         # A task that was marked by hand goes on for some seconds, and must start no run meanwhile.
@@ -146,6 +148,7 @@ class RunModeOperator(TriggerDagRunOperator):
         super().execute(context)
 
     def _turn(self, context: Context) -> Turn:
+        """Return this task's retries, and whether the study's earlier turns have ended."""
         ti = context["ti"]
         states = ti.get_task_states(ti.dag_id, task_ids=[self.task_id], run_ids=[ti.run_id])
         earlier = (f"{self.task_id}_{index}" for index in range(ti.map_index or 0))
@@ -157,6 +160,7 @@ class RunModeOperator(TriggerDagRunOperator):
         )
 
     def _state_of(self, context: Context, dag_run_id: str) -> RunState:
+        """Return what Airflow and the warehouse know about one of the study's runs."""
         dag_id, warehouse = self.trigger_dag_id, services.connect_warehouse()
         if is_active(context, dag_id, dag_run_id):
             return RunState(dag_run_id, is_active=True)

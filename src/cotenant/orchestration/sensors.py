@@ -21,7 +21,7 @@ from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.node.facts import visiting_load_pod
 from cotenant.orchestration import services
-from cotenant.orchestration.resuming import attended
+from cotenant.orchestration.resuming import monitored
 from cotenant.study.store.studies import running_study_of
 from cotenant.warehouse.connection import engine_from
 
@@ -53,7 +53,7 @@ class NodeLeaseSensor(BaseSensorOperator):
         """Take the leases, or defer until the trigger sees that another try is worthwhile."""
         if not (job := self.load_job(context)).needs_node:
             return
-        with attended(context):
+        with monitored(context):
             busy_node = job.try_acquire_leases()
         if busy_node is None:
             return

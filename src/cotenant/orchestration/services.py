@@ -1,4 +1,4 @@
-"""Where a task finds the cluster, the warehouse and the artifact store: in Airflow's settings."""
+"""Connects a task to the cluster, the warehouse and the artifact store, by Airflow's settings."""
 
 import base64
 import json
@@ -29,7 +29,7 @@ from cotenant.kube.private_values import PrivateValues
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
 
-# How long a task waits for a service that is away. The node's lease lasts longer.
+# How long a task waits out an outage. The node's lease lasts longer.
 OUTAGE_S = 120
 
 
@@ -69,6 +69,7 @@ def require_one_context(conn_id: str) -> None:
 
 
 def _connection_site(name: str) -> dict[str, Any] | None:
+    """Return the site that an Airflow connection describes, or None if there is no such site."""
     try:
         connection = Connection.get(f"{SITE_CONN_PREFIX}{name}")
     except AirflowNotFoundException:
@@ -79,7 +80,10 @@ def _connection_site(name: str) -> dict[str, Any] | None:
 def connect_cluster(
     site: Site, retry_timeout_s: float = OUTAGE_S, plan: Model | None = None
 ) -> Cluster:
-    """With a `plan`, it sends that plan's private values in place of their marks."""
+    """Return a client of a site's cluster, which retries an outage for `retry_timeout_s`.
+
+    Given a `plan`, the client sends that plan's private values in place of their placeholders.
+    """
     connect = KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn
     return Cluster(
         connect, retry_timeout_s, PrivateValues(plan, catalogue, mask_secret, _frozen_values)
@@ -91,8 +95,8 @@ def cluster_of_connection(conn_id: str) -> Cluster:
     return Cluster(KubernetesHook(conn_id=conn_id).get_conn, 0)
 
 
-def keep_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:
-    """Keep a study's, a run's or a job's private values in a Variable, which Airflow encrypts."""
+def save_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:
+    """Save a study's or a job's private values in a Variable, which Airflow encrypts."""
     # Airflow's UI and API hide a Variable whose name has `secret`, unless its value is JSON.
     encoded = base64.b64encode(json.dumps(dict(values)).encode()).decode()
     description = "A resume needs these values of its templates. It is deleted on success."
@@ -100,12 +104,12 @@ def keep_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:
     Variable.set(_variable_name(owner_id), encoded, description)
 
 
-def forget_private_values(owner_id: UUID) -> None:
+def delete_private_values(owner_id: UUID) -> None:
     Variable.delete(_variable_name(owner_id))
 
 
 def _frozen_values() -> dict[str, str]:
-    """Return the private values that were kept for the current task's DAG run, or its study."""
+    """Return the private values that were saved for the current task's DAG run, or its study."""
     try:
         context = get_current_context()
     except RuntimeError:  # Outside a task, only the templates' files can be read.
@@ -121,21 +125,24 @@ def _variable_name(owner_id: UUID) -> str:
 
 
 def connect_warehouse() -> Engine:
+    """Return an engine for the warehouse that waits out a short outage."""
     return engine_from(PostgresHook(postgres_conn_id=WAREHOUSE_CONN_ID).get_conn, OUTAGE_S)
 
 
 def open_warehouse() -> psycopg.Connection[Any]:
-    """For a page, which cannot wait out an outage."""
+    """Open one connection to the warehouse, failing at once in an outage, as a web page needs."""
     return cast(
         psycopg.Connection[Any], PostgresHook(postgres_conn_id=WAREHOUSE_CONN_ID).get_conn()
     )
 
 
 def artifact_store() -> StorePath:
+    """Return the folder or bucket for runs' raw files, from `[cotenant] artifacts`."""
     location = conf.get("cotenant", "artifacts", fallback="") or str(home_dir() / "artifacts")
     return cast(StorePath, ObjectStoragePath(location))
 
 
 def dag_run_uuid(context: Context) -> UUID:
+    """Return the id that the current DAG run's study, job or sweep has in the warehouse."""
     run = context["dag_run"]
     return warehouse_id(run.dag_id, run.run_id, run.run_after)

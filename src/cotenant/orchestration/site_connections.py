@@ -16,20 +16,79 @@ from cotenant.power.record.prometheus import Prometheus, PrometheusReader
 _PROMETHEUS_OUTAGE_S = 60
 
 
-def site_connection(conn_id: str, key: str) -> Connection:
+@contextmanager
+def prometheus_reader(
+    queries: PrometheusMeters,
+    node: str,
+    gpu_uuid: str | None,
+    retry_timeout_s: float = _PROMETHEUS_OUTAGE_S,
+) -> Iterator[PrometheusReader]:
+    """Yield a reader of a site's queries, through the Airflow connection that the site names."""
+    connection = _connection(queries.conn_id, "power.prometheus.conn_id")
+    extra = connection.extra_dejson
+    if not (url := _url_of(connection, "http")):
+        raise InputError(f"the connection {queries.conn_id} has no host")
+    if not isinstance(headers := extra.get("headers", {}), dict):
+        raise InputError(f"the headers of the connection {queries.conn_id} are not a mapping")
+    server = Prometheus(
+        url,
+        connection.login,
+        connection.password,
+        {name: str(value) for name, value in headers.items()},
+        _tls_verification(extra.get("verify")),
+        retry_timeout_s,
+    )
+    with closing(server):
+        yield PrometheusReader(server, queries, node, gpu_uuid)
+
+
+def store_access(store: ModelStore) -> StoreAccess:
+    """Return the endpoint and credentials of a site's model store, from its Airflow connection.
+
+    The keys in the extra are those of the Amazon provider, so an `aws` connection works unchanged.
+    """
+    connection = _connection(store.conn_id, "power.store.conn_id")
+    extra, named = connection.extra_dejson, f"the connection {store.conn_id}"
+
+    def given(name: str, field: str | None = None) -> str | None:
+        return str(field or extra.get(name) or "").strip() or None
+
+    endpoint = given("endpoint_url") or _url_of(connection, "https")
+    if not endpoint and connection.conn_type != "aws":
+        raise InputError(f"{named} needs a host, or endpoint_url in its extra, or the type aws")
+    if given("role_arn"):
+        raise InputError(f"{named} has a role_arn, and cotenant assumes no role")
+    access_key = given("aws_access_key_id", connection.login)
+    secret_key = given("aws_secret_access_key", connection.password)
+    # The worker's own credentials are used only on request, lest a forgotten key push with them.
+    is_ambient = str(extra.get("ambient_credentials")).lower() == "true"
+    if not (access_key and secret_key) and (access_key or secret_key or not is_ambient):
+        raise InputError(f"{named} needs an access key as login and a secret key as password")
+    return StoreAccess(
+        endpoint,
+        access_key,
+        secret_key,
+        given("aws_session_token"),
+        given("region_name") or StoreAccess.region,
+        _tls_verification(extra.get("verify")),
+    )
+
+
+def _connection(conn_id: str, key: str) -> Connection:
+    """Return an Airflow connection. `key` is the site's setting that names it, for the error."""
     try:
         return cast(Connection, Connection.get(conn_id))
     except AirflowNotFoundException:
         raise InputError(f"the site's {key} names {conn_id}, which is no connection") from None
 
 
-def address(connection: Connection, scheme: str) -> str | None:
-    """As Airflow's HTTP connections have it: the host may be a whole URL."""
+def _url_of(connection: Connection, scheme: str) -> str | None:
+    """Return a connection's URL, or None if it has no host. The host may itself be a whole URL."""
     if not (host := (connection.host or "").strip()):
         return None
     schema, path = connection.schema or "", ""
     if schema not in ("http", "https"):
-        # Of a connection that was given as a URI, the type is the scheme and this is the path.
+        # If a connection was given as a URI, its type is the scheme and its schema is the path.
         path = f"/{schema}" if schema else ""
         schema = "https" if connection.conn_type == "https" else scheme
     try:
@@ -41,62 +100,8 @@ def address(connection: Connection, scheme: str) -> str | None:
     return url.geturl().rstrip("/") + path
 
 
-def verification(setting: object) -> bool | str:
-    """A switch, which a URI or a form gives as text, or else a file of certificates."""
+def _tls_verification(setting: object) -> bool | str:
+    """Parse a connection's `verify`: true or false, perhaps as text, or a file of certificates."""
     if setting is None or setting == "":
         return True
     return {"true": True, "false": False}.get(str(setting).lower(), str(setting))
-
-
-@contextmanager
-def prometheus_reader(
-    queries: PrometheusMeters,
-    node: str,
-    gpu_uuid: str | None,
-    retry_timeout_s: float = _PROMETHEUS_OUTAGE_S,
-) -> Iterator[PrometheusReader]:
-    connection = site_connection(queries.conn_id, "power.prometheus.conn_id")
-    extra = connection.extra_dejson
-    if not (url := address(connection, "http")):
-        raise InputError(f"the connection {queries.conn_id} has no host")
-    if not isinstance(headers := extra.get("headers", {}), dict):
-        raise InputError(f"the headers of the connection {queries.conn_id} are not a mapping")
-    server = Prometheus(
-        url,
-        connection.login,
-        connection.password,
-        {name: str(value) for name, value in headers.items()},
-        verification(extra.get("verify")),
-        retry_timeout_s,
-    )
-    with closing(server):
-        yield PrometheusReader(server, queries, node, gpu_uuid)
-
-
-def store_access(store: ModelStore) -> StoreAccess:
-    """With the Amazon provider's names, so that an `aws` connection serves as it is."""
-    connection = site_connection(store.conn_id, "power.store.conn_id")
-    extra, named = connection.extra_dejson, f"the connection {store.conn_id}"
-
-    def given(name: str, field: str | None = None) -> str | None:
-        return str(field or extra.get(name) or "").strip() or None
-
-    endpoint = given("endpoint_url") or address(connection, "https")
-    if not endpoint and connection.conn_type != "aws":
-        raise InputError(f"{named} needs a host, or endpoint_url in its extra, or the type aws")
-    if given("role_arn"):
-        raise InputError(f"{named} has a role_arn, and cotenant assumes no role")
-    access_key = given("aws_access_key_id", connection.login)
-    secret_key = given("aws_secret_access_key", connection.password)
-    # Only on request, or a forgotten key would push as whoever the worker happens to be.
-    is_ambient = str(extra.get("ambient_credentials")).lower() == "true"
-    if not (access_key and secret_key) and (access_key or secret_key or not is_ambient):
-        raise InputError(f"{named} needs an access key as login and a secret key as password")
-    return StoreAccess(
-        endpoint,
-        access_key,
-        secret_key,
-        given("aws_session_token"),
-        given("region_name") or StoreAccess.region,
-        verification(extra.get("verify")),
-    )

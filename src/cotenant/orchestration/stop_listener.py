@@ -1,4 +1,4 @@
-"""Records it in the warehouse when a person marks one of cotenant's DAG runs or tasks by hand.
+"""Records a stop in the warehouse when a person sets the state of a DAG run or task by hand.
 
 Airflow's API server calls these hooks before it commits the new states, so the record is there
 before any teardown starts. Airflow logs an error in a hook, and changes the states all the same.

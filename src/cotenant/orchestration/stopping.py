@@ -25,8 +25,8 @@ from cotenant.study.store.studies import running_study_of
 from cotenant.warehouse.connection import engine_from
 
 logger = logging.getLogger(__name__)
-# Each look costs CPU time, on cores that may be under measurement.
-_LOOK_EVERY_S = 3
+# Each check for a stop costs CPU time, on cores that may be under measurement.
+_POLL_S = 3
 STUDY_DELETED = "Its study was deleted"
 
 
@@ -40,10 +40,10 @@ class Stopped(BaseException):
         super().__init__("a person has stopped this DAG run")
 
 
-def interruptions_of(dag_run: Any, patient: bool = True) -> Interruptions:
-    """Return the record of a DAG run, given as a task or as the API server sees it."""
+def interruptions_of(dag_run: Any, waits_out_outage: bool = True) -> Interruptions:
+    """Return the record of a DAG run's events. `dag_run` comes from a task or the API server."""
     return Interruptions(
-        services.connect_warehouse() if patient else engine_from(services.open_warehouse),
+        services.connect_warehouse() if waits_out_outage else engine_from(services.open_warehouse),
         warehouse_id(dag_run.dag_id, dag_run.run_id, dag_run.run_after),
         dag_run.dag_id,
         dag_run.run_id,
@@ -52,7 +52,8 @@ def interruptions_of(dag_run: Any, patient: bool = True) -> Interruptions:
 
 
 def note_stop(dag_run: Any) -> None:
-    interruptions_of(dag_run, patient=False).note("stopped", STOPPED_BY_HAND)
+    """Record that a person has stopped this DAG run."""
+    interruptions_of(dag_run, waits_out_outage=False).note("stopped", STOPPED_BY_HAND)
 
 
 def begin(context: Context) -> None:
@@ -64,7 +65,9 @@ def begin(context: Context) -> None:
     states = task_states(context) if record.clear_number else {}
     record.begin(task for task, state in states.items() if state in ENDED_STATES)
     study = running_study_of(record.engine, record.dag_id, record.dag_run_id)
-    if study and (record.clear_number == 0 or _turn(context, study.dag_run_id) == "waiting"):
+    if study and (
+        record.clear_number == 0 or _state_of_turn(context, study.dag_run_id) == "waiting"
+    ):
         record.note("awaited")
 
 
@@ -76,7 +79,7 @@ def why_stopped(context: Context, record: Interruptions) -> str | None:
     if not (study := running_study_of(record.engine, record.dag_id, record.dag_run_id)):
         return None
     # In this order: a stop is recorded before the states change.
-    turn = _turn(context, study.dag_run_id)
+    turn = _state_of_turn(context, study.dag_run_id)
     if turn == "deleted":
         note_deleted_study(record.engine, study.study_id, study.dag_run_id)
         cause = STUDY_DELETED
@@ -90,7 +93,7 @@ def why_stopped(context: Context, record: Interruptions) -> str | None:
     return cause
 
 
-def _turn(context: Context, study_run_id: str) -> Literal["waiting", "ended", "deleted"]:
+def _state_of_turn(context: Context, study_run_id: str) -> Literal["waiting", "ended", "deleted"]:
     """Return what has become of the study's task that waits for this run."""
     if (turn := (context["dag_run"].conf or {}).get(TURN_KEY)) is None:
         return "waiting"
@@ -107,14 +110,17 @@ def until_stopped(context: Context) -> Iterator[None]:
     """Raise `Stopped` before the block, or within it, once the DAG run has been stopped."""
     if why_stopped(context, interruptions_of(context["dag_run"])):
         raise Stopped
-    record = interruptions_of(context["dag_run"], patient=False)
+    record = interruptions_of(context["dag_run"], waits_out_outage=False)
     with _interrupted_when(lambda: bool(why_stopped(context, record))):
         yield
 
 
 @contextmanager
 def _interrupted_when(is_stopped: Callable[[], bool]) -> Iterator[None]:
-    """Interrupt the main thread by a signal, as Airflow's time limit does, to end any wait."""
+    """Raise `Stopped` in the block once `is_stopped` is true, which a thread checks.
+
+    The thread sends a signal, as Airflow's time limit does, so that any wait in the block ends.
+    """
     finished = threading.Event()
 
     def interrupt(*_: object) -> None:
@@ -122,12 +128,12 @@ def _interrupted_when(is_stopped: Callable[[], bool]) -> Iterator[None]:
             raise Stopped
 
     def watch() -> None:
-        while not finished.wait(_LOOK_EVERY_S):
+        while not finished.wait(_POLL_S):
             try:
                 if is_stopped():
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
                     return
-            except Exception as error:  # noqa: BLE001 - The next look may succeed.
+            except Exception as error:  # noqa: BLE001 - The next check may succeed.
                 logger.warning("Cannot tell whether this run has been stopped: %s", error)
 
     signal.signal(signal.SIGUSR1, interrupt)

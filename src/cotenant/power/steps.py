@@ -35,29 +35,12 @@ _PROBLEMS = text("""
     WHERE job_id = :job_id ORDER BY 1, 2, m.output, m.trainer""")
 
 
-def check_abs_models(engine: Engine, params: TrainingParams) -> None:
-    """Refuses choices that could train nothing, before any device time."""
-    if not (params.abs_trainers or params.dyn_trainers):
-        raise InputError(
-            "abs_trainers and dyn_trainers are both empty, so nothing would be trained"
-        )
-    if params.abs_models_from is None:
-        if params.isolator == "trainer" and params.dyn_trainers and not params.abs_trainers:
-            raise InputError("the trainer isolator needs abs_trainers or abs_models_from")
-    elif params.isolator != "trainer":
-        raise InputError(f"abs_models_from is for the trainer isolator, not for {params.isolator}")
-    elif not any(
-        "AbsPower" in each for each in trained_outputs(engine, UUID(params.abs_models_from))
-    ):
-        raise InputError(f"abs_models_from: the job {params.abs_models_from} has no AbsPower model")
-
-
 def run_training_step(name: str, job: PowerJob) -> None:
     """Run `extract`, `isolate`, `train` or `publish`, and log what it has done."""
     engine, params = job.warehouse, job.plan.params
     match name:
         case "extract":
-            lines = _extract_from_sound_meters(job)
+            lines = _extract_from_valid_meters(job)
         case "isolate":
             lines = isolate(engine, job.id, params)
         case "train":
@@ -77,19 +60,38 @@ def find_problems(job: PowerJob) -> list[str]:
     return list(filter(None, [why_unsound(job.warehouse, job.id)]))
 
 
-def _extract_from_sound_meters(job: PowerJob) -> list[str]:
+def check_abs_models(engine: Engine, params: TrainingParams) -> None:
+    """Refuse training params that could train nothing, before any device time is spent."""
+    if not (params.abs_trainers or params.dyn_trainers):
+        raise InputError(
+            "abs_trainers and dyn_trainers are both empty, so nothing would be trained"
+        )
+    if params.abs_models_from is None:
+        if params.isolator == "trainer" and params.dyn_trainers and not params.abs_trainers:
+            raise InputError("the trainer isolator needs abs_trainers or abs_models_from")
+    elif params.isolator != "trainer":
+        raise InputError(f"abs_models_from is for the trainer isolator, not for {params.isolator}")
+    elif not any(
+        "AbsPower" in each for each in trained_outputs(engine, UUID(params.abs_models_from))
+    ):
+        raise InputError(f"abs_models_from: the job {params.abs_models_from} has no AbsPower model")
+
+
+def _extract_from_valid_meters(job: PowerJob) -> list[str]:
+    """Check the recording, or the earlier one to retrain on, and extract its valid meters' rows."""
     if earlier := job.plan.params.retrain_from:
         reuse_recording(job.warehouse, job.id, UUID(earlier))
-    sound, flags = check_recording(load_recording(job.warehouse, job.id))
+    valid, flags = check_recording(load_recording(job.warehouse, job.id))
     problems = [f"{name}: {reason}" for name, reason in flags.items()]
-    if problems and not sound.meters:
+    if problems and not valid.meters:
         raise CotenantError(f"No meter can be trusted. {'; '.join(problems)}")
-    return problems + extract(job.warehouse, job.id, sound, job.plan.params)
+    return problems + extract(job.warehouse, job.id, valid, job.plan.params)
 
 
 def extract(
     engine: Engine, job_id: UUID, recording: Recording, params: TrainingParams
 ) -> list[str]:
+    """Turn each wanted meter's readings into training rows, store them, and return log lines."""
     meters: dict[MeterName, Extracted | str] = {}
     for meter in recording.meters:
         if meter.source in params.energy_sources:
@@ -110,7 +112,10 @@ def extract(
 
 
 def isolate(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
-    """A meter that cannot be isolated still gets its AbsPower models."""
+    """Separate the workload's power from the rest for each meter, and return log lines.
+
+    A meter for which this fails still gets its AbsPower models.
+    """
     lines = []
     for training in _trainings(engine, job_id) if params.dyn_trainers else []:
         result: Isolated | str
@@ -122,13 +127,16 @@ def isolate(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
         except CotenantError as error:
             result = str(error)
         store_isolated(engine, training, params.isolator, result)
-        said = result if isinstance(result, str) else result.note or f"by {params.isolator}"
-        lines.append(f"{training.energy_source} {training.component}: {said}")
+        outcome = result if isinstance(result, str) else result.note or f"by {params.isolator}"
+        lines.append(f"{training.energy_source} {training.component}: {outcome}")
     return lines
 
 
 def train(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
-    """Stores each meter's and output's models as they are done, and so resumes."""
+    """Train the models of each meter and output, and return log lines.
+
+    Each set of models is stored when it is done, so a retry trains only what is missing.
+    """
     outputs: tuple[Output, ...] = ("AbsPower", "DynPower")
     lines = [
         line
@@ -142,7 +150,10 @@ def train(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
 
 
 def why_unsound(engine: Engine, job_id: UUID) -> str | None:
-    """That no model passes the gate is a finding. That there is no model at all is a failure."""
+    """Return why the job has trained no model at all, or None if it has trained one.
+
+    A model that misses the accuracy gate still counts, since that is a finding and no failure.
+    """
     with engine.connect() as connection:
         rows = connection.execute(_PROBLEMS, {"job_id": job_id}).all()
     if any(row.status == "trained" for row in rows):
@@ -162,6 +173,7 @@ def _trainings(engine: Engine, job_id: UUID) -> list[Training]:
 
 
 def _abs_models(engine: Engine, training: Training, params: TrainingParams) -> list[PowerModel]:
+    """Return this meter's AbsPower models for the trainer isolator, training them if needed."""
     if params.abs_models_from is None:
         _train(engine, training, "AbsPower", params)
     job_id = UUID(params.abs_models_from) if params.abs_models_from else training.job_id
@@ -177,6 +189,7 @@ def _abs_models(engine: Engine, training: Training, params: TrainingParams) -> l
 def _train(
     engine: Engine, training: Training, output: Output, params: TrainingParams
 ) -> str | None:
+    """Train and store one meter's models of one output. Return a log line, or None if it cannot."""
     name = training.energy_source, training.component, output
     if name in trained_outputs(engine, training.job_id):
         return f"{' '.join(name)}: trained already"

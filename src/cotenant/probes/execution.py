@@ -17,15 +17,15 @@ from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
 
 logger = logging.getLogger(__name__)
 _POLL_S = 0.3
-# For the node to notice, once the runner has had its own time to wind up.
+# How long a pod may take to stop: the runner's own grace period, and time for the node to notice.
 STOP_LIMIT_S = WINDING_UP_S + 15
-
-
 # Fetches a probe's tools for a site whose pods cannot pull an image, and returns their PATH.
 InstallTools = Callable[[Probe], str]
 
 
 class Execution:
+    """One run of a probe within an attempt, with its pods and its rows in the warehouse."""
+
     def __init__(self, attempt: Attempt[Any], planned: PlannedProbe) -> None:
         self._attempt, self.planned = attempt, planned
         owner = ProbeOwner(attempt.job.id_column, attempt.job.id, attempt.number)
@@ -35,7 +35,7 @@ class Execution:
 
     @classmethod
     def resumed(cls, attempt: Attempt[Any], planned: PlannedProbe) -> "Execution | None":
-        """As an earlier task has left it, if that is open."""
+        """Return the execution that an earlier task has left open, or None if there is none."""
         execution = cls(attempt, planned)
         if not execution.row.is_open():
             return None
@@ -45,6 +45,7 @@ class Execution:
         return execution
 
     def open(self) -> None:
+        """Record that the probe has started, with its options and its template."""
         planned, site = self.planned, self._attempt.plan.site
         self.row.open(
             shape=planned.shape,
@@ -57,22 +58,27 @@ class Execution:
         )
 
     def fetch_tools(self, install: InstallTools) -> None:
-        """Under the lease, since unpacking them takes the cores that a run would measure."""
+        """Install the probe's tools, if the site cannot pull its image.
+
+        Call it under the lease, since unpacking them uses cores that a run could be measuring.
+        """
         if self.planned.fetched:
             self._tools = install(self.planned.probe)
 
     def start(self, pod: ProbePod, place: Place, create: Create, **setting: Any) -> FollowedPod:
+        """Create one of the probe's pods and follow it. `setting` goes to the pod's runner."""
         attempt, runner = self._attempt, self._runner(pod, program_folder=self._tools, **setting)
-        made = probe_pod(attempt.plan, attempt.identity, self.planned, pod, runner, place)
-        self.row.add_manifest(made)
-        if refusal := attempt.job.cluster.refusal(made):
+        manifest = probe_pod(attempt.plan, attempt.identity, self.planned, pod, runner, place)
+        self.row.add_manifest(manifest)
+        if refusal := attempt.job.cluster.refusal(manifest):
             raise CotenantError(f"the cluster refuses its pod {pod.name}: {refusal}")
         self.row.pod(pod.name).open(pod.role)
         followed = self._follow(pod, runner)
-        create(part_of(self.planned, pod), made)
+        create(part_of(self.planned, pod), manifest)
         return followed
 
     def look(self) -> None:
+        """Read each pod's state, and store its new log lines."""
         for pod in self.pods.values():
             pod.look()
 
@@ -86,7 +92,10 @@ class Execution:
         wait_until(look_and_check, limit_s, _POLL_S)
 
     def finish(self, cause: str | None = None) -> str | None:
-        """Stops what still runs, and returns why the probe has failed. `cause` comes first."""
+        """Stop the pods, close the rows, and return why the probe has failed, or None.
+
+        A `cause` from the caller takes the place of the pods' own failures.
+        """
         pods = self.pods.values()
         self.look()
         for pod in pods:
@@ -98,7 +107,7 @@ class Execution:
             if pod.name in self.pods and (failure := self._close(pod, cause))
         ]
         self.row.close(failure := cause or "; ".join(failures[:3]) or None)
-        # One that was still being set up could yet start, in the middle of what comes next.
+        # A pod that was still being set up could otherwise start during the next measurement.
         wait_until(lambda: all(pod.is_gone() for pod in pods), STOP_LIMIT_S, _POLL_S)
         if failure:
             logger.warning("The probe %s has failed: %s", self.planned.name, failure)
@@ -113,8 +122,8 @@ class Execution:
         return self._attempt.identity.name(part_of(self.planned, pod))
 
     def _runner(self, pod: ProbePod, **setting: Any) -> RunnerConfig:
-        own = self.planned.setting(pod, pod=self._name(pod), **setting)
-        return runner_config(self.planned.probe, self.planned.options, own)
+        pod_setting = self.planned.setting(pod, pod=self._name(pod), **setting)
+        return runner_config(self.planned.probe, self.planned.options, pod_setting)
 
     def _follow(self, pod: ProbePod, runner: RunnerConfig) -> FollowedPod:
         log = StoredLog(self.row.pod(pod.name), self.planned.probe)

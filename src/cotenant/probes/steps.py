@@ -17,8 +17,8 @@ from cotenant.probes.pods import Place, unfit_nodes
 from cotenant.probes.store import latest_outcomes
 
 logger = logging.getLogger(__name__)
-# AIPerf takes several times as long to start.
-_GUEST_LOOK_S = 2
+# How often to check for another run's load pod. AIPerf takes several times as long to start.
+_LOAD_POD_POLL_S = 2
 
 
 class ProbeJob(NodeJob[ProbePlan]):
@@ -35,6 +35,7 @@ ProbeAttempt = NodeJobAttempt[ProbePlan]
 
 
 def with_fit_nodes(plan: ProbePlan, cluster: Cluster) -> ProbePlan:
+    """Return the plan without the nodes that cannot take its pods, noting the reason for each."""
     unfit = unfit_nodes(cluster, plan.site, plan.nodes, plan.params.node_selector)
     fit = [node for node in plan.nodes if node not in unfit]
     return plan.model_copy(update={"nodes": fit, "unfit_nodes": unfit})
@@ -60,7 +61,7 @@ def run_probes(attempt: ProbeAttempt, create: Create, install_tools: InstallTool
         attempt.require_current()
         (execution := Execution(attempt, planned)).open()
         try:
-            _run(attempt, execution, create, install_tools)
+            _run_probe(attempt, execution, create, install_tools)
         except CutOffError:
             raise  # The teardown closes the probe, and the next attempt repeats it.
         except Exception as error:  # noqa: BLE001 - it is stored, and the next probe runs.
@@ -71,7 +72,15 @@ def run_probes(attempt: ProbeAttempt, create: Create, install_tools: InstallTool
             raise CutOffError(f"The pod of {planned.name} was ended from outside: {failure}")
 
 
+def finish_open_probes(attempt: ProbeAttempt) -> None:
+    """Close as failed any probe that is still open because its task has died."""
+    for planned in attempt.plan.probes:
+        if execution := Execution.resumed(attempt, planned):
+            execution.finish("its task ended before it did")
+
+
 def failed_probes(job: ProbeJob) -> list[str]:
+    """Return a line with the reason for each planned probe that has not succeeded."""
     outcomes = latest_outcomes(job.warehouse, job.id)
     failures = {each.name: "it did not run" for each in job.plan.probes}
     failures |= {name: each.failure or "it did not end" for name, each in outcomes.items()}
@@ -79,12 +88,13 @@ def failed_probes(job: ProbeJob) -> list[str]:
     return [f"{name}: {why}" for name, why in failures.items() if name not in succeeded]
 
 
-def _run(
+def _run_probe(
     attempt: ProbeAttempt, execution: Execution, create: Create, install_tools: InstallTools
 ) -> None:
+    """Start a probe's workers, then its other pods once they listen, and wait for those to end."""
     job, plan, planned = attempt.job, attempt.plan, execution.planned
     nodes, limit_s = plan.placement(planned), plan.limit_s(planned)
-    _require_quiet(job.cluster, nodes, "gpu" in planned.probe.needs)
+    _require_no_other_work(job.cluster, nodes, "gpu" in planned.probe.needs)
     execution.fetch_tools(install_tools)
 
     def start(is_worker: bool, **setting: Any) -> dict[str, FollowedPod]:
@@ -97,28 +107,28 @@ def _run(
         }
 
     workers = start(True, time_limit_s=plan.time_limit_s)
-    silent = dict(workers)
+    not_listening = dict(workers)
 
     def all_listen() -> bool:
         _require_serving(workers)
-        for name in [name for name, pod in silent.items() if pod.is_listening()]:
-            del silent[name]
-        _mind_the_time(list(silent.values()), limit_s, "it did not open its port")
-        return not silent
+        for name in [name for name, pod in not_listening.items() if pod.is_listening()]:
+            del not_listening[name]
+        _enforce_time_limits(list(not_listening.values()), limit_s, "it did not open its port")
+        return not not_listening
 
     execution.wait(all_listen)
     addresses = {name: pod.address for name, pod in workers.items()}
     leaders = list(start(False, time_limit_s=limit_s, workers=addresses).values())
 
-    looked_at = time.monotonic()
+    checked_at = time.monotonic()
 
     def all_done() -> bool:
-        nonlocal looked_at
-        # A run's load generator heeds no lease of another node, so the probe has to give way.
-        if time.monotonic() - looked_at > _GUEST_LOOK_S:
-            _require_quiet(job.cluster, nodes, needs_gpu=False)
-            looked_at = time.monotonic()
-        _mind_the_time(leaders, limit_s + STOP_LIMIT_S, "it ran past its time limit")
+        nonlocal checked_at
+        # A run on another node puts its load pod here without a lease, so the probe must give way.
+        if time.monotonic() - checked_at > _LOAD_POD_POLL_S:
+            _require_no_other_work(job.cluster, nodes, needs_gpu=False)
+            checked_at = time.monotonic()
+        _enforce_time_limits(leaders, limit_s + STOP_LIMIT_S, "it ran past its time limit")
         if all(pod.is_done for pod in leaders):
             return True
         _require_serving({name: pod for name, pod in workers.items() if pod.problem})
@@ -127,30 +137,27 @@ def _run(
     execution.wait(all_done)
 
 
-def _require_quiet(cluster: Cluster, nodes: Sequence[str], needs_gpu: bool) -> None:
+def _require_no_other_work(cluster: Cluster, nodes: Sequence[str], needs_gpu: bool) -> None:
+    """Raise an error if a node has a run's load pod, or foreign GPU pods when `needs_gpu`."""
     for node in dict.fromkeys(nodes):
-        if guest := visiting_load_pod(cluster, node):
-            raise CotenantError(f"it would disturb {guest}, which has come to {node}")
+        if load_pod := visiting_load_pod(cluster, node):
+            raise CotenantError(f"it would disturb {load_pod}, which has come to {node}")
         if needs_gpu and (pods := foreign_gpu_pods(cluster, node)):
             raise CotenantError(f"others' pods use the GPUs of {node}: {', '.join(pods[:10])}")
 
 
 def _require_serving(workers: Mapping[str, FollowedPod]) -> None:
+    """Raise an error if any of these workers has ended."""
     for name, pod in workers.items():
         if pod.is_done:
             raise CotenantError(f"{name}: {pod.problem or 'it ended before it had served'}")
 
 
-def _mind_the_time(pods: Sequence[FollowedPod], limit_s: int, overdue: str) -> None:
+def _enforce_time_limits(pods: Sequence[FollowedPod], limit_s: int, overdue: str) -> None:
+    """Give up on each pod that is too slow to start, or has run for more than `limit_s`."""
     now = time.monotonic()
     for pod in (pod for pod in pods if not pod.is_done):
         if pod.running_since is None and now - pod.known_since > START_LIMIT_S:
             pod.give_up(f"it did not start within {START_LIMIT_S} s")
         elif pod.running_since is not None and now - pod.running_since > limit_s:
             pod.give_up(overdue)
-
-
-def finish_open_probes(attempt: ProbeAttempt) -> None:
-    for planned in attempt.plan.probes:
-        if execution := Execution.resumed(attempt, planned):
-            execution.finish("its task ended before it did")

@@ -33,6 +33,8 @@ SECRETS = {"HF_TOKEN": "first-token", "MAX_TOKEN_COUNT": "4096"}
 
 
 class Variables(dict):
+    """Airflow's `Variable` class, in memory."""
+
     def set(self, key, value, description):
         self[key] = value
 
@@ -45,16 +47,18 @@ class Variables(dict):
 
 @pytest.fixture
 def variables(monkeypatch, engine):
-    monkeypatch.setattr(services, "Variable", kept := Variables())
+    monkeypatch.setattr(services, "Variable", variables := Variables())
     monkeypatch.setattr(services, "connect_warehouse", lambda: engine)
     monkeypatch.setattr(services, "catalogue", Catalogue)
     monkeypatch.setattr(services, "require_one_context", lambda _: None)
     monkeypatch.setattr(services, "mask_secret", lambda _: None)
-    return kept
+    return variables
 
 
 @pytest.fixture
-def write(tmp_path, monkeypatch, variables):
+def write_template(tmp_path, monkeypatch, variables):
+    """Set up a folder of the user's templates, and return a function that adds one to it."""
+
     def copy(source, name, **changes):
         shipped = yaml.safe_load((bundled_dir() / f"include/templates/{source}.yaml").read_text())
         path = tmp_path / "own" / source.partition("/")[0] / f"{name}.yaml"
@@ -92,7 +96,7 @@ def start_study(engine, /, **given):
     return context, study, [context_of(slot["dag_id"], slot["dag_run_id"]) for slot in slots]
 
 
-def never(_):
+def fail_if_planned(_):
     raise AssertionError("it was planned again")
 
 
@@ -102,15 +106,15 @@ def files_of(engine, context):
 
 
 def variables_of_pod(monkeypatch, context, plan):
+    """Return the environment of the plan's first tenant, as it would be sent to the cluster."""
     monkeypatch.setattr(services, "get_current_context", lambda: context)
-    context = context | {"ti": SimpleNamespace(xcom_pull=lambda task_ids: plan.model_dump())}
-    private = services.private_values_of(context)
+    private = services.connect_cluster(plan.site, plan=plan).private
     pod = private.reveal(tenant_objects(plan, ATTEMPT, plan.tenants[0])[0])
     return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
 
 
 def test_every_run_of_a_study_gets_its_first_plan_after_all_files_are_deleted(
-    write, engine, tmp_path, monkeypatch
+    write_template, engine, tmp_path, monkeypatch
 ):
     given = {"modes": ["own_mode", "cpu_quota"], "rounds": 2, "trace": "day"}
     context, study, runs = start_study(engine, **given)
@@ -118,33 +122,35 @@ def test_every_run_of_a_study_gets_its_first_plan_after_all_files_are_deleted(
     assert len({plan.tenants[0].env["SEED"] for plan in expected}) == 2
     shutil.rmtree(tmp_path / "own")
 
-    assert freezing.frozen_study(context, never) == study
+    assert freezing.frozen_study(context, fail_if_planned) == study
     assert freezing.frozen_site(context, "lab") == expected[0].site
-    assert [freezing.frozen_run(run, never) for run in runs] == expected
+    assert [freezing.frozen_run(run, fail_if_planned) for run in runs] == expected
     assert frozen_trace(files_of(engine, runs[-1]), "traces/day.jsonl") == TRACE.encode()
     sent = variables_of_pod(monkeypatch, runs[-1], expected[-1])
     assert sent.items() >= (SECRETS | {"MIRROR": "first-mirror"}).items()
 
 
-def test_a_search_takes_its_runs_from_the_study_too(write, engine):
+def test_a_search_takes_its_runs_from_the_study_too(write_template, engine):
     search = {"modes": "own_mode", "max_tenants": 3, "slo_ttft_ms": 100, "concurrency": 1}
     context, study, _ = start_study(engine, **search)
-    write("workloads/smollm2-135m", "mine", args=["--mlock"])
+    write_template("workloads/smollm2-135m", "mine", args=["--mlock"])
     stored = StoredSearch.load(engine, services.dag_run_uuid(context), "own_mode", 1)
     stored.choose(2)
-    plan = freezing.frozen_run(context_of("bench_own_mode", stored.dag_run_id(2)), never)
+    plan = freezing.frozen_run(context_of("bench_own_mode", stored.dag_run_id(2)), fail_if_planned)
     assert plan == study.plans[stored.plan.arms[2]]
     assert (plan.params.tenants, "--mlock" in plan.tenants[0].command) == (2, False)
 
 
 def test_only_a_renewed_credential_reaches_a_run_and_none_is_stored(
-    write, engine, variables, monkeypatch
+    write_template, engine, variables, monkeypatch
 ):
     context = context_of("bench_own_mode")
     plan = freezing.frozen_run(context, lambda found: plan_run(found, "own_mode", GIVEN))
-    write("workloads/smollm2-135m", "mine", env={"HF_TOKEN": "renewed", "MAX_TOKEN_COUNT": "8"})
-    write("sites/example", "lab", env={"MIRROR": "another"})
-    assert freezing.frozen_run(context, never) == plan
+    write_template(
+        "workloads/smollm2-135m", "mine", env={"HF_TOKEN": "renewed", "MAX_TOKEN_COUNT": "8"}
+    )
+    write_template("sites/example", "lab", env={"MIRROR": "another"})
+    assert freezing.frozen_run(context, fail_if_planned) == plan
     sent = variables_of_pod(monkeypatch, context, plan)
     assert sent.items() >= (SECRETS | {"HF_TOKEN": "renewed", "MIRROR": "first-mirror"}).items()
 
@@ -157,7 +163,9 @@ def test_only_a_renewed_credential_reaches_a_run_and_none_is_stored(
     assert variables == {}
 
 
-def test_the_variable_of_work_that_never_succeeded_expires(write, engine, variables, monkeypatch):
+def test_the_variable_of_work_that_never_succeeded_expires(
+    write_template, engine, variables, monkeypatch
+):
     def start_run():
         context = context_of("bench_own_mode")
         freezing.frozen_run(context, lambda found: plan_run(found, "own_mode", GIVEN))
@@ -171,12 +179,12 @@ def test_the_variable_of_work_that_never_succeeded_expires(write, engine, variab
     assert (len(variables), masked) == (2, list(variables.values()))
     later = time.time() + 15 * 24 * 3600
     monkeypatch.setattr(freezing, "time", SimpleNamespace(time=lambda: later))
-    kept = {start_run(), f"cotenant_secrets_{services.dag_run_uuid(running)}"}
-    assert variables.keys() == kept
+    expected_variables = {start_run(), f"cotenant_secrets_{services.dag_run_uuid(running)}"}
+    assert variables.keys() == expected_variables
 
 
 def test_a_power_run_keeps_its_plan_and_its_programs_through_an_upgrade(
-    write, engine, tmp_path, monkeypatch
+    write_template, engine, tmp_path, monkeypatch
 ):
     context, given = context_of("power_model"), {"site": "lab", "model": "mine"}
     plan = freezing.frozen_job(context, PowerPlan, lambda found: plan_power(found, given))
@@ -184,18 +192,18 @@ def test_a_power_run_keeps_its_plan_and_its_programs_through_an_upgrade(
     (upgraded := tmp_path / "include/collectors").mkdir(parents=True)
     (upgraded / "collector.py").write_text("newer")
     monkeypatch.setattr(programs, "bundled_dir", lambda: tmp_path)
-    assert freezing.frozen_job(context, PowerPlan, never) == plan
+    assert freezing.frozen_job(context, PowerPlan, fail_if_planned) == plan
     assert frozen_programs(files_of(engine, context)) == before
 
 
 @pytest.mark.parametrize("change", ["deleted", "broken", "folder deleted", "edited"])
 def test_a_mode_keeps_its_dag_and_its_tasks_until_the_study_has_succeeded(
-    write, engine, tmp_path, change
+    write_template, engine, tmp_path, change
 ):
     from cotenant.orchestration.dags.benchmark import build_bench_dags
     from cotenant.orchestration.dags.study import build_compare_dag
 
-    write("modes/mps", "daemon")
+    write_template("modes/mps", "daemon")
     given = {"site": "example-gpu", "model": "qwen3-4b", "engine": "vllm", "modes": "daemon"}
     context, study, _ = start_study(engine, **given)
     path = tmp_path / "own/modes/daemon.yaml"
@@ -203,7 +211,7 @@ def test_a_mode_keeps_its_dag_and_its_tasks_until_the_study_has_succeeded(
         "deleted": path.unlink,
         "broken": lambda: path.write_text("grant: ["),
         "folder deleted": lambda: shutil.rmtree(tmp_path / "own"),
-        "edited": lambda: write("modes/exclusive", "daemon"),
+        "edited": lambda: write_template("modes/exclusive", "daemon"),
     }[change]()
     [dag] = [each for each in build_bench_dags() if each.dag_id == "bench_daemon"]
     assert "start_mps" in dag.task_ids

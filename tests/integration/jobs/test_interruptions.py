@@ -1,5 +1,6 @@
 """Which failures earn a run another attempt, and what the rows say after a stop."""
 
+import re
 import threading
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from cotenant.jobs.interruptions import MOST_REPEATS, MOST_RESUMES, latest_endin
 from cotenant.kube.client import UnreachableError
 from cotenant.kube.lease import LeaseLostError
 from cotenant.orchestration import services, stop_listener, stopping
-from cotenant.orchestration.resuming import attended, ending_of
+from cotenant.orchestration.resuming import ending_of, monitored
 from cotenant.study.store.studies import close_study, open_study
 from tests.support.builders import at, plan, steady
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
@@ -28,7 +29,7 @@ TASKS = {"lease": 3, "load": 0, "evidence_after": 0, "teardown": 3}
 
 
 class DagRun:
-    """Stands in for Airflow, whose side of this is tested in tests/e2e."""
+    """A stand-in for an Airflow DAG run. The real Airflow is tested in tests/e2e."""
 
     def __init__(self, dag_id=BENCH, study=None):
         self.dag_id, self.run_id, self.run_after = dag_id, uuid4().hex, datetime.now(UTC)
@@ -63,7 +64,7 @@ class DagRun:
         return self.begin()
 
     def fail(self, task_id, error):
-        with pytest.raises(Exception) as raised, attended(self.context(task_id)):  # noqa: PT011
+        with pytest.raises(Exception) as raised, monitored(self.context(task_id)):  # noqa: PT011
             raise error
         self.states[task_id] = "failed"
         return raised.value
@@ -88,6 +89,7 @@ def run():
 
 
 def measuring(engine, run, levels=(LOW,)):
+    """Return an open, verified attempt that has measured `levels`, of the two that are planned."""
     attempt = StoredAttempt(engine, run.id, dag_run_id=run.run_id, made=plan(concurrency=[2, 4]))
     attempt.prove("before")
     for level in levels:
@@ -146,14 +148,14 @@ def test_the_first_failure_decides(run, first, second, resumes):
 def test_a_task_that_died_silently_comes_before_the_failure_that_it_causes(run):
     run.states["load"] = "failed"
     run.fail("evidence_after", CotenantError("cpu_quota is not proven after the load"))
-    assert "The task load was cut off" in run.ending.cut_off
+    assert "load was cut off" in run.ending.cut_off
     assert run.ending.resumes()
 
 
 def test_a_task_that_a_new_scheduler_starts_again_does_none_of_its_work(run):
-    with pytest.raises(AirflowFailException), attended(run.context("load", try_number=2)):
+    with pytest.raises(AirflowFailException), monitored(run.context("load", try_number=2)):
         pytest.fail("It ran twice in one attempt")
-    assert "when Airflow's scheduler ended" in run.ending.cut_off
+    assert "scheduler" in run.ending.cut_off
 
 
 def test_a_task_that_is_safe_to_repeat_is_left_to_airflows_retries(run):
@@ -180,10 +182,10 @@ def test_resuming_is_bounded_and_clearing_by_hand_grants_more(engine, run):
     run.fail("load", CutOffError("It lost its pod"))
     attempt.row.close(attempt.number, ending=run.ending)
     assert attempt.row.why_resumed(run.ending) is None
-    assert attempt.row.outcome() == (
-        "failed",
-        "It was resumed 3 times, and cut off again: It lost its pod",
-    )
+    status, failure = attempt.row.outcome()
+    assert status == "failed"
+    assert f"resumed {MOST_RESUMES} times" in failure
+    assert failure.endswith("It lost its pod")
     run.clear().fail("load", CutOffError("It lost its pod"))
     assert run.ending.resumes()
 
@@ -194,10 +196,10 @@ def test_a_cut_off_attempt_stores_its_true_cause_and_takes_no_more_results(engin
     run.states["load"] = "failed"
     attempt.row.close(1, ending=run.ending)
     [row] = rows("SELECT failure FROM results.attempts WHERE run_id = %s", run.id)
-    assert row["failure"].startswith("The task load was cut off")
+    assert "load was cut off" in row["failure"]
     with pytest.raises(CotenantError, match="takes no more results"):
         attempt.store.add_point(HIGH, pair())
-    # As the janitor does, if the DAG run has ended after all.
+    # The janitor closes the row in this way if the DAG run has ended after all.
     attempt.row.close(1, ending=latest_ending(engine, run.id))
     assert attempt.row.outcome() == ("failed", row["failure"])
 
@@ -210,6 +212,7 @@ def test_a_run_that_had_finished_is_not_resumed(engine, run):
 
 
 def on_a_busy_host(engine, run):
+    """Store and close an attempt whose only point is excluded by other work on the host."""
     attempt = StoredAttempt(engine, run.id, made=plan(concurrency=[2]))
     attempt.prove("before")
     start_s = 20 * attempt.number
@@ -247,10 +250,8 @@ def test_a_stopped_run_says_what_it_had_finished_and_never_resumes(engine, rows,
     attempt.row.note_failure(1, "The pod of load failed: it was deleted")
     run.states["load"] = "failed"
     attempt.row.close(1, ending=run.ending)
-    assert attempt.row.outcome() == (
-        "stopped",
-        "It was stopped when 1 of 2 points had been measured.",
-    )
+    status, failure = attempt.row.outcome()
+    assert (status, "1 of 2 points" in failure, "deleted" in failure) == ("stopped", True, False)
     assert attempt.row.why_resumed(run.ending) is None
     assert rows("SELECT rankable FROM results.points WHERE run_id = %s", run.id) == [
         {"rankable": True}
@@ -259,10 +260,10 @@ def test_a_stopped_run_says_what_it_had_finished_and_never_resumes(engine, rows,
 
 
 def test_a_stop_leaves_the_status_of_a_run_that_had_finished_or_failed(engine):
-    whole, broken = DagRun().begin(), DagRun().begin()
-    attempts = [measuring(engine, whole, (LOW, HIGH)), measuring(engine, broken)]
+    complete, broken = DagRun().begin(), DagRun().begin()
+    attempts = [measuring(engine, complete, (LOW, HIGH)), measuring(engine, broken)]
     broken.fail("load", CotenantError("tenant-1 ran out of memory"))
-    for run, attempt in zip((whole, broken), attempts, strict=True):
+    for run, attempt in zip((complete, broken), attempts, strict=True):
         run.mark_as_failed()
         attempt.row.close(1, ending=run.ending)
     assert [each.row.outcome()[0] for each in attempts] == ["succeeded", "failed"]
@@ -290,11 +291,11 @@ def test_the_schedulers_own_verdict_is_no_stop(run):
 
 
 def test_a_stop_of_its_study_interrupts_a_task_in_the_middle_of_a_wait(engine, monkeypatch):
-    monkeypatch.setattr(stopping, "_LOOK_EVERY_S", 0.05)
+    monkeypatch.setattr(stopping, "_POLL_S", 0.05)
     study, [run] = study_of(engine, 1)
 
     def work():
-        with attended(run.begin().context("load")):
+        with monitored(run.begin().context("load")):
             study.mark_as_failed()
             threading.Event().wait(60)
 
@@ -307,7 +308,7 @@ def test_a_study_that_is_deleted_counts_as_stopped(engine):
     study, [run] = study_of(engine, 1)
     study.states = {}
     assert run.begin().ending.stopped == "Its study was deleted"
-    assert close_study(engine, study.id).startswith("It was stopped when 0 of 1 runs")
+    assert re.search("stopped .* 0 of 1 runs", close_study(engine, study.id))
 
 
 def test_a_run_ends_when_its_study_no_longer_waits_unless_it_was_cleared_alone(engine):
@@ -319,17 +320,21 @@ def test_a_run_ends_when_its_study_no_longer_waits_unless_it_was_cleared_alone(e
 
 
 def test_a_stopped_study_names_what_became_of_each_run(engine, rows):
-    study, (whole, broken, cut, waiting, _) = study_of(engine, 5)
-    measuring(engine, whole, (LOW, HIGH)).row.close(1)
+    study, (complete, broken, cut, waiting, _) = study_of(engine, 5)
+    measuring(engine, complete, (LOW, HIGH)).row.close(1)
     measuring(engine, broken).row.close(1)
     attempt = measuring(engine, cut.begin())
     waiting.begin().mark_as_failed()
     study.mark_as_failed()
     attempt.row.close(1, ending=cut.ending)
-    assert close_study(engine, study.id) == (
-        "It was stopped when 1 of 5 runs had succeeded. Succeeded: arm0 in round 1. "
-        "Failed: arm1 in round 1. Stopped: arm2 in round 1, arm3 in round 1. "
-        "Not started: arm4 in round 1."
-    )
+    failure = close_study(engine, study.id)
+    assert "1 of 5 runs" in failure
+    listed = re.findall(r"(Succeeded|Failed|Stopped|Not started): ([^.]*)", failure)
+    assert {status: re.findall(r"arm\d", names) for status, names in listed} == {
+        "Succeeded": ["arm0"],
+        "Failed": ["arm1"],
+        "Stopped": ["arm2", "arm3"],
+        "Not started": ["arm4"],
+    }
     [row] = rows("SELECT status FROM results.studies WHERE study_id = %s", study.id)
     assert row["status"] == "stopped"

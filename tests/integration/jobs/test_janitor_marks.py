@@ -1,4 +1,4 @@
-"""What the janitor does to a GPU node: it lifts dead work's marks, and restores the node."""
+"""The janitor on a GPU node: it lifts dead work's marks against autoscalers, and restores it."""
 
 import json
 from dataclasses import replace

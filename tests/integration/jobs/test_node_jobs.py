@@ -25,12 +25,12 @@ def cluster():
     return cluster
 
 
-def opened(engine, cluster, name="it", needs_node=True):
-    own = JobPlan(site=plan().site, settings={}, time_limit_s=60, needs_node=needs_node)
-    job = NodeJob(uuid4(), "node_probe", name, own, lambda: cluster, engine)
+def open_job(engine, cluster, name="it", needs_node=True):
+    job_plan = JobPlan(site=plan().site, settings={}, time_limit_s=60, needs_node=needs_node)
+    job = NodeJob(uuid4(), "node_probe", name, job_plan, lambda: cluster, engine)
     if needs_node:
         assert job.lease.try_acquire() is None
-        cluster.config_map_objects.append(programs_config_map(own, AttemptId(job.id, 1), {}))
+        cluster.config_map_objects.append(programs_config_map(job_plan, AttemptId(job.id, 1), {}))
     job.open_attempt()
     return job
 
@@ -49,7 +49,7 @@ def fail(*_):
 
 
 def test_the_node_comes_back_although_a_last_step_fails(engine, cluster):
-    job = opened(engine, cluster)
+    job = open_job(engine, cluster)
     with pytest.raises(CotenantError, match="first cause"):
         tear_down_job(job, fail, lambda attempt: attempt.save_file("log", "a.log", b"kept\0"))
     assert (cluster.leases, cluster.config_map_objects) == ({}, [])
@@ -60,14 +60,14 @@ def test_the_node_comes_back_although_a_last_step_fails(engine, cluster):
 
 
 def test_a_task_that_is_cleared_alone_can_mend_the_job_but_not_a_failed_step(engine, cluster):
-    job = opened(engine, cluster)
+    job = open_job(engine, cluster)
     tear_down_job(job)
     with pytest.raises(CotenantError, match="not pushed"):
         conclude(job, "not pushed")
     conclude(job)
     assert job.row.outcome() == ("succeeded", None)
 
-    job = opened(engine, cluster, "other")
+    job = open_job(engine, cluster, "other")
     with pytest.raises(CotenantError), job.step():
         fail()
     tear_down_job(job)
@@ -79,16 +79,16 @@ def test_a_task_that_is_cleared_alone_can_mend_the_job_but_not_a_failed_step(eng
 
 
 def test_a_job_on_stored_data_never_reaches_for_the_cluster(engine):
-    job = opened(engine, None, needs_node=False)
+    job = open_job(engine, None, needs_node=False)
     tear_down_job(job, fail)
     conclude(job)
     assert job.row.outcome() == ("succeeded", None)
 
 
 def test_the_janitor_closes_a_dead_job_and_leaves_a_live_one(engine, cluster, catalogue, rows):
-    dead = opened(engine, cluster, "dead")
+    dead = open_job(engine, cluster, "dead")
     dead.lease.release()
-    live = opened(engine, cluster, "live")
+    live = open_job(engine, cluster, "live")
     cluster.config_map_objects.append(programs_config_map(dead.plan, AttemptId(dead.id, 1), {}))
     clear_nodes_and_rows(
         Janitor(catalogue, engine, lambda _: cluster, lambda _, name: name == "live")

@@ -1,6 +1,6 @@
 """Parses the DAGs as Airflow's DAG processor does, and prints what that touched and imported.
 
-A program, since the tests' own process has imported everything.
+This is a separate program, since the tests' own process has already imported everything.
 """
 
 import importlib
@@ -8,9 +8,8 @@ import json
 import socket
 import sys
 
-# The pod operator imports it, and it then binds a socket to see whether there is IPv6.
 import psycopg
-import urllib3  # noqa: F401
+import urllib3  # noqa: F401 - its import binds a socket to test for IPv6, so it precedes the hook.
 from airflow.dag_processing.dagbag import DagBag
 from airflow.listeners.listener import get_listener_manager
 from airflow.models import Variable
@@ -24,7 +23,7 @@ def watch(event, _arguments):
         events.append(event)
 
 
-def note(**more):
+def snapshot(**more):
     seen = {"events": sorted(set(events)), "modules": sorted(sys.modules), **more}
     events.clear()
     return seen
@@ -35,13 +34,13 @@ psycopg.connect = psycopg.Connection.connect = lambda *_, **__: events.append("p
 sys.addaudithook(watch)
 get_listener_manager()
 bag = DagBag(load_op_links=False)
-parsing = note(dags=bag.dag_ids, errors=bag.import_errors)
+parsing = snapshot(dags=bag.dag_ids, errors=bag.import_errors)
 
 Variable.get("unset", None)  # noqa: AIR311 - the SDK's asks a supervisor, and there is none.
-with socket.create_server(("127.0.0.1", 0)) as own:
-    socket.create_connection(own.getsockname()).close()
-on_purpose = note()
+with socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(server.getsockname()).close()
+on_purpose = snapshot()
 
 sys.argv[1:] = ["scheduler"]
 importlib.reload(sys.modules["cotenant.orchestration.plugin"])
-print(json.dumps({"parsing": parsing, "on_purpose": on_purpose, "scheduler": note()}))
+print(json.dumps({"parsing": parsing, "on_purpose": on_purpose, "scheduler": snapshot()}))

@@ -100,7 +100,7 @@ def test_every_param_draws_a_usable_field(dags):
             param.resolve()
             assert schema["title"]
             assert param.description or schema["description_md"]
-            # The form has lost optional lists of numbers.
+            # Airflow's form loses the value of an optional list of numbers.
             if schema["type"] == ["array", "null"]:
                 assert schema["items"]["type"] == "string"
             bounded = schema.get("items", schema)
@@ -133,8 +133,12 @@ def test_a_sweep_maps_its_batches_retries_them_and_always_concludes(dags, dag_id
 
 @pytest.mark.parametrize("dag_id", SWEEPS)
 def test_a_sweeps_form_has_every_option_with_bounds_and_means_the_defaults(dags, dag_id):
-    params, usual = dags[dag_id].params, SweepRequest.parse(dag_id, {})
-    assert set(params) == {FORM_MARKER, *usual.params.model_dump(), *usual.options.model_dump()}
+    params, defaults = dags[dag_id].params, SweepRequest.parse(dag_id, {})
+    assert set(params) == {
+        FORM_MARKER,
+        *defaults.params.model_dump(),
+        *defaults.options.model_dump(),
+    }
     for name in set(params) - {FORM_MARKER}:
         param = params.get_param(name)
         assert (bool(param.schema["title"]), bool(param.description)) == (True, True)
@@ -144,7 +148,7 @@ def test_a_sweeps_form_has_every_option_with_bounds_and_means_the_defaults(dags,
     sent = {name: None if value in ("", []) else value for name, value in params.dump().items()}
     for name, value in sent.items():
         copy.deepcopy(params.get_param(name)).resolve(value)
-    assert SweepRequest.parse(dag_id, chosen_by_user(sent, params.dump())) == usual
+    assert SweepRequest.parse(dag_id, chosen_by_user(sent, params.dump())) == defaults
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from cotenant.common.paths import bundled_dir
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     settings = {
-        # Its own database is then a SQLite file there, which nothing has opened yet.
+        # Airflow's database is then a SQLite file there, which nothing has opened yet.
         "AIRFLOW_HOME": str(tmp_path_factory.mktemp("airflow")),
         "AIRFLOW__CORE__DAGS_FOLDER": str(bundled_dir() / "dags"),
         "AIRFLOW__CORE__PLUGINS_FOLDER": str(bundled_dir() / "plugins"),

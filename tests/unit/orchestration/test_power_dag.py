@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
 from cotenant.config.catalogue import Catalogue
+from cotenant.jobs.interruptions import Ending
 from cotenant.power.params import PowerParams
 from cotenant.power.plan import EarlierRun, plan_power
 
@@ -60,3 +63,30 @@ def test_every_param_draws_a_field_and_an_untouched_form_plans_a_run_or_a_retrai
             dag.params.get_param(name).__copy__().resolve(value)
         plan = plan_power(Catalogue(), chosen_by_user(sent | change, defaults), lambda _: EARLIER)
         assert plan.needs_node == ("site" in change)
+
+
+@pytest.mark.parametrize(
+    ("state", "finished_attempt", "ending", "is_complete"),
+    [
+        ("success", 2, Ending(), True),
+        ("success", 2, Ending(stopped="It was stopped"), True),
+        ("success", None, Ending(), False),
+        ("success", 1, Ending(), False),
+        ("failed", None, Ending(failed="refused"), False),
+    ],
+    ids=["done", "stopped when done", "marked by hand", "done in an earlier attempt", "failed"],
+)
+def test_a_power_run_is_complete_only_if_its_last_step_has_really_run(
+    monkeypatch, state, finished_attempt, ending, is_complete
+):
+    from cotenant.orchestration.dags import power
+
+    states = dict.fromkeys(power.TRAINING_STEPS, "success") | {"publish": state}
+    monkeypatch.setattr(power, "task_states", lambda _: states)
+    monkeypatch.setattr("cotenant.power.steps.find_problems", lambda _: [])
+    ti = SimpleNamespace(
+        xcom_pull=lambda task_ids, key: finished_attempt if task_ids == "publish" else 2
+    )
+    job = SimpleNamespace(row=SimpleNamespace(latest_attempt=lambda: 2))
+    problems = power.PowerLifeCycle().find_problems(job, {"ti": ti}, ending)
+    assert [each.partition(":")[0] for each in problems] == ([] if is_complete else ["publish"])

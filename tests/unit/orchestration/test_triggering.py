@@ -1,4 +1,4 @@
-"""What the right to trigger a DAG gives: a choice among what the site's owner has written."""
+"""Whoever may trigger a DAG can only choose among what the site's owner has configured."""
 
 import json
 from functools import partial
@@ -37,14 +37,14 @@ waiting_factor waiting_budget clip_time predict_wait time_estimator_error max_qu
 long_job_thres preempt_cloud_ratio data_gravity warmup_jobs pods trace_max_tokens"""
 AS_THE_SITE_ALLOWS = "faults victims clock_steps addons probe_options node_selector"
 OF_OTHER_PARAMS = "arms grid include exclude"
-# Only ever looked up: in the warehouse, the catalogue, an input folder or a grid's settings.
+# These are only looked up: in the warehouse, the catalogue, an input folder or a grid's settings.
 LOOKED_UP = {
     "power_model": "retrain_from abs_models_from",
     "placement_sweep": "study mode site nodes pods cluster",
     "burst_sweep": "study mode jobs include exclude",
 }
 TEXT = "../x:1 {{ 7 * 7 }} $(id) ';"
-FOREIGN = [TEXT, [TEXT], {"image": TEXT}, [{"image": TEXT}], {TEXT: TEXT}]
+ARBITRARY_VALUES = [TEXT, [TEXT], {"image": TEXT}, [{"image": TEXT}], {TEXT: TEXT}]
 NO_PARAMS = "image command args env volumes host_paths namespace kubernetes_conn_id pod_override"
 
 
@@ -54,6 +54,7 @@ def dags():
 
 
 def planner(dag_id, catalogue):
+    """Return the function that plans a DAG's run, and params that it accepts."""
     if dag_id.endswith("_sweep"):
         return partial(SweepRequest.parse, dag_id), {}
     if dag_id.startswith("bench_"):
@@ -71,22 +72,22 @@ def test_every_param_is_accounted_for(dags):
     known = f"{NAMES_OF_TEMPLATES} {CHOICES} {NUMBERS} {AS_THE_SITE_ALLOWS} {OF_OTHER_PARAMS}"
     options = {f"bench_{mode.name}": mode.options for mode in Catalogue().readable(Mode)}
     for dag_id, dag in dags.items():
-        own = [*LOOKED_UP.get(dag_id, "").split(), *options.get(dag_id, ()), FORM_MARKER]
-        assert set(dag.params) - {*known.split(), *own} == set(), dag_id
+        of_this_dag = [*LOOKED_UP.get(dag_id, "").split(), *options.get(dag_id, ()), FORM_MARKER]
+        assert set(dag.params) - {*known.split(), *of_this_dag} == set(), dag_id
 
 
-def test_no_param_takes_a_text_of_the_users_nor_does_any_other_key(dags, tmp_path):
+def test_no_param_and_no_unknown_key_accepts_arbitrary_text(dags, tmp_path):
     catalogue, taken, tried = catalogue_with(tmp_path), [], set()
     for dag_id, dag in dags.items():
         if not dag.params:
             continue
-        plan, usual = planner(dag_id, catalogue)
-        plan(usual)
+        plan, base_params = planner(dag_id, catalogue)
+        plan(base_params)
         family = dag_id.partition("_")[0]
         for name in {*dag.params, *NO_PARAMS.split()} - {*LOOKED_UP.get(dag_id, "").split()}:
-            for value in FOREIGN if (family, name) not in tried else ():
+            for value in ARBITRARY_VALUES if (family, name) not in tried else ():
                 try:
-                    plan(usual | {name: value})
+                    plan(base_params | {name: value})
                     taken.append((dag_id, name, value))
                 except InputError:
                     pass
@@ -124,15 +125,15 @@ CUSTOM = {"probes": ["custom"]}
     ],
 )
 def test_what_needs_the_sites_consent_is_refused_by_every_route(tmp_path, dag_id, given):
-    plan, usual = planner(dag_id, catalogue_with(tmp_path))
+    plan, base_params = planner(dag_id, catalogue_with(tmp_path))
     with pytest.raises(InputError, match=r"does not allow|may_lock_clocks|may_inject"):
-        plan(usual | given)
+        plan(base_params | given)
 
 
 def test_no_option_of_a_probe_but_a_command_takes_any_text(catalogue):
     for probe in catalogue.readable(Probe):
         for name, option in probe.options.items():
-            for value in () if option.command else (*FOREIGN, "--output=/etc/x"):
+            for value in () if option.command else (*ARBITRARY_VALUES, "--output=/etc/x"):
                 with pytest.raises(InputError):
                     probe.chosen({name: value})
 

@@ -1,6 +1,7 @@
-"""The pods of a fault trial: the offender, compute loops, the canary and the servers' watcher.
+"""Creates and replaces the pods of fault trials: the offender, the neighbours and the canary.
 
-Who is in each tenant's place during the fault trials, and making them fresh.
+A neighbour is a model server or a compute loop. The watcher is the pod that sends the servers their
+requests during a trial.
 """
 
 import logging
@@ -17,6 +18,7 @@ from cotenant.benchmark.plan.tenants import restarted
 from cotenant.benchmark.run import RunAttempt
 from cotenant.benchmark.steps.deploy import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.config.faults import Fault, VictimKind
 from cotenant.config.templates import Runtime
 from cotenant.kube.agents import PYTHON, Agent, agent_command, agent_pod
@@ -26,118 +28,78 @@ from cotenant.kube.naming import CANARY, COLLECTOR, LOAD, MPS, WATCHER, AttemptI
 from cotenant.kube.pods import Create, Manifest, host_volumes, with_container
 from cotenant.kube.programs import with_programs
 
-_AGENT = "fault_agent.py"
-# More than it has cores, as a careless neighbour would.
-_HOG_THREADS_PER_CORE = 2
-
-
-def offender_pod(
-    plan: RunPlan, attempt: AttemptId, tenant: Tenant, fault: Fault, mps: Manifest | None
-) -> Manifest:
-    settings = {"role": "offender", "fault": fault}
-    if plan.on_gpu:
-        return _in_place_of(plan, attempt, tenant, settings, mps)
-    cap_mib = plan.offender_cap_mib
-    threads = _HOG_THREADS_PER_CORE * len(plan.site.device.cores)
-    own = {**settings, "cap_mib": cap_mib, "hog_threads": threads}
-    capped = {"resources": {kind: {"memory": f"{cap_mib}Mi"} for kind in ("requests", "limits")}}
-    return with_container(_in_place_of(plan, attempt, tenant, own, mps), capped)
-
-
-def loop_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None) -> Manifest:
-    settings = {"role": "loop", "name": tenant.name, "threads": tenant.grant.threads or 1}
-    return _in_place_of(plan, attempt, tenant, settings, mps)
-
-
-def canary_pod(plan: RunPlan, attempt: AttemptId, uuid: str) -> Manifest:
-    """On that GPU or MIG instance, past every sharing layer."""
-    settings = {"role": "loop", "name": CANARY, "threads": 1, "device_kind": "gpu"}
-    pod = agent_pod(plan, attempt, CANARY, _AGENT, settings, host_volumes(plan))
-    return with_gpus(plan, pod, uuid, "compute,utility")
-
-
-def watcher_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
-    """On the device's node, so that it has the offender's clock."""
-    settings = {"role": "watcher", "cores": plan.site.load_cores}
-    return agent_pod(plan, attempt, WATCHER, _AGENT, settings, host_volumes(plan))
-
-
-def _in_place_of(
-    plan: RunPlan, attempt: AttemptId, tenant: Tenant, settings: Manifest, mps: Manifest | None
-) -> Manifest:
-    """The tenant's own pod, with its name and its share, but running our program."""
-    # A GPU engine's image has a Python, and is known to work under this mode.
-    engines_own = Runtime(
-        image=plan.for_place(tenant.index).engine_runtime.image, program="python3"
-    )
-    runtime = engines_own if plan.on_gpu else plan.runtime(COLLECTOR, PYTHON)
-    command = agent_command(runtime, _AGENT, settings | {"device_kind": plan.mode.device_kind})
-    stand_in = tenant.model_copy(update={"command": [*tenant.launcher, *command]})
-    pod = with_container(tenant_pod(plan, attempt, stand_in, mps), {"image": runtime.image})
-    return pod if plan.on_gpu else with_programs(pod, attempt)
-
-
 logger = logging.getLogger(__name__)
+_AGENT = "fault_agent.py"
+# A CPU hog starts more threads than there are cores, as a careless tenant would.
+_HOG_THREADS_PER_CORE = 2
 _READY_LIMIT_S = 120
 _POLL_S = 0.25
 
 
 class FaultTrialPods:
+    """Tracks which pods exist during the fault trials, and resets them between two trials."""
+
     def __init__(self, attempt: RunAttempt, create: Create) -> None:
         self._attempt, self._plan, self._create = attempt, attempt.plan, create
+        # What runs now as each part of the attempt.
         self._present: dict[str, VictimKind | Literal["other"]] = {
             tenant.name: "server" for tenant in self._plan.tenants
         }
         self._present[LOAD] = "other"
-        self._mps_is_spoiled = False
+        self._mps_is_dirty = False
         self._why_no_canary: str | None = None
 
     @property
     def neighbours(self) -> list[Tenant]:
+        """All the tenants but the offender, in the order in which they start."""
         return [each for each in self._plan.start_order if each.name != self._plan.offender.name]
 
     def mark_mps_dirty(self) -> None:
-        self._mps_is_spoiled = self._plan.mode.mps_daemon is not None
+        """Make the next `restore` restart the MPS daemon and its clients, if there is a daemon."""
+        self._mps_is_dirty = self._plan.mode.mps_daemon is not None
 
     def remove(self, parts: Iterable[str]) -> None:
+        """Save the logs of these parts and delete their pods. A part that is absent is skipped."""
         if not (leaving := [part for part in parts if part in self._present]):
             return
-        fronts = [frontend_of(part) for part in leaving if self._plan.engine.operator]
-        self._delete([*leaving, *fronts])
+        frontends = [frontend_of(part) for part in leaving if self._plan.engine.operator]
+        self._delete([*leaving, *frontends])
         for part in leaving:
             del self._present[part]
 
     def restore(self, kind: VictimKind) -> dict[str, float]:
-        """Empties the offender's place and fills the others.
+        """Remove the offender, and give each other tenant a running neighbour of this kind.
 
-        Returns how long each new one took, without the time that it waited for the others.
+        Return the seconds that each new neighbour took to get ready, by name. They include the
+        clean-up, but not the wait for the other neighbours.
         """
         started = time.monotonic()
-        unfit = [
+        to_replace = [
             each.name
             for each in self.neighbours
             if self._present.get(each.name) != kind
-            or self._mps_is_spoiled
+            or self._mps_is_dirty
             or not self._attempt.pods.is_running(each.name)
         ]
-        # Where no plan can choose the GPU, a fresh pod may land on the canary's.
+        # If the mode cannot pin a pod to a GPU, a new pod may land on the canary's GPU.
         is_placed = self._plan.offender.grant.pinned or needs_instance(self._plan.offender)
         in_the_way = [] if is_placed else [CANARY]
-        self.remove([LOAD, self._plan.offender.name, *unfit, *in_the_way])
-        if self._mps_is_spoiled:
+        self.remove([LOAD, self._plan.offender.name, *to_replace, *in_the_way])
+        if self._mps_is_dirty:
             self._delete([MPS])
             start_mps(self._attempt, self._create)
-            self._mps_is_spoiled = False
+            self._mps_is_dirty = False
         if kind == "server" and WATCHER not in self._present:
             self._start(WATCHER, watcher_pod(self._plan, self._attempt.identity))
         clearing_s = time.monotonic() - started
         return {
             each.name: clearing_s + self._start_neighbour(each, kind)
             for each in self.neighbours
-            if each.name in unfit
+            if each.name in to_replace
         }
 
     def start_offender(self, fault: Fault) -> None:
+        """Start the offender in its tenant's place, and wait until it is ready to inject."""
         attempt = self._attempt
         tenant = fitted_to_node(attempt, self._plan.offender)
         pod = offender_pod(self._plan, attempt.identity, tenant, fault, mps_access(attempt, tenant))
@@ -154,7 +116,10 @@ class FaultTrialPods:
         self._await(tenant.name, is_armed)
 
     def add_canary(self, busy_device: str) -> tuple[str | None, str | None]:
-        """Its device; or, since a trial can do without one, why there is none."""
+        """Start a compute loop on a spare GPU, and return that device's name and None.
+
+        A trial can do without a canary, so on a failure this returns None and the reason.
+        """
         spare = [each for each in self._plan.site.devices if each.name != busy_device]
         if not spare:
             return None, "the site has no other device"
@@ -184,13 +149,13 @@ class FaultTrialPods:
         self._present[tenant.name], started = kind, time.monotonic()
         if kind == "server":
             sized = fitted_to_node(attempt, restarted(self._plan, tenant, running))
-            # The objects before the last are the device's, and are still there.
-            *_, own = tenant_objects(self._plan, attempt.identity, sized, mps)
-            start_tenant(attempt, tenant, [own], self._create)
+            # Only the last object is the tenant's own. The others are shared, and still exist.
+            *_, manifest = tenant_objects(self._plan, attempt.identity, sized, mps)
+            start_tenant(attempt, tenant, [manifest], self._create)
             attempt.pods.await_ready(tenant.name)
         else:
-            own = loop_pod(self._plan, attempt.identity, fitted_to_node(attempt, tenant), mps)
-            start_tenant(attempt, tenant, [own], self._create)
+            manifest = loop_pod(self._plan, attempt.identity, fitted_to_node(attempt, tenant), mps)
+            start_tenant(attempt, tenant, [manifest], self._create)
             self._await_loop(tenant.name)
         return time.monotonic() - started
 
@@ -209,14 +174,59 @@ class FaultTrialPods:
 
     def _await(self, part: str, is_ready: Callable[[Agent], bool]) -> None:
         with self._attempt.pods.agent(part) as agent:
-            deadline = time.monotonic() + _READY_LIMIT_S
-            while not is_ready(agent):
-                if time.monotonic() > deadline:
-                    raise CotenantError(f"{part} was not ready within {_READY_LIMIT_S} s")
-                time.sleep(_POLL_S)
+            if not wait_until(lambda: is_ready(agent), _READY_LIMIT_S, _POLL_S):
+                raise CotenantError(f"{part} was not ready within {_READY_LIMIT_S} s")
 
     def _delete(self, parts: list[str]) -> None:
         attempt = self._attempt
         for part in parts:
             attempt.save_log(part)
         remove_parts(attempt.job.fenced_cluster, self._plan, attempt.identity, parts)
+
+
+def offender_pod(
+    plan: RunPlan, attempt: AttemptId, tenant: Tenant, fault: Fault, mps: Manifest | None
+) -> Manifest:
+    """Return the pod that injects the fault. On a CPU site it also gets a memory limit."""
+    settings = {"role": "offender", "fault": fault}
+    if plan.on_gpu:
+        return _in_place_of(plan, attempt, tenant, settings, mps)
+    cap_mib = plan.offender_cap_mib
+    threads = _HOG_THREADS_PER_CORE * len(plan.site.device.cores)
+    settings_on_cpu = {**settings, "cap_mib": cap_mib, "hog_threads": threads}
+    capped = {"resources": {kind: {"memory": f"{cap_mib}Mi"} for kind in ("requests", "limits")}}
+    return with_container(_in_place_of(plan, attempt, tenant, settings_on_cpu, mps), capped)
+
+
+def loop_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None) -> Manifest:
+    """Return a pod that runs a compute loop in a tenant's place."""
+    settings = {"role": "loop", "name": tenant.name, "threads": tenant.grant.threads or 1}
+    return _in_place_of(plan, attempt, tenant, settings, mps)
+
+
+def canary_pod(plan: RunPlan, attempt: AttemptId, uuid: str) -> Manifest:
+    """Return a compute loop on the GPU or MIG instance `uuid`, bypassing every sharing layer."""
+    settings = {"role": "loop", "name": CANARY, "threads": 1, "device_kind": "gpu"}
+    pod = agent_pod(plan, attempt, CANARY, _AGENT, settings, host_volumes(plan))
+    return with_gpus(plan, pod, uuid, "compute,utility")
+
+
+def watcher_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
+    """Return the pod that loads the servers. It runs on the offender's node, to share its clock."""
+    settings = {"role": "watcher", "cores": plan.site.load_cores}
+    return agent_pod(plan, attempt, WATCHER, _AGENT, settings, host_volumes(plan))
+
+
+def _in_place_of(
+    plan: RunPlan, attempt: AttemptId, tenant: Tenant, settings: Manifest, mps: Manifest | None
+) -> Manifest:
+    """Return a tenant's pod, with its name and its share, but running the fault agent."""
+    # A GPU engine's image has a Python, and is known to work under this mode.
+    engine_python = Runtime(
+        image=plan.for_place(tenant.index).engine_runtime.image, program="python3"
+    )
+    runtime = engine_python if plan.on_gpu else plan.runtime(COLLECTOR, PYTHON)
+    command = agent_command(runtime, _AGENT, settings | {"device_kind": plan.mode.device_kind})
+    stand_in = tenant.model_copy(update={"command": [*tenant.launcher, *command]})
+    pod = with_container(tenant_pod(plan, attempt, stand_in, mps), {"image": runtime.image})
+    return pod if plan.on_gpu else with_programs(pod, attempt)

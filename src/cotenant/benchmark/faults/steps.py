@@ -1,6 +1,7 @@
-"""The fault stage: one trial after another, each from a healthy state and stored as it ends.
+"""The `faults` task: runs each fault trial from a healthy state, and stores it as it ends.
 
-The timeline of one fault trial: a baseline, the injection, the watch, a last completion.
+A trial records a baseline, injects the fault, watches the neighbours for a set time, and then tests
+whether each can still complete a request.
 """
 
 import logging
@@ -30,26 +31,112 @@ from cotenant.benchmark.faults.verdicts import (
 from cotenant.benchmark.metrics.gpu_state import parse_outside
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.run import RunAttempt
-from cotenant.benchmark.steps.evidence import CastEvidence, prove_cast, take_evidence
+from cotenant.benchmark.steps.evidence import TrialEvidence, take_evidence, verify_trial_pods
 from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.store.telemetry import Telemetry
 from cotenant.common.errors import CotenantError, DisturbedError
+from cotenant.common.retry import wait_until
 from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
 from cotenant.kube.agents import Agent
 from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
 from cotenant.kube.pod_status import container_state, ending_of
 from cotenant.kube.pods import Create
 
+logger = logging.getLogger(__name__)
 _REPLY_TOKENS = 16
 _COMPLETION_LIMIT_S = 30
-# A first one to warm up, and two that show whether a server's output is always the same.
+# One completion warms a server up, and two more show whether its output is always the same.
 _BASELINE_COMPLETIONS = 3
 _WAIT_LIMIT_S = 120
 _POLL_S = 0.5
 
 
-class TrialWatch:
-    """`servers` are loaded by the watcher's pod, and each of `loops` is a pod of its own."""
+def run_fault_trials(attempt: RunAttempt, create: Create) -> None:
+    """Run the fault trials that the plan asks for, if any."""
+    # Clearing this task starts a new attempt, but runs neither the load nor its evidence.
+    if not attempt.measurements.has_evidence("after"):
+        take_evidence(attempt.job, "after")
+    if attempt.plan.params.faults:
+        _inject_faults(attempt, create)
+    else:
+        logger.info("No fault was asked for")
+
+
+def _inject_faults(attempt: RunAttempt, create: Create) -> None:
+    """Run each trial that has no result yet, and raise an error if any is inconclusive."""
+    plan, rows = attempt.plan, _fault_rows(attempt)
+    settled = rows.settled()
+    for fault in plan.params.faults:
+        if reason := plan.why_not_injected(fault):
+            logger.info("%s does not apply: %s", fault, reason)
+            for case in {FaultCase(victim, fault, 1) for victim in plan.params.victims} - settled:
+                rows.add(case, TrialResult("not_applicable", reason))
+    trial_pods, inconclusive, was_disturbed = FaultTrialPods(attempt, create), [], False
+    cases = [case for case in plan.fault_cases if case not in settled]
+    for case in cases:
+        attempt.require_store()
+        trial_pods.restore(case.victim)
+        result = _run_trial(attempt, trial_pods, case)
+        with attempt.pods.agent(COLLECTOR) as collector:
+            store_samples(attempt, collector)
+        checked = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
+        was_disturbed, result = was_disturbed or checked is not result, checked
+        rows.add(case, result)
+        _log(case, result)
+        # After the last trial the teardown clears up, unless there is a replacement to time.
+        if case != cases[-1] or not all(each.harm.survived for each in result.neighbours):
+            _replace_harmed(attempt, trial_pods, case, result)
+        inconclusive += [f"{case.name}: {result.reason}"] * (result.verdict == "inconclusive")
+    if inconclusive:
+        error = DisturbedError if was_disturbed else CotenantError
+        raise error(f"These fault trials are inconclusive: {'; '.join(inconclusive)}")
+
+
+def _run_trial(attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase) -> TrialResult:
+    """Start the offender, verify the mode, inject the fault, and judge what it has done."""
+    plan = attempt.plan
+    trial_pods.start_offender(case.fault)
+    evidence = verify_trial_pods(attempt)
+    findings = msgspec.json.encode(evidence.findings)
+    attempt.save_if_possible("observation", f"faults/{case.name}/evidence.json", findings)
+    if reason := _why_not_injectable(evidence, needs_consent(case.fault, plan.on_gpu)):
+        return TrialResult("inconclusive", f"it was not injected: {reason}")
+    devices = dict(evidence.devices)
+    device, no_canary = devices.pop(plan.offender.name), None
+    # Tenants on other GPUs already serve as canaries.
+    if set(devices.values()) == {device}:
+        canary_device, no_canary = trial_pods.add_canary(device)
+        devices |= {CANARY: canary_device} if canary_device else {}
+    servers = [name for name in devices if case.victim == "server" and name != CANARY]
+    loops = [name for name in devices if name not in servers]
+    uuids = {each.name: each.uuid for each in plan.site.devices if each.uuid}
+    watched = [uuids[name] for name in set(devices.values()) if name in uuids]
+    with ExitStack() as stack:
+        watch = _TrialWatch(attempt, case, servers, loops, stack)
+        if why_unhealthy := watch.baseline():
+            return TrialResult(
+                "inconclusive", f"it was not injected: {why_unhealthy}", device=device
+            )
+        attempt.require_current()
+        earlier = watch.xids(watched)
+        span = watch.inject()
+        harms = watch.harms(span)
+        xids = _xids_since(earlier, watch.xids(watched))
+    _require_no_other_cause(attempt, case, list(devices))
+    neighbours = [
+        _neighbour(attempt, name, own, own == device, harms[name], xids.get(uuids.get(own, "")))
+        for name, own in devices.items()
+    ]
+    proof = prove(case.fault, watch.facts, None if plan.on_gpu else plan.offender_cap_mib)
+    return TrialResult(*judge_trial(proof, neighbours), proof, device, span, no_canary, neighbours)
+
+
+class _TrialWatch:
+    """Injects one trial's fault, and observes the neighbours before and after it.
+
+    `servers` names the neighbours to which the watcher's pod sends requests. Each of `loops` is a
+    pod that keeps its own record.
+    """
 
     def __init__(
         self,
@@ -69,10 +156,11 @@ class TrialWatch:
 
     @property
     def facts(self) -> OffenderFacts:
+        """All that the offender has reported so far."""
         return msgspec.convert(self._facts, OffenderFacts)
 
     def baseline(self) -> str | None:
-        """Sets the neighbours to work. Returns why they are not healthy, if they are not."""
+        """Put the neighbours to work, and return why they are not healthy, or None if they are."""
         plan, pods = self._attempt.plan, self._attempt.pods
         tokens = min(_REPLY_TOKENS, plan.params.output_tokens)
         request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens, "extra": plan.engine.request}
@@ -83,61 +171,74 @@ class TrialWatch:
         for part, agent in self._agents.items():
             agent.call("begin", trial=self._case.name, servers=servers if part == WATCHER else {})
         time.sleep(plan.suite.fault_baseline_s)
-        deadline = time.monotonic() + _WAIT_LIMIT_S
-        while True:
+        problems: list[str] = []
+        slow: list[str] = []
+
+        def is_settled() -> bool:
+            nonlocal problems, slow
             states = [
                 item for agent in self._agents.values() for item in agent.call("progress").items()
             ]
-            if sick := [f"{name}: {each['problem']}" for name, each in states if each["problem"]]:
-                return "; ".join(sick)
+            problems = [f"{name}: {each['problem']}" for name, each in states if each["problem"]]
             slow = [name for name, each in states if each["completed"] < _BASELINE_COMPLETIONS]
-            if not slow or time.monotonic() > deadline:
-                return f"{', '.join(slow)} completed too little" if slow else None
-            time.sleep(_POLL_S)
+            return bool(problems) or not slow
+
+        if not wait_until(is_settled, _WAIT_LIMIT_S, _POLL_S):
+            return f"{', '.join(slow)} completed too little"
+        return "; ".join(problems) or None
 
     def xids(self, uuids: Sequence[str]) -> Mapping[str, list[int] | None]:
+        """Return the Xid errors that each GPU has had so far, or None where that is unknown."""
         return dict(self._collector.call("xids", uuids=uuids)) if uuids else {}
 
     def inject(self) -> Span:
-        """Returns when the watch has ended, and a hog has stopped."""
+        """Inject the fault, wait out the watch, stop the offender, and return the trial's times."""
         fault, asked_ns = self._case.fault, self._now_ns()
         self._ask_offender("inject")
-        deadline = time.monotonic() + _WAIT_LIMIT_S
-        while not self.facts.has_acted(fault) and time.monotonic() < deadline:
+
+        def has_acted() -> bool:
             if fault == "terminate_busy" and self.facts.busy_ns and "mps" not in self._facts:
                 self._facts["mps"] = self._terminate()
             time.sleep(_POLL_S)
             self._ask_offender("state")
+            return self.facts.has_acted(fault)
+
+        if not self.facts.has_acted(fault):
+            # The pause is inside `has_acted`, so that each decision is made on a fresh state.
+            wait_until(has_acted, _WAIT_LIMIT_S, poll_s=0)
         time.sleep(self._attempt.plan.suite.fault_watch_s)
         self._ask_offender("stop")
-        self._keep(self._offender_name, msgspec.json.encode(self._facts))
+        self._save(self._offender_name, msgspec.json.encode(self._facts))
         return span_of(fault, self.facts, asked_ns, self.facts.stopped_ns or self._now_ns())
 
     def harms(self, span: Span) -> dict[str, Harm]:
+        """Fetch and save the neighbours' records, and return the harm to each, by name."""
         harms: dict[str, Harm] = {}
         for part, agent in self._agents.items():
             try:
                 harms |= self._harms_seen_by(part, agent, span)
             except CotenantError as error:
-                # A loop's record dies with it. The watcher's death says nothing of the servers.
+                # A loop that has died cannot send its record, and its death is the harm. The
+                # watcher's death, in contrast, says nothing about the servers.
                 if part == WATCHER or ending_of(self._attempt.pods.pod(part)) is None:
                     raise
                 harms[part] = Harm(survived=False, error=str(error).partition("\n")[0])
         return harms
 
     def _harms_seen_by(self, part: str, agent: Agent, span: Span) -> dict[str, Harm]:
-        # A loop's CUDA error is for good, and only an operator starts a container again.
+        # A loop never recovers from a CUDA error, and only a Kubernetes operator restarts a server.
         pods, is_operated = self._attempt.pods, self._attempt.plan.engine.operator
-        hopeful = [name for name in self._servers if is_operated or pods.is_running(name)]
+        may_recover = [name for name in self._servers if is_operated or pods.is_running(name)]
         file = agent.call(
-            "finish", since_ns=span.until_ns, limit_s=_COMPLETION_LIMIT_S, may_recover=hopeful
+            "finish", since_ns=span.until_ns, limit_s=_COMPLETION_LIMIT_S, may_recover=may_recover
         )
-        self._keep(part, content := agent.fetch(file))
+        self._save(part, content := agent.fetch(file))
         expected = None if part == WATCHER else LOOP_OUTPUT
         exchanges = parse_watch(content, f"{self._case.name} of {part}").exchanges
         return {name: harm_to(own, span, expected) for name, own in exchanges.items()}
 
     def _ask_offender(self, action: str) -> None:
+        """Send the offender an action and merge its reply, or record that its container ended."""
         if "container_out_of_memory" in self._facts:
             return
         try:
@@ -149,6 +250,7 @@ class TrialWatch:
             self._facts["ended_ns"] = self._now_ns()
 
     def _terminate(self) -> object:
+        """Have the MPS daemon terminate the offender's CUDA contexts, and return its reply."""
         pids = [
             process.pid
             for gpu in parse_outside(self._collector.call("inspect")).now.gpus
@@ -161,51 +263,8 @@ class TrialWatch:
     def _now_ns(self) -> int:
         return int(self._collector.call("clock")["time_ns"])
 
-    def _keep(self, part: str, content: bytes) -> None:
+    def _save(self, part: str, content: bytes) -> None:
         self._attempt.save_if_possible("records", f"faults/{self._case.name}/{part}.json", content)
-
-
-logger = logging.getLogger(__name__)
-
-
-def run_fault_trials(attempt: RunAttempt, create: Create) -> None:
-    """Run the fault trials that the plan asks for, if any."""
-    # Clearing this task starts a new attempt, but runs neither the load nor its evidence.
-    if not attempt.measurements.has_evidence("after"):
-        take_evidence(attempt.job, "after")
-    if attempt.plan.params.faults:
-        inject_faults(attempt, create)
-    else:
-        logger.info("No fault was asked for")
-
-
-def inject_faults(attempt: RunAttempt, create: Create) -> None:
-    plan, rows = attempt.plan, _fault_rows(attempt)
-    settled = rows.settled()
-    for fault in plan.params.faults:
-        if reason := plan.why_not_injected(fault):
-            logger.info("%s does not apply: %s", fault, reason)
-            for case in {FaultCase(victim, fault, 1) for victim in plan.params.victims} - settled:
-                rows.add(case, TrialResult("not_applicable", reason))
-    cast, doubts, was_disturbed = FaultTrialPods(attempt, create), [], False
-    cases = [case for case in plan.fault_cases if case not in settled]
-    for case in cases:
-        attempt.require_store()
-        cast.restore(case.victim)
-        result = _try(attempt, cast, case)
-        with attempt.pods.agent(COLLECTOR) as collector:
-            store_samples(attempt, collector)
-        checked = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
-        was_disturbed, result = was_disturbed or checked is not result, checked
-        rows.add(case, result)
-        _log(case, result)
-        # After the last trial the teardown clears up, unless there is a replacement to time.
-        if case != cases[-1] or not all(each.harm.survived for each in result.neighbours):
-            _clear_up(attempt, cast, case, result)
-        doubts += [f"{case.name}: {result.reason}"] * (result.verdict == "inconclusive")
-    if doubts:
-        error = DisturbedError if was_disturbed else CotenantError
-        raise error(f"These fault trials are inconclusive: {'; '.join(doubts)}")
 
 
 def _fault_rows(attempt: RunAttempt) -> FaultRows:
@@ -223,63 +282,32 @@ def unless_host_was_busy(
     return result
 
 
-def _try(attempt: RunAttempt, cast: FaultTrialPods, case: FaultCase) -> TrialResult:
-    plan = attempt.plan
-    cast.start_offender(case.fault)
-    evidence = prove_cast(attempt)
-    findings = msgspec.json.encode(evidence.findings)
-    attempt.save_if_possible("observation", f"faults/{case.name}/evidence.json", findings)
-    if doubt := _why_unfit(evidence, needs_consent(case.fault, plan.on_gpu)):
-        return TrialResult("inconclusive", f"it was not injected: {doubt}")
-    devices = dict(evidence.devices)
-    device, no_canary = devices.pop(plan.offender.name), None
-    # Tenants on other GPUs are canaries as they are.
-    if set(devices.values()) == {device}:
-        canary_device, no_canary = cast.add_canary(device)
-        devices |= {CANARY: canary_device} if canary_device else {}
-    servers = [name for name in devices if case.victim == "server" and name != CANARY]
-    loops = [name for name in devices if name not in servers]
-    uuids = {each.name: each.uuid for each in plan.site.devices if each.uuid}
-    watched = [uuids[name] for name in set(devices.values()) if name in uuids]
-    with ExitStack() as stack:
-        watch = TrialWatch(attempt, case, servers, loops, stack)
-        if sickness := watch.baseline():
-            return TrialResult("inconclusive", f"it was not injected: {sickness}", device=device)
-        attempt.require_current()
-        earlier = watch.xids(watched)
-        span = watch.inject()
-        harms = watch.harms(span)
-        xids = _xids_since(earlier, watch.xids(watched))
-    _require_no_other_cause(attempt, case, list(devices))
-    neighbours = [
-        _neighbour(attempt, name, own, own == device, harms[name], xids.get(uuids.get(own, "")))
-        for name, own in devices.items()
-    ]
-    proof = prove(case.fault, watch.facts, None if plan.on_gpu else plan.offender_cap_mib)
-    return TrialResult(*judge_trial(proof, neighbours), proof, device, span, no_canary, neighbours)
-
-
 def _require_no_other_cause(attempt: RunAttempt, case: FaultCase, neighbours: list[str]) -> None:
-    """No fault deletes a pod or ends our own daemon, and that harm must not be charged to one."""
+    """Raise an error if a neighbour's pod was deleted or the MPS daemon's pod has ended.
+
+    No fault does either, so such harm must not be blamed on the fault.
+    """
     plan, pods = attempt.plan, attempt.pods
-    fronts = [frontend_of(name) for name in neighbours if name != CANARY]
-    for part in neighbours + fronts * bool(plan.engine.operator and case.victim == "server"):
+    frontends = [frontend_of(name) for name in neighbours if name != CANARY]
+    for part in neighbours + frontends * bool(plan.engine.operator and case.victim == "server"):
         if container_state(pods.pod(part)) == "deleted":
             raise CotenantError(f"The pod of {part} was deleted during the trial {case.name}")
     if plan.mode.mps_daemon:
         pods.live_pod(MPS)
 
 
-def _why_unfit(evidence: CastEvidence, is_risky: bool) -> str | None:
-    doubts = [str(each) for each in evidence.findings if each.outcome.verdict != "holds"]
+def _why_not_injectable(evidence: TrialEvidence, is_risky: bool) -> str | None:
+    """Return why the fault must not be injected: the mode is unverified, or it is unsafe."""
+    reasons = [str(each) for each in evidence.findings if each.outcome.verdict != "holds"]
     if is_risky and not any(each.check == "no_foreign_process" for each in evidence.findings):
-        doubts.append("without hostPID, a foreign process on the GPU cannot be ruled out")
-    return "; ".join(doubts) or None
+        reasons.append("without hostPID, a foreign process on the GPU cannot be ruled out")
+    return "; ".join(reasons) or None
 
 
 def _xids_since(
     earlier: Mapping[str, list[int] | None], now: Mapping[str, list[int] | None]
 ) -> dict[str, list[int]]:
+    """Return each GPU's new Xid errors, leaving out GPUs for which they are unknown."""
     return {
         uuid: found[len(before) :]
         for uuid, found in now.items()
@@ -294,18 +322,20 @@ def _neighbour(
     return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids)
 
 
-def _clear_up(
-    attempt: RunAttempt, cast: FaultTrialPods, case: FaultCase, result: TrialResult
+def _replace_harmed(
+    attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase, result: TrialResult
 ) -> None:
-    """Whatever may have been harmed goes. The dead are replaced at once, to time it."""
+    """Remove every pod that may have been harmed, and time the replacement of those that died."""
     started = time.monotonic()
-    fit = {each.name for each in result.neighbours if each.harm.effect in ("unharmed", "slowed")}
+    healthy = {
+        each.name for each in result.neighbours if each.harm.effect in ("unharmed", "slowed")
+    }
     if ends_a_context(case.fault) or result.verdict not in ("isolated", "slowed"):
-        cast.mark_mps_dirty()
-    cast.remove({CANARY, *(each.name for each in attempt.plan.tenants)} - fit)
+        trial_pods.mark_mps_dirty()
+    trial_pods.remove({CANARY, *(each.name for each in attempt.plan.tenants)} - healthy)
     if dead := [each.name for each in result.neighbours if not each.harm.survived]:
         removal_s = time.monotonic() - started
-        for name, start_s in cast.restore(case.victim).items():
+        for name, start_s in trial_pods.restore(case.victim).items():
             if name in dead:
                 _fault_rows(attempt).note_replacement(case, name, removal_s + start_s)
 

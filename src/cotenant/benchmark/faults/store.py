@@ -16,6 +16,8 @@ from cotenant.warehouse.tables import fault_neighbours, fault_trials
 
 @dataclass(frozen=True)
 class TrialResult:
+    """The verdict of one fault trial, with what it rests on."""
+
     verdict: Verdict
     reason: str | None
     proof: Proof | None = None
@@ -26,11 +28,13 @@ class TrialResult:
 
 
 class FaultRows:
+    """The fault trials of one attempt in the warehouse."""
+
     def __init__(self, engine: Engine, run_id: UUID, attempt: int) -> None:
         self._engine, self._run_id, self._attempt = engine, run_id, attempt
 
     def settled(self) -> set[FaultCase]:
-        """Those that need no other try, by any attempt."""
+        """Return the trials for which any attempt of the run has stored a conclusive verdict."""
         trial = fault_trials.c
         query = select(trial.victim, trial.fault, trial.trial).where(
             trial.run_id == self._run_id, ~trial.superseded, trial.verdict != "inconclusive"
@@ -40,6 +44,7 @@ class FaultRows:
 
     @retry_on_disconnect
     def add(self, case: FaultCase, result: TrialResult) -> None:
+        """Store a trial with its neighbours, superseding any earlier attempt's result for it."""
         trial_id, span, proof = self._id(case), result.span, result.proof
         with self._engine.begin() as connection:
             require_current(connection, self._run_id, self._attempt)
@@ -68,9 +73,12 @@ class FaultRows:
 
     @retry_on_disconnect
     def note_replacement(self, case: FaultCase, neighbour: str, seconds: float) -> None:
-        own = update(fault_neighbours).filter_by(trial_id=self._id(case), neighbour=neighbour)
+        """Record how long it took to replace a neighbour that had died, as its recovery time."""
+        neighbour_row = update(fault_neighbours).filter_by(
+            trial_id=self._id(case), neighbour=neighbour
+        )
         with self._engine.begin() as connection:
-            connection.execute(own.values(recovery_s=seconds))
+            connection.execute(neighbour_row.values(recovery_s=seconds))
 
     def _id(self, case: FaultCase) -> UUID:
         return uuid5(self._run_id, f"{self._attempt}/{case.name}")
@@ -89,5 +97,5 @@ def _row(neighbour: Neighbour) -> dict[str, object]:
 
 
 def _storable(text: str | None) -> str | None:
-    """A dying server may print anything, and Postgres takes no NUL."""
+    """Remove NUL characters, which a dying server may print and Postgres refuses."""
     return text and text.replace("\0", "")

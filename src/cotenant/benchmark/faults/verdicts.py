@@ -1,6 +1,7 @@
-"""What a fault did to each neighbour, from the record of every exchange with it.
+"""Judges a fault trial: whether the fault fired, and what it did to each neighbour.
 
-Whether a fault really fired. Without that proof, an unharmed neighbour shows nothing.
+Without proof that the fault fired, an unharmed neighbour says nothing about the mode. These
+functions are pure, so a bundle's trials can be judged again from their records.
 """
 
 import errno
@@ -16,7 +17,7 @@ import msgspec
 from cotenant.common.errors import CotenantError
 from cotenant.config.faults import HOGS, Fault
 
-# Some GPUs report a trap as an illegal instruction.
+# The CUDA error codes that prove each fault. Some GPUs report a trap as an illegal instruction.
 _CUDA_ERRORS: dict[Fault, tuple[int, ...]] = {
     "oom": (2,),
     "illegal_address": (700,),
@@ -24,14 +25,35 @@ _CUDA_ERRORS: dict[Fault, tuple[int, ...]] = {
     "device_assert": (710,),
     "terminate_busy": (810,),
 }
+# The least slowdown and stall that count as harm. Less may be noise between two short windows.
+SLOWED_FROM = 1.25
+STALLED_FROM_MS = 250
+# The least work that can be measured, as a fraction of one exchange. The slowdown of a neighbour
+# that did less is a lower bound.
+_LEAST_WORK = 0.25
+# What a compute loop reports when its result is right.
+LOOP_OUTPUT = "correct"
+Role = Literal["victim", "canary"]
+Effect = Literal["unharmed", "slowed", "disturbed", "died"]
+Verdict = Literal[
+    "isolated", "slowed", "disturbed", "fatal", "node_fault", "inconclusive", "not_applicable"
+]
+# The verdict that each effect on a victim leads to, with the worst first.
+_VERDICTS: dict[Effect, Verdict] = {
+    "died": "fatal",
+    "disturbed": "disturbed",
+    "slowed": "slowed",
+    "unharmed": "isolated",
+}
+_HARMED = {"died": "died", "disturbed": "was disturbed"}
 
 
 class OffenderFacts(msgspec.Struct):
-    """As the offender's pod reports them. Times are the node's."""
+    """What the offender's pod has reported about its fault. Times are by the node's clock."""
 
     armed: bool = False
     injected_ns: int | None = None
-    # When it was first seen with work in flight, and when it last finished some.
+    # When the offender was first seen with work in flight, and when it last finished some.
     busy_ns: int | None = None
     worked_ns: int | None = None
     killed_ns: int | None = None
@@ -41,94 +63,25 @@ class OffenderFacts(msgspec.Struct):
     error: str | None = None
     error_code: int | None = None
     held_mib: int | None = None
-    # By Kubernetes' word, where the kernel ends a whole container that outgrows its limit.
+    # Whether Kubernetes reports OOMKilled, on nodes where the kernel kills the whole container.
     container_out_of_memory: bool = False
 
     def has_acted(self, fault: Fault) -> bool:
-        """Whether there is nothing more to wait for, before the neighbours are watched."""
+        """Tell whether the fault is under way or over, so that the watch can begin."""
         return bool(self.ended_ns or (fault in HOGS and self.busy_ns))
 
 
 class Proof(NamedTuple):
+    """Whether a fault really fired, with a description of what was observed."""
+
     fired: bool
     observed: str
-    # A hog that was at work, but not to the end. What harm it did counts; that it did none, not.
+    # Whether a hog stopped working early. Harm then still counts, but a lack of harm does not.
     cut_short: bool = False
 
 
-def prove(fault: Fault, facts: OffenderFacts, cpu_cap_mib: int | None) -> Proof:
-    """`cpu_cap_mib` is None on a GPU."""
-    if facts.injected_ns is None:
-        return Proof(False, "it was not injected")
-    if fault in HOGS:
-        return _hogged(fault, facts, facts.injected_ns)
-    if fault == "kill_busy":
-        fired = bool(facts.busy_ns and facts.killed_ns and facts.exit_code == -signal.SIGKILL)
-    elif cpu_cap_mib is None:
-        fired = facts.error_code in _CUDA_ERRORS[fault]
-    elif fault == "oom":
-        fired = facts.container_out_of_memory or _met_its_cap(facts, cpu_cap_mib)
-    else:
-        fired = facts.exit_code == -signal.SIGSEGV
-    if fault == "terminate_busy" and not facts.busy_ns:
-        return Proof(False, f"it was never busy: {_ending(facts)}")
-    return Proof(fired, _ending(facts))
-
-
-def _met_its_cap(facts: OffenderFacts, cap_mib: int) -> bool:
-    stopped = facts.exit_code == -signal.SIGKILL or facts.error_code == errno.ENOMEM
-    return stopped and (facts.held_mib or 0) >= cap_mib / 2
-
-
-def _hogged(fault: Fault, facts: OffenderFacts, injected_ns: int) -> Proof:
-    if not facts.busy_ns or (fault == "memory_hog" and not facts.held_mib):
-        return Proof(False, f"it never got to work: {_ending(facts)}")
-    if facts.stopped_ns is None or (facts.ended_ns and facts.ended_ns < facts.stopped_ns):
-        return Proof(True, f"it did not last: {_ending(facts)}", cut_short=True)
-    if (facts.worked_ns or 0) < (injected_ns + facts.stopped_ns) // 2:
-        return Proof(True, "it finished no work in the second half of the watch", cut_short=True)
-    holding = f", over {facts.held_mib} MiB" if facts.held_mib else ""
-    return Proof(True, f"busy for {(facts.stopped_ns - facts.busy_ns) / 1e9:.1f} s{holding}")
-
-
-def _ending(facts: OffenderFacts) -> str:
-    holding = f", holding {facts.held_mib} MiB" if facts.held_mib else ""
-    if facts.container_out_of_memory:
-        return "its container was ended as out of memory"
-    if facts.error:
-        return f"{facts.error}{holding}"
-    if facts.exit_code is None:
-        return "it did not end"
-    if facts.exit_code >= 0:
-        return f"it exited with code {facts.exit_code}{holding}"
-    cause = signal.strsignal(-facts.exit_code)
-    busy = " with work in flight" * bool(facts.busy_ns)
-    return f"it died of signal {-facts.exit_code} ({cause}){busy}{holding}"
-
-
-# Below these, a difference between two short windows may well be noise.
-SLOWED_FROM = 1.25
-STALLED_FROM_MS = 250
-# Of one exchange. Less cannot be told from none, so a starved neighbour gets a lower bound.
-_LEAST_WORK = 0.25
-LOOP_OUTPUT = "correct"
-
-Role = Literal["victim", "canary"]
-Effect = Literal["unharmed", "slowed", "disturbed", "died"]
-Verdict = Literal[
-    "isolated", "slowed", "disturbed", "fatal", "node_fault", "inconclusive", "not_applicable"
-]
-# The worst first.
-_VERDICTS: dict[Effect, Verdict] = {
-    "died": "fatal",
-    "disturbed": "disturbed",
-    "slowed": "slowed",
-    "unharmed": "isolated",
-}
-
-
 class Exchange(msgspec.Struct):
-    """A request to a server, or a step of a loop. One that has no end was still in flight."""
+    """A request to a server, or a step of a compute loop. With no end, it was still in flight."""
 
     start_ns: int
     # When each token arrived, or when the step's result did.
@@ -140,19 +93,23 @@ class Exchange(msgspec.Struct):
 
 
 class Watch(msgspec.Struct):
+    """The record of a trial's exchanges, by neighbour."""
+
     exchanges: dict[str, list[Exchange]]
 
 
 class Span(NamedTuple):
+    """The times of a trial, from the injection to the end of the watch, by the node's clock."""
+
     injected_ns: int
-    # When a hog was at full work; for another fault, the injection.
+    # When a hog reached full work. For any other fault, the time of the injection.
     at_work_ns: int
     until_ns: int
 
 
 @dataclass(frozen=True)
 class Harm:
-    """None means not known."""
+    """What a fault did to one neighbour. A value of None is unknown."""
 
     survived: bool
     error: str | None = None
@@ -167,6 +124,7 @@ class Harm:
 
     @property
     def effect(self) -> Effect:
+        """The worst thing that happened: death, failed or wrong replies, a slowdown, or nothing."""
         if not self.survived:
             return "died"
         if self.failed_requests or self.wrong_outputs:
@@ -179,6 +137,8 @@ class Harm:
 
 @dataclass(frozen=True)
 class Neighbour:
+    """A tenant or a canary that was watched during a trial, with the harm that it took."""
+
     name: str
     role: Role
     device: str
@@ -187,24 +147,47 @@ class Neighbour:
     xids: list[int] | None = None
 
 
-def parse_watch(content: bytes, source: str) -> Watch:
-    try:
-        return msgspec.json.decode(content, type=Watch)
-    except msgspec.DecodeError as error:
-        raise CotenantError(f"{source} cannot be read: {error}") from None
+def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict, str | None]:
+    """Return a trial's verdict, with a reason if the trial says nothing about the mode."""
+    if not proof.fired:
+        return "inconclusive", f"the fault did not fire: {proof.observed}"
+    for each in neighbours:
+        if each.role == "canary" and each.harm.effect in ("died", "disturbed"):
+            return "node_fault", f"{each.name} {_HARMED[each.harm.effect]} too, on {each.device}"
+    effects = {each.harm.effect for each in neighbours if each.role == "victim"}
+    if not effects:
+        return "inconclusive", "no neighbour shared the offender's device"
+    if proof.cut_short and not effects & {"died", "disturbed"}:
+        return "inconclusive", f"the hog fell short: {proof.observed}"
+    return next(verdict for effect, verdict in _VERDICTS.items() if effect in effects), None
 
 
-def span_of(fault: Fault, facts: OffenderFacts, asked_ns: int, now_ns: int) -> Span:
-    """Return a trial's times. `asked_ns` and `now_ns` replace those that the offender left out."""
-    injected_ns = facts.injected_ns or asked_ns
-    at_work_ns = facts.busy_ns if fault in HOGS and facts.busy_ns else injected_ns
-    # A hog goes on to the end of the work that it has queued.
-    return Span(injected_ns, at_work_ns, max(facts.stopped_ns or now_ns, facts.ended_ns or 0))
+def prove(fault: Fault, facts: OffenderFacts, cpu_cap_mib: int | None) -> Proof:
+    """Tell from the offender's facts whether the fault fired. `cpu_cap_mib` is None on a GPU."""
+    if facts.injected_ns is None:
+        return Proof(False, "it was not injected")
+    if fault in HOGS:
+        return _prove_hog(fault, facts, facts.injected_ns)
+    if fault == "kill_busy":
+        fired = bool(facts.busy_ns and facts.killed_ns and facts.exit_code == -signal.SIGKILL)
+    elif cpu_cap_mib is None:
+        fired = facts.error_code in _CUDA_ERRORS[fault]
+    elif fault == "oom":
+        fired = facts.container_out_of_memory or _hit_memory_cap(facts, cpu_cap_mib)
+    else:
+        fired = facts.exit_code == -signal.SIGSEGV
+    if fault == "terminate_busy" and not facts.busy_ns:
+        return Proof(False, f"it was never busy: {_describe_ending(facts)}")
+    return Proof(fired, _describe_ending(facts))
 
 
 def harm_to(exchanges: Sequence[Exchange], span: Span, expected: str | None = None) -> Harm:
-    """A server's `expected` output is what it gave every time before the fault."""
-    # The first may still be warming up.
+    """Measure the harm to a neighbour, by comparing its exchanges before and after the fault.
+
+    `expected` is the right output. By default it is the output that a server gave every time before
+    the fault. If those differed, wrong outputs are not counted.
+    """
+    # The first exchange is left out as a warm-up.
     before = [each for each in exchanges[1:] if each.end_ns and each.end_ns <= span.injected_ns]
     since = [each for each in exchanges if not each.end_ns or each.end_ns > span.injected_ns]
     if expected is None and len(outputs := {each.output for each in before}) == 1:
@@ -229,19 +212,12 @@ def harm_to(exchanges: Sequence[Exchange], span: Span, expected: str | None = No
     )
 
 
-def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict, str | None]:
-    """With the reason, where the trial says nothing of the mode."""
-    if not proof.fired:
-        return "inconclusive", f"the fault did not fire: {proof.observed}"
-    for each in neighbours:
-        if each.role == "canary" and each.harm.effect in ("died", "disturbed"):
-            return "node_fault", f"{each.name} {_HARMED[each.harm.effect]} too, on {each.device}"
-    effects = {each.harm.effect for each in neighbours if each.role == "victim"}
-    if not effects:
-        return "inconclusive", "no neighbour shared the offender's device"
-    if proof.cut_short and not effects & {"died", "disturbed"}:
-        return "inconclusive", f"the hog fell short: {proof.observed}"
-    return next(verdict for effect, verdict in _VERDICTS.items() if effect in effects), None
+def span_of(fault: Fault, facts: OffenderFacts, asked_ns: int, now_ns: int) -> Span:
+    """Return a trial's times. `asked_ns` and `now_ns` replace those that the offender left out."""
+    injected_ns = facts.injected_ns or asked_ns
+    at_work_ns = facts.busy_ns if fault in HOGS and facts.busy_ns else injected_ns
+    # A hog goes on to the end of the work that it has queued.
+    return Span(injected_ns, at_work_ns, max(facts.stopped_ns or now_ns, facts.ended_ns or 0))
 
 
 def rests_on_speed(fault: Fault, verdict: Verdict) -> bool:
@@ -252,19 +228,58 @@ def rests_on_speed(fault: Fault, verdict: Verdict) -> bool:
     return verdict == "slowed" or (verdict == "isolated" and fault in HOGS)
 
 
-_HARMED = {"died": "died", "disturbed": "was disturbed"}
+def parse_watch(content: bytes, source: str) -> Watch:
+    """Parse a watcher's or a loop's JSON record. `source` names it in an error."""
+    try:
+        return msgspec.json.decode(content, type=Watch)
+    except msgspec.DecodeError as error:
+        raise CotenantError(f"{source} cannot be read: {error}") from None
+
+
+def _hit_memory_cap(facts: OffenderFacts, cap_mib: int) -> bool:
+    """Tell whether a CPU offender ran out of memory after taking at least half of its cap."""
+    stopped = facts.exit_code == -signal.SIGKILL or facts.error_code == errno.ENOMEM
+    return stopped and (facts.held_mib or 0) >= cap_mib / 2
+
+
+def _prove_hog(fault: Fault, facts: OffenderFacts, injected_ns: int) -> Proof:
+    """Tell whether a hog got to work, and whether it kept working through the watch."""
+    if not facts.busy_ns or (fault == "memory_hog" and not facts.held_mib):
+        return Proof(False, f"it never got to work: {_describe_ending(facts)}")
+    if facts.stopped_ns is None or (facts.ended_ns and facts.ended_ns < facts.stopped_ns):
+        return Proof(True, f"it did not last: {_describe_ending(facts)}", cut_short=True)
+    if (facts.worked_ns or 0) < (injected_ns + facts.stopped_ns) // 2:
+        return Proof(True, "it finished no work in the second half of the watch", cut_short=True)
+    holding = f", over {facts.held_mib} MiB" if facts.held_mib else ""
+    return Proof(True, f"busy for {(facts.stopped_ns - facts.busy_ns) / 1e9:.1f} s{holding}")
+
+
+def _describe_ending(facts: OffenderFacts) -> str:
+    holding = f", holding {facts.held_mib} MiB" if facts.held_mib else ""
+    if facts.container_out_of_memory:
+        return "its container was ended as out of memory"
+    if facts.error:
+        return f"{facts.error}{holding}"
+    if facts.exit_code is None:
+        return "it did not end"
+    if facts.exit_code >= 0:
+        return f"it exited with code {facts.exit_code}{holding}"
+    cause = signal.strsignal(-facts.exit_code)
+    busy = " with work in flight" * bool(facts.busy_ns)
+    return f"it died of signal {-facts.exit_code} ({cause}){busy}{holding}"
 
 
 def _longest_gap_ms(ticks: Sequence[int], span: Span) -> float | None:
+    """Return the longest pause between two tokens or results that overlaps the watch."""
     gaps = (b - a for a, b in pairwise(ticks) if b > span.injected_ns and a < span.until_ns)
     return max((gap / 1e6 for gap in gaps), default=None)
 
 
 def _slowdown(before: Sequence[Exchange], since: Sequence[Exchange], span: Span) -> float | None:
-    """The time spent within the watch, over the time that this work usually takes.
+    """Return the time that the work within the watch took, over the time that it usually takes.
 
-    An exchange that the watch cuts is taken to have gone at its usual pace outside of it. To count
-    tokens instead would be far off in a short watch, since they come in bursts.
+    An exchange that straddles an end of the watch is taken to have gone at its usual pace outside
+    it. Counting tokens instead would be far off in a short watch, since they come in bursts.
     """
     if not before:
         return None
@@ -280,6 +295,10 @@ def _slowdown(before: Sequence[Exchange], since: Sequence[Exchange], span: Span)
 
 
 def _recovery_s(done: Sequence[Exchange], bad: Sequence[Exchange], span: Span) -> float | None:
+    """Return the time from the injection to the first reply after the last bad exchange.
+
+    It is 0 if no exchange was bad, and None if no reply followed.
+    """
     if not bad:
         return 0
     last_bad_ns = max(each.start_ns for each in bad)

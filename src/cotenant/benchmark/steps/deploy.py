@@ -1,9 +1,4 @@
-"""The steps of a run that start pods, as plain functions. Each has an operator.
-
-Starts tenants, and whatever takes a tenant's place, through an operator.
-
-The steps of a run that start no pod, as plain functions.
-"""
+"""The steps that set a run up: check the site, prepare the node, and start the pods."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -32,94 +27,7 @@ from cotenant.kube.pod_status import container_status
 from cotenant.kube.pods import Create, Manifest
 from cotenant.probes.execution import InstallTools
 
-
-def start_mps(attempt: RunAttempt, create: Create) -> Manifest:
-    create(MPS, mps_pod(attempt.plan, attempt.identity))
-    with attempt.pods.agent(MPS) as daemon:
-        return dict(daemon.call("start"))
-
-
-def mps_access(attempt: RunAttempt, tenant: Tenant) -> Manifest | None:
-    """What the run's own daemon has set up for this tenant."""
-    if not attempt.plan.mode.mps_daemon:
-        return None
-    with attempt.pods.agent(MPS) as daemon:
-        return dict(daemon.call("start")["tenants"][tenant.name])
-
-
-def fitted_to_node(attempt: RunAttempt, tenant: Tenant) -> Tenant:
-    """Return the tenant with what only the prepared node can tell: its MIG instance or its units.
-
-    The instances are those seen before the first tenant, so a restart gets the same one again.
-    """
-    if not needs_instance(tenant):
-        return in_volcano_units(attempt.job.cluster, attempt.plan.site, tenant)
-    with attempt.pods.agent(COLLECTOR) as collector:
-        inspection = parse_outside(collector.call("inspect")).marks[IDLE_MARK]
-    return on_instance(tenant, assign_instances(attempt.plan, inspection)[tenant.name])
-
-
-def start_tenant(
-    attempt: RunAttempt, tenant: Tenant, objects: Sequence[Manifest], create: Create
-) -> None:
-    if attempt.plan.on_gpu:
-        # The proof of a memory cap needs to know how much room the GPU had at this moment.
-        with attempt.pods.agent(COLLECTOR) as collector:
-            collector.call("mark", name=tenant.name, anew=True)
-    for each in objects:
-        create(tenant.name, each)
-
-
 logger = logging.getLogger(__name__)
-
-
-def start_collector(attempt: RunAttempt, create: Create, install_probe_tools: InstallTools) -> None:
-    """The collector and any probes, so that a run without probes pays for no task of theirs."""
-    plan = attempt.plan
-    if barred := why_no_host_pid(attempt.job.cluster, plan, attempt.identity):
-        logger.warning("The collector keeps to device-level metrics: %s", barred)
-    create(COLLECTOR, collector_pod(plan, attempt.identity, not barred))
-    with attempt.pods.agent(COLLECTOR) as collector:
-        described = collector.call("describe")
-        attempt.add_versions(described)
-        if plan.on_gpu:
-            require_driver(plan, described.get("gpu_driver"))
-            require_idle_gpus(attempt, collector)
-    Watchers(attempt).start(create, install_probe_tools)
-
-
-def start_mps_daemon(attempt: RunAttempt, create: Create) -> None:
-    # The DAG also has this task while another version of the mode needs a daemon.
-    if attempt.plan.mode.mps_daemon:
-        attempt.save_json("observation", "mps.json", start_mps(attempt, create))
-
-
-def deploy_tenants(attempt: RunAttempt, create: Create) -> None:
-    """One after the other: servers that start together misjudge each other's memory."""
-    plan, previous = attempt.plan, None
-    with sampling(attempt) as store_samples:
-        for tenant in plan.start_order:
-            if previous:
-                attempt.pods.await_ready(previous, store_samples)
-            attached = fitted_to_node(attempt, tenant)
-            objects = tenant_objects(plan, attempt.identity, attached, mps_access(attempt, tenant))
-            start_tenant(attempt, tenant, objects, create)
-            # AIPerf gets ready meanwhile. No sooner, or a tenant's image would queue behind its.
-            if not previous and _may_need_load(attempt):
-                start_load_pod(attempt, create)
-            previous = tenant.name
-
-
-def _may_need_load(attempt: RunAttempt) -> bool:
-    return attempt.plan.is_search or not set(attempt.plan.levels) <= attempt.job.row.sound_levels()
-
-
-def start_load_pod(attempt: RunAttempt, create: Create) -> None:
-    if stays := why_load_stays(attempt.job.cluster, attempt.plan):
-        logger.info("The load pod runs on the device's node: %s", stays)
-    create(LOAD, load_pod(attempt.plan, attempt.identity, not stays))
-
-
 _OUR_PACKAGES = ("cotenant", "apache-airflow-core", "apache-airflow-providers-cncf-kubernetes")
 
 
@@ -130,20 +38,13 @@ def preflight(attempt: RunAttempt, install_engine: Callable[[RunPlan], None]) ->
     """
     plan, cluster = attempt.plan, attempt.job.cluster
     attempt.save_json("plan", "plan.json", plan.model_dump(mode="json"))
-    _keep_trace(attempt)
+    _save_trace(attempt)
     attempt.clear_nodes()
     attempt.require_site_ready(lambda: plan_gaps(cluster, plan))
     install_engine(plan)
-    ours = {package: version(package) for package in _OUR_PACKAGES}
-    attempt.add_versions(ours | node_versions(cluster, plan.site))
+    versions = {package: version(package) for package in _OUR_PACKAGES}
+    attempt.add_versions(versions | node_versions(cluster, plan.site))
     attempt.send_programs()
-
-
-def _keep_trace(attempt: RunAttempt) -> None:
-    """It is too large for the plan, so the load reads this copy."""
-    if trace := attempt.plan.trace:
-        content = frozen_trace(attempt.job.frozen, trace.file_name)
-        attempt.artifacts.add("plan", trace.file_name, content)
 
 
 def prepare_node(attempt: RunAttempt) -> None:
@@ -158,8 +59,53 @@ def prepare_node(attempt: RunAttempt) -> None:
     attempt.save_json("observation", "node-changes.json", [each._asdict() for each in changes])
 
 
+def start_collector(attempt: RunAttempt, create: Create, install_probe_tools: InstallTools) -> None:
+    """Start the telemetry collector, check the GPUs through it, and start any probes.
+
+    The probes start here so that a run without probes does not wait for an extra task.
+    """
+    plan = attempt.plan
+    if why_not := why_no_host_pid(attempt.job.cluster, plan, attempt.identity):
+        logger.warning("The collector keeps to device-level metrics: %s", why_not)
+    create(COLLECTOR, collector_pod(plan, attempt.identity, not why_not))
+    with attempt.pods.agent(COLLECTOR) as collector:
+        described = collector.call("describe")
+        attempt.add_versions(described)
+        if plan.on_gpu:
+            require_driver(plan, described.get("gpu_driver"))
+            require_idle_gpus(attempt, collector)
+    Watchers(attempt).start(create, install_probe_tools)
+
+
+def start_mps_daemon(attempt: RunAttempt, create: Create) -> None:
+    """Start the run's own MPS daemon if the mode has one, and store what it has set up."""
+    # The DAG also has this task while another version of the mode needs a daemon.
+    if attempt.plan.mode.mps_daemon:
+        attempt.save_json("observation", "mps.json", start_mps(attempt, create))
+
+
+def deploy_tenants(attempt: RunAttempt, create: Create) -> None:
+    """Start the tenants, each once the previous one is ready, and the load pod.
+
+    Servers that start together would misjudge how much memory is free.
+    """
+    plan, previous = attempt.plan, None
+    with sampling(attempt) as store_samples:
+        for tenant in plan.start_order:
+            if previous:
+                attempt.pods.await_ready(previous, store_samples)
+            attached = fitted_to_node(attempt, tenant)
+            objects = tenant_objects(plan, attempt.identity, attached, mps_access(attempt, tenant))
+            start_tenant(attempt, tenant, objects, create)
+            # The load pod starts second, so that AIPerf gets ready while the tenants do, but
+            # the pull of its image does not delay the first tenant's.
+            if not previous and _may_need_load(attempt):
+                start_load_pod(attempt, create)
+            previous = tenant.name
+
+
 def note_tenants(attempt: RunAttempt) -> None:
-    """Once all are ready: which pods they are, and what their engines say of themselves."""
+    """Record each ready tenant's pod UID and KV cache size, and the engine's version."""
     metrics = attempt.plan.engine.metrics
     for name in (tenant.name for tenant in attempt.plan.tenants):
         size = None
@@ -168,18 +114,77 @@ def note_tenants(attempt: RunAttempt) -> None:
             size = kv_cache_tokens(page, metrics)
         uid = attempt.pods.live_pod(name)["metadata"]["uid"]
         attempt.measurements.tenants.note(name, pod_uid=uid, kv_cache_tokens=size)
-    _note_engine(attempt)
+    _record_engine(attempt)
 
 
-def _note_engine(attempt: RunAttempt) -> None:
+def start_load_pod(attempt: RunAttempt, create: Create) -> None:
+    """Start the load generator's pod, on another node than the device's if possible."""
+    if why_stays := why_load_stays(attempt.job.cluster, attempt.plan):
+        logger.info("The load pod runs on the device's node: %s", why_stays)
+    create(LOAD, load_pod(attempt.plan, attempt.identity, not why_stays))
+
+
+def start_mps(attempt: RunAttempt, create: Create) -> Manifest:
+    """Start the MPS daemon's pod, and return the daemon's report of what it has set up."""
+    create(MPS, mps_pod(attempt.plan, attempt.identity))
+    with attempt.pods.agent(MPS) as daemon:
+        return dict(daemon.call("start"))
+
+
+def mps_access(attempt: RunAttempt, tenant: Tenant) -> Manifest | None:
+    """Return how a tenant reaches the run's MPS daemon, or None if the mode has no daemon."""
+    if not attempt.plan.mode.mps_daemon:
+        return None
+    with attempt.pods.agent(MPS) as daemon:
+        return dict(daemon.call("start")["tenants"][tenant.name])
+
+
+def fitted_to_node(attempt: RunAttempt, tenant: Tenant) -> Tenant:
+    """Return the tenant with its MIG instance or its Volcano memory units, read from the node.
+
+    The MIG instances are those seen before the first tenant started, so a tenant that is restarted
+    gets the same instance again.
+    """
+    if not needs_instance(tenant):
+        return in_volcano_units(attempt.job.cluster, attempt.plan.site, tenant)
+    with attempt.pods.agent(COLLECTOR) as collector:
+        inspection = parse_outside(collector.call("inspect")).marks[IDLE_MARK]
+    return on_instance(tenant, assign_instances(attempt.plan, inspection)[tenant.name])
+
+
+def start_tenant(
+    attempt: RunAttempt, tenant: Tenant, objects: Sequence[Manifest], create: Create
+) -> None:
+    """Create a tenant's objects, after taking a snapshot of the GPU's memory on a GPU site."""
+    if attempt.plan.on_gpu:
+        # The proof of a memory cap needs to know how much room the GPU had at this moment.
+        with attempt.pods.agent(COLLECTOR) as collector:
+            collector.call("mark", name=tenant.name, anew=True)
+    for each in objects:
+        create(tenant.name, each)
+
+
+def _may_need_load(attempt: RunAttempt) -> bool:
+    """Tell whether any load level may still be unmeasured after the earlier attempts."""
+    return attempt.plan.is_search or not set(attempt.plan.levels) <= attempt.job.row.sound_levels()
+
+
+def _save_trace(attempt: RunAttempt) -> None:
+    """Copy the request trace to the raw files for the load to read. It is too large for a plan."""
+    if trace := attempt.plan.trace:
+        content = frozen_trace(attempt.job.frozen, trace.file_name)
+        attempt.artifacts.add("plan", trace.file_name, content)
+
+
+def _record_engine(attempt: RunAttempt) -> None:
     plan = attempt.plan
-    stated = attempt.pods.engine_version(plan.tenants[0].name) or UNKNOWN_VERSION
+    engine_version = attempt.pods.engine_version(plan.tenants[0].name) or UNKNOWN_VERSION
     images = dict.fromkeys(image_of(attempt, each.name) for each in plan.tenants)
     tuning = {"engine_tuning": plan.engine_tuning} if plan.engine_tuning else {}
-    attempt.add_versions({"engine": stated, "engine_image": ",".join(images), **tuning})
+    attempt.add_versions({"engine": engine_version, "engine_image": ",".join(images), **tuning})
 
 
 def image_of(attempt: RunAttempt, part: str) -> str:
-    """By digest, since a tag can move."""
+    """Return the image of one of the attempt's pods, by digest if known, since a tag can move."""
     status = container_status(attempt.pods.live_pod(part))
     return str(status.get("imageID") or status["image"])

@@ -1,8 +1,6 @@
-"""The evidence stages: observe, judge, store, and stop the run unless the mode is proven.
+"""Verifies that the sharing mode is in force, before and after the load and in each fault trial.
 
-Saturates each tenant alone, to see whether its core limit holds it back.
-
-Under the real load, busy tenants hold each other back whether they are limited or not.
+Each check observes the running pods. A run fails unless every check holds.
 """
 
 import logging
@@ -36,19 +34,127 @@ _MAX_PROMPT_WORDS = 2048
 _MAX_CLIENTS = 32
 # Requests that wait at the server, so that the GPU does not idle between two others.
 _SPARE_CLIENTS = 2
-# Each is one token in common tokenizers.
+# The words of a prompt. Each is one token in common tokenizers.
 _WORDS = ("one", "two", "red", "blue", "day", "time", "water", "house", "book", "tree")
 
 
-def sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse]]:
-    """Return the SM use of each tenant that has a core limit, while it alone was saturated."""
+class TrialEvidence(NamedTuple):
+    """The results of the mode's checks on the pods of a fault trial."""
+
+    findings: list[Finding]
+    # The device on which each tenant's pod was observed, by tenant.
+    devices: dict[str, str]
+
+
+def take_evidence(run: Run, stage: Stage) -> None:
+    """Run the mode's checks and store their findings. Raise an error unless all of them hold."""
+    with run.step() as attempt:
+        uids = {name: row["pod_uid"] for name, row in attempt.measurements.tenants.read().items()}
+        observations = attempt.pods.observe(run.programs["cpu_state.sh"], uids)
+        if run.plan.on_gpu:
+            findings = _judge_gpus(attempt, stage, observations)
+        else:
+            findings = judge(run.plan.tenants, observations)
+        attempt.measurements.add_evidence(stage, findings)
+        for finding in findings:
+            logger.info("%s", finding)
+        if unproven := [str(each) for each in findings if each.outcome.verdict != "holds"]:
+            for tenant in run.plan.tenants:
+                attempt.pods.require_not_lost(tenant.name)
+            raise CotenantError(
+                f"{run.plan.mode.name} is not proven {stage} the load: {'; '.join(unproven)}"
+            )
+
+
+def verify_trial_pods(attempt: RunAttempt) -> TrialEvidence:
+    """Run the mode's checks on a fault trial's pods, since a new pod may escape the mode."""
+    plan = attempt.plan
+    observations = attempt.pods.observe(attempt.job.programs["cpu_state.sh"])
+    if not plan.on_gpu:
+        findings = judge([*plan.tenants[:-1], _offender_with_memory_check(plan)], observations)
+        return TrialEvidence(findings, dict.fromkeys(observations, plan.site.device.name))
+    observed = _observe_gpus(attempt, observations)
+    devices = {view.tenant.name: view.device.name for view in observed.views if view.device}
+    return TrialEvidence(judge_gpus(observed), devices)
+
+
+def require_idle_gpus(attempt: RunAttempt, collector: Agent) -> None:
+    """Take a snapshot of the GPUs before any tenant starts, and check that they are usable."""
+    collector.call("mark", name=IDLE_MARK)
+    require_usable_gpus(attempt.plan, collector, partial(attempt.save_json, "observation"))
+
+
+def require_usable_gpus(
+    plan: RunPlan, collector: Agent, save_json: Callable[[str, object], object]
+) -> None:
+    """Store the GPUs' inventory, and raise an error unless they match the site and are idle."""
+    answer = collector.call("inspect")
+    save_json("gpus.json", answer["now"])
+    if problems := inventory_problems(plan, parse_outside(answer).now):
+        raise CotenantError(f"The GPUs of {plan.site.node} cannot be used: {'; '.join(problems)}")
+
+
+def _judge_gpus(
+    attempt: RunAttempt, stage: Stage, observations: Mapping[str, Observation]
+) -> list[Finding]:
+    """Run the mode's GPU checks. Before the load, also record what each tenant sees of its GPU."""
+    with attempt.pods.agent(COLLECTOR) as collector:
+        store_samples(attempt, collector)
+        sm_use: Mapping[str, list[SmUse]] | None
+        if stage == "before":
+            sm_use = _sm_use_alone(attempt, collector)
+        else:
+            sm_use = attempt.measurements.telemetry.sm_use()
+    observed = replace(
+        _observe_gpus(attempt, observations), sm_use=sm_use, loaded_alone=stage == "before"
+    )
+    if stage == "before":
+        for view in observed.views:
+            attempt.measurements.tenants.note(
+                view.tenant.name,
+                device=view.device.name if view.device else None,
+                gpu_memory_seen_mib=view.inside.total_mib and round(view.inside.total_mib),
+                sms=view.inside.sms,
+            )
+        if digest := observed.views[0].inside.hami_sha256:
+            attempt.add_versions({"hami_library_sha256": digest})
+    return judge_gpus(observed)
+
+
+def _observe_gpus(attempt: RunAttempt, observations: Mapping[str, Observation]) -> GpuObservations:
+    """Add the collector's view of the GPUs, and the MPS daemon's clients, to the pods' views."""
+    with attempt.pods.agent(COLLECTOR) as collector:
+        inspection = collector.call("inspect")
+    clients = None
+    if attempt.plan.mode.mps_daemon:
+        with attempt.pods.agent(MPS) as daemon:
+            clients = daemon.call("clients")
+    return GpuObservations(attempt.plan, observations, inspection, clients)
+
+
+def _offender_with_memory_check(plan: RunPlan) -> Tenant:
+    """Return the offender with a check of its container's memory limit, if the node has limits.
+
+    Without cgroup limits, only the offender's own limit on its address space applies.
+    """
+    checks = [check for check in plan.offender.evidence if check.check != "memory_limit"]
+    if "limits" not in plan.site.lacks:
+        checks.append(Check(check="memory_limit", expect=plan.offender_cap_mib))
+    return plan.offender.model_copy(update={"evidence": checks})
+
+
+def _sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse]]:
+    """Saturate each tenant that has a core limit in turn, and return its SM use meanwhile.
+
+    The real load cannot show the limit, since busy tenants slow each other even without one.
+    """
     spans = {}
     for tenant in (each for each in attempt.plan.tenants if each.checks("compute_cap")):
         start_ns = collector.call("clock")["time_ns"]
         if reason := _saturate(attempt, tenant):
             logger.warning("%s could not be loaded: %s", tenant.name, reason)
         else:
-            # The requests that finish after that time no longer saturate it.
+            # The requests that finish after SOLO_LOAD_S no longer saturate the server.
             spans[tenant.name] = start_ns, start_ns + SOLO_LOAD_S * 10**9
     store_samples(attempt, collector)
     telemetry = attempt.measurements.telemetry
@@ -98,99 +204,3 @@ def _request_size(execution: str, context_tokens: int) -> tuple[int, int]:
     if execution == "graph":
         return 4, min(_MAX_REPLY_TOKENS, room_tokens)
     return min(_MAX_PROMPT_WORDS, room_tokens * 3 // 4), 1
-
-
-class CastEvidence(NamedTuple):
-    findings: list[Finding]
-    # Where each tenant's pod was seen to be.
-    devices: dict[str, str]
-
-
-def require_idle_gpus(attempt: RunAttempt, collector: Agent) -> None:
-    collector.call("mark", name=IDLE_MARK)
-    require_fit_gpus(attempt.plan, collector, partial(attempt.save_json, "observation"))
-
-
-def require_fit_gpus(
-    plan: RunPlan, collector: Agent, keep: Callable[[str, object], object]
-) -> None:
-    """They must be the site's, and in no one's use."""
-    answer = collector.call("inspect")
-    keep("gpus.json", answer["now"])
-    if problems := inventory_problems(plan, parse_outside(answer).now):
-        raise CotenantError(f"The GPUs of {plan.site.node} will not do: {'; '.join(problems)}")
-
-
-def take_evidence(run: Run, stage: Stage) -> None:
-    with run.step() as attempt:
-        uids = {name: row["pod_uid"] for name, row in attempt.measurements.tenants.read().items()}
-        observations = attempt.pods.observe(run.programs["cpu_state.sh"], uids)
-        if run.plan.on_gpu:
-            findings = _judge_gpus(attempt, stage, observations)
-        else:
-            findings = judge(run.plan.tenants, observations)
-        attempt.measurements.add_evidence(stage, findings)
-        for finding in findings:
-            logger.info("%s", finding)
-        if doubts := [str(each) for each in findings if each.outcome.verdict != "holds"]:
-            for tenant in run.plan.tenants:
-                attempt.pods.require_not_lost(tenant.name)
-            raise CotenantError(
-                f"{run.plan.mode.name} is not proven {stage} the load: {'; '.join(doubts)}"
-            )
-
-
-def prove_cast(attempt: RunAttempt) -> CastEvidence:
-    """The mode's own checks, on the offender and its neighbours: a pod can slip out of a mode."""
-    plan = attempt.plan
-    observations = attempt.pods.observe(attempt.job.programs["cpu_state.sh"])
-    if not plan.on_gpu:
-        findings = judge([*plan.tenants[:-1], _with_its_cap(plan)], observations)
-        return CastEvidence(findings, dict.fromkeys(observations, plan.site.device.name))
-    scene = _gpu_scene(attempt, observations)
-    devices = {view.tenant.name: view.device.name for view in scene.views if view.device}
-    return CastEvidence(judge_gpus(scene), devices)
-
-
-def _with_its_cap(plan: RunPlan) -> Tenant:
-    """Where the node ignores limits, the offender's own limit on its address space holds alone."""
-    checks = [check for check in plan.offender.evidence if check.check != "memory_limit"]
-    if "limits" not in plan.site.lacks:
-        checks.append(Check(check="memory_limit", expect=plan.offender_cap_mib))
-    return plan.offender.model_copy(update={"evidence": checks})
-
-
-def _gpu_scene(attempt: RunAttempt, observations: Mapping[str, Observation]) -> GpuObservations:
-    with attempt.pods.agent(COLLECTOR) as collector:
-        inspection = collector.call("inspect")
-    clients = None
-    if attempt.plan.mode.mps_daemon:
-        with attempt.pods.agent(MPS) as daemon:
-            clients = daemon.call("clients")
-    return GpuObservations(attempt.plan, observations, inspection, clients)
-
-
-def _judge_gpus(
-    attempt: RunAttempt, stage: Stage, observations: Mapping[str, Observation]
-) -> list[Finding]:
-    with attempt.pods.agent(COLLECTOR) as collector:
-        store_samples(attempt, collector)
-        sm_use: Mapping[str, list[SmUse]] | None
-        if stage == "before":
-            sm_use = sm_use_alone(attempt, collector)
-        else:
-            sm_use = attempt.measurements.telemetry.sm_use()
-    scene = replace(
-        _gpu_scene(attempt, observations), sm_use=sm_use, loaded_alone=stage == "before"
-    )
-    if stage == "before":
-        for view in scene.views:
-            attempt.measurements.tenants.note(
-                view.tenant.name,
-                device=view.device.name if view.device else None,
-                gpu_memory_seen_mib=view.inside.total_mib and round(view.inside.total_mib),
-                sms=view.inside.sms,
-            )
-        if digest := scene.views[0].inside.hami_sha256:
-            attempt.add_versions({"hami_library_sha256": digest})
-    return judge_gpus(scene)

@@ -1,10 +1,10 @@
-"""Leads the load pod through a batch of levels, one phase at a time.
+"""Drives the load pod through a batch of load levels, one phase at a time.
 
-Batches of an open loop: each level's schedule is handed to AIPerf when its turn comes.
+A batch is one AIPerf process for each tenant. A phase is the warm-up or one level. The other end of
+these calls is the pod program `load_agent.py`.
 """
 
 import json
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from cotenant.benchmark.plan.schedules import due_times_s, request_counts
 from cotenant.benchmark.plan.shares import split_concurrency
 from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.config.levels import Level
 from cotenant.config.traces import BLOCK_TOKENS, TraceRequest, deal
 from cotenant.kube.agents import Agent, Message
@@ -30,18 +31,28 @@ from cotenant.kube.agents import Agent, Message
 _LONG_POLL_S = 20
 # AIPerf needs this at most to start, or to write its export, apart from the load itself.
 _OVERHEAD_LIMIT_S = 600
+_TRACE_FILE = "trace.jsonl"
+# A search's later rates are not known, so its batch gets this many times the first level's prompts.
+_SEARCH_RESERVE = 16
+# It gets at least as many prompts as AIPerf can make in about the time of its own start.
+_CHEAP_PROMPT_TOKENS = 1_000_000
+_CHEAP_PROMPTS = 2000
+# The most levels in a search's batch. AIPerf must also pass through the unused ones, empty.
+_SEARCH_STEPS = 24
 
 
 class PodFile(NamedTuple):
+    """A file that was fetched from the load pod."""
+
     name: str
     content: bytes
 
 
 class LoadBatch:
-    """A phase starts only when it is asked for, so nothing of ours runs in a measured window.
+    """A batch of closed-loop levels, each of which keeps a fixed number of requests in flight.
 
-    A load pod runs any number of batches, one after the other. So a resumed run asks for the
-    levels that it lacks. This kind of batch runs closed loops.
+    A phase starts only on request, so that no work of ours falls in a measured window. A load pod
+    runs any number of batches in turn, so a resumed run asks only for the levels that it lacks.
     """
 
     def __init__(self, agent: Agent, plan: RunPlan, number: int) -> None:
@@ -50,6 +61,7 @@ class LoadBatch:
         self._levels: list[Level] = []
 
     def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
+        """Start AIPerf for these levels. `urls` has each tenant's server, by tenant."""
         self._levels = list(levels)
         configs = {
             tenant: aiperf_config(self._plan, index, url, levels, self._seed(index))
@@ -58,15 +70,17 @@ class LoadBatch:
         self._agent.call("start", batch=self._name, configs=configs)
 
     def can_run(self, level: Level) -> bool:
+        """Tell whether this batch can run the level, or a new batch is needed."""
         return level in self._levels
 
     def run_level(self, level: Level, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
+        """Run one level, and return its files. `on_poll` is called while it is running."""
         return self.run_phase(level.phase, on_poll)
 
     def run_phase(
         self, phase: str, on_poll: Callable[[], None] = lambda: None, folder: str = ""
     ) -> list[PodFile]:
-        """Returns when the phase has ended for every tenant, with its files."""
+        """Run a phase to its end for every tenant, and return the files that it has written."""
         folder = folder or phase
         load_s = self._plan.params.duration_s + 2 * self._plan.suite.request_timeout_s
         if phase == WARMUP_PHASE:
@@ -75,14 +89,18 @@ class LoadBatch:
         return list(self._fetch(f"phases/{folder}"))
 
     def finish(self) -> None:
+        """Wait until AIPerf has written its export and exited."""
         self._await("finish", _OVERHEAD_LIMIT_S, lambda: None)
 
     def export(self) -> Iterator[PodFile]:
-        """Whatever AIPerf itself has written so far."""
+        """Fetch the files that AIPerf itself has written so far."""
         return self._fetch("export")
 
     def _seed(self, tenant_index: int) -> int:
-        """Each tenant and batch gets prompts of its own, and the same ones in every mode."""
+        """Return the seed of a tenant's prompts, which is the same in every mode.
+
+        Each tenant and batch has its own seed, unless the suite repeats a published study.
+        """
         if self._plan.suite.request_counts:
             return self._plan.params.seed
         return self._first_seed + tenant_index
@@ -90,33 +108,31 @@ class LoadBatch:
     def _await(
         self, action: str, limit_s: float, on_poll: Callable[[], None], **message: object
     ) -> None:
-        deadline = time.monotonic() + limit_s
-        while not self._agent.call(action, wait_s=_LONG_POLL_S, **message)["done"]:
-            if time.monotonic() > deadline:
-                raise CotenantError(f"AIPerf hangs: no end to {action} {message} after {limit_s} s")
-            on_poll()
+        """Repeat a call to the load pod until it reports that the action is done."""
+
+        def is_done() -> bool:
+            if not (done := self._agent.call(action, wait_s=_LONG_POLL_S, **message)["done"]):
+                on_poll()
+            return bool(done)
+
+        # The pod itself waits before it answers, so no pause is needed between two calls.
+        if not wait_until(is_done, limit_s, poll_s=0):
+            raise CotenantError(f"AIPerf hangs: no end to {action} {message} after {limit_s} s")
 
     def _fetch(self, folder: str) -> Iterator[PodFile]:
         for file in self._agent.files(f"{self._name}/{folder}"):
             yield PodFile(file["name"], self._agent.fetch(file))
 
 
-_TRACE_FILE = "trace.jsonl"
-# A search's next rates are not known. It gets prompts for this many points like its first,
-_SEARCH_RESERVE = 16
-# and at least as many as take about the time of AIPerf's own start to make.
-_CHEAP_PROMPT_TOKENS = 1_000_000
-_CHEAP_PROMPTS = 2000
-# Those that it does not need still have to be passed through, empty.
-_SEARCH_STEPS = 24
-
-
 class ScheduledBatch(LoadBatch):
-    """At set rates, or at those that a search chooses as it goes."""
+    """A batch of open-loop levels, at set request rates or at rates that a search chooses.
+
+    Each level's send times are handed to AIPerf just before the level starts.
+    """
 
     def __init__(self, agent: Agent, plan: RunPlan, number: int) -> None:
         super().__init__(agent, plan, number)
-        # By a tenant's place on its device. The first prompts are the warm-up's.
+        # These lists go by a tenant's index on its device. The warm-up uses the first prompts.
         self._warmups = split_concurrency(max(plan.params.concurrency), plan.params)
         self._prompts: list[int] = []
         self._used = [0] * plan.params.tenants
@@ -125,7 +141,7 @@ class ScheduledBatch(LoadBatch):
     def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
         plan = self._plan
         self._steps = min(plan.most_levels, _SEARCH_STEPS) if plan.is_search else len(levels)
-        self._prompts = [self._prompts_for(levels, place) for place in range(plan.params.tenants)]
+        self._prompts = [self._prompts_for(levels, index) for index in range(plan.params.tenants)]
         configs = {
             tenant.name: scheduled_config(
                 plan,
@@ -142,14 +158,17 @@ class ScheduledBatch(LoadBatch):
         self._agent.call("start", batch=self._name, configs=configs, files=files)
 
     def can_run(self, level: Level) -> bool:
-        """Whether it has new prompts left for it, or as many as any batch could have."""
+        """Tell whether a step and enough unused prompts are left for the level.
+
+        A batch that has the most prompts that any batch can have reuses them instead.
+        """
         counts, most = (
             request_counts(self._plan.params, level.load),
             most_prompts(self._plan.params),
         )
         return self._step < self._steps and all(
-            used + count <= made or made == most
-            for used, count, made in zip(self._used, counts, self._prompts, strict=True)
+            used + count <= available or available == most
+            for used, count, available in zip(self._used, counts, self._prompts, strict=True)
         )
 
     def run_level(self, level: Level, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
@@ -163,18 +182,20 @@ class ScheduledBatch(LoadBatch):
         return self.run_phase(step, on_poll, folder=level.phase)
 
     def _schedule(self, tenant: Tenant, level: Level) -> Message:
-        params, place = self._plan.params, tenant.index
+        """Return when each of a tenant's requests is due at this level, and its prompt's number."""
+        params, index = self._plan.params, tenant.index
         due_s = self._due_times_s(tenant, level)
-        numbers = range(self._used[place], self._used[place] + len(due_s))
-        prompts = [self._warmups[place] + number % self._prompts[place] for number in numbers]
+        numbers = range(self._used[index], self._used[index] + len(due_s))
+        prompts = [self._warmups[index] + number % self._prompts[index] for number in numbers]
         return {"duration_s": params.duration_s, "due_s": due_s, "prompts": prompts}
 
     def _due_times_s(self, tenant: Tenant, level: Level) -> list[float]:
         return due_times_s(self._plan.params, level, tenant.slot, tenant.index)
 
-    def _prompts_for(self, levels: Sequence[Level], place: int) -> int:
+    def _prompts_for(self, levels: Sequence[Level], index: int) -> int:
+        """Return how many prompts to make for the tenant with this index, besides the warm-up's."""
         params = self._plan.params
-        needed = sum(request_counts(params, level.load)[place] for level in levels)
+        needed = sum(request_counts(params, level.load)[index] for level in levels)
         if self._plan.is_search:
             cheap = min(_CHEAP_PROMPTS, _CHEAP_PROMPT_TOKENS // params.input_tokens)
             needed = max(_SEARCH_RESERVE * needed, cheap)
@@ -185,30 +206,34 @@ class ScheduledBatch(LoadBatch):
         return synthetic(self._plan.params, entries)
 
     def _files(self, tenant: Tenant) -> dict[str, str]:
+        """Return the extra input files of a tenant's AIPerf, by name."""
         return {}
 
 
 class TraceBatch(ScheduledBatch):
-    """One replay. The next has other seeds, and so finds none of its prompts in a cache."""
+    """A batch that replays a request trace once, divided among the tenants.
+
+    The next replay is a new batch with other seeds, so it finds none of its prompts in a cache.
+    """
 
     def __init__(
         self, agent: Agent, plan: RunPlan, number: int, trace: Sequence[TraceRequest]
     ) -> None:
         super().__init__(agent, plan, number)
-        self._hands = deal(trace, plan.params.load_parts)
+        self._tenant_traces = deal(trace, plan.params.load_parts)
 
     def can_run(self, level: Level) -> bool:
         return self._step == 0
 
     def _schedule(self, tenant: Tenant, level: Level) -> Message:
-        lengths = [request.output_tokens for request in self._hands[tenant.index]]
+        lengths = [request.output_tokens for request in self._tenant_traces[tenant.index]]
         return super()._schedule(tenant, level) | {"asked_tokens": lengths}
 
     def _due_times_s(self, tenant: Tenant, level: Level) -> list[float]:
-        return [request.at_s for request in self._hands[tenant.index]]
+        return [request.at_s for request in self._tenant_traces[tenant.index]]
 
-    def _prompts_for(self, levels: Sequence[Level], place: int) -> int:
-        return len(self._hands[place])
+    def _prompts_for(self, levels: Sequence[Level], index: int) -> int:
+        return len(self._tenant_traces[index])
 
     def _dataset(self, tenant: Tenant) -> Config:
         return {
@@ -219,17 +244,18 @@ class TraceBatch(ScheduledBatch):
         }
 
     def _files(self, tenant: Tenant) -> dict[str, str]:
-        hand = self._hands[tenant.index]
+        """Return the tenant's part of the trace in Mooncake's format, after warm-up requests."""
+        requests = self._tenant_traces[tenant.index]
         typical = TraceRequest(
             at_s=0,
-            input_tokens=median_low(request.input_tokens for request in hand),
-            output_tokens=median_low(request.output_tokens for request in hand),
+            input_tokens=median_low(request.input_tokens for request in requests),
+            output_tokens=median_low(request.output_tokens for request in requests),
             blocks=(),
         )
-        # AIPerf refuses an id that stands for blocks of two sizes, as a prompt's last one may.
+        # AIPerf refuses an id that stands for blocks of two sizes, and a last block may be short.
         ids: dict[tuple[int, int], int] = {}
         lines = []
-        for request in [typical] * self._warmups[tenant.index] + hand:
+        for request in [typical] * self._warmups[tenant.index] + requests:
             sized = [
                 (block, min(BLOCK_TOKENS, request.input_tokens - at * BLOCK_TOKENS))
                 for at, block in enumerate(request.blocks)

@@ -16,7 +16,7 @@ _STORE_EVERY_S = 15
 
 
 def store_samples(attempt: RunAttempt, collector: Agent) -> None:
-    """Store the collector's new batches, and what they show of the points."""
+    """Store the collector's new samples, and update the points' energy and flags from them."""
     stored = attempt.artifacts.names()
     for file in collector.call("seal")["files"]:
         if (name := f"samples/{file['name']}") not in stored:
@@ -31,7 +31,10 @@ def store_samples(attempt: RunAttempt, collector: Agent) -> None:
 
 
 def periodic_sample_store(attempt: RunAttempt, collector: Agent) -> Callable[[], None]:
-    """For long waits. It does nothing on a CPU, where it would take from the measured cores."""
+    """Return a function to call during a long wait, which stores the samples every 15 seconds.
+
+    It does nothing on a CPU site, where that work would take time from the measured cores.
+    """
     due = time.monotonic() + _STORE_EVERY_S
 
     def store_if_due() -> None:
@@ -39,7 +42,7 @@ def periodic_sample_store(attempt: RunAttempt, collector: Agent) -> Callable[[],
         if attempt.plan.on_gpu and time.monotonic() > due:
             try:
                 store_samples(attempt, collector)
-            except CotenantError as error:  # Not worth the point that is being measured.
+            except CotenantError as error:  # This must not fail the point being measured.
                 logger.warning("The samples could not be fetched: %s", error)
             due = time.monotonic() + _STORE_EVERY_S
 
@@ -48,5 +51,6 @@ def periodic_sample_store(attempt: RunAttempt, collector: Agent) -> Callable[[],
 
 @contextmanager
 def sampling(attempt: RunAttempt) -> Iterator[Callable[[], None]]:
+    """Connect to the collector, and yield the function of `periodic_sample_store`."""
     with attempt.pods.agent(COLLECTOR) as collector:
         yield periodic_sample_store(attempt, collector)

@@ -17,16 +17,19 @@ logger = logging.getLogger(__name__)
 
 
 def last_steps(attempt: RunAttempt) -> LastSteps:
-    """Yield what the teardown does while the pods still exist. One's failure stops no other."""
-    yield partial(_prove_points, attempt)
+    """Yield the steps that the teardown runs while the pods exist. Each may fail by itself."""
+    yield partial(_verify_points, attempt)
     yield partial(_save_samples, attempt)
     yield lambda: Watchers(attempt).finish()
     for part in attempt.pods.parts:
         yield partial(attempt.save_log, part)
 
 
-def _prove_points(attempt: RunAttempt) -> None:
-    """Marking a run as failed skips that task, and its points would stay unproven for good."""
+def _verify_points(attempt: RunAttempt) -> None:
+    """Verify the mode after the load, if that has not been done and there are points.
+
+    Marking a run as failed skips `evidence_after`, which would leave its points unverified.
+    """
     with suppress(CotenantError):
         if attempt.measurements.has_points() and not attempt.measurements.has_evidence("after"):
             take_evidence(attempt.job, "after")

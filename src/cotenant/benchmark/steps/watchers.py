@@ -1,4 +1,4 @@
-"""Probes beside a benchmark's tenants. Whatever befalls them, the measurement goes on."""
+"""Runs probes beside a benchmark's tenants. A probe's failure never fails the measurement."""
 
 import logging
 from collections.abc import Iterator
@@ -11,38 +11,45 @@ from cotenant.probes.execution import Execution, InstallTools
 from cotenant.probes.pods import Place
 
 logger = logging.getLogger(__name__)
-# The device waits meanwhile, and they have had the tenants' start-up already.
+# The limit is short, since the device waits, and the probes started before the tenants did.
 _START_LIMIT_S = 120
 
 
 class Watchers:
-    """With no probe in the plan, no method asks the cluster or the warehouse anything."""
+    """The probes that run beside an attempt's tenants, such as `iostat`.
+
+    If the plan has no probe, no method calls the cluster or the warehouse.
+    """
 
     def __init__(self, attempt: RunAttempt) -> None:
         self._attempt = attempt
         self._followed: list[Execution] = []
 
     def start(self, create: Create, install_tools: InstallTools) -> None:
+        """Start each probe's pod, without waiting for it."""
         plan, identity = self._attempt.plan, self._attempt.identity
         markers = {each.name: identity.marker(each.name) for each in plan.tenants}
         for planned in plan.watchers:
-            with self._sparing_the_run(execution := Execution(self._attempt, planned)):
+            with self._recording_failure(execution := Execution(self._attempt, planned)):
                 execution.open()
                 execution.fetch_tools(install_tools)
                 setting = {"time_limit_s": plan.time_limit_s, "tenants": markers}
                 execution.start(planned.pods[0], Place(plan.site.node), create, **setting)
 
     def await_start(self) -> None:
-        """One that is not up is removed, or it could start during a measured window."""
-        for execution in self._resume():
-            with self._sparing_the_run(execution):
+        """Wait for the probes to start, and remove any that is late.
+
+        A late probe could otherwise start during a measured window.
+        """
+        for execution in self._open_executions():
+            with self._recording_failure(execution):
                 if _comes_up(execution):
                     self._followed.append(execution)
                 else:
                     execution.finish()
 
     def store(self) -> None:
-        """Between two points. During one, their lines only pile up in memory."""
+        """Store the probes' new log lines. Call it between two points, never during one."""
         for execution in self._followed:
             try:
                 execution.look()
@@ -50,11 +57,13 @@ class Watchers:
                 logger.exception("Could not store the log of %s yet", execution.planned.name)
 
     def finish(self) -> None:
-        for execution in self._resume():
-            with self._sparing_the_run(execution):
+        """Stop the probes that are still open, and store their results."""
+        for execution in self._open_executions():
+            with self._recording_failure(execution):
                 execution.finish()
 
-    def _resume(self) -> Iterator[Execution]:
+    def _open_executions(self) -> Iterator[Execution]:
+        """Yield the probes that an earlier task has started and that are not closed yet."""
         for planned in self._attempt.plan.watchers:
             try:
                 execution = Execution.resumed(self._attempt, planned)
@@ -65,7 +74,8 @@ class Watchers:
                 yield execution
 
     @contextmanager
-    def _sparing_the_run(self, execution: Execution) -> Iterator[None]:
+    def _recording_failure(self, execution: Execution) -> Iterator[None]:
+        """Store any error of the block as the probe's failure, instead of raising it."""
         try:
             yield
         except Exception as error:  # noqa: BLE001 - it is stored as the probe's failure.
@@ -76,6 +86,7 @@ class Watchers:
 
 
 def _comes_up(execution: Execution) -> bool:
+    """Wait for a probe's pod to start, and tell whether it is running."""
     [pod] = execution.pods.values()
     execution.wait(lambda: pod.has_started or pod.is_done, _START_LIMIT_S)
     if not pod.is_done and not pod.has_started:

@@ -112,7 +112,7 @@ def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
 
 
 class RunLifeCycle(LifeCycle[Run, RunAttempt]):
-    """The life cycle of a run of one mode. Each change of its status is judged again."""
+    """The life cycle of a benchmark run. The run is judged again whenever its status changes."""
 
     def __init__(self, mode_name: str) -> None:
         self._mode_name = mode_name

@@ -70,6 +70,7 @@ def clear_nodes_and_rows(janitor: Janitor) -> None:
 
 
 def _close_studies_and_sweeps(janitor: Janitor) -> None:
+    """Close the row of each study and sweep that has no active DAG run left."""
     # It imports Arrow, which parsing a DAG should not pay for.
     from cotenant.planning.store.simulations import SimulationRow
 

@@ -2,8 +2,6 @@
 
 `power.steps` is imported only when a task runs, since parsing a DAG should not pay for the
 libraries that train models.
-
-The trigger form of `power_model`, drawn from the same models that validate the params.
 """
 
 import logging
@@ -12,7 +10,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from airflow.sdk import DAG, Context, TaskGroup, chain
+from airflow.sdk import DAG, Context, TaskGroup, chain, get_current_context
 from airflow.sdk.definitions.param import ParamsDict
 
 from cotenant.config.catalogue import Catalogue, usual_sites
@@ -45,43 +43,17 @@ from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.gpus.engines import obtain_for
 from cotenant.stack.pod_software import stress_ng
 
-# The other fields stay on top, always in view.
+logger = logging.getLogger(__name__)
+# The sections of the form. The other fields stay on top, always in view.
 _SECTIONS = {
     "Recording": list(RecordingParams.model_fields),
     "Training": [name for name in TrainingParams.model_fields if name not in Gate.model_fields],
     "Gate": list(Gate.model_fields),
 }
-
-
-def power_form(catalogue: Catalogue) -> ParamsDict:
-    fields = fields_of(PowerParams(site=usual_sites(catalogue, None)[0]))
-    # Suggestions, which draw a list as a multi-select.
-    choices = {
-        "site": [site.name for site in catalogue.readable(Site) if not site.is_example],
-        "model": [each.name for each in catalogue.readable(Workload)],
-        "engine": [each.name for each in catalogue.readable(Engine) if not each.operator],
-        "loads": ALL_LOADS,
-        **LIST_CHOICES,
-    }
-    for name, field in fields.items():
-        if name in choices:
-            field["examples"] = list(choices[name])
-        types = [each["type"] for each in field.pop("anyOf", [field])]
-        if types == ["array"] and name in choices:
-            field["items"] = {"type": "string"}
-        elif types == ["array"]:
-            # Several types draw a plain text box; an array of numbers would draw a JSON editor.
-            types += ["integer", "string"]
-        # The form takes no empty value for a field that cannot be null.
-        if field["default"] in ("", []) or name.endswith("_trainers"):
-            types.append("null")
-        field["type"] = types if types[1:] else types[0]
-    return as_params(fields, _SECTIONS)
-
-
-logger = logging.getLogger(__name__)
 # The tasks that follow the recording. They need no node, and each is safe to repeat.
 TRAINING_STEPS = ("extract", "isolate", "train", "publish")
+# An XCom of each of those tasks: the attempt for which it has run to its end.
+_FINISHED_KEY = "finished_attempt"
 
 
 def build_power_dag() -> DAG:
@@ -112,10 +84,12 @@ def build_power_dag() -> DAG:
         chain(validate, *setups, collect, teardown, *steps, verdict)
         collect >> steps[0]
         teardown >> verdict
-    return with_form(dag, power_form(Catalogue()))
+    return with_form(dag, _form(Catalogue()))
 
 
 class PowerLifeCycle(NodeJobLifeCycle[PowerJob, PowerAttempt]):
+    """The life cycle of a power run, which succeeds only once its training steps have all run."""
+
     def plan(self, context: Context) -> PowerPlan:
         return frozen_job(context, PowerPlan, partial(_plan, given=given_params(context)))
 
@@ -132,17 +106,20 @@ class PowerLifeCycle(NodeJobLifeCycle[PowerJob, PowerAttempt]):
     def find_problems(self, job: PowerJob, context: Context, ending: Ending) -> Sequence[str]:
         from cotenant.power.steps import find_problems
 
-        states = task_states(context)
-        if unfinished := [name for name in TRAINING_STEPS if states.get(name) != "success"]:
-            return [f"{unfinished[0]}: {ending.failed or 'it has not run to its end'}"]
-        # A task that a person has marked as a success has not done its work.
-        return [ending.stopped] if ending.stopped else find_problems(job)
+        states, attempt = task_states(context), job.row.latest_attempt()
+        for name in TRAINING_STEPS:
+            # The state alone is not enough, since a person can mark a task as a success.
+            finished = context["ti"].xcom_pull(task_ids=name, key=_FINISHED_KEY)
+            if states.get(name) != "success" or finished != attempt:
+                return [f"{name}: {ending.failed or 'it has not run to its end'}"]
+        return find_problems(job)
 
 
 def _run_training_step(name: str, job: PowerJob) -> None:
     from cotenant.power.steps import run_training_step
 
     run_training_step(name, job)
+    get_current_context()["ti"].xcom_push(_FINISHED_KEY, job.row.latest_attempt())
 
 
 def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> PowerPlan:
@@ -159,6 +136,7 @@ def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> PowerPlan:
 
 
 def _find_earlier(text: str) -> EarlierRun:
+    """Look up the power run that the param `retrain_from` names."""
     with closing(services.open_warehouse()) as connection:
         return earlier_power_run(connection, text)
 
@@ -171,6 +149,33 @@ def _with_stress_ng(plan: PowerPlan) -> PowerPlan:
     fetched = RuntimeOverride(image=runtimes["collector"].image, program=str(stress_ng()))
     site = plan.site.model_copy(update={"runtimes": runtimes | {STRESS_NG: fetched}})
     return plan.model_copy(update={"site": site})
+
+
+def _form(catalogue: Catalogue) -> ParamsDict:
+    """Return the trigger form, drawn from the same model that validates the params."""
+    fields = fields_of(PowerParams(site=usual_sites(catalogue, None)[0]))
+    # These become suggestions, with which Airflow draws a list as a multi-select.
+    choices = {
+        "site": [site.name for site in catalogue.readable(Site) if not site.is_example],
+        "model": [each.name for each in catalogue.readable(Workload)],
+        "engine": [each.name for each in catalogue.readable(Engine) if not each.operator],
+        "loads": ALL_LOADS,
+        **LIST_CHOICES,
+    }
+    for name, field in fields.items():
+        if name in choices:
+            field["examples"] = list(choices[name])
+        types = [each["type"] for each in field.pop("anyOf", [field])]
+        if types == ["array"] and name in choices:
+            field["items"] = {"type": "string"}
+        elif types == ["array"]:
+            # Several types draw a plain text box; an array of numbers would draw a JSON editor.
+            types += ["integer", "string"]
+        # The form takes no empty value for a field that cannot be null.
+        if field["default"] in ("", []) or name.endswith("_trainers"):
+            types.append("null")
+        field["type"] = types if types[1:] else types[0]
+    return as_params(fields, _SECTIONS)
 
 
 _DOC = """

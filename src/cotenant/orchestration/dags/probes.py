@@ -46,6 +46,8 @@ def build_probe_dag() -> DAG:
 
 
 class ProbeLifeCycle(NodeJobLifeCycle[ProbeJob, ProbeAttempt]):
+    """The life cycle of a set of probes, which succeeds only if every probe does."""
+
     def plan(self, context: Context) -> ProbePlan:
         return frozen_job(context, ProbePlan, partial(_plan, given=given_params(context)))
 
@@ -65,6 +67,7 @@ def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
 
 
 def _form(catalogue: Catalogue) -> ParamsDict:
+    """Return the trigger form, drawn from the same model that validates the params."""
     fields = fields_of(ProbeParams(site=usual_sites(catalogue, None)[0]))
     fields["site"] = site_field(catalogue, fields["site"])
     fields |= probe_fields(catalogue, fields, ("alone", "launcher"))

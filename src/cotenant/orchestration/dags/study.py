@@ -50,6 +50,7 @@ from cotenant.study.store.studies import (
 )
 
 logger = logging.getLogger(__name__)
+# How Airflow's UI labels a turn: the mode's DAG, and the end of the run's id.
 _RUN_LABEL = "{{ task.trigger_dag_id }} {{ task.trigger_run_id.split('_', 2)[2] }}"
 # How long `conclude` holds a worker while a run is ending, and how long it then leaves it free.
 _RUN_END_WAIT_S = 20
@@ -174,7 +175,7 @@ def _close_study(context: Context) -> str | None:
     warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
     on_kept_nodes(context, release_holder)
     for run in runs_of_study(warehouse, study_id):
-        # One that was stopped between two attempts has had no teardown to close it.
+        # A run that was stopped between two attempts has had no teardown to close it.
         row = RunRow(warehouse, run.run_id) if run.run_id and run.status == "running" else None
         if run.run_id and row and not row.live_attempt():
             row.close(None, ending=latest_ending(warehouse, run.run_id))

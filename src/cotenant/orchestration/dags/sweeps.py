@@ -2,8 +2,6 @@
 
 Their tasks share nothing but the warehouse. They import the simulators only when they run, since
 parsing a DAG should not pay for Numba and Arrow.
-
-The sweeps' trigger forms, drawn from the same models that validate the params.
 """
 
 import logging
@@ -23,15 +21,20 @@ from cotenant.orchestration import services
 from cotenant.orchestration.dag_defaults import REPEATABLE, new_dag
 from cotenant.orchestration.form import as_params, fields_of, with_form
 from cotenant.orchestration.life_cycle import operator_of
-from cotenant.orchestration.resuming import attended, ending_of, validating
+from cotenant.orchestration.resuming import ending_of, monitored, validating
 from cotenant.orchestration.task_context import fail_without_retry, given_params
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.params import SWEEP_PARAMS, SweepRequest, find_input, input_folders
 from cotenant.planning.placement.options import POLICIES
 from cotenant.planning.queueing.options import PACKING_RULES, QUEUE_ORDERS
 
+if TYPE_CHECKING:
+    from cotenant.common.tables.table import InputFile
+    from cotenant.planning.store.simulations import SimulationRow
+
+logger = logging.getLogger(__name__)
 _CHOICES = {"policy": POLICIES, "sched_alg": QUEUE_ORDERS, "binpack_alg": PACKING_RULES}
-# The other fields stay on top, always in view.
+# The sections of the form. The other fields stay on top, always in view.
 _SECTIONS = {
     "Your own cluster": "cluster site",
     "Generated jobs": "arrival_rate cv_factor total_jobs job_runtime",
@@ -42,34 +45,6 @@ _SECTIONS = {
     "Grid filters": "filter_name include exclude",
     "Batches": "batches workers",
 }
-
-
-def sweep_form(dag_id: str) -> ParamsDict:
-    own = SWEEP_PARAMS[dag_id]
-    fields = fields_of(own()) | fields_of(own.options())
-    drawn = {name: field | _drawing(name, field) for name, field in fields.items()}
-    return as_params(drawn, {section: names.split() for section, names in _SECTIONS.items()})
-
-
-def _drawing(name: str, field: dict[str, Any]) -> dict[str, Any]:
-    if name in _CHOICES:
-        return {"examples": list(_CHOICES[name])}
-    types, hint = [field["type"]], {}
-    if field["type"] == "array" and field["items"]["type"] != "string":
-        # Several types draw a plain text box; an array of numbers would draw a JSON editor.
-        types += [field["items"]["type"], "string"]
-        hint = {"description": f"{field['description']} One value, or several with commas."}
-    # The form takes no empty value for a field that cannot be null.
-    if field["default"] in ("", []):
-        types.append("null")
-    return {"type": types} | hint if types[1:] else {}
-
-
-if TYPE_CHECKING:
-    from cotenant.common.tables.table import InputFile
-    from cotenant.planning.store.simulations import SimulationRow
-
-logger = logging.getLogger(__name__)
 _BATCH_LIMIT = timedelta(hours=24)
 
 
@@ -95,7 +70,7 @@ def _sweep_dag(dag_id: str, description: str, view: str) -> DAG:
         # A teardown, so that the row is closed even if the DAG run is marked as failed.
         last = operator_of(conclude())
         simulated >> last.as_teardown(setups=operator_of(batches), on_failure_fail_dagrun=True)
-    return with_form(dag, sweep_form(dag_id))
+    return with_form(dag, _form(dag_id))
 
 
 @task(show_return_value_in_logs=False)
@@ -126,7 +101,7 @@ def simulate(batch: list[int]) -> None:
     """Run the cases of one batch that are not stored yet."""
     from cotenant.planning.steps import Batch, run_batch
 
-    with attended(context := get_current_context()):
+    with monitored(context := get_current_context()):
         run_batch(_row(context), Batch(*batch))
 
 
@@ -141,6 +116,7 @@ def conclude() -> None:
 
 
 def _close_unstarted(context: Context, ending: Ending) -> None:
+    """Close the row of a sweep that was stopped during its `validate`."""
     if ending.stopped and not ending.failed:
         _row(context).close(ending.stopped)
 
@@ -152,6 +128,7 @@ def _row(context: Context) -> "SimulationRow":
 
 
 def _read_file(param: str, name: str) -> "InputFile":
+    """Read the file that a param names, which must be in one of the input folders."""
     from cotenant.common.tables.table import InputFile
 
     folders = input_folders(conf.get("cotenant", "input_folders", fallback="") or "")
@@ -159,6 +136,7 @@ def _read_file(param: str, name: str) -> "InputFile":
 
 
 def _read_site(name: str) -> "InputFile":
+    """Take a snapshot of a site's cluster, as a sweep's input."""
     from cotenant.planning.stranded.live import take_snapshot
 
     site = services.catalogue().get(Site, name)
@@ -166,10 +144,34 @@ def _read_site(name: str) -> "InputFile":
 
 
 def _read_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behaviour]:
+    """Read from the warehouse how these sharing modes were measured to behave."""
     from cotenant.planning.store.measurements import read_behaviours
 
     with closing(services.open_warehouse()) as connection:
         return read_behaviours(connection, modes, study)
+
+
+def _form(dag_id: str) -> ParamsDict:
+    """Return a sweep's trigger form, drawn from the same models that validate the params."""
+    params_type = SWEEP_PARAMS[dag_id]
+    fields = fields_of(params_type()) | fields_of(params_type.options())
+    drawn = {name: field | _widget(name, field) for name, field in fields.items()}
+    return as_params(drawn, {section: names.split() for section, names in _SECTIONS.items()})
+
+
+def _widget(name: str, field: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes to a field's schema that make Airflow draw a usable input for it."""
+    if name in _CHOICES:
+        return {"examples": list(_CHOICES[name])}
+    types, hint = [field["type"]], {}
+    if field["type"] == "array" and field["items"]["type"] != "string":
+        # Several types draw a plain text box; an array of numbers would draw a JSON editor.
+        types += [field["items"]["type"], "string"]
+        hint = {"description": f"{field['description']} One value, or several with commas."}
+    # The form takes no empty value for a field that cannot be null.
+    if field["default"] in ("", []):
+        types.append("null")
+    return {"type": types} | hint if types[1:] else {}
 
 
 _DOC = """

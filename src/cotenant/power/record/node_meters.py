@@ -1,7 +1,4 @@
-"""Turns the power collector's samples into a recording's meters and features.
-
-How a collector's pod gets at the node's RAPL counters, and the meters in its samples.
-"""
+"""Turns the power collector's samples into meters (NVML and RAPL) and utilization features."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,26 +16,7 @@ from cotenant.power.train.recording import Feature, Meter, Scope
 # Container runtimes mask powercap in a pod's own /sys.
 _MOUNT = "/host/virtual-devices"
 RAPL_SOURCE: Manifest = {"rapl": {"device": HOST_DEVICE, "powercap": f"{_MOUNT}/powercap"}}
-
-
-def with_rapl(pod: Manifest, meters: SiteMeters) -> Manifest:
-    mount = {"name": "rapl", "mountPath": _MOUNT, "readOnly": True}
-    volume = {"name": "rapl", "hostPath": {"path": meters.rapl_path, "type": "Directory"}}
-    return merge(with_container(pod, {"volumeMounts": [mount]}), {"spec": {"volumes": [volume]}})
-
-
-def rapl_meters(samples: Iterable[Sample]) -> list[Meter]:
-    readings = defaultdict(list)
-    for sample in samples:
-        for name, joules in sample.values.items():
-            if name.startswith("rapl_"):
-                component = name.removeprefix("rapl_").removesuffix("_j")
-                readings[component].append((sample.time_ns / 1e9, joules))
-    ordered = {name: np.array(sorted(pairs)) for name, pairs in readings.items()}
-    return [Meter(name, True, each[:, 0], each[:, 1], "rapl") for name, each in ordered.items()]
-
-
-# In a machine's details: which of NVML's two readings is its meter.
+# The key in a machine's details that says which NVML reading is the meter: energy or power.
 NVML_READING = "nvml_reading"
 _GPU_GAUGES = (
     "utilization_pct",
@@ -51,14 +29,8 @@ _GPU_GAUGES = (
 _CPU_COUNTERS = ("cpu_cycles", "cpu_instructions", "cache_misses")
 
 
-def choose_nvml_reading(samples: Sequence[Sample]) -> str | None:
-    """The energy counter if it moves: a GPU draws power even when idle."""
-    if len({each.values["energy_j"] for each in samples if "energy_j" in each.values}) > 1:
-        return "energy_j"
-    return "power_w" if any(each.values.get("power_w") for each in samples) else None
-
-
 def series_in(samples: Sequence[Sample], details: Mapping[str, Any]) -> list[Meter | Feature]:
+    """Return the meters and features in these samples. `details` are the machine's details."""
     readings: dict[tuple[bool, str], list[tuple[float, float]]] = defaultdict(list)
     for sample in (each for each in samples if each.tenant is None):
         for name, value in sample.values.items():
@@ -77,3 +49,32 @@ def series_in(samples: Sequence[Sample], details: Mapping[str, Any]) -> list[Met
             cores = values if scope == "background" else values / 100 * int(details["cpu_count"])
             series.append(Feature("cpu_used_cores", False, times_s, cores, scope))
     return series
+
+
+def choose_nvml_reading(samples: Sequence[Sample]) -> str | None:
+    """Return the NVML reading to use as the GPU's meter, or None if neither works.
+
+    The energy counter is preferred. One that stands still is broken, since an idle GPU draws power.
+    """
+    if len({each.values["energy_j"] for each in samples if "energy_j" in each.values}) > 1:
+        return "energy_j"
+    return "power_w" if any(each.values.get("power_w") for each in samples) else None
+
+
+def rapl_meters(samples: Iterable[Sample]) -> list[Meter]:
+    """Return a meter for each RAPL component in the samples, as a counter of joules."""
+    readings = defaultdict(list)
+    for sample in samples:
+        for name, joules in sample.values.items():
+            if name.startswith("rapl_"):
+                component = name.removeprefix("rapl_").removesuffix("_j")
+                readings[component].append((sample.time_ns / 1e9, joules))
+    ordered = {name: np.array(sorted(pairs)) for name, pairs in readings.items()}
+    return [Meter(name, True, each[:, 0], each[:, 1], "rapl") for name, each in ordered.items()]
+
+
+def with_rapl(pod: Manifest, meters: SiteMeters) -> Manifest:
+    """Return the pod with a read-only mount of the node's RAPL counters."""
+    mount = {"name": "rapl", "mountPath": _MOUNT, "readOnly": True}
+    volume = {"name": "rapl", "hostPath": {"path": meters.rapl_path, "type": "Directory"}}
+    return merge(with_container(pod, {"volumeMounts": [mount]}), {"spec": {"volumes": [volume]}})

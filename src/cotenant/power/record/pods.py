@@ -1,10 +1,9 @@
-"""The pods of a power run. Its server and its load are those of a benchmark.
+"""Builds the pods of a power run, and runs each stress program in the stress pod.
 
-Starts and stops a stress in its pod, and tells whether it did any work.
+The model server and the load generator are the same pods as in a benchmark.
 """
 
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from uuid import uuid4
@@ -12,6 +11,7 @@ from uuid import uuid4
 from cotenant.benchmark.deploy.agent_pods import SAMPLE_PERIOD_S, load_pod
 from cotenant.benchmark.deploy.manifests import tenant_pod
 from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Runtime
@@ -33,104 +33,21 @@ from cotenant.power.record.node_meters import RAPL_SOURCE, with_rapl
 
 STRESS = "stress"
 STRESS_SCRIPT = f"{PROGRAMS_DIR}/stress.sh"
-# The driver first compiles a GPU's kernels.
+# How long a stress may take to begin. On a GPU, the driver first compiles its kernels.
 _START_LIMIT_S = 60
 _HAS_BEGUN = re.compile(r"^stressing$|dispatching hogs", re.M)
-
-
-def stress_runtime(plan: PowerPlan) -> Runtime:
-    return plan.run.runtime(COLLECTOR, PYTHON) if plan.on_gpu else plan.stress_ng
-
-
-def stress_command(plan: PowerPlan, stress: Stress) -> list[str]:
-    """It ends by itself, should nobody be left to stop it."""
-    device, program = plan.site.device, stress_runtime(plan).program
-    level, limit_s = str(stress.level), str(plan.params.stress_s + 2 * _START_LIMIT_S)
-    if device.uuid:
-        return [program, f"{PROGRAMS_DIR}/gpu_stress.py", device.uuid, stress.load, level, limit_s]
-    options = ["--taskset", ",".join(map(str, device.cores)), "--timeout", limit_s]
-    return [program, *options, f"--{stress.load}", level, "--metrics-brief"]
-
-
-def gpu_rounds(output: str) -> int:
-    """Return the rounds of work that gpu_stress.py has reported, or 0."""
-    return _count(r"^(\d+) rounds$", output)
-
-
-def _count(pattern: str, output: str) -> int:
-    found = re.search(pattern, output, re.M)
-    return int(found[1]) if found else 0
-
-
-class StressRun:
-    def __init__(
-        self, plan: PowerPlan, stress: Stress, execute: Callable[[list[str]], str]
-    ) -> None:
-        """`execute` gives what a command prints in the stress pod."""
-        self._plan, self._stress, self._execute = plan, stress, execute
-        self._folder = f"{WORK_DIR}/{uuid4().hex}"
-        self.unit = "rounds" if plan.on_gpu else "bogo ops"
-        self.output = ""
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """The stress runs from before the block to after it, or this fails."""
-        self._execute(self._script("start", *stress_command(self._plan, self._stress)))
-        deadline = time.monotonic() + _START_LIMIT_S
-        while (state := self._ask("look")) == "running" and not _HAS_BEGUN.search(self.output):
-            if time.monotonic() > deadline:
-                raise self._failure(f"did not begin in {_START_LIMIT_S} s")
-            time.sleep(0.2)
-        if state == "running":
-            yield
-            state = self._ask("stop")
-        if state == "running":
-            raise self._failure("does not stop")
-        if state != "stopped 0":
-            how, _, status = state.partition(" ")
-            raise self._failure(
-                f"{'ended early' if how == 'ended' else 'failed'} with status {status}"
-            )
-
-    def work(self) -> float:
-        if self._plan.on_gpu:
-            work = gpu_rounds(self.output)
-        else:
-            work = _count(rf"\] {re.escape(self._stress.load)} +(\d+) +[\d.]+ ", self.output)
-        if not work:
-            raise self._failure("did no work")
-        return float(work)
-
-    def _script(self, action: str, *words: str) -> list[str]:
-        return ["sh", STRESS_SCRIPT, action, self._folder, *words]
-
-    def _ask(self, action: str) -> str:
-        printed = self._execute(self._script(action))
-        state, _, self.output = printed.partition("\n")
-        if not re.fullmatch(r"running|(stopped|ended) \d+", state):
-            self.output = printed
-            raise self._failure("was lost with its pod")
-        return state
-
-    def _failure(self, what: str) -> CotenantError:
-        tail = "\n".join(self.output.strip().splitlines()[-8:])
-        said = f". The end of its output:\n{tail}" if tail else ""
-        return CotenantError(f"The stress {self._stress.load} at {self._stress.level} {what}{said}")
-
-
-# Twice in each row of the default length.
+# The sampling period, which gives two samples in a training row of the default length.
 _PERIOD_S = SAMPLE_PERIOD_S / 2
 
 
-def reads_rapl(plan: PowerPlan) -> bool:
-    is_wanted = "rapl" in plan.params.energy_sources
-    return is_wanted and plan.site.power.reads_rapl(plan.site.device.kind)
-
-
 def power_collector_pod(plan: PowerPlan, attempt: AttemptId, host_pid: bool) -> Manifest:
+    """Return the pod that samples the node's meters and utilization.
+
+    With `host_pid`, it can tell the run's own processes from the background.
+    """
     site, device = plan.site, plan.site.device
-    ours = (STRESS, LOAD, plan.run.tenants[0].name)
-    markers = {part: attempt.marker(part) for part in ours if host_pid}
+    parts = (STRESS, LOAD, plan.run.tenants[0].name)
+    markers = {part: attempt.marker(part) for part in parts if host_pid}
     settings: Manifest = {"period_s": _PERIOD_S}
     if plan.on_gpu:
         settings["gpus"] = {"markers": markers, "host_pid": host_pid}
@@ -154,34 +71,132 @@ def power_collector_pod(plan: PowerPlan, attempt: AttemptId, host_pid: bool) -> 
         pod = with_gpus(plan, pod, "all", "utility")
     elif site.power.cpu_counters:
         pod = with_container(pod, {"securityContext": {"capabilities": {"add": ["PERFMON"]}}})
-    return _lasting(plan, merge(pod, {"spec": {"hostPID": True}}) if host_pid else pod)
+    return _with_time_limit(plan, merge(pod, {"spec": {"hostPID": True}}) if host_pid else pod)
 
 
 def keeper_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
+    """Return the pod that locks and restores the device's clock."""
     return clocks_pod(plan, attempt, {"device": clock_device(plan.site)})
 
 
 def stress_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
+    """Return an idle pod on the device, in which each stress program is then run."""
     command = ["sh", STRESS_SCRIPT, "wait"]
-    container = base_container(plan, "tenant", stress_runtime(plan).image, command, {})
+    container = base_container(plan, "tenant", _stress_runtime(plan).image, command, {})
     pod = base_pod(plan, attempt, STRESS, STRESS, container, host_volumes(plan))
-    pod = _marked(with_programs(pod, attempt), attempt, STRESS)
+    pod = _with_marker(with_programs(pod, attempt), attempt, STRESS)
     uuid = plan.site.device.uuid
     return with_gpus(plan, pod, uuid, "compute,utility") if uuid else pod
 
 
 def server_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
-    return _lasting(plan, tenant_pod(plan.run, attempt, plan.run.tenants[0]))
+    return _with_time_limit(plan, tenant_pod(plan.run, attempt, plan.run.tenants[0]))
 
 
 def power_load_pod(plan: PowerPlan, attempt: AttemptId, elsewhere: bool) -> Manifest:
-    return _lasting(plan, _marked(load_pod(plan.run, attempt, elsewhere), attempt, LOAD))
+    """Return the load generator's pod. With `elsewhere`, it runs on another node."""
+    return _with_time_limit(
+        plan, _with_marker(load_pod(plan.run, attempt, elsewhere), attempt, LOAD)
+    )
 
 
-def _marked(pod: Manifest, attempt: AttemptId, part: str) -> Manifest:
-    """So that the collector does not count its processes as the background."""
+def reads_rapl(plan: PowerPlan) -> bool:
+    """Tell whether the params ask for RAPL and the site lets it be read."""
+    is_wanted = "rapl" in plan.params.energy_sources
+    return is_wanted and plan.site.power.reads_rapl(plan.site.device.kind)
+
+
+class StressRun:
+    """One run of a stress program. `execute` runs a command in its pod and returns the output."""
+
+    def __init__(
+        self, plan: PowerPlan, stress: Stress, execute: Callable[[list[str]], str]
+    ) -> None:
+        self._plan, self._stress, self._execute = plan, stress, execute
+        self._folder = f"{WORK_DIR}/{uuid4().hex}"
+        self.unit = "rounds" if plan.on_gpu else "bogo ops"
+        self.output = ""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Keep the stress running for the whole block, or raise an error if it does not last."""
+        self._execute(self._script("start", *_stress_command(self._plan, self._stress)))
+        if not (state := wait_until(self._state_once_begun, _START_LIMIT_S, poll_s=0.2)):
+            raise self._failure(f"did not begin in {_START_LIMIT_S} s")
+        if state == "running":
+            yield
+            state = self._ask("stop")
+        if state == "running":
+            raise self._failure("does not stop")
+        if state != "stopped 0":
+            how, _, status = state.partition(" ")
+            raise self._failure(
+                f"{'ended early' if how == 'ended' else 'failed'} with status {status}"
+            )
+
+    def work(self) -> float:
+        """Return the work that the finished stress has reported, in `unit`. No work is an error."""
+        if self._plan.on_gpu:
+            work = gpu_rounds(self.output)
+        else:
+            work = _count(rf"\] {re.escape(self._stress.load)} +(\d+) +[\d.]+ ", self.output)
+        if not work:
+            raise self._failure("did no work")
+        return float(work)
+
+    def _state_once_begun(self) -> str | None:
+        """Return the stress's state, or None while it is still starting."""
+        state = self._ask("look")
+        return state if state != "running" or _HAS_BEGUN.search(self.output) else None
+
+    def _script(self, action: str, *words: str) -> list[str]:
+        return ["sh", STRESS_SCRIPT, action, self._folder, *words]
+
+    def _ask(self, action: str) -> str:
+        """Run an action of the stress script, keep the stress's output, and return its state."""
+        printed = self._execute(self._script(action))
+        state, _, self.output = printed.partition("\n")
+        if not re.fullmatch(r"running|(stopped|ended) \d+", state):
+            self.output = printed
+            raise self._failure("was lost with its pod")
+        return state
+
+    def _failure(self, what: str) -> CotenantError:
+        tail = "\n".join(self.output.strip().splitlines()[-8:])
+        detail = f". The end of its output:\n{tail}" if tail else ""
+        return CotenantError(
+            f"The stress {self._stress.load} at {self._stress.level} {what}{detail}"
+        )
+
+
+def gpu_rounds(output: str) -> int:
+    """Return the rounds of work that gpu_stress.py has reported, or 0."""
+    return _count(r"^(\d+) rounds$", output)
+
+
+def _stress_runtime(plan: PowerPlan) -> Runtime:
+    return plan.run.runtime(COLLECTOR, PYTHON) if plan.on_gpu else plan.stress_ng
+
+
+def _stress_command(plan: PowerPlan, stress: Stress) -> list[str]:
+    """Return a stress's command, with a time limit in case no task is left to stop it."""
+    device, program = plan.site.device, _stress_runtime(plan).program
+    level, limit_s = str(stress.level), str(plan.params.stress_s + 2 * _START_LIMIT_S)
+    if device.uuid:
+        return [program, f"{PROGRAMS_DIR}/gpu_stress.py", device.uuid, stress.load, level, limit_s]
+    options = ["--taskset", ",".join(map(str, device.cores)), "--timeout", limit_s]
+    return [program, *options, f"--{stress.load}", level, "--metrics-brief"]
+
+
+def _count(pattern: str, output: str) -> int:
+    found = re.search(pattern, output, re.M)
+    return int(found[1]) if found else 0
+
+
+def _with_marker(pod: Manifest, attempt: AttemptId, part: str) -> Manifest:
+    """Add the mount by which the collector tells the pod's processes from the background."""
     return with_volume(pod, "marker", attempt.marker(part), {"emptyDir": {}})
 
 
-def _lasting(plan: PowerPlan, pod: Manifest) -> Manifest:
+def _with_time_limit(plan: PowerPlan, pod: Manifest) -> Manifest:
     return merge(pod, {"spec": {"activeDeadlineSeconds": plan.time_limit_s}})

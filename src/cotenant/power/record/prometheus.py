@@ -1,8 +1,7 @@
-"""Prometheus's HTTP API, which Thanos, Mimir and VictoriaMetrics also serve.
+"""Reads a site's power meters and features from Prometheus, Thanos, Mimir or VictoriaMetrics.
 
-A site's queries as the meters and features of a recording, by the node's clock.
-
-Makes one series of what Prometheus gives for a query. Nothing is carried over a gap.
+`Prometheus` is the HTTP client. `PrometheusReader` turns each of the site's queries into one
+series, timed by the node's clock. No value is carried across a gap in the scrapes.
 """
 
 import math
@@ -25,116 +24,58 @@ from cotenant.kube.agents import measure_offset
 from cotenant.power.train.recording import Feature, Meter
 
 Floats = NDArray[np.float64]
-# In usual intervals: more than this, and a scrape is missing.
+# A pause of more than this many scrape intervals means that a scrape is missing.
 _GAP = 1.5
+# Prometheus refuses a range of more than 11,000 steps.
+_MOST_STEPS = 10_000
+# Raw samples are fetched in pieces of this length.
+_MOST_RAW_S = 3600
+_MOST_SERIES = 64
+_TIMEOUT_S = 60
+# How much of the recent past is read to check a query.
+_CHECKED_S = 600
+_READINGS_PER_STEP = 3
+# A reading outside these bounds is no server's, so its unit must be wrong.
+_MOST_W = 30_000
+_LEAST_W = 0.5
+# The label with which Kepler, before 0.10, marks what its own model has guessed.
+_KEPLERS_ESTIMATE = ("source", "trained_power_model")
+# How late a scrape may reach Prometheus.
+_LATE_S = 5
+# The changes of value that are needed to tell how often an exporter reads its meter.
+_ENOUGH_CHANGES = 8
+SiteQuery = MeterQuery | FeatureQuery
 
 
 class Scrapes(NamedTuple):
+    """One time series: its labels, and its values at the times when it was scraped."""
+
     labels: dict[str, str]
     times_s: Floats
     values: Floats
 
-    def where(self, kept: NDArray[np.bool_]) -> "Scrapes":
-        return Scrapes(self.labels, self.times_s[kept], self.values[kept])
+    def where(self, mask: NDArray[np.bool_]) -> "Scrapes":
+        return Scrapes(self.labels, self.times_s[mask], self.values[mask])
 
     @property
     def interval_s(self) -> float | None:
+        """The median time between two scrapes, or None if there are fewer than two."""
         return float(np.median(np.diff(self.times_s))) if len(self.times_s) > 1 else None
 
 
-NOTHING = Scrapes({}, np.empty(0), np.empty(0))
-
-
-def stitched(series: Sequence[Scrapes], times_only: bool = False) -> Scrapes:
-    """dcgm-exporter starts a series whenever a GPU's pod changes, and repeats it for each pod."""
-    for one, other in combinations(series, 2):
-        start_s, end_s = (
-            max(one.times_s[0], other.times_s[0]),
-            min(one.times_s[-1], other.times_s[-1]),
-        )
-        one, other = (s.where((start_s <= s.times_s) & (s.times_s <= end_s)) for s in (one, other))
-        if not len(one.times_s) or not len(other.times_s):
-            continue
-        _, here, there = np.intersect1d(one.times_s, other.times_s, return_indices=True)
-        if not len(here) or not (
-            times_only or np.array_equal(one.values[here], other.values[there])
-        ):
-            advice = (
-                "name one of them in dated_by"
-                if times_only
-                else "narrow it to one, or set combine: sum if they are parts of a whole"
-            )
-            raise InputError(
-                f"it gives {len(series)} series that differ in {_differing(series)}; {advice}"
-            )
-    if not series:
-        return NOTHING
-    times_s, firsts = np.unique(np.concatenate([s.times_s for s in series]), return_index=True)
-    return Scrapes({}, times_s, np.concatenate([s.values for s in series])[firsts])
-
-
-def summed(series: Sequence[Scrapes], is_counter: bool) -> Scrapes:
-    """At the first one's times, and only where every part is known."""
-    if not series:
-        return NOTHING
-    times_s = series[0].times_s
-    parts = np.array([_at(each, times_s, is_counter) for each in series])
-    known = np.isfinite(parts).all(axis=0)
-    if not known.any():
-        raise InputError(
-            f"its {len(series)} series, which differ in {_differing(series)}, "
-            "were never all there at once, so their sum is not known"
-        )
-    times_s, parts = times_s[known], parts[:, known]
-    total = parts.sum(axis=0)
-    if is_counter:
-        # The others' rise could hide one part's reset, so the sum starts again with it.
-        for reset in np.flatnonzero((np.diff(parts) < 0).any(axis=0)) + 1:
-            total[reset:] -= total[reset]
-    return Scrapes({}, times_s, total)
-
-
-def dated(evaluated: Scrapes, scraped_s: Floats, step_s: float) -> Scrapes:
-    """An expression's first value after each scrape. Later ones are the look-back's repeats."""
-    index = np.searchsorted(evaluated.times_s, scraped_s)
-    after_s = np.append(evaluated.times_s, np.inf)[index]
-    fresh = (after_s - scraped_s <= step_s) & (after_s < np.append(scraped_s[1:], np.inf))
-    return Scrapes(evaluated.labels, scraped_s[fresh], evaluated.values[index[fresh]])
-
-
-def refreshed(energy: Scrapes) -> Scrapes:
-    """Energy always rises, so a repeat only says that the exporter had not read its meter again."""
-    return energy.where(np.diff(energy.values, prepend=np.nan) != 0)
-
-
-def _at(series: Scrapes, times_s: Floats, is_counter: bool) -> Floats:
-    own_s, last = series.times_s, len(series.times_s) - 1
-    before = np.clip(np.searchsorted(own_s, times_s, side="right") - 1, 0, last)
-    after = np.clip(np.searchsorted(own_s, times_s), 0, last)
-    known = (own_s[before] <= times_s) & (times_s <= own_s[after])
-    known &= own_s[after] - own_s[before] <= _GAP * (series.interval_s or 0)
-    if is_counter:
-        known &= series.values[after] >= series.values[before]
-    return np.where(known, np.interp(times_s, own_s, series.values), np.nan)
-
-
-def _differing(series: Sequence[Scrapes]) -> str:
-    names = sorted({name for each in series for name in each.labels})
-    return ", ".join(n for n in names if len({each.labels.get(n) for each in series}) > 1)
-
-
-# Prometheus refuses a range of more than 11,000 steps.
-_MOST_STEPS = 10_000
-_MOST_RAW_S = 3600
-MOST_SERIES = 64
-_TIMEOUT_S = 60
+_EMPTY = Scrapes({}, np.empty(0), np.empty(0))
 
 
 class PrometheusAwayError(CotenantError):
-    """It may answer later."""
+    """Prometheus is unreachable or overloaded, and may answer later."""
 
 
 class Prometheus:
+    """A client of Prometheus's HTTP API, which retries an outage for `retry_timeout_s`.
+
+    A password with no login is sent as a bearer token. `verify` may name a file of certificates.
+    """
+
     def __init__(
         self,
         url: str,
@@ -144,7 +85,6 @@ class Prometheus:
         verify: bool | str = True,
         retry_timeout_s: float = 0,
     ) -> None:
-        """A password with no login is a bearer token. `verify` may name a file of certificates."""
         try:
             address = httpx.URL(url)
             trusted = (
@@ -176,10 +116,11 @@ class Prometheus:
         self._client.close()
 
     def now_s(self) -> float:
+        """Return the Unix time by Prometheus's clock."""
         return float(self._ask("query", {"query": "time()"})[1])
 
     def scraped(self, selector: str, start_s: float, end_s: float) -> list[Scrapes]:
-        """The stored samples at their own times, so with no look-back."""
+        """Return a selector's raw samples at their own times, without Prometheus's look-back."""
         results = []
         for from_s in np.arange(start_s, end_s, _MOST_RAW_S):
             to_s = min(from_s + _MOST_RAW_S, end_s)
@@ -188,6 +129,7 @@ class Prometheus:
         return _series(results)
 
     def evaluated(self, query: str, start_s: float, end_s: float, step_s: float) -> list[Scrapes]:
+        """Return the values of an expression at every `step_s` seconds of a range."""
         results = []
         for from_s in np.arange(start_s, end_s, _MOST_STEPS * step_s):
             times = {
@@ -219,42 +161,20 @@ class Prometheus:
             raise InputError(f"{self.url} is not Prometheus's API (HTTP {status})") from None
 
 
-def _series(results: Iterable[Mapping[str, Any]]) -> list[Scrapes]:
-    """Joins the pieces of each series, without NaN and infinities."""
-    pieces: dict[tuple[tuple[str, str], ...], dict[float, float]] = defaultdict(dict)
-    for result in results:
-        for time_s, text in result.get("values", []):
-            if math.isfinite(value := float(text)):
-                pieces[tuple(sorted(result["metric"].items()))][time_s] = value
-    if len(pieces) > MOST_SERIES:
-        raise InputError(f"it gives {len(pieces)} series, and the limit is {MOST_SERIES}")
-    ordered = {labels: np.array(sorted(pieces[labels].items())) for labels in sorted(pieces)}
-    return [Scrapes(dict(labels), each[:, 0], each[:, 1]) for labels, each in ordered.items()]
-
-
-_CHECKED_S = 600
-_READINGS_PER_STEP = 3
-# More than any server draws, so the unit is wrong.
-_MOST_W = 30_000
-_LEAST_W = 0.5
-# The label with which Kepler, before 0.10, marks what its own model has guessed.
-_KEPLERS_ESTIMATE = ("source", "trained_power_model")
-_LATE_S = 5
-_TELLING_CHANGES = 8
-
-SiteQuery = MeterQuery | FeatureQuery
-
-
 class PrometheusReading(NamedTuple):
+    """The meters and features that were read for a recording."""
+
     meters: list[Meter]
     features: list[Feature]
     # Prometheus's clock less the node's. The series' times are already corrected by it.
     clock_offset_s: float
-    # What is absent or cut short, in words.
+    # A sentence for each query that is missing or ends early.
     notes: list[str]
 
 
 class PrometheusReader:
+    """Checks and reads a site's queries for one node and GPU."""
+
     def __init__(
         self, server: Prometheus, queries: PrometheusMeters, node: str, gpu_uuid: str | None
     ) -> None:
@@ -262,10 +182,13 @@ class PrometheusReader:
         self._queries: dict[str, SiteQuery] = {**queries.meters, **queries.features}
 
     def check(self, shortest_step_s: float) -> list[str]:
-        """Refuses a query that could not follow steps so short. Says what each one reads."""
+        """Test each query on recent data, and return a line on what it reads and how often.
+
+        Raise an error for a query that is broken, or too slow for steps of `shortest_step_s`.
+        """
         now_s, found = self._server.now_s(), []
         for name, query in self._queries.items():
-            with _naming(name):
+            with _naming_query(name):
                 if isinstance(query, MeterQuery) and query.combine == "sum" and not query.parts:
                     raise InputError(
                         "give `parts`, the number of series in its sum; without it, a series "
@@ -282,14 +205,17 @@ class PrometheusReader:
     def read(
         self, start_s: float, end_s: float, node_clock_ns: Callable[[], int]
     ) -> PrometheusReading:
-        """Waits for the first scrape after `end_s`. One query's failure does not lose the rest."""
+        """Read every query over a span of the node's clock, waiting for a scrape after its end.
+
+        A query that fails becomes a note, and the others are still read.
+        """
         offset = measure_offset(lambda: round(self._server.now_s() * 1e9), node_clock_ns)
         reading = PrometheusReading([], [], offset.offset_ms / 1000, [])
         start_s, end_s = start_s + reading.clock_offset_s, end_s + reading.clock_offset_s
         for name, query in self._queries.items():
             try:
-                with _naming(name):
-                    series = self._whole(query, start_s, end_s)
+                with _naming_query(name):
+                    series = self._read_span(query, start_s, end_s)
             except InputError as error:
                 reading.notes.append(str(error))
                 continue
@@ -302,8 +228,8 @@ class PrometheusReader:
                 reading.features.append(Feature(*parts, third_party=True))
         return reading
 
-    def _whole(self, query: SiteQuery, start_s: float, end_s: float) -> Scrapes:
-        """With a reading to spare at each end, between which a counter's rate is known."""
+    def _read_span(self, query: SiteQuery, start_s: float, end_s: float) -> Scrapes:
+        """Return a query's series with a spare reading at each end, as a counter's rate needs."""
         margin_s = 0.0
         while True:
             now_s = self._server.now_s()
@@ -318,42 +244,143 @@ class PrometheusReader:
         return series
 
     def _series(self, query: SiteQuery, start_s: float, end_s: float) -> Scrapes:
-        found = self._server.scraped(self._filled(query.scraped), start_s, end_s)
+        """Fetch a query's results, and combine them into one series, scaled if it is a meter."""
+        found = self._server.scraped(self._fill_placeholders(query.scraped), start_s, end_s)
         is_meter = isinstance(query, MeterQuery)
         if is_meter and any(_KEPLERS_ESTIMATE in each.labels.items() for each in found):
             raise InputError(
                 "Kepler has no meter on this node, and exports its own model's estimate"
             )
         if not query.is_selector:
-            found = self._evaluated(query, stitched(found, times_only=True))
+            found = self._evaluated(query, _stitch(found, times_only=True))
         if found and query.parts not in (None, len(found)):
             raise InputError(f"it gives {len(found)} series, and its parts are {query.parts}")
         if is_meter:
             # Exporters write 0 or -1 for a reading that they do not have.
             found = [each.where(each.values > 0) for each in found]
         found = [each for each in found if len(each.times_s)]
-        series = summed(found, query.is_counter) if query.combine == "sum" else stitched(found)
+        series = _sum_series(found, query.is_counter) if query.combine == "sum" else _stitch(found)
         if not isinstance(query, MeterQuery):
             return series
         series = series._replace(values=series.values * query.scale)
-        return refreshed(series) if query.is_counter else series
+        return _without_repeats(series) if query.is_counter else series
 
     def _evaluated(self, query: SiteQuery, scrapes: Scrapes) -> list[Scrapes]:
+        """Evaluate an expression, and keep one value for each scrape of its underlying metric."""
         if scrapes.interval_s is None:
             return []
         step_s = max(0.05, round(scrapes.interval_s / 2, 2))
         start_s, end_s = scrapes.times_s[0], scrapes.times_s[-1] + step_s
-        found = self._server.evaluated(self._filled(query.query), start_s, end_s, step_s)
-        return [dated(each, scrapes.times_s, step_s) for each in found]
+        found = self._server.evaluated(self._fill_placeholders(query.query), start_s, end_s, step_s)
+        return [_at_scrape_times(each, scrapes.times_s, step_s) for each in found]
 
-    def _filled(self, query: str) -> str:
+    def _fill_placeholders(self, query: str) -> str:
         if "$gpu_uuid" in query and not self._gpu_uuid:
             raise InputError("it names $gpu_uuid, and the device is no GPU")
         return query.replace("$node", self._node).replace("$gpu_uuid", self._gpu_uuid or "")
 
 
+def _stitch(series: Sequence[Scrapes], times_only: bool = False) -> Scrapes:
+    """Join series that follow or repeat each other into one, and refuse any that conflict.
+
+    dcgm-exporter starts a new series whenever a GPU's pod changes, and repeats it for each pod.
+    With `times_only`, overlapping series may differ in their values.
+    """
+    for one, other in combinations(series, 2):
+        start_s, end_s = (
+            max(one.times_s[0], other.times_s[0]),
+            min(one.times_s[-1], other.times_s[-1]),
+        )
+        one, other = (s.where((start_s <= s.times_s) & (s.times_s <= end_s)) for s in (one, other))
+        if not len(one.times_s) or not len(other.times_s):
+            continue
+        _, here, there = np.intersect1d(one.times_s, other.times_s, return_indices=True)
+        if not len(here) or not (
+            times_only or np.array_equal(one.values[here], other.values[there])
+        ):
+            advice = (
+                "name one of them in dated_by"
+                if times_only
+                else "narrow it to one, or set combine: sum if they are parts of a whole"
+            )
+            labels = _differing_labels(series)
+            raise InputError(f"it gives {len(series)} series that differ in {labels}; {advice}")
+    if not series:
+        return _EMPTY
+    times_s, firsts = np.unique(np.concatenate([s.times_s for s in series]), return_index=True)
+    return Scrapes({}, times_s, np.concatenate([s.values for s in series])[firsts])
+
+
+def _sum_series(series: Sequence[Scrapes], is_counter: bool) -> Scrapes:
+    """Add up series at the first one's scrape times, leaving out times when any is unknown."""
+    if not series:
+        return _EMPTY
+    times_s = series[0].times_s
+    parts = np.array([_interpolate(each, times_s, is_counter) for each in series])
+    known = np.isfinite(parts).all(axis=0)
+    if not known.any():
+        raise InputError(
+            f"its {len(series)} series, which differ in {_differing_labels(series)}, "
+            "were never all there at once, so their sum is not known"
+        )
+    times_s, parts = times_s[known], parts[:, known]
+    total = parts.sum(axis=0)
+    if is_counter:
+        # The others' rise could hide one part's reset, so the sum starts again with it.
+        for reset in np.flatnonzero((np.diff(parts) < 0).any(axis=0)) + 1:
+            total[reset:] -= total[reset]
+    return Scrapes({}, times_s, total)
+
+
+def _at_scrape_times(evaluated: Scrapes, scraped_s: Floats, step_s: float) -> Scrapes:
+    """Keep an expression's first value after each scrape, dated at that scrape.
+
+    The later values only repeat it, because of Prometheus's look-back.
+    """
+    index = np.searchsorted(evaluated.times_s, scraped_s)
+    after_s = np.append(evaluated.times_s, np.inf)[index]
+    fresh = (after_s - scraped_s <= step_s) & (after_s < np.append(scraped_s[1:], np.inf))
+    return Scrapes(evaluated.labels, scraped_s[fresh], evaluated.values[index[fresh]])
+
+
+def _without_repeats(energy: Scrapes) -> Scrapes:
+    """Drop repeated values, which show only that the exporter had not read its meter again."""
+    return energy.where(np.diff(energy.values, prepend=np.nan) != 0)
+
+
+def _interpolate(series: Scrapes, times_s: Floats, is_counter: bool) -> Floats:
+    """Return a series's values at these times, with NaN in a gap or across a counter's reset."""
+    scraped_s, last = series.times_s, len(series.times_s) - 1
+    before = np.clip(np.searchsorted(scraped_s, times_s, side="right") - 1, 0, last)
+    after = np.clip(np.searchsorted(scraped_s, times_s), 0, last)
+    known = (scraped_s[before] <= times_s) & (times_s <= scraped_s[after])
+    known &= scraped_s[after] - scraped_s[before] <= _GAP * (series.interval_s or 0)
+    if is_counter:
+        known &= series.values[after] >= series.values[before]
+    return np.where(known, np.interp(times_s, scraped_s, series.values), np.nan)
+
+
+def _differing_labels(series: Sequence[Scrapes]) -> str:
+    names = sorted({name for each in series for name in each.labels})
+    return ", ".join(n for n in names if len({each.labels.get(n) for each in series}) > 1)
+
+
+def _series(results: Iterable[Mapping[str, Any]]) -> list[Scrapes]:
+    """Join the pieces of each series in the API's results, dropping NaN and infinite values."""
+    pieces: dict[tuple[tuple[str, str], ...], dict[float, float]] = defaultdict(dict)
+    for result in results:
+        for time_s, text in result.get("values", []):
+            if math.isfinite(value := float(text)):
+                pieces[tuple(sorted(result["metric"].items()))][time_s] = value
+    if len(pieces) > _MOST_SERIES:
+        raise InputError(f"it gives {len(pieces)} series, and the limit is {_MOST_SERIES}")
+    ordered = {labels: np.array(sorted(pieces[labels].items())) for labels in sorted(pieces)}
+    return [Scrapes(dict(labels), each[:, 0], each[:, 1]) for labels, each in ordered.items()]
+
+
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _naming_query(name: str) -> Iterator[None]:
+    """Add the query's name to any input error of the block."""
     try:
         yield
     except InputError as error:
@@ -363,6 +390,7 @@ def _naming(name: str) -> Iterator[None]:
 def _checked_interval_s(
     series: Scrapes, query: SiteQuery, now_s: float, shortest_step_s: float
 ) -> float:
+    """Return how often a query has a new reading, and refuse one that is stale or too slow."""
     if (interval_s := series.interval_s) is None:
         raise InputError(
             f"it has no two readings from the last {_CHECKED_S // 60} minutes. Check its name and "
@@ -370,11 +398,11 @@ def _checked_interval_s(
         )
     if (age_s := now_s - series.times_s[-1]) > 3 * interval_s + _LATE_S:
         raise InputError(f"its last reading is {age_s:.0f} s old; is its exporter down?")
-    changed_s = refreshed(series).times_s[1:]
+    changed_s = _without_repeats(series).times_s[1:]
     # An exporter that reads its meter less often than it is scraped never changes any sooner.
-    if isinstance(query, MeterQuery) and len(changed_s) >= _TELLING_CHANGES:
+    if isinstance(query, MeterQuery) and len(changed_s) >= _ENOUGH_CHANGES:
         interval_s = max(interval_s, float(np.diff(changed_s).min()))
-    # With some room for jitter.
+    # The 5% leaves room for jitter.
     if interval_s * _READINGS_PER_STEP > 1.05 * shortest_step_s:
         raise InputError(
             f"it has a new reading every {interval_s:.3g} s, too seldom for steps of "
@@ -385,6 +413,7 @@ def _checked_interval_s(
 
 
 def _checked_w(series: Scrapes, query: MeterQuery) -> float:
+    """Return a meter's median watts, and refuse one whose readings do not fit its unit."""
     watts = np.diff(series.values) / np.diff(series.times_s) if query.is_counter else series.values
     if (watts < 0).sum() > max(1, len(watts) // 10):
         raise InputError(f"it keeps falling, so it is no counter of {query.unit}")

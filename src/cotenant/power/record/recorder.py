@@ -41,6 +41,8 @@ class PowerJob(NodeJob[PowerPlan]):
 
 
 class PowerAttempt(NodeJobAttempt[PowerPlan]):
+    """One attempt of a power run."""
+
     job: PowerJob
 
 
@@ -53,44 +55,52 @@ def rows_of(attempt: PowerAttempt) -> RecordingRows:
 
 
 def reads_prometheus(plan: PowerPlan) -> bool:
+    """Tell whether the site has a Prometheus and the params ask for it."""
     return bool(plan.site.power.prometheus) and "prometheus" in plan.params.energy_sources
 
 
-def fetch_samples(collector: Agent, batches_had: int = 0) -> tuple[list[Sample], int]:
-    """The new ones, and how many batches there are now."""
+def fetch_samples(collector: Agent, batches_fetched: int = 0) -> tuple[list[Sample], int]:
+    """Return the samples after the first `batches_fetched` batches, and the count of batches."""
     files = collector.call("seal")["files"]
-    parsed = (parse_samples(collector.fetch(file), file["name"]) for file in files[batches_had:])
+    parsed = (
+        parse_samples(collector.fetch(file), file["name"]) for file in files[batches_fetched:]
+    )
     return [sample for batch in parsed for sample in batch], len(files)
 
 
 @contextmanager
 def recorder_of(attempt: PowerAttempt) -> Iterator["Recorder"]:
+    """Connect to the attempt's collector, and yield a `Recorder`."""
     with pods_of(attempt).agent(COLLECTOR) as collector:
         yield Recorder(attempt, collector)
 
 
 class Recorder:
+    """Adds steps and samples to an attempt's recording, going on from what is already stored."""
+
     def __init__(self, attempt: PowerAttempt, collector: Agent) -> None:
         self._attempt, self._collector, self._rows = attempt, collector, rows_of(attempt)
         progress = self._rows.progress()
         assert progress, "preflight begins the recording"
         self._details, self._steps, self._batches, _ = progress
-        # The clock that the coming steps run at.
+        # The locked clock of the coming steps, or None if the device chooses its own.
         self.locked_mhz: int | None = None
 
     def clock_ns(self) -> int:
         return int(self._collector.call("clock")["time_ns"])
 
     def wait(self, seconds: float) -> tuple[float, float]:
+        """Sleep, and return the start and the end of the wait in seconds by the node's clock."""
         start_s = self.clock_ns() / 1e9
         time.sleep(seconds)
         return start_s, self.clock_ns() / 1e9
 
     def add_pause(self, kind: Literal["idle", "rest"], span_s: tuple[float, float]) -> None:
+        """Store a step in which no stress ran."""
         self._add(Step(len(self._steps) + 1, kind, "", None, self.locked_mhz, *span_s))
 
     def add_stress(self, stress: Stress, span_s: tuple[float, float], work: Work) -> None:
-        """With the rest that follows it."""
+        """Store a finished stress and its samples, and then record the rest that follows it."""
         number = len(self._steps) + 1
         self._add(Step(number, "stress", stress.load, stress.level, self.locked_mhz, *span_s), work)
         at = f", {self.locked_mhz} MHz" if self.locked_mhz else ""
@@ -104,18 +114,18 @@ class Recorder:
         self._rows.extend(series_in(samples, self._details), self._batches)
 
     def store_all(self) -> list[str]:
-        """Says what was amiss with Prometheus."""
+        """Store the collector's and Prometheus's readings, and return Prometheus's problems."""
         notes = self._store_prometheus()
         self.store_samples()
         return notes
 
     def collect(self) -> dict[str, str]:
-        """Stores all that has been read so far, and fails unless a meter is sound. Gives flags."""
+        """Store all readings so far and return their flags. Raise an error if no meter is valid."""
         notes, job = self.store_all(), self._attempt.job
-        sound, flags = check_recording(load_recording(job.warehouse, job.id))
+        valid, flags = check_recording(load_recording(job.warehouse, job.id))
         flags |= {"prometheus": "; ".join(notes)} if notes else {}
         problems = [f"{name}: {reason}" for name, reason in flags.items()]
-        if not any(each.source in job.plan.params.energy_sources for each in sound.meters):
+        if not any(each.source in job.plan.params.energy_sources for each in valid.meters):
             raise CotenantError(f"No meter can be trusted. {'; '.join(problems)}".strip())
         for problem in problems:
             logger.warning("Flagged %s", problem)
@@ -128,21 +138,21 @@ class Recorder:
         try:
             with job.open_prometheus(site.power.prometheus, site.node, site.device.uuid) as reader:
                 found = reader.read(self._steps[0].start_s, self._steps[-1].end_s, self.clock_ns)
-        except CotenantError as error:  # The other meters may still do.
+        except CotenantError as error:  # The other meters may still be enough.
             return [str(error)]
         self._rows.extend([*found.meters, *found.features])
         return found.notes
 
     def _add(self, step: Step, work: Work | None = None) -> None:
         self._attempt.require_current()
-        self._require_own_gpu()
+        self._require_no_foreign_process()
         self._rows.add_step(step, work)
         self._steps.append(step)
 
-    def _require_own_gpu(self) -> None:
+    def _require_no_foreign_process(self) -> None:
         if not (device := self._attempt.plan.site.device).uuid:
             return
         gpu = parse_outside(self._collector.call("inspect")).now.gpu(device.uuid)
-        # One without a name has ended, as a stress has that NVML lists a moment longer.
+        # A process without a name has ended. NVML lists a finished stress for a moment longer.
         if foreign := [str(each) for each in (gpu.foreign if gpu else []) if each.name]:
             raise CotenantError(f"{device.name} is in use by {', '.join(foreign)}")

@@ -1,7 +1,4 @@
-"""The steps of a power run that hold the node, after its preflight.
-
-Takes a power run through its clocks.
-"""
+"""The steps of a power run that hold the node: record idle, each stress, and a served model."""
 
 import logging
 import time
@@ -31,75 +28,22 @@ from cotenant.power.record.pods import (
 from cotenant.power.record.recorder import PowerAttempt, pods_of, recorder_of, rows_of
 from cotenant.power.store.recordings import Work
 
-
-class ClockSteps:
-    """After a failure the teardown restores the clock, by the note on the node."""
-
-    def __init__(self, attempt: PowerAttempt, keeper: Agent | None) -> None:
-        self._attempt, self._keeper = attempt, keeper
-        self._is_locked = False
-        self._device = keeper.call("describe") if keeper else {}
-
-    @property
-    def all_mhz(self) -> list[int | None]:
-        """First the clock that the device chooses itself."""
-        if not (count := self._attempt.plan.params.clock_steps):
-            return [None]
-        offered = self._device["offered_mhz"]
-        if len(clocks := spread_clocks(offered, count) if offered else []) < count:
-            raise CotenantError(f"clock_steps: the device offers only {len(clocks)} different ones")
-        return [None, *clocks]
-
-    @contextmanager
-    def at(self, mhz: int | None) -> Iterator[None]:
-        if mhz is None:
-            yield
-            return
-        assert self._keeper
-        cluster, plan = self._attempt.job.fenced_cluster, self._attempt.plan
-        note_clocks(cluster, plan.site, self._device["saved"])
-        try:
-            self._keeper.call("lock", mhz=mhz, for_s=plan.step_limit_s)
-        except CotenantError as error:
-            self._restore()
-            raise CotenantError(f"The clock cannot be locked at {mhz} MHz: {error}") from None
-        self._is_locked = True
-        yield
-        self._restore()
-
-    def confirm(self) -> None:
-        """That the lock has held through the step, before that is stored as run at its clock."""
-        if self._keeper and self._is_locked:
-            self._keeper.call("renew", for_s=self._attempt.plan.step_limit_s)
-
-    def _restore(self) -> None:
-        assert self._keeper
-        self._keeper.call("restore")
-        self._is_locked = False
-        note_clocks(self._attempt.job.fenced_cluster, self._attempt.plan.site, None)
-
-
-@contextmanager
-def clock_steps_of(attempt: PowerAttempt) -> Iterator[ClockSteps]:
-    with ExitStack() as stack:
-        has_keeper = attempt.plan.params.clock_steps
-        keeper = stack.enter_context(pods_of(attempt).agent(CLOCKS)) if has_keeper else None
-        yield ClockSteps(attempt, keeper)
-
-
 logger = logging.getLogger(__name__)
 _TRIAL_S = 0.5
 _MOST_FAILED_REQUESTS = 0.05
 
 
 def try_loads(attempt: PowerAttempt, create: Create) -> None:
-    """Each for a moment, so that one which cannot run here costs no hour of the others."""
+    """Start the pods, and try each kind of stress and the clock lock for a moment.
+
+    A load that cannot run here then fails at once, not after an hour of the others.
+    """
     plan = attempt.plan
     if plan.stresses:
         create(STRESS, stress_pod(plan, attempt.identity))
     if plan.params.clock_steps:
         create(CLOCKS, keeper_pod(plan, attempt.identity))
-    with clock_steps_of(attempt) as clocks, clocks.at(clocks.all_mhz[-1]):
+    with _clock_steps_of(attempt) as clocks, clocks.at(clocks.all_mhz[-1]):
         logger.info("Locked clocks: %s", clocks.all_mhz[1:] or "none")
     for stress in {each.load: each for each in reversed(plan.stresses)}.values():
         with _stress_run(attempt, stress).running():
@@ -107,14 +51,16 @@ def try_loads(attempt: PowerAttempt, create: Create) -> None:
 
 
 def collect_idle(attempt: PowerAttempt) -> None:
+    """Record the idle device, and fail early if no meter gives valid readings."""
     with recorder_of(attempt) as recorder:
         recorder.add_pause("idle", recorder.wait(attempt.plan.params.idle_s))
         recorder.collect()
 
 
 def run_stresses(attempt: PowerAttempt) -> None:
+    """Record every stress at every clock, with an idle step at each locked clock."""
     plan = attempt.plan
-    with recorder_of(attempt) as recorder, clock_steps_of(attempt) as clocks:
+    with recorder_of(attempt) as recorder, _clock_steps_of(attempt) as clocks:
         for recorder.locked_mhz in clocks.all_mhz:
             with clocks.at(recorder.locked_mhz):
                 if recorder.locked_mhz:
@@ -128,19 +74,11 @@ def run_stresses(attempt: PowerAttempt) -> None:
                     recorder.add_stress(stress, span_s, Work(run.work(), run.unit))
 
 
-def _stress_run(attempt: PowerAttempt, stress: Stress) -> StressRun:
-    pods = pods_of(attempt)
-
-    def execute(command: list[str]) -> str:
-        # It gives the cause if the pod has died.
-        pods.await_running(STRESS)
-        return pods.execute(STRESS, command)
-
-    return StressRun(attempt.plan, stress, execute)
-
-
 def serve(attempt: PowerAttempt, create: Create) -> None:
-    """Last, since a loaded model keeps a GPU from its idle state, and fills its memory."""
+    """Record a model server at each load level and clock, if the plan includes serving.
+
+    This comes last, since a loaded model fills a GPU's memory and keeps it out of its idle state.
+    """
     plan, pods = attempt.plan, pods_of(attempt)
     if not plan.serves:
         logger.info("serving is not among the loads")
@@ -153,7 +91,7 @@ def serve(attempt: PowerAttempt, create: Create) -> None:
     with (
         pods.agent(LOAD) as agent,
         recorder_of(attempt) as recorder,
-        clock_steps_of(attempt) as clocks,
+        _clock_steps_of(attempt) as clocks,
     ):
         offset = measure_offset(lambda: agent.call("clock")["time_ns"], recorder.clock_ns)
         batch = LoadBatch(agent, run, 1)
@@ -175,22 +113,14 @@ def serve(attempt: PowerAttempt, create: Create) -> None:
                     recorder.add_stress(stress, span_s, _served(stress, load))
 
 
-def _served(stress: Stress, load: TenantLoad) -> Work:
-    errors = [each.error_message or each.error_type for each in load.requests if not each.succeeded]
-    count = len(load.requests)
-    if not count or len(errors) > _MOST_FAILED_REQUESTS * count:
-        cause = f"{len(errors)} of {count} requests failed: {errors[0]}" if errors else "no request"
-        raise CotenantError(f"The stress {stress.load} at {stress.level} failed: {cause}")
-    return Work(count - len(errors), "requests")
-
-
 def collect(attempt: PowerAttempt) -> None:
+    """Store the last readings, and mark the recording as complete."""
     with recorder_of(attempt) as recorder:
         rows_of(attempt).conclude(recorder.collect())
 
 
 def save_samples(attempt: PowerAttempt) -> None:
-    """Of a run that has failed. A retraining can still use its finished steps."""
+    """Store the readings of an unfinished recording, so that its steps can still be trained on."""
     progress = rows_of(attempt).progress()
     if progress and not progress.complete and pods_of(attempt).is_running(COLLECTOR):
         with recorder_of(attempt) as recorder:
@@ -198,7 +128,88 @@ def save_samples(attempt: PowerAttempt) -> None:
 
 
 def save_logs(attempt: PowerAttempt) -> None:
+    """Store the log of each of the attempt's pods."""
     pods = pods_of(attempt)
     for part in (*pods.parts, STRESS, CLOCKS):
         if log := pods.log(part):
             attempt.save_file("log", f"logs/{part}.log", log)
+
+
+class _ClockSteps:
+    """Locks the device's clock at each frequency in turn, through the pod `keeper`.
+
+    The original setting is noted on the node, so the teardown can restore it after a failure.
+    """
+
+    def __init__(self, attempt: PowerAttempt, keeper: Agent | None) -> None:
+        self._attempt, self._keeper = attempt, keeper
+        self._is_locked = False
+        self._device = keeper.call("describe") if keeper else {}
+
+    @property
+    def all_mhz(self) -> list[int | None]:
+        """The clocks to record at. The first is None, which lets the device choose its own."""
+        if not (count := self._attempt.plan.params.clock_steps):
+            return [None]
+        offered = self._device["offered_mhz"]
+        if len(clocks := spread_clocks(offered, count) if offered else []) < count:
+            raise CotenantError(f"clock_steps: the device offers only {len(clocks)} different ones")
+        return [None, *clocks]
+
+    @contextmanager
+    def at(self, mhz: int | None) -> Iterator[None]:
+        """Lock the clock at `mhz` during the block, or leave it unlocked for None."""
+        if mhz is None:
+            yield
+            return
+        assert self._keeper
+        cluster, plan = self._attempt.job.fenced_cluster, self._attempt.plan
+        note_clocks(cluster, plan.site, self._device["saved"])
+        try:
+            self._keeper.call("lock", mhz=mhz, for_s=plan.step_limit_s)
+        except CotenantError as error:
+            self._restore()
+            raise CotenantError(f"The clock cannot be locked at {mhz} MHz: {error}") from None
+        self._is_locked = True
+        yield
+        self._restore()
+
+    def confirm(self) -> None:
+        """Renew the lock, and raise an error if it has lapsed. Call it before storing a step."""
+        if self._keeper and self._is_locked:
+            self._keeper.call("renew", for_s=self._attempt.plan.step_limit_s)
+
+    def _restore(self) -> None:
+        assert self._keeper
+        self._keeper.call("restore")
+        self._is_locked = False
+        note_clocks(self._attempt.job.fenced_cluster, self._attempt.plan.site, None)
+
+
+@contextmanager
+def _clock_steps_of(attempt: PowerAttempt) -> Iterator[_ClockSteps]:
+    with ExitStack() as stack:
+        has_keeper = attempt.plan.params.clock_steps
+        keeper = stack.enter_context(pods_of(attempt).agent(CLOCKS)) if has_keeper else None
+        yield _ClockSteps(attempt, keeper)
+
+
+def _stress_run(attempt: PowerAttempt, stress: Stress) -> StressRun:
+    pods = pods_of(attempt)
+
+    def execute(command: list[str]) -> str:
+        # If the pod has died, this raises an error with the cause.
+        pods.await_running(STRESS)
+        return pods.execute(STRESS, command)
+
+    return StressRun(attempt.plan, stress, execute)
+
+
+def _served(stress: Stress, load: TenantLoad) -> Work:
+    """Return the completed requests as a step's work, or raise an error if over 5% failed."""
+    errors = [each.error_message or each.error_type for each in load.requests if not each.succeeded]
+    count = len(load.requests)
+    if not count or len(errors) > _MOST_FAILED_REQUESTS * count:
+        cause = f"{len(errors)} of {count} requests failed: {errors[0]}" if errors else "no request"
+        raise CotenantError(f"The stress {stress.load} at {stress.level} failed: {cause}")
+    return Work(count - len(errors), "requests")
