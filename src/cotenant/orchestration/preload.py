@@ -5,6 +5,8 @@ Otherwise every task would spend seconds on that while the device waits.
 
 from contextlib import suppress
 
+import scipy.special  # noqa: F401 - Judging a run imports it inside a function.
+
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model
 from cotenant.config.catalogue import Catalogue

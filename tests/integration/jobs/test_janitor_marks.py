@@ -58,18 +58,20 @@ def test_a_studys_marks_go_when_it_dies_even_before_its_first_run(
     if has_run:
         keep_node(node, node.node_name, str(open_run(engine, node, "ended")))
     run_janitor(catalogue, engine, node)
-    assert node.is_kept if dag_run == "live" else node.annotations == {}
+    assert node.is_protected if dag_run == "live" else node.annotations == {}
 
 
-@pytest.mark.parametrize(("age_days", "is_kept"), [(1, True), (8, False)])
-def test_another_installations_marks_last_for_a_week(catalogue, engine, node, age_days, is_kept):
+@pytest.mark.parametrize(("age_days", "is_protected"), [(1, True), (8, False)])
+def test_another_installations_marks_last_for_a_week(
+    catalogue, engine, node, age_days, is_protected
+):
     open_run(engine, node, "ended")
     keep_node(node, node.node_name, "theirs")
     since = (datetime.now(UTC) - timedelta(days=age_days)).isoformat()
     note = json.loads(node.annotations[KEEP_ANNOTATION]) | {"holders": {"theirs": since}}
     node.annotations[KEEP_ANNOTATION] = json.dumps(note)
     run_janitor(catalogue, engine, node)
-    assert node.is_kept == is_kept
+    assert node.is_protected == is_protected
 
 
 def test_marks_that_could_not_be_lifted_when_their_study_was_closed_go_in_a_later_round(
@@ -80,7 +82,7 @@ def test_marks_that_could_not_be_lifted_when_their_study_was_closed_go_in_a_late
     keep_node(node, node.node_name, str(study_id))
     node.silent_until = node.now
     run_janitor(catalogue, engine, node)
-    assert node.is_kept
+    assert node.is_protected
     assert study_id not in dict(Unfinished(engine).studies())
     node.sleep(1)
     run_janitor(catalogue, engine, node)
