@@ -69,7 +69,7 @@ COMMANDS = {
     ),
     "history": (
         "reporting",
-        "Set the latest runs against earlier ones. Exits with 1 if any has regressed.",
+        "Compare the latest runs with earlier ones. Exits with 1 if any has regressed.",
     ),
     "modes": ("modes", "List the ways of sharing a device."),
     "probes": (

@@ -13,7 +13,8 @@ from cotenant.common.input_files import read_limited
 from cotenant.power.logs.fitting import fit_table, predict_table
 from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 from cotenant.power.params import TableChoices
-from cotenant.power.report.report import CHOSEN_COLUMNS, TableFit, print_fit
+from cotenant.power.report.report import CHOSEN_COLUMNS
+from cotenant.power.report.table_fit import TableFit
 from cotenant.power.store.models import chosen_models, find_model, model_content
 from cotenant.power.train.model import FORMAT, MAX_MODEL_BYTES, PowerModel
 from cotenant.power.train.outcome import Outcome
@@ -71,7 +72,7 @@ def fit(
     outcome = fit_table(samples, choices.isolator, choices.trainers, choices)
     settings = {"train": train.name, "test": test and test.name} | choices.model_dump()
     result = TableFit(outcome, tested, settings, [note for each in tables for note in each.notes])
-    print_fit(result.report, result.summary(), form)
+    result.print(form)
     if report:
         write_page("--report", report, result.report.page())
     if out:

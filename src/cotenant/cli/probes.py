@@ -31,13 +31,11 @@ from cotenant.common.validation import canonical, match_name
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
 from cotenant.kube.programs import write_programs
-from cotenant.probes.charts import charts_of
 from cotenant.probes.findings import Findings
 from cotenant.probes.parser import LogParser, SectionSplitter
-from cotenant.probes.report import print_findings
+from cotenant.probes.report.report import log_page, print_findings
 from cotenant.probes.runner import Setting, expected_s, runner_config
 from cotenant.reporting.formats import Format, print_json, print_note, print_rows, print_table
-from cotenant.reporting.pages import render
 from cotenant.stack.embedded_site import probe_scratch_dir
 from cotenant.stack.pod_software import obtain
 from cotenant.stack.progress import say
@@ -225,8 +223,7 @@ def _read_log(
     findings = Findings.of_log(probe, sections, summary := parser.close())
     print_findings([findings], form)
     if out:
-        shown = {"findings": findings, "charts": charts_of(findings), "source": path.name}
-        write_page("--out", out, render("probes/log.html", **shown, refresh=False))
+        write_page("--out", out, log_page(findings, path.name))
     if summary.failure:
         raise CotenantError(f"{path} is the log of a probe that failed")
 

@@ -17,12 +17,8 @@ from cotenant.config.identity import STUDY_DAG_ID
 from cotenant.config.params import RunParams, StudyParams
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import Mode
-from cotenant.jobs.store import describe_job
-from cotenant.orchestration.reports import job_report
-from cotenant.planning.report.report import SimulationReport
-from cotenant.planning.report.terminal import print_simulation
-from cotenant.planning.store.simulations import describe_simulation
 from cotenant.reporting.formats import Format, print_rows
+from cotenant.reports import find_result
 from cotenant.stack import dag_runs, lifecycle
 from cotenant.stack.airflow.api import AirflowApi
 from cotenant.stack.dag_runs import StartedRun, follow, require_airflow, start
@@ -30,8 +26,6 @@ from cotenant.stack.gpus.demo import gpu_demo_params
 from cotenant.stack.preview import preview
 from cotenant.stack.progress import say, say_each
 from cotenant.stack.state import ANALYST_ROLE
-from cotenant.study.report.report import Report, describe_subject
-from cotenant.study.report.terminal import print_result
 from cotenant.warehouse.reading import connect
 
 # The demo has one load level, since a shorter point would hold too few requests on a slow machine.
@@ -162,23 +156,15 @@ def _trigger(dag: str, given: dict[str, Any], *, wait: bool, dry_run: bool, form
 
 def _print_result(started: StartedRun, form: Format) -> list[str]:
     """Print what an ended DAG run has stored, and return the stored causes of its failure."""
-    subject_id, where = started.warehouse_id, "the run's Report tab"
     with connect(started.state.database_url(ANALYST_ROLE)) as connection:
-        if describe_simulation(connection, subject_id):
-            print_simulation(SimulationReport.of(connection, subject_id), form)
-            causes = []
-        elif job := describe_job(connection, subject_id):
-            job_report(connection, job).print(form)
-            causes = [job["failure"]]
-        elif describe_subject(connection, subject_id):
-            report, where = Report.of(connection, subject_id, {}), "Studies"
-            print_result(report, form)
-            causes = [report.subject["failure"]] if report.subject["kind"] == "study" else []
-            causes += [f"{run['arm']}: {run['failure']}" for run in report.runs if run["failure"]]
-        else:
+        if (result := find_result(connection, started.warehouse_id)) is None:
             return []
+        report = result.report(connection)
+        report.print_result(form)
+        causes = report.failure_causes()
+    where = "Studies" if result.kind == "study" else "the run's Report tab"
     say(f"\nThe report: {own_command()} report {started.short_id}, or {where} in Airflow")
-    return [cause for cause in causes if cause]
+    return causes
 
 
 def _cpu_demo_params() -> dict[str, Any]:

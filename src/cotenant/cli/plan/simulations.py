@@ -11,7 +11,6 @@ from rich.progress import track
 from cotenant.cli.options import require_writable, write_page
 from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.common.paths import own_command
-from cotenant.planning.report.page import simulation_page
 from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.simulations import with_stranded
 from cotenant.planning.store.simulations import save_simulation
@@ -47,7 +46,7 @@ def save_outputs(simulation: Simulation, save: bool, report: Path | None) -> Non
         return
     simulation = with_stranded(simulation)
     if report is not None:
-        write_page("--report", report, simulation_page(SimulationReport.unsaved(simulation)))
+        write_page("--report", report, SimulationReport.unsaved(simulation).page())
     if save:
         _save(simulation)
 
