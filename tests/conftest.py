@@ -1,3 +1,5 @@
+"""Options and fixtures for all tests. They keep the tests away from the user's home and GPUs."""
+
 import os
 import sys
 from pathlib import Path
@@ -19,7 +21,7 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _apart_from_the_users_own_state(tmp_path_factory):
+def _isolate_from_user_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("COTENANT_", "AIRFLOW"))]:
             patch.delenv(name)
@@ -36,7 +38,7 @@ def catalogue():
 
 @pytest.fixture
 def own_templates(tmp_path, monkeypatch):
-    """Writes a file into a template folder of the user's own."""
+    """Return a function that writes a file into a temporary folder of user templates."""
     (tmp_path / "templates").mkdir()
     monkeypatch.setenv("COTENANT_TEMPLATES", str(tmp_path / "templates"))
 
@@ -67,7 +69,7 @@ def published_tables():
 
 @pytest.fixture
 def cotenant(monkeypatch, capsys):
-    """The command. Gives its exit code, output and messages."""
+    """Return a function that runs the CLI in-process and gives (exit code, stdout, stderr)."""
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["cotenant", *map(str, arguments)])

@@ -1,7 +1,7 @@
 """Builds local stand-ins for the three images that the Compose file and our Dockerfile name.
 
 No registry is needed. Each image is a minimal Debian with the real program, and a Dockerfile and
-entry point in images/ that follow the makers' users, folders and start-up steps.
+entry point in images/ that follow the upstream images' users, folders and start-up steps.
 """
 
 import os
@@ -27,6 +27,8 @@ DEBIAN_PYTHON = {"python_version": "3.11", "python_full_version": "3.11.2"}
 
 @dataclass(frozen=True)
 class BaseImages:
+    """The cached files of the stand-in images: a Debian root, and each image's program."""
+
     debian: Path
     files: dict[str, Path]
 
@@ -38,15 +40,17 @@ class BaseImages:
         return cls(debian_root(), files)
 
     def build(self, engine):
+        """Build the stand-in images in `engine`, under the tags of the upstream images."""
         debian = import_once(engine, self.debian)
-        for name, tag in makers_tags().items():
+        for name, tag in upstream_tags().items():
             folder = self.files[name]
             arguments = {"DEBIAN": debian, "FILES": import_once(engine, folder), "PREFIX": folder}
             options = [f"--build-arg={key}={value}" for key, value in arguments.items()]
             engine.docker("build", "--tag", tag, *options, Path(__file__).parent / "images" / name)
 
 
-def makers_tags():
+def upstream_tags():
+    """Return the tags of the Postgres, Valkey and Airflow images that the deployment names."""
     services = yaml.safe_load((bundled_dir() / "docker-compose.yaml").read_text())["services"]
     [airflow] = re.findall(r"^FROM (\S+)", (bundled_dir() / "deploy/Dockerfile").read_text(), re.M)
     return {
@@ -57,7 +61,7 @@ def makers_tags():
 
 
 def import_once(engine, folder):
-    """Return the tag of an image that holds the files of a cached folder."""
+    """Import a cached folder as an image, unless that was done before, and return its tag."""
     tag = f"localhost/{folder.name}"
     if not engine.docker("images", "--quiet", tag):
         with subprocess.Popen(["tar", "-c", "-C", folder, "."], stdout=subprocess.PIPE) as tar:
@@ -68,6 +72,8 @@ def import_once(engine, folder):
 
 
 def debian_root():
+    """Return a cached folder that holds the root file system of a minimal Debian."""
+
     def build(folder):
         tools = cached_folder(
             "mmdebstrap",

@@ -29,13 +29,13 @@ from tests.support.compose_project import ComposeProject
 from tests.support.real_stack import RealStack
 from tests.support.stored_run import rows_at
 
-# An ordinary user, whom none of the images knows.
+# The uid of an ordinary user that exists in none of the images.
 USER = 1234
 SITE = "lab"
 
 
 class ComposeStack(RealStack):
-    """Drives Compose from outside: by its scripts and commands, over REST and by SQL."""
+    """A Compose deployment that tests drive from outside: by scripts, commands, REST and SQL."""
 
     def __init__(self, folder):
         super().__init__(folder / "user")
@@ -49,7 +49,7 @@ class ComposeStack(RealStack):
     @contextlib.contextmanager
     def configured(self):
         """Start the engine and the node, and run configure.sh. Compose is not started yet."""
-        # The downloads come first, since the engine's network leads nowhere.
+        # The downloads come first, since the engine's network has no route to the outside.
         images, software = BaseImages.download(), obtain_pod_software()
         obtain_kubernetes(), obtain_containerd()
         with contextlib.ExitStack() as undo:
@@ -60,7 +60,7 @@ class ComposeStack(RealStack):
             images.build(self.engine)
             undo.callback(self.node.stop)
             self.node.start()
-            self._describe_site(software)
+            self._write_site(software)
             undo.enter_context(self._relay_to_node())
             self.cluster = Cluster(lambda: new_client_from_config(str(self.node.kubeconfig)))
             # As with a umask of 077, only their owner can read the user's files.
@@ -80,6 +80,7 @@ class ComposeStack(RealStack):
         return [each for top in leaders for each in (top, *top.children(recursive=True))]
 
     def configure(self):
+        """Run deploy/configure.sh as the ordinary user."""
         script = ["deploy/configure.sh", self.kubeconfig, self.templates]
         self.project.call(
             "setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", *script
@@ -120,7 +121,7 @@ class ComposeStack(RealStack):
         config = yaml.safe_load(self.kubeconfig.read_text())
         self.kubeconfig.write_text(yaml.safe_dump(config | changes))
 
-    def _describe_site(self, software):
+    def _write_site(self, software):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("COTENANT_HOME", str(self.home))
             embedded = write_embedded_site(self.node, software)
@@ -133,7 +134,7 @@ class ComposeStack(RealStack):
         grant_access(self.node.kubeconfig, [Site(name=SITE, **self.site)], self.kubeconfig)
 
     def _relay_to_node(self):
-        """Offer the node's API at an address that containers reach and its certificate names."""
+        """Relay the node's API to an address that containers reach and its certificate names."""
         [cluster] = yaml.safe_load(self.kubeconfig.read_text())["clusters"]
         port = httpx.URL(cluster["cluster"]["server"]).port
         run_checked(["ip", "address", "add", f"{NODE_IP}/32", "dev", "lo"])

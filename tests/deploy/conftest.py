@@ -1,3 +1,9 @@
+"""Fixtures for the tests of the Docker Compose deployment.
+
+The tests run against a temporary copy of docker-compose.yaml and deploy/, with the real Compose
+client. Only test_on_docker.py starts a Docker engine.
+"""
+
 import pytest
 
 from tests.support.compose_project import ComposeProject
@@ -5,7 +11,7 @@ from tests.support.compose_project import ComposeProject
 
 @pytest.fixture
 def project(tmp_path):
-    """Not yet configured, with a kubeconfig and a templates folder at hand."""
+    """Return a Compose project that has a kubeconfig and a templates folder, but no .env yet."""
     project = ComposeProject(tmp_path / "a checkout")
     kubeconfig = "current-context: lab\nserver: https://cluster.example:6443\n"
     (project.folder / "my $kube #config").write_text(kubeconfig)
@@ -20,5 +26,6 @@ def kubeconfig(project):
 
 @pytest.fixture
 def configured(project, kubeconfig):
+    """Return the project after deploy/configure.sh has written its .env."""
     project.configure(kubeconfig.name, "templates")
     return project

@@ -1,8 +1,8 @@
-"""A real Docker engine that is not installed, and that the host does not notice.
+"""A real Docker engine that runs without being installed and without changing the host.
 
-It runs from the distribution's unpacked packages, in namespaces and cgroups of its own, which are
-made as the embedded node's are. Its network leads nowhere, and its firewall rules end with it.
-Only its images outlast it: they stay in the cache folder, so that later builds are quick.
+It runs from the distribution's unpacked packages, in separate namespaces and cgroups like the
+embedded node's. Its network has no route to the outside, and its firewall rules end with it. Only
+its images are saved, in the cache folder, so that later builds are quick.
 """
 
 import contextlib
@@ -85,17 +85,17 @@ class DockerEngine:
             self.daemon.wait_until(lambda: self._call("info").returncode == 0, 300)
             [init] = psutil.Process(self.daemon.pid()).children()
             undo.callback(self._shut_down, init)
-            self._remove_all_but_images()  # A test that was killed may have left some.
+            self._remove_all_but_images()  # A test that was killed may have left containers.
             undo.enter_context(network_of(init.pid))
             yield self
 
     def process_of(self, container):
         """Return the first process of a container, as the host sees it."""
-        own_id = self.docker("inspect", "--format", "{{.Id}}", container).strip()
+        container_id = self.docker("inspect", "--format", "{{.Id}}", container).strip()
         [shim] = [
             each
             for each in psutil.Process(self.daemon.pid()).children(recursive=True)
-            if each.is_running() and "shim" in each.name() and own_id in each.cmdline()
+            if each.is_running() and "shim" in each.name() and container_id in each.cmdline()
         ]
         return min(shim.children(), key=psutil.Process.create_time)
 
@@ -124,12 +124,17 @@ class DockerEngine:
 
 @contextlib.contextmanager
 def network_of(pid):
+    """Move the calling thread into the network namespace of process `pid` for the block."""
+
     def enter(namespace):
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), Namespace.NETWORK) != 0:
             raise OSError(ctypes.get_errno(), "setns")
 
-    with Path("/proc/thread-self/ns/net").open() as own, Path(f"/proc/{pid}/ns/net").open() as its:
-        enter(its)
+    with (
+        Path("/proc/thread-self/ns/net").open() as own,
+        Path(f"/proc/{pid}/ns/net").open() as target,
+    ):
+        enter(target)
         try:
             yield
         finally:
@@ -137,6 +142,7 @@ def network_of(pid):
 
 
 def isolate(state, in_systemd_scope):
+    """Move this process into new cgroups and namespaces, with private /etc and /opt."""
     memberships = cgroups.join_new_cgroups(state, in_systemd_scope)
     unshare(Namespace.CGROUP)
     if cgroups.cgroup_version() == 2:
@@ -153,7 +159,8 @@ def isolate(state, in_systemd_scope):
     run_checked(["ip", "link", "set", "lo", "up"])
 
 
-def become_engine(folder, packages, data, in_systemd_scope):
+def exec_engine(folder, packages, data, in_systemd_scope):
+    """Isolate this process and replace it with dockerd."""
     os.umask(0o022)
     isolate(StateFolder(folder), in_systemd_scope)
     programs, settings = Path("/run/cotenant/bin"), Path("/run/cotenant/daemon.json")
@@ -171,4 +178,4 @@ def become_engine(folder, packages, data, in_systemd_scope):
 
 
 if __name__ == "__main__":
-    become_engine(*map(Path, sys.argv[1:4]), in_systemd_scope=sys.argv[4] != "0")
+    exec_engine(*map(Path, sys.argv[1:4]), in_systemd_scope=sys.argv[4] != "0")

@@ -26,7 +26,10 @@ def network_state(engine):
 
 
 def host_state(engine, folder):
-    """Return the network, and Docker's folders, mounts and cgroups. `folder` is the test's own."""
+    """Return the host's network state and its Docker-related folders, mounts and cgroups.
+
+    Mounts under `folder`, the test's temporary folder, are listed too.
+    """
     mounts = [each.mountpoint for each in psutil.disk_partitions(all=True)]
     cgroup = cgroup_name(engine.state)
     return {

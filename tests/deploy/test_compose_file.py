@@ -1,4 +1,4 @@
-"""docker-compose.yaml, as `docker-compose config` resolves it."""
+"""Checks docker-compose.yaml as `docker-compose config` resolves it. No container is started."""
 
 import inspect
 import json
@@ -25,7 +25,7 @@ def mounts(service):
     return {mount["target"]: mount for mount in service.get("volumes", [])}
 
 
-def test_it_resolves_without_a_warning_to_these_services(configured, services):
+def test_the_file_resolves_to_the_expected_services_without_a_warning(configured, services):
     assert configured.config().stderr == ""
     assert set(services) == {"postgres", "broker", *ONE_SHOTS, *AIRFLOW}
 
@@ -40,7 +40,7 @@ def test_no_secret_has_a_default(configured):
         assert f"{name} is missing a value: run deploy/configure.sh" in configured.config(1).stderr
 
 
-def test_all_of_airflow_has_the_same_settings(configured, services):
+def test_all_airflow_services_have_the_same_settings(configured, services):
     settings, *others = (
         {key: value for key, value in services[name]["environment"].items() if "AIRFLOW" in key}
         for name in (*AIRFLOW, "airflow-migrate")
@@ -64,11 +64,11 @@ def test_airflow_knows_every_setting(services):
     for key in services["scheduler"]["environment"]:
         if key.startswith("AIRFLOW__") and not key.startswith("AIRFLOW__COTENANT__"):
             _, section, option = key.lower().split("__")
-            # The scheduler reads one option that Airflow's list of them lacks.
+            # The scheduler reads one option that is missing from Airflow's list of options.
             assert option in sections[section]["options"] or f'key="{option}"' in scheduler
 
 
-def test_the_broker_outwaits_the_longest_task(services):
+def test_the_brokers_visibility_timeout_exceeds_the_longest_task(services):
     from cotenant.orchestration.dags.benchmark import build_bench_dags
 
     longest = max(task.execution_timeout for dag in build_bench_dags() for task in dag.tasks)
@@ -110,7 +110,7 @@ def test_templates_logs_and_raw_files_are_shared(configured, services, name):
     ] == [str(configured.folder / "templates"), "logs", "artifacts"]
 
 
-def test_airflow_starts_after_both_migrations_and_comes_back(services):
+def test_airflow_services_wait_for_both_migrations_and_are_restarted(services):
     for name in AIRFLOW:
         conditions = {need: how["condition"] for need, how in services[name]["depends_on"].items()}
         assert conditions == {

@@ -1,4 +1,7 @@
-"""docs/production.md, followed on a real Docker engine. The tests share one stack, in order."""
+"""Follows docs/production.md on a real Docker engine, with the embedded node as the cluster.
+
+The tests share one stack and must run in order.
+"""
 
 import hashlib
 import json
@@ -35,7 +38,7 @@ TRIALS = 3
 
 @pytest.fixture(scope="module")
 def stack():
-    # Not in pytest's folder, which the ordinary user could not enter.
+    # The ordinary user could not enter pytest's temporary folder, so another is used.
     with tempfile.TemporaryDirectory(prefix="cotenant-compose-") as name:
         folder = Path(name)
         folder.chmod(0o711)
@@ -119,7 +122,7 @@ def test_doctor_checks_the_site_from_a_worker(stack):
     assert stack.leftovers() == []
 
 
-def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_path):
+def test_a_study_survives_a_killed_worker_and_a_change_of_context(stack, tmp_path):
     found = node_settings(stack)
     conf = NIMBLE | {"site": SITE, "modes": MODES, "trials": TRIALS}
     conf["duration_s"] = 15  # Eleven containers share the cores with the tenants.
@@ -131,7 +134,7 @@ def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_pat
     init = stack.engine.process_of(container)
     assert set(MARKS) <= node_settings(stack)["annotations"].keys()
 
-    # The user turns kubectl to another cluster, where nothing answers.
+    # The user switches kubectl's context to another cluster, which is unreachable.
     config = yaml.safe_load(stack.kubeconfig.read_text())
     [ours] = config["contexts"]
     other = {"name": "other", "context": ours["context"] | {"cluster": "other"}}
@@ -167,8 +170,10 @@ def test_a_study_outlasts_a_killed_worker_and_a_change_of_context(stack, tmp_pat
             assert point["rankable"]
             assert point["tokens_per_s"] > 0
             key = (point["point_id"], point["attempt"])
-            own = sum((request["point_id"], request["attempt"]) == key for request in requests)
-            assert (point["requests"], point["failed_requests"]) == (own, 0)
+            request_count = sum(
+                (request["point_id"], request["attempt"]) == key for request in requests
+            )
+            assert (point["requests"], point["failed_requests"]) == (request_count, 0)
     standings = stack.rows("SELECT arm FROM results.standings WHERE throughput > 0")
     assert sorted(row["arm"] for row in standings) == MODES
     assert {task["hostname"] for run in runs for task in task_instances(run)} >= WORKERS
@@ -199,9 +204,9 @@ def test_an_upgrade_with_new_secrets_keeps_the_results_and_the_context(stack, tm
     renewed = [f"COTENANT_{name}_PASSWORD" for name in ("ADMIN", "AIRFLOW_DB", "WAREHOUSE")]
     renewed += ["COTENANT_ANALYST_PASSWORD", "COTENANT_BROKER_PASSWORD"]
     renewed += ["COTENANT_API_SECRET", "COTENANT_JWT_SECRET"]
-    kept = {name: value for name, value in before.items() if name not in renewed}
-    kept["COTENANT_MODES"] = ",".join(MODES)
-    stack.project.env_file.write_text("".join(f"{k}={v}\n" for k, v in kept.items()))
+    unchanged = {name: value for name, value in before.items() if name not in renewed}
+    unchanged["COTENANT_MODES"] = ",".join(MODES)
+    stack.project.env_file.write_text("".join(f"{k}={v}\n" for k, v in unchanged.items()))
     stack.configure()
     assert dict(before.items() & stack.project.settings().items()).keys() == before.keys() - renewed
 

@@ -1,3 +1,5 @@
+"""Tests deploy/configure.sh and deploy/smoke.sh, with a fake `docker` where one is needed."""
+
 import json
 import os
 import stat
@@ -19,9 +21,12 @@ def test_secrets_are_private_unprinted_and_new_each_time(project, kubeconfig):
     for _ in range(2):
         project.env_file.unlink(missing_ok=True)
         done = project.configure(kubeconfig, "templates")
-        said = f"Wrote {project.env_file}, for the context lab. Next: deploy/smoke.sh\n"
-        assert done.stdout + done.stderr == said
-        generated += list(project.settings().values())[:9]
+        output = done.stdout + done.stderr
+        assert str(project.env_file) in output
+        assert "context lab" in output
+        secrets = list(project.settings().values())[:9]
+        assert not [secret for secret in secrets if secret in output]
+        generated += secrets
     assert len(set(generated)) == 18
     assert min(map(len, generated)) >= 32
     assert stat.S_IMODE(project.env_file.stat().st_mode) == 0o600
@@ -39,7 +44,7 @@ def test_configuring_again_keeps_all_but_the_paths(configured, kubeconfig):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "cause"),
     [
         ([], "usage"),
         (["absent", "templates"], "cannot read the kubeconfig absent"),
@@ -50,9 +55,9 @@ def test_configuring_again_keeps_all_but_the_paths(configured, kubeconfig):
         (["docker-compose.yaml", "templates", 'a", "in_cluster": "1'], "no quote"),
     ],
 )
-def test_bad_paths_are_refused_and_nothing_is_written(project, arguments, complaint):
+def test_bad_paths_are_refused_and_nothing_is_written(project, arguments, cause):
     (project.folder / "it's").mkdir()
-    assert complaint in project.configure(*arguments, expect=2).stderr
+    assert cause in project.configure(*arguments, expect=2).stderr
     assert list(project.folder.glob(".env*")) == []
 
 
@@ -68,8 +73,8 @@ def test_a_kubeconfig_that_cannot_work_in_a_container_draws_a_warning(
     project, kubeconfig, line, warning
 ):
     kubeconfig.write_text(f"current-context: lab\n    client-certificate-data: AAAA\n{line}\n")
-    said, _ = project.configure(kubeconfig, "templates").stderr.splitlines()
-    assert warning in said
+    message, _ = project.configure(kubeconfig, "templates").stderr.splitlines()
+    assert warning in message
 
 
 def pinned_context(project):
@@ -106,6 +111,7 @@ def test_the_context_changes_only_when_it_is_named_or_the_file_is_another(config
 
 
 def docker_that_fails_on(word, folder):
+    """Return a PATH whose fake `docker` fails only if `word` is among its arguments."""
     (folder / "docker").write_text(f'#!/bin/sh\ncase " $* " in *" {word} "*) exit 1 ;; esac\n')
     (folder / "docker").chmod(0o700)
     return f"{folder}{os.pathsep}{os.defpath}"

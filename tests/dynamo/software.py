@@ -1,8 +1,8 @@
-"""The real Dynamo, in an environment of its own, with its mocker in place of the vLLM worker.
+"""Installs the real Dynamo in a separate environment, with its mocker as the vLLM worker.
 
-`pins.txt` lists every package. To renew it, compile `ai-dynamo==VERSION` for Python 3.12 with
-`uv pip compile --excludes`, leaving out `aisimulate`: that package only downloads another from
-NVIDIA's own index, and the mocker runs without it.
+`pins.txt` lists every package. To renew it, compile `ai-dynamo==VERSION` for Python 3.12 with `uv
+pip compile --excludes`, leaving out `aisimulate`: that package only downloads another from NVIDIA's
+own index, and the mocker runs without it.
 """
 
 import shlex
@@ -14,7 +14,7 @@ from cotenant.stack.cache import cached_folder, conda_environment
 from cotenant.stack.processes import run_checked
 
 _PINS = Path(__file__).with_name("pins.txt")
-# It hands the mocker those of the worker's flags that both have.
+# This program starts the mocker with the vLLM worker's flags that the mocker also accepts.
 _MOCKER = """
 import os, sys
 words = sys.argv[1:]
@@ -39,7 +39,7 @@ def dynamo_python():
 
 
 def write_image_python(folder, as_gpu_engine):
-    """Return a program that plays `python3` of Dynamo's image, where `dynamo.vllm` is the mocker.
+    """Return a program that acts as `python3` of Dynamo's image, with the mocker as `dynamo.vllm`.
 
     `as_gpu_engine` wraps a program so that it holds memory on the stand-in GPU.
     """

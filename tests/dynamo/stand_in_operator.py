@@ -1,4 +1,4 @@
-"""Plays Dynamo's operator: makes a DynamoGraphDeployment's account, Deployments and Services.
+"""A stand-in for Dynamo's operator, which creates a graph's account, Deployments and Services.
 
 The variables, probes, labels and rights are those of the operator's Go source, in its packages
 `dynamo`, `discovery` and `runtimeversion`. All else is real: Kubernetes' own controllers make the
@@ -69,7 +69,10 @@ asyncio.run(main())
 
 @contextlib.contextmanager
 def dynamo_operator(node, python, host_paths):
-    """Reconciles every graph on the node. `python` lies in one of `host_paths`."""
+    """Reconcile every DynamoGraphDeployment on the node for the duration of the block.
+
+    `python` runs the API relay pod, and must be inside one of `host_paths`.
+    """
     cluster, stopping, errors = Cluster(node), threading.Event(), []
 
     def control():
@@ -119,8 +122,8 @@ def _reconcile(cluster, graph):
     name, namespace, uid = (graph["metadata"][key] for key in ("name", "namespace", "uid"))
     owner = {"apiVersion": graph["apiVersion"], "kind": graph["kind"], "name": name, "uid": uid}
 
-    def add(group, plural, own_name, labels=(), **fields):
-        metadata = {"name": own_name, "labels": dict(labels), "ownerReferences": [owner]}
+    def add(group, plural, object_name, labels=(), **fields):
+        metadata = {"name": object_name, "labels": dict(labels), "ownerReferences": [owner]}
         cluster.create(f"{group}/namespaces/{namespace}/{plural}", {"metadata": metadata, **fields})
 
     if not all(map(_has_version, graph["spec"]["components"])):
@@ -136,8 +139,8 @@ def _reconcile(cluster, graph):
         roleRef={"apiGroup": _RBAC, "kind": "Role", "name": account},
     )
     for component in graph["spec"]["components"]:
-        own_name = f"{name}-{component['name'].lower()}"
-        selector = {"nvidia.com/selector": own_name}
+        object_name = f"{name}-{component['name'].lower()}"
+        selector = {"nvidia.com/selector": object_name}
         template = component["podTemplate"]
         defaults = _default_container(component["type"], name, namespace)
         [container] = template["spec"]["containers"]
@@ -151,11 +154,11 @@ def _reconcile(cluster, graph):
             "spec": spec | template["spec"] | {"containers": [container]},
         }
         deployment = {"replicas": 1, "selector": {"matchLabels": selector}, "template": pod}
-        add("/apis/apps/v1", "deployments", own_name, spec=deployment)
+        add("/apis/apps/v1", "deployments", object_name, spec=deployment)
         [port] = defaults["ports"]
         ports = [{"name": port["name"], "port": port["containerPort"]}]
         service = {"selector": selector, "ports": ports}
-        add("/api/v1", "services", own_name, _DISCOVERABLE, spec=service)
+        add("/api/v1", "services", object_name, _DISCOVERABLE, spec=service)
 
 
 def _has_version(component):
@@ -165,10 +168,10 @@ def _has_version(component):
 
 
 def _default_container(kind, graph, namespace):
-    own_namespace = f"{namespace}-{graph}"
+    dynamo_namespace = f"{namespace}-{graph}"
     values = {
         "CONTAINER_NAME": "main",
-        "DYN_NAMESPACE": own_namespace,
+        "DYN_NAMESPACE": dynamo_namespace,
         "DYN_COMPONENT": kind,
         "DYN_PARENT_DGD_K8S_NAME": graph,
         "DYN_PARENT_DGD_K8S_NAMESPACE": namespace,
@@ -178,7 +181,7 @@ def _default_container(kind, graph, namespace):
     }
     if kind == "frontend":
         port = {"name": "http", "containerPort": 8000}
-        values |= {"DYN_HTTP_PORT": "8000", "DYN_NAMESPACE_PREFIX": own_namespace}
+        values |= {"DYN_HTTP_PORT": "8000", "DYN_NAMESPACE_PREFIX": dynamo_namespace}
         values |= {"DYN_NAMESPACE_PREFIX_STRICT": "true"}
     else:
         port = {"name": "system", "containerPort": 9090}
@@ -193,6 +196,6 @@ def _default_container(kind, graph, namespace):
     for field in ("name", "namespace", "uid"):
         source = {"fieldRef": {"fieldPath": f"metadata.{field}"}}
         env.append({"name": f"POD_{field.upper()}", "valueFrom": source})
-    # A frontend sees a worker only once this has succeeded. The operator asks every 10 s.
+    # A frontend sees a worker only after this probe passes. The real operator's period is 10 s.
     ready = {"httpGet": {"path": "/health", "port": port["name"]}, "periodSeconds": 2}
     return {"env": env, "ports": [port], "readinessProbe": ready | {"timeoutSeconds": 4}}

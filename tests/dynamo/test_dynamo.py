@@ -1,6 +1,7 @@
-"""Dynamo's real frontend and its mocker as tenants: our manifests, as pods on the real node.
+"""Runs Dynamo's real frontend and its mocker as tenants, on the real node with stand-in GPUs.
 
-The pods find each other through the Kubernetes API, with no etcd and no NATS.
+The pods come from cotenant's manifests. They find each other through the Kubernetes API, with no
+etcd and no NATS.
 """
 
 import json
@@ -28,7 +29,7 @@ from tests.support.gpu_stack import TINY, GpuStack
 
 pytestmark = pytest.mark.long
 MOCKED = TINY | {"site": "dynamo", "model": "mocked", "engine": "dynamo"}
-# No label states the driver's version there, so only NVML can.
+# On this node no label states the driver's version, so it must be read from NVML.
 UNLABELLED = replace(EVERY_STACK, has_feature_discovery=False)
 
 
@@ -58,15 +59,15 @@ def stack(tmp_path_factory):
 
 
 def _write_workload(stack):
-    """The mocker needs only the model's configuration and tokenizer."""
+    """Write the workload `mocked`. The mocker needs only a model's configuration and tokenizer."""
     workloads = stack.home / "templates/workloads"
     tiny = yaml.safe_load((workloads / "tiny.yaml").read_text())
-    own = {"model": "/models", "engine": "dynamo", "args": [], "env": {}}
-    (workloads / "mocked.yaml").write_text(yaml.safe_dump(tiny | own))
+    changes = {"model": "/models", "engine": "dynamo", "args": [], "env": {}}
+    (workloads / "mocked.yaml").write_text(yaml.safe_dump(tiny | changes))
 
 
 def test_without_its_token_dynamo_cannot_start(stack):
-    """Which shows that the run below does depend on the token that our manifests let it have."""
+    """Show that Dynamo needs the service account token that cotenant's manifests mount."""
     plan, attempt = plan_run(stack.catalogue, "exclusive", MOCKED), AttemptId(uuid4(), 1)
     [graph] = tenant_objects(plan, attempt, plan.tenants[0])
     for component in graph["spec"]["components"]:
@@ -80,7 +81,7 @@ def test_without_its_token_dynamo_cannot_start(stack):
         remove_run(stack.cluster, str(attempt.run_id), plan)
 
 
-def test_a_run_measures_two_tenants_and_watches_one_through_a_fault(stack):
+def test_a_run_measures_two_tenants_and_injects_a_fault(stack):
     faults = {"faults": ["oom"], "victims": ["server"], "fault_trials": 1}
     conf = MOCKED | {"suite": "brief", "output_tokens": 16, "duration_s": 5} | faults
     run = stack.trigger("bench_native_pair", **conf)

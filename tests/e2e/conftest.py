@@ -1,4 +1,9 @@
-"""The whole embedded stack, started once by its own command, in a home with a space in its path."""
+"""Fixtures for the end-to-end tests, which run against the whole embedded stack.
+
+Airflow, Postgres, the Kubernetes node, llama.cpp on the CPU and AIPerf are all real. `cotenant up`
+starts them once, in a home with a space in its path. The numbers in the files' names set their
+order.
+"""
 
 import pytest
 
@@ -8,7 +13,7 @@ from tests.support.real_stack import RealStack
 
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
-    # No skip: a machine that cannot run the product must not pass its tests.
+    # This fails instead of skipping: a machine that cannot run the product must not pass.
     assert inspect_host().problems == []
     stack = RealStack(tmp_path_factory.mktemp("e2e") / "my home")
     try:

@@ -1,4 +1,4 @@
-"""A study from the trigger form to its report, with its rows checked against the raw files."""
+"""Runs a study from the trigger form to its report, and checks its rows against the raw files."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from tests.support.airflow_ui import enter_report, logged_in, trigger_by_form
 from tests.support.bundles import edit_table, raised, text_of
 from tests.support.real_stack import SHORT, DagRun
 
-TYPED = SHORT | {"concurrency": 2, "trials": 2, "slo_ttft_ms": 60000, "price_per_hour": 0.5}
+FORM_VALUES = SHORT | {"concurrency": 2, "trials": 2, "slo_ttft_ms": 60000, "price_per_hour": 0.5}
 RECOMPUTE = """
     WITH firsts AS (
         SELECT point_id, min(started_at) AS first FROM results.requests GROUP BY point_id, tenant
@@ -52,7 +52,7 @@ def modes(stack, request):
 @pytest.fixture(scope="module")
 def runs(stack, modes):
     with logged_in(stack) as browser:
-        run_id = trigger_by_form(browser, stack, "compare_modes", modes=modes, **TYPED)
+        run_id = trigger_by_form(browser, stack, "compare_modes", modes=modes, **FORM_VALUES)
     study = DagRun(stack, "compare_modes", run_id)
     ending = study.ending()
     rows = stack.rows(
@@ -65,12 +65,12 @@ def runs(stack, modes):
     return rows
 
 
-def of_run(stack, view, run):
+def rows_of_run(stack, view, run):
     return stack.rows(f"SELECT * FROM results.{view} WHERE run_id = %s", run["run_id"])
 
 
 def raw_file(stack, run, name):
-    [uri] = [file["uri"] for file in of_run(stack, "artifacts", run) if file["name"] == name]
+    [uri] = [file["uri"] for file in rows_of_run(stack, "artifacts", run) if file["name"] == name]
     return Path(uri)
 
 
@@ -87,7 +87,7 @@ def tenants_of(run):
     return [f"tenant-{number + 1}" for number in range(run["tenants"])]
 
 
-def test_every_mode_ran_green_and_proven_one_at_a_time(stack, runs, modes):
+def test_every_mode_succeeded_and_was_verified_one_at_a_time(stack, runs, modes):
     assert sorted(run["mode"] for run in runs) == sorted(modes)
     for run in runs:
         labels = [
@@ -95,7 +95,7 @@ def test_every_mode_ran_green_and_proven_one_at_a_time(stack, runs, modes):
         ]
         assert labels == ["succeeded", "succeeded", True, "measured", "cpu"]
         assert set(DagRun(stack, run["dag_id"], run["dag_run_id"]).tasks().values()) == {"success"}
-        assert [point["rankable"] for point in of_run(stack, "points", run)] == [True, True]
+        assert [point["rankable"] for point in rows_of_run(stack, "points", run)] == [True, True]
     assert all(earlier["ended_at"] < later["started_at"] for earlier, later in pairwise(runs))
     assert stack.leftovers() == []
 
@@ -119,16 +119,16 @@ def test_the_requests_are_exactly_those_in_aiperfs_own_export(stack, runs):
                 row["ttft_ms"],
                 row["output_tokens"],
             )
-            for row in of_run(stack, "requests", run)
+            for row in rows_of_run(stack, "requests", run)
         }
         assert stored == exported
         assert {values[-1] for values in stored.values()} == {SHORT["output_tokens"]}
 
 
-def test_each_tenants_figures_match_aiperfs_own_summary(stack, runs):
+def test_each_tenants_metrics_match_aiperfs_summary(stack, runs):
     for run in runs:
-        trials = {point["point_id"]: point["trial"] for point in of_run(stack, "points", run)}
-        for row in of_run(stack, "tenant_points", run):
+        trials = {point["point_id"]: point["trial"] for point in rows_of_run(stack, "points", run)}
+        for row in rows_of_run(stack, "tenant_points", run):
             folder = (
                 f"load-1/export/{row['tenant']}/phases/trial{trials[row['point_id']]}_concurrency2"
             )
@@ -158,21 +158,23 @@ def test_evidence_and_samples_show_each_mode_at_work(stack, runs):
     for run in runs:
         observed = {
             (row["stage"], row["tenant"], row["check_name"]): row["observed"]
-            for row in of_run(stack, "evidence", run)
+            for row in rows_of_run(stack, "evidence", run)
         }
-        own = cores[: len(cores) // 2] if run["mode"] == "cpu_partition" else cores
-        assert observed["after", "tenant-1", "cores"] == f"cores {','.join(map(str, own))}"
+        expected_cores = cores[: len(cores) // 2] if run["mode"] == "cpu_partition" else cores
+        assert (
+            observed["after", "tenant-1", "cores"] == f"cores {','.join(map(str, expected_cores))}"
+        )
         limit = f"{len(cores) // 2} cores" if run["mode"] == "cpu_quota" else "no limit"
         assert observed["before", "tenant-1", "cpu_limit"] == limit
-        for row in of_run(stack, "tenant_points", run):
+        for row in rows_of_run(stack, "tenant_points", run):
             assert 0 < row["cpu_used_cores"] < row["threads"] * 1.1
             assert row["memory_peak_mib"] > 140
             assert row["cached_tokens"] == 0
 
 
-def test_a_run_keeps_all_that_it_used(stack, runs):
+def test_a_run_stores_its_files_fingerprints_versions_and_settings(stack, runs):
     run = runs[0]
-    files = of_run(stack, "artifacts", run)
+    files = rows_of_run(stack, "artifacts", run)
     for file in files:
         content = Path(file["uri"]).read_bytes()
         assert (hashlib.sha256(content).hexdigest(), len(content)) == (
@@ -191,7 +193,7 @@ def test_a_run_keeps_all_that_it_used(stack, runs):
     assert run["settings"]["trials"] == 2
 
 
-def test_analyze_gives_the_warehouses_figures_from_the_raw_files(stack, runs):
+def test_analyze_gives_the_warehouses_metrics_from_the_raw_files(stack, runs):
     run = next(run for run in runs if run["tenants"] == 2)
     folders = [
         raw_file(stack, run, f"load-1/export/{tenant}/config.json").parent
@@ -215,12 +217,12 @@ def test_analyze_gives_the_warehouses_figures_from_the_raw_files(stack, runs):
         assert analyzed[key] == pytest.approx(stored[key])
 
 
-def test_its_bundle_verifies_and_is_the_study_that_is_there(stack, runs, tmp_path):
+def test_the_exported_bundle_matches_the_stored_study_and_edits_are_detected(stack, runs, tmp_path):
     arguments = ["--out", tmp_path, "--anonymise", "--format", "json"]
     checked = json.loads(stack.command("export", runs[0]["study_id"], *arguments).stdout)
     counts = {row["what"]: row["count"] for row in checked}
     for view in ("points", "tenant_points", "requests", "device_samples"):
-        assert counts[view] == sum(len(of_run(stack, view, run)) for run in runs)
+        assert counts[view] == sum(len(rows_of_run(stack, view, run)) for run in runs)
     text = text_of(tmp_path)
     assert str(stack.home) not in text
     assert f'"{stack.site["node"]}"' not in text
@@ -229,10 +231,10 @@ def test_its_bundle_verifies_and_is_the_study_that_is_there(stack, runs, tmp_pat
     assert "points.parquet: tokens_per_s" in stack.command("verify", tmp_path, expect=1).stderr
 
 
-def test_the_form_gave_the_settings_that_the_same_values_give_without_it(stack, runs, modes):
+def test_the_form_gives_the_same_settings_as_direct_planning(stack, runs, modes):
     [stored] = stack.rows("SELECT * FROM results.studies WHERE study_id = %s", runs[0]["study_id"])
     catalogue = Catalogue([bundled_dir() / "include/templates", stack.home / "templates"])
-    given = TYPED | {"modes": sorted(modes, key=stored["modes"].index)}
+    given = FORM_VALUES | {"modes": sorted(modes, key=stored["modes"].index)}
     assert stored["settings"] == plan_study(catalogue, given).settings
 
 
@@ -250,7 +252,7 @@ def test_one_round_is_compared_and_says_that_it_has_no_interval(stack, runs):
     )
 
 
-def test_a_fleet_is_sized_from_the_runs_and_no_further(stack, runs):
+def test_a_fleet_is_sized_by_concurrency_but_not_by_rate_from_closed_loop_runs(stack, runs):
     asked = ["plan", "size", "--study", runs[0]["study_id"], "--slo-ttft-ms", 60000, "--models", 6]
     refused = stack.command(*asked, "--rate", 1, expect=2)
     assert "hides the queueing" in " ".join(refused.stdout.split())

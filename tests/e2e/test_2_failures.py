@@ -1,4 +1,4 @@
-"""What goes wrong on the real stack ends red, says why, and leaves the node free."""
+"""Checks on the real stack that a bad run fails, names the cause and leaves the node free."""
 
 import pytest
 

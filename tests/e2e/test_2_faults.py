@@ -1,4 +1,4 @@
-"""Real faults in real pods, beside the real model server."""
+"""Injects real faults in real pods on the embedded node, next to the real model server."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ def start(stack, mode, **conf):
         pytest.param("cpu_shared", CPU_FAULTS, marks=pytest.mark.long),
     ],
 )
-def test_each_fault_is_proven_after_the_load_and_each_neighbour_is_measured(stack, mode, faults):
+def test_each_fault_fires_after_the_load_and_each_neighbour_is_measured(stack, mode, faults):
     run = start(stack, mode, faults=[*faults, "trap"])
     [server, *_] = eventually(lambda: stack.processes("llama-server"))
     assert PLANTED_ENV.items() <= server.environ().items()
@@ -53,10 +53,10 @@ def test_each_fault_is_proven_after_the_load_and_each_neighbour_is_measured(stac
             0,
         )
         assert min(row["requests"], row["slowdown"], row["longest_stall_ms"]) > 0
-    kept = {row["name"] for row in run.stored("artifacts")}
+    artifacts = {row["name"] for row in run.stored("artifacts")}
     assert {
         f"faults/oom-server-1/{name}.json" for name in ("watcher", "tenant-2", "evidence")
-    } < kept
+    } < artifacts
     assert stack.leftovers() == []
 
 
@@ -102,6 +102,8 @@ def test_a_hog_slows_a_shared_neighbour_more_than_a_partitioned_one(stack):
         USING (trial_id) JOIN results.studies s USING (study_id) WHERE s.dag_run_id = %s""",
         study.run_id,
     )
-    shared, apart = ([row["slowdown"] for row in rows if row["mode"] == mode] for mode in modes)
-    assert len(shared) == len(apart) == 3
-    assert min(shared) > max(apart)
+    shared, partitioned = (
+        [row["slowdown"] for row in rows if row["mode"] == mode] for mode in modes
+    )
+    assert len(shared) == len(partitioned) == 3
+    assert min(shared) > max(partitioned)

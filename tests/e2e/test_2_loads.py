@@ -1,17 +1,17 @@
-"""Open loops on the real stack."""
+"""Runs open-loop loads on the real stack: a rate search and a trace replay."""
 
 import pytest
 
 
 @pytest.mark.long
 def test_a_search_brackets_the_rate_of_unequal_tenants(stack):
-    stack.copy_template("suites/quick", "impatient", request_timeout_s=8)
-    # With one thread, as nimble: two slow to a crawl on a busy machine.
+    stack.copy_template("suites/quick", "short-timeout", request_timeout_s=8)
+    # Like nimble, this model gets one thread, since two threads are very slow on a busy machine.
     one_thread = {"args": ["--threads", "1"], "env": {"OMP_NUM_THREADS": "1"}}
     stack.copy_template("workloads/smollm2-135m", "wordy", **one_thread)
     run = stack.trigger(
         "bench_cpu_shared",
-        suite="impatient",
+        suite="short-timeout",
         search="rate",
         rates=[2],
         slo_ttft_ms=4000,
@@ -42,7 +42,7 @@ def test_a_search_brackets_the_rate_of_unequal_tenants(stack):
     assert stack.leftovers() == []
 
 
-def test_a_trace_is_replayed_and_kept(stack):
+def test_a_trace_is_replayed_and_stored(stack):
     run = stack.trigger("bench_cpu_shared", model="nimble", trace="made-up-example")
     assert run.ending() == "success", run.stored()
     [point] = run.stored("points")

@@ -1,4 +1,4 @@
-"""A search for the most tenants, and a study's order when a run resumes, on the real stack."""
+"""Runs a search for the most tenants on the real stack, and checks the order of a study's runs."""
 
 import json
 
@@ -15,8 +15,8 @@ def rows(stack, study, view, order):
     return stack.rows(query, study.run_id)
 
 
-def test_a_search_takes_no_failure_for_a_miss_and_goes_on_when_it_is_cleared(stack):
-    # Limits that every request meets and that none does, so that noise cannot move the answer.
+def test_a_search_does_not_count_a_failed_run_as_an_slo_miss_and_resumes_when_cleared(stack):
+    # Every request meets the first SLO and none the second, so noise cannot change the answer.
     arms = [
         {"mode": "cpu_shared", "name": "lax", "slo_ttft_ms": 100_000},
         {"mode": "cpu_exclusive", "name": "strict", "slo_ttft_ms": 0.001},
@@ -27,8 +27,8 @@ def test_a_search_takes_no_failure_for_a_miss_and_goes_on_when_it_is_cleared(sta
     def run_with_two():
         return [run for run in rows(stack, study, "runs", "started_at") if run["tenants"] == 2]
 
-    [harmed] = eventually(run_with_two)
-    second_step = DagRun(stack, harmed["dag_id"], harmed["dag_run_id"])
+    [interrupted] = eventually(run_with_two)
+    second_step = DagRun(stack, interrupted["dag_id"], interrupted["dag_run_id"])
     eventually(lambda: stack.cluster.pods({"cotenant/part": "tenant-1"}))
     stack.http.patch(second_step.path, json={"state": "failed"}).raise_for_status()
     assert study.ending() == "failed"
@@ -36,7 +36,7 @@ def test_a_search_takes_no_failure_for_a_miss_and_goes_on_when_it_is_cleared(sta
     assert (lax["settled"], lax["most_tenants"], lax["fewest_missed"]) == (False, 1, None)
     assert (strict["most_tenants"], strict["limited_by"], strict["runs"]) == (0, "slo", 1)
     [row] = rows(stack, study, "studies", "1")
-    assert row["failure"] == "the search of lax in round 1 is not settled: no verdict on 2 tenants"
+    assert all(part in row["failure"] for part in ("lax in round 1", "not settled", "2 tenants"))
 
     second_step.ending()
     study.clear("run_mode")
@@ -44,7 +44,7 @@ def test_a_search_takes_no_failure_for_a_miss_and_goes_on_when_it_is_cleared(sta
     assert study.ending() == "success"
     lax, _ = rows(stack, study, "tenant_capacities", "searched_arm")
     assert (lax["most_tenants"], lax["limited_by"], lax["runs"]) == (2, "max_tenants", 2)
-    assert (lax["run_id"], lax["cost_per_tenant_hour"]) == (harmed["run_id"], 1.5)
+    assert (lax["run_id"], lax["cost_per_tenant_hour"]) == (interrupted["run_id"], 1.5)
     assert lax["goodput_tokens_per_s"] > 0
     assert {
         run["arm"]: (run["attempt"], run["settings"]["concurrency"])

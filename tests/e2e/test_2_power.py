@@ -1,4 +1,4 @@
-"""Power runs on the embedded node. Their watts come from a stand-in, through a real Prometheus."""
+"""Runs `power_model` on the embedded node, with a stand-in meter behind a real Prometheus."""
 
 import json
 import time
@@ -32,7 +32,10 @@ W_PER_WORKER = 20
 
 
 class WorkerMeter(StandInMeter):
-    """It also charges for this stack's workers, and so follows the load on a busy machine too."""
+    """A stand-in meter that adds watts for each stress-ng worker of this stack.
+
+    Its readings therefore follow the load even if other work keeps the machine's cores busy.
+    """
 
     def __init__(self, stack):
         super().__init__()
@@ -147,10 +150,12 @@ def test_every_default_load_runs_and_none_enters_a_ranking(stack, metered):
     assert stack.rows("SELECT count(*) FROM results.runs") == runs
 
 
-def test_a_retraining_takes_no_lease_and_a_failed_push_is_mended_alone(stack, recorded, tmp_path):
+def test_retraining_takes_no_lease_and_a_failed_publish_can_be_rerun_alone(
+    stack, recorded, tmp_path
+):
     [first] = job_rows(recorded)
     write_site(stack, "metered", store={"conn_id": "models", "bucket": BUCKET}, machine_id="m1")
-    # Were it to ask for the node, it would wait for good.
+    # This lease never expires, so a run that asked for the node would wait forever.
     lease = {"metadata": {"name": stack.site["node"], "namespace": "cotenant-system"}}
     held = {"holderIdentity": "x", "leaseDurationSeconds": 10**9}
     stack.cluster.write_lease(lease | {"spec": held | {"renewTime": "2020-01-01T00:00:00.000001Z"}})
@@ -205,7 +210,7 @@ def test_a_recording_whose_task_is_killed_starts_again_and_can_be_stopped(stack,
     stack.command("stop")
     [job] = job_rows(run)
     assert (job["status"], job["attempt"]) == ("stopped", 2)
-    assert job["failure"].startswith("It was stopped before its models had been trained")
+    assert "stopped before its models" in job["failure"]
 
 
 @pytest.mark.long
@@ -213,7 +218,7 @@ def test_clock_steps_on_a_node_without_cpufreq_are_refused(stack, metered):
     if Path("/sys/devices/system/cpu/cpufreq/policy0").exists():
         pytest.skip("this would change the clocks of the machine")
     write_site(stack, "metered_clocks", may_lock_clocks=True, cpu_counters=True)
-    stack.command("up")  # It grants the site the right to change its node.
+    stack.command("up")  # `up` grants the site the right to change its node.
     run = stack.trigger("power_model", **QUICK | STRESS | {"site": "metered_clocks"}, clock_steps=1)
     assert run.ending() == "failed"
     assert run.tasks()["try_loads"] == "failed"

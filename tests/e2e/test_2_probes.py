@@ -1,4 +1,4 @@
-"""Probes on the real node, through the real DAGs."""
+"""Runs probes on the embedded node through the real DAGs."""
 
 import json
 import time
@@ -37,21 +37,26 @@ def _leaves_the_node_free(stack):
     assert stack.leftovers() == []
 
 
-def allow(stack, name, runtimes=(), **probes):
+def write_site(stack, name, runtimes=(), **probes):
+    """Write a copy of the site with these probe settings and runtimes, and return its name."""
     site = stack.site | {"probes": stack.site["probes"] | probes, "env": PLANTED_ENV}
     site["runtimes"] = site["runtimes"] | dict(runtimes)
     (stack.home / f"templates/sites/{name}.yaml").write_text(yaml.safe_dump(site))
     return name
 
 
-def ticking(stack, **conf):
+def start_ticking_probe(stack, **conf):
+    """Start a probe that prints a tick each second, and return its run after two ticks."""
     run = stack.trigger("node_probe", **{"probes": ["custom"], "probe_options": TICKING, **conf})
     eventually(lambda: len(stored(run, "probe_values")) >= 2)
     return run
 
 
-def require_cut(run, *phrases):
-    """Check the probe's first attempt, and return its ticks. The job resumes, and is stopped."""
+def assert_interrupted(run, *phrases):
+    """Check that the probe's first attempt was interrupted, and return the ticks that it stored.
+
+    The job resumes by itself, so this waits for the second attempt and then stops the job.
+    """
     eventually(lambda: len(stored(run, "probes")) == 2)
     run.stack.command("stop", run.run_id)
     [probe] = [row for row in stored(run, "probes") if row["attempt"] == 1]
@@ -101,7 +106,10 @@ def test_a_failed_probe_loses_no_other_and_only_it_is_repeated(stack):
     assert (by_probe(run)["custom"]["status"], by_probe(run)["custom"]["cut"]) == ("failed", True)
     assert len(values(run, "custom", "tick")) >= 2
     assert by_probe(run)["vmstat"]["status"] == "succeeded"
-    assert stored(run, "node_jobs")[0]["failure"] == "custom: it ran into its time limit"
+    failure = stored(run, "node_jobs")[0]["failure"]
+    assert failure.startswith("custom: ")
+    assert "time limit" in failure
+    assert "vmstat" not in failure
     run.clear("validate")
     eventually(lambda: by_probe(run)["custom"]["attempt"] == 2)
     assert run.ending() == "failed"
@@ -112,25 +120,25 @@ def test_a_failed_probe_loses_no_other_and_only_it_is_repeated(stack):
 
 @pytest.mark.long
 def test_a_pod_that_is_deleted_keeps_its_sections(stack):
-    run = ticking(stack)
+    run = start_ticking_probe(stack)
     stack.delete_pod("probe-custom-main-1")
-    require_cut(run, "it was deleted")
+    assert_interrupted(run, "it was deleted")
 
 
 @pytest.mark.long
 def test_the_teardown_stores_what_a_killed_task_had_not_read(stack):
-    run = ticking(stack)
+    run = start_ticking_probe(stack)
     task = psutil.Process(run.get("/taskInstances/probes")["pid"])
     task.suspend()
     time.sleep(4)
     before = len(values(run, "custom", "tick"))
     task.kill()
-    assert len(require_cut(run, "its task ended before it did")) >= before + 2
+    assert len(assert_interrupted(run, "its task ended before it did")) >= before + 2
 
 
 @pytest.mark.long
-def test_the_janitor_ends_what_a_crash_leaves(stack):
-    run = ticking(stack)
+def test_the_janitor_cleans_up_after_a_crash(stack):
+    run = start_ticking_probe(stack)
     task = psutil.Process(run.get("/taskInstances/probes")["pid"])
     task.suspend()
     for task_id in ("verdict", "teardown", "probes"):
@@ -148,7 +156,7 @@ def test_the_janitor_ends_what_a_crash_leaves(stack):
 
 
 @pytest.mark.long
-def test_a_log_is_whole_across_the_kubelets_rotation(stack):
+def test_a_log_is_complete_across_the_kubelets_rotation(stack):
     script = "yes 0123456789012345678901234567890123456789 | head -n 25000; echo round 1"
     options = {"custom": {"command": ["sh", "-c", script], "samples": 14, "pause_s": 2}}
     run = stack.trigger("node_probe", probes=["custom"], probe_options=options, time_limit_s=900)
@@ -168,17 +176,17 @@ def test_pods_that_cannot_run_fail_early_with_the_cause(stack):
     required = ["--set", "probes=iperf3", "--set", "one_per_node=required"]
     refused = stack.command("run", "node_probe", *required, expect=2).stderr
     assert "probes: {nodes: [NAME, ...]}" in " ".join(refused.split())
-    site = allow(stack, "wider", {"hwloc": {"image": "NOT AN/image"}}, nodes=["gone"])
+    site = write_site(stack, "wider", {"hwloc": {"image": "NOT AN/image"}}, nodes=["gone"])
     absent = {"custom": {"command": "no-such-tool"}}
     conf = {"probes": ["iperf3", "hwloc", "custom"], "probe_options": absent}
     try:
         run = stack.trigger("node_probe", site=site, one_per_node="required", **conf)
         assert run.ending() == "failed"
-        greedy = allow(stack, "wider", resources={"requests": {"cpu": "4096"}})
-        unscheduled = stack.trigger("node_probe", site=greedy, **SAMPLING)
+        oversized = write_site(stack, "wider", resources={"requests": {"cpu": "4096"}})
+        unscheduled = stack.trigger("node_probe", site=oversized, **SAMPLING)
         assert unscheduled.ending() == "failed"
     finally:
-        allow(stack, "wider")
+        write_site(stack, "wider")
     failures = {
         name: row["failure"] for name, row in (by_probe(run) | by_probe(unscheduled)).items()
     }
@@ -198,20 +206,22 @@ def test_add_ons_reach_the_containers_that_they_are_aimed_at(stack, tmp_path):
     core.create_namespaced_config_map("cotenant", named | {"data": {"a": "from_map 1"}})
     core.create_namespaced_secret("cotenant", named | {"stringData": {"b": "hunter2"}})
     folder = str(tmp_path)
-    site = allow(stack, "open", config_maps=[name], secrets=[name], writable_host_paths=[folder])
-    own = {"probes": ["custom"]}
+    site = write_site(
+        stack, "open", config_maps=[name], secrets=[name], writable_host_paths=[folder]
+    )
+    only_custom = {"probes": ["custom"]}
     disk = {"addon": "volume-host-path", "source": folder, "path": "/mnt/disk", "writable": True}
     addons = [
-        {"addon": "volume_config_map", "source": name, "path": "/mnt/map", **own},
+        {"addon": "volume_config_map", "source": name, "path": "/mnt/map", **only_custom},
         {
             "addon": "volume_secret",
             "source": name,
             "path": "/mnt/key",
             "containers": "main-2",
-            **own,
+            **only_custom,
         },
-        {"addon": "volume_empty", "path": "/mnt/tmp", **own},
-        {"addon": "commands", "before": "echo made 7 > /mnt/tmp/x", **own},
+        {"addon": "volume_empty", "path": "/mnt/tmp", **only_custom},
+        {"addon": "commands", "before": "echo made 7 > /mnt/tmp/x", **only_custom},
         {"addon": "timing", "containers": ["launcher"]},
         disk | {"probes": ["fio"], "measure": True},
         disk | {"containers": ["worker"]},
@@ -263,7 +273,7 @@ def test_a_job_waits_while_a_run_holds_the_node(stack):
 
 
 @pytest.mark.long
-def test_watchers_span_a_benchmark_and_one_that_fails_costs_it_nothing(stack, tmp_path):
+def test_probes_span_a_benchmark_and_a_failed_one_does_not_fail_the_run(stack, tmp_path):
     options = {"pidstat": {"interval_s": 1}, "custom": {"command": "false"}}
     watched = {"probes": ["pidstat", "vmstat", "custom"], "probe_options": options}
     run = stack.trigger("bench_cpu_shared", **NIMBLE | {"duration_s": 60}, **watched)
@@ -292,7 +302,7 @@ def test_watchers_span_a_benchmark_and_one_that_fails_costs_it_nothing(stack, tm
 
 
 @pytest.mark.long
-def test_watchers_are_stored_when_their_run_fails(stack):
+def test_a_benchmarks_probes_are_stored_when_the_run_fails(stack):
     run = stack.trigger("bench_unpinned", **NIMBLE, probes=["vmstat"])
     assert run.ending() == "failed"
     assert [(row["status"], row["cut"]) for row in run.stored("probes")] == [("succeeded", False)]

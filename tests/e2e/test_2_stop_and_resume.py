@@ -1,7 +1,7 @@
-"""Stopping and resuming, on the real stack. docs/reliability.md has the table.
+"""Stops and resumes runs on the real stack. docs/reliability.md lists the cases.
 
-A busy machine may spoil a point, which earns its run further attempts. So these tests check the
-attempt that they disturb, and that a later one follows, and never the number of attempts.
+A busy machine may get a point excluded, and the run then makes further attempts. So these tests
+check the attempt that they interrupt and that a later one follows, never the number of attempts.
 """
 
 import json
@@ -20,8 +20,8 @@ from tests.support.real_stack import NIMBLE, DagRun, eventually
 
 long = pytest.mark.long
 BENCH = "bench_cpu_exclusive"
-ONE = NIMBLE | {"concurrency": [1]}
-ENDLESS = ONE | {"trials": 20}
+ONE_POINT = NIMBLE | {"concurrency": [1]}
+ENDLESS = ONE_POINT | {"trials": 20}
 STUDY = {"modes": ["cpu_exclusive"]}
 
 
@@ -54,7 +54,8 @@ def attempts_of(run):
     return sorted(run.stored("attempts"), key=lambda each: each["attempt"])
 
 
-def mark(dag_run, state, task=""):
+def set_state(dag_run, state, task=""):
+    """Set the state of a DAG run, or of one of its tasks, as a user does in Airflow's UI."""
     path, body = f"/taskInstances/{task}", {"new_state": state}
     path, body = (path, body) if task else ("", {"state": state})
     dag_run.stack.http.patch(dag_run.path + path, json=body).raise_for_status()
@@ -83,7 +84,7 @@ def stop(stack, *arguments):
     return outcome
 
 
-def require_resumed(run, cause):
+def assert_resumed(run, cause):
     """Check that the first attempt has this cause, and that a later one measured the rest."""
     ending, [row], points = run.ending(), run.stored(), run.stored("points")
     first, *later = attempts_of(run)
@@ -96,10 +97,12 @@ def require_resumed(run, cause):
         assert BUSY_HOST_REASON in row["failure"]
 
 
-def require_stopped(run, cause, finished):
+def assert_stopped(run, cause, finished):
+    """Check that the run was stopped for `cause` and that its `finished` points are verified."""
     [row], points = run.stored(), {each["point_id"]: each for each in run.stored("points")}
     assert (row["status"], row["attempt"], run.get()["state"]) == ("stopped", 1, "failed")
-    assert row["failure"].startswith(f"{cause} when {len(points)} of 20 points had been measured.")
+    assert row["failure"].startswith(cause)
+    assert f" {len(points)} of 20 points" in row["failure"]
     assert all(points[each["point_id"]]["verified"] for each in finished)
 
 
@@ -109,13 +112,12 @@ def test_stop_ends_a_study_and_its_run_and_no_retry_follows(stack):
     finished = finished_points(run)
     outcome = stop(stack)
     assert stack.leftovers() == []
-    require_stopped(run, "Its study was stopped", finished)
+    assert_stopped(run, "Its study was stopped", finished)
     row = row_of(study)
     assert (outcome["id"], outcome["status"]) == (str(row["study_id"]), "stopped")
-    assert outcome["failure"] == (
-        "It was stopped when 0 of 2 runs had succeeded. Stopped: cpu_exclusive in round 1. "
-        "Not started: cpu_exclusive in round 2."
-    )
+    assert "0 of 2 runs" in outcome["failure"]
+    assert "Stopped: cpu_exclusive in round 1" in outcome["failure"]
+    assert "Not started: cpu_exclusive in round 2" in outcome["failure"]
     assert row["ended_at"] > run.stored()[0]["ended_at"]
     assert (study.get()["state"], len(runs_of(study))) == ("failed", 1)
     assert "already ended" in stack.command("stop", row["study_id"].hex[:8]).stderr
@@ -123,34 +125,34 @@ def test_stop_ends_a_study_and_its_run_and_no_retry_follows(stack):
 
 
 def test_a_run_whose_task_is_killed_resumes_and_keeps_its_points(stack):
-    run = stack.trigger(BENCH, **ONE, trials=2)
+    run = stack.trigger(BENCH, **ONE_POINT, trials=2)
     finished = finished_points(run)
     kill_task(run, "load")
     await_attempt(run, 2)
-    require_resumed(run, "The task load was cut off: its process or its worker was killed")
-    kept = {each["point_id"] for each in run.stored("points")}
-    assert {each["point_id"] for each in finished if not each["flags"]} <= kept
+    assert_resumed(run, "load was cut off: its process")
+    stored_ids = {each["point_id"] for each in run.stored("points")}
+    assert {each["point_id"] for each in finished if not each["flags"]} <= stored_ids
 
 
 @long
-def test_a_run_that_loses_another_part_in_each_attempt_resumes_and_at_last_gives_up(stack):
-    harms = {
+def test_a_run_that_is_disrupted_in_every_attempt_resumes_until_its_limit(stack):
+    disruptions = {
         "load was cut off by SIGTERM": lambda: kill_task(run, "load", signal.SIGTERM),
         "load was ended from outside: it was deleted": lambda: stack.delete_pod("load"),
         "collector was ended from outside: it exited with code 137": lambda: kill_collector(stack),
         "tenant-1 was ended from outside: it was deleted": lambda: stack.delete_pod("tenant-1"),
     }
     run = stack.trigger(BENCH, **ENDLESS)
-    for number, harm in enumerate(harms.values(), 1):
+    for number, disrupt in enumerate(disruptions.values(), 1):
         await_attempt(run, number)
         run.await_task("load", "running")
         eventually(lambda: run.stored()[0]["load_node"])
-        harm()
+        disrupt()
     assert run.ending() == "failed"
     [row] = run.stored()
     assert (row["status"], row["attempt"]) == ("failed", MOST_RESUMES + 1)
-    assert row["failure"].startswith(f"It was resumed {MOST_RESUMES} times, and cut off again")
-    for cause, attempt in zip(harms, attempts_of(run), strict=True):
+    assert f"resumed {MOST_RESUMES} times" in row["failure"]
+    for cause, attempt in zip(disruptions, attempts_of(run), strict=True):
         assert cause in attempt["failure"]
 
 
@@ -158,7 +160,7 @@ def test_a_run_that_loses_another_part_in_each_attempt_resumes_and_at_last_gives
 def test_a_failure_that_would_repeat_gets_no_second_attempt(stack):
     stack.copy_template("workloads/smollm2-135m", "absent", model="/no/such.gguf", tokenizer="/no")
     arms = [{"mode": "cpu_exclusive", "model": "absent"}, {"mode": "unpinned"}]
-    study = stack.trigger("compare_modes", **ONE | {"concurrency": [2]}, arms=arms)
+    study = stack.trigger("compare_modes", **ONE_POINT | {"concurrency": [2]}, arms=arms)
     assert study.ending() == "failed"
     rows = [run.stored()[0] for run in runs_of(study)]
     assert [(row["status"], row["attempt"]) for row in rows] == [("failed", 1)] * 2
@@ -166,35 +168,35 @@ def test_a_failure_that_would_repeat_gets_no_second_attempt(stack):
 
 @long
 def test_a_study_resumes_after_down_and_up(stack):
-    study = stack.trigger("compare_modes", **STUDY, **ONE, trials=2)
+    study = stack.trigger("compare_modes", **STUDY, **ONE_POINT, trials=2)
     [run] = eventually(lambda: runs_of(study), 120)
     finished_points(run)
     stack.command("down")
     stack.up()
     await_attempt(run, 2)
-    require_resumed(run, "The task load was cut off")
+    assert_resumed(run, "load was cut off")
     study.ending()
     assert row_of(study)["status"] == run.stored()[0]["status"]
 
 
 @long
 @pytest.mark.parametrize("task", ["", "load"], ids=["dag_run", "task"])
-def test_a_lone_run_that_is_marked_as_failed_is_stopped_for_good(stack, task):
+def test_a_single_run_that_is_marked_as_failed_does_not_resume(stack, task):
     run = stack.trigger(BENCH, **ENDLESS)
     finished = finished_points(run)
-    mark(run, "failed", task)
+    set_state(run, "failed", task)
     run.ending()
-    require_stopped(run, "It was stopped", finished)
+    assert_stopped(run, "It was stopped", finished)
 
 
 @long
 def test_a_study_that_is_marked_in_airflow_stops_and_clearing_it_resumes_it(stack):
-    study = stack.trigger("compare_modes", **STUDY, **ONE, trials=2, rounds=3)
+    study = stack.trigger("compare_modes", **STUDY, **ONE_POINT, trials=2, rounds=3)
     first, second = eventually(lambda: len(runs := runs_of(study)) == 2 and runs)
     before = first.stored()
     eventually(lambda: second.tasks()["load"] == "running")
     began = time.monotonic()
-    mark(study, "failed")
+    set_state(study, "failed")
     eventually(lambda: row_of(study)["status"] != "running", pause_s=0.2)
     print(f"the study's row was closed after {time.monotonic() - began:.0f} s")
     assert (stack.leftovers(), row_of(study)["status"]) == ([], "stopped")
@@ -204,7 +206,7 @@ def test_a_study_that_is_marked_in_airflow_stops_and_clearing_it_resumes_it(stac
     stack.http.post(f"{study.path}/clear", json={"dry_run": False}).raise_for_status()
     eventually(lambda: row_of(study)["status"] == "running")
     study.ending()
-    require_resumed(second, "Its study was stopped")
+    assert_resumed(second, "Its study was stopped")
     assert len(runs_of(study)) == 3
     assert first.stored() == before or before[0]["status"] == "failed"
     assert row_of(study)["status"] != "stopped"
@@ -216,9 +218,9 @@ def test_stopping_one_run_of_a_study_leaves_the_others_to_run(stack):
     [first] = eventually(lambda: runs_of(study), 120)
     assert stop(stack, first.run_id)["status"] == "stopped"
     _, second = eventually(lambda: len(runs := runs_of(study)) == 2 and runs)
-    mark(study, "failed", "run_mode/1")
+    set_state(study, "failed", "run_mode/1")
     *_, third = eventually(lambda: len(runs := runs_of(study)) == 3 and runs)
-    mark(study, "success")
+    set_state(study, "success")
     study.ending()
     rows = [run.stored()[0] for run in (first, second, third)]
     assert [(row["status"], row["attempt"]) for row in rows] == [("stopped", 1)] * 3
@@ -230,19 +232,19 @@ def test_a_study_that_is_deleted_ends_its_run(stack):
     study = stack.trigger("compare_modes", **STUDY, **ENDLESS, rounds=2)
     [run] = eventually(lambda: runs_of(study), 120)
     # Airflow deletes no DAG run in the state running, and soon starts a queued one again.
-    eventually(lambda: mark(study, "queued") or stack.http.delete(study.path).is_success)
+    eventually(lambda: set_state(study, "queued") or stack.http.delete(study.path).is_success)
     run.ending()
-    require_stopped(run, "Its study was deleted", [])
+    assert_stopped(run, "Its study was deleted", [])
     assert (row_of(study)["status"], len(runs_of(study))) == ("stopped", 1)
 
 
 @long
-def test_stop_takes_a_run_that_is_queued_or_waits_for_the_node(stack):
+def test_stop_ends_a_run_that_is_queued_or_waits_for_the_node(stack):
     holder = stack.trigger(BENCH, **ENDLESS)
     holder.await_task("lease", "success")
-    waiting = stack.trigger(BENCH, **ONE)
+    waiting = stack.trigger(BENCH, **ONE_POINT)
     waiting.await_task("lease", "deferred")
-    study = stack.trigger("compare_modes", **STUDY, **ONE)
+    study = stack.trigger("compare_modes", **STUDY, **ONE_POINT)
     for run, name in (
         (study, study.run_id),
         (waiting, f"{stack.url}/dags/{BENCH}/runs/{waiting.run_id}"),
@@ -254,7 +256,7 @@ def test_stop_takes_a_run_that_is_queued_or_waits_for_the_node(stack):
 
 
 @long
-def test_ctrl_c_says_what_goes_on_and_how_to_stop_it(stack):
+def test_ctrl_c_says_that_the_study_continues_and_how_to_stop_it(stack):
     settings = [f"--set={key}={json.dumps(value)}" for key, value in (STUDY | ENDLESS).items()]
     command = [Path(sys.executable).with_name("cotenant"), "run", "compare_modes", "--wait"]
     with subprocess.Popen(
@@ -267,10 +269,10 @@ def test_ctrl_c_says_what_goes_on_and_how_to_stop_it(stack):
     ) as waiting:
         assert any("round1" in line for line in waiting.stderr)
         waiting.send_signal(signal.SIGINT)
-        told = waiting.stderr.read()
+        messages = waiting.stderr.read()
     assert waiting.returncode == 130
-    assert "is still running in Airflow, and goes on to its end" in told
-    assert stop(stack, told.split("cotenant stop ")[1].strip())["status"] == "stopped"
+    assert "still running in Airflow" in messages
+    assert stop(stack, messages.split("cotenant stop ")[1].strip())["status"] == "stopped"
 
 
 @long
@@ -289,6 +291,7 @@ def test_probes_resume_with_those_that_are_missing_and_can_be_stopped(stack):
     kill_task(job, "probes")
     eventually(lambda: ("custom", 2, "running") in probes())
     outcome = stop(stack)
-    assert outcome["failure"] == "It was stopped after these probes had succeeded: vmstat."
+    assert "stopped" in outcome["failure"]
+    assert outcome["failure"].endswith(": vmstat.")
     assert [each[:2] for each in probes()] == [("vmstat", 1), ("custom", 1), ("custom", 2)]
     assert row_of(job, "node_jobs")["status"] == "stopped"

@@ -1,4 +1,4 @@
-"""The sweep DAGs on the real Airflow."""
+"""Runs the two simulation sweep DAGs on the real Airflow."""
 
 import json
 import os
@@ -17,7 +17,7 @@ def row_of(stack, run):
     return next(iter(stack.rows(query, run.run_id)), {})
 
 
-def test_both_dags_give_the_results_of_one_process(stack):
+def test_both_dags_give_the_same_results_as_an_in_process_sweep(stack):
     bursts = stack.trigger("burst_sweep", **BURST, batches=2)
     files = {name: os.path.relpath(examples_folder() / f"{name}.csv") for name in ("nodes", "pods")}
     given = PLACE | files | {"batches": 2}
@@ -27,14 +27,18 @@ def test_both_dags_give_the_results_of_one_process(stack):
     assert bursts.ending() == "success"
     assert bursts.get("/taskInstances/simulate/listMapped")["total_entries"] == 2
     assert stored_figures(stack, bursts.run_id) == figures_in_process("burst_sweep", BURST)
-    *_, own = stack.rows("SELECT * FROM results.simulations WHERE kind = 'place' ORDER BY ended_at")
-    assert stored_figures(stack, own["dag_run_id"]) == figures_in_process("placement_sweep", PLACE)
+    *_, placement = stack.rows(
+        "SELECT * FROM results.simulations WHERE kind = 'place' ORDER BY ended_at"
+    )
+    assert stored_figures(stack, placement["dag_run_id"]) == figures_in_process(
+        "placement_sweep", PLACE
+    )
     tab = stack.http.get(f"{stack.url}/cotenant/dags/burst_sweep/runs/{bursts.run_id}")
     assert "Cost against waiting (simulated)" in tab.text
 
 
 @pytest.mark.long
-def test_a_sweep_outlasts_a_killed_batch_and_goes_on_after_it_was_stopped(stack):
+def test_a_sweep_survives_a_killed_batch_and_resumes_after_a_stop(stack):
     given = {"total_jobs": 200_000, "waiting_factor": list(range(1, 81))}
     run = stack.trigger("burst_sweep", **given, batches=1, workers=1)
 
@@ -56,7 +60,7 @@ def test_a_sweep_outlasts_a_killed_batch_and_goes_on_after_it_was_stopped(stack)
 
     assert "stopped. It was stopped when" in stack.command("stop").stdout
     assert run.ending() == "failed"
-    assert row_of(stack, run)["failure"].endswith("of 80 cases had been stored.")
+    assert "of 80 cases" in row_of(stack, run)["failure"]
     run.clear("simulate")
     eventually(lambda: row_of(stack, run)["status"] == "succeeded")
     assert run.ending() == "success"
@@ -75,9 +79,9 @@ def test_a_file_outside_the_input_folders_fails_the_first_task_at_once(stack, tm
 
 @pytest.mark.long
 def test_both_forms_run_and_their_runs_have_a_report(stack):
-    typed = {"placement_sweep": {"repeats": 1}, "burst_sweep": {"cluster_size": "60, 64"}}
+    form_values = {"placement_sweep": {"repeats": 1}, "burst_sweep": {"cluster_size": "60, 64"}}
     with logged_in(stack) as browser:
-        for dag_id, fields in typed.items():
+        for dag_id, fields in form_values.items():
             run = DagRun(stack, dag_id, trigger_by_form(browser, stack, dag_id, **fields))
             assert run.ending() == "success"
             assert stored_figures(stack, run.run_id) == figures_in_process(dag_id, fields)

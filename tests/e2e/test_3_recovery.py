@@ -1,4 +1,4 @@
-"""`down` and `up` after the worst: everything killed in mid-run, or the machine restarted."""
+"""Checks `down` and `up` after every process was killed in mid-run, as by a reboot."""
 
 import json
 import subprocess
@@ -17,7 +17,7 @@ def traces_of(stack):
     return traces(stack.home, stack.home / "node")
 
 
-def in_mid_run(stack):
+def start_run_and_await_point(stack):
     run = stack.trigger("bench_cpu_exclusive", **NIMBLE, trials=20)
     run.await_task("load", "running")
     return run, eventually(lambda: run.stored("points"))
@@ -31,8 +31,8 @@ def point_ids(rows):
     return {row["point_id"] for row in rows}
 
 
-def test_up_recovers_the_data_after_a_crash_whose_pids_others_have_taken(stack):
-    run, finished = in_mid_run(stack)
+def test_up_recovers_the_data_after_a_crash_even_if_its_pids_were_reused(stack):
+    run, finished = start_run_and_await_point(stack)
     everything = processes_using(stack.home)
     kill_at_once(everything)
     eventually(lambda: not survivors(everything))
@@ -61,8 +61,8 @@ def test_up_recovers_the_data_after_a_crash_whose_pids_others_have_taken(stack):
     assert len(following.stored("points")) == 1
 
 
-def test_down_leaves_nothing_of_a_run_whose_daemons_have_lost_their_leaders(stack):
-    run, finished = in_mid_run(stack)
+def test_down_leaves_nothing_behind_after_the_daemons_parent_processes_were_killed(stack):
+    run, finished = start_run_and_await_point(stack)
     analyst = psycopg.connect(stack.command("status", "--analyst-url").stdout.strip())
     # A connection that is busy does not notice that its server has died.
     analyst.pgconn.send_query(b"SELECT count(*) FROM (SELECT generate_series(1, 1e11)) endless")

@@ -1,4 +1,4 @@
-"""No secret is in anything that the earlier tests' runs have left behind."""
+"""Searches everything that the earlier tests' runs have stored for secrets."""
 
 import json
 import re
@@ -9,15 +9,15 @@ from psycopg import sql
 
 from tests.support.real_stack import NIMBLE, PLANTED
 
-MARK = b"<withheld:workload/nimble/env/HF_TOKEN>"
-WITH_PLANTED = "SELECT run_id FROM results.runs WHERE model = 'nimble' AND stored_points > 0"
+PLACEHOLDER = b"<withheld:workload/nimble/env/HF_TOKEN>"
+RUNS_WITH_SECRET = "SELECT run_id FROM results.runs WHERE model = 'nimble' AND stored_points > 0"
 
 
 @pytest.fixture(scope="module")
 def run_id(stack):
-    if not stack.rows(WITH_PLANTED):  # Only when this file is run alone.
+    if not stack.rows(RUNS_WITH_SECRET):  # This file is being run alone.
         stack.trigger("bench_cpu_exclusive", **NIMBLE).ending()
-    return stack.rows(f"{WITH_PLANTED} ORDER BY started_at")[0]["run_id"]
+    return stack.rows(f"{RUNS_WITH_SECRET} ORDER BY started_at")[0]["run_id"]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,8 @@ def state(stack):
 
 
 @pytest.fixture(scope="module")
-def holding_a_secret(stack, state, run_id):
+def find_secrets(stack, state, run_id):
+    """Return a function that lists the keys of a {name: bytes} dict whose content has a secret."""
     generated = [
         *(value for name, value in state.items() if re.search("(password|secret|key)$", name)),
         *state["database_passwords"].values(),
@@ -66,26 +67,30 @@ def tables_in(state, database):
     return found
 
 
-def test_no_log_holds_one(stack, holding_a_secret):
+def test_no_log_holds_a_secret(stack, find_secrets):
     logs = files_in(stack.home / "logs", stack.home / "airflow/logs")
     assert any("task_id=deploy_tenants" in name for name in logs)
-    assert holding_a_secret(logs) == []
+    assert find_secrets(logs) == []
 
 
-def test_neither_an_xcom_nor_another_table_of_airflows_holds_one(state, holding_a_secret):
+def test_no_xcom_or_other_airflow_table_holds_a_secret(state, find_secrets):
     tables = tables_in(state, "airflow")
-    assert any(MARK in content for name, content in tables.items() if name.startswith("xcom"))
-    assert holding_a_secret(tables) == []
+    assert any(
+        PLACEHOLDER in content for name, content in tables.items() if name.startswith("xcom")
+    )
+    assert find_secrets(tables) == []
 
 
-def test_neither_the_warehouse_nor_a_raw_file_holds_one(stack, state, holding_a_secret):
+def test_neither_the_warehouse_nor_a_raw_file_holds_a_secret(stack, state, find_secrets):
     stored = files_in(stack.home / "artifacts") | tables_in(state, "cotenant")
-    assert any(MARK in content for name, content in stored.items() if "manifests/tenant" in name)
-    assert holding_a_secret(stored) == []
+    assert any(
+        PLACEHOLDER in content for name, content in stored.items() if "manifests/tenant" in name
+    )
+    assert find_secrets(stored) == []
 
 
-def test_no_bundle_holds_one(stack, run_id, holding_a_secret, tmp_path):
+def test_no_bundle_holds_a_secret(stack, run_id, find_secrets, tmp_path):
     stack.command("export", run_id, "--out", tmp_path)
     files = files_in(tmp_path)
     assert b"HF_TOKEN" in files[str(tmp_path / "templates/workloads/nimble.yaml")]
-    assert holding_a_secret(files) == []
+    assert find_secrets(files) == []

@@ -1,4 +1,4 @@
-"""The stack itself: moving large files, what it exposes, and stopping it."""
+"""Tests the running stack itself: large file transfers, open ports, and `down` then `up`."""
 
 import hashlib
 import json

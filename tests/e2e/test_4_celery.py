@@ -1,4 +1,4 @@
-"""The services of docker-compose.yaml, run natively against the embedded stack's node."""
+"""Runs the services of docker-compose.yaml as plain processes, against the embedded node."""
 
 import hashlib
 import json
@@ -42,8 +42,8 @@ def compose(project, tmp_path):
         compose.down()
 
 
-class AsAUser:
-    """Airflow's REST API as the admin, and the warehouse as the analyst."""
+class UserClient:
+    """A client of Airflow's REST API as the admin, and of the warehouse as the analyst."""
 
     def __init__(self, compose, settings):
         url = f"http://127.0.0.1:{compose.ports['api-server']}"
@@ -73,12 +73,12 @@ def test_two_celery_workers_share_a_run_with_the_compose_files_settings(stack, p
     ) in smoke
     assert "ok: both workers answer" in smoke
 
-    user = AsAUser(compose, project.settings())
+    user = UserClient(compose, project.settings())
     run = user.trigger("bench_cpu_shared", site="lab", **SHORT)
     assert run.ending() == "success", [row["failure"] for row in run.stored()]
     assert stack.leftovers() == []
 
-    # Natively both have one host name, so their own logs must say who took which task.
+    # Without containers the workers share a host name, so only their logs show who ran a task.
     tasks = {task["id"] for task in run.get("/taskInstances")["task_instances"]}
     logs = [compose.daemon(worker).log.read_text() for worker in WORKERS]
     first, second = ({task for task in tasks if task in log} for log in logs)
@@ -96,7 +96,7 @@ def test_two_celery_workers_share_a_run_with_the_compose_files_settings(stack, p
         assert Path(file["uri"]).is_relative_to(compose.folder / "volumes" / "artifacts")
         assert hashlib.sha256(Path(file["uri"]).read_bytes()).hexdigest() == file["sha256"]
 
-    # Each `up` runs these again, over the data.
+    # Every `docker compose up` reruns these two services, which must leave the data intact.
     compose.complete("create-databases")
     compose.complete("warehouse-migrate")
     query = "SELECT tokens_per_s FROM results.points"
@@ -121,7 +121,7 @@ def test_two_celery_workers_share_a_sweep_whose_files_only_its_first_task_sees(
     shutil.copytree(examples_folder(), inputs)
     checked = compose.run("api-server", "python", "-m", "cotenant.stack.compose_checks", "dags")
     assert "placement_sweep" in checked.stdout, checked.stderr
-    user, grid = AsAUser(compose, project.settings()), PLACE | {"repeats": 6}
+    user, grid = UserClient(compose, project.settings()), PLACE | {"repeats": 6}
     run = user.trigger("placement_sweep", nodes="nodes.csv", pods=["pods.csv"], batches=12, **grid)
     eventually(lambda: user.rows("SELECT FROM results.simulations"), limit_s=120, pause_s=0.1)
     shutil.rmtree(inputs)

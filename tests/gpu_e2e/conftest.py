@@ -1,4 +1,9 @@
-"""A user's own cluster: the real node with stand-in GPUs, and a stack that has its kubeconfig."""
+"""Fixtures for the end-to-end tests of GPU modes, which need no GPU.
+
+The tests run against a real Kubernetes node with stand-in GPUs and a stand-in GPU Operator. Airflow
+and Postgres are real, and reach the node by a kubeconfig, as they would reach a user's cluster.
+llama.cpp computes on the CPU, so no timing here says anything about a GPU.
+"""
 
 import pytest
 
@@ -26,7 +31,7 @@ def gpu_stack(tmp_path_factory):
 
 @pytest.fixture
 def stack(gpu_stack):
-    """Whatever a test does, its runs must leave the node as they found it."""
+    """Yield the shared stack, and check afterwards that the test left the node as it found it."""
     before = gpu_stack.node_state()
     gpu_stack.gpu.history.clear()
     yield gpu_stack

@@ -1,4 +1,4 @@
-"""What can be learnt of a site before any run."""
+"""Tests what `discover`, `doctor` and preflight find out about a GPU site before any run."""
 
 import json
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ GPU_MODES = {name for name, _ in gpu_variants()}
 
 
 def doctor(stack, *options, expect=0):
+    """Run `doctor`, and return each check's "result: detail" lines by the check's name."""
     rows = json.loads(stack.command("doctor", "--format", "json", *options, expect=expect).stdout)
     found = {}
     for row in rows:
@@ -30,6 +31,7 @@ def doctor(stack, *options, expect=0):
 
 @contextmanager
 def other_node(stack):
+    """Register a second, ready Node object with no kubelet for the duration of the block."""
     status = {"conditions": [{"type": "Ready", "status": "True"}]}
     status["capacity"] = {"cpu": "4", "pods": "110"}
     stack.core.create_node({"metadata": {"name": "other"}, "status": status})
@@ -139,7 +141,7 @@ def test_where_host_pid_is_forbidden_the_modes_that_need_it_are_not_ready(stack)
     assert "(mps_client) needs a collector with hostPID" in found["mode mps"]
 
 
-def test_load_goes_to_another_node_unless_it_needs_this_ones_files(stack):
+def test_the_load_pod_goes_to_another_node_unless_it_needs_this_nodes_files(stack):
     cluster = cluster_at(stack.kubeconfig)
     from_hub = plan_run(stack.catalogue, "hami", {"site": "example-gpu"})
     from_hub = from_hub.model_copy(

@@ -1,4 +1,4 @@
-"""What is stranded, read from the real API server and held against its scheduler."""
+"""Reads stranded GPU capacity from the real API server, and compares it with the scheduler."""
 
 import json
 import shutil
@@ -18,15 +18,15 @@ from tests.support.kube_objects import GPU, held
 from tests.support.real_stack import eventually
 
 
-def read(kubeconfig):
+def read_stranded(kubeconfig):
     return stranded([take_snapshot(cluster_at(kubeconfig), "lab")])
 
 
 @contextmanager
 def pods(stack, *manifests):
-    """Yields what the scheduler has bound, once it has judged them all."""
+    """Create the pods, wait for the scheduler's decisions, and yield the bound pods' names."""
 
-    def judged(name):
+    def decided_pod(name):
         found = stack.cluster.pod("default", name)
         return found if "nodeName" in found["spec"] or found["status"].get("conditions") else None
 
@@ -38,7 +38,7 @@ def pods(stack, *manifests):
             for container in (*each["spec"]["containers"], *each["spec"].get("initContainers", [])):
                 container["image"] = stack.node.image
             stack.cluster.create(each)
-            if "nodeName" in eventually(lambda name=name: judged(name), 60, 0.1)["spec"]:
+            if "nodeName" in eventually(lambda name=name: decided_pod(name), 60, 0.1)["spec"]:
                 bound.add(name)
         yield bound
     finally:
@@ -53,6 +53,8 @@ def small(make, name, **more):
 
 @contextmanager
 def labelled(stack, labels, mode):
+    """Set labels on the node for the block, and wait until the node is seen to be in `mode`."""
+
     def switch(to, expected):
         stack.cluster.patch_node(stack.node.name, {"metadata": {"labels": to}})
         eventually(lambda: read_node() == (expected, 0), 60)
@@ -78,16 +80,16 @@ def labelled(stack, labels, mode):
 
 def test_a_sites_own_rights_are_enough_to_explain_what_the_scheduler_refuses(stack):
     sidecar = k.container({"cpu": 4000}, name="sidecar", restartPolicy="Always")
-    asking = {
+    requests = {
         "too-few-gpus": {"limits": {GPU: 3}},
         "cpu-short": {"initContainers": [sidecar]},
         "gpu-type": {"nodeSelector": {f"{GPU}.product": "Tesla-T4"}},
     }
-    with pods(stack, *(small(k.pod, name, **more) for name, more in asking.items())) as bound:
-        found = read(stack.kubeconfig)
+    with pods(stack, *(small(k.pod, name, **more) for name, more in requests.items())) as bound:
+        found = read_stranded(stack.kubeconfig)
     assert (bound, held(found), found.summary["unusable_gpus"]) == (set(), (2, 0, 2, 0), 2)
     assert {row["cause"].replace("_", "-"): row["pod"] for row in found.pending} == {
-        name: f"default/{name}" for name in asking
+        name: f"default/{name}" for name in requests
     }
     assert all("0/1 nodes" in row["scheduler_says"] for row in found.pending)
 
@@ -105,11 +107,11 @@ def test_a_sites_own_rights_are_enough_to_explain_what_the_scheduler_refuses(sta
 )
 def test_a_full_node_is_read_as_full(stack, mode, labels, limits, fitting, allocated):
     scheduler = "hami-scheduler" if mode == "HAMi" else "default-scheduler"
-    asking = [
+    requests = [
         small(k.pod, f"p{n}", limits=limits, schedulerName=scheduler) for n in range(fitting + 1)
     ]
-    with labelled(stack, labels, mode), pods(stack, *asking) as bound:
-        found = read(stack.kubeconfig)
+    with labelled(stack, labels, mode), pods(stack, *requests) as bound:
+        found = read_stranded(stack.kubeconfig)
     assert (len(bound), held(found)[:2]) == (fitting, (2, allocated))
     assert found.summary["stranded_gpus"] == found.summary["idle_gpus"]
     assert [row["cause"] for row in found.pending] == [
@@ -126,7 +128,10 @@ def test_dra_is_read_with_the_right_to_list_claims_and_unknown_without(stack):
         stack.cluster.create(claim)
         try:
             with pods(stack, *sharing) as bound:
-                with_right, without = read(stack.admin_kubeconfig), read(stack.kubeconfig)
+                with_right, without = (
+                    read_stranded(stack.admin_kubeconfig),
+                    read_stranded(stack.kubeconfig),
+                )
         finally:
             stack.cluster.delete_object(claim["apiVersion"], "ResourceClaim", "default", "shared")
     assert (bound, held(with_right), held(without)) == ({"p", "q"}, (2, 1, 1, 0), (2, 0, 0, 2))

@@ -1,4 +1,4 @@
-"""One study of HAMi, MPS and MIG on one GPU, with the node switched and restored for each."""
+"""Runs one study of HAMi, MPS and MIG on one GPU, which switches and restores the node for each."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -10,14 +10,19 @@ from cotenant.kube.node.autoscalers import MARKS
 from cotenant.kube.node.facts import RESTORE_ANNOTATION
 from tests.support.gpu_stack import TINY
 
-TRIO = ["hami", "mps", "mig"]
+MODES = ["hami", "mps", "mig"]
 
 
 @pytest.fixture(scope="module")
 def study(gpu_stack):
+    """Run the study, and return a function that gives its rows in a view.
+
+    The function's attributes hold the command's output (`printed`), the label changes (`history`)
+    and the node's annotations, sampled once a second (`annotations`).
+    """
     before = gpu_stack.node_state()
     conf = gpu_stack.home / "trio.json"
-    conf.write_text(json.dumps(TINY | {"modes": TRIO}))
+    conf.write_text(json.dumps(TINY | {"modes": MODES}))
     annotations = []
     with ThreadPoolExecutor() as pool:
         command = pool.submit(gpu_stack.command, "run", "compare_modes", "--conf", conf, "--wait")
@@ -33,7 +38,7 @@ def study(gpu_stack):
             SELECT r.mode AS of_mode, v.* FROM results.{view} v JOIN results.runs r USING (run_id)
             WHERE r.study_id = (SELECT study_id FROM results.studies WHERE modes = %s::text[])
             ORDER BY r.mode""",
-            TRIO,
+            MODES,
         )
 
     rows.printed, rows.history = printed, list(gpu_stack.gpu.history)
@@ -41,41 +46,47 @@ def study(gpu_stack):
     return rows
 
 
-def test_all_three_are_measured_and_proven_on_the_same_gpu(study, gpu_stack):
+def test_all_three_modes_are_measured_and_verified_on_the_same_gpu(study, gpu_stack):
     points = study("points")
     assert [(each["mode"], each["rankable"], each["gpu_uuid"]) for each in points] == [
-        (mode, True, gpu_stack.gpu.uuids[0]) for mode in sorted(TRIO)
+        (mode, True, gpu_stack.gpu.uuids[0]) for mode in sorted(MODES)
     ]
-    assert all(mode in study.printed for mode in (*TRIO, "GPU results", "J per"))
+    assert all(mode in study.printed for mode in (*MODES, "GPU results", "J per"))
     changed = {label for change in study.history for label in change}
     assert changed >= {"gpu", "nvidia.com/mig.config"}
 
 
 def test_autoscalers_are_kept_off_the_node_from_before_the_first_run_until_after_the_last(study):
     def state(annotations):
-        is_kept = all(annotations.get(mark) == "true" for mark in MARKS)
-        return "free" if not is_kept else "held" if RESTORE_ANNOTATION in annotations else "kept"
+        is_protected = all(annotations.get(mark) == "true" for mark in MARKS)
+        return (
+            "free"
+            if not is_protected
+            else "held"
+            if RESTORE_ANNOTATION in annotations
+            else "protected"
+        )
 
     states = " ".join(name for name, _ in groupby(map(state, study.annotations)))
-    assert "kept held kept held kept held" in states
+    assert "protected held protected held protected held" in states
     assert "free" not in states.split()[1:-1]
 
 
-def test_each_mode_has_its_own_proof_and_shows_the_other_layers_absent(study):
-    checks = {mode: set() for mode in TRIO}
+def test_each_mode_has_its_own_checks_and_shows_that_the_other_layers_are_absent(study):
+    checks = {mode: set() for mode in MODES}
     for row in study("evidence"):
         assert row["verdict"] == "holds"
         checks[row["of_mode"]].add(row["check_name"])
     common = set.intersection(*checks.values())
     assert common >= {"same_gpu", "memory_cap", "memory_seen", "sms_seen", "no_foreign_process"}
-    assert {mode: own - common for mode, own in checks.items()} == {
+    assert {mode: names - common for mode, names in checks.items()} == {
         "hami": {"hami_library", "no_mps"},
         "mps": {"mps_client", "no_hami_library"},
         "mig": {"mig_instance", "no_hami_library", "no_mps"},
     }
 
 
-def test_what_was_really_granted_is_stored_beside_the_share(study):
+def test_the_granted_memory_and_sms_are_stored_with_the_requested_share(study):
     rows = study("tenant_points")
     assert {(row["mode"], row["share"], row["sms"], row["gpu_memory_mib"]) for row in rows} == {
         ("hami", 0.5, 108, 20480),
@@ -89,7 +100,7 @@ def test_what_was_really_granted_is_stored_beside_the_share(study):
         assert row["kv_cache_tokens"] >= TINY["input_tokens"] + TINY["output_tokens"]
 
 
-def test_energy_is_the_cards_once_however_many_tenants_share_it(study):
+def test_a_gpus_energy_is_counted_once_however_many_tenants_share_it(study):
     for point in study("points"):
         assert (point["energy_method"], point["energy_coverage_pct"]) == ("counter", 100)
         assert point["energy_j"] == pytest.approx(300 * point["window_s"], rel=0.05)

@@ -1,4 +1,4 @@
-"""A run that must not measure stops before the load, says why, and gives the node back."""
+"""Checks that an invalid run stops before the load, says why, and restores the node."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from tests.support.real_stack import eventually
 
 
 def production_pod(stack, name):
+    """Create another user's GPU pod, and return a function that reads its current state."""
     container = {
         "name": "c",
         "image": stack.node.image,
@@ -29,7 +30,7 @@ def failure_of(run):
     return row["failure"]
 
 
-def test_a_node_with_anothers_gpu_pod_is_refused_and_left_untouched(stack):
+def test_a_node_with_another_users_gpu_pod_is_refused_and_left_untouched(stack):
     pod = production_pod(stack, "serving")
     try:
         eventually(lambda: pod()["status"]["phase"] == "Running")
@@ -41,7 +42,7 @@ def test_a_node_with_anothers_gpu_pod_is_refused_and_left_untouched(stack):
 
 
 @pytest.mark.long
-def test_a_cap_that_is_only_advertised_stops_the_run_and_new_pods_wait_meanwhile(stack):
+def test_an_unenforced_memory_cap_stops_the_run_and_new_pods_wait_meanwhile(stack):
     stack.gpu.faults = {"cap_not_enforced"}
     # The site comes from an Airflow connection, not from a file.
     extra = {"kube_config_path": str(stack.kubeconfig), "site": stack.site}

@@ -1,4 +1,4 @@
-"""Every GPU mode's DAG, run to the warehouse."""
+"""Runs the DAG of every GPU mode, and checks its rows in the warehouse."""
 
 import shutil
 
@@ -15,9 +15,9 @@ from tests.support.gpu_stack import TINY
 
 pytestmark = pytest.mark.long
 
-# The stand-in lacks NVIDIA's forks of GPU Fractioning. test_4_mig.py asks the plugin for instances.
-UNPLAYED = [{"caps_sms": True}, {"attach": "plugin"}]
-VARIANTS = [(mode, options) for mode, options in gpu_variants() if options not in UNPLAYED]
+# The stand-in lacks NVIDIA's forks of GPU Fractioning, and test_4_mig.py covers attach=plugin.
+SKIPPED_OPTIONS = [{"caps_sms": True}, {"attach": "plugin"}]
+VARIANTS = [(mode, options) for mode, options in gpu_variants() if options not in SKIPPED_OPTIONS]
 
 
 def succeeded(run):
@@ -26,7 +26,7 @@ def succeeded(run):
 
 
 @pytest.mark.parametrize(("mode", "options"), VARIANTS, ids=str)
-def test_the_mode_is_proven_and_measured(stack, mode, options):
+def test_the_mode_is_verified_and_measured(stack, mode, options):
     stack.gpu.kai_hami_core = options.get("enforcement") == "hami_core"
     if options.get("core_limit"):  # HAMi lets CUDA graphs past its limiter.
         options = options | {"execution": "eager"}
@@ -92,7 +92,7 @@ def test_a_suite_that_repeats_a_study_skips_what_the_site_lacks_and_records_devi
 
 
 def test_an_engine_whose_pods_an_operator_makes_is_found_measured_and_removed(stack):
-    """Dynamo's own object, with llama.cpp in both of its pods and this test as its operator."""
+    """Use Dynamo's custom resource with llama.cpp in both pods. The test acts as the operator."""
     dynamo = yaml.safe_load((bundled_dir() / "include/templates/engines/dynamo.yaml").read_text())
     server = [
         "--model",

@@ -1,4 +1,4 @@
-"""MIG tenants on a node with two GPUs, whose plugin spreads the instances that it is asked for."""
+"""Runs MIG tenants on a node with two GPUs, whose device plugin spreads instances over both."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Switches of the real node with no load, and GPUs that are not as a run found them."""
+"""Switches the real node between modes with no load, and tests GPUs left in a changed state."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.long
 
 @contextmanager
 def switched(stack, mode, **options):
-    """Yield the plan, with the node held for it under the site's own rights."""
+    """Switch the node to `mode`, using only the site's RBAC rights, and yield the run's plan."""
     cluster, plan = cluster_at(stack.kubeconfig), plan_run(stack.catalogue, mode, TINY | options)
     hold = NodeHold(cluster, plan.site)
     try:
@@ -52,9 +52,9 @@ def test_after_each_kind_of_switch_a_tenant_gets_its_share(stack, mode, sms):
 
 
 def test_a_dra_driver_that_leaves_exclusive_process_mode_fails_the_teardown(stack, monkeypatch):
-    # Its DaemonSet still shows both gates, so preflight cannot know.
-    forgetful = replace(stack.gpu.profile, dra_feature_gates=("MPSSupport",))
-    monkeypatch.setattr(stack.gpu.operator, "profile", forgetful)
+    # The driver's DaemonSet still lists both feature gates, so preflight cannot detect this.
+    missing_gate = replace(stack.gpu.profile, dra_feature_gates=("MPSSupport",))
+    monkeypatch.setattr(stack.gpu.operator, "profile", missing_gate)
     first = stack.gpu.uuids[0]
     try:
         with (
@@ -77,7 +77,7 @@ def test_mig_is_refused_on_an_a100_that_the_driver_shows_in_a_virtual_machine(st
     assert stack.gpu.history == []
 
 
-def test_the_janitor_finds_a_pending_mig_mode_on_a_node_that_labels_chose(stack):
+def test_the_janitor_finds_a_pending_mig_mode_on_a_node_selected_by_labels(stack):
     labels, *_ = stack.node_state()
     site = {key: value for key, value in stack.site.items() if key != "node"}
     site["node_selector"] = {PRODUCT_LABEL: labels[PRODUCT_LABEL]}

@@ -1,4 +1,4 @@
-"""The fault stage and the janitor on the real node. The stand-in decides how faults spread."""
+"""Tests fault injection and the janitor on the real node. The stand-in GPUs spread the faults."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def _templates(gpu_stack):
 
 
 def outcomes(run):
-    """By fault, kind of victim and neighbour."""
+    """Return each neighbour's row, merged with its trial's, by (fault, victim kind, neighbour)."""
     trials = {row["trial_id"]: row for row in run.stored("fault_trials")}
     return {
         (trial["fault"], trial["victim"], row["neighbour"]): trial | row
@@ -65,17 +65,17 @@ def test_tenants_on_another_gpu_are_canaries_and_show_a_fault_of_the_node(stack)
 
 
 @pytest.mark.parametrize(
-    ("trouble", "cause"),
+    ("stand_in_fault", "cause"),
     [
         ("faults_do_nothing", "the fault did not fire"),
         ("foreign_process", "not injected: tenant-1: no_foreign_process violated"),
         ("outside_mps", "tenant-2: mps_client violated"),
     ],
 )
-def test_a_trial_without_proof_is_inconclusive_and_fails_its_run(stack, trouble, cause):
+def test_an_unverified_trial_is_inconclusive_and_fails_its_run(stack, stand_in_fault, cause):
     run = stack.trigger("bench_mps", **BRIEF, faults=["trap"], victims=["server"])
     eventually(lambda: any(row["stage"] == "after" for row in run.stored("evidence")), 300, 0.1)
-    stack.gpu.faults = {trouble}
+    stack.gpu.faults = {stand_in_fault}
     assert run.ending() == "failed"
     [cell] = run.stored("faults")
     assert (cell["verdict"], cell["trials"], cell["survived_trials"]) == ("inconclusive", 1, 0)
@@ -84,13 +84,13 @@ def test_a_trial_without_proof_is_inconclusive_and_fails_its_run(stack, trouble,
 
 
 @pytest.mark.parametrize("mode", ["mps", "mig"])
-def test_the_janitor_gives_back_the_node_of_a_dead_run(stack, mode):
-    resting = stack.node_state()
+def test_the_janitor_restores_the_node_of_a_crashed_run(stack, mode):
+    before = stack.node_state()
     run = stack.trigger(f"bench_{mode}", **TINY, trials=20)
     run.await_task("load", "running")
     run.abandon()
-    assert stack.node_state() != resting
+    assert stack.node_state() != before
     assert len(stack.gpu.mps_daemons) == (mode == "mps")
     stack.command("run", "janitor", "--wait")
-    assert (stack.node_state(), stack.gpu.mps_daemons) == (resting, [])
+    assert (stack.node_state(), stack.gpu.mps_daemons) == (before, [])
     assert [row["status"] for row in run.stored()] == ["stopped"]

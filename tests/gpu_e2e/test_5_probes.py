@@ -1,4 +1,4 @@
-"""The GPU probe through its DAG, on the stand-in GPUs. Its figures say nothing of hardware."""
+"""Runs the GPU probe through its DAG on the stand-in GPUs. Its values say nothing of hardware."""
 
 import pytest
 
@@ -16,6 +16,6 @@ def test_each_pod_copies_to_a_gpu_of_its_own(stack):
     found = values(run, "gpu-bandwidth", "bandwidth_gb_per_s")
     assert {row["device_kind"] for row in found} == {"gpu"}
     assert {row["labels"]["gpu"] for row in found} == {gpu["uuid"] for gpu in stack.site["devices"]}
-    for kept in (by_probe(run)["gpu-bandwidth"]["manifests"], stored(run, "node_job_files")):
-        assert "LD_LIBRARY_PATH" in str(kept)
-        assert stack.site["env"]["LD_LIBRARY_PATH"] not in str(kept)
+    for rows in (by_probe(run)["gpu-bandwidth"]["manifests"], stored(run, "node_job_files")):
+        assert "LD_LIBRARY_PATH" in str(rows)
+        assert stack.site["env"]["LD_LIBRARY_PATH"] not in str(rows)

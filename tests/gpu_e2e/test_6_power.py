@@ -1,4 +1,4 @@
-"""Power runs on the stand-in GPUs, whose watts are a formula. None of this has run on a GPU."""
+"""Runs `power_model` on the stand-in GPUs, whose watts are a formula. No real GPU is involved."""
 
 import json
 from contextlib import suppress
@@ -28,7 +28,8 @@ def _clocked_site(stack):
     assert stack.gpu.locked_mhz == {}
 
 
-def locked_in_mid_stress(stack):
+def start_run_with_locked_clock(stack):
+    """Start a power run, and return it once it stresses the GPU at the lowest locked clock."""
     run = stack.trigger("power_model", **ENDLESS)
     run.await_task("stress", "running")
     eventually(lambda: stack.gpu.locked_mhz == {stack.gpu.uuids[0]: LOWEST_MHZ}, pause_s=0.2)
@@ -36,7 +37,8 @@ def locked_in_mid_stress(stack):
     return run
 
 
-def kill_keeper(stack):
+def kill_clock_keeper(stack):
+    """Kill the pod program that holds the GPU's clock lock."""
     node = json.loads(stack.node.kubeconfig.with_name("node.pid").read_text())["pid"]
     for process in psutil.Process(node).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
@@ -62,7 +64,7 @@ def test_kernels_and_serving_at_two_clocks_give_a_model_that_passes_the_gate(sta
     for power, *features in steps:
         assert power["mean"] == pytest.approx(made_up_power_w(*(f["mean"] for f in features)), 0.2)
         assert features[2]["mean"] == pytest.approx(power["locked_core_mhz"] or 1410, rel=0.3)
-    # Each load's first step, since the stand-in takes a loaded model for busy.
+    # Use each load's first step, since the stand-in reports a GPU with a loaded model as busy.
     busy = {(step["load"], step["level"]): step["mean"] for _, step, *_ in reversed(steps)}
     # On a busy machine, the calls to the stand-in take up a part of each period.
     assert busy[None, None] < busy["tensor", 30] < 40 < busy["tensor", 100]
@@ -74,8 +76,8 @@ def test_kernels_and_serving_at_two_clocks_give_a_model_that_passes_the_gate(sta
 
 
 def test_the_teardown_restores_a_clock_whose_keeper_was_killed(stack):
-    run = locked_in_mid_stress(stack)
-    kill_keeper(stack)
+    run = start_run_with_locked_clock(stack)
+    kill_clock_keeper(stack)
     assert run.ending() == "failed"
     assert "The pod of clocks failed" in job_rows(run)[0]["failure"]
     assert run.tasks()["teardown"] == "success"
@@ -83,10 +85,10 @@ def test_the_teardown_restores_a_clock_whose_keeper_was_killed(stack):
 
 
 def test_the_janitor_restores_a_clock_after_the_run_and_its_keeper_have_died(stack):
-    run = locked_in_mid_stress(stack)
+    run = start_run_with_locked_clock(stack)
     task = psutil.Process(run.get("/taskInstances/stress")["pid"])
     task.suspend()
-    kill_keeper(stack)
+    kill_clock_keeper(stack)
     rest = "verdict publish train isolate extract teardown collect serve stress"
     for path in (f"{run.path}/taskInstances/{task_id}" for task_id in rest.split()):
         stack.http.patch(path, json={"new_state": "success"}).raise_for_status()

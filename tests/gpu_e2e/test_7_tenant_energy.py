@@ -1,4 +1,4 @@
-"""A benchmark, and then a power run that splits its energy. The watts are a stand-in's."""
+"""Runs a benchmark, then a power run that splits its energy by tenant. The watts are simulated."""
 
 import threading
 import time
@@ -18,8 +18,11 @@ PACKAGE_W, RANGE_UJ = 80, 10**9
 
 
 @contextmanager
-def made_up_powercap(folder):
-    """One package at a steady power, whose counter wraps several times in a run."""
+def fake_powercap(folder):
+    """Yield a fake sysfs folder with one RAPL package that draws a constant `PACKAGE_W`.
+
+    Its energy counter wraps several times in a run.
+    """
     zone, stop = folder / "powercap/intel-rapl/intel-rapl:0", threading.Event()
     zone.mkdir(parents=True)
     (zone / "name").write_text("package-0\n")
@@ -40,7 +43,7 @@ def made_up_powercap(folder):
 @pytest.fixture
 def metered(stack, tmp_path):
     stack.gpu.power_follows_load = True
-    with made_up_powercap(tmp_path / "devices") as path:
+    with fake_powercap(tmp_path / "devices") as path:
         stack.copy_site("rapl", power={"rapl": True, "rapl_path": path})
         yield stack
     stack.gpu.power_follows_load = False
@@ -49,7 +52,7 @@ def metered(stack, tmp_path):
 
 def test_a_later_power_run_reads_rapl_in_its_pod_and_splits_an_earlier_benchmark(metered):
     run = metered.trigger("bench_hami", **TINY)
-    # On a busy machine its point may be flagged, which does not bear on energy.
+    # On a busy machine its point may be flagged, which does not affect the energy.
     run.ending()
     [point] = run.stored("points")
     power_run = metered.trigger("power_model", **POWER_RUN)

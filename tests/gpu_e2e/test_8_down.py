@@ -1,4 +1,4 @@
-"""`down` in mid-study on a user's own cluster, whose GPUs must not stay held in silence."""
+"""Checks that `down` in mid-study releases a user's GPU node, or says that it could not."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.support.real_stack import DagRun, eventually
 
 
 @pytest.mark.long
-def test_down_gives_the_node_back_or_says_that_it_could_not_and_up_resumes(stack):
+def test_down_restores_the_node_or_says_that_it_could_not_and_up_resumes(stack):
     before = stack.node_state()
     study = stack.trigger("compare_modes", modes=["mig"], **TINY)
     query = """SELECT r.run_id, r.dag_id, r.dag_run_id FROM results.runs r JOIN results.studies s
@@ -19,17 +19,17 @@ def test_down_gives_the_node_back_or_says_that_it_could_not_and_up_resumes(stack
 
     with ApiDetour(stack.kubeconfig) as api:
         api.close()
-        told = stack.command("down", expect=1).stderr
-    assert "The site lab could not be given back" in told
-    assert f"kubectl delete pods -A -l 'cotenant/run in ({row['run_id']})'" in told
+        messages = stack.command("down", expect=1).stderr
+    assert "The site lab could not be given back" in messages
+    assert f"kubectl delete pods -A -l 'cotenant/run in ({row['run_id']})'" in messages
     assert {each["state"] for each in stack.status().values()} == {"stopped", "external"}
     assert stack.leftovers()
     assert stack.node_state() != before
 
-    told = stack.command("down").stderr
-    print(told)
-    assert f"(compare_modes {study.run_id}) has not finished" in told
-    assert f"Restored the settings of {stack.node_name}" in told
+    messages = stack.command("down").stderr
+    print(messages)
+    assert f"(compare_modes {study.run_id}) has not finished" in messages
+    assert f"Restored the settings of {stack.node_name}" in messages
     assert (stack.leftovers(), stack.node_state()) == ([], before)
     assert "has not finished" not in stack.command("down").stderr
 

@@ -1,4 +1,4 @@
-"""`demo` on a machine that has only NVIDIA's driver, which the stand-in plays.
+"""Runs `cotenant demo` on a machine that has only NVIDIA's driver, here a stand-in.
 
 The stack, the node and conda-forge's CUDA build of llama.cpp are real. The server computes on the
 CPU, so no timing here says anything about a GPU.
@@ -52,7 +52,7 @@ def test_every_reply_has_the_length_that_was_asked_for(stack):
     assert lengths == [{"output_tokens": SHORT["output_tokens"]}]
 
 
-def test_the_checks_that_rest_on_pids_were_made(stack):
+def test_the_checks_that_need_process_ids_hold(stack):
     held = stack.rows("SELECT DISTINCT check_name FROM results.evidence WHERE verdict = 'holds'")
     assert {"no_foreign_process", "mps_client"} <= {row["check_name"] for row in held}
 
@@ -65,7 +65,7 @@ def test_nothing_is_left_on_the_gpus(stack):
 
 
 def test_a_server_that_falls_back_to_the_cpu_yields_no_result(stack):
-    """Over REST, so that it is the run itself which has to install what is missing."""
+    """Trigger the run over REST, so that the run and not the CLI installs the missing engine."""
     args = Catalogue().get(Engine, "llamacpp").args
     lenient = [word.replace("'--device', 'CUDA0', ", "") for word in args]
     assert lenient != args

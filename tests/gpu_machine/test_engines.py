@@ -1,4 +1,4 @@
-"""Tenants of `embedded-gpu` on the real node: `doctor`'s trials, and each engine that it installs.
+"""Starts tenants of the site `embedded-gpu` on the real node, with each engine that it installs.
 
 The driver is the stand-in, so llama.cpp computes on the CPU and vLLM stops where it needs CUDA.
 """
@@ -36,7 +36,7 @@ from tests.support.real_stack import eventually
 pytestmark = pytest.mark.long
 
 TENANT = "tenant-1"
-# By build, the compute capability of a card that gets it.
+# Maps each llama.cpp build to the compute capability of a card that gets that build.
 LLAMACPP_BUILDS = {"6800": "8.0", "7880": "8.9"}
 COMPLETE = """
 import json, sys, urllib.request
@@ -45,7 +45,7 @@ request = urllib.request.Request(address, sys.argv[1].encode(), headers)
 events = [line[6:] for line in urllib.request.urlopen(request) if line.startswith(b"data: {")]
 print(events[-1].decode())
 """
-# What Triton does before its first kernel, short of loading the result.
+# This compiles Triton's driver module, as Triton does before its first kernel, without loading it.
 COMPILE = """
 import os, tempfile
 from triton.backends.nvidia import driver
@@ -73,6 +73,7 @@ def machine(tmp_path_factory):
 
 
 def plan_on(machine, capability, **params):
+    """Plan an exclusive run on a GPU of this compute capability, and install its engine."""
     machine.set(0, compute_capability=capability)
     set_up_gpus(local_node(), machine.cpu_site)
     plan = plan_run(Catalogue(), "exclusive", PARAMS | params)
@@ -82,6 +83,7 @@ def plan_on(machine, capability, **params):
 
 @contextlib.contextmanager
 def started(plan, command=None, **env):
+    """Start the plan's tenant pod, with any other command or variables, and yield `AttemptPods`."""
     cluster, attempt, [tenant] = local_cluster(), AttemptId(uuid4(), 1), plan.tenants
     pod = tenant_pod(
         plan, attempt, tenant.model_copy(update={"command": command or tenant.command})
@@ -101,7 +103,7 @@ def log_at_end(pods):
     return pods.log(TENANT).decode()
 
 
-def test_doctor_proves_the_demos_modes_with_pods(machine):
+def test_doctor_verifies_the_demos_modes_with_pods(machine):
     machine.reset()
     set_up_gpus(local_node(), machine.cpu_site)
     given = {"site": PARAMS["site"], "modes": list(MODES)}

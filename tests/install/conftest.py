@@ -1,3 +1,9 @@
+"""Fixtures for the installation tests.
+
+The tests install cotenant into new virtual environments, by the commands in the docs, and run the
+installed program and not the checkout.
+"""
+
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,7 +13,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def machine(request):
-    """A folder that every user can enter, which pytest's own are not."""
+    """Yield a temporary folder that every user can enter, unlike pytest's temporary folders."""
     folder = Path(tempfile.mkdtemp(prefix="cotenant-install-"))
     folder.chmod(0o755)
     yield folder

@@ -1,4 +1,4 @@
-"""docs/install.md's commands, run by users who have nothing of the checkout's environment."""
+"""Runs the commands of docs/install.md as users who have none of the checkout's environment."""
 
 import json
 import os
@@ -33,7 +33,7 @@ SAVE_RESULTS = """
 
 @pytest.fixture(scope="module")
 def demo(machine):
-    """With SHORT_DEMO=1, one point of one mode stands in for it."""
+    """Return the demo's shell command. With SHORT_DEMO=1, it measures one point of one mode."""
     if not os.environ.get("SHORT_DEMO"):
         return "cotenant demo"
     add_nimble_model(templates := machine / "templates")
@@ -46,28 +46,34 @@ def demo(machine):
 
 @pytest.fixture(scope="module")
 def with_wheel(machine):
-    """Not root; Python 3.13, the newest dependencies, and an empty cache."""
+    """Return a non-root account that has installed the wheel.
+
+    It has Python 3.13, the newest dependencies and an empty download cache.
+    """
     user = Account(machine / "a plain user", plain=True)
     user.create_environment("3.13")
-    blanks = {"dist/": f"{build_wheel(machine / 'dist').parent}/"}
-    _, install = code_blocks("install.md", "From a wheel", blanks)
+    placeholders = {"dist/": f"{build_wheel(machine / 'dist').parent}/"}
+    _, install = code_blocks("install.md", "From a wheel", placeholders)
     user.shell(install)
     return user
 
 
 @pytest.fixture(scope="module")
 def from_git(machine):
-    """Python 3.12, the last commit with its pins, and the downloads that this user already has."""
+    """Return an account that has installed the last commit from git.
+
+    It has Python 3.12, the pinned dependencies and the current user's download cache.
+    """
     user = Account(machine / "a git user")
     user.env["XDG_CACHE_HOME"] = str(cache_dir().parent)
     user.create_environment("3.12")
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=CHECKOUT, text=True).strip()
-    blanks = {
+    placeholders = {
         "https://HOST/PATH/cotenant.git": CHECKOUT.as_uri(),
         "@COMMIT": f"@{commit}",
         "requirements.txt": shlex.quote(str(CHECKOUT / "requirements.txt")),
     }
-    [install] = code_blocks("install.md", "From git", blanks)
+    [install] = code_blocks("install.md", "From git", placeholders)
     user.shell(install)
     return user
 
@@ -99,7 +105,7 @@ def test_the_demo_from_a_wheel_with_the_default_ports_taken(with_wheel, demo):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make the network")
 def test_the_demo_from_git_sends_nothing_beyond_loopback(from_git, demo):
-    """In a network of loopback alone, the kernel counts each packet that was meant to leave."""
+    """Run the demo in a loopback-only network, where the kernel counts each outbound packet."""
     from_git.shell("cotenant up && cotenant down")  # Downloads what the cache lacks.
     unroutable = "nstat --noupdate --zeros --ignore IpOutNoRoutes Ip6OutNoRoutes UdpNoPorts"
     script = f"PATH=$PATH:/usr/sbin; ip link set lo up; trap '{unroutable}' EXIT; {demo}"
@@ -110,7 +116,7 @@ def test_the_demo_from_git_sends_nothing_beyond_loopback(from_git, demo):
     assert [count for _, count, _ in counters] == ["0"] * 3, counters
 
 
-def test_two_users_and_two_homes_of_one_start_at_once(with_wheel, from_git):
+def test_three_stacks_of_two_users_start_at_once(with_wheel, from_git):
     homes = [user.in_home("first home") for user in (with_wheel, from_git)]
     homes.append(from_git.in_home("second home"))
     with stopped_afterwards(*homes):

@@ -1,4 +1,4 @@
-"""docs/production.md's steps, in an Airflow with its default settings and SQLite."""
+"""Follows docs/production.md to add cotenant to an Airflow with default settings and SQLite."""
 
 import json
 import re
@@ -25,14 +25,15 @@ SERVICES = {"api-server": [], "scheduler": ["--skip-serve-logs"], "dag-processor
 
 
 @pytest.fixture
-def stops():
+def cleanup():
+    """Yield an `ExitStack` on which the test registers whatever must be stopped afterwards."""
     with ExitStack() as stack:
         yield stack
 
 
 @pytest.fixture
 def admin(machine):
-    """Someone who has Airflow, and nothing of cotenant."""
+    """Return an account that has Airflow installed, but not cotenant."""
     admin = Account(machine / "an admin")
     admin.create_environment("3.11")
     admin.run("pip", "install", "apache-airflow==3.3.2")
@@ -49,18 +50,18 @@ def admin(machine):
 
 
 @pytest.fixture
-def database(tmp_path, monkeypatch, stops):
-    """An empty Postgres."""
+def database(tmp_path, monkeypatch, cleanup):
+    """Start an empty Postgres, and return the `StackState` with its port and passwords."""
     monkeypatch.setenv("COTENANT_HOME", str(tmp_path))
-    stops.callback(postgres.stop_postgres)
+    cleanup.callback(postgres.stop_postgres)
     postgres.start_postgres(state := StackState(postgres_port=free_port()))
     return state
 
 
-def start_cluster(admin, stops):
-    """Gives the admin a site's file, and a kubeconfig with the least rights."""
+def start_cluster(admin, cleanup):
+    """Start the node, and give the admin a site file and a least-privilege kubeconfig."""
     node, software = local_node(), obtain_pod_software()
-    stops.callback(node.stop)
+    cleanup.callback(node.stop)
     node.start()
     site = write_embedded_site(node, software)
     grant_access(node.kubeconfig, [site], admin.folder / "kubeconfig")
@@ -70,10 +71,11 @@ def start_cluster(admin, stops):
     file.write_text(yaml.safe_dump(described))
 
 
-def start_airflow(admin, stops):
+def start_airflow(admin, cleanup):
+    """Start the admin's Airflow, and return a logged-in client of its REST API."""
     for name, options in SERVICES.items():
         service = Daemon(name, admin.folder / "logs")
-        stops.callback(service.stop)
+        cleanup.callback(service.stop)
         service.start([admin.programs / "airflow", name, *options], admin.env)
     url = admin.env["AIRFLOW__API__BASE_URL"]
     http = httpx.Client(base_url=f"{url}/api/v2", timeout=120, trust_env=False)
@@ -93,8 +95,8 @@ def start_airflow(admin, stops):
 
 
 @pytest.mark.long
-def test_a_dag_runs_in_an_airflow_that_only_had_the_package_added(admin, database, stops):
-    blanks = {
+def test_a_dag_runs_in_an_airflow_that_only_had_the_package_added(admin, database, cleanup):
+    placeholders = {
         "'...'": "'a-password'",
         "PASSWORD@HOST": f"a-password@127.0.0.1:{database.postgres_port}",
         '"site": "lab"': '"site": "lab", "model": "nimble", "duration_s": 60',
@@ -103,19 +105,19 @@ def test_a_dag_runs_in_an_airflow_that_only_had_the_package_added(admin, databas
         "CONTEXT": NODE_NAME,
     }
     install, roles, migrate, copy, connect, trigger, ask = code_blocks(
-        "production.md", "Adding cotenant to an existing Airflow", blanks
+        "production.md", "Adding cotenant to an existing Airflow", placeholders
     )
     admin.shell(install.splitlines()[0])
     with psycopg.connect(database.database_url(SUPERUSER), autocommit=True) as connection:
         for statement in roles.splitlines():
             connection.execute(statement)
     admin.shell(migrate + copy)
-    start_cluster(admin, stops)
+    start_cluster(admin, cleanup)
     add_nimble_model(admin.folder / "cotenant-templates")
     exported = admin.shell(f"{connect}env").splitlines()
     admin.env |= dict(line.split("=", 1) for line in exported if line.startswith(SETTINGS))
 
-    admin.http = http = start_airflow(admin, stops)
+    admin.http = http = start_airflow(admin, cleanup)
     eventually(lambda: http.get("/dags/bench_cpu_shared").is_success, pause_s=3)
     admin.shell(trigger)
     [triggered] = http.get("/dags/bench_cpu_shared/dagRuns").json()["dag_runs"]

@@ -1,3 +1,5 @@
+"""Tests how a stack picks its ports when other programs or other homes want the same ones."""
+
 import socket
 
 from cotenant.stack.processes import free_port, reserved_port

@@ -1,7 +1,7 @@
-"""`python as_plain_user.py HOME COMMAND...`, run by root, runs the command as `nobody`.
+"""Runs a command as `nobody`. Root calls it as `python as_plain_user.py HOME COMMAND...`.
 
-Python and the checkout may lie in a folder that only root can enter. In a mount namespace that
-only the command sees, such a folder is replaced by one that holds nothing but them.
+Python and the checkout may be in a folder that only root can enter. In a mount namespace that only
+the command sees, such a folder is replaced by one that holds nothing else.
 """
 
 import os

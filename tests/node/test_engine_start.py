@@ -1,4 +1,8 @@
-"""On the real node: the model cache as an engine's user, and a container that cannot be created."""
+"""Tests two causes of a failed engine start on the real node.
+
+One is a model cache that the engine's user cannot write. The other is a container that the runtime
+cannot create.
+"""
 
 import sys
 from datetime import timedelta
@@ -49,8 +53,8 @@ def test_a_cache_that_root_has_filled_is_refused_to_dynamos_user(
     assert "user 1000 cannot write the model cache (/var/cache/hub/hub/models--Qwen" in dynamo[2]
 
     model.chmod(0o777)
-    [mended] = diagnose_model_cache(plans[1:], partial(output_of_trial, cluster))
-    assert (mended.result, mended[2]) == ("ok", "user 1000 can write it")
+    [fixed] = diagnose_model_cache(plans[1:], partial(output_of_trial, cluster))
+    assert (fixed.result, fixed[2]) == ("ok", "user 1000 can write it")
     assert sorted(cache.rglob("*")) == [model.parent, model]
 
 

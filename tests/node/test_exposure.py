@@ -1,4 +1,4 @@
-"""What the node shows to the host, and to callers without its keys."""
+"""Tests what the real node exposes to the host, and to callers without its certificates."""
 
 import ssl
 import stat

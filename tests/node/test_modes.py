@@ -1,6 +1,7 @@
-"""The CPU modes' own pods, with a busy loop for an engine: what they get, and what is seen of it.
+"""Runs the CPU modes' pods on the real node, with a busy loop as the engine.
 
-tests/vm runs these on cgroup v2, where a whole study would be too slow.
+The tests check what each tenant gets, and what the evidence and the collector report. tests/vm also
+runs them on cgroup v2, where a whole study would be too slow.
 """
 
 import json
@@ -29,7 +30,7 @@ from tests.node.harness import PYTHON, eventually
 pytestmark = pytest.mark.long
 SAMPLES = 6
 HELD_MIB = 40
-# It would use a whole core.
+# Without a limit, this program uses a whole core.
 BUSY = f"held = b'x' * {HELD_MIB} * 2**20; print('busy', flush=True)\nwhile True: pass"
 
 
@@ -81,18 +82,20 @@ def deployed(harness, plan, with_collector=False):
         remove_run(cluster, str(attempt.run_id))
 
 
-def doubts(plan, observations):
+def failed_checks(plan, observations):
+    """Return the (check, verdict) pairs of the evidence checks that do not hold."""
     findings = judge(plan.tenants, observations)
     return {(each.check, each.outcome.verdict) for each in findings} - {
         (each.check, "holds") for each in findings
     }
 
 
-def rates(collector, tenant):
+def cpu_samples(collector, tenant):
+    """Return the tenant's samples that include its CPU use."""
     batches = [collector.fetch(file) for file in collector.call("seal")["files"]]
     samples = [json.loads(line) for batch in batches for line in batch.splitlines()]
-    own = [each["values"] for each in samples if each["tenant"] == tenant]
-    return [each for each in own if "cpu_used_cores" in each]
+    tenant_samples = [each["values"] for each in samples if each["tenant"] == tenant]
+    return [each for each in tenant_samples if "cpu_used_cores" in each]
 
 
 def test_quotas_throttle_and_the_evidence_and_the_collector_show_it(harness, catalogue):
@@ -100,24 +103,26 @@ def test_quotas_throttle_and_the_evidence_and_the_collector_show_it(harness, cat
     with deployed(harness, plan, with_collector=True) as pods:
         observations = pods.observe(pod_programs()["cpu_state.sh"])
         if harness.node.limits_gap:
-            assert {check for check, _ in doubts(plan, observations)} == {
+            assert {check for check, _ in failed_checks(plan, observations)} == {
                 "cpu_limit",
                 "memory_limit",
             }
             return
         with pods.agent(COLLECTOR) as collector:
-            eventually(lambda: len(rates(collector, "tenant-2")) >= SAMPLES, "it has samples", 2)
-            samples = [rates(collector, tenant.name) for tenant in plan.tenants]
+            eventually(
+                lambda: len(cpu_samples(collector, "tenant-2")) >= SAMPLES, "it has samples", 2
+            )
+            samples = [cpu_samples(collector, tenant.name) for tenant in plan.tenants]
 
-    assert doubts(plan, observations) == set()
-    assert doubts(plan_of(catalogue, "cpu_quota", share=[0.2, 0.1]), observations) == {
+    assert failed_checks(plan, observations) == set()
+    assert failed_checks(plan_of(catalogue, "cpu_quota", share=[0.2, 0.1]), observations) == {
         ("cpu_limit", "violated"),
         ("memory_limit", "violated"),
     }
-    for quota_cores, own in zip([0.2, 0.4], samples, strict=True):
+    for quota_cores, tenant_samples in zip([0.2, 0.4], samples, strict=True):
         # A busy host can keep a tenant under its quota, but nothing lifts it above.
-        assert 0 < mean(each["cpu_used_cores"] for each in own) < quota_cores * 1.15
-        assert HELD_MIB < own[-1]["memory_used_mib"] < HELD_MIB + 30
+        assert 0 < mean(each["cpu_used_cores"] for each in tenant_samples) < quota_cores * 1.15
+        assert HELD_MIB < tenant_samples[-1]["memory_used_mib"] < HELD_MIB + 30
 
 
 def test_pinned_tenants_stay_on_their_cores_when_other_pods_come_and_go(harness, catalogue):
@@ -128,6 +133,6 @@ def test_pinned_tenants_stay_on_their_cores_when_other_pods_come_and_go(harness,
         observations = pods.observe(pod_programs()["cpu_state.sh"])
         last_cores = [pods.execute(each.name, ["cat", "/proc/1/stat"]) for each in plan.tenants]
 
-    assert doubts(plan, observations) == set()
+    assert failed_checks(plan, observations) == set()
     assert [stat.split()[38] for stat in last_cores] == ["0", "1"]
-    assert doubts(plan_of(catalogue, "cpu_shared"), observations) == {("cores", "violated")}
+    assert failed_checks(plan_of(catalogue, "cpu_shared"), observations) == {("cores", "violated")}

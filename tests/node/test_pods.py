@@ -1,4 +1,4 @@
-"""What the benchmarks' pods need from the node."""
+"""Tests that the real node gives pods what benchmarks need: volumes, network, exec and limits."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ multiprocessing.Lock()
 socket.gethostbyname("localhost")
 print(len(socket.create_connection((sys.argv[1], 8000)).makefile("rb").read({PAYLOAD_BYTES})))
 """
-# Ends as soon as the kernel has throttled it, so that no duration is asserted.
+# This script ends as soon as the kernel has throttled it, so that no duration is asserted.
 SPIN_UNTIL_THROTTLED = """
 cd /sys/fs/cgroup/cpu 2>/dev/null || cd /sys/fs/cgroup
 until grep -q '^nr_throttled [1-9]' cpu.stat; do :; done

@@ -1,4 +1,8 @@
-"""One bare node, which takes on each platform's profile in turn."""
+"""Fixtures for the tests of Kubernetes platforms, such as GKE or OpenShift.
+
+The tests run against one real node with stand-in GPUs, which imitates each platform in turn from a
+profile. No real cloud cluster is involved.
+"""
 
 from functools import partial
 
@@ -20,7 +24,10 @@ def node(tmp_path_factory):
 
 @pytest.fixture
 def platform(node, tmp_path, cotenant, own_templates):
-    """Opens a profile. Whatever a test does there must leave the node as it found it."""
+    """Return a context manager that makes the node imitate a profile and yields a `PlatformSite`.
+
+    On exit it checks that the test left the node as it found it.
+    """
     return partial(
         PlatformSite.of, node=node, folder=tmp_path, command=cotenant, write_template=own_templates
     )

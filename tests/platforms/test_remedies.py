@@ -1,4 +1,4 @@
-"""What `discover` and `doctor` say where something is lacking."""
+"""Tests the causes and remedies that `discover` and `doctor` give when a site lacks something."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ long = pytest.mark.long
 
 
 def written_by_hand(site, **keys):
-    """Return a site as it was written before a site could say how pods reach its GPUs."""
+    """Return a site as a user might write it without `discover`: it lacks `gpu_access`."""
     devices = [
         {"name": f"gpu{index}", "card": "a100-40gb", "uuid": uuid}
         for index, uuid in enumerate(site.gpu.uuids)
@@ -82,11 +82,11 @@ def test_discover_names_the_label_for_admin_access_and_does_not_set_it(platform)
 def test_on_openshift_an_account_without_the_scc_is_told_so(platform):
     with platform(profiles.OPENSHIFT) as site:
         content, modes = written_by_hand(site, gpu_access="cdi"), ("--set", "modes=[mps]")
-        unaware = site.doctor(content, *modes)
-        aware = content | {"platform": "openshift"}
-        stale = site.doctor(aware, *modes, rights_of={"platform": "kubernetes"})
-    assert "set `platform: openshift`" in unaware["platform"]
-    assert "security context constraint" in unaware["mode mps"]
+        without_platform = site.doctor(content, *modes)
+        with_platform = content | {"platform": "openshift"}
+        stale = site.doctor(with_platform, *modes, rights_of={"platform": "kubernetes"})
+    assert "set `platform: openshift`" in without_platform["platform"]
+    assert "security context constraint" in without_platform["mode mps"]
     assert "may not use securitycontextconstraints" in stale["rights"]
 
 

@@ -1,7 +1,7 @@
-"""The README's study of four modes, through Airflow, on each way in which a pod reaches a GPU.
+"""Runs the README's study of four modes through Airflow, for each way to give a pod a GPU.
 
-`tests/readme` has it on the default GPU Operator. Here cotenant has only the rights that `rbac`
-prints, and one stack serves all the platforms.
+`tests/readme` runs the study on the default GPU Operator. Here cotenant has only the rights that
+`rbac` prints, and one stack serves all the platforms.
 """
 
 import json
@@ -18,7 +18,7 @@ from tests.support.gpu_stack import TINY, GpuStack
 from tests.support.platform_site import create_namespaces, platform_table, prepare_as_the_docs_say
 
 MODES = ["exclusive", "hami", "mps", "mig"]
-WAYS = ["operator-dra", "gke", "operator-nri", "bottlerocket", "openshift", "helm"]
+PLATFORM_NAMES = ["operator-dra", "gke", "operator-nri", "bottlerocket", "openshift", "helm"]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def state_of(stack):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", WAYS)
+@pytest.mark.parametrize("name", PLATFORM_NAMES)
 def test_the_modes_that_doctor_does_not_refuse_are_ranked_and_the_node_is_as_it_was(
     stack, tmp_path, name
 ):

@@ -1,4 +1,4 @@
-"""Goes through every platform as its user would, and holds the manual's table to what is found."""
+"""Runs `discover` and `doctor` on every platform, and checks the table in docs/platforms.md."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The README's steps for a GPU cluster, read from the README and run in a shell.
+"""Runs the README's steps for a GPU cluster in a shell, on the real node with stand-in GPUs.
 
 The test node can pull no image and has no GPU. So `discover` is also told where the node's
 programs are, and the default GPU model and suite are replaced by a tiny model and short points.
@@ -28,11 +28,11 @@ def steps():
     return textwrap.dedent(block)
 
 
-def follow(stack, node_words, rounds):
+def run_steps(stack, node_argument, rounds):
     """Run the steps in the home's parent folder, where `./run` is the checkout's command."""
     folder = stack.home.parent
     known = shlex.quote(str(stack.write_test_node_keys()))
-    script = steps().replace("MY-NODE", f"{node_words} --conf {known}")
+    script = steps().replace("MY-NODE", f"{node_argument} --conf {known}")
     script = script.replace("~/.kube/config", shlex.quote(str(stack.node.kubeconfig)))
     (folder / "run").symlink_to(bundled_dir() / "run")
     kubectl = conda_environment("kubectl", ["kubernetes-client"]) / "bin"
@@ -69,16 +69,16 @@ def stack(request, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("stack", "node_words", "rounds"),
+    ("stack", "node_argument", "rounds"),
     [
         pytest.param(OPERATOR, "{name}", 5, id="default-operator"),
         pytest.param(OPERATOR_HAMI, "nvidia.com/gpu.count=2", 1, id="as-hami-says-by-labels"),
     ],
     indirect=["stack"],
 )
-def test_they_reach_a_ranked_report_and_leave_the_node_as_it_was(stack, node_words, rounds):
+def test_the_steps_give_a_ranked_report_and_leave_the_node_as_it_was(stack, node_argument, rounds):
     before = stack.node_state()
-    follow(stack, node_words.format(name=stack.node.name), rounds)
+    run_steps(stack, node_argument.format(name=stack.node.name), rounds)
     stack.log_in()
 
     points = stack.rows("SELECT mode, rankable, gpu_uuid FROM results.points ORDER BY mode")

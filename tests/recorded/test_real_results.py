@@ -1,4 +1,4 @@
-"""Judges each result of the self-check in this folder. Only results from real GPUs belong here."""
+"""Checks each self-check result saved in this folder. Only results from real GPUs belong here."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Airflow's own pages, used as a person would."""
+"""Drives Airflow's web UI in a real browser."""
 
 import time
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from tests.support.browser import open_browser
 
 @contextmanager
 def logged_in(stack):
+    """Yield a browser that is logged in to the stack's Airflow as the admin."""
     with open_browser() as browser:
         browser.get(stack.url)
         browser.one("input[name=username]").send_keys("admin")
@@ -21,7 +22,11 @@ def logged_in(stack):
 
 
 def trigger_by_form(browser, stack, dag_id, dropping=(), modes=(), **fields):
-    """Returns the new run's id. `dropping` takes choices out of a list; `modes` chooses some."""
+    """Fill in and submit a DAG's trigger form, and return the new run's id.
+
+    `dropping` removes preselected choices from a list, `modes` selects sharing modes, and `fields`
+    are typed into the inputs with those names.
+    """
     browser.get(f"{stack.url}/dags/{dag_id}")
     browser.one("[data-testid=trigger-dag-button]").click()
     for choice in dropping:
@@ -35,15 +40,18 @@ def trigger_by_form(browser, stack, dag_id, dropping=(), modes=(), **fields):
             section = "ancestor::*[@data-part='item'][1]//button[@data-part='item-trigger']"
             browser.one(f"//*[@name='element_{name}']/{section}").click()
             browser.until(field.is_displayed)
-        browser.until(partial(_typed, field, str(value)))
+        browser.until(partial(_type_slowly, field, str(value)))
     browser.one("[data-testid=trigger-dag-submit]").click()
     runs = f"/dags/{dag_id}/dagRuns?state=queued&state=running"
     [run] = browser.until(lambda: stack.http.get(runs).json()["dag_runs"])
     return run["dag_run_id"]
 
 
-def _typed(field, text):
-    """A number's field drops keys that come faster than it is drawn."""
+def _type_slowly(field, text):
+    """Type `text` into a field, and tell whether the field now holds it.
+
+    The keys are sent slowly, since a number field drops keys that arrive while it is redrawn.
+    """
     field.click()
     field.send_keys(Keys.CONTROL, "a")
     for key in (*text, Keys.TAB):
@@ -53,5 +61,6 @@ def _typed(field, text):
 
 
 def enter_report(browser):
+    """Switch the browser into the iframe that holds cotenant's report."""
     browser.switch_to.default_content()
     browser.switch_to.frame(browser.one("iframe[src*='/cotenant/']"))

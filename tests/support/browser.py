@@ -11,7 +11,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from cotenant.stack.cache import conda_environment
 
 _PACKAGES = ["firefox", "geckodriver", "gtk3", "alsa-lib"]
-# All else goes to a proxy that is not there. Firefox leaves loopback out by itself.
+# All traffic goes to a proxy that does not exist, except loopback, which Firefox never proxies.
 _NO_NETWORK = {"type": 1, "failover_direct": False, "allow_bypass": False} | {
     key: value
     for scheme in ("http", "ssl")
@@ -33,7 +33,7 @@ class Browser(Firefox):
         return self.find_elements(By.CSS_SELECTOR, selector)
 
     def one(self, selector):
-        """Waits for it. A selector that begins with a slash is an XPath."""
+        """Wait for an element and return it. A selector is CSS, or XPath if it starts with "/"."""
         kind = By.XPATH if selector.startswith("/") else By.CSS_SELECTOR
         return self.until(lambda: self.find_element(kind, selector))
 
@@ -46,6 +46,10 @@ class Browser(Firefox):
             self.execute_script(f"Services.prefs.setIntPref('{setting}', {int(scheme == 'light')})")
 
     def check_legible_and_self_contained(self):
+        """Check that the page fits its window, loads no resource and has legible text.
+
+        The contrast must be at least 4.5 in both the light and the dark colour scheme.
+        """
         assert self.execute_script("return document.documentElement.scrollWidth - innerWidth") <= 0
         assert self.execute_script("return performance.getEntriesByType('resource')") == []
         for scheme in ("light", "dark"):

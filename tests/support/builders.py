@@ -1,4 +1,4 @@
-"""Small, readable inputs for tests."""
+"""Builders of small plans, requests and loads for tests."""
 
 import json
 from uuid import UUID, uuid4
@@ -18,10 +18,12 @@ def plan(mode="cpu_quota", **params):
 
 
 def at(seconds):
+    """Return the time that lies `seconds` after `T0`, in nanoseconds since the epoch."""
     return T0 + round(seconds * 1e9)
 
 
 def request(start_s, ttft_ms=100.0, gap_ms=100.0, tokens=4, **changes):
+    """Return a successful request that starts `start_s` after `T0`."""
     latency_ms = ttft_ms + gap_ms * (tokens - 1)
     return Request(
         request_id=str(uuid4()),
@@ -38,22 +40,24 @@ def request(start_s, ttft_ms=100.0, gap_ms=100.0, tokens=4, **changes):
 
 
 def failed(start_s):
+    """Return a request that was refused `start_s` after `T0`."""
     return Request(str(uuid4()), "profiling", False, at(start_s), at(start_s), "Refused", "no")
 
 
 def load(requests, tenant="tenant-1", start_s=0, duration_s=10, **phase):
+    """Return a tenant's load that consists of these requests."""
     end_ns = max([at(start_s + (duration_s or 0)), *(each.end_ns for each in requests)])
     return TenantLoad(tenant, Phase(at(start_s), end_ns, duration_s, **phase), requests, 16)
 
 
 def steady(tenant="tenant-1", start_s=0, tokens=16, **options):
-    """One request a second, for ten seconds."""
+    """Return a tenant's load of one request a second for ten seconds."""
     requests = [request(start_s + second, gap_ms=10, tokens=tokens) for second in range(10)]
     return load(requests, tenant, start_s, **options)
 
 
 def scheduled(due_s, tenant="tenant-1", ttft_ms=100.0, lag_ms=1, **phase):
-    """An open loop of ten seconds, whose requests are due at these times."""
+    """Return a ten-second open-loop load whose requests are due at the times `due_s`."""
     requests = [
         request(each + lag_ms / 1000, ttft_ms, gap_ms=10, tokens=16, number=number)
         for number, each in enumerate(due_s)
@@ -62,7 +66,7 @@ def scheduled(due_s, tenant="tenant-1", ttft_ms=100.0, lag_ms=1, **phase):
 
 
 def record_line(request_id="a", start_s=0, phase="profiling", tokens=3, **parts):
-    """A line as AIPerf writes it, cut down to what is read."""
+    """Return one line of AIPerf's per-request export, with only the fields that cotenant reads."""
     metadata = {
         "x_request_id": request_id,
         "request_start_ns": at(start_s),
@@ -84,7 +88,7 @@ def gpu_plan(mode="hami", **params):
 
 
 def gpu_variants():
-    """Each GPU mode as it comes, and with each other value of each of its options."""
+    """Return (mode, options) for each GPU mode's defaults, and for each single changed option."""
     modes = [mode for mode in Catalogue().readable(Mode) if mode.device_kind == "gpu"]
     return [
         (mode.name, changed)

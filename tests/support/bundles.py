@@ -1,4 +1,4 @@
-"""Edits a bundle as a careful person would: with every hash made to fit again."""
+"""Reads and edits exported bundles. An edit also updates the hashes, so they do not reveal it."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ def sha256(path):
 
 
 def reseal(folder, **changes):
+    """Recompute the bundle's hashes, and apply `changes` to its provenance."""
     path = folder / "provenance.json"
     provenance = json.loads(path.read_text())
     provenance["files"] = {name: sha256(folder / name) for name in provenance["files"]}
@@ -21,6 +22,7 @@ def reseal(folder, **changes):
 
 
 def edit_table(folder, name, change):
+    """Let `change` edit the rows of one table in place, then rewrite and reseal the bundle."""
     table = (STORED | JUDGED)[name]
     data = read_parquet(table, folder / table_file(name))
     change(data.rows)
@@ -29,7 +31,7 @@ def edit_table(folder, name, change):
 
 
 def raised(column):
-    """Changes the last row that has this figure."""
+    """Return an edit for `edit_table` that adds 1 to the last non-null value of `column`."""
 
     def change(rows):
         row = next(row for row in reversed(rows) if row[column] is not None)
@@ -39,13 +41,16 @@ def raised(column):
 
 
 def text_of(folder):
-    """Each table's CSV is what its Parquet holds."""
+    """Return the text of all files but the Parquet ones, whose content the CSV files repeat."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".parquet")
     return "\n".join(path.read_text() for path in files)
 
 
 def rows_in_views(rows, study_id):
-    """All that the views show of a study, but for where it is and how it got there."""
+    """Return a study's rows in every view, for comparison across warehouses.
+
+    File locations and the record of the bundle itself are left out, since an import changes them.
+    """
     run_ids = [run["run_id"] for run in rows(_RUNS, study_id)]
     found = {}
     for name, view in view_definitions().items():
@@ -54,9 +59,9 @@ def rows_in_views(rows, study_id):
             continue
         key = keys[0]
         ids = run_ids if key == "run_id" else [study_id]
-        own = rows(f"SELECT * FROM results.{name} WHERE {key} = ANY (%s)", ids)
-        kept = (row | {"uri": None} for row in own if row.get("kind") != "bundle")
-        found[name] = sorted(map(repr, kept))
+        view_rows = rows(f"SELECT * FROM results.{name} WHERE {key} = ANY (%s)", ids)
+        comparable = (row | {"uri": None} for row in view_rows if row.get("kind") != "bundle")
+        found[name] = sorted(map(repr, comparable))
     return found
 
 

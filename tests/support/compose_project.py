@@ -1,4 +1,4 @@
-"""docker-compose.yaml as a user sets it up, resolved by the real Compose. No engine is called."""
+"""Sets up docker-compose.yaml as a user does, and resolves it with Compose but no engine."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Damages a sample as disks, editors, other versions of a tool and careless hands do."""
+"""Corrupts sample files for fuzzing, as disks, editors, other tool versions and typos do."""
 
 import re
 
@@ -21,7 +21,7 @@ VALUES = [
     b'"0001-01-01T00:00:00+23:59"',
     b'"9999-12-31T23:59:59-23:59"',
 ]
-SIGNS = [
+SPECIAL_BYTES = [
     *(bytes([each]) for each in b"\0\xff\x80\r\n\t \"',;|\\-:%{}[]<>&*!#/."),
     *(each.encode() for each in "\ufeff\u2028\u0130\U0001f600"),
     *(b"\xff\xfe", b"\xed\xa0\x80", b" " * 20_000, b"," * 20_000, b"\n" * 20_000),
@@ -32,12 +32,18 @@ _WORD = re.compile(rb"[^\s,\"':]+")
 
 
 def damaged(sample, random):
+    """Return the bytes `sample` after one to three random corruptions."""
     for _ in range(random.choice([1, 1, 1, 2, 3])):
         sample = random.choice(_CHANGES)(sample, random)
     return sample
 
 
 def _swapping(pattern, replacements):
+    """Return a corruption that replaces one match of `pattern`.
+
+    The new text is one of `replacements`, or else another match from the same content.
+    """
+
     def swap(content, random):
         if not (spans := [found.span() for found in pattern.finditer(content)]):
             return content
@@ -48,9 +54,9 @@ def _swapping(pattern, replacements):
     return swap
 
 
-def _with_a_sign(content, random):
+def _with_special_bytes(content, random):
     place = random.randint(0, len(content))
-    return content[:place] + random.choice(SIGNS) + content[place + random.randint(0, 1) :]
+    return content[:place] + random.choice(SPECIAL_BYTES) + content[place + random.randint(0, 1) :]
 
 
 def _with_a_gap(content, random):
@@ -59,7 +65,7 @@ def _with_a_gap(content, random):
 
 
 def _with_a_line_moved(content, random):
-    """Or lost, or repeated."""
+    """Return the content with one line moved, dropped or repeated."""
     lines = content.split(b"\n")
     line = lines.pop(random.randrange(len(lines)))
     for _ in range(random.randint(0, 2)):
@@ -73,7 +79,7 @@ _CHANGES = [
     _swapping(_NUMBER, VALUES),
     _swapping(_WORD, [*NUMBERS, *VALUES]),
     _swapping(_WORD, None),
-    _with_a_sign,
+    _with_special_bytes,
     _with_a_gap,
     _with_a_line_moved,
 ]

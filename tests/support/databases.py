@@ -1,3 +1,5 @@
+"""Creates extra databases in the tests' Postgres."""
+
 from uuid import uuid4
 
 import psycopg
@@ -6,7 +8,7 @@ from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE
 
 
 def new_database(state):
-    """An empty one beside the warehouse. Returns its owner's URL."""
+    """Create an empty database next to the warehouse, and return its owner's URL."""
     name = f"other_{uuid4().hex}"
     with psycopg.connect(state.database_url(SUPERUSER), autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name} OWNER {WAREHOUSE_ROLE}")

@@ -1,4 +1,4 @@
-"""The queries of the warehouse's manual and of the Grafana dashboard."""
+"""Reads the SQL queries in docs/warehouse.md and in the Grafana dashboard."""
 
 import json
 import re
@@ -9,13 +9,13 @@ MANUAL = ROOT / "docs/warehouse.md"
 
 
 def manual_questions():
-    """Each query, by its question."""
+    """Return the manual's example queries, keyed by the question that each answers."""
     found = re.findall(r"\n\n([^\n?]+\?)[^`]*```sql\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     return dict(found)
 
 
 def dashboard_targets(study_id):
-    """By the names of their variables and panels, with Grafana's macros filled in."""
+    """Return the dashboard's queries by variable or panel name, with Grafana's macros expanded."""
     dashboard = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())
     macros = {
         r"\$\{study:sqlstring\}": f"'{study_id}'",

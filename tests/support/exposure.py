@@ -1,4 +1,4 @@
-"""What a running stack shows to the machine's other users, and to the network."""
+"""Checks what a running stack exposes to the machine's other users and to the network."""
 
 import json
 import re
@@ -15,12 +15,14 @@ import yaml
 
 
 def processes_of(home):
+    """Return the processes named in a home's pid files, and all their descendants."""
     pids = [json.loads(file.read_text())["pid"] for file in home.glob("*/*.pid")]
     leaders = [psutil.Process(pid) for pid in pids]
     return [member for leader in leaders for member in (leader, *leader.children(recursive=True))]
 
 
 def assert_closed_to_others(home):
+    """Check that the stack listens only on loopback, requires credentials and leaks no secret."""
     state = json.loads((home / "stack.json").read_text())
     admin, runs = (
         yaml.safe_load((home / "node" / name).read_text())
@@ -28,8 +30,10 @@ def assert_closed_to_others(home):
     )
     kubernetes = httpx.URL(admin["clusters"][0]["cluster"]["server"])
     processes = processes_of(home)
-    _only_these_ports(processes, {state["postgres_port"], state["airflow_port"], kubernetes.port})
-    _each_wants_credentials(state, kubernetes)
+    _assert_only_these_ports(
+        processes, {state["postgres_port"], state["airflow_port"], kubernetes.port}
+    )
+    _assert_credentials_required(state, kubernetes)
 
     secrets = [*state["database_passwords"].values(), runs["users"][0]["user"]["token"]]
     secrets += [
@@ -45,7 +49,7 @@ def assert_closed_to_others(home):
             assert not secret.search(" ".join(process.cmdline()).encode()), process.name()
 
 
-def _only_these_ports(processes, ports):
+def _assert_only_these_ports(processes, ports):
     pids = {process.pid for process in processes}
     ours = [each for each in psutil.net_connections("inet") if each.pid in pids]
     listening = {
@@ -57,7 +61,7 @@ def _only_these_ports(processes, ports):
     assert [each for each in ours if each.raddr and not ip_address(each.raddr.ip).is_loopback] == []
 
 
-def _each_wants_credentials(state, kubernetes):
+def _assert_credentials_required(state, kubernetes):
     airflow = f"http://127.0.0.1:{state['airflow_port']}"
     with httpx.Client(trust_env=False, verify=False, timeout=60) as anonymous:
         for url in (
@@ -72,7 +76,10 @@ def _each_wants_credentials(state, kubernetes):
 
 
 def _open_files_and_logs(home):
-    """By each file's own mode, since the user may have made the home an open folder."""
+    """Yield the path and content of each log, and of each file that other users may access.
+
+    Only the file's mode counts, since the user may have made the home folder readable to all.
+    """
     for file in home.rglob("*"):
         with suppress(FileNotFoundError):
             mode = file.lstat().st_mode

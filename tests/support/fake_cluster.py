@@ -1,4 +1,7 @@
-"""Leases, pods and config maps in memory, with the API server's rule on versions."""
+"""An in-memory `Cluster` with leases, pods and config maps.
+
+Like the API server, it rejects a write to a lease whose resourceVersion is out of date.
+"""
 
 import copy
 import itertools
@@ -15,12 +18,12 @@ class FakeCluster:
         return copy.deepcopy(self.leases.get((namespace, name)))
 
     def write_lease(self, lease):
-        key = self._unchanged(lease)
+        key = self._check_version(lease)
         version = {"resourceVersion": str(next(self._versions))}
         self.leases[key] = lease | {"metadata": lease["metadata"] | version}
 
     def delete_lease(self, lease):
-        del self.leases[self._unchanged(lease)]
+        del self.leases[self._check_version(lease)]
 
     def pods(self, labels):
         return _labelled(self.pod_objects, labels)
@@ -34,7 +37,7 @@ class FakeCluster:
     def delete_config_map(self, namespace, name):
         self.config_map_objects = _without(self.config_map_objects, name)
 
-    def _unchanged(self, lease):
+    def _check_version(self, lease):
         key = lease["metadata"]["namespace"], lease["metadata"]["name"]
         stored = self.leases.get(key, {"metadata": {}})
         if stored["metadata"].get("resourceVersion") != lease["metadata"].get("resourceVersion"):

@@ -1,4 +1,4 @@
-"""Feeds a parser damaged samples. Only our own error or a sound result may come out."""
+"""Feeds corrupted samples to a parser, which must give a valid result or a `CotenantError`."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from cotenant.common.errors import CotenantError
 
-# Only a guard against a parser that never ends: a case takes milliseconds.
+# This limit only catches a parser that never ends: a case takes milliseconds.
 CPU_LIMIT_S = 10
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -24,13 +24,16 @@ class Fuzzer:
         self._effort, self._seed = effort, seed
 
     def cases(self, count, attempt):
-        """`attempt` gets a seeded `Random`. Each place that fails is reported once."""
+        """Call `attempt` with a seeded `Random` for each case, and fail on unexpected errors.
+
+        The number of cases is `count` times the effort. Each failing source line is reported once.
+        """
         failures = {}
         for number in range(count * self._effort):
             try:
-                with _limited(), suppress(CotenantError):
+                with _cpu_time_limit(), suppress(CotenantError):
                     attempt(Random(f"{self._seed}/{number}"))
-            except Exception as error:  # noqa: BLE001 - any other is what is looked for.
+            except Exception as error:  # noqa: BLE001 - any other error is a finding.
                 frames = traceback.extract_tb(error.__traceback__)
                 ours = [each for each in frames if "/src/cotenant/" in each.filename] or frames
                 place = f"{ours[-1].filename}:{ours[-1].lineno}: {type(error).__name__}"
@@ -39,7 +42,10 @@ class Fuzzer:
 
 
 def assert_storable(result, where="the result"):
-    """Postgres takes no NUL, half a surrogate pair or integer past 64 bits, and JSON no NaN."""
+    """Check recursively that the warehouse could store `result`.
+
+    Postgres accepts no NUL, lone surrogate or integer beyond 64 bits, and JSON has no NaN.
+    """
     if isinstance(result, str):
         assert not _UNSTORABLE.search(result), f"{where} is {result!a:.80}"
     elif isinstance(result, float):
@@ -65,7 +71,7 @@ def _parts(result):
 
 
 @contextmanager
-def _limited():
+def _cpu_time_limit():
     def give_up(*_):
         raise RuntimeError(f"it had not ended after {CPU_LIMIT_S} s")
 

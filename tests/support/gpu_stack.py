@@ -1,4 +1,4 @@
-"""Sets cotenant up for a GPU node by its own commands, and with no more than its own RBAC."""
+"""Sets up cotenant for a GPU node with its public commands and only the RBAC that it ships."""
 
 import json
 from contextlib import contextmanager
@@ -17,22 +17,24 @@ from cotenant.stack.pod_software import MODEL_FILE, obtain_pod_software
 from tests.support.platform_site import prepare_as_the_docs_say
 from tests.support.real_stack import SHORT, RealStack, eventually
 
-# The real llama.cpp serves it, on the CPU.
+# The params of a short run. The real llama.cpp serves the model `tiny` on the CPU.
 TINY = SHORT | {"site": "lab", "model": "tiny", "suite": "quick"}
 
 
-def _outweigh_other_work(node):
+def _prioritise_pods(node):
     """Give the node's pods the cores first, as if Airflow and other tests ran on another machine.
 
     A load generator that waits for a core has its points excluded.
     """
-    for own in own_memberships():
+    for membership in own_memberships():
         for name, weight in (("cpu.shares", 32768), ("cpu.weight", 3200)):
-            if (file := own.folder / cgroup_name(node._state) / name).exists():
+            if (file := membership.folder / cgroup_name(node._state) / name).exists():
                 file.write_text(str(weight))
 
 
 class GpuStack(RealStack):
+    """A real Airflow and Postgres that use a node with stand-in GPUs as the site `lab`."""
+
     def __init__(self, home, node, gpu):
         self.home, self.node, self.gpu = home, node, gpu
         self.site_name, self.admin_kubeconfig = "lab", node.kubeconfig
@@ -40,7 +42,7 @@ class GpuStack(RealStack):
         self.core = client.CoreV1Api(new_client_from_config(str(node.kubeconfig)))
         self._software = software = obtain_pod_software()
         self.real_server, self.model_folder = str(software.llama_server), software.model_folder
-        _outweigh_other_work(node)
+        _prioritise_pods(node)
 
     @property
     def node_name(self):
@@ -51,6 +53,7 @@ class GpuStack(RealStack):
         return Catalogue([bundled_dir() / "include/templates", self.home / "templates"])
 
     def set_up_as_a_user_would(self):
+        """Discover the site, grant least-privilege access to it and start the stack."""
         self.write_workload("tiny")
         consent = {
             "may_change": ["plugin", "plugin_config", "mig_layout"],
@@ -74,7 +77,7 @@ class GpuStack(RealStack):
 
     @contextmanager
     def python_pod(self, name, program, *arguments):
-        """Yields its address."""
+        """Run a Python program in a pod for the duration of the block, and yield the pod's IP."""
         runtime, paths = (
             self.site["runtimes"]["collector"],
             list(enumerate(self.site["host_paths"])),
@@ -96,6 +99,7 @@ class GpuStack(RealStack):
             self.cluster.delete_pod("default", name)
 
     def node_state(self):
+        """Return the node's labels, resources, taints, cordon and annotation keys."""
         node = cluster_at(self.admin_kubeconfig).node(self.node.name)
         facts, spec = NodeFacts.of(node), node.get("spec", {})
         # The stand-in's MIG manager, like the real one, leaves its last state behind.

@@ -1,4 +1,4 @@
-"""cotenant as a user installs it: in a new environment, with nothing of the checkout in reach."""
+"""Installs cotenant as a user does: in a new environment that cannot see the checkout."""
 
 import copy
 import json
@@ -16,12 +16,20 @@ import yaml
 from cotenant.stack.cache import conda_environment
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-# What this machine needs to reach its registries.
-_KEPT = ("PIP_", "UV_INDEX", "UV_DEFAULT_INDEX", "HF_HUB_", "HF_ENDPOINT", "SSL_", "REQUESTS_CA")
+# Variables with these prefixes are passed on, since they tell installers where the registries are.
+_INHERITED_PREFIXES = (
+    "PIP_",
+    "UV_INDEX",
+    "UV_DEFAULT_INDEX",
+    "HF_HUB_",
+    "HF_ENDPOINT",
+    "SSL_",
+    "REQUESTS_CA",
+)
 
 
 class Account:
-    """A user whose home is `folder`. With `plain`, root hands over to `nobody`."""
+    """A user whose home is `folder`. With `plain`, tests run by root run commands as `nobody`."""
 
     def __init__(self, folder, plain=False):
         self.folder, self.identity = folder, {}
@@ -34,7 +42,7 @@ class Account:
         self.env = {
             name: value
             for name, value in os.environ.items()
-            if name.startswith(_KEPT) or name.lower().endswith("_proxy")
+            if name.startswith(_INHERITED_PREFIXES) or name.lower().endswith("_proxy")
         } | {
             "HOME": str(folder),
             "COTENANT_GPUS": "none",
@@ -77,13 +85,16 @@ class Account:
         return self.json("sql", query)
 
     def in_home(self, name):
-        """The same user, with another COTENANT_HOME."""
+        """Return the same account with another COTENANT_HOME."""
         same = copy.copy(self)
         same.env = self.env | {"COTENANT_HOME": str(self.folder / name)}
         return same
 
     def create_environment(self, version):
-        """From conda-forge's Python, since the machine's may lie where only root can read."""
+        """Create the account's virtual environment with this version of Python.
+
+        The Python is conda-forge's, since the machine's may be in a folder that only root can read.
+        """
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("XDG_CACHE_HOME", str(self.folder.parent / "pythons"))
             python = conda_environment("python", [f"python {version}.*"]) / "bin" / "python3"
@@ -91,7 +102,10 @@ class Account:
 
 
 def add_nimble_model(templates):
-    """One thread and no system prompt, so that requests end within a point on a busy machine."""
+    """Write the workload `nimble`, whose requests finish within a point even on a busy machine.
+
+    It uses one thread, very few tokens and no system prompt.
+    """
     model = yaml.safe_load((CHECKOUT / "include/templates/workloads/smollm2-135m.yaml").read_text())
     model |= {"input_tokens": 4, "output_tokens": 4, "env": {"OMP_NUM_THREADS": "1"}}
     model["args"] = ["--threads", "1", "--chat-template", "chatml"]
@@ -101,16 +115,16 @@ def add_nimble_model(templates):
 
 def build_wheel(folder):
     uv = Path(sys.executable).with_name("uv")
-    # By way of the source archive, so that it too must be whole.
+    # uv builds the wheel from the source archive, which tests that the archive is complete too.
     subprocess.run([uv, "build", "--quiet", "--out-dir", folder, CHECKOUT], check=True)
     [wheel] = folder.glob("*.whl")
     return wheel
 
 
-def code_blocks(page, heading, blanks):
-    """Those of one section of the docs, with the reader's own values filled in."""
+def code_blocks(page, heading, placeholders):
+    """Return the code blocks of one section of the docs, with `placeholders` filled in."""
     section = (CHECKOUT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    for blank, value in blanks.items():
-        assert blank in section
-        section = section.replace(blank, value)
+    for placeholder, value in placeholders.items():
+        assert placeholder in section
+        section = section.replace(placeholder, value)
     return re.findall(r"^```\w+\n(.*?)^```", section, re.DOTALL | re.MULTILINE)

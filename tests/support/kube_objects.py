@@ -1,4 +1,4 @@
-"""Made-up Kubernetes objects, as each sharing stack's documentation describes them."""
+"""Builders of Kubernetes objects, as each sharing stack's documentation describes them."""
 
 import json
 
@@ -12,7 +12,7 @@ DRIVER = "gpu.nvidia.com"
 
 
 def node(name="a", gpus=2, offers=None, product=A100, labels=None, annotations=None, **more):
-    """`more` has cpu, memory, ready, capacity, or keys of the spec."""
+    """Return a Node. `more` may set cpu, memory, ready, capacity or any key of the spec."""
     offers = {GPU: gpus} if offers is None else offers
     sizes = {"cpu": more.pop("cpu", 64), "memory": more.pop("memory", "256Gi"), "pods": 110}
     allocatable = _texts(sizes | offers)
@@ -100,6 +100,7 @@ def kai_pod(name, on="a", groups=(), annotations=None, **more):
 
 
 def reservation(group, on="a"):
+    """Return the pod with which KAI Scheduler reserves a GPU for a group of sharing pods."""
     metadata = {"namespace": "kai-resource-reservation", "labels": {"runai-gpu-group": group}}
     return pod(f"gpu-reservation-{group}", on, cpu=0, memory=0, metadata=metadata)
 
@@ -144,27 +145,30 @@ def listing(*objects):
 
 
 def saved(*objects, name="cluster.json"):
+    """Return an input file that holds these objects, as `kubectl get -o json` prints them."""
     return InputFile(name, listing(*objects).encode())
 
 
 def answer(*objects):
+    """Return the stranded-capacity analysis of a cluster with these objects."""
     return stranded([saved(*objects, daemon("proxy", on="elsewhere"))])
 
 
 def held(found):
-    """GPUs in all, allocated, idle and unknown."""
+    """Return the numbers of total, allocated, idle and unknown GPUs in an analysis."""
     keys = ("gpus", "allocated_gpus", "idle_gpus", "unknown_gpus")
     return tuple(round(found.summary[key], 3) for key in keys)
 
 
 def causes(found):
+    """Return the number of stranded GPUs for each cause that strands any."""
     return {
         row["cause"]: round(row["stranded_gpus"], 3) for row in found.causes if row["stranded_gpus"]
     }
 
 
 def noted(found, words, kind="not_understood"):
-    """The names under the notes that have these words."""
+    """Return the object names listed under the analysis's notes that contain `words`."""
     notes = [row for row in found.notes if row["kind"] == kind and words in row["text"]]
     return [name for row in notes for name in row["names"]]
 

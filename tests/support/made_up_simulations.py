@@ -14,25 +14,35 @@ BURST |= {"waiting_policy": ["zero", "linear_cost-0.1", "constant-1"], "loop": [
 
 
 def planned(dag_id, given, run_ids=(), device_kind="gpu"):
-    """With its sweep. Every mode but ideal slows two tenants by half, on those runs' word."""
+    """Return a planned simulation and its sweep.
+
+    In every mode but `ideal`, two tenants share a GPU with a slowdown of 1.5. `run_ids` are
+    recorded as the runs that measured this.
+    """
 
     def read(param, name):
         return InputFile(name, find_input(param, name, []).read_bytes())
 
     def behaviours(modes, _):
         sharing = Sharing(tenants=2, share_milli=500, slowdown=1.5)
-        own = {"sharings": [sharing], "run_ids": [*map(str, run_ids)], "device_kind": device_kind}
-        return {mode: Behaviour(mode=mode, **own) for mode in modes}
+        fields = {
+            "sharings": [sharing],
+            "run_ids": [*map(str, run_ids)],
+            "device_kind": device_kind,
+        }
+        return {mode: Behaviour(mode=mode, **fields) for mode in modes}
 
     return plan_sweep(SweepRequest.parse(dag_id, given), Sources(read, None, behaviours))
 
 
 def simulated(dag_id, given, **measured):
+    """Plan a simulation, run all its cases in this process, and return it with the outcomes."""
     simulation, sweep = planned(dag_id, given, **measured)
     return replace(simulation, outcomes=list(run_cases(sweep, range(len(sweep.cases)))))
 
 
 def untimed(figures):
+    """Return a case's metrics without the simulator's speed, which varies from run to run."""
     return {name: value for name, value in figures.items() if name != "jobs_per_s"}
 
 

@@ -41,7 +41,7 @@ class NativeCompose:
         while wave := order.get_ready():
             with ThreadPoolExecutor() as pool:
                 list(pool.map(self._start, wave))
-            # One at a time: polling them all would take the cores that they need to start.
+            # Poll one service at a time, since polling all would slow their start.
             for name in wave:
                 self._wait_until_healthy(name)
             order.done(*wave)
@@ -57,14 +57,14 @@ class NativeCompose:
         return Daemon(name, self.folder / "logs")
 
     def environment(self, name):
-        own = self.services[name].get("environment", {})
-        return {key: self._translate(name, value) for key, value in own.items()} | {
+        variables_in_file = self.services[name].get("environment", {})
+        return {key: self._translate(name, value) for key, value in variables_in_file.items()} | {
             "PATH": os.pathsep.join([*map(str, self.programs), os.defpath]),
             "HOME": str(self._root(name)),
         }
 
     def run(self, name, *command):
-        """As `docker compose exec` would."""
+        """Run a command in a service's environment, as `docker compose exec` would."""
         return subprocess.run(
             [self._translate(name, word) for word in command],
             env=self.environment(name),
@@ -75,6 +75,7 @@ class NativeCompose:
         )
 
     def complete(self, name):
+        """Run a one-shot service to its end, and check that it succeeded."""
         done = self.run(name, *self._command(name))
         assert done.returncode == 0, f"{name}: {done.stdout}{done.stderr}"
 
@@ -89,7 +90,7 @@ class NativeCompose:
         }
 
     def docker_stand_in(self):
-        """A PATH whose `docker` runs `compose exec` natively, and takes all else as done."""
+        """Return a PATH whose fake `docker` runs `compose exec` natively and ignores the rest."""
         lines = ["#!/bin/sh", '[ "$2" = exec ] || exit 0', "service=$4", "shift 4"]
         for name in self.services:
             variables = shlex.join(map("=".join, self.environment(name).items()))
@@ -122,12 +123,13 @@ class NativeCompose:
         return [*(self.services[name].get("entrypoint") or []), *self.services[name]["command"]]
 
     def _root(self, name):
-        """A service's own files, which no other service sees."""
+        """Return the folder for a service's private files, creating it if needed."""
         root = self.folder / "containers" / name
         root.mkdir(parents=True, exist_ok=True)
         return root
 
     def _translate(self, name, text):
+        """Replace the container's host names, ports and paths in `text` by the local ones."""
         table = {"0.0.0.0": "127.0.0.1"}
         for host, port in CONTAINER_PORTS.items():
             table[f"{host}:{port}"] = f"127.0.0.1:{self.ports[host]}"

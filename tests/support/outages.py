@@ -1,4 +1,4 @@
-"""Takes a service of the tests' own stack away for a while."""
+"""Causes temporary outages in the stack that the tests started."""
 
 import contextlib
 import socket
@@ -29,6 +29,7 @@ def stop_postgres_for_a_while(home):
 
 @contextlib.contextmanager
 def in_home(home):
+    """Point COTENANT_HOME at `home` for the block, and yield that stack's state."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COTENANT_HOME", str(home))
         yield StackState.load()
@@ -63,6 +64,7 @@ def freeze_while_it_locks_a_dag_run(scheduler, database):
 
 @contextlib.contextmanager
 def frozen(*processes):
+    """Suspend the processes for the duration of the block."""
     for each in processes:
         each.suspend()
     try:
@@ -74,7 +76,10 @@ def frozen(*processes):
 
 
 class ApiDetour:
-    """Leads Airflow to the Kubernetes API through a port that can be closed, with all its calls."""
+    """A TCP proxy between Airflow and the Kubernetes API, whose connections a test can cut.
+
+    Inside the `with` block, the kubeconfig points at the proxy.
+    """
 
     def __init__(self, kubeconfig):
         self._kubeconfig, self._original = kubeconfig, kubeconfig.read_text()
@@ -126,7 +131,10 @@ def _copy(source, sink):
 
 @contextlib.contextmanager
 def small_disk(folder):
-    """Yields what fills it. Its files are moved to the real `folder` afterwards."""
+    """Mount a 16 MiB disk on `folder`, and yield a function that fills it.
+
+    Afterwards the disk's files are copied to the real `folder`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", folder], check=True)
     filler, aside = folder / "filler", folder.with_name("aside")

@@ -1,4 +1,7 @@
-"""Airflow's simple auth manager knows no rights per DAG. In this one, a token lists them."""
+"""An auth manager whose token is the list of DAGs that the user may read.
+
+Airflow's simple auth manager has no per-DAG rights, so it cannot test them.
+"""
 
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
 from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser

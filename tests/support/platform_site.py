@@ -1,4 +1,4 @@
-"""A user's commands against the bare local node with stand-in GPUs, and no Airflow."""
+"""Runs a user's commands against the local node with stand-in GPUs, without Airflow."""
 
 import json
 import re
@@ -21,6 +21,8 @@ ADMIN_ACCESS = "resource.kubernetes.io/admin-access"
 
 
 class TableRow(NamedTuple):
+    """A platform's row in docs/platforms.md: how pods get GPUs, and which modes work."""
+
     # What `discover` calls the platform.
     title: str
     gpu_access: set[str]
@@ -57,6 +59,8 @@ def prepare_as_the_docs_say(core, gpu):
 
 
 class PlatformSite:
+    """The test node while it imitates one platform, with `discover` and `doctor` to run on it."""
+
     def __init__(self, node, gpu, folder, command, write_template):
         self.node, self.gpu, self._folder = node, gpu, folder
         self._command, self._write_template = command, write_template
@@ -68,6 +72,7 @@ class PlatformSite:
     @classmethod
     @contextmanager
     def of(cls, profile, node, folder, command, write_template):
+        """Yield the site for a profile, and check afterwards that the node is unchanged."""
         with GpuNode(node, folder / "stand-in", profile=profile) as gpu:
             site = cls(node, gpu, folder, command, write_template)
             before = site.node_state()
@@ -77,7 +82,7 @@ class PlatformSite:
 
     @property
     def pod_keys(self):
-        """The keys without which no pod runs on the test node, which can pull no image."""
+        """The site keys that any pod needs on the test node, which cannot pull images."""
         python = {"image": self.node.image, "program": str(obtain_pod_software().python)}
         small = {"requests": {"cpu": "50m"}}
         return self._platform_keys | {
@@ -99,7 +104,10 @@ class PlatformSite:
         return yaml.safe_load(out), messages
 
     def doctor(self, content, *options, rights_of=None):
-        """Return each check's rows as text. It runs with the rights that `rbac` prints."""
+        """Run `doctor` with the rights that `rbac` prints, and return each check's rows as text.
+
+        `rights_of` changes the site for which the rights are granted, to make them out of date.
+        """
         self._write_template("sites/lab.yaml", yaml.safe_dump(content))
         site, kubeconfig = Catalogue().get(Site, "lab"), self._folder / "least.kubeconfig"
         grant_access(self.node.kubeconfig, [site.model_copy(update=rights_of)], kubeconfig)
@@ -114,7 +122,7 @@ class PlatformSite:
         return {check: "\n".join(lines) for check, lines in found.items()}
 
     def _record(self, text):
-        """Keep what a command said in the test's folder, since the capture is emptied each time."""
+        """Append a command's output to a log file, since each command empties pytest's capture."""
         with (self._folder / "commands.log").open("a") as log:
             print(text, file=log)
 

@@ -1,4 +1,4 @@
-"""The row that a power run's samples and models belong to."""
+"""Creates and reads the warehouse rows of power runs."""
 
 from uuid import uuid4
 
@@ -9,6 +9,7 @@ from cotenant.jobs.store import JobRow
 
 
 def power_job(engine, site="example", job_id=None):
+    """Store the job row that a power run's samples and models belong to, and return its id."""
     job_id = job_id or uuid4()
     plan = JobPlan(site=Catalogue().get(Site, site), settings={}, time_limit_s=60)
     JobRow(engine, job_id).open_attempt(plan, "power_model", f"manual_{job_id}")
@@ -16,14 +17,17 @@ def power_job(engine, site="example", job_id=None):
 
 
 def job_rows(run, view="node_jobs", order="1"):
-    """Those of a DAG run on a real stack."""
+    """Return the rows of a view that belong to a DAG run's job on a real stack."""
     job = "SELECT job_id FROM results.node_jobs WHERE (dag_id, dag_run_id) = (%s, %s)"
     query = f"SELECT * FROM results.{view} WHERE job_id IN ({job}) ORDER BY {order}"
     return run.stack.rows(query, run.dag_id, run.run_id)
 
 
 def step_means(run, name):
-    """Each step but the rests, with the mean of a feature, or the watts of an energy counter."""
+    """Return every step except the rest periods, with the mean of the series `name`.
+
+    For an energy counter, the mean is the power in watts.
+    """
     [job] = job_rows(run)
     query = """
         SELECT p.*, coalesce(avg(feature_value), (max(energy_counter_j) - min(energy_counter_j))

@@ -1,4 +1,4 @@
-"""A made-up GPU's recording, whose watts follow a law that the tests know."""
+"""Builds synthetic power recordings of a GPU whose watts follow a known formula."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ MACHINE = Machine(
 )
 START_S = 1_800_000_000
 MEMORY_MHZ = 1600
-# How busy each keeps the cores and the memory, at a duty cycle of 100%.
+# Each load's core and memory utilisation in percent, at a duty cycle of 100%.
 LOADS = {"compute": (100, 5), "memory": (40, 90), "mixed": (80, 50)}
 
 
@@ -35,7 +35,10 @@ def gpu_recording(
     noise_w=1,
     machine=MACHINE,
 ):
-    """Sampled twice a second, with an energy counter."""
+    """Return a recording of each load at each level and clock.
+
+    It has two samples a second and an energy counter.
+    """
     steps, states = [], []
 
     def add(kind, seconds, clock, load="", level=None):

@@ -1,4 +1,4 @@
-"""Made-up tables of power, each of which follows the law of one kind of model."""
+"""Builds synthetic power tables, each of which follows the formula of one kind of model."""
 
 import numpy as np
 
@@ -25,6 +25,7 @@ LAWS = {
 
 
 def samples_of(law, seed=0, workloads=30, noise_w=1):
+    """Return noisy samples that follow `law`, which is a key of `LAWS` or a function."""
     random = np.random.default_rng(seed)
     sm, dram = np.repeat(random.random((2, workloads)).round(4), len(CLOCKS), axis=1)
     core, memory = np.tile(np.array(CLOCKS, float).T, workloads)

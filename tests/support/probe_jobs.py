@@ -8,7 +8,7 @@ def stored(run, view):
 
 
 def by_probe(run):
-    """The last attempt of each."""
+    """Return the row of each probe's last attempt, by the probe's name."""
     return {row["probe"]: row for row in sorted(stored(run, "probes"), key=lambda r: r["attempt"])}
 
 

@@ -30,7 +30,7 @@ _PASSWORD_HASH = "$2b$04$3Tntt4kdhjz0pj39h9cOQOsiyEL87ytR1/a/ba8hIGZ.DNi2ap06K"
 
 
 class StandInMeter:
-    """No measurement: `IDLE_W`, and `W_PER_CORE` for each busy core."""
+    """A fake meter's metrics page, which reports `IDLE_W` plus `W_PER_CORE` per busy core."""
 
     def __init__(self):
         self._first = self._last = self._now()
@@ -53,7 +53,7 @@ class StandInMeter:
 
 @contextmanager
 def exporter(page):
-    """Serves what `page()` gives, and yields its address."""
+    """Serve the text that `page()` returns over HTTP, and yield the server's address."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -78,7 +78,7 @@ def exporter(page):
 class RealPrometheus:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
-        # In the words of Airflow's REST API, and of an AIRFLOW_CONN_ variable.
+        # Airflow's REST API and an AIRFLOW_CONN_ variable both accept these fields.
         self.connection = {
             "conn_type": "http",
             "host": "127.0.0.1",
@@ -101,7 +101,7 @@ class RealPrometheus:
         return self.answers(f"count_over_time(up[1h]) >= {times}")
 
     def write(self, history):
-        """By remote write, since conda-forge's package has no promtool."""
+        """Load past samples by remote write, since conda-forge's package has no promtool."""
         request = b"".join(_field(1, _time_series(*each)) for each in history.items())
         packed = pyarrow.compress(request, "snappy", asbytes=True)
         self._post("/api/v1/write", content=packed, timeout=60).raise_for_status()
@@ -130,9 +130,9 @@ def _time_series(selector, values):
 
 @contextmanager
 def real_prometheus(folder, interval_ms=500, history=None, page=None):
-    """It asks for a password, and has scraped a few times.
+    """Yield a password-protected Prometheus that has already scraped the meter a few times.
 
-    `history` is {selector: {time_s: value}}, beginning with the oldest sample.
+    `history` holds past samples as {selector: {time_s: value}}, beginning with the oldest.
     """
     program = conda_environment("prometheus", ["prometheus=2.34"]) / "bin" / "prometheus"
     folder.mkdir(parents=True, exist_ok=True)
@@ -154,7 +154,7 @@ def real_prometheus(folder, interval_ms=500, history=None, page=None):
         )
         try:
             daemon.wait_until(lambda: server.answers("vector(1)"), 90)
-            # Before the first scrape, after which old samples would be refused.
+            # Write the history first: after a scrape, Prometheus refuses old samples.
             if history:
                 server.write(history)
             job = {"job_name": "stand-in", "static_configs": [{"targets": [target]}]}

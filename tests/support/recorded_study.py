@@ -1,4 +1,4 @@
-"""A GPU study in a warehouse, with the raw files that its tasks would have kept."""
+"""Stores a synthetic study in a warehouse, with the raw files that its tasks would have saved."""
 
 import json
 from uuid import uuid4
@@ -18,6 +18,11 @@ from tests.support.stored_run import StoredAttempt
 
 
 def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan, other_cores=0.1):
+    """Plan the study `conf`, store synthetic results for all its runs, and return its id.
+
+    `keep_plan` may alter each plan before it is saved as plan.json. `other_cores` is the CPU use by
+    other work that the samples of a CPU run report.
+    """
     study_id, study = uuid4(), plan_study(catalogue, conf)
     slots = [
         slot.model_dump(include={"position", "round", "arm"})
@@ -57,7 +62,9 @@ def _record_samples(attempt, files, plan, other_cores):
     if not plan.on_gpu:
         readings = [{"utilization_pct": 90.0, "other_cpu_cores": other_cores} for _ in readings]
     device = plan.devices[0].name
-    samples = [Sample(at(place - 1), device, None, own, {}) for place, own in enumerate(readings)]
+    samples = [
+        Sample(at(place - 1), device, None, values, {}) for place, values in enumerate(readings)
+    ]
     attempt.store.add_samples(samples)
     files.add("samples", "samples/1.jsonl", b"\n".join(map(msgspec.json.encode, samples)))
 

@@ -1,4 +1,4 @@
-"""The plugin's routes, as a user whose token lists the DAGs that they may read."""
+"""Serves the Airflow plugin's report routes to a test client, with per-DAG rights."""
 
 from contextlib import contextmanager
 
@@ -11,6 +11,11 @@ from cotenant.stack.state import WAREHOUSE_ROLE
 
 @contextmanager
 def routes(state, usual_rights):
+    """Yield a function that GETs a report route.
+
+    Its argument `may` lists the DAGs that the user may read, separated by commas, and defaults to
+    `usual_rights`.
+    """
     from airflow.api_fastapi.app import create_auth_manager, purge_cached_app
 
     from cotenant.orchestration.plugin import CotenantPlugin

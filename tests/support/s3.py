@@ -31,7 +31,7 @@ APART_FROM_AWS = {
 class RealS3:
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"
-        # Its key may only write.
+        # This connection's key may only write.
         self.connection = {
             "conn_type": "aws",
             "login": ACCESS_KEY,
@@ -50,6 +50,7 @@ class RealS3:
         }
 
     def has_its_bucket(self):
+        """Try to create the bucket, and tell whether it accepts a write."""
         with suppress(BotoCoreError, ClientError):
             self.admin.create_bucket(Bucket=BUCKET)
         with suppress(BotoCoreError, ClientError):

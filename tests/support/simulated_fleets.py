@@ -1,4 +1,4 @@
-"""Simulated deployments of a queueing server, for counting how often a plan's count misses."""
+"""Simulates a queueing server, to count how often a sized fleet misses its SLO."""
 
 from statistics import median
 from uuid import uuid4
@@ -15,7 +15,7 @@ SLO_MS, DEMAND = 800, 1000
 
 
 def latencies_ms(noise, rate, slowness):
-    """Poisson arrivals at one first-come queue, whose service times vary by 30%."""
+    """Return the latencies of Poisson arrivals at a FIFO queue whose service time varies by 30%."""
     arrivals = np.sort(noise.uniform(0, WINDOW_S, max(1, round(rate * WINDOW_S))))
     service = slowness * SERVICE_S * noise.gamma(11, 1 / 11, len(arrivals))
     worked = np.cumsum(service)
@@ -25,7 +25,9 @@ def latencies_ms(noise, rate, slowness):
 
 def _point(rate, tenants):
     row = {"arrival": "poisson", "window_s": WINDOW_S, "verified": True}
-    records = {str(n): Latencies(own, np.ones_like(own)) for n, own in enumerate(tenants)}
+    records = {
+        str(n): Latencies(latencies, np.ones_like(latencies)) for n, latencies in enumerate(tenants)
+    }
     return Point(uuid4(), rate * TENANTS, row, records)
 
 
@@ -43,14 +45,14 @@ def plan_outcomes(plans, rounds, spread, seed=1):
 
     def misses(gpus):
         [tenants] = deployed([DEMAND / (gpus * TENANTS)])
-        return any(np.mean(own <= SLO_MS) < 0.99 for own in tenants)
+        return any(np.mean(latencies <= SLO_MS) < 0.99 for latencies in tenants)
 
     found = []
     for _ in range(plans):
         runs = []
         for number in range(1, rounds + 1):
             loads = zip(RATES, deployed(RATES), strict=True)
-            points = [_point(rate, own) for rate, own in loads]
+            points = [_point(rate, latencies) for rate, latencies in loads]
             runs.append(run("mps", *points, number=number, settings=OPEN_LOOP))
         row = sized(runs, rate=DEMAND, slo_ttft_ms=SLO_MS)["mps"]
         if row["verdict"] == "fits":

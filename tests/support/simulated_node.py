@@ -1,7 +1,7 @@
-"""The stand-in GPU Operator on a Kubernetes in memory, with a clock that moves only on `sleep`.
+"""Runs the stand-in GPU Operator on an in-memory Kubernetes whose clock moves only on `sleep`.
 
-It plays the DaemonSet controller and the kubelet, with delays like those of a real cluster, so a
-switch of minutes takes milliseconds.
+It simulates the DaemonSet controller and the kubelet, with delays like those of a real cluster, so
+a switch of minutes takes milliseconds.
 """
 
 import itertools
@@ -43,12 +43,16 @@ def _merge(target, patch):
 
 
 class SimulatedNode:
-    """Both cotenant's `Cluster` and the stand-in's. `site` are changes to the example site."""
+    """An in-memory node that acts as the cluster for both cotenant and the stand-in operator."""
 
     def __init__(self, profile=EVERY_STACK, adapt=lambda daemon_set: None, **site):
-        """`adapt` may change each DaemonSet as it is installed."""
-        own = {"plugins": PLUGINS} if profile is EVERY_STACK else {}
-        self.site = gpu_plan().site.model_copy(update={"switch_limit_s": 120, **own, **site})
+        """Install the operator's DaemonSets for `profile`, and wait until they run.
+
+        `adapt` may change each DaemonSet as it is installed. `site` holds changes to the example
+        site.
+        """
+        defaults = {"plugins": PLUGINS} if profile is EVERY_STACK else {}
+        self.site = gpu_plan().site.model_copy(update={"switch_limit_s": 120, **defaults, **site})
         self.node_name, self.node_path, self._adapt = self.site.node, "/node", adapt
         self.object = {
             "metadata": {
@@ -102,7 +106,7 @@ class SimulatedNode:
         return gpu_plan(mode, **params).model_copy(update={"site": self.site})
 
     def take(self, mode, **params):
-        """Return the labels that the run has changed."""
+        """Switch the node to `mode`, and return the labels that this changed."""
         return {each.label: each.after for each in self.hold.take(self.plan(mode, **params))}
 
     def gaps(self, mode, **params):
@@ -130,12 +134,15 @@ class SimulatedNode:
 
     def _run_daemon_sets(self):
         labels, taints = self.object["metadata"]["labels"], self.object["spec"].get("taints", [])
-        for made in self._daemon_sets():
-            name, template = made["metadata"]["name"], made["spec"]["template"]
+        for manifest in self._daemon_sets():
+            name, template = (
+                manifest["metadata"]["name"],
+                manifest["spec"]["template"],
+            )
             pod, is_selected = self.daemon_pods.get(name), _is_selected(template["spec"], labels)
             if pod is None:
                 if is_selected and all(_tolerates(template["spec"], each) for each in taints):
-                    self.daemon_pods[name] = self._new_pod(made)
+                    self.daemon_pods[name] = self._new_pod(manifest)
             elif "deletionTimestamp" in pod["metadata"]:
                 if self.now >= pod["metadata"]["deletionTimestamp"] + POD_STOP_S:
                     del self.daemon_pods[name]
@@ -152,14 +159,14 @@ class SimulatedNode:
                     "initContainerStatuses": [each | {"state": ended} for each in steps],
                 }
 
-    def _new_pod(self, made):
-        pod, number = _copy(made["spec"]["template"]), next(self._numbers)
+    def _new_pod(self, manifest):
+        pod, number = _copy(manifest["spec"]["template"]), next(self._numbers)
         pod["metadata"] |= {
-            "name": f"{made['metadata']['name']}-{number}",
-            "namespace": made["metadata"]["namespace"],
+            "name": f"{manifest['metadata']['name']}-{number}",
+            "namespace": manifest["metadata"]["namespace"],
             "uid": number,
             "creationTimestamp": self.now,
-            "ownerReferences": [{"kind": "DaemonSet", "name": made["metadata"]["name"]}],
+            "ownerReferences": [{"kind": "DaemonSet", "name": manifest["metadata"]["name"]}],
         }
         # The controller puts the node's name in place of the template's affinity.
         here = {"key": "metadata.name", "operator": "In", "values": [self.node_name]}
@@ -171,7 +178,7 @@ class SimulatedNode:
     def _daemon_sets(self):
         return [each for each in self.installed.values() if each["kind"] == "DaemonSet"]
 
-    # What the stand-in calls.
+    # The stand-in operator calls these methods.
 
     def get(self, path):
         return (
@@ -189,7 +196,7 @@ class SimulatedNode:
         else:
             self._write(body)
 
-    # What cotenant calls.
+    # cotenant calls these methods.
 
     def node(self, name):
         if self.now <= self.silent_until:

@@ -1,4 +1,4 @@
-"""Studies with a known truth, put through the real verdicts."""
+"""Simulates studies whose true ratios are known, and judges them with the real statistics."""
 
 import numpy as np
 
@@ -6,7 +6,11 @@ from tests.support.made_up_studies import judged, point, run
 
 
 def simulate(generator, truths, rounds, loads=(2,), spreads=None, heavy_tails=False):
-    """Rounds drift, each deployment has an offset of its own, and its trials add a little more."""
+    """Return the per-device comparisons of a study whose arms have the throughputs `truths`.
+
+    The noise has three levels: a drift for each round, an offset for each deployment, and a little
+    for each trial.
+    """
 
     def noise():
         return generator.standard_t(4) if heavy_tails else generator.normal()
@@ -28,13 +32,17 @@ def simulate(generator, truths, rounds, loads=(2,), spreads=None, heavy_tails=Fa
 
 
 def coverage_pct(studies, rounds, **options):
+    """Return the percentage of simulated studies whose interval contains the true ratio."""
     generator = np.random.default_rng(rounds)
     rows = [simulate(generator, [1, 1.3], rounds, **options)[0] for _ in range(studies)]
     return 100 * np.mean([row["ratio_low"] <= 1.3 <= row["ratio_high"] for row in rows])
 
 
 def called_different_pct(studies, rounds, truths, loads=(2, 4, 8), **options):
-    """The studies in which any comparison of the last arm, or of any like it, is called so."""
+    """Return the percentage of simulated studies that call the last arm better or worse.
+
+    Any arm with the same true throughput as the last one counts too.
+    """
     generator = np.random.default_rng(rounds)
     watched = {f"arm{index}" for index, truth in enumerate(truths) if truth == truths[-1]}
     found = (simulate(generator, truths, rounds, loads, **options) for _ in range(studies))

@@ -1,4 +1,4 @@
-"""A power run whose models are trained and stored."""
+"""Trains and stores the models of a synthetic power run."""
 
 from cotenant.power import steps as power_training
 from cotenant.power.params import TrainingParams

@@ -19,16 +19,20 @@ def open_probe_job(engine, site="example", job_id=None):
 
 
 def close_probe_job(engine, owner, *problems):
-    JobRow(engine, owner.id).close(owner.attempt, problems)
+    JobRow(engine, owner.id).close(owner.attempt, "; ".join(problems) or None)
 
 
 def beside(attempt):
-    """Of a `StoredAttempt`."""
+    """Return the owner of the probes that run alongside a benchmark's `StoredAttempt`."""
     return ProbeOwner("run_id", attempt.run_id, attempt.number)
 
 
 def store_probe(engine, owner, probe, pods, node="example-node", close=True, **described):
-    """`pods` holds the log of each, such as `main-1`, as text or bytes. `probe` may be a name."""
+    """Store a probe with its pods' logs, and return the probe's id.
+
+    `probe` is a template or its name. `pods` maps a pod's name, such as `main-1`, to its log as
+    text or bytes.
+    """
     probe = Catalogue().get(Probe, probe) if isinstance(probe, str) else probe
     row, failures = ProbeRow(engine, owner, probe.name), []
     shape = "beside" if owner.column == "run_id" else probe.shapes[0]
@@ -47,7 +51,7 @@ def store_probe(engine, owner, probe, pods, node="example-node", close=True, **d
 
 
 def custom_log(*outputs, end="0 finished", shape="alone"):
-    """As the runner prints it for `custom`, with one section a second."""
+    """Return the log that the probe runner prints for `custom`, with one section per output."""
     lines = [f'COTENANT SETTINGS 2027-01-15T12:00:00Z {{"format": 1, "shape": "{shape}"}}']
     for second, output in enumerate(outputs, start=1):
         time = f"2027-01-15T12:00:{second:02}Z"

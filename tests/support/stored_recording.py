@@ -1,3 +1,5 @@
+"""Stores a power recording in a warehouse, as a power run's tasks would."""
+
 from cotenant.power.store.recordings import RecordingRows
 
 

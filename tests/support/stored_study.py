@@ -1,4 +1,4 @@
-"""A made-up study of three GPU modes, stored through the code that a real run uses."""
+"""Stores a synthetic study of three GPU modes through the code that a real run uses."""
 
 from uuid import uuid4
 
@@ -15,12 +15,13 @@ from tests.support.made_up_studies import CRASHES
 from tests.support.stored_run import StoredAttempt
 
 GOAL = {"slo_ttft_ms": 500, "slo_percentile": 90, "price_per_hour": 2}
-# Requests a second for each one in flight, and the wait for a first token that each adds.
+# For each mode, the requests per second and the TTFT in ms, both per concurrent request.
 SPEEDS = {"exclusive": (2.0, 150), "hami": (2.4, 135), "mps": (2.6, 40)}
 _WORK = {"model": "smollm2-135m", "engine": "vllm", "concurrency": [2, 4], "trials": 1}
 
 
 def store_study(engine, name="made-up", rounds=3, speed=1.0, driver="1", running=False):
+    """Store the study and return its id. With `running`, its last run is left open."""
     study_id, noise = uuid4(), np.random.default_rng(round(100 * speed))
     slots = [
         {"round": number, "arm": mode, "dag_id": f"bench_{mode}", "dag_run_id": str(uuid4())}

@@ -1,4 +1,4 @@
-"""A chat server that misbehaves to order, for the faults that a real one will not show."""
+"""A fake chat server that fails or hangs on demand, which a real server cannot be made to do."""
 
 import json
 import threading
@@ -18,11 +18,12 @@ def serving(server):
 
 
 def most_at_once(spans_ns):
+    """Return the largest number of (start, end) spans that overlap at one time."""
     return max(sum(start <= at < end for start, end in spans_ns) for at, _ in spans_ns)
 
 
 class Queue:
-    """Serves one request at a time, also those whose clients have gone."""
+    """A queue that serves one request at a time, even if the request's client has disconnected."""
 
     def __init__(self, service_s):
         self._service_s, self._free_s, self._lock = service_s, 0, threading.Lock()
@@ -65,11 +66,14 @@ def _stream_in_chunks(handler, chunks, reply_s):
 def stub_server(
     fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6, queue_s=0, first_s=0
 ):
-    """`server.bodies` holds every request that it got. Its `hangs` and `word` can be changed.
+    """Return a context manager that runs a fake OpenAI-style chat server and yields it.
 
-    Each request first takes `queue_s` in `server.queue`, and then `first_s` beside the others.
-    `server.spans_ns` has when each streamed reply began and ended. With `server.ends_at_once`, the
-    last token and the end of a chunked body leave in one packet, as llama.cpp's often do.
+    Each request first takes `queue_s` in `server.queue`, and then `first_s` in parallel with the
+    others. A test may change `server.hangs` and `server.word` while the server runs.
+
+    `server.bodies` holds every request, and `server.spans_ns` the start and end of each streamed
+    reply. With `server.ends_at_once`, the last token and the end of a chunked body are sent in one
+    packet, as llama.cpp often does.
     """
 
     class Handler(_QuietHandler):

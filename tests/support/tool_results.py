@@ -1,4 +1,4 @@
-"""Made-up results of load tools, in the shapes that the real ones write."""
+"""Builds synthetic result files of AIPerf, vLLM's benchmark and GuideLLM in their real formats."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -13,12 +13,14 @@ CASES = Path(__file__).resolve().parents[3] / "shared" / "cases"
 
 
 def case(name):
+    """Return a folder of reference results, or skip the test if it is missing."""
     if not (CASES / name).is_dir():
         pytest.skip(f"{name} is not in ../shared/cases")
     return CASES / name
 
 
 def source(*paths, judged=None, **described):
+    """Read result files that make up exactly one source, and return that source."""
     [found] = read_sources(paths, described, judged or {})
     return found
 
@@ -184,6 +186,7 @@ def guidellm_report(*benchmarks, data=None, version=2):
 
 
 def saved(path, *documents):
+    """Write JSON documents to `path`, one per line, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join(map(json.dumps, documents)))
     return path

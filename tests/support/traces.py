@@ -1,4 +1,4 @@
-"""What a home, or a node's folder, has on this machine, found without its pid files."""
+"""Finds the processes, mounts and cgroups of a home or a node, without using its pid files."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ def _uses(pid, folder):
 
 
 def processes_using(folder):
-    """Those that have a file of it open, work in it or have a part of it mounted."""
+    """Return the processes that have an open file, a working directory or a mount in `folder`."""
     found = []
     for process in psutil.process_iter():
         with suppress(OSError):
@@ -32,7 +32,7 @@ def processes_using(folder):
 
 
 def traces(folder, node_folder):
-    """Only the kinds of which there are any."""
+    """Return the processes, mounts, cgroups and network devices found, omitting empty kinds."""
     found = {
         "processes": processes_using(folder),
         "mounts": _mounts(folder),
@@ -47,6 +47,8 @@ def traces(folder, node_folder):
 
 
 def survivors(processes):
+    """Return the processes that are still alive. Zombies count as dead."""
+
     def is_alive(process):
         with suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -55,7 +57,7 @@ def survivors(processes):
 
 
 def kill_at_once(processes):
-    """Stops them first, so that none can tidy up after another."""
+    """Kill the processes, suspending all of them first so that none can clean up after another."""
     for sent in (signal.SIGSTOP, signal.SIGKILL):
         for process in processes:
             with suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""The load pod on another node than the GPUs, as on a real cluster.
+"""Runs the load pod on a second real node, away from the stand-in GPUs, as on a real cluster.
 
 Only the second node has AIPerf's image, and it lacks the GPU driver. Python's clock in that image
 is ahead of the first node's, so samples match the load's windows only if the offset is applied.
@@ -56,6 +56,7 @@ def stack(tmp_path_factory):
 
 
 def write_image(folder):
+    """Write a stand-in for AIPerf's image: a Python whose clock is `AHEAD_S` seconds fast."""
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(FAST_CLOCK)
     words = shlex.join(["env", f"PYTHONPATH={folder}", str(obtain_pod_software().python)])
@@ -94,7 +95,7 @@ def test_doctor_reaches_a_server_from_the_other_node(stack):
     assert found.startswith(f"ok: AIPerf 0.13.0 on {SecondNode.name} reaches port")
 
 
-def test_a_load_pod_that_needs_the_nodes_files_stays_unless_a_selector_vouches_for_others(stack):
+def test_a_load_pod_that_needs_the_nodes_files_stays_unless_a_node_selector_is_set(stack):
     stays = doctor_on_load(stack, "lab", "tiny")
     assert f"on {stack.node.name} reaches" in stays
     assert "files that only this node" in stays

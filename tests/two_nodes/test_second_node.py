@@ -1,4 +1,4 @@
-"""The second node is a real one, whose pods the API server and the first node's pods reach."""
+"""Tests that the API server and the first node's pods can reach pods on the second test node."""
 
 import ipaddress
 import socket
@@ -11,7 +11,7 @@ from kubernetes.stream import portforward, stream
 from tests.node.harness import PYTHON, Harness, eventually
 from tests.support.second_node import POD_SUBNET, SecondNode
 
-TELL_PEER = """
+ECHO_PEER_ADDRESS = """
 import socket
 server = socket.create_server(("", 8000))
 print("listening", flush=True)
@@ -20,7 +20,7 @@ while True:
     connection.sendall(address.encode())
     connection.close()
 """
-ASK = (
+CLIENT = (
     "import socket, sys; print(socket.create_connection((sys.argv[1], 8000), 20).recv(99).decode())"
 )
 
@@ -36,8 +36,12 @@ def servers(tmp_path_factory):
     try:
         first.start()
         with second:
-            harness.create_pod("first", [PYTHON, "-c", TELL_PEER])
-            container = {"name": "main", "image": first.image, "command": [PYTHON, "-c", TELL_PEER]}
+            harness.create_pod("first", [PYTHON, "-c", ECHO_PEER_ADDRESS])
+            container = {
+                "name": "main",
+                "image": first.image,
+                "command": [PYTHON, "-c", ECHO_PEER_ADDRESS],
+            }
             spec = {
                 "containers": [container],
                 "nodeSelector": {"kubernetes.io/hostname": second.name},
@@ -65,9 +69,9 @@ def test_a_pod_has_the_second_nodes_network_and_its_log_can_be_read(servers):
 def test_pods_reach_each_other_across_nodes_under_their_own_addresses(servers, client, server):
     harness, addresses = servers
     execute = harness.api().connect_get_namespaced_pod_exec
-    command = [PYTHON, "-c", ASK, addresses[server]]
-    said = stream(execute, client, "default", command=command, stdout=True, stderr=True)
-    assert said.strip() == addresses[client]
+    command = [PYTHON, "-c", CLIENT, addresses[server]]
+    reply = stream(execute, client, "default", command=command, stdout=True, stderr=True)
+    assert reply.strip() == addresses[client]
 
 
 def test_a_port_of_the_second_nodes_pod_can_be_forwarded(servers):

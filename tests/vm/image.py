@@ -1,4 +1,4 @@
-"""A stock Debian with systemd, of the host's release, so that the host's Python runs in it."""
+"""Builds a disk with stock Debian and systemd. It has the host's release, to run its Python."""
 
 import platform
 import shlex
@@ -11,9 +11,9 @@ from tests.vm.tools import run_tool
 PLAIN_USER = "alice"
 PACKAGES = (
     *("linux-image-amd64", "systemd-sysv", "udev", "openssh-server", "e2fsprogs"),
-    # What gives a login its session and its own systemd.
+    # These give a login its session and a per-user systemd.
     *("libpam-systemd", "dbus", "dbus-user-session"),
-    # The libraries that a Python needs, and what the node does.
+    # These are what the host's Python and the node need.
     *("python3", "iproute2", "ca-certificates"),
 )
 # Nothing here touches cgroups, delegation or user namespaces: those stay at Debian's defaults.
@@ -27,7 +27,7 @@ SET_UP = f"""
     systemctl enable systemd-networkd
     systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service
 """
-# The drivers for QEMU's disk alone, since all of them take minutes to unpack in an emulator.
+# The initrd gets only the drivers for QEMU's disk: unpacking all takes minutes in an emulator.
 FEW_DRIVERS = """
     cd "$1" && mkdir -p etc/initramfs-tools/conf.d
     printf 'MODULES=list\\nCOMPRESS=gzip\\n' >etc/initramfs-tools/conf.d/few
@@ -37,13 +37,13 @@ FEW_DRIVERS = """
 
 
 def debian_mirror(release: str) -> str | None:
-    """Where the host's apt gets that release of Debian."""
+    """Return the URL from which the host's apt gets that release of Debian, if it has one."""
     query = ["--format", "$(REPO_URI)", "Origin: Debian", f"Codename: {release}"]
     return next(iter(run_checked(["apt-get", "indextargets", *query]).split()), None)
 
 
 def debian_image() -> Path:
-    """A folder with `disk`, `kernel`, `initrd`, and the `key` that logs in."""
+    """Return a cached folder with `disk`, `kernel`, `initrd` and the SSH `key` that logs in."""
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
 
     def build(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""The guest's side of a power cut: `python -m tests.vm.in_guest before|after NODE_FOLDER`."""
+"""The part of the power-cut test that runs inside the virtual machine.
+
+Usage: `python -m tests.vm.in_guest before|after NODE_FOLDER`.
+"""
 
 import sys
 from pathlib import Path
@@ -6,21 +9,23 @@ from pathlib import Path
 from tests.node.harness import Harness, eventually
 from tests.support.traces import survivors, traces
 
-KEPT = {"metadata": {"name": "kept"}, "data": {"written": "before the power cut"}}
+CONFIG_MAP = {"metadata": {"name": "kept"}, "data": {"written": "before the power cut"}}
 
 
 def before(harness):
+    """Start the node, and create a pod and a ConfigMap for the power cut to hit."""
     harness.node.start()
     harness.create_pod("victim", ["sleep", "100000"])
     harness.wait_for("victim", "Running")
-    harness.api().create_namespaced_config_map("default", KEPT)
+    harness.api().create_namespaced_config_map("default", CONFIG_MAP)
 
 
 def after(harness):
+    """Check that the node restarts with its data, enforces limits and stops without a trace."""
     assert (harness.folder / "cgroups.json").exists(), "The node was stopped in good order."
     assert not harness.node.is_running()
     harness.node.start()
-    assert harness.api().read_namespaced_config_map("kept", "default").data == KEPT["data"]
+    assert harness.api().read_namespaced_config_map("kept", "default").data == CONFIG_MAP["data"]
     assert harness.pod_names() == []
 
     script = "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max; echo read; exec sleep 100000"

@@ -1,4 +1,4 @@
-"""The Debian disk, booted under QEMU.
+"""Boots the Debian disk under QEMU, and runs commands in it over SSH.
 
 The guest reaches no network, and its SSH port is on the host's loopback. It sees the host's
 Python, this checkout and the cache folder at their own paths, through read-only shares.
@@ -18,8 +18,8 @@ _QEMU = ["qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "no
 _KVM = ["-accel", "kvm", "-cpu", "host"]
 _EMULATED = ["-accel", "tcg", "-cpu", "Westmere", "-machine", "hpet=off"]
 _KERNEL_ARGUMENTS = "root=/dev/vda console=ttyS0 mitigations=off"
-# Told that its processor runs at 24 GHz, the guest's clock goes about 8 times too slowly. Else
-# time limits in Kubernetes and in the tests would run out for the emulator's sake.
+# The guest is told that its processor runs at 24 GHz, which slows its clock about 8 times.
+# Otherwise the slow emulator would exceed the time limits in Kubernetes and in the tests.
 _SLOW_CLOCK = "tsc_early_khz=24000000 tsc=reliable clocksource=tsc no_timer_check"
 _BOOT_LIMIT_S = 1800
 _COMMAND_LIMIT_S = 4 * 3600
@@ -36,6 +36,7 @@ _MOUNT_SHARE = """
 
 
 def shared_folders() -> list[Path]:
+    """Return the host folders that the guest mounts: Python, the checkout and the cache."""
     wanted = {Path(each).resolve() for each in (sys.base_prefix, sys.prefix, bundled_dir())}
     wanted.add(cache_dir())
     # The guest has the distribution's Python of its own.
@@ -69,7 +70,7 @@ class Machine:
         self.run("root", "sh", "-ec", 'chmod a+w "$1" "$1"/*.lock', "sh", cache_dir())
 
     def cut_power(self) -> None:
-        """What the guest has not yet written to its disk is lost."""
+        """Kill the virtual machine. Whatever the guest has not yet written to its disk is lost."""
         if self._qemu:
             self._qemu.kill()
             self._qemu.wait()
@@ -79,7 +80,7 @@ class Machine:
         (self._folder / "disk").unlink()
 
     def run(self, user: str, *command: str | Path) -> str:
-        """In a login session of its own."""
+        """Run a command as `user` in a new login session, and return its output."""
         done = self._ssh(user, shlex.join(map(str, command)))
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -137,7 +138,7 @@ def _qemu() -> list[str]:
 
 
 def _has_kvm() -> bool:
-    # Without the processor's help, a KVM that answers is a kind that boots only special kernels.
+    # Without hardware virtualisation, any KVM that is present can boot only special kernels.
     if {"vmx", "svm"}.isdisjoint(Path("/proc/cpuinfo").read_text().split()):
         return False
     trial = [*_qemu(), *_KVM, "-S", "-monitor", "stdio"]
@@ -146,4 +147,5 @@ def _has_kvm() -> bool:
 
 
 def _option(path: Path) -> str:
+    """Escape a path for use in a QEMU option."""
     return str(path).replace(",", ",,")

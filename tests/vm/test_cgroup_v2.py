@@ -1,4 +1,4 @@
-"""The node on a stock Debian with cgroup v2 and systemd, as root and as a plain user."""
+"""Tests the node in a Debian virtual machine with cgroup v2, as root and as a plain user."""
 
 import json
 import platform
@@ -12,7 +12,7 @@ from tests.vm.machine import Machine
 pytestmark = pytest.mark.long
 NODE_FOLDERS = {"root": "/root/my node", PLAIN_USER: f"/home/{PLAIN_USER}/my node"}
 each_user = pytest.mark.parametrize("user", NODE_FOLDERS)
-# They allow for a node that ignores limits, so the test first shows that this one does not.
+# These tests also pass on a node that ignores limits, so the caller first rules that out.
 TESTS_OF_LIMITS = [
     "test_pods.py::test_limits_are_enforced_unless_the_node_says_otherwise",
     "test_modes.py::test_quotas_throttle_and_the_evidence_and_the_collector_show_it",
@@ -71,7 +71,9 @@ def test_the_node_enforces_quotas_memory_limits_and_pinning(machine, user):
 
 
 @each_user
-def test_after_a_power_cut_it_starts_with_its_data_and_stops_without_trace(restarted_machine, user):
+def test_after_a_power_cut_the_node_restarts_with_its_data_and_stops_cleanly(
+    restarted_machine, user
+):
     restarted_machine.python(user, "-m", "tests.vm.in_guest", "after", NODE_FOLDERS[user])
     manager = "--system" if user == "root" else "--user"
     scopes = restarted_machine.run(user, "systemctl", manager, "list-units", "--all", "*.scope")

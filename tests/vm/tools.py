@@ -1,4 +1,4 @@
-"""QEMU and the programs that make its disk: Debian's packages, unpacked into the cache folder."""
+"""Unpacks Debian's packages of QEMU and of the disk-building tools into the cache folder."""
 
 import functools
 import os
