@@ -77,7 +77,7 @@ class Execution:
         create(part_of(self.planned, pod), manifest)
         return followed
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Read each pod's state, and store its new log lines."""
         for pod in self.pods.values():
             pod.look()
@@ -85,11 +85,11 @@ class Execution:
     def wait(self, is_reached: Callable[[], bool], limit_s: float = float("inf")) -> None:
         """Follow the pods until `is_reached` is true, or for at most `limit_s` seconds."""
 
-        def look_and_check() -> bool:
-            self.look()
+        def poll_and_check() -> bool:
+            self.poll()
             return is_reached()
 
-        wait_until(look_and_check, limit_s, _POLL_S)
+        wait_until(poll_and_check, limit_s, _POLL_S)
 
     def finish(self, cause: str | None = None) -> str | None:
         """Stop the pods, close the rows, and return why the probe has failed, or None.
@@ -97,7 +97,7 @@ class Execution:
         A `cause` from the caller takes the place of the pods' own failures.
         """
         pods = self.pods.values()
-        self.look()
+        self.poll()
         for pod in pods:
             pod.tell_to_stop()
         self.wait(lambda: not any(pod.is_running for pod in pods), STOP_LIMIT_S)

@@ -52,7 +52,7 @@ class Watchers:
         """Store the probes' new log lines. Call it between two points, never during one."""
         for execution in self._followed:
             try:
-                execution.look()
+                execution.poll()
             except Exception:
                 logger.exception("Could not store the log of %s yet", execution.planned.name)
 
