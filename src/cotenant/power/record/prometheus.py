@@ -344,7 +344,10 @@ def _at_scrape_times(evaluated: Scrapes, scraped_s: Floats, step_s: float) -> Sc
 
 
 def _without_repeats(energy: Scrapes) -> Scrapes:
-    """Drop repeated values, which show only that the exporter had not read its meter again."""
+    """Drop each reading that repeats the one before it.
+
+    Energy always rises, so a repeat shows only that the exporter had not read its meter again.
+    """
     return energy.where(np.diff(energy.values, prepend=np.nan) != 0)
 
 
