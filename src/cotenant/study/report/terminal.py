@@ -138,9 +138,8 @@ def level_rows(judgement: Judgement) -> list[LevelRow]:
         base = next(iter(baselines_of(arm, arms, judgement.baselines[:1])), None)
         for (load, device, is_unranked), points in sorted(groups[arm].items()):
             columns = {**arm.labels, "load": load, "device": device, "models": arm.example.models}
-            columns |= _unaudited_columns(points) | _audited_metrics(
-                arm, points, judgement.readings
-            )
+            columns |= _unaudited_columns(points)
+            columns |= _audited_metrics(arm, points, judgement.readings)
             row = cast(LevelRow, columns | verdict)
             reference = (
                 None if is_unranked or not base else _baseline_rate(groups[base], load, device)
@@ -193,6 +192,7 @@ def _unaudited_columns(points: Sequence[Point]) -> dict[str, Any]:
 
 
 def _total(column: str, points: Sequence[Point]) -> int | None:
+    """Add up a column over the points, or return None if any of them lacks it."""
     counts = [point.get(column) for point in points]
     return None if None in counts else sum(counts)
 
