@@ -184,10 +184,13 @@ def test_a_run_stores_its_files_fingerprints_versions_and_settings(stack, runs):
     assert {"plan.json", "manifests/tenant-1.json", "manifests/load.json", "logs/tenant-1.log"} <= {
         file["name"] for file in files
     }
-    for name in (f"templates/modes/{run['mode']}.yaml", "collectors/collector.py"):
+    mode_file = f"templates/modes/{run['mode']}.yaml"
+    # A pod program is fingerprinted under its bare name, without its folder.
+    paths = {mode_file: mode_file, "collectors/collector.py": "collectors/telemetry/collector.py"}
+    for name, path in paths.items():
         assert (
             run["fingerprints"][name]
-            == hashlib.sha256((bundled_dir() / "include" / name).read_bytes()).hexdigest()
+            == hashlib.sha256((bundled_dir() / "include" / path).read_bytes()).hexdigest()
         )
     assert all(run["versions"][name] for name in ("aiperf", "engine", "kubernetes", "cotenant"))
     assert run["settings"]["trials"] == 2

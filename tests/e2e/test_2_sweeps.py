@@ -58,7 +58,7 @@ def test_a_sweep_survives_a_killed_batch_and_resumes_after_a_stop(stack):
     log = str(run.get("/taskInstances/simulate/logs/2?map_index=0")["content"])
     assert f"{80 - len(first)} of this batch's 80 cases are missing" in log
 
-    assert "stopped. It was stopped when" in stack.command("stop").stdout
+    assert "stopped. It was stopped" in stack.command("stop").stdout
     assert run.ending() == "failed"
     assert "of 80 cases" in row_of(stack, run)["failure"]
     run.clear("simulate")

@@ -44,7 +44,7 @@ def kill_clock_keeper(stack):
         with suppress(psutil.NoSuchProcess):
             if "clock_keeper.py" in " ".join(process.cmdline()):
                 return process.kill()
-    raise AssertionError("the keeper does not run")
+    raise AssertionError("clock_keeper.py is not running")
 
 
 def test_kernels_and_serving_at_two_clocks_give_a_model_that_passes_the_gate(stack):
