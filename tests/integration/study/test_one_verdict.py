@@ -14,8 +14,7 @@ from sqlalchemy import update
 from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.planning.sizing.latency_curve import ladder_of
 from cotenant.reporting.formats import Format
-from cotenant.study.report.report import Report
-from cotenant.study.report.terminal import print_result
+from cotenant.reports import study_report
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse import tables
@@ -164,10 +163,10 @@ def test_every_output_of_a_measured_study_says_the_same(name, engine, analyst, o
     assert headlines == {headline}
     assert codes <= caveats.keys()
     with connect(analyst) as connection:
-        report = Report.of(connection, study_id, {})
-        print_result(report, Format.TABLE)
+        report = study_report(connection, study_id)
+        report.print_result(Format.TABLE)
         printed = without_spaces(capsys.readouterr().out)
-        print_result(report, Format.JSON)
+        report.print_result(Format.JSON)
     assert not [
         text for text in (headline, *caveats.values()) if without_spaces(text) not in printed
     ]
@@ -250,7 +249,7 @@ def test_sql_the_standings_and_sizing_agree_on_the_highest_load_within_the_slo(
     attempt.finish(dict(zip(run_plan.levels, loads, strict=True)))
     judge(engine, attempt.run_id)
     with connect(analyst) as connection:
-        report = Report.of(connection, attempt.run_id, {})
+        report = study_report(connection, attempt.run_id)
         [row], [capacity] = report.judgement.standings, report.capacities
     assert row["load"] == capacity["highest_load_met"]
     judgement = report.judgement
