@@ -43,6 +43,7 @@ class MigProfile(Model):
 
     @property
     def slices(self) -> int:
+        """The compute slices of the GPU that one instance takes: 3 for 3g.20gb."""
         return int(self.name.partition("g")[0])
 
 

@@ -241,6 +241,7 @@ class SiteMeters(Model):
     store: ModelStore | None = None
 
     def reads_rapl(self, device_kind: str) -> bool:
+        """Tell whether a run on this kind of device reads the CPU's RAPL energy counters."""
         return device_kind == "cpu" if self.rapl is None else self.rapl
 
 

@@ -232,6 +232,7 @@ class Cluster:
         )
 
     def events(self, pod: Manifest) -> list[Manifest]:
+        """List the events about this pod."""
         metadata = pod["metadata"]
         about = f"involvedObject.uid={metadata['uid']}"
         found = self._call(
@@ -242,6 +243,7 @@ class Cluster:
     def config_maps(
         self, labels: Mapping[str, str], namespace: str | None = None
     ) -> list[Manifest]:
+        """List the ConfigMaps with these labels, in one namespace or in all."""
         if namespace is None:
             return self._list(self._core.list_config_map_for_all_namespaces, labels)
         return self._list(partial(self._core.list_namespaced_config_map, namespace), labels)

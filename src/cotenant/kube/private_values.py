@@ -68,6 +68,7 @@ class PrivateValues:
         return printed
 
     def conceal_text(self, printed: str) -> str:
+        """Replace credentials by placeholders in text, such as an error message."""
         return self.redact(printed.encode(errors="replace")).decode()
 
     def redact_stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -94,7 +94,7 @@ def read_gpus(
 
 
 def require_gpu_by_uuid(cluster: Cluster, site: Site, inventory: Inventory) -> None:
-    """Raise unless a pod that names one GPU gets that one alone.
+    """Raise an error unless a pod that asks for one GPU by UUID gets exactly that GPU.
 
     A pod that gets `all` does not prove this: under the GPU Operator's CDI, a bare UUID fails.
     """
@@ -106,7 +106,7 @@ def require_gpu_by_uuid(cluster: Cluster, site: Site, inventory: Inventory) -> N
 
 
 def require_plain_pod(cluster: Cluster, site: Site) -> None:
-    """Raise unless a pod of ours that asks for no GPU runs on the node."""
+    """Raise an error unless a trial pod that asks for no GPU runs on the node."""
     try:
         with _running(cluster, _python_pod(_trial_plan(site), None, COLLECTOR, _PRINT_END)):
             return

@@ -54,6 +54,7 @@ class GpuObservations:
 
     @cached_property
     def mps(self) -> MpsClients:
+        """The clients and partitions that the run's own MPS daemon lists."""
         return msgspec.convert(self.mps_answer or {}, MpsClients)
 
     @cached_property
@@ -89,6 +90,7 @@ class TenantView:
 
     @property
     def device(self) -> Device | None:
+        """The site's device that the tenant is on, or None if it is on none of them."""
         return next((each for each in self.scene.plan.site.devices if each.uuid == self.uuid), None)
 
     @property
@@ -104,6 +106,7 @@ class TenantView:
 
     @property
     def others(self) -> list["TenantView"]:
+        """The views of the run's other tenants."""
         return [view for view in self.scene.views if view.tenant.name != self.tenant.name]
 
     def gpu_at(self, snapshot: str) -> Gpu | None:

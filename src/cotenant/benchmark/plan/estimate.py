@@ -59,6 +59,7 @@ class Estimate(NamedTuple):
 
     @property
     def device_s(self) -> float:
+        """The seconds for which the device is held, in all."""
         return self.start_up_s + self.load_s + self.faults_s + self.wrap_up_s
 
 

@@ -86,6 +86,7 @@ class Grant(Model):
 
     @property
     def usable_cores(self) -> float:
+        """How many cores' worth of CPU time the tenant can use."""
         return min(len(self.cores), self.cpu_limit_cores or math.inf)
 
     @property

@@ -44,7 +44,7 @@ def clock_device(site: Site) -> Manifest:
 
 
 def clocks_pod(plan: PodPlan, attempt: AttemptId, settings: Manifest) -> Manifest:
-    """Return the manifest of the pod that locks or restores a clock, with the rights that takes."""
+    """Return the pod that locks or restores a clock, with the privileges that it needs."""
     runtime = plan.site.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, "clock_keeper.py", settings | {"sys": _CPUS_IN_POD})
     container = base_container(plan, "collector", runtime.image, command, {"PYTHONUNBUFFERED": "1"})
@@ -58,9 +58,9 @@ def clocks_pod(plan: PodPlan, attempt: AttemptId, settings: Manifest) -> Manifes
 
 
 def note_clocks(cluster: Cluster, site: Site, saved: Manifest | None) -> None:
-    """Save on the node what restores its clock, before a lock. With None, remove that record."""
-    note = None if saved is None else json.dumps({"device": clock_device(site), "saved": saved})
-    cluster.patch_node(site.node, {"metadata": {"annotations": {CLOCKS_ANNOTATION: note}}})
+    """Record on the node the clock settings to restore. With None, remove that record."""
+    record = None if saved is None else json.dumps({"device": clock_device(site), "saved": saved})
+    cluster.patch_node(site.node, {"metadata": {"annotations": {CLOCKS_ANNOTATION: record}}})
 
 
 def restore_clocks(cluster: Cluster, site: Site, node: NodeFacts) -> bool:
@@ -117,8 +117,8 @@ def _await_success(cluster: Cluster, namespace: str, name: str) -> None:
         raise _RestoreError(f"it did not end in {_RESTORE_LIMIT_S} s")
 
 
-def _manual_remedy(note: Manifest) -> str:
-    if uuid := note["device"].get("uuid"):
+def _manual_remedy(record: Manifest) -> str:
+    if uuid := record["device"].get("uuid"):
         return f"run: nvidia-smi -i {uuid} --reset-gpu-clocks"
-    ceilings = ", ".join(f"{khz} for {policy}" for policy, khz in note["saved"].items())
+    ceilings = ", ".join(f"{khz} for {policy}" for policy, khz in record["saved"].items())
     return f"set cpufreq's scaling_max_freq to {ceilings}"

@@ -220,7 +220,7 @@ def _uses_gpu(pod: Manifest) -> bool:
 
 
 def _claims_gpu(cluster: Cluster, pod: Manifest) -> bool:
-    """Return whether one of the pod's claims reserves a GPU. A monitor's admin access does not."""
+    """Tell whether one of the pod's claims reserves a GPU. A monitor's admin access does not."""
     claims = [
         *pod["spec"].get("resourceClaims", []),
         *pod["status"].get("resourceClaimStatuses", []),

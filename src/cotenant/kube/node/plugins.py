@@ -16,7 +16,7 @@ OPERAND = "operand"
 GPU_PLUGINS = frozenset({NVIDIA_PLUGIN, HAMI, VOLCANO, DRA, "gpushare"})
 # These plugins cannot run together. Both offer nvidia.com/gpu on one socket file, which each
 # deletes when it starts or stops.
-RIVALS = frozenset({NVIDIA_PLUGIN, HAMI})
+COMPETING_PLUGINS = frozenset({NVIDIA_PLUGIN, HAMI})
 # The GPU Operator's DaemonSets each select a label with this prefix.
 DEPLOY_PREFIX = "nvidia.com/gpu.deploy."
 
@@ -78,6 +78,7 @@ class Daemon:
 
     @property
     def is_ending(self) -> bool:
+        """Whether the pod is being deleted."""
         return bool(self.pod and self.pod["metadata"].get("deletionTimestamp"))
 
     @property

@@ -24,13 +24,13 @@ from cotenant.kube.node.facts import (
     NodeFacts,
 )
 from cotenant.kube.node.plugins import (
+    COMPETING_PLUGINS,
     DEPLOY_PREFIX,
     GOOGLES_PLUGIN,
     GPU_PLUGINS,
     HAMI,
     MIG_MANAGER,
     OTHER_PLUGIN,
-    RIVALS,
     Daemon,
     of_plugin,
 )
@@ -127,7 +127,7 @@ def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
             for key in target.annotations
             if key not in node.annotations
         ),
-        *(f"{each} runs there" for each in _rivals_of(target.plugin, node)),
+        *(f"{each} runs there" for each in _competitors_of(target.plugin, node)),
         *(
             f"{each} is not ready"
             for each in of_plugin(node.daemons, target.plugin)
@@ -155,9 +155,13 @@ def may_reboot(node: NodeFacts) -> bool:
     return False
 
 
-def _rivals_of(plugin: str | None, node: NodeFacts) -> list[Daemon]:
+def _competitors_of(plugin: str | None, node: NodeFacts) -> list[Daemon]:
     """Return the node's pods that compete with this plugin for the resource nvidia.com/gpu."""
-    return of_plugin(node.daemons, *(RIVALS - {plugin})) if plugin in RIVALS else []
+    return (
+        of_plugin(node.daemons, *(COMPETING_PLUGINS - {plugin}))
+        if plugin in COMPETING_PLUGINS
+        else []
+    )
 
 
 def _plan_plugins(
@@ -184,9 +188,11 @@ class _PluginPlanner:
 
     def plan(self) -> _PluginSwitch:
         switch, wanted = self._switch, self._wanted
-        rivals = [self._node.placement_of(each) for each in _rivals_of(wanted, self._node)]
+        competitors = [
+            self._node.placement_of(each) for each in _competitors_of(wanted, self._node)
+        ]
         starts = wanted is not None and not self._runs(wanted)
-        blocking = [*rivals, *self._blocking_mig()]
+        blocking = [*competitors, *self._blocking_mig()]
         if not (starts or blocking):
             return switch
         if self._node.daemon_sets is None:
@@ -205,8 +211,8 @@ class _PluginPlanner:
             elif daemon.selects(self._after):
                 switch.labels |= self._stop(daemon)
         switch.pause_back |= switch.pause
-        if {each.plugin for each in self._running} >= RIVALS:
-            self._restart_after_rival()
+        if {each.plugin for each in self._running} >= COMPETING_PLUGINS:
+            self._restart_competitors()
         switch.gaps += [] if switch.gaps else self._obstacles()
         switch.gaps = list(dict.fromkeys(switch.gaps))
         return switch
@@ -220,7 +226,7 @@ class _PluginPlanner:
     def _has_unseen_plugin(self) -> bool:
         """Whether GPUs are offered by a service of the host, or by a pod that is not recognised."""
         offers = any(name.startswith("nvidia.com/") for name in self._node.resources)
-        return offers and not of_plugin(self._running, *RIVALS)
+        return offers and not of_plugin(self._running, *COMPETING_PLUGINS)
 
     def _runs(self, plugin: str) -> bool:
         if of_plugin(self._running, plugin):
@@ -272,7 +278,7 @@ class _PluginPlanner:
                 f"kubectl -n {sets[0].namespace} describe daemonset {sets[0].name}"
             )
         elif (
-            plugin in RIVALS
+            plugin in COMPETING_PLUGINS
             and self._has_unseen_plugin
             and not self._stops_unknown_plugin(switch.labels)
         ):
@@ -298,12 +304,12 @@ class _PluginPlanner:
         )
         return {}
 
-    def _restart_after_rival(self) -> None:
+    def _restart_competitors(self) -> None:
         """Plan restarts where two competing plugins run. The last to start gets the socket."""
         node, switch = self._node, self._switch
         is_split = node.resources.get("nvidia.com/gpu", 0) > len(self._site.devices)
         is_hami = is_split and node.labels.get(SHARING_LABEL, "none") == "none"
-        for daemon in of_plugin(self._running, *RIVALS):
+        for daemon in of_plugin(self._running, *COMPETING_PLUGINS):
             if daemon.plugin == self._wanted:
                 switch.pause |= self._stop(daemon)
             if daemon.plugin == (HAMI if is_hami else NVIDIA_PLUGIN):
@@ -329,7 +335,9 @@ class _PluginPlanner:
                     f"{taints[0]}: add that toleration to the DaemonSet"
                 )
         for new in arriving:
-            if self._wanted in RIVALS and new.plugin in RIVALS - {self._wanted}:
+            if self._wanted in COMPETING_PLUGINS and new.plugin in COMPETING_PLUGINS - {
+                self._wanted
+            }:
                 yield f"the labels under plugins.{self._wanted} in the site would also start {new}"
             for old in leaving:
                 if self._must_overlap(old, new):
@@ -340,7 +348,7 @@ class _PluginPlanner:
                     )
 
     def _must_overlap(self, old: Daemon, new: Daemon) -> bool:
-        """Return whether one label swaps two plugins that the run's taint cannot hold apart."""
+        """Tell whether one label swaps two plugins that the run's taint cannot hold apart."""
         changed = {
             key for key, to in self._switch.labels.items() if self._node.labels.get(key) != to
         }
@@ -349,7 +357,9 @@ class _PluginPlanner:
         held = [{"key": HELD_TAINT, "value": self._site.node, "effect": "NoSchedule"}]
         are_held_back = old.untolerated(held) and new.untolerated(held)
         # The taint is lifted before MIG changes.
-        return self._changes_mig or ({old.plugin, new.plugin} == RIVALS and not are_held_back)
+        return self._changes_mig or (
+            {old.plugin, new.plugin} == COMPETING_PLUGINS and not are_held_back
+        )
 
 
 def _listed(keys: set[str]) -> str:
@@ -520,7 +530,7 @@ def _is_unshared(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
     allowed = target.labels.get(SHARING_LABEL, ["", "none"])
     strategy = node.labels.get(SHARING_LABEL)
     # Without feature discovery, only the count shows that the plugin time-slices.
-    if strategy is None and not _has_mig(node) and not _rivals_of(NVIDIA_PLUGIN, node):
+    if strategy is None and not _has_mig(node) and not _competitors_of(NVIDIA_PLUGIN, node):
         is_split = node.resources.get("nvidia.com/gpu", 0) > len(site.devices)
         strategy = "time-slicing" if is_split else None
     return (strategy or "") in allowed

@@ -18,10 +18,10 @@ from cotenant.kube.node.facts import (
     NodeFacts,
 )
 from cotenant.kube.node.plugins import (
+    COMPETING_PLUGINS,
     GPU_PLUGINS,
     MIG_MANAGER,
     OTHER_PLUGIN,
-    RIVALS,
     Labels,
     of_plugin,
 )
@@ -83,7 +83,9 @@ class NodeSwitch:
             if PLUGIN_CONFIG_LABEL in first and now.labels.get(SHARING_LABEL) == "mps":
                 found.append("the plugin still runs MPS")
             # The next plugin offers the same resource, and this count must not pass for its own.
-            is_vacant = of_plugin(leaving, *RIVALS) and not of_plugin(now.daemons, *RIVALS)
+            is_vacant = of_plugin(leaving, *COMPETING_PLUGINS) and not of_plugin(
+                now.daemons, *COMPETING_PLUGINS
+            )
             if is_vacant and "nvidia.com/gpu" in now.resources:
                 found.append("the stopped plugin's GPUs are still advertised")
             return found
@@ -153,7 +155,7 @@ class NodeSwitch:
         rest = {key: value for key, value in labels.items() if key != MIG_LABEL}
         self.set_labels({key: value for key, value in rest.items() if key not in pause})
         if pause:
-            self.wait(partial(self._not_started, must_be_ready=RIVALS))
+            self.wait(partial(self._not_started, must_be_ready=COMPETING_PLUGINS))
             self.set_labels({key: rest.get(key, self._start.labels.get(key)) for key in pause})
         self.wait(self._not_started)
 

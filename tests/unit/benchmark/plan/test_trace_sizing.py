@@ -10,7 +10,7 @@ from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue, bundled_folder
 from cotenant.config.traces import first_seconds
 
-CASE = Path(__file__).parents[4] / "shared/cases/trace-one-long-prompt/templates"
+CASE = Path(__file__).parents[5] / "shared/cases/trace-one-long-prompt/templates"
 SHORT, LONG = (1072, 208), (13_872, 208)
 # With 128 tokens for the chat template and a spare block of 16.
 SHORT_TOKENS, LONG_TOKENS = 1424, 14_224
