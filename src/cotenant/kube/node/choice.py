@@ -17,7 +17,7 @@ _MEMORY_TOLERANCE = 0.02
 
 
 def located(cluster: Cluster, site: Site) -> Site:
-    """Return the site with a node that its labels select, and with the UUIDs of that node's GPUs."""
+    """Return the site with a node that its labels select, and the UUIDs of that node's GPUs."""
     if not site.awaits_node:
         return site
     site = with_chosen_node(cluster, site)
