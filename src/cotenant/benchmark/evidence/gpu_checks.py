@@ -95,7 +95,7 @@ def _is_about(found_mib: float, wanted_mib: float) -> bool:
 
 
 def _unreadable(expected: str, view: TenantView) -> Judged:
-    cause = view.inside.error or view.scene.outside.now.error
+    cause = view.inside.error or view.observed.outside.now.error
     return "inconclusive", expected, f"nothing readable ({cause})" if cause else "nothing readable"
 
 
@@ -112,7 +112,7 @@ def _idle_at_start(view: TenantView) -> Judged:
 def _no_foreign_process(view: TenantView) -> Judged | None:
     """Check that only tenants run on the GPU. Without hostPID this cannot be checked."""
     expected = "only the tenants' processes on its GPU"
-    if not view.scene.outside.host_pid:
+    if not view.observed.outside.host_pid:
         return None
     if view.gpu is None or view.gpu.processes is None:
         return _unreadable(expected, view)
@@ -131,7 +131,7 @@ def _same_gpu(view: TenantView) -> Judged:
         return "violated", expected, f"it sees {', '.join(uuids)}"
     stray = [
         gpu.uuid
-        for gpu in view.scene.outside.now.gpus
+        for gpu in view.observed.outside.now.gpus
         if gpu.uuid != view.uuid and any(each.tenant == tenant.name for each in gpu.processes or [])
     ]
     if stray:
@@ -145,7 +145,7 @@ def _same_gpu(view: TenantView) -> Judged:
         return each.share, plan.workload_of(each.name).name, part, *loads
 
     # Tenants of the same share, model and load can stand in for one another.
-    together = [each.tenant for each in view.scene.views if each.uuid == view.uuid]
+    together = [each.tenant for each in view.observed.views if each.uuid == view.uuid]
     as_planned = Counter(map(role, together)) == Counter(
         role(each) for each in plan.tenants if each.slot == 0
     )
@@ -210,7 +210,7 @@ def _mps_client(view: TenantView) -> Judged:
     expected, processes = "each of its GPU processes an MPS client", view.processes
     if not processes:
         return "inconclusive", expected, "NVML shows no process of it"
-    listed = view.scene.mps.pids
+    listed = view.observed.mps.pids
     outside = [
         each for each in processes if not (each.mps if listed is None else each.pid in listed)
     ]
@@ -254,10 +254,10 @@ def _own_partition(view: TenantView) -> Judged:
         return each.inside.env.get("CUDA_MPS_SM_PARTITION")
 
     expected = f"a partition of {view.tenant.grant.sms} SMs to itself"
-    if view.inside.sms is None or not view.scene.mps.partitions:
+    if view.inside.sms is None or not view.observed.mps.partitions:
         return _unreadable(expected, view)
     partition = partition_of(view)
-    known = next((each for each in view.scene.mps.partitions if each.id == partition), None)
+    known = next((each for each in view.observed.mps.partitions if each.id == partition), None)
     if known is None:
         return "violated", expected, f"the daemon has no partition {partition}"
     shared = [each.tenant.name for each in view.others if partition_of(each) == partition]

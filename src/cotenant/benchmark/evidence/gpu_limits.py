@@ -96,12 +96,12 @@ def compute_cap(view: TenantView) -> Judged | None:
     Loaded alone, the tenant must also show that it wanted more, or it would pass with no limiter.
     Under the real load it need only stay within the limit, in the windows that are long enough.
     """
-    if view.scene.sm_use is None:
+    if view.observed.sm_use is None:
         return None
     limit_pct = view.tenant.grant.compute_limit_pct or 100
     # A high limit gets less tolerance, so that a GPU that is always busy still exceeds it.
     tolerance_pct = min(_SM_USE_TOLERANCE_PCT, (100 - limit_pct) / 2)
-    is_alone = view.scene.loaded_alone
+    is_alone = view.observed.loaded_alone
     when = "when loaded alone" if is_alone else "under the load"
     expected = f"at most {limit_pct}% of the time {when}"
     if not view.sm_use:

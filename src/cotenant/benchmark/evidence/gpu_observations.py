@@ -66,16 +66,16 @@ class GpuObservations:
 class TenantView:
     """The part of a stage's observations that concerns one tenant."""
 
-    scene: GpuObservations
+    observed: GpuObservations
     tenant: Tenant
 
     @property
     def plan(self) -> RunPlan:
-        return self.scene.plan
+        return self.observed.plan
 
     @property
     def printed(self) -> str:
-        return self.scene.observations[self.tenant.name].printed
+        return self.observed.observations[self.tenant.name].printed
 
     @cached_property
     def inside(self) -> Inside:
@@ -91,12 +91,14 @@ class TenantView:
     @property
     def device(self) -> Device | None:
         """The site's device that the tenant is on, or None if it is on none of them."""
-        return next((each for each in self.scene.plan.site.devices if each.uuid == self.uuid), None)
+        return next(
+            (each for each in self.observed.plan.site.devices if each.uuid == self.uuid), None
+        )
 
     @property
     def gpu(self) -> Gpu | None:
         """The tenant's GPU as the collector sees it now."""
-        return self.scene.outside.now.gpu(self.uuid)
+        return self.observed.outside.now.gpu(self.uuid)
 
     @property
     def processes(self) -> list[GpuProcess]:
@@ -107,25 +109,25 @@ class TenantView:
     @property
     def others(self) -> list["TenantView"]:
         """The views of the run's other tenants."""
-        return [view for view in self.scene.views if view.tenant.name != self.tenant.name]
+        return [view for view in self.observed.views if view.tenant.name != self.tenant.name]
 
     def gpu_at(self, snapshot: str) -> Gpu | None:
         """Return the tenant's GPU as it was in the collector's earlier snapshot of this name."""
-        inspection = self.scene.outside.marks.get(snapshot)
+        inspection = self.observed.outside.marks.get(snapshot)
         return inspection.gpu(self.uuid) if inspection else None
 
     @property
     def sm_use(self) -> list[SmUse]:
-        return (self.scene.sm_use or {}).get(self.tenant.name, [])
+        return (self.observed.sm_use or {}).get(self.tenant.name, [])
 
     def raw(self, snapshot: str | None = None, with_sm_use: bool = False) -> str:
         """Return, as JSON, all the data on which a verdict about this tenant can rest."""
-        inspection = self.scene.inspection
+        inspection = self.observed.inspection
         parts = {
             "inside": self.printed,
             "outside": inspection["now"],
             f"outside at {snapshot}": inspection["marks"].get(snapshot),
-            "mps": self.scene.mps_answer,
+            "mps": self.observed.mps_answer,
             "sm use": self.sm_use if with_sm_use else None,
         }
         return json.dumps({name: part for name, part in parts.items() if part is not None})
