@@ -4,7 +4,7 @@ A node job holds a node as a benchmark run does, but measures no sharing mode. I
 a set of probes.
 """
 
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol
 
 from cotenant.common.validation import Model
 from cotenant.config.devices import Device
@@ -19,7 +19,7 @@ JOB_KINDS: dict[str, JobKind] = {POWER_DAG_ID: "power", PROBE_DAG_ID: "probe"}
 
 
 class PodPlan(Protocol):
-    """What is needed of any job's plan in order to build its pods."""
+    """What is needed of any job's plan in order to build its pods and clean up after them."""
 
     @property
     def site(self) -> Site: ...
@@ -27,11 +27,6 @@ class PodPlan(Protocol):
     def on_gpu(self) -> bool: ...
     @property
     def time_limit_s(self) -> int: ...
-
-
-@runtime_checkable
-class CreatesObjects(Protocol):
-    """A plan that creates more than pods and ConfigMaps, which its clean-up must delete too."""
 
     @property
     def object_kinds(self) -> list[ObjectKind]:
@@ -72,6 +67,10 @@ class JobPlan(Model):
     @property
     def on_gpu(self) -> bool:
         return self.site.device.kind == "gpu"
+
+    @property
+    def object_kinds(self) -> list[ObjectKind]:
+        return []
 
     def preview(self) -> list[dict[str, Any]]:
         """Return the rows that `run --dry-run` prints."""

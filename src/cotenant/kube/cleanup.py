@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
-from cotenant.config.job_plans import CreatesObjects, ModePlan, ObjectKind, PodPlan
+from cotenant.config.job_plans import ModePlan, ObjectKind, PodPlan
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
 from cotenant.kube.naming import (
@@ -105,8 +105,7 @@ def _scope(plan: PodPlan | None) -> tuple[list[str], list[ObjectKind]]:
     """Return the namespaces of a plan's objects, and their kinds apart from pods and ConfigMaps."""
     if not (plan and plan.on_gpu):
         return [plan.site.namespace] if plan else [], []
-    of_plan = plan.object_kinds if isinstance(plan, CreatesObjects) else []
-    return [plan.site.namespace], list(dict.fromkeys([*_KNOWN_KINDS, *of_plan]))
+    return [plan.site.namespace], list(dict.fromkeys([*_KNOWN_KINDS, *plan.object_kinds]))
 
 
 class _Removal:
