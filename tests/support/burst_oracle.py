@@ -167,7 +167,7 @@ class Oracle:
         self.running.append(job)
 
     def _unreserved(self, until):
-        """Each node's GPUs and free CPUs, less what is reserved from before that time."""
+        """Return each node's GPUs and free CPUs, less what is reserved from before that time."""
         gpus = [list(range(self.point.gpus_per_node)) for _ in self.cpus]
         cpus = list(self.cpus)
         for job in self.reserved:

@@ -28,19 +28,22 @@ PROFILED = Behaviour(
 
 
 def nodes_of(*rows):
-    """Each row is CPU, memory, GPUs and model."""
+    """Return nodes from rows of CPU, memory, GPUs and GPU model."""
     *numbers, models = zip(*rows, strict=True)
     return Nodes([f"node-{row}" for row in range(len(rows))], *map(np.array, numbers), models)
 
 
 def pods_of(*rows):
-    """Each row is CPU, memory, GPUs, the share of each, and the models accepted."""
+    """Return pods from rows of CPU, memory, GPUs, the share of each GPU, and the models accepted."""
     *numbers, specs = zip(*rows, strict=True)
     return Pods([f"pod-{row}" for row in range(len(rows))], *map(np.array, numbers), specs)
 
 
 def drawn_cluster(seed, node_count=12):
-    """With nodes of 0 and of 16 GPUs, of 192 cores, and pods that share several GPUs."""
+    """Return random nodes and pods.
+
+    They include nodes with 0 or 16 GPUs, nodes with 192 cores, and pods that share several GPUs.
+    """
     generator = np.random.default_rng(seed)
 
     def any_of(*choices):

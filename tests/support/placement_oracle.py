@@ -67,7 +67,7 @@ class Oracle:
                 self.covered += classes[key]
 
     def run(self, policy, random_draws):
-        """Each pod's node or -1, the GPUs taken, and the fragmentation at the end."""
+        """Return each pod's node or -1, the GPUs taken, and the fragmentation at the end."""
         nodes = [self.nodes[row] for row in random_draws.tie_order]
         node_of, seats = [], []
         draws = zip(random_draws.rows, random_draws.node_draws, random_draws.gpu_draws, strict=True)

@@ -11,8 +11,7 @@ from cotenant.config.levels import Level
 from cotenant.power.publish import publish
 from cotenant.power.store.recordings import RecordingRows
 from cotenant.power.train.recording import Machine
-from cotenant.study.report.page import report_page
-from cotenant.study.report.report import Report
+from cotenant.reports import study_report
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.reading import connect
 from tests.support.browser import open_browser
@@ -85,7 +84,7 @@ def parts(rows):
 def page(analyst):
     def of(subject_id):
         with connect(analyst) as connection:
-            return report_page(Report.of(connection, subject_id, {}))
+            return study_report(connection, subject_id).page()
 
     return of
 
