@@ -14,7 +14,7 @@ import pytest
 from cotenant.stack.services import AIRFLOW_SERVICES, POSTGRES
 from cotenant.stack.supervisor.service import is_frozen
 from tests.support.outages import (
-    ApiDetour,
+    ApiProxy,
     airflow_database,
     freeze_while_it_locks_a_dag_run,
     small_disk,
@@ -241,7 +241,7 @@ def test_down_and_up_in_mid_study(stack):
 
 @long
 def test_the_kubernetes_api_is_unreachable_for_20_s(stack):
-    with ApiDetour(stack.home / "node/runs.kubeconfig") as api:
+    with ApiProxy(stack.home / "node/runs.kubeconfig") as api:
         run = stack.trigger("bench_cpu_exclusive", **ONE_POINT, trials=2)
         finished = await_first_point(run)
         api.close_for_a_while()

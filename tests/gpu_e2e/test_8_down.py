@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.gpu_stack import TINY
-from tests.support.outages import ApiDetour
+from tests.support.outages import ApiProxy
 from tests.support.real_stack import DagRun, eventually
 
 
@@ -17,7 +17,7 @@ def test_down_restores_the_node_or_says_that_it_could_not_and_up_resumes(stack):
     run = DagRun(stack, row["dag_id"], row["dag_run_id"])
     run.await_task("load", "running")
 
-    with ApiDetour(stack.kubeconfig) as api:
+    with ApiProxy(stack.kubeconfig) as api:
         api.close()
         messages = stack.command("down", expect=1).stderr
     assert "The site lab could not be given back" in messages

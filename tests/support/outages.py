@@ -75,7 +75,7 @@ def frozen(*processes):
                 each.resume()
 
 
-class ApiDetour:
+class ApiProxy:
     """A TCP proxy between Airflow and the Kubernetes API, whose connections a test can cut.
 
     Inside the `with` block, the kubeconfig points at the proxy.

@@ -20,7 +20,7 @@ ACCESS_KEY, SECRET_KEY = "WRITERACCESSKEY", "not-a-real-secret-key"
 READER_KEY = "READERACCESSKEY"
 _RIGHTS = {"ADMINACCESSKEY": ["Admin"], ACCESS_KEY: ["Write"], READER_KEY: ["Read", "List"]}
 # boto3 must not look for credentials anywhere else, nor use a proxy.
-APART_FROM_AWS = {
+_NO_AWS_LOOKUPS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
@@ -89,7 +89,7 @@ def real_s3(folder):
         "s3.port.iceberg": 0,
     }
     daemon = Daemon("seaweedfs", folder)
-    with patch.dict(os.environ, APART_FROM_AWS):
+    with patch.dict(os.environ, _NO_AWS_LOOKUPS):
         daemon.start([weed, "server", *(f"-{k}={v}" for k, v in options.items())], env={})
         try:
             server = RealS3(ports["s3.port"])

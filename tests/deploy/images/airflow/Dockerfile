@@ -12,12 +12,12 @@ RUN useradd --uid 50000 --gid 0 --create-home airflow \
     && install -d -o airflow -g 0 -m 775 /opt/airflow /opt/airflow/dags /opt/airflow/logs \
     && chmod g+w /etc/passwd && chmod 700 /root
 
-# The engine has no way out, so pip takes every package from this folder.
+# The engine has no network access, so pip takes every package from this folder.
 COPY --from=files / /wheels/
 RUN printf '[global]\nno-index = true\nfind-links = /wheels\n' > /etc/pip.conf
 
 USER 50000
-# As in the makers' image, group 0 may write everywhere, and there is no bytecode.
+# As in the upstream image, group 0 may write everywhere, and there is no bytecode.
 RUN umask 002 && python3 -m venv "$VIRTUAL_ENV" \
     && pip install --no-cache-dir --no-compile --upgrade pip \
     && pip install --no-cache-dir --no-compile apache-airflow \
