@@ -10,7 +10,7 @@ from uuid import UUID
 
 from cotenant.config.identity import SWEEP_DAG_IDS, is_benchmark
 from cotenant.config.job_plans import JOB_KINDS
-from cotenant.exchange.importers import published
+from cotenant.exchange.importers.published import beside
 from cotenant.jobs.store import describe_job, job_of_dag_run
 from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.store.simulations import (
@@ -68,7 +68,7 @@ def study_report(
     connection: Reader, subject_id: UUID, choices: Mapping[str, Any] | None = None
 ) -> StudyReport:
     """Return the report of a study or run. `choices` replace the goal and baseline it ran with."""
-    related = RelatedResults(published.beside, simulations_resting_on)
+    related = RelatedResults(beside, simulations_resting_on)
     return StudyReport.of(connection, subject_id, choices or {}, related)
 
 

@@ -1,7 +1,4 @@
-"""The commands `report` and `history`, which judge stored results.
-
-They import the reports inside their bodies, so that other commands need not load pandas and SciPy.
-"""
+"""The commands `report` and `history`, which judge stored results."""
 
 import sys
 from datetime import UTC, datetime
@@ -16,6 +13,7 @@ from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.reporting.formats import Format, print_note, print_records
 from cotenant.stack.progress import say
+from cotenant.study.store.history import NO_FIGURE, NOT_CHECKED, latest_history
 from cotenant.warehouse.reading import ask, connect, job_in, simulation_in
 
 # The published study that `report` shows while the warehouse is empty.
@@ -62,6 +60,7 @@ def report(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Write a report as one offline HTML file, and print its recommendation."""
+    # These load every feature and its numeric libraries, which `history` does not need.
     from cotenant.reports import find_result
     from cotenant.study.report.content import check_choices
 
@@ -92,8 +91,6 @@ def history(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Compare the latest runs with earlier ones. Exits with 1 if any has regressed."""
-    from cotenant.study.store.history import NO_FIGURE, NOT_CHECKED, latest_history
-
     wanted = {"site": site, "mode": mode, "model": model}
     with connect(warehouse_url()) as connection:
         rows = latest_history(connection, wanted, since and since.replace(tzinfo=UTC))

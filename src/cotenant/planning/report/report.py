@@ -21,7 +21,13 @@ from cotenant.planning.report.queueing import bursting_parts
 from cotenant.planning.report.sizing import fleet_parts
 from cotenant.planning.report.stranded import print_stranded
 from cotenant.planning.simulations import case_records, input_records, simulation_record
-from cotenant.planning.store import simulations as store
+from cotenant.planning.store.simulations import (
+    case_rows,
+    describe_simulation,
+    detail_row,
+    input_rows,
+    stranded_answer,
+)
 from cotenant.planning.stranded.analysis import Stranded
 from cotenant.planning.stranded.devices import in_words
 from cotenant.planning.stranded.files import reduced
@@ -70,15 +76,15 @@ class SimulationReport(Report):
     @classmethod
     def of(cls, connection: Reader, simulation_id: UUID) -> Self:
         """Read a stored simulation's report."""
-        if store.describe_simulation(connection, simulation_id) is None:
+        if describe_simulation(connection, simulation_id) is None:
             raise InputError(f"there is no simulation {simulation_id}")
-        subject = store.detail_row(connection, simulation_id)
+        subject = detail_row(connection, simulation_id)
         known = {run["run_id"]: run for run in run_rows(connection, subject["run_ids"])}
         return cls(
             cast(SimulationSubject, subject),
-            store.input_rows(connection, simulation_id),
-            cast(list[CaseRow], store.case_rows(connection, simulation_id)),
-            store.stranded_answer(connection, simulation_id),
+            input_rows(connection, simulation_id),
+            cast(list[CaseRow], case_rows(connection, simulation_id)),
+            stranded_answer(connection, simulation_id),
             [_run_summary(run_id, known.get(run_id, {})) for run_id in subject["run_ids"]],
         )
 

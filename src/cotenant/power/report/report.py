@@ -18,7 +18,13 @@ from cotenant.power.report.charts import (
     agreement_chart,
     steps_chart,
 )
-from cotenant.power.store import models as store
+from cotenant.power.store.models import (
+    model_rows,
+    prediction_rows,
+    recording_row,
+    sample_rows,
+    training_rows,
+)
 from cotenant.reporting.caveats import (
     STATUS_CODES,
     Caveat,
@@ -109,14 +115,14 @@ class PowerReport(Report):
         """Read the report of a power run. `job` is its row, as `describe_job` gives it."""
         job_id = job["job_id"]
         subject = {name: value for name, value in job.items() if name not in ("id", "dag_ids")}
-        held_out = [row | {"on": "held_out"} for row in store.prediction_rows(connection, job_id)]
+        held_out = [row | {"on": "held_out"} for row in prediction_rows(connection, job_id)]
         return cls(
             cast(PowerSubject, subject),
-            cast(list[ModelRow], store.model_rows(connection, job_id)),
+            cast(list[ModelRow], model_rows(connection, job_id)),
             cast(list[PredictionRow], held_out),
-            cast(RecordingRow | None, store.recording_row(connection, job_id)),
-            cast(list[MeterRow], store.training_rows(connection, job_id)),
-            cast(list[TrainingRow], store.sample_rows(connection, job_id)),
+            cast(RecordingRow | None, recording_row(connection, job_id)),
+            cast(list[MeterRow], training_rows(connection, job_id)),
+            cast(list[TrainingRow], sample_rows(connection, job_id)),
         )
 
     @property
