@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cotenant.config.expressions import merge
-from cotenant.config.job_plans import PodPlan
+from cotenant.config.job_plans import ObjectKind, PodPlan
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
@@ -37,6 +37,7 @@ class _NodePlan:
     site: Site
     on_gpu: bool
     time_limit_s: int
+    object_kinds: list[ObjectKind]
 
 
 def part_of(planned: PlannedProbe, pod: ProbePod) -> str:
@@ -61,7 +62,7 @@ def probe_pod(
 ) -> Manifest:
     """Return the manifest of one pod of a probe, with its volumes, add-ons and GPU."""
     site = _site_for(plan.site, planned, pod, place.node)
-    node_plan = _NodePlan(site, plan.on_gpu, plan.time_limit_s)
+    node_plan = _NodePlan(site, plan.on_gpu, plan.time_limit_s, plan.object_kinds)
     env = {"HOME": WORK_DIR, **runner.env}
     container = base_container(
         node_plan, "collector", str(planned.image_of(pod)), runner.command, env
