@@ -17,7 +17,7 @@ from cotenant.common.tables.sheets import Numbers, read_sheet
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.queueing.job_files import read_jobs
 from cotenant.planning.queueing.jobs import Jobs
-from cotenant.planning.queueing.simulation import Run
+from cotenant.planning.queueing.simulation import QueueRun
 from cotenant.reporting.formats import print_table
 from tests.support.burst_oracle import Oracle
 from tests.support.bursts import BEHAVIOURS, sweep_of
@@ -42,7 +42,7 @@ def kernel_speed(options: dict[str, Any], count: int) -> int:
     return int(sweep.run(0).figures["jobs_per_s"])
 
 
-def observed(options: dict[str, Any], count: int) -> Run:
+def observed(options: dict[str, Any], count: int) -> QueueRun:
     runs = []
     given = {"total_jobs": count, "warmup_jobs": 0, "arrival_rate": 70} | options
     sweep_of(None, lambda _, run: runs.append(run), **given).run(0)

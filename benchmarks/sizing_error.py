@@ -20,8 +20,8 @@ from benchmarks.comparison import print_ratio
 from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.config.goal import Goal
 from cotenant.planning.sizing.configurations import succeeded
-from cotenant.planning.sizing.latency_curve import ladder_of
-from cotenant.planning.sizing.safe_load import Range, Rounds
+from cotenant.planning.sizing.latency_curve import latency_curve_of
+from cotenant.planning.sizing.safe_load import Range, RoundCurves
 from cotenant.reporting.formats import print_table
 from cotenant.study.store.facts import read_study
 from cotenant.study.verdict.judgement import Judgement
@@ -52,7 +52,9 @@ def rounds_of(study, mode):
     with connect(warehouse_url()) as connection:
         judgement = Judgement(read_study(connection, study))
     [arm] = [succeeded(each) for each in judgement.arms if each.mode == mode]
-    return Rounds([ladder_of(run, GOAL, judgement.readings) for run in arm.runs], is_closed=False)
+    return RoundCurves(
+        [latency_curve_of(run, GOAL, judgement.readings) for run in arm.runs], is_closed=False
+    )
 
 
 def predict(rounds, rate_per_tenant):
@@ -71,11 +73,11 @@ def compare(study, predictions):
                 replace(run, points=[point for point in run.points if point.load == rate])
                 for run in arm.runs
             )
-            ladders = [ladder_of(run, GOAL, judgement.readings) for run in at_this_rate]
-            rungs = [rung for ladder in ladders for rung in ladder.rungs]
-            met = f"{sum(rung.holds for rung in rungs)} of {len(rungs)}"
+            ladders = [latency_curve_of(run, GOAL, judgement.readings) for run in at_this_rate]
+            load_points = [rung for ladder in ladders for rung in ladder.load_points]
+            met = f"{sum(rung.holds for rung in load_points)} of {len(load_points)}"
             for name in FIGURES:
-                observed = Range.over([rung.values[name] for rung in rungs])
+                observed = Range.over([rung.values[name] for rung in load_points])
                 prediction = (predicted[f"{name}{end}"] for end in ("", "_low", "_high"))
                 error_pct = observed.value and 100 * (predicted[name] / observed.value - 1)
                 rows.append([arm.mode, f"{rate:g}", met, name, *prediction, *observed, error_pct])

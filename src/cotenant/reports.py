@@ -10,13 +10,13 @@ from uuid import UUID
 
 from cotenant.config.identity import SWEEP_DAG_IDS, is_benchmark
 from cotenant.config.job_plans import JOB_KINDS
-from cotenant.exchange.importers.published import beside
+from cotenant.exchange.importers.published import compare_to_published
 from cotenant.jobs.store import describe_job, job_of_dag_run
 from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.store.simulations import (
     describe_simulation,
     simulation_of_dag_run,
-    simulations_resting_on,
+    simulations_using_runs,
 )
 from cotenant.power.report.report import PowerReport
 from cotenant.probes.report.report import ProbeReport
@@ -68,7 +68,7 @@ def study_report(
     connection: Reader, subject_id: UUID, choices: Mapping[str, Any] | None = None
 ) -> StudyReport:
     """Return the report of a study or run. `choices` replace the goal and baseline it ran with."""
-    related = RelatedResults(beside, simulations_resting_on)
+    related = RelatedResults(compare_to_published, simulations_using_runs)
     return StudyReport.of(connection, subject_id, choices or {}, related)
 
 

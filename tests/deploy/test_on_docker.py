@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 from cotenant.config.catalogue import Catalogue
-from cotenant.kube.node.autoscalers import MARKS
+from cotenant.kube.node.autoscalers import SCALE_DOWN_ANNOTATIONS
 from cotenant.planning.params import examples_folder
 from cotenant.stack.cache import can_unpack_package
 from cotenant.study.plan.build import dag_ids
@@ -132,7 +132,7 @@ def test_a_study_survives_a_killed_worker_and_a_change_of_context(stack, tmp_pat
     worker = first.get("/taskInstances/load")["hostname"]
     container = stack.compose("ps", "--quiet", worker).strip()
     init = stack.engine.process_of(container)
-    assert set(MARKS) <= node_settings(stack)["annotations"].keys()
+    assert set(SCALE_DOWN_ANNOTATIONS) <= node_settings(stack)["annotations"].keys()
 
     # The user switches kubectl's context to another cluster, which is unreachable.
     config = yaml.safe_load(stack.kubeconfig.read_text())

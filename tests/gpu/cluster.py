@@ -6,7 +6,7 @@ import os
 import psutil
 
 from cotenant.stack.node.api import admin_client
-from cotenant.stack.node.layout import Plan, StateFolder
+from cotenant.stack.node.layout import BootPlan, StateFolder
 
 
 class Cluster:
@@ -14,7 +14,7 @@ class Cluster:
         self.node_name = node.name
         self.node_path = f"/api/v1/nodes/{node.name}"
         self._state = StateFolder(node.kubeconfig.parent)
-        self._plan = Plan.load(self._state.plan)
+        self._plan = BootPlan.load(self._state.plan)
         self.kubelet_folder = self._state.scratch / "kubelet"
         self._client = admin_client(self._state, self._plan.port)
 

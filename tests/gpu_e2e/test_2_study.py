@@ -6,7 +6,7 @@ from itertools import groupby
 
 import pytest
 
-from cotenant.kube.node.autoscalers import MARKS
+from cotenant.kube.node.autoscalers import SCALE_DOWN_ANNOTATIONS
 from cotenant.kube.node.facts import RESTORE_ANNOTATION
 from tests.support.gpu_stack import TINY
 
@@ -58,7 +58,7 @@ def test_all_three_modes_are_measured_and_verified_on_the_same_gpu(study, gpu_st
 
 def test_autoscalers_are_kept_off_the_node_from_before_the_first_run_until_after_the_last(study):
     def state(annotations):
-        is_protected = all(annotations.get(mark) == "true" for mark in MARKS)
+        is_protected = all(annotations.get(mark) == "true" for mark in SCALE_DOWN_ANNOTATIONS)
         return (
             "free"
             if not is_protected

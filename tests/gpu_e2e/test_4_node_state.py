@@ -10,7 +10,7 @@ from cotenant.benchmark.deploy.preflight import plan_gaps
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.node.autoscalers import MARKS
+from cotenant.kube.node.autoscalers import SCALE_DOWN_ANNOTATIONS
 from cotenant.kube.node.facts import PRODUCT_LABEL
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.node.switch import SwitchError
@@ -97,7 +97,11 @@ def test_the_janitor_finds_a_pending_mig_mode_on_a_node_selected_by_labels(stack
         assert janitor.ending() == "failed"
         assert f"-i {stack.gpu.uuids[1]} -mig 0" in janitor.log("clear_up")
         now, _, (taints, _, annotations) = stack.node_state()
-        assert (now, taints, set(MARKS) & set(annotations)) == (labels, None, set())
+        assert (now, taints, set(SCALE_DOWN_ANNOTATIONS) & set(annotations)) == (
+            labels,
+            None,
+            set(),
+        )
     finally:
         stack.gpu.driver.pending_mig = None
     assert stack.trigger("janitor").ending() == "success"

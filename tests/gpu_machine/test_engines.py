@@ -25,7 +25,7 @@ from cotenant.kube.programs import programs_config_map
 from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import runs_kubeconfig, write_embedded_site
 from cotenant.stack.gpus.demo import MODES, PARAMS
-from cotenant.stack.gpus.engines import engine_builds, obtain_for
+from cotenant.stack.gpus.engines import engine_builds, obtain_engine_and_models
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software
@@ -77,7 +77,7 @@ def plan_on(machine, capability, **params):
     machine.set(0, compute_capability=capability)
     set_up_gpus(local_node(), machine.cpu_site)
     plan = plan_run(Catalogue(), "exclusive", PARAMS | params)
-    obtain_for(plan)
+    obtain_engine_and_models(plan)
     return plan
 
 

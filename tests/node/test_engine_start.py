@@ -69,7 +69,9 @@ def test_a_container_that_the_runtime_cannot_create_is_given_up(harness, cluster
     )
     try:
         cause = eventually(
-            lambda: pod_status.why_hopeless(cluster.pod("default", "uncreatable"), cluster.events),
+            lambda: pod_status.why_cannot_run(
+                cluster.pod("default", "uncreatable"), cluster.events
+            ),
             "the pod is given up",
         )
     finally:

@@ -12,7 +12,7 @@ from kubernetes.stream import stream
 
 from cotenant.config.probe_templates import Probe
 from cotenant.kube.programs import pod_programs
-from cotenant.probes.runner import Setting, runner_config
+from cotenant.probes.runner import PodSetting, runner_config
 from tests.node.harness import eventually
 from tests.support.probe_runs import SAMPLES, parse_log
 
@@ -45,7 +45,7 @@ class Pods:
 
     def start(self, part, **setting):
         name = f"{self.probe.name}-{part}"
-        setting = Setting(pod=name, program_folder=self.folder, **setting)
+        setting = PodSetting(pod=name, program_folder=self.folder, **setting)
         config = runner_config(self.probe, self.options, setting)
         volumes = {
             self.cache: {"hostPath": {"path": self.cache}},

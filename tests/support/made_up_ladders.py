@@ -1,6 +1,6 @@
 """Open loops whose latency is known at every load, for sizing."""
 
-from cotenant.planning.sizing.configurations import Source
+from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.fleet import Prices, size_fleet, size_parts
 from tests.support.made_up_studies import judged, point, run
@@ -31,7 +31,9 @@ def deployment(arm, tenants, waits_ms, number=1, settings=(), product="A100", **
 def sized(*studies, demands=({},), prices=(), **demand):
     """Return each fleet's row by its name. A study is a list of runs; the newest comes first."""
     asked = [Demand.parse({"slo_ttft_ms": 1000} | demand | each, "demand") for each in demands]
-    outcomes = size_fleet(asked, [Source(judged(*runs)) for runs in studies], Prices(prices))
+    outcomes = size_fleet(
+        asked, [MeasurementSource(judged(*runs)) for runs in studies], Prices(prices)
+    )
     return {
         each.settings["arm"]: {**each.settings, **each.figures, "groups": each.curve}
         for each in outcomes
@@ -41,5 +43,5 @@ def sized(*studies, demands=({},), prices=(), **demand):
 def reason(runs, **demand):
     """Return the coded reason for the verdict on the last configuration of a study."""
     asked = Demand.parse({"slo_ttft_ms": 1000} | demand, "demand")
-    [part] = size_parts([asked], [Source(judged(*runs))])[-1]
+    [part] = size_parts([asked], [MeasurementSource(judged(*runs))])[-1]
     return part.reason

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Run, Study
+from cotenant.study.verdict.facts import FaultCell, Latencies, PointFacts, RunFacts, StudyFacts
 from cotenant.study.verdict.judgement import Judgement
 
 SETTINGS = {"model": "m", "engine": "e", "input_tokens": 8, "output_tokens": 8, "duration_s": 5}
@@ -24,14 +24,14 @@ def point(rate, load=2, ttft_ms=((100,) * 100,), **row):
         pooled = [value for own in ttft_ms for value in own if value != np.inf]
         plain |= {f"ttft_p{rank}_ms": np.percentile(pooled, rank) for rank in (50, 99)}
         plain |= {"requests": len(pooled), "failed_requests": 0, "itl_p50_ms": 10.0}
-    return Point(uuid4(), load, plain | row, tenants)
+    return PointFacts(uuid4(), load, plain | row, tenants)
 
 
 def run(arm, *points, number=1, tenants=2, faults=(), settings=(), origin="measured", **setup):
     cells = [FaultCell(*each) for each in dict(faults).items()]
     own = SETTINGS | dict(settings)
     mode = arm.partition("-")[0]
-    return Run(uuid4(), arm, mode, number, origin, "gpu", tenants, own, setup, points, cells)
+    return RunFacts(uuid4(), arm, mode, number, origin, "gpu", tenants, own, setup, points, cells)
 
 
 def rounds(arm, rate, noise=STEADY, **options):
@@ -42,7 +42,7 @@ def rounds(arm, rate, noise=STEADY, **options):
 
 
 def judged(*runs, settings=(), **goal):
-    return Judgement(Study(dict(settings), runs), goal)
+    return Judgement(StudyFacts(dict(settings), runs), goal)
 
 
 def only(rows, **equal_to):

@@ -34,7 +34,7 @@ def nodes_of(*rows):
 
 
 def pods_of(*rows):
-    """Return pods from rows of CPU, memory, GPUs, the share of each GPU, and the models accepted."""
+    """Return pods from rows of CPU, memory, GPUs, the share of each GPU, and accepted models."""
     *numbers, specs = zip(*rows, strict=True)
     return Pods([f"pod-{row}" for row in range(len(rows))], *map(np.array, numbers), specs)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from cotenant.common.paths import bundled_dir
 from cotenant.config.probe_templates import Probe
 from cotenant.probes.parser import LogParser
-from cotenant.probes.runner import Setting, runner_config
+from cotenant.probes.runner import PodSetting, runner_config
 from tests.support.pod_programs import PROGRAMS
 
 SAMPLES = bundled_dir() / "include" / "examples" / "probe-logs"
@@ -38,7 +38,7 @@ class LocalRun:
             "scratch_dir": str(folder),
         }
         self.probe = probe
-        self.config = runner_config(probe, options or {}, Setting(**places | setting))
+        self.config = runner_config(probe, options or {}, PodSetting(**places | setting))
         self.process = subprocess.Popen(
             self.config.command,
             env=os.environ | self.config.env | (env or {}),

@@ -17,10 +17,10 @@ from tests.support.builders import at, record_line
 from tests.support.stored_run import StoredAttempt
 
 
-def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan, other_cores=0.1):
+def record_study(engine, catalogue, conf, log="", alter_plan=lambda plan: plan, other_cores=0.1):
     """Plan the study `conf`, store synthetic results for all its runs, and return its id.
 
-    `keep_plan` may alter each plan before it is saved as plan.json. `other_cores` is the CPU use by
+    `alter_plan` may change each plan before it is saved. `other_cores` is the CPU use by
     other work that the samples of a CPU run report.
     """
     study_id, study = uuid4(), plan_study(catalogue, conf)
@@ -34,7 +34,7 @@ def record_study(engine, catalogue, conf, log="", keep_plan=lambda plan: plan, o
         plan = plan_run(catalogue, slot.mode, slot.conf)
         attempt = StoredAttempt(engine, uuid4(), slot.mode, row["dag_run_id"], made=plan)
         files = Artifacts(engine, home_dir() / "artifacts", attempt.run_id, 1)
-        files.add("plan", "plan.json", keep_plan(plan).model_dump_json().encode())
+        files.add("plan", "plan.json", alter_plan(plan).model_dump_json().encode())
         if plan.trace:
             files.add("plan", plan.trace.file_name, catalogue.trace(plan.trace.name).content)
         files.add("log", "logs/tenant-1.log", log.encode())

@@ -10,11 +10,11 @@ from cotenant.stack.state import WAREHOUSE_ROLE
 
 
 @contextmanager
-def routes(state, usual_rights):
+def routes(state, default_dags):
     """Yield a function that GETs a report route.
 
     Its argument `may` lists the DAGs that the user may read, separated by commas, and defaults to
-    `usual_rights`.
+    `default_dags`.
     """
     from airflow.api_fastapi.app import create_auth_manager, purge_cached_app
 
@@ -29,7 +29,7 @@ def routes(state, usual_rights):
         [mounted], server = CotenantPlugin.fastapi_apps, FastAPI()
         server.mount(mounted["url_prefix"], mounted["app"])
         client = TestClient(server, raise_server_exceptions=False)
-        yield lambda path, may=usual_rights, **headers: client.get(
+        yield lambda path, may=default_dags, **headers: client.get(
             f"/cotenant{path}",
             headers=headers | ({"Authorization": f"Bearer {may}"} if may else {}),
         )

@@ -19,7 +19,7 @@ import pytest
 from cotenant.stack.node import api, layout
 from cotenant.stack.node.certificates import ensure_certificates
 from cotenant.stack.node.cgroups import remove_cgroups
-from cotenant.stack.node.layout import Plan
+from cotenant.stack.node.layout import BootPlan
 from cotenant.stack.node.network import NETWORK_FILE
 from cotenant.stack.processes import Daemon
 from cotenant.stack.state import write_private
@@ -55,7 +55,7 @@ class SecondNode:
             write_private(state.authority, both)
 
     def __enter__(self):
-        plan = Plan.load(self._first.plan)
+        plan = BootPlan.load(self._first.plan)
         if plan.rootless:
             pytest.skip("the nodes' networks cannot be joined without CAP_SYS_ADMIN")
         with contextlib.ExitStack() as stack:

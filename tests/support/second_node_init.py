@@ -49,11 +49,11 @@ def boot(state, settings):
     from cotenant.stack.node import init, kubernetes, network, runtime
     from cotenant.stack.node.image import image_archive
     from cotenant.stack.node.init import NodeDaemons
-    from cotenant.stack.node.layout import Plan
+    from cotenant.stack.node.layout import BootPlan
     from cotenant.stack.node.namespaces import mount
     from cotenant.stack.processes import run_checked
 
-    plan, scratch = Plan.load(state.plan), layout.INNER_STATE.scratch
+    plan, scratch = BootPlan.load(state.plan), layout.INNER_STATE.scratch
     os.umask(0o022)
     init._isolate(state, plan)
     for folder in settings["absent_folders"]:

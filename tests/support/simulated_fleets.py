@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from cotenant.study.verdict.facts import Latencies, Point
+from cotenant.study.verdict.facts import Latencies, PointFacts
 from tests.support.made_up_ladders import OPEN_LOOP, sized
 from tests.support.made_up_studies import run
 
@@ -28,7 +28,7 @@ def _point(rate, tenants):
     records = {
         str(n): Latencies(latencies, np.ones_like(latencies)) for n, latencies in enumerate(tenants)
     }
-    return Point(uuid4(), rate * TENANTS, row, records)
+    return PointFacts(uuid4(), rate * TENANTS, row, records)
 
 
 def plan_outcomes(plans, rounds, spread, seed=1):

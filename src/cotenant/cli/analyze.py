@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from cotenant.benchmark.metrics.figures import Figures
-from cotenant.benchmark.metrics.service_level import Service
+from cotenant.benchmark.metrics.request_metrics import RequestMetrics
+from cotenant.benchmark.metrics.service_level import SloMetrics
 from cotenant.cli.options import FormatOption, warn
 from cotenant.config.goal import Goal
 from cotenant.exchange.tools.point_values import result_values
@@ -51,8 +51,8 @@ def analyze(
 
     start_ns, end_ns = point.get("window_start_ns", 0), point.get("window_end_ns")
     window = {"window_s": (end_ns - start_ns) / 1e9 if end_ns else None}
-    shown = [*(field.name for field in fields(Figures)), *window, "overlap_pct"]
-    shown += [*Service._fields, "slo_met"] if goal.has_slo else []
+    shown = [*(field.name for field in fields(RequestMetrics)), *window, "overlap_pct"]
+    shown += [*SloMetrics._fields, "slo_met"] if goal.has_slo else []
     device = {key: (point | window).get(key) for key in shown}
     tenants = [
         {"tenant": name} | {key: (tenant_values | window).get(key) for key in shown}

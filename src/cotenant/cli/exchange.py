@@ -9,7 +9,7 @@ from sqlalchemy import Engine
 from cotenant.cli.options import FormatOption, read_params, warn
 from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.exchange.bundle.contents import is_bundle
 from cotenant.exchange.export import export_bundle, require_free
 from cotenant.exchange.importers import published
@@ -182,4 +182,4 @@ def _print_imported(imported: list[Imported], form: Format) -> None:
             rows.append([each.study_id, each.name, source.name, points, trials, _STATUS[is_new]])
         say(f"Credit: {each.credit or 'none; if it is owed, give it with --credit'}")
     print_rows(_IMPORTED, rows, form)
-    say(f"See it with: {own_command()} report {imported[-1].study_id.hex[:8]} --out report.html")
+    say(f"See it with: {command_name()} report {imported[-1].study_id.hex[:8]} --out report.html")

@@ -34,10 +34,10 @@ from cotenant.kube.programs import write_programs
 from cotenant.probes.findings import Findings
 from cotenant.probes.parser import LogParser, SectionSplitter
 from cotenant.probes.report.report import log_page, print_findings
-from cotenant.probes.runner import Setting, expected_s, runner_config
+from cotenant.probes.runner import PodSetting, expected_s, runner_config
 from cotenant.reporting.formats import Format, print_json, print_note, print_rows, print_table
 from cotenant.stack.embedded_site import probe_scratch_dir
-from cotenant.stack.pod_software import obtain
+from cotenant.stack.pod_software import obtain_probe_tools
 from cotenant.stack.progress import say
 
 _LISTED = ("name", "family", "shapes", "description", "link")
@@ -184,10 +184,10 @@ def _run_locally(probe: Probe, given: Mapping[str, object]) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
         say(f"{probe.name} tests the folder {scratch}")
     with tempfile.TemporaryDirectory() as folder:
-        setting = Setting(
+        setting = PodSetting(
             pod=f"local-{os.getpid()}",
             time_limit_s=limit_s,
-            program_folder=obtain(probe),
+            program_folder=obtain_probe_tools(probe),
             programs_dir=str(write_programs(Path(folder) / "programs")),
             work_dir=folder,
             scratch_dir=str(scratch),

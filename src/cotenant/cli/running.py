@@ -9,7 +9,7 @@ from cotenant.benchmark.plan.build import site_gap
 from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
 from cotenant.cli.stack import say_addresses
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.common.text import printable
 from cotenant.common.validation import match_keys
 from cotenant.config.catalogue import Catalogue
@@ -127,10 +127,10 @@ def stop(
             print(printable(f"{each.id.hex[:8]}: {each.status}. {each.failure or ''}".rstrip()))
     if run and found[0].status == "stopped":
         if found[0].failure != dag_runs.NOTHING_STORED:
-            say(f"Its results: {own_command()} report {run.short_id}")
+            say(f"Its results: {command_name()} report {run.short_id}")
         say(f"To resume it, clear its DAG run at {run.page}")
     for other in dag_runs.top_level_runs(dag_runs.active_runs(state, api)):
-        say(f"Still running: {other}. To stop it too: {own_command()} stop {other.short_id}")
+        say(f"Still running: {other}. To stop it too: {command_name()} stop {other.short_id}")
 
 
 def _trigger(dag: str, given: dict[str, Any], *, wait: bool, dry_run: bool, form: Format) -> None:
@@ -163,7 +163,7 @@ def _print_result(started: StartedRun, form: Format) -> list[str]:
         report.print_result(form)
         causes = report.failure_causes()
     where = "Studies" if result.kind == "study" else "the run's Report tab"
-    say(f"\nThe report: {own_command()} report {started.short_id}, or {where} in Airflow")
+    say(f"\nThe report: {command_name()} report {started.short_id}, or {where} in Airflow")
     return causes
 
 

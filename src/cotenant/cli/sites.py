@@ -17,7 +17,7 @@ from cotenant.cli.options import (
 from cotenant.common.errors import InputError
 from cotenant.common.paths import home_dir
 from cotenant.config.site import EMBEDDED_SITE, Site
-from cotenant.kube.node.choice import located, with_chosen_node
+from cotenant.kube.node.choice import locate_site, with_chosen_node
 from cotenant.kube.rbac import rbac_objects
 from cotenant.reporting.formats import Format, print_rows, print_yaml
 from cotenant.stack.clusters import cluster_of
@@ -74,7 +74,7 @@ def doctor(
     given = read_params(conf, assignments)
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     # Reading a chosen node's UUIDs takes a pod.
-    locate = located if pods else with_chosen_node
+    locate = locate_site if pods else with_chosen_node
     catalogue = catalogue_with_connections(lambda each: locate(connect(each), each))
     name = catalogue.site_name(site or EMBEDDED_SITE)
     if site is None and (given or kubeconfig):

@@ -6,7 +6,7 @@ import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption, warn
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.reporting.formats import Format, print_rows
 from cotenant.stack import lifecycle
 from cotenant.stack.progress import say
@@ -71,7 +71,7 @@ def status(
 
 def say_addresses() -> None:
     """Tell the user how to reach Airflow and the warehouse, and how to stop them."""
-    url, prog = state_if_running(API_SERVER, "Airflow").airflow_url, own_command()
+    url, prog = state_if_running(API_SERVER, "Airflow").airflow_url, command_name()
     say(
         f"\nAirflow:    {url}  (user {AIRFLOW_USER}; password: {prog} status --airflow-password)\n"
         f"Warehouse:  {prog} sql 'select * from results.points'  "

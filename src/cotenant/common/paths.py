@@ -30,7 +30,7 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("cotenant").resolve()
 
 
-def own_command() -> str:
+def command_name() -> str:
     """Return the command by which the user called cotenant, for use in printed hints."""
     return os.environ.get("COTENANT_COMMAND", "cotenant")
 

@@ -22,7 +22,7 @@ HOST_DEVICE = "host"
 ROUNDING = 1e-9
 
 # The start of the line on which `gpu_inventory.py` prints its JSON.
-MARK = "COTENANT_GPU_INVENTORY "
+INVENTORY_PREFIX = "COTENANT_GPU_INVENTORY "
 # One card's total differs by a few MiB between drivers. Cards with other profiles differ by 2%.
 _SAME_MEMORY = 0.005
 
@@ -187,7 +187,7 @@ def inventory_program() -> str:
 def parse_inventory(output: str) -> Inventory:
     """Return the last inventory in a program's output. Other lines are ignored."""
     lines = output.splitlines()
-    marked = [line.partition(MARK)[2] for line in lines if MARK in line]
+    marked = [line.partition(INVENTORY_PREFIX)[2] for line in lines if INVENTORY_PREFIX in line]
     if not marked:
         ending = f"its last line is {lines[-1][:200]!r}" if lines else "it is empty"
         raise CotenantError(f"The output has no list of GPUs; {ending}")

@@ -64,6 +64,6 @@ class Goal(Model):
         return bool(self.slo_ttft_ms or self.slo_itl_ms)
 
     @classmethod
-    def among(cls, settings: Mapping[str, Any], source: str = "bad goal") -> Self:
+    def from_settings(cls, settings: Mapping[str, Any], source: str = "bad goal") -> Self:
         """Return the goal that is stated in `settings`, ignoring every other key."""
         return cls.parse({k: v for k, v in settings.items() if k in cls.model_fields}, source)

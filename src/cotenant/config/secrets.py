@@ -45,7 +45,7 @@ ASSIGNED_SECRET = re.compile(
 # The names of JSON fields and HTTP headers that always hold a secret.
 SECRET_KEY = re.compile(r"(?i)([\w-]*[-_])?(api[-_]?key|password|authorization|access_token)")
 # Names that may hold a secret, but that also end the names of metrics, such as joules_per_token.
-DOUBTFUL_KEY = re.compile(r"(?i)([\w -]*[-_ ])?(token|cookie|client[-_ ]secret)|secret")
+AMBIGUOUS_KEY = re.compile(r"(?i)([\w -]*[-_ ])?(token|cookie|client[-_ ]secret)|secret")
 # Shorter text turns up by chance, so a shorter secret is redacted only where it is a whole value.
 SHORTEST_SECRET = 6
 
@@ -66,7 +66,9 @@ PLACEHOLDER_START = "<withheld:"
 KINDS: dict[str, type[Template]] = {
     kind.__name__.lower(): kind for kind in (Site, Workload, Engine, Probe)
 }
-MARK = re.compile(rf"{PLACEHOLDER_START}(?P<kind>{'|'.join(KINDS)})/(?P<name>[\w.-]+)/[^\s<>]+>")
+PLACEHOLDER = re.compile(
+    rf"{PLACEHOLDER_START}(?P<kind>{'|'.join(KINDS)})/(?P<name>[\w.-]+)/[^\s<>]+>"
+)
 # The fields that may hold a template's private value, in the template itself or in a tenant.
 _REDACTED_FIELDS = ("env", "args", "launcher", "command", "container", "pod", "objects", "dcgm_url")
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]+(?=@)|(?<=\?).+")
@@ -84,7 +86,7 @@ def _is_secret_name(name: str) -> bool:
 def is_secret_field(key: str, text: str) -> bool:
     """Tell whether a JSON field holds a secret. Under an ambiguous key, only a long word does."""
     is_word = re.search(r"[A-Za-z]", text) and len(text) >= 8
-    return bool(SECRET_KEY.fullmatch(key) or (is_word and DOUBTFUL_KEY.fullmatch(key)))
+    return bool(SECRET_KEY.fullmatch(key) or (is_word and AMBIGUOUS_KEY.fullmatch(key)))
 
 
 def is_secret_variable(name: str, value: str) -> bool:
@@ -101,7 +103,7 @@ def secrets_after_flags(words: Sequence[str]) -> Iterator[str]:
         header = _HEADER.fullmatch(word) or _HEADER.fullmatch(f"{word}: {following}")
         if (
             header
-            and (SECRET_KEY.fullmatch(header[1]) or DOUBTFUL_KEY.fullmatch(header[1]))
+            and (SECRET_KEY.fullmatch(header[1]) or AMBIGUOUS_KEY.fullmatch(header[1]))
             and (header[0] == word or len(words) == 2)
         ):
             yield header[2]
@@ -168,7 +170,7 @@ def _credentials(model: BaseModel) -> dict[str, str]:
     }
 
 
-def credentials_behind(
+def credentials_for_placeholders(
     placeholders: Iterable[re.Match[str]], catalogue: Catalogue
 ) -> dict[str, str]:
     """Return the credentials of the templates that these placeholders name, if still readable."""

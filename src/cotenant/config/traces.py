@@ -130,7 +130,9 @@ def most_in_flight(
     return max((sum(heapq.nlargest(slots, pair)) for pair in pairs), default=0)
 
 
-def deal(trace: Sequence[TraceRequest], parts: Sequence[float]) -> list[list[TraceRequest]]:
+def split_among_tenants(
+    trace: Sequence[TraceRequest], parts: Sequence[float]
+) -> list[list[TraceRequest]]:
     """Split requests among tenants. Each goes to the tenant that is furthest behind its part."""
     by_tenant: list[list[TraceRequest]] = [[] for _ in parts]
     for count, request in enumerate(trace, start=1):

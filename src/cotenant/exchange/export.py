@@ -18,7 +18,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.files import whole_folder
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.secrets import MARK, credentials_behind
+from cotenant.config.secrets import PLACEHOLDER, credentials_for_placeholders
 from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import STORED, Contents, raw_file, sha256_of, table_file
 from cotenant.exchange.bundle.rerun import bundled_templates, rerun_of
@@ -264,8 +264,8 @@ def _private_texts(
         if artifact["kind"] == "plan":
             # The plan holds only placeholders, but a server may have echoed the real credentials
             # into a record or a reply.
-            placeholders = MARK.finditer(read_text(path))
-            found.secrets.update(credentials_behind(placeholders, Catalogue()).values())
+            placeholders = PLACEHOLDER.finditer(read_text(path))
+            found.secrets.update(credentials_for_placeholders(placeholders, Catalogue()).values())
         if artifact["name"].endswith(".json"):
             found.search_json_file(path)
     return found

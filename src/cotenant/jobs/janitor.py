@@ -18,7 +18,7 @@ from cotenant.config.site import Site
 from cotenant.kube.cleanup import attempts_on, remove_attempts
 from cotenant.kube.client import Cluster, UnreachableError
 from cotenant.kube.lease import Holding, NodeLease, fenced
-from cotenant.kube.node.autoscalers import kept_nodes, may_patch_node, release_node
+from cotenant.kube.node.autoscalers import may_patch_node, protected_nodes, release_node
 from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION
 from cotenant.kube.node.facts import NodeFacts, pinned_to
 from cotenant.kube.node.hold import NodeHold
@@ -173,7 +173,7 @@ class Janitor:
                 if not may_patch_node(site := self.catalogue.get(Site, name)):
                     continue
                 cluster = self.connect(site)
-                for node in kept_nodes(cluster):
+                for node in protected_nodes(cluster):
                     is_done = partial(self._is_done, unfinished, (name, node) in used)
                     with _logging_failure(node):
                         if release_node(cluster, node, is_done):
@@ -203,7 +203,7 @@ class Janitor:
         return sites
 
     def _clear_site(self, site: Site, unfinished: Unfinished) -> NodeCleanup:
-        result = tidy_node(self.connect(site), site, partial(self._is_over, unfinished))
+        result = clean_up_node(self.connect(site), site, partial(self._is_over, unfinished))
         if result.live:
             logger.info("%s is held by the live run %s", site.node, result.live)
         for name in result.removed:
@@ -224,7 +224,7 @@ class Janitor:
         ]
 
 
-def tidy_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> NodeCleanup:
+def clean_up_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) -> NodeCleanup:
     """Remove dead runs' objects from the site's node, and restore it unless a live run has it.
 
     `is_over` tells whether a run is known to have ended, which is never so for a run of another

@@ -24,10 +24,10 @@ from cotenant.kube.cleanup import remove_leftovers
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.node.autoscalers import keep_node, may_patch_node
+from cotenant.kube.node.autoscalers import may_patch_node, protect_node
 from cotenant.kube.node.facts import site_problems, visiting_load_pod
 from cotenant.kube.node.hold import NodeHold
-from cotenant.kube.pod_status import blaming_lost_pods
+from cotenant.kube.pod_status import detecting_lost_pods
 from cotenant.kube.programs import programs_config_map
 
 logger = logging.getLogger(__name__)
@@ -163,7 +163,7 @@ class Job(ABC, Generic[P, A]):
             with ExitStack() as stack:
                 for lease in self.leases:
                     stack.enter_context(lease.heartbeat())
-                stack.enter_context(blaming_lost_pods(self.cluster, AttemptId(self.id, number)))
+                stack.enter_context(detecting_lost_pods(self.cluster, AttemptId(self.id, number)))
                 yield self.attempt(number)
         except BaseException as error:
             self.row.note_failure(number, describe_failure(error))
@@ -207,7 +207,7 @@ class Attempt(ABC, Generic[P]):
         """Remove what dead jobs left on the nodes, and keep autoscalers off the site's node."""
         job, site = self.job, self.plan.site
         if may_patch_node(site):
-            keep_node(job.fenced_cluster, site.node, str(job.id))
+            protect_node(job.fenced_cluster, site.node, str(job.id))
         for lease in job.leases:
             cluster = fenced(job.cluster, lease)
             for name in remove_leftovers(cluster, lease.node, self.identity, self.plan):

@@ -167,7 +167,7 @@ class Cluster:
     def create(self, manifest: Manifest, **options: str) -> None:
         """Create a pod, a ConfigMap, or a namespaced object of any API group."""
         namespace, kind = manifest["metadata"]["namespace"], manifest["kind"]
-        manifest = self.private.reveal(manifest)
+        manifest = self.private.resolve_placeholders(manifest)
         options |= {"field_validation": "Strict"}
         if kind == "Pod":
             self._call(self._core.create_namespaced_pod, namespace, manifest, **options)
@@ -375,7 +375,7 @@ class Cluster:
             if error.status == HTTPStatus.CONFLICT:
                 raise ConflictError(str(error.body)) from error
             if error.status in _REFUSALS:
-                raise RefusedError(self.private.conceal_text(_message_of(error))) from None
+                raise RefusedError(self.private.redact_text(_message_of(error))) from None
             raise
         except ValidationError as error:  # The client checks types before it sends.
             problem = error.errors()[0]

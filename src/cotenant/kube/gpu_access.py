@@ -16,7 +16,7 @@ from cotenant.kube.pods import (
 
 # A patch that hides a pod from HAMi's webhook, which would otherwise hand every pod that asks for a
 # GPU to HAMi's scheduler.
-PAST_HAMI = {"metadata": {"labels": {"hami.io/webhook": "ignore"}}}
+BYPASS_HAMI = {"metadata": {"labels": {"hami.io/webhook": "ignore"}}}
 
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -69,7 +69,7 @@ def with_gpus(plan: PodPlan, pod: Manifest, visible: str, capabilities: str | No
         assert site.driver_folder
         pod = _with_host_driver(pod, site.driver_folder)
     runtime = {"runtimeClassName": site.runtime_class} if site.runtime_class else {}
-    return merge(pod, PAST_HAMI, {"spec": runtime})
+    return merge(pod, BYPASS_HAMI, {"spec": runtime})
 
 
 def admin_claim_template(namespace: str) -> Manifest:

@@ -56,7 +56,7 @@ def running_since(pod: Manifest) -> datetime | None:
     return datetime.fromisoformat(started) if started else None
 
 
-def ending_of(pod: Manifest | None) -> Manifest | None:
+def termination_of(pod: Manifest | None) -> Manifest | None:
     """Return the `terminated` state of the pod's container, or None if it has not ended."""
     ended: Manifest | None = container_status(pod or {}).get("state", {}).get("terminated")
     return ended
@@ -70,7 +70,7 @@ def was_lost(pod: Manifest | None, is_ours: bool = True) -> bool:
     """
     if pod is None or container_state(pod) == "deleted":
         return True
-    status, ended = pod.get("status", {}), ending_of(pod) or {}
+    status, ended = pod.get("status", {}), termination_of(pod) or {}
     if status.get("phase") == "Failed" and status.get("reason"):
         return bool(status["reason"] in _ENDED_BY_NODE)
     if ended.get("reason") in _STATUS_LOST:
@@ -90,7 +90,7 @@ def fatal_problem(
     status, state = pod.get("status", {}), container_status(pod).get("state", {})
     if status.get("phase") == "Failed" and status.get("reason"):
         return f"the node ended it ({status['reason']}): {status.get('message', '')}"
-    if ended := ending_of(pod):
+    if ended := termination_of(pod):
         if ended.get("reason") == "OOMKilled":
             return "it ran out of memory"
         return f"it exited with code {ended['exitCode']} {ended.get('message', '')}".strip()
@@ -104,7 +104,7 @@ def fatal_problem(
     return None
 
 
-def why_hopeless(
+def why_cannot_run(
     pod: Manifest | None,
     events_of: Callable[[Manifest], Sequence[Manifest]],
     grace: timedelta = _UNSCHEDULABLE_GRACE,
@@ -155,7 +155,7 @@ def are_all_lost(cluster: Cluster, attempt: AttemptId) -> bool:
 
 
 @contextmanager
-def blaming_lost_pods(cluster: Cluster, attempt: AttemptId) -> Iterator[None]:
+def detecting_lost_pods(cluster: Cluster, attempt: AttemptId) -> Iterator[None]:
     """Raise `CutOffError` in place of any error, if the pods that were there are all gone.
 
     A node's restart shows in many ways, such as a command in a pod that ends without output.

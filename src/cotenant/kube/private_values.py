@@ -13,7 +13,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.secrets import (
     ALWAYS_SECRET,
     KINDS,
-    MARK,
+    PLACEHOLDER,
     PLACEHOLDER_START,
     SHORTEST_SECRET,
     is_credential,
@@ -53,11 +53,11 @@ class PrivateValues:
         self._read_frozen = read_frozen
         self._plan, self._catalogue, self._mask = plan, cache(open_catalogue), cache(mask)
 
-    def reveal(self, manifest: Manifest) -> Manifest:
+    def resolve_placeholders(self, manifest: Manifest) -> Manifest:
         """Return the manifest with the plan's placeholders replaced by their values."""
 
         def resolved(key: str, text: str) -> str:
-            return MARK.sub(partial(self._resolve, key in _EXPANDED), text)
+            return PLACEHOLDER.sub(partial(self._resolve, key in _EXPANDED), text)
 
         return dict(map_strings(manifest, resolved)) if self._placeholders else manifest
 
@@ -67,7 +67,7 @@ class PrivateValues:
             printed = printed.replace(secret, placeholder)
         return printed
 
-    def conceal_text(self, printed: str) -> str:
+    def redact_text(self, printed: str) -> str:
         """Replace credentials by placeholders in text, such as an error message."""
         return self.redact(printed.encode(errors="replace")).decode()
 
@@ -126,7 +126,7 @@ class PrivateValues:
     @cached_property
     def _placeholders(self) -> dict[str, re.Match[str]]:
         text = self._plan.model_dump_json() if self._plan else ""
-        return {found[0]: found for found in MARK.finditer(text)}
+        return {found[0]: found for found in PLACEHOLDER.finditer(text)}
 
     @cached_property
     def _redactions(self) -> dict[bytes, bytes]:

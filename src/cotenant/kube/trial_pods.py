@@ -22,7 +22,7 @@ from cotenant.kube.agents import PYTHON
 from cotenant.kube.client import Cluster
 from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import COLLECTOR, NODE_LABEL, AttemptId
-from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_hopeless
+from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_cannot_run
 from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes, with_container
 
 # A trial's program prints this line when it has done its work.
@@ -158,7 +158,7 @@ def await_end(cluster: Cluster, created: Manifest, limit_s: int = _LIMIT_S) -> T
         output, has_ended, _ = f"\n{log}".partition(f"\n{END_OF_TRIAL}\n")
         if has_ended and pod and pod["spec"].get("nodeName"):
             return TrialResult(pod, output)
-        if problem := why_hopeless(pod, cluster.events, **options):
+        if problem := why_cannot_run(pod, cluster.events, **options):
             last_lines = " ".join(log.splitlines()[-2:])
             raise CotenantError(f"the trial pod failed: {problem}. {last_lines}".rstrip(". "))
         return None

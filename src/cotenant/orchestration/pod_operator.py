@@ -86,12 +86,12 @@ class StartPodsOperator(KubernetesPodOperator):
         request = self.build_pod_request_obj(context)
         redacted = self.client.api_client.sanitize_for_serialization(request)
         attempt.save_manifest(part, redacted)
-        if (complete := cluster.private.reveal(redacted)) != redacted:
+        if (complete := cluster.private.resolve_placeholders(redacted)) != redacted:
             request = PodGenerator.deserialize_model_dict(complete)
         try:
             self.get_or_create_pod(request, context)
         except ApiException as error:
             # An admission policy may quote what it refuses, and a run's failure is stored.
-            if (message := cluster.private.conceal_text(str(error))) != str(error):
+            if (message := cluster.private.redact_text(str(error))) != str(error):
                 raise CotenantError(message) from None
             raise

@@ -20,7 +20,7 @@ from airflow.sdk.exceptions import (
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.interruptions import was_stopped
 from cotenant.kube.client import Cluster
-from cotenant.kube.node.autoscalers import keep_node
+from cotenant.kube.node.autoscalers import protect_node
 from cotenant.orchestration import services
 from cotenant.orchestration.freezing import frozen_site
 from cotenant.orchestration.stopping import interruptions_of
@@ -139,7 +139,7 @@ class RunModeOperator(TriggerDagRunOperator):
     def _start_run(self, context: Context, dag_run_id: str) -> None:
         """Trigger the run, or clear it if it exists, and defer until it has ended."""
         # A study that is resumed has given its nodes up to the autoscalers.
-        on_kept_nodes(context, keep_node)
+        on_kept_nodes(context, protect_node)
         # A task that was marked by hand goes on for some seconds, and must start no run meanwhile.
         if interruptions_of(context["dag_run"]).ending().stopped:
             raise AirflowFailException("The study was stopped")

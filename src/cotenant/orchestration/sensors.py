@@ -13,7 +13,7 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from cotenant.benchmark.run import RunAttempt
-from cotenant.benchmark.steps.deploy import note_tenants
+from cotenant.benchmark.steps.deploy import record_tenants
 from cotenant.benchmark.steps.samples import sampling
 from cotenant.jobs.interruptions import latest_ending
 from cotenant.jobs.job import Job
@@ -141,7 +141,7 @@ class TenantsReadySensor(BaseSensorOperator):
             self._waiting = {tenant.name: "" for tenant in attempt.plan.tenants}
             with sampling(attempt) as self._store_samples:
                 super().execute(context)
-            note_tenants(attempt)
+            record_tenants(attempt)
 
     def poke(self, context: Context) -> bool:
         self._store_samples()

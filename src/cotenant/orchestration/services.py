@@ -24,7 +24,7 @@ from cotenant.config.identity import warehouse_id
 from cotenant.config.site import SITE_CONN_PREFIX, Site, site_in_connection
 from cotenant.jobs.frozen_files import frozen_files_of
 from cotenant.kube.client import Cluster
-from cotenant.kube.node.choice import located
+from cotenant.kube.node.choice import locate_site
 from cotenant.kube.private_values import PrivateValues
 from cotenant.warehouse.artifacts import StorePath
 from cotenant.warehouse.connection import WAREHOUSE_CONN_ID, engine_from
@@ -43,7 +43,7 @@ def catalogue() -> Catalogue:
         require_one_context(site.kubernetes_conn_id)
         if not site.awaits_node:
             return site
-        return located(connect_cluster(site), site)
+        return locate_site(connect_cluster(site), site)
 
     return Catalogue(site_elsewhere=_connection_site, locate=locate)
 

@@ -94,7 +94,7 @@ class Behaviour(Model):
         return np.asarray(np.interp(counts, measured, slowdowns))
 
 
-def notes(behaviour: Behaviour) -> list[str]:
+def describe_behaviour(behaviour: Behaviour) -> list[str]:
     """Describe a mode's measured behaviour and its source, in sentences for a report."""
     name, kind = behaviour.mode, behaviour.device_kind.upper()
     sentences = [f"{name} rests on {behaviour.origin} {kind} runs: {', '.join(behaviour.run_ids)}."]

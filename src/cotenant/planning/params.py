@@ -163,7 +163,7 @@ def examples_folder() -> Path:
     return bundled_dir() / "include" / EXAMPLES
 
 
-def own_input_folder() -> Path:
+def home_input_folder() -> Path:
     """Return the input folder inside cotenant's home folder."""
     return home_dir() / "inputs"
 
@@ -176,7 +176,7 @@ def input_folders(setting: str = "") -> list[Path]:
     """
     named = [resolve_folder(_SETTING, folder) for folder in setting.split(os.pathsep) if folder]
     beside_templates = (folder / "inputs" for folder in reversed(extra_template_folders()))
-    return named or [*beside_templates, own_input_folder()]
+    return named or [*beside_templates, home_input_folder()]
 
 
 def find_input(param: str, name: str, folders: Sequence[Path]) -> Path:

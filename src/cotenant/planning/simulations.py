@@ -16,10 +16,10 @@ from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.params import PlaceParams, SweepRequest
 from cotenant.planning.placement.options import PlaceOptions
-from cotenant.planning.placement.replay import as_it_stands
+from cotenant.planning.placement.replay import current_cluster_files
 from cotenant.planning.queueing.options import BurstOptions
 from cotenant.planning.stranded.analysis import stranded
-from cotenant.planning.stranded.files import joined, reduced
+from cotenant.planning.stranded.files import merge_snapshots, reduce_snapshot
 from cotenant.planning.sweep import Outcome, Simulation, Sweep
 from cotenant.warehouse.reading import Row
 
@@ -65,7 +65,9 @@ def with_stranded(simulation: Simulation) -> Simulation:
     if simulation.kind != "place" or simulation.stranded:
         return simulation
 
-    files = as_it_stands(_cluster_file(simulation.inputs), simulation.inputs.get("pods", ()))
+    files = current_cluster_files(
+        _cluster_file(simulation.inputs), simulation.inputs.get("pods", ())
+    )
     return replace(simulation, stranded=stranded(files)._asdict()) if files else simulation
 
 
@@ -96,14 +98,17 @@ def _cluster_file(inputs: Mapping[str, Sequence[InputFile]]) -> InputFile:
     """Return the one file that describes the nodes, joining several saved files if need be."""
 
     first, *others = inputs.get("cluster") or inputs.get("site") or inputs["nodes"]
-    return joined([first, *others]) if others else first
+    return merge_snapshots([first, *others]) if others else first
 
 
 def _without_secrets(inputs: Mapping[str, Sequence[InputFile]]) -> dict[str, list[InputFile]]:
     """Reduce saved Kubernetes objects to the fields that are read, since pods may hold secrets."""
 
     return {
-        param: [joined([file]) if param == "cluster" else reduced(file) for file in files]
+        param: [
+            merge_snapshots([file]) if param == "cluster" else reduce_snapshot(file)
+            for file in files
+        ]
         for param, files in inputs.items()
     }
 

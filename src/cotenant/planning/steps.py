@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     workers: int
 
 
-def deal(cases: int, most_batches: int, workers: int) -> list[Batch]:
+def partition_cases(cases: int, most_batches: int, workers: int) -> list[Batch]:
     """Split a sweep's cases into at most `most_batches` batches of nearly equal size."""
     count = min(cases, most_batches)
     return [Batch(first, count, cases, workers) for first in range(count)]

@@ -23,7 +23,7 @@ from cotenant.power.train.extraction import Extracted
 from cotenant.power.train.features import feature_groups
 from cotenant.power.train.isolation import Isolated, idle_profile
 from cotenant.power.train.model import PowerModel
-from cotenant.power.train.outcome import Subject
+from cotenant.power.train.outcome import ModelTarget
 from cotenant.power.train.recording import Recording, check_recording
 from cotenant.power.train.training import train as train_all
 
@@ -57,7 +57,7 @@ def find_problems(job: PowerJob) -> list[str]:
     """Return why a power run has failed although all of its steps have run."""
     if job.needs_node and (cause := flags_of(job.warehouse, job.id).get("incomplete")):
         return [cause]
-    return list(filter(None, [why_unsound(job.warehouse, job.id)]))
+    return list(filter(None, [why_no_model(job.warehouse, job.id)]))
 
 
 def check_abs_models(engine: Engine, params: TrainingParams) -> None:
@@ -144,12 +144,12 @@ def train(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
         for output in outputs
         if (line := _train(engine, training, output, params))
     ]
-    if problem := why_unsound(engine, job_id):
+    if problem := why_no_model(engine, job_id):
         raise CotenantError(problem)
     return lines
 
 
-def why_unsound(engine: Engine, job_id: UUID) -> str | None:
+def why_no_model(engine: Engine, job_id: UUID) -> str | None:
     """Return why the job has trained no model at all, or None if it has trained one.
 
     A model that misses the accuracy gate still counts, since that is a finding and no failure.
@@ -193,7 +193,7 @@ def _train(
     name = training.energy_source, training.component, output
     if name in trained_outputs(engine, training.job_id):
         return f"{' '.join(name)}: trained already"
-    subject = Subject(output, "measured", *name[:2], training.machine)
+    subject = ModelTarget(output, "measured", *name[:2], training.machine)
     if output == "AbsPower":
         samples, trainers = training.samples, params.abs_trainers
         subject = subject._replace(idle=idle_profile(samples))

@@ -10,15 +10,15 @@ from cotenant.config.probe_templates import Probe
 from cotenant.jobs.job import Attempt
 from cotenant.kube.pods import Create
 from cotenant.probes.following import FollowedPod
-from cotenant.probes.pods import Place, part_of, probe_pod
-from cotenant.probes.probe_plan import PlannedProbe, ProbePod
-from cotenant.probes.runner import WINDING_UP_S, RunnerConfig, runner_config
+from cotenant.probes.planned_probe import PlannedProbe, ProbePod
+from cotenant.probes.pods import PodPlacement, pod_name_part, probe_pod
+from cotenant.probes.runner import SHUTDOWN_GRACE_S, RunnerConfig, runner_config
 from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
 
 logger = logging.getLogger(__name__)
 _POLL_S = 0.3
 # How long a pod may take to stop: the runner's own grace period, and time for the node to notice.
-STOP_LIMIT_S = WINDING_UP_S + 15
+STOP_LIMIT_S = SHUTDOWN_GRACE_S + 15
 # Fetches a probe's tools for a site whose pods cannot pull an image, and returns their PATH.
 InstallTools = Callable[[Probe], str]
 
@@ -65,7 +65,9 @@ class Execution:
         if self.planned.fetched:
             self._tools = install(self.planned.probe)
 
-    def start(self, pod: ProbePod, place: Place, create: Create, **setting: Any) -> FollowedPod:
+    def start(
+        self, pod: ProbePod, place: PodPlacement, create: Create, **setting: Any
+    ) -> FollowedPod:
         """Create one of the probe's pods and follow it. `setting` goes to the pod's runner."""
         attempt, runner = self._attempt, self._runner(pod, program_folder=self._tools, **setting)
         manifest = probe_pod(attempt.plan, attempt.identity, self.planned, pod, runner, place)
@@ -74,13 +76,13 @@ class Execution:
             raise CotenantError(f"the cluster refuses its pod {pod.name}: {refusal}")
         self.row.pod(pod.name).open(pod.role)
         followed = self._follow(pod, runner)
-        create(part_of(self.planned, pod), manifest)
+        create(pod_name_part(self.planned, pod), manifest)
         return followed
 
     def poll(self) -> None:
         """Read each pod's state, and store its new log lines."""
         for pod in self.pods.values():
-            pod.look()
+            pod.poll()
 
     def wait(self, is_reached: Callable[[], bool], limit_s: float = float("inf")) -> None:
         """Follow the pods until `is_reached` is true, or for at most `limit_s` seconds."""
@@ -119,7 +121,7 @@ class Execution:
         return self.pods[pod.name].close(cause, self.planned.shape == "beside")
 
     def _name(self, pod: ProbePod) -> str:
-        return self._attempt.identity.name(part_of(self.planned, pod))
+        return self._attempt.identity.name(pod_name_part(self.planned, pod))
 
     def _runner(self, pod: ProbePod, **setting: Any) -> RunnerConfig:
         pod_setting = self.planned.setting(pod, pod=self._name(pod), **setting)

@@ -22,10 +22,10 @@ from cotenant.common.errors import CotenantError
 from cotenant.kube.client import Cluster
 from cotenant.kube.pod_status import (
     container_status,
-    ending_of,
     fatal_problem,
+    termination_of,
     was_lost,
-    why_hopeless,
+    why_cannot_run,
 )
 from cotenant.kube.pods import Manifest
 from cotenant.probes.parser import LINES_LOST
@@ -179,7 +179,7 @@ class FollowedPod:
     @property
     def is_done(self) -> bool:
         """Whether the pod has ended, or has a problem that rules out a proper end."""
-        return bool(self.problem or ending_of(self.pod))
+        return bool(self.problem or termination_of(self.pod))
 
     @property
     def has_started(self) -> bool:
@@ -190,20 +190,20 @@ class FollowedPod:
     def address(self) -> str:
         return str((self.pod or {})["status"]["podIP"])
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Fetch the pod's state, store its new log lines, and note any fatal problem."""
         self.pod = pod = self._cluster.pod(*self._where)
         self._store_node_and_image()
-        if not self._stream and (self.is_running or ending_of(pod)):
+        if not self._stream and (self.is_running or termination_of(pod)):
             self.running_since = time.monotonic()
             attach = partial(self._cluster.follow_log, *self._where)
             room_bytes = MAX_LOG_BYTES - self._log.size_bytes
             self._stream = LogStream(attach, self._is_over, self._log.cursor, room_bytes)
         self._store_lines()
-        if not ending_of(pod) or (pod or {})["metadata"].get("deletionTimestamp"):
+        if not termination_of(pod) or (pod or {})["metadata"].get("deletionTimestamp"):
             # A pod that has a problem is removed on purpose, so it does not count as lost.
             self.was_lost = self.was_lost or (not self.problem and was_lost(pod, is_ours=False))
-            self.give_up(why_hopeless(pod, self._cluster.events))
+            self.give_up(why_cannot_run(pod, self._cluster.events))
 
     def give_up(self, why: str | None) -> None:
         """Record why the pod cannot end properly. Only the first reason is kept."""
@@ -225,7 +225,7 @@ class FollowedPod:
 
         `cause` is the reason why the pod was told to stop.
         """
-        ended = ending_of(self.pod)
+        ended = termination_of(self.pod)
         if self._stream:
             self._stream.has_ended(0 if self.is_running else _LAST_LINES_LIMIT_S)
             self._stream.close()
@@ -240,11 +240,11 @@ class FollowedPod:
 
     def is_gone(self) -> bool:
         """Tell whether the pod has ended or no longer exists."""
-        return bool(ending_of(self.pod)) or self._cluster.pod(*self._where) is None
+        return bool(termination_of(self.pod)) or self._cluster.pod(*self._where) is None
 
     def _is_over(self) -> bool:
         pod = self._cluster.pod(*self._where)
-        return pod is None or bool(ending_of(pod))
+        return pod is None or bool(termination_of(pod))
 
     def _store_node_and_image(self) -> None:
         """Store the pod's node and image when they become known or change."""

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.common.validation import Model, match_keys, match_name
 from cotenant.config.catalogue import Catalogue, default_site
 from cotenant.config.fields import WHOLE
@@ -20,8 +20,8 @@ from cotenant.config.params import Name, ProbeNames, ProbeOptions
 from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.site import Labels, refuse
 from cotenant.probes.addons import Addon, one_of
-from cotenant.probes.probe_plan import PlannedProbe, chosen_probes, plan_probe
-from cotenant.probes.runner import WINDING_UP_S
+from cotenant.probes.planned_probe import PlannedProbe, chosen_probes, plan_probe
+from cotenant.probes.runner import SHUTDOWN_GRACE_S
 
 OnePerNode = Literal["preferred", "required", "same_node"]
 MAX_PODS = 64
@@ -191,7 +191,7 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
     params = ProbeParams.parse(given | {"site": name}, "bad param")
     if catalogue.site_if_known(name) is None:
         raise CotenantError(
-            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+            f"The embedded site does not exist yet. Start it with: {command_name()} up"
         )
     site = catalogue.located_site(name)
     if not (chosen := chosen_probes(catalogue, params.probes, params.probe_options)):
@@ -214,7 +214,7 @@ def plan_probes(catalogue: Catalogue, given: Mapping[str, Any]) -> ProbePlan:
         settings=params.model_dump(mode="json") | resolved,
         # A worker also waits while its launcher's image is pulled.
         time_limit_s=max(_limit_s(params, probe) for probe in probes)
-        + 2 * (START_LIMIT_S + WINDING_UP_S),
+        + 2 * (START_LIMIT_S + SHUTDOWN_GRACE_S),
         params=params,
         probes=probes,
         nodes=list(dict.fromkeys([site.node, *site.probes.nodes])),

@@ -17,13 +17,13 @@ from cotenant.kube.node.facts import is_ready
 from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
 from cotenant.kube.programs import WORK_DIR, with_programs
 from cotenant.probes.addons import Addon
-from cotenant.probes.probe_plan import SCRATCH_DIR, PlannedProbe, ProbePod
-from cotenant.probes.runner import WINDING_UP_S, RunnerConfig
+from cotenant.probes.planned_probe import SCRATCH_DIR, PlannedProbe, ProbePod
+from cotenant.probes.runner import SHUTDOWN_GRACE_S, RunnerConfig
 
 _PROBE_ROLE = "probe"
 
 
-class Place(NamedTuple):
+class PodPlacement(NamedTuple):
     """The node for a probe's pod, and the user's node selector."""
 
     node: str
@@ -40,7 +40,7 @@ class _NodePlan:
     object_kinds: list[ObjectKind]
 
 
-def part_of(planned: PlannedProbe, pod: ProbePod) -> str:
+def pod_name_part(planned: PlannedProbe, pod: ProbePod) -> str:
     """Return the part of a pod's name that tells it from the attempt's other pods.
 
     A probe's name is shortened and hashed if it is too long for a label or not valid in a name.
@@ -58,7 +58,7 @@ def probe_pod(
     planned: PlannedProbe,
     pod: ProbePod,
     runner: RunnerConfig,
-    place: Place,
+    place: PodPlacement,
 ) -> Manifest:
     """Return the manifest of one pod of a probe, with its volumes, add-ons and GPU."""
     site = _site_for(plan.site, planned, pod, place.node)
@@ -70,7 +70,9 @@ def probe_pod(
     volumes = [Volume.model_construct(path=path, host_path=path) for path in site.host_paths]
     uses_scratch = "scratch" in planned.probe.needs and not pod.measured
     volumes += [planned.scratch] if uses_scratch and planned.scratch else []
-    manifest = base_pod(node_plan, attempt, part_of(planned, pod), _PROBE_ROLE, container, volumes)
+    manifest = base_pod(
+        node_plan, attempt, pod_name_part(planned, pod), _PROBE_ROLE, container, volumes
+    )
     manifest = with_programs(manifest, attempt)
     if uses_scratch and not planned.scratch:
         manifest = with_volume(manifest, "scratch", SCRATCH_DIR, {"emptyDir": {}})
@@ -80,7 +82,7 @@ def probe_pod(
         device = site.devices[planned.pods.index(pod) % len(site.devices)]
         manifest = with_gpus(node_plan, manifest, str(device.uuid), "compute,utility")
     spec: Manifest = {
-        "terminationGracePeriodSeconds": WINDING_UP_S,
+        "terminationGracePeriodSeconds": SHUTDOWN_GRACE_S,
         "nodeSelector": dict(place.selector),
     }
     if "host_pid" in planned.probe.needs:

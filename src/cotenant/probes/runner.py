@@ -15,13 +15,13 @@ _LOG_FORMAT = 1
 _RUNNER = "probe_runner.sh"
 _WORKER_STEP = "serve"
 # Past its time limit, the runner may take this long to end a tool and to run the last steps.
-WINDING_UP_S = 30
+SHUTDOWN_GRACE_S = 30
 MAX_STEPS = 256
 _UNTIL_STOPPED = -1
 
 
 @dataclass(frozen=True)
-class Setting:
+class PodSetting:
     """Where one pod of a probe runs, and what is added to its steps."""
 
     pod: str = "probe"
@@ -65,7 +65,7 @@ class _Command(NamedTuple):
     words: Sequence[str]
 
 
-def runner_config(probe: Probe, given: Mapping[str, object], setting: Setting) -> RunnerConfig:
+def runner_config(probe: Probe, given: Mapping[str, object], setting: PodSetting) -> RunnerConfig:
     """Fill in a probe's steps for one pod, and return the runner's command line.
 
     `given` holds the probe's options. Raise InputError if they or the template are not valid.
@@ -104,12 +104,12 @@ def runner_config(probe: Probe, given: Mapping[str, object], setting: Setting) -
 
 def expected_s(probe: Probe, given: Mapping[str, object], workers: int = 0) -> int:
     """Return the seconds that a probe's template expects it to take with these options."""
-    setting = Setting(workers={f"worker-{index}": "" for index in range(workers)})
+    setting = PodSetting(workers={f"worker-{index}": "" for index in range(workers)})
     names = _template_variables(probe, setting) | {"options": probe.chosen(given)}
     return _whole_number(probe.expected_s, names, f"the probe {probe.name}: expected_s", least=1)
 
 
-def _template_variables(probe: Probe, setting: Setting) -> dict[str, object]:
+def _template_variables(probe: Probe, setting: PodSetting) -> dict[str, object]:
     """Return the variables that a probe's template can refer to, apart from `options`."""
     return {
         "program": setting.program or probe.program,
@@ -123,7 +123,7 @@ def _template_variables(probe: Probe, setting: Setting) -> dict[str, object]:
 
 
 def _commands(
-    probe: Probe, setting: Setting, names: Mapping[str, object], source: str
+    probe: Probe, setting: PodSetting, names: Mapping[str, object], source: str
 ) -> list[_Command]:
     """Return all of a pod's commands in order, with those of the add-ons around the steps."""
     steps = probe.steps

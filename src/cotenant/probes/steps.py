@@ -13,7 +13,7 @@ from cotenant.kube.pods import Create
 from cotenant.probes.execution import STOP_LIMIT_S, Execution, InstallTools
 from cotenant.probes.following import FollowedPod
 from cotenant.probes.plan import START_LIMIT_S, ProbePlan
-from cotenant.probes.pods import Place, unfit_nodes
+from cotenant.probes.pods import PodPlacement, unfit_nodes
 from cotenant.probes.store import latest_outcomes
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def _run_probe(
     def start(is_worker: bool, **setting: Any) -> dict[str, FollowedPod]:
         return {
             pod.name: execution.start(
-                pod, Place(node, plan.params.node_selector), create, **setting
+                pod, PodPlacement(node, plan.params.node_selector), create, **setting
             )
             for pod, node in zip(planned.pods, nodes, strict=True)
             if (pod.role == "worker") == is_worker

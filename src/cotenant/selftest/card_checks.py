@@ -7,7 +7,7 @@ import msgspec
 
 from cotenant.benchmark.evidence.gpu_checks import inventory_problems
 from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE
-from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MpsClients, parse_outside
+from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MpsClients, parse_host_view
 from cotenant.common.errors import CotenantError
 from cotenant.config import devices
 from cotenant.config.devices import IDLE_MIB, MigProfile, card_of, known_cards
@@ -198,7 +198,7 @@ def _is_as_found(result: Result) -> CheckResult:
         raise stage.not_reached()
     if result.stuck_processes:
         return CheckResult(False, f"{result.stuck_processes} process(es) are stuck in the driver")
-    now = parse_outside(stage.inspection).now
+    now = parse_host_view(stage.inspection).now
     if not (gpu := now.gpu(result.uuid)):
         return CheckResult(False, f"NVML no longer lists the GPU: {now.error}")
     before, after = (_compute_mode(result, name) for name in ("collector", "afterwards"))

@@ -7,7 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from cotenant.benchmark.faults.verdicts import OffenderFacts, Watch
-from cotenant.benchmark.metrics.gpu_state import Gpu, Inside, Outside, parse_inside, parse_outside
+from cotenant.benchmark.metrics.gpu_state import (
+    ContainerView,
+    Gpu,
+    HostView,
+    parse_container_view,
+    parse_host_view,
+)
 from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import decode_text, read_limited
@@ -119,11 +125,11 @@ class Result(msgspec.Struct, dict=True):
         return list(parse_samples(self.samples.encode(), "its samples"))
 
     @property
-    def first_inspection(self) -> Outside:
+    def first_inspection(self) -> HostView:
         stage = self.stage("collector")
         if stage.inspection is None:
             raise stage.not_reached()
-        return parse_outside(stage.inspection)
+        return parse_host_view(stage.inspection)
 
     @property
     def gpu(self) -> Gpu:
@@ -133,12 +139,12 @@ class Result(msgspec.Struct, dict=True):
         return gpu
 
     @property
-    def inside(self) -> Inside:
+    def inside(self) -> ContainerView:
         """What CUDA showed of the whole GPU."""
         stage = self.stage("collector")
         if stage.inside is None:
             raise stage.not_reached()
-        return parse_inside(stage.inside)
+        return parse_container_view(stage.inside)
 
     @cached_property
     def snapshots(self) -> list[Snapshot]:
@@ -147,7 +153,7 @@ class Result(msgspec.Struct, dict=True):
     @cached_property
     def has_foreign_pids(self) -> bool:
         """Whether the self-check ran in a container whose PIDs NVML did not use."""
-        gpus = [gpu for each in self.snapshots for gpu in parse_outside(each.outside).now.gpus]
+        gpus = [gpu for each in self.snapshots for gpu in parse_host_view(each.outside).now.gpus]
         owners = [process.tenant for gpu in gpus for process in gpu.processes or []]
         return self.in_container and not any([*owners, *(each.tenant for each in self.readings)])
 

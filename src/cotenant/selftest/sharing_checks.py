@@ -18,11 +18,11 @@ from cotenant.benchmark.faults.verdicts import (
     span_of,
 )
 from cotenant.benchmark.metrics.gpu_state import (
-    IDLE_MARK,
+    IDLE_SNAPSHOT,
     GpuProcess,
     MpsClients,
-    parse_inside,
-    parse_outside,
+    parse_container_view,
+    parse_host_view,
 )
 from cotenant.config.faults import Fault
 from cotenant.selftest.assumptions import (
@@ -173,7 +173,7 @@ def _is_client(snapshot: Snapshot, name: str) -> CheckResult:
         )
     if not {*listed} & {*snapshot.pids[name]}:
         return CheckResult(False, f"the daemon does not list {name}")
-    if parse_inside(snapshot.inside[name]).mps is False:
+    if parse_container_view(snapshot.inside[name]).mps is False:
         return CheckResult(False, f"CUDA tells {name} that it is outside MPS")
     return CheckResult(True, f"the daemon lists {len(listed)} clients")
 
@@ -183,7 +183,7 @@ def _tenants_processes(result: Result) -> list[tuple[str, list[GpuProcess]]]:
     if not result.snapshots:
         raise result.stage("native_pair").not_reached()
     result.require_own_pids()
-    gpus = [parse_outside(snapshot.outside).now.gpu(result.uuid) for snapshot in result.snapshots]
+    gpus = [parse_host_view(snapshot.outside).now.gpu(result.uuid) for snapshot in result.snapshots]
     return [
         (name, [each for each in (gpu and gpu.processes) or [] if each.tenant == name])
         for gpu in gpus
@@ -218,8 +218,8 @@ def _context_memory(result: Result) -> CheckResult:
     stage = result.stage("native_pair")
     if not stage.snapshots:
         raise stage.not_reached()
-    outside = parse_outside(stage.snapshots[0].outside)
-    idle, now = outside.marks[IDLE_MARK].gpu(result.uuid), outside.now.gpu(result.uuid)
+    outside = parse_host_view(stage.snapshots[0].outside)
+    idle, now = outside.marks[IDLE_SNAPSHOT].gpu(result.uuid), outside.now.gpu(result.uuid)
     if not (idle and now) or idle.memory_used_mib is None or now.memory_used_mib is None:
         raise NotTriedError("NVML does not tell the GPU's memory")
     each_mib = (now.memory_used_mib - idle.memory_used_mib) / len(TENANTS)

@@ -11,7 +11,7 @@ from kubernetes.config import list_kube_config_contexts, new_client_from_config
 
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.input_files import read_limited
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.common.retry import wait_until
 from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.site import CLUSTER_CONN_ID, Site
@@ -32,12 +32,12 @@ def cluster_of(site: Site, kubeconfig: Path | None = None) -> Cluster:
         return cluster_at(kubeconfig)
     if conn_id == KUBERNETES_CONN_ID:
         if not runs_kubeconfig().exists():
-            raise CotenantError(f"The local node has not been started: {own_command()} up")
+            raise CotenantError(f"The local node has not been started: {command_name()} up")
         return cluster_at(runs_kubeconfig())
     extra = connection_extra(conn_id) or {}
     if path := extra.get("kube_config_path"):
         return cluster_at(Path(path), extra.get("cluster_context"))
-    first = f", or first run: {own_command()} up --kubeconfig FILE" * (conn_id == CLUSTER_CONN_ID)
+    first = f", or first run: {command_name()} up --kubeconfig FILE" * (conn_id == CLUSTER_CONN_ID)
     raise InputError(
         f"no kubeconfig is known for the connection {conn_id}. Give --kubeconfig{first}"
     )

@@ -14,7 +14,7 @@ from uuid import UUID
 import psycopg
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.common.retry import wait_until
 from cotenant.config.identity import (
     JANITOR_DAG_ID,
@@ -141,8 +141,8 @@ def _after_ctrl_c(run: StartedRun, is_stopping: bool) -> str:
         f"Follow it:    {run.page}",
     ]
     if is_stoppable(run.dag_id):
-        lines.append(f"Its results:  {own_command()} report {run.short_id}")
-        lines.append(f"Stop it:      {own_command()} stop {run.short_id}")
+        lines.append(f"Its results:  {command_name()} report {run.short_id}")
+        lines.append(f"Stop it:      {command_name()} stop {run.short_id}")
     return "\n".join(lines)
 
 

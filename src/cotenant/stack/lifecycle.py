@@ -12,7 +12,7 @@ from kubernetes.config import new_client_from_config
 from sqlalchemy.exc import SQLAlchemyError
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import home_dir, own_command
+from cotenant.common.paths import command_name, home_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import EMBEDDED_GPU_SITE, Site
 from cotenant.exchange.upgrade import migrate
@@ -101,7 +101,7 @@ def up(
         _unfinished_down_marker().unlink(missing_ok=True)
     for work in cut_off:
         say(f"{work} resumes now: it {work.how_it_resumes}.")
-        say(f"  To end it: {own_command()} stop {work.short_id}")
+        say(f"  To end it: {command_name()} stop {work.short_id}")
 
 
 def context_to_pin(state: StackState | None, kubeconfig: Path) -> str:
@@ -157,7 +157,7 @@ def _suspend_work(state: StackState) -> None:
     """Stop Airflow, say what that has cut off, and give back the nodes that it held."""
     with contextlib.suppress(OSError):  # The disk may be full.
         _unfinished_down_marker().touch()
-    retry_advice = f"To try again, repeat: {own_command()} down"
+    retry_advice = f"To try again, repeat: {command_name()} down"
     try:
         if not postgres.accepts_connections(state):
             _restart_postgres(state)
@@ -167,8 +167,8 @@ def _suspend_work(state: StackState) -> None:
         unfinished = active_work(state)
         for work in unfinished:
             say(f"{work} has not finished.")
-            say(f"  It resumes at the next `{own_command()} up`: it {work.how_it_resumes}.")
-            say(f"  To end it for good, run after that: {own_command()} stop {work.short_id}")
+            say(f"  It resumes at the next `{command_name()} up`: it {work.how_it_resumes}.")
+            say(f"  To end it for good, run after that: {command_name()} stop {work.short_id}")
         if unfinished and local_node().is_running():
             say("Any pods on the embedded node end with that node.")
         still_held = list(held.give_back())
@@ -196,7 +196,7 @@ def running_warehouse() -> StackState:
         state = StackState.load() or StackState()
         if needs_start(POSTGRES):
             start_warehouse(state)
-            say(f"It stays up until: {own_command()} down")
+            say(f"It stays up until: {command_name()} down")
         return state
 
 
@@ -292,7 +292,10 @@ def _explaining_ctrl_c() -> Iterator[None]:
         say(f"Interrupted. Still running: {running or 'no service'}.")
         if _unfinished_down_marker().exists():
             say("Unfinished work may still have pods on your cluster, which `down` removes.")
-        say(f"`{own_command()} up` starts everything, and `{own_command()} down` stops everything.")
+        say(
+            f"`{command_name()} up` starts everything, and "
+            f"`{command_name()} down` stops everything."
+        )
         raise
 
 

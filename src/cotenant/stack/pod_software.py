@@ -146,7 +146,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     return Path(folder)
 
 
-def obtain(probe: Probe) -> str:
+def obtain_probe_tools(probe: Probe) -> str:
     """Install a probe's tools on first use, and return their folders in the form of PATH.
 
     Pods see the folders at the same paths.

@@ -26,8 +26,8 @@ from cotenant.config.identity import (
 )
 from cotenant.config.job_plans import JOB_KINDS, JobPlan
 from cotenant.config.site import Site
-from cotenant.planning.behaviour import Behaviour, notes
-from cotenant.planning.params import SweepRequest, find_input, input_folders, own_input_folder
+from cotenant.planning.behaviour import Behaviour, describe_behaviour
+from cotenant.planning.params import SweepRequest, find_input, home_input_folder, input_folders
 from cotenant.planning.simulations import Sources, plan_sweep
 from cotenant.planning.store.measurements import read_behaviours
 from cotenant.planning.stranded.live import take_snapshot
@@ -37,10 +37,10 @@ from cotenant.power.store.recordings import earlier_power_run
 from cotenant.probes.plan import plan_probes
 from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
-from cotenant.stack.gpus.engines import obtain_for
+from cotenant.stack.gpus.engines import obtain_engine_and_models
 from cotenant.stack.services import analyst_url
 from cotenant.study.plan.build import StudyPlan, dag_ids, plan_study
-from cotenant.study.plan.estimate import estimate_study, in_words
+from cotenant.study.plan.estimate import describe_device_time, estimate_study
 from cotenant.study.store.studies import earlier_start_ups
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect
@@ -113,7 +113,8 @@ def _preview_runs(
 
     def prepare() -> Mapping[str, Any]:
         for plan in plans:
-            obtain_for(plan)  # The run would install it too, but here the user sees the progress.
+            # The run would install it too, but here the user sees the progress.
+            obtain_engine_and_models(plan)
         return conf
 
     rows = [
@@ -134,7 +135,7 @@ def _preview_runs(
         for trace in cut_traces.values()
     ]
     if runs:
-        summary.append(in_words([run.estimate for run in runs]))
+        summary.append(describe_device_time([run.estimate for run in runs]))
     left_out = [f"Leaving out {arm}: {reason}" for arm, reason in skipped.items()]
     return Preview(
         dag_id, prepare, _RUN_COLUMNS, rows, dry_run_notes=left_out + summary, start_notes=summary
@@ -189,7 +190,10 @@ def _preview_sweep(dag_id: str, given: Mapping[str, Any]) -> Preview:
         lambda: _conf_with_copies(request, planned),
         ["dag_id", "cases", "batches"],
         [[dag_id, cases, batches]],
-        [*(note for each in planned.behaviours for note in notes(each)), *planned.notes],
+        [
+            *(note for each in planned.behaviours for note in describe_behaviour(each)),
+            *planned.notes,
+        ],
         start_notes=[f"Cases: {cases}. Batches: {batches}."],
     )
 
@@ -233,7 +237,7 @@ def _copy(file: InputFile) -> str:
     """Copy a file into the home's input folder, and return its name there."""
     digest = hashlib.sha256(file.content).hexdigest()[:12]
     name = PurePath(_COPIES, digest, PurePath(file.name).name)
-    path = own_input_folder() / name
+    path = home_input_folder() / name
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The write is atomic, since an earlier run may be reading the same file.
     write_whole(path, file.content)
@@ -241,6 +245,6 @@ def _copy(file: InputFile) -> str:
 
 
 def _remove_old_copies() -> None:
-    for folder in (own_input_folder() / _COPIES).glob("*"):
+    for folder in (home_input_folder() / _COPIES).glob("*"):
         if time.time() - folder.stat().st_mtime > _COPY_LIFETIME_S:
             shutil.rmtree(folder, ignore_errors=True)

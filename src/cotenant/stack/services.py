@@ -3,7 +3,7 @@
 import os
 
 from cotenant.common.errors import CotenantError
-from cotenant.common.paths import home_dir, own_command
+from cotenant.common.paths import command_name, home_dir
 from cotenant.common.retry import wait_until
 from cotenant.config.catalogue import template_folders
 from cotenant.stack.processes import Daemon, will_be_recovered
@@ -37,7 +37,7 @@ def state_if_running(service: str, what: str) -> StackState:
     state = StackState.load()
     if state is None or daemon(service).pid() is None:
         raise CotenantError(
-            f"{what} is not running in {home_dir()}. Start it with: {own_command()} up"
+            f"{what} is not running in {home_dir()}. Start it with: {command_name()} up"
         )
     return state
 
@@ -55,7 +55,7 @@ def require_same_templates(state: StackState) -> None:
         raise CotenantError(
             f"Airflow is running with the templates in {', '.join(state.template_folders)}, but "
             f"this command would use {', '.join(current_template_folders())}. "
-            f"Restart it with: {own_command()} down && {own_command()} up"
+            f"Restart it with: {command_name()} down && {command_name()} up"
         )
 
 

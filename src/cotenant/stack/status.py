@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.stack.lifecycle import local_node
 from cotenant.stack.postgres import accepts_connections
 from cotenant.stack.processes import Daemon, will_be_recovered
@@ -82,7 +82,7 @@ def _status(
     if supervised.pid() is None:
         why = "it was killed, or the machine was restarted" if supervised.has_died() else None
         why = why or ("Airflow needs it" if is_needed else None)
-        return ServiceStatus(name, "stopped", None, why and f"{why}; run: {own_command()} up")
+        return ServiceStatus(name, "stopped", None, why and f"{why}; run: {command_name()} up")
     restarts = supervised.restarts()
     times = f", {restarts.in_a_row} times in a row" * (restarts.in_a_row > 1)
     death = f"it {restarts.last_cause}{times}; see {supervised.log}"

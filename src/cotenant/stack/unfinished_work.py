@@ -21,11 +21,11 @@ from cotenant.config.identity import (
     warehouse_id,
 )
 from cotenant.config.site import Site
-from cotenant.jobs.janitor import Unfinished, tidy_node
+from cotenant.jobs.janitor import Unfinished, clean_up_node
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.naming import RUN_LABEL
-from cotenant.kube.node.autoscalers import kept_nodes, may_patch_node, release_node
+from cotenant.kube.node.autoscalers import may_patch_node, protected_nodes, release_node
 from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
@@ -133,12 +133,12 @@ class HeldNodes:
         for node in (node for name, node in self._unfinished.sites() if name == site.name):
             if (holding := NodeLease(cluster, node, "", "").holding()) and is_ours(holding.holder):
                 NodeLease(cluster, node, holding.holder, "").release()
-            tidied = tidy_node(cluster, site.model_copy(update={"node": node}), is_ours)
+            tidied = clean_up_node(cluster, site.model_copy(update={"node": node}), is_ours)
             if tidied.removed:
                 say(f"Removed from {node}: {', '.join(tidied.removed)}")
             if tidied.restored:
                 say(f"Restored the settings of {node}")
-        for node in kept_nodes(cluster) if may_patch_node(site) else []:
+        for node in protected_nodes(cluster) if may_patch_node(site) else []:
             if release_node(cluster, node, lambda holder, _: is_ours(holder)):
                 say(f"Autoscalers may remove {node} again")
 

@@ -53,7 +53,7 @@ def test_capacity_follows_from_the_loads_and_overload_fails_no_run(
     assert (row["rankable"], row["searched"], row["joules_per_token"]) == (True, False, None)
     assert row["goodput_tokens_per_s"] == (met and pytest.approx(28.8))
     assert row["cost_per_million_tokens"] == (met and pytest.approx(1000 / 28.8))
-    assert attempt.row.sound_levels() == set(run_plan.levels)
+    assert attempt.row.valid_levels() == set(run_plan.levels)
 
 
 def test_a_load_counts_only_if_every_trial_met_it(engine, rows):

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.benchmark.metrics.records import GeneratorAccount
+from cotenant.benchmark.metrics.records import GeneratorReport
 from tests.support.builders import plan, scheduled
 from tests.support.stored_run import StoredAttempt
 
@@ -13,7 +13,7 @@ from tests.support.stored_run import StoredAttempt
 def loads(lag_ms, ttft_ms=100):
     tenants = [scheduled(range(9), name, ttft_ms, lag_ms) for name in ("tenant-1", "tenant-2")]
     return [
-        replace(each, phase=replace(each.phase, generator=GeneratorAccount())) for each in tenants
+        replace(each, phase=replace(each.phase, generator=GeneratorReport())) for each in tenants
     ]
 
 
@@ -35,7 +35,7 @@ def test_a_miss_with_a_lagging_generator_is_not_the_servers_limit(engine, rows):
     [capacity] = rows(f"SELECT * FROM results.capacities {of_run}", attempt.run_id)
     assert (capacity["outcome"], capacity["lowest_load_missed"]) == ("unproven_above", None)
     assert attempt.row.outcome() == ("succeeded", None)
-    assert [level.load for level in attempt.row.sound_levels()] == [1]
+    assert [level.load for level in attempt.row.valid_levels()] == [1]
 
 
 def test_a_run_without_a_usable_point_fails_and_says_what_to_change(engine):

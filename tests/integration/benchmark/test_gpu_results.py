@@ -75,7 +75,7 @@ def test_four_tenants_on_a_300_w_card_for_10_s_total_3000_j_in_every_view(engine
 
 def test_samples_are_matched_to_a_window_across_the_offset_between_two_clocks(engine, view_rows):
     attempt = gpu_attempt(engine, ["gpu0"] * 2)
-    attempt.row.note_load_node(
+    attempt.row.record_load_node(
         attempt.number, "other", clock_offset_ms=60_000, clock_uncertainty_ms=2
     )
     use = [
@@ -133,7 +133,7 @@ def test_a_level_counts_only_when_every_gpu_has_it_and_tenants_are_grouped_as_se
 ):
     first = gpu_attempt(engine, ["gpu0", "gpu0", "gpu1", "gpu1"], gpus=2)
     measure(first, only="gpu1")
-    assert first.row.sound_levels() == set()
+    assert first.row.valid_levels() == set()
     assert first.row.outcome() == ("failed", "only 1 of 2 points were measured")
 
     second = gpu_attempt(engine, ["gpu1", "gpu0", "gpu1", "gpu0"], first.run_id, gpus=2)

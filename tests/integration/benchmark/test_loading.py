@@ -8,8 +8,8 @@ from uuid import uuid4
 import psycopg
 import pytest
 
-from cotenant.benchmark.metrics.figures import point_figures
 from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.common.errors import CotenantError
 from cotenant.study.store.studies import close_study, open_study
 from cotenant.warehouse.artifacts import Artifacts
@@ -34,7 +34,7 @@ def test_a_point_and_its_records_come_back_as_they_went_in(attempt, rows):
     loads[0].requests[0] = loads[0].requests[0]._replace(start_ns=at(0) + 1)
     attempt.store.add_point(LOW, loads)
     [point] = of_run(rows, "points", attempt)
-    assert asdict(point_figures(loads).device).items() <= point.items()
+    assert asdict(point_metrics(loads).device).items() <= point.items()
     assert (point["flags"], point["rankable"]) == (["errors"], False)
     stored = {row["request_id"]: row for row in of_run(rows, "requests", attempt)}
     assert len(stored) == 21
@@ -89,7 +89,7 @@ def test_a_file_cannot_be_written_outside_its_run(attempt, engine, tmp_path):
 @pytest.mark.parametrize("ahead_s", [0, 60])
 def test_samples_are_averaged_over_the_window_and_gaps_stay_gaps(attempt, rows, ahead_s):
     if ahead_s:
-        attempt.row.note_load_node(1, "other", clock_offset_ms=1000 * ahead_s)
+        attempt.row.record_load_node(1, "other", clock_offset_ms=1000 * ahead_s)
     cores = {0: 9, 2: 0.5, 3: None, 4: 1.0, 11: 9}
     attempt.store.add_samples(
         Sample(
@@ -133,7 +133,7 @@ def test_a_run_succeeds_only_with_complete_valid_and_verified_results(
 def test_a_new_attempt_keeps_valid_points_and_replaces_the_rest(attempt, engine, rows):
     attempt.finish({LOW: pair(), HIGH: with_errors()})
     second = StoredAttempt(engine, attempt.run_id)
-    assert second.row.sound_levels() == {LOW}
+    assert second.row.valid_levels() == {LOW}
     with pytest.raises(CotenantError, match="Attempt 1 has ended"):
         attempt.store.add_point(HIGH, pair())
     second.finish({HIGH: pair()})

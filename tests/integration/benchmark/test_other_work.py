@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.benchmark.faults.steps import unless_host_was_busy
+from cotenant.benchmark.faults.steps import inconclusive_if_host_was_busy
 from cotenant.benchmark.faults.store import TrialResult
 from cotenant.benchmark.faults.verdicts import Span
 from cotenant.benchmark.metrics.pod_output import Sample
@@ -55,7 +55,7 @@ def test_a_busy_host_excludes_a_cpu_point_and_its_slo_verdict(
 
 @pytest.mark.parametrize("ahead_s", [0, 60, -60])
 def test_only_work_inside_the_window_counts_by_the_collectors_clock(attempt, rows, ahead_s):
-    attempt.row.note_load_node(1, "other", clock_offset_ms=1000 * ahead_s)
+    attempt.row.record_load_node(1, "other", clock_offset_ms=1000 * ahead_s)
     quiet = other_cores(0.2, range(2 - ahead_s, 11 - ahead_s))
     # The first reading covers the second before the window, in which cotenant itself is busy.
     around = other_cores(9, [-5 - ahead_s, 1 - ahead_s, 11 - ahead_s])
@@ -81,7 +81,7 @@ def test_the_next_attempt_measures_only_the_excluded_point(engine, attempt, rows
     assert (status, "1.40" in failure) == ("failed", True)
 
     again = StoredAttempt(engine, attempt.run_id)
-    assert again.row.sound_levels() == {LOW}
+    assert again.row.valid_levels() == {LOW}
     again.finish({HIGH: [steady("tenant-1", start_s=90), steady("tenant-2", start_s=90)]})
     assert again.row.outcome() == ("succeeded", None)
     found = [(point["attempt"], point["rankable"]) for point in points_of(rows, again)]
@@ -126,4 +126,7 @@ def test_a_busy_host_voids_only_fault_verdicts_that_depend_on_speed(
     attempt.store.add_samples(other_cores(cores))
     result = TrialResult(verdict, None, span=Span(at(4), at(4), at(10)))
     case = FaultCase("server", fault, 1)
-    assert unless_host_was_busy(attempt.store.telemetry, plan(), case, result).verdict == expected
+    assert (
+        inconclusive_if_host_was_busy(attempt.store.telemetry, plan(), case, result).verdict
+        == expected
+    )

@@ -8,7 +8,7 @@ import pytest
 
 from cotenant.common.errors import CotenantError
 from cotenant.config.devices import (
-    MARK,
+    INVENTORY_PREFIX,
     Device,
     device_entry,
     inventory_program,
@@ -184,8 +184,8 @@ def test_an_unlisted_card_that_hides_its_memory_is_refused_with_the_remedy(read)
     [
         ("", "it is empty"),
         ("python3: not found", "python3: not found"),
-        (MARK + '{"error": null, "dri', "cut off"),
-        (MARK + '{"gpus": 3}', "gpus"),
+        (INVENTORY_PREFIX + '{"error": null, "dri', "cut off"),
+        (INVENTORY_PREFIX + '{"gpus": 3}', "gpus"),
     ],
 )
 def test_output_without_a_whole_inventory_is_refused(output, message):

@@ -15,7 +15,7 @@ from nvml_inspection import Inspector
 from nvml_source import NvmlSource
 from sources import Missing
 
-from cotenant.benchmark.metrics.gpu_state import Inside
+from cotenant.benchmark.metrics.gpu_state import ContainerView
 from cotenant.common.paths import bundled_dir
 from cotenant.config.devices import (
     IDLE_MIB,
@@ -71,7 +71,7 @@ class Instance(NamedTuple):
 
 
 def instances(capture, state="idle"):
-    listed = Inside(nvidia_smi=section(capture, "capabilities :: list")).mig_instances
+    listed = ContainerView(nvidia_smi=section(capture, "capabilities :: list")).mig_instances
     rows = INSTANCE_ROW.findall(section(capture, f"{state} :: nvidia-smi"))
     return [Instance(*names, *map(int, row)) for names, row in zip(listed, rows, strict=True)]
 
@@ -190,7 +190,7 @@ def test_the_stand_in_has_the_memory_clocks_and_power_limit_of_a_real_a100(stub)
 
 
 def test_the_probes_reader_finds_the_gpu_and_each_instance_in_a_real_listing():
-    inside = Inside(nvidia_smi=section(H200_MIG, "capabilities :: list"))
+    inside = ContainerView(nvidia_smi=section(H200_MIG, "capabilities :: list"))
     assert inside.gpu_uuids == [query(H200_MIG, "idle")["uuid"]]
     profiles, uuids = zip(*inside.mig_instances, strict=True)
     assert profiles == ("1c.3g.71gb", "2c.3g.71gb", "2g.35gb", "1g.18gb", "1g.18gb")

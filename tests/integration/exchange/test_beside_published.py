@@ -6,7 +6,7 @@ import pytest
 
 from cotenant.benchmark.store.measurements import Measurements
 from cotenant.config.levels import Level
-from cotenant.exchange.importers.published import beside
+from cotenant.exchange.importers.published import compare_to_published
 from cotenant.warehouse.reading import connect
 from tests.support.builders import gpu_plan, load, request
 from tests.support.stored_run import StoredAttempt
@@ -14,7 +14,7 @@ from tests.support.stored_run import StoredAttempt
 
 def beside_at(url, run_id):
     with connect(url) as connection:
-        return beside(connection, run_id)
+        return compare_to_published(connection, run_id)
 
 
 def rerun(engine, after="holds", suite="fixed_cache", **params):

@@ -7,7 +7,7 @@ import pytest
 
 from cotenant.benchmark.evidence.checks import parse_cpu_state
 from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens
-from cotenant.benchmark.metrics.gpu_state import parse_inside
+from cotenant.benchmark.metrics.gpu_state import parse_container_view
 from cotenant.benchmark.metrics.pod_output import parse_phase, parse_samples
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.common.paths import bundled_dir
@@ -109,7 +109,7 @@ PARSERS = {
     ),
     "gpu probe": (
         b"[HAMI-core Msg]\ncotenant-probe " + as_json(INSIDE | {"start": {"tried_mib": 1}}),
-        as_text(parse_inside),
+        as_text(parse_container_view),
     ),
     "samples": (
         as_json(SAMPLE | {"missing": {"energy_j": "no"}, "details": {"xids": [13]}}),

@@ -109,7 +109,7 @@ def variables_of_pod(monkeypatch, context, plan):
     """Return the environment of the plan's first tenant, as it would be sent to the cluster."""
     monkeypatch.setattr(services, "get_current_context", lambda: context)
     private = services.connect_cluster(plan.site, plan=plan).private
-    pod = private.reveal(tenant_objects(plan, ATTEMPT, plan.tenants[0])[0])
+    pod = private.resolve_placeholders(tenant_objects(plan, ATTEMPT, plan.tenants[0])[0])
     return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
 
 

@@ -13,7 +13,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.jobs.janitor import Janitor, Unfinished
 from cotenant.kube.naming import HOSTNAME_LABEL
-from cotenant.kube.node.autoscalers import KEEP_ANNOTATION, keep_node
+from cotenant.kube.node.autoscalers import KEEP_ANNOTATION, protect_node
 from cotenant.kube.node.facts import PRODUCT_LABEL
 from cotenant.kube.node.hold import NodeHold
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
@@ -54,9 +54,9 @@ def test_a_studys_marks_go_when_it_dies_even_before_its_first_run(
     catalogue, engine, node, dag_run, has_run
 ):
     open_study(engine, study_id := uuid4(), dag_run, {"site": node.site.name}, [])
-    keep_node(node, node.node_name, str(study_id))
+    protect_node(node, node.node_name, str(study_id))
     if has_run:
-        keep_node(node, node.node_name, str(open_run(engine, node, "ended")))
+        protect_node(node, node.node_name, str(open_run(engine, node, "ended")))
     run_janitor(catalogue, engine, node)
     assert node.is_protected if dag_run == "live" else node.annotations == {}
 
@@ -66,7 +66,7 @@ def test_another_installations_marks_last_for_a_week(
     catalogue, engine, node, age_days, is_protected
 ):
     open_run(engine, node, "ended")
-    keep_node(node, node.node_name, "theirs")
+    protect_node(node, node.node_name, "theirs")
     since = (datetime.now(UTC) - timedelta(days=age_days)).isoformat()
     note = json.loads(node.annotations[KEEP_ANNOTATION]) | {"holders": {"theirs": since}}
     node.annotations[KEEP_ANNOTATION] = json.dumps(note)
@@ -79,7 +79,7 @@ def test_marks_that_could_not_be_lifted_when_their_study_was_closed_go_in_a_late
 ):
     catalogue = catalogue_by_labels(tmp_path, node, "never-run", {"pool": "gpus"})
     open_study(engine, study_id := uuid4(), "dead", {"site": "never-run"}, [])
-    keep_node(node, node.node_name, str(study_id))
+    protect_node(node, node.node_name, str(study_id))
     node.silent_until = node.now
     run_janitor(catalogue, engine, node)
     assert node.is_protected

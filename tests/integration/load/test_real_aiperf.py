@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
-from cotenant.benchmark.metrics.figures import point_figures
 from cotenant.benchmark.metrics.generator import busy_pct, readings, send_lag_p99_ms
 from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.benchmark.metrics.validity import flag_point
 from cotenant.benchmark.steps.load_batch import LoadBatch
 from cotenant.kube.agents import measure_offset
@@ -57,7 +57,7 @@ def test_errors_and_short_outputs_are_flagged_although_aiperf_reports_success(me
     summary = json.loads(measured.export["load-1/export/tenant-1/profile_export_aiperf.json"])
     assert summary["is_complete"]
     for loads in measured.phases[1:]:
-        flags = flag_point(loads, point_figures(loads))
+        flags = flag_point(loads, point_metrics(loads))
         assert flags["errors"].startswith("tenant-1: ")
         assert flags["short_outputs"] == "tenant-2: replies have 5.0 tokens on average, not 8"
 

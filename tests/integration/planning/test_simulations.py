@@ -13,7 +13,7 @@ from cotenant.jobs.janitor import Janitor
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.planning import steps
 from cotenant.planning.params import examples_folder
-from cotenant.planning.steps import Batch, deal, run_batch
+from cotenant.planning.steps import Batch, partition_cases, run_batch
 from cotenant.planning.store.simulations import SimulationRow, save_simulation
 from cotenant.planning.sweep import Outcome
 from cotenant.warehouse.schema import view_definitions
@@ -126,7 +126,7 @@ def kept_files(engine, key):
 def test_batches_give_the_in_process_results_from_the_stored_input_alone(engine, view_rows):
     given = PLACE | {"mode": ["hami", "ideal"]}
     key, row, _ = opened(engine, "placement_sweep", given)
-    first, *others = deal(8, 3, workers=2)
+    first, *others = partition_cases(8, 3, workers=2)
     run_batch(row, first)
     assert ("3 of 8" in row.close(), kept_files(engine, key)) == (True, 2)
     for batch in others:

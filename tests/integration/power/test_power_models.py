@@ -115,11 +115,11 @@ def test_a_dead_meter_does_not_stop_the_training_of_the_others(engine, rows):
     dead = Meter("dram", True, times_s, np.zeros(len(times_s)), "rapl")
     job_id = trained_job(engine, replace(recording, meters=[dead, *recording.meters]))
     assert {m["energy_source"] for m in models_of(rows, job_id)} == {"nvml"}
-    assert steps.why_unsound(engine, job_id) is None
+    assert steps.why_no_model(engine, job_id) is None
     job_id = power_job(engine)
     with pytest.raises(CotenantError, match="No meter gave a row"):
         trained_job(engine, replace(recording, meters=[dead]), job_id)
-    assert "rapl dram: no step has readings" in steps.why_unsound(engine, job_id)
+    assert "rapl dram: no step has readings" in steps.why_no_model(engine, job_id)
     with pytest.raises(CotenantError, match="no feature group was trained"):
         trained_job(engine, feature_groups=["counters"])
 

@@ -51,7 +51,9 @@ def benchmark(engine, product, limit_w=300, use=(60, 20), details=None, offset_s
     plan = gpu_plan("time_slicing", model="smollm2-135m", engine="vllm", concurrency=[4], trials=1)
     attempt = StoredAttempt(engine, uuid4(), made=plan)
     attempt.row.add_versions(1, {"gpu_product": product})
-    attempt.row.note_load_node(1, "other", clock_offset_ms=1000 * offset_s, clock_uncertainty_ms=2)
+    attempt.row.record_load_node(
+        1, "other", clock_offset_ms=1000 * offset_s, clock_uncertainty_ms=2
+    )
     details = (details or {}) | ({"power_limit_w": limit_w} if limit_w else {})
     samples = []
     for time_ns in (at(second - offset_s) for second in range(11)):

@@ -127,7 +127,7 @@ def test_the_keeper_passes_its_signal_on_even_to_a_stopped_service(daemon):
     assert daemon.log.read_text().split("\n")[1:] == ["got INT", ""]
 
 
-@pytest.mark.parametrize("fate", ["killed", "stopped", "rebooted"])
+@pytest.mark.parametrize("event", ["killed", "stopped", "rebooted"])
 def test_only_a_keeper_that_was_killed_in_this_boot_is_started_by_another(tmp_path, event):
     (tmp_path / "stack.json").write_text("{}")
     caller, other = (

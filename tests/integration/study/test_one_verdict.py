@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import update
 
 from cotenant.benchmark.metrics.pod_output import Sample
-from cotenant.planning.sizing.latency_curve import ladder_of
+from cotenant.planning.sizing.latency_curve import latency_curve_of
 from cotenant.reporting.formats import Format
 from cotenant.reports import study_report
 from cotenant.study.store.judging import judge
@@ -254,7 +254,7 @@ def test_sql_the_standings_and_sizing_agree_on_the_highest_load_within_the_slo(
     assert row["load"] == capacity["highest_load_met"]
     judgement = report.judgement
     [run] = judgement.study.runs
-    curve = ladder_of(run, judgement.goal, judgement.readings)
+    curve = latency_curve_of(run, judgement.goal, judgement.readings)
     assert curve.highest_pass * run.tenants == (capacity["highest_load_met"] or 0)
     assert (row["standing"] == "misses_slo") == (capacity["outcome"] == "none_met")
     assert ("missed_at_lower_load" in row["caveat_codes"]) == bool(capacity["missed_below"])

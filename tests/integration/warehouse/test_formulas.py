@@ -32,7 +32,7 @@ def viewed(connection, view, run_id):
 
 @pytest.mark.parametrize("offset_ms", [None, 60_000, -0.25])
 def test_the_same_samples_are_in_a_window_up_to_its_edges(attempt, connection, offset_ms):
-    attempt.row.note_load_node(1, "other", clock_offset_ms=offset_ms)
+    attempt.row.record_load_node(1, "other", clock_offset_ms=offset_ms)
     attempt.store.add_point(LOW, pair())
     start_ns, end_ns = (at(second) - round((offset_ms or 0) * 1e6) for second in (0.5, 10))
     masks_and_cores = {

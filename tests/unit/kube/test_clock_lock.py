@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cotenant.kube.client import RefusedError
-from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION, note_clocks
+from cotenant.kube.node.clock_lock import CLOCKS_ANNOTATION, record_clocks
 from cotenant.kube.node.switch import SwitchError
 from tests.support.fake_cluster import FakeCluster
 from tests.support.simulated_node import SimulatedNode
@@ -18,7 +18,7 @@ class LockedNode(SimulatedNode):
         self.exit_code, self.created, self.store = exit_code, [], FakeCluster()
         super().__init__()
         self.take("exclusive", attach="uuid")
-        note_clocks(self, self.site, {})
+        record_clocks(self, self.site, {})
         self.objects = self.events = lambda *_: []
 
     def __getattr__(self, name):

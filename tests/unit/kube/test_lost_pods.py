@@ -6,7 +6,7 @@ import pytest
 
 from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.pod_status import blaming_lost_pods, was_lost
+from cotenant.kube.pod_status import detecting_lost_pods, was_lost
 from tests.support.fake_cluster import FakeCluster
 
 
@@ -47,7 +47,7 @@ def test_any_error_is_blamed_on_the_node_once_all_pods_have_gone(before, after, 
     cluster.pod_objects = [pod(labels=attempt.labels)] * before
 
     def step():
-        with blaming_lost_pods(cluster, attempt):
+        with detecting_lost_pods(cluster, attempt):
             del cluster.pod_objects[after:]
             raise CotenantError("The stress ended early")
 

@@ -8,7 +8,7 @@ from cotenant.benchmark.deploy.agent_pods import load_pod
 from cotenant.benchmark.run import Run
 from cotenant.jobs.teardown import give_node_back
 from cotenant.kube.naming import AttemptId
-from cotenant.kube.node.autoscalers import keep_node, release_holder
+from cotenant.kube.node.autoscalers import protect_node, release_holder
 from tests.gpu.profiles import HELM
 from tests.support.builders import gpu_plan
 from tests.support.fake_cluster import FakeCluster
@@ -46,7 +46,7 @@ def test_a_node_is_protected_for_a_run_and_for_as_long_as_its_study_lasts(in_stu
     )
     run.try_acquire_leases()
     if in_study:
-        keep_node(node, node.node_name, "study")
+        protect_node(node, node.node_name, "study")
     run.attempt(1).clear_nodes()
     assert node.is_protected
     give_node_back(node, run.lease, run.plan, str(run.id))
@@ -60,7 +60,7 @@ def test_an_administrators_own_annotations_stay(preset):
     node = LeasedNode()
     node.annotations.update(preset)
     for holder in ("one", "two"):
-        keep_node(node, node.node_name, holder)
+        protect_node(node, node.node_name, holder)
     release_holder(node, node.node_name, "one")
     assert node.is_protected
     release_holder(node, node.node_name, "two")
@@ -73,11 +73,11 @@ def test_two_holders_that_come_at_once_are_both_recorded():
 
     def overtaken(name, patch):
         node.patch_node = patch_node
-        keep_node(node, name, "quicker")
+        protect_node(node, name, "quicker")
         patch_node(name, patch)
 
     node.patch_node = overtaken
-    keep_node(node, node.node_name, "slower")
+    protect_node(node, node.node_name, "slower")
     release_holder(node, node.node_name, "slower")
     assert node.is_protected
 

@@ -9,7 +9,7 @@ import yaml
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
-from cotenant.kube.node.choice import located, require_chosen_node
+from cotenant.kube.node.choice import locate_site, require_chosen_node
 from cotenant.kube.rbac import rights_for
 from cotenant.probes.plan import plan_probes
 from cotenant.study.plan.build import plan_study
@@ -64,7 +64,7 @@ def _pods_see_their_nodes_gpus(monkeypatch):
 
 def test_the_first_node_that_can_take_a_run_is_chosen():
     passed_over = [node("a", "cpus"), node("b", ready="False"), node("c", unschedulable=True)]
-    site = located(Nodes(node("f"), node("e"), node("d"), *passed_over, busy=["d"]), SITE)
+    site = locate_site(Nodes(node("f"), node("e"), node("d"), *passed_over, busy=["d"]), SITE)
     assert (site.node, site.device.uuid, site.device.sms) == ("e", uuid_on("e"), 142)
     assert site.node_selector == {"kubernetes.io/hostname": "host-e"}
 
@@ -74,7 +74,7 @@ def test_a_node_keeps_its_place_while_a_run_has_changed_its_labels():
     saved = {"labels": {"mig": None}, "signs": {"pool": "gpus"}, "resources": {}}
     switched["metadata"]["annotations"] = {"cotenant/restore": json.dumps(saved)}
     cluster = Nodes(switched, node("b"))
-    assert located(cluster, SITE).node == "a"
+    assert locate_site(cluster, SITE).node == "a"
     require_chosen_node(cluster, "a", SITE.node_selector)
 
 
@@ -87,7 +87,7 @@ def test_a_node_keeps_its_place_while_a_run_has_changed_its_labels():
 )
 def test_labels_that_choose_no_usable_node_are_named(nodes, message):
     with pytest.raises(CotenantError, match=message):
-        located(Nodes(*nodes), SITE)
+        locate_site(Nodes(*nodes), SITE)
 
 
 @pytest.mark.parametrize(
@@ -98,13 +98,13 @@ def test_a_node_with_other_cards_than_the_sites_is_refused(count, change):
     cluster = Nodes(node("a"))
     cluster.gpus = [cluster.gpus[0] | change] * count
     with pytest.raises(CotenantError, match=f"describes 1 x l40s.* has {count} x NVIDIA"):
-        located(cluster, SITE)
+        locate_site(cluster, SITE)
 
 
 def test_a_study_chooses_once_and_its_runs_stay_on_that_node(own_templates):
     own_templates("sites/pool.yaml", yaml.safe_dump(POOL))
     cluster = Nodes(node("b"))
-    catalogue = Catalogue(locate=lambda site: located(cluster, site))
+    catalogue = Catalogue(locate=lambda site: locate_site(cluster, site))
     study = plan_study(catalogue, {"site": "pool", "modes": ["native_pair", "mps"]})
     assert {plan.site.device.uuid for plan in study.plans.values()} == {uuid_on("b")}
     assert plan_probes(catalogue, {"site": "pool", "probes": "gpu-bandwidth"}).nodes == ["b"]

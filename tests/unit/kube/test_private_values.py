@@ -9,7 +9,7 @@ from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
 from cotenant.benchmark.deploy.manifests import tenant_objects
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenants import restarted
+from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
@@ -55,7 +55,7 @@ def stored(plan):
 
 
 def manifests(plan):
-    tenants = [*plan.tenants, restarted(plan, plan.tenants[0], plan.tenants[1:])]
+    tenants = [*plan.tenants, resized_for_restart(plan, plan.tenants[0], plan.tenants[1:])]
     objects = [each for tenant in tenants for each in tenant_objects(plan, ATTEMPT, tenant)]
     return [*objects, collector_pod(plan, ATTEMPT), load_pod(plan, ATTEMPT)]
 
@@ -72,7 +72,7 @@ def test_the_cluster_gets_the_real_values_but_the_stored_pods_have_no_secret(wri
     assert [each for each in SECRETS if each in saved] == []
     assert plan.site.env["OMP_NUM_THREADS"] == "4"
     private = PrivateValues(plan, mask=masked.append)
-    assert [private.reveal(each) for each in manifests(plan)] == manifests(plain)
+    assert [private.resolve_placeholders(each) for each in manifests(plan)] == manifests(plain)
     assert {TOKEN, KEY, SITE_ENV["HTTPS_PROXY"]} <= set(masked)
 
 
@@ -98,10 +98,10 @@ def test_a_token_may_be_renewed_during_a_run_but_a_setting_may_not_change(write)
     plan = stored(planned())
     pod = manifests(plan)[0]
     write("workloads/qwen3-4b", "mine", env={"HF_TOKEN": "renewed"}, args=["--api-key", KEY])
-    assert "renewed" in str(PrivateValues(plan).reveal(pod))
+    assert "renewed" in str(PrivateValues(plan).resolve_placeholders(pod))
     write("sites/example-gpu", "lab", env=SITE_ENV | {"UNASSUMING": "another"})
     with pytest.raises(ValueGoneError, match=r"site lab no longer holds .*UNASSUMING"):
-        PrivateValues(plan).reveal(pod)
+        PrivateValues(plan).resolve_placeholders(pod)
 
 
 def test_a_param_cannot_ask_for_a_value_by_its_placeholder(write):
@@ -110,7 +110,7 @@ def test_a_param_cannot_ask_for_a_value_by_its_placeholder(write):
     with pytest.raises(InputError, match="only stands for a private value"):
         redacted(plan_probes(Catalogue(), given))
     foreign = {"value": "<withheld:engine/dynamo/env/STORE_PASSWORD>"}
-    assert PrivateValues(stored(planned())).reveal(foreign) == foreign
+    assert PrivateValues(stored(planned())).resolve_placeholders(foreign) == foreign
 
 
 def test_an_error_in_a_template_does_not_quote_its_variables(write):

@@ -19,7 +19,7 @@ def operator_for(step, existing_pod=None):
     from cotenant.orchestration.pod_operator import StartPodsOperator
 
     sent, saved = [], []
-    private = SimpleNamespace(reveal=replacing("a-placeholder", "a-secret"))
+    private = SimpleNamespace(resolve_placeholders=replacing("a-placeholder", "a-secret"))
     cluster = SimpleNamespace(pod=lambda *_: existing_pod, private=private)
     attempt = SimpleNamespace(
         plan=plan(),

@@ -15,7 +15,7 @@ from cotenant.config.templates import Mode
 from cotenant.planning.params import SweepRequest, find_input
 from cotenant.power.plan import plan_power
 from cotenant.probes.plan import plan_probes
-from cotenant.probes.pods import Place, probe_pod
+from cotenant.probes.pods import PodPlacement, probe_pod
 from cotenant.probes.runner import runner_config
 from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT
@@ -146,7 +146,7 @@ def test_a_pattern_stays_one_word_that_kubernetes_does_not_expand(tmp_path):
     given = {"site": "lab", "probes": "pidstat", "probe_options": {"pidstat": {option: "$(A) | b"}}}
     [planned] = (plan := plan_probes(catalogue, given)).probes
     runner = runner_config(planned.probe, planned.options, planned.setting(planned.pods[0]))
-    pod = probe_pod(plan, ATTEMPT, planned, planned.pods[0], runner, Place("a"))
+    pod = probe_pod(plan, ATTEMPT, planned, planned.pods[0], runner, PodPlacement("a"))
     assert "$$(A) | b" in pod["spec"]["containers"][0]["command"]
     assert "$(A)" not in json.dumps(pod).replace("$$", "")
 

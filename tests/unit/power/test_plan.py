@@ -13,7 +13,7 @@ from cotenant.config.site import Site, SitePower
 from cotenant.kube.naming import AttemptId
 from cotenant.kube.rbac import rights_for
 from cotenant.power.plan import EarlierRun, PowerPlan, plan_power, spread_clocks, worker_counts
-from cotenant.power.record.pods import keeper_pod, power_collector_pod, server_pod, stress_pod
+from cotenant.power.record.pods import clock_lock_pod, power_collector_pod, server_pod, stress_pod
 from cotenant.stack.site_setup.local_doctor import local_meters, site_meters
 
 
@@ -105,7 +105,7 @@ def test_a_retraining_needs_no_node_nor_even_its_site(catalogue):
 def test_every_pod_gets_the_chosen_gpu_and_only_the_keeper_a_privilege(consenting):
     plan = plan_power(consenting, {"site": "mine-gpu", "device": "GPU1", "clock_steps": 1})
     attempt, uuid = AttemptId(uuid4(), 1), "GPU-11111111-1111-1111-1111-111111111111"
-    pods = [make(plan, attempt) for make in (keeper_pod, stress_pod, server_pod)]
+    pods = [make(plan, attempt) for make in (clock_lock_pod, stress_pod, server_pod)]
     for pod in pods:
         variables = pod["spec"]["containers"][0]["env"]
         assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": uuid} in variables

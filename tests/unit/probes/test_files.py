@@ -10,7 +10,7 @@ import pytest
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
 from cotenant.config.probe_templates import Probe
-from cotenant.probes.runner import Setting, expected_s, runner_config
+from cotenant.probes.runner import PodSetting, expected_s, runner_config
 from tests.support.probe_runs import SAMPLES, made_up_probe, sample_log
 
 BUNDLED_PROBES = [
@@ -108,10 +108,10 @@ def test_a_probe_resolves_in_each_shape_and_survives_a_trip_through_json(catalog
     assert Probe.model_validate(json.loads(probe.model_dump_json())) == probe
     assert expected_s(probe, {}, workers=2) < 120
     for shape in probe.shapes:
-        setting = Setting(shape=shape, workers={"w": "10.0.0.2"}, tenants={"t": "/m"})
+        setting = PodSetting(shape=shape, workers={"w": "10.0.0.2"}, tenants={"t": "/m"})
         assert not any("{{" in word for word in runner_config(probe, {}, setting).command)
     with pytest.raises(InputError, match="cannot run as"):
-        runner_config(probe, {}, Setting(shape="alone" if probe.workers else "launcher"))
+        runner_config(probe, {}, PodSetting(shape="alone" if probe.workers else "launcher"))
 
 
 def test_options_are_read_as_people_type_them(catalogue):

@@ -8,7 +8,7 @@ from cotenant.config.secrets import redacted
 from cotenant.kube.node.facts import visiting_load_pod
 from cotenant.kube.rbac import rights_for
 from cotenant.probes.plan import plan_probes
-from cotenant.probes.pods import Place, part_of, probe_pod, unfit_nodes
+from cotenant.probes.pods import PodPlacement, pod_name_part, probe_pod, unfit_nodes
 from cotenant.probes.runner import runner_config
 from tests.support.builders import ATTEMPT
 from tests.support.probe_sites import catalogue_with
@@ -30,7 +30,7 @@ def pods(plan):
     for pod, node in zip(planned.pods, plan.placement(planned), strict=True):
         setting = planned.setting(pod, workers={"worker-1": "10.0.0.2"})
         runner = runner_config(planned.probe, planned.options, setting)
-        place = Place(node, plan.params.node_selector)
+        place = PodPlacement(node, plan.params.node_selector)
         manifests.append(probe_pod(plan, ATTEMPT, planned, pod, runner, place))
     return manifests
 
@@ -126,7 +126,7 @@ def test_any_probe_name_gives_a_valid_and_distinct_pod_name(plan):
         planned.model_copy(update={"probe": planned.probe.model_copy(update={"name": name})})
         for name in ("a_b", "a.b", "a-b", "x" * 50)
     )
-    names = {ATTEMPT.name(part_of(each, each.pods[-1])) for each in renamed}
+    names = {ATTEMPT.name(pod_name_part(each, each.pods[-1])) for each in renamed}
     assert len(names) == 4
     assert all(re.fullmatch(r"[a-z0-9-]{1,63}", name) for name in names)
 

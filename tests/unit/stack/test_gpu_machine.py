@@ -318,7 +318,7 @@ def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetch
     up()
     plan = plan_run(Catalogue(), "exclusive", {"model": DEFAULT_MODEL, "engine": "vllm"})
     assert fetched == []
-    engines.obtain_for(plan)
+    engines.obtain_engine_and_models(plan)
     assert fetched == ["vllm", plan.workload.model]
     folder = weights_folder(plan.workload.model, plan.workload.revision)
     assert plan.tenants[0].command[1:3] == ["serve", str(folder)]
@@ -336,5 +336,5 @@ def test_what_cannot_run_here_is_refused_before_any_download(machine, fetched, p
     machine.set(0, driver_version="570.86.15")
     up()
     with pytest.raises(InputError, match=reason):
-        engines.obtain_for(plan_run(Catalogue(), "exclusive", params))
+        engines.obtain_engine_and_models(plan_run(Catalogue(), "exclusive", params))
     assert fetched == []

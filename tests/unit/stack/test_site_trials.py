@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from cotenant.common.errors import CotenantError
-from cotenant.kube.node.platforms import Recognised
+from cotenant.kube.node.platforms import NodePlatform
 from cotenant.kube.node.settings import Switch
 from cotenant.kube.trial_pods import TrialTimeoutError
 from cotenant.stack.site_setup import discovery, site_trials
@@ -44,7 +44,7 @@ def test_discover_does_not_go_on_to_a_more_privileged_way_after_a_timeout(monkey
 
     monkeypatch.setattr(discovery, "require_plain_pod", lambda *_: tried.append("no GPU"))
     monkeypatch.setattr(discovery, "read_gpus", time_out)
-    monkeypatch.setattr(discovery, "recognise", lambda *_: Recognised("kubernetes", "plugin"))
+    monkeypatch.setattr(discovery, "recognise", lambda *_: NodePlatform("kubernetes", "plugin"))
     monkeypatch.setattr(discovery, "_require_usable", lambda *_: None)
     cluster = SimpleNamespace(
         node=lambda name: {"metadata": {"name": name}}, pods_on=list, exists=lambda _: False

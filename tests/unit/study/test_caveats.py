@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cotenant.study.verdict.capacity import NoCapacity
-from cotenant.study.verdict.facts import Latencies, Study
+from cotenant.study.verdict.facts import Latencies, StudyFacts
 from cotenant.study.verdict.history import judge_series
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.slo import SloReason
@@ -175,13 +175,13 @@ def test_trials_with_enough_requests_together_get_no_few_requests_caveat():
 )
 def test_a_study_that_has_not_succeeded_says_so_and_recommends_nothing(status, opening):
     runs = [*rounds("a", 100), *rounds("b", 250, OTHERWISE)]
-    found = Judgement(Study({}, runs, status, "the cause"))
+    found = Judgement(StudyFacts({}, runs, status, "the cause"))
     assert (found.advice[0].answer, found.advice[0].arms) == ("leads", ["b"])
     assert found.ranking[0].reason.includes(Reservation.PROVISIONAL)
     assert {(opening in row["headline"], row["caveat_codes"][0]) for row in found.standings} == {
         (True, status)
     }
-    [empty] = Judgement(Study({}, [], status, "the cause")).recommendations
+    [empty] = Judgement(StudyFacts({}, [], status, "the cause")).recommendations
     assert (empty["answer"], opening in empty["headline"]) == ("cannot_tell", True)
 
 
@@ -220,7 +220,7 @@ def test_fewer_requests_than_the_stated_concurrency_cannot_have_reached_it():
 
 def test_a_run_that_succeeded_after_its_study_was_closed_is_not_said_to_be_unended():
     failure = "a in round 1 did not end; b in round 1 failed"
-    found = Judgement(Study({}, [run("a", point(10))], "failed", failure))
+    found = Judgement(StudyFacts({}, [run("a", point(10))], "failed", failure))
     assert [f"{arm} in round 1" in text(found, "failed") for arm in "ab"] == [False, True]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from cotenant.benchmark.plan.estimate import StartUp, estimate_run
 from cotenant.study.plan.build import plan_study
-from cotenant.study.plan.estimate import estimate_study, in_words
+from cotenant.study.plan.estimate import describe_device_time, estimate_study
 from tests.support.builders import gpu_plan, plan
 
 
@@ -41,4 +41,4 @@ def test_a_search_is_charged_its_longest_path(catalogue):
     path = [estimate_run(study.plans[f"cpu_shared-tenants_{count}"]) for count in (4, 6, 7)]
     assert estimates[0].device_s == pytest.approx(sum(each.device_s for each in path))
     assert [(each.runs, each.is_upper_bound) for each in estimates] == [(3, True)] * 2
-    assert "6 runs if" in in_words(estimates)
+    assert "6 runs if" in describe_device_time(estimates)

@@ -102,7 +102,7 @@ def synthetic(params: RunParams, entries: int) -> Config:
 
 def tokenizer_configs(plan: RunPlan) -> list[Config]:
     """Return AIPerf's settings for each distinct tokenizer of the run."""
-    each = [_tokenizer(plan.for_place(place)) for place in range(plan.params.tenants)]
+    each = [_tokenizer(plan.for_tenant_at(place)) for place in range(plan.params.tenants)]
     return [config for index, config in enumerate(each) if config not in each[:index]]
 
 
@@ -168,7 +168,7 @@ def _tokenizer(plan: RunPlan) -> Config:
 def _config(
     plan: RunPlan, place: int, url: str, seed: int, dataset: Config, phases: list[Config]
 ) -> Config:
-    workers, plan = worker_count(plan, place), plan.for_place(place)
+    workers, plan = worker_count(plan, place), plan.for_tenant_at(place)
     # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
     forced: Config = {"ignore_eos": True} | (
         {} if plan.trace else {"min_tokens": plan.params.output_tokens}

@@ -44,7 +44,7 @@ from cotenant.kube.pod_status import (
     fatal_problem,
     running_since,
     was_lost,
-    why_hopeless,
+    why_cannot_run,
 )
 from cotenant.kube.pods import (
     Manifest,
@@ -137,7 +137,7 @@ class AttemptPods:
         """Return the part's pod. Raise an error that quotes its log if it cannot run."""
         pod = self.pod(part)
         options = {"grace": GPU_UNSCHEDULABLE_GRACE} if self._plan.on_gpu else {}
-        problem = why_hopeless(pod, self._cluster.events, **options)
+        problem = why_cannot_run(pod, self._cluster.events, **options)
         if problem or pod is None:
             self._require_not_lost(part, pod)
             raise self._failure(part, f"The pod of {part} failed: {problem}")
@@ -166,7 +166,7 @@ class AttemptPods:
         )
         since = datetime.fromisoformat(created["metadata"]["creationTimestamp"])
         place = next(each.index for each in self._plan.tenants if each.name == tenant)
-        limit_s = self._plan.for_place(place).startup_limit_s
+        limit_s = self._plan.for_tenant_at(place).startup_limit_s
         pull_limit_s = self._plan.site.image_pull_limit_s
         reason: str | None
         advice = ""

@@ -9,7 +9,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Volume
 from cotenant.kube.agents import PYTHON
-from cotenant.kube.gpu_access import PAST_HAMI
+from cotenant.kube.gpu_access import BYPASS_HAMI
 from cotenant.kube.naming import COLLECTOR, AttemptId
 from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes
 
@@ -117,7 +117,7 @@ def cache_trial_pod(plan: RunPlan, attempt: AttemptId, access: CacheAccess) -> M
     pod = base_pod(plan, attempt, "cache", "tenant", container, volumes)
     # Root is left to the image, as it is in the engine's own pod.
     identity = {"runAsUser": access.user, "runAsGroup": access.group} if access.user else {}
-    return merge(pod, PAST_HAMI, {"spec": {"securityContext": identity}})
+    return merge(pod, BYPASS_HAMI, {"spec": {"securityContext": identity}})
 
 
 def cache_problem(access: CacheAccess, printed: Sequence[str]) -> str | None:

@@ -6,7 +6,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import version_in_tag
 from cotenant.benchmark.plan.tenant_plan import Tenant, fill_words
 from cotenant.config.expressions import fill, merge
-from cotenant.kube.gpu_access import PAST_HAMI, VISIBLE_DEVICES, with_gpus
+from cotenant.kube.gpu_access import BYPASS_HAMI, VISIBLE_DEVICES, with_gpus
 from cotenant.kube.naming import AttemptId, frontend_of
 from cotenant.kube.pods import (
     Manifest,
@@ -63,7 +63,7 @@ def tenant_pod(
 
     `mps` is what the run's own MPS daemon, once started, has set up for this tenant.
     """
-    plan, command = plan.for_place(tenant.index), tenant.command
+    plan, command = plan.for_tenant_at(tenant.index), tenant.command
     if plan.on_gpu:
         # The memory cap is tested before the engine starts, since afterwards the GPU is too full
         # for a refusal to prove a cap.
@@ -76,7 +76,7 @@ def tenant_pod(
     if plan.on_gpu:
         pod = with_programs(pod, attempt)
         if plan.node.plugin != "hami":
-            pod = merge(pod, PAST_HAMI)
+            pod = merge(pod, BYPASS_HAMI)
     if plan.mode.mps_daemon:
         pod = _as_mps_client(pod, mps or {"pipe_dir": MPS_PIPE_DIR})
     pod = with_container(pod, _with_amounts_as_text(tenant.container))
@@ -97,7 +97,7 @@ def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
 
 def frontend_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> Manifest:
     """Return the pod that takes a tenant's requests, for an engine that an operator runs."""
-    plan = plan.for_place(tenant.index)
+    plan = plan.for_tenant_at(tenant.index)
     assert plan.engine.operator
     names, source = {"port": plan.engine.port}, f"engine {plan.engine.name}"
     words = fill_words(plan.engine.operator.frontend_args, names, source)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cotenant.benchmark.evidence.checks import CHECKS, Finding, Outcome, verdict_of
 from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE, Judged, compute_cap, memory_cap
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
-from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, Gpu, Inspection
+from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, Gpu, Inspection
 from cotenant.benchmark.plan.mig_instances import needs_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
@@ -42,7 +42,7 @@ def judge_gpus(observed: GpuObservations) -> list[Finding]:
                     Finding(name, check, CHECKS[check](None, observed.observations[name], []))
                 )
             elif judged := GPU_CHECKS[check](view):
-                snapshot = {"idle_at_start": IDLE_MARK, "memory_cap": name}.get(check)
+                snapshot = {"idle_at_start": IDLE_SNAPSHOT, "memory_cap": name}.get(check)
                 raw = view.raw(snapshot, with_sm_use=check == "compute_cap")
                 findings.append(Finding(name, check, Outcome(*judged, raw)))
     return findings
@@ -101,7 +101,7 @@ def _unreadable(expected: str, view: TenantView) -> Judged:
 
 def _idle_at_start(view: TenantView) -> Judged:
     """Check that the tenant's GPU was idle before the first tenant started."""
-    gpu = view.gpu_at(IDLE_MARK)
+    gpu = view.gpu_at(IDLE_SNAPSHOT)
     limit_mib = _idle_limit_mib(bool(gpu and gpu.mig_instances))
     expected = f"at most {limit_mib} MiB in use before the first tenant"
     if gpu is None or gpu.memory_used_mib is None:
@@ -165,7 +165,7 @@ def _sign_of_cpu_fallback(view: TenantView) -> str | None:
 
     An engine whose CUDA fails to start may serve from the CPU without an error.
     """
-    now, idle = view.gpu, view.gpu_at(IDLE_MARK)
+    now, idle = view.gpu, view.gpu_at(IDLE_SNAPSHOT)
     if now and now.processes is not None:
         return None if view.processes else "NVML shows no process of it"
     if now and idle and now.memory_used_mib is not None and idle.memory_used_mib is not None:

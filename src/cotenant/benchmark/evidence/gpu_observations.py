@@ -10,13 +10,13 @@ import msgspec
 
 from cotenant.benchmark.evidence.checks import Observation
 from cotenant.benchmark.metrics.gpu_state import (
+    ContainerView,
     Gpu,
     GpuProcess,
-    Inside,
+    HostView,
     MpsClients,
-    Outside,
-    parse_inside,
-    parse_outside,
+    parse_container_view,
+    parse_host_view,
 )
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
@@ -48,9 +48,9 @@ class GpuObservations:
     loaded_alone: bool = False
 
     @cached_property
-    def outside(self) -> Outside:
+    def outside(self) -> HostView:
         """The collector's inspection of the GPUs, parsed."""
-        return parse_outside(self.inspection)
+        return parse_host_view(self.inspection)
 
     @cached_property
     def mps(self) -> MpsClients:
@@ -78,9 +78,9 @@ class TenantView:
         return self.observed.observations[self.tenant.name].printed
 
     @cached_property
-    def inside(self) -> Inside:
+    def inside(self) -> ContainerView:
         """What the probe saw from inside the tenant's container, parsed."""
-        return parse_inside(self.printed)
+        return parse_container_view(self.printed)
 
     @property
     def uuid(self) -> str | None:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from cotenant.benchmark.deploy.manifests import tenant_objects, tenant_pod
-from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.benchmark.metrics.gpu_state import parse_host_view
 from cotenant.benchmark.plan.mig_instances import needs_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
-from cotenant.benchmark.plan.tenants import restarted
+from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.benchmark.run import RunAttempt
 from cotenant.benchmark.steps.deploy import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.common.errors import CotenantError
@@ -136,7 +136,7 @@ class FaultTrialPods:
 
     def _start_canary(self, uuid: str | None) -> None:
         with self._attempt.pods.agent(COLLECTOR) as collector:
-            gpu = parse_outside(collector.call("inspect")).now.gpu(uuid)
+            gpu = parse_host_view(collector.call("inspect")).now.gpu(uuid)
         if gpu is None or gpu.foreign:
             raise CotenantError(f"{uuid} is absent or in use")
         target = gpu.mig_instances[0].uuid if gpu.mig_instances else gpu.uuid
@@ -148,7 +148,7 @@ class FaultTrialPods:
         running = [each for each in self.neighbours if each.name in self._present]
         self._present[tenant.name], started = kind, time.monotonic()
         if kind == "server":
-            sized = fitted_to_node(attempt, restarted(self._plan, tenant, running))
+            sized = fitted_to_node(attempt, resized_for_restart(self._plan, tenant, running))
             # Only the last object is the tenant's own. The others are shared, and still exist.
             *_, manifest = tenant_objects(self._plan, attempt.identity, sized, mps)
             start_tenant(attempt, tenant, [manifest], self._create)
@@ -223,7 +223,7 @@ def _in_place_of(
     """Return a tenant's pod, with its name and its share, but running the fault agent."""
     # A GPU engine's image has a Python, and is known to work under this mode.
     engine_python = Runtime(
-        image=plan.for_place(tenant.index).engine_runtime.image, program="python3"
+        image=plan.for_tenant_at(tenant.index).engine_runtime.image, program="python3"
     )
     runtime = engine_python if plan.on_gpu else plan.runtime(COLLECTOR, PYTHON)
     command = agent_command(runtime, _AGENT, settings | {"device_kind": plan.mode.device_kind})

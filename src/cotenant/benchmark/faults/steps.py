@@ -28,7 +28,7 @@ from cotenant.benchmark.faults.verdicts import (
     rests_on_speed,
     span_of,
 )
-from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.benchmark.metrics.gpu_state import parse_host_view
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.run import RunAttempt
 from cotenant.benchmark.steps.evidence import TrialEvidence, take_evidence, verify_trial_pods
@@ -39,7 +39,7 @@ from cotenant.common.retry import wait_until
 from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
 from cotenant.kube.agents import Agent
 from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
-from cotenant.kube.pod_status import container_state, ending_of
+from cotenant.kube.pod_status import container_state, termination_of
 from cotenant.kube.pods import Create
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def _inject_faults(attempt: RunAttempt, create: Create) -> None:
         result = _run_trial(attempt, trial_pods, case)
         with attempt.pods.agent(COLLECTOR) as collector:
             store_samples(attempt, collector)
-        checked = unless_host_was_busy(attempt.measurements.telemetry, plan, case, result)
+        checked = inconclusive_if_host_was_busy(attempt.measurements.telemetry, plan, case, result)
         was_disturbed, result = was_disturbed or checked is not result, checked
         rows.add(case, result)
         _log(case, result)
@@ -220,7 +220,7 @@ class _TrialWatch:
             except CotenantError as error:
                 # A loop that has died cannot send its record, and its death is the harm. The
                 # watcher's death, in contrast, says nothing about the servers.
-                if part == WATCHER or ending_of(self._attempt.pods.pod(part)) is None:
+                if part == WATCHER or termination_of(self._attempt.pods.pod(part)) is None:
                     raise
                 harms[part] = Harm(survived=False, error=str(error).partition("\n")[0])
         return harms
@@ -244,7 +244,7 @@ class _TrialWatch:
         try:
             self._facts |= self._offender.call(action)
         except CotenantError:
-            if (ended := ending_of(self._attempt.pods.pod(self._offender_name))) is None:
+            if (ended := termination_of(self._attempt.pods.pod(self._offender_name))) is None:
                 raise
             self._facts["container_out_of_memory"] = ended.get("reason") == "OOMKilled"
             self._facts["ended_ns"] = self._now_ns()
@@ -253,7 +253,7 @@ class _TrialWatch:
         """Have the MPS daemon terminate the offender's CUDA contexts, and return its reply."""
         pids = [
             process.pid
-            for gpu in parse_outside(self._collector.call("inspect")).now.gpus
+            for gpu in parse_host_view(self._collector.call("inspect")).now.gpus
             for process in gpu.processes or []
             if process.tenant == self._offender_name
         ]
@@ -271,7 +271,7 @@ def _fault_rows(attempt: RunAttempt) -> FaultRows:
     return FaultRows(attempt.job.warehouse, attempt.job.id, attempt.number)
 
 
-def unless_host_was_busy(
+def inconclusive_if_host_was_busy(
     telemetry: Telemetry, plan: RunPlan, case: FaultCase, result: TrialResult
 ) -> TrialResult:
     """Make a CPU trial inconclusive if other programs' work could explain its verdict."""
@@ -318,7 +318,7 @@ def _xids_since(
 def _neighbour(
     attempt: RunAttempt, name: str, device: str, shares: bool, harm: Harm, xids: list[int] | None
 ) -> Neighbour:
-    exit_code = (ending_of(attempt.pods.pod(name)) or {}).get("exitCode")
+    exit_code = (termination_of(attempt.pods.pod(name)) or {}).get("exitCode")
     return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids)
 
 

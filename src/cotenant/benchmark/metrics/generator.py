@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cotenant.benchmark.metrics.figures import Window, percentile, sending_window
 from cotenant.benchmark.metrics.records import NO_TIME, NS_PER_MS, NS_PER_S, Column, TenantLoad
+from cotenant.benchmark.metrics.request_metrics import Window, percentile, sending_window
 
 # A point that passes should be accurate to 5% in throughput, and to 10% or 3 ms in TTFT. These
 # limits leave some of that margin for errors that the load generator cannot see.

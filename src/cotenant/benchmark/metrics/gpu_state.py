@@ -17,7 +17,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Mib = Annotated[float, msgspec.Meta(ge=0, le=2**30)]
 
 # The name of the snapshot that is taken before any tenant exists.
-IDLE_MARK = "idle"
+IDLE_SNAPSHOT = "idle"
 
 
 class StartReport(msgspec.Struct):
@@ -38,7 +38,7 @@ class ContainerProcess(msgspec.Struct):
     hami: str | None = None
 
 
-class Inside(msgspec.Struct):
+class ContainerView(msgspec.Struct):
     """What the GPU probe saw inside a tenant's container.
 
     None means that a value could not be read, which proves nothing either way.
@@ -143,7 +143,7 @@ class Inspection(msgspec.Struct):
         return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)
 
 
-class Outside(msgspec.Struct):
+class HostView(msgspec.Struct):
     """What the collector sees of the GPUs from the host: their state now, and earlier snapshots."""
 
     host_pid: bool
@@ -166,7 +166,7 @@ class MpsClients(msgspec.Struct):
     partitions: list[Partition] = []
 
 
-def parse_inside(printed: str) -> Inside:
+def parse_container_view(printed: str) -> ContainerView:
     """Parse the GPU probe's output. Output that cannot be parsed gives a result with an `error`.
 
     Other lines are skipped, since sharing layers such as HAMi print their own around the probe's.
@@ -174,15 +174,15 @@ def parse_inside(printed: str) -> Inside:
     for line in printed.splitlines():
         if (start := line.find(_PROBE_PREFIX)) >= 0:
             try:
-                return decode_json(line[start + len(_PROBE_PREFIX) :].encode(), Inside)
+                return decode_json(line[start + len(_PROBE_PREFIX) :].encode(), ContainerView)
             except ValueError as error:
-                return Inside(error=str(error))
-    return Inside(error=printed.replace("\0", "").strip()[-200:] or None)
+                return ContainerView(error=str(error))
+    return ContainerView(error=printed.replace("\0", "").strip()[-200:] or None)
 
 
-def parse_outside(answer: object) -> Outside:
+def parse_host_view(answer: object) -> HostView:
     """Parse the collector's answer to an inspection, or raise an error if it is malformed."""
     try:
-        return msgspec.convert(answer, Outside)
+        return msgspec.convert(answer, HostView)
     except msgspec.ValidationError as error:
         raise CotenantError(f"The collector's inspection cannot be read: {error}") from None

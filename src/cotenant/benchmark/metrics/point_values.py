@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from cotenant.benchmark.metrics import generator, service_level
-from cotenant.benchmark.metrics.figures import point_figures
 from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, flag_point, flag_unequal_caches
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
@@ -37,7 +37,7 @@ def point_values(
     loads. `goal` holds the SLO, and defaults to the plan's.
     """
     goal = goal or (plan.params if plan else Goal())
-    figures = point_figures(loads)
+    figures = point_metrics(loads)
     window, flags = figures.window, flag_point(loads, figures)
     planned: dict[str, Row] = {load.tenant: {} for load in loads}
     if plan and level:
@@ -59,7 +59,7 @@ def point_values(
     point = {
         **(level._asdict() | {"concurrency": level.concurrency} if level else {}),
         **asdict(figures.device),
-        **service_level.device_service(slo_metrics)._asdict(),
+        **service_level.device_slo_metrics(slo_metrics)._asdict(),
         "slo_met": None if generator_lagged else service_level.slo_met(slo_metrics, goal),
         "fairness": service_level.fairness(loads, window, weights),
         "overlap_pct": service_level.overlap_pct(loads),

@@ -77,7 +77,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GeneratorAccount:
+class GeneratorReport:
     """The report of one tenant's load generator on its own performance during a phase."""
 
     # The number of requests that it was asked to keep in flight; None in an open loop.
@@ -110,7 +110,7 @@ class Phase:
     due_ns: list[int] | None = None
     asked_tokens: list[int] | None = None
     # None for imported records, and for those that version 0.1 measured.
-    generator: GeneratorAccount | None = None
+    generator: GeneratorReport | None = None
 
     @property
     def is_open(self) -> bool:

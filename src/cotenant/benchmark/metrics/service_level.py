@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cotenant.benchmark.metrics.figures import Window, sending_window, tokens_in
 from cotenant.benchmark.metrics.records import Column, RequestTable, TenantLoad
+from cotenant.benchmark.metrics.request_metrics import Window, sending_window, tokens_in
 from cotenant.config.goal import Goal
 
 _ROUNDING = 1e-9
 
 
-class Service(NamedTuple):
+class SloMetrics(NamedTuple):
     """The SLO metrics of a tenant or a device, named as the columns of `points`."""
 
     goodput_tokens_per_s: float | None = None
@@ -34,28 +34,28 @@ def within_limits(ttft_ms: Column, itl_ms: Column, goal: Goal) -> Column:
     return good
 
 
-def tenant_slo_metrics(load: TenantLoad, window: Window | None, goal: Goal) -> Service:
+def tenant_slo_metrics(load: TenantLoad, window: Window | None, goal: Goal) -> SloMetrics:
     """Return a tenant's goodput and SLO attainment. Both are None without an SLO.
 
     A request that failed, left no record or was never sent counts as a miss.
     """
     if not goal.has_slo or (is_within := _are_within(load.successes, goal)) is None:
-        return Service()
+        return SloMetrics()
     good = load.successes.take(is_within)
-    return Service(
+    return SloMetrics(
         _tokens_per_s(replace(load, requests=good), window),
         100 * len(good) / load.offered if load.offered else None,
     )
 
 
-def device_service(tenants: Sequence[Service]) -> Service:
+def device_slo_metrics(tenants: Sequence[SloMetrics]) -> SloMetrics:
     """Return the sum of the tenants' goodput, and the worst tenant's attainment."""
     rates = _all_known([each.goodput_tokens_per_s for each in tenants])
     attained = _all_known([each.slo_attainment_pct for each in tenants])
-    return Service(sum(rates) if rates else None, min(attained, default=None))
+    return SloMetrics(sum(rates) if rates else None, min(attained, default=None))
 
 
-def slo_met(tenants: Sequence[Service], goal: Goal) -> bool | None:
+def slo_met(tenants: Sequence[SloMetrics], goal: Goal) -> bool | None:
     """Tell whether every tenant met the SLO. Return None if none missed it but one is unknown."""
     known = [each.slo_attainment_pct for each in tenants if each.slo_attainment_pct is not None]
     if any(attained < goal.slo_percentile - _ROUNDING for attained in known):

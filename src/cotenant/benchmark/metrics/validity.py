@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import numpy as np
 
 from cotenant.benchmark.metrics import generator
-from cotenant.benchmark.metrics.figures import PointFigures, Window, sending_window
 from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.benchmark.metrics.request_metrics import PointMetrics, Window, sending_window
 
 MAX_ERROR_RATE = 0.01
 MIN_OUTPUT_FRACTION = 0.98
@@ -22,7 +22,7 @@ SATURATED_GENERATOR = "saturated_generator"
 GENERATOR_FLAGS = frozenset({LOAD_NOT_REACHED, SATURATED_GENERATOR})
 
 
-def flag_point(loads: Sequence[TenantLoad], figures: PointFigures) -> dict[str, str]:
+def flag_point(loads: Sequence[TenantLoad], figures: PointMetrics) -> dict[str, str]:
     """Return the flags that a point's records call for, each with its reason."""
     reasons: dict[str, list[str]] = {}
     for load in loads:

@@ -18,14 +18,20 @@ from cotenant.benchmark.plan.settings import default_options, resolve_params, sp
 from cotenant.benchmark.plan.shares import most_concurrency
 from cotenant.benchmark.plan.tenants import with_tenants
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.faults import needs_consent
 from cotenant.config.params import RunParams
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import Engine, Mode, Suite, Workload
-from cotenant.config.traces import TraceFacts, TraceRequest, deal, first_seconds, most_in_flight
-from cotenant.probes.probe_plan import plan_watchers, with_plain_probes
+from cotenant.config.traces import (
+    TraceFacts,
+    TraceRequest,
+    first_seconds,
+    most_in_flight,
+    split_among_tenants,
+)
+from cotenant.probes.planned_probe import plan_watchers, with_canonical_probes
 
 MAX_LOAD_S = 12 * 3600
 # Each tenant has an AIPerf process in the one load pod, which takes about half a GiB.
@@ -44,7 +50,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     """
     mode = catalogue.get(Mode, mode_name)
     common, options = split_options(mode, given)
-    params = with_plain_probes(catalogue, resolve_params(catalogue, mode, common))
+    params = with_canonical_probes(catalogue, resolve_params(catalogue, mode, common))
     engine, workload = catalogue.get(Engine, params.engine), catalogue.get(Workload, params.model)
     if params.site == EMBEDDED_SITE and mode.device_kind == "gpu":
         raise InputError(
@@ -53,7 +59,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
         )
     if params.site == EMBEDDED_SITE and EMBEDDED_SITE not in catalogue.names(Site):
         raise CotenantError(
-            f"The embedded site does not exist yet. Start it with: {own_command()} up"
+            f"The embedded site does not exist yet. Start it with: {command_name()} up"
         )
     suite, site = catalogue.get(Suite, params.suite), catalogue.located_site(params.site)
     workloads = [catalogue.get(Workload, name) for name in params.models]
@@ -189,7 +195,7 @@ def _trace_facts(
     file = catalogue.trace(params.trace)
     replayed = first_seconds(file.requests, params.duration_s, params.trace_max_tokens)
     _require_within_context(params.trace, replayed, [*workloads, suite])
-    by_tenant = deal(replayed, params.load_parts)
+    by_tenant = split_among_tenants(replayed, params.load_parts)
     tokens = max(sum(request.input_tokens for request in requests) for requests in by_tenant)
     if tokens > MAX_PROMPT_TOKENS:
         raise InputError(

@@ -27,7 +27,7 @@ from cotenant.config.templates import (
     Workload,
 )
 from cotenant.config.traces import TraceFacts
-from cotenant.probes.probe_plan import PlannedProbe
+from cotenant.probes.planned_probe import PlannedProbe
 
 # The time for one tenant's AIPerf to generate its prompts, on a core that it may have to share.
 PROMPT_MAKING_LIMIT_S = 300
@@ -99,7 +99,7 @@ class RunPlan(Model):
         different = {each.name: each for each in self.workloads or [self.workload]}
         return [self.model_copy(update={"workload": each}) for each in different.values()]
 
-    def for_place(self, index: int) -> "RunPlan":
+    def for_tenant_at(self, index: int) -> "RunPlan":
         """Return the plan with the `workload` of the tenant at `index` on a device."""
         return (
             self.model_copy(update={"workload": self.workloads[index]}) if self.workloads else self
@@ -107,7 +107,7 @@ class RunPlan(Model):
 
     def workload_of(self, tenant_name: str) -> Workload:
         index = next(each.index for each in self.tenants if each.name == tenant_name)
-        return self.for_place(index).workload
+        return self.for_tenant_at(index).workload
 
     @property
     def fault_cases(self) -> list[FaultCase]:

@@ -81,7 +81,7 @@ def with_tenants(plan: RunPlan) -> RunPlan:
     )
 
 
-def restarted(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]) -> Tenant:
+def resized_for_restart(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]) -> Tenant:
     """Return a tenant as it must be to start again beside the `running` tenants.
 
     Some engines size themselves by the memory that is free when they start.
@@ -250,7 +250,7 @@ def _template_names(
     plan: RunPlan, portion: Portion, neighbours: Sequence[Portion]
 ) -> dict[str, object]:
     """Return the names that the expressions in a mode's or an engine's template can use."""
-    plan = plan.for_place(portion.index)
+    plan = plan.for_tenant_at(portion.index)
     return {
         "tenant": portion,
         "tenants": neighbours,
@@ -276,7 +276,7 @@ def _template_names(
 def _build_tenant(
     plan: RunPlan, portion: Portion, names: Mapping[str, object], is_checked: bool
 ) -> Tenant:
-    plan, mode, engine = plan.for_place(portion.index), plan.mode, plan.engine
+    plan, mode, engine = plan.for_tenant_at(portion.index), plan.mode, plan.engine
     in_mode, in_engine = f"mode {mode.name}", f"engine {engine.name}"
     grant = Grant.of_mode(fill(mode.grant, names, in_mode), plan.site.device, portion, in_mode)
     serving = size_engine(

@@ -12,7 +12,7 @@ from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
 from cotenant.benchmark.deploy.scheduling import why_load_stays, why_no_host_pid
 from cotenant.benchmark.evidence.gpu_checks import assign_instances
 from cotenant.benchmark.metrics.engine import UNKNOWN_VERSION, kv_cache_tokens
-from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, parse_outside
+from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, parse_host_view
 from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
@@ -104,7 +104,7 @@ def deploy_tenants(attempt: RunAttempt, create: Create) -> None:
             previous = tenant.name
 
 
-def note_tenants(attempt: RunAttempt) -> None:
+def record_tenants(attempt: RunAttempt) -> None:
     """Record each ready tenant's pod UID and KV cache size, and the engine's version."""
     metrics = attempt.plan.engine.metrics
     for name in (tenant.name for tenant in attempt.plan.tenants):
@@ -148,7 +148,7 @@ def fitted_to_node(attempt: RunAttempt, tenant: Tenant) -> Tenant:
     if not needs_instance(tenant):
         return in_volcano_units(attempt.job.cluster, attempt.plan.site, tenant)
     with attempt.pods.agent(COLLECTOR) as collector:
-        inspection = parse_outside(collector.call("inspect")).marks[IDLE_MARK]
+        inspection = parse_host_view(collector.call("inspect")).marks[IDLE_SNAPSHOT]
     return on_instance(tenant, assign_instances(attempt.plan, inspection)[tenant.name])
 
 
@@ -166,7 +166,7 @@ def start_tenant(
 
 def _may_need_load(attempt: RunAttempt) -> bool:
     """Tell whether any load level may still be unmeasured after the earlier attempts."""
-    return attempt.plan.is_search or not set(attempt.plan.levels) <= attempt.job.row.sound_levels()
+    return attempt.plan.is_search or not set(attempt.plan.levels) <= attempt.job.row.valid_levels()
 
 
 def _save_trace(attempt: RunAttempt) -> None:

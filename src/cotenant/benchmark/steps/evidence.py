@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cotenant.benchmark.evidence.checks import Finding, Observation, judge
 from cotenant.benchmark.evidence.gpu_checks import inventory_problems, judge_gpus
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmUse
-from cotenant.benchmark.metrics.gpu_state import IDLE_MARK, parse_outside
+from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, parse_host_view
 from cotenant.benchmark.plan.estimate import SOLO_LOAD_S
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS
@@ -80,7 +80,7 @@ def verify_trial_pods(attempt: RunAttempt) -> TrialEvidence:
 
 def require_idle_gpus(attempt: RunAttempt, collector: Agent) -> None:
     """Take a snapshot of the GPUs before any tenant starts, and check that they are usable."""
-    collector.call("mark", name=IDLE_MARK)
+    collector.call("mark", name=IDLE_SNAPSHOT)
     require_usable_gpus(attempt.plan, collector, partial(attempt.save_json, "observation"))
 
 
@@ -90,7 +90,7 @@ def require_usable_gpus(
     """Store the GPUs' inventory, and raise an error unless they match the site and are idle."""
     answer = collector.call("inspect")
     save_json("gpus.json", answer["now"])
-    if problems := inventory_problems(plan, parse_outside(answer).now):
+    if problems := inventory_problems(plan, parse_host_view(answer).now):
         raise CotenantError(f"The GPUs of {plan.site.node} cannot be used: {'; '.join(problems)}")
 
 

@@ -40,7 +40,7 @@ class _PendingLevels:
         self._search = SearchRows(run.warehouse, run.plan, run.id, attempt.number)
         if self._plan.is_search:
             self._search.resume()
-        measured = run.row.sound_levels()
+        measured = run.row.valid_levels()
         # A search for the highest rate knows only its next level, so the list may still grow.
         self.levels = [level for level in self._plan.levels if level not in measured]
         self._ask_search()
@@ -77,7 +77,7 @@ def _measure(attempt: RunAttempt, pending: _PendingLevels) -> None:
         if agent.call("batches")["names"]:
             raise CotenantError("This attempt has had its load already. Clear the whole DAG run.")
         attempt.add_versions(agent.call("describe") | {"aiperf_image": image_of(attempt, LOAD)})
-        note_load_node(attempt, agent, collector)
+        record_load_node(attempt, agent, collector)
         batches = _batches(attempt, agent)
         while pending.levels:
             batch = next(batches)
@@ -153,7 +153,7 @@ def _batches(attempt: RunAttempt, agent: Agent) -> Iterator[LoadBatch]:
     return (TraceBatch(agent, plan, number, trace) for number in count(1))
 
 
-def note_load_node(attempt: RunAttempt, agent: Agent, collector: Agent) -> None:
+def record_load_node(attempt: RunAttempt, agent: Agent, collector: Agent) -> None:
     """Record the load pod's node, and its clock's offset if that is not the device's node."""
     node, clock = attempt.pods.live_pod(LOAD)["spec"]["nodeName"], {}
     if node != attempt.plan.site.node:
@@ -161,7 +161,7 @@ def note_load_node(attempt: RunAttempt, agent: Agent, collector: Agent) -> None:
             lambda: agent.call("clock")["time_ns"], lambda: collector.call("clock")["time_ns"]
         )
         clock = {"clock_offset_ms": offset.offset_ms, "clock_uncertainty_ms": offset.uncertainty_ms}
-    attempt.job.row.note_load_node(attempt.number, node, **clock)
+    attempt.job.row.record_load_node(attempt.number, node, **clock)
 
 
 def await_no_backlog(

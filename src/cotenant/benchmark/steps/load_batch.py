@@ -25,7 +25,7 @@ from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
 from cotenant.config.levels import Level
-from cotenant.config.traces import BLOCK_TOKENS, TraceRequest, deal
+from cotenant.config.traces import BLOCK_TOKENS, TraceRequest, split_among_tenants
 from cotenant.kube.agents import Agent, Message
 
 _LONG_POLL_S = 20
@@ -220,7 +220,7 @@ class TraceBatch(ScheduledBatch):
         self, agent: Agent, plan: RunPlan, number: int, trace: Sequence[TraceRequest]
     ) -> None:
         super().__init__(agent, plan, number)
-        self._tenant_traces = deal(trace, plan.params.load_parts)
+        self._tenant_traces = split_among_tenants(trace, plan.params.load_parts)
 
     def can_run(self, level: Level) -> bool:
         return self._step == 0

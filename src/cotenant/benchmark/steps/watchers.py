@@ -8,7 +8,7 @@ from cotenant.benchmark.run import RunAttempt
 from cotenant.common.errors import describe_failure
 from cotenant.kube.pods import Create
 from cotenant.probes.execution import Execution, InstallTools
-from cotenant.probes.pods import Place
+from cotenant.probes.pods import PodPlacement
 
 logger = logging.getLogger(__name__)
 # The limit is short, since the device waits, and the probes started before the tenants did.
@@ -34,7 +34,7 @@ class Watchers:
                 execution.open()
                 execution.fetch_tools(install_tools)
                 setting = {"time_limit_s": plan.time_limit_s, "tenants": markers}
-                execution.start(planned.pods[0], Place(plan.site.node), create, **setting)
+                execution.start(planned.pods[0], PodPlacement(plan.site.node), create, **setting)
 
     def await_start(self) -> None:
         """Wait for the probes to start, and remove any that is late.

@@ -115,7 +115,7 @@ class RunRow:
         with self._engine.begin() as connection:
             connection.execute(update(runs).where(self._this_run).values(deviations=deviations))
 
-    def note_load_node(self, attempt: int, node: str, **clock: float) -> None:
+    def record_load_node(self, attempt: int, node: str, **clock: float) -> None:
         """Record the load pod's node, and the offset and uncertainty of that node's clock."""
         with self._engine.begin() as connection:
             connection.execute(
@@ -134,7 +134,7 @@ class RunRow:
         with self._engine.begin() as connection:
             connection.execute(still_open.values(failure=first))
 
-    def sound_levels(self) -> set[Level]:
+    def valid_levels(self) -> set[Level]:
         """Return the levels that have a valid, verified point on every device.
 
         A later attempt need not measure these again.
@@ -356,7 +356,7 @@ class SearchRows:
 
         The search may never try those rates again, so no new point would replace them.
         """
-        valid = [level[:2] for level in RunRow(self._engine, self._run_id).sound_levels()]
+        valid = [level[:2] for level in RunRow(self._engine, self._run_id).valid_levels()]
         invalid = tuple_(points.c.trial, points.c.load).not_in(valid)
         earlier = update(points).where(self._current, points.c.attempt != self._attempt, invalid)
         with self._engine.begin() as connection:

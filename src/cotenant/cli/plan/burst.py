@@ -31,7 +31,7 @@ from cotenant.common.text import printable
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.queueing import metrics
 from cotenant.planning.queueing.options import BurstOptions
-from cotenant.planning.queueing.simulation import Run
+from cotenant.planning.queueing.simulation import QueueRun
 from cotenant.planning.queueing.sweep import BurstSweep
 from cotenant.planning.sweep import Outcome, Simulation, stop_if_abandoned
 from cotenant.reporting.formats import Format, csv_text, print_rows, print_table
@@ -224,7 +224,7 @@ class RunLogger:
             with self._writing():
                 self.folder.mkdir(parents=True, exist_ok=True)
 
-    def observe(self, case: int, run: Run) -> None:
+    def observe(self, case: int, run: QueueRun) -> None:
         """Write or print the detail of one case that has just been simulated."""
         if self.folder:
             with self._writing():
@@ -252,7 +252,7 @@ class RunLogger:
         except OSError as error:
             raise InputError(f"--log: cannot write in {self.folder}: {error.strerror}") from None
 
-    def _print_events(self, run: Run) -> None:
+    def _print_events(self, run: QueueRun) -> None:
         """Print every event in order. With `--debug`, wait for Enter after each point in time."""
         columns = metrics.event_columns(run)
         events = (
@@ -277,7 +277,7 @@ def _write_columns(path: Path, columns: metrics.Columns) -> None:
         pyarrow.csv.write_csv(table, file, plain)
 
 
-def _write_queues(path: Path, run: Run) -> None:
+def _write_queues(path: Path, run: QueueRun) -> None:
     """Write the queue's jobs at each point in time as CSV, up to `MAX_SNAPSHOT_JOBS` in all."""
     written = 0
     with whole_file(path) as file:

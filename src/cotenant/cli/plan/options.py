@@ -12,9 +12,9 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.config.site import Site
-from cotenant.planning.behaviour import Behaviour, notes
+from cotenant.planning.behaviour import Behaviour, describe_behaviour
 from cotenant.planning.store.measurements import read_behaviours
-from cotenant.planning.stranded.files import joined
+from cotenant.planning.stranded.files import merge_snapshots
 from cotenant.planning.stranded.live import take_snapshot
 from cotenant.reporting.formats import print_note
 from cotenant.stack.clusters import cluster_at, cluster_of
@@ -55,7 +55,7 @@ def read_cluster(
     if files and (site is not None or kubeconfig):
         raise InputError("--cluster is a saved cluster, and --site or --kubeconfig a live one")
     if files:
-        return joined([InputFile.read(path) for path in files])
+        return merge_snapshots([InputFile.read(path) for path in files])
     return _live_snapshot(site, kubeconfig) if site is not None or kubeconfig else None
 
 
@@ -81,6 +81,8 @@ def measured_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Be
         find_or_import(url, study)
     with connect(url) as connection:
         behaviours = read_behaviours(connection, named, study)
-    for note in dict.fromkeys(note for each in behaviours.values() for note in notes(each)):
+    for note in dict.fromkeys(
+        note for each in behaviours.values() for note in describe_behaviour(each)
+    ):
         print_note(note, sys.stderr)
     return behaviours

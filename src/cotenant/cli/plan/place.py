@@ -30,11 +30,11 @@ from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.placement.curves import Summary, summarise
 from cotenant.planning.placement.fragmentation import CAUSES
 from cotenant.planning.placement.options import PlaceOptions
-from cotenant.planning.placement.replay import as_it_stands
+from cotenant.planning.placement.replay import current_cluster_files
 from cotenant.planning.placement.sweep import PlaceSweep
 from cotenant.planning.report.stranded import print_before_results
 from cotenant.planning.stranded.analysis import Stranded, stranded
-from cotenant.planning.stranded.files import reduced
+from cotenant.planning.stranded.files import reduce_snapshot
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, csv_text, print_json, print_rows, print_table
 
@@ -218,13 +218,17 @@ class PlaceInputs(NamedTuple):
                 "give --nodes and --pods, or else your own cluster by --cluster, --site or "
                 "--kubeconfig"
             )
-        lists = [reduced(InputFile.read(path)) for path in pods]
-        file = reduced(InputFile.read(nodes)) if nodes else read_cluster(cluster, site, kubeconfig)
+        lists = [reduce_snapshot(InputFile.read(path)) for path in pods]
+        file = (
+            reduce_snapshot(InputFile.read(nodes))
+            if nodes
+            else read_cluster(cluster, site, kubeconfig)
+        )
         assert file
         option = "nodes" if nodes else "cluster" if cluster else "site"
         return cls(file, lists or [file], {option: [file]} | ({"pods": lists} if lists else {}))
 
     def stranded(self) -> Stranded | None:
         """Return the capacity that is stranded today, or None if the inputs are no real cluster."""
-        files = as_it_stands(self.nodes, self.pods)
+        files = current_cluster_files(self.nodes, self.pods)
         return stranded(files) if files else None

@@ -10,7 +10,7 @@ from rich.progress import track
 
 from cotenant.cli.options import require_writable, write_page
 from cotenant.cli.warehouse_access import warehouse_url
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.simulations import with_stranded
 from cotenant.planning.store.simulations import save_simulation
@@ -53,7 +53,7 @@ def save_outputs(simulation: Simulation, save: bool, report: Path | None) -> Non
 
 def _save(simulation: Simulation) -> None:
     saved = save_simulation(owners_engine(warehouse_url(WAREHOUSE_ROLE)), simulation)
-    say(f"Saved as the simulation {saved}. Its report: {own_command()} report {saved.hex[:8]}")
+    say(f"Saved as the simulation {saved}. Its report: {command_name()} report {saved.hex[:8]}")
 
 
 def run_with_progress(sweep: Sweep, workers: int) -> list[Outcome]:

@@ -11,11 +11,11 @@ from cotenant.cli.options import FormatOption
 from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, save_outputs
 from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import InputError
-from cotenant.common.paths import own_command
+from cotenant.common.paths import command_name
 from cotenant.common.tables.table import InputFile
 from cotenant.exchange.importers.published import published_study, sizing_tables
 from cotenant.planning.report.sizing import print_fleet
-from cotenant.planning.sizing.configurations import Source
+from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand, read_demands
 from cotenant.planning.sizing.fleet import Prices, size_fleet
 from cotenant.planning.sizing.summary_table import read_summary
@@ -95,7 +95,7 @@ def size(
         inputs["table"] = [file]
     else:
         sources = _stored_sources(study or (), site, demands)
-    outcomes = size_fleet(demands, sources, prices, min_tau_minutes, own_command())
+    outcomes = size_fleet(demands, sources, prices, min_tau_minutes, command_name())
     print_fleet(outcomes, form)
     settings = {"demand": [each.model_dump() for each in demands], "study": study, "site": site}
     asked = {"price_per_hour": price_per_hour, "min_tau_minutes": min_tau_minutes}
@@ -130,7 +130,9 @@ def _published_table(studies: Sequence[str], demands: Sequence[Demand]) -> str |
     return studies[0] if is_rate_question and studies[0] in sizing_tables() else None
 
 
-def _table_sources(table: str, demands: Sequence[Demand]) -> tuple[InputFile, list[Source]]:
+def _table_sources(
+    table: str, demands: Sequence[Demand]
+) -> tuple[InputFile, list[MeasurementSource]]:
     """Read measurements from a bundled table of this name, or else from the user's file."""
     bundled = sizing_tables().get(table)
     file = InputFile(table, bundled.read_bytes()) if bundled else InputFile.read(Path(table))
@@ -139,7 +141,7 @@ def _table_sources(table: str, demands: Sequence[Demand]) -> tuple[InputFile, li
 
 def _stored_sources(
     studies: Sequence[str], site: str | None, demands: Sequence[Demand]
-) -> list[Source]:
+) -> list[MeasurementSource]:
     """Read measurements from the named studies, or from the latest for the demanded models."""
     url = warehouse_url()
     named = [find_or_import(url, each) for each in studies]

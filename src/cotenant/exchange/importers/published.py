@@ -92,7 +92,7 @@ def store_published(engine: Engine, to: Destination) -> Imported:
     return store_study(engine, published_study(name).sources, replace(to, name=name, replace=True))
 
 
-def beside(connection: Reader, study_or_run: UUID) -> list[Row]:
+def compare_to_published(connection: Reader, study_or_run: UUID) -> list[Row]:
     """Return each metric of a rerun with its published value, or nothing if it repeats no study."""
     points = _measured_points(connection, study_or_run)
     return [

@@ -72,7 +72,7 @@ def split_settings(given: Mapping[str, Any]) -> tuple[Row, Row]:
     of_study = {key: known[key] for key in _STUDY_SETTINGS if key in known}
     study = StudyParams.parse({"modes": ["any"], "rounds": 1} | of_study, "bad setting")
     judged = study.model_dump(include=set(of_study))
-    judged |= Goal.among(known, "bad setting").model_dump(include=set(known))
+    judged |= Goal.from_settings(known, "bad setting").model_dump(include=set(known))
     described = {}
     for name in filter(known.__contains__, _ROW_SETTINGS):
         try:

@@ -55,7 +55,7 @@ def draft_entry(
     if is_given and all(each.asked for each in group):
         raise InputError(f"{source}: the load cannot be set, since the result states it")
     checked = [_with_given_load(group[0], given)] if checks_load and len(group) == 1 else group
-    values = result_values(checked, Goal.among(slo))
+    values = result_values(checked, Goal.from_settings(slo))
     offered = {} if is_given else _level(source, group, values.offered)
     described, measured = _describe_workload(group, values)
     cells = Cells(source, Line(0, {}), described | given | offered)

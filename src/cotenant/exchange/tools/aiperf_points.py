@@ -21,7 +21,7 @@ from cotenant.exchange.tools.aiperf_summary import (
 )
 from cotenant.exchange.tools.results import (
     AskedLoad,
-    Stated,
+    SummaryMetrics,
     ToolResult,
     gamma_arrival,
     group_by_time,
@@ -138,7 +138,7 @@ def _asked(phase: ConfiguredPhase, load: TenantLoad | None) -> AskedLoad | None:
     return AskedLoad(arrival, phase.concurrency, rate, burstiness, phase.ramp_s)
 
 
-def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> Stated | None:
+def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> SummaryMetrics | None:
     """Return the metrics in a phase's `summary`, or None if it counts no request.
 
     `export` is the summary of the whole export, which holds the settings.
@@ -168,7 +168,7 @@ def _stated(tenant: str, phase: str, summary: Summary, export: Summary) -> State
     duration_s = duration_s if duration_s and 1e-6 < duration_s < 1e9 else None
     limit_s = export.input_config.phase(phase).duration
     mean_ms = summary.request_latency.avg if summary.request_latency else None
-    return Stated(
+    return SummaryMetrics(
         figures,
         duration_s,
         mean_in_flight=requests * mean_ms / 1000 / duration_s if mean_ms and duration_s else None,

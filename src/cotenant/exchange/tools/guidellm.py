@@ -20,7 +20,7 @@ from cotenant.exchange.tools.results import (
     Count,
     Name,
     Rate,
-    Stated,
+    SummaryMetrics,
     ToolResult,
     Workload,
     dataset_name,
@@ -218,7 +218,7 @@ def _stated(
     totals: _Totals,
     times: tuple[float, float] | None,
     is_streamed: bool,
-) -> Stated:
+) -> SummaryMetrics:
     """Return a benchmark's metrics, over its successful requests and in our units."""
     metrics, count = benchmark.metrics, totals.successful
 
@@ -253,7 +253,7 @@ def _stated(
         of_device = {"tokens_per_s": rate, "window_start_ns": start_ns, "window_end_ns": end_ns}
     duration_s = times[1] - times[0] if times else benchmark.duration
     duration_s = duration_s if duration_s and duration_s > 1e-6 else None
-    return Stated(
+    return SummaryMetrics(
         figures,
         duration_s,
         mean_in_flight=metrics.request_concurrency.total.mean,

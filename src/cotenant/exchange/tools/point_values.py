@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cotenant.benchmark.metrics import service_level
-from cotenant.benchmark.metrics.figures import Window, common_window, sending_window
 from cotenant.benchmark.metrics.generator import mean_in_flight
 from cotenant.benchmark.metrics.point_values import PointValues, point_values
 from cotenant.benchmark.metrics.records import NS_PER_S, TenantLoad
+from cotenant.benchmark.metrics.request_metrics import Window, common_window, sending_window
 from cotenant.benchmark.metrics.validity import (
     LOAD_NOT_REACHED,
     MAX_ERROR_RATE,
@@ -24,7 +24,7 @@ from cotenant.benchmark.metrics.validity import (
 from cotenant.common.errors import InputError
 from cotenant.config.goal import Goal
 from cotenant.exchange.entries import Row
-from cotenant.exchange.tools.results import AskedLoad, Stated, ToolResult
+from cotenant.exchange.tools.results import AskedLoad, SummaryMetrics, ToolResult
 
 # Fractions of the concurrency that a closed loop was to hold. A summary allows only an estimate.
 MIN_IN_FLIGHT_BY_RECORDS = 0.9
@@ -231,7 +231,7 @@ def _time_at_limit(load: TenantLoad, window: Window, limit: int) -> float:
     return float(lasting_ns[in_flight[:-1] >= limit].sum()) / NS_PER_S / window.length_s
 
 
-def _from_summary(stated: Stated, asked: AskedLoad) -> _AppliedLoad:
+def _from_summary(stated: SummaryMetrics, asked: AskedLoad) -> _AppliedLoad:
     """Estimate the applied load from a summary.
 
     This allows for the end of the run, when nothing more is sent and the last replies arrive.
@@ -263,7 +263,7 @@ def _from_summary(stated: Stated, asked: AskedLoad) -> _AppliedLoad:
     )
 
 
-def _drain_s(stated: Stated) -> float:
+def _drain_s(stated: SummaryMetrics) -> float:
     """Estimate how long the last replies took, apart from any queue that overload built up."""
     figures = stated.figures
     first_ms = figures["ttft_p50_ms"] or 0
@@ -307,7 +307,7 @@ def _summary_values(results: Sequence[ToolResult]) -> PointValues:
     return PointValues(of_device | {"flags": flags}, tenants)
 
 
-def _flags(stated: Stated) -> Iterator[tuple[str, str]]:
+def _flags(stated: SummaryMetrics) -> Iterator[tuple[str, str]]:
     """Yield each validity flag that a summary supports, with its reason."""
     figures, asked = stated.figures, stated.asked_length
     succeeded, failed, tokens = (

@@ -105,7 +105,7 @@ class AskedLoad:
 
 
 @dataclass(frozen=True)
-class Stated:
+class SummaryMetrics:
     """The metrics that a tool's summary states."""
 
     # The metrics, by the names of the columns of `tenant_points`.
@@ -133,7 +133,7 @@ class ToolResult:
     phase: str
     workload: Workload
     asked: AskedLoad | None
-    stated: Stated | None
+    stated: SummaryMetrics | None
     load: TenantLoad | None
     # Unix seconds, if they are known.
     times: tuple[float, float] | None

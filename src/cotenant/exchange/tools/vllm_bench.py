@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from cotenant.benchmark.metrics.figures import percentile
 from cotenant.benchmark.metrics.records import NS_PER_S, Phase, Request, TenantLoad
+from cotenant.benchmark.metrics.request_metrics import percentile
 from cotenant.common.errors import InputError
 from cotenant.exchange.entries import Row
 from cotenant.exchange.tools.results import (
@@ -21,7 +21,7 @@ from cotenant.exchange.tools.results import (
     Concurrency,
     Count,
     Name,
-    Stated,
+    SummaryMetrics,
     ToolResult,
     Workload,
     endpoint_name,
@@ -133,7 +133,7 @@ def _asked(result: _Result) -> AskedLoad:
     return AskedLoad(arrival, result.max_concurrency, rate, burstiness)
 
 
-def _stated(result: _Result, document: Row, successes: list[Request]) -> Stated:
+def _stated(result: _Result, document: Row, successes: list[Request]) -> SummaryMetrics:
     """Return the result's metrics. A percentile that it omits is computed from `successes`."""
 
     def milliseconds(key: str) -> float | None:
@@ -160,7 +160,7 @@ def _stated(result: _Result, document: Row, successes: list[Request]) -> Stated:
     first_ms, gap_ms = milliseconds("mean_ttft"), milliseconds("mean_tpot")
     if not mean_ms and first_ms and gap_ms and result.total_output_tokens and result.completed:
         mean_ms = first_ms + gap_ms * (result.total_output_tokens / result.completed - 1)
-    return Stated(
+    return SummaryMetrics(
         figures,
         result.duration,
         mean_in_flight=result.completed * mean_ms / 1000 / result.duration if mean_ms else None,

@@ -14,7 +14,7 @@ from cotenant.exchange.bundle.contents import JUDGED, STORED, Contents, table_fi
 from cotenant.exchange.bundle.table_files import TableData
 from cotenant.exchange.verify.findings import Findings
 from cotenant.study.store.facts import run_from, study_from
-from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Study
+from cotenant.study.verdict.facts import FaultCell, Latencies, PointFacts, StudyFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse import formulas
 from cotenant.warehouse.reading import Row
@@ -47,7 +47,7 @@ def check_judged(contents: Contents, found: Findings) -> None:
         found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
 
 
-def _study(contents: Contents) -> Study:
+def _study(contents: Contents) -> StudyFacts:
     runs = sorted(contents.rows("runs"), key=lambda run: (run["started_at"], run["run_id"]))
     judged = []
     for run in runs:
@@ -69,7 +69,7 @@ def _faults(trials: Sequence[Row]) -> list[FaultCell]:
     return list(worst.values())
 
 
-def _point(contents: Contents, run: Row, row: Row) -> Point:
+def _point(contents: Contents, run: Row, row: Row) -> PointFacts:
     """Return a point with the computed columns of the view `points`, and its tenants' latencies."""
     attempt = contents.row("attempts", run_id=row["run_id"], attempt=row["attempt"])
     tenants = contents.rows("tenant_points", point_id=row["point_id"])
@@ -95,7 +95,7 @@ def _point(contents: Contents, run: Row, row: Row) -> Point:
     latencies = {name: _latencies(requests.rows(**key, tenant=name)) for name in names}
     # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
     stored = dict.fromkeys(STORED["points"].c.keys()) | row
-    return Point(row["point_id"], row["load"], stored | computed, latencies)
+    return PointFacts(row["point_id"], row["load"], stored | computed, latencies)
 
 
 def _latencies(requests: Iterable[Row]) -> Latencies:

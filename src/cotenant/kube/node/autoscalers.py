@@ -13,7 +13,10 @@ from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, retry_on_conflict
 
 KEEP_ANNOTATION = "cotenant/keep"
-MARKS = ("karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/scale-down-disabled")
+SCALE_DOWN_ANNOTATIONS = (
+    "karpenter.sh/do-not-disrupt",
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+)
 
 # When each holder began to protect the node, by the id of its study, run or job.
 Holders = dict[str, datetime]
@@ -24,7 +27,7 @@ def may_patch_node(site: Site) -> bool:
     return site.device.kind == "gpu" or site.power.may_lock_clocks
 
 
-def keep_node(cluster: Cluster, node: str, holder: str) -> None:
+def protect_node(cluster: Cluster, node: str, holder: str) -> None:
     """Protect the node from scale-down until `holder`, and every other holder, is released."""
     _update(cluster, node, lambda holders: holders | {holder: datetime.now(UTC)})
 
@@ -48,7 +51,7 @@ def release_holder(cluster: Cluster, node: str, holder: str) -> None:
     release_node(cluster, node, lambda name, _: name == holder)
 
 
-def kept_nodes(cluster: Cluster) -> list[str]:
+def protected_nodes(cluster: Cluster) -> list[str]:
     """Return the names of the nodes that cotenant protects from scale-down."""
     every = (node["metadata"] for node in cluster.nodes())
     return [each["name"] for each in every if KEEP_ANNOTATION in each.get("annotations", {})]
@@ -68,7 +71,9 @@ def _update(cluster: Cluster, name: str, change: Callable[[Holders], Holders]) -
     if holders:
         # An annotation that is already "true", and is not on our record, was set by an
         # administrator.
-        before = record["before"] | {key: now.get(key) for key in MARKS if now.get(key) != "true"}
+        before = record["before"] | {
+            key: now.get(key) for key in SCALE_DOWN_ANNOTATIONS if now.get(key) != "true"
+        }
         times = {holder: since.isoformat() for holder, since in holders.items()}
         text = json.dumps({"holders": times, "before": before})
         annotations = {**dict.fromkeys(before, "true"), KEEP_ANNOTATION: text}

@@ -16,7 +16,7 @@ from cotenant.kube.trial_pods import read_gpus
 _MEMORY_TOLERANCE = 0.02
 
 
-def located(cluster: Cluster, site: Site) -> Site:
+def locate_site(cluster: Cluster, site: Site) -> Site:
     """Return the site with a node that its labels select, and the UUIDs of that node's GPUs."""
     if not site.awaits_node:
         return site

@@ -19,7 +19,7 @@ from cotenant.kube.gpu_access import with_gpus
 from cotenant.kube.naming import ATTEMPT_LABEL, COLLECTOR, AttemptId
 from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.switch import SwitchError
-from cotenant.kube.pod_status import ending_of, why_hopeless
+from cotenant.kube.pod_status import termination_of, why_cannot_run
 from cotenant.kube.pods import (
     Manifest,
     base_container,
@@ -57,7 +57,7 @@ def clocks_pod(plan: PodPlan, attempt: AttemptId, settings: Manifest) -> Manifes
     return with_volume(pod, "cpus", _CPUS_IN_POD, source)
 
 
-def note_clocks(cluster: Cluster, site: Site, saved: Manifest | None) -> None:
+def record_clocks(cluster: Cluster, site: Site, saved: Manifest | None) -> None:
     """Record on the node the clock settings to restore. With None, remove that record."""
     record = None if saved is None else json.dumps({"device": clock_device(site), "saved": saved})
     cluster.patch_node(site.node, {"metadata": {"annotations": {CLOCKS_ANNOTATION: record}}})
@@ -93,7 +93,7 @@ def restore_clocks(cluster: Cluster, site: Site, node: NodeFacts) -> bool:
     finally:
         with suppress(CotenantError):
             remove_run(cluster, str(attempt.run_id), plan)
-    note_clocks(cluster, site, None)
+    record_clocks(cluster, site, None)
     return True
 
 
@@ -106,9 +106,9 @@ def _await_success(cluster: Cluster, namespace: str, name: str) -> None:
 
     def has_succeeded() -> bool:
         pod = cluster.pod(namespace, name)
-        if (ending := ending_of(pod)) and ending["exitCode"] == 0:
+        if (ending := termination_of(pod)) and ending["exitCode"] == 0:
             return True
-        if problem := why_hopeless(pod, cluster.events):
+        if problem := why_cannot_run(pod, cluster.events):
             lines = cluster.log(namespace, name).decode(errors="replace").splitlines()
             raise _RestoreError(" ".join([problem, *(f"({line})" for line in lines[-1:])]))
         return False

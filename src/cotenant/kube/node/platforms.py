@@ -34,7 +34,7 @@ _STACKS: dict[Stack, str] = {
 }
 
 
-class Recognised(NamedTuple):
+class NodePlatform(NamedTuple):
     """A node's platform and GPU stack. As text, it reads like "EKS with the GPU Operator"."""
 
     platform: Platform
@@ -44,7 +44,7 @@ class Recognised(NamedTuple):
         return f"{_TITLES[self.platform]} with {_STACKS[self.stack]}"
 
 
-def recognise(node: Manifest, pods: Sequence[Manifest]) -> Recognised:
+def recognise(node: Manifest, pods: Sequence[Manifest]) -> NodePlatform:
     """Return a node's platform and stack, given the pods that run on it."""
     labels = node["metadata"].get("labels", {})
     platform = _platform(labels, node.get("status", {}).get("nodeInfo", {}))
@@ -65,7 +65,7 @@ def recognise(node: Manifest, pods: Sequence[Manifest]) -> Recognised:
         "plugin": any(name.startswith("nvidia-device-plugin") for name in names),
         "host": platform == "bottlerocket",
     }
-    return Recognised(platform, next((stack for stack in matches if matches[stack]), "unknown"))
+    return NodePlatform(platform, next((stack for stack in matches if matches[stack]), "unknown"))
 
 
 def _platform(labels: dict[str, str], info: dict[str, str]) -> Platform:

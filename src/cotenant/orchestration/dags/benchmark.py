@@ -40,8 +40,8 @@ from cotenant.orchestration.modes import (
 from cotenant.orchestration.sensors import TenantsReadySensor
 from cotenant.orchestration.stopping import STUDY_DELETED
 from cotenant.orchestration.task_context import TURN_KEY, given_params
-from cotenant.stack.gpus.engines import obtain_for
-from cotenant.stack.pod_software import obtain
+from cotenant.stack.gpus.engines import obtain_engine_and_models
+from cotenant.stack.pod_software import obtain_probe_tools
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import close_study, running_study_of
 
@@ -82,7 +82,7 @@ def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
             setups.append(run.job_task("preflight", _open_and_check, **may_switch_node))
             if any(each.device_kind == "gpu" for each in versions):
                 setups.append(run.attempt_task("prepare_node", prepare_node, **may_switch_node))
-            observe = partial(start_collector, install_probe_tools=obtain)
+            observe = partial(start_collector, install_probe_tools=obtain_probe_tools)
             setups.append(run.pod_task("start_collector", observe))
             if any(each.mps_daemon for each in versions):
                 setups.append(run.pod_task("start_mps", start_mps_daemon))
@@ -152,7 +152,7 @@ def _open_and_check(run: Run) -> None:
     if run.open_attempt() > 1:
         judge(run.warehouse, run.id)  # The stored verdict still reports the earlier failure.
     with run.step() as attempt:
-        preflight(attempt, install_engine=obtain_for)
+        preflight(attempt, install_engine=obtain_engine_and_models)
 
 
 _DOC = """

@@ -40,7 +40,7 @@ from cotenant.power.record.preflight import preflight
 from cotenant.power.record.recorder import PowerAttempt, PowerJob
 from cotenant.power.store.recordings import earlier_power_run
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
-from cotenant.stack.gpus.engines import obtain_for
+from cotenant.stack.gpus.engines import obtain_engine_and_models
 from cotenant.stack.pod_software import stress_ng
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def build_power_dag() -> DAG:
     with new_dag(POWER_DAG_ID, description, _DOC, "power", task_defaults=limit) as dag:
         validate = job.validate_task()
         with TaskGroup("record", prefix_group_id=False):
-            check = partial(preflight, install_engine=obtain_for)
+            check = partial(preflight, install_engine=obtain_engine_and_models)
             # Clearing any of these runs them all again, since a recording must have no break.
             setups = [
                 job.lease_task(),

@@ -21,7 +21,7 @@ from cotenant.orchestration.task_context import given_params
 from cotenant.probes import steps
 from cotenant.probes.plan import ProbeParams, ProbePlan, plan_probes
 from cotenant.probes.steps import ProbeAttempt, ProbeJob
-from cotenant.stack.pod_software import obtain
+from cotenant.stack.pod_software import obtain_probe_tools
 
 # A backstop: each probe has a time limit of its own.
 _PROBES_LIMIT = timedelta(days=9)
@@ -39,7 +39,7 @@ def build_probe_dag() -> DAG:
             job.job_task("preflight", steps.preflight, execution_timeout=SWITCH_LIMIT),
         ]
         # One task runs them all, or the node would wait for the scheduler between two probes.
-        run_probes = partial(steps.run_probes, install_tools=obtain)
+        run_probes = partial(steps.run_probes, install_tools=obtain_probe_tools)
         probes = job.pod_task("probes", run_probes, execution_timeout=_PROBES_LIMIT)
         chain(validate, *setups, probes, job.teardown_task(setups), job.verdict_task(validate))
     return with_form(dag, _form(Catalogue()))

@@ -17,7 +17,7 @@ from cotenant.common.retry import wait_until
 from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id, study_run_id
 from cotenant.config.secrets import redacted
 from cotenant.jobs.interruptions import Ending, latest_ending
-from cotenant.kube.node.autoscalers import keep_node, may_patch_node, release_holder
+from cotenant.kube.node.autoscalers import may_patch_node, protect_node, release_holder
 from cotenant.orchestration import services
 from cotenant.orchestration.dag_defaults import REPEATABLE, new_dag
 from cotenant.orchestration.form import study_form, with_form
@@ -40,7 +40,7 @@ from cotenant.orchestration.task_context import (
     is_active,
 )
 from cotenant.study.plan.build import Slot, plan_study
-from cotenant.study.plan.estimate import estimate_study, in_words
+from cotenant.study.plan.estimate import describe_device_time, estimate_study
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import (
     close_study,
@@ -117,7 +117,7 @@ def _open_study(context: Context) -> list[dict[str, Any]]:
     warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
     earlier = earlier_start_ups(warehouse, plan.plans.values())
     estimates = [estimate for _, estimate in estimate_study(plan, earlier)]
-    logger.info(in_words(estimates))
+    logger.info(describe_device_time(estimates))
     turns = [_turn(study_id, slot, slot.arm in plan.searches) for slot in plan.slots]
     slots = [
         slot.model_dump(include={"position", "round", "arm"})
@@ -150,7 +150,7 @@ def _keep_nodes(context: Context, study_id: UUID, plans: Iterable[RunPlan]) -> N
     sites = {plan.site.name: plan.site for plan in plans if may_patch_node(plan.site)}
     context["ti"].xcom_push(KEPT_NODES_KEY, {name: site.node for name, site in sites.items()})
     for site in sites.values():
-        keep_node(services.connect_cluster(site), site.node, str(study_id))
+        protect_node(services.connect_cluster(site), site.node, str(study_id))
 
 
 def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:

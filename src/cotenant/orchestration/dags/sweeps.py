@@ -77,7 +77,7 @@ def _sweep_dag(dag_id: str, description: str, view: str) -> DAG:
 def validate() -> list[list[int]]:
     """Check and store the input, and return the batches. A retry keeps the input it stored."""
     from cotenant.planning.simulations import Sources, plan_sweep
-    from cotenant.planning.steps import deal
+    from cotenant.planning.steps import partition_cases
 
     context = get_current_context()
     run, row = context["dag_run"], _row(context)
@@ -91,7 +91,7 @@ def validate() -> list[list[int]]:
             cases = len(sweep.cases)
             row.open(planned, cases, run.dag_id, run.run_id)
     most = min(request.params.batches, conf.getint("core", "max_map_length", fallback=1024))
-    batches = deal(cases, most, request.params.workers)
+    batches = partition_cases(cases, most, request.params.workers)
     logger.info("%d cases in %d batches", cases, len(batches))
     return [list(batch) for batch in batches]
 

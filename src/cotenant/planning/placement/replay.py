@@ -25,7 +25,7 @@ from cotenant.planning.stranded.vgpu import VGPU_SCHEDULERS, recorded_shares
 _LARGEST = 10**9
 
 
-def as_it_stands(nodes: InputFile, pods: Sequence[InputFile]) -> list[InputFile]:
+def current_cluster_files(nodes: InputFile, pods: Sequence[InputFile]) -> list[InputFile]:
     """Return the input files that together hold the cluster's nodes and its current pods.
 
     The list is empty if the inputs do not describe a real cluster with its pods.
@@ -42,7 +42,7 @@ def as_it_stands(nodes: InputFile, pods: Sequence[InputFile]) -> list[InputFile]
 
 def snapshot_of_nodes(nodes: InputFile, pods: Sequence[InputFile]) -> Snapshot:
     """Read the cluster whose nodes are simulated, with its current pods if the inputs have them."""
-    objects = read_objects(as_it_stands(nodes, pods) or [nodes])
+    objects = read_objects(current_cluster_files(nodes, pods) or [nodes])
     snapshot = Snapshot.of(objects, nodes.name, needs_pods=False)
     require_gpus(snapshot, nodes.name)
     return snapshot

@@ -109,7 +109,7 @@ def notes_on_jobs(
     return notes * bool(causes) + [unfinished] * bool(running)
 
 
-class Point(NamedTuple):
+class GridPoint(NamedTuple):
     """The settings of one point of the grid, in the order in which its result lists them."""
 
     jobs_file: str | None
@@ -146,7 +146,7 @@ class Point(NamedTuple):
         """Whether a job that does not fit first tries the cloud, and then returns to the queue."""
         return self.preempt_cloud_ratio > 0
 
-    def without_waiting(self) -> "Point":
+    def without_waiting(self) -> "GridPoint":
         """Return the baseline for savings, where a job starts at once or goes to the cloud."""
         return self._replace(
             waiting_policy="zero",

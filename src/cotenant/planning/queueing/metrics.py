@@ -23,7 +23,7 @@ from cotenant.planning.queueing.kernel.state import (
     TRIAL,
     Records,
 )
-from cotenant.planning.queueing.simulation import Run
+from cotenant.planning.queueing.simulation import QueueRun
 
 # Starburst caps the 99th percentile of the wait at this many hours.
 _WAIT_CAP_H = 24.0
@@ -48,7 +48,7 @@ class JobOutcomes(NamedTuple):
     trial_cost: Floats
 
 
-def job_outcomes(run: Run) -> JobOutcomes:
+def job_outcomes(run: QueueRun) -> JobOutcomes:
     """Read each job's outcome from the final state of a run."""
     point, jobs, records = run.point, run.jobs, run.state.jobs
     is_local = records["last_event"] == FINISHED
@@ -70,7 +70,7 @@ def job_outcomes(run: Run) -> JobOutcomes:
     )
 
 
-def _counted_jobs(run: Run) -> slice:
+def _counted_jobs(run: QueueRun) -> slice:
     """Return the slice of jobs that count toward the metrics, which omits the warm-ups.
 
     As in Starburst, it includes one job of the closing warm-up.
@@ -78,7 +78,7 @@ def _counted_jobs(run: Run) -> slice:
     return slice(run.point.warmup_jobs, len(run.jobs) - run.point.warmup_jobs + 1)
 
 
-def cloud_cost(run: Run, outcomes: JobOutcomes) -> float:
+def cloud_cost(run: QueueRun, outcomes: JobOutcomes) -> float:
     """Return the counted jobs' cloud cost in GPU-hours, as Starburst defines it.
 
     That leaves out the trials of jobs that also end in the cloud.
@@ -88,7 +88,7 @@ def cloud_cost(run: Run, outcomes: JobOutcomes) -> float:
     )
 
 
-def figures(run: Run) -> dict[str, float | None]:
+def figures(run: QueueRun) -> dict[str, float | None]:
     """Return a run's cost, waiting time, job completion time (JCT) and utilization metrics."""
     jobs, outcomes, kept = run.jobs, job_outcomes(run), _counted_jobs(run)
     warmup = run.point.warmup_jobs
@@ -138,7 +138,7 @@ def _ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-def job_columns(run: Run) -> Columns:
+def job_columns(run: QueueRun) -> Columns:
     """Return a table with a row for each job: its request, times, placement and cost."""
     jobs, records, outcomes = run.jobs, run.state.jobs, job_outcomes(run)
     timeout = run.state.entries["timeout"][records["entry"]]
@@ -166,7 +166,7 @@ def job_columns(run: Run) -> Columns:
     }
 
 
-def event_columns(run: Run) -> Columns:
+def event_columns(run: QueueRun) -> Columns:
     """Return a table with a row for each logged event, and the running totals after it.
 
     The totals cover all jobs, warm-ups too, and charge every cloud trial.
@@ -192,7 +192,7 @@ def event_columns(run: Run) -> Columns:
     }
 
 
-def queues(run: Run) -> Iterator[tuple[float, list[int]]]:
+def queues(run: QueueRun) -> Iterator[tuple[float, list[int]]]:
     """Yield each event time with the queue, head first, after all the events at that time."""
     log, count = _log(run), len(run.jobs)
     ranks = run.state.entries["rank"]
@@ -211,11 +211,11 @@ def queues(run: Run) -> Iterator[tuple[float, list[int]]]:
             yield time, queue.copy()
 
 
-def _log(run: Run) -> Records:
+def _log(run: QueueRun) -> Records:
     return run.state.log[: run.state.counters["logged"]]
 
 
-def _placements(run: Run) -> Iterator[str]:
+def _placements(run: QueueRun) -> Iterator[str]:
     """Yield each job's GPUs as text, which is empty for a job that ran in the cloud.
 
     `0:0+1 3:4` means GPUs 0 and 1 of node 0, and GPU 4 of node 3.

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core import event
 
 from cotenant.planning.behaviour import WHOLE, Behaviour
-from cotenant.planning.queueing.jobs import Flags, Floats, Ints, Jobs, Point
+from cotenant.planning.queueing.jobs import Flags, Floats, GridPoint, Ints, Jobs
 from cotenant.planning.queueing.kernel import state as kernel_state
 from cotenant.planning.queueing.kernel.events import advance
 from cotenant.planning.queueing.kernel.state import NONE, Records, State
@@ -82,15 +82,17 @@ def _grant_shares(jobs: Jobs, behaviour: Behaviour | None) -> _Shares:
     return _Shares(granted % WHOLE, by_share, by_tenants)
 
 
-class Run(NamedTuple):
+class QueueRun(NamedTuple):
     """A finished queue simulation: its settings, its jobs and the kernel's final state."""
 
-    point: Point
+    point: GridPoint
     jobs: Jobs
     state: State
 
 
-def simulate(jobs: Jobs, point: Point, behaviour: Behaviour | None, logs: bool = False) -> Run:
+def simulate(
+    jobs: Jobs, point: GridPoint, behaviour: Behaviour | None, logs: bool = False
+) -> QueueRun:
     """Simulate the jobs to their end under a point's settings. `logs` records every event."""
     state = _initial_state(jobs, point, _grant_shares(jobs, behaviour), logs)
     steps, is_unfinished = 1024, True
@@ -101,10 +103,10 @@ def simulate(jobs: Jobs, point: Point, behaviour: Behaviour | None, logs: bool =
         steps = (
             min(2 * steps, 2**16) if time.monotonic() - began < _KERNEL_CALL_S else steps // 2 + 1
         )
-    return Run(point, jobs, state)
+    return QueueRun(point, jobs, state)
 
 
-def load_kernel(point: Point, on_compiling: Callable[[], None]) -> None:
+def load_kernel(point: GridPoint, on_compiling: Callable[[], None]) -> None:
     """Load the compiled kernel from Numba's cache, or call `on_compiling` and compile it."""
     one = np.ones(1)
     with event.install_listener("numba:compile", _OnFirstCompile(on_compiling)):
@@ -125,7 +127,7 @@ class _OnFirstCompile(event.Listener):
         pass
 
 
-def _initial_state(jobs: Jobs, point: Point, shares: _Shares, logs: bool) -> State:
+def _initial_state(jobs: Jobs, point: GridPoint, shares: _Shares, logs: bool) -> State:
     count, queue_entries = len(jobs), plan_queue_entries(jobs, point)
     pieces = cut_into_pieces(jobs, point.gpus_per_node)
     shapes, shape_of = _shapes(pieces, shares, len(queue_entries.entry) // count)

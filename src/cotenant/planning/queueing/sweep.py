@@ -20,7 +20,7 @@ from cotenant.common.validation import match_name
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.queueing import metrics
-from cotenant.planning.queueing.jobs import Flags, Jobs, Point
+from cotenant.planning.queueing.jobs import Flags, GridPoint, Jobs
 from cotenant.planning.queueing.options import (
     DEFAULT_FACTOR,
     NAMED_FILTERS,
@@ -36,7 +36,7 @@ from cotenant.planning.queueing.options import (
 from cotenant.planning.queueing.simulation import (
     CPU_PARTS,
     Pieces,
-    Run,
+    QueueRun,
     cut_into_pieces,
     load_kernel,
     simulate,
@@ -60,13 +60,13 @@ _NAMES = {
     "binpack_alg": PACKING_RULES,
 }
 _TEXTUAL = ("mode", *_NAMES)
-_NUMERIC = [name for name in Point._fields if name not in (*_TEXTUAL, "jobs_file", "dataset")]
+_NUMERIC = [name for name in GridPoint._fields if name not in (*_TEXTUAL, "jobs_file", "dataset")]
 # Starburst's scripts write this for a queue without a limit.
 _NO_QUEUE_LIMIT = 1_000_000
 _Policy = tuple[str, float, float | None]
 
 # An observer gets each case's number and its run with the event log, on the case's thread.
-Observer = Callable[[int, Run], None]
+Observer = Callable[[int, QueueRun], None]
 
 
 class BurstSweep:
@@ -123,18 +123,18 @@ class BurstSweep:
             self._observer(case, run)
         return Outcome(self.cases[case], figures)
 
-    def _simulate(self, point: Point, logs: bool) -> Run:
+    def _simulate(self, point: GridPoint, logs: bool) -> QueueRun:
         jobs = self._jobs(point.arrival_rate, point.cv_factor, point.fractional_pct)
         return simulate(jobs, point, self._behaviours.get(point.mode), logs)
 
-    def _cloud_cost(self, point: Point) -> float:
+    def _cloud_cost(self, point: GridPoint) -> float:
         run = self._simulate(point, logs=False)
         return metrics.cloud_cost(run, metrics.job_outcomes(run))
 
 
 def make_grid(
     options: BurstOptions, workloads: Workloads, jobs_file: str | None
-) -> tuple[list[Point], list[str]]:
+) -> tuple[list[GridPoint], list[str]]:
     """Return the points of the grid, and notes on the combinations that were left out."""
     axes = _axes(options, workloads, jobs_file)
     if (combinations := math.prod(map(len, axes.values()))) > MAX_COMBINATIONS:
@@ -159,7 +159,7 @@ def make_grid(
     return points, notes
 
 
-def _check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
+def _check_jobs(workloads: Workloads, points: Sequence[GridPoint]) -> list[str]:
     """Return notes on what may surprise in the results, or raise InputError for unusable jobs."""
     jobs, first = workloads.sizes, points[0]
     _check_warmup(len(jobs), first.warmup_jobs)
@@ -191,7 +191,7 @@ def _check_jobs(workloads: Workloads, points: Sequence[Point]) -> list[str]:
     return notes
 
 
-def _unused_option_notes(options: BurstOptions, points: Sequence[Point]) -> Iterator[str]:
+def _unused_option_notes(options: BurstOptions, points: Sequence[GridPoint]) -> Iterator[str]:
     """Yield a note for each option that is set but that no point of the grid uses."""
     has_factor = any(point.waiting_policy not in ("zero", "infinite") for point in points)
     is_read = {
@@ -215,19 +215,21 @@ def _check_warmup(count: int, warmup: int) -> None:
         )
 
 
-def _waits_forever(point: Point) -> bool:
+def _waits_forever(point: GridPoint) -> bool:
     """Tell whether jobs wait without any limit under this point's settings."""
     is_clipped = point.clip_time != OFF and point.clip_time < UNLIMITED_HOURS
     return point.waiting_policy == "infinite" and not is_clipped
 
 
-def _never_fit(pieces: Pieces, point: Point) -> Flags:
+def _never_fit(pieces: Pieces, point: GridPoint) -> Flags:
     """Return which jobs would not fit into the point's cluster even if it were empty."""
     short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
     return np.asarray(np.logical_or.reduce(list(short.values())))
 
 
-def _describe_first(workloads: Workloads, pieces: Pieces, too_large: Flags, point: Point) -> str:
+def _describe_first(
+    workloads: Workloads, pieces: Pieces, too_large: Flags, point: GridPoint
+) -> str:
     """Describe the first job that can never fit: where it is in its file, and what it needs."""
     job = int(too_large.argmax())
     short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
@@ -242,7 +244,7 @@ def _describe_first(workloads: Workloads, pieces: Pieces, too_large: Flags, poin
     return f"{workloads.where(job, column)}: the job needs {needs}"
 
 
-def _option_caveats(jobs: Jobs, points: Sequence[Point]) -> Iterator[str]:
+def _option_caveats(jobs: Jobs, points: Sequence[GridPoint]) -> Iterator[str]:
     """Yield notes on combinations of options whose results are easy to misread."""
     if any(p.time_estimator_error and not p.waiting_policy.endswith(FILTER_CPU) for p in points):
         yield f"time_estimator_error changes only the {FILTER_CPU} policies."
@@ -273,14 +275,14 @@ def _axes(options: BurstOptions, workloads: Workloads, jobs_file: str | None) ->
         "total_jobs": len(workloads.sizes),
         "waiting_policy": _policies(options, workloads),
     }
-    names = [name for name in Point._fields if name not in _POLICY_FIELDS[1:]]
+    names = [name for name in GridPoint._fields if name not in _POLICY_FIELDS[1:]]
     return {name: given[name] if isinstance(given[name], list) else [given[name]] for name in names}
 
 
-def _combine(axes: dict[str, Any]) -> Iterator[Point]:
+def _combine(axes: dict[str, Any]) -> Iterator[GridPoint]:
     index = list(axes).index("waiting_policy")
     for values in product(*axes.values()):
-        yield Point._make((*values[:index], *values[index], *values[index + 1 :]))
+        yield GridPoint._make((*values[:index], *values[index], *values[index + 1 :]))
 
 
 def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
@@ -305,7 +307,7 @@ def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
     return list(dict.fromkeys(policies))
 
 
-def _filtered(points: Iterator[Point], options: BurstOptions) -> Iterator[Point]:
+def _filtered(points: Iterator[GridPoint], options: BurstOptions) -> Iterator[GridPoint]:
     """Yield the points that pass the named filter and the include and exclude rules."""
     named = _parse_rules(NAMED_FILTERS.get(options.filter_name, []), options)
     include, exclude = (
@@ -334,13 +336,13 @@ def _parse_rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condi
     return rules
 
 
-def _meets(point: Point, rules: list[list[Condition]]) -> bool:
+def _meets(point: GridPoint, rules: list[list[Condition]]) -> bool:
     """Tell whether a point meets at least one of the rules."""
     settings = point._asdict()
     return any(all(condition.holds(settings) for condition in rule) for rule in rules)
 
 
-def _why_invalid(point: Point) -> str | None:
+def _why_invalid(point: GridPoint) -> str | None:
     """Return why a point's settings cannot be combined, or None if they can."""
     if point.loop and point.backfill:
         return "backfill is not allowed with loop"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cotenant.common.errors import InputError
-from cotenant.planning.queueing.jobs import Flags, Floats, Jobs, Point, hourly_price
+from cotenant.planning.queueing.jobs import Flags, Floats, GridPoint, Jobs, hourly_price
 from cotenant.planning.queueing.options import MAX_HOURS, OFF
 from cotenant.planning.queueing.workloads import Stream
 
@@ -59,7 +59,7 @@ def factor_for_budget(policy: str, budget: float, jobs: Jobs) -> float:
     return budget / gpus * (runtime if plain == "linear_capacity" else 1)
 
 
-def plan_queue_entries(jobs: Jobs, point: Point) -> QueueEntries:
+def plan_queue_entries(jobs: Jobs, point: GridPoint) -> QueueEntries:
     """Work out how long each job may wait under a point's waiting policy."""
     is_filtered = (jobs.gpus == 0) & point.waiting_policy.endswith(FILTER_CPU)
     wait = np.where(is_filtered, 0.0, _policy_wait(jobs, point))
@@ -102,7 +102,7 @@ def queue_order(
     return np.lexsort((queue_entries.entry, key))
 
 
-def _policy_wait(jobs: Jobs, point: Point) -> Floats:
+def _policy_wait(jobs: Jobs, point: GridPoint) -> Floats:
     """Return the hours that the policy lets each job wait, before any clipping."""
     if not (point.time_estimator_error and point.waiting_policy.endswith(FILTER_CPU)):
         return _POLICIES[point.waiting_policy](point.waiting_factor, jobs)

@@ -11,7 +11,7 @@ from uuid import UUID
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.common.validation import match_name
-from cotenant.planning.behaviour import Behaviour, notes
+from cotenant.planning.behaviour import Behaviour, describe_behaviour
 from cotenant.planning.params import examples_folder
 from cotenant.planning.queueing.workloads import unused_options
 from cotenant.planning.report.caveats import simulation_caveats
@@ -29,8 +29,8 @@ from cotenant.planning.store.simulations import (
     stranded_answer,
 )
 from cotenant.planning.stranded.analysis import Stranded
-from cotenant.planning.stranded.devices import in_words
-from cotenant.planning.stranded.files import reduced
+from cotenant.planning.stranded.devices import describe_note
+from cotenant.planning.stranded.files import reduce_snapshot
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.caveats import Caveat
 from cotenant.reporting.formats import Format, cells_of, print_note, print_records, print_table
@@ -158,8 +158,8 @@ class SimulationReport(Report):
             subject=self.subject,
             base=context.base,
             refresh=context.should_refresh(self.subject["status"]),
-            behaviours=[(behaviour, notes(behaviour)) for behaviour in behaviours],
-            stranded_notes=[in_words(note) for note in (self.stranded or {}).get("notes", [])],
+            behaviours=[(behaviour, describe_behaviour(behaviour)) for behaviour in behaviours],
+            stranded_notes=[describe_note(note) for note in (self.stranded or {}).get("notes", [])],
             unused=unused_options(dataset) if dataset else set(),
             **self._values_of_its_kind(),
         )
@@ -221,4 +221,4 @@ def _with_same_columns(rows: list[Row]) -> list[Row]:
 def _example_hashes() -> set[str]:
     """Return the SHA-256 of each bundled example file, as a simulation would store it."""
     files = (InputFile.read(path) for path in examples_folder().iterdir() if path.is_file())
-    return {hashlib.sha256(reduced(file).content).hexdigest() for file in files}
+    return {hashlib.sha256(reduce_snapshot(file).content).hexdigest() for file in files}

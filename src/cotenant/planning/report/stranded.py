@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from cotenant.planning.stranded.analysis import Stranded
-from cotenant.planning.stranded.devices import in_words
+from cotenant.planning.stranded.devices import describe_note
 from cotenant.planning.sweep import Row
 from cotenant.reporting.formats import Format, cells_of, print_note, print_table
 
@@ -64,7 +64,7 @@ def print_before_results(answer: Stranded, form: Format) -> None:
 
 def print_notes(notes: Sequence[Row], file: TextIO) -> None:
     for note in notes:
-        print_note(in_words(note), file)
+        print_note(describe_note(note), file)
 
 
 def _print_section(

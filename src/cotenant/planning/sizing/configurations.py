@@ -14,7 +14,7 @@ from cotenant.config.goal import Goal
 from cotenant.config.params import is_param
 from cotenant.planning.sizing.demand import Demand, Work
 from cotenant.study.verdict.arms import Arm
-from cotenant.study.verdict.facts import Run
+from cotenant.study.verdict.facts import RunFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings
 
@@ -26,7 +26,7 @@ _IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
 _ROUNDING = 1e-6
 
 
-class Source(NamedTuple):
+class MeasurementSource(NamedTuple):
     """A study, a lone run or a summary table on which a sizing may rest."""
 
     judgement: Judgement
@@ -43,10 +43,10 @@ class Measurement:
     arm: Arm
     readings: Readings
     work: Work
-    source: Source
+    source: MeasurementSource
 
     @property
-    def runs(self) -> Sequence[Run]:
+    def runs(self) -> Sequence[RunFacts]:
         """The runs that a plan may rest on."""
         return succeeded(self.arm).runs
 
@@ -63,7 +63,7 @@ class SharingConfig:
     """A mode with its settings on one kind of device, and all of its measurements."""
 
     name: str
-    example: Run
+    example: RunFacts
     # The params and options that would deploy this configuration again.
     deployment: Mapping[str, Any]
     # The newest measurement comes first.
@@ -83,14 +83,14 @@ def succeeded(arm: Arm) -> Arm:
     return replace(arm, runs=[run for run in arm.runs if run.status == "succeeded"])
 
 
-def why_set_aside(run: Run) -> str:
+def why_set_aside(run: RunFacts) -> str:
     """Say why a run that has not succeeded is not used."""
     ending = {"running": "has not ended", "stopped": "was stopped"}.get(run.status, run.status)
     cause = f": {run.failure:.200}" if run.failure and run.status == "failed" else ""
     return f"its run {run.run_id.hex[:8]} {ending}{cause.rstrip('.')}"
 
 
-def device_of(run: Run) -> str:
+def device_of(run: RunFacts) -> str:
     """Return the name of the kind of device that a run used, such as its GPU product."""
     product = run.setup.get("gpu_product" if run.device_kind == "gpu" else "cpu_model")
     site = run.settings.get("site")
@@ -100,14 +100,14 @@ def device_of(run: Run) -> str:
     return str(product or (f"GPU of {site}" if site else "unnamed GPU"))
 
 
-def has_equal_tenants(run: Run) -> bool:
+def has_equal_tenants(run: RunFacts) -> bool:
     """Tell whether all of a run's tenants had the same model, share and load."""
     settings = run.settings
     is_listed = (isinstance(settings.get(name), list) for name in ("share", "load_split"))
     return bool(run.tenants) and not any(is_listed) and len(set(settings.get("models") or ())) < 2
 
 
-def find_configs(sources: Iterable[Source]) -> list[SharingConfig]:
+def find_configs(sources: Iterable[MeasurementSource]) -> list[SharingConfig]:
     """Return the configurations with equal tenants that were measured, except with traces."""
     configs: dict[str, SharingConfig] = {}
     for source in sources:
@@ -188,7 +188,7 @@ def _require_one_kind_of_request(configs: Sequence[SharingConfig], works: Sequen
             )
 
 
-def _deployment(run: Run) -> dict[str, Any]:
+def _deployment(run: RunFacts) -> dict[str, Any]:
     """Return the settings that identify a run's configuration, leaving out its work."""
     settings = run.settings
     if run.origin != "measured":
@@ -202,15 +202,15 @@ def _deployment(run: Run) -> dict[str, Any]:
     return known | suite | size | {"tenants": run.tenants}
 
 
-def _is_open(run: Run) -> bool:
+def _is_open(run: RunFacts) -> bool:
     return run.points[0].get("concurrency") is None
 
 
-def _is_trace(run: Run) -> bool:
+def _is_trace(run: RunFacts) -> bool:
     return bool(run.points[0].get("arrival") == "trace")
 
 
-def _work(run: Run) -> Work:
+def _work(run: RunFacts) -> Work:
     settings = run.settings
     [model, *_] = settings.get("models") or [settings.get("model")]
     # Bursts of an unknown shape match no demand, nor do even arrivals, which queue less.

@@ -86,7 +86,7 @@ class Demand(Model):
 
     @property
     def goal(self) -> Goal:
-        return Goal.among(dict(self))
+        return Goal.from_settings(dict(self))
 
 
 def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Demand], list[str]]:

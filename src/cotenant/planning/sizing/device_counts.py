@@ -9,9 +9,9 @@ import numpy as np
 
 from cotenant.planning.sizing.configurations import Group, Measurement, SharingConfig, why_set_aside
 from cotenant.planning.sizing.gap_runs import gap_run
-from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT, ladder_of
+from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT, latency_curve_of
 from cotenant.planning.sizing.rows import FitVerdict, Predictions
-from cotenant.planning.sizing.safe_load import Range, Rounds, SafeLoad, safe_load
+from cotenant.planning.sizing.safe_load import Range, RoundCurves, SafeLoad, safe_load
 from cotenant.study.verdict.isolation import isolation_of
 from cotenant.study.verdict.slo import PassCaveat, requests_needed
 from cotenant.study.verdict.wording import Reason, ReasonCode
@@ -154,10 +154,10 @@ def _only_closed_loop(group: Group, config: SharingConfig) -> Reason:
     for each in config.measurements:
         if not each.covers(group.work._replace(burstiness=None)):
             continue
-        curves = [ladder_of(run, group.goal, each.readings) for run in each.runs]
+        curves = [latency_curve_of(run, group.goal, each.readings) for run in each.runs]
         rates = [
             max(
-                (point.values["requests_per_s"] or 0 for point in curve.rungs if point.holds),
+                (point.values["requests_per_s"] or 0 for point in curve.load_points if point.holds),
                 default=0,
             )
             for curve in curves
@@ -178,13 +178,17 @@ class _Sizer:
 
     def __init__(self, group: Group, config: SharingConfig, measurement: Measurement) -> None:
         self.group, self.config, self.measurement = group, config, measurement
-        curves = [ladder_of(run, group.goal, measurement.readings) for run in measurement.runs]
+        curves = [
+            latency_curve_of(run, group.goal, measurement.readings) for run in measurement.runs
+        ]
         self.set_aside = [run for run in measurement.arm.runs if run.status != "succeeded"]
         self.unknowns = [reason for curve in curves for reason in curve.unknowns]
         self.unknowns += [
             SizeReason.RUN_NOT_SUCCEEDED.of(run=why_set_aside(run)) for run in self.set_aside
         ]
-        self.rounds = Rounds([each for each in curves if each.rungs], group.work.is_closed)
+        self.rounds = RoundCurves(
+            [each for each in curves if each.load_points], group.work.is_closed
+        )
         self.in_words = group.work.load_in_words
 
     def part(self, min_tau_minutes: float) -> Part:
@@ -215,7 +219,7 @@ class _Sizer:
     def _without_a_pass(self) -> Part:
         """Return the part for a measurement in which some round held no load at all."""
         failed, rounds = self.rounds.failed, len(self.rounds.curves)
-        point = failed[0].rungs[0]
+        point = failed[0].load_points[0]
         reason = SizeReason.LOWEST_LOAD_FAILED.of(
             load=self.in_words(point.load),
             why=SizeReason.POINT_TOO_SHORT.of() if point.judged.met else point.judged.reason,
@@ -265,10 +269,12 @@ class _Sizer:
         if coarse := next((each for each in rounds.curves if each.is_coarse), None):
             part.caveats.append(
                 f"its limit lies somewhere between {self.in_words(coarse.highest_pass)} and "
-                f"{self.in_words(coarse.rungs[-1].load)}; the lower is used, so fewer "
+                f"{self.in_words(coarse.load_points[-1].load)}; the lower is used, so fewer "
                 "devices may do"
             )
-            loads = np.geomspace(coarse.highest_pass, coarse.rungs[-1].load, _FINER_LOADS).tolist()
+            loads = np.geomspace(
+                coarse.highest_pass, coarse.load_points[-1].load, _FINER_LOADS
+            ).tolist()
             part.gap_runs.append(gap_run(group, self.config, loads))
         if mean_load < rounds.lowest_load * (1 - 1e-6):
             self._add_light_load(part, mean_load)
@@ -287,7 +293,7 @@ class _Sizer:
             f"its mean load, {self.in_words(load)} for each tenant, is below those measured: the "
             "SLO holds, but energy and latency are not extrapolated"
         )
-        measured = [point.load for point in self.rounds.curves[0].rungs]
+        measured = [point.load for point in self.rounds.curves[0].load_points]
         part.gap_runs.append(gap_run(self.group, self.config, [load, *measured]))
 
     def _allowance(self, safe: SafeLoad) -> str:
@@ -316,10 +322,10 @@ class _Sizer:
         if lost := arm.deployments - len(curves):
             why = next(iter(self.unknowns), "they stored no point")
             yield f"{lost} of its {arm.deployments} rounds prove nothing ({why})"
-        if any(each.has_limit and each.rungs[-1].judged.met for each in curves):
+        if any(each.has_limit and each.load_points[-1].judged.met for each in curves):
             yield f"longer points may show more capacity: {SizeReason.POINT_TOO_SHORT.of()}"
         for curve in curves:
-            held = [point for point in curve.rungs if point.holds]
+            held = [point for point in curve.load_points if point.holds]
             # Whether the requests were too few is decided over all rounds.
             caveat = held[-1].judged.caveat
             if caveat and caveat.code is not PassCaveat.SLO_FROM_FEW_REQUESTS:
@@ -362,16 +368,22 @@ class _Sizer:
         if outweighed and load <= outweighed * (1 + 1e-6):
             return SizeReason.MISSED_AT_LOWER_LOAD.of(load=self.in_words(outweighed))
         counts = [
-            max(point.values["requests"] or math.inf for point in curve.rungs if point.holds)
+            max(point.values["requests"] or math.inf for point in curve.load_points if point.holds)
             for curve in curves
         ]
         if sum(counts) < (needed := requests_needed(percentile)):
             return SizeReason.FEW_REQUESTS.of(requests=sum(counts), rank=percentile, needed=needed)
         # To ignore a failed run's miss would keep only the lucky rounds.
         for run in self.set_aside:
-            rungs = ladder_of(run, self.group.goal, self.measurement.readings).rungs
-            if rungs and not rungs[-1].judged.met and rungs[-1].load <= load * (1 + 1e-6):
-                missed_at = self.in_words(rungs[-1].load)
+            load_points = latency_curve_of(
+                run, self.group.goal, self.measurement.readings
+            ).load_points
+            if (
+                load_points
+                and not load_points[-1].judged.met
+                and load_points[-1].load <= load * (1 + 1e-6)
+            ):
+                missed_at = self.in_words(load_points[-1].load)
                 return SizeReason.FAILED_RUN_MISSED.of(load=missed_at, run=why_set_aside(run))
         return None
 
@@ -380,8 +392,8 @@ class _Sizer:
 
         Either is None if there is nothing to say.
         """
-        rungs = filter(None, (curve.at_or_above(load) for curve in self.rounds.curves))
-        stated = [(tau, point) for point in rungs if (tau := point.values["tau_minutes"])]
+        load_points = filter(None, (curve.at_or_above(load) for curve in self.rounds.curves))
+        stated = [(tau, point) for point in load_points if (tau := point.values["tau_minutes"])]
         if not stated:
             return None, None
         tau, point = min(stated, key=lambda each: each[0])

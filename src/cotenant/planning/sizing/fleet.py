@@ -9,8 +9,8 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.sheets import column_key
 from cotenant.planning.sizing.configurations import (
     Group,
+    MeasurementSource,
     SharingConfig,
-    Source,
     disambiguate_names,
     find_configs,
     group_demands,
@@ -96,7 +96,7 @@ class _Fleet(NamedTuple):
 
 def size_fleet(
     demands: Sequence[Demand],
-    sources: Sequence[Source],
+    sources: Sequence[MeasurementSource],
     prices: Prices,
     min_tau_minutes: float = DEFAULT_MIN_TAU_MINUTES,
     command: str = "cotenant",
@@ -115,7 +115,7 @@ def size_fleet(
 
 def size_parts(
     demands: Sequence[Demand],
-    sources: Sequence[Source],
+    sources: Sequence[MeasurementSource],
     min_tau_minutes: float = DEFAULT_MIN_TAU_MINUTES,
     command: str = "cotenant",
 ) -> list[list[Part]]:

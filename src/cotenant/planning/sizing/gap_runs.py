@@ -3,16 +3,13 @@
 import json
 import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from cotenant.config.identity import STUDY_DAG_ID
 from cotenant.config.params import MAX_DURATION_S, MAX_RATE, MIN_RATE
-from cotenant.planning.sizing.configurations import Group, Measurement, SharingConfig, why_set_aside
-from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT, ladder_of
-from cotenant.planning.sizing.safe_load import Range, Rounds, SafeLoad, safe_load
-from cotenant.study.verdict.isolation import isolation_of
+from cotenant.planning.sizing.configurations import Group, SharingConfig
+from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT
 
 _ROUNDS = 5
 _SHORTEST_S = 60
@@ -44,8 +41,7 @@ def gap_run(
 
 
 def run_words(params: Mapping[str, Any]) -> str:
-    """Return the arguments of `cotenant` that start a study with these params, quoted for a shell.
-    """
+    """Return the arguments of `cotenant` that start a study with these params, shell-quoted."""
     words = ["run", STUDY_DAG_ID]
     for name, value in params.items():
         if value is not None:

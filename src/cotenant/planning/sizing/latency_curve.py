@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
 from cotenant.config.goal import Goal
-from cotenant.study.verdict.facts import Latencies, Point, Run
-from cotenant.study.verdict.readings import Readings, combined
+from cotenant.study.verdict.facts import Latencies, PointFacts, RunFacts
+from cotenant.study.verdict.readings import Readings, combine_points
 from cotenant.study.verdict.slo import (
     Attainment,
     PassCaveat,
@@ -58,7 +58,7 @@ class LatencyCurve:
     """The latencies of one run at each load per tenant, up to its first miss of the SLO."""
 
     # The judged loads in rising order, up to the first that fails. A pass above that may be luck.
-    rungs: list[LoadPoint] = field(default_factory=list)
+    load_points: list[LoadPoint] = field(default_factory=list)
     # The reason for each load that could not be judged.
     unknowns: list[Reason] = field(default_factory=list)
     # Each tenant's loads that missed below all the passes, and those that passed above the limit.
@@ -68,7 +68,7 @@ class LatencyCurve:
     @property
     def has_limit(self) -> bool:
         """Whether the curve ends at a load that failed."""
-        return not self.rungs[-1].holds
+        return not self.load_points[-1].holds
 
     @property
     def highest_pass(self) -> float:
@@ -77,12 +77,12 @@ class LatencyCurve:
         It is the `highest_load_met` of the view `capacities`, per tenant, with two differences: a
         point must also be long enough for its latency, and its throughput may be excluded.
         """
-        return max((point.load for point in self.rungs if point.holds), default=0)
+        return max((point.load for point in self.load_points if point.holds), default=0)
 
     @property
     def is_coarse(self) -> bool:
         """Whether the last pass and the first miss are too far apart to interpolate."""
-        return self.has_limit and self.rungs[-1].load > _WIDEST_STEP * self.highest_pass
+        return self.has_limit and self.load_points[-1].load > _WIDEST_STEP * self.highest_pass
 
     @property
     def interpolated_limit(self) -> float:
@@ -92,7 +92,7 @@ class LatencyCurve:
         """
         if not self.has_limit or self.is_coarse:
             return self.highest_pass
-        held, missed = self.rungs[-2:]
+        held, missed = self.load_points[-2:]
         before, after = held.values["slo_ratio"], missed.values["slo_ratio"]
         if before is None or after is None or after <= 1:
             return held.load
@@ -100,7 +100,7 @@ class LatencyCurve:
 
     def at(self, load: float, name: str) -> float | None:
         """Return a metric interpolated at this load, or None if the measurements do not give it."""
-        below = [point for point in self.rungs if point.load <= load * (1 + _SAME_LOAD)]
+        below = [point for point in self.load_points if point.load <= load * (1 + _SAME_LOAD)]
         if not (below and (above := self.at_or_above(load))):
             return None
         low, high = below[-1].values[name], above.values[name]
@@ -111,12 +111,14 @@ class LatencyCurve:
         return low + (high - low) * (load - below[-1].load) / span if span > 0 else high
 
     def at_or_above(self, load: float) -> LoadPoint | None:
-        return next((point for point in self.rungs if point.load >= load * (1 - _SAME_LOAD)), None)
+        return next(
+            (point for point in self.load_points if point.load >= load * (1 - _SAME_LOAD)), None
+        )
 
 
-def ladder_of(run: Run, goal: Goal, readings: Readings) -> LatencyCurve:
+def latency_curve_of(run: RunFacts, goal: Goal, readings: Readings) -> LatencyCurve:
     """Build a run's latency curve. `count_loads` decides which loads count, as in the standings."""
-    curve, tenants, rungs = LatencyCurve(), run.tenants or 1, {}
+    curve, tenants, load_points = LatencyCurve(), run.tenants or 1, {}
     for load, points in readings.levels(run).items():
         judged = _judge(points, goal, readings)
         if judged.met is None:
@@ -124,20 +126,20 @@ def ladder_of(run: Run, goal: Goal, readings: Readings) -> LatencyCurve:
             continue
         # A closed loop that does not divide evenly proves only its least loaded tenant's part.
         tenant_load = load / tenants if points[0].get("concurrency") is None else load // tenants
-        rungs[load] = LoadPoint(tenant_load, judged, _values(points, goal, readings))
-    counted = count_loads({load: point.judged.met for load, point in rungs.items()})
-    curve.outweighed = [rungs[load].load for load in counted.outweighed]
-    curve.uncounted = [rungs[load].load for load in counted.uncounted]
-    for load in sorted(rungs.keys() - set(counted.outweighed)):
-        curve.rungs.append(rungs[load])
+        load_points[load] = LoadPoint(tenant_load, judged, _values(points, goal, readings))
+    counted = count_loads({load: point.judged.met for load, point in load_points.items()})
+    curve.outweighed = [load_points[load].load for load in counted.outweighed]
+    curve.uncounted = [load_points[load].load for load in counted.uncounted]
+    for load in sorted(load_points.keys() - set(counted.outweighed)):
+        curve.load_points.append(load_points[load])
         if curve.has_limit:
             break
-    if not curve.rungs and not curve.unknowns:
+    if not curve.load_points and not curve.unknowns:
         curve.unknowns.append(CurveReason.NOT_VERIFIED.of())
     return curve
 
 
-def _judge(points: Sequence[Point], goal: Goal, readings: Readings) -> Attainment:
+def _judge(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> Attainment:
     """Judge one load. If only the median ITL is known, accept it when it is far below the limit."""
     judged = attainment(points, goal, readings)
     medians = [point.get("itl_p50_ms") for point in points]
@@ -154,14 +156,16 @@ def _judge(points: Sequence[Point], goal: Goal, readings: Readings) -> Attainmen
     return rest._replace(caveat=PassCaveat.SLO_FROM_MEDIAN_ITL.of() if rest.met else None)
 
 
-def _values(points: Sequence[Point], goal: Goal, readings: Readings) -> dict[str, float | None]:
+def _values(
+    points: Sequence[PointFacts], goal: Goal, readings: Readings
+) -> dict[str, float | None]:
     """Return the metrics of one load that sizing uses. An unknown or excluded metric is None."""
     means = ("power_mean_w", "tau_minutes", "tau_ttft_ms", "window_s")
     values = {name: _mean(points, name) for name in means}
     for name in ("ttft_p50_ms", "itl_p50_ms"):
         is_known = all(point.get(name) is not None for point in points)
         is_known = is_known and not readings.flags(points, name) - {"errors"}
-        values[name] = combined(name, points) if is_known else None
+        values[name] = combine_points(name, points) if is_known else None
     lacks_coverage = any(
         (point.get("energy_coverage_pct") or 100) < MIN_COVERAGE_PCT for point in points
     )
@@ -189,7 +193,7 @@ def _values(points: Sequence[Point], goal: Goal, readings: Readings) -> dict[str
     }
 
 
-def _request_rate(points: Sequence[Point], readings: Readings) -> float | None:
+def _request_rate(points: Sequence[PointFacts], readings: Readings) -> float | None:
     """Return the requests that the whole device finished each second, at its slowest point."""
     figure = "tokens_per_s_summed"
     columns = [[p.get(name) for name in (figure, "requests", "output_tokens")] for p in points]
@@ -198,14 +202,14 @@ def _request_rate(points: Sequence[Point], readings: Readings) -> float | None:
     return float(min(rate * requests / tokens for rate, requests, tokens in columns))
 
 
-def _longest_provable_ms(point: Point) -> float:
+def _longest_provable_ms(point: PointFacts) -> float:
     """Return the longest TTFT that this point can tell apart from a growing queue."""
     if point.get("concurrency") is None and point.get("window_s"):
         return float(1000 * point.get("window_s") / POINT_LENGTHS_PER_WAIT)
     return math.inf
 
 
-def _slo_ratio(point: Point, tenant: Latencies, goal: Goal) -> float:
+def _slo_ratio(point: PointFacts, tenant: Latencies, goal: Goal) -> float:
     """Return a tenant's latency over its limit, at the SLO's percentile. Above 1 is a miss."""
     longest_ms = min(goal.slo_ttft_ms or math.inf, _longest_provable_ms(point))
     failed = np.isinf(tenant.ttft_ms)
@@ -220,6 +224,6 @@ def _tail(values: NDArray[np.float64], goal: Goal) -> float:
     return float(np.sort(np.nan_to_num(values, nan=math.inf, posinf=math.inf))[needed - 1])
 
 
-def _mean(points: Sequence[Point], column: str) -> float | None:
+def _mean(points: Sequence[PointFacts], column: str) -> float | None:
     values = [point.get(column) for point in points]
     return None if None in values else fmean(values)

@@ -65,7 +65,7 @@ def total(ranges: Sequence[Range]) -> Range:
 
 
 @dataclass(frozen=True)
-class Rounds:
+class RoundCurves:
     """The latency curves of all the rounds of one configuration in one study."""
 
     # Each curve has at least one load.
@@ -75,7 +75,7 @@ class Rounds:
     @property
     def lowest_load(self) -> float:
         """The lowest load that lies within the measurements of every round."""
-        return max(curve.rungs[0].load for curve in self.curves)
+        return max(curve.load_points[0].load for curve in self.curves)
 
     @property
     def has_limit(self) -> bool:
@@ -107,7 +107,7 @@ class Rounds:
         it.
         """
         proven = geometric_mean(curve.highest_pass for curve in self.curves)
-        ends = [curve.rungs[-1].load for curve in self.curves]
+        ends = [curve.load_points[-1].load for curve in self.curves]
         is_unresolved = capacity.high is None or any(each.is_coarse for each in self.curves)
         high = max(ends) if is_unresolved else min(capacity.high or 0, max(ends))
         value = self._within_limits(capacity.value or proven)
@@ -141,11 +141,11 @@ class SafeLoad(NamedTuple):
     is_near_limit: bool = False
 
 
-def safe_load(rounds: Rounds, is_measured: bool) -> SafeLoad:
+def safe_load(rounds: RoundCurves, is_measured: bool) -> SafeLoad:
     """Return the highest load that the rounds show to be safe. Needs a pass in every round."""
     curves = rounds.curves
     proven = min(curve.highest_pass for curve in curves)
-    held = (point for curve in curves for point in curve.rungs if point.holds)
+    held = (point for curve in curves for point in curve.load_points if point.holds)
     if any(point.values["slo_ratio"] is None for point in held):
         if not is_measured:  # A summary has no latencies from which a margin could be taken.
             return SafeLoad(min(proven, rounds.capacity().low or proven))
@@ -153,7 +153,7 @@ def safe_load(rounds: Rounds, is_measured: bool) -> SafeLoad:
     return _with_margin(rounds) if len(curves) == 1 else _with_confidence(rounds, proven)
 
 
-def _with_margin(rounds: Rounds) -> SafeLoad:
+def _with_margin(rounds: RoundCurves) -> SafeLoad:
     """Plan for a slower deployment: its latencies are longer, and a rate loads it more."""
     [curve] = rounds.curves
     found = _highest(
@@ -164,7 +164,7 @@ def _with_margin(rounds: Rounds) -> SafeLoad:
     return SafeLoad(safe, margin_pct=_MARGIN_PCT, is_near_limit=not found)
 
 
-def _with_confidence(rounds: Rounds, proven: float) -> SafeLoad:
+def _with_confidence(rounds: RoundCurves, proven: float) -> SafeLoad:
     """Bound both the next deployment's capacity and its latency at that load."""
     highest = min(proven, rounds.capacity().low or proven)
     if rounds.has_limit and not rounds.is_closed:
@@ -179,9 +179,9 @@ def _with_confidence(rounds: Rounds, proven: float) -> SafeLoad:
     return SafeLoad(_usable(found or highest, rounds), _CONFIDENCE_PCT, is_near_limit=not found)
 
 
-def _highest(rounds: Rounds, ceiling: float, is_safe: Callable[[float], bool]) -> float | None:
+def _highest(rounds: RoundCurves, ceiling: float, is_safe: Callable[[float], bool]) -> float | None:
     """Return the highest safe load up to `ceiling`, or None if not even the lowest one is."""
-    measured = {point.load for curve in rounds.curves for point in curve.rungs}
+    measured = {point.load for curve in rounds.curves for point in curve.load_points}
     ends = sorted({ceiling, *(load for load in measured if load < ceiling)})
     loads = {ceiling}
     for low, high in pairwise(ends):
@@ -198,6 +198,6 @@ def _slo_ratio(curve: LatencyCurve, load: float) -> float:
     return 1 / _ROUNDING if ratio is None else max(ratio, _ROUNDING)
 
 
-def _usable(load: float, rounds: Rounds) -> float:
+def _usable(load: float, rounds: RoundCurves) -> float:
     """Round a closed loop's load down to a whole number of requests, but not below 1."""
     return max(1, math.floor(load + _ROUNDING)) if rounds.is_closed else load

@@ -7,9 +7,9 @@ from typing import Any
 from uuid import uuid4
 
 from cotenant.common.tables.table import InputFile, Table
-from cotenant.planning.sizing.configurations import Source
+from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand
-from cotenant.study.verdict.facts import Point, Run, Study
+from cotenant.study.verdict.facts import PointFacts, RunFacts, StudyFacts
 from cotenant.study.verdict.judgement import Judgement
 
 MAX_ROWS = 2_000
@@ -51,7 +51,9 @@ _STANDARD_DEVIATIONS = 2
 _Cells = Mapping[str, Any]
 
 
-def read_summary(file: InputFile, demands: Sequence[Demand], credit: str | None) -> list[Source]:
+def read_summary(
+    file: InputFile, demands: Sequence[Demand], credit: str | None
+) -> list[MeasurementSource]:
     """Return one source of measurements for each packing and workload in the table.
 
     Where the table states no request rate, a rate of `demands` that agrees with its count of
@@ -67,7 +69,7 @@ def read_summary(file: InputFile, demands: Sequence[Demand], credit: str | None)
         amounts = table.numbers(name, least=1e-9, default=math.nan).tolist()
         columns[name] = [None if math.isnan(each) else each for each in amounts]
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    runs: dict[tuple[Any, ...], dict[float, Point]] = defaultdict(dict)
+    runs: dict[tuple[Any, ...], dict[float, PointFacts]] = defaultdict(dict)
     examples = {}
     for number, row in enumerate(rows):
         for name in ("arm", "tenants"):
@@ -80,10 +82,12 @@ def read_summary(file: InputFile, demands: Sequence[Demand], credit: str | None)
             raise table.refusal(number, "arm", "an earlier row has the same packing and load")
         examples[key] = row
     studies = (
-        Study({}, [_run(examples[key], list(points.values()))]) for key, points in runs.items()
+        StudyFacts({}, [_run(examples[key], list(points.values()))]) for key, points in runs.items()
     )
     caveats = _caveats(rows)
-    return [Source(Judgement(each), credit or file.name, caveats, False) for each in studies]
+    return [
+        MeasurementSource(Judgement(each), credit or file.name, caveats, False) for each in studies
+    ]
 
 
 def _load(table: Table, number: int, row: _Cells, rates: Collection[float]) -> float:
@@ -103,7 +107,7 @@ def _load(table: Table, number: int, row: _Cells, rates: Collection[float]) -> f
     return float(max([seen / seconds, *plausible]))
 
 
-def _point(row: _Cells, load: float) -> Point:
+def _point(row: _Cells, load: float) -> PointFacts:
     is_closed = bool(row["concurrency_per_model"])
     known = {name: row[name] for name in _COPIED_COLUMNS} | {
         "arrival": "closed" if is_closed else "poisson",
@@ -113,14 +117,16 @@ def _point(row: _Cells, load: float) -> Point:
     }
     if row["worst_ttft_p99_s"]:
         known["worst_ttft_p99_ms"] = 1000 * row["worst_ttft_p99_s"]
-    return Point(uuid4(), load * row["tenants"], known)
+    return PointFacts(uuid4(), load * row["tenants"], known)
 
 
-def _run(row: _Cells, points: list[Point]) -> Run:
+def _run(row: _Cells, points: list[PointFacts]) -> RunFacts:
     work = {name: row[name] or None for name in ("model", "input_tokens", "output_tokens")}
     setup = {"gpu_product": row["device"] or None}
     mode = row["mode"] or row["arm"]
-    return Run(uuid4(), row["arm"], mode, 1, "imported", "gpu", row["tenants"], work, setup, points)
+    return RunFacts(
+        uuid4(), row["arm"], mode, 1, "imported", "gpu", row["tenants"], work, setup, points
+    )
 
 
 def _caveats(rows: Sequence[_Cells]) -> list[str]:

@@ -10,10 +10,10 @@ from cotenant.config.site import EMBEDDED_SITE
 from cotenant.config.templates import Mode
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.measured_behaviour import MemoryUse, behaviour_in
-from cotenant.planning.sizing.configurations import Source
+from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.gap_runs import run_words
 from cotenant.study.store.facts import credit_of, read_study
-from cotenant.study.verdict.facts import Study
+from cotenant.study.verdict.facts import StudyFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse.reading import Reader, rows_of, subject_in
 
@@ -130,12 +130,14 @@ def latest_measured(connection: Reader, models: Collection[str], site: str | Non
     return []
 
 
-def read_sources(connection: Reader, ids: Sequence[UUID], site: str | None) -> list[Source]:
+def read_sources(
+    connection: Reader, ids: Sequence[UUID], site: str | None
+) -> list[MeasurementSource]:
     """Read studies and lone runs for sizing, keeping only the runs of `site` if it is given."""
     sources = []
     for subject_id in ids:
         study = read_study(connection, subject_id)
         runs = [run for run in study.runs if site in (None, run.settings.get("site"))]
         credit = credit_of(connection, subject_id)
-        sources.append(Source(Judgement(Study(study.settings, runs)), credit))
+        sources.append(MeasurementSource(Judgement(StudyFacts(study.settings, runs)), credit))
     return sources

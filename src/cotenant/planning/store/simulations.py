@@ -156,7 +156,7 @@ def simulation_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> U
     return next((row["id"] for row in found), None)
 
 
-def simulations_resting_on(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
+def simulations_using_runs(connection: Reader, run_ids: Sequence[UUID]) -> list[Row]:
     """Return the summaries of the simulations that used measurements from any of these runs."""
     return _find(connection, "run_ids && %s::uuid[]", list(run_ids))
 

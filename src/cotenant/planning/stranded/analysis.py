@@ -12,7 +12,7 @@ import numpy as np
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.stranded.cluster_state import Host, Snapshot
-from cotenant.planning.stranded.devices import in_words
+from cotenant.planning.stranded.devices import describe_note
 from cotenant.planning.stranded.files import names_of, read_objects
 from cotenant.planning.stranded.fit import (
     CAUSES,
@@ -54,7 +54,7 @@ class Stranded(NamedTuple):
     models: list[Row]
     nodes: list[Row]
     pending: list[Row]
-    # Rows of kind, text and names. `in_words` makes a sentence of one.
+    # Rows of kind, text and names. `describe_note` makes a sentence of one.
     notes: list[Row]
 
     def as_row(self) -> Row:
@@ -108,7 +108,9 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
 def require_gpus(snapshot: Snapshot, source: str) -> None:
     """Raise InputError, with what was not understood, if no node has GPUs that can be counted."""
     if not any(host.gpus for host in snapshot.hosts):
-        notes = (in_words(row) for row in snapshot.notes.rows() if row["kind"] == "not_understood")
+        notes = (
+            describe_note(row) for row in snapshot.notes.rows() if row["kind"] == "not_understood"
+        )
         raise InputError(" ".join([f"{source}: no node has GPUs that can be counted.", *notes]))
 
 

@@ -227,7 +227,7 @@ class Notes:
         ]
 
 
-def in_words(note: Row) -> str:
+def describe_note(note: Row) -> str:
     """Return a row of `Notes.rows` as a sentence."""
     listed = f" ({abbreviate_names(note['names'])})" * bool(note["names"])
     return f"{note['kind'].replace('_', ' ').capitalize()}: {note['text']}{listed}."

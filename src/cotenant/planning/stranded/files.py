@@ -46,7 +46,7 @@ def is_snapshot(file: InputFile) -> bool:
     return _has_documents(peek_text(file.content[:_HEAD_BYTES]))
 
 
-def reduced(file: InputFile) -> InputFile:
+def reduce_snapshot(file: InputFile) -> InputFile:
     """Return the file with only the fields that are read, so that it is safe to store.
 
     A CSV table is returned unchanged.
@@ -54,7 +54,7 @@ def reduced(file: InputFile) -> InputFile:
     return snapshot_file(file.name, read_objects([file])) if is_snapshot(file) else file
 
 
-def joined(files: Sequence[InputFile]) -> InputFile:
+def merge_snapshots(files: Sequence[InputFile]) -> InputFile:
     """Return the files of one cluster as one file, with only the fields that are read."""
     return snapshot_file(names_of(files), read_objects(files))
 

@@ -10,14 +10,14 @@ from cotenant.common.errors import CotenantError, InputError
 from cotenant.power.logs.reading import POWER_NAMES, PowerTable
 from cotenant.power.params import Gate, Isolator, Trainer
 from cotenant.power.train.features import Floats, Samples
-from cotenant.power.train.isolation import idle_profile, isolate, less_idle
+from cotenant.power.train.isolation import idle_profile, isolate, subtract_idle
 from cotenant.power.train.model import Errors, PowerModel
-from cotenant.power.train.outcome import Outcome, Subject
+from cotenant.power.train.outcome import ModelTarget, Outcome
 from cotenant.power.train.training import train
 
 
 @dataclass(frozen=True)
-class Tested:
+class Evaluation:
     """A model's predictions and errors on a table that it was not trained on."""
 
     samples: Samples
@@ -36,7 +36,7 @@ def fit_table(
     They predict absolute power (AbsPower) or, with an `isolator`, power above idle (DynPower).
     """
     if isolator is None:
-        subject = Subject("AbsPower", "imported", idle=idle_profile(samples))
+        subject = ModelTarget("AbsPower", "imported", idle=idle_profile(samples))
     else:
         absolute = (
             fit_table(samples, None, trainers, gate).candidates if isolator == "trainer" else []
@@ -46,19 +46,19 @@ def fit_table(
         except CotenantError as error:
             raise InputError(str(error)) from None
         samples = isolated.samples
-        subject = Subject("DynPower", "imported", isolator=isolator, idle=isolated.idle)
+        subject = ModelTarget("DynPower", "imported", isolator=isolator, idle=isolated.idle)
     return train(samples, subject, {"full": list(samples.features)}, trainers, gate)
 
 
-def try_on(model: PowerModel, samples: Samples) -> Tested:
+def evaluate_model(model: PowerModel, samples: Samples) -> Evaluation:
     """Test a model on samples. For a DynPower model, its idle power is subtracted first."""
     if model.output == "DynPower" and model.idle:
-        samples = less_idle(samples, model.idle)
+        samples = subtract_idle(samples, model.idle)
     predicted_w = model.predict(samples.features)
     with np.errstate(over="ignore"):
         is_finite = np.isfinite(np.square(predicted_w).sum() + samples.power_w.sum())
     errors = Errors.between(samples.power_w, predicted_w) if is_finite else None
-    return Tested(
+    return Evaluation(
         samples, predicted_w, errors, 100 * float(model.is_outside(samples.features).mean())
     )
 

@@ -74,7 +74,7 @@ def power_collector_pod(plan: PowerPlan, attempt: AttemptId, host_pid: bool) -> 
     return _with_time_limit(plan, merge(pod, {"spec": {"hostPID": True}}) if host_pid else pod)
 
 
-def keeper_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
+def clock_lock_pod(plan: PowerPlan, attempt: AttemptId) -> Manifest:
     """Return the pod that locks and restores the device's clock."""
     return clocks_pod(plan, attempt, {"device": clock_device(plan.site)})
 

@@ -19,7 +19,7 @@ from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.pods import Create
 from cotenant.power.params import ENERGY_SOURCES
 from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading
-from cotenant.power.record.pods import keeper_pod, power_collector_pod, reads_rapl
+from cotenant.power.record.pods import clock_lock_pod, power_collector_pod, reads_rapl
 from cotenant.power.record.recorder import (
     PowerAttempt,
     PowerJob,
@@ -45,7 +45,9 @@ def preflight(
     attempt.require_site_ready(lambda: plan_gaps(cluster, plan.run))
     if plan.serves:
         install_engine(plan.run)
-    if plan.params.clock_steps and (refusal := cluster.refusal(keeper_pod(plan, attempt.identity))):
+    if plan.params.clock_steps and (
+        refusal := cluster.refusal(clock_lock_pod(plan, attempt.identity))
+    ):
         raise CotenantError(f"The cluster refuses the pod that locks clocks: {refusal}")
     attempt.send_programs()
     if plan.on_gpu:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
-from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.benchmark.metrics.gpu_state import parse_host_view
 from cotenant.benchmark.metrics.pod_output import Sample, parse_samples
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import ModelStore, PrometheusMeters
@@ -152,7 +152,7 @@ class Recorder:
     def _require_no_foreign_process(self) -> None:
         if not (device := self._attempt.plan.site.device).uuid:
             return
-        gpu = parse_outside(self._collector.call("inspect")).now.gpu(device.uuid)
+        gpu = parse_host_view(self._collector.call("inspect")).now.gpu(device.uuid)
         # A process without a name has ended. NVML lists a finished stress for a moment longer.
         if foreign := [str(each) for each in (gpu.foreign if gpu else []) if each.name]:
             raise CotenantError(f"{device.name} is in use by {', '.join(foreign)}")

@@ -13,14 +13,14 @@ from cotenant.benchmark.steps.load_batch import LoadBatch
 from cotenant.common.errors import CotenantError
 from cotenant.kube.agents import Agent, measure_offset
 from cotenant.kube.naming import COLLECTOR, LOAD
-from cotenant.kube.node.clock_lock import CLOCKS, note_clocks
+from cotenant.kube.node.clock_lock import CLOCKS, record_clocks
 from cotenant.kube.pods import Create
 from cotenant.power.params import SERVING
 from cotenant.power.plan import Stress, spread_clocks
 from cotenant.power.record.pods import (
     STRESS,
     StressRun,
-    keeper_pod,
+    clock_lock_pod,
     power_load_pod,
     server_pod,
     stress_pod,
@@ -42,7 +42,7 @@ def try_loads(attempt: PowerAttempt, create: Create) -> None:
     if plan.stresses:
         create(STRESS, stress_pod(plan, attempt.identity))
     if plan.params.clock_steps:
-        create(CLOCKS, keeper_pod(plan, attempt.identity))
+        create(CLOCKS, clock_lock_pod(plan, attempt.identity))
     with _clock_steps_of(attempt) as clocks, clocks.at(clocks.all_mhz[-1]):
         logger.info("Locked clocks: %s", clocks.all_mhz[1:] or "none")
     for stress in {each.load: each for each in reversed(plan.stresses)}.values():
@@ -164,7 +164,7 @@ class _ClockSteps:
             return
         assert self._keeper
         cluster, plan = self._attempt.job.fenced_cluster, self._attempt.plan
-        note_clocks(cluster, plan.site, self._device["saved"])
+        record_clocks(cluster, plan.site, self._device["saved"])
         try:
             self._keeper.call("lock", mhz=mhz, for_s=plan.step_limit_s)
         except CotenantError as error:
@@ -183,7 +183,7 @@ class _ClockSteps:
         assert self._keeper
         self._keeper.call("restore")
         self._is_locked = False
-        note_clocks(self._attempt.job.fenced_cluster, self._attempt.plan.site, None)
+        record_clocks(self._attempt.job.fenced_cluster, self._attempt.plan.site, None)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import TypedDict, TypeVar
 
 from markupsafe import Markup
 
-from cotenant.power.train.features import STRESS, thinned
+from cotenant.power.train.features import STRESS, subsample_rows
 from cotenant.reporting.charts import GREY, PALETTE, Spec, draw_titled, number_axis
 from cotenant.reporting.formats import grouped
 
@@ -110,4 +110,4 @@ def steps_chart(
 
 def _downsampled(rows: Sequence[_T]) -> list[_T]:
     """Return as many evenly spaced rows as a chart can show."""
-    return [rows[index] for index in thinned(len(rows), MAX_MARKS)]
+    return [rows[index] for index in subsample_rows(len(rows), MAX_MARKS)]

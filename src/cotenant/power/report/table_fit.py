@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from cotenant.power.logs.fitting import Tested, try_on
+from cotenant.power.logs.fitting import Evaluation, evaluate_model
 from cotenant.power.report.charts import PredictionRow
 from cotenant.power.report.report import (
     HELD_OUT_COLUMNS,
@@ -103,12 +103,14 @@ class TableFit:
         }
 
     @cached_property
-    def _tested(self) -> dict[Candidate | None, Tested]:
+    def _tested(self) -> dict[Candidate | None, Evaluation]:
         """Each trained candidate's predictions and errors on the test table."""
         if self.test is None:
             return {}
         return {
-            each: try_on(each.model, self.test) for each in self.outcome.candidates if each.model
+            each: evaluate_model(each.model, self.test)
+            for each in self.outcome.candidates
+            if each.model
         }
 
     def _model(self, candidate: Candidate) -> ModelRow:

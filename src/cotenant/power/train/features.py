@@ -125,7 +125,7 @@ class Samples:
         )
 
 
-def thinned(count: int, most: int) -> NDArray[np.int64]:
+def subsample_rows(count: int, most: int) -> NDArray[np.int64]:
     """Return the sorted indexes of at most `most` rows, drawn at random with a fixed seed.
 
     Taking every nth row instead might hit only some of the clocks.

@@ -42,12 +42,12 @@ def isolate(
         return Isolated(samples, isolator, None)
     if isolator == "min":
         lowest = IdleProfile.flat(float(samples.power_w.min()))
-        return Isolated(less_idle(samples, lowest), isolator, lowest)
+        return Isolated(subtract_idle(samples, lowest), isolator, lowest)
     if isolator == "trainer":
         return _by_model(samples, abs_models)
     if (profile := idle_profile(samples)) is None:
         raise CotenantError("the profile isolator needs rows of the idle device, and there is none")
-    isolated = less_idle(_less_background(samples), profile)
+    isolated = subtract_idle(_less_background(samples), profile)
     return Isolated(isolated, isolator, profile, _note_on_clocks(samples, profile))
 
 
@@ -57,7 +57,7 @@ def with_label(samples: Samples, isolator: Isolator, dynamic_power_w: Floats) ->
     return replace(foreground, power_w=dynamic_power_w)
 
 
-def less_idle(samples: Samples, idle: IdleProfile) -> Samples:
+def subtract_idle(samples: Samples, idle: IdleProfile) -> Samples:
     """Return the rows with the idle power at their clocks subtracted, down to 0."""
     return _subtract_power(samples, idle.power_w(samples.features))
 

@@ -12,7 +12,7 @@ from cotenant.power.train.model import Errors, IdleProfile, PowerModel
 from cotenant.power.train.recording import Machine
 
 
-class Subject(NamedTuple):
+class ModelTarget(NamedTuple):
     """What a training models. The fields are copied into each `PowerModel`."""
 
     output: Output
@@ -42,7 +42,7 @@ class Candidate:
 class Outcome:
     """Every candidate that was trained for one meter and output, and the chosen one."""
 
-    subject: Subject
+    subject: ModelTarget
     samples: Samples
     # Each row's cluster of workloads, which is negative if the row was never held out.
     clusters: NDArray[np.int64]

@@ -18,7 +18,7 @@ from sklearn.svm import SVR
 
 from cotenant.power.params import Trainer
 from cotenant.power.train import regressors
-from cotenant.power.train.features import Floats, Role, thinned
+from cotenant.power.train.features import Floats, Role, subsample_rows
 from cotenant.power.train.regressors import Regressor, Shape, Tree, Trees
 
 _NEIGHBOURS = 6
@@ -44,7 +44,7 @@ def _sgd(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
 
 
 def _polynomial(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    kept = thinned(len(rows), _MAX_SLOW_ROWS)
+    kept = subsample_rows(len(rows), _MAX_SLOW_ROWS)
     fitted = LinearRegression().fit(regressors.quadratic_terms(rows[kept]), power_w[kept])
     return regressors.Quadratic(**_weights(fitted))
 
@@ -107,14 +107,14 @@ def _main_feature(rows: Floats, power_w: Floats, roles: list[Role]) -> int:
 def _knn(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     if len(rows) < _NEIGHBOURS:
         raise ValueError(f"it needs {_NEIGHBOURS} rows to train on, and has {len(rows)}")
-    kept = thinned(len(rows), regressors.MAX_STORED_ROWS)
+    kept = subsample_rows(len(rows), regressors.MAX_STORED_ROWS)
     return regressors.Neighbours(
         count=_NEIGHBOURS, rows=rows[kept].tolist(), power_w=power_w[kept].tolist()
     )
 
 
 def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    kept = thinned(len(rows), _MAX_SVR_ROWS)
+    kept = subsample_rows(len(rows), _MAX_SVR_ROWS)
     # This is scikit-learn's default gamma, which a fitted model does not expose.
     gamma = 1 / (rows.shape[1] * rows.var()) if rows.var() else 1
     # Each kept row is weighted to stand for the rows that were dropped.
@@ -131,7 +131,7 @@ def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
 def _gradient_boosting(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     rate = 0.1
     settings = {"n_estimators": 100, "max_depth": 3, "learning_rate": rate, "random_state": 0}
-    kept = thinned(len(rows), _MAX_SLOW_ROWS)
+    kept = subsample_rows(len(rows), _MAX_SLOW_ROWS)
     fitted = GradientBoostingRegressor(**settings).fit(rows[kept], power_w[kept])
     trees = [
         _tree(

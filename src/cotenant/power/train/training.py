@@ -24,7 +24,7 @@ from cotenant.power.train.features import (
     scaled_uses,
 )
 from cotenant.power.train.model import Assessment, Errors, PowerModel, TrainedRange, Verdict
-from cotenant.power.train.outcome import Candidate, Outcome, Subject
+from cotenant.power.train.outcome import Candidate, ModelTarget, Outcome
 from cotenant.power.train.regressors import Regressor
 from cotenant.power.train.trainers import FIT
 
@@ -70,7 +70,7 @@ class Holdout:
 
 def train(
     samples: Samples,
-    subject: Subject,
+    subject: ModelTarget,
     groups: Mapping[FeatureGroup, Sequence[str]],
     trainers: Iterable[Trainer],
     gate: Gate,
@@ -118,7 +118,7 @@ class _CrossValidation:
     """Trains and tests candidates on one set of rows."""
 
     samples: Samples
-    subject: Subject
+    subject: ModelTarget
     holdout: Holdout
     gate: Gate
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import bundled_dir, own_command
+from cotenant.common.paths import bundled_dir, command_name
 from cotenant.common.retry import wait_until
 from cotenant.stack.services import API_SERVER
 from cotenant.stack.state import AIRFLOW_USER, StackState
@@ -60,7 +60,7 @@ class AirflowApi:
         files = sorted(path.name for path in (bundled_dir() / "dags").glob("*.py"))
         if lost := [name for name in files if name not in tokens]:
             raise LostDagsError(
-                f"Airflow has no DAG of {', '.join(lost)}; `{own_command()} up` brings them back"
+                f"Airflow has no DAG of {', '.join(lost)}; `{command_name()} up` brings them back"
             )
         for token in map(tokens.get, files):
             self._request("PUT", f"/parseDagFile/{token}", tolerate=HTTPStatus.CONFLICT)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
-from cotenant.common.paths import bundled_dir, own_command
+from cotenant.common.paths import bundled_dir, command_name
 from cotenant.config.devices import Gpu
 from cotenant.config.site import EMBEDDED_GPU_SITE
 from cotenant.kube.programs import WORK_DIR
@@ -186,7 +186,7 @@ exec {shlex.quote(str(vllm_programs / "vllm"))} "$@"
     return EngineBuild(VLLM, "vLLM for CUDA 13", 580, capabilities, script, install)
 
 
-def obtain_for(plan: RunPlan) -> None:
+def obtain_engine_and_models(plan: RunPlan) -> None:
     """Install the engine and download the models that a run on this machine's GPUs needs.
 
     On a user's cluster this does nothing, since pods fetch their own there.
@@ -216,7 +216,7 @@ def _check_files(plan: RunPlan) -> None:
         if not location.startswith("/"):
             raise InputError(
                 f"model: the embedded node's pods reach no hub, and the site {plan.site.name} has "
-                f"no copy of {location}. `{own_command()} up` adds each workload's model to "
+                f"no copy of {location}. `{command_name()} up` adds each workload's model to "
                 f"{EMBEDDED_GPU_SITE}, in one revision; a tokenizer of its own must be a folder."
             )
     is_download = files.model == str(weights_folder(plan.workload.model, plan.workload.revision))

@@ -16,7 +16,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.stack.node import api, cgroups, kubernetes, layout, namespaces, runtime
 from cotenant.stack.node.image import image_archive
 from cotenant.stack.node.kubernetes import kubeconfig_text
-from cotenant.stack.node.layout import Plan
+from cotenant.stack.node.layout import BootPlan
 from cotenant.stack.node.mounts import arrange_mounts
 from cotenant.stack.node.namespaces import Namespace, unshare
 from cotenant.stack.node.network import create_network, start_relay
@@ -68,7 +68,7 @@ class NodeDaemons:
 
 def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
     """Set the node up and run its daemons. `listener` is the API's socket on the host."""
-    plan = Plan.load(state.plan)
+    plan = BootPlan.load(state.plan)
     if plan is None:
         raise CotenantError(f"{state.plan} is missing or damaged: start the node again")
     os.umask(0o022)  # Containers would otherwise inherit the caller's umask.
@@ -79,7 +79,7 @@ def boot(state: layout.StateFolder, listener: socket.socket) -> NoReturn:
     _run_daemons(state, plan, listener)
 
 
-def _isolate(state: layout.StateFolder, plan: Plan) -> None:
+def _isolate(state: layout.StateFolder, plan: BootPlan) -> None:
     """Move this process into the node's own cgroups, namespaces and view of the file system."""
     if plan.enforces_limits:
         memberships = cgroups.join_new_cgroups(state, plan.in_systemd_scope)
@@ -95,7 +95,7 @@ def _isolate(state: layout.StateFolder, plan: Plan) -> None:
     arrange_mounts(state, plan, memberships)
 
 
-def _install_programs(plan: Plan) -> None:
+def _install_programs(plan: BootPlan) -> None:
     layout.BIN_DIR.mkdir()
     for name, path in plan.programs.items():
         (layout.BIN_DIR / name).symlink_to(path)
@@ -106,13 +106,13 @@ def _install_programs(plan: Plan) -> None:
         runtime.ROOTLESS_RUNC.chmod(0o755)
 
 
-def _write_settings(plan: Plan) -> None:
+def _write_settings(plan: BootPlan) -> None:
     write_private(kubernetes.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
     write_private(kubernetes.KUBELET_CONFIG, kubernetes.kubelet_config_text(plan))
     write_private(runtime.CONFIG_FILE, runtime.config_text(plan))
 
 
-def _run_daemons(state: layout.StateFolder, plan: Plan, listener: socket.socket) -> NoReturn:
+def _run_daemons(state: layout.StateFolder, plan: BootPlan, listener: socket.socket) -> NoReturn:
     daemons = NodeDaemons(state.logs, _ENV)
     api_server = [*kubernetes.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
     for command in (kubernetes.ETCD, api_server, runtime.COMMAND):

@@ -15,7 +15,7 @@ from cotenant.stack.node.layout import (
     KUBELET_PORT,
     NODE_IP,
     NODE_NAME,
-    Plan,
+    BootPlan,
     StateFolder,
 )
 
@@ -117,7 +117,7 @@ def kubeconfig_text(state: StateFolder, port: int) -> str:
     )
 
 
-def kubelet_config_text(plan: Plan) -> str:
+def kubelet_config_text(plan: BootPlan) -> str:
     """Return the kubelet's configuration file."""
     config = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",

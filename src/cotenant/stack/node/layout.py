@@ -95,7 +95,7 @@ INNER_STATE = StateFolder(RUN_DIR / "state")
 
 
 @dataclass(frozen=True)
-class Plan:
+class BootPlan:
     """The choices made on the host for one boot, which the node's first process reads."""
 
     port: int

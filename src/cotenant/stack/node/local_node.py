@@ -14,7 +14,7 @@ from cotenant.stack.node.cgroups import remove_cgroups
 from cotenant.stack.node.gpu_offer import RUNTIME_CLASS, GpuOffer
 from cotenant.stack.node.host import choose_privileges, inspect_host, scope_command
 from cotenant.stack.node.image import host_program_folders
-from cotenant.stack.node.layout import IMAGE, NODE_NAME, Plan, StateFolder
+from cotenant.stack.node.layout import IMAGE, NODE_NAME, BootPlan, StateFolder
 from cotenant.stack.node.programs import obtain_containerd, obtain_kubernetes
 from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.progress import step
@@ -131,8 +131,8 @@ class LocalNode:
     def _lock(self) -> FileLock:
         return FileLock(self._state.root / "node.lock")
 
-    def _running_plan(self) -> Plan | None:
-        return Plan.load(self._state.plan) if self.is_running() else None
+    def _running_plan(self) -> BootPlan | None:
+        return BootPlan.load(self._state.plan) if self.is_running() else None
 
     def _is_working(self) -> bool:
         """Tell whether the node runs and accepts pods, allowing it a short time to recover."""
@@ -142,13 +142,13 @@ class LocalNode:
                 return True
         return False
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self) -> BootPlan:
         if problems := inspect_host().problems:
             raise CotenantError("\n".join(problems))
         privileges = choose_privileges()
         kubernetes, containerd = obtain_kubernetes(), obtain_containerd()
-        last_plan = Plan.load(self._state.plan)
-        return Plan(
+        last_plan = BootPlan.load(self._state.plan)
+        return BootPlan(
             port=free_port(last_plan.port if last_plan else 0),
             rootless=privileges.rootless,
             limits_gap=privileges.limits_gap,
@@ -158,7 +158,7 @@ class LocalNode:
             allows_privileged=self._allows_privileged,
         )
 
-    def _launch(self, plan: Plan) -> None:
+    def _launch(self, plan: BootPlan) -> None:
         from cotenant.stack.node.certificates import ensure_certificates
         from cotenant.stack.node.kubernetes import kubeconfig_text
 
@@ -170,7 +170,7 @@ class LocalNode:
         init = [sys.executable, "-P", "-m", "cotenant.stack.node.init", str(self._state.root)]
         self.daemon.supervise([*scope, *init])
 
-    def _wait_for_pods(self, plan: Plan, timeout_s: float) -> None:
+    def _wait_for_pods(self, plan: BootPlan, timeout_s: float) -> None:
         from cotenant.stack.node import api
 
         with api.admin_client(self._state, plan.port) as client:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cotenant.stack.node.cgroups import CGROUP_ROOT, Membership
-from cotenant.stack.node.layout import INNER_STATE, RUN_DIR, Plan, StateFolder
+from cotenant.stack.node.layout import INNER_STATE, RUN_DIR, BootPlan, StateFolder
 from cotenant.stack.node.namespaces import Mount, detach, mount
 
 # The kubelet and containerd write to some of these whatever their settings say, and through
@@ -32,7 +32,7 @@ _KUBELET_SYSCTLS = {
 }
 
 
-def arrange_mounts(state: StateFolder, plan: Plan, cgroups: list[Membership]) -> None:
+def arrange_mounts(state: StateFolder, plan: BootPlan, cgroups: list[Membership]) -> None:
     """Give the node its private folders, its state folder, its own cgroups and its sysctls."""
     if state.scratch.exists():
         shutil.rmtree(state.scratch)
@@ -64,7 +64,7 @@ def _make_private(folder: Path, hidden: set[str]) -> None:
                     _bind_folder(entry, folder / entry.name)
 
 
-def _show_only_own_cgroups(cgroups: list[Membership], plan: Plan) -> None:
+def _show_only_own_cgroups(cgroups: list[Membership], plan: BootPlan) -> None:
     """Replace /sys/fs/cgroup by a tree whose roots are the node's own cgroups."""
     staged = RUN_DIR / "cgroup"
     staged.mkdir()

@@ -13,7 +13,7 @@ from cotenant.stack.node.layout import (
     CONTAINERD_SOCKET,
     IMAGE,
     INNER_STATE,
-    Plan,
+    BootPlan,
 )
 from cotenant.stack.node.network import NETWORK_FILE
 
@@ -28,7 +28,7 @@ _SNAPSHOTTER = "native"
 _CREATE = '*" create --bundle "*'
 
 
-def config_text(plan: Plan) -> str:
+def config_text(plan: BootPlan) -> str:
     """Return containerd's configuration, in format 2, which 1.6 and 1.7 read and 2 converts."""
     return f"""\
 version = 2
@@ -69,13 +69,13 @@ BinaryName = "{GPU_RUNC}"
 """
 
 
-def gpu_runc_text(plan: Plan) -> str:
+def gpu_runc_text(plan: BootPlan) -> str:
     """Return a script that stands in for runc, and adds the GPUs to each new container."""
     helper = _python_command(gpu_runc.__file__, str(INNER_STATE.gpu_offer))
     return _wrapper(_CREATE, helper, _runc(plan))
 
 
-def rootless_runc_text(plan: Plan) -> str:
+def rootless_runc_text(plan: BootPlan) -> str:
     """Return a script that stands in for runc, and calls `rootless_runc` first where needed."""
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
     calls = _CREATE
@@ -86,7 +86,7 @@ def rootless_runc_text(plan: Plan) -> str:
     return _wrapper(calls, _python_command(rootless_runc.__file__, limits), BIN_DIR / "runc")
 
 
-def _runc(plan: Plan) -> Path:
+def _runc(plan: BootPlan) -> Path:
     return ROOTLESS_RUNC if plan.rootless else BIN_DIR / "runc"
 
 
@@ -108,7 +108,7 @@ exec {runc} "$@"
 """
 
 
-def import_command(plan: Plan, archive: Path) -> list[str]:
+def import_command(plan: BootPlan, archive: Path) -> list[str]:
     """Return the command that loads an image archive into containerd."""
     # From version 2, ctr hands imports to a service that unpacks only for overlayfs.
     local = ["--local"] if plan.containerd_major >= 2 else []

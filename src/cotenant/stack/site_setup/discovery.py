@@ -32,7 +32,7 @@ from cotenant.kube.lease import NodeLease
 from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.choice import with_chosen_node
 from cotenant.kube.node.facts import NodeFacts, existing_node, site_problems
-from cotenant.kube.node.platforms import Recognised, recognise
+from cotenant.kube.node.platforms import NodePlatform, recognise
 from cotenant.kube.pods import Manifest
 from cotenant.kube.trial_pods import (
     TrialTimeoutError,
@@ -209,7 +209,7 @@ def _require_usable(cluster: Cluster, site: Site, node: Manifest) -> None:
 
 
 def _find_gpu_access(
-    cluster: Cluster, keys: Keys, recognised: Recognised, say: Callable[[str], None]
+    cluster: Cluster, keys: Keys, recognised: NodePlatform, say: Callable[[str], None]
 ) -> tuple[Keys, Inventory]:
     """Return the least privileged settings that give a pod all GPUs, and one GPU by its UUID.
 
@@ -246,7 +246,7 @@ def _find_gpu_access(
     )
 
 
-def _access_candidates(cluster: Cluster, keys: Keys, recognised: Recognised) -> Iterator[Keys]:
+def _access_candidates(cluster: Cluster, keys: Keys, recognised: NodePlatform) -> Iterator[Keys]:
     """Yield each `gpu_access` and `runtime_class` worth trying, the least privileged first."""
     is_possible = {
         "nri": recognised.stack.startswith("operator"),
@@ -278,7 +278,7 @@ def _claim_template(cluster: Cluster, site: Site) -> Iterator[None]:
         raise
 
 
-def _remedy(recognised: Recognised, namespace: str) -> str:
+def _remedy(recognised: NodePlatform, namespace: str) -> str:
     """Return advice for a node on which no pod got a GPU."""
     if recognised.stack == "operator_dra":
         return (

@@ -25,7 +25,7 @@ from cotenant.kube.node.platforms import recognise
 from cotenant.kube.rbac import missing_rights
 from cotenant.stack.site_setup.local_doctor import Diagnosis, site_meters
 from cotenant.stack.site_setup.site_trials import SiteTrials, Verdict
-from cotenant.study.plan.arms import Arm
+from cotenant.study.plan.arms import PlannedArm
 from cotenant.study.plan.build import outline_study
 
 
@@ -70,7 +70,7 @@ def diagnose_site(
     if site.device.kind == "gpu":
         yield _platform(cluster, site)
 
-    def check_arm(arm: Arm) -> _CheckedArm:
+    def check_arm(arm: PlannedArm) -> _CheckedArm:
         try:
             plan = plan_run(catalogue, arm.mode.name, outline.conf(catalogue, arm))
             return _CheckedArm(arm.name, plan, plan_gaps(connect(plan.site), plan))
@@ -140,7 +140,7 @@ def _modes(verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
             yield Diagnosis("trial", "info", f"{name}: {reason}")
 
 
-def _study(arms: Sequence[Arm], verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
+def _study(arms: Sequence[PlannedArm], verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
     """Yield a warning if a mode that was asked for by name would stop the study or fail in it."""
     possible = [arm for arm in arms if verdicts[arm.name].state != "not ready"]
     running = {arm.origin.name for arm in possible}

@@ -9,7 +9,7 @@ import psutil
 from cotenant.common.errors import CotenantError
 from cotenant.stack.node import api
 from cotenant.stack.node.cgroups import remove_cgroups
-from cotenant.stack.node.layout import Plan, StateFolder
+from cotenant.stack.node.layout import BootPlan, StateFolder
 from cotenant.stack.processes import Daemon
 from cotenant.stack.supervisor.service import START_UP_LIMIT_S, Problem, Service
 
@@ -59,6 +59,6 @@ class NodeService(Service):
         return found
 
     def _port(self) -> int:
-        if (plan := Plan.load(self._state.plan)) is None:
+        if (plan := BootPlan.load(self._state.plan)) is None:
             raise CotenantError(f"{self._state.plan} is missing or damaged")
         return plan.port

@@ -20,7 +20,7 @@ PER_TENANT_PARAMS = ("share", "load_split", "models")
 
 
 @dataclass(frozen=True)
-class Arm:
+class PlannedArm:
     """One configuration that a study is asked to run, before its runs are planned."""
 
     mode: Mode
@@ -30,11 +30,11 @@ class Arm:
     # Whether the arm is skipped, and not refused, if it cannot run.
     optional: bool = False
     # In a grid: the arm that it is a cell of, and the values that it takes from the grid.
-    swept_from: "Arm | None" = None
+    swept_from: "PlannedArm | None" = None
     swept: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def origin(self) -> "Arm":
+    def origin(self) -> "PlannedArm":
         """The arm as it was given, before it was swept over a grid."""
         return self.swept_from or self
 
@@ -67,7 +67,7 @@ class Arm:
         return "-".join([self.origin.name, *parts])
 
 
-def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> Arm:
+def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> PlannedArm:
     """Build an arm from an item of the param `arms`. An unknown mode or key is refused."""
     mode_name = next((value for key, value in given.items() if canonical(key) == "mode"), None)
     if mode_name is None:
@@ -81,10 +81,10 @@ def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> Arm:
     name = str(overrides.pop("name", ""))
     if not re.fullmatch(rf"[\w.-]{{0,{MAX_NAME_LENGTH}}}", name, re.ASCII):
         raise InputError(f"arms: the name {name!r:.80} may hold only letters, digits and _ . -")
-    return Arm(mode, overrides, name)
+    return PlannedArm(mode, overrides, name)
 
 
-def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) -> list[Arm]:
+def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) -> list[PlannedArm]:
     """Return each arm of a suite in each of its executions. The user's params override both."""
     listed = [replace(arm_from(catalogue, each), optional=True) for each in suite.arms]
     arms = [
@@ -106,7 +106,9 @@ def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) ->
     ]
 
 
-def controls_for(catalogue: Catalogue, arms: Sequence[Arm], study_site: str) -> list[Arm]:
+def controls_for(
+    catalogue: Catalogue, arms: Sequence[PlannedArm], study_site: str
+) -> list[PlannedArm]:
     """Return an unshared control arm for each site that has none, if there are several sites.
 
     The controls show how the nodes themselves differ.
@@ -124,7 +126,7 @@ def controls_for(catalogue: Catalogue, arms: Sequence[Arm], study_site: str) -> 
     ]
 
 
-def with_names(arms: Sequence[Arm], study_site: str) -> list[Arm]:
+def with_names(arms: Sequence[PlannedArm], study_site: str) -> list[PlannedArm]:
     """Give each unnamed arm a name from its mode and overrides, and refuse a repeated name."""
     named = [replace(arm, name=arm.name or _name(arm, study_site)) for arm in arms]
     names = [canonical(arm.name) for arm in named]
@@ -148,7 +150,7 @@ def name_part(key: str, value: object) -> str:
     return re.sub(r"([^\w.-]|\.\.)+", "_", text, flags=re.ASCII)
 
 
-def _name(arm: Arm, study_site: str) -> str:
+def _name(arm: PlannedArm, study_site: str) -> str:
     overrides = {
         key: value for key, value in arm.overrides.items() if (key, value) != ("site", study_site)
     }

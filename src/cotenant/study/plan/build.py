@@ -18,7 +18,7 @@ from cotenant.config.params import RunParams, StudyParams
 from cotenant.config.templates import Mode, Suite
 from cotenant.study.plan.arms import (
     PER_TENANT_PARAMS,
-    Arm,
+    PlannedArm,
     arm_from,
     controls_for,
     suite_arms,
@@ -68,7 +68,7 @@ class StudyPlan(Model):
 class Outline(NamedTuple):
     """A study's arms and params, before it is known which of the arms can run."""
 
-    arms: list[Arm]
+    arms: list[PlannedArm]
     params: RunParams
     study: StudyParams
     # Only the run params that were given, since an arm with its own model or site has its own
@@ -77,7 +77,7 @@ class Outline(NamedTuple):
     # The study-level params that were given, and always `rounds`.
     study_conf: dict[str, Any]
 
-    def conf(self, catalogue: Catalogue, arm: Arm) -> dict[str, Any]:
+    def conf(self, catalogue: Catalogue, arm: PlannedArm) -> dict[str, Any]:
         """Return the params of an arm's runs, with a load per tenant scaled to the whole device."""
         conf = arm.conf(self.chosen)
         if self.study.load_per == "device":
@@ -193,14 +193,16 @@ def _default_study_params(catalogue: Catalogue, site_name: str | None = None) ->
     return StudyParams(modes=usable, rounds=DEFAULT_ROUNDS)
 
 
-def _implied_arms(catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]) -> list[Arm]:
+def _implied_arms(
+    catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]
+) -> list[PlannedArm]:
     """Return the arms of a study that names none: its suite's, or else all that can run."""
     if (suite := catalogue.get(Suite, params.suite)).arms:
         return suite_arms(catalogue, suite, chosen)
     modes = _default_study_params(catalogue, params.site).modes
     # Which GPU modes a site can run shows only on its cluster. For a CPU site, its file tells.
     found = [catalogue.get(Mode, name) for name in modes]
-    return [Arm(mode, optional=mode.device_kind == "gpu") for mode in found]
+    return [PlannedArm(mode, optional=mode.device_kind == "gpu") for mode in found]
 
 
 def _require_searchable(
@@ -264,13 +266,13 @@ def _plan_arms(
 
 
 def _searches(
-    arms: Sequence[Arm], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
+    arms: Sequence[PlannedArm], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
 ) -> dict[str, TenantSearch]:
     """Return a search for each group of arms that differ only in their swept count of tenants.
 
     An arm that sets its own number of tenants is not searched.
     """
-    groups: dict[str, list[Arm]] = {}
+    groups: dict[str, list[PlannedArm]] = {}
     for arm in arms:
         if arm.swept_from and ("tenants" in arm.swept or arm.mode.single_tenant):
             groups.setdefault(arm.name_without("tenants"), []).append(arm)
@@ -326,7 +328,7 @@ def _slots(
 
 def _baseline(
     given: Sequence[str],
-    arms: Sequence[Arm],
+    arms: Sequence[PlannedArm],
     plans: Mapping[str, RunPlan],
     skipped: Mapping[str, str],
     searches: Mapping[str, TenantSearch],

@@ -19,7 +19,7 @@ def estimate_study(
     return [(slot, by_search.get(slot.arm) or by_arm[slot.arm]) for slot in study.slots]
 
 
-def in_words(estimates: Sequence[Estimate]) -> str:
+def describe_device_time(estimates: Sequence[Estimate]) -> str:
     """Sum up the device time of all these estimates in one line."""
     runs = sum(each.runs for each in estimates)
     time = duration(sum(each.device_s for each in estimates))

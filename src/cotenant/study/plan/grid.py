@@ -19,7 +19,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import GPU_ONLY_PARAMS, RunParams
 from cotenant.config.site import Site
 from cotenant.config.templates import Engine, Mode, Suite, Template, Workload
-from cotenant.study.plan.arms import MAX_NAME_LENGTH, Arm, in_stored_order, name_part
+from cotenant.study.plan.arms import MAX_NAME_LENGTH, PlannedArm, in_stored_order, name_part
 
 _TEMPLATES: dict[str, type[Template]] = {"model": Workload, "engine": Engine, "suite": Suite}
 MAX_CELLS = 10_000
@@ -31,7 +31,7 @@ Filter = Mapping[str, Any]
 class _Cell(NamedTuple):
     """One arm with one value of each axis of the grid."""
 
-    arm: Arm
+    arm: PlannedArm
     values: dict[str, Any]
 
     def matches(self, wanted: Mapping[str, list[Any]]) -> bool:
@@ -43,11 +43,13 @@ class Grid:
     """The arms of a study, and the values of each param (an axis) to sweep them over."""
 
     catalogue: Catalogue
-    arms: Sequence[Arm]
+    arms: Sequence[PlannedArm]
     axes: dict[str, list[Any]]
 
     @classmethod
-    def of(cls, catalogue: Catalogue, arms: Sequence[Arm], given: Mapping[str, Any]) -> "Grid":
+    def of(
+        cls, catalogue: Catalogue, arms: Sequence[PlannedArm], given: Mapping[str, Any]
+    ) -> "Grid":
         """Build a grid from the param `grid`, and check its size and each of its values."""
         modes = [arm.mode for arm in arms]
         with _prefix_errors("grid"):
@@ -65,7 +67,7 @@ class Grid:
                     raise InputError(f"{key}: {repeated[0]} is listed twice")
         return cls(catalogue, arms, axes)
 
-    def swept(self, include: Sequence[Filter], exclude: Sequence[Filter]) -> list[Arm]:
+    def swept(self, include: Sequence[Filter], exclude: Sequence[Filter]) -> list[PlannedArm]:
         """Return an arm for each cell that `include` keeps and `exclude` does not remove.
 
         The filters see every cell. Only then are cells that give the same arm merged.
@@ -75,7 +77,7 @@ class Grid:
         kept = sorted(wanted - self._matched("exclude", exclude, cells))
         if not kept:
             raise InputError("exclude: no arm is left")
-        distinct: dict[tuple[str, str], Arm] = {}
+        distinct: dict[tuple[str, str], PlannedArm] = {}
         for arm, values in (cells[index] for index in kept):
             applied = arm.inherited_from({key: values[key] for key in self.axes})
             distinct.setdefault((arm.name, json.dumps(applied)), _swept_arm(arm, applied))
@@ -199,16 +201,16 @@ def _require_small(arms: int, axes: Mapping[str, Sequence[object]]) -> None:
             raise InputError(f"{key}: {len(values)} values; the limit is {MAX_VALUES}")
 
 
-def _swept_arm(arm: Arm, values: Mapping[str, Any]) -> Arm:
+def _swept_arm(arm: PlannedArm, values: Mapping[str, Any]) -> PlannedArm:
     name = "-".join([arm.name, *(name_part(key, value) for key, value in values.items())])
     return replace(
         arm, overrides={**arm.overrides, **values}, name=name, swept_from=arm, swept=values
     )
 
 
-def _with_unique_names(arms: Sequence[Arm]) -> list[Arm]:
+def _with_unique_names(arms: Sequence[PlannedArm]) -> list[PlannedArm]:
     """Drop repeated arms, and end a name that is too long or taken with a hash of its settings."""
-    named: dict[str, Arm] = {}
+    named: dict[str, PlannedArm] = {}
     for arm in arms:
         name, earlier = arm.name, named.get(canonical(arm.name))
         if earlier and (earlier.mode, earlier.overrides) == (arm.mode, arm.overrides):

@@ -10,7 +10,7 @@ from cotenant.reporting.charts import GREY, Spec, draw
 from cotenant.reporting.formats import AnyRow
 from cotenant.study.report.content import InjectionRow, PointRow, RunRow, TimelineRow
 from cotenant.study.verdict.facts import FIGURES
-from cotenant.study.verdict.isolation import LEVELS
+from cotenant.study.verdict.isolation import ISOLATION_LEVELS
 from cotenant.study.verdict.rows import EstimateRow, FrontierRow
 
 # Several arms of one mode share its colour, and differ in shape and dashes.
@@ -157,7 +157,10 @@ def frontier_chart(frontier: Sequence[FrontierRow], styles: ArmStyles) -> Markup
         "shape": {
             "field": "isolation",
             "type": "nominal",
-            "scale": {"domain": LEVELS, "range": ["cross", "circle", "diamond", "square"]},
+            "scale": {
+                "domain": ISOLATION_LEVELS,
+                "range": ["cross", "circle", "diamond", "square"],
+            },
             "legend": grey | {"title": "Isolation", "orient": "right", "columns": 1},
         },
         "opacity": {"condition": {"test": "datum.on_frontier", "value": 1}, "value": 0.22},

@@ -248,7 +248,10 @@ class StudyContent:
     def is_rejudged(self) -> bool:
         """Whether the goal or the baselines differ from those that the study ran with."""
         used, study = self.judgement, self.judgement.study
-        return (used.goal, used.baselines) != (Goal.among(study.settings), baseline_names(study))
+        return (used.goal, used.baselines) != (
+            Goal.from_settings(study.settings),
+            baseline_names(study),
+        )
 
     @cached_property
     def runs(self) -> list[RunRow]:
@@ -346,7 +349,7 @@ class StudyContent:
 def check_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
     """Validate a user's goal and baseline, and return them under their canonical names."""
     chosen = match_keys("choice", choices, _CHOICES)
-    Goal.among(chosen)
+    Goal.from_settings(chosen)
     return chosen
 
 

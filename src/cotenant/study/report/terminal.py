@@ -20,14 +20,14 @@ from cotenant.reporting.formats import (
 from cotenant.reporting.wording import percent, words
 from cotenant.study.report.content import FaultRow, StudyContent
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, baselines_of
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, Point, Run
+from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, PointFacts, RunFacts
 from cotenant.study.verdict.judgement import Judgement
-from cotenant.study.verdict.readings import Readings, combined
+from cotenant.study.verdict.readings import Readings, combine_points
 from cotenant.study.verdict.rows import ArmLabels
 from cotenant.study.verdict.slo import attainment
 
 # One arm's points, grouped by load, by GPU, and by whether their throughput is excluded.
-_PointGroups = dict[tuple[float, str, bool], list[Point]]
+_PointGroups = dict[tuple[float, str, bool], list[PointFacts]]
 _COLUMNS = (
     "concurrency",
     "mode",
@@ -175,13 +175,13 @@ def _baseline_rate(groups: _PointGroups, load: float, device: str) -> float | No
     return _combined("tokens_per_s", groups.get((load, device, False), anywhere))
 
 
-def _combined(column: str, points: Sequence[Point]) -> float | None:
+def _combined(column: str, points: Sequence[PointFacts]) -> float | None:
     """Combine a column over the points that have a value for it, or return None if none has."""
     known = [point for point in points if point.get(column) is not None]
-    return combined(column, known) if known else None
+    return combine_points(column, known) if known else None
 
 
-def _unaudited_columns(points: Sequence[Point]) -> dict[str, Any]:
+def _unaudited_columns(points: Sequence[PointFacts]) -> dict[str, Any]:
     means = ("other_cpu_cores", "edge_error_pct", "slo_attainment_pct")
     return {
         "concurrency": points[0].get("concurrency"),
@@ -191,13 +191,13 @@ def _unaudited_columns(points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def _total(column: str, points: Sequence[Point]) -> int | None:
+def _total(column: str, points: Sequence[PointFacts]) -> int | None:
     """Add up a column over the points, or return None if any of them lacks it."""
     counts = [point.get(column) for point in points]
     return None if None in counts else sum(counts)
 
 
-def _audited_metrics(arm: Arm, points: Sequence[Point], readings: Readings) -> dict[str, Any]:
+def _audited_metrics(arm: Arm, points: Sequence[PointFacts], readings: Readings) -> dict[str, Any]:
     """Combine each metric over the points where it is not excluded.
 
     A metric that is excluded at every point is combined over all, and listed under "excluded".
@@ -211,13 +211,13 @@ def _audited_metrics(arm: Arm, points: Sequence[Point], readings: Readings) -> d
         usable = [reading for reading in found if not reading.barred_by]
         row[name] = _combined(name, [p for reading in usable or found for p in reading.points])
         row["excluded"] += [name] * bool(found and not usable)
-    goal = Goal.among(arm.example.settings)
+    goal = Goal.from_settings(arm.example.settings)
     if goal.has_slo and attainment(points, goal, readings).met is None:
         row["excluded"].append("slo_attainment_pct")
     return row
 
 
-def _title(runs: Sequence[Run]) -> str:
+def _title(runs: Sequence[RunFacts]) -> str:
     def setting(key: str) -> str:
         return "/".join(dict.fromkeys(str(run.settings[key]) for run in runs))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cotenant.benchmark.metrics.engine import known_versions
 from cotenant.study.verdict.audit import FLAGS_FROM_PEERS
-from cotenant.study.verdict.facts import FaultCell, Latencies, Point, Run, Study
+from cotenant.study.verdict.facts import FaultCell, Latencies, PointFacts, RunFacts, StudyFacts
 from cotenant.warehouse.reading import Reader, Row, rows_of
 
 # The columns of `results.runs` that are part of a run's setup.
@@ -42,7 +42,7 @@ _LATENCIES = """
 """
 
 
-def read_study(connection: Reader, subject_id: UUID) -> Study:
+def read_study(connection: Reader, subject_id: UUID) -> StudyFacts:
     """Read the study or run with this id. A run is read as a study of one run."""
     runs = rows_of(connection, _RUNS, subject_id, subject_id)
     ids = [run["run_id"] for run in runs]
@@ -60,9 +60,9 @@ def read_study(connection: Reader, subject_id: UUID) -> Study:
     return study
 
 
-def study_from(row: Row, runs: list[Run]) -> Study:
+def study_from(row: Row, runs: list[RunFacts]) -> StudyFacts:
     """Build a study from its row of `results.studies`, or a lone run's of `results.runs`."""
-    return Study(
+    return StudyFacts(
         row["settings"],
         runs,
         status=row["status"],
@@ -78,11 +78,11 @@ def credit_of(connection: Reader, subject_id: UUID) -> str | None:
     return next((row["credit"] for row in rows_of(connection, query, subject_id)), None)
 
 
-def run_from(row: Row, points: list[Point], faults: list[FaultCell]) -> Run:
+def run_from(row: Row, points: list[PointFacts], faults: list[FaultCell]) -> RunFacts:
     """Build a run from its row of `results.runs`, its points and its fault verdicts."""
     versions = known_versions(row["versions"])
     versions["engine_version"] = versions.pop("engine", None)
-    return Run(
+    return RunFacts(
         **{key: row[key] for key in ("run_id", "arm", "mode", "origin", "device_kind", "tenants")},
         round=row["round"] or 1,
         settings=row["settings"],
@@ -96,7 +96,7 @@ def run_from(row: Row, points: list[Point], faults: list[FaultCell]) -> Run:
     )
 
 
-def _points(connection: Reader, run_ids: list[UUID]) -> dict[UUID, list[Point]]:
+def _points(connection: Reader, run_ids: list[UUID]) -> dict[UUID, list[PointFacts]]:
     """Return the points of each run, with the latencies of each tenant's measured requests."""
     rows = rows_of(connection, _POINTS, run_ids)
     ids = [row["point_id"] for row in rows]
@@ -110,5 +110,5 @@ def _points(connection: Reader, run_ids: list[UUID]) -> dict[UUID, list[Point]]:
         by_tenant = latencies[row["point_id"]]
         if by_tenant:
             by_tenant = {tenant: by_tenant.get(tenant, idle) for tenant in row["tenant_names"]}
-        points[row["run_id"]].append(Point(row["point_id"], row["load"], row, by_tenant))
+        points[row["run_id"]].append(PointFacts(row["point_id"], row["load"], row, by_tenant))
     return points

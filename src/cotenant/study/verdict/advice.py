@@ -7,7 +7,7 @@ from cotenant.common.text import listed, number
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, by_scenario
 from cotenant.study.verdict.caveats import status_sentence
-from cotenant.study.verdict.facts import FIGURES, Study
+from cotenant.study.verdict.facts import FIGURES, StudyFacts
 from cotenant.study.verdict.rows import Answer, RankingRow
 from cotenant.study.verdict.standings import RankedArm
 from cotenant.study.verdict.wording import at_loads
@@ -39,7 +39,10 @@ class Advice(NamedTuple):
 
 
 def advise(
-    study: Study, arms: Sequence[Arm], ranking: Sequence[RankedArm], goal_of: Callable[[Arm], Goal]
+    study: StudyFacts,
+    arms: Sequence[Arm],
+    ranking: Sequence[RankedArm],
+    goal_of: Callable[[Arm], Goal],
 ) -> list[Advice]:
     """Return the recommendation for each scenario. `ranking` must have the best arm first."""
     advice = []
@@ -66,7 +69,7 @@ def advise(
 
 
 def _without_a_candidate(
-    rows: Sequence[RankingRow], has_slo: bool, study: Study
+    rows: Sequence[RankingRow], has_slo: bool, study: StudyFacts
 ) -> tuple[Answer, str]:
     standings = {row["standing"] for row in rows}
     if not standings:
@@ -79,7 +82,7 @@ def _without_a_candidate(
 
 
 def _with_a_candidate(
-    ranked: Sequence[RankedArm], names: Sequence[str], study: Study
+    ranked: Sequence[RankedArm], names: Sequence[str], study: StudyFacts
 ) -> tuple[Answer, str]:
     rows = [each.row for each in ranked]
     name, standing, reason = rows[0]["arm"], rows[0]["standing"], ranked[0].reason
@@ -93,7 +96,7 @@ def _with_a_candidate(
     return "use", f"Use {name}." if len(rows) > 1 else f"{name} meets this."
 
 
-def _has_open_question(rows: Sequence[RankingRow], study: Study) -> bool:
+def _has_open_question(rows: Sequence[RankingRow], study: StudyFacts) -> bool:
     """Tell whether some arm has neither qualified nor been shown to fail the goal."""
     return bool(study.absent_arms) or any(r["standing"] in ("untested", "not_ranked") for r in rows)
 

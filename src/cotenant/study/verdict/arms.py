@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cotenant.config.goal import Goal
 from cotenant.config.params import is_param
-from cotenant.study.verdict.facts import FaultCell, Run, Study
+from cotenant.study.verdict.facts import FaultCell, RunFacts, StudyFacts
 from cotenant.study.verdict.rows import ArmLabels
 
 ONLY_SCENARIO = "all"
@@ -48,10 +48,10 @@ class Arm:
     scenario: str
     name: str
     # The runs that have points.
-    runs: Sequence[Run]
+    runs: Sequence[RunFacts]
     faults: Sequence[FaultCell]
     # The first run, which gives the settings and labels of all.
-    example: Run
+    example: RunFacts
     # The number of rounds, including those whose run stored no point.
     deployments: int
 
@@ -94,7 +94,7 @@ class Arm:
         }
 
 
-def group_arms(study: Study) -> list[Arm]:
+def group_arms(study: StudyFacts) -> list[Arm]:
     """Group a study's runs into arms, ordered by scenario.
 
     A run with one tenant joins every scenario that differs only in multi-tenant settings. A run
@@ -108,7 +108,7 @@ def group_arms(study: Study) -> list[Arm]:
     sharing = [run for run in working if run.tenants != 1]
     varying_for_all = _varying(working, _SCENARIO_KEYS)
     varying = varying_for_all + _varying(sharing, _MULTI_TENANT_KEYS)
-    groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[RunFacts]] = defaultdict(list)
     for run in working:
         alike = (
             [
@@ -140,7 +140,7 @@ def group_arms(study: Study) -> list[Arm]:
     ]
 
 
-def essential_settings(run: Run) -> dict[str, Any]:
+def essential_settings(run: RunFacts) -> dict[str, Any]:
     """Return the settings that decide what a run's points measure.
 
     In an open loop they include `concurrency`, which there sets the size of the servers.
@@ -161,18 +161,18 @@ def _names_work(settings: Mapping[str, Any]) -> bool:
     return any(key in settings for key in _WORK_KEYS)
 
 
-def _varying(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+def _varying(runs: Sequence[RunFacts], keys: Sequence[str]) -> list[str]:
     """Return the keys whose setting is not the same in all the runs."""
     return [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
 
 
-def _scenario(run: Run, varying: Sequence[str]) -> str:
+def _scenario(run: RunFacts, varying: Sequence[str]) -> str:
     """Name a run's scenario by its values of the varying settings."""
     parts = [f"{key}={run.settings[key]}" for key in varying if run.settings.get(key) is not None]
     return ", ".join(parts) or ONLY_SCENARIO
 
 
-def baseline_names(study: Study) -> list[str]:
+def baseline_names(study: StudyFacts) -> list[str]:
     """Return the study's chosen baselines, or else its first arm and its native pair."""
     if chosen := study.settings.get("baseline"):
         return list(chosen)
@@ -210,7 +210,7 @@ class SetupMismatch(NamedTuple):
     affects_results: bool
 
 
-def setup_mismatches(run: Run, peers: Sequence[Run]) -> Iterator[SetupMismatch]:
+def setup_mismatches(run: RunFacts, peers: Sequence[RunFacts]) -> Iterator[SetupMismatch]:
     """Yield each fact of a run's setup that is not the most common among its peers.
 
     In a tie no value is the most common, so the runs on both sides have a mismatch.
@@ -229,11 +229,11 @@ def setup_mismatches(run: Run, peers: Sequence[Run]) -> Iterator[SetupMismatch]:
             )
 
 
-def _engine_and_models(run: Run) -> object:
+def _engine_and_models(run: RunFacts) -> object:
     return run.settings.get("engine"), run.settings.get("models")
 
 
-def differences(runs: Sequence[Run], others: Sequence[Run]) -> list[str]:
+def differences(runs: Sequence[RunFacts], others: Sequence[RunFacts]) -> list[str]:
     """Describe each setting or setup fact that is known for both sets of runs and differs."""
     ours, theirs = (
         {key: sorted(values) for key, values in arms_by_fact(side).items()}
@@ -252,14 +252,14 @@ def differences(runs: Sequence[Run], others: Sequence[Run]) -> list[str]:
     ]
 
 
-def unintended_differences(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
+def unintended_differences(runs: Sequence[RunFacts]) -> dict[str, dict[str, list[str]]]:
     """Return each fact in which the runs differ, apart from their modes and mode options."""
     options = _mode_options(runs)
     facts = arms_by_fact(runs).items()
     return {key: values for key, values in facts if len(values) > 1 and key not in options}
 
 
-def _mode_options(runs: Sequence[Run]) -> set[str]:
+def _mode_options(runs: Sequence[RunFacts]) -> set[str]:
     """Return the names of the runs' settings that are options of a mode, and not params."""
     measured = (run.settings for run in runs if run.origin == "measured")
     return {
@@ -267,7 +267,7 @@ def _mode_options(runs: Sequence[Run]) -> set[str]:
     }
 
 
-def arms_by_fact(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
+def arms_by_fact(runs: Sequence[RunFacts]) -> dict[str, dict[str, list[str]]]:
     """Return, for each setting and setup fact, the arms that had each of its values.
 
     Facts that differ come first, and the fingerprints of files last.
@@ -282,7 +282,7 @@ def arms_by_fact(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
     )
 
 
-def _setup_facts(run: Run) -> Mapping[str, Any]:
+def _setup_facts(run: RunFacts) -> Mapping[str, Any]:
     known = {**essential_settings(run), **run.setup, "model": ", ".join(run.models) or None}
     known.pop("models", None)
     return {

@@ -14,7 +14,15 @@ from cotenant.benchmark.metrics.generator import why_saturated
 from cotenant.benchmark.metrics.other_work import BUSY_HOST, why_host_is_busy
 from cotenant.benchmark.metrics.validity import MIN_KV_CACHE_RATIO, MIN_OVERLAP
 from cotenant.study.verdict.arms import Arm, by_scenario, setup_mismatches
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, TAILS, THROUGHPUTS, Point, Run, Study
+from cotenant.study.verdict.facts import (
+    FIGURES,
+    PERCENTILES,
+    TAILS,
+    THROUGHPUTS,
+    PointFacts,
+    RunFacts,
+    StudyFacts,
+)
 
 REQUESTS_FOR_A_P99 = 100
 # A chat template's own few tokens are always shared, and make a percent or so.
@@ -48,7 +56,7 @@ class Flag(NamedTuple):
 Audit = Mapping[UUID, Sequence[Flag]]
 
 
-def audit_points(arms: Sequence[Arm], study: Study) -> Audit:
+def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
     """Return the flags of every point, by the point's id."""
     # In a search for the most tenants, the smaller KV cache of more tenants is a result.
     searches_tenants = bool(study.settings.get("max_tenants"))
@@ -79,14 +87,14 @@ def audit_points(arms: Sequence[Arm], study: Study) -> Audit:
     return audit
 
 
-def _flags_from_peers(point: Point, study: Study) -> Iterator[Flag]:
+def _flags_from_peers(point: PointFacts, study: StudyFacts) -> Iterator[Flag]:
     """Yield the flags that a run judged alone got from the comparison with its study's runs."""
     for row in study.flags_from_peers:
         if row["point_id"] == point.point_id:
             yield Flag(row["flag"], row["reason"], tuple(row["bars"]))
 
 
-def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
+def _stored_flags(run: RunFacts, point: PointFacts) -> Iterator[Flag]:
     """Yield the flags stored with a point, and flag an unverified mode or an unreached load."""
     if run.origin != "imported" and not point.get("verified"):
         yield Flag(NOT_PROVEN, "the mode was not proven in force before and after the load", _ALL)
@@ -97,7 +105,7 @@ def _stored_flags(run: Run, point: Point) -> Iterator[Flag]:
         yield Flag("load_not_reached", f"{sent} requests cannot keep {asked} in flight", _ALL)
 
 
-def _load_flags(point: Point) -> Iterator[Flag]:
+def _load_flags(point: PointFacts) -> Iterator[Flag]:
     """Flag tenants that were not loaded together, cache hits and a saturated load generator."""
     overlap_pct = point.get("overlap_pct")
     if overlap_pct is not None and overlap_pct < 100 * MIN_OVERLAP:
@@ -123,14 +131,14 @@ def _load_flags(point: Point) -> Iterator[Flag]:
         yield Flag("saturated_generator", reason, _ALL)
 
 
-def _host_flags(run: Run, point: Point) -> Iterator[Flag]:
+def _host_flags(run: RunFacts, point: PointFacts) -> Iterator[Flag]:
     """Flag a busy host, also where the point was stored before its samples were checked."""
     cores = point.get("other_cpu_cores"), run.tenants or 0, run.setup.get("usable_cores")
     if reason := why_host_is_busy(*cores):
         yield Flag(BUSY_HOST, reason, _ALL)
 
 
-def _tail_flags(run: Run, point: Point, peers: Sequence[Run]) -> Iterator[Flag]:
+def _tail_flags(run: RunFacts, point: PointFacts, peers: Sequence[RunFacts]) -> Iterator[Flag]:
     """Flag percentiles that were averaged over tenants, or that rest on too few requests."""
     requests, scope = point.get("requests"), ""
     if _averages_percentiles(run):
@@ -146,17 +154,17 @@ def _tail_flags(run: Run, point: Point, peers: Sequence[Run]) -> Iterator[Flag]:
         yield Flag("few_requests", reason, TAILS)
 
 
-def _averages_percentiles(run: Run) -> bool:
+def _averages_percentiles(run: RunFacts) -> bool:
     return run.settings.get("percentiles") == "mean_of_tenants"
 
 
-def energy_method(point: Point) -> str | None:
+def energy_method(point: PointFacts) -> str | None:
     """Return how a point's joules per token were measured, or None if that is unknown."""
     method: str | None = point.get("energy_method")
     return None if point.get("joules_per_token") is None else method
 
 
-def _energy_flags(point: Point, methods: Counter[str]) -> Iterator[Flag]:
+def _energy_flags(point: PointFacts, methods: Counter[str]) -> Iterator[Flag]:
     """Flag energy that covers too little of the window, or that has an unusual method.
 
     If two methods are equally common in the scenario, both are flagged.
@@ -175,7 +183,7 @@ def _energy_flags(point: Point, methods: Counter[str]) -> Iterator[Flag]:
         yield Flag(DIFFERING_ENERGY, reason, ("joules_per_token",))
 
 
-def _throttling_flags(point: Point) -> Iterator[Flag]:
+def _throttling_flags(point: PointFacts) -> Iterator[Flag]:
     if (pct := point.get("overheated_pct") or 0) > MAX_THROTTLED_PCT:
         reason = f"heat or a hardware fault held the clocks down {pct:.0f}% of the time"
         yield Flag("throttling", reason, _ALL)
@@ -184,7 +192,7 @@ def _throttling_flags(point: Point) -> Iterator[Flag]:
         yield Flag("throttling", f"the power cap held the clocks down {pct:.0f}% of the time", ())
 
 
-def _cache_size_flags(point: Point, sizes: Sequence[int]) -> Iterator[Flag]:
+def _cache_size_flags(point: PointFacts, sizes: Sequence[int]) -> Iterator[Flag]:
     """Flag a KV cache whose size differs from that of the other runs.
 
     A smaller cache excludes the point only if the concurrent requests do not all fit in it.
@@ -201,7 +209,7 @@ def _cache_size_flags(point: Point, sizes: Sequence[int]) -> Iterator[Flag]:
         yield Flag("unequal_kv_cache", reason, _ALL if is_too_small else ())
 
 
-def _setup_flags(run: Run, peers: Sequence[Run]) -> Iterator[Flag]:
+def _setup_flags(run: RunFacts, peers: Sequence[RunFacts]) -> Iterator[Flag]:
     if mismatches := list(setup_mismatches(run, peers)):
         bars = _ALL if any(mismatch.affects_results for mismatch in mismatches) else ()
         yield Flag("differing_setup", "; ".join(mismatch.text for mismatch in mismatches), bars)

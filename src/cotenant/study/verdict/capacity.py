@@ -12,7 +12,7 @@ from statistics import fmean, median_low
 from cotenant.config.goal import Goal
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN
-from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS, Point, Run
+from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS, PointFacts, RunFacts
 from cotenant.study.verdict.readings import Reading, Readings
 from cotenant.study.verdict.slo import (
     Attainment,
@@ -218,7 +218,7 @@ def _highest_common_load(arms: Sequence[Arm], figure: str, readings: Readings) -
 def _add_round(
     capacity: Capacity,
     arm: Arm,
-    run: Run,
+    run: RunFacts,
     figure: str,
     goal: Goal,
     readings: Readings,
@@ -267,7 +267,7 @@ def _add_round(
 
 
 def _usable_passes(
-    levels: Mapping[float, Sequence[Point]], figure: str, readings: Readings
+    levels: Mapping[float, Sequence[PointFacts]], figure: str, readings: Readings
 ) -> tuple[dict[float, Reading], dict[float, Reason]]:
     """Return the throughput at each load where it can be used, and why it cannot at the others."""
     usable, unusable = {}, {}
@@ -281,13 +281,15 @@ def _usable_passes(
     return usable, unusable
 
 
-def _why_no_level(run: Run, readings: Readings) -> Reason:
+def _why_no_level(run: RunFacts, readings: Readings) -> Reason:
     if readings.levels(run):
         return NoCapacity.NO_SHARED_LOAD.of()
     return NoCapacity.NOT_VERIFIED.of(causes=causes([NOT_PROVEN]))
 
 
-def _attainment(run: Run, points: Sequence[Point], goal: Goal, readings: Readings) -> Attainment:
+def _attainment(
+    run: RunFacts, points: Sequence[PointFacts], goal: Goal, readings: Readings
+) -> Attainment:
     """Judge one load of a run. A pass is not accepted if a planned trial or GPU is missing."""
     if not goal.has_slo:
         return Attainment(True, SloReason.NO_SLO.of())

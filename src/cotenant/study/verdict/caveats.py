@@ -13,7 +13,7 @@ from cotenant.reporting.caveats import Caveat, cpu_caveat, origin_caveat
 from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
 from cotenant.study.verdict.audit import Flag
 from cotenant.study.verdict.capacity import Capacity
-from cotenant.study.verdict.facts import FIGURES, Point, Run, Study
+from cotenant.study.verdict.facts import FIGURES, PointFacts, RunFacts, StudyFacts
 from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.wording import STOPPED_OPENING, at_loads, causes, run_outcome, sentence
 
@@ -33,13 +33,13 @@ _STATUSES = {"running": "is still running", "stopped": "was stopped", "failed": 
 
 
 class _Flagged(NamedTuple):
-    run: Run
-    point: Point
+    run: RunFacts
+    point: PointFacts
     flag: Flag
 
 
 def caveats_of(
-    study: Study, arms: Sequence[Arm], capacities: Mapping[Arm, Capacity], readings: Readings
+    study: StudyFacts, arms: Sequence[Arm], capacities: Mapping[Arm, Capacity], readings: Readings
 ) -> list[Caveat]:
     """Return a study's caveats, the most serious first."""
     scenarios = by_scenario(arms)
@@ -61,7 +61,7 @@ def caveats_of(
     ]
 
 
-def status_sentence(study: Study) -> str | None:
+def status_sentence(study: StudyFacts) -> str | None:
     """Say in a few words that a study or run has not succeeded, or return None if it has."""
     status = _STATUSES.get(study.status)
     return status and f"The {study.kind} {status}."
@@ -79,7 +79,7 @@ def _merged(caveats: Sequence[Caveat], scenarios: int) -> list[Caveat]:
     ]
 
 
-def _status_caveats(study: Study) -> Iterator[Caveat]:
+def _status_caveats(study: StudyFacts) -> Iterator[Caveat]:
     if opening := status_sentence(study):
         opening, detail = opening.removesuffix("."), _failure(study)
         if study.status == "running":
@@ -98,7 +98,7 @@ def _status_caveats(study: Study) -> Iterator[Caveat]:
         yield Caveat("run_failed", sentence(text), arms=(arm,))
 
 
-def _failure(study: Study) -> str:
+def _failure(study: StudyFacts) -> str:
     """Return a study's failure, less the runs that were unfinished then and have succeeded."""
     outdated = {
         run_outcome(run.arm, run.round, "running")
@@ -108,14 +108,14 @@ def _failure(study: Study) -> str:
     return "; ".join(part for part in (study.failure or "").split("; ") if part not in outdated)
 
 
-def _origin_caveats(runs: Sequence[Run]) -> Iterator[Caveat]:
+def _origin_caveats(runs: Sequence[RunFacts]) -> Iterator[Caveat]:
     for origin in sorted({run.origin for run in runs} - {"measured"}):
         yield origin_caveat(origin, ending=", and has no proof that any mode was in force.")
     if any(run.device_kind == "cpu" for run in runs):
         yield cpu_caveat()
 
 
-def _plan_caveats(study: Study) -> Iterator[Caveat]:
+def _plan_caveats(study: StudyFacts) -> Iterator[Caveat]:
     for arm, reason in sorted(study.skipped_arms.items()):
         yield Caveat("left_out", sentence(f"Left out {arm}: {reason}"))
     if deviations := dict.fromkeys(each for run in study.runs for each in run.deviations or []):
@@ -153,7 +153,7 @@ def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
 
 
 def _excluded_by(
-    flag: Flag, point: Point, level: Sequence[Point], readings: Readings
+    flag: Flag, point: PointFacts, level: Sequence[PointFacts], readings: Readings
 ) -> tuple[str, ...]:
     """Return the metrics that a flag excludes at a point. `level` is all points of its load."""
     if set(flag.bars) == set(FIGURES):
@@ -277,7 +277,7 @@ def _measurement_caveats(arms: Sequence[Arm], margin_pct: float) -> Iterator[Cav
         yield Caveat("setups_differ", f"The setups differ in {name}: {values_in_words}.")
 
 
-def _points(arm: Arm) -> Iterator[Point]:
+def _points(arm: Arm) -> Iterator[PointFacts]:
     return (point for run in arm.runs for point in run.points)
 
 

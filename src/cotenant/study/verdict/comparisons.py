@@ -158,7 +158,7 @@ def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[_Comparison]:
 
 def slo_limits(arm: Arm) -> tuple[float, float]:
     """Return the TTFT and ITL limits in ms that an arm ran with, which define its goodput."""
-    goal = Goal.among(arm.example.settings)
+    goal = Goal.from_settings(arm.example.settings)
     return goal.slo_ttft_ms, goal.slo_itl_ms
 
 

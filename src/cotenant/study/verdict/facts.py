@@ -47,7 +47,7 @@ class Latencies(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Point:
+class PointFacts:
     """One load level of a run, measured once on one device.
 
     `load` is the device's concurrency in a closed loop, and otherwise its requests per second.
@@ -72,7 +72,7 @@ class FaultCell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFacts:
     """The stored results of one run, which is one deployment of an arm in one round."""
 
     run_id: UUID
@@ -85,7 +85,7 @@ class Run:
     settings: Mapping[str, Any]
     # The hardware, software and location that were observed.
     setup: Mapping[str, Any]
-    points: Sequence[Point]
+    points: Sequence[PointFacts]
     faults: Sequence[FaultCell] = ()
     deviations: Sequence[str] | None = None
     status: str = "succeeded"
@@ -101,11 +101,11 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Study:
+class StudyFacts:
     """The stored results of a study. A lone run is held as a study of one run."""
 
     settings: Mapping[str, Any]
-    runs: Sequence[Run]
+    runs: Sequence[RunFacts]
     status: str = "succeeded"
     failure: str | None = None
     # It is "run" for a run that is judged alone.

@@ -12,7 +12,7 @@ from cotenant.benchmark.metrics.engine import known_versions
 from cotenant.config.params import DEFAULT_MARGIN_PCT, RunParams
 from cotenant.study.verdict.arms import Arm, essential_settings
 from cotenant.study.verdict.audit import energy_method
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, Run
+from cotenant.study.verdict.facts import FIGURES, PERCENTILES, RunFacts
 from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.rows import HistoryEntry
 from cotenant.study.verdict.statistics import LogMean, holm, log_change
@@ -47,7 +47,7 @@ def history_entries(arms: Sequence[Arm], readings: Readings) -> list[HistoryEntr
     ]
 
 
-def series_of(run: Run) -> str:
+def series_of(run: RunFacts) -> str:
     """Return the id of a run's series, which is a hash of its mode, node and settings.
 
     A param at its default is left out, so that adding a param does not end every series.

@@ -14,7 +14,7 @@ _CRASHES = {
 _HARMED = ("fatal", "disturbed")
 _UNHARMED = ("slowed", "survived", "isolated")
 # The levels of isolation, the weakest first.
-LEVELS = ("exposed", "untested", "survives_crashes", "isolated")
+ISOLATION_LEVELS = ("exposed", "untested", "survives_crashes", "isolated")
 
 
 class IsolationFinding(NamedTuple):

@@ -12,7 +12,7 @@ from cotenant.study.verdict.audit import audit_points
 from cotenant.study.verdict.capacity import Capacity, capacities
 from cotenant.study.verdict.caveats import caveats_of
 from cotenant.study.verdict.comparisons import comparison_rows
-from cotenant.study.verdict.facts import Study
+from cotenant.study.verdict.facts import StudyFacts
 from cotenant.study.verdict.history import history_entries
 from cotenant.study.verdict.readings import Readings, estimate_rows
 from cotenant.study.verdict.rows import (
@@ -39,11 +39,14 @@ class Judgement:
     """
 
     def __init__(
-        self, study: Study, goal: Mapping[str, Any] | None = None, baselines: Sequence[str] = ()
+        self,
+        study: StudyFacts,
+        goal: Mapping[str, Any] | None = None,
+        baselines: Sequence[str] = (),
     ) -> None:
         self.study = study
         self._chosen = dict(goal or {})
-        self.goal = Goal.among({**study.settings, **self._chosen})
+        self.goal = Goal.from_settings({**study.settings, **self._chosen})
         self.baselines = list(baselines) or baseline_names(study)
         self.arms = group_arms(study)
         self.readings = Readings(audit_points(self.arms, study))
@@ -62,7 +65,7 @@ class Judgement:
         return [
             {"point_id": point.point_id, "met": point_attainment(point, goal, self.readings).met}
             for run in self.study.runs
-            if (goal := Goal.among(run.settings)).has_slo
+            if (goal := Goal.from_settings(run.settings)).has_slo
             for point in run.points
         ]
 
@@ -152,4 +155,4 @@ class Judgement:
     def _goal_of(self, arm: Arm) -> Goal:
         """Return an arm's goal: the study's, overridden by the arm's and then by the caller's."""
         arm_settings = arm.example.settings if arm.example.origin == "measured" else {}
-        return Goal.among({**self.study.settings, **arm_settings, **self._chosen})
+        return Goal.from_settings({**self.study.settings, **arm_settings, **self._chosen})

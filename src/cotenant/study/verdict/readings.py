@@ -10,7 +10,7 @@ import numpy as np
 
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN, REQUESTS_FOR_A_P99, Audit
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, Point, Run
+from cotenant.study.verdict.facts import FIGURES, PERCENTILES, PointFacts, RunFacts
 from cotenant.study.verdict.rows import EstimateRow
 from cotenant.study.verdict.statistics import confidence_interval
 from cotenant.study.verdict.wording import causes
@@ -24,13 +24,13 @@ class Reading:
     """
 
     figure: str
-    points: Sequence[Point]
+    points: Sequence[PointFacts]
     # The flags that exclude the reading from rankings.
     barred_by: frozenset[str]
 
     @cached_property
     def value(self) -> float:
-        return combined(self.figure, self.points)
+        return combine_points(self.figure, self.points)
 
 
 # The readings of one metric of an arm at one load, by round.
@@ -44,7 +44,7 @@ class Readings:
         self.audit = audit
         self._known: dict[Arm, dict[tuple[float, str], Series]] = {}
 
-    def levels(self, run: Run) -> dict[float, list[Point]]:
+    def levels(self, run: RunFacts) -> dict[float, list[PointFacts]]:
         """Return a run's verified or imported points, grouped by load in rising order."""
         levels = defaultdict(list)
         for point in run.points:
@@ -52,7 +52,7 @@ class Readings:
                 levels[point.load].append(point)
         return dict(sorted(levels.items()))
 
-    def flags(self, points: Iterable[Point], barring: str | None = None) -> set[str]:
+    def flags(self, points: Iterable[PointFacts], barring: str | None = None) -> set[str]:
         """Return the codes of the points' flags, or of those that exclude the metric `barring`.
 
         The codes are those of the audit, such as "busy_host".
@@ -60,12 +60,12 @@ class Readings:
         raised = (flag for point in points for flag in self.audit[point.point_id])
         return {flag.flag for flag in raised if barring is None or barring in flag.bars}
 
-    def why_excluded(self, points: Iterable[Point], figure: str) -> str | None:
+    def why_excluded(self, points: Iterable[PointFacts], figure: str) -> str | None:
         """Say why a metric of these points is excluded, as a clause to follow "because"."""
         flags = self.flags(points, figure)
         return causes(flags) if flags else None
 
-    def read(self, points: Sequence[Point], figure: str) -> Reading | None:
+    def read(self, points: Sequence[PointFacts], figure: str) -> Reading | None:
         """Return a metric of these points, or None if none of them has it.
 
         Excluded points are used only if there are no others, and the reading is then excluded too.
@@ -93,7 +93,7 @@ class Readings:
         return self._known[arm]
 
 
-def combined(figure: str, points: Sequence[Point]) -> float:
+def combine_points(figure: str, points: Sequence[PointFacts]) -> float:
     """Combine a metric of several points into one value, usually their mean.
 
     Percentiles are never averaged. They come from the pooled requests, or else the worst is taken.
@@ -118,7 +118,7 @@ def across_rounds(readings: Sequence[Reading]) -> float:
     if figure not in PERCENTILES:
         return fmean(reading.value for reading in readings)
     if all(point.latencies for point in points):
-        return combined(figure, points)
+        return combine_points(figure, points)
     return median(reading.value for reading in readings)
 
 

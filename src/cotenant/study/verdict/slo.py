@@ -12,7 +12,7 @@ import numpy as np
 from cotenant.benchmark.metrics.service_level import within_limits
 from cotenant.common.text import listed
 from cotenant.config.goal import Goal
-from cotenant.study.verdict.facts import Point
+from cotenant.study.verdict.facts import PointFacts
 from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.wording import Reason, ReasonCode, causes
 
@@ -85,7 +85,7 @@ def count_loads(met: Mapping[float, bool | None]) -> CountedLoads:
     return CountedLoads([], min(misses, default=math.inf), [], passes)
 
 
-def attainment(points: Sequence[Point], goal: Goal, readings: Readings) -> Attainment:
+def attainment(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> Attainment:
     """Judge the points of one load. It passes only if every trial and GPU meets the SLO.
 
     An excluded latency gives neither a pass nor a miss.
@@ -108,13 +108,13 @@ def requests_needed(percentile: float) -> int:
     return round(100 / (100 - percentile)) if percentile < 100 else 0
 
 
-def fewest_requests(points: Sequence[Point]) -> int | None:
+def fewest_requests(points: Sequence[PointFacts]) -> int | None:
     """Return the least busy tenant's requests over all trials, or None without records."""
     counts = [len(tenant.ttft_ms) for point in points for tenant in point.latencies.values()]
     return min(counts) * len({point.get("trial") for point in points}) if counts else None
 
 
-def point_attainment(point: Point, goal: Goal, readings: Readings) -> Attainment:
+def point_attainment(point: PointFacts, goal: Goal, readings: Readings) -> Attainment:
     """Judge one point, by its requests if it has records and otherwise by its summary."""
     limits = {"ttft": goal.slo_ttft_ms, "itl": goal.slo_itl_ms}
     limits = {name: limit for name, limit in limits.items() if limit}
@@ -123,7 +123,7 @@ def point_attainment(point: Point, goal: Goal, readings: Readings) -> Attainment
 
 
 def _from_records(
-    point: Point, limits: Mapping[str, float], goal: Goal, readings: Readings
+    point: PointFacts, limits: Mapping[str, float], goal: Goal, readings: Readings
 ) -> Attainment:
     """Judge a point by the share of its worst tenant's requests that were within the limits."""
     # A failed request is counted as a miss here, so failures hide nothing.
@@ -152,7 +152,7 @@ def _from_records(
     return Attainment(True, reason)
 
 
-def _is_unmeasured(point: Point, name: str) -> bool:
+def _is_unmeasured(point: PointFacts, name: str) -> bool:
     """Return whether successful requests lack this latency, as when replies were not streamed."""
     tenants = point.latencies.values()
     if name == "ttft":
@@ -163,7 +163,7 @@ def _is_unmeasured(point: Point, name: str) -> bool:
 
 
 def _from_summary(
-    point: Point, limits: Mapping[str, float], goal: Goal, readings: Readings
+    point: PointFacts, limits: Mapping[str, float], goal: Goal, readings: Readings
 ) -> Attainment:
     """Judge a point that has no request records by the percentiles that it states.
 
@@ -199,7 +199,7 @@ def _from_summary(
 
 
 def _stated_percentiles(
-    point: Point, name: str, readings: Readings
+    point: PointFacts, name: str, readings: Readings
 ) -> tuple[dict[int, float], set[str]]:
     """Return a latency's usable percentiles by rank, and the flags that exclude the others."""
     known, flags = {}, set[str]()

@@ -14,8 +14,8 @@ from cotenant.study.verdict.capacity import (
     common_throughput,
 )
 from cotenant.study.verdict.comparisons import Pairing, slo_limits
-from cotenant.study.verdict.facts import Study
-from cotenant.study.verdict.isolation import LEVELS, IsolationFinding, isolation_of
+from cotenant.study.verdict.facts import StudyFacts
+from cotenant.study.verdict.isolation import ISOLATION_LEVELS, IsolationFinding, isolation_of
 from cotenant.study.verdict.readings import Readings, estimate
 from cotenant.study.verdict.rows import FrontierCandidate, FrontierRow, RankingRow, Standing
 from cotenant.study.verdict.slo import PassCaveat
@@ -82,7 +82,7 @@ class RankedArm(NamedTuple):
 
 
 def rank_arms(
-    study: Study,
+    study: StudyFacts,
     capacities: Mapping[Arm, Capacity],
     goal_of: Callable[[Arm], Goal],
     readings: Readings,
@@ -199,7 +199,7 @@ def _rank(
 
 
 def _reservation(
-    study: Study, leader: Capacity, others: Mapping[Arm, Place], unranked: Sequence[str]
+    study: StudyFacts, leader: Capacity, others: Mapping[Arm, Place], unranked: Sequence[str]
 ) -> Reason | None:
     """Say why the highest arm cannot be recommended, as a clause that can follow "but"."""
     standings = {standing for standing, _ in others.values()}
@@ -330,7 +330,7 @@ def _frontier_candidates(
 
 def _score(entry: FrontierCandidate) -> tuple[float, ...]:
     """Return the values that the frontier compares, signed so that higher is better in each."""
-    isolation = LEVELS.index(entry["isolation"])
+    isolation = ISOLATION_LEVELS.index(entry["isolation"])
     return entry["throughput"], -entry["latency_ms"], entry["tenants"] or 0, isolation
 
 

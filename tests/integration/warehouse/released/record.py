@@ -33,7 +33,7 @@ from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import close_study
 from cotenant.warehouse.connection import engine_at
 from tests.integration.power.test_tenant_energy import benchmark, train
-from tests.integration.study.test_tenant_searches import Study
+from tests.integration.study.test_tenant_searches import SearchStudy
 from tests.support.builders import at, plan
 from tests.support.made_up_simulations import BURST, PLACE, simulated
 from tests.support.recorded_study import record_study
@@ -62,8 +62,8 @@ def cotenant(*arguments):
 
 def store_runs(engine, rows):
     study_id = store_study(engine, rounds=2)
-    search = Study(engine, rows)
-    search.carry_out(3)
+    search = SearchStudy(engine, rows)
+    search.run_search(3)
     close_study(engine, search.id)
     judge(engine, search.id)
     run_plan = plan(faults="oom", victims="server", fault_trials=1)

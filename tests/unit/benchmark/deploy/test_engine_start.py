@@ -10,10 +10,10 @@ import pytest
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
-from cotenant.benchmark.steps.deploy import note_tenants
+from cotenant.benchmark.steps.deploy import record_tenants
 from cotenant.common.errors import CotenantError
 from cotenant.kube.client import CommandTimeoutError
-from cotenant.kube.pod_status import why_hopeless
+from cotenant.kube.pod_status import why_cannot_run
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.stub_server import serving
 
@@ -179,7 +179,7 @@ def failed(seconds_ago, message=f"Error: {CDI}"):
 )
 def test_a_container_that_cannot_be_created_is_given_up_after_a_grace(age_s, events, is_fatal):
     stuck = pod(age_s, waiting={"reason": "CreateContainerError", "message": CDI})
-    cause = why_hopeless(stuck, lambda _: events)
+    cause = why_cannot_run(stuck, lambda _: events)
     assert CDI in cause if is_fatal else cause is None
 
 
@@ -207,7 +207,7 @@ def stored_versions(cluster, engine):
         measurements=SimpleNamespace(tenants=SimpleNamespace(note=lambda *_, **__: None)),
         add_versions=versions.update,
     )
-    note_tenants(attempt)
+    record_tenants(attempt)
     return versions
 
 

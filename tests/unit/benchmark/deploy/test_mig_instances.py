@@ -13,7 +13,7 @@ from cotenant.benchmark.plan.mig_instances import (
     needs_instance,
     on_instance,
 )
-from cotenant.benchmark.plan.tenants import restarted
+from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.common.errors import CotenantError
 from tests.gpu.hardware import MIG_PROFILES
 from tests.support.builders import ATTEMPT, gpu_plan
@@ -68,7 +68,7 @@ def test_a_layout_without_the_instances_is_described():
 def test_by_default_a_tenant_names_its_instance_and_asks_no_plugin(strategy):
     plan = mig_plan(strategy=strategy)
     assert (plan.node.plugin, plan.installed, instance_spread_gaps(plan)) == (None, [], [])
-    for tenant in (plan.tenants[0], restarted(plan, plan.tenants[0], plan.tenants[1:])):
+    for tenant in (plan.tenants[0], resized_for_restart(plan, plan.tenants[0], plan.tenants[1:])):
         attached = on_instance(tenant, "MIG-abc")
         assert (needs_instance(tenant), needs_instance(attached)) == (True, False)
         [pod] = tenant_objects(plan, ATTEMPT, attached)

@@ -8,7 +8,7 @@ import pytest
 from cotenant.benchmark.evidence.checks import Observation
 from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS, inventory_problems, judge_gpus
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmReading
-from cotenant.benchmark.metrics.gpu_state import parse_outside
+from cotenant.benchmark.metrics.gpu_state import parse_host_view
 from cotenant.config.templates import GpuCheck
 from tests.support.builders import gpu_plan, gpu_variants
 
@@ -225,7 +225,7 @@ def test_idle_mig_instances_may_hold_more_memory_than_a_whole_gpu(used_mib, inst
     run = CorrectRun("mig")
     gpu = card(GPU0, used_mib) | {"mig_instances": [{"uuid": f"MIG-{n}"} for n in range(instances)]}
     run.marks["idle"] = [gpu, card(GPU1)]
-    at_start = parse_outside(run.inspection()).marks["idle"]
+    at_start = parse_host_view(run.inspection()).marks["idle"]
     assert (not run.failing_checks(), not inventory_problems(run.plan, at_start)) == (
         is_idle,
         is_idle,
@@ -314,6 +314,6 @@ def test_without_host_pid_processes_are_not_claimed_to_have_been_checked():
     ],
 )
 def test_the_gpus_to_be_used_must_be_the_sites_and_idle(gpus, problem):
-    now = parse_outside({"host_pid": True, "now": {"gpus": gpus}, "marks": {}}).now
+    now = parse_host_view({"host_pid": True, "now": {"gpus": gpus}, "marks": {}}).now
     found = inventory_problems(gpu_plan("hami"), now)
     assert [problem in each for each in found] == ([True] if problem else [])

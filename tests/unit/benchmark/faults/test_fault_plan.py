@@ -7,7 +7,7 @@ import yaml
 
 from cotenant.benchmark.deploy.manifests import tenant_pod
 from cotenant.benchmark.faults.pods import canary_pod, loop_pod, offender_pod, watcher_pod
-from cotenant.benchmark.plan.tenants import restarted
+from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
 from cotenant.config.faults import FAULTS
@@ -128,7 +128,7 @@ def test_the_canary_and_the_watcher_take_no_share_and_have_a_deadline():
 def test_a_restarted_server_is_sized_for_the_neighbours_that_it_finds():
     run_plan = gpu_plan("native_pair", engine="sglang", share=[0.4, 0.6])
     small, large = run_plan.tenants
-    assert restarted(run_plan, small, [large]) == small
-    alone = restarted(run_plan, small, [])
+    assert resized_for_restart(run_plan, small, [large]) == small
+    alone = resized_for_restart(run_plan, small, [])
     assert alone.serving.fraction_of_free == alone.serving.fraction_of_total
     assert alone.command != small.command

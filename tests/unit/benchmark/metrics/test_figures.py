@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.benchmark.metrics.figures import Window, point_figures, tokens_in
+from cotenant.benchmark.metrics.request_metrics import Window, point_metrics, tokens_in
 from cotenant.benchmark.metrics.validity import flag_point
 from tests.support.builders import at, failed, load, request, steady
 
@@ -23,7 +23,7 @@ loads = st.lists(st.lists(requests, min_size=1, max_size=6), min_size=1, max_siz
 
 
 def test_the_three_throughputs_differ_when_tenants_are_staggered():
-    figures = point_figures([steady("a"), steady("b", start_s=5)])
+    figures = point_metrics([steady("a"), steady("b", start_s=5)])
     assert figures.window == Window(at(5), at(10))
     assert figures.device.tokens_per_s == 2 * 5 * 16 / 5
     assert figures.device.tokens_per_s_summed == 2 * 160 / 10
@@ -32,7 +32,7 @@ def test_the_three_throughputs_differ_when_tenants_are_staggered():
 
 
 def test_a_request_that_straddles_the_windows_end_counts_in_part():
-    figures = point_figures([load([request(0), request(9.75)])])
+    figures = point_metrics([load([request(0), request(9.75)])])
     assert figures.device.window_tokens == 4 + 2
 
 
@@ -41,22 +41,22 @@ def test_a_chunk_of_several_tokens_is_weighted():
 
 
 def test_a_counted_run_stops_sending_at_its_last_request():
-    assert point_figures([steady(duration_s=None)]).window == Window(at(0), at(9))
+    assert point_metrics([steady(duration_s=None)]).window == Window(at(0), at(9))
 
 
 def test_percentiles_pool_requests_instead_of_averaging_tenants():
     quick = load([request(second, ttft_ms=10) for second in range(9)], "quick")
     slow = load([request(0, ttft_ms=1000)], "slow")
-    assert point_figures([quick, slow]).device.ttft_p50_ms == 10
+    assert point_metrics([quick, slow]).device.ttft_p50_ms == 10
 
 
 def test_what_is_not_known_is_none_and_never_zero():
-    nothing = asdict(point_figures([load([failed(0), failed(5)])]).device)
+    nothing = asdict(point_metrics([load([failed(0), failed(5)])]).device)
     assert {key: value for key, value in nothing.items() if value is not None} == {
         "requests": 0,
         "failed_requests": 2,
     }
-    uncounted = point_figures([load([request(0), request(1, output_tokens=None)])]).device
+    uncounted = point_metrics([load([request(0), request(1, output_tokens=None)])]).device
     assert (uncounted.tokens_per_s, uncounted.tokens_per_s_summed, uncounted.cached_tokens) == (
         None,
     ) * 3
@@ -72,7 +72,7 @@ def test_every_token_arrives_exactly_once(loads, cut_s):
 
 @given(loads)
 def test_tenants_add_up_to_the_device_in_any_order(loads):
-    figures, backwards = point_figures(loads), point_figures(loads[::-1])
+    figures, backwards = point_metrics(loads), point_metrics(loads[::-1])
     assert asdict(figures.device) == pytest.approx(asdict(backwards.device))
     own = figures.tenants.values()
     assert figures.device.tokens_per_s == pytest.approx(sum(each.tokens_per_s for each in own))
@@ -84,7 +84,7 @@ def test_tenants_add_up_to_the_device_in_any_order(loads):
 def test_warm_up_and_failures_change_no_metric(loads, extra):
     noise = [extra._replace(is_warmup=True), extra._replace(error_type="Cut", start_ns=at(9.95))]
     noisy = [replace(loads[0], requests=loads[0].requests + noise), *loads[1:]]
-    assert point_figures(noisy).device == replace(point_figures(loads).device, failed_requests=1)
+    assert point_metrics(noisy).device == replace(point_metrics(loads).device, failed_requests=1)
 
 
 @given(loads, st.integers(-(10**17), 10**17))
@@ -98,7 +98,7 @@ def test_the_clocks_origin_changes_no_metric(loads, shift):
         )
         return replace(each, requests=moved, phase=phase)
 
-    assert point_figures([shifted(each) for each in loads]).device == point_figures(loads).device
+    assert point_metrics([shifted(each) for each in loads]).device == point_metrics(loads).device
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_the_clocks_origin_changes_no_metric(loads, shift):
     ],
 )
 def test_a_point_is_judged_by_its_records(loads, flags):
-    assert list(flag_point(loads, point_figures(loads))) == flags
+    assert list(flag_point(loads, point_metrics(loads))) == flags
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,6 @@ def test_a_window_that_cuts_off_a_whole_wave_of_tokens_is_flagged(ttft_ms, error
     latency_s = (ttft_ms + 150) / 1000
     waves = [request(n * latency_s, ttft_ms, gap_ms=10, tokens=16) for n in (0, 1)]
     loads = [load(waves, duration_s=10.001)]
-    figures = point_figures(loads)
+    figures = point_metrics(loads)
     assert figures.edge_error_pct == pytest.approx(error_pct, abs=0.1)
     assert list(flag_point(loads, figures)) == flags

@@ -9,7 +9,7 @@ import pytest
 
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
-from cotenant.benchmark.metrics.records import GeneratorAccount, Phase, TenantLoad
+from cotenant.benchmark.metrics.records import GeneratorReport, Phase, TenantLoad
 from cotenant.benchmark.plan.rate_search import next_level
 from cotenant.config.goal import Goal
 from tests.support.builders import at, failed, plan, request
@@ -32,7 +32,7 @@ def tenant(requests, name="tenant-1", due_s=None, sent=None, busy_pct=20, asked=
         len(requests) if sent is None else sent,
         busy_pct=busy_pct,
         due_ns=due_s and [at(each) for each in due_s],
-        generator=GeneratorAccount(**generator),
+        generator=GeneratorReport(**generator),
     )
     return TenantLoad(name, phase, numbered, asked)
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from cotenant.benchmark.metrics.figures import point_figures
+from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.benchmark.metrics.validity import flag_point
 from cotenant.common.errors import InputError
 from cotenant.exchange.tools.aiperf_export import read_exports
@@ -31,7 +31,7 @@ def copy_of(aiperf_samples, tmp_path):
 @pytest.mark.parametrize("name", ["single", "pair-a", "pair-b", "poisson", "errors"])
 def test_aiperfs_summary_follows_from_the_records(aiperf_samples, name):
     summary = json.loads((aiperf_samples / name / "profile_export_aiperf.json").read_text())
-    ours = point_figures(read_exports([aiperf_samples / name])).device
+    ours = point_metrics(read_exports([aiperf_samples / name])).device
     assert ours.requests == summary["request_count"]["avg"]
     assert ours.failed_requests == summary.get("error_request_count", {"avg": 0})["avg"]
     assert ours.input_tokens == summary["total_isl"]["avg"]
@@ -43,7 +43,7 @@ def test_aiperfs_summary_follows_from_the_records(aiperf_samples, name):
 
 
 def test_the_common_window_of_a_real_pair_has_the_known_bounds_and_tokens(aiperf_samples):
-    figures = point_figures(read_exports([aiperf_samples / "pair-a", aiperf_samples / "pair-b"]))
+    figures = point_metrics(read_exports([aiperf_samples / "pair-a", aiperf_samples / "pair-b"]))
     assert (figures.window.start_ns, figures.window.end_ns) == (
         1798184033886539193,
         1798184052767633382,
@@ -55,12 +55,12 @@ def test_the_common_window_of_a_real_pair_has_the_known_bounds_and_tokens(aiperf
 
 def test_failures_are_flagged_although_aiperf_called_the_run_complete(aiperf_samples):
     loads = read_exports([aiperf_samples / "errors"])
-    assert "8 of 20" in flag_point(loads, point_figures(loads))["errors"]
+    assert "8 of 20" in flag_point(loads, point_metrics(loads))["errors"]
 
 
 def test_runs_that_never_overlapped_have_no_device_throughput(aiperf_samples):
     loads = read_exports([aiperf_samples / "single", aiperf_samples / "poisson"])
-    figures = point_figures(loads)
+    figures = point_metrics(loads)
     assert figures.device.tokens_per_s is None
     assert "short_window" in flag_point(loads, figures)
 
@@ -71,7 +71,7 @@ def test_without_a_manifest_the_summary_gives_the_phase(aiperf_samples, copy_of)
     del summary["input_config"]["phases"][0]
     (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
     (folder / "phase_manifest.json").unlink()
-    rate = point_figures(read_exports([folder])).device.tokens_per_s_summed
+    rate = point_metrics(read_exports([folder])).device.tokens_per_s_summed
     assert rate == pytest.approx(summary["output_token_throughput"]["avg"])
 
 

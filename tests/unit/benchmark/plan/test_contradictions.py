@@ -5,7 +5,7 @@ import yaml
 
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.serving import is_gguf
-from cotenant.benchmark.plan.tenants import restarted
+from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
@@ -215,6 +215,6 @@ def test_an_unknown_servers_flags_and_variables_are_checked_too(planned, own_tem
 
 def test_a_restarted_tenant_gets_the_fraction_that_is_free_then(planned):
     run_plan = planned("sglang", "--mem-fraction-static 0.425", tenants=1, share=0.5)
-    command = restarted(run_plan, run_plan.tenants[0], run_plan.tenants).command
+    command = resized_for_restart(run_plan, run_plan.tenants[0], run_plan.tenants).command
     assert command[command.index("--mem-fraction-static") + 1] == "0.739"
     assert command.count("--mem-fraction-static") == 1

@@ -16,7 +16,7 @@ def recording_attempt(events, is_measured=False):
         await_ready=lambda tenant, on_poll: events.append(f"ready {tenant}"),
     )
     plan = gpu_plan(share=[0.45, 0.55])
-    row = SimpleNamespace(sound_levels=lambda: set(plan.levels if is_measured else []))
+    row = SimpleNamespace(valid_levels=lambda: set(plan.levels if is_measured else []))
     run = SimpleNamespace(
         row=row, cluster=SimpleNamespace(nodes=list, volume_claim=lambda *_: None)
     )

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.steps.load import note_load_node
+from cotenant.benchmark.steps.load import record_load_node
 from tests.support.builders import gpu_plan
 
 
@@ -16,10 +16,10 @@ def test_the_clocks_are_compared_only_when_the_load_runs_on_another_node(node, o
 
     recorded = {}
     row = SimpleNamespace(
-        note_load_node=lambda number, node, **clock: recorded.update(clock, node=node)
+        record_load_node=lambda number, node, **clock: recorded.update(clock, node=node)
     )
     pods = SimpleNamespace(live_pod=lambda part: {"spec": {"nodeName": node}})
     attempt = SimpleNamespace(plan=gpu_plan(), number=1, pods=pods, job=SimpleNamespace(row=row))
-    note_load_node(attempt, agent(100), agent(10))
+    record_load_node(attempt, agent(100), agent(10))
     assert recorded.pop("node") == node
     assert (round(recorded["clock_offset_ms"] / 1000) if recorded else None) == offset_s

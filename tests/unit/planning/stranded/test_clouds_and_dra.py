@@ -3,7 +3,7 @@
 import pytest
 
 from cotenant.planning.stranded.analysis import stranded
-from cotenant.planning.stranded.files import reduced
+from cotenant.planning.stranded.files import reduce_snapshot
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, UUIDS, answer, causes, held, node, noted, pod
 
@@ -136,8 +136,8 @@ def test_a_pod_can_ask_by_the_implicit_resource_of_a_class():
 def test_a_reduced_snapshot_keeps_the_dra_fields_and_drops_private_ones():
     objects = (dra_node("v1.36.0"), k.dra_slice(), k.claim("made", k.allocation("gpu-1")))
     file = k.saved(*objects, served_pod("p", "made"), device_class(extendedResourceName=GPU))
-    assert stranded([reduced(file)]) == stranded([file])
-    assert b"private" not in reduced(file).content
+    assert stranded([reduce_snapshot(file)]) == stranded([file])
+    assert b"private" not in reduce_snapshot(file).content
 
 
 def test_a_gpu_that_a_slice_lists_beside_its_mig_instances_is_one_gpu():

@@ -9,7 +9,7 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.stranded import files
 from cotenant.planning.stranded.analysis import stranded
-from cotenant.planning.stranded.files import is_snapshot, reduced
+from cotenant.planning.stranded.files import is_snapshot, reduce_snapshot
 from tests.support import kube_objects as k
 from tests.support.kube_objects import listing, node, pod
 
@@ -108,18 +108,18 @@ def test_a_reduced_file_gives_the_same_result_and_holds_no_secret():
     leaky["spec"]["containers"][0] |= {"args": [secret], "image": secret}
     other = {"kind": "Secret", "metadata": {"name": "s"}, "data": {"key": secret}}
     file = k.saved(*NODES, node("c", annotations=notes), *PODS, leaky, other)
-    kept = reduced(file)
+    kept = reduce_snapshot(file)
     assert secret.encode() not in kept.content
     assert stranded([kept]) == stranded([file])
     assert stranded([kept]).summary["unknown_gpus"] == 2
-    assert reduced(kept) == kept
+    assert reduce_snapshot(kept) == kept
 
 
 def test_text_that_cannot_be_stored_is_refused():
     with pytest.raises(InputError, match="not valid Unicode"):
-        reduced(k.saved(node(product="\ud800"), *PODS))
+        reduce_snapshot(k.saved(node(product="\ud800"), *PODS))
 
 
 def test_a_table_is_left_as_it_is():
     table = InputFile("nodes.csv", b"[draft] {lab}\nsn,cpu_milli,memory_mib,gpu\na,1,1,1\n")
-    assert reduced(table) is table
+    assert reduce_snapshot(table) is table

@@ -6,7 +6,7 @@ import pytest
 
 from cotenant.planning.placement.inputs import read_inputs
 from cotenant.planning.stranded.analysis import stranded
-from cotenant.planning.stranded.files import reduced
+from cotenant.planning.stranded.files import reduce_snapshot
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, UUIDS, answer, held, node, noted, pod
 
@@ -64,7 +64,7 @@ def test_feature_discovery_that_misses_the_sharing_does_not_hide_it(labels):
 )
 def test_what_may_be_replicas_of_an_unknown_number_of_gpus_is_not_counted(objects):
     file = k.saved(*objects, node("b"), pod("p"))
-    found = stranded([reduced(file)])
+    found = stranded([reduce_snapshot(file)])
     assert (held(found), found.summary["uncounted_nodes"]) == ((2, 0, 2, 0), 1)
     assert noted(found, "may be replicas") == ["a"]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from cotenant.stack.node import rootless_runc, runtime
-from cotenant.stack.node.layout import Plan
+from cotenant.stack.node.layout import BootPlan
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_python_runs_before_runc_only_where_it_is_needed(
     runc.chmod(0o755)
     monkeypatch.setattr(rootless_runc, "__file__", str(helper))
     monkeypatch.setattr(runtime, "BIN_DIR", tmp_path)
-    plan = Plan(
+    plan = BootPlan(
         port=0,
         rootless=True,
         limits_gap=limits_gap,

@@ -16,7 +16,7 @@ from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.site import RuntimeOverride, Site, refuse
 from cotenant.config.templates import Volume
 from cotenant.probes.addons import Addon
-from cotenant.probes.runner import Role, Setting, expected_s, runner_config
+from cotenant.probes.runner import PodSetting, Role, expected_s, runner_config
 
 SCRATCH_DIR = "/scratch"
 
@@ -83,10 +83,10 @@ class PlannedProbe(Model):
         """Tell whether a pod runs commands that the user wrote."""
         return self.probe.runs_any_command or bool(pod.of_kind("commands"))
 
-    def setting(self, pod: ProbePod, /, **more: Any) -> Setting:
-        """Return the runner's setting for a pod. `more` sets further fields of `Setting`."""
+    def setting(self, pod: ProbePod, /, **more: Any) -> PodSetting:
+        """Return the runner's setting for a pod. `more` sets further fields of `PodSetting`."""
         commands = pod.of_kind("commands")
-        return Setting(
+        return PodSetting(
             shape=self.shape,
             role=pod.role,
             before=[["sh", "-c", command.before] for command in commands if command.before],
@@ -239,7 +239,7 @@ def chosen_probes(
     return [(probe, given.get(probe.name, {})) for probe in probes]
 
 
-def with_plain_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
+def with_canonical_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
     """Return a run's params with its watchers sorted, and their names and options resolved.
 
     Runs with the same watchers then have the same settings, however those were spelled.

@@ -44,7 +44,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Figures:
+class RequestMetrics:
     """The metrics of one tenant, or of all tenants of a device together.
 
     The fields are columns of `points` and `tenant_points`. `warehouse/views/shared.yaml` defines
@@ -69,24 +69,24 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class PointFigures:
+class PointMetrics:
     """The metrics of one point, for the whole device and for each tenant by name."""
 
     window: Window | None
-    device: Figures
-    tenants: dict[str, Figures]
+    device: RequestMetrics
+    tenants: dict[str, RequestMetrics]
     # The time between the first and the last tenant's start.
     start_spread_ms: Number
     edge_error_pct: Number
 
 
-def point_figures(loads: Sequence[TenantLoad]) -> PointFigures:
+def point_metrics(loads: Sequence[TenantLoad]) -> PointMetrics:
     """Compute the metrics of one point from the loads of a device's tenants."""
     window = common_window(loads)
     in_window = [tokens_in(window, load) if window else None for load in loads]
     counted = _sum_if_known(in_window)
     starts_ns = [sending.start_ns for load in loads if (sending := sending_window(load))]
-    return PointFigures(
+    return PointMetrics(
         window=window,
         device=_pooled_metrics(loads, window, counted),
         tenants={
@@ -200,7 +200,7 @@ def percentile(values: Iterable[float | None], rank: float) -> float | None:
 
 def _pooled_metrics(
     loads: Sequence[TenantLoad], window: Window | None, window_tokens: Number
-) -> Figures:
+) -> RequestMetrics:
     tables = [load.successes for load in loads]
     requests = sum(map(len, tables))
     # Without any successful request, the rate is unknown and not 0.
@@ -209,7 +209,7 @@ def _pooled_metrics(
     for name in ("ttft", "itl", "latency"):
         values = _pooled(tables, f"{name}_ms")
         percentiles |= {f"{name}_p{rank}_ms": percentile(values, rank) for rank in (50, 99)}
-    return Figures(
+    return RequestMetrics(
         requests=requests,
         failed_requests=sum(len(load.measured) for load in loads) - requests,
         input_tokens=_sum_tokens(_pooled(tables, "input_tokens")),
