@@ -11,7 +11,7 @@ from cotenant.common.validation import canonical, match_name
 from cotenant.config.identity import IDEAL_MODE
 
 
-def _refuse_boolean(value: object) -> object:
+def _refuse_boolean_as_int(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a whole number, got {value}")
     return value
@@ -56,7 +56,7 @@ def each_once(values: list[Any]) -> list[Any]:
 
 
 # This refuses true and false, which pydantic would read as 1 and 0.
-WHOLE = BeforeValidator(_refuse_boolean)
+WHOLE = BeforeValidator(_refuse_boolean_as_int)
 # This accepts the simulators' pseudo-mode `ideal` in any letter case.
 MODE_OR_IDEAL = AfterValidator(lambda name: IDEAL_MODE if canonical(name) == IDEAL_MODE else name)
 # These make a field a list that can be typed as text, and has no value twice.

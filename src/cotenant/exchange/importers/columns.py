@@ -242,7 +242,7 @@ def read_value(name: str, cell: str, numbers: Numbers, heading_unit: str | None 
             raise ValueError("it must be true or false")
         return _BOOLEANS[cell.lower()]
     if name in ("flags", "flag_reasons", "audit_flags", "barred"):
-        return _flags(cell)
+        return _parse_flags(cell)
     if len(cell) > _MAX_TEXT_LENGTH:
         raise ValueError(f"it is longer than {_MAX_TEXT_LENGTH} characters")
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", cell).split())
@@ -256,7 +256,7 @@ def _within(value: float, amount: _Amount) -> float:
     return int(value) if amount.whole else value
 
 
-def _flags(cell: str) -> dict[str, str]:
+def _parse_flags(cell: str) -> dict[str, str]:
     """Return each flag with its reason, from a JSON object or from any kind of list of names."""
     if re.match(r'\{\s*"[^"]*"\s*:', cell):
         if "\\u0000" in cell:
