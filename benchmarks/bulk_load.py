@@ -19,7 +19,7 @@ from uuid import uuid4
 from benchmarks import comparison
 from benchmarks.made_up_exports import write_export
 from benchmarks.scratch_warehouse import execute, scratch_warehouse
-from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE, parse_records
+from cotenant.benchmark.metrics.pod_output import RECORDS_FILE, parse_records
 from cotenant.benchmark.metrics.records import Phase, TenantLoad
 from cotenant.benchmark.store.measurements import copy_requests
 from cotenant.common.paths import home_dir

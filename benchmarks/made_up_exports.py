@@ -7,7 +7,7 @@ from itertools import count, islice
 from pathlib import Path
 from uuid import UUID
 
-from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE
+from cotenant.benchmark.metrics.pod_output import RECORDS_FILE
 from cotenant.exchange.tools.aiperf_summary import SUMMARY_FILE
 
 TOKENS = 16

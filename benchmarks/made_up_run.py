@@ -8,8 +8,7 @@ import msgspec
 
 from benchmarks.made_up_exports import GAP_NS, START_NS, TOKENS, record_lines
 from cotenant.benchmark.evidence.checks import Finding, Outcome
-from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE
-from cotenant.benchmark.metrics.pod_output import Sample, parse_phase
+from cotenant.benchmark.metrics.pod_output import RECORDS_FILE, Sample, parse_phase
 from cotenant.benchmark.metrics.records import Phase
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.store.measurements import Measurements

@@ -18,8 +18,8 @@ from cotenant.kube.client import Cluster
 from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.node import LocalNode
+from cotenant.stack.node.isolation import start_relay
 from cotenant.stack.node.layout import NODE_IP
-from cotenant.stack.node.network import start_relay
 from cotenant.stack.node.programs import obtain_containerd, obtain_kubernetes
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.processes import Daemon, run_checked

@@ -22,8 +22,8 @@ from cotenant.common.paths import bundled_dir
 from cotenant.stack.cache import cached_folder, conda_environment, distribution, unpack_packages
 from cotenant.stack.node import cgroups, namespaces
 from cotenant.stack.node.host import choose_privileges, scope_command
+from cotenant.stack.node.isolation import arrange_mounts
 from cotenant.stack.node.layout import SYSTEM_PATH, StateFolder
-from cotenant.stack.node.mounts import arrange_mounts
 from cotenant.stack.node.namespaces import Namespace, mount, unshare
 from cotenant.stack.processes import Daemon, run_checked
 

@@ -12,9 +12,8 @@ from uuid import uuid4
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.deploy.deployment import AttemptPods
-from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.deploy.manifests import programs_of_run, tenant_objects
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
 from cotenant.kube.cleanup import remove_run

@@ -10,8 +10,8 @@ import pytest
 from kubernetes import client
 from kubernetes.config import new_client_from_config
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
 from cotenant.benchmark.deploy.deployment import AttemptPods
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue

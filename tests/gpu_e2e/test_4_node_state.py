@@ -16,7 +16,7 @@ from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.node.switch import SwitchError
 from cotenant.kube.trial_pods import read_gpus
 from cotenant.stack.clusters import cluster_at
-from cotenant.stack.site_setup.site_trials import try_mode
+from cotenant.stack.site_setup.site_doctor import try_mode
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE
 from tests.support.gpu_stack import TINY
 

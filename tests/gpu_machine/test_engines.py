@@ -10,10 +10,9 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.deployment import AttemptPods
-from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.manifests import programs_of_run, tenant_pod
 from cotenant.benchmark.metrics.engine import kv_cache_tokens
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
@@ -24,9 +23,8 @@ from cotenant.kube.pod_status import container_state
 from cotenant.kube.programs import programs_config_map
 from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import runs_kubeconfig, write_embedded_site
-from cotenant.stack.gpus.demo import MODES, PARAMS
 from cotenant.stack.gpus.engines import engine_builds, obtain_engine_and_models
-from cotenant.stack.gpus.site import set_up_gpus
+from cotenant.stack.gpus.site import DEMO_MODES, DEMO_PARAMS, set_up_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.site_setup.site_doctor import diagnose_site
@@ -76,7 +74,7 @@ def plan_on(machine, capability, **params):
     """Plan an exclusive run on a GPU of this compute capability, and install its engine."""
     machine.set(0, compute_capability=capability)
     set_up_gpus(local_node(), machine.cpu_site)
-    plan = plan_run(Catalogue(), "exclusive", PARAMS | params)
+    plan = plan_run(Catalogue(), "exclusive", DEMO_PARAMS | params)
     obtain_engine_and_models(plan)
     return plan
 
@@ -106,11 +104,11 @@ def log_at_end(pods):
 def test_doctor_verifies_the_demos_modes_with_pods(machine):
     machine.reset()
     set_up_gpus(local_node(), machine.cpu_site)
-    given = {"site": PARAMS["site"], "modes": list(MODES)}
+    given = {"site": DEMO_PARAMS["site"], "modes": list(DEMO_MODES)}
     found = list(diagnose_site(Catalogue(), given, lambda _: local_cluster(), start_pods=True))
     assert [each for each in found if each.result == "failed"] == []
     ready = {each.check for each in found if each.detail == "ready"}
-    assert ready == {f"mode {mode}" for mode in MODES}, found
+    assert ready == {f"mode {mode}" for mode in DEMO_MODES}, found
 
 
 @pytest.mark.parametrize("build", LLAMACPP_BUILDS)

@@ -16,7 +16,7 @@ from kubernetes.config import new_client_from_config
 from cotenant.kube import pod_status
 from cotenant.kube.client import Cluster
 from cotenant.kube.trial_pods import output_of_trial
-from cotenant.stack.site_setup.site_trials import diagnose_model_cache
+from cotenant.stack.site_setup.site_doctor import diagnose_model_cache
 from tests.node.harness import PYTHON, eventually
 from tests.support.builders import gpu_plan
 

@@ -14,9 +14,8 @@ from uuid import uuid4
 import pytest
 from kubernetes.config import new_client_from_config
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod
 from cotenant.benchmark.deploy.deployment import AttemptPods
-from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.manifests import collector_pod, tenant_pod
 from cotenant.benchmark.evidence.checks import judge
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.paths import bundled_dir

@@ -19,8 +19,8 @@ import pytest
 from cotenant.stack.node import api, layout
 from cotenant.stack.node.certificates import ensure_certificates
 from cotenant.stack.node.cgroups import remove_cgroups
+from cotenant.stack.node.isolation import NETWORK_FILE
 from cotenant.stack.node.layout import BootPlan
-from cotenant.stack.node.network import NETWORK_FILE
 from cotenant.stack.processes import Daemon
 from cotenant.stack.state import write_private
 

@@ -38,7 +38,7 @@ def certificates(state, _):
 
 def relay(_, settings):
     """Offer the API server, which listens on its node's loopback, at that node's address."""
-    from cotenant.stack.node.network import start_relay
+    from cotenant.stack.node.isolation import start_relay
 
     listener = socket.create_server((settings["api_address"], layout.API_PORT))
     start_relay(listener, layout.API_PORT)
@@ -46,11 +46,14 @@ def relay(_, settings):
 
 
 def boot(state, settings):
-    from cotenant.stack.node import init, kubernetes, network, runtime
-    from cotenant.stack.node.image import image_archive
+    from cotenant.stack.node import init
+    from cotenant.stack.node import isolation as network
+    from cotenant.stack.node import settings as kubernetes
+    from cotenant.stack.node import settings as runtime
     from cotenant.stack.node.init import NodeDaemons
     from cotenant.stack.node.layout import BootPlan
     from cotenant.stack.node.namespaces import mount
+    from cotenant.stack.node.programs import image_archive
     from cotenant.stack.processes import run_checked
 
     plan, scratch = BootPlan.load(state.plan), layout.INNER_STATE.scratch
@@ -68,7 +71,7 @@ def boot(state, settings):
 
     daemons = NodeDaemons(state.logs, init._ENV)
     daemons.wait_until((scratch / "is-connected").exists)
-    daemons.start(runtime.COMMAND)
+    daemons.start(runtime.CONTAINERD)
     (scratch / "image.tar").write_bytes(image_archive())
     daemons.wait_until(layout.CONTAINERD_SOCKET.exists)
     run_checked(runtime.import_command(plan, scratch / "image.tar"), init._ENV)

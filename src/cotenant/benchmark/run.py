@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 
-from cotenant.benchmark.deploy.agent_pods import programs_of_run
 from cotenant.benchmark.deploy.deployment import AttemptPods
+from cotenant.benchmark.deploy.manifests import programs_of_run
 from cotenant.benchmark.plan.deviations import deviations
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import Measurements

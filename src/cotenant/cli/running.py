@@ -22,7 +22,7 @@ from cotenant.reports import find_result
 from cotenant.stack import dag_runs, lifecycle
 from cotenant.stack.airflow.api import AirflowApi
 from cotenant.stack.dag_runs import StartedRun, follow, require_airflow, start
-from cotenant.stack.gpus.demo import gpu_demo_params
+from cotenant.stack.gpus.site import gpu_demo_params
 from cotenant.stack.preview import preview
 from cotenant.stack.progress import say, say_each
 from cotenant.stack.state import ANALYST_ROLE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.run import Run, RunAttempt
 from cotenant.benchmark.steps.teardown import last_steps
 from cotenant.common.errors import CotenantError

@@ -14,7 +14,7 @@ from cpu_source import CpuSource
 from pod_server import Outbox
 from sources import Missing, Reading
 
-from cotenant.benchmark.deploy.agent_pods import programs_of_run
+from cotenant.benchmark.deploy.manifests import programs_of_run
 from cotenant.benchmark.evidence.checks import parse_cpu_state
 from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.plan.build import plan_run

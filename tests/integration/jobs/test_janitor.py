@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.janitor import Janitor
 from cotenant.kube.client import UnreachableError

@@ -5,7 +5,7 @@ from uuid import UUID
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.kube.cleanup import remove_leftovers, remove_run
 from cotenant.kube.lease import LEASE_DURATION_S, LeaseLostError, NodeLease, fenced
 from cotenant.kube.naming import AttemptId

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.run import Run
 from cotenant.jobs.teardown import give_node_back
 from cotenant.kube.naming import AttemptId

@@ -5,8 +5,7 @@ import json
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
-from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_objects
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenants import resized_for_restart

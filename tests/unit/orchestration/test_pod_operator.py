@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from kubernetes.client import ApiClient
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.common.errors import CotenantError, CutOffError
 from tests.support.builders import ATTEMPT, plan
 

@@ -19,8 +19,7 @@ from cotenant.config.templates import Workload
 from cotenant.stack import lifecycle
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.gpus import engines, survey
-from cotenant.stack.gpus.demo import why_not_on_gpu
-from cotenant.stack.gpus.site import set_up_gpus
+from cotenant.stack.gpus.site import set_up_gpus, why_not_on_gpu
 from cotenant.stack.gpus.survey import survey_gpus
 from cotenant.stack.node.gpu_runc import add_gpus
 from cotenant.stack.pod_software import PodSoftware, weights_folder

@@ -9,7 +9,8 @@ from cotenant.common.errors import CotenantError
 from cotenant.kube.node.platforms import NodePlatform
 from cotenant.kube.node.settings import Switch
 from cotenant.kube.trial_pods import TrialTimeoutError
-from cotenant.stack.site_setup import discovery, site_trials
+from cotenant.stack.site_setup import discovery
+from cotenant.stack.site_setup import site_doctor as site_trials
 from tests.support.builders import gpu_plan
 
 

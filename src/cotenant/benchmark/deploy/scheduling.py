@@ -2,8 +2,12 @@
 
 from uuid import uuid4
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod, load_needs_host_paths, load_pod
-from cotenant.benchmark.deploy.model_access import tokenizer_volumes
+from cotenant.benchmark.deploy.manifests import (
+    collector_pod,
+    load_needs_host_paths,
+    load_pod,
+    tokenizer_volumes,
+)
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
 from cotenant.config.quantities import Amounts, QuantityError, amounts, manifest_requests

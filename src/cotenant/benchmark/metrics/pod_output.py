@@ -1,21 +1,184 @@
-"""Parses the files from our pod programs: the records of a load phase, and telemetry samples."""
+"""Parses the files from our pod programs: the records of a load phase, and telemetry samples.
 
-from collections.abc import Iterator, Mapping, Sequence
+Parses AIPerf's `profile_export.jsonl`, which has one request on each line.
+"""
+
+import codecs
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 
-from cotenant.benchmark.metrics.aiperf_records import (
-    LAST_NS,
-    RECORDS_FILE,
-    Timestamp,
-    parse_records,
-    read_records,
+from cotenant.benchmark.metrics.records import (
+    Column,
+    Phase,
+    Request,
+    RequestTable,
+    Spool,
+    SpooledRequests,
+    TenantLoad,
 )
-from cotenant.benchmark.metrics.records import Phase, Request, Spool, TenantLoad
 from cotenant.common.errors import InputError
 from cotenant.common.strict_json import decode_json
+
+RECORDS_FILE = "profile_export.jsonl"
+
+# The latest accepted time, in the year 2116. A time plus a duration then still fits in 64 bits.
+LAST_NS = 2**62
+Timestamp = Annotated[int, msgspec.Meta(gt=0, le=LAST_NS)]
+_Int64 = Annotated[int, msgspec.Meta(ge=-LAST_NS, le=LAST_NS)]
+_Name = Annotated[str, msgspec.Meta(max_length=500)]
+_Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class _Duration(msgspec.Struct, gc=False):
+    value: _Milliseconds
+    unit: Literal["ms"]
+
+
+class _Durations(msgspec.Struct, gc=False):
+    value: list[_Milliseconds]
+    unit: Literal["ms"]
+
+
+class _Tokens(msgspec.Struct, gc=False):
+    value: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+
+
+class _Metrics(msgspec.Struct, gc=False):
+    time_to_first_token: _Duration | None = None
+    request_latency: _Duration | None = None
+    inter_chunk_latency: _Durations | None = None
+    input_sequence_length: _Tokens | None = None
+    output_sequence_length: _Tokens | None = None
+    usage_prompt_cache_read_tokens: _Tokens | None = None
+
+
+class _Metadata(msgspec.Struct, gc=False):
+    x_request_id: _Name
+    request_start_ns: Timestamp
+    request_end_ns: Timestamp
+    benchmark_phase: Literal["warmup", "profiling"]
+    phase_name: str | None = None
+    was_cancelled: bool = False
+    session_num: _Int64 | None = None
+    credit_issued_ns: _Int64 | None = None
+
+
+class _Error(msgspec.Struct, gc=False):
+    type: str | None = None
+    message: str | None = None
+    code: int | None = None
+
+
+class _Record(msgspec.Struct, gc=False):
+    metadata: _Metadata
+    metrics: _Metrics
+    error: _Error | None = None
+
+
+_decoder = msgspec.json.Decoder(_Record)
+
+
+def parse_records(lines: Iterable[bytes], source: str) -> list[Request]:
+    """Parse records as `read_records` does, and return them as a list in memory."""
+    return list(read_records(lines, source, Spool()))
+
+
+def read_records(lines: Iterable[bytes], source: str, spool: Spool) -> RequestTable:
+    """Parse records into a table that is sorted by start time and keeps its requests in `spool`.
+
+    A line that was delivered twice counts once. Errors name the file as `source`.
+    """
+    spooled, line_numbers, id_hashes = SpooledRequests(spool), array("q"), array("q")
+
+    def parsed() -> Iterator[Request]:
+        for number, line in enumerate(lines, start=1):
+            if not line or line.isspace():
+                continue
+            try:
+                # `parse_phase` passes the bytes of a run's folder, which an editor may have saved.
+                request = _request(_decoder.decode(line.removeprefix(codecs.BOM_UTF8)))
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                raise InputError(
+                    f"{source}, line {number}: not a whole AIPerf record: {error}"
+                ) from None
+            spooled.append(request)
+            line_numbers.append(number)
+            id_hashes.append(hash(request.request_id))
+            yield request
+
+    table = RequestTable.of(spooled, parsed())
+    is_first, first_of = np.ones(len(table), bool), dict[str, int]()
+    for row in _duplicate_rows(np.asarray(id_hashes)):
+        first = first_of.setdefault((request := table[row]).request_id, row)
+        is_first[row] = first == row
+        if table[first] != request:
+            raise InputError(
+                f"{source}, line {line_numbers[row]}: request {request.request_id} has an "
+                "earlier, different record"
+            )
+    return _by_start_and_id(table.take(is_first))
+
+
+def _by_start_and_id(table: RequestTable) -> RequestTable:
+    """Sort a table by start time, and requests that started together by id."""
+    starts, rank_of_id = table.start_ns, np.zeros(len(table), np.int32)
+    tied = sorted(_duplicate_rows(starts), key=lambda row: table[row].request_id)
+    rank_of_id[tied] = range(len(tied))
+    return table.take(np.lexsort((rank_of_id, starts)))
+
+
+def _duplicate_rows(values: Column) -> list[int]:
+    """Return the indexes of the values that occur more than once."""
+    ordered = np.sort(values)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    rows: list[int] = np.flatnonzero(np.isin(values, repeated)).tolist()
+    return rows
+
+
+def _request(record: _Record) -> Request:
+    metadata, metrics = record.metadata, record.metrics
+    if metadata.request_end_ns < metadata.request_start_ns:
+        raise ValueError("the request ends before it starts")
+    if "\0" in metadata.x_request_id:
+        raise ValueError("its id holds a NUL character")
+    ttft, latency = metrics.time_to_first_token, metrics.request_latency
+    if ttft and latency and ttft.value > latency.value + 1e-6:
+        raise ValueError("its first token comes after its last")
+    error = record.error or (_Error(type="Cancelled") if metadata.was_cancelled else None)
+    return Request(
+        request_id=metadata.x_request_id,
+        phase=metadata.phase_name or metadata.benchmark_phase,
+        is_warmup=metadata.benchmark_phase == "warmup",
+        start_ns=metadata.request_start_ns,
+        end_ns=metadata.request_end_ns,
+        error_type=_error_type(error) if error else None,
+        # A server's reply may hold NUL characters, which Postgres cannot store.
+        error_message=error.message.replace("\0", "") if error and error.message else None,
+        ttft_ms=ttft.value if ttft else None,
+        latency_ms=latency.value if latency else None,
+        chunk_gaps_ms=metrics.inter_chunk_latency.value if metrics.inter_chunk_latency else None,
+        input_tokens=_count(metrics.input_sequence_length),
+        output_tokens=_count(metrics.output_sequence_length),
+        cached_tokens=_count(metrics.usage_prompt_cache_read_tokens),
+        number=metadata.session_num,
+        issued_ns=metadata.credit_issued_ns,
+    )
+
+
+def _error_type(error: _Error) -> str:
+    return (error.type or "").replace("\0", "") or (
+        f"HTTP {error.code}" if error.code else "Unknown"
+    )
+
+
+def _count(tokens: _Tokens | None) -> int | None:
+    return tokens.value if tokens else None
+
 
 T = TypeVar("T")
 _MAX_PHASE_S = 1e7

@@ -4,11 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod, mps_pod
 from cotenant.benchmark.deploy.deployment import in_volcano_units
-from cotenant.benchmark.deploy.engine_checks import require_driver
-from cotenant.benchmark.deploy.manifests import tenant_objects
-from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
+from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, mps_pod, tenant_objects
+from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps, require_driver
 from cotenant.benchmark.deploy.scheduling import why_load_stays, why_no_host_pid
 from cotenant.benchmark.evidence.gpu_checks import assign_instances
 from cotenant.benchmark.metrics.engine import UNKNOWN_VERSION, kv_cache_tokens

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.csv
 import typer
 
-from cotenant.cli.list_options import DECIMALS
-from cotenant.cli.options import FormatOption
-from cotenant.cli.plan.options import StudyOption, measured_behaviours
-from cotenant.cli.plan.simulations import (
+from cotenant.cli.options import DECIMALS, FormatOption
+from cotenant.cli.plan.shared import (
     ReportOption,
     SaveOption,
+    StudyOption,
     WorkersOption,
     check_report_path,
+    measured_behaviours,
     run_with_progress,
     save_outputs,
 )

@@ -7,19 +7,17 @@ from typing import Annotated, Any, NamedTuple, Self
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption, warn
-from cotenant.cli.plan.options import (
+from cotenant.cli.plan.shared import (
     ClusterOption,
     ModeOption,
-    SiteOption,
-    StudyOption,
-    measured_behaviours,
-    read_cluster,
-)
-from cotenant.cli.plan.simulations import (
     ReportOption,
     SaveOption,
+    SiteOption,
+    StudyOption,
     WorkersOption,
     check_report_path,
+    measured_behaviours,
+    read_cluster,
     run_with_progress,
     save_outputs,
 )

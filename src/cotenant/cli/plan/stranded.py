@@ -7,8 +7,15 @@ from typing import Annotated
 import typer
 
 from cotenant.cli.options import FormatOption, KubeconfigOption
-from cotenant.cli.plan.options import ClusterOption, SiteOption, read_cluster
-from cotenant.cli.plan.simulations import ReportOption, SaveOption, check_report_path, save_outputs
+from cotenant.cli.plan.shared import (
+    ClusterOption,
+    ReportOption,
+    SaveOption,
+    SiteOption,
+    check_report_path,
+    read_cluster,
+    save_outputs,
+)
 from cotenant.common.errors import InputError
 from cotenant.planning.report.stranded import print_notes, print_stranded
 from cotenant.planning.stranded import analysis

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cotenant.benchmark.metrics.aiperf_records import RECORDS_FILE, read_records
-from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.pod_output import RECORDS_FILE, parse_phase, read_records
 from cotenant.benchmark.metrics.records import NS_PER_S, Phase, RequestTable, Spool, TenantLoad
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import open_text, undecodable

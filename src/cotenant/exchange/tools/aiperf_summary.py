@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from cotenant.benchmark.metrics.aiperf_records import Timestamp
+from cotenant.benchmark.metrics.pod_output import Timestamp
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import decode_text, read_limited
 from cotenant.exchange.tools.results import (

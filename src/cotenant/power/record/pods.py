@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from uuid import uuid4
 
-from cotenant.benchmark.deploy.agent_pods import SAMPLE_PERIOD_S, load_pod
-from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.manifests import SAMPLE_PERIOD_S, load_pod, tenant_pod
 from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
 from cotenant.config.devices import HOST_DEVICE

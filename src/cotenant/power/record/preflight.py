@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 
-from cotenant.benchmark.deploy.engine_checks import require_driver
-from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps
+from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps, require_driver
 from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.steps.evidence import require_usable_gpus

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from cotenant.common.errors import CotenantError
-from cotenant.stack.node import api, cgroups, kubernetes, layout, namespaces, runtime
-from cotenant.stack.node.image import image_archive
-from cotenant.stack.node.kubernetes import kubeconfig_text
+from cotenant.stack.node import api, cgroups, layout, namespaces
+from cotenant.stack.node import settings as kubernetes
+from cotenant.stack.node import settings as runtime
+from cotenant.stack.node.isolation import arrange_mounts, create_network, start_relay
 from cotenant.stack.node.layout import BootPlan
-from cotenant.stack.node.mounts import arrange_mounts
 from cotenant.stack.node.namespaces import Namespace, unshare
-from cotenant.stack.node.network import create_network, start_relay
+from cotenant.stack.node.programs import image_archive
+from cotenant.stack.node.settings import kubeconfig_text
 from cotenant.stack.processes import run_checked
 from cotenant.stack.state import write_private
 
@@ -109,13 +110,13 @@ def _install_programs(plan: BootPlan) -> None:
 def _write_settings(plan: BootPlan) -> None:
     write_private(kubernetes.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
     write_private(kubernetes.KUBELET_CONFIG, kubernetes.kubelet_config_text(plan))
-    write_private(runtime.CONFIG_FILE, runtime.config_text(plan))
+    write_private(runtime.CONTAINERD_CONFIG, runtime.containerd_config_text(plan))
 
 
 def _run_daemons(state: layout.StateFolder, plan: BootPlan, listener: socket.socket) -> NoReturn:
     daemons = NodeDaemons(state.logs, _ENV)
     api_server = [*kubernetes.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
-    for command in (kubernetes.ETCD, api_server, runtime.COMMAND):
+    for command in (kubernetes.ETCD, api_server, runtime.CONTAINERD):
         daemons.start(command)
 
     archive = layout.INNER_STATE.scratch / "image.tar"

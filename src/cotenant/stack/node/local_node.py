@@ -13,9 +13,8 @@ from cotenant.common.errors import CotenantError
 from cotenant.stack.node.cgroups import remove_cgroups
 from cotenant.stack.node.gpu_offer import RUNTIME_CLASS, GpuOffer
 from cotenant.stack.node.host import choose_privileges, inspect_host, scope_command
-from cotenant.stack.node.image import host_program_folders
 from cotenant.stack.node.layout import IMAGE, NODE_NAME, BootPlan, StateFolder
-from cotenant.stack.node.programs import obtain_containerd, obtain_kubernetes
+from cotenant.stack.node.programs import host_program_folders, obtain_containerd, obtain_kubernetes
 from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.progress import step
 from cotenant.stack.state import write_private
@@ -160,7 +159,7 @@ class LocalNode:
 
     def _launch(self, plan: BootPlan) -> None:
         from cotenant.stack.node.certificates import ensure_certificates
-        from cotenant.stack.node.kubernetes import kubeconfig_text
+        from cotenant.stack.node.settings import kubeconfig_text
 
         ensure_certificates(self._state)
         write_private(self.kubeconfig, kubeconfig_text(self._state, plan.port))

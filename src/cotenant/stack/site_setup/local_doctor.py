@@ -16,8 +16,8 @@ from cotenant.config.site import EMBEDDED_GPU_SITE, Site
 from cotenant.config.templates import Mode
 from cotenant.kube.node.facts import site_problems
 from cotenant.stack.embedded_site import embedded_site, physical_cores
-from cotenant.stack.gpus.demo import MODES, why_not_on_gpu
 from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build, why_no_engine
+from cotenant.stack.gpus.site import DEMO_MODES, why_not_on_gpu
 from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.node import inspect_host
@@ -50,7 +50,7 @@ def diagnose() -> Iterator[Diagnosis]:
             yield _diagnose_mode(catalogue, name, site)
     survey = survey_gpus()
     yield from diagnose_gpus(survey)
-    others = [name for name in on_gpu if not (survey.gpus and name in MODES)]
+    others = [name for name in on_gpu if not (survey.gpus and name in DEMO_MODES)]
     yield Diagnosis(
         "GPU modes", "info", f"{len(others)} need a cluster of yours: doctor --site NAME"
     )
@@ -75,7 +75,7 @@ def diagnose_gpus(survey: Survey) -> Iterator[Diagnosis]:
             build = choose_build(engine, survey.gpus[0], survey.driver_release)
             state = "is installed" if build.program.exists() else "is installed on first use"
             yield Diagnosis(f"engine {engine}", "ok", f"{build.title} {state}")
-    for name in MODES:
+    for name in DEMO_MODES:
         if name == "mps" and (gap := survey.why_no_mps()):
             yield Diagnosis(f"mode {name}", "warning", f"left out: {gap}")
         else:

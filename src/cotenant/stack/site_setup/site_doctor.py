@@ -1,32 +1,385 @@
-"""The checks of `doctor --site`: which modes a site can run, and what a study would change."""
+"""The checks of `doctor --site`: which modes a site can run, and what a study would change.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+The trial pods of `doctor --site`: for the GPUs, the load, the model cache and each mode.
+"""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
-from uuid import uuid4
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count
+from typing import Any, Literal, NamedTuple, Self
+from uuid import UUID, uuid4
 
-from cotenant.benchmark.deploy.agent_pods import MPS_PIPE_DIR
-from cotenant.benchmark.deploy.preflight import all_objects, plan_gaps, planned_switch
-from cotenant.benchmark.deploy.scheduling import why_no_host_pid
+from cotenant.benchmark.deploy.deployment import AttemptPods, in_volcano_units
+from cotenant.benchmark.deploy.manifests import (
+    MPS_PIPE_DIR,
+    mps_pod,
+    named_gpus,
+    programs_of_run,
+    shared_objects,
+    tenant_pod,
+)
+from cotenant.benchmark.deploy.preflight import (
+    CACHE_PROGRAM,
+    PLUGINS_WITH_BARE_UUIDS,
+    all_objects,
+    cache_access,
+    cache_problem,
+    cache_trial_pod,
+    driver_gap,
+    operator_may_grant,
+    plan_gaps,
+    planned_switch,
+)
+from cotenant.benchmark.deploy.scheduling import try_load_pod, why_load_stays, why_no_host_pid
+from cotenant.benchmark.evidence.checks import Observation
+from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS, assign_instances
+from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
+from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
 from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
 from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.tenant_plan import Tenant
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
+from cotenant.config.devices import Inventory
 from cotenant.config.site import Site
+from cotenant.config.templates import CheckName
+from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import HELD_TAINT, AttemptId
+from cotenant.kube.lease import NodeLease
+from cotenant.kube.naming import HELD_TAINT, MPS, AttemptId
 from cotenant.kube.node.facts import (
     RESTORE_ANNOTATION,
+    NodeFacts,
     existing_node,
     foreign_gpu_pods,
     site_problems,
 )
+from cotenant.kube.node.gpu_modes import unfit_gpus_at_rest
 from cotenant.kube.node.platforms import recognise
+from cotenant.kube.pods import Manifest
+from cotenant.kube.programs import PROBE, PROBE_REPORT, programs_config_map
 from cotenant.kube.rbac import missing_rights
+from cotenant.kube.trial_pods import (
+    END_OF_TRIAL,
+    TrialTimeoutError,
+    await_end,
+    gpu_problems,
+    output_of_trial,
+    read_gpus,
+    require_gpu_by_uuid,
+)
 from cotenant.stack.site_setup.local_doctor import Diagnosis, site_meters
-from cotenant.stack.site_setup.site_trials import SiteTrials, Verdict
 from cotenant.study.plan.arms import PlannedArm
 from cotenant.study.plan.build import outline_study
+
+# These are the checks of a run that need neither an engine nor the collector.
+_CHECKS: tuple[CheckName, ...] = ("memory_seen", "sms_seen", "memory_cap")
+_OWNER = "cotenant doctor"
+_SETTINGS = {
+    "plugin": "device plugin",
+    "plugin_config": "plugin config",
+    "mig_layout": "MIG layout",
+}
+
+
+def diagnose_model_cache(
+    plans: Iterable[RunPlan], run_trial: Callable[..., list[str]]
+) -> Iterator[Diagnosis]:
+    """Yield one result for each different user and model among `plans`.
+
+    `run_trial(pod, program, *arguments)` returns the lines that a Python program prints in a pod.
+    """
+    trials = {access: plan for plan in plans if (access := cache_access(plan))}
+    for access, plan in trials.items():
+        pod = cache_trial_pod(plan, AttemptId(uuid4(), 1), access)
+        try:
+            problem = cache_problem(access, run_trial(pod, CACHE_PROGRAM, *access.arguments))
+        except CotenantError as error:
+            yield Diagnosis(
+                _CACHE_CHECK, "failed", f"it was not tried as user {access.user}: {error}"
+            )
+            continue
+        if not problem:
+            yield Diagnosis(_CACHE_CHECK, "ok", f"user {access.user} can {access.action} it")
+        elif operator_may_grant(plan, access):
+            note = "The operator's `fsGroup` does so by itself on block storage, but not on NFS"
+            yield Diagnosis(_CACHE_CHECK, "warning", f"{problem}. {note}")
+        else:
+            yield Diagnosis(_CACHE_CHECK, "failed", problem)
+
+
+def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventory | None) -> str:
+    """Start a mode's first tenant as a trial, and return what it got or raise what went wrong.
+
+    The pod is the tenant's own, with its image, volumes and share. In place of the engine it runs
+    the probe that verifies a run, so it loads no model. The caller holds the node's lease.
+
+    `idle` is what the driver said of the GPUs before the trial, and None on a site without any.
+    """
+    tenant = in_volcano_units(cluster, plan.site, _first_tenant(plan, idle))
+    try:
+        output = _run_first_tenant(cluster, plan, attempt, tenant)
+    finally:
+        remove_run(cluster, str(attempt.run_id), plan)
+    if idle is None:
+        return "a trial tenant has started"
+    view = _tenant_view(plan, output, idle)
+    if problems := list(_problems(view)):
+        raise CotenantError("; ".join(problems))
+    assert view.device
+    cap_mib = view.tenant.grant.memory_limit_mib
+    capped = (
+        f", and was held to {cap_mib} MiB" if cap_mib and GPU_CHECKS["memory_cap"](view) else ""
+    )
+    return f"a trial tenant got {view.inside.sms} SMs of {view.device.name}{capped}"
+
+
+def _first_tenant(plan: RunPlan, idle: Inventory | None) -> Tenant:
+    """Return the first tenant, on the MIG instance that a run would give it if it needs one."""
+    tenant = plan.tenants[0]
+    if idle is None or not needs_instance(tenant):
+        return tenant
+    gpus = [
+        Gpu(
+            gpu.uuid,
+            mig_instances=[
+                MigInstance(each.uuid, each.sms, each.memory_mib)
+                for each in gpu.mig_instances or []
+                if each.uuid
+            ],
+        )
+        for gpu in idle.gpus
+        if gpu.uuid
+    ]
+    return on_instance(tenant, assign_instances(plan, Inspection(gpus=gpus))[tenant.name])
+
+
+def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> str:
+    """Run the tenant's pod with the probe in place of its engine, and return its output."""
+    mps = None
+    steps = [["echo", END_OF_TRIAL]]
+    if plan.on_gpu:
+        steps.insert(0, ["python3", PROBE, "look", PROBE_REPORT])
+        cluster.create(programs_config_map(plan, attempt, programs_of_run(plan)))
+    if plan.mode.mps_daemon:
+        cluster.create(mps_pod(plan, attempt))
+        with AttemptPods(cluster, plan, attempt).agent(MPS) as daemon:
+            mps = daemon.call("start")["tenants"][tenant.name]
+    script = " && ".join(map(shlex.join, steps))
+    probing = tenant.model_copy(update={"command": [*tenant.launcher, "sh", "-c", script]})
+    pod = tenant_pod(plan, attempt, probing, mps)
+    for each in (*shared_objects(plan, attempt, tenant), pod):
+        cluster.create(each)
+    return await_end(cluster, pod, plan.site.image_pull_limit_s).output
+
+
+def _tenant_view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
+    """Return the trial as a run's checks would see it, with the idle GPUs as the outside view."""
+    tenant = plan.tenants[0]
+    gpus: list[Manifest] = [
+        {"uuid": gpu.uuid, "memory_free_mib": gpu.memory_mib - (gpu.memory_used_mib or 0)}
+        for gpu in idle.gpus
+        if gpu.memory_mib
+    ]
+    outside = {"host_pid": False, "now": {"gpus": gpus}, "marks": {tenant.name: {"gpus": gpus}}}
+    observations = GpuObservations(
+        plan, {tenant.name: Observation("running", 0, [], output)}, outside
+    )
+    return TenantView(observations, tenant)
+
+
+def _problems(view: TenantView) -> Iterator[str]:
+    """Yield each way in which the trial tenant did not get the GPU or share that it should."""
+    wanted = view.plan.site.devices[view.tenant.slot]
+    if view.device is None or (view.tenant.grant.pinned and view.device != wanted):
+        seen = ", ".join(view.inside.gpu_uuids) or f"no GPU ({view.inside.error})"
+        expected = wanted.uuid if view.tenant.grant.pinned else "one of the site's GPUs"
+        yield f"a trial tenant should have got {expected}, but sees {seen}"
+        return
+    for check in _CHECKS:
+        judged = GPU_CHECKS[check](view) if view.tenant.checks(check) else None
+        if judged and judged[0] != "holds":
+            verdict, expected, observed = judged
+            yield f"{check} is {verdict} for a trial tenant: expected {expected}, found {observed}"
+
+
+_CACHE_CHECK = "model cache"
+
+
+class Verdict(NamedTuple):
+    """Whether a mode is ready on a site, and why."""
+
+    state: Literal["ready", "not tried", "not ready"]
+    # What the trial showed, why there was none, or what is lacking.
+    reason: str
+
+
+class SiteTrials:
+    """The trial pods on one site's node. Call `check_site` first, which reads the GPUs."""
+
+    def __init__(
+        self, cluster: Cluster, site: Site, run_id: UUID, say: Callable[[str], None]
+    ) -> None:
+        self._cluster, self._site, self._say = cluster, site, say
+        self._attempts = (AttemptId(run_id, number) for number in count(1))
+        self._inventory: Inventory | None = None
+        # Why no pod may start, and why no tenant may.
+        self._no_pods: str | None = None
+        self._no_tenants: str | None = None
+        # Why a pod gets no GPU at all, and why it gets none by its UUID.
+        self._no_gpus: str | None = None
+        self._no_uuids: str | None = None
+
+    @classmethod
+    @contextmanager
+    def on(
+        cls, cluster: Cluster, site: Site, start_pods: bool, say: Callable[[str], None]
+    ) -> Iterator[Self]:
+        """Yield the trials while holding the node's lease, so that they never meet a run."""
+        run_id = uuid4()
+        trials = cls(cluster, site, run_id, say)
+        lease = NodeLease(cluster, site.node, str(run_id), _OWNER)
+        trials._no_pods = (
+            _why_not_acquired(cluster, site, lease) if start_pods else "no pod was started"
+        )
+        if trials._no_pods:
+            yield trials
+            return
+        try:
+            with lease.heartbeat():
+                yield trials
+        except KeyboardInterrupt:
+            say(f"Interrupted. The trial pods on {site.node} have been deleted, and none goes on.")
+            raise
+        finally:
+            lease.release()
+
+    def check_site(self, plan: RunPlan, candidates: Iterable[RunPlan]) -> list[Diagnosis]:
+        """Try the GPUs and the load for `plan`, and the model cache for each of `candidates`."""
+        if self._no_pods:
+            return [Diagnosis("load", "warning", f"not tried: {self._no_pods}")]
+        self._say(f"Starting trial pods on {self._site.node}. Their images may take minutes.")
+        return [
+            *([self._gpus()] if plan.on_gpu else []),
+            self._load(plan),
+            *diagnose_model_cache(candidates, partial(output_of_trial, self._cluster)),
+        ]
+
+    def mode(self, name: str, plan: RunPlan) -> Verdict:
+        """Return the verdict on a configuration in which preflight has found nothing lacking."""
+        needs_uuids = (
+            named_gpus(plan, plan.tenants[0]) or plan.node.plugin in PLUGINS_WITH_BARE_UUIDS
+        )
+        if gap := self._no_gpus or (self._no_uuids if needs_uuids else None):
+            return Verdict("not ready", gap)
+        if gaps := self._gpu_gaps(plan):
+            return Verdict("not ready", "; ".join(gaps))
+        if why := self._why_it_needs_a_change(plan) or self._no_pods or self._no_tenants:
+            return Verdict("not tried", why)
+        self._say(f"Starting a trial tenant for {name}.")
+        try:
+            return Verdict(
+                "ready", try_mode(self._cluster, plan, next(self._attempts), self._inventory)
+            )
+        except TrialTimeoutError as error:
+            return Verdict("not tried", str(error))
+        except CotenantError as error:
+            return Verdict("not ready", str(error))
+
+    def _gpu_gaps(self, plan: RunPlan) -> list[str]:
+        """Return why a run would refuse the driver, or the GPUs' compute or MIG mode."""
+        if self._inventory is None:
+            return []
+        node = NodeFacts.read(self._cluster, self._site.node)
+        return [
+            *filter(None, [driver_gap(plan, self._inventory.driver)]),
+            *unfit_gpus_at_rest(plan, node, self._inventory.gpus),
+        ]
+
+    def _gpus(self) -> Diagnosis:
+        """Read the GPUs with a pod, return their row, and note which trials that rules out."""
+        site = self._site
+        fix = (
+            f"the site has gpu_access: {site.gpu_access}; find a way that works with: "
+            f"cotenant discover {site.node}"
+        )
+        try:
+            self._inventory = inventory = read_gpus(self._cluster, site)
+        except TrialTimeoutError as error:
+            self._no_tenants = "the GPUs could not be read first; see the row GPUs"
+            return Diagnosis("GPUs", "warning", f"not tried: {error}")
+        except CotenantError as error:
+            self._no_gpus = "the collector would get no GPU; see the row GPUs"
+            return Diagnosis("GPUs", "failed", f"{error}; {fix}")
+        if any(gpu.mig_mode == "enabled" for gpu in inventory.gpus):
+            # Where SYS_ADMIN is forbidden, preflight has refused the mode that needs the instances.
+            with suppress(CotenantError):
+                self._inventory = inventory = read_gpus(self._cluster, site, monitors_mig=True)
+        if problems := gpu_problems(site, inventory.gpus):
+            self._no_tenants = "; ".join(problems)
+            return Diagnosis("GPUs", "failed", self._no_tenants)
+        if foreign_gpu_pods(self._cluster, site.node):
+            self._no_tenants = "other pods use the node's GPUs"
+        try:
+            require_gpu_by_uuid(self._cluster, site, inventory)
+        except TrialTimeoutError as error:
+            return Diagnosis("GPUs", "warning", f"a GPU by its UUID was not tried: {error}")
+        except CotenantError as error:
+            self._no_uuids = f"no pod gets a GPU by its UUID; {fix}"
+            return Diagnosis("GPUs", "warning", f"no pod gets a GPU by its UUID: {error}")
+        found = f"{len(inventory.gpus)} x {inventory.gpus[0].product}"
+        return Diagnosis("GPUs", "ok", f"{found}, idle, as the site lists")
+
+    def _load(self, plan: RunPlan) -> Diagnosis:
+        """Return the row that says whether a load pod can reach a server."""
+        stays = why_load_stays(self._cluster, plan)
+        try:
+            reached = try_load_pod(self._cluster, plan, not stays)
+        except TrialTimeoutError as error:
+            return Diagnosis("load", "warning", f"not tried: {error}")
+        except CotenantError as error:
+            return Diagnosis("load", "failed", f"a load pod cannot reach a server: {error}")
+        where = f"; it stays on the device's node, since {stays}" if stays else ""
+        port = plan.engine.port
+        return Diagnosis("load", "ok", f"{reached} reaches port {port} of a server{where}")
+
+    def _why_it_needs_a_change(self, plan: RunPlan) -> str | None:
+        """Return why trying this plan would change the node, which only a run may do."""
+        if not plan.on_gpu:
+            return None
+        if changes := planned_switch(self._cluster, plan).changes:
+            settings = " and ".join(dict.fromkeys(_SETTINGS[each.setting] for each in changes))
+            return f"it needs a change to the node's {settings}, which only a run makes"
+        if plan.node.dra_driver and plan.tenants[0].checks("mps_client"):
+            return "the DRA driver would change the GPU's compute mode, which only a run allows"
+        return None
+
+
+def _why_not_acquired(cluster: Cluster, site: Site, lease: NodeLease) -> str | None:
+    """Take the lease and return None, or return why the node is not free for trials.
+
+    A run whose lease has lapsed may still be alive, so only an earlier `doctor`'s is taken over.
+    """
+    holding = lease.holding()
+    if holding and holding.owner != _OWNER:
+        return f"{holding.owner} has the node"
+    node = NodeFacts.read(cluster, site.node)
+    if node.awaits_gpu_repair:
+        return (
+            "a run left a GPU in another compute or MIG mode; run the janitor, which names the "
+            "command that mends it"
+        )
+    if node.saved:
+        return "a run has not yet restored the node"
+    if owner := lease.try_acquire():
+        return f"{owner} has the node"
+    if holding:
+        remove_run(cluster, holding.holder)
+    return None
 
 
 class _CheckedArm(NamedTuple):

@@ -3,12 +3,11 @@
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.engine_checks import cache_access, driver_gap, require_driver
 from cotenant.benchmark.deploy.manifests import tenant_objects
-from cotenant.benchmark.deploy.preflight import plan_gaps
+from cotenant.benchmark.deploy.preflight import cache_access, driver_gap, plan_gaps, require_driver
 from cotenant.common.errors import CotenantError
 from cotenant.common.paths import bundled_dir
-from cotenant.stack.site_setup.site_trials import diagnose_model_cache
+from cotenant.stack.site_setup.site_doctor import diagnose_model_cache
 from tests.support.builders import ATTEMPT, gpu_plan
 from tests.support.simulated_node import SimulatedNode
 

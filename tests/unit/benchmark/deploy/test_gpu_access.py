@@ -2,8 +2,7 @@
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod, mps_pod
-from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.manifests import collector_pod, mps_pod, tenant_pod
 from cotenant.benchmark.deploy.preflight import platform_gaps
 from cotenant.common.errors import InputError
 from cotenant.config.site import Site

@@ -5,9 +5,8 @@ import json
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
-from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_objects
 from cotenant.benchmark.deploy.preflight import all_objects
 from cotenant.common.paths import bundled_dir
 from cotenant.kube.programs import pod_programs, programs_config_map

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.deploy.scheduling import why_load_stays
 from cotenant.common.errors import InputError
 from tests.support.builders import ATTEMPT, gpu_plan

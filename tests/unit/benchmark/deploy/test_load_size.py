@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config, worker_count
+from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.deploy.preflight import plan_gaps
 from tests.support.builders import ATTEMPT, gpu_plan, plan
 from tests.support.kube_objects import node

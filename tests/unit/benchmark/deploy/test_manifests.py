@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import collector_pod, load_pod
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
-from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_pod
 from cotenant.kube.naming import AttemptId
 from tests.support.builders import ATTEMPT, plan
 

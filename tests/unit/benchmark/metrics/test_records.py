@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cotenant.benchmark.metrics import records
-from cotenant.benchmark.metrics.aiperf_records import parse_records, read_records
+from cotenant.benchmark.metrics.pod_output import parse_records, read_records
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.exchange.tools.aiperf_export import read_exports
 from tests.support.builders import record_line

@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.deploy.agent_pods import load_pod
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
-from cotenant.benchmark.deploy.manifests import tenant_pod
+from cotenant.benchmark.deploy.manifests import load_pod, tenant_pod
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.schedules import due_times_s

@@ -2,7 +2,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from cotenant.stack.node.network import start_relay
+from cotenant.stack.node.isolation import start_relay
 
 
 def answer_reversed(server: socket.socket) -> None:

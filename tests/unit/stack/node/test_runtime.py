@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.stack.node import rootless_runc, runtime
+from cotenant.stack.node import rootless_runc
+from cotenant.stack.node import settings as runtime
 from cotenant.stack.node.layout import BootPlan
 
 
