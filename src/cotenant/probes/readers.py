@@ -44,7 +44,9 @@ class Found(NamedTuple):
 def read_values(reader: Reader, text: str) -> list[Found]:
     """Return the values that a reader finds in one section's text, or raise UnreadableError."""
     rows = itertools.islice(_ROW_FINDERS[reader.kind](text, reader.rows), reader.skip, None)
-    values = (value for row in rows if _is_wanted(reader, row) for value in _values(reader, row))
+    values = (
+        value for row in rows if _is_wanted(reader, row) for value in _row_values(reader, row)
+    )
     found = list(itertools.islice(values, _MAX_VALUES_PER_SECTION + 1))
     if len(found) > _MAX_VALUES_PER_SECTION:
         raise UnreadableError(f"past the limit of {_MAX_VALUES_PER_SECTION} values in a section")
@@ -180,7 +182,7 @@ def _is_wanted(reader: Reader, row: _FieldGetter) -> bool:
     )
 
 
-def _values(reader: Reader, row: _FieldGetter) -> Iterator[Found]:
+def _row_values(reader: Reader, row: _FieldGetter) -> Iterator[Found]:
     """Yield a row's values, skipping any field that is absent or not a finite number."""
     labels = {name: text for name, label in reader.labels.items() if (text := _label(label, row))}
     for name, value in reader.values.items():
