@@ -95,7 +95,7 @@ def test_an_engine_from_one_file_is_rendered_and_offered(
 
 
 def test_a_probe_from_one_file_is_listed_offered_and_planned(save_example, cotenant):
-    """The example is also run, parsed and plotted, in tests/unit/probes/test_files.py."""
+    """The example is also run, parsed and plotted, in tests/functional/probes/test_files.py."""
     save_example("probes.md", "Add a probe")
     assert "memory" in [row["name"] for row in json.loads(cotenant("probes", "--format=json")[1])]
     assert "memory" in offered(parsed("node_probe.py")["node_probe"], "probes")
