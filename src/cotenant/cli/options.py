@@ -1,6 +1,6 @@
 """The options that several commands share, and the functions that read and check them.
 
-Options that take a list: `--size 8 16`, `--size 8,16` and `--size 8 --size 16` all agree.
+In a `ListCommand`, `--size 8 16`, `--size 8,16` and `--size 8 --size 16` mean the same.
 """
 
 import os
@@ -40,6 +40,12 @@ KubeconfigOption = Annotated[
     typer.Option("--kubeconfig", metavar="FILE", help="Your cluster, by its current context."),
 ]
 
+_OPTION = re.compile(r"--|-[A-Za-z]")
+# This matches a decimal comma, as in 0,25. It leaves out 0,1, the two states of a switch.
+_DECIMAL_COMMA = re.compile(r"0,(?!1$)\d+")
+# The metavar of a list of decimal numbers, in which 1,25 may be meant as 1.25.
+DECIMALS = "NUMBERS"
+
 
 def warn(text: str) -> None:
     print(printable(f"warning: {text}"), file=sys.stderr)
@@ -74,13 +80,6 @@ def write_page(option: str, out: Path, page: str) -> None:
     except OSError as error:
         raise InputError(f"{option}: cannot write {out}: {error.strerror}") from None
     say(f"Wrote {out.absolute()}")
-
-
-_OPTION = re.compile(r"--|-[A-Za-z]")
-# This matches a decimal comma, as in 0,25. It leaves out 0,1, the two states of a switch.
-_DECIMAL_COMMA = re.compile(r"0,(?!1$)\d+")
-# The metavar of a list of decimal numbers, in which 1,25 may be meant as 1.25.
-DECIMALS = "NUMBERS"
 
 
 class ListCommand(TyperCommand):

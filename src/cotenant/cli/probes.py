@@ -90,14 +90,14 @@ def _matching(found: list[Probe], family: str | None, search: str | None) -> lis
 
     def text(probe: Probe) -> str:
         options = (f"{name} {option.description}" for name, option in probe.options.items())
-        words_of_probe = (
+        fields = (
             probe.name,
             probe.family,
             probe.description,
             *probe.shapes,
             *probe.value_units,
         )
-        return canonical(" ".join([*words_of_probe, *options]))
+        return canonical(" ".join([*fields, *options]))
 
     words = canonical(search or "").split()
     return [probe for probe in found if all(word in text(probe) for word in words)]
@@ -159,10 +159,8 @@ def _print_examples(probe: Probe) -> None:
     chosen = yaml.safe_dump({probe.name: first}, default_flow_style=True, width=1000).strip()
     examples = []
     if {"alone", "launcher"} & set(probe.shapes):
-        words_of_probe = ["--set", f"probe_options={chosen}"] if first else []
-        examples.append(
-            ["run", "node_probe", "--set", f"probes={probe.name}", *words_of_probe, "--wait"]
-        )
+        setting = ["--set", f"probe_options={chosen}"] if first else []
+        examples.append(["run", "node_probe", "--set", f"probes={probe.name}", *setting, "--wait"])
     if "beside" in probe.shapes:
         examples.append(["run", "bench_cpu_shared", "--set", f"probes={probe.name}", "--wait"])
     sample = bundled_dir() / "include" / "examples" / "probe-logs" / f"{probe.name}.log"

@@ -51,7 +51,7 @@ def judge_assumption(name: str, expected: str, check: Callable[[], CheckResult])
 
 
 def worst(findings: list[CheckResult]) -> CheckResult:
-    """Return the first finding that does not hold, or else the first."""
+    """Return the first failed check, or the first check if all of them passed."""
     return min(findings, key=lambda each: each.holds)
 
 

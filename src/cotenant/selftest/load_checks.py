@@ -31,7 +31,7 @@ _NOT_OFFERED = (
     "NVML: error 3",
 )
 # A run has no tolerances of its own for these four. They are wide, since a step lasts only seconds.
-_LATE_SAMPLES = 1.5
+_MAX_PERIOD_RATIO = 1.5
 _UTILIZATION_TOLERANCE_PCT = 25
 _ENERGY_TOLERANCE = 0.15
 _MIN_ACTIVITY_RISE_PCT = 10
@@ -45,7 +45,7 @@ _COPY_KINDS = 4
 
 def judge_collector(result: Result) -> list[Assumption]:
     """Judge the versions, readings and sample rate that the collector recorded."""
-    rate = f"a sample at least every {_LATE_SAMPLES * result.sample_period_s * 1000:.0f} ms"
+    rate = f"a sample at least every {_MAX_PERIOD_RATIO * result.sample_period_s * 1000:.0f} ms"
     checks = {
         "collector.versions": ("NVML tells the driver's and CUDA's versions", _versions),
         "collector.readings": ("every reading that the card offers is plausible", _readings),
@@ -132,7 +132,7 @@ def _sample_rate(result: Result) -> CheckResult:
     if busy := [each for each in result.stages.values() if each.collector_cpu_s and each.seconds]:
         cores = sum(each.collector_cpu_s for each in busy) / sum(each.seconds for each in busy)
         seen += f", for {cores:.3f} CPU cores"
-    return CheckResult(usual_s <= _LATE_SAMPLES * result.sample_period_s, seen)
+    return CheckResult(usual_s <= _MAX_PERIOD_RATIO * result.sample_period_s, seen)
 
 
 def _kernel(result: Result, load: str) -> CheckResult:
@@ -147,7 +147,7 @@ def _kernel(result: Result, load: str) -> CheckResult:
 
 
 def _steps(result: Result) -> dict[tuple[str, int], StressStep]:
-    """Return the idle step and the stresses that ran to their end, by load and duty cycle."""
+    """Return the idle step and the completed stress steps, keyed by load and duty cycle."""
     stage = result.stage("stress")
     steps = {
         (load, duty_pct): step

@@ -134,7 +134,7 @@ class _RecordedStage:
         )
 
     def clients(self) -> CheckResult:
-        """Check that both tenants are MPS clients, without NVML's PIDs, which containers lack."""
+        """Check that both tenants are MPS clients. It needs no NVML PIDs, so suits containers."""
         return worst(
             [_is_client(snapshot, name) for snapshot in self._snapshots for name in TENANTS]
         )
@@ -160,7 +160,7 @@ class _RecordedStage:
 
 
 def _without_pids(inspection: dict[str, Any]) -> dict[str, Any]:
-    """Return the inspection as a collector without `hostPID` gives it, with no process listed."""
+    """Return the inspection with no process listed, as a collector without `hostPID` sees it."""
     gpus = [gpu | {"processes": None} for gpu in inspection["now"]["gpus"]]
     return inspection | {"host_pid": False, "now": inspection["now"] | {"gpus": gpus}}
 

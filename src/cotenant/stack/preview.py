@@ -58,7 +58,7 @@ class Preview(NamedTuple):
     """A validated request for a DAG run, in the same form for every kind of DAG."""
 
     dag_id: str
-    # It installs or copies whatever the run needs, and returns the DAG run's conf.
+    # A function that installs or copies whatever the run needs, and returns the DAG run's conf.
     prepare: Callable[[], Mapping[str, Any]]
     # The table that a dry run prints.
     columns: Sequence[str]
@@ -70,7 +70,7 @@ class Preview(NamedTuple):
 
 
 class _PlannedRun(NamedTuple):
-    """A benchmark run and its estimated time. In a search, the tenants are not known yet."""
+    """A benchmark run and its estimated time. `tenants` is None if the study searches for it."""
 
     round: int | None
     arm: str

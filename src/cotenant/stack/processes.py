@@ -81,7 +81,6 @@ class Daemon:
         self,
         command: Command,
         env: Mapping[str, str] | None = None,
-        pass_fds: Sequence[int] = (),
         is_supervised: bool = False,
     ) -> None:
         """Stop any earlier process of this daemon, and start `command` in a session of its own."""
@@ -96,7 +95,7 @@ class Daemon:
                 stdout=log,
                 stderr=log,
                 # The log marks the daemon's forks as its own, even if they redirect their output.
-                pass_fds=[*pass_fds, log.fileno()],
+                pass_fds=[log.fileno()],
                 start_new_session=True,
             )
         identity = {"pid": child.pid, "boot": _boot_id(), "started": _start_ticks(child.pid)}

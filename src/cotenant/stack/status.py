@@ -95,7 +95,7 @@ def _status(
 
 
 def _why_not_running(kind: type[Service], pid: int | None) -> str | None:
-    """Return whether and how the service's process is dead or stopped by a signal.
+    """Return a message if the service's process is dead or stopped by a signal, or else None.
 
     The process table shows that at once, and a heartbeat only after 30 s.
     """

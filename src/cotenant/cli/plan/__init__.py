@@ -1,1 +1,1 @@
-"""The `plan` commands, a module each, with what they share in `options` and `simulations`."""
+"""The `plan` commands, a module each, with their common options and steps in `shared`."""

@@ -106,7 +106,7 @@ def burst(
     report: ReportOption = None,
     log: Annotated[
         Path | None,
-        _detail_option("--log", "A new folder for the results and each job's fate.", "DIR"),
+        _detail_option("--log", "A new folder for the results and each job's outcome.", "DIR"),
     ] = None,
     events: Annotated[bool, _detail_option("--events", "With --log, also every event.")] = False,
     snapshot: Annotated[

@@ -1,6 +1,6 @@
-"""The inputs that several `plan` commands share: a user's cluster, and measured modes.
+"""The options and steps that the `plan` commands share.
 
-What every `plan` command does with a simulation: run it, save it and write its report.
+They read a cluster or measured modes, run a simulation, save it and write its report.
 """
 
 import sys
@@ -58,6 +58,17 @@ StudyOption = Annotated[
     typer.Option(metavar="ID", help="The study that measured the modes. By default the latest."),
 ]
 
+SaveOption = Annotated[
+    bool, typer.Option("--save", help="Store the results in the warehouse, labelled simulated.")
+]
+ReportOption = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE", help="Also write a report, as one offline HTML file."),
+]
+WorkersOption = Annotated[
+    int, typer.Option(min=0, max=1024, help="How many cores to use. 0 takes them all.")
+]
+
 
 def read_cluster(
     files: Sequence[Path] | None, site: str | None, kubeconfig: Path | None
@@ -100,18 +111,6 @@ def measured_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Be
     ):
         print_note(note, sys.stderr)
     return behaviours
-
-
-SaveOption = Annotated[
-    bool, typer.Option("--save", help="Store the results in the warehouse, labelled simulated.")
-]
-ReportOption = Annotated[
-    Path | None,
-    typer.Option("--report", metavar="FILE", help="Also write a report, as one offline HTML file."),
-]
-WorkersOption = Annotated[
-    int, typer.Option(min=0, max=1024, help="How many cores to use. 0 takes them all.")
-]
 
 
 def check_report_path(path: Path | None) -> None:

@@ -61,7 +61,7 @@ def size(
         _option(_SLO, "Of one device; for several kinds, A100=2 H100=4.", metavar="[NAME=]PRICE"),
     ] = None,
     min_tau_minutes: Annotated[
-        float, _option(_SLO, "A way whose misses are predicted more often than this is risky.")
+        float, _option(_SLO, "A plan predicted to miss its SLO more often than this is risky.")
     ] = 60,
     study: Annotated[
         list[str] | None,

@@ -9,7 +9,7 @@ from .processes import Processes, Program, ProgramError, wait_until
 from .result_file import Message, ResultFile
 
 TENANTS = ("tenant-1", "tenant-2")
-_PROBE_MARK = "cotenant-probe "
+_PROBE_PREFIX = "cotenant-probe "
 # The driver takes a moment to free an ended process's memory, and to scrub it.
 _SETTLE_LIMIT_S = 5
 _IDLE_UTILIZATION_PCT = 5
@@ -131,7 +131,7 @@ class Gpu:
         """
         probe = self.processes.run("gpu_probe.py", "look", report or os.devnull, env=env)
         output = probe.finish()
-        _, found, rest = output["stdout"].partition(_PROBE_MARK)
+        _, found, rest = output["stdout"].partition(_PROBE_PREFIX)
         if not found:
             raise ProgramError(f"the probe failed: {output['stderr']}")
         facts = json.loads(rest.splitlines()[0])
@@ -195,4 +195,4 @@ def faults_among(xids: list[int] | None) -> list[int]:
 
 def as_printed(facts: Message) -> str:
     """Return the probe's facts as the line that it prints."""
-    return _PROBE_MARK + json.dumps(facts)
+    return _PROBE_PREFIX + json.dumps(facts)

@@ -57,7 +57,7 @@ class TenantPair:
             self._start_mps()
         loop = self._start_tenant(VICTIM, role="loop")
         wait_until(lambda: self._progress(loop)["ready"])
-        self._look(VICTIM, loop)
+        self._probe_tenant(VICTIM, loop)
         trials = self._result.section(self._stage, "trials")
         for fault in self._configuration.faults:
             self._run_trial(fault, loop, self._result.section(trials, fault))
@@ -107,7 +107,7 @@ class TenantPair:
         settings |= {"name": name, "device_kind": "gpu", "threads": 1}
         return processes.serve("fault_agent.py", settings, before, self._env[name], folder)
 
-    def _look(self, name: str, tenant: Program) -> None:
+    def _probe_tenant(self, name: str, tenant: Program) -> None:
         report = self._gpu.markers[name] / "start.json"
         self._inside[name] = as_printed(self._gpu.look(self._env[name], report, tenant.pids()))
 
@@ -124,7 +124,7 @@ class TenantPair:
         if "armed" not in (state := offender.call("state")):
             cause = state.get("error") or offender.output()["stderr"]
             raise ProgramError(f"the second tenant failed: {cause}")
-        self._look(OFFENDER, offender)
+        self._probe_tenant(OFFENDER, offender)
         loop.call("begin", trial=fault)
         time.sleep(self._settings["baseline_s"])
         wait_until(lambda: self._progress(loop)["completed"] >= _BASELINE_STEPS)

@@ -128,18 +128,14 @@ def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
     # A migration holds its lock in a transaction that idles until the end.
     unlimited = {"PGOPTIONS": " ".join(f"-c {name}=0" for name in AIRFLOW_TRANSACTION_LIMITS)}
     run_checked([*_AIRFLOW, "db", "migrate"], env=env | unlimited, cwd=Path("/"))
-    # The version is noted in the database itself, so that the next start can skip these ten
-    # seconds.
+    # The version is noted in the database, so that the next start can skip this 10 s migration.
     with psycopg.connect(state.database_url(AIRFLOW_ROLE)) as connection:
         note = sql.SQL("COMMENT ON DATABASE {} IS {}")
         connection.execute(note.format(sql.Identifier(AIRFLOW_ROLE), _migration_note()))
 
 
 def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]) -> None:
-    """Start the services that are not running, on `spare_cores` if there are any.
-
-    Those are the cores that are not measured.
-    """
+    """Start the services that are down, pinned to `spare_cores` (the unmeasured ones) if any."""
     pinned = ["taskset", "--cpu-list", ",".join(map(str, spare_cores))] if spare_cores else []
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
     for name in AIRFLOW_SERVICES:

@@ -1,5 +1,5 @@
 """This machine's own NVIDIA GPUs, as a site of the embedded node.
 
-`survey` chooses the GPUs, `site` describes them, `engines` installs what serves on them, and `demo`
-decides whether the demo can use them.
+`survey` chooses the GPUs, and `engines` installs what serves on them. `site` describes them as a
+site, and decides whether the demo can use it.
 """

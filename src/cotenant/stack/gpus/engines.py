@@ -2,8 +2,6 @@
 
 A site names a launcher script as the engine's program. The script's path is known before anything
 is installed, so `up` downloads nothing for a GPU.
-
-Install the engine and download the models that a run on this machine's GPUs needs.
 """
 
 import shlex

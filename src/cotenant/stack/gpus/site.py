@@ -1,7 +1,4 @@
-"""The site `embedded-gpu`, which describes this machine's GPUs on the embedded node.
-
-Decide whether the demo runs on this machine's GPU, for `demo` and `doctor` alike.
-"""
+"""Write the site `embedded-gpu` for this machine's GPUs, and decide if the demo can use it."""
 
 import contextlib
 import os
@@ -25,6 +22,17 @@ from cotenant.stack.node.layout import SYSTEM_PATH
 from cotenant.stack.pod_software import weights_folder
 from cotenant.stack.progress import say
 from cotenant.study.plan.build import outline_study
+
+DEMO_MODES = ("exclusive", "native_pair", "mps")
+# The workload's own replies would end within milliseconds on a GPU, so that the load generator
+# would be measured. No fault is injected, since on a GPU that takes the owner's consent.
+DEMO_PARAMS = {
+    "site": EMBEDDED_GPU_SITE,
+    "model": DEFAULT_MODEL,
+    "suite": DEFAULT_SUITE,
+    "input_tokens": 256,
+    "output_tokens": 128,
+}
 
 
 def set_up_gpus(node: LocalNode, cpu_site: Site) -> None:
@@ -99,18 +107,6 @@ def _models(cpu_site: Site) -> dict[str, ModelFiles]:
         folder = str(weights_folder(name, gguf.revision))
         models[name] = gguf.model_copy(update={"safetensors": folder})
     return models
-
-
-DEMO_MODES = ("exclusive", "native_pair", "mps")
-# The workload's own replies would end within milliseconds on a GPU, so that the load generator
-# would be measured. No fault is injected, since on a GPU that takes the owner's consent.
-DEMO_PARAMS = {
-    "site": EMBEDDED_GPU_SITE,
-    "model": DEFAULT_MODEL,
-    "suite": DEFAULT_SUITE,
-    "input_tokens": 256,
-    "output_tokens": 128,
-}
 
 
 def gpu_demo_params(given: Mapping[str, Any]) -> dict[str, Any] | None:

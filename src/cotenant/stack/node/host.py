@@ -33,7 +33,7 @@ _USER_NAMESPACE_SWITCHES = {
 
 @dataclass(frozen=True)
 class Privileges:
-    """How the node runs here. `limits_gap` says why it can enforce no CPU and memory limits."""
+    """The privileges that the node gets. `limits_gap` is why it enforces no limits, or None."""
 
     rootless: bool
     limits_gap: str | None

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from cotenant.common.errors import CotenantError
-from cotenant.stack.node import api, cgroups, layout, namespaces
-from cotenant.stack.node import settings as kubernetes
-from cotenant.stack.node import settings as runtime
+from cotenant.stack.node import api, cgroups, layout, namespaces, settings
 from cotenant.stack.node.isolation import arrange_mounts, create_network, start_relay
 from cotenant.stack.node.layout import BootPlan
 from cotenant.stack.node.namespaces import Namespace, unshare
@@ -44,7 +42,7 @@ class NodeDaemons:
         self._daemons[daemon.pid] = (name, daemon)
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
-        """Wait until `is_ready()`, or fail if a daemon exits. The node's starter keeps the time."""
+        """Wait for `is_ready()`, or fail if a daemon exits. `LocalNode` enforces the timeout."""
         while not is_ready():
             for name, daemon in self._daemons.values():
                 if daemon.poll() is not None:
@@ -100,36 +98,36 @@ def _install_programs(plan: BootPlan) -> None:
     layout.BIN_DIR.mkdir()
     for name, path in plan.programs.items():
         (layout.BIN_DIR / name).symlink_to(path)
-    runtime.GPU_RUNC.write_text(runtime.gpu_runc_text(plan))
-    runtime.GPU_RUNC.chmod(0o755)
+    settings.GPU_RUNC.write_text(settings.gpu_runc_text(plan))
+    settings.GPU_RUNC.chmod(0o755)
     if plan.rootless:
-        runtime.ROOTLESS_RUNC.write_text(runtime.rootless_runc_text(plan))
-        runtime.ROOTLESS_RUNC.chmod(0o755)
+        settings.ROOTLESS_RUNC.write_text(settings.rootless_runc_text(plan))
+        settings.ROOTLESS_RUNC.chmod(0o755)
 
 
 def _write_settings(plan: BootPlan) -> None:
-    write_private(kubernetes.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
-    write_private(kubernetes.KUBELET_CONFIG, kubernetes.kubelet_config_text(plan))
-    write_private(runtime.CONTAINERD_CONFIG, runtime.containerd_config_text(plan))
+    write_private(settings.KUBECONFIG, kubeconfig_text(layout.INNER_STATE, layout.API_PORT))
+    write_private(settings.KUBELET_CONFIG, settings.kubelet_config_text(plan))
+    write_private(settings.CONTAINERD_CONFIG, settings.containerd_config_text(plan))
 
 
 def _run_daemons(state: layout.StateFolder, plan: BootPlan, listener: socket.socket) -> NoReturn:
     daemons = NodeDaemons(state.logs, _ENV)
-    api_server = [*kubernetes.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
-    for command in (kubernetes.ETCD, api_server, runtime.CONTAINERD):
+    api_server = [*settings.API_SERVER, f"--allow-privileged={plan.allows_privileged}"]
+    for command in (settings.ETCD, api_server, settings.CONTAINERD):
         daemons.start(command)
 
     archive = layout.INNER_STATE.scratch / "image.tar"
     archive.write_bytes(image_archive())
     daemons.wait_until(layout.CONTAINERD_SOCKET.exists)
-    run_checked(runtime.import_command(plan, archive), _ENV)
+    run_checked(settings.import_command(plan, archive), _ENV)
 
     with api.admin_client(layout.INNER_STATE, layout.API_PORT) as client:
         daemons.wait_until(lambda: api.is_serving(client))
         api.forget_last_boot(client)
     # The relay starts only now, so that no caller sees what the last boot left.
     start_relay(listener, layout.API_PORT)
-    for command in (kubernetes.KUBELET, kubernetes.CONTROLLER_MANAGER, kubernetes.SCHEDULER):
+    for command in (settings.KUBELET, settings.CONTROLLER_MANAGER, settings.SCHEDULER):
         daemons.start(command)
     daemons.watch()
 

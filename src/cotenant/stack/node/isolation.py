@@ -1,6 +1,6 @@
-"""The node's view of the file system. All of it is private to its mount namespace.
+"""Set up the node's private file system and network, inside its namespaces.
 
-The pods' network, which is one bridge that leads nowhere else, and the relay into it.
+The pods' network is one bridge with no route out. A relay lets the host reach the API server.
 """
 
 import contextlib
@@ -48,6 +48,9 @@ _KUBELET_SYSCTLS = {
     "kernel/keys/root_maxkeys": 1_000_000,
     "kernel/keys/root_maxbytes": 25_000_000,
 }
+
+NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
+_CHUNK_BYTES = 256 * 1024
 
 
 def arrange_mounts(state: StateFolder, plan: BootPlan, cgroups: list[Membership]) -> None:
@@ -126,10 +129,6 @@ def _stable_path(folder: Path) -> Iterator[Path]:
         yield Path(f"/proc/self/fd/{descriptor}")
     finally:
         os.close(descriptor)
-
-
-NETWORK_FILE = CONFIG_DIR / "cni" / "pods.conflist"
-_CHUNK_BYTES = 256 * 1024
 
 
 def create_network(env: Mapping[str, str]) -> None:

@@ -42,7 +42,7 @@ class LocalNode:
 
     @property
     def limits_gap(self) -> str | None:
-        """The reason why the running node, or else the next to start, enforces no limits."""
+        """Why the node enforces no CPU and memory limits (or would not, if started), or None."""
         plan = self._running_plan()
         return plan.limits_gap if plan else inspect_host().limits_gap
 

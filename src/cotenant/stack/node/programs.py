@@ -1,9 +1,7 @@
-"""Find or install the node's programs.
+"""Find or install the node's programs, and build its one container image.
 
 Kubernetes comes from conda-forge. That lacks containerd, which is taken from PATH or from the
-distribution's package.
-
-The node's one image: an almost empty root, in which pods mount the host's programs.
+distribution's package. The image is an almost empty root, in which pods mount the host's programs.
 """
 
 import hashlib
@@ -53,6 +51,13 @@ _INSTALL_COMMANDS = {
     "dnf": "sudo dnf install containerd",
     "zypper": "sudo zypper install containerd containerd-ctr",
     "pacman": "sudo pacman -S containerd",
+}
+
+_SYSTEM_FOLDERS = [Path(name) for name in ("/usr", "/bin", "/sbin", "/lib", "/lib64")]
+_ETC_FILES = {
+    "etc/passwd": b"root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+    "etc/group": b"root:x:0:\nnogroup:x:65534:\n",
+    "etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files\n",
 }
 
 
@@ -116,14 +121,6 @@ def _unpack_package(folder: Path) -> None:
     except CotenantError as error:
         raise CotenantError(f"Could not fetch containerd: {error}\n{install_advice()}") from error
     _found_in(folder)  # This fails now, so that an unusable package is not kept.
-
-
-_SYSTEM_FOLDERS = [Path(name) for name in ("/usr", "/bin", "/sbin", "/lib", "/lib64")]
-_ETC_FILES = {
-    "etc/passwd": b"root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
-    "etc/group": b"root:x:0:\nnogroup:x:65534:\n",
-    "etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files\n",
-}
 
 
 def host_program_folders() -> list[str]:

@@ -1,4 +1,4 @@
-"""Do for runc what it cannot do in a user namespace that maps one user and one group.
+"""A hook that lets runc work in a user namespace that maps only one user and one group.
 
 It runs before every container starts, so it imports only the standard library.
 """

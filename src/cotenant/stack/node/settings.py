@@ -1,7 +1,4 @@
-"""The settings of etcd, the Kubernetes control plane and the kubelet.
-
-The settings of containerd and runc.
-"""
+"""The command lines and configuration files of etcd, Kubernetes, containerd and runc."""
 
 import base64
 import json
@@ -105,6 +102,16 @@ KUBELET = [
     f"--node-ip={NODE_IP}",
 ]
 
+CONTAINERD_CONFIG = CONFIG_DIR / "containerd.toml"
+ROOTLESS_RUNC = BIN_DIR / "rootless-runc"
+GPU_RUNC = BIN_DIR / "gpu-runc"
+
+CONTAINERD = ["containerd", f"--config={CONTAINERD_CONFIG}"]
+
+# Copying a tiny image is cheap and, unlike overlayfs, works on any file system for any user.
+_SNAPSHOTTER = "native"
+_CREATE = '*" create --bundle "*'
+
 
 def kubeconfig_text(state: StateFolder, port: int) -> str:
     """Return a self-contained kubeconfig of the node's administrator."""
@@ -168,17 +175,6 @@ def kubelet_config_text(plan: BootPlan) -> str:
 
 def _base64_of(file: Path) -> str:
     return base64.b64encode(file.read_bytes()).decode()
-
-
-CONTAINERD_CONFIG = CONFIG_DIR / "containerd.toml"
-ROOTLESS_RUNC = BIN_DIR / "rootless-runc"
-GPU_RUNC = BIN_DIR / "gpu-runc"
-
-CONTAINERD = ["containerd", f"--config={CONTAINERD_CONFIG}"]
-
-# Copying a tiny image is cheap and, unlike overlayfs, works on any file system for any user.
-_SNAPSHOTTER = "native"
-_CREATE = '*" create --bundle "*'
 
 
 def containerd_config_text(plan: BootPlan) -> str:

@@ -1,5 +1,4 @@
 """The checks behind `discover`, which writes a node's site file, and `doctor`.
 
-`local_doctor` checks this machine, `site_doctor` checks a site, and `site_trials` starts its trial
-pods.
+`discovery` describes a node, `local_doctor` checks this machine, and `site_doctor` checks a site.
 """

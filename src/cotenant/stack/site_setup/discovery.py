@@ -227,7 +227,7 @@ def _find_gpu_access(
                 inventory = read_gpus(cluster, site)
                 require_gpu_by_uuid(cluster, site, inventory)
         except TrialTimeoutError as error:
-            # Going on could choose a way with more privilege than the node needs.
+            # Going on could choose a method with more privilege than the node needs.
             raise CotenantError(
                 f"It is not known whether a pod gets its GPUs with {words}, since {error}. Try "
                 "again, or choose the way yourself: --set gpu_access=NAME"

@@ -1,6 +1,6 @@
 """The checks of `doctor --site`: which modes a site can run, and what a study would change.
 
-The trial pods of `doctor --site`: for the GPUs, the load, the model cache and each mode.
+Trial pods test the GPUs, the load generator's network path, the model cache and each mode.
 """
 
 import shlex
@@ -85,6 +85,8 @@ _SETTINGS = {
     "mig_layout": "MIG layout",
 }
 
+_CACHE_CHECK = "model cache"
+
 
 def diagnose_model_cache(
     plans: Iterable[RunPlan], run_trial: Callable[..., list[str]]
@@ -128,7 +130,7 @@ def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventor
     if idle is None:
         return "a trial tenant has started"
     view = _tenant_view(plan, output, idle)
-    if problems := list(_problems(view)):
+    if problems := list(_trial_problems(view)):
         raise CotenantError("; ".join(problems))
     assert view.device
     cap_mib = view.tenant.grant.memory_limit_mib
@@ -192,7 +194,7 @@ def _tenant_view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
     return TenantView(observations, tenant)
 
 
-def _problems(view: TenantView) -> Iterator[str]:
+def _trial_problems(view: TenantView) -> Iterator[str]:
     """Yield each way in which the trial tenant did not get the GPU or share that it should."""
     wanted = view.plan.site.devices[view.tenant.slot]
     if view.device is None or (view.tenant.grant.pinned and view.device != wanted):
@@ -205,9 +207,6 @@ def _problems(view: TenantView) -> Iterator[str]:
         if judged and judged[0] != "holds":
             verdict, expected, observed = judged
             yield f"{check} is {verdict} for a trial tenant: expected {expected}, found {observed}"
-
-
-_CACHE_CHECK = "model cache"
 
 
 class Verdict(NamedTuple):
@@ -511,8 +510,8 @@ def _changes(
 ) -> Iterator[Diagnosis]:
     """Yield a row for each change that these runs would make to their nodes."""
     for node in dict.fromkeys(plan.site.node for plan in ready.values() if plan.on_gpu):
-        fence = f"the taint {HELD_TAINT}:NoSchedule and the annotation {RESTORE_ANNOTATION}"
-        yield Diagnosis("change", "info", f"every run gives {node} {fence} until it ends")
+        reservation = f"the taint {HELD_TAINT}:NoSchedule and the annotation {RESTORE_ANNOTATION}"
+        yield Diagnosis("change", "info", f"every run gives {node} {reservation} until it ends")
     for name, plan in ready.items():
         if plan.on_gpu and (changes := planned_switch(connect(plan.site), plan).changes):
             labels = ", ".join(map(str, changes))

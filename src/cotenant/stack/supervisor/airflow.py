@@ -50,7 +50,7 @@ _ACTIVE_RUNS = """
     FROM dag_run r JOIN dag d USING (dag_id)
     WHERE r.state IN ('queued', 'running') AND r.run_after <= now()
 """
-_HELD_RUN = f"""
+_BLOCKED_RUN = f"""
     SELECT r.dag_id, r.run_id, d.is_paused {_ACTIVE_RUNS}
         AND (d.is_paused OR d.is_stale) AND r.dag_id <> '{JANITOR_DAG_ID}'
     ORDER BY r.id LIMIT 1
@@ -169,10 +169,10 @@ class AirflowChecks:
         return None
 
     def _heartbeat_problem(self, service: str) -> Problem | None:
-        for age_s, has_beaten in self._rows(_HEARTBEAT, job_type=_JOB_TYPES[service]):
+        for age_s, has_heartbeat in self._rows(_HEARTBEAT, job_type=_JOB_TYPES[service]):
             if age_s <= _LATE_S:
                 return None
-            restart_after_s = _CONFIRM_S if has_beaten else START_UP_LIMIT_S
+            restart_after_s = _CONFIRM_S if has_heartbeat else START_UP_LIMIT_S
             return Problem(f"its last heartbeat was {age_s:.0f} s ago", restart_after_s)
         return Problem("it has not started yet", START_UP_LIMIT_S)
 
@@ -190,12 +190,13 @@ class AirflowChecks:
         # The scheduler's first heartbeat follows its first loop, in which it takes over orphaned
         # work.
         if not any(
-            beaten for _, beaten in self._rows(_HEARTBEAT, job_type=_JOB_TYPES["scheduler"])
+            has_heartbeat
+            for _, has_heartbeat in self._rows(_HEARTBEAT, job_type=_JOB_TYPES["scheduler"])
         ):
             return None
         if lost := self._lost_task():
             return lost
-        for dag, run, is_paused in self._rows(_HELD_RUN):
+        for dag, run, is_paused in self._rows(_BLOCKED_RUN):
             why = "is paused; unpause it in Airflow" if is_paused else "is no longer in a DAG file"
             return Problem(f"the run {run} cannot go on, since its DAG {dag} {why}")
         for dag, run, age_s in self._rows(_NEGLECTED_RUN):
@@ -263,9 +264,7 @@ class AirflowService(Service):
         self._checks = AirflowChecks.from_environment(os.environ)
 
     def can_start(self) -> bool:
-        """Tell whether Postgres is up. Waiting for it keeps its outage from lengthening the
-        back-off.
-        """
+        """Tell whether Postgres is up. Starting without it would only lengthen the back-off."""
         return self._checks.has_database()
 
     def prepare(self) -> list[str]:

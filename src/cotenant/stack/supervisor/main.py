@@ -136,7 +136,7 @@ class Supervisor:
 
 
 def recover_dead_supervisors(caller: Daemon) -> None:
-    """Restart the home's killed supervisors, if `caller` is the first daemon that is alive."""
+    """Restart the home's killed supervisors. Only the first live daemon does so, to avoid races."""
     home = caller.folder.parent
     if not (home / "stack.json").exists():
         return

@@ -35,7 +35,7 @@ class Service:
         return True
 
     def prepare(self) -> list[str]:
-        """Remove the files that its last process left, and return the command to start it."""
+        """Clean up after the service's last process, and return the command that starts it."""
         return self.command
 
     def problem(self) -> Problem | None:
