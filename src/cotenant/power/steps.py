@@ -10,21 +10,23 @@ from cotenant.power.params import Output, TrainingParams
 from cotenant.power.publish import publish
 from cotenant.power.record.recorder import PowerJob
 from cotenant.power.store.models import store_outcome, trained_models, trained_outputs
-from cotenant.power.store.recordings import flags_of, load_recording, reuse_recording
-from cotenant.power.store.training_rows import (
+from cotenant.power.store.recordings import (
     MeterName,
     Training,
+    flags_of,
+    load_recording,
     load_trainings,
+    reuse_recording,
     store_extracted,
     store_isolated,
 )
-from cotenant.power.train import extraction, isolation
-from cotenant.power.train.extraction import Extracted
+from cotenant.power.train import isolation
+from cotenant.power.train import recording as extraction
 from cotenant.power.train.features import feature_groups
 from cotenant.power.train.isolation import Isolated, idle_profile
 from cotenant.power.train.model import PowerModel
 from cotenant.power.train.outcome import ModelTarget
-from cotenant.power.train.recording import Recording, check_recording
+from cotenant.power.train.recording import Extracted, Recording, check_recording
 from cotenant.power.train.training import train as train_all
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import pytest
 
 from cotenant.power.logs.fitting import fit_table
 from cotenant.power.params import FEATURE_GROUPS, TRAINERS, Gate
-from cotenant.power.train import trainers
+from cotenant.power.train import training as trainers
 from cotenant.power.train.features import feature_groups, role_of
 from cotenant.power.train.model import Errors
 from cotenant.power.train.training import HeldOut, hold_out, why_inaccurate

@@ -8,9 +8,8 @@ import pytest
 from cotenant.common.errors import CotenantError
 from cotenant.power.logs.fitting import fit_table
 from cotenant.power.params import Gate, TrainingParams
-from cotenant.power.train.extraction import extract
 from cotenant.power.train.isolation import isolate
-from cotenant.power.train.recording import Feature, Meter, Recording, Step
+from cotenant.power.train.recording import Feature, Meter, Recording, Step, extract
 from tests.support.power_recordings import MACHINE, gpu_recording, idle_w, true_power_w
 
 TIMES_S = np.arange(0, 40.5, 0.5)

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any, cast
 
 from cotenant.power.logs.fitting import Evaluation, evaluate_model
-from cotenant.power.report.charts import PredictionRow
 from cotenant.power.report.report import (
     HELD_OUT_COLUMNS,
     MODELLED,
     ModelRow,
     PowerReport,
     PowerSubject,
+    PredictionRow,
     model_order,
 )
 from cotenant.power.train.features import Samples
