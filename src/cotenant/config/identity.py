@@ -1,4 +1,4 @@
-"""How DAGs, DAG runs and warehouse rows are named after one another."""
+"""The ids of the DAGs, and the ids that are derived from them for DAG runs and stored rows."""
 
 from datetime import datetime
 from uuid import NAMESPACE_URL, UUID, uuid5
@@ -45,7 +45,7 @@ def warehouse_id(dag_id: str, dag_run_id: str, run_after: datetime) -> UUID:
 
 
 def study_run_prefix(study_id: UUID) -> str:
-    """Return how the ids of all the DAG runs that a study triggers begin."""
+    """Return the prefix of the id of every DAG run that a study triggers."""
     return f"study_{study_id.hex[:12]}_"
 
 

@@ -1,4 +1,4 @@
-"""What the lower layers need to know of any plan, and the base of a node job's plan.
+"""The protocols through which `kube` reads any job's plan, and the base of a node job's plan.
 
 A node job holds a node as a benchmark run does, but measures no sharing mode. It is a power run or
 a set of probes.
@@ -19,7 +19,7 @@ JOB_KINDS: dict[str, JobKind] = {POWER_DAG_ID: "power", PROBE_DAG_ID: "probe"}
 
 
 class PodPlan(Protocol):
-    """What is needed of any job's plan in order to build its pods and clean up after them."""
+    """The fields of a plan that are needed to build a job's pods and to delete its objects."""
 
     @property
     def site(self) -> Site: ...

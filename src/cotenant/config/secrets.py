@@ -211,7 +211,7 @@ def private_values_in(plan: BaseModel) -> dict[str, str]:
 
 
 def with_renewals(frozen: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
-    """Return one template's frozen values, with the credentials that its file has renewed since.
+    """Return a template's private values from the study's start, with any renewed credentials.
 
     A token may expire during a long study. Any other redacted value may be a setting, and so stays
     as it was.

@@ -1,4 +1,4 @@
-"""Short-lived pods that try a site: they read its GPUs, and see whether load can reach a server."""
+"""Runs short-lived test pods, which list a node's GPUs or check that load can reach a server."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -68,7 +68,7 @@ def read_gpus(
     visible: str = "all",
     monitors_mig: bool = False,
 ) -> Inventory:
-    """Return what the driver says about the node's GPUs, as read by a pod that is gone by then.
+    """Return the driver's inventory of the node's GPUs, read by a pod that is then deleted.
 
     The pod makes no CUDA context, and runs on a cordoned node too. It is labelled as part of
     `attempt`, if one is given, so that the run's teardown or the janitor would find it. With

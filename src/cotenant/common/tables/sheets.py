@@ -39,7 +39,11 @@ _BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "na
 # The labels of summary rows. Every label contains one of the stems.
 _SUMMARY_STEMS = ("total", "sum", "average", "avg", "mean")
 _TOTAL = re.compile(r"[\W_]*((grand|sub)[\W_]*)?totals?[\W_]*", re.IGNORECASE)
-_OTHER_SUMMARY = re.compile(r"(?i:[\W_]*(sum|average|avg|mean)[\W_]*|.* total)|.* Average")
+_OTHER_SUMMARY = re.compile(
+    r"(?i:[\W_]*(sum|average|avg|mean)[\W_]*)|.* (Total|TOTAL)|Grand Average"
+)
+# This may label a group's subtotal, or be an ordinary name such as `Moving Average`.
+_GROUP_SUMMARY = re.compile(r"(.*) (?:total|Average)")
 
 _GROUPED = {mark: rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+" for mark in ".,"}
 _OTHER_MARK = {".": ",", ",": "."}
@@ -114,6 +118,7 @@ class TableReader:
         max_columns: int = MAX_COLUMNS,
     ) -> None:
         self._source, self._max_rows = source, max_rows
+        self._text, self._max_columns = text, max_columns
         known_names = set(map(bare_name, known))
         header_line, self.separator = _find_header(text, source, known_names)
         self._rows = _split_rows(text, self.separator, max_columns, strict=True)
@@ -147,7 +152,8 @@ class TableReader:
             raise InputError(f"{self._source}: past the limit of {self._max_rows} rows")
         if not count:
             raise InputError(f"{self._source}: there is no row under the header")
-        summaries.refuse_any(self._source, count)
+        all_rows = _split_rows(self._text, self.separator, self._max_columns, strict=False)
+        summaries.refuse_any(self._source, count, all_rows)
 
     def _data_rows(self) -> Iterator[NumberedRow]:
         """Yield the rows under the header, less empty rows, comments and repeated headers."""
@@ -178,7 +184,8 @@ class _SummaryRows:
 
     `Total` marks such a row in any cell. `Sum`, `Mean`, `team A Total` and the like mark it only in
     a known column or at the start of the row, since elsewhere they may be a job's name. A label
-    that every row has in the same column describes the table, and marks no row.
+    that every row has in the same column describes the table, and marks no row. `X total` and
+    `X Average` mark a row only if another row has `X` in the same column.
     """
 
     def __init__(self, known_places: Collection[int]) -> None:
@@ -202,13 +209,23 @@ class _SummaryRows:
                         self._counts[key] += 1
                         self._first_lines.setdefault(key, line)
 
-    def refuse_any(self, source: str, row_count: int) -> None:
-        """Raise InputError for the first summary row among all `row_count` rows, if any."""
-        found = [
-            (self._first_lines[key], key[1])
-            for key, count in self._counts.items()
-            if count < row_count or row_count == 1
-        ]
+    def refuse_any(self, source: str, row_count: int, all_rows: Iterable[NumberedRow]) -> None:
+        """Raise InputError for the first summary row among all `row_count` rows, if any.
+
+        `all_rows` is a second pass over the table, which is read only to look for a group's name.
+        """
+        labels = {key for key, count in self._counts.items() if count < row_count or row_count == 1}
+        label_of_group = {
+            (place, group[1]): (place, label)
+            for place, label in labels
+            if not (_TOTAL.fullmatch(label) or _OTHER_SUMMARY.fullmatch(label))
+            if (group := _GROUP_SUMMARY.fullmatch(label))
+        }
+        labels -= set(label_of_group.values())
+        if places := {place for place, _ in label_of_group}:
+            cells = ((at, clean_cell(row[at])) for _, row in all_rows for at in places if row[at:])
+            labels.update(label_of_group[cell] for cell in cells if cell in label_of_group)
+        found = [(self._first_lines[key], key[1]) for key in labels]
         if found:
             line, label = min(found)
             raise InputError(
@@ -220,7 +237,7 @@ class _SummaryRows:
         cell = clean_cell(row[place])
         if _TOTAL.fullmatch(cell):
             return True
-        if not _OTHER_SUMMARY.fullmatch(cell):
+        if not (_OTHER_SUMMARY.fullmatch(cell) or _GROUP_SUMMARY.fullmatch(cell)):
             return False
         # A label may follow blank cells, and a row number in a column that is not read.
         starts_row = all(

@@ -6,14 +6,17 @@ and stated lengths, and read no settings from the summaries of AIPerf before 0.9
 """
 
 import hashlib
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from cotenant.benchmark.metrics.records import NS_PER_S, TenantLoad
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import open_text
 from cotenant.exchange.entries import FURTHER_WORKLOAD, WORKLOAD, Entry, Lengths, Row, Source
 from cotenant.exchange.importers.columns import ASSUMED_GPU, device_kind_among, mode_of
 from cotenant.exchange.importers.tool_entries import Draft, draft_entry, finish_entries, stray_flags
@@ -71,9 +74,14 @@ def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Sou
     """Read a stored source from its kept files; `folder_of` finds their folder by its name."""
     folders = {name: folder_of(stored) for name, stored in options["folders"].items()}
     if kind == "aiperf":
-        exports = {name: _only_export(folder) for name, folder in folders.items()}
         if "edition" not in options:
-            return Source("", kind, _read_as_earlier(exports, options), options)
+            with TemporaryDirectory() as scratch:
+                exports = {
+                    name: _only_export(_with_unicode_files(folder, Path(scratch, str(number))))
+                    for number, (name, folder) in enumerate(folders.items())
+                }
+                return Source("", kind, _read_as_earlier(exports, options), options)
+        exports = {name: _only_export(folder) for name, folder in folders.items()}
         source = read_folders(exports, options["given"], options["slo"], options["phase"])
     else:
         paths = {name: folder / _STORED_FILE for name, folder in folders.items()}
@@ -146,7 +154,7 @@ def _finished(unfinished: Source, drafts: Sequence[Draft], known: Sequence[Lengt
 
 
 def _notes(entries: Sequence[Entry], drafts: Sequence[Draft]) -> Iterator[str]:
-    """Yield what the user is told of each entry: its tenants, its flags and how it was read."""
+    """Yield the notes to print for each entry: its tenants, its flags and how it was read."""
     for entry, draft in zip(entries, drafts, strict=True):
         point = entry.point or {}
         basis = "" if entry.loads else "; from a summary, without records of single requests"
@@ -186,6 +194,34 @@ def _read_as_earlier(exports: Mapping[str, ExportFiles], options: Row) -> list[E
         entry = replace(draft.entry, run=replace(run, settings=settings))
         drafts.append(draft._replace(entry=entry, measured=[]))
     return finish_entries(drafts, [])
+
+
+def _with_unicode_files(folder: Path, copy: Path) -> Path:
+    """Return an export's folder or, if any of its files is not Unicode text, a converted `copy`.
+
+    Version 0.1 accepted such files: it read JSON as cp1252, and replaced bad bytes in records.
+    """
+    to_convert = [path for path in folder.rglob("*.json*") if not _is_unicode(path)]
+    if not to_convert:
+        return folder
+    shutil.copytree(folder, copy, copy_function=shutil.copyfile)
+    for path in to_convert:
+        with path.open("rb") as raw, open_text(raw, "replace") as text:
+            if path.suffix == ".json" and text.encoding.startswith("utf-8"):
+                text.reconfigure(encoding="cp1252", errors="replace")
+            with (copy / path.relative_to(folder)).open("w", encoding="utf-8") as converted:
+                shutil.copyfileobj(text, converted)
+    return copy
+
+
+def _is_unicode(path: Path) -> bool:
+    try:
+        with path.open("rb") as raw, open_text(raw, "strict") as text:
+            while text.read(2**20):
+                pass
+    except UnicodeError:
+        return False
+    return True
 
 
 def _as_earlier(result: ToolResult, files: ExportFiles) -> ToolResult:

@@ -65,7 +65,7 @@ class ResultValues(NamedTuple):
 
 
 def result_values(results: Sequence[ToolResult], goal: Goal) -> ResultValues:
-    """Return the values of the tenants of one point, from their records if they all have some."""
+    """Return one point's metrics, from request records if every tenant has them, else summaries."""
     has_records = all(each.load for each in results)
     offered, missed, notes = _loads(results)
     point, tenants = (

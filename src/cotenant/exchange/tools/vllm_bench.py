@@ -222,7 +222,7 @@ def _times(result: _Result) -> tuple[float, float] | None:
 
 
 def _labels(document: Row) -> Iterator[tuple[str, str]]:
-    """Yield `--label`, `--metadata` and a sweep's settings, which are known by their places."""
+    """Yield `--label`, `--metadata` and a sweep's settings, recognised by the order of the keys."""
     # A file that was saved again in another order no longer tells them from its figures.
     keys = list(document) if next(iter(document)) == "date" else []
     after_count = dropwhile(lambda key: key != "num_prompts", keys)

@@ -1,4 +1,4 @@
-"""Changes a node's labels in a safe order, and waits for what they should bring about."""
+"""Changes a node's labels in a safe order, and waits for its plugins and MIG layout to follow."""
 
 import logging
 from collections.abc import Callable, Sequence
