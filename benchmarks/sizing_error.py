@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from benchmarks.comparison import print_ratio
 from cotenant.cli.warehouse_access import warehouse_url
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.planning.sizing.configurations import succeeded
 from cotenant.planning.sizing.latency_curve import latency_curve_of
 from cotenant.planning.sizing.safe_load import Range, RoundCurves

@@ -16,9 +16,9 @@ from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import programs_of_run, tenant_objects
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
+from cotenant.kube.agents import programs_config_map
 from cotenant.kube.cleanup import remove_run
-from cotenant.kube.naming import AttemptId
-from cotenant.kube.programs import programs_config_map
+from cotenant.kube.pods import AttemptId
 from cotenant.stack.node import LocalNode
 from tests.dynamo.software import write_image_python
 from tests.dynamo.stand_in_operator import dynamo_operator

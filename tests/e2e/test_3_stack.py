@@ -15,10 +15,10 @@ from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
+from cotenant.kube.agents import pod_programs, programs_config_map
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.lease import NodeLease
-from cotenant.kube.naming import LOAD, AttemptId
-from cotenant.kube.programs import pod_programs, programs_config_map
+from cotenant.kube.pods import LOAD, AttemptId
 from tests.support.exposure import assert_closed_to_others, processes_of
 from tests.support.real_stack import DagRun
 

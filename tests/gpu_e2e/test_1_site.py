@@ -9,7 +9,7 @@ import pytest
 from cotenant.benchmark.deploy.preflight import all_objects, plan_gaps
 from cotenant.benchmark.deploy.scheduling import why_load_stays
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import AttemptId
 from cotenant.stack.clusters import cluster_at
 from tests.support.builders import gpu_variants
 from tests.support.gpu_stack import TINY

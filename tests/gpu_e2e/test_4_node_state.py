@@ -9,11 +9,11 @@ import pytest
 from cotenant.benchmark.deploy.preflight import plan_gaps
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
-from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import SCALE_DOWN_ANNOTATIONS
 from cotenant.kube.node.facts import PRODUCT_LABEL
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.node.switch import SwitchError
+from cotenant.kube.pods import AttemptId
 from cotenant.kube.trial_pods import read_gpus
 from cotenant.stack.clusters import cluster_at
 from cotenant.stack.site_setup.site_doctor import try_mode

@@ -17,10 +17,10 @@ from cotenant.benchmark.metrics.engine import kv_cache_tokens
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
+from cotenant.kube.agents import programs_config_map
 from cotenant.kube.cleanup import remove_run
-from cotenant.kube.naming import AttemptId
 from cotenant.kube.pod_status import container_state
-from cotenant.kube.programs import programs_config_map
+from cotenant.kube.pods import AttemptId
 from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import runs_kubeconfig, write_embedded_site
 from cotenant.stack.gpus.engines import engine_builds, obtain_engine_and_models

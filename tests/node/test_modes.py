@@ -20,10 +20,10 @@ from cotenant.benchmark.evidence.checks import judge
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
+from cotenant.kube.agents import pod_programs, programs_config_map
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import COLLECTOR, AttemptId
-from cotenant.kube.programs import pod_programs, programs_config_map
+from cotenant.kube.pods import COLLECTOR, AttemptId
 from tests.node.harness import PYTHON, eventually
 
 pytestmark = pytest.mark.long

@@ -11,7 +11,7 @@ import pytest
 from kubernetes.stream import stream
 
 from cotenant.config.probe_templates import Probe
-from cotenant.kube.programs import pod_programs
+from cotenant.kube.agents import pod_programs
 from cotenant.probes.runner import PodSetting, runner_config
 from tests.node.harness import eventually
 from tests.support.probe_runs import SAMPLES, parse_log

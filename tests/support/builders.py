@@ -7,7 +7,7 @@ from cotenant.benchmark.metrics.records import Phase, Request, TenantLoad
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.templates import Mode
-from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import AttemptId
 
 T0 = 1_800_000_000 * 10**9
 ATTEMPT = AttemptId(UUID(int=7), 1)

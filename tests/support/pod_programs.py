@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from cotenant.kube.programs import write_programs
+from cotenant.kube.agents import write_programs
 
 # The folder is removed when the interpreter exits.
 _folder = tempfile.TemporaryDirectory(prefix="cotenant-programs-")

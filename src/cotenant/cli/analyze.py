@@ -9,7 +9,7 @@ import typer
 from cotenant.benchmark.metrics.request_metrics import RequestMetrics
 from cotenant.benchmark.metrics.service_level import SloMetrics
 from cotenant.cli.options import FormatOption, warn
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.exchange.tools.point_values import result_values
 from cotenant.exchange.tools.reading import read_tenants
 from cotenant.reporting.formats import Format, print_json, print_rows, print_table

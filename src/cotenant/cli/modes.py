@@ -12,7 +12,7 @@ from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import EXAMPLE_SITES
 from cotenant.config.templates import Mode
-from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import AttemptId
 from cotenant.reporting.formats import Format, print_rows, print_yaml
 
 

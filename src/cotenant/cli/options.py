@@ -15,11 +15,10 @@ from typer.core import TyperCommand, TyperOption
 
 from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
-from cotenant.common.input_files import read_limited
+from cotenant.common.input_files import parse_mapping, parse_yaml, read_limited, within_limits
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical
-from cotenant.common.yaml_input import parse_mapping, parse_yaml, within_limits
-from cotenant.config.fields import may_be_one_number
+from cotenant.config.params import may_be_one_number
 from cotenant.reporting.formats import Format
 from cotenant.stack.progress import say
 

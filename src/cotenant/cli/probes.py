@@ -30,7 +30,7 @@ from cotenant.common.text import printable
 from cotenant.common.validation import canonical, match_name
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
-from cotenant.kube.programs import write_programs
+from cotenant.kube.agents import write_programs
 from cotenant.probes.findings import Findings
 from cotenant.probes.parser import LogParser, SectionSplitter
 from cotenant.probes.report.report import log_page, print_findings

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import read_limited
+from cotenant.common.input_files import parse_mapping, read_limited
 from cotenant.common.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.common.validation import canonical, match_name
-from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.probe_templates import Probe
 from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Template, Workload

@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.input_files import parse_mapping
 from cotenant.common.paths import bundled_dir
 from cotenant.common.validation import Model, match_keys, match_name
-from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.templates import DeviceKind
 
 # The device under which a GPU run's CPU and memory samples are stored.

@@ -1,20 +1,140 @@
 """The params of the benchmark and study DAGs.
 
 The bounds, titles and descriptions of the fields also draw Airflow's trigger form.
+
+Validators that read params as people type them.
+
+What the user wants of a mode: limits on latency, a price and a need for isolation.
 """
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
-from cotenant.common.validation import Model, canonical
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model, canonical, match_name
 from cotenant.config.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
-from cotenant.config.fields import LISTED, WHOLE, as_list, as_names, each_once
-from cotenant.config.goal import Goal
+from cotenant.config.identity import IDEAL_MODE
 from cotenant.config.levels import Arrival
+
+
+def _refuse_boolean_as_int(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, got {value}")
+    return value
+
+
+def may_be_one_number(text: str) -> bool:
+    """Tell whether a comma in the text could be a thousands separator or a decimal mark."""
+    return bool(re.search(r"\d,(\d{3}(?![\d.])|0\d)", text))
+
+
+def as_list(value: object) -> object:
+    """Return a list for input such as `4` or `2, 4`. Any other value is left to pydantic."""
+    if isinstance(value, str):
+        if may_be_one_number(value):
+            raise ValueError(
+                f"{value!r:.80} may be one number or several; put a space after a list's commas"
+            )
+        return [part for part in re.split(r"[,;\s]+", value) if part]
+    return [value] if isinstance(value, int | float) else value
+
+
+def as_names(kind: str, valid: Sequence[str], value: object) -> object:
+    """Return the valid names that input such as `oom, trap`, `all` or `none` stands for."""
+    listed = [] if value is None else as_list(value)
+    if not isinstance(listed, list) or len(listed) > 100:
+        return listed
+    words = [canonical(each) for each in listed]
+    if words in (["all"], ["none"]):
+        return list(valid) if words == ["all"] else []
+    try:
+        return [match_name(kind, each, valid) for each in listed]
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+def each_once(values: list[Any]) -> list[Any]:
+    """Return the list, or raise `ValueError` if a value is in it twice."""
+    for value in values:
+        if values.count(value) > 1:
+            raise ValueError(f"{value} is listed twice")
+    return values
+
+
+# This refuses true and false, which pydantic would read as 1 and 0.
+WHOLE = BeforeValidator(_refuse_boolean_as_int)
+# This accepts the simulators' pseudo-mode `ideal` in any letter case.
+MODE_OR_IDEAL = AfterValidator(lambda name: IDEAL_MODE if canonical(name) == IDEAL_MODE else name)
+# These make a field a list that can be typed as text, and has no value twice.
+LISTED = (BeforeValidator(as_list), AfterValidator(each_once))
+
+
+Isolation = Literal["none", "crashes", "slowdowns"]
+_ISOLATION_WORDS = {"true": "crashes", "yes": "crashes", "required": "crashes"}
+_ISOLATION_WORDS |= {"false": "none", "no": "none", "": "none"}
+
+
+def _isolation(value: object) -> str:
+    return _ISOLATION_WORDS.get(canonical(value), canonical(value))
+
+
+def _zero_if_absent(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {value}")
+    return 0 if value is None or value == "" else value
+
+
+# 0 stands for none, since the trigger form handles a field that can be null badly.
+_Amount = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_zero_if_absent)]
+
+
+class Goal(Model):
+    """The SLO, the price of a device, and the isolation by which results are judged."""
+
+    slo_ttft_ms: _Amount = Field(
+        default=0,
+        title="SLO: time to first token, ms",
+        description="The longest that a request may wait for its first token. 0 sets no limit.",
+    )
+    slo_itl_ms: _Amount = Field(
+        default=0,
+        title="SLO: inter-token latency, ms",
+        description="The longest mean time between a request's tokens. 0 sets no limit.",
+    )
+    slo_percentile: float = Field(
+        default=99,
+        ge=50,
+        le=100,
+        title="SLO: percentile",
+        description="The part of every tenant's requests, in percent, that must be within both "
+        "limits. A failed request is not.",
+    )
+    price_per_hour: _Amount = Field(
+        default=0,
+        title="Price of a device per hour",
+        description="In any currency; costs come out in the same. 0 leaves them out.",
+    )
+    isolation: Annotated[Isolation, BeforeValidator(_isolation)] = Field(
+        default="none",
+        title="Isolation needed",
+        description="What must not reach a tenant from its neighbour: none, crashes, or "
+        "slowdowns (and crashes). Only fault trials can show it.",
+    )
+
+    @property
+    def has_slo(self) -> bool:
+        return bool(self.slo_ttft_ms or self.slo_itl_ms)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], source: str = "bad goal") -> Self:
+        """Return the goal that is stated in `settings`, ignoring every other key."""
+        return cls.parse({k: v for k, v in settings.items() if k in cls.model_fields}, source)
+
 
 EQUAL_SPLIT: Literal["equal"] = "equal"
 MIN_RATE, MAX_RATE = 0.001, 1024

@@ -20,8 +20,15 @@ from cotenant.common.files import whole_folder
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.secrets import PLACEHOLDER, credentials_for_placeholders
 from cotenant.exchange.bundle import contents as layout
-from cotenant.exchange.bundle.contents import STORED, Contents, raw_file, sha256_of, table_file
-from cotenant.exchange.bundle.rerun import bundled_templates, rerun_of
+from cotenant.exchange.bundle.contents import (
+    STORED,
+    Contents,
+    bundled_templates,
+    raw_file,
+    rerun_of,
+    sha256_of,
+    table_file,
+)
 from cotenant.exchange.bundle.scrubbing import (
     PrivateTexts,
     Scrubber,
@@ -36,11 +43,10 @@ from cotenant.exchange.bundle.table_files import (
     TableData,
     write_table,
 )
-from cotenant.exchange.verify.bundle import Verification, verify_bundle
-from cotenant.exchange.verify.judged import judged_tables
+from cotenant.exchange.verify.bundle import Verification, judged_tables, verify_bundle
 from cotenant.study.store.judging import RULES
 from cotenant.warehouse.artifacts import find_artifact
-from cotenant.warehouse.bulk import driver_connection
+from cotenant.warehouse.connection import driver_connection
 from cotenant.warehouse.reading import Row
 from cotenant.warehouse.tables import device_samples, runs, studies
 

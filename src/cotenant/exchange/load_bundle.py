@@ -14,8 +14,7 @@ from cotenant.exchange.bundle.contents import PROVENANCE, STORED, Contents, raw_
 from cotenant.exchange.verify.bundle import verify_bundle
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.artifacts import Artifacts
-from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import Lock
+from cotenant.warehouse.connection import Lock, copy_rows
 from cotenant.warehouse.reading import Row
 from cotenant.warehouse.tables import attempts, fault_trials, imports, points, runs, studies
 

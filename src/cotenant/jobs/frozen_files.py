@@ -10,7 +10,7 @@ from sqlalchemy import Engine, exists, select
 from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.common.errors import CotenantError
-from cotenant.kube.programs import pod_programs
+from cotenant.kube.agents import pod_programs
 from cotenant.warehouse.connection import retry_on_disconnect
 from cotenant.warehouse.tables import frozen_contents, frozen_files, study_slots
 

@@ -20,15 +20,15 @@ from cotenant.common.errors import CotenantError, CutOffError, describe_failure
 from cotenant.config.job_plans import PodPlan
 from cotenant.jobs.frozen_files import FrozenFiles, frozen_files_of, frozen_programs
 from cotenant.jobs.interruptions import Ending
+from cotenant.kube.agents import programs_config_map
 from cotenant.kube.cleanup import remove_leftovers
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease, fenced
-from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import may_patch_node, protect_node
 from cotenant.kube.node.facts import site_problems, visiting_load_pod
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.pod_status import detecting_lost_pods
-from cotenant.kube.programs import programs_config_map
+from cotenant.kube.pods import AttemptId
 
 logger = logging.getLogger(__name__)
 P = TypeVar("P", bound=PodPlan)

@@ -8,7 +8,7 @@ from cotenant.common.retry import wait_until
 from cotenant.config.job_plans import ModePlan, ObjectKind, PodPlan
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
-from cotenant.kube.naming import (
+from cotenant.kube.pods import (
     ATTEMPT_LABEL,
     MPS,
     NODE_LABEL,
@@ -16,8 +16,8 @@ from cotenant.kube.naming import (
     ROLE_LABEL,
     RUN_LABEL,
     AttemptId,
+    Manifest,
 )
-from cotenant.kube.pods import Manifest
 
 _GONE_LIMIT_S = 120
 # The kinds that the bundled templates create. A dead run of any mode may have left them.

@@ -19,8 +19,7 @@ from websocket import WebSocketTimeoutException
 
 from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.common.retry import with_retry
-from cotenant.kube.naming import CONTAINER
-from cotenant.kube.pods import Manifest
+from cotenant.kube.pods import CONTAINER, Manifest
 from cotenant.kube.private_values import PrivateValues
 
 _CALL_LIMIT_S = 30

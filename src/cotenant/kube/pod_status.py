@@ -7,8 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from cotenant.common.errors import CutOffError
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import CONTAINER, AttemptId
-from cotenant.kube.pods import Manifest
+from cotenant.kube.pods import CONTAINER, AttemptId, Manifest
 
 # A pod that has just ended may hold its resources for a moment more.
 _UNSCHEDULABLE_GRACE = timedelta(seconds=20)

@@ -20,10 +20,18 @@ from cotenant.config.job_plans import JobPlan
 from cotenant.config.site import GIVES_EVERY_GPU, Site
 from cotenant.kube.agents import PYTHON
 from cotenant.kube.client import Cluster
-from cotenant.kube.gpu_access import with_gpus
-from cotenant.kube.naming import COLLECTOR, NODE_LABEL, AttemptId
 from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_cannot_run
-from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes, with_container
+from cotenant.kube.pods import (
+    COLLECTOR,
+    NODE_LABEL,
+    AttemptId,
+    Manifest,
+    base_container,
+    base_pod,
+    host_volumes,
+    with_container,
+    with_gpus,
+)
 
 # A trial's program prints this line when it has done its work.
 END_OF_TRIAL = "end of trial"

@@ -14,11 +14,11 @@ from cotenant.benchmark.plan.settings import DEFAULT_SEED, DEFAULT_TENANTS, FORM
 from cotenant.common.validation import Model
 from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.faults import FAULTS, VICTIM_KINDS
-from cotenant.config.goal import Goal
 from cotenant.config.params import (
     DEFAULT_BURSTINESS,
     EQUAL_SHARES,
     GPU_ONLY_PARAMS,
+    Goal,
     RunParams,
     StudyParams,
 )

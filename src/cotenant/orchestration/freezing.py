@@ -27,8 +27,8 @@ from cotenant.jobs.frozen_files import (
     place_in_study,
 )
 from cotenant.jobs.janitor import Unfinished
+from cotenant.kube.agents import pod_programs
 from cotenant.kube.node.choice import require_chosen_node
-from cotenant.kube.programs import pod_programs
 from cotenant.orchestration import services
 from cotenant.orchestration.modes import RETENTION_S, release_modes, save_modes
 from cotenant.study.plan.build import StudyPlan, in_round

@@ -12,8 +12,7 @@ from kubernetes.client import ApiException
 
 from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.jobs.job import Attempt
-from cotenant.kube.naming import CONTAINER
-from cotenant.kube.pods import Create, Manifest
+from cotenant.kube.pods import CONTAINER, Create, Manifest
 
 
 class _Terminated(BaseException):

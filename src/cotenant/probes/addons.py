@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, match_name
-from cotenant.config.fields import LISTED
-from cotenant.config.params import Name, ProbeNames
+from cotenant.config.params import LISTED, Name, ProbeNames
 from cotenant.config.site import Site, refuse
 
 AddonKind = Literal[

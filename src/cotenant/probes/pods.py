@@ -10,12 +10,20 @@ from cotenant.config.expressions import merge
 from cotenant.config.job_plans import ObjectKind, PodPlan
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
+from cotenant.kube.agents import WORK_DIR, with_programs
 from cotenant.kube.client import Cluster
-from cotenant.kube.gpu_access import with_gpus
-from cotenant.kube.naming import HELD_TAINT, HOSTNAME_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
-from cotenant.kube.pods import Manifest, base_container, base_pod, with_container, with_volume
-from cotenant.kube.programs import WORK_DIR, with_programs
+from cotenant.kube.pods import (
+    HELD_TAINT,
+    HOSTNAME_LABEL,
+    AttemptId,
+    Manifest,
+    base_container,
+    base_pod,
+    with_container,
+    with_gpus,
+    with_volume,
+)
 from cotenant.probes.addons import Addon
 from cotenant.probes.planned_probe import SCRATCH_DIR, PlannedProbe, ProbePod
 from cotenant.probes.runner import SHUTDOWN_GRACE_S, RunnerConfig

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from cotenant.common.errors import InputError
-from cotenant.common.yaml_input import parse_yaml
+from cotenant.common.input_files import parse_yaml
 from cotenant.config.probe_templates import Label, Reader
 
 _FieldGetter = Callable[[str], object]

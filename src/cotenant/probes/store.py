@@ -14,8 +14,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from cotenant.config.probe_templates import Probe
 from cotenant.probes.parser import LogParser, LogSummary, Section
-from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import retry_on_disconnect
+from cotenant.warehouse.connection import copy_rows, retry_on_disconnect
 from cotenant.warehouse.tables import (
     probe_log_parts,
     probe_pods,

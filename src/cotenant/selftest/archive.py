@@ -11,7 +11,7 @@ from cotenant.benchmark.plan.shares import PROBE_STEP_MIB
 from cotenant.config.devices import IDLE_MIB, known_cards
 from cotenant.config.site import EXAMPLE_SITES, Site
 from cotenant.config.templates import Mode
-from cotenant.kube.programs import pod_programs
+from cotenant.kube.agents import pod_programs
 from cotenant.power.params import KERNELS
 from cotenant.selftest.assumptions import bundled_catalogue
 

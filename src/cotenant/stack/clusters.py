@@ -10,10 +10,9 @@ from kubernetes import client
 from kubernetes.config import list_kube_config_contexts, new_client_from_config
 
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.input_files import read_limited
+from cotenant.common.input_files import parse_mapping, read_limited
 from cotenant.common.paths import command_name
 from cotenant.common.retry import wait_until
-from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.site import CLUSTER_CONN_ID, Site
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import LEASE_NAMESPACE

@@ -108,8 +108,7 @@ def mounts() -> None:
 
 def context() -> None:
     """Fail unless the kubeconfig has the pinned context. The cluster is not contacted."""
-    from cotenant.common.input_files import read_limited
-    from cotenant.common.yaml_input import parse_mapping
+    from cotenant.common.input_files import parse_mapping, read_limited
 
     cluster = json.loads(os.environ["AIRFLOW_CONN_COTENANT_CLUSTER"])["extra"]
     kubeconfig = parse_mapping(read_limited(Path(cluster["kube_config_path"])), "the kubeconfig")

@@ -35,8 +35,8 @@ from cotenant.exchange.upgrade import migrate
 from cotenant.jobs.janitor import Unfinished, clean_up_node
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
-from cotenant.kube.naming import RUN_LABEL
 from cotenant.kube.node.autoscalers import may_patch_node, protected_nodes, release_node
+from cotenant.kube.pods import RUN_LABEL
 from cotenant.stack import postgres
 from cotenant.stack.airflow.api import AirflowApi, LostDagsError
 from cotenant.stack.airflow.services import (

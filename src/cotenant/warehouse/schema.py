@@ -13,8 +13,7 @@ from psycopg import sql
 from sqlalchemy import Connection, Engine
 
 from cotenant.warehouse import formulas
-from cotenant.warehouse.bulk import driver_connection
-from cotenant.warehouse.connection import Lock
+from cotenant.warehouse.connection import Lock, driver_connection
 
 # The files in `views/`, in the order of creation: a view may select from any earlier one.
 _VIEW_FILES = (

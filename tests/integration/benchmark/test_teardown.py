@@ -7,7 +7,7 @@ from cotenant.benchmark.run import Run, RunAttempt
 from cotenant.benchmark.steps.teardown import last_steps
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.teardown import tear_down
-from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import AttemptId
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster
 from tests.support.stored_run import StoredAttempt

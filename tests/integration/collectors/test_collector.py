@@ -18,7 +18,7 @@ from cotenant.benchmark.deploy.manifests import programs_of_run
 from cotenant.benchmark.evidence.checks import parse_cpu_state
 from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.kube.programs import pod_programs, program_files
+from cotenant.kube.agents import pod_programs, program_files
 
 TICKS = os.sysconf("SC_CLK_TCK")
 

@@ -16,9 +16,8 @@ import pytest
 from cotenant.benchmark.evidence.checks import parse_cpu_state
 from cotenant.benchmark.plan.settings import chosen_by_user
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import read_limited
+from cotenant.common.input_files import parse_mapping, read_limited
 from cotenant.common.tables.table import InputFile
-from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import RunParams
 from cotenant.exchange.importers.sources import read_sources

@@ -10,9 +10,9 @@ from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens
 from cotenant.benchmark.metrics.gpu_state import parse_container_view
 from cotenant.benchmark.metrics.pod_output import parse_phase, parse_samples
 from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.common.input_files import parse_mapping
 from cotenant.common.paths import bundled_dir
 from cotenant.common.tables.table import InputFile
-from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
 from cotenant.config.site import Site

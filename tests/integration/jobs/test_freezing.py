@@ -17,7 +17,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.config.secrets import redacted
 from cotenant.jobs.frozen_files import frozen_files_of, frozen_programs, frozen_trace
-from cotenant.kube import programs
+from cotenant.kube import agents as programs
 from cotenant.orchestration import freezing, services
 from cotenant.orchestration.modes import modes_in_use
 from cotenant.power.plan import PowerPlan, plan_power

@@ -8,10 +8,10 @@ import pytest
 from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.janitor import Janitor
+from cotenant.kube.agents import programs_config_map
 from cotenant.kube.client import UnreachableError
 from cotenant.kube.lease import LEASE_DURATION_S, NodeLease
-from cotenant.kube.naming import AttemptId
-from cotenant.kube.programs import programs_config_map
+from cotenant.kube.pods import AttemptId
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.study.store.studies import open_study
 from tests.support.builders import plan

@@ -12,10 +12,10 @@ from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.jobs.janitor import Janitor, Unfinished
-from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.autoscalers import KEEP_ANNOTATION, protect_node
 from cotenant.kube.node.facts import PRODUCT_LABEL
 from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.pods import HOSTNAME_LABEL
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.study.store.studies import open_study
 from tests.gpu.hardware import DEFAULT_COMPUTE_MODE, EXCLUSIVE_PROCESS

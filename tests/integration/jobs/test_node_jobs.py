@@ -11,8 +11,8 @@ from cotenant.jobs.interruptions import Ending
 from cotenant.jobs.janitor import Janitor
 from cotenant.jobs.node_job import NodeJob
 from cotenant.jobs.teardown import tear_down
-from cotenant.kube.naming import AttemptId
-from cotenant.kube.programs import programs_config_map
+from cotenant.kube.agents import programs_config_map
+from cotenant.kube.pods import AttemptId
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from tests.support.builders import plan
 from tests.support.fake_cluster import FakeCluster

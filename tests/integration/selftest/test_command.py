@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from cotenant.common.errors import InputError
-from cotenant.kube.programs import pod_programs
+from cotenant.kube.agents import pod_programs
 from cotenant.selftest.assumptions import plan_pair
 from cotenant.selftest.judging import judge_file
 from cotenant.selftest.result import MAX_RESULT_BYTES

@@ -126,6 +126,6 @@ def test_a_stray_byte_in_streamed_records_is_refused_by_file_and_line(tmp_path):
 
 
 def test_the_reader_of_rows_does_not_import_arrow():
-    modules = "cotenant.common.tables.sheets, cotenant.common.yaml_input, sys"
+    modules = "cotenant.common.tables.sheets, cotenant.common.input_files, sys"
     code = f"import {modules}; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

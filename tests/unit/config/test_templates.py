@@ -5,9 +5,8 @@ import codecs
 import pytest
 
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import read_limited
+from cotenant.common.input_files import parse_mapping, read_limited
 from cotenant.common.paths import bundled_dir
-from cotenant.common.yaml_input import parse_mapping
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.expressions import fill
 from cotenant.config.templates import Mode, Suite

@@ -6,10 +6,10 @@ from uuid import UUID
 import pytest
 
 from cotenant.benchmark.deploy.manifests import load_pod
+from cotenant.kube.agents import programs_config_map
 from cotenant.kube.cleanup import remove_leftovers, remove_run
 from cotenant.kube.lease import LEASE_DURATION_S, LeaseLostError, NodeLease, fenced
-from cotenant.kube.naming import AttemptId
-from cotenant.kube.programs import programs_config_map
+from cotenant.kube.pods import AttemptId
 from tests.support.builders import ATTEMPT, plan
 from tests.support.fake_cluster import FakeCluster
 

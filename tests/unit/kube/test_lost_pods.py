@@ -5,8 +5,8 @@ from uuid import uuid4
 import pytest
 
 from cotenant.common.errors import CotenantError, CutOffError
-from cotenant.kube.naming import AttemptId
 from cotenant.kube.pod_status import detecting_lost_pods, was_lost
+from cotenant.kube.pods import AttemptId
 from tests.support.fake_cluster import FakeCluster
 
 

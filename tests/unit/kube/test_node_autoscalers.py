@@ -7,8 +7,8 @@ import pytest
 from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.run import Run
 from cotenant.jobs.teardown import give_node_back
-from cotenant.kube.naming import AttemptId
 from cotenant.kube.node.autoscalers import protect_node, release_holder
+from cotenant.kube.pods import AttemptId
 from tests.gpu.profiles import HELM
 from tests.support.builders import gpu_plan
 from tests.support.fake_cluster import FakeCluster

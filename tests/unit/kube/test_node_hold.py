@@ -17,8 +17,7 @@ from cotenant.kube.node.facts import (
     SHARING_LABEL,
     NodeFacts,
 )
-from cotenant.kube.node.gpu_modes import unfit_gpus_at_rest
-from cotenant.kube.node.hold import NodeHold
+from cotenant.kube.node.hold import NodeHold, unfit_gpus_at_rest
 from cotenant.kube.node.switch import SwitchError
 from tests.gpu.daemon_sets import DEPLOY
 from tests.gpu.hami_scheduler import HANDSHAKE, HamiScheduler

@@ -10,7 +10,7 @@ from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site, SitePower
-from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import AttemptId
 from cotenant.kube.rbac import rights_for
 from cotenant.power.plan import EarlierRun, PowerPlan, plan_power, spread_clocks, worker_counts
 from cotenant.power.record.pods import clock_lock_pod, power_collector_pod, server_pod, stress_pod

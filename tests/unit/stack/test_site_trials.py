@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from cotenant.common.errors import CotenantError
-from cotenant.kube.node.platforms import NodePlatform
+from cotenant.kube.node.plugins import NodePlatform
 from cotenant.kube.node.settings import Switch
 from cotenant.kube.trial_pods import TrialTimeoutError
 from cotenant.stack.site_setup import discovery

@@ -20,20 +20,16 @@ from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.common.retry import wait_until
 from cotenant.config.expressions import merge
 from cotenant.config.site import Site
-from cotenant.kube.agents import AGENT_PORT, BROKEN_CONNECTION, Agent, PodConnection
+from cotenant.kube.agents import (
+    AGENT_PORT,
+    BROKEN_CONNECTION,
+    PROBE,
+    PROBE_REPORT,
+    Agent,
+    PodConnection,
+)
 from cotenant.kube.cleanup import belongs_to
 from cotenant.kube.client import Cluster, CommandTimeoutError
-from cotenant.kube.naming import (
-    CANARY,
-    COLLECTOR,
-    LOAD,
-    MPS,
-    NODE_LABEL,
-    PART_LABEL,
-    WATCHER,
-    AttemptId,
-    frontend_of,
-)
 from cotenant.kube.node.facts import NodeFacts, existing_node, foreign_gpu_pods
 from cotenant.kube.pod_status import (
     ALL_PODS_LOST,
@@ -47,9 +43,17 @@ from cotenant.kube.pod_status import (
     why_cannot_run,
 )
 from cotenant.kube.pods import (
+    CANARY,
+    COLLECTOR,
+    LOAD,
+    MPS,
+    NODE_LABEL,
+    PART_LABEL,
+    WATCHER,
+    AttemptId,
     Manifest,
+    frontend_of,
 )
-from cotenant.kube.programs import PROBE, PROBE_REPORT
 
 _PROBE_TOKENS = 4
 _PROBE_PROMPT = "Count to ten."

@@ -15,36 +15,33 @@ from cotenant.benchmark.plan.tenant_plan import Tenant, fill_words
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import fill, merge
 from cotenant.config.templates import Volume
-from cotenant.kube.agents import AIPERF, agent_pod
-from cotenant.kube.gpu_access import (
-    BYPASS_HAMI,
-    VISIBLE_DEVICES,
-    with_gpus,
+from cotenant.kube.agents import (
+    AIPERF,
+    PROBE,
+    PROBE_REPORT,
+    agent_pod,
+    pod_programs,
+    program_files,
+    with_programs,
 )
-from cotenant.kube.naming import (
+from cotenant.kube.pods import (
+    BYPASS_HAMI,
     COLLECTOR,
     HOSTNAME_LABEL,
     LOAD,
     MPS,
+    VISIBLE_DEVICES,
     AttemptId,
-    frontend_of,
-)
-from cotenant.kube.pods import (
     Manifest,
     base_container,
     base_pod,
     env_patch,
+    frontend_of,
     host_volumes,
     metadata,
     with_container,
+    with_gpus,
     with_volume,
-)
-from cotenant.kube.programs import (
-    PROBE,
-    PROBE_REPORT,
-    pod_programs,
-    program_files,
-    with_programs,
 )
 
 # Without this, the hub's client in every engine and in AIPerf sends telemetry about its downloads.

@@ -38,8 +38,6 @@ from cotenant.config.site import GIVES_EVERY_GPU, Site
 from cotenant.config.templates import CheckName, Installed, Volume
 from cotenant.kube.agents import PYTHON
 from cotenant.kube.client import Cluster, RefusedError
-from cotenant.kube.gpu_access import ADMIN_CLAIM, BYPASS_HAMI, admin_claim_template
-from cotenant.kube.naming import COLLECTOR, LOAD, ROLE_LABEL, AttemptId
 from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.plugins import (
     DRA,
@@ -51,7 +49,19 @@ from cotenant.kube.node.plugins import (
     of_plugin,
 )
 from cotenant.kube.node.settings import Switch, plan_switch
-from cotenant.kube.pods import Manifest, base_container, base_pod, host_volumes
+from cotenant.kube.pods import (
+    ADMIN_CLAIM,
+    BYPASS_HAMI,
+    COLLECTOR,
+    LOAD,
+    ROLE_LABEL,
+    AttemptId,
+    Manifest,
+    admin_claim_template,
+    base_container,
+    base_pod,
+    host_volumes,
+)
 
 # GPU Feature Discovery sets it, so it is known without starting a pod.
 DRIVER_LABEL = "nvidia.com/cuda.driver-version.major"

@@ -14,9 +14,8 @@ from cotenant.config.quantities import Amounts, QuantityError, amounts, manifest
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
 from cotenant.kube.client import Cluster
-from cotenant.kube.naming import NODE_LABEL, AttemptId
 from cotenant.kube.node.facts import is_ready
-from cotenant.kube.pods import Manifest
+from cotenant.kube.pods import NODE_LABEL, AttemptId, Manifest
 from cotenant.kube.trial_pods import try_connection
 
 

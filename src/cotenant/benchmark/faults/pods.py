@@ -21,12 +21,22 @@ from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
 from cotenant.config.faults import Fault, VictimKind
 from cotenant.config.templates import Runtime
-from cotenant.kube.agents import PYTHON, Agent, agent_command, agent_pod
+from cotenant.kube.agents import PYTHON, Agent, agent_command, agent_pod, with_programs
 from cotenant.kube.cleanup import remove_parts
-from cotenant.kube.gpu_access import with_gpus
-from cotenant.kube.naming import CANARY, COLLECTOR, LOAD, MPS, WATCHER, AttemptId, frontend_of
-from cotenant.kube.pods import Create, Manifest, host_volumes, with_container
-from cotenant.kube.programs import with_programs
+from cotenant.kube.pods import (
+    CANARY,
+    COLLECTOR,
+    LOAD,
+    MPS,
+    WATCHER,
+    AttemptId,
+    Create,
+    Manifest,
+    frontend_of,
+    host_volumes,
+    with_container,
+    with_gpus,
+)
 
 logger = logging.getLogger(__name__)
 _AGENT = "fault_agent.py"

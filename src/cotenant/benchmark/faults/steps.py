@@ -38,9 +38,8 @@ from cotenant.common.errors import CotenantError, DisturbedError
 from cotenant.common.retry import wait_until
 from cotenant.config.faults import FaultCase, ends_a_context, needs_consent
 from cotenant.kube.agents import Agent
-from cotenant.kube.naming import CANARY, COLLECTOR, MPS, WATCHER, frontend_of
 from cotenant.kube.pod_status import container_state, termination_of
-from cotenant.kube.pods import Create
+from cotenant.kube.pods import CANARY, COLLECTOR, MPS, WATCHER, Create, frontend_of
 
 logger = logging.getLogger(__name__)
 _REPLY_TOKENS = 16

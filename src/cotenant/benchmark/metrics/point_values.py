@@ -10,8 +10,8 @@ from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, flag_point, flag_unequal_caches
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.tenant_plan import Tenant
-from cotenant.config.goal import Goal
 from cotenant.config.levels import Level
+from cotenant.config.params import Goal
 
 Row = dict[str, Any]
 

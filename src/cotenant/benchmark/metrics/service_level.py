@@ -8,7 +8,7 @@ import numpy as np
 
 from cotenant.benchmark.metrics.records import Column, RequestTable, TenantLoad
 from cotenant.benchmark.metrics.request_metrics import Window, sending_window, tokens_in
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 
 _ROUNDING = 1e-9
 

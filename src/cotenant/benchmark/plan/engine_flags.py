@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from cotenant.common.input_files import parse_mapping
 from cotenant.common.paths import bundled_dir
 from cotenant.common.validation import Model
-from cotenant.common.yaml_input import parse_mapping
 
 # What a flag sets, which says who decides its value. `tenants.py` has the remedy for each.
 Decider = Literal[

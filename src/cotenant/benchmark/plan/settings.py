@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cotenant.common.errors import InputError
+from cotenant.common.input_files import within_limits
 from cotenant.common.validation import match_keys
-from cotenant.common.yaml_input import within_limits
 from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.levels import Arrival
 from cotenant.config.params import (

@@ -19,10 +19,9 @@ from cotenant.benchmark.steps.evidence import require_idle_gpus
 from cotenant.benchmark.steps.samples import sampling
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.jobs.frozen_files import frozen_trace
-from cotenant.kube.naming import COLLECTOR, LOAD, MPS
 from cotenant.kube.node.hold import NodeHold
 from cotenant.kube.pod_status import container_status
-from cotenant.kube.pods import Create, Manifest
+from cotenant.kube.pods import COLLECTOR, LOAD, MPS, Create, Manifest
 from cotenant.probes.execution import InstallTools
 
 logger = logging.getLogger(__name__)

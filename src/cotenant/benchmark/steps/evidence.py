@@ -26,7 +26,7 @@ from cotenant.benchmark.store.measurements import Stage
 from cotenant.common.errors import CotenantError
 from cotenant.config.templates import Check
 from cotenant.kube.agents import Agent
-from cotenant.kube.naming import COLLECTOR, MPS
+from cotenant.kube.pods import COLLECTOR, MPS
 
 logger = logging.getLogger(__name__)
 _MAX_REPLY_TOKENS = 256

@@ -26,8 +26,7 @@ from cotenant.common.retry import wait_until
 from cotenant.config.levels import Level
 from cotenant.config.traces import first_seconds, parse_trace
 from cotenant.kube.agents import Agent, measure_offset
-from cotenant.kube.naming import COLLECTOR, LOAD
-from cotenant.kube.pods import Create
+from cotenant.kube.pods import COLLECTOR, LOAD, Create
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.run import RunAttempt
 from cotenant.common.errors import CotenantError
 from cotenant.kube.agents import Agent
-from cotenant.kube.naming import COLLECTOR
+from cotenant.kube.pods import COLLECTOR
 
 logger = logging.getLogger(__name__)
 _STORE_EVERY_S = 15

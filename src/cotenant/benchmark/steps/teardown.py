@@ -10,7 +10,7 @@ from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.teardown import LastSteps
-from cotenant.kube.naming import COLLECTOR
+from cotenant.kube.pods import COLLECTOR
 from cotenant.probes.store import latest_outcomes
 
 logger = logging.getLogger(__name__)

@@ -22,8 +22,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.devices import Device
 from cotenant.config.levels import Level
 from cotenant.warehouse import tables
-from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import retry_on_disconnect
+from cotenant.warehouse.connection import copy_rows, retry_on_disconnect
 from cotenant.warehouse.tables import runs, tenants
 
 Stage = Literal["before", "after"]

@@ -14,7 +14,7 @@ from cotenant.benchmark.metrics.other_work import BUSY_HOST, flag_other_work
 from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.levels import Level
-from cotenant.warehouse.bulk import copy_rows
+from cotenant.warehouse.connection import copy_rows
 from cotenant.warehouse.formulas import sample_window, time_of
 from cotenant.warehouse.tables import (
     GPU_SAMPLE_METRICS,

@@ -19,9 +19,8 @@ from cotenant.common.paths import bundled_dir
 from cotenant.common.tables.sheets import Line, Sheet, column_key
 from cotenant.common.validation import match_name
 from cotenant.exchange.entries import Entry, Row, Source
-from cotenant.exchange.importers.columns import LATENCIES, THROUGHPUTS
 from cotenant.exchange.importers.store import Destination, Imported, store_study
-from cotenant.exchange.importers.tables import read_table
+from cotenant.exchange.importers.tables import LATENCIES, THROUGHPUTS, read_table
 from cotenant.warehouse.reading import Reader, rows_of
 
 _MEAN_OF_PERCENTILES = "a mean of each tenant's own percentile in each trial, on both sides"

@@ -13,15 +13,12 @@ from cotenant.common.errors import InputError
 from cotenant.common.input_files import decode_text, read_limited
 from cotenant.common.tables.sheets import MAX_TABLE_BYTES, Numbers, read_sheet
 from cotenant.common.validation import canonical, match_keys
-from cotenant.config.goal import Goal
-from cotenant.config.params import StudyParams
+from cotenant.config.params import Goal, StudyParams
 from cotenant.exchange.entries import Row, Source
 from cotenant.exchange.importers import published
-from cotenant.exchange.importers.columns import KNOWN, read_value
-from cotenant.exchange.importers.tables import read_table
+from cotenant.exchange.importers.tables import KNOWN, read_table, read_value
 from cotenant.exchange.importers.tool_sources import read_folders, read_result_files
-from cotenant.exchange.tools.aiperf_export import ExportFiles, exports_at, exports_in
-from cotenant.exchange.tools.aiperf_points import folders_under
+from cotenant.exchange.tools.aiperf_export import ExportFiles, exports_at, exports_in, folders_under
 from cotenant.exchange.tools.reading import FILE_READERS, result_files_in
 from cotenant.exchange.tools.results import file_kind, why_nothing_in, why_unreadable
 

@@ -22,7 +22,7 @@ from cotenant.benchmark.metrics.validity import (
     MIN_OUTPUT_FRACTION,
 )
 from cotenant.common.errors import InputError
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.exchange.entries import Row
 from cotenant.exchange.tools.results import AskedLoad, SummaryMetrics, ToolResult
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.common.errors import InputError
 from cotenant.common.validation import match_name
-from cotenant.exchange.tools.aiperf_export import export_at, exports_in, read_exports
-from cotenant.exchange.tools.aiperf_points import result_of
+from cotenant.exchange.tools.aiperf_export import export_at, exports_in, read_exports, result_of
 from cotenant.exchange.tools.aiperf_summary import Summary, read_json
 from cotenant.exchange.tools.guidellm import read_guidellm_results
 from cotenant.exchange.tools.results import ToolResult, file_kind

@@ -39,7 +39,7 @@ from cotenant.config.faults import HOGS, FaultCase
 from cotenant.config.levels import Level, level_of
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.verify.findings import Findings
-from cotenant.kube.naming import WATCHER
+from cotenant.kube.pods import WATCHER
 from cotenant.warehouse.formulas import sample_window, time_of
 from cotenant.warehouse.reading import Row
 

@@ -12,24 +12,31 @@ from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
 from cotenant.config.job_plans import JobPlan, PodPlan
 from cotenant.config.site import Site
-from cotenant.kube.agents import PYTHON, agent_command
+from cotenant.kube.agents import (
+    PYTHON,
+    agent_command,
+    pod_programs,
+    programs_config_map,
+    with_programs,
+)
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster, RefusedError
-from cotenant.kube.gpu_access import with_gpus
-from cotenant.kube.naming import ATTEMPT_LABEL, COLLECTOR, AttemptId
 from cotenant.kube.node.facts import NodeFacts
 from cotenant.kube.node.switch import SwitchError
 from cotenant.kube.pod_status import termination_of, why_cannot_run
 from cotenant.kube.pods import (
+    ATTEMPT_LABEL,
+    COLLECTOR,
+    AttemptId,
     Manifest,
     base_container,
     base_pod,
     host_volumes,
     with_container,
+    with_gpus,
     with_volume,
 )
 from cotenant.kube.private_values import ValueGoneError
-from cotenant.kube.programs import pod_programs, programs_config_map, with_programs
 
 CLOCKS = "clocks"
 CLOCKS_ANNOTATION = "cotenant/restore-clocks"

@@ -10,7 +10,6 @@ from cotenant.config.quantities import ONE, thousandths
 from cotenant.config.site import Site
 from cotenant.kube.client import Cluster, RefusedError
 from cotenant.kube.lease import LEASE_NAMESPACE
-from cotenant.kube.naming import HOSTNAME_LABEL, NODE_LABEL, RUN_LABEL
 from cotenant.kube.node.plugins import (
     GPU_PLUGINS,
     Daemon,
@@ -18,7 +17,7 @@ from cotenant.kube.node.plugins import (
     daemon_sets,
     of_plugin,
 )
-from cotenant.kube.pods import Manifest
+from cotenant.kube.pods import HOSTNAME_LABEL, NODE_LABEL, RUN_LABEL, Manifest
 
 GPU_RESOURCES = ("nvidia.com/", "aliyun.com/gpu-", "volcano.sh/vgpu-", "volcano.sh/gpu-")
 SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from cotenant.config.site import NVIDIA_PLUGIN, NodeSetting, Site
 from cotenant.config.templates import WHOLE_GPUS, NodeTarget
-from cotenant.kube.naming import HELD_TAINT
 from cotenant.kube.node.facts import (
     MIG_LABEL,
     MIG_OFF,
@@ -34,6 +33,7 @@ from cotenant.kube.node.plugins import (
     Daemon,
     of_plugin,
 )
+from cotenant.kube.pods import HELD_TAINT
 
 # The MIG manager stops and restarts the DaemonSets that select one of these.
 _PAUSED_FOR_MIG = {f"{DEPLOY_PREFIX}device-plugin", f"{DEPLOY_PREFIX}client"}

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, Field
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_name
-from cotenant.config.fields import LISTED, MODE_OR_IDEAL, WHOLE
 from cotenant.config.identity import IDEAL_MODE
+from cotenant.config.params import LISTED, MODE_OR_IDEAL, WHOLE
 
 POLICIES = ("random", "dotprod", "clustering", "packing", "bestfit", "fgd", "leastwaste")
 _OTHER_SPELLINGS = {

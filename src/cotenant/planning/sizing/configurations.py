@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import canonical
-from cotenant.config.goal import Goal
-from cotenant.config.params import is_param
+from cotenant.config.params import Goal, is_param
 from cotenant.planning.sizing.demand import Demand, Work
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.facts import RunFacts

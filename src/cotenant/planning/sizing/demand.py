@@ -10,7 +10,7 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.sheets import column_key
 from cotenant.common.tables.table import InputFile, Table
 from cotenant.common.validation import Model
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 
 MAX_ROWS = 10_000
 _TEXTS = {"name": ("service", "label"), "model": ("workload",)}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.study.verdict.facts import Latencies, PointFacts, RunFacts
 from cotenant.study.verdict.readings import Readings, combine_points
 from cotenant.study.verdict.slo import (

@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 
 from cotenant.common.errors import InputError
-from cotenant.common.input_files import decode_text, peek_text
+from cotenant.common.input_files import decode_text, parse_yaml_stream, peek_text
 from cotenant.common.tables.table import InputFile
-from cotenant.common.yaml_input import parse_yaml_stream
 from cotenant.planning.stranded.objects import KINDS, Object
 
 SAVE_COMMAND = "kubectl get nodes,pods -A -o json"

@@ -14,19 +14,20 @@ from cotenant.common.retry import wait_until
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import merge
 from cotenant.config.templates import Runtime
-from cotenant.kube.agents import PYTHON, agent_pod
-from cotenant.kube.gpu_access import with_gpus
-from cotenant.kube.naming import COLLECTOR, LOAD, AttemptId
+from cotenant.kube.agents import PROGRAMS_DIR, PYTHON, WORK_DIR, agent_pod, with_programs
 from cotenant.kube.node.clock_lock import clock_device, clocks_pod
 from cotenant.kube.pods import (
+    COLLECTOR,
+    LOAD,
+    AttemptId,
     Manifest,
     base_container,
     base_pod,
     host_volumes,
     with_container,
+    with_gpus,
     with_volume,
 )
-from cotenant.kube.programs import PROGRAMS_DIR, WORK_DIR, with_programs
 from cotenant.power.plan import PowerPlan, Stress
 from cotenant.power.record.node_meters import RAPL_SOURCE, with_rapl
 

@@ -13,9 +13,8 @@ from cotenant.benchmark.steps.evidence import require_usable_gpus
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
 from cotenant.kube.agents import Agent
-from cotenant.kube.naming import COLLECTOR
 from cotenant.kube.node.hold import NodeHold
-from cotenant.kube.pods import Create
+from cotenant.kube.pods import COLLECTOR, Create
 from cotenant.power.params import ENERGY_SOURCES
 from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading
 from cotenant.power.record.pods import clock_lock_pod, power_collector_pod, reads_rapl

@@ -14,7 +14,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.config.site import ModelStore, PrometheusMeters
 from cotenant.jobs.node_job import NodeJob, NodeJobAttempt
 from cotenant.kube.agents import Agent
-from cotenant.kube.naming import COLLECTOR
+from cotenant.kube.pods import COLLECTOR
 from cotenant.power.params import StoreAccess
 from cotenant.power.plan import PowerPlan, Stress
 from cotenant.power.record.node_meters import series_in

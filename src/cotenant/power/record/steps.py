@@ -12,9 +12,8 @@ from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.steps.load_batch import LoadBatch
 from cotenant.common.errors import CotenantError
 from cotenant.kube.agents import Agent, measure_offset
-from cotenant.kube.naming import COLLECTOR, LOAD
 from cotenant.kube.node.clock_lock import CLOCKS, record_clocks
-from cotenant.kube.pods import Create
+from cotenant.kube.pods import COLLECTOR, LOAD, Create
 from cotenant.power.params import SERVING
 from cotenant.power.plan import Stress, spread_clocks
 from cotenant.power.record.pods import (

@@ -13,8 +13,7 @@ from cotenant.common.errors import InputError
 from cotenant.power.params import FEATURE_GROUPS, TRAINERS, EnergySource, Output
 from cotenant.power.train.model import PowerModel
 from cotenant.power.train.outcome import Outcome, model_record, prediction_records
-from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import retry_on_disconnect
+from cotenant.warehouse.connection import copy_rows, retry_on_disconnect
 from cotenant.warehouse.reading import Reader, Row, job_in, rows_of
 from cotenant.warehouse.tables import (
     power_models,

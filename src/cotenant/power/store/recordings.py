@@ -23,8 +23,7 @@ from cotenant.power.train.features import Samples
 from cotenant.power.train.isolation import Isolated, with_label
 from cotenant.power.train.model import IdleProfile
 from cotenant.power.train.recording import Extracted, Feature, Machine, Meter, Recording, Step
-from cotenant.warehouse.bulk import copy_rows
-from cotenant.warehouse.connection import retry_on_disconnect
+from cotenant.warehouse.connection import copy_rows, retry_on_disconnect
 from cotenant.warehouse.reading import Reader, job_in, rows_of
 from cotenant.warehouse.tables import (
     METER_KEY,

@@ -14,7 +14,7 @@ from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir, command_name
 from cotenant.config.devices import Gpu
 from cotenant.config.site import EMBEDDED_GPU_SITE
-from cotenant.kube.programs import WORK_DIR
+from cotenant.kube.agents import WORK_DIR
 from cotenant.stack.cache import cached_folder, conda_environment, conda_prefix, folder_for
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, llamacpp_engines
 from cotenant.stack.gpus.survey import Survey, capability, label, survey_gpus

@@ -27,13 +27,11 @@ from cotenant.config.site import (
 )
 from cotenant.config.templates import Template
 from cotenant.kube.client import Cluster
-from cotenant.kube.gpu_access import DRA_CLASS, admin_claim_template
 from cotenant.kube.lease import NodeLease
-from cotenant.kube.naming import HOSTNAME_LABEL
 from cotenant.kube.node.choice import with_chosen_node
 from cotenant.kube.node.facts import NodeFacts, existing_node, site_problems
-from cotenant.kube.node.platforms import NodePlatform, recognise
-from cotenant.kube.pods import Manifest
+from cotenant.kube.node.plugins import NodePlatform, recognise
+from cotenant.kube.pods import DRA_CLASS, HOSTNAME_LABEL, Manifest, admin_claim_template
 from cotenant.kube.trial_pods import (
     TrialTimeoutError,
     read_gpus,

@@ -47,10 +47,10 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.devices import Inventory
 from cotenant.config.site import Site
 from cotenant.config.templates import CheckName
+from cotenant.kube.agents import PROBE, PROBE_REPORT, programs_config_map
 from cotenant.kube.cleanup import remove_run
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
-from cotenant.kube.naming import HELD_TAINT, MPS, AttemptId
 from cotenant.kube.node.facts import (
     RESTORE_ANNOTATION,
     NodeFacts,
@@ -58,10 +58,9 @@ from cotenant.kube.node.facts import (
     foreign_gpu_pods,
     site_problems,
 )
-from cotenant.kube.node.gpu_modes import unfit_gpus_at_rest
-from cotenant.kube.node.platforms import recognise
-from cotenant.kube.pods import Manifest
-from cotenant.kube.programs import PROBE, PROBE_REPORT, programs_config_map
+from cotenant.kube.node.hold import unfit_gpus_at_rest
+from cotenant.kube.node.plugins import recognise
+from cotenant.kube.pods import HELD_TAINT, MPS, AttemptId, Manifest
 from cotenant.kube.rbac import missing_rights
 from cotenant.kube.trial_pods import (
     END_OF_TRIAL,

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import match_keys, match_name
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.power.store.tenant_energy import tenant_energy_rows
 from cotenant.probes.findings import ProbeRow, nearest_probes, probes_beside, without_bulk
 from cotenant.reporting.caveats import Caveat

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from cotenant.common.text import listed, printable
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.reporting.formats import (
     AnyRow,
     Format,

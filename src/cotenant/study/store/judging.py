@@ -14,8 +14,7 @@ from cotenant.study.store.history import (
 )
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse import tables
-from cotenant.warehouse.bulk import copy_rows, driver_connection
-from cotenant.warehouse.connection import Lock, retry_on_disconnect
+from cotenant.warehouse.connection import Lock, copy_rows, driver_connection, retry_on_disconnect
 from cotenant.warehouse.tables import runs
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cotenant.common.text import listed, number
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, by_scenario
 from cotenant.study.verdict.caveats import status_sentence
 from cotenant.study.verdict.facts import FIGURES, StudyFacts

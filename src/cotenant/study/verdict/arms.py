@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cotenant.config.goal import Goal
-from cotenant.config.params import is_param
+from cotenant.config.params import Goal, is_param
 from cotenant.study.verdict.facts import FaultCell, RunFacts, StudyFacts
 from cotenant.study.verdict.rows import ArmLabels
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
 
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN
 from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS, PointFacts, RunFacts

@@ -10,7 +10,7 @@ from functools import cached_property
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.study.verdict.arms import Arm, baselines_of, differences
 from cotenant.study.verdict.audit import DIFFERING_ENERGY, energy_method
 from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS

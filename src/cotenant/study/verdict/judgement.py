@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.reporting.caveats import Caveat
 from cotenant.study.verdict.advice import Advice, advise
 from cotenant.study.verdict.arms import Arm, baseline_names, by_scenario, group_arms

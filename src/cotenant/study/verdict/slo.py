@@ -11,7 +11,7 @@ import numpy as np
 
 from cotenant.benchmark.metrics.service_level import within_limits
 from cotenant.common.text import listed
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.study.verdict.facts import PointFacts
 from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.wording import Reason, ReasonCode, causes

@@ -5,7 +5,7 @@ from itertools import combinations, permutations
 from typing import NamedTuple, get_args
 
 from cotenant.common.text import listed
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from cotenant.study.verdict.arms import Arm, by_scenario
 from cotenant.study.verdict.capacity import (
     Capacity,

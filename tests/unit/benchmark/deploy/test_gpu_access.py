@@ -7,7 +7,7 @@ from cotenant.benchmark.deploy.preflight import platform_gaps
 from cotenant.common.errors import InputError
 from cotenant.config.site import Site
 from cotenant.config.templates import Volume
-from cotenant.kube.node.platforms import recognise
+from cotenant.kube.node.plugins import recognise
 from cotenant.kube.rbac import rbac_objects
 from tests.gpu.daemon_sets import daemon_sets
 from tests.gpu.profiles import EVERY_STACK, OPERATOR, OPERATOR_HAMI_DEFAULTS, Profile

@@ -9,7 +9,7 @@ from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_objects
 from cotenant.benchmark.deploy.preflight import all_objects
 from cotenant.common.paths import bundled_dir
-from cotenant.kube.programs import pod_programs, programs_config_map
+from cotenant.kube.agents import pod_programs, programs_config_map
 from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants
 
 EXAMPLE = yaml.safe_load((bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text())

@@ -6,7 +6,7 @@ import pytest
 
 from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_pod
-from cotenant.kube.naming import AttemptId
+from cotenant.kube.pods import AttemptId
 from tests.support.builders import ATTEMPT, plan
 
 MODES = ["cpu_exclusive", "cpu_shared", "cpu_quota", "cpu_partition"]

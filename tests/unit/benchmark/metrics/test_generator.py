@@ -11,7 +11,7 @@ from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.records import GeneratorReport, Phase, TenantLoad
 from cotenant.benchmark.plan.rate_search import next_level
-from cotenant.config.goal import Goal
+from cotenant.config.params import Goal
 from tests.support.builders import at, failed, plan, request
 
 GOAL = Goal(slo_ttft_ms=10_000)

@@ -9,8 +9,8 @@ from cotenant.benchmark.metrics.generator import why_saturated
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.steps.load import await_no_backlog
 from cotenant.common.errors import CotenantError
-from cotenant.config.goal import Goal
 from cotenant.config.levels import Level
+from cotenant.config.params import Goal
 from tests.support.builders import at, failed, load, plan, request, scheduled, steady
 
 GOAL = Goal(slo_ttft_ms=200, slo_itl_ms=20, slo_percentile=90)
