@@ -46,10 +46,8 @@ def relay(_, settings):
 
 
 def boot(state, settings):
-    from cotenant.stack.node import init
-    from cotenant.stack.node import isolation as network
-    from cotenant.stack.node import settings as kubernetes
-    from cotenant.stack.node import settings as runtime
+    from cotenant.stack.node import init, isolation
+    from cotenant.stack.node import settings as node_settings
     from cotenant.stack.node.init import NodeDaemons
     from cotenant.stack.node.layout import BootPlan
     from cotenant.stack.node.namespaces import mount
@@ -64,18 +62,18 @@ def boot(state, settings):
     init._install_programs(plan)
     _add_to_image(settings["image_folders"], plan.programs["runc"])
     init._write_settings(plan)
-    kubeconfig = kubernetes.KUBECONFIG
+    kubeconfig = node_settings.KUBECONFIG
     kubeconfig.write_text(kubeconfig.read_text().replace("127.0.0.1", settings["api_address"]))
-    network.create_network(init._ENV)
+    isolation.create_network(init._ENV)
     (scratch / "has-network").touch()
 
     daemons = NodeDaemons(state.logs, init._ENV)
     daemons.wait_until((scratch / "is-connected").exists)
-    daemons.start(runtime.CONTAINERD)
+    daemons.start(node_settings.CONTAINERD)
     (scratch / "image.tar").write_bytes(image_archive())
     daemons.wait_until(layout.CONTAINERD_SOCKET.exists)
-    run_checked(runtime.import_command(plan, scratch / "image.tar"), init._ENV)
-    daemons.start(kubernetes.KUBELET)
+    run_checked(node_settings.import_command(plan, scratch / "image.tar"), init._ENV)
+    daemons.start(node_settings.KUBELET)
     daemons.watch()
 
 

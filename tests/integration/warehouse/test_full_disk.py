@@ -178,7 +178,7 @@ def test_standard_output_is_full(arguments):
 def test_memory_runs_out(bundle):
     script = """
 import resource, psutil
-import cotenant.exchange.verify.bundle
+import cotenant.cli.exchange
 from cotenant.cli.main import main
 used = psutil.Process().memory_info().vms
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**20, used + 2**20))

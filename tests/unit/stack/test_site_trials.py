@@ -9,8 +9,7 @@ from cotenant.common.errors import CotenantError
 from cotenant.kube.node.plugins import NodePlatform
 from cotenant.kube.node.settings import Switch
 from cotenant.kube.trial_pods import TrialTimeoutError
-from cotenant.stack.site_setup import discovery
-from cotenant.stack.site_setup import site_doctor as site_trials
+from cotenant.stack.site_setup import discovery, site_doctor
 from tests.support.builders import gpu_plan
 
 
@@ -25,12 +24,12 @@ def test_a_slow_image_is_not_taken_for_a_node_without_gpus(monkeypatch, error, r
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(site_trials, "read_gpus", fail)
-    monkeypatch.setattr(site_trials, "try_load_pod", fail)
-    monkeypatch.setattr(site_trials, "why_load_stays", lambda *_: None)
-    monkeypatch.setattr(site_trials, "planned_switch", lambda *_: Switch())
+    monkeypatch.setattr(site_doctor, "read_gpus", fail)
+    monkeypatch.setattr(site_doctor, "try_load_pod", fail)
+    monkeypatch.setattr(site_doctor, "why_load_stays", lambda *_: None)
+    monkeypatch.setattr(site_doctor, "planned_switch", lambda *_: Switch())
     plan = gpu_plan("mps")
-    trials = site_trials.SiteTrials(None, plan.site, uuid4(), lambda _: None)
+    trials = site_doctor.SiteTrials(None, plan.site, uuid4(), lambda _: None)
     rows = trials.check_site(plan, [])
     assert [(row.check, row.result) for row in rows] == [("GPUs", result), ("load", result)]
     assert trials.mode("mps", plan).state == state

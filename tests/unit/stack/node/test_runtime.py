@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.stack.node import rootless_runc
-from cotenant.stack.node import settings as runtime
+from cotenant.stack.node import rootless_runc, settings
 from cotenant.stack.node.layout import BootPlan
 
 
@@ -30,7 +29,7 @@ def test_python_runs_before_runc_only_where_it_is_needed(
     runc.write_text("#!/bin/sh\necho runc")
     runc.chmod(0o755)
     monkeypatch.setattr(rootless_runc, "__file__", str(helper))
-    monkeypatch.setattr(runtime, "BIN_DIR", tmp_path)
+    monkeypatch.setattr(settings, "BIN_DIR", tmp_path)
     plan = BootPlan(
         port=0,
         rootless=True,
@@ -40,6 +39,6 @@ def test_python_runs_before_runc_only_where_it_is_needed(
         containerd_major=1,
     )
 
-    command = ["sh", "-c", runtime.rootless_runc_text(plan), "runc", *call.split()]
+    command = ["sh", "-c", settings.rootless_runc_text(plan), "runc", *call.split()]
 
     assert subprocess.check_output(command, text=True).split() == programs
