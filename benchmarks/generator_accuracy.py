@@ -27,7 +27,7 @@ import numpy as np
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
-from cotenant.benchmark.steps.load_batch import LoadBatch, ScheduledBatch
+from cotenant.benchmark.steps.load import LoadBatch, ScheduledBatch
 from cotenant.reporting.formats import print_table
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent

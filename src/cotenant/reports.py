@@ -11,7 +11,7 @@ from uuid import UUID
 from cotenant.config.identity import SWEEP_DAG_IDS, is_benchmark
 from cotenant.config.job_plans import JOB_KINDS
 from cotenant.exchange.importers.published import compare_to_published
-from cotenant.jobs.store import describe_job, job_of_dag_run
+from cotenant.jobs.node_job import describe_job, job_of_dag_run
 from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.store.simulations import (
     describe_simulation,

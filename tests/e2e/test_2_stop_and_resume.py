@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
+from cotenant.benchmark.metrics.validity import BUSY_HOST_REASON
 from cotenant.jobs.interruptions import MOST_RESUMES
 from tests.support.real_stack import NIMBLE, DagRun, eventually
 

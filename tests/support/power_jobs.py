@@ -5,7 +5,7 @@ from uuid import uuid4
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.job_plans import JobPlan
 from cotenant.config.site import Site
-from cotenant.jobs.store import JobRow
+from cotenant.jobs.node_job import JobRow
 
 
 def power_job(engine, site="example", job_id=None):

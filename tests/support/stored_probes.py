@@ -6,7 +6,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.job_plans import JobPlan
 from cotenant.config.probe_templates import Probe
 from cotenant.config.site import Site
-from cotenant.jobs.store import JobRow
+from cotenant.jobs.node_job import JobRow
 from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
 
 

@@ -36,7 +36,10 @@ _run_phase = PhaseRunner.run
 
 
 def install_gate(port: int, tenant: str, slots: Slots) -> None:
-    """Patch AIPerf to wait at the gate. Call this before AIPerf forks its services."""
+    """Patch AIPerf so that each phase waits until the load agent lets it start.
+
+    Call this before AIPerf forks its services.
+    """
     tell_agent = partial(_tell_agent, port, tenant)
     PhaseRunner.run = partialmethod(_run_phase_gated, tell_agent, slots, os.getpid())
 

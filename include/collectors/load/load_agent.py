@@ -52,7 +52,10 @@ def main(settings: Message) -> None:
 
 
 class LoadAgent:
-    """The pod's actions. AIPerf calls `arrive` and `leave`, and cotenant calls the others."""
+    """The load pod's HTTP actions.
+
+    AIPerf calls `arrive` and `leave` around each phase, and the `load` task calls the others.
+    """
 
     def __init__(self, outbox: Outbox, starter: Starter) -> None:
         self._outbox, self._starter = outbox, starter

@@ -193,7 +193,7 @@ class TimedTransport(asyncio.Transport):
         self.write(b"".join(list_of_data))
 
     def read(self, empty_ns: int, waited_ns: int) -> None:
-        """Pass on all that has arrived since `empty_ns`."""
+        """Hand all data that has arrived to the listener. The socket was empty at `empty_ns`."""
         while self._listeners and self._socket:
             protocol, listener = self._listeners
             try:
@@ -223,7 +223,7 @@ class TimedTransport(asyncio.Transport):
                 return
 
     def pause_reading(self) -> None:
-        """Go on reading, since data that waited in the kernel would lose its stamps."""
+        """Ignore the request to pause, since data that waits in the kernel loses its timestamps."""
 
     def resume_reading(self) -> None:
         """Do nothing, since reading is never paused."""

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cotenant.benchmark.metrics.request_metrics import RequestMetrics
-from cotenant.benchmark.metrics.service_level import SloMetrics
+from cotenant.benchmark.metrics.request_metrics import RequestMetrics, SloMetrics
 from cotenant.cli.options import FormatOption, warn
 from cotenant.config.params import Goal
 from cotenant.exchange.tools.point_values import result_values

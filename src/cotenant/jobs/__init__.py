@@ -2,5 +2,5 @@
 
 `job` has the lease and the attempts, `teardown` gives the node back, and `janitor` cleans up after
 jobs that died. `interruptions` records stops and crashes, and `frozen_files` stores a job's inputs.
-`node_job` and `store` are for power runs and probes, which have tables of their own.
+`node_job` is for power runs and probes, which have tables of their own.
 """

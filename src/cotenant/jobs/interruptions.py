@@ -73,7 +73,10 @@ class Ending:
 
 @dataclass(frozen=True)
 class Interruptions:
-    """The events of one DAG run, as seen by a task that started after `clear_number` clearings."""
+    """The stored events of one DAG run, such as a stop or a crash.
+
+    `clear_number` is how often the DAG run had been cleared when the calling task started.
+    """
 
     engine: Engine
     subject_id: UUID
@@ -141,7 +144,7 @@ def _events(engine: Engine, subject_id: UUID) -> _Events:
 
 
 def _ending(events: _Events, clear_number: int) -> Ending:
-    """Summarize the events of one clearing, and count the resumes that led up to it."""
+    """Return the `Ending` at this clear number, with the resumes that the DAG run has left."""
     current = events.get(clear_number, {})
     # Clearing one task raises the number while the others go on running.
     stops = (each.get("stopped") for number, each in events.items() if number >= clear_number)

@@ -162,7 +162,7 @@ class Janitor:
         return self._dead([*runs, *jobs], results), problems
 
     def lift_autoscaler_marks(self) -> None:
-        """Let autoscalers have the nodes that only dead studies and runs still keep.
+        """Allow autoscalers to remove the nodes that only dead studies and runs still protect.
 
         A study may die before any run has recorded its node, so each site's whole cluster is read.
         """
@@ -182,7 +182,7 @@ class Janitor:
     def _is_done(
         self, unfinished: Unfinished, is_our_node: bool, holder: str, since: datetime
     ) -> bool:
-        """Tell whether the holder of a mark against autoscalers no longer needs the node."""
+        """Tell whether the work that protected a node from autoscalers no longer needs the node."""
         if unfinished.dag_run_of(holder):
             return self._is_over(unfinished, holder)
         return is_our_node and datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
@@ -276,7 +276,7 @@ def _is_changed(cluster: Cluster, site: Site) -> bool:
 
 @contextmanager
 def _logging_failure(where: str) -> Iterator[None]:
-    """Log a failure to lift marks and go on, since the next round tries again."""
+    """Log a failure to lift a node's autoscaler protection. The next round tries again."""
     try:
         yield
     except CotenantError as error:

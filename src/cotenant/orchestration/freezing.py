@@ -47,7 +47,10 @@ _VARIABLE_TIME = "variable-written-at"
 
 
 def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> StudyPlan:
-    """Return the study's plan without its private values. Only the first call makes it."""
+    """Return the study's stored plan, without private values.
+
+    The first call builds and stores it.
+    """
     files = _files_of(context)
     if (study := _read(files, _PLAN, StudyPlan)) is None:
         catalogue = services.catalogue()
@@ -68,7 +71,11 @@ def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> St
 
 
 def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPlan:
-    """Return the run's plan without its private values: its study's, or else its own first one."""
+    """Return the run's stored plan, without private values.
+
+    A study's run gets the plan that the study stored. For a lone run, the first call builds and
+    stores it.
+    """
     files, dag_run = _files_of(context), context["dag_run"]
     place = place_in_study(files.engine, dag_run.dag_id, dag_run.run_id)
     if place and (plan := _plan_in_study(FrozenFiles(files.engine, place.study_id), place)):
@@ -84,7 +91,10 @@ def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPla
 
 
 def frozen_job(context: Context, plan_type: type[J], make: Callable[[Catalogue], J]) -> J:
-    """Return the node job's plan without its private values. Only the first call makes it."""
+    """Return the job's stored plan, without private values.
+
+    The first call builds and stores it.
+    """
     files = _files_of(context)
     if (plan := _read(files, _PLAN, plan_type)) is None:
         unredacted = make(services.catalogue())

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.interruptions import Ending
 from cotenant.jobs.job import A, Job
-from cotenant.jobs.store import JobRow
+from cotenant.jobs.node_job import JobRow
 from cotenant.jobs.teardown import LastSteps, tear_down
 from cotenant.kube.pods import Create
 from cotenant.orchestration import services

@@ -52,7 +52,10 @@ def mode_versions(catalogue: Catalogue, name: str, in_use: Mapping[str, list[Mod
 
 
 def catalogue_for_parsing() -> Catalogue:
-    """Return the templates for building DAGs. A folder that has gone must not stop a study."""
+    """Return the templates for building DAGs, even if a folder of templates has gone.
+
+    A study that is under way must keep its DAGs.
+    """
     try:
         return Catalogue()
     except InputError:

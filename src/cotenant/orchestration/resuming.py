@@ -147,7 +147,10 @@ def _why_cut_off(error: BaseException) -> str | None:
 
 
 def _require_first_try(context: Context) -> None:
-    """Refuse to repeat a task in the same attempt, as a new scheduler does even without retries."""
+    """Raise an error if this task has already run in the same attempt.
+
+    A new scheduler may start a task again even though it has no retries.
+    """
     ti = context["ti"]
     if not context["task"].retries and ti.try_number > ti.max_tries + 1:
         raise CutOffError(

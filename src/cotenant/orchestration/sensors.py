@@ -12,9 +12,8 @@ from airflow.sdk import BaseSensorOperator, Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from cotenant.benchmark.run import RunAttempt
+from cotenant.benchmark.run import RunAttempt, sampling
 from cotenant.benchmark.steps.deploy import record_tenants
-from cotenant.benchmark.steps.samples import sampling
 from cotenant.jobs.interruptions import latest_ending
 from cotenant.jobs.job import Job
 from cotenant.kube.client import Cluster

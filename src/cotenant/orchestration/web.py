@@ -23,7 +23,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from cotenant.common.errors import InputError
 from cotenant.config.identity import STUDY_DAG_ID, SWEEP_DAG_IDS
-from cotenant.jobs.store import list_jobs
+from cotenant.jobs.node_job import list_jobs
 from cotenant.orchestration import services
 from cotenant.planning.store.simulations import list_simulations
 from cotenant.reporting.formats import AnyRow, cells_of, csv_text, json_text

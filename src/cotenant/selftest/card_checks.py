@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from cotenant.benchmark.evidence.gpu_checks import inventory_problems
-from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE
+from cotenant.benchmark.evidence.gpu_checks import TOTAL_TOLERANCE, inventory_problems
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MpsClients, parse_host_view
 from cotenant.common.errors import CotenantError
 from cotenant.config import devices

@@ -6,8 +6,7 @@ from typing import Any, cast
 import msgspec
 
 from cotenant.benchmark.evidence.checks import CHECKS, Finding, Observation
-from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB, judge_gpus
-from cotenant.benchmark.evidence.gpu_limits import CONTEXT_MIB
+from cotenant.benchmark.evidence.gpu_checks import CONTEXT_MIB, LEAST_CONTEXT_MIB, judge_gpus
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations
 from cotenant.benchmark.faults.verdicts import (
     LOOP_OUTPUT,

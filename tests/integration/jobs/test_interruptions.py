@@ -11,8 +11,8 @@ import pytest
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from kubernetes.client import ApiException
 
-from cotenant.benchmark.metrics.other_work import BUSY_HOST_REASON
 from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.metrics.validity import BUSY_HOST_REASON
 from cotenant.common.errors import CotenantError, CutOffError, DisturbedError, InputError
 from cotenant.config.identity import warehouse_id
 from cotenant.jobs.interruptions import MOST_REPEATS, MOST_RESUMES, latest_ending

@@ -10,7 +10,7 @@ import pytest
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
-from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.stack.processes import Daemon
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of

@@ -12,8 +12,7 @@ from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS
 from cotenant.benchmark.plan.rate_search import next_level, usable_rates
 from cotenant.benchmark.plan.schedules import due_times_s
-from cotenant.benchmark.steps.load import await_no_backlog
-from cotenant.benchmark.steps.load_batch import ScheduledBatch, TraceBatch
+from cotenant.benchmark.steps.load import ScheduledBatch, TraceBatch, await_no_backlog
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.levels import Level
 from cotenant.kube.agents import PodConnection

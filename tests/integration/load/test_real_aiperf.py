@@ -9,11 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
-from cotenant.benchmark.metrics.generator import busy_pct, readings, send_lag_p99_ms
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.request_metrics import point_metrics
-from cotenant.benchmark.metrics.validity import flag_point
-from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.benchmark.metrics.validity import (
+    busy_pct,
+    flag_point,
+    generator_readings,
+    send_lag_p99_ms,
+)
+from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.kube.agents import measure_offset
 from cotenant.stack.pod_software import obtain_pod_software
 from tests.support.builders import plan
@@ -66,7 +70,7 @@ def test_the_generators_cpu_use_and_delays_are_recorded(measured):
     for loads in measured.phases[1:]:
         assert 0 < busy_pct(loads) < 90
         assert send_lag_p99_ms(loads) > 0
-        assert None not in readings(loads)
+        assert None not in generator_readings(loads)
         for load in loads:
             errors_ms = load.phase.generator.ttft_error_ms
             assert [each is not None for each in errors_ms].count(True) == len(load.successes)

@@ -11,7 +11,7 @@ from fault_agent import completion
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens
 from cotenant.benchmark.metrics.pod_output import parse_phase
-from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.config.templates import Engine
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of

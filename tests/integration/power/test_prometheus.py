@@ -231,7 +231,7 @@ def test_a_wrong_password_or_address_is_named_without_the_secret(server):
 
 @pytest.mark.parametrize("as_uri", [False, True])
 def test_the_address_and_password_come_from_an_airflow_connection(server, monkeypatch, as_uri):
-    from cotenant.orchestration.site_connections import prometheus_reader
+    from cotenant.orchestration.services import prometheus_reader
 
     uri = server.url.replace("//", f"//{LOGIN}:{PASSWORD}@")
     variable = f"AIRFLOW_CONN_{stand_in.CONN_ID.upper()}"

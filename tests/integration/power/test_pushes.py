@@ -55,7 +55,7 @@ def store():
 
 @pytest.fixture
 def publish(engine, s3, job_id, store, monkeypatch):
-    from cotenant.orchestration.site_connections import store_access
+    from cotenant.orchestration.services import store_access
     from cotenant.power.publish import publish as publish_models
 
     monkeypatch.setattr("cotenant.power.publish.Bucket", lambda *given: Bucket(*given, attempts=1))
@@ -168,7 +168,7 @@ def test_the_workers_ambient_credentials_are_used_only_on_request(s3, store, pub
 
 
 def test_a_generic_connection_without_an_address_is_not_taken_for_aws(s3, store, monkeypatch):
-    from cotenant.orchestration.site_connections import store_access
+    from cotenant.orchestration.services import store_access
 
     given = s3.connection | {"conn_type": "generic", "extra": "{}"}
     monkeypatch.setenv("AIRFLOW_CONN_MODELS", json.dumps(given))

@@ -14,8 +14,7 @@ from http import HTTPStatus
 
 from cotenant.benchmark.evidence.checks import Observation
 from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.common.retry import wait_until
 from cotenant.config.expressions import merge
@@ -206,7 +205,7 @@ class AttemptPods:
             )
 
     def why_not_serving(self, tenant: str, tokens: int) -> str | None:
-        """Do as `why_no_completion` does, but raise an error if the tenant's pod has died."""
+        """Return why the tenant produces no tokens, or None. Raise an error if its pod has died."""
         self.live_pod(tenant)
         return self.why_no_completion(tenant, tokens)
 

@@ -1,17 +1,15 @@
-"""Builds the manifests of a run's tenants as plain data, without a cluster.
+"""Builds the manifests of a run's pods as plain data, without a cluster.
 
-How a pod reaches the model or the tokenizer: volumes, the hub's cache and its token.
-
-Builds a run's agent pods: the collector, the load generator and an MPS daemon.
+The pods are the tenants' model servers, the telemetry collector, the load generator and any MPS
+daemon. Servers and the load generator also get the volumes and variables that reach the model.
 """
 
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from cotenant.benchmark.deploy.aiperf_config import cpu_request, tokenizer_configs
-from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, fill_words
 from cotenant.benchmark.plan.serving import version_in_tag
-from cotenant.benchmark.plan.tenant_plan import Tenant, fill_words
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import fill, merge
 from cotenant.config.templates import Volume
@@ -47,6 +45,14 @@ from cotenant.kube.pods import (
 # Without this, the hub's client in every engine and in AIPerf sends telemetry about its downloads.
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
+SAMPLE_PERIOD_S = 1.0
+# This folder is on the node. One is enough, since a node has one run at a time.
+MPS_PIPE_DIR = "/run/cotenant-mps"
+# These are left out of an operator's pod templates. A Deployment's pods may have neither of the
+# first two. Dynamo's pods find each other through the Kubernetes API, with the token of a service
+# account that its operator creates for them.
+_NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken")
+
 
 def server_volumes(plan: RunPlan) -> list[Volume]:
     """Return the volumes of a model server: host paths, its workload's, and the hub's cache."""
@@ -64,13 +70,13 @@ def tokenizer_volumes(plan: RunPlan) -> list[Volume]:
     hub, needed = plan.site.hub, []
     for each in plan.by_workload:
         if not _uses_hub(tokenizer := each.files.tokenizer):
-            needed += [volume for volume in each.workload.volumes if lies_in(tokenizer, volume)]
+            needed += [volume for volume in each.workload.volumes if _lies_in(tokenizer, volume)]
         elif hub.cache and hub.offline:
             needed.append(hub.cache)
     return list(dict.fromkeys(needed))
 
 
-def hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifest:
+def _hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifest:
     """Return a container patch with the hub's variables, for opening these paths or hub names."""
     hub = plan.site.hub
     if not _uses_hub(*locations):
@@ -86,18 +92,13 @@ def hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifes
     return patch
 
 
-def lies_in(location: str, volume: Volume) -> bool:
+def _lies_in(location: str, volume: Volume) -> bool:
     """Tell whether a path is inside the volume's mount point."""
     return PurePosixPath(location).is_relative_to(volume.path)
 
 
 def _uses_hub(*locations: str) -> bool:
     return not all(location.startswith("/") for location in locations)
-
-
-SAMPLE_PERIOD_S = 1.0
-# This folder is on the node. One is enough, since a node has one run at a time.
-MPS_PIPE_DIR = "/run/cotenant-mps"
 
 
 def collector_pod(plan: RunPlan, attempt: AttemptId, host_pid: bool = True) -> Manifest:
@@ -133,7 +134,7 @@ def load_pod(plan: RunPlan, attempt: AttemptId, elsewhere: bool = False) -> Mani
     volumes = [*(host_volumes(plan) if with_host_paths else []), *tokenizer_volumes(plan)]
     settings = {"cores": plan.site.load_cores, "tokenizers": tokenizer_configs(plan)}
     pod = agent_pod(plan, attempt, LOAD, "load_agent.py", settings, volumes)
-    pod = with_container(pod, hub_access(plan, volumes, *tokenizers(plan)))
+    pod = with_container(pod, _hub_access(plan, volumes, *tokenizers(plan)))
     sized = {"requests": {"cpu": cpu_request(plan)}}
     of_site = {"resources": plan.site.resources.get("load", {})}
     pod = with_container(pod, {"resources": sized}, of_site)
@@ -149,7 +150,7 @@ def load_pod(plan: RunPlan, attempt: AttemptId, elsewhere: bool = False) -> Mani
 def load_needs_host_paths(plan: RunPlan) -> bool:
     """Tell whether a tokenizer or AIPerf's program lies in one of the site's `host_paths`."""
     needed = (*tokenizers(plan), plan.runtime("aiperf", AIPERF).program)
-    return any(lies_in(path, volume) for path in needed for volume in host_volumes(plan))
+    return any(_lies_in(path, volume) for path in needed for volume in host_volumes(plan))
 
 
 def mps_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
@@ -222,12 +223,6 @@ def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) ->
     return {name: text for name, text in programs.items() if name not in unused}
 
 
-# These are left out of an operator's pod templates. A Deployment's pods may have neither of the
-# first two. Dynamo's pods find each other through the Kubernetes API, with the token of a service
-# account that its operator creates for them.
-_NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken")
-
-
 def tenant_objects(
     plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None = None
 ) -> list[Manifest]:
@@ -291,7 +286,8 @@ def tenant_pod(
 def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
     """Return the UUIDs by which a mode attaches a tenant's GPU itself, without a device plugin.
 
-    A mode names them in NVIDIA_VISIBLE_DEVICES, and `with_gpus` turns that into the site's way.
+    A mode names them in NVIDIA_VISIBLE_DEVICES. `with_gpus` then attaches them as the site's
+    `gpu_access` says.
     """
     values = {each["name"]: each.get("value") for each in tenant.container.get("env", [])}
     visible = str(values.get(VISIBLE_DEVICES))
@@ -316,7 +312,7 @@ def _server_pod(
     volumes = server_volumes(plan)
     container = base_container(plan, "tenant", plan.engine_runtime.image, command, env)
     # These come first, so that a workload's own variables win.
-    hub = hub_access(plan, volumes, plan.files.model, plan.files.tokenizer)
+    hub = _hub_access(plan, volumes, plan.files.model, plan.files.tokenizer)
     container["env"][:0] = hub.get("env", [])
     return base_pod(plan, attempt, part, "tenant", container, volumes)
 

@@ -1,10 +1,8 @@
 """Checks, without changing anything, that a cluster can run a plan.
 
-A gap is one thing that the cluster lacks, as a sentence with its remedy. The checks cover what is
-installed, the settings of the DRA driver and of Volcano's plugin, what the site's platform rules
-out, and whether admission would accept the run's objects.
-
-Checks, before its image is pulled, that an engine can run: the driver and the model cache.
+A gap is one thing that the cluster lacks, as a sentence with its remedy. The checks cover the GPU
+driver, the model cache, what is installed, the settings of the DRA driver and of Volcano's plugin,
+what the site's platform rules out, and whether admission would accept the run's objects.
 """
 
 import math
@@ -30,8 +28,7 @@ from cotenant.benchmark.deploy.scheduling import (
     why_no_host_pid,
     why_no_room_for_load,
 )
-from cotenant.benchmark.plan.mig_instances import instance_spread_gaps
-from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.run_plan import RunPlan, instance_spread_gaps
 from cotenant.common.errors import CotenantError
 from cotenant.config.expressions import merge
 from cotenant.config.site import GIVES_EVERY_GPU, Site
@@ -82,6 +79,33 @@ for folder in sys.argv[2:]:
         print("{_REFUSED}" + folder + ": " + error.strerror)
 """
 
+# The plugin lists each unit of memory as a device, and the kubelet drops a longer list.
+_VOLCANO_MOST_UNITS = 60_000
+_VOLCANO_CONFIG = "volcano-vgpu-device-config"
+# The DRA driver's releases were numbered by year, from 25.3, before it went on from 0.4.
+_DRA_FIXED, _DRA_BY_YEAR = (0, 5), (25, 0)
+ADMIN_ACCESS_LABEL = "resource.kubernetes.io/admin-access"
+# Unless they are set up otherwise, these hand a pod its GPU as a UUID in NVIDIA_VISIBLE_DEVICES.
+PLUGINS_WITH_BARE_UUIDS = (HAMI, VOLCANO, "gpushare")
+_HAMI_SCHEDULER = {"app.kubernetes.io/component": "hami-scheduler"}
+_STRATEGY_FLAG = re.compile(r"--device-list-strategy[= ](\S+)")
+_STRATEGY_SETTINGS = {
+    HAMI: "devicePlugin.deviceListStrategy={} in HAMi's chart",
+    VOLCANO: "DEVICE_LIST_STRATEGY={} in its DaemonSet",
+}
+_HAMI_UNDER_THE_OPERATOR = (
+    ", with devicePlugin.nvidiaDriverRoot=/run/nvidia/driver (or / for the host's own driver), "
+    "devicePlugin.nvidiaHookPath=/usr/local/nvidia/toolkit/nvidia-ctk and "
+    "devicePlugin.runtimeClassName=nvidia"
+)
+# These checks need a collector that sees the node's processes.
+_NEED_HOST_PID: tuple[CheckName, ...] = (
+    "mps_client",
+    "no_mps_in_nvml",
+    "compute_cap",
+    "mig_instance",
+)
+
 
 def driver_gap(plan: RunPlan, driver_version: str | None) -> str | None:
     """Return why the driver is too old for the engine's image; None if it is not, or is unknown."""
@@ -107,8 +131,8 @@ def require_driver(plan: RunPlan, driver_version: str | None) -> None:
 def _min_driver(plan: RunPlan) -> int:
     """Return the oldest driver release that the engine's image runs on, or 0 if that is unknown.
 
-    The site's word comes first, and then the engine's for its default image. A mirror's copy is
-    known by its name and tag. Nothing is assumed of any other image.
+    The site's `min_driver` wins. The engine's applies only to its default image, or to a mirror's
+    copy with the same name and tag.
     """
     engine, override = plan.engine, plan.site.runtimes.get(plan.engine.name)
     if override and override.min_driver is not None:
@@ -192,37 +216,6 @@ def operator_may_grant(plan: RunPlan, access: CacheAccess) -> bool:
     return plan.engine.operator is not None and access.cache.claim is not None
 
 
-# The plugin lists each unit of memory as a device, and the kubelet drops a longer list.
-_VOLCANO_MOST_UNITS = 60_000
-_VOLCANO_CONFIG = "volcano-vgpu-device-config"
-# The DRA driver's releases were numbered by year, from 25.3, before it went on from 0.4.
-_DRA_FIXED, _DRA_BY_YEAR = (0, 5), (25, 0)
-
-ADMIN_ACCESS_LABEL = "resource.kubernetes.io/admin-access"
-# Unless they are set up otherwise, these hand a pod its GPU as a UUID in NVIDIA_VISIBLE_DEVICES.
-PLUGINS_WITH_BARE_UUIDS = (HAMI, VOLCANO, "gpushare")
-
-_HAMI_SCHEDULER = {"app.kubernetes.io/component": "hami-scheduler"}
-_STRATEGY_FLAG = re.compile(r"--device-list-strategy[= ](\S+)")
-_STRATEGY_SETTINGS = {
-    HAMI: "devicePlugin.deviceListStrategy={} in HAMi's chart",
-    VOLCANO: "DEVICE_LIST_STRATEGY={} in its DaemonSet",
-}
-_HAMI_UNDER_THE_OPERATOR = (
-    ", with devicePlugin.nvidiaDriverRoot=/run/nvidia/driver (or / for the host's own driver), "
-    "devicePlugin.nvidiaHookPath=/usr/local/nvidia/toolkit/nvidia-ctk and "
-    "devicePlugin.runtimeClassName=nvidia"
-)
-
-# These checks need a collector that sees the node's processes.
-_NEED_HOST_PID: tuple[CheckName, ...] = (
-    "mps_client",
-    "no_mps_in_nvml",
-    "compute_cap",
-    "mig_instance",
-)
-
-
 def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
     """Return what the cluster lacks for this run, each with its remedy.
 
@@ -294,7 +287,7 @@ def platform_gaps(cluster: Cluster, plan: RunPlan) -> Iterator[str]:
             f"the namespace {site.namespace} lacks the ResourceClaimTemplate {ADMIN_CLAIM}: "
             f"create it with: cotenant discover {site.node}"
         )
-    # `discover` chooses another way only where a bare UUID has failed.
+    # `discover` chooses another `gpu_access` only where a bare UUID has failed.
     if site.gpu_access != "variable" and plan.node.plugin in PLUGINS_WITH_BARE_UUIDS:
         yield from _plugin_gaps(cluster, site, plan.node.plugin)
     if plan.node.plugin == HAMI:

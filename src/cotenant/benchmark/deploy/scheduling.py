@@ -44,7 +44,7 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
     on_this_node = load_needs_host_paths(plan) or not all(
         _reaches_other_nodes(cluster, site, volume) for volume in volumes
     )
-    # A selector is the user's word that the files are on those nodes too.
+    # By setting a selector, the user vouches that the files are on those nodes too.
     if on_this_node and not site.load_node_selector:
         return "it needs files that only this node is known to have"
     others = [node for node in cluster.nodes() if _takes_load(node, site)]

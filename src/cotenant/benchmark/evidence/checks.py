@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import Tenant
 from cotenant.config.templates import CheckName
 
 _UNLIMITED = math.inf

@@ -1,22 +1,40 @@
 """Judges whether a GPU mode was in force, and whether the GPUs are fit for a run to start.
 
 Each check takes one tenant's view of the observations, and returns None if it does not apply.
+Memory and compute limits are judged by behaviour, since what a stack advertises proves nothing.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable
+from heapq import nlargest
+from statistics import fmean
 
-from cotenant.benchmark.evidence.checks import CHECKS, Finding, Outcome, verdict_of
-from cotenant.benchmark.evidence.gpu_limits import TOTAL_TOLERANCE, Judged, compute_cap, memory_cap
-from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
+from cotenant.benchmark.evidence.checks import CHECKS, Finding, Outcome, Verdict, verdict_of
+from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmUse, TenantView
 from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, Gpu, Inspection
-from cotenant.benchmark.plan.mig_instances import needs_instance
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, needs_instance
+from cotenant.benchmark.plan.shares import PROBE_STEP_MIB
 from cotenant.common.errors import CotenantError
 from cotenant.config.devices import IDLE_MIB
 from cotenant.config.templates import CheckName
+
+# CUDA shows less than the card has, and some stacks take their shares of what is left.
+TOTAL_TOLERANCE = 0.05
+# The most that the probe's own CUDA context is taken to need.
+CONTEXT_MIB = 768
+# HAMi's limiter works in bursts, and overshoots.
+_SM_USE_TOLERANCE_PCT = 15
+_IDLE_SM_USE_PCT = 1
+# An idle tenant's token bucket is full, and HAMi delays nothing until the load has emptied it.
+_SETTLING_S = 10
+# Readings come once a second, and a burst with its pause can take several seconds.
+_FEWEST_READINGS = 18
+# At first and in each burst the tenant runs freely, so its highest readings show its demand.
+_DEMAND_READINGS = 3
+
+# A verdict, with what was expected and what was observed.
+_Judged = tuple[Verdict, str, str]
 
 # Idle MIG instances hold memory too, 249 MiB on one A100-80GB. The list of processes is the better
 # test there, and a MIG run always has it.
@@ -29,6 +47,112 @@ LEAST_CONTEXT_MIB = 32
 _DRIVER_RESERVE_MIB = 512
 # MPS rounds a percentage to pairs of SMs, in a way that may differ between cards.
 _SM_TOLERANCE = 2
+
+
+def memory_cap(view: TenantView) -> _Judged | None:
+    """Judge the memory limit by the allocation that was tried before the engine started.
+
+    A refusal proves a cap only if the GPU itself still had room. A tenant with a whole GPU is not
+    judged.
+    """
+    grant, report = view.tenant.grant, view.inside.start
+    if not grant.allocation_to_try_mib(view.plan.site.device):
+        return None
+    cap_mib = grant.memory_limit_mib
+    expected = (
+        f"a cap of {cap_mib} MiB per {grant.memory_limit_covers}" if cap_mib else "no memory limit"
+    )
+    if report is None or report.allocated_mib is None or report.error:
+        cause = report.error if report else view.inside.error
+        return "inconclusive", expected, f"no allocation was tried ({cause or 'no report'})"
+    got = f"{report.allocated_mib:.0f} MiB"
+    if report.refusal is None:
+        if cap_mib:
+            return "violated", expected, f"not enforced: {got} were granted"
+        return "holds", expected, f"no memory limit: {got} were granted, more than its share"
+    if report.refusal != "CUDA_ERROR_OUT_OF_MEMORY":
+        return "inconclusive", expected, f"{report.refusal} after {got}"
+    return _after_refusal(view, report.allocated_mib, expected, got)
+
+
+def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: str) -> _Judged:
+    """Judge an allocation that ran out of memory, by how much the GPU itself had free."""
+    grant, gpu = view.tenant.grant, view.gpu_at(view.tenant.name)
+    cap_mib = grant.memory_limit_mib
+    free_mib = gpu.memory_free_mib if gpu else None
+    had_room = grant.memory_limit_covers == "instance" or (
+        free_mib is not None and free_mib > allocated_mib + PROBE_STEP_MIB + CONTEXT_MIB
+    )
+    if not had_room and free_mib is None:
+        return "inconclusive", expected, f"refused after {got}, with the GPU's free memory unknown"
+    if not cap_mib:
+        if had_room:
+            return "violated", expected, f"refused after {got}, although the GPU had room"
+        return "holds", expected, f"no memory limit: refused after {got}, once the GPU was full"
+    if not had_room:
+        return "inconclusive", expected, f"the GPU was full after {got}; lower memory_use"
+    if allocated_mib < (1 - TOTAL_TOLERANCE) * cap_mib - PROBE_STEP_MIB - CONTEXT_MIB:
+        return "violated", expected, f"a lower cap: refused after {got}"
+    return _held_within(view, cap_mib, expected, got)
+
+
+def _held_within(view: TenantView, cap_mib: int, expected: str, got: str) -> _Judged:
+    """Check that the engine's own memory is within a cap that has refused the probe.
+
+    The probe is another client than the engine, so the engine's use is read from outside.
+    """
+    covers = view.tenant.grant.memory_limit_covers
+    observed = f"per {covers}: a new client was refused after {got}"
+    sizes = [each.memory_mib for each in view.processes if each.memory_mib is not None]
+    if sizes:
+        observed += f"; its {len(sizes)} GPU process(es) hold {sum(sizes):.0f} MiB in all"
+    if sum(sizes) > cap_mib + CONTEXT_MIB:
+        return "violated", expected, f"not enforced on the server: {observed}"
+    return "holds", expected, observed
+
+
+def compute_cap(view: TenantView) -> _Judged | None:
+    """Judge HAMi's core limit by the later part of the tenant's busiest stretch of load.
+
+    Loaded alone, the tenant must also show that it wanted more, or it would pass with no limiter.
+    Under the real load it need only stay within the limit, in the windows that are long enough.
+    """
+    if view.observed.sm_use is None:
+        return None
+    limit_pct = view.tenant.grant.compute_limit_pct or 100
+    # A high limit gets less tolerance, so that a GPU that is always busy still exceeds it.
+    tolerance_pct = min(_SM_USE_TOLERANCE_PCT, (100 - limit_pct) / 2)
+    is_alone = view.observed.loaded_alone
+    when = "when loaded alone" if is_alone else "under the load"
+    expected = f"at most {limit_pct}% of the time {when}"
+    if not view.sm_use:
+        return "inconclusive", expected, "NVML gave no use for its processes"
+    means_pct = [pct for pct in map(_settled_mean_pct, view.sm_use) if pct is not None]
+    if not means_pct:
+        return ("inconclusive", expected, "NVML gave too few readings") if is_alone else None
+    used_pct = max(means_pct)
+    if used_pct < _IDLE_SM_USE_PCT:
+        return "inconclusive", expected, "it left the GPU idle"
+    if used_pct > limit_pct + tolerance_pct:
+        observed = f"not enforced: {used_pct:.0f}%"
+        if view.plan.params.execution == "graph":
+            observed += "; HAMi lets CUDA graphs past its limiter, so try execution=eager"
+        return "violated", expected, observed
+    if not is_alone:
+        return "holds", expected, f"{used_pct:.0f}%"
+    readings_pct = [reading.pct for stretch in view.sm_use for reading in stretch]
+    demand_pct = fmean(nlargest(_DEMAND_READINGS, readings_pct))
+    observed = f"{used_pct:.0f}%, with peaks of {demand_pct:.0f}%"
+    if demand_pct <= max(limit_pct, used_pct) + tolerance_pct:
+        observed += ", which does not show that it wanted more than its limit"
+        return "inconclusive", expected, observed
+    return "holds", expected, observed
+
+
+def _settled_mean_pct(stretch: SmUse) -> float | None:
+    """Return the mean once the limiter has had time to act, or None if too little is left."""
+    later_pct = [reading.pct for reading in stretch if reading.at_s >= _SETTLING_S]
+    return fmean(later_pct) if len(later_pct) >= _FEWEST_READINGS else None
 
 
 def judge_gpus(observed: GpuObservations) -> list[Finding]:
@@ -94,12 +218,12 @@ def _is_about(found_mib: float, wanted_mib: float) -> bool:
     return math.isclose(found_mib, wanted_mib, rel_tol=TOTAL_TOLERANCE)
 
 
-def _unreadable(expected: str, view: TenantView) -> Judged:
+def _unreadable(expected: str, view: TenantView) -> _Judged:
     cause = view.inside.error or view.observed.outside.now.error
     return "inconclusive", expected, f"nothing readable ({cause})" if cause else "nothing readable"
 
 
-def _idle_at_start(view: TenantView) -> Judged:
+def _idle_at_start(view: TenantView) -> _Judged:
     """Check that the tenant's GPU was idle before the first tenant started."""
     gpu = view.gpu_at(IDLE_SNAPSHOT)
     limit_mib = _idle_limit_mib(bool(gpu and gpu.mig_instances))
@@ -109,7 +233,7 @@ def _idle_at_start(view: TenantView) -> Judged:
     return verdict_of(gpu.memory_used_mib <= limit_mib), expected, f"{gpu.memory_used_mib:.0f} MiB"
 
 
-def _no_foreign_process(view: TenantView) -> Judged | None:
+def _no_foreign_process(view: TenantView) -> _Judged | None:
     """Check that only tenants run on the GPU. Without hostPID this cannot be checked."""
     expected = "only the tenants' processes on its GPU"
     if not view.observed.outside.host_pid:
@@ -120,7 +244,7 @@ def _no_foreign_process(view: TenantView) -> Judged | None:
     return verdict_of(not foreign), expected, ", ".join(map(str, foreign)) or expected
 
 
-def _same_gpu(view: TenantView) -> Judged:
+def _same_gpu(view: TenantView) -> _Judged:
     """Check that the tenant uses the planned GPU, together with the planned neighbours."""
     plan, tenant = view.plan, view.tenant
     pin = plan.site.devices[tenant.slot].uuid if tenant.grant.pinned else None
@@ -174,7 +298,7 @@ def _sign_of_cpu_fallback(view: TenantView) -> str | None:
     return None
 
 
-def _memory_seen(view: TenantView) -> Judged:
+def _memory_seen(view: TenantView) -> _Judged:
     """Check that CUDA shows the tenant the total memory that its mode promises."""
     wanted, seen = view.tenant.grant.memory_seen_mib or 0, view.inside.total_mib
     if seen is None:
@@ -184,7 +308,7 @@ def _memory_seen(view: TenantView) -> Judged:
     return verdict_of(holds), f"{wanted} MiB", f"{seen:.0f} MiB"
 
 
-def _sms_seen(view: TenantView) -> Judged:
+def _sms_seen(view: TenantView) -> _Judged:
     """Check that CUDA shows the tenant the number of SMs that its mode promises."""
     grant, seen = view.tenant.grant, view.inside.sms
     if seen is None:
@@ -193,7 +317,7 @@ def _sms_seen(view: TenantView) -> Judged:
     return verdict_of(abs(seen - (grant.sms or 0)) <= slack), f"{grant.sms} SMs", f"{seen} SMs"
 
 
-def _hami_library(view: TenantView, wanted: bool = True) -> Judged:
+def _hami_library(view: TenantView, wanted: bool = True) -> _Judged:
     """Check that HAMi's library is in every CUDA process of the tenant, or else in none."""
     expected = f"libvgpu.so in {'every' if wanted else 'no'} process that uses CUDA"
     users = [each for each in view.inside.processes or [] if each.cuda]
@@ -205,7 +329,7 @@ def _hami_library(view: TenantView, wanted: bool = True) -> Judged:
     return verdict_of(loaded == (len(users) if wanted else 0)), expected, observed
 
 
-def _mps_client(view: TenantView) -> Judged:
+def _mps_client(view: TenantView) -> _Judged:
     """Check that each of the tenant's GPU processes is an MPS client."""
     expected, processes = "each of its GPU processes an MPS client", view.processes
     if not processes:
@@ -220,7 +344,7 @@ def _mps_client(view: TenantView) -> Judged:
     return "holds", expected, f"{source} lists {', '.join(map(str, processes))}"
 
 
-def _no_mps(view: TenantView) -> Judged:
+def _no_mps(view: TenantView) -> _Judged:
     """Check that the tenant is not an MPS client.
 
     A running MPS server proves nothing, since some stacks keep one for the pods that ask for it.
@@ -233,7 +357,7 @@ def _no_mps(view: TenantView) -> Judged:
     return "holds", expected, expected
 
 
-def _no_mps_in_nvml(view: TenantView) -> Judged:
+def _no_mps_in_nvml(view: TenantView) -> _Judged:
     """Check by NVML's list alone that the tenant is not an MPS client.
 
     This is for a stack that uses MPS only to account for memory. What CUDA's own MPS attribute says
@@ -247,7 +371,7 @@ def _no_mps_in_nvml(view: TenantView) -> Judged:
     return "holds", expected, expected
 
 
-def _own_partition(view: TenantView) -> Judged:
+def _own_partition(view: TenantView) -> _Judged:
     """Check that the tenant has a static MPS partition of the planned size to itself."""
 
     def partition_of(each: TenantView) -> str | None:
@@ -267,7 +391,7 @@ def _own_partition(view: TenantView) -> Judged:
     return verdict_of(not shared and known.sms == view.tenant.grant.sms), expected, observed
 
 
-def _mig_instance(view: TenantView) -> Judged:
+def _mig_instance(view: TenantView) -> _Judged:
     """Check that the tenant has one MIG instance of the planned profile to itself."""
     profile = view.plan.node.mig_profiles[view.tenant.index]
     expected, instances = f"one {profile} instance to itself", view.inside.mig_instances
@@ -285,7 +409,7 @@ def _mig_instance(view: TenantView) -> Judged:
     )
 
 
-GPU_CHECKS: dict[CheckName, Callable[[TenantView], Judged | None]] = {
+GPU_CHECKS: dict[CheckName, Callable[[TenantView], _Judged | None]] = {
     "idle_at_start": _idle_at_start,
     "no_foreign_process": _no_foreign_process,
     "same_gpu": _same_gpu,

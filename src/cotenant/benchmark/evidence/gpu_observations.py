@@ -18,8 +18,7 @@ from cotenant.benchmark.metrics.gpu_state import (
     parse_container_view,
     parse_host_view,
 )
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.config.devices import Device
 
 

@@ -11,9 +11,7 @@ from typing import Literal
 
 from cotenant.benchmark.deploy.manifests import tenant_objects, tenant_pod
 from cotenant.benchmark.metrics.gpu_state import parse_host_view
-from cotenant.benchmark.plan.mig_instances import needs_instance
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, needs_instance
 from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.benchmark.run import RunAttempt
 from cotenant.benchmark.steps.deploy import fitted_to_node, mps_access, start_mps, start_tenant
@@ -93,8 +91,8 @@ class FaultTrialPods:
         ]
         # If the mode cannot pin a pod to a GPU, a new pod may land on the canary's GPU.
         is_placed = self._plan.offender.grant.pinned or needs_instance(self._plan.offender)
-        in_the_way = [] if is_placed else [CANARY]
-        self.remove([LOAD, self._plan.offender.name, *to_replace, *in_the_way])
+        blocking = [] if is_placed else [CANARY]
+        self.remove([LOAD, self._plan.offender.name, *to_replace, *blocking])
         if self._mps_is_dirty:
             self._delete([MPS])
             start_mps(self._attempt, self._create)

@@ -30,9 +30,8 @@ from cotenant.benchmark.faults.verdicts import (
 )
 from cotenant.benchmark.metrics.gpu_state import parse_host_view
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.run import RunAttempt
+from cotenant.benchmark.run import RunAttempt, store_samples
 from cotenant.benchmark.steps.evidence import TrialEvidence, take_evidence, verify_trial_pods
-from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.store.telemetry import Telemetry
 from cotenant.common.errors import CotenantError, DisturbedError
 from cotenant.common.retry import wait_until

@@ -99,7 +99,7 @@ class Watch(msgspec.Struct):
 
 
 class Span(NamedTuple):
-    """The times of a trial, from the injection to the end of the watch, by the node's clock."""
+    """The times of a trial, from the injection until observation ends, by the node's clock."""
 
     injected_ns: int
     # When a hog reached full work. For any other fault, the time of the injection.
@@ -243,7 +243,7 @@ def _hit_memory_cap(facts: OffenderFacts, cap_mib: int) -> bool:
 
 
 def _prove_hog(fault: Fault, facts: OffenderFacts, injected_ns: int) -> Proof:
-    """Tell whether a hog got to work, and whether it kept working through the watch."""
+    """Tell whether a compute or memory hog started its work, and kept it up while observed."""
     if not facts.busy_ns or (fault == "memory_hog" and not facts.held_mib):
         return Proof(False, f"it never got to work: {_describe_ending(facts)}")
     if facts.stopped_ns is None or (facts.ended_ns and facts.ended_ns < facts.stopped_ns):

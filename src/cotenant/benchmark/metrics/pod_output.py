@@ -1,6 +1,7 @@
-"""Parses the files from our pod programs: the records of a load phase, and telemetry samples.
+"""Parses the files that a run's pods write: AIPerf's request records, and telemetry samples.
 
-Parses AIPerf's `profile_export.jsonl`, which has one request on each line.
+AIPerf's `profile_export.jsonl` has one request on each line. `parse_phase` reads it, together with
+the load agent's summary, for one tenant and one phase.
 """
 
 import codecs
@@ -27,11 +28,14 @@ from cotenant.common.strict_json import decode_json
 RECORDS_FILE = "profile_export.jsonl"
 
 # The latest accepted time, in the year 2116. A time plus a duration then still fits in 64 bits.
-LAST_NS = 2**62
-Timestamp = Annotated[int, msgspec.Meta(gt=0, le=LAST_NS)]
-_Int64 = Annotated[int, msgspec.Meta(ge=-LAST_NS, le=LAST_NS)]
+_LAST_NS = 2**62
+Timestamp = Annotated[int, msgspec.Meta(gt=0, le=_LAST_NS)]
+_Int64 = Annotated[int, msgspec.Meta(ge=-_LAST_NS, le=_LAST_NS)]
 _Name = Annotated[str, msgspec.Meta(max_length=500)]
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+T = TypeVar("T")
+_MAX_PHASE_S = 1e7
 
 
 class _Duration(msgspec.Struct, gc=False):
@@ -180,10 +184,6 @@ def _count(tokens: _Tokens | None) -> int | None:
     return tokens.value if tokens else None
 
 
-T = TypeVar("T")
-_MAX_PHASE_S = 1e7
-
-
 class Sample(msgspec.Struct):
     """One telemetry sample of a device, or of a tenant on it.
 
@@ -218,7 +218,7 @@ def parse_phase(
     summary = summary.read_bytes() if isinstance(summary, Path) else summary
     phase = _decode(summary, Phase, summary_name, 1)
     times_ns = (phase.start_ns, phase.end_ns, *(phase.due_ns or ()))
-    if not all(0 < each <= LAST_NS for each in times_ns) or not (
+    if not all(0 < each <= _LAST_NS for each in times_ns) or not (
         0 <= (phase.duration_s or 0) <= _MAX_PHASE_S and 0 <= (phase.sent or 0) < 2**31
     ):
         raise InputError(f"{summary_name}: its times or its count cannot be right")

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from cotenant.benchmark.metrics import generator, service_level
+from cotenant.benchmark.metrics import request_metrics, validity
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, flag_point, flag_unequal_caches
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.config.levels import Level
 from cotenant.config.params import Goal
 
@@ -47,25 +46,25 @@ def point_values(
         sizes = {name: (kv_cache_tokens or {}).get(name) for name in cache_groups}
         flags |= flag_unequal_caches(sizes, cache_groups)
 
-    slo_metrics = [service_level.tenant_slo_metrics(load, window, goal) for load in loads]
+    slo_metrics = [request_metrics.tenant_slo_metrics(load, window, goal) for load in loads]
     weights = [_load_weight(load, planned[load.tenant]) for load in loads]
-    busy_pct, lag_ms = generator.busy_pct(loads), generator.send_lag_p99_ms(loads)
-    if generator.has_report(loads):
+    busy_pct, lag_ms = validity.busy_pct(loads), validity.send_lag_p99_ms(loads)
+    if validity.has_report(loads):
         generator_lagged = not GENERATOR_FLAGS.isdisjoint(flags)
     else:
         generator_lagged = bool(
-            generator.why_saturated(busy_pct, lag_ms, figures.device.ttft_p50_ms)
+            validity.why_saturated(busy_pct, lag_ms, figures.device.ttft_p50_ms)
         )
     point = {
         **(level._asdict() | {"concurrency": level.concurrency} if level else {}),
         **asdict(figures.device),
-        **service_level.device_slo_metrics(slo_metrics)._asdict(),
-        "slo_met": None if generator_lagged else service_level.slo_met(slo_metrics, goal),
-        "fairness": service_level.fairness(loads, window, weights),
-        "overlap_pct": service_level.overlap_pct(loads),
+        **request_metrics.device_slo_metrics(slo_metrics)._asdict(),
+        "slo_met": None if generator_lagged else request_metrics.slo_met(slo_metrics, goal),
+        "fairness": request_metrics.fairness(loads, window, weights),
+        "overlap_pct": request_metrics.overlap_pct(loads),
         "generator_busy_pct": busy_pct,
         "send_lag_p99_ms": lag_ms,
-        **generator.readings(loads)._asdict(),
+        **validity.generator_readings(loads)._asdict(),
         "flags": flags,
         "window_start_ns": window.start_ns if window else None,
         "window_end_ns": window.end_ns if window else None,

@@ -70,7 +70,7 @@ def next_rate(rates: Sequence[float], start: float, met: Mapping[float, bool]) -
 
 
 def usable_rates(params: RunParams) -> list[float]:
-    """Return the rates of the lattice that give each tenant enough requests, and not too many.
+    """Return the candidate rates that give each tenant enough requests, and not too many.
 
     Of several rates that would send the same number of requests, only the one that is nearest to
     that number is kept.

@@ -16,7 +16,7 @@ PROBE_STEP_MIB = 256
 
 
 class Portion(Model):
-    """A tenant's part of the device, before a mode says what that part means."""
+    """A tenant's planned part of the device, before a mode turns it into limits (a `Grant`)."""
 
     name: str
     slot: int

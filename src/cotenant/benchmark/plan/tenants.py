@@ -11,17 +11,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from cotenant.benchmark.plan.engine_flags import OFF, ON, Decider, FlagReader, Rule, Setting
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.serving import request_tokens, size_engine
-from cotenant.benchmark.plan.shares import Grant, Portion, divide
-from cotenant.benchmark.plan.tenant_plan import (
+from cotenant.benchmark.plan.run_plan import (
+    RunPlan,
     Tenant,
     evidence_for,
     fill_entries,
     fill_words,
     require,
 )
+from cotenant.benchmark.plan.serving import (
+    OFF,
+    ON,
+    Decider,
+    FlagReader,
+    Rule,
+    Setting,
+    request_tokens,
+    size_engine,
+)
+from cotenant.benchmark.plan.shares import Grant, Portion, divide
 from cotenant.common.errors import InputError
 from cotenant.config.expressions import fill, merge
 from cotenant.config.site import GIVES_EVERY_GPU
@@ -54,7 +62,7 @@ _SWITCH_WORDS |= dict.fromkeys(("0", "false", "disabled", OFF), OFF)
 
 
 def with_tenants(plan: RunPlan) -> RunPlan:
-    """Return the plan with its tenants. Its workloads' flags are checked the first time only."""
+    """Return the plan with its tenants. If it had none yet, also check its workloads' flags."""
     in_mode, in_engine = f"mode {plan.mode.name}", f"engine {plan.engine.name}"
     by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
     scopes = [

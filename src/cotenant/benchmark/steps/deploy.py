@@ -11,12 +11,9 @@ from cotenant.benchmark.deploy.scheduling import why_load_stays, why_no_host_pid
 from cotenant.benchmark.evidence.gpu_checks import assign_instances
 from cotenant.benchmark.metrics.engine import UNKNOWN_VERSION, kv_cache_tokens
 from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, parse_host_view
-from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
-from cotenant.benchmark.run import RunAttempt
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, needs_instance, on_instance
+from cotenant.benchmark.run import RunAttempt, sampling
 from cotenant.benchmark.steps.evidence import require_idle_gpus
-from cotenant.benchmark.steps.samples import sampling
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.jobs.frozen_files import frozen_trace
 from cotenant.kube.node.hold import NodeHold

@@ -17,11 +17,9 @@ from cotenant.benchmark.evidence.gpu_checks import inventory_problems, judge_gpu
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmUse
 from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, parse_host_view
 from cotenant.benchmark.plan.estimate import SOLO_LOAD_S
-from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS
-from cotenant.benchmark.plan.tenant_plan import Tenant
-from cotenant.benchmark.run import Run, RunAttempt
-from cotenant.benchmark.steps.samples import store_samples
+from cotenant.benchmark.run import Run, RunAttempt, store_samples
 from cotenant.benchmark.store.measurements import Stage
 from cotenant.common.errors import CotenantError
 from cotenant.config.templates import Check

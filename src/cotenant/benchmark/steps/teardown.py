@@ -4,9 +4,8 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from cotenant.benchmark.run import Run, RunAttempt
+from cotenant.benchmark.run import Run, RunAttempt, store_samples
 from cotenant.benchmark.steps.evidence import take_evidence
-from cotenant.benchmark.steps.samples import store_samples
 from cotenant.benchmark.steps.watchers import Watchers
 from cotenant.common.errors import CotenantError
 from cotenant.jobs.teardown import LastSteps

@@ -20,8 +20,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB, array, insert
 
-from cotenant.benchmark.metrics.other_work import OTHER_WORK_FLAGS
-from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, OVERLOAD_FLAGS
+from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, OTHER_WORK_FLAGS, OVERLOAD_FLAGS
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import prefix_caching
 from cotenant.common.errors import CotenantError, CutOffError

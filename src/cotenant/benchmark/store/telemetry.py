@@ -10,8 +10,8 @@ from sqlalchemy import Connection, Engine, Row, select, update
 
 from cotenant.benchmark.evidence.gpu_observations import SmReading, SmUse
 from cotenant.benchmark.metrics.energy import PowerSample, joules_per_token, window_energy
-from cotenant.benchmark.metrics.other_work import BUSY_HOST, flag_other_work
 from cotenant.benchmark.metrics.pod_output import Sample
+from cotenant.benchmark.metrics.validity import BUSY_HOST, flag_other_work
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.levels import Level
 from cotenant.warehouse.connection import copy_rows

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cotenant.benchmark.metrics import service_level
-from cotenant.benchmark.metrics.generator import mean_in_flight
+from cotenant.benchmark.metrics import request_metrics
 from cotenant.benchmark.metrics.point_values import PointValues, point_values
 from cotenant.benchmark.metrics.records import NS_PER_S, TenantLoad
 from cotenant.benchmark.metrics.request_metrics import Window, common_window, sending_window
@@ -20,6 +19,7 @@ from cotenant.benchmark.metrics.validity import (
     LOAD_NOT_REACHED,
     MAX_ERROR_RATE,
     MIN_OUTPUT_FRACTION,
+    mean_in_flight,
 )
 from cotenant.common.errors import InputError
 from cotenant.config.params import Goal
@@ -375,7 +375,7 @@ def _from_records(results: Sequence[ToolResult], offered: Sequence[Row], goal: G
         return values
     # Fairness needs each tenant's share of the load, which only closed loops state in an export.
     parts = [offer.get("concurrency") or 0 for offer in offered]
-    fairness = service_level.fairness(loads, common_window(loads), parts) if all(parts) else None
+    fairness = request_metrics.fairness(loads, common_window(loads), parts) if all(parts) else None
     return values._replace(point=values.point | {"fairness": fairness})
 
 

@@ -26,10 +26,10 @@ from cotenant.benchmark.faults.verdicts import (
     rests_on_speed,
 )
 from cotenant.benchmark.metrics.energy import PowerSample
-from cotenant.benchmark.metrics.other_work import BUSY_HOST, flag_other_work
 from cotenant.benchmark.metrics.pod_output import Sample, parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.benchmark.metrics.validity import BUSY_HOST, flag_other_work
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import OBSERVED, Stage, request_rows
 from cotenant.benchmark.store.runs import describe_run

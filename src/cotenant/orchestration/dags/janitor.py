@@ -12,7 +12,7 @@ from cotenant.config.identity import JANITOR_DAG_ID, STUDY_DAG_ID
 from cotenant.config.job_plans import JOB_KINDS
 from cotenant.jobs.interruptions import latest_ending
 from cotenant.jobs.janitor import Janitor, Unfinished
-from cotenant.jobs.store import JobRow
+from cotenant.jobs.node_job import JobRow
 from cotenant.orchestration import services
 from cotenant.orchestration.dag_defaults import SWITCH_LIMIT, new_dag
 from cotenant.orchestration.task_context import fail_without_retry, is_active

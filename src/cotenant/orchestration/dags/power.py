@@ -24,7 +24,7 @@ from cotenant.orchestration.dag_defaults import LOAD_LIMIT, REPEATABLE, SWITCH_L
 from cotenant.orchestration.form import as_params, fields_of, with_form
 from cotenant.orchestration.freezing import frozen_job
 from cotenant.orchestration.life_cycle import NodeJobLifeCycle, job_fields
-from cotenant.orchestration.site_connections import prometheus_reader, store_access
+from cotenant.orchestration.services import prometheus_reader, store_access
 from cotenant.orchestration.task_context import given_params, task_states
 from cotenant.power.params import (
     ALL_LOADS,

@@ -1,13 +1,23 @@
-"""The DAG `compare_modes`, which runs a study: several modes, one run at a time."""
+"""The DAG `compare_modes`, which runs a study: several modes, one run at a time.
+
+A turn is one run, or all the runs of one search. `RunModeOperator` takes a turn: it gathers facts
+from Airflow and the warehouse, and does what `study.plan.next_step` decides.
+"""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
+from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+from airflow.providers.standard.triggers.external_task import DagStateTrigger
 from airflow.sdk import DAG, Context, get_current_context, task
-from airflow.sdk.exceptions import AirflowRescheduleException
+from airflow.sdk.exceptions import (
+    AirflowException,
+    AirflowFailException,
+    AirflowRescheduleException,
+)
 
 from cotenant.benchmark.deploy.preflight import plan_gaps
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -16,33 +26,41 @@ from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
 from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id, study_run_id
 from cotenant.config.secrets import redacted
-from cotenant.jobs.interruptions import Ending, latest_ending
+from cotenant.jobs.interruptions import Ending, latest_ending, was_stopped
+from cotenant.kube.client import Cluster
 from cotenant.kube.node.autoscalers import may_patch_node, protect_node, release_holder
 from cotenant.orchestration import services
 from cotenant.orchestration.dag_defaults import REPEATABLE, new_dag
 from cotenant.orchestration.form import study_form, with_form
-from cotenant.orchestration.freezing import frozen_study, release_frozen
+from cotenant.orchestration.freezing import frozen_site, frozen_study, release_frozen
 from cotenant.orchestration.life_cycle import operator_of
 from cotenant.orchestration.modes import catalogue_for_parsing, chosen_modes
 from cotenant.orchestration.resuming import ending_of, validating
-from cotenant.orchestration.run_mode import (
-    KEPT_NODES_KEY,
-    RETRY_SETTINGS,
-    SEARCHED_ARMS_KEY,
-    RunModeOperator,
-    on_kept_nodes,
-)
+from cotenant.orchestration.stopping import interruptions_of
 from cotenant.orchestration.task_context import (
+    ENDED_STATES,
     RETRIES_KEY,
     RUN_MODE_TASK,
+    TURN_KEY,
+    VALIDATE_TASK,
     fail_without_retry,
     given_params,
     is_active,
 )
 from cotenant.study.plan.build import Slot, plan_study
 from cotenant.study.plan.estimate import describe_device_time, estimate_study
+from cotenant.study.plan.next_step import (
+    RunState,
+    Step,
+    Turn,
+    counts_started,
+    next_step_of_run,
+    next_step_of_search,
+    step_after_failure,
+)
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import (
+    StoredSearch,
     close_study,
     earlier_start_ups,
     open_study,
@@ -50,11 +68,153 @@ from cotenant.study.store.studies import (
 )
 
 logger = logging.getLogger(__name__)
+# Airflow fixes a task's retries when it parses the DAG, so the study's own number is a limit
+# within them. They also cover this task's own death, which must not fail a healthy run.
+_TASK_RETRIES = 20
+_RETRY_SETTINGS: dict[str, Any] = {"retries": _TASK_RETRIES, "retry_delay": timedelta(seconds=5)}
+# An XCom of `validate`: the settings of each arm that a search may choose.
+_SEARCHED_ARMS_KEY = "searched_arms"
+# An XCom of `validate`: by site, the node that the study keeps from autoscalers.
+_KEPT_NODES_KEY = "kept_nodes"
+# An XCom of a search, which lasts for one try: the tenants of each run that it has started.
+_STARTED_KEY = "started_tenants"
+_TURN_POLL = timedelta(seconds=15)
+_FAILURES = {
+    "stopped": "The run {run} of {dag} was stopped",
+    "failed": "The run {run} of {dag} has failed",
+    "undecided": "The search cannot be settled: the run {run} of {dag} did not show whether it "
+    "meets the SLO",
+}
+
 # How Airflow's UI labels a turn: the mode's DAG, and the end of the run's id.
 _RUN_LABEL = "{{ task.trigger_dag_id }} {{ task.trigger_run_id.split('_', 2)[2] }}"
 # How long `conclude` holds a worker while a run is ending, and how long it then leaves it free.
 _RUN_END_WAIT_S = 20
 _RUN_END_PAUSE = timedelta(seconds=5)
+
+
+class RunModeOperator(TriggerDagRunOperator):
+    """Triggers a mode's DAG and waits for it. With `search`, it does so until the search ends."""
+
+    # `conf` is left out, since it holds users' text, in which a template could ask for a
+    # connection's password.
+    template_fields = ("trigger_dag_id", "trigger_run_id")
+
+    def __init__(self, *, search: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.search = search
+
+    def execute(self, context: Context) -> None:
+        if self.search:
+            self._continue_search(context, self.search)
+        else:
+            run = self._state_of(context, str(self.trigger_run_id))
+            self._carry_out(context, next_step_of_run(self._turn(context), run))
+
+    def execute_complete(self, context: Context, event: tuple[str, dict[str, Any]]) -> None:
+        """Go on after the run for which the task had deferred has ended."""
+        if self.search:
+            self._continue_search(context, self.search)
+            return
+        try:
+            super().execute_complete(context, event)
+        except AirflowException:
+            run = self._state_of(context, event[1]["run_ids"][0])
+            self._carry_out(context, step_after_failure(self._turn(context), run))
+
+    def _continue_search(self, context: Context, which: dict[str, Any]) -> None:
+        """Take the next step of the search that `which` names by its configuration and round."""
+        ti, study_id = context["ti"], services.dag_run_uuid(context)
+        search = StoredSearch.load(
+            services.connect_warehouse(), study_id, which["arm"], which["round"]
+        )
+        runs = {count: RunState(search.dag_run_id(count)) for count in search.plan.arms}
+        runs |= {
+            count: self._state_of(context, search.dag_run_id(count)) for count in search.verdicts()
+        }
+        # The verdicts are read after the states, so a run that has just ended has its verdict.
+        verdicts, turn = search.verdicts(), self._turn(context)
+        self.log.info("By tenants, so far: %s", verdicts)
+        pushed = ti.xcom_pull(self.task_id, key=_STARTED_KEY, map_indexes=ti.map_index) or []
+        started = counts_started(turn, runs, pushed)
+        step = next_step_of_search(turn, search.plan, verdicts, runs, started)
+        if step.tenants is not None:
+            search.choose(step.tenants)
+            ti.xcom_push(_STARTED_KEY, [*started, step.tenants])
+            settings = ti.xcom_pull(VALIDATE_TASK, key=_SEARCHED_ARMS_KEY)
+            self.conf = settings[search.plan.arms[step.tenants]] | self.conf
+        self._carry_out(context, step)
+
+    def _carry_out(self, context: Context, step: Step) -> None:
+        """Carry out a step. All but `finish` leave the task by one of Airflow's exceptions."""
+        names = {"run": step.dag_run_id, "dag": self.trigger_dag_id}
+        match step.action:
+            case "start_run":
+                self._start_run(context, step.dag_run_id)
+            case "wait_for_run":
+                trigger = DagStateTrigger(
+                    dag_id=self.trigger_dag_id,
+                    states=[*self.allowed_states, *self.failed_states],
+                    run_ids=[step.dag_run_id],
+                    poll_interval=self.poke_interval,
+                )
+                self.defer(trigger=trigger, method_name="execute_complete")
+            case "wait_for_turn":
+                # A deferred task would keep the study's one running slot from the earlier task.
+                raise AirflowRescheduleException(datetime.now(UTC) + _TURN_POLL)
+            case "retry":
+                raise AirflowException(_FAILURES["failed"].format(**names))
+            case "fail":
+                raise AirflowFailException(_FAILURES[step.cause or "failed"].format(**names))
+
+    def _start_run(self, context: Context, dag_run_id: str) -> None:
+        """Trigger the run, or clear it if it exists, and defer until it has ended."""
+        # A study that is resumed has given its nodes up to the autoscalers.
+        _on_kept_nodes(context, protect_node)
+        # A task that was marked by hand goes on for some seconds, and must start no run meanwhile.
+        if interruptions_of(context["dag_run"]).ending().stopped:
+            raise AirflowFailException("The study was stopped")
+        self.trigger_run_id = dag_run_id
+        self.conf = {**dict(self.conf or {}), TURN_KEY: context["ti"].map_index}
+        super().execute(context)
+
+    def _turn(self, context: Context) -> Turn:
+        """Return this task's retries, and whether the study's earlier turns have ended."""
+        ti = context["ti"]
+        states = ti.get_task_states(ti.dag_id, task_ids=[self.task_id], run_ids=[ti.run_id])
+        earlier = (f"{self.task_id}_{index}" for index in range(ti.map_index or 0))
+        return Turn(
+            # Clearing a task raises its `max_tries`, so this counts from the last clearing.
+            retries_used=ti.try_number - 1 - (ti.max_tries - _TASK_RETRIES),
+            retries_allowed=int(ti.xcom_pull(task_ids=VALIDATE_TASK, key=RETRIES_KEY) or 0),
+            is_next=all(states[ti.run_id][task] in ENDED_STATES for task in earlier),
+        )
+
+    def _state_of(self, context: Context, dag_run_id: str) -> RunState:
+        """Return what Airflow and the warehouse know about one of the study's runs."""
+        dag_id, warehouse = self.trigger_dag_id, services.connect_warehouse()
+        if is_active(context, dag_id, dag_run_id):
+            return RunState(dag_run_id, is_active=True)
+        runs = runs_of_study(warehouse, services.dag_run_uuid(context))
+        stored = {(run.dag_id, run.dag_run_id): run.status for run in runs}
+        failed = context["ti"].get_dr_count(dag_id, run_ids=[dag_run_id], states=["failed"])
+        return RunState(
+            dag_run_id,
+            has_failed=failed > 0,
+            has_succeeded=stored.get((dag_id, dag_run_id)) == "succeeded",
+            was_stopped=was_stopped(warehouse, dag_id, dag_run_id),
+        )
+
+
+def _on_kept_nodes(context: Context, change: Callable[[Cluster, str, str], None]) -> None:
+    """Call `change(cluster, node, study id)` for each node that is kept from autoscalers."""
+    kept = context["ti"].xcom_pull(VALIDATE_TASK, key=_KEPT_NODES_KEY) or {}
+    for name, node in kept.items():
+        try:
+            cluster = services.connect_cluster(frozen_site(context, name))
+            change(cluster, node, str(services.dag_run_uuid(context)))
+        except CotenantError as error:  # A run sets marks of its own, and the janitor lifts any.
+            logger.warning("Cannot change the marks against autoscalers on %s: %s", node, error)
 
 
 def build_compare_dag() -> DAG:
@@ -75,7 +235,7 @@ def build_compare_dag() -> DAG:
             max_active_tis_per_dagrun=1,
             execution_timeout=timedelta(days=5),
             map_index_template=_RUN_LABEL,
-            **RETRY_SETTINGS,
+            **_RETRY_SETTINGS,
         ).expand_kwargs(turns)
         # A teardown, so that the study's row is closed even if the DAG run is marked as failed.
         last = operator_of(conclude())
@@ -95,9 +255,12 @@ def conclude() -> None:
     """Wait until none of the study's runs holds the node, and then close the study's row."""
     ending = ending_of(context := get_current_context())
     active = _active_runs(context)
-    if not wait_until(
-        lambda: not any(is_active(context, *each) for each in active), _RUN_END_WAIT_S, poll_s=1
-    ):
+
+    def have_ended() -> bool:
+        active[:] = [each for each in active if is_active(context, *each)]
+        return not active
+
+    if not wait_until(have_ended, _RUN_END_WAIT_S, poll_s=1):
         logger.info("Waiting for the run %s of %s to end", active[0][1], active[0][0])
         raise AirflowRescheduleException(datetime.now(UTC) + _RUN_END_PAUSE)
     with fail_without_retry():
@@ -140,7 +303,7 @@ def _open_study(context: Context) -> list[dict[str, Any]]:
         judge(warehouse, study_id)  # The stored verdict says that it has ended.
     _keep_nodes(context, study_id, plan.plans.values())
     searched = (arm for search in plan.searches.values() for arm in search.arms.values())
-    context["ti"].xcom_push(SEARCHED_ARMS_KEY, {arm: plan.plans[arm].settings for arm in searched})
+    context["ti"].xcom_push(_SEARCHED_ARMS_KEY, {arm: plan.plans[arm].settings for arm in searched})
     context["ti"].xcom_push(RETRIES_KEY, plan.retries)
     return turns
 
@@ -148,7 +311,7 @@ def _open_study(context: Context) -> list[dict[str, Any]]:
 def _keep_nodes(context: Context, study_id: UUID, plans: Iterable[RunPlan]) -> None:
     """Keep autoscalers off the study's nodes, which are empty before and between its runs."""
     sites = {plan.site.name: plan.site for plan in plans if may_patch_node(plan.site)}
-    context["ti"].xcom_push(KEPT_NODES_KEY, {name: site.node for name, site in sites.items()})
+    context["ti"].xcom_push(_KEPT_NODES_KEY, {name: site.node for name, site in sites.items()})
     for site in sites.values():
         protect_node(services.connect_cluster(site), site.node, str(study_id))
 
@@ -173,7 +336,7 @@ def _active_runs(context: Context) -> list[tuple[str, str]]:
 def _close_study(context: Context) -> str | None:
     """Close and judge the study, and return why it has failed, if it has."""
     warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
-    on_kept_nodes(context, release_holder)
+    _on_kept_nodes(context, release_holder)
     for run in runs_of_study(warehouse, study_id):
         # A run that was stopped between two attempts has had no teardown to close it.
         row = RunRow(warehouse, run.run_id) if run.run_id and run.status == "running" else None

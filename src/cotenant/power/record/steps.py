@@ -9,7 +9,7 @@ from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.deploy.scheduling import why_load_stays
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.records import TenantLoad
-from cotenant.benchmark.steps.load_batch import LoadBatch
+from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.common.errors import CotenantError
 from cotenant.kube.agents import Agent, measure_offset
 from cotenant.kube.node.clock_lock import CLOCKS, record_clocks

@@ -16,7 +16,7 @@ from sqlalchemy import Connection, Engine, delete, func, select, text, update
 from sqlalchemy.dialects.postgresql import aggregate_order_by, insert
 
 from cotenant.common.errors import InputError
-from cotenant.jobs.store import require_live
+from cotenant.jobs.node_job import require_live
 from cotenant.power.params import EnergySource, TrainingParams
 from cotenant.power.plan import EarlierRun
 from cotenant.power.train.features import Samples

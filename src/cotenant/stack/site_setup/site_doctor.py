@@ -39,9 +39,7 @@ from cotenant.benchmark.evidence.gpu_checks import GPU_CHECKS, assign_instances
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, TenantView
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.benchmark.plan.mig_instances import needs_instance, on_instance
-from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.tenant_plan import Tenant
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, needs_instance, on_instance
 from cotenant.common.errors import CotenantError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.devices import Inventory

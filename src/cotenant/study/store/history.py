@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import groupby
 from statistics import median
 
-from cotenant.benchmark.metrics.other_work import OTHER_WORK_FLAGS
+from cotenant.benchmark.metrics.validity import OTHER_WORK_FLAGS
 from cotenant.common.validation import match_name
 from cotenant.study.store.facts import run_from
 from cotenant.study.verdict.history import judge_series, series_of, setup_changes

@@ -10,9 +10,13 @@ from typing import NamedTuple
 from uuid import UUID
 
 from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
-from cotenant.benchmark.metrics.generator import why_saturated
-from cotenant.benchmark.metrics.other_work import BUSY_HOST, why_host_is_busy
-from cotenant.benchmark.metrics.validity import MIN_KV_CACHE_RATIO, MIN_OVERLAP
+from cotenant.benchmark.metrics.validity import (
+    BUSY_HOST,
+    MIN_KV_CACHE_RATIO,
+    MIN_OVERLAP,
+    why_host_is_busy,
+    why_saturated,
+)
 from cotenant.study.verdict.arms import Arm, by_scenario, setup_mismatches
 from cotenant.study.verdict.facts import (
     FIGURES,

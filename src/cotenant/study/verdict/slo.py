@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cotenant.benchmark.metrics.service_level import within_limits
+from cotenant.benchmark.metrics.request_metrics import within_limits
 from cotenant.common.text import listed
 from cotenant.config.params import Goal
 from cotenant.study.verdict.facts import PointFacts

@@ -23,7 +23,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.faults import FaultCase
 from cotenant.config.site import ModelStore
 from cotenant.exchange.export import export_bundle
-from cotenant.jobs.store import JobRow
+from cotenant.jobs.node_job import JobRow
 from cotenant.planning.store.simulations import save_simulation
 from cotenant.power.publish import push
 from cotenant.stack.lifecycle import running_warehouse

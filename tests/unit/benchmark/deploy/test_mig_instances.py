@@ -7,7 +7,7 @@ import pytest
 from cotenant.benchmark.deploy.manifests import tenant_objects
 from cotenant.benchmark.evidence.gpu_checks import assign_instances
 from cotenant.benchmark.metrics.gpu_state import Gpu, Inspection, MigInstance
-from cotenant.benchmark.plan.mig_instances import (
+from cotenant.benchmark.plan.run_plan import (
     INSTANCE_PLACEHOLDER,
     instance_spread_gaps,
     needs_instance,

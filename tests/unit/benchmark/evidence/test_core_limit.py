@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from cotenant.benchmark.evidence.gpu_limits import compute_cap
+from cotenant.benchmark.evidence.gpu_checks import compute_cap
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmReading
 from cotenant.benchmark.plan.estimate import SOLO_LOAD_S, estimate_run
 from tests.gpu.hami_limiter import CoreLimiter

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from cotenant.benchmark.metrics.generator import why_saturated
 from cotenant.benchmark.metrics.point_values import point_values
+from cotenant.benchmark.metrics.validity import why_saturated
 from cotenant.benchmark.steps.load import await_no_backlog
 from cotenant.common.errors import CotenantError
 from cotenant.config.levels import Level

@@ -14,7 +14,7 @@ from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.schedules import due_times_s
 from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
-from cotenant.benchmark.steps.load_batch import ScheduledBatch
+from cotenant.benchmark.steps.load import ScheduledBatch
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.levels import Level, level_of
