@@ -25,10 +25,10 @@ from cotenant.common.errors import InputError
 from cotenant.common.files import write_whole
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.placement.curves import Summary, summarise
 from cotenant.planning.placement.fragmentation import CAUSES
 from cotenant.planning.placement.options import PlaceOptions
 from cotenant.planning.placement.replay import current_cluster_files
+from cotenant.planning.placement.summary import Summary, summarise
 from cotenant.planning.placement.sweep import PlaceSweep
 from cotenant.planning.report.stranded import print_before_results
 from cotenant.planning.stranded.analysis import Stranded, stranded

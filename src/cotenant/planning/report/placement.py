@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from cotenant.planning.placement.curves import Summary, summarise
+from cotenant.planning.placement.summary import Summary, summarise
 from cotenant.planning.report import charts
 from cotenant.planning.report.charts import spread
 from cotenant.planning.sweep import Outcome
 from cotenant.reporting.formats import AnyRow, grouped
 
-_MAX_PANELS = 8
+_MAX_PLACEMENT_PANELS = 8
 # Below this demand, in percent of capacity, every policy places nearly every pod.
 _CURVES_FROM_PCT = 70
 _FULL_PCT = 100
@@ -50,7 +50,7 @@ def placement_parts(outcomes: Sequence[CaseRow], means: Sequence[AnyRow]) -> dic
         ],
         "panels": [
             {"first": settings[key][0], "charts": _charts(_summaries(cases[key]), policies)}
-            for key in spread(list(settings), _MAX_PANELS)
+            for key in spread(list(settings), _MAX_PLACEMENT_PANELS)
         ],
         "colour": charts.series_colours(policies),
     }

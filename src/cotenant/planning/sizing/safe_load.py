@@ -157,7 +157,7 @@ def _with_margin(rounds: RoundCurves) -> SafeLoad:
     """Plan for a slower deployment: its latencies are longer, and a rate loads it more."""
     [curve] = rounds.curves
     found = _highest(
-        rounds, curve.interpolated_limit, lambda load: _SLOWER * _slo_ratio(curve, load) <= 1
+        rounds, curve.interpolated_limit, lambda load: _SLOWER * _slo_ratio_at(curve, load) <= 1
     )
     load = (found or curve.highest_pass) / (1 if rounds.is_closed else _SLOWER)
     safe = _usable(min(load, curve.highest_pass), rounds)
@@ -172,7 +172,7 @@ def _with_confidence(rounds: RoundCurves, proven: float) -> SafeLoad:
         highest = min(highest, prediction_bound(capacities, _QUANTILE, upper=False))
 
     def is_safe(load: float) -> bool:
-        ratios = [_slo_ratio(curve, load) for curve in rounds.curves]
+        ratios = [_slo_ratio_at(curve, load) for curve in rounds.curves]
         return prediction_bound(ratios, _QUANTILE, upper=True) <= 1 + _ROUNDING
 
     found = _highest(rounds, highest, is_safe)
@@ -190,7 +190,7 @@ def _highest(rounds: RoundCurves, ceiling: float, is_safe: Callable[[float], boo
     return next(filter(is_safe, tried), None)
 
 
-def _slo_ratio(curve: LatencyCurve, load: float) -> float:
+def _slo_ratio_at(curve: LatencyCurve, load: float) -> float:
     """Return the latency over its limit, or the next measured load's where no line can be drawn."""
     if (ratio := curve.at(load, "slo_ratio")) is None:
         above = curve.at_or_above(load)
