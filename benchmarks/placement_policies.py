@@ -12,10 +12,9 @@ from scipy import stats
 
 from benchmarks.comparison import print_ratio
 from benchmarks.placement_trace import trace_folder, trace_scenario
-from cotenant.planning.placement.curves import QUOTED_PCTS, curve_of
 from cotenant.planning.placement.model import Floats
 from cotenant.planning.placement.policies import HIGHEST_SCORE, Weights
-from cotenant.planning.placement.scenario import Policy, Scenario
+from cotenant.planning.placement.scenario import QUOTED_PCTS, Policy, Scenario, curve_of
 from cotenant.reporting.formats import print_table
 
 SEEDS = range(1000, 1030)

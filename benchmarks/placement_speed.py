@@ -15,9 +15,8 @@ import numpy as np
 from benchmarks.comparison import alternate, cpu_seconds, print_machine, print_ratio
 from benchmarks.placement_trace import trace_folder, trace_scenario
 from cotenant.planning.placement import engine
-from cotenant.planning.placement.curves import curve_of
 from cotenant.planning.placement.model import Nodes, Pods
-from cotenant.planning.placement.scenario import Policy, Scenario
+from cotenant.planning.placement.scenario import Policy, Scenario, curve_of
 from cotenant.reporting.formats import print_table
 
 BASELINE = "default, baseline"

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.placement.inputs import read_nodes, read_pods
 from cotenant.planning.placement.scenario import Scenario
+from cotenant.planning.placement.sweep import read_nodes, read_pods
 
 _NODES = "openb_node_list_gpu_node.csv"
 

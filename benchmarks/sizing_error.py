@@ -19,9 +19,8 @@ from dataclasses import replace
 from benchmarks.comparison import print_ratio
 from cotenant.cli.warehouse_access import warehouse_url
 from cotenant.config.params import Goal
+from cotenant.planning.sizing.capacity import Range, RoundCurves, latency_curve_of
 from cotenant.planning.sizing.configurations import succeeded
-from cotenant.planning.sizing.latency_curve import latency_curve_of
-from cotenant.planning.sizing.safe_load import Range, RoundCurves
 from cotenant.reporting.formats import print_table
 from cotenant.study.store.facts import read_study
 from cotenant.study.verdict.judgement import Judgement

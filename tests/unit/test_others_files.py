@@ -6,7 +6,7 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.placement.inputs import read_inputs
+from cotenant.planning.placement.sweep import read_inputs
 from cotenant.planning.queueing.job_files import read_jobs
 from cotenant.planning.stranded.analysis import stranded
 from cotenant.power.logs.reading import POWER_NAMES, PowerTable

@@ -23,7 +23,7 @@ from cotenant.config.params import RunParams
 from cotenant.exchange.importers.sources import read_sources
 from cotenant.exchange.load_bundle import open_bundle
 from cotenant.exchange.tools.aiperf_export import read_exports
-from cotenant.planning.placement.inputs import read_nodes
+from cotenant.planning.placement.sweep import read_nodes
 from cotenant.planning.queueing.options import BurstOptions
 from cotenant.planning.queueing.sweep import BurstSweep
 from cotenant.planning.stranded.files import read_objects

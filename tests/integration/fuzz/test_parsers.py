@@ -20,7 +20,7 @@ from cotenant.config.templates import Engine, Mode, Suite, Workload
 from cotenant.config.traces import length_s, parse_trace
 from cotenant.exchange.importers.sources import read_sources
 from cotenant.exchange.tools.aiperf_export import read_exports
-from cotenant.planning.placement.inputs import read_nodes, read_pods
+from cotenant.planning.placement.sweep import read_nodes, read_pods
 from cotenant.planning.queueing.job_files import read_jobs
 from cotenant.planning.sizing.demand import read_demands
 from cotenant.planning.sizing.summary_table import read_summary

@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import update
 
 from cotenant.benchmark.metrics.pod_output import Sample
-from cotenant.planning.sizing.latency_curve import latency_curve_of
+from cotenant.planning.sizing.capacity import latency_curve_of
 from cotenant.reporting.formats import Format
 from cotenant.reports import study_report
 from cotenant.study.store.judging import judge

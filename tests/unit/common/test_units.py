@@ -6,7 +6,7 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.sheets import Numbers, read_sheet
 from cotenant.common.tables.table import InputFile, Table
 from cotenant.exchange.importers.tables import KNOWN, names_in, read_cells
-from cotenant.planning.placement.inputs import read_nodes, read_pods
+from cotenant.planning.placement.sweep import read_nodes, read_pods
 from cotenant.planning.sizing.demand import read_demands
 
 

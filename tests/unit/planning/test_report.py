@@ -5,8 +5,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotenant.planning.report.charts import spread
-from cotenant.planning.report.queueing import bursting_parts, unbeaten
+from cotenant.planning.report.charts import bursting_parts, spread, unbeaten
 from cotenant.planning.report.sizing import fleet_parts
 
 FIGURES = ("avg_wait", "avg_cloud_cost")

@@ -19,7 +19,7 @@ from cotenant.cli.plan.shared import (
 from cotenant.common.errors import InputError
 from cotenant.planning.report.stranded import print_notes, print_stranded
 from cotenant.planning.stranded import analysis
-from cotenant.planning.stranded.fit import PENDING_COLUMNS
+from cotenant.planning.stranded.analysis import PENDING_COLUMNS
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_json, print_rows
 

@@ -35,13 +35,15 @@ from cotenant.planning.queueing.options import (
 )
 from cotenant.planning.queueing.simulation import (
     CPU_PARTS,
+    FILTER_CPU,
+    UNLIMITED_HOURS,
     Pieces,
     QueueRun,
     cut_into_pieces,
+    factor_for_budget,
     load_kernel,
     simulate,
 )
-from cotenant.planning.queueing.waiting import FILTER_CPU, UNLIMITED_HOURS, factor_for_budget
 from cotenant.planning.queueing.workloads import (
     GENERATOR_OPTIONS,
     Workloads,

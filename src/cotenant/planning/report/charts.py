@@ -1,16 +1,27 @@
 """Draws the charts of simulations, and picks what to show of a large grid of cases.
 
 Each chart's title says that it is simulated, because a chart may be copied out of its page.
+
+Prepares the tables and charts of a placement simulation, from the means over its repeats.
+
+Prepares the tables and charts of a queueing simulation: cloud cost against waiting time.
+
+Policies are compared only on the same workload and cluster.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import cycle
-from typing import TypeVar
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from markupsafe import Markup
 
+from cotenant.planning.placement.summary import Summary, summarise
+from cotenant.planning.report import charts
+from cotenant.planning.sweep import Outcome
 from cotenant.reporting.charts import GREY, PALETTE, Spec, draw_titled, number_axis
-from cotenant.reporting.formats import AnyRow
+from cotenant.reporting.formats import AnyRow, grouped
+from cotenant.reporting.wording import as_typed
 
 _T = TypeVar("_T")
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross")
@@ -143,3 +154,170 @@ def spread(items: Sequence[_T], most: int) -> list[_T]:
     if len(items) <= most:
         return list(items)
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
+
+
+_MAX_PLACEMENT_PANELS = 8
+# Below this demand, in percent of capacity, every policy places nearly every pod.
+_CURVES_FROM_PCT = 70
+_FULL_PCT = 100
+
+
+class CaseRow(TypedDict):
+    """One case of any simulation, as in `results.simulation_cases`."""
+
+    case_number: int
+    device_kind: str
+    # The keys of these three depend on the kind of simulation.
+    settings: AnyRow
+    figures: AnyRow
+    curve: list[AnyRow]
+
+
+def mean_rows(outcomes: Sequence[CaseRow]) -> list[dict[str, Any]]:
+    """Return a row for each pod list, mode and policy, with the columns of `plan place`."""
+    kinds = {each["settings"]["mode"]: each["device_kind"] for each in outcomes}
+    rows = []
+    for summary in summarise(Outcome(each["settings"], each["figures"]) for each in outcomes):
+        row = dict(summary.settings)
+        for name, mean in summary.means.items():
+            row |= {name: mean, f"{name}_sd": summary.deviations[name]}
+        rows.append(row | {"origin": "simulated", "device_kind": kinds[row["mode"]]})
+    return rows
+
+
+def placement_parts(outcomes: Sequence[CaseRow], means: Sequence[AnyRow]) -> dict[str, Any]:
+    """Return the values for `place.html`: tables and charts for each pod list and mode."""
+    settings = grouped(means, "pods", "mode")
+    cases = grouped(({**each, **each["settings"]} for each in outcomes), "pods", "mode")
+    policies = list(dict.fromkeys(row["policy"] for row in means))
+    return {
+        "settings": [
+            {"rows": rows, "best": sorted(rows, key=lambda row: -row["allocation_at_100"])}
+            for rows in settings.values()
+        ],
+        "panels": [
+            {"first": settings[key][0], "charts": _charts(_summaries(cases[key]), policies)}
+            for key in spread(list(settings), _MAX_PLACEMENT_PANELS)
+        ],
+        "colour": charts.series_colours(policies),
+    }
+
+
+def _summaries(cases: Sequence[AnyRow]) -> list[Summary]:
+    return summarise(Outcome(each["settings"], each["figures"], each["curve"]) for each in cases)
+
+
+def _charts(summaries: Sequence[Summary], policies: list[str]) -> list[object]:
+    points = [
+        {"policy": each.settings["policy"], **point} for each in summaries for point in each.curve
+    ]
+    causes = [
+        {"policy": point["policy"], "cause": cause, "pct": value}
+        for point in points
+        if point["arrived_pct"] == _FULL_PCT
+        for cause, value in _by_cause(point).items()
+    ]
+    late = [point for point in points if point["arrived_pct"] >= _CURVES_FROM_PCT]
+    return [
+        charts.curve_chart(late, "allocation_pct", "Allocated", policies),
+        charts.curve_chart(points, "fragmentation_pct", "Fragmented", policies),
+        charts.cause_chart(causes),
+    ]
+
+
+def _by_cause(point: AnyRow) -> dict[str, float]:
+    """Return the `fragmentation_<cause>_pct` values of a curve's point, by the cause in words."""
+    words = {name: name.split("_") for name in point}
+    return {
+        " ".join(parts[1:-1]): point[name]
+        for name, parts in words.items()
+        if parts[0] == "fragmentation" and parts[1:-1]
+    }
+
+
+# The settings that an operator chooses. The others are conditions: the workload, the cluster, and
+# what the scheduler knows about the jobs.
+_CHOICES = (
+    *("waiting_policy", "waiting_factor", "waiting_budget", "sched_alg", "binpack_alg", "loop"),
+    *("backfill", "clip_time", "max_queue_length", "long_job_thres", "preempt_cloud_ratio"),
+)
+_MAX_PANELS, _MAX_ROWS, _MAX_LISTED = 12, 12, 200
+# More marks than this in one chart would only cover each other.
+_MAX_MARKS = 1500
+
+
+class _Case(TypedDict):
+    """A case whose wait and cost are known. Its settings are further columns."""
+
+    case_number: int
+    # In hours, and in GPU-hours an hour.
+    avg_wait: float
+    avg_cloud_cost: float
+    total_cloud_cost: float
+    uncharged_trial_cost: NotRequired[float]
+
+
+def bursting_parts(rows: Sequence[AnyRow], settings: Sequence[str]) -> dict[str, Any]:
+    """Return the values for `burst.html`, with a panel for each combination of conditions."""
+    cases = [_with_all_trials(row) for row in cast(Sequence[_Case], rows)]
+    axes = varying(cases, settings)
+    choices = [name for name in axes if name in _CHOICES]
+    conditions = [name for name in axes if name not in _CHOICES]
+    known = [row for row in cases if None not in (row["avg_wait"], row["avg_cloud_cost"])]
+    series = "waiting_policy" if choices or not conditions else conditions[0]
+    names = list(dict.fromkeys(as_typed(row.get(series)) for row in cases))
+    groups = list(grouped(known, *(conditions if choices else [])).values())
+    return {
+        "axes": axes,
+        "choices": choices,
+        "conditions": conditions,
+        "group_count": len(groups),
+        "panels": [
+            _panel(group, series, names, has_choices=bool(choices))
+            for group in spread(groups, _MAX_PANELS)
+        ],
+        "listed": cases[:_MAX_LISTED],
+    }
+
+
+def _with_all_trials(row: _Case) -> _Case:
+    """Add the trials that Starburst's cost leaves out, so that cloud first cannot win by them."""
+    if not (row.get("uncharged_trial_cost") and row["avg_cloud_cost"]):
+        return row
+    billed = row["total_cloud_cost"] + row["uncharged_trial_cost"]
+    return {**row, "avg_cloud_cost": row["avg_cloud_cost"] * billed / row["total_cloud_cost"]}
+
+
+def unbeaten(rows: Sequence[_Case]) -> list[_Case]:
+    """Return the Pareto-optimal cases on wait and cost, by rising wait. A tie keeps the first."""
+    optimal, lowest = [], math.inf
+    for row in sorted(rows, key=lambda row: (row["avg_wait"], row["avg_cloud_cost"])):
+        if row["avg_cloud_cost"] < lowest:
+            optimal.append(row)
+            lowest = row["avg_cloud_cost"]
+    return optimal
+
+
+def _panel(rows: list[_Case], series: str, names: list[str], has_choices: bool) -> dict[str, Any]:
+    """Return the chart of cases with equal conditions, and the best if their choices differ."""
+    best = unbeaten(rows) if has_choices else []
+    best_numbers = {row["case_number"] for row in best}
+    beaten = [row for row in rows if row["case_number"] not in best_numbers]
+    drawn = spread(beaten, _MAX_MARKS) + spread(best, _MAX_MARKS)
+    marks = [
+        {
+            "series": as_typed(row.get(series)),
+            "wait": row["avg_wait"],
+            "cost": row["avg_cloud_cost"],
+            "unbeaten": row["case_number"] in best_numbers,
+        }
+        for row in drawn
+    ]
+    return {
+        "first": rows[0],
+        "count": len(rows),
+        "drawn": len(drawn),
+        "unbeaten": len(best),
+        "rows": spread(best, _MAX_ROWS),
+        "chart": charts.waiting_chart(marks, series, names),
+    }

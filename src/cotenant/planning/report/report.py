@@ -15,9 +15,13 @@ from cotenant.planning.behaviour import Behaviour, describe_behaviour
 from cotenant.planning.params import examples_folder
 from cotenant.planning.queueing.workloads import unused_options
 from cotenant.planning.report.caveats import simulation_caveats
-from cotenant.planning.report.charts import varying
-from cotenant.planning.report.placement import CaseRow, mean_rows, placement_parts
-from cotenant.planning.report.queueing import bursting_parts
+from cotenant.planning.report.charts import (
+    CaseRow,
+    bursting_parts,
+    mean_rows,
+    placement_parts,
+    varying,
+)
 from cotenant.planning.report.sizing import fleet_parts
 from cotenant.planning.report.stranded import print_stranded
 from cotenant.planning.simulations import case_records, input_records, simulation_record

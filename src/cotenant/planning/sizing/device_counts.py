@@ -7,11 +7,22 @@ from typing import cast
 
 import numpy as np
 
-from cotenant.planning.sizing.configurations import Group, Measurement, SharingConfig, why_set_aside
-from cotenant.planning.sizing.gap_runs import gap_run
-from cotenant.planning.sizing.latency_curve import POINT_LENGTHS_PER_WAIT, latency_curve_of
+from cotenant.planning.sizing.capacity import (
+    POINT_LENGTHS_PER_WAIT,
+    Range,
+    RoundCurves,
+    SafeLoad,
+    latency_curve_of,
+    safe_load,
+)
+from cotenant.planning.sizing.configurations import (
+    Group,
+    Measurement,
+    SharingConfig,
+    gap_run,
+    why_set_aside,
+)
 from cotenant.planning.sizing.rows import FitVerdict, Predictions
-from cotenant.planning.sizing.safe_load import Range, RoundCurves, SafeLoad, safe_load
 from cotenant.study.verdict.isolation import isolation_of
 from cotenant.study.verdict.slo import PassCaveat, requests_needed
 from cotenant.study.verdict.wording import Reason, ReasonCode

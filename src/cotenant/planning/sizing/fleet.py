@@ -7,17 +7,18 @@ from typing import NamedTuple, get_args
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.sheets import column_key
+from cotenant.planning.sizing.capacity import Range, total
 from cotenant.planning.sizing.configurations import (
     Group,
     MeasurementSource,
     SharingConfig,
     disambiguate_names,
     find_configs,
+    gap_run,
     group_demands,
 )
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.device_counts import Part, size_part
-from cotenant.planning.sizing.gap_runs import gap_run
 from cotenant.planning.sizing.rows import (
     FitVerdict,
     FleetAmounts,
@@ -25,7 +26,6 @@ from cotenant.planning.sizing.rows import (
     FleetSettings,
     GroupRow,
 )
-from cotenant.planning.sizing.safe_load import Range, total
 from cotenant.planning.sweep import Outcome
 from cotenant.warehouse.formulas import cost_per_million_tokens
 

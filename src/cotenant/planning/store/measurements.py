@@ -10,8 +10,7 @@ from cotenant.config.site import EMBEDDED_SITE
 from cotenant.config.templates import Mode
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.measured_behaviour import MemoryUse, behaviour_in
-from cotenant.planning.sizing.configurations import MeasurementSource
-from cotenant.planning.sizing.gap_runs import run_words
+from cotenant.planning.sizing.configurations import MeasurementSource, run_words
 from cotenant.study.store.facts import credit_of, read_study
 from cotenant.study.verdict.facts import StudyFacts
 from cotenant.study.verdict.judgement import Judgement

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.placement.inputs import read_nodes, read_pods
 from cotenant.planning.placement.model import ClusterState, typical_pods
 from cotenant.planning.placement.options import POLICIES, PlaceOptions
 from cotenant.planning.placement.summary import summarise
-from cotenant.planning.placement.sweep import PlaceSweep
+from cotenant.planning.placement.sweep import PlaceSweep, read_nodes, read_pods
 from cotenant.planning.sweep import run_cases
 from tests.support.placement_oracle import fragmentation_by_cause
 

@@ -3,9 +3,8 @@
 import pytest
 
 from cotenant.planning.behaviour import Behaviour
-from cotenant.planning.placement.curves import curve_of, figures_of
 from cotenant.planning.placement.fragmentation import CAUSES
-from cotenant.planning.placement.scenario import Policy, Scenario
+from cotenant.planning.placement.scenario import Policy, Scenario, curve_of, figures_of
 from cotenant.planning.placement.summary import summarise
 from cotenant.planning.sweep import Outcome
 from tests.support.placement_inputs import PROFILED, SLICED, drawn_cluster, nodes_of, pods_of

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from cotenant.planning.placement.inputs import read_inputs
+from cotenant.planning.placement.sweep import read_inputs
 from tests.support import kube_objects as k
 from tests.support.builders import gpu_variants
 from tests.support.kube_objects import GPU, UUIDS, answer, causes, held, node, noted, pod

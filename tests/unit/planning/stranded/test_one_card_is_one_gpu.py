@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cotenant.planning.placement.inputs import read_inputs
+from cotenant.planning.placement.sweep import read_inputs
 from cotenant.planning.stranded.analysis import stranded
 from cotenant.planning.stranded.files import reduce_snapshot
 from tests.support import kube_objects as k

@@ -4,7 +4,7 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.placement.inputs import read_inputs
+from cotenant.planning.placement.sweep import read_inputs
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, node, pod, saved
 

@@ -8,8 +8,8 @@ from kubernetes.utils import parse_quantity
 
 from cotenant.config.quantities import pod_requests, thousandths
 from cotenant.planning.placement import fragmentation
-from cotenant.planning.placement.inputs import read_inputs
 from cotenant.planning.placement.model import ClusterState, typical_pods
+from cotenant.planning.placement.sweep import read_inputs
 from cotenant.planning.stranded.files import read_objects
 from tests.support import kube_objects as k
 from tests.support.kube_objects import GPU, answer, causes, held, node, noted, pod

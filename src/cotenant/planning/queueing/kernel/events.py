@@ -23,15 +23,6 @@ from cotenant.planning.queueing.kernel.occupancy import (
     piece_size,
     vacate,
 )
-from cotenant.planning.queueing.kernel.queue import (
-    dequeue,
-    enqueue,
-    find_candidate,
-    least_job,
-    least_key,
-    push,
-    remove,
-)
 from cotenant.planning.queueing.kernel.state import (
     CLAIMED,
     EVICTED,
@@ -53,7 +44,14 @@ from cotenant.planning.queueing.kernel.state import (
     Records,
     State,
     compiled,
+    dequeue,
+    enqueue,
+    find_candidate,
+    least_job,
+    least_key,
+    push,
     record,
+    remove,
 )
 from cotenant.planning.sweep import package_checksum
 

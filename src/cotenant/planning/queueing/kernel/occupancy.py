@@ -7,7 +7,6 @@ job's finish moves whenever a neighbour comes or goes.
 from typing import Any
 
 from cotenant.planning.behaviour import WHOLE
-from cotenant.planning.queueing.kernel.queue import push, remove
 from cotenant.planning.queueing.kernel.state import (
     FINISHES,
     FIRST_FIT,
@@ -16,6 +15,8 @@ from cotenant.planning.queueing.kernel.state import (
     Records,
     State,
     compiled,
+    push,
+    remove,
 )
 
 _NO_SCORE = 2**62

@@ -1,5 +1,12 @@
-"""All the data that the event loop reads and writes, as NumPy arrays of records."""
+"""All the data that the event loop reads and writes, as NumPy arrays of records.
 
+The queue of waiting jobs, and the binary heaps behind it and behind the pending events.
+
+Every queue entry's rank is known before the run, so nothing is ever sorted. Any job can be removed
+from a heap, not only the least. Ties go to the lower job number.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -118,3 +125,146 @@ def record(state: State, job: int, event: int) -> None:
         line = state.log[state.counters.logged]
         line.time, line.job, line.kind = state.counters.now, job, event
         state.counters.logged += 1
+
+
+@compiled
+def least_key(state: State, heap: int) -> float:
+    """Return the smallest key in a heap, or infinity if it is empty."""
+    return state.heaps[heap, 0].key if state.heap_sizes[heap] else math.inf
+
+
+@compiled
+def least_job(state: State, heap: int) -> int:
+    """Return the job with the smallest key in a heap that is not empty."""
+    job: int = state.heaps[heap, 0].job
+    return job
+
+
+@compiled
+def push(state: State, heap: int, job: int, key: float) -> None:
+    size = state.heap_sizes[heap]
+    state.heap_sizes[heap] = size + 1
+    _sift(state.heaps[heap], state.heap_places[heap], size + 1, size, job, key)
+
+
+@compiled
+def remove(state: State, heap: int, job: int) -> None:
+    size = state.heap_sizes[heap] - 1
+    state.heap_sizes[heap] = size
+    last, positions = state.heaps[heap, size], state.heap_places[heap]
+    if last.job != job:
+        _sift(state.heaps[heap], positions, size, positions[job], last.job, last.key)
+
+
+@compiled
+def _sift(items: Records, positions: Records, size: int, hole: int, job: int, key: float) -> None:
+    """Sift a hole in a heap up or down to where the job belongs, and put the job there."""
+    while hole:
+        parent = (hole - 1) // 2
+        if _is_before(items[parent].key, items[parent].job, key, job):
+            break
+        _put(items, positions, hole, items[parent].job, items[parent].key)
+        hole = parent
+    while 2 * hole + 1 < size:
+        child = 2 * hole + 1
+        left, right = items[child], items[min(child + 1, size - 1)]
+        child += _is_before(right.key, right.job, left.key, left.job)
+        if _is_before(key, job, items[child].key, items[child].job):
+            break
+        _put(items, positions, hole, items[child].job, items[child].key)
+        hole = child
+    _put(items, positions, hole, job, key)
+
+
+@compiled
+def _is_before(key: float, job: int, other_key: float, other_job: int) -> bool:
+    return key < other_key or (key == other_key and job < other_job)
+
+
+@compiled
+def _put(items: Records, positions: Records, position: int, job: int, key: float) -> None:
+    items[position].key, items[position].job = key, job
+    positions[job] = position
+
+
+@compiled
+def enqueue(state: State, job: int, entry: int) -> None:
+    """Add a job to the queue, with the rank and timeout of the given entry."""
+    job_state, entry_state, rules = state.jobs[job], state.entries[entry], state.rules
+    job_state.entry = entry
+    push(state, TIMEOUTS, job, entry_state.timeout)
+    if not rules.loop:
+        push(state, HEAD, job, float(entry_state.rank))
+    if rules.queue_limit != NONE:
+        push(state, TAIL, job, -float(entry_state.rank))
+    if rules.loop or rules.backfill:
+        state.shapes[job_state.shape].queued += 1
+        hours = job_state.longest if rules.backfill else 0.0
+        _set_needs(
+            state.least_needs,
+            entry_state.slot,
+            float(job_state.cpus),
+            hours,
+            float(job_state.share),
+        )
+
+
+@compiled
+def dequeue(state: State, job: int) -> None:
+    job_state, rules = state.jobs[job], state.rules
+    remove(state, TIMEOUTS, job)
+    if not rules.loop:
+        remove(state, HEAD, job)
+    if rules.queue_limit != NONE:
+        remove(state, TAIL, job)
+    if rules.loop or rules.backfill:
+        state.shapes[job_state.shape].queued -= 1
+        _set_needs(
+            state.least_needs, state.entries[job_state.entry].slot, math.inf, math.inf, math.inf
+        )
+
+
+@compiled
+def find_candidate(state: State, shape: int, first_slot: int) -> None:
+    """Find a shape's first queued job, from `first_slot` on, that is within the shape's bounds.
+
+    The result goes into the shape's `next_slot` and `next_rank`. `next_slot` is NONE if there is no
+    such job.
+    """
+    shape_state, tree = state.shapes[shape], state.least_needs
+    shape_state.next_slot = NONE
+    leaves = len(tree) // 2
+    branch, width = leaves + first_slot, 1
+    while branch * width - leaves < shape_state.end_slot:
+        if (
+            tree[branch, 0] < shape_state.cpus_bound
+            and tree[branch, 1] < shape_state.hours_bound
+            and tree[branch, 2] < shape_state.share_bound
+        ):
+            if width == 1:
+                shape_state.next_slot = branch - leaves
+                shape_state.next_rank = state.entries[
+                    state.slot_entries[shape_state.next_slot]
+                ].rank
+                return
+            branch, width = 2 * branch, width // 2
+        else:
+            while branch & 1:
+                branch, width = branch >> 1, 2 * width
+            if not branch:
+                return
+            branch += 1
+
+
+@compiled
+def _set_needs(tree: Records, slot: int, cpus: float, hours: float, share: float) -> None:
+    """Set a slot's needs in the tree `least_needs`, and update the minimums above it."""
+    branch = len(tree) // 2 + slot
+    while branch:
+        if tree[branch, 0] == cpus and tree[branch, 1] == hours and tree[branch, 2] == share:
+            return
+        tree[branch, 0], tree[branch, 1], tree[branch, 2] = cpus, hours, share
+        cpus = min(cpus, tree[branch ^ 1, 0])
+        hours = min(hours, tree[branch ^ 1, 1])
+        share = min(share, tree[branch ^ 1, 2])
+        branch >>= 1
