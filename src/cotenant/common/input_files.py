@@ -1,9 +1,7 @@
-"""Reads a user's files and decodes their text.
+"""Reads a user's files: their bytes, their text, and the YAML or JSON in them, all within limits.
 
 Text is UTF-8, UTF-16 or UTF-32, which the standard library tells apart by the first bytes. Legacy
 code pages are refused: nothing in a file says which one it uses, and a guess would garble names.
-
-Parses users' YAML (and so JSON), within limits on its size, depth and aliases.
 """
 
 import io
@@ -18,6 +16,15 @@ from typing import Any
 import yaml
 
 from cotenant.common.errors import InputError
+
+MAX_BYTES = 1024 * 1024
+MAX_VALUES = 20_000
+MAX_DEPTH = 40
+# Postgres stores neither a NUL nor half a surrogate pair.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+# libyaml is several times as fast as PyYAML's own parser, but not every build has it.
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def decode_text(content: bytes, source: str) -> str:
@@ -64,16 +71,6 @@ def read_limited(path: Path, max_bytes: int = 2**20) -> bytes:
     if len(content) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")
     return content
-
-
-MAX_BYTES = 1024 * 1024
-MAX_VALUES = 20_000
-MAX_DEPTH = 40
-# Postgres stores neither a NUL nor half a surrogate pair.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-
-# libyaml is several times as fast as PyYAML's own parser, but not every build has it.
-_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def parse_mapping(content: bytes, source: str, is_bundled: bool = False) -> dict[str, Any]:

@@ -1,10 +1,7 @@
-"""The params of the benchmark and study DAGs.
+"""The params of the benchmark and study DAGs, and validators that read them as people type them.
 
-The bounds, titles and descriptions of the fields also draw Airflow's trigger form.
-
-Validators that read params as people type them.
-
-What the user wants of a mode: limits on latency, a price and a need for isolation.
+`Goal` holds the SLO, price and isolation by which results are judged. The bounds, titles and
+descriptions of the fields also draw Airflow's trigger form.
 """
 
 import math
@@ -20,6 +17,51 @@ from cotenant.common.validation import Model, canonical, match_name
 from cotenant.config.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.config.levels import Arrival
+
+# This accepts the simulators' pseudo-mode `ideal` in any letter case.
+MODE_OR_IDEAL = AfterValidator(lambda name: IDEAL_MODE if canonical(name) == IDEAL_MODE else name)
+
+Isolation = Literal["none", "crashes", "slowdowns"]
+_ISOLATION_WORDS = {"true": "crashes", "yes": "crashes", "required": "crashes"}
+_ISOLATION_WORDS |= {"false": "none", "no": "none", "": "none"}
+
+EQUAL_SPLIT: Literal["equal"] = "equal"
+MIN_RATE, MAX_RATE = 0.001, 1024
+DEFAULT_BURSTINESS = 0.25
+
+ArrivalName = Annotated[Arrival, BeforeValidator(canonical)]
+
+TraceName = Annotated[
+    str, Field(max_length=60), BeforeValidator(lambda name: "" if name is None else name)
+]
+
+EQUAL_SHARES: Literal["equal"] = "equal"
+MAX_DURATION_S = 3600
+GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
+# These params are newer than users' modes. So a mode may have an option of the same name, which
+# then takes the param's place.
+PROBE_PARAMS = frozenset({"probes", "probe_options"})
+MAX_PROBES = 32
+
+Name = Annotated[str, Field(min_length=1, max_length=50)]
+Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
+ProbeOptions = Annotated[
+    dict[Name, Annotated[dict[str, Any], Field(max_length=64)]],
+    Field(max_length=MAX_PROBES),
+    BeforeValidator(lambda value: {} if value is None else value),
+]
+
+MAX_RETRIES = 3
+DEFAULT_MARGIN_PCT = 5.0
+
+ArmName = Annotated[str, Field(min_length=1, max_length=100)]
+# The trigger form sends null for a field that is left empty.
+_MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
+_Filters = Annotated[
+    list[dict[str, Any]],
+    Field(max_length=32),
+    BeforeValidator(lambda value: [value] if isinstance(value, dict) and value else value or []),
+]
 
 
 def _refuse_boolean_as_int(value: object) -> object:
@@ -68,15 +110,8 @@ def each_once(values: list[Any]) -> list[Any]:
 
 # This refuses true and false, which pydantic would read as 1 and 0.
 WHOLE = BeforeValidator(_refuse_boolean_as_int)
-# This accepts the simulators' pseudo-mode `ideal` in any letter case.
-MODE_OR_IDEAL = AfterValidator(lambda name: IDEAL_MODE if canonical(name) == IDEAL_MODE else name)
 # These make a field a list that can be typed as text, and has no value twice.
 LISTED = (BeforeValidator(as_list), AfterValidator(each_once))
-
-
-Isolation = Literal["none", "crashes", "slowdowns"]
-_ISOLATION_WORDS = {"true": "crashes", "yes": "crashes", "required": "crashes"}
-_ISOLATION_WORDS |= {"false": "none", "no": "none", "": "none"}
 
 
 def _isolation(value: object) -> str:
@@ -136,25 +171,6 @@ class Goal(Model):
         return cls.parse({k: v for k, v in settings.items() if k in cls.model_fields}, source)
 
 
-EQUAL_SPLIT: Literal["equal"] = "equal"
-MIN_RATE, MAX_RATE = 0.001, 1024
-DEFAULT_BURSTINESS = 0.25
-
-ArrivalName = Annotated[Arrival, BeforeValidator(canonical)]
-
-TraceName = Annotated[
-    str, Field(max_length=60), BeforeValidator(lambda name: "" if name is None else name)
-]
-
-EQUAL_SHARES: Literal["equal"] = "equal"
-MAX_DURATION_S = 3600
-GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
-# These params are newer than users' modes. So a mode may have an option of the same name, which
-# then takes the param's place.
-PROBE_PARAMS = frozenset({"probes", "probe_options"})
-MAX_PROBES = 32
-
-Name = Annotated[str, Field(min_length=1, max_length=50)]
 _ConcurrencyLevel = Annotated[int, Field(ge=1, le=4096), WHOLE]
 Concurrency = Annotated[list[_ConcurrencyLevel], Field(min_length=1, max_length=32), *LISTED]
 InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
@@ -164,7 +180,6 @@ Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
 DurationS = Annotated[int, Field(ge=2, le=MAX_DURATION_S), WHOLE]
 
 Gpus = Annotated[int, Field(ge=1, le=16), WHOLE]
-Execution = Annotated[Literal["graph", "eager"], BeforeValidator(canonical)]
 Faults = Annotated[
     list[Fault], BeforeValidator(partial(as_names, "fault", FAULTS)), AfterValidator(each_once)
 ]
@@ -179,23 +194,6 @@ ProbeNames = Annotated[
     Field(max_length=MAX_PROBES),
     *LISTED,
     BeforeValidator(lambda value: [] if value is None or canonical(value) == "none" else value),
-]
-ProbeOptions = Annotated[
-    dict[Name, Annotated[dict[str, Any], Field(max_length=64)]],
-    Field(max_length=MAX_PROBES),
-    BeforeValidator(lambda value: {} if value is None else value),
-]
-
-MAX_RETRIES = 3
-DEFAULT_MARGIN_PCT = 5.0
-
-ArmName = Annotated[str, Field(min_length=1, max_length=100)]
-# The trigger form sends null for a field that is left empty.
-_MAY_BE_EMPTY = BeforeValidator(lambda value: [] if value is None else value)
-_Filters = Annotated[
-    list[dict[str, Any]],
-    Field(max_length=32),
-    BeforeValidator(lambda value: [value] if isinstance(value, dict) and value else value or []),
 ]
 
 

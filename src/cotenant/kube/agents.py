@@ -1,12 +1,10 @@
-"""Agents are the pods that run cotenant's own programs. This module builds them and calls them.
+"""Builds and calls agents, the pods that run the programs in `include/collectors/`.
+
+The programs travel in a ConfigMap, so a cluster needs no image of ours. A ConfigMap has no folders:
+in a pod, all programs lie side by side and import each other by bare name.
 
 An agent serves HTTP on its pod's loopback, and is reached by a port-forward through the Kubernetes
 API. So pods need no route to Airflow.
-
-Reads the programs in `include/collectors/`, and delivers them to pods.
-
-They travel in a ConfigMap, so a cluster needs no image of ours. A ConfigMap has no folders: in a
-pod, all programs lie side by side and import each other by bare name.
 """
 
 import hashlib
@@ -42,6 +40,18 @@ PROGRAMS_DIR = "/opt/cotenant"
 WORK_DIR = "/var/cotenant"
 PROBE = f"{PROGRAMS_DIR}/gpu_probe.py"
 PROBE_REPORT = f"{WORK_DIR}/start.json"
+
+Message = dict[str, Any]
+BROKEN_CONNECTION = (OSError, http.client.HTTPException)
+
+_ROUND_TRIPS = 15
+
+AGENT_PORT = 8710
+
+AIPERF = Runtime(image="nvcr.io/nvidia/ai-dynamo/aiperf:0.13.0", program="python3")
+
+# The default image of every agent but the load generator.
+PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
 
 
 def program_files(folder: str = "") -> list[Path]:
@@ -82,19 +92,6 @@ def with_programs(pod: Manifest, attempt: AttemptId) -> Manifest:
     source = {"configMap": {"name": attempt.name("programs")}}
     pod = with_volume(pod, "programs", PROGRAMS_DIR, source)
     return with_volume(pod, "work", WORK_DIR, {"emptyDir": {}})
-
-
-Message = dict[str, Any]
-BROKEN_CONNECTION = (OSError, http.client.HTTPException)
-
-_ROUND_TRIPS = 15
-
-AGENT_PORT = 8710
-
-AIPERF = Runtime(image="nvcr.io/nvidia/ai-dynamo/aiperf:0.13.0", program="python3")
-
-# The default image of every agent but the load generator.
-PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
 
 
 class PodConnection(http.client.HTTPConnection):

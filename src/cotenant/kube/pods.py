@@ -1,8 +1,7 @@
-"""Builds what all of cotenant's pods have in common: labels, node and the site's settings.
+"""Builds what all of cotenant's pods have in common: names, labels, node and access to GPUs.
 
-The names and labels of a job's objects. Every object can be found again by its labels.
-
-Gives a pod access to GPUs without a device plugin, as the site's `gpu_access` says.
+Every object of a job can be found again by its labels. `with_gpus` gives a pod GPUs without a
+device plugin, as the site's `gpu_access` says.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +30,47 @@ MPS = "mps"
 WATCHER = "watcher"
 CANARY = "canary"
 
+Manifest = dict[str, Any]
+
+# The default CPU requests, by kind of device and role. They are the same in every mode, and highest
+# for the load generator: if it had to wait for a core, its delay would be measured as the server's.
+# A heavy load raises its request (see `benchmark/deploy/aiperf_config.py`).
+CPU_REQUESTS: dict[str, dict[Role, str]] = {
+    "cpu": {"tenant": "50m", "collector": "50m", "load": "500m"},
+    "gpu": {"tenant": "1", "collector": "50m", "load": "2"},
+}
+# On a GPU, a server that is killed in the middle of a kernel can take its MPS neighbours along.
+_GRACE_S = {"cpu": 5, "gpu": 30}
+# OpenShift would give each pod the strictest SCC that admits it, so that an engine would run as
+# root in one mode and under a random user id in another.
+_REQUIRED_SCC = {"openshift.io/required-scc": "privileged"}
+# These keep Karpenter and the cluster autoscaler from removing a node while the pod runs there.
+_NOT_EVICTABLE = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
+
+# A function that creates an object on the cluster, given the part's name and the manifest.
+Create = Callable[[str, Manifest], None]
+
+# A patch that hides a pod from HAMi's webhook, which would otherwise hand every pod that asks for a
+# GPU to HAMi's scheduler.
+BYPASS_HAMI = {"metadata": {"labels": {"hami.io/webhook": "ignore"}}}
+
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+
+# The ResourceClaimTemplate that a site with `gpu_access: dra` keeps in its namespace.
+ADMIN_CLAIM = "cotenant-gpus"
+
+DRA_CLASS = "gpu.nvidia.com"
+
+_CDI_KIND = "runtime.nvidia.com/gpu"
+
+# The toolkit's management kind has this one device, and none for a single GPU.
+_NRI_ANNOTATION = {f"nvidia.cdi.k8s.io/container.{CONTAINER}": "management.nvidia.com/gpu=all"}
+
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
 
 def frontend_of(tenant: str) -> str:
     """Return the part that takes a tenant's requests, where its engine runs as two pods."""
@@ -58,30 +98,6 @@ class AttemptId:
     def marker(self, tenant: str) -> str:
         """Return the mount point by which the collector recognises a tenant's processes."""
         return f"/cotenant/{self.name(tenant)}"
-
-
-Manifest = dict[str, Any]
-
-# The default CPU requests, by kind of device and role. They are the same in every mode, and highest
-# for the load generator: if it had to wait for a core, its delay would be measured as the server's.
-# A heavy load raises its request (see `benchmark/deploy/aiperf_config.py`).
-CPU_REQUESTS: dict[str, dict[Role, str]] = {
-    "cpu": {"tenant": "50m", "collector": "50m", "load": "500m"},
-    "gpu": {"tenant": "1", "collector": "50m", "load": "2"},
-}
-# On a GPU, a server that is killed in the middle of a kernel can take its MPS neighbours along.
-_GRACE_S = {"cpu": 5, "gpu": 30}
-# OpenShift would give each pod the strictest SCC that admits it, so that an engine would run as
-# root in one mode and under a random user id in another.
-_REQUIRED_SCC = {"openshift.io/required-scc": "privileged"}
-# These keep Karpenter and the cluster autoscaler from removing a node while the pod runs there.
-_NOT_EVICTABLE = {
-    "karpenter.sh/do-not-disrupt": "true",
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-}
-
-# A function that creates an object on the cluster, given the part's name and the manifest.
-Create = Callable[[str, Manifest], None]
 
 
 def base_container(
@@ -197,31 +213,6 @@ def _literal(text: str) -> str:
 def host_volumes(plan: PodPlan) -> list[Volume]:
     """Return the site's `host_paths` as volumes, each mounted read-only at the same path."""
     return [Volume.model_construct(path=path, host_path=path) for path in plan.site.host_paths]
-
-
-# A patch that hides a pod from HAMi's webhook, which would otherwise hand every pod that asks for a
-# GPU to HAMi's scheduler.
-BYPASS_HAMI = {"metadata": {"labels": {"hami.io/webhook": "ignore"}}}
-
-
-VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-
-
-# The ResourceClaimTemplate that a site with `gpu_access: dra` keeps in its namespace.
-ADMIN_CLAIM = "cotenant-gpus"
-
-
-DRA_CLASS = "gpu.nvidia.com"
-
-
-_CDI_KIND = "runtime.nvidia.com/gpu"
-
-
-# The toolkit's management kind has this one device, and none for a single GPU.
-_NRI_ANNOTATION = {f"nvidia.cdi.k8s.io/container.{CONTAINER}": "management.nvidia.com/gpu=all"}
-
-
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def with_gpus(plan: PodPlan, pod: Manifest, visible: str, capabilities: str | None) -> Manifest:

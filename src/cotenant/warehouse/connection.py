@@ -1,7 +1,4 @@
-"""Connections to the warehouse, retries while it restarts, and its advisory locks.
-
-Loads many rows quickly, with Postgres's binary COPY.
-"""
+"""Connections to the warehouse: retries while it restarts, advisory locks, and bulk COPY."""
 
 import re
 import struct
@@ -30,6 +27,8 @@ retry_on_disconnect = tenacity.retry(
     stop=tenacity.stop_after_attempt(2),
     reraise=True,
 )
+
+_FLOAT = psycopg.adapters.types["float8"]
 
 
 def engine_from(connect: Callable[[], Any], retry_timeout_s: float = 0) -> Engine:
@@ -103,9 +102,6 @@ def owners_engine(url: str) -> Engine:
     except psycopg.Error as error:
         raise CotenantError(f"Cannot reach the warehouse: {error}") from None
     return engine_at(address)
-
-
-_FLOAT = psycopg.adapters.types["float8"]
 
 
 def driver_connection(connection: Connection) -> psycopg.Connection[Any]:

@@ -1,7 +1,4 @@
-"""The layout of a bundle, and the check of its files against the hashes in its provenance.
-
-Derives the settings and templates with which a bundled study or run can be run again.
-"""
+"""The layout of a bundle, the check of its hashes, and the settings that repeat its runs."""
 
 import hashlib
 import json

@@ -1,9 +1,7 @@
 """Turns an imported table into entries. Each row is a point, or the trials of one arm's fault.
 
-Maps the columns of an imported table to our names, and checks the value in each cell.
-
-A table may use the column names of the `results` views, or other people's names for them. This
-module also infers the mode and the kind of device of results that do not state them.
+A table may use the column names of the `results` views, or other people's names for them. Every
+cell is checked, and the mode and the kind of device are inferred where a table does not state them.
 """
 
 import json
@@ -98,6 +96,26 @@ _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 ASSUMED_GPU = "nothing says on what it ran, so it is labelled gpu; if not, give --device-kind cpu"
+
+_VERDICTS = ("fatal", "disturbed", "slowed", "survived", "isolated")
+_UNCOUNTED_VERDICTS = {
+    "node_fault": "a canary on another device was harmed too",
+    "inconclusive": "the imported table does not count it as conclusive",
+    "not_applicable": "the imported table has no trial of it",
+}
+
+LOADS = ("load", "concurrency", "concurrency_per_tenant", "request_rate_per_s")
+# Our arrival patterns, and those that only AIPerf has.
+_ARRIVALS = (*get_args(Arrival), "constant", "gamma", "user_centric")
+# The audit derives these flags from a table's other columns.
+_RECOMPUTED_FLAGS = ("cache_hits", "low_overlap", "few_requests", "mean_of_percentiles")
+_MAIN_FIGURES = (*THROUGHPUTS, *LATENCIES)
+
+# In `results.points`, input_tokens and output_tokens are totals. As params they are lengths.
+_SIGNS_OF_TOTALS = {"pointid", "windowtokens", "cachedtokens", "isl", "osl"}
+_LENGTHS = {"input_tokens": "isl", "output_tokens": "osl"}
+# The scripts that write this column average their tenants' percentiles.
+_SIGN_OF_MEANS = "summedtpspergpu"
 
 
 class _Amount(NamedTuple):
@@ -289,27 +307,6 @@ def device_kind_among(modes: Iterable[str]) -> str | None:
 @cache
 def _device_kinds() -> dict[str, str]:
     return {mode.name: mode.device_kind for mode in Catalogue().readable(Mode)}
-
-
-_VERDICTS = ("fatal", "disturbed", "slowed", "survived", "isolated")
-_UNCOUNTED_VERDICTS = {
-    "node_fault": "a canary on another device was harmed too",
-    "inconclusive": "the imported table does not count it as conclusive",
-    "not_applicable": "the imported table has no trial of it",
-}
-
-LOADS = ("load", "concurrency", "concurrency_per_tenant", "request_rate_per_s")
-# Our arrival patterns, and those that only AIPerf has.
-_ARRIVALS = (*get_args(Arrival), "constant", "gamma", "user_centric")
-# The audit derives these flags from a table's other columns.
-_RECOMPUTED_FLAGS = ("cache_hits", "low_overlap", "few_requests", "mean_of_percentiles")
-_MAIN_FIGURES = (*THROUGHPUTS, *LATENCIES)
-
-# In `results.points`, input_tokens and output_tokens are totals. As params they are lengths.
-_SIGNS_OF_TOTALS = {"pointid", "windowtokens", "cachedtokens", "isl", "osl"}
-_LENGTHS = {"input_tokens": "isl", "output_tokens": "osl"}
-# The scripts that write this column average their tenants' percentiles.
-_SIGN_OF_MEANS = "summedtpspergpu"
 
 
 def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:

@@ -1,7 +1,4 @@
-"""Finds the files of AIPerf's exports, under whatever names they have, and reads their loads.
-
-Finds AIPerf's exports, and sorts their phases into points by when they ran.
-"""
+"""Finds AIPerf's exports, reads their phases, and groups those into points by when they ran."""
 
 import os
 import re
@@ -46,6 +43,10 @@ _DEFAULT_NAME = Path(RECORDS_FILE).stem
 MAX_RECORDS_BYTES = 8 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
 _OWN_OPEN_LOOP = re.compile(r"scheduled\d+")
+
+MAX_DEPTH = 5
+MAX_FOLDERS = 5000
+_ARRIVALS = {"concurrency": "closed", "fixed_schedule": "trace"}
 
 
 @dataclass(frozen=True)
@@ -323,11 +324,6 @@ def _phase(
         duration_s=summary.input_config.phase(name).duration if summary else None,
         cancelled=unfinished or bool(listed and listed.was_cancelled),
     )
-
-
-MAX_DEPTH = 5
-MAX_FOLDERS = 5000
-_ARRIVALS = {"concurrency": "closed", "fixed_schedule": "trace"}
 
 
 def folders_under(root: Path) -> Iterator[tuple[Path, dict[str, ExportFiles]]]:

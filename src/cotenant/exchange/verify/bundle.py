@@ -1,11 +1,8 @@
 """Verifies a bundle: first its hashes, then the structure of its tables, then every metric.
 
-Verifies an imported study, by parsing its sources again and comparing the rows.
-
-Recomputes the audit, the comparisons and the standings from a bundle, without a database.
-
-In a warehouse, the judgement reads the views. This module builds the same input from a bundle's
-tables, with the formulas that it shares with the views in `cotenant.warehouse.formulas`.
+Measured runs are checked in `measured`. An imported study is checked by parsing its sources again.
+The audit, comparisons and standings are judged again without a database, from the bundle's tables
+and with the formulas that the views share in `cotenant.warehouse.formulas`.
 """
 
 import json
@@ -54,196 +51,6 @@ _SOURCES = f"the sources in {table_file('imports')}"
 _COMPARED_TABLES = ("points", "tenant_points", "fault_trials", "fault_neighbours")
 
 
-def check_imported(contents: Contents, found: Findings) -> None:
-    """Compare the rows of a bundle's imported runs with what their sources give."""
-    expected: dict[str, list[Row]] = defaultdict(list)
-    facts: dict[UUID, RunFacts] = {}
-    folders = _raw_folders(contents)
-    for imported in contents.rows("imports"):
-        name = imported["source"]
-        for entry in _read_again(contents, imported, folders, found).entries:
-            origin = contents.row("imported_rows", source=name, line=entry.line)
-            facts[origin["run_id"]] = entry.run
-            for table, row in _rows(entry, origin):
-                expected[table].append(row)
-            requests = request_rows(origin["run_id"], 1, origin["point_id"], entry.loads)
-            found.compare_large(contents.large["requests"], requests, _SOURCES)
-    for run_id, run in facts.items():
-        stored_run = contents.row("runs", run_id=run_id)
-        named = {name: getattr(run, name) for name in ("arm", "round", "tenants")}
-        named |= {name: run.settings.get(name) for name in ("model", "execution", "gpus")}
-        named["settings"] = stored_run["settings"] | run.settings
-        found.compare("runs", stored_run, named, _SOURCES)
-    run_ids = {run["run_id"] for run in contents.rows("runs") if run["origin"] != "measured"}
-    owners = run_ids | {
-        row[key]
-        for table, key in (("points", "point_id"), ("fault_trials", "trial_id"))
-        for row in contents.rows(table)
-        if row["run_id"] in run_ids
-    }
-    for large, run_id in product(contents.large.values(), run_ids):
-        found.require_compared(large, _SOURCES, run_id=run_id)
-    for table in _COMPARED_TABLES if run_ids else ():
-        stored = [row for row in contents.rows(table) if _owner(row) in owners]
-        found.compare_all(table, stored, expected[table], _SOURCES, apart_from=["digest"])
-
-
-def _owner(row: Row) -> object:
-    """Return the id of the run, point or fault trial that a row belongs to."""
-    return row.get("run_id") or row.get("point_id") or row["trial_id"]
-
-
-def _read_again(
-    contents: Contents, imported: Row, folders: Mapping[str, Path], found: Findings
-) -> Source:
-    """Parse an import's source again, from its raw files or from its stored cells."""
-    options, name = imported["options"], imported["source"]
-    if imported["kind"] in KEPT_AS_FILES:
-        source = read_again(imported["kind"], options, partial(_folder, folders))
-        if imported["kind"] == "aiperf" and "edition" not in options:
-            found.skip(f"the load of {name}", NOT_CHECKED)
-    else:
-        lines = [
-            Line(row["line"], row["cells"]) for row in contents.rows("imported_rows", source=name)
-        ]
-        sheet = Sheet(
-            name, list(lines[0].cells), lines, options["separator"], imported["unused_columns"]
-        )
-        source = read_table(sheet, options["given"])
-    if not all(entry.loads for entry in source.entries):
-        found.skip(name, "it has no records; the figures were only compared with those it states")
-    return source
-
-
-def _raw_folders(contents: Contents) -> dict[str, Path]:
-    """Return the path in the bundle of each folder of raw files, by its name in the store."""
-    return {
-        str(folder_name): contents.raw_path(artifact | {"name": folder_name})
-        for artifact in reversed(contents.rows("artifacts"))
-        for folder_name in PurePosixPath(artifact["name"]).parents
-    }
-
-
-def _folder(folders: Mapping[str, Path], folder_name: str) -> Path:
-    if folder_name not in folders:
-        raise LookupError(f"no run has the files of {folder_name}")
-    return folders[folder_name]
-
-
-def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
-    """Yield the table name and the expected row for everything that an entry was stored as."""
-    of_run = {"run_id": origin["run_id"], "attempt": 1, "superseded": False}
-    key = {"point_id": origin["point_id"]}
-    if entry.point:
-        yield "points", entry.point | of_run | key
-    yield from (("tenant_points", row | key) for row in entry.tenant_points)
-    for trial_id, trial in zip(origin["trial_ids"] or [], entry.trials, strict=True):
-        yield "fault_trials", trial.row | of_run | {"trial_id": trial_id}
-        yield from (("fault_neighbours", row | {"trial_id": trial_id}) for row in trial.neighbours)
-
-
-def judged_tables(contents: Contents) -> dict[str, TableData]:
-    """Judge a bundle's results, and return the derived tables. A single run has only the audit."""
-    judgement = Judgement(_study(contents))
-    key = dict.fromkeys(("study_id", "subject_id"), contents.subject_id)
-    return {
-        name: TableData(
-            table.c.keys(),
-            [
-                {name: _python_value((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
-                for row in getattr(judgement, name)
-            ],
-        )
-        for name, table in JUDGED.items()
-        if name == "audit" or contents.rows("studies")
-    }
-
-
-def _python_value(value: object) -> object:
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def check_judged(contents: Contents, found: Findings) -> None:
-    """Compare a bundle's derived tables with a new judgement of its results."""
-    for name, data in judged_tables(contents).items():
-        found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
-
-
-def _study(contents: Contents) -> StudyFacts:
-    runs = sorted(contents.rows("runs"), key=lambda run: (run["started_at"], run["run_id"]))
-    judged = []
-    for run in runs:
-        key = {"run_id": run["run_id"], "superseded": False}
-        latest = contents.row("attempts", run_id=run["run_id"], attempt=run["attempt"])
-        rows = sorted(
-            contents.rows("points", **key), key=lambda p: (p["load"], p["trial"], p["device"])
-        )
-        points = [_point(contents, run, row) for row in rows]
-        judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **key))))
-    return study_from((contents.rows("studies") or runs)[0], judged)
-
-
-def _faults(trials: Sequence[Row]) -> list[FaultCell]:
-    """Return the worst verdict for each fault and kind of victim, as the view `faults` does."""
-    worst, rank = {}, formulas.FAULT_VERDICTS_WORST_FIRST.index
-    for trial in sorted(trials, key=lambda trial: -rank(trial["verdict"])):
-        worst[trial["fault"], trial["victim"]] = FaultCell(trial["fault"], trial["verdict"])
-    return list(worst.values())
-
-
-def _point(contents: Contents, run: Row, row: Row) -> PointFacts:
-    """Return a point with the computed columns of the view `points`, and its tenants' latencies."""
-    attempt = contents.row("attempts", run_id=row["run_id"], attempt=row["attempt"])
-    tenants = contents.rows("tenant_points", point_id=row["point_id"])
-    sizes = [each["kv_cache_tokens"] for each in tenants]
-    computed = {
-        "verified": attempt["verified"],
-        "tenants": run["tenants"],
-        "flag_reasons": row["flags"],
-        "trials": row["stated_trials"] or 1,
-        "cache_hit_pct": formulas.cache_hit_pct(row, tenants),
-        "kv_cache_tokens": sum(sizes) if sizes and None not in sizes else None,
-        **{
-            f"worst_{name}": max(
-                (each[name] for each in tenants if each[name] is not None),
-                default=row.get(f"stated_worst_{name}"),
-            )
-            for name in ("ttft_p99_ms", "itl_p99_ms")
-        },
-        **_sampled(contents, row, attempt),
-    }
-    requests, key = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
-    names = sorted(each["tenant"] for each in tenants) if requests.count(**key) else []
-    latencies = {name: _latencies(requests.rows(**key, tenant=name)) for name in names}
-    # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
-    stored = dict.fromkeys(STORED["points"].c.keys()) | row
-    return PointFacts(row["point_id"], row["load"], stored | computed, latencies)
-
-
-def _latencies(requests: Iterable[Row]) -> Latencies:
-    """Return the requests' latencies, which are infinite for a failure and NaN if unknown."""
-    columns = {name: array("d") for name in Latencies._fields}
-    for request in requests:
-        for name, column in columns.items():
-            value = math.inf if request["error_type"] else request[name]
-            column.append(math.nan if value is None else value)
-    return Latencies(*map(np.array, columns.values()))
-
-
-def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
-    """Return the point's columns that come from its device's samples."""
-    if point["window_start_ns"] is None:
-        return {}
-    start, end = formulas.sample_window(point, attempt["clock_offset_ms"])
-    key = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
-    samples = contents.large["device_samples"].between(start, end, **key)
-    return {
-        "other_cpu_cores": formulas.other_cpu_cores(samples, start),
-        "throttled_pct": formulas.throttled_pct(samples, formulas.THROTTLED_MASK),
-        "overheated_pct": formulas.throttled_pct(samples, formulas.OVERHEATED_MASK),
-    }
-
-
 @dataclass
 class Verification(Findings):
     """The findings for a bundle, with its provenance and its contents if they could be read."""
@@ -269,10 +76,10 @@ def verify_bundle(folder: Path) -> Verification:
             with _as_problem(found, raw_file(attempt | {"name": ""})):
                 check_attempt(contents, attempt, found)
     with _as_problem(found, table_file("imported_rows")):
-        check_imported(contents, found)
+        _check_imported(contents, found)
     if provenance["rules"] == RULES:
         with _as_problem(found, "the results cannot be judged"):
-            check_judged(contents, found)
+            _check_judged(contents, found)
     else:
         found.skip(", ".join(layout.JUDGED), "another version's rules judged them")
     return found
@@ -384,3 +191,193 @@ def _check_ownership(contents: Contents, found: Findings) -> None:
         for row in rows if name in layout.LABELLED else ():
             if not contents.labels_of(row).items() <= row.items():
                 found.problems.append(f"{table_file(name)}: a row's labels are not its run's")
+
+
+def _check_imported(contents: Contents, found: Findings) -> None:
+    """Compare the rows of a bundle's imported runs with what their sources give."""
+    expected: dict[str, list[Row]] = defaultdict(list)
+    facts: dict[UUID, RunFacts] = {}
+    folders = _raw_folders(contents)
+    for imported in contents.rows("imports"):
+        name = imported["source"]
+        for entry in _read_again(contents, imported, folders, found).entries:
+            origin = contents.row("imported_rows", source=name, line=entry.line)
+            facts[origin["run_id"]] = entry.run
+            for table, row in _rows(entry, origin):
+                expected[table].append(row)
+            requests = request_rows(origin["run_id"], 1, origin["point_id"], entry.loads)
+            found.compare_large(contents.large["requests"], requests, _SOURCES)
+    for run_id, run in facts.items():
+        stored_run = contents.row("runs", run_id=run_id)
+        named = {name: getattr(run, name) for name in ("arm", "round", "tenants")}
+        named |= {name: run.settings.get(name) for name in ("model", "execution", "gpus")}
+        named["settings"] = stored_run["settings"] | run.settings
+        found.compare("runs", stored_run, named, _SOURCES)
+    run_ids = {run["run_id"] for run in contents.rows("runs") if run["origin"] != "measured"}
+    owners = run_ids | {
+        row[key]
+        for table, key in (("points", "point_id"), ("fault_trials", "trial_id"))
+        for row in contents.rows(table)
+        if row["run_id"] in run_ids
+    }
+    for large, run_id in product(contents.large.values(), run_ids):
+        found.require_compared(large, _SOURCES, run_id=run_id)
+    for table in _COMPARED_TABLES if run_ids else ():
+        stored = [row for row in contents.rows(table) if _owner(row) in owners]
+        found.compare_all(table, stored, expected[table], _SOURCES, apart_from=["digest"])
+
+
+def _owner(row: Row) -> object:
+    """Return the id of the run, point or fault trial that a row belongs to."""
+    return row.get("run_id") or row.get("point_id") or row["trial_id"]
+
+
+def _read_again(
+    contents: Contents, imported: Row, folders: Mapping[str, Path], found: Findings
+) -> Source:
+    """Parse an import's source again, from its raw files or from its stored cells."""
+    options, name = imported["options"], imported["source"]
+    if imported["kind"] in KEPT_AS_FILES:
+        source = read_again(imported["kind"], options, partial(_folder, folders))
+        if imported["kind"] == "aiperf" and "edition" not in options:
+            found.skip(f"the load of {name}", NOT_CHECKED)
+    else:
+        lines = [
+            Line(row["line"], row["cells"]) for row in contents.rows("imported_rows", source=name)
+        ]
+        sheet = Sheet(
+            name, list(lines[0].cells), lines, options["separator"], imported["unused_columns"]
+        )
+        source = read_table(sheet, options["given"])
+    if not all(entry.loads for entry in source.entries):
+        found.skip(name, "it has no records; the figures were only compared with those it states")
+    return source
+
+
+def _raw_folders(contents: Contents) -> dict[str, Path]:
+    """Return the path in the bundle of each folder of raw files, by its name in the store."""
+    return {
+        str(folder_name): contents.raw_path(artifact | {"name": folder_name})
+        for artifact in reversed(contents.rows("artifacts"))
+        for folder_name in PurePosixPath(artifact["name"]).parents
+    }
+
+
+def _folder(folders: Mapping[str, Path], folder_name: str) -> Path:
+    if folder_name not in folders:
+        raise LookupError(f"no run has the files of {folder_name}")
+    return folders[folder_name]
+
+
+def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
+    """Yield the table name and the expected row for everything that an entry was stored as."""
+    of_run = {"run_id": origin["run_id"], "attempt": 1, "superseded": False}
+    key = {"point_id": origin["point_id"]}
+    if entry.point:
+        yield "points", entry.point | of_run | key
+    yield from (("tenant_points", row | key) for row in entry.tenant_points)
+    for trial_id, trial in zip(origin["trial_ids"] or [], entry.trials, strict=True):
+        yield "fault_trials", trial.row | of_run | {"trial_id": trial_id}
+        yield from (("fault_neighbours", row | {"trial_id": trial_id}) for row in trial.neighbours)
+
+
+def judged_tables(contents: Contents) -> dict[str, TableData]:
+    """Judge a bundle's results, and return the derived tables. A single run has only the audit."""
+    judgement = Judgement(_study(contents))
+    key = dict.fromkeys(("study_id", "subject_id"), contents.subject_id)
+    return {
+        name: TableData(
+            table.c.keys(),
+            [
+                {name: _python_value((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
+                for row in getattr(judgement, name)
+            ],
+        )
+        for name, table in JUDGED.items()
+        if name == "audit" or contents.rows("studies")
+    }
+
+
+def _python_value(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _check_judged(contents: Contents, found: Findings) -> None:
+    """Compare a bundle's derived tables with a new judgement of its results."""
+    for name, data in judged_tables(contents).items():
+        found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
+
+
+def _study(contents: Contents) -> StudyFacts:
+    runs = sorted(contents.rows("runs"), key=lambda run: (run["started_at"], run["run_id"]))
+    judged = []
+    for run in runs:
+        key = {"run_id": run["run_id"], "superseded": False}
+        latest = contents.row("attempts", run_id=run["run_id"], attempt=run["attempt"])
+        rows = sorted(
+            contents.rows("points", **key), key=lambda p: (p["load"], p["trial"], p["device"])
+        )
+        points = [_point(contents, run, row) for row in rows]
+        judged.append(run_from(latest | run, points, _faults(contents.rows("fault_trials", **key))))
+    return study_from((contents.rows("studies") or runs)[0], judged)
+
+
+def _faults(trials: Sequence[Row]) -> list[FaultCell]:
+    """Return the worst verdict for each fault and kind of victim, as the view `faults` does."""
+    worst, rank = {}, formulas.FAULT_VERDICTS_WORST_FIRST.index
+    for trial in sorted(trials, key=lambda trial: -rank(trial["verdict"])):
+        worst[trial["fault"], trial["victim"]] = FaultCell(trial["fault"], trial["verdict"])
+    return list(worst.values())
+
+
+def _point(contents: Contents, run: Row, row: Row) -> PointFacts:
+    """Return a point with the computed columns of the view `points`, and its tenants' latencies."""
+    attempt = contents.row("attempts", run_id=row["run_id"], attempt=row["attempt"])
+    tenants = contents.rows("tenant_points", point_id=row["point_id"])
+    sizes = [each["kv_cache_tokens"] for each in tenants]
+    computed = {
+        "verified": attempt["verified"],
+        "tenants": run["tenants"],
+        "flag_reasons": row["flags"],
+        "trials": row["stated_trials"] or 1,
+        "cache_hit_pct": formulas.cache_hit_pct(row, tenants),
+        "kv_cache_tokens": sum(sizes) if sizes and None not in sizes else None,
+        **{
+            f"worst_{name}": max(
+                (each[name] for each in tenants if each[name] is not None),
+                default=row.get(f"stated_worst_{name}"),
+            )
+            for name in ("ttft_p99_ms", "itl_p99_ms")
+        },
+        **_sampled(contents, row, attempt),
+    }
+    requests, key = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
+    names = sorted(each["tenant"] for each in tenants) if requests.count(**key) else []
+    latencies = {name: _latencies(requests.rows(**key, tenant=name)) for name in names}
+    # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
+    stored = dict.fromkeys(STORED["points"].c.keys()) | row
+    return PointFacts(row["point_id"], row["load"], stored | computed, latencies)
+
+
+def _latencies(requests: Iterable[Row]) -> Latencies:
+    """Return the requests' latencies, which are infinite for a failure and NaN if unknown."""
+    columns = {name: array("d") for name in Latencies._fields}
+    for request in requests:
+        for name, column in columns.items():
+            value = math.inf if request["error_type"] else request[name]
+            column.append(math.nan if value is None else value)
+    return Latencies(*map(np.array, columns.values()))
+
+
+def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
+    """Return the point's columns that come from its device's samples."""
+    if point["window_start_ns"] is None:
+        return {}
+    start, end = formulas.sample_window(point, attempt["clock_offset_ms"])
+    key = {"run_id": point["run_id"], "device": point["device"], "tenant": ""}
+    samples = contents.large["device_samples"].between(start, end, **key)
+    return {
+        "other_cpu_cores": formulas.other_cpu_cores(samples, start),
+        "throttled_pct": formulas.throttled_pct(samples, formulas.THROTTLED_MASK),
+        "overheated_pct": formulas.throttled_pct(samples, formulas.OVERHEATED_MASK),
+    }

@@ -1,7 +1,4 @@
-"""Recognises the device plugins and NVIDIA's other daemons, as pods and as DaemonSets.
-
-Recognises a node's platform and GPU stack from the labels and pods that vendors put on it.
-"""
+"""Recognises a node's device plugins, NVIDIA's other daemons, and its platform and GPU stack."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,6 +39,32 @@ _CONTAINERS = {
 _PLUGIN_FOLDER = "kubelet/device-plugins"
 
 Labels = Mapping[str, str | None]
+
+_TITLES: dict[Platform, str] = {
+    "kubernetes": "Kubernetes",
+    "eks": "EKS",
+    "bottlerocket": "EKS on Bottlerocket",
+    "gke": "GKE",
+    "aks": "AKS",
+    "k3s": "k3s",
+    "openshift": "OpenShift",
+}
+
+# The software that hands out a node's GPUs. A plain `operator` has CDI off, or uses the host's own
+# toolkit.
+Stack = Literal[
+    "operator", "operator_cdi", "operator_nri", "operator_dra", "plugin", "gke", "host", "unknown"
+]
+_STACKS: dict[Stack, str] = {
+    "operator": "the GPU Operator",
+    "operator_cdi": "the GPU Operator (CDI)",
+    "operator_nri": "the GPU Operator (NRI)",
+    "operator_dra": "the GPU Operator (DRA)",
+    "plugin": "NVIDIA's device plugin",
+    "gke": "Google's device plugin",
+    "host": "the host's own device plugin",
+    "unknown": "neither the GPU Operator nor NVIDIA's device plugin",
+}
 
 
 @dataclass(frozen=True)
@@ -219,33 +242,6 @@ def _tolerates(toleration: Manifest, taint: Manifest) -> bool:
         and toleration.get("effect") in (None, "", taint["effect"])
         and (toleration.get("operator") == "Exists" or has_value)
     )
-
-
-_TITLES: dict[Platform, str] = {
-    "kubernetes": "Kubernetes",
-    "eks": "EKS",
-    "bottlerocket": "EKS on Bottlerocket",
-    "gke": "GKE",
-    "aks": "AKS",
-    "k3s": "k3s",
-    "openshift": "OpenShift",
-}
-
-# The software that hands out a node's GPUs. A plain `operator` has CDI off, or uses the host's own
-# toolkit.
-Stack = Literal[
-    "operator", "operator_cdi", "operator_nri", "operator_dra", "plugin", "gke", "host", "unknown"
-]
-_STACKS: dict[Stack, str] = {
-    "operator": "the GPU Operator",
-    "operator_cdi": "the GPU Operator (CDI)",
-    "operator_nri": "the GPU Operator (NRI)",
-    "operator_dra": "the GPU Operator (DRA)",
-    "plugin": "NVIDIA's device plugin",
-    "gke": "Google's device plugin",
-    "host": "the host's own device plugin",
-    "unknown": "neither the GPU Operator nor NVIDIA's device plugin",
-}
 
 
 class NodePlatform(NamedTuple):
