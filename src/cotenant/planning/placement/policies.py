@@ -31,7 +31,7 @@ from cotenant.planning.placement.model import Floats, Ints
 RANDOM, DOTPROD, CLUSTERING, PACKING, BESTFIT, FGD, LEASTWASTE = range(7)
 # Scores are held in 16 bits.
 HIGHEST_SCORE = 2**15 - 1
-# The largest node of the trace, by which the published scores are scaled.
+# The largest node of Alibaba's GPU trace, by which the published scores are scaled.
 CPU_SCALE, GPU_SCALE = 128_000, 8_000
 # This keeps rounding errors from taking an exactly whole score down to the next lower one.
 _FLOAT_SLACK = 1e-11

@@ -1,8 +1,7 @@
-"""One pod list on one cluster under one sharing mode, which any policy and seed can then run.
+"""Run one pod list on one cluster under one sharing mode, and compute the run's metrics.
 
-The metrics of a placement run at each percent of arrived demand, and their mean over repeats.
-
-The metrics include how much a sharing mode slows the placed pods, and how much work they still do.
+A `Scenario` is prepared once, and then run with any policy and seed. `curve_of` gives a run's
+allocation, fragmentation, slowdown and work at each percent of arrived demand.
 """
 
 from dataclasses import replace
@@ -42,9 +41,11 @@ from cotenant.planning.placement.policies import (
 )
 from cotenant.planning.sweep import Row
 
+QUOTED_PCTS = (100, TARGET_PCT)
+
 
 class Policy(NamedTuple):
-    """A placement policy by name. The other fields are for experiments on why it performs so."""
+    """A placement policy by name. The other fields vary it, for the policy benchmarks."""
 
     name: str
     fgd_steps: int = 100
@@ -151,10 +152,7 @@ def _commonest_first(rows: Ints) -> tuple[Ints, Ints]:
     return distinct[order], np.argsort(order)[index_of.ravel()]
 
 
-QUOTED_PCTS = (100, TARGET_PCT)
-
-
-class WorkChanges(NamedTuple):
+class _WorkChanges(NamedTuple):
     """How much each step adds to the cluster's total work and to its sum of pod slowdowns."""
 
     work_milli: Floats
@@ -170,7 +168,7 @@ def curve_of(scenario: Scenario, run: PlacementRun) -> list[Row]:
     if scenario.behaviour:
         work = _work_changes(run, pods, scenario.behaviour)
     else:
-        work = WorkChanges(asked.astype(np.float64), gpu_pods.astype(np.float64))
+        work = _WorkChanges(asked.astype(np.float64), gpu_pods.astype(np.float64))
     milli = {
         "allocation": _totals(asked),
         "fragmentation": run.fragmentation_milli.sum(axis=1),
@@ -204,7 +202,7 @@ def figures_of(curve: list[Row]) -> Row:
     }
 
 
-def _work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkChanges:
+def _work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> _WorkChanges:
     """Return how each placement changes the cluster's work and slowdowns under a sharing mode.
 
     A pod that asks for 40% of a GPU wants 40% of the speed that it would have there alone. So its
@@ -232,7 +230,7 @@ def _work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> WorkCh
         for total, change in zip(changes, now - current[:, affected], strict=True):
             np.add.at(total, step[first[affected] + tenants - 1], change)
         current[:, affected] = now
-    return WorkChanges(*changes)
+    return _WorkChanges(*changes)
 
 
 def _totals(changes: Ints | Floats) -> Floats:

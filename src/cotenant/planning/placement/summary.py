@@ -1,4 +1,7 @@
-"""TODO."""
+"""Average the repeats of a placement sweep.
+
+Reports use this module, so it must not import the kernels, which load Numba.
+"""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev

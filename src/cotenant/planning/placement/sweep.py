@@ -1,6 +1,6 @@
 """The placement sweep, which runs every pod list under every mode and policy, with repeats.
 
-Read a placement sweep's nodes and pod lists, and check them before any pod is placed.
+It reads the nodes and the pod lists, and checks them before any pod is placed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -54,7 +54,7 @@ MAX_MODELS = 100
 MAX_ARRIVALS = 2_000_000
 MAX_CLASSES = 20_000
 MAX_CASES = 5_000
-# These are in the units of `estimate_effort`. A core does at least 50 million a second.
+# These are in the units of `_estimate_effort`. A core does at least 50 million a second.
 MAX_RUN_EFFORT = 10**10
 MAX_SWEEP_EFFORT = 10**12
 _MOST_NAMED = 5
@@ -141,7 +141,7 @@ def _whole_numbers(table: Table, name: str, most: int = _LARGEST) -> Ints:
     return table.numbers(name, most=most, whole=True).astype(np.int64)
 
 
-def check_nodes(nodes: Nodes, source: str) -> None:
+def _check_nodes(nodes: Nodes, source: str) -> None:
     """Raise InputError if no node has a GPU, or there are too many GPU models."""
     if not nodes.capacity_milli:
         raise InputError(f"{source}: no node has a GPU")
@@ -149,7 +149,7 @@ def check_nodes(nodes: Nodes, source: str) -> None:
         raise InputError(f"{source}: {models} GPU models are past the limit of {MAX_MODELS}")
 
 
-def check_pods(nodes: Nodes, pod_list: PodList) -> list[str]:
+def _check_pods(nodes: Nodes, pod_list: PodList) -> list[str]:
     """Return notes on the pods that would fit no node even in an empty cluster.
 
     Raise InputError if the list cannot be simulated at all.
@@ -203,7 +203,7 @@ def _why_unplaceable(nodes: Nodes, pod_list: PodList) -> list[tuple[str, str] | 
     return [(*_UNPLACEABLE_REASONS, None)[count] for count in met.tolist()]
 
 
-def estimate_effort(scenario: Scenario, source: str) -> float:
+def _estimate_effort(scenario: Scenario, source: str) -> float:
     """Return an upper bound on how often one run evaluates a node or a pod class.
 
     Raise InputError if the run would be too slow.
@@ -239,10 +239,12 @@ class PlaceSweep:
                 f"{MAX_CASES:,}"
             )
         cluster, lists = read_inputs(nodes, pods)
-        check_nodes(cluster, nodes.name)
+        _check_nodes(cluster, nodes.name)
         # Sentences for the user, such as on the pods that can never be placed.
         self.notes = [
-            note for pod_list in lists for note in (*pod_list.notes, *check_pods(cluster, pod_list))
+            note
+            for pod_list in lists
+            for note in (*pod_list.notes, *_check_pods(cluster, pod_list))
         ]
         self._scenarios: dict[tuple[str, str], Scenario] = {}
         effort = 0.0
@@ -250,7 +252,7 @@ class PlaceSweep:
         for (label, listed), mode in product(labelled, options.mode):
             behaviour = None if mode == IDEAL_MODE else behaviours[mode]
             scenario = self._scenarios[label, mode] = Scenario(cluster, listed.pods, behaviour)
-            effort += runs_per_scenario * estimate_effort(scenario, listed.source)
+            effort += runs_per_scenario * _estimate_effort(scenario, listed.source)
         if effort > MAX_SWEEP_EFFORT:
             raise InputError(
                 f"this sweep is {effort / MAX_SWEEP_EFFORT:.1f} times the limit on work; "

@@ -167,7 +167,7 @@ def _costs(table: Table, jobs: Jobs) -> Floats:
 
 
 def _job_file(form: str, table: Table, jobs: Jobs, notes: list[str]) -> JobFile:
-    """Return the jobs with a way to name their cells that does not keep the large table alive."""
+    """Return the jobs as a `JobFile` that keeps no reference to the large table."""
     source = table.source
     headings = {
         name: table.heading(_count_column(table, name)) for name in ("gpus", "cpus", "nodes")
@@ -325,7 +325,7 @@ def _lacks(table: Table, time: str) -> InputError:
 
 
 def _without_unit(table: Table, time: str) -> InputError:
-    """Return the error for times without a unit. It names both columns, for one fix."""
+    """Return the error for times without a unit, naming all such columns to fix at once."""
     names = [_column(table, each) for each in _WITHOUT_UNIT if time in (each, "runtime")]
     headings = [
         table.heading(name)

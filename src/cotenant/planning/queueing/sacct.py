@@ -167,7 +167,7 @@ def _read_resources(cell: str) -> _Resources:
 
 
 def _gpus(counts: dict[str, int]) -> float:
-    """Count each GPU once: `gres/gpu` is the total, which includes every `gres/gpu:TYPE`."""
+    """Return a job's GPUs. `gres/gpu` is the total, which includes every `gres/gpu:TYPE`."""
     by_type = {found[1]: n for name, n in counts.items() if (found := _GPU.fullmatch(name))}
     total = by_type.pop(None, 0)
     untyped = max(total - sum(by_type.values()), 0)
@@ -257,7 +257,10 @@ def _delimited(line: str, header: Header) -> list[str]:
 
 
 def _with_lists_joined(pieces: list[str]) -> list[str]:
-    """Join `cpu=8,mem=60G` and `node[1,3]` again. A name that repeats starts the next list."""
+    """Rejoin cells such as `cpu=8,mem=60G` and `node[1,3]` that were split at their commas.
+
+    A resource name that repeats starts the next cell.
+    """
     cells: list[str] = []
     names: set[str] = set()
     for piece in pieces:

@@ -1,8 +1,7 @@
 """Run one grid point: work out what each job needs, build the kernel's state, and run the loop.
 
-A job needs either pieces on distinct nodes, or a share of one GPU.
-
-The waiting policies and queue orders: how long each job may wait, and where it queues.
+A job needs either pieces on distinct nodes, or a share of one GPU. The waiting policy decides how
+long it may wait, and the queue order decides where it queues.
 """
 
 import time
@@ -41,8 +40,13 @@ _POLICIES: dict[str, Callable[[float, Jobs], Floats]] = {
 }
 _DESCENDING = {"lifo": "fifo", "ljf": "sjf", "lvjf": "svjf", "ldf": "edf", "lwf": "swf"}
 
+# CPUs are counted in whole millionths, so that giving them back leaves no rounding behind.
+CPU_PARTS = 10**6
+# The compiled kernel cannot handle signals, so it returns to Python about this often.
+_KERNEL_CALL_S = 0.05
 
-class QueueEntries(NamedTuple):
+
+class _QueueEntries(NamedTuple):
     """When each job enters the queue, and when it times out.
 
     The entries are each job's first stay in the queue and then, under cloud first, each job's
@@ -71,7 +75,7 @@ def factor_for_budget(policy: str, budget: float, jobs: Jobs) -> float:
     return budget / gpus * (runtime if plain == "linear_capacity" else 1)
 
 
-def plan_queue_entries(jobs: Jobs, point: GridPoint) -> QueueEntries:
+def _plan_queue_entries(jobs: Jobs, point: GridPoint) -> _QueueEntries:
     """Work out how long each job may wait under a point's waiting policy."""
     is_filtered = (jobs.gpus == 0) & point.waiting_policy.endswith(FILTER_CPU)
     wait = np.where(is_filtered, 0.0, _policy_wait(jobs, point))
@@ -80,10 +84,10 @@ def plan_queue_entries(jobs: Jobs, point: GridPoint) -> QueueEntries:
     if not point.is_cloud_first:
         timeout = jobs.arrival + wait.clip(0, longest)
         skips = is_filtered | (jobs.runtime < trial)
-        return QueueEntries(jobs.arrival, timeout, skips, np.full(len(jobs), np.inf))
+        return _QueueEntries(jobs.arrival, timeout, skips, np.full(len(jobs), np.inf))
     back = jobs.arrival + trial
     second_wait = (point.preempt_cloud_ratio * (wait - trial)).clip(0, longest)
-    return QueueEntries(
+    return _QueueEntries(
         np.concatenate([jobs.arrival, back]),
         np.concatenate([jobs.arrival, back + second_wait]),
         np.zeros(len(jobs), np.bool_),
@@ -92,7 +96,7 @@ def plan_queue_entries(jobs: Jobs, point: GridPoint) -> QueueEntries:
 
 
 def queue_order(
-    jobs: Jobs, queue_entries: QueueEntries, sched_alg: str
+    jobs: Jobs, queue_entries: _QueueEntries, sched_alg: str
 ) -> np.typing.NDArray[np.intp]:
     """Return the entries' indexes from the queue's head to its tail. Ties go by time of entry."""
 
@@ -121,13 +125,6 @@ def _policy_wait(jobs: Jobs, point: GridPoint) -> Floats:
     error = Stream.ESTIMATES.of(point.seed).normal(0, point.time_estimator_error / 100, len(jobs))
     estimate = (jobs.runtime * (1 + error)).clip(0)
     return np.asarray(point.waiting_factor * hourly_price(jobs.gpus, jobs.cpus) * estimate)
-
-
-# CPUs are counted in whole millionths, so that giving them back leaves no rounding behind.
-CPU_PARTS = 10**6
-
-# The compiled kernel cannot handle signals, so it returns to Python about this often.
-_KERNEL_CALL_S = 0.05
 
 
 class Pieces(NamedTuple):
@@ -232,7 +229,7 @@ class _OnFirstCompile(event.Listener):
 
 
 def _initial_state(jobs: Jobs, point: GridPoint, shares: _Shares, logs: bool) -> State:
-    count, queue_entries = len(jobs), plan_queue_entries(jobs, point)
+    count, queue_entries = len(jobs), _plan_queue_entries(jobs, point)
     pieces = cut_into_pieces(jobs, point.gpus_per_node)
     shapes, shape_of = _shapes(pieces, shares, len(queue_entries.entry) // count)
     piece_counts = np.where(pieces.number > point.cluster_size, 0, pieces.number)
@@ -285,7 +282,7 @@ def _filled(shape: int | tuple[int, int], dtype: np.dtype[Any], **fields: Any) -
     return records
 
 
-def _job_records(jobs: Jobs, queue_entries: QueueEntries, shares: _Shares) -> Records:
+def _job_records(jobs: Jobs, queue_entries: _QueueEntries, shares: _Shares) -> Records:
     alone = jobs.runtime * shares.slowdown_by_share
     return _filled(
         len(jobs),
@@ -324,7 +321,7 @@ def _shapes(pieces: Pieces, shares: _Shares, entries_per_job: int) -> tuple[Reco
 
 
 def _entries(
-    jobs: Jobs, queue_entries: QueueEntries, sched_alg: str, shape_of: Ints
+    jobs: Jobs, queue_entries: _QueueEntries, sched_alg: str, shape_of: Ints
 ) -> tuple[Records, Records]:
     """Return the queue entries, and the entry in each slot.
 

@@ -1,5 +1,5 @@
 """The report of a simulation.
 
-`report` holds its tables, page and terminal output, and `caveats` its warnings. `placement`,
-`queueing`, `sizing` and `stranded` each prepare one kind of simulation, and `charts` draws them.
+`report` holds its tables, page and terminal output, and `caveats` its warnings. `charts` draws the
+charts and prepares the placement and queueing pages. `sizing` and `stranded` show those two kinds.
 """

@@ -1,12 +1,8 @@
-"""Draws the charts of simulations, and picks what to show of a large grid of cases.
+"""The charts of simulations, and the page sections of placement and queueing that hold them.
 
-Each chart's title says that it is simulated, because a chart may be copied out of its page.
-
-Prepares the tables and charts of a placement simulation, from the means over its repeats.
-
-Prepares the tables and charts of a queueing simulation: cloud cost against waiting time.
-
-Policies are compared only on the same workload and cluster.
+Placement is shown as means over its repeats. Queueing policies are compared only on the same
+workload and cluster. Each chart's title says that it is simulated, because a chart may be copied
+out of its page.
 """
 
 import math
@@ -17,7 +13,6 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 from markupsafe import Markup
 
 from cotenant.planning.placement.summary import Summary, summarise
-from cotenant.planning.report import charts
 from cotenant.planning.sweep import Outcome
 from cotenant.reporting.charts import GREY, PALETTE, Spec, draw_titled, number_axis
 from cotenant.reporting.formats import AnyRow, grouped
@@ -29,13 +24,27 @@ _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross")
 _THIRD, _HALF = {"width": 320, "height": 220}, {"width": 490, "height": 270}
 _OF_CAPACITY = "% of GPU capacity"
 
+_MAX_PLACEMENT_PANELS = 8
+# Below this demand, in percent of capacity, every policy places nearly every pod.
+_CURVES_FROM_PCT = 70
+_FULL_PCT = 100
+# The settings that an operator chooses. The others are conditions: the workload, the cluster, and
+# what the scheduler knows about the jobs.
+_CHOICES = (
+    *("waiting_policy", "waiting_factor", "waiting_budget", "sched_alg", "binpack_alg", "loop"),
+    *("backfill", "clip_time", "max_queue_length", "long_job_thres", "preempt_cloud_ratio"),
+)
+_MAX_QUEUEING_PANELS, _MAX_ROWS, _MAX_LISTED = 12, 12, 200
+# More marks than this in one chart would only cover each other.
+_MAX_MARKS = 1500
 
-def series_colours(names: Sequence[str]) -> dict[str, str]:
+
+def _series_colours(names: Sequence[str]) -> dict[str, str]:
     """Give each name a colour of the palette, in order."""
     return dict(zip(names, cycle(PALETTE), strict=False))
 
 
-def curve_chart(
+def _curve_chart(
     points: Sequence[AnyRow], field: str, title: str, policies: Sequence[str]
 ) -> Markup | None:
     """Draw one metric of a placement against the demand that has arrived, for each policy."""
@@ -45,13 +54,13 @@ def curve_chart(
     encoding = {
         "x": number_axis("x", f"Arrived demand, {_OF_CAPACITY}", zero=False, nice=False),
         "y": number_axis("y", _OF_CAPACITY, zero=field != "allocation_pct"),
-        "color": _series(policies, list(series_colours(policies).values())),
+        "color": _series(policies, list(_series_colours(policies).values())),
     }
     mark = {"type": "line", "strokeWidth": 1.8}
     return _draw(title, rows, _THIRD | {"mark": mark, "encoding": encoding})
 
 
-def cause_chart(rows: Sequence[AnyRow]) -> Markup | None:
+def _cause_chart(rows: Sequence[AnyRow]) -> Markup | None:
     """Draw each policy's fragmented capacity at 100% of demand, stacked by cause."""
     causes = list(dict.fromkeys(row["cause"] for row in rows))
     # Use the palette backwards, since the policies in the next chart have its first colours.
@@ -66,7 +75,7 @@ def cause_chart(rows: Sequence[AnyRow]) -> Markup | None:
     return _draw("Fragmented at 100%, by cause", rows, spec)
 
 
-def waiting_chart(marks: Sequence[AnyRow], series: str, names: Sequence[str]) -> Markup | None:
+def _waiting_chart(marks: Sequence[AnyRow], series: str, names: Sequence[str]) -> Markup | None:
     """Draw cloud cost against mean wait, with a line through the Pareto-optimal cases.
 
     `series` is the setting that colours the marks, and `names` are its values.
@@ -83,7 +92,7 @@ def waiting_chart(marks: Sequence[AnyRow], series: str, names: Sequence[str]) ->
     title = None if series == "waiting_policy" else series.replace("_", " ")
     shapes = [shape for shape, _ in zip(cycle(_SHAPES), names, strict=False)]
     styled = position | {
-        "color": _series(names, list(series_colours(names).values()), title),
+        "color": _series(names, list(_series_colours(names).values()), title),
         "shape": _series(names, shapes, title),
     }
     is_crowded = len(marks) > 60
@@ -156,12 +165,6 @@ def spread(items: Sequence[_T], most: int) -> list[_T]:
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
-_MAX_PLACEMENT_PANELS = 8
-# Below this demand, in percent of capacity, every policy places nearly every pod.
-_CURVES_FROM_PCT = 70
-_FULL_PCT = 100
-
-
 class CaseRow(TypedDict):
     """One case of any simulation, as in `results.simulation_cases`."""
 
@@ -199,7 +202,7 @@ def placement_parts(outcomes: Sequence[CaseRow], means: Sequence[AnyRow]) -> dic
             {"first": settings[key][0], "charts": _charts(_summaries(cases[key]), policies)}
             for key in spread(list(settings), _MAX_PLACEMENT_PANELS)
         ],
-        "colour": charts.series_colours(policies),
+        "colour": _series_colours(policies),
     }
 
 
@@ -219,9 +222,9 @@ def _charts(summaries: Sequence[Summary], policies: list[str]) -> list[object]:
     ]
     late = [point for point in points if point["arrived_pct"] >= _CURVES_FROM_PCT]
     return [
-        charts.curve_chart(late, "allocation_pct", "Allocated", policies),
-        charts.curve_chart(points, "fragmentation_pct", "Fragmented", policies),
-        charts.cause_chart(causes),
+        _curve_chart(late, "allocation_pct", "Allocated", policies),
+        _curve_chart(points, "fragmentation_pct", "Fragmented", policies),
+        _cause_chart(causes),
     ]
 
 
@@ -233,17 +236,6 @@ def _by_cause(point: AnyRow) -> dict[str, float]:
         for name, parts in words.items()
         if parts[0] == "fragmentation" and parts[1:-1]
     }
-
-
-# The settings that an operator chooses. The others are conditions: the workload, the cluster, and
-# what the scheduler knows about the jobs.
-_CHOICES = (
-    *("waiting_policy", "waiting_factor", "waiting_budget", "sched_alg", "binpack_alg", "loop"),
-    *("backfill", "clip_time", "max_queue_length", "long_job_thres", "preempt_cloud_ratio"),
-)
-_MAX_PANELS, _MAX_ROWS, _MAX_LISTED = 12, 12, 200
-# More marks than this in one chart would only cover each other.
-_MAX_MARKS = 1500
 
 
 class _Case(TypedDict):
@@ -274,14 +266,18 @@ def bursting_parts(rows: Sequence[AnyRow], settings: Sequence[str]) -> dict[str,
         "group_count": len(groups),
         "panels": [
             _panel(group, series, names, has_choices=bool(choices))
-            for group in spread(groups, _MAX_PANELS)
+            for group in spread(groups, _MAX_QUEUEING_PANELS)
         ],
         "listed": cases[:_MAX_LISTED],
     }
 
 
 def _with_all_trials(row: _Case) -> _Case:
-    """Add the trials that Starburst's cost leaves out, so that cloud first cannot win by them."""
+    """Return a case with the cost of all its cloud trials included.
+
+    Starburst's cost leaves out the trials of jobs that end in the cloud, which would favour the
+    policies that try the cloud first.
+    """
     if not (row.get("uncharged_trial_cost") and row["avg_cloud_cost"]):
         return row
     billed = row["total_cloud_cost"] + row["uncharged_trial_cost"]
@@ -319,5 +315,5 @@ def _panel(rows: list[_Case], series: str, names: list[str], has_choices: bool) 
         "drawn": len(drawn),
         "unbeaten": len(best),
         "rows": spread(best, _MAX_ROWS),
-        "chart": charts.waiting_chart(marks, series, names),
+        "chart": _waiting_chart(marks, series, names),
     }

@@ -1,9 +1,8 @@
-"""Traces how one run's latency rose with the load on each tenant, against one SLO.
+"""Find the load that one replica can take within an SLO, from the latencies of measured runs.
 
-Finds the load at which a new deployment will meet the SLO, given how much deployments differ.
-
-At the mean capacity about half of all deployments miss, however many rounds were measured. So the
-plan uses a prediction bound for the next deployment, and not an interval of the mean.
+Each run gives a `LatencyCurve`, and `safe_load` combines the curves of all rounds. At the mean
+capacity about half of all deployments miss the SLO, however many rounds were measured. So the plan
+uses a prediction bound for the next deployment, and not an interval of the mean.
 """
 
 import math
@@ -39,6 +38,18 @@ _ROOM_FOR_THE_TAIL = 2
 _WIDEST_STEP = 2.5
 _SAME_LOAD = 1e-6
 
+# The factor by which a mean capacity is lowered until its mean latency is within the SLO.
+_STEP_DOWN = 0.999
+_CONFIDENCE_PCT = 95
+# The plan takes the highest load within two bounds, so each gets half of the chance of a miss.
+_QUANTILE = 1 - (1 - _CONFIDENCE_PCT / 100) / 2
+# One round cannot show how deployments differ, so the plan allows for one that is this much slower.
+_MARGIN_PCT = 50
+_SLOWER = 1 + _MARGIN_PCT / 100
+# The number of steps in which loads are tried between two measured ones.
+_STEPS = 32
+_ROUNDING = 1e-9
+
 
 class CurveReason(ReasonCode):
     """Why a run gives no latency curve, if none of its loads has a reason of its own."""
@@ -69,8 +80,9 @@ class LatencyCurve:
     load_points: list[LoadPoint] = field(default_factory=list)
     # The reason for each load that could not be judged.
     unknowns: list[Reason] = field(default_factory=list)
-    # Each tenant's loads that missed below all the passes, and those that passed above the limit.
+    # The loads per tenant whose miss is ignored, because more loads above them passed.
     outweighed: list[float] = field(default_factory=list)
+    # The loads per tenant whose pass is ignored, because a lower load missed.
     uncounted: list[float] = field(default_factory=list)
 
     @property
@@ -237,19 +249,6 @@ def _mean(points: Sequence[PointFacts], column: str) -> float | None:
     return None if None in values else fmean(values)
 
 
-# The factor by which a mean capacity is lowered until its mean latency is within the SLO.
-_STEP_DOWN = 0.999
-_CONFIDENCE_PCT = 95
-# The plan takes the highest load within two bounds, so each gets half of the chance of a miss.
-_QUANTILE = 1 - (1 - _CONFIDENCE_PCT / 100) / 2
-# One round cannot show how deployments differ, so the plan allows for one that is this much slower.
-_MARGIN_PCT = 50
-_SLOWER = 1 + _MARGIN_PCT / 100
-# The number of steps in which loads are tried between two measured ones.
-_STEPS = 32
-_ROUNDING = 1e-9
-
-
 class Range(NamedTuple):
     """A value with a lower and an upper bound. What the measurements do not give is None."""
 
@@ -375,7 +374,10 @@ def safe_load(rounds: RoundCurves, is_measured: bool) -> SafeLoad:
 
 
 def _with_margin(rounds: RoundCurves) -> SafeLoad:
-    """Plan for a slower deployment: its latencies are longer, and a rate loads it more."""
+    """Return the safe load from one round, allowing for a deployment that is `_SLOWER`.
+
+    Such a deployment has longer latencies, and the same request rate loads it more.
+    """
     [curve] = rounds.curves
     found = _highest(
         rounds, curve.interpolated_limit, lambda load: _SLOWER * _slo_ratio_at(curve, load) <= 1
@@ -386,7 +388,7 @@ def _with_margin(rounds: RoundCurves) -> SafeLoad:
 
 
 def _with_confidence(rounds: RoundCurves, proven: float) -> SafeLoad:
-    """Bound both the next deployment's capacity and its latency at that load."""
+    """Return the safe load from several rounds, by prediction bounds on capacity and latency."""
     highest = min(proven, rounds.capacity().low or proven)
     if rounds.has_limit and not rounds.is_closed:
         capacities = [curve.interpolated_limit for curve in rounds.curves]

@@ -1,6 +1,6 @@
-"""Matches the sharing configurations that studies have measured with the work that is demanded.
+"""Match the sharing configurations that studies have measured with the work that is demanded.
 
-Suggests the run that would measure what a sizing lacks.
+Where a measurement is missing, `gap_run` gives the command that would make it.
 """
 
 import json
@@ -31,6 +31,10 @@ _DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use")
 _IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
 # This allows for floating-point error: 0.3 requests/s must need three replicas of 0.1, not four.
 _ROUNDING = 1e-6
+
+_ROUNDS = 5
+_SHORTEST_S = 60
+_MOST_IN_FLIGHT = 4096
 
 
 class MeasurementSource(NamedTuple):
@@ -115,7 +119,7 @@ def has_equal_tenants(run: RunFacts) -> bool:
 
 
 def find_configs(sources: Iterable[MeasurementSource]) -> list[SharingConfig]:
-    """Return the configurations with equal tenants that were measured, except with traces."""
+    """Return the configurations with equal tenants that were measured, skipping trace replays."""
     configs: dict[str, SharingConfig] = {}
     for source in sources:
         for arm in source.judgement.arms:
@@ -287,11 +291,6 @@ def group_demands(demands: Sequence[Demand], configs: Sequence[SharingConfig]) -
         )
         for (work, goal), alike in members.items()
     ]
-
-
-_ROUNDS = 5
-_SHORTEST_S = 60
-_MOST_IN_FLIGHT = 4096
 
 
 def gap_run(

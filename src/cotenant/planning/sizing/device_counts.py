@@ -110,12 +110,12 @@ class Part:
     devices_at_most: int | None = None
     replicas: int | None = None
     headroom_pct: Range = field(default_factory=Range)
-    # Whether the SLO was ever missed. If not, the headroom is a lower bound.
+    # Whether any measured load missed the SLO. If not, the headroom is a lower bound.
     has_limit: bool = False
     power_w: Range = field(default_factory=Range)
     # The predicted mean time between two TTFT misses, if the source states one.
     tau_minutes: float | None = None
-    # If no load held: the load per tenant that missed the SLO.
+    # The load per tenant that missed the SLO, if no load passed.
     missed_at: float = math.inf
     predicted: Predictions = field(default_factory=Predictions)
     caveats: list[str] = field(default_factory=list)
@@ -228,7 +228,7 @@ class _Sizer:
         return Part(self.group, self.config, verdict, reason, self.measurement, gap_runs=[gap])
 
     def _without_a_pass(self) -> Part:
-        """Return the part for a measurement in which some round held no load at all."""
+        """Return the part for a measurement in which some round passed at no load."""
         failed, rounds = self.rounds.failed, len(self.rounds.curves)
         point = failed[0].load_points[0]
         reason = SizeReason.LOWEST_LOAD_FAILED.of(

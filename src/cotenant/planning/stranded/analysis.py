@@ -1,10 +1,8 @@
 """Compute how much of a cluster's GPU capacity is stranded, and why.
 
+`stranded` is the entry point. It checks each GPU pod against each idle device, and names the first
+cause that rules the device out. The same check explains why each pending GPU pod fits on no node.
 The analysis counts what pods request, not what they use.
-
-Check which idle devices a pod could use, and name the first cause that rules out each other.
-
-The same check explains why each pending GPU pod fits on no node.
 """
 
 import re
@@ -64,7 +62,7 @@ CAUSES = {
     USABLE,
 ) = range(len(CAUSES) + 1)
 # From this cause on, a pod is eligible for the device and lacks only room.
-FIRST_SHORTAGE = _TENANT_LIMIT
+_FIRST_SHORTAGE = _TENANT_LIMIT
 Codes = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
@@ -72,6 +70,21 @@ PENDING_COLUMNS = ("pod", "asks", "cause", "why", "scheduler_says")
 _NAMES = (*CAUSES, "fits")
 # The causes, from the furthest that a node can be from taking the pod to the nearest.
 _NEARNESS = (*_NAMES[:5], "gpus_taken", *_NAMES[5:-1], "not_understood", "fits")
+
+# gpus = allocated + idle + unknown. Three amounts are parts of the idle GPUs. `stranded` is what
+# the pods that are eligible for a GPU could not use, on average. `unusable` is what none of them
+# could use. `fragmentation` is the average over all GPU pods, as in the placement simulator.
+AMOUNTS = (
+    "gpus",
+    "allocated_gpus",
+    "idle_gpus",
+    "unknown_gpus",
+    "stranded_gpus",
+    "unusable_gpus",
+    "fragmentation_gpus",
+    *(f"stranded_{cause}_gpus" for cause in CAUSES),
+)
+_BY_CAUSE = -len(CAUSES)
 
 
 class NodeRules(NamedTuple):
@@ -104,19 +117,19 @@ class NodeRules(NamedTuple):
         return self._match(node, _TYPE_LABELS.__contains__)
 
     def allow(self, node: Node) -> bool:
-        """Tell whether a node passes all the rules, and has no taint that the pod cannot bear."""
+        """Tell whether a node passes all the rules, and the pod tolerates its taints."""
         blocking = (taint for taint in node.spec.taints if taint.effect != "PreferNoSchedule")
         return self._match(node, lambda _: True) and all(map(self._tolerate, blocking))
 
-    def _match(self, node: Node, counts: Callable[[str], bool]) -> bool:
-        """Tell whether the selector and affinity hold, testing only the keys that `counts`."""
+    def _match(self, node: Node, is_tested: Callable[[str], bool]) -> bool:
+        """Tell whether the selector and affinity hold on the keys that pass `is_tested`."""
         labels, fields = node.metadata.labels, {"metadata.name": node.metadata.name}
 
         def all_hold(requirements: tuple[Requirement, ...], values: Mapping[str, str]) -> bool:
             return all(
                 _holds(requirement, values)
                 for requirement in requirements
-                if counts(requirement.key)
+                if is_tested(requirement.key)
             )
 
         return all_hold(self.selector, labels) and any(
@@ -169,7 +182,7 @@ class Shape(NamedTuple):
         return cls(tenant.gpu_requests, NodeRules.of(tenant.pod.spec), requests)
 
 
-class FitChecker:
+class _FitChecker:
     """Checks pod shapes against every device in the cluster that has capacity left.
 
     Its arrays by device list those devices node by node.
@@ -291,8 +304,8 @@ def _against_device(device: Device, request: GpuRequest) -> int:
     return USABLE if device.has_room(request) else _SLIVERS
 
 
-def pending_rows(
-    tenants: Sequence[Tenant], hosts: Sequence[Host], fit: FitChecker
+def _pending_rows(
+    tenants: Sequence[Tenant], hosts: Sequence[Host], fit: _FitChecker
 ) -> Iterator[Row]:
     """Yield a row for each pending GPU pod that says why it does not fit.
 
@@ -330,7 +343,7 @@ def pending_rows(
 
 
 def _causes_by_node(
-    shape: Shape, hosts: Sequence[Host], mechanisms: Sequence[set[str]], fit: FitChecker
+    shape: Shape, hosts: Sequence[Host], mechanisms: Sequence[set[str]], fit: _FitChecker
 ) -> dict[str, str]:
     """Return, for each node by name, the cause that keeps a pod from it, or `fits`."""
     nearest = np.full(len(hosts), -1)
@@ -366,22 +379,6 @@ def _summarise_causes(causes: dict[str, str]) -> tuple[str, str]:
     return ranked[0], ", ".join(f"{cause} on {counts[cause]}" for cause in ranked)
 
 
-# gpus = allocated + idle + unknown. Three amounts are parts of the idle GPUs. `stranded` is what
-# the pods that are eligible for a GPU could not use, on average. `unusable` is what none of them
-# could use. `fragmentation` is the average over all GPU pods, as in the placement simulator.
-AMOUNTS = (
-    "gpus",
-    "allocated_gpus",
-    "idle_gpus",
-    "unknown_gpus",
-    "stranded_gpus",
-    "unusable_gpus",
-    "fragmentation_gpus",
-    *(f"stranded_{cause}_gpus" for cause in CAUSES),
-)
-_BY_CAUSE = -len(CAUSES)
-
-
 class Stranded(NamedTuple):
     """The result of the analysis, in values that JSON can hold.
 
@@ -409,11 +406,11 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
     snapshot = Snapshot.of(read_objects(files), source)
     require_gpus(snapshot, source)
     hosts, mix = snapshot.hosts, Counter(map(Shape.of, snapshot.mix))
-    fit = FitChecker(hosts)
+    fit = _FitChecker(hosts)
     table = _amounts(fit, mix)
     if not mix:
         snapshot.notes.add("warning", "no pod asks for a GPU, so there is no mix to judge by")
-    pending = list(pending_rows(snapshot.tenants, hosts, fit))
+    pending = list(_pending_rows(snapshot.tenants, hosts, fit))
     counted = [index for index, host in enumerate(hosts) if host.gpus]
     total = _amounts_by_name(table.sum(axis=0))
     summary = {
@@ -455,8 +452,8 @@ def require_gpus(snapshot: Snapshot, source: str) -> None:
         raise InputError(" ".join([f"{source}: no node has GPUs that can be counted.", *notes]))
 
 
-def _amounts(fit: FitChecker, mix: Counter[Shape]) -> Floats:
-    """Return a row of AMOUNTS for each part of a node in the fit, with NaN where unknown."""
+def _amounts(fit: _FitChecker, mix: Counter[Shape]) -> Floats:
+    """Return a row of AMOUNTS for each node and GPU model, with NaN where unknown."""
     pods, devices = np.zeros((len(fit.left), USABLE + 1)), np.arange(len(fit.left))
     # Sorting puts equal requests together, since the cache of their results is small.
     for shape, count in sorted(mix.items(), key=lambda item: hash(item[0].gpu_requests)):
@@ -464,7 +461,7 @@ def _amounts(fit: FitChecker, mix: Counter[Shape]) -> Floats:
     # Only eligible pods count for a device. Otherwise a cluster with a pool for each kind of work
     # would be stranded even while empty.
     eligible = pods.copy()
-    eligible[pods[:, FIRST_SHORTAGE:].any(axis=1), :FIRST_SHORTAGE] = 0
+    eligible[pods[:, _FIRST_SHORTAGE:].any(axis=1), :_FIRST_SHORTAGE] = 0
     lost, over_all = (fit.lost(item) for item in (eligible, pods))
     unusable = fit.lost(np.where(pods[:, USABLE:] > 0, np.eye(USABLE + 1)[USABLE], pods))
     held = np.array([[host.gpus, host.allocated, host.idle, host.unknown] for _, host in fit.parts])

@@ -185,7 +185,7 @@ class NodeReader:
         return self._gpus_by_cloud() or (0 if self._profile else self._number_label(f"{GPU}.count"))
 
     def known_gpus(self, dra: Dra) -> int:
-        """Return the number of physical GPUs by every list of them, or 0 if there is none."""
+        """Return the highest count of physical GPUs by labels, DRA, HAMi or Volcano, or 0."""
         listed = (registered_gpus(self._node, scheduler) for scheduler in VGPU_SCHEDULERS)
         return max(self.labelled_gpus, dra.gpus(self._node.metadata.name), *listed)
 

@@ -54,6 +54,7 @@ class Tenant:
     claims: dict[str, list[GpuRequest]] = field(default_factory=dict)
     # The node on which those claims already hold GPUs.
     claimed_node: str = ""
+    # The GPUs that it takes through NVIDIA_VISIBLE_DEVICES, unseen by schedulers.
     attached: set[str] = field(default_factory=set)
     # Why the pod's use of GPUs is not understood, if it is not.
     problem: str = ""
@@ -159,8 +160,8 @@ def gpu_groups(pod: Pod) -> list[str]:
 
 def is_reservation(pod: Pod, requests: Amounts) -> bool:
     """Tell whether a pod is KAI's placeholder, which keeps other schedulers off a shared GPU."""
-    is_marked = pod.metadata.namespace in _RESERVATION_NAMESPACES or bool(gpu_groups(pod))
-    return is_marked and GPU in requests
+    is_kai_pod = pod.metadata.namespace in _RESERVATION_NAMESPACES or bool(gpu_groups(pod))
+    return is_kai_pod and GPU in requests
 
 
 def _attached_devices(pod: Pod) -> set[str]:

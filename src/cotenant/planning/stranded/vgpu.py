@@ -72,7 +72,7 @@ def registered_devices(node: Node, scheduler: VgpuScheduler) -> list[Device]:
 
 
 def registered_gpus(node: Node, scheduler: VgpuScheduler) -> int:
-    """Return the number of GPUs in the register, in whatever mode. 0 if it cannot be read."""
+    """Return how many GPUs a node's annotation lists in any mode, or 0 if it is unreadable."""
     try:
         cards = _cards(node.metadata.annotations.get(scheduler.register, "").strip(), scheduler)
         return len({card["id"] for card in cards if int(card["devmem"]) > 0})

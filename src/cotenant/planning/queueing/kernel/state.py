@@ -1,6 +1,4 @@
-"""All the data that the event loop reads and writes, as NumPy arrays of records.
-
-The queue of waiting jobs, and the binary heaps behind it and behind the pending events.
+"""The event loop's data, as NumPy arrays of records, and the operations on its queue and heaps.
 
 Every queue entry's rank is known before the run, so nothing is ever sorted. Any job can be removed
 from a heap, not only the least. Ties go to the lower job number.
