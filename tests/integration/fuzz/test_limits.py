@@ -36,14 +36,14 @@ HEADROOM_BYTES = 400 * 2**20
 UNITS = {"MiB": 2**20, "GiB": 2**30, "hours": 3600}
 # The limits in the page's order. A name without a module is in the module named before it.
 STATED = """
-common.yaml_input:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS MAX_LOAD_S
+common.input_files:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS MAX_LOAD_S
 config.params:MAX_DURATION_S benchmark.plan.schedules:MAX_POINT_REQUESTS
 config.traces:MAX_TRACE_BYTES MAX_TRACE_REQUESTS benchmark.plan.build:MAX_PROMPT_TOKENS
 study.plan.grid:MAX_VALUES MAX_CELLS MAX_ARMS study.plan.build:MAX_RUNS
 
 exchange.tools.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES
 exchange.tools.aiperf_summary:MAX_JSON_BYTES exchange.tools.results:MAX_RESULT_BYTES
-exchange.tools.aiperf_points:MAX_FOLDERS MAX_DEPTH
+exchange.tools.aiperf_export:MAX_FOLDERS MAX_DEPTH
 common.tables.sheets:MAX_COLUMNS MAX_LINES MAX_LINE_CHARS MAX_TABLE_BYTES MAX_ROWS MAX_TABLE_BYTES
 power.train.features:MAX_ROWS power.logs.reading:MAX_COLUMNS power.train.features:MAX_FEATURES
 power.train.model:MAX_MODEL_BYTES exchange.bundle.contents:MAX_FILES MAX_FILE_BYTES MAX_DEPTH

@@ -17,7 +17,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.config.secrets import redacted
 from cotenant.jobs.frozen_files import frozen_files_of, frozen_programs, frozen_trace
-from cotenant.kube import agents as programs
+from cotenant.kube import agents
 from cotenant.orchestration import freezing, services
 from cotenant.orchestration.modes import modes_in_use
 from cotenant.power.plan import PowerPlan, plan_power
@@ -188,10 +188,10 @@ def test_a_power_run_keeps_its_plan_and_its_programs_through_an_upgrade(
 ):
     context, given = context_of("power_model"), {"site": "lab", "model": "mine"}
     plan = freezing.frozen_job(context, PowerPlan, lambda found: plan_power(found, given))
-    before = programs.pod_programs()
+    before = agents.pod_programs()
     (upgraded := tmp_path / "include/collectors").mkdir(parents=True)
     (upgraded / "collector.py").write_text("newer")
-    monkeypatch.setattr(programs, "bundled_dir", lambda: tmp_path)
+    monkeypatch.setattr(agents, "bundled_dir", lambda: tmp_path)
     assert freezing.frozen_job(context, PowerPlan, fail_if_planned) == plan
     assert frozen_programs(files_of(engine, context)) == before
 

@@ -86,6 +86,11 @@ def test_such_a_word_in_a_row_of_data_is_no_label(read, text):
     assert read(text) == [("a", 1), ("summary", 2)]
 
 
+@pytest.mark.parametrize("name", ["Moving Average", "running total", "k-means", "sum_rows"])
+def test_a_name_may_contain_such_a_word(read, name):
+    assert read(f"HEADER\na,10,1\n{name},20,2") == [("a", 1), (name, 2)]
+
+
 @pytest.mark.parametrize("blank", ["", "[N/A]", " n/a ", "-", "NaN", "NULL", "#N/A", "\\N"])
 def test_a_blank_cell_has_no_value(read, blank):
     assert read(f"HEADER\na,10,{blank}\nb,20,2") == [("a", None), ("b", 2)]
