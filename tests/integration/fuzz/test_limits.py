@@ -50,8 +50,8 @@ power.train.model:MAX_MODEL_BYTES exchange.bundle.contents:MAX_FILES MAX_FILE_BY
 exchange.bundle.table_files:MOST_GROWTH selftest.result:MAX_RESULT_BYTES
 
 common.tables.table:MAX_FILE_BYTES planning.stranded.files:MAX_YAML_BYTES
-planning.placement.model:MAX_NODES planning.placement.inputs:MAX_MODELS
-planning.placement.model:MAX_PODS planning.placement.inputs:MAX_CLASSES MAX_ARRIVALS MAX_CASES
+planning.placement.model:MAX_NODES planning.placement.sweep:MAX_MODELS
+planning.placement.model:MAX_PODS planning.placement.sweep:MAX_CLASSES MAX_ARRIVALS MAX_CASES
 MAX_RUN_EFFORT MAX_SWEEP_EFFORT planning.queueing.options:MAX_JOBS
 planning.queueing.sweep:MAX_COMBINATIONS MAX_POINTS MAX_SIMULATED_JOBS
 planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS

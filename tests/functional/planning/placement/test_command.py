@@ -142,7 +142,7 @@ def test_bad_options_are_refused(place, tmp_path, words, message):
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("inputs.MAX_RUN_EFFORT", "3 different requests"),
+        ("sweep.MAX_RUN_EFFORT", "3 different requests"),
         ("sweep.MAX_SWEEP_EFFORT", "the limit on work"),
     ],
 )
