@@ -13,7 +13,7 @@ from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.reporting.formats import Format, print_note, print_records
 from cotenant.stack.progress import say
-from cotenant.study.store.history import NO_FIGURE, NOT_CHECKED, latest_history
+from cotenant.study.store.judging import NO_FIGURE, NOT_CHECKED, latest_history
 from cotenant.warehouse.reading import ask, connect, job_in, simulation_in
 
 # The published study that `report` shows while the warehouse is empty.

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from cotenant.common.validation import Model
-from cotenant.reporting.caveats import cpu_caveat
+from cotenant.reporting.report import cpu_caveat
 
 # Shares are in thousandths of a device.
 WHOLE = 1000

@@ -10,8 +10,8 @@ from uuid import UUID
 
 from cotenant.config.probe_templates import TIMING_VALUES, Probe
 from cotenant.probes.parser import LogSummary, Section
-from cotenant.reporting.caveats import Caveat, status_caveats
 from cotenant.reporting.formats import AnyRow, grouped
+from cotenant.reporting.report import Caveat, status_caveats
 from cotenant.warehouse.reading import Reader, Row, can_read, rows_of
 
 _SAME_NODE = "it shared the launcher's node, so its figures crossed no network"

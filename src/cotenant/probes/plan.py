@@ -18,8 +18,7 @@ from cotenant.config.job_plans import JobPlan
 from cotenant.config.params import WHOLE, Name, ProbeNames, ProbeOptions
 from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.site import Labels, refuse
-from cotenant.probes.addons import Addon, one_of
-from cotenant.probes.planned_probe import PlannedProbe, chosen_probes, plan_probe
+from cotenant.probes.planned_probe import Addon, PlannedProbe, chosen_probes, one_of, plan_probe
 from cotenant.probes.runner import SHUTDOWN_GRACE_S
 
 OnePerNode = Literal["preferred", "required", "same_node"]

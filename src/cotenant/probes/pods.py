@@ -24,8 +24,7 @@ from cotenant.kube.pods import (
     with_gpus,
     with_volume,
 )
-from cotenant.probes.addons import Addon
-from cotenant.probes.planned_probe import SCRATCH_DIR, PlannedProbe, ProbePod
+from cotenant.probes.planned_probe import SCRATCH_DIR, Addon, PlannedProbe, ProbePod
 from cotenant.probes.runner import SHUTDOWN_GRACE_S, RunnerConfig
 
 _PROBE_ROLE = "probe"

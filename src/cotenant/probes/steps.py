@@ -10,8 +10,7 @@ from cotenant.jobs.node_job import NodeJob, NodeJobAttempt
 from cotenant.kube.client import Cluster
 from cotenant.kube.node.facts import foreign_gpu_pods, visiting_load_pod
 from cotenant.kube.pods import Create
-from cotenant.probes.execution import STOP_LIMIT_S, Execution, InstallTools
-from cotenant.probes.following import FollowedPod
+from cotenant.probes.execution import STOP_LIMIT_S, Execution, FollowedPod, InstallTools
 from cotenant.probes.plan import START_LIMIT_S, ProbePlan
 from cotenant.probes.pods import PodPlacement, unfit_nodes
 from cotenant.probes.store import latest_outcomes

@@ -8,8 +8,8 @@ import jinja2
 
 from cotenant.common.text import UNKNOWN, duration, listed, number
 from cotenant.reporting import wording
-from cotenant.reporting.caveats import NOTICE_CODES
 from cotenant.reporting.formats import AnyRow, grouped
+from cotenant.reporting.report import NOTICE_CODES
 
 _REFRESH_S = 30
 # A page may run no script and load nothing from the network.

@@ -1,10 +1,73 @@
-"""The interface that every kind of report offers to the commands and the web routes."""
+"""The interface that every kind of report offers to the commands and the web routes.
+
+The `Caveat` type, and the caveats that several kinds of report share.
+
+A report builds each caveat once, and its page, its terminal output and its data all show that text.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from cotenant.reporting.caveats import Caveat
 from cotenant.reporting.formats import AnyRow, Format
+
+STATUS_CODES = ("running", "stopped", "failed")
+# A page shows the caveats with these codes at its top, above the results.
+NOTICE_CODES = (*STATUS_CODES, "imported", "simulated", "cpu")
+_LONGEST_FAILURE = 900
+
+
+class Caveat(NamedTuple):
+    """Something that a reader must know before relying on a result."""
+
+    # A stable name for programs and tests, such as "cpu" or "one_round".
+    code: str
+    # One or more whole sentences for people.
+    text: str
+    # The scenario of a study that the caveat concerns, or None for the whole report.
+    scenario: str | None = None
+    # The arms of a study that the caveat concerns, or none for all of them.
+    arms: tuple[str, ...] = ()
+
+    def applies_to(self, scenario: str, arm: str | None = None) -> bool:
+        """Tell whether the caveat concerns a scenario, or one arm in that scenario."""
+        concerns_arm = arm is None or not self.arms or arm in self.arms
+        return self.scenario in (None, scenario) and concerns_arm
+
+
+def cpu_caveat(opening: str = "These are", has_gpu_results: bool = False) -> Caveat:
+    """Return the warning that CPU results say nothing about a GPU.
+
+    `opening` is the start of the sentence, up to the words "CPU cores".
+    """
+    scope = "in those" if has_gpu_results else "here"
+    return Caveat("cpu", f"{opening} CPU cores. Nothing {scope} carries over to a GPU.")
+
+
+def origin_caveat(origin: str, what: str = "These results", ending: str = ".") -> Caveat:
+    """Return the warning that results were "imported" or "simulated", with that word as its code.
+
+    `ending` closes the sentence, and may add to it.
+    """
+    return Caveat(origin, f"{what} were {origin}: cotenant did not measure them{ending}")
+
+
+def status_caveats(
+    noun: str, status: str, failure: str | None, if_running: str = "", if_failed: str = ""
+) -> list[Caveat]:
+    """Return the caveat of work that is running, was stopped or has failed, or else no caveat.
+
+    `noun` names the work, such as "This job". `if_running` and `if_failed` are added sentences.
+    """
+    if status == "running":
+        text = f"Still running, so the results are provisional. {if_running}"
+        return [Caveat(status, text.strip())]
+    if not failure:
+        return []
+    if status != "stopped":
+        is_cut = len(failure) > _LONGEST_FAILURE
+        failure = f"{noun} failed: {failure[:_LONGEST_FAILURE]}{' [cut]' * is_cut}"
+    text = f"{failure.rstrip('.')}. {if_failed}"
+    return [Caveat("stopped" if status == "stopped" else "failed", text.strip())]
 
 
 class PageContext(NamedTuple):

@@ -11,7 +11,7 @@ from cotenant.config.probe_templates import Probe
 from cotenant.power.record.node_meters import NVML_READING, choose_nvml_reading, series_in
 from cotenant.power.record.pods import gpu_rounds
 from cotenant.power.train.recording import Machine, Meter, Recording, Step, check_recording
-from cotenant.probes.readers import UnreadableError, read_values
+from cotenant.probes.parser import UnreadableError, read_values
 from cotenant.selftest.archive import STRESSES
 from cotenant.selftest.assumptions import (
     Assumption,

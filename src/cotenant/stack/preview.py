@@ -39,8 +39,13 @@ from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
 from cotenant.stack.gpus.engines import obtain_engine_and_models
 from cotenant.stack.services import analyst_url
-from cotenant.study.plan.build import StudyPlan, dag_ids, plan_study
-from cotenant.study.plan.estimate import describe_device_time, estimate_study
+from cotenant.study.plan.build import (
+    StudyPlan,
+    dag_ids,
+    describe_device_time,
+    estimate_study,
+    plan_study,
+)
 from cotenant.study.store.studies import earlier_start_ups
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect

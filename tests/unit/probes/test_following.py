@@ -2,7 +2,7 @@
 
 import pytest
 
-from cotenant.probes.following import LogStream
+from cotenant.probes.execution import LogStream
 
 
 def stamped(*numbers, stamp=None):

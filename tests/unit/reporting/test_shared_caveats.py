@@ -3,7 +3,7 @@
 import pytest
 
 from cotenant.planning.report.caveats import measurement_caveats
-from cotenant.reporting.caveats import status_caveats
+from cotenant.reporting.report import status_caveats
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotenant.study.verdict.capacity import NoCapacity
+from cotenant.study.verdict.capacity import NoCapacity, SloReason
 from cotenant.study.verdict.facts import Latencies, StudyFacts
 from cotenant.study.verdict.history import judge_series
 from cotenant.study.verdict.judgement import Judgement
-from cotenant.study.verdict.slo import SloReason
 from cotenant.study.verdict.standings import Reservation
 from tests.support.made_up_studies import OTHERWISE, judged, only, point, rounds, run
 

@@ -3,8 +3,7 @@
 import pytest
 
 from cotenant.benchmark.plan.estimate import StartUp, estimate_run
-from cotenant.study.plan.build import plan_study
-from cotenant.study.plan.estimate import describe_device_time, estimate_study
+from cotenant.study.plan.build import describe_device_time, estimate_study, plan_study
 from tests.support.builders import gpu_plan, plan
 
 

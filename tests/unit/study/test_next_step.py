@@ -5,13 +5,13 @@ import pytest
 from cotenant.study.plan.next_step import (
     RunState,
     Step,
+    TenantSearch,
     Turn,
     counts_started,
     next_step_of_run,
     next_step_of_search,
     step_after_failure,
 )
-from cotenant.study.plan.tenant_search import TenantSearch
 
 SEARCH = TenantSearch(mode="mps", arms={count: f"mps_{count}" for count in (1, 2, 3)})
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.study.plan.build import plan_study
-from cotenant.study.plan.tenant_search import TenantSearch
+from cotenant.study.plan.next_step import TenantSearch
 
 SEARCH = {"site": "example", "max_tenants": 4, "concurrency": 2, "slo_ttft_ms": 500}
 COUNTS = st.sets(st.integers(1, 32), min_size=1)

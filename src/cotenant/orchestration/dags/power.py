@@ -36,8 +36,8 @@ from cotenant.power.params import (
 )
 from cotenant.power.plan import STRESS_NG, EarlierRun, PowerPlan, plan_power
 from cotenant.power.record import steps as recording
-from cotenant.power.record.preflight import preflight
 from cotenant.power.record.recorder import PowerAttempt, PowerJob
+from cotenant.power.record.steps import preflight
 from cotenant.power.store.recordings import earlier_power_run
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.gpus.engines import obtain_engine_and_models

@@ -47,8 +47,7 @@ from cotenant.orchestration.task_context import (
     given_params,
     is_active,
 )
-from cotenant.study.plan.build import Slot, plan_study
-from cotenant.study.plan.estimate import describe_device_time, estimate_study
+from cotenant.study.plan.build import Slot, describe_device_time, estimate_study, plan_study
 from cotenant.study.plan.next_step import (
     RunState,
     Step,

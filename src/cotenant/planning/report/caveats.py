@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from cotenant.reporting.caveats import Caveat, cpu_caveat, origin_caveat, status_caveats
 from cotenant.reporting.formats import AnyRow
+from cotenant.reporting.report import Caveat, cpu_caveat, origin_caveat, status_caveats
 
 
 def simulation_caveats(

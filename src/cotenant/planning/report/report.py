@@ -36,10 +36,9 @@ from cotenant.planning.stranded.analysis import Stranded
 from cotenant.planning.stranded.devices import describe_note
 from cotenant.planning.stranded.files import reduce_snapshot
 from cotenant.planning.sweep import Simulation
-from cotenant.reporting.caveats import Caveat
 from cotenant.reporting.formats import Format, cells_of, print_note, print_records, print_table
 from cotenant.reporting.pages import Templates
-from cotenant.reporting.report import OFFLINE, PageContext, Report
+from cotenant.reporting.report import OFFLINE, Caveat, PageContext, Report
 from cotenant.study.report.content import run_rows
 from cotenant.warehouse.reading import Reader, Row
 

@@ -17,15 +17,15 @@ from numpy.typing import NDArray
 
 from cotenant.benchmark.metrics.energy import MIN_COVERAGE_PCT
 from cotenant.config.params import Goal
-from cotenant.study.verdict.facts import Latencies, PointFacts, RunFacts
-from cotenant.study.verdict.readings import Readings, combine_points
-from cotenant.study.verdict.slo import (
+from cotenant.study.verdict.capacity import (
     Attainment,
     PassCaveat,
     attainment,
     count_loads,
     fewest_requests,
 )
+from cotenant.study.verdict.facts import Latencies, PointFacts, RunFacts
+from cotenant.study.verdict.readings import Readings, combine_points
 from cotenant.study.verdict.statistics import confidence_interval, prediction_bound
 from cotenant.study.verdict.wording import Reason, ReasonCode
 

@@ -23,8 +23,8 @@ from cotenant.planning.sizing.configurations import (
     why_set_aside,
 )
 from cotenant.planning.sizing.rows import FitVerdict, Predictions
+from cotenant.study.verdict.capacity import PassCaveat, requests_needed
 from cotenant.study.verdict.isolation import isolation_of
-from cotenant.study.verdict.slo import PassCaveat, requests_needed
 from cotenant.study.verdict.wording import Reason, ReasonCode
 
 # The latencies that are predicted for the busiest replica.

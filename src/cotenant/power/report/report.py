@@ -24,13 +24,6 @@ from cotenant.power.store.models import (
     training_rows,
 )
 from cotenant.power.train.features import STRESS, subsample_rows
-from cotenant.reporting.caveats import (
-    STATUS_CODES,
-    Caveat,
-    cpu_caveat,
-    origin_caveat,
-    status_caveats,
-)
 from cotenant.reporting.charts import GREY, PALETTE, Spec, draw_titled, number_axis
 from cotenant.reporting.formats import (
     AnyRow,
@@ -42,7 +35,16 @@ from cotenant.reporting.formats import (
     print_table,
 )
 from cotenant.reporting.pages import Templates
-from cotenant.reporting.report import OFFLINE, PageContext, Report
+from cotenant.reporting.report import (
+    OFFLINE,
+    STATUS_CODES,
+    Caveat,
+    PageContext,
+    Report,
+    cpu_caveat,
+    origin_caveat,
+    status_caveats,
+)
 from cotenant.warehouse.reading import Reader, Row
 
 _T = TypeVar("_T")

@@ -24,7 +24,6 @@ from cotenant.power.train.outcome import (
     model_record,
     prediction_records,
 )
-from cotenant.reporting.caveats import Caveat
 from cotenant.reporting.formats import (
     Format,
     cells_of,
@@ -32,6 +31,7 @@ from cotenant.reporting.formats import (
     print_note,
     print_table,
 )
+from cotenant.reporting.report import Caveat
 
 
 @dataclass(frozen=True)

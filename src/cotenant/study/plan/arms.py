@@ -1,15 +1,27 @@
-"""Builds and names the arms of a study. An arm is a mode with its settings and its site."""
+"""Builds and names the arms of a study. An arm is a mode with its settings and its site.
 
+Sweeps a study's arms over a grid of param values, and filters the resulting cells.
+"""
+
+import hashlib
+import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cache
+from itertools import product
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import create_model
 
 from cotenant.common.errors import InputError
-from cotenant.common.validation import canonical, match_keys
+from cotenant.common.validation import Model, canonical, match_keys, match_name
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.params import PROBE_PARAMS, RunParams, is_param
-from cotenant.config.templates import Mode, Suite
+from cotenant.config.params import GPU_ONLY_PARAMS, PROBE_PARAMS, RunParams, is_param
+from cotenant.config.site import Site
+from cotenant.config.templates import Engine, Mode, Suite, Template, Workload
 
 # The control arm for each kind of device. A GPU is attached by its UUID, since a node that is set
 # up for another sharing layer has no stock device plugin.
@@ -159,3 +171,205 @@ def _name(arm: PlannedArm, study_site: str) -> str:
         *(f"{key}_{value}".lower() for key, value in in_stored_order(overrides).items()),
     ]
     return re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII).strip("_")[:MAX_NAME_LENGTH]
+
+
+_TEMPLATES: dict[str, type[Template]] = {"model": Workload, "engine": Engine, "suite": Suite}
+MAX_CELLS = 10_000
+MAX_VALUES = 100
+MAX_ARMS = 256
+Filter = Mapping[str, Any]
+
+
+class _Cell(NamedTuple):
+    """One arm with one value of each axis of the grid."""
+
+    arm: PlannedArm
+    values: dict[str, Any]
+
+    def matches(self, wanted: Mapping[str, list[Any]]) -> bool:
+        return all(self.values[key] in values for key, values in wanted.items())
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The arms of a study, and the values of each param (an axis) to sweep them over."""
+
+    catalogue: Catalogue
+    arms: Sequence[PlannedArm]
+    axes: dict[str, list[Any]]
+
+    @classmethod
+    def of(
+        cls, catalogue: Catalogue, arms: Sequence[PlannedArm], given: Mapping[str, Any]
+    ) -> "Grid":
+        """Build a grid from the param `grid`, and check its size and each of its values."""
+        modes = [arm.mode for arm in arms]
+        with _prefix_errors("grid"):
+            if {"mode", "modes"} & {canonical(key) for key in given}:
+                raise InputError("list the modes under `modes`; each is swept over the grid")
+            matched = in_stored_order(match_keys("param", given, _sweepable(modes)))
+            raw = {key: as_values(key, values) for key, values in matched.items()}
+            _require_small(len(arms), raw)
+            axes = {
+                key: [_canonical_value(catalogue, modes, key, value) for value in values]
+                for key, values in raw.items()
+            }
+            for key, values in axes.items():
+                if repeated := [value for value in values if values.count(value) > 1]:
+                    raise InputError(f"{key}: {repeated[0]} is listed twice")
+        return cls(catalogue, arms, axes)
+
+    def swept(self, include: Sequence[Filter], exclude: Sequence[Filter]) -> list[PlannedArm]:
+        """Return an arm for each cell that `include` keeps and `exclude` does not remove.
+
+        The filters see every cell. Only then are cells that give the same arm merged.
+        """
+        cells = list(self._cells())
+        wanted = self._matched("include", include, cells) if include else set(range(len(cells)))
+        kept = sorted(wanted - self._matched("exclude", exclude, cells))
+        if not kept:
+            raise InputError("exclude: no arm is left")
+        distinct: dict[tuple[str, str], PlannedArm] = {}
+        for arm, values in (cells[index] for index in kept):
+            applied = arm.inherited_from({key: values[key] for key in self.axes})
+            distinct.setdefault((arm.name, json.dumps(applied)), _swept_arm(arm, applied))
+        if len(distinct) > MAX_ARMS:
+            raise InputError(f"grid: it has {len(distinct)} arms; the limit is {MAX_ARMS}")
+        return _with_unique_names(list(distinct.values()))
+
+    def _cells(self) -> Iterator[_Cell]:
+        for arm in self.arms:
+            with _prefix_errors(arm.name):
+                fixed = {
+                    key: self._canonical(key, arm.overrides[key])
+                    for key in self.axes
+                    if key in arm.overrides
+                }
+            fixed |= {"mode": arm.mode.name, "arm": arm.name}
+            for values in product(*self.axes.values()):
+                yield _Cell(arm, dict(zip(self.axes, values, strict=True)) | fixed)
+
+    def _matched(self, param: str, filters: Sequence[Filter], cells: Sequence[_Cell]) -> set[int]:
+        """Return the indexes of the cells that match any filter. Each filter must match some."""
+        matched = set[int]()
+        for given in filters:
+            with _prefix_errors(param):
+                wanted = self._read_filter(given, cells)
+                found = {index for index, cell in enumerate(cells) if cell.matches(wanted)}
+                if not wanted or not found:
+                    raise InputError(f"{dict(given)!r:.200} matches no arm")
+            matched |= found
+        return matched
+
+    def _read_filter(self, given: Filter, cells: Sequence[_Cell]) -> dict[str, list[Any]]:
+        wanted = {}
+        for key, listed in match_keys("key", given, ["mode", "arm", *self.axes]).items():
+            if len(values := as_values(key, listed)) > MAX_VALUES:
+                raise InputError(f"{key}: {len(values)} values; the limit is {MAX_VALUES}")
+            wanted[key] = [self._canonical(key, value) for value in values]
+            for value in wanted[key]:
+                if not any(cell.values[key] == value for cell in cells):
+                    raise InputError(f"no arm has {key} {value}")
+        return wanted
+
+    def _canonical(self, key: str, value: object) -> Any:
+        if key == "mode":
+            return self.catalogue.get(Mode, value).name
+        if key == "arm":
+            return match_name("arm", value, [arm.name for arm in self.arms])
+        return _canonical_value(self.catalogue, [arm.mode for arm in self.arms], key, value)
+
+
+def _sweepable(modes: Sequence[Mode]) -> set[str]:
+    """Return the names of the params and options that a grid of these modes may sweep."""
+    unused = frozenset() if any(mode.device_kind == "gpu" for mode in modes) else GPU_ONLY_PARAMS
+    return {*RunParams.model_fields, *(name for mode in modes for name in mode.options)} - unused
+
+
+def as_values(key: str, given: object) -> list[Any]:
+    """Return an axis or a filter as a list of values. The text `2, 3` means `[2, 3]`.
+
+    Each item is one value, even for a param that itself takes a list.
+    """
+    values = given if isinstance(given, list) else [given]
+    if isinstance(given, str):
+        if re.search(r"\d,\d", given) and not re.fullmatch(r"[1-9]\d?(,[1-9]\d?){2,}", given):
+            raise InputError(
+                f"{key}: {given!r:.80} may be one number or several; "
+                "put a space after a list's commas"
+            )
+        values = [part for part in re.split(r"[,;\s]+", given) if part]
+    if given is None or not values:
+        raise InputError(f"{key}: no value is given")
+    return values
+
+
+def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, value: object) -> Any:
+    """Check one value and return it as a run stores it, so that `Eager` is `eager` and "2" is 2."""
+    if key == "site":
+        return catalogue.get(Site, catalogue.site_name(value)).name
+    if key in _TEMPLATES:
+        return catalogue.get(_TEMPLATES[key], value).name
+    if key in RunParams.model_fields and not any(key in mode.options for mode in modes):
+        plain = _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
+        if key == "models":
+            return [catalogue.get(Workload, name).name for name in plain]
+        return catalogue.trace_name(plain) if key == "trace" and plain else plain
+    refusals = []
+    for option in (mode.options[key] for mode in modes if key in mode.options):
+        try:
+            return option.chosen(key, value)
+        except InputError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+@cache
+def _model_of(key: str) -> type[Model]:
+    """Return a model with only this field of `RunParams`, to check a value by itself."""
+    field = RunParams.model_fields[key]
+    alone: dict[str, Any] = {key: Annotated[field.annotation, field]}
+    return create_model(key, __base__=Model, **alone)
+
+
+@contextmanager
+def _prefix_errors(param: str) -> Iterator[None]:
+    """Put the param's name before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{param}: {error}") from None
+
+
+def _require_small(arms: int, axes: Mapping[str, Sequence[object]]) -> None:
+    sizes = [arms, *map(len, axes.values())]
+    if (cells := math.prod(sizes)) > MAX_CELLS:
+        raise InputError(
+            f"its arms and values make {' x '.join(map(str, sizes))} = {cells} cells; "
+            f"the limit is {MAX_CELLS}, before any filter"
+        )
+    for key, values in axes.items():
+        if len(values) > MAX_VALUES:
+            raise InputError(f"{key}: {len(values)} values; the limit is {MAX_VALUES}")
+
+
+def _swept_arm(arm: PlannedArm, values: Mapping[str, Any]) -> PlannedArm:
+    name = "-".join([arm.name, *(name_part(key, value) for key, value in values.items())])
+    return replace(
+        arm, overrides={**arm.overrides, **values}, name=name, swept_from=arm, swept=values
+    )
+
+
+def _with_unique_names(arms: Sequence[PlannedArm]) -> list[PlannedArm]:
+    """Drop repeated arms, and end a name that is too long or taken with a hash of its settings."""
+    named: dict[str, PlannedArm] = {}
+    for arm in arms:
+        name, earlier = arm.name, named.get(canonical(arm.name))
+        if earlier and (earlier.mode, earlier.overrides) == (arm.mode, arm.overrides):
+            continue
+        if earlier or len(name) > MAX_NAME_LENGTH:
+            settings = json.dumps([name, arm.mode.name, arm.overrides], sort_keys=True, default=str)
+            digest = hashlib.sha256(settings.encode()).hexdigest()[:8]
+            name = f"{name[: MAX_NAME_LENGTH - len(digest) - 1]}-{digest}"
+        named[canonical(name)] = replace(arm, name=name)
+    return list(named.values())

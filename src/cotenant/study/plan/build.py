@@ -1,4 +1,7 @@
-"""Plans a study: which runs it starts, with which settings, and in what order."""
+"""Plans a study: which runs it starts, with which settings, and in what order.
+
+Estimates how long a study will hold its devices, before it starts.
+"""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +10,12 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from cotenant.benchmark.plan.build import plan_run, site_gap
+from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.settings import resolve_params, split_options
 from cotenant.benchmark.plan.tenants import with_tenants
 from cotenant.common.errors import InputError
+from cotenant.common.text import duration
 from cotenant.common.validation import Model, canonical, match_keys, match_name
 from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
@@ -18,14 +23,15 @@ from cotenant.config.params import RunParams, StudyParams
 from cotenant.config.templates import Mode, Suite
 from cotenant.study.plan.arms import (
     PER_TENANT_PARAMS,
+    Grid,
     PlannedArm,
     arm_from,
+    as_values,
     controls_for,
     suite_arms,
     with_names,
 )
-from cotenant.study.plan.grid import Grid, as_values
-from cotenant.study.plan.tenant_search import TenantSearch
+from cotenant.study.plan.next_step import TenantSearch
 
 DEFAULT_ROUNDS = 1
 # The params that hold a load on the whole device.
@@ -350,3 +356,43 @@ def _baseline(
                 f"baseline: the search for the most tenants may never run {arm_of[name]}"
             )
     return list(dict.fromkeys(arm_of[name] for name in names))
+
+
+def estimate_study(
+    study: StudyPlan, earlier: Sequence[StartUp] = ()
+) -> list[tuple[Slot, Estimate]]:
+    """Return each slot with its estimate, using the start-up times of `earlier` runs if any."""
+    by_arm = {arm: estimate_run(plan, earlier) for arm, plan in study.plans.items()}
+    by_search = {
+        name: _longest_path([by_arm[arm] for _, arm in sorted(search.arms.items())])
+        for name, search in study.searches.items()
+    }
+    return [(slot, by_search.get(slot.arm) or by_arm[slot.arm]) for slot in study.slots]
+
+
+def describe_device_time(estimates: Sequence[Estimate]) -> str:
+    """Sum up the device time of all these estimates in one line."""
+    runs = sum(each.runs for each in estimates)
+    time = duration(sum(each.device_s for each in estimates))
+    known = sum(each.runs for each in estimates if each.from_earlier_runs)
+    source = {0: "assumed", runs: "as in earlier runs"}.get(known, "partly assumed")
+    bound = " if every search takes its longest" * any(each.is_upper_bound for each in estimates)
+    return f"Device time: about {time} in {runs} run{'s' * (runs != 1)}{bound} (start-up {source})"
+
+
+def _longest_path(counts: Sequence[Estimate]) -> Estimate:
+    """Return the estimate of the longest bisection over these runs."""
+    if len(counts) == 1:
+        return counts[0]
+    middle = (len(counts) - 1) // 2
+    halves = [_longest_path(half) for half in (counts[:middle], counts[middle + 1 :]) if half]
+    first, rest = counts[middle], max(halves, key=lambda half: half.device_s)
+    return Estimate(
+        runs=1 + max(half.runs for half in halves),
+        start_up_s=first.start_up_s + rest.start_up_s,
+        load_s=first.load_s + rest.load_s,
+        faults_s=first.faults_s + rest.faults_s,
+        wrap_up_s=first.wrap_up_s + rest.wrap_up_s,
+        from_earlier_runs=first.from_earlier_runs and rest.from_earlier_runs,
+        is_upper_bound=True,
+    )

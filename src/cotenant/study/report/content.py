@@ -14,8 +14,8 @@ from cotenant.common.validation import match_keys, match_name
 from cotenant.config.params import Goal
 from cotenant.power.store.tenant_energy import tenant_energy_rows
 from cotenant.probes.findings import ProbeRow, nearest_probes, probes_beside, without_bulk
-from cotenant.reporting.caveats import Caveat
 from cotenant.reporting.formats import AnyRow
+from cotenant.reporting.report import Caveat
 from cotenant.study.store.facts import read_study
 from cotenant.study.verdict.arms import ONLY_SCENARIO, baseline_names
 from cotenant.study.verdict.judgement import Judgement

@@ -20,11 +20,11 @@ from cotenant.reporting.formats import (
 from cotenant.reporting.wording import percent, words
 from cotenant.study.report.content import FaultRow, StudyContent
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, baselines_of
+from cotenant.study.verdict.capacity import attainment
 from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, PointFacts, RunFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings, combine_points
 from cotenant.study.verdict.rows import ArmLabels
-from cotenant.study.verdict.slo import attainment
 
 # One arm's points, grouped by load, by GPU, and by whether their throughput is excluded.
 _PointGroups = dict[tuple[float, str, bool], list[PointFacts]]

@@ -1,21 +1,129 @@
-"""Stores the judgement of each study or lone run, so that the views can show it."""
+"""Stores the judgement of each study or lone run, so that the views can show it.
+
+Reads the stored history of each series of like runs, and judges it again.
+"""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import groupby
+from statistics import median
 from typing import Any
 from uuid import UUID
 
 from sqlalchemy import Connection, Engine, Table, delete, func, insert, select
 
+from cotenant.benchmark.metrics.validity import OTHER_WORK_FLAGS
+from cotenant.common.validation import match_name
 from cotenant.power.store.tenant_energy import split_energy
-from cotenant.study.store.facts import read_study
-from cotenant.study.store.history import (
-    judged_history,
-)
+from cotenant.study.store.facts import read_study, run_from
+from cotenant.study.verdict.history import judge_series, series_of, setup_changes
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse import tables
 from cotenant.warehouse.connection import Lock, copy_rows, driver_connection, retry_on_disconnect
+from cotenant.warehouse.reading import Reader, Row, rows_of
 from cotenant.warehouse.tables import runs
+
+# The verdicts of a run with no usable metric: it may have regressed badly, or it was disturbed.
+NO_FIGURE = "no_figure"
+NOT_CHECKED = "not_checked"
+# These flags mean that the measurement was disturbed, and say nothing against the mode itself.
+_DISTURBANCE_FLAGS = {*OTHER_WORK_FLAGS, "load_not_reached", "saturated_generator"}
+_RUNS = """
+    SELECT * FROM results.runs WHERE origin = 'measured' AND status <> 'running' ORDER BY started_at
+"""
+_FLAGS = "SELECT verified, audit_flags FROM results.points WHERE run_id = %s"
+_CAVEATS = """
+    SELECT c.text FROM results.runs r
+    JOIN results.caveats c ON c.subject_id = coalesce(r.study_id, r.run_id)
+    WHERE r.run_id = %s AND (c.arms = '{}' OR r.arm = ANY (c.arms))
+      AND (c.scenario IS NULL OR c.scenario IN (
+        SELECT scenario FROM results.standings s WHERE (s.study_id, s.arm) = (r.study_id, r.arm)))
+    ORDER BY c.position
+"""
+_HISTORY = """
+    SELECT h.*, coalesce(h.study_id, h.run_id) AS occasion, r.versions
+    FROM results.history h JOIN results.runs r USING (run_id)
+    WHERE series = ANY (%s) AND measured_at >= coalesce(%s::timestamptz, '-infinity')
+    ORDER BY series, measured_at, run_id, load, figure
+"""
+
+
+def judged_history(
+    connection: Reader, series: Collection[str], since: datetime | None = None
+) -> list[Row]:
+    """Return the entries of these series since a time, each judged against those before it."""
+    rows = rows_of(connection, _HISTORY, list(series), since)
+    groups = groupby(rows, key=lambda row: row["series"])
+    return [row for _, entries in groups for row in judge_series(list(entries))]
+
+
+def latest_history(
+    connection: Reader, wanted: Mapping[str, str | None], since: datetime | None
+) -> list[Row]:
+    """Return, for each series, the verdicts of the last study or lone run that has ended.
+
+    `wanted` filters the runs by columns such as site, mode and model. A value of None matches all.
+    """
+    runs = rows_of(connection, _RUNS)
+    for key, spelling in wanted.items():
+        if spelling is not None:
+            # A typo must not pass for a clean history.
+            name = match_name(
+                f"measured {key}", spelling, {n for r in runs for n in _names(r, key)}
+            )
+            runs = [run for run in runs if name in _names(run, key)]
+    runs = [run for run in runs if since is None or run["started_at"] >= since]
+    last = {series_of(run_from(run, [], [])): run for run in runs}
+    judged = judged_history(connection, last, since)
+    by_series = {
+        series: list(entries) for series, entries in groupby(judged, lambda row: row["series"])
+    }
+    latest = [
+        row for series, rows in by_series.items() for row in _latest(connection, rows, last[series])
+    ]
+    return sorted(latest, key=lambda row: (row["site"], row["mode"], row["series"]))
+
+
+def _names(run: Row, key: str) -> set[str]:
+    """Return the names by which a run is found: a mixed one, also by each of its models."""
+    return {run[key], *(run[key].split(",") if key == "model" else ())}
+
+
+def _latest(connection: Reader, rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
+    """Yield a row for each load and metric of a series' last study or lone run.
+
+    If that gave no usable metric, yield one row that says so instead.
+    """
+    occasion = last_run["study_id"] or last_run["run_id"]
+    last_rows = [row for row in rows if row["occasion"] == occasion]
+    for _, group in groupby(last_rows, key=lambda row: (row["load"], row["figure"])):
+        same = list(group)
+        yield same[-1] | {"value": median(row["value"] for row in same)}
+    if not last_rows:
+        unknown = ("load", "figure", "value", "usual_value", "change_pct", "noise_pct")
+        versions = {"setup_changes": setup_changes(rows[-1], last_run)}
+        outcome = {
+            "verdict": _verdict_without_figures(connection, last_run),
+            "measured_at": last_run["started_at"],
+            "caveats": [r["text"] for r in rows_of(connection, _CAVEATS, last_run["run_id"])],
+        }
+        yield rows[-1] | dict.fromkeys(unknown) | outcome | versions
+        if outcome["verdict"] == NOT_CHECKED:
+            # A run that was not checked does not hide a regression of the run before it.
+            before = _latest(connection, rows, max(rows, key=lambda row: row["measured_at"]))
+            yield from (row for row in before if row["verdict"] == "regressed")
+
+
+def _verdict_without_figures(connection: Reader, run: Row) -> str:
+    """Tell a run that was stopped or disturbed from one so bad that it gave no metric."""
+    points = rows_of(connection, _FLAGS, run["run_id"])
+    was_disturbed = points and all(
+        point["verified"] and _DISTURBANCE_FLAGS.intersection(point["audit_flags"])
+        for point in points
+    )
+    return NOT_CHECKED if was_disturbed or run["status"] == "stopped" else NO_FIGURE
+
 
 logger = logging.getLogger(__name__)
 # The version of the judging rules. Raise it when a rule or a stored sentence changes, and the next

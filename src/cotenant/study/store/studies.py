@@ -12,7 +12,7 @@ from cotenant.benchmark.plan.estimate import StartUp
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.jobs.interruptions import latest_ending, was_stopped
-from cotenant.study.plan.tenant_search import TenantSearch, Verdict
+from cotenant.study.plan.next_step import TenantSearch, Verdict
 from cotenant.study.verdict.wording import STOPPED_OPENING, run_outcome
 from cotenant.warehouse.tables import runs, studies, study_slots
 

@@ -9,7 +9,7 @@ from textwrap import shorten
 from typing import NamedTuple
 
 from cotenant.common.text import listed
-from cotenant.reporting.caveats import Caveat, cpu_caveat, origin_caveat
+from cotenant.reporting.report import Caveat, cpu_caveat, origin_caveat
 from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
 from cotenant.study.verdict.audit import Flag
 from cotenant.study.verdict.capacity import Capacity

@@ -5,11 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from cotenant.config.params import Goal
-from cotenant.reporting.caveats import Caveat
-from cotenant.study.verdict.advice import Advice, advise
+from cotenant.reporting.report import Caveat
 from cotenant.study.verdict.arms import Arm, baseline_names, by_scenario, group_arms
 from cotenant.study.verdict.audit import audit_points
-from cotenant.study.verdict.capacity import Capacity, capacities
+from cotenant.study.verdict.capacity import Capacity, capacities, point_attainment
 from cotenant.study.verdict.caveats import caveats_of
 from cotenant.study.verdict.comparisons import comparison_rows
 from cotenant.study.verdict.facts import StudyFacts
@@ -27,8 +26,7 @@ from cotenant.study.verdict.rows import (
     SloVerdictRow,
     StandingRow,
 )
-from cotenant.study.verdict.slo import point_attainment
-from cotenant.study.verdict.standings import RankedArm, frontier_rows, rank_arms
+from cotenant.study.verdict.standings import Advice, RankedArm, advise, frontier_rows, rank_arms
 
 
 class Judgement:
