@@ -21,12 +21,12 @@ from cotenant.power.store.recordings import (
     store_isolated,
 )
 from cotenant.power.train import isolation
-from cotenant.power.train import recording as extraction
 from cotenant.power.train.features import feature_groups
 from cotenant.power.train.isolation import Isolated, idle_profile
 from cotenant.power.train.model import PowerModel
 from cotenant.power.train.outcome import ModelTarget
 from cotenant.power.train.recording import Extracted, Recording, check_recording
+from cotenant.power.train.recording import extract as extract_rows
 from cotenant.power.train.training import train as train_all
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def extract(
     for meter in recording.meters:
         if meter.source in params.energy_sources:
             try:
-                meters[meter.source, meter.name] = extraction.extract(recording, meter, params)
+                meters[meter.source, meter.name] = extract_rows(recording, meter, params)
             except CotenantError as error:
                 meters[meter.source, meter.name] = str(error)
     if not meters:

@@ -2,9 +2,9 @@
 
 A probe is a YAML template. It runs in the DAG `node_probe`, or beside a benchmark as a watcher.
 
-- `plan` plans a `node_probe` job, and `planned_probe` and `addons` one probe within a job or run.
+- `plan` plans a `node_probe` job, and `planned_probe` one probe within a job or run.
 - `pods` and `runner` build each pod and its command.
-- `steps` and `execution` run the pods, and `following` streams their logs.
-- `parser` and `readers` turn a log into values, which `store` saves.
-- `findings`, `charts` and `report` show them.
+- `steps` and `execution` run the pods and stream their logs.
+- `parser` turns a log into values, which `store` saves.
+- `findings` and `report` show them.
 """

@@ -1,6 +1,4 @@
-"""One execution of a probe: starts its pods, follows them, and closes its rows.
-
-Follow one pod of a probe from any task: its state, its log as it grows, and its end.
+"""One execution of a probe: start its pods, follow their states and logs, and close its rows.
 
 Each log line is delivered once, and a gap is marked where lines were lost. Lines can be lost
 because the kubelet rotates a log, by default at 10 MiB. An attached reader continues into the new
@@ -44,6 +42,12 @@ _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) (.*)", re.
 logger = logging.getLogger(__name__)
 
 _LAST_LINES_LIMIT_S = 30
+
+_POLL_S = 0.3
+# How long a pod may take to stop: the runner's own grace period, and time for the node to notice.
+STOP_LIMIT_S = SHUTDOWN_GRACE_S + 15
+# Fetches a probe's tools for a site whose pods cannot pull an image, and returns their PATH.
+InstallTools = Callable[[Probe], str]
 
 
 class Line(NamedTuple):
@@ -275,13 +279,6 @@ class FollowedPod:
         with suppress(ApiException, CotenantError, OSError):
             return self._cluster.execute(*self._where, command)
         return ""
-
-
-_POLL_S = 0.3
-# How long a pod may take to stop: the runner's own grace period, and time for the node to notice.
-STOP_LIMIT_S = SHUTDOWN_GRACE_S + 15
-# Fetches a probe's tools for a site whose pods cannot pull an image, and returns their PATH.
-InstallTools = Callable[[Probe], str]
 
 
 class Execution:

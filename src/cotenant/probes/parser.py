@@ -1,12 +1,8 @@
-"""Parse a probe pod's log as it streams in, into the values of each section and a final summary.
+"""Parse a probe pod's log as it streams in, into the values of each section and a summary.
 
 The runner frames each step's output as a section between `COTENANT` marker lines. The log arrives
-in chunks that may end anywhere, even within a line.
-
-Read values and labels from a tool's output, as the readers in a probe's template describe.
-
-The output is first cut into rows, by its format. A row is a function that returns the value of a
-named field, or None if it has no such field.
+in chunks that may end anywhere, even within a line. The readers in the probe's template cut a
+section into rows. A row is a function that returns a named field's value, or None.
 """
 
 import itertools
@@ -34,6 +30,17 @@ _MAX_LABEL = 200
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # Control characters can steer a terminal, and Postgres takes neither NUL nor a lone surrogate.
 _UNSTORABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+# The runner prints no more of a step's standard output, nor of its standard error.
+MAX_OUTPUT_BYTES = 4 * 2**20
+_MARKER = re.compile(r"COTENANT (SETTINGS|SECTION|TIMES|TRUNCATED|EXIT|END) (\d{4}-\S+Z) (.*)")
+_ENDING = re.compile(r"(\d{1,3}) (exited|finished|stopped|timed_out)")
+_CPU_TIME = re.compile(r"(\d{1,9})m ?(\d{1,2}(?:\.\d+)?)s")
+_STREAMS = {b"|": "stdout", b"!": "stderr"}
+MAX_READINGS = 1_000_000
+# A log's reader inserts this where it missed lines. It drops the open section and flags the log.
+LINES_LOST = b"\nCOTENANT LOST\n"
+_EXCERPT = 600
 
 
 class UnreadableError(Exception):
@@ -230,20 +237,6 @@ def _added_up(found: list[Found]) -> list[Found]:
         earlier = totals[key].value if key in totals else 0
         totals[key] = value._replace(value=earlier + value.value)
     return [value for value in totals.values() if math.isfinite(value.value)]
-
-
-# The runner prints no more of a step's standard output, nor of its standard error.
-MAX_OUTPUT_BYTES = 4 * 2**20
-
-_MARKER = re.compile(r"COTENANT (SETTINGS|SECTION|TIMES|TRUNCATED|EXIT|END) (\d{4}-\S+Z) (.*)")
-_ENDING = re.compile(r"(\d{1,3}) (exited|finished|stopped|timed_out)")
-_CPU_TIME = re.compile(r"(\d{1,9})m ?(\d{1,2}(?:\.\d+)?)s")
-_STREAMS = {b"|": "stdout", b"!": "stderr"}
-
-MAX_READINGS = 1_000_000
-# A log's reader inserts this where it missed lines. It drops the open section and flags the log.
-LINES_LOST = b"\nCOTENANT LOST\n"
-_EXCERPT = 600
 
 
 @dataclass

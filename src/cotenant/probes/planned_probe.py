@@ -1,8 +1,7 @@
 """Plan one probe: its options, its pods and their add-ons, checked against what the site allows.
 
-Both a `node_probe` job and a benchmark run with watchers plan their probes here.
-
-Add-ons, which give chosen probes and containers a volume, timing, commands or another image.
+An add-on gives chosen containers a volume, timing, commands or another image. Both a `node_probe`
+job and a benchmark run with watchers plan their probes here.
 """
 
 import re
@@ -53,6 +52,9 @@ _SITE_LISTS: dict[AddonKind, str] = {
     "image": "images",
 }
 
+_Command = Annotated[str, Field(max_length=_MAX_COMMAND_CHARS, pattern=r"^[^\x00]*$")]
+SCRATCH_DIR = "/scratch"
+
 
 def one_of(kind: str, valid: Sequence[str], value: object) -> str:
     """Return the valid name that a value spells, or raise ValueError for pydantic to report."""
@@ -60,9 +62,6 @@ def one_of(kind: str, valid: Sequence[str], value: object) -> str:
         return match_name(kind, value, valid)
     except InputError as error:
         raise ValueError(str(error)) from None
-
-
-_Command = Annotated[str, Field(max_length=_MAX_COMMAND_CHARS, pattern=r"^[^\x00]*$")]
 
 
 class Addon(Model):
@@ -122,9 +121,6 @@ class Addon(Model):
         if self.source not in allowed:
             shown = repr(self.source[:200])
             refuse(site.name, f"{self.addon} with {shown}", f"{key}: [{shown}]")
-
-
-SCRATCH_DIR = "/scratch"
 
 
 class ProbePod(Model):

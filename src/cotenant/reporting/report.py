@@ -1,6 +1,4 @@
-"""The interface that every kind of report offers to the commands and the web routes.
-
-The `Caveat` type, and the caveats that several kinds of report share.
+"""The interface that every kind of report offers, and the caveats that several kinds share.
 
 A report builds each caveat once, and its page, its terminal output and its data all show that text.
 """

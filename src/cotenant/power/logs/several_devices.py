@@ -77,7 +77,7 @@ def sign_of_several_devices(
 
 
 def is_no_measurement(heading: str) -> bool:
-    """Tell whether a column only says which device a row is of, or when it was read."""
+    """Tell whether a column holds a device's identity or a time, and so is not a feature."""
     return bool(_DEVICE.fullmatch(bare_name(heading))) or _is_time(heading)
 
 

@@ -1,5 +1,5 @@
 """Records a device's power draw at idle and under load, as training data for power models.
 
-`preflight` and `steps` are the tasks, `pods` builds their pods, and `recorder` times each step and
+`steps` holds the tasks, `pods` builds their pods, and `recorder` times each step and
 stores its samples. The meters are read by `node_meters` (NVML and RAPL) and `prometheus`.
 """

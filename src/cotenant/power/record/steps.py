@@ -1,7 +1,4 @@
-"""The steps of a power run that hold the node: record idle, each stress, and a served model.
-
-Checks before a power run's first stress that the site is ready and has a working meter.
-"""
+"""The steps of a power run that hold the node: preflight, idle, each stress, and serving."""
 
 import logging
 import time
@@ -52,6 +49,9 @@ from cotenant.power.train.recording import Machine
 logger = logging.getLogger(__name__)
 _TRIAL_S = 0.5
 _MOST_FAILED_REQUESTS = 0.05
+
+# Long enough for a few NVML readings.
+_NVML_TRIAL_S = 1.5
 
 
 def try_loads(attempt: PowerAttempt, create: Create) -> None:
@@ -157,15 +157,15 @@ def save_logs(attempt: PowerAttempt) -> None:
 
 
 class _ClockSteps:
-    """Locks the device's clock at each frequency in turn, through the pod `keeper`.
+    """Locks the device's clock at each frequency in turn, through the agent in the clocks pod.
 
     The original setting is noted on the node, so the teardown can restore it after a failure.
     """
 
-    def __init__(self, attempt: PowerAttempt, keeper: Agent | None) -> None:
-        self._attempt, self._keeper = attempt, keeper
+    def __init__(self, attempt: PowerAttempt, agent: Agent | None) -> None:
+        self._attempt, self._agent = attempt, agent
         self._is_locked = False
-        self._device = keeper.call("describe") if keeper else {}
+        self._device = agent.call("describe") if agent else {}
 
     @property
     def all_mhz(self) -> list[int | None]:
@@ -183,11 +183,11 @@ class _ClockSteps:
         if mhz is None:
             yield
             return
-        assert self._keeper
+        assert self._agent
         cluster, plan = self._attempt.job.fenced_cluster, self._attempt.plan
         record_clocks(cluster, plan.site, self._device["saved"])
         try:
-            self._keeper.call("lock", mhz=mhz, for_s=plan.step_limit_s)
+            self._agent.call("lock", mhz=mhz, for_s=plan.step_limit_s)
         except CotenantError as error:
             self._restore()
             raise CotenantError(f"The clock cannot be locked at {mhz} MHz: {error}") from None
@@ -197,12 +197,12 @@ class _ClockSteps:
 
     def confirm(self) -> None:
         """Renew the lock, and raise an error if it has lapsed. Call it before storing a step."""
-        if self._keeper and self._is_locked:
-            self._keeper.call("renew", for_s=self._attempt.plan.step_limit_s)
+        if self._agent and self._is_locked:
+            self._agent.call("renew", for_s=self._attempt.plan.step_limit_s)
 
     def _restore(self) -> None:
-        assert self._keeper
-        self._keeper.call("restore")
+        assert self._agent
+        self._agent.call("restore")
         self._is_locked = False
         record_clocks(self._attempt.job.fenced_cluster, self._attempt.plan.site, None)
 
@@ -210,9 +210,9 @@ class _ClockSteps:
 @contextmanager
 def _clock_steps_of(attempt: PowerAttempt) -> Iterator[_ClockSteps]:
     with ExitStack() as stack:
-        has_keeper = attempt.plan.params.clock_steps
-        keeper = stack.enter_context(pods_of(attempt).agent(CLOCKS)) if has_keeper else None
-        yield _ClockSteps(attempt, keeper)
+        locks_clocks = attempt.plan.params.clock_steps
+        agent = stack.enter_context(pods_of(attempt).agent(CLOCKS)) if locks_clocks else None
+        yield _ClockSteps(attempt, agent)
 
 
 def _stress_run(attempt: PowerAttempt, stress: Stress) -> StressRun:
@@ -234,10 +234,6 @@ def _served(stress: Stress, load: TenantLoad) -> Work:
         cause = f"{len(errors)} of {count} requests failed: {errors[0]}" if errors else "no request"
         raise CotenantError(f"The stress {stress.load} at {stress.level} failed: {cause}")
     return Work(count - len(errors), "requests")
-
-
-# Long enough for a few NVML readings.
-_NVML_TRIAL_S = 1.5
 
 
 def preflight(

@@ -1,7 +1,4 @@
-"""The report of power models: its tables, caveats, page and terminal output.
-
-Draws predicted against measured power, and the power over a run's steps.
-"""
+"""The report of power models: its tables, caveats, charts, page and terminal output."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -50,6 +47,17 @@ from cotenant.warehouse.reading import Reader, Row
 _T = TypeVar("_T")
 MAX_MARKS = 1200
 _UNLOADED = "idle or rest"
+
+TABLES = ("models", "meters", "workloads", "predictions", "training_rows")
+# The columns that say what a model predicts.
+MODELLED = ("energy_source", "component", "output")
+HELD_OUT_COLUMNS = ("held_out_mae_w", "held_out_mape_pct")
+CHOSEN_COLUMNS = (*MODELLED, "trainer", "feature_group", "gate", *HELD_OUT_COLUMNS)
+# Errors that rest on fewer workloads than this get a caveat.
+_FEW_WORKLOADS = 10
+_CHART_TITLES = {"held_out": "Held-out workloads", "test": "The test file"}
+_TEMPLATES = Templates("power")
+_R = TypeVar("_R", bound=AnyRow)
 
 
 class PredictionRow(TypedDict):
@@ -112,7 +120,7 @@ def steps_chart(
     began = samples[0]["ended_at"]
     is_long = (samples[-1]["ended_at"] - began).total_seconds() > 600
 
-    def mark(row: TrainingRow) -> Spec:
+    def point(row: TrainingRow) -> Spec:
         load = row["workload"].rpartition(" ")[0] or row["workload"]
         return {
             "x": (row["ended_at"] - began).total_seconds() / (60 if is_long else 1),
@@ -122,7 +130,7 @@ def steps_chart(
             "step": row["step"],
         }
 
-    rows = list(map(mark, _downsampled(samples)))
+    rows = list(map(point, _downsampled(samples)))
     loads = [load for (load,) in grouped(rows, "load") if load != _UNLOADED]
     colours = [colour for colour, _ in zip(cycle(PALETTE[:4] + PALETTE[5:]), loads, strict=False)]
     colour = {
@@ -147,18 +155,6 @@ def steps_chart(
 def _downsampled(rows: Sequence[_T]) -> list[_T]:
     """Return as many evenly spaced rows as a chart can show."""
     return [rows[index] for index in subsample_rows(len(rows), MAX_MARKS)]
-
-
-TABLES = ("models", "meters", "workloads", "predictions", "training_rows")
-# The columns that say what a model predicts.
-MODELLED = ("energy_source", "component", "output")
-HELD_OUT_COLUMNS = ("held_out_mae_w", "held_out_mape_pct")
-CHOSEN_COLUMNS = (*MODELLED, "trainer", "feature_group", "gate", *HELD_OUT_COLUMNS)
-# Errors that rest on fewer workloads than this get a caveat.
-_FEW_WORKLOADS = 10
-_CHART_TITLES = {"held_out": "Held-out workloads", "test": "The test file"}
-_TEMPLATES = Templates("power")
-_R = TypeVar("_R", bound=AnyRow)
 
 
 # Each row type names the columns that Python code reads. The rows have more.

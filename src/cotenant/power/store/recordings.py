@@ -1,6 +1,6 @@
-"""Store what a power run records, and load it again for training or retraining.
+"""Store and load what a power run records, and the training rows that are made from it.
 
-Store what each stage of training hands to the next, which may run on another machine.
+Each stage of training may run on another machine, so each stores its result for the next.
 """
 
 import hashlib
@@ -43,6 +43,13 @@ _SAME_S = 0.05
 _RUNS = """
     SELECT job_id::text, site, node, j.device_kind
     FROM results.power_runs JOIN results.node_jobs j USING (job_id)"""
+
+MeterName = tuple[EnergySource, str]
+_SET_DYNAMIC_POWER = text("""
+    UPDATE store.power_training_rows r SET dynamic_power_w = given.watts
+    FROM unnest(CAST(:watts AS float8[])) WITH ORDINALITY given (watts, number)
+    WHERE (job_id, energy_source, component, row_number)
+        = (:job_id, :energy_source, :component, given.number)""")
 
 
 class Progress(NamedTuple):
@@ -238,14 +245,6 @@ def earlier_power_run(connection: Reader, text: str) -> EarlierRun:
         f"retrain_from: no power run {text!r:.80} has samples; "
         + (f"the latest are {listed}" if listed else "none has yet")
     )
-
-
-MeterName = tuple[EnergySource, str]
-_SET_DYNAMIC_POWER = text("""
-    UPDATE store.power_training_rows r SET dynamic_power_w = given.watts
-    FROM unnest(CAST(:watts AS float8[])) WITH ORDINALITY given (watts, number)
-    WHERE (job_id, energy_source, component, row_number)
-        = (:job_id, :energy_source, :component, given.number)""")
 
 
 @dataclass(frozen=True)

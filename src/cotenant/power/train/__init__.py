@@ -1,6 +1,6 @@
 """Train power models from a recording, without touching any service.
 
-The stages follow Kepler's model server. `extraction` turns a `recording` into rows of `features`,
-`isolation` subtracts idle power, and `training` fits each of the `trainers` and chooses among them
-(`outcome`). `model` and `regressors` are the stored form of a model.
+The stages follow Kepler's model server. `recording` turns raw readings into rows of `features`,
+`isolation` subtracts idle power, and `training` fits each kind of model and chooses among them
+(`outcome`). `model` is the stored form of a model.
 """

@@ -1,8 +1,6 @@
-"""The stored form of a power model: one JSON document that holds only numbers and names.
+"""The stored form of a power model: JSON of only numbers and names, so loading it runs no code.
 
-Fitted regression functions stored as plain numbers, so that loading one runs no code.
-
-Each one's `predict` takes rows of features that were divided by their largest absolute value in
+A regressor's `predict` takes features that were divided by their largest absolute value in
 training, and returns watts. Its `takes` tells whether its numbers fit rows of a given width.
 """
 
@@ -27,6 +25,19 @@ _MAX_DEPTH = 8
 _ROWS_AT_ONCE = 512
 _Rows = Annotated[list[list[float]], Field(max_length=MAX_STORED_ROWS)]
 Shape = Literal["logarithmic", "exponential", "logistic"]
+
+_MAX_LEVELS = 2000
+# Clocks within about this ratio count as one.
+_CLOCK_STEP = 1.02
+# Clocks with fewer rows than this are taken for a transition between two states.
+_STEADY_ROWS = 3
+FORMAT = "cotenant-power-model"
+VERSION = 1
+MAX_MODEL_BYTES = 32 * 2**20
+# A value is outside a feature's trained range once it exceeds it by this fraction of the feature's
+# scale.
+_RANGE_SLACK = 0.05
+Verdict = Literal["passed", "failed", "not_gated"]
 
 
 class Stored(BaseModel):
@@ -235,21 +246,6 @@ Regressor = Annotated[
     Linear | Quadratic | ClockAware | Curve | Neighbours | Kernels | Trees,
     Field(discriminator="form"),
 ]
-
-
-_MAX_LEVELS = 2000
-# Clocks within about this ratio count as one.
-_CLOCK_STEP = 1.02
-# Clocks with fewer rows than this are taken for a transition between two states.
-_STEADY_ROWS = 3
-
-FORMAT = "cotenant-power-model"
-VERSION = 1
-MAX_MODEL_BYTES = 32 * 2**20
-# A value is outside a feature's trained range once it exceeds it by this fraction of the feature's
-# scale.
-_RANGE_SLACK = 0.05
-Verdict = Literal["passed", "failed", "not_gated"]
 
 
 class IdleLevel(Stored):

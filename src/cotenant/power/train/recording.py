@@ -1,6 +1,6 @@
-"""The raw readings of a power run, which are all that training needs, and the checks on them.
+"""The raw readings of a power run, the checks on them, and their conversion to training rows.
 
-Turn a recording into training rows. Each row uses only readings from within one step.
+Each row uses only readings from within one step.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,6 +37,13 @@ _MOST_STEPS_WITH_GAPS = 0.2
 # A working meter's highest and lowest steps differ by more than this fraction of the highest.
 _LEAST_RESPONSE = 0.01
 _CLOCK_TOLERANCE = 0.05
+
+# A feature is dropped if less than this fraction of the rows has it. Otherwise all the rows without
+# it would be lost.
+_LEAST_COVERAGE = 0.8
+# Readings that are due at even intervals come a little early or late.
+_JITTER = 0.9
+_MOST_IDLE_USE_PCT = 10
 
 
 class Machine(Model):
@@ -194,14 +201,6 @@ def _name_steps(steps: list[Step]) -> str:
     """Return a phrase such as `steps 3, 4` that names at most ten steps."""
     numbers = [str(step.number) for step in steps]
     return f"step{'s' * (len(steps) > 1)} {', '.join(numbers[:10] + ['...'] * (len(steps) > 10))}"
-
-
-# A feature is dropped if less than this fraction of the rows has it. Otherwise all the rows without
-# it would be lost.
-_LEAST_COVERAGE = 0.8
-# Readings that are due at even intervals come a little early or late.
-_JITTER = 0.9
-_MOST_IDLE_USE_PCT = 10
 
 
 @dataclass(frozen=True)

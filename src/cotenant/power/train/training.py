@@ -1,12 +1,10 @@
 """Train every candidate model for one meter and output, test each one, and choose the best.
 
+The trainers (`FIT`) are Kepler's ten, with its settings, and a clock-aware one. Each takes scaled
+features, watts and the features' roles, and raises ValueError if the data do not suit it.
+
 A model is tested on clusters of workloads that it has not seen. It passes the gate if its error
 there is small, and if it does not extrapolate wildly.
-
-The functions that fit a model: Kepler's ten trainers with its settings, and a clock-aware one.
-
-Each takes scaled rows of features, their watts and the features' roles, and returns a regressor of
-plain numbers. It raises ValueError if the data do not suit it.
 """
 
 import json
@@ -26,7 +24,6 @@ from sklearn.linear_model import LinearRegression, SGDRegressor
 from sklearn.svm import SVR
 
 from cotenant.power.params import TRAINERS, FeatureGroup, Gate, Output, Trainer
-from cotenant.power.train import model as regressors
 from cotenant.power.train.features import (
     STRESS,
     Floats,
@@ -38,15 +35,25 @@ from cotenant.power.train.features import (
     subsample_rows,
 )
 from cotenant.power.train.model import (
+    MAX_STORED_ROWS,
     Assessment,
+    ClockAware,
+    Curve,
     Errors,
+    Kernels,
+    Linear,
+    Neighbours,
     PowerModel,
+    Quadratic,
     Regressor,
     Shape,
     TrainedRange,
     Tree,
     Trees,
     Verdict,
+    clocked_terms,
+    curve,
+    quadratic_terms,
 )
 from cotenant.power.train.outcome import Candidate, ModelTarget, Outcome
 
@@ -62,27 +69,41 @@ _RATES: dict[Shape, tuple[tuple[float, ...], tuple[float, float]]] = {
     "logistic": ((4, 16), (0.1, 200)),
 }
 
+_PAIRS = 500
+_HEAVIER = 1.1
+# A model's error may be at most this part of the error of always predicting the training mean.
+_MAX_FRACTION_OF_BASELINE_ERROR = 0.8
+# No model passes with an error above this many times the gate's watts, or above this percentage.
+_CEILING_IN_LIMITS = 10
+_CEILING_PCT = 100
+_CLUSTERS = 5
+_LEAST_WORKLOADS = 4
+_NEVER_HELD_OUT = -1
+# Errors within this ratio of the lowest are a tie, and so are those within a milliwatt.
+_TIE = 1.03
+_TIE_W = 1e-3
+
 
 def _linear(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    return regressors.Linear(**_weights(LinearRegression(positive=True).fit(rows, power_w)))
+    return Linear(**_weights(LinearRegression(positive=True).fit(rows, power_w)))
 
 
 def _sgd(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     fitted = SGDRegressor(max_iter=1000, random_state=0).fit(rows, power_w)
-    return regressors.Linear(**_weights(fitted))
+    return Linear(**_weights(fitted))
 
 
 def _polynomial(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     kept = subsample_rows(len(rows), _MAX_SLOW_ROWS)
-    fitted = LinearRegression().fit(regressors.quadratic_terms(rows[kept]), power_w[kept])
-    return regressors.Quadratic(**_weights(fitted))
+    fitted = LinearRegression().fit(quadratic_terms(rows[kept]), power_w[kept])
+    return Quadratic(**_weights(fitted))
 
 
 def _clock_aware(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     if not {"core_clock", "memory_clock"} & set(roles):
         raise ValueError("it needs a clock among the features")
-    fitted = LinearRegression(positive=True).fit(regressors.clocked_terms(rows, roles), power_w)
-    return regressors.ClockAware(roles=roles, **_weights(fitted))
+    fitted = LinearRegression(positive=True).fit(clocked_terms(rows, roles), power_w)
+    return ClockAware(roles=roles, **_weights(fitted))
 
 
 def _weights(fitted: Any) -> dict[str, Any]:
@@ -101,7 +122,7 @@ def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Re
         raise ValueError("its main feature has values below 0")
 
     def line(form: Floats) -> tuple[Floats, Floats]:
-        terms = np.column_stack([regressors.curve(shape, x, *form), np.ones(len(x))])
+        terms = np.column_stack([curve(shape, x, *form), np.ones(len(x))])
         weights = np.linalg.lstsq(terms, power_w)[0].astype(np.float64)
         return weights, terms @ weights - power_w
 
@@ -111,7 +132,7 @@ def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Re
     bounds = ([least, -1], [most, 2])
     form = least_squares(lambda guess: line(guess)[1], start, bounds=bounds, max_nfev=50).x
     height, intercept = line(form)[0]
-    return regressors.Curve(
+    return Curve(
         shape=shape,
         feature=feature,
         height=height,
@@ -136,10 +157,8 @@ def _main_feature(rows: Floats, power_w: Floats, roles: list[Role]) -> int:
 def _knn(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     if len(rows) < _NEIGHBOURS:
         raise ValueError(f"it needs {_NEIGHBOURS} rows to train on, and has {len(rows)}")
-    kept = subsample_rows(len(rows), regressors.MAX_STORED_ROWS)
-    return regressors.Neighbours(
-        count=_NEIGHBOURS, rows=rows[kept].tolist(), power_w=power_w[kept].tolist()
-    )
+    kept = subsample_rows(len(rows), MAX_STORED_ROWS)
+    return Neighbours(count=_NEIGHBOURS, rows=rows[kept].tolist(), power_w=power_w[kept].tolist())
 
 
 def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
@@ -149,7 +168,7 @@ def _svr(rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
     # Each kept row is weighted to stand for the rows that were dropped.
     cost = len(rows) / len(kept)
     fitted = SVR(C=cost, epsilon=0.2, gamma=gamma).fit(rows[kept], power_w[kept])
-    return regressors.Kernels(
+    return Kernels(
         intercept=fitted.intercept_[0],
         gamma=gamma,
         rows=fitted.support_vectors_.tolist(),
@@ -225,23 +244,6 @@ FIT: dict[Trainer, Callable[[Floats, Floats, list[Role]], Regressor]] = {
     "gradient_boosting": _gradient_boosting,
     "xgboost": _xgboost,
 }
-
-
-_PAIRS = 500
-_HEAVIER = 1.1
-
-# A model's error may be at most this part of the error of always predicting the training mean.
-_MAX_FRACTION_OF_BASELINE_ERROR = 0.8
-_CEILING_IN_LIMITS = 10
-_CEILING_PCT = 100
-
-_CLUSTERS = 5
-_LEAST_WORKLOADS = 4
-_NEVER_HELD_OUT = -1
-
-# Errors within this ratio of the lowest are a tie, and so are those within a milliwatt.
-_TIE = 1.03
-_TIE_W = 1e-3
 
 
 class HeldOut(NamedTuple):

@@ -1,6 +1,6 @@
-"""Shows what probes found: as a probe job's report, as a log's page, and in a study's page.
+"""Shows what probes found, with the plots that their templates declare.
 
-Draws the plots that a probe's template declares.
+The outputs are a probe job's report, a log's page, and a section of a study's page.
 """
 
 import itertools
@@ -44,6 +44,15 @@ _MAX_LINES, _MAX_BARS, _MAX_UNITS = 8, 24, 4
 _GAP = 1.8
 # Vega's scales overflow near the largest float.
 _LARGEST = 1e100
+
+TABLES = ("probes", "pods", "figures", "sections", "values")
+# A study can have hundreds of probes beside its runs, so its page draws only this many of the
+# last. The page of a single run has that run's plots.
+MOST_DRAWN = 8
+_FIGURE_KEYS = ("pod", "node", "metric", "labels", "unit", "mean", "lowest", "highest", "samples")
+_PROBE_KEYS = ("probe", "status", "origin", "device_kind")
+_DAY_S = 86_400
+_TEMPLATES = Templates("probes")
 
 
 class Chart(NamedTuple):
@@ -218,16 +227,6 @@ def _bar_chart(findings: Findings, plot: Plot, unit: str, figures: Sequence[Seri
     return Chart(
         plot.title, draw(spec | {"encoding": {"y": names}, "layer": layers}), " ".join(notes)
     )
-
-
-TABLES = ("probes", "pods", "figures", "sections", "values")
-# A study can have hundreds of probes beside its runs, so its page draws only this many of the
-# last. The page of a single run has that run's plots.
-MOST_DRAWN = 8
-_FIGURE_KEYS = ("pod", "node", "metric", "labels", "unit", "mean", "lowest", "highest", "samples")
-_PROBE_KEYS = ("probe", "status", "origin", "device_kind")
-_DAY_S = 86_400
-_TEMPLATES = Templates("probes")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 """Plans a study without touching any service. Start at `build.plan_study`.
 
-`arms` and `grid` expand the params into configurations, `tenant_search` bisects over counts of
-tenants, `estimate` predicts device time, and `next_step` steers the study's tasks.
+`arms` expands the params into configurations, `build` orders their runs and estimates their
+device time, and `next_step` steers the study's tasks and its searches for the most tenants.
 """

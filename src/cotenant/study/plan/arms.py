@@ -1,6 +1,6 @@
-"""Builds and names the arms of a study. An arm is a mode with its settings and its site.
+"""Builds and names the arms of a study, and sweeps them over a grid of param values.
 
-Sweeps a study's arms over a grid of param values, and filters the resulting cells.
+An arm is a mode with its settings and its site.
 """
 
 import hashlib
@@ -29,6 +29,12 @@ _CONTROLS = {"gpu": {"mode": "exclusive", "attach": "uuid"}, "cpu": {"mode": "cp
 MAX_NAME_LENGTH = 100
 # The params that can hold a value for each tenant.
 PER_TENANT_PARAMS = ("share", "load_split", "models")
+
+_TEMPLATES: dict[str, type[Template]] = {"model": Workload, "engine": Engine, "suite": Suite}
+MAX_CELLS = 10_000
+MAX_VALUES = 100
+MAX_ARMS = 256
+Filter = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -171,13 +177,6 @@ def _name(arm: PlannedArm, study_site: str) -> str:
         *(f"{key}_{value}".lower() for key, value in in_stored_order(overrides).items()),
     ]
     return re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII).strip("_")[:MAX_NAME_LENGTH]
-
-
-_TEMPLATES: dict[str, type[Template]] = {"model": Workload, "engine": Engine, "suite": Suite}
-MAX_CELLS = 10_000
-MAX_VALUES = 100
-MAX_ARMS = 256
-Filter = Mapping[str, Any]
 
 
 class _Cell(NamedTuple):

@@ -1,7 +1,4 @@
-"""Plans a study: which runs it starts, with which settings, and in what order.
-
-Estimates how long a study will hold its devices, before it starts.
-"""
+"""Plans a study: which runs it starts, with which settings, in what order, and for how long."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -229,7 +226,7 @@ def _require_searchable(
 
 
 def _round_seed(seed: int, number: int) -> int:
-    """Return a round's seed. With one seed for all rounds, no interval would show its luck."""
+    """Return a round's seed. Rounds differ, so that intervals include the seed's effect."""
     return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
 
 

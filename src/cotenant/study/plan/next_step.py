@@ -1,9 +1,8 @@
 """Decides what a study's task does next: start a run, wait, finish or fail.
 
-A study has one task for each of its turns. A turn is one run, or all the runs of one search for
-the most tenants. The decisions here are pure, and the operator only gathers facts and acts.
-
-The search for the most tenants per device that meet the SLO: a bisection over deployments.
+A study has one task for each of its turns. A turn is one run, or all the runs of one bisection
+for the most tenants that meet the SLO. The decisions here are pure, and the operator only gathers
+facts and acts.
 """
 
 from collections.abc import Collection, Mapping, Sequence

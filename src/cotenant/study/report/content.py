@@ -333,12 +333,12 @@ class StudyContent:
 
     @cached_property
     def simulations(self) -> Sequence[AnyRow]:
-        """The simulations that rest on the runs. They need other rights, so they are no table."""
+        """The simulations that rest on the runs. Viewing them needs rights to another DAG."""
         return self.related.simulations(self.connection, self._run_ids)
 
     @cached_property
     def nearest_probes(self) -> list[ProbeRow]:
-        """The node's probes nearest in time. They need other rights, so they are no table."""
+        """The node's probes nearest in time. Viewing them needs rights to another DAG."""
         return nearest_probes(self.connection, self._run_ids)
 
     @property

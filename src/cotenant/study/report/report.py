@@ -1,7 +1,4 @@
-"""The report of a study or run, and its HTML page, which serves Airflow and the offline file.
-
-The charts of a study: throughput against latency, the Pareto frontier, and the timeline.
-"""
+"""The report of a study or run, with its charts and its HTML page for Airflow or offline."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

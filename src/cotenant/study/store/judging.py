@@ -1,6 +1,6 @@
-"""Stores the judgement of each study or lone run, so that the views can show it.
+"""Stores the judgement of each study or lone run, and checks repeated runs for regressions.
 
-Reads the stored history of each series of like runs, and judges it again.
+A series is all the runs that have the same mode, node and settings.
 """
 
 import logging
@@ -47,6 +47,14 @@ _HISTORY = """
     WHERE series = ANY (%s) AND measured_at >= coalesce(%s::timestamptz, '-infinity')
     ORDER BY series, measured_at, run_id, load, figure
 """
+
+logger = logging.getLogger(__name__)
+# The version of the judging rules. Raise it when a rule or a stored sentence changes, and the next
+# migration judges every stored result again.
+RULES = 2
+_STUDY_TABLES = (tables.estimates, tables.comparisons, tables.standings, tables.frontier)
+_STUDY_OR_RUN_TABLES = (tables.audit, tables.slo_verdicts, tables.recommendations, tables.caveats)
+_SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 
 
 def judged_history(
@@ -123,15 +131,6 @@ def _verdict_without_figures(connection: Reader, run: Row) -> str:
         for point in points
     )
     return NOT_CHECKED if was_disturbed or run["status"] == "stopped" else NO_FIGURE
-
-
-logger = logging.getLogger(__name__)
-# The version of the judging rules. Raise it when a rule or a stored sentence changes, and the next
-# migration judges every stored result again.
-RULES = 2
-_STUDY_TABLES = (tables.estimates, tables.comparisons, tables.standings, tables.frontier)
-_STUDY_OR_RUN_TABLES = (tables.audit, tables.slo_verdicts, tables.recommendations, tables.caveats)
-_SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 
 
 @retry_on_disconnect

@@ -1,6 +1,6 @@
 """Judges a study's results with pure functions. Start at `judgement.Judgement`.
 
 The `facts` are grouped into `arms`, flagged by the `audit` and read as `readings`. From those come
-the `comparisons`, each arm's `capacity` within the `slo`, the `standings`, the `advice` and its
-`caveats`. `rows` has the types of the output.
+the `comparisons`, each arm's `capacity` within the SLO, the `standings` with their advice, and
+the `caveats`. `rows` has the types of the output.
 """

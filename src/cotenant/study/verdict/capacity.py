@@ -1,10 +1,7 @@
-"""Finds the most throughput that each arm delivers within an SLO, in each of its rounds.
+"""Judges each load against an SLO, and finds the most throughput that an arm gives within it.
 
-Only measured loads count here. Sizing also interpolates between them, in `latency_curve`.
-
-Judges whether a run met an SLO at each load, and which loads count toward its capacity.
-
-The SLO need not be the one with which the run was measured.
+The SLO need not be the one with which the run was measured. Only measured loads count here.
+Sizing also interpolates between them.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Tracks each series of like runs over time, and finds changes beyond the noise."""
+"""Tracks runs of the same mode, node and settings over time, and finds changes beyond noise."""
 
 import hashlib
 import json

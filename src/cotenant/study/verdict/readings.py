@@ -38,7 +38,7 @@ Series = Mapping[int, Reading]
 
 
 class Readings:
-    """A study's metrics as the audit leaves them. Points of an unverified mode are left out."""
+    """Reads a study's metrics, with the audit's exclusions. Unverified points are left out."""
 
     def __init__(self, audit: Audit) -> None:
         self.audit = audit

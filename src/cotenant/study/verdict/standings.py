@@ -1,7 +1,4 @@
-"""Ranks the arms of each scenario by the user's goal, and finds their Pareto frontier.
-
-Turns the standings into a recommendation in plain words.
-"""
+"""Ranks each scenario's arms by the goal, finds their Pareto frontier, and recommends one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, permutations
@@ -26,6 +23,21 @@ from cotenant.study.verdict.rows import Answer, FrontierCandidate, FrontierRow, 
 from cotenant.study.verdict.statistics import ALPHA, holm
 from cotenant.study.verdict.wording import Reason, ReasonCode, at_loads
 from cotenant.warehouse.formulas import cost_per_million_tokens
+
+_ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")
+_QUALIFYING = (*_ON_TOP, "at_least", "trails", "behind")
+_DISQUALIFIED = {
+    "ruled_out": "Ruled out",
+    "untested": "Isolation untested",
+    "misses_slo": "Misses the SLO",
+    "not_ranked": "Cannot be ranked",
+}
+_ISOLATION_SENTENCES = {
+    "isolated": "Its tenants are isolated",
+    "survives_crashes": "Its tenants survive each other's crashes",
+    "exposed": "Its tenants can harm each other",
+    "untested": "What a crash does to its other tenants is not known",
+}
 
 
 class PlaceReason(ReasonCode):
@@ -135,9 +147,9 @@ def _carry_misses_up(capacities: Mapping[Arm, Capacity]) -> None:
     for fewer, more in permutations(capacities, 2):
         is_same = fewer.variant | {"tenants": None} == more.variant | {"tenants": None}
         if is_same and (fewer.tenants or 0) < (more.tenants or 0):
-            for number in capacities[fewer].misses.keys() - capacities[more].best.keys():
+            for round_number in capacities[fewer].misses.keys() - capacities[more].best.keys():
                 reason = NoCapacity.FEWER_TENANTS_MISSED.of(tenants=fewer.tenants)
-                capacities[more].misses.setdefault(number, reason)
+                capacities[more].misses.setdefault(round_number, reason)
 
 
 def _disqualification(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
@@ -340,22 +352,6 @@ def _score(entry: FrontierCandidate) -> tuple[float, ...]:
 
 def _dominates(score: tuple[float, ...], other: tuple[float, ...]) -> bool:
     return score != other and all(ours >= theirs for ours, theirs in zip(score, other, strict=True))
-
-
-_ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")
-_QUALIFYING = (*_ON_TOP, "at_least", "trails", "behind")
-_DISQUALIFIED = {
-    "ruled_out": "Ruled out",
-    "untested": "Isolation untested",
-    "misses_slo": "Misses the SLO",
-    "not_ranked": "Cannot be ranked",
-}
-_ISOLATION_SENTENCES = {
-    "isolated": "Its tenants are isolated",
-    "survives_crashes": "Its tenants survive each other's crashes",
-    "exposed": "Its tenants can harm each other",
-    "untested": "What a crash does to its other tenants is not known",
-}
 
 
 class Advice(NamedTuple):
