@@ -23,7 +23,7 @@ import yaml
 from benchmarks.comparison import print_figures, print_machine, say
 from benchmarks.own_stack import await_success, new_home
 from cotenant.stack.embedded_site import physical_cores
-from cotenant.stack.services import AIRFLOW_SERVICES
+from cotenant.stack.processes import AIRFLOW_DAEMONS
 from cotenant.study.verdict.statistics import log_mean
 from tests.support.real_stack import RealStack, eventually
 
@@ -68,7 +68,7 @@ def take_windows(stack: RealStack, pairs: int) -> dict[str, list[Window]]:
         for state in order.sample(list(windows), 2):
             airflow = [
                 each
-                for name in AIRFLOW_SERVICES
+                for name in AIRFLOW_DAEMONS
                 for each in process_tree(stack.home / f"logs/{name}.pid")
             ]
             with stopped([*airflow, collector] if state == "stopped" else []):

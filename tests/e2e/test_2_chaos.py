@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cotenant.stack.services import AIRFLOW_SERVICES, POSTGRES
+from cotenant.stack.processes import AIRFLOW_DAEMONS
+from cotenant.stack.services import POSTGRES
 from cotenant.stack.supervisor.service import is_frozen
 from tests.support.outages import (
     ApiProxy,
@@ -182,7 +183,7 @@ def test_the_node_is_killed(stack, part):
 @long
 def test_the_supervisors_of_airflow_and_postgres_are_killed(stack):
     with study_survives(stack):
-        services = [stack.service(name) for name in (POSTGRES, *AIRFLOW_SERVICES)]
+        services = [stack.service(name) for name in (POSTGRES, *AIRFLOW_DAEMONS)]
         kill_at_once([each.parent() for each in services])
         await_exit(*services)
         eventually(lambda: not any(row["problem"] for row in stack.status(None).values()))

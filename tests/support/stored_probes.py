@@ -7,7 +7,7 @@ from cotenant.config.job_plans import JobPlan
 from cotenant.config.probe_templates import Probe
 from cotenant.config.site import Site
 from cotenant.jobs.node_job import JobRow
-from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
+from cotenant.probes.store import ProbeOwner, ProbeRecord, StoredLog
 
 
 def open_probe_job(engine, site="example", job_id=None):
@@ -34,7 +34,7 @@ def store_probe(engine, owner, probe, pods, node="example-node", close=True, **d
     text or bytes.
     """
     probe = Catalogue().get(Probe, probe) if isinstance(probe, str) else probe
-    row, failures = ProbeRow(engine, owner, probe.name), []
+    row, failures = ProbeRecord(engine, owner, probe.name), []
     shape = "beside" if owner.column == "run_id" else probe.shapes[0]
     usual = {"site": "example", "device_kind": "cpu", "options": probe.chosen({}), "addons": []}
     row.open(**{"shape": shape, "template": probe.model_dump(mode="json"), **usual, **described})

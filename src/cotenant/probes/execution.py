@@ -35,7 +35,7 @@ from cotenant.probes.parser import LINES_LOST
 from cotenant.probes.planned_probe import PlannedProbe, ProbePod
 from cotenant.probes.pods import PodPlacement, pod_name_part, probe_pod
 from cotenant.probes.runner import SHUTDOWN_GRACE_S, RunnerConfig, runner_config
-from cotenant.probes.store import ProbeOwner, ProbeRow, StoredLog
+from cotenant.probes.store import ProbeOwner, ProbeRecord, StoredLog
 
 MAX_LOG_BYTES = 64 * 2**20
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)
@@ -287,7 +287,7 @@ class Execution:
     def __init__(self, attempt: Attempt[Any], planned: PlannedProbe) -> None:
         self._attempt, self.planned = attempt, planned
         owner = ProbeOwner(attempt.job.id_column, attempt.job.id, attempt.number)
-        self.row = ProbeRow(attempt.job.warehouse, owner, planned.name)
+        self.row = ProbeRecord(attempt.job.warehouse, owner, planned.name)
         self.pods: dict[str, FollowedPod] = {}
         self._tools = ""
 

@@ -48,7 +48,7 @@ def latest_outcomes(engine: Engine, owner_id: UUID) -> dict[str, Row[Any]]:
         return {row.probe: row for row in connection.execute(of_owner)}
 
 
-class ProbeRow:
+class ProbeRecord:
     """The warehouse row of one probe in one attempt."""
 
     def __init__(self, engine: Engine, owner: ProbeOwner, probe: str) -> None:
@@ -92,8 +92,8 @@ class ProbeRow:
                 connection.scalars(select(probe_pods.c.pod).filter_by(probe_id=self.probe_id))
             )
 
-    def pod(self, name: str) -> "PodRow":
-        return PodRow(self._engine, self.probe_id, name)
+    def pod(self, name: str) -> "PodRecord":
+        return PodRecord(self._engine, self.probe_id, name)
 
     @retry_on_disconnect
     def close(self, failure: str | None) -> None:
@@ -110,7 +110,7 @@ class ProbeRow:
             )
 
 
-class PodRow:
+class PodRecord:
     """The warehouse rows of one pod of a probe: its facts, log, sections and values."""
 
     def __init__(self, engine: Engine, probe_id: UUID, name: str) -> None:
@@ -169,7 +169,7 @@ class PodRow:
 class StoredLog:
     """A pod's log, which is parsed and stored as it grows, resuming from any earlier task."""
 
-    def __init__(self, row: PodRow, probe: Probe) -> None:
+    def __init__(self, row: PodRecord, probe: Probe) -> None:
         self.row, self._parser = row, LogParser(probe)
         earlier, self.cursor = row.log()
         self._parser.feed(content := earlier.encode())

@@ -29,8 +29,9 @@ from cotenant.config.identity import (
 from cotenant.planning.store.simulations import describe_simulation
 from cotenant.stack.airflow.api import AirflowApi, AirflowDownError
 from cotenant.stack.connections import catalogue_with_connections
+from cotenant.stack.processes import AIRFLOW_DAEMONS
 from cotenant.stack.progress import say
-from cotenant.stack.services import AIRFLOW_SERVICES, require_same_templates, state_if_running
+from cotenant.stack.services import require_same_templates, state_if_running
 from cotenant.stack.state import ANALYST_ROLE, StackState
 from cotenant.study.plan.build import dag_ids
 from cotenant.warehouse.reading import connect
@@ -234,7 +235,7 @@ def _cases_done(run: StartedRun) -> Iterator[str]:
 
 def require_airflow() -> StackState:
     """Return the stack's state, or raise an error if any of Airflow's services is down."""
-    for name in AIRFLOW_SERVICES:
+    for name in AIRFLOW_DAEMONS:
         state = state_if_running(name, f"Airflow's {name}")
     return state
 

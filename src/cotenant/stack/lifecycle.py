@@ -57,10 +57,9 @@ from cotenant.stack.embedded_site import (
 from cotenant.stack.gpus.site import set_up_gpus
 from cotenant.stack.node import LocalNode, inspect_host
 from cotenant.stack.pod_software import PodSoftware, obtain_pod_software
-from cotenant.stack.processes import reserved_port
+from cotenant.stack.processes import AIRFLOW_DAEMONS, reserved_port
 from cotenant.stack.progress import say, step
 from cotenant.stack.services import (
-    AIRFLOW_SERVICES,
     API_SERVER,
     DAG_PROCESSOR,
     POSTGRES,
@@ -181,7 +180,7 @@ def down() -> None:
         stops.callback(postgres.stop_postgres)
         stops.callback(local_node().stop)
         stops.callback(stop_airflow)
-        was_up = any(daemon(name).pid() or daemon(name).has_died() for name in AIRFLOW_SERVICES)
+        was_up = any(daemon(name).pid() or daemon(name).has_died() for name in AIRFLOW_DAEMONS)
         if (was_up or _unfinished_down_marker().exists()) and (state := StackState.load()):
             _suspend_work(state)
 
@@ -303,7 +302,7 @@ def _start_airflow(state: StackState, spare_cores: list[int]) -> None:
     is_new_processor = needs_start(DAG_PROCESSOR)
     with step("Starting Airflow"):
         start_airflow(state, env, spare_cores)
-        for name in AIRFLOW_SERVICES:
+        for name in AIRFLOW_DAEMONS:
             daemon(name).wait_until(partial(api.is_healthy, name), timeout_s=180)
         if not is_new_processor:
             with contextlib.suppress(LostDagsError):
@@ -320,7 +319,7 @@ def _explaining_ctrl_c() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        daemons = [daemon(POSTGRES), local_node().daemon, *map(daemon, AIRFLOW_SERVICES)]
+        daemons = [daemon(POSTGRES), local_node().daemon, *map(daemon, AIRFLOW_DAEMONS)]
         running = ", ".join(each.name for each in daemons if each.pid())
         say(f"Interrupted. Still running: {running or 'no service'}.")
         if _unfinished_down_marker().exists():

@@ -13,7 +13,6 @@ POSTGRES = "postgres"
 API_SERVER = "api-server"
 DAG_PROCESSOR = "dag-processor"
 SCHEDULER = "scheduler"
-AIRFLOW_SERVICES = (API_SERVER, SCHEDULER, DAG_PROCESSOR, "triggerer")
 _RECOVERY_LIMIT_S = 60
 
 

@@ -10,8 +10,8 @@ import psutil
 from cotenant.common.paths import command_name
 from cotenant.stack.lifecycle import local_node
 from cotenant.stack.postgres import accepts_connections
-from cotenant.stack.processes import Daemon, will_be_recovered
-from cotenant.stack.services import AIRFLOW_SERVICES, API_SERVER, POSTGRES, daemon
+from cotenant.stack.processes import AIRFLOW_DAEMONS, Daemon, will_be_recovered
+from cotenant.stack.services import API_SERVER, POSTGRES, daemon
 from cotenant.stack.state import AIRFLOW_ROLE, SUPERUSER, StackState
 from cotenant.stack.supervisor.airflow import AirflowChecks
 from cotenant.stack.supervisor.node import NodeService
@@ -31,7 +31,7 @@ class ServiceStatus(NamedTuple):
 def service_statuses() -> list[ServiceStatus]:
     """Return each service's state. Being stopped by `down`, or never started, is no problem."""
     state, node = StackState.load() or StackState(), local_node()
-    is_needed = any(daemon(name).pid() for name in AIRFLOW_SERVICES)
+    is_needed = any(daemon(name).pid() for name in AIRFLOW_DAEMONS)
     status = partial(_status, is_needed=is_needed)
 
     def why_no_database() -> str | None:
@@ -62,7 +62,7 @@ def service_statuses() -> list[ServiceStatus]:
                     partial(why_not_working, name),
                     state.airflow_url if name == API_SERVER else None,
                 )
-                for name in AIRFLOW_SERVICES
+                for name in AIRFLOW_DAEMONS
             ),
         ]
 

@@ -7,7 +7,7 @@ import pytest
 
 from cotenant.power.logs.fitting import fit_table
 from cotenant.power.params import FEATURE_GROUPS, TRAINERS, Gate
-from cotenant.power.train import training as trainers
+from cotenant.power.train import training
 from cotenant.power.train.features import feature_groups, role_of
 from cotenant.power.train.model import Errors
 from cotenant.power.train.training import HeldOut, hold_out, why_inaccurate
@@ -92,7 +92,7 @@ def test_similar_workloads_are_held_out_together_in_any_row_order_and_idle_never
 
 
 def test_a_trainer_that_fails_is_recorded_and_stops_no_other(monkeypatch):
-    monkeypatch.setitem(trainers.FIT, "sgd", lambda *_: 1 / 0)
+    monkeypatch.setitem(training.FIT, "sgd", lambda *_: 1 / 0)
     best, candidates = fit(samples_of("clock_aware"), ["sgd", "clock_aware"])
     assert (best, candidates["sgd"].failure) == (
         "clock_aware",

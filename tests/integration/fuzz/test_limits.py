@@ -36,8 +36,8 @@ HEADROOM_BYTES = 400 * 2**20
 UNITS = {"MiB": 2**20, "GiB": 2**30, "hours": 3600}
 # The limits in the page's order. A name without a module is in the module named before it.
 STATED = """
-common.input_files:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS MAX_LOAD_S
-config.params:MAX_DURATION_S benchmark.plan.schedules:MAX_POINT_REQUESTS
+common.input_files:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS
+MAX_LOAD_S config.params:MAX_DURATION_S benchmark.plan.schedules:MAX_POINT_REQUESTS
 config.traces:MAX_TRACE_BYTES MAX_TRACE_REQUESTS benchmark.plan.build:MAX_PROMPT_TOKENS
 study.plan.grid:MAX_VALUES MAX_CELLS MAX_ARMS study.plan.build:MAX_RUNS
 

@@ -9,7 +9,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
 from cotenant.jobs.janitor import Unfinished
 from cotenant.probes.parser import LINES_LOST
-from cotenant.probes.store import PodRow, StoredLog, latest_outcomes
+from cotenant.probes.store import PodRecord, StoredLog, latest_outcomes
 from tests.support.stored_probes import (
     beside,
     close_probe_job,
@@ -111,7 +111,7 @@ def test_a_log_resumes_in_another_task_and_a_cut_log_keeps_its_sections(
     owner, middle = open_probe_job(engine), log.index("COTENANT EXIT")
     stored = store_probe(engine, owner, "custom", {"main-1": log[:middle]}, close=False)
     assert view_rows("probe_values", stored) == []
-    later = StoredLog(PodRow(engine, stored, "main-1"), Catalogue().get(Probe, "custom"))
+    later = StoredLog(PodRecord(engine, stored, "main-1"), Catalogue().get(Probe, "custom"))
     later.add(log[middle:], "2027-01-15T12:01:00Z 1")
     assert [each["value"] for each in view_rows("probe_values", stored)] == [1]
     assert bool(later.close(cause, ended_early)) == (flag is not None)

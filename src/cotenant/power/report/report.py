@@ -18,7 +18,7 @@ from cotenant.power.store.models import (
     prediction_rows,
     recording_row,
     sample_rows,
-    training_rows,
+    trained_meter_rows,
 )
 from cotenant.power.train.features import STRESS, subsample_rows
 from cotenant.reporting.charts import GREY, PALETTE, Spec, draw_titled, number_axis
@@ -206,7 +206,7 @@ class PowerReport(Report):
     predictions: list[PredictionRow]
     recording: RecordingRow | None = None
     meters: list[MeterRow] = field(default_factory=list)
-    training_rows: list[TrainingRow] = field(default_factory=list)
+    trained_meter_rows: list[TrainingRow] = field(default_factory=list)
     # Caveats about the user's tables.
     input_caveats: list[Caveat] = field(default_factory=list)
 
@@ -221,7 +221,7 @@ class PowerReport(Report):
             cast(list[ModelRow], model_rows(connection, job_id)),
             cast(list[PredictionRow], held_out),
             cast(RecordingRow | None, recording_row(connection, job_id)),
-            cast(list[MeterRow], training_rows(connection, job_id)),
+            cast(list[MeterRow], trained_meter_rows(connection, job_id)),
             cast(list[TrainingRow], sample_rows(connection, job_id)),
         )
 

@@ -153,7 +153,7 @@ def recording_row(connection: Reader, job_id: UUID) -> Row | None:
     return next(iter(rows_of(connection, query, job_id)), None)
 
 
-def training_rows(connection: Reader, job_id: UUID) -> list[Row]:
+def trained_meter_rows(connection: Reader, job_id: UUID) -> list[Row]:
     """Return a row for each meter that a job trained on."""
     query = f"SELECT * FROM results.power_trainings WHERE job_id = %s ORDER BY {_METER_COLUMNS}"
     return rows_of(connection, query, job_id)

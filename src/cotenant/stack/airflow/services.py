@@ -16,8 +16,8 @@ from cotenant.config.site import CLUSTER_CONN_ID
 from cotenant.stack.airflow import main
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
 from cotenant.stack.postgres import AIRFLOW_TRANSACTION_LIMITS
-from cotenant.stack.processes import run_checked
-from cotenant.stack.services import AIRFLOW_SERVICES, daemon, needs_start
+from cotenant.stack.processes import AIRFLOW_DAEMONS, run_checked
+from cotenant.stack.services import daemon, needs_start
 from cotenant.stack.state import (
     AIRFLOW_ROLE,
     AIRFLOW_USER,
@@ -138,7 +138,7 @@ def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]
     """Start the services that are down, pinned to `spare_cores` (the unmeasured ones) if any."""
     pinned = ["taskset", "--cpu-list", ",".join(map(str, spare_cores))] if spare_cores else []
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
-    for name in AIRFLOW_SERVICES:
+    for name in AIRFLOW_DAEMONS:
         if needs_start(name):
             service = [*_AIRFLOW, name, *_ARGUMENTS.get(name, [])]
             daemon(name).supervise(service, env, prefix=pinned)
@@ -146,7 +146,7 @@ def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]
 
 def stop_airflow() -> None:
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda name: daemon(name).stop(grace_s=3), AIRFLOW_SERVICES))
+        list(pool.map(lambda name: daemon(name).stop(grace_s=3), AIRFLOW_DAEMONS))
 
 
 def _passwords_file() -> Path:
