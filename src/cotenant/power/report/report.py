@@ -206,7 +206,7 @@ class PowerReport(Report):
     predictions: list[PredictionRow]
     recording: RecordingRow | None = None
     meters: list[MeterRow] = field(default_factory=list)
-    trained_meter_rows: list[TrainingRow] = field(default_factory=list)
+    training_rows: list[TrainingRow] = field(default_factory=list)
     # Caveats about the user's tables.
     input_caveats: list[Caveat] = field(default_factory=list)
 
