@@ -1,4 +1,4 @@
-"""Prints what NVIDIA's driver says about each GPU, as one marked line of JSON.
+"""Prints what NVIDIA's driver says about each GPU, as one line of JSON after a fixed prefix.
 
 This file needs only the standard library of Python 3.8, so it can be passed to `python3 -c`.
 It makes no CUDA context and changes no setting. A value that cannot be read is null.
@@ -99,7 +99,7 @@ class _Nvml:
         self._library = ctypes.CDLL("libnvidia-ml.so.1")
 
     def call(self, function: str, *arguments: object) -> int:
-        """Return NVML's status, which is 0 on success."""
+        """Call an NVML function by name, and return its status, which is 0 on success."""
         found = getattr(self._library, f"nvml{function}", None)
         return int(found(*arguments)) if found else _FUNCTION_NOT_FOUND
 
@@ -188,7 +188,7 @@ def _read_gpu(nvml: _Nvml, index: int) -> dict[str, Any] | None:
 
 
 def _memory(nvml: _Nvml, device: c_void_p) -> tuple[int | None, int | None]:
-    """Return the total and the used MiB.
+    """Return the total and the used memory of a GPU or a MIG instance, in MiB.
 
     Under MIG, NVML gives a whole GPU's figures only to a privileged caller.
     """
@@ -211,10 +211,10 @@ def _sms_from_cores(nvml: _Nvml, gpu: c_void_p, capability: str | None) -> int |
 
 
 def _sms_from_profiles(profiles: list[dict[str, Any]] | None, capability: str | None) -> int | None:
-    """Return the SMs of a GPU in MIG mode, where NVML counts no cores and CUDA sees one instance.
+    """Return the SM count of a GPU in MIG mode, inferred from its largest MIG profile.
 
-    The largest profile has every SM, except on Ampere's seven-slice chip (the A100 and A800),
-    where it has 98 of 108.
+    In that mode NVML counts no cores, and CUDA sees one instance. The largest profile has every SM,
+    except on Ampere's seven-slice chip (the A100 and A800), where it has 98 of 108.
     """
     largest = max((each["sms"] for each in profiles or []), default=None)
     return 108 if (capability, largest) == ("8.0", 98) else largest
@@ -245,7 +245,7 @@ def _mig_modes(nvml: _Nvml, gpu: c_void_p) -> tuple[str | None, str | None]:
 
 
 def _mig_profiles(nvml: _Nvml, gpu: c_void_p) -> list[dict[str, Any]] | None:
-    """Return the plain profiles, without those for media or graphics such as `1g.10gb+me`."""
+    """Return the GPU's MIG profiles, without those for media or graphics such as `1g.10gb+me`."""
     profiles = []
     for number in _PROFILE_NUMBERS:
         info = NvmlProfileInfoV2(version=2 << 24 | ctypes.sizeof(NvmlProfileInfoV2))

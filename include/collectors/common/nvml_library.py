@@ -58,7 +58,7 @@ def _failed_with(answer: object, *codes: int) -> bool:
 
 
 def is_unsupported(answer: object) -> bool:
-    """Tell whether a call failed because the card or the driver does not offer it."""
+    """Tell whether an NVML call failed because the card or the driver does not offer it."""
     return _failed_with(
         answer,
         pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -77,7 +77,7 @@ def number(answer: int | Missing, per_unit: int = 1) -> Value:
 
 
 def or_none(answer: Any) -> Any:
-    """Return the answer, or None in place of a `Missing`."""
+    """Return an NVML call's result, or None if the reading is `Missing`."""
     return None if isinstance(answer, Missing) else answer
 
 
@@ -86,7 +86,7 @@ def find_gpu(uuid: str) -> Handle | Failure:
 
 
 def read_memory(handle: Handle) -> Memory | Missing:
-    """Return the memory of a GPU or a MIG instance."""
+    """Return the total, used and free MiB of a GPU or a MIG instance."""
     # Version 2 is preferred, since version 1 counts what the driver reserves as used.
     found = try_call(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     if is_unsupported(found):
@@ -165,7 +165,7 @@ def list_instances(gpu: Handle) -> list[MigInstance] | Missing:
 
 
 def card_memory(gpu: Handle, instances: Sequence[MigInstance]) -> Memory | Missing:
-    """Return the memory of a whole GPU.
+    """Return the total, used and free MiB of a whole GPU.
 
     Under MIG, NVML answers only a privileged caller, so for any other this adds up the instances.
     """
@@ -305,7 +305,7 @@ class XidWatch:
         self._registered = self.failure is None
 
     def take(self) -> list[int]:
-        """Return the XIDs that have arrived since the last call."""
+        """Return the XIDs (the driver's GPU fault codes) that have arrived since the last call."""
         xids: list[int] = []
         while self._registered and len(xids) < _MAX_XIDS_PER_SAMPLE:
             event = try_call(pynvml.nvmlEventSetWait_v2, self._events, 0)

@@ -23,14 +23,14 @@ CHUNK_BYTES = 1024 * 1024
 
 
 class Outbox:
-    """A folder of finished files, offered with their checksums."""
+    """A pod's folder of finished files, which cotenant lists with checksums and downloads."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.root.mkdir(parents=True, exist_ok=True)
 
     def listing(self, request: Message) -> Message:
-        """Describe every file under the requested folder."""
+        """Return the name, size and SHA-256 of every file under the requested folder."""
         files = sorted(
             path for path in self._inside(request["folder"]).rglob("*") if path.is_file()
         )

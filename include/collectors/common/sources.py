@@ -85,7 +85,7 @@ class ProcessOwners:
         self._misses: dict[str, int] = {}
 
     def owner(self, pid: int | str) -> str | None:
-        """Return the tenant of a process, or None if it has ended or has no marker."""
+        """Return the tenant whose container a process runs in, or None if none or it has ended."""
         mounts = self.read(pid, "mountinfo")
         return next((name for name, path in self._markers.items() if f" {path} " in mounts), None)
 

@@ -33,7 +33,10 @@ _RECORDED_VARIABLES = ("CUDA_", "NVIDIA_VISIBLE", "NVIDIA_GPU_", "GPU_", "ALIYUN
 
 
 def start(report_file: Path, try_mib: int, engine: list[str]) -> NoReturn:
-    """Try to allocate `try_mib`, write the outcome to `report_file`, and exec the engine."""
+    """Test the GPU memory cap by allocating up to `try_mib`, and then exec the model server.
+
+    The outcome is written to `report_file`.
+    """
     # A container's first process ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     found = _in_child(lambda: _try_allocating(try_mib), _START_LIMIT_S)
@@ -56,7 +59,7 @@ def start(report_file: Path, try_mib: int, engine: list[str]) -> NoReturn:
 
 
 def look(report_file: Path, proc: Path = Path("/proc")) -> Facts:
-    """Return what this container sees of its GPU, together with the report of `start`."""
+    """Return what this container sees of its GPU, with the memory test's result from its start."""
     processes = _container_processes(proc)
     hami = next((process["hami"] for process in processes or [] if process["hami"]), None)
     report = _start_report(report_file)
@@ -125,7 +128,7 @@ def _device_facts(cuda: Cuda) -> Iterator[Facts]:
 
 
 def _in_child(work: Callable[[], Iterator[Facts]], limit_s: int) -> Facts:
-    """Run `work` in a child process, and return all that it found before it ended.
+    """Run `work` in a child process for at most `limit_s`, and merge the dicts that it yields.
 
     The driver may crash, hang or keep state, and none of that may reach the engine's process.
     """

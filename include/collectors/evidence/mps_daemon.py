@@ -50,7 +50,10 @@ class Control:
         }
 
     def run(self, *words: str, typed: str = "", limit_s: float = _COMMAND_LIMIT_S) -> str:
-        """Run the program with `words` as arguments and `typed` as input, and return its output."""
+        """Run nvidia-cuda-mps-control and return its output.
+
+        `words` are its arguments, and `typed` is its standard input.
+        """
         command = [_PROGRAM, *words]
         self.transcript += f"$ {f'echo {typed} | ' if typed else ''}{' '.join(command)}\n"
         # The output goes to a file, since a daemon that inherited a pipe would keep it open.
@@ -84,7 +87,7 @@ class Control:
 
 
 class Version2:
-    """The commands of MPS version 2.
+    """Starts, queries and stops a control daemon of MPS version 2.
 
     Its daemon starts a server when the first client connects, under that client's UID.
     """
@@ -124,7 +127,10 @@ class Version2:
 
 
 class Version3:
-    """The commands of MPS version 3: a server for each GPU, with a namespace for each tenant."""
+    """Starts, queries and stops a control daemon of MPS version 3.
+
+    It has a server for each GPU, with a namespace for each tenant.
+    """
 
     def __init__(self, control: Control, gpus: list[Message]) -> None:
         self._control = control
@@ -233,7 +239,7 @@ def _namespace(tenant: Message) -> str:
 
 
 class Daemon:
-    """The pod's actions on its MPS daemon, for either version."""
+    """The MPS pod's HTTP actions: start the daemon, and list or terminate its clients."""
 
     def __init__(self, settings: Message, ready_limit_s: float = _READY_LIMIT_S) -> None:
         gpus, log_dir = settings["gpus"], Path(settings["folder"], "mps")
@@ -259,7 +265,7 @@ class Daemon:
             return {"tenants": self._tenants}
 
     def clients(self, _: Message) -> Message:
-        """Return the clients' PIDs (None if unknown), the SM partitions and the raw output."""
+        """Return the MPS clients' PIDs (None if unknown), the SM partitions and the raw output."""
         with self._lock:
             self._control.transcript = ""
             pids = _none_on_error(self._version.client_pids)

@@ -48,7 +48,7 @@ class Inspector:
         return {"host_pid": self._host_pid, "now": self._inspection(), "marks": marks}
 
     def xids(self, request: Message) -> Message:
-        """Return each requested GPU's XIDs since it was first asked about.
+        """Return each requested GPU's XIDs (driver fault codes) since it was first asked about.
 
         A GPU's list is None if some may have been missed.
         """
@@ -65,7 +65,7 @@ class Inspector:
         return None if watch.failure else list(self._xids[uuid])
 
     def _inspection(self) -> Message:
-        """Describe every GPU. One that does not answer is named in `error` instead."""
+        """Return each GPU's memory, MIG layout and processes. `error` names any that fails."""
         count = try_call(pynvml.nvmlInit) or try_call(pynvml.nvmlDeviceGetCount)
         if isinstance(count, Missing):
             return {"error": count.reason, "gpus": []}

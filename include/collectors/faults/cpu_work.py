@@ -1,4 +1,4 @@
-"""The CPU work of a fault trial: each fault, and a victim's self-checking step."""
+"""The CPU code of a fault trial: the faults to inject, and a victim's self-checking work."""
 
 import ctypes
 import hashlib
@@ -31,9 +31,9 @@ def cap_memory(cap_mib: int) -> None:
 
 
 class CpuWork:
-    """The faults and the victim's step on a CPU.
+    """The faults that can be injected on a CPU, and the self-checking work that a victim repeats.
 
-    Each fault is a generator of facts, and a lasting fault yields between batches of its work.
+    Each fault is a generator of progress reports. A lasting one yields between batches of work.
     """
 
     def __init__(self, cap_mib: int = 0, hog_threads: int = 1) -> None:
@@ -42,7 +42,7 @@ class CpuWork:
         self._digest = hashlib.sha256(self._data).digest()
 
     def step(self) -> bool:
-        """Hash a buffer, and tell whether it is unchanged. Hashing releases the GIL."""
+        """Hash a fixed buffer, and tell whether the digest is right. Hashing releases the GIL."""
         return hashlib.sha256(self._data).digest() == self._digest
 
     def faults(self) -> dict[str, Callable[[], Facts]]:
@@ -65,7 +65,10 @@ class CpuWork:
         ctypes.memset(8, 1, 1)
 
     def _hog_memory(self) -> Facts:
-        """Take most of the memory cap, and keep copying one half to the other, past any cache."""
+        """Saturate memory bandwidth by copying between two buffers that are too large to cache.
+
+        Together they take most of the memory cap.
+        """
         half_mib = max(1, int(self._cap_mib * _HOG_PART_OF_CAP) // 2)
         halves = [_resident(half_mib), _resident(half_mib)]
         source, target = (ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in halves)

@@ -1,4 +1,4 @@
-"""The GPU work of a fault trial: each fault, and a victim's self-checking step.
+"""The GPU code of a fault trial: the faults to inject, and a victim's self-checking work.
 
 The kernels are in fault_kernels.ptx.
 """
@@ -31,16 +31,16 @@ _NOT_READY = 600
 
 @contextlib.contextmanager
 def cuda_work() -> Iterator["CudaWork"]:
-    """Yield a `CudaWork` inside a CUDA context."""
+    """Create a CUDA context, and yield the object that runs faults and victims' work in it."""
     cuda = Cuda()
     with cuda.context():
         yield CudaWork(cuda)
 
 
 class CudaWork:
-    """The faults and the victim's step on a GPU.
+    """The faults that can be injected on a GPU, and the self-checking work that a victim repeats.
 
-    Each fault is a generator of facts, and a lasting fault yields between batches of its work.
+    Each fault is a generator of progress reports. A lasting one yields between batches of work.
     """
 
     def __init__(self, cuda: Cuda) -> None:
@@ -123,7 +123,7 @@ class CudaWork:
 
 
 def expected_sum(seed: int, rounds: int) -> int:
-    """Return the sum that the kernel `mix` must compute.
+    """Compute on the CPU the checksum that the GPU kernel `mix` must give, to check its result.
 
     The kernel maps each x to a * x + c, so its sum follows from the sum of the seeds.
     """
@@ -150,7 +150,7 @@ class Kernels:
         self.launch("mix", ctypes.c_uint64(self.scratch), *numbers, wide=True)
 
     def mixed_sum(self, seed: int, rounds: int) -> int:
-        """Run the kernel `mix` to its end, and return its sum."""
+        """Run the arithmetic kernel `mix`, wait for it, and return its checksum."""
         word, address = ctypes.c_uint32(), ctypes.c_uint64(self.scratch)
         self._cuda.call("cuMemsetD32_v2", address, 0, ctypes.c_size_t(1))
         self.mix(seed, rounds)

@@ -62,7 +62,7 @@ def main(settings: Message) -> None:
 
 
 class VictimWatcher:
-    """Records the victims' work, one trial at a time.
+    """Keeps the victims (the neighbours of a fault) at work and records it, one trial at a time.
 
     Each trial has a name, so that a retried call changes nothing.
     """
@@ -76,7 +76,10 @@ class VictimWatcher:
         return {"begin": self.begin, "progress": self.progress, "finish": self.finish}
 
     def begin(self, request: Message) -> Message:
-        """Start the victims' work for a trial. `servers` in the request replaces the victims."""
+        """Start the victims' requests or compute steps for a fault trial.
+
+        If the request lists `servers`, those model servers become the victims.
+        """
         with self._lock:
             if request["trial"] != self._trial:
                 self._trial = request["trial"]
@@ -91,7 +94,10 @@ class VictimWatcher:
         return {name: victim.progress() for name, victim in self._victims.items()}
 
     def finish(self, request: Message) -> Message:
-        """End the trial, write its records to a file, and return the file's description."""
+        """End the fault trial, and write the victims' records to a file.
+
+        The answer has the file's name, size and checksum.
+        """
         path = self._outbox.root / f"{self._trial}.json"
         with self._lock:
             if not path.exists():
@@ -121,7 +127,7 @@ def _loop_step(device_kind: str) -> Iterator[Exchange]:
 
 
 class Offender:
-    """Controls the child process that commits a fault, and collects the facts that prove it."""
+    """Controls the child process that commits a fault, and collects its reports as proof."""
 
     def __init__(self, settings: Message) -> None:
         self._fault = settings["fault"]
@@ -147,7 +153,7 @@ class Offender:
         return {"state": self.state, "inject": self.inject, "stop": self.stop}
 
     def state(self, _: Message) -> Message:
-        """Return the facts so far, and the current time."""
+        """Return what the faulting process has reported so far, and the current time."""
         with self._lock:
             return self._facts | {"now_ns": time.time_ns()}
 
@@ -163,7 +169,7 @@ class Offender:
         return self.state(request)
 
     def stop(self, request: Message) -> Message:
-        """End a lasting fault, wait for the process to exit, and return the facts."""
+        """End a lasting fault, wait for the faulting process to exit, and return its reports."""
         with self._lock:
             self._facts.setdefault("stopped_ns", time.time_ns())
             if self._process.stdin:
@@ -198,9 +204,9 @@ class ExchangeError(Exception):
 
 
 class Victim:
-    """Keeps a neighbour of the offender at work, and records every exchange with it.
+    """Keeps one neighbour of the faulting process at work, and records how that work goes.
 
-    Each thread has one exchange in flight, from `begin` until `finish`.
+    From `begin` until `finish`, each thread has one exchange (a request or compute step) in flight.
     """
 
     def __init__(self, opener: Opener, threads: int = 1) -> None:
@@ -230,10 +236,10 @@ class Victim:
         return {"ready": self._is_ready, "completed": ended - len(errors), "problem": problem}
 
     def finish(self, since_ns: int, deadline_ns: int, may_recover: bool) -> list[Message]:
-        """Wait for an exchange that started after `since_ns` to end, and return all records.
+        """Wait for a request or step begun after `since_ns` to end, and return all records.
 
-        With `may_recover`, that exchange must also succeed. The wait ends at `deadline_ns` in any
-        case.
+        With `may_recover`, it must also succeed. The wait ends at `deadline_ns` in any case, and
+        the victim then rests.
         """
         final_key = "output" if may_recover else "end_ns"
 
@@ -247,7 +253,10 @@ class Victim:
             return [dict(each, ticks_ns=list(each["ticks_ns"])) for each in self._records]
 
     def close(self) -> None:
-        """Stop, and wait for the work in flight. Under MPS, exiting sooner would be a fault."""
+        """Stop the victim's threads, and wait for their work in flight.
+
+        Under MPS, exiting with a kernel in flight would itself be a fault.
+        """
         with self._changed:
             self._state = "closed"
             self._changed.notify_all()
@@ -284,7 +293,7 @@ class Victim:
 
 
 def _checked_exchange(step: Callable[[], bool]) -> Exchange:
-    """Return an exchange that runs one compute step, and says whether it was right."""
+    """Wrap a self-checking compute step as a victim's call that answers "correct" or "wrong"."""
 
     def exchange(tick: Callable[[], None]) -> str:
         is_right = step()
@@ -297,7 +306,7 @@ def _checked_exchange(step: Callable[[], bool]) -> Exchange:
 def completion(
     url: str, model: str, tokens: int, limit_s: float, extra: Message | None = None
 ) -> Exchange:
-    """Return an exchange that sends one streamed chat request.
+    """Return a function that sends one streamed chat request, and returns the reply's text.
 
     The request is always the same and greedy, so that a healthy server always gives the same text.
     """

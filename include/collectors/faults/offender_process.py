@@ -28,7 +28,7 @@ def _work(settings: Message) -> Iterator[CpuWork | CudaWork]:
 
 
 def _offend(settings: Message) -> Iterator[Message]:
-    """Get ready, commit the fault when a line arrives on stdin, and yield its facts."""
+    """Check the device, commit the fault when a line arrives on stdin, and yield its progress."""
     with _work(settings) as work:
         fault = work.faults()[settings["fault"]]
         if not work.step():

@@ -76,7 +76,7 @@ def _set_corpus(generator: Any, tokens: "array[int]") -> None:
 
 
 def _become_aiperf(request: Message, corpus: "array[int] | None") -> NoReturn:
-    """Run AIPerf in this process, with our gate and timing installed."""
+    """Run AIPerf in this process, patched to wait before each phase and use socket timestamps."""
     os.chdir(request["folder"])
     with Path(os.devnull).open() as nothing, Path("console.log").open("ab") as console:
         os.dup2(nothing.fileno(), 0)

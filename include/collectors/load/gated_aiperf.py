@@ -4,10 +4,10 @@ AIPerf has no barrier between processes. Its profiler hook could act as one, but
 server's own address, which would put a proxy in the path of every measured request. So this wraps
 the one method that runs a phase; requests, their records and the exports stay AIPerf's.
 
-For an open loop the gate hands over a schedule, which takes the place of the phase's own pace.
-AIPerf's Poisson timer drops arrivals unseen when it falls behind, and its rates are fixed at its
-start, which a search could not wait for at each step. A closed loop waits for a free slot, where
-AIPerf's own would spin on a core.
+In an open loop, the agent supplies each request's send time. AIPerf's own Poisson timer silently
+drops arrivals when it falls behind, and its rates are fixed at its start, so a rate search would
+have to restart it at each step. In a closed loop, a request sleeps until an earlier one ends, where
+AIPerf's own loop would spin on a core.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ _TOLERATED_EMPTY_PART = 0.005
 # A phase this short has spare requests from its start, since its first gap alone could spoil it.
 _SHORT_PHASE_S = 30
 _MAX_SPARE_REQUESTS = 32
-# How long before it is due an open loop's request is prepared. Its window begins that much later.
+# An open loop prepares each request this long before it is due, and so starts that much later.
 _LEAD_S = 0.25
 
 _run_phase = PhaseRunner.run
@@ -75,7 +75,7 @@ async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any])
 
 
 async def _keep_slots_full(runner: Any, slots: Slots) -> None:
-    """Run a closed loop, and allow spare requests once slots are seen to stand empty."""
+    """Run a closed loop at the phase's concurrency, preparing spare requests ahead if it lags."""
     source, count = runner._conversation_source, runner._config.concurrency
     is_short = (runner._config.expected_duration_sec or math.inf) <= _SHORT_PHASE_S
     start_s = time.perf_counter()
@@ -94,7 +94,7 @@ async def _run_phase_gated(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Wait at the gate, run one phase, and report its times and counts to the agent."""
+    """Wait until the load agent allows a phase, run it, and report its times and counts."""
     name, duration_s = runner._config.phase_name, runner._config.expected_duration_sec
     slots.clear()
     schedule = await asyncio.to_thread(

@@ -26,7 +26,7 @@ from pod_server import Action, Message, Outbox, serve
 _NOTHING_TO_SEND: Message = {"duration_s": 0, "due_s": [], "prompts": []}
 
 RECORDS_FILE = "profile_export.jsonl"
-# How long AIPerf's file may stand still while a phase's last records are missing.
+# How long to wait for a phase's last records once AIPerf's file has stopped growing.
 _RECORDS_WAIT_S = 30
 # The delays of a request, in the order in which `timed_aiperf.py` writes them.
 _DELAYS = ("read_lag_ms", "ttft_error_ms", "run_queue_wait_ms")
@@ -91,7 +91,7 @@ class LoadAgent:
 
 
 class Batch:
-    """One AIPerf for each tenant, led through the same phases in step.
+    """A set of AIPerf processes, one for each tenant, that run the same load phases together.
 
     A phase starts when every AIPerf waits for it and cotenant has asked for it.
     """
@@ -120,7 +120,7 @@ class Batch:
         }
 
     def schedule(self, phase: str, schedules: Message) -> None:
-        """Set each tenant's open-loop schedule for a phase."""
+        """Store the times at which each tenant's requests are to be sent in an open-loop phase."""
         self._schedules[phase] = schedules
 
     def arrive(
@@ -206,7 +206,7 @@ class Batch:
 
 
 class Starter:
-    """The process of `aiperf_starter.py`, which forks an AIPerf on request."""
+    """Runs `aiperf_starter.py`, a preloaded process that forks a new AIPerf on request."""
 
     def __init__(self, tokenizers: list[Message], gate_port: int) -> None:
         self._gate_port = gate_port
@@ -280,7 +280,10 @@ class TenantAiperf:
         return b"".join(self._by_phase.pop(phase))
 
     def take_delays(self, phase: str, sent: int) -> Message:
-        """Return the workers' own delays in ms, as lists indexed by request number."""
+        """Return the load generator's own delays in a phase, and empty the file that logs them.
+
+        Each kind of delay is a list of milliseconds, indexed by request number.
+        """
         lists: Message = {name: [None] * sent for name in _DELAYS}
         with self._delays_file.open("r+") as file:
             for line_phase, number, *values in map(json.loads, file):
@@ -325,7 +328,10 @@ class BusyMeter:
         self.throttled_pct: float | None = None
 
     def start(self, for_s: float | None) -> None:
-        """Measure for `for_s` only, since the wait for the last replies would lower the result."""
+        """Start measuring CPU use in a thread, for at most `for_s` seconds.
+
+        The limit leaves out the wait for the last replies, which would lower the result.
+        """
         self._thread = threading.Thread(target=self._watch, args=(for_s,), daemon=True)
         self._thread.start()
 
@@ -365,7 +371,7 @@ class Periods(NamedTuple):
 
 
 def read_periods(root: Path = Path("/")) -> Periods | None:
-    """Return the counts of this process's cgroup, or None if its files cannot be read."""
+    """Return the CPU throttling counters of this process's cgroup, or None if unreadable."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -18,9 +18,10 @@ _DUE_TIMES = 2**18
 
 
 class Slots:
-    """A semaphore and a table of due times, which all workers of one AIPerf share.
+    """Limits one AIPerf's requests in flight, and holds the time at which each is due.
 
-    Create it before the processes are forked.
+    A slot is the right to have one request in flight. All workers share the slots, so create this
+    before the processes are forked.
     """
 
     def __init__(self) -> None:
@@ -36,11 +37,14 @@ class Slots:
 
     @property
     def empty_s(self) -> float:
-        """An estimate of how long slots have been empty in this phase, added up over the slots."""
+        """The estimated seconds in this phase for which a request could have been sent but was not.
+
+        It is the time for which each concurrency slot stood empty, added up over the slots.
+        """
         return self._empty_s[0]
 
     def clear(self) -> None:
-        """Remove all free slots and due times. Call it between phases."""
+        """Reset the free request slots, the due times and the idle time. Call it between phases."""
         while self._take():
             pass
         self._empty_s[0], self._cleared_ns[0] = 0, time.perf_counter_ns()
@@ -50,21 +54,21 @@ class Slots:
         self._due_ns[number % _DUE_TIMES] = due_ns
 
     def due_ns(self, number: int) -> int:
-        """Return when a request is due, or 0 if it has no time of its own."""
+        """Return the `perf_counter_ns` at which request `number` is due, or 0 for at once."""
         due_ns = self._due_ns[number % _DUE_TIMES]
         return due_ns if due_ns > self._cleared_ns[0] else 0
 
     def add(self, count: int) -> None:
-        """Add free slots."""
+        """Allow `count` more requests to be in flight."""
         os.eventfd_write(self._free, count)
 
     def acquire(self, granted: Callable[[], None]) -> None:
-        """Call `granted` as soon as a slot has been taken for it. Callers are served in order."""
+        """Queue for the right to send a request, and call `granted` on getting it, in order."""
         self._waiting.append(granted)
         self._grant()
 
     def withdraw(self, granted: Callable[[], None]) -> None:
-        """Cancel an `acquire` that is still waiting."""
+        """Take the callback `granted` out of the queue for a request slot, if it still waits."""
         if granted in self._waiting:
             self._waiting.remove(granted)
 

@@ -1,8 +1,9 @@
-"""Keeps the delay of AIPerf's workers out of their records, and logs the delay that remains.
+"""Times AIPerf's requests at the socket, so that its workers' own delays do not count as latency.
 
-AIPerf reads the clock before it connects, and again whenever its event loop gets to a chunk. Here
-a request starts one handshake before it is written, and a chunk arrives when the kernel received
-it. AIPerf still builds each request, parses each reply and computes each metric.
+AIPerf reads the clock before it connects, and again whenever its event loop gets to a chunk. Here a
+request starts one TCP handshake before it is written, and a chunk arrives when the kernel received
+it. The delay that remains is logged. AIPerf still builds each request, parses each reply and
+computes each metric.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ _poller = cache(Poller)
 
 
 class Exchange:
-    """One request and its reply: it waits for its turn, is sent, and is timed."""
+    """One request and its reply: held until it is due and a slot is free, then sent and timed."""
 
     def __init__(self, slots: Slots, number: int) -> None:
         self._slots, self._has_slot = slots, False
@@ -90,7 +91,7 @@ class Exchange:
         self._protocol.set_exception(aiohttp.ClientConnectorError(self._key, error), error)
 
     def note_end(self) -> None:
-        """Free the request's slot, or stop waiting for one."""
+        """Free this request's concurrency slot, or stop waiting for one, so the next can go."""
         self._slots.withdraw(self._connect)
         if self._has_slot:
             self._has_slot = False
@@ -114,7 +115,7 @@ class Exchange:
 
 
 class DeferredTimeout(TimeoutHandle):
-    """A request timeout that starts when the request gets a slot, and not before."""
+    """A request timeout that starts when the request is sent, and not while it waits its turn."""
 
     def start(self) -> Any:
         if exchange := _exchange.get():
@@ -162,10 +163,10 @@ class TimedEventReader(AsyncSSEStreamReader):  # type: ignore[misc]
 
 
 def install_timing(slots: Slots, delays_file: str) -> None:
-    """Patch AIPerf's clocks.
+    """Patch AIPerf to send each request when `slots` allows, and to time it at the socket.
 
-    Call this before AIPerf forks its services. Workers add one line for each request to
-    `delays_file`.
+    Call this before AIPerf forks its services. Workers append their own delays to `delays_file`,
+    one line for each request.
     """
     delays = os.open(delays_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     InferenceClient._send_request_to_transport = partialmethod(_send_timed, slots, delays)
@@ -229,10 +230,10 @@ async def _send_timed(
 def _first_token_delays(
     endpoint: Any, record: Any, exchange: Exchange, transport: TimedTransport
 ) -> tuple[float, float, float | None] | None:
-    """Return the generator's delays of the first token in ms, or None without a token.
+    """Return the load generator's own delays on the first token in ms, or None without a token.
 
-    They are the lag before it was read, the most by which its timestamp may be late, and the wait
-    for a CPU.
+    They are the lag before the token was read, the most by which its timestamp may be late, and the
+    wait for a CPU.
     """
     for place, (event, read) in enumerate(zip(record.responses, exchange.events, strict=False)):
         if _has_content(endpoint, event):

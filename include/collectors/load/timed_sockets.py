@@ -35,7 +35,7 @@ _TIMER_SLACK_NS = 2_000_000
 
 
 class Read(NamedTuple):
-    """One read from a socket. Its times are those of `time.perf_counter_ns`."""
+    """The timing of one read from a socket, on the clock of `time.perf_counter_ns`."""
 
     # The last time at which the socket is known to have been empty.
     empty_ns: int
@@ -64,7 +64,10 @@ class RunQueueClock:
 
 
 class Poller:
-    """Reads all timed sockets of a process, and tracks when they were last known to be empty."""
+    """Polls and reads the sockets of all of a process's requests.
+
+    It tracks when they were last known to be empty, which bounds how early data can have arrived.
+    """
 
     def __init__(self) -> None:
         self.loop, self.run_queue = asyncio.get_running_loop(), RunQueueClock()
@@ -115,7 +118,10 @@ class Poller:
             transport.read(empty_ns, waited_ns)
 
     def _note_poll(self) -> tuple[int, int]:
-        """Return when all sockets were last known to be empty, and the wait for a CPU since."""
+        """Record a poll, and return when the sockets were last known to be empty, in ns.
+
+        The second value is the nanoseconds spent waiting for a CPU since the previous poll.
+        """
         empty_ns, waited_ns, used_ns = self._polled_ns, self._waited_ns, self._used_ns
         self._polled_ns, self._used_ns = time.perf_counter_ns(), time.thread_time_ns()
         self._waited_ns = self.run_queue.waited_ns()
@@ -154,7 +160,10 @@ class Listener(Protocol):
 
 
 class TimedTransport(asyncio.Transport):
-    """The transport of one request. It buffers what is written until `connect` is called."""
+    """An asyncio transport for one request, which timestamps its sending and each read.
+
+    It buffers what is written until `connect` is called.
+    """
 
     def __init__(self, poller: Poller, protocol: asyncio.Protocol, listener: Listener) -> None:
         super().__init__()
@@ -174,7 +183,7 @@ class TimedTransport(asyncio.Transport):
         protocol.connection_made(self)
 
     def prepare(self, sockets: Iterator[tuple[socket.socket, Any]]) -> None:
-        """Take a new socket for each of the server's addresses, and set up the first."""
+        """Set up a socket for the server's first address. The rest of `sockets` are fallbacks."""
         self._untried = sockets
         self._take_next_socket(OSError("the server has no address"))
 
@@ -311,13 +320,13 @@ class TimedTransport(asyncio.Transport):
 
 
 def _ask_for_stamps(sock: socket.socket) -> None:
-    # A sandboxed kernel may have none. Each read then counts as uncertain by its whole delay.
+    # A sandboxed kernel may give no timestamps. Each read is then uncertain by its whole delay.
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
 
 
 def _handshake_ns(connected: socket.socket) -> int | None:
-    """Return the round trip of TCP's handshake, or None if the server made it try again."""
+    """Return the TCP handshake's round trip in ns, or None if unknown or it was retransmitted."""
     try:
         info = connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         round_trip_us, retransmissions = _TCP_INFO.unpack(info)

@@ -1,6 +1,7 @@
 """Locks a device's clock on request, and restores it on exit or when the lock is not renewed.
 
-If its settings hold the state that an earlier process `saved`, it only restores that, and exits.
+If its settings include `saved`, the clock settings that an earlier process found, it only restores
+those, and exits.
 """
 
 import json
@@ -53,7 +54,7 @@ class GpuClocks:
 
 
 class CpuClocks:
-    """The clock of CPU cores, set by lowering cpufreq's ceiling, at which a busy core runs."""
+    """Locks the clock of CPU cores by lowering cpufreq's maximum, at which a busy core runs."""
 
     def __init__(self, folder: str, cores: list[int]) -> None:
         self._folder = Path(folder) / "cpufreq"
@@ -85,7 +86,7 @@ class CpuClocks:
 
 
 class ClockLock:
-    """A lock on a clock that expires unless it is renewed."""
+    """Holds a device's clock at a fixed frequency, and restores it unless renewed in time."""
 
     def __init__(self, clocks: Clocks) -> None:
         self._clocks, self._saved, self._offered = clocks, clocks.save(), clocks.offered_mhz()

@@ -19,7 +19,7 @@ _EVERY_PROCESS = _NO_GROUP = -1
 
 
 class CpuActivity:
-    """The telemetry source for the CPU features of a power model."""
+    """Samples the CPU's clock, cycles, instructions and cache misses, for a power model."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class CpuActivity:
             return Missing("the node has no cpufreq")
 
     def _open(self, kind: int, config: int) -> list[int] | Missing:
-        """Open one event's counter on every online CPU, and return the file descriptors."""
+        """Open a perf event's counter on every online CPU, and return the file descriptors."""
         if (call := _PERF_EVENT_OPEN.get(platform.machine())) is None:
             return Missing(f"no counters are read on {platform.machine()}")
         fields = struct.pack("IIQQQQQ", kind, _ATTRIBUTES_BYTES, config, 0, 0, 0, _PINNED)

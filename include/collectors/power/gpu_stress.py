@@ -30,11 +30,11 @@ _CALIBRATIONS = 10
 
 
 class StressError(Exception):
-    """The stress has the wrong GPU, or a kernel gave a wrong result."""
+    """The stress pod was given the wrong GPU, or a kernel gave a wrong result."""
 
 
 class Kernel:
-    """The stress kernel of one load, in the current CUDA context."""
+    """The CUDA kernel for one kind of stress, such as tensor or memory, in the current context."""
 
     def __init__(self, cuda: Cuda, load: str) -> None:
         self._cuda, self._blocks = cuda, cuda.sm_count() * _BLOCKS_PER_SM
@@ -69,7 +69,7 @@ class Kernel:
 
 
 class Pacer:
-    """Sizes each kernel to fill the duty cycle's part of a period, even if the clock changes."""
+    """Sizes each kernel so that it runs for `duty_pct` of a period, even if the clock changes."""
 
     def __init__(self, kernel: Kernel, duty_pct: float) -> None:
         self._kernel, self._duty = kernel, duty_pct / 100
@@ -78,7 +78,7 @@ class Pacer:
         self.period_s = self._random.uniform(*_PERIODS_S)
 
     def burst(self) -> int:
-        """Run one kernel, size the next one, and return the rounds that were run."""
+        """Run one stress kernel, size the next from its duration, and return its loop count."""
         rounds, self.period_s = self._rounds, self._random.uniform(*_PERIODS_S)
         scale = min(_MAX_GROWTH, self._duty * self.period_s / self._kernel.run(rounds))
         self._rounds = min(2**31, max(1, round(rounds * scale)))

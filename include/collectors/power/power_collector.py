@@ -1,4 +1,4 @@
-"""The collector, with the sources that only a power run reads."""
+"""Runs the telemetry collector with the CPU and GPU activity sources that a power run adds."""
 
 import json
 import sys

@@ -14,7 +14,7 @@ from cuda_driver import MIB, Cuda, CudaError
 
 
 def measure(cuda: Cuda, copies: int, sizes_mib: list[int]) -> Iterator[dict[str, object]]:
-    """Yield the median speed of each kind and size of copy.
+    """Yield the median GB/s of copies to, from and within the GPU, at each size.
 
     The buffers are freed only when the context is released.
     """

@@ -96,7 +96,7 @@ def _line(reading: Reading) -> str:
 
 
 def _gpu_actions(gpus: Message, collector: Collector) -> dict[str, Action]:
-    """Return the actions that only a GPU run's collector has."""
+    """Return the HTTP actions that a GPU run's collector adds: versions, GPU state and XIDs."""
     # Only a GPU run's pod has the binding that these import.
     from nvml_inspection import Inspector
     from nvml_library import versions

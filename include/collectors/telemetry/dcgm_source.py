@@ -49,10 +49,10 @@ class DcgmSource:
             yield Reading(self._devices[uuid], None, values | self._stale(uuid, values))
 
     def _stale(self, uuid: str, values: dict[str, Value]) -> dict[str, Value]:
-        """Return a `Missing` for the energy and power readings unless they are seen to be new.
+        """Return a `Missing` for each energy or power value that may be stale.
 
-        The page has no timestamps, so only a changed value shows that the exporter has refreshed
-        them.
+        The page has no timestamps, so only a value that has changed since the last sample shows
+        that the exporter has refreshed it.
         """
         read = {name: values[name] for name in ("energy_j", "power_w")}
         now = {name: value for name, value in read.items() if not isinstance(value, Missing)}

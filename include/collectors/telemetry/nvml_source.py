@@ -80,7 +80,7 @@ class NvmlSource:
 
 
 class _Card:
-    """One GPU, with what must be remembered from one sample to the next."""
+    """Samples one GPU through NVML, keeping its MIG layout and power limit between samples."""
 
     def __init__(self, name: str, handle: Handle, owners: ProcessOwners | None) -> None:
         self._name, self._handle, self._owners = name, handle, owners
@@ -131,7 +131,10 @@ class _Card:
         return plausible(values, self._power_limit_w)
 
     def _survey(self) -> tuple[Message, _TenantValues]:
-        """Return the sample's details, such as the processes, and each tenant's readings."""
+        """List the GPU's processes, MIG instances and power limit, and each tenant's use of it.
+
+        These are read only once a second, rather than at every sample.
+        """
         limit_mw = try_call(pynvml.nvmlDeviceGetEnforcedPowerLimit, self._handle)
         self._power_limit_w = number(limit_mw, 1000)
         instances = list_instances(self._handle)
@@ -187,7 +190,7 @@ def _tenant_values(processes: list[tuple[Value, Value]]) -> dict[str, Value]:
 
 
 def _total(parts: Iterable[Value]) -> Value:
-    """Return the sum of the parts, or the first that is missing."""
+    """Return the sum of the readings, or the first `Missing` among them."""
     total: float = 0
     for part in parts:
         if isinstance(part, Missing):

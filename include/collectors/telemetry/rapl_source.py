@@ -39,7 +39,10 @@ class RaplSource:
             self._components.pop("core", None)
 
     def describe(self) -> dict[str, str]:
-        """Return the components that work as `rapl`, or why none does as `rapl_missing`."""
+        """Test the RAPL counters, and return which components have one that works.
+
+        They are listed under the key `rapl`. If none works, `rapl_missing` says why.
+        """
         if not self._components:
             return {
                 "rapl_missing": "the node has no RAPL counters, as is usual on a virtual machine"
@@ -90,7 +93,7 @@ class _Component:
         return self._total_uj / 1e6 if self._has_moved else _STILL
 
     def _steps_uj(self, now_s: float, counts: list[int]) -> list[int] | None:
-        """Return each zone's microjoules since the last reading, or None if they are unknown."""
+        """Return each socket's microjoules since the last reading, or None after a gap or reset."""
         if self._last is None or now_s - self._last[0] > _LONGEST_GAP_S:
             return None
         then_s, before = self._last
@@ -103,7 +106,7 @@ class _Component:
 
 
 def _zones(powercap: Path) -> dict[str, list[Path]]:
-    """Return the powercap folders of each component.
+    """Return the powercap folders of each RAPL component, such as package or dram.
 
     AMD's zones are under `intel-rapl` too. `intel-rapl-mmio` repeats the package, and is left out.
     """

@@ -91,7 +91,7 @@ def with_form(dag: DAG, form: ParamsDict) -> DAG:
 
 
 def bench_form(catalogue: Catalogue, mode: Mode, *in_use: Mode) -> ParamsDict:
-    """Return the form of a mode's DAG.
+    """Return the trigger form of a sharing mode's DAG.
 
     `in_use` has the mode's other versions that unfinished studies use. Airflow checks their runs'
     params against this form, so it must not refuse what those versions take.
@@ -125,14 +125,17 @@ def study_form(catalogue: Catalogue) -> ParamsDict:
 
 
 def site_field(catalogue: Catalogue, field: dict[str, Any]) -> dict[str, Any]:
-    """Return the field with the user's sites as suggestions."""
+    """Return the form's `site` field with the user's sites listed as suggestions."""
     return _suggesting(field, [each for each in catalogue.readable(Site) if _suits(each, None)])
 
 
 def probe_fields(
     catalogue: Catalogue, fields: Mapping[str, dict[str, Any]], shapes: Sequence[Shape]
 ) -> dict[str, dict[str, Any]]:
-    """Return the fields `probes` and `probe_options`, suggesting the probes of these shapes."""
+    """Return the form fields `probes` and `probe_options`, with suitable probes as suggestions.
+
+    A probe suits if it can run in one of `shapes`: alone, beside tenants, or as a launcher.
+    """
     choices = [each for each in catalogue.readable(Probe) if set(shapes) & set(each.shapes)]
     listed = {"type": ["array", "null"], "items": {"type": "string"}}
     options = {key: fields["probe_options"][key] for key in ("title", "description", "default")}
@@ -143,7 +146,7 @@ def probe_fields(
 
 
 def fields_of(defaults: Model) -> dict[str, dict[str, Any]]:
-    """Return a field for each attribute of a model, with this instance's values as defaults."""
+    """Return a form field for each attribute of a pydantic model, with `defaults` as its values."""
     schemas = _schemas(type(defaults))
     return {
         name: schemas[name] | {"default": value} for name, value in defaults.model_dump().items()
@@ -169,7 +172,10 @@ def as_params(
 
 
 def _option_field(name: str, option: Option, is_checked: bool) -> dict[str, Any]:
-    """Return the field of a mode's option. With `is_checked`, Airflow refuses other choices."""
+    """Return the form field for one of a sharing mode's options.
+
+    With `is_checked`, Airflow itself refuses a value that is not among the option's choices.
+    """
     field = {"title": name.replace("_", " ").capitalize(), "description": option.description}
     choices = option.choices or ["true", "false"]
     widget: dict[str, Any] = {"type": "string", "enum": choices}
@@ -180,7 +186,10 @@ def _option_field(name: str, option: Option, is_checked: bool) -> dict[str, Any]
 
 
 def _left_empty(field: dict[str, Any], otherwise: str) -> dict[str, Any]:
-    """Make a field start empty. The form sends every field, so only null can mean `not chosen`."""
+    """Return a form field that starts empty, and whose help names `otherwise` as the fallback.
+
+    The form sends every field, so only null can mean "not chosen".
+    """
     types = field["type"] if isinstance(field["type"], list) else [field["type"]]
     field = field | {
         "default": None,
@@ -200,7 +209,10 @@ def _shown(default: object) -> str:
 
 
 def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[str, dict[str, Any]]:
-    """Return a run's fields. They start empty, since a suite, a model or a grid may set any."""
+    """Return the form fields for the params of a benchmark run.
+
+    They start empty, so that they do not override what a suite, a model or a grid sets.
+    """
     fields = {name: dict(field) for name, field in _schemas(RunParams).items()}
     # Several types draw a plain text box; an array alone would draw a JSON editor.
     fields["share"]["type"] = ["string", "number", "array"]

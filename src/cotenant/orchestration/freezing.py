@@ -1,8 +1,9 @@
-"""Freezes a study, a lone run or a node job when it starts, so that no later edit can reach it.
+"""Stores the inputs of a study, a run or a node job at its start, so later edits change nothing.
 
 The first `validate` stores the plans, traces and pod programs in the warehouse, and every later
 task, retry and resume reads those. A study's run is found by its DAG run's id, so nothing in its
-conf can stand in for a template. Private values go to an Airflow Variable, which is encrypted.
+conf can stand in for a template. Private values, such as credentials, go to an Airflow Variable,
+which is encrypted.
 """
 
 import json
@@ -47,9 +48,9 @@ _VARIABLE_TIME = "variable-written-at"
 
 
 def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> StudyPlan:
-    """Return the study's stored plan, without private values.
+    """Return the study's stored plan, with placeholders for private values such as credentials.
 
-    The first call builds and stores it.
+    The first call builds it with `make` and stores it.
     """
     files = _files_of(context)
     if (study := _read(files, _PLAN, StudyPlan)) is None:
@@ -71,10 +72,10 @@ def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> St
 
 
 def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPlan:
-    """Return the run's stored plan, without private values.
+    """Return the run's stored plan, with placeholders for private values such as credentials.
 
-    A study's run gets the plan that the study stored. For a lone run, the first call builds and
-    stores it.
+    A study's run gets the plan that the study stored. For a run outside a study, the first call
+    builds it with `make` and stores it.
     """
     files, dag_run = _files_of(context), context["dag_run"]
     place = place_in_study(files.engine, dag_run.dag_id, dag_run.run_id)
@@ -91,9 +92,9 @@ def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPla
 
 
 def frozen_job(context: Context, plan_type: type[J], make: Callable[[Catalogue], J]) -> J:
-    """Return the job's stored plan, without private values.
+    """Return a power or probe job's stored plan, with placeholders for its private values.
 
-    The first call builds and stores it.
+    The first call builds it with `make` and stores it.
     """
     files = _files_of(context)
     if (plan := _read(files, _PLAN, plan_type)) is None:
@@ -104,13 +105,13 @@ def frozen_job(context: Context, plan_type: type[J], make: Callable[[Catalogue],
 
 
 def frozen_site(context: Context, name: str) -> Site:
-    """Return one of a study's sites as the study was planned with it."""
+    """Return the named site as it was when the study was planned, or else as it is now."""
     site = _read(_files_of(context), f"{_SITES}{name}", Site)
     return site or services.catalogue().get(Site, name)
 
 
 def release_frozen(context: Context) -> None:
-    """Delete what only a resume would need, once a study, a lone run or a job has succeeded."""
+    """Delete the mode copies and credentials saved for resuming work that has now succeeded."""
     files = _files_of(context)
     release_modes(files.owner_id)
     if files.read(_VARIABLE_TIME):
@@ -123,7 +124,7 @@ def _delete_private_values(files: FrozenFiles) -> None:
 
 
 def _delete_old_private_values(engine: Engine) -> None:
-    """Delete the Variables of work that failed or was stopped long ago, and was never resumed."""
+    """Delete the Airflow Variables with the credentials of work that was abandoned long ago."""
     unfinished = Unfinished(engine)
     running = {row[0] for row in (*unfinished.studies(), *unfinished.runs(), *unfinished.jobs())}
     for owner_id, written_at in files_named(engine, _VARIABLE_TIME).items():
@@ -132,7 +133,10 @@ def _delete_old_private_values(engine: Engine) -> None:
 
 
 def _plan_in_study(files: FrozenFiles, place: PlaceInStudy) -> RunPlan | None:
-    """Return a run's plan from its study's files, after checking that its node still fits."""
+    """Return the plan that a study stored for one configuration and round, or None.
+
+    It first checks that the planned node still has the labels by which it was chosen.
+    """
     if (plan := _read(files, f"{_ARMS}{place.arm}", RunPlan)) is None:
         return None
     site = plan.site
@@ -143,7 +147,10 @@ def _plan_in_study(files: FrozenFiles, place: PlaceInStudy) -> RunPlan | None:
 
 
 def _freeze(files: FrozenFiles, contents: Mapping[str, bytes], plans: Iterable[BaseModel]) -> None:
-    """Store the plans' private values in a Variable, and then `contents` and the pod programs."""
+    """Store `contents` and the pods' programs in the warehouse, for later tasks to read.
+
+    The plans' private values, such as credentials, go to an encrypted Airflow Variable first.
+    """
     programs = pod_programs(with_nvml=True)
     extra = {f"{PROGRAMS_FOLDER}{name}": text.encode() for name, text in programs.items()}
     if values := {

@@ -39,7 +39,7 @@ class LifeCycle(ABC, Generic[J, A]):
 
     @abstractmethod
     def plan(self, context: Context) -> BaseModel:
-        """Check the DAG run's params, and return its frozen plan."""
+        """Check the DAG run's params, and return the plan that is stored for all its tasks."""
 
     @abstractmethod
     def load_job(self, context: Context) -> J:
@@ -47,14 +47,14 @@ class LifeCycle(ABC, Generic[J, A]):
 
     @abstractmethod
     def last_steps(self, attempt: A) -> LastSteps:
-        """Return what the teardown does while the attempt's pods still exist."""
+        """Return the steps, such as saving logs, that the teardown runs before it deletes pods."""
 
     @abstractmethod
     def close_unstarted(self, context: Context, ending: Ending) -> None:
-        """Close the row of a job that was being resumed, and whose `validate` has failed."""
+        """Mark a resuming job as ended in the warehouse, after its `validate` failed or stopped."""
 
     def find_problems(self, job: J, context: Context, ending: Ending) -> Sequence[str]:
-        """Return what is wrong with the job's results, beyond what its row can tell."""
+        """Return what is wrong with the job's results, beyond any failure already stored."""
         return ()
 
     def after_close(self, job: J, ending: Ending) -> None:
@@ -65,7 +65,7 @@ class LifeCycle(ABC, Generic[J, A]):
 
         @task(multiple_outputs=False, show_return_value_in_logs=False, **REPEATABLE)
         def validate() -> dict[str, Any]:
-            """Check the params and templates, and freeze them as a plan."""
+            """Check the params and templates, and store the plan that all later tasks follow."""
             with validating(context := get_current_context(), self.close_unstarted):
                 return self.plan(context).model_dump(mode="json")
 
@@ -86,7 +86,10 @@ class LifeCycle(ABC, Generic[J, A]):
         return operator_of(run_step())
 
     def attempt_task(self, task_id: str, step: Callable[[A], None], **options: Any) -> BaseOperator:
-        """Return a task that calls `step(attempt)` under the lease, if the job needs a node."""
+        """Return a task that calls `step(attempt)` while the job holds its node's lease.
+
+        The task does nothing for a job that needs no node.
+        """
 
         def run_under_lease(job: J) -> None:
             if job.needs_node:
@@ -111,7 +114,10 @@ class LifeCycle(ABC, Generic[J, A]):
 
     @contextmanager
     def enter_attempt(self, context: Context, opens: bool = False) -> Iterator[A | None]:
-        """Yield the live attempt under the lease, or None for a job that needs no node."""
+        """Yield the job's current attempt, holding the node's lease, or None if it needs no node.
+
+        With `opens`, a new attempt is started first.
+        """
         with monitored(context):
             job = self.load_job(context)
             if opens:
@@ -123,7 +129,7 @@ class LifeCycle(ABC, Generic[J, A]):
                 yield attempt
 
     def teardown_task(self, setups: Sequence[BaseOperator]) -> BaseOperator:
-        """Return the task that gives the node back.
+        """Return the task that deletes the job's pods, restores its node and frees the lease.
 
         Airflow runs `setups` again whenever a later task is cleared, which makes a new attempt.
         """
@@ -133,7 +139,7 @@ class LifeCycle(ABC, Generic[J, A]):
         return teardown
 
     def verdict_task(self, validate: BaseOperator) -> BaseOperator:
-        """Return the last task, whose state is the DAG run's.
+        """Return the last task, whose success or failure becomes that of the whole DAG run.
 
         It is a teardown, since marking a DAG run as failed skips ordinary tasks, and Airflow
         counts a skipped last task as a success.
@@ -189,7 +195,7 @@ def operator_of(task_output: object) -> BaseOperator:
 
 
 class NodeJobLifeCycle(LifeCycle[J, A]):
-    """The life cycle of a power run or a set of probes."""
+    """Makes the tasks of a job that uses a node but is no benchmark: a power run or probes."""
 
     def close_unstarted(self, context: Context, ending: Ending) -> None:
         row = JobRow(services.connect_warehouse(), services.dag_run_uuid(context))

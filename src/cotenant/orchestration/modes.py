@@ -2,7 +2,7 @@
 
 An unfinished run needs its DAG even if the mode's file is edited or deleted. Parsing a DAG cannot
 ask the warehouse, so such modes are copied to a folder that the workers and the DAG processor both
-see: beside the raw files, or in the home if those go to an object store.
+see: beside the runs' raw files, or in cotenant's home folder if those go to an object store.
 """
 
 import logging
@@ -101,7 +101,7 @@ def release_modes(owner_id: UUID) -> None:
 
 
 def _saved_copies() -> list[Path]:
-    """Return the paths of the modes' copies that have not expired."""
+    """Return the paths of the unexpired copies of modes that were saved for unfinished runs."""
     fresh = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError):

@@ -72,7 +72,10 @@ class StartPodsOperator(KubernetesPodOperator):
     def _create(
         self, attempt: Attempt[Any], context: Context, part: str, manifest: Manifest
     ) -> None:
-        """Create one object of the attempt, and store its manifest without the private values."""
+        """Create a pod or other Kubernetes object, and store its manifest with secrets redacted.
+
+        `part` is the name under which the manifest is stored with the attempt.
+        """
         attempt.require_current()
         cluster, metadata = attempt.job.cluster, manifest["metadata"]
         if manifest["kind"] != "Pod":

@@ -1,4 +1,4 @@
-"""Tells a task that was cut off from one that failed, and resumes a DAG run that was cut off.
+"""Resumes a DAG run that was cut off: it lost a process, pod or service, rather than failing.
 
 A task that is safe to repeat has Airflow's retries. Any other needs new pods, so the DAG run's last
 task clears the whole DAG run. That run therefore never ends in between, and whoever waits for it
@@ -38,7 +38,7 @@ _NETWORK_OUTAGES = (ConnectionError, HTTPError, WebSocketException)
 
 @contextmanager
 def monitored(context: Context) -> Iterator[None]:
-    """Run a task's work so that a stop ends it, and record why it failed if it does.
+    """Wrap a task's work: interrupt it if a person stops the DAG run, and record any failure.
 
     A teardown runs to its end even in a DAG run that was stopped.
     """
@@ -66,10 +66,10 @@ def monitored(context: Context) -> Iterator[None]:
 def validating(
     context: Context, close_unstarted: Callable[[Context, Ending], None]
 ) -> Iterator[None]:
-    """Run a DAG's first task, and close its row if the DAG run ends there.
+    """Wrap a DAG's first task, and call `close_unstarted` if the task fails or is stopped.
 
-    No teardown follows a first task that fails or is marked by hand, yet a run that is resuming
-    has an open row, and so has a study or a sweep that this task has just recorded.
+    No teardown follows in that case, yet the warehouse may list the work as running: a run that is
+    resuming, or a study or a sweep that this task has just recorded.
     """
     begin(context)
     record = interruptions_of(context["dag_run"])
@@ -86,7 +86,10 @@ def validating(
 
 
 def ending_of(context: Context) -> Ending:
-    """Return what has happened to the DAG run, after recording any task that died silently."""
+    """Return whether and why the DAG run was stopped, was cut off or has failed.
+
+    It first records any stop or killed task that shows only in the tasks' states.
+    """
     # The states come first, since a cause is recorded before the state that it leads to.
     record, all_states = interruptions_of(context["dag_run"]), task_states(context)
     why_stopped(context, record)
@@ -130,7 +133,7 @@ def resume(context: Context, cause: str) -> NoReturn:
 
 
 def _why_cut_off(error: BaseException) -> str | None:
-    """Return the cause if a process, pod or service went away, or None for any other failure."""
+    """Describe the outage if `error` means that a process, pod or service went away, else None."""
     if isinstance(error, CutOffError):
         return str(error)
     if isinstance(error, _POSTGRES_OUTAGES):
@@ -166,7 +169,7 @@ def _is_last_try(context: Context, error: BaseException, cut_off: str | None) ->
 
 
 def _note_failure(context: Context, error: BaseException, cut_off: str | None) -> None:
-    """Record a task's failure, unless it is only the effect of something earlier."""
+    """Record why a task failed, unless the DAG run already has an earlier cause on record."""
     try:
         if ending_of(context).has_cause:
             return

@@ -1,4 +1,4 @@
-"""The two waits of a job: for its nodes, and for a benchmark's tenants."""
+"""Airflow sensors that wait for a job's nodes to be free, and for its tenants to be ready."""
 
 import asyncio
 import time
@@ -49,7 +49,7 @@ class NodeLeaseSensor(BaseSensorOperator):
         self.try_again(context, event=None, waiting_since=time.time())
 
     def try_again(self, context: Context, event: object, waiting_since: float) -> None:
-        """Take the leases, or defer until the trigger sees that another try is worthwhile."""
+        """Take the leases on the job's nodes, or defer the task until they may be free."""
         if not (job := self.load_job(context)).needs_node:
             return
         with monitored(context):

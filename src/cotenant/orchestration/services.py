@@ -63,7 +63,7 @@ def catalogue() -> Catalogue:
 
 
 def require_one_context(conn_id: str) -> None:
-    """Refuse a connection that follows the current context of a kubeconfig with several.
+    """Raise an error if a connection names no context, and its kubeconfig has several.
 
     Each task reads the file anew, so `kubectl config use-context` would send the rest of a run,
     and its teardown, to another cluster.
@@ -96,7 +96,8 @@ def connect_cluster(
 ) -> Cluster:
     """Return a client of a site's cluster, which retries an outage for `retry_timeout_s`.
 
-    Given a `plan`, the client sends that plan's private values in place of their placeholders.
+    Given a `plan`, the client fills in that plan's redacted values, such as credentials, in the
+    manifests that it sends.
     """
     connect = KubernetesHook(conn_id=site.kubernetes_conn_id).get_conn
     return Cluster(
@@ -110,7 +111,7 @@ def cluster_of_connection(conn_id: str) -> Cluster:
 
 
 def save_private_values(owner_id: UUID, values: Mapping[str, str]) -> None:
-    """Save a study's or a job's private values in a Variable, which Airflow encrypts."""
+    """Save a study's or a job's redacted values, such as credentials, in an encrypted Variable."""
     # Airflow's UI and API hide a Variable whose name has `secret`, unless its value is JSON.
     encoded = base64.b64encode(json.dumps(dict(values)).encode()).decode()
     description = "A resume needs these values of its templates. It is deleted on success."
@@ -123,7 +124,7 @@ def delete_private_values(owner_id: UUID) -> None:
 
 
 def _frozen_values() -> dict[str, str]:
-    """Return the private values that were saved for the current task's DAG run, or its study."""
+    """Return the credentials and other redacted values saved for this DAG run or its study."""
     try:
         context = get_current_context()
     except RuntimeError:  # Outside a task, only the templates' files can be read.
@@ -169,7 +170,7 @@ def prometheus_reader(
     gpu_uuid: str | None,
     retry_timeout_s: float = _PROMETHEUS_OUTAGE_S,
 ) -> Iterator[PrometheusReader]:
-    """Yield a reader of a site's queries, through the Airflow connection that the site names."""
+    """Yield a reader that runs a site's power queries on the Prometheus that the site names."""
     connection = _connection(queries.conn_id, "power.prometheus.conn_id")
     extra = connection.extra_dejson
     if not (url := _url_of(connection, "http")):

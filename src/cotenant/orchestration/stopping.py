@@ -1,6 +1,7 @@
 """Interrupts a task when a person has stopped its DAG run, or the study that it belongs to.
 
-No task can change another DAG run's state, so a study cannot end its run. The run watches.
+No task can change another DAG run's state, so a study cannot end its current run. Each task of that
+run polls for a stop instead.
 """
 
 import logging
@@ -41,7 +42,10 @@ class Stopped(BaseException):
 
 
 def interruptions_of(dag_run: Any, waits_out_outage: bool = True) -> Interruptions:
-    """Return the record of a DAG run's events. `dag_run` comes from a task or the API server."""
+    """Return the warehouse's log of a DAG run's events, such as stops, crashes and resumes.
+
+    `dag_run` comes from a task or the API server.
+    """
     return Interruptions(
         services.connect_warehouse() if waits_out_outage else engine_from(services.open_warehouse),
         warehouse_id(dag_run.dag_id, dag_run.run_id, dag_run.run_after),
@@ -59,7 +63,7 @@ def note_stop(dag_run: Any) -> None:
 def begin(context: Context) -> None:
     """Record the start of the DAG run, and whether a study is waiting for it.
 
-    A person may also clear a study's run by itself, long after the study has moved on.
+    A study's run may have no study waiting, since a person can clear it long afterwards.
     """
     record = interruptions_of(context["dag_run"])
     states = task_states(context) if record.clear_number else {}
@@ -72,7 +76,10 @@ def begin(context: Context) -> None:
 
 
 def why_stopped(context: Context, record: Interruptions) -> str | None:
-    """Return how the DAG run was stopped, or None. A stop of its study is recorded as its own."""
+    """Return why the DAG run was stopped, or None if it was not.
+
+    If the study that waits for it was stopped or deleted, this records the run as stopped too.
+    """
     ending = record.ending()
     if ending.stopped or not ending.is_awaited:
         return ending.stopped
@@ -94,7 +101,7 @@ def why_stopped(context: Context, record: Interruptions) -> str | None:
 
 
 def _state_of_turn(context: Context, study_run_id: str) -> Literal["waiting", "ended", "deleted"]:
-    """Return what has become of the study's task that waits for this run."""
+    """Return whether the study's task that started this run is waiting, has ended or is deleted."""
     if (turn := (context["dag_run"].conf or {}).get(TURN_KEY)) is None:
         return "waiting"
     states = context["ti"].get_task_states(

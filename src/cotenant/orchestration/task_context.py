@@ -41,7 +41,7 @@ def task_states(context: Context) -> dict[str, str | None]:
 
 @contextmanager
 def fail_without_retry() -> Iterator[None]:
-    """Turn a `CotenantError` into a failure without retries, since a retry would not mend it."""
+    """Make a `CotenantError` in the block fail the task at once, as a retry would not mend it."""
     try:
         yield
     except CotenantError as error:

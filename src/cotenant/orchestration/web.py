@@ -106,7 +106,10 @@ def _jobs(viewer: ViewerDep, warehouse: WarehouseDep) -> list[AnyRow]:
 
 
 def _subject_id(subject_id: str, warehouse: WarehouseDep) -> UUID:
-    """Resolve an id, its first digits or a name. No match gives an id that `_report` refuses."""
+    """Return the id of the result that a URL names by its id, the id's first digits or a name.
+
+    If nothing matches, it returns the zero UUID, which `_report` then refuses.
+    """
     with suppress(ValueError):
         return UUID(subject_id)
     # The error for an ambiguous name would list results that the user may not be allowed to see.
@@ -119,7 +122,10 @@ SubjectDep = Annotated[UUID, Depends(_subject_id)]
 
 
 def _report(result_id: SubjectDep, viewer: ViewerDep, warehouse: WarehouseDep) -> Report:
-    """Return a result's report if the viewer may see it. Query parameters judge a study again."""
+    """Return a result's report, or answer 403 or 404 if it is forbidden or does not exist.
+
+    The URL's query parameters, such as another SLO, recompute a study's verdict.
+    """
     result = find_result(warehouse, result_id)
     if not viewer.may_see(result.subject if result else {"dag_id": STUDY_DAG_ID, "dag_ids": []}):
         raise HTTPException(403, "You may not read the DAGs of this result.")

@@ -71,7 +71,10 @@ def build_bench_dag(mode: str) -> DAG:
 
 
 def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
-    """Build the DAG of a mode, with the tasks that any of its versions in use needs."""
+    """Build the DAG of a sharing mode, with every task that any of `versions` needs.
+
+    They are the mode as it is defined now, and the older definitions that unfinished runs use.
+    """
     mode = versions[0]
     run = RunLifeCycle(mode.name)
     may_switch_node = {"execution_timeout": SWITCH_LIMIT}
@@ -112,7 +115,7 @@ def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
 
 
 class RunLifeCycle(LifeCycle[Run, RunAttempt]):
-    """The life cycle of a benchmark run. The run is judged again whenever its status changes."""
+    """Makes a benchmark run's tasks, and recomputes its stored verdict when its status changes."""
 
     def __init__(self, mode_name: str) -> None:
         self._mode_name = mode_name
@@ -148,7 +151,7 @@ class RunLifeCycle(LifeCycle[Run, RunAttempt]):
 
 
 def _open_and_check(run: Run) -> None:
-    """Open an attempt, and check that the site can run it."""
+    """Start a new attempt (one deployment) of the run, and check that the site can run it."""
     if run.open_attempt() > 1:
         judge(run.warehouse, run.id)  # The stored verdict still reports the earlier failure.
     with run.step() as attempt:

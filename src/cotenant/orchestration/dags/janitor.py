@@ -1,4 +1,4 @@
-"""The DAG `janitor`, which clears dead jobs off their nodes and closes their rows."""
+"""The DAG `janitor`, which cleans up after crashed jobs and marks them ended in the warehouse."""
 
 import logging
 from datetime import timedelta
@@ -24,7 +24,10 @@ _NO_TEARDOWN = "it ended without its teardown, and the janitor closed it"
 
 
 def build_janitor_dag() -> DAG:
-    """Build `janitor`, which runs every `[cotenant] janitor_minutes`, or with 0 on demand."""
+    """Build the DAG `janitor`, which cleans up after crashed runs.
+
+    It runs every `[cotenant] janitor_minutes` minutes, or only on demand if that is 0.
+    """
     minutes = conf.getint("cotenant", "janitor_minutes", fallback=15)
     with new_dag(
         JANITOR_DAG_ID,
@@ -54,7 +57,10 @@ def clear_up() -> None:
 
 
 def clear_nodes_and_rows(janitor: Janitor) -> None:
-    """Clear every site, close the rows of all dead work, and then report the sites that failed."""
+    """Clean up what crashed work left on every site, and mark that work ended in the warehouse.
+
+    If some sites could not be cleaned, an error names them once all the rest is done.
+    """
     warehouse = janitor.warehouse
     dead, problems = janitor.clear_nodes()
     for job in dead:
@@ -70,7 +76,7 @@ def clear_nodes_and_rows(janitor: Janitor) -> None:
 
 
 def _close_studies_and_sweeps(janitor: Janitor) -> None:
-    """Close the row of each study and sweep that has no active DAG run left."""
+    """Mark as ended in the warehouse each study and simulation sweep with no active DAG run."""
     # It imports Arrow, which parsing a DAG should not pay for.
     from cotenant.planning.store.simulations import SimulationRow
 

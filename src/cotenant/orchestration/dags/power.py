@@ -123,7 +123,10 @@ def _run_training_step(name: str, job: PowerJob) -> None:
 
 
 def _plan(catalogue: Catalogue, given: Mapping[str, Any]) -> PowerPlan:
-    """Plan the run, and check what it will need later: earlier models, and the site's store."""
+    """Plan a power run, checking now the earlier models and the model store that it needs later.
+
+    For a CPU stress on the embedded node, this also fetches stress-ng.
+    """
     from cotenant.power.steps import check_abs_models
 
     plan = plan_power(catalogue, given, _find_earlier)

@@ -122,7 +122,10 @@ class RunModeOperator(TriggerDagRunOperator):
             self._carry_out(context, step_after_failure(self._turn(context), run))
 
     def _continue_search(self, context: Context, which: dict[str, Any]) -> None:
-        """Take the next step of the search that `which` names by its configuration and round."""
+        """Start or await the next run of a search for the most tenants, or end the search.
+
+        `which` names the search by its configuration and round.
+        """
         ti, study_id = context["ti"], services.dag_run_uuid(context)
         search = StoredSearch.load(
             services.connect_warehouse(), study_id, which["arm"], which["round"]
@@ -145,7 +148,10 @@ class RunModeOperator(TriggerDagRunOperator):
         self._carry_out(context, step)
 
     def _carry_out(self, context: Context, step: Step) -> None:
-        """Carry out a step. All but `finish` leave the task by one of Airflow's exceptions."""
+        """Do what `step` says: start a run, wait, retry, fail or finish.
+
+        Every action but `finish` leaves the task by one of Airflow's exceptions.
+        """
         names = {"run": step.dag_run_id, "dag": self.trigger_dag_id}
         match step.action:
             case "start_run":
@@ -168,7 +174,7 @@ class RunModeOperator(TriggerDagRunOperator):
 
     def _start_run(self, context: Context, dag_run_id: str) -> None:
         """Trigger the run, or clear it if it exists, and defer until it has ended."""
-        # A study that is resumed has given its nodes up to the autoscalers.
+        # Protect the nodes again, since a study that was resumed had released them to autoscalers.
         _on_kept_nodes(context, protect_node)
         # A task that was marked by hand goes on for some seconds, and must start no run meanwhile.
         if interruptions_of(context["dag_run"]).ending().stopped:
@@ -178,7 +184,7 @@ class RunModeOperator(TriggerDagRunOperator):
         super().execute(context)
 
     def _turn(self, context: Context) -> Turn:
-        """Return this task's retries, and whether the study's earlier turns have ended."""
+        """Return this task's used and allowed retries, and whether earlier tasks have ended."""
         ti = context["ti"]
         states = ti.get_task_states(ti.dag_id, task_ids=[self.task_id], run_ids=[ti.run_id])
         earlier = (f"{self.task_id}_{index}" for index in range(ti.map_index or 0))
@@ -206,13 +212,16 @@ class RunModeOperator(TriggerDagRunOperator):
 
 
 def _on_kept_nodes(context: Context, change: Callable[[Cluster, str, str], None]) -> None:
-    """Call `change(cluster, node, study id)` for each node that is kept from autoscalers."""
+    """Call `change(cluster, node, study id)` on each node that the study keeps from autoscalers.
+
+    A failure is only logged.
+    """
     kept = context["ti"].xcom_pull(VALIDATE_TASK, key=_KEPT_NODES_KEY) or {}
     for name, node in kept.items():
         try:
             cluster = services.connect_cluster(frozen_site(context, name))
             change(cluster, node, str(services.dag_run_uuid(context)))
-        except CotenantError as error:  # A run sets marks of its own, and the janitor lifts any.
+        except CotenantError as error:  # Runs protect nodes too, and the janitor releases them.
             logger.warning("Cannot change the marks against autoscalers on %s: %s", node, error)
 
 
@@ -244,7 +253,7 @@ def build_compare_dag() -> DAG:
 
 @task(show_return_value_in_logs=False, **REPEATABLE)
 def validate() -> list[dict[str, Any]]:
-    """Check the params, record the study, and return the arguments of each of its turns."""
+    """Check the params, record the study, and return the arguments of each run or search in it."""
     with validating(context := get_current_context(), _close_unstarted):
         return _open_study(context)
 
@@ -272,7 +281,10 @@ def conclude() -> None:
 
 
 def _open_study(context: Context) -> list[dict[str, Any]]:
-    """Plan and record the study, and push what its turns need as XComs."""
+    """Plan and record the study, and return the task arguments of each of its runs and searches.
+
+    It also keeps autoscalers off the study's nodes, and pushes what later tasks need as XComs.
+    """
     plan = frozen_study(context, lambda found: plan_study(found, given_params(context), _find_gaps))
     for arm, reason in plan.skipped.items():
         logger.warning("Leaving out %s: %s", arm, reason)
@@ -316,7 +328,7 @@ def _keep_nodes(context: Context, study_id: UUID, plans: Iterable[RunPlan]) -> N
 
 
 def _turn(study_id: UUID, slot: Slot, is_search: bool) -> dict[str, Any]:
-    """Return the arguments of the `RunModeOperator` that takes this turn."""
+    """Return the arguments of the `RunModeOperator` for one configuration in one round."""
     return {
         "trigger_dag_id": bench_dag_id(slot.mode),
         "trigger_run_id": study_run_id(study_id, slot.mode, slot.arm, slot.round),
@@ -333,7 +345,7 @@ def _active_runs(context: Context) -> list[tuple[str, str]]:
 
 
 def _close_study(context: Context) -> str | None:
-    """Close and judge the study, and return why it has failed, if it has."""
+    """Release the study's nodes, store its final status and verdict, and return any failure."""
     warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
     _on_kept_nodes(context, release_holder)
     for run in runs_of_study(warehouse, study_id):
@@ -354,7 +366,7 @@ def _close_unstarted(context: Context, ending: Ending) -> None:
 
 
 def _find_gaps(plan: RunPlan) -> list[str]:
-    """Return why this Airflow or the site cannot run a plan. The study leaves such a run out."""
+    """Return the reasons why this Airflow or the site cannot run a plan, so the study skips it."""
     if plan.mode.name not in {mode.name for mode in chosen_modes(services.catalogue())}:
         return ["Airflow's setting [cotenant] modes leaves out its DAG"]
     plan = redacted(plan)

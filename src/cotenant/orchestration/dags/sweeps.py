@@ -75,7 +75,10 @@ def _sweep_dag(dag_id: str, description: str, view: str) -> DAG:
 
 @task(show_return_value_in_logs=False)
 def validate() -> list[list[int]]:
-    """Check and store the input, and return the batches. A retry keeps the input it stored."""
+    """Check and store the sweep's input, and return its simulation cases split into batches.
+
+    A retry keeps the input that was stored the first time.
+    """
     from cotenant.planning.simulations import Sources, plan_sweep
     from cotenant.planning.steps import partition_cases
 
@@ -98,7 +101,7 @@ def validate() -> list[list[int]]:
 
 @task(execution_timeout=_BATCH_LIMIT, do_xcom_push=False, show_return_value_in_logs=False)
 def simulate(batch: list[int]) -> None:
-    """Run the cases of one batch that are not stored yet."""
+    """Simulate the cases of one batch, skipping those whose results are already stored."""
     from cotenant.planning.steps import Batch, run_batch
 
     with monitored(context := get_current_context()):
